@@ -1,0 +1,112 @@
+//! Child processes that end with the test, ports for them, and waiting.
+
+use std::{
+    fs::File,
+    net::TcpListener,
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::Mutex,
+    thread,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::NamedTempFile;
+
+/// How long a test waits for something that must happen. It bounds a hang; it measures nothing.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// A child that is killed on drop. A failing test prints the end of its output.
+pub struct Process {
+    name: String,
+    child: Child,
+    output: NamedTempFile,
+}
+
+impl Process {
+    pub fn spawn(name: &str, command: &mut Command) -> Self {
+        let output = NamedTempFile::new().unwrap();
+        let file = output.reopen().unwrap();
+        let child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn();
+        Self { name: name.to_owned(), child: child.unwrap_or_else(|e| panic!("starting {name}: {e}")), output }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Standard output and standard error so far.
+    pub fn output(&self) -> String {
+        String::from_utf8_lossy(&std::fs::read(self.output.path()).unwrap()).into_owned()
+    }
+
+    pub fn wait_for_output(&self, text: &str) {
+        eventually(&format!("{} prints {text:?}", self.name), || self.output().contains(text));
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        wait_for(&format!("{} exits", self.name), || self.child.try_wait().unwrap())
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if thread::panicking() {
+            let output = self.output();
+            let lines: Vec<_> = output.lines().map(|line| line.chars().take(400).collect::<String>()).collect();
+            eprintln!("--- {} ---\n{}", self.name, lines[lines.len().saturating_sub(15)..].join("\n"));
+        }
+    }
+}
+
+/// Runs a command to its end and returns standard output, or standard error if it failed.
+pub fn run(command: &mut Command) -> Result<String, String> {
+    let output = command.output().unwrap_or_else(|e| panic!("starting {command:?}: {e}"));
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+}
+
+/// A port that no other test gets while this process lives.
+///
+/// It lies below the ephemeral range, so no outgoing connection takes it between here and the child's bind.
+pub fn free_port() -> u16 {
+    static CLAIMS: Mutex<Vec<File>> = Mutex::new(Vec::new());
+    let dir = std::env::temp_dir().join(format!("serval-test-ports-{}", rustix::process::getuid().as_raw()));
+    std::fs::create_dir_all(&dir).unwrap();
+    (20000..32000)
+        .find(|port| {
+            let claim = File::create(dir.join(port.to_string())).unwrap();
+            let free = claim.try_lock().is_ok() && TcpListener::bind(("127.0.0.1", *port)).is_ok();
+            CLAIMS.lock().unwrap().extend(free.then_some(claim));
+            free
+        })
+        .expect("no free port")
+}
+
+/// Polls until `probe` gives a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// Polls until `holds` is true.
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
