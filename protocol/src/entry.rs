@@ -1,0 +1,44 @@
+//! One key with its value, in a single shared allocation.
+
+use std::sync::Arc;
+
+use crate::{
+    gob::{Cursor, writer},
+    message::{Update, UpdateType},
+};
+
+/// An owned [`Update`] without its type. Cloning shares the bytes.
+#[derive(Debug, Clone)]
+pub struct Entry(Arc<[u8]>);
+
+const INTACT: &str = "an entry holds what `Entry::new` wrote";
+
+impl Entry {
+    pub fn new(update: &Update<'_>) -> Self {
+        let parts = [update.key, update.value, update.revision, update.v3_resource_version];
+        let mut bytes = Vec::with_capacity(parts.iter().map(|part| part.len()).sum::<usize>() + 32);
+        parts.iter().for_each(|part| writer::bytes(&mut bytes, part));
+        writer::int(&mut bytes, update.ttl_nanos);
+        Self(bytes.into())
+    }
+
+    #[inline]
+    pub fn key(&self) -> &[u8] {
+        Cursor(&self.0).bytes().expect(INTACT)
+    }
+
+    pub fn value(&self) -> &[u8] {
+        self.as_update(UpdateType::Unknown).value
+    }
+
+    pub fn as_update(&self, kind: UpdateType) -> Update<'_> {
+        let mut cursor = Cursor(&self.0);
+        let [key, value, revision, v3_resource_version] = std::array::from_fn(|_| cursor.bytes().expect(INTACT));
+        Update { key, value, revision, v3_resource_version, ttl_nanos: cursor.int().expect(INTACT), kind }
+    }
+
+    /// About what it takes in memory, with the slot that holds it.
+    pub(crate) fn size(&self) -> usize {
+        self.0.len() + 64
+    }
+}

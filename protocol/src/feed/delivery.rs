@@ -1,0 +1,128 @@
+//! Changes that are encoded, compressed and framed once, for every client.
+
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::store::Change;
+use crate::{
+    keys::KeyFormat,
+    limits::TARGET_MESSAGE,
+    message::{Compression, Message},
+    websocket::{self, Transport},
+};
+
+/// A point in a feed's history. No difference leads from one epoch into another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Position {
+    pub epoch: u64,
+    pub seq: u64,
+}
+
+/// The store as of some position, as far as sessions need to know it.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Head {
+    pub(crate) position: Position,
+    pub(crate) key_format: Option<KeyFormat>,
+    pub(crate) has_ready_key: bool,
+}
+
+/// One WebSocket frame, which ends where a gob message and a snappy chunk both end.
+#[derive(Debug)]
+pub(crate) struct Piece {
+    frame: Bytes,
+    header: u8,
+}
+
+impl Piece {
+    pub(crate) fn bytes(&self, transport: Transport) -> &[u8] {
+        match transport {
+            Transport::WebSocket => &self.frame,
+            Transport::Raw => &self.frame[self.header.into()..],
+        }
+    }
+}
+
+/// A batch, a snapshot or a merged backlog: whatever takes a client from one position to a later one.
+#[derive(Debug)]
+pub struct Delivery {
+    pub(crate) to: Head,
+    /// Whether any key in it is one that clients before Calico 3.32 cannot read.
+    pub(crate) has_modern_keys: bool,
+    pieces: [Vec<Piece>; Compression::ALL.len()],
+    updates: usize,
+    raw_bytes: usize,
+    encoded_bytes: usize,
+    created: Instant,
+}
+
+impl Delivery {
+    pub(super) fn encode(changes: &[Change], to: Head, compressions: &[Compression], created: Instant) -> Self {
+        let mut delivery = Self {
+            to,
+            has_modern_keys: changes.iter().any(|(entry, _)| KeyFormat::of(entry.key()) == Some(KeyFormat::Modern)),
+            pieces: Default::default(),
+            updates: changes.len(),
+            raw_bytes: 0,
+            encoded_bytes: 0,
+            created,
+        };
+        let (mut plain, mut payload, mut rest) = (Vec::new(), Vec::new(), changes);
+        while !rest.is_empty() {
+            let message;
+            (message, rest) = rest.split_at(message_length(rest));
+            plain.clear();
+            Message::Updates(message.iter().map(|(entry, kind)| entry.as_update(*kind)).collect()).encode(&mut plain);
+            delivery.raw_bytes += plain.len();
+            for &compression in compressions {
+                payload.clear();
+                compression.compress(&plain, &mut payload);
+                let mut frame = Vec::with_capacity(payload.len() + 10);
+                websocket::binary(&mut frame, &payload, None);
+                delivery.encoded_bytes += frame.len();
+                let header = (frame.len() - payload.len()) as u8;
+                delivery.pieces[compression as usize].push(Piece { frame: frame.into(), header });
+            }
+        }
+        delivery.pieces.iter_mut().for_each(Vec::shrink_to_fit);
+        delivery
+    }
+
+    pub(crate) fn pieces(&self, compression: Compression) -> &[Piece] {
+        &self.pieces[compression as usize]
+    }
+
+    /// Where a client stands after it.
+    pub fn position(&self) -> Position {
+        self.to.position
+    }
+
+    pub fn updates(&self) -> usize {
+        self.updates
+    }
+
+    /// Its size as gob.
+    pub fn raw_bytes(&self) -> usize {
+        self.raw_bytes
+    }
+
+    /// Its size in all of its encodings together.
+    pub fn encoded_bytes(&self) -> usize {
+        self.encoded_bytes
+    }
+
+    /// When the store held what it leads to.
+    pub fn created(&self) -> Instant {
+        self.created
+    }
+}
+
+/// How many of `changes` go into the next message: at least one.
+fn message_length(changes: &[Change]) -> usize {
+    let mut size = 0;
+    let fitting = changes.iter().take_while(|(entry, _)| {
+        size += entry.size();
+        size <= TARGET_MESSAGE
+    });
+    fitting.count().max(1)
+}

@@ -1,0 +1,90 @@
+//! One thread's view of the recent batches. Clients are cursors into it, and reading it takes no lock.
+
+use std::{collections::VecDeque, sync::Arc, time::Instant};
+
+use super::{Delivery, Position, delivery::Head};
+use crate::limits::MAX_LOG_BYTES;
+
+/// A step in a feed's history. Every log gets every event, in order.
+#[derive(Debug, Clone)]
+pub struct Event(pub(super) Kind);
+
+#[derive(Debug, Clone)]
+pub(super) enum Kind {
+    /// A complete store that no difference leads to: the first, or one in the other key format.
+    Epoch {
+        head: Head,
+        format_changed: Option<Instant>,
+    },
+    Batch(Arc<Delivery>),
+}
+
+impl Event {
+    pub fn batch(&self) -> Option<&Delivery> {
+        match &self.0 {
+            Kind::Batch(batch) => Some(batch),
+            Kind::Epoch { .. } => None,
+        }
+    }
+
+    pub fn changes_key_format(&self) -> bool {
+        matches!(self.0, Kind::Epoch { format_changed: Some(_), .. })
+    }
+}
+
+#[derive(Debug)]
+pub struct Log {
+    /// `None` until there is a complete store.
+    pub(crate) head: Option<Head>,
+    pub(crate) format_changed: Option<Instant>,
+    batches: VecDeque<Arc<Delivery>>,
+    bytes: usize,
+    ceiling: usize,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self::with_ceiling(MAX_LOG_BYTES)
+    }
+}
+
+impl Log {
+    /// Keeps `ceiling` bytes of batches, and always the newest.
+    pub fn with_ceiling(ceiling: usize) -> Self {
+        Self { head: None, format_changed: None, batches: VecDeque::new(), bytes: 0, ceiling }
+    }
+
+    pub fn apply(&mut self, event: Event) {
+        match event.0 {
+            Kind::Epoch { head, format_changed } => {
+                *self = Self { head: Some(head), format_changed, ..Self::with_ceiling(self.ceiling) };
+            }
+            Kind::Batch(batch) => {
+                self.head = Some(batch.to);
+                self.bytes += footprint(&batch);
+                self.batches.push_back(batch);
+                while self.bytes > self.ceiling && self.batches.len() > 1 {
+                    self.drop_oldest();
+                }
+            }
+        }
+    }
+
+    fn drop_oldest(&mut self) {
+        self.bytes -= self.batches.pop_front().map_or(0, |batch| footprint(&batch));
+    }
+
+    pub fn position(&self) -> Option<Position> {
+        self.head.map(|head| head.position)
+    }
+
+    /// The batch that follows `seq` in this epoch, if the log still has it.
+    pub(crate) fn after(&self, seq: u64) -> Option<&Arc<Delivery>> {
+        let first = self.batches.front()?.position().seq;
+        self.batches.get(usize::try_from((seq + 1).checked_sub(first)?).ok()?)
+    }
+}
+
+fn footprint(batch: &Delivery) -> usize {
+    batch.encoded_bytes() + 2 * size_of::<Delivery>()
+}

@@ -1,0 +1,13 @@
+//! From one upstream stream to any number of readers: the store, the shared log, snapshots and merged backlogs.
+
+mod catchup;
+mod delivery;
+mod log;
+mod publisher;
+mod store;
+
+pub use catchup::{Answer, Catchups, Job, Step, Want};
+pub use delivery::{Delivery, Position};
+pub use log::{Event, Log};
+pub use publisher::{Publisher, StoreFull};
+pub use store::Store;

@@ -1,0 +1,171 @@
+//! The keys and values, with enough history to say what changed since any recent point.
+
+use std::{
+    borrow::Borrow,
+    cmp::Ordering,
+    collections::{BTreeMap, BTreeSet, VecDeque},
+};
+
+use crate::{
+    Entry,
+    keys::{HOST_PREFIX, KeyFormat},
+    limits::MAX_TOMBSTONE_BYTES,
+    message::{Update, UpdateType},
+};
+
+pub(super) type Change = (Entry, UpdateType);
+
+/// A key exists if and only if its value is not empty. Content is key and value alone.
+#[derive(Debug, Default)]
+pub struct Store {
+    slots: BTreeSet<Slot>,
+    bytes: usize,
+    /// Policy keys, by [`KeyFormat`].
+    policies: [usize; 2],
+    /// In the order of deletion.
+    tombstones: VecDeque<Slot>,
+    tombstone_bytes: usize,
+    /// The earliest point whose later deletions are all remembered.
+    horizon: u64,
+}
+
+/// `created` and `changed` are sequence numbers of batches. A tombstone's `changed` is its deletion.
+#[derive(Debug)]
+struct Slot {
+    entry: Entry,
+    created: u64,
+    changed: u64,
+}
+
+impl Store {
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn get(&self, key: &[u8]) -> Option<&Entry> {
+        self.slots.get(key).map(|slot| &slot.entry)
+    }
+
+    /// In the order of their keys.
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.slots.iter().map(|slot| &slot.entry)
+    }
+
+    /// `None` while there is no policy to tell by.
+    pub fn key_format(&self) -> Option<KeyFormat> {
+        [KeyFormat::Modern, KeyFormat::Legacy].into_iter().find(|&format| self.policies[format as usize] > 0)
+    }
+
+    /// Applies an entry as part of batch `seq`. Returns the change, typed from what was here, if there is one.
+    pub(super) fn apply(&mut self, entry: Entry, seq: u64) -> Option<Change> {
+        let old = self.slots.get(entry.key());
+        if old.map_or(&[][..], |slot| slot.entry.value()) == entry.value() {
+            return None;
+        }
+        let (existed, exists) = (old.is_some(), !entry.value().is_empty());
+        let slot = Slot { entry: entry.clone(), created: old.map_or(seq, |slot| slot.created), changed: seq };
+        let old = if exists {
+            self.bytes += entry.size();
+            self.slots.replace(slot)
+        } else {
+            self.bury(slot);
+            self.slots.take(entry.key())
+        };
+        self.bytes -= old.map_or(0, |slot| slot.entry.size());
+        if let Some(format) = KeyFormat::of(entry.key()) {
+            let count = &mut self.policies[format as usize];
+            *count = *count + usize::from(exists) - usize::from(existed);
+        }
+        let kind = match (existed, exists) {
+            (false, _) => UpdateType::New,
+            (true, true) => UpdateType::Updated,
+            (true, false) => UpdateType::Deleted,
+        };
+        Some((entry, kind))
+    }
+
+    fn bury(&mut self, tombstone: Slot) {
+        if tombstone.created == tombstone.changed {
+            return;
+        }
+        self.tombstone_bytes += tombstone.entry.size();
+        self.tombstones.push_back(tombstone);
+        while self.tombstone_bytes > MAX_TOMBSTONE_BYTES
+            && let Some(oldest) = self.tombstones.pop_front()
+        {
+            self.tombstone_bytes -= oldest.entry.size();
+            self.horizon = oldest.changed;
+        }
+    }
+
+    /// Takes on the content of `other` as batch `seq`, and returns the difference.
+    pub(super) fn become_like(&mut self, other: &Self, seq: u64) -> Vec<Change> {
+        let gone = self.entries().filter(|entry| other.get(entry.key()).is_none());
+        let gone: Vec<Entry> =
+            gone.map(|entry| Entry::new(&Update { key: entry.key(), ..Update::default() })).collect();
+        let mut changes: Vec<Change> =
+            other.entries().cloned().chain(gone).filter_map(|entry| self.apply(entry, seq)).collect();
+        order_as_difference(&mut changes);
+        changes
+    }
+
+    /// What a reader at `seq` lacks, or `None` if that is too long ago to tell.
+    pub(super) fn changes_since(&self, seq: u64) -> Option<Vec<Change>> {
+        if seq < self.horizon {
+            return None;
+        }
+        let later = self.tombstones.range(self.tombstones.partition_point(|slot| slot.changed <= seq)..);
+        let mut held: BTreeMap<&[u8], &Entry> =
+            later.filter(|slot| slot.created <= seq).map(|slot| (slot.entry.key(), &slot.entry)).collect();
+        let mut changes = Vec::new();
+        for slot in self.slots.iter().filter(|slot| slot.changed > seq) {
+            let existed = slot.created <= seq || held.remove(slot.entry.key()).is_some();
+            changes.push((slot.entry.clone(), if existed { UpdateType::Updated } else { UpdateType::New }));
+        }
+        changes.extend(held.into_values().map(|entry| (entry.clone(), UpdateType::Deleted)));
+        Some(changes)
+    }
+}
+
+/// Felix applies updates as they come, so what is referred to must arrive first and leave last.
+pub(super) fn order_as_difference(changes: &mut [Change]) {
+    changes.sort_by_cached_key(|(entry, kind)| match kind {
+        UpdateType::Deleted if entry.key().starts_with(HOST_PREFIX) => 2_u8,
+        UpdateType::Deleted => 3,
+        _ => entry.key().starts_with(HOST_PREFIX).into(),
+    });
+}
+
+impl Borrow<[u8]> for Slot {
+    fn borrow(&self) -> &[u8] {
+        self.entry.key()
+    }
+}
+
+impl Ord for Slot {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.entry.key().cmp(other.entry.key())
+    }
+}
+
+impl PartialOrd for Slot {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Slot {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Slot {}

@@ -1,0 +1,35 @@
+//! The little that Serval must know about Calico's keys. Everything else about them is opaque.
+
+/// Felix exits, with its rules in place, when this key's value becomes `false`.
+pub const READY: &[u8] = b"/calico/v1/Ready";
+
+/// Endpoints live under this prefix. They refer to policies and profiles, so a difference sends them last.
+pub const HOST_PREFIX: &[u8] = b"/calico/v1/host/";
+
+/// How a Typha spells policy keys. Its hello does not say.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum KeyFormat {
+    /// `/calico/v1/policy/tier/<tier>/policy/<name>`, through Calico 3.31.
+    Legacy,
+    /// `/calico/v1/policy/<kind>/<namespace>/<name>`, from Calico 3.32.
+    Modern,
+}
+
+impl KeyFormat {
+    /// `None` for a key that is not a policy's, which both formats spell alike.
+    pub fn of(key: &[u8]) -> Option<Self> {
+        let mut parts = key.strip_prefix(b"/calico/v1/policy/")?.split(|&byte| byte == b'/');
+        match parts.next()? {
+            b"profile" => None,
+            b"tier" => (parts.nth(1)? == b"policy").then_some(Self::Legacy),
+            _ => Some(Self::Modern),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Legacy => "legacy",
+            Self::Modern => "modern",
+        }
+    }
+}

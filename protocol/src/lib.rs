@@ -1,0 +1,40 @@
+//! Typha's sync protocol, with no sockets, clocks or threads.
+//!
+//! A relay is three parts. A [`client::ClientSession`] reads the upstream stream into a [`feed::Publisher`], which
+//! keeps the store and encodes each batch of changes once. Every thread that serves clients applies those batches to
+//! its own [`feed::Log`], and each [`server::ServerSession`] is a cursor into that log.
+
+#![forbid(unsafe_code)]
+
+mod buffer;
+pub mod client;
+pub mod codec;
+mod entry;
+mod error;
+pub mod feed;
+mod gob;
+pub mod keys;
+pub mod limits;
+pub mod message;
+pub mod server;
+mod snappy;
+pub mod websocket;
+
+use std::time::{Duration, Instant, SystemTime};
+
+pub use entry::Entry;
+pub use error::WireError;
+
+/// The caller's reading of both clocks. Deadlines use `instant`; `wall` only goes into pings and pongs.
+#[derive(Debug, Clone, Copy)]
+pub struct Now {
+    pub instant: Instant,
+    pub wall: SystemTime,
+}
+
+impl std::ops::AddAssign<Duration> for Now {
+    fn add_assign(&mut self, elapsed: Duration) {
+        self.instant += elapsed;
+        self.wall += elapsed;
+    }
+}

@@ -1,0 +1,82 @@
+//! The ceiling on everything that a peer can make grow.
+
+use std::time::Duration;
+
+const KIB: usize = 1024;
+const MIB: usize = 1024 * KIB;
+
+/// The largest message from a client. A hello is about 300 bytes. Past it the client is closed.
+pub const MAX_CLIENT_MESSAGE: usize = 64 * KIB;
+
+/// The largest WebSocket frame from a client. Past it the client is closed.
+pub const MAX_CLIENT_FRAME: usize = MAX_CLIENT_MESSAGE;
+
+/// What a client may send between two pings. A pong is about 100 bytes. Past it the client is closed.
+pub const MAX_CLIENT_BYTES_PER_PING: usize = 2 * MAX_CLIENT_MESSAGE;
+
+/// WebSocket pings that a client may send between two of ours. Past it the client is closed.
+pub const MAX_CLIENT_PINGS_PER_PING: u8 = 100;
+
+/// The largest message or frame from a server. Typha caps a message by count, at 1,000 values, so this allows them
+/// 256 KiB each on average. Past it the connection is dropped and made again.
+pub const MAX_SERVER_MESSAGE: usize = 256 * MIB;
+
+/// Updates in one message: 100 times Typha's largest. It bounds what a small message can make us allocate.
+pub const MAX_UPDATES_PER_MESSAGE: usize = 100_000;
+
+/// Strings in one list of a hello.
+pub const MAX_LIST: usize = 32;
+
+/// gob types in one stream. Typha defines about ten.
+pub const MAX_GOB_TYPES: usize = 64;
+
+/// Fields in one gob struct. Typha's largest has eight.
+pub const MAX_GOB_FIELDS: usize = 64;
+
+/// Nesting in a gob value that is being skipped. It bounds the stack.
+pub const MAX_GOB_DEPTH: usize = 16;
+
+/// Messages that we send are cut at this size, unless one update is larger. It fits one snappy chunk, and lets a
+/// client on a 20 kbit/s link finish each message within Felix's 30 s.
+pub const TARGET_MESSAGE: usize = 60 * KIB;
+
+/// Keys and values in one store: eight times Typha's design point. Past it the upstream connection is dropped, and
+/// clients keep the last complete view.
+pub const MAX_STORE_BYTES: usize = 2048 * MIB;
+
+/// Encoded batches that the log keeps. A client that falls off its end gets its backlog merged by key.
+pub const MAX_LOG_BYTES: usize = 16 * MIB;
+
+/// Deleted keys that are remembered for merging: about 200,000 deletions. A client further behind is closed.
+pub const MAX_TOMBSTONE_BYTES: usize = 32 * MIB;
+
+/// Snapshots that exist at once, per compression. At the limit, joiners get the newest and a longer log after it.
+pub const MAX_SNAPSHOTS: usize = 3;
+
+/// How long a snapshot that the store has moved past still serves joiners.
+pub const SNAPSHOT_REUSE: Duration = Duration::from_secs(2);
+
+/// Merged backlogs that clients are still reading. Past it, others wait their turn.
+pub const MAX_MERGED_BYTES: usize = 64 * MIB;
+
+/// Backlogs that are being merged at once.
+pub const MAX_MERGES_BUILDING: usize = 2;
+
+/// How long a refusal is held before the close. Felix redials with no pause.
+pub const REFUSAL_HOLD: Duration = Duration::from_secs(1);
+
+/// How long a Felix that was told to restart keeps its connection. It exits after two seconds; closing sooner would
+/// make it redial and take the other key format as a difference.
+pub const RESTART_HOLD: Duration = Duration::from_secs(60);
+
+/// For this long after a change of key format, a Felix that redials is told to restart.
+pub const REDIAL_SUSPICION: Duration = Duration::from_secs(600);
+
+/// How long a server may be silent. Servers ping every 10 s.
+pub const SERVER_SILENCE: Duration = Duration::from_secs(30);
+
+/// How long a server may take to answer a hello.
+pub const SERVER_HELLO_WAIT: Duration = Duration::from_secs(10);
+
+/// How long a server that is not in sync may send no updates, before another is tried.
+pub const SERVER_SYNC_WAIT: Duration = Duration::from_secs(300);

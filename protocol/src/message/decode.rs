@@ -1,0 +1,136 @@
+//! From gob values to messages.
+
+use super::{
+    ClientHello, Compression, Field, Message, PACKAGE, ServerHello, SyncStatus, SyncerType, Timestamp, Update,
+    UpdateType, text,
+};
+use crate::{
+    WireError,
+    gob::{Reader, Stop, TypeId},
+    limits::{MAX_LIST, MAX_UPDATES_PER_MESSAGE},
+};
+
+/// Reads an `Envelope`.
+pub(crate) fn decode<'a>(reader: &mut Reader<'a, '_>, id: TypeId) -> Result<Message<'a>, Stop> {
+    let message = one_field(reader, id, Field::Message, |reader, id| {
+        reader.interface(id)?.map(|(name, id)| concrete(reader, name, id)).transpose()
+    })?;
+    message.ok_or(Stop::Bad(WireError::Gob("an envelope is empty")))
+}
+
+fn concrete<'a>(reader: &mut Reader<'a, '_>, name: &[u8], id: TypeId) -> Result<Message<'a>, Stop> {
+    Ok(match name.strip_prefix(PACKAGE).unwrap_or_default() {
+        b"MsgKVs" => Message::Updates(one_field(reader, id, Field::KVs, |reader, id| {
+            reader.list(id, MAX_UPDATES_PER_MESSAGE, update)
+        })?),
+        b"MsgPing" => Message::Ping(one_field(reader, id, Field::Timestamp, time)?),
+        b"MsgPong" => pong(reader, id)?,
+        b"MsgClientHello" => Message::ClientHello(client_hello(reader, id)?),
+        b"MsgServerHello" => Message::ServerHello(server_hello(reader, id)?),
+        b"MsgDecoderRestart" => {
+            let name = one_field(reader, id, Field::CompressionAlgorithm, Reader::string)?;
+            Message::DecoderRestart(Compression::named(name).ok_or_else(|| WireError::unknown("compression", name))?)
+        }
+        b"MsgACK" => reader.fields(id, |reader, _, id| reader.skip(id)).map(|()| Message::Ack)?,
+        b"MsgSyncStatus" => Message::SyncStatus(match one_field(reader, id, Field::SyncStatus, Reader::uint)? {
+            0 => SyncStatus::WaitForDatastore,
+            1 => SyncStatus::ResyncInProgress,
+            2 => SyncStatus::InSync,
+            other => return Err(WireError::unknown("sync status", other.to_string().as_bytes()).into()),
+        }),
+        _ => return Err(WireError::unknown("message", name).into()),
+    })
+}
+
+/// Reads a struct of which only `wanted` matters.
+fn one_field<'a, 't, T: Default>(
+    reader: &mut Reader<'a, 't>,
+    id: TypeId,
+    wanted: Field,
+    mut read: impl FnMut(&mut Reader<'a, 't>, TypeId) -> Result<T, Stop>,
+) -> Result<T, Stop> {
+    let mut value = T::default();
+    reader.fields(
+        id,
+        |reader, field, id| {
+            if field == wanted { read(reader, id).map(|read| value = read) } else { reader.skip(id) }
+        },
+    )?;
+    Ok(value)
+}
+
+fn time(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Timestamp, Stop> {
+    Ok(Timestamp::decode(reader.opaque(id)?)?)
+}
+
+fn pong(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
+    let (mut ping, mut pong) = Default::default();
+    reader.fields(id, |reader, field, id| match field {
+        Field::PingTimestamp => time(reader, id).map(|time| ping = time),
+        Field::PongTimestamp => time(reader, id).map(|time| pong = time),
+        _ => reader.skip(id),
+    })?;
+    Ok(Message::Pong { ping, pong })
+}
+
+fn update<'a>(reader: &mut Reader<'a, '_>, id: TypeId) -> Result<Update<'a>, Stop> {
+    let mut update = Update::default();
+    reader.fields(id, |reader, field, id| {
+        match field {
+            Field::Key => update.key = reader.string(id)?,
+            Field::Value => update.value = reader.bytes(id)?,
+            Field::Revision => update.revision = reader.portable_interface(id)?,
+            Field::V3ResourceVersion => update.v3_resource_version = reader.string(id)?,
+            Field::TTL => update.ttl_nanos = reader.int(id)?,
+            Field::UpdateType => {
+                update.kind = match reader.uint(id)? {
+                    1 => UpdateType::New,
+                    2 => UpdateType::Updated,
+                    3 => UpdateType::Deleted,
+                    _ => UpdateType::Unknown,
+                }
+            }
+            _ => reader.skip(id)?,
+        }
+        Ok(())
+    })?;
+    Ok(update)
+}
+
+fn client_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ClientHello, Stop> {
+    let mut hello = ClientHello::default();
+    reader.fields(id, |reader, field, id| {
+        match field {
+            Field::Hostname => hello.hostname = text(reader.string(id)?),
+            Field::Info => hello.info = text(reader.string(id)?),
+            Field::Version => hello.version = text(reader.string(id)?),
+            Field::SyncerType => hello.syncer = SyncerType::named(reader.string(id)?)?,
+            Field::SupportsDecoderRestart => hello.supports_decoder_restart = reader.bool(id)?,
+            Field::SupportedCompressionAlgorithms => {
+                let names = reader.list(id, MAX_LIST, Reader::string)?;
+                hello.compression = names.into_iter().filter_map(Compression::named).collect();
+            }
+            Field::SupportsModernPolicyKeys => hello.supports_modern_policy_keys = reader.bool(id)?,
+            Field::ClientConnID => hello.connection_id = reader.uint(id)?,
+            Field::ServalStagesResyncs => hello.stages_resyncs = reader.bool(id)?,
+            _ => reader.skip(id)?,
+        }
+        Ok(())
+    })?;
+    Ok(hello)
+}
+
+fn server_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ServerHello, Stop> {
+    let mut hello = ServerHello::default();
+    reader.fields(id, |reader, field, id| {
+        match field {
+            Field::Version => hello.version = text(reader.string(id)?),
+            Field::SyncerType => hello.syncer = SyncerType::named(reader.string(id)?)?,
+            Field::SupportsNodeResourceUpdates => hello.supports_node_resource_updates = reader.bool(id)?,
+            Field::ServerConnID => hello.connection_id = reader.uint(id)?,
+            _ => reader.skip(id)?,
+        }
+        Ok(())
+    })?;
+    Ok(hello)
+}

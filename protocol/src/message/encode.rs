@@ -1,0 +1,164 @@
+//! From messages to gob.
+//!
+//! gob is stateful only in its type definitions. A preamble defines every type under a fixed id, so each message
+//! after it stands alone and one encoding serves every client.
+
+use super::{Field, Message, PACKAGE, Update};
+use crate::gob::{
+    BOOL, BYTES, INT, INTERFACE, STRING, TypeId, UINT,
+    writer::{self, Definition, Fields},
+};
+
+const ENVELOPE: TypeId = 64;
+const TIME: TypeId = 65;
+const STRINGS: TypeId = 66;
+const CLIENT_HELLO: TypeId = 67;
+const ACK: TypeId = 68;
+const PONG: TypeId = 69;
+const SERVER_HELLO: TypeId = 70;
+const DECODER_RESTART: TypeId = 71;
+const SYNC_STATUS: TypeId = 72;
+const PING: TypeId = 73;
+const UPDATE: TypeId = 74;
+const UPDATES: TypeId = 75;
+const KVS: TypeId = 76;
+
+const BOTH_TYPES: &[(TypeId, Definition)] =
+    &[(ENVELOPE, Definition::Struct(&[(Field::Message, INTERFACE)])), (TIME, Definition::GobEncoder)];
+
+const CLIENT_TYPES: &[(TypeId, Definition)] = &[
+    (STRINGS, Definition::Slice(STRING)),
+    (
+        CLIENT_HELLO,
+        Definition::Struct(&[
+            (Field::Hostname, STRING),
+            (Field::Info, STRING),
+            (Field::Version, STRING),
+            (Field::SyncerType, STRING),
+            (Field::SupportsDecoderRestart, BOOL),
+            (Field::SupportedCompressionAlgorithms, STRINGS),
+            (Field::SupportsModernPolicyKeys, BOOL),
+            (Field::ClientConnID, UINT),
+            (Field::ServalStagesResyncs, BOOL),
+        ]),
+    ),
+    (ACK, Definition::Struct(&[])),
+    (PONG, Definition::Struct(&[(Field::PingTimestamp, TIME), (Field::PongTimestamp, TIME)])),
+];
+
+const SERVER_TYPES: &[(TypeId, Definition)] = &[
+    (
+        SERVER_HELLO,
+        Definition::Struct(&[
+            (Field::Version, STRING),
+            (Field::SyncerType, STRING),
+            (Field::SupportsNodeResourceUpdates, BOOL),
+            (Field::ServerConnID, UINT),
+        ]),
+    ),
+    (DECODER_RESTART, Definition::Struct(&[(Field::CompressionAlgorithm, STRING)])),
+    (SYNC_STATUS, Definition::Struct(&[(Field::SyncStatus, UINT)])),
+    (PING, Definition::Struct(&[(Field::Timestamp, TIME)])),
+    (
+        UPDATE,
+        Definition::Struct(&[
+            (Field::Key, STRING),
+            (Field::Value, BYTES),
+            (Field::Revision, INTERFACE),
+            (Field::V3ResourceVersion, STRING),
+            (Field::TTL, INT),
+            (Field::UpdateType, UINT),
+        ]),
+    ),
+    (UPDATES, Definition::Slice(UPDATE)),
+    (KVS, Definition::Struct(&[(Field::KVs, UPDATES)])),
+];
+
+/// Defines the types that a client sends. It goes once at the start of a stream.
+pub fn client_preamble(out: &mut Vec<u8>) {
+    preamble(out, CLIENT_TYPES);
+}
+
+/// Defines the types that a server sends. It goes once at the start of a stream, and again after each restart.
+pub fn server_preamble(out: &mut Vec<u8>) {
+    preamble(out, SERVER_TYPES);
+}
+
+fn preamble(out: &mut Vec<u8>, types: &[(TypeId, Definition)]) {
+    BOTH_TYPES.iter().chain(types).for_each(|(id, definition)| writer::define(out, *id, definition));
+}
+
+/// A string as [`Update::revision`] holds it.
+pub fn string_revision(revision: &str) -> Vec<u8> {
+    let mut out = Vec::new();
+    writer::bytes(&mut out, b"string");
+    writer::int(&mut out, STRING.into());
+    writer::delimited(&mut out, |out| {
+        out.push(0);
+        writer::bytes(out, revision.as_bytes());
+    });
+    out
+}
+
+impl Message<'_> {
+    /// Appends this message, for a stream that began with its side's preamble.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let name = self.name();
+        match self {
+            Self::ClientHello(hello) => envelope(out, name, CLIENT_HELLO, |fields| {
+                fields
+                    .bytes(&hello.hostname)
+                    .bytes(&hello.info)
+                    .bytes(&hello.version)
+                    .bytes(hello.syncer.name())
+                    .uint(hello.supports_decoder_restart)
+                    .list(&hello.compression, |out, compression| writer::bytes(out, compression.name().as_bytes()))
+                    .uint(hello.supports_modern_policy_keys)
+                    .uint(hello.connection_id)
+                    .uint(hello.stages_resyncs);
+            }),
+            Self::ServerHello(hello) => envelope(out, name, SERVER_HELLO, |fields| {
+                fields
+                    .bytes(&hello.version)
+                    .bytes(hello.syncer.name())
+                    .uint(hello.supports_node_resource_updates)
+                    .uint(hello.connection_id);
+            }),
+            Self::DecoderRestart(with) => envelope(out, name, DECODER_RESTART, |fields| _ = fields.bytes(with.name())),
+            Self::Ack => envelope(out, name, ACK, |_| {}),
+            Self::SyncStatus(status) => envelope(out, name, SYNC_STATUS, |fields| _ = fields.uint(*status as u64)),
+            Self::Ping(time) => envelope(out, name, PING, |fields| _ = fields.bytes(time.encode())),
+            Self::Pong { ping, pong } => {
+                envelope(out, name, PONG, |fields| _ = fields.bytes(ping.encode()).bytes(pong.encode()));
+            }
+            Self::Updates(updates) => envelope(out, name, KVS, |fields| _ = fields.list(updates, update)),
+        }
+    }
+}
+
+fn envelope(out: &mut Vec<u8>, name: &str, id: TypeId, body: impl FnOnce(&mut Fields<'_>)) {
+    writer::delimited(out, |out| {
+        writer::int(out, ENVELOPE.into());
+        writer::structure(out, |fields| {
+            fields.field(true, |out| {
+                writer::uint(out, (PACKAGE.len() + name.len()) as u64);
+                out.extend_from_slice(PACKAGE);
+                out.extend_from_slice(name.as_bytes());
+                writer::int(out, id.into());
+                writer::delimited(out, |out| writer::structure(out, body));
+            });
+        });
+    });
+}
+
+fn update(out: &mut Vec<u8>, update: &Update<'_>) {
+    writer::structure(out, |fields| {
+        fields
+            .bytes(update.key)
+            .bytes(update.value)
+            .field(!update.revision.is_empty(), |out| out.extend_from_slice(update.revision))
+            .bytes(update.v3_resource_version)
+            .int(update.ttl_nanos)
+            .uint(update.kind as u64);
+    });
+}

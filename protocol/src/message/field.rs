@@ -1,0 +1,34 @@
+//! The names of the fields in Typha's messages. gob matches fields by name alone.
+
+macro_rules! fields {
+    ($($name:ident)*) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        #[expect(clippy::upper_case_acronyms, reason = "these are Go's spellings")]
+        pub(crate) enum Field {
+            $($name,)*
+            Unknown,
+        }
+
+        impl Field {
+            pub(crate) fn named(name: &[u8]) -> Self {
+                [$(Self::$name),*].into_iter().find(|field| field.name().as_bytes() == name).unwrap_or(Self::Unknown)
+            }
+
+            pub(crate) fn name(self) -> &'static str {
+                match self {
+                    $(Self::$name => stringify!($name),)*
+                    Self::Unknown => "",
+                }
+            }
+        }
+    };
+}
+
+fields! {
+    Message
+    Hostname Info Version SyncerType SupportsDecoderRestart SupportedCompressionAlgorithms SupportsModernPolicyKeys
+    ClientConnID SupportsNodeResourceUpdates ServerConnID CompressionAlgorithm
+    SyncStatus Timestamp PingTimestamp PongTimestamp
+    KVs Key Value Revision V3ResourceVersion TTL UpdateType
+    ServalStagesResyncs
+}

@@ -1,0 +1,155 @@
+//! Typha's messages.
+
+mod decode;
+mod encode;
+mod field;
+mod time;
+
+pub(crate) use decode::decode;
+pub use encode::{client_preamble, server_preamble, string_revision};
+pub(crate) use field::Field;
+pub use time::Timestamp;
+
+use crate::WireError;
+
+/// What Typha registers each message's name under.
+const PACKAGE: &[u8] = b"github.com/projectcalico/typha/pkg/syncproto.";
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Message<'a> {
+    ClientHello(ClientHello),
+    ServerHello(ServerHello),
+    DecoderRestart(Compression),
+    Ack,
+    SyncStatus(SyncStatus),
+    Ping(Timestamp),
+    Pong { ping: Timestamp, pong: Timestamp },
+    Updates(Vec<Update<'a>>),
+}
+
+impl Message<'_> {
+    /// The name that Typha gives this kind of message.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::ClientHello(_) => "MsgClientHello",
+            Self::ServerHello(_) => "MsgServerHello",
+            Self::DecoderRestart(_) => "MsgDecoderRestart",
+            Self::Ack => "MsgACK",
+            Self::SyncStatus(_) => "MsgSyncStatus",
+            Self::Ping(_) => "MsgPing",
+            Self::Pong { .. } => "MsgPong",
+            Self::Updates(_) => "MsgKVs",
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct ClientHello {
+    pub hostname: String,
+    pub info: String,
+    pub version: String,
+    pub syncer: SyncerType,
+    pub supports_decoder_restart: bool,
+    /// The offered algorithms that we know.
+    pub compression: Vec<Compression>,
+    pub supports_modern_policy_keys: bool,
+    /// Felix counts its connections from 1, so a higher number is a redial by a process that holds state.
+    pub connection_id: u64,
+    /// Our extension: the client stages each snapshot and handles a change of key format by itself.
+    pub stages_resyncs: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct ServerHello {
+    pub version: String,
+    pub syncer: SyncerType,
+    pub supports_node_resource_updates: bool,
+    pub connection_id: u64,
+}
+
+/// Typha's `SerializedUpdate`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Update<'a> {
+    pub key: &'a [u8],
+    /// Empty for a key that does not exist, whatever `kind` says.
+    pub value: &'a [u8],
+    /// A gob interface as it is encoded, empty for nil. See [`string_revision`].
+    pub revision: &'a [u8],
+    pub v3_resource_version: &'a [u8],
+    pub ttl_nanos: i64,
+    pub kind: UpdateType,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum UpdateType {
+    #[default]
+    Unknown = 0,
+    New = 1,
+    Updated = 2,
+    Deleted = 3,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum SyncStatus {
+    #[default]
+    WaitForDatastore = 0,
+    ResyncInProgress = 1,
+    InSync = 2,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum SyncerType {
+    #[default]
+    Felix,
+    Bgp,
+    TunnelIpAllocation,
+    NodeStatus,
+}
+
+impl SyncerType {
+    /// In the order of their discriminants, which index per-syncer arrays.
+    pub const ALL: [Self; 4] = [Self::Felix, Self::Bgp, Self::TunnelIpAllocation, Self::NodeStatus];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Felix => "felix",
+            Self::Bgp => "bgp",
+            Self::TunnelIpAllocation => "tunnel-ip-allocation",
+            Self::NodeStatus => "node-status",
+        }
+    }
+
+    fn named(name: &[u8]) -> Result<Self, WireError> {
+        let known = Self::ALL.into_iter().find(|syncer| name.is_empty() || syncer.name().as_bytes() == name);
+        known.ok_or_else(|| WireError::unknown("syncer type", name))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Compression {
+    #[default]
+    None,
+    Snappy,
+}
+
+impl Compression {
+    /// In rising order of preference, which is that of their discriminants.
+    pub(crate) const ALL: [Self; 2] = [Self::None, Self::Snappy];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "",
+            Self::Snappy => "snappy",
+        }
+    }
+
+    fn named(name: &[u8]) -> Option<Self> {
+        Self::ALL.into_iter().find(|compression| compression.name().as_bytes() == name)
+    }
+}
+
+/// A peer's text, cut to the length of a host name and fit to log.
+pub(crate) fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(&bytes[..bytes.len().min(253)]).replace(char::is_control, "\u{fffd}")
+}

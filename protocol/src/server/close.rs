@@ -1,0 +1,65 @@
+//! Why a server session ended.
+
+use crate::WireError;
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Close {
+    #[error("the client closed the connection")]
+    ByClient,
+    #[error(transparent)]
+    Wire(#[from] WireError),
+    #[error("the client sent more than a Typha client ever needs to")]
+    Flood,
+    #[error("the client sent no hello in time")]
+    NoHello,
+    #[error("the client did not acknowledge the decoder restart in time")]
+    NoAck,
+    #[error("the client neither answered a ping nor read its backlog in time")]
+    NoPong,
+    #[error("the client is too far behind to catch up")]
+    TooFarBehind,
+    #[error("the client cannot read Typha's policy keys: upgrade Felix to Calico 3.32 or later")]
+    OldClient,
+    #[error("Typha's policy key format changed, so the client must start afresh")]
+    FormatChanged,
+    #[error("the server is shutting down")]
+    Shutdown,
+}
+
+impl Close {
+    /// A metric label, from a closed set.
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::ByClient => "client_closed",
+            Self::Wire(WireError::Frame(_)) => "bad_frame",
+            Self::Wire(WireError::TooLarge { .. }) => "too_large",
+            Self::Wire(WireError::Gob(_) | WireError::Snappy(_)) => "bad_gob",
+            Self::Wire(WireError::Unknown { .. } | WireError::Unexpected(_)) => "bad_message",
+            Self::Flood => "flood",
+            Self::NoHello => "no_hello",
+            Self::NoAck => "no_ack",
+            Self::NoPong => "no_pong",
+            Self::TooFarBehind => "too_far_behind",
+            Self::OldClient => "old_client",
+            Self::FormatChanged => "format_changed",
+            Self::Shutdown => "shutdown",
+        }
+    }
+
+    /// Whether this is an everyday end, not worth a warning.
+    pub fn is_routine(&self) -> bool {
+        matches!(self, Self::ByClient | Self::FormatChanged | Self::Shutdown)
+    }
+
+    pub(super) fn websocket_code(&self) -> u16 {
+        match self {
+            Self::ByClient => 1000,
+            Self::Shutdown => 1001,
+            Self::Wire(WireError::TooLarge { .. }) => 1009,
+            Self::Wire(_) => 1002,
+            Self::FormatChanged => 1012,
+            _ => 1008,
+        }
+    }
+}

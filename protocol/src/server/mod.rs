@@ -1,0 +1,368 @@
+//! The server's side of a Typha connection. It owns no queue and, when idle, no buffer.
+
+mod close;
+mod reader;
+
+use std::time::{Duration, Instant};
+
+pub use close::Close;
+use reader::{Next, Reader};
+
+use crate::{
+    Now, WireError,
+    codec::Decoder,
+    feed::{Answer, Delivery, Log, Want},
+    keys,
+    limits::{MAX_CLIENT_BYTES_PER_PING, MAX_CLIENT_PINGS_PER_PING, REFUSAL_HOLD, RESTART_HOLD},
+    message::{
+        self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Timestamp, Update, UpdateType,
+    },
+    websocket::{self, Deframer, Event, Transport},
+};
+
+#[derive(Debug, Clone, Copy)]
+pub struct Timers {
+    pub hello_timeout: Duration,
+    pub ping_interval: Duration,
+    /// How long a client may show no life: no pong, no ACK and no progress through a backlog.
+    pub pong_timeout: Duration,
+}
+
+impl Default for Timers {
+    /// Typha's own, but for the pong: 50 s notices a black hole within a minute.
+    fn default() -> Self {
+        Self {
+            hello_timeout: Duration::from_secs(10),
+            ping_interval: Duration::from_secs(10),
+            pong_timeout: Duration::from_secs(50),
+        }
+    }
+}
+
+/// What a session reads from and reports to.
+pub trait Source {
+    fn log(&self, syncer: SyncerType) -> &Log;
+    /// The answer comes back through [`ServerSession::answer`]. A session has one request open at most.
+    fn request(&self, syncer: SyncerType, want: Want);
+    fn notice(&self, notice: Notice<'_>);
+}
+
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Notice<'a> {
+    /// Also the cue to open that syncer's upstream.
+    Hello(&'a ClientHello),
+    Delivered(SyncerType, &'a Delivery),
+    InSync(SyncerType),
+    /// The round trip of a ping.
+    Pong(Duration),
+}
+
+/// What is left after [`ServerSession::transmit`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Flow {
+    /// Nothing, until input, an event, an answer or the deadline.
+    Idle,
+    /// Call again when the socket has room.
+    More,
+    /// Send what was written, if the socket takes it at once, and close.
+    Closed(Close),
+}
+
+#[derive(Debug)]
+pub struct ServerSession {
+    deframer: Option<Deframer>,
+    decoder: Decoder,
+    state: State,
+}
+
+#[derive(Debug)]
+struct State {
+    id: u64,
+    transport: Transport,
+    timers: Timers,
+    phase: Phase,
+    /// `None` before the hello.
+    reader: Option<Reader>,
+    /// Messages for this client alone, waiting for the end of a shared piece.
+    private: Vec<u8>,
+    /// The latest WebSocket ping that is not answered yet.
+    websocket_ping: Option<Box<[u8]>>,
+    /// When the phase ends, unless the client shows life.
+    expires: Instant,
+    next_ping: Instant,
+    bytes_since_ping: usize,
+    pings_since_ping: u8,
+}
+
+#[derive(Debug)]
+enum Phase {
+    AwaitHello,
+    /// The client's decoder reads ahead, so nothing may follow a restart until it is acknowledged.
+    AwaitAck,
+    Streaming,
+    /// Felix was told to exit. It gets only pings.
+    AwaitExit,
+    Refusing(Close),
+    Closed(Close),
+}
+
+impl ServerSession {
+    pub fn new(id: u64, transport: Transport, timers: Timers, now: Now) -> Self {
+        Self {
+            deframer: (transport == Transport::WebSocket).then(Deframer::from_client),
+            decoder: Decoder::from_client(),
+            state: State {
+                id,
+                transport,
+                timers,
+                phase: Phase::AwaitHello,
+                reader: None,
+                private: Vec::new(),
+                websocket_ping: None,
+                expires: now.instant + timers.hello_timeout,
+                next_ping: now.instant,
+                bytes_since_ping: 0,
+                pings_since_ping: 0,
+            },
+        }
+    }
+
+    /// Takes received bytes. Returns whether there is now something to transmit.
+    pub fn receive(&mut self, bytes: &mut [u8], now: Now, source: &impl Source) -> bool {
+        self.charge(bytes.len());
+        let Self { deframer, decoder, state } = self;
+        if matches!(state.phase, Phase::Refusing(_) | Phase::Closed(_)) {
+            return true;
+        }
+        let mut handle = |event: Event<'_>| match event {
+            Event::Data(data) => {
+                decoder.push(data);
+                while decoder.next(|message| state.handle(message, now, source))?.transpose()?.is_some() {}
+                Ok(())
+            }
+            Event::Ping(_) if state.pings_since_ping == MAX_CLIENT_PINGS_PER_PING => Err(Close::Flood),
+            Event::Ping(payload) => {
+                state.pings_since_ping += 1;
+                state.websocket_ping = Some(payload.into());
+                Ok(())
+            }
+            Event::Close(_) => Err(Close::ByClient),
+        };
+        let result = match deframer {
+            Some(deframer) => deframer.feed(bytes, handle),
+            None => handle(Event::Data(bytes)),
+        };
+        match result {
+            Err(close @ Close::Wire(WireError::Unknown { .. })) => state.refuse(close, now),
+            Err(close) => state.close(close),
+            Ok(()) => return !state.private.is_empty() || state.websocket_ping.is_some(),
+        }
+        true
+    }
+
+    /// Counts received bytes that never reach the session, such as TLS records, against the client's allowance.
+    pub fn charge(&mut self, bytes: usize) {
+        self.state.bytes_since_ping += bytes;
+        if self.state.bytes_since_ping > MAX_CLIENT_BYTES_PER_PING {
+            self.state.close(Close::Flood);
+        }
+    }
+
+    pub fn answer(&mut self, answer: Answer) {
+        if let Some(reader) = &mut self.state.reader {
+            reader.answer(answer);
+        }
+    }
+
+    /// Ends the session. The next [`Self::transmit`] tells the client why.
+    pub fn close(&mut self, reason: Close) {
+        self.state.close(reason);
+    }
+
+    /// Why the session has ended. A caller whose socket is full closes it without another transmit.
+    pub fn closed(&self) -> Option<&Close> {
+        if let Phase::Closed(reason) = &self.state.phase { Some(reason) } else { None }
+    }
+
+    /// `None` before the hello.
+    pub fn syncer(&self) -> Option<SyncerType> {
+        self.state.reader.as_ref().map(|reader| reader.syncer)
+    }
+
+    /// When to call [`Self::tick`].
+    pub fn deadline(&self) -> Instant {
+        let state = &self.state;
+        let ping = state.pings().then_some(state.next_ping);
+        let retry = state.reader.as_ref().and_then(Reader::retry_at);
+        [ping, retry].into_iter().flatten().fold(state.expires, Instant::min)
+    }
+
+    /// Acts on the timers. Transmit afterwards.
+    pub fn tick(&mut self, now: Now) {
+        let state = &mut self.state;
+        if let Some(reader) = &mut state.reader {
+            reader.tick(now.instant);
+        }
+        if state.expires <= now.instant {
+            state.close(match &state.phase {
+                Phase::AwaitHello => Close::NoHello,
+                Phase::AwaitAck => Close::NoAck,
+                Phase::Streaming => Close::NoPong,
+                Phase::AwaitExit => Close::FormatChanged,
+                Phase::Refusing(reason) | Phase::Closed(reason) => reason.clone(),
+            });
+        } else if state.pings() && state.next_ping <= now.instant {
+            state.next_ping = now.instant + state.timers.ping_interval;
+            (state.bytes_since_ping, state.pings_since_ping) = (0, 0);
+            // One ping waits at most, however long the socket stays full.
+            if state.private.is_empty() {
+                state.send(&Message::Ping(now.wall.into()));
+            }
+        }
+    }
+
+    /// Appends what is due: about `budget` bytes at most. Call it only when everything before has been sent.
+    pub fn transmit(&mut self, source: &impl Source, now: Now, out: &mut Vec<u8>, budget: usize) -> Flow {
+        let (state, end) = (&mut self.state, out.len() + budget);
+        loop {
+            if state.reader.as_ref().is_none_or(Reader::at_boundary) {
+                state.flush_private(out);
+            }
+            let reader = match (&state.phase, &mut state.reader) {
+                (Phase::Closed(reason), _) => return Flow::Closed(reason.clone()),
+                (Phase::Streaming, Some(reader)) => reader,
+                _ => return Flow::Idle,
+            };
+            let Some(room @ 1..) = end.checked_sub(out.len()) else {
+                // Pings queue behind a backlog, so taking a whole budget counts as life.
+                state.expires = now.instant + state.timers.pong_timeout;
+                return Flow::More;
+            };
+            match reader.next(source, state.transport, now.instant, out, room) {
+                Next::Idle => return Flow::Idle,
+                Next::Progress => {}
+                Next::SendInSync => {
+                    source.notice(Notice::InSync(reader.syncer));
+                    state.send(&Message::SyncStatus(SyncStatus::InSync));
+                }
+                Next::Restart { then_in_sync } => {
+                    let kind = if reader.has_ready_key { UpdateType::Updated } else { UpdateType::New };
+                    let not_ready = Update { key: keys::READY, value: b"false", kind, ..Update::default() };
+                    state.send(&Message::Updates(vec![not_ready]));
+                    if then_in_sync {
+                        state.send(&Message::SyncStatus(SyncStatus::InSync));
+                    }
+                    (state.phase, state.expires) = (Phase::AwaitExit, now.instant + RESTART_HOLD);
+                }
+                Next::Close(Close::OldClient) => state.refuse(Close::OldClient, now),
+                Next::Close(reason) => state.close(reason),
+            }
+        }
+    }
+}
+
+impl State {
+    fn handle(&mut self, message: Message<'_>, now: Now, source: &impl Source) -> Result<(), Close> {
+        match (message, &self.phase) {
+            (Message::ClientHello(hello), Phase::AwaitHello) => self.greet(&hello, now, source),
+            (Message::Ack, Phase::AwaitAck) => {
+                let (mut preamble, mut payload) = (Vec::new(), Vec::new());
+                message::server_preamble(&mut preamble);
+                self.compression().start_stream(&mut payload);
+                self.compression().compress(&preamble, &mut payload);
+                self.queue(&payload);
+                self.start_streaming(now);
+            }
+            (Message::Pong { ping, .. }, Phase::Streaming) => {
+                self.expires = now.instant + self.timers.pong_timeout;
+                if let Some(round_trip) = Timestamp::from(now.wall).since(ping) {
+                    source.notice(Notice::Pong(round_trip.min(self.timers.pong_timeout)));
+                }
+            }
+            (_, Phase::Refusing(_)) | (Message::Pong { .. }, Phase::AwaitExit) => {}
+            (message, _) => return Err(WireError::Unexpected(message.name()).into()),
+        }
+        Ok(())
+    }
+
+    fn greet(&mut self, hello: &ClientHello, now: Now, source: &impl Source) {
+        source.notice(Notice::Hello(hello));
+        let reader = self.reader.insert(Reader::new(hello, now.instant));
+        if !reader.can_read(source.log(hello.syncer)) {
+            return self.refuse(Close::OldClient, now);
+        }
+        let mut greeting = Vec::new();
+        message::server_preamble(&mut greeting);
+        Message::ServerHello(ServerHello {
+            version: concat!("serval v", env!("CARGO_PKG_VERSION")).to_owned(),
+            syncer: hello.syncer,
+            supports_node_resource_updates: true,
+            connection_id: self.id,
+        })
+        .encode(&mut greeting);
+        match self.compression() {
+            Compression::None => self.start_streaming(now),
+            compression => {
+                Message::DecoderRestart(compression).encode(&mut greeting);
+                (self.phase, self.expires) = (Phase::AwaitAck, now.instant + self.timers.pong_timeout);
+            }
+        }
+        self.queue(&greeting);
+    }
+
+    fn start_streaming(&mut self, now: Now) {
+        (self.phase, self.expires) = (Phase::Streaming, now.instant + self.timers.pong_timeout);
+        // Hosts that join together must not be pinged together for ever. Multiplying by the golden ratio spreads
+        // consecutive ids evenly over the interval.
+        let phase = (self.id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as f64 / 65_536.0;
+        self.next_ping = now.instant + self.timers.ping_interval.mul_f64(phase);
+    }
+
+    fn pings(&self) -> bool {
+        matches!(self.phase, Phase::Streaming | Phase::AwaitExit)
+    }
+
+    fn compression(&self) -> Compression {
+        self.reader.as_ref().map_or(Compression::None, |reader| reader.compression)
+    }
+
+    fn send(&mut self, message: &Message<'_>) {
+        let (mut plain, mut payload) = (Vec::with_capacity(128), Vec::with_capacity(128));
+        message.encode(&mut plain);
+        self.compression().compress(&plain, &mut payload);
+        self.queue(&payload);
+    }
+
+    fn queue(&mut self, payload: &[u8]) {
+        match self.transport {
+            Transport::WebSocket => websocket::binary(&mut self.private, payload, None),
+            Transport::Raw => self.private.extend_from_slice(payload),
+        }
+    }
+
+    fn flush_private(&mut self, out: &mut Vec<u8>) {
+        if !self.private.is_empty() {
+            out.append(&mut std::mem::take(&mut self.private));
+        }
+        if let Some(payload) = self.websocket_ping.take() {
+            websocket::pong(out, &payload, None);
+        }
+        if let (Phase::Closed(reason), Transport::WebSocket) = (&self.phase, self.transport) {
+            websocket::close(out, reason.websocket_code(), &reason.to_string());
+        }
+    }
+
+    fn refuse(&mut self, reason: Close, now: Now) {
+        (self.phase, self.expires) = (Phase::Refusing(reason), now.instant + REFUSAL_HOLD);
+    }
+
+    /// The first reason stands, also when the client leaves while it is being refused or restarted.
+    fn close(&mut self, reason: Close) {
+        self.phase = Phase::Closed(match &self.phase {
+            Phase::Refusing(first) | Phase::Closed(first) => first.clone(),
+            Phase::AwaitExit if reason == Close::ByClient => Close::FormatChanged,
+            _ => reason,
+        });
+    }
+}

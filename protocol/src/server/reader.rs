@@ -1,0 +1,208 @@
+//! A client's place in a feed, and the rules for what it may get next.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{Close, Notice, Source};
+use crate::{
+    feed::{Answer, Delivery, Log, Position, Want},
+    keys::KeyFormat,
+    limits::REDIAL_SUSPICION,
+    message::{ClientHello, Compression, SyncerType},
+    websocket::Transport,
+};
+
+/// How long a client waits before it asks a busy feed again.
+const RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(super) struct Reader {
+    pub(super) syncer: SyncerType,
+    pub(super) compression: Compression,
+    reads_modern_keys: bool,
+    stages_resyncs: bool,
+    /// When it connected, if it is a Felix that holds state from an earlier connection.
+    redialled: Option<Instant>,
+    /// Where the client stands once it has all that was started. `None` before its snapshot.
+    position: Option<Position>,
+    pub(super) has_ready_key: bool,
+    sync: Sync,
+    catchup: Catchup,
+    /// A delivery that is partly sent: the piece, and the offset in it.
+    sending: Option<(Arc<Delivery>, u32, u32)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Sync {
+    Unknown,
+    /// The head of the log when the client got its snapshot.
+    DueAt(u64),
+    Sent,
+}
+
+#[derive(Debug)]
+enum Catchup {
+    None,
+    Asked,
+    RetryAt(Instant),
+    Answered(Answer),
+}
+
+/// What the session does next for its client.
+pub(super) enum Next {
+    Idle,
+    /// Bytes were appended, or the state moved on. Ask again.
+    Progress,
+    SendInSync,
+    /// The key format changed under a Felix. It must exit; with `then_in_sync` it only notices once it is in sync.
+    Restart {
+        then_in_sync: bool,
+    },
+    Close(Close),
+}
+
+impl Reader {
+    pub(super) fn new(hello: &ClientHello, now: Instant) -> Self {
+        let offered = hello.compression.iter().copied().filter(|_| hello.supports_decoder_restart);
+        Self {
+            syncer: hello.syncer,
+            compression: offered.max_by_key(|&compression| compression as u8).unwrap_or_default(),
+            reads_modern_keys: hello.supports_modern_policy_keys,
+            stages_resyncs: hello.stages_resyncs,
+            redialled: (hello.connection_id > 1 && !hello.stages_resyncs).then_some(now),
+            position: None,
+            has_ready_key: true,
+            sync: Sync::Unknown,
+            catchup: Catchup::None,
+            sending: None,
+        }
+    }
+
+    pub(super) fn can_read(&self, log: &Log) -> bool {
+        self.reads_modern_keys || log.head.is_none_or(|head| head.key_format != Some(KeyFormat::Modern))
+    }
+
+    pub(super) fn answer(&mut self, answer: Answer) {
+        self.catchup = Catchup::Answered(answer);
+    }
+
+    pub(super) fn retry_at(&self) -> Option<Instant> {
+        if let Catchup::RetryAt(at) = self.catchup { Some(at) } else { None }
+    }
+
+    pub(super) fn tick(&mut self, now: Instant) {
+        if self.retry_at().is_some_and(|at| at <= now) {
+            self.catchup = Catchup::None;
+        }
+    }
+
+    /// Whether a message for this client alone may go here.
+    pub(super) fn at_boundary(&self) -> bool {
+        self.sending.as_ref().is_none_or(|&(_, _, offset)| offset == 0)
+    }
+
+    /// Appends at most `room` bytes, and never more than the rest of one piece.
+    pub(super) fn next(
+        &mut self,
+        source: &impl Source,
+        transport: Transport,
+        now: Instant,
+        out: &mut Vec<u8>,
+        room: usize,
+    ) -> Next {
+        if let Some((delivery, piece, offset)) = &mut self.sending {
+            let pieces = delivery.pieces(self.compression);
+            if let Some(current) = pieces.get(*piece as usize) {
+                let rest = &current.bytes(transport)[*offset as usize..];
+                out.extend_from_slice(&rest[..rest.len().min(room)]);
+                (*piece, *offset) = if rest.len() <= room { (*piece + 1, 0) } else { (*piece, *offset + room as u32) };
+            }
+            if *piece as usize >= pieces.len() {
+                source.notice(Notice::Delivered(self.syncer, delivery));
+                self.sending = None;
+            }
+            return Next::Progress;
+        }
+
+        let log = source.log(self.syncer);
+        let Some(head) = log.position() else { return Next::Idle };
+        if self.holds_other_format(log, head) {
+            return match (self.can_read(log), self.stages_resyncs) {
+                (false, _) => Next::Close(Close::OldClient),
+                (true, true) => Next::Close(Close::FormatChanged),
+                (true, false) => Next::Restart { then_in_sync: matches!(self.sync, Sync::DueAt(_)) },
+            };
+        }
+        if let Some(Position { seq, .. }) = self.position {
+            if matches!(self.sync, Sync::DueAt(due) if due <= seq) {
+                self.sync = Sync::Sent;
+                return Next::SendInSync;
+            }
+            if seq >= head.seq {
+                return Next::Idle;
+            }
+            if let Some(batch) = log.after(seq) {
+                // Most batches are one small piece. Copying that out spares two atomic operations on a count that
+                // every worker shares.
+                if let [piece] = batch.pieces(self.compression)
+                    && piece.bytes(transport).len() <= room
+                {
+                    return match self.advance(batch) {
+                        Ok(()) => {
+                            out.extend_from_slice(piece.bytes(transport));
+                            source.notice(Notice::Delivered(self.syncer, batch));
+                            Next::Progress
+                        }
+                        Err(close) => Next::Close(close),
+                    };
+                }
+                return self.start(batch.clone());
+            }
+        }
+        self.catch_up(source, head, now)
+    }
+
+    fn holds_other_format(&self, log: &Log, head: Position) -> bool {
+        match self.position {
+            Some(position) => position.epoch != head.epoch,
+            None => self.redialled.zip(log.format_changed).is_some_and(|(at, change)| at < change + REDIAL_SUSPICION),
+        }
+    }
+
+    fn catch_up(&mut self, source: &impl Source, head: Position, now: Instant) -> Next {
+        match std::mem::replace(&mut self.catchup, Catchup::None) {
+            Catchup::Answered(Answer::Ready(delivery)) if delivery.position().epoch == head.epoch => {
+                if self.sync == Sync::Unknown {
+                    self.sync = Sync::DueAt(head.seq);
+                }
+                return self.start(delivery);
+            }
+            Catchup::Answered(Answer::TooFarBehind) => return Next::Close(Close::TooFarBehind),
+            Catchup::Answered(Answer::Busy) => self.catchup = Catchup::RetryAt(now + RETRY),
+            Catchup::None | Catchup::Answered(Answer::Ready(_)) => {
+                source.request(self.syncer, Want { from: self.position, compression: self.compression });
+                self.catchup = Catchup::Asked;
+            }
+            waiting @ (Catchup::Asked | Catchup::RetryAt(_)) => self.catchup = waiting,
+        }
+        Next::Idle
+    }
+
+    fn start(&mut self, delivery: Arc<Delivery>) -> Next {
+        if let Err(close) = self.advance(&delivery) {
+            return Next::Close(close);
+        }
+        self.sending = Some((delivery, 0, 0));
+        Next::Progress
+    }
+
+    fn advance(&mut self, delivery: &Delivery) -> Result<(), Close> {
+        if delivery.has_modern_keys && !self.reads_modern_keys {
+            return Err(Close::OldClient);
+        }
+        (self.position, self.has_ready_key) = (Some(delivery.position()), delivery.to.has_ready_key);
+        Ok(())
+    }
+}
