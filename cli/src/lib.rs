@@ -8,6 +8,7 @@ mod settings;
 use std::process::ExitCode;
 
 pub use logging::Logging;
+pub use settings::duration;
 
 /// Parses the settings and runs `main`. Any failure is one line on standard error.
 ///

@@ -1,9 +1,12 @@
 //! Flags and `SERVAL_*` variables, with errors that name both spellings.
 
+use std::time::Duration;
+
 use clap::{Command, error::ErrorKind};
 
 /// Parses the process's settings. Help and version requests exit here.
 pub(crate) fn parse<S: clap::Parser>() -> Result<S, String> {
+    reject_typos(&S::command())?;
     let command = ignore_empty_variables(S::command());
     let error = match command.clone().try_get_matches().and_then(|m| S::from_arg_matches(&m)) {
         Ok(settings) => return Ok(settings),
@@ -16,6 +19,28 @@ pub(crate) fn parse<S: clap::Parser>() -> Result<S, String> {
     let cause = text.split("\nUsage:").next().unwrap_or(&text);
     let cause = cause.split("\nFor more information").next().unwrap_or(cause);
     Err(name_variables(cause.trim_start_matches("error: "), &command))
+}
+
+/// A variable that is nearly one of ours is a typo. Others may be meant for another program or a later version.
+fn reject_typos(command: &Command) -> Result<(), String> {
+    const PREFIX: &str = "SERVAL_";
+    let known = variables(command);
+    for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+        if !name.starts_with(PREFIX) || known.contains(&name.as_str()) {
+            continue;
+        }
+        // One slip in a short name, two in a long one.
+        let slips = |ours: &str| (ours.len().saturating_sub(PREFIX.len()) / 6).min(2);
+        if let Some(ours) = known.iter().find(|ours| strsim::damerau_levenshtein(ours, &name) <= slips(ours)) {
+            return Err(format!("{name} is not a setting; did you mean {ours}?"));
+        }
+    }
+    Ok(())
+}
+
+fn variables(command: &Command) -> Vec<&str> {
+    let own = command.get_arguments().filter_map(|arg| arg.get_env()?.to_str());
+    own.chain(command.get_subcommands().flat_map(variables)).collect()
 }
 
 /// Templates often render an unset value as an empty variable.
@@ -44,4 +69,11 @@ fn variable_of<'c>(flag: &str, command: &'c Command) -> Option<&'c str> {
         .find(|arg| arg.get_long() == Some(flag))
         .and_then(|arg| arg.get_env()?.to_str())
         .or_else(|| command.get_subcommands().find_map(|sub| variable_of(flag, sub)))
+}
+
+/// Parses a setting such as `500ms`, `10s` or `5m`, from a millisecond to a day.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let sane = (Duration::from_millis(1)..=Duration::from_secs(86_400)).contains(&duration);
+    if sane { Ok(duration) } else { Err("it must be between 1ms and 24h".to_owned()) }
 }

@@ -10,7 +10,10 @@ pub use encode::{client_preamble, server_preamble, string_revision};
 pub(crate) use field::Field;
 pub use time::Timestamp;
 
-use crate::WireError;
+use crate::{
+    WireError,
+    gob::{Cursor, STRING},
+};
 
 /// What Typha registers each message's name under.
 const PACKAGE: &[u8] = b"github.com/projectcalico/typha/pkg/syncproto.";
@@ -53,10 +56,16 @@ pub struct ClientHello {
     /// The offered algorithms that we know.
     pub compression: Vec<Compression>,
     pub supports_modern_policy_keys: bool,
-    /// Felix counts its connections from 1, so a higher number is a redial by a process that holds state.
     pub connection_id: u64,
     /// Our extension: the client stages each snapshot and handles a change of key format by itself.
     pub stages_resyncs: bool,
+}
+
+impl ClientHello {
+    /// Whether the process has connected before. Felix counts from 1 in the id's low half; the high half is random.
+    pub fn is_redial(&self) -> bool {
+        self.connection_id as u32 > 1
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -78,6 +87,15 @@ pub struct Update<'a> {
     pub v3_resource_version: &'a [u8],
     pub ttl_nanos: i64,
     pub kind: UpdateType,
+}
+
+impl Update<'_> {
+    /// The revision, if it is a string of digits, as Kubernetes's resource versions are in practice.
+    pub fn numeric_revision(&self) -> Option<u64> {
+        let mut cursor = Cursor(self.revision);
+        let (_name, id, _length, _field) = (cursor.bytes(), cursor.type_id().ok()?, cursor.uint(), cursor.uint());
+        str::from_utf8(cursor.bytes().ok().filter(|_| id == STRING)?).ok()?.parse().ok()
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -71,7 +71,7 @@ impl Reader {
             compression: offered.max_by_key(|&compression| compression as u8).unwrap_or_default(),
             reads_modern_keys: hello.supports_modern_policy_keys,
             stages_resyncs: hello.stages_resyncs,
-            redialled: (hello.connection_id > 1 && !hello.stages_resyncs).then_some(now),
+            redialled: (hello.is_redial() && !hello.stages_resyncs).then_some(now),
             position: None,
             has_ready_key: true,
             sync: Sync::Unknown,

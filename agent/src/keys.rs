@@ -1,0 +1,65 @@
+//! The keys between Felix and the agent. They never leave the host.
+
+use anyhow::Result;
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyUsagePurpose,
+};
+use rustls::ServerConfig;
+use serval_files::Live;
+use serval_tls::{Bundle, KeyPair, Peer, Verifier};
+
+use crate::state::State;
+
+pub const CA: &str = "ca.crt";
+pub const FELIX_CERT: &str = "felix.crt";
+pub const FELIX_KEY: &str = "felix.key";
+const AGENT_CERT: &str = "agent.crt";
+const AGENT_KEY: &str = "agent.key";
+
+pub const AGENT_CN: &str = "serval-agent";
+const FELIX_CN: &str = "felix";
+
+const ADVICE: &str = "SERVAL_STATE_DIR (delete its ca.crt to make new keys)";
+
+/// Makes the keys if any is missing, and returns the listener's TLS settings.
+pub fn load_or_create(state: &State) -> Result<Live<ServerConfig>> {
+    if ![CA, FELIX_CERT, FELIX_KEY, AGENT_CERT, AGENT_KEY].iter().all(|name| state.path(name).exists()) {
+        create(state)?;
+    }
+    let state = state.clone();
+    Live::new("the keys for Felix", move |files| {
+        let keys = KeyPair::load(files, (ADVICE, &state.path(AGENT_CERT)), (ADVICE, &state.path(AGENT_KEY)))?;
+        let verifier = Verifier::peer(Bundle::load(files, ADVICE, &state.path(CA))?, Peer::common_name(FELIX_CN));
+        Ok(serval_tls::server_config(&keys, Some(verifier)))
+    })
+}
+
+/// The CA's key is thrown away, so these two are all that it ever signs. Nothing would be there to renew them, and a
+/// host's clock can be far off at boot, so they keep rcgen's dates of 1975 to 4096.
+fn create(state: &State) -> Result<()> {
+    let mut params = named("serval-agent-ca");
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    let ca = CertifiedIssuer::self_signed(params, rcgen::KeyPair::generate()?)?;
+    // The CA goes first and comes back last, so a set that was cut short is made again.
+    let _ = std::fs::remove_file(state.path(CA));
+    for (name, usage, cert_file, key_file) in [
+        (AGENT_CN, ExtendedKeyUsagePurpose::ServerAuth, AGENT_CERT, AGENT_KEY),
+        (FELIX_CN, ExtendedKeyUsagePurpose::ClientAuth, FELIX_CERT, FELIX_KEY),
+    ] {
+        let (mut params, key) = (named(name), rcgen::KeyPair::generate()?);
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![usage];
+        state.write(key_file, &key.serialize_pem())?;
+        state.write(cert_file, &params.signed_by(&key, &ca)?.pem())?;
+    }
+    state.write(CA, &ca.pem())
+}
+
+fn named(common_name: &str) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, common_name);
+    params
+}

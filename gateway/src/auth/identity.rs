@@ -1,0 +1,84 @@
+//! Who a caller is, and what a caller may need the right to do.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::Deserialize;
+
+const AUTHENTICATED: &str = "system:authenticated";
+
+/// Kubernetes's `UserInfo`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default)]
+pub struct Identity {
+    #[serde(rename = "username")]
+    pub name: String,
+    pub uid: String,
+    pub groups: Vec<String>,
+    pub extra: BTreeMap<String, Vec<String>>,
+}
+
+impl Identity {
+    /// Adds the group that the API server gives to every authenticated caller.
+    pub fn new(name: &str, uid: &str, mut groups: Vec<String>) -> Self {
+        if !groups.iter().any(|group| group == AUTHENTICATED) {
+            groups.push(AUTHENTICATED.to_owned());
+        }
+        Self { name: name.to_owned(), uid: uid.to_owned(), groups, extra: BTreeMap::new() }
+    }
+
+    /// The groups that the API server derives from this name alone when it is impersonated.
+    pub fn implied_groups(&self) -> Vec<String> {
+        let mut groups = match service_account(&self.name) {
+            Some((namespace, _)) => {
+                vec!["system:serviceaccounts".to_owned(), format!("system:serviceaccounts:{namespace}")]
+            }
+            None => Vec::new(),
+        };
+        groups.push(AUTHENTICATED.to_owned());
+        groups
+    }
+}
+
+/// The namespace and name in a service account's user name. Both are safe to put in a path.
+pub fn service_account(user: &str) -> Option<(&str, &str)> {
+    let valid = |name: &str| {
+        let alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+        name.starts_with(alphanumeric) && name.chars().all(|c| alphanumeric(c) || c == '-' || c == '.')
+    };
+    user.strip_prefix("system:serviceaccount:")?
+        .split_once(':')
+        .filter(|(namespace, name)| valid(namespace) && valid(name))
+}
+
+/// What an access review asks about.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Right {
+    pub verb: &'static str,
+    pub group: &'static str,
+    pub resource: &'static str,
+    pub subresource: &'static str,
+    pub name: &'static str,
+}
+
+impl Right {
+    /// The API routes need it too.
+    pub const TUNNEL: Self = Self {
+        verb: "get",
+        group: "operator.tigera.io",
+        resource: "nonclusterhosts",
+        subresource: "tunnel",
+        name: "tigera-secure",
+    };
+
+    pub const fn to_log(resource: &'static str) -> Self {
+        Self { verb: "create", group: "linseed.tigera.io", resource, subresource: "", name: "" }
+    }
+}
+
+impl fmt::Display for Right {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { verb, group, resource, subresource, .. } = self;
+        let slash = if subresource.is_empty() { "" } else { "/" };
+        write!(f, "{verb} resource \"{resource}{slash}{subresource}\" in API group \"{group}\"")
+    }
+}

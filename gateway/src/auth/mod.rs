@@ -1,0 +1,114 @@
+//! Who is calling, and whether they may.
+
+mod cache;
+mod identity;
+mod jwt;
+mod review;
+mod static_tokens;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use aws_lc_rs::digest::SHA256;
+use cache::Verdicts;
+use http::{HeaderMap, header::AUTHORIZATION};
+pub use identity::{Identity, Right};
+use jwt::{Issuer, Unverified};
+use review::Reviewer;
+use serval_files::Live;
+use static_tokens::StaticTokens;
+
+use crate::{backend::Backend, metrics::Metrics, settings};
+
+/// Far more than any real token, and it bounds what a stranger can have us send to the API server.
+const MAX_TOKEN: usize = 16 * 1024;
+
+type Digest = [u8; 32];
+
+fn digest(token: &str) -> Digest {
+    let mut bytes = Digest::default();
+    bytes.copy_from_slice(aws_lc_rs::digest::digest(&SHA256, token.as_bytes()).as_ref());
+    bytes
+}
+
+#[derive(Debug)]
+pub enum Denial {
+    Unauthenticated(&'static str),
+    Forbidden(Arc<Identity>, Right),
+    /// The API server could not say.
+    Unavailable(Arc<anyhow::Error>),
+}
+
+pub struct Auth {
+    static_tokens: Option<Live<StaticTokens>>,
+    issuer: Option<Live<Issuer>>,
+    reviewer: Reviewer,
+    identities: Verdicts<Digest, Arc<Identity>>,
+    rights: Verdicts<(Arc<Identity>, Right), ()>,
+}
+
+impl Auth {
+    pub fn new(settings: settings::Identity, has_cluster: bool, metrics: Arc<Metrics>) -> Result<Self> {
+        let static_tokens = (settings.token_file)
+            .map(|path| Live::new("the token file", move |files| files.parse(&path, StaticTokens::parse)))
+            .transpose()
+            .context("SERVAL_TOKEN_FILE")?;
+        let empty = static_tokens.as_ref().is_some_and(|tokens| tokens.get().0.is_empty());
+        ensure!(has_cluster || !empty, "SERVAL_TOKEN_FILE holds no token, and there is no cluster to ask instead");
+
+        let settings::Identity { tigera_issuer_cn: cn, tigera_jwt_issuer: iss, tigera_jwt_audience: aud, .. } =
+            settings;
+        let issuer = settings.tigera_issuer_ca_bundle_path.map(|path| {
+            ensure!(has_cluster, "a Tigera JWT's service account must exist, and there is no cluster to ask");
+            Live::new("the Tigera issuer", move |files| files.parse(&path, |text| Issuer::new(text, &cn, &iss, &aud)))
+        });
+        Ok(Self {
+            static_tokens,
+            issuer: issuer.transpose().context("SERVAL_TIGERA_ISSUER_CA_BUNDLE_PATH")?,
+            reviewer: Reviewer::new(settings.token_audiences, metrics),
+            identities: Verdicts::new(settings.review_cache_ttl),
+            rights: Verdicts::new(settings.review_cache_ttl),
+        })
+    }
+
+    /// `api` is `None` where there is no cluster.
+    pub async fn authenticate(&self, headers: &HeaderMap, api: Option<&Backend>) -> Result<Arc<Identity>, Denial> {
+        const INVALID: Denial = Denial::Unauthenticated("the bearer token is not valid");
+        let token = bearer(headers).ok_or(Denial::Unauthenticated("the request needs one bearer token"))?;
+        let key = digest(token);
+        if let Some(identity) = self.static_tokens.as_ref().and_then(|tokens| tokens.get().0.get(&key).cloned()) {
+            return Ok(identity);
+        }
+        let (Some(api), claims) = (api, Unverified::of(token)) else { return Err(INVALID) };
+        // A cached verdict must not outlive the token.
+        if claims.is_expired() {
+            return Err(Denial::Unauthenticated("the bearer token has expired"));
+        }
+        let review = async {
+            // A token that names our issuer is judged here alone.
+            let identity = match self.issuer.as_ref().map(Live::get).filter(|issuer| issuer.is_named_by(&claims)) {
+                Some(issuer) => match issuer.verify(token) {
+                    Some(subject) => self.reviewer.service_account(api, &subject).await?,
+                    None => None,
+                },
+                None => self.reviewer.token(api, token).await?,
+            };
+            Ok(identity.map(Arc::new))
+        };
+        self.identities.get(key, Box::pin(review)).await.map_err(Denial::Unavailable)?.ok_or(INVALID)
+    }
+
+    /// With no cluster, being in the token file is the right.
+    pub async fn authorize(&self, identity: &Arc<Identity>, right: Right, api: Option<&Backend>) -> Result<(), Denial> {
+        let Some(api) = api else { return Ok(()) };
+        let verdict = self.rights.get((identity.clone(), right), Box::pin(self.reviewer.access(api, identity, right)));
+        verdict.await.map_err(Denial::Unavailable)?.ok_or_else(|| Denial::Forbidden(identity.clone(), right))
+    }
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let mut values = headers.get_all(AUTHORIZATION).iter();
+    let (scheme, token) = values.next()?.to_str().ok()?.trim().split_once(' ')?;
+    let usable = scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN && values.next().is_none();
+    usable.then(|| token.trim_start())
+}

@@ -1,0 +1,185 @@
+//! Pooled HTTP connections to the API server and to the log receiver.
+
+use std::{
+    error::Error,
+    io,
+    pin::Pin,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use anyhow::Result;
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, Uri, header::AUTHORIZATION};
+use http_body_util::combinators::UnsyncBoxBody;
+use hyper::{body::Incoming, rt::ReadBufCursor};
+use hyper_util::{
+    client::legacy::{
+        Client,
+        connect::{Connected, Connection},
+    },
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+};
+use rustls::{ClientConfig, pki_types::ServerName};
+use serval_files::Live;
+use serval_relay::{Proxy, Stream, dial};
+
+use crate::tls::HTTP2;
+
+pub type BoxError = Box<dyn Error + Send + Sync>;
+pub type Body = UnsyncBoxBody<Bytes, BoxError>;
+
+/// Requests on one HTTP/2 connection. It is the API server's default; past a server's limit, requests would queue
+/// behind watches that never end.
+const STREAMS_PER_CONNECTION: usize = 100;
+/// What a client that has stopped reading can make us hold of one response.
+const STREAM_WINDOW: u32 = 128 * 1024;
+const HTTP1_BUFFER: usize = 64 * 1024;
+const IDLE_CONNECTIONS: usize = 8;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
+const KEEPALIVE: Duration = Duration::from_secs(15);
+
+/// Where a backend is and how to reach it.
+#[derive(Debug)]
+pub struct Target {
+    /// With any path prefix.
+    pub base: Uri,
+    pub tls: Option<(ServerName<'static>, Arc<ClientConfig>)>,
+    pub proxy: Proxy,
+    pub authorization: Option<HeaderValue>,
+}
+
+/// One worker's connections to a target. When its files change, new requests get new connections.
+pub struct Backend {
+    target: Arc<Live<Target>>,
+    pool: Mutex<Pool>,
+}
+
+struct Pool {
+    connector: Connector,
+    lanes: Vec<Arc<Lane>>,
+}
+
+/// A client with one HTTP/2 connection or several of HTTP/1. Each request holds a reference for as long as it runs.
+pub struct Lane {
+    client: Client<Connector, Body>,
+    http2: bool,
+}
+
+impl Backend {
+    pub fn new(target: Arc<Live<Target>>) -> Self {
+        Self { pool: Mutex::new(Pool::new(target.get())), target }
+    }
+
+    /// Sends a request whose URI is a path. Keep the lane until the response's body ends.
+    pub async fn send(&self, mut request: Request<Body>) -> Result<(Response<Incoming>, Arc<Lane>)> {
+        let target = self.target.get();
+        let path = format!("{}{}", target.base.path().trim_end_matches('/'), request.uri());
+        let mut parts = target.base.clone().into_parts();
+        parts.path_and_query = Some(path.try_into()?);
+        *request.uri_mut() = parts.try_into()?;
+        request.headers_mut().extend(target.authorization.clone().map(|value| (AUTHORIZATION, value)));
+        let lane = self.lane(target);
+        Ok((lane.client.request(request).await?, lane))
+    }
+
+    fn lane(&self, target: Arc<Target>) -> Arc<Lane> {
+        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        if !Arc::ptr_eq(&pool.connector.target, &target) {
+            *pool = Pool::new(target);
+        }
+        let http2 = pool.connector.speaks_http2.load(Relaxed);
+        pool.lanes.retain(|lane| http2 || !lane.http2);
+        if let Some(lane) = pool.lanes.iter().find(|lane| Arc::strong_count(lane) <= STREAMS_PER_CONNECTION) {
+            return lane.clone();
+        }
+        let client = Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(IDLE_TIMEOUT)
+            .pool_max_idle_per_host(IDLE_CONNECTIONS)
+            .http1_max_buf_size(HTTP1_BUFFER)
+            // Knowing this ahead lets a burst of requests share one handshake.
+            .http2_only(http2)
+            .http2_initial_stream_window_size(STREAM_WINDOW)
+            // Room for every stream's window, so that one stalled reader holds up no other.
+            .http2_initial_connection_window_size(STREAM_WINDOW * STREAMS_PER_CONNECTION as u32)
+            .http2_max_send_buf_size(HTTP1_BUFFER)
+            .http2_keep_alive_interval(KEEPALIVE)
+            .http2_keep_alive_timeout(KEEPALIVE)
+            .build(pool.connector.clone());
+        pool.lanes.push_mut(Arc::new(Lane { client, http2 })).clone()
+    }
+}
+
+impl Pool {
+    fn new(target: Arc<Target>) -> Self {
+        Self { connector: Connector { target, speaks_http2: Arc::default() }, lanes: Vec::new() }
+    }
+}
+
+#[derive(Clone)]
+struct Connector {
+    target: Arc<Target>,
+    /// What the last handshake agreed on.
+    speaks_http2: Arc<AtomicBool>,
+}
+
+impl tower_service::Service<Uri> for Connector {
+    type Response = Link;
+    type Error = anyhow::Error;
+    type Future = Pin<Box<dyn Future<Output = Result<Link>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        let Self { target, speaks_http2 } = self.clone();
+        Box::pin(async move {
+            let tcp = target.proxy.connect(&target.base).await?;
+            let Some((name, config)) = target.tls.clone() else {
+                return Ok(Link { io: TokioIo::new(Box::new(tcp)), http2: false });
+            };
+            let tls = dial::tls(tcp, name, config).await?;
+            let http2 = tls.get_ref().1.alpn_protocol() == Some(HTTP2);
+            speaks_http2.store(http2, Relaxed);
+            Ok(Link { io: TokioIo::new(Box::new(tls)), http2 })
+        })
+    }
+}
+
+struct Link {
+    io: TokioIo<Box<dyn Stream>>,
+    http2: bool,
+}
+
+impl Connection for Link {
+    fn connected(&self) -> Connected {
+        if self.http2 { Connected::new().negotiated_h2() } else { Connected::new() }
+    }
+}
+
+impl hyper::rt::Read for Link {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_read(cx, buf)
+    }
+}
+
+impl hyper::rt::Write for Link {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.io).poll_write(cx, buf)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.io).poll_shutdown(cx)
+    }
+}

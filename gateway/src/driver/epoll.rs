@@ -1,0 +1,105 @@
+//! The epoll driver: one system call for each send and each receive.
+
+use std::{
+    io,
+    mem::MaybeUninit,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
+
+use rustix::{
+    event::{
+        Timespec,
+        epoll::{self, CreateFlags, EventData, EventFlags},
+    },
+    io::Errno,
+    net::{RecvFlags, SendFlags, recv, send},
+};
+
+use super::{Driver, Event, Key, Transfer, slot};
+
+const EVENTS_PER_POLL: usize = 256;
+const READ_SIZE: usize = 4096;
+
+pub struct Epoll {
+    epoll: OwnedFd,
+    sockets: Vec<Option<OwnedFd>>,
+    /// Whether the last poll may have left something, of which the descriptor would give no new sign.
+    unfinished: bool,
+}
+
+impl Epoll {
+    pub fn new() -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        Ok(Self { epoll, sockets: Vec::new(), unfinished: false })
+    }
+
+    fn socket(&self, key: Key) -> Result<&OwnedFd, Errno> {
+        self.sockets.get(key).and_then(Option::as_ref).ok_or(Errno::BADF)
+    }
+
+    fn watch(&self, key: Key, flags: EventFlags) -> Result<(), Errno> {
+        epoll::modify(&self.epoll, self.socket(key)?, EventData::new_u64(key as u64), flags)
+    }
+}
+
+const READING: EventFlags = EventFlags::IN.union(EventFlags::RDHUP);
+
+impl Driver for Epoll {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    fn attach(&mut self, key: Key, socket: OwnedFd) -> io::Result<()> {
+        epoll::add(&self.epoll, &socket, EventData::new_u64(key as u64), READING)?;
+        *slot(&mut self.sockets, key) = Some(socket);
+        Ok(())
+    }
+
+    fn detach(&mut self, key: Key) {
+        *slot(&mut self.sockets, key) = None;
+    }
+
+    fn await_writable(&mut self, key: Key) -> io::Result<()> {
+        Ok(self.watch(key, READING | EventFlags::OUT)?)
+    }
+
+    fn send(&mut self, arena: &[u8], transfers: &mut [Transfer]) -> io::Result<()> {
+        for transfer in transfers {
+            let (socket, flags) = (self.socket(transfer.key)?, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            transfer.finish(send(socket, &arena[transfer.bytes.clone()], flags));
+        }
+        Ok(())
+    }
+
+    fn poll(&mut self, handle: &mut dyn FnMut(Key, Event<'_>)) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); EVENTS_PER_POLL];
+        // It does not wait, so no signal interrupts it.
+        let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))?;
+        self.unfinished = events.len() == EVENTS_PER_POLL;
+        let mut buffer = [0; READ_SIZE];
+        for &epoll::Event { flags, data, .. } in &*events {
+            let key = data.u64() as Key;
+            if flags.contains(EventFlags::OUT) {
+                self.watch(key, READING)?;
+                handle(key, Event::Writable);
+            }
+            if flags == EventFlags::OUT {
+                continue;
+            }
+            match recv(self.socket(key)?, &mut buffer, RecvFlags::DONTWAIT) {
+                Ok((0, _)) => handle(key, Event::Ended(None)),
+                Ok((count, _)) => {
+                    self.unfinished |= count == READ_SIZE || flags.contains(EventFlags::RDHUP);
+                    handle(key, Event::Received(&mut buffer[..count]));
+                }
+                Err(Errno::AGAIN) => {}
+                Err(error) => handle(key, Event::Ended(Some(error))),
+            }
+        }
+        Ok(())
+    }
+
+    fn is_busy(&mut self) -> bool {
+        self.unfinished
+    }
+}

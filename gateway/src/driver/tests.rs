@@ -1,0 +1,94 @@
+//! The contract that both drivers keep.
+
+use std::{
+    io::{Read, Write},
+    os::unix::net::UnixStream,
+    time::{Duration, Instant},
+};
+
+use super::*;
+
+fn drivers() -> Vec<Box<dyn Driver>> {
+    let mut drivers = choose(Io::Epoll, 1).unwrap().0;
+    match uring::Uring::new() {
+        Ok(ring) => drivers.push(Box::new(ring)),
+        Err(why) if std::env::var_os("CI").is_some() => panic!("a skip fails in CI: {why}"),
+        Err(why) => writeln!(io::stderr(), "\n*** SKIPPED for io_uring: {why} ***").unwrap(),
+    }
+    drivers
+}
+
+fn attach(driver: &mut dyn Driver, key: Key) -> UnixStream {
+    let (near, far) = UnixStream::pair().unwrap();
+    near.set_nonblocking(true).unwrap();
+    far.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    driver.attach(key, near.into()).unwrap();
+    far
+}
+
+fn poll_until(driver: &mut dyn Driver, mut done: impl FnMut(Key, Event<'_>) -> bool) {
+    let (deadline, mut finished) = (Instant::now() + Duration::from_secs(60), false);
+    while !finished {
+        assert!(Instant::now() < deadline, "the event never came");
+        driver.poll(&mut |key, event| finished |= done(key, event)).unwrap();
+    }
+}
+
+#[test]
+fn more_input_than_there_are_buffers_arrives_whole_and_in_order() {
+    for mut driver in drivers() {
+        let sent = |key: Key| (0..5000).map(|i| (i * 7 + key) as u8).collect::<Vec<u8>>();
+        let mut peers: Vec<_> = (0..300).map(|key| attach(&mut *driver, key)).collect();
+        peers.iter_mut().enumerate().for_each(|(key, peer)| peer.write_all(&sent(key)).unwrap());
+        let (mut received, mut total) = (vec![Vec::new(); 300], 0);
+        poll_until(&mut *driver, |key, event| {
+            let Event::Received(bytes) = event else { panic!("{event:?}") };
+            received[key].extend_from_slice(bytes);
+            total += bytes.len();
+            total == 300 * 5000
+        });
+        assert!(received.iter().enumerate().all(|(key, bytes)| *bytes == sent(key)));
+    }
+}
+
+#[test]
+fn a_full_socket_takes_nothing_holds_up_no_other_and_says_when_it_has_room() {
+    for mut driver in drivers() {
+        let (mut full, mut other) = (attach(&mut *driver, 0), attach(&mut *driver, 1));
+        let arena = vec![7; 4 << 20];
+        let mut first = [Transfer::new(0, 0..arena.len())];
+        driver.send(&arena, &mut first).unwrap();
+        let taken = first[0].result.unwrap();
+        assert!((1..arena.len()).contains(&taken));
+
+        let mut second = [Transfer::new(0, 0..arena.len()), Transfer::new(1, 0..3)];
+        driver.send(&arena, &mut second).unwrap();
+        assert_eq!([second[0].result, second[1].result], [Ok(0), Ok(3)]);
+        other.read_exact(&mut [0; 3]).unwrap();
+
+        driver.await_writable(0).unwrap();
+        driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
+        full.read_exact(&mut vec![0; taken]).unwrap();
+        poll_until(&mut *driver, |key, event| key == 0 && matches!(event, Event::Writable));
+    }
+}
+
+#[test]
+fn a_detached_socket_closes_and_its_key_starts_clean() {
+    for mut driver in drivers() {
+        let mut old = attach(&mut *driver, 0);
+        driver.poll(&mut |_, _| {}).unwrap();
+        old.write_all(b"old").unwrap();
+        driver.await_writable(0).unwrap();
+        driver.detach(0);
+        attach(&mut *driver, 0).write_all(b"new").unwrap();
+        let mut received = Vec::new();
+        poll_until(&mut *driver, |_, event| match event {
+            Event::Received(bytes) => received.write(bytes).is_err(),
+            Event::Writable => panic!("an event of the old socket"),
+            Event::Ended(_) => true,
+        });
+        assert_eq!(received, b"new");
+        assert!(old.read(&mut [0]).map_or_else(|e| e.kind() == io::ErrorKind::ConnectionReset, |count| count == 0));
+    }
+}

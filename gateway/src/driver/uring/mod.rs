@@ -1,0 +1,232 @@
+//! The io_uring driver: one system call for a whole round of sends, and none for a receive.
+
+mod buffers;
+mod probe;
+
+use std::{
+    collections::VecDeque,
+    io,
+    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+};
+
+use buffers::Buffers;
+use io_uring::{IoUring, cqueue, opcode, squeue, types::Fd};
+use probe::Step;
+pub use probe::Unavailable;
+use rustix::{event::PollFlags, io::Errno, net::SendFlags};
+
+use super::{Driver, Event, Key, Transfer, slot};
+
+/// With the buffer ring these lock 24 KiB, so two workers fit where `ulimit -l` is 64 KiB. A full submission queue
+/// is submitted early, and the kernel keeps what overflows the completion queue.
+const SUBMISSIONS: u32 = 128;
+const COMPLETIONS: u32 = 512;
+/// Calls in a row that may fail for lack of kernel memory before the driver gives up.
+const MAX_RETRIES: u32 = 10_000;
+
+pub struct Uring {
+    ring: IoUring,
+    buffers: Buffers,
+    sockets: Vec<Socket>,
+    /// Completions that await `poll`. Each socket has two operations at most, and each receive holds a buffer.
+    completed: VecDeque<cqueue::Entry>,
+    /// Results of the sends under way, by their index.
+    sent: Vec<(usize, i32)>,
+    /// Entries in the submission queue name sockets by number, so a number must not be reused until they are in.
+    closing: Vec<OwnedFd>,
+    /// After a failed submission the queue may point into memory that is gone, so it is never submitted again.
+    failure: Option<Errno>,
+}
+
+#[derive(Default)]
+struct Socket {
+    descriptor: Option<OwnedFd>,
+    /// Tells a late completion of an earlier socket under this key.
+    generation: u32,
+    awaits_writable: bool,
+}
+
+const RECEIVE: u64 = 0;
+const WRITABLE: u64 = 1;
+const SEND: u64 = 2;
+const CANCEL: u64 = 3;
+
+/// Two bits of operation, 30 of key or index, and 32 of generation.
+fn tag(operation: u64, index: usize, generation: u32) -> u64 {
+    operation | (index as u64) << 2 | u64::from(generation) << 32
+}
+
+fn untag(tag: u64) -> (u64, usize, u32) {
+    (tag & 3, (tag as u32 >> 2) as usize, (tag >> 32) as u32)
+}
+
+fn outcome(result: i32) -> Result<usize, Errno> {
+    usize::try_from(result).map_err(|_| Errno::from_raw_os_error(-result))
+}
+
+impl Uring {
+    pub fn new() -> Result<Self, Unavailable> {
+        let mut builder = IoUring::builder();
+        builder.setup_cqsize(COMPLETIONS).setup_submit_all().setup_coop_taskrun().setup_taskrun_flag();
+        let ring = builder.build(SUBMISSIONS).map_err(|error| Unavailable { step: Step::Setup, error })?;
+        let buffers = Buffers::register(&ring).map_err(|error| Unavailable { step: Step::Register, error })?;
+        let (sockets, completed, sent, closing) = Default::default();
+        let mut driver = Self { ring, buffers, sockets, completed, sent, closing, failure: None };
+        probe::exercise(&mut driver).map(|()| driver)
+    }
+
+    /// # Safety
+    ///
+    /// Memory that `entry` points to stays valid until its completion is reaped or `failure` is set.
+    unsafe fn push(&mut self, entry: &squeue::Entry) -> io::Result<()> {
+        // SAFETY: the caller's contract.
+        while unsafe { self.ring.submission().push(entry) }.is_err() {
+            self.enter(0)?;
+        }
+        Ok(())
+    }
+
+    /// Submits what is queued, waits for `want` completions, and reaps what there is.
+    fn enter(&mut self, want: usize) -> io::Result<()> {
+        let mut retries = 0;
+        while self.failure.is_none() {
+            let result = self.ring.submit_and_wait(want);
+            self.reap();
+            match result.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)) {
+                Ok(_) | Err(Errno::INTR) => {
+                    if self.ring.submission().is_empty() {
+                        self.closing.clear();
+                    }
+                    return Ok(());
+                }
+                Err(Errno::AGAIN | Errno::BUSY) if retries < MAX_RETRIES => retries += 1,
+                Err(error) => self.failure = Some(error),
+            }
+        }
+        Err(self.failure.unwrap_or(Errno::IO).into())
+    }
+
+    fn reap(&mut self) {
+        for completion in self.ring.completion() {
+            match untag(completion.user_data()) {
+                (SEND, index, _) => self.sent.push((index, completion.result())),
+                (CANCEL, ..) => {}
+                _ => self.completed.push_back(completion),
+            }
+        }
+    }
+
+    /// A socket that is not attached gets no valid number, and its operation fails alone.
+    fn socket(&mut self, key: Key) -> (Fd, u32) {
+        let socket = slot(&mut self.sockets, key);
+        (Fd(socket.descriptor.as_ref().map_or(-1, AsRawFd::as_raw_fd)), socket.generation)
+    }
+
+    fn receive(&mut self, key: Key) -> io::Result<()> {
+        let (descriptor, generation) = self.socket(key);
+        let entry = opcode::RecvMulti::new(descriptor, buffers::GROUP).build();
+        // SAFETY: it points to no memory; the buffers that it picks from are never freed.
+        unsafe { self.push(&entry.user_data(tag(RECEIVE, key, generation))) }
+    }
+
+    fn dispatch(&mut self, completion: &cqueue::Entry, handle: &mut dyn FnMut(Key, Event<'_>)) -> io::Result<()> {
+        let (operation, key, generation) = untag(completion.user_data());
+        let (result, socket) = (outcome(completion.result()), slot(&mut self.sockets, key));
+        let current = socket.generation == generation;
+        if let Some(id) = cqueue::buffer_select(completion.flags()) {
+            let read = |bytes: &mut [u8]| {
+                if current && !bytes.is_empty() {
+                    handle(key, Event::Received(bytes));
+                }
+            };
+            // SAFETY: the id is this completion's, and each completion is dispatched once.
+            unsafe { self.buffers.consume(id, result.unwrap_or(0), read) };
+        }
+        match (operation, result) {
+            _ if !current => {}
+            (WRITABLE, _) => {
+                socket.awaits_writable = false;
+                handle(key, Event::Writable);
+            }
+            (_, Ok(0)) => handle(key, Event::Ended(None)),
+            // The kernel ends a multishot receive when it runs out of buffers or of room for completions.
+            (_, Ok(_) | Err(Errno::NOBUFS)) if !cqueue::more(completion.flags()) => self.receive(key)?,
+            (_, Ok(_) | Err(Errno::NOBUFS)) => {}
+            (_, Err(error)) => handle(key, Event::Ended(Some(error))),
+        }
+        Ok(())
+    }
+
+    fn must_enter(&mut self) -> bool {
+        let queue = self.ring.submission();
+        !queue.is_empty() || queue.cq_overflow() || queue.taskrun() || self.failure.is_some()
+    }
+}
+
+impl Driver for Uring {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: the ring owns the descriptor, and is borrowed for as long.
+        unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
+    }
+
+    fn attach(&mut self, key: Key, socket: OwnedFd) -> io::Result<()> {
+        slot(&mut self.sockets, key).descriptor = Some(socket);
+        self.receive(key)
+    }
+
+    /// An operation in flight keeps its socket open, so each is cancelled.
+    fn detach(&mut self, key: Key) {
+        let socket = slot(&mut self.sockets, key);
+        let Socket { descriptor, generation, awaits_writable } = std::mem::take(socket);
+        socket.generation = generation.wrapping_add(1);
+        for operation in [Some(RECEIVE), awaits_writable.then_some(WRITABLE)].into_iter().flatten() {
+            let entry = opcode::AsyncCancel::new(tag(operation, key, generation)).build().user_data(CANCEL);
+            // SAFETY: it points to no memory. A failure is kept in `failure`, and the next `poll` reports it.
+            let _ = unsafe { self.push(&entry) };
+        }
+        self.closing.extend(descriptor);
+    }
+
+    fn await_writable(&mut self, key: Key) -> io::Result<()> {
+        slot(&mut self.sockets, key).awaits_writable = true;
+        let (descriptor, generation) = self.socket(key);
+        let entry = opcode::PollAdd::new(descriptor, PollFlags::OUT.bits().into()).build();
+        // SAFETY: it points to no memory.
+        unsafe { self.push(&entry.user_data(tag(WRITABLE, key, generation))) }
+    }
+
+    fn send(&mut self, arena: &[u8], transfers: &mut [Transfer]) -> io::Result<()> {
+        // io_uring ignores `O_NONBLOCK`. With `MSG_DONTWAIT` a send is over by the time that it is submitted.
+        let flags = (SendFlags::DONTWAIT | SendFlags::NOSIGNAL).bits() as i32;
+        assert!(transfers.iter().all(|transfer| arena.get(transfer.bytes.clone()).is_some()));
+        for (index, transfer) in transfers.iter().enumerate() {
+            let (bytes, (descriptor, _)) = (&arena[transfer.bytes.clone()], self.socket(transfer.key));
+            let entry = opcode::Send::new(descriptor, bytes.as_ptr(), bytes.len() as u32).flags(flags).build();
+            // SAFETY: `arena` outlives this call, which cannot panic from here on, and returns only when every send
+            // has completed or `failure` is set.
+            unsafe { self.push(&entry.user_data(tag(SEND, index, 0))) }?;
+        }
+        while self.sent.len() < transfers.len() {
+            self.enter(1)?;
+        }
+        self.sent.drain(..).for_each(|(index, result)| transfers[index].finish(outcome(result)));
+        Ok(())
+    }
+
+    fn poll(&mut self, handle: &mut dyn FnMut(Key, Event<'_>)) -> io::Result<()> {
+        if self.must_enter() {
+            self.enter(0)?
+        } else {
+            self.reap()
+        }
+        for _ in 0..COMPLETIONS {
+            let Some(completion) = self.completed.pop_front() else { break };
+            self.dispatch(&completion, handle)?;
+        }
+        Ok(())
+    }
+
+    fn is_busy(&mut self) -> bool {
+        self.must_enter() || !self.completed.is_empty() || !self.ring.completion().is_empty()
+    }
+}

@@ -1,0 +1,271 @@
+//! One worker's established streams, and the loop that broadcasts to them.
+
+mod feeds;
+mod schedule;
+mod stream;
+mod table;
+
+use std::{
+    cell::Cell,
+    io,
+    net::SocketAddr,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use feeds::Feeds;
+use prometheus_client::metrics::gauge::Gauge;
+use schedule::{Lane, Spent};
+use serval_protocol::{
+    Now,
+    feed::{self, Answer},
+    message::SyncerType,
+    server::{Close, Flow, ServerSession, Timers},
+    websocket::Transport,
+};
+use stream::{Client, End, Stream, Turn};
+use table::Table;
+use tokio::{sync::mpsc, time::MissedTickBehavior};
+
+use crate::{
+    auth::Identity,
+    driver::{Driver, Event, Key, Transfer, doorbell},
+    quota::Permit,
+    tls::TlsStream,
+    worker::Shared,
+};
+
+/// Mail that waits for a worker. When it is full, the hubs wait and so hold Typha back.
+pub const MAILBOX: usize = 1024;
+/// How often timers are looked at. Pings that fall due in one tick go out in one round.
+const TICK: Duration = Duration::from_millis(100);
+/// The slowest that a worker drains, in streams a tick.
+const MIN_DRAIN_RATE: usize = 5;
+
+pub enum Mail {
+    Event(SyncerType, feed::Event),
+    Answer(Ticket, Answer),
+    Arrival(Box<Arrival>),
+    Drain,
+}
+
+/// Names a stream to a hub.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ticket {
+    pub worker: usize,
+    key: Key,
+    id: u64,
+}
+
+/// An authenticated connection that speaks Typha's protocol from here on.
+pub struct Arrival {
+    pub stream: TlsStream,
+    /// What was decrypted beyond the HTTP request.
+    pub early: Vec<u8>,
+    pub transport: Transport,
+    pub peer: SocketAddr,
+    pub identity: Option<Arc<Identity>>,
+    pub permit: Permit,
+}
+
+pub struct Fanout {
+    worker: usize,
+    driver: Box<dyn Driver>,
+    inbox: mpsc::Receiver<Mail>,
+    feeds: Feeds,
+    table: Table,
+    gauge: Gauge,
+    arrivals: u64,
+    /// While draining, when the last stream must be gone.
+    drain_by: Option<Instant>,
+    /// Plaintext of the one stream that is being served.
+    scratch: Vec<u8>,
+    /// Ciphertext of one round, with where it goes and what follows.
+    arena: Vec<u8>,
+    transfers: Vec<Transfer>,
+    flows: Vec<Flow>,
+}
+
+fn contain<T>(work: impl FnOnce() -> Result<T, End>) -> Result<T, End> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(End::Panic))
+}
+
+impl Fanout {
+    pub fn new(worker: usize, shared: Arc<Shared>, driver: Box<dyn Driver>, inbox: mpsc::Receiver<Mail>) -> Self {
+        let gauge = shared.metrics.worker_streams.get_or_create(&[("worker", worker)]).clone();
+        let feeds = Feeds { shared, logs: Default::default(), delivered: Cell::new(0) };
+        let (table, scratch, arena, transfers, flows) = Default::default();
+        Self {
+            worker,
+            driver,
+            inbox,
+            feeds,
+            table,
+            gauge,
+            arrivals: 0,
+            drain_by: None,
+            scratch,
+            arena,
+            transfers,
+            flows,
+        }
+    }
+
+    /// Returns when it has drained.
+    pub async fn run(mut self) -> io::Result<()> {
+        let wake = doorbell(&*self.driver)?;
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        while self.drain_by.is_none() || self.table.len() > 0 || self.driver.is_busy() {
+            let busy = self.driver.is_busy() || !self.table.schedule.is_empty();
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => self.tick(serval_relay::now()),
+                Some(mail) = self.inbox.recv() => self.read_mail(mail),
+                () = tokio::task::yield_now(), if busy => {}
+                ready = wake.readable(), if !busy => ready?.clear_ready(),
+            }
+            let now = serval_relay::now();
+            self.poll(now)?;
+            self.send_round(now)?;
+            self.remove_ended();
+        }
+        Ok(())
+    }
+
+    /// Takes all that is waiting, so that one send carries it.
+    fn read_mail(&mut self, first: Mail) {
+        let (now, mut next) = (serval_relay::now(), Some(first));
+        let mut waiting = self.inbox.len();
+        while let Some(mail) = next {
+            match mail {
+                Mail::Event(syncer, event) => {
+                    self.feeds.logs[syncer as usize].apply(event);
+                    self.table.sweep();
+                }
+                Mail::Answer(ticket, answer) => {
+                    if let Some(stream) = self.table.get(ticket.key).filter(|stream| stream.ticket == ticket) {
+                        stream.session.answer(answer);
+                        self.table.wake(Lane::Bulk, ticket.key);
+                    }
+                }
+                Mail::Arrival(arrival) => {
+                    if let Err(error) = self.adopt(*arrival, now) {
+                        tracing::error!(%error, "cannot take over a connection");
+                    }
+                }
+                Mail::Drain => self.drain_by = Some(now.instant + self.feeds.shared.limits.drain_timeout),
+            }
+            next = waiting.checked_sub(1).and_then(|left| {
+                waiting = left;
+                self.inbox.try_recv().ok()
+            });
+        }
+    }
+
+    fn adopt(&mut self, arrival: Arrival, now: Now) -> io::Result<()> {
+        let Arrival { stream, mut early, transport, peer, identity, permit } = arrival;
+        let (parts, key, limits) = (stream.into_parts()?, self.table.next_key(), &self.feeds.shared.limits);
+        self.driver.attach(key, parts.socket)?;
+        self.arrivals += 1;
+        let id = (self.worker as u64) << 48 | self.arrivals;
+        let timers = Timers {
+            hello_timeout: limits.header_timeout,
+            ping_interval: limits.ping_interval,
+            pong_timeout: limits.pong_timeout,
+        };
+        let mut stream = Stream {
+            session: ServerSession::new(id, transport, timers, now),
+            tls: parts.tls,
+            unsent: parts.unsent,
+            turn: Turn::Idle,
+            ticket: Ticket { worker: self.worker, key, id },
+            client: Box::new(Client { peer, transport, identity, greeting: None, _permit: permit }),
+        };
+        early.extend(parts.unread);
+        let received = contain(|| Ok(stream.receive_plain(&mut early, &self.feeds, now)));
+        self.table.insert(stream);
+        self.table.after_input(key, received.map(|_| true));
+        Ok(())
+    }
+
+    fn tick(&mut self, now: Now) {
+        self.feeds.shared.health.beat(self.worker);
+        self.gauge.set(self.table.len() as i64);
+        self.table.tick(now);
+        if let Some(deadline) = self.drain_by {
+            let ticks_left = deadline.saturating_duration_since(now.instant).div_duration_f64(TICK) as usize;
+            self.table.close_some(self.table.len().div_ceil(ticks_left.max(1)).max(MIN_DRAIN_RATE), &Close::Shutdown);
+        }
+    }
+
+    fn poll(&mut self, now: Now) -> io::Result<()> {
+        let Self { driver, table, feeds, scratch, .. } = self;
+        driver.poll(&mut |key, event| {
+            let Some(stream) = table.get(key) else { return };
+            match event {
+                Event::Received(input) => {
+                    let received = contain(|| stream.receive(input, scratch, feeds, now));
+                    table.after_input(key, received);
+                }
+                Event::Writable => {
+                    stream.turn = Turn::Idle;
+                    table.wake(Lane::Bulk, key);
+                }
+                Event::Ended(error) => table.end(key, error.unwrap_or(rustix::io::Errno::PIPE).into()),
+            }
+        })
+    }
+
+    /// Encrypts for a bounded number of streams, then sends to all of them at once.
+    fn send_round(&mut self, now: Now) -> io::Result<()> {
+        let Self { driver, table, feeds, scratch, arena, transfers, flows, .. } = self;
+        arena.clear();
+        for visits in 0.. {
+            let Some(key) = table.next(Spent { visits, sends: transfers.len(), bytes: arena.len() }) else { break };
+            let (Some(key), start) = (key, arena.len()) else { continue };
+            let Some(stream) = table.get(key) else { continue };
+            match contain(|| stream.prepare(arena, scratch, feeds, now)) {
+                Ok(Flow::Idle) if arena.len() == start => table.rest(key, Turn::Idle),
+                Ok(flow) => {
+                    transfers.push(Transfer::new(key, start..arena.len()));
+                    flows.push(flow);
+                }
+                Err(end) => table.end(key, end),
+            }
+        }
+        if transfers.is_empty() {
+            return Ok(());
+        }
+
+        driver.send(arena, transfers)?;
+        let mut total = 0;
+        for (Transfer { key, bytes, result }, flow) in transfers.drain(..).zip(flows.drain(..)) {
+            total += result.unwrap_or(0);
+            match (result, flow) {
+                (_, Flow::Closed(close)) => table.end(key, End::Session(close)),
+                (Err(error), _) => table.end(key, error.into()),
+                (Ok(sent), Flow::Idle) if sent == bytes.len() => table.rest(key, Turn::Idle),
+                // Waiting for room before encrypting more means that a stalled client holds next to nothing here.
+                (Ok(sent), _) => {
+                    table.get(key).into_iter().for_each(|stream| stream.unsent = arena[bytes.clone()][sent..].to_vec());
+                    match driver.await_writable(key) {
+                        Ok(()) => table.rest(key, Turn::AwaitingRoom),
+                        Err(error) => table.end(key, End::Socket(error)),
+                    }
+                }
+            }
+        }
+        feeds.shared.metrics.stream_sent_bytes.inc_by(total as u64);
+        feeds.shared.metrics.updates_delivered.inc_by(feeds.delivered.take());
+        Ok(())
+    }
+
+    fn remove_ended(&mut self) {
+        while let Some((key, stream, end)) = self.table.pop_ended() {
+            self.driver.detach(key);
+            stream.finish(end, &self.feeds.shared.metrics);
+        }
+    }
+}

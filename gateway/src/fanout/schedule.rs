@@ -1,0 +1,110 @@
+//! Which stream is served next.
+
+use std::collections::VecDeque;
+
+use crate::driver::Key;
+
+/// Sends in one round. At about 10 µs each, a request on the same worker waits a millisecond at most.
+const ROUND_SENDS: usize = 128;
+/// Bytes in one round, which take about as long.
+const ROUND_BYTES: usize = 256 * 1024;
+/// Streams that one round looks at, whether or not they have anything to send.
+const ROUND_VISITS: usize = 1024;
+
+/// Three lanes, so that a herd of joiners does not delay the hosts that are in sync.
+#[derive(Debug, Default)]
+pub struct Schedule {
+    /// Streams with something of their own to say: a hello, a ping, a close.
+    urgent: VecDeque<Key>,
+    /// Streams that are reading a snapshot or a backlog.
+    bulk: VecDeque<Key>,
+    /// A broadcast is a sweep over every key. A new batch only extends the sweep under way, so the busier the
+    /// worker, the more batches each send carries.
+    sweep_at: Key,
+    sweep_left: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Lane {
+    Urgent,
+    Bulk,
+    Sweep,
+}
+
+/// What a round has used so far.
+#[derive(Debug, Clone, Copy)]
+pub struct Spent {
+    pub visits: usize,
+    pub sends: usize,
+    pub bytes: usize,
+}
+
+impl Schedule {
+    pub fn push(&mut self, lane: Lane, key: Key) {
+        if lane == Lane::Bulk { self.bulk.push_back(key) } else { self.urgent.push_back(key) }
+    }
+
+    /// Visits every key below `keys` once more.
+    pub fn sweep(&mut self, keys: usize) {
+        self.sweep_left = keys;
+    }
+
+    /// A key that is new during a sweep takes a visit, which must not be another key's.
+    pub fn key_added(&mut self) {
+        self.sweep_left += usize::from(self.sweep_left > 0);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.urgent.is_empty() && self.bulk.is_empty() && self.sweep_left == 0
+    }
+
+    /// The next stream of a round, or `None` at its end. Every lane gets some of every round.
+    pub fn next(&mut self, spent: Spent, keys: usize) -> Option<(Lane, Key)> {
+        if spent.visits >= ROUND_VISITS || spent.sends >= ROUND_SENDS || spent.bytes >= ROUND_BYTES {
+            return None;
+        }
+        let bulk_first = spent.visits == 0 && !self.bulk.is_empty();
+        if !bulk_first && self.sweep_left > 0 && (self.urgent.is_empty() || spent.visits % 2 == 1) {
+            self.sweep_left -= 1;
+            self.sweep_at = if self.sweep_at + 1 < keys { self.sweep_at + 1 } else { 0 };
+            return Some((Lane::Sweep, self.sweep_at));
+        }
+        let urgent = if bulk_first { None } else { self.urgent.pop_front() };
+        urgent.map(|key| (Lane::Urgent, key)).or_else(|| self.bulk.pop_front().map(|key| (Lane::Bulk, key)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn round(schedule: &mut Schedule, keys: usize) -> Vec<(Lane, Key)> {
+        (0..).map_while(|n| schedule.next(Spent { visits: n, sends: n, bytes: 0 }, keys)).collect()
+    }
+
+    #[test]
+    fn a_sweep_reaches_every_key_though_keys_are_added_under_it() {
+        let (mut schedule, mut keys, mut seen) = (Schedule::default(), 1000, BTreeSet::new());
+        schedule.sweep(keys);
+        round(&mut schedule, keys);
+        schedule.sweep(keys);
+        while !schedule.is_empty() {
+            seen.extend(round(&mut schedule, keys).into_iter().map(|(_, key)| key));
+            keys += 1;
+            schedule.key_added();
+        }
+        assert!((0..1000).all(|key| seen.contains(&key)));
+    }
+
+    #[test]
+    fn no_lane_starves_another_and_joiners_yield_to_a_broadcast() {
+        let mut schedule = Schedule::default();
+        (0..1000).for_each(|key| [Lane::Urgent, Lane::Bulk].into_iter().for_each(|lane| schedule.push(lane, key)));
+        schedule.sweep(1000);
+        let served = round(&mut schedule, 1000);
+        let count = |lane| served.iter().filter(|(served, _)| *served == lane).count();
+        assert_eq!([count(Lane::Bulk), count(Lane::Urgent), count(Lane::Sweep)], [1, 63, 64]);
+    }
+}

@@ -1,0 +1,161 @@
+//! One established stream: its TLS state, its session, and whatever the socket did not take.
+
+use std::{io, net::SocketAddr, sync::Arc};
+
+use rustix::io::Errno;
+use serval_protocol::{
+    Now,
+    server::{Close, Flow, ServerSession},
+    websocket::Transport,
+};
+use tracing::{debug, error, warn};
+
+use super::{
+    Ticket,
+    feeds::{Feeds, Greeting},
+};
+use crate::{
+    auth::Identity,
+    metrics::{Labels, Metrics},
+    quota::Permit,
+    tls::Tls,
+};
+
+/// What one send carries at most. A socket that reports room takes this much, so little is ever left over.
+const SEND_SIZE: usize = 32 * 1024;
+/// Only TLS's own answers can add to what is left over. Past this the client is closed.
+const MAX_UNSENT: usize = 2 * SEND_SIZE;
+
+pub struct Stream {
+    pub session: ServerSession,
+    pub tls: Box<Tls>,
+    /// Ciphertext that must go out before anything else.
+    pub unsent: Vec<u8>,
+    pub turn: Turn,
+    pub ticket: Ticket,
+    pub client: Box<Client>,
+}
+
+/// What only logs and metrics need, out of the way of a broadcast.
+pub struct Client {
+    pub peer: SocketAddr,
+    pub transport: Transport,
+    pub identity: Option<Arc<Identity>>,
+    pub greeting: Option<Greeting>,
+    pub _permit: Permit,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    Idle,
+    Queued,
+    Sending,
+    AwaitingRoom,
+}
+
+/// Why a stream ended.
+#[derive(Debug)]
+pub enum End {
+    Session(Close),
+    Tls(io::Error),
+    Socket(io::Error),
+    /// A bug of ours, which costs this stream alone.
+    Panic,
+}
+
+impl From<Errno> for End {
+    fn from(error: Errno) -> Self {
+        Self::Socket(error.into())
+    }
+}
+
+impl Stream {
+    /// Takes ciphertext. Returns whether there is now something to send.
+    pub fn receive(&mut self, input: &mut [u8], scratch: &mut Vec<u8>, feeds: &Feeds, now: Now) -> Result<bool, End> {
+        scratch.clear();
+        self.tls.open(input, scratch, &mut self.unsent).map_err(End::Tls)?;
+        self.session.charge(input.len().saturating_sub(scratch.len()));
+        let due = self.receive_plain(scratch, feeds, now);
+        if self.unsent.len() > MAX_UNSENT {
+            self.session.close(Close::Flood);
+        }
+        if self.tls.peer_closed() {
+            self.session.close(Close::ByClient);
+        }
+        Ok(due || !self.unsent.is_empty() || self.session.closed().is_some())
+    }
+
+    pub fn receive_plain(&mut self, plain: &mut [u8], feeds: &Feeds, now: Now) -> bool {
+        let view = feeds.view(self.ticket);
+        let due = self.session.receive(plain, now, &view);
+        if let Some(greeting) = view.greeted.take() {
+            let client = &mut self.client;
+            debug!(peer = %client.peer, host = &*greeting.hostname, version = &*greeting.version, "a stream opened");
+            feeds.shared.metrics.streams.get_or_create(&client.labels(&greeting)).inc();
+            client.greeting = Some(greeting);
+        }
+        due
+    }
+
+    /// Appends the ciphertext for this stream's next send to `arena`.
+    pub fn prepare(
+        &mut self,
+        arena: &mut Vec<u8>,
+        scratch: &mut Vec<u8>,
+        feeds: &Feeds,
+        now: Now,
+    ) -> Result<Flow, End> {
+        if !self.unsent.is_empty() {
+            arena.append(&mut std::mem::take(&mut self.unsent));
+            return Ok(Flow::More);
+        }
+        scratch.clear();
+        let flow = self.session.transmit(&feeds.view(self.ticket), now, scratch, SEND_SIZE);
+        if !scratch.is_empty() {
+            self.tls.seal(scratch, arena).map_err(End::Tls)?;
+        }
+        if matches!(flow, Flow::Closed(_)) {
+            self.tls.close(arena).map_err(End::Tls)?;
+        }
+        Ok(flow)
+    }
+
+    /// Logs and counts the end.
+    pub fn finish(mut self, end: End, metrics: &Metrics) {
+        let end = match end {
+            End::Socket(error)
+                if matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe) =>
+            {
+                // The session knows if it was already on its way out.
+                self.session.close(Close::ByClient);
+                End::Session(self.session.closed().cloned().unwrap_or(Close::ByClient))
+            }
+            end => end,
+        };
+        let (reason, detail) = match &end {
+            End::Session(close) => (close.label(), close.to_string()),
+            End::Tls(error) => ("tls", error.to_string()),
+            End::Socket(error) => ("socket", error.to_string()),
+            End::Panic => ("internal", "a bug in the gateway".to_owned()),
+        };
+        metrics.streams_closed.get_or_create(&[("reason", reason)]).inc();
+        let Client { peer, identity, greeting, .. } = &*self.client;
+        if let Some(greeting) = greeting {
+            metrics.streams.get_or_create(&self.client.labels(greeting)).dec();
+        }
+        let user = identity.as_ref().map(|identity| identity.name.as_str());
+        let (host, version) = greeting.as_ref().map(|greeting| (&*greeting.hostname, &*greeting.version)).unzip();
+        match end {
+            End::Session(close) if close.is_routine() => debug!(%peer, user, host, reason, "a stream ended"),
+            End::Panic => error!(%peer, user, host, version, reason, "closed a stream: {detail}"),
+            _ => warn!(%peer, user, host, version, reason, "closed a stream: {detail}"),
+        }
+    }
+}
+
+impl Client {
+    fn labels(&self, greeting: &Greeting) -> Labels<2> {
+        let listener = if self.transport == Transport::WebSocket { "tunnel" } else { "direct" };
+        [("listener", listener), ("client", greeting.client)]
+    }
+}

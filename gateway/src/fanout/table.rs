@@ -1,0 +1,124 @@
+//! A worker's streams by key, with whose turn it is and whose timer is due.
+
+use std::time::Instant;
+
+use serval_protocol::{Now, server::Close};
+use slab::Slab;
+
+use super::{
+    schedule::{Lane, Schedule, Spent},
+    stream::{End, Stream, Turn},
+};
+use crate::driver::Key;
+
+#[derive(Default)]
+pub struct Table {
+    /// `None` for a stream that has ended, whose key stays taken until its socket is detached.
+    streams: Slab<Option<Stream>>,
+    /// By key, apart from the streams so that a tick reads little memory. Its length is the number of keys.
+    deadlines: Vec<Option<Instant>>,
+    ended: Vec<(Key, Stream, End)>,
+    pub schedule: Schedule,
+}
+
+impl Table {
+    pub fn len(&self) -> usize {
+        self.streams.len()
+    }
+
+    pub fn next_key(&self) -> Key {
+        self.streams.vacant_key()
+    }
+
+    pub fn insert(&mut self, stream: Stream) {
+        if self.streams.insert(Some(stream)) == self.deadlines.len() {
+            self.deadlines.push(None);
+            self.schedule.key_added();
+        }
+    }
+
+    pub fn get(&mut self, key: Key) -> Option<&mut Stream> {
+        self.streams.get_mut(key)?.as_mut()
+    }
+
+    pub fn sweep(&mut self) {
+        self.schedule.sweep(self.deadlines.len());
+    }
+
+    /// Gives a stream a turn, as soon as its socket has room.
+    pub fn wake(&mut self, lane: Lane, key: Key) {
+        let Some(stream) = self.get(key) else { return };
+        match (stream.turn, stream.session.closed()) {
+            (Turn::Idle, _) => {
+                stream.turn = Turn::Queued;
+                self.schedule.push(lane, key);
+            }
+            (Turn::AwaitingRoom, Some(close)) => {
+                let end = End::Session(close.clone());
+                self.end(key, end);
+            }
+            _ => {}
+        }
+    }
+
+    /// The outer `None` ends the round. The inner one is a visit to a key that has no turn now.
+    pub fn next(&mut self, spent: Spent) -> Option<Option<Key>> {
+        let (lane, key) = self.schedule.next(spent, self.deadlines.len())?;
+        // A queue can name a key whose stream has since been replaced.
+        let expected = if lane == Lane::Sweep { Turn::Idle } else { Turn::Queued };
+        Some(self.get(key).filter(|stream| stream.turn == expected).map(|stream| {
+            stream.turn = Turn::Sending;
+            key
+        }))
+    }
+
+    /// Ends a stream's turn.
+    pub fn rest(&mut self, key: Key, turn: Turn) {
+        self.get(key).into_iter().for_each(|stream| stream.turn = turn);
+        self.note_deadline(key);
+    }
+
+    /// `received` says whether the input gave the stream something to send.
+    pub fn after_input(&mut self, key: Key, received: Result<bool, End>) {
+        self.note_deadline(key);
+        match received {
+            Ok(true) => self.wake(Lane::Urgent, key),
+            Ok(false) => {}
+            Err(end) => self.end(key, end),
+        }
+    }
+
+    fn note_deadline(&mut self, key: Key) {
+        self.deadlines[key] = self.get(key).map(|stream| stream.session.deadline());
+    }
+
+    pub fn tick(&mut self, now: Now) {
+        for key in 0..self.deadlines.len() {
+            if self.deadlines[key].is_some_and(|deadline| deadline <= now.instant) {
+                self.get(key).into_iter().for_each(|stream| stream.session.tick(now));
+                self.after_input(key, Ok(true));
+            }
+        }
+    }
+
+    pub fn close_some(&mut self, count: usize, reason: &Close) {
+        let open = self.streams.iter_mut().filter_map(|(key, stream)| Some((key, &mut stream.as_mut()?.session)));
+        let closing = open.filter(|(_, session)| session.closed().is_none()).take(count).map(|(key, session)| {
+            session.close(reason.clone());
+            key
+        });
+        closing.collect::<Vec<Key>>().into_iter().for_each(|key| self.wake(Lane::Urgent, key));
+    }
+
+    pub fn end(&mut self, key: Key, end: End) {
+        if let Some(stream) = self.streams.get_mut(key).and_then(Option::take) {
+            self.deadlines[key] = None;
+            self.ended.push((key, stream, end));
+        }
+    }
+
+    /// Frees the key of a stream that has ended.
+    pub fn pop_ended(&mut self) -> Option<(Key, Stream, End)> {
+        self.ended.pop().inspect(|(key, ..)| _ = self.streams.remove(*key))
+    }
+}

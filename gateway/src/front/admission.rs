@@ -1,0 +1,96 @@
+//! Limits on what strangers, and any one identity, can hold.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// The time that a connection beyond the limit has, for its handshake and again for its request.
+const BRIEF: Duration = Duration::from_secs(2);
+
+/// Connections that have shown no valid credential.
+///
+/// Beyond the limit, as many again are let in briefly: a valid token is served and anything else gets a 429, so idle
+/// strangers cannot lock hosts out. Beyond that, accepting pauses.
+pub struct Strangers {
+    within: Arc<Semaphore>,
+    all: Arc<Semaphore>,
+    patience: Duration,
+}
+
+/// One such connection's place.
+pub struct Stranger {
+    within: Option<OwnedSemaphorePermit>,
+    _place: Option<OwnedSemaphorePermit>,
+    patience: Duration,
+}
+
+impl Strangers {
+    pub fn new(limit: usize, patience: Duration) -> Self {
+        Self { within: Arc::new(Semaphore::new(limit)), all: Arc::new(Semaphore::new(2 * limit)), patience }
+    }
+
+    pub async fn admit(&self) -> Stranger {
+        let place = self.all.clone().acquire_owned().await.ok();
+        let within = self.within.clone().try_acquire_owned().ok();
+        let patience = if within.is_some() { self.patience } else { self.patience.min(BRIEF) };
+        Stranger { within, _place: place, patience }
+    }
+}
+
+impl Stranger {
+    pub fn is_over_limit(&self) -> bool {
+        self.within.is_none()
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.patience
+    }
+}
+
+type Counts = Mutex<HashMap<String, usize>>;
+
+/// Requests in flight, by user name. A name is kept only while it has one.
+pub struct InFlight {
+    counts: Arc<Counts>,
+    pub limit: usize,
+}
+
+pub struct Slot {
+    counts: Arc<Counts>,
+    user: String,
+}
+
+fn lock(counts: &Counts) -> MutexGuard<'_, HashMap<String, usize>> {
+    counts.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl InFlight {
+    pub fn new(limit: usize) -> Self {
+        Self { counts: Arc::default(), limit }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        lock(&self.counts).is_empty()
+    }
+
+    pub fn take(&self, user: &str) -> Option<Slot> {
+        let mut counts = lock(&self.counts);
+        let count = Some(counts.entry(user.to_owned()).or_default()).filter(|count| **count < self.limit)?;
+        *count += 1;
+        Some(Slot { counts: self.counts.clone(), user: user.to_owned() })
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut counts = lock(&self.counts);
+        match counts.get_mut(&self.user) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = counts.remove(&self.user),
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! One request from its head to the end of its response: what it holds, and its line in the access log.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Instant,
+};
+
+use bytes::Bytes;
+use http::{Method, Request, Response};
+use hyper::body::{Body as HttpBody, Frame, SizeHint};
+use tracing::{info, warn};
+
+use super::{activity::Activity, admission::Slot, route::Route};
+use crate::{
+    auth::Identity,
+    backend::{Body, BoxError, Lane},
+    metrics::Metrics,
+};
+
+/// nginx's code for a client that left before its answer.
+const CLIENT_LEFT: u16 = 499;
+const MAX_LOGGED_PATH: usize = 512;
+
+pub struct Exchange {
+    pub route: Route,
+    pub identity: Option<Arc<Identity>>,
+    /// Why the gateway itself refused.
+    pub error: Option<String>,
+    pub slot: Option<Slot>,
+    pub lane: Option<Arc<Lane>>,
+    pub activity: Arc<Activity>,
+    metrics: Arc<Metrics>,
+    method: Method,
+    /// Without the query, where some clients put secrets.
+    path: String,
+    started: Instant,
+    status: Option<u16>,
+}
+
+impl Exchange {
+    pub fn begin<B>(request: &Request<B>, activity: Arc<Activity>, metrics: Arc<Metrics>) -> Self {
+        let path = request.uri().path();
+        let route = Route::of(path);
+        activity.request_began();
+        metrics.requests_in_flight.get_or_create(&[("route", route.class())]).inc();
+        Self {
+            route,
+            identity: None,
+            error: None,
+            slot: None,
+            lane: None,
+            activity,
+            metrics,
+            method: request.method().clone(),
+            path: path[..path.floor_char_boundary(MAX_LOGGED_PATH)].to_owned(),
+            started: Instant::now(),
+            status: None,
+        }
+    }
+
+    /// The exchange lasts as long as the response's body.
+    pub fn respond(mut self, response: Response<Body>) -> Response<Reply> {
+        self.count(response.status().as_u16());
+        response.map(|body| Reply { body, _exchange: Box::new(self) })
+    }
+
+    fn count(&mut self, status: u16) -> u16 {
+        let route = [("route", self.route.class())];
+        self.metrics.requests.get_or_create(&(route, [("status", status)])).inc();
+        self.metrics.request_seconds.get_or_create(&route).observe(self.started.elapsed().as_secs_f64());
+        *self.status.insert(status)
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let (status, route) = (self.status.unwrap_or_else(|| self.count(CLIENT_LEFT)), self.route.class());
+        self.activity.request_ended();
+        self.metrics.requests_in_flight.get_or_create(&[("route", route)]).dec();
+        let Self { method, path, error, .. } = &*self;
+        let (peer, user) = (self.activity.peer, self.identity.as_ref().map(|identity| identity.name.as_str()));
+        let duration_ms = self.started.elapsed().as_micros() as f64 / 1000.0;
+        match error {
+            None => info!(%peer, user, route, %method, path, status, duration_ms, "request"),
+            Some(error) => warn!(%peer, user, route, %method, path, status, duration_ms, error, "request"),
+        }
+    }
+}
+
+pub struct Reply {
+    body: Body,
+    _exchange: Box<Exchange>,
+}
+
+impl HttpBody for Reply {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        Pin::new(&mut self.body).poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,101 @@
+//! Which route a path belongs to.
+
+use percent_encoding::percent_decode_str;
+
+use crate::auth::Right;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Tunnel,
+    Api,
+    Logs(&'static LogRoute),
+    /// A path that two parsers could read two ways.
+    Ambiguous,
+    Unknown,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct LogRoute {
+    path: &'static str,
+    pub right: Right,
+    /// fluent-bit takes its tag from the path.
+    pub tag_path: &'static str,
+}
+
+static LOG_ROUTES: [LogRoute; 3] = [
+    LogRoute {
+        path: "/ingestion/api/v1/flows/logs/bulk",
+        right: Right::to_log("flowlogs"),
+        tag_path: "/non_cluster_flows",
+    },
+    LogRoute { path: "/ingestion/api/v1/dns/logs/bulk", right: Right::to_log("dnslogs"), tag_path: "/non_cluster_dns" },
+    LogRoute {
+        path: "/ingestion/api/v1/policy_activity/logs/bulk",
+        right: Right::to_log("policyactivity"),
+        tag_path: "/non_cluster_policy_activity",
+    },
+];
+
+impl Route {
+    /// Nothing is normalised: what could change meaning on the way is refused.
+    pub fn of(path: &str) -> Self {
+        if !path.starts_with('/') || path.contains("//") || path.split('/').any(is_ambiguous) {
+            return Self::Ambiguous;
+        }
+        match path.split('/').nth(1) {
+            Some("api" | "apis" | "version" | "openapi") => Self::Api,
+            _ if path == "/typha" => Self::Tunnel,
+            _ => LOG_ROUTES.iter().find(|route| route.path == path).map_or(Self::Unknown, Self::Logs),
+        }
+    }
+
+    /// A metric label, from a closed set.
+    pub fn class(self) -> &'static str {
+        match self {
+            Self::Tunnel => "tunnel",
+            Self::Api => "api",
+            Self::Logs(_) => "logs",
+            Self::Ambiguous | Self::Unknown => "other",
+        }
+    }
+}
+
+/// No Kubernetes name holds a slash or a percent sign, or is a dot segment.
+fn is_ambiguous(segment: &str) -> bool {
+    let decoded: Vec<u8> = percent_decode_str(segment).collect();
+    let before_parameters = decoded.split(|&byte| byte == b';').next().unwrap_or_default();
+    matches!(before_parameters, b"." | b"..")
+        || decoded.iter().any(|byte| matches!(byte, b'/' | b'\\' | b'%') || byte.is_ascii_control())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_spelling_moves_a_request_between_routes() {
+        for path in [
+            "/api/../typha",
+            "/api/%2e%2E/metrics",
+            "/api/.%2e;x/logs",
+            "/api/./v1",
+            "/api%2Fv1",
+            "/api/v1%2f..%2f..%2fdebug",
+            "/api/%252e%252e/debug",
+            "/api/..\\debug",
+            "//api",
+            "/api//v1",
+            "/api/%00",
+            "/ingestion/api/v1/flows/logs/bulk/../../../dns/logs/bulk",
+            "*",
+        ] {
+            assert_eq!(Route::of(path), Route::Ambiguous, "{path}");
+        }
+        for path in ["/", "/apix", "/%61pi", "/API", "/typha/", "/metrics", "/ingestion/api/v1/dns/logs/bulk/tag"] {
+            assert_eq!(Route::of(path), Route::Unknown, "{path}");
+        }
+        for path in ["/api", "/version/", "/openapi/v3/apis/apps/v1", "/apis/a.b/v1/things/system%3Anode..x"] {
+            assert_eq!(Route::of(path), Route::Api, "{path}");
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The one HTTPS entrypoint for Calico hosts outside a cluster. `docs/architecture.md` has the map.
+
+mod auth;
+mod backend;
+mod driver;
+mod fanout;
+mod front;
+mod health;
+mod listener;
+mod metrics;
+mod quota;
+mod settings;
+mod startup;
+mod tls;
+mod upstream;
+mod worker;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    serval_cli::run(startup::run)
+}

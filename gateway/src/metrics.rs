@@ -1,0 +1,115 @@
+//! Every metric. Label values come from closed sets, never from a peer.
+
+use prometheus_client::{
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+pub type Labels<const N: usize> = [(&'static str, &'static str); N];
+type RouteAndStatus = (Labels<1>, [(&'static str, u16); 1]);
+type Histograms = Family<Labels<1>, Histogram, fn() -> Histogram>;
+
+/// From a millisecond to a minute.
+fn seconds() -> Histogram {
+    Histogram::new(exponential_buckets(0.001, 2.5, 13))
+}
+
+macro_rules! metrics {
+    ($($(#[doc = $help:literal])+ $name:ident: $kind:ty $(= $new:expr)?,)*) => {
+        pub struct Metrics {
+            $($(#[doc = $help])+ pub $name: $kind,)*
+            registry: Registry,
+        }
+
+        impl Metrics {
+            pub fn new() -> Self {
+                let mut registry = Registry::with_prefix("serval");
+                $(
+                    let $name: $kind = metrics!(@new $($new)?);
+                    let help = concat!($($help),+).trim().trim_end_matches('.');
+                    registry.register(stringify!($name), help, $name.clone());
+                )*
+                Self { $($name,)* registry }
+            }
+        }
+    };
+    (@new) => { Default::default() };
+    (@new $new:expr) => { $new };
+}
+
+metrics! {
+    /// The gateway's version.
+    build_info: Family<Labels<1>, Gauge>,
+    /// The driver that carries streams, and why.
+    io_driver_info: Family<Labels<2>, Gauge>,
+    /// When each of the gateway's own certificates expires.
+    certificate_expiry_timestamp_seconds: Family<Labels<1>, Gauge>,
+    /// Open client connections of every kind.
+    connections: Gauge,
+    /// The most client connections that are accepted.
+    connection_limit: Gauge,
+    /// Connections that were closed before a request or a stream.
+    connections_rejected: Family<Labels<1>, Counter>,
+    /// Failures to accept, mostly for lack of descriptors.
+    accept_errors: Counter,
+    /// Streams past their hello, by listener and by kind of client.
+    streams: Family<Labels<2>, Gauge>,
+    /// Streams on each worker.
+    worker_streams: Family<[(&'static str, usize); 1], Gauge>,
+    /// Streams that ended, by reason.
+    streams_closed: Family<Labels<1>, Counter>,
+    /// Streams that reached InSync.
+    streams_synced: Counter,
+    /// Updates handed to streams, snapshots included.
+    updates_delivered: Counter,
+    /// Bytes sent on streams, after encryption.
+    stream_sent_bytes: Counter,
+    /// The round trip of pings on streams.
+    ping_seconds: Histogram = seconds(),
+    /// Connections to Typha that got a hello.
+    upstream_connections: Family<Labels<1>, Counter>,
+    /// Connections to Typha that were lost or could not be made.
+    upstream_failures: Family<Labels<1>, Counter>,
+    /// Whether there is a connection to Typha that is in sync.
+    upstream_in_sync: Family<Labels<1>, Gauge>,
+    /// When Typha was last heard from while in sync.
+    upstream_last_contact_timestamp_seconds: Family<Labels<1>, Gauge>,
+    /// Updates received from Typha.
+    updates_received: Family<Labels<1>, Counter>,
+    /// Keys in the store.
+    store_keys: Family<Labels<1>, Gauge>,
+    /// Changes of Typha's policy key format.
+    key_format_changes: Counter,
+    /// Snapshots and merged backlogs that were encoded.
+    catchups_built: Family<Labels<2>, Counter>,
+    /// HTTP requests, by route class and status.
+    requests: Family<RouteAndStatus, Counter>,
+    /// The time to a response's head, by route class.
+    request_seconds: Histograms = Family::new_with_constructor(seconds),
+    /// HTTP requests whose response has not ended, by route class.
+    requests_in_flight: Family<Labels<1>, Gauge>,
+    /// Requests to the API server about a caller, by kind and result.
+    reviews: Family<Labels<2>, Counter>,
+}
+
+impl Metrics {
+    /// Everything, in OpenMetrics text.
+    pub fn render(&self) -> String {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("a String takes every write");
+        text
+    }
+
+    pub fn rejected(&self, reason: &'static str) {
+        self.connections_rejected.get_or_create(&[("reason", reason)]).inc();
+    }
+
+    pub fn certificate(&self, name: &'static str, keys: &serval_tls::KeyPair) {
+        self.certificate_expiry_timestamp_seconds.get_or_create(&[("certificate", name)]).set(keys.not_after());
+    }
+}

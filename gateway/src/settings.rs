@@ -1,0 +1,260 @@
+//! Every setting, declared once. The doc comments are the help text.
+
+use std::{
+    num::{NonZeroU32, NonZeroUsize},
+    path::PathBuf,
+    time::Duration,
+};
+
+use clap::{ArgAction, Args, Parser, ValueEnum, builder::BoolishValueParser};
+use http::{Uri, uri::Authority};
+use serval_cli::duration;
+
+/// The one HTTPS entrypoint for Calico hosts outside a cluster: Felix's policy stream, the Kubernetes API and logs.
+#[derive(Debug, Parser)]
+#[command(name = "serval-gateway", version)]
+pub struct Settings {
+    #[command(flatten)]
+    pub serving: Serving,
+    #[command(flatten)]
+    pub typha: Typha,
+    #[command(flatten)]
+    pub direct: Direct,
+    #[command(flatten)]
+    pub identity: Identity,
+    #[command(flatten)]
+    pub ingestion: Ingestion,
+    #[command(flatten)]
+    pub limits: Limits,
+    #[command(flatten)]
+    pub logging: serval_cli::Logging,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Serving")]
+pub struct Serving {
+    /// The address of every listener. All interfaces by default.
+    #[arg(long, env = "SERVAL_HOST")]
+    pub host: Option<String>,
+
+    /// The HTTPS port. 0 takes a free one and logs it.
+    #[arg(long, env = "SERVAL_PORT", default_value_t = 8449)]
+    pub port: u16,
+
+    /// The plain HTTP port of /liveness, /readiness and /metrics.
+    #[arg(long, env = "SERVAL_HEALTH_PORT", default_value_t = 8080)]
+    pub health_port: u16,
+
+    /// The serving certificate, with any chain.
+    #[arg(long, env = "SERVAL_SERVER_CERT_PATH", value_name = "FILE")]
+    pub server_cert_path: PathBuf,
+
+    /// The serving certificate's key.
+    #[arg(long, env = "SERVAL_SERVER_KEY_PATH", value_name = "FILE")]
+    pub server_key_path: PathBuf,
+
+    /// What carries established streams. `auto` is io_uring where the kernel and seccomp allow it.
+    #[arg(long, env = "SERVAL_IO", default_value = "auto", ignore_case = true)]
+    pub io: Io,
+
+    /// Worker threads. By default one for each core that the cgroup's CPU limit allows.
+    #[arg(long, env = "SERVAL_THREADS", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Io {
+    Auto,
+    Uring,
+    Epoll,
+}
+
+#[derive(Debug, Clone, Args)]
+#[command(next_help_heading = "Typha")]
+pub struct Typha {
+    /// Typha's address.
+    #[arg(long, env = "SERVAL_TYPHA_ENDPOINT", value_name = "HOST:PORT", value_parser = host_and_port)]
+    pub typha_endpoint: (String, u16),
+
+    /// The CN that Typha's certificate must have. `typha-server` unless a URI SAN is given.
+    #[arg(long, env = "SERVAL_TYPHA_SERVER_NAME", value_name = "CN")]
+    pub typha_server_name: Option<String>,
+
+    /// A URI SAN that Typha's certificate may have instead.
+    #[arg(long, env = "SERVAL_TYPHA_SERVER_URI_SAN", value_name = "URI")]
+    pub typha_server_uri_san: Option<String>,
+
+    /// The CAs that sign Typha's certificate.
+    #[arg(long, env = "SERVAL_TYPHA_CA_BUNDLE_PATH", value_name = "FILE")]
+    pub typha_ca_bundle_path: Option<PathBuf>,
+
+    /// The certificate that the gateway presents to Typha.
+    #[arg(long, env = "SERVAL_TYPHA_CLIENT_CERT_PATH", value_name = "FILE")]
+    pub typha_client_cert_path: Option<PathBuf>,
+
+    /// That certificate's key.
+    #[arg(long, env = "SERVAL_TYPHA_CLIENT_KEY_PATH", value_name = "FILE")]
+    pub typha_client_key_path: Option<PathBuf>,
+
+    /// Connect to a Typha that has no TLS. It is never a fallback.
+    #[arg(long, env = "SERVAL_TYPHA_PLAINTEXT", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1)]
+    #[arg(default_value = "false", default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    pub typha_plaintext: bool,
+}
+
+#[derive(Debug, Clone, Args)]
+#[command(next_help_heading = "Direct listener")]
+pub struct Direct {
+    /// Serve Typha's own protocol over mTLS on this port, for a Felix with no agent. Off unless set.
+    #[arg(long, env = "SERVAL_DIRECT_PORT", requires = "direct_ca_bundle_path")]
+    pub direct_port: Option<u16>,
+
+    /// The CAs that sign clients' certificates.
+    #[arg(long, env = "SERVAL_DIRECT_CA_BUNDLE_PATH", value_name = "FILE")]
+    pub direct_ca_bundle_path: Option<PathBuf>,
+
+    /// The CN that a client's certificate must have.
+    #[arg(long, env = "SERVAL_DIRECT_CLIENT_CN", value_name = "CN")]
+    pub direct_client_cn: Option<String>,
+
+    /// A URI SAN that a client's certificate may have instead.
+    #[arg(long, env = "SERVAL_DIRECT_CLIENT_URI_SAN", value_name = "URI")]
+    pub direct_client_uri_san: Option<String>,
+
+    /// A certificate to present instead of the serving one.
+    #[arg(long, env = "SERVAL_DIRECT_CERT_PATH", value_name = "FILE", requires = "direct_key_path")]
+    pub direct_cert_path: Option<PathBuf>,
+
+    /// That certificate's key.
+    #[arg(long, env = "SERVAL_DIRECT_KEY_PATH", value_name = "FILE", requires = "direct_cert_path")]
+    pub direct_key_path: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Args)]
+#[command(next_help_heading = "Identity")]
+pub struct Identity {
+    /// Static tokens, one `token,user,uid,"groups"` on each line.
+    #[arg(long, env = "SERVAL_TOKEN_FILE", value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+
+    /// The cluster. By default a pod's service account, else KUBECONFIG, else none.
+    #[arg(long, env = "SERVAL_KUBECONFIG", value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+
+    /// Accept only tokens for one of these audiences. By default, those for the API server.
+    #[arg(long, env = "SERVAL_TOKEN_AUDIENCES", value_name = "LIST", value_delimiter = ',')]
+    pub token_audiences: Vec<String>,
+
+    /// How long a token review or an access review that said yes is reused.
+    #[arg(long, env = "SERVAL_REVIEW_CACHE_TTL", value_name = "TIME", default_value = "30s", value_parser = duration)]
+    pub review_cache_ttl: Duration,
+
+    /// The extras of a caller that the API proxy passes on. The gateway needs the right to impersonate each.
+    #[arg(long, env = "SERVAL_IMPERSONATE_EXTRAS", value_name = "LIST", value_delimiter = ',')]
+    #[arg(default_value = "authentication.kubernetes.io/credential-id,authentication.kubernetes.io/pod-name,\
+        authentication.kubernetes.io/pod-uid,authentication.kubernetes.io/node-name,\
+        authentication.kubernetes.io/node-uid")]
+    pub impersonate_extras: Vec<String>,
+
+    /// The bundle with the CA whose key verifies Tigera JWTs. They are off unless this is set.
+    #[arg(long, env = "SERVAL_TIGERA_ISSUER_CA_BUNDLE_PATH", value_name = "FILE")]
+    pub tigera_issuer_ca_bundle_path: Option<PathBuf>,
+
+    /// That CA's CN.
+    #[arg(long, env = "SERVAL_TIGERA_ISSUER_CN", value_name = "CN", default_value = "tigera-operator-signer")]
+    pub tigera_issuer_cn: String,
+
+    /// The `iss` of a Tigera JWT.
+    #[arg(long, env = "SERVAL_TIGERA_JWT_ISSUER", value_name = "TEXT", default_value = "tigera-operator-signer")]
+    pub tigera_jwt_issuer: String,
+
+    /// The `aud` of a Tigera JWT.
+    #[arg(long, env = "SERVAL_TIGERA_JWT_AUDIENCE", value_name = "TEXT", default_value = "serval")]
+    pub tigera_jwt_audience: String,
+}
+
+#[derive(Debug, Clone, Args)]
+#[command(next_help_heading = "Logs")]
+pub struct Ingestion {
+    /// fluent-bit's HTTP input, or any HTTP receiver. The log routes answer 503 unless this is set.
+    #[arg(long, env = "SERVAL_INGESTION_ENDPOINT", value_name = "URL", value_parser = http_url)]
+    pub ingestion_endpoint: Option<Uri>,
+
+    /// The CAs that sign the receiver's certificate. By default the system's.
+    #[arg(long, env = "SERVAL_INGESTION_CA_BUNDLE_PATH", value_name = "FILE")]
+    pub ingestion_ca_bundle_path: Option<PathBuf>,
+
+    /// The certificate that the gateway presents to the receiver.
+    #[arg(
+        long,
+        env = "SERVAL_INGESTION_CLIENT_CERT_PATH",
+        value_name = "FILE",
+        requires = "ingestion_client_key_path"
+    )]
+    pub ingestion_client_cert_path: Option<PathBuf>,
+
+    /// That certificate's key.
+    #[arg(
+        long,
+        env = "SERVAL_INGESTION_CLIENT_KEY_PATH",
+        value_name = "FILE",
+        requires = "ingestion_client_cert_path"
+    )]
+    pub ingestion_client_key_path: Option<PathBuf>,
+}
+
+#[derive(Debug, Clone, Args)]
+#[command(next_help_heading = "Limits")]
+pub struct Limits {
+    /// Client connections. By default, and at most, what the descriptor limit leaves room for.
+    #[arg(long, env = "SERVAL_MAX_CONNECTIONS", value_name = "N")]
+    pub max_connections: Option<NonZeroUsize>,
+
+    /// Connections that have shown no valid credential yet.
+    #[arg(long, env = "SERVAL_MAX_UNAUTHENTICATED", value_name = "N", default_value = "1024")]
+    pub max_unauthenticated: NonZeroU32,
+
+    /// API and log requests in flight for one identity, watches included.
+    #[arg(long, env = "SERVAL_MAX_REQUESTS_PER_IDENTITY", value_name = "N", default_value = "4096")]
+    pub max_requests_per_identity: NonZeroUsize,
+
+    /// The largest body of an API request. The API server's own limit is 3 MiB.
+    #[arg(long, env = "SERVAL_MAX_API_BODY_BYTES", value_name = "N", default_value_t = 4 << 20)]
+    pub max_api_body_bytes: u64,
+
+    /// The largest batch of logs, as it is sent. fluent-bit's input takes 100 MB.
+    #[arg(long, env = "SERVAL_MAX_LOG_BODY_BYTES", value_name = "N", default_value_t = 100_000_000)]
+    pub max_log_body_bytes: u64,
+
+    /// The time for a TLS handshake, for a request's headers, and for a stream's hello.
+    #[arg(long, env = "SERVAL_HEADER_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = duration)]
+    pub header_timeout: Duration,
+
+    /// How long a request's body may pause.
+    #[arg(long, env = "SERVAL_BODY_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = duration)]
+    pub body_timeout: Duration,
+
+    /// The time between pings on a stream. Clients give up after 30s of silence.
+    #[arg(long, env = "SERVAL_PING_INTERVAL", value_name = "TIME", default_value = "10s", value_parser = duration)]
+    pub ping_interval: Duration,
+
+    /// How long a stream's client may neither answer a ping nor read its backlog.
+    #[arg(long, env = "SERVAL_PONG_TIMEOUT", value_name = "TIME", default_value = "50s", value_parser = duration)]
+    pub pong_timeout: Duration,
+
+    /// The longest that closing every stream takes after SIGTERM. Keep it under the pod's grace period.
+    #[arg(long, env = "SERVAL_DRAIN_TIMEOUT", value_name = "TIME", default_value = "280s", value_parser = duration)]
+    pub drain_timeout: Duration,
+}
+
+fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {
+    let authority = text.trim().parse::<Authority>().ok().filter(|authority| !authority.host().is_empty());
+    let address = authority.and_then(|authority| Some((authority.host().to_owned(), authority.port_u16()?)));
+    address.ok_or("it must be host:port, with no scheme")
+}
+
+fn http_url(text: &str) -> Result<Uri, &'static str> {
+    let url = text.trim().parse::<Uri>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+    let plain = |url: &Uri| url.authority().is_some_and(|host| !host.as_str().contains('@')) && url.query().is_none();
+    url.filter(plain).ok_or("it must be http[s]://host[:port][/path]")
+}

@@ -1,0 +1,78 @@
+//! The server side of TLS.
+
+mod session;
+mod stream;
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::{Context, Result};
+use rustls::ServerConfig;
+use serval_files::Live;
+use serval_tls::{Bundle, KeyPair, Peer, Verifier};
+pub use session::Tls;
+pub use stream::TlsStream;
+
+use crate::{
+    metrics::Metrics,
+    settings::{Direct, Serving},
+};
+
+pub const HTTP2: &[u8] = b"h2";
+pub const HTTP1: &[u8] = b"http/1.1";
+
+/// What each listener presents and demands.
+pub struct ServerKeys {
+    pub https: Live<ServerConfig>,
+    pub direct: Option<Live<ServerConfig>>,
+}
+
+/// A certificate and its key, each with the name of its setting.
+type Paths = [(&'static str, PathBuf); 2];
+
+impl ServerKeys {
+    pub fn new(serving: &Serving, direct: &Direct, metrics: &Arc<Metrics>) -> Result<Self> {
+        let own: Paths = [
+            ("SERVAL_SERVER_CERT_PATH", serving.server_cert_path.clone()),
+            ("SERVAL_SERVER_KEY_PATH", serving.server_key_path.clone()),
+        ];
+        let https = live("server", own.clone(), None, metrics.clone())?;
+        let (Some(_), Some(bundle)) = (direct.direct_port, direct.direct_ca_bundle_path.clone()) else {
+            return Ok(Self { https, direct: None });
+        };
+        let peer = Peer::new(direct.direct_client_cn.clone(), direct.direct_client_uri_san.clone())
+            .context("SERVAL_DIRECT_PORT needs SERVAL_DIRECT_CLIENT_CN or SERVAL_DIRECT_CLIENT_URI_SAN")?;
+        let paths = match direct.direct_cert_path.clone().zip(direct.direct_key_path.clone()) {
+            Some((cert, key)) => [("SERVAL_DIRECT_CERT_PATH", cert), ("SERVAL_DIRECT_KEY_PATH", key)],
+            None => own,
+        };
+        Ok(Self { https, direct: Some(live("direct", paths, Some((bundle, peer)), metrics.clone())?) })
+    }
+
+    pub fn refresh(&self) {
+        self.direct.iter().chain([&self.https]).for_each(|config| _ = config.get());
+    }
+}
+
+fn live(
+    name: &'static str,
+    [cert, key]: Paths,
+    clients: Option<(PathBuf, Peer)>,
+    metrics: Arc<Metrics>,
+) -> Result<Live<ServerConfig>> {
+    Live::new("a listener's keys", move |files| {
+        let keys = KeyPair::load(files, (cert.0, &cert.1), (key.0, &key.1))?;
+        let config = match &clients {
+            Some((bundle, peer)) => {
+                let bundle = Bundle::load(files, "SERVAL_DIRECT_CA_BUNDLE_PATH", bundle)?;
+                serval_tls::server_config(&keys, Some(Verifier::peer(bundle, peer.clone())))
+            }
+            None => {
+                let mut config = serval_tls::server_config(&keys, None);
+                config.alpn_protocols = vec![HTTP2.to_vec(), HTTP1.to_vec()];
+                config
+            }
+        };
+        metrics.certificate(name, &keys);
+        Ok(config)
+    })
+}

@@ -1,0 +1,137 @@
+//! The way to Typha, and from its hubs to the workers.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use anyhow::{Context, Result, bail};
+use rustls::{ClientConfig, pki_types::ServerName};
+use serval_files::Live;
+use serval_protocol::{
+    feed::{Answer, Event},
+    message::SyncerType,
+    websocket::Transport,
+};
+use serval_relay::{Audience, Backoff, Connection, Report, Stream, Upstream, dial};
+use serval_tls::{Bundle, KeyPair, Peer, Verifier};
+use tokio::sync::mpsc;
+use tracing::warn;
+
+use crate::{
+    fanout::{Mail, Ticket},
+    health::Health,
+    metrics::Metrics,
+    settings,
+};
+
+/// There is one connection for each replica, so it can afford to retry quickly.
+pub const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
+
+pub struct Typha {
+    host: String,
+    port: u16,
+    tls: Option<(ServerName<'static>, Live<ClientConfig>)>,
+}
+
+impl Typha {
+    pub fn new(settings: settings::Typha, metrics: Arc<Metrics>) -> Result<Self> {
+        let (host, port) = settings.typha_endpoint;
+        let paths = [
+            ("SERVAL_TYPHA_CA_BUNDLE_PATH", settings.typha_ca_bundle_path),
+            ("SERVAL_TYPHA_CLIENT_CERT_PATH", settings.typha_client_cert_path),
+            ("SERVAL_TYPHA_CLIENT_KEY_PATH", settings.typha_client_key_path),
+        ];
+        if settings.typha_plaintext {
+            if let Some((name, _)) = paths.iter().find(|(_, path)| path.is_some()) {
+                bail!("SERVAL_TYPHA_PLAINTEXT and {name} are both set; choose one");
+            }
+            return Ok(Self { host, port, tls: None });
+        }
+        let [ca, cert, key] = paths.map(|(name, path)| {
+            let missing = || format!("{name} is not set; for a Typha without TLS, set SERVAL_TYPHA_PLAINTEXT=true");
+            path.map(|path| (name, path)).with_context(missing)
+        });
+        let (ca, cert, key) = (ca?, cert?, key?);
+        let peer = Peer::new(settings.typha_server_name, settings.typha_server_uri_san);
+        let peer = peer.unwrap_or_else(|| Peer::common_name("typha-server"));
+        let config = Live::new("the keys for Typha", move |files| {
+            let verifier = Verifier::peer(Bundle::load(files, ca.0, &ca.1)?, peer.clone());
+            let keys = KeyPair::load(files, (cert.0, &cert.1), (key.0, &key.1))?;
+            metrics.certificate("typha-client", &keys);
+            Ok(serval_tls::client_config(verifier, Some(&keys)))
+        })?;
+        let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
+        Ok(Self { tls: Some((name.context("SERVAL_TYPHA_ENDPOINT")?, config)), host, port })
+    }
+
+    pub fn refresh_keys(&self) {
+        self.tls.iter().for_each(|(_, config)| _ = config.get());
+    }
+}
+
+impl Upstream for Typha {
+    async fn connect(&self) -> Result<Connection> {
+        let tcp = dial::tcp(&self.host, self.port).await?;
+        let stream: Box<dyn Stream> = match &self.tls {
+            Some((name, config)) => Box::new(dial::tls(tcp, name.clone(), config.get()).await?),
+            None => Box::new(tcp),
+        };
+        Ok(Connection { stream, transport: Transport::Raw, received: Vec::new() })
+    }
+}
+
+/// The workers, as one syncer's hub sees them.
+pub struct Workers {
+    pub syncer: SyncerType,
+    pub mailboxes: Vec<mpsc::Sender<Mail>>,
+    pub metrics: Arc<Metrics>,
+    pub health: Arc<Health>,
+}
+
+/// A mailbox closes only when its worker has finished draining, so a failed send loses nothing.
+impl Audience for Workers {
+    type Ticket = Ticket;
+
+    async fn publish(&mut self, event: Event) {
+        for mailbox in &self.mailboxes {
+            let _ = mailbox.send(Mail::Event(self.syncer, event.clone())).await;
+        }
+        if self.syncer == SyncerType::Felix {
+            self.health.set_has_store();
+        }
+    }
+
+    async fn answer(&mut self, ticket: Ticket, answer: Answer) {
+        let _ = self.mailboxes[ticket.worker].send(Mail::Answer(ticket, answer)).await;
+    }
+
+    fn report(&mut self, report: Report<'_>) {
+        let (metrics, syncer) = (&self.metrics, [("syncer", self.syncer.name())]);
+        match report {
+            Report::Connected(_) => _ = metrics.upstream_connections.get_or_create(&syncer).inc(),
+            Report::InSync => {
+                let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+                metrics.upstream_in_sync.get_or_create(&syncer).set(1);
+                metrics.upstream_last_contact_timestamp_seconds.get_or_create(&syncer).set(now as i64);
+            }
+            Report::Lost(_) => {
+                metrics.upstream_in_sync.get_or_create(&syncer).set(0);
+                metrics.upstream_failures.get_or_create(&syncer).inc();
+            }
+            Report::Received(count) => _ = metrics.updates_received.get_or_create(&syncer).inc_by(count as u64),
+            Report::Changed(publisher, event) => {
+                metrics.store_keys.get_or_create(&syncer).set(publisher.store().map_or(0, |store| store.len() as i64));
+                if let Some(format) = publisher.last_format().filter(|_| event.changes_key_format()) {
+                    metrics.key_format_changes.inc();
+                    warn!(format = format.name(), "Typha's policy key format changed; every client starts afresh");
+                }
+            }
+            Report::Built(want, _) => {
+                let kind = if want.from.is_none() { "snapshot" } else { "backlog" };
+                metrics.catchups_built.get_or_create(&[syncer[0], ("kind", kind)]).inc();
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! What a process uses, from `/proc`.
+
+use std::{collections::HashMap, ffi::OsString, fs, time::Duration};
+
+use anyhow::{Context, Result};
+
+pub struct Usage {
+    pid: u32,
+    /// Nanoseconds by thread. Threads that have ended stay in.
+    threads: HashMap<OsString, u64>,
+}
+
+impl Usage {
+    pub fn of(pid: u32) -> Self {
+        Self { pid, threads: HashMap::new() }
+    }
+
+    pub fn rss_kib(&self) -> Result<u64> {
+        self.status("VmRSS:")
+    }
+
+    pub fn peak_rss_kib(&self) -> Result<u64> {
+        self.status("VmHWM:")
+    }
+
+    fn status(&self, name: &str) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid))?;
+        let field = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+        Ok(field.context("the process has ended")?.parse()?)
+    }
+
+    /// User and system time so far. The scheduler's own count is exact, where `stat` is in steps of 10 ms.
+    pub fn cpu(&mut self) -> Result<Duration> {
+        for thread in fs::read_dir(format!("/proc/{}/task", self.pid))?.flatten() {
+            let stat = fs::read_to_string(thread.path().join("schedstat")).unwrap_or_default();
+            self.threads
+                .extend(stat.split(' ').next().and_then(|nanos| Some((thread.file_name(), nanos.parse().ok()?))));
+        }
+        let total = (!self.threads.is_empty()).then(|| Duration::from_nanos(self.threads.values().sum()));
+        total.context("this kernel has no /proc/PID/schedstat")
+    }
+}

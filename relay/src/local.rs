@@ -1,0 +1,166 @@
+//! Serves a few clients from hubs in the same process, each on a task of its own.
+
+use std::{
+    cell::Cell,
+    io,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+use serval_protocol::{
+    feed::{Answer, Event, Log, Publisher, Want},
+    message::SyncerType,
+    server::{Close, Flow, Notice, ServerSession, Source, Timers},
+    websocket::Transport,
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    sync::{oneshot, watch},
+    time::sleep_until,
+};
+
+use crate::{Audience, Hub, HubHandle, Report, Stream, now};
+
+const WRITE_SIZE: usize = 64 * 1024;
+const READ_SIZE: usize = 4096;
+
+type Logs = [Log; SyncerType::ALL.len()];
+type OnReport = dyn Fn(SyncerType, Report<'_>) + Send + Sync;
+
+struct Shared {
+    logs: Mutex<Logs>,
+    changed: watch::Sender<()>,
+    on_report: Box<OnReport>,
+}
+
+impl Shared {
+    fn logs(&self) -> MutexGuard<'_, Logs> {
+        self.logs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// One hub's end of a [`Local`].
+pub struct LocalAudience {
+    syncer: SyncerType,
+    shared: Arc<Shared>,
+}
+
+impl Audience for LocalAudience {
+    type Ticket = oneshot::Sender<Answer>;
+
+    async fn publish(&mut self, event: Event) {
+        self.shared.logs()[self.syncer as usize].apply(event);
+        self.shared.changed.send_replace(());
+    }
+
+    async fn answer(&mut self, ticket: Self::Ticket, answer: Answer) {
+        // The client may have left.
+        let _ = ticket.send(answer);
+    }
+
+    fn report(&mut self, report: Report<'_>) {
+        (self.shared.on_report)(self.syncer, report);
+    }
+}
+
+pub struct Local {
+    shared: Arc<Shared>,
+    hubs: Vec<HubHandle<oneshot::Sender<Answer>>>,
+}
+
+impl Local {
+    /// Returns a hub for each syncer type, in the order of [`SyncerType::ALL`], for the caller to run.
+    pub fn new(
+        mut publisher: impl FnMut(SyncerType) -> Publisher,
+        log_ceiling: usize,
+        on_report: impl Fn(SyncerType, Report<'_>) + Send + Sync + 'static,
+    ) -> (Self, Vec<Hub<LocalAudience>>) {
+        let logs = Mutex::new(SyncerType::ALL.map(|_| Log::with_ceiling(log_ceiling)));
+        let shared = Arc::new(Shared { logs, changed: watch::Sender::new(()), on_report: Box::new(on_report) });
+        let hub = |syncer| Hub::new(publisher(syncer), LocalAudience { syncer, shared: shared.clone() });
+        let (running, hubs) = SyncerType::ALL.into_iter().map(hub).unzip();
+        (Self { shared, hubs }, running)
+    }
+
+    /// Opens a syncer's upstream before any client asks for it.
+    pub fn open(&self, syncer: SyncerType) {
+        self.hubs[syncer as usize].open();
+    }
+
+    /// Speaks Typha's protocol on `stream` until the session ends.
+    pub async fn serve(&self, stream: impl Stream, id: u64, on_notice: impl Fn(Notice<'_>)) -> io::Result<Close> {
+        let (mut reader, mut writer) = tokio::io::split(stream);
+        let mut session = ServerSession::new(id, Transport::Raw, Timers::default(), now());
+        let mut changed = self.shared.changed.subscribe();
+        let (mut input, mut output, mut written) = (vec![0; READ_SIZE], Vec::new(), 0);
+        let (mut answer, mut flushed) = (None, true);
+        loop {
+            if written == output.len() {
+                (output, written) = (Vec::new(), 0);
+                let view = self.view(&on_notice);
+                let _: Flow = session.transmit(&view, now(), &mut output, WRITE_SIZE);
+                answer = view.answer.take().or(answer);
+            }
+            if let Some(reason) = session.closed() {
+                return Ok(reason.clone());
+            }
+            let write = async {
+                match &output[written..] {
+                    [] => writer.flush().await.map(|()| None),
+                    unwritten => writer.write(unwritten).await.map(Some),
+                }
+            };
+            tokio::select! {
+                count = write, if written < output.len() || !flushed => match count? {
+                    Some(0) => return Err(io::ErrorKind::WriteZero.into()),
+                    Some(count) => (written, flushed) = (written + count, false),
+                    None => flushed = true,
+                },
+                count = reader.read(&mut input) => match count {
+                    Ok(count @ 1..) => _ = session.receive(&mut input[..count], now(), &self.view(&on_notice)),
+                    Err(error) if !is_hang_up(&error) => return Err(error),
+                    _ => session.close(Close::ByClient),
+                },
+                Some(received) = async { Some(answer.as_mut()?.await) } => {
+                    answer = None;
+                    session.answer(received.unwrap_or(Answer::Busy));
+                }
+                _ = changed.changed() => {}
+                () = sleep_until(session.deadline().into()) => session.tick(now()),
+            }
+        }
+    }
+
+    fn view<'a, F>(&'a self, on_notice: &'a F) -> View<'a, F> {
+        View { local: self, logs: self.shared.logs(), on_notice, answer: Cell::new(None) }
+    }
+}
+
+fn is_hang_up(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
+}
+
+struct View<'a, F> {
+    local: &'a Local,
+    logs: MutexGuard<'a, Logs>,
+    on_notice: &'a F,
+    answer: Cell<Option<oneshot::Receiver<Answer>>>,
+}
+
+impl<F: Fn(Notice<'_>)> Source for View<'_, F> {
+    fn log(&self, syncer: SyncerType) -> &Log {
+        &self.logs[syncer as usize]
+    }
+
+    fn request(&self, syncer: SyncerType, want: Want) {
+        let (ticket, answer) = oneshot::channel();
+        self.local.hubs[syncer as usize].request(want, ticket);
+        self.answer.set(Some(answer));
+    }
+
+    fn notice(&self, notice: Notice<'_>) {
+        if let Notice::Hello(hello) = notice {
+            self.local.open(hello.syncer);
+        }
+        (self.on_notice)(notice);
+    }
+}
