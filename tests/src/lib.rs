@@ -1,5 +1,14 @@
 //! The harness for suites that run real processes. `scripts/test` builds the binaries and finds the tools.
 
+pub mod agent;
 pub mod cluster;
+pub mod gateway;
+pub mod host;
+pub mod http;
+pub mod nginx;
+pub mod openssl;
 pub mod process;
+pub mod receiver;
+pub mod site;
 pub mod tools;
+pub mod typha;

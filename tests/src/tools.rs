@@ -63,3 +63,11 @@ pub fn skip(reason: &str) {
     let test = std::thread::current();
     writeln!(std::io::stderr(), "\n*** SKIPPED {}: {reason} ***", test.name().unwrap_or("a test")).unwrap();
 }
+
+/// Builds `tests/gobpeer` into `dir`.
+pub fn gobpeer(dir: &Path) -> Option<PathBuf> {
+    let (mut go, binary) = (Command::new(program("go")?), dir.join("gobpeer"));
+    go.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/gobpeer")).env("CGO_ENABLED", "0");
+    crate::process::run(go.args(["build", "-buildvcs=false", "-o"]).arg(&binary)).unwrap();
+    Some(binary)
+}

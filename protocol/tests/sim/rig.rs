@@ -1,0 +1,261 @@
+//! A relay and its clients in memory, on a moved clock.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, VecDeque},
+    time::{Duration, Instant, SystemTime},
+};
+
+use serval_protocol::{
+    Now,
+    client::{ClientError, ClientSession, MaskSource, Sink},
+    feed::{Answer, Catchups, Event, Job, Log, Publisher, Step, StoreFull, Want},
+    message::{ClientHello, SyncStatus, SyncerType, Update, UpdateType},
+    server::{Close, Flow, Notice, ServerSession, Source, Timers},
+    websocket::Transport,
+};
+
+pub type Content = BTreeMap<String, String>;
+
+pub fn content(pairs: &[(&str, &str)]) -> Content {
+    pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+}
+
+/// The hello of a stock Felix 3.32.
+pub fn felix() -> ClientHello {
+    ClientHello { stages_resyncs: false, connection_id: 7 << 32 | 1, ..agent() }
+}
+
+pub fn old_felix() -> ClientHello {
+    ClientHello { supports_modern_policy_keys: false, ..felix() }
+}
+
+pub fn agent() -> ClientHello {
+    ClientHello::relay("host", "test", SyncerType::Felix)
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Seen {
+    Update(UpdateType, String),
+    InSync,
+}
+
+/// Applies updates as Felix does, and fails on one whose type does not fit what it holds.
+#[derive(Default)]
+pub struct Model {
+    pub content: Content,
+    pub seen: Vec<Seen>,
+    /// What it held when it was told InSync.
+    pub at_in_sync: Option<Content>,
+    /// A redial holds keys from before, which this model does not know.
+    redial: bool,
+}
+
+impl Sink for Model {
+    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), StoreFull> {
+        for update in updates {
+            let [key, value] = [update.key, update.value].map(|bytes| String::from_utf8(bytes.to_vec()).unwrap());
+            let due = match (self.content.remove(&key).is_some(), value.is_empty()) {
+                (false, false) if self.redial && value == "false" => UpdateType::Updated,
+                (false, false) => UpdateType::New,
+                (true, false) => UpdateType::Updated,
+                (true, true) => UpdateType::Deleted,
+                (false, true) => panic!("{key} is deleted, but was never sent"),
+            };
+            assert_eq!(update.kind, due, "{key}");
+            self.content.extend((!value.is_empty()).then(|| (key.clone(), value)));
+            self.seen.push(Seen::Update(update.kind, key));
+        }
+        Ok(())
+    }
+
+    fn status(&mut self, status: SyncStatus) {
+        assert_eq!((status, self.at_in_sync.replace(self.content.clone())), (SyncStatus::InSync, None));
+        self.seen.push(Seen::InSync);
+    }
+}
+
+pub struct Client {
+    pub server: ServerSession,
+    pub session: ClientSession,
+    pub model: Model,
+    /// On the way to the client. The server sends only while it is empty.
+    pub down: Vec<u8>,
+    pub up: Vec<u8>,
+    pub closed: Option<Close>,
+    pub error: Option<ClientError>,
+    pub stalled: bool,
+}
+
+enum Mail {
+    Event(Event),
+    Answer(usize, Answer),
+}
+
+pub struct Rig {
+    pub now: Now,
+    pub publisher: Publisher,
+    pub clients: Vec<Client>,
+    pub snapshots_built: usize,
+    pub backlogs_built: usize,
+    catchups: Catchups<usize>,
+    jobs: VecDeque<Job>,
+    requests: RefCell<VecDeque<(Want, usize)>>,
+    mail: VecDeque<Mail>,
+    log: Log,
+}
+
+struct View<'a>(&'a Log, &'a RefCell<VecDeque<(Want, usize)>>, usize);
+
+impl Source for View<'_> {
+    fn log(&self, _: SyncerType) -> &Log {
+        self.0
+    }
+
+    fn request(&self, _: SyncerType, want: Want) {
+        let mut requests = self.1.borrow_mut();
+        assert!(requests.iter().all(|(_, client)| *client != self.2), "two requests are open");
+        requests.push_back((want, self.2));
+    }
+
+    fn notice(&self, _: Notice<'_>) {}
+}
+
+impl Rig {
+    pub fn new(log_ceiling: usize) -> Self {
+        Self {
+            now: Now { instant: Instant::now(), wall: SystemTime::now() },
+            publisher: Publisher::default(),
+            clients: Vec::new(),
+            snapshots_built: 0,
+            backlogs_built: 0,
+            catchups: Catchups::default(),
+            jobs: VecDeque::new(),
+            requests: RefCell::default(),
+            mail: VecDeque::new(),
+            log: Log::with_ceiling(log_ceiling),
+        }
+    }
+
+    pub fn holding(pairs: &[(&str, &str)]) -> Self {
+        let mut rig = Self::new(1 << 20);
+        rig.resync(&content(pairs));
+        rig.settle();
+        rig
+    }
+
+    /// Updates from the upstream, with a type that is wrong on purpose.
+    pub fn upstream(&mut self, pairs: &[(&str, &str)]) {
+        let updates = pairs.iter().map(|(key, value)| Update {
+            key: key.as_bytes(),
+            value: value.as_bytes(),
+            kind: UpdateType::Updated,
+            ..Update::default()
+        });
+        self.publisher.apply(&updates.collect::<Vec<_>>()).unwrap();
+        self.flush();
+    }
+
+    pub fn flush(&mut self) {
+        self.mail.extend(self.publisher.flush(self.now.instant).map(Mail::Event));
+    }
+
+    /// A whole new upstream connection.
+    pub fn resync(&mut self, content: &Content) {
+        self.publisher.begin_resync();
+        content.iter().for_each(|(key, value)| self.upstream(&[(key, value)]));
+        self.publisher.complete_resync();
+        self.flush();
+    }
+
+    pub fn join(&mut self, hello: ClientHello, transport: Transport) -> usize {
+        let model = Model { redial: hello.is_redial(), ..Model::default() };
+        let mask = (transport == Transport::WebSocket).then_some(rand::random as MaskSource);
+        let mut session = ClientSession::new(hello, mask, self.now);
+        let server = ServerSession::new(self.clients.len() as u64, transport, Timers::default(), self.now);
+        let up = session.take_output();
+        self.clients.push(Client {
+            server,
+            session,
+            model,
+            down: vec![],
+            up,
+            closed: None,
+            error: None,
+            stalled: false,
+        });
+        self.clients.len() - 1
+    }
+
+    pub fn answer_request(&mut self) -> bool {
+        let Some((want, client)) = self.requests.get_mut().pop_front() else { return false };
+        match self.catchups.request(&self.publisher, want, client, self.now.instant) {
+            Step::Answer(client, answer) => self.mail.push_back(Mail::Answer(client, answer)),
+            Step::Build(job) => self.jobs.push_back(job),
+            Step::Wait => {}
+        }
+        true
+    }
+
+    pub fn run_job(&mut self) -> bool {
+        let Some((want, delivery)) = self.jobs.pop_front().map(Job::run) else { return false };
+        *(if want.from.is_none() { &mut self.snapshots_built } else { &mut self.backlogs_built }) += 1;
+        let waiting = self.catchups.built(want, &delivery, self.now.instant);
+        self.mail.extend(waiting.into_iter().map(|client| Mail::Answer(client, Answer::Ready(delivery.clone()))));
+        true
+    }
+
+    pub fn read_mail(&mut self) -> bool {
+        match self.mail.pop_front() {
+            Some(Mail::Event(event)) => self.log.apply(event),
+            Some(Mail::Answer(client, answer)) => self.clients[client].server.answer(answer),
+            None => return false,
+        }
+        true
+    }
+
+    /// Moves up to `size` bytes each way for one client. Returns whether any moved.
+    pub fn pump(&mut self, index: usize, size: usize) -> bool {
+        let (client, view) = (&mut self.clients[index], View(&self.log, &self.requests, index));
+        let mut up: Vec<u8> = client.up.drain(..size.min(client.up.len())).collect();
+        if client.closed.is_none() {
+            client.server.receive(&mut up, self.now, &view);
+            if client.server.deadline() <= self.now.instant {
+                client.server.tick(self.now);
+            }
+            if !client.down.is_empty() {
+                client.closed = client.server.closed().cloned();
+            } else if let Flow::Closed(close) = client.server.transmit(&view, self.now, &mut client.down, size) {
+                client.closed = Some(close);
+            }
+        }
+        if client.stalled || client.error.is_some() {
+            return !up.is_empty();
+        }
+        let mut down: Vec<u8> = client.down.drain(..size.min(client.down.len())).collect();
+        client.error = client.session.receive(&mut down, self.now, &mut client.model).err();
+        client.up.extend(client.session.take_output());
+        !up.is_empty() || !down.is_empty()
+    }
+
+    pub fn settle_hub(&mut self) -> bool {
+        std::iter::from_fn(|| (self.answer_request() | self.run_job() | self.read_mail()).then_some(())).count() > 0
+    }
+
+    /// Runs everything until nothing moves, with the clock standing still.
+    pub fn settle(&mut self) {
+        loop {
+            let moved = (0..self.clients.len()).filter(|&client| self.pump(client, 1 << 16)).count();
+            if !self.settle_hub() && moved == 0 {
+                return;
+            }
+        }
+    }
+
+    pub fn pass(&mut self, seconds: u64) {
+        for _ in 0..seconds {
+            self.now += Duration::from_secs(1);
+            self.settle();
+        }
+    }
+}

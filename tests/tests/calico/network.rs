@@ -1,0 +1,69 @@
+//! Network namespaces. Felix rewrites the firewall, so it runs only in one of these.
+
+use std::{
+    fs::File,
+    net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    os::fd::{AsFd, AsRawFd},
+    process::Command,
+    thread,
+    time::Duration,
+};
+
+use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
+use serval_tests::process::run;
+
+/// The cluster's only address that hosts can reach.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+
+pub fn sh(script: &str) -> String {
+    run(Command::new("sh").args(["-ec", script])).unwrap_or_else(|error| panic!("{script}: {error}"))
+}
+
+/// Moves this thread, and all that it starts from here on, into a new namespace.
+fn enter_new() {
+    #[expect(deprecated, reason = "it is unsound only for a descriptor table")]
+    rustix::thread::unshare(UnshareFlags::NEWNET).expect("these tests need root");
+    sh("ip link set lo up");
+}
+
+/// Makes this thread the cluster: its loopback is for the API server and Typha, and a bridge is for hosts.
+pub fn become_cluster() {
+    enter_new();
+    sh(&format!("ip link add bridge0 type bridge; ip addr add {GATEWAY}/24 dev bridge0; ip link set bridge0 up"));
+}
+
+/// A host's namespace, with `eth0` on the cluster's bridge.
+pub struct Machine {
+    namespace: File,
+    pub address: Ipv4Addr,
+}
+
+impl Machine {
+    /// It accepts connections on `ports`, if its firewall lets them in.
+    pub fn new(number: u8, ports: &[u16]) -> Self {
+        let own = || File::open("/proc/thread-self/ns/net").unwrap();
+        let namespace = thread::spawn(move || (enter_new(), own()).1).join().unwrap();
+        let path = format!("/proc/{}/fd/{}", std::process::id(), namespace.as_raw_fd());
+        sh(&format!("ip link add host{number} master bridge0 up type veth peer name eth0 netns {path}"));
+        let machine = Self { namespace, address: Ipv4Addr::new(192, 0, 2, 10 + number) };
+        machine.inside(|| {
+            sh(&format!("ip addr add {}/24 dev eth0; ip link set eth0 up", machine.address));
+            // Until some rule asks for it nothing tracks connections, and the tunnel would later look inbound.
+            sh("iptables-legacy -A OUTPUT -m conntrack --ctstate INVALID");
+            for listener in ports.iter().map(|&port| TcpListener::bind((machine.address, port)).unwrap()) {
+                thread::spawn(move || listener.incoming().for_each(drop));
+            }
+        });
+        machine
+    }
+
+    pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let enter = || move_into_link_name_space(self.namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+        thread::scope(|scope| scope.spawn(|| (enter(), work()).1).join().unwrap())
+    }
+
+    /// Over a veth pair a connection is made within the call that asks for it, so a short wait decides.
+    pub fn is_open(&self, port: u16) -> bool {
+        TcpStream::connect_timeout(&SocketAddr::from((self.address, port)), Duration::from_millis(250)).is_ok()
+    }
+}

@@ -1,0 +1,186 @@
+//! A cluster with real Typha and a gateway, and hosts with real Felix.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    process::Command,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use serval_tests::{
+    agent::Agent,
+    gateway::Gateway,
+    openssl::OpenSsl,
+    process::{Process, eventually},
+    site::Site,
+    tools,
+};
+
+use crate::network::{self, GATEWAY, Machine};
+
+pub const PORTS: [u16; 3] = [7001, 7002, 7003];
+
+pub struct World {
+    pub typha: Option<Process>,
+    pub gateway: Gateway,
+    pub openssl: OpenSsl,
+    pub site: Site,
+    machines: AtomicUsize,
+    _one_at_a_time: MutexGuard<'static, ()>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Way {
+    Tunnel,
+    Direct,
+}
+
+impl World {
+    /// `version` is that of the CRDs. Typha is not started.
+    pub fn new(version: &str, driver: &str) -> Option<Self> {
+        static TURN: Mutex<()> = Mutex::new(());
+        tools::calico(version, "calico-typha")?;
+        let crds = tools::data(&format!("calico-{version}-crds.yaml"))?;
+        let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        network::become_cluster();
+        let site = Site::start()?;
+        site.cluster.install_crds(&crds);
+
+        // X.509 v1, the oddest shape in use, on every hop that Go checks.
+        let openssl = OpenSsl::new(site.cluster.dir())?;
+        openssl.ca("calico", "calico");
+        ["typha-server", "typha-client"].iter().for_each(|name| openssl.leaf(name, name, "calico", &[]));
+        let setup = site.gateway().set("IO", driver).set("HOST", GATEWAY.to_string());
+        setup.pki.issue("gateway", &[&GATEWAY.to_string()]).unwrap();
+        // Both ports are among Felix's failsafes.
+        let gateway = (setup.set("PORT", "6443").set("DIRECT_PORT", "5473").set("DIRECT_CLIENT_CN", "typha-client"))
+            .set("DIRECT_CA_BUNDLE_PATH", openssl.path("calico.crt"))
+            .set("DIRECT_CERT_PATH", openssl.path("typha-server.crt"))
+            .set("DIRECT_KEY_PATH", openssl.path("typha-server.key"))
+            .set("TYPHA_PLAINTEXT", "false")
+            .set("TYPHA_ENDPOINT", "127.0.0.1:5473")
+            .set("TYPHA_CA_BUNDLE_PATH", openssl.path("calico.crt"))
+            .set("TYPHA_CLIENT_CERT_PATH", openssl.path("typha-client.crt"))
+            .set("TYPHA_CLIENT_KEY_PATH", openssl.path("typha-client.key"))
+            .start();
+        Some(Self { typha: None, gateway, openssl, site, machines: AtomicUsize::new(0), _one_at_a_time: turn })
+    }
+
+    /// Typha on loopback, without TLS.
+    pub fn typha_command(&self, version: &str) -> Command {
+        let mut command = Command::new(tools::calico(version, "calico-typha").unwrap());
+        command.env_clear().env("KUBECONFIG", self.site.cluster.admin_kubeconfig());
+        command.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
+        command.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]);
+        command
+    }
+
+    /// Replaces Typha, and waits until the gateway is in sync with the new one.
+    pub fn run_typha(&mut self, version: &str) {
+        self.typha = None;
+        self.gateway.wait_for_metric("upstream_in_sync", 0);
+        let mut command = self.typha_command(version);
+        let files =
+            [("CAFILE", "calico.crt"), ("SERVERCERTFILE", "typha-server.crt"), ("SERVERKEYFILE", "typha-server.key")];
+        command.envs(files.map(|(name, file)| (format!("TYPHA_{name}"), self.openssl.path(file))));
+        self.typha = Some(Process::spawn("calico-typha", command.env("TYPHA_CLIENTCN", "typha-client")));
+        self.gateway.wait_for_metric("upstream_in_sync", 1);
+    }
+
+    pub fn allow(&self, port: u16) {
+        self.site.cluster.apply(&format!(
+            "{{apiVersion: crd.projectcalico.org/v1, kind: GlobalNetworkPolicy, metadata: {{name: default.allow-{port}}},
+              spec: {{tier: default, selector: has(metal), types: [Ingress],
+                ingress: [{{action: Allow, protocol: TCP, destination: {{ports: [{port}]}}}}]}}}}"
+        ));
+    }
+
+    pub fn disallow(&self, port: u16) {
+        self.site.cluster.kubectl(&["delete", "globalnetworkpolicies", &format!("default.allow-{port}")]);
+    }
+
+    /// A host with a HostEndpoint and no Node. Its kubeconfig is for the gateway, which is all that it can reach.
+    pub fn host(&self, version: &str, way: Way) -> Host {
+        let number = self.machines.fetch_add(1, Relaxed) as u8;
+        let (machine, name) = (Arc::new(Machine::new(number, &PORTS)), format!("metal-{number}"));
+        self.site.cluster.apply(&format!(
+            "{{apiVersion: crd.projectcalico.org/v1, kind: HostEndpoint, metadata: {{name: {name}, labels: {{metal: x}}}},
+              spec: {{node: {name}, interfaceName: eth0, expectedIPs: [{}]}}}}",
+            machine.address,
+        ));
+        let (kubeconfig, state) =
+            (self.gateway.kubeconfig(&name, &self.site.host_token), self.site.cluster.dir().join(&name));
+        let agent = (way == Way::Tunnel).then(|| {
+            let mut command = Agent::command(&kubeconfig, &state);
+            machine.inside(|| Agent::start(command.args(["--listen", "127.0.0.1:5473", "--hostname", &name]), &state))
+        });
+        let path = |file: &str| self.openssl.path(file).display().to_string();
+        let direct = [
+            ("KUBECONFIG", kubeconfig.display().to_string()),
+            ("FELIX_DATASTORETYPE", "kubernetes".to_owned()),
+            ("FELIX_FELIXHOSTNAME", name),
+            ("FELIX_TYPHAADDR", format!("{GATEWAY}:5473")),
+            ("FELIX_TYPHACAFILE", path("calico.crt")),
+            ("FELIX_TYPHACERTFILE", path("typha-client.crt")),
+            ("FELIX_TYPHAKEYFILE", path("typha-client.key")),
+            ("FELIX_TYPHACN", "typha-server".to_owned()),
+        ];
+        let settings: BTreeMap<String, String> = match &agent {
+            Some(agent) => agent.felix_env.clone(),
+            None => direct.into_iter().map(|(name, value)| (name.to_owned(), value)).collect(),
+        };
+        fs::create_dir_all(&state).unwrap();
+        let mut command = felix_command(version);
+        command.envs(settings);
+        let felix = machine.inside(|| Process::spawn("calico-felix", &mut command));
+        Host { felix, command, starts: 1, agent, machine }
+    }
+}
+
+/// Felix with a `/run` and a `/var/lib` of its own.
+pub fn felix_command(version: &str) -> Command {
+    let mut command = Command::new("unshare");
+    let script = "mount -t tmpfs none /run; mount -t tmpfs none /var/lib; mkdir /run/calico; exec \"$0\"";
+    command.args(["--mount", "sh", "-ec", script]).arg(tools::calico(version, "calico-felix").unwrap());
+    command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").envs([
+        ("FELIX_USAGEREPORTINGENABLED", "false"),
+        ("FELIX_LOGFILEPATH", "none"),
+        ("FELIX_LOGSEVERITYSYS", "none"),
+        ("FELIX_DebugSkipCTLBCleanup", "true"),
+        ("FELIX_XDPENABLED", "false"),
+        ("FELIX_IPV6SUPPORT", "false"),
+        ("FELIX_IPTABLESBACKEND", "legacy"),
+        ("FELIX_NFTABLESMODE", "Disabled"),
+    ]);
+    command
+}
+
+pub struct Host {
+    pub felix: Process,
+    command: Command,
+    pub starts: usize,
+    pub agent: Option<Agent>,
+    pub machine: Arc<Machine>,
+}
+
+impl Host {
+    /// Starts Felix again if it has exited, as its service manager would.
+    pub fn supervise(&mut self) {
+        if !self.felix.is_running() {
+            self.felix = self.machine.inside(|| Process::spawn("calico-felix", &mut self.command));
+            self.starts += 1;
+        }
+    }
+
+    /// Waits until exactly these of [`PORTS`] are open.
+    #[track_caller]
+    pub fn wait_for_open(&mut self, open: &[u16]) {
+        eventually(&format!("{} has exactly {open:?} open", self.machine.address), || {
+            self.supervise();
+            PORTS.iter().all(|port| self.machine.is_open(*port) == open.contains(port))
+        });
+    }
+}

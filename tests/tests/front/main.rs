@@ -1,0 +1,9 @@
+//! The front door: identity, the API proxy and logs, against a real API server.
+
+mod identity;
+mod limits;
+mod logs;
+mod outages;
+mod proxy;
+
+const FLOWS: &str = "POST /ingestion/api/v1/flows/logs/bulk";

@@ -1,0 +1,66 @@
+//! The API server goes away, and the gateway's own credential changes.
+
+use std::fs;
+
+use serval_tests::{
+    host::{Host, felix},
+    http::UPGRADE,
+    process::eventually,
+    receiver::Receiver,
+    site::{HOST_ACCOUNT, HOSTS, Site},
+};
+
+use crate::FLOWS;
+
+#[test]
+fn an_outage_of_the_api_server_is_a_503_that_is_not_cached_and_closes_no_tunnel() {
+    let Some(mut site) = Site::start() else { return };
+    let (_receiver, setup) = Receiver::behind(site.gateway().set("REVIEW_CACHE_TTL", "1h").set("PONG_TIMEOUT", "1h"));
+    let (gateway, unseen) = (setup.start(), site.cluster.token(HOSTS, HOST_ACCOUNT));
+    let link = gateway.typha().serve(&[]);
+    let mut host = Host::through_tunnel(gateway.connect(), &site.host_token, felix());
+    host.converge(&[]);
+
+    site.cluster.stop_api_server();
+    for (route, token, headers) in [
+        ("GET /version", &site.host_token, ""),
+        ("GET /version", &unseen, ""),
+        ("GET /typha", &unseen, UPGRADE),
+        (FLOWS, &unseen, ""),
+        (FLOWS, &site.host_token, ""),
+    ] {
+        let response = gateway.request(route, token, headers, b"");
+        assert_eq!(response.expect(503, "API server").header("retry-after"), Some("2"));
+        assert!(!response.body.contains("127.0.0.1"), "{}", response.body);
+    }
+    link.send(&[("/a", "1")]);
+    host.converge(&[("/a", "1")]);
+
+    site.cluster.start_api_server();
+    gateway.request("GET /version", &unseen, "", b"").expect(200, "gitVersion");
+}
+
+#[test]
+fn the_gateway_follows_its_own_token_and_ca() {
+    let Some(mut site) = Site::start() else { return };
+    let gateway = site.gateway().set("REVIEW_CACHE_TTL", "1h").start();
+    let token = site.host_token.clone();
+    let version = || gateway.request("GET /version", &token, "", b"");
+    version().expect(200, "gitVersion");
+
+    // The caller's token is fine, so this must not look like a 401.
+    fs::write(site.gateway_token_file(), "expired\n").unwrap();
+    eventually("the bad token is in use", || version().status != 200);
+    version().expect(503, "API server");
+    gateway.process.wait_for_output("refused the gateway's own credential");
+    fs::write(site.gateway_token_file(), site.cluster.token("calico-system", "serval")).unwrap();
+    eventually("the new token is in use", || version().status == 200);
+
+    // Without its files, the API server makes itself a new CA.
+    site.cluster.stop_api_server();
+    ["apiserver.crt", "apiserver.key"].iter().for_each(|file| fs::remove_file(site.cluster.dir().join(file)).unwrap());
+    site.cluster.start_api_server();
+    version().expect(503, "API server");
+    fs::copy(site.cluster.ca(), site.gateway_ca_file()).unwrap();
+    eventually("the new CA is in use", || version().status == 200);
+}

@@ -1,0 +1,38 @@
+//! The load test itself, at a size that only shows that it works.
+
+use serde_json::Value;
+use serval_loadtest::{
+    fleet::{Fleet, Target},
+    workload::Workload,
+};
+use serval_tests::{
+    gateway::{Setup, TOKEN},
+    process::{eventually, run, wait_for},
+    tools,
+};
+
+#[test]
+fn fanout_reports_a_converged_fleet() {
+    let arguments = "fanout --hosts 40 --keys 500 --rest 100ms --updates 5 --burst 20 --threads 2 --json";
+    let output = run(tools::serval("serval-loadtest").args(arguments.split(' '))).unwrap();
+    let report: Value = serde_json::from_str(&output).unwrap();
+    assert_eq!([&report["hosts_converged"], &report["upstream_connections"]], [40, 1]);
+    assert_eq!([&report["single"]["latency"]["samples"], &report["burst"]["latency"]["samples"]], [40 * 5, 40 * 20]);
+    assert!(report["cpu_ms_per_join"].as_f64().unwrap() > 0.0 && report["peak_rss_mib"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
+fn the_fleet_notices_a_wrong_value_and_a_key_that_typha_never_had() {
+    let (gateway, mut workload) = (Setup::new().start(), Workload::new(1, 0));
+    let entry = workload.initial().remove(0);
+    let [key, value] = [entry.key(), entry.value()].map(|bytes| str::from_utf8(bytes).unwrap());
+    let link = gateway.typha().serve(&[(key, value)]);
+    let target = Target::new(gateway.https, gateway.setup.pki.bundle().unwrap(), TOKEN).unwrap();
+    let fleet = Fleet::start(target, workload.numbers.clone(), 3, 3).unwrap();
+    eventually("all hold the content", || fleet.holding(&workload.content) == 3);
+
+    link.send(&[(key, "wrong")]);
+    eventually("none does", || fleet.holding(&workload.content) == 0);
+    link.send(&[("/stray", "1")]);
+    assert!(wait_for("a host fails", || fleet.synced().err()).to_string().contains("Typha never had"));
+}

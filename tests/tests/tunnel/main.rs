@@ -1,0 +1,23 @@
+//! The gateway and the agent as processes, with no cluster.
+
+mod agent;
+mod bad_input;
+mod certificates;
+mod drivers;
+mod go;
+mod loadtest;
+mod middleboxes;
+mod streams;
+
+/// Makes a test of each function for each driver. The function takes a setup with that driver.
+macro_rules! on_each_driver {
+    ($($name:ident),* $(,)?) => {
+        mod uring {
+            $(#[test] fn $name() { crate::drivers::uring().into_iter().for_each(super::$name) })*
+        }
+        mod epoll {
+            $(#[test] fn $name() { super::$name(serval_tests::gateway::Setup::new().set("IO", "epoll")) })*
+        }
+    };
+}
+use on_each_driver;
