@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    serval_cli::run(serval_controller::run::main)
+}

@@ -1,0 +1,51 @@
+//! Names and ports that clusters store and users' scripts rely on. None of them may change.
+
+/// The only NonClusterHost.
+pub const RESOURCE: &str = "tigera-secure";
+pub const TIGERA_STATUS: &str = "non-cluster-hosts";
+
+/// The controller's Deployment, ServiceAccount, roles, Lease and field manager.
+pub const CONTROLLER: &str = "serval-controller";
+pub const SYSTEM_NAMESPACE: &str = "serval-system";
+pub const CA_SECRET: &str = "serval-ca";
+pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
+
+pub const HOSTS_NAMESPACE: &str = "serval-hosts";
+pub const HOST_IDENTITY: &str = "tigera-noncluster-host";
+pub const HOST_SELECTOR: (&str, &str) = ("hostendpoint.projectcalico.org/type", "nonclusterhost");
+
+/// The gateway's Deployment, Service, ServiceAccount, roles, disruption budget and route.
+pub const GATEWAY: &str = "serval";
+pub const SERVING_SECRET: &str = "serval-key-pair";
+pub const TYPHA_CLIENT_SECRET: &str = "serval-typha-client-certs";
+pub const CA_BUNDLE: &str = "serval-ca-bundle";
+/// The key under which a ConfigMap holds certificates to trust. In ours, it is Serval's own CA.
+pub const CA_KEY: &str = "ca.crt";
+/// The key in our ConfigMap for the certificates that vouch for Typha.
+pub const TYPHA_CA_KEY: &str = "typha-ca.crt";
+
+/// Legacy mode's Deployment and Service.
+pub const LEGACY: &str = "calico-typha-noncluster-host";
+pub const LEGACY_SERVER_SECRET: &str = "serval-typha-server-certs";
+
+/// Policy names, each without its `<tier>.` prefix.
+pub const GATEWAY_POLICY: &str = "serval";
+pub const FLUENT_BIT_POLICY: &str = "serval-fluent-bit";
+pub const LEGACY_POLICY: &str = "typha-noncluster-host-access";
+pub const POLICIES: [&str; 3] = [GATEWAY_POLICY, FLUENT_BIT_POLICY, LEGACY_POLICY];
+/// In order of preference.
+pub const TIERS: [&str; 2] = ["calico-system", "default"];
+
+pub const TYPHA: &str = "calico-typha";
+pub const OPERATOR_CA_SECRET: &str = "tigera-ca-private";
+pub const API_ENDPOINT_CONFIG_MAP: &str = "kubernetes-services-endpoint";
+
+pub const SERVICE_PORT: u16 = 443;
+pub const GATEWAY_PORT: u16 = 8449;
+pub const HEALTH_PORT: u16 = 8080;
+pub const TYPHA_PORT: u16 = 5473;
+pub const TYPHA_HEALTH_PORT: u16 = 9098;
+pub const FLUENT_BIT_PORT: u16 = 9880;
+
+/// The image's user and group.
+pub const USER: u32 = 10001;

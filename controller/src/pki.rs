@@ -1,0 +1,232 @@
+//! Reading certificates, and issuing them.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
+    KeyUsagePurpose, PublicKeyData, SanType,
+};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use serde_json::{Value, json};
+use time::{Duration, OffsetDateTime};
+use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
+
+/// Hosts pin the CA and may be off for any time, so it must not run out.
+const CA_LIFETIME: Duration = Duration::days(36_500);
+const LEAF_LIFETIME: Duration = Duration::days(365);
+/// Long enough for someone to notice that renewal is failing.
+const RENEW_WITH: Duration = Duration::days(30);
+/// A host whose clock is behind must still accept a new certificate.
+const BACKDATE: Duration = Duration::days(1);
+
+/// Who a certificate is for.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Identity {
+    pub common_name: Option<String>,
+    /// DNS names and IP addresses.
+    pub hosts: Vec<String>,
+    pub uris: Vec<String>,
+}
+
+impl Identity {
+    pub fn covers(&self, host: &str) -> bool {
+        let wildcard = host.split_once('.').map(|(_, parent)| format!("*.{parent}"));
+        self.hosts.iter().any(|name| name == host || Some(name) == wildcard.as_ref())
+    }
+}
+
+/// At least one well-formed certificate.
+pub struct Certificates(Vec<CertificateDer<'static>>);
+
+impl Certificates {
+    pub fn parse(pem: &str) -> Result<Self> {
+        let all: Vec<_> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>()?;
+        ensure!(!all.is_empty(), "it holds no PEM certificate");
+        for der in &all {
+            X509Certificate::from_der(der).context("a certificate is malformed")?;
+        }
+        Ok(Self(all))
+    }
+
+    fn each(&self) -> impl Iterator<Item = X509Certificate<'_>> {
+        self.0.iter().map(|der| X509Certificate::from_der(der).expect("checked by parse").1)
+    }
+
+    fn leaf(&self) -> X509Certificate<'_> {
+        self.each().next().expect("checked by parse")
+    }
+
+    pub fn identity(&self) -> Identity {
+        let leaf = self.leaf();
+        let common_name = leaf.subject().iter_common_name().next().and_then(|name| name.as_str().ok());
+        let mut identity = Identity { common_name: common_name.map(str::to_owned), ..Identity::default() };
+        for name in leaf.subject_alternative_name().ok().flatten().iter().flat_map(|names| &names.value.general_names) {
+            match *name {
+                GeneralName::DNSName(name) => identity.hosts.push(name.to_ascii_lowercase()),
+                GeneralName::URI(uri) => identity.uris.push(uri.to_owned()),
+                GeneralName::IPAddress(bytes) => {
+                    let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+                    let ip = v4.or(<[u8; 16]>::try_from(bytes).map(IpAddr::from));
+                    identity.hosts.extend(ip.map(|ip| ip.to_string()));
+                }
+                _ => {}
+            }
+        }
+        identity
+    }
+
+    /// Whether this bundle holds one of `chain`, or the issuer of one. It picks among candidates; TLS does the rest.
+    pub fn vouch_for(&self, chain: &Self) -> bool {
+        chain.each().any(|link| self.each().any(|anchor| anchor == link || signed(&anchor, &link)))
+    }
+
+    fn expiry(&self) -> OffsetDateTime {
+        self.leaf().validity().not_after.to_datetime()
+    }
+}
+
+fn signed(issuer: &X509Certificate, subject: &X509Certificate) -> bool {
+    subject.issuer() == issuer.subject() && subject.verify_signature(Some(issuer.public_key())).is_ok()
+}
+
+/// A certificate that has not expired, with its key.
+pub struct Keypair {
+    pub chain: Certificates,
+    pub chain_pem: String,
+    key_pem: String,
+}
+
+impl Keypair {
+    pub fn from_secret(secret: &Value, now: OffsetDateTime) -> Result<Self> {
+        // The second spellings are those that the operator once asked of users.
+        let field = |keys: [&str; 2]| {
+            keys.iter().find_map(|key| secret_text(secret, key)).ok_or_else(|| anyhow!("it has no {}", keys[0]))
+        };
+        let pair = Self::new(field(["tls.crt", "cert.crt"])?, field(["tls.key", "key.key"])?)?;
+        ensure!(pair.chain.expiry() > now, "its certificate expired on {}", pair.chain.expiry().date());
+        Ok(pair)
+    }
+
+    fn new(chain_pem: String, key_pem: String) -> Result<Self> {
+        let pair = Self { chain: Certificates::parse(&chain_pem)?, chain_pem, key_pem };
+        let matches = pair.key()?.der_bytes() == pair.chain.leaf().public_key().subject_public_key.as_ref();
+        ensure!(matches, "its key does not belong to its certificate");
+        Ok(pair)
+    }
+
+    fn key(&self) -> Result<rcgen::KeyPair> {
+        let der = PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes()).context("it holds no PEM private key")?;
+        rcgen::KeyPair::try_from(&der).context("its key is of an unsupported type")
+    }
+
+    /// The body of a Secret that holds this pair.
+    pub fn to_secret(&self) -> Value {
+        let (chain, key) = (BASE64_STANDARD.encode(&self.chain_pem), BASE64_STANDARD.encode(&self.key_pem));
+        json!({"type": "kubernetes.io/tls", "data": {"tls.crt": chain, "tls.key": key}})
+    }
+
+    pub fn new_ca(now: OffsetDateTime) -> Result<Self> {
+        let mut params = params(Some("serval-ca"), now, CA_LIFETIME);
+        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+        let key = rcgen::KeyPair::generate()?;
+        Self::new(params.self_signed(&key)?.pem(), key.serialize_pem())
+    }
+
+    pub fn is_ca(&self) -> bool {
+        self.chain.leaf().is_ca()
+    }
+
+    /// Issues a P-256 keypair for both ends of TLS.
+    pub fn issue(&self, identity: &Identity, now: OffsetDateTime) -> Result<Self> {
+        let mut params = params(identity.common_name.as_deref(), now, LEAF_LIFETIME);
+        params.subject_alt_names = CertificateParams::new(identity.hosts.clone())?.subject_alt_names;
+        for uri in &identity.uris {
+            params.subject_alt_names.push(SanType::URI(uri.as_str().try_into()?));
+        }
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        params.use_authority_key_identifier_extension = true;
+        let key = rcgen::KeyPair::generate()?;
+        let issuer = Issuer::from_ca_cert_der(&self.chain.0[0], self.key()?)?;
+        // The CA's own chain follows, in case it is an intermediate.
+        let pair = Self::new(params.signed_by(&key, &issuer)?.pem() + &self.chain_pem, key.serialize_pem())?;
+        // Otherwise the pair would be judged unfit, and issued again, for ever.
+        ensure!(self.still_backs(&pair, identity, now), "what it signs does not verify against its certificate");
+        Ok(pair)
+    }
+
+    /// Whether `pair` is this CA's, for exactly `identity`, and not yet due for renewal.
+    pub fn still_backs(&self, pair: &Self, identity: &Identity, now: OffsetDateTime) -> bool {
+        signed(&self.chain.leaf(), &pair.chain.leaf())
+            && pair.chain.identity() == *identity
+            && pair.chain.expiry() - now > RENEW_WITH
+    }
+}
+
+fn params(common_name: Option<&str>, now: OffsetDateTime, lifetime: Duration) -> CertificateParams {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    match common_name {
+        Some(name) => params.distinguished_name.push(DnType::CommonName, name),
+        // An empty subject would need a critical SAN extension.
+        None => params.distinguished_name.push(DnType::OrganizationName, "serval"),
+    }
+    (params.not_before, params.not_after) = (now - BACKDATE, now + lifetime);
+    params
+}
+
+/// One value of a Secret, if it is text.
+pub fn secret_text(secret: &Value, key: &str) -> Option<String> {
+    let stored = || String::from_utf8(BASE64_STANDARD.decode(secret["data"][key].as_str()?).ok()?).ok();
+    secret["stringData"][key].as_str().map(str::to_owned).or_else(stored).filter(|text| !text.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn identity() -> Identity {
+        let hosts = ["a.example", "192.0.2.1", "2001:db8::1"].map(String::from).to_vec();
+        Identity { common_name: Some("a".into()), hosts, uris: vec!["spiffe://example/a".into()] }
+    }
+
+    #[test]
+    fn a_pair_is_kept_until_thirty_days_are_left() {
+        let now = OffsetDateTime::now_utc();
+        let ca = Keypair::new_ca(now).unwrap();
+        let pair = ca.issue(&identity(), now).unwrap();
+        assert!(ca.still_backs(&pair, &identity(), now + Duration::days(334)));
+        assert!(!ca.still_backs(&pair, &identity(), now + Duration::days(336)));
+        assert!(!ca.still_backs(&pair, &Identity { hosts: vec![], ..identity() }, now));
+        assert!(!Keypair::new_ca(now).unwrap().still_backs(&pair, &identity(), now));
+    }
+
+    #[test]
+    fn an_unusable_secret_says_why() {
+        let now = OffsetDateTime::now_utc();
+        let ca = Keypair::new_ca(now).unwrap();
+        let good = ca.issue(&identity(), now).unwrap().to_secret();
+        let error = |secret: &Value, now| Keypair::from_secret(secret, now).err().unwrap().to_string();
+        assert!(error(&good, now + Duration::days(366)).contains("expired on"));
+        for (key, value, cause) in [
+            ("tls.key", ca.to_secret()["data"]["tls.key"].clone(), "does not belong"),
+            ("tls.key", Value::Null, "has no tls.key"),
+            ("tls.crt", json!("anVuaw=="), "no PEM certificate"),
+        ] {
+            let mut secret = good.clone();
+            secret["data"][key] = value;
+            assert!(error(&secret, now).contains(cause), "{cause}");
+        }
+    }
+
+    #[test]
+    fn a_wildcard_covers_one_label() {
+        let identity = Identity { hosts: vec!["*.example.com".into()], ..Identity::default() };
+        assert!(identity.covers("a.example.com"));
+        assert!(!identity.covers("a.b.example.com") && !identity.covers("example.com"));
+    }
+}

@@ -1,0 +1,104 @@
+//! Which I/O driver each replica runs. A process never changes its driver, so each is asked until it has answered once.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper_util::rt::TokioIo;
+use serde_json::Value;
+use tokio::{
+    net::TcpStream,
+    sync::Notify,
+    time::{sleep, timeout},
+};
+use tracing::debug;
+
+use super::{backoff, cache::Task};
+use crate::{kinds::text, names, resource::IoDriver};
+
+const DEADLINE: Duration = Duration::from_secs(5);
+const MAX_METRICS_BYTES: usize = 1 << 20;
+const MAX_LABEL_CHARS: usize = 200;
+
+/// The driver, and the reason for it.
+type Answer = (String, String);
+
+struct Inquiry {
+    answer: Arc<Mutex<Option<Answer>>>,
+    _task: Task,
+}
+
+pub struct Drivers {
+    /// By pod and container start.
+    inquiries: HashMap<String, Inquiry>,
+    changed: Arc<Notify>,
+}
+
+impl Drivers {
+    pub fn new(changed: Arc<Notify>) -> Self {
+        Self { inquiries: HashMap::new(), changed }
+    }
+
+    /// The tally over running pods. `None` while one is being asked for the first time.
+    pub fn of(&mut self, pods: &[Arc<Value>]) -> Option<Vec<IoDriver>> {
+        let mut before = std::mem::take(&mut self.inquiries);
+        for pod in pods.iter().filter(|pod| pod["state"]["running"].is_object()) {
+            let Ok(ip) = text(&pod["ip"]).parse() else { continue };
+            let process = format!("{} {}", pod["uid"], pod["state"]["running"]);
+            let inquiry = before.remove(&process).unwrap_or_else(|| self.inquire(ip));
+            self.inquiries.insert(process, inquiry);
+        }
+        let mut tally = BTreeMap::new();
+        for inquiry in self.inquiries.values() {
+            *tally.entry(inquiry.answer.lock().unwrap().clone()?).or_insert(0) += 1;
+        }
+        Some(tally.into_iter().map(|((driver, reason), replicas)| IoDriver { driver, reason, replicas }).collect())
+    }
+
+    fn inquire(&self, ip: IpAddr) -> Inquiry {
+        let answer = Arc::new(Mutex::new(None));
+        let (slot, changed) = (answer.clone(), self.changed.clone());
+        let task = tokio::spawn(async move {
+            for failures in 1.. {
+                let asked = timeout(DEADLINE, ask(SocketAddr::new(ip, names::HEALTH_PORT))).await;
+                let asked =
+                    asked.unwrap_or_else(|late| Err(late.into())).inspect_err(|e| debug!("cannot ask {ip}: {e:#}"));
+                let is_final = asked.is_ok();
+                let unknown = || ("unknown".to_owned(), "the controller cannot read the replica's /metrics".to_owned());
+                if slot.lock().unwrap().replace(asked.unwrap_or_else(|_| unknown())).is_none() || is_final {
+                    changed.notify_one();
+                }
+                if is_final {
+                    return;
+                }
+                sleep(backoff(failures)).await;
+            }
+        });
+        Inquiry { answer, _task: Task(task) }
+    }
+}
+
+async fn ask(address: SocketAddr) -> Result<Answer> {
+    let socket = TokioIo::new(TcpStream::connect(address).await?);
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
+    let _connection = Task(tokio::spawn(async move { drop(connection.await) }));
+    let request = http::Request::get("/metrics").header("host", address.to_string()).body(Empty::<Bytes>::new())?;
+    let body = Limited::new(sender.send_request(request).await?.into_body(), MAX_METRICS_BYTES);
+    let metrics = body.collect().await.map_err(|error| anyhow!(error))?.to_bytes();
+    parse(&String::from_utf8_lossy(&metrics)).context("its metrics name no driver")
+}
+
+fn parse(metrics: &str) -> Option<Answer> {
+    let labels = metrics.lines().find_map(|line| line.strip_prefix("serval_io_driver_info{"))?;
+    let label = |name: &str| {
+        let value = labels.split_once(&format!("{name}=\""))?.1.split('"').next()?;
+        Some(value.chars().take(MAX_LABEL_CHARS).collect::<String>())
+    };
+    Some((label("driver")?, label("reason").unwrap_or_default()))
+}

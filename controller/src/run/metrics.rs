@@ -1,0 +1,102 @@
+//! The controller's Prometheus metrics. Every label comes from a closed set.
+
+use std::time::Duration;
+
+use prometheus_client::{
+    encoding::text::encode,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::Registry,
+};
+
+use super::api::Verb;
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+
+pub struct Metrics {
+    registry: Registry,
+    pub leader: Gauge,
+    pub reaches_lease: Gauge,
+    degraded: Gauge,
+    /// A family, so that an unknown count is absent rather than zero.
+    hosts: Family<Labels<0>, Gauge>,
+    reconciles: Family<Labels<1>, Counter>,
+    reconcile_seconds: Histogram,
+    writes: Family<Labels<3>, Counter>,
+    write_seconds: Family<Labels<1>, Histogram>,
+}
+
+fn histogram() -> Histogram {
+    Histogram::new(exponential_buckets(0.001, 4.0, 8))
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let mut metrics = Self {
+            registry: Registry::with_prefix("serval_controller"),
+            leader: Gauge::default(),
+            reaches_lease: Gauge::default(),
+            degraded: Gauge::default(),
+            hosts: Family::default(),
+            reconciles: Family::default(),
+            reconcile_seconds: histogram(),
+            writes: Family::default(),
+            write_seconds: Family::new_with_constructor(histogram),
+        };
+        let registry = &mut metrics.registry;
+        registry.register("leader", "Whether this process holds the Lease", metrics.leader.clone());
+        registry.register(
+            "lease_reachable",
+            "Whether the last look at the Lease worked",
+            metrics.reaches_lease.clone(),
+        );
+        registry.register("degraded", "Whether the last pass found something to mend", metrics.degraded.clone());
+        registry.register("hosts", "Labelled HostEndpoints", metrics.hosts.clone());
+        registry.register("reconciles", "Passes, by result", metrics.reconciles.clone());
+        registry.register("reconcile_duration_seconds", "The time of one pass", metrics.reconcile_seconds.clone());
+        registry.register("writes", "Writes to the API server, by kind, verb and result", metrics.writes.clone());
+        registry.register("write_duration_seconds", "The time of one write, by kind", metrics.write_seconds.clone());
+        metrics
+    }
+}
+
+impl Metrics {
+    pub fn reconciled(&self, result: &'static str, took: Duration) {
+        self.reconciles.get_or_create(&[("result", result)]).inc();
+        self.reconcile_seconds.observe(took.as_secs_f64());
+    }
+
+    pub fn observe(&self, hosts: Option<i64>, is_degraded: bool) {
+        self.hosts.clear();
+        hosts.map(|hosts| self.hosts.get_or_create(&[]).set(hosts));
+        self.degraded.set(is_degraded.into());
+    }
+
+    pub fn stand_by(&self) {
+        self.leader.set(0);
+        self.observe(None, false);
+    }
+
+    pub fn wrote(&self, kind: &'static str, verb: Verb, result: &'static str, took: Duration) {
+        let verb = match verb {
+            Verb::Apply => "apply",
+            Verb::Create => "create",
+            Verb::Replace | Verb::Merge => "update",
+            Verb::Scale => "scale",
+            Verb::Status => "status",
+            Verb::Delete => "delete",
+        };
+        self.writes.get_or_create(&[("kind", kind), ("verb", verb), ("result", result)]).inc();
+        self.write_seconds.get_or_create(&[("kind", kind)]).observe(took.as_secs_f64());
+    }
+
+    pub fn text(&self) -> String {
+        let mut text = String::new();
+        encode(&mut text, &self.registry).expect("writing to a String cannot fail");
+        text
+    }
+}

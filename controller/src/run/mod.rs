@@ -1,0 +1,106 @@
+//! The running controller: one thread that campaigns for the Lease and, while it holds it, reconciles.
+
+mod api;
+pub(crate) mod cache;
+mod drivers;
+mod health;
+mod lease;
+mod ledger;
+mod metrics;
+mod ownership;
+mod reconcile;
+mod status;
+mod writer;
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
+pub(crate) use self::api::connect;
+use self::{api::Api, lease::Lease, metrics::Metrics, reconcile::Reconciler};
+use crate::{names, site::Site};
+
+/// Turns the NonClusterHost tigera-secure into a running gateway, and scales it with the number of hosts.
+///
+/// It reaches the cluster through KUBECONFIG or ~/.kube/config, else as the pod that it runs in.
+#[derive(Debug, clap::Parser)]
+#[command(name = "serval-controller", version)]
+pub struct Settings {
+    #[command(flatten)]
+    site: Site,
+
+    /// The address to listen on [default: all interfaces]
+    #[arg(long, env = "SERVAL_HOST")]
+    host: Option<IpAddr>,
+
+    /// The port of /liveness, /readiness and /metrics.
+    #[arg(long, env = "SERVAL_HEALTH_PORT", default_value_t = names::HEALTH_PORT)]
+    health_port: u16,
+
+    #[command(flatten)]
+    logging: serval_cli::Logging,
+}
+
+pub fn main(mut settings: Settings) -> Result<()> {
+    settings.logging.init();
+    settings.site.detect_domain(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default());
+    runtime()?.block_on(serve(settings))
+}
+
+pub(crate) fn runtime() -> Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the runtime")
+}
+
+async fn serve(settings: Settings) -> Result<()> {
+    let stop = stopped()?;
+    let metrics = Arc::new(Metrics::default());
+    let api = Api::new(connect().await?, metrics.clone());
+    tokio::spawn(health::serve(health::bind(settings.host, settings.health_port).await?, metrics.clone()));
+
+    let mut lease = Lease::new(api.clone());
+    let lead = async {
+        loop {
+            lease.acquire().await;
+            info!("holding the lease");
+            metrics.leader.set(1);
+            // Biased, and with every write inside the reconciler's future, so that a process that was frozen past
+            // its lease writes nothing when it wakes.
+            tokio::select! {
+                biased;
+                () = lease.hold() => warn!("lost the lease; standing by"),
+                () = Reconciler::new(api.clone(), &settings.site).run() => {}
+            }
+            metrics.stand_by();
+        }
+    };
+    tokio::select! {
+        () = stop => {}
+        () = lead => {}
+    }
+    lease.release().await;
+    Ok(())
+}
+
+/// Resolves on SIGTERM or SIGINT.
+pub(crate) fn stopped() -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// The pause after this many failures in a row: it doubles from one second to thirty, less up to a quarter.
+fn backoff(failures: u32) -> Duration {
+    let full = Duration::from_secs(2u64.saturating_pow(failures.saturating_sub(1)).min(30));
+    full.mul_f64(rand::random_range(0.75..=1.0))
+}
+
+/// The time in the form that Kubernetes stores, to the microsecond.
+fn micro_time() -> String {
+    format!("{:.6}", k8s_openapi::jiff::Timestamp::now())
+}

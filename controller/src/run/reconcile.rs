@@ -1,0 +1,194 @@
+//! The leader's loop. A pass reads the cache, plans, and hands the difference to the writer; it never waits.
+
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde_json::{Value, json};
+use time::OffsetDateTime;
+use tokio::time::{sleep, sleep_until};
+use tracing::warn;
+
+use super::{
+    api::Api,
+    cache::Cache,
+    drivers::Drivers,
+    ownership,
+    status::{self, Observed},
+    writer::Writer,
+};
+use crate::{
+    kinds::{self, Key},
+    names,
+    plan::{self, Gap, Inputs, Plan, Problem, Reason},
+    resource::Checked,
+    scaling::{Rule, Settling},
+    site::Site,
+};
+
+/// Changes come in bursts, and one pass serves a whole burst.
+const PACE: Duration = Duration::from_millis(50);
+/// Certificates age without any event. Such a pass reads only the cache.
+const LONGEST_REST: Duration = Duration::from_secs(3600);
+
+pub struct Reconciler<'a> {
+    api: Api,
+    site: &'a Site,
+    cache: Cache,
+    writer: Writer,
+    drivers: Drivers,
+    settling: Settling,
+    /// The problems that have had their event.
+    announced: Vec<Problem>,
+    lacks_crd: bool,
+}
+
+impl<'a> Reconciler<'a> {
+    pub fn new(api: Api, site: &'a Site) -> Self {
+        let cache = Cache::new(api.client.clone()).following_apis();
+        let (writer, drivers) = (Writer::new(api.clone()), Drivers::new(cache.changed.clone()));
+        Self { api, site, cache, writer, drivers, settling: Settling::default(), announced: vec![], lacks_crd: false }
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let started = Instant::now();
+            let result = self.pass(started);
+            self.api.metrics.reconciled(result, started.elapsed());
+            let wake_at = self.writer.outcome.wake_at.unwrap_or(started + LONGEST_REST).min(started + LONGEST_REST);
+            tokio::select! {
+                () = self.cache.changed.notified() => {}
+                () = sleep_until(wake_at.into()) => {}
+                finished = self.writer.next() => self.writer.record(finished),
+            }
+            let mut pause = std::pin::pin!(sleep(PACE));
+            loop {
+                tokio::select! {
+                    () = &mut pause => break,
+                    finished = self.writer.next() => self.writer.record(finished),
+                }
+            }
+        }
+    }
+
+    /// Returns the result as the metrics name it.
+    fn pass(&mut self, now: Instant) -> &'static str {
+        let key = kinds::NON_CLUSTER_HOST.named(names::RESOURCE);
+        let found = self.cache.get(&key);
+        let lacked_crd = mem::replace(&mut self.lacks_crd, found == Err(Gap::Unserved));
+        if self.lacks_crd && !lacked_crd {
+            warn!("the NonClusterHost CRD is missing: apply the output of `servalctl manifests`");
+        }
+        // While the resource is being deleted, its children are the garbage collector's to delete or to orphan.
+        let is_leaving = |parent: &Arc<Value>| parent["metadata"]["deletionTimestamp"].is_string();
+        let Some(parent) = found.ok().filter(|parent| !parent.as_ref().is_some_and(is_leaving)) else {
+            self.writer.outcome.wake_at = None;
+            self.settling = Settling::default();
+            return "waiting";
+        };
+        let parent = parent.as_deref();
+        self.writer.begin(parent);
+
+        let (resource, mut plan) = match parent.map(Checked::new).transpose() {
+            Ok(resource) => {
+                let plan = plan::plan(resource.as_ref(), &self.cache, self.site, OffsetDateTime::now_utc());
+                (resource, plan)
+            }
+            Err(error) => {
+                (None, Plan { problems: vec![Reason::ResourceValidationError.because(error)], ..Plan::default() })
+            }
+        };
+        let tigera_status = self.plan_tigera_status(parent.is_some(), &mut plan);
+        self.write_children(parent, &mut plan);
+        let observed = self.observe_and_scale(resource.as_ref(), &mut plan, now);
+        plan.problems.extend(self.writer.outcome.problems.drain(..).chain(observed.problem()));
+        plan.problems.sort();
+        plan.problems.dedup();
+        self.api.metrics.observe(plan.hosts, !plan.problems.is_empty());
+
+        if !plan.reading {
+            self.cache.sweep();
+        }
+        // Status tells of a generation only once it has been acted on.
+        if plan.reading || self.writer.outcome.unsettled {
+            return "waiting";
+        }
+        self.announce(&plan.problems);
+        if let Some(parent) = parent {
+            let status = status::of(parent, &plan, &observed);
+            if let Some((key, stored)) = tigera_status {
+                self.writer.publish(&key, &stored, status::for_tigera(&status));
+            }
+            self.writer.publish(&key, parent, status);
+        }
+        if plan.problems.is_empty() { "success" } else { "degraded" }
+    }
+
+    /// Returns the TigeraStatus once it exists and is ours.
+    fn plan_tigera_status(&self, is_wanted: bool, plan: &mut Plan) -> Option<(Key, Arc<Value>)> {
+        let key = kinds::TIGERA_STATUS.named(names::TIGERA_STATUS);
+        let found = self.cache.get(&key);
+        match found {
+            Err(Gap::Unserved) => {}
+            _ if is_wanted => plan.want(key.clone(), json!({})),
+            _ => plan.remove(key.clone()),
+        }
+        Some((key, found.ok()?.filter(|stored| ownership::other_owner(stored).is_none())?))
+    }
+
+    fn write_children(&mut self, parent: Option<&Value>, plan: &mut Plan) {
+        for mut child in mem::take(&mut plan.children) {
+            let found = self.cache.get(&child.key).map_err(|gap| gap.hold(&child.key));
+            let Some(stored) = plan.attempt(found) else { continue };
+            if let Some(stored) = &stored {
+                if parent.is_none() && !ownership::has_parent(stored) {
+                    continue;
+                }
+                if let Some(owner) = ownership::other_owner(stored) {
+                    let problem = Reason::ResourceOwnedElsewhere.because(format!("{} {owner}", child.key));
+                    plan.problems.extend(parent.map(|_| problem));
+                    continue;
+                }
+            }
+            if let Some(object) = &mut child.object {
+                // The CA outlives the resource, so that deleting and applying it again locks no host out.
+                ownership::stamp(object, parent.filter(|_| child.key != plan::ca_key()));
+            }
+            self.writer.converge(child, stored.as_deref());
+        }
+    }
+
+    fn observe_and_scale(&mut self, resource: Option<&Checked>, plan: &mut Plan, now: Instant) -> Observed {
+        let mode = resource.map(Checked::mode);
+        let namespace = &self.site.typha_namespace;
+        let mut observed = Observed { mode, ..Observed::default() };
+        let mut settling = mem::take(&mut self.settling);
+        if let Some(resource) = resource {
+            let key = kinds::DEPLOYMENT.within(namespace, resource.mode().workload());
+            let found = plan.attempt(self.cache.get(&key).map_err(|gap| gap.hold(&key))).flatten();
+            observed.deployment = found.filter(|stored| ownership::other_owner(stored).is_none());
+            if let (Some(stored), Some(rule)) = (&observed.deployment, Rule::of(resource)) {
+                let current = stored["spec"]["replicas"].as_i64().unwrap_or(1);
+                let (replicas, due) = settling.decide(&rule, plan.hosts, current, now);
+                self.writer.scale(&key, stored, replicas);
+                self.writer.outcome.wake(due);
+                self.settling = settling;
+            }
+            if resource.typha_endpoint.is_none() {
+                let pods = self.cache.gateway_pods(namespace).map_err(|gap| gap.hold("the gateway's pods"));
+                observed.pods = plan.attempt(pods).unwrap_or_default();
+            }
+        }
+        observed.drivers = self.drivers.of(&observed.pods);
+        observed
+    }
+
+    fn announce(&mut self, problems: &[Problem]) {
+        for problem in problems.iter().filter(|problem| !self.announced.contains(problem)) {
+            self.writer.event("Warning", &format!("{:?}", problem.reason), problem.message.clone());
+        }
+        self.announced = problems.to_vec();
+    }
+}

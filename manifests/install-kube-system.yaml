@@ -1,0 +1,1111 @@
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+    pod-security.kubernetes.io/enforce: restricted
+  name: serval-system
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+    pod-security.kubernetes.io/enforce: restricted
+  name: serval-hosts
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: nonclusterhosts.operator.tigera.io
+spec:
+  group: operator.tigera.io
+  names:
+    kind: NonClusterHost
+    plural: nonclusterhosts
+    singular: nonclusterhost
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.mode
+      name: Mode
+      type: string
+    - jsonPath: .spec.endpoint
+      name: Endpoint
+      type: string
+    - jsonPath: .status.hosts
+      name: Hosts
+      type: integer
+    - jsonPath: .status.replicas
+      name: Replicas
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=='Available')].status
+      name: Available
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Degraded')].status
+      name: Degraded
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          NonClusterHost runs the entrypoint for hosts outside the cluster. The only
+          instance is named tigera-secure.
+        properties:
+          spec:
+            description: How hosts outside the cluster reach it.
+            properties:
+              acceptTigeraTokens:
+                description: >-
+                  Whether the gateway also takes tokens signed by the Tigera operator's CA. The
+                  default is false.
+                nullable: true
+                type: boolean
+              endpoint:
+                description: >-
+                  Where hosts reach the gateway, as https://host[:port]. The host goes into the
+                  serving certificate.
+                maxLength: 268
+                pattern: ^https://.+$
+                type: string
+                x-kubernetes-validations:
+                - message: >-
+                    endpoint must be https://host[:port], with a DNS name or an IP address and no
+                    path
+                  rule: >-
+                    self.matches(r'^https://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*)(:[0-9]{1,5})?/?$') && isURL(self) && (isIP(url(self).getHostname()) || !(url(self).getHostname().matches('^[0-9.]+$') || self.contains('['))) && (url(self).getPort() == '' || (int(url(self).getPort()) >= 1 && int(url(self).getPort()) <= 65535))
+              logLevel:
+                description: The least severe level that the gateway logs. The default is Info.
+                enum:
+                - Error
+                - Warn
+                - Info
+                - Debug
+                - null
+                nullable: true
+                type: string
+              logReceiver:
+                description: >-
+                  Where the gateway relays hosts' logs. The default is Calico's fluent-bit if it
+                  exists; otherwise logs are off.
+                nullable: true
+                properties:
+                  caConfigMapName:
+                    description: >-
+                      A ConfigMap in Typha's namespace whose ca.crt vouches for the receiver. The
+                      default is the public CAs.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  clientSecretName:
+                    description: >-
+                      A TLS Secret in Typha's namespace to present to the receiver. The default is
+                      the keypair from Serval's CA.
+                    maxLength: 253
+                    nullable: true
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                  url:
+                    description: A fluent-bit HTTP input, or anything that takes the same requests.
+                    maxLength: 1024
+                    type: string
+                    x-kubernetes-validations:
+                    - message: logReceiver.url must be http[s]://host[:port][/path]
+                      rule: >-
+                        self.matches(r'^https?://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*)(:[0-9]{1,5})?(/[^?# ]*)?$') && isURL(self) && (isIP(url(self).getHostname()) || !(url(self).getHostname().matches('^[0-9.]+$') || self.contains('['))) && (url(self).getPort() == '' || (int(url(self).getPort()) >= 1 && int(url(self).getPort()) <= 65535))
+                required:
+                - url
+                type: object
+                x-kubernetes-validations:
+                - message: caConfigMapName and clientSecretName need an https:// url
+                  rule: >-
+                    self.url.startsWith('https:') || !(has(self.caConfigMapName) ||
+                    has(self.clientSecretName))
+              resources:
+                description: >-
+                  Replaces the container's resources. The gateway's default is a request for 250m
+                  of CPU and 256Mi.
+                nullable: true
+                properties:
+                  limits:
+                    nullable: true
+                    properties:
+                      cpu:
+                        description: >-
+                          IntOrString is a type that can hold an int32 or a string.  When used in JSON or
+                          YAML marshalling and unmarshalling, it produces or consumes the inner type. 
+                          This allows you to have, for example, a JSON field that can accept a name or number.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a quantity such as 500m or 1Gi
+                          rule: isQuantity(string(self)) && !string(self).startsWith('-')
+                      memory:
+                        description: >-
+                          IntOrString is a type that can hold an int32 or a string.  When used in JSON or
+                          YAML marshalling and unmarshalling, it produces or consumes the inner type. 
+                          This allows you to have, for example, a JSON field that can accept a name or number.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a quantity such as 500m or 1Gi
+                          rule: isQuantity(string(self)) && !string(self).startsWith('-')
+                    type: object
+                  requests:
+                    nullable: true
+                    properties:
+                      cpu:
+                        description: >-
+                          IntOrString is a type that can hold an int32 or a string.  When used in JSON or
+                          YAML marshalling and unmarshalling, it produces or consumes the inner type. 
+                          This allows you to have, for example, a JSON field that can accept a name or number.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a quantity such as 500m or 1Gi
+                          rule: isQuantity(string(self)) && !string(self).startsWith('-')
+                      memory:
+                        description: >-
+                          IntOrString is a type that can hold an int32 or a string.  When used in JSON or
+                          YAML marshalling and unmarshalling, it produces or consumes the inner type. 
+                          This allows you to have, for example, a JSON field that can accept a name or number.
+                        nullable: true
+                        x-kubernetes-int-or-string: true
+                        x-kubernetes-validations:
+                        - message: must be a quantity such as 500m or 1Gi
+                          rule: isQuantity(string(self)) && !string(self).startsWith('-')
+                    type: object
+                type: object
+                x-kubernetes-validations:
+                - message: the cpu request must not exceed its limit
+                  rule: "!has(self.requests) || !has(self.requests.cpu) || !has(self.limits) || !has(self.limits.cpu) || !quantity(string(self.requests.cpu)).isGreaterThan(quantity(string(self.limits.cpu)))"
+                - message: the memory request must not exceed its limit
+                  rule: "!has(self.requests) || !has(self.requests.memory) || !has(self.limits) || !has(self.limits.memory) || !quantity(string(self.requests.memory)).isGreaterThan(quantity(string(self.limits.memory)))"
+              route:
+                description: Exposes the gateway through a Gateway API TLSRoute, in passthrough.
+                nullable: true
+                properties:
+                  parentRefs:
+                    description: The Gateways to attach to. Each needs a TLS listener in Passthrough mode.
+                    items:
+                      properties:
+                        name:
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        namespace:
+                          description: The default is Typha's namespace.
+                          maxLength: 63
+                          nullable: true
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        sectionName:
+                          description: The listener's name. The default is every listener that fits.
+                          maxLength: 253
+                          nullable: true
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                      required:
+                      - name
+                      type: object
+                    maxItems: 8
+                    minItems: 1
+                    type: array
+                required:
+                - parentRefs
+                type: object
+              scaling:
+                description: How the replicas follow the number of hosts.
+                nullable: true
+                properties:
+                  enabled:
+                    description: >-
+                      When false, the controller never sets the number of replicas. The default is
+                      true.
+                    nullable: true
+                    type: boolean
+                  hostsPerReplica:
+                    description: The default is 2000 for the gateway and 200 in legacy mode.
+                    format: int32
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  maxReplicas:
+                    description: The default is 1000.
+                    format: int32
+                    maximum: 1000.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  minReplicas:
+                    description: The default is 1.
+                    format: int32
+                    maximum: 1000.0
+                    minimum: 1.0
+                    nullable: true
+                    type: integer
+                  settleSeconds:
+                    description: >-
+                      How long fewer replicas must have been enough before any is removed. The
+                      default is 300.
+                    format: int32
+                    maximum: 86400.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                type: object
+                x-kubernetes-validations:
+                - message: minReplicas must not exceed maxReplicas
+                  rule: "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas"
+              seccompProfile:
+                description: >-
+                  The gateway's seccomp profile. RuntimeDefault, the default, refuses io_uring on
+                  most runtimes.
+                nullable: true
+                properties:
+                  localhostProfile:
+                    description: The profile's path below the kubelet's seccomp folder.
+                    maxLength: 253
+                    minLength: 1
+                    nullable: true
+                    type: string
+                  type:
+                    enum:
+                    - RuntimeDefault
+                    - Localhost
+                    - Unconfined
+                    type: string
+                required:
+                - type
+                type: object
+                x-kubernetes-validations:
+                - message: localhostProfile must be set for the type Localhost, and for no other
+                  rule: (self.type == 'Localhost') == has(self.localhostProfile)
+              service:
+                description: The Service in front of the replicas.
+                nullable: true
+                properties:
+                  annotations:
+                    additionalProperties:
+                      type: string
+                    description: For example, the settings of a cloud load balancer.
+                    nullable: true
+                    type: object
+                  type:
+                    description: The default is ClusterIP.
+                    enum:
+                    - ClusterIP
+                    - NodePort
+                    - LoadBalancer
+                    - null
+                    nullable: true
+                    type: string
+                type: object
+              servingSecretName:
+                description: >-
+                  A TLS Secret in Typha's namespace to serve with, instead of a certificate from
+                  Serval's CA.
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+                x-kubernetes-validations:
+                - message: servingSecretName must not be one of the Secrets that the controller writes
+                  rule: "!(self in [\"serval-key-pair\", \"serval-typha-client-certs\", \"serval-typha-server-certs\"])"
+              typhaEndpoint:
+                description: |-
+                  Deprecated: leave it unset to run the gateway. When it is set, as host:port, a separate Typha runs instead
+                  (legacy mode), and hosts reach it and the API server directly.
+                maxLength: 259
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: typhaEndpoint must be host:port
+                  rule: >-
+                    self == '' ||
+                    (self.matches(r'^(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*):[0-9]{1,5}$')
+                    && isURL('https://' + self) && (isIP(url('https://' + self).getHostname()) ||
+                    !(url('https://' + self).getHostname().matches('^[0-9.]+$') || self.contains('[')))
+                    && (url('https://' + self).getPort() == '' || (int(url('https://' +
+                    self).getPort()) >= 1 && int(url('https://' + self).getPort()) <= 65535)))
+            required:
+            - endpoint
+            type: object
+            x-kubernetes-validations:
+            - message: "route needs a DNS name in endpoint: a TLSRoute matches on the TLS server name"
+              rule: "!has(self.route) || !isURL(self.endpoint) || !isIP(url(self.endpoint).getHostname())"
+          status:
+            description: What the controller last saw.
+            nullable: true
+            properties:
+              conditions:
+                default: []
+                description: >-
+                  Available, Progressing and Degraded; for the gateway also LogsEnabled and, with
+                  a route, RouteAccepted.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    message:
+                      type: string
+                    observedGeneration:
+                      format: int64
+                      type: integer
+                    reason:
+                      type: string
+                    status:
+                      description: True, False or Unknown.
+                      type: string
+                    type:
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - observedGeneration
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              hosts:
+                description: >-
+                  The HostEndpoints labelled hostendpoint.projectcalico.org/type=nonclusterhost.
+                  Absent while unknown.
+                format: int64
+                nullable: true
+                type: integer
+              ioDrivers:
+                default: []
+                description: The I/O drivers that the gateway's running replicas use.
+                items:
+                  properties:
+                    driver:
+                      description: uring, epoll, or unknown for replicas that the controller cannot reach.
+                      type: string
+                    reason:
+                      description: Why the replicas run this driver.
+                      type: string
+                    replicas:
+                      format: int32
+                      type: integer
+                  required:
+                  - driver
+                  - reason
+                  - replicas
+                  type: object
+                type: array
+              mode:
+                enum:
+                - Gateway
+                - Legacy
+                - null
+                nullable: true
+                type: string
+              observedGeneration:
+                format: int64
+                nullable: true
+                type: integer
+              readyReplicas:
+                format: int64
+                nullable: true
+                type: integer
+              replicas:
+                format: int64
+                nullable: true
+                type: integer
+            type: object
+        required:
+        - spec
+        title: NonClusterHost
+        type: object
+        x-kubernetes-validations:
+        - message: resource name must be 'tigera-secure'
+          rule: self.metadata.name == 'tigera-secure'
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: tigera-noncluster-host
+  namespace: serval-hosts
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: tigera-noncluster-host
+rules:
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resourceNames:
+  - default
+  resources:
+  - clusterinformations
+  verbs:
+  - get
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resources:
+  - felixconfigurations
+  verbs:
+  - get
+  - list
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resources:
+  - ippools
+  verbs:
+  - list
+- apiGroups:
+  - ""
+  resources:
+  - nodes
+  verbs:
+  - get
+- apiGroups:
+  - operator.tigera.io
+  resources:
+  - nonclusterhosts/tunnel
+  verbs:
+  - get
+- apiGroups:
+  - linseed.tigera.io
+  resources:
+  - flowlogs
+  - dnslogs
+  - policyactivity
+  verbs:
+  - create
+- apiGroups:
+  - certificates.k8s.io
+  resources:
+  - certificatesigningrequests
+  verbs:
+  - create
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: tigera-noncluster-host
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: tigera-noncluster-host
+subjects:
+- kind: ServiceAccount
+  name: tigera-noncluster-host
+  namespace: serval-hosts
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: tigera-noncluster-host
+  namespace: serval-hosts
+rules:
+- apiGroups:
+  - ""
+  resourceNames:
+  - tigera-noncluster-host
+  resources:
+  - serviceaccounts/token
+  verbs:
+  - create
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: tigera-noncluster-host
+  namespace: serval-hosts
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: tigera-noncluster-host
+subjects:
+- kind: ServiceAccount
+  name: tigera-noncluster-host
+  namespace: serval-hosts
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  annotations:
+    kubernetes.io/service-account.name: tigera-noncluster-host
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: tigera-noncluster-host
+  namespace: serval-hosts
+type: kubernetes.io/service-account-token
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval
+rules:
+- apiGroups:
+  - authentication.k8s.io
+  resources:
+  - tokenreviews
+  verbs:
+  - create
+- apiGroups:
+  - authorization.k8s.io
+  resources:
+  - subjectaccessreviews
+  verbs:
+  - create
+- apiGroups:
+  - authentication.k8s.io
+  resources:
+  - userextras/authentication.kubernetes.io/credential-id
+  - userextras/authentication.kubernetes.io/pod-name
+  - userextras/authentication.kubernetes.io/pod-uid
+  - userextras/authentication.kubernetes.io/node-name
+  - userextras/authentication.kubernetes.io/node-uid
+  - uids
+  verbs:
+  - impersonate
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: serval
+subjects:
+- kind: ServiceAccount
+  name: serval
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval
+  namespace: serval-hosts
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - serviceaccounts
+  verbs:
+  - get
+  - impersonate
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval
+  namespace: serval-hosts
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: serval
+subjects:
+- kind: ServiceAccount
+  name: serval
+  namespace: kube-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+  namespace: serval-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+rules:
+- apiGroups:
+  - operator.tigera.io
+  resources:
+  - nonclusterhosts
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - operator.tigera.io
+  resources:
+  - nonclusterhosts/status
+  verbs:
+  - update
+- apiGroups:
+  - operator.tigera.io
+  resourceNames:
+  - non-cluster-hosts
+  resources:
+  - tigerastatuses
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - operator.tigera.io
+  resourceNames:
+  - non-cluster-hosts
+  resources:
+  - tigerastatuses/status
+  verbs:
+  - update
+- apiGroups:
+  - operator.tigera.io
+  resourceNames:
+  - default
+  resources:
+  - installations
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resources:
+  - hostendpoints
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resourceNames:
+  - calico-system
+  - default
+  resources:
+  - tiers
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - gateway.networking.k8s.io
+  resources:
+  - gateways
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - apiextensions.k8s.io
+  resources:
+  - customresourcedefinitions
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - apiregistration.k8s.io
+  resources:
+  - apiservices
+  verbs:
+  - list
+  - watch
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: serval-controller
+subjects:
+- kind: ServiceAccount
+  name: serval-controller
+  namespace: serval-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+  namespace: serval-system
+rules:
+- apiGroups:
+  - ""
+  resourceNames:
+  - serval-ca
+  resources:
+  - secrets
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+- apiGroups:
+  - coordination.k8s.io
+  resources:
+  - leases
+  verbs:
+  - create
+- apiGroups:
+  - coordination.k8s.io
+  resourceNames:
+  - serval-controller
+  resources:
+  - leases
+  verbs:
+  - get
+  - update
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+  namespace: serval-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: serval-controller
+subjects:
+- kind: ServiceAccount
+  name: serval-controller
+  namespace: serval-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+  namespace: default
+rules:
+- apiGroups:
+  - events.k8s.io
+  resources:
+  - events
+  verbs:
+  - create
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+  namespace: default
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: serval-controller
+subjects:
+- kind: ServiceAccount
+  name: serval-controller
+  namespace: serval-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+  namespace: kube-system
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - secrets
+  - configmaps
+  - services
+  - pods
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - apps
+  resourceNames:
+  - calico-typha
+  resources:
+  - deployments
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - apps
+  resourceNames:
+  - serval
+  - calico-typha-noncluster-host
+  resources:
+  - deployments
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - apps
+  resourceNames:
+  - serval
+  - calico-typha-noncluster-host
+  resources:
+  - deployments/scale
+  verbs:
+  - patch
+- apiGroups:
+  - ""
+  resourceNames:
+  - serval
+  - calico-typha-noncluster-host
+  resources:
+  - services
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - ""
+  resourceNames:
+  - serval-key-pair
+  - serval-typha-client-certs
+  - serval-typha-server-certs
+  resources:
+  - secrets
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - ""
+  resourceNames:
+  - serval-ca-bundle
+  resources:
+  - configmaps
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - policy
+  resourceNames:
+  - serval
+  resources:
+  - poddisruptionbudgets
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - gateway.networking.k8s.io
+  resourceNames:
+  - serval
+  resources:
+  - tlsroutes
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resources:
+  - networkpolicies
+  verbs:
+  - create
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resourceNames:
+  - calico-system.serval
+  - calico-system.serval-fluent-bit
+  - calico-system.typha-noncluster-host-access
+  - default.serval
+  - default.serval-fluent-bit
+  - default.typha-noncluster-host-access
+  resources:
+  - networkpolicies
+  verbs:
+  - get
+  - list
+  - watch
+  - update
+  - delete
+- apiGroups:
+  - projectcalico.org
+  resourceNames:
+  - calico-system.*
+  - default.*
+  resources:
+  - tier.networkpolicies
+  verbs:
+  - get
+  - create
+  - update
+  - delete
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: serval-controller
+subjects:
+- kind: ServiceAccount
+  name: serval-controller
+  namespace: serval-system
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  labels:
+    app.kubernetes.io/name: serval-controller
+    app.kubernetes.io/part-of: serval
+    k8s-app: serval-controller
+  name: serval-controller
+  namespace: serval-system
+spec:
+  revisionHistoryLimit: 2
+  selector:
+    matchLabels:
+      k8s-app: serval-controller
+  strategy:
+    rollingUpdate:
+      maxSurge: 100%
+      maxUnavailable: 0
+    type: RollingUpdate
+  template:
+    metadata:
+      annotations:
+        prometheus.io/path: /metrics
+        prometheus.io/port: "8080"
+        prometheus.io/scrape: "true"
+      labels:
+        app.kubernetes.io/name: serval-controller
+        app.kubernetes.io/part-of: serval
+        k8s-app: serval-controller
+    spec:
+      containers:
+      - command:
+        - /usr/bin/serval-controller
+        env:
+        - name: SERVAL_IMAGE
+          value: localhost/serval:0.1.0
+        - name: SERVAL_TYPHA_NAMESPACE
+          value: kube-system
+        image: localhost/serval:0.1.0
+        livenessProbe:
+          httpGet:
+            path: /liveness
+            port: 8080
+          periodSeconds: 20
+          timeoutSeconds: 5
+        name: serval-controller
+        ports:
+        - containerPort: 8080
+          name: health
+        readinessProbe:
+          httpGet:
+            path: /readiness
+            port: 8080
+          periodSeconds: 10
+          timeoutSeconds: 5
+        resources:
+          limits:
+            memory: 256Mi
+          requests:
+            cpu: 10m
+            memory: 64Mi
+        securityContext:
+          allowPrivilegeEscalation: false
+          capabilities:
+            drop:
+            - ALL
+          readOnlyRootFilesystem: true
+          runAsGroup: 10001
+          runAsNonRoot: true
+          runAsUser: 10001
+          seccompProfile:
+            type: RuntimeDefault
+        terminationMessagePolicy: FallbackToLogsOnError
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      serviceAccountName: serval-controller
+      tolerations:
+      - effect: NoSchedule
+        key: node-role.kubernetes.io/control-plane
+        operator: Exists
+      - effect: NoSchedule
+        key: node-role.kubernetes.io/master
+        operator: Exists
+      - key: CriticalAddonsOnly
+        operator: Exists
