@@ -79,7 +79,7 @@ spec:
                     endpoint must be https://host[:port], with a DNS name or an IP address and no
                     path
                   rule: >-
-                    self.matches(r'^https://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*)(:[0-9]{1,5})?/?$') && isURL(self) && (isIP(url(self).getHostname()) || !(url(self).getHostname().matches('^[0-9.]+$') || self.contains('['))) && (url(self).getPort() == '' || (int(url(self).getPort()) >= 1 && int(url(self).getPort()) <= 65535))
+                    self.matches(r'^https://(\[[0-9A-Fa-f.]*:[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*)(:(6553[0-5]|655[0-2][0-9]|65[0-4][0-9]{2}|6[0-4][0-9]{3}|[1-5][0-9]{4}|[1-9][0-9]{0,3}))?/?$') && (!self.matches('^https://[0-9.]+([:/]|$)') || self.matches('^https://(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])([.](25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])){3}([:/]|$)')) && (!self.contains('[') || isIP(self.substring(self.indexOf('[') + 1, self.indexOf(']'))))
               logLevel:
                 description: The least severe level that the gateway logs. The default is Info.
                 enum:
@@ -119,7 +119,7 @@ spec:
                     x-kubernetes-validations:
                     - message: logReceiver.url must be http[s]://host[:port][/path]
                       rule: >-
-                        self.matches(r'^https?://(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*)(:[0-9]{1,5})?(/[^?# ]*)?$') && isURL(self) && (isIP(url(self).getHostname()) || !(url(self).getHostname().matches('^[0-9.]+$') || self.contains('['))) && (url(self).getPort() == '' || (int(url(self).getPort()) >= 1 && int(url(self).getPort()) <= 65535))
+                        self.matches(r'^https?://(\[[0-9A-Fa-f.]*:[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*)(:(6553[0-5]|655[0-2][0-9]|65[0-4][0-9]{2}|6[0-4][0-9]{3}|[1-5][0-9]{4}|[1-9][0-9]{0,3}))?(/[-A-Za-z0-9._~%/]*)?$') && (!self.matches('^https?://[0-9.]+([:/]|$)') || self.matches('^https?://(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])([.](25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])){3}([:/]|$)')) && (!self.contains('[') || isIP(self.substring(self.indexOf('[') + 1, self.indexOf(']'))))
                 required:
                 - url
                 type: object
@@ -138,20 +138,14 @@ spec:
                     nullable: true
                     properties:
                       cpu:
-                        description: >-
-                          IntOrString is a type that can hold an int32 or a string.  When used in JSON or
-                          YAML marshalling and unmarshalling, it produces or consumes the inner type. 
-                          This allows you to have, for example, a JSON field that can accept a name or number.
+                        description: Cores, such as 2 or 500m.
                         nullable: true
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: must be a quantity such as 500m or 1Gi
                           rule: isQuantity(string(self)) && !string(self).startsWith('-')
                       memory:
-                        description: >-
-                          IntOrString is a type that can hold an int32 or a string.  When used in JSON or
-                          YAML marshalling and unmarshalling, it produces or consumes the inner type. 
-                          This allows you to have, for example, a JSON field that can accept a name or number.
+                        description: Bytes, such as 512Mi.
                         nullable: true
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
@@ -162,20 +156,14 @@ spec:
                     nullable: true
                     properties:
                       cpu:
-                        description: >-
-                          IntOrString is a type that can hold an int32 or a string.  When used in JSON or
-                          YAML marshalling and unmarshalling, it produces or consumes the inner type. 
-                          This allows you to have, for example, a JSON field that can accept a name or number.
+                        description: Cores, such as 2 or 500m.
                         nullable: true
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
                         - message: must be a quantity such as 500m or 1Gi
                           rule: isQuantity(string(self)) && !string(self).startsWith('-')
                       memory:
-                        description: >-
-                          IntOrString is a type that can hold an int32 or a string.  When used in JSON or
-                          YAML marshalling and unmarshalling, it produces or consumes the inner type. 
-                          This allows you to have, for example, a JSON field that can accept a name or number.
+                        description: Bytes, such as 512Mi.
                         nullable: true
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
@@ -330,17 +318,13 @@ spec:
                 - message: typhaEndpoint must be host:port
                   rule: >-
                     self == '' ||
-                    (self.matches(r'^(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*):[0-9]{1,5}$')
-                    && isURL('https://' + self) && (isIP(url('https://' + self).getHostname()) ||
-                    !(url('https://' + self).getHostname().matches('^[0-9.]+$') || self.contains('[')))
-                    && (url('https://' + self).getPort() == '' || (int(url('https://' +
-                    self).getPort()) >= 1 && int(url('https://' + self).getPort()) <= 65535)))
+                    (self.matches(r'^(\[[0-9A-Fa-f.]*:[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*):(6553[0-5]|655[0-2][0-9]|65[0-4][0-9]{2}|6[0-4][0-9]{3}|[1-5][0-9]{4}|[1-9][0-9]{0,3})$') && (!self.matches('^[0-9.]+([:/]|$)') || self.matches('^(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])([.](25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])){3}([:/]|$)')) && (!self.contains('[') || isIP(self.substring(self.indexOf('[') + 1, self.indexOf(']')))))
             required:
             - endpoint
             type: object
             x-kubernetes-validations:
             - message: "route needs a DNS name in endpoint: a TLSRoute matches on the TLS server name"
-              rule: "!has(self.route) || !isURL(self.endpoint) || !isIP(url(self.endpoint).getHostname())"
+              rule: "!has(self.route) || !self.endpoint.matches(r'^https://(\\[|[0-9.]+([:/]|$))')"
           status:
             description: What the controller last saw.
             nullable: true

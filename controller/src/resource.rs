@@ -30,15 +30,17 @@ const RESERVED_SECRET: &str = "servingSecretName must not be one of the Secrets 
 const NAME: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 const OWN_SECRETS: [&str; 3] = [names::SERVING_SECRET, names::TYPHA_CLIENT_SECRET, names::LEGACY_SERVER_SECRET];
 
-/// The CEL twin of [`Address`]: `url` is an expression, and the patterns surround its host.
-fn is_address(url: &str, before: &str, after: &str) -> String {
-    let label = "[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?";
-    let (host, port) = (format!("url({url}).getHostname()"), format!("url({url}).getPort()"));
-    format!(
-        "self.matches(r'^{before}(\\[[0-9A-Fa-f:.]+\\]|{label}([.]{label})*){after}$') && isURL({url}) \
-         && (isIP({host}) || !({host}.matches('^[0-9.]+$') || self.contains('['))) \
-         && ({port} == '' || (int({port}) >= 1 && int({port}) <= 65535))"
-    )
+const PORT: &str = ":(6553[0-5]|655[0-2][0-9]|65[0-4][0-9]{2}|6[0-4][0-9]{3}|[1-5][0-9]{4}|[1-9][0-9]{0,3})";
+
+/// The CEL twin of [`Address`], between two patterns. CEL's own URL functions exceed the API server's cost budget.
+fn is_address(before: &str, after: &str) -> String {
+    let (label, octet) = ("[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?", "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])");
+    let shape = format!(r"self.matches(r'^{before}(\[[0-9A-Fa-f.]*:[0-9A-Fa-f:.]+\]|{label}([.]{label})*){after}$')");
+    let ipv4 = format!(
+        "!self.matches('^{before}[0-9.]+([:/]|$)') || self.matches('^{before}{octet}([.]{octet}){{3}}([:/]|$)')"
+    );
+    let ipv6 = "!self.contains('[') || isIP(self.substring(self.indexOf('[') + 1, self.indexOf(']')))";
+    format!("{shape} && ({ipv4}) && ({ipv6})")
 }
 
 fn fits_limit(resource: &str) -> Rule {
@@ -72,19 +74,19 @@ fn is_quantity() -> Rule {
     printcolumn(name = "Degraded", type_ = "string", json_path = ".status.conditions[?(@.type=='Degraded')].status"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
-#[x_kube(validation = Rule::new("!has(self.route) || !isURL(self.endpoint) || !isIP(url(self.endpoint).getHostname())")
+#[x_kube(validation = Rule::new(r"!has(self.route) || !self.endpoint.matches(r'^https://(\[|[0-9.]+([:/]|$))')")
     .message(ROUTE_NEEDS_NAME))]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
     /// Where hosts reach the gateway, as https://host[:port]. The host goes into the serving certificate.
     #[schemars(pattern("^https://.+$"), length(max = 268))]
-    #[x_kube(validation = Rule::new(is_address("self", "https://", "(:[0-9]{1,5})?/?")).message(BAD_ENDPOINT))]
+    #[x_kube(validation = Rule::new(is_address("https://", &format!("({PORT})?/?"))).message(BAD_ENDPOINT))]
     pub endpoint: String,
 
     /// Deprecated: leave it unset to run the gateway. When it is set, as host:port, a separate Typha runs instead
     /// (legacy mode), and hosts reach it and the API server directly.
     #[schemars(length(max = 259))]
-    #[x_kube(validation = Rule::new(format!("self == '' || ({})", is_address("'https://' + self", "", ":[0-9]{1,5}")))
+    #[x_kube(validation = Rule::new(format!("self == '' || ({})", is_address("", PORT)))
         .message(BAD_TYPHA_ENDPOINT))]
     pub typha_endpoint: Option<String>,
 
@@ -152,8 +154,11 @@ pub struct Resources {
 
 #[derive(Debug, Clone, KubeSchema, Serialize, Deserialize)]
 pub struct Amounts {
+    /// Cores, such as 2 or 500m.
     #[x_kube(validation = is_quantity())]
     pub cpu: Option<IntOrString>,
+
+    /// Bytes, such as 512Mi.
     #[x_kube(validation = is_quantity())]
     pub memory: Option<IntOrString>,
 }
@@ -224,7 +229,7 @@ pub struct ParentRef {
 pub struct LogReceiver {
     /// A fluent-bit HTTP input, or anything that takes the same requests.
     #[schemars(length(max = 1024))]
-    #[x_kube(validation = Rule::new(is_address("self", "https?://", "(:[0-9]{1,5})?(/[^?# ]*)?")).message(BAD_RECEIVER))]
+    #[x_kube(validation = Rule::new(is_address("https?://", &format!("({PORT})?(/[-A-Za-z0-9._~%/]*)?"))).message(BAD_RECEIVER))]
     pub url: String,
 
     /// A ConfigMap in Typha's namespace whose ca.crt vouches for the receiver. The default is the public CAs.

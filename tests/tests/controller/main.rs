@@ -1,0 +1,17 @@
+//! The controller and `servalctl` against a real API server and controller manager, holding only the shipped RBAC.
+
+mod aggregated;
+mod election;
+mod exposure;
+mod faults;
+mod installs;
+mod lifecycle;
+mod printing;
+mod rights;
+mod scaling;
+mod validation;
+
+mod calico;
+mod http;
+mod keys;
+mod world;

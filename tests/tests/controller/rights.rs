@@ -1,0 +1,154 @@
+//! What each shipped identity may and may not do, asked of the API server with that identity's own token.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+use serval_tests::{cluster::write_kubeconfig, process::run};
+
+use crate::{
+    keys::decode,
+    printing::servalctl,
+    world::{World, text},
+};
+
+/// Each request is `verb resource[.group][/subresource] [name] [@namespace]`.
+fn check(world: &World, kubeconfig: &Path, allowed: &[&str], denied: &[&str]) {
+    let requests = || allowed.iter().chain(denied);
+    let review = |request: &&str| {
+        let (request, namespace) = request.split_once(" @").unwrap_or((request, ""));
+        let words: Vec<_> = request.split(' ').collect();
+        let (resource, subresource) = words[1].split_once('/').unwrap_or((words[1], ""));
+        let (resource, group) = resource.split_once('.').unwrap_or((resource, ""));
+        let attributes = json!({
+            "verb": words[0], "group": group, "resource": resource, "subresource": subresource,
+            "name": words.get(2), "namespace": namespace,
+        });
+        json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview", "spec": {"resourceAttributes": attributes}})
+    };
+    let file = world.cluster.dir().join("reviews.json");
+    std::fs::write(&file, crate::world::list(requests().map(review).collect())).unwrap();
+    let mut kubectl = world.cluster.kubectl_command(kubeconfig);
+    let verdicts =
+        run(kubectl.args(["create", "--validate=false", "-o", "jsonpath={.status.allowed} ", "-f"]).arg(file)).unwrap();
+    let verdicts: Vec<_> = verdicts.split_whitespace().collect();
+    assert_eq!(verdicts.len(), requests().count());
+    for (request, verdict) in requests().zip(verdicts) {
+        assert_eq!(verdict == "true", allowed.contains(request), "{request}");
+    }
+}
+
+#[test]
+fn each_identity_has_only_its_own_rights() {
+    let Some(world) = World::start("calico-system", &[], &[]) else { return };
+    host(&world);
+    gateway(&world);
+    controller(&world);
+}
+
+fn host(world: &World) {
+    let path = "/api/v1/namespaces/serval-hosts/secrets/tigera-noncluster-host";
+    let secret = world.until(path, "it holds a token", |secret| secret["data"]["token"].is_string());
+    let kubeconfig = world.cluster.dir().join("host.kubeconfig");
+    write_kubeconfig(&kubeconfig, &world.cluster.url, &world.cluster.ca(), &decode(&secret["data"]["token"]));
+    let allowed = [
+        "get clusterinformations.crd.projectcalico.org default",
+        "get felixconfigurations.crd.projectcalico.org node.a",
+        "list felixconfigurations.projectcalico.org",
+        "list ippools.crd.projectcalico.org",
+        "get nodes a",
+        "get nonclusterhosts.operator.tigera.io/tunnel",
+        "create flowlogs.linseed.tigera.io",
+        "create dnslogs.linseed.tigera.io",
+        "create policyactivity.linseed.tigera.io",
+        "create certificatesigningrequests.certificates.k8s.io",
+        "watch certificatesigningrequests.certificates.k8s.io",
+    ];
+    let denied = [
+        "create hostendpoints.crd.projectcalico.org",
+        "update hostendpoints.crd.projectcalico.org a",
+        "patch hostendpoints.crd.projectcalico.org a",
+        "delete hostendpoints.crd.projectcalico.org a",
+        "create hostendpoints.projectcalico.org",
+        "update hostendpoints.projectcalico.org a",
+        "patch hostendpoints.projectcalico.org a",
+        "update felixconfigurations.crd.projectcalico.org default",
+        "create globalnetworkpolicies.crd.projectcalico.org",
+        "get secrets typha-certs-noncluster-host @calico-system",
+        "get secrets node-certs-noncluster-host @calico-system",
+        "get secrets serval-ca @serval-system",
+        "list secrets @serval-hosts",
+        "get configmaps tigera-ca-bundle @calico-system",
+        "list pods",
+        "list nodes",
+        "list serviceaccounts",
+        "get nodes/proxy a",
+        "delete certificatesigningrequests.certificates.k8s.io a",
+        "update certificatesigningrequests.certificates.k8s.io/approval a",
+        "update nonclusterhosts.operator.tigera.io tigera-secure",
+        "create serviceaccounts/token another @serval-hosts",
+        "create serviceaccounts/token tigera-noncluster-host @kube-system",
+        "impersonate serviceaccounts another @serval-hosts",
+    ];
+    check(world, &kubeconfig, &allowed, &denied);
+    let mint = |namespace, account| {
+        run(world.cluster.kubectl_command(&kubeconfig).args(["create", "token", "-n", namespace, account]))
+    };
+    mint("serval-hosts", "tigera-noncluster-host").unwrap();
+    assert!(mint("serval-system", "serval-controller").unwrap_err().contains("forbidden"));
+}
+
+fn gateway(world: &World) {
+    let kubeconfig = world.kubeconfig("calico-system", "serval");
+    let allowed = [
+        "create tokenreviews.authentication.k8s.io",
+        "create subjectaccessreviews.authorization.k8s.io",
+        "impersonate serviceaccounts a @serval-hosts",
+        "impersonate uids.authentication.k8s.io a",
+        "impersonate userextras.authentication.k8s.io/authentication.kubernetes.io/credential-id a",
+    ];
+    let wider = ["impersonate users admin", "impersonate groups staff", "impersonate serviceaccounts a @kube-system"];
+    let denied = [
+        "impersonate userextras.authentication.k8s.io/scopes a",
+        "list hostendpoints.crd.projectcalico.org",
+        "list networkpolicies.projectcalico.org",
+        "get clusterinformations.crd.projectcalico.org default",
+        "list pods",
+        "get secrets serval-key-pair @calico-system",
+        "create serviceaccounts/token tigera-noncluster-host @serval-hosts",
+    ];
+    check(world, &kubeconfig, &allowed, &[&denied[..], &wider].concat());
+    world.cluster.apply(&servalctl(&["manifests", "--impersonate-anyone"]).unwrap());
+    let may =
+        || run(world.cluster.kubectl_command(&kubeconfig).args(["--as=someone", "get", "--raw", "/version"])).is_ok();
+    serval_tests::process::eventually("the wider role applies", may);
+    check(world, &kubeconfig, &wider, &denied);
+}
+
+fn controller(world: &World) {
+    let denied = [
+        "escalate clusterroles.rbac.authorization.k8s.io",
+        "bind clusterroles.rbac.authorization.k8s.io",
+        "create rolebindings.rbac.authorization.k8s.io @calico-system",
+        "impersonate serviceaccounts a @serval-hosts",
+        "impersonate users admin",
+        "list secrets",
+        "get secrets a @kube-system",
+        "list secrets @serval-hosts",
+        "list secrets @tigera-operator",
+        "patch secrets typha-certs-noncluster-host @calico-system",
+        "create secrets another @calico-system",
+        "delete secrets serval-ca @serval-system",
+        "patch deployments.apps calico-typha @calico-system",
+        "patch deployments.apps/scale calico-typha @calico-system",
+        "update hostendpoints.crd.projectcalico.org a",
+        "create tiers.projectcalico.org",
+    ];
+    let allowed = ["patch deployments.apps serval @calico-system"];
+    check(world, &world.kubeconfig("serval-system", "serval-controller"), &allowed, &denied);
+    let declared = world.get("/api/v1/namespaces?labelSelector=app.kubernetes.io/part-of%3Dserval");
+    let name = |namespace: &Value| text(&namespace["metadata"]["name"]).to_owned();
+    assert_eq!(
+        crate::world::items(&declared["items"]).iter().map(name).collect::<Vec<_>>(),
+        ["serval-hosts", "serval-system"]
+    );
+}
