@@ -44,6 +44,8 @@ pub struct World {
     /// The API group of the policies that the controller should have written.
     pub calico: &'static str,
     audit: TempDir,
+    /// How many requests have been checked for denials.
+    checked: usize,
 }
 
 pub struct Controller {
@@ -80,7 +82,8 @@ impl World {
             vec![Process::spawn("kubectl proxy", kubectl.args(["proxy", &format!("--port={}", proxy.port())]))];
         eventually("the proxy answers", || http::get(proxy, "/version").is_some());
         let ca = Pair::ca("tigera-operator-signer");
-        let mut world = Self { _helpers: helpers, cluster, proxy, namespace, ca, calico: calico::V1, audit };
+        let mut world =
+            Self { _helpers: helpers, cluster, proxy, namespace, ca, calico: calico::V1, audit, checked: 0 };
 
         let install = if namespace == "kube-system" { "install-kube-system.yaml" } else { "install.yaml" };
         if namespace != "kube-system" {
@@ -298,6 +301,21 @@ impl World {
         counted().split_off(quiet)
     }
 
+    fn check_nothing_was_denied(&self) {
+        let is_denied = |request: &Value| request["annotations"]["authorization.k8s.io/decision"] == "forbid";
+        let denied: Vec<_> =
+            self.requests().into_iter().skip(self.checked).filter(is_denied).map(|r| r["requestURI"].clone()).collect();
+        assert_eq!(denied, [] as [Value; 0], "the shipped RBAC falls short");
+    }
+
+    pub fn restart_api_server(&mut self) {
+        self.check_nothing_was_denied();
+        self.cluster.stop_api_server();
+        self.cluster.start_api_server();
+        // Until it has loaded its roles, an API server denies everything.
+        self.checked = self.requests().len();
+    }
+
     pub fn event(&self, reason: &str, in_note: &str) {
         let is_it = |event: &Value| event["reason"] == reason && text(&event["note"]).contains(in_note);
         let events = "/apis/events.k8s.io/v1/namespaces/default/events";
@@ -311,9 +329,7 @@ impl Drop for World {
         if thread::panicking() {
             return eprintln!("--- status ---\n{:#}", self.get(RESOURCE)["status"]);
         }
-        let is_denied = |request: &Value| request["annotations"]["authorization.k8s.io/decision"] == "forbid";
-        let denied: Vec<_> = self.requests().into_iter().filter(is_denied).map(|r| r["requestURI"].clone()).collect();
-        assert_eq!(denied, [] as [Value; 0], "the shipped RBAC falls short");
+        self.check_nothing_was_denied();
     }
 }
 
