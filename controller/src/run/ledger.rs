@@ -51,6 +51,10 @@ impl Entry {
         self.not_before.filter(|until| now < *until)
     }
 
+    pub fn resume(&mut self) {
+        self.not_before = None;
+    }
+
     /// The object is as it should be.
     pub fn settle(&mut self) {
         if self.error.take().is_some() {

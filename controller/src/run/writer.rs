@@ -66,6 +66,7 @@ pub struct Writer {
     in_flight: FuturesUnordered<BoxFuture<'static, Finished>>,
     /// The NonClusterHost's uid.
     parent: Value,
+    generation: Option<i64>,
     pub outcome: Outcome,
 }
 
@@ -76,7 +77,7 @@ fn version(object: Option<&Value>) -> Value {
 impl Writer {
     pub fn new(api: Api) -> Self {
         let (ledger, in_flight) = Default::default();
-        Self { api, ledger, in_flight, parent: Value::Null, outcome: Outcome::default() }
+        Self { api, ledger, in_flight, parent: Value::Null, generation: None, outcome: Outcome::default() }
     }
 
     /// Starts a pass. A new NonClusterHost starts with a clean record.
@@ -85,7 +86,12 @@ impl Writer {
         if self.parent != uid {
             self.ledger.retain(|_, entry| entry.in_flight);
         }
-        (self.parent, self.outcome) = (uid, Outcome::default());
+        // An edit may be the cure for a failing write, and its author is waiting.
+        let generation = parent.and_then(|parent| parent["metadata"]["generation"].as_i64());
+        if self.generation != generation {
+            self.ledger.values_mut().for_each(Entry::resume);
+        }
+        (self.parent, self.generation, self.outcome) = (uid, generation, Outcome::default());
     }
 
     /// Brings `stored`, which is ours, to what the plan wants.
@@ -215,6 +221,7 @@ impl Writer {
             Verb::Scale => {
                 self.event("Normal", "Scaled", format!("scaled {key} to {} replicas", stored["spec"]["replicas"]));
             }
+            _ if is_new && repaired.is_some() => self.event("Warning", "Restored", format!("created {key} again")),
             _ if repaired.is_some() => self.event("Warning", "Restored", format!("restored {key}")),
             _ if is_new => self.event("Normal", "Created", format!("created {key}")),
             _ => self.event("Normal", "Updated", format!("updated {key}")),
