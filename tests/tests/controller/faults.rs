@@ -9,6 +9,7 @@ use crate::{
     calico::{self, V1, object},
     http,
     keys::Pair,
+    sandbox::Subnet,
     world::{LEGACY, RESOURCE, World, is_write, items, text},
 };
 
@@ -152,7 +153,7 @@ fn a_policy_that_cannot_be_written_or_deleted_stalls_nothing_else() {
     world.apply(vec![registration.clone()]);
     world.declare(json!({}));
     world.degraded("ResourceUpdateError", "cannot write NetworkPolicy calico-system/default.serval");
-    world.run_pods("serval", "127.0.0.2");
+    world.run_pods("serval", Subnet::claim().address(1));
     world.condition("Available", "True", "");
     world.delete(path);
     world.healthy();

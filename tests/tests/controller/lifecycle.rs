@@ -7,6 +7,7 @@ use crate::{
     calico::{self, V1},
     http,
     keys::Pair,
+    sandbox::Subnet,
     world::{LEGACY, RESOURCE, World, container, is_write, items, text, variables},
 };
 
@@ -42,7 +43,7 @@ fn apply_flip_flip_back_and_delete_give_exactly_the_expected_objects() {
     world.has_exactly(&GATEWAY_OBJECTS);
     check_gateway(&world);
     world.condition("Available", "False", "0 of 1");
-    world.run_pods("serval", "127.0.0.2");
+    world.run_pods("serval", Subnet::claim().address(1));
     world.condition("Available", "True", "1 of 1");
     world.condition("Progressing", "False", "");
     world.condition("LogsEnabled", "False", "logs are off");
@@ -88,7 +89,7 @@ fn apply_flip_flip_back_and_delete_give_exactly_the_expected_objects() {
     world.declare(json!({"typhaEndpoint": "192.0.2.1:5473"}));
     world.has_exactly(&LEGACY_OBJECTS);
     check_legacy(&world);
-    world.run_pods(LEGACY, "127.0.0.2");
+    world.run_pods(LEGACY, Subnet::claim().address(1));
     world.condition("Available", "True", "");
     assert_eq!(world.get(RESOURCE)["status"]["mode"], "Legacy");
 

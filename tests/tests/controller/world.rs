@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs,
-    net::SocketAddr,
+    net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     process::Command,
     thread,
@@ -260,7 +260,7 @@ impl World {
     }
 
     /// Reports the pods of a Deployment as running at `ip`, as a kubelet would, until it is rolled out.
-    pub fn run_pods(&self, app: &str, ip: &str) {
+    pub fn run_pods(&self, app: &str, ip: Ipv4Addr) {
         let running = json!({"name": app, "image": "", "imageID": "", "ready": true, "restartCount": 0, "state": {"running": {}}});
         let status = json!({"status": {
             "phase": "Running",
