@@ -22,6 +22,7 @@ fn with(policy: &str) -> Content {
 fn serving(policy: &str, hellos: &[ClientHello]) -> Rig {
     let mut rig = Rig::new(1 << 20);
     rig.resync(&with(policy));
+    rig.settle();
     hellos.iter().for_each(|hello| _ = rig.join(hello.clone(), WebSocket));
     rig.settle();
     rig
