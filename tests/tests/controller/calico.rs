@@ -129,7 +129,7 @@ pub fn operator_typha(ca: &Pair, client: (&str, &str)) -> Vec<Value> {
         ("TYPHA_CAFILE", "/etc/pki/tls/certs/tigera-ca-bundle.crt"),
         ("TYPHA_SERVERCERTFILE", "/typha-certs/tls.crt"),
         ("TYPHA_SERVERKEYFILE", "/typha-certs/tls.key"),
-        ("KUBERNETES_SERVICE_HOST", "localhost"),
+        ("KUBERNETES_SERVICE_HOST", "127.0.0.1"),
         client,
     ];
     let volumes = [

@@ -38,7 +38,8 @@ fn in_own_network(test: impl FnOnce()) {
     if !rustix::process::geteuid().is_root() {
         return tools::skip("Felix needs root");
     }
-    let prepare = "ip link set lo up && mount -t tmpfs tmpfs /run && mkdir /run/calico && exec \"$@\"";
+    let prepare = "ip link set lo up && ip link add eth0 up type veth peer name far0 && ip link set far0 up \
+                   && ip address add 192.0.2.1/24 dev eth0 && mount -t tmpfs tmpfs /run && mkdir /run/calico && exec \"$@\"";
     let mut command = Command::new("unshare");
     command.args(["--net", "--mount", "sh", "-c", prepare, "sh"]).arg(env::current_exe().unwrap()).env(MARK, "1");
     let output = command.args(["--exact", std::thread::current().name().unwrap()]).output().unwrap();
@@ -52,11 +53,13 @@ fn enforce(version: &str, crds: Crds) {
     let (gateway_ip, typha_ip) = (subnet.address(1), subnet.address(2));
     world.apply(calico::operator_install(&world.ca));
     world.cluster.kubectl(&[
-        "create", "clusterrolebinding", "typha", "--clusterrole=cluster-admin", "--serviceaccount=calico-system:calico-typha",
+        "create",
+        "clusterrolebinding",
+        "typha",
+        "--clusterrole=cluster-admin",
+        "--serviceaccount=calico-system:calico-typha",
     ]);
-    let mut host = calico::host_endpoint(V1, "host", true);
-    host["spec"]["interfaceName"] = json!("absent0");
-    world.apply(vec![host]);
+    world.apply(vec![calico::host_endpoint(V1, "host", true)]);
     let _controller = world.controller();
 
     let hosts = [(typha_ip, pod::TYPHA_HOST), ([127, 0, 0, 1].into(), "localhost")];
@@ -68,7 +71,11 @@ fn enforce(version: &str, crds: Crds) {
     };
     let felix = |kubeconfig: &Path, typha: &str, tls: &[(&str, &Path)]| {
         let mut command = Command::new(tools::calico(version, "calico-felix").unwrap());
-        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").env("KUBECONFIG", kubeconfig).envs(tls.to_vec());
+        command
+            .env_clear()
+            .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
+            .env("KUBECONFIG", kubeconfig)
+            .envs(tls.to_vec());
         command.env("FELIX_TYPHAADDR", typha).envs([
             ("FELIX_DATASTORETYPE", "kubernetes"),
             ("FELIX_FELIXHOSTNAME", "host"),
@@ -107,11 +114,14 @@ fn enforce(version: &str, crds: Crds) {
     world.declare(json!({"typhaEndpoint": format!("{typha_ip}:5473")}));
     let _typha = typha(LEGACY);
     let ready = (typha_ip, 9098).into();
-    eventually("its probe passes on the pod's address", || crate::http::get(ready, "/readiness").is_some_and(|(code, _)| code < 300));
+    eventually("its probe passes on the pod's address", || {
+        crate::http::get(ready, "/readiness").is_some_and(|(code, _)| code < 300)
+    });
     let ca = Pair::of(&world.get("/api/v1/namespaces/serval-system/secrets/serval-ca"));
     let client = ca.issue("typha-client-noncluster-host", &[], 1);
     let bundle = text(&world.child("configmaps", "serval-ca-bundle")["data"]["typha-ca.crt"]).to_owned();
-    let files = [("FELIX_TYPHACAFILE", &bundle), ("FELIX_TYPHACERTFILE", &client.cert), ("FELIX_TYPHAKEYFILE", &client.key)];
+    let files =
+        [("FELIX_TYPHACAFILE", &bundle), ("FELIX_TYPHACERTFILE", &client.cert), ("FELIX_TYPHAKEYFILE", &client.key)];
     let files = files.map(|(variable, content)| {
         let path = world.cluster.dir().join(variable);
         fs::write(&path, content).unwrap();

@@ -34,7 +34,11 @@ impl Image {
         let dir = TempDir::new().unwrap();
         let config = dir.path().join("storage.conf");
         let store = dir.path().display();
-        fs::write(&config, format!("[storage]\ndriver = 'vfs'\ngraphroot = '{store}/graph'\nrunroot = '{store}/run'\n")).unwrap();
+        fs::write(
+            &config,
+            format!("[storage]\ndriver = 'vfs'\ngraphroot = '{store}/graph'\nrunroot = '{store}/run'\n"),
+        )
+        .unwrap();
         let with_store = |program: &Path, args: &[&str]| {
             let mut command = Command::new(program);
             command.args(args).env("CONTAINERS_STORAGE_CONF", &config).env("BUILDER", "buildah").env("PROFILE", "dev");
@@ -49,12 +53,19 @@ impl Image {
     }
 
     /// Runs a workload's container as its security context says. `mounts` pairs a source with a destination.
-    fn run(&self, workload: &Value, env: &[(String, String)], mounts: Vec<(PathBuf, &str)>, profile: &Path) -> Container {
+    fn run(
+        &self,
+        workload: &Value,
+        env: &[(String, String)],
+        mounts: Vec<(PathBuf, &str)>,
+        profile: &Path,
+    ) -> Container {
         let (container, name) = (container(workload), format!("serval-test-{}", free_port()));
         let security = &container["securityContext"];
         assert_eq!(security["capabilities"]["drop"], json!(["ALL"]));
         let bind = |(source, to): (PathBuf, &str)| json!({"source": source, "destination": to, "type": "bind", "options": ["bind"]});
-        let system = [("proc", "/proc"), ("tmpfs", "/dev")].map(|(kind, to)| json!({"source": kind, "destination": to, "type": kind}));
+        let system = [("proc", "/proc"), ("tmpfs", "/dev")]
+            .map(|(kind, to)| json!({"source": kind, "destination": to, "type": kind}));
         let config = json!({
             "ociVersion": "1.0.2",
             "root": {"path": self.root, "readonly": security["readOnlyRootFilesystem"]},
@@ -72,11 +83,22 @@ impl Image {
         let bundle = self.dir.path().join(&name);
         fs::create_dir(&bundle).unwrap();
         fs::write(bundle.join("config.json"), config.to_string()).unwrap();
-        Container { process: Process::spawn(text(&container["name"]), Command::new("runc").args(["run", &name]).current_dir(bundle)), name }
+        Container {
+            process: Process::spawn(
+                text(&container["name"]),
+                Command::new("runc").args(["run", &name]).current_dir(bundle),
+            ),
+            name,
+        }
     }
 
     fn run_pod(&self, deployment: &Value, sandbox: &Sandbox, profile: &Path) -> Container {
-        self.run(deployment, &sandbox.env, sandbox.mounts.iter().map(|path| (sandbox.outside(path), path.as_str())).collect(), profile)
+        self.run(
+            deployment,
+            &sandbox.env,
+            sandbox.mounts.iter().map(|path| (sandbox.outside(path), path.as_str())).collect(),
+            profile,
+        )
     }
 }
 

@@ -35,7 +35,8 @@ pub fn gateway_binary() -> PathBuf {
 /// A host's kubeconfig, from the token and the CA that the manual says to use.
 pub fn host_kubeconfig(world: &World, endpoint: &str) -> PathBuf {
     let path = "/api/v1/namespaces/serval-hosts/secrets/tigera-noncluster-host";
-    let token = decode(&world.until(path, "it holds a token", |secret| secret["data"]["token"].is_string())["data"]["token"]);
+    let token =
+        decode(&world.until(path, "it holds a token", |secret| secret["data"]["token"].is_string())["data"]["token"]);
     let [ca, kubeconfig] = ["serval-ca.crt", "host.kubeconfig"].map(|name| world.cluster.dir().join(name));
     fs::write(&ca, text(&world.child("configmaps", "serval-ca-bundle")["data"]["ca.crt"])).unwrap();
     write_kubeconfig(&kubeconfig, endpoint, &ca, &token);
@@ -90,7 +91,8 @@ impl Stage {
         self.world.declare(spec);
         self.world.healthy();
         let deployment = self.world.child("deployments", "serval");
-        let mut sandbox = Sandbox::new(&self.world, &deployment, self.subnet.address(53), &[(Ipv4Addr::LOCALHOST, TYPHA_HOST)]);
+        let mut sandbox =
+            Sandbox::new(&self.world, &deployment, self.subnet.address(53), &[(Ipv4Addr::LOCALHOST, TYPHA_HOST)]);
         // The one addition: in place of a network namespace, the pod has an address.
         sandbox.set("SERVAL_HOST", self.subnet.address(1));
         (deployment, sandbox)
@@ -101,11 +103,15 @@ impl Stage {
         let (world, ip) = (&self.world, self.subnet.address(1));
         for probe in ["livenessProbe", "readinessProbe"].map(|probe| &container(deployment)[probe]["httpGet"]) {
             let address = (ip, probe["port"].as_u64().unwrap() as u16).into();
-            eventually("a probe passes", || http::get(address, text(&probe["path"])).is_some_and(|(code, _)| code == 200));
+            eventually("a probe passes", || {
+                http::get(address, text(&probe["path"])).is_some_and(|(code, _)| code == 200)
+            });
         }
         let kubeconfig = host_kubeconfig(world, &self.endpoint());
         let (_agent, [_, health]) = synced_agent(world, &kubeconfig);
-        eventually("the host has every key", || http::metric(health, "serval_agent_store_keys", "felix") == KEYS as f64);
+        eventually("the host has every key", || {
+            http::metric(health, "serval_agent_store_keys", "felix") == KEYS as f64
+        });
 
         let kubectl = |args: &[&str]| run(world.cluster.kubectl_command(&kubeconfig).args(args));
         assert_eq!(kubectl(&["get", "node", "a-node", "-o", "name"]).unwrap(), "node/a-node\n");
@@ -120,9 +126,7 @@ impl Stage {
         let driver = ["uring", "epoll"].into_iter().find(|driver| {
             http::metric((ip, 8080).into(), "serval_io_driver_info", &format!("driver=\"{driver}\"")) == 1.0
         });
-        let is_reported = |resource: &Value| {
-            matches!(items(&resource["status"]["ioDrivers"]), [only] if only["driver"].as_str() == driver && only["replicas"] == 1)
-        };
+        let is_reported = |resource: &Value| matches!(items(&resource["status"]["ioDrivers"]), [only] if only["driver"].as_str() == driver && only["replicas"] == 1);
         world.until(RESOURCE, "status names the driver", is_reported);
         driver.unwrap().to_owned()
     }

@@ -107,7 +107,12 @@ impl Sandbox {
             return None;
         }
         let mut command = Command::new(words[0]);
-        command.args(&words[1..]).args(["sh", "-c", ENTER, "sh"]).arg(self.root.path()).arg(program).args(&self.command);
+        command
+            .args(&words[1..])
+            .args(["sh", "-c", ENTER, "sh"])
+            .arg(self.root.path())
+            .arg(program)
+            .args(&self.command);
         command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").envs(self.env.iter().cloned());
         Some(command)
     }
