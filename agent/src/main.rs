@@ -7,6 +7,7 @@ mod felix_env;
 mod gateway;
 mod keys;
 mod metrics;
+mod relay;
 mod run;
 mod settings;
 mod state;

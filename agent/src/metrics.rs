@@ -56,7 +56,7 @@ impl Metrics {
         }
     }
 
-    fn page(&self, path: &str) -> Option<Page> {
+    pub fn page(&self, path: &str) -> Option<Page> {
         let in_sync = || self.in_sync.get_or_create(&[("syncer", SyncerType::Felix.name())]).get() == 1;
         match path {
             "/readiness" if !in_sync() => {

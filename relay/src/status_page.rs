@@ -5,7 +5,9 @@ use std::{collections::VecDeque, convert::Infallible, time::Duration};
 use http::{Request, Response, StatusCode, header::CONTENT_TYPE};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
-use tokio::{net::TcpStream, task::AbortHandle};
+use tokio::task::AbortHandle;
+
+use crate::Stream;
 
 /// One more ends the oldest, so idle connections cannot keep a probe out.
 const MAX_CONNECTIONS: usize = 32;
@@ -26,7 +28,7 @@ pub struct Server {
 
 impl Server {
     /// Answers on a task of its own, with the page that `find` has for the request's path.
-    pub fn answer(&mut self, stream: TcpStream, find: impl Fn(&str) -> Option<Page> + Send + 'static) {
+    pub fn answer(&mut self, stream: impl Stream + 'static, find: impl Fn(&str) -> Option<Page> + Send + 'static) {
         self.connections.retain(|task| !task.is_finished());
         if self.connections.len() == MAX_CONNECTIONS {
             self.connections.pop_front().inspect(|oldest| oldest.abort());
