@@ -1,6 +1,5 @@
 //! Real Typha, the gateway, the agent and real Felix, with a real firewall. These need root and `CALICO_BIN`.
 
-mod network;
 mod record;
 mod world;
 
@@ -11,8 +10,10 @@ use std::{
     time::Duration,
 };
 
-use network::{GATEWAY, Machine};
-use serval_tests::process::eventually;
+use serval_tests::{
+    network::{GATEWAY, Machine},
+    process::eventually,
+};
 use world::{Host, PORTS, Way, World};
 
 const REFUSAL: &str = "upgrade Felix to Calico 3.32 or later";

@@ -11,14 +11,12 @@ use std::{
 };
 
 use serval_tests::{
+    network::{Machine, felix_command},
     process::{Process, run, wait_for},
     tools,
 };
 
-use crate::{
-    network::Machine,
-    world::{World, felix_command},
-};
+use crate::world::World;
 
 fn relay(mut from: TcpStream, mut to: TcpStream, mut file: File) {
     let mut buffer = [0; 65536];

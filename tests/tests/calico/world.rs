@@ -13,13 +13,12 @@ use std::{
 use serval_tests::{
     agent::Agent,
     gateway::Gateway,
+    network::{self, GATEWAY, Machine, felix_command},
     openssl::OpenSsl,
     process::{Process, eventually},
     site::Site,
     tools,
 };
-
-use crate::network::{self, GATEWAY, Machine};
 
 pub const PORTS: [u16; 3] = [7001, 7002, 7003];
 
@@ -138,24 +137,6 @@ impl World {
         let felix = machine.inside(|| Process::spawn("calico-felix", &mut command));
         Host { felix, command, starts: 1, agent, machine }
     }
-}
-
-/// Felix with a `/run` and a `/var/lib` of its own.
-pub fn felix_command(version: &str) -> Command {
-    let mut command = Command::new("unshare");
-    let script = "mount -t tmpfs none /run; mount -t tmpfs none /var/lib; mkdir /run/calico; exec \"$0\"";
-    command.args(["--mount", "sh", "-ec", script]).arg(tools::calico(version, "calico-felix").unwrap());
-    command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").envs([
-        ("FELIX_USAGEREPORTINGENABLED", "false"),
-        ("FELIX_LOGFILEPATH", "none"),
-        ("FELIX_LOGSEVERITYSYS", "none"),
-        ("FELIX_DebugSkipCTLBCleanup", "true"),
-        ("FELIX_XDPENABLED", "false"),
-        ("FELIX_IPV6SUPPORT", "false"),
-        ("FELIX_IPTABLESBACKEND", "legacy"),
-        ("FELIX_NFTABLESMODE", "Disabled"),
-    ]);
-    command
 }
 
 pub struct Host {

@@ -10,7 +10,8 @@ use std::{
 };
 
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
-use serval_tests::process::run;
+
+use crate::{process::run, tools};
 
 /// The cluster's only address that hosts can reach.
 pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -66,4 +67,22 @@ impl Machine {
     pub fn is_open(&self, port: u16) -> bool {
         TcpStream::connect_timeout(&SocketAddr::from((self.address, port)), Duration::from_millis(250)).is_ok()
     }
+}
+
+/// Felix with a `/run` and a `/var/lib` of its own.
+pub fn felix_command(version: &str) -> Command {
+    let mut command = Command::new("unshare");
+    let script = "mount -t tmpfs none /run; mount -t tmpfs none /var/lib; mkdir /run/calico; exec \"$0\"";
+    command.args(["--mount", "sh", "-ec", script]).arg(tools::calico(version, "calico-felix").unwrap());
+    command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").envs([
+        ("FELIX_USAGEREPORTINGENABLED", "false"),
+        ("FELIX_LOGFILEPATH", "none"),
+        ("FELIX_LOGSEVERITYSYS", "none"),
+        ("FELIX_DebugSkipCTLBCleanup", "true"),
+        ("FELIX_XDPENABLED", "false"),
+        ("FELIX_IPV6SUPPORT", "false"),
+        ("FELIX_IPTABLESBACKEND", "legacy"),
+        ("FELIX_NFTABLESMODE", "Disabled"),
+    ]);
+    command
 }
