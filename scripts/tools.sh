@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# Source this, then call install_tools. It puts the programs that the tests run against into PATH.
+
+tools="${XDG_CACHE_HOME:-$HOME/.cache}/serval/test-tools"
+PATH="${KUBEBUILDER_ASSETS:+$KUBEBUILDER_ASSETS:}$PATH:/usr/sbin:/sbin:$tools/bin"
+missing_apt=()
+missing_conda=()
+
+# need PROGRAM apt|conda PACKAGE
+need() {
+  local -n missing=missing_$2
+  command -v "$1" >/dev/null || missing+=("$3")
+}
+
+install_tools() {
+  if ((${#missing_apt[@]})); then
+    if ((EUID == 0)) && command -v apt-get >/dev/null; then
+      apt-get update -qq
+      DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing_apt[@]}" >/dev/null
+    else
+      echo "*** only root can install these with apt, so tests that need them are SKIPPED: ${missing_apt[*]} ***" >&2
+    fi
+  fi
+  if ((${#missing_conda[@]})); then
+    if command -v micromamba >/dev/null; then
+      local verb=create
+      [[ -d $tools/conda-meta ]] && verb=install
+      micromamba "$verb" --quiet --yes --prefix "$tools" --channel conda-forge "${missing_conda[@]}"
+    else
+      echo "*** micromamba is absent, so tests that need these are SKIPPED: ${missing_conda[*]} ***" >&2
+    fi
+  fi
+}
+
+need etcd conda etcd
+need kube-apiserver conda 'kubernetes-server=1.34'
+need kube-controller-manager conda 'kubernetes-server=1.34'
+need kubectl conda 'kubernetes-client=1.34'
+need go conda go-nocgo
+need curl apt curl
+need haproxy apt haproxy
+need ip apt iproute2
+need nginx apt nginx-light
+need openssl apt openssl
+if [[ -n ${CALICO_BIN:-} ]]; then
+  need conntrack apt conntrack
+  need ipset apt ipset
+  need iptables-legacy apt iptables
+fi
