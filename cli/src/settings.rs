@@ -8,7 +8,7 @@ use clap::{Command, error::ErrorKind};
 pub(crate) fn parse<S: clap::Parser>() -> Result<S, String> {
     reject_typos(&S::command())?;
     let command = ignore_empty_variables(S::command());
-    let error = match command.clone().try_get_matches().and_then(|m| S::from_arg_matches(&m)) {
+    let error = match command.try_get_matches().and_then(|m| S::from_arg_matches(&m)) {
         Ok(settings) => return Ok(settings),
         Err(error) => error,
     };
@@ -18,7 +18,7 @@ pub(crate) fn parse<S: clap::Parser>() -> Result<S, String> {
     let text = error.render().to_string();
     let cause = text.split("\nUsage:").next().unwrap_or(&text);
     let cause = cause.split("\nFor more information").next().unwrap_or(cause);
-    Err(name_variables(cause.trim_start_matches("error: "), &command))
+    Err(name_variables(cause.trim_start_matches("error: "), &S::command()))
 }
 
 /// A variable that is nearly one of ours is a typo. Others may be meant for another program or a later version.

@@ -41,7 +41,7 @@ impl Cluster {
             "etcd",
             Command::new(etcd)
                 .current_dir(&dir)
-                .args(["--unsafe-no-fsync", "--log-level=error"])
+                .args(["--unsafe-no-fsync", "--logger=zap", "--log-level=error"])
                 .args(["--listen-client-urls", &client, "--advertise-client-urls", &client])
                 .args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer])
                 .arg(format!("--initial-cluster=default={peer}")),

@@ -63,7 +63,7 @@ impl Drop for Process {
         if thread::panicking() {
             let output = self.output();
             let lines: Vec<_> = output.lines().map(|line| line.chars().take(400).collect::<String>()).collect();
-            eprintln!("--- {} ---\n{}", self.name, lines[lines.len().saturating_sub(15)..].join("\n"));
+            eprintln!("--- {} ---\n{}", self.name, lines[lines.len().saturating_sub(10)..].join("\n"));
         }
     }
 }

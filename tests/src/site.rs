@@ -21,7 +21,9 @@ pub struct Site {
 impl Site {
     pub fn start() -> Option<Self> {
         let cluster = Cluster::start()?;
-        cluster.kubectl(&["create", "namespace", "calico-system"]);
+        for namespace in ["calico-system", "tigera-operator"] {
+            cluster.kubectl(&["create", "namespace", namespace]);
+        }
         cluster.apply_file(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../manifests/install.yaml")));
         // The controller would make it.
         cluster.apply("{apiVersion: v1, kind: ServiceAccount, metadata: {name: serval, namespace: calico-system}}");

@@ -123,13 +123,17 @@ fn a_bad_typha_is_refused_with_the_reason_and_there_is_no_fallback() {
             "names someone else",
         ),
         (OPERATOR, |o| o.leaf("server", "typha-server", "ca", &["extendedKeyUsage=clientAuth"]), "extended key usage"),
-        (&[], |o| _ = o.run("x509 -in server.crt -CA ca.crt -CAkey ca.key -days -1 -out server.crt"), "it has expired"),
+        (&[], expire, "it has expired"),
         // Another CA under the same name.
         (&[], |o| _ = (o.ca("twin", "signer"), o.leaf("server", "typha-server", "twin", &[])), "no CA in the bundle"),
         // A leaf in the bundle may not sign.
         (OPERATOR, |o| forge(o, OPERATOR), "no CA in the bundle"),
         (&[], |o| forge(o, &[]), "no CA in the bundle"),
     ];
+    fn expire(openssl: &OpenSsl) {
+        openssl.run("req -new -key server.key -subj /CN=typha-server -out request");
+        openssl.run("x509 -req -in request -CA ca.crt -CAkey ca.key -days -1 -out server.crt");
+    }
     fn forge(openssl: &OpenSsl, extensions: &[&str]) {
         rewrite(openssl, "bundle.crt", |ca| ca + &openssl.read("client.crt"));
         openssl.leaf("server", "typha-server", "client", extensions);

@@ -33,7 +33,7 @@ fn the_agent_works_through_nginx_terminating_tls_under_a_path() {
 
     let kubeconfig = dir.join("kubeconfig");
     write_kubeconfig(&kubeconfig, &format!("https://127.0.0.1:{port}/serval/"), &gateway.setup.pki.ca_path(), TOKEN);
-    let agent = Agent::start(&mut Agent::command(&kubeconfig, dir), dir);
+    let agent = Agent::start(&mut Agent::command(&kubeconfig, &dir.join("state")), &dir.join("state"));
     let mut host = agent.felix(felix());
     host.converge(&[("/a", "1")]);
     link.send(&[("/a", "2")]);
@@ -57,8 +57,9 @@ fn the_agent_honours_https_proxy_with_credentials_and_no_proxy() {
         }
     });
     let sync_with = |no_proxy: &str| {
-        let mut command = Agent::command(&gateway.kubeconfig("host", TOKEN), dir);
-        let agent = Agent::start(command.env("HTTPS_PROXY", &url).env("NO_PROXY", no_proxy), dir);
+        let state = dir.join("state");
+        let mut command = Agent::command(&gateway.kubeconfig("host", TOKEN), &state);
+        let agent = Agent::start(command.env("HTTPS_PROXY", &url).env("NO_PROXY", no_proxy), &state);
         agent.felix(felix()).converge(&[("/a", "1")]);
     };
 
