@@ -33,7 +33,7 @@ pub fn start(
 ) -> Local {
     let (local, hubs) = local(state, metrics);
     for (hub, syncer) in hubs.into_iter().zip(SyncerType::ALL) {
-        let (gateway, hello) = (gateway.clone(), ClientHello::relay(hostname, "serval-agent", syncer));
+        let (gateway, hello) = (gateway.clone(), ClientHello::agent(hostname, "serval-agent", syncer));
         services.spawn(async move { serval_relay::follow(hub, &*gateway, hello, gateway::BACKOFF).await });
     }
     local.open(SyncerType::Felix);

@@ -1,10 +1,10 @@
-//! The health port: `/liveness`, `/readiness` and `/metrics`.
+//! The health port: `/liveness`, `/readiness`, `/metrics`, and `/load` for the other replicas.
 
 use std::{
     convert::Infallible,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::{Duration, Instant},
 };
@@ -20,9 +20,12 @@ const STUCK: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Health {
+    /// Tells this process from the other replicas.
+    pub replica: u32,
     started: Instant,
     /// Each worker's last sign of life, in seconds since `started`.
     heartbeats: Box<[AtomicU64]>,
+    streams: Box<[AtomicUsize]>,
     has_store: AtomicBool,
     draining: AtomicBool,
 }
@@ -30,11 +33,24 @@ pub struct Health {
 impl Health {
     pub fn new(workers: usize) -> Self {
         let heartbeats = (0..workers).map(|_| AtomicU64::new(0)).collect();
-        Self { started: Instant::now(), heartbeats, has_store: false.into(), draining: false.into() }
+        let streams = (0..workers).map(|_| AtomicUsize::new(0)).collect();
+        Self {
+            replica: rand::random(),
+            streams,
+            started: Instant::now(),
+            heartbeats,
+            has_store: false.into(),
+            draining: false.into(),
+        }
     }
 
-    pub fn beat(&self, worker: usize) {
+    pub fn beat(&self, worker: usize, streams: usize) {
+        self.streams[worker].store(streams, Relaxed);
         self.heartbeats[worker].store(self.started.elapsed().as_secs(), Relaxed);
+    }
+
+    pub fn streams(&self) -> usize {
+        self.streams.iter().map(|streams| streams.load(Relaxed)).sum()
     }
 
     /// It stays true through the loss of Typha: hosts are better off with the last complete view than with none.
@@ -76,6 +92,7 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) -> Infallible {
         server.answer(stream, move |path| match path {
             "/liveness" => Some(shared.health.liveness()),
             "/readiness" => Some(shared.health.readiness()),
+            "/load" => serde_json::to_string(&shared.load()).ok().map(|json| Page::Text(StatusCode::OK, json)),
             "/metrics" => {
                 // Keys are reloaded on use, and a quiet gateway's expiry metrics must follow too.
                 shared.refresh_keys();

@@ -2,9 +2,11 @@
 
 mod auth;
 mod backend;
+mod balance;
 mod driver;
 mod fanout;
 mod front;
+mod gate;
 mod health;
 mod listener;
 mod metrics;

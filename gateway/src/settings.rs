@@ -41,7 +41,7 @@ pub struct Serving {
     #[arg(long, env = "SERVAL_PORT", default_value_t = 8449)]
     pub port: u16,
 
-    /// The plain HTTP port of /liveness, /readiness and /metrics.
+    /// The plain HTTP port of /liveness, /readiness, /metrics and /load.
     #[arg(long, env = "SERVAL_HEALTH_PORT", default_value_t = 8080)]
     pub health_port: u16,
 
@@ -52,6 +52,15 @@ pub struct Serving {
     /// The serving certificate's key.
     #[arg(long, env = "SERVAL_SERVER_KEY_PATH", value_name = "FILE")]
     pub server_key_path: PathBuf,
+
+    /// A file of at least 32 random characters, the same on every replica, so that each resumes the others' TLS
+    /// sessions. By default a replica resumes only its own.
+    #[arg(long, env = "SERVAL_TICKET_SECRET_PATH", value_name = "FILE")]
+    pub ticket_secret_path: Option<PathBuf>,
+
+    /// The health ports of all replicas, for rebalancing. A name may have many addresses. Off unless set.
+    #[arg(long, env = "SERVAL_PEERS", value_name = "HOST:PORT,..", value_delimiter = ',', value_parser = host_and_port)]
+    pub peers: Vec<(String, u16)>,
 
     /// What carries established streams. `auto` is io_uring where the kernel and seccomp allow it.
     #[arg(long, env = "SERVAL_IO", default_value = "auto", ignore_case = true)]
@@ -140,6 +149,10 @@ pub struct Identity {
     /// The cluster. By default a pod's service account, else KUBECONFIG, else none.
     #[arg(long, env = "SERVAL_KUBECONFIG", value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
+
+    /// Where the hosts' service accounts live. Deleting one closes its tunnels and watches at once.
+    #[arg(long, env = "SERVAL_HOSTS_NAMESPACE", value_name = "NAME", default_value = "serval-hosts", value_parser = namespace)]
+    pub hosts_namespace: String,
 
     /// Accept only tokens for one of these audiences. By default, those for the API server.
     #[arg(long, env = "SERVAL_TOKEN_AUDIENCES", value_name = "LIST", value_delimiter = ',')]
@@ -234,7 +247,7 @@ pub struct Limits {
     #[arg(long, env = "SERVAL_BODY_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = duration)]
     pub body_timeout: Duration,
 
-    /// The time between pings on a stream. Clients give up after 30s of silence.
+    /// The time between pings on a stream. At most 15s, or agents would take a sound gateway for stale.
     #[arg(long, env = "SERVAL_PING_INTERVAL", value_name = "TIME", default_value = "10s", value_parser = duration)]
     pub ping_interval: Duration,
 
@@ -251,6 +264,11 @@ fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {
     let authority = text.trim().parse::<Authority>().ok().filter(|authority| !authority.host().is_empty());
     let address = authority.and_then(|authority| Some((authority.host().to_owned(), authority.port_u16()?)));
     address.ok_or("it must be host:port, with no scheme")
+}
+
+fn namespace(text: &str) -> Result<String, &'static str> {
+    let valid = !text.is_empty() && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'));
+    valid.then(|| text.to_owned()).ok_or("it must be the name of a namespace")
 }
 
 fn http_url(text: &str) -> Result<Uri, &'static str> {

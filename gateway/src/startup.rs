@@ -7,7 +7,7 @@ use std::{sync::Arc, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use serval_protocol::{
     feed::Publisher,
-    limits::SERVER_SILENCE,
+    limits::STALE_AFTER,
     message::{ClientHello, SyncerType},
 };
 use serval_relay::Hub;
@@ -20,7 +20,7 @@ use tokio::{
 use tracing::info;
 
 use crate::{
-    driver,
+    balance, driver,
     fanout::{MAILBOX, Mail},
     front::Front,
     health::{self, Health},
@@ -42,7 +42,7 @@ pub fn run(settings: Settings) -> Result<()> {
 }
 
 async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .. }: Settings) -> Result<()> {
-    ensure!(limits.ping_interval < SERVER_SILENCE, "SERVAL_PING_INTERVAL must be under {SERVER_SILENCE:?}");
+    ensure!(limits.ping_interval <= STALE_AFTER / 2, "SERVAL_PING_INTERVAL must be at most {:?}", STALE_AFTER / 2);
     ensure!(limits.ping_interval < limits.pong_timeout, "SERVAL_PONG_TIMEOUT must be over SERVAL_PING_INTERVAL");
     let threads = serving.threads.map_or_else(|| thread::available_parallelism().map_or(1, Into::into), usize::from);
     let room = quota::connections_that_fit(threads)?;
@@ -75,19 +75,20 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
 
     let (mailboxes, inboxes): (Vec<_>, Vec<_>) = (0..threads).map(|_| mpsc::channel(MAILBOX)).unzip();
     let (hubs, handles): (Vec<_>, Vec<_>) = (SyncerType::ALL.into_iter())
-        .map(|syncer| Workers {
-            syncer,
-            mailboxes: mailboxes.clone(),
-            metrics: metrics.clone(),
-            health: health.clone(),
-        })
+        .map(|syncer| Workers::new(syncer, mailboxes.clone(), metrics.clone(), health.clone()))
         .map(|workers| Hub::new(Publisher::default(), workers))
         .unzip();
     handles[SyncerType::Felix as usize].open();
-    let shared = Arc::new(Shared { limits, metrics, health, connections, keys, typha, front, hubs: handles });
+    let shared =
+        Arc::new(Shared { limits, metrics, health, connections, keys, typha, front, hubs: handles, mailboxes });
 
     let mut services = JoinSet::new();
     services.spawn(health::serve(TcpListener::from_std(health_listener)?, shared.clone()));
+    let watched = shared.clone();
+    services.spawn(async move { watched.front.watch_credentials(&watched.metrics).await });
+    if !serving.peers.is_empty() {
+        services.spawn(balance::run(shared.clone(), serving.peers));
+    }
     for (hub, syncer) in hubs.into_iter().zip(SyncerType::ALL) {
         let (shared, hello) = (shared.clone(), ClientHello::relay(&serval_relay::hostname(), "serval-gateway", syncer));
         services.spawn(async move { serval_relay::follow(hub, &shared.typha, hello, upstream::BACKOFF).await });
@@ -95,8 +96,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
 
     let mut workers = JoinSet::new();
     for (index, ((https, driver), inbox)) in https.into_iter().zip(drivers).zip(inboxes).enumerate() {
-        let (shared, mailbox, direct) = (shared.clone(), mailboxes[index].clone(), direct.pop());
-        let worker = Worker { index, shared, https, direct, driver, mailbox, inbox };
+        let worker = Worker { index, shared: shared.clone(), https, direct: direct.pop(), driver, inbox };
         let (done, outcome) = oneshot::channel();
         thread::Builder::new().name(format!("worker-{index}")).spawn(|| done.send(worker.run()))?;
         workers.spawn(outcome);
@@ -115,7 +115,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
                 }
                 info!("draining; a second signal stops at once");
                 shared.health.set_draining();
-                for mailbox in &mailboxes {
+                for mailbox in &shared.mailboxes {
                     let _ = mailbox.send(Mail::Drain).await;
                 }
             }

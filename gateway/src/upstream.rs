@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use rustls::{ClientConfig, pki_types::ServerName};
 use serval_files::Live;
 use serval_protocol::{
-    feed::{Answer, Event},
+    feed::{Answer, Event, Origin},
     message::SyncerType,
     websocket::Transport,
 };
@@ -21,7 +21,7 @@ use tracing::warn;
 use crate::{
     fanout::{Mail, Ticket},
     health::Health,
-    metrics::Metrics,
+    metrics::{Metrics, Summary},
     settings,
 };
 
@@ -83,10 +83,24 @@ impl Upstream for Typha {
 
 /// The workers, as one syncer's hub sees them.
 pub struct Workers {
-    pub syncer: SyncerType,
-    pub mailboxes: Vec<mpsc::Sender<Mail>>,
-    pub metrics: Arc<Metrics>,
-    pub health: Arc<Health>,
+    syncer: SyncerType,
+    mailboxes: Vec<mpsc::Sender<Mail>>,
+    metrics: Arc<Metrics>,
+    health: Arc<Health>,
+    in_sync: bool,
+    /// Updates of the last read that no batch has carried.
+    unchanged: usize,
+}
+
+impl Workers {
+    pub fn new(
+        syncer: SyncerType,
+        mailboxes: Vec<mpsc::Sender<Mail>>,
+        metrics: Arc<Metrics>,
+        health: Arc<Health>,
+    ) -> Self {
+        Self { syncer, mailboxes, metrics, health, in_sync: false, unchanged: 0 }
+    }
 }
 
 /// A mailbox closes only when its worker has finished draining, so a failed send loses nothing.
@@ -110,26 +124,42 @@ impl Audience for Workers {
         let (metrics, syncer) = (&self.metrics, [("syncer", self.syncer.name())]);
         match report {
             Report::Connected(_) => _ = metrics.upstream_connections.get_or_create(&syncer).inc(),
-            Report::InSync => {
+            Report::InSync { .. } => {
+                self.in_sync = true;
+                metrics.updates_skipped.get_or_create(&syncer).inc_by(std::mem::take(&mut self.unchanged) as u64);
                 let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
                 metrics.upstream_in_sync.get_or_create(&syncer).set(1);
                 metrics.upstream_last_contact_timestamp_seconds.get_or_create(&syncer).set(now as i64);
             }
+            Report::Behind => _ = metrics.upstream_behind.get_or_create(&syncer).inc(),
             Report::Lost(_) => {
+                self.in_sync = false;
                 metrics.upstream_in_sync.get_or_create(&syncer).set(0);
                 metrics.upstream_failures.get_or_create(&syncer).inc();
             }
-            Report::Received(count) => _ = metrics.updates_received.get_or_create(&syncer).inc_by(count as u64),
+            Report::Received(count) => {
+                self.unchanged = if self.in_sync { count } else { 0 };
+                metrics.updates_received.get_or_create(&syncer).inc_by(count as u64);
+            }
             Report::Changed(publisher, event) => {
                 metrics.store_keys.get_or_create(&syncer).set(publisher.store().map_or(0, |store| store.len() as i64));
+                metrics.store_digest.get_or_create(&syncer).set(publisher.digest().map_or(0, |digest| digest.short()));
+                if let Some(batch) = event.batch() {
+                    self.unchanged = self.unchanged.saturating_sub(batch.updates());
+                    metrics.summaries.observe([(Summary::BatchSize, self.syncer, batch.updates() as f64)]);
+                }
                 if let Some(format) = publisher.last_format().filter(|_| event.changes_key_format()) {
                     metrics.key_format_changes.inc();
                     warn!(format = format.name(), "Typha's policy key format changed; every client starts afresh");
                 }
             }
-            Report::Built(want, _) => {
-                let kind = if want.from.is_none() { "snapshot" } else { "backlog" };
-                metrics.catchups_built.get_or_create(&[syncer[0], ("kind", kind)]).inc();
+            Report::Built(want, delivery) => {
+                metrics.catchups_built.get_or_create(&[syncer[0], ("kind", want.from.label())]).inc();
+                if want.from == Origin::Nothing {
+                    for (form, bytes) in [("raw", delivery.raw_bytes()), ("compressed", delivery.encoded_bytes())] {
+                        metrics.snapshot_bytes.get_or_create(&[syncer[0], ("form", form)]).set(bytes as i64);
+                    }
+                }
             }
             _ => {}
         }

@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use rustls::ServerConfig;
-use serval_protocol::websocket::Transport;
+use serval_protocol::{limits::STALE_AFTER, message::SyncerType, websocket::Transport};
 use serval_relay::HubHandle;
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -14,9 +14,11 @@ use tokio::{
 use tracing::{debug, warn};
 
 use crate::{
+    balance::Load,
     driver::Driver,
     fanout::{Arrival, Fanout, Mail, Ticket},
     front::{Door, Front, Stranger},
+    gate::Gate,
     health::Health,
     listener,
     metrics::Metrics,
@@ -40,9 +42,18 @@ pub struct Shared {
     pub front: Front,
     /// By syncer type.
     pub hubs: Vec<HubHandle<Ticket>>,
+    /// By worker.
+    pub mailboxes: Vec<mpsc::Sender<Mail>>,
 }
 
 impl Shared {
+    pub fn load(&self) -> Load {
+        let fresh = self.hubs[SyncerType::Felix as usize].contact().is_some_and(|at| at.elapsed() <= STALE_AFTER);
+        let open = fresh && !self.health.is_draining();
+        let room = if open { self.connections.limit() - self.connections.used() } else { 0 };
+        Load { replica: self.health.replica, streams: self.health.streams(), room }
+    }
+
     pub fn refresh_keys(&self) {
         self.keys.refresh();
         self.typha.refresh_keys();
@@ -56,7 +67,6 @@ pub struct Worker {
     pub https: std::net::TcpListener,
     pub direct: Option<std::net::TcpListener>,
     pub driver: Box<dyn Driver>,
-    pub mailbox: mpsc::Sender<Mail>,
     pub inbox: mpsc::Receiver<Mail>,
 }
 
@@ -79,7 +89,7 @@ impl Worker {
     pub fn run(self) -> Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(async {
-            let door = Arc::new(Door::new(self.shared.clone(), self.mailbox));
+            let door = Arc::new(Door::new(self.shared.clone(), self.index));
             tokio::spawn(accept(TcpListener::from_std(self.https)?, Port::Https, door.clone()));
             if let Some(direct) = self.direct {
                 tokio::spawn(accept(TcpListener::from_std(direct)?, Port::Direct, door.clone()));
@@ -103,11 +113,9 @@ async fn accept(listener: TcpListener, port: Port, door: Arc<Door>) {
             warn!(%peer, limit = shared.connections.limit(), "closed a connection: there are too many");
             continue;
         };
-        // While this waits, the rest of a herd stays in the kernel's queue and costs nothing.
         let stranger = shared.front.admit().await;
         tokio::spawn(greet(tcp, peer, port, permit, stranger, door.clone()));
-        // A handshake takes a millisecond of CPU, so let the streams have a turn between any two.
-        tokio::task::yield_now().await;
+        door.gate.pass().await;
     }
 }
 
@@ -117,7 +125,7 @@ async fn greet(tcp: TcpStream, peer: SocketAddr, port: Port, permit: Permit, str
         (Port::Direct, Some(direct)) => direct.get(),
         _ => shared.keys.https.get(),
     };
-    let stream = match handshake(tcp, config, stranger.patience()).await {
+    let stream = match handshake(tcp, config, stranger.patience(), &door.gate).await {
         Ok(stream) => stream,
         // Load balancers check a port by connecting and leaving.
         Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => {
@@ -128,17 +136,22 @@ async fn greet(tcp: TcpStream, peer: SocketAddr, port: Port, permit: Permit, str
             return warn!(%peer, %error, "closed a connection: its TLS handshake failed");
         }
     };
+    shared.metrics.handshakes.get_or_create(&[("kind", if stream.was_resumed() { "resumed" } else { "full" })]).inc();
     match port {
         Port::Https => door.serve(Accepted { stream, peer, permit, stranger }).await,
         Port::Direct if shared.health.is_draining() => shared.metrics.rejected("draining"),
         Port::Direct => {
-            let arrival =
-                Arrival { stream, early: Vec::new(), transport: Transport::Raw, peer, identity: None, permit };
+            let arrival = Arrival { stream, early: Vec::new(), transport: Transport::Raw, peer, grant: None, permit };
             door.hand_over(arrival).await;
         }
     }
 }
 
-async fn handshake(tcp: TcpStream, config: Arc<ServerConfig>, patience: Duration) -> io::Result<TlsStream> {
-    timeout(patience, TlsStream::accept(tcp, config)).await?.map_err(serval_tls::explain)
+async fn handshake(
+    tcp: TcpStream,
+    config: Arc<ServerConfig>,
+    patience: Duration,
+    gate: &Gate,
+) -> io::Result<TlsStream> {
+    timeout(patience, TlsStream::accept(tcp, config, gate)).await?.map_err(serval_tls::explain)
 }

@@ -1,79 +1,74 @@
 //! A real gateway process on loopback.
 
 use std::{
-    env,
-    fs::{self, File},
+    env, fs,
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
-    thread,
-    time::{Duration, Instant},
+    process::Command,
+    time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow};
 
-use crate::{pki::Pki, usage::Usage};
-
-const NAME: &str = "serval-gateway";
-const START_TIMEOUT: Duration = Duration::from_secs(120);
+use crate::{pki::Pki, process::Process, usage::Usage};
 
 /// It is killed when dropped.
 pub struct Gateway {
-    child: Child,
-    log: PathBuf,
+    process: Process,
     pub https: SocketAddr,
     pub health: SocketAddr,
     pub usage: Usage,
 }
 
-/// `path`, or else the gateway beside this program, or else the one in `PATH`.
-pub fn find(path: Option<&Path>) -> Result<PathBuf> {
-    let beside = env::current_exe().ok().map(|exe| exe.with_file_name(NAME));
+/// `path`, or else the program `name` beside this one, or else the one in `PATH`.
+pub fn find(name: &str, path: Option<&Path>) -> Result<PathBuf> {
+    let beside = env::current_exe().ok().map(|exe| exe.with_file_name(name));
     let in_path: Vec<PathBuf> =
-        env::split_paths(&env::var_os("PATH").unwrap_or_default()).map(|dir| dir.join(NAME)).collect();
+        env::split_paths(&env::var_os("PATH").unwrap_or_default()).map(|dir| dir.join(name)).collect();
     let found = path.map(Path::to_owned).or_else(|| beside.into_iter().chain(in_path).find(|path| path.is_file()));
-    found.context("serval-gateway is neither beside this program nor in PATH; build it, or give --gateway")
+    found.with_context(|| format!("{name} is neither beside this program nor in PATH; build or install it"))
+}
+
+/// Writes the files that [`command`] names into `dir`, which is that of `pki`. Returns the hosts' token.
+pub fn prepare(pki: &Pki, dir: &Path) -> Result<String> {
+    let [token, secret] = [(); 2].map(|()| format!("{:032x}", rand::random::<u128>()));
+    pki.issue("gateway", &["127.0.0.1"])?;
+    pki.issue("typha-client", &[])?;
+    fs::write(dir.join("tokens.csv"), format!("{token},loadtest,1\n"))?;
+    fs::write(dir.join("ticket-secret"), secret)?;
+    Ok(token)
 }
 
 /// A command for a gateway on free loopback ports, with mTLS to `typha`, and nothing from this environment.
-pub fn command(program: &Path, pki: &Pki, typha: SocketAddr) -> Result<Command> {
-    let (server, client) = (pki.issue("gateway", &["127.0.0.1"])?, pki.issue("typha-client", &[])?);
+pub fn command(program: &Path, dir: &Path, typha: SocketAddr) -> Command {
+    let files = [
+        ("SERVAL_SERVER_CERT_PATH", "gateway.crt"),
+        ("SERVAL_SERVER_KEY_PATH", "gateway.key"),
+        ("SERVAL_TYPHA_CLIENT_CERT_PATH", "typha-client.crt"),
+        ("SERVAL_TYPHA_CLIENT_KEY_PATH", "typha-client.key"),
+        ("SERVAL_TYPHA_CA_BUNDLE_PATH", "ca.crt"),
+        ("SERVAL_TOKEN_FILE", "tokens.csv"),
+        ("SERVAL_TICKET_SECRET_PATH", "ticket-secret"),
+    ];
     let mut command = Command::new(program);
     command
         .env_clear()
         .envs([("SERVAL_HOST", "127.0.0.1"), ("SERVAL_PORT", "0"), ("SERVAL_HEALTH_PORT", "0")])
-        .envs([("SERVAL_SERVER_CERT_PATH", server.cert), ("SERVAL_SERVER_KEY_PATH", server.key)])
-        .envs([("SERVAL_TYPHA_CLIENT_CERT_PATH", client.cert), ("SERVAL_TYPHA_CLIENT_KEY_PATH", client.key)])
-        .env("SERVAL_TYPHA_CA_BUNDLE_PATH", pki.ca_path())
+        .envs(files.map(|(variable, file)| (variable, dir.join(file))))
         .env("SERVAL_TYPHA_ENDPOINT", typha.to_string());
-    Ok(command)
+    command
 }
 
 impl Gateway {
     /// Returns when the gateway is ready. Its log goes into `dir`.
     pub fn start(command: &mut Command, dir: &Path) -> Result<Self> {
-        let log = dir.join("gateway.log");
-        let spawned = command.stdin(Stdio::null()).stderr(File::create(&log)?).spawn();
-        let child = spawned.with_context(|| format!("cannot start {}", command.get_program().display()))?;
-        let unknown = SocketAddr::from(([127, 0, 0, 1], 0));
-        let mut gateway = Self { usage: Usage::of(child.id()), child, log, https: unknown, health: unknown };
-        let deadline = Instant::now() + START_TIMEOUT;
-        loop {
-            let log = fs::read_to_string(&gateway.log)?;
-            if let Some((https, health)) = logged_address(&log, "https").zip(logged_address(&log, "health")) {
-                (gateway.https, gateway.health) = (https, health);
-                if get(health, "/readiness").is_ok_and(|(status, _)| status == 200) {
-                    return Ok(gateway);
-                }
-            }
-            let last_line = log.lines().last().unwrap_or_default();
-            if gateway.child.try_wait()?.is_some() {
-                bail!("the gateway did not start: {}", fs::read_to_string(&gateway.log)?);
-            }
-            ensure!(Instant::now() < deadline, "the gateway is not ready after {START_TIMEOUT:?}: {last_line}");
-            thread::sleep(Duration::from_millis(20));
-        }
+        let mut process = Process::start(command, dir)?;
+        let (https, health) = process.wait_for(|log| {
+            let addresses = logged_address(log, "https").zip(logged_address(log, "health"));
+            addresses.filter(|(_, health)| get(*health, "/readiness").is_ok_and(|(status, _)| status == 200))
+        })?;
+        Ok(Self { usage: Usage::of(process.id()), process, https, health })
     }
 
     /// The I/O driver that it says it runs.
@@ -83,17 +78,22 @@ impl Gateway {
         Ok(driver.context("the gateway's metrics name no driver")?.to_owned())
     }
 
-    /// The last thing that it complained of.
-    pub fn last_warning(&self) -> Option<String> {
-        let log = fs::read_to_string(&self.log).ok()?;
-        log.lines().rfind(|line| !line.contains(" INFO ")).map(str::to_owned)
+    /// The sum of the samples that start with `serval_<series>`.
+    pub fn metric(&self, series: &str) -> Result<f64> {
+        metric(self.health, &format!("serval_{series}"))
     }
-}
 
-impl Drop for Gateway {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+    /// Makes it drain.
+    pub fn terminate(&self) -> Result<()> {
+        self.process.terminate()
+    }
+
+    /// Adds the last thing that it complained of.
+    pub fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        match self.process.log().lines().rfind(|line| !line.contains(" INFO ")) {
+            Some(warning) => anyhow!("{error:#}; the gateway last said: {warning}"),
+            None => error,
+        }
     }
 }
 

@@ -1,12 +1,16 @@
-//! The parts of a load test: a synthetic Typha, a fleet of hosts, and a gateway process to measure.
+//! The parts of a load test: a synthetic Typha, a fleet of hosts, gateway processes to measure, and the scenarios.
 
 #![forbid(unsafe_code)]
 
-pub mod fanout;
+pub mod figures;
 pub mod fleet;
 pub mod gateway;
+pub mod machine;
 pub mod pki;
+mod process;
 mod progress;
+pub mod scenarios;
+pub mod stage;
 pub mod typha;
 pub mod usage;
 pub mod workload;

@@ -1,12 +1,12 @@
 use std::io::Write;
 
-use clap::{Parser, Subcommand};
-use serval_loadtest::fanout;
+use clap::Parser;
+use serval_loadtest::scenarios::Scenario;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Runs a fleet of hosts against a real gateway process, all on loopback, and reports what they cost.
+/// Runs a fleet of hosts against real gateway processes, checks what every host ends with, and reports the cost.
 #[derive(Debug, Parser)]
 #[command(name = "serval-loadtest", version, propagate_version = true)]
 struct Cli {
@@ -18,17 +18,11 @@ struct Cli {
     json: bool,
 }
 
-#[derive(Debug, Subcommand)]
-enum Scenario {
-    /// Hosts join, rest and get updates. Every host's content is then checked.
-    Fanout(fanout::Settings),
-}
-
 fn main() -> std::process::ExitCode {
-    serval_cli::run(|Cli { scenario: Scenario::Fanout(settings), json }| {
-        let report = fanout::run(&settings)?;
-        let text = if json { serde_json::to_string_pretty(&report)? } else { report.to_string() };
+    serval_cli::run(|Cli { scenario, json }| {
+        let figures = scenario.run()?;
+        let text = if json { format!("{:#}", figures.to_json()) } else { figures.to_string() };
         writeln!(std::io::stdout(), "{text}")?;
-        report.verdict()
+        figures.verdict()
     })
 }

@@ -18,15 +18,21 @@ use serval_protocol::{
 };
 use serval_relay::{Hub, Local, LocalAudience};
 use serval_tls::{Peer, Verifier};
-use tokio::{net::TcpListener, sync::mpsc};
+use tokio::{
+    net::TcpListener,
+    sync::{mpsc, oneshot},
+};
 use tokio_rustls::TlsAcceptor;
 
 use crate::pki::Pki;
 
+/// With whom to tell once it is published.
+type Change = (Vec<Entry>, Option<oneshot::Sender<()>>);
+
 /// It has a thread of its own, so that a busy fleet does not delay it. It stops when dropped.
 pub struct Typha {
     pub address: SocketAddr,
-    changes: mpsc::UnboundedSender<Vec<Entry>>,
+    changes: mpsc::UnboundedSender<Change>,
     connections: Arc<AtomicU64>,
 }
 
@@ -55,7 +61,14 @@ impl Typha {
 
     pub fn change(&self, entries: Vec<Entry>) {
         // If the thread is gone, the hosts' content shows it.
-        let _ = self.changes.send(entries);
+        let _ = self.changes.send((entries, None));
+    }
+
+    /// Returns when a new client would get these changes before its InSync.
+    pub fn change_and_wait(&self, entries: Vec<Entry>) -> Result<()> {
+        let (tell, published) = oneshot::channel();
+        self.changes.send((entries, Some(tell)))?;
+        Ok(published.blocking_recv()?)
     }
 
     /// How many connections it has accepted.
@@ -64,12 +77,13 @@ impl Typha {
     }
 }
 
-async fn publish(mut hub: Hub<LocalAudience>, mut changes: mpsc::UnboundedReceiver<Vec<Entry>>) -> Result<()> {
+async fn publish(mut hub: Hub<LocalAudience>, mut changes: mpsc::UnboundedReceiver<Change>) -> Result<()> {
     hub.publisher.begin_resync();
-    while let Some(entries) = hub.attend(changes.recv()).await {
-        hub.publisher.apply(&entries.iter().map(|entry| entry.as_update(UpdateType::Unknown)).collect::<Vec<_>>())?;
-        hub.publisher.complete_resync();
+    while let Some((entries, tell)) = hub.attend(changes.recv()).await {
+        hub.publisher.apply(&Vec::from_iter(entries.iter().map(|entry| entry.as_update(UpdateType::Unknown))))?;
+        hub.publisher.complete_resync()?;
         hub.flush().await;
+        tell.into_iter().for_each(|tell| _ = tell.send(()));
     }
     Ok(())
 }

@@ -40,3 +40,15 @@ impl Usage {
         total.context("this kernel has no /proc/PID/schedstat")
     }
 }
+
+/// What the kernel holds, unsent or unacknowledged, for the connections that were accepted on a loopback port.
+pub fn send_queue_bytes(port: u16) -> Result<u64> {
+    let (table, local) = (fs::read_to_string("/proc/net/tcp")?, format!(":{port:04X}"));
+    let queued = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [_, address, _, "01", queues, ..] if address.ends_with(&local) => {
+            u64::from_str_radix(queues.split(':').next()?, 16).ok()
+        }
+        _ => None,
+    };
+    Ok(table.lines().filter_map(queued).sum())
+}

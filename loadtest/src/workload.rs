@@ -2,73 +2,91 @@
 //!
 //! The mix follows a 10,000-pod snapshot of real Typha: about 500 bytes a key, which snappy shrinks four to five times.
 
-use std::{hash::BuildHasher, sync::Arc};
+use std::{hash::BuildHasher, sync::Arc, time::SystemTime};
 
-use foldhash::{HashMap, fast::FixedState};
-use rand::{RngExt, SeedableRng, rngs::StdRng};
+use foldhash::fast::FixedState;
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::index};
 use serval_protocol::{
     Entry,
-    message::{Update, string_revision},
+    message::{Update, UpdateType, string_revision},
 };
+
+use crate::fleet::{Catalog, DUE_PREFIX, fingerprint, micros};
 
 /// Keys that do not exist at the start, for changes to create.
 const SPARE_KEYS: usize = 64;
 
-/// The number of every key that can exist, so that a host can keep a fingerprint for each and not the value.
-#[derive(Debug)]
-pub struct KeyNumbers(HashMap<Box<[u8]>, u32>);
-
-impl KeyNumbers {
-    pub fn get(&self, key: &[u8]) -> Option<usize> {
-        self.0.get(key).map(|&number| number as usize)
-    }
-
-    pub fn count(&self) -> usize {
-        self.0.len()
-    }
-}
-
-/// Zero for a key that does not exist.
-pub fn fingerprint(value: &[u8]) -> u32 {
-    if value.is_empty() { 0 } else { (FixedState::default().hash_one(value) as u32).max(1) }
-}
-
 pub struct Workload {
-    pub numbers: Arc<KeyNumbers>,
+    pub catalog: Arc<Catalog>,
     /// The fingerprint of each key's current value.
     pub content: Vec<u32>,
+    /// When the last timed change was due.
+    pub last_due: SystemTime,
     /// Counts every value so far, and is the revision of the latest.
-    pub revision: u64,
+    revision: u64,
     initial_keys: usize,
     rng: StdRng,
 }
 
 impl Workload {
     pub fn new(keys: usize, seed: u64) -> Self {
-        let all = 0..keys + SPARE_KEYS;
-        let numbers = KeyNumbers(all.clone().map(|number| (key(number).into_bytes().into(), number as u32)).collect());
-        let rng = StdRng::seed_from_u64(seed);
-        Self { numbers: Arc::new(numbers), content: vec![0; all.len()], revision: 0, initial_keys: keys, rng }
+        let (catalog, content, rng) = (Arc::default(), Vec::new(), StdRng::seed_from_u64(seed));
+        Self { catalog, content, last_due: SystemTime::UNIX_EPOCH, revision: 0, initial_keys: keys, rng }
     }
 
+    /// Call it first, and once.
     pub fn initial(&mut self) -> Vec<Entry> {
-        (0..self.initial_keys).map(|number| self.set(number, true)).collect()
+        let keys = self.initial_keys;
+        let entries = (0..keys + SPARE_KEYS).map(|number| self.set(number, number < keys));
+        entries.filter(|entry| !entry.value().is_empty()).collect()
     }
 
-    /// Mostly a new value; one time in five, a key comes or goes.
+    /// Mostly a new value; one time in ten, a deletion.
     pub fn change(&mut self) -> Entry {
-        let churn = self.rng.random_ratio(1, 5);
-        let spare = self.initial_keys..self.content.len();
-        let number = self.rng.random_range(if churn { spare.start / 2..spare.end } else { 0..spare.end });
-        self.set(number, !churn || self.content[number] == 0)
+        let number = self.rng.random_range(0..self.initial_keys + SPARE_KEYS);
+        self.change_key(number)
+    }
+
+    /// A change that hosts time.
+    pub fn change_due(&mut self, due: SystemTime) -> Entry {
+        let (entry, version) = (self.change(), format!("{DUE_PREFIX}{}", micros(due)));
+        self.last_due = due;
+        Entry::new(&Update { v3_resource_version: version.as_bytes(), ..entry.as_update(UpdateType::Unknown) })
+    }
+
+    /// Changes to `count` different keys.
+    pub fn change_distinct(&mut self, count: usize) -> Vec<Entry> {
+        index::sample(&mut self.rng, self.initial_keys, count)
+            .into_iter()
+            .map(|number| self.change_key(number))
+            .collect()
+    }
+
+    /// Deletes the newest key, and makes one that never existed before.
+    pub fn replace_key(&mut self) -> [Entry; 2] {
+        let next = self.content.len();
+        [self.set(next - 1, false), self.set(next, true)]
+    }
+
+    fn change_key(&mut self, number: usize) -> Entry {
+        let stays = self.rng.random_ratio(9, 10);
+        self.set(number, stays || self.content[number] == 0)
     }
 
     fn set(&mut self, number: usize, exists: bool) -> Entry {
         self.revision += 1;
         let value = if exists { value(number, self.revision) } else { String::new() };
-        self.content[number] = fingerprint(value.as_bytes());
         let (key, revision) = (key(number), string_revision(&self.revision.to_string()));
-        Entry::new(&Update { key: key.as_bytes(), value: value.as_bytes(), revision: &revision, ..Update::default() })
+        let entry = Entry::new(&Update {
+            key: key.as_bytes(),
+            value: value.as_bytes(),
+            revision: &revision,
+            ..Update::default()
+        });
+        self.catalog.record(&entry);
+        self.content.resize(self.content.len().max(number + 1), 0);
+        self.content[number] = fingerprint(value.as_bytes());
+        entry
     }
 }
 

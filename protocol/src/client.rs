@@ -1,14 +1,15 @@
 //! The client's side of a Typha connection.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::{
     Now, WireError,
     codec::Decoder,
-    feed::{Publisher, StoreFull},
-    limits::{SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT},
+    content::{Digest, EntryId},
+    feed::{Publisher, Rejection},
+    limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, STALE_AFTER},
     message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Update},
-    websocket::{self, Deframer, Event},
+    websocket::{self, Deframer, Event, GOING_AWAY, RESTARTING},
 };
 
 /// Why a session ended. Each is the server's doing.
@@ -18,9 +19,11 @@ pub enum ClientError {
     #[error(transparent)]
     Wire(#[from] WireError),
     #[error(transparent)]
-    StoreFull(#[from] StoreFull),
+    Rejected(#[from] Rejection),
     #[error("the server closed the tunnel: {0}")]
     Closed(String),
+    #[error("the server asks for a new connection: {0}")]
+    Moved(String),
     #[error("the server answered for the {} syncer", .0.name())]
     WrongSyncer(SyncerType),
     #[error("the server is too old: it does not send node resource updates")]
@@ -35,20 +38,36 @@ pub enum ClientError {
 
 /// Takes what a session receives.
 pub trait Sink {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), StoreFull>;
-    fn status(&mut self, status: SyncStatus);
+    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection>;
+    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection>;
+
+    /// A sketch of the content that the hello said is held. Only a sink that resumes needs this and the next.
+    fn sketch(&mut self, _symbols: usize) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// The updates so far were a difference from that content.
+    fn resumed(&mut self, _removed: &[EntryId], _digest: Digest) -> Result<(), Rejection> {
+        Err(Rejection::Mismatch)
+    }
 }
 
 impl Sink for Publisher {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), StoreFull> {
+    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
         self.apply(updates)
     }
 
     /// A later fall from `InSync` changes nothing: the updates still build on a complete view.
-    fn status(&mut self, status: SyncStatus) {
-        if status == SyncStatus::InSync {
-            self.complete_resync();
-        }
+    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection> {
+        if status == SyncStatus::InSync { self.complete_resync() } else { Ok(()) }
+    }
+
+    fn sketch(&mut self, symbols: usize) -> Option<Vec<u8>> {
+        self.summary().map(|summary| summary.sketch(symbols))
+    }
+
+    fn resumed(&mut self, removed: &[EntryId], digest: Digest) -> Result<(), Rejection> {
+        self.resume(removed, digest)
     }
 }
 
@@ -56,7 +75,7 @@ impl Sink for Publisher {
 pub type MaskSource = fn() -> [u8; 4];
 
 impl ClientHello {
-    /// The hello of a client that feeds a [`Publisher`]: it takes either key format and any compression.
+    /// The hello of a client that feeds a [`Publisher`]: it takes either key format, and snappy.
     pub fn relay(hostname: &str, info: &str, syncer: SyncerType) -> Self {
         Self {
             hostname: hostname.to_owned(),
@@ -68,7 +87,13 @@ impl ClientHello {
             supports_modern_policy_keys: true,
             connection_id: 0,
             stages_resyncs: true,
+            held: None,
         }
+    }
+
+    /// As [`Self::relay`], for a client of the gateway: it also takes zstd.
+    pub fn agent(hostname: &str, info: &str, syncer: SyncerType) -> Self {
+        Self { compression: vec![Compression::Snappy, Compression::Zstd], ..Self::relay(hostname, info, syncer) }
     }
 }
 
@@ -87,7 +112,12 @@ struct State {
     server: Option<ServerHello>,
     status: SyncStatus,
     output: Vec<u8>,
+    /// How many more sketches the server may ask for. `None` unless a resume is under way.
+    sketches_left: Option<u8>,
+    started: Instant,
     last_heard: Instant,
+    /// The server's last in-sync contact with Typha, by its own account.
+    server_contact: Option<Instant>,
     /// When the session began or, until it is in sync, when updates last came.
     last_progress: Option<Instant>,
 }
@@ -102,7 +132,10 @@ impl ClientSession {
             server: None,
             status: SyncStatus::default(),
             output: Vec::new(),
+            sketches_left: hello.held.map(|_| MAX_SKETCHES),
+            started: now.instant,
             last_heard: now.instant,
+            server_contact: None,
             last_progress: Some(now.instant),
         };
         let mut preamble = Vec::new();
@@ -125,7 +158,8 @@ impl ClientSession {
                 websocket::pong(&mut state.output, payload, state.mask.map(|mask| mask()));
                 Ok(())
             }
-            Event::Close(reason) => Err(ClientError::Closed(reason)),
+            Event::Close(GOING_AWAY | RESTARTING, reason) => Err(ClientError::Moved(reason)),
+            Event::Close(_, reason) => Err(ClientError::Closed(reason)),
         };
         match deframer {
             Some(deframer) => deframer.feed(bytes, handle),
@@ -143,6 +177,33 @@ impl ClientSession {
 
     pub fn status(&self) -> SyncStatus {
         self.state.status
+    }
+
+    /// The last moment at which what was received is known to have been current. `None` until it is in sync.
+    pub fn contact(&self) -> Option<Instant> {
+        let State { status, server, server_contact, last_heard, .. } = &self.state;
+        let contact = if server.as_ref()?.extended { *server_contact } else { Some(*last_heard) };
+        contact.filter(|_| *status == SyncStatus::InSync)
+    }
+
+    /// Whether the server is a relay that has said that it is in touch with Typha.
+    pub fn server_is_fresh(&self, now: Instant) -> bool {
+        self.state.server_contact.is_some_and(|contact| now <= contact + STALE_AFTER)
+    }
+
+    /// Whether the server is a relay that has been out of touch with Typha for so long that another may be better.
+    pub fn server_is_stale(&self, now: Instant) -> bool {
+        let State { server, server_contact, started, .. } = &self.state;
+        server.as_ref().is_some_and(|hello| hello.extended) && server_contact.unwrap_or(*started) + STALE_AFTER < now
+    }
+
+    /// Tells a gateway which Felix is behind this client. Returns false, and sends nothing, before the stream flows.
+    pub fn report_felix(&mut self, version: &str) -> bool {
+        let ready = self.status() == SyncStatus::InSync && self.server_hello().is_some_and(|hello| hello.extended);
+        if ready {
+            self.state.send_after(Vec::new(), &Message::FelixVersion(version.to_owned()));
+        }
+        ready
     }
 
     /// When the session fails unless more arrives, and with what.
@@ -166,6 +227,7 @@ impl State {
                 if !hello.supports_node_resource_updates {
                     return Err(ClientError::TooOld);
                 }
+                self.note_age(hello.age, now);
                 self.server = Some(hello);
             }
             (Message::Updates(updates), true) => {
@@ -173,15 +235,32 @@ impl State {
                 sink.updates(&updates)?;
             }
             (Message::SyncStatus(status), true) => {
+                sink.status(status)?;
                 self.status = status;
-                self.last_progress.take_if(|_| status == SyncStatus::InSync);
-                sink.status(status);
+                if status == SyncStatus::InSync {
+                    (self.last_progress, self.sketches_left) = (None, None);
+                }
             }
-            (Message::Ping(ping), true) => self.send_after(Vec::new(), &Message::Pong { ping, pong: now.wall.into() }),
+            (Message::Ping { time, age }, true) => {
+                self.note_age(age, now);
+                self.send_after(Vec::new(), &Message::Pong { ping: time, pong: now.wall.into() });
+            }
+            (Message::SketchWanted(symbols), true) if self.sketches_left > Some(0) => {
+                self.sketches_left = self.sketches_left.map(|left| left - 1);
+                self.send_after(Vec::new(), &Message::Sketch(&sink.sketch(symbols).ok_or(Rejection::Mismatch)?));
+            }
+            (Message::Resumed { removed, digest }, true) if self.sketches_left.is_some() => {
+                self.sketches_left = None;
+                sink.resumed(&removed, digest)?;
+            }
             (Message::DecoderRestart(_), true) if self.may_restart => self.send_after(Vec::new(), &Message::Ack),
             (message, _) => return Err(WireError::Unexpected(message.name()).into()),
         }
         Ok(())
+    }
+
+    fn note_age(&mut self, age: Option<Duration>, now: Now) {
+        self.server_contact = age.and_then(|age| now.instant.checked_sub(age));
     }
 
     fn send_after(&mut self, mut bytes: Vec<u8>, message: &Message<'_>) {

@@ -3,10 +3,10 @@
 use crate::{
     WireError,
     buffer::Buffer,
+    chunks::{self, Compressor, Decompressor},
     gob::{Reader, Stop, Types},
     limits::{MAX_CLIENT_MESSAGE, MAX_SERVER_MESSAGE},
     message::{self, Compression, Message},
-    snappy,
 };
 
 /// Turns the bytes of a stream, split anywhere, into messages. It holds no buffer between messages.
@@ -20,9 +20,9 @@ pub struct Decoder {
     need: usize,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 struct Inflater {
-    snappy: snappy::Decompressor,
+    chunks: Decompressor,
     plain: Buffer,
 }
 
@@ -77,7 +77,7 @@ impl Decoder {
     /// Inflates one chunk, so that a small input never expands further than the message that is being read.
     fn inflate(&mut self) -> Result<bool, WireError> {
         let Some(inflater) = &mut self.inflater else { return Ok(false) };
-        let length = inflater.snappy.chunk(self.input.unread(), inflater.plain.tail())?;
+        let length = inflater.chunks.chunk(self.input.unread(), inflater.plain.tail())?;
         Ok(length.map(|length| self.input.consume(length)).is_some())
     }
 
@@ -86,7 +86,8 @@ impl Decoder {
             return Err(WireError::Unexpected("data after a decoder restart"));
         }
         self.types = Types::default();
-        self.inflater = (compression != Compression::None).then(Box::default);
+        self.inflater = (compression != Compression::None)
+            .then(|| Box::new(Inflater { chunks: Decompressor::new(compression), plain: Buffer::default() }));
         Ok(())
     }
 }
@@ -94,16 +95,13 @@ impl Decoder {
 impl Compression {
     /// Appends what starts a stream in this compression.
     pub fn start_stream(self, out: &mut Vec<u8>) {
-        if self == Self::Snappy {
-            out.extend_from_slice(snappy::STREAM_IDENTIFIER);
+        if self != Self::None {
+            out.extend_from_slice(chunks::STREAM_IDENTIFIER);
         }
     }
 
     /// Appends whole gob messages, in a form that depends on nothing before them.
     pub fn compress(self, plain: &[u8], out: &mut Vec<u8>) {
-        match self {
-            Self::None => out.extend_from_slice(plain),
-            Self::Snappy => snappy::compress(plain, out),
-        }
+        Compressor::default().compress(self, plain, out);
     }
 }

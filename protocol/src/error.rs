@@ -2,6 +2,7 @@
 
 /// Always the peer's fault, and always the end of its connection.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum WireError {
     #[error("malformed gob: {0}")]
     Gob(&'static str),
@@ -9,6 +10,8 @@ pub enum WireError {
     Snappy(&'static str),
     #[error("malformed WebSocket frame: {0}")]
     Frame(&'static str),
+    #[error("malformed resume: {0}")]
+    Resume(&'static str),
     #[error("{what} is over the limit of {limit}")]
     TooLarge { what: &'static str, limit: usize },
     #[error("unknown {what} {name:?}")]

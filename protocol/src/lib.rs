@@ -7,8 +7,10 @@
 #![forbid(unsafe_code)]
 
 mod buffer;
+mod chunks;
 pub mod client;
 pub mod codec;
+pub mod content;
 mod entry;
 mod error;
 pub mod feed;
@@ -17,7 +19,6 @@ pub mod keys;
 pub mod limits;
 pub mod message;
 pub mod server;
-mod snappy;
 pub mod websocket;
 
 use std::time::{Duration, Instant, SystemTime};

@@ -47,6 +47,9 @@ pub const MAX_STORE_BYTES: usize = 2048 * MIB;
 /// Encoded batches that the log keeps. A client that falls off its end gets its backlog merged by key.
 pub const MAX_LOG_BYTES: usize = 16 * MIB;
 
+/// How far the log reaches back from its newest batch, however few bytes that is.
+pub const MAX_LOG_AGE: Duration = Duration::from_secs(60);
+
 /// Deleted keys that are remembered for merging: about 200,000 deletions. A client further behind is closed.
 pub const MAX_TOMBSTONE_BYTES: usize = 32 * MIB;
 
@@ -56,7 +59,7 @@ pub const MAX_SNAPSHOTS: usize = 3;
 /// How long a snapshot that the store has moved past still serves joiners.
 pub const SNAPSHOT_REUSE: Duration = Duration::from_secs(2);
 
-/// Merged backlogs that clients are still reading. Past it, others wait their turn.
+/// Merged backlogs and large differences that clients are still reading. Past it, others wait their turn.
 pub const MAX_MERGED_BYTES: usize = 64 * MIB;
 
 /// Backlogs that are being merged at once.
@@ -80,3 +83,26 @@ pub const SERVER_HELLO_WAIT: Duration = Duration::from_secs(10);
 
 /// How long a server that is not in sync may send no updates, before another is tried.
 pub const SERVER_SYNC_WAIT: Duration = Duration::from_secs(300);
+
+/// A view whose last in-sync contact with Typha is longer ago than this is stale. Typha and the gateway each ping
+/// every 10 s, so a sound one is 20 s old at most.
+pub const STALE_AFTER: Duration = Duration::from_secs(30);
+
+/// Upstreams in a row that are passed over for being behind. After a restore of etcd, all of them look so.
+pub const MAX_UPSTREAMS_PASSED_OVER: u8 = 3;
+
+/// The first sketch of a resume, which finds about 15 changed keys.
+pub const FIRST_SKETCH_SYMBOLS: usize = 48;
+
+/// Each further sketch is this many times as long, so all of them together cost a third more than the last.
+pub const SKETCH_GROWTH: usize = 4;
+
+/// The longest sketch fits one client message and finds about 1,800 changed keys. Past it the client gets a snapshot.
+pub const MAX_SKETCH_SYMBOLS: usize = 5120;
+
+/// A sketch has one symbol at most for this many bytes of the store, which keeps a resume that fails under a tenth
+/// of the snapshot that follows it.
+pub const STORE_BYTES_PER_SYMBOL: usize = 4096;
+
+/// Sketches that a client sends on one connection. Past it the server is dropped.
+pub const MAX_SKETCHES: u8 = 8;

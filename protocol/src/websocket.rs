@@ -18,6 +18,10 @@ use crate::{
 const MAX_HEADER: usize = 14;
 const MAX_CONTROL: usize = 125;
 
+/// The close codes with which a sound server sends a client elsewhere.
+pub(crate) const GOING_AWAY: u16 = 1001;
+pub(crate) const RESTARTING: u16 = 1012;
+
 /// What carries a Typha stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Transport {
@@ -30,8 +34,8 @@ pub enum Transport {
 pub enum Event<'a> {
     Data(&'a [u8]),
     Ping(&'a [u8]),
-    /// The peer's reason, which may be empty.
-    Close(String),
+    /// The peer's code and reason, which may be zero and empty.
+    Close(u16, String),
 }
 
 #[derive(Debug)]
@@ -93,7 +97,8 @@ impl Deframer {
             match self.frame.take().and_then(|frame| frame.control) {
                 Some(Control::Ping) => handle(Event::Ping(&payload))?,
                 Some(Control::Close) => {
-                    handle(Event::Close(crate::message::text(payload.get(2..).unwrap_or_default())))?;
+                    let (code, reason) = payload.split_first_chunk().unwrap_or((&[0; 2], &[]));
+                    handle(Event::Close(u16::from_be_bytes(*code), crate::message::text(reason)))?;
                 }
                 _ => {}
             }

@@ -50,7 +50,7 @@ fn typhas_stream_decodes_as_go_decodes_it_at_every_split() {
                 }),
                 Message::SyncStatus(status) => writeln!(listing, "status {}", status as u8).unwrap(),
                 Message::DecoderRestart(Compression::Snappy) => restarts += 1,
-                Message::Ping(_) => pings += 1,
+                Message::Ping { .. } => pings += 1,
                 Message::ServerHello(hello) => {
                     assert!(hello.version.contains(version) && hello.supports_node_resource_updates)
                 }

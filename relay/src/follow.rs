@@ -2,125 +2,199 @@
 
 use std::{
     convert::Infallible,
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, ensure};
 use serval_protocol::{
-    client::{ClientSession, MaskSource, Sink},
-    feed::{Publisher, StoreFull},
-    message::{ClientHello, SyncStatus, Update},
-    websocket::Transport,
+    client::{ClientError, Sink},
+    content::{Digest, EntryId},
+    feed::{Publisher, Rejection},
+    message::{ClientHello, Held, SyncStatus, Update},
 };
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    time::{sleep, timeout, timeout_at},
+use tokio::time::sleep;
+use tracing::{debug, info, warn};
+
+use crate::{
+    Audience, Backoff, Hub, Report,
+    link::{Link, Upstream},
+    tunnel::Refused,
 };
-use tracing::{info, warn};
 
-use crate::{Audience, Backoff, Hub, Report, Stream, now, tunnel::Refused};
-
-const READ_SIZE: usize = 64 * 1024;
-/// Felix's own limit on a write.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection that ends sooner than this does not reset the backoff.
 const STABLE: Duration = Duration::from_secs(10);
 
-pub struct Connection {
-    pub stream: Box<dyn Stream>,
-    pub transport: Transport,
-    /// Bytes of the stream that were read along with the upgrade.
-    pub received: Vec<u8>,
-}
-
-pub trait Upstream: Send + Sync {
-    fn connect(&self) -> impl Future<Output = Result<Connection>> + Send;
-}
-
 /// Waits until the hub is opened, then follows `upstream` for ever.
 pub async fn follow<A: Audience>(
-    mut hub: Hub<A>,
+    hub: Hub<A>,
     upstream: &impl Upstream,
     hello: ClientHello,
-    mut backoff: Backoff,
+    backoff: Backoff,
 ) -> Infallible {
-    hub.opened.notified().await;
-    loop {
-        let mut synced = None;
-        let Err(error) = match hub.attend(upstream.connect()).await {
-            Ok(connection) => stream(&mut hub, connection, hello.clone(), &mut synced).await,
-            Err(error) => Err(error),
-        };
-        // An unfinished resync is of no more use.
-        hub.publisher.begin_resync();
-        hub.audience.report(Report::Lost(&error));
-        if synced.is_some_and(|since: Instant| since.elapsed() >= STABLE) {
-            backoff.reset();
-        }
-        let pause = backoff.pause(error.downcast_ref::<Refused>().and_then(|refused| refused.retry_after));
-        warn!(syncer = hello.syncer.name(), error = format!("{error:#}"), retry_in = ?pause, "no upstream connection");
-        hub.attend(sleep(pause)).await;
-    }
+    hub.shared.follows.store(true, Relaxed);
+    hub.shared.opened.notified().await;
+    Follower { hub, upstream, hello, backoff, synced: None }.run().await
 }
 
-async fn stream<A: Audience>(
-    hub: &mut Hub<A>,
-    Connection { mut stream, transport, received: mut buffer }: Connection,
+struct Follower<'u, A: Audience, U> {
+    hub: Hub<A>,
+    upstream: &'u U,
     hello: ClientHello,
-    synced: &mut Option<Instant>,
-) -> Result<Infallible> {
-    let syncer = hello.syncer.name();
-    let mut session = ClientSession::new(hello, (transport == Transport::WebSocket).then_some(MASK), now());
-    hub.publisher.begin_resync();
-    buffer.reserve(READ_SIZE);
-    loop {
-        let greeted = session.server_hello().is_some();
-        let mut sink = Counting { publisher: &mut hub.publisher, updates: 0 };
-        let outcome = session.receive(&mut buffer, now(), &mut sink);
-        hub.audience.report(Report::Received(sink.updates));
+    backoff: Backoff,
+    /// When the current connection came into sync.
+    synced: Option<Instant>,
+}
+
+impl<A: Audience, U: Upstream> Follower<'_, A, U> {
+    async fn run(mut self) -> Infallible {
+        let syncer = self.hello.syncer.name();
+        loop {
+            let Err(error) = self.connect_and_stream().await;
+            // An unfinished resync is of no more use.
+            self.hub.publisher.begin_resync();
+            self.hub.audience.report(Report::Lost(&error));
+            if self.synced.take().is_some_and(|since| since.elapsed() >= STABLE) {
+                self.backoff.reset();
+            }
+            let pause = self.backoff.pause(retry_after(&error));
+            match error.downcast_ref() {
+                Some(ClientError::Moved(reason)) => {
+                    info!(syncer, reason, retry_in = ?pause, "moving to another replica")
+                }
+                _ => warn!(syncer, error = format!("{error:#}"), retry_in = ?pause, "no upstream connection"),
+            }
+            self.hub.attend(sleep(pause)).await;
+        }
+    }
+
+    async fn connect_and_stream(&mut self) -> Result<Infallible> {
+        let mut link = self.hub.attend(Link::open(self.upstream, self.hello.clone(), self.held())).await?;
+        loop {
+            link = self.stream(link).await?;
+            info!(syncer = self.hello.syncer.name(), "leaving a stale replica for one that is in touch with Typha");
+            self.hub.audience.report(Report::LeftStale);
+        }
+    }
+
+    fn held(&self) -> Option<(Held, Instant)> {
+        let now = Instant::now();
+        self.hub.publisher.held(now).map(|held| (held, now))
+    }
+
+    /// Returns a better link, if this one's server goes stale. It is kept until then: all of them may be stale, and
+    /// it is the first to know when Typha is back.
+    async fn stream(&mut self, mut link: Link) -> Result<Link> {
+        self.hub.publisher.begin_resync();
+        self.synced = None;
+        let (mut greeted, mut reported, mut search) = (false, None, None);
+        loop {
+            self.take_in(&mut link, &mut greeted).await?;
+            if let Some(version) = self.hub.shared.felix_version().filter(|version| Some(version) != reported.as_ref())
+                && link.session.report_felix(&version)
+            {
+                reported = Some(version);
+            }
+            if !link.session.server_is_stale(Instant::now()) {
+                search = None;
+            } else if search.is_none() {
+                warn!(syncer = self.hello.syncer.name(), "the replica is out of touch with Typha; looking for another");
+                search =
+                    Some(Box::pin(find_fresh(self.upstream, self.hello.clone(), self.held(), self.backoff.clone())));
+            }
+            let exchange = async {
+                tokio::select! {
+                    outcome = link.exchange() => outcome.map(|()| None),
+                    Some(better) = async { Some(search.as_mut()?.await) } => Ok(Some(better)),
+                }
+            };
+            if let Some(better) = self.hub.attend(exchange).await? {
+                return Ok(better);
+            }
+        }
+    }
+
+    /// Applies and publishes what the link has read.
+    async fn take_in(&mut self, link: &mut Link, greeted: &mut bool) -> Result<()> {
+        let (hub, syncer) = (&mut self.hub, self.hello.syncer.name());
+        let seen_behind = hub.publisher.seen_behind();
+        let mut sink = Counting { publisher: &mut hub.publisher, updates: 0, resumed: false };
+        let outcome = link.receive(&mut sink);
+        let Counting { updates, resumed, .. } = sink;
+        hub.audience.report(Report::Received(updates));
+        let happened = [(resumed, Report::Resumed), (hub.publisher.seen_behind() > seen_behind, Report::Behind)];
+        happened.into_iter().filter(|(did, _)| *did).for_each(|(_, report)| hub.audience.report(report));
         hub.flush().await;
         outcome?;
-        if let Some(server) = session.server_hello().filter(|_| !greeted) {
+        if let Some(server) = link.session.server_hello().filter(|_| !std::mem::replace(greeted, true)) {
             info!(syncer, version = server.version, "connected upstream");
             hub.audience.report(Report::Connected(server));
         }
-        if session.status() == SyncStatus::InSync {
-            hub.audience.report(Report::InSync);
-            if synced.is_none() {
+        if link.session.status() == SyncStatus::InSync {
+            // After the flush, so that nobody is told that a view is fresh before it is published.
+            link.session.contact().into_iter().for_each(|contact| hub.shared.note_contact(contact));
+            hub.audience.report(Report::InSync { contact: hub.shared.contact() });
+            if self.synced.is_none() {
                 info!(syncer, keys = hub.publisher.store().map_or(0, |store| store.len()), "in sync with upstream");
-                *synced = Some(Instant::now());
+                self.synced = Some(Instant::now());
             }
         }
-
-        let output = session.take_output();
-        let write = async { stream.write_all(&output).await.and(stream.flush().await) };
-        hub.attend(timeout(WRITE_TIMEOUT, write)).await.context("writing")?.context("writing")?;
-
-        buffer.clear();
-        let (deadline, late) = session.deadline();
-        match hub.attend(timeout_at(deadline.into(), stream.read_buf(&mut buffer))).await.map_err(|_| late)? {
-            Ok(1..) => {}
-            Err(error) if error.kind() != std::io::ErrorKind::UnexpectedEof => return Err(error).context("reading"),
-            _ if session.server_hello().is_some() => bail!("the server closed the connection"),
-            _ => bail!("the server closed the connection without a hello; check that both ends agree on TLS"),
-        }
+        Ok(())
     }
 }
 
-const MASK: MaskSource = rand::random;
+fn retry_after(error: &anyhow::Error) -> Option<Duration> {
+    error.downcast_ref::<Refused>()?.retry_after
+}
+
+/// Dials until a server says in its hello that it is in touch with Typha.
+async fn find_fresh(
+    upstream: &impl Upstream,
+    hello: ClientHello,
+    held: Option<(Held, Instant)>,
+    mut backoff: Backoff,
+) -> Link {
+    backoff.reset();
+    let mut asked = None;
+    loop {
+        sleep(backoff.pause(asked)).await;
+        let attempt = async {
+            let mut link = Link::open(upstream, hello.clone(), held).await?;
+            link.greet().await?;
+            ensure!(link.session.server_is_fresh(Instant::now()), "it is stale too");
+            Ok(link)
+        };
+        match attempt.await {
+            Ok(link) => return link,
+            Err(error) => {
+                debug!(error = format!("{error:#}"), "found no better replica");
+                asked = retry_after(&error);
+            }
+        }
+    }
+}
 
 struct Counting<'p> {
     publisher: &'p mut Publisher,
     updates: usize,
+    resumed: bool,
 }
 
 impl Sink for Counting<'_> {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), StoreFull> {
+    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
         self.updates += updates.len();
         self.publisher.updates(updates)
     }
 
-    fn status(&mut self, status: SyncStatus) {
-        self.publisher.status(status);
+    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection> {
+        self.publisher.status(status)
+    }
+
+    fn sketch(&mut self, symbols: usize) -> Option<Vec<u8>> {
+        self.publisher.sketch(symbols)
+    }
+
+    fn resumed(&mut self, removed: &[EntryId], digest: Digest) -> Result<(), Rejection> {
+        self.publisher.resumed(removed, digest).inspect(|()| self.resumed = true)
     }
 }

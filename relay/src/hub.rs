@@ -1,6 +1,13 @@
 //! The task that owns one syncer's store. It publishes events and answers requests, in one order for everyone.
 
-use std::{pin::pin, sync::Arc, time::Instant};
+use std::{
+    pin::pin,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, AtomicI64, Ordering},
+    },
+    time::{Duration, Instant},
+};
 
 use serval_protocol::{
     feed::{Answer, Catchups, Delivery, Event, Publisher, Step, Want},
@@ -27,15 +34,23 @@ pub trait Audience: Send + 'static {
 #[non_exhaustive]
 pub enum Report<'a> {
     Connected(&'a ServerHello),
-    /// Bytes came from an upstream that is in sync.
-    InSync,
+    /// Bytes came from an upstream that is in sync. `contact` is as in [`HubHandle::contact`].
+    InSync {
+        contact: Option<Instant>,
+    },
+    /// A difference took the place of a snapshot.
+    Resumed,
+    /// The upstream has an earlier revision of some key than the store.
+    Behind,
+    /// A stale upstream was left for a fresh one.
+    LeftStale,
     /// A connection ended, or an attempt at one failed.
     Lost(&'a anyhow::Error),
     /// This many updates came from the upstream.
     Received(usize),
     /// The store changed. The event is not published yet.
     Changed(&'a Publisher, &'a Event),
-    Built(Want, &'a Delivery),
+    Built(&'a Want, &'a Delivery),
 }
 
 /// The way to a [`Hub`] from any thread.
@@ -43,13 +58,59 @@ pub enum Report<'a> {
 pub struct HubHandle<T> {
     /// Bounded by the number of sessions, each of which has one request open at most.
     requests: mpsc::UnboundedSender<(Want, T)>,
-    opened: Arc<Notify>,
+    shared: Arc<Shared>,
+}
+
+/// What a hub and its handles both see.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) opened: Notify,
+    pub(crate) follows: AtomicBool,
+    /// Milliseconds from `started`. Every ping of every worker reads it, so it is no lock.
+    contact: AtomicI64,
+    started: Instant,
+    felix_version: Mutex<Option<String>>,
+}
+
+const NEVER: i64 = i64::MIN;
+
+impl Shared {
+    pub(crate) fn contact(&self) -> Option<Instant> {
+        let millis = Some(self.contact.load(Ordering::Acquire)).filter(|millis| *millis != NEVER)?;
+        let apart = Duration::from_millis(millis.unsigned_abs());
+        if millis < 0 { self.started.checked_sub(apart) } else { Some(self.started + apart) }
+    }
+
+    /// An earlier contact than the last one changes nothing.
+    pub(crate) fn note_contact(&self, at: Instant) {
+        let millis = |later: Instant, earlier| later.saturating_duration_since(earlier).as_millis() as i64;
+        self.contact.fetch_max(millis(at, self.started) - millis(self.started, at), Ordering::Release);
+    }
+
+    pub(crate) fn felix_version(&self) -> Option<String> {
+        self.felix_version.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
 }
 
 impl<T> HubHandle<T> {
+    /// The last moment at which the store is known to have matched Typha's.
+    pub fn contact(&self) -> Option<Instant> {
+        self.shared.contact()
+    }
+
+    /// Whether the hub has an upstream, and is not itself where the content comes from.
+    pub fn follows(&self) -> bool {
+        self.shared.follows.load(Ordering::Relaxed)
+    }
+
+    /// It is passed on to the upstream, if that is a gateway.
+    pub fn set_felix_version(&self, version: &str) {
+        *self.shared.felix_version.lock().unwrap_or_else(PoisonError::into_inner) = Some(version.to_owned());
+    }
+
     /// Lets the hub connect to its upstream, if it has not yet.
     pub fn open(&self) {
-        self.opened.notify_one();
+        self.shared.opened.notify_one();
     }
 
     pub fn request(&self, want: Want, ticket: T) {
@@ -61,7 +122,7 @@ impl<T> HubHandle<T> {
 pub struct Hub<A: Audience> {
     pub publisher: Publisher,
     pub(crate) audience: A,
-    pub(crate) opened: Arc<Notify>,
+    pub(crate) shared: Arc<Shared>,
     catchups: Catchups<A::Ticket>,
     requests: mpsc::UnboundedReceiver<(Want, A::Ticket)>,
     builds: JoinSet<(Want, Arc<Delivery>)>,
@@ -69,9 +130,12 @@ pub struct Hub<A: Audience> {
 
 impl<A: Audience> Hub<A> {
     pub fn new(publisher: Publisher, audience: A) -> (Self, HubHandle<A::Ticket>) {
-        let ((sender, requests), opened) = (mpsc::unbounded_channel(), Arc::new(Notify::new()));
-        let handle = HubHandle { requests: sender, opened: opened.clone() };
-        (Self { publisher, audience, opened, catchups: Catchups::default(), requests, builds: JoinSet::new() }, handle)
+        let (sender, requests) = mpsc::unbounded_channel();
+        let (opened, follows, felix_version) = Default::default();
+        let shared =
+            Arc::new(Shared { opened, follows, contact: NEVER.into(), started: Instant::now(), felix_version });
+        let handle = HubHandle { requests: sender, shared: shared.clone() };
+        (Self { publisher, audience, shared, catchups: Catchups::default(), requests, builds: JoinSet::new() }, handle)
     }
 
     /// Publishes what the publisher took in since the last call.
@@ -106,7 +170,7 @@ impl<A: Audience> Hub<A> {
     }
 
     async fn built(&mut self, want: Want, delivery: Arc<Delivery>) {
-        self.audience.report(Report::Built(want, &delivery));
+        self.audience.report(Report::Built(&want, &delivery));
         for ticket in self.catchups.built(want, &delivery, Instant::now()) {
             self.audience.answer(ticket, Answer::Ready(delivery.clone())).await;
         }

@@ -8,6 +8,7 @@ mod backoff;
 pub mod dial;
 mod follow;
 mod hub;
+mod link;
 mod local;
 mod proxy;
 pub mod status_page;
@@ -16,8 +17,9 @@ pub mod tunnel;
 use std::time::{Instant, SystemTime};
 
 pub use backoff::Backoff;
-pub use follow::{Connection, Upstream, follow};
+pub use follow::follow;
 pub use hub::{Audience, Hub, HubHandle, Report};
+pub use link::{Connection, Upstream};
 pub use local::{Local, LocalAudience};
 pub use proxy::Proxy;
 use serval_protocol::Now;

@@ -4,6 +4,7 @@ use std::{
     cell::Cell,
     io,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
 };
 
 use serval_protocol::{
@@ -22,6 +23,8 @@ use crate::{Audience, Hub, HubHandle, Report, Stream, now};
 
 const WRITE_SIZE: usize = 64 * 1024;
 const READ_SIZE: usize = 4096;
+/// A Felix that starts while the store is stale waits this long for InSync, with its old rules in place.
+const STALE_HOLD: Duration = Duration::from_secs(60);
 
 type Logs = [Log; SyncerType::ALL.len()];
 type OnReport = dyn Fn(SyncerType, Report<'_>) + Send + Sync;
@@ -89,7 +92,8 @@ impl Local {
     /// Speaks Typha's protocol on `stream` until the session ends.
     pub async fn serve(&self, stream: impl Stream, id: u64, on_notice: impl Fn(Notice<'_>)) -> io::Result<Close> {
         let (mut reader, mut writer) = tokio::io::split(stream);
-        let mut session = ServerSession::new(id, Transport::Raw, Timers::default(), now());
+        let mut session =
+            ServerSession::new(id, Transport::Raw, Timers { stale_hold: STALE_HOLD, ..Timers::default() }, now());
         let mut changed = self.shared.changed.subscribe();
         let (mut input, mut output, mut written) = (vec![0; READ_SIZE], Vec::new(), 0);
         let (mut answer, mut flushed) = (None, true);
@@ -157,9 +161,18 @@ impl<F: Fn(Notice<'_>)> Source for View<'_, F> {
         self.answer.set(Some(answer));
     }
 
+    fn is_relay(&self) -> bool {
+        self.local.hubs.iter().any(HubHandle::follows)
+    }
+
+    fn contact(&self, syncer: SyncerType) -> Option<Instant> {
+        self.local.hubs[syncer as usize].contact()
+    }
+
     fn notice(&self, notice: Notice<'_>) {
         if let Notice::Hello(hello) = notice {
             self.local.open(hello.syncer);
+            self.local.hubs[hello.syncer as usize].set_felix_version(&hello.version);
         }
         (self.on_notice)(notice);
     }

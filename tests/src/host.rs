@@ -9,7 +9,7 @@ use std::{
 use serval_protocol::{
     Now,
     client::{ClientSession, Sink},
-    feed::StoreFull,
+    feed::Rejection,
     message::{ClientHello, SyncStatus, SyncerType, Update, UpdateType},
 };
 use tungstenite::{Message, WebSocket, client::IntoClientRequest};
@@ -50,7 +50,7 @@ pub struct View {
 }
 
 impl Sink for View {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), StoreFull> {
+    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
         for update in updates {
             let [key, value] = [update.key, update.value].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
             let held = self.content.remove(&key).is_some();
@@ -61,8 +61,9 @@ impl Sink for View {
         Ok(())
     }
 
-    fn status(&mut self, status: SyncStatus) {
+    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection> {
         self.in_sync = status == SyncStatus::InSync;
+        Ok(())
     }
 }
 

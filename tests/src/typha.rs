@@ -61,7 +61,12 @@ impl Typha {
 
         let stream = link.stream.clone();
         thread::spawn(move || {
-            while stream.lock().unwrap().write_all(&encode(&Message::Ping(SystemTime::now().into()))).is_ok() {
+            while stream
+                .lock()
+                .unwrap()
+                .write_all(&encode(&Message::Ping { time: SystemTime::now().into(), age: None }))
+                .is_ok()
+            {
                 thread::sleep(Duration::from_secs(2));
             }
         });

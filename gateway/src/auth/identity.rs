@@ -70,6 +70,8 @@ impl Right {
         name: "tigera-secure",
     };
 
+    pub const HOSTS: Self = Self { subresource: "hosts", ..Self::TUNNEL };
+
     pub const fn to_log(resource: &'static str) -> Self {
         Self { verb: "create", group: "linseed.tigera.io", resource, subresource: "", name: "" }
     }

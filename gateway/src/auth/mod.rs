@@ -1,17 +1,22 @@
 //! Who is calling, and whether they may.
 
+mod accounts;
 mod cache;
+mod grants;
 mod identity;
 mod jwt;
+mod recheck;
 mod review;
 mod static_tokens;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use aws_lc_rs::digest::SHA256;
 use cache::Verdicts;
-use http::{HeaderMap, header::AUTHORIZATION};
+pub use grants::Grant;
+use grants::Grants;
+use http::HeaderMap;
 pub use identity::{Identity, Right};
 use jwt::{Issuer, Unverified};
 use review::Reviewer;
@@ -45,6 +50,9 @@ pub struct Auth {
     reviewer: Reviewer,
     identities: Verdicts<Digest, Arc<Identity>>,
     rights: Verdicts<(Arc<Identity>, Right), ()>,
+    review_cache_ttl: Duration,
+    hosts_namespace: String,
+    pub grants: Grants,
 }
 
 impl Auth {
@@ -68,13 +76,15 @@ impl Auth {
             reviewer: Reviewer::new(settings.token_audiences, metrics),
             identities: Verdicts::new(settings.review_cache_ttl),
             rights: Verdicts::new(settings.review_cache_ttl),
+            review_cache_ttl: settings.review_cache_ttl,
+            hosts_namespace: settings.hosts_namespace,
+            grants: Grants::default(),
         })
     }
 
     /// `api` is `None` where there is no cluster.
-    pub async fn authenticate(&self, headers: &HeaderMap, api: Option<&Backend>) -> Result<Arc<Identity>, Denial> {
+    pub async fn identify(&self, token: &str, api: Option<&Backend>) -> Result<Arc<Identity>, Denial> {
         const INVALID: Denial = Denial::Unauthenticated("the bearer token is not valid");
-        let token = bearer(headers).ok_or(Denial::Unauthenticated("the request needs one bearer token"))?;
         let key = digest(token);
         if let Some(identity) = self.static_tokens.as_ref().and_then(|tokens| tokens.get().0.get(&key).cloned()) {
             return Ok(identity);
@@ -95,19 +105,30 @@ impl Auth {
             };
             Ok(identity.map(Arc::new))
         };
-        self.identities.get(key, Box::pin(review)).await.map_err(Denial::Unavailable)?.ok_or(INVALID)
+        let identity = self.identities.get(key, Box::pin(review)).await.map_err(Denial::Unavailable)?;
+        identity.filter(|identity| !self.grants.is_deleted(identity)).ok_or(INVALID)
     }
 
-    /// With no cluster, being in the token file is the right.
+    /// For a caller with the tunnel's right, who is about to open something that may last.
+    pub fn grant(&self, token: &str, identity: Arc<Identity>) -> Arc<Grant> {
+        let is_static = self.static_tokens.as_ref().is_some_and(|tokens| tokens.get().0.contains_key(&digest(token)));
+        self.grants.hold(token, identity, is_static)
+    }
+
+    /// With no cluster, being in the token file is the right. Only `system:masters` may list the other hosts.
     pub async fn authorize(&self, identity: &Arc<Identity>, right: Right, api: Option<&Backend>) -> Result<(), Denial> {
-        let Some(api) = api else { return Ok(()) };
+        let Some(api) = api else {
+            let allowed = right != Right::HOSTS || identity.groups.iter().any(|group| group == "system:masters");
+            return if allowed { Ok(()) } else { Err(Denial::Forbidden(identity.clone(), right)) };
+        };
         let verdict = self.rights.get((identity.clone(), right), Box::pin(self.reviewer.access(api, identity, right)));
         verdict.await.map_err(Denial::Unavailable)?.ok_or_else(|| Denial::Forbidden(identity.clone(), right))
     }
 }
 
-fn bearer(headers: &HeaderMap) -> Option<&str> {
-    let mut values = headers.get_all(AUTHORIZATION).iter();
+/// The one bearer token in the header `name`.
+pub fn bearer<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
+    let mut values = headers.get_all(name).iter();
     let (scheme, token) = values.next()?.to_str().ok()?.trim().split_once(' ')?;
     let usable = scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN && values.next().is_none();
     usable.then(|| token.trim_start())

@@ -16,6 +16,7 @@ use crate::{backend::Backend, metrics::Metrics};
 const MAX_IN_FLIGHT: usize = 64;
 /// For the wait and the review together. Then the caller gets a 503.
 const TIMEOUT: Duration = Duration::from_secs(5);
+pub const USER_AGENT: &str = concat!("serval-gateway/", env!("CARGO_PKG_VERSION"));
 const MAX_RESPONSE: usize = 1024 * 1024;
 /// A TokenReview says "not authenticated" also when it could not find out. These mark that case.
 const PASSING_FAULTS: [&str; 5] =
@@ -122,7 +123,7 @@ impl Reviewer {
             .uri(path)
             .header(header::CONTENT_TYPE, "application/json")
             .header(header::ACCEPT, "application/json")
-            .header(header::USER_AGENT, concat!("serval-gateway/", env!("CARGO_PKG_VERSION")))
+            .header(header::USER_AGENT, USER_AGENT)
             .body(Full::from(body).map_err(Into::into).boxed_unsync())?;
         let exchange = async {
             let _permit = self.in_flight.acquire().await?;

@@ -1,6 +1,10 @@
 //! What a worker's sessions read from and report to.
 
-use std::{cell::Cell, sync::Arc};
+use std::{
+    cell::{Cell, RefCell},
+    sync::Arc,
+    time::Instant,
+};
 
 use serval_protocol::{
     feed::{Log, Want},
@@ -8,35 +12,60 @@ use serval_protocol::{
     server::{Notice, Source},
 };
 
-use super::Ticket;
-use crate::worker::Shared;
+use super::{Ticket, client::Greeting};
+use crate::{
+    metrics::{Sample, Summary},
+    worker::Shared,
+};
+
+/// One delivery in this many is timed.
+const DELIVERIES_PER_SAMPLE: u32 = 97;
+/// Samples that are kept from one tick to the next.
+const MAX_SAMPLES: usize = 512;
 
 pub struct Feeds {
     pub shared: Arc<Shared>,
     pub logs: [Log; SyncerType::ALL.len()],
     /// Counted here and added to the shared metric once a turn.
     pub delivered: Cell<u64>,
+    until_sample: Cell<u32>,
+    /// Gathered here and handed over once a tick, so that a send takes no lock.
+    samples: RefCell<Vec<Sample>>,
 }
 
 /// [`Feeds`] for the length of one call into one session.
 pub struct View<'a> {
-    pub feeds: &'a Feeds,
-    pub ticket: Ticket,
+    feeds: &'a Feeds,
+    ticket: Ticket,
     pub greeted: Cell<Option<Greeting>>,
-}
-
-/// What is kept of a hello.
-#[derive(Debug)]
-pub struct Greeting {
-    pub hostname: Box<str>,
-    pub version: Box<str>,
-    /// `agent`, or for a Felix the newest policy keys that it reads: `modern` or `legacy`.
-    pub client: &'static str,
+    pub felix_version: Cell<Option<Box<str>>>,
+    pub synced: Cell<Option<SyncerType>>,
 }
 
 impl Feeds {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        let (logs, delivered, until_sample, samples) = Default::default();
+        Self { shared, logs, delivered, until_sample, samples }
+    }
+
     pub fn view(&self, ticket: Ticket) -> View<'_> {
-        View { feeds: self, ticket, greeted: Cell::new(None) }
+        View { feeds: self, ticket, greeted: Cell::new(None), felix_version: Cell::new(None), synced: Cell::new(None) }
+    }
+
+    pub fn sample(&self, sample: Sample) {
+        let mut samples = self.samples.borrow_mut();
+        if samples.len() < MAX_SAMPLES {
+            samples.push(sample);
+        }
+    }
+
+    pub fn hand_over_samples(&mut self) {
+        let (samples, metrics) = (self.samples.get_mut(), &self.shared.metrics);
+        let pings = samples.iter().filter(|(summary, ..)| *summary == Summary::PingLatency);
+        pings.for_each(|(.., seconds)| metrics.ping_seconds.observe(*seconds));
+        if !samples.is_empty() {
+            metrics.summaries.observe(samples.drain(..));
+        }
     }
 }
 
@@ -49,22 +78,36 @@ impl Source for View<'_> {
         self.feeds.shared.hubs[syncer as usize].request(want, self.ticket);
     }
 
+    fn contact(&self, syncer: SyncerType) -> Option<Instant> {
+        self.feeds.shared.hubs[syncer as usize].contact()
+    }
+
     fn notice(&self, notice: Notice<'_>) {
-        let Feeds { shared, delivered, .. } = self.feeds;
+        let Feeds { shared, delivered, until_sample, .. } = self.feeds;
         match notice {
-            Notice::Delivered(_, delivery) => delivered.set(delivered.get() + delivery.updates() as u64),
-            Notice::Pong(round_trip) => shared.metrics.ping_seconds.observe(round_trip.as_secs_f64()),
-            Notice::InSync(_) => _ = shared.metrics.streams_synced.inc(),
+            Notice::Delivered { syncer, delivery, in_sync } => {
+                delivered.set(delivered.get() + delivery.updates() as u64);
+                if in_sync
+                    && until_sample.replace(until_sample.get().checked_sub(1).unwrap_or(DELIVERIES_PER_SAMPLE)) == 0
+                {
+                    self.feeds.sample((Summary::ClientLatency, syncer, delivery.created().elapsed().as_secs_f64()));
+                }
+            }
+            Notice::Pong(syncer, round_trip) => {
+                self.feeds.sample((Summary::PingLatency, syncer, round_trip.as_secs_f64()))
+            }
+            Notice::Joined { resumed } => {
+                shared.metrics.joins.get_or_create(&[("by", if resumed { "resume" } else { "snapshot" })]).inc();
+            }
+            Notice::InSync(syncer) => {
+                shared.metrics.streams_synced.inc();
+                self.synced.set(Some(syncer));
+            }
             Notice::Hello(hello) => {
                 shared.hubs[hello.syncer as usize].open();
-                let client = match (hello.stages_resyncs, hello.supports_modern_policy_keys) {
-                    (true, _) => "agent",
-                    (false, true) => "modern",
-                    (false, false) => "legacy",
-                };
-                let (hostname, version) = (hello.hostname.as_str().into(), hello.version.as_str().into());
-                self.greeted.set(Some(Greeting { hostname, version, client }));
+                self.greeted.set(Some(Greeting::new(hello)));
             }
+            Notice::FelixVersion(version) => self.felix_version.set(Some(version.into())),
             _ => {}
         }
     }

@@ -1,12 +1,13 @@
 //! One worker's established streams, and the loop that broadcasts to them.
 
+mod admission;
+mod client;
 mod feeds;
 mod schedule;
 mod stream;
 mod table;
 
 use std::{
-    cell::Cell,
     io,
     net::SocketAddr,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -14,6 +15,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use admission::Admission;
+use client::Client;
+pub use client::Host;
 use feeds::Feeds;
 use prometheus_client::metrics::gauge::Gauge;
 use schedule::{Lane, Spent};
@@ -24,13 +28,18 @@ use serval_protocol::{
     server::{Close, Flow, ServerSession, Timers},
     websocket::Transport,
 };
-use stream::{Client, End, Stream, Turn};
+use stream::{End, SEND_SIZE, Stream, Turn};
 use table::Table;
-use tokio::{sync::mpsc, time::MissedTickBehavior};
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::MissedTickBehavior,
+};
 
 use crate::{
-    auth::Identity,
+    auth::Grant,
+    balance::SHED_TIME,
     driver::{Driver, Event, Key, Transfer, doorbell},
+    metrics::Summary,
     quota::Permit,
     tls::TlsStream,
     worker::Shared,
@@ -48,6 +57,9 @@ pub enum Mail {
     Answer(Ticket, Answer),
     Arrival(Box<Arrival>),
     Drain,
+    /// Send this share of the streams to other replicas.
+    Shed(f64),
+    List(oneshot::Sender<Vec<Host>>),
 }
 
 /// Names a stream to a hub.
@@ -65,7 +77,7 @@ pub struct Arrival {
     pub early: Vec<u8>,
     pub transport: Transport,
     pub peer: SocketAddr,
-    pub identity: Option<Arc<Identity>>,
+    pub grant: Option<Arc<Grant>>,
     pub permit: Permit,
 }
 
@@ -79,6 +91,13 @@ pub struct Fanout {
     arrivals: u64,
     /// While draining, when the last stream must be gone.
     drain_by: Option<Instant>,
+    /// Streams that are still to be shed, and by when.
+    shedding: (usize, Instant),
+    /// How many revocations have been acted on.
+    revocations: u64,
+    joiners: Admission<Ticket, Answer>,
+    /// This worker's part of the metric.
+    joiners_waiting: i64,
     /// Plaintext of the one stream that is being served.
     scratch: Vec<u8>,
     /// Ciphertext of one round, with where it goes and what follows.
@@ -94,7 +113,7 @@ fn contain<T>(work: impl FnOnce() -> Result<T, End>) -> Result<T, End> {
 impl Fanout {
     pub fn new(worker: usize, shared: Arc<Shared>, driver: Box<dyn Driver>, inbox: mpsc::Receiver<Mail>) -> Self {
         let gauge = shared.metrics.worker_streams.get_or_create(&[("worker", worker)]).clone();
-        let feeds = Feeds { shared, logs: Default::default(), delivered: Cell::new(0) };
+        let feeds = Feeds::new(shared);
         let (table, scratch, arena, transfers, flows) = Default::default();
         Self {
             worker,
@@ -105,6 +124,10 @@ impl Fanout {
             gauge,
             arrivals: 0,
             drain_by: None,
+            shedding: (0, Instant::now()),
+            revocations: 0,
+            joiners: Admission::default(),
+            joiners_waiting: 0,
             scratch,
             arena,
             transfers,
@@ -130,6 +153,7 @@ impl Fanout {
             self.poll(now)?;
             self.send_round(now)?;
             self.remove_ended();
+            self.admit_joiners(now);
         }
         Ok(())
     }
@@ -144,11 +168,21 @@ impl Fanout {
                     self.feeds.logs[syncer as usize].apply(event);
                     self.table.sweep();
                 }
-                Mail::Answer(ticket, answer) => {
-                    if let Some(stream) = self.table.get(ticket.key).filter(|stream| stream.ticket == ticket) {
-                        stream.session.answer(answer);
-                        self.table.wake(Lane::Bulk, ticket.key);
+                Mail::Answer(ticket, answer) => match &answer {
+                    Answer::Ready(delivery) if delivery.encoded_bytes() > SEND_SIZE => {
+                        self.joiners.push(ticket, answer)
                     }
+                    _ => self.answer(ticket, answer, Lane::Urgent),
+                },
+                Mail::Shed(share) => {
+                    self.shedding = ((self.table.len() as f64 * share).round() as usize, now.instant + SHED_TIME);
+                }
+                Mail::List(reply) => {
+                    let describe = |stream: &Stream| {
+                        let lag = stream.session.lag(&self.feeds.view(stream.ticket), now.instant);
+                        stream.client.describe(stream.session.is_in_sync(), lag)
+                    };
+                    let _ = reply.send(self.table.streams().filter_map(describe).collect());
                 }
                 Mail::Arrival(arrival) => {
                     if let Err(error) = self.adopt(*arrival, now) {
@@ -164,8 +198,22 @@ impl Fanout {
         }
     }
 
+    fn answer(&mut self, ticket: Ticket, answer: Answer, lane: Lane) {
+        if let Some(stream) = self.table.holder(ticket) {
+            stream.session.answer(answer);
+            self.table.wake(lane, ticket.key);
+        }
+    }
+
+    fn admit_joiners(&mut self, now: Now) {
+        let is_joining = |ticket| self.table.holder(ticket).is_some_and(|stream| stream.turn != Turn::Idle);
+        for (ticket, answer) in self.joiners.admit(now.instant, is_joining) {
+            self.answer(ticket, answer, Lane::Bulk);
+        }
+    }
+
     fn adopt(&mut self, arrival: Arrival, now: Now) -> io::Result<()> {
-        let Arrival { stream, mut early, transport, peer, identity, permit } = arrival;
+        let Arrival { stream, mut early, transport, peer, grant, permit } = arrival;
         let (parts, key, limits) = (stream.into_parts()?, self.table.next_key(), &self.feeds.shared.limits);
         self.driver.attach(key, parts.socket)?;
         self.arrivals += 1;
@@ -174,6 +222,7 @@ impl Fanout {
             hello_timeout: limits.header_timeout,
             ping_interval: limits.ping_interval,
             pong_timeout: limits.pong_timeout,
+            ..Timers::default()
         };
         let mut stream = Stream {
             session: ServerSession::new(id, transport, timers, now),
@@ -181,8 +230,12 @@ impl Fanout {
             unsent: parts.unsent,
             turn: Turn::Idle,
             ticket: Ticket { worker: self.worker, key, id },
-            client: Box::new(Client { peer, transport, identity, greeting: None, _permit: permit }),
+            client: Box::new(Client { peer, transport, grant, since: now.instant, greeting: None, _permit: permit }),
         };
+        self.feeds.shared.metrics.streams_opened.inc();
+        if stream.client.is_revoked() {
+            stream.session.close(Close::Revoked);
+        }
         early.extend(parts.unread);
         let received = contain(|| Ok(stream.receive_plain(&mut early, &self.feeds, now)));
         self.table.insert(stream);
@@ -191,13 +244,26 @@ impl Fanout {
     }
 
     fn tick(&mut self, now: Now) {
-        self.feeds.shared.health.beat(self.worker);
-        self.gauge.set(self.table.len() as i64);
-        self.table.tick(now);
-        if let Some(deadline) = self.drain_by {
-            let ticks_left = deadline.saturating_duration_since(now.instant).div_duration_f64(TICK) as usize;
-            self.table.close_some(self.table.len().div_ceil(ticks_left.max(1)).max(MIN_DRAIN_RATE), &Close::Shutdown);
+        self.feeds.hand_over_samples();
+        let (shared, table, waiting) = (&self.feeds.shared, &mut self.table, self.joiners.waiting() as i64);
+        shared.health.beat(self.worker, table.len());
+        self.gauge.set(table.len() as i64);
+        shared.metrics.joins_waiting.inc_by(waiting - std::mem::replace(&mut self.joiners_waiting, waiting));
+        table.tick(now);
+
+        let revocations = shared.front.revocations();
+        if std::mem::replace(&mut self.revocations, revocations) != revocations {
+            table.close_some(usize::MAX, &Close::Revoked, |stream| stream.client.is_revoked());
         }
+        let share_of_this_tick = |count: usize, deadline: Instant| {
+            count.div_ceil((deadline.saturating_duration_since(now.instant).div_duration_f64(TICK) as usize).max(1))
+        };
+        if let Some(deadline) = self.drain_by {
+            table.close_some(share_of_this_tick(table.len(), deadline).max(MIN_DRAIN_RATE), &Close::Shutdown, |_| true);
+        }
+        let count = share_of_this_tick(self.shedding.0, self.shedding.1);
+        self.shedding.0 -= count;
+        table.close_some(count, &Close::Rebalanced, |stream| stream.client.is_agent() && stream.session.is_in_sync());
     }
 
     fn poll(&mut self, now: Now) -> io::Result<()> {
@@ -239,7 +305,11 @@ impl Fanout {
             return Ok(());
         }
 
+        let started = Instant::now();
         driver.send(arena, transfers)?;
+        if let Some(syncer) = table.get(transfers[0].key).and_then(|stream| stream.session.syncer()) {
+            feeds.sample((Summary::WriteLatency, syncer, started.elapsed().as_secs_f64() / transfers.len() as f64));
+        }
         let mut total = 0;
         for (Transfer { key, bytes, result }, flow) in transfers.drain(..).zip(flows.drain(..)) {
             total += result.unwrap_or(0);

@@ -1,28 +1,22 @@
 //! One established stream: its TLS state, its session, and whatever the socket did not take.
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::io;
 
 use rustix::io::Errno;
 use serval_protocol::{
     Now,
     server::{Close, Flow, ServerSession},
-    websocket::Transport,
 };
 use tracing::{debug, error, warn};
 
-use super::{
-    Ticket,
-    feeds::{Feeds, Greeting},
-};
+use super::{Ticket, client::Client, feeds::Feeds};
 use crate::{
-    auth::Identity,
-    metrics::{Labels, Metrics},
-    quota::Permit,
+    metrics::{Metrics, Summary},
     tls::Tls,
 };
 
 /// What one send carries at most. A socket that reports room takes this much, so little is ever left over.
-const SEND_SIZE: usize = 32 * 1024;
+pub const SEND_SIZE: usize = 32 * 1024;
 /// Only TLS's own answers can add to what is left over. Past this the client is closed.
 const MAX_UNSENT: usize = 2 * SEND_SIZE;
 
@@ -34,15 +28,6 @@ pub struct Stream {
     pub turn: Turn,
     pub ticket: Ticket,
     pub client: Box<Client>,
-}
-
-/// What only logs and metrics need, out of the way of a broadcast.
-pub struct Client {
-    pub peer: SocketAddr,
-    pub transport: Transport,
-    pub identity: Option<Arc<Identity>>,
-    pub greeting: Option<Greeting>,
-    pub _permit: Permit,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -91,8 +76,11 @@ impl Stream {
         if let Some(greeting) = view.greeted.take() {
             let client = &mut self.client;
             debug!(peer = %client.peer, host = &*greeting.hostname, version = &*greeting.version, "a stream opened");
-            feeds.shared.metrics.streams.get_or_create(&client.labels(&greeting)).inc();
             client.greeting = Some(greeting);
+            client.count(&feeds.shared.metrics, 1);
+        }
+        if let Some(version) = view.felix_version.take() {
+            self.client.set_felix_version(version, &feeds.shared.metrics);
         }
         due
     }
@@ -110,7 +98,11 @@ impl Stream {
             return Ok(Flow::More);
         }
         scratch.clear();
-        let flow = self.session.transmit(&feeds.view(self.ticket), now, scratch, SEND_SIZE);
+        let view = feeds.view(self.ticket);
+        let flow = self.session.transmit(&view, now, scratch, SEND_SIZE);
+        if let Some(syncer) = view.synced.get() {
+            feeds.sample((Summary::SnapshotSend, syncer, self.client.since.elapsed().as_secs_f64()));
+        }
         if !scratch.is_empty() {
             self.tls.seal(scratch, arena).map_err(End::Tls)?;
         }
@@ -139,23 +131,13 @@ impl Stream {
             End::Panic => ("internal", "a bug in the gateway".to_owned()),
         };
         metrics.streams_closed.get_or_create(&[("reason", reason)]).inc();
-        let Client { peer, identity, greeting, .. } = &*self.client;
-        if let Some(greeting) = greeting {
-            metrics.streams.get_or_create(&self.client.labels(greeting)).dec();
-        }
-        let user = identity.as_ref().map(|identity| identity.name.as_str());
+        self.client.count(metrics, -1);
+        let (Client { peer, greeting, .. }, user) = (&*self.client, self.client.user());
         let (host, version) = greeting.as_ref().map(|greeting| (&*greeting.hostname, &*greeting.version)).unzip();
         match end {
             End::Session(close) if close.is_routine() => debug!(%peer, user, host, reason, "a stream ended"),
             End::Panic => error!(%peer, user, host, version, reason, "closed a stream: {detail}"),
             _ => warn!(%peer, user, host, version, reason, "closed a stream: {detail}"),
         }
-    }
-}
-
-impl Client {
-    fn labels(&self, greeting: &Greeting) -> Labels<2> {
-        let listener = if self.transport == Transport::WebSocket { "tunnel" } else { "direct" };
-        [("listener", listener), ("client", greeting.client)]
     }
 }

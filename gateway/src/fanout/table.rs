@@ -6,6 +6,7 @@ use serval_protocol::{Now, server::Close};
 use slab::Slab;
 
 use super::{
+    Ticket,
     schedule::{Lane, Schedule, Spent},
     stream::{End, Stream, Turn},
 };
@@ -18,6 +19,7 @@ pub struct Table {
     /// By key, apart from the streams so that a tick reads little memory. Its length is the number of keys.
     deadlines: Vec<Option<Instant>>,
     ended: Vec<(Key, Stream, End)>,
+    last_closed: Key,
     pub schedule: Schedule,
 }
 
@@ -39,6 +41,11 @@ impl Table {
 
     pub fn get(&mut self, key: Key) -> Option<&mut Stream> {
         self.streams.get_mut(key)?.as_mut()
+    }
+
+    /// `None` if the stream has ended, whoever has its key now.
+    pub fn holder(&mut self, ticket: Ticket) -> Option<&mut Stream> {
+        self.get(ticket.key).filter(|stream| stream.ticket == ticket)
     }
 
     pub fn sweep(&mut self) {
@@ -101,13 +108,25 @@ impl Table {
         }
     }
 
-    pub fn close_some(&mut self, count: usize, reason: &Close) {
-        let open = self.streams.iter_mut().filter_map(|(key, stream)| Some((key, &mut stream.as_mut()?.session)));
-        let closing = open.filter(|(_, session)| session.closed().is_none()).take(count).map(|(key, session)| {
-            session.close(reason.clone());
-            key
-        });
-        closing.collect::<Vec<Key>>().into_iter().for_each(|key| self.wake(Lane::Urgent, key));
+    /// Closes up to `count` of the streams that are `chosen`.
+    pub fn close_some(&mut self, mut count: usize, reason: &Close, chosen: impl Fn(&Stream) -> bool) {
+        for _ in 0..self.deadlines.len() {
+            if count == 0 {
+                return;
+            }
+            // A host that comes straight back gets the key that it left, and must not be the next to go again.
+            let key = (self.last_closed + 1) % self.deadlines.len();
+            self.last_closed = key;
+            if let Some(stream) = self.get(key).filter(|stream| stream.session.closed().is_none() && chosen(stream)) {
+                stream.session.close(reason.clone());
+                self.wake(Lane::Urgent, key);
+                count -= 1;
+            }
+        }
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = &Stream> {
+        self.streams.iter().filter_map(|(_, stream)| stream.as_ref())
     }
 
     pub fn end(&mut self, key: Key, end: End) {

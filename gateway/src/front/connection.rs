@@ -85,12 +85,12 @@ async fn serve_http1(door: &Arc<Door>, stream: TlsStream, activity: &Arc<Activit
     let http1::Parts { io, read_buf, .. } = connection.into_parts();
     let (mut stream, peer) = (io.into_inner().stream, activity.peer);
     match (ended, overdue, activity.take_upgraded()) {
-        (Ok(()), None, identity @ Some(_)) => {
+        (Ok(()), None, grant @ Some(_)) => {
             // A copy, because `read_buf` pins hyper's whole buffer.
             let early = read_buf[..].to_vec();
             drop(read_buf);
             return door
-                .hand_over(Arrival { stream, early, transport: Transport::WebSocket, peer, identity, permit })
+                .hand_over(Arrival { stream, early, transport: Transport::WebSocket, peer, grant, permit })
                 .await;
         }
         (Err(error), ..) if error.is_parse() => {

@@ -30,6 +30,8 @@ pub struct Exchange {
     pub error: Option<String>,
     pub slot: Option<Slot>,
     pub lane: Option<Arc<Lane>>,
+    /// Ends when the caller's credential is revoked, and the response with it.
+    pub revocation: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
     pub activity: Arc<Activity>,
     metrics: Arc<Metrics>,
     method: Method,
@@ -51,6 +53,7 @@ impl Exchange {
             error: None,
             slot: None,
             lane: None,
+            revocation: None,
             activity,
             metrics,
             method: request.method().clone(),
@@ -63,7 +66,7 @@ impl Exchange {
     /// The exchange lasts as long as the response's body.
     pub fn respond(mut self, response: Response<Body>) -> Response<Reply> {
         self.count(response.status().as_u16());
-        response.map(|body| Reply { body, _exchange: Box::new(self) })
+        response.map(|body| Reply { body, exchange: Box::new(self) })
     }
 
     fn count(&mut self, status: u16) -> u16 {
@@ -91,7 +94,7 @@ impl Drop for Exchange {
 
 pub struct Reply {
     body: Body,
-    _exchange: Box<Exchange>,
+    exchange: Box<Exchange>,
 }
 
 impl HttpBody for Reply {
@@ -99,6 +102,10 @@ impl HttpBody for Reply {
     type Error = BoxError;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if self.exchange.revocation.take_if(|revocation| revocation.as_mut().poll(cx).is_ready()).is_some() {
+            let error = self.exchange.error.insert("the caller's credential or right was revoked".to_owned());
+            return Poll::Ready(Some(Err(error.as_str().into())));
+        }
         Pin::new(&mut self.body).poll_frame(cx)
     }
 

@@ -5,6 +5,7 @@ mod admission;
 mod connection;
 mod exchange;
 mod failure;
+mod hosts;
 mod logs;
 mod proxy;
 mod route;
@@ -12,7 +13,7 @@ mod targets;
 mod tunnel;
 mod upload;
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use activity::Activity;
 pub use admission::Stranger;
@@ -26,13 +27,13 @@ use hyper::body::Incoming;
 use proxy::Proxy;
 use route::Route;
 use serval_files::Live;
-use tokio::sync::mpsc;
 use upload::Upload;
 
 use crate::{
-    auth::{Auth, Identity, Right},
+    auth::{self, Auth, Denial, Identity, Right},
     backend::{Backend, Body, Target},
     fanout::{Arrival, Mail},
+    gate::Gate,
     metrics::Metrics,
     settings::{self, Limits},
     worker::{Accepted, Shared},
@@ -81,6 +82,19 @@ impl Front {
         self.strangers.admit().await
     }
 
+    /// Finds out when a credential that is in use stops being good.
+    pub async fn watch_credentials(&self, metrics: &Metrics) -> Infallible {
+        let Some(api) = self.api_server.clone().map(Backend::new) else { return self.auth.recheck(None).await };
+        tokio::select! {
+            never = self.auth.recheck(Some(&api)) => never,
+            never = self.auth.watch_accounts(&api, metrics) => never,
+        }
+    }
+
+    pub fn revocations(&self) -> u64 {
+        self.auth.grants.revocations()
+    }
+
     pub fn refresh_keys(&self) {
         self.log_receiver.iter().for_each(|target| _ = target.get());
     }
@@ -89,15 +103,22 @@ impl Front {
 /// One worker's door, with its own connections to the backends.
 pub struct Door {
     pub shared: Arc<Shared>,
-    mailbox: mpsc::Sender<Mail>,
+    pub gate: Gate,
+    worker: usize,
     api_server: Option<Backend>,
     log_receiver: Option<Backend>,
 }
 
 impl Door {
-    pub fn new(shared: Arc<Shared>, mailbox: mpsc::Sender<Mail>) -> Self {
+    pub fn new(shared: Arc<Shared>, worker: usize) -> Self {
         let (api_server, log_receiver) = (shared.front.api_server.clone(), shared.front.log_receiver.clone());
-        Self { shared, mailbox, api_server: api_server.map(Backend::new), log_receiver: log_receiver.map(Backend::new) }
+        Self {
+            shared,
+            worker,
+            gate: Gate::default(),
+            api_server: api_server.map(Backend::new),
+            log_receiver: log_receiver.map(Backend::new),
+        }
     }
 
     pub async fn serve(self: &Arc<Self>, accepted: Accepted) {
@@ -107,7 +128,7 @@ impl Door {
     /// Gives a connection to this worker's driver.
     pub async fn hand_over(&self, arrival: Arrival) {
         // The mailbox closes when the worker has drained, and the connection with it.
-        let _ = self.mailbox.send(Mail::Arrival(Box::new(arrival))).await;
+        let _ = self.shared.mailboxes[self.worker].send(Mail::Arrival(Box::new(arrival))).await;
     }
 
     /// Returns when no request is under way.
@@ -141,8 +162,16 @@ impl Door {
 
     async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
         let (front, api) = (&self.shared.front, self.api_server.as_ref());
-        let identity = match front.auth.authenticate(request.headers(), api).await {
-            Ok(identity) => exchange.identity.insert(identity).clone(),
+        // The API server's pod proxy, which is how `servalctl` reaches each replica, keeps `Authorization` for itself.
+        let relayed =
+            auth::bearer(request.headers(), "serval-authorization").filter(|_| exchange.route == Route::Hosts);
+        let token = relayed.or_else(|| auth::bearer(request.headers(), "authorization"));
+        let caller = async {
+            let token = token.ok_or(Denial::Unauthenticated("the request needs one bearer token"))?;
+            Ok::<_, Denial>((token, front.auth.identify(token, api).await?))
+        };
+        let (token, identity) = match caller.await {
+            Ok((token, identity)) => (token, exchange.identity.insert(identity).clone()),
             Err(_) if exchange.activity.is_over_limit() => return Err(too_many_strangers()),
             Err(denial) => return Err(denial.into()),
         };
@@ -156,16 +185,22 @@ impl Door {
                     return Err(unavailable("this replica is shutting down"));
                 }
                 let response = tunnel::upgrade(&request)?;
-                exchange.activity.set_upgraded(identity);
+                exchange.activity.set_upgraded(front.auth.grant(token, identity));
                 Ok(boxed(response))
             }
             Route::Api => {
                 let api =
                     api.ok_or_else(|| unavailable("the gateway has no cluster configured, so it proxies no API"))?;
                 self.enter(&identity, Right::TUNNEL, exchange).await?;
+                exchange.revocation = Some(Box::pin(front.auth.grant(token, identity.clone()).revocation()));
                 let forwarded = front.proxy.forward(api, request, (&identity, exchange.activity.peer.ip())).await?;
                 exchange.lane = Some(forwarded.lane);
                 Ok(forwarded.response.map(|body| body.map_err(Into::into).boxed_unsync()))
+            }
+            Route::Hosts if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
+            Route::Hosts => {
+                self.enter(&identity, Right::HOSTS, exchange).await?;
+                Ok(boxed(hosts::list(&self.shared).await))
             }
             Route::Logs(_) if request.method() != Method::POST => Err(Failure::method_must_be("POST")),
             Route::Logs(route) => {
@@ -178,7 +213,8 @@ impl Door {
                 Err(Failure::new(StatusCode::BAD_REQUEST, "the path has a dot segment, or an encoded or doubled slash"))
             }
             Route::Unknown => {
-                let message = "the gateway serves only /typha, /api, /apis, /version, /openapi and the log routes";
+                let message =
+                    "the gateway serves only /typha, /hosts, /api, /apis, /version, /openapi and the log routes";
                 Err(Failure::new(StatusCode::NOT_FOUND, message))
             }
         }

@@ -7,6 +7,7 @@ use crate::auth::Right;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Tunnel,
+    Hosts,
     Api,
     Logs(&'static LogRoute),
     /// A path that two parsers could read two ways.
@@ -45,6 +46,7 @@ impl Route {
         match path.split('/').nth(1) {
             Some("api" | "apis" | "version" | "openapi") => Self::Api,
             _ if path == "/typha" => Self::Tunnel,
+            _ if path == "/hosts" => Self::Hosts,
             _ => LOG_ROUTES.iter().find(|route| route.path == path).map_or(Self::Unknown, Self::Logs),
         }
     }
@@ -53,6 +55,7 @@ impl Route {
     pub fn class(self) -> &'static str {
         match self {
             Self::Tunnel => "tunnel",
+            Self::Hosts => "hosts",
             Self::Api => "api",
             Self::Logs(_) => "logs",
             Self::Ambiguous | Self::Unknown => "other",

@@ -2,6 +2,7 @@
 
 mod session;
 mod stream;
+mod tickets;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -11,6 +12,7 @@ use serval_files::Live;
 use serval_tls::{Bundle, KeyPair, Peer, Verifier};
 pub use session::Tls;
 pub use stream::TlsStream;
+use tickets::Tickets;
 
 use crate::{
     metrics::Metrics,
@@ -29,13 +31,25 @@ pub struct ServerKeys {
 /// A certificate and its key, each with the name of its setting.
 type Paths = [(&'static str, PathBuf); 2];
 
+enum Clients {
+    /// A session vouches for nobody, so it may be resumed: every request brings its own token.
+    Anyone(Arc<Tickets>),
+    /// With a certificate from a CA in this bundle.
+    Certified(PathBuf, Peer),
+}
+
 impl ServerKeys {
     pub fn new(serving: &Serving, direct: &Direct, metrics: &Arc<Metrics>) -> Result<Self> {
         let own: Paths = [
             ("SERVAL_SERVER_CERT_PATH", serving.server_cert_path.clone()),
             ("SERVAL_SERVER_KEY_PATH", serving.server_key_path.clone()),
         ];
-        let https = live("server", own.clone(), None, metrics.clone())?;
+        let https = live(
+            "server",
+            own.clone(),
+            Clients::Anyone(Arc::new(Tickets::new(serving.ticket_secret_path.clone())?)),
+            metrics.clone(),
+        )?;
         let (Some(_), Some(bundle)) = (direct.direct_port, direct.direct_ca_bundle_path.clone()) else {
             return Ok(Self { https, direct: None });
         };
@@ -45,7 +59,7 @@ impl ServerKeys {
             Some((cert, key)) => [("SERVAL_DIRECT_CERT_PATH", cert), ("SERVAL_DIRECT_KEY_PATH", key)],
             None => own,
         };
-        Ok(Self { https, direct: Some(live("direct", paths, Some((bundle, peer)), metrics.clone())?) })
+        Ok(Self { https, direct: Some(live("direct", paths, Clients::Certified(bundle, peer), metrics.clone())?) })
     }
 
     pub fn refresh(&self) {
@@ -53,22 +67,19 @@ impl ServerKeys {
     }
 }
 
-fn live(
-    name: &'static str,
-    [cert, key]: Paths,
-    clients: Option<(PathBuf, Peer)>,
-    metrics: Arc<Metrics>,
-) -> Result<Live<ServerConfig>> {
+fn live(name: &'static str, [cert, key]: Paths, clients: Clients, metrics: Arc<Metrics>) -> Result<Live<ServerConfig>> {
     Live::new("a listener's keys", move |files| {
         let keys = KeyPair::load(files, (cert.0, &cert.1), (key.0, &key.1))?;
         let config = match &clients {
-            Some((bundle, peer)) => {
+            Clients::Certified(bundle, peer) => {
                 let bundle = Bundle::load(files, "SERVAL_DIRECT_CA_BUNDLE_PATH", bundle)?;
                 serval_tls::server_config(&keys, Some(Verifier::peer(bundle, peer.clone())))
             }
-            None => {
+            Clients::Anyone(tickets) => {
                 let mut config = serval_tls::server_config(&keys, None);
                 config.alpn_protocols = vec![HTTP2.to_vec(), HTTP1.to_vec()];
+                // Each is used once. The second is for an attempt that fails, or for a look at another replica.
+                (config.ticketer, config.send_tls13_tickets) = (tickets.clone(), 2);
                 config
             }
         };

@@ -5,7 +5,7 @@
 use std::{io, sync::Arc};
 
 use rustls::{
-    ServerConfig,
+    HandshakeKind, ServerConfig,
     server::UnbufferedServerConnection,
     unbuffered::{ConnectionState, EncodeError, EncryptError, UnbufferedStatus},
 };
@@ -38,6 +38,10 @@ impl Tls {
 
     pub fn is_handshaking(&self) -> bool {
         self.connection.is_handshaking()
+    }
+
+    pub fn was_resumed(&self) -> bool {
+        self.connection.handshake_kind() == Some(HandshakeKind::Resumed)
     }
 
     pub fn alpn(&self) -> Option<&[u8]> {

@@ -17,6 +17,7 @@ use tokio::{
 };
 
 use super::Tls;
+use crate::gate::Gate;
 
 const READ_SIZE: usize = 17 * 1024;
 const WRITE_SIZE: usize = 32 * 1024;
@@ -41,16 +42,22 @@ pub struct Parts {
 }
 
 impl TlsStream {
-    pub async fn accept(tcp: TcpStream, config: Arc<ServerConfig>) -> io::Result<Self> {
+    pub async fn accept(tcp: TcpStream, config: Arc<ServerConfig>, gate: &Gate) -> io::Result<Self> {
         let tls = Box::new(Tls::new(config)?);
         let mut stream = Self { tcp, tls, unread: Vec::new(), unsent: Vec::new(), closing: false };
         while stream.tls.is_handshaking() {
+            stream.tcp.peek(&mut [0]).await?;
+            gate.pass().await;
             if !poll_fn(|cx| stream.poll_receive(cx)).await? {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
             poll_fn(|cx| stream.poll_send(cx)).await?;
         }
         Ok(stream)
+    }
+
+    pub fn was_resumed(&self) -> bool {
+        self.tls.was_resumed()
     }
 
     pub fn alpn(&self) -> Option<&[u8]> {

@@ -1,113 +1,160 @@
-//! One host: a tunnel, and a fingerprint of every value that came through it.
+//! One host's connections.
 
 use std::{
     convert::Infallible,
-    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rustls::ClientConfig;
 use serval_protocol::{
-    client::{ClientSession, Sink},
-    feed::StoreFull,
-    message::{ClientHello, SyncStatus, SyncerType, Update, UpdateType},
+    client::{ClientSession, MaskSource},
+    message::ClientHello,
+    websocket::Transport,
 };
-use serval_relay::{Backoff, Stream, dial, now, tunnel};
+use serval_relay::{Backoff, now, tunnel::Refused};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
+    sync::{Notify, SemaphorePermit},
     time::sleep,
 };
 
-use super::{Shared, lock};
-use crate::workload::fingerprint;
+use super::{
+    Shared, lock,
+    view::{Checker, View},
+};
 
 const READ_SIZE: usize = 16 * 1024;
-/// A herd can outrun the handshakes of one core. Like an agent, a host then tries again.
-const ATTEMPTS: usize = 10;
+/// The agent's.
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(30));
+/// In a row. A herd can outrun the handshakes of one core; like an agent, a host then tries again.
+const ATTEMPTS: usize = 12;
 
-pub(super) type Content = Arc<Mutex<Vec<u32>>>;
-
-pub(super) async fn run(number: usize, content: Content, shared: Arc<Shared>) {
-    let Err(error) = follow(number, &content, &shared).await;
-    lock(&shared.failure).get_or_insert(format!("host {number}: {error:#}"));
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    /// Stop reading. The host is timed no more.
+    Stall,
+    Read,
+    /// Read, and be timed again.
+    Time,
+    Reconnect,
 }
 
-async fn follow(number: usize, content: &Content, shared: &Shared) -> Result<Infallible> {
-    let mut joining = Some(shared.joining.acquire().await?);
-    let (mut stream, mut buffer) = connect(shared).await?;
-    let hello = ClientHello::relay(&format!("host-{number}"), "serval-loadtest", SyncerType::Felix);
-    let mut session = ClientSession::new(hello, Some(rand::random), now());
-    buffer.reserve(READ_SIZE);
-    loop {
-        {
-            let mut checker = Checker { shared, content: &mut lock(content), in_sync: joining.is_none(), fault: None };
-            session.receive(&mut buffer, now(), &mut checker)?;
-            checker.fault.map_or(Ok(()), |fault| Err(anyhow!(fault)))?;
-        }
-        if joining.take_if(|_| session.status() == SyncStatus::InSync).is_some() {
-            shared.synced.fetch_add(1, Relaxed);
-        }
-        stream.write_all(&session.take_output()).await?;
-        stream.flush().await?;
-        buffer.clear();
-        // The scenario notices a stall, so no host needs a timer.
-        ensure!(stream.read_buf(&mut buffer).await.context("reading")? > 0, "the gateway closed the tunnel");
+pub(super) struct Host {
+    number: usize,
+    view: Mutex<View>,
+    order: Mutex<Order>,
+    ordered: Notify,
+}
+
+/// What lasts from one connection to the next.
+struct Life<'s> {
+    tls: Arc<ClientConfig>,
+    /// Until the first InSync.
+    joining: Option<SemaphorePermit<'s>>,
+    /// Since when it has had no connection that is in sync. `None` while it has one.
+    away_since: Option<Instant>,
+}
+
+impl Host {
+    pub(super) fn new(number: usize, held: Option<Vec<u32>>) -> Self {
+        Self { number, view: Mutex::new(View::new(held)), order: Mutex::new(Order::Time), ordered: Notify::new() }
     }
-}
 
-async fn connect(shared: &Shared) -> Result<(impl Stream, Vec<u8>)> {
-    let (target, mut backoff) = (&shared.target, Backoff::new(Duration::from_millis(500), Duration::from_secs(30)));
-    let attempt = || async {
-        let tcp = dial::tcp(&target.address.ip().to_string(), target.address.port()).await?;
-        let mut stream = dial::tls(tcp, target.address.ip().into(), target.tls.clone()).await?;
-        let received =
-            tunnel::upgrade(&mut stream, &format!("https://{}", target.address).parse()?, &target.token).await?;
-        anyhow::Ok((stream, received))
-    };
-    for _ in 1..ATTEMPTS {
-        match Box::pin(attempt()).await {
-            Err(error) if !error.is::<tunnel::Refused>() => shared.retries.fetch_add(1, Relaxed),
-            outcome => return outcome,
-        };
-        sleep(backoff.pause(None)).await;
+    pub(super) fn order(&self, order: Order) {
+        *lock(&self.order) = order;
+        self.ordered.notify_one();
     }
-    Box::pin(attempt()).await
-}
 
-struct Checker<'a> {
-    shared: &'a Shared,
-    content: &'a mut [u32],
-    in_sync: bool,
-    fault: Option<String>,
-}
+    pub(super) fn content(&self) -> Vec<u32> {
+        lock(&self.view).content.clone()
+    }
 
-impl Sink for Checker<'_> {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), StoreFull> {
-        for update in updates {
-            let key = || String::from_utf8_lossy(update.key);
-            let Some(number) = self.shared.numbers.get(update.key) else {
-                self.fault = Some(format!("it got the key {}, which Typha never had", key()));
-                continue;
-            };
-            let new = fingerprint(update.value);
-            let expected = match (std::mem::replace(&mut self.content[number], new), new) {
-                (0, 0) => None,
-                (0, _) => Some(UpdateType::New),
-                (_, 0) => Some(UpdateType::Deleted),
-                _ => Some(UpdateType::Updated),
-            };
-            if expected != Some(update.kind) {
-                self.fault = Some(format!("it got {} typed {:?}, where {expected:?} was due", key(), update.kind));
+    pub(super) fn holds(&self, content: &[u32]) -> bool {
+        let used = |content: &[u32]| content.iter().rposition(|&value| value != 0).map_or(0, |last| last + 1);
+        let view = lock(&self.view);
+        view.in_sync && view.content[..used(&view.content)] == content[..used(content)]
+    }
+
+    pub(super) async fn run(self: Arc<Self>, shared: Arc<Shared>) {
+        let Err(error) = self.live(&shared).await;
+        lock(&shared.failure).get_or_insert(format!("host {}: {error:#}", self.number));
+    }
+
+    async fn live(&self, shared: &Shared) -> Result<Infallible> {
+        let joining = Some(shared.joining.acquire().await?);
+        let mut life = Life { tls: shared.target.tls_for_one_host(), joining, away_since: Some(Instant::now()) };
+        let (mut backoff, mut failures) = (BACKOFF, 0);
+        loop {
+            let Err(error) = self.follow(shared, &mut life).await;
+            lock(&self.view).fault.take().map_or(Ok(()), |fault| Err(anyhow!(fault)))?;
+            let refusal = error.downcast_ref::<Refused>();
+            if life.away_since.is_none() {
+                shared.synced.fetch_sub(1, Relaxed);
+                (life.away_since, failures, backoff) = (Some(Instant::now()), 0, BACKOFF);
+                ensure!(shared.plan.reconnects, error);
+            } else {
+                failures += 1;
+                lock(&shared.totals).retries += 1;
+                ensure!(failures < ATTEMPTS && refusal.is_none_or(|refused| refused.retry_after.is_some()), error);
+            }
+            sleep(backoff.pause(refusal.and_then(|refused| refused.retry_after))).await;
+        }
+    }
+
+    async fn follow(&self, shared: &Shared, life: &mut Life<'_>) -> Result<Infallible> {
+        let bytes = AtomicU64::new(0);
+        let (mut stream, mut buffer) = Box::pin(shared.target.connect(life.tls.clone(), &bytes)).await?;
+        let hello = ClientHello { held: lock(&self.view).begin(shared), ..shared.plan.hello(self.number) };
+        let mask = (shared.target.transport() == Transport::WebSocket).then_some(rand::random as MaskSource);
+        let mut session = ClientSession::new(hello, mask, now());
+        buffer.reserve(READ_SIZE);
+        let mut ordered = std::pin::pin!(self.ordered.notified());
+        loop {
+            {
+                let view = &mut *lock(&self.view);
+                session.receive(&mut buffer, now(), &mut Checker { shared, view })?;
+                ensure!(view.fault.is_none());
+                if let Some(since) = life.away_since.take_if(|_| view.in_sync) {
+                    let mut totals = lock(&shared.totals);
+                    *(if view.resumed { &mut totals.resumes } else { &mut totals.snapshots }) += 1;
+                    totals.join_bytes += bytes.load(Relaxed);
+                    if life.joining.take().is_none() {
+                        totals.longest_gap_seconds = totals.longest_gap_seconds.max(since.elapsed().as_secs_f64());
+                    }
+                    shared.synced.fetch_add(1, Relaxed);
+                }
+            }
+            if let output @ [_, ..] = &session.take_output()[..] {
+                stream.write_all(output).await?;
+                stream.flush().await?;
+            }
+            buffer.clear();
+            // The scenario notices a stall, so no host needs a timer.
+            tokio::select! {
+                biased;
+                () = &mut ordered => {
+                    self.obey().await?;
+                    ordered.set(self.ordered.notified());
+                }
+                count = stream.read_buf(&mut buffer) => ensure!(count.context("reading")? > 0, "the server closed the connection"),
             }
         }
-        if self.in_sync {
-            let (arrived, mut timing) = (Instant::now(), lock(&self.shared.timing));
-            updates.iter().filter_map(Update::numeric_revision).for_each(|revision| timing.arrived(revision, arrived));
-        }
-        Ok(())
     }
 
-    fn status(&mut self, status: SyncStatus) {
-        self.in_sync |= status == SyncStatus::InSync;
+    async fn obey(&self) -> Result<()> {
+        loop {
+            let order = *lock(&self.order);
+            lock(&self.view).timed = matches!(order, Order::Time | Order::Reconnect);
+            match order {
+                Order::Stall => self.ordered.notified().await,
+                Order::Read | Order::Time => return Ok(()),
+                Order::Reconnect => bail!("it was told to connect again"),
+            }
+        }
     }
 }

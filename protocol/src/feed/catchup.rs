@@ -1,4 +1,4 @@
-//! Snapshots for joiners and merged backlogs for laggards, shared and bounded in number.
+//! Snapshots for joiners, differences for resumers and merged backlogs for laggards, shared and bounded in number.
 
 use std::{
     sync::{Arc, Weak},
@@ -11,16 +11,37 @@ use super::{
     store::{Change, order_as_difference},
 };
 use crate::{
-    limits::{MAX_MERGED_BYTES, MAX_MERGES_BUILDING, MAX_SNAPSHOTS, SNAPSHOT_REUSE},
+    Entry,
+    content::{Difference, EntryId, Undecoded},
+    limits::{MAX_MERGED_BYTES, MAX_MERGES_BUILDING, MAX_SNAPSHOTS, SNAPSHOT_REUSE, TARGET_MESSAGE},
     message::{Compression, UpdateType},
 };
 
 /// What a session needs and cannot get from its log.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Want {
-    /// `None` asks for a snapshot.
-    pub from: Option<Position>,
+    pub from: Origin,
     pub compression: Compression,
+}
+
+/// What the client has.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Origin {
+    Nothing,
+    Position(Position),
+    /// Clients share a difference only if they send the same sketch, so none can spoil another's.
+    Sketch(Arc<[u8]>),
+}
+
+impl Origin {
+    /// What a client gets from here, as a metric label.
+    pub fn label(&self) -> &'static str {
+        match self {
+            Self::Nothing => "snapshot",
+            Self::Position(_) => "backlog",
+            Self::Sketch(_) => "difference",
+        }
+    }
 }
 
 /// Reaches the session after every event that was published before it.
@@ -29,8 +50,9 @@ pub enum Answer {
     Ready(Arc<Delivery>),
     /// Ask again later.
     Busy,
-    /// The deletions since that position are forgotten.
+    /// The deletions since that position are forgotten, or that sketch's difference costs more than a snapshot.
     TooFarBehind,
+    Undecoded(Undecoded),
 }
 
 #[derive(Debug)]
@@ -46,6 +68,8 @@ pub enum Step<T> {
 pub struct Job {
     want: Want,
     changes: Vec<Change>,
+    /// For a resume.
+    removed: Option<Vec<EntryId>>,
     to: Head,
     created: Instant,
 }
@@ -53,7 +77,9 @@ pub struct Job {
 impl Job {
     pub fn run(mut self) -> (Want, Arc<Delivery>) {
         order_as_difference(&mut self.changes);
-        (self.want, Arc::new(Delivery::encode(&self.changes, self.to, &[self.want.compression], self.created)))
+        let mut delivery = Delivery::encode(&self.changes, self.to, &[self.want.compression], self.created);
+        self.removed.into_iter().for_each(|removed| delivery.end_resume(removed, self.want.compression));
+        (self.want, Arc::new(delivery))
     }
 }
 
@@ -77,40 +103,58 @@ impl<T> Catchups<T> {
     pub fn request(&mut self, publisher: &Publisher, want: Want, asker: T, now: Instant) -> Step<T> {
         let Some((store, head)) = publisher.sealed() else { return Step::Answer(asker, Answer::Busy) };
         self.live.retain(|(_, delivery)| delivery.strong_count() > 0);
-        if let Some(delivery) = self.reusable(want, head.position, now) {
+        if let Some(delivery) = self.reusable(&want, head.position, now) {
             return Step::Answer(asker, Answer::Ready(delivery));
         }
         if let Some((_, askers)) = self.building.iter_mut().find(|(building, _)| *building == want) {
             askers.push(asker);
             return Step::Wait;
         }
-        let changes = match want.from {
-            None => store.entries().map(|entry| (entry.clone(), UpdateType::New)).collect(),
-            Some(from) if from.epoch != head.position.epoch || !self.may_merge() => {
+        let new = |entry: Entry| (entry, UpdateType::New);
+        let (changes, removed) = match &want.from {
+            Origin::Nothing => (store.entries().cloned().map(new).collect(), None),
+            Origin::Position(from) if from.epoch != head.position.epoch || !self.may_merge() => {
                 return Step::Answer(asker, Answer::Busy);
             }
-            Some(from) => match store.changes_since(from.seq) {
-                Some(changes) => changes,
+            Origin::Position(from) => match store.changes_since(from.seq) {
+                Some(changes) => (changes, None),
                 None => return Step::Answer(asker, Answer::TooFarBehind),
             },
+            Origin::Sketch(sketch) => match publisher.summary().map(|summary| summary.difference_from(sketch)) {
+                Some(Ok(Difference { added, removed })) => (added.into_iter().map(new).collect(), Some(removed)),
+                Some(Err(undecoded)) => return Step::Answer(asker, Answer::Undecoded(undecoded)),
+                None => return Step::Answer(asker, Answer::Busy),
+            },
         };
-        self.building.push((want, vec![asker]));
-        Step::Build(Job { want, changes, to: head, created: now })
+        let job = Job { want, changes, removed, to: head, created: now };
+        if job.removed.is_some() {
+            match job.changes.iter().map(|(entry, _)| entry.size()).sum::<usize>() {
+                // Quicker than a hand-over to another thread, and a socket takes it whole.
+                ..=TARGET_MESSAGE => return Step::Answer(asker, Answer::Ready(job.run().1)),
+                size if size > store.bytes() / 2 || !self.has_room() => {
+                    return Step::Answer(asker, Answer::TooFarBehind);
+                }
+                _ if !self.may_merge() => return Step::Answer(asker, Answer::Busy),
+                _ => {}
+            }
+        }
+        self.building.push((job.want.clone(), vec![asker]));
+        Step::Build(job)
     }
 
     /// Records a finished job and returns who is waiting for it.
     pub fn built(&mut self, want: Want, delivery: &Arc<Delivery>, now: Instant) -> Vec<T> {
-        self.live.push((want, Arc::downgrade(delivery)));
-        if want.from.is_none() {
+        self.live.push((want.clone(), Arc::downgrade(delivery)));
+        if want.from == Origin::Nothing {
             self.newest[want.compression as usize] = Some((delivery.clone(), now));
         }
         self.building.extract_if(.., |(building, _)| *building == want).flat_map(|(_, askers)| askers).collect()
     }
 
-    fn reusable(&self, want: Want, head: Position, now: Instant) -> Option<Arc<Delivery>> {
-        let alike = || self.live.iter().filter(|(built, _)| *built == want).filter_map(|(_, weak)| weak.upgrade());
-        if want.from.is_some() {
-            return alike().next();
+    fn reusable(&self, want: &Want, head: Position, now: Instant) -> Option<Arc<Delivery>> {
+        let alike = || self.live.iter().filter(|(built, _)| built == want).filter_map(|(_, weak)| weak.upgrade());
+        if want.from != Origin::Nothing {
+            return alike().find(|delivery| delivery.position().epoch == head.epoch);
         }
         let (snapshot, finished) = self.newest[want.compression as usize].as_ref()?;
         let crowded = || alike().filter(|other| other.position().epoch == head.epoch).count() >= MAX_SNAPSHOTS;
@@ -120,8 +164,13 @@ impl<T> Catchups<T> {
     }
 
     fn may_merge(&self) -> bool {
-        let merged = self.live.iter().filter(|(want, _)| want.from.is_some()).filter_map(|(_, weak)| weak.upgrade());
-        self.building.iter().filter(|(want, _)| want.from.is_some()).count() < MAX_MERGES_BUILDING
-            && merged.map(|delivery| delivery.encoded_bytes()).sum::<usize>() < MAX_MERGED_BYTES
+        self.building.iter().filter(|(want, _)| want.from != Origin::Nothing).count() < MAX_MERGES_BUILDING
+            && self.has_room()
+    }
+
+    fn has_room(&self) -> bool {
+        let merged = self.live.iter().filter(|(want, _)| want.from != Origin::Nothing);
+        let sizes = merged.filter_map(|(_, weak)| Some(weak.upgrade()?.encoded_bytes()));
+        sizes.sum::<usize>() < MAX_MERGED_BYTES
     }
 }

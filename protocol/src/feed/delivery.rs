@@ -6,6 +6,8 @@ use bytes::Bytes;
 
 use super::store::Change;
 use crate::{
+    chunks::{Compressor, MIN_FOR_ZSTD},
+    content::{Digest, EntryId},
     keys::KeyFormat,
     limits::TARGET_MESSAGE,
     message::{Compression, Message},
@@ -25,10 +27,13 @@ pub(crate) struct Head {
     pub(crate) position: Position,
     pub(crate) key_format: Option<KeyFormat>,
     pub(crate) has_ready_key: bool,
+    pub(crate) digest: Digest,
+    /// In symbols. A client whose difference needs more gets a snapshot.
+    pub(crate) longest_sketch: usize,
 }
 
 /// One WebSocket frame, which ends where a gob message and a snappy chunk both end.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Piece {
     frame: Bytes,
     header: u8,
@@ -43,7 +48,7 @@ impl Piece {
     }
 }
 
-/// A batch, a snapshot or a merged backlog: whatever takes a client from one position to a later one.
+/// A batch, a snapshot, a merged backlog or a resume's difference: whatever takes a client from one position to a later one.
 #[derive(Debug)]
 pub struct Delivery {
     pub(crate) to: Head,
@@ -67,25 +72,41 @@ impl Delivery {
             encoded_bytes: 0,
             created,
         };
-        let (mut plain, mut payload, mut rest) = (Vec::new(), Vec::new(), changes);
+        let (mut compressor, mut plain, mut rest) = (Compressor::default(), Vec::new(), changes);
         while !rest.is_empty() {
             let message;
             (message, rest) = rest.split_at(message_length(rest));
             plain.clear();
             Message::Updates(message.iter().map(|(entry, kind)| entry.as_update(*kind)).collect()).encode(&mut plain);
-            delivery.raw_bytes += plain.len();
-            for &compression in compressions {
-                payload.clear();
-                compression.compress(&plain, &mut payload);
-                let mut frame = Vec::with_capacity(payload.len() + 10);
-                websocket::binary(&mut frame, &payload, None);
-                delivery.encoded_bytes += frame.len();
-                let header = (frame.len() - payload.len()) as u8;
-                delivery.pieces[compression as usize].push(Piece { frame: frame.into(), header });
-            }
+            delivery.push(&plain, compressions, &mut compressor);
         }
         delivery.pieces.iter_mut().for_each(Vec::shrink_to_fit);
         delivery
+    }
+
+    /// Marks it as the answer to a resume.
+    pub(super) fn end_resume(&mut self, removed: Vec<EntryId>, compression: Compression) {
+        let mut plain = Vec::new();
+        Message::Resumed { removed, digest: self.to.digest }.encode(&mut plain);
+        self.push(&plain, &[compression], &mut Compressor::default());
+    }
+
+    fn push(&mut self, plain: &[u8], compressions: &[Compression], compressor: &mut Compressor) {
+        self.raw_bytes += plain.len();
+        let (mut payload, mut snappy) = (Vec::with_capacity(plain.len()), None);
+        for &compression in compressions {
+            let shared = snappy.take_if(|_| compression == Compression::Zstd && plain.len() < MIN_FOR_ZSTD);
+            let piece = shared.unwrap_or_else(|| {
+                payload.clear();
+                compressor.compress(compression, plain, &mut payload);
+                let mut frame = Vec::with_capacity(payload.len() + 10);
+                websocket::binary(&mut frame, &payload, None);
+                self.encoded_bytes += frame.len();
+                Piece { header: (frame.len() - payload.len()) as u8, frame: frame.into() }
+            });
+            snappy = (compression == Compression::Snappy).then(|| piece.clone());
+            self.pieces[compression as usize].push(piece);
+        }
     }
 
     pub(crate) fn pieces(&self, compression: Compression) -> &[Piece] {

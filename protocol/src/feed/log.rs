@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use super::{Delivery, Position, delivery::Head};
-use crate::limits::MAX_LOG_BYTES;
+use crate::limits::{MAX_LOG_AGE, MAX_LOG_BYTES};
 
 /// A step in a feed's history. Every log gets every event, in order.
 #[derive(Debug, Clone)]
@@ -60,10 +60,13 @@ impl Log {
                 *self = Self { head: Some(head), format_changed, ..Self::with_ceiling(self.ceiling) };
             }
             Kind::Batch(batch) => {
+                let created = batch.created();
                 self.head = Some(batch.to);
                 self.bytes += footprint(&batch);
                 self.batches.push_back(batch);
-                while self.bytes > self.ceiling && self.batches.len() > 1 {
+                while self.batches.len() > 1
+                    && (self.bytes > self.ceiling || self.batches[0].created() + MAX_LOG_AGE < created)
+                {
                     self.drop_oldest();
                 }
             }
@@ -76,6 +79,12 @@ impl Log {
 
     pub fn position(&self) -> Option<Position> {
         self.head.map(|head| head.position)
+    }
+
+    /// When the store first held something that a reader at `seq` lacks, as far back as the log goes.
+    pub(crate) fn unread_since(&self, seq: u64) -> Option<Instant> {
+        let oldest = self.batches.front().filter(|batch| batch.position().seq > seq);
+        self.after(seq).or(oldest).map(|batch| batch.created())
     }
 
     /// The batch that follows `seq` in this epoch, if the log still has it.

@@ -6,8 +6,9 @@ mod log;
 mod publisher;
 mod store;
 
-pub use catchup::{Answer, Catchups, Job, Step, Want};
+pub use catchup::{Answer, Catchups, Job, Origin, Step, Want};
+pub(crate) use delivery::Head;
 pub use delivery::{Delivery, Position};
 pub use log::{Event, Log};
-pub use publisher::{Publisher, StoreFull};
+pub use publisher::{Publisher, Rejection};
 pub use store::Store;

@@ -8,6 +8,7 @@ use std::{
 
 use crate::{
     Entry,
+    content::Summary,
     keys::{HOST_PREFIX, KeyFormat},
     limits::MAX_TOMBSTONE_BYTES,
     message::{Update, UpdateType},
@@ -27,6 +28,8 @@ pub struct Store {
     tombstone_bytes: usize,
     /// The earliest point whose later deletions are all remembered.
     horizon: u64,
+    /// `None` while the store is only being staged.
+    summary: Option<Box<Summary>>,
 }
 
 /// `created` and `changed` are sequence numbers of batches. A tombstone's `changed` is its deletion.
@@ -46,7 +49,8 @@ impl Store {
         self.slots.is_empty()
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    /// About what its entries take in memory.
+    pub fn bytes(&self) -> usize {
         self.bytes
     }
 
@@ -57,6 +61,25 @@ impl Store {
     /// In the order of their keys.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.slots.iter().map(|slot| &slot.entry)
+    }
+
+    pub(super) fn summary(&self) -> Option<&Summary> {
+        self.summary.as_deref()
+    }
+
+    /// Keeps a summary from here on.
+    pub(super) fn summarize(&mut self) {
+        self.summary = Some(Box::new(self.entries().collect()));
+    }
+
+    /// A key whose value here is another than in `other`, and from an earlier revision.
+    pub(super) fn older_than<'o>(&self, other: &'o Self) -> Option<&'o [u8]> {
+        let revision = |entry: &Entry| entry.as_update(UpdateType::Unknown).numeric_revision();
+        let is_newer = |theirs: &&Entry| {
+            let ours = self.get(theirs.key()).filter(|ours| ours.value() != theirs.value());
+            ours.and_then(revision).is_some_and(|ours| Some(ours) < revision(theirs))
+        };
+        other.entries().find(is_newer).map(Entry::key)
     }
 
     /// `None` while there is no policy to tell by.
@@ -79,6 +102,12 @@ impl Store {
             self.bury(slot);
             self.slots.take(entry.key())
         };
+        if let Some(summary) = &mut self.summary {
+            old.iter().for_each(|slot| summary.remove(&slot.entry));
+            if exists {
+                summary.add(&entry);
+            }
+        }
         self.bytes -= old.map_or(0, |slot| slot.entry.size());
         if let Some(format) = KeyFormat::of(entry.key()) {
             let count = &mut self.policies[format as usize];

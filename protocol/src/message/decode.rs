@@ -1,13 +1,16 @@
 //! From gob values to messages.
 
+use std::time::Duration;
+
 use super::{
-    ClientHello, Compression, Field, Message, PACKAGE, ServerHello, SyncStatus, SyncerType, Timestamp, Update,
-    UpdateType, text,
+    ClientHello, Compression, EXTENSION, Field, Held, Message, PACKAGE, ServerHello, SyncStatus, SyncerType, Timestamp,
+    Update, UpdateType, text,
 };
 use crate::{
     WireError,
+    content::Digest,
     gob::{Reader, Stop, TypeId},
-    limits::{MAX_LIST, MAX_UPDATES_PER_MESSAGE},
+    limits::{MAX_LIST, MAX_SKETCH_SYMBOLS, MAX_UPDATES_PER_MESSAGE},
 };
 
 /// Reads an `Envelope`.
@@ -23,7 +26,7 @@ fn concrete<'a>(reader: &mut Reader<'a, '_>, name: &[u8], id: TypeId) -> Result<
         b"MsgKVs" => Message::Updates(one_field(reader, id, Field::KVs, |reader, id| {
             reader.list(id, MAX_UPDATES_PER_MESSAGE, update)
         })?),
-        b"MsgPing" => Message::Ping(one_field(reader, id, Field::Timestamp, time)?),
+        b"MsgPing" => ping(reader, id)?,
         b"MsgPong" => pong(reader, id)?,
         b"MsgClientHello" => Message::ClientHello(client_hello(reader, id)?),
         b"MsgServerHello" => Message::ServerHello(server_hello(reader, id)?),
@@ -38,6 +41,19 @@ fn concrete<'a>(reader: &mut Reader<'a, '_>, name: &[u8], id: TypeId) -> Result<
             2 => SyncStatus::InSync,
             other => return Err(WireError::unknown("sync status", other.to_string().as_bytes()).into()),
         }),
+        _ => extension(reader, name, id)?,
+    })
+}
+
+fn extension<'a>(reader: &mut Reader<'a, '_>, name: &[u8], id: TypeId) -> Result<Message<'a>, Stop> {
+    Ok(match name.strip_prefix(EXTENSION.as_bytes()).unwrap_or_default() {
+        b"SketchWanted" => match one_field(reader, id, Field::Symbols, Reader::uint)?.try_into() {
+            Ok(symbols @ ..=MAX_SKETCH_SYMBOLS) => Message::SketchWanted(symbols),
+            _ => return Err(WireError::TooLarge { what: "a sketch's length", limit: MAX_SKETCH_SYMBOLS }.into()),
+        },
+        b"Sketch" => Message::Sketch(one_field(reader, id, Field::Symbols, Reader::bytes)?),
+        b"Resumed" => resumed(reader, id)?,
+        b"FelixVersion" => Message::FelixVersion(text(one_field(reader, id, Field::Version, Reader::string)?)),
         _ => return Err(WireError::unknown("message", name).into()),
     })
 }
@@ -61,6 +77,39 @@ fn one_field<'a, 't, T: Default>(
 
 fn time(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Timestamp, Stop> {
     Ok(Timestamp::decode(reader.opaque(id)?)?)
+}
+
+/// Capped at a century, so that no clock arithmetic overflows.
+fn age(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Option<Duration>, Stop> {
+    Ok(reader.uint(id)?.checked_sub(1).map(|millis| Duration::from_millis(millis.min(100 * 365 * 86_400_000))))
+}
+
+fn digest(bytes: &[u8]) -> Result<Digest, WireError> {
+    bytes.try_into().map(Digest).map_err(|_| WireError::Resume("a digest is not 32 bytes long"))
+}
+
+fn resumed(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
+    let (mut removed, mut after): (&[u8], &[u8]) = Default::default();
+    reader.fields(id, |reader, field, id| match field {
+        Field::Removed => reader.bytes(id).map(|bytes| removed = bytes),
+        Field::ServalDigest => reader.bytes(id).map(|bytes| after = bytes),
+        _ => reader.skip(id),
+    })?;
+    let (ids, []) = removed.as_chunks() else { return Err(WireError::Resume("an id is cut short").into()) };
+    if ids.len() > MAX_SKETCH_SYMBOLS {
+        return Err(WireError::TooLarge { what: "a list of ids", limit: MAX_SKETCH_SYMBOLS }.into());
+    }
+    Ok(Message::Resumed { removed: ids.iter().copied().map(u64::from_le_bytes).collect(), digest: digest(after)? })
+}
+
+fn ping(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
+    let (mut sent, mut since) = Default::default();
+    reader.fields(id, |reader, field, id| match field {
+        Field::Timestamp => time(reader, id).map(|time| sent = time),
+        Field::ServalAge => age(reader, id).map(|age| since = age),
+        _ => reader.skip(id),
+    })?;
+    Ok(Message::Ping { time: sent, age: since })
 }
 
 fn pong(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
@@ -98,7 +147,7 @@ fn update<'a>(reader: &mut Reader<'a, '_>, id: TypeId) -> Result<Update<'a>, Sto
 }
 
 fn client_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ClientHello, Stop> {
-    let mut hello = ClientHello::default();
+    let (mut hello, mut held, mut since) = (ClientHello::default(), None, None);
     reader.fields(id, |reader, field, id| {
         match field {
             Field::Hostname => hello.hostname = text(reader.string(id)?),
@@ -113,10 +162,13 @@ fn client_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ClientHello, 
             Field::SupportsModernPolicyKeys => hello.supports_modern_policy_keys = reader.bool(id)?,
             Field::ClientConnID => hello.connection_id = reader.uint(id)?,
             Field::ServalStagesResyncs => hello.stages_resyncs = reader.bool(id)?,
+            Field::ServalDigest => held = Some(digest(reader.bytes(id)?)?),
+            Field::ServalAge => since = age(reader, id)?,
             _ => reader.skip(id)?,
         }
         Ok(())
     })?;
+    hello.held = held.map(|digest| Held { digest, age: since.unwrap_or_default() });
     Ok(hello)
 }
 
@@ -128,6 +180,8 @@ fn server_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ServerHello, 
             Field::SyncerType => hello.syncer = SyncerType::named(reader.string(id)?)?,
             Field::SupportsNodeResourceUpdates => hello.supports_node_resource_updates = reader.bool(id)?,
             Field::ServerConnID => hello.connection_id = reader.uint(id)?,
+            Field::ServalExtended => hello.extended = reader.bool(id)?,
+            Field::ServalAge => hello.age = age(reader, id)?,
             _ => reader.skip(id)?,
         }
         Ok(())

@@ -3,7 +3,9 @@
 //! gob is stateful only in its type definitions. A preamble defines every type under a fixed id, so each message
 //! after it stands alone and one encoding serves every client.
 
-use super::{Field, Message, PACKAGE, Update};
+use std::time::Duration;
+
+use super::{EXTENSION, Field, Message, PACKAGE, Update};
 use crate::gob::{
     BOOL, BYTES, INT, INTERFACE, STRING, TypeId, UINT,
     writer::{self, Definition, Fields},
@@ -22,6 +24,10 @@ const PING: TypeId = 73;
 const UPDATE: TypeId = 74;
 const UPDATES: TypeId = 75;
 const KVS: TypeId = 76;
+const SKETCH_WANTED: TypeId = 77;
+const SKETCH: TypeId = 78;
+const RESUMED: TypeId = 79;
+const FELIX_VERSION: TypeId = 80;
 
 const BOTH_TYPES: &[(TypeId, Definition)] =
     &[(ENVELOPE, Definition::Struct(&[(Field::Message, INTERFACE)])), (TIME, Definition::GobEncoder)];
@@ -40,13 +46,17 @@ const CLIENT_TYPES: &[(TypeId, Definition)] = &[
             (Field::SupportsModernPolicyKeys, BOOL),
             (Field::ClientConnID, UINT),
             (Field::ServalStagesResyncs, BOOL),
+            (Field::ServalDigest, BYTES),
+            (Field::ServalAge, UINT),
         ]),
     ),
     (ACK, Definition::Struct(&[])),
     (PONG, Definition::Struct(&[(Field::PingTimestamp, TIME), (Field::PongTimestamp, TIME)])),
+    (SKETCH, Definition::Struct(&[(Field::Symbols, BYTES)])),
+    (FELIX_VERSION, Definition::Struct(&[(Field::Version, STRING)])),
 ];
 
-const SERVER_TYPES: &[(TypeId, Definition)] = &[
+const GREETING_TYPES: &[(TypeId, Definition)] = &[
     (
         SERVER_HELLO,
         Definition::Struct(&[
@@ -54,11 +64,16 @@ const SERVER_TYPES: &[(TypeId, Definition)] = &[
             (Field::SyncerType, STRING),
             (Field::SupportsNodeResourceUpdates, BOOL),
             (Field::ServerConnID, UINT),
+            (Field::ServalExtended, BOOL),
+            (Field::ServalAge, UINT),
         ]),
     ),
     (DECODER_RESTART, Definition::Struct(&[(Field::CompressionAlgorithm, STRING)])),
+];
+
+const STREAM_TYPES: &[(TypeId, Definition)] = &[
     (SYNC_STATUS, Definition::Struct(&[(Field::SyncStatus, UINT)])),
-    (PING, Definition::Struct(&[(Field::Timestamp, TIME)])),
+    (PING, Definition::Struct(&[(Field::Timestamp, TIME), (Field::ServalAge, UINT)])),
     (
         UPDATE,
         Definition::Struct(&[
@@ -72,20 +87,33 @@ const SERVER_TYPES: &[(TypeId, Definition)] = &[
     ),
     (UPDATES, Definition::Slice(UPDATE)),
     (KVS, Definition::Struct(&[(Field::KVs, UPDATES)])),
+    (SKETCH_WANTED, Definition::Struct(&[(Field::Symbols, UINT)])),
+    (RESUMED, Definition::Struct(&[(Field::Removed, BYTES), (Field::ServalDigest, BYTES)])),
 ];
 
 /// Defines the types that a client sends. It goes once at the start of a stream.
 pub fn client_preamble(out: &mut Vec<u8>) {
-    preamble(out, CLIENT_TYPES);
+    preamble(out, &[CLIENT_TYPES]);
 }
 
 /// Defines the types that a server sends. It goes once at the start of a stream, and again after each restart.
 pub fn server_preamble(out: &mut Vec<u8>) {
-    preamble(out, SERVER_TYPES);
+    preamble(out, &[GREETING_TYPES, STREAM_TYPES]);
 }
 
-fn preamble(out: &mut Vec<u8>, types: &[(TypeId, Definition)]) {
-    BOTH_TYPES.iter().chain(types).for_each(|(id, definition)| writer::define(out, *id, definition));
+/// Defines only a hello and a restart, for a stream that holds nothing else.
+pub(crate) fn greeting_preamble(out: &mut Vec<u8>) {
+    preamble(out, &[GREETING_TYPES]);
+}
+
+fn preamble(out: &mut Vec<u8>, types: &[&[(TypeId, Definition)]]) {
+    let types = BOTH_TYPES.iter().chain(types.iter().copied().flatten());
+    types.for_each(|(id, definition)| writer::define(out, *id, definition));
+}
+
+/// Milliseconds, counted from 1 because gob leaves a zero out.
+fn age(age: Option<Duration>) -> u64 {
+    age.map_or(0, |age| u64::try_from(age.as_millis()).unwrap_or(u64::MAX).saturating_add(1))
 }
 
 /// A string as [`Update::revision`] holds it.
@@ -115,34 +143,47 @@ impl Message<'_> {
                     .list(&hello.compression, |out, compression| writer::bytes(out, compression.name().as_bytes()))
                     .uint(hello.supports_modern_policy_keys)
                     .uint(hello.connection_id)
-                    .uint(hello.stages_resyncs);
+                    .uint(hello.stages_resyncs)
+                    .bytes(hello.held.as_ref().map_or(&[][..], |held| &held.digest.0))
+                    .uint(age(hello.held.map(|held| held.age)));
             }),
             Self::ServerHello(hello) => envelope(out, name, SERVER_HELLO, |fields| {
                 fields
                     .bytes(&hello.version)
                     .bytes(hello.syncer.name())
                     .uint(hello.supports_node_resource_updates)
-                    .uint(hello.connection_id);
+                    .uint(hello.connection_id)
+                    .uint(hello.extended)
+                    .uint(age(hello.age));
             }),
             Self::DecoderRestart(with) => envelope(out, name, DECODER_RESTART, |fields| _ = fields.bytes(with.name())),
             Self::Ack => envelope(out, name, ACK, |_| {}),
             Self::SyncStatus(status) => envelope(out, name, SYNC_STATUS, |fields| _ = fields.uint(*status as u64)),
-            Self::Ping(time) => envelope(out, name, PING, |fields| _ = fields.bytes(time.encode())),
+            Self::Ping { time, age: since } => {
+                envelope(out, name, PING, |fields| _ = fields.bytes(time.encode()).uint(age(*since)))
+            }
             Self::Pong { ping, pong } => {
                 envelope(out, name, PONG, |fields| _ = fields.bytes(ping.encode()).bytes(pong.encode()));
             }
             Self::Updates(updates) => envelope(out, name, KVS, |fields| _ = fields.list(updates, update)),
+            Self::SketchWanted(count) => envelope(out, name, SKETCH_WANTED, |fields| _ = fields.uint(*count as u64)),
+            Self::Sketch(symbols) => envelope(out, name, SKETCH, |fields| _ = fields.bytes(symbols)),
+            Self::Resumed { removed, digest } => envelope(out, name, RESUMED, |fields| {
+                fields.bytes(Vec::from_iter(removed.iter().flat_map(|id| id.to_le_bytes()))).bytes(digest.0);
+            }),
+            Self::FelixVersion(version) => envelope(out, name, FELIX_VERSION, |fields| _ = fields.bytes(version)),
         }
     }
 }
 
 fn envelope(out: &mut Vec<u8>, name: &str, id: TypeId, body: impl FnOnce(&mut Fields<'_>)) {
+    let package = if name.starts_with(EXTENSION) { &[] } else { PACKAGE };
     writer::delimited(out, |out| {
         writer::int(out, ENVELOPE.into());
         writer::structure(out, |fields| {
             fields.field(true, |out| {
-                writer::uint(out, (PACKAGE.len() + name.len()) as u64);
-                out.extend_from_slice(PACKAGE);
+                writer::uint(out, (package.len() + name.len()) as u64);
+                out.extend_from_slice(package);
                 out.extend_from_slice(name.as_bytes());
                 writer::int(out, id.into());
                 writer::delimited(out, |out| writer::structure(out, body));

@@ -5,33 +5,57 @@ mod encode;
 mod field;
 mod time;
 
+use std::time::Duration;
+
 pub(crate) use decode::decode;
+pub(crate) use encode::greeting_preamble;
 pub use encode::{client_preamble, server_preamble, string_revision};
 pub(crate) use field::Field;
 pub use time::Timestamp;
 
 use crate::{
     WireError,
+    content::{Digest, EntryId},
     gob::{Cursor, STRING},
 };
 
 /// What Typha registers each message's name under.
 const PACKAGE: &[u8] = b"github.com/projectcalico/typha/pkg/syncproto.";
+/// The start of the names of our own messages, which only a peer that has announced our extensions is sent.
+const EXTENSION: &str = "serval.";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Message<'a> {
     ClientHello(ClientHello),
     ServerHello(ServerHello),
     DecoderRestart(Compression),
     Ack,
     SyncStatus(SyncStatus),
-    Ping(Timestamp),
-    Pong { ping: Timestamp, pong: Timestamp },
+    /// `age` is as in [`ServerHello::age`], and also covers updates that still wait to be sent.
+    Ping {
+        time: Timestamp,
+        age: Option<Duration>,
+    },
+    Pong {
+        ping: Timestamp,
+        pong: Timestamp,
+    },
     Updates(Vec<Update<'a>>),
+    /// The server asks for a sketch of this many symbols.
+    SketchWanted(usize),
+    Sketch(&'a [u8]),
+    /// The updates so far were a difference. Without `removed`, the client's content now has this digest.
+    Resumed {
+        removed: Vec<EntryId>,
+        digest: Digest,
+    },
+    /// The version of the Felix behind an agent.
+    FelixVersion(String),
 }
 
 impl Message<'_> {
-    /// The name that Typha gives this kind of message.
+    /// The name of this kind of message on the wire, without Typha's package.
     pub fn name(&self) -> &'static str {
         match self {
             Self::ClientHello(_) => "MsgClientHello",
@@ -39,9 +63,13 @@ impl Message<'_> {
             Self::DecoderRestart(_) => "MsgDecoderRestart",
             Self::Ack => "MsgACK",
             Self::SyncStatus(_) => "MsgSyncStatus",
-            Self::Ping(_) => "MsgPing",
+            Self::Ping { .. } => "MsgPing",
             Self::Pong { .. } => "MsgPong",
             Self::Updates(_) => "MsgKVs",
+            Self::SketchWanted(_) => "serval.SketchWanted",
+            Self::Sketch(_) => "serval.Sketch",
+            Self::Resumed { .. } => "serval.Resumed",
+            Self::FelixVersion(_) => "serval.FelixVersion",
         }
     }
 }
@@ -59,6 +87,16 @@ pub struct ClientHello {
     pub connection_id: u64,
     /// Our extension: the client stages each snapshot and handles a change of key format by itself.
     pub stages_resyncs: bool,
+    /// Our extension: the client wants only the difference from this.
+    pub held: Option<Held>,
+}
+
+/// The complete view that a client has from an earlier connection.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Held {
+    pub digest: Digest,
+    /// The time since it last changed.
+    pub age: Duration,
 }
 
 impl ClientHello {
@@ -74,6 +112,10 @@ pub struct ServerHello {
     pub syncer: SyncerType,
     pub supports_node_resource_updates: bool,
     pub connection_id: u64,
+    /// Our extension: the server knows our messages.
+    pub extended: bool,
+    /// Our extension: the time since the server's last in-sync contact with Typha, if it has had any.
+    pub age: Option<Duration>,
 }
 
 /// Typha's `SerializedUpdate`.
@@ -149,16 +191,19 @@ pub enum Compression {
     #[default]
     None,
     Snappy,
+    /// Our extension. It is not the `zstd` that is proposed for Calico, whose frames span messages.
+    Zstd,
 }
 
 impl Compression {
     /// In rising order of preference, which is that of their discriminants.
-    pub(crate) const ALL: [Self; 2] = [Self::None, Self::Snappy];
+    pub(crate) const ALL: [Self; 3] = [Self::None, Self::Snappy, Self::Zstd];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::None => "",
             Self::Snappy => "snappy",
+            Self::Zstd => "serval-zstd",
         }
     }
 

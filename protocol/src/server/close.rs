@@ -1,6 +1,9 @@
 //! Why a server session ended.
 
-use crate::WireError;
+use crate::{
+    WireError,
+    websocket::{GOING_AWAY, RESTARTING},
+};
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -25,6 +28,10 @@ pub enum Close {
     FormatChanged,
     #[error("the server is shutting down")]
     Shutdown,
+    #[error("another replica has more room")]
+    Rebalanced,
+    #[error("the client's credential or right has been revoked")]
+    Revoked,
 }
 
 impl Close {
@@ -35,6 +42,7 @@ impl Close {
             Self::Wire(WireError::Frame(_)) => "bad_frame",
             Self::Wire(WireError::TooLarge { .. }) => "too_large",
             Self::Wire(WireError::Gob(_) | WireError::Snappy(_)) => "bad_gob",
+            Self::Wire(WireError::Resume(_)) => "bad_resume",
             Self::Wire(WireError::Unknown { .. } | WireError::Unexpected(_)) => "bad_message",
             Self::Flood => "flood",
             Self::NoHello => "no_hello",
@@ -44,21 +52,23 @@ impl Close {
             Self::OldClient => "old_client",
             Self::FormatChanged => "format_changed",
             Self::Shutdown => "shutdown",
+            Self::Rebalanced => "rebalanced",
+            Self::Revoked => "revoked",
         }
     }
 
     /// Whether this is an everyday end, not worth a warning.
     pub fn is_routine(&self) -> bool {
-        matches!(self, Self::ByClient | Self::FormatChanged | Self::Shutdown)
+        matches!(self, Self::ByClient | Self::FormatChanged | Self::Shutdown | Self::Rebalanced)
     }
 
     pub(super) fn websocket_code(&self) -> u16 {
         match self {
             Self::ByClient => 1000,
-            Self::Shutdown => 1001,
+            Self::Shutdown => GOING_AWAY,
             Self::Wire(WireError::TooLarge { .. }) => 1009,
             Self::Wire(_) => 1002,
-            Self::FormatChanged => 1012,
+            Self::FormatChanged | Self::Rebalanced => RESTARTING,
             _ => 1008,
         }
     }

@@ -2,6 +2,7 @@
 
 mod close;
 mod reader;
+mod resume;
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use crate::{
     codec::Decoder,
     feed::{Answer, Delivery, Log, Want},
     keys,
-    limits::{MAX_CLIENT_BYTES_PER_PING, MAX_CLIENT_PINGS_PER_PING, REFUSAL_HOLD, RESTART_HOLD},
+    limits::{MAX_CLIENT_BYTES_PER_PING, MAX_CLIENT_PINGS_PER_PING, REFUSAL_HOLD, RESTART_HOLD, STALE_AFTER},
     message::{
         self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Timestamp, Update, UpdateType,
     },
@@ -26,6 +27,9 @@ pub struct Timers {
     pub ping_interval: Duration,
     /// How long a client may show no life: no pong, no ACK and no progress through a backlog.
     pub pong_timeout: Duration,
+    /// How long a client that has just started waits for InSync while the view is stale. It keeps its old rules
+    /// meanwhile, which may be newer.
+    pub stale_hold: Duration,
 }
 
 impl Default for Timers {
@@ -35,6 +39,7 @@ impl Default for Timers {
             hello_timeout: Duration::from_secs(10),
             ping_interval: Duration::from_secs(10),
             pong_timeout: Duration::from_secs(50),
+            stale_hold: Duration::ZERO,
         }
     }
 }
@@ -44,6 +49,14 @@ pub trait Source {
     fn log(&self, syncer: SyncerType) -> &Log;
     /// The answer comes back through [`ServerSession::answer`]. A session has one request open at most.
     fn request(&self, syncer: SyncerType, want: Want);
+    /// False where the content comes from here, as in a stand-in for Typha. It then announces no extension.
+    fn is_relay(&self) -> bool {
+        true
+    }
+
+    /// The last in-sync contact with Typha, if there was any.
+    fn contact(&self, syncer: SyncerType) -> Option<Instant>;
+
     fn notice(&self, notice: Notice<'_>);
 }
 
@@ -52,10 +65,20 @@ pub trait Source {
 pub enum Notice<'a> {
     /// Also the cue to open that syncer's upstream.
     Hello(&'a ClientHello),
-    Delivered(SyncerType, &'a Delivery),
+    Delivered {
+        syncer: SyncerType,
+        delivery: &'a Delivery,
+        in_sync: bool,
+    },
+    /// The client is getting a difference from what it held, or else a snapshot.
+    Joined {
+        resumed: bool,
+    },
     InSync(SyncerType),
+    /// An agent has said which Felix it serves.
+    FelixVersion(&'a str),
     /// The round trip of a ping.
-    Pong(Duration),
+    Pong(SyncerType, Duration),
 }
 
 /// What is left after [`ServerSession::transmit`].
@@ -91,6 +114,10 @@ struct State {
     /// When the phase ends, unless the client shows life.
     expires: Instant,
     next_ping: Instant,
+    /// One ping waits at most, however long the socket stays full.
+    ping_due: bool,
+    /// Whether the hello gave no age, or one that made this server look stale.
+    age_is_outdated: bool,
     bytes_since_ping: usize,
     pings_since_ping: u8,
 }
@@ -122,6 +149,8 @@ impl ServerSession {
                 websocket_ping: None,
                 expires: now.instant + timers.hello_timeout,
                 next_ping: now.instant,
+                ping_due: false,
+                age_is_outdated: false,
                 bytes_since_ping: 0,
                 pings_since_ping: 0,
             },
@@ -147,7 +176,7 @@ impl ServerSession {
                 state.websocket_ping = Some(payload.into());
                 Ok(())
             }
-            Event::Close(_) => Err(Close::ByClient),
+            Event::Close(..) => Err(Close::ByClient),
         };
         let result = match deframer {
             Some(deframer) => deframer.feed(bytes, handle),
@@ -156,7 +185,10 @@ impl ServerSession {
         match result {
             Err(close @ Close::Wire(WireError::Unknown { .. })) => state.refuse(close, now),
             Err(close) => state.close(close),
-            Ok(()) => return !state.private.is_empty() || state.websocket_ping.is_some(),
+            Ok(()) => {
+                let joining = state.reader.as_ref().is_some_and(|reader| !reader.is_in_sync());
+                return joining || !state.private.is_empty() || state.websocket_ping.is_some();
+            }
         }
         true
     }
@@ -190,6 +222,16 @@ impl ServerSession {
         self.state.reader.as_ref().map(|reader| reader.syncer)
     }
 
+    pub fn is_in_sync(&self) -> bool {
+        self.state.reader.as_ref().is_some_and(Reader::is_in_sync)
+    }
+
+    /// How long the oldest change that the client is still to be sent has waited.
+    pub fn lag(&self, source: &impl Source, now: Instant) -> Duration {
+        let since = self.state.reader.as_ref().and_then(|reader| reader.behind_since(source.log(reader.syncer)));
+        since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
+    }
+
     /// When to call [`Self::tick`].
     pub fn deadline(&self) -> Instant {
         let state = &self.state;
@@ -214,11 +256,7 @@ impl ServerSession {
             });
         } else if state.pings() && state.next_ping <= now.instant {
             state.next_ping = now.instant + state.timers.ping_interval;
-            (state.bytes_since_ping, state.pings_since_ping) = (0, 0);
-            // One ping waits at most, however long the socket stays full.
-            if state.private.is_empty() {
-                state.send(&Message::Ping(now.wall.into()));
-            }
+            (state.bytes_since_ping, state.pings_since_ping, state.ping_due) = (0, 0, true);
         }
     }
 
@@ -227,6 +265,9 @@ impl ServerSession {
         let (state, end) = (&mut self.state, out.len() + budget);
         loop {
             if state.reader.as_ref().is_none_or(Reader::at_boundary) {
+                if std::mem::take(&mut state.ping_due) && state.pings() {
+                    state.send(&Message::Ping { time: now.wall.into(), age: state.age(source, now.instant) });
+                }
                 state.flush_private(out);
             }
             let reader = match (&state.phase, &mut state.reader) {
@@ -242,8 +283,14 @@ impl ServerSession {
             match reader.next(source, state.transport, now.instant, out, room) {
                 Next::Idle => return Flow::Idle,
                 Next::Progress => {}
+                Next::Send(message) => state.send(&message),
                 Next::SendInSync => {
                     source.notice(Notice::InSync(reader.syncer));
+                    if state.age_is_outdated
+                        && let age @ Some(_) = state.age(source, now.instant)
+                    {
+                        state.send(&Message::Ping { time: now.wall.into(), age });
+                    }
                     state.send(&Message::SyncStatus(SyncStatus::InSync));
                 }
                 Next::Restart { then_in_sync } => {
@@ -276,10 +323,14 @@ impl State {
             }
             (Message::Pong { ping, .. }, Phase::Streaming) => {
                 self.expires = now.instant + self.timers.pong_timeout;
-                if let Some(round_trip) = Timestamp::from(now.wall).since(ping) {
-                    source.notice(Notice::Pong(round_trip.min(self.timers.pong_timeout)));
+                if let Some((reader, round_trip)) = self.reader.as_ref().zip(Timestamp::from(now.wall).since(ping)) {
+                    source.notice(Notice::Pong(reader.syncer, round_trip.min(self.timers.pong_timeout)));
                 }
             }
+            (Message::Sketch(sketch), Phase::Streaming) => {
+                self.reader.iter_mut().try_for_each(|reader| reader.take_sketch(sketch))?;
+            }
+            (Message::FelixVersion(version), Phase::Streaming) => source.notice(Notice::FelixVersion(&version)),
             (_, Phase::Refusing(_)) | (Message::Pong { .. }, Phase::AwaitExit) => {}
             (message, _) => return Err(WireError::Unexpected(message.name()).into()),
         }
@@ -288,17 +339,23 @@ impl State {
 
     fn greet(&mut self, hello: &ClientHello, now: Now, source: &impl Source) {
         source.notice(Notice::Hello(hello));
-        let reader = self.reader.insert(Reader::new(hello, now.instant));
+        let reader = self.reader.insert(Reader::new(hello, self.timers.stale_hold, now.instant));
         if !reader.can_read(source.log(hello.syncer)) {
             return self.refuse(Close::OldClient, now);
         }
-        let mut greeting = Vec::new();
-        message::server_preamble(&mut greeting);
+        let (mut greeting, age) = (Vec::new(), self.age(source, now.instant));
+        match self.compression() {
+            Compression::None => message::server_preamble(&mut greeting),
+            _ => message::greeting_preamble(&mut greeting),
+        }
+        self.age_is_outdated = age.is_none_or(|age| age > STALE_AFTER / 2);
         Message::ServerHello(ServerHello {
             version: concat!("serval v", env!("CARGO_PKG_VERSION")).to_owned(),
             syncer: hello.syncer,
             supports_node_resource_updates: true,
             connection_id: self.id,
+            extended: hello.stages_resyncs && source.is_relay(),
+            age,
         })
         .encode(&mut greeting);
         match self.compression() {
@@ -317,6 +374,14 @@ impl State {
         // consecutive ids evenly over the interval.
         let phase = (self.id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as f64 / 65_536.0;
         self.next_ping = now.instant + self.timers.ping_interval.mul_f64(phase);
+    }
+
+    /// How old this client's view is, or will be once it is in sync. Only an agent is told.
+    fn age(&self, source: &impl Source, now: Instant) -> Option<Duration> {
+        let reader = self.reader.as_ref().filter(|reader| reader.stages_resyncs)?;
+        let behind = reader.behind_since(source.log(reader.syncer)).filter(|_| reader.is_in_sync());
+        let contact = source.contact(reader.syncer)?;
+        Some(now.saturating_duration_since(behind.map_or(contact, |since| since.min(contact))))
     }
 
     fn pings(&self) -> bool {

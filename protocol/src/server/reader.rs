@@ -5,16 +5,21 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Close, Notice, Source};
+use super::{
+    Close, Notice, Source,
+    resume::{Resume, Step},
+};
 use crate::{
-    feed::{Answer, Delivery, Log, Position, Want},
+    WireError,
+    content::Undecoded,
+    feed::{Answer, Delivery, Head, Log, Origin, Position, Want},
     keys::KeyFormat,
-    limits::REDIAL_SUSPICION,
-    message::{ClientHello, Compression, SyncerType},
+    limits::{REDIAL_SUSPICION, STALE_AFTER},
+    message::{ClientHello, Compression, Message, SyncerType},
     websocket::Transport,
 };
 
-/// How long a client waits before it asks a busy feed again.
+/// How long a client waits before it asks a busy or stale feed again.
 const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -22,14 +27,18 @@ pub(super) struct Reader {
     pub(super) syncer: SyncerType,
     pub(super) compression: Compression,
     reads_modern_keys: bool,
-    stages_resyncs: bool,
+    pub(super) stages_resyncs: bool,
     /// When it connected, if it is a Felix that holds state from an earlier connection.
     redialled: Option<Instant>,
     /// Where the client stands once it has all that was started. `None` before its snapshot.
     position: Option<Position>,
     pub(super) has_ready_key: bool,
     sync: Sync,
+    /// Until then, a stale view is not called in sync.
+    hold_until: Option<Instant>,
     catchup: Catchup,
+    /// Until the client has a position, or must take a snapshot.
+    resume: Option<Box<Resume>>,
     /// A delivery that is partly sent: the piece, and the offset in it.
     sending: Option<(Arc<Delivery>, u32, u32)>,
 }
@@ -56,6 +65,7 @@ pub(super) enum Next {
     /// Bytes were appended, or the state moved on. Ask again.
     Progress,
     SendInSync,
+    Send(Box<Message<'static>>),
     /// The key format changed under a Felix. It must exit; with `then_in_sync` it only notices once it is in sync.
     Restart {
         then_in_sync: bool,
@@ -64,7 +74,7 @@ pub(super) enum Next {
 }
 
 impl Reader {
-    pub(super) fn new(hello: &ClientHello, now: Instant) -> Self {
+    pub(super) fn new(hello: &ClientHello, stale_hold: Duration, now: Instant) -> Self {
         let offered = hello.compression.iter().copied().filter(|_| hello.supports_decoder_restart);
         Self {
             syncer: hello.syncer,
@@ -75,7 +85,9 @@ impl Reader {
             position: None,
             has_ready_key: true,
             sync: Sync::Unknown,
+            hold_until: (!hello.is_redial() && !stale_hold.is_zero()).then(|| now + stale_hold),
             catchup: Catchup::None,
+            resume: hello.held.filter(|_| hello.stages_resyncs).map(|held| Box::new(Resume::new(held, now))),
             sending: None,
         }
     }
@@ -86,6 +98,21 @@ impl Reader {
 
     pub(super) fn answer(&mut self, answer: Answer) {
         self.catchup = Catchup::Answered(answer);
+    }
+
+    pub(super) fn take_sketch(&mut self, sketch: &[u8]) -> Result<(), WireError> {
+        let taken = self.resume.as_mut().is_some_and(|resume| resume.receive(sketch));
+        taken.then_some(()).ok_or(WireError::Resume("it is not the sketch that was asked for"))
+    }
+
+    pub(super) fn is_in_sync(&self) -> bool {
+        self.sync == Sync::Sent
+    }
+
+    /// When the store first held something that the client is still to be sent.
+    pub(super) fn behind_since(&self, log: &Log) -> Option<Instant> {
+        let sending = self.sending.as_ref().map(|(delivery, ..)| delivery.created());
+        sending.or_else(|| log.unread_since(self.position?.seq))
     }
 
     pub(super) fn retry_at(&self) -> Option<Instant> {
@@ -120,14 +147,15 @@ impl Reader {
                 (*piece, *offset) = if rest.len() <= room { (*piece + 1, 0) } else { (*piece, *offset + room as u32) };
             }
             if *piece as usize >= pieces.len() {
-                source.notice(Notice::Delivered(self.syncer, delivery));
+                source.notice(Notice::Delivered { syncer: self.syncer, delivery, in_sync: self.sync == Sync::Sent });
                 self.sending = None;
             }
             return Next::Progress;
         }
 
         let log = source.log(self.syncer);
-        let Some(head) = log.position() else { return Next::Idle };
+        let Some(full_head @ Head { position: head, .. }) = &log.head else { return Next::Idle };
+        let head = *head;
         if self.holds_other_format(log, head) {
             return match (self.can_read(log), self.stages_resyncs) {
                 (false, _) => Next::Close(Close::OldClient),
@@ -136,9 +164,17 @@ impl Reader {
             };
         }
         if let Some(Position { seq, .. }) = self.position {
-            if matches!(self.sync, Sync::DueAt(due) if due <= seq) {
-                self.sync = Sync::Sent;
-                return Next::SendInSync;
+            // Whatever ends the staleness must reach a client that was held before its InSync does.
+            if matches!(self.sync, Sync::DueAt(due) if due <= seq && (self.hold_until.is_none_or(|until| until <= now) || seq >= head.seq))
+            {
+                let stale = || source.contact(self.syncer).is_some_and(|contact| contact + STALE_AFTER < now);
+                if self.hold_until.is_none_or(|until| until <= now || !stale()) {
+                    self.sync = Sync::Sent;
+                    return Next::SendInSync;
+                }
+                if matches!(self.catchup, Catchup::None) && seq >= head.seq {
+                    self.catchup = Catchup::RetryAt(now + RETRY);
+                }
             }
             if seq >= head.seq {
                 return Next::Idle;
@@ -152,7 +188,11 @@ impl Reader {
                     return match self.advance(batch) {
                         Ok(()) => {
                             out.extend_from_slice(piece.bytes(transport));
-                            source.notice(Notice::Delivered(self.syncer, batch));
+                            source.notice(Notice::Delivered {
+                                syncer: self.syncer,
+                                delivery: batch,
+                                in_sync: self.is_in_sync(),
+                            });
                             Next::Progress
                         }
                         Err(close) => Next::Close(close),
@@ -161,7 +201,7 @@ impl Reader {
                 return self.start(batch.clone());
             }
         }
-        self.catch_up(source, head, now)
+        self.catch_up(source, full_head, now)
     }
 
     fn holds_other_format(&self, log: &Log, head: Position) -> bool {
@@ -171,23 +211,56 @@ impl Reader {
         }
     }
 
-    fn catch_up(&mut self, source: &impl Source, head: Position, now: Instant) -> Next {
-        match std::mem::replace(&mut self.catchup, Catchup::None) {
-            Catchup::Answered(Answer::Ready(delivery)) if delivery.position().epoch == head.epoch => {
-                if self.sync == Sync::Unknown {
-                    self.sync = Sync::DueAt(head.seq);
-                }
+    fn catch_up(&mut self, source: &impl Source, head: &Head, now: Instant) -> Next {
+        match (std::mem::replace(&mut self.catchup, Catchup::None), &mut self.resume) {
+            (Catchup::Answered(Answer::Ready(delivery)), _) if delivery.position().epoch == head.position.epoch => {
+                self.join_at(source, head);
                 return self.start(delivery);
             }
-            Catchup::Answered(Answer::TooFarBehind) => return Next::Close(Close::TooFarBehind),
-            Catchup::Answered(Answer::Busy) => self.catchup = Catchup::RetryAt(now + RETRY),
-            Catchup::None | Catchup::Answered(Answer::Ready(_)) => {
-                source.request(self.syncer, Want { from: self.position, compression: self.compression });
-                self.catchup = Catchup::Asked;
+            (Catchup::Answered(Answer::Undecoded(Undecoded::TooShort)), Some(resume)) => resume.sketch_was_too_short(),
+            (Catchup::Answered(Answer::Undecoded(_)), _) => {
+                return Next::Close(WireError::Resume("no content has such a sketch").into());
             }
-            waiting @ (Catchup::Asked | Catchup::RetryAt(_)) => self.catchup = waiting,
+            (Catchup::Answered(Answer::TooFarBehind), resume @ Some(_)) => *resume = None,
+            (Catchup::Answered(Answer::TooFarBehind), None) => return Next::Close(Close::TooFarBehind),
+            (Catchup::Answered(Answer::Busy), _) => self.catchup = Catchup::RetryAt(now + RETRY),
+            (Catchup::None | Catchup::Answered(Answer::Ready(_)), _) => return self.ask(source, head, now),
+            (waiting @ (Catchup::Asked | Catchup::RetryAt(_)), _) => self.catchup = waiting,
         }
+        if matches!(self.catchup, Catchup::None) { Next::Progress } else { Next::Idle }
+    }
+
+    fn ask(&mut self, source: &impl Source, head: &Head, now: Instant) -> Next {
+        let from = match self.resume.as_mut().map(|resume| resume.step(head, source.contact(self.syncer), now)) {
+            None => self.position.map_or(Origin::Nothing, Origin::Position),
+            Some(Step::Same) => {
+                self.join_at(source, head);
+                self.position = Some(head.position);
+                return Next::Send(Box::new(Message::Resumed { removed: Vec::new(), digest: head.digest }));
+            }
+            Some(Step::AwaitUpstream) => {
+                self.catchup = Catchup::RetryAt(now + RETRY);
+                return Next::Idle;
+            }
+            Some(Step::AskForSketch(symbols)) => return Next::Send(Box::new(Message::SketchWanted(symbols))),
+            Some(Step::AwaitSketch) => return Next::Idle,
+            Some(Step::Compare(sketch)) => Origin::Sketch(sketch),
+            Some(Step::Snapshot) => {
+                self.resume = None;
+                Origin::Nothing
+            }
+        };
+        source.request(self.syncer, Want { from, compression: self.compression });
+        self.catchup = Catchup::Asked;
         Next::Idle
+    }
+
+    /// The client is getting its first complete view.
+    fn join_at(&mut self, source: &impl Source, head: &Head) {
+        if self.sync == Sync::Unknown {
+            self.sync = Sync::DueAt(head.position.seq);
+            source.notice(Notice::Joined { resumed: self.resume.take().is_some() });
+        }
     }
 
     fn start(&mut self, delivery: Arc<Delivery>) -> Next {

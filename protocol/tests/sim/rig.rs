@@ -9,7 +9,7 @@ use std::{
 use serval_protocol::{
     Now,
     client::{ClientError, ClientSession, MaskSource, Sink},
-    feed::{Answer, Catchups, Event, Job, Log, Publisher, Step, StoreFull, Want},
+    feed::{Answer, Catchups, Event, Job, Log, Origin, Publisher, Rejection, Step, Want},
     message::{ClientHello, SyncStatus, SyncerType, Update, UpdateType},
     server::{Close, Flow, Notice, ServerSession, Source, Timers},
     websocket::Transport,
@@ -23,7 +23,11 @@ pub fn content(pairs: &[(&str, &str)]) -> Content {
 
 /// The hello of a stock Felix 3.32.
 pub fn felix() -> ClientHello {
-    ClientHello { stages_resyncs: false, connection_id: 7 << 32 | 1, ..agent() }
+    ClientHello {
+        stages_resyncs: false,
+        connection_id: 7 << 32 | 1,
+        ..ClientHello::relay("host", "test", SyncerType::Felix)
+    }
 }
 
 pub fn old_felix() -> ClientHello {
@@ -31,7 +35,7 @@ pub fn old_felix() -> ClientHello {
 }
 
 pub fn agent() -> ClientHello {
-    ClientHello::relay("host", "test", SyncerType::Felix)
+    ClientHello::agent("host", "test", SyncerType::Felix)
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -52,7 +56,7 @@ pub struct Model {
 }
 
 impl Sink for Model {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), StoreFull> {
+    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
         for update in updates {
             let [key, value] = [update.key, update.value].map(|bytes| String::from_utf8(bytes.to_vec()).unwrap());
             let due = match (self.content.remove(&key).is_some(), value.is_empty()) {
@@ -69,9 +73,10 @@ impl Sink for Model {
         Ok(())
     }
 
-    fn status(&mut self, status: SyncStatus) {
+    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection> {
         assert_eq!((status, self.at_in_sync.replace(self.content.clone())), (SyncStatus::InSync, None));
         self.seen.push(Seen::InSync);
+        Ok(())
     }
 }
 
@@ -85,6 +90,8 @@ pub struct Client {
     pub closed: Option<Close>,
     pub error: Option<ClientError>,
     pub stalled: bool,
+    /// Both ways.
+    pub bytes: usize,
 }
 
 enum Mail {
@@ -95,6 +102,9 @@ enum Mail {
 pub struct Rig {
     pub now: Now,
     pub publisher: Publisher,
+    /// The last in-sync contact with the upstream.
+    pub contact: Option<Instant>,
+    pub timers: Timers,
     pub clients: Vec<Client>,
     pub snapshots_built: usize,
     pub backlogs_built: usize,
@@ -105,7 +115,7 @@ pub struct Rig {
     log: Log,
 }
 
-struct View<'a>(&'a Log, &'a RefCell<VecDeque<(Want, usize)>>, usize);
+struct View<'a>(&'a Log, &'a RefCell<VecDeque<(Want, usize)>>, usize, Option<Instant>);
 
 impl Source for View<'_> {
     fn log(&self, _: SyncerType) -> &Log {
@@ -118,6 +128,10 @@ impl Source for View<'_> {
         requests.push_back((want, self.2));
     }
 
+    fn contact(&self, _: SyncerType) -> Option<Instant> {
+        self.3
+    }
+
     fn notice(&self, _: Notice<'_>) {}
 }
 
@@ -126,6 +140,8 @@ impl Rig {
         Self {
             now: Now { instant: Instant::now(), wall: SystemTime::now() },
             publisher: Publisher::default(),
+            contact: None,
+            timers: Timers::default(),
             clients: Vec::new(),
             snapshots_built: 0,
             backlogs_built: 0,
@@ -164,7 +180,7 @@ impl Rig {
     pub fn resync(&mut self, content: &Content) {
         self.publisher.begin_resync();
         content.iter().for_each(|(key, value)| self.upstream(&[(key, value)]));
-        self.publisher.complete_resync();
+        self.publisher.complete_resync().unwrap();
         self.flush();
     }
 
@@ -172,7 +188,7 @@ impl Rig {
         let model = Model { redial: hello.is_redial(), ..Model::default() };
         let mask = (transport == Transport::WebSocket).then_some(rand::random as MaskSource);
         let mut session = ClientSession::new(hello, mask, self.now);
-        let server = ServerSession::new(self.clients.len() as u64, transport, Timers::default(), self.now);
+        let server = ServerSession::new(self.clients.len() as u64, transport, self.timers, self.now);
         let up = session.take_output();
         self.clients.push(Client {
             server,
@@ -183,6 +199,7 @@ impl Rig {
             closed: None,
             error: None,
             stalled: false,
+            bytes: 0,
         });
         self.clients.len() - 1
     }
@@ -199,7 +216,7 @@ impl Rig {
 
     pub fn run_job(&mut self) -> bool {
         let Some((want, delivery)) = self.jobs.pop_front().map(Job::run) else { return false };
-        *(if want.from.is_none() { &mut self.snapshots_built } else { &mut self.backlogs_built }) += 1;
+        *(if want.from == Origin::Nothing { &mut self.snapshots_built } else { &mut self.backlogs_built }) += 1;
         let waiting = self.catchups.built(want, &delivery, self.now.instant);
         self.mail.extend(waiting.into_iter().map(|client| Mail::Answer(client, Answer::Ready(delivery.clone()))));
         true
@@ -216,7 +233,14 @@ impl Rig {
 
     /// Moves up to `size` bytes each way for one client. Returns whether any moved.
     pub fn pump(&mut self, index: usize, size: usize) -> bool {
-        let (client, view) = (&mut self.clients[index], View(&self.log, &self.requests, index));
+        let mut model = std::mem::take(&mut self.clients[index].model);
+        let moved = self.pump_into(index, size, &mut model);
+        self.clients[index].model = model;
+        moved
+    }
+
+    pub fn pump_into(&mut self, index: usize, size: usize, sink: &mut impl Sink) -> bool {
+        let (client, view) = (&mut self.clients[index], View(&self.log, &self.requests, index, self.contact));
         let mut up: Vec<u8> = client.up.drain(..size.min(client.up.len())).collect();
         if client.closed.is_none() {
             client.server.receive(&mut up, self.now, &view);
@@ -233,7 +257,8 @@ impl Rig {
             return !up.is_empty();
         }
         let mut down: Vec<u8> = client.down.drain(..size.min(client.down.len())).collect();
-        client.error = client.session.receive(&mut down, self.now, &mut client.model).err();
+        client.error = client.session.receive(&mut down, self.now, sink).err();
+        client.bytes += up.len() + down.len();
         client.up.extend(client.session.take_output());
         !up.is_empty() || !down.is_empty()
     }

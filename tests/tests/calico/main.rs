@@ -36,7 +36,7 @@ fn a_policy_opens_and_closes_a_port(typha: &str, felix: &str, driver: &str) {
     // Felix's reads went through the proxy, because there is no other way.
     assert!(world.gateway.metric(r#"requests_total{route="api",status="200""#) > 0);
     let api: SocketAddr = world.site.cluster.url["https://".len()..].parse().unwrap();
-    for address in [api, (GATEWAY, api.port()).into()] {
+    for address in [api, (GATEWAY, api.port()).into(), (GATEWAY, 5474).into()] {
         assert!(hosts[0].machine.inside(|| TcpStream::connect_timeout(&address, Duration::from_secs(1)).is_err()));
     }
 }

@@ -31,7 +31,7 @@ fn record(version: &str) {
     let path =
         |name: &str| Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../protocol/tests/data/{version}-{name}"));
     world.allow(7001);
-    let settings = [("TYPHA_SERVERPORT", "5474"), ("TYPHA_SERVERPINGINTERVALSECS", "2")];
+    let settings = [("TYPHA_SERVERPINGINTERVALSECS", "2")];
     let typha = Process::spawn("calico-typha", world.typha_command(version).envs(settings));
     let upstream = wait_for("Typha listens", || TcpStream::connect("127.0.0.1:5474").ok());
 

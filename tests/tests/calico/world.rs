@@ -45,6 +45,8 @@ impl World {
         let crds = tools::data(&format!("calico-{version}-crds.yaml"))?;
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         network::become_cluster();
+        // Typha 3.30 listens on every address, whatever it is told.
+        network::sh("iptables-legacy -A INPUT -i bridge0 -p tcp --dport 5474 -j DROP");
         let site = Site::start()?;
         site.cluster.install_crds(&crds);
 
@@ -60,7 +62,7 @@ impl World {
             .set("DIRECT_CERT_PATH", openssl.path("typha-server.crt"))
             .set("DIRECT_KEY_PATH", openssl.path("typha-server.key"))
             .set("TYPHA_PLAINTEXT", "false")
-            .set("TYPHA_ENDPOINT", "127.0.0.1:5473")
+            .set("TYPHA_ENDPOINT", "127.0.0.1:5474")
             .set("TYPHA_CA_BUNDLE_PATH", openssl.path("calico.crt"))
             .set("TYPHA_CLIENT_CERT_PATH", openssl.path("typha-client.crt"))
             .set("TYPHA_CLIENT_KEY_PATH", openssl.path("typha-client.key"))
@@ -72,7 +74,11 @@ impl World {
     pub fn typha_command(&self, version: &str) -> Command {
         let mut command = Command::new(tools::calico(version, "calico-typha").unwrap());
         command.env_clear().env("KUBECONFIG", self.site.cluster.admin_kubeconfig());
-        command.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
+        command.envs([
+            ("TYPHA_DATASTORETYPE", "kubernetes"),
+            ("TYPHA_SERVERHOST", "127.0.0.1"),
+            ("TYPHA_SERVERPORT", "5474"),
+        ]);
         command.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]);
         command
     }

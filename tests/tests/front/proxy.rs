@@ -141,9 +141,11 @@ fn more_watches_than_one_upstream_connection_carries_all_get_their_events() {
     let Some(site) = Site::start() else { return };
     site.grant("reader", &host_subject(), &["watch"], ("", &["configmaps"]));
     let gateway = site.gateway().set("THREADS", "1").set("MAX_REQUESTS_PER_IDENTITY", "250").start();
-    let request = http::head("GET /api/v1/namespaces/default/configmaps?watch=true", &site.host_token, "");
-    let mut watches: Vec<_> = (0..250).map(|_| gateway.connect()).collect();
-    for watch in &mut watches {
+    let request =
+        http::head("GET /api/v1/namespaces/default/configmaps?watch=true&resourceVersion=0", &site.host_token, "");
+    let mut watches = Vec::new();
+    for _ in 0..250 {
+        let watch = watches.push_mut(gateway.connect());
         watch.write_all(request.as_bytes()).unwrap();
         assert!(http::read_head(watch).unwrap().starts_with("HTTP/1.1 200"));
     }

@@ -1,13 +1,18 @@
 //! The choice of driver under seccomp, and life near the descriptor limit.
 
-use std::{collections::BTreeMap, fs, net::TcpStream, sync::LazyLock, thread};
+use std::{
+    collections::BTreeMap,
+    fs,
+    net::TcpStream,
+    sync::{Arc, LazyLock},
+    thread,
+};
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serval_loadtest::{
-    fanout::make_room_for,
-    fleet::{Fleet, Target},
-    workload::Workload,
+    fleet::{Fleet, Plan, Target},
+    machine::make_room_for,
 };
 use serval_tests::{
     gateway::{Gateway, Setup, TOKEN},
@@ -81,8 +86,8 @@ fn on_io_uring_the_kernel_shows_sends_and_receives_going_through_the_ring() {
 
 fn fleet(gateway: &Gateway, hosts: usize) -> Fleet {
     make_room_for(hosts).unwrap();
-    let target = Target::new(gateway.https, gateway.setup.pki.bundle().unwrap(), TOKEN).unwrap();
-    Fleet::start(target, Workload::new(0, 0).numbers, hosts, 50).unwrap()
+    let target = Target::tunnel([gateway.https], gateway.setup.pki.bundle().unwrap(), TOKEN).unwrap();
+    Fleet::start(target, Arc::default(), Plan { joining: 50, ..Plan::new(hosts) }).unwrap()
 }
 
 fn a_soft_limit_of_1024_is_raised(setup: Setup) {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use serval_loadtest::{
-    fleet::{Fleet, Target},
+    fleet::{Fleet, Plan, Target},
     workload::Workload,
 };
 use serval_tests::{
@@ -17,7 +17,7 @@ fn fanout_reports_a_converged_fleet() {
     let output = run(tools::serval("serval-loadtest").args(arguments.split(' '))).unwrap();
     let report: Value = serde_json::from_str(&output).unwrap();
     assert_eq!([&report["hosts_converged"], &report["upstream_connections"]], [40, 1]);
-    assert_eq!([&report["single"]["latency"]["samples"], &report["burst"]["latency"]["samples"]], [40 * 5, 40 * 20]);
+    assert_eq!([&report["single_latency"]["samples"], &report["burst_latency"]["samples"]], [40 * 5, 40 * 20]);
     assert!(report["cpu_ms_per_join"].as_f64().unwrap() > 0.0 && report["peak_rss_mib"].as_f64().unwrap() > 0.0);
 }
 
@@ -27,8 +27,8 @@ fn the_fleet_notices_a_wrong_value_and_a_key_that_typha_never_had() {
     let entry = workload.initial().remove(0);
     let [key, value] = [entry.key(), entry.value()].map(|bytes| str::from_utf8(bytes).unwrap());
     let link = gateway.typha().serve(&[(key, value)]);
-    let target = Target::new(gateway.https, gateway.setup.pki.bundle().unwrap(), TOKEN).unwrap();
-    let fleet = Fleet::start(target, workload.numbers.clone(), 3, 3).unwrap();
+    let target = Target::tunnel([gateway.https], gateway.setup.pki.bundle().unwrap(), TOKEN).unwrap();
+    let fleet = Fleet::start(target, workload.catalog.clone(), Plan::new(3)).unwrap();
     eventually("all hold the content", || fleet.holding(&workload.content) == 3);
 
     link.send(&[(key, "wrong")]);

@@ -1,5 +1,7 @@
 //! Every metric. Label values come from closed sets, never from a peer.
 
+mod typha;
+
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -9,6 +11,8 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+use typha::Summaries;
+pub use typha::{Sample, Summary};
 
 pub type Labels<const N: usize> = [(&'static str, &'static str); N];
 type RouteAndStatus = (Labels<1>, [(&'static str, u16); 1]);
@@ -23,6 +27,7 @@ macro_rules! metrics {
     ($($(#[doc = $help:literal])+ $name:ident: $kind:ty $(= $new:expr)?,)*) => {
         pub struct Metrics {
             $($(#[doc = $help])+ pub $name: $kind,)*
+            pub summaries: Summaries,
             registry: Registry,
         }
 
@@ -34,7 +39,7 @@ macro_rules! metrics {
                     let help = concat!($($help),+).trim().trim_end_matches('.');
                     registry.register(stringify!($name), help, $name.clone());
                 )*
-                Self { $($name,)* registry }
+                Self { $($name,)* summaries: Summaries::default(), registry }
             }
         }
     };
@@ -57,8 +62,20 @@ metrics! {
     connections_rejected: Family<Labels<1>, Counter>,
     /// Failures to accept, mostly for lack of descriptors.
     accept_errors: Counter,
-    /// Streams past their hello, by listener and by kind of client.
-    streams: Family<Labels<2>, Gauge>,
+    /// Streams past their hello, by listener, kind of client and syncer.
+    streams: Family<Labels<3>, Gauge>,
+    /// Felix streams, by Felix's minor version.
+    hosts: Family<[(&'static str, String); 1], Gauge>,
+    /// Streams that were opened.
+    streams_opened: Counter,
+    /// Streams that got their first view, by resume or by snapshot.
+    joins: Family<Labels<1>, Counter>,
+    /// Streams that wait for their turn at a snapshot.
+    joins_waiting: Gauge,
+    /// TLS handshakes, by whether they were full or resumed.
+    handshakes: Family<Labels<1>, Counter>,
+    /// Other replicas that answered in the last round of rebalancing.
+    peers: Gauge,
     /// Streams on each worker.
     worker_streams: Family<[(&'static str, usize); 1], Gauge>,
     /// Streams that ended, by reason.
@@ -81,11 +98,19 @@ metrics! {
     upstream_last_contact_timestamp_seconds: Family<Labels<1>, Gauge>,
     /// Updates received from Typha.
     updates_received: Family<Labels<1>, Counter>,
+    /// Updates from Typha that changed nothing.
+    updates_skipped: Family<Labels<1>, Counter>,
+    /// Connections to a Typha that had an earlier revision of some key than the store.
+    upstream_behind: Family<Labels<1>, Counter>,
+    /// The size of the last snapshot, raw and compressed.
+    snapshot_bytes: Family<Labels<2>, Gauge>,
+    /// The first 48 bits of the store's digest. Replicas and agents that agree on it hold the same.
+    store_digest: Family<Labels<1>, Gauge>,
     /// Keys in the store.
     store_keys: Family<Labels<1>, Gauge>,
     /// Changes of Typha's policy key format.
     key_format_changes: Counter,
-    /// Snapshots and merged backlogs that were encoded.
+    /// Snapshots, merged backlogs and large differences that were encoded.
     catchups_built: Family<Labels<2>, Counter>,
     /// HTTP requests, by route class and status.
     requests: Family<RouteAndStatus, Counter>,
@@ -95,13 +120,17 @@ metrics! {
     requests_in_flight: Family<Labels<1>, Gauge>,
     /// Requests to the API server about a caller, by kind and result.
     reviews: Family<Labels<2>, Counter>,
+    /// Whether the hosts' service accounts are being watched, which makes a revocation immediate.
+    account_watch_up: Gauge,
 }
 
 impl Metrics {
     /// Everything, in OpenMetrics text.
     pub fn render(&self) -> String {
         let mut text = String::new();
-        prometheus_client::encoding::text::encode(&mut text, &self.registry).expect("a String takes every write");
+        let written =
+            typha::render(self, &mut text).and(prometheus_client::encoding::text::encode(&mut text, &self.registry));
+        written.expect("a String takes every write");
         text
     }
 

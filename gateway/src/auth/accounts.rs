@@ -1,0 +1,142 @@
+//! Watches the hosts' service accounts, so that deleting one cuts its host off at once and costs no polling.
+
+use std::{
+    collections::HashSet,
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use http::{Request, header};
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::body::Incoming;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serval_relay::Backoff;
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use super::{Auth, identity::service_account};
+use crate::{
+    backend::{Backend, Lane},
+    metrics::Metrics,
+};
+
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(20));
+const PAGE: usize = 1000;
+/// A page, or one event.
+const MAX_BYTES: usize = 16 * 1024 * 1024;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const WATCH_SECONDS: u64 = 600;
+/// The API server itself reuses a token's verdict for 10 s.
+const THEIR_CACHE: Duration = Duration::from_secs(30);
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Object {
+    metadata: Metadata,
+    items: Option<Vec<Object>>,
+    /// Of a `Status`.
+    message: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    uid: String,
+    resource_version: String,
+    r#continue: String,
+}
+
+#[derive(Deserialize)]
+struct Event {
+    r#type: String,
+    object: Object,
+}
+
+impl Auth {
+    pub async fn watch_accounts(&self, api: &Backend, metrics: &Metrics) -> Infallible {
+        let mut backoff = BACKOFF;
+        loop {
+            let watching = async {
+                let mut version = self.list(api).await?;
+                loop {
+                    let started = Instant::now();
+                    version = self.watch(api, version, metrics).await?;
+                    ensure!(started.elapsed() >= REQUEST_TIMEOUT, "the watch ended early");
+                    backoff.reset();
+                }
+            };
+            let Err::<Infallible, anyhow::Error>(error) = watching.await;
+            metrics.account_watch_up.set(0);
+            let namespace = &self.hosts_namespace;
+            warn!(namespace, error = format!("{error:#}"), "cannot watch service accounts; a revocation may be slow");
+            sleep(backoff.pause(None)).await;
+        }
+    }
+
+    /// Revokes what went while nothing was watching, and returns the version to watch from.
+    async fn list(&self, api: &Backend) -> Result<String> {
+        // Taken first: an account that is made during the listing may be missing from it.
+        let held = self.grants.held();
+        let (mut existing, mut next) = (HashSet::new(), String::new());
+        let version = loop {
+            let query = format!("limit={PAGE}&continue={}", utf8_percent_encode(&next, NON_ALPHANUMERIC));
+            let (body, _lane) = self.get(api, &query, "PartialObjectMetadataList").await?;
+            let page = read(body).await?;
+            existing.extend(page.items.into_iter().flatten().map(|account| account.metadata.uid));
+            next = page.metadata.r#continue;
+            if next.is_empty() {
+                break page.metadata.resource_version;
+            }
+        };
+        for (grant, _) in held.iter().filter(|(grant, _)| !grant.is_static && !existing.contains(&grant.identity.uid)) {
+            if service_account(&grant.identity.name).is_some_and(|(namespace, _)| namespace == self.hosts_namespace) {
+                self.grants.account_deleted(&grant.identity.uid, self.review_cache_ttl + THEIR_CACHE);
+            }
+        }
+        Ok(version)
+    }
+
+    /// Returns the version that it had reached when the API server ended it.
+    async fn watch(&self, api: &Backend, mut version: String, metrics: &Metrics) -> Result<String> {
+        let from = utf8_percent_encode(&version, NON_ALPHANUMERIC);
+        let query =
+            format!("watch=true&allowWatchBookmarks=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={from}");
+        let ((mut body, _lane), mut unread) = (self.get(api, &query, "PartialObjectMetadata").await?, Vec::new());
+        metrics.account_watch_up.set(1);
+        while let Some(frame) = timeout(Duration::from_secs(WATCH_SECONDS) + REQUEST_TIMEOUT, body.frame()).await? {
+            unread.extend(frame?.into_data().unwrap_or_default());
+            ensure!(unread.len() <= MAX_BYTES, "an event is over {MAX_BYTES} bytes");
+            let whole = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+            for event in serde_json::Deserializer::from_slice(&unread[..whole]).into_iter() {
+                let Event { r#type, object } = event?;
+                ensure!(r#type != "ERROR", "{}", object.message);
+                if r#type == "DELETED" && !object.metadata.uid.is_empty() {
+                    self.grants.account_deleted(&object.metadata.uid, self.review_cache_ttl + THEIR_CACHE);
+                }
+                version = object.metadata.resource_version;
+            }
+            unread.drain(..whole);
+        }
+        Ok(version)
+    }
+
+    async fn get(&self, api: &Backend, query: &str, kind: &str) -> Result<(Incoming, Arc<Lane>)> {
+        let request = Request::get(format!("/api/v1/namespaces/{}/serviceaccounts?{query}", self.hosts_namespace))
+            .header(header::ACCEPT, format!("application/json;as={kind};g=meta.k8s.io;v=v1"))
+            .header(header::USER_AGENT, super::review::USER_AGENT)
+            .body(Empty::new().map_err(Into::into).boxed_unsync())?;
+        let (response, lane) = timeout(REQUEST_TIMEOUT, api.send(request)).await.context("no answer")??;
+        let (status, body) = (response.status(), response.into_body());
+        ensure!(status.is_success(), "{status}: {}", read(body).await.unwrap_or_default().message);
+        Ok((body, lane))
+    }
+}
+
+async fn read(body: Incoming) -> Result<Object> {
+    let bytes =
+        timeout(REQUEST_TIMEOUT, Limited::new(body, MAX_BYTES).collect()).await?.map_err(|error| anyhow!(error))?;
+    Ok(serde_json::from_slice(&bytes.to_bytes())?)
+}

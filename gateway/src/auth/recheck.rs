@@ -1,0 +1,55 @@
+//! Reviews the credentials behind open tunnels and watches again, at a pace that no fleet can raise.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use serval_files::Live;
+use tokio::time::sleep;
+
+use super::{Auth, Denial, Grant, Right, digest, identity::service_account};
+use crate::backend::Backend;
+
+/// One credential, which is two requests, each time.
+const PACE: Duration = Duration::from_secs(1);
+/// A host's own credential waits this long: the deletion of its account is seen at once, through a watch.
+const OWN_CREDENTIAL: Duration = Duration::from_secs(1800);
+const OTHER_CREDENTIAL: Duration = Duration::from_secs(10);
+const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
+
+impl Auth {
+    pub async fn recheck(&self, api: Option<&Backend>) -> Infallible {
+        let mut last_tokens = self.static_tokens.as_ref().map(Live::get);
+        loop {
+            sleep(PACE).await;
+            let (held, tokens) = (self.grants.held(), self.static_tokens.as_ref().map(Live::get));
+            if let Some((tokens, _)) =
+                tokens.as_ref().zip(last_tokens.as_ref()).filter(|(new, old)| !Arc::ptr_eq(new, old))
+            {
+                let is_gone = |grant: &Grant| tokens.0.get(&digest(&grant.token)) != Some(&grant.identity);
+                held.iter()
+                    .filter(|(grant, _)| grant.is_static && is_gone(grant))
+                    .for_each(|(grant, _)| self.grants.revoke(grant));
+            }
+            last_tokens = tokens;
+
+            let due = held.into_iter().map(|(grant, reviewed)| (self.is_hosts_own(&grant), reviewed, grant));
+            let due = due.filter(|(own, reviewed, _)| {
+                reviewed.elapsed() >= if *own { OWN_CREDENTIAL } else { OTHER_CREDENTIAL }
+            });
+            let Some((.., grant)) = due.min_by_key(|(own, reviewed, _)| (*own, *reviewed)).filter(|_| api.is_some())
+            else {
+                continue;
+            };
+            let review = async { self.authorize(&self.identify(&grant.token, api).await?, Right::TUNNEL, api).await };
+            // An outage of the API server closes no tunnel.
+            if let Err(Denial::Unauthenticated(_) | Denial::Forbidden(..)) = review.await {
+                self.grants.revoke(&grant);
+            }
+            self.grants.reviewed(&grant);
+        }
+    }
+
+    fn is_hosts_own(&self, grant: &Grant) -> bool {
+        service_account(&grant.identity.name)
+            .is_some_and(|(namespace, name)| namespace == self.hosts_namespace && name != SHARED_ACCOUNT)
+    }
+}

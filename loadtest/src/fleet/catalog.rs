@@ -1,0 +1,87 @@
+//! What lets a host keep four bytes for each key, and still check and resume like an agent that keeps every value.
+
+use std::{
+    hash::BuildHasher,
+    sync::{PoisonError, RwLock, RwLockReadGuard},
+};
+
+use foldhash::{HashMap, fast::FixedState};
+use serval_protocol::{Entry, content::Summary};
+
+/// Zero for a key that does not exist.
+pub fn fingerprint(value: &[u8]) -> u32 {
+    if value.is_empty() { 0 } else { (FixedState::default().hash_one(value) as u32).max(1) }
+}
+
+/// Every key and value so far.
+#[derive(Debug, Default)]
+pub struct Catalog {
+    index: RwLock<Index>,
+    /// Whether hosts add what they are sent, because nobody here knows what the Typha holds.
+    pub(super) learns: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Index {
+    numbers: HashMap<Box<[u8]>, u32>,
+    entries: HashMap<(u32, u32), Entry>,
+}
+
+impl Catalog {
+    pub fn learning() -> Self {
+        Self { learns: true, ..Self::default() }
+    }
+
+    /// Returns the key's number, which counts keys in the order of their first record.
+    pub fn record(&self, entry: &Entry) -> usize {
+        let mut index = self.index.write().unwrap_or_else(PoisonError::into_inner);
+        let next = index.numbers.len() as u32;
+        let number = *index.numbers.entry(entry.key().into()).or_insert(next);
+        index.entries.insert((number, fingerprint(entry.value())), entry.clone());
+        number as usize
+    }
+
+    pub(super) fn index(&self) -> RwLockReadGuard<'_, Index> {
+        self.index.read().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Index {
+    pub(super) fn number(&self, key: &[u8]) -> Option<usize> {
+        self.numbers.get(key).map(|&number| number as usize)
+    }
+
+    pub(super) fn entry(&self, number: usize, fingerprint: u32) -> Option<&Entry> {
+        self.entries.get(&(number as u32, fingerprint)).filter(|_| fingerprint != 0)
+    }
+
+    pub(super) fn keys(&self) -> usize {
+        self.numbers.len()
+    }
+}
+
+/// One summary for the whole fleet. Hosts hold nearly the same, so moving it from one to the next is cheap.
+#[derive(Debug, Default)]
+pub(super) struct Mirror {
+    content: Vec<u32>,
+    summary: Summary,
+}
+
+impl Mirror {
+    pub(super) fn of(&mut self, content: &[u32], index: &Index) -> &Summary {
+        if self.content != content {
+            self.content.resize(content.len().max(self.content.len()), 0);
+            for (number, old) in self.content.iter_mut().enumerate() {
+                let new = content.get(number).copied().unwrap_or(0);
+                if *old != new {
+                    index
+                        .entry(number, std::mem::replace(old, new))
+                        .into_iter()
+                        .for_each(|entry| self.summary.remove(entry));
+                    index.entry(number, new).into_iter().for_each(|entry| self.summary.add(entry));
+                }
+            }
+        }
+        &self.summary
+    }
+}

@@ -1,0 +1,85 @@
+//! Where hosts connect, and how they get in.
+
+use std::{
+    net::SocketAddr,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use anyhow::{Context, Result};
+use http::{HeaderValue, Uri};
+use rand::seq::IndexedRandom;
+use rustls::{ClientConfig, client::Resumption, pki_types::ServerName};
+use serval_protocol::websocket::Transport;
+use serval_relay::{Proxy, Stream, dial, tunnel};
+use serval_tls::{Bundle, Verifier};
+use tokio_util::io::{InspectReader, InspectWriter};
+
+use super::lock;
+
+pub struct Target {
+    /// Each connection goes to one of them at random, as through a Service.
+    servers: Mutex<Vec<Uri>>,
+    server_name: ServerName<'static>,
+    tls: ClientConfig,
+    /// With none, hosts speak Typha's protocol straight after the handshake.
+    authorization: Option<HeaderValue>,
+}
+
+impl Target {
+    pub fn new(
+        server: Uri,
+        server_name: ServerName<'static>,
+        tls: ClientConfig,
+        authorization: Option<HeaderValue>,
+    ) -> Self {
+        Self { servers: Mutex::new(vec![server]), server_name, tls, authorization }
+    }
+
+    /// Gateways on loopback.
+    pub fn tunnel(addresses: impl IntoIterator<Item = SocketAddr>, ca: Bundle, token: &str) -> Result<Self> {
+        let target = Self::direct(addresses, serval_tls::client_config(Verifier::host_name(ca), None))?;
+        Ok(Self { authorization: Some(format!("Bearer {token}").try_into()?), ..target })
+    }
+
+    /// Typha, or something that passes for it, on loopback.
+    pub fn direct(addresses: impl IntoIterator<Item = SocketAddr>, tls: ClientConfig) -> Result<Self> {
+        let target = Self::new(Uri::default(), "127.0.0.1".try_into()?, tls, None);
+        target.move_to(addresses).map(|()| target)
+    }
+
+    /// For new connections.
+    pub fn move_to(&self, addresses: impl IntoIterator<Item = SocketAddr>) -> Result<()> {
+        let servers = addresses.into_iter().map(|address| format!("https://{address}").parse());
+        *lock(&self.servers) = servers.collect::<Result<_, _>>()?;
+        Ok(())
+    }
+
+    pub(super) fn transport(&self) -> Transport {
+        if self.authorization.is_some() { Transport::WebSocket } else { Transport::Raw }
+    }
+
+    /// Real hosts share no session cache, and Felix has none.
+    pub(super) fn tls_for_one_host(&self) -> Arc<ClientConfig> {
+        let mut tls = self.tls.clone();
+        tls.resumption =
+            if self.authorization.is_some() { Resumption::in_memory_sessions(16) } else { Resumption::disabled() };
+        Arc::new(tls)
+    }
+
+    /// Also returns what arrived behind the upgrade. `bytes` counts what is on the wire from there on.
+    pub(super) async fn connect(&self, tls: Arc<ClientConfig>, bytes: &AtomicU64) -> Result<(impl Stream, Vec<u8>)> {
+        let server = lock(&self.servers).choose(&mut rand::rng()).context("there is no server")?.clone();
+        let count = |moved: &[u8]| _ = bytes.fetch_add(moved.len() as u64, Relaxed);
+        let tcp = InspectWriter::new(InspectReader::new(Proxy::default().connect(&server).await?, count), count);
+        let mut stream = dial::tls(tcp, self.server_name.clone(), tls).await?;
+        let received = match &self.authorization {
+            Some(authorization) => tunnel::upgrade(&mut stream, &server, authorization).await?,
+            None => Vec::new(),
+        };
+        bytes.store(received.len() as u64, Relaxed);
+        Ok((stream, received))
+    }
+}

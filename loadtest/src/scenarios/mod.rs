@@ -1,0 +1,53 @@
+//! Every scenario. The doc comments are the help text.
+
+mod agent;
+mod fanout;
+mod large;
+mod replicas;
+mod resume;
+mod soak;
+mod stall;
+
+use anyhow::Result;
+
+use crate::{figures::Figures, stage};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Scenario {
+    /// Hosts join, rest and get updates. Every host's content is then checked.
+    Fanout(fanout::Settings),
+    /// The bytes that a resume on a fresh replica moves, as more and more keys have changed.
+    Resume(stage::Settings),
+    /// Of three replicas one is killed, then all are rolled, with changes flowing.
+    Failover(stage::Size),
+    /// Two replicas become four.
+    Rebalance(stage::Size),
+    /// A tenth of the hosts stop reading.
+    Stall(stall::Settings),
+    /// Keys and connections come and go for a long time.
+    Soak(soak::Settings),
+    /// A burst of updates on a large store, with a snapshot built in the middle of it.
+    Large(large::Settings),
+    /// The memory and idle CPU of a real agent.
+    Agent(agent::Settings),
+}
+
+impl Scenario {
+    pub fn run(&self) -> Result<Figures> {
+        match self {
+            Self::Fanout(settings) => fanout::run(settings),
+            Self::Resume(settings) => resume::run(settings),
+            Self::Failover(size) => replicas::failover(size),
+            Self::Rebalance(size) => replicas::rebalance(size),
+            Self::Stall(settings) => stall::run(settings),
+            Self::Soak(settings) => soak::run(settings),
+            Self::Large(settings) => large::run(settings),
+            Self::Agent(settings) => agent::run(settings),
+        }
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[values.len() / 2] + values[(values.len() - 1) / 2]) / 2.0
+}

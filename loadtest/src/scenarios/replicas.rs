@@ -1,0 +1,147 @@
+//! Replicas that are killed, rolled and added under a fleet. Hosts pick among those that are ready, as through a Service.
+
+use std::{
+    net::{Ipv4Addr, SocketAddr, TcpListener},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+
+use crate::{
+    figures::Figures,
+    fleet::{Fleet, Totals},
+    gateway::Gateway,
+    stage::{Size, Stage},
+};
+
+/// Changes a second, throughout.
+const RATE: u32 = 2;
+const LIMIT: Duration = Duration::from_secs(300);
+/// How long nothing must move.
+const QUIET: Duration = Duration::from_secs(30);
+
+struct Run {
+    stage: Stage,
+    /// Of every replica that there may be.
+    health: Vec<SocketAddr>,
+    replicas: Vec<Gateway>,
+    fleet: Fleet,
+}
+
+fn replica(stage: &Stage, health: &[SocketAddr], number: usize) -> Result<Gateway> {
+    let peers: Vec<_> = health.iter().map(ToString::to_string).collect();
+    stage.gateway_with(|command| {
+        command.env("SERVAL_HEALTH_PORT", health[number].port().to_string()).env("SERVAL_PEERS", peers.join(","));
+        command.env("SERVAL_DRAIN_TIMEOUT", "10s");
+    })
+}
+
+impl Run {
+    fn start(size: &Size, replicas: usize) -> Result<(Self, Figures)> {
+        let stage = Stage::new(&size.stage)?;
+        // Below the ports that outgoing connections take.
+        let free =
+            (10_000..20_000).filter_map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?.local_addr().ok());
+        let health: Vec<_> = free.skip(rand::random_range(0..1000) * 4).take(4).collect();
+        let replicas = (0..replicas).map(|number| replica(&stage, &health, number)).collect::<Result<Vec<_>>>()?;
+        let (fleet, figures) =
+            (stage.fleet(&replicas, stage.agents(size.hosts))?, stage.figures(size.hosts.get(), &replicas[0])?);
+        Ok((Self { stage, health, replicas, fleet }, figures))
+    }
+
+    fn publish_addresses(&self) -> Result<()> {
+        self.fleet.target().move_to(self.replicas.iter().map(|replica| replica.https))
+    }
+
+    fn add(&mut self, number: usize) -> Result<()> {
+        self.replicas.push(replica(&self.stage, &self.health, number)?);
+        self.publish_addresses()
+    }
+
+    /// Keeps changes flowing until `done`, and returns how long that took.
+    fn until(&mut self, what: &str, mut done: impl FnMut(&Self) -> Result<bool>) -> Result<Duration> {
+        eprintln!("waiting until {what}");
+        let started = Instant::now();
+        loop {
+            self.stage.flow(RATE, Duration::from_millis(500));
+            if self.fleet.synced()? == self.fleet.hosts() as u64 && done(self)? {
+                return Ok(started.elapsed());
+            }
+            ensure!(started.elapsed() < LIMIT, "gave up after {LIMIT:?} of waiting until {what}");
+        }
+    }
+
+    fn loads(&self) -> Result<Vec<usize>> {
+        self.replicas.iter().map(|replica| Ok(replica.metric("streams")? as usize)).collect()
+    }
+
+    fn report_moves(&self, figures: &mut Figures, key: &str, label: &str, before: Totals) {
+        let now = self.fleet.totals();
+        let (resumes, snapshots) = (now.resumes - before.resumes, now.snapshots - before.snapshots);
+        figures.add(&format!("{key}_resumes"), label, resumes as f64, "hosts resumed");
+        figures.add(&format!("{key}_snapshots"), "  Snapshots", snapshots as f64, "");
+        let each = (now.join_bytes - before.join_bytes) as f64 / (resumes + snapshots).max(1) as f64;
+        figures.add(&format!("{key}_bytes_per_move"), "  Bytes for each", each.round(), "");
+    }
+
+    fn finish(mut self, mut figures: Figures) -> Result<Figures> {
+        figures.add(
+            "longest_gap_seconds",
+            "Longest time without a tunnel",
+            self.fleet.totals().longest_gap_seconds,
+            "s",
+        );
+        figures.converged(self.stage.settle(&self.fleet)?, self.fleet.hosts());
+        Ok(figures)
+    }
+}
+
+pub fn failover(size: &Size) -> Result<Figures> {
+    let ((mut run, mut figures), hosts) = (Run::start(size, 3)?, size.hosts.get());
+    let all_are_back = |run: &Run| Ok(run.loads()?.iter().sum::<usize>() == hosts);
+    let before = run.fleet.totals();
+    drop(run.replicas.pop());
+    run.publish_addresses()?;
+    run.until("the killed replica's hosts are back", all_are_back)?;
+    run.report_moves(&mut figures, "kill", "After kill -9", before);
+
+    let before = run.fleet.totals();
+    for number in [2, 3, 0] {
+        run.add(number)?;
+        let old = run.replicas.remove(0);
+        old.terminate()?;
+        run.publish_addresses()?;
+        run.until("a replica has drained", all_are_back)?;
+    }
+    run.report_moves(&mut figures, "roll", "In a rolling restart", before);
+    run.finish(figures)
+}
+
+pub fn rebalance(size: &Size) -> Result<Figures> {
+    let ((mut run, mut figures), mean) = (Run::start(size, 2)?, size.hosts.get() as f64 / 4.0);
+    let spread =
+        |run: &Run| anyhow::Ok(run.loads()?.iter().map(|&load| (load as f64 / mean - 1.0).abs()).fold(0.0, f64::max));
+    let before = run.fleet.totals();
+    (2..4).try_for_each(|number| run.add(number))?;
+    let took = run.until("each replica is within 20% of the mean", |run| Ok(spread(run)? <= 0.2))?;
+    figures.add("seconds_to_balance", "Within 20% of the mean after", took.as_secs_f64(), "s");
+
+    let mut last = (0, Instant::now());
+    let quiet = run.until("nothing moves", |run| {
+        let Totals { resumes, snapshots, .. } = run.fleet.totals();
+        if last.0 != resumes + snapshots {
+            last = (resumes + snapshots, Instant::now());
+        }
+        Ok(last.1.elapsed() >= QUIET)
+    })?;
+    figures.add(
+        "seconds_to_rest",
+        &format!("The last move before {QUIET:?} of rest"),
+        (took + quiet - QUIET).as_secs_f64(),
+        "s",
+    );
+    figures.row("Hosts on each replica", format!("{:?}", run.loads()?));
+    figures.add("spread_percent", "Furthest from the mean", 100.0 * spread(&run)?, "%");
+    run.report_moves(&mut figures, "moved", "Moved", before);
+    run.finish(figures)
+}

@@ -1,0 +1,75 @@
+//! What a tenth of the fleet costs the rest when it stops reading.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use anyhow::Result;
+
+use super::median;
+use crate::{
+    figures::{Figures, rounded},
+    fleet::Order,
+    stage::{Size, Stage},
+    usage,
+};
+
+const ROUNDS: usize = 3;
+const SAMPLES: u32 = 8;
+
+#[derive(Debug, clap::Args)]
+pub struct Settings {
+    /// Changes a second.
+    #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "50")]
+    rate: NonZeroU32,
+
+    /// Each half of a round. The last stall, in which memory is sampled, takes eight times as long.
+    #[arg(long, env = "SERVAL_LOADTEST_STEP", default_value = "15s", value_parser = serval_cli::duration)]
+    step: Duration,
+
+    #[command(flatten)]
+    size: Size,
+}
+
+pub fn run(Settings { rate, step, size }: &Settings) -> Result<Figures> {
+    let (mut stage, hosts) = (Stage::new(&size.stage)?, size.hosts.get());
+    // Otherwise it would simply close them.
+    let gateway = stage.gateway_with(|command| _ = command.env("SERVAL_PONG_TIMEOUT", "1h"))?;
+    let (fleet, mut figures) = (stage.fleet([&gateway], stage.agents(size.hosts))?, stage.figures(hosts, &gateway)?);
+    let tenth = |round: usize| (round..hosts).step_by(10);
+
+    let mut p99s = [Vec::new(), Vec::new()];
+    for round in 0..ROUNDS {
+        for (order, p99s) in [Order::Time, Order::Stall].into_iter().zip(&mut p99s) {
+            eprintln!("round {} of {ROUNDS}: {order:?}", round + 1);
+            fleet.order(tenth(round), order);
+            fleet.take_latencies();
+            stage.flow(rate.get(), *step);
+            p99s.push(fleet.take_latencies().summary().p99_ms);
+        }
+        fleet.order(tenth(round), Order::Read);
+        stage.settle(&fleet)?;
+        fleet.order(tenth(round), Order::Time);
+    }
+    let [without, with] = p99s.map(median);
+    figures.add("p99_ms_without_stalls", "p99 latency with nobody stalled", without, "ms");
+    figures.add("p99_ms_with_stalls", "p99 of the others with a tenth stalled", with, "ms");
+    figures.add("p99_ratio", "  Ratio", with / without, "");
+
+    eprintln!("a long stall");
+    fleet.order(tenth(ROUNDS), Order::Stall);
+    let (mut rss, mut queued) = (Vec::new(), Vec::new());
+    for _ in 0..SAMPLES {
+        stage.flow(rate.get(), *step);
+        rss.push(gateway.usage.rss_kib()? as f64 / 1024.0);
+        queued.push(usage::send_queue_bytes(gateway.https.port())? as f64 / 1024.0 / 1024.0);
+    }
+    for (key, label, samples) in [("rss_mib", "RSS", rss), ("send_queues_mib", "Kernel send queues", queued)] {
+        figures.row(
+            &format!("{label}, every {step:?}"),
+            Vec::from_iter(samples.iter().copied().map(rounded)).join(", ") + " MiB",
+        );
+        figures.data(key, samples);
+    }
+    fleet.order(tenth(ROUNDS), Order::Read);
+    figures.converged(stage.settle(&fleet)?, hosts);
+    Ok(figures)
+}

@@ -1,0 +1,75 @@
+//! The server's side of a resume: from the digest in a hello to a difference, or else to a snapshot.
+
+use std::{sync::Arc, time::Instant};
+
+use crate::{
+    content::{Digest, SYMBOL_BYTES},
+    feed::Head,
+    limits::{FIRST_SKETCH_SYMBOLS, SKETCH_GROWTH, STALE_AFTER},
+    message::Held,
+};
+
+#[derive(Debug)]
+pub(super) struct Resume {
+    digest: Digest,
+    /// When the client's content last changed.
+    changed: Option<Instant>,
+    /// The length of the last sketch that was asked for.
+    asked: usize,
+    sketch: Sketch,
+}
+
+#[derive(Debug)]
+enum Sketch {
+    None,
+    Awaited,
+    Received(Arc<[u8]>),
+}
+
+pub(super) enum Step {
+    /// The client holds what we hold.
+    Same,
+    /// What we hold may be older than what the client holds.
+    AwaitUpstream,
+    AskForSketch(usize),
+    AwaitSketch,
+    Compare(Arc<[u8]>),
+    /// A longer sketch would cost more than it saves.
+    Snapshot,
+}
+
+impl Resume {
+    pub(super) fn new(held: Held, now: Instant) -> Self {
+        Self { digest: held.digest, changed: now.checked_sub(held.age), asked: 0, sketch: Sketch::None }
+    }
+
+    /// `contact` is the last in-sync contact with the upstream, if there is an upstream.
+    pub(super) fn step(&mut self, head: &Head, contact: Option<Instant>, now: Instant) -> Step {
+        let may_be_behind = |contact: Instant| contact + STALE_AFTER < now || Some(contact) < self.changed;
+        match &self.sketch {
+            Sketch::Awaited => Step::AwaitSketch,
+            _ if self.digest == head.digest => Step::Same,
+            _ if contact.is_some_and(may_be_behind) => Step::AwaitUpstream,
+            Sketch::Received(sketch) => Step::Compare(sketch.clone()),
+            Sketch::None if self.asked.max(FIRST_SKETCH_SYMBOLS - 1) >= head.longest_sketch => Step::Snapshot,
+            Sketch::None => {
+                self.asked = (self.asked * SKETCH_GROWTH).clamp(FIRST_SKETCH_SYMBOLS, head.longest_sketch);
+                self.sketch = Sketch::Awaited;
+                Step::AskForSketch(self.asked)
+            }
+        }
+    }
+
+    /// Whether it is the sketch that was asked for.
+    pub(super) fn receive(&mut self, sketch: &[u8]) -> bool {
+        let expected = matches!(self.sketch, Sketch::Awaited) && sketch.len() == self.asked * SYMBOL_BYTES;
+        if expected {
+            self.sketch = Sketch::Received(sketch.into());
+        }
+        expected
+    }
+
+    pub(super) fn sketch_was_too_short(&mut self) {
+        self.sketch = Sketch::None;
+    }
+}
