@@ -162,3 +162,20 @@ fn each_limit_holds() {
     stream.extend(b"\x00\x09\x00\x00crc.\xff\xff\xff\xff\x0f");
     assert_eq!(limit_hit_by(&stream), 65_536);
 }
+
+#[test]
+fn a_block_that_would_expand_past_its_limit_is_refused_before_it_does() {
+    let zeroes = vec![0; 1 << 20];
+    let bombs =
+        [(0, snap::raw::Encoder::new().compress_vec(&zeroes).unwrap()), (2, zstd::bulk::compress(&zeroes, 3).unwrap())];
+    for (kind, bomb) in bombs {
+        let mut stream = Vec::new();
+        message::server_preamble(&mut stream);
+        Message::DecoderRestart(Compression::Zstd).encode(&mut stream);
+        Compression::Zstd.start_stream(&mut stream);
+        stream.push(kind);
+        stream.extend(&(bomb.len() as u32 + 4).to_le_bytes()[..3]);
+        let refusal = decode(Decoder::from_server(), [&stream[..], b"csum", &bomb], |_| {});
+        assert_eq!(refusal, Err(WireError::TooLarge { what: "a compressed block's size", limit: 65_536 }));
+    }
+}

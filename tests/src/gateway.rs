@@ -66,6 +66,22 @@ impl Setup {
         self
     }
 
+    /// Another gateway with these settings and files, on a port of its own. It has its own [`Typha`] if this one does.
+    pub fn replica(&self) -> Self {
+        let mut replica = Self::new();
+        let uses_own_typha = self.variables["SERVAL_TYPHA_ENDPOINT"] == *self.typha.address.to_string();
+        let is_own = |name: &str| name == "SERVAL_PORT" || name == "SERVAL_TYPHA_ENDPOINT" && uses_own_typha;
+        replica.variables.extend(self.variables.clone().into_iter().filter(|(name, _)| !is_own(name)));
+        replica
+    }
+
+    /// For a Typha with a certificate from [`Self::pki`].
+    pub fn with_typha_tls(self) -> Self {
+        let (client, ca) = (self.pki.issue("typha-client", &[]).unwrap(), self.pki.ca_path());
+        let keys = self.set("TYPHA_CLIENT_CERT_PATH", client.cert).set("TYPHA_CLIENT_KEY_PATH", client.key);
+        keys.set("TYPHA_CA_BUNDLE_PATH", ca).set("TYPHA_PLAINTEXT", "false")
+    }
+
     /// Turns on the direct listener, for the CN `typha-client`.
     pub fn with_direct(self) -> Self {
         let ca = self.pki.ca_path();
@@ -135,6 +151,10 @@ impl Gateway {
     pub fn restart(&mut self) {
         self.process.signal(rustix::process::Signal::KILL);
         self.process.wait();
+        self.start_again();
+    }
+
+    pub fn start_again(&mut self) {
         (self.process, [self.https, self.health], self.direct) = self.setup.spawn();
     }
 

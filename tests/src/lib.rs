@@ -10,6 +10,8 @@ pub mod nginx;
 pub mod openssl;
 pub mod process;
 pub mod receiver;
+pub mod replicas;
 pub mod site;
 pub mod tools;
 pub mod typha;
+pub mod wire;

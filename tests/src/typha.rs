@@ -91,9 +91,15 @@ fn encode(message: &Message<'_>) -> Vec<u8> {
 impl Link {
     /// An empty value deletes.
     pub fn send(&self, pairs: &[(&str, &str)]) {
+        self.send_at("", pairs);
+    }
+
+    pub fn send_at(&self, revision: &str, pairs: &[(&str, &str)]) {
+        let revision = &message::string_revision(revision);
         let updates = pairs.iter().map(|(key, value)| Update {
             key: key.as_bytes(),
             value: value.as_bytes(),
+            revision,
             ..Update::default()
         });
         self.write(&encode(&Message::Updates(updates.collect())));

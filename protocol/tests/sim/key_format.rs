@@ -106,10 +106,10 @@ fn a_view_with_no_policy_in_between_does_not_hide_the_change() {
 fn a_felix_in_the_middle_of_its_snapshot_finishes_it_and_is_then_made_to_exit() {
     let mut rig = serving(LEGACY, &[]);
     rig.join(ClientHello { compression: vec![], ..felix() }, Raw);
-    while rig.clients[0].session.server_hello().is_none() {
+    while !rig.settle_hub() {
         rig.pump(0, 10);
     }
-    (0..3).for_each(|_| _ = (rig.pump(0, 10), rig.settle_hub()));
+    (0..3).for_each(|_| _ = rig.pump(0, 10));
     rig.resync(&with(MODERN));
     rig.settle_hub();
     rig.settle();

@@ -1,6 +1,8 @@
 //! Both sessions, the store and the log together, in memory.
 
+mod fleet;
 mod guarantees;
 mod key_format;
 mod random;
+mod resume;
 mod rig;

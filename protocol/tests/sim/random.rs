@@ -5,17 +5,17 @@ use std::time::Duration;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serval_protocol::{message::ClientHello, websocket::Transport};
 
-use crate::rig::{Content, Rig, felix};
+use crate::rig::{Content, Rig, felix, seeds};
 
 #[test]
 fn every_client_converges_with_coherent_types_and_is_never_in_sync_early() {
-    let seeds = std::env::var("SEED").map_or(0..150, |seed| seed.parse().map(|seed: u64| seed..seed + 1).unwrap());
+    let seeds = seeds(150);
     let mut backlogs = 0;
     for seed in seeds.clone() {
         println!("SEED={seed}");
         backlogs += run(&mut StdRng::seed_from_u64(seed));
     }
-    assert!(seeds.count() == 1 || backlogs > 100, "only {backlogs} backlogs were merged, so the test shows little");
+    assert!(seeds.count() < 150 || backlogs > 100, "only {backlogs} backlogs were merged, so the test shows little");
 }
 
 fn change(rng: &mut StdRng, truth: &mut Content) -> (String, String) {

@@ -21,6 +21,12 @@ pub fn content(pairs: &[(&str, &str)]) -> Content {
     pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
 }
 
+/// `SEED=n` is one seed and `SEEDS=n` the first `n`.
+pub fn seeds(default: u64) -> std::ops::Range<u64> {
+    let variable = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
+    variable("SEED").map_or(0..variable("SEEDS").unwrap_or(default), |seed| seed..seed + 1)
+}
+
 /// The hello of a stock Felix 3.32.
 pub fn felix() -> ClientHello {
     ClientHello {
@@ -104,7 +110,9 @@ pub struct Rig {
     pub publisher: Publisher,
     /// The last in-sync contact with the upstream.
     pub contact: Option<Instant>,
+    pub is_relay: bool,
     pub timers: Timers,
+    pub sketches_compared: usize,
     pub clients: Vec<Client>,
     pub snapshots_built: usize,
     pub backlogs_built: usize,
@@ -115,7 +123,7 @@ pub struct Rig {
     log: Log,
 }
 
-struct View<'a>(&'a Log, &'a RefCell<VecDeque<(Want, usize)>>, usize, Option<Instant>);
+struct View<'a>(&'a Log, &'a RefCell<VecDeque<(Want, usize)>>, usize, Option<Instant>, bool);
 
 impl Source for View<'_> {
     fn log(&self, _: SyncerType) -> &Log {
@@ -126,6 +134,10 @@ impl Source for View<'_> {
         let mut requests = self.1.borrow_mut();
         assert!(requests.iter().all(|(_, client)| *client != self.2), "two requests are open");
         requests.push_back((want, self.2));
+    }
+
+    fn is_relay(&self) -> bool {
+        self.4
     }
 
     fn contact(&self, _: SyncerType) -> Option<Instant> {
@@ -141,7 +153,9 @@ impl Rig {
             now: Now { instant: Instant::now(), wall: SystemTime::now() },
             publisher: Publisher::default(),
             contact: None,
+            is_relay: true,
             timers: Timers::default(),
+            sketches_compared: 0,
             clients: Vec::new(),
             snapshots_built: 0,
             backlogs_built: 0,
@@ -206,6 +220,7 @@ impl Rig {
 
     pub fn answer_request(&mut self) -> bool {
         let Some((want, client)) = self.requests.get_mut().pop_front() else { return false };
+        self.sketches_compared += usize::from(matches!(want.from, Origin::Sketch(_)));
         match self.catchups.request(&self.publisher, want, client, self.now.instant) {
             Step::Answer(client, answer) => self.mail.push_back(Mail::Answer(client, answer)),
             Step::Build(job) => self.jobs.push_back(job),
@@ -240,7 +255,8 @@ impl Rig {
     }
 
     pub fn pump_into(&mut self, index: usize, size: usize, sink: &mut impl Sink) -> bool {
-        let (client, view) = (&mut self.clients[index], View(&self.log, &self.requests, index, self.contact));
+        let (client, view) =
+            (&mut self.clients[index], View(&self.log, &self.requests, index, self.contact, self.is_relay));
         let mut up: Vec<u8> = client.up.drain(..size.min(client.up.len())).collect();
         if client.closed.is_none() {
             client.server.receive(&mut up, self.now, &view);

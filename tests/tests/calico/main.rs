@@ -1,6 +1,7 @@
 //! Real Typha, the gateway, the agent and real Felix, with a real firewall. These need root and `CALICO_BIN`.
 
 mod record;
+mod replicas;
 mod world;
 
 use std::{

@@ -12,6 +12,7 @@ use std::{
 
 use serval_tests::{
     agent::Agent,
+    cluster::write_kubeconfig,
     gateway::Gateway,
     network::{self, GATEWAY, Machine, felix_command},
     openssl::OpenSsl,
@@ -25,6 +26,8 @@ pub const PORTS: [u16; 3] = [7001, 7002, 7003];
 pub struct World {
     pub typha: Option<Process>,
     pub gateway: Gateway,
+    /// What new hosts get in their kubeconfig.
+    pub endpoint: String,
     pub openssl: OpenSsl,
     pub site: Site,
     machines: AtomicUsize,
@@ -67,7 +70,15 @@ impl World {
             .set("TYPHA_CLIENT_CERT_PATH", openssl.path("typha-client.crt"))
             .set("TYPHA_CLIENT_KEY_PATH", openssl.path("typha-client.key"))
             .start();
-        Some(Self { typha: None, gateway, openssl, site, machines: AtomicUsize::new(0), _one_at_a_time: turn })
+        Some(Self {
+            typha: None,
+            endpoint: gateway.url(),
+            gateway,
+            openssl,
+            site,
+            machines: AtomicUsize::new(0),
+            _one_at_a_time: turn,
+        })
     }
 
     /// Typha on loopback, without TLS.
@@ -116,8 +127,8 @@ impl World {
               spec: {{node: {name}, interfaceName: eth0, expectedIPs: [{}]}}}}",
             machine.address,
         ));
-        let (kubeconfig, state) =
-            (self.gateway.kubeconfig(&name, &self.site.host_token), self.site.cluster.dir().join(&name));
+        let [kubeconfig, state] = [".kubeconfig", ""].map(|end| self.site.cluster.dir().join(name.clone() + end));
+        write_kubeconfig(&kubeconfig, &self.endpoint, &self.gateway.setup.pki.ca_path(), &self.site.host_token);
         let agent = (way == Way::Tunnel).then(|| {
             let mut command = Agent::command(&kubeconfig, &state);
             machine.inside(|| Agent::start(command.args(["--listen", "127.0.0.1:5473", "--hostname", &name]), &state))

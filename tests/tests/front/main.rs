@@ -5,5 +5,6 @@ mod limits;
 mod logs;
 mod outages;
 mod proxy;
+mod revocation;
 
 const FLOWS: &str = "POST /ingestion/api/v1/flows/logs/bulk";

@@ -36,7 +36,7 @@ fn gob(messages: &[Message<'_>]) -> Vec<u8> {
 }
 
 fn each_bad_frame_closes_its_own_connection_with_a_reason_and_a_count(setup: Setup) {
-    let gateway = setup.set("THREADS", "1").set("PING_INTERVAL", "29s").start();
+    let gateway = setup.set("THREADS", "1").set("PING_INTERVAL", "15s").start();
     let (link, mut bystander) = (gateway.typha().serve(&[]), gateway.host());
     bystander.converge(&[]);
 

@@ -1,0 +1,6 @@
+//! Several replicas, and hosts that move between them.
+
+mod balancers;
+mod rebalancing;
+mod tickets;
+mod upstream;

@@ -1,0 +1,112 @@
+//! What is open when its credential stops being good, and the list of hosts.
+
+use std::io::Write;
+
+use serde_json::{Value, json};
+use serval_protocol::message::ClientHello;
+use serval_tests::{
+    agent::Agent,
+    gateway::{Setup, TOKEN},
+    host::{Host, felix},
+    http,
+    process::wait_for,
+    site::{HOSTS, Site},
+};
+
+const TUNNEL: (&str, &[&str]) = ("operator.tigera.io", &["nonclusterhosts/tunnel"]);
+
+fn account(site: &Site, namespace: &str, name: &str) -> String {
+    site.cluster.kubectl(&["create", "serviceaccount", "-n", namespace, name]);
+    site.grant(name, &format!("--serviceaccount={namespace}:{name}"), &["get"], TUNNEL);
+    site.cluster.token(namespace, name)
+}
+
+#[test]
+fn deleting_an_account_closes_its_tunnel_and_its_watch_at_once_and_nobody_elses() {
+    let Some(mut site) = Site::start() else { return };
+    site.grant("reader", &format!("--group=system:serviceaccounts:{HOSTS}"), &["watch"], ("", &["configmaps"]));
+    let tokens = ["first", "second", "third"].map(|name| account(&site, HOSTS, name));
+    // Nothing but the watch can notice in time.
+    let gateway = site.gateway().set("REVIEW_CACHE_TTL", "1h").start();
+    let link = gateway.typha().serve(&[]);
+    let [mut first, mut second, mut third] =
+        tokens.each_ref().map(|token| Host::through_tunnel(gateway.connect(), token, felix()));
+    let mut watch = gateway.connect();
+    let request = http::head("GET /api/v1/namespaces/default/configmaps?watch=true&resourceVersion=0", &tokens[0], "");
+    watch.write_all(request.as_bytes()).unwrap();
+    assert!(http::read_head(&mut watch).unwrap().starts_with("HTTP/1.1 200"));
+    gateway.wait_for_metric("account_watch_up", 1);
+
+    site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, "first"]);
+    assert!(first.end().contains("revoked"));
+    assert_eq!(http::read_chunk(&mut watch), None);
+    gateway.request("GET /version", &tokens[0], "", b"").expect(401, "not valid");
+
+    // One that goes while the gateway is not watching.
+    let own_token = std::fs::read(site.gateway_token_file()).unwrap();
+    std::fs::write(site.gateway_token_file(), "wrong").unwrap();
+    site.cluster.stop_api_server();
+    site.cluster.start_api_server();
+    site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, "second"]);
+    assert_eq!(gateway.metric("account_watch_up"), 0);
+    std::fs::write(site.gateway_token_file(), own_token).unwrap();
+    third.read_until(|_| gateway.metric(r#"streams_closed_total{reason="revoked""#) == 2);
+    assert!(second.end().contains("revoked"));
+    link.send(&[("/a", "1")]);
+    third.converge(&[("/a", "1")]);
+    assert_eq!(gateway.metric("reviews_total"), 6, "open tunnels of hosts' own accounts cost reviews");
+}
+
+#[test]
+fn any_other_credential_is_reviewed_again_while_its_tunnel_is_open() {
+    let Some(site) = Site::start() else { return };
+    let token = account(&site, "default", "outsider");
+    let gateway = site.gateway().set("REVIEW_CACHE_TTL", "1s").start();
+    let (_link, mut host) = (gateway.typha().serve(&[]), Host::through_tunnel(gateway.connect(), &token, felix()));
+    site.cluster.kubectl(&["delete", "clusterrolebinding", "outsider"]);
+    assert!(host.end().contains("revoked"));
+}
+
+#[test]
+fn taking_a_static_token_out_of_its_file_closes_its_tunnel() {
+    let setup = Setup::new();
+    setup.file("tokens.csv", &format!("{TOKEN},host,1\nother,other,2"));
+    let gateway = setup.start();
+    let (link, mut stays, mut goes) =
+        (gateway.typha().serve(&[]), gateway.host(), Host::through_tunnel(gateway.connect(), "other", felix()));
+    gateway.setup.file("tokens.csv", &format!("{TOKEN},host,1"));
+    assert!(goes.end().contains("revoked"));
+    link.send(&[("/a", "1")]);
+    stays.converge(&[("/a", "1")]);
+}
+
+#[test]
+fn the_list_of_hosts_needs_its_own_right_and_names_the_felix_behind_an_agent() {
+    let Some(site) = Site::start() else { return };
+    let gateway = site.gateway().set("PING_INTERVAL", "200ms").start();
+    let (_link, state) = (gateway.typha().serve(&[]), gateway.setup.dir.path().join("state"));
+    let agent = Agent::start(
+        Agent::command(&gateway.kubeconfig("host", &site.host_token), &state).arg("--hostname=metal"),
+        &state,
+    );
+    let _felix = agent.felix(ClientHello { version: "v3.30.7\x1b[2J".to_owned(), ..felix() });
+    gateway.request("GET /hosts", &site.host_token, "", b"").expect(403, "nonclusterhosts/hosts");
+
+    site.cluster.kubectl(&["create", "serviceaccount", "viewer"]);
+    site.grant(
+        "viewer",
+        "--serviceaccount=default:viewer",
+        &["get"],
+        ("operator.tigera.io", &["nonclusterhosts/hosts"]),
+    );
+    let relayed = format!("Serval-Authorization: Bearer {}\r\n", site.cluster.token("default", "viewer"));
+    gateway.request("GET /version", "", &relayed, b"").expect(401, "needs one bearer token");
+    let host = wait_for("the agent has named its Felix", || {
+        let listing: Value =
+            serde_json::from_str(&gateway.request("GET /hosts", "", &relayed, b"").expect(200, "").body).unwrap();
+        Some(listing["hosts"][0].clone()).filter(|host| host["felixVersion"].is_string())
+    });
+    let fields = ["hostname", "identity", "felixVersion", "inSync", "lagSeconds"].map(|name| host[name].clone());
+    assert_eq!(json!(fields), json!(["metal", serval_tests::site::HOST_USER, "v3.30.7\u{fffd}[2J", true, 0.0]));
+    assert_eq!((gateway.metric(r#"hosts{felix="3.30""#), gateway.metric("hosts")), (1, 1));
+}
