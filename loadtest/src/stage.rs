@@ -25,6 +25,7 @@ use crate::{
 };
 
 #[derive(Debug, Clone, clap::Args)]
+#[group(id = "stage")]
 pub struct Settings {
     /// Keys in the snapshot.
     #[arg(long, env = "SERVAL_LOADTEST_KEYS", default_value = "10000")]
