@@ -306,7 +306,7 @@ spec:
                 type: string
                 x-kubernetes-validations:
                 - message: servingSecretName must not be one of the Secrets that the controller writes
-                  rule: "!(self in [\"serval-key-pair\", \"serval-typha-client-certs\", \"serval-typha-server-certs\"])"
+                  rule: "!(self in [\"serval-key-pair\", \"serval-typha-client-certs\", \"serval-ticket-secret\", \"serval-typha-server-certs\"])"
               typhaEndpoint:
                 description: |-
                   Deprecated: leave it unset to run the gateway. When it is set, as host:port, a separate Typha runs instead
@@ -617,6 +617,13 @@ rules:
   verbs:
   - get
   - impersonate
+- apiGroups:
+  - ""
+  resources:
+  - serviceaccounts
+  verbs:
+  - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -889,6 +896,7 @@ rules:
   - ""
   resourceNames:
   - serval
+  - serval-peers
   - calico-typha-noncluster-host
   resources:
   - services
@@ -904,6 +912,7 @@ rules:
   resourceNames:
   - serval-key-pair
   - serval-typha-client-certs
+  - serval-ticket-secret
   - serval-typha-server-certs
   resources:
   - secrets

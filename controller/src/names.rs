@@ -18,6 +18,10 @@ pub const HOST_SELECTOR: (&str, &str) = ("hostendpoint.projectcalico.org/type", 
 pub const GATEWAY: &str = "serval";
 pub const SERVING_SECRET: &str = "serval-key-pair";
 pub const TYPHA_CLIENT_SECRET: &str = "serval-typha-client-certs";
+/// What replicas derive their TLS ticket keys from, so that a host resumes its session on any of them.
+pub const TICKET_SECRET: &str = "serval-ticket-secret";
+/// The headless Service by which replicas find each other.
+pub const PEERS: &str = "serval-peers";
 pub const CA_BUNDLE: &str = "serval-ca-bundle";
 /// The key under which a ConfigMap holds certificates to trust. In ours, it is Serval's own CA.
 pub const CA_KEY: &str = "ca.crt";

@@ -28,7 +28,8 @@ const BAD_SECCOMP: &str = "localhostProfile must be set for the type Localhost, 
 const RESERVED_SECRET: &str = "servingSecretName must not be one of the Secrets that the controller writes";
 
 const NAME: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
-const OWN_SECRETS: [&str; 3] = [names::SERVING_SECRET, names::TYPHA_CLIENT_SECRET, names::LEGACY_SERVER_SECRET];
+pub const OWN_SECRETS: [&str; 4] =
+    [names::SERVING_SECRET, names::TYPHA_CLIENT_SECRET, names::TICKET_SECRET, names::LEGACY_SERVER_SECRET];
 
 const PORT: &str = ":(6553[0-5]|655[0-2][0-9]|65[0-4][0-9]{2}|6[0-4][0-9]{3}|[1-5][0-9]{4}|[1-9][0-9]{0,3})";
 

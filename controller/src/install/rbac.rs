@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use crate::{
     kinds::{self, Kind},
     names::{self, CONTROLLER, GATEWAY, HOST_IDENTITY, HOSTS_NAMESPACE, SYSTEM_NAMESPACE},
+    resource::OWN_SECRETS,
     site::Site,
 };
 
@@ -95,8 +96,9 @@ pub fn gateway(site: &Site, impersonate_anyone: bool) -> Vec<Value> {
     if impersonate_anyone {
         everywhere.extend([accounts.clone(), rule(&[""], &["users", "groups"], &["impersonate"])]);
     }
-    let identity = Identity::new(&site.typha_namespace, GATEWAY);
-    identity.grant(None, everywhere).grant(Some(HOSTS_NAMESPACE), vec![accounts]).objects
+    // A deleted account is a revoked host.
+    let hosts = vec![accounts, on(kinds::SERVICE_ACCOUNT, &["list", "watch"])];
+    Identity::new(&site.typha_namespace, GATEWAY).grant(None, everywhere).grant(Some(HOSTS_NAMESPACE), hosts).objects
 }
 
 pub fn controller(site: &Site) -> Vec<Value> {
@@ -136,7 +138,6 @@ pub fn controller(site: &Site) -> Vec<Value> {
 
 fn beside_typha() -> Vec<Value> {
     let workloads = [GATEWAY, names::LEGACY];
-    let secrets = [names::SERVING_SECRET, names::TYPHA_CLIENT_SECRET, names::LEGACY_SERVER_SECRET];
     let policies: Vec<_> =
         names::TIERS.iter().flat_map(|tier| names::POLICIES.map(|name| format!("{tier}.{name}"))).collect();
     vec![
@@ -145,8 +146,8 @@ fn beside_typha() -> Vec<Value> {
         only(on(kinds::DEPLOYMENT, READ), &[names::TYPHA]),
         only(on(kinds::DEPLOYMENT, APPLY), &workloads),
         only(rule(&["apps"], &["deployments/scale"], &["patch"]), &workloads),
-        only(on(kinds::SERVICE, APPLY), &workloads),
-        only(on(kinds::SECRET, APPLY), &secrets),
+        only(on(kinds::SERVICE, APPLY), &[GATEWAY, names::PEERS, names::LEGACY]),
+        only(on(kinds::SECRET, APPLY), &OWN_SECRETS),
         only(on(kinds::CONFIG_MAP, APPLY), &[names::CA_BUNDLE]),
         only(on(kinds::DISRUPTION_BUDGET, APPLY), &[GATEWAY]),
         only(on(kinds::TLS_ROUTES[0], APPLY), &[GATEWAY]),

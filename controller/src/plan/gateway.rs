@@ -20,7 +20,8 @@ pub fn remove(cluster: &Cluster, plan: &mut Plan) {
     for kind in [kinds::DEPLOYMENT, kinds::SERVICE, kinds::DISRUPTION_BUDGET] {
         plan.remove(cluster.key(kind, GATEWAY));
     }
-    for secret in [names::SERVING_SECRET, names::TYPHA_CLIENT_SECRET] {
+    plan.remove(cluster.key(kinds::SERVICE, names::PEERS));
+    for secret in [names::SERVING_SECRET, names::TYPHA_CLIENT_SECRET, names::TICKET_SECRET] {
         plan.remove(cluster.key(kinds::SECRET, secret));
     }
     for name in [names::GATEWAY_POLICY, names::FLUENT_BIT_POLICY] {
@@ -32,6 +33,15 @@ pub fn remove(cluster: &Cluster, plan: &mut Plan) {
 pub fn add(cluster: &Cluster, resource: &Checked, plan: &mut Plan) {
     let service = workload::service(GATEWAY, &resource.spec, "https", names::SERVICE_PORT, names::GATEWAY_PORT);
     plan.want(cluster.key(kinds::SERVICE, GATEWAY), service);
+    let peers = json!({
+        "metadata": {"labels": workload::labels(names::PEERS)},
+        "spec": {
+            "clusterIP": "None",
+            "selector": workload::selector(GATEWAY),
+            "ports": [{"name": "health", "port": names::HEALTH_PORT, "protocol": "TCP"}],
+        },
+    });
+    plan.want(cluster.key(kinds::SERVICE, names::PEERS), peers);
     let budget = json!({
         "metadata": {"labels": workload::labels(GATEWAY)},
         "spec": {
@@ -65,10 +75,14 @@ pub fn add(cluster: &Cluster, resource: &Checked, plan: &mut Plan) {
         ca.as_ref().map(|ca| serve(cluster, resource, ca, &mut wiring, plan)).and_then(|step| plan.attempt(step));
     let upstream = reach_typha(cluster, ca.as_ref(), &mut wiring, plan);
     let upstream = plan.attempt(upstream);
-    let (Some(serving), Some(upstream), Some(api_server), Some(receiver)) = (serving, upstream, api_server, receiver)
+    let tickets = keys::ticket_secret(cluster, plan);
+    let (Some(tickets), Some(serving), Some(upstream), Some(api_server), Some(receiver)) =
+        (plan.attempt(tickets), serving, upstream, api_server, receiver)
     else {
         return;
     };
+    wiring.secret("tickets", names::TICKET_SECRET, keys::TICKET_KEY, &tickets, "SERVAL_TICKET_SECRET_PATH");
+    wiring.set("SERVAL_PEERS", format!("{}:{}", cluster.site.service_host(names::PEERS), names::HEALTH_PORT));
     wiring.api_server(api_server.as_ref());
     let body = wire_options(cluster, &resource.spec, &receiver, &serving, upstream.as_ref(), &mut wiring)
         .and_then(|()| deployment(cluster, &resource.spec, wiring));

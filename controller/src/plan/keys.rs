@@ -3,17 +3,20 @@
 //! Whatever builds on a new key waits until that key is stored. Otherwise a Secret that cannot be written would give a
 //! new certificate, and so a new rollout, on every pass.
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
 use super::{Cluster, Hold, Plan, Reason, typha::Tls};
 use crate::{
     kinds::{self, Key},
     names,
-    pki::{Identity, Keypair},
+    pki::{Identity, Keypair, secret_text},
 };
 
 /// Where Calico's installs keep a keypair that Typha accepts: the operator's, then kubespray's.
 const CLIENT_SECRETS: [&str; 2] = ["node-certs", "typha-client"];
+
+pub const TICKET_KEY: &str = "secret";
 
 pub fn ca_key() -> Key {
     kinds::SECRET.within(names::SYSTEM_NAMESPACE, names::CA_SECRET)
@@ -55,12 +58,22 @@ pub fn issued(
     Err(Hold::Storing)
 }
 
+/// 32 random bytes in hex, made once.
+pub fn ticket_secret(cluster: &Cluster, plan: &mut Plan) -> Result<String, Hold> {
+    let key = cluster.key(kinds::SECRET, names::TICKET_SECRET);
+    let stored = cluster.find(&key)?.and_then(|secret| secret_text(&secret, TICKET_KEY));
+    let stored = stored.filter(|text| text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    let secret = stored.clone().unwrap_or_else(|| hex::encode(rand::random::<[u8; 32]>()));
+    plan.want(key, json!({"type": "Opaque", "data": {TICKET_KEY: BASE64_STANDARD.encode(secret)}}));
+    stored.ok_or(Hold::Storing)
+}
+
 /// A keypair that somebody else keeps. `field` is the setting that names it.
 pub fn supplied(cluster: &Cluster, name: &str, field: &str) -> Result<Keypair, Hold> {
     let key = cluster.key(kinds::SECRET, name);
     let secret = cluster.require(&key, &format!("create it with tls.crt and tls.key, or unset {field}"))?;
     let pair = Keypair::from_secret(&secret, cluster.now).map_err(|error| unusable(&key, &error))?;
-    if ["tls.crt", "tls.key"].iter().any(|file| crate::pki::secret_text(&secret, file).is_none()) {
+    if ["tls.crt", "tls.key"].iter().any(|file| secret_text(&secret, file).is_none()) {
         return Err(Reason::CertificateError.hold(format!("cannot use {key}: it must hold tls.crt and tls.key")));
     }
     Ok(pair)

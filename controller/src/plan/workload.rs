@@ -93,7 +93,7 @@ pub struct Wiring {
     pub env: Vec<Value>,
     pub mounts: Vec<Value>,
     pub volumes: Vec<Value>,
-    /// Every certificate that the container loads.
+    /// Every certificate and shared secret that the container loads.
     certificates: String,
 }
 
@@ -112,6 +112,12 @@ impl Wiring {
     /// Mounts a ConfigMap, and points a variable at the bundle `pem` that it holds under `key`.
     pub(super) fn bundle(&mut self, volume: &str, config_map: &str, key: &str, pem: &str, variable: &str) {
         let folder = self.mount(volume, json!({"configMap": {"name": config_map}}), pem);
+        self.set(variable, format!("{folder}/{key}"));
+    }
+
+    /// Mounts a Secret, and points a variable at the `content` that it holds under `key`.
+    pub(super) fn secret(&mut self, volume: &str, secret: &str, key: &str, content: &str, variable: &str) {
+        let folder = self.mount(volume, json!({"secret": {"secretName": secret}}), content);
         self.set(variable, format!("{folder}/{key}"));
     }
 
@@ -137,8 +143,7 @@ impl Wiring {
     /// Marks the pod so that a changed certificate rolls it, and so that the cluster autoscaler may move it.
     pub(super) fn annotate(&self, annotations: &mut Value) {
         let digest = digest::digest(&digest::SHA256, self.certificates.as_bytes());
-        let hex: String = digest.as_ref()[..16].iter().map(|byte| format!("{byte:02x}")).collect();
-        annotations["hash.operator.tigera.io/serval-certificates"] = json!(hex);
+        annotations["hash.operator.tigera.io/serval-certificates"] = json!(hex::encode(&digest.as_ref()[..16]));
         annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] = json!("true");
     }
 }

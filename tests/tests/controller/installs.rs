@@ -40,7 +40,9 @@ fn manifest_then_kubespray_in_kube_system() {
         "networkpolicies/default.serval",
         "poddisruptionbudgets/serval",
         "secrets/serval-key-pair",
+        "secrets/serval-ticket-secret",
         "services/serval",
+        "services/serval-peers",
     ]);
     world.healthy();
     let plain = with_variable(&world, "SERVAL_TYPHA_PLAINTEXT", Some("true"));

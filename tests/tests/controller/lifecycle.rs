@@ -13,14 +13,16 @@ use crate::{
 
 const TIGERA_STATUS: &str = "/apis/operator.tigera.io/v1/tigerastatuses/non-cluster-hosts";
 const CA: &str = "/api/v1/namespaces/serval-system/secrets/serval-ca";
-const GATEWAY_OBJECTS: [&str; 7] = [
+const GATEWAY_OBJECTS: [&str; 9] = [
     "configmaps/serval-ca-bundle",
     "deployments/serval",
     "networkpolicies/calico-system.serval",
     "poddisruptionbudgets/serval",
     "secrets/serval-key-pair",
+    "secrets/serval-ticket-secret",
     "secrets/serval-typha-client-certs",
     "services/serval",
+    "services/serval-peers",
 ];
 const LEGACY_OBJECTS: [&str; 5] = [
     "configmaps/serval-ca-bundle",
@@ -130,6 +132,12 @@ fn check_gateway(world: &World) {
     assert_eq!(template["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"], "true");
     assert_eq!(template["metadata"]["annotations"]["prometheus.io/port"], "8080");
     assert_eq!(container(&deployment)["securityContext"]["seccompProfile"]["type"], "RuntimeDefault");
+    assert_eq!(env["SERVAL_PEERS"], "serval-peers.calico-system.svc.cluster.local:8080");
+    let peers = &world.child("services", "serval-peers")["spec"];
+    assert_eq!((&peers["clusterIP"], &peers["selector"]), (&json!("None"), &json!({"k8s-app": "serval"})));
+    assert_eq!(env["SERVAL_TICKET_SECRET_PATH"], "/etc/serval/tickets/secret");
+    let tickets = crate::keys::decode(&world.child("secrets", "serval-ticket-secret")["data"]["secret"]);
+    assert!(tickets.len() == 64 && tickets.bytes().all(|byte| byte.is_ascii_hexdigit()));
     // The API server's own check of the restricted standard.
     let mut pod = calico::object("v1", "Pod", None, "probe", json!({"spec": template["spec"]}));
     pod["spec"]["serviceAccountName"] = json!("serval-controller");

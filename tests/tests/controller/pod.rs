@@ -213,6 +213,10 @@ fn the_rendered_gateway_carries_a_host_within_its_policy() {
     }
     // Both listeners, DNS, the API server, Typha and the receiver.
     assert!(seen.len() >= 6, "the trace is incomplete: {seen:?}");
+    for direction in ["egress", "ingress"] {
+        let peer = Traffic { direction, protocol: "TCP", address: (stage.subnet.address(1), 8080).into() };
+        assert!(stage.allows(&policy, &peer), "replicas cannot ask each other for their load");
+    }
     let elsewhere = Traffic { direction: "egress", protocol: "TCP", address: (stage.subnet.address(9), 443).into() };
     assert!(!stage.allows(&policy, &elsewhere));
 }

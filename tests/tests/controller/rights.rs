@@ -103,6 +103,7 @@ fn gateway(world: &World) {
         "create tokenreviews.authentication.k8s.io",
         "create subjectaccessreviews.authorization.k8s.io",
         "impersonate serviceaccounts a @serval-hosts",
+        "watch serviceaccounts @serval-hosts",
         "impersonate uids.authentication.k8s.io a",
         "impersonate userextras.authentication.k8s.io/authentication.kubernetes.io/credential-id a",
     ];
@@ -113,6 +114,7 @@ fn gateway(world: &World) {
         "list networkpolicies.projectcalico.org",
         "get clusterinformations.crd.projectcalico.org default",
         "list pods",
+        "list serviceaccounts @kube-system",
         "get secrets serval-key-pair @calico-system",
         "create serviceaccounts/token tigera-noncluster-host @serval-hosts",
     ];

@@ -88,6 +88,8 @@ fn ten_thousand_hosts() {
         let lines =
             status.lines().filter(|line| ["VmHWM", "VmRSS", "RssAnon"].iter().any(|name| line.starts_with(name)));
         println!("{when}: {}", lines.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" "));
+        let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next()).unwrap();
+        assert!(peak.parse::<u64>().unwrap() < 64 * 1024, "{when}: the peak is {peak} KiB");
     };
     let mut controller = world.controller();
     world.declare(json!({}));
