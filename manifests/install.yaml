@@ -331,9 +331,9 @@ spec:
             properties:
               conditions:
                 default: []
-                description: >-
-                  Available, Progressing and Degraded; for the gateway also LogsEnabled and, with
-                  a route, RouteAccepted.
+                description: |-
+                  Available, Progressing and Degraded; for the gateway also LogsEnabled and, with a route, RouteAccepted; in
+                  legacy mode also SignerEnabled.
                 items:
                   properties:
                     lastTransitionTime:
@@ -488,6 +488,14 @@ rules:
   verbs:
   - create
   - watch
+- apiGroups:
+  - certificates.tigera.io
+  resourceNames:
+  - typha-client-noncluster-host
+  resources:
+  - certificatesigningrequests/common-name
+  verbs:
+  - create
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -500,9 +508,41 @@ roleRef:
   kind: ClusterRole
   name: tigera-noncluster-host
 subjects:
-- kind: ServiceAccount
-  name: tigera-noncluster-host
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: system:serviceaccounts:serval-hosts
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-envelopes
   namespace: serval-hosts
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - configmaps
+  verbs:
+  - get
+  - delete
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-envelopes
+  namespace: serval-hosts
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: serval-envelopes
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: system:serviceaccounts:serval-hosts
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -646,6 +686,45 @@ kind: ServiceAccount
 metadata:
   labels:
     app.kubernetes.io/part-of: serval
+  name: serval-viewer
+  namespace: serval-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-viewer
+rules:
+- apiGroups:
+  - operator.tigera.io
+  resourceNames:
+  - tigera-secure
+  resources:
+  - nonclusterhosts/hosts
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-viewer
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: serval-viewer
+subjects:
+- kind: ServiceAccount
+  name: serval-viewer
+  namespace: serval-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
   name: serval-controller
   namespace: serval-system
 ---
@@ -707,8 +786,39 @@ rules:
   resources:
   - hostendpoints
   verbs:
+  - get
   - list
   - watch
+- apiGroups:
+  - certificates.k8s.io
+  resources:
+  - certificatesigningrequests
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - certificates.k8s.io
+  resources:
+  - certificatesigningrequests/approval
+  - certificatesigningrequests/status
+  verbs:
+  - update
+- apiGroups:
+  - certificates.k8s.io
+  resourceNames:
+  - tigera.io/operator-signer
+  resources:
+  - signers
+  verbs:
+  - approve
+  - sign
+- apiGroups:
+  - authorization.k8s.io
+  resources:
+  - subjectaccessreviews
+  verbs:
+  - create
 - apiGroups:
   - crd.projectcalico.org
   - projectcalico.org
@@ -801,6 +911,39 @@ metadata:
     app.kubernetes.io/part-of: serval
   name: serval-controller
   namespace: serval-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: serval-controller
+subjects:
+- kind: ServiceAccount
+  name: serval-controller
+  namespace: serval-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+  namespace: serval-hosts
+rules:
+- apiGroups:
+  - ""
+  resources:
+  - configmaps
+  verbs:
+  - list
+  - watch
+  - delete
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-controller
+  namespace: serval-hosts
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role

@@ -57,7 +57,7 @@ fn create(state: &State) -> Result<()> {
     state.write(CA, &ca.pem())
 }
 
-fn named(common_name: &str) -> CertificateParams {
+pub fn named(common_name: &str) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);

@@ -2,20 +2,56 @@
 
 #![forbid(unsafe_code)]
 
+mod api;
+mod certificate;
+mod doctor;
+mod failsafes;
 mod felix;
 mod felix_env;
 mod gateway;
+mod join;
 mod keys;
 mod metrics;
+mod profile;
 mod relay;
+mod rotation;
 mod run;
 mod settings;
 mod state;
+mod status;
 
+use anyhow::Result;
+use clap::CommandFactory;
 use settings::{Cli, Command};
 
 fn main() -> std::process::ExitCode {
-    serval_cli::run(|cli: Cli| match cli.command {
-        Command::Run(settings) => run::run(settings),
+    serval_cli::run(|cli: Cli| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let outcome = runtime.block_on(dispatch(cli.command));
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
     })
+}
+
+async fn dispatch(command: Command) -> Result<()> {
+    match command {
+        Command::Join(settings) => join::run(settings).await,
+        Command::Run(settings) => run::run(settings).await,
+        Command::Status(settings) => status::run(settings).await,
+        Command::Doctor(host) => doctor::run(host).await,
+        Command::Failsafes(host) => failsafes::run(host).await,
+        Command::Rotate(host) => rotation::run(host).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "serval-agent", &mut script);
+            say(String::from_utf8_lossy(&script).trim_end());
+            Ok(())
+        }
+    }
+}
+
+/// Prints a line. A reader that has left changes neither the work nor the exit code.
+fn say(line: &str) {
+    let _ = std::io::Write::write_all(&mut std::io::stdout(), format!("{line}\n").as_bytes());
 }

@@ -1,6 +1,6 @@
 //! Every setting, declared once. The doc comments are the help text.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use clap::{ArgAction, Args, Parser, Subcommand, builder::BoolishValueParser};
 
@@ -14,17 +14,36 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Trade a join string for this host's credential, and write the kubeconfig and Felix's settings.
+    Join(Join),
+
     /// Hold the tunnel to the gateway, and serve Felix on loopback.
     Run(Run),
+
+    /// Say how the running agent is doing. The exit code is 1 unless it is in sync.
+    Status(Status),
+
+    /// Check each step between this host and its policy, and say what to do about the first that fails.
+    Doctor(Host),
+
+    /// Work out Felix's failsafe ports again. Felix takes them when it next starts.
+    Failsafes(Host),
+
+    /// Fetch the credential that `servalctl rotate` made, without waiting for the running agent to.
+    Rotate(Host),
+
+    /// Print completions for a shell.
+    Completions { shell: clap_complete::Shell },
 }
 
-#[derive(Debug, Args)]
-pub struct Run {
+/// What all commands must agree on.
+#[derive(Debug, Clone, Args)]
+pub struct Host {
     /// A kubeconfig with the gateway's address and CA, and this host's token. Felix uses the same file.
     #[arg(long, env = "SERVAL_KUBECONFIG", value_name = "FILE", default_value = "/etc/serval/kubeconfig")]
     pub kubeconfig: PathBuf,
 
-    /// Where Felix connects. Port 5473 is in Felix's failsafe lists, so no policy can close it.
+    /// Where Felix connects. The agent adds the port to Felix's failsafe lists, so that no policy can close it.
     #[arg(long, env = "SERVAL_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:5473", value_parser = loopback)]
     pub listen: SocketAddr,
 
@@ -37,16 +56,51 @@ pub struct Run {
     #[arg(long, env = "SERVAL_STATE_DIR", value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
 
-    /// This host's name: the `spec.node` of its HostEndpoint. By default Felix finds its own.
+    /// This host's name: the `spec.node` of its HostEndpoint. By default the enrolled name, else Felix finds its own.
     #[arg(long, env = "SERVAL_HOSTNAME", value_name = "NAME")]
     pub hostname: Option<String>,
+}
+
+#[derive(Debug, Args)]
+pub struct Join {
+    /// What `servalctl enroll` printed, or - to read it from standard input, where other users cannot see it.
+    #[arg(env = "SERVAL_JOIN_STRING", hide_env_values = true)]
+    pub string: String,
+
+    /// An HTTP proxy to the gateway. It is written into the kubeconfig [default: HTTPS_PROXY, unless NO_PROXY says no]
+    #[arg(long, env = "SERVAL_PROXY", value_name = "URL", hide_env_values = true)]
+    pub proxy: Option<String>,
+
+    #[command(flatten)]
+    pub host: Host,
+}
+
+#[derive(Debug, Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub host: Host,
 
     /// Serve /liveness, /readiness and /metrics here. Off unless set.
     #[arg(long, env = "SERVAL_HEALTH_LISTEN", value_name = "IP:PORT")]
     pub health_listen: Option<SocketAddr>,
 
+    /// How often, on average, an enrolled host asks whether it has a new credential.
+    #[arg(long, env = "SERVAL_ROTATION_CHECK", value_name = "DURATION", default_value = "6h")]
+    #[arg(value_parser = serval_cli::duration)]
+    pub rotation_check: Duration,
+
     #[command(flatten)]
     pub logging: serval_cli::Logging,
+}
+
+#[derive(Debug, Args)]
+pub struct Status {
+    /// Print JSON.
+    #[arg(long, env = "SERVAL_JSON")]
+    pub json: bool,
+
+    #[command(flatten)]
+    pub host: Host,
 }
 
 fn loopback(text: &str) -> Result<SocketAddr, &'static str> {

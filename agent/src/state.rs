@@ -5,7 +5,7 @@ use std::{
     fs::{self, DirBuilder},
     io::Write,
     os::unix::fs::DirBuilderExt,
-    path::{self, PathBuf},
+    path::{self, Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
@@ -19,29 +19,22 @@ const KEY_FORMAT: &str = "policy-key-format";
 pub struct State(PathBuf);
 
 impl State {
+    /// Creates nothing.
+    pub fn at(dir: Option<PathBuf>) -> Result<Self> {
+        Ok(Self(path::absolute(dir.or_else(default_dir).context("it is not set, and there is no home folder")?)?))
+    }
+
     pub fn open(dir: Option<PathBuf>) -> Result<Self> {
-        let dir = path::absolute(dir.or_else(default_dir).context("it is not set, and there is no home folder")?)?;
-        let created = DirBuilder::new().recursive(true).mode(0o700).create(&dir);
-        created.with_context(|| format!("cannot create {}", dir.display()))?;
-        Ok(Self(dir))
+        let state = Self::at(dir)?;
+        create_folder(&state.0).map(|()| state)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }
 
-    /// Replaces a file whole or not at all, readable by its owner alone.
     pub fn write(&self, name: &str, content: &str) -> Result<()> {
-        let path = self.path(name);
-        if fs::read(&path).is_ok_and(|old| old == content.as_bytes()) {
-            return Ok(());
-        }
-        let written = NamedTempFile::new_in(&self.0).and_then(|mut file| {
-            file.write_all(content.as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist(&path).map(drop).map_err(|error| error.error)
-        });
-        written.with_context(|| format!("cannot write {}", path.display()))
+        replace(&self.path(name), content)
     }
 
     pub fn key_format(&self) -> Option<KeyFormat> {
@@ -52,6 +45,30 @@ impl State {
     pub fn set_key_format(&self, format: KeyFormat) -> Result<()> {
         self.write(KEY_FORMAT, &format!("{}\n", format.name()))
     }
+}
+
+pub fn create_folder(dir: &Path) -> Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(dir)
+        .with_context(|| format!("cannot create {}", dir.display()))
+}
+
+/// Replaces a file whole or not at all, readable by its owner alone. On return it would survive a power cut.
+pub fn replace(path: &Path, content: &str) -> Result<()> {
+    if fs::read(path).is_ok_and(|old| old == content.as_bytes()) {
+        return Ok(());
+    }
+    let written = path::absolute(path).and_then(|path| {
+        let dir = path.parent().unwrap_or(&path);
+        let mut file = NamedTempFile::new_in(dir)?;
+        file.write_all(content.as_bytes())?;
+        file.as_file().sync_all()?;
+        file.persist(&path)?;
+        fs::File::open(dir)?.sync_all()
+    });
+    written.with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn default_dir() -> Option<PathBuf> {

@@ -16,13 +16,18 @@ const fn kind(api_version: &'static str, name: &'static str, plural: &'static st
     Kind { api_version, name, plural }
 }
 
+pub const ACCESS_REVIEW: Kind = kind("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews");
 pub const API_SERVICE: Kind = kind("apiregistration.k8s.io/v1", "APIService", "apiservices");
+pub const CLUSTER_ROLE_BINDING: Kind =
+    kind("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings");
 pub const CONFIG_MAP: Kind = kind("v1", "ConfigMap", "configmaps");
 pub const CRD: Kind = kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
+pub const CSR: Kind = kind("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests");
 pub const DEPLOYMENT: Kind = kind("apps/v1", "Deployment", "deployments");
 pub const DISRUPTION_BUDGET: Kind = kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
 pub const EVENT: Kind = kind("events.k8s.io/v1", "Event", "events");
 pub const LEASE: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
+pub const NODE: Kind = kind("v1", "Node", "nodes");
 pub const POD: Kind = kind("v1", "Pod", "pods");
 pub const SECRET: Kind = kind("v1", "Secret", "secrets");
 pub const SERVICE: Kind = kind("v1", "Service", "services");

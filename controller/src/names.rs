@@ -10,9 +10,28 @@ pub const SYSTEM_NAMESPACE: &str = "serval-system";
 pub const CA_SECRET: &str = "serval-ca";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
-pub const HOSTS_NAMESPACE: &str = "serval-hosts";
+/// The field manager of what `servalctl` makes.
+pub const CLI: &str = "servalctl";
+/// The account, in our namespace, whose token asks replicas for their hosts.
+pub const VIEWER: &str = "serval-viewer";
+
+pub use serval_enrollment::HOSTS_NAMESPACE;
+/// The account that hosts may share, and the roles of every host.
 pub const HOST_IDENTITY: &str = "tigera-noncluster-host";
 pub const HOST_SELECTOR: (&str, &str) = ("hostendpoint.projectcalico.org/type", "nonclusterhost");
+/// On what `enroll` makes: whose it is, and what it is to that host.
+pub const HOST_LABEL: &str = "serval/host";
+pub const ROLE_LABEL: &str = "serval/role";
+pub const JOIN_ROLE: &str = "join";
+/// On a join's envelope.
+pub const EXPIRES: &str = "serval/expires";
+/// The group and resource that a host must be able to create for the signer to serve it.
+pub const CERTIFICATE_RIGHT: (&str, &str) = ("certificates.tigera.io", "certificatesigningrequests/common-name");
+
+/// The account's name, if `user` is an account of [`HOSTS_NAMESPACE`].
+pub fn host_account(user: &str) -> Option<&str> {
+    user.strip_prefix("system:serviceaccount:")?.strip_prefix(HOSTS_NAMESPACE)?.strip_prefix(':')
+}
 
 /// The gateway's Deployment, Service, ServiceAccount, roles, disruption budget and route.
 pub const GATEWAY: &str = "serval";

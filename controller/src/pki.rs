@@ -159,11 +159,47 @@ impl Keypair {
         Ok(pair)
     }
 
+    /// Signs the request's key and CN, for clients alone, and nothing else that it asks for. Returns the chain.
+    pub fn sign_client(&self, request: &CertificateRequest, now: OffsetDateTime, lifetime: Duration) -> Result<String> {
+        let mut params = params(request.common_name(), now, lifetime);
+        // Only Typha judges it, by the cluster's own time.
+        params.not_before = now - Duration::minutes(5);
+        // The default follows from the key, which a host keeps.
+        params.serial_number = Some(rand::random::<[u8; 16]>().to_vec().into());
+        params.is_ca = IsCa::ExplicitNoCa;
+        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        params.use_authority_key_identifier_extension = true;
+        let issuer = Issuer::from_ca_cert_der(&self.chain.0[0], self.key()?)?;
+        Ok(params.signed_by(&request.0.public_key, &issuer)?.pem() + &self.chain_pem)
+    }
+
     /// Whether `pair` is this CA's, for exactly `identity`, and not yet due for renewal.
     pub fn still_backs(&self, pair: &Self, identity: &Identity, now: OffsetDateTime) -> bool {
         signed(&self.chain.leaf(), &pair.chain.leaf())
             && pair.chain.identity() == *identity
             && pair.chain.expiry() - now > RENEW_WITH
+    }
+}
+
+/// A request whose sender holds its key.
+pub struct CertificateRequest(rcgen::CertificateSigningRequestParams);
+
+impl CertificateRequest {
+    pub fn parse(pem: &str) -> Result<Self> {
+        rcgen::CertificateSigningRequestParams::from_pem(pem).map(Self).context("its request cannot be read")
+    }
+
+    pub fn common_name(&self) -> Option<&str> {
+        match self.0.params.distinguished_name.get(&DnType::CommonName)? {
+            rcgen::DnValue::Utf8String(name) => Some(name),
+            rcgen::DnValue::PrintableString(name) => Some(name.as_str()),
+            _ => None,
+        }
+    }
+
+    pub fn has_address(&self) -> bool {
+        self.0.params.subject_alt_names.iter().any(|name| matches!(name, SanType::IpAddress(_)))
     }
 }
 

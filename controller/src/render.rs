@@ -156,7 +156,7 @@ impl Render {
             ca.into_iter().chain(plan.children.into_iter().filter_map(|child| child.object)).collect();
         objects.retain(|object| !(self.no_secrets && object["kind"] == kinds::SECRET.name));
         for object in &mut objects {
-            object["metadata"]["labels"][names::MANAGED_BY] = json!("servalctl");
+            object["metadata"]["labels"][names::MANAGED_BY] = json!(names::CLI);
             if let Some(replicas) = replicas.filter(|_| object["kind"] == kinds::DEPLOYMENT.name) {
                 object["spec"]["replicas"] = json!(replicas);
             }

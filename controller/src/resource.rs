@@ -267,7 +267,8 @@ pub struct Status {
     #[serde(default)]
     pub io_drivers: Vec<IoDriver>,
 
-    /// Available, Progressing and Degraded; for the gateway also LogsEnabled and, with a route, RouteAccepted.
+    /// Available, Progressing and Degraded; for the gateway also LogsEnabled and, with a route, RouteAccepted; in
+    /// legacy mode also SignerEnabled.
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     #[serde(default)]
     pub conditions: Vec<Condition>,

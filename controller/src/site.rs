@@ -52,7 +52,7 @@ impl Site {
     }
 }
 
-fn name(value: &str) -> Result<String, &'static str> {
+pub fn name(value: &str) -> Result<String, &'static str> {
     is_dns_name(value).then(|| value.to_owned()).ok_or("expected lower-case letters, digits, '-' and '.'")
 }
 

@@ -9,7 +9,10 @@ mod document;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
+use base64::{
+    Engine,
+    prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD},
+};
 use document::{Cluster, Selected, User};
 use http::{HeaderValue, Uri};
 use rustls::{ClientConfig, pki_types::ServerName};
@@ -36,6 +39,14 @@ impl Access {
     pub fn from_kubeconfig(files: &mut Files, paths: &[PathBuf]) -> Result<Self> {
         let Selected { cluster, user } = document::select(files, paths)?;
         Self::new(files, &cluster, &user).with_context(|| document::names(paths))
+    }
+
+    /// With no `authority`, which is PEM, the system's CAs are used.
+    pub fn with_token(server: &str, authority: Option<String>, token: &str, proxy_url: Option<String>) -> Result<Self> {
+        let certificate_authority_data = authority.map(|pem| BASE64_STANDARD.encode(pem));
+        let cluster =
+            Cluster { server: Some(server.to_owned()), certificate_authority_data, proxy_url, ..Cluster::default() };
+        Self::new(&mut Files::default(), &cluster, &User { token: Some(token.to_owned()), ..User::default() })
     }
 
     /// A pod's own service account, at the address of `KUBERNETES_SERVICE_HOST` and `KUBERNETES_SERVICE_PORT`.
@@ -95,6 +106,24 @@ impl Access {
         let tls = serval_tls::client_config(verifier, keys.as_ref());
         Ok(Self { server, server_name, tls, authorization, proxy_url: given(&cluster.proxy_url).map(str::to_owned) })
     }
+}
+
+/// The kubeconfig that gives what [`Access::with_token`] does, with the token in a file.
+pub fn print(server: &str, authority: Option<String>, token_file: &Path, proxy_url: Option<&str>) -> String {
+    // A JSON string is a YAML one too.
+    let quoted = |value: &str| serde_json::Value::from(value).to_string();
+    let authority = authority.map(|pem| BASE64_STANDARD.encode(pem));
+    let fields =
+        [("server", Some(server)), ("certificate-authority-data", authority.as_deref()), ("proxy-url", proxy_url)];
+    let cluster: String =
+        fields.iter().filter_map(|(name, value)| Some(format!("    {name}: {}\n", quoted((*value)?)))).collect();
+    format!(
+        "apiVersion: v1\nkind: Config\ncurrent-context: serval\n\
+         contexts:\n- name: serval\n  context:\n    cluster: serval\n    user: host\n\
+         clusters:\n- name: serval\n  cluster:\n{cluster}\
+         users:\n- name: host\n  user:\n    tokenFile: {}\n",
+        quoted(&token_file.to_string_lossy()),
+    )
 }
 
 fn given(value: &Option<String>) -> Option<&str> {

@@ -5,6 +5,7 @@ pub mod cluster;
 pub mod gateway;
 pub mod host;
 pub mod http;
+pub mod installed;
 pub mod network;
 pub mod nginx;
 pub mod openssl;

@@ -1,11 +1,8 @@
-use std::{
-    io::{ErrorKind, Write},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{Context, Result};
+use clap::CommandFactory;
 use serval_controller::{
+    fleet::{self, print},
     install::{Install, seccomp},
     render::Render,
     site::Site,
@@ -14,8 +11,11 @@ use serval_controller::{
 
 /// Installs and operates Serval.
 #[derive(clap::Parser)]
-#[command(name = "servalctl", version)]
+#[command(name = "servalctl", version, propagate_version = true)]
 enum Command {
+    #[command(flatten)]
+    Fleet(fleet::Command),
+
     /// Print the install: namespaces, the CRD, identities with their rights, and the controller.
     Manifests(Install),
 
@@ -27,6 +27,9 @@ enum Command {
     /// Handle the seccomp profile that lets the gateway use io_uring.
     #[command(subcommand)]
     Seccomp(Seccomp),
+
+    /// Print completions for a shell.
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(clap::Subcommand)]
@@ -56,6 +59,12 @@ enum Seccomp {
 
 fn main() -> ExitCode {
     serval_cli::run(|command| match command {
+        Command::Fleet(command) => command.run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "servalctl", &mut script);
+            print(&String::from_utf8_lossy(&script))
+        }
         Command::Manifests(install) => print(&yaml::print(&install.objects())?),
         Command::Render(render) => print(&yaml::print(&render.objects()?)?),
         Command::Seccomp(Seccomp::Profile) => print(&seccomp::profile()),
@@ -64,11 +73,4 @@ fn main() -> ExitCode {
         }
         Command::Seccomp(Seccomp::Install { folder, stay }) => seccomp::install(&folder, stay),
     })
-}
-
-fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
-    }
 }

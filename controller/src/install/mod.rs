@@ -42,6 +42,7 @@ impl Install {
         objects.push(json!(NonClusterHost::crd()));
         objects.extend(rbac::host());
         objects.extend(rbac::gateway(&self.site, self.impersonate_anyone));
+        objects.extend(rbac::viewer());
         if !self.no_controller {
             objects.extend(rbac::controller(&self.site));
             objects.push(controller(&self.site));

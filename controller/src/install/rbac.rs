@@ -1,6 +1,7 @@
-//! The three identities and their rights. All of it is static, so the controller needs no right to grant any.
+//! The identities and their rights. All of it is static, so the controller needs no right to grant any.
 
 use serde_json::{Value, json};
+use serval_enrollment::certificate::{CLIENT_NAME, SIGNER};
 
 use crate::{
     kinds::{self, Kind},
@@ -43,9 +44,15 @@ impl<'a> Identity<'a> {
     }
 
     /// Grants `rules` in one namespace, or in the whole cluster.
-    fn grant(mut self, namespace: Option<&str>, rules: Vec<Value>) -> Self {
+    fn grant(self, namespace: Option<&str>, rules: Vec<Value>) -> Self {
+        let (name, subject) =
+            (self.name, json!({"kind": "ServiceAccount", "namespace": self.namespace, "name": self.name}));
+        self.grant_to(subject, name, namespace, rules)
+    }
+
+    fn grant_to(mut self, subject: Value, name: &str, namespace: Option<&str>, rules: Vec<Value>) -> Self {
         let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
-        let mut metadata = json!({"name": self.name, "namespace": namespace});
+        let mut metadata = json!({"name": name, "namespace": namespace});
         kinds::without_nulls(&mut metadata);
         self.objects
             .push(json!({"apiVersion": format!("{RBAC}/v1"), "kind": kind, "metadata": metadata, "rules": rules}));
@@ -53,8 +60,8 @@ impl<'a> Identity<'a> {
             "apiVersion": format!("{RBAC}/v1"),
             "kind": format!("{kind}Binding"),
             "metadata": metadata,
-            "roleRef": {"apiGroup": RBAC, "kind": kind, "name": self.name},
-            "subjects": [{"kind": "ServiceAccount", "namespace": self.namespace, "name": self.name}],
+            "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name},
+            "subjects": [subject],
         }));
         self
     }
@@ -71,10 +78,18 @@ pub fn host() -> Vec<Value> {
         rule(&["operator.tigera.io"], &["nonclusterhosts/tunnel"], &["get"]),
         rule(&["linseed.tigera.io"], &["flowlogs", "dnslogs", "policyactivity"], &["create"]),
         rule(&["certificates.k8s.io"], &["certificatesigningrequests"], &["create", "watch"]),
+        only(rule(&[names::CERTIFICATE_RIGHT.0], &[names::CERTIFICATE_RIGHT.1], &["create"]), &[CLIENT_NAME]),
     ];
     let own_tokens = only(rule(&[""], &["serviceaccounts/token"], &["create"]), &[HOST_IDENTITY]);
-    let identity = Identity::new(HOSTS_NAMESPACE, HOST_IDENTITY);
-    let mut objects = identity.grant(None, everywhere).grant(Some(HOSTS_NAMESPACE), vec![own_tokens]).objects;
+    // Never `list` or `watch`: an envelope's name is the right to it.
+    let envelopes = on(kinds::CONFIG_MAP, &["get", "delete"]);
+    // One binding for the namespace's accounts. The API server reads every ClusterRoleBinding for each request.
+    let hosts = json!({"apiGroup": RBAC, "kind": "Group", "name": format!("system:serviceaccounts:{HOSTS_NAMESPACE}")});
+    let mut objects = Identity::new(HOSTS_NAMESPACE, HOST_IDENTITY)
+        .grant_to(hosts.clone(), HOST_IDENTITY, None, everywhere)
+        .grant_to(hosts, "serval-envelopes", Some(HOSTS_NAMESPACE), vec![envelopes])
+        .grant(Some(HOSTS_NAMESPACE), vec![own_tokens])
+        .objects;
     objects.push(kinds::SECRET.within(HOSTS_NAMESPACE, HOST_IDENTITY).object(json!({
         "metadata": {"annotations": {"kubernetes.io/service-account.name": HOST_IDENTITY}},
         "type": "kubernetes.io/service-account-token",
@@ -101,6 +116,11 @@ pub fn gateway(site: &Site, impersonate_anyone: bool) -> Vec<Value> {
     Identity::new(&site.typha_namespace, GATEWAY).grant(None, everywhere).grant(Some(HOSTS_NAMESPACE), hosts).objects
 }
 
+pub fn viewer() -> Vec<Value> {
+    let hosts = only(rule(&["operator.tigera.io"], &["nonclusterhosts/hosts"], &["get"]), &[names::RESOURCE]);
+    Identity::new(SYSTEM_NAMESPACE, names::VIEWER).grant(None, vec![hosts]).objects
+}
+
 pub fn controller(site: &Site) -> Vec<Value> {
     let operator = ["operator.tigera.io"];
     let everywhere = vec![
@@ -109,7 +129,16 @@ pub fn controller(site: &Site) -> Vec<Value> {
         only(on(kinds::TIGERA_STATUS, APPLY), &[names::TIGERA_STATUS]),
         only(rule(&operator, &["tigerastatuses/status"], &["update"]), &[names::TIGERA_STATUS]),
         only(on(kinds::INSTALLATION, READ), &["default"]),
-        rule(CALICO, &["hostendpoints"], &["list", "watch"]),
+        rule(CALICO, &["hostendpoints"], READ),
+        // The signer of legacy mode.
+        on(kinds::CSR, READ),
+        rule(
+            &[kinds::CSR.group()],
+            &["certificatesigningrequests/approval", "certificatesigningrequests/status"],
+            &["update"],
+        ),
+        only(rule(&[kinds::CSR.group()], &["signers"], &["approve", "sign"]), &[SIGNER]),
+        on(kinds::ACCESS_REVIEW, &["create"]),
         only(rule(CALICO, &["tiers"], READ), &names::TIERS),
         on(kinds::GATEWAY, &["list", "watch"]),
         // To notice kinds that arrive late.
@@ -124,6 +153,8 @@ pub fn controller(site: &Site) -> Vec<Value> {
     let mut identity = Identity::new(SYSTEM_NAMESPACE, CONTROLLER)
         .grant(None, everywhere)
         .grant(Some(SYSTEM_NAMESPACE), at_home)
+        // Expired envelopes. They are sealed, so this reads no credential.
+        .grant(Some(HOSTS_NAMESPACE), vec![on(kinds::CONFIG_MAP, &["list", "watch", "delete"])])
         .grant(Some("default"), vec![on(kinds::EVENT, &["create"])])
         .grant(Some(&site.typha_namespace), beside_typha());
     if let Some(namespace) = site.operator_namespace() {

@@ -184,10 +184,7 @@ fn wire_options(
 }
 
 fn deployment(cluster: &Cluster, spec: &Spec, wiring: Wiring) -> Result<Value, Hold> {
-    let installation = match cluster.site.operator_namespace() {
-        Some(_) => cluster.find(&kinds::INSTALLATION.named("default"))?.unwrap_or_default(),
-        None => Default::default(),
-    };
+    let installation = workload::installation(cluster)?;
     let installation = &installation["spec"];
     let mut node_selector = installation["controlPlaneNodeSelector"].clone();
     node_selector["kubernetes.io/os"] = json!("linux");

@@ -1,6 +1,7 @@
 //! Legacy mode: a second Typha, on the pod network, that hosts reach directly.
 
 use serde_json::{Value, json};
+use serval_enrollment::certificate::{CLIENT_NAME, SERVER_NAME};
 
 use super::{
     Cluster, Hold, Plan, keys, policy,
@@ -11,13 +12,11 @@ use crate::{
     address::Address,
     kinds::{self, items, text},
     names::{self, LEGACY},
-    resource::Checked,
+    resource::{Checked, Condition},
 };
 
 /// The operator's, up to v1.42. It is mounted and never written.
 const OPERATOR_SECRET: &str = "typha-certs-noncluster-host";
-const SERVER_NAME: &str = "typha-server-noncluster-host";
-const CLIENT_NAME: &str = "typha-client-noncluster-host";
 
 pub fn remove(cluster: &Cluster, plan: &mut Plan) {
     plan.remove(cluster.key(kinds::DEPLOYMENT, LEGACY));
@@ -29,6 +28,15 @@ pub fn remove(cluster: &Cluster, plan: &mut Plan) {
 pub fn add(cluster: &Cluster, resource: &Checked, plan: &mut Plan) {
     let service = workload::service(LEGACY, &resource.spec, names::TYPHA, names::TYPHA_PORT, names::TYPHA_PORT);
     plan.want(cluster.key(kinds::SERVICE, LEGACY), service);
+    if let Some(installation) = plan.attempt(workload::installation(cluster)) {
+        let variants = [&installation["spec"]["variant"], &installation["status"]["variant"]];
+        plan.signs = variants.iter().all(|variant| ["", "Calico"].contains(&text(variant)));
+        let (reason, message) = match plan.signs {
+            true => ("ServalSigner", "the controller signs the certificates of enrolled hosts"),
+            false => ("TigeraSigner", "Calico Enterprise's operator signs hosts' certificates"),
+        };
+        plan.conditions.push(Condition::new("SignerEnabled", Some(plan.signs), reason, message));
+    }
     let Some(api_server) = plan.attempt(workload::api_override(cluster)) else { return };
     let Some(typha) = plan.attempt(Typha::find(cluster)) else { return };
 

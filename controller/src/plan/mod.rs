@@ -110,6 +110,8 @@ pub struct Plan {
     /// The conditions beyond Available, Progressing and Degraded.
     pub conditions: Vec<Condition>,
     pub hosts: Option<i64>,
+    /// Whether hosts' certificate requests are ours to answer.
+    pub signs: bool,
     /// Some input is still being read, so the plan is not the whole story.
     pub reading: bool,
     /// Another plan will follow once this one's keys are stored.

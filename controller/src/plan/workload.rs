@@ -148,6 +148,12 @@ impl Wiring {
     }
 }
 
+/// The operator's Installation, or null.
+pub(super) fn installation(cluster: &Cluster) -> Result<std::sync::Arc<Value>, Hold> {
+    let key = cluster.site.operator_namespace().map(|_| kinds::INSTALLATION.named("default"));
+    Ok(key.map(|key| cluster.find(&key)).transpose()?.flatten().unwrap_or_default())
+}
+
 /// The API server's address for pods, where the cluster overrides it.
 ///
 /// The ConfigMap's plain entries are for the host network. They often name a proxy on the node's loopback.

@@ -1,29 +1,46 @@
 //! Single requests to the API server. Each has a deadline, and each write is counted.
 
 use std::{
+    fmt,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::Context;
 use http::{Method, header::CONTENT_TYPE};
-use kube::{Client, Config, Resource, api::DynamicObject};
+use kube::{
+    Client, Config, Resource,
+    api::{DynamicObject, ListParams},
+    core::Request,
+};
 use serde_json::{Value, json};
 
 use super::metrics::Metrics;
-use crate::{kinds::Key, names};
+use crate::{
+    kinds::{Key, Kind},
+    names,
+};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 /// Errors end up in status and in events, and an event's note holds 1 KiB.
 const MAX_ERROR_CHARS: usize = 600;
+/// Objects in one page of a list.
+const PAGE: u32 = 500;
 
+pub async fn config() -> anyhow::Result<Config> {
+    Config::infer().await.map_err(|error| anyhow::anyhow!("no cluster: set KUBECONFIG ({error})"))
+}
+
+/// It tries nothing twice: callers retry with their own pauses, and report the failure meanwhile.
 pub async fn connect() -> anyhow::Result<Client> {
+    client(false).await
+}
+
+async fn client(retries: bool) -> anyhow::Result<Client> {
     // An error means that a provider is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let mut config = Config::infer().await.map_err(|error| anyhow::anyhow!("no cluster: set KUBECONFIG ({error})"))?;
-    // Callers retry with their own pauses, and report the failure meanwhile.
-    config.default_retry = false;
-    config.connect_timeout = Some(DEADLINE);
+    let mut config = config().await?;
+    (config.default_retry, config.connect_timeout) = (retries, Some(DEADLINE));
     Client::try_from(config).context("cannot set up the cluster's client")
 }
 
@@ -36,6 +53,8 @@ pub enum Verb {
     Merge,
     Scale,
     Status,
+    Approval,
+    Token,
     Delete,
 }
 
@@ -45,6 +64,14 @@ pub struct Failure {
     pub code: Option<u16>,
     pub message: String,
 }
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Failure {}
 
 impl From<&kube::Error> for Failure {
     fn from(error: &kube::Error) -> Self {
@@ -65,11 +92,56 @@ impl From<&kube::Error> for Failure {
 pub struct Api {
     pub client: Client,
     pub metrics: Arc<Metrics>,
+    manager: &'static str,
 }
 
 impl Api {
     pub fn new(client: Client, metrics: Arc<Metrics>) -> Self {
-        Self { client, metrics }
+        Self { client, metrics, manager: names::CONTROLLER }
+    }
+
+    /// For a person at a terminal, who would rather wait out a busy server.
+    pub async fn of_user() -> anyhow::Result<Self> {
+        Ok(Self { client: client(true).await?, metrics: Arc::default(), manager: names::CLI })
+    }
+
+    /// Visits each object that has these labels, holding one page at a time.
+    pub async fn list(
+        &self,
+        kind: Kind,
+        namespace: Option<&str>,
+        labels: &str,
+        mut visit: impl FnMut(Value),
+    ) -> Result<(), Failure> {
+        let collection = Request::new(DynamicObject::url_path(&kind.api_resource(), namespace));
+        let mut params = ListParams::default().labels(labels).limit(PAGE);
+        loop {
+            let mut page = self.exchange(collection.list(&params).map_err(unanswered)?).await?;
+            page["items"].as_array_mut().into_iter().flat_map(std::mem::take).for_each(&mut visit);
+            match page["metadata"]["continue"].as_str() {
+                None | Some("") => return Ok(()),
+                Some(next) => params = params.continue_token(next),
+            }
+        }
+    }
+
+    /// The first of these versions of a cluster-scoped kind that the cluster has.
+    pub async fn first_served(&self, versions: [Kind; 2]) -> Result<Option<Kind>, Failure> {
+        for kind in versions {
+            match self.send(Method::GET, collection(&kind.named("")) + "?limit=1", "application/json", None).await {
+                Err(Failure { code: Some(404), .. }) => {}
+                served => return served.map(|_| Some(kind)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Deletes `object` unless it is gone, and never a later one of its name.
+    pub async fn delete(&self, key: &Key, object: &Value) -> Result<(), Failure> {
+        match self.write(Verb::Delete, key, &json!({"uid": object["metadata"]["uid"]})).await {
+            Ok(_) | Err(Failure { code: Some(404), .. }) => Ok(()),
+            Err(failure) => Err(failure),
+        }
     }
 
     pub async fn get(&self, key: &Key) -> Result<Option<Value>, Failure> {
@@ -89,9 +161,11 @@ impl Api {
             Verb::Merge => (Method::PATCH, format!("/{name}?"), "application/merge-patch+json", body),
             Verb::Scale => (Method::PATCH, format!("/{name}/scale?"), "application/merge-patch+json", body),
             Verb::Status => (Method::PUT, format!("/{name}/status?"), "application/json", body),
+            Verb::Approval => (Method::PUT, format!("/{name}/approval?"), "application/json", body),
+            Verb::Token => (Method::POST, format!("/{name}/token?"), "application/json", body),
             Verb::Delete => (Method::DELETE, format!("/{name}?"), "application/json", &deletion),
         };
-        let path = format!("{}{path}fieldManager={}", collection(key), names::CONTROLLER);
+        let path = format!("{}{path}fieldManager={}", collection(key), self.manager);
         let started = Instant::now();
         let answer = self.send(method, path, content_type, Some(body)).await;
         let result = match &answer {
@@ -111,15 +185,21 @@ impl Api {
         content_type: &str,
         body: Option<&Value>,
     ) -> Result<Value, Failure> {
-        let unanswered = |message| Failure { code: None, message };
         let body = body.map(Value::to_string).unwrap_or_default().into_bytes();
         let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body);
-        let request = request.map_err(|error| unanswered(error.to_string()))?;
+        self.exchange(request.map_err(unanswered)?).await
+    }
+
+    pub async fn exchange(&self, request: http::Request<Vec<u8>>) -> Result<Value, Failure> {
         match tokio::time::timeout(DEADLINE, self.client.request(request)).await {
             Ok(answer) => answer.map_err(|error| Failure::from(&error)),
             Err(_) => Err(unanswered(format!("no answer within {DEADLINE:?}"))),
         }
     }
+}
+
+fn unanswered(cause: impl ToString) -> Failure {
+    Failure { code: None, message: cause.to_string() }
 }
 
 fn collection(key: &Key) -> String {

@@ -21,6 +21,7 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use serval_enrollment::certificate::SIGNER;
 use tokio::{
     sync::{Notify, watch},
     task::JoinHandle,
@@ -28,7 +29,7 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use super::{api::Failure, backoff};
+use super::{api::Failure, backoff, signer};
 use crate::{
     kinds::{self, Key, Kind},
     names,
@@ -39,7 +40,7 @@ use crate::{
 const LIST_DEADLINE: Duration = Duration::from_secs(30);
 /// A kind can lag its CRD's last event by a moment, so it is asked for this often before we wait for the next event.
 const UNSERVED_TRIES: u32 = 3;
-/// Hosts join in thousands. Their count is acted on this often at most.
+/// Hosts join in thousands. Their count, joins and requests are acted on this often at most.
 const HOSTS_PACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -48,6 +49,10 @@ enum Source {
     Hosts(Kind),
     /// The gateway's, in this namespace.
     Pods(String),
+    /// The envelopes of join strings.
+    Joins,
+    /// Certificate requests to the signer that hosts use.
+    Requests,
 }
 
 /// By name. A host has no content, so that ten thousand of them cost only their names.
@@ -107,6 +112,17 @@ impl Cache {
         self.read(Source::Pods(namespace.to_owned()), |pods| pods.values().flatten().cloned().collect())
     }
 
+    pub fn joins(&self) -> Result<Vec<Arc<Value>>, Gap> {
+        self.read(Source::Joins, |envelopes| envelopes.values().flatten().cloned().collect())
+    }
+
+    /// The names of the hosts' certificate requests that have no answer.
+    pub fn waiting_requests(&self) -> Result<Vec<String>, Gap> {
+        self.read(Source::Requests, |all| {
+            all.iter().filter(|(_, kept)| kept.is_some()).map(|(name, _)| name.clone()).collect()
+        })
+    }
+
     /// Ends the watches that were not read since the last call.
     pub fn sweep(&self) {
         self.watches.borrow_mut().retain(|_, watch| mem::take(&mut watch.was_read));
@@ -152,6 +168,24 @@ impl Cache {
                     Some(json!({"uid": pod.uid(), "ip": status["podIP"], "state": state}))
                 };
                 tokio::spawn(feed("the gateway's pods".into(), &self.changed).follow(api, config, keep))
+            }
+            Source::Joins => {
+                let api = api::<PartialObjectMeta>(client, kinds::CONFIG_MAP, Some(names::HOSTS_NAMESPACE));
+                let config = config.labels(&format!("{}={}", names::ROLE_LABEL, names::JOIN_ROLE));
+                let keep = |envelope: PartialObjectMeta| {
+                    let (host, expires) =
+                        (envelope.labels().get(names::HOST_LABEL), envelope.annotations().get(names::EXPIRES));
+                    Some(json!([envelope.name_any(), envelope.uid(), host, expires]))
+                };
+                tokio::spawn(feed("join strings".into(), &self.hosts_changed).follow(api, config, keep))
+            }
+            Source::Requests => {
+                let api = api::<DynamicObject>(client, kinds::CSR, None);
+                let config = config.fields(&format!("spec.signerName={SIGNER}")).page_size(100);
+                let keep = |request: DynamicObject| {
+                    signer::is_waiting(&request.name_any(), &request.data["status"]).then(|| json!(request.uid()))
+                };
+                tokio::spawn(feed("certificate requests".into(), &self.hosts_changed).follow(api, config, keep))
             }
         };
         Watch { state, was_read: true, _task: Task(task) }

@@ -84,10 +84,10 @@ impl Metrics {
     pub fn wrote(&self, kind: &'static str, verb: Verb, result: &'static str, took: Duration) {
         let verb = match verb {
             Verb::Apply => "apply",
-            Verb::Create => "create",
+            Verb::Create | Verb::Token => "create",
             Verb::Replace | Verb::Merge => "update",
             Verb::Scale => "scale",
-            Verb::Status => "status",
+            Verb::Status | Verb::Approval => "status",
             Verb::Delete => "delete",
         };
         self.writes.get_or_create(&[("kind", kind), ("verb", verb), ("result", result)]).inc();

@@ -1,14 +1,16 @@
 //! The running controller: one thread that campaigns for the Lease and, while it holds it, reconciles.
 
-mod api;
+pub(crate) mod api;
 pub(crate) mod cache;
 mod drivers;
 mod health;
+mod joins;
 mod lease;
 mod ledger;
 mod metrics;
 mod ownership;
 mod reconcile;
+mod signer;
 mod status;
 mod writer;
 

@@ -8,14 +8,17 @@ use std::{
 
 use serde_json::{Value, json};
 use time::OffsetDateTime;
-use tokio::time::{sleep, sleep_until};
+use tokio::{
+    sync::watch,
+    time::{sleep, sleep_until},
+};
 use tracing::warn;
 
 use super::{
     api::Api,
     cache::Cache,
     drivers::Drivers,
-    ownership,
+    joins, ownership, signer,
     status::{self, Observed},
     writer::Writer,
 };
@@ -43,16 +46,26 @@ pub struct Reconciler<'a> {
     /// The problems that have had their event.
     announced: Vec<Problem>,
     lacks_crd: bool,
+    /// What a pass hands to the two loops that run beside it.
+    joins: watch::Sender<joins::Work>,
+    requests: watch::Sender<signer::Work>,
 }
 
 impl<'a> Reconciler<'a> {
     pub fn new(api: Api, site: &'a Site) -> Self {
         let cache = Cache::new(api.client.clone()).following_apis();
         let (writer, drivers) = (Writer::new(api.clone()), Drivers::new(cache.changed.clone()));
-        Self { api, site, cache, writer, drivers, settling: Settling::default(), announced: vec![], lacks_crd: false }
+        let (settling, announced, joins, requests) = Default::default();
+        Self { api, site, cache, writer, drivers, settling, announced, lacks_crd: false, joins, requests }
     }
 
-    pub async fn run(mut self) {
+    pub async fn run(self) {
+        let joins = joins::run(self.api.clone(), self.joins.subscribe());
+        let signer = signer::run(self.api.clone(), self.requests.subscribe());
+        tokio::join!(joins, signer, self.reconcile());
+    }
+
+    async fn reconcile(mut self) {
         loop {
             let started = Instant::now();
             let result = self.pass(started);
@@ -102,6 +115,7 @@ impl<'a> Reconciler<'a> {
         };
         let tigera_status = self.plan_tigera_status(parent.is_some(), &mut plan);
         self.write_children(parent, &mut plan);
+        self.hand_over(&mut plan);
         let observed = self.observe_and_scale(resource.as_ref(), &mut plan, now);
         plan.problems.extend(self.writer.outcome.problems.drain(..).chain(observed.problem()));
         plan.problems.sort();
@@ -124,6 +138,17 @@ impl<'a> Reconciler<'a> {
             self.writer.publish(&key, parent, status);
         }
         if plan.problems.is_empty() { "success" } else { "degraded" }
+    }
+
+    fn hand_over(&self, plan: &mut Plan) {
+        let joins = plan.attempt(self.cache.joins().map_err(|gap| gap.hold("join strings"))).unwrap_or_default();
+        self.joins.send_if_modified(|old| mem::replace(old, joins) != *old);
+        let mut requests = None;
+        if plan.signs {
+            let waiting = plan.attempt(self.cache.waiting_requests().map_err(|gap| gap.hold("certificate requests")));
+            requests = self.cache.get(&plan::ca_key()).ok().flatten().zip(waiting);
+        }
+        self.requests.send_if_modified(|old| mem::replace(old, requests) != *old);
     }
 
     /// Returns the TigeraStatus once it exists and is ours.

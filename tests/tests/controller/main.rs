@@ -14,8 +14,4 @@ mod rights;
 mod scaling;
 mod validation;
 
-mod calico;
-mod http;
-mod keys;
-mod sandbox;
-mod world;
+use serval_tests::installed::{calico, http, keys, sandbox, world};

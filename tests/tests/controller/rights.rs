@@ -62,6 +62,7 @@ fn host(world: &World) {
         "create policyactivity.linseed.tigera.io",
         "create certificatesigningrequests.certificates.k8s.io",
         "watch certificatesigningrequests.certificates.k8s.io",
+        "get configmaps an-envelope @serval-hosts",
     ];
     let denied = [
         "create hostendpoints.crd.projectcalico.org",
@@ -85,6 +86,12 @@ fn host(world: &World) {
         "delete certificatesigningrequests.certificates.k8s.io a",
         "update certificatesigningrequests.certificates.k8s.io/approval a",
         "update nonclusterhosts.operator.tigera.io tigera-secure",
+        "list configmaps @serval-hosts",
+        "watch configmaps @serval-hosts",
+        "deletecollection configmaps @serval-hosts",
+        "create configmaps @serval-hosts",
+        "get secrets a @serval-hosts",
+        "get nonclusterhosts.operator.tigera.io/hosts tigera-secure",
         "create serviceaccounts/token another @serval-hosts",
         "create serviceaccounts/token tigera-noncluster-host @kube-system",
         "impersonate serviceaccounts another @serval-hosts",
@@ -144,6 +151,8 @@ fn controller(world: &World) {
         "patch deployments.apps/scale calico-typha @calico-system",
         "update hostendpoints.crd.projectcalico.org a",
         "create tiers.projectcalico.org",
+        "create serviceaccounts/token a @serval-hosts",
+        "approve signers.certificates.k8s.io kubernetes.io/kube-apiserver-client",
     ];
     let allowed = ["patch deployments.apps serval @calico-system"];
     check(world, &world.kubeconfig("serval-system", "serval-controller"), &allowed, &denied);

@@ -5,7 +5,7 @@ use std::{
     net::{SocketAddr, TcpStream},
 };
 
-use serval_tests::process::PATIENCE;
+use crate::process::PATIENCE;
 
 /// The status and the body. `None` when nothing answers.
 pub fn request(address: SocketAddr, method: &str, path: &str, content_type: &str, body: &str) -> Option<(u16, String)> {

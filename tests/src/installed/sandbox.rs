@@ -7,11 +7,11 @@ use std::{
     process::Command,
 };
 
+use crate::{process::free_port, tools};
 use serde_json::Value;
-use serval_tests::{process::free_port, tools};
 use tempfile::TempDir;
 
-use crate::{
+use super::{
     keys::decode,
     world::{World, container, items, text, variables},
 };

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{keys::Pair, world::World};
+use super::{keys::Pair, world::World};
 
 /// A file of real CRDs, and the few of them that the controller needs, for when that file is absent.
 pub struct Crds {
@@ -37,7 +37,7 @@ pub const GATEWAY_API: Crds = Crds {
 impl Crds {
     pub fn install(&self, world: &World) {
         if std::env::var_os("SERVAL_TEST_DATA").is_some() {
-            return world.cluster.install_crds(&serval_tests::tools::data(self.file).unwrap());
+            return world.cluster.install_crds(&crate::tools::data(self.file).unwrap());
         }
         let minimal = self.kinds.iter().map(|(kind, plural, scope)| minimal_crd(self.api_version, kind, plural, scope));
         world.install_crds(minimal.collect());

@@ -10,15 +10,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::{Value, json};
-use serval_tests::{
+use crate::{
     cluster::{Cluster, write_kubeconfig},
     process::{PATIENCE, Process, eventually, free_port, wait_for},
     tools,
 };
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use crate::{
+use super::{
     calico::{self, Crds, object},
     http,
     keys::Pair,

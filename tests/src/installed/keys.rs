@@ -2,10 +2,10 @@
 
 use std::{fs, process::Command};
 
+use crate::{process::run, tools};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, SanType};
 use serde_json::{Value, json};
-use serval_tests::{process::run, tools};
 use tempfile::TempDir;
 use time::{Duration, OffsetDateTime};
 

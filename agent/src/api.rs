@@ -1,0 +1,192 @@
+//! Single requests to the Kubernetes API: through the gateway or, in legacy mode, straight to the API server.
+
+use std::{net::SocketAddr, path::Path, pin::pin, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow, bail};
+use http::{Method, Request, StatusCode, Uri, header};
+use http_body_util::{BodyExt, Limited};
+use hyper_util::{client::proxy::matcher::Matcher, rt::TokioIo};
+use serde_json::Value;
+use serval_enrollment::printable;
+use serval_files::Files;
+use serval_kubeconfig::Access;
+use serval_relay::{Proxy, dial};
+use tokio::{
+    net::TcpStream,
+    time::{sleep, timeout},
+};
+use tokio_rustls::client::TlsStream;
+
+/// From the request to the end of the answer.
+pub const DEADLINE: Duration = Duration::from_secs(30);
+/// Room for the largest object that etcd holds.
+const MAX_BODY: usize = 4 << 20;
+/// For a server that says it is busy. A fleet that joins at once meets that.
+const TRIES: u32 = 4;
+const MAX_MESSAGE_CHARS: usize = 400;
+
+pub struct Api {
+    pub access: Access,
+    pub proxy: Proxy,
+}
+
+pub struct Answer {
+    pub status: StatusCode,
+    /// The server's clock, in seconds since 1970.
+    pub date: Option<i64>,
+    /// Null unless it is JSON.
+    pub body: Value,
+}
+
+/// A host and a port that this machine connects to itself.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Hop {
+    pub host: String,
+    pub port: u16,
+}
+
+impl Api {
+    pub fn load(kubeconfig: &Path) -> Result<Self> {
+        Self::new(Access::from_kubeconfig(&mut Files::default(), &[kubeconfig.to_owned()])?)
+    }
+
+    pub fn new(mut access: Access) -> Result<Self> {
+        let proxy = match &access.proxy_url {
+            Some(url) => Proxy::from_url(url, &access.server)?,
+            None => Proxy::from_environment(&access.server).context("HTTPS_PROXY")?,
+        };
+        access.tls.alpn_protocols = vec![b"http/1.1".to_vec()];
+        Ok(Self { access, proxy })
+    }
+
+    pub fn proxy_hop(&self) -> Option<Hop> {
+        let matcher = self.access.proxy_url.as_ref().map(|url| Matcher::builder().all(url).build());
+        matcher.unwrap_or_else(Matcher::from_env).intercept(&self.access.server).map(|proxy| Hop::of(proxy.uri()))
+    }
+
+    pub fn first_hop(&self) -> Hop {
+        self.proxy_hop().unwrap_or_else(|| Hop::of(&self.access.server))
+    }
+
+    pub async fn connect(&self) -> Result<TlsStream<TcpStream>> {
+        let tcp = self.proxy.connect(&self.access.server).await?;
+        dial::tls(tcp, self.access.server_name.clone(), Arc::new(self.access.tls.clone())).await
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Answer> {
+        self.send(Method::GET, path, &Value::Null).await
+    }
+
+    pub async fn send(&self, method: Method, path: &str, body: &Value) -> Result<Answer> {
+        let mut tries = 1;
+        loop {
+            let answer = self.exchange(&method, path, body, |_| false).await?;
+            if tries == TRIES || !matches!(answer.status.as_u16(), 429 | 503) {
+                return Ok(answer);
+            }
+            sleep(Duration::from_secs(1 << tries).mul_f64(rand::random_range(0.25..1.0))).await;
+            tries += 1;
+        }
+    }
+
+    /// Returns the first watched object for which `is_final` holds.
+    pub async fn watch(&self, path: &str, is_final: impl Fn(&Value) -> bool) -> Result<Value> {
+        let answer = self.exchange(&Method::GET, path, &Value::Null, |event| is_final(&event["object"])).await?;
+        Some(answer.ok()?["object"].take()).filter(is_final).context("the watch ended")
+    }
+
+    /// The body is the first line of JSON that `is_enough`, or else all of it.
+    async fn exchange(
+        &self,
+        method: &Method,
+        path: &str,
+        body: &Value,
+        is_enough: impl Fn(&Value) -> bool,
+    ) -> Result<Answer> {
+        let server = &self.access.server;
+        let mut request = Request::builder()
+            .method(method)
+            .uri(format!("{}{path}", server.path().trim_end_matches('/')))
+            .header(header::HOST, server.authority().context("the server has no host")?.as_str())
+            .header(header::USER_AGENT, concat!("serval-agent/", env!("CARGO_PKG_VERSION")))
+            .header(header::ACCEPT, "application/json")
+            .header(header::CONTENT_TYPE, "application/json")
+            .body(if body.is_null() { String::new() } else { body.to_string() })?;
+        request.headers_mut().extend(self.access.authorization.clone().map(|value| (header::AUTHORIZATION, value)));
+
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(self.connect().await?)).await?;
+        let mut answer = pin!(async {
+            let (head, body) = sender.send_request(request).await?.into_parts();
+            let date =
+                head.headers.get(header::DATE).and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
+            let answer = |body| Answer { status: head.status, date: date.map(seconds), body };
+            let (mut body, mut bytes, mut line_start) = (Limited::new(body, MAX_BODY), Vec::new(), 0);
+            while let Some(frame) = body.frame().await {
+                let known = bytes.len();
+                bytes.extend(frame.map_err(|error| anyhow!(error))?.into_data().unwrap_or_default());
+                for end in (known..bytes.len()).filter(|at| bytes[*at] == b'\n') {
+                    let line = &bytes[std::mem::replace(&mut line_start, end)..end];
+                    if let Some(enough) = serde_json::from_slice(line).ok().filter(&is_enough) {
+                        return Ok(answer(enough));
+                    }
+                }
+            }
+            anyhow::Ok(answer(serde_json::from_slice(&bytes).unwrap_or_default()))
+        });
+        let driven = async {
+            tokio::select! {
+                answer = &mut answer => answer,
+                _ = connection => answer.await,
+            }
+        };
+        timeout(DEADLINE, driven).await.map_err(|_| anyhow!("no answer from {server} within {DEADLINE:?}"))?
+    }
+}
+
+impl Answer {
+    /// The body of a success.
+    pub fn ok(self) -> Result<Value> {
+        if self.status.is_success() {
+            return Ok(self.body);
+        }
+        let message: String =
+            self.body["message"].as_str().unwrap_or_default().chars().take(MAX_MESSAGE_CHARS).collect();
+        bail!("the server answered {} {}", self.status, printable(&message))
+    }
+
+    /// `None` for a 404.
+    pub fn found(self) -> Result<Option<Value>> {
+        if self.status == StatusCode::NOT_FOUND { Ok(None) } else { self.ok().map(Some) }
+    }
+}
+
+impl Hop {
+    fn of(uri: &Uri) -> Self {
+        let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
+        Self { host: uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned(), port }
+    }
+
+    /// Sorted, so IPv4 comes first, and never empty.
+    pub async fn resolve(&self) -> Result<Vec<SocketAddr>> {
+        let lookup = timeout(dial::STAGE_TIMEOUT, tokio::net::lookup_host((self.host.as_str(), self.port))).await;
+        let found = lookup.unwrap_or_else(|late| Err(late.into()));
+        let mut addresses: Vec<_> = found.with_context(|| format!("cannot resolve {}", self.host))?.collect();
+        addresses.sort();
+        addresses.dedup();
+        Some(addresses).filter(|all| !all.is_empty()).with_context(|| format!("{} has no address", self.host))
+    }
+}
+
+pub fn seconds(time: std::time::SystemTime) -> i64 {
+    time.duration_since(std::time::UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64)
+}
+
+pub fn now() -> i64 {
+    seconds(std::time::SystemTime::now())
+}
+
+pub fn date(seconds: i64) -> String {
+    // httpdate panics outside the years 1970 to 9999.
+    httpdate::fmt_http_date(std::time::UNIX_EPOCH + Duration::from_secs(seconds.clamp(0, 253_402_300_799) as u64))
+}

@@ -1,0 +1,137 @@
+//! The checks of the policy stream, on a connection of the doctor's own.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustls::pki_types::ServerName;
+use serval_enrollment::{LegacyTypha, certificate::SERVER_NAME};
+use serval_protocol::{
+    client::{ClientSession, MaskSource, Sink},
+    feed::StoreFull,
+    message::{ClientHello, SyncStatus, SyncerType, Update},
+    websocket::Transport,
+};
+use serval_relay::{Connection, dial, now, tunnel::Refused};
+use serval_tls::{Bundle, Peer, Verifier};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    Check, OrRemedy, fault,
+    rights::{MEND_RIGHTS, SEE_GATEWAY},
+};
+use crate::{
+    api::{self, Api},
+    certificate,
+    state::State,
+};
+
+/// Without an update. Pings do not count: a gateway that has no store sends those for ever.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// For the largest snapshot on a slow line.
+const DEADLINE: Duration = Duration::from_secs(300);
+const READ_SIZE: usize = 64 * 1024;
+const MAX_ENDPOINTS: usize = 64;
+
+pub async fn tunnel(api: &Api) -> Check<(Connection, String)> {
+    let opened = async {
+        let authorization = api.access.authorization.as_ref().context("the kubeconfig has no token")?;
+        let mut stream = api.connect().await?;
+        let received = serval_relay::tunnel::upgrade(&mut stream, &api.access.server, authorization).await?;
+        anyhow::Ok(Connection { stream: Box::new(stream), transport: Transport::WebSocket, received })
+    };
+    let opened = opened.await;
+    let remedy = match opened.as_ref().err().and_then(|error| error.downcast_ref::<Refused>()) {
+        Some(refused) if refused.status == 403 => MEND_RIGHTS,
+        Some(refused) if refused.status.is_server_error() || refused.status == 429 => SEE_GATEWAY,
+        _ => "Have whatever stands before the gateway pass WebSocket upgrades on /typha, or pass TLS through.",
+    };
+    Ok((opened.or_remedy(remedy)?, "the WebSocket upgrade works".into()))
+}
+
+pub async fn typha(typha: &LegacyTypha, state: &State) -> Check<(Connection, String)> {
+    const RENEW: &str = "Start serval-agent, which renews it. Its log says what the signer answers.";
+    let keys = certificate::load(state).or_remedy(RENEW)?;
+    if keys.not_after() < api::now() {
+        return fault(format!("this host's certificate expired on {}", api::date(keys.not_after())), RENEW);
+    }
+    let opened = async {
+        let verifier = Verifier::peer(Bundle::from_pem(&typha.ca)?, Peer::common_name(SERVER_NAME));
+        let config = Arc::new(serval_tls::client_config(verifier, Some(&keys)));
+        dial::tls(dial::tcp(&typha.host, typha.port).await?, ServerName::try_from(typha.host.clone())?, config).await
+    };
+    let stream = opened.await.or_remedy("Check with `servalctl status` that Typha is up, then spec.typhaEndpoint.")?;
+    let connection = Connection { stream: Box::new(stream), transport: Transport::Raw, received: Vec::new() };
+    Ok((connection, format!("reached, with a certificate that lasts until {}", api::date(keys.not_after()))))
+}
+
+/// A host may read no HostEndpoint from the API, but its own are in the stream.
+struct Search {
+    prefix: String,
+    endpoints: BTreeSet<String>,
+    updates: usize,
+}
+
+impl Sink for Search {
+    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), StoreFull> {
+        self.updates += updates.len();
+        for update in updates {
+            let Some(name) = update.key.strip_prefix(self.prefix.as_bytes()).map(String::from_utf8_lossy) else {
+                continue;
+            };
+            if update.value.is_empty() {
+                self.endpoints.remove(&*name);
+            } else if self.endpoints.len() < MAX_ENDPOINTS {
+                self.endpoints.insert(name.into_owned());
+            }
+        }
+        Ok(())
+    }
+
+    fn status(&mut self, _: SyncStatus) {}
+}
+
+/// Gives the names of this host's HostEndpoints.
+pub async fn sync(connection: Connection, name: &str) -> Check<(BTreeSet<String>, String)> {
+    let mut search =
+        Search { prefix: format!("/calico/v1/host/{name}/endpoint/"), endpoints: BTreeSet::new(), updates: 0 };
+    let remedy = "The gateway has no policy to give: see `servalctl status`, and that calico-typha is ready.";
+    read_snapshot(connection, name, &mut search).await.or_remedy(remedy)?;
+    Ok((search.endpoints, format!("in sync after {} updates", search.updates)))
+}
+
+async fn read_snapshot(connection: Connection, name: &str, search: &mut Search) -> Result<()> {
+    let Connection { mut stream, transport, received: mut buffer } = connection;
+    let mask = (transport == Transport::WebSocket).then_some(rand::random as MaskSource);
+    let mut session = ClientSession::new(ClientHello::relay(name, "serval-doctor", SyncerType::Felix), mask, now());
+    let (started, mut progress) = (Instant::now(), Instant::now());
+    buffer.reserve(READ_SIZE);
+    loop {
+        let before = search.updates;
+        session.receive(&mut buffer, now(), search)?;
+        if session.status() == SyncStatus::InSync {
+            return Ok(());
+        }
+        progress = if search.updates > before { Instant::now() } else { progress };
+        buffer.clear();
+        let exchange = async {
+            stream.write_all(&session.take_output()).await?;
+            stream.flush().await?;
+            stream.read_buf(&mut buffer).await
+        };
+        let read = timeout_at((progress + PATIENCE).min(started + DEADLINE), exchange).await;
+        let late = |_| anyhow!("not in sync after {} updates in {} s", search.updates, started.elapsed().as_secs());
+        ensure!(read.map_err(late)?? > 0, "the server closed the connection");
+    }
+}
+
+pub fn host_endpoint(endpoints: BTreeSet<String>, name: &str) -> Check {
+    if endpoints.is_empty() {
+        let remedy =
+            format!("Run `servalctl enroll {name} --interface '*'`, or give --hostname if this host has another name.");
+        return fault(format!("no valid HostEndpoint has the node {name}, so no policy applies here"), remedy);
+    }
+    Ok(Vec::from_iter(endpoints).join(", "))
+}

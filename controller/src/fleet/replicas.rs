@@ -1,0 +1,81 @@
+//! Asks every replica who is connected, through the API server's pod proxy.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, stream};
+use http::HeaderValue;
+use serde::{Deserialize, Serialize};
+
+use super::account::request_token;
+use crate::{
+    kinds::{self, text},
+    names,
+    run::api::Api,
+};
+
+const PARALLEL: usize = 8;
+
+/// One stream, as the gateway's `/hosts` describes it. The name and the versions are the host's own words.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Connection {
+    pub hostname: String,
+    pub identity: Option<String>,
+    pub replica: String,
+    pub peer: String,
+    pub listener: String,
+    pub syncer: String,
+    pub agent_version: Option<String>,
+    pub felix_version: Option<String>,
+    pub connected_since: i64,
+    pub in_sync: bool,
+    pub lag_seconds: f64,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    hosts: Vec<Connection>,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    pub connections: Vec<Connection>,
+    pub answered: usize,
+    /// Why each other replica gave no answer.
+    pub failures: Vec<String>,
+}
+
+/// Replicas that are shutting down still hold hosts, so they are asked too.
+pub async fn survey(api: &Api, namespace: &str) -> Result<Survey> {
+    let (mut pods, mut survey) = (Vec::new(), Survey::default());
+    let note = |pod: serde_json::Value| {
+        pods.extend((pod["status"]["phase"] == "Running").then(|| text(&pod["metadata"]["name"]).to_owned()));
+    };
+    api.list(kinds::POD, Some(namespace), &format!("k8s-app={}", names::GATEWAY), note).await?;
+    if pods.is_empty() {
+        return Ok(survey);
+    }
+    // The pod proxy checks no certificate, and the caller may have no token, so a token with this one right goes.
+    let viewer = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::VIEWER);
+    let (token, _) = request_token(api, &viewer, Duration::ZERO).await.context("cannot get a token to ask with")?;
+    let mut authorization = HeaderValue::try_from(format!("Bearer {token}"))?;
+    authorization.set_sensitive(true);
+
+    let ask = async |pod: &String| {
+        let path = format!("/api/v1/namespaces/{namespace}/pods/https:{pod}:{}/proxy/hosts", names::GATEWAY_PORT);
+        let request = http::Request::get(path).header("serval-authorization", &authorization).body(Vec::new())?;
+        anyhow::Ok(serde_json::from_value::<Answer>(api.exchange(request).await?)?.hosts)
+    };
+    let mut answers = stream::iter(&pods).map(async |pod| (pod, ask(pod).await)).buffered(PARALLEL);
+    while let Some((pod, answer)) = answers.next().await {
+        match answer {
+            Ok(hosts) => {
+                survey.answered += 1;
+                survey.connections.extend(hosts.into_iter().map(|host| Connection { replica: pod.clone(), ..host }));
+            }
+            Err(error) => survey.failures.push(serval_enrollment::printable(&format!("cannot ask {pod}: {error:#}"))),
+        }
+    }
+    Ok(survey)
+}

@@ -1,0 +1,201 @@
+//! From a bare host to enforced policy, with real Typha, real Felix and a real firewall. These need `CALICO_BIN`.
+
+use std::{
+    io,
+    net::{SocketAddr, TcpListener, TcpStream},
+    process::Command,
+    thread,
+    time::Duration,
+};
+
+use serde_json::{Value, json};
+use serval_tests::{
+    installed::{
+        calico::{self, Crds, V1, object},
+        sandbox::Sandbox,
+        world::LEGACY,
+    },
+    network::{self, GATEWAY, Machine, felix_command},
+    process::{Process, eventually},
+    tools,
+};
+
+use crate::stage::{Host, Stage, assert_has, is_root};
+
+const PORTS: [u16; 3] = [7001, 7002, 7003];
+/// In the cluster's own failsafe list, and not in Felix's.
+const RESCUE: u16 = 2222;
+
+struct Metal {
+    felix: Option<Process>,
+    version: &'static str,
+    host: Host,
+    machine: Machine,
+}
+
+impl Metal {
+    fn join(version: &'static str, string: &str) -> Self {
+        let metal = Self {
+            felix: None,
+            version,
+            host: Host::new(),
+            machine: Machine::new(0, &[&PORTS[..], &[RESCUE]].concat()),
+        };
+        metal.run(&["join", string]).unwrap();
+        metal
+    }
+
+    fn run(&self, args: &[&str]) -> Result<String, String> {
+        self.machine.inside(|| self.host.run(args))
+    }
+
+    fn agent(&self) -> Process {
+        self.machine.inside(|| Process::spawn("serval-agent", &mut self.host.command(&["run"])))
+    }
+
+    /// Waits until exactly these of [`PORTS`] are open, and starts Felix whenever it is not running.
+    #[track_caller]
+    fn wait_for_open(&mut self, open: &[u16]) {
+        eventually(&format!("exactly {open:?} are open"), || {
+            if !self.felix.as_mut().is_some_and(Process::is_running) {
+                let mut command = felix_command(self.version);
+                command.envs(self.host.felix_env());
+                self.felix = Some(self.machine.inside(|| Process::spawn("calico-felix", &mut command)));
+            }
+            PORTS.iter().all(|port| self.machine.is_open(*port) == open.contains(port))
+        });
+    }
+
+    fn reaches(&self, address: SocketAddr) -> bool {
+        self.machine.inside(|| TcpStream::connect_timeout(&address, Duration::from_millis(250)).is_ok())
+    }
+}
+
+fn cluster(version: &str, crds: Crds) -> Option<Stage> {
+    tools::calico(version, "calico-felix").and(tools::data("calico-3.32-crds.yaml")).filter(|_| is_root())?;
+    network::become_cluster();
+    // The address only goes into its certificate.
+    let stage = Stage::new(crds, &[&format!("--advertise-address={GATEWAY}")])?;
+    let port = |protocol, port: u16| json!([{"protocol": protocol, "port": port}]);
+    let spec = json!({
+        "wireguardEnabled": true,
+        "bpfEnabled": true,
+        "failsafeInboundHostPorts": port("tcp", RESCUE),
+        "failsafeOutboundHostPorts": port("udp", 53),
+    });
+    stage.world.apply(vec![object(V1, "FelixConfiguration", None, "default", json!({"spec": spec}))]);
+    Some(stage)
+}
+
+/// Denies everything, in and out, but one port in.
+fn allow_only(stage: &Stage, port: u16) {
+    let ingress = json!([{"action": "Allow", "protocol": "TCP", "destination": {"ports": [port]}}, {"action": "Deny"}]);
+    policy(stage, json!({"types": ["Ingress", "Egress"], "ingress": ingress, "egress": [{"action": "Deny"}]}));
+}
+
+fn policy(stage: &Stage, mut spec: Value) {
+    (spec["tier"], spec["selector"]) = (json!("default"), json!("role == 'db'"));
+    stage.world.apply(vec![object(V1, "GlobalNetworkPolicy", None, "default.db", json!({"spec": spec}))]);
+}
+
+fn no_policy_locks_a_host_out(version: &'static str, crds: Crds) {
+    let Some(stage) = cluster(version, crds) else { return };
+    let mut typha = Command::new(tools::calico(version, "calico-typha").unwrap());
+    typha.env_clear().env("KUBECONFIG", stage.world.cluster.admin_kubeconfig());
+    typha.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
+    let _typha =
+        Process::spawn("calico-typha", typha.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]));
+    let address = (GATEWAY, 443).into();
+    stage.declare(address);
+    let mut gateway = stage.replica(address).set("TYPHA_ENDPOINT", "127.0.0.1:5473").start();
+    let elsewhere = TcpListener::bind((GATEWAY, 0)).unwrap();
+    let elsewhere = elsewhere.local_addr().unwrap();
+
+    let mut metal = Metal::join(version, &stage.enroll(&["db-1", "--interface=*", "--label=role=db"]));
+    let agent = metal.agent();
+    eventually("Felix has programmed the endpoint", || {
+        metal.wait_for_open(&PORTS);
+        metal.machine.inside(|| network::sh("iptables-legacy-save")).contains("cali-fh-any-interface")
+    });
+    assert!(PORTS.iter().all(|port| metal.machine.is_open(*port)) && metal.reaches(elsewhere), "joining cut traffic");
+    allow_only(&stage, PORTS[0]);
+    metal.wait_for_open(&PORTS[..1]);
+    let report = metal.run(&["doctor"]).unwrap();
+    println!("{report}{}", metal.run(&["status"]).unwrap());
+    assert_has(&report, "ok    Felix");
+
+    // Every connection is made anew, under a policy that allows none.
+    policy(
+        &stage,
+        json!({"types": ["Ingress", "Egress"], "ingress": [{"action": "Deny"}], "egress": [{"action": "Deny"}]}),
+    );
+    metal.wait_for_open(&[]);
+    assert!(metal.machine.is_open(RESCUE) && !metal.reaches(elsewhere));
+    gateway.restart();
+    metal.felix = None;
+    drop(agent);
+    let _agent = metal.agent();
+    allow_only(&stage, PORTS[1]);
+    metal.wait_for_open(&PORTS[1..2]);
+
+    let (felix, old) = (metal.felix.as_ref().map(Process::id), metal.host.read("etc/kubeconfig.token"));
+    stage.ctl(&["rotate", "db-1"]);
+    assert_has(&metal.run(&["rotate"]).unwrap(), "Took up");
+    eventually("the old credential is dead", || !stage.accepts(&old));
+    gateway.restart();
+    allow_only(&stage, PORTS[2]);
+    metal.wait_for_open(&PORTS[2..]);
+    assert_eq!(metal.felix.as_ref().map(Process::id), felix, "Felix restarted");
+
+    stage.ctl(&["revoke", "db-1"]);
+    eventually("the tunnel is closed", || metal.run(&["status"]).is_err());
+    assert_has(&metal.run(&["doctor"]).unwrap_err(), "the token check failed");
+    metal.wait_for_open(&PORTS[2..]);
+}
+
+#[test]
+fn calico_3_32_is_never_locked_out() {
+    no_policy_locks_a_host_out("3.32", calico::CALICO_3_32);
+}
+
+#[test]
+fn calico_3_30_is_never_locked_out() {
+    no_policy_locks_a_host_out("3.30", calico::CALICO_3_30);
+}
+
+/// What stands before an API server that hosts can reach.
+fn forward(listener: TcpListener, to: SocketAddr) {
+    for near in listener.incoming().flatten() {
+        let Ok(far) = TcpStream::connect(to) else { return };
+        for (mut from, mut to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {
+            thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(std::net::Shutdown::Both)));
+        }
+    }
+}
+
+#[test]
+fn in_legacy_mode_felix_syncs_with_a_certificate_from_the_signer() {
+    let Some(stage) = cluster("3.32", calico::CALICO_3_32) else { return };
+    let world = &stage.world;
+    let grant =
+        "create clusterrolebinding typha --clusterrole=cluster-admin --serviceaccount=calico-system:calico-typha";
+    world.cluster.kubectl(&grant.split(' ').collect::<Vec<_>>());
+    world.declare(json!({"typhaEndpoint": format!("{GATEWAY}:5473")}));
+    let mut sandbox = Sandbox::new(world, &world.child("deployments", LEGACY), [127, 0, 0, 53].into(), &[]);
+    sandbox.command = vec!["/usr/bin/calico-typha".into()];
+    let _typha =
+        Process::spawn(LEGACY, &mut sandbox.enter(&tools::calico("3.32", "calico-typha").unwrap(), &[]).unwrap());
+    let (front, api) =
+        (TcpListener::bind((GATEWAY, 443)).unwrap(), world.cluster.url["https://".len()..].parse().unwrap());
+    thread::spawn(move || forward(front, api));
+
+    let string = stage.enroll(&["db-1", "--interface=*", "--label=role=db", &format!("--server=https://{GATEWAY}")]);
+    let mut metal = Metal::join("3.32", &string);
+    let _agent = metal.agent();
+    allow_only(&stage, PORTS[0]);
+    metal.wait_for_open(&PORTS[..1]);
+    assert_has(&metal.run(&["doctor"]).unwrap(), "ok    Typha");
+    metal.felix = None;
+    allow_only(&stage, PORTS[1]);
+    metal.wait_for_open(&PORTS[1..2]);
+}

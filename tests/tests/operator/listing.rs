@@ -1,0 +1,91 @@
+//! `servalctl hosts` and `status`, over two replicas. The pod proxy refuses loopback, so this has a network of its own.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use serde_json::{Value, json};
+use serval_tests::{
+    host::felix,
+    installed::{
+        calico::{self, V1},
+        world::{items, text},
+    },
+    network::{self, GATEWAY},
+    process::{eventually, run, wait_for},
+};
+
+use crate::stage::{Stage, assert_has, is_root};
+
+const SECOND: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+
+#[test]
+fn hosts_are_listed_across_replicas() {
+    if !is_root() {
+        return;
+    }
+    network::become_cluster();
+    network::sh(&format!("ip addr add {SECOND}/24 dev bridge0"));
+    let Some(stage) = Stage::new(calico::CALICO_3_32, &[]) else { return };
+    let (world, addresses) = (&stage.world, [GATEWAY, SECOND].map(|ip| SocketAddr::from((ip, 8449))));
+    assert_has(&run(&mut stage.servalctl(&["status"])).unwrap_err(), "there is no NonClusterHost");
+    world.declare(
+        json!({"endpoint": format!("https://{}", addresses[0]), "scaling": {"minReplicas": 2, "maxReplicas": 2}}),
+    );
+    world.condition("Available", "False", "0 of 2");
+    let unavailable = stage.servalctl(&["status"]).output().unwrap();
+    assert!(!unavailable.status.success());
+    assert_has(&String::from_utf8_lossy(&unavailable.stdout), "0 of 2 replicas are available");
+
+    let [first, second] = addresses.map(|address| stage.replica(address).start());
+    let _links = [&first, &second].map(|replica| replica.typha().serve(&[("/a", "1")]));
+    let pods = wait_for("there are two pods", || Some(world.pods("serval")).filter(|pods| pods.len() == 2));
+    let pods = [0, 1].map(|pod| text(&pods[pod]["metadata"]["name"]).to_owned());
+    let ready = json!({"phase": "Running", "podIP": SECOND, "conditions": [{"type": "Ready", "status": "True"}]});
+    world.send("PATCH", &(world.path("pods", &pods[1]) + "/status"), json!({"status": ready}));
+    world.run_pods("serval", GATEWAY);
+
+    let hosts = [&["db-1", "--interface=*"][..], &["bare"], &["liar"]].map(|args| stage.joined(args));
+    world.apply(vec![calico::host_endpoint(V1, "off", true), calico::host_endpoint(V1, "a-node", false)]);
+    // The certificate names only the first replica's address.
+    let moved = hosts[1]
+        .read("etc/kubeconfig")
+        .replace(&format!("{GATEWAY}:8449\""), &format!("{SECOND}:8449\"\n    tls-server-name: {GATEWAY}"));
+    std::fs::write(hosts[1].path("etc/kubeconfig"), moved).unwrap();
+    let lie = "x\u{202e}\x1b[2J";
+    let agents = [hosts[0].agent(&[]), hosts[1].agent(&[]), hosts[2].agent(&["--hostname", lie])];
+    let mut client = agents[0].felix(felix());
+    client.converge(&[("/a", "1")]);
+    hosts.iter().for_each(|host| host.wait_until_ready());
+
+    let list = || serde_json::from_str::<Value>(&stage.ctl(&["hosts", "--json"])).unwrap()["hosts"].take();
+    eventually("db-1 is in sync, with its Felix known", || {
+        list()[1]["state"] == "InSync" && list()[1]["felixVersion"].is_string()
+    });
+    let listed = list();
+    let brief: Vec<_> = items(&listed).iter().map(|row| [&row["state"], &row["replica"]].map(text)).collect();
+    let (one, two) = (pods[0].as_str(), pods[1].as_str());
+    assert_eq!(brief, [["NoHostEndpoint", two], ["InSync", one], ["NotConnected", ""], ["WrongIdentity", one]]);
+    assert_eq!(listed[1]["identity"], "system:serviceaccount:serval-hosts:db-1");
+    assert_has(text(&listed[1]["agentVersion"]), env!("CARGO_PKG_VERSION"));
+    for args in [&["hosts"][..], &["hosts", "--json"], &["status"]] {
+        let printed = stage.ctl(args);
+        println!("{printed}");
+        assert!(!printed.contains(['\x1b', '\u{202e}']));
+    }
+    let status: Value = serde_json::from_str(&stage.ctl(&["status", "--json"])).unwrap();
+    assert_eq!(status["hosts"], json!({"InSync": 1, "NoHostEndpoint": 1, "NotConnected": 1, "WrongIdentity": 1}));
+    assert_eq!(status["identities"], json!({"enrolled": 3, "waitingToJoin": 0, "waitingToRotate": 0}));
+
+    // A host has no right to the list, by either way.
+    let kubeconfig = hosts[0].path("etc/kubeconfig");
+    assert_has(&run(stage.servalctl(&["hosts"]).env("KUBECONFIG", &kubeconfig)).unwrap_err(), "forbidden");
+    assert_has(
+        &run(world.cluster.kubectl_command(&kubeconfig).args(["get", "--raw", "/hosts"])).unwrap_err(),
+        "Forbidden",
+    );
+
+    drop(second);
+    let partial = stage.servalctl(&["hosts"]).output().unwrap();
+    assert!(!partial.status.success());
+    assert_has(&String::from_utf8_lossy(&partial.stderr), &format!("incomplete: cannot ask {two}"));
+    assert_has(&String::from_utf8_lossy(&partial.stdout), "Unknown");
+}

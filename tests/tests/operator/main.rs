@@ -1,0 +1,9 @@
+//! The operator's day, on a real API server and controller manager with the shipped RBAC.
+
+mod doctor;
+mod enrollment;
+mod felix;
+mod listing;
+mod signer;
+
+mod stage;

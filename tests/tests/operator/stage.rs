@@ -1,0 +1,170 @@
+//! An install whose tokens are capped at an hour, its gateway, and hosts as folders.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use serde_json::json;
+use serval_tests::{
+    agent::Agent,
+    gateway::{Gateway, Setup},
+    installed::{
+        calico,
+        keys::Pair,
+        world::{Controller, World},
+    },
+    process::{eventually, free_port, run},
+    tools,
+};
+use tempfile::TempDir;
+
+pub struct Stage {
+    _controller: Controller,
+    pub world: World,
+}
+
+impl Stage {
+    /// `flags` go to the API server.
+    pub fn new(crds: calico::Crds, flags: &[&str]) -> Option<Self> {
+        let flags = [flags, &["--service-account-max-token-expiration=1h"]].concat();
+        let world = World::start("calico-system", &[crds], &flags)?;
+        world.apply(calico::operator_install(&world.ca));
+        Some(Self { _controller: world.controller(), world })
+    }
+
+    /// With a gateway on loopback, whose Typha the test drives.
+    pub fn with_gateway() -> Option<(Self, Gateway)> {
+        let stage = Self::new(calico::CALICO_3_32, &[])?;
+        let address = (Ipv4Addr::LOCALHOST, free_port()).into();
+        stage.declare(address);
+        let gateway = stage.replica(address).start();
+        Some((stage, gateway))
+    }
+
+    pub fn declare(&self, endpoint: SocketAddr) {
+        self.world.declare(json!({"endpoint": format!("https://{endpoint}")}));
+        self.world.child("deployments", "serval");
+    }
+
+    /// A gateway with the rendered certificate and account.
+    pub fn replica(&self, address: SocketAddr) -> Setup {
+        let (setup, pair) = (Setup::new(), Pair::of(&self.world.child("secrets", "serval-key-pair")));
+        let (cert, key) = (setup.file("tls.crt", &pair.cert), setup.file("tls.key", &pair.key));
+        (setup.set("HOST", address.ip().to_string()).set("PORT", address.port().to_string()))
+            .set("SERVER_CERT_PATH", cert)
+            .set("SERVER_KEY_PATH", key)
+            .env("KUBECONFIG", self.world.kubeconfig("calico-system", "serval"))
+    }
+
+    pub fn servalctl(&self, args: &[&str]) -> Command {
+        let mut command = tools::serval("servalctl");
+        command.args(args).env("KUBECONFIG", self.world.cluster.admin_kubeconfig());
+        command
+    }
+
+    #[track_caller]
+    pub fn ctl(&self, args: &[&str]) -> String {
+        run(&mut self.servalctl(args)).unwrap()
+    }
+
+    /// The join string.
+    #[track_caller]
+    pub fn enroll(&self, args: &[&str]) -> String {
+        self.ctl(&[&["enroll"], args].concat()).lines().last().unwrap().to_owned()
+    }
+
+    #[track_caller]
+    pub fn joined(&self, args: &[&str]) -> Host {
+        let host = Host::new();
+        host.run(&["join", &self.enroll(args)]).unwrap();
+        host
+    }
+
+    /// The names of what `enroll` made for a host, by kind.
+    pub fn objects_of(&self, host: &str) -> Vec<String> {
+        let get =
+            ["get", "-n", "serval-hosts", "sa,secrets,configmaps", "-o", "name", "-l", &format!("serval/host={host}")];
+        self.world.cluster.kubectl(&get).lines().map(str::to_owned).collect()
+    }
+
+    /// Whether the API server itself takes a token.
+    pub fn accepts(&self, token: &str) -> bool {
+        let path = self.world.cluster.dir().join("probe.kubeconfig");
+        serval_tests::cluster::write_kubeconfig(&path, &self.world.cluster.url, &self.world.cluster.ca(), token);
+        run(self.world.cluster.kubectl_command(&path).args(["auth", "whoami"])).is_ok()
+    }
+}
+
+pub struct Host(TempDir);
+
+impl Host {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = tools::serval("serval-agent");
+        command
+            .args(args)
+            .env("SERVAL_KUBECONFIG", self.path("etc/kubeconfig"))
+            .env("SERVAL_STATE_DIR", self.path("state"));
+        command
+    }
+
+    pub fn run(&self, args: &[&str]) -> Result<String, String> {
+        run(&mut self.command(args))
+    }
+
+    /// On a free port.
+    pub fn agent(&self, args: &[&str]) -> Agent {
+        Agent::start(self.command(&["run", "--listen=127.0.0.1:0"]).args(args), &self.path("state"))
+    }
+
+    #[track_caller]
+    pub fn wait_until_ready(&self) {
+        eventually("the agent is ready", || self.run(&["status"]).is_ok());
+    }
+
+    /// `felix.env`, as a shell reads it.
+    pub fn felix_env(&self) -> BTreeMap<String, String> {
+        let mut shell = Command::new("/bin/sh");
+        let printed =
+            run(shell.env_clear().args(["-ac", ". \"$0\" && /usr/bin/env"]).arg(self.path("state/felix.env")));
+        printed.unwrap().lines().filter_map(|line| line.split_once('=')).map(|(k, v)| (k.into(), v.into())).collect()
+    }
+
+    /// Every file and folder, with its content.
+    pub fn snapshot(&self) -> BTreeMap<PathBuf, Option<Vec<u8>>> {
+        fn walk(dir: &Path) -> Vec<PathBuf> {
+            let entries = fs::read_dir(dir).into_iter().flatten().map(|entry| entry.unwrap().path());
+            entries.flat_map(|path| [walk(&path), vec![path]].concat()).collect()
+        }
+        walk(self.0.path()).into_iter().map(|path| (path.clone(), fs::read(path).ok())).collect()
+    }
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, wanted: &str) {
+    assert!(text.contains(wanted), "{wanted:?} is not in:\n{text}");
+}
+
+/// Whether this test may make network namespaces.
+pub fn is_root() -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        tools::skip_outside_ci("network namespaces need root");
+    }
+    is_root
+}
