@@ -10,14 +10,37 @@ pub const SYSTEM_NAMESPACE: &str = "serval-system";
 pub const CA_SECRET: &str = "serval-ca";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
-pub const HOSTS_NAMESPACE: &str = "serval-hosts";
+/// The field manager of what `servalctl` makes.
+pub const CLI: &str = "servalctl";
+/// The account, in our namespace, whose token asks replicas for their hosts.
+pub const VIEWER: &str = "serval-viewer";
+
+pub use serval_enrollment::HOSTS_NAMESPACE;
+/// The account that hosts may share, and the roles of every host.
 pub const HOST_IDENTITY: &str = "tigera-noncluster-host";
 pub const HOST_SELECTOR: (&str, &str) = ("hostendpoint.projectcalico.org/type", "nonclusterhost");
+/// On what `enroll` makes: whose it is, and what it is to that host.
+pub const HOST_LABEL: &str = "serval/host";
+pub const ROLE_LABEL: &str = "serval/role";
+pub const JOIN_ROLE: &str = "join";
+/// On a join's envelope.
+pub const EXPIRES: &str = "serval/expires";
+/// The group and resource that a host must be able to create for the signer to serve it.
+pub const CERTIFICATE_RIGHT: (&str, &str) = ("certificates.tigera.io", "certificatesigningrequests/common-name");
+
+/// The account's name, if `user` is an account of [`HOSTS_NAMESPACE`].
+pub fn host_account(user: &str) -> Option<&str> {
+    user.strip_prefix("system:serviceaccount:")?.strip_prefix(HOSTS_NAMESPACE)?.strip_prefix(':')
+}
 
 /// The gateway's Deployment, Service, ServiceAccount, roles, disruption budget and route.
 pub const GATEWAY: &str = "serval";
 pub const SERVING_SECRET: &str = "serval-key-pair";
 pub const TYPHA_CLIENT_SECRET: &str = "serval-typha-client-certs";
+/// What replicas derive their TLS ticket keys from, so that a host resumes its session on any of them.
+pub const TICKET_SECRET: &str = "serval-ticket-secret";
+/// The headless Service by which replicas find each other.
+pub const PEERS: &str = "serval-peers";
 pub const CA_BUNDLE: &str = "serval-ca-bundle";
 /// The key under which a ConfigMap holds certificates to trust. In ours, it is Serval's own CA.
 pub const CA_KEY: &str = "ca.crt";
