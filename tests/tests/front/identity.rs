@@ -45,8 +45,8 @@ fn each_route_needs_a_valid_token_and_its_own_right() {
     ];
     let ask =
         |route: &str, token: &str| gateway.request(route, token, if route == "GET /typha" { UPGRADE } else { "" }, b"");
-    site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, "dns-only"]);
-    let dns_only = site.cluster.token(HOSTS, "dns-only");
+    site.cluster.kubectl(&["create", "serviceaccount", "-n", "default", "dns-only"]);
+    let dns_only = site.cluster.token("default", "dns-only");
     let other_audience = site.cluster.kubectl(&["create", "token", "-n", HOSTS, HOST_ACCOUNT, "--audience=other"]);
     let forged = format!("{}.{}", site.host_token.rsplit_once('.').unwrap().0, dns_only.rsplit_once('.').unwrap().1);
     for (route, right) in routes {
@@ -61,11 +61,11 @@ fn each_route_needs_a_valid_token_and_its_own_right() {
     assert!(receiver.take().is_empty());
     assert_eq!(routes.map(|(route, _)| ask(route, &site.host_token).status), [101, 200, 201, 201, 201]);
 
-    site.grant("dns", "--serviceaccount=serval-hosts:dns-only", &["create"], ("linseed.tigera.io", &["dnslogs"]));
+    site.grant("dns", "--serviceaccount=default:dns-only", &["create"], ("linseed.tigera.io", &["dnslogs"]));
     eventually("the new right holds", || {
         routes.map(|(route, _)| ask(route, &dns_only).status) == [403, 403, 403, 201, 403]
     });
-    site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, "dns-only"]);
+    site.cluster.kubectl(&["delete", "serviceaccount", "-n", "default", "dns-only"]);
     eventually("the token is no longer valid", || ask(routes[3].0, &dns_only).status == 401);
 
     let picky = site.gateway().set("TOKEN_AUDIENCES", "serval,other").start();
