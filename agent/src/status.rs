@@ -58,7 +58,6 @@ impl Status {
             rest.rsplit(' ').next()?.parse::<f64>().ok().filter(|value| value.is_finite())
         };
         let [keys, clients] = ["store_keys", "clients"].map(|name| sample(name).map(|count| count as u64));
-        let state = if state == "ok" { "in sync".to_owned() } else { state };
         Self { ready, state, keys, clients, staleness_seconds: sample("staleness_seconds"), ..self.clone() }
     }
 

@@ -7,7 +7,8 @@ use rustls::pki_types::ServerName;
 use serval_enrollment::{LegacyTypha, certificate::SERVER_NAME};
 use serval_protocol::{
     client::{ClientSession, MaskSource, Sink},
-    feed::StoreFull,
+    feed::Rejection,
+    limits::STALE_AFTER,
     message::{ClientHello, SyncStatus, SyncerType, Update},
     websocket::Transport,
 };
@@ -75,7 +76,7 @@ struct Search {
 }
 
 impl Sink for Search {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), StoreFull> {
+    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
         self.updates += updates.len();
         for update in updates {
             let Some(name) = update.key.strip_prefix(self.prefix.as_bytes()).map(String::from_utf8_lossy) else {
@@ -90,14 +91,16 @@ impl Sink for Search {
         Ok(())
     }
 
-    fn status(&mut self, _: SyncStatus) {}
+    fn status(&mut self, _: SyncStatus) -> Result<(), Rejection> {
+        Ok(())
+    }
 }
 
 /// Gives the names of this host's HostEndpoints.
 pub async fn sync(connection: Connection, name: &str) -> Check<(BTreeSet<String>, String)> {
     let mut search =
         Search { prefix: format!("/calico/v1/host/{name}/endpoint/"), endpoints: BTreeSet::new(), updates: 0 };
-    let remedy = "The gateway has no policy to give: see `servalctl status`, and that calico-typha is ready.";
+    let remedy = "The gateway has no current policy to give: see `servalctl status`, and that calico-typha is ready.";
     read_snapshot(connection, name, &mut search).await.or_remedy(remedy)?;
     Ok((search.endpoints, format!("in sync after {} updates", search.updates)))
 }
@@ -112,6 +115,8 @@ async fn read_snapshot(connection: Connection, name: &str, search: &mut Search) 
         let before = search.updates;
         session.receive(&mut buffer, now(), search)?;
         if session.status() == SyncStatus::InSync {
+            let age = session.contact().map(|contact| contact.elapsed()).unwrap_or_default();
+            ensure!(age <= STALE_AFTER, "the gateway last heard from Typha {} s ago", age.as_secs());
             return Ok(());
         }
         progress = if search.updates > before { Instant::now() } else { progress };
