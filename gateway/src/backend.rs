@@ -40,7 +40,8 @@ const STREAMS_PER_CONNECTION: usize = 100;
 const STREAM_WINDOW: u32 = 128 * 1024;
 const HTTP1_BUFFER: usize = 64 * 1024;
 const IDLE_CONNECTIONS: usize = 8;
-const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Under fluent-bit's 10 s, so that no batch is sent just as it closes.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
 /// Where a backend is and how to reach it.

@@ -85,7 +85,7 @@ impl Gateway {
 
     /// Makes it drain.
     pub fn terminate(&self) -> Result<()> {
-        self.process.terminate()
+        self.process.signal(rustix::process::Signal::TERM)
     }
 
     /// Adds the last thing that it complained of.

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod cluster;
 pub mod figures;
 pub mod fleet;
 pub mod gateway;

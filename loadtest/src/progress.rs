@@ -26,7 +26,7 @@ impl Progress {
     pub fn show(&mut self, done: u64) {
         let (terminal, finished) = (stderr().is_terminal(), done >= self.total);
         let interval = Duration::from_millis(if terminal { 100 } else { 5000 });
-        if finished || self.shown.is_none_or(|shown| shown.elapsed() >= interval) {
+        if self.total > 1 && (finished || self.shown.is_none_or(|shown| shown.elapsed() >= interval)) {
             self.shown = Some(Instant::now());
             eprint!("{:<16} {done} of {}{}", self.label, self.total, if terminal && !finished { '\r' } else { '\n' });
         }

@@ -1,7 +1,6 @@
 //! What most scenarios start from: keys, a token, a synthetic Typha, and a way to start gateways and hosts.
 
 use std::{
-    fs,
     net::SocketAddr,
     num::NonZeroUsize,
     path::PathBuf,
@@ -14,6 +13,7 @@ use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
 use crate::{
+    cluster::write_kubeconfig,
     figures::Figures,
     fleet::{Fleet, Plan, Target},
     gateway::{self, Gateway},
@@ -93,15 +93,10 @@ impl Stage {
         self.cores.for_server(|| Gateway::start(&mut command, self.dir.path()))
     }
 
-    /// A kubeconfig for a real agent.
+    /// A host's kubeconfig.
     pub fn kubeconfig(&self, gateway: &Gateway) -> Result<PathBuf> {
-        let config = serde_json::json!({
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
-            "clusters": [{"name": "c", "cluster": {"server": format!("https://{}", gateway.https), "certificate-authority": self.pki.ca_path()}}],
-            "users": [{"name": "c", "user": {"token": self.token}}],
-        });
         let path = self.dir.path().join("kubeconfig");
-        Ok(fs::write(&path, config.to_string()).map(|()| path)?)
+        write_kubeconfig(&path, &format!("https://{}", gateway.https), &self.pki.ca_path(), &self.token).map(|()| path)
     }
 
     pub fn target(&self, addresses: impl IntoIterator<Item = SocketAddr>) -> Result<Target> {

@@ -1,9 +1,13 @@
 //! What a process uses, from `/proc`.
 
-use std::{collections::HashMap, ffi::OsString, fs, time::Duration};
+use std::{collections::HashMap, ffi::OsString, fs, process::Command, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
+use rustix::process::Signal;
 
+use crate::process::Process;
+
+#[derive(Clone)]
 pub struct Usage {
     pid: u32,
     /// Nanoseconds by thread. Threads that have ended stay in.
@@ -39,6 +43,19 @@ impl Usage {
         let total = (!self.threads.is_empty()).then(|| Duration::from_nanos(self.threads.values().sum()));
         total.context("this kernel has no /proc/PID/schedstat")
     }
+
+    /// Its system calls during `work`. `None` where there is no `perf`, or it may not trace.
+    pub fn count_system_calls(&self, work: impl FnOnce() -> Result<()>) -> Result<Option<u64>> {
+        const EVENT: &str = "raw_syscalls:sys_enter";
+        let mut command = Command::new("perf");
+        command.args(["stat", "-x,", "-e", EVENT, "-p", &self.pid.to_string()]);
+        let Ok(mut perf) = Process::start(&mut command, &std::env::temp_dir()) else { return Ok(None) };
+        // It gives no sign of having attached.
+        sleep(Duration::from_millis(500));
+        work()?;
+        let count = |log: &str| log.lines().find(|line| line.contains(EVENT))?.split(',').next()?.parse().ok();
+        Ok(perf.signal(Signal::INT).and_then(|()| perf.wait_for(count)).ok())
+    }
 }
 
 /// What the kernel holds, unsent or unacknowledged, for the connections that were accepted on a loopback port.
@@ -51,4 +68,11 @@ pub fn send_queue_bytes(port: u16) -> Result<u64> {
         _ => None,
     };
     Ok(table.lines().filter_map(queued).sum())
+}
+
+/// What the kernel holds for all TCP sockets, which on loopback is both ends.
+pub fn kernel_tcp_bytes() -> Result<u64> {
+    let table = fs::read_to_string("/proc/net/sockstat")?;
+    let pages = table.lines().find(|line| line.starts_with("TCP:")).and_then(|line| line.rsplit(' ').next());
+    Ok(pages.context("/proc/net/sockstat has no line for TCP")?.parse::<u64>()? * rustix::param::page_size() as u64)
 }

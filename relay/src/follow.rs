@@ -54,7 +54,8 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
             // An unfinished resync is of no more use.
             self.hub.publisher.begin_resync();
             self.hub.audience.report(Report::Lost(&error));
-            if self.synced.take().is_some_and(|since| since.elapsed() >= STABLE) {
+            let moved = matches!(error.downcast_ref(), Some(ClientError::Moved(_)));
+            if self.synced.take().is_some_and(|since| moved || since.elapsed() >= STABLE) {
                 self.backoff.reset();
             }
             let pause = self.backoff.pause(retry_after(&error));

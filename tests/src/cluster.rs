@@ -6,15 +6,14 @@ use std::{
     process::Command,
 };
 
-use serde_json::{Value, json};
+use serde_json::Value;
+use serval_loadtest::cluster;
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::{
     process::{Process, eventually, free_port, run},
     tools,
 };
-
-const ADMIN_TOKEN: &str = "admin-token";
 
 pub struct Cluster {
     api_server: Option<Process>,
@@ -36,38 +35,11 @@ impl Cluster {
         let (etcd, api_server) = (tools::program("etcd")?, tools::program("kube-apiserver")?);
         let kubectl = tools::program("kubectl")?;
         let dir = TempDir::new().unwrap();
-        let (client, peer) = (format!("http://127.0.0.1:{}", free_port()), format!("http://127.0.0.1:{}", free_port()));
-        let etcd = Process::spawn(
-            "etcd",
-            Command::new(etcd)
-                .current_dir(&dir)
-                .args(["--unsafe-no-fsync", "--logger=zap", "--log-level=error"])
-                .args(["--listen-client-urls", &client, "--advertise-client-urls", &client])
-                .args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer])
-                .arg(format!("--initial-cluster=default={peer}")),
-        );
-
-        let key = rcgen::KeyPair::generate().unwrap();
-        fs::write(dir.path().join("sa.key"), key.serialize_pem()).unwrap();
-        fs::write(dir.path().join("sa.pub"), key.public_key_pem()).unwrap();
-        fs::write(dir.path().join("tokens.csv"), format!("{ADMIN_TOKEN},admin,admin,system:masters\n")).unwrap();
-        let port = free_port();
-        let mut api_command = Command::new(api_server);
-        api_command
-            .current_dir(&dir)
-            .args([format!("--etcd-servers={client}"), format!("--secure-port={port}")])
-            .args(["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none"])
-            .args(["--cert-dir=.", "--token-auth-file=tokens.csv", "--authorization-mode=RBAC"])
-            .args(["--service-account-key-file=sa.pub", "--service-account-signing-key-file=sa.key"])
-            .args([
-                "--service-account-issuer=https://kubernetes.default.svc",
-                "--service-cluster-ip-range=10.96.0.0/16",
-            ])
-            .args(flags);
-
-        let url = format!("https://127.0.0.1:{port}");
+        let ports = [free_port(), free_port(), free_port()];
+        let [mut etcd, mut api_command] = cluster::commands([etcd, api_server], dir.path(), ports).unwrap();
+        api_command.args(flags);
+        let (etcd, url) = (Process::spawn("etcd", &mut etcd), format!("https://127.0.0.1:{}", ports[2]));
         let mut cluster = Self { api_server: None, _etcd: etcd, api_command, kubectl, url, dir };
-        write_kubeconfig(&cluster.admin_kubeconfig(), &cluster.url, &cluster.ca(), ADMIN_TOKEN);
         cluster.start_api_server();
         Some(cluster)
     }
@@ -145,13 +117,5 @@ impl Cluster {
 }
 
 pub fn write_kubeconfig(path: &Path, server: &str, ca: &Path, token: &str) {
-    let config = json!({
-        "apiVersion": "v1",
-        "kind": "Config",
-        "current-context": "test",
-        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        "clusters": [{"name": "test", "cluster": {"server": server, "certificate-authority": ca}}],
-        "users": [{"name": "test", "user": {"token": token}}],
-    });
-    fs::write(path, config.to_string()).unwrap();
+    cluster::write_kubeconfig(path, server, ca, token).unwrap();
 }

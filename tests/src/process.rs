@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    net::TcpListener,
+    net::TcpStream,
     process::{Child, Command, ExitStatus, Stdio},
     sync::Mutex,
     thread,
@@ -85,7 +85,8 @@ pub fn free_port() -> u16 {
     (20000..32000)
         .find(|port| {
             let claim = File::create(dir.join(port.to_string())).unwrap();
-            let free = claim.try_lock().is_ok() && TcpListener::bind(("127.0.0.1", *port)).is_ok();
+            // A socket that was bound to try the port could live on in another thread's child, until its exec.
+            let free = claim.try_lock().is_ok() && TcpStream::connect(("127.0.0.1", *port)).is_err();
             CLAIMS.lock().unwrap().extend(free.then_some(claim));
             free
         })

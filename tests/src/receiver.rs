@@ -1,13 +1,13 @@
 //! An mTLS log receiver that a test can make fail on cue.
 
 use std::{
-    io::{BufReader, Read, Write},
-    net::{SocketAddr, TcpListener},
+    io::{BufReader, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
     sync::{Arc, Mutex},
     thread,
 };
 
-use rustls::{ServerConnection, StreamOwned};
+use rustls::{HandshakeKind, ServerConnection, StreamOwned, crypto::aws_lc_rs::Ticketer};
 use serval_tls::{Peer, Verifier};
 
 use crate::{gateway::Setup, http};
@@ -46,8 +46,10 @@ impl Receiver {
     pub fn behind(setup: Setup) -> (Self, Setup) {
         let (listener, pki) = (TcpListener::bind("127.0.0.1:0").unwrap(), &setup.pki);
         let verifier = Verifier::peer(pki.bundle().unwrap(), Peer::common_name("gateway"));
-        let config =
-            Arc::new(serval_tls::server_config(&pki.issue("receiver", &["127.0.0.1"]).unwrap().keys, Some(verifier)));
+        let mut config =
+            serval_tls::server_config(&pki.issue("receiver", &["127.0.0.1"]).unwrap().keys, Some(verifier));
+        (config.ticketer, config.send_tls13_tickets) = (Ticketer::new().unwrap(), 2);
+        let config = Arc::new(config);
         let receiver = Self { state: Arc::new(Mutex::new((Behaviour::Answer(201), Vec::new()))) };
         let (address, serving) = (listener.local_addr().unwrap(), receiver.clone());
         thread::spawn(move || {
@@ -59,9 +61,11 @@ impl Receiver {
         (receiver, logging_to(setup, address))
     }
 
-    fn serve(&self, mut stream: BufReader<impl Read + Write>) -> Option<()> {
+    fn serve(&self, mut stream: BufReader<StreamOwned<ServerConnection, TcpStream>>) -> Option<()> {
         loop {
             let head = http::read_head(&mut stream)?;
+            // Like fluent-bit, it gives tickets and fails whoever uses one.
+            stream.get_ref().conn.handshake_kind().filter(|kind| *kind != HandshakeKind::Resumed)?;
             let behaviour = self.state.lock().unwrap().0;
             let body =
                 if behaviour == Behaviour::AnswerEarly { Vec::new() } else { http::read_body(&mut stream, &head)? };

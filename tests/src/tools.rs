@@ -19,13 +19,7 @@ pub fn serval(name: &str) -> Command {
 
 /// Finds a program in `KUBEBUILDER_ASSETS` or `PATH`. Without it the test is skipped, or fails in CI.
 pub fn program(name: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let found = env::var_os("KUBEBUILDER_ASSETS")
-        .map(PathBuf::from)
-        .into_iter()
-        .chain(env::split_paths(&path))
-        .map(|dir| dir.join(name))
-        .find(|path| path.is_file());
+    let found = serval_loadtest::cluster::program(name);
     if found.is_none() {
         skip_outside_ci(&format!("{name} is in neither KUBEBUILDER_ASSETS nor PATH"));
     }

@@ -14,7 +14,7 @@ pub use blocks::certificates;
 pub use bundle::Bundle;
 pub use keypair::KeyPair;
 pub use peer::Peer;
-use rustls::{ClientConfig, ServerConfig, crypto::CryptoProvider, server::NoServerSessionStorage};
+use rustls::{ClientConfig, ServerConfig, client::Resumption, crypto::CryptoProvider, server::NoServerSessionStorage};
 pub use verifier::{Verifier, explain};
 
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| rustls::crypto::aws_lc_rs::default_provider().into());
@@ -42,7 +42,12 @@ pub fn client_config(verifier: Verifier, keys: Option<&KeyPair>) -> ClientConfig
     let builder = builder.with_safe_default_protocol_versions().expect(VERSIONS);
     let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     match keys {
-        Some(keys) => builder.with_client_cert_resolver(keys.resolver()),
+        Some(keys) => {
+            let mut config = builder.with_client_cert_resolver(keys.resolver());
+            // fluent-bit hands out tickets, and then fails every handshake that resumes one with a client certificate.
+            config.resumption = Resumption::disabled();
+            config
+        }
         None => builder.with_no_client_auth(),
     }
 }

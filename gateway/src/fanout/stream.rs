@@ -58,8 +58,9 @@ impl Stream {
     /// Takes ciphertext. Returns whether there is now something to send.
     pub fn receive(&mut self, input: &mut [u8], scratch: &mut Vec<u8>, feeds: &Feeds, now: Now) -> Result<bool, End> {
         scratch.clear();
+        let unopened = self.tls.unopened() + input.len();
         self.tls.open(input, scratch, &mut self.unsent).map_err(End::Tls)?;
-        self.session.charge(input.len().saturating_sub(scratch.len()));
+        self.session.charge(unopened.saturating_sub(self.tls.unopened() + scratch.len()));
         let due = self.receive_plain(scratch, feeds, now);
         if self.unsent.len() > MAX_UNSENT {
             self.session.close(Close::Flood);

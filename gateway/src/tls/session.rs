@@ -48,6 +48,11 @@ impl Tls {
         self.connection.alpn_protocol()
     }
 
+    /// Bytes that wait for the rest of their record.
+    pub fn unopened(&self) -> usize {
+        self.partial.len()
+    }
+
     pub fn peer_closed(&self) -> bool {
         self.peer_closed
     }

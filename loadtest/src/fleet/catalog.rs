@@ -25,6 +25,8 @@ pub struct Catalog {
 pub(super) struct Index {
     numbers: HashMap<Box<[u8]>, u32>,
     entries: HashMap<(u32, u32), Entry>,
+    /// The fingerprint that was last recorded, by number. It spares most look-ups in `entries`.
+    latest: Vec<u32>,
 }
 
 impl Catalog {
@@ -37,7 +39,10 @@ impl Catalog {
         let mut index = self.index.write().unwrap_or_else(PoisonError::into_inner);
         let next = index.numbers.len() as u32;
         let number = *index.numbers.entry(entry.key().into()).or_insert(next);
-        index.entries.insert((number, fingerprint(entry.value())), entry.clone());
+        let (fingerprint, keys) = (fingerprint(entry.value()), index.numbers.len());
+        index.entries.insert((number, fingerprint), entry.clone());
+        index.latest.resize(keys, 0);
+        index.latest[number as usize] = fingerprint;
         number as usize
     }
 
@@ -53,6 +58,10 @@ impl Index {
 
     pub(super) fn entry(&self, number: usize, fingerprint: u32) -> Option<&Entry> {
         self.entries.get(&(number as u32, fingerprint)).filter(|_| fingerprint != 0)
+    }
+
+    pub(super) fn knows(&self, number: usize, fingerprint: u32) -> bool {
+        self.latest[number] == fingerprint || self.entries.contains_key(&(number as u32, fingerprint))
     }
 
     pub(super) fn keys(&self) -> usize {

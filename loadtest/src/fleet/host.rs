@@ -109,8 +109,9 @@ impl Host {
     async fn follow(&self, shared: &Shared, life: &mut Life<'_>) -> Result<Infallible> {
         let bytes = AtomicU64::new(0);
         let (mut stream, mut buffer) = Box::pin(shared.target.connect(life.tls.clone(), &bytes)).await?;
-        let hello = ClientHello { held: lock(&self.view).begin(shared), ..shared.plan.hello(self.number) };
         let mask = (shared.target.transport() == Transport::WebSocket).then_some(rand::random as MaskSource);
+        let held = lock(&self.view).begin(shared, mask.is_some());
+        let hello = ClientHello { held, ..shared.plan.hello(self.number) };
         let mut session = ClientSession::new(hello, mask, now());
         buffer.reserve(READ_SIZE);
         let mut ordered = std::pin::pin!(self.ordered.notified());

@@ -19,7 +19,10 @@ use catalog::Mirror;
 pub use catalog::{Catalog, fingerprint};
 use host::Host;
 pub use host::Order;
-use serval_protocol::message::{ClientHello, Compression, SyncerType};
+use serval_protocol::{
+    content::Digest,
+    message::{ClientHello, Compression, SyncerType},
+};
 pub use target::Target;
 use timing::Timing;
 pub use timing::{DUE_LABEL, DUE_PREFIX, Latencies, Latency, micros};
@@ -87,7 +90,13 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Fleet {
     pub fn start(target: Target, catalog: Arc<Catalog>, plan: Plan) -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_multi_thread().thread_name("fleet").enable_all().build()?;
+        // Whatever makes the changes shares the hosts' cores, and must not wait for them. On Linux this is per thread.
+        let give_way = || _ = rustix::process::nice(5);
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .thread_name("fleet")
+            .on_thread_start(give_way)
+            .enable_all()
+            .build()?;
         let hosts: Vec<_> = (0..plan.hosts).map(|number| Arc::new(Host::new(number, plan.held.clone()))).collect();
         let (mirror, synced, totals, timing, failure) = Default::default();
         let joining = Semaphore::new(plan.joining);
@@ -137,6 +146,12 @@ impl Fleet {
     /// What the first host holds.
     pub fn content(&self) -> Vec<u32> {
         self.hosts[0].content()
+    }
+
+    /// Of what the first host holds.
+    pub fn digest(&self) -> Digest {
+        let (content, index) = (self.content(), self.shared.catalog.index());
+        lock(&self.shared.mirror).of(&content, &index).digest()
     }
 
     /// Hosts that hold exactly `content`.

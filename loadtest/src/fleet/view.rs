@@ -34,14 +34,14 @@ impl View {
     }
 
     /// Starts a connection, and returns what to resume from.
-    pub(super) fn begin(&mut self, shared: &Shared) -> Option<Held> {
+    pub(super) fn begin(&mut self, shared: &Shared, may_resume: bool) -> Option<Held> {
         let index = shared.catalog.index();
         let content = std::mem::replace(&mut self.content, vec![0; index.keys()]);
         if std::mem::take(&mut self.in_sync) {
             self.held = Some(content);
         }
         self.resumed = false;
-        let digest = lock(&shared.mirror).of(self.held.as_ref()?, &index).digest();
+        let digest = lock(&shared.mirror).of(self.held.as_ref().filter(|_| may_resume)?, &index).digest();
         Some(Held { digest, age: self.changed.elapsed() })
     }
 
@@ -65,7 +65,7 @@ impl Sink for Checker<'_> {
         for update in updates {
             let (key, new) = (|| String::from_utf8_lossy(update.key), fingerprint(update.value));
             let number = match index.number(update.key) {
-                Some(number) if !catalog.learns || new == 0 || index.entry(number, new).is_some() => number,
+                Some(number) if !catalog.learns || index.knows(number, new) => number,
                 _ if catalog.learns => {
                     drop(index);
                     let number = catalog.record(&Entry::new(update));

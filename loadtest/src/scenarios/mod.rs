@@ -1,8 +1,11 @@
 //! Every scenario. The doc comments are the help text.
 
 mod agent;
+mod compare;
 mod fanout;
+mod front;
 mod large;
+mod remote;
 mod replicas;
 mod resume;
 mod soak;
@@ -30,6 +33,14 @@ pub enum Scenario {
     Large(large::Settings),
     /// The memory and idle CPU of a real agent.
     Agent(agent::Settings),
+    /// Token reviews, watches and uploads, against a real API server.
+    Front(front::Settings),
+    /// Real Typha against the gateway on each driver, in interleaved rounds.
+    Compare(compare::Settings),
+    /// Hosts against a deployed gateway. Run it on several machines, and merge their reports.
+    Remote(remote::Settings),
+    /// One report from several of `remote --json`.
+    Merge(remote::Merge),
 }
 
 impl Scenario {
@@ -43,6 +54,10 @@ impl Scenario {
             Self::Soak(settings) => soak::run(settings),
             Self::Large(settings) => large::run(settings),
             Self::Agent(settings) => agent::run(settings),
+            Self::Front(settings) => front::run(settings),
+            Self::Compare(settings) => compare::run(settings),
+            Self::Remote(settings) => remote::run(settings),
+            Self::Merge(reports) => remote::merge(reports),
         }
     }
 }

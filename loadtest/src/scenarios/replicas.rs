@@ -1,13 +1,14 @@
 //! Replicas that are killed, rolled and added under a fleet. Hosts pick among those that are ready, as through a Service.
 
 use std::{
-    net::{Ipv4Addr, SocketAddr, TcpListener},
+    net::{Ipv4Addr, SocketAddr},
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 
 use crate::{
+    cluster::free_ports,
     figures::Figures,
     fleet::{Fleet, Totals},
     gateway::Gateway,
@@ -39,10 +40,7 @@ fn replica(stage: &Stage, health: &[SocketAddr], number: usize) -> Result<Gatewa
 impl Run {
     fn start(size: &Size, replicas: usize) -> Result<(Self, Figures)> {
         let stage = Stage::new(&size.stage)?;
-        // Below the ports that outgoing connections take.
-        let free =
-            (10_000..20_000).filter_map(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?.local_addr().ok());
-        let health: Vec<_> = free.skip(rand::random_range(0..1000) * 4).take(4).collect();
+        let health = free_ports::<4>()?.map(|port| (Ipv4Addr::LOCALHOST, port).into()).to_vec();
         let replicas = (0..replicas).map(|number| replica(&stage, &health, number)).collect::<Result<Vec<_>>>()?;
         let (fleet, figures) =
             (stage.fleet(&replicas, stage.agents(size.hosts))?, stage.figures(size.hosts.get(), &replicas[0])?);

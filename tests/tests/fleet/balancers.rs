@@ -32,7 +32,7 @@ const KEYS: usize = 300;
 /// What Typha holds at a version: each step changes one key, and says how far it has come.
 fn state(version: usize) -> impl Iterator<Item = (String, String)> {
     let last_change = move |key: usize| version.checked_sub(key).map(|since| version - since % KEYS);
-    let keys = (0..KEYS).map(move |key| (format!("/key/{key}"), format!("{:1000?}", last_change(key))));
+    let keys = (0..KEYS).map(move |key| (format!("/key/{key}"), format!("{:?}{:1000}", last_change(key), "")));
     keys.chain([("/version".to_owned(), version.to_string())])
 }
 

@@ -14,6 +14,7 @@ fn agents_move_to_a_new_replica_once_it_has_a_store_and_a_plain_felix_stays() {
     let first = Setup::new().set("PEERS", format!("127.0.0.1:{},localhost:{}", ports[0], ports[1]));
     let second = first.replica();
     let (second, first) = (second.set("HEALTH_PORT", &ports[1]).start(), first.set("HEALTH_PORT", &ports[0]).start());
+    let second_link = second.typha().accept();
     let (link, mut plain) = (first.typha().serve(&[]), first.host());
     let target = Target::tunnel([first.https], first.setup.pki.bundle().unwrap(), TOKEN).unwrap();
     let fleet = Fleet::start(target, Arc::default(), Plan { reconnects: true, ..Plan::new(40) }).unwrap();
@@ -21,7 +22,7 @@ fn agents_move_to_a_new_replica_once_it_has_a_store_and_a_plain_felix_stays() {
     assert_eq!(first.metric("streams_closed_total"), 0);
 
     fleet.target().move_to([second.https]).unwrap();
-    let _second_link = second.typha().serve(&[]);
+    second_link.in_sync();
     plain.read_until(|_| second.metric("streams") >= 17);
     eventually("every host is in sync", || fleet.synced().unwrap() == 40);
     assert_eq!(first.metric("streams_closed_total"), first.metric(r#"streams_closed_total{reason="rebalanced""#));

@@ -72,6 +72,9 @@ fn only_the_batchs_own_fault_is_a_4xx_that_a_sender_would_drop_it_for() {
         assert_eq!((response.status, response.header("retry-after").is_some()), (ours, ours >= 429), "{behaviour:?}");
     }
 
+    receiver.behave(Behaviour::Answer(201));
+    gateway.request(FLOWS, TOKEN, "", b"{}").expect(201, "");
+
     receiver.behave(Behaviour::AnswerEarly);
     let half = http::head(FLOWS, TOKEN, "Content-Length: 4\r\n") + "{}";
     http::exchange(&mut gateway.connect(), half.as_bytes()).expect(503, "log receiver");

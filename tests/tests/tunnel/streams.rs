@@ -172,7 +172,11 @@ fn websocket_and_tls_features_leave_the_stream_intact(setup: Setup) {
     socket.close(None).unwrap();
     while !socket.read().unwrap().is_close() {}
 
-    let mut host = gateway.host();
+    // As much as the sketches of one resume, in records that span many reads.
+    let (mut host, mut pong) = (gateway.host(), Vec::new());
+    host.converge(&[("/a", "0")]);
+    serval_protocol::message::Message::Pong { ping: Default::default(), pong: Default::default() }.encode(&mut pong);
+    (0..2).for_each(|_| host.tunnel().send(Message::binary(pong.repeat(56_000 / pong.len()))).unwrap());
     for round in ["1", "2", "3"] {
         let tls = host.tunnel().get_mut();
         tls.conn.refresh_traffic_keys().unwrap();

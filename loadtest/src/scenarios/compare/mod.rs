@@ -1,0 +1,114 @@
+//! The same fleet and the same changes against real Typha, against the gateway behind it, and against bare baselines.
+
+mod calico;
+mod chart;
+mod round;
+mod table;
+
+use std::{
+    fs,
+    num::{NonZeroU32, NonZeroUsize},
+    path::PathBuf,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use calico::Calico;
+use table::Table;
+
+use crate::{figures::Figures, gateway, machine::make_room_for};
+
+#[derive(Debug, clap::Args)]
+pub struct Settings {
+    /// Hosts, each with a connection of its own.
+    #[arg(long, env = "SERVAL_LOADTEST_HOSTS", default_value = "10000")]
+    hosts: NonZeroUsize,
+
+    /// HostEndpoints in the cluster. There is a policy for every 50.
+    #[arg(long, env = "SERVAL_LOADTEST_ENDPOINTS", default_value = "10000")]
+    endpoints: NonZeroUsize,
+
+    /// Each round runs every server once, and starts with another.
+    #[arg(long, env = "SERVAL_LOADTEST_ROUNDS", default_value = "3")]
+    rounds: NonZeroUsize,
+
+    /// How long the hosts rest. It takes 10s for each to be pinged once.
+    #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "10s", value_parser = serval_cli::duration)]
+    rest: Duration,
+
+    /// Changes that are made one at a time.
+    #[arg(long, env = "SERVAL_LOADTEST_UPDATES", default_value = "20")]
+    updates: NonZeroU32,
+
+    /// Changes in the burst, at 50 a second.
+    #[arg(long, env = "SERVAL_LOADTEST_BURST", default_value = "300")]
+    burst: NonZeroU32,
+
+    /// The folder that holds 3.32/calico-typha.
+    #[arg(long, env = "CALICO_BIN", value_name = "DIR")]
+    calico_bin: PathBuf,
+
+    /// Calico 3.32's manifests/crds.yaml.
+    #[arg(long, env = "SERVAL_LOADTEST_CRDS", value_name = "FILE")]
+    crds: PathBuf,
+
+    /// Bare broadcasters, built from benches/baselines. The first is the floor.
+    #[arg(long, env = "SERVAL_LOADTEST_BASELINES", value_name = "FILE,..", value_delimiter = ',')]
+    baselines: Vec<PathBuf>,
+
+    /// The gateway's drivers.
+    #[arg(long, env = "SERVAL_LOADTEST_DRIVERS", default_value = "uring,epoll", value_delimiter = ',', value_parser = ["uring", "epoll"])]
+    drivers: Vec<String>,
+
+    /// Where to write a chart of the ratios.
+    #[arg(long, env = "SERVAL_LOADTEST_SVG", value_name = "FILE")]
+    svg: Option<PathBuf>,
+}
+
+enum Server {
+    Typha,
+    Gateway { program: PathBuf, driver: String },
+    Bare(PathBuf),
+}
+
+impl Server {
+    fn name(&self) -> String {
+        match self {
+            Self::Typha => "typha".to_owned(),
+            Self::Gateway { driver, .. } => driver.clone(),
+            Self::Bare(program) => program.file_name().unwrap_or_default().display().to_string(),
+        }
+    }
+}
+
+pub fn run(settings: &Settings) -> Result<Figures> {
+    make_room_for(settings.hosts.get())?;
+    let program = gateway::find("serval-gateway", None)?;
+    let gateways =
+        settings.drivers.iter().map(|driver| Server::Gateway { program: program.clone(), driver: driver.clone() });
+    let servers: Vec<_> = [Server::Typha]
+        .into_iter()
+        .chain(gateways)
+        .chain(settings.baselines.iter().cloned().map(Server::Bare))
+        .collect();
+    let (calico, mut table) =
+        (Calico::start(settings)?, Table::new(servers.iter().map(Server::name), settings.drivers.len()));
+    for round in 0..settings.rounds.get() {
+        for number in (0..servers.len()).map(|turn| (turn + round) % servers.len()) {
+            let name = servers[number].name();
+            eprintln!("round {} of {}: {name}", round + 1, settings.rounds);
+            let outcome = round::run(&calico, &servers[number], settings).context(name)?;
+            eprintln!("{outcome:.3?}");
+            table.add(number, outcome);
+        }
+    }
+    let cores =
+        if calico.cores.are_apart() { "the server on one core, all else on the others" } else { "all on one core" };
+    let Settings { hosts, endpoints, rounds, .. } = settings;
+    let title = format!("{hosts} hosts, {endpoints} HostEndpoints; medians of {rounds} rounds; {cores}");
+    if let Some(path) = &settings.svg {
+        fs::write(path, chart::draw(&format!("{hosts} hosts"), &table.gains()))
+            .with_context(|| path.display().to_string())?;
+    }
+    Ok(table.report(title))
+}

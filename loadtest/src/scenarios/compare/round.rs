@@ -1,0 +1,217 @@
+//! One server, from its start until it has had the whole fleet and every change.
+
+use std::{
+    io::Write,
+    os::unix::net::{UnixListener, UnixStream},
+    process::Command,
+    sync::Arc,
+    thread::sleep,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use serval_protocol::message::{self, Compression, Message, ServerHello, SyncStatus, Update};
+
+use super::{Calico, Server, Settings};
+use crate::{
+    fleet::{Catalog, DUE_LABEL, Fleet, Order, Plan, Target, micros},
+    gateway::{self, Gateway, logged_address},
+    process::Process,
+    progress::{self, Progress},
+    scenarios::remote::patch,
+    usage::{self, Usage},
+};
+
+const RATE: u32 = 50;
+/// Changes over which system calls are counted. Counting slows the server, so these are not timed.
+const COUNTED_CHANGES: u32 = 3;
+
+/// A bare baseline has no store, so it has only some of these.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Outcome {
+    pub rss_kib_per_host: Option<f64>,
+    pub peak_rss_mib: Option<f64>,
+    pub peak_kernel_mib: Option<f64>,
+    pub cores_at_rest: Option<f64>,
+    pub cpu_us_per_update: Option<f64>,
+    pub syscalls_per_update: Option<f64>,
+    pub single_p99_ms: Option<f64>,
+    pub burst_p99_ms: Option<f64>,
+    pub cpu_ms_per_join: Option<f64>,
+    pub cpu_ms_per_reconnect: Option<f64>,
+    /// Whether the hosts used more CPU than the server, singly and in the burst. Latency is then theirs in part.
+    pub clients_limited: [bool; 2],
+}
+
+struct Run<'c> {
+    calico: &'c Calico,
+    settings: &'c Settings,
+    fleet: Fleet,
+    usage: Usage,
+    /// Where a bare baseline takes what it broadcasts.
+    feed: Option<UnixStream>,
+    outcome: Outcome,
+}
+
+pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outcome> {
+    let (catalog, dir, hosts) = (Arc::new(Catalog::learning()), calico.dir.path(), settings.hosts.get());
+    let felix = |hosts| Plan { compression: Compression::Snappy, reconnects: true, ..Plan::new(hosts) };
+    // One more client, straight from Typha, says what the content must be.
+    let witness = |typha| {
+        let witness = Fleet::start(calico.target(typha)?, catalog.clone(), felix(1))?;
+        progress::wait("Typha's sync", 1, || witness.synced(), |_| {}).map(|()| witness)
+    };
+    let measure = |usage, target, plan, witness: Option<Fleet>, feed| {
+        let mut run = Run::join(calico, settings, usage, (target, catalog.clone(), plan), feed)?;
+        run.measure()?;
+        if let Some(witness) = witness {
+            progress::wait(
+                "hosts with Typha's content",
+                hosts as u64,
+                || Ok(run.fleet.holding(&witness.content()) as u64),
+                |_| {},
+            )?;
+        }
+        anyhow::Ok(run.outcome)
+    };
+    match server {
+        Server::Typha => {
+            let (typha, address) = calico.cores.for_server(|| calico.start_typha())?;
+            measure(Usage::of(typha.id()), calico.target(address)?, felix(hosts), Some(witness(address)?), None)
+        }
+        Server::Gateway { program, driver } => {
+            let (_typha, address) = calico.start_typha()?;
+            let mut command = gateway::command(program, dir, address);
+            let gateway = calico
+                .cores
+                .for_server(|| Gateway::start(command.env("SERVAL_IO", driver).env("SERVAL_THREADS", "1"), dir))?;
+            let target = Target::tunnel([gateway.https], calico.pki.bundle()?, &calico.token)?;
+            let plan = Plan { reconnects: true, ..Plan::new(hosts) };
+            measure(gateway.usage.clone(), target, plan, Some(witness(address)?), None)
+                .map_err(|error| gateway.explain(error))
+        }
+        Server::Bare(program) => {
+            let socket = tempfile::tempdir_in(dir)?;
+            let (listener, mut command) = (UnixListener::bind(socket.path().join("feed"))?, Command::new(program));
+            command.args([dir.join("typha-server.crt"), dir.join("typha-server.key"), socket.path().join("feed")]);
+            let mut process = calico.cores.for_server(|| Process::start(&mut command, dir))?;
+            let address = process.wait_for(|log| logged_address(log, "address"))?;
+            let (mut feed, mut greeting) = (listener.accept()?.0, Vec::new());
+            message::server_preamble(&mut greeting);
+            Message::ServerHello(ServerHello { supports_node_resource_updates: true, ..ServerHello::default() })
+                .encode(&mut greeting);
+            Message::SyncStatus(SyncStatus::InSync).encode(&mut greeting);
+            send(&mut feed, &greeting)?;
+            measure(Usage::of(process.id()), calico.target(address)?, felix(hosts), None, Some(feed))
+        }
+    }
+}
+
+fn send(feed: &mut UnixStream, bytes: &[u8]) -> Result<()> {
+    Ok(feed.write_all(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat())?)
+}
+
+impl<'c> Run<'c> {
+    fn join(
+        calico: &'c Calico,
+        settings: &'c Settings,
+        mut usage: Usage,
+        (target, catalog, plan): (Target, Arc<Catalog>, Plan),
+        feed: Option<UnixStream>,
+    ) -> Result<Self> {
+        let (hosts, rss, cpu, kernel) = (plan.hosts, usage.rss_kib()?, usage.cpu()?, usage::kernel_tcp_bytes()?);
+        let (fleet, mut peak) = (Fleet::start(target, catalog, plan)?, kernel);
+        Progress::new("hosts in sync", hosts as u64).follow(|| {
+            peak = peak.max(usage::kernel_tcp_bytes()?);
+            fleet.synced()
+        })?;
+        let mut outcome = Outcome::default();
+        if feed.is_none() {
+            outcome.cpu_ms_per_join = Some((usage.cpu()? - cpu).as_secs_f64() * 1000.0 / hosts as f64);
+            outcome.peak_kernel_mib = Some((peak - kernel) as f64 / 1024.0 / 1024.0);
+            // Typha's first pings and its last collections are still part of joining.
+            sleep(settings.rest / 2);
+            let (cpu, started) = (usage.cpu()?, Instant::now());
+            sleep(settings.rest);
+            outcome.cores_at_rest = Some((usage.cpu()? - cpu).div_duration_f64(started.elapsed()));
+        }
+        outcome.rss_kib_per_host = Some((usage.rss_kib()? as f64 - rss as f64) / hosts as f64);
+        Ok(Self { calico, settings, fleet, usage, feed, outcome })
+    }
+
+    fn measure(&mut self) -> Result<()> {
+        let (hosts, updates) = (self.fleet.hosts() as f64, self.settings.updates.get());
+        let (cpu, p99, limited) = self.timed(updates, None)?;
+        self.outcome.cpu_us_per_update = Some(cpu * 1e6 / hosts / f64::from(updates));
+        (self.outcome.single_p99_ms, self.outcome.clients_limited[0]) = (Some(p99), limited);
+        let calls = self.usage.clone().count_system_calls(|| self.change(COUNTED_CHANGES, None))?;
+        self.outcome.syscalls_per_update = calls.map(|calls| calls as f64 / hosts / f64::from(COUNTED_CHANGES));
+        if self.feed.is_some() {
+            return Ok(());
+        }
+        let (_, p99, limited) = self.timed(self.settings.burst.get(), Some(RATE))?;
+        (self.outcome.burst_p99_ms, self.outcome.clients_limited[1]) = (Some(p99), limited);
+        self.outcome.peak_rss_mib = Some(self.usage.peak_rss_kib()? as f64 / 1024.0);
+
+        // Typha sends each of these a snapshot again. An agent resumes.
+        let (some, joins) =
+            (self.fleet.hosts().div_ceil(10), |fleet: &Fleet| fleet.totals().resumes + fleet.totals().snapshots);
+        let (before, started) = (joins(&self.fleet), (self.usage.cpu()?, Instant::now()));
+        ensure!(before == self.fleet.hosts() as u64, "hosts lost their connections");
+        self.fleet.order(0..some, Order::Reconnect);
+        progress::wait("reconnects", some as u64, || self.fleet.synced().map(|_| joins(&self.fleet) - before), |_| {})?;
+        self.outcome.cpu_ms_per_reconnect = Some(self.cpu_beyond_rest(started)? * 1000.0 / some as f64);
+        Ok(())
+    }
+
+    fn cpu_beyond_rest(&mut self, (cpu, started): (Duration, Instant)) -> Result<f64> {
+        Ok((self.usage.cpu()? - cpu).as_secs_f64()
+            - self.outcome.cores_at_rest.unwrap_or(0.0) * started.elapsed().as_secs_f64())
+    }
+
+    /// The server's CPU seconds, the p99 latency, and whether the hosts worked harder than the server.
+    fn timed(&mut self, changes: u32, rate: Option<u32>) -> Result<(f64, f64, bool)> {
+        let mut own = Usage::of(std::process::id());
+        let (own_cpu, started) = (own.cpu()?, (self.usage.cpu()?, Instant::now()));
+        self.fleet.take_latencies();
+        self.change(changes, rate)?;
+        let cpu = self.cpu_beyond_rest(started)?;
+        Ok((cpu, self.fleet.take_latencies().summary().p99_ms, (own.cpu()? - own_cpu).as_secs_f64() > cpu))
+    }
+
+    /// With no `rate`, each change waits until every host has the one before.
+    fn change(&mut self, changes: u32, rate: Option<u32>) -> Result<()> {
+        let (api, started, mut writes) = (&self.calico.cluster.api, Instant::now(), Vec::new());
+        for number in 1..=changes {
+            let due = match &mut self.feed {
+                Some(feed) => broadcast(feed)?,
+                None => {
+                    let due =
+                        rate.map_or_else(Instant::now, |rate| started + Duration::from_secs(number.into()) / rate);
+                    let (write, due) = patch(api, &self.calico.endpoint_path(number as usize), due);
+                    writes.push(write);
+                    due
+                }
+            };
+            if rate.is_none() || number == changes {
+                api.finish(writes.drain(..))?;
+                progress::wait("an update", self.fleet.hosts() as u64, || self.fleet.reached(due), |_| {})?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// An update of the size that a HostEndpoint's is on the wire.
+fn broadcast(feed: &mut UnixStream) -> Result<SystemTime> {
+    let (due, mut bytes) = (SystemTime::now(), Vec::new());
+    let value = format!("{:220}\"{DUE_LABEL}\":\"{}\"", "", micros(due));
+    Message::Updates(vec![Update {
+        key: b"/calico/v1/host/host-1/endpoint/host-1",
+        value: value.as_bytes(),
+        ..Update::default()
+    }])
+    .encode(&mut bytes);
+    send(feed, &bytes).map(|()| due)
+}

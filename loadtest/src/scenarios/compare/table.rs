@@ -1,0 +1,105 @@
+//! Medians, spread and ratios over the rounds.
+
+use serde_json::{Map, json};
+
+use super::round::Outcome;
+use crate::{
+    figures::{Figures, rounded},
+    scenarios::median,
+};
+
+struct Row {
+    label: &'static str,
+    unit: &'static str,
+    of: fn(&Outcome) -> Option<f64>,
+    /// Whether the chart shows it.
+    headline: bool,
+}
+
+const UPDATE: Row = Row { label: "CPU per delivered update", unit: "µs", of: |o| o.cpu_us_per_update, headline: true };
+
+const ROWS: [Row; 10] = [
+    Row { label: "RSS per host at rest", unit: "KiB", of: |o| o.rss_kib_per_host, headline: true },
+    Row { label: "Peak RSS", unit: "MiB", of: |o| o.peak_rss_mib, headline: true },
+    Row { label: "Peak kernel TCP memory, both ends", unit: "MiB", of: |o| o.peak_kernel_mib, headline: false },
+    Row { label: "CPU at rest", unit: "cores", of: |o| o.cores_at_rest, headline: true },
+    UPDATE,
+    Row { label: "System calls per delivered update", unit: "", of: |o| o.syscalls_per_update, headline: false },
+    Row { label: "p99 latency, one at a time", unit: "ms", of: |o| o.single_p99_ms, headline: false },
+    Row { label: "p99 latency at 50 updates a second", unit: "ms", of: |o| o.burst_p99_ms, headline: true },
+    Row { label: "CPU per first join", unit: "ms", of: |o| o.cpu_ms_per_join, headline: true },
+    Row { label: "CPU per reconnect", unit: "ms", of: |o| o.cpu_ms_per_reconnect, headline: true },
+];
+
+/// Typha, then the gateways, then the baselines.
+pub struct Table {
+    servers: Vec<(String, Vec<Outcome>)>,
+    gateways: usize,
+}
+
+impl Table {
+    pub fn new(names: impl Iterator<Item = String>, gateways: usize) -> Self {
+        Self { servers: names.map(|name| (name, Vec::new())).collect(), gateways }
+    }
+
+    pub fn add(&mut self, server: usize, outcome: Outcome) {
+        self.servers[server].1.push(outcome);
+    }
+
+    /// The least, the median and the most.
+    fn spread(&self, server: usize, row: &Row) -> Option<[f64; 3]> {
+        let values: Vec<f64> = self.servers.get(server)?.1.iter().filter_map(row.of).collect();
+        Some([values.iter().copied().reduce(f64::min)?, median(values.clone()), values.into_iter().reduce(f64::max)?])
+    }
+
+    fn ratio(&self, row: &Row, over: usize, under: usize) -> Option<f64> {
+        Some(self.spread(over, row)?[1] / self.spread(under, row)?[1])
+    }
+
+    /// How many times better than Typha the first gateway is.
+    pub fn gains(&self) -> Vec<(&'static str, f64)> {
+        ROWS.iter().filter(|row| row.headline).filter_map(|row| Some((row.label, self.ratio(row, 0, 1)?))).collect()
+    }
+
+    pub fn report(&self, title: String) -> Figures {
+        let (mut figures, mut summary) = (Figures::new(title), Map::new());
+        for row in &ROWS {
+            figures.row(row.label, row.unit.to_owned());
+            let mut by_server = Map::new();
+            for (server, (name, _)) in self.servers.iter().enumerate() {
+                let Some(spread @ [least, middle, most]) = self.spread(server, row) else { continue };
+                let (gain, [least_text, middle_text, most_text]) =
+                    (self.ratio(row, 0, server).filter(|_| server > 0), spread.map(rounded));
+                let gain_text = gain.map_or(String::new(), |gain| format!("{} times better than Typha", rounded(gain)));
+                figures.row(
+                    &format!("  {name}"),
+                    format!("{middle_text:>8}  {:<22}{gain_text}", format!("({least_text} to {most_text})")),
+                );
+                by_server.insert(
+                    name.clone(),
+                    json!({"median": middle, "min": least, "max": most, "times_better_than_typha": gain}),
+                );
+            }
+            summary.insert(row.label.to_owned(), by_server.into());
+        }
+        for (server, (name, _)) in self.servers.iter().enumerate().skip(2) {
+            let role = if server == self.gateways + 1 { ", the floor" } else { "" };
+            let label = format!("CPU per update, {} over {name}{role}", self.servers[1].0);
+            self.ratio(&UPDATE, 1, server)
+                .into_iter()
+                .for_each(|ratio| figures.add(&format!("cpu_per_update_over_{name}"), &label, ratio, ""));
+        }
+        for (phase, pace) in ["one at a time", "at 50 a second"].iter().enumerate() {
+            let limited =
+                self.servers.iter().filter(|(_, rounds)| rounds.iter().any(|outcome| outcome.clients_limited[phase]));
+            let names: Vec<&str> = limited.map(|(name, _)| name.as_str()).collect();
+            figures.row(
+                &format!("The hosts were the bottleneck {pace}"),
+                if names.is_empty() { "never".to_owned() } else { names.join(", ") },
+            );
+        }
+        figures.data("figures", summary);
+        figures.data("rounds", Map::from_iter(self.servers.iter().map(|(name, rounds)| (name.clone(), json!(rounds)))));
+        figures
+    }
+}

@@ -1,0 +1,185 @@
+//! The front door under load, against a real API server: reviews, watches, uploads, and requests during a broadcast.
+
+use std::{
+    io::{BufRead, BufReader, Read, Write, copy, sink},
+    net::{SocketAddr, TcpListener, TcpStream},
+    sync::Arc,
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use http::Method;
+use rustls::{ClientConnection, StreamOwned};
+use serde_json::Value;
+use serval_tls::Verifier;
+
+use super::median;
+use crate::{
+    cluster::{Api, Cluster},
+    figures::Figures,
+    fleet::{Fleet, Latencies},
+    gateway::Gateway,
+    machine::make_room_for,
+    progress::Progress,
+    stage::{Size, Stage},
+};
+
+const BLOCK: [u8; 50_000] = [b'\n'; 50_000];
+const PHASE: Duration = Duration::from_secs(4);
+
+#[derive(Debug, clap::Args)]
+pub struct Settings {
+    /// Idle watches, each on a connection of its own.
+    #[arg(long, env = "SERVAL_LOADTEST_WATCHES", default_value_t = 2000)]
+    watches: u64,
+
+    /// Uploads of 50 MB that are under way at once, to a receiver that is slower than their senders.
+    #[arg(long, env = "SERVAL_LOADTEST_UPLOADS", default_value_t = 20)]
+    uploads: u32,
+
+    #[command(flatten)]
+    size: Size,
+}
+
+type Tls = BufReader<StreamOwned<ClientConnection, TcpStream>>;
+
+pub fn run(settings: &Settings) -> Result<Figures> {
+    let (mut stage, hosts) = (Stage::new(&settings.size.stage)?, settings.size.hosts.get());
+    let (cluster, receiver) = (Cluster::start(stage.dir.path())?, start_receiver()?);
+    cluster.kubectl(&["create", "serviceaccount", "host"])?;
+    cluster.kubectl(&[
+        "create",
+        "clusterrolebinding",
+        "host",
+        "--clusterrole=cluster-admin",
+        "--serviceaccount=default:host",
+    ])?;
+    stage.token = cluster.kubectl(&["create", "token", "host"])?;
+    let gateway = stage.gateway_with(|command| {
+        command.env("KUBECONFIG", &cluster.kubeconfig).env("SERVAL_INGESTION_ENDPOINT", format!("http://{receiver}"));
+    })?;
+    let (fleet, mut figures) =
+        (stage.fleet([&gateway], stage.agents(settings.size.hosts))?, stage.figures(hosts, &gateway)?);
+    figures.add("reviews", "Reviews to open every tunnel", reviews(&cluster.api)?, "by the API server's count");
+    requests_during_broadcasts(&mut stage, &gateway, &fleet, &mut figures)?;
+
+    make_room_for(hosts + settings.watches as usize + 2 * settings.uploads as usize)?;
+    let (before, mut progress, mut watches) =
+        (gateway.usage.rss_kib()?, Progress::new("watches", settings.watches), Vec::new());
+    for number in 1..=settings.watches {
+        let path = "GET /api/v1/namespaces/default/configmaps?watch=true&resourceVersion=0";
+        expect(watches.push_mut(request(&stage, gateway.https, path, 0)?), "200")?;
+        progress.show(number);
+    }
+    let with_watches = gateway.usage.rss_kib()?;
+    figures.add(
+        "kib_per_watch",
+        "Memory per idle watch",
+        with_watches.saturating_sub(before) as f64 / settings.watches.max(1) as f64,
+        "KiB",
+    );
+
+    let upload = |_| {
+        let mut stream = request(&stage, gateway.https, "POST /ingestion/api/v1/flows/logs/bulk", 1000 * BLOCK.len())?;
+        Ok(thread::spawn(move || {
+            (0..1000).try_for_each(|_| stream.get_mut().write_all(&BLOCK))?;
+            expect(&mut stream, "201")
+        }))
+    };
+    let (uploads, mut peak) = ((0..settings.uploads).map(upload).collect::<Result<Vec<_>>>()?, with_watches);
+    fleet.take_latencies();
+    while uploads.iter().any(|upload| !upload.is_finished()) {
+        stage.flow(2, Duration::from_millis(500));
+        peak = peak.max(gateway.usage.rss_kib()?);
+    }
+    uploads.into_iter().try_for_each(|upload| upload.join().ok().context("an upload crashed")?)?;
+    figures.add(
+        "kib_per_upload",
+        "Memory per upload under way",
+        (peak - with_watches) as f64 / f64::from(settings.uploads.max(1)),
+        "KiB",
+    );
+    figures.row("Policy updates meanwhile", "2 a second".to_owned());
+    figures.latency("latency", fleet.take_latencies().summary());
+    figures.converged(stage.settle(&fleet)?, hosts);
+    Ok(figures)
+}
+
+fn requests_during_broadcasts(
+    stage: &mut Stage,
+    gateway: &Gateway,
+    fleet: &Fleet,
+    figures: &mut Figures,
+) -> Result<()> {
+    let (api, mut p99s) = (Api::connect(&stage.kubeconfig(gateway)?)?, [Vec::new(), Vec::new()]);
+    let probe = || {
+        let (mut latencies, end) = (Latencies::default(), Instant::now() + PHASE);
+        while Instant::now() < end {
+            let started = Instant::now();
+            api.call(Method::GET, "/version", Value::Null)?;
+            latencies.record(started.elapsed().as_micros() as u64, 1);
+            sleep(Duration::from_millis(10));
+        }
+        anyhow::Ok(latencies.summary().p99_ms)
+    };
+    for round in 0..6 {
+        let p99 = thread::scope(|scope| {
+            let probing = scope.spawn(probe);
+            // Fast enough that one broadcast follows another without a gap.
+            if round % 2 == 1 {
+                stage.flow(20, PHASE);
+            }
+            probing.join().ok().context("the probe crashed")
+        });
+        p99s[round % 2].push(p99??);
+        stage.settle(fleet)?;
+    }
+    let [idle, busy] = p99s.map(median);
+    figures.add("version_p99_ms_idle", "p99 of GET /version, idle", idle, "ms");
+    figures.add("version_p99_ms_broadcasting", "  During broadcasts", busy, "ms");
+    Ok(())
+}
+
+fn reviews(api: &Api) -> Result<f64> {
+    let is_review = |line: &&str| {
+        ["tokenreviews", "subjectaccessreviews"].iter().any(|kind| line.contains(&format!("resource=\"{kind}\"")))
+    };
+    let metrics = api.call(Method::GET, "/metrics", Value::Null)?;
+    let counts = metrics.lines().filter(|line| line.starts_with("apiserver_request_total{")).filter(is_review);
+    counts.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
+}
+
+fn request(stage: &Stage, gateway: SocketAddr, method_and_path: &str, length: usize) -> Result<Tls> {
+    let config = Arc::new(serval_tls::client_config(Verifier::host_name(stage.pki.bundle()?), None));
+    let tcp = TcpStream::connect(gateway)?;
+    tcp.set_nodelay(true).and(tcp.set_read_timeout(Some(Duration::from_secs(120))))?;
+    let mut stream = StreamOwned::new(ClientConnection::new(config, gateway.ip().into())?, tcp);
+    let token = &stage.token;
+    stream.write_all(format!("{method_and_path} HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}\r\n\r\n").as_bytes())?;
+    Ok(BufReader::with_capacity(512, stream))
+}
+
+fn expect(stream: &mut Tls, status: &str) -> Result<()> {
+    let mut line = String::new();
+    stream.read_line(&mut line)?;
+    ensure!(line.split(' ').nth(1) == Some(status), "the gateway answered {line:?}");
+    Ok(())
+}
+
+/// It takes 5 MB a second of each upload.
+fn start_receiver() -> Result<SocketAddr> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let receive = |stream: TcpStream| {
+        let mut stream = BufReader::new(stream);
+        stream.by_ref().lines().map_while(Result::ok).find(String::is_empty);
+        for _ in 0..1000 {
+            ensure!(copy(&mut stream.by_ref().take(BLOCK.len() as u64), &mut sink())? == BLOCK.len() as u64);
+            sleep(Duration::from_millis(10));
+        }
+        Ok(stream.get_mut().write_all(b"HTTP/1.1 201 Created\r\nConnection: close\r\nContent-Length: 0\r\n\r\n")?)
+    };
+    let address = listener.local_addr()?;
+    thread::spawn(move || listener.incoming().flatten().for_each(|stream| _ = thread::spawn(move || receive(stream))));
+    Ok(address)
+}

@@ -1,0 +1,150 @@
+//! A deployed gateway, driven from any number of machines whose reports are then merged.
+
+use std::{
+    collections::BTreeSet,
+    fs,
+    num::{NonZeroU32, NonZeroUsize},
+    path::PathBuf,
+    sync::Arc,
+    thread::sleep,
+    time::{Duration, Instant, SystemTime},
+};
+
+use anyhow::{Context, Result, ensure};
+use http::Method;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use serval_files::Files;
+use serval_kubeconfig::Access;
+
+use crate::{
+    cluster::Api,
+    figures::Figures,
+    fleet::{Catalog, DUE_LABEL, Fleet, Latencies, Plan, Target, micros},
+    machine::make_room_for,
+    progress::Progress,
+};
+
+/// How long hosts get to agree once the time is up, in tries a second apart. The cluster may still be changing.
+const TRIES_TO_AGREE: usize = 10;
+
+#[derive(Debug, clap::Args)]
+pub struct Settings {
+    /// A host's kubeconfig.
+    #[arg(long, env = "SERVAL_KUBECONFIG", value_name = "FILE")]
+    kubeconfig: PathBuf,
+
+    /// Hosts on this machine.
+    #[arg(long, env = "SERVAL_LOADTEST_HOSTS", default_value = "1000")]
+    hosts: NonZeroUsize,
+
+    /// How long they stay after the last has joined.
+    #[arg(long, env = "SERVAL_LOADTEST_TIME", default_value = "60s", value_parser = serval_cli::duration)]
+    time: Duration,
+
+    /// On one machine: the API path of a spare HostEndpoint. A label on it says when each change was due, and every
+    /// machine times that by its own clock.
+    #[arg(long, env = "SERVAL_LOADTEST_PATCH", value_name = "PATH", requires = "admin_kubeconfig")]
+    patch: Option<String>,
+
+    /// With the right to patch it.
+    #[arg(long, env = "SERVAL_LOADTEST_ADMIN_KUBECONFIG", value_name = "FILE")]
+    admin_kubeconfig: Option<PathBuf>,
+
+    /// Patches a second.
+    #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "1")]
+    rate: NonZeroU32,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Merge {
+    /// What `remote --json` printed on each machine.
+    #[arg(required = true, value_name = "FILE")]
+    reports: Vec<PathBuf>,
+}
+
+/// What adds up over machines.
+#[derive(Default, Serialize, Deserialize)]
+struct Part {
+    machines: usize,
+    hosts: usize,
+    /// Hosts that hold the same as their machine's first.
+    agreeing: usize,
+    reconnects: u64,
+    /// Of what each machine ended with. They differ if the cluster changed between two machines' ends.
+    digests: BTreeSet<String>,
+    latencies: Latencies,
+}
+
+pub fn run(settings: &Settings) -> Result<Figures> {
+    let (hosts, catalog) = (settings.hosts.get(), Arc::new(Catalog::learning()));
+    make_room_for(hosts)?;
+    let access = Access::from_kubeconfig(&mut Files::default(), std::slice::from_ref(&settings.kubeconfig))
+        .context("--kubeconfig")?;
+    let token = access.authorization.context("--kubeconfig: the user has no token")?;
+    let admin = settings.admin_kubeconfig.as_deref().map(Api::connect).transpose().context("--admin-kubeconfig")?;
+    let target = Target::new(access.server, access.server_name, access.tls, Some(token));
+    let fleet = Fleet::start(target, catalog, Plan { reconnects: true, ..Plan::new(hosts) })?;
+    Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
+
+    let started = Instant::now();
+    if let Some((api, path)) = admin.as_ref().zip(settings.patch.as_deref()) {
+        let dues = (0..)
+            .map(|number| Duration::from_secs(number) / settings.rate.get())
+            .take_while(|due| *due < settings.time);
+        api.finish(dues.map(|due| patch(api, path, started + due).0))?;
+    }
+    sleep(settings.time.saturating_sub(started.elapsed()));
+    let mut agreeing = 0;
+    for _ in 0..TRIES_TO_AGREE {
+        sleep(Duration::from_secs(1));
+        agreeing = fleet.holding(&fleet.content());
+        if agreeing == hosts {
+            break;
+        }
+    }
+    fleet.synced()?;
+    let (reconnects, digests) =
+        (fleet.totals().resumes + fleet.totals().snapshots - hosts as u64, [format!("{:?}", fleet.digest())].into());
+    Ok(Part { machines: 1, hosts, agreeing, reconnects, digests, latencies: fleet.take_latencies() }.report())
+}
+
+/// Waits until `due`, and starts a change to the object at `path` that hosts will time from then.
+pub(super) fn patch(api: &Api, path: &str, due: Instant) -> (tokio::task::JoinHandle<Result<String>>, SystemTime) {
+    sleep(due.saturating_duration_since(Instant::now()));
+    let due = SystemTime::now() - due.elapsed();
+    (api.spawn(Method::PATCH, path, json!({"metadata": {"labels": {DUE_LABEL: micros(due).to_string()}}})), due)
+}
+
+pub fn merge(Merge { reports }: &Merge) -> Result<Figures> {
+    #[derive(Deserialize)]
+    struct Report {
+        part: Part,
+    }
+    let mut all = Part::default();
+    for path in reports {
+        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
+        let Report { part } =
+            read().with_context(|| format!("{} is not a report of `remote --json`", path.display()))?;
+        ensure!(part.agreeing <= part.hosts, "{} counts more hosts than it has", path.display());
+        (all.machines, all.hosts) = (all.machines + part.machines, all.hosts + part.hosts);
+        (all.agreeing, all.reconnects) = (all.agreeing + part.agreeing, all.reconnects + part.reconnects);
+        all.digests.extend(part.digests);
+        Vec::from(part.latencies).into_iter().for_each(|(micros, count)| all.latencies.record(micros, count));
+    }
+    Ok(all.report())
+}
+
+impl Part {
+    fn report(self) -> Figures {
+        let mut figures = Figures::new(format!("{} hosts; machines: {}", self.hosts, self.machines));
+        figures.converged(self.agreeing, self.hosts);
+        figures.add("contents", "Different contents at the end", self.digests.len() as f64, "");
+        figures.add("reconnects", "Reconnects", self.reconnects as f64, "");
+        let latency = self.latencies.summary();
+        figures.add("timed_updates", "Timed updates", latency.samples as f64, "");
+        figures.latency("latency", latency);
+        figures.data("part", self);
+        figures
+    }
+}
