@@ -38,10 +38,13 @@ need kube-controller-manager conda 'kubernetes-server=1.34'
 need kubectl conda 'kubernetes-client=1.34'
 need go conda go-nocgo
 need curl apt curl
+need faketime apt faketime
 need haproxy apt haproxy
 need ip apt iproute2
 need nginx apt nginx-light
 need openssl apt openssl
+need promtool apt prometheus
+need strace apt strace
 if [[ -n ${CALICO_BIN:-} ]]; then
   need conntrack apt conntrack
   need ipset apt ipset

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod logging;
+mod manual;
 mod settings;
 
 use std::process::ExitCode;
@@ -15,6 +16,10 @@ pub use settings::duration;
 /// The exit code is 2 for a setting that does not parse and 1 for any other failure.
 pub fn run<S: clap::Parser>(main: impl FnOnce(S) -> anyhow::Result<()>) -> ExitCode {
     let program = S::command().get_name().to_owned();
+    if std::env::args_os().skip(1).eq([manual::FLAG]) {
+        print!("{}", manual::markdown(&S::command(), &program));
+        return ExitCode::SUCCESS;
+    }
     let (message, code) = match settings::parse::<S>().map(main) {
         Ok(Ok(())) => return ExitCode::SUCCESS,
         Ok(Err(error)) => (format!("{error:#}"), 1),

@@ -1,0 +1,30 @@
+//! The same on tokio-uring. One task starts a whole round of sends before it waits, so they share a submission.
+
+use anyhow::{Result, ensure};
+use serval_benches::{Broadcaster, ROUND};
+use tokio_uring::net::TcpStream;
+
+fn main() -> Result<()> {
+    let (mut broadcaster, mut clients, mut buffers) = (Broadcaster::start()?, Vec::new(), Vec::new());
+    tokio_uring::builder().entries(2 * ROUND as u32).start(async {
+        loop {
+            // Nothing else is waiting to run.
+            let message = broadcaster.next_message()?;
+            clients.extend(broadcaster.new_clients().map(|(socket, tls)| (TcpStream::from_std(socket), tls)));
+            for round in clients.chunks_mut(ROUND) {
+                let mut sends = Vec::with_capacity(ROUND);
+                for (socket, tls) in round {
+                    let mut buffer: Vec<u8> = buffers.pop().unwrap_or_default();
+                    tls.seal(&message, &mut buffer)?;
+                    sends.push(socket.write(buffer).submit());
+                }
+                for send in sends {
+                    let (sent, mut buffer) = send.await;
+                    ensure!(sent? == buffer.len(), "a send was short");
+                    buffer.clear();
+                    buffers.push(buffer);
+                }
+            }
+        }
+    })
+}
