@@ -10,7 +10,10 @@ pub(crate) fn markdown(command: &Command, name: &str) -> String {
     let mut text = String::new();
     if !rows.is_empty() {
         let about = command.get_about().map(ToString::to_string).unwrap_or_default();
-        text = format!("\n## {name}\n\n{}.\n\n| Flag | Variable | Default | |\n|---|---|---|---|\n{rows}", about.trim_end_matches('.'));
+        text = format!(
+            "\n## {name}\n\n{}.\n\n| Flag | Variable | Default | |\n|---|---|---|---|\n{rows}",
+            about.trim_end_matches('.')
+        );
     }
     text.extend(command.get_subcommands().map(|sub| markdown(sub, &format!("{name} {}", sub.get_name()))));
     text

@@ -36,7 +36,10 @@ fn every_metric_is_in_the_manual() {
     let agent = Agent::start(command.env("SERVAL_HEALTH_LISTEN", health.to_string()), &state);
     agent.felix(felix()).converge(&[]);
 
-    let (manual, pages) = (fs::read_to_string(format!("{ROOT}/docs/metrics.md")).unwrap(), [gateway.health, health].map(|port| get(port, "/metrics").unwrap().1).concat());
+    let (manual, pages) = (
+        fs::read_to_string(format!("{ROOT}/docs/metrics.md")).unwrap(),
+        [gateway.health, health].map(|port| get(port, "/metrics").unwrap().1).concat(),
+    );
     let types: Vec<_> = pages.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' ')).collect();
     assert!(types.len() > 40);
     for (name, kind) in types {
@@ -48,13 +51,20 @@ fn every_metric_is_in_the_manual() {
 #[test]
 fn every_link_leads_somewhere() {
     let pages = fs::read_dir(format!("{ROOT}/docs")).unwrap().map(|file| file.unwrap().path());
-    for page in pages.filter(|path| path.extension().is_some_and(|end| end == "md")).chain([Path::new(ROOT).join("README.md")]) {
+    for page in
+        pages.filter(|path| path.extension().is_some_and(|end| end == "md")).chain([Path::new(ROOT).join("README.md")])
+    {
         let text = fs::read_to_string(&page).unwrap();
-        for link in text.split("](").skip(1).filter_map(|rest| rest.split(')').next()).filter(|link| !link.contains("://")) {
+        for link in
+            text.split("](").skip(1).filter_map(|rest| rest.split(')').next()).filter(|link| !link.contains("://"))
+        {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
-            let is_heading = |line: &str| line.starts_with('#') && line.trim_matches(['#', ' ']).to_lowercase().replace(' ', "-") == anchor;
-            let found = target.exists() && (anchor.is_empty() || fs::read_to_string(&target).unwrap().lines().any(is_heading));
+            let is_heading = |line: &str| {
+                line.starts_with('#') && line.trim_matches(['#', ' ']).to_lowercase().replace(' ', "-") == anchor
+            };
+            let found =
+                target.exists() && (anchor.is_empty() || fs::read_to_string(&target).unwrap().lines().any(is_heading));
             assert!(found, "{}: {link}", page.display());
         }
     }

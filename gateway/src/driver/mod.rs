@@ -47,6 +47,11 @@ impl Transfer {
 
 /// An `Err` from `send` or `poll` is the driver's own failure, not a socket's, and it must not be used again.
 pub trait Driver: Send {
+    /// Binds it to the calling thread. It comes before anything else.
+    fn start(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Readable when [`Driver::poll`] has something new.
     fn descriptor(&self) -> BorrowedFd<'_>;
 
@@ -78,7 +83,8 @@ pub struct Choice {
 
 /// One driver for each worker, all of one kind.
 pub fn choose(wanted: Io, workers: usize) -> Result<(Vec<Box<dyn Driver>>, Choice)> {
-    let rings = || (0..workers).map(|_| Ok(Box::new(uring::Uring::new()?) as Box<dyn Driver>)).collect();
+    let rings =
+        || Ok(uring::Uring::probed(workers)?.into_iter().map(|ring| Box::new(ring) as Box<dyn Driver>).collect());
     let (reason, detail) = match (wanted != Io::Epoll).then(rings) {
         None => ("requested", None),
         Some(Ok(rings)) => {

@@ -10,11 +10,12 @@ use super::*;
 
 fn drivers() -> Vec<Box<dyn Driver>> {
     let mut drivers = choose(Io::Epoll, 1).unwrap().0;
-    match uring::Uring::new() {
-        Ok(ring) => drivers.push(Box::new(ring)),
+    match uring::Uring::probed(1) {
+        Ok(mut rings) => drivers.push(Box::new(rings.remove(0))),
         Err(why) if std::env::var_os("CI").is_some() => panic!("a skip fails in CI: {why}"),
         Err(why) => writeln!(io::stderr(), "\n*** SKIPPED for io_uring: {why} ***").unwrap(),
     }
+    drivers.iter_mut().for_each(|driver| driver.start().unwrap());
     drivers
 }
 

@@ -47,8 +47,14 @@ use crate::{
 
 /// Mail that waits for a worker. When it is full, the hubs wait and so hold Typha back.
 pub const MAILBOX: usize = 1024;
-/// How often timers are looked at. Pings that fall due in one tick go out in one round.
+/// The pace of draining, shedding and metrics.
 const TICK: Duration = Duration::from_millis(100);
+/// Timers are looked at this often in a ping interval. Pings that go out together cost less than ones that find
+/// the processor's caches cold.
+const TIMER_SLOTS: u32 = 20;
+/// After input that needed no answer, more of the kind is let gather for this long. Waking for each pong would cost
+/// as much as the pings do.
+const NAP: Duration = Duration::from_millis(3);
 /// The slowest that a worker drains, in streams a tick.
 const MIN_DRAIN_RATE: usize = 5;
 
@@ -89,6 +95,7 @@ pub struct Fanout {
     table: Table,
     gauge: Gauge,
     arrivals: u64,
+    timers_due: Instant,
     /// While draining, when the last stream must be gone.
     drain_by: Option<Instant>,
     /// Streams that are still to be shed, and by when.
@@ -123,6 +130,7 @@ impl Fanout {
             table,
             gauge,
             arrivals: 0,
+            timers_due: Instant::now(),
             drain_by: None,
             shedding: (0, Instant::now()),
             revocations: 0,
@@ -137,20 +145,23 @@ impl Fanout {
 
     /// Returns when it has drained.
     pub async fn run(mut self) -> io::Result<()> {
+        self.driver.start()?;
         let wake = doorbell(&*self.driver)?;
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut naps = false;
         while self.drain_by.is_none() || self.table.len() > 0 || self.driver.is_busy() {
-            let busy = self.driver.is_busy() || !self.table.schedule.is_empty();
+            let busy = !self.table.schedule.is_empty() || !naps && self.driver.is_busy();
             tokio::select! {
                 biased;
                 _ = ticks.tick() => self.tick(serval_relay::now()),
                 Some(mail) = self.inbox.recv() => self.read_mail(mail),
                 () = tokio::task::yield_now(), if busy => {}
-                ready = wake.readable(), if !busy => ready?.clear_ready(),
+                () = async { tokio::time::sleep(NAP).await }, if !busy && naps => {}
+                ready = wake.readable(), if !busy && !naps => ready?.clear_ready(),
             }
             let now = serval_relay::now();
-            self.poll(now)?;
+            naps = self.poll(now)? && self.table.schedule.is_empty() && !self.driver.is_busy();
             self.send_round(now)?;
             self.remove_ended();
             self.admit_joiners(now);
@@ -249,7 +260,10 @@ impl Fanout {
         shared.health.beat(self.worker, table.len());
         self.gauge.set(table.len() as i64);
         shared.metrics.joins_waiting.inc_by(waiting - std::mem::replace(&mut self.joiners_waiting, waiting));
-        table.tick(now);
+        if self.timers_due <= now.instant {
+            self.timers_due = now.instant + (shared.limits.ping_interval / TIMER_SLOTS).saturating_sub(TICK / 2);
+            table.tick(now);
+        }
 
         let revocations = shared.front.revocations();
         if std::mem::replace(&mut self.revocations, revocations) != revocations {
@@ -266,14 +280,16 @@ impl Fanout {
         table.close_some(count, &Close::Rebalanced, |stream| stream.client.is_agent() && stream.session.is_in_sync());
     }
 
-    fn poll(&mut self, now: Now) -> io::Result<()> {
-        let Self { driver, table, feeds, scratch, .. } = self;
+    /// Returns whether there was any input.
+    fn poll(&mut self, now: Now) -> io::Result<bool> {
+        let (Self { driver, table, feeds, scratch, .. }, mut any) = (self, false);
         driver.poll(&mut |key, event| {
             let Some(stream) = table.get(key) else { return };
             match event {
                 Event::Received(input) => {
                     let received = contain(|| stream.receive(input, scratch, feeds, now));
                     table.after_input(key, received);
+                    any = true;
                 }
                 Event::Writable => {
                     stream.turn = Turn::Idle;
@@ -281,7 +297,8 @@ impl Fanout {
                 }
                 Event::Ended(error) => table.end(key, error.unwrap_or(rustix::io::Errno::PIPE).into()),
             }
-        })
+        })?;
+        Ok(any)
     }
 
     /// Encrypts for a bounded number of streams, then sends to all of them at once.

@@ -255,7 +255,9 @@ impl ServerSession {
                 Phase::Refusing(reason) | Phase::Closed(reason) => reason.clone(),
             });
         } else if state.pings() && state.next_ping <= now.instant {
-            state.next_ping = now.instant + state.timers.ping_interval;
+            // Counted from when it was due, so that a caller who looks late does not stretch the interval.
+            let interval = state.timers.ping_interval;
+            state.next_ping = (state.next_ping + interval).max(now.instant + interval / 2);
             (state.bytes_since_ping, state.pings_since_ping, state.ping_due) = (0, 0, true);
         }
     }

@@ -6,14 +6,18 @@ mod probe;
 use std::{
     collections::VecDeque,
     io,
-    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
 use buffers::Buffers;
-use io_uring::{IoUring, cqueue, opcode, squeue, types::Fd};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue, types::Fd};
 use probe::Step;
 pub use probe::Unavailable;
-use rustix::{event::PollFlags, io::Errno, net::SendFlags};
+use rustix::{
+    event::{EventfdFlags, PollFlags, eventfd},
+    io::Errno,
+    net::SendFlags,
+};
 
 use super::{Driver, Event, Key, Transfer, slot};
 
@@ -23,10 +27,14 @@ const SUBMISSIONS: u32 = 128;
 const COMPLETIONS: u32 = 512;
 /// Calls in a row that may fail for lack of kernel memory before the driver gives up.
 const MAX_RETRIES: u32 = 10_000;
+/// The kernel receives for about 20 sockets in each.
+const ENTERS_PER_POLL: u32 = 6;
 
 pub struct Uring {
     ring: IoUring,
     buffers: Buffers,
+    /// With deferred work the ring's own descriptor wakes nobody. This does, once, however many sockets have input.
+    doorbell: OwnedFd,
     sockets: Vec<Socket>,
     /// Completions that await `poll`. Each socket has two operations at most, and each receive holds a buffer.
     completed: VecDeque<cqueue::Entry>,
@@ -65,14 +73,26 @@ fn outcome(result: i32) -> Result<usize, Errno> {
 }
 
 impl Uring {
-    pub fn new() -> Result<Self, Unavailable> {
+    /// Rings for as many workers, if one more shows that they work here.
+    pub fn probed(workers: usize) -> Result<Vec<Self>, Unavailable> {
+        probe::exercise(&mut Self::new(8, 16)?)?;
+        (0..workers).map(|_| Self::new(SUBMISSIONS, COMPLETIONS)).collect()
+    }
+
+    fn new(submissions: u32, completions: u32) -> Result<Self, Unavailable> {
         let mut builder = IoUring::builder();
-        builder.setup_cqsize(COMPLETIONS).setup_submit_all().setup_coop_taskrun().setup_taskrun_flag();
-        let ring = builder.build(SUBMISSIONS).map_err(|error| Unavailable { step: Step::Setup, error })?;
-        let buffers = Buffers::register(&ring).map_err(|error| Unavailable { step: Step::Register, error })?;
+        builder.setup_cqsize(completions).setup_submit_all().setup_taskrun_flag();
+        // The kernel then receives only when it is asked to, for all sockets at once, on the thread that starts it.
+        builder.setup_single_issuer().setup_defer_taskrun().setup_r_disabled();
+        let ring = builder.build(submissions).map_err(|error| Unavailable { step: Step::Setup, error })?;
+        let register = || {
+            let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            ring.submitter().register_eventfd(doorbell.as_raw_fd())?;
+            Ok((doorbell, Buffers::register(&ring)?))
+        };
+        let (doorbell, buffers) = register().map_err(|error| Unavailable { step: Step::Register, error })?;
         let (sockets, completed, sent, closing) = Default::default();
-        let mut driver = Self { ring, buffers, sockets, completed, sent, closing, failure: None };
-        probe::exercise(&mut driver).map(|()| driver)
+        Ok(Self { ring, buffers, doorbell, sockets, completed, sent, closing, failure: None })
     }
 
     /// # Safety
@@ -87,10 +107,12 @@ impl Uring {
     }
 
     /// Submits what is queued, waits for `want` completions, and reaps what there is.
-    fn enter(&mut self, want: usize) -> io::Result<()> {
+    fn enter(&mut self, want: u32) -> io::Result<()> {
         let mut retries = 0;
         while self.failure.is_none() {
-            let result = self.ring.submit_and_wait(want);
+            let queued = self.ring.submission().len() as u32;
+            // SAFETY: it passes no memory. Deferred work runs only with this flag, which `submit` leaves out.
+            let result = unsafe { self.ring.submitter().enter::<()>(queued, want, EnterFlags::GETEVENTS.bits(), None) };
             self.reap();
             match result.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)) {
                 Ok(_) | Err(Errno::INTR) => {
@@ -164,9 +186,12 @@ impl Uring {
 }
 
 impl Driver for Uring {
+    fn start(&mut self) -> io::Result<()> {
+        self.ring.submitter().register_enable_rings()
+    }
+
     fn descriptor(&self) -> BorrowedFd<'_> {
-        // SAFETY: the ring owns the descriptor, and is borrowed for as long.
-        unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
+        self.doorbell.as_fd()
     }
 
     fn attach(&mut self, key: Key, socket: OwnedFd) -> io::Result<()> {
@@ -214,10 +239,11 @@ impl Driver for Uring {
     }
 
     fn poll(&mut self, handle: &mut dyn FnMut(Key, Event<'_>)) -> io::Result<()> {
-        if self.must_enter() {
-            self.enter(0)?
-        } else {
-            self.reap()
+        self.reap();
+        for _ in 0..ENTERS_PER_POLL {
+            if self.must_enter() {
+                self.enter(0)?;
+            }
         }
         for _ in 0..COMPLETIONS {
             let Some(completion) = self.completed.pop_front() else { break };

@@ -44,7 +44,7 @@ impl fmt::Display for Unavailable {
         };
         let cause = match self.label() {
             "memory_lock_limit" => "the locked-memory limit (ulimit -l) is too low",
-            "kernel_too_old" => "it takes Linux 6.0 or later",
+            "kernel_too_old" => "it takes Linux 6.1 or later",
             _ => "a seccomp profile or kernel.io_uring_disabled refuses it",
         };
         write!(f, "{step} failed with {}: {cause}", self.error)
@@ -56,6 +56,7 @@ impl fmt::Display for Unavailable {
 pub(super) fn exercise(ring: &mut Uring) -> Result<(), Unavailable> {
     let mut received = None;
     let mut trip = || -> io::Result<()> {
+        ring.start()?;
         let (near, far) = UnixStream::pair()?;
         ring.attach(0, near.into())?;
         ring.attach(1, far.into())?;

@@ -25,6 +25,7 @@ use crate::{
 
 const RATE: u32 = 50;
 /// Changes over which system calls are counted. Counting slows the server, so these are not timed.
+/// They come first, and warm it up.
 const COUNTED_CHANGES: u32 = 3;
 
 /// A bare baseline has no store, so it has only some of these.
@@ -142,11 +143,11 @@ impl<'c> Run<'c> {
 
     fn measure(&mut self) -> Result<()> {
         let (hosts, updates) = (self.fleet.hosts() as f64, self.settings.updates.get());
+        let calls = self.usage.clone().count_system_calls(|| self.change(COUNTED_CHANGES, None))?;
+        self.outcome.syscalls_per_update = calls.map(|calls| calls as f64 / hosts / f64::from(COUNTED_CHANGES));
         let (cpu, p99, limited) = self.timed(updates, None)?;
         self.outcome.cpu_us_per_update = Some(cpu * 1e6 / hosts / f64::from(updates));
         (self.outcome.single_p99_ms, self.outcome.clients_limited[0]) = (Some(p99), limited);
-        let calls = self.usage.clone().count_system_calls(|| self.change(COUNTED_CHANGES, None))?;
-        self.outcome.syscalls_per_update = calls.map(|calls| calls as f64 / hosts / f64::from(COUNTED_CHANGES));
         if self.feed.is_some() {
             return Ok(());
         }
