@@ -73,18 +73,20 @@ impl Failsafes {
     }
 
     /// Felix's two settings. A HostEndpoint on `*` filters loopback too, so the agent is in both.
-    pub fn variables(&self, agent: Option<SocketAddr>) -> [(&'static str, String); 2] {
+    pub fn variables(&self, agent: SocketAddr) -> [(&'static str, String); 2] {
         let local_servers = self.destinations().filter(|server| server.ip().is_loopback());
         let list = |cluster: &[String], ours: Vec<&SocketAddr>| {
             let all: Vec<_> = cluster.iter().cloned().chain(ours.into_iter().map(|address| entry(*address))).collect();
-            // Felix takes an empty variable for one that is not set.
-            if all.is_empty() { "none".to_owned() } else { all.join(",") }
+            all.join(",")
         };
         [
-            ("FELIX_FAILSAFEINBOUNDHOSTPORTS", list(&self.inbound, agent.iter().chain(local_servers).collect())),
+            (
+                "FELIX_FAILSAFEINBOUNDHOSTPORTS",
+                list(&self.inbound, [&agent].into_iter().chain(local_servers).collect()),
+            ),
             (
                 "FELIX_FAILSAFEOUTBOUNDHOSTPORTS",
-                list(&self.outbound, agent.iter().chain(self.destinations()).collect()),
+                list(&self.outbound, [&agent].into_iter().chain(self.destinations()).collect()),
             ),
         ]
     }
@@ -172,9 +174,8 @@ mod tests {
     fn only_the_agent_and_a_local_proxy_are_let_in() {
         let servers = ["127.0.0.1:3128", "[2001:db8::1]:443"].map(|address| address.parse().unwrap()).into();
         let failsafes = Failsafes { inbound: vec![], outbound: vec!["udp:53".into()], servers, typha: vec![] };
-        let [inbound, outbound] = failsafes.variables("127.0.0.1:5473".parse().ok()).map(|(_, value)| value);
+        let [inbound, outbound] = failsafes.variables("127.0.0.1:5473".parse().unwrap()).map(|(_, value)| value);
         assert_eq!(inbound, "tcp:127.0.0.1/32:5473,tcp:127.0.0.1/32:3128");
         assert_eq!(outbound, "udp:53,tcp:127.0.0.1/32:5473,tcp:127.0.0.1/32:3128,tcp:[2001:db8::1/128]:443");
-        assert_eq!(Failsafes { servers: vec![], ..failsafes }.variables(None)[0].1, "none");
     }
 }

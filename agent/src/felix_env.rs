@@ -16,7 +16,8 @@ pub const FILE: &str = "felix.env";
 /// `address` is where the agent listens. In legacy mode Felix goes to Typha instead.
 pub fn write(state: &State, host: &Host, profile: &Profile, mut address: SocketAddr) -> Result<()> {
     let mut tls = (!host.plaintext).then_some(([keys::CA, keys::FELIX_CERT, keys::FELIX_KEY], keys::AGENT_CN));
-    let agent = profile.legacy.is_none().then_some(address);
+    // In legacy mode too: on moving to the gateway, Felix must reach the agent through the rules that it has.
+    let agent = address;
     if profile.legacy.is_some() {
         // Felix takes no name, so it gets an address that the failsafes let it reach.
         let known = profile.failsafes.as_ref().and_then(|failsafes| failsafes.typha.first());
@@ -52,7 +53,9 @@ pub fn update_failsafes(state: &State, host: &Host, profile: &Profile) -> Result
     let (mut host, old) = (host.clone(), fs::read_to_string(state.path(FILE)).unwrap_or_default());
     let value =
         |name: &str| old.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.trim_matches('"')));
-    if let Some(address) = value("FELIX_TYPHAADDR").and_then(|address| address.parse().ok()) {
+    if let Some(address) =
+        value("FELIX_TYPHAADDR").filter(|_| profile.legacy.is_none()).and_then(|address| address.parse().ok())
+    {
         (host.listen, host.plaintext) = (address, value("FELIX_TYPHACN").is_none());
         host.hostname = host.hostname.or(value("FELIX_FELIXHOSTNAME").map(str::to_owned));
     }

@@ -1,6 +1,10 @@
 //! `serval-agent join`. Nothing is written until the credential is seen to work, and the string is spent last.
 
-use std::{io::Read, path};
+use std::{
+    fs,
+    io::Read,
+    path::{self, Path},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use http::StatusCode;
@@ -58,6 +62,7 @@ pub async fn run(Join { string, proxy, host }: Join) -> Result<()> {
         None if host.plaintext => {}
         None => _ = keys::load_or_create(&state)?,
     }
+    keep_foreign(&kubeconfig)?;
     let token_file = profile::token_file(&kubeconfig);
     state::replace(&token_file, &contents.token)?;
     profile.save(&kubeconfig)?;
@@ -70,7 +75,19 @@ pub async fn run(Join { string, proxy, host }: Join) -> Result<()> {
     ensure!(spent.is_some(), "someone else used the join string meanwhile: revoke {name} and enroll it again");
     say(&format!("Joined {} as {name}.", printable(&join.server)));
     say(&format!("Wrote {} and {}.", kubeconfig.display(), state.path(felix_env::FILE).display()));
-    say("Next: systemctl enable --now serval-agent && systemctl restart calico-felix");
+    say("Next: systemctl enable serval-agent && systemctl restart serval-agent calico-felix");
+    Ok(())
+}
+
+/// A kubeconfig that no join wrote may hold the only copy of some other credential.
+fn keep_foreign(kubeconfig: &Path) -> Result<()> {
+    let is_ours = Profile::load(kubeconfig).is_ok_and(|profile| profile.enrolled.is_some());
+    if is_ours || fs::metadata(kubeconfig).map_or(true, |file| file.len() == 0) {
+        return Ok(());
+    }
+    let copy = profile::beside(kubeconfig, &format!("before-{}", api::now()));
+    fs::copy(kubeconfig, &copy).with_context(|| format!("cannot keep the old kubeconfig as {}", copy.display()))?;
+    say(&format!("Kept the old kubeconfig as {}.", copy.display()));
     Ok(())
 }
 

@@ -77,7 +77,7 @@ async fn serve_felix(
 }
 
 fn keep_certificate(
-    Run { host, .. }: &Run,
+    Run { host, health_listen, .. }: &Run,
     profile: &Profile,
     typha: &LegacyTypha,
     status: Status,
@@ -86,6 +86,7 @@ fn keep_certificate(
     let state = State::open(host.state_dir.clone()).context("--state-dir")?;
     felix_env::write(&state, host, profile, host.listen).context("--state-dir")?;
     info!(typha = typha.host, "legacy mode: Felix reaches Typha itself, and the agent renews its certificate");
+    health_listen.inspect(|_| warn!("--health-listen does nothing in legacy mode, where there is no tunnel"));
     services.spawn(certificate::renew(host.kubeconfig.clone(), status.host.clone(), typha.clone(), state.clone()));
     services.spawn(status::serve(state.clone(), move || status.of_certificate(&state)));
     Ok(())

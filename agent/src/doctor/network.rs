@@ -22,7 +22,8 @@ pub async fn route(api: &Api) -> Check {
     let remedy = match api.proxy_hop() {
         Some(_) => "Check that the proxy runs, and the proxy-url in the kubeconfig or HTTPS_PROXY.",
         None => {
-            "Check with `servalctl status` that the gateway is up, then its load balancer and the firewalls between."
+            "Check with `servalctl status` that the gateway is up, then its load balancer and the firewalls between. If this \
+                 host's own policy is in the way, see troubleshooting.md on lock-outs."
         }
     };
     dial::tcp(&hop.host, hop.port).await.or_remedy(remedy)?;

@@ -140,6 +140,9 @@ pub fn parse(text: &str, defaults: &Host) -> Result<Vec<Host>> {
                     _ => {}
                 }
             }
+            if columns.len() == 1 {
+                eprintln!("taking {:?} in row {} for a header, and not for a host", row.cells[0], row.number);
+            }
             (delimiter, row.number, columns)
         }
         None => (DELIMITERS.into_iter().find(|byte| text.as_bytes().contains(byte)).unwrap_or(b','), 0, vec![Some(0)]),

@@ -1,6 +1,6 @@
 //! `servalctl rotate`. It can be cut short at any step and run again.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 use serval_enrollment::{Contents, Envelope};
@@ -50,6 +50,7 @@ async fn rotate(account: &Account<'_>) -> Result<()> {
     // Empty until the old credential is tied to it, so that no host takes the new one and leaves the old alive.
     let stored = match account.api.get(&key).await? {
         Some(stored) => stored,
+        None if new.is_some() => bail!("it has just fetched the last credential: run this again for another"),
         None => account.add(kinds::CONFIG_MAP, envelope.name(), Role::Rotation, json!({})).await?,
     };
     let owner = json!({"metadata": {"ownerReferences": account::owned_by(&stored)}});

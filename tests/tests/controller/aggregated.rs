@@ -5,7 +5,7 @@ use std::{fs, process::Command};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use serval_tests::{
-    process::{Process, eventually, free_port},
+    process::{Process, eventually, free_port, run},
     tools,
 };
 use tempfile::TempDir;
@@ -108,6 +108,14 @@ fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
         .filter(|r| is_write(r) && r["objectRef"]["resource"] == "networkpolicies")
         .collect();
     assert!(groups.len() >= 5 && groups.iter().all(|request| request["objectRef"]["apiGroup"] == "projectcalico.org"));
+
+    // Enrolling goes through that server too, and what it stores still counts as a host.
+    let servalctl = |args: &[&str]| run(tools::serval("servalctl").args(args).env("KUBECONFIG", &admin)).unwrap();
+    servalctl(&["enroll", "db-1", "--interface=*", "--label=role=db"]);
+    assert_eq!(world.get("/apis/projectcalico.org/v3/hostendpoints/db-1")["metadata"]["labels"]["role"], "db");
+    world.until(RESOURCE, "it is counted", |resource| resource["status"]["hosts"] == 1);
+    assert!(servalctl(&["hosts"]).contains("db-1  NotConnected"));
+    assert!(servalctl(&["revoke", "db-1", "--delete-endpoint"]).contains("Deleted HostEndpoint"));
 
     // Frozen, so that requests hang, and then gone.
     server.signal(Signal::STOP);

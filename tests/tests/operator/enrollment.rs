@@ -48,7 +48,8 @@ fn a_host_joins_once_and_a_bad_string_changes_nothing() {
         assert!(host.snapshot().is_empty(), "{cause}");
     }
 
-    // Stopped at its last write.
+    // Stopped at its last write, on a host with a kubeconfig of its own.
+    fs::create_dir(host.path("etc")).and_then(|()| fs::write(host.path("etc/kubeconfig"), "precious")).unwrap();
     fs::create_dir_all(host.path("state/felix.env")).unwrap();
     assert_has(&host.run(&["join", &string]).unwrap_err(), "cannot write");
     fs::remove_dir(host.path("state/felix.env")).unwrap();
@@ -57,6 +58,7 @@ fn a_host_joins_once_and_a_bad_string_changes_nothing() {
         assert_eq!(fs::metadata(host.path(file)).unwrap().permissions().mode() & 0o077, 0, "{file}");
     }
     let (before, thief) = (host.snapshot(), Host::new());
+    assert_eq!(before.values().flatten().filter(|content| *content == b"precious").count(), 1);
     for host in [&host, &thief] {
         assert_has(&host.run(&["join", &string]).unwrap_err(), "already been used");
     }

@@ -50,7 +50,10 @@ impl Metal {
     }
 
     fn agent(&self) -> Process {
-        self.machine.inside(|| Process::spawn("serval-agent", &mut self.host.command(&["run"])))
+        let agent = self.machine.inside(|| Process::spawn("serval-agent", &mut self.host.command(&["run"])));
+        // As under systemd, Felix starts only once the agent has written its settings.
+        agent.wait_for_output(" INFO ");
+        agent
     }
 
     /// Waits until exactly these of [`PORTS`] are open, and starts Felix whenever it is not running.
@@ -87,6 +90,15 @@ fn cluster(version: &str, crds: Crds) -> Option<Stage> {
     Some(stage)
 }
 
+/// The cluster's own, on loopback.
+fn typha(stage: &Stage, version: &str, port: u16) -> Process {
+    let mut typha = Command::new(tools::calico(version, "calico-typha").unwrap());
+    typha.env_clear().env("KUBECONFIG", stage.world.cluster.admin_kubeconfig());
+    typha.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
+    typha.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]);
+    Process::spawn("calico-typha", typha.env("TYPHA_SERVERPORT", port.to_string()))
+}
+
 /// Denies everything, in and out, but one port in.
 fn allow_only(stage: &Stage, port: u16) {
     let ingress = json!([{"action": "Allow", "protocol": "TCP", "destination": {"ports": [port]}}, {"action": "Deny"}]);
@@ -100,11 +112,7 @@ fn policy(stage: &Stage, mut spec: Value) {
 
 fn no_policy_locks_a_host_out(version: &'static str, crds: Crds) {
     let Some(stage) = cluster(version, crds) else { return };
-    let mut typha = Command::new(tools::calico(version, "calico-typha").unwrap());
-    typha.env_clear().env("KUBECONFIG", stage.world.cluster.admin_kubeconfig());
-    typha.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
-    let _typha =
-        Process::spawn("calico-typha", typha.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]));
+    let _typha = typha(&stage, version, 5473);
     let address = (GATEWAY, 443).into();
     stage.declare(address);
     let mut gateway = stage.replica(address).set("TYPHA_ENDPOINT", "127.0.0.1:5473").start();
@@ -134,7 +142,7 @@ fn no_policy_locks_a_host_out(version: &'static str, crds: Crds) {
     gateway.restart();
     metal.felix = None;
     drop(agent);
-    let _agent = metal.agent();
+    let agent = metal.agent();
     allow_only(&stage, PORTS[1]);
     metal.wait_for_open(&PORTS[1..2]);
 
@@ -147,10 +155,27 @@ fn no_policy_locks_a_host_out(version: &'static str, crds: Crds) {
     metal.wait_for_open(&PORTS[2..]);
     assert_eq!(metal.felix.as_ref().map(Process::id), felix, "Felix restarted");
 
+    // Without the gateway among its failsafes the host is locked out, until the manual's remedy.
+    let mut profile: Value = metal.host.read("etc/kubeconfig.host").parse().unwrap();
+    profile["failsafes"]["servers"] = json!([]);
+    std::fs::write(metal.host.path("etc/kubeconfig.host"), profile.to_string()).unwrap();
+    drop(agent);
+    metal.felix = None;
+    let _agent = metal.agent();
+    eventually("the host is locked out", || (metal.wait_for_open(&PORTS[2..]), !metal.reaches(address)).1);
+    metal.felix = None;
+    let let_out = |verb| network::sh(&format!("iptables-legacy {verb} OUTPUT -p tcp --dport 443 -j ACCEPT"));
+    metal.machine.inside(|| let_out("-I"));
+    metal.run(&["failsafes"]).unwrap();
+    allow_only(&stage, PORTS[0]);
+    metal.wait_for_open(&PORTS[..1]);
+    metal.machine.inside(|| let_out("-D"));
+    assert!(metal.reaches(address));
+
     stage.ctl(&["revoke", "db-1"]);
     eventually("the tunnel is closed", || metal.run(&["status"]).is_err());
     assert_has(&metal.run(&["doctor"]).unwrap_err(), "the token check failed");
-    metal.wait_for_open(&PORTS[2..]);
+    metal.wait_for_open(&PORTS[..1]);
 }
 
 #[test]
@@ -174,16 +199,17 @@ fn forward(listener: TcpListener, to: SocketAddr) {
 }
 
 #[test]
-fn in_legacy_mode_felix_syncs_with_a_certificate_from_the_signer() {
+fn a_host_syncs_in_legacy_mode_and_then_moves_to_the_gateway() {
     let Some(stage) = cluster("3.32", calico::CALICO_3_32) else { return };
     let world = &stage.world;
     let grant =
         "create clusterrolebinding typha --clusterrole=cluster-admin --serviceaccount=calico-system:calico-typha";
     world.cluster.kubectl(&grant.split(' ').collect::<Vec<_>>());
-    world.declare(json!({"typhaEndpoint": format!("{GATEWAY}:5473")}));
+    let address = SocketAddr::from((GATEWAY, 8449));
+    world.declare(json!({"endpoint": format!("https://{address}"), "typhaEndpoint": format!("{GATEWAY}:5473")}));
     let mut sandbox = Sandbox::new(world, &world.child("deployments", LEGACY), [127, 0, 0, 53].into(), &[]);
     sandbox.command = vec!["/usr/bin/calico-typha".into()];
-    let _typha =
+    let legacy =
         Process::spawn(LEGACY, &mut sandbox.enter(&tools::calico("3.32", "calico-typha").unwrap(), &[]).unwrap());
     let (front, api) =
         (TcpListener::bind((GATEWAY, 443)).unwrap(), world.cluster.url["https://".len()..].parse().unwrap());
@@ -191,11 +217,28 @@ fn in_legacy_mode_felix_syncs_with_a_certificate_from_the_signer() {
 
     let string = stage.enroll(&["db-1", "--interface=*", "--label=role=db", &format!("--server=https://{GATEWAY}")]);
     let mut metal = Metal::join("3.32", &string);
-    let _agent = metal.agent();
+    let agent = metal.agent();
     allow_only(&stage, PORTS[0]);
     metal.wait_for_open(&PORTS[..1]);
     assert_has(&metal.run(&["doctor"]).unwrap(), "ok    Typha");
     metal.felix = None;
     allow_only(&stage, PORTS[1]);
     metal.wait_for_open(&PORTS[1..2]);
+
+    // The manual's four steps.
+    let to_gateway = json!({"action": "Allow", "protocol": "TCP", "destination": {"ports": [address.port()]}});
+    policy(&stage, json!({"types": ["Ingress", "Egress"], "egress": [to_gateway]}));
+    metal.wait_for_open(&[]);
+    let switch = r#"{"spec": {"typhaEndpoint": null}}"#;
+    world.cluster.kubectl(&["patch", "nonclusterhost", "tigera-secure", "--type", "merge", "-p", switch]);
+    drop(legacy);
+    let _typha = typha(&stage, "3.32", 5474);
+    let _gateway = stage.replica(address).set("TYPHA_ENDPOINT", "127.0.0.1:5474").start();
+    metal.run(&["join", &stage.enroll(&["db-1"])]).unwrap();
+    drop(agent);
+    metal.felix = None;
+    let _agent = metal.agent();
+    allow_only(&stage, PORTS[2]);
+    metal.wait_for_open(&PORTS[2..]);
+    assert_has(&metal.run(&["doctor"]).unwrap(), "ok    tunnel");
 }

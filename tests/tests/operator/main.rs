@@ -4,6 +4,8 @@ mod doctor;
 mod enrollment;
 mod felix;
 mod listing;
+mod monitoring;
+mod packages;
 mod signer;
 
 mod stage;

@@ -23,7 +23,7 @@ use serval_tests::{
 use tempfile::TempDir;
 
 pub struct Stage {
-    _controller: Controller,
+    pub controller: Controller,
     pub world: World,
 }
 
@@ -33,7 +33,7 @@ impl Stage {
         let flags = [flags, &["--service-account-max-token-expiration=1h"]].concat();
         let world = World::start("calico-system", &[crds], &flags)?;
         world.apply(calico::operator_install(&world.ca));
-        Some(Self { _controller: world.controller(), world })
+        Some(Self { controller: world.controller(), world })
     }
 
     /// With a gateway on loopback, whose Typha the test drives.

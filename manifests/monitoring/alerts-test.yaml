@@ -1,0 +1,114 @@
+# Each alert is quiet while all is well, and fires once its fault has lasted.
+rule_files: [alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'serval_build_info{instance="a"}', values: 1x10 stale}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalGatewayAbsent"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalGatewayAbsent", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_build_info{instance="a"}', values: 1x40}
+      - {series: 'serval_upstream_in_sync{instance="a", syncer="felix"}', values: 1x10 0x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalGatewayStale"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalGatewayStale", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_store_digest{instance="a", syncer="felix"}', values: 7x40}
+      - {series: 'serval_store_digest{instance="b", syncer="felix"}', values: 7x10 8x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalReplicasDisagree"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalReplicasDisagree", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_streams{instance="a", syncer="felix"}', values: 95x10 80x30}
+      - {series: 'serval_controller_hosts{instance="c"}', values: 100x40}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalHostsMissing"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalHostsMissing", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_streams_closed_total{instance="a", reason="old_client"}', values: 3x10 4+5x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalOldFelixRefused"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalOldFelixRefused", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_requests_total{route="api", status="200"}', values: 0+100x40}
+      - {series: 'serval_requests_total{route="api", status="503"}', values: 0+1x10 20+20x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalRequestsFailing"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalRequestsFailing", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_account_watch_up{instance="a"}', values: 1x10 0x30}
+      - {series: 'serval_reviews_total{instance="a", kind="token"}', values: 1x40}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalRevocationDelayed"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalRevocationDelayed", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_connections{instance="a"}', values: 85x10 95x30}
+      - {series: 'serval_connection_limit{instance="a"}', values: 100x40}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalConnectionsNearLimit"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalConnectionsNearLimit", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_certificate_expiry_timestamp_seconds{instance="a", certificate="serving"}', values: 1210500x40}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalCertificateExpiring"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalCertificateExpiring", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_controller_degraded{instance="c"}', values: 0x10 1x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalControllerDegraded"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalControllerDegraded", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_controller_leader{instance="c"}', values: 1x10 0x30}
+      - {series: 'serval_controller_leader{instance="d"}', values: 0x40}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalControllerHasNoLeader"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalControllerHasNoLeader", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_agent_staleness_seconds{instance="h", syncer="felix"}', values: 5x10 65+60x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalAgentStale"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalAgentStale", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_agent_refused{instance="h"}', values: 0x10 1x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalAgentRefused"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalAgentRefused", alertstate="firing"})
+        exp_samples: [{value: 1}]

@@ -1,0 +1,102 @@
+# Prometheus rules. For the Prometheus operator, this is the spec of a PrometheusRule.
+groups:
+  - name: serval
+    rules:
+      - alert: ServalGatewayAbsent
+        expr: absent(serval_build_info)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          description: >-
+            No gateway is being scraped. Run `servalctl status`; in legacy mode, drop this rule.
+      - alert: ServalGatewayStale
+        expr: max by (instance) (serval_build_info) unless on (instance) serval_upstream_in_sync{syncer="felix"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          description: >-
+            The replica is not in sync with Typha, so its hosts get no new policy. Its log says why.
+      - alert: ServalReplicasDisagree
+        expr: |
+          count(count_values("digest", serval_store_digest{syncer="felix"})) > 1
+          and max(changes(serval_store_digest{syncer="felix"}[2m])) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            Replicas hold different policy while nothing changes. Look for a Typha that has lost the API server.
+      - alert: ServalHostsMissing
+        expr: |
+          (sum(serval_streams{syncer="felix"}) or 0 * count(serval_build_info)) < 0.9 * max(serval_controller_hosts)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            Over a tenth of the HostEndpoints have no connection; `servalctl hosts` names them. Lower the share if
+            hosts have several.
+      - alert: ServalOldFelixRefused
+        expr: sum(rate(serval_streams_closed_total{reason="old_client"}[5m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          description: >-
+            Hosts are refused because their Felix is too old for this Typha. Upgrade it to Calico 3.32 or later.
+      - alert: ServalRequestsFailing
+        expr: |
+          sum by (route) (rate(serval_requests_total{status=~"5.."}[5m]))
+          / sum by (route) (rate(serval_requests_total[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            Over 5% of requests fail. Check the API server, or for the route `logs` the log receiver.
+      - alert: ServalRevocationDelayed
+        expr: serval_account_watch_up == 0 and on (instance) serval_reviews_total
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            The replica cannot watch the hosts' accounts, so a revoked host may stay connected. Apply the install
+            again.
+      - alert: ServalConnectionsNearLimit
+        expr: serval_connections / serval_connection_limit > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            The replica will soon turn hosts away. Lower spec.scaling.hostsPerReplica, or raise maxReplicas.
+      - alert: ServalCertificateExpiring
+        expr: serval_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            A certificate has under 14 days left. The controller renews its own at 30, so run `servalctl status`.
+      - alert: ServalControllerDegraded
+        expr: max(serval_controller_degraded) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            Something needs mending. `servalctl status` says what, and how.
+      - alert: ServalControllerHasNoLeader
+        expr: max(serval_controller_leader) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            Nothing scales the gateway or renews its certificates. The controller's log says why it has no Lease.
+      - alert: ServalAgentStale
+        expr: serval_agent_staleness_seconds{syncer="felix"} > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            The host enforces old policy. Run `serval-agent doctor` there.
+      - alert: ServalAgentRefused
+        expr: serval_agent_refused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            The gateway refuses the host, which was revoked or has lost its rights. Run `serval-agent doctor` there.

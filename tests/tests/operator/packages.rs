@@ -1,0 +1,157 @@
+//! The ways to install. Each builds in release mode, so they run only when named.
+
+use std::{fs, path::Path, process::Command};
+
+use serde_json::json;
+use serval_tests::{
+    installed::world::repository,
+    process::{Process, eventually, free_port, run},
+};
+use tempfile::TempDir;
+
+use crate::stage::{Stage, assert_has};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[track_caller]
+fn sh(dir: &Path, script: &str) -> String {
+    run(Command::new("sh").current_dir(dir).args(["-ec", script])).unwrap_or_else(|error| panic!("{script}: {error}"))
+}
+
+fn package(extension: &str) -> String {
+    sh(repository(), "scripts/packages").lines().find(|path| path.ends_with(extension)).unwrap().to_owned()
+}
+
+#[test]
+#[ignore = "slow, and needs root, rpm and micromamba"]
+fn the_rpm_installs_and_runs_on_glibc_2_28() {
+    let root = TempDir::new().unwrap();
+    sh(root.path(), &format!("rpm --nodeps --noscripts --root=\"$PWD\" -i {}", package(".rpm")));
+    sh(
+        root.path(),
+        "micromamba create --quiet --yes --prefix ./old --channel conda-forge sysroot_linux-64=2.28 libgcc",
+    );
+    let loader = "glibc=$(echo old/*/sysroot/lib64); $glibc/ld-2.28.so --inhibit-cache --library-path $glibc:old/lib";
+    assert_eq!(
+        sh(root.path(), &format!("{loader} usr/bin/serval-agent --version")),
+        format!("serval-agent {VERSION}\n")
+    );
+}
+
+/// A bare Debian with systemd, under runc. It shares this machine's loopback, and cannot change its network.
+struct Debian {
+    name: String,
+    _runc: Process,
+    dir: TempDir,
+}
+
+impl Debian {
+    fn boot() -> Self {
+        let (dir, name) = (TempDir::new().unwrap(), format!("serval-test-{}", free_port()));
+        sh(dir.path(), "mmdebstrap --quiet --variant=essential --include=systemd bookworm root");
+        let capabilities = "CHOWN DAC_OVERRIDE FOWNER KILL MKNOD SETGID SETPCAP SETUID SYS_ADMIN SYS_CHROOT SYS_PTRACE";
+        let capabilities: Vec<_> = capabilities.split(' ').map(|name| format!("CAP_{name}")).collect();
+        let mounts = [
+            ("proc", "/proc", "rw"),
+            ("sysfs", "/sys", "ro"),
+            ("cgroup", "/sys/fs/cgroup", "rw"),
+            ("tmpfs", "/dev", "mode=755"),
+            ("tmpfs", "/run", "mode=755"),
+        ];
+        let config = json!({
+            "ociVersion": "1.0.2",
+            "root": {"path": "root"},
+            "process": {
+                "args": ["/lib/systemd/systemd", "--unit=basic.target"],
+                "env": ["container=runc", "PATH=/usr/sbin:/usr/bin"],
+                "cwd": "/",
+                "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
+            },
+            "mounts": mounts.map(|(kind, to, option)| json!({"source": kind, "type": kind, "destination": to, "options": [option]})),
+            "linux": {
+                "namespaces": (["mount", "pid", "ipc", "uts", "cgroup"].map(|kind| json!({"type": kind}))),
+                "readonlyPaths": ["/proc/sys"],
+            },
+        });
+        fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
+        let runc = Process::spawn("systemd", Command::new("runc").args(["run", &name]).current_dir(&dir));
+        let debian = Self { name, _runc: runc, dir };
+        eventually("systemd is up", || debian.try_sh("systemctl is-active basic.target").is_ok());
+        debian
+    }
+
+    fn try_sh(&self, script: &str) -> Result<String, String> {
+        run(Command::new("runc").args(["exec", &self.name, "sh", "-ec", script]))
+    }
+
+    #[track_caller]
+    fn sh(&self, script: &str) -> String {
+        self.try_sh(script).unwrap_or_else(|error| panic!("{script}: {error}"))
+    }
+}
+
+impl Drop for Debian {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("{}", self.try_sh("journalctl -n 30").unwrap_or_default());
+        }
+        let _ = run(Command::new("runc").args(["delete", "--force", &self.name]));
+    }
+}
+
+#[test]
+#[ignore = "slow, and needs root, rpm, micromamba, mmdebstrap and runc"]
+fn the_deb_installs_and_runs_under_systemd() {
+    let (deb, debian) = (package(".deb"), Debian::boot());
+    let Some((stage, gateway)) = Stage::with_gateway() else { return };
+    let _link = gateway.typha().serve(&[("/calico/v1/host/db-1/endpoint/db-1", "{}")]);
+    let inside = |path: &str| debian.dir.path().join("root").join(path);
+    fs::copy(deb, inside("agent.deb")).unwrap();
+    // Real Felix has its own tests, in a network of its own. This one shows what systemd gives it.
+    let felix = "[Service]\nExecStart=/bin/sh -c 'env >/run/felix; exec sleep infinity'\n";
+    fs::write(inside("etc/systemd/system/calico-felix.service"), felix).unwrap();
+
+    debian.sh("dpkg -i agent.deb");
+    debian.sh(&format!("serval-agent join {}", stage.enroll(&["db-1"])));
+    let port = free_port();
+    debian.sh(&format!("printf 'SERVAL_LISTEN=127.0.0.1:{port}\\nSERVAL_ROTATION_CHECK=1s\\n' >/etc/serval/agent.env"));
+    debian.sh("systemctl enable serval-agent; systemctl restart serval-agent calico-felix");
+    // Only a running agent writes this port, so Felix started after it.
+    let given = format!("FELIX_TYPHAADDR=127.0.0.1:{port}\n");
+    eventually("Felix has run", || debian.try_sh("cat /run/felix").is_ok_and(|env| env.contains("FAILSAFE")));
+    assert_has(&debian.sh("cat /run/felix"), &given);
+    eventually("the agent is in sync", || debian.try_sh("serval-agent status").is_ok());
+    assert_has(&debian.sh("serval-agent doctor"), "ok    agent");
+
+    let process = debian.sh("cat /proc/$(systemctl show --value -p MainPID serval-agent)/status");
+    ["CapEff:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"].iter().for_each(|line| assert_has(&process, line));
+    print!("{}", debian.sh("systemd-analyze security --offline=true --threshold=25 serval-agent.service | tail -n 1"));
+    let old = fs::read_to_string(inside("etc/serval/kubeconfig.token")).unwrap();
+    stage.ctl(&["rotate", "db-1"]);
+    eventually("the confined agent has rotated", || !stage.accepts(&old));
+
+    debian.sh("dpkg -i agent.deb; systemctl is-active serval-agent");
+    debian.sh("dpkg -r serval-agent; ! systemctl is-active serval-agent");
+    assert!(inside("etc/serval/kubeconfig.token").exists());
+}
+
+#[test]
+#[ignore = "slow: a release build of every binary"]
+fn cargo_installs_each_binary_and_the_demo_runs_anywhere() {
+    let (checkout, elsewhere) = (repository().display(), TempDir::new().unwrap());
+    let install = format!("cargo install --quiet --locked --target-dir {checkout}/target");
+    for part in ["gateway", "agent", "controller", "loadtest"] {
+        sh(elsewhere.path(), &format!("{install} --root path --path {checkout}/{part}"));
+        sh(elsewhere.path(), &format!("{install} --root git --git file://{checkout} serval-{part}"));
+    }
+    for root in ["path", "git"] {
+        for program in ["serval-gateway", "serval-agent", "serval-controller", "servalctl", "serval-loadtest"] {
+            assert_eq!(
+                sh(elsewhere.path(), &format!("{root}/bin/{program} --version")),
+                format!("{program} {VERSION}\n")
+            );
+        }
+        let report = sh(elsewhere.path(), &format!("{root}/bin/serval-loadtest fanout --json"));
+        assert!(serde_json::from_str::<serde_json::Value>(&report).unwrap().is_object());
+    }
+}
