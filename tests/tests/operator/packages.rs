@@ -1,4 +1,4 @@
-//! The ways to install. Each builds in release mode, so they run only when named.
+//! The ways to install. Each needs a build of its own, so they run only when named.
 
 use std::{fs, path::Path, process::Command};
 
@@ -125,7 +125,7 @@ fn the_deb_installs_and_runs_under_systemd() {
 
     let process = debian.sh("cat /proc/$(systemctl show --value -p MainPID serval-agent)/status");
     ["CapEff:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"].iter().for_each(|line| assert_has(&process, line));
-    print!("{}", debian.sh("systemd-analyze security --offline=true --threshold=25 serval-agent.service | tail -n 1"));
+    debian.sh("systemd-analyze security --offline=true --threshold=20 serval-agent.service");
     let old = fs::read_to_string(inside("etc/serval/kubeconfig.token")).unwrap();
     stage.ctl(&["rotate", "db-1"]);
     eventually("the confined agent has rotated", || !stage.accepts(&old));
@@ -136,10 +136,10 @@ fn the_deb_installs_and_runs_under_systemd() {
 }
 
 #[test]
-#[ignore = "slow: a release build of every binary"]
+#[ignore = "slow: builds every binary twice"]
 fn cargo_installs_each_binary_and_the_demo_runs_anywhere() {
     let (checkout, elsewhere) = (repository().display(), TempDir::new().unwrap());
-    let install = format!("cargo install --quiet --locked --target-dir {checkout}/target");
+    let install = format!("cargo install --quiet --debug --locked --target-dir {checkout}/target");
     for part in ["gateway", "agent", "controller", "loadtest"] {
         sh(elsewhere.path(), &format!("{install} --root path --path {checkout}/{part}"));
         sh(elsewhere.path(), &format!("{install} --root git --git file://{checkout} serval-{part}"));
