@@ -42,7 +42,14 @@ pub async fn run(Join { string, proxy, host }: Join) -> Result<()> {
     let answer = answer.with_context(|| format!("cannot reach {}", printable(&join.server)))?;
     let is_spent =
         [StatusCode::UNAUTHORIZED, StatusCode::NOT_FOUND].contains(&answer.status) && answer.body["kind"] == "Status";
-    ensure!(!is_spent, "the join string has already been used, or was replaced or revoked: {again}");
+    if is_spent {
+        // A join that was cut off after its last request is complete.
+        let has_joined =
+            Profile::load(&host.kubeconfig).is_ok_and(|profile| profile.enrolled.as_ref() == Some(&join.host));
+        let joined =
+            if has_joined { "this host has joined, and if `serval-agent doctor` refuses its token, " } else { "" };
+        bail!("the join string has already been used, or was replaced or revoked: {joined}{again}");
+    }
     let contents = envelope.open(&answer.ok()?)?.context("the server's answer holds no credential")?;
 
     let api = reach(&contents.token)?;
