@@ -13,6 +13,7 @@ pub struct Crds {
 }
 
 const CALICO: &[(&str, &str, &str)] = &[
+    ("FelixConfiguration", "felixconfigurations", "Cluster"),
     ("HostEndpoint", "hostendpoints", "Cluster"),
     ("NetworkPolicy", "networkpolicies", "Namespaced"),
     ("Tier", "tiers", "Cluster"),
