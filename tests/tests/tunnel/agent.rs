@@ -35,7 +35,8 @@ fn it_serves_only_the_holder_of_the_keys_that_it_made_and_keeps_them() {
     agent.felix(felix()).converge(&[READY]);
     let set = ["FELIX_WIREGUARDENABLED", "FELIX_WIREGUARDENABLEDV6", "FELIX_BPFENABLED", "FELIX_FELIXHOSTNAME"];
     assert_eq!(set.map(|name| &agent.felix_env[name]), ["false", "false", "false", "metal-1"]);
-    for path in fs::read_dir(state(&gateway)).unwrap().map(|file| file.unwrap().path()).chain([state(&gateway)]) {
+    let files = fs::read_dir(state(&gateway)).unwrap().map(|file| file.unwrap().path()).filter(|path| path.is_file());
+    for path in files.chain([state(&gateway)]) {
         assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o077, 0, "{path:?}");
     }
 
