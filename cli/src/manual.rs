@@ -26,7 +26,12 @@ fn row(arg: &Arg) -> String {
     let defaults = Vec::from_iter(arg.get_default_values().iter().map(|value| value.display().to_string())).join(",");
     let default = if arg.is_required_set() { "required".to_owned() } else { code(defaults).replace(',', "`, `") };
     let mut help = arg.get_help().map(ToString::to_string).unwrap_or_default();
-    let choices = Vec::from_iter(arg.get_possible_values().iter().map(|value| code(value.get_name().to_owned())));
+    let choices = Vec::from_iter(
+        arg.get_possible_values()
+            .iter()
+            .filter(|value| !value.is_hide_set())
+            .map(|value| code(value.get_name().to_owned())),
+    );
     if choices.len() > 2 || choices.first().is_some_and(|first| first != "`true`") {
         help = format!("{}: {}", help.trim_end_matches('.'), choices.join(", "));
     }

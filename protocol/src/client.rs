@@ -87,13 +87,18 @@ impl ClientHello {
             supports_modern_policy_keys: true,
             connection_id: 0,
             stages_resyncs: true,
+            skips_ack: false,
             held: None,
         }
     }
 
-    /// As [`Self::relay`], for a client of the gateway: it also takes zstd.
+    /// As [`Self::relay`], for a client of the gateway: it also takes zstd, and spares a round trip.
     pub fn agent(hostname: &str, info: &str, syncer: SyncerType) -> Self {
-        Self { compression: vec![Compression::Snappy, Compression::Zstd], ..Self::relay(hostname, info, syncer) }
+        Self {
+            compression: vec![Compression::Snappy, Compression::Zstd],
+            skips_ack: true,
+            ..Self::relay(hostname, info, syncer)
+        }
     }
 }
 
@@ -109,6 +114,7 @@ struct State {
     mask: Option<MaskSource>,
     syncer: SyncerType,
     may_restart: bool,
+    skips_ack: bool,
     server: Option<ServerHello>,
     status: SyncStatus,
     output: Vec<u8>,
@@ -129,6 +135,7 @@ impl ClientSession {
             mask,
             syncer: hello.syncer,
             may_restart: hello.supports_decoder_restart,
+            skips_ack: hello.skips_ack,
             server: None,
             status: SyncStatus::default(),
             output: Vec::new(),
@@ -227,6 +234,7 @@ impl State {
                 if !hello.supports_node_resource_updates {
                     return Err(ClientError::TooOld);
                 }
+                self.skips_ack &= hello.extended;
                 self.note_age(hello.age, now);
                 self.server = Some(hello);
             }
@@ -253,6 +261,7 @@ impl State {
                 self.sketches_left = None;
                 sink.resumed(&removed, digest)?;
             }
+            (Message::DecoderRestart(_), true) if self.skips_ack => {}
             (Message::DecoderRestart(_), true) if self.may_restart => self.send_after(Vec::new(), &Message::Ack),
             (message, _) => return Err(WireError::Unexpected(message.name()).into()),
         }

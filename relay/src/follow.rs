@@ -160,7 +160,7 @@ async fn find_fresh(
     loop {
         sleep(backoff.pause(asked)).await;
         let attempt = async {
-            let mut link = Link::open(upstream, hello.clone(), held).await?;
+            let mut link = Link::open(upstream, ClientHello { skips_ack: false, ..hello.clone() }, held).await?;
             link.greet().await?;
             ensure!(link.session.server_is_fresh(Instant::now()), "it is stale too");
             Ok(link)

@@ -77,7 +77,8 @@ impl Link {
         }
     }
 
-    /// Goes as far as the server's hello. A server that compresses sends no content until it gets an ACK.
+    /// Goes as far as the server's hello. A server that compresses sends no content until it gets an ACK, unless
+    /// the hello skipped that.
     pub(crate) async fn greet(&mut self) -> Result<()> {
         loop {
             self.receive(&mut NoContent)?;

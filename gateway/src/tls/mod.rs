@@ -78,8 +78,8 @@ fn live(name: &'static str, [cert, key]: Paths, clients: Clients, metrics: Arc<M
             Clients::Anyone(tickets) => {
                 let mut config = serval_tls::server_config(&keys, None);
                 config.alpn_protocols = vec![HTTP2.to_vec(), HTTP1.to_vec()];
-                // Each is used once. The second is for an attempt that fails, or for a look at another replica.
-                (config.ticketer, config.send_tls13_tickets) = (tickets.clone(), 2);
+                // Every handshake, resumed or not, gives the ticket for the next.
+                (config.ticketer, config.send_tls13_tickets) = (tickets.clone(), 1);
                 config
             }
         };

@@ -21,6 +21,8 @@ use crate::gate::Gate;
 
 const READ_SIZE: usize = 17 * 1024;
 const WRITE_SIZE: usize = 32 * 1024;
+/// About the most that the end of a handshake leaves to send.
+const TICKETS: usize = 1024;
 /// Past this, reading waits for writing, so a peer cannot pile up answers to its key updates.
 const MAX_UNSENT: usize = 2 * WRITE_SIZE;
 
@@ -46,12 +48,15 @@ impl TlsStream {
         let tls = Box::new(Tls::new(config)?);
         let mut stream = Self { tcp, tls, unread: Vec::new(), unsent: Vec::new(), closing: false };
         while stream.tls.is_handshaking() {
-            stream.tcp.peek(&mut [0]).await?;
+            stream.tcp.readable().await?;
             gate.pass().await;
             if !poll_fn(|cx| stream.poll_receive(cx)).await? {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
-            poll_fn(|cx| stream.poll_send(cx)).await?;
+            // Tickets can go out with the answer to a request that has come already.
+            if stream.unread.is_empty() {
+                poll_fn(|cx| stream.poll_send(cx)).await?;
+            }
         }
         Ok(stream)
     }
@@ -117,7 +122,9 @@ impl AsyncRead for TlsStream {
 
 impl AsyncWrite for TlsStream {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, plain: &[u8]) -> Poll<io::Result<usize>> {
-        ready!(self.poll_send(cx))?;
+        if self.unsent.len() > TICKETS {
+            ready!(self.poll_send(cx))?;
+        }
         let (this, count) = (&mut *self, plain.len().min(WRITE_SIZE));
         this.tls.seal(&plain[..count], &mut this.unsent)?;
         // What the socket does not take now goes with the next write or flush.

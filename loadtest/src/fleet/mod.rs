@@ -46,7 +46,7 @@ impl Plan {
     }
 
     fn hello(&self, number: usize) -> ClientHello {
-        let hello = ClientHello::relay(&format!("host-{number}"), "serval-loadtest", SyncerType::Felix);
+        let hello = ClientHello::agent(&format!("host-{number}"), "serval-loadtest", SyncerType::Felix);
         ClientHello { compression: vec![self.compression], ..hello }
     }
 }

@@ -46,6 +46,7 @@ const CLIENT_TYPES: &[(TypeId, Definition)] = &[
             (Field::SupportsModernPolicyKeys, BOOL),
             (Field::ClientConnID, UINT),
             (Field::ServalStagesResyncs, BOOL),
+            (Field::ServalSkipsACK, BOOL),
             (Field::ServalDigest, BYTES),
             (Field::ServalAge, UINT),
         ]),
@@ -144,6 +145,7 @@ impl Message<'_> {
                     .uint(hello.supports_modern_policy_keys)
                     .uint(hello.connection_id)
                     .uint(hello.stages_resyncs)
+                    .uint(hello.skips_ack)
                     .bytes(hello.held.as_ref().map_or(&[][..], |held| &held.digest.0))
                     .uint(age(hello.held.map(|held| held.age)));
             }),

@@ -30,5 +30,5 @@ fields! {
     ClientConnID SupportsNodeResourceUpdates ServerConnID CompressionAlgorithm
     SyncStatus Timestamp PingTimestamp PongTimestamp
     KVs Key Value Revision V3ResourceVersion TTL UpdateType
-    ServalStagesResyncs ServalExtended ServalDigest ServalAge Symbols Removed
+    ServalStagesResyncs ServalSkipsACK ServalExtended ServalDigest ServalAge Symbols Removed
 }

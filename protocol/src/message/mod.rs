@@ -87,6 +87,8 @@ pub struct ClientHello {
     pub connection_id: u64,
     /// Our extension: the client stages each snapshot and handles a change of key format by itself.
     pub stages_resyncs: bool,
+    /// Our extension: the client loses nothing that follows a restart, so an extended server need not wait for an ACK.
+    pub skips_ack: bool,
     /// Our extension: the client wants only the difference from this.
     pub held: Option<Held>,
 }

@@ -4,7 +4,10 @@ mod close;
 mod reader;
 mod resume;
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 pub use close::Close;
 use reader::{Next, Reader};
@@ -315,14 +318,7 @@ impl State {
     fn handle(&mut self, message: Message<'_>, now: Now, source: &impl Source) -> Result<(), Close> {
         match (message, &self.phase) {
             (Message::ClientHello(hello), Phase::AwaitHello) => self.greet(&hello, now, source),
-            (Message::Ack, Phase::AwaitAck) => {
-                let (mut preamble, mut payload) = (Vec::new(), Vec::new());
-                message::server_preamble(&mut preamble);
-                self.compression().start_stream(&mut payload);
-                self.compression().compress(&preamble, &mut payload);
-                self.queue(&payload);
-                self.start_streaming(now);
-            }
+            (Message::Ack, Phase::AwaitAck) => self.start_compressing(now),
             (Message::Pong { ping, .. }, Phase::Streaming) => {
                 self.expires = now.instant + self.timers.pong_timeout;
                 if let Some((reader, round_trip)) = self.reader.as_ref().zip(Timestamp::from(now.wall).since(ping)) {
@@ -345,7 +341,8 @@ impl State {
         if !reader.can_read(source.log(hello.syncer)) {
             return self.refuse(Close::OldClient, now);
         }
-        let (mut greeting, age) = (Vec::new(), self.age(source, now.instant));
+        let (mut greeting, age) = (Vec::with_capacity(512), self.age(source, now.instant));
+        let extended = hello.stages_resyncs && source.is_relay();
         match self.compression() {
             Compression::None => message::server_preamble(&mut greeting),
             _ => message::greeting_preamble(&mut greeting),
@@ -356,7 +353,7 @@ impl State {
             syncer: hello.syncer,
             supports_node_resource_updates: true,
             connection_id: self.id,
-            extended: hello.stages_resyncs && source.is_relay(),
+            extended,
             age,
         })
         .encode(&mut greeting);
@@ -368,6 +365,22 @@ impl State {
             }
         }
         self.queue(&greeting);
+        if matches!(self.phase, Phase::AwaitAck) && extended && hello.skips_ack {
+            self.start_compressing(now);
+        }
+    }
+
+    fn start_compressing(&mut self, now: Now) {
+        // The same for every client, and for either compression at this size.
+        static START: LazyLock<Vec<u8>> = LazyLock::new(|| {
+            let (mut preamble, mut payload) = (Vec::new(), Vec::new());
+            message::server_preamble(&mut preamble);
+            Compression::Snappy.start_stream(&mut payload);
+            Compression::Snappy.compress(&preamble, &mut payload);
+            payload
+        });
+        self.queue(&START);
+        self.start_streaming(now);
     }
 
     fn start_streaming(&mut self, now: Now) {

@@ -37,8 +37,12 @@ pub struct Settings {
     rest: Duration,
 
     /// Changes that are made one at a time.
-    #[arg(long, env = "SERVAL_LOADTEST_UPDATES", default_value = "20")]
+    #[arg(long, env = "SERVAL_LOADTEST_UPDATES", default_value = "8")]
     updates: NonZeroU32,
+
+    /// The time between those. It is the same for every server, because TCP acknowledges differently after a pause.
+    #[arg(long, env = "SERVAL_LOADTEST_SPACING", default_value = "1500ms", value_parser = serval_cli::duration)]
+    spacing: Duration,
 
     /// Changes in the burst, at 50 a second.
     #[arg(long, env = "SERVAL_LOADTEST_BURST", default_value = "300")]

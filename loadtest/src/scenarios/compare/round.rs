@@ -26,7 +26,7 @@ use crate::{
 const RATE: u32 = 50;
 /// Changes over which system calls are counted. Counting slows the server, so these are not timed.
 /// They come first, and warm it up.
-const COUNTED_CHANGES: u32 = 3;
+const COUNTED_CHANGES: u32 = 2;
 
 /// A bare baseline has no store, so it has only some of these.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -173,6 +173,7 @@ impl<'c> Run<'c> {
 
     /// The server's CPU seconds, the p99 latency, and whether the hosts worked harder than the server.
     fn timed(&mut self, changes: u32, rate: Option<u32>) -> Result<(f64, f64, bool)> {
+        sleep(self.settings.spacing);
         let mut own = Usage::of(std::process::id());
         let (own_cpu, started) = (own.cpu()?, (self.usage.cpu()?, Instant::now()));
         self.fleet.take_latencies();
@@ -185,11 +186,15 @@ impl<'c> Run<'c> {
     fn change(&mut self, changes: u32, rate: Option<u32>) -> Result<()> {
         let (api, started, mut writes) = (&self.calico.cluster.api, Instant::now(), Vec::new());
         for number in 1..=changes {
+            let after =
+                rate.map_or(self.settings.spacing * (number - 1), |rate| Duration::from_secs(number.into()) / rate);
+            if rate.is_none() {
+                sleep(after.saturating_sub(started.elapsed()));
+            }
             let due = match &mut self.feed {
                 Some(feed) => broadcast(feed)?,
                 None => {
-                    let due =
-                        rate.map_or_else(Instant::now, |rate| started + Duration::from_secs(number.into()) / rate);
+                    let due = if rate.is_some() { started + after } else { Instant::now() };
                     let (write, due) = patch(api, &self.calico.endpoint_path(number as usize), due);
                     writes.push(write);
                     due

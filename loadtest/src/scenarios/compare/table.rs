@@ -24,7 +24,12 @@ const ROWS: [Row; 10] = [
     Row { label: "Peak kernel TCP memory, both ends", unit: "MiB", of: |o| o.peak_kernel_mib, headline: false },
     Row { label: "CPU at rest", unit: "cores", of: |o| o.cores_at_rest, headline: true },
     UPDATE,
-    Row { label: "System calls per delivered update", unit: "", of: |o| o.syscalls_per_update, headline: false },
+    Row {
+        label: "System calls per delivered update, pings included",
+        unit: "",
+        of: |o| o.syscalls_per_update,
+        headline: false,
+    },
     Row { label: "p99 latency, one at a time", unit: "ms", of: |o| o.single_p99_ms, headline: false },
     Row { label: "p99 latency at 50 updates a second", unit: "ms", of: |o| o.burst_p99_ms, headline: true },
     Row { label: "CPU per first join", unit: "ms", of: |o| o.cpu_ms_per_join, headline: true },
