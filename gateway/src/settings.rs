@@ -162,6 +162,10 @@ pub struct Identity {
     #[arg(long, env = "SERVAL_REVIEW_CACHE_TTL", value_name = "TIME", default_value = "30s", value_parser = duration)]
     pub review_cache_ttl: Duration,
 
+    /// How often a host's own credential is reviewed while its tunnel is open. A deleted account is seen at once.
+    #[arg(long, env = "SERVAL_HOST_REVIEW_INTERVAL", value_name = "TIME", default_value = "30m", value_parser = duration)]
+    pub host_review_interval: Duration,
+
     /// The extras of a caller that the API proxy passes on. The gateway needs the right to impersonate each.
     #[arg(long, env = "SERVAL_IMPERSONATE_EXTRAS", value_name = "LIST", value_delimiter = ',')]
     #[arg(default_value = "authentication.kubernetes.io/credential-id,authentication.kubernetes.io/pod-name,\

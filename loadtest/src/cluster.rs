@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
     process::Command,
     sync::Arc,
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -22,6 +23,7 @@ use tokio::{runtime::Runtime, task::JoinHandle};
 use crate::process::Process;
 
 pub const ADMIN_TOKEN: &str = "admin-token";
+const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Finds a program in `KUBEBUILDER_ASSETS` or `PATH`.
 pub fn program(name: &str) -> Option<PathBuf> {
@@ -141,6 +143,15 @@ impl Api {
             tokio::spawn(connection);
             anyhow::Ok(sender)
         })?;
+        // The API server closes a connection that is idle for 90 s.
+        let (mut idle, uri) = (sender.clone(), format!("{}/version", server.to_string().trim_end_matches('/')));
+        let mut request = Request::get(uri).body(String::new())?;
+        request.headers_mut().extend(authorization.clone().map(|value| (header::AUTHORIZATION, value)));
+        runtime.spawn(async move {
+            while idle.send_request(request.clone()).await.is_ok() {
+                tokio::time::sleep(KEEPALIVE).await;
+            }
+        });
         Ok(Self { runtime, sender, server, authorization })
     }
 
@@ -168,6 +179,14 @@ impl Api {
 
     pub fn finish(&self, requests: impl IntoIterator<Item = JoinHandle<Result<String>>>) -> Result<Vec<String>> {
         Vec::from_iter(requests).into_iter().map(|request| self.runtime.block_on(request)?).collect()
+    }
+
+    /// How many requests for these resources the API server has finished.
+    pub fn requests(&self, resources: &[&str]) -> Result<f64> {
+        let is_wanted = |line: &&str| resources.iter().any(|name| line.contains(&format!(",resource=\"{name}\"")));
+        let metrics = self.call(Method::GET, "/metrics", Value::Null)?;
+        let counts = metrics.lines().filter(|line| line.starts_with("apiserver_request_total{")).filter(is_wanted);
+        counts.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
     }
 
     pub fn call(&self, method: Method, path: &str, body: Value) -> Result<String> {

@@ -139,7 +139,7 @@ impl ClientSession {
             server: None,
             status: SyncStatus::default(),
             output: Vec::new(),
-            sketches_left: hello.held.map(|_| MAX_SKETCHES),
+            sketches_left: hello.held.and_then(|held| held.digest).map(|_| MAX_SKETCHES),
             started: now.instant,
             last_heard: now.instant,
             server_contact: None,

@@ -60,7 +60,11 @@ pub const MAX_SNAPSHOTS: usize = 3;
 pub const SNAPSHOT_REUSE: Duration = Duration::from_secs(2);
 
 /// Merged backlogs and large differences that clients are still reading. Past it, others wait their turn.
+/// Differences get half at most, because any client can ask for one, and a snapshot does as well.
 pub const MAX_MERGED_BYTES: usize = 64 * MIB;
+
+/// When others are waiting, a client that has been reading its backlog for this long is closed.
+pub const MERGED_LEASE: Duration = Duration::from_secs(60);
 
 /// Backlogs that are being merged at once.
 pub const MAX_MERGES_BUILDING: usize = 2;

@@ -96,7 +96,9 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
             {
                 reported = Some(version);
             }
-            if !link.session.server_is_stale(Instant::now()) {
+            // A search tells other servers what is held when it starts, so it runs only while that stands still.
+            let is_changing = self.synced.is_some() && self.held().is_some_and(|(held, _)| held.age < STABLE);
+            if is_changing || !link.session.server_is_stale(Instant::now()) {
                 search = None;
             } else if search.is_none() {
                 warn!(syncer = self.hello.syncer.name(), "the replica is out of touch with Typha; looking for another");

@@ -78,6 +78,8 @@ impl Auth {
 
     /// Revokes what went while nothing was watching, and returns the version to watch from.
     async fn list(&self, api: &Backend) -> Result<String> {
+        // From here on no grant rests on a verdict from before the gap.
+        self.identities.forget_all();
         // Taken first: an account that is made during the listing may be missing from it.
         let held = self.grants.held();
         let (mut existing, mut next) = (HashSet::new(), String::new());

@@ -35,6 +35,10 @@ impl<K: Hash + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Ver
         Self(Cache::builder().max_capacity(MAX_ENTRIES).expire_after(Lifetimes(ttl)).build())
     }
 
+    pub fn forget_all(&self) {
+        self.0.invalidate_all();
+    }
+
     /// Callers with the same key share one `review`.
     pub async fn get(
         &self,

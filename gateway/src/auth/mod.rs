@@ -51,6 +51,7 @@ pub struct Auth {
     identities: Verdicts<Digest, Arc<Identity>>,
     rights: Verdicts<(Arc<Identity>, Right), ()>,
     review_cache_ttl: Duration,
+    host_review_interval: Duration,
     hosts_namespace: String,
     pub grants: Grants,
 }
@@ -77,6 +78,7 @@ impl Auth {
             identities: Verdicts::new(settings.review_cache_ttl),
             rights: Verdicts::new(settings.review_cache_ttl),
             review_cache_ttl: settings.review_cache_ttl,
+            host_review_interval: settings.host_review_interval,
             hosts_namespace: settings.hosts_namespace,
             grants: Grants::default(),
         })

@@ -10,16 +10,18 @@ use crate::backend::Backend;
 
 /// One credential, which is two requests, each time.
 const PACE: Duration = Duration::from_secs(1);
-/// A host's own credential waits this long: the deletion of its account is seen at once, through a watch.
-const OWN_CREDENTIAL: Duration = Duration::from_secs(1800);
+/// For any credential but a host's own, whose account is watched.
 const OTHER_CREDENTIAL: Duration = Duration::from_secs(10);
 const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
 
 impl Auth {
     pub async fn recheck(&self, api: Option<&Backend>) -> Infallible {
         let mut last_tokens = self.static_tokens.as_ref().map(Live::get);
+        let mut own_first = false;
         loop {
             sleep(PACE).await;
+            // The two kinds take turns, so that many of one never keep the other waiting.
+            own_first = !own_first;
             let (held, tokens) = (self.grants.held(), self.static_tokens.as_ref().map(Live::get));
             if let Some((tokens, _)) =
                 tokens.as_ref().zip(last_tokens.as_ref()).filter(|(new, old)| !Arc::ptr_eq(new, old))
@@ -33,9 +35,10 @@ impl Auth {
 
             let due = held.into_iter().map(|(grant, reviewed)| (self.is_hosts_own(&grant), reviewed, grant));
             let due = due.filter(|(own, reviewed, _)| {
-                reviewed.elapsed() >= if *own { OWN_CREDENTIAL } else { OTHER_CREDENTIAL }
+                reviewed.elapsed() >= if *own { self.host_review_interval } else { OTHER_CREDENTIAL }
             });
-            let Some((.., grant)) = due.min_by_key(|(own, reviewed, _)| (*own, *reviewed)).filter(|_| api.is_some())
+            let Some((.., grant)) =
+                due.min_by_key(|(own, reviewed, _)| (*own != own_first, *reviewed)).filter(|_| api.is_some())
             else {
                 continue;
             };
@@ -48,7 +51,7 @@ impl Auth {
         }
     }
 
-    fn is_hosts_own(&self, grant: &Grant) -> bool {
+    pub fn is_hosts_own(&self, grant: &Grant) -> bool {
         service_account(&grant.identity.name)
             .is_some_and(|(namespace, name)| namespace == self.hosts_namespace && name != SHARED_ACCOUNT)
     }

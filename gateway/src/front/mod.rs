@@ -39,6 +39,9 @@ use crate::{
     worker::{Accepted, Shared},
 };
 
+/// On one host's own credential. An agent has a tunnel for each of up to four syncers, and may be looking for more.
+const MAX_OPEN_PER_HOST: usize = 32;
+
 /// What all workers' doors share.
 pub struct Front {
     auth: Auth,
@@ -185,7 +188,13 @@ impl Door {
                     return Err(unavailable("this replica is shutting down"));
                 }
                 let response = tunnel::upgrade(&request)?;
-                exchange.activity.set_upgraded(front.auth.grant(token, identity));
+                let grant = front.auth.grant(token, identity);
+                if front.auth.is_hosts_own(&grant) && Arc::strong_count(&grant) > MAX_OPEN_PER_HOST {
+                    let message =
+                        format!("this host has {MAX_OPEN_PER_HOST} tunnels and requests open, which is the limit");
+                    return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
+                }
+                exchange.activity.set_upgraded(grant);
                 Ok(boxed(response))
             }
             Route::Api => {

@@ -24,8 +24,8 @@ pub struct Target {
     servers: Mutex<Vec<Uri>>,
     server_name: ServerName<'static>,
     tls: ClientConfig,
-    /// With none, hosts speak Typha's protocol straight after the handshake.
-    authorization: Option<HeaderValue>,
+    /// Hosts take these in turn. With none, they speak Typha's protocol straight after the handshake.
+    authorizations: Vec<HeaderValue>,
 }
 
 impl Target {
@@ -35,13 +35,23 @@ impl Target {
         tls: ClientConfig,
         authorization: Option<HeaderValue>,
     ) -> Self {
-        Self { servers: Mutex::new(vec![server]), server_name, tls, authorization }
+        Self {
+            servers: Mutex::new(vec![server]),
+            server_name,
+            tls,
+            authorizations: authorization.into_iter().collect(),
+        }
     }
 
     /// Gateways on loopback.
     pub fn tunnel(addresses: impl IntoIterator<Item = SocketAddr>, ca: Bundle, token: &str) -> Result<Self> {
         let target = Self::direct(addresses, serval_tls::client_config(Verifier::host_name(ca), None))?;
-        Ok(Self { authorization: Some(format!("Bearer {token}").try_into()?), ..target })
+        target.with_tokens(&[token.to_owned()])
+    }
+
+    pub fn with_tokens(self, tokens: &[String]) -> Result<Self> {
+        let authorizations = tokens.iter().map(|token| format!("Bearer {token}").try_into());
+        Ok(Self { authorizations: authorizations.collect::<Result<_, _>>()?, ..self })
     }
 
     /// Typha, or something that passes for it, on loopback.
@@ -58,24 +68,29 @@ impl Target {
     }
 
     pub(super) fn transport(&self) -> Transport {
-        if self.authorization.is_some() { Transport::WebSocket } else { Transport::Raw }
+        if !self.authorizations.is_empty() { Transport::WebSocket } else { Transport::Raw }
     }
 
     /// Real hosts share no session cache, and Felix has none.
     pub(super) fn tls_for_one_host(&self) -> Arc<ClientConfig> {
         let mut tls = self.tls.clone();
         tls.resumption =
-            if self.authorization.is_some() { Resumption::in_memory_sessions(16) } else { Resumption::disabled() };
+            if !self.authorizations.is_empty() { Resumption::in_memory_sessions(16) } else { Resumption::disabled() };
         Arc::new(tls)
     }
 
     /// Also returns what arrived behind the upgrade. `bytes` counts what is on the wire from there on.
-    pub(super) async fn connect(&self, tls: Arc<ClientConfig>, bytes: &AtomicU64) -> Result<(impl Stream, Vec<u8>)> {
+    pub(super) async fn connect(
+        &self,
+        host: usize,
+        tls: Arc<ClientConfig>,
+        bytes: &AtomicU64,
+    ) -> Result<(impl Stream, Vec<u8>)> {
         let server = lock(&self.servers).choose(&mut rand::rng()).context("there is no server")?.clone();
         let count = |moved: &[u8]| _ = bytes.fetch_add(moved.len() as u64, Relaxed);
         let tcp = InspectWriter::new(InspectReader::new(Proxy::default().connect(&server).await?, count), count);
         let mut stream = dial::tls(tcp, self.server_name.clone(), tls).await?;
-        let received = match &self.authorization {
+        let received = match self.authorizations.get(host % self.authorizations.len().max(1)) {
             Some(authorization) => tunnel::upgrade(&mut stream, &server, authorization).await?,
             None => Vec::new(),
         };

@@ -42,7 +42,7 @@ impl View {
         }
         self.resumed = false;
         let digest = lock(&shared.mirror).of(self.held.as_ref().filter(|_| may_resume)?, &index).digest();
-        Some(Held { digest, age: self.changed.elapsed() })
+        Some(Held { digest: Some(digest), age: self.changed.elapsed() })
     }
 
     fn set(&mut self, number: usize, fingerprint: u32) -> u32 {

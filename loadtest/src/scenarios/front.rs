@@ -61,7 +61,12 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     })?;
     let (fleet, mut figures) =
         (stage.fleet([&gateway], stage.agents(settings.size.hosts))?, stage.figures(hosts, &gateway)?);
-    figures.add("reviews", "Reviews to open every tunnel", reviews(&cluster.api)?, "by the API server's count");
+    figures.add(
+        "reviews",
+        "Reviews to open every tunnel",
+        cluster.api.requests(&["tokenreviews", "subjectaccessreviews"])?,
+        "by the API server's count",
+    );
     requests_during_broadcasts(&mut stage, &gateway, &fleet, &mut figures)?;
 
     make_room_for(hosts + settings.watches as usize + 2 * settings.uploads as usize)?;
@@ -139,15 +144,6 @@ fn requests_during_broadcasts(
     figures.add("version_p99_ms_idle", "p99 of GET /version, idle", idle, "ms");
     figures.add("version_p99_ms_broadcasting", "  During broadcasts", busy, "ms");
     Ok(())
-}
-
-fn reviews(api: &Api) -> Result<f64> {
-    let is_review = |line: &&str| {
-        ["tokenreviews", "subjectaccessreviews"].iter().any(|kind| line.contains(&format!("resource=\"{kind}\"")))
-    };
-    let metrics = api.call(Method::GET, "/metrics", Value::Null)?;
-    let counts = metrics.lines().filter(|line| line.starts_with("apiserver_request_total{")).filter(is_review);
-    counts.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
 }
 
 fn request(stage: &Stage, gateway: SocketAddr, method_and_path: &str, length: usize) -> Result<Tls> {

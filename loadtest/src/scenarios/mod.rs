@@ -4,6 +4,7 @@ mod agent;
 mod compare;
 mod fanout;
 mod front;
+mod identities;
 mod large;
 mod remote;
 mod replicas;
@@ -35,6 +36,8 @@ pub enum Scenario {
     Agent(agent::Settings),
     /// Token reviews, watches and uploads, against a real API server.
     Front(front::Settings),
+    /// The API server's load from hosts with accounts of their own, and the time to revoke one.
+    Identities(identities::Settings),
     /// Real Typha against the gateway on each driver, in interleaved rounds.
     Compare(compare::Settings),
     /// Hosts against a deployed gateway. Run it on several machines, and merge their reports.
@@ -55,6 +58,7 @@ impl Scenario {
             Self::Large(settings) => large::run(settings),
             Self::Agent(settings) => agent::run(settings),
             Self::Front(settings) => front::run(settings),
+            Self::Identities(settings) => identities::run(settings),
             Self::Compare(settings) => compare::run(settings),
             Self::Remote(settings) => remote::run(settings),
             Self::Merge(reports) => remote::merge(reports),

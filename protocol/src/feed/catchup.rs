@@ -13,7 +13,7 @@ use super::{
 use crate::{
     Entry,
     content::{Difference, EntryId, Undecoded},
-    limits::{MAX_MERGED_BYTES, MAX_MERGES_BUILDING, MAX_SNAPSHOTS, SNAPSHOT_REUSE, TARGET_MESSAGE},
+    limits::{MAX_MERGED_BYTES, MAX_MERGES_BUILDING, MAX_SNAPSHOTS, MERGED_LEASE, SNAPSHOT_REUSE, TARGET_MESSAGE},
     message::{Compression, UpdateType},
 };
 
@@ -102,8 +102,8 @@ impl<T> Default for Catchups<T> {
 impl<T> Catchups<T> {
     pub fn request(&mut self, publisher: &Publisher, want: Want, asker: T, now: Instant) -> Step<T> {
         let Some((store, head)) = publisher.sealed() else { return Step::Answer(asker, Answer::Busy) };
-        self.live.retain(|(_, delivery)| delivery.strong_count() > 0);
-        if let Some(delivery) = self.reusable(&want, head.position, now) {
+        self.release(&head, now);
+        if let Some(delivery) = self.reusable(&want, &head, now) {
             return Step::Answer(asker, Answer::Ready(delivery));
         }
         if let Some((_, askers)) = self.building.iter_mut().find(|(building, _)| *building == want) {
@@ -131,7 +131,7 @@ impl<T> Catchups<T> {
             match job.changes.iter().map(|(entry, _)| entry.size()).sum::<usize>() {
                 // Quicker than a hand-over to another thread, and a socket takes it whole.
                 ..=TARGET_MESSAGE => return Step::Answer(asker, Answer::Ready(job.run().1)),
-                size if size > store.bytes() / 2 || !self.has_room() => {
+                size if size > store.bytes() / 2 || self.merged_bytes() >= MAX_MERGED_BYTES / 2 => {
                     return Step::Answer(asker, Answer::TooFarBehind);
                 }
                 _ if !self.may_merge() => return Step::Answer(asker, Answer::Busy),
@@ -151,26 +151,40 @@ impl<T> Catchups<T> {
         self.building.extract_if(.., |(building, _)| *building == want).flat_map(|(_, askers)| askers).collect()
     }
 
-    fn reusable(&self, want: &Want, head: Position, now: Instant) -> Option<Arc<Delivery>> {
+    /// Forgets what nobody reads, and takes back what slow readers would keep from everybody else.
+    fn release(&mut self, head: &Head, now: Instant) {
+        let is_full = self.merged_bytes() >= MAX_MERGED_BYTES;
+        self.live.retain(|(want, delivery)| {
+            let Some(delivery) = delivery.upgrade() else { return false };
+            let leads_nowhere = delivery.position().seq < head.horizon;
+            if leads_nowhere || is_full && want.from != Origin::Nothing && delivery.created() + MERGED_LEASE < now {
+                delivery.abandon();
+            }
+            !delivery.is_abandoned()
+        });
+    }
+
+    fn reusable(&self, want: &Want, Head { position: head, .. }: &Head, now: Instant) -> Option<Arc<Delivery>> {
         let alike = || self.live.iter().filter(|(built, _)| built == want).filter_map(|(_, weak)| weak.upgrade());
         if want.from != Origin::Nothing {
             return alike().find(|delivery| delivery.position().epoch == head.epoch);
         }
-        let (snapshot, finished) = self.newest[want.compression as usize].as_ref()?;
+        let (snapshot, finished) =
+            self.newest[want.compression as usize].as_ref().filter(|(newest, _)| !newest.is_abandoned())?;
         let crowded = || alike().filter(|other| other.position().epoch == head.epoch).count() >= MAX_SNAPSHOTS;
-        let serves = snapshot.position() == head
+        let serves = snapshot.position() == *head
             || snapshot.position().epoch == head.epoch && (now < *finished + SNAPSHOT_REUSE || crowded());
         serves.then(|| snapshot.clone())
     }
 
     fn may_merge(&self) -> bool {
         self.building.iter().filter(|(want, _)| want.from != Origin::Nothing).count() < MAX_MERGES_BUILDING
-            && self.has_room()
+            && self.merged_bytes() < MAX_MERGED_BYTES
     }
 
-    fn has_room(&self) -> bool {
+    fn merged_bytes(&self) -> usize {
         let merged = self.live.iter().filter(|(want, _)| want.from != Origin::Nothing);
         let sizes = merged.filter_map(|(_, weak)| Some(weak.upgrade()?.encoded_bytes()));
-        sizes.sum::<usize>() < MAX_MERGED_BYTES
+        sizes.sum()
     }
 }

@@ -1,6 +1,9 @@
 //! Changes that are encoded, compressed and framed once, for every client.
 
-use std::time::Instant;
+use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Instant,
+};
 
 use bytes::Bytes;
 
@@ -27,6 +30,8 @@ pub(crate) struct Head {
     pub(crate) position: Position,
     pub(crate) key_format: Option<KeyFormat>,
     pub(crate) has_ready_key: bool,
+    /// No backlog can be merged from before this.
+    pub(crate) horizon: u64,
     pub(crate) digest: Digest,
     /// In symbols. A client whose difference needs more gets a snapshot.
     pub(crate) longest_sketch: usize,
@@ -59,6 +64,7 @@ pub struct Delivery {
     raw_bytes: usize,
     encoded_bytes: usize,
     created: Instant,
+    abandoned: AtomicBool,
 }
 
 impl Delivery {
@@ -71,6 +77,7 @@ impl Delivery {
             raw_bytes: 0,
             encoded_bytes: 0,
             created,
+            abandoned: false.into(),
         };
         let (mut compressor, mut plain, mut rest) = (Compressor::default(), Vec::new(), changes);
         while !rest.is_empty() {
@@ -111,6 +118,15 @@ impl Delivery {
 
     pub(crate) fn pieces(&self, compression: Compression) -> &[Piece] {
         &self.pieces[compression as usize]
+    }
+
+    /// Its memory is needed, so whoever is still reading it is closed.
+    pub(super) fn abandon(&self) {
+        self.abandoned.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Relaxed)
     }
 
     /// Where a client stands after it.

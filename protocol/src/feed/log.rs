@@ -81,12 +81,6 @@ impl Log {
         self.head.map(|head| head.position)
     }
 
-    /// When the store first held something that a reader at `seq` lacks, as far back as the log goes.
-    pub(crate) fn unread_since(&self, seq: u64) -> Option<Instant> {
-        let oldest = self.batches.front().filter(|batch| batch.position().seq > seq);
-        self.after(seq).or(oldest).map(|batch| batch.created())
-    }
-
     /// The batch that follows `seq` in this epoch, if the log still has it.
     pub(crate) fn after(&self, seq: u64) -> Option<&Arc<Delivery>> {
         let first = self.batches.front()?.position().seq;

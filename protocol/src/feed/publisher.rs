@@ -75,10 +75,13 @@ impl Publisher {
         Ok(())
     }
 
-    /// What to resume from, if a resume is worth a try.
+    /// What to resume from.
     pub fn held(&self, now: Instant) -> Option<Held> {
-        let (head, changed) = self.head.zip(self.changed).filter(|_| !self.needs_snapshot)?;
-        Some(Held { digest: head.digest, age: now.saturating_duration_since(changed) })
+        let (head, changed) = self.head.zip(self.changed)?;
+        Some(Held {
+            digest: (!self.needs_snapshot).then_some(head.digest),
+            age: now.saturating_duration_since(changed),
+        })
     }
 
     /// What was staged so far is a difference. It becomes the whole content, if that has the right digest.
@@ -135,6 +138,7 @@ impl Publisher {
             position,
             key_format,
             has_ready_key: self.store.get(keys::READY).is_some(),
+            horizon: self.store.horizon(),
             digest: self.summary()?.digest(),
             longest_sketch: MAX_SKETCH_SYMBOLS.min(self.store.bytes() / STORE_BYTES_PER_SYMBOL),
         };

@@ -63,6 +63,10 @@ impl Store {
         self.slots.iter().map(|slot| &slot.entry)
     }
 
+    pub(super) fn horizon(&self) -> u64 {
+        self.horizon
+    }
+
     pub(super) fn summary(&self) -> Option<&Summary> {
         self.summary.as_deref()
     }

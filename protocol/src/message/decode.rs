@@ -169,7 +169,7 @@ fn client_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ClientHello, 
         }
         Ok(())
     })?;
-    hello.held = held.map(|digest| Held { digest, age: since.unwrap_or_default() });
+    hello.held = since.map(|age| Held { digest: held, age });
     Ok(hello)
 }
 

@@ -146,7 +146,9 @@ impl Message<'_> {
                     .uint(hello.connection_id)
                     .uint(hello.stages_resyncs)
                     .uint(hello.skips_ack)
-                    .bytes(hello.held.as_ref().map_or(&[][..], |held| &held.digest.0))
+                    .bytes(
+                        hello.held.as_ref().and_then(|held| held.digest.as_ref()).map_or(&[][..], |digest| &digest.0),
+                    )
                     .uint(age(hello.held.map(|held| held.age)));
             }),
             Self::ServerHello(hello) => envelope(out, name, SERVER_HELLO, |fields| {

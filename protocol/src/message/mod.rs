@@ -96,7 +96,8 @@ pub struct ClientHello {
 /// The complete view that a client has from an earlier connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Held {
-    pub digest: Digest,
+    /// `None` asks for a snapshot, though still not from a server that may be behind.
+    pub digest: Option<Digest>,
     /// The time since it last changed.
     pub age: Duration,
 }

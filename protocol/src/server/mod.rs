@@ -291,9 +291,8 @@ impl ServerSession {
                 Next::Send(message) => state.send(&message),
                 Next::SendInSync => {
                     source.notice(Notice::InSync(reader.syncer));
-                    if state.age_is_outdated
-                        && let age @ Some(_) = state.age(source, now.instant)
-                    {
+                    let age = state.age(source, now.instant);
+                    if age.is_some_and(|age| state.age_is_outdated || age > STALE_AFTER / 2) {
                         state.send(&Message::Ping { time: now.wall.into(), age });
                     }
                     state.send(&Message::SyncStatus(SyncStatus::InSync));
@@ -320,7 +319,9 @@ impl State {
             (Message::ClientHello(hello), Phase::AwaitHello) => self.greet(&hello, now, source),
             (Message::Ack, Phase::AwaitAck) => self.start_compressing(now),
             (Message::Pong { ping, .. }, Phase::Streaming) => {
-                self.expires = now.instant + self.timers.pong_timeout;
+                if !self.reader.as_ref().is_some_and(Reader::owes_progress) {
+                    self.expires = now.instant + self.timers.pong_timeout;
+                }
                 if let Some((reader, round_trip)) = self.reader.as_ref().zip(Timestamp::from(now.wall).since(ping)) {
                     source.notice(Notice::Pong(reader.syncer, round_trip.min(self.timers.pong_timeout)));
                 }

@@ -32,6 +32,8 @@ pub(super) struct Reader {
     redialled: Option<Instant>,
     /// Where the client stands once it has all that was started. `None` before its snapshot.
     position: Option<Position>,
+    /// When what the client has been sent whole was last known to be all that there is.
+    current_at: Instant,
     pub(super) has_ready_key: bool,
     sync: Sync,
     /// Until then, a stale view is not called in sync.
@@ -83,6 +85,7 @@ impl Reader {
             stages_resyncs: hello.stages_resyncs,
             redialled: (hello.is_redial() && !hello.stages_resyncs).then_some(now),
             position: None,
+            current_at: now,
             has_ready_key: true,
             sync: Sync::Unknown,
             hold_until: (!hello.is_redial() && !stale_hold.is_zero()).then(|| now + stale_hold),
@@ -111,8 +114,16 @@ impl Reader {
 
     /// When the store first held something that the client is still to be sent.
     pub(super) fn behind_since(&self, log: &Log) -> Option<Instant> {
-        let sending = self.sending.as_ref().map(|(delivery, ..)| delivery.created());
-        sending.or_else(|| log.unread_since(self.position?.seq))
+        match (&self.sending, self.position?.seq) {
+            (None, seq) if seq >= log.position()?.seq => None,
+            (None, seq) => Some(log.after(seq).map_or(self.current_at, |batch| batch.created())),
+            (Some(_), _) => Some(self.current_at),
+        }
+    }
+
+    /// Whether the client is holding something up, so that a pong is not enough to keep it.
+    pub(super) fn owes_progress(&self) -> bool {
+        self.sending.is_some() || self.resume.as_ref().is_some_and(|resume| resume.awaits_sketch())
     }
 
     pub(super) fn retry_at(&self) -> Option<Instant> {
@@ -140,6 +151,9 @@ impl Reader {
         room: usize,
     ) -> Next {
         if let Some((delivery, piece, offset)) = &mut self.sending {
+            if *offset == 0 && delivery.is_abandoned() {
+                return Next::Close(Close::TooFarBehind);
+            }
             let pieces = delivery.pieces(self.compression);
             if let Some(current) = pieces.get(*piece as usize) {
                 let rest = &current.bytes(transport)[*offset as usize..];
@@ -148,6 +162,7 @@ impl Reader {
             }
             if *piece as usize >= pieces.len() {
                 source.notice(Notice::Delivered { syncer: self.syncer, delivery, in_sync: self.sync == Sync::Sent });
+                self.current_at = self.current_at.max(delivery.created());
                 self.sending = None;
             }
             return Next::Progress;
@@ -177,9 +192,11 @@ impl Reader {
                 }
             }
             if seq >= head.seq {
+                self.current_at = now;
                 return Next::Idle;
             }
             if let Some(batch) = log.after(seq) {
+                self.current_at = batch.created();
                 // Most batches are one small piece. Copying that out spares two atomic operations on a count that
                 // every worker shares.
                 if let [piece] = batch.pieces(self.compression)
@@ -213,7 +230,9 @@ impl Reader {
 
     fn catch_up(&mut self, source: &impl Source, head: &Head, now: Instant) -> Next {
         match (std::mem::replace(&mut self.catchup, Catchup::None), &mut self.resume) {
-            (Catchup::Answered(Answer::Ready(delivery)), _) if delivery.position().epoch == head.position.epoch => {
+            (Catchup::Answered(Answer::Ready(delivery)), _)
+                if delivery.position().epoch == head.position.epoch && !delivery.is_abandoned() =>
+            {
                 self.join_at(source, head);
                 return self.start(delivery);
             }
@@ -231,7 +250,8 @@ impl Reader {
     }
 
     fn ask(&mut self, source: &impl Source, head: &Head, now: Instant) -> Next {
-        let from = match self.resume.as_mut().map(|resume| resume.step(head, source.contact(self.syncer), now)) {
+        let contact = if source.is_relay() { source.contact(self.syncer) } else { Some(now) };
+        let from = match self.resume.as_mut().map(|resume| resume.step(head, contact, now)) {
             None => self.position.map_or(Origin::Nothing, Origin::Position),
             Some(Step::Same) => {
                 self.join_at(source, head);

@@ -11,7 +11,7 @@ use crate::{
 
 #[derive(Debug)]
 pub(super) struct Resume {
-    digest: Digest,
+    digest: Option<Digest>,
     /// When the client's content last changed.
     changed: Option<Instant>,
     /// The length of the last sketch that was asked for.
@@ -43,13 +43,14 @@ impl Resume {
         Self { digest: held.digest, changed: now.checked_sub(held.age), asked: 0, sketch: Sketch::None }
     }
 
-    /// `contact` is the last in-sync contact with the upstream, if there is an upstream.
+    /// `contact` is the last in-sync contact with Typha.
     pub(super) fn step(&mut self, head: &Head, contact: Option<Instant>, now: Instant) -> Step {
         let may_be_behind = |contact: Instant| contact + STALE_AFTER < now || Some(contact) < self.changed;
         match &self.sketch {
             Sketch::Awaited => Step::AwaitSketch,
-            _ if self.digest == head.digest => Step::Same,
-            _ if contact.is_some_and(may_be_behind) => Step::AwaitUpstream,
+            _ if self.digest == Some(head.digest) => Step::Same,
+            _ if contact.is_none_or(may_be_behind) => Step::AwaitUpstream,
+            _ if self.digest.is_none() => Step::Snapshot,
             Sketch::Received(sketch) => Step::Compare(sketch.clone()),
             Sketch::None if self.asked.max(FIRST_SKETCH_SYMBOLS - 1) >= head.longest_sketch => Step::Snapshot,
             Sketch::None => {
@@ -60,9 +61,13 @@ impl Resume {
         }
     }
 
+    pub(super) fn awaits_sketch(&self) -> bool {
+        matches!(self.sketch, Sketch::Awaited)
+    }
+
     /// Whether it is the sketch that was asked for.
     pub(super) fn receive(&mut self, sketch: &[u8]) -> bool {
-        let expected = matches!(self.sketch, Sketch::Awaited) && sketch.len() == self.asked * SYMBOL_BYTES;
+        let expected = self.awaits_sketch() && sketch.len() == self.asked * SYMBOL_BYTES;
         if expected {
             self.sketch = Sketch::Received(sketch.into());
         }

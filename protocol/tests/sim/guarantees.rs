@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serval_protocol::{
     client::ClientError,
-    limits::{MAX_SNAPSHOTS, MAX_TOMBSTONE_BYTES, SERVER_SILENCE},
+    limits::{MAX_MERGED_BYTES, MAX_SNAPSHOTS, MAX_TOMBSTONE_BYTES, SERVER_SILENCE},
     message::{
         ClientHello, Update,
         UpdateType::{Deleted, New, Updated},
@@ -201,4 +201,56 @@ fn a_client_gives_up_on_a_server_that_pings_but_never_syncs() {
     assert_eq!(rig.clients[0].session.deadline().1, ClientError::NoHello);
     rig.pass(300);
     assert_eq!(rig.clients[0].session.deadline(), (rig.now.instant, ClientError::NeverInSync));
+}
+
+/// Joins without compression, and stops in the middle of whatever it is sent first.
+fn pin_snapshot(rig: &mut Rig) -> usize {
+    let client = rig.join(ClientHello { compression: vec![], ..felix() }, Raw);
+    (0..8).for_each(|_| _ = (rig.pump(client, 1000), rig.settle_hub()));
+    rig.clients[client].stalled = true;
+    client
+}
+
+#[test]
+fn slow_readers_of_old_snapshots_cannot_keep_a_joiner_out() {
+    let mut rig = Rig::holding(&[("a", &"v".repeat(100_000)), ("b", &"v".repeat(100_000))]);
+    for round in 0..MAX_SNAPSHOTS {
+        pin_snapshot(&mut rig);
+        rig.upstream(&[("round", &round.to_string())]);
+        rig.now += Duration::from_secs(3);
+    }
+    let long_key = |number: usize| format!("{number:60000}");
+    for number in 0..MAX_TOMBSTONE_BYTES / 60_000 + 2 {
+        ["1", ""].iter().for_each(|value| rig.upstream(&[(&long_key(number), value)]));
+    }
+    rig.settle_hub();
+    let joiner = rig.join(ClientHello { compression: vec![], ..felix() }, Raw);
+    rig.settle();
+    assert_eq!((rig.clients[joiner].model.at_in_sync.is_some(), &rig.clients[joiner].closed), (true, &None));
+    assert_eq!(rig.snapshots_built, MAX_SNAPSHOTS + 1);
+}
+
+#[test]
+fn slow_readers_of_backlogs_keep_a_laggard_waiting_for_a_minute_at_most() {
+    let (mut rig, value) = (Rig::new(1), "v".repeat(MAX_MERGED_BYTES / 16));
+    rig.timers.pong_timeout = Duration::from_secs(3600);
+    rig.resync(&content(&[]));
+    let slow = rig.join(ClientHello { compression: vec![], ..felix() }, Raw);
+    rig.settle();
+    (0..17).for_each(|key| rig.upstream(&[(&key.to_string(), &value)]));
+    (0..4).for_each(|_| _ = (rig.settle_hub(), rig.pump(slow, 1000)));
+    rig.clients[slow].stalled = true;
+
+    (0..17).for_each(|key| rig.upstream(&[(&key.to_string(), "")]));
+    rig.settle_hub();
+    let laggard = settled(&mut rig);
+    ["1", "2"].iter().for_each(|value| rig.upstream(&[("a", value)]));
+    rig.settle_hub();
+    rig.pass(55);
+    assert_eq!(rig.clients[laggard].model.content, content(&[]));
+    rig.pass(10);
+    assert_eq!(rig.clients[laggard].model.content, content(&[("a", "2")]));
+    rig.clients[slow].stalled = false;
+    rig.settle();
+    assert_eq!(rig.clients[slow].closed, Some(Close::TooFarBehind));
 }

@@ -34,6 +34,7 @@ fn cluster(changed: usize) -> Content {
 fn holding(content: &Content) -> Rig {
     let mut rig = Rig::new(1 << 20);
     rig.resync(content);
+    rig.contact = Some(rig.now.instant);
     rig.settle();
     rig
 }
@@ -100,9 +101,15 @@ fn a_difference_that_does_not_lead_to_the_digest_is_dropped_and_a_snapshot_follo
     assert_eq!(gateway.clients[lying].error, Some(ClientError::Rejected(Rejection::Mismatch)));
     assert!(stored(&host.publisher) == cluster(0));
 
+    // Not from a stale replica, though.
+    let mut stale = holding(&cluster(20));
+    stale.now += 2 * STALE_AFTER;
+    connect(&mut stale, &mut host);
+    assert!(stored(&host.publisher) == cluster(0));
+
     connect(&mut gateway, &mut host);
     assert_eq!((stored(&host.publisher) == cluster(2), gateway.snapshots_built), (true, 1));
-    assert!(host.publisher.held(host.now.instant).is_some());
+    assert!(host.publisher.held(host.now.instant).unwrap().digest.is_some());
 }
 
 #[test]
@@ -173,6 +180,39 @@ fn a_ping_that_overtakes_a_backlog_does_not_make_the_host_look_fresh() {
     assert!(gateway.clients[client].session.contact().unwrap() < changed + 2 * SECOND);
     gateway.pass(11);
     assert!(gateway.clients[client].session.server_is_fresh(gateway.now.instant));
+}
+
+#[test]
+fn nor_does_one_that_overtakes_a_merged_backlog() {
+    let mut gateway = Rig::new(1);
+    gateway.resync(&content(&[]));
+    let (client, changed) = (gateway.join(ClientHello { compression: vec![], ..agent() }, Raw), gateway.now.instant);
+    gateway.contact = Some(changed);
+    gateway.settle();
+    gateway.now += 40 * SECOND;
+    (0..20).for_each(|n| gateway.upstream(&[(&n.to_string(), &"v".repeat(50_000))]));
+    for _ in 0..15 {
+        gateway.settle_hub();
+        gateway.contact = Some(gateway.now.instant);
+        gateway.pump(client, 40_000);
+        assert!(gateway.clients[client].session.contact().unwrap() <= changed + SECOND);
+        gateway.now += SECOND;
+    }
+    assert_eq!(gateway.backlogs_built, 1);
+}
+
+#[test]
+fn a_client_that_pongs_but_never_sends_its_sketch_is_closed() {
+    let (mut gateway, host) = (holding(&cluster(2)), holding(&cluster(0)));
+    let client = gateway.join(ClientHello { held: host.publisher.held(host.now.instant), ..agent() }, Raw);
+    gateway.clients[client].stalled = true;
+    for _ in 0..51 {
+        gateway.settle();
+        Message::Pong { ping: Default::default(), pong: Default::default() }.encode(&mut gateway.clients[client].up);
+        gateway.clients[client].down.clear();
+        gateway.pass(1);
+    }
+    assert_eq!(gateway.clients[client].closed, Some(Close::NoPong));
 }
 
 #[test]

@@ -27,7 +27,9 @@ fn deleting_an_account_closes_its_tunnel_and_its_watch_at_once_and_nobody_elses(
     site.grant("reader", &format!("--group=system:serviceaccounts:{HOSTS}"), &["watch"], ("", &["configmaps"]));
     let tokens = ["first", "second", "third"].map(|name| account(&site, HOSTS, name));
     // Nothing but the watch can notice in time.
-    let gateway = site.gateway().set("REVIEW_CACHE_TTL", "1h").start();
+    let gateway =
+        site.gateway().set("REVIEW_CACHE_TTL", "1h").set("HEADER_TIMEOUT", "1h").set("PONG_TIMEOUT", "1h").start();
+    gateway.wait_for_metric("account_watch_up", 1);
     let link = gateway.typha().serve(&[]);
     let [mut first, mut second, mut third] =
         tokens.each_ref().map(|token| Host::through_tunnel(gateway.connect(), token, felix()));
@@ -35,12 +37,15 @@ fn deleting_an_account_closes_its_tunnel_and_its_watch_at_once_and_nobody_elses(
     let request = http::head("GET /api/v1/namespaces/default/configmaps?watch=true&resourceVersion=0", &tokens[0], "");
     watch.write_all(request.as_bytes()).unwrap();
     assert!(http::read_head(&mut watch).unwrap().starts_with("HTTP/1.1 200"));
-    gateway.wait_for_metric("account_watch_up", 1);
 
     site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, "first"]);
     assert!(first.end().contains("revoked"));
     assert_eq!(http::read_chunk(&mut watch), None);
     gateway.request("GET /version", &tokens[0], "", b"").expect(401, "not valid");
+
+    let more: Vec<_> = (1..32).map(|_| serval_tests::host::websocket(gateway.connect(), &tokens[2])).collect();
+    gateway.request("GET /typha", &tokens[2], http::UPGRADE, b"").expect(429, "32 tunnels and requests");
+    drop(more);
 
     // One that goes while the gateway is not watching.
     let own_token = std::fs::read(site.gateway_token_file()).unwrap();

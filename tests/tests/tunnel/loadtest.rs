@@ -22,6 +22,16 @@ fn fanout_reports_a_converged_fleet() {
 }
 
 #[test]
+fn the_scenarios_with_faults_end_with_every_host_right() {
+    for (scenario, hosts) in
+        [("failover --hosts 30", 30), ("stall --hosts 20 --step 100ms", 20), ("agent --rest 100ms", 1)]
+    {
+        let output = run(tools::serval("serval-loadtest").args(scenario.split(' ')).args(["--keys", "500", "--json"]));
+        assert_eq!(serde_json::from_str::<Value>(&output.unwrap()).unwrap()["hosts_converged"], hosts, "{scenario}");
+    }
+}
+
+#[test]
 fn the_fleet_notices_a_wrong_value_and_a_key_that_typha_never_had() {
     let (gateway, mut workload) = (Setup::new().start(), Workload::new(1, 0));
     let entry = workload.initial().remove(0);

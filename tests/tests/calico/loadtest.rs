@@ -1,0 +1,48 @@
+//! The scenarios that need real Typha, at a size that only shows that they work.
+
+use std::fs;
+
+use serde_json::Value;
+use serval_tests::{process::run, tools};
+
+use crate::world::World;
+
+fn loadtest(arguments: &str) -> String {
+    let variables =
+        ["PATH", "KUBEBUILDER_ASSETS", "CALICO_BIN"].map(|name| (name, std::env::var_os(name).unwrap_or_default()));
+    run(tools::serval("serval-loadtest").envs(variables).arg("--json").args(arguments.split(' '))).unwrap()
+}
+
+#[test]
+fn compare_measures_typha_and_each_driver() {
+    let (Some(_), Some(crds)) = (tools::calico("3.32", "calico-typha"), tools::data("calico-3.32-crds.yaml")) else {
+        return;
+    };
+    let size = "--hosts 20 --endpoints 20 --rounds 1 --rest 200ms --updates 2 --spacing 100ms --burst 5";
+    let report: Value = serde_json::from_str(&loadtest(&format!("compare {size} --crds {}", crds.display()))).unwrap();
+    for server in ["typha", "uring", "epoll"] {
+        assert!(report["rounds"][server][0]["burst_p99_ms"].as_f64().unwrap() > 0.0, "{report:#}");
+    }
+}
+
+#[test]
+fn two_machines_time_one_machines_changes_and_their_reports_merge() {
+    let Some(mut world) = World::new("3.32", "auto") else { return };
+    world.site.cluster.apply("{apiVersion: crd.projectcalico.org/v1, kind: HostEndpoint, metadata: {name: spare}, spec: {node: spare, interfaceName: eth0}}");
+    world.run_typha("3.32");
+    let remote = format!("remote --kubeconfig {}", world.gateway.kubeconfig("host", &world.site.host_token).display());
+    let patch = "--patch /apis/crd.projectcalico.org/v1/hostendpoints/spare --admin-kubeconfig";
+    let reports = std::thread::scope(|scope| {
+        let watching = scope.spawn(|| loadtest(&format!("{remote} --hosts 7 --time 20s")));
+        world.gateway.wait_for_metric("streams_synced_total", 7);
+        let changing = loadtest(&format!(
+            "{remote} --hosts 3 --time 4s {patch} {}",
+            world.site.cluster.admin_kubeconfig().display()
+        ));
+        [watching.join().unwrap(), changing]
+    });
+    let paths = ["a.json", "b.json"].map(|name| world.site.cluster.dir().join(name).display().to_string());
+    paths.iter().zip(reports).for_each(|(path, report)| fs::write(path, report).unwrap());
+    let merged: Value = serde_json::from_str(&loadtest(&format!("merge {}", paths.join(" ")))).unwrap();
+    assert_eq!(["hosts_converged", "contents", "timed_updates"].map(|name| &merged[name]), [10, 1, 40]);
+}
