@@ -62,6 +62,12 @@ impl Workload {
             .collect()
     }
 
+    /// A new value for the first key, which no compression shrinks.
+    pub fn noise(&mut self, bytes: usize) -> Entry {
+        let value: Vec<u8> = (0..bytes).map(|_| self.rng.random()).collect();
+        self.set_to(0, &value)
+    }
+
     /// Deletes the newest key, and makes one that never existed before.
     pub fn replace_key(&mut self) -> [Entry; 2] {
         let next = self.content.len();
@@ -74,18 +80,22 @@ impl Workload {
     }
 
     fn set(&mut self, number: usize, exists: bool) -> Entry {
+        let value = if exists { value(number, self.revision + 1) } else { String::new() };
+        self.set_to(number, value.as_bytes())
+    }
+
+    fn set_to(&mut self, number: usize, value: &[u8]) -> Entry {
         self.revision += 1;
-        let value = if exists { value(number, self.revision) } else { String::new() };
         let (key, revision) = (key(number), string_revision(&self.revision.to_string()));
         let entry = Entry::new(&Update {
             key: key.as_bytes(),
-            value: value.as_bytes(),
+            value,
             revision: &revision,
             ..Update::default()
         });
         self.catalog.record(&entry);
         self.content.resize(self.content.len().max(number + 1), 0);
-        self.content[number] = fingerprint(value.as_bytes());
+        self.content[number] = fingerprint(value);
         entry
     }
 }

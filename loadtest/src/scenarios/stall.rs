@@ -1,28 +1,31 @@
 //! What a tenth of the fleet costs the rest when it stops reading.
 
-use std::{num::NonZeroU32, time::Duration};
+use std::{num::NonZeroU32, time::{Duration, Instant}};
 
 use anyhow::Result;
 
 use super::median;
 use crate::{
     figures::{Figures, rounded},
-    fleet::Order,
+    fleet::{Fleet, Order},
+    progress,
     stage::{Size, Stage},
     usage,
 };
 
 const ROUNDS: usize = 3;
 const SAMPLES: u32 = 8;
+/// Changes of 50 kB that fill the socket buffers of a host that has stalled.
+const FILLING: usize = 6;
 
 #[derive(Debug, clap::Args)]
 pub struct Settings {
-    /// Changes a second.
-    #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "50")]
+    /// Changes a second. Much more than this, and one core of hosts is what is measured.
+    #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "4")]
     rate: NonZeroU32,
 
     /// Each half of a round. The last stall, in which memory is sampled, takes eight times as long.
-    #[arg(long, env = "SERVAL_LOADTEST_STEP", default_value = "15s", value_parser = serval_cli::duration)]
+    #[arg(long, env = "SERVAL_LOADTEST_STEP", default_value = "10s", value_parser = serval_cli::duration)]
     step: Duration,
 
     #[command(flatten)]
@@ -36,11 +39,15 @@ pub fn run(Settings { rate, step, size }: &Settings) -> Result<Figures> {
     let (fleet, mut figures) = (stage.fleet([&gateway], stage.agents(size.hosts))?, stage.figures(hosts, &gateway)?);
     let tenth = |round: usize| (round..hosts).step_by(10);
 
-    let mut p99s = [Vec::new(), Vec::new()];
+    let (mut p99s, mut full) = ([Vec::new(), Vec::new()], Vec::new());
     for round in 0..ROUNDS {
         for (order, p99s) in [Order::Time, Order::Stall].into_iter().zip(&mut p99s) {
             eprintln!("round {} of {ROUNDS}: {order:?}", round + 1);
             fleet.order(tenth(round), order);
+            if order == Order::Stall {
+                fill(&mut stage, &fleet, tenth(round).count())?;
+                full.push(usage::send_queue_bytes(gateway.https.port())? as f64 / 1024.0 / tenth(round).count() as f64);
+            }
             fleet.take_latencies();
             stage.flow(rate.get(), *step);
             p99s.push(fleet.take_latencies().summary().p99_ms);
@@ -52,10 +59,12 @@ pub fn run(Settings { rate, step, size }: &Settings) -> Result<Figures> {
     let [without, with] = p99s.map(median);
     figures.add("p99_ms_without_stalls", "p99 latency with nobody stalled", without, "ms");
     figures.add("p99_ms_with_stalls", "p99 of the others with a tenth stalled", with, "ms");
+    figures.add("queued_kib_per_stalled_host", "  Queued in the kernel for each of those", median(full), "KiB");
     figures.add("p99_ratio", "  Ratio", with / without, "");
 
     eprintln!("a long stall");
     fleet.order(tenth(ROUNDS), Order::Stall);
+    fill(&mut stage, &fleet, tenth(ROUNDS).count())?;
     let (mut rss, mut queued) = (Vec::new(), Vec::new());
     for _ in 0..SAMPLES {
         stage.flow(rate.get(), *step);
@@ -72,4 +81,14 @@ pub fn run(Settings { rate, step, size }: &Settings) -> Result<Figures> {
     fleet.order(tenth(ROUNDS), Order::Read);
     figures.converged(stage.settle(&fleet)?, hosts);
     Ok(figures)
+}
+
+/// Returns when the hosts that still read have had it all.
+fn fill(stage: &mut Stage, fleet: &Fleet, stalled: usize) -> Result<()> {
+    for _ in 0..FILLING {
+        stage.typha.change(vec![stage.workload.noise(50_000)]);
+        stage.change(Instant::now());
+        progress::wait("an update", (fleet.hosts() - stalled) as u64, || fleet.reached(stage.workload.last_due), |_| {})?;
+    }
+    Ok(())
 }
