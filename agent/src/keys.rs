@@ -11,7 +11,8 @@ use serval_tls::{Bundle, KeyPair, Peer, Verifier};
 
 use crate::state::State;
 
-pub const CA: &str = "ca.crt";
+/// Not `ca.crt`, which would overwrite the gateway's CA where the folder also holds the kubeconfig.
+pub const CA: &str = "felix-ca.crt";
 pub const FELIX_CERT: &str = "felix.crt";
 pub const FELIX_KEY: &str = "felix.key";
 const AGENT_CERT: &str = "agent.crt";
@@ -20,7 +21,7 @@ const AGENT_KEY: &str = "agent.key";
 pub const AGENT_CN: &str = "serval-agent";
 const FELIX_CN: &str = "felix";
 
-const ADVICE: &str = "SERVAL_STATE_DIR (delete its ca.crt to make new keys)";
+const ADVICE: &str = "SERVAL_STATE_DIR (delete its felix-ca.crt to make new keys)";
 
 /// Makes the keys if any is missing, and returns the listener's TLS settings.
 pub fn load_or_create(state: &State) -> Result<Live<ServerConfig>> {

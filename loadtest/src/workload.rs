@@ -87,12 +87,7 @@ impl Workload {
     fn set_to(&mut self, number: usize, value: &[u8]) -> Entry {
         self.revision += 1;
         let (key, revision) = (key(number), string_revision(&self.revision.to_string()));
-        let entry = Entry::new(&Update {
-            key: key.as_bytes(),
-            value,
-            revision: &revision,
-            ..Update::default()
-        });
+        let entry = Entry::new(&Update { key: key.as_bytes(), value, revision: &revision, ..Update::default() });
         self.catalog.record(&entry);
         self.content.resize(self.content.len().max(number + 1), 0);
         self.content[number] = fingerprint(value);

@@ -1,6 +1,9 @@
 //! What a tenth of the fleet costs the rest when it stops reading.
 
-use std::{num::NonZeroU32, time::{Duration, Instant}};
+use std::{
+    num::NonZeroU32,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 
@@ -88,7 +91,12 @@ fn fill(stage: &mut Stage, fleet: &Fleet, stalled: usize) -> Result<()> {
     for _ in 0..FILLING {
         stage.typha.change(vec![stage.workload.noise(50_000)]);
         stage.change(Instant::now());
-        progress::wait("an update", (fleet.hosts() - stalled) as u64, || fleet.reached(stage.workload.last_due), |_| {})?;
+        progress::wait(
+            "an update",
+            (fleet.hosts() - stalled) as u64,
+            || fleet.reached(stage.workload.last_due),
+            |_| {},
+        )?;
     }
     Ok(())
 }
