@@ -55,7 +55,8 @@ pub fn skip_outside_ci(reason: &str) {
 /// Says that the running test is skipped, past the test runner's capture.
 pub fn skip(reason: &str) {
     let test = std::thread::current();
-    writeln!(std::io::stderr(), "\n*** SKIPPED {}: {reason} ***", test.name().unwrap_or("a test")).unwrap();
+    let line = format!("\n*** SKIPPED {}: {reason} ***\n", test.name().unwrap_or("a test"));
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Builds `tests/gobpeer` into `dir`.

@@ -13,7 +13,7 @@ fn drivers() -> Vec<Box<dyn Driver>> {
     match uring::Uring::probed(1) {
         Ok(mut rings) => drivers.push(Box::new(rings.remove(0))),
         Err(why) if std::env::var_os("CI").is_some() => panic!("a skip fails in CI: {why}"),
-        Err(why) => writeln!(io::stderr(), "\n*** SKIPPED for io_uring: {why} ***").unwrap(),
+        Err(why) => io::stderr().write_all(format!("\n*** SKIPPED for io_uring: {why} ***\n").as_bytes()).unwrap(),
     }
     drivers.iter_mut().for_each(|driver| driver.start().unwrap());
     drivers

@@ -25,7 +25,7 @@ use crate::{
     stage::{Size, Stage},
 };
 
-const BLOCK: [u8; 50_000] = [b'\n'; 50_000];
+static BLOCK: [u8; 50_000] = [b'\n'; 50_000];
 const PHASE: Duration = Duration::from_secs(4);
 
 #[derive(Debug, clap::Args)]
