@@ -91,7 +91,8 @@ impl Cluster {
     #[track_caller]
     pub fn apply(&self, yaml: &str) {
         let file = NamedTempFile::new().unwrap();
-        fs::write(&file, yaml).unwrap();
+        // An older kubectl takes a file that starts with a brace for JSON.
+        fs::write(&file, format!("---\n{yaml}")).unwrap();
         self.apply_file(file.path());
     }
 

@@ -46,7 +46,7 @@ fn each_bad_frame_closes_its_own_connection_with_a_reason_and_a_count(setup: Set
     unknown_syncer[at] = b'h';
     let mut pong = Vec::new();
     Message::Pong { ping: Timestamp::default(), pong: Timestamp::default() }.encode(&mut pong);
-    let pongs = [masked(&gob(&[hello.clone()])), masked(&pong).repeat(4000)].concat();
+    let pongs = [masked(&gob(std::slice::from_ref(&hello))), masked(&pong).repeat(4000)].concat();
 
     let cases: [(&[u8], &str, &str); 12] = [
         (b"\x82\x01x", "bad_frame", "it is not masked"),
