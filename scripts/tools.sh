@@ -2,7 +2,7 @@
 # Source this, then call install_tools. It puts the programs that the tests run against into PATH.
 
 tools="${XDG_CACHE_HOME:-$HOME/.cache}/serval/test-tools"
-PATH="${KUBEBUILDER_ASSETS:+$KUBEBUILDER_ASSETS:}$PATH:/usr/sbin:/sbin:$tools/bin"
+PATH="${KUBEBUILDER_ASSETS:+$KUBEBUILDER_ASSETS:}$tools/bin:$PATH:/usr/sbin:/sbin"
 missing_apt=()
 missing_conda=()
 
@@ -36,6 +36,8 @@ need etcd conda etcd
 need kube-apiserver conda 'kubernetes-server=1.34'
 need kube-controller-manager conda 'kubernetes-server=1.34'
 need kubectl conda 'kubernetes-client=1.34'
+# A kubectl that is there already may be too old for the server that is installed here.
+need kube-apiserver conda 'kubernetes-client=1.34'
 need go conda go-nocgo
 need curl apt curl
 need faketime apt faketime

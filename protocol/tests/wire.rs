@@ -93,7 +93,10 @@ fn masked_frames_come_out_whole_at_every_split() {
         let (mut deframer, mut received) = (Deframer::from_client(), Vec::new());
         for part in parts {
             let fed = deframer.feed(&mut part.to_vec(), |event| match event {
-                Event::Data(data) => Ok(received.extend_from_slice(data)),
+                Event::Data(data) => {
+                    received.extend_from_slice(data);
+                    Ok(())
+                }
                 other => panic!("{other:?}"),
             });
             assert_eq!(fed, Ok::<(), WireError>(()));

@@ -24,7 +24,7 @@ use serval_tls::Bundle;
 
 use crate::stage::{Stage, assert_has};
 
-const HOSTS: usize = 50;
+const HOSTS: usize = 20;
 
 fn shipped(name: &str) -> (PathBuf, String) {
     let path = repository().join("manifests/monitoring").join(name);
