@@ -74,6 +74,12 @@ pub fn felix_command(version: &str) -> Command {
     let mut command = Command::new("unshare");
     let script = "mount -t tmpfs none /run; mount -t tmpfs none /var/lib; mkdir /run/calico; exec \"$0\"";
     command.args(["--mount", "sh", "-ec", script]).arg(tools::calico(version, "calico-felix").unwrap());
+    set_felix_environment(&mut command, "legacy");
+    command
+}
+
+/// Replaces the environment with what any Felix needs in a test. `iptables` is its backend.
+pub fn set_felix_environment(command: &mut Command, iptables: &str) {
     command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").envs([
         ("FELIX_USAGEREPORTINGENABLED", "false"),
         ("FELIX_LOGFILEPATH", "none"),
@@ -81,8 +87,7 @@ pub fn felix_command(version: &str) -> Command {
         ("FELIX_DebugSkipCTLBCleanup", "true"),
         ("FELIX_XDPENABLED", "false"),
         ("FELIX_IPV6SUPPORT", "false"),
-        ("FELIX_IPTABLESBACKEND", "legacy"),
+        ("FELIX_IPTABLESBACKEND", iptables),
         ("FELIX_NFTABLESMODE", "Disabled"),
     ]);
-    command
 }

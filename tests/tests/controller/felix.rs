@@ -4,6 +4,7 @@ use std::{env, fs, path::Path, process::Command};
 
 use serde_json::json;
 use serval_tests::{
+    network::set_felix_environment,
     process::{Process, eventually, run},
     tools,
 };
@@ -71,23 +72,9 @@ fn enforce(version: &str, crds: Crds) {
     };
     let felix = |kubeconfig: &Path, typha: &str, tls: &[(&str, &Path)]| {
         let mut command = Command::new(tools::calico(version, "calico-felix").unwrap());
-        command
-            .env_clear()
-            .env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin")
-            .env("KUBECONFIG", kubeconfig)
-            .envs(tls.to_vec());
-        command.env("FELIX_TYPHAADDR", typha).envs([
-            ("FELIX_DATASTORETYPE", "kubernetes"),
-            ("FELIX_FELIXHOSTNAME", "host"),
-            ("FELIX_USAGEREPORTINGENABLED", "false"),
-            ("FELIX_LOGFILEPATH", "none"),
-            ("FELIX_LOGSEVERITYSYS", "none"),
-            ("FELIX_DebugSkipCTLBCleanup", "true"),
-            ("FELIX_XDPENABLED", "false"),
-            ("FELIX_IPV6SUPPORT", "false"),
-            ("FELIX_IPTABLESBACKEND", "NFT"),
-            ("FELIX_NFTABLESMODE", "Disabled"),
-        ]);
+        set_felix_environment(&mut command, "NFT");
+        command.env("KUBECONFIG", kubeconfig).envs(tls.to_vec()).env("FELIX_TYPHAADDR", typha);
+        command.envs([("FELIX_DATASTORETYPE", "kubernetes"), ("FELIX_FELIXHOSTNAME", "host")]);
         Process::spawn("calico-felix", &mut command)
     };
     let opens = |port: u16| {
