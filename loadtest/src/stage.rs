@@ -3,7 +3,7 @@
 use std::{
     net::SocketAddr,
     num::NonZeroUsize,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
     thread::sleep,
     time::{Duration, Instant, SystemTime},
@@ -86,9 +86,12 @@ impl Stage {
     }
 
     pub fn gateway_with(&self, adjust: impl FnOnce(&mut Command)) -> Result<Gateway> {
-        let Settings { io, threads, gateway: path, .. } = &self.settings;
-        let mut command =
-            gateway::command(&gateway::find("serval-gateway", path.as_deref())?, self.dir.path(), self.typha.address);
+        self.gateway_from(&gateway::find("serval-gateway", self.settings.gateway.as_deref())?, adjust)
+    }
+
+    pub fn gateway_from(&self, program: &Path, adjust: impl FnOnce(&mut Command)) -> Result<Gateway> {
+        let Settings { io, threads, .. } = &self.settings;
+        let mut command = gateway::command(program, self.dir.path(), self.typha.address);
         adjust(command.env("SERVAL_IO", io).env("SERVAL_THREADS", threads.to_string()));
         self.cores.for_server(|| Gateway::start(&mut command, self.dir.path()))
     }

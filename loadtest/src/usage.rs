@@ -1,6 +1,13 @@
 //! What a process uses, from `/proc`.
 
-use std::{collections::HashMap, ffi::OsString, fs, process::Command, thread::sleep, time::Duration};
+use std::{
+    collections::HashMap,
+    ffi::OsString,
+    fs,
+    process::Command,
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use rustix::process::Signal;
@@ -42,6 +49,20 @@ impl Usage {
         }
         let total = (!self.threads.is_empty()).then(|| Duration::from_nanos(self.threads.values().sum()));
         total.context("this kernel has no /proc/PID/schedstat")
+    }
+
+    /// Waits for `time`, and returns how many cores it kept busy meanwhile.
+    pub fn cores_over(&mut self, time: Duration) -> Result<f64> {
+        let (cpu, started) = (self.cpu()?, Instant::now());
+        sleep(time);
+        Ok((self.cpu()? - cpu).div_duration_f64(started.elapsed()))
+    }
+
+    /// Its CPU seconds during `work`, less what it would have used at rest.
+    pub fn cpu_during<T>(&mut self, cores_at_rest: f64, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+        let (cpu, started) = (self.cpu()?, Instant::now());
+        let output = work()?;
+        Ok((output, (self.cpu()? - cpu).as_secs_f64() - cores_at_rest * started.elapsed().as_secs_f64()))
     }
 
     /// Its system calls during `work`. `None` where there is no `perf`, or it may not trace.

@@ -49,9 +49,11 @@ use crate::{
 pub const MAILBOX: usize = 1024;
 /// The pace of draining, shedding and metrics.
 const TICK: Duration = Duration::from_millis(100);
-/// Timers are looked at this often in a ping interval. Pings that go out together cost less than ones that find
-/// the processor's caches cold.
+/// Timers are looked at this often in a ping interval.
 const TIMER_SLOTS: u32 = 20;
+/// Streams with neighbouring keys that are pinged together. They lie close in memory, ours and the kernel's, and
+/// most of a ping's cost is in fetching that.
+const PING_GROUP: usize = 512;
 /// After input that needed no answer, more of the kind is let gather for this long. Waking for each pong would cost
 /// as much as the pings do.
 const NAP: Duration = Duration::from_millis(3);
@@ -95,6 +97,7 @@ pub struct Fanout {
     table: Table,
     gauge: Gauge,
     arrivals: u64,
+    started: Instant,
     timers_due: Instant,
     /// While draining, when the last stream must be gone.
     drain_by: Option<Instant>,
@@ -130,6 +133,7 @@ impl Fanout {
             table,
             gauge,
             arrivals: 0,
+            started: Instant::now(),
             timers_due: Instant::now(),
             drain_by: None,
             shedding: (0, Instant::now()),
@@ -243,6 +247,7 @@ impl Fanout {
             ticket: Ticket { worker: self.worker, key, id },
             client: Box::new(Client { peer, transport, grant, since: now.instant, greeting: None, _permit: permit }),
         };
+        stream.session.align_pings(self.started + timers.ping_offset((key / PING_GROUP) as u64));
         self.feeds.shared.metrics.streams_opened.inc();
         if stream.client.is_revoked() {
             stream.session.close(Close::Revoked);

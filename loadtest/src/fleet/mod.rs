@@ -28,6 +28,8 @@ use timing::Timing;
 pub use timing::{DUE_LABEL, DUE_PREFIX, Latencies, Latency, micros};
 use tokio::{runtime::Runtime, sync::Semaphore};
 
+use crate::progress;
+
 #[derive(Debug, Clone)]
 pub struct Plan {
     pub hosts: usize,
@@ -136,6 +138,14 @@ impl Fleet {
 
     pub fn order(&self, hosts: impl IntoIterator<Item = usize>, order: Order) {
         hosts.into_iter().for_each(|number| self.hosts[number].order(order));
+    }
+
+    /// Has the first `count` hosts connect again, and returns when they are in sync.
+    pub fn reconnect(&self, count: usize) -> Result<()> {
+        let joins = || self.check().map(|()| self.totals()).map(|totals| totals.resumes + totals.snapshots);
+        let before = joins()?;
+        self.order(0..count, Order::Reconnect);
+        progress::wait("reconnects", count as u64, || Ok(joins()? - before), |_| {})
     }
 
     /// The latencies since the last call.

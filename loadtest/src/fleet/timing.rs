@@ -50,6 +50,10 @@ impl Latencies {
         self.0.saturating_record_n(micros, count);
     }
 
+    pub fn add(&mut self, other: &Self) {
+        other.0.iter_recorded().for_each(|step| self.record(step.value_iterated_to(), step.count_at_value()));
+    }
+
     pub fn summary(&self) -> Latency {
         let [p50_ms, p90_ms, p99_ms, max_ms] =
             [0.5, 0.9, 0.99, 1.0].map(|q| self.0.value_at_quantile(q) as f64 / 1000.0);

@@ -2,7 +2,6 @@
 
 use std::{
     num::{NonZeroU32, NonZeroUsize},
-    thread::sleep,
     time::{Duration, Instant},
 };
 
@@ -74,9 +73,8 @@ pub fn run(settings: &Settings) -> Result<Figures> {
 impl Run {
     fn measure(&mut self, settings: &Settings, rss_kib_before: u64) -> Result<()> {
         eprintln!("{:<16} {:?}", "resting", settings.rest);
-        let (hosts, cpu, started) = (self.fleet.hosts(), self.gateway.usage.cpu()?, Instant::now());
-        sleep(settings.rest);
-        self.cores_at_rest = (self.gateway.usage.cpu()? - cpu).div_duration_f64(started.elapsed());
+        let hosts = self.fleet.hosts();
+        self.cores_at_rest = self.gateway.usage.cores_over(settings.rest)?;
         self.figures.add("cpu_cores_at_rest", "CPU at rest", self.cores_at_rest, "cores");
         let rss_kib = self.gateway.usage.rss_kib()?;
         self.figures.data("rss_kib_at_rest", rss_kib);

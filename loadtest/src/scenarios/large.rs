@@ -2,18 +2,20 @@
 
 use std::{
     num::{NonZeroU32, NonZeroUsize},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::{
     figures::Figures,
-    fleet::{Fleet, Plan},
+    fleet::{Fleet, Latencies, Order, Plan},
     stage::{self, Stage},
 };
 
-const BURST: Duration = Duration::from_secs(5);
+const SNAPSHOTS: &str = r#"catchups_built_total{syncer="felix",kind="snapshot""#;
+/// Less than the gateway waits for a joiner that does not read.
+const BUILD_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug, clap::Args)]
 pub struct Settings {
@@ -25,6 +27,14 @@ pub struct Settings {
     #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "1000")]
     rate: NonZeroU32,
 
+    /// How long a burst lasts. One that a snapshot is built in goes on until that is done.
+    #[arg(long, env = "SERVAL_LOADTEST_BURST_TIME", default_value = "5s", value_parser = serval_cli::duration)]
+    burst_time: Duration,
+
+    /// Each round is one burst without a snapshot, and one with.
+    #[arg(long, env = "SERVAL_LOADTEST_ROUNDS", default_value = "3")]
+    rounds: NonZeroUsize,
+
     #[command(flatten)]
     stage: stage::Settings,
 }
@@ -34,21 +44,42 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let gateway = stage.gateway()?;
     let (fleet, mut figures) =
         (stage.fleet([&gateway], stage.agents(settings.hosts))?, stage.figures(hosts, &gateway)?);
-    let mut joiner = None;
-    for (key, label) in [("burst", "A burst"), ("snapshot", "The same while a snapshot is built and sent")] {
-        eprintln!("{label}");
+    let (mut plain, mut building, mut added, mut joined) = (Latencies::default(), Latencies::default(), Vec::new(), 0);
+    for round in 1..=settings.rounds.get() {
+        eprintln!("round {round} of {}", settings.rounds);
         fleet.take_latencies();
-        stage.flow(settings.rate.get(), BURST / 5);
-        if key == "snapshot" {
-            joiner = Some(Fleet::start(stage.target([gateway.https])?, stage.workload.catalog.clone(), Plan::new(1))?);
-        }
-        stage.flow(settings.rate.get(), BURST * 4 / 5);
+        stage.flow(settings.rate.get(), settings.burst_time);
         stage.settle(&fleet)?;
-        figures.row(label, format!("{} changes a second for {BURST:?}", settings.rate));
-        figures.latency(&format!("{key}_latency"), fleet.take_latencies().summary());
+        let without = fleet.take_latencies();
+
+        // The joiner reads only afterwards. It shares the hosts' cores, so its decoding would be what delays them.
+        let (before, started) = (gateway.metric(SNAPSHOTS)?, Instant::now());
+        stage.flow(settings.rate.get(), settings.burst_time / 5);
+        let joiner = Fleet::start(stage.target([gateway.https])?, stage.workload.catalog.clone(), Plan::new(1))?;
+        joiner.order([0], Order::Stall);
+        stage.flow(settings.rate.get(), settings.burst_time * 4 / 5);
+        while gateway.metric(SNAPSHOTS)? == before {
+            ensure!(started.elapsed() < settings.burst_time + BUILD_TIME, "no snapshot was built in {BUILD_TIME:?}");
+            stage.flow(settings.rate.get(), Duration::from_millis(500));
+        }
+        stage.settle(&fleet)?;
+        let with = fleet.take_latencies();
+        joiner.order([0], Order::Read);
+        joined += stage.settle(&joiner)?;
+        stage.settle(&fleet)?;
+
+        added.push(with.summary().max_ms - without.summary().max_ms);
+        plain.add(&without);
+        building.add(&with);
     }
-    let joined = joiner.map_or(Ok(0), |joiner| stage.settle(&joiner))?;
-    figures.converged(stage.settle(&fleet)? + joined, hosts + 1);
+    let pace = format!("{} of {:?}, at {} changes a second", settings.rounds, settings.burst_time, settings.rate);
+    figures.row("Bursts", pace);
+    figures.latency("burst_latency", plain.summary());
+    figures.row("As many while a snapshot is built", String::new());
+    figures.latency("snapshot_latency", building.summary());
+    figures.row("  The slowest update is slower by, each round", format!("{added:.1?} ms"));
+    figures.data("snapshot_delay_ms", added);
+    figures.converged(stage.settle(&fleet)? + joined, hosts + settings.rounds.get());
     let peak = gateway.usage.peak_rss_kib()? as f64 * 1024.0;
     figures.add("peak_rss_mib", "Peak RSS", peak / 1024.0 / 1024.0, "MiB");
     figures.add("peak_rss_over_raw", "  Over the bytes of keys and values", peak / stage.raw_bytes as f64, "times");

@@ -9,6 +9,7 @@ mod large;
 mod remote;
 mod replicas;
 mod resume;
+mod scale;
 mod soak;
 mod stall;
 
@@ -20,6 +21,8 @@ use crate::{figures::Figures, stage};
 pub enum Scenario {
     /// Hosts join, rest and get updates. Every host's content is then checked.
     Fanout(fanout::Settings),
+    /// What each host costs at several sizes of fleet, or in several builds of the gateway, in interleaved rounds.
+    Scale(scale::Settings),
     /// The bytes that a resume on a fresh replica moves, as more and more keys have changed.
     Resume(stage::Settings),
     /// Of three replicas one is killed, then all are rolled, with changes flowing.
@@ -50,6 +53,7 @@ impl Scenario {
     pub fn run(&self) -> Result<Figures> {
         match self {
             Self::Fanout(settings) => fanout::run(settings),
+            Self::Scale(settings) => scale::run(settings),
             Self::Resume(settings) => resume::run(settings),
             Self::Failover(size) => replicas::failover(size),
             Self::Rebalance(size) => replicas::rebalance(size),

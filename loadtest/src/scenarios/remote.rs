@@ -130,7 +130,7 @@ pub fn merge(Merge { reports }: &Merge) -> Result<Figures> {
         (all.machines, all.hosts) = (all.machines + part.machines, all.hosts + part.hosts);
         (all.agreeing, all.reconnects) = (all.agreeing + part.agreeing, all.reconnects + part.reconnects);
         all.digests.extend(part.digests);
-        Vec::from(part.latencies).into_iter().for_each(|(micros, count)| all.latencies.record(micros, count));
+        all.latencies.add(&part.latencies);
     }
     Ok(all.report())
 }

@@ -13,7 +13,7 @@ use crate::{
     content::{Digest, EntryId},
     keys::KeyFormat,
     limits::TARGET_MESSAGE,
-    message::{Compression, Message},
+    message::{self, Compression, Message},
     websocket::{self, Transport},
 };
 
@@ -68,17 +68,14 @@ pub struct Delivery {
 }
 
 impl Delivery {
+    fn empty(to: Head, created: Instant) -> Self {
+        let (has_modern_keys, pieces, updates, raw_bytes, encoded_bytes, abandoned) = Default::default();
+        Self { to, has_modern_keys, pieces, updates, raw_bytes, encoded_bytes, created, abandoned }
+    }
+
     pub(super) fn encode(changes: &[Change], to: Head, compressions: &[Compression], created: Instant) -> Self {
-        let mut delivery = Self {
-            to,
-            has_modern_keys: changes.iter().any(|(entry, _)| KeyFormat::of(entry.key()) == Some(KeyFormat::Modern)),
-            pieces: Default::default(),
-            updates: changes.len(),
-            raw_bytes: 0,
-            encoded_bytes: 0,
-            created,
-            abandoned: false.into(),
-        };
+        let has_modern_keys = changes.iter().any(|(entry, _)| KeyFormat::of(entry.key()) == Some(KeyFormat::Modern));
+        let mut delivery = Self { has_modern_keys, updates: changes.len(), ..Self::empty(to, created) };
         let (mut compressor, mut plain, mut rest) = (Compressor::default(), Vec::new(), changes);
         while !rest.is_empty() {
             let message;
@@ -89,6 +86,32 @@ impl Delivery {
         }
         delivery.pieces.iter_mut().for_each(Vec::shrink_to_fit);
         delivery
+    }
+
+    /// As many of `batches`, from the first on, as fit one message. `None` if that is fewer than two.
+    pub(super) fn join<'b>(batches: impl Iterator<Item = &'b Self>, is_compressed: bool) -> Option<Self> {
+        let (mut batches, mut updates, mut count) = (batches.peekable(), Vec::new(), 0);
+        let mut joined = batches.peek().map(|first| Self::empty(first.to, first.created))?;
+        for batch in batches {
+            let [piece] = batch.pieces(Compression::None) else { break };
+            let more = message::encoded_updates(piece.bytes(Transport::Raw))?;
+            if updates.len() + more.len() > TARGET_MESSAGE {
+                break;
+            }
+            updates.extend_from_slice(more);
+            (joined.to, joined.updates, count) = (batch.to, joined.updates + batch.updates, count + 1);
+            joined.has_modern_keys |= batch.has_modern_keys;
+        }
+        if count < 2 {
+            return None;
+        }
+        let mut plain = Vec::with_capacity(updates.len() + 128);
+        message::enclose_updates(&mut plain, joined.updates, &updates);
+        // A worker does this between two sends, so zstd's readers get snappy's chunks too.
+        let compression = if is_compressed { Compression::Snappy } else { Compression::None };
+        joined.push(&plain, &[compression], &mut Compressor::default());
+        joined.pieces[Compression::Zstd as usize] = joined.pieces(Compression::Snappy).to_vec();
+        Some(joined)
     }
 
     /// Marks it as the answer to a resume.

@@ -1,9 +1,12 @@
-//! One thread's view of the recent batches. Clients are cursors into it, and reading it takes no lock.
+//! One thread's view of the recent batches. Clients are cursors into it, and reading it waits for nobody.
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use super::{Delivery, Position, delivery::Head};
-use crate::limits::{MAX_LOG_AGE, MAX_LOG_BYTES};
+use super::{Delivery, Position, delivery::Head, spans::Spans};
+use crate::{
+    limits::{MAX_LOG_AGE, MAX_LOG_BYTES},
+    message::Compression,
+};
 
 /// A step in a feed's history. Every log gets every event, in order.
 #[derive(Debug, Clone)]
@@ -38,6 +41,7 @@ pub struct Log {
     pub(crate) head: Option<Head>,
     pub(crate) format_changed: Option<Instant>,
     batches: VecDeque<Arc<Delivery>>,
+    spans: Spans,
     bytes: usize,
     ceiling: usize,
 }
@@ -51,7 +55,7 @@ impl Default for Log {
 impl Log {
     /// Keeps `ceiling` bytes of batches, and always the newest.
     pub fn with_ceiling(ceiling: usize) -> Self {
-        Self { head: None, format_changed: None, batches: VecDeque::new(), bytes: 0, ceiling }
+        Self { head: None, format_changed: None, batches: VecDeque::new(), spans: Spans::default(), bytes: 0, ceiling }
     }
 
     pub fn apply(&mut self, event: Event) {
@@ -83,8 +87,17 @@ impl Log {
 
     /// The batch that follows `seq` in this epoch, if the log still has it.
     pub(crate) fn after(&self, seq: u64) -> Option<&Arc<Delivery>> {
-        let first = self.batches.front()?.position().seq;
-        self.batches.get(usize::try_from((seq + 1).checked_sub(first)?).ok()?)
+        self.batches.get(self.index_after(seq)?)
+    }
+
+    /// Two or more of the batches that follow `seq` as one, if enough clients lack them.
+    pub(crate) fn span_after(&self, seq: u64, compression: Compression) -> Option<Arc<Delivery>> {
+        let index = self.index_after(seq).filter(|index| index + 1 < self.batches.len())?;
+        self.spans.get(seq, compression, self.batches.range(index..).map(Arc::as_ref))
+    }
+
+    fn index_after(&self, seq: u64) -> Option<usize> {
+        usize::try_from((seq + 1).checked_sub(self.batches.front()?.position().seq)?).ok()
     }
 }
 

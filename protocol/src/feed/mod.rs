@@ -4,6 +4,7 @@ mod catchup;
 mod delivery;
 mod log;
 mod publisher;
+mod spans;
 mod store;
 
 pub use catchup::{Answer, Catchups, Job, Origin, Step, Want};

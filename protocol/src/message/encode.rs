@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::{EXTENSION, Field, Message, PACKAGE, Update};
 use crate::gob::{
-    BOOL, BYTES, INT, INTERFACE, STRING, TypeId, UINT,
+    BOOL, BYTES, Cursor, INT, INTERFACE, STRING, TypeId, UINT,
     writer::{self, Definition, Fields},
 };
 
@@ -178,6 +178,26 @@ impl Message<'_> {
             Self::FelixVersion(version) => envelope(out, name, FELIX_VERSION, |fields| _ = fields.bytes(version)),
         }
     }
+}
+
+/// The updates in what [`Message::encode`] wrote for one or more of them, without their count.
+pub(crate) fn encoded_updates(message: &[u8]) -> Option<&[u8]> {
+    let mut cursor = Cursor(message);
+    // The length, the envelope's type, its field and the name. Then the type, the length, the field and the count.
+    (0..3).try_for_each(|_| cursor.uint().map(drop)).and_then(|()| cursor.bytes()).ok()?;
+    (0..4).try_for_each(|_| cursor.uint().map(drop)).ok()?;
+    // Two structs end after them.
+    cursor.0.strip_suffix(&[0, 0])
+}
+
+/// Appends a message of `count` updates that are encoded already.
+pub(crate) fn enclose_updates(out: &mut Vec<u8>, count: usize, updates: &[u8]) {
+    envelope(out, Message::Updates(Vec::new()).name(), KVS, |fields| {
+        fields.field(true, |out| {
+            writer::uint(out, count as u64);
+            out.extend_from_slice(updates);
+        });
+    });
 }
 
 fn envelope(out: &mut Vec<u8>, name: &str, id: TypeId, body: impl FnOnce(&mut Fields<'_>)) {

@@ -8,8 +8,8 @@ mod time;
 use std::time::Duration;
 
 pub(crate) use decode::decode;
-pub(crate) use encode::greeting_preamble;
 pub use encode::{client_preamble, server_preamble, string_revision};
+pub(crate) use encode::{enclose_updates, encoded_updates, greeting_preamble};
 pub(crate) use field::Field;
 pub use time::Timestamp;
 

@@ -47,6 +47,13 @@ impl Default for Timers {
     }
 }
 
+impl Timers {
+    /// A part of the ping interval. Multiplying by the golden ratio spreads consecutive numbers evenly over it.
+    pub fn ping_offset(&self, number: u64) -> Duration {
+        self.ping_interval.mul_f64((number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as f64 / 65_536.0)
+    }
+}
+
 /// What a session reads from and reports to.
 pub trait Source {
     fn log(&self, syncer: SyncerType) -> &Log;
@@ -117,6 +124,8 @@ struct State {
     /// When the phase ends, unless the client shows life.
     expires: Instant,
     next_ping: Instant,
+    /// Whether the caller has said when pings go.
+    pings_are_aligned: bool,
     /// One ping waits at most, however long the socket stays full.
     ping_due: bool,
     /// Whether the hello gave no age, or one that made this server look stale.
@@ -152,12 +161,19 @@ impl ServerSession {
                 websocket_ping: None,
                 expires: now.instant + timers.hello_timeout,
                 next_ping: now.instant,
+                pings_are_aligned: false,
                 ping_due: false,
                 age_is_outdated: false,
                 bytes_since_ping: 0,
                 pings_since_ping: 0,
             },
         }
+    }
+
+    /// Pings go a whole number of intervals from `at`, so that a caller can serve sessions in groups. Otherwise each
+    /// session has a time of its own. Call it before any input.
+    pub fn align_pings(&mut self, at: Instant) {
+        (self.state.next_ping, self.state.pings_are_aligned) = (at, true);
     }
 
     /// Takes received bytes. Returns whether there is now something to transmit.
@@ -386,10 +402,14 @@ impl State {
 
     fn start_streaming(&mut self, now: Now) {
         (self.phase, self.expires) = (Phase::Streaming, now.instant + self.timers.pong_timeout);
-        // Hosts that join together must not be pinged together for ever. Multiplying by the golden ratio spreads
-        // consecutive ids evenly over the interval.
-        let phase = (self.id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48) as f64 / 65_536.0;
-        self.next_ping = now.instant + self.timers.ping_interval.mul_f64(phase);
+        let interval = self.timers.ping_interval;
+        if !self.pings_are_aligned {
+            // Hosts that join together must not all be pinged together for ever.
+            self.next_ping = now.instant + self.timers.ping_offset(self.id);
+        } else if let Some(since) = now.instant.checked_duration_since(self.next_ping) {
+            let passed = since.as_nanos().checked_rem(interval.as_nanos()).unwrap_or(0);
+            self.next_ping = now.instant + interval - Duration::from_nanos_u128(passed);
+        }
     }
 
     /// How old this client's view is, or will be once it is in sync. Only an agent is told.

@@ -197,6 +197,12 @@ impl Reader {
             }
             if let Some(batch) = log.after(seq) {
                 self.current_at = batch.created();
+                if self.is_in_sync()
+                    && let Some(span) = log.span_after(seq, self.compression)
+                    && (self.reads_modern_keys || !span.has_modern_keys)
+                {
+                    return self.start(span);
+                }
                 // Most batches are one small piece. Copying that out spares two atomic operations on a count that
                 // every worker shares.
                 if let [piece] = batch.pieces(self.compression)

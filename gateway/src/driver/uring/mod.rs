@@ -16,7 +16,7 @@ pub use probe::Unavailable;
 use rustix::{
     event::{EventfdFlags, PollFlags, eventfd},
     io::Errno,
-    net::SendFlags,
+    net::{SendFlags, Shutdown, shutdown},
 };
 
 use super::{Driver, Event, Key, Transfer, slot};
@@ -51,13 +51,13 @@ struct Socket {
     descriptor: Option<OwnedFd>,
     /// Tells a late completion of an earlier socket under this key.
     generation: u32,
+    is_receiving: bool,
     awaits_writable: bool,
 }
 
 const RECEIVE: u64 = 0;
 const WRITABLE: u64 = 1;
 const SEND: u64 = 2;
-const CANCEL: u64 = 3;
 
 /// Two bits of operation, 30 of key or index, and 32 of generation.
 fn tag(operation: u64, index: usize, generation: u32) -> u64 {
@@ -132,7 +132,6 @@ impl Uring {
         for completion in self.ring.completion() {
             match untag(completion.user_data()) {
                 (SEND, index, _) => self.sent.push((index, completion.result())),
-                (CANCEL, ..) => {}
                 _ => self.completed.push_back(completion),
             }
         }
@@ -145,6 +144,7 @@ impl Uring {
     }
 
     fn receive(&mut self, key: Key) -> io::Result<()> {
+        slot(&mut self.sockets, key).is_receiving = true;
         let (descriptor, generation) = self.socket(key);
         let entry = opcode::RecvMulti::new(descriptor, buffers::GROUP).build();
         // SAFETY: it points to no memory; the buffers that it picks from are never freed.
@@ -163,6 +163,9 @@ impl Uring {
             };
             // SAFETY: the id is this completion's, and each completion is dispatched once.
             unsafe { self.buffers.consume(id, result.unwrap_or(0), read) };
+        }
+        if current && operation == RECEIVE {
+            socket.is_receiving = cqueue::more(completion.flags());
         }
         match (operation, result) {
             _ if !current => {}
@@ -199,17 +202,17 @@ impl Driver for Uring {
         self.receive(key)
     }
 
-    /// An operation in flight keeps its socket open, so each is cancelled.
+    /// An operation in flight keeps its socket open, and a shutdown ends it. To cancel it, the kernel would search a
+    /// sixteenth of all sockets.
     fn detach(&mut self, key: Key) {
         let socket = slot(&mut self.sockets, key);
-        let Socket { descriptor, generation, awaits_writable } = std::mem::take(socket);
+        let Socket { descriptor, generation, is_receiving, awaits_writable } = std::mem::take(socket);
         socket.generation = generation.wrapping_add(1);
-        for operation in [Some(RECEIVE), awaits_writable.then_some(WRITABLE)].into_iter().flatten() {
-            let entry = opcode::AsyncCancel::new(tag(operation, key, generation)).build().user_data(CANCEL);
-            // SAFETY: it points to no memory. A failure is kept in `failure`, and the next `poll` reports it.
-            let _ = unsafe { self.push(&entry) };
+        if let Some(descriptor) = descriptor.as_ref().filter(|_| is_receiving || awaits_writable) {
+            // It fails only on a connection that is over, and so are its operations.
+            let _ = shutdown(descriptor, Shutdown::Both);
         }
-        self.closing.extend(descriptor);
+        self.closing.extend(descriptor.filter(|_| !self.ring.submission().is_empty()));
     }
 
     fn await_writable(&mut self, key: Key) -> io::Result<()> {

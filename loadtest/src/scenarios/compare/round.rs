@@ -15,7 +15,7 @@ use serval_protocol::message::{self, Compression, Message, ServerHello, SyncStat
 
 use super::{Calico, Server, Settings};
 use crate::{
-    fleet::{Catalog, DUE_LABEL, Fleet, Order, Plan, Target, micros},
+    fleet::{Catalog, DUE_LABEL, Fleet, Plan, Target, micros},
     gateway::{self, Gateway, logged_address},
     process::Process,
     progress::{self, Progress},
@@ -133,9 +133,7 @@ impl<'c> Run<'c> {
             outcome.peak_kernel_mib = Some((peak - kernel) as f64 / 1024.0 / 1024.0);
             // Typha's first pings and its last collections are still part of joining.
             sleep(settings.rest / 2);
-            let (cpu, started) = (usage.cpu()?, Instant::now());
-            sleep(settings.rest);
-            outcome.cores_at_rest = Some((usage.cpu()? - cpu).div_duration_f64(started.elapsed()));
+            outcome.cores_at_rest = Some(usage.cores_over(settings.rest)?);
         }
         outcome.rss_kib_per_host = Some((usage.rss_kib()? as f64 - rss as f64) / hosts as f64);
         Ok(Self { calico, settings, fleet, usage, feed, outcome })
@@ -156,29 +154,24 @@ impl<'c> Run<'c> {
         self.outcome.peak_rss_mib = Some(self.usage.peak_rss_kib()? as f64 / 1024.0);
 
         // Typha sends each of these a snapshot again. An agent resumes.
-        let (some, joins) =
-            (self.fleet.hosts().div_ceil(10), |fleet: &Fleet| fleet.totals().resumes + fleet.totals().snapshots);
-        let (before, started) = (joins(&self.fleet), (self.usage.cpu()?, Instant::now()));
-        ensure!(before == self.fleet.hosts() as u64, "hosts lost their connections");
-        self.fleet.order(0..some, Order::Reconnect);
-        progress::wait("reconnects", some as u64, || self.fleet.synced().map(|_| joins(&self.fleet) - before), |_| {})?;
-        self.outcome.cpu_ms_per_reconnect = Some(self.cpu_beyond_rest(started)? * 1000.0 / some as f64);
+        let (some, totals) = (self.fleet.hosts().div_ceil(10), self.fleet.totals());
+        ensure!(totals.resumes + totals.snapshots == self.fleet.hosts() as u64, "hosts lost their connections");
+        let ((), cpu) = self.usage.cpu_during(self.cores_at_rest(), || self.fleet.reconnect(some))?;
+        self.outcome.cpu_ms_per_reconnect = Some(cpu * 1000.0 / some as f64);
         Ok(())
     }
 
-    fn cpu_beyond_rest(&mut self, (cpu, started): (Duration, Instant)) -> Result<f64> {
-        Ok((self.usage.cpu()? - cpu).as_secs_f64()
-            - self.outcome.cores_at_rest.unwrap_or(0.0) * started.elapsed().as_secs_f64())
+    fn cores_at_rest(&self) -> f64 {
+        self.outcome.cores_at_rest.unwrap_or(0.0)
     }
 
     /// The server's CPU seconds, the p99 latency, and whether the hosts worked harder than the server.
     fn timed(&mut self, changes: u32, rate: Option<u32>) -> Result<(f64, f64, bool)> {
         sleep(self.settings.spacing);
         let mut own = Usage::of(std::process::id());
-        let (own_cpu, started) = (own.cpu()?, (self.usage.cpu()?, Instant::now()));
+        let own_cpu = own.cpu()?;
         self.fleet.take_latencies();
-        self.change(changes, rate)?;
-        let cpu = self.cpu_beyond_rest(started)?;
+        let ((), cpu) = self.usage.clone().cpu_during(self.cores_at_rest(), || self.change(changes, rate))?;
         Ok((cpu, self.fleet.take_latencies().summary().p99_ms, (own.cpu()? - own_cpu).as_secs_f64() > cpu))
     }
 

@@ -1,0 +1,140 @@
+//! What each host adds to a gateway's cost, at several sizes or for several builds, in interleaved rounds.
+
+use std::{
+    num::{NonZeroU32, NonZeroUsize},
+    path::{Path, PathBuf},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use super::median;
+use crate::{
+    figures::{Figures, rounded},
+    fleet::{Fleet, Plan},
+    gateway::Gateway,
+    progress,
+    stage::{self, Stage},
+};
+
+/// These join first. What the gateway uses then is its fixed cost: code, a snapshot and a worker's buffers.
+const FIRST_HOSTS: usize = 100;
+const RECONNECTS: usize = 1000;
+/// Longer than TCP delays an acknowledgement, so that a small fleet's updates cost the kernel what a large one's do.
+const SPACING: Duration = Duration::from_millis(500);
+
+#[derive(Debug, clap::Args)]
+pub struct Settings {
+    /// The sizes of fleet. Ratios are to the first.
+    #[arg(
+        long,
+        env = "SERVAL_LOADTEST_SIZES",
+        value_name = "N,..",
+        default_value = "1000,19000",
+        value_delimiter = ','
+    )]
+    sizes: Vec<NonZeroUsize>,
+
+    /// Other builds of the gateway, which run at each size too.
+    #[arg(long, env = "SERVAL_LOADTEST_AGAINST", value_name = "FILE,..", value_delimiter = ',')]
+    against: Vec<PathBuf>,
+
+    /// Each round runs every size and build once, and starts with another.
+    #[arg(long, env = "SERVAL_LOADTEST_ROUNDS", default_value = "3")]
+    rounds: NonZeroUsize,
+
+    /// How long the hosts rest. It takes 10s for each to be pinged once.
+    #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "10s", value_parser = serval_cli::duration)]
+    rest: Duration,
+
+    /// Changes that are made one at a time.
+    #[arg(long, env = "SERVAL_LOADTEST_UPDATES", default_value = "8")]
+    updates: NonZeroU32,
+
+    #[command(flatten)]
+    stage: stage::Settings,
+}
+
+const ROWS: [(&str, &str, &str); 7] = [
+    ("fixed_rss_mib", "RSS with the first hosts", "MiB"),
+    ("fixed_cores", "CPU at rest with the first hosts", "cores"),
+    ("rss_kib_per_host", "RSS for each further host", "KiB"),
+    ("cpu_us_per_host_second", "CPU at rest for each further host", "µs a second"),
+    ("cpu_us_per_update", "CPU per delivered update", "µs"),
+    ("cpu_ms_per_join", "CPU per first join", "ms"),
+    ("cpu_ms_per_reconnect", "CPU per reconnect", "ms"),
+];
+
+type Costs = [f64; ROWS.len()];
+
+pub fn run(settings: &Settings) -> Result<Figures> {
+    ensure!(settings.sizes.iter().all(|size| size.get() > FIRST_HOSTS), "--sizes: each must be over {FIRST_HOSTS}");
+    let builds = || [None].into_iter().chain(settings.against.iter().map(|path| Some(path.as_path())));
+    let cases: Vec<_> = settings.sizes.iter().flat_map(|size| builds().map(|build| (size.get(), build))).collect();
+    let name = |(hosts, build): (usize, Option<&Path>)| {
+        build.map_or(format!("{hosts} hosts"), |build| format!("{hosts} hosts, {}", build.display()))
+    };
+    let (mut stage, mut costs) = (Stage::new(&settings.stage)?, vec![Vec::new(); cases.len()]);
+    for round in 0..settings.rounds.get() {
+        for case in (0..cases.len()).map(|turn| (turn + round) % cases.len()) {
+            eprintln!("round {} of {}: {}", round + 1, settings.rounds, name(cases[case]));
+            let (hosts, build) = cases[case];
+            let gateway = build.map_or_else(|| stage.gateway(), |build| stage.gateway_from(build, |_| {}))?;
+            costs[case].push(measure(&mut stage, &gateway, hosts, settings).map_err(|e| gateway.explain(e))?);
+        }
+    }
+
+    let mut figures = Figures::new(format!("{} keys; medians of {} rounds", settings.stage.keys, settings.rounds));
+    for (row, (key, label, unit)) in ROWS.into_iter().enumerate() {
+        figures.row(label, unit.to_owned());
+        let mut by_case = Vec::new();
+        for (case, rounds) in cases.iter().zip(&costs) {
+            let values: Vec<f64> = rounds.iter().map(|costs| costs[row]).collect();
+            // Within a round, because the machine's speed drifts from one to the next.
+            let ratio = median(values.iter().zip(&costs[0]).map(|(value, first)| value / first[row]).collect());
+            let (middle, each) = (median(values.clone()), Vec::from_iter(values.iter().copied().map(rounded)));
+            let text = format!("{:>8}  {ratio:.2} of the first  ({})", rounded(middle), each.join(", "));
+            figures.row(&format!("  {}", name(*case)), text);
+            by_case.push(json!({"case": name(*case), "median": middle, "ratio": ratio, "rounds": values}));
+        }
+        figures.data(key, by_case);
+    }
+    Ok(figures)
+}
+
+/// In the order of [`ROWS`].
+fn measure(stage: &mut Stage, gateway: &Gateway, hosts: usize, settings: &Settings) -> Result<Costs> {
+    let (further, mut usage) = (hosts - FIRST_HOSTS, gateway.usage.clone());
+    // As many at once as came first, so that the memory of handshakes is part of the fixed cost at every size.
+    let plan = |hosts| Plan { joining: FIRST_HOSTS, reconnects: true, ..Plan::new(hosts) };
+    let first = stage.fleet([gateway], plan(FIRST_HOSTS))?;
+    let (fixed_cores, fixed_kib) = (usage.cores_over(settings.rest / 2)?, usage.rss_kib()? as f64);
+
+    let (fleet, joining) = usage.cpu_during(fixed_cores, || stage.fleet([gateway], plan(further)))?;
+    let (cores, kib) = (usage.cores_over(settings.rest)?, usage.rss_kib()? as f64);
+
+    let change = |stage: &mut Stage| {
+        let started = Instant::now();
+        stage.change(started);
+        let reached = |fleet: &Fleet| fleet.reached(stage.workload.last_due);
+        progress::wait("an update", hosts as u64, || Ok(reached(&first)? + reached(&fleet)?), |_| {})?;
+        sleep(SPACING.saturating_sub(started.elapsed()));
+        anyhow::Ok(())
+    };
+    let ((), updating) = usage.cpu_during(cores, || (0..settings.updates.get()).try_for_each(|_| change(stage)))?;
+    let some = further.min(RECONNECTS);
+    let ((), reconnecting) = usage.cpu_during(cores, || fleet.reconnect(some))?;
+    let right = first.holding(&stage.workload.content) + fleet.holding(&stage.workload.content);
+    ensure!(right == hosts, "{} of {hosts} hosts ended with the wrong content", hosts - right);
+    Ok([
+        fixed_kib / 1024.0,
+        fixed_cores,
+        (kib - fixed_kib) / further as f64,
+        (cores - fixed_cores) * 1e6 / further as f64,
+        updating * 1e6 / hosts as f64 / f64::from(settings.updates.get()),
+        joining * 1e3 / further as f64,
+        reconnecting * 1e3 / some as f64,
+    ])
+}
