@@ -35,7 +35,7 @@ impl Gateway {
                 Some(url) => Proxy::from_url(&url, &server)?,
                 None => Proxy::from_environment(&server).context("HTTPS_PROXY")?,
             };
-            tls.alpn_protocols = vec![b"http/1.1".to_vec()];
+            tls.alpn_protocols = tunnel::protocols();
             Ok(Route {
                 server,
                 server_name,
@@ -54,10 +54,14 @@ impl Gateway {
 
 impl Upstream for Gateway {
     async fn connect(&self) -> Result<Connection> {
+        self.connect_early(Vec::new).await
+    }
+
+    async fn connect_early(&self, opening: impl FnOnce() -> Vec<u8> + Send) -> Result<Connection> {
         let route = self.0.get();
         let tcp = route.proxy.connect(&route.server).await?;
         let mut stream = dial::tls(tcp, route.server_name.clone(), route.tls.clone()).await?;
-        let received = tunnel::upgrade(&mut stream, &route.server, &route.authorization).await?;
+        let received = tunnel::upgrade_early(&mut stream, &route.server, &route.authorization, opening).await?;
         Ok(Connection { stream: Box::new(stream), transport: Transport::WebSocket, received })
     }
 }

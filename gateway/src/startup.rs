@@ -33,9 +33,14 @@ use crate::{
     worker::{Shared, Worker},
 };
 
+/// On a core that it shares with a busy worker, a snapshot gets a quarter of the time.
+const BUILDER_NICENESS: i32 = 5;
+
 pub fn run(settings: Settings) -> Result<()> {
     settings.logging.init();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    // Its other threads encode snapshots, and on Linux each thread has a priority of its own.
+    let give_way = || _ = rustix::process::nice(BUILDER_NICENESS);
+    let runtime = tokio::runtime::Builder::new_current_thread().on_thread_start(give_way).enable_all().build()?;
     let outcome = runtime.block_on(serve(settings));
     runtime.shutdown_background();
     outcome

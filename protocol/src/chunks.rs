@@ -5,6 +5,10 @@
 //! Our zstd stream is the same format with one more kind of chunk. So no input expands past a block, and a small
 //! batch, which zstd would hardly shrink further, is encoded once for both.
 
+use std::cell::RefCell;
+
+use zstd::zstd_safe::DCtx;
+
 use crate::{WireError, message::Compression};
 
 /// The chunk that starts a stream.
@@ -21,6 +25,12 @@ const MAX_CHUNK: usize = 4 + 76_490;
 const MIN_TO_COMPRESS: usize = 128;
 /// Below this, both compressions give the same bytes.
 pub(crate) const MIN_FOR_ZSTD: usize = 1024;
+
+thread_local! {
+    /// Making one asks the processor for its features, which in a virtual machine costs more than a small chunk does.
+    /// It carries nothing from one chunk to the next.
+    static DECOMPRESSOR: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
+}
 
 fn checksum(block: &[u8]) -> [u8; 4] {
     crc32c::crc32c(block).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
@@ -107,7 +117,7 @@ fn data(kind: u8, body: &[u8], plain: &mut Vec<u8>) -> Result<(), WireError> {
     let content = &mut plain[start..];
     match kind {
         COMPRESSED => _ = snap::raw::Decoder::new().decompress(block, content).map_err(|_| CORRUPT)?,
-        ZSTD => _ = zstd::bulk::decompress_to_buffer(block, content).map_err(|_| CORRUPT)?,
+        ZSTD => _ = DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(content, block)).map_err(|_| CORRUPT)?,
         _ => content.copy_from_slice(block),
     }
     if checksum(content) == *sum { Ok(()) } else { Err(WireError::Snappy("a checksum does not match")) }

@@ -79,6 +79,9 @@ pub const RESTART_HOLD: Duration = Duration::from_secs(60);
 /// For this long after a change of key format, a Felix that redials is told to restart.
 pub const REDIAL_SUSPICION: Duration = Duration::from_secs(600);
 
+/// A ping goes early by one of this many parts of its interval at most, if that lets it share a send with updates.
+pub const EARLY_PING_PARTS: u32 = 5;
+
 /// How long a server may be silent. Servers ping every 10 s.
 pub const SERVER_SILENCE: Duration = Duration::from_secs(30);
 
@@ -89,7 +92,7 @@ pub const SERVER_HELLO_WAIT: Duration = Duration::from_secs(10);
 pub const SERVER_SYNC_WAIT: Duration = Duration::from_secs(300);
 
 /// A view whose last in-sync contact with Typha is longer ago than this is stale. Typha and the gateway each ping
-/// every 10 s, so a sound one is 20 s old at most.
+/// every 10 s, and ours may go 2 s early, so a sound one is 22 s old at most.
 pub const STALE_AFTER: Duration = Duration::from_secs(30);
 
 /// Upstreams in a row that are passed over for being behind. After a restore of etcd, all of them look so.

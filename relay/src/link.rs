@@ -33,6 +33,14 @@ pub struct Connection {
 
 pub trait Upstream: Send + Sync {
     fn connect(&self) -> impl Future<Output = Result<Connection>> + Send;
+
+    /// As [`Self::connect`]. A tunnel that can send its first bytes before it is open gets them from `opening`.
+    fn connect_early(
+        &self,
+        _opening: impl FnOnce() -> Vec<u8> + Send,
+    ) -> impl Future<Output = Result<Connection>> + Send {
+        self.connect()
+    }
 }
 
 pub(crate) struct Link {
@@ -45,13 +53,18 @@ impl Link {
     /// `held` is what the caller held, and when. Only a tunnel leads to a server that can resume from it.
     pub(crate) async fn open(
         upstream: &impl Upstream,
-        mut hello: ClientHello,
+        hello: ClientHello,
         held: Option<(Held, Instant)>,
     ) -> Result<Self> {
-        let Connection { stream, transport, received } = upstream.connect().await?;
-        let tunnel = transport == Transport::WebSocket;
-        hello.held = held.filter(|_| tunnel).map(|(held, then)| Held { age: held.age + then.elapsed(), ..held });
-        Ok(Self { session: ClientSession::new(hello, tunnel.then_some(MASK), now()), stream, unread: received })
+        let start = |tunnel: bool| {
+            let held = held.filter(|_| tunnel).map(|(held, then)| Held { age: held.age + then.elapsed(), ..held });
+            ClientSession::new(ClientHello { held, ..hello.clone() }, tunnel.then_some(MASK), now())
+        };
+        let mut early = None;
+        let Connection { stream, transport, received } =
+            upstream.connect_early(|| early.insert(start(true)).take_output()).await?;
+        let session = early.unwrap_or_else(|| start(transport == Transport::WebSocket));
+        Ok(Self { session, stream, unread: received })
     }
 
     /// Gives what was read to `sink`.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use http::{HeaderValue, StatusCode, Uri};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio_rustls::client::TlsStream;
 use tungstenite::handshake::{client::generate_key, derive_accept_key};
 
 use crate::{Stream, dial::stage};
@@ -14,6 +15,15 @@ const MAX_HEADERS: usize = 100;
 const MAX_REASON: usize = 512;
 /// A broken middlebox must not keep a host away for longer than this.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
+
+/// The application protocol that only a gateway selects. It is HTTP/1.1, with nothing in between that could object to
+/// the tunnel's first bytes coming right behind the upgrade request.
+pub const ALPN: &[u8] = b"serval-tunnel";
+
+/// What a tunnel's client offers in its TLS handshake.
+pub fn protocols() -> Vec<Vec<u8>> {
+    vec![ALPN.to_vec(), b"http/1.1".to_vec()]
+}
 
 /// An HTTP answer other than the one that opens the way.
 #[derive(Debug, thiserror::Error)]
@@ -26,6 +36,21 @@ pub struct Refused {
 
 /// Opens `GET /typha` under `server`. Returns what arrived behind the answer, which starts the WebSocket stream.
 pub async fn upgrade(stream: &mut impl Stream, server: &Uri, authorization: &HeaderValue) -> Result<Vec<u8>> {
+    open(stream, server, authorization, &[]).await
+}
+
+/// As [`upgrade`]. If TLS ends at a gateway, `opening` is called, and what it gives goes along with the request.
+pub async fn upgrade_early(
+    stream: &mut TlsStream<impl Stream>,
+    server: &Uri,
+    authorization: &HeaderValue,
+    opening: impl FnOnce() -> Vec<u8>,
+) -> Result<Vec<u8>> {
+    let opening = if stream.get_ref().1.alpn_protocol() == Some(ALPN) { opening() } else { Vec::new() };
+    open(stream, server, authorization, &opening).await
+}
+
+async fn open(stream: &mut impl Stream, server: &Uri, authorization: &HeaderValue, opening: &[u8]) -> Result<Vec<u8>> {
     let key = generate_key();
     let request = format!(
         "GET {}/typha HTTP/1.1\r\nHost: {}\r\nUser-Agent: serval/{}\r\nAuthorization: {}\r\nConnection: Upgrade\r\n\
@@ -36,7 +61,7 @@ pub async fn upgrade(stream: &mut impl Stream, server: &Uri, authorization: &Hea
         authorization.to_str()?,
     );
     let exchange = async {
-        let answer = exchange(stream, &request, StatusCode::SWITCHING_PROTOCOLS).await?;
+        let answer = exchange(stream, &[request.as_bytes(), opening].concat(), StatusCode::SWITCHING_PROTOCOLS).await?;
         ensure!(
             answer.accept == Some(derive_accept_key(key.as_bytes())),
             "the answer has a wrong Sec-WebSocket-Accept"
@@ -58,7 +83,8 @@ pub(crate) async fn connect_through(
     };
     let request = format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n{credentials}\r\n");
     // Flattened, so that a proxy's 403 is not taken for the gateway's.
-    let exchange = async { exchange(proxy, &request, StatusCode::OK).await.map_err(|e| anyhow::anyhow!("{e:#}")) };
+    let exchange =
+        async { exchange(proxy, request.as_bytes(), StatusCode::OK).await.map_err(|e| anyhow::anyhow!("{e:#}")) };
     stage(|| format!("asking the proxy for {host}:{port}"), exchange).await.map(drop)
 }
 
@@ -67,8 +93,8 @@ struct Answer {
     rest: Vec<u8>,
 }
 
-async fn exchange(stream: &mut impl Stream, request: &str, wanted: StatusCode) -> Result<Answer> {
-    stream.write_all(request.as_bytes()).await?;
+async fn exchange(stream: &mut impl Stream, request: &[u8], wanted: StatusCode) -> Result<Answer> {
+    stream.write_all(request).await?;
     stream.flush().await?;
     let mut received = Vec::with_capacity(1024);
     loop {

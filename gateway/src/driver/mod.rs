@@ -107,7 +107,7 @@ pub fn doorbell(driver: &dyn Driver) -> io::Result<AsyncFd<OwnedFd>> {
 }
 
 /// The entry for `key`, in a table that grows to fit.
-fn slot<T: Default>(table: &mut Vec<T>, key: Key) -> &mut T {
+pub fn slot<T: Default>(table: &mut Vec<T>, key: Key) -> &mut T {
     if table.len() <= key {
         table.resize_with(key + 1, T::default);
     }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::driver::Key;
+use crate::driver::{Key, slot};
 
 /// Sends in one round. At about 10 µs each, a request on the same worker waits a millisecond at most.
 const ROUND_SENDS: usize = 128;
@@ -18,6 +18,8 @@ pub struct Schedule {
     urgent: VecDeque<Key>,
     /// Streams that are reading a snapshot or a backlog.
     bulk: VecDeque<Key>,
+    /// By key. One that a sweep has served meanwhile keeps its place, and gets no second one.
+    is_in_bulk: Vec<bool>,
     /// A broadcast is a sweep over every key. A new batch only extends the sweep under way, so the busier the
     /// worker, the more batches each send carries.
     sweep_at: Key,
@@ -41,7 +43,11 @@ pub struct Spent {
 
 impl Schedule {
     pub fn push(&mut self, lane: Lane, key: Key) {
-        if lane == Lane::Bulk { self.bulk.push_back(key) } else { self.urgent.push_back(key) }
+        if lane != Lane::Bulk {
+            self.urgent.push_back(key);
+        } else if !std::mem::replace(slot(&mut self.is_in_bulk, key), true) {
+            self.bulk.push_back(key);
+        }
     }
 
     /// Visits every key below `keys` once more.
@@ -70,7 +76,8 @@ impl Schedule {
             return Some((Lane::Sweep, self.sweep_at));
         }
         let urgent = if bulk_first { None } else { self.urgent.pop_front() };
-        urgent.map(|key| (Lane::Urgent, key)).or_else(|| self.bulk.pop_front().map(|key| (Lane::Bulk, key)))
+        let bulk = || self.bulk.pop_front().inspect(|key| self.is_in_bulk[*key] = false).map(|key| (Lane::Bulk, key));
+        urgent.map(|key| (Lane::Urgent, key)).or_else(bulk)
     }
 }
 
@@ -96,6 +103,15 @@ mod tests {
             schedule.key_added();
         }
         assert!((0..1000).all(|key| seen.contains(&key)));
+    }
+
+    #[test]
+    fn a_key_has_one_place_in_the_bulk_lane() {
+        let mut schedule = Schedule::default();
+        for _ in 0..2 {
+            [7, 3, 7].into_iter().for_each(|key| schedule.push(Lane::Bulk, key));
+            assert_eq!(round(&mut schedule, 8), [(Lane::Bulk, 7), (Lane::Bulk, 3)]);
+        }
     }
 
     #[test]

@@ -17,6 +17,8 @@ use crate::{
 
 /// What one send carries at most. A socket that reports room takes this much, so little is ever left over.
 pub const SEND_SIZE: usize = 32 * 1024;
+/// A left-over up to this size, such as the answer to an upgrade, goes out with what follows it.
+const SHARES_A_SEND: usize = 1024;
 /// Only TLS's own answers can add to what is left over. Past this the client is closed.
 const MAX_UNSENT: usize = 2 * SEND_SIZE;
 
@@ -34,6 +36,8 @@ pub struct Stream {
 pub enum Turn {
     Idle,
     Queued,
+    /// Queued in the bulk lane, though in sync. A broadcast serves it too, or it would only fall further behind there.
+    Behind,
     Sending,
     AwaitingRoom,
 }
@@ -94,8 +98,9 @@ impl Stream {
         feeds: &Feeds,
         now: Now,
     ) -> Result<Flow, End> {
-        if !self.unsent.is_empty() {
-            arena.append(&mut std::mem::take(&mut self.unsent));
+        let left_over = std::mem::take(&mut self.unsent);
+        arena.extend_from_slice(&left_over);
+        if left_over.len() > SHARES_A_SEND {
             return Ok(Flow::More);
         }
         scratch.clear();

@@ -57,7 +57,8 @@ impl Table {
         let Some(stream) = self.get(key) else { return };
         match (stream.turn, stream.session.closed()) {
             (Turn::Idle, _) => {
-                stream.turn = Turn::Queued;
+                stream.turn =
+                    if lane == Lane::Bulk && stream.session.is_in_sync() { Turn::Behind } else { Turn::Queued };
                 self.schedule.push(lane, key);
             }
             (Turn::AwaitingRoom, Some(close)) => {
@@ -73,7 +74,7 @@ impl Table {
         let (lane, key) = self.schedule.next(spent, self.deadlines.len())?;
         // A queue can name a key whose stream has since been replaced.
         let expected = if lane == Lane::Sweep { Turn::Idle } else { Turn::Queued };
-        Some(self.get(key).filter(|stream| stream.turn == expected).map(|stream| {
+        Some(self.get(key).filter(|stream| [expected, Turn::Behind].contains(&stream.turn)).map(|stream| {
             stream.turn = Turn::Sending;
             key
         }))

@@ -140,6 +140,9 @@ impl AsyncRead for Watched {
 
 impl AsyncWrite for Watched {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        if self.activity.state().upgraded.is_some() {
+            self.stream.hold_output();
+        }
         Pin::new(&mut self.stream).poll_write(cx, bytes)
     }
 

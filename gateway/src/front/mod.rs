@@ -152,7 +152,8 @@ impl Door {
             let version = request.version();
             let response = self.route(request, &mut exchange).await.unwrap_or_else(|failure| {
                 let mut response = failure.to_response();
-                if version < Version::HTTP_2 && exchange.activity.is_stranger() {
+                // What follows a refused upgrade may be the start of a tunnel.
+                if version < Version::HTTP_2 && (exchange.activity.is_stranger() || exchange.route == Route::Tunnel) {
                     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
                 }
                 let Failure { message, cause, .. } = failure;

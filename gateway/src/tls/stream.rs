@@ -32,6 +32,7 @@ pub struct TlsStream {
     unread: Vec<u8>,
     unsent: Vec<u8>,
     closing: bool,
+    holding: bool,
 }
 
 pub struct Parts {
@@ -46,7 +47,7 @@ pub struct Parts {
 impl TlsStream {
     pub async fn accept(tcp: TcpStream, config: Arc<ServerConfig>, gate: &Gate) -> io::Result<Self> {
         let tls = Box::new(Tls::new(config)?);
-        let mut stream = Self { tcp, tls, unread: Vec::new(), unsent: Vec::new(), closing: false };
+        let mut stream = Self { tcp, tls, unread: Vec::new(), unsent: Vec::new(), closing: false, holding: false };
         while stream.tls.is_handshaking() {
             stream.tcp.readable().await?;
             gate.pass().await;
@@ -67,6 +68,11 @@ impl TlsStream {
 
     pub fn alpn(&self) -> Option<&[u8]> {
         self.tls.alpn()
+    }
+
+    /// What is written from here on is kept for [`Self::into_parts`], and shares a send with what follows it.
+    pub fn hold_output(&mut self) {
+        self.holding = true;
     }
 
     /// Takes the socket out of tokio.
@@ -94,7 +100,7 @@ impl TlsStream {
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while !self.unsent.is_empty() {
+        while !self.unsent.is_empty() && (!self.holding || self.unsent.len() > MAX_UNSENT) {
             match ready!(Pin::new(&mut self.tcp).poll_write(cx, &self.unsent))? {
                 0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
                 count => drop_front(&mut self.unsent, count),

@@ -108,11 +108,12 @@ impl Host {
 
     async fn follow(&self, shared: &Shared, life: &mut Life<'_>) -> Result<Infallible> {
         let bytes = AtomicU64::new(0);
-        let (mut stream, mut buffer) = Box::pin(shared.target.connect(self.number, life.tls.clone(), &bytes)).await?;
         let mask = (shared.target.transport() == Transport::WebSocket).then_some(rand::random as MaskSource);
         let held = lock(&self.view).begin(shared, mask.is_some());
         let hello = ClientHello { held, ..shared.plan.hello(self.number) };
         let mut session = ClientSession::new(hello, mask, now());
+        let connect = shared.target.connect(self.number, life.tls.clone(), &bytes, || session.take_output());
+        let (mut stream, mut buffer) = Box::pin(connect).await?;
         buffer.reserve(READ_SIZE);
         let mut ordered = std::pin::pin!(self.ordered.notified());
         loop {

@@ -92,8 +92,18 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Fleet {
     pub fn start(target: Target, catalog: Arc<Catalog>, plan: Plan) -> Result<Self> {
-        // Whatever makes the changes shares the hosts' cores, and must not wait for them. On Linux this is per thread.
-        let give_way = || _ = rustix::process::nice(5);
+        // Whatever makes the changes shares the hosts' cores, and must not wait for them.
+        Self::start_with_niceness(target, catalog, plan, 5)
+    }
+
+    /// A few hosts that time the server alone: they go ahead of other fleets, however far behind those are.
+    pub fn probes(target: Target, catalog: Arc<Catalog>, plan: Plan) -> Result<Self> {
+        Self::start_with_niceness(target, catalog, plan, 0)
+    }
+
+    fn start_with_niceness(target: Target, catalog: Arc<Catalog>, plan: Plan, niceness: i32) -> Result<Self> {
+        // On Linux this is per thread.
+        let give_way = move || _ = rustix::process::nice(niceness);
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .thread_name("fleet")
             .on_thread_start(give_way)

@@ -74,27 +74,36 @@ impl Target {
     /// Real hosts share no session cache, and Felix has none.
     pub(super) fn tls_for_one_host(&self) -> Arc<ClientConfig> {
         let mut tls = self.tls.clone();
-        tls.resumption =
-            if !self.authorizations.is_empty() { Resumption::in_memory_sessions(16) } else { Resumption::disabled() };
+        (tls.resumption, tls.alpn_protocols) = match self.transport() {
+            Transport::WebSocket => (Resumption::in_memory_sessions(16), tunnel::protocols()),
+            Transport::Raw => (Resumption::disabled(), Vec::new()),
+        };
         Arc::new(tls)
     }
 
     /// Also returns what arrived behind the upgrade. `bytes` counts what is on the wire from there on.
-    pub(super) async fn connect(
+    pub(super) async fn connect<'b>(
         &self,
         host: usize,
         tls: Arc<ClientConfig>,
-        bytes: &AtomicU64,
-    ) -> Result<(impl Stream, Vec<u8>)> {
+        bytes: &'b AtomicU64,
+        opening: impl FnOnce() -> Vec<u8>,
+    ) -> Result<(Box<dyn Stream + 'b>, Vec<u8>)> {
         let server = lock(&self.servers).choose(&mut rand::rng()).context("there is no server")?.clone();
         let count = |moved: &[u8]| _ = bytes.fetch_add(moved.len() as u64, Relaxed);
         let tcp = InspectWriter::new(InspectReader::new(Proxy::default().connect(&server).await?, count), count);
         let mut stream = dial::tls(tcp, self.server_name.clone(), tls).await?;
+        let mut sent = 0;
+        let opening = || {
+            let opening = opening();
+            sent = opening.len();
+            opening
+        };
         let received = match self.authorizations.get(host % self.authorizations.len().max(1)) {
-            Some(authorization) => tunnel::upgrade(&mut stream, &server, authorization).await?,
+            Some(authorization) => tunnel::upgrade_early(&mut stream, &server, authorization, opening).await?,
             None => Vec::new(),
         };
-        bytes.store(received.len() as u64, Relaxed);
-        Ok((stream, received))
+        bytes.store((sent + received.len()) as u64, Relaxed);
+        Ok((Box::new(stream), received))
     }
 }

@@ -13,6 +13,7 @@ use crate::{
     stage::{self, Stage},
 };
 
+const PROBES: NonZeroUsize = NonZeroUsize::new(10).unwrap();
 const SNAPSHOTS: &str = r#"catchups_built_total{syncer="felix",kind="snapshot""#;
 /// Less than the gateway waits for a joiner that does not read.
 const BUILD_TIME: Duration = Duration::from_secs(30);
@@ -44,13 +45,16 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let gateway = stage.gateway()?;
     let (fleet, mut figures) =
         (stage.fleet([&gateway], stage.agents(settings.hosts))?, stage.figures(hosts, &gateway)?);
+    // Decoding a million updates a second fills the hosts' cores, and their latency is then their own.
+    let probes = Fleet::probes(stage.target([gateway.https])?, stage.workload.catalog.clone(), stage.agents(PROBES))?;
+    stage.settle(&probes)?;
     let (mut plain, mut building, mut added, mut joined) = (Latencies::default(), Latencies::default(), Vec::new(), 0);
     for round in 1..=settings.rounds.get() {
         eprintln!("round {round} of {}", settings.rounds);
-        fleet.take_latencies();
+        probes.take_latencies();
         stage.flow(settings.rate.get(), settings.burst_time);
-        stage.settle(&fleet)?;
-        let without = fleet.take_latencies();
+        stage.settle(&fleet).and_then(|_| stage.settle(&probes))?;
+        let without = probes.take_latencies();
 
         // The joiner reads only afterwards. It shares the hosts' cores, so its decoding would be what delays them.
         let (before, started) = (gateway.metric(SNAPSHOTS)?, Instant::now());
@@ -62,24 +66,27 @@ pub fn run(settings: &Settings) -> Result<Figures> {
             ensure!(started.elapsed() < settings.burst_time + BUILD_TIME, "no snapshot was built in {BUILD_TIME:?}");
             stage.flow(settings.rate.get(), Duration::from_millis(500));
         }
-        stage.settle(&fleet)?;
-        let with = fleet.take_latencies();
+        stage.settle(&fleet).and_then(|_| stage.settle(&probes))?;
+        let with = probes.take_latencies();
         joiner.order([0], Order::Read);
         joined += stage.settle(&joiner)?;
-        stage.settle(&fleet)?;
+        stage.settle(&fleet).and_then(|_| stage.settle(&probes))?;
 
         added.push(with.summary().max_ms - without.summary().max_ms);
         plain.add(&without);
         building.add(&with);
     }
     let pace = format!("{} of {:?}, at {} changes a second", settings.rounds, settings.burst_time, settings.rate);
-    figures.row("Bursts", pace);
+    figures.row(&format!("Bursts, timed by {PROBES} more hosts"), pace);
     figures.latency("burst_latency", plain.summary());
     figures.row("As many while a snapshot is built", String::new());
     figures.latency("snapshot_latency", building.summary());
     figures.row("  The slowest update is slower by, each round", format!("{added:.1?} ms"));
     figures.data("snapshot_delay_ms", added);
-    figures.converged(stage.settle(&fleet)? + joined, hosts + settings.rounds.get());
+    figures.row("The whole fleet, with its own decoding", String::new());
+    figures.latency("fleet_latency", fleet.take_latencies().summary());
+    let right = stage.settle(&fleet)? + stage.settle(&probes)? + joined;
+    figures.converged(right, hosts + PROBES.get() + settings.rounds.get());
     let peak = gateway.usage.peak_rss_kib()? as f64 * 1024.0;
     figures.add("peak_rss_mib", "Peak RSS", peak / 1024.0 / 1024.0, "MiB");
     figures.add("peak_rss_over_raw", "  Over the bytes of keys and values", peak / stage.raw_bytes as f64, "times");

@@ -8,7 +8,7 @@ use std::{
 use super::{
     Delivery, Position, Publisher,
     delivery::Head,
-    store::{Change, order_as_difference},
+    store::{Change, Frozen, order_as_difference},
 };
 use crate::{
     Entry,
@@ -67,6 +67,8 @@ pub enum Step<T> {
 #[derive(Debug)]
 pub struct Job {
     want: Want,
+    /// For a snapshot, in place of `changes`.
+    whole: Option<Frozen>,
     changes: Vec<Change>,
     /// For a resume.
     removed: Option<Vec<EntryId>>,
@@ -75,9 +77,10 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn run(mut self) -> (Want, Arc<Delivery>) {
-        order_as_difference(&mut self.changes);
-        let mut delivery = Delivery::encode(&self.changes, self.to, &[self.want.compression], self.created);
+    pub fn run(self) -> (Want, Arc<Delivery>) {
+        let mut changes = self.whole.map_or(self.changes, Frozen::into_changes);
+        order_as_difference(&mut changes);
+        let mut delivery = Delivery::encode(&changes, self.to, &[self.want.compression], self.created);
         self.removed.into_iter().for_each(|removed| delivery.end_resume(removed, self.want.compression));
         (self.want, Arc::new(delivery))
     }
@@ -112,7 +115,7 @@ impl<T> Catchups<T> {
         }
         let new = |entry: Entry| (entry, UpdateType::New);
         let (changes, removed) = match &want.from {
-            Origin::Nothing => (store.entries().cloned().map(new).collect(), None),
+            Origin::Nothing => (Vec::new(), None),
             Origin::Position(from) if from.epoch != head.position.epoch || !self.may_merge() => {
                 return Step::Answer(asker, Answer::Busy);
             }
@@ -126,7 +129,8 @@ impl<T> Catchups<T> {
                 None => return Step::Answer(asker, Answer::Busy),
             },
         };
-        let job = Job { want, changes, removed, to: head, created: now };
+        let whole = (want.from == Origin::Nothing).then(|| store.freeze());
+        let job = Job { want, whole, changes, removed, to: head, created: now };
         if job.removed.is_some() {
             match job.changes.iter().map(|(entry, _)| entry.size()).sum::<usize>() {
                 // Quicker than a hand-over to another thread, and a socket takes it whole.

@@ -3,8 +3,10 @@
 use std::{
     borrow::Borrow,
     cmp::Ordering,
-    collections::{BTreeMap, BTreeSet, VecDeque},
+    collections::{BTreeMap, VecDeque},
 };
+
+use imbl::OrdSet;
 
 use crate::{
     Entry,
@@ -19,7 +21,7 @@ pub(super) type Change = (Entry, UpdateType);
 /// A key exists if and only if its value is not empty. Content is key and value alone.
 #[derive(Debug, Default)]
 pub struct Store {
-    slots: BTreeSet<Slot>,
+    slots: OrdSet<Slot>,
     bytes: usize,
     /// Policy keys, by [`KeyFormat`].
     policies: [usize; 2],
@@ -33,11 +35,21 @@ pub struct Store {
 }
 
 /// `created` and `changed` are sequence numbers of batches. A tombstone's `changed` is its deletion.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Slot {
     entry: Entry,
     created: u64,
     changed: u64,
+}
+
+/// A store's entries at one moment. It shares the store's tree, so taking one holds up no update.
+#[derive(Debug)]
+pub(super) struct Frozen(OrdSet<Slot>);
+
+impl Frozen {
+    pub(super) fn into_changes(self) -> Vec<Change> {
+        self.0.iter().map(|slot| (slot.entry.clone(), UpdateType::New)).collect()
+    }
 }
 
 impl Store {
@@ -61,6 +73,10 @@ impl Store {
     /// In the order of their keys.
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
         self.slots.iter().map(|slot| &slot.entry)
+    }
+
+    pub(super) fn freeze(&self) -> Frozen {
+        Frozen(self.slots.clone())
     }
 
     pub(super) fn horizon(&self) -> u64 {
@@ -101,10 +117,10 @@ impl Store {
         let slot = Slot { entry: entry.clone(), created: old.map_or(seq, |slot| slot.created), changed: seq };
         let old = if exists {
             self.bytes += entry.size();
-            self.slots.replace(slot)
+            self.slots.insert(slot)
         } else {
             self.bury(slot);
-            self.slots.take(entry.key())
+            self.slots.remove(entry.key())
         };
         if let Some(summary) = &mut self.summary {
             old.iter().for_each(|slot| summary.remove(&slot.entry));

@@ -103,8 +103,10 @@ pub fn server_preamble(out: &mut Vec<u8>) {
 }
 
 /// Defines only a hello and a restart, for a stream that holds nothing else.
-pub(crate) fn greeting_preamble(out: &mut Vec<u8>) {
-    preamble(out, &[GREETING_TYPES]);
+pub(crate) fn greeting_preamble() -> Vec<u8> {
+    let mut out = Vec::new();
+    preamble(&mut out, &[GREETING_TYPES]);
+    out
 }
 
 fn preamble(out: &mut Vec<u8>, types: &[&[(TypeId, Definition)]]) {

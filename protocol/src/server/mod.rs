@@ -17,7 +17,9 @@ use crate::{
     codec::Decoder,
     feed::{Answer, Delivery, Log, Want},
     keys,
-    limits::{MAX_CLIENT_BYTES_PER_PING, MAX_CLIENT_PINGS_PER_PING, REFUSAL_HOLD, RESTART_HOLD, STALE_AFTER},
+    limits::{
+        EARLY_PING_PARTS, MAX_CLIENT_BYTES_PER_PING, MAX_CLIENT_PINGS_PER_PING, REFUSAL_HOLD, RESTART_HOLD, STALE_AFTER,
+    },
     message::{
         self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Timestamp, Update, UpdateType,
     },
@@ -274,16 +276,14 @@ impl ServerSession {
                 Phase::Refusing(reason) | Phase::Closed(reason) => reason.clone(),
             });
         } else if state.pings() && state.next_ping <= now.instant {
-            // Counted from when it was due, so that a caller who looks late does not stretch the interval.
-            let interval = state.timers.ping_interval;
-            state.next_ping = (state.next_ping + interval).max(now.instant + interval / 2);
-            (state.bytes_since_ping, state.pings_since_ping, state.ping_due) = (0, 0, true);
+            state.start_ping(now.instant);
         }
     }
 
     /// Appends what is due: about `budget` bytes at most. Call it only when everything before has been sent.
     pub fn transmit(&mut self, source: &impl Source, now: Now, out: &mut Vec<u8>, budget: usize) -> Flow {
-        let (state, end) = (&mut self.state, out.len() + budget);
+        let (state, start, end) = (&mut self.state, out.len(), out.len() + budget);
+        let mut ping_may_ride = state.ping_may_ride(now.instant);
         loop {
             if state.reader.as_ref().is_none_or(Reader::at_boundary) {
                 if std::mem::take(&mut state.ping_due) && state.pings() {
@@ -302,6 +302,7 @@ impl ServerSession {
                 return Flow::More;
             };
             match reader.next(source, state.transport, now.instant, out, room) {
+                Next::Idle if out.len() > start && std::mem::take(&mut ping_may_ride) => state.start_ping(now.instant),
                 Next::Idle => return Flow::Idle,
                 Next::Progress => {}
                 Next::Send(message) => state.send(&message),
@@ -353,6 +354,7 @@ impl State {
     }
 
     fn greet(&mut self, hello: &ClientHello, now: Now, source: &impl Source) {
+        static GREETING_PREAMBLE: LazyLock<Vec<u8>> = LazyLock::new(message::greeting_preamble);
         source.notice(Notice::Hello(hello));
         let reader = self.reader.insert(Reader::new(hello, self.timers.stale_hold, now.instant));
         if !reader.can_read(source.log(hello.syncer)) {
@@ -362,7 +364,7 @@ impl State {
         let extended = hello.stages_resyncs && source.is_relay();
         match self.compression() {
             Compression::None => message::server_preamble(&mut greeting),
-            _ => message::greeting_preamble(&mut greeting),
+            _ => greeting.extend_from_slice(&GREETING_PREAMBLE),
         }
         self.age_is_outdated = age.is_none_or(|age| age > STALE_AFTER / 2);
         Message::ServerHello(ServerHello {
@@ -418,6 +420,19 @@ impl State {
         let behind = reader.behind_since(source.log(reader.syncer)).filter(|_| reader.is_in_sync());
         let contact = source.contact(reader.syncer)?;
         Some(now.saturating_duration_since(behind.map_or(contact, |since| since.min(contact))))
+    }
+
+    fn start_ping(&mut self, now: Instant) {
+        // Counted from when it was due, so that one that goes early or late does not change the pace.
+        let interval = self.timers.ping_interval;
+        self.next_ping = (self.next_ping + interval).max(now + interval / 2);
+        (self.bytes_since_ping, self.pings_since_ping, self.ping_due) = (0, 0, true);
+    }
+
+    /// Whether a ping is due so soon that it should share a send with what is going out now.
+    fn ping_may_ride(&self, now: Instant) -> bool {
+        self.next_ping <= now + self.timers.ping_interval / EARLY_PING_PARTS
+            && self.reader.as_ref().is_some_and(Reader::is_in_sync)
     }
 
     fn pings(&self) -> bool {

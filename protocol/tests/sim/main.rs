@@ -3,6 +3,8 @@
 mod fleet;
 mod guarantees;
 mod key_format;
+mod pings;
 mod random;
 mod resume;
 mod rig;
+mod sharing;

@@ -55,6 +55,8 @@ pub enum Seen {
 pub struct Model {
     pub content: Content,
     pub seen: Vec<Seen>,
+    /// Messages with updates.
+    pub messages: usize,
     /// What it held when it was told InSync.
     pub at_in_sync: Option<Content>,
     /// A redial holds keys from before, which this model does not know.
@@ -63,6 +65,7 @@ pub struct Model {
 
 impl Sink for Model {
     fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
+        self.messages += 1;
         for update in updates {
             let [key, value] = [update.key, update.value].map(|bytes| String::from_utf8(bytes.to_vec()).unwrap());
             let due = match (self.content.remove(&key).is_some(), value.is_empty()) {

@@ -13,6 +13,7 @@ use serval_tests::{
     http,
     process::eventually,
 };
+use serval_tls::Verifier;
 use tungstenite::{
     Message,
     protocol::frame::{
@@ -30,6 +31,7 @@ crate::on_each_driver!(
     an_old_felix_is_served_by_an_old_typha_and_refused_by_name_behind_a_new_one,
     websocket_and_tls_features_leave_the_stream_intact,
     a_hello_in_the_same_packet_as_the_upgrade_is_not_lost,
+    a_client_that_knows_it_reached_a_gateway_is_refused_without_its_hello_being_read,
     sigterm_fails_readiness_and_closes_streams_at_a_pace,
 );
 
@@ -194,6 +196,21 @@ fn a_hello_in_the_same_packet_as_the_upgrade_is_not_lost(setup: Setup) {
     let response = http::exchange(&mut stream, &request);
     assert_eq!(response.header("sec-websocket-accept"), Some("s3pPLMBiTxaQ9kYGzzhZRbK+xOo="));
     gateway.wait_for_metric("streams", 1);
+}
+
+fn a_client_that_knows_it_reached_a_gateway_is_refused_without_its_hello_being_read(setup: Setup) {
+    let gateway = setup.start();
+    let mut config = serval_tls::client_config(Verifier::host_name(gateway.setup.pki.bundle().unwrap()), None);
+    config.alpn_protocols = vec![b"serval-tunnel".to_vec(), b"http/1.1".to_vec()];
+    for (token, headers, status) in [("wrong", http::UPGRADE, 401), (TOKEN, "", 426)] {
+        let mut request = http::head("GET /typha", token, headers).into_bytes();
+        serval_protocol::websocket::binary(&mut request, &hello_bytes(), Some([1, 2, 3, 4]));
+        let mut stream = http::connect_with(gateway.https, config.clone());
+        assert_eq!(http::exchange(&mut stream, &request).status, status);
+        assert_eq!(stream.conn.alpn_protocol(), Some(&b"serval-tunnel"[..]));
+        assert_eq!(http::read_head(&mut stream), None);
+    }
+    assert_eq!(gateway.metric("streams_opened_total"), 0);
 }
 
 fn sigterm_fails_readiness_and_closes_streams_at_a_pace(setup: Setup) {
