@@ -2,7 +2,10 @@
 
 use std::{
     io::{Read, Write},
-    os::unix::net::UnixStream,
+    os::{
+        fd::AsRawFd,
+        unix::{fs::MetadataExt, net::UnixStream},
+    },
     time::{Duration, Instant},
 };
 
@@ -91,5 +94,27 @@ fn a_detached_socket_closes_and_its_key_starts_clean() {
         });
         assert_eq!(received, b"new");
         assert!(old.read(&mut [0]).map_or_else(|e| e.kind() == io::ErrorKind::ConnectionReset, |count| count == 0));
+    }
+}
+
+#[test]
+fn no_operation_keeps_a_detached_socket_alive_though_its_peer_never_reads() {
+    for mut driver in drivers() {
+        let (near, _far) = UnixStream::pair().unwrap();
+        near.set_nonblocking(true).unwrap();
+        let inode = std::fs::metadata(format!("/proc/self/fd/{}", near.as_raw_fd())).unwrap().ino().to_string();
+        let exists = || std::fs::read_to_string("/proc/net/unix").unwrap().split_whitespace().any(|word| word == inode);
+        driver.attach(0, near.into()).unwrap();
+        driver.send(&vec![7; 4 << 20], &mut [Transfer::new(0, 0..4 << 20)]).unwrap();
+        driver.await_writable(0).unwrap();
+        driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
+        assert!(exists());
+
+        driver.detach(0);
+        let deadline = Instant::now() + Duration::from_secs(60);
+        while exists() {
+            assert!(Instant::now() < deadline, "the socket is still open");
+            driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
+        }
     }
 }

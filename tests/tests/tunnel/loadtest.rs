@@ -22,10 +22,22 @@ fn fanout_reports_a_converged_fleet() {
 }
 
 #[test]
+fn scale_gives_each_size_its_ratio_to_the_first() {
+    let arguments = "scale --sizes 110,120 --rounds 1 --keys 100 --rest 100ms --updates 1 --json";
+    let report: Value = run(tools::serval("serval-loadtest").args(arguments.split(' '))).unwrap().parse().unwrap();
+    let [first, second] = [0, 1].map(|case| &report["cpu_ms_per_reconnect"][case]);
+    let ratio = second["median"].as_f64().unwrap() / first["median"].as_f64().unwrap();
+    assert!(second["case"] == "120 hosts" && (second["ratio"].as_f64().unwrap() - ratio).abs() < 1e-6, "{report:#}");
+}
+
+#[test]
 fn the_scenarios_with_faults_end_with_every_host_right() {
-    for (scenario, hosts) in
-        [("failover --hosts 30", 30), ("stall --hosts 20 --step 100ms", 20), ("agent --rest 100ms", 1)]
-    {
+    for (scenario, hosts) in [
+        ("failover --hosts 30", 30),
+        ("stall --hosts 20 --step 100ms", 20),
+        ("agent --rest 100ms", 1),
+        ("large --hosts 5 --rate 100 --burst-time 500ms --rounds 1", 16),
+    ] {
         let output = run(tools::serval("serval-loadtest").args(scenario.split(' ')).args(["--keys", "500", "--json"]));
         assert_eq!(serde_json::from_str::<Value>(&output.unwrap()).unwrap()["hosts_converged"], hosts, "{scenario}");
     }
