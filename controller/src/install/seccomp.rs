@@ -24,8 +24,8 @@ const ALLOWED: [&str; 9] = [
      lseek lstat newfstatat open openat openat2 pipe pipe2 pread64 read readlink readlinkat readv stat statfs statx write \
      writev",
     "brk madvise membarrier mmap mprotect mremap munmap",
-    "arch_prctl execve exit exit_group futex get_robust_list prctl rseq sched_getaffinity sched_setaffinity \
-     sched_yield set_robust_list set_tid_address",
+    "arch_prctl execve exit exit_group futex get_robust_list getpriority prctl rseq sched_getaffinity \
+     sched_setaffinity sched_yield set_robust_list set_tid_address setpriority",
     "kill restart_syscall rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack tgkill tkill",
     "clock_getres clock_gettime clock_nanosleep getcpu getrandom getrlimit getrusage gettimeofday nanosleep prlimit64 \
      setrlimit sysinfo time uname",

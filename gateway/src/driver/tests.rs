@@ -99,8 +99,10 @@ fn a_detached_socket_closes_and_its_key_starts_clean() {
 
 #[test]
 fn no_operation_keeps_a_detached_socket_alive_though_its_peer_never_reads() {
-    for mut driver in drivers() {
-        let (near, _far) = UnixStream::pair().unwrap();
+    for (mut driver, input) in
+        ["", "unread"].into_iter().flat_map(|input| drivers().into_iter().map(move |d| (d, input)))
+    {
+        let (near, mut far) = UnixStream::pair().unwrap();
         near.set_nonblocking(true).unwrap();
         let inode = std::fs::metadata(format!("/proc/self/fd/{}", near.as_raw_fd())).unwrap().ino().to_string();
         let exists = || std::fs::read_to_string("/proc/net/unix").unwrap().split_whitespace().any(|word| word == inode);
@@ -110,6 +112,7 @@ fn no_operation_keeps_a_detached_socket_alive_though_its_peer_never_reads() {
         driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
         assert!(exists());
 
+        far.write_all(input.as_bytes()).unwrap();
         driver.detach(0);
         let deadline = Instant::now() + Duration::from_secs(60);
         while exists() {

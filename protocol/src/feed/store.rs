@@ -21,6 +21,7 @@ pub(super) type Change = (Entry, UpdateType);
 /// A key exists if and only if its value is not empty. Content is key and value alone.
 #[derive(Debug, Default)]
 pub struct Store {
+    /// Its inner nodes keep copies of up to an eighth of the slots, and so can keep that many replaced values.
     slots: OrdSet<Slot>,
     bytes: usize,
     /// Policy keys, by [`KeyFormat`].

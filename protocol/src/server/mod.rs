@@ -283,6 +283,7 @@ impl ServerSession {
     /// Appends what is due: about `budget` bytes at most. Call it only when everything before has been sent.
     pub fn transmit(&mut self, source: &impl Source, now: Now, out: &mut Vec<u8>, budget: usize) -> Flow {
         let (state, start, end) = (&mut self.state, out.len(), out.len() + budget);
+        state.reader.iter_mut().for_each(Reader::begin_send);
         let mut ping_may_ride = state.ping_may_ride(now.instant);
         loop {
             if state.reader.as_ref().is_none_or(Reader::at_boundary) {
@@ -431,7 +432,10 @@ impl State {
 
     /// Whether a ping is due so soon that it should share a send with what is going out now.
     fn ping_may_ride(&self, now: Instant) -> bool {
-        self.next_ping <= now + self.timers.ping_interval / EARLY_PING_PARTS
+        let Timers { ping_interval, pong_timeout, .. } = self.timers;
+        self.next_ping <= now + ping_interval / EARLY_PING_PARTS
+            // The gap to the next one grows, and its pong must still be in time.
+            && pong_timeout / 2 >= ping_interval
             && self.reader.as_ref().is_some_and(Reader::is_in_sync)
     }
 

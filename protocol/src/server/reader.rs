@@ -43,6 +43,9 @@ pub(super) struct Reader {
     resume: Option<Box<Resume>>,
     /// A delivery that is partly sent: the piece, and the offset in it.
     sending: Option<(Arc<Delivery>, u32, u32)>,
+    /// Whether this send has asked for joined batches in vain. Asking again at each batch would crowd out what
+    /// others have asked for.
+    found_no_span: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -92,6 +95,7 @@ impl Reader {
             catchup: Catchup::None,
             resume: hello.held.filter(|_| hello.stages_resyncs).map(|held| Box::new(Resume::new(held, now))),
             sending: None,
+            found_no_span: false,
         }
     }
 
@@ -134,6 +138,10 @@ impl Reader {
         if self.retry_at().is_some_and(|at| at <= now) {
             self.catchup = Catchup::None;
         }
+    }
+
+    pub(super) fn begin_send(&mut self) {
+        self.found_no_span = false;
     }
 
     /// Whether a message for this client alone may go here.
@@ -197,11 +205,11 @@ impl Reader {
             }
             if let Some(batch) = log.after(seq) {
                 self.current_at = batch.created();
-                if self.is_in_sync()
-                    && let Some(span) = log.span_after(seq, self.compression)
-                    && (self.reads_modern_keys || !span.has_modern_keys)
-                {
-                    return self.start(span);
+                if self.is_in_sync() && !self.found_no_span {
+                    match log.span_after(seq, self.compression) {
+                        Some(span) if self.reads_modern_keys || !span.has_modern_keys => return self.start(span),
+                        _ => self.found_no_span = true,
+                    }
                 }
                 // Most batches are one small piece. Copying that out spares two atomic operations on a count that
                 // every worker shares.

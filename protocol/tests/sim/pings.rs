@@ -49,3 +49,17 @@ fn a_ping_that_is_nearly_due_goes_with_an_update_and_the_pace_stays() {
     assert_eq!(pongs(aligned(), |second| [14, 25, 26, 36].contains(&second)), [[7, 17, 25, 36, 47, 57]; 2]);
     assert_eq!(pongs(aligned(), |_| true), [[7, 15, 25, 35, 45, 55]; 2]);
 }
+
+#[test]
+fn no_ping_goes_early_where_the_next_pong_would_then_be_late() {
+    let mut rig = Rig::holding(&[("a", "0")]);
+    rig.timers.pong_timeout = Duration::from_secs(11);
+    let client = rig.join(felix(), Raw);
+    rig.clients[client].server.align_pings(rig.now.instant);
+    rig.settle();
+    rig.pass(8);
+    rig.upstream(&[("a", "1")]);
+    rig.settle();
+    rig.pass(30);
+    assert_eq!(rig.clients[client].closed, None);
+}

@@ -40,6 +40,16 @@ fn a_crowd_that_lacks_the_same_batches_gets_them_as_one_message_in_their_order()
 }
 
 #[test]
+fn so_does_a_crowd_that_is_far_behind() {
+    let mut rig = crowd(&felix());
+    (1..=50).for_each(|value| rig.upstream(&[("a", &value.to_string())]));
+    rig.settle_hub();
+    rig.settle();
+    let last = &rig.clients[CROWD - 1].model;
+    assert_eq!((last.seen.len(), last.messages, &last.content), (50, 1, &content(&[("a", "50")])));
+}
+
+#[test]
 fn batches_are_joined_up_to_the_size_of_a_message() {
     let (mut rig, value) = (crowd(&felix()), "v".repeat(TARGET_MESSAGE / 3));
     (0..6).for_each(|number| rig.upstream(&[(&number.to_string(), &value)]));

@@ -58,6 +58,7 @@ struct Socket {
 const RECEIVE: u64 = 0;
 const WRITABLE: u64 = 1;
 const SEND: u64 = 2;
+const CANCEL: u64 = 3;
 
 /// Two bits of operation, 30 of key or index, and 32 of generation.
 fn tag(operation: u64, index: usize, generation: u32) -> u64 {
@@ -132,6 +133,7 @@ impl Uring {
         for completion in self.ring.completion() {
             match untag(completion.user_data()) {
                 (SEND, index, _) => self.sent.push((index, completion.result())),
+                (CANCEL, ..) => {}
                 _ => self.completed.push_back(completion),
             }
         }
@@ -168,6 +170,12 @@ impl Uring {
             socket.is_receiving = cqueue::more(completion.flags());
         }
         match (operation, result) {
+            // Input that came together with the shutdown can hide it from the receive.
+            (RECEIVE, _) if !current && cqueue::more(completion.flags()) => {
+                let entry = opcode::AsyncCancel::new(completion.user_data()).build().user_data(CANCEL);
+                // SAFETY: it points to no memory.
+                unsafe { self.push(&entry) }?;
+            }
             _ if !current => {}
             (WRITABLE, _) => {
                 socket.awaits_writable = false;
