@@ -13,6 +13,8 @@ use rustls::{
 /// The most that a record adds to its content: header, nonce or type, and tag.
 const RECORD_OVERHEAD: usize = 29;
 const RECORD_CONTENT: usize = 16 * 1024;
+/// Room for most handshakes' answers, so that the buffer does not grow with each of their records.
+const FLIGHT: usize = 2048;
 /// rustls takes handshake messages of 64 KiB at most. This also covers their spread over tiny records.
 const MAX_PARTIAL: usize = 96 * 1024;
 
@@ -108,6 +110,7 @@ impl Tls {
             used += discard;
             match (state, failure.take()) {
                 (Ok(ConnectionState::EncodeTlsData(mut data)), earlier) => {
+                    wire.reserve(if wire.is_empty() { FLIGHT } else { 0 });
                     append(wire, 0, |room| match data.encode(room) {
                         Err(EncodeError::InsufficientSize(size)) => Ok(Err(size.required_size)),
                         other => other.map(Ok).map_err(invalid),

@@ -50,7 +50,10 @@ impl TlsStream {
         let mut stream = Self { tcp, tls, unread: Vec::new(), unsent: Vec::new(), closing: false, holding: false };
         while stream.tls.is_handshaking() {
             stream.tcp.readable().await?;
-            gate.pass().await;
+            // All that is left of a resumed handshake is to check a hash.
+            if !stream.tls.was_resumed() {
+                gate.pass().await;
+            }
             if !poll_fn(|cx| stream.poll_receive(cx)).await? {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }

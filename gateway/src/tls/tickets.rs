@@ -2,7 +2,12 @@
 //!
 //! Each day has its own key, derived from one secret, so replicas rotate together without talking to each other.
 
-use std::{fmt, path::PathBuf, time::SystemTime};
+use std::{
+    fmt,
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+    time::SystemTime,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aws_lc_rs::{
@@ -17,26 +22,40 @@ const DAY: u64 = 86_400;
 const LIFETIME_DAYS: u64 = 6;
 const MIN_SECRET: usize = 32;
 
-pub struct Tickets(Live<hmac::Key>);
+pub struct Tickets(Live<Secret>);
+
+struct Secret {
+    root: hmac::Key,
+    /// The keys in use, by their day. There is a place for every day that a ticket may be from.
+    days: Mutex<[Option<(u64, Arc<LessSafeKey>)>; LIFETIME_DAYS as usize + 2]>,
+}
 
 impl Tickets {
     /// Without a file the secret is random, and tickets work on this replica alone.
     pub fn new(secret: Option<PathBuf>) -> Result<Self> {
-        let secret = Live::new("the ticket secret", move |files| match &secret {
-            Some(path) => files.parse(path, |text| {
-                ensure!(text.trim().len() >= MIN_SECRET, "it must hold at least {MIN_SECRET} random characters");
-                Ok(hmac::Key::new(hmac::HMAC_SHA256, text.trim().as_bytes()))
-            }),
-            None => {
-                hmac::Key::generate(hmac::HMAC_SHA256, &rand::SystemRandom::new()).map_err(|_| anyhow!("no randomness"))
-            }
+        let secret = Live::new("the ticket secret", move |files| {
+            let root = match &secret {
+                Some(path) => files.parse(path, |text| {
+                    ensure!(text.trim().len() >= MIN_SECRET, "it must hold at least {MIN_SECRET} random characters");
+                    Ok(hmac::Key::new(hmac::HMAC_SHA256, text.trim().as_bytes()))
+                }),
+                None => hmac::Key::generate(hmac::HMAC_SHA256, &rand::SystemRandom::new())
+                    .map_err(|_| anyhow!("no randomness")),
+            }?;
+            Ok(Secret { root, days: Mutex::default() })
         });
         secret.map(Self).context("SERVAL_TICKET_SECRET_PATH")
     }
 
-    fn key(&self, day: u64) -> Option<LessSafeKey> {
-        let bytes = hmac::sign(&self.0.get(), &[&b"serval session ticket"[..], &day.to_be_bytes()].concat());
-        UnboundKey::new(&AES_256_GCM_SIV, bytes.as_ref()).ok().map(LessSafeKey::new)
+    fn key(&self, day: u64) -> Option<Arc<LessSafeKey>> {
+        let secret = self.0.get();
+        let mut days = secret.days.lock().unwrap_or_else(PoisonError::into_inner);
+        let place = &mut days[(day % (LIFETIME_DAYS + 2)) as usize];
+        if place.as_ref().is_none_or(|(known, _)| *known != day) {
+            let bytes = hmac::sign(&secret.root, &[&b"serval session ticket"[..], &day.to_be_bytes()].concat());
+            *place = Some((day, Arc::new(LessSafeKey::new(UnboundKey::new(&AES_256_GCM_SIV, bytes.as_ref()).ok()?))));
+        }
+        place.as_ref().map(|(_, key)| key.clone())
     }
 
     /// The day, a nonce, and the sealed session.

@@ -7,6 +7,7 @@ mod timing;
 mod view;
 
 use std::{
+    ops::Range,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -150,11 +151,11 @@ impl Fleet {
         hosts.into_iter().for_each(|number| self.hosts[number].order(order));
     }
 
-    /// Has the first `count` hosts connect again, and returns when they are in sync.
-    pub fn reconnect(&self, count: usize) -> Result<()> {
+    /// Has these hosts connect again, and returns when they are in sync.
+    pub fn reconnect(&self, hosts: Range<usize>) -> Result<()> {
         let joins = || self.check().map(|()| self.totals()).map(|totals| totals.resumes + totals.snapshots);
-        let before = joins()?;
-        self.order(0..count, Order::Reconnect);
+        let (before, count) = (joins()?, hosts.len());
+        self.order(hosts, Order::Reconnect);
         progress::wait("reconnects", count as u64, || Ok(joins()? - before), |_| {})
     }
 

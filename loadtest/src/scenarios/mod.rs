@@ -6,6 +6,7 @@ mod fanout;
 mod front;
 mod identities;
 mod large;
+mod pair;
 mod remote;
 mod replicas;
 mod resume;
@@ -21,7 +22,9 @@ use crate::{figures::Figures, stage};
 pub enum Scenario {
     /// Hosts join, rest and get updates. Every host's content is then checked.
     Fanout(fanout::Settings),
-    /// What each host costs at several sizes of fleet, or in several builds of the gateway, in interleaved rounds.
+    /// Two drivers, or two builds of the gateway, side by side.
+    Pair(pair::Settings),
+    /// What each host costs at several sizes of fleet, in interleaved rounds.
     Scale(scale::Settings),
     /// The bytes that a resume on a fresh replica moves, as more and more keys have changed.
     Resume(stage::Settings),
@@ -53,6 +56,7 @@ impl Scenario {
     pub fn run(&self) -> Result<Figures> {
         match self {
             Self::Fanout(settings) => fanout::run(settings),
+            Self::Pair(settings) => pair::run(settings),
             Self::Scale(settings) => scale::run(settings),
             Self::Resume(settings) => resume::run(settings),
             Self::Failover(size) => replicas::failover(size),

@@ -1,8 +1,7 @@
-//! What each host adds to a gateway's cost, at several sizes or for several builds, in interleaved rounds.
+//! What each host adds to a gateway's cost, at several sizes, in interleaved rounds.
 
 use std::{
     num::{NonZeroU32, NonZeroUsize},
-    path::{Path, PathBuf},
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -37,11 +36,7 @@ pub struct Settings {
     )]
     sizes: Vec<NonZeroUsize>,
 
-    /// Other builds of the gateway, which run at each size too.
-    #[arg(long, env = "SERVAL_LOADTEST_AGAINST", value_name = "FILE,..", value_delimiter = ',')]
-    against: Vec<PathBuf>,
-
-    /// Each round runs every size and build once, and starts with another.
+    /// Each round runs every size once, and starts with another.
     #[arg(long, env = "SERVAL_LOADTEST_ROUNDS", default_value = "3")]
     rounds: NonZeroUsize,
 
@@ -71,17 +66,12 @@ type Costs = [f64; ROWS.len()];
 
 pub fn run(settings: &Settings) -> Result<Figures> {
     ensure!(settings.sizes.iter().all(|size| size.get() > FIRST_HOSTS), "--sizes: each must be over {FIRST_HOSTS}");
-    let builds = || [None].into_iter().chain(settings.against.iter().map(|path| Some(path.as_path())));
-    let cases: Vec<_> = settings.sizes.iter().flat_map(|size| builds().map(|build| (size.get(), build))).collect();
-    let name = |(hosts, build): (usize, Option<&Path>)| {
-        build.map_or(format!("{hosts} hosts"), |build| format!("{hosts} hosts, {}", build.display()))
-    };
+    let cases: Vec<usize> = settings.sizes.iter().map(|size| size.get()).collect();
     let (mut stage, mut costs) = (Stage::new(&settings.stage)?, vec![Vec::new(); cases.len()]);
     for round in 0..settings.rounds.get() {
         for case in (0..cases.len()).map(|turn| (turn + round) % cases.len()) {
-            eprintln!("round {} of {}: {}", round + 1, settings.rounds, name(cases[case]));
-            let (hosts, build) = cases[case];
-            let gateway = build.map_or_else(|| stage.gateway(), |build| stage.gateway_from(build, |_| {}))?;
+            let (hosts, gateway) = (cases[case], stage.gateway()?);
+            eprintln!("round {} of {}: {hosts} hosts", round + 1, settings.rounds);
             costs[case].push(measure(&mut stage, &gateway, hosts, settings).map_err(|e| gateway.explain(e))?);
         }
     }
@@ -90,14 +80,14 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     for (row, (key, label, unit)) in ROWS.into_iter().enumerate() {
         figures.row(label, unit.to_owned());
         let mut by_case = Vec::new();
-        for (case, rounds) in cases.iter().zip(&costs) {
+        for (hosts, rounds) in cases.iter().zip(&costs) {
             let values: Vec<f64> = rounds.iter().map(|costs| costs[row]).collect();
             // Within a round, because the machine's speed drifts from one to the next.
             let ratio = median(values.iter().zip(&costs[0]).map(|(value, first)| value / first[row]).collect());
             let (middle, each) = (median(values.clone()), Vec::from_iter(values.iter().copied().map(rounded)));
             let text = format!("{:>8}  {ratio:.2} of the first  ({})", rounded(middle), each.join(", "));
-            figures.row(&format!("  {}", name(*case)), text);
-            by_case.push(json!({"case": name(*case), "median": middle, "ratio": ratio, "rounds": values}));
+            figures.row(&format!("  {hosts} hosts"), text);
+            by_case.push(json!({"hosts": hosts, "median": middle, "ratio": ratio, "rounds": values}));
         }
         figures.data(key, by_case);
     }
@@ -125,7 +115,7 @@ fn measure(stage: &mut Stage, gateway: &Gateway, hosts: usize, settings: &Settin
     };
     let ((), updating) = usage.cpu_during(cores, || (0..settings.updates.get()).try_for_each(|_| change(stage)))?;
     let some = further.min(RECONNECTS);
-    let ((), reconnecting) = usage.cpu_during(cores, || fleet.reconnect(some))?;
+    let ((), reconnecting) = usage.cpu_during(cores, || fleet.reconnect(0..some))?;
     let right = first.holding(&stage.workload.content) + fleet.holding(&stage.workload.content);
     ensure!(right == hosts, "{} of {hosts} hosts ended with the wrong content", hosts - right);
     Ok([

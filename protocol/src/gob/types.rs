@@ -7,6 +7,9 @@ use crate::{
     message::Field,
 };
 
+/// What an agent defines. Every connection keeps its table, so that does not double as it grows.
+const TYPES_AT_A_TIME: usize = 8;
+
 const BAD_DEFINITION: WireError = WireError::Gob("a type definition has an unknown shape");
 
 #[derive(Debug)]
@@ -52,7 +55,9 @@ impl Types {
         if cursor.field(&mut next)?.is_some() {
             return Err(BAD_DEFINITION);
         }
-        self.0.reserve_exact(1);
+        if self.0.len() == self.0.capacity() {
+            self.0.reserve_exact(TYPES_AT_A_TIME);
+        }
         self.0.push((id, shape));
         Ok(())
     }
@@ -84,7 +89,11 @@ fn read_fields(cursor: &mut Cursor<'_>) -> Result<Box<[(Field, TypeId)]>, WireEr
     if count > MAX_GOB_FIELDS {
         return Err(WireError::TooLarge { what: "the number of fields in a gob struct", limit: MAX_GOB_FIELDS });
     }
-    (0..count).map(|_| read_name_and_id(cursor).map(|(name, id)| (Field::named(name), id))).collect()
+    let mut fields = Vec::with_capacity(count);
+    for _ in 0..count {
+        fields.push(read_name_and_id(cursor).map(|(name, id)| (Field::named(name), id))?);
+    }
+    Ok(fields.into())
 }
 
 /// `CommonType` and `fieldType` are both a name and an id.

@@ -11,7 +11,10 @@ macro_rules! fields {
 
         impl Field {
             pub(crate) fn named(name: &[u8]) -> Self {
-                [$(Self::$name),*].into_iter().find(|field| field.name().as_bytes() == name).unwrap_or(Self::Unknown)
+                match str::from_utf8(name) {
+                    $(Ok(stringify!($name)) => Self::$name,)*
+                    _ => Self::Unknown,
+                }
             }
 
             pub(crate) fn name(self) -> &'static str {

@@ -27,7 +27,7 @@ fn scale_gives_each_size_its_ratio_to_the_first() {
     let report: Value = run(tools::serval("serval-loadtest").args(arguments.split(' '))).unwrap().parse().unwrap();
     let [first, second] = [0, 1].map(|case| &report["cpu_ms_per_reconnect"][case]);
     let ratio = second["median"].as_f64().unwrap() / first["median"].as_f64().unwrap();
-    assert!(second["case"] == "120 hosts" && (second["ratio"].as_f64().unwrap() - ratio).abs() < 1e-6, "{report:#}");
+    assert!(second["hosts"] == 120 && (second["ratio"].as_f64().unwrap() - ratio).abs() < 1e-6, "{report:#}");
 }
 
 #[test]
@@ -36,6 +36,7 @@ fn the_scenarios_with_faults_end_with_every_host_right() {
         ("failover --hosts 30", 30),
         ("stall --hosts 20 --step 100ms", 20),
         ("agent --rest 100ms", 1),
+        ("pair --hosts 5 --samples 1", 10),
         ("large --hosts 5 --rate 100 --burst-time 500ms --rounds 1", 16),
     ] {
         let output = run(tools::serval("serval-loadtest").args(scenario.split(' ')).args(["--keys", "500", "--json"]));

@@ -154,15 +154,12 @@ impl<'c> Run<'c> {
         self.outcome.peak_rss_mib = Some(self.usage.peak_rss_kib()? as f64 / 1024.0);
 
         // Typha sends each of these a snapshot again. An agent resumes.
-        let (some, totals) = (self.fleet.hosts().div_ceil(10), self.fleet.totals());
-        ensure!(totals.resumes + totals.snapshots == self.fleet.hosts() as u64, "hosts lost their connections");
-        let ((), cpu) = self.usage.cpu_during(self.cores_at_rest(), || self.fleet.reconnect(some))?;
-        self.outcome.cpu_ms_per_reconnect = Some(cpu * 1000.0 / some as f64);
+        let (all, totals) = (self.fleet.hosts(), self.fleet.totals());
+        ensure!(totals.resumes + totals.snapshots == all as u64, "hosts lost their connections");
+        let by_tenths = || (0..10).try_for_each(|tenth| self.fleet.reconnect(all * tenth / 10..all * (tenth + 1) / 10));
+        let ((), cpu) = self.usage.cpu_during(self.outcome.cores_at_rest.unwrap_or(0.0), by_tenths)?;
+        self.outcome.cpu_ms_per_reconnect = Some(cpu * 1000.0 / hosts);
         Ok(())
-    }
-
-    fn cores_at_rest(&self) -> f64 {
-        self.outcome.cores_at_rest.unwrap_or(0.0)
     }
 
     /// The server's CPU seconds, the p99 latency, and whether the hosts worked harder than the server.
@@ -171,7 +168,8 @@ impl<'c> Run<'c> {
         let mut own = Usage::of(std::process::id());
         let own_cpu = own.cpu()?;
         self.fleet.take_latencies();
-        let ((), cpu) = self.usage.clone().cpu_during(self.cores_at_rest(), || self.change(changes, rate))?;
+        let at_rest = self.outcome.cores_at_rest.unwrap_or(0.0);
+        let ((), cpu) = self.usage.clone().cpu_during(at_rest, || self.change(changes, rate))?;
         Ok((cpu, self.fleet.take_latencies().summary().p99_ms, (own.cpu()? - own_cpu).as_secs_f64() > cpu))
     }
 
