@@ -1,10 +1,11 @@
-//! Two drivers, or two builds, doing the same work on the same core at the same moment. Whatever slows the machine
-//! slows both, so this shows differences of a few percent, which runs in turn cannot.
+//! Two drivers, or two builds, that both keep their hosts and take turns on one core. The machine's speed hardly
+//! drifts from one turn to the next, so this shows differences of a few percent, which whole runs cannot.
 
 use std::{
     num::{NonZeroU32, NonZeroUsize},
+    panic::resume_unwind,
     path::PathBuf,
-    thread::sleep,
+    thread::{self, sleep},
     time::{Duration, Instant},
 };
 
@@ -20,7 +21,7 @@ use crate::{
     stage::{self, Stage},
 };
 
-const SPACING: Duration = Duration::from_millis(500);
+const SPACING: Duration = Duration::from_millis(250);
 /// Hosts of each gateway that reconnect in one sample.
 const RECONNECTS: usize = 500;
 
@@ -35,62 +36,71 @@ pub struct Settings {
     against: Option<PathBuf>,
 
     /// Samples of each figure.
-    #[arg(long, env = "SERVAL_LOADTEST_SAMPLES", default_value = "21")]
+    #[arg(long, env = "SERVAL_LOADTEST_SAMPLES", default_value = "41")]
     samples: NonZeroU32,
 
     #[command(flatten)]
     stage: stage::Settings,
 }
 
+struct Side {
+    fleet: Fleet,
+    gateway: Gateway,
+    stage: Stage,
+}
+
 pub fn run(settings: &Settings) -> Result<Figures> {
-    let (mut stage, hosts) = (Stage::new(&settings.stage)?, settings.hosts.get());
+    let hosts = settings.hosts.get();
     make_room_for(2 * hosts)?;
+    // A stage moves its thread off the gateway's cores, and the next would not find them.
+    let other = thread::scope(|scope| scope.spawn(|| Stage::new(&settings.stage)).join());
+    let (other, stage) = (other.unwrap_or_else(|panic| resume_unwind(panic))?, Stage::new(&settings.stage)?);
     let second = match &settings.against {
-        Some(build) => stage.gateway_from(build, |_| {})?,
-        None => stage.gateway_with(|command| _ = command.env("SERVAL_IO", "epoll"))?,
+        Some(build) => other.gateway_from(build, |_| {})?,
+        None => other.gateway_with(|command| _ = command.env("SERVAL_IO", "epoll"))?,
     };
-    let mut gateways = [stage.gateway()?, second];
-    let plan = || Plan { reconnects: true, ..Plan::new(hosts) };
-    let fleets = [stage.fleet([&gateways[0]], plan())?, stage.fleet([&gateways[1]], plan())?];
-    let mut figures = stage.figures(hosts, &gateways[0])?;
-    let other = settings.against.as_ref().map_or(gateways[1].driver()?, |build| build.display().to_string());
+    let side = |gateway, stage: Stage| {
+        let fleet = stage.fleet([&gateway], Plan { reconnects: true, ..Plan::new(hosts) })?;
+        anyhow::Ok(Side { fleet, gateway, stage })
+    };
+    let mut sides = [side(stage.gateway()?, stage)?, side(second, other)?];
+    let mut figures = sides[0].stage.figures(hosts, &sides[0].gateway)?;
+    let other = settings.against.as_ref().map_or(sides[1].gateway.driver()?, |build| build.display().to_string());
     figures.row("The second gateway", other);
 
-    let updates = sample(&mut gateways, settings.samples, hosts, |_| {
+    let updates = sample(&mut sides, settings.samples, hosts, |Side { fleet, stage, .. }, _| {
         stage.change(Instant::now());
-        let reached = || fleets.iter().map(|fleet| fleet.reached(stage.workload.last_due)).sum();
-        progress::wait("an update", 2 * hosts as u64, reached, |_| {})
+        progress::wait("an update", hosts as u64, || fleet.reached(stage.workload.last_due), |_| {})
     })?;
     report(&mut figures, "cpu_us_per_update", "CPU per delivered update", &updates);
 
     let some = hosts.min(RECONNECTS);
-    let reconnects = sample(&mut gateways, settings.samples, some, |number| {
+    let reconnects = sample(&mut sides, settings.samples, some, |side, number| {
         let first = number % (hosts / some) * some;
-        let reconnect = |fleet: &Fleet| fleet.reconnect(first..first + some);
-        std::thread::scope(|scope| {
-            let second = scope.spawn(|| reconnect(&fleets[1]));
-            reconnect(&fleets[0]).and(second.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        })
+        side.fleet.reconnect(first..first + some)
     })?;
     report(&mut figures, "cpu_us_per_reconnect", "CPU per reconnect", &reconnects);
-    figures.converged(stage.settle(&fleets[0])? + stage.settle(&fleets[1])?, 2 * hosts);
+    let right = sides.iter_mut().map(|Side { fleet, stage, .. }| stage.settle(fleet)).sum::<Result<_>>()?;
+    figures.converged(right, 2 * hosts);
     Ok(figures)
 }
 
 /// Each gateway's microseconds for one of the `units` in each run of `work`. The pings meanwhile are part of it.
 fn sample(
-    gateways: &mut [Gateway; 2],
+    sides: &mut [Side; 2],
     samples: NonZeroU32,
     units: usize,
-    mut work: impl FnMut(usize) -> Result<()>,
+    work: impl Fn(&mut Side, usize) -> Result<()>,
 ) -> Result<Vec<[f64; 2]>> {
-    let [first, second] = gateways;
-    let one = |number| {
-        sleep(SPACING);
-        let (((), inner), outer) = first.usage.cpu_during(0.0, || second.usage.cpu_during(0.0, || work(number)))?;
-        Ok([outer, inner].map(|seconds| seconds * 1e6 / units as f64))
-    };
-    (0..samples.get() as usize).map(one).collect()
+    let mut costs = vec![[0.0; 2]; samples.get() as usize];
+    for (number, costs) in costs.iter_mut().enumerate() {
+        for (side, cost) in sides.iter_mut().zip(costs) {
+            sleep(SPACING);
+            let ((), seconds) = side.gateway.usage.clone().cpu_during(0.0, || work(side, number))?;
+            *cost = seconds * 1e6 / units as f64;
+        }
+    }
+    Ok(costs)
 }
 
 fn report(figures: &mut Figures, key: &str, label: &str, samples: &[[f64; 2]]) {
