@@ -4,10 +4,15 @@ mod network;
 mod rights;
 mod stream;
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Error, Result, anyhow};
 use serval_enrollment::printable;
 
 use crate::{api::Api, failsafes::Failsafes, profile::Profile, say, settings::Host, state::State, status};
+
+/// How long the agent gets to come into sync. The doctor is often run the moment that it has been started.
+const AGENT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What is wrong, and what to do about it.
 struct Fault {
@@ -79,7 +84,7 @@ pub async fn run(host: Host) -> Result<()> {
     report("failsafes", failsafes(&api, &profile, &name).await)?;
 
     // Neither is a fault between joining and starting the services.
-    match running {
+    match settled(&state).await {
         Err(error) => line("note", "agent", &format!("{error:#}; start it with `systemctl start serval-agent`")),
         Ok(status) => {
             let remedy =
@@ -93,6 +98,17 @@ pub async fn run(host: Host) -> Result<()> {
         }
     }
     Ok(())
+}
+
+async fn settled(state: &State) -> Result<status::Status> {
+    let deadline = Instant::now() + AGENT_PATIENCE;
+    loop {
+        let status = status::ask(state).await?;
+        if status.ready || Instant::now() >= deadline {
+            return Ok(status);
+        }
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
 }
 
 fn kubeconfig(host: &Host) -> Check<((Api, Profile), String)> {

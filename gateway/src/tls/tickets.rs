@@ -24,10 +24,12 @@ const MIN_SECRET: usize = 32;
 
 pub struct Tickets(Live<Secret>);
 
+type DayKey = (u64, Arc<LessSafeKey>);
+
 struct Secret {
     root: hmac::Key,
     /// The keys in use, by their day. There is a place for every day that a ticket may be from.
-    days: Mutex<[Option<(u64, Arc<LessSafeKey>)>; LIFETIME_DAYS as usize + 2]>,
+    days: Mutex<[Option<DayKey>; LIFETIME_DAYS as usize + 2]>,
 }
 
 impl Tickets {
