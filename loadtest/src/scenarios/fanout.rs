@@ -106,15 +106,23 @@ impl Run {
     fn update(&mut self, name: &str, changes: u32, rate: Option<u32>) -> Result<()> {
         let Self { stage, gateway, fleet, figures, cores_at_rest } = self;
         let mut progress = Progress::new(if rate.is_some() { "burst" } else { "single updates" }, changes.into());
-        let (cpu, started) = (gateway.usage.cpu()?, Instant::now());
-        for number in 1..=changes {
-            stage.change(rate.map_or_else(Instant::now, |rate| started + Duration::from_secs(number.into()) / rate));
-            if rate.is_none() || number == changes {
-                progress::wait("an update", fleet.hosts() as u64, || fleet.reached(stage.workload.last_due), |_| {})?;
+        let started = Instant::now();
+        let ((), busy) = gateway.usage.cpu_during(*cores_at_rest, || {
+            for number in 1..=changes {
+                stage
+                    .change(rate.map_or_else(Instant::now, |rate| started + Duration::from_secs(number.into()) / rate));
+                if rate.is_none() || number == changes {
+                    progress::wait(
+                        "an update",
+                        fleet.hosts() as u64,
+                        || fleet.reached(stage.workload.last_due),
+                        |_| {},
+                    )?;
+                }
+                progress.show(number.into());
             }
-            progress.show(number.into());
-        }
-        let busy = (gateway.usage.cpu()? - cpu).as_secs_f64() - *cores_at_rest * started.elapsed().as_secs_f64();
+            Ok(())
+        })?;
         let latency = fleet.take_latencies().summary();
         let pace = rate.map_or("one at a time".to_owned(), |rate| format!("{rate} a second"));
         figures.add(&format!("{name}_changes"), &format!("Updates, {pace}"), changes.into(), "changes");

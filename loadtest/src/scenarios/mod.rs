@@ -10,6 +10,7 @@ mod pair;
 mod remote;
 mod replicas;
 mod resume;
+mod rounds;
 mod scale;
 mod soak;
 mod stall;

@@ -1,7 +1,7 @@
 //! What each host adds to a gateway's cost, at several sizes, in interleaved rounds.
 
 use std::{
-    num::{NonZeroU32, NonZeroUsize},
+    num::NonZeroUsize,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::median;
+use super::{median, rounds::Rounds};
 use crate::{
     figures::{Figures, rounded},
     fleet::{Fleet, Plan},
@@ -36,17 +36,8 @@ pub struct Settings {
     )]
     sizes: Vec<NonZeroUsize>,
 
-    /// Each round runs every size once, and starts with another.
-    #[arg(long, env = "SERVAL_LOADTEST_ROUNDS", default_value = "3")]
-    rounds: NonZeroUsize,
-
-    /// How long the hosts rest. It takes 10s for each to be pinged once.
-    #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "10s", value_parser = serval_cli::duration)]
-    rest: Duration,
-
-    /// Changes that are made one at a time.
-    #[arg(long, env = "SERVAL_LOADTEST_UPDATES", default_value = "8")]
-    updates: NonZeroU32,
+    #[command(flatten)]
+    rounds: Rounds,
 
     #[command(flatten)]
     stage: stage::Settings,
@@ -68,15 +59,14 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     ensure!(settings.sizes.iter().all(|size| size.get() > FIRST_HOSTS), "--sizes: each must be over {FIRST_HOSTS}");
     let cases: Vec<usize> = settings.sizes.iter().map(|size| size.get()).collect();
     let (mut stage, mut costs) = (Stage::new(&settings.stage)?, vec![Vec::new(); cases.len()]);
-    for round in 0..settings.rounds.get() {
-        for case in (0..cases.len()).map(|turn| (turn + round) % cases.len()) {
-            let (hosts, gateway) = (cases[case], stage.gateway()?);
-            eprintln!("round {} of {}: {hosts} hosts", round + 1, settings.rounds);
-            costs[case].push(measure(&mut stage, &gateway, hosts, settings).map_err(|e| gateway.explain(e))?);
-        }
+    for (round, case) in settings.rounds.turns(cases.len()) {
+        let (hosts, gateway) = (cases[case], stage.gateway()?);
+        eprintln!("round {} of {}: {hosts} hosts", round + 1, settings.rounds.count);
+        costs[case].push(measure(&mut stage, &gateway, hosts, settings).map_err(|e| gateway.explain(e))?);
     }
 
-    let mut figures = Figures::new(format!("{} keys; medians of {} rounds", settings.stage.keys, settings.rounds));
+    let mut figures =
+        Figures::new(format!("{} keys; medians of {} rounds", settings.stage.keys, settings.rounds.count));
     for (row, (key, label, unit)) in ROWS.into_iter().enumerate() {
         figures.row(label, unit.to_owned());
         let mut by_case = Vec::new();
@@ -100,10 +90,10 @@ fn measure(stage: &mut Stage, gateway: &Gateway, hosts: usize, settings: &Settin
     // As many at once as came first, so that the memory of handshakes is part of the fixed cost at every size.
     let plan = |hosts| Plan { joining: FIRST_HOSTS, reconnects: true, ..Plan::new(hosts) };
     let first = stage.fleet([gateway], plan(FIRST_HOSTS))?;
-    let (fixed_cores, fixed_kib) = (usage.cores_over(settings.rest / 2)?, usage.rss_kib()? as f64);
+    let (fixed_cores, fixed_kib) = (usage.cores_over(settings.rounds.rest / 2)?, usage.rss_kib()? as f64);
 
     let (fleet, joining) = usage.cpu_during(fixed_cores, || stage.fleet([gateway], plan(further)))?;
-    let (cores, kib) = (usage.cores_over(settings.rest)?, usage.rss_kib()? as f64);
+    let (cores, kib) = (usage.cores_over(settings.rounds.rest)?, usage.rss_kib()? as f64);
 
     let change = |stage: &mut Stage| {
         let started = Instant::now();
@@ -113,7 +103,8 @@ fn measure(stage: &mut Stage, gateway: &Gateway, hosts: usize, settings: &Settin
         sleep(SPACING.saturating_sub(started.elapsed()));
         anyhow::Ok(())
     };
-    let ((), updating) = usage.cpu_during(cores, || (0..settings.updates.get()).try_for_each(|_| change(stage)))?;
+    let ((), updating) =
+        usage.cpu_during(cores, || (0..settings.rounds.updates.get()).try_for_each(|_| change(stage)))?;
     let some = further.min(RECONNECTS);
     let ((), reconnecting) = usage.cpu_during(cores, || fleet.reconnect(0..some))?;
     let right = first.holding(&stage.workload.content) + fleet.holding(&stage.workload.content);
@@ -123,7 +114,7 @@ fn measure(stage: &mut Stage, gateway: &Gateway, hosts: usize, settings: &Settin
         fixed_cores,
         (kib - fixed_kib) / further as f64,
         (cores - fixed_cores) * 1e6 / further as f64,
-        updating * 1e6 / hosts as f64 / f64::from(settings.updates.get()),
+        updating * 1e6 / hosts as f64 / f64::from(settings.rounds.updates.get()),
         joining * 1e3 / further as f64,
         reconnecting * 1e3 / some as f64,
     ])

@@ -16,6 +16,7 @@ use anyhow::{Context, Result};
 use calico::Calico;
 use table::Table;
 
+use super::rounds::Rounds;
 use crate::{figures::Figures, gateway, machine::make_room_for};
 
 #[derive(Debug, clap::Args)]
@@ -28,17 +29,8 @@ pub struct Settings {
     #[arg(long, env = "SERVAL_LOADTEST_ENDPOINTS", default_value = "10000")]
     endpoints: NonZeroUsize,
 
-    /// Each round runs every server once, and starts with another.
-    #[arg(long, env = "SERVAL_LOADTEST_ROUNDS", default_value = "3")]
-    rounds: NonZeroUsize,
-
-    /// How long the hosts rest. It takes 10s for each to be pinged once.
-    #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "10s", value_parser = serval_cli::duration)]
-    rest: Duration,
-
-    /// Changes that are made one at a time.
-    #[arg(long, env = "SERVAL_LOADTEST_UPDATES", default_value = "8")]
-    updates: NonZeroU32,
+    #[command(flatten)]
+    rounds: Rounds,
 
     /// The time between those. It is the same for every server, because TCP acknowledges differently after a pause.
     #[arg(long, env = "SERVAL_LOADTEST_SPACING", default_value = "1500ms", value_parser = serval_cli::duration)]
@@ -97,18 +89,16 @@ pub fn run(settings: &Settings) -> Result<Figures> {
         .collect();
     let (calico, mut table) =
         (Calico::start(settings)?, Table::new(servers.iter().map(Server::name), settings.drivers.len()));
-    for round in 0..settings.rounds.get() {
-        for number in (0..servers.len()).map(|turn| (turn + round) % servers.len()) {
-            let name = servers[number].name();
-            eprintln!("round {} of {}: {name}", round + 1, settings.rounds);
-            let outcome = round::run(&calico, &servers[number], settings).context(name)?;
-            eprintln!("{outcome:.3?}");
-            table.add(number, outcome);
-        }
+    for (round, number) in settings.rounds.turns(servers.len()) {
+        let name = servers[number].name();
+        eprintln!("round {} of {}: {name}", round + 1, settings.rounds.count);
+        let outcome = round::run(&calico, &servers[number], settings).context(name)?;
+        eprintln!("{outcome:.3?}");
+        table.add(number, outcome);
     }
     let cores =
         if calico.cores.are_apart() { "the server on one core, all else on the others" } else { "all on one core" };
-    let Settings { hosts, endpoints, rounds, .. } = settings;
+    let Settings { hosts, endpoints, rounds: Rounds { count: rounds, .. }, .. } = settings;
     let title = format!("{hosts} hosts, {endpoints} HostEndpoints; medians of {rounds} rounds; {cores}");
     if let Some(path) = &settings.svg {
         fs::write(path, chart::draw(&format!("{hosts} hosts"), &table.gains()))

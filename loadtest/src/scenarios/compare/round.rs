@@ -132,15 +132,15 @@ impl<'c> Run<'c> {
             outcome.cpu_ms_per_join = Some((usage.cpu()? - cpu).as_secs_f64() * 1000.0 / hosts as f64);
             outcome.peak_kernel_mib = Some((peak - kernel) as f64 / 1024.0 / 1024.0);
             // Typha's first pings and its last collections are still part of joining.
-            sleep(settings.rest / 2);
-            outcome.cores_at_rest = Some(usage.cores_over(settings.rest)?);
+            sleep(settings.rounds.rest / 2);
+            outcome.cores_at_rest = Some(usage.cores_over(settings.rounds.rest)?);
         }
         outcome.rss_kib_per_host = Some((usage.rss_kib()? as f64 - rss as f64) / hosts as f64);
         Ok(Self { calico, settings, fleet, usage, feed, outcome })
     }
 
     fn measure(&mut self) -> Result<()> {
-        let (hosts, updates) = (self.fleet.hosts() as f64, self.settings.updates.get());
+        let (hosts, updates) = (self.fleet.hosts() as f64, self.settings.rounds.updates.get());
         let calls = self.usage.clone().count_system_calls(|| self.change(COUNTED_CHANGES, None))?;
         self.outcome.syscalls_per_update = calls.map(|calls| calls as f64 / hosts / f64::from(COUNTED_CHANGES));
         let (cpu, p99, limited) = self.timed(updates, None)?;
