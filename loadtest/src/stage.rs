@@ -114,16 +114,18 @@ impl Stage {
     /// Returns when every host is in sync.
     pub fn fleet<'g>(&self, gateways: impl IntoIterator<Item = &'g Gateway>, plan: Plan) -> Result<Fleet> {
         let (gateways, hosts): (Vec<_>, _) = (gateways.into_iter().collect(), plan.hosts);
+        let fleet = self.joining_fleet(&gateways, plan)?;
+        let joined = Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced());
+        joined.map_err(|error| gateways[0].explain(error)).map(|()| fleet)
+    }
+
+    /// Returns at once.
+    pub(crate) fn joining_fleet(&self, gateways: &[&Gateway], plan: Plan) -> Result<Fleet> {
+        let hosts = plan.hosts;
         make_room_for(hosts)?;
         let limit = gateways.iter().map(|gateway| gateway.metric("connection_limit")).sum::<Result<f64>>()?;
         ensure!(hosts as f64 <= limit, "the descriptor limit (ulimit -Hn) lets the gateway take only {limit} hosts");
-        let fleet = Fleet::start(
-            self.target(gateways.iter().map(|gateway| gateway.https))?,
-            self.workload.catalog.clone(),
-            plan,
-        )?;
-        let joined = Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced());
-        joined.map_err(|error| gateways[0].explain(error)).map(|()| fleet)
+        Fleet::start(self.target(gateways.iter().map(|gateway| gateway.https))?, self.workload.catalog.clone(), plan)
     }
 
     /// Makes one change, and returns at once. Its latency counts from `due`.

@@ -12,6 +12,7 @@ mod replicas;
 mod resume;
 mod rounds;
 mod scale;
+mod side_by_side;
 mod soak;
 mod stall;
 

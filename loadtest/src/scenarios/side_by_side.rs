@@ -1,0 +1,130 @@
+//! Two gateways that share one core and one Typha. The machine's drift then falls on both alike, so this shows
+//! differences of a percent, which runs in sequence cannot.
+
+use std::{
+    num::NonZeroU32,
+    panic::resume_unwind,
+    thread::{self, sleep},
+    time::{Duration, SystemTime},
+};
+
+use anyhow::Result;
+
+use super::median;
+use crate::{
+    figures::{Figures, rounded},
+    fleet::Fleet,
+    gateway::Gateway,
+    progress::{self, Progress},
+};
+
+/// Hosts of each gateway that reconnect in one sample.
+const RECONNECTS: usize = 500;
+
+pub struct SideBySide {
+    pub fleets: [Fleet; 2],
+    pub gateways: [Gateway; 2],
+}
+
+/// Each gateway's microseconds of CPU for the same unit of work. Nothing is subtracted.
+#[derive(Debug, Default)]
+pub struct Samples(pub Vec<[f64; 2]>);
+
+impl SideBySide {
+    /// The fleets join together. The kernel finds a later socket sooner, which would favour one gateway by 2%.
+    pub fn join(gateways: [Gateway; 2], start: impl Fn(&Gateway) -> Result<Fleet>) -> Result<Self> {
+        let fleets = [start(&gateways[0])?, start(&gateways[1])?];
+        let joined = Progress::new("hosts in sync", fleets.iter().map(|fleet| fleet.hosts() as u64).sum())
+            .follow(|| fleets.iter().map(Fleet::synced).sum());
+        joined.map_err(|error| gateways[1].explain(gateways[0].explain(error))).map(|()| Self { fleets, gateways })
+    }
+
+    /// `change` makes one change, and says when it was due.
+    pub fn updates(
+        &mut self,
+        count: NonZeroU32,
+        pause: Duration,
+        mut change: impl FnMut(usize) -> Result<SystemTime>,
+    ) -> Result<Samples> {
+        let hosts = self.fleets[0].hosts();
+        self.sample(count, pause, hosts, |fleets, number| {
+            let due = change(number)?;
+            progress::wait(
+                "an update",
+                2 * hosts as u64,
+                || fleets.iter().map(|fleet| fleet.reached(due)).sum(),
+                |_| {},
+            )
+        })
+    }
+
+    pub fn reconnects(&mut self, count: NonZeroU32) -> Result<Samples> {
+        let hosts = self.fleets[0].hosts();
+        let some = hosts.min(RECONNECTS);
+        self.sample(count, Duration::ZERO, some, |fleets, number| {
+            let first = number % (hosts / some) * some;
+            let reconnect = |side: usize| fleets[(side + number) % 2].reconnect(first..first + some);
+            thread::scope(|scope| {
+                let other = scope.spawn(|| reconnect(1));
+                reconnect(0).and(other.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            })
+        })
+    }
+
+    /// Each run of `work` gives both gateways `units` to do at the same time.
+    fn sample(
+        &mut self,
+        count: NonZeroU32,
+        pause: Duration,
+        units: usize,
+        mut work: impl FnMut(&[Fleet; 2], usize) -> Result<()>,
+    ) -> Result<Samples> {
+        let sample = |number| {
+            sleep(pause);
+            let before = self.cpu()?;
+            work(&self.fleets, number)?;
+            let after = self.cpu()?;
+            Ok([0, 1].map(|side| (after[side] - before[side]).as_secs_f64() * 1e6 / units as f64))
+        };
+        (0..count.get() as usize).map(sample).collect::<Result<_>>().map(Samples)
+    }
+
+    fn cpu(&mut self) -> Result<[Duration; 2]> {
+        Ok([self.gateways[0].usage.cpu()?, self.gateways[1].usage.cpu()?])
+    }
+}
+
+impl Samples {
+    pub fn report(&self, figures: &mut Figures, key: &str, label: &str, [first, second]: [&str; 2]) {
+        let medians = [0, 1].map(|side| median(self.0.iter().map(|sample| sample[side]).collect()));
+        figures.row(label, format!("{first} {} µs, {second} {} µs", rounded(medians[0]), rounded(medians[1])));
+        figures.data(key, medians);
+        let ratios: Vec<f64> = self.0.iter().map(|[first, second]| second / first).collect();
+        let (dearer, count) = (ratios.iter().filter(|ratio| **ratio > 1.0).count(), ratios.len());
+        let (ratio, interval) = (median(ratios.clone()), interval_of_median(ratios));
+        let range = interval.map_or(String::new(), |[low, high]| format!("{low:.3} to {high:.3} at 95%; "));
+        figures.row(&format!("  {second} over {first}"), format!("{ratio:.3} ({range}over 1 in {dearer} of {count})"));
+        figures.data(&format!("{key}_ratio"), ratio);
+        figures.data(&format!("{key}_ratio_interval"), interval);
+    }
+}
+
+/// Where the true median lies 19 times in 20, whatever the distribution. `None` for too few values.
+fn interval_of_median(mut values: Vec<f64>) -> Option<[f64; 2]> {
+    values.sort_by(f64::total_cmp);
+    let count = values.len() as f64;
+    let outside = (((count + 1.0 - 1.96 * count.sqrt()) / 2.0) as usize).checked_sub(1)?;
+    Some([values[outside], values[values.len() - 1 - outside]])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_interval_has_the_ranks_of_the_binomial_table() {
+        let ranks = |count: u32| interval_of_median((1..=count).rev().map(f64::from).collect());
+        assert_eq!([1, 5].map(ranks), [None; 2]);
+        assert_eq!([6, 10, 41, 100].map(ranks), [[1.0, 6.0], [2.0, 9.0], [14.0, 28.0], [40.0, 61.0]].map(Some));
+    }
+}
