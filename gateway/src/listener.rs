@@ -56,7 +56,7 @@ fn socket(address: SocketAddr, shared: bool) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// Accepted sockets inherit these options, which saves five system calls on each.
+/// Accepted sockets inherit these options, which saves six system calls on each.
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = socket(address, true)?;
     socket.set_tcp_nodelay(true)?;
@@ -65,6 +65,8 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let _ = socket.set_tcp_notsent_lowat(UNSENT_IN_KERNEL);
     let _ = socket.set_tcp_user_timeout(Some(DEAD_PEER));
     socket.listen(BACKLOG)?;
+    // Each flight of a handshake is answered at once, and the answer acknowledges it. `listen` resets this option.
+    let _ = socket.set_tcp_quickack(false);
     Ok(socket.into())
 }
 
