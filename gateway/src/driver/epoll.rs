@@ -22,6 +22,9 @@ const READ_SIZE: usize = 4096;
 
 pub struct Epoll {
     epoll: OwnedFd,
+    /// Watches `epoll` while it is awaited. That one would wake the thread for every socket, even from a nap.
+    doorbell: OwnedFd,
+    awaited: bool,
     sockets: Vec<Option<OwnedFd>>,
     /// Whether the last poll may have left something, of which the descriptor would give no new sign.
     unfinished: bool,
@@ -29,8 +32,9 @@ pub struct Epoll {
 
 impl Epoll {
     pub fn new() -> io::Result<Self> {
-        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        Ok(Self { epoll, sockets: Vec::new(), unfinished: false })
+        let (epoll, doorbell) = (epoll::create(CreateFlags::CLOEXEC)?, epoll::create(CreateFlags::CLOEXEC)?);
+        epoll::add(&doorbell, &epoll, EventData::new_u64(0), EventFlags::IN)?;
+        Ok(Self { epoll, doorbell, awaited: true, sockets: Vec::new(), unfinished: false })
     }
 
     fn socket(&self, key: Key) -> Result<&OwnedFd, Errno> {
@@ -46,7 +50,15 @@ const READING: EventFlags = EventFlags::IN.union(EventFlags::RDHUP);
 
 impl Driver for Epoll {
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+        self.doorbell.as_fd()
+    }
+
+    fn set_awaited(&mut self, awaited: bool) -> io::Result<()> {
+        if std::mem::replace(&mut self.awaited, awaited) != awaited {
+            let flags = if awaited { EventFlags::IN } else { EventFlags::empty() };
+            epoll::modify(&self.doorbell, &self.epoll, EventData::new_u64(0), flags)?;
+        }
+        Ok(())
     }
 
     fn attach(&mut self, key: Key, socket: OwnedFd) -> io::Result<()> {

@@ -55,6 +55,11 @@ pub trait Driver: Send {
     /// Readable when [`Driver::poll`] has something new.
     fn descriptor(&self) -> BorrowedFd<'_>;
 
+    /// Says whether anybody waits on the descriptor, as at the start. What came meanwhile shows when somebody does.
+    fn set_awaited(&mut self, _awaited: bool) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Takes a non-blocking socket and receives from it until it is detached.
     fn attach(&mut self, key: Key, socket: OwnedFd) -> io::Result<()>;
 

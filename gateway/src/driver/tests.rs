@@ -9,6 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
 use super::*;
 
 fn drivers() -> Vec<Box<dyn Driver>> {
@@ -53,6 +55,33 @@ fn more_input_than_there_are_buffers_arrives_whole_and_in_order() {
         });
         assert!(received.iter().enumerate().all(|(key, bytes)| *bytes == sent(key)));
     }
+}
+
+fn rings(driver: &dyn Driver, seconds: i64) -> bool {
+    let mut watched = [PollFd::from_borrowed_fd(driver.descriptor(), PollFlags::IN)];
+    poll(&mut watched, Some(&Timespec { tv_sec: seconds, tv_nsec: 0 })).unwrap() == 1
+}
+
+#[test]
+fn input_that_came_during_a_nap_rings_after_it() {
+    for mut driver in drivers() {
+        let mut peer = attach(&mut *driver, 0);
+        driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
+        assert!(!rings(&*driver, 0));
+        driver.set_awaited(false).unwrap();
+        peer.write_all(b"pong").unwrap();
+        driver.set_awaited(true).unwrap();
+        assert!(rings(&*driver, 60));
+    }
+}
+
+#[test]
+fn epoll_wakes_nobody_from_a_nap_and_still_hands_over_input() {
+    let mut driver = epoll::Epoll::new().unwrap();
+    driver.set_awaited(false).unwrap();
+    attach(&mut driver, 0).write_all(b"pong").unwrap();
+    assert!(!rings(&driver, 0));
+    poll_until(&mut driver, |_, event| matches!(event, Event::Received(bytes) if bytes == b"pong"));
 }
 
 #[test]

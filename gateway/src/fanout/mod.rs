@@ -156,6 +156,9 @@ impl Fanout {
         let mut naps = false;
         while self.drain_by.is_none() || self.table.len() > 0 || self.driver.is_busy() {
             let busy = !self.table.schedule.is_empty() || !naps && self.driver.is_busy();
+            if !busy {
+                self.driver.set_awaited(!naps)?;
+            }
             tokio::select! {
                 biased;
                 _ = ticks.tick() => self.tick(serval_relay::now()),
