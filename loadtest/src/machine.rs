@@ -6,10 +6,18 @@ use rustix::{
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
 };
 
+/// Descriptors that are not hosts' connections.
+const SPARE: u64 = 64;
+
+/// How many connections this process can hold.
+pub(crate) fn room() -> usize {
+    getrlimit(Resource::Nofile).maximum.map_or(usize::MAX, |hard| hard.saturating_sub(SPARE) as usize)
+}
+
 /// Raises this process's descriptor limit.
 pub fn make_room_for(connections: usize) -> Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    let (needed, hard) = (connections as u64 + 64, maximum.unwrap_or(u64::MAX));
+    let (needed, hard) = (connections as u64 + SPARE, maximum.unwrap_or(u64::MAX));
     ensure!(needed <= hard, "{connections} hosts need {needed} descriptors, and the limit (ulimit -Hn) is {hard}");
     Ok(setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?)
 }

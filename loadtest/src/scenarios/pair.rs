@@ -10,13 +10,12 @@ use anyhow::Result;
 
 use super::side_by_side::SideBySide;
 use crate::{
-    figures::Figures,
+    figures::{Figures, rounded},
     fleet::Plan,
     machine::make_room_for,
     stage::{self, Stage},
 };
 
-const PAUSE: Duration = Duration::from_millis(250);
 const NAMES: [&str; 2] = ["the first", "the second"];
 
 #[derive(Debug, clap::Args)]
@@ -32,6 +31,14 @@ pub struct Settings {
     /// Samples of each figure.
     #[arg(long, env = "SERVAL_LOADTEST_SAMPLES", default_value = "41")]
     samples: NonZeroU32,
+
+    /// The least time between changes.
+    #[arg(long, env = "SERVAL_LOADTEST_SPACING", default_value = "500ms", value_parser = serval_cli::duration)]
+    spacing: Duration,
+
+    /// How long the hosts rest. It takes 10s for each to be pinged once.
+    #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "10s", value_parser = serval_cli::duration)]
+    rest: Duration,
 
     #[command(flatten)]
     stage: stage::Settings,
@@ -52,11 +59,15 @@ pub fn run(settings: &Settings) -> Result<Figures> {
 
     let plan = Plan { reconnects: true, ..Plan::new(hosts) };
     let mut both = SideBySide::join([first, second], |gateway| stage.joining_fleet(&[gateway], plan.clone()))?;
+    let at_rest = both.cores_at_rest(settings.rest)?;
+    let [first, second] = at_rest.map(rounded);
+    figures.row("CPU at rest", format!("the first {first} cores, the second {second} cores"));
+    figures.data("cores_at_rest", at_rest);
     let change = |_| {
         stage.change(Instant::now());
         Ok(stage.workload.last_due)
     };
-    let updates = both.updates(settings.samples, PAUSE, change)?;
+    let updates = both.updates(settings.samples, settings.spacing, change)?;
     updates.report(&mut figures, "cpu_us_per_update", "CPU per delivered update", NAMES);
     both.reconnects(settings.samples)?.report(&mut figures, "cpu_us_per_reconnect", "CPU per reconnect", NAMES);
     let right = both.fleets.iter().map(|fleet| stage.settle(fleet)).sum::<Result<_>>()?;

@@ -5,7 +5,7 @@ use std::{
     num::NonZeroU32,
     panic::resume_unwind,
     thread::{self, sleep},
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::Result;
@@ -26,9 +26,16 @@ pub struct SideBySide {
     pub gateways: [Gateway; 2],
 }
 
-/// Each gateway's microseconds of CPU for the same unit of work. Nothing is subtracted.
 #[derive(Debug, Default)]
-pub struct Samples(pub Vec<[f64; 2]>);
+pub struct Samples(Vec<Sample>);
+
+/// Microseconds for one unit of work.
+#[derive(Debug, Clone, Copy)]
+struct Sample {
+    /// Each gateway's, its pings included.
+    cpu: [f64; 2],
+    elapsed: f64,
+}
 
 impl SideBySide {
     /// The fleets join together. The kernel finds a later socket sooner, which would favour one gateway by 2%.
@@ -39,29 +46,37 @@ impl SideBySide {
         joined.map_err(|error| gateways[1].explain(gateways[0].explain(error))).map(|()| Self { fleets, gateways })
     }
 
-    /// `change` makes one change, and says when it was due.
+    /// Measured over `time`, once as long again has passed since the last of the joining.
+    pub fn cores_at_rest(&mut self, time: Duration) -> Result<[f64; 2]> {
+        sleep(time);
+        let Sample { cpu, elapsed } = self.sample(1, |_| {
+            sleep(time);
+            Ok(())
+        })?;
+        Ok(cpu.map(|cpu| cpu / elapsed))
+    }
+
+    /// `change` makes one change, and says when it was due. The next waits for `spacing`, and for every host.
     pub fn updates(
         &mut self,
         count: NonZeroU32,
-        pause: Duration,
+        spacing: Duration,
         mut change: impl FnMut(usize) -> Result<SystemTime>,
     ) -> Result<Samples> {
         let hosts = self.fleets[0].hosts();
-        self.sample(count, pause, hosts, |fleets, number| {
-            let due = change(number)?;
-            progress::wait(
-                "an update",
-                2 * hosts as u64,
-                || fleets.iter().map(|fleet| fleet.reached(due)).sum(),
-                |_| {},
-            )
+        self.samples(count, hosts, |fleets, number| {
+            let (started, due) = (Instant::now(), change(number)?);
+            let reached = || fleets.iter().map(|fleet| fleet.reached(due)).sum();
+            progress::wait("an update", 2 * hosts as u64, reached, |_| {})?;
+            sleep(spacing.saturating_sub(started.elapsed()));
+            Ok(())
         })
     }
 
     pub fn reconnects(&mut self, count: NonZeroU32) -> Result<Samples> {
         let hosts = self.fleets[0].hosts();
         let some = hosts.min(RECONNECTS);
-        self.sample(count, Duration::ZERO, some, |fleets, number| {
+        self.samples(count, some, |fleets, number| {
             let first = number % (hosts / some) * some;
             let reconnect = |side: usize| fleets[(side + number) % 2].reconnect(first..first + some);
             thread::scope(|scope| {
@@ -71,22 +86,22 @@ impl SideBySide {
         })
     }
 
-    /// Each run of `work` gives both gateways `units` to do at the same time.
-    fn sample(
+    fn samples(
         &mut self,
         count: NonZeroU32,
-        pause: Duration,
         units: usize,
         mut work: impl FnMut(&[Fleet; 2], usize) -> Result<()>,
     ) -> Result<Samples> {
-        let sample = |number| {
-            sleep(pause);
-            let before = self.cpu()?;
-            work(&self.fleets, number)?;
-            let after = self.cpu()?;
-            Ok([0, 1].map(|side| (after[side] - before[side]).as_secs_f64() * 1e6 / units as f64))
-        };
+        let sample = |number| self.sample(units, |fleets| work(fleets, number));
         (0..count.get() as usize).map(sample).collect::<Result<_>>().map(Samples)
+    }
+
+    /// `work` gives both gateways `units` to do at the same time.
+    fn sample(&mut self, units: usize, work: impl FnOnce(&[Fleet; 2]) -> Result<()>) -> Result<Sample> {
+        let (before, started) = (self.cpu()?, Instant::now());
+        work(&self.fleets)?;
+        let (after, each) = (self.cpu()?, |time: Duration| time.as_secs_f64() * 1e6 / units as f64);
+        Ok(Sample { cpu: [0, 1].map(|side| each(after[side] - before[side])), elapsed: each(started.elapsed()) })
     }
 
     fn cpu(&mut self) -> Result<[Duration; 2]> {
@@ -95,11 +110,24 @@ impl SideBySide {
 }
 
 impl Samples {
+    pub fn extend(&mut self, more: Self) {
+        self.0.extend(more.0);
+    }
+
+    /// Without what each gateway would have used at rest.
+    pub fn less(&self, cores_at_rest: [f64; 2]) -> Self {
+        let less = |&Sample { cpu, elapsed }| Sample {
+            cpu: [0, 1].map(|side| cpu[side] - cores_at_rest[side] * elapsed),
+            elapsed,
+        };
+        Self(self.0.iter().map(less).collect())
+    }
+
     pub fn report(&self, figures: &mut Figures, key: &str, label: &str, [first, second]: [&str; 2]) {
-        let medians = [0, 1].map(|side| median(self.0.iter().map(|sample| sample[side]).collect()));
+        let medians = [0, 1].map(|side| median(self.0.iter().map(|sample| sample.cpu[side]).collect()));
         figures.row(label, format!("{first} {} µs, {second} {} µs", rounded(medians[0]), rounded(medians[1])));
         figures.data(key, medians);
-        let ratios: Vec<f64> = self.0.iter().map(|[first, second]| second / first).collect();
+        let ratios: Vec<f64> = self.0.iter().map(|sample| sample.cpu[1] / sample.cpu[0]).collect();
         let (dearer, count) = (ratios.iter().filter(|ratio| **ratio > 1.0).count(), ratios.len());
         let (ratio, interval) = (median(ratios.clone()), interval_of_median(ratios));
         let range = interval.map_or(String::new(), |[low, high]| format!("{low:.3} to {high:.3} at 95%; "));

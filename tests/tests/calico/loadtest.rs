@@ -19,10 +19,18 @@ fn compare_measures_typha_and_each_driver() {
         return;
     };
     let size = "--hosts 20 --endpoints 20 --rounds 1 --rest 200ms --updates 2 --spacing 100ms --burst 5";
+    let size = format!("{size} --side-by-side 6");
     let report: Value = serde_json::from_str(&loadtest(&format!("compare {size} --crds {}", crds.display()))).unwrap();
     for server in ["typha", "uring", "epoll"] {
         assert!(report["rounds"][server][0]["burst_p99_ms"].as_f64().unwrap() > 0.0, "{report:#}");
     }
+    let paired = |key: &str| report[format!("side_by_side_cpu_us_{key}")].clone();
+    for driver in [0, 1] {
+        assert!(paired("with_pings")[driver].as_f64().unwrap() > 0.0, "{report:#}");
+        assert!(paired("with_pings")[driver].as_f64() >= paired("per_update")[driver].as_f64(), "{report:#}");
+    }
+    let [low, high] = [0, 1].map(|end| paired("with_pings_ratio_interval")[end].as_f64().unwrap());
+    assert!((low..=high).contains(&paired("with_pings_ratio").as_f64().unwrap()), "{report:#}");
 }
 
 #[test]

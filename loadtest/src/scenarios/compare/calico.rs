@@ -2,25 +2,27 @@
 
 use std::{
     net::{Ipv4Addr, SocketAddr, TcpStream},
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::Command,
+    sync::Arc,
 };
 
 use anyhow::{Result, ensure};
 use http::Method;
 use serde_json::{Value, json};
+use serval_protocol::message::Compression;
 use serval_tls::{KeyPair, Peer, Verifier};
 use tempfile::TempDir;
 
 use super::Settings;
 use crate::{
     cluster::{Cluster, free_ports},
-    fleet::Target,
-    gateway,
+    fleet::{Catalog, Fleet, Plan, Target},
+    gateway::{self, Gateway},
     machine::Cores,
     pki::Pki,
     process::Process,
-    progress::Progress,
+    progress::{self, Progress},
 };
 
 const GROUP: &str = "/apis/crd.projectcalico.org/v1";
@@ -29,9 +31,9 @@ const WRITES_AT_ONCE: usize = 50;
 pub struct Calico {
     pub cluster: Cluster,
     pub pki: Pki,
-    pub token: String,
     pub cores: Cores,
     pub dir: TempDir,
+    token: String,
     endpoints: usize,
     typha: PathBuf,
     client_keys: KeyPair,
@@ -54,6 +56,11 @@ fn policy(number: usize) -> (&'static str, Value) {
     let rule = json!({"action": "Allow", "protocol": "TCP", "source": source, "destination": {"ports": [1024 + number % 60_000]}});
     let spec = json!({"tier": "default", "selector": format!("role == 'role-{number}'"), "types": ["Ingress"], "ingress": [rule]});
     ("globalnetworkpolicies", object("GlobalNetworkPolicy", json!({"name": format!("default.role-{number}")}), spec))
+}
+
+/// Hosts that Typha serves itself.
+pub fn felix(hosts: usize) -> Plan {
+    Plan { compression: Compression::Snappy, reconnects: true, ..Plan::new(hosts) }
 }
 
 impl Calico {
@@ -105,6 +112,24 @@ impl Calico {
             (Process::start(&mut command, self.dir.path())?, (Ipv4Addr::LOCALHOST, port).into());
         process.wait_for(|_| TcpStream::connect(address).ok())?;
         Ok((process, address))
+    }
+
+    /// One worker on the server's core.
+    pub fn start_gateway(&self, program: &Path, driver: &str, typha: SocketAddr) -> Result<Gateway> {
+        let mut command = gateway::command(program, self.dir.path(), typha);
+        command.env("SERVAL_IO", driver).env("SERVAL_THREADS", "1");
+        self.cores.for_server(|| Gateway::start(&mut command, self.dir.path()))
+    }
+
+    /// One more client, straight from Typha, which says what the content must be.
+    pub fn witness(&self, typha: SocketAddr, catalog: Arc<Catalog>) -> Result<Fleet> {
+        let witness = Fleet::start(self.target(typha)?, catalog, felix(1))?;
+        progress::wait("Typha's sync", 1, || witness.synced(), |_| {}).map(|()| witness)
+    }
+
+    /// As an agent connects.
+    pub fn tunnel(&self, gateway: &Gateway) -> Result<Target> {
+        Target::tunnel([gateway.https], self.pki.bundle()?, &self.token)
     }
 
     /// As Felix connects.

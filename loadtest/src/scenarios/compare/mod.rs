@@ -2,6 +2,7 @@
 
 mod calico;
 mod chart;
+mod drivers;
 mod round;
 mod table;
 
@@ -14,6 +15,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use calico::Calico;
+use drivers::Drivers;
 use table::Table;
 
 use super::rounds::Rounds;
@@ -39,6 +41,10 @@ pub struct Settings {
     /// Changes in the burst, at 50 a second.
     #[arg(long, env = "SERVAL_LOADTEST_BURST", default_value = "300")]
     burst: NonZeroU32,
+
+    /// Changes in each round that go to both drivers side by side.
+    #[arg(long, env = "SERVAL_LOADTEST_SIDE_BY_SIDE", value_name = "CHANGES", default_value = "40")]
+    side_by_side: NonZeroU32,
 
     /// The folder that holds 3.32/calico-typha.
     #[arg(long, env = "CALICO_BIN", value_name = "DIR")]
@@ -96,6 +102,9 @@ pub fn run(settings: &Settings) -> Result<Figures> {
         eprintln!("{outcome:.3?}");
         table.add(number, outcome);
     }
+    let has_both = drivers::NAMES.iter().all(|name| settings.drivers.iter().any(|driver| driver == name));
+    let drivers =
+        has_both.then(|| Drivers::measure(&calico, &program, settings).context("side by side")).transpose()?;
     let cores =
         if calico.cores.are_apart() { "the server on one core, all else on the others" } else { "all on one core" };
     let Settings { hosts, endpoints, rounds: Rounds { count: rounds, .. }, .. } = settings;
@@ -104,5 +113,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
         fs::write(path, chart::draw(&format!("{hosts} hosts"), &table.gains()))
             .with_context(|| path.display().to_string())?;
     }
-    Ok(table.report(title))
+    let mut figures = table.report(title);
+    drivers.iter().for_each(|drivers| drivers.report(&mut figures));
+    Ok(figures)
 }

@@ -11,12 +11,12 @@ use std::{
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use serval_protocol::message::{self, Compression, Message, ServerHello, SyncStatus, Update};
+use serval_protocol::message::{self, Message, ServerHello, SyncStatus, Update};
 
-use super::{Calico, Server, Settings};
+use super::{Calico, Server, Settings, calico::felix};
 use crate::{
     fleet::{Catalog, DUE_LABEL, Fleet, Plan, Target, micros},
-    gateway::{self, Gateway, logged_address},
+    gateway::logged_address,
     process::Process,
     progress::{self, Progress},
     scenarios::remote::patch,
@@ -57,23 +57,11 @@ struct Run<'c> {
 
 pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outcome> {
     let (catalog, dir, hosts) = (Arc::new(Catalog::learning()), calico.dir.path(), settings.hosts.get());
-    let felix = |hosts| Plan { compression: Compression::Snappy, reconnects: true, ..Plan::new(hosts) };
-    // One more client, straight from Typha, says what the content must be.
-    let witness = |typha| {
-        let witness = Fleet::start(calico.target(typha)?, catalog.clone(), felix(1))?;
-        progress::wait("Typha's sync", 1, || witness.synced(), |_| {}).map(|()| witness)
-    };
+    let witness = |typha| calico.witness(typha, catalog.clone());
     let measure = |usage, target, plan, witness: Option<Fleet>, feed| {
         let mut run = Run::join(calico, settings, usage, (target, catalog.clone(), plan), feed)?;
         run.measure()?;
-        if let Some(witness) = witness {
-            progress::wait(
-                "hosts with Typha's content",
-                hosts as u64,
-                || Ok(run.fleet.holding(&witness.content()) as u64),
-                |_| {},
-            )?;
-        }
+        witness.map_or(Ok(()), |witness| check(&run.fleet, &witness))?;
         anyhow::Ok(run.outcome)
     };
     match server {
@@ -83,11 +71,8 @@ pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outc
         }
         Server::Gateway { program, driver } => {
             let (_typha, address) = calico.start_typha()?;
-            let mut command = gateway::command(program, dir, address);
-            let gateway = calico
-                .cores
-                .for_server(|| Gateway::start(command.env("SERVAL_IO", driver).env("SERVAL_THREADS", "1"), dir))?;
-            let target = Target::tunnel([gateway.https], calico.pki.bundle()?, &calico.token)?;
+            let gateway = calico.start_gateway(program, driver, address)?;
+            let target = calico.tunnel(&gateway)?;
             let plan = Plan { reconnects: true, ..Plan::new(hosts) };
             measure(gateway.usage.clone(), target, plan, Some(witness(address)?), None)
                 .map_err(|error| gateway.explain(error))
@@ -107,6 +92,12 @@ pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outc
             measure(Usage::of(process.id()), calico.target(address)?, felix(hosts), None, Some(feed))
         }
     }
+}
+
+/// Fails unless every host comes to hold what the witness does.
+pub fn check(fleet: &Fleet, witness: &Fleet) -> Result<()> {
+    let holding = || Ok(fleet.holding(&witness.content()) as u64);
+    progress::wait("hosts with Typha's content", fleet.hosts() as u64, holding, |_| {})
 }
 
 fn send(feed: &mut UnixStream, bytes: &[u8]) -> Result<()> {

@@ -1,0 +1,69 @@
+//! The two drivers side by side behind real Typha. They differ by less than one round does from the next.
+
+use std::{path::Path, sync::Arc, time::Instant};
+
+use anyhow::Result;
+
+use super::{Calico, Settings};
+use crate::{
+    figures::Figures,
+    fleet::{Catalog, Fleet, Plan},
+    machine::{make_room_for, room},
+    scenarios::{
+        remote::patch,
+        side_by_side::{Samples, SideBySide},
+    },
+};
+
+pub const NAMES: [&str; 2] = ["uring", "epoll"];
+/// For the API server, the witness and two runtimes.
+const OTHER_CONNECTIONS: usize = 64;
+
+/// Over all rounds, in the order of [`NAMES`].
+pub struct Drivers {
+    /// Of each gateway. One process holds both fleets, so there may be fewer than in the other rows.
+    hosts: usize,
+    with_pings: Samples,
+    less_rest: Samples,
+}
+
+impl Drivers {
+    pub fn measure(calico: &Calico, program: &Path, settings: &Settings) -> Result<Self> {
+        let hosts = settings.hosts.get().min(room().saturating_sub(OTHER_CONNECTIONS) / 2).max(1);
+        make_room_for(2 * hosts)?;
+        let mut drivers = Self { hosts, with_pings: Samples::default(), less_rest: Samples::default() };
+        for round in 0..settings.rounds.count.get() {
+            eprintln!("round {} of {}: both drivers", round + 1, settings.rounds.count);
+            drivers.run(calico, program, settings, round)?;
+        }
+        Ok(drivers)
+    }
+
+    /// The drivers take turns at being started, and so told of a change, first.
+    fn run(&mut self, calico: &Calico, program: &Path, settings: &Settings, round: usize) -> Result<()> {
+        let ((_typha, address), catalog) = (calico.start_typha()?, Arc::new(Catalog::learning()));
+        let witness = calico.witness(address, catalog.clone())?;
+        let start = |turn: usize| calico.start_gateway(program, NAMES[(turn + round) % 2], address);
+        let mut gateways = [start(0)?, start(1)?];
+        gateways.rotate_left(round % 2);
+        let mut both = SideBySide::join(gateways, |gateway| {
+            Fleet::start(calico.tunnel(gateway)?, catalog.clone(), Plan::new(self.hosts))
+        })?;
+
+        let at_rest = both.cores_at_rest(settings.rounds.rest)?;
+        let change = |number| {
+            let (write, due) = patch(&calico.cluster.api, &calico.endpoint_path(number), Instant::now());
+            calico.cluster.api.finish([write]).map(|_| due)
+        };
+        let samples = both.updates(settings.side_by_side, settings.spacing, change)?;
+        self.less_rest.extend(samples.less(at_rest));
+        self.with_pings.extend(samples);
+        both.fleets.iter().try_for_each(|fleet| super::round::check(fleet, &witness))
+    }
+
+    pub fn report(&self, figures: &mut Figures) {
+        figures.add("side_by_side_hosts", "The drivers side by side", self.hosts as f64, "hosts each");
+        self.less_rest.report(figures, "side_by_side_cpu_us_per_update", "CPU per delivered update", NAMES);
+        self.with_pings.report(figures, "side_by_side_cpu_us_with_pings", "The same, with nothing subtracted", NAMES);
+    }
+}
