@@ -55,6 +55,10 @@ impl Driver for Epoll {
 
     fn set_awaited(&mut self, awaited: bool) -> io::Result<()> {
         if std::mem::replace(&mut self.awaited, awaited) != awaited {
+            if awaited {
+                // While an old ring is queued, unmuting gives no new edge. A wait that finds it muted drops it.
+                epoll::wait(&self.doorbell, &mut [MaybeUninit::uninit()], Some(&Timespec::default()))?;
+            }
             let flags = if awaited { EventFlags::IN } else { EventFlags::empty() };
             epoll::modify(&self.doorbell, &self.epoll, EventData::new_u64(0), flags)?;
         }

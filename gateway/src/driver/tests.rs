@@ -2,6 +2,7 @@
 
 use std::{
     io::{Read, Write},
+    mem::MaybeUninit,
     os::{
         fd::AsRawFd,
         unix::{fs::MetadataExt, net::UnixStream},
@@ -9,7 +10,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::{
+    event::{
+        Timespec,
+        epoll::{CreateFlags, EventData, EventFlags, add, create, wait},
+    },
+    io::retry_on_intr,
+};
 
 use super::*;
 
@@ -57,30 +64,45 @@ fn more_input_than_there_are_buffers_arrives_whole_and_in_order() {
     }
 }
 
-fn rings(driver: &dyn Driver, seconds: i64) -> bool {
-    let mut watched = [PollFd::from_borrowed_fd(driver.descriptor(), PollFlags::IN)];
-    poll(&mut watched, Some(&Timespec { tv_sec: seconds, tv_nsec: 0 })).unwrap() == 1
+/// Watches a driver's descriptor as the runtime does: by edges.
+struct Waiter(OwnedFd);
+
+impl Waiter {
+    fn new(driver: &dyn Driver) -> Self {
+        let waiter = create(CreateFlags::CLOEXEC).unwrap();
+        add(&waiter, driver.descriptor(), EventData::new_u64(0), EventFlags::IN | EventFlags::ET).unwrap();
+        Self(waiter)
+    }
+
+    fn is_woken(&self, seconds: i64) -> bool {
+        let (mut space, time) = ([MaybeUninit::uninit()], Timespec { tv_sec: seconds, tv_nsec: 0 });
+        retry_on_intr(|| wait(&self.0, &mut space, Some(&time)).map(|(events, _)| events.len())).unwrap() == 1
+    }
 }
 
 #[test]
 fn input_that_came_during_a_nap_rings_after_it() {
     for mut driver in drivers() {
-        let mut peer = attach(&mut *driver, 0);
+        let (mut peer, waiter) = (attach(&mut *driver, 0), Waiter::new(&*driver));
         driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
-        assert!(!rings(&*driver, 0));
-        driver.set_awaited(false).unwrap();
-        peer.write_all(b"pong").unwrap();
-        driver.set_awaited(true).unwrap();
-        assert!(rings(&*driver, 60));
+        assert!(!waiter.is_woken(0));
+        for naps in [false, true, true] {
+            driver.set_awaited(!naps).unwrap();
+            peer.write_all(b"pong").unwrap();
+            driver.set_awaited(true).unwrap();
+            assert!(waiter.is_woken(10));
+            poll_until(&mut *driver, |_, event| matches!(event, Event::Received(_)));
+        }
     }
 }
 
 #[test]
 fn epoll_wakes_nobody_from_a_nap_and_still_hands_over_input() {
     let mut driver = epoll::Epoll::new().unwrap();
+    let waiter = Waiter::new(&driver);
     driver.set_awaited(false).unwrap();
     attach(&mut driver, 0).write_all(b"pong").unwrap();
-    assert!(!rings(&driver, 0));
+    assert!(!waiter.is_woken(0));
     poll_until(&mut driver, |_, event| matches!(event, Event::Received(bytes) if bytes == b"pong"));
 }
 
