@@ -66,6 +66,7 @@ fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let _ = socket.set_tcp_user_timeout(Some(DEAD_PEER));
     socket.listen(BACKLOG)?;
     // Each flight of a handshake is answered at once, and the answer acknowledges it. `listen` resets this option.
+    // Only a client under Nagle's algorithm that splits its first flight into small writes waits for it, 40 ms once.
     let _ = socket.set_tcp_quickack(false);
     Ok(socket.into())
 }

@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::Result;
+use anyhow::{Error, Result};
 
 use super::median;
 use crate::{
@@ -26,8 +26,9 @@ pub struct SideBySide {
     pub gateways: [Gateway; 2],
 }
 
+/// A list for each pair of processes.
 #[derive(Debug, Default)]
-pub struct Samples(Vec<Sample>);
+pub struct Samples(Vec<Vec<Sample>>);
 
 /// Microseconds for one unit of work.
 #[derive(Debug, Clone, Copy)]
@@ -43,7 +44,17 @@ impl SideBySide {
         let fleets = [start(&gateways[0])?, start(&gateways[1])?];
         let joined = Progress::new("hosts in sync", fleets.iter().map(|fleet| fleet.hosts() as u64).sum())
             .follow(|| fleets.iter().map(Fleet::synced).sum());
-        joined.map_err(|error| gateways[1].explain(gateways[0].explain(error))).map(|()| Self { fleets, gateways })
+        let both = Self { fleets, gateways };
+        joined.map_err(|error| both.explain(error)).map(|()| both)
+    }
+
+    pub fn explain(&self, error: Error) -> Error {
+        self.gateways.iter().fold(error, |error, gateway| gateway.explain(error))
+    }
+
+    pub fn swap(&mut self) {
+        self.fleets.reverse();
+        self.gateways.reverse();
     }
 
     /// Measured over `time`, once as long again has passed since the last of the joining.
@@ -93,7 +104,7 @@ impl SideBySide {
         mut work: impl FnMut(&[Fleet; 2], usize) -> Result<()>,
     ) -> Result<Samples> {
         let sample = |number| self.sample(units, |fleets| work(fleets, number));
-        (0..count.get() as usize).map(sample).collect::<Result<_>>().map(Samples)
+        (0..count.get() as usize).map(sample).collect::<Result<_>>().map(|run| Samples(vec![run]))
     }
 
     /// `work` gives both gateways `units` to do at the same time.
@@ -120,20 +131,30 @@ impl Samples {
             cpu: [0, 1].map(|side| cpu[side] - cores_at_rest[side] * elapsed),
             elapsed,
         };
-        Self(self.0.iter().map(less).collect())
+        Self(self.0.iter().map(|run| run.iter().map(less).collect()).collect())
     }
 
     pub fn report(&self, figures: &mut Figures, key: &str, label: &str, [first, second]: [&str; 2]) {
-        let medians = [0, 1].map(|side| median(self.0.iter().map(|sample| sample.cpu[side]).collect()));
+        let all = self.0.concat();
+        let medians = [0, 1].map(|side| median(all.iter().map(|sample| sample.cpu[side]).collect()));
         figures.row(label, format!("{first} {} µs, {second} {} µs", rounded(medians[0]), rounded(medians[1])));
         figures.data(key, medians);
-        let ratios: Vec<f64> = self.0.iter().map(|sample| sample.cpu[1] / sample.cpu[0]).collect();
-        let (dearer, count) = (ratios.iter().filter(|ratio| **ratio > 1.0).count(), ratios.len());
-        let (ratio, interval) = (median(ratios.clone()), interval_of_median(ratios));
-        let range = interval.map_or(String::new(), |[low, high]| format!("{low:.3} to {high:.3} at 95%; "));
-        figures.row(&format!("  {second} over {first}"), format!("{ratio:.3} ({range}over 1 in {dearer} of {count})"));
+
+        let ratios = |run: &[Sample]| run.iter().map(|sample| sample.cpu[1] / sample.cpu[0]).collect::<Vec<_>>();
+        // Samples of the same two processes are alike, so an interval over several runs would be too narrow.
+        let spread = if let [run] = &self.0[..] {
+            let interval = interval_of_median(ratios(run));
+            figures.data(&format!("{key}_ratio_interval"), interval);
+            interval.map_or(String::new(), |[low, high]| format!("{low:.3} to {high:.3} at 95%; "))
+        } else {
+            let rounds: Vec<_> = self.0.iter().map(|run| median(ratios(run))).collect();
+            figures.data(&format!("{key}_ratio_by_round"), &rounds);
+            format!("by round {rounds:.3?}; ")
+        };
+        let (ratio, count) = (median(ratios(&all)), all.len());
+        let dearer = ratios(&all).into_iter().filter(|ratio| *ratio > 1.0).count();
+        figures.row(&format!("  {second} over {first}"), format!("{ratio:.3} ({spread}over 1 in {dearer} of {count})"));
         figures.data(&format!("{key}_ratio"), ratio);
-        figures.data(&format!("{key}_ratio_interval"), interval);
     }
 }
 

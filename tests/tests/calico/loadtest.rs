@@ -29,8 +29,8 @@ fn compare_measures_typha_and_each_driver() {
         assert!(paired("with_pings")[driver].as_f64().unwrap() > 0.0, "{report:#}");
         assert!(paired("with_pings")[driver].as_f64() >= paired("per_update")[driver].as_f64(), "{report:#}");
     }
-    let [low, high] = [0, 1].map(|end| paired("with_pings_ratio_interval")[end].as_f64().unwrap());
-    assert!((low..=high).contains(&paired("with_pings_ratio").as_f64().unwrap()), "{report:#}");
+    let [a, b]: [f64; 2] = serde_json::from_value(paired("with_pings_ratio_by_round")).unwrap();
+    assert!(a > 0.0 && b > 0.0 && paired("with_pings_ratio").as_f64().unwrap() > 0.0, "{report:#}");
 }
 
 #[test]

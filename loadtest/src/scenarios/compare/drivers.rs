@@ -32,24 +32,31 @@ impl Drivers {
         let hosts = settings.hosts.get().min(room().saturating_sub(OTHER_CONNECTIONS) / 2).max(1);
         make_room_for(2 * hosts)?;
         let mut drivers = Self { hosts, with_pings: Samples::default(), less_rest: Samples::default() };
-        for round in 0..settings.rounds.count.get() {
-            eprintln!("round {} of {}: both drivers", round + 1, settings.rounds.count);
+        let rounds = settings.rounds.count.get().next_multiple_of(2);
+        for round in 0..rounds {
+            eprintln!("round {} of {rounds}: both drivers", round + 1);
             drivers.run(calico, program, settings, round)?;
         }
         Ok(drivers)
     }
 
-    /// The drivers take turns at being started, and so told of a change, first.
+    /// The drivers take turns at starting and joining first, which is worth about 1%. So the rounds are even in number.
     fn run(&mut self, calico: &Calico, program: &Path, settings: &Settings, round: usize) -> Result<()> {
         let ((_typha, address), catalog) = (calico.start_typha()?, Arc::new(Catalog::learning()));
         let witness = calico.witness(address, catalog.clone())?;
         let start = |turn: usize| calico.start_gateway(program, NAMES[(turn + round) % 2], address);
-        let mut gateways = [start(0)?, start(1)?];
-        gateways.rotate_left(round % 2);
-        let mut both = SideBySide::join(gateways, |gateway| {
+        let mut both = SideBySide::join([start(0)?, start(1)?], |gateway| {
             Fleet::start(calico.tunnel(gateway)?, catalog.clone(), Plan::new(self.hosts))
         })?;
+        if round % 2 == 1 {
+            both.swap();
+        }
+        self.sample(&mut both, calico, settings)
+            .and_then(|()| both.fleets.iter().try_for_each(|fleet| super::round::check(fleet, &witness)))
+            .map_err(|error| both.explain(error))
+    }
 
+    fn sample(&mut self, both: &mut SideBySide, calico: &Calico, settings: &Settings) -> Result<()> {
         let at_rest = both.cores_at_rest(settings.rounds.rest)?;
         let change = |number| {
             let (write, due) = patch(&calico.cluster.api, &calico.endpoint_path(number), Instant::now());
@@ -58,7 +65,7 @@ impl Drivers {
         let samples = both.updates(settings.side_by_side, settings.spacing, change)?;
         self.less_rest.extend(samples.less(at_rest));
         self.with_pings.extend(samples);
-        both.fleets.iter().try_for_each(|fleet| super::round::check(fleet, &witness))
+        Ok(())
     }
 
     pub fn report(&self, figures: &mut Figures) {

@@ -102,9 +102,6 @@ pub fn run(settings: &Settings) -> Result<Figures> {
         eprintln!("{outcome:.3?}");
         table.add(number, outcome);
     }
-    let has_both = drivers::NAMES.iter().all(|name| settings.drivers.iter().any(|driver| driver == name));
-    let drivers =
-        has_both.then(|| Drivers::measure(&calico, &program, settings).context("side by side")).transpose()?;
     let cores =
         if calico.cores.are_apart() { "the server on one core, all else on the others" } else { "all on one core" };
     let Settings { hosts, endpoints, rounds: Rounds { count: rounds, .. }, .. } = settings;
@@ -114,6 +111,11 @@ pub fn run(settings: &Settings) -> Result<Figures> {
             .with_context(|| path.display().to_string())?;
     }
     let mut figures = table.report(title);
-    drivers.iter().for_each(|drivers| drivers.report(&mut figures));
+    if drivers::NAMES.iter().all(|name| settings.drivers.iter().any(|driver| driver == name)) {
+        match Drivers::measure(&calico, &program, settings) {
+            Ok(drivers) => drivers.report(&mut figures),
+            Err(error) => figures.require(false, format!("side by side: {error:#}")),
+        }
+    }
     Ok(figures)
 }
