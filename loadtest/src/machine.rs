@@ -1,6 +1,8 @@
 //! This machine's descriptors and cores.
 
-use anyhow::{Result, ensure};
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
 use rustix::{
     process::{Resource, Rlimit, getrlimit, setrlimit},
     thread::{CpuSet, sched_getaffinity, sched_setaffinity},
@@ -49,5 +51,53 @@ impl Cores {
 
     pub fn are_apart(&self) -> bool {
         self.0.is_some()
+    }
+}
+
+/// Clock ticks so far on the cores that this thread may use.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Ticks {
+    all: u64,
+    idle: u64,
+}
+
+impl Ticks {
+    pub fn now() -> Result<Self> {
+        let allowed = sched_getaffinity(None)?;
+        Self::parse(&fs::read_to_string("/proc/stat")?, |core| core < CpuSet::MAX_CPU && allowed.is_set(core))
+            .context("/proc/stat has a line for a core without its eight times")
+    }
+
+    fn parse(stat: &str, is_allowed: impl Fn(usize) -> bool) -> Option<Self> {
+        let cores = stat.lines().filter_map(|line| line.strip_prefix("cpu")?.split_once(' '));
+        cores.filter(|(core, _)| core.parse().is_ok_and(&is_allowed)).try_fold(Self::default(), |sum, (_, times)| {
+            // Later fields count guests' time again.
+            let times: Vec<u64> = times.split(' ').map_while(|time| time.parse().ok()).collect();
+            let times @ [_, _, _, idle, waiting, ..] = times.first_chunk::<8>()?;
+            Some(Self { all: sum.all + times.iter().sum::<u64>(), idle: sum.idle + idle + waiting })
+        })
+    }
+
+    /// The share of the time for which any process kept those cores busy.
+    pub fn busy_since(self, earlier: Self) -> f64 {
+        let (all, idle) = (self.all.saturating_sub(earlier.all), self.idle.saturating_sub(earlier.idle));
+        all.saturating_sub(idle) as f64 / all.max(1) as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_allowed_cores_count_as_busy() {
+        let before = "cpu  9 9 9 9 9 9 9 9 0 0\ncpu0 5 0 0 5 0 0 0 0 0 0\ncpu1 5 0 0 5 0 0 0 0 0 0\nintr 1 2\n";
+        let after = "cpu  9 9 9 9 9 9 9 9 0 0\ncpu0 5 0 0 105 0 0 0 0 0 0\ncpu1 45 0 20 25 5 0 10 5 40 0\nintr 1 2\n";
+        let busy = |cores: &[usize]| {
+            let [before, after] = [before, after].map(|stat| Ticks::parse(stat, |core| cores.contains(&core)).unwrap());
+            after.busy_since(before)
+        };
+        assert_eq!([busy(&[0]), busy(&[1]), busy(&[0, 1])], [0.0, 0.75, 0.375]);
+        assert_eq!(Ticks::parse("cpu0 1 2 3 4\n", |_| true), None);
     }
 }

@@ -17,6 +17,7 @@ use super::{Calico, Server, Settings, calico::felix};
 use crate::{
     fleet::{Catalog, DUE_LABEL, Fleet, Plan, Target, micros},
     gateway::logged_address,
+    machine::Ticks,
     process::Process,
     progress::{self, Progress},
     scenarios::remote::patch,
@@ -27,6 +28,8 @@ const RATE: u32 = 50;
 /// Changes over which system calls are counted. Counting slows the server, so these are not timed.
 /// They come first, and warm it up.
 const COUNTED_CHANGES: u32 = 2;
+/// The share of the time from which a core counts as full.
+const SATURATED: f64 = 0.9;
 
 /// A bare baseline has no store, so it has only some of these.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -41,7 +44,8 @@ pub struct Outcome {
     pub burst_p99_ms: Option<f64>,
     pub cpu_ms_per_join: Option<f64>,
     pub cpu_ms_per_reconnect: Option<f64>,
-    /// Whether the hosts used more CPU than the server, singly and in the burst. Latency is then theirs in part.
+    /// Whether the hosts used more CPU than the server or had none to spare, singly and in the burst. Latency is then
+    /// theirs in part.
     pub clients_limited: [bool; 2],
 }
 
@@ -153,15 +157,17 @@ impl<'c> Run<'c> {
         Ok(())
     }
 
-    /// The server's CPU seconds, the p99 latency, and whether the hosts worked harder than the server.
+    /// The server's CPU seconds, the p99 latency, and whether the hosts were the bottleneck.
     fn timed(&mut self, changes: u32, rate: Option<u32>) -> Result<(f64, f64, bool)> {
         sleep(self.settings.spacing);
         let mut own = Usage::of(std::process::id());
-        let own_cpu = own.cpu()?;
+        let (own_cpu, ticks) = (own.cpu()?, Ticks::now()?);
         self.fleet.take_latencies();
         let at_rest = self.outcome.cores_at_rest.unwrap_or(0.0);
         let ((), cpu) = self.usage.clone().cpu_during(at_rest, || self.change(changes, rate))?;
-        Ok((cpu, self.fleet.take_latencies().summary().p99_ms, (own.cpu()? - own_cpu).as_secs_f64() > cpu))
+        // The hosts share their cores with the API server, so they can be short of CPU while using less than the server.
+        let limited = (own.cpu()? - own_cpu).as_secs_f64() > cpu || Ticks::now()?.busy_since(ticks) >= SATURATED;
+        Ok((cpu, self.fleet.take_latencies().summary().p99_ms, limited))
     }
 
     /// With no `rate`, each change waits until every host has the one before.
