@@ -139,7 +139,8 @@ fn the_deb_installs_and_runs_under_systemd() {
 #[ignore = "slow: builds every binary twice"]
 fn cargo_installs_each_binary_and_the_demo_runs_anywhere() {
     let (checkout, elsewhere) = (repository().display(), TempDir::new().unwrap());
-    let install = format!("cargo install --quiet --debug --locked --target-dir {checkout}/target");
+    // `cargo install` moves each binary out of its target folder, so that cannot be the one that other tests run from.
+    let install = format!("cargo install --quiet --debug --locked --target-dir {checkout}/target/install");
     for part in ["gateway", "agent", "controller", "loadtest"] {
         sh(elsewhere.path(), &format!("{install} --root path --path {checkout}/{part}"));
         sh(elsewhere.path(), &format!("{install} --root git --git file://{checkout} serval-{part}"));
