@@ -23,6 +23,7 @@ use tokio::{runtime::Runtime, task::JoinHandle};
 use crate::process::Process;
 
 pub const ADMIN_TOKEN: &str = "admin-token";
+pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Finds a program in `KUBEBUILDER_ASSETS` or `PATH`.
@@ -81,10 +82,21 @@ pub fn commands([etcd, api_server]: [PathBuf; 2], dir: &Path, [client, peer, por
     Ok([etcd, api_server])
 }
 
+/// Whether every CRD in this answer from [`CRDS`] is served.
+///
+/// A new CRD's conditions are null for a moment, and both `kubectl wait` and a JSONPath filter fail on that.
+pub fn are_established(list: &str) -> bool {
+    let is_met = |condition: &Value| condition["type"] == "Established" && condition["status"] == "True";
+    let is_served = |crd: &Value| crd["status"]["conditions"].as_array().is_some_and(|all| all.iter().any(is_met));
+    let list: Value = serde_json::from_str(list).unwrap_or_default();
+    list["items"].as_array().is_some_and(|crds| crds.iter().all(is_served))
+}
+
 pub struct Cluster {
     pub api: Api,
     pub kubeconfig: PathBuf,
-    _processes: [Process; 2],
+    api_server: Process,
+    _etcd: Process,
 }
 
 fn required(name: &str) -> Result<PathBuf> {
@@ -106,7 +118,14 @@ impl Cluster {
                 .all(|path| api.call(Method::GET, path, Value::Null).is_ok())
         };
         let api = api_server.wait_for(|_| Api::connect(&kubeconfig).ok().filter(ready))?;
-        Ok(Self { api, kubeconfig, _processes: [api_server, etcd] })
+        Ok(Self { api, kubeconfig, api_server, _etcd: etcd })
+    }
+
+    /// Applies a file of CRDs and waits until every CRD is served.
+    pub fn install_crds(&mut self, file: &Path) -> Result<()> {
+        self.kubectl(&["apply", "--server-side", "-f", &file.display().to_string()])?;
+        let served = |_: &str| are_established(&self.api.call(Method::GET, CRDS, Value::Null).ok()?).then_some(());
+        self.api_server.wait_for(served).with_context(|| format!("the CRDs of {} are not served", file.display()))
     }
 
     pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
@@ -191,5 +210,22 @@ impl Api {
 
     pub fn call(&self, method: Method, path: &str, body: Value) -> Result<String> {
         self.runtime.block_on(self.spawn(method, path, body))?
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn crds_are_established_only_once_each_says_so() {
+        let crd = |conditions| json!({"status": {"conditions": conditions}});
+        let said = |kind, status| crd(json!([{"type": kind, "status": status}]));
+        let beside_one_served = |crd| json!({"items": [said("Established", "True"), crd]}).to_string();
+        assert!(are_established(&beside_one_served(said("Established", "True"))));
+        for pending in [crd(Value::Null), said("NamesAccepted", "True"), said("Established", "False")] {
+            assert!(!are_established(&beside_one_served(pending)));
+        }
+        assert!(!are_established("no list"));
     }
 }

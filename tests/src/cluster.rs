@@ -105,9 +105,7 @@ impl Cluster {
     pub fn install_crds(&self, path: &Path) {
         self.apply_file(path);
         eventually("the CRDs are established", || {
-            let established = r#"jsonpath={.items[*].status.conditions[?(@.type=="Established")].status}"#;
-            let all = self.kubectl(&["get", "crds", "-o", "name"]).lines().count();
-            self.kubectl(&["get", "crds", "-o", established]).matches("True").count() == all
+            cluster::are_established(&self.kubectl(&["get", "--raw", cluster::CRDS]))
         });
     }
 

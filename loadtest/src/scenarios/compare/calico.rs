@@ -68,9 +68,8 @@ impl Calico {
         let (typha, endpoints) = (settings.calico_bin.join("3.32/calico-typha"), settings.endpoints.get());
         ensure!(typha.is_file(), "CALICO_BIN: there is no {}", typha.display());
         let (dir, cores) = (tempfile::tempdir()?, Cores::split(1)?);
-        let (cluster, pki) = (Cluster::start(dir.path())?, Pki::new(dir.path())?);
-        cluster.kubectl(&["apply", "--server-side", "-f", &settings.crds.display().to_string()])?;
-        cluster.kubectl(&["wait", "--for=condition=Established", "crds", "--all"])?;
+        let (mut cluster, pki) = (Cluster::start(dir.path())?, Pki::new(dir.path())?);
+        cluster.install_crds(&settings.crds)?;
 
         let objects: Vec<_> = (0..endpoints).map(endpoint).chain((0..endpoints.div_ceil(50)).map(policy)).collect();
         let (mut progress, mut done) = (Progress::new("objects", objects.len() as u64), 0);
