@@ -2,10 +2,7 @@
 
 use std::{
     convert::Infallible,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -25,6 +22,7 @@ use tokio::{
 
 use super::{
     Shared, lock,
+    meter::Meter,
     view::{Checker, View},
 };
 
@@ -107,12 +105,12 @@ impl Host {
     }
 
     async fn follow(&self, shared: &Shared, life: &mut Life<'_>) -> Result<Infallible> {
-        let bytes = AtomicU64::new(0);
+        let meter = Meter::new();
         let mask = (shared.target.transport() == Transport::WebSocket).then_some(rand::random as MaskSource);
         let held = lock(&self.view).begin(shared, mask.is_some());
         let hello = ClientHello { held, ..shared.plan.hello(self.number) };
         let mut session = ClientSession::new(hello, mask, now());
-        let connect = shared.target.connect(self.number, life.tls.clone(), &bytes, || session.take_output());
+        let connect = shared.target.connect(self.number, life.tls.clone(), &meter, || session.take_output());
         let (mut stream, mut buffer) = Box::pin(connect).await?;
         buffer.reserve(READ_SIZE);
         let mut ordered = std::pin::pin!(self.ordered.notified());
@@ -124,7 +122,7 @@ impl Host {
                 if let Some(since) = life.away_since.take_if(|_| view.in_sync) {
                     let mut totals = lock(&shared.totals);
                     *(if view.resumed { &mut totals.resumes } else { &mut totals.snapshots }) += 1;
-                    totals.join_bytes += bytes.load(Relaxed);
+                    totals.join_bytes += meter.bytes();
                     if life.joining.take().is_none() {
                         totals.longest_gap_seconds = totals.longest_gap_seconds.max(since.elapsed().as_secs_f64());
                     }

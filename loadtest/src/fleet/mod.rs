@@ -2,6 +2,7 @@
 
 mod catalog;
 mod host;
+mod meter;
 mod target;
 mod timing;
 mod view;

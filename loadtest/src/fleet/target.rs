@@ -2,10 +2,7 @@
 
 use std::{
     net::SocketAddr,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, Mutex},
 };
 
 use anyhow::{Context, Result};
@@ -17,7 +14,7 @@ use serval_relay::{Proxy, Stream, dial, tunnel};
 use serval_tls::{Bundle, Verifier};
 use tokio_util::io::{InspectReader, InspectWriter};
 
-use super::lock;
+use super::{lock, meter::Meter};
 
 pub struct Target {
     /// Each connection goes to one of them at random, as through a Service.
@@ -81,17 +78,17 @@ impl Target {
         Arc::new(tls)
     }
 
-    /// Also returns what arrived behind the upgrade. `bytes` counts what is on the wire from there on.
+    /// Also returns what arrived behind the upgrade. `meter` starts there.
     pub(super) async fn connect<'b>(
         &self,
         host: usize,
         tls: Arc<ClientConfig>,
-        bytes: &'b AtomicU64,
+        meter: &'b Meter,
         opening: impl FnOnce() -> Vec<u8>,
     ) -> Result<(Box<dyn Stream + 'b>, Vec<u8>)> {
         let server = lock(&self.servers).choose(&mut rand::rng()).context("there is no server")?.clone();
-        let count = |moved: &[u8]| _ = bytes.fetch_add(moved.len() as u64, Relaxed);
-        let tcp = InspectWriter::new(InspectReader::new(Proxy::default().connect(&server).await?, count), count);
+        let tcp = InspectReader::new(Proxy::default().connect(&server).await?, |wire| meter.received(wire));
+        let tcp = InspectWriter::new(tcp, |wire| meter.sent(wire));
         let mut stream = dial::tls(tcp, self.server_name.clone(), tls).await?;
         let mut sent = 0;
         let opening = || {
@@ -103,7 +100,8 @@ impl Target {
             Some(authorization) => tunnel::upgrade_early(&mut stream, &server, authorization, opening).await?,
             None => Vec::new(),
         };
-        bytes.store((sent + received.len()) as u64, Relaxed);
+        let unread = stream.get_mut().1.process_new_packets()?.plaintext_bytes_to_read();
+        meter.start(sent + received.len() + unread);
         Ok((Box::new(stream), received))
     }
 }
