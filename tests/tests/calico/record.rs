@@ -1,4 +1,4 @@
-//! Records the streams in `protocol/tests/data`, between real Felix and real Typha with nothing of ours in between.
+//! Records the streams in `crates/protocol/tests/data`, between real Felix and real Typha with nothing of ours in between.
 
 use std::{
     fs::{self, File},
@@ -29,7 +29,7 @@ fn relay(mut from: TcpStream, mut to: TcpStream, mut file: File) {
 fn record(version: &str) {
     let Some(world) = World::new(version, "auto") else { return };
     let path =
-        |name: &str| Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../protocol/tests/data/{version}-{name}"));
+        |name: &str| Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../crates/protocol/tests/data/{version}-{name}"));
     world.allow(7001);
     let settings = [("TYPHA_SERVERPINGINTERVALSECS", "2")];
     let typha = Process::spawn("calico-typha", world.typha_command(version).envs(settings));
