@@ -7,6 +7,7 @@ use crate::{
     codec::Decoder,
     content::{Digest, EntryId},
     feed::{Publisher, Rejection},
+    health::Faults,
     limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, STALE_AFTER},
     message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Update},
     websocket::{self, Deframer, Event, GOING_AWAY, RESTARTING},
@@ -206,11 +207,27 @@ impl ClientSession {
 
     /// Tells a gateway which Felix is behind this client. Returns false, and sends nothing, before the stream flows.
     pub fn report_felix(&mut self, version: &str) -> bool {
+        self.report(&Message::FelixVersion(version.to_owned()))
+    }
+
+    /// As [`Self::report_felix`], with what keeps the host from enforcing policy. The version may be empty.
+    pub fn report_health(&mut self, felix_version: &str, faults: Faults) -> bool {
+        self.report(&Message::Health { felix_version: felix_version.to_owned(), faults })
+    }
+
+    fn report(&mut self, message: &Message<'_>) -> bool {
         let ready = self.status() == SyncStatus::InSync && self.server_hello().is_some_and(|hello| hello.extended);
         if ready {
-            self.state.send_after(Vec::new(), &Message::FelixVersion(version.to_owned()));
+            self.state.send_after(Vec::new(), message);
         }
         ready
+    }
+
+    /// Sends a few bytes that need no answer, if this is a tunnel.
+    pub fn heartbeat(&mut self) {
+        if let Some(mask) = self.state.mask {
+            websocket::pong(&mut self.state.output, &[], Some(mask()));
+        }
     }
 
     /// When the session fails unless more arrives, and with what.

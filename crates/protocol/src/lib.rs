@@ -15,6 +15,7 @@ mod entry;
 mod error;
 pub mod feed;
 mod gob;
+pub mod health;
 pub mod keys;
 pub mod limits;
 pub mod message;

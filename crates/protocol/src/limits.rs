@@ -24,7 +24,7 @@ pub const MAX_SERVER_MESSAGE: usize = 256 * MIB;
 /// Updates in one message: 100 times Typha's largest. It bounds what a small message can make us allocate.
 pub const MAX_UPDATES_PER_MESSAGE: usize = 100_000;
 
-/// Strings in one list of a hello.
+/// Strings in one list of a hello, or of a host's faults.
 pub const MAX_LIST: usize = 32;
 
 /// gob types in one stream. Typha defines about ten.

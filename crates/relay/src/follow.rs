@@ -18,6 +18,7 @@ use tracing::{debug, info, warn};
 
 use crate::{
     Audience, Backoff, Hub, Report,
+    hub::HostReport,
     link::{Link, Upstream},
     tunnel::Refused,
 };
@@ -26,6 +27,8 @@ use crate::{
 const STABLE: Duration = Duration::from_secs(10);
 
 /// Waits until the hub is opened, then follows `upstream` for ever.
+///
+/// A connection id in `hello` goes up by one for every tenth of a second from here on.
 pub async fn follow<A: Audience>(
     hub: Hub<A>,
     upstream: &impl Upstream,
@@ -34,7 +37,7 @@ pub async fn follow<A: Audience>(
 ) -> Infallible {
     hub.shared.follows.store(true, Relaxed);
     hub.shared.opened.notified().await;
-    Follower { hub, upstream, hello, backoff, synced: None }.run().await
+    Follower { hub, upstream, hello, backoff, started: Instant::now(), synced: None }.run().await
 }
 
 struct Follower<'u, A: Audience, U> {
@@ -42,6 +45,7 @@ struct Follower<'u, A: Audience, U> {
     upstream: &'u U,
     hello: ClientHello,
     backoff: Backoff,
+    started: Instant,
     /// When the current connection came into sync.
     synced: Option<Instant>,
 }
@@ -70,7 +74,7 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
     }
 
     async fn connect_and_stream(&mut self) -> Result<Infallible> {
-        let mut link = self.hub.attend(Link::open(self.upstream, self.hello.clone(), self.held())).await?;
+        let mut link = self.hub.attend(Link::open(self.upstream, self.hello(), self.held())).await?;
         loop {
             link = self.stream(link).await?;
             info!(syncer = self.hello.syncer.name(), "leaving a stale replica for one that is in touch with Typha");
@@ -88,26 +92,22 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
     async fn stream(&mut self, mut link: Link) -> Result<Link> {
         self.hub.publisher.begin_resync();
         self.synced = None;
-        let (mut greeted, mut reported, mut search) = (false, None, None);
+        let (mut greeted, mut reported, mut search) = (false, HostReport::default(), None);
+        let shared = self.hub.shared.clone();
         loop {
             self.take_in(&mut link, &mut greeted).await?;
-            if let Some(version) = self.hub.shared.felix_version().filter(|version| Some(version) != reported.as_ref())
-                && link.session.report_felix(&version)
-            {
-                reported = Some(version);
-            }
+            self.speak(&mut link, &mut reported);
             // A search tells other servers what is held when it starts, so it runs only while that stands still.
             let is_changing = self.synced.is_some() && self.held().is_some_and(|(held, _)| held.age < STABLE);
             if is_changing || !link.session.server_is_stale(Instant::now()) {
                 search = None;
             } else if search.is_none() {
                 warn!(syncer = self.hello.syncer.name(), "the replica is out of touch with Typha; looking for another");
-                search =
-                    Some(Box::pin(find_fresh(self.upstream, self.hello.clone(), self.held(), self.backoff.clone())));
+                search = Some(Box::pin(find_fresh(self.upstream, self.hello(), self.held(), self.backoff.clone())));
             }
             let exchange = async {
                 tokio::select! {
-                    outcome = link.exchange() => outcome.map(|()| None),
+                    outcome = link.exchange(shared.news.notified()) => outcome.map(|()| None),
                     Some(better) = async { Some(search.as_mut()?.await) } => Ok(Some(better)),
                 }
             };
@@ -115,6 +115,29 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
                 return Ok(better);
             }
         }
+    }
+
+    /// Tells a gateway what has changed since `reported`.
+    fn speak(&self, link: &mut Link, reported: &mut HostReport) {
+        let host = self.hub.shared.host();
+        let is_sent = match (&host.felix_version, host.faults) {
+            _ if *host == *reported => false,
+            (version, Some(faults)) => link.session.report_health(version.as_deref().unwrap_or_default(), faults),
+            (Some(version), None) => link.session.report_felix(version),
+            (None, None) => false,
+        };
+        if is_sent {
+            reported.clone_from(&host);
+        }
+        if self.hub.shared.heartbeat_due.swap(false, Relaxed) {
+            link.session.heartbeat();
+        }
+    }
+
+    /// The hello for a new connection. A connection id that is not zero grows, so the newest connection has the highest.
+    fn hello(&self) -> ClientHello {
+        let growth = if self.hello.connection_id == 0 { 0 } else { self.started.elapsed().as_millis() / 100 };
+        ClientHello { connection_id: self.hello.connection_id.wrapping_add(growth as u64), ..self.hello.clone() }
     }
 
     /// Applies and publishes what the link has read.

@@ -3,14 +3,16 @@
 use std::{
     pin::pin,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, AtomicI64, Ordering},
     },
     time::{Duration, Instant},
 };
 
 use serval_protocol::{
+    Entry,
     feed::{Answer, Catchups, Delivery, Event, Publisher, Step, Want},
+    health::Faults,
     message::ServerHello,
 };
 use tokio::{
@@ -69,7 +71,17 @@ pub(crate) struct Shared {
     /// Milliseconds from `started`. Every ping of every worker reads it, so it is no lock.
     contact: AtomicI64,
     started: Instant,
-    felix_version: Mutex<Option<String>>,
+    host: Mutex<HostReport>,
+    /// There is something to say upstream.
+    pub(crate) news: Notify,
+    pub(crate) heartbeat_due: AtomicBool,
+}
+
+/// What an agent tells its gateway.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct HostReport {
+    pub(crate) felix_version: Option<String>,
+    pub(crate) faults: Option<Faults>,
 }
 
 const NEVER: i64 = i64::MIN;
@@ -87,8 +99,8 @@ impl Shared {
         self.contact.fetch_max(millis(at, self.started) - millis(self.started, at), Ordering::Release);
     }
 
-    pub(crate) fn felix_version(&self) -> Option<String> {
-        self.felix_version.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    pub(crate) fn host(&self) -> MutexGuard<'_, HostReport> {
+        self.host.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -105,7 +117,21 @@ impl<T> HubHandle<T> {
 
     /// It is passed on to the upstream, if that is a gateway.
     pub fn set_felix_version(&self, version: &str) {
-        *self.shared.felix_version.lock().unwrap_or_else(PoisonError::into_inner) = Some(version.to_owned());
+        self.shared.host().felix_version = Some(version.to_owned());
+        self.shared.news.notify_one();
+    }
+
+    /// They are passed on to the upstream, if that is a gateway, now and on every later connection.
+    pub fn set_faults(&self, faults: Faults) {
+        if self.shared.host().faults.replace(faults) != Some(faults) {
+            self.shared.news.notify_one();
+        }
+    }
+
+    /// Has the tunnel, if there is one, send a packet.
+    pub fn heartbeat(&self) {
+        self.shared.heartbeat_due.store(true, Ordering::Relaxed);
+        self.shared.news.notify_one();
     }
 
     /// Lets the hub connect to its upstream, if it has not yet.
@@ -131,16 +157,33 @@ pub struct Hub<A: Audience> {
 impl<A: Audience> Hub<A> {
     pub fn new(publisher: Publisher, audience: A) -> (Self, HubHandle<A::Ticket>) {
         let (sender, requests) = mpsc::unbounded_channel();
-        let (opened, follows, felix_version) = Default::default();
-        let shared =
-            Arc::new(Shared { opened, follows, contact: NEVER.into(), started: Instant::now(), felix_version });
+        let shared = Arc::new(Shared {
+            opened: Notify::new(),
+            follows: false.into(),
+            contact: NEVER.into(),
+            started: Instant::now(),
+            host: Mutex::default(),
+            news: Notify::new(),
+            heartbeat_due: false.into(),
+        });
         let handle = HubHandle { requests: sender, shared: shared.clone() };
         (Self { publisher, audience, shared, catchups: Catchups::default(), requests, builds: JoinSet::new() }, handle)
     }
 
+    /// Publishes a view that an earlier process held. See [`Publisher::restore`].
+    pub async fn restore(&mut self, entries: impl IntoIterator<Item = Entry>, changed: Instant) {
+        let event = self.publisher.restore(entries, changed);
+        self.publish(event).await;
+    }
+
     /// Publishes what the publisher took in since the last call.
     pub async fn flush(&mut self) {
-        if let Some(event) = self.publisher.flush(Instant::now()) {
+        let event = self.publisher.flush(Instant::now());
+        self.publish(event).await;
+    }
+
+    async fn publish(&mut self, event: Option<Event>) {
+        if let Some(event) = event {
             self.audience.report(Report::Changed(&self.publisher, &event));
             self.audience.publish(event).await;
         }

@@ -20,7 +20,7 @@ pub use backoff::Backoff;
 pub use follow::follow;
 pub use hub::{Audience, Hub, HubHandle, Report};
 pub use link::{Connection, Upstream};
-pub use local::{Local, LocalAudience};
+pub use local::{Local, LocalAudience, Order, Standing};
 pub use proxy::Proxy;
 use serval_protocol::Now;
 use tokio::io::{AsyncRead, AsyncWrite};

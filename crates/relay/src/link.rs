@@ -74,15 +74,20 @@ impl Link {
         outcome
     }
 
-    /// Writes what the session has to say, then reads once.
-    pub(crate) async fn exchange(&mut self) -> Result<()> {
+    /// Writes what the session has to say, then reads once, unless `interruption` comes first.
+    pub(crate) async fn exchange(&mut self, interruption: impl Future<Output = ()>) -> Result<()> {
         let (output, stream) = (self.session.take_output(), &mut self.stream);
         let write = async { stream.write_all(&output).await.and(stream.flush().await) };
         timeout(WRITE_TIMEOUT, write).await.context("writing")?.context("writing")?;
 
         self.unread.reserve(READ_SIZE);
         let (deadline, late) = self.session.deadline();
-        match timeout_at(deadline.into(), stream.read_buf(&mut self.unread)).await.map_err(|_| late)? {
+        let read = tokio::select! {
+            biased;
+            read = timeout_at(deadline.into(), stream.read_buf(&mut self.unread)) => read.map_err(|_| late)?,
+            () = interruption => return Ok(()),
+        };
+        match read {
             Ok(1..) => Ok(()),
             Err(error) if error.kind() != ErrorKind::UnexpectedEof => Err(error).context("reading"),
             _ if self.session.server_hello().is_some() => bail!("the server closed the connection"),
@@ -98,7 +103,7 @@ impl Link {
             if self.session.server_hello().is_some() {
                 return Ok(());
             }
-            self.exchange().await?;
+            self.exchange(std::future::pending()).await?;
         }
     }
 }

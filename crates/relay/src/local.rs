@@ -15,7 +15,7 @@ use serval_protocol::{
 };
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    sync::{oneshot, watch},
+    sync::{mpsc, oneshot, watch},
     time::sleep_until,
 };
 
@@ -25,6 +25,27 @@ const WRITE_SIZE: usize = 64 * 1024;
 const READ_SIZE: usize = 4096;
 /// A Felix that starts while the store is stale waits this long for InSync, with its old rules in place.
 const STALE_HOLD: Duration = Duration::from_secs(60);
+
+/// How the store for Felix stands to the rules that the host has.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Standing {
+    /// It may be older. Clients get only pings.
+    Withheld,
+    /// Nothing is known of those rules. A new client waits a while for InSync if the store is stale.
+    #[default]
+    Unknown,
+    /// It is at least as new, so a client gets it at once, even if it is stale.
+    NotOlder,
+}
+
+/// What the caller can have done to one client.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Order {
+    Ping,
+    /// See [`ServerSession::restart_client`].
+    Restart,
+}
 
 type Logs = [Log; SyncerType::ALL.len()];
 type OnReport = dyn Fn(SyncerType, Report<'_>) + Send + Sync;
@@ -68,6 +89,9 @@ impl Audience for LocalAudience {
 pub struct Local {
     shared: Arc<Shared>,
     hubs: Vec<HubHandle<oneshot::Sender<Answer>>>,
+    standing: watch::Receiver<Standing>,
+    /// What clients read in place of a log that is withheld.
+    empty: Log,
 }
 
 impl Local {
@@ -81,7 +105,16 @@ impl Local {
         let shared = Arc::new(Shared { logs, changed: watch::Sender::new(()), on_report: Box::new(on_report) });
         let hub = |syncer| Hub::new(publisher(syncer), LocalAudience { syncer, shared: shared.clone() });
         let (running, hubs) = SyncerType::ALL.into_iter().map(hub).unzip();
-        (Self { shared, hubs }, running)
+        (Self { shared, hubs, standing: watch::channel(Standing::Unknown).1, empty: Log::default() }, running)
+    }
+
+    /// Serves Felix as `standing` allows. It must not return to [`Standing::Withheld`] once it has left that.
+    pub fn with_standing(self, standing: watch::Receiver<Standing>) -> Self {
+        Self { standing, ..self }
+    }
+
+    pub fn hub(&self, syncer: SyncerType) -> &HubHandle<oneshot::Sender<Answer>> {
+        &self.hubs[syncer as usize]
     }
 
     /// Opens a syncer's upstream before any client asks for it.
@@ -91,15 +124,29 @@ impl Local {
 
     /// Speaks Typha's protocol on `stream` until the session ends.
     pub async fn serve(&self, stream: impl Stream, id: u64, on_notice: impl Fn(Notice<'_>)) -> io::Result<Close> {
+        self.serve_with_orders(stream, id, on_notice, mpsc::channel(1).1).await
+    }
+
+    /// As [`Self::serve`], and carries out `orders` meanwhile.
+    pub async fn serve_with_orders(
+        &self,
+        stream: impl Stream,
+        id: u64,
+        on_notice: impl Fn(Notice<'_>),
+        mut orders: mpsc::Receiver<Order>,
+    ) -> io::Result<Close> {
         let (mut reader, mut writer) = tokio::io::split(stream);
-        let mut session =
-            ServerSession::new(id, Transport::Raw, Timers { stale_hold: STALE_HOLD, ..Timers::default() }, now());
+        let mut standing = self.standing.clone();
+        let stale_hold = if *standing.borrow_and_update() == Standing::Unknown { STALE_HOLD } else { Duration::ZERO };
+        let mut session = ServerSession::new(id, Transport::Raw, Timers { stale_hold, ..Timers::default() }, now());
+        let mut restart_due = false;
         let mut changed = self.shared.changed.subscribe();
         let (mut input, mut output, mut written) = (vec![0; READ_SIZE], Vec::new(), 0);
         let (mut answer, mut flushed) = (None, true);
         loop {
             if written == output.len() {
                 (output, written) = (Vec::new(), 0);
+                restart_due = restart_due && !session.restart_client(now());
                 let view = self.view(&on_notice);
                 let _: Flow = session.transmit(&view, now(), &mut output, WRITE_SIZE);
                 answer = view.answer.take().or(answer);
@@ -128,7 +175,12 @@ impl Local {
                     answer = None;
                     session.answer(received.unwrap_or(Answer::Busy));
                 }
+                Some(order) = orders.recv() => match order {
+                    Order::Ping => session.ping(),
+                    Order::Restart => restart_due = true,
+                },
                 _ = changed.changed() => {}
+                Ok(()) = standing.changed() => {}
                 () = sleep_until(session.deadline().into()) => session.tick(now()),
             }
         }
@@ -152,7 +204,8 @@ struct View<'a, F> {
 
 impl<F: Fn(Notice<'_>)> Source for View<'_, F> {
     fn log(&self, syncer: SyncerType) -> &Log {
-        &self.logs[syncer as usize]
+        let is_withheld = syncer == SyncerType::Felix && *self.local.standing.borrow() == Standing::Withheld;
+        if is_withheld { &self.local.empty } else { &self.logs[syncer as usize] }
     }
 
     fn request(&self, syncer: SyncerType, want: Want) {

@@ -28,8 +28,9 @@ fn relay(mut from: TcpStream, mut to: TcpStream, mut file: File) {
 
 fn record(version: &str) {
     let Some(world) = World::new(version, "auto") else { return };
-    let path =
-        |name: &str| Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../crates/protocol/tests/data/{version}-{name}"));
+    let path = |name: &str| {
+        Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../crates/protocol/tests/data/{version}-{name}"))
+    };
     world.allow(7001);
     let settings = [("TYPHA_SERVERPINGINTERVALSECS", "2")];
     let typha = Process::spawn("calico-typha", world.typha_command(version).envs(settings));

@@ -12,4 +12,4 @@ pub(crate) use delivery::Head;
 pub use delivery::{Delivery, Position};
 pub use log::{Event, Log};
 pub use publisher::{Publisher, Rejection};
-pub use store::Store;
+pub use store::{Frozen, Store};

@@ -51,6 +51,20 @@ impl Publisher {
         Self { last_format, ..Self::default() }
     }
 
+    /// Starts from a complete view that an earlier process held, whose last change was at `changed`. A [`Log`](super::Log)
+    /// must get the event before any other.
+    pub fn restore(&mut self, entries: impl IntoIterator<Item = Entry>, changed: Instant) -> Option<Event> {
+        if self.head.is_some() {
+            return None;
+        }
+        for entry in entries {
+            self.store.apply(entry, 0);
+        }
+        self.store.summarize();
+        self.completed = true;
+        self.flush(changed)
+    }
+
     /// A new upstream connection starts. Whatever an earlier one left unfinished is discarded.
     pub fn begin_resync(&mut self) {
         self.staged = Some(Store::default());

@@ -4,6 +4,7 @@ use std::{
     borrow::Borrow,
     cmp::Ordering,
     collections::{BTreeMap, VecDeque},
+    ops::Bound,
 };
 
 use imbl::OrdSet;
@@ -44,10 +45,20 @@ struct Slot {
 }
 
 /// A store's entries at one moment. It shares the store's tree, so taking one holds up no update.
-#[derive(Debug)]
-pub(super) struct Frozen(OrdSet<Slot>);
+#[derive(Debug, Clone, Default)]
+pub struct Frozen(OrdSet<Slot>);
 
 impl Frozen {
+    pub fn get(&self, key: &[u8]) -> Option<&Entry> {
+        self.0.get(key).map(|slot| &slot.entry)
+    }
+
+    /// The entries whose keys start with `prefix`, in the order of their keys.
+    pub fn under<'a>(&'a self, prefix: &'a [u8]) -> impl Iterator<Item = &'a Entry> {
+        let later = self.0.range::<_, [u8]>((Bound::Included(prefix), Bound::Unbounded));
+        later.map(|slot| &slot.entry).take_while(move |entry| entry.key().starts_with(prefix))
+    }
+
     pub(super) fn into_changes(self) -> Vec<Change> {
         self.0.iter().map(|slot| (slot.entry.clone(), UpdateType::New)).collect()
     }
@@ -76,7 +87,7 @@ impl Store {
         self.slots.iter().map(|slot| &slot.entry)
     }
 
-    pub(super) fn freeze(&self) -> Frozen {
+    pub fn freeze(&self) -> Frozen {
         Frozen(self.slots.clone())
     }
 

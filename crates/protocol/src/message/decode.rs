@@ -10,6 +10,7 @@ use crate::{
     WireError,
     content::Digest,
     gob::{Reader, Stop, TypeId},
+    health::{Fault, Faults},
     limits::{MAX_LIST, MAX_SKETCH_SYMBOLS, MAX_UPDATES_PER_MESSAGE},
 };
 
@@ -53,7 +54,7 @@ fn extension<'a>(reader: &mut Reader<'a, '_>, name: &[u8], id: TypeId) -> Result
         },
         b"Sketch" => Message::Sketch(one_field(reader, id, Field::Symbols, Reader::bytes)?),
         b"Resumed" => resumed(reader, id)?,
-        b"FelixVersion" => Message::FelixVersion(text(one_field(reader, id, Field::Version, Reader::string)?)),
+        b"FelixVersion" => health(reader, id)?,
         _ => return Err(WireError::unknown("message", name).into()),
     })
 }
@@ -100,6 +101,24 @@ fn resumed(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, 
         return Err(WireError::TooLarge { what: "a list of ids", limit: MAX_SKETCH_SYMBOLS }.into());
     }
     Ok(Message::Resumed { removed: ids.iter().copied().map(u64::from_le_bytes).collect(), digest: digest(after)? })
+}
+
+fn health(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
+    let mut felix_version = String::new();
+    let mut checked = false;
+    let mut faults = Faults::default();
+    reader.fields(id, |reader, field, id| {
+        match field {
+            Field::Version => felix_version = text(reader.string(id)?),
+            Field::Checked => checked = reader.bool(id)?,
+            Field::Faults => {
+                faults = reader.list(id, MAX_LIST, Reader::string)?.into_iter().map(Fault::named).collect()
+            }
+            _ => reader.skip(id)?,
+        }
+        Ok(())
+    })?;
+    Ok(if checked { Message::Health { felix_version, faults } } else { Message::FelixVersion(felix_version) })
 }
 
 fn ping(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {

@@ -54,7 +54,7 @@ const CLIENT_TYPES: &[(TypeId, Definition)] = &[
     (ACK, Definition::Struct(&[])),
     (PONG, Definition::Struct(&[(Field::PingTimestamp, TIME), (Field::PongTimestamp, TIME)])),
     (SKETCH, Definition::Struct(&[(Field::Symbols, BYTES)])),
-    (FELIX_VERSION, Definition::Struct(&[(Field::Version, STRING)])),
+    (FELIX_VERSION, Definition::Struct(&[(Field::Version, STRING), (Field::Checked, BOOL), (Field::Faults, STRINGS)])),
 ];
 
 const GREETING_TYPES: &[(TypeId, Definition)] = &[
@@ -178,6 +178,10 @@ impl Message<'_> {
                 fields.bytes(Vec::from_iter(removed.iter().flat_map(|id| id.to_le_bytes()))).bytes(digest.0);
             }),
             Self::FelixVersion(version) => envelope(out, name, FELIX_VERSION, |fields| _ = fields.bytes(version)),
+            Self::Health { felix_version, faults } => envelope(out, name, FELIX_VERSION, |fields| {
+                let names = Vec::from_iter(faults.iter().map(|fault| fault.name()));
+                fields.bytes(felix_version).uint(true).list(&names, |out, name| writer::bytes(out, name.as_bytes()));
+            }),
         }
     }
 }

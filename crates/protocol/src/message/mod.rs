@@ -17,6 +17,7 @@ use crate::{
     WireError,
     content::{Digest, EntryId},
     gob::{Cursor, STRING},
+    health::Faults,
 };
 
 /// What Typha registers each message's name under.
@@ -52,6 +53,12 @@ pub enum Message<'a> {
     },
     /// The version of the Felix behind an agent.
     FelixVersion(String),
+    /// What an agent knows of its host. On the wire it is a [`Self::FelixVersion`] with more fields, which an older
+    /// gateway skips. The version is empty until a Felix has connected.
+    Health {
+        felix_version: String,
+        faults: Faults,
+    },
 }
 
 impl Message<'_> {
@@ -69,7 +76,7 @@ impl Message<'_> {
             Self::SketchWanted(_) => "serval.SketchWanted",
             Self::Sketch(_) => "serval.Sketch",
             Self::Resumed { .. } => "serval.Resumed",
-            Self::FelixVersion(_) => "serval.FelixVersion",
+            Self::FelixVersion(_) | Self::Health { .. } => "serval.FelixVersion",
         }
     }
 }

@@ -32,6 +32,8 @@ pub enum Close {
     Rebalanced,
     #[error("the client's credential or right has been revoked")]
     Revoked,
+    #[error("Felix was told to exit, so that it starts with its new settings")]
+    NewSettings,
 }
 
 impl Close {
@@ -54,12 +56,13 @@ impl Close {
             Self::Shutdown => "shutdown",
             Self::Rebalanced => "rebalanced",
             Self::Revoked => "revoked",
+            Self::NewSettings => "new_settings",
         }
     }
 
     /// Whether this is an everyday end, not worth a warning.
     pub fn is_routine(&self) -> bool {
-        matches!(self, Self::ByClient | Self::FormatChanged | Self::Shutdown | Self::Rebalanced)
+        matches!(self, Self::ByClient | Self::FormatChanged | Self::Shutdown | Self::Rebalanced | Self::NewSettings)
     }
 
     pub(super) fn websocket_code(&self) -> u16 {

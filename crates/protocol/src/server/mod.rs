@@ -16,6 +16,7 @@ use crate::{
     Now, WireError,
     codec::Decoder,
     feed::{Answer, Delivery, Log, Want},
+    health::Faults,
     keys,
     limits::{
         EARLY_PING_PARTS, MAX_CLIENT_BYTES_PER_PING, MAX_CLIENT_PINGS_PER_PING, REFUSAL_HOLD, RESTART_HOLD, STALE_AFTER,
@@ -91,6 +92,8 @@ pub enum Notice<'a> {
     FelixVersion(&'a str),
     /// The round trip of a ping.
     Pong(SyncerType, Duration),
+    /// An agent has said what keeps its host from enforcing policy. This replaces what it said before.
+    Health(Faults),
 }
 
 /// What is left after [`ServerSession::transmit`].
@@ -142,8 +145,8 @@ enum Phase {
     /// The client's decoder reads ahead, so nothing may follow a restart until it is acknowledged.
     AwaitAck,
     Streaming,
-    /// Felix was told to exit. It gets only pings.
-    AwaitExit,
+    /// Felix was told to exit, for this reason. It gets only pings.
+    AwaitExit(Close),
     Refusing(Close),
     Closed(Close),
 }
@@ -233,6 +236,23 @@ impl ServerSession {
         self.state.close(reason);
     }
 
+    /// Makes a Felix that is in sync exit with its rules in place, so that its next process reads its settings anew.
+    /// Returns false, and does nothing, while part of a delivery is still to be sent: Felix would program half of it.
+    pub fn restart_client(&mut self, now: Now) -> bool {
+        let is_whole = self.state.reader.as_ref().is_some_and(|reader| reader.is_in_sync() && !reader.owes_progress());
+        let may_restart = is_whole && matches!(self.state.phase, Phase::Streaming);
+        if may_restart {
+            self.state.tell_to_exit(Close::NewSettings, now);
+        }
+        may_restart
+    }
+
+    /// Makes a ping due at once. The regular ones keep their times.
+    pub fn ping(&mut self) {
+        let state = &mut self.state;
+        (state.bytes_since_ping, state.pings_since_ping, state.ping_due) = (0, 0, true);
+    }
+
     /// Why the session has ended. A caller whose socket is full closes it without another transmit.
     pub fn closed(&self) -> Option<&Close> {
         if let Phase::Closed(reason) = &self.state.phase { Some(reason) } else { None }
@@ -272,8 +292,7 @@ impl ServerSession {
                 Phase::AwaitHello => Close::NoHello,
                 Phase::AwaitAck => Close::NoAck,
                 Phase::Streaming => Close::NoPong,
-                Phase::AwaitExit => Close::FormatChanged,
-                Phase::Refusing(reason) | Phase::Closed(reason) => reason.clone(),
+                Phase::AwaitExit(reason) | Phase::Refusing(reason) | Phase::Closed(reason) => reason.clone(),
             });
         } else if state.pings() && state.next_ping <= now.instant {
             state.start_ping(now.instant);
@@ -316,13 +335,10 @@ impl ServerSession {
                     state.send(&Message::SyncStatus(SyncStatus::InSync));
                 }
                 Next::Restart { then_in_sync } => {
-                    let kind = if reader.has_ready_key { UpdateType::Updated } else { UpdateType::New };
-                    let not_ready = Update { key: keys::READY, value: b"false", kind, ..Update::default() };
-                    state.send(&Message::Updates(vec![not_ready]));
+                    state.tell_to_exit(Close::FormatChanged, now);
                     if then_in_sync {
                         state.send(&Message::SyncStatus(SyncStatus::InSync));
                     }
-                    (state.phase, state.expires) = (Phase::AwaitExit, now.instant + RESTART_HOLD);
                 }
                 Next::Close(Close::OldClient) => state.refuse(Close::OldClient, now),
                 Next::Close(reason) => state.close(reason),
@@ -348,7 +364,13 @@ impl State {
                 self.reader.iter_mut().try_for_each(|reader| reader.take_sketch(sketch))?;
             }
             (Message::FelixVersion(version), Phase::Streaming) => source.notice(Notice::FelixVersion(&version)),
-            (_, Phase::Refusing(_)) | (Message::Pong { .. }, Phase::AwaitExit) => {}
+            (Message::Health { felix_version, faults }, Phase::Streaming) => {
+                if !felix_version.is_empty() {
+                    source.notice(Notice::FelixVersion(&felix_version));
+                }
+                source.notice(Notice::Health(faults));
+            }
+            (_, Phase::Refusing(_)) | (Message::Pong { .. }, Phase::AwaitExit(_)) => {}
             (message, _) => return Err(WireError::Unexpected(message.name()).into()),
         }
         Ok(())
@@ -440,7 +462,7 @@ impl State {
     }
 
     fn pings(&self) -> bool {
-        matches!(self.phase, Phase::Streaming | Phase::AwaitExit)
+        matches!(self.phase, Phase::Streaming | Phase::AwaitExit(_))
     }
 
     fn compression(&self) -> Compression {
@@ -473,6 +495,13 @@ impl State {
         }
     }
 
+    fn tell_to_exit(&mut self, reason: Close, now: Now) {
+        let has_ready_key = self.reader.as_ref().is_some_and(|reader| reader.has_ready_key);
+        let kind = if has_ready_key { UpdateType::Updated } else { UpdateType::New };
+        self.send(&Message::Updates(vec![Update { key: keys::READY, value: b"false", kind, ..Update::default() }]));
+        (self.phase, self.expires) = (Phase::AwaitExit(reason), now.instant + RESTART_HOLD);
+    }
+
     fn refuse(&mut self, reason: Close, now: Now) {
         (self.phase, self.expires) = (Phase::Refusing(reason), now.instant + REFUSAL_HOLD);
     }
@@ -481,7 +510,7 @@ impl State {
     fn close(&mut self, reason: Close) {
         self.phase = Phase::Closed(match &self.phase {
             Phase::Refusing(first) | Phase::Closed(first) => first.clone(),
-            Phase::AwaitExit if reason == Close::ByClient => Close::FormatChanged,
+            Phase::AwaitExit(first) if reason == Close::ByClient => first.clone(),
             _ => reason,
         });
     }

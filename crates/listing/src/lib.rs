@@ -1,0 +1,56 @@
+//! The JSON of `GET /hosts`, which a gateway replica writes and `servalctl` reads.
+//!
+//! Either may be the newer one, so a field that is absent takes its default and one that is unknown is skipped.
+
+#![forbid(unsafe_code)]
+
+use serde::{Deserialize, Serialize};
+
+/// Who is connected to one replica.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    #[serde(default)]
+    pub replica: String,
+    pub hosts: Vec<Connection>,
+}
+
+/// One stream. The name, the versions, the faults and the tunnel's id are the host's own words.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Connection {
+    pub hostname: String,
+    /// The authenticated user. `None` on the direct listener.
+    pub identity: Option<String>,
+    /// The address and port that the connection came from.
+    pub peer: String,
+    /// `tunnel` or `direct`.
+    pub listener: String,
+    pub syncer: String,
+    pub agent_version: Option<String>,
+    pub felix_version: Option<String>,
+    /// In seconds since 1970.
+    pub connected_since: i64,
+    pub in_sync: bool,
+    pub lag_seconds: f64,
+    /// The names of what keeps the host from enforcing its policy, the gravest first. `None` if the client has not
+    /// said: it is a Felix with no agent, or an older agent.
+    pub faults: Option<Vec<String>>,
+    /// `None` for a Felix with no agent, and for an older agent.
+    pub tunnel: Option<TunnelId>,
+}
+
+/// Tells an agent's tunnels from another machine's, and puts them in order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TunnelId {
+    /// The same for every tunnel that a host's agent opens until the host next boots.
+    pub agent: u32,
+    /// A tunnel replaces that agent's tunnels for the same syncer that have a lower one.
+    pub serial: u32,
+}
+
+impl TunnelId {
+    /// From the connection id in an agent's hello, which older agents leave at zero.
+    pub fn from_connection_id(id: u64) -> Option<Self> {
+        (id != 0).then_some(Self { agent: (id >> 32) as u32, serial: id as u32 })
+    }
+}

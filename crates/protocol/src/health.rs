@@ -1,0 +1,83 @@
+//! What an agent says of its host: the reasons why the host is not enforcing the cluster's policy.
+
+macro_rules! faults {
+    ($($(#[doc = $meaning:literal])+ $name:ident,)*) => {
+        /// One such reason. They are declared with the gravest first.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+        #[non_exhaustive]
+        pub enum Fault {
+            $($(#[doc = $meaning])+ $name,)*
+        }
+
+        impl Fault {
+            pub const ALL: &[Self] = &[$(Self::$name),*];
+
+            /// Its name on the wire, in metrics and in listings.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$name => stringify!($name),)*
+                }
+            }
+        }
+    };
+}
+
+faults! {
+    /// The agent has no policy that it may give to Felix.
+    NoPolicy,
+    /// Calico's datastore is locked or not initialised, and Felix waits for it.
+    DatastoreNotReady,
+    /// No HostEndpoint has the host's name as its node.
+    NoHostEndpoint,
+    /// A HostEndpoint matches none of the host's interfaces.
+    InterfaceMissing,
+    /// The host has none of the programs with which Felix writes a firewall.
+    NoFirewallTools,
+    /// Felix exits again and again.
+    FelixRestarting,
+    /// No Felix is connected to the agent.
+    FelixDown,
+    /// Felix is connected, but has not taken all that there is for it.
+    FelixBehind,
+    /// A HostEndpoint expects an address that the host does not have.
+    AddressMissing,
+    /// A HostEndpoint has no effect, because another one has its interface.
+    EndpointShadowed,
+    /// Felix runs with other settings than it should have.
+    SettingsOutdated,
+    /// A newer agent reported a fault that has no name here.
+    Other,
+}
+
+impl Fault {
+    pub(crate) fn named(name: &[u8]) -> Self {
+        Self::ALL.iter().copied().find(|fault| fault.name().as_bytes() == name).unwrap_or(Self::Other)
+    }
+}
+
+/// A set of faults. It has a fixed size, whatever a host claims.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Faults(u16);
+
+const _: () = assert!(Fault::ALL.len() <= u16::BITS as usize);
+
+impl Faults {
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn contains(self, fault: Fault) -> bool {
+        self.0 & 1 << fault as u16 != 0
+    }
+
+    /// The gravest first.
+    pub fn iter(self) -> impl Iterator<Item = Fault> {
+        Fault::ALL.iter().copied().filter(move |fault| self.contains(*fault))
+    }
+}
+
+impl FromIterator<Fault> for Faults {
+    fn from_iter<I: IntoIterator<Item = Fault>>(faults: I) -> Self {
+        Self(faults.into_iter().fold(0, |set, fault| set | 1 << fault as u16))
+    }
+}
