@@ -12,18 +12,21 @@ use serval_enrollment::LegacyTypha;
 
 use crate::{
     api::{Api, Hop},
-    felix_env,
-    profile::Profile,
-    say,
-    settings::Host,
-    state::State,
+    machine,
+    policy::View,
 };
 
-/// Those of Calico 3.30 to 3.32.
+/// Felix's two settings: inbound, then outbound.
+pub const VARIABLES: [&str; 2] = ["FELIX_FAILSAFEINBOUNDHOSTPORTS", "FELIX_FAILSAFEOUTBOUNDHOSTPORTS"];
+/// Of the gateway's addresses, or the proxy's, that are held open at one time.
+pub const MAX_SERVERS: usize = 16;
+
+/// Those of Calico 3.30 to 3.33.
 const DEFAULT_INBOUND: &str = "tcp:22,udp:68,tcp:179,tcp:2379,tcp:2380,tcp:5473,tcp:6443,tcp:6666,tcp:6667";
 const DEFAULT_OUTBOUND: &str = "udp:53,udp:67,tcp:179,tcp:2379,tcp:2380,tcp:5473,tcp:6443,tcp:6666,tcp:6667";
+const DNS_PORT: u16 = 53;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Failsafes {
     /// The cluster's lists for this host, in Felix's spelling.
     pub inbound: Vec<String>,
@@ -32,24 +35,33 @@ pub struct Failsafes {
     pub servers: Vec<SocketAddr>,
     /// In legacy mode.
     pub typha: Vec<SocketAddr>,
+    /// The DNS servers, if the way starts with a name.
+    #[serde(default)]
+    pub resolvers: Vec<IpAddr>,
 }
 
-/// `serval-agent failsafes`.
-pub async fn run(host: Host) -> Result<()> {
-    let (api, mut profile) = (Api::load(&host.kubeconfig)?, Profile::load(&host.kubeconfig)?);
-    let failsafes = Failsafes::find(&api, &profile.name(&host), profile.legacy.as_ref()).await?;
-    let is_new = profile.failsafes.replace(failsafes).as_ref() != profile.failsafes.as_ref();
-    profile.save(&host.kubeconfig)?;
-    let path = felix_env::update_failsafes(&State::open(host.state_dir.clone())?, &host, &profile)?;
-    say(&match is_new {
-        true => format!("Wrote new failsafe ports into {}. Restart Felix to apply them.", path.display()),
-        false => "The failsafe ports are up to date.".to_owned(),
-    });
-    Ok(())
+/// What the agent must reach.
+#[derive(Debug, Clone)]
+pub struct Way {
+    pub servers: Vec<SocketAddr>,
+    /// `None` if a name has to be looked up, and the host knows of no DNS server now.
+    pub resolvers: Option<Vec<IpAddr>>,
+}
+
+impl Way {
+    /// `hops` are the names or addresses that the agent dials.
+    pub fn new(mut servers: Vec<SocketAddr>, hops: &[Hop]) -> Self {
+        servers.truncate(MAX_SERVERS);
+        let resolvers = match hops.iter().all(|hop| hop.host.parse::<IpAddr>().is_ok()) {
+            true => Some(Vec::new()),
+            false => Some(machine::resolvers()).filter(|resolvers| !resolvers.is_empty()),
+        };
+        Self { servers, resolvers }
+    }
 }
 
 impl Failsafes {
-    /// What they should be now.
+    /// What they should be now, by the Kubernetes API.
     pub async fn find(api: &Api, hostname: &str, legacy: Option<&LegacyTypha>) -> Result<Self> {
         let mut layers = Vec::new();
         for name in [&format!("node.{hostname}"), "default"] {
@@ -57,53 +69,91 @@ impl Failsafes {
                 configuration(api, name).await.with_context(|| format!("cannot read FelixConfiguration {name}"))?,
             );
         }
+        let mut hops = vec![api.first_hop()];
+        hops.extend(legacy.map(|typha| Hop { host: typha.host.clone(), port: typha.port }));
+        let way = Way::new(hops[0].resolve().await?, &hops);
         Ok(Self {
             inbound: effective(&layers, "Inbound", DEFAULT_INBOUND)?,
             outbound: effective(&layers, "Outbound", DEFAULT_OUTBOUND)?,
-            servers: api.first_hop().resolve().await?,
-            typha: match legacy {
-                Some(typha) => Hop { host: typha.host.clone(), port: typha.port }.resolve().await?,
+            servers: way.servers,
+            typha: match hops.get(1) {
+                Some(typha) => typha.resolve().await?.into_iter().take(MAX_SERVERS).collect(),
                 None => Vec::new(),
             },
+            resolvers: way.resolvers.unwrap_or_default(),
         })
+    }
+
+    /// With the cluster's lists as the stream has them.
+    pub fn with_lists_of(self, view: &View, hostname: &str) -> Self {
+        let layers = [view.host_settings(hostname), view.cluster_settings()];
+        let list = |name: &str, default: &str| {
+            let set = layers.iter().find_map(|layer| layer.get(name)).map(|list| split(list));
+            // Felix would refuse a malformed list, and the agent's own way with it.
+            set.filter(|list| list.iter().all(|entry| is_well_formed(entry))).unwrap_or_else(|| split(default))
+        };
+        Self {
+            inbound: list("FailsafeInboundHostPorts", DEFAULT_INBOUND),
+            outbound: list("FailsafeOutboundHostPorts", DEFAULT_OUTBOUND),
+            ..self
+        }
     }
 
     pub fn destinations(&self) -> impl Iterator<Item = &SocketAddr> {
         self.servers.iter().chain(&self.typha)
     }
 
-    /// Felix's two settings. A HostEndpoint on `*` filters loopback too, so the agent is in both.
-    pub fn variables(&self, agent: SocketAddr) -> [(&'static str, String); 2] {
-        let local_servers = self.destinations().filter(|server| server.ip().is_loopback());
-        let list = |cluster: &[String], ours: Vec<&SocketAddr>| {
-            let all: Vec<_> = cluster.iter().cloned().chain(ours.into_iter().map(|address| entry(*address))).collect();
-            all.join(",")
+    /// The values of [`VARIABLES`]. A HostEndpoint on `*` filters loopback too, so what is on loopback is in both.
+    pub fn values(&self, agent: SocketAddr) -> [String; 2] {
+        let resolvers = self.resolvers.iter().map(|ip| ("udp", SocketAddr::new(*ip, DNS_PORT)));
+        let needed: Vec<_> = self.destinations().map(|server| ("tcp", *server)).chain(resolvers).collect();
+        let local = needed.iter().filter(|(_, address)| address.ip().is_loopback());
+        let list = |cluster: &[String], needed: Vec<&(&str, SocketAddr)>| {
+            // Where the cluster's list has the port, a new address changes nothing, and so restarts no Felix.
+            let closed = needed.into_iter().filter(|(protocol, address)| !allows(cluster, protocol, *address));
+            let ours = [&("tcp", agent)]
+                .into_iter()
+                .chain(closed)
+                .map(|(protocol, address)| entry(protocol, *address))
+                .collect::<Vec<_>>();
+            [cluster, &ours].concat().join(",")
         };
-        [
-            (
-                "FELIX_FAILSAFEINBOUNDHOSTPORTS",
-                list(&self.inbound, [&agent].into_iter().chain(local_servers).collect()),
-            ),
-            (
-                "FELIX_FAILSAFEOUTBOUNDHOSTPORTS",
-                list(&self.outbound, [&agent].into_iter().chain(self.destinations()).collect()),
-            ),
-        ]
+        [list(&self.inbound, local.collect()), list(&self.outbound, needed.iter().collect())]
     }
 
     /// Whether the cluster's own list lets this host out to `server`.
     pub fn cluster_allows(&self, server: SocketAddr) -> bool {
-        let port = server.port();
-        let spellings = [port.to_string(), format!("tcp:{port}"), format!("tcp:0.0.0.0/0:{port}"), entry(server)];
-        self.outbound.iter().any(|entry| spellings.contains(entry))
+        allows(&self.outbound, "tcp", server)
     }
 }
 
-fn entry(address: SocketAddr) -> String {
+fn allows(list: &[String], protocol: &str, address: SocketAddr) -> bool {
+    let port = address.port();
+    let everywhere = if address.is_ipv4() { "0.0.0.0/0" } else { "[::/0]" };
+    let spellings = [format!("{protocol}:{port}"), format!("{protocol}:{everywhere}:{port}"), entry(protocol, address)];
+    list.iter().any(|entry| spellings.contains(entry) || (protocol == "tcp" && *entry == port.to_string()))
+}
+
+fn entry(protocol: &str, address: SocketAddr) -> String {
     match address.ip() {
-        IpAddr::V4(ip) => format!("tcp:{ip}/32:{}", address.port()),
-        IpAddr::V6(ip) => format!("tcp:[{ip}/128]:{}", address.port()),
+        IpAddr::V4(ip) => format!("{protocol}:{ip}/32:{}", address.port()),
+        IpAddr::V6(ip) => format!("{protocol}:[{ip}/128]:{}", address.port()),
     }
+}
+
+/// The entries of a list in Felix's spelling.
+pub fn split(list: &str) -> Vec<String> {
+    let entries = list.split(',').map(|entry| entry.trim().to_ascii_lowercase());
+    entries.filter(|entry| !["", "none"].contains(&entry.as_str())).collect()
+}
+
+/// Whether it is `port`, `protocol:port` or `protocol:network:port`. Felix does not start with any other.
+pub fn is_well_formed(entry: &str) -> bool {
+    let (front, port) = entry.rsplit_once(':').unwrap_or(("tcp", entry));
+    let (protocol, network) = front.split_once(':').unwrap_or((front, "0.0.0.0/0"));
+    let network = network.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(network);
+    let is_network = network.parse::<ipnet::IpNet>().is_ok() || network.parse::<IpAddr>().is_ok();
+    ["tcp", "udp"].contains(&protocol) && is_network && port.parse::<u16>().is_ok()
 }
 
 /// From Calico's storage, as Felix reads it.
@@ -120,10 +170,6 @@ pub async fn configuration(api: &Api, name: &str) -> Result<Option<Value>> {
 
 /// The list of the first layer that has one. Within a layer an annotation beats the field.
 fn effective(layers: &[Value], direction: &str, default: &str) -> Result<Vec<String>> {
-    let split = |list: &str| -> Vec<String> {
-        let entries = list.split(',').map(|entry| entry.trim().to_ascii_lowercase());
-        entries.filter(|entry| !["", "none"].contains(&entry.as_str())).collect()
-    };
     let spell = |port: &Value| {
         let protocol = port["protocol"].as_str().filter(|name| !name.is_empty()).unwrap_or("tcp").to_ascii_lowercase();
         match port["net"].as_str().unwrap_or_default() {
@@ -145,8 +191,7 @@ fn effective(layers: &[Value], direction: &str, default: &str) -> Result<Vec<Str
     };
     let list = layers.iter().find_map(of_layer).unwrap_or_else(|| split(default));
     for entry in &list {
-        let is_plain = entry.chars().all(|c| c.is_ascii_alphanumeric() || ":./[]".contains(c));
-        ensure!(is_plain, "the cluster's failsafe port {entry:?} is malformed");
+        ensure!(is_well_formed(entry), "the cluster's failsafe port {entry:?} is malformed");
     }
     Ok(list)
 }
@@ -173,9 +218,36 @@ mod tests {
     #[test]
     fn only_the_agent_and_a_local_proxy_are_let_in() {
         let servers = ["127.0.0.1:3128", "[2001:db8::1]:443"].map(|address| address.parse().unwrap()).into();
-        let failsafes = Failsafes { inbound: vec![], outbound: vec!["udp:53".into()], servers, typha: vec![] };
-        let [inbound, outbound] = failsafes.variables("127.0.0.1:5473".parse().unwrap()).map(|(_, value)| value);
+        let failsafes = Failsafes { outbound: vec!["udp:53".into()], servers, ..Failsafes::default() };
+        let [inbound, outbound] = failsafes.values("127.0.0.1:5473".parse().unwrap());
         assert_eq!(inbound, "tcp:127.0.0.1/32:5473,tcp:127.0.0.1/32:3128");
         assert_eq!(outbound, "udp:53,tcp:127.0.0.1/32:5473,tcp:127.0.0.1/32:3128,tcp:[2001:db8::1/128]:443");
+    }
+
+    #[test]
+    fn dns_and_the_gateway_are_opened_only_where_the_clusters_list_does_not() {
+        let values = |outbound: &str| {
+            let servers = vec!["192.0.2.1:443".parse().unwrap()];
+            let resolvers = ["127.0.0.53", "192.0.2.53"].map(|ip| ip.parse().unwrap()).into();
+            Failsafes { outbound: split(outbound), servers, resolvers, ..Failsafes::default() }
+                .values("127.0.0.1:1".parse().unwrap())
+        };
+        assert_eq!(values("udp:53,443"), ["tcp:127.0.0.1/32:1,udp:127.0.0.53/32:53", "udp:53,443,tcp:127.0.0.1/32:1"]);
+        assert_eq!(
+            values("none")[1],
+            "tcp:127.0.0.1/32:1,tcp:192.0.2.1/32:443,udp:127.0.0.53/32:53,udp:192.0.2.53/32:53"
+        );
+    }
+
+    #[test]
+    fn the_streams_lists_are_layered_and_a_malformed_one_is_passed_over() {
+        let view = View::holding(&[
+            ("/calico/v1/config/FailsafeInboundHostPorts", "tcp:1"),
+            ("/calico/v1/host/db-1/config/FailsafeInboundHostPorts", "none"),
+            ("/calico/v1/config/FailsafeOutboundHostPorts", "tcp:1\nLD_PRELOAD=x"),
+        ]);
+        let [own, other] = ["db-1", "db-2"].map(|host| Failsafes::default().with_lists_of(&view, host));
+        assert_eq!((own.inbound, other.inbound), (vec![], vec!["tcp:1".to_owned()]));
+        assert_eq!(own.outbound, split(DEFAULT_OUTBOUND));
     }
 }

@@ -17,11 +17,12 @@ use crate::{
     api::{self, Api},
     certificate,
     failsafes::Failsafes,
-    felix_env, keys,
+    felix, keys, machine,
     profile::{self, Profile},
     rotation, say,
     settings::Join,
     state::{self, State},
+    systemd,
 };
 
 pub async fn run(Join { string, proxy, host }: Join) -> Result<()> {
@@ -58,12 +59,18 @@ pub async fn run(Join { string, proxy, host }: Join) -> Result<()> {
         Some(_) => Some(certificate::request(&api, &join.host, rcgen::KeyPair::generate()?).await?),
         None => None,
     };
-    let profile = Profile { enrolled: Some(join.host.clone()), failsafes: Some(failsafes), legacy: contents.legacy };
+    let earlier = Profile::load(&host.kubeconfig).unwrap_or_default();
+    let profile = Profile {
+        enrolled: Some(join.host.clone()),
+        failsafes: Some(failsafes),
+        legacy: contents.legacy,
+        counted_connections: earlier.counted_connections.or(Some(machine::counts_connections())),
+    };
 
     let kubeconfig = path::absolute(&host.kubeconfig).context("--kubeconfig")?;
     ensure!(!kubeconfig.is_dir(), "--kubeconfig: {} is a folder", kubeconfig.display());
     state::create_folder(kubeconfig.parent().unwrap_or(&kubeconfig)).context("--kubeconfig")?;
-    let state = State::open(host.state_dir.clone()).context("--state-dir")?;
+    let state = State::open(&host).context("--state-dir")?;
     match issued.zip(profile.legacy.as_ref()) {
         Some((issued, typha)) => issued.save(&state, typha)?,
         None if host.plaintext => {}
@@ -75,14 +82,17 @@ pub async fn run(Join { string, proxy, host }: Join) -> Result<()> {
     profile.save(&kubeconfig)?;
     let text = serval_kubeconfig::print(&join.server, join.authorities_pem(), &token_file, proxy.as_deref());
     state::replace(&kubeconfig, &text)?;
-    felix_env::write(&state, &host, &profile, host.listen)?;
+    if let Some(problem) = felix::env::write(&state, &host, &profile)? {
+        say(&format!("Warning: {}.", printable(&problem)));
+    }
 
     let spent = api.send(http::Method::DELETE, &rotation::path(envelope.name()), &json!({})).await;
     let spent = spent.and_then(api::Answer::found).context("the join string is not spent yet: run this again")?;
     ensure!(spent.is_some(), "someone else used the join string meanwhile: revoke {name} and enroll it again");
     say(&format!("Joined {} as {name}.", printable(&join.server)));
-    say(&format!("Wrote {} and {}.", kubeconfig.display(), state.path(felix_env::FILE).display()));
-    say("Next: systemctl enable serval-agent && systemctl restart serval-agent calico-felix");
+    say(&format!("Wrote {} and {}.", kubeconfig.display(), state.path(felix::env::FILE).display()));
+    let units = format!("serval-agent {}", systemd::felix_unit().await.trim_end_matches(".service"));
+    say(&format!("Next: systemctl enable {units} && systemctl restart {units}"));
     Ok(())
 }
 

@@ -8,6 +8,7 @@ use rcgen::{
 use rustls::ServerConfig;
 use serval_files::Live;
 use serval_tls::{Bundle, KeyPair, Peer, Verifier};
+use tracing::warn;
 
 use crate::state::State;
 
@@ -17,23 +18,59 @@ pub const FELIX_CERT: &str = "felix.crt";
 pub const FELIX_KEY: &str = "felix.key";
 const AGENT_CERT: &str = "agent.crt";
 const AGENT_KEY: &str = "agent.key";
+/// Kubernetes's client wants the server's name in a field that the agent's certificate of earlier releases lacks. So
+/// Felix's start-up reads have a certificate of their own, which is its own CA.
+pub const DATASTORE_CERT: &str = "datastore.crt";
+const DATASTORE_KEY: &str = "datastore.key";
+
+pub const FILES: [&str; 7] = [CA, FELIX_CERT, FELIX_KEY, AGENT_CERT, AGENT_KEY, DATASTORE_CERT, DATASTORE_KEY];
 
 pub const AGENT_CN: &str = "serval-agent";
+/// A client that asks for this name in its handshake wants the Kubernetes API.
+pub const DATASTORE_NAME: &str = "datastore.serval-agent.invalid";
 const FELIX_CN: &str = "felix";
 
 const ADVICE: &str = "SERVAL_STATE_DIR (delete its felix-ca.crt to make new keys)";
 
-/// Makes the keys if any is missing, and returns the listener's TLS settings.
-pub fn load_or_create(state: &State) -> Result<Live<ServerConfig>> {
-    if ![CA, FELIX_CERT, FELIX_KEY, AGENT_CERT, AGENT_KEY].iter().all(|name| state.path(name).exists()) {
+/// The listener's TLS settings. Both admit only Felix's certificate.
+pub struct Tls {
+    pub stream: Live<ServerConfig>,
+    /// `None` after an upgrade on a disk that cannot be written, where `felix.env` stays as it was too.
+    pub datastore: Option<Live<ServerConfig>>,
+}
+
+/// Makes the keys if any is missing.
+pub fn load_or_create(state: &State) -> Result<Tls> {
+    let exist = |names: &[&str]| names.iter().all(|name| state.path(name).exists());
+    let is_new = !exist(&[CA, FELIX_CERT, FELIX_KEY, AGENT_CERT, AGENT_KEY]);
+    if is_new {
         create(state)?;
     }
+    let created = if is_new || !exist(&[DATASTORE_CERT, DATASTORE_KEY]) { create_for_datastore(state) } else { Ok(()) };
+    let datastore = match created {
+        Ok(()) => Some(load(state, DATASTORE_CERT, DATASTORE_KEY)?),
+        Err(error) => {
+            warn!("{error:#}; Felix cannot start without the gateway until the agent has restarted on a writable disk");
+            None
+        }
+    };
+    Ok(Tls { stream: load(state, AGENT_CERT, AGENT_KEY)?, datastore })
+}
+
+fn load(state: &State, certificate: &'static str, key: &'static str) -> Result<Live<ServerConfig>> {
     let state = state.clone();
     Live::new("the keys for Felix", move |files| {
-        let keys = KeyPair::load(files, (ADVICE, &state.path(AGENT_CERT)), (ADVICE, &state.path(AGENT_KEY)))?;
+        let keys = KeyPair::load(files, (ADVICE, &state.path(certificate)), (ADVICE, &state.path(key)))?;
         let verifier = Verifier::peer(Bundle::load(files, ADVICE, &state.path(CA))?, Peer::common_name(FELIX_CN));
         Ok(serval_tls::server_config(&keys, Some(verifier)))
     })
+}
+
+fn create_for_datastore(state: &State) -> Result<()> {
+    let made = rcgen::generate_simple_self_signed([DATASTORE_NAME.to_owned()])?;
+    let _ = std::fs::remove_file(state.path(DATASTORE_CERT));
+    state.write(DATASTORE_KEY, &made.signing_key.serialize_pem())?;
+    state.write(DATASTORE_CERT, &made.cert.pem())
 }
 
 /// The CA's key is thrown away, so these two are all that it ever signs. Nothing would be there to renew them, and a

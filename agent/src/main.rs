@@ -2,16 +2,21 @@
 
 #![forbid(unsafe_code)]
 
+mod allowance;
 mod api;
 mod certificate;
 mod doctor;
 mod failsafes;
 mod felix;
-mod felix_env;
+mod firewall;
 mod gateway;
+mod health;
 mod join;
 mod keys;
+mod leave;
+mod machine;
 mod metrics;
+mod policy;
 mod profile;
 mod relay;
 mod rotation;
@@ -19,6 +24,8 @@ mod run;
 mod settings;
 mod state;
 mod status;
+mod systemd;
+mod upkeep;
 
 use anyhow::Result;
 use clap::CommandFactory;
@@ -40,7 +47,10 @@ async fn dispatch(command: Command) -> Result<()> {
         Command::Run(settings) => run::run(settings).await,
         Command::Status(settings) => status::run(settings).await,
         Command::Doctor(host) => doctor::run(host).await,
-        Command::Failsafes(host) => failsafes::run(host).await,
+        Command::Failsafes(host) => upkeep::command::run(host).await,
+        Command::Leave(host) => leave::run(host).await,
+        Command::Felix(settings) => felix::program::run(settings),
+        Command::AwaitRules(settings) => firewall::await_rules(settings).await,
         Command::Rotate(host) => rotation::run(host).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -1,27 +1,28 @@
 //! The agent's metrics and health pages.
 
 use std::{
-    convert::Infallible,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use http::StatusCode;
 use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
-    registry::Registry,
+    registry::{Metric, Registry},
 };
-use serval_protocol::{limits::STALE_AFTER, message::SyncerType};
-use serval_relay::{
-    Report,
-    status_page::{self, Page},
-    tunnel::Refused,
+use serval_protocol::{
+    health::{Fault, Faults},
+    limits::STALE_AFTER,
+    message::SyncerType,
 };
-use tokio::net::TcpListener;
+use serval_relay::{Report, status_page::Page, tunnel::Refused};
+
+use crate::{api, policy::Policy};
 
 type Label = [(&'static str, &'static str); 1];
 
-#[derive(Default)]
+const FELIX: Label = [("syncer", "felix")];
+
 pub struct Metrics {
     pub clients: Gauge,
     pub clients_closed: Family<Label, Counter>,
@@ -32,7 +33,13 @@ pub struct Metrics {
     store_digest: Family<Label, Gauge>,
     failures: Family<Label, Counter>,
     events: Family<Label, Counter>,
+    enforcing: Gauge,
+    faults: Family<Label, Gauge>,
+    copy_unconfirmed: Gauge,
+    copy_failing: Gauge,
+    copy_bytes: Counter,
     tunnels: Mutex<[Tunnel; SyncerType::ALL.len()]>,
+    policy: Arc<Policy>,
     registry: Registry,
 }
 
@@ -45,31 +52,33 @@ struct Tunnel {
 }
 
 impl Metrics {
-    pub fn new() -> Self {
-        let mut metrics = Self { registry: Registry::with_prefix("serval_agent"), ..Self::default() };
-        let Self {
-            clients,
-            clients_closed,
-            in_sync,
-            staleness,
-            refused,
-            store_keys,
-            store_digest,
-            failures,
-            events,
+    pub fn new(policy: Arc<Policy>) -> Self {
+        fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+            let metric = M::default();
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix("serval_agent");
+        let to = &mut registry;
+        Self {
+            clients: add(to, "clients", "Connections from Felix and the like"),
+            clients_closed: add(to, "clients_closed", "Such connections that ended, by reason"),
+            in_sync: add(to, "in_sync", "Whether there is a tunnel that is in sync"),
+            staleness: add(to, "staleness_seconds", "The time since the store was known to match Typha"),
+            refused: add(to, "refused", "Whether the gateway's last answer was a 401 or a 403"),
+            store_keys: add(to, "store_keys", "Keys in the store"),
+            store_digest: add(to, "store_digest", "The first 48 bits of the store's digest"),
+            failures: add(to, "tunnel_failures", "Tunnels that were lost or could not be opened"),
+            events: add(to, "tunnel_events", "Resumes, stale replicas left, and replicas seen behind"),
+            enforcing: add(to, "enforcing", "Whether the host has no fault"),
+            faults: add(to, "faults", "Whether this fault keeps the host from enforcing its policy"),
+            copy_unconfirmed: add(to, "stored_copy_unconfirmed", "Whether the store is from disk, and unconfirmed"),
+            copy_failing: add(to, "stored_copy_failing", "Whether the last write of the stored copy failed"),
+            copy_bytes: add(to, "stored_copy_written_bytes", "Bytes of stored copies that were written"),
+            tunnels: Mutex::default(),
+            policy,
             registry,
-            ..
-        } = &mut metrics;
-        registry.register("clients", "Connections from Felix and the like", clients.clone());
-        registry.register("clients_closed", "Such connections that ended, by reason", clients_closed.clone());
-        registry.register("in_sync", "Whether there is a tunnel that is in sync", in_sync.clone());
-        registry.register("staleness_seconds", "The time since the store was known to match Typha", staleness.clone());
-        registry.register("refused", "Whether the gateway's last answer was a 401 or a 403", refused.clone());
-        registry.register("store_keys", "Keys in the store", store_keys.clone());
-        registry.register("store_digest", "The first 48 bits of the store's digest", store_digest.clone());
-        registry.register("tunnel_failures", "Tunnels that were lost or could not be opened", failures.clone());
-        registry.register("tunnel_events", "Resumes, stale replicas left, and replicas seen behind", events.clone());
-        metrics
+        }
     }
 
     fn tunnels(&self) -> MutexGuard<'_, [Tunnel; SyncerType::ALL.len()]> {
@@ -103,42 +112,77 @@ impl Metrics {
         }
     }
 
-    /// A short gap between two tunnels does not fail it.
-    fn readiness(&self) -> Page {
+    pub fn set_faults(&self, faults: Faults) {
+        self.enforcing.set(faults.is_empty().into());
+        for fault in Fault::ALL {
+            self.faults.get_or_create(&[("fault", fault.name())]).set(faults.contains(*fault).into());
+        }
+    }
+
+    /// `None` until there is a store for Felix.
+    pub fn keys(&self) -> Option<u64> {
+        self.store_keys.get(&FELIX).map(|keys| keys.get() as u64)
+    }
+
+    /// The time since Felix's store was known to match Typha's.
+    pub fn staleness(&self) -> Option<Duration> {
+        let contact = self.tunnels()[SyncerType::Felix as usize].contact;
+        let age_of_copy =
+            || Some(Duration::from_secs(api::now().saturating_sub(self.unconfirmed_copy()?).max(0) as u64));
+        contact.map(|contact| contact.elapsed()).or_else(age_of_copy)
+    }
+
+    /// When the copy that Felix is served from was written, while no gateway has confirmed it.
+    fn unconfirmed_copy(&self) -> Option<i64> {
+        self.policy.is_unconfirmed().then(|| self.policy.condition().written)?
+    }
+
+    /// Whether the store is current, and that in words. A short gap between two tunnels does not fail it.
+    pub fn readiness(&self) -> (bool, String) {
+        let copy = self.unconfirmed_copy();
         let Tunnel { contact, failure } = &self.tunnels()[SyncerType::Felix as usize];
-        let state = match (contact.map(|contact| contact.elapsed()), failure) {
-            (_, Some((why, true))) => return Page::Text(StatusCode::SERVICE_UNAVAILABLE, format!("refused: {why}")),
-            (Some(age), _) if age <= STALE_AFTER => return Page::Text(StatusCode::OK, "in sync".to_owned()),
-            (Some(age), _) => format!("stale for {}s", age.as_secs()),
-            (None, _) => "not in sync yet".to_owned(),
+        let state = match (contact.map(|contact| contact.elapsed()), failure, copy) {
+            (_, Some((why, true)), _) => return (false, format!("refused: {why}")),
+            (Some(age), ..) if age <= STALE_AFTER => return (true, "in sync".to_owned()),
+            (Some(age), ..) => format!("stale for {}s", age.as_secs()),
+            (None, _, Some(written)) => format!("stale, with the stored copy of {}", api::date(written)),
+            (None, _, None) => "not in sync yet".to_owned(),
         };
         let why = failure.as_ref().map_or("waiting for the gateway to hear from Typha", |(why, _)| why);
-        Page::Text(StatusCode::SERVICE_UNAVAILABLE, format!("{state}: {why}"))
+        (false, format!("{state}: {why}"))
+    }
+
+    fn enforcement(&self) -> (bool, String) {
+        let names = Fault::ALL.iter().map(|fault| fault.name());
+        let found: Vec<_> = names.filter(|name| self.faults.get_or_create(&[("fault", name)]).get() == 1).collect();
+        if found.is_empty() { (true, "enforcing".to_owned()) } else { (false, found.join(", ")) }
     }
 
     fn render(&self) -> Option<String> {
-        let (tunnels, mut text) = (self.tunnels(), String::new());
+        if let Some(staleness) = self.staleness() {
+            self.staleness.get_or_create(&FELIX).set(staleness.as_secs() as i64);
+        }
+        self.copy_unconfirmed.set(self.policy.is_unconfirmed().into());
+        let copy = self.policy.condition().clone();
+        self.copy_failing.set(copy.failure.is_some().into());
+        self.copy_bytes.inc_by(copy.bytes_written - self.copy_bytes.get());
+        let tunnels = self.tunnels();
         self.refused.set(matches!(tunnels[SyncerType::Felix as usize].failure, Some((_, true))).into());
         for (syncer, contact) in SyncerType::ALL.iter().zip(&*tunnels).filter_map(|(s, t)| Some((s, t.contact?))) {
             self.staleness.get_or_create(&[("syncer", syncer.name())]).set(contact.elapsed().as_secs() as i64);
         }
+        let mut text = String::new();
         prometheus_client::encoding::text::encode(&mut text, &self.registry).ok().map(|()| text)
     }
 
     pub fn page(&self, path: &str) -> Option<Page> {
-        match path {
-            "/liveness" => Some(Page::Text(StatusCode::OK, "ok".into())),
-            "/readiness" => Some(self.readiness()),
-            "/metrics" => self.render().map(Page::Metrics),
-            _ => None,
-        }
-    }
-
-    pub async fn serve(self: Arc<Self>, listener: TcpListener) -> Infallible {
-        let mut server = status_page::Server::default();
-        loop {
-            let metrics = self.clone();
-            server.answer(crate::felix::accept(&listener).await, move |path| metrics.page(path));
-        }
+        let (is_well, text) = match path {
+            "/liveness" => (true, "ok".to_owned()),
+            "/readiness" => self.readiness(),
+            "/enforcing" => self.enforcement(),
+            "/metrics" => return self.render().map(Page::Metrics),
+            _ => return None,
+        };
+        Some(Page::Text(if is_well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, text))
     }
 }

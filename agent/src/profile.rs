@@ -18,6 +18,8 @@ pub struct Profile {
     pub enrolled: Option<String>,
     pub failsafes: Option<Failsafes>,
     pub legacy: Option<LegacyTypha>,
+    /// Whether the kernel counted each connection's packets before the host joined. `leave` puts that back.
+    pub counted_connections: Option<bool>,
 }
 
 pub fn beside(kubeconfig: &Path, extension: &str) -> PathBuf {

@@ -16,31 +16,17 @@ use tracing::{info, warn};
 
 use crate::{
     gateway::{self, Gateway},
+    machine,
     metrics::Metrics,
+    policy::Policy,
     state::State,
 };
 
 /// Felix is on loopback and rarely behind. If it is, it gets its backlog merged.
 const LOG_BYTES: usize = 1024 * 1024;
 
-/// Follows the gateway on tasks in `services`.
-pub fn start(
-    gateway: &Arc<Gateway>,
-    hostname: &str,
-    state: State,
-    metrics: Arc<Metrics>,
-    services: &mut JoinSet<Infallible>,
-) -> Local {
-    let (local, hubs) = local(state, metrics);
-    for (hub, syncer) in hubs.into_iter().zip(SyncerType::ALL) {
-        let (gateway, hello) = (gateway.clone(), ClientHello::agent(hostname, "serval-agent", syncer));
-        services.spawn(async move { serval_relay::follow(hub, &*gateway, hello, gateway::BACKOFF).await });
-    }
-    local.open(SyncerType::Felix);
-    local
-}
-
-fn local(state: State, metrics: Arc<Metrics>) -> (Local, Vec<Hub<LocalAudience>>) {
+/// What serves clients, and a hub for each syncer type, in the order of [`SyncerType::ALL`].
+pub fn local(state: State, policy: Arc<Policy>, metrics: Arc<Metrics>) -> (Local, Vec<Hub<LocalAudience>>) {
     let served_before = state.key_format();
     let recorded = Mutex::new(served_before);
     let record = move |format: KeyFormat| {
@@ -50,10 +36,43 @@ fn local(state: State, metrics: Arc<Metrics>) -> (Local, Vec<Hub<LocalAudience>>
         }
     };
     let publisher = |syncer| Publisher::new(served_before.filter(|_| syncer == SyncerType::Felix));
-    Local::new(publisher, LOG_BYTES, move |syncer, report| {
+    let standing = policy.standing();
+    let (local, hubs) = Local::new(publisher, LOG_BYTES, move |syncer, report| {
         metrics.record(syncer, report);
-        if let (SyncerType::Felix, Report::Changed(publisher, _)) = (syncer, report) {
-            publisher.last_format().into_iter().for_each(&record);
+        if syncer != SyncerType::Felix {
+            return;
         }
-    })
+        policy.record(report);
+        if let Report::Changed(publisher, _) = report
+            && let Some(format) = publisher.last_format()
+        {
+            record(format);
+        }
+    });
+    local.open(SyncerType::Felix);
+    (local.with_standing(standing), hubs)
+}
+
+/// Follows the gateway on tasks in `services`.
+pub fn follow(
+    hubs: Vec<Hub<LocalAudience>>,
+    gateway: &Arc<Gateway>,
+    hostname: &str,
+    state: &State,
+    services: &mut JoinSet<Infallible>,
+) {
+    for (hub, syncer) in hubs.into_iter().zip(SyncerType::ALL) {
+        let gateway = gateway.clone();
+        let hello =
+            ClientHello { connection_id: tunnel_id(state), ..ClientHello::agent(hostname, "serval-agent", syncer) };
+        services.spawn(async move { serval_relay::follow(hub, &*gateway, hello, gateway::BACKOFF).await });
+    }
+}
+
+/// The upper half names this agent in this boot, and the lower half is the uptime in tenths of a second. So a listing
+/// can tell a tunnel that the agent has replaced, even by restarting, from another machine with the same name.
+fn tunnel_id(state: &State) -> u64 {
+    let agent = blake3::keyed_hash(machine::boot_id().as_bytes(), state.id().as_bytes());
+    let agent = u32::from_le_bytes(agent.as_bytes().as_chunks().0[0]).max(1);
+    u64::from(agent) << 32 | u64::from((machine::uptime().as_millis() / 100) as u32)
 }

@@ -1,40 +1,57 @@
 //! `serval-agent run`.
 
-use std::{convert::Infallible, net::SocketAddr, sync::Arc};
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use serval_enrollment::LegacyTypha;
+use serval_protocol::message::SyncerType;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
     task::JoinSet,
+    time::timeout,
 };
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use crate::{
-    certificate, felix, felix_env,
+    certificate,
+    felix::{self, listener::Server, sessions::Sessions},
     gateway::Gateway,
+    health::Health,
     keys,
     metrics::Metrics,
+    policy::{self, Keeper, Policy},
     profile::Profile,
     relay, rotation,
-    settings::Run,
+    settings::{Host, Run},
     state::State,
     status::{self, Status},
+    upkeep::Upkeep,
 };
 
 type Services = JoinSet<Infallible>;
 
+/// For the last write of the stored copy.
+const STOP_DEADLINE: Duration = Duration::from_secs(30);
+
 pub async fn run(settings: Run) -> Result<()> {
     settings.logging.init();
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let kubeconfig = &settings.host.kubeconfig;
-    let (gateway, profile) = (Arc::new(Gateway::new(kubeconfig.clone())?), Profile::load(kubeconfig)?);
-    let (status, mut services) = (Status::new(&profile.name(&settings.host), &gateway.server()), Services::new());
-    match &profile.legacy {
-        None => serve_felix(&settings, &profile, &gateway, status, &mut services).await?,
-        Some(typha) => keep_certificate(&settings, &profile, typha, status, &mut services)?,
-    }
+    let gateway = Arc::new(Gateway::new(kubeconfig.clone())?);
+    let profile = Profile::load(kubeconfig)?;
+    let status = Status::new(&profile.name(&settings.host), &gateway.server());
+    let mut services = Services::new();
+    let stop = CancellationToken::new();
+    let keeper = match &profile.legacy {
+        None => {
+            let keeper = serve_felix(&settings, &profile, &gateway, status, &mut services).await?;
+            Some(tokio::spawn(keeper.run(stop.clone())))
+        }
+        Some(typha) => keep_certificate(&settings, &profile, typha, status, &mut services).map(|()| None)?,
+    };
     if profile.enrolled.is_some() {
         services.spawn(rotation::follow(kubeconfig.clone(), settings.rotation_check));
     }
@@ -43,37 +60,71 @@ pub async fn run(settings: Run) -> Result<()> {
         warn!(%error, "cannot tell systemd that the agent is ready");
     }
 
-    tokio::select! {
+    let outcome = tokio::select! {
         Some(Err(error)) = services.join_next() => Err(anyhow!(error)).context("an internal task failed"),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
+    };
+    // The store stands still from here on, so the last copy is all that Felix can have.
+    services.shutdown().await;
+    stop.cancel();
+    if let Some(keeper) = keeper
+        && timeout(STOP_DEADLINE, keeper).await.is_err()
+    {
+        warn!("the stored copy was not written within {STOP_DEADLINE:?}, so the earlier one stays");
     }
+    outcome
 }
 
 async fn serve_felix(
-    Run { host, health_listen, .. }: &Run,
+    settings: &Run,
     profile: &Profile,
     gateway: &Arc<Gateway>,
     status: Status,
     services: &mut Services,
-) -> Result<()> {
+) -> Result<Keeper> {
     // Before the state is touched, so that a second agent started by mistake changes nothing.
-    let listener = bind("--listen", host.listen).await?;
-    let state = State::open(host.state_dir.clone()).context("--state-dir")?;
+    let listener = bind("--listen", settings.host.listen).await?;
+    let health_listener = match settings.health_listen {
+        Some(address) => Some(bind("--health-listen", address).await?),
+        None => None,
+    };
+    let host = Host { listen: listener.local_addr()?, ..settings.host.clone() };
+    let name = status.host.clone();
+    let state = State::open(&host).context("--state-dir")?;
     let tls = (!host.plaintext).then(|| keys::load_or_create(&state)).transpose()?;
-    felix_env::write(&state, host, profile, listener.local_addr()?).context("--state-dir")?;
 
-    let metrics = Arc::new(Metrics::new());
-    if let Some(address) = health_listen {
-        services.spawn(metrics.clone().serve(bind("--health-listen", *address).await?));
+    let policy = Arc::new(Policy::new(&state, &name));
+    let metrics = Arc::new(Metrics::new(policy.clone()));
+    let (local, mut hubs) = relay::local(state.clone(), policy.clone(), metrics.clone());
+    let local = Arc::new(local);
+    let keeper = policy.restore(&state, &mut hubs[SyncerType::Felix as usize]).await;
+    relay::follow(hubs, gateway, &name, &state, services);
+
+    let sessions = Arc::new(Sessions::new(&state));
+    let mut upkeep = Upkeep::new(state.clone(), host.clone(), profile.clone(), policy.clone(), sessions.clone());
+    let health = Arc::new(Health {
+        host: name.clone(),
+        policy: policy.clone(),
+        sessions: sessions.clone(),
+        settings_problem: upkeep.problem(),
+        local: local.clone(),
+        metrics: metrics.clone(),
+    });
+    // Before the tunnel opens, so that the gateway never lists this host without its faults.
+    health.look();
+    services.spawn(upkeep.lookups());
+    upkeep.start().await.context("--state-dir")?;
+    services.spawn(upkeep.run());
+    services.spawn(health.clone().run());
+    if let Some(listener) = health_listener {
+        services.spawn(serve_metrics(metrics.clone(), listener));
     }
-    let env_file = state.path(felix_env::FILE);
-    info!(listen = %listener.local_addr()?, gateway = %gateway.server(), felix_env = %env_file.display(), "listening");
-
-    let local = relay::start(gateway, &status.host, state.clone(), metrics.clone(), services);
-    services.spawn(felix::Server { local, tls, metrics: metrics.clone() }.run(listener));
-    services.spawn(status::serve(state, move || status.of_tunnel(&metrics)));
-    Ok(())
+    services.spawn(status::serve(&state, move || status.of_tunnel(&health)));
+    let env_file = state.path(felix::env::FILE);
+    info!(listen = %host.listen, gateway = %gateway.server(), felix_env = %env_file.display(), "listening");
+    services.spawn(Server { host: name, local, tls, policy, sessions, metrics }.run(listener));
+    Ok(keeper)
 }
 
 fn keep_certificate(
@@ -83,13 +134,27 @@ fn keep_certificate(
     status: Status,
     services: &mut Services,
 ) -> Result<()> {
-    let state = State::open(host.state_dir.clone()).context("--state-dir")?;
-    felix_env::write(&state, host, profile, host.listen).context("--state-dir")?;
+    let state = State::open(host).context("--state-dir")?;
+    if let Some(problem) = felix::env::write(&state, host, profile).context("--state-dir")? {
+        warn!("{problem}");
+    }
+    // Felix gets newer policy without the agent from here on, so a copy from before would take it back.
+    let _ = std::fs::remove_file(state.path(policy::FILE));
     info!(typha = typha.host, "legacy mode: Felix reaches Typha itself, and the agent renews its certificate");
-    health_listen.inspect(|_| warn!("--health-listen does nothing in legacy mode, where there is no tunnel"));
+    if health_listen.is_some() {
+        warn!("--health-listen does nothing in legacy mode, where there is no tunnel");
+    }
     services.spawn(certificate::renew(host.kubeconfig.clone(), status.host.clone(), typha.clone(), state.clone()));
-    services.spawn(status::serve(state.clone(), move || status.of_certificate(&state)));
+    services.spawn(status::serve(&state.clone(), move || status.of_certificate(&state)));
     Ok(())
+}
+
+async fn serve_metrics(metrics: Arc<Metrics>, listener: TcpListener) -> Infallible {
+    let mut server = serval_relay::status_page::Server::default();
+    loop {
+        let metrics = metrics.clone();
+        server.answer(felix::listener::accept(&listener).await, move |path| metrics.page(path));
+    }
 }
 
 async fn bind(setting: &str, address: SocketAddr) -> Result<TcpListener> {

@@ -20,17 +20,26 @@ pub enum Command {
     /// Hold the tunnel to the gateway, and serve Felix on loopback.
     Run(Run),
 
-    /// Say how the running agent is doing. The exit code is 1 unless it is in sync.
+    /// Say how the running agent is doing. The exit code is 1 unless it is in sync and the host is enforcing.
     Status(Status),
 
     /// Check each step between this host and its policy, and say what to do about the first that fails.
     Doctor(Host),
 
-    /// Work out Felix's failsafe ports again. Felix takes them when it next starts.
+    /// Work out Felix's failsafe ports again. A running agent does this itself, except in legacy mode.
     Failsafes(Host),
 
     /// Fetch the credential that `servalctl rotate` made, without waiting for the running agent to.
     Rotate(Host),
+
+    /// Stop the agent and Felix, and remove the credential, the stored policy, and Felix's rules and sets.
+    Leave(Host),
+
+    /// Start Felix from whichever of Calico's binaries is installed. serval-felix.service runs this.
+    Felix(Felix),
+
+    /// Wait until Felix's rules are in the kernel. The units hold the network back with this at boot.
+    AwaitRules(AwaitRules),
 
     /// Print completions for a shell.
     Completions { shell: clap_complete::Shell },
@@ -39,7 +48,7 @@ pub enum Command {
 /// What all commands must agree on.
 #[derive(Debug, Clone, Args)]
 pub struct Host {
-    /// A kubeconfig with the gateway's address and CA, and this host's token. Felix uses the same file.
+    /// A kubeconfig with the gateway's address and CA, and this host's token.
     #[arg(long, env = "SERVAL_KUBECONFIG", value_name = "FILE", default_value = "/etc/serval/kubeconfig")]
     pub kubeconfig: PathBuf,
 
@@ -52,9 +61,13 @@ pub struct Host {
     #[arg(default_value = "false", default_missing_value = "true", value_parser = BoolishValueParser::new())]
     pub plaintext: bool,
 
-    /// Where the keys and felix.env are kept. /var/lib/serval for root, else ~/.local/state/serval.
+    /// Where the keys, felix.env and the stored policy are kept. /var/lib/serval for root, else ~/.local/state/serval.
     #[arg(long, env = "SERVAL_STATE_DIR", value_name = "DIR")]
     pub state_dir: Option<PathBuf>,
+
+    /// Where notes that last for one boot are kept. /run/serval for root, else the state folder.
+    #[arg(long, env = "SERVAL_RUNTIME_DIR", value_name = "DIR")]
+    pub runtime_dir: Option<PathBuf>,
 
     /// This host's name: the `spec.node` of its HostEndpoint. By default the enrolled name, else Felix finds its own.
     #[arg(long, env = "SERVAL_HOSTNAME", value_name = "NAME")]
@@ -101,6 +114,21 @@ pub struct Status {
 
     #[command(flatten)]
     pub host: Host,
+}
+
+#[derive(Debug, Args)]
+pub struct Felix {
+    /// Calico's binary [default: the first of calico-felix, calico-node and calico in PATH]
+    #[arg(long, env = "SERVAL_FELIX_PROGRAM", value_name = "FILE")]
+    pub program: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct AwaitRules {
+    /// How long to wait.
+    #[arg(long, env = "SERVAL_RULES_TIMEOUT", value_name = "DURATION", default_value = "15s")]
+    #[arg(value_parser = serval_cli::duration)]
+    pub rules_timeout: Duration,
 }
 
 fn loopback(text: &str) -> Result<SocketAddr, &'static str> {

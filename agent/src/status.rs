@@ -1,11 +1,18 @@
-//! `serval-agent status`, and the socket in the state folder on which a running agent answers it.
+//! `serval-agent status`, and the socket on which a running agent answers it.
 
-use std::{convert::Infallible, fs, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    fmt, fs, io,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serval_enrollment::printable;
+use serval_protocol::health::Fault;
 use serval_relay::status_page::{self, Page};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -14,11 +21,14 @@ use tokio::{
 };
 use tracing::warn;
 
-use crate::{api, certificate, metrics::Metrics, say, settings, state::State};
+use crate::{api, certificate, felix, health::Health, say, settings, state::State};
 
-const SOCKET: &str = "agent.sock";
+pub const SOCKET: &str = "agent.sock";
 const DEADLINE: Duration = Duration::from_secs(5);
 const MAX_BYTES: u64 = 64 * 1024;
+/// With these, an answer fits into [`MAX_BYTES`].
+const MAX_FAULTS: usize = 16;
+const MAX_DETAIL_CHARS: usize = 500;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -28,13 +38,46 @@ pub struct Status {
     pub host: String,
     pub server: String,
     pub started: i64,
+    /// In sync, and with no fault.
     pub ready: bool,
-    /// `ready` in words.
+    /// Whether the store is current or, in legacy mode, the certificate valid.
+    pub in_sync: bool,
+    /// `in_sync` in words.
     pub state: String,
     pub keys: Option<u64>,
     /// Felix and the like. Absent in legacy mode, where they go to Typha.
     pub clients: Option<u64>,
     pub staleness_seconds: Option<f64>,
+    /// Absent in legacy mode, where the agent cannot tell.
+    pub enforcing: Option<bool>,
+    /// The gravest first.
+    pub faults: Vec<NamedFault>,
+    pub stored_copy: Option<StoredCopy>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NamedFault {
+    pub name: String,
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StoredCopy {
+    /// In seconds since 1970. Absent while there is none.
+    pub written: Option<i64>,
+    /// Why it cannot be replaced.
+    pub failure: Option<String>,
+}
+
+impl fmt::Display for StoredCopy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.written.map(api::date), &self.failure) {
+            (Some(date), None) => write!(f, "written on {date}"),
+            (Some(date), Some(why)) => write!(f, "the copy is old, from {date}: {why}"),
+            (None, None) => write!(f, "none yet"),
+            (None, Some(why)) => write!(f, "none, so a boot without the gateway leaves this host unprotected: {why}"),
+        }
+    }
 }
 
 impl Status {
@@ -43,22 +86,26 @@ impl Status {
         Self { version, host: host.to_owned(), server: server.to_string(), started: api::now(), ..Self::default() }
     }
 
-    pub fn of_tunnel(&self, metrics: &Metrics) -> Self {
-        let text = |path| match metrics.page(path) {
-            Some(Page::Text(code, text)) => (code.is_success(), text),
-            Some(Page::Metrics(text)) => (true, text),
-            None => Default::default(),
-        };
-        let ((ready, state), (_, samples)) = (text("/readiness"), text("/metrics"));
-        let sample = |name: &str| {
-            let is_felixs = |rest: &&str| rest.starts_with(' ') || rest.starts_with("{syncer=\"felix\"}");
-            let rest = samples
-                .lines()
-                .find_map(|line| line.strip_prefix("serval_agent_")?.strip_prefix(name).filter(is_felixs))?;
-            rest.rsplit(' ').next()?.parse::<f64>().ok().filter(|value| value.is_finite())
-        };
-        let [keys, clients] = ["store_keys", "clients"].map(|name| sample(name).map(|count| count as u64));
-        Self { ready, state, keys, clients, staleness_seconds: sample("staleness_seconds"), ..self.clone() }
+    pub fn of_tunnel(&self, health: &Health) -> Self {
+        let findings = health.look();
+        let (in_sync, state) = health.metrics.readiness();
+        let copy = health.policy.condition().clone();
+        let faults = findings.iter().take(MAX_FAULTS).map(|finding| NamedFault {
+            name: finding.fault.name().to_owned(),
+            detail: finding.detail.chars().take(MAX_DETAIL_CHARS).collect(),
+        });
+        Self {
+            ready: in_sync && findings.is_empty(),
+            in_sync,
+            state,
+            keys: health.metrics.keys(),
+            clients: Some(health.metrics.clients.get() as u64),
+            staleness_seconds: health.metrics.staleness().map(|staleness| staleness.as_secs() as f64),
+            enforcing: Some(findings.is_empty()),
+            faults: faults.collect(),
+            stored_copy: Some(StoredCopy { written: copy.written, failure: copy.failure }),
+            ..self.clone()
+        }
     }
 
     pub fn of_certificate(&self, state: &State) -> Self {
@@ -69,62 +116,106 @@ impl Status {
             Ok(until) => (false, format!("legacy mode; the certificate expired on {}", api::date(until))),
             Err(error) => (false, format!("legacy mode; there is no certificate: {error:#}")),
         };
-        Self { ready, state, ..self.clone() }
+        Self { ready, in_sync: ready, state, ..self.clone() }
     }
 }
 
+/// The second place is for a state folder that cannot be written.
+fn sockets(state: &State) -> [PathBuf; 2] {
+    [state.path(SOCKET), state.runtime_folder().join(SOCKET)]
+}
+
 /// Only the folder's owner can reach it. An agent that cannot have it still serves Felix.
-pub async fn serve(state: State, status: impl Fn() -> Status + Send + Sync + 'static) -> Infallible {
-    let (path, status, mut server) = (state.path(SOCKET), Arc::new(status), status_page::Server::default());
-    let _ = fs::remove_file(&path);
-    let listener = match UnixListener::bind(&path) {
-        Ok(listener) => listener,
-        Err(error) => {
-            warn!(%error, "cannot listen on {}, so `serval-agent status` will not work", path.display());
-            return std::future::pending().await;
-        }
+pub fn serve<F>(state: &State, status: F) -> impl Future<Output = Infallible> + use<F>
+where
+    F: Fn() -> Status + Send + Sync + 'static,
+{
+    let bind = |path: &Path| {
+        let _ = fs::remove_file(path);
+        UnixListener::bind(path)
     };
-    loop {
-        let status = status.clone();
-        match listener.accept().await {
-            Ok((stream, _)) => {
-                server
-                    .answer(stream, move |_| Some(Page::Text(StatusCode::OK, serde_json::to_string(&status()).ok()?)));
+    let [usual, spare] = sockets(state);
+    let listener = bind(&usual).or_else(|error| bind(&spare).map_err(|_| error));
+    let status = Arc::new(status);
+    async move {
+        let Ok(listener) = listener.inspect_err(|error| {
+            warn!(%error, "cannot listen on {}, so `serval-agent status` will not work", usual.display());
+        }) else {
+            return std::future::pending().await;
+        };
+        let mut server = status_page::Server::default();
+        loop {
+            let status = status.clone();
+            let page = move |_: &str| Some(Page::Text(StatusCode::OK, serde_json::to_string(&status()).ok()?));
+            match listener.accept().await {
+                Ok((stream, _)) => server.answer(stream, page),
+                Err(_) => sleep(ACCEPT_PAUSE).await,
             }
-            Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
 pub async fn ask(state: &State) -> Result<Status> {
-    let (path, mut answer) = (state.path(SOCKET), String::new());
+    let [usual, spare] = sockets(state);
+    let mut answer = String::new();
     let exchange = async {
-        let mut stream = UnixStream::connect(&path).await?;
+        let mut stream = match UnixStream::connect(&usual).await {
+            Ok(stream) => stream,
+            Err(error) => UnixStream::connect(&spare).await.map_err(|_| error)?,
+        };
         stream.write_all(b"GET /status HTTP/1.0\r\n\r\n").await?;
         stream.take(MAX_BYTES).read_to_string(&mut answer).await
     };
-    let answered = timeout(DEADLINE, exchange).await.unwrap_or_else(|late| Err(late.into()));
-    answered.with_context(|| format!("no agent answers on {}", path.display()))?;
+    let answered: io::Result<usize> = timeout(DEADLINE, exchange).await.unwrap_or_else(|late| Err(late.into()));
+    answered.with_context(|| format!("no agent answers on {}", usual.display()))?;
     Ok(serde_json::from_str(answer.split_once("\r\n\r\n").unwrap_or_default().1)?)
 }
 
 pub async fn run(settings: settings::Status) -> Result<()> {
-    let status = ask(&State::at(settings.host.state_dir)?).await?;
-    if settings.json {
-        say(&serde_json::to_string_pretty(&status)?);
-    } else {
-        for (title, value) in [
-            ("Host", Some(status.host)),
-            ("Server", Some(status.server)),
-            ("Agent", Some(format!("{}, since {}", status.version, api::date(status.started)))),
-            ("State", Some(status.state)),
-            ("Keys", status.keys.map(|keys| keys.to_string())),
-            ("Staleness", status.staleness_seconds.map(|seconds| format!("{seconds:.0}s"))),
-            ("Clients", status.clients.map(|clients| clients.to_string())),
-        ] {
-            value.inspect(|value| say(&format!("{title:11}{}", printable(value))));
-        }
+    let mut status = ask(&State::at(&settings.host)?).await?;
+    // In legacy mode the agent never meets Felix, and its confinement hides other processes from it.
+    if status.enforcing.is_none() && felix::program::running().is_none() {
+        status
+            .faults
+            .push(NamedFault { name: Fault::FelixDown.name().to_owned(), detail: "no Felix is running".to_owned() });
+        status.enforcing = Some(false);
+        status.ready = false;
     }
+    match settings.json {
+        true => say(&serde_json::to_string_pretty(&status)?),
+        false => print(&status),
+    }
+    let names: Vec<_> = status.faults.iter().map(|fault| printable(&fault.name)).collect();
+    ensure!(
+        names.is_empty(),
+        "the host is not enforcing ({}): `serval-agent doctor` says what to do",
+        names.join(", ")
+    );
     ensure!(status.ready, "the agent is not ready: `serval-agent doctor` says why");
     Ok(())
+}
+
+fn print(status: &Status) {
+    let enforcing = match status.enforcing {
+        Some(true) => "yes",
+        Some(false) => "no",
+        None => "unknown; `serval-agent doctor` checks it",
+    };
+    let faults = status.faults.iter().map(|fault| ("Fault", Some(format!("{}: {}", fault.name, fault.detail))));
+    let lines = [
+        ("Host", Some(status.host.clone())),
+        ("Server", Some(status.server.clone())),
+        ("Agent", Some(format!("{}, since {}", status.version, api::date(status.started)))),
+        ("State", Some(status.state.clone())),
+        ("Keys", status.keys.map(|keys| keys.to_string())),
+        ("Staleness", status.staleness_seconds.map(|seconds| format!("{seconds:.0}s"))),
+        ("Clients", status.clients.map(|clients| clients.to_string())),
+        ("On disk", status.stored_copy.as_ref().map(StoredCopy::to_string)),
+        ("Enforcing", Some(enforcing.to_owned())),
+    ];
+    for (title, value) in lines.into_iter().chain(faults) {
+        if let Some(value) = value {
+            say(&format!("{title:11}{}", printable(&value)));
+        }
+    }
 }

@@ -1,18 +1,16 @@
 //! `serval-agent doctor`: takes each step that the agent and Felix take, and stops at the first that fails.
 
+mod enforcement;
 mod network;
 mod rights;
 mod stream;
 
-use std::time::{Duration, Instant};
-
 use anyhow::{Error, Result, anyhow};
 use serval_enrollment::printable;
 
-use crate::{api::Api, failsafes::Failsafes, profile::Profile, say, settings::Host, state::State, status};
-
-/// How long the agent gets to come into sync. The doctor is often run the moment that it has been started.
-const AGENT_PATIENCE: Duration = Duration::from_secs(5);
+use crate::{
+    api::Api, failsafes::Failsafes, health, profile::Profile, say, settings::Host, state::State, status, systemd,
+};
 
 /// What is wrong, and what to do about it.
 struct Fault {
@@ -61,7 +59,7 @@ fn report(name: &str, check: Check) -> Result<()> {
 
 pub async fn run(host: Host) -> Result<()> {
     let (api, profile) = take("kubeconfig", kubeconfig(&host))?;
-    let state = State::at(host.state_dir.clone())?;
+    let state = State::at(&host)?;
     let running = status::ask(&state).await;
     // The service may have been given its name in a file that this shell has not read.
     let name = running.as_ref().ok().filter(|_| host.hostname.is_none()).map(|status| status.host.clone());
@@ -79,36 +77,26 @@ pub async fn run(host: Host) -> Result<()> {
         None => take("tunnel", stream::tunnel(&api).await)?,
         Some(typha) => take("Typha", stream::typha(typha, &state).await)?,
     };
-    let endpoints = take("sync", stream::sync(connection, &name).await)?;
-    report("HostEndpoint", stream::host_endpoint(endpoints, &name))?;
+    let view = take("sync", stream::sync(connection, &name).await)?;
+    report(
+        "datastore",
+        health::datastore(&view).map_or(Ok("ready".into()), |finding| enforcement::fail(&finding, &name)),
+    )?;
+    let coverage = health::coverage(&view, &name);
+    report("HostEndpoint", enforcement::interfaces(&coverage, &name))?;
     report("failsafes", failsafes(&api, &profile, &name).await)?;
 
-    // Neither is a fault between joining and starting the services.
-    match settled(&state).await {
-        Err(error) => line("note", "agent", &format!("{error:#}; start it with `systemctl start serval-agent`")),
-        Ok(status) => {
-            let remedy =
-                "The way is open now. The agent tries again within 30 s; else see `journalctl -u serval-agent`.";
-            report("agent", if status.ready { Ok(status.state) } else { fault(status.state, remedy) })?;
-            match status.clients {
-                Some(0) => line("note", "Felix", "not connected to the agent; start it with the settings in felix.env"),
-                Some(_) => line("ok", "Felix", "connected to the agent"),
-                None => {}
-            }
-        }
+    let status = take("agent", enforcement::agent(&state).await)?;
+    report("Felix", enforcement::felix(&status))?;
+    report("firewall", enforcement::firewall(&coverage).await)?;
+    if let Some(check) = enforcement::stored_copy(&status) {
+        report("stored copy", check)?;
+    }
+    match systemd::manages(&state) {
+        true => report("units", enforcement::units().await)?,
+        false => line("note", "units", "not checked, since the packaged units do not run this agent"),
     }
     Ok(())
-}
-
-async fn settled(state: &State) -> Result<status::Status> {
-    let deadline = Instant::now() + AGENT_PATIENCE;
-    loop {
-        let status = status::ask(state).await?;
-        if status.ready || Instant::now() >= deadline {
-            return Ok(status);
-        }
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
 }
 
 fn kubeconfig(host: &Host) -> Check<((Api, Profile), String)> {
@@ -119,7 +107,8 @@ fn kubeconfig(host: &Host) -> Check<((Api, Profile), String)> {
 }
 
 async fn failsafes(api: &Api, profile: &Profile, name: &str) -> Check {
-    const REMEDY: &str = "Run `serval-agent failsafes`, then restart Felix.";
+    const REMEDY: &str = "A running agent mends this within a minute, except in legacy mode. Else run \
+                          `serval-agent failsafes`, then restart Felix.";
     let now = Failsafes::find(api, name, profile.legacy.as_ref()).await.or_remedy("Mend the FelixConfiguration.")?;
     let known =
         |server| profile.failsafes.as_ref().is_some_and(|written| written.destinations().any(|known| known == server));

@@ -1,13 +1,13 @@
 //! The checks of the policy stream, on a connection of the doctor's own.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustls::pki_types::ServerName;
 use serval_enrollment::{LegacyTypha, certificate::SERVER_NAME};
 use serval_protocol::{
     client::{ClientSession, MaskSource, Sink},
-    feed::Rejection,
+    feed::{Publisher, Rejection},
     limits::STALE_AFTER,
     message::{ClientHello, SyncStatus, SyncerType, Update},
     websocket::Transport,
@@ -26,6 +26,7 @@ use super::{
 use crate::{
     api::{self, Api},
     certificate,
+    policy::View,
     state::State,
 };
 
@@ -34,7 +35,6 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// For the largest snapshot on a slow line.
 const DEADLINE: Duration = Duration::from_secs(300);
 const READ_SIZE: usize = 64 * 1024;
-const MAX_ENDPOINTS: usize = 64;
 
 pub async fn tunnel(api: &Api) -> Check<(Connection, String)> {
     let opened = async {
@@ -69,40 +69,32 @@ pub async fn typha(typha: &LegacyTypha, state: &State) -> Check<(Connection, Str
 }
 
 /// A host may read no HostEndpoint from the API, but its own are in the stream.
+#[derive(Default)]
 struct Search {
-    prefix: String,
-    endpoints: BTreeSet<String>,
+    publisher: Publisher,
     updates: usize,
 }
 
 impl Sink for Search {
     fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
         self.updates += updates.len();
-        for update in updates {
-            let Some(name) = update.key.strip_prefix(self.prefix.as_bytes()).map(String::from_utf8_lossy) else {
-                continue;
-            };
-            if update.value.is_empty() {
-                self.endpoints.remove(&*name);
-            } else if self.endpoints.len() < MAX_ENDPOINTS {
-                self.endpoints.insert(name.into_owned());
-            }
-        }
-        Ok(())
+        self.publisher.updates(updates)
     }
 
-    fn status(&mut self, _: SyncStatus) -> Result<(), Rejection> {
-        Ok(())
+    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection> {
+        self.publisher.status(status)
     }
 }
 
-/// Gives the names of this host's HostEndpoints.
-pub async fn sync(connection: Connection, name: &str) -> Check<(BTreeSet<String>, String)> {
-    let mut search =
-        Search { prefix: format!("/calico/v1/host/{name}/endpoint/"), endpoints: BTreeSet::new(), updates: 0 };
+pub async fn sync(connection: Connection, name: &str) -> Check<(View, String)> {
+    let mut search = Search::default();
+    search.publisher.begin_resync();
+    let view = read_snapshot(connection, name, &mut search).await.and_then(|()| {
+        search.publisher.flush(now().instant);
+        View::of(&search.publisher).context("the stream held no complete store")
+    });
     let remedy = "The gateway has no current policy to give: see `servalctl status`, and that calico-typha is ready.";
-    read_snapshot(connection, name, &mut search).await.or_remedy(remedy)?;
-    Ok((search.endpoints, format!("in sync after {} updates", search.updates)))
+    Ok((view.or_remedy(remedy)?, format!("in sync after {} updates", search.updates)))
 }
 
 async fn read_snapshot(connection: Connection, name: &str, search: &mut Search) -> Result<()> {
@@ -130,13 +122,4 @@ async fn read_snapshot(connection: Connection, name: &str, search: &mut Search) 
         let late = |_| anyhow!("not in sync after {} updates in {} s", search.updates, started.elapsed().as_secs());
         ensure!(read.map_err(late)?? > 0, "the server closed the connection");
     }
-}
-
-pub fn host_endpoint(endpoints: BTreeSet<String>, name: &str) -> Check {
-    if endpoints.is_empty() {
-        let remedy =
-            format!("Run `servalctl enroll {name} --interface '*'`, or give --hostname if this host has another name.");
-        return fault(format!("no valid HostEndpoint has the node {name}, so no policy applies here"), remedy);
-    }
-    Ok(Vec::from_iter(endpoints).join(", "))
 }

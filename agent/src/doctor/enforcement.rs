@@ -1,0 +1,102 @@
+//! The checks on the host itself: that the policy which reaches it ends up in the kernel, now and after a boot.
+
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+
+use super::{Check, OrRemedy, fault};
+use crate::{
+    felix,
+    firewall::Rules,
+    health::{self, Coverage, Finding},
+    state::State,
+    status::{self, Status},
+    systemd,
+};
+
+/// How long the agent and Felix get to come up. The doctor is often run the moment that they have been started.
+const PATIENCE: Duration = Duration::from_secs(8);
+const POLL_EVERY: Duration = Duration::from_millis(200);
+
+pub fn fail<T>(finding: &Finding, host: &str) -> Check<T> {
+    fault(format!("{}: {}", finding.fault.name(), finding.detail), health::remedy(finding.fault.name(), host))
+}
+
+pub fn interfaces(coverage: &Coverage, host: &str) -> Check {
+    if let Some(finding) = coverage.findings.first() {
+        return fail(finding, host);
+    }
+    let covered: Vec<_> =
+        coverage.interfaces.iter().map(|(interface, name)| format!("{name} on {interface}")).collect();
+    Ok(covered.join(", "))
+}
+
+pub async fn agent(state: &State) -> Check<(Status, String)> {
+    let started = Instant::now();
+    let status = loop {
+        let status = status::ask(state).await.or_remedy("Start it: `systemctl enable --now serval-agent`.")?;
+        if status.ready || started.elapsed() >= PATIENCE {
+            break status;
+        }
+        sleep(POLL_EVERY).await;
+    };
+    if !(status.ready || status.in_sync) {
+        let remedy = "The way is open now. The agent tries again within 30 s; else see `journalctl -u serval-agent`.";
+        return fault(status.state, remedy);
+    }
+    let finding = status.state.clone();
+    Ok((status, finding))
+}
+
+pub fn felix(status: &Status) -> Check {
+    let fail = |name: &str, detail: &str| fault(format!("{name}: {detail}"), health::remedy(name, &status.host));
+    match (status.faults.first(), status.clients) {
+        (Some(first), _) => fail(&first.name, &first.detail),
+        (None, Some(1..)) => Ok("connected to the agent, and has been sent everything".into()),
+        // In legacy mode Felix goes to Typha.
+        (None, _) => match felix::program::running() {
+            Some(id) => Ok(format!("running as process {id}")),
+            None => fail("FelixDown", "no Felix is running"),
+        },
+    }
+}
+
+pub async fn firewall(coverage: &Coverage) -> Check {
+    let started = Instant::now();
+    loop {
+        let rules = Rules::read().await.or_remedy("Run this as root, on a host with iptables and ipset.")?;
+        let Some(open) = coverage.interfaces.keys().find(|interface| !rules.protect(interface)) else {
+            return Ok("Felix's rules are in the kernel".into());
+        };
+        if started.elapsed() >= PATIENCE {
+            let remedy = "Restart Felix, and read its log. A firewall service that flushes all rules takes Felix's with \
+                          them, until Felix next checks.";
+            return fault(format!("the kernel has none of Felix's rules for the interface {open}"), remedy);
+        }
+        sleep(POLL_EVERY).await;
+    }
+}
+
+pub fn stored_copy(status: &Status) -> Option<Check> {
+    let copy = status.stored_copy.as_ref()?;
+    Some(match copy.failure {
+        Some(_) => {
+            fault(copy.to_string(), "Free some space, or make the state folder writable. The agent tries every 10 s.")
+        }
+        None => Ok(copy.to_string()),
+    })
+}
+
+pub async fn units() -> Check {
+    let felix = systemd::felix_unit().await;
+    let remedy = format!("Run `systemctl enable {} {felix}`.", systemd::AGENT);
+    if !systemd::is_enabled(systemd::AGENT).await {
+        return fault(format!("{} is not enabled, so the next boot leaves this host open", systemd::AGENT), remedy);
+    }
+    for unit in systemd::FELIX {
+        if systemd::is_enabled(unit).await {
+            return Ok(format!("{} and {unit} start at boot", systemd::AGENT));
+        }
+    }
+    fault(format!("{felix} is not enabled, so the next boot leaves this host open"), remedy)
+}

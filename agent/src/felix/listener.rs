@@ -1,0 +1,167 @@
+//! The loopback listener that Felix takes for Typha, and for the Kubernetes API.
+//!
+//! Both are on one port, because that port is the one that the host's failsafes hold open.
+
+use std::{
+    convert::Infallible,
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rustls::server::Acceptor;
+use serval_protocol::{
+    message::SyncerType,
+    server::{Close, Notice, Timers},
+};
+use serval_relay::{Local, Order, Stream};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::{Notify, Semaphore, mpsc},
+    time::{sleep, timeout},
+};
+use tokio_rustls::LazyConfigAcceptor;
+use tracing::{info, warn};
+
+use super::{datastore, sessions::Sessions, tracking};
+use crate::{keys, metrics::Metrics, policy::Policy};
+
+/// A host has one Felix, and three more clients with all of calico-node. Past this, accepting pauses.
+const MAX_CLIENTS: usize = 64;
+const MAX_ORDERS: usize = 4;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Server {
+    pub host: String,
+    pub local: Arc<Local>,
+    pub tls: Option<keys::Tls>,
+    pub policy: Arc<Policy>,
+    pub sessions: Arc<Sessions>,
+    pub metrics: Arc<Metrics>,
+}
+
+/// What a connection is for.
+enum Purpose {
+    Stream(Box<dyn Stream>),
+    Datastore(Box<dyn Stream>),
+}
+
+impl Server {
+    pub async fn run(self, listener: TcpListener) -> Infallible {
+        let server = Arc::new(self);
+        let places = Arc::new(Semaphore::new(MAX_CLIENTS));
+        let mut id = 0;
+        loop {
+            let place = places.clone().acquire_owned().await;
+            let stream = accept(&listener).await;
+            let server = server.clone();
+            id += 1;
+            tokio::spawn(async move {
+                server.serve(stream, id).await;
+                drop(place);
+            });
+        }
+    }
+
+    async fn serve(&self, stream: TcpStream, id: u64) {
+        let greeted = timeout(Timers::default().hello_timeout, self.greet(stream)).await;
+        let outcome = match greeted.unwrap_or_else(|late| Err(late.into())) {
+            Ok(Purpose::Datastore(stream)) => {
+                return datastore::serve(stream, &self.host, &self.policy, &self.sessions).await;
+            }
+            Ok(Purpose::Stream(stream)) => self.stream(stream, id).await,
+            Err(error) => Err(error),
+        };
+        let reason = outcome.as_ref().map_or("connection", Close::label);
+        self.metrics.clients_closed.get_or_create(&[("reason", reason)]).inc();
+        match outcome {
+            Ok(close) if close.is_routine() => info!(id, reason, "a client left: {close}"),
+            Ok(close) => warn!(id, reason, "closed a client: {close}"),
+            Err(error) => warn!(id, reason, "closed a client: {error}"),
+        }
+    }
+
+    async fn greet(&self, stream: TcpStream) -> io::Result<Purpose> {
+        stream.set_nodelay(true)?;
+        let Some(tls) = &self.tls else {
+            let mut start = [0; 4];
+            stream.peek(&mut start).await?;
+            let purpose = if start == *b"GET " { Purpose::Datastore } else { Purpose::Stream };
+            return Ok(purpose(Box::new(stream)));
+        };
+        let handshake = async {
+            let started = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
+            Ok(
+                match tls
+                    .datastore
+                    .as_ref()
+                    .filter(|_| started.client_hello().server_name() == Some(keys::DATASTORE_NAME))
+                {
+                    Some(config) => Purpose::Datastore(Box::new(started.into_stream(config.get()).await?)),
+                    None => Purpose::Stream(Box::new(started.into_stream(tls.stream.get()).await?)),
+                },
+            )
+        };
+        handshake.await.map_err(|error| {
+            let error = serval_tls::explain(error);
+            io::Error::new(error.kind(), format!("its TLS handshake failed; does it use felix.env? {error}"))
+        })
+    }
+
+    async fn stream(&self, stream: impl Stream, id: u64) -> io::Result<Close> {
+        let (orders, received) = mpsc::channel(MAX_ORDERS);
+        let felix_in_sync = Notify::new();
+        let on_notice = |notice: Notice<'_>| {
+            self.note(notice, id, &orders);
+            if matches!(notice, Notice::InSync(SyncerType::Felix)) {
+                felix_in_sync.notify_one();
+            }
+        };
+        let bridge = async {
+            felix_in_sync.notified().await;
+            tracking::bridge(&orders, || SyncerType::ALL.iter().for_each(|syncer| self.local.hub(*syncer).heartbeat()))
+                .await;
+            std::future::pending().await
+        };
+        self.metrics.clients.inc();
+        let outcome = tokio::select! {
+            outcome = self.local.serve_with_orders(stream, id, on_notice, received) => outcome,
+            never = bridge => never,
+        };
+        self.metrics.clients.dec();
+        self.sessions.left(id, matches!(outcome, Ok(Close::NewSettings | Close::FormatChanged)), Instant::now());
+        outcome
+    }
+
+    fn note(&self, notice: Notice<'_>, id: u64, orders: &mpsc::Sender<Order>) {
+        match notice {
+            Notice::Hello(hello) => {
+                info!(id, syncer = hello.syncer.name(), version = hello.version, "a client connected");
+                if hello.syncer == SyncerType::Felix {
+                    self.policy.felix_connected();
+                    self.sessions.connected(id, orders.clone(), Instant::now());
+                }
+            }
+            Notice::InSync(syncer) => {
+                info!(id, "a client is in sync");
+                if syncer == SyncerType::Felix {
+                    self.policy.felix_in_sync();
+                    self.sessions.in_sync(id, Instant::now());
+                }
+            }
+            Notice::Pong(..) => self.sessions.heard(id, Instant::now()),
+            _ => {}
+        }
+    }
+}
+
+/// The next connection, with a pause after each failure.
+pub async fn accept(listener: &TcpListener) -> TcpStream {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => return stream,
+            Err(error) => warn!(%error, "cannot accept a connection"),
+        }
+        sleep(ACCEPT_PAUSE).await;
+    }
+}

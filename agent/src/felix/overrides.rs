@@ -1,0 +1,115 @@
+//! The operator's own settings for Felix, which beat the agent's.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use serval_enrollment::printable;
+use serval_files::Files;
+
+use crate::{failsafes, state::State};
+
+const FILE: &str = "felix.override.env";
+/// In the state folder. With it, a typo changes nothing, even across a reboot.
+pub const LAST_GOOD: &str = "felix.override.last";
+const MAX_BYTES: usize = 64 * 1024;
+
+#[derive(Debug, Default)]
+pub struct Overrides {
+    /// By the name in upper case, since Felix ignores case. An empty value leaves the setting to the cluster.
+    pub values: BTreeMap<String, (String, String)>,
+    /// What is wrong with the file. The values are then those of the last sound one.
+    pub problem: Option<String>,
+}
+
+pub fn path(kubeconfig: &Path) -> PathBuf {
+    kubeconfig.with_file_name(FILE)
+}
+
+impl Overrides {
+    pub fn load(kubeconfig: &Path, state: &State) -> Self {
+        let path = path(kubeconfig);
+        if !path.exists() {
+            let _ = fs::remove_file(state.path(LAST_GOOD));
+            return Self::default();
+        }
+        let read = |path: &Path| Files::default().parse(path, |text| Ok((Self::parse(text)?, text.to_owned())));
+        match read(&path) {
+            Ok((overrides, text)) => {
+                // A disk that cannot be written is reported for felix.env.
+                let _ = state.write(LAST_GOOD, &text);
+                overrides
+            }
+            Err(error) => {
+                let (last, _) = read(&state.path(LAST_GOOD)).unwrap_or_default();
+                Self { problem: Some(format!("{error:#}; the settings from before stay")), ..last }
+            }
+        }
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        ensure!(text.len() <= MAX_BYTES, "it is over {MAX_BYTES} bytes");
+        let mut overrides = Self::default();
+        for item in dotenvy::from_read_iter(text.as_bytes()) {
+            let (name, value) = item.map_err(|error| match error {
+                dotenvy::Error::LineParse(line, _) => {
+                    anyhow!("\"{}\" is not NAME=value, with any spaces inside quotes", printable(line.trim()))
+                }
+                error => error.into(),
+            })?;
+            let key = name.to_ascii_uppercase();
+            let is_felixs = key.starts_with("FELIX_") && !key.contains('.');
+            ensure!(
+                is_felixs || name == "KUBECONFIG",
+                "{name} is neither KUBECONFIG nor one of Felix's FELIX_ variables"
+            );
+            let is_plain = value.chars().all(|c| c == ' ' || c.is_ascii_graphic() || c.is_alphanumeric());
+            ensure!(is_plain, "the value of {name} holds a line break, a curly quote or an invisible character");
+            if failsafes::VARIABLES.contains(&key.as_str())
+                && let Some(entry) = failsafes::split(&value).iter().find(|entry| !failsafes::is_well_formed(entry))
+            {
+                bail!("{entry:?} in {name} is not protocol:port or protocol:network:port");
+            }
+            overrides.values.insert(key, (name, value));
+        }
+        Ok(overrides)
+    }
+
+    /// The operator's value, unless it is empty.
+    pub fn value(&self, name: &str) -> Option<&str> {
+        self.values.get(name).map(|(_, value)| value.as_str()).filter(|value| !value.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_are_read_as_people_type_them() {
+        let text = "# A router.\n\nexport FELIX_IpForwarding = \"Enabled\"  # why\nFELIX_HEALTHENABLED=\n";
+        let overrides = Overrides::parse(text).unwrap();
+        assert_eq!(overrides.value("FELIX_IPFORWARDING"), Some("Enabled"));
+        assert!(
+            overrides.values.contains_key("FELIX_HEALTHENABLED") && overrides.value("FELIX_HEALTHENABLED").is_none()
+        );
+    }
+
+    #[test]
+    fn a_bad_line_is_named() {
+        for (text, cause) in [
+            ("IPFORWARDING=Enabled", "IPFORWARDING is neither"),
+            ("LD_PRELOAD=/tmp/x", "LD_PRELOAD is neither"),
+            ("FELIX_IPFORWARDING: Enabled", "is not NAME=value"),
+            ("FELIX_FAILSAFEINBOUNDHOSTPORTS=tcp:22,ssh", "\"ssh\" in"),
+            ("FELIX_LOGPREFIX=\"a\nb\"", "line break"),
+            ("FELIX_IPFORWARDING=\u{201c}Enabled\u{201d}", "curly quote"),
+        ] {
+            let error = Overrides::parse(text).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+}

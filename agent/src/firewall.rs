@@ -1,0 +1,144 @@
+//! Felix's rules and sets in the kernel. Reading them takes root's capabilities, so only commands do, never the service.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use tokio::time::sleep;
+
+use crate::{felix::host_settings::NO_TOOLS, health::EVERY_INTERFACE, machine, say, settings};
+
+/// Felix may have used either backend, and the plain names lead to only one of them.
+const IPTABLES: [&str; 6] =
+    ["iptables-legacy", "iptables-nft", "iptables", "ip6tables-legacy", "ip6tables-nft", "ip6tables"];
+const NFT_TABLES: [&str; 3] = ["ip calico", "ip6 calico", "arp calico-arp"];
+const CHAIN_PREFIX: &str = "cali-";
+/// Felix's rules in chains that are not its own carry this.
+const RULE_MARK: &str = "-m comment --comment \"cali:";
+const SET_PREFIXES: [&str; 2] = ["cali4", "cali6"];
+const POLL_EVERY: Duration = Duration::from_millis(50);
+
+/// The kernel's IPv4 rules, as each program that is installed prints them.
+pub struct Rules {
+    iptables: Vec<String>,
+    nftables: String,
+}
+
+impl Rules {
+    pub async fn read() -> Result<Self> {
+        ensure!(rustix::process::geteuid().is_root(), "only root can read the firewall");
+        let programs = ["iptables-save", "iptables-legacy-save", "iptables-nft-save", "nft"];
+        ensure!(programs.iter().any(|name| machine::program(name).is_some()), NO_TOOLS);
+        let mut iptables = Vec::new();
+        for program in IPTABLES.iter().filter(|name| !name.contains('6')) {
+            iptables.extend(machine::run(&format!("{program}-save"), &[], "").await);
+        }
+        let nftables = machine::run("nft", &["list", "table", NFT_TABLES[0]], "").await.unwrap_or_default();
+        Ok(Self { iptables, nftables })
+    }
+
+    /// Whether incoming packets are led to Felix's chains.
+    pub fn are_hooked(&self) -> bool {
+        self.iptables.iter().any(|saved| hooks(saved)) || self.nftables.contains("jump filter-cali-INPUT")
+    }
+
+    /// Whether there are rules, too, for the HostEndpoint on `interface`.
+    pub fn protect(&self, interface: &str) -> bool {
+        let chain =
+            format!("cali-fh-{}", if interface == EVERY_INTERFACE { "any-interface-at-all" } else { interface });
+        let in_iptables = |saved: &String| hooks(saved) && saved.contains(&format!("\n-A {chain} "));
+        self.iptables.iter().any(in_iptables)
+            || (self.nftables.contains("jump filter-cali-INPUT")
+                && self.nftables.contains(&format!("chain filter-{chain} ")))
+    }
+}
+
+fn hooks(saved: &str) -> bool {
+    saved.lines().any(|line| line.starts_with("-A INPUT ") && line.ends_with("-j cali-INPUT"))
+}
+
+/// `serval-agent await-rules`.
+pub async fn await_rules(settings: settings::AwaitRules) -> Result<()> {
+    let started = Instant::now();
+    while !Rules::read().await?.are_hooked() {
+        ensure!(
+            started.elapsed() < settings.rules_timeout,
+            "Felix has written no rules within {:?}",
+            settings.rules_timeout
+        );
+        sleep(POLL_EVERY).await;
+    }
+    say("Felix's rules are in the kernel.");
+    Ok(())
+}
+
+/// Removes Felix's rules, chains, tables and sets, and nothing else. Returns whether there were any.
+pub async fn remove() -> Result<bool> {
+    let mut found = false;
+    for program in IPTABLES {
+        // A backend or an address family that this host lacks holds no rule.
+        let script = removal(&machine::run(&format!("{program}-save"), &[], "").await.unwrap_or_default());
+        if !script.is_empty() {
+            machine::run(&format!("{program}-restore"), &["--noflush", "--wait"], &script).await?;
+            found = true;
+        }
+    }
+    let tables = machine::run("nft", &["list", "tables"], "").await.unwrap_or_default();
+    for table in tables.lines().filter_map(|line| line.strip_prefix("table ")).filter(|name| NFT_TABLES.contains(name))
+    {
+        machine::run("nft", &["delete", "table", table], "").await?;
+        found = true;
+    }
+    let sets = machine::run("ipset", &["list", "-name"], "").await.unwrap_or_default();
+    let sets = sets.lines().filter(|name| SET_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+    let script: String = sets.map(|name| format!("destroy {name}\n")).collect();
+    if !script.is_empty() {
+        machine::run("ipset", &["restore"], &script).await?;
+        found = true;
+    }
+    Ok(found)
+}
+
+/// The input for `iptables-restore --noflush` that takes Felix's part out of what `iptables-save` printed.
+fn removal(saved: &str) -> String {
+    let mut script = String::new();
+    for table in saved.split_inclusive("\nCOMMIT\n") {
+        let Some(name) = table.lines().find(|line| line.starts_with('*')) else { continue };
+        let chains = table.lines().filter_map(|line| line.strip_prefix(':')?.split(' ').next());
+        let chains: Vec<_> = chains.filter(|chain| chain.starts_with(CHAIN_PREFIX)).collect();
+        let rules = table.lines().filter_map(|line| line.strip_prefix("-A "));
+        let rules = rules.filter(|rule| !rule.starts_with(CHAIN_PREFIX) && rule.contains(RULE_MARK));
+        // Declaring a chain empties it.
+        let steps: String = (chains.iter().map(|chain| format!(":{chain} - [0:0]\n")))
+            .chain(rules.map(|rule| format!("-D {rule}\n")))
+            .chain(chains.iter().map(|chain| format!("-X {chain}\n")))
+            .collect();
+        if !steps.is_empty() {
+            script += &format!("{name}\n{steps}COMMIT\n");
+        }
+    }
+    script
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAVED: &str = "# Generated\n*nat\n:OUTPUT ACCEPT [0:0]\n-A OUTPUT -j RETURN\nCOMMIT\n# Completed\n\
+        *filter\n:INPUT DROP [0:0]\n:california - [0:0]\n:cali-INPUT - [0:0]\n:cali-fh-eth0 - [0:0]\n\
+        -A INPUT -m comment --comment \"cali:abc\" -j cali-INPUT\n-A INPUT -j california\n\
+        -A cali-fh-eth0 -m comment --comment \"cali:def\" -j DROP\nCOMMIT\n";
+
+    #[test]
+    fn only_felixs_part_is_removed() {
+        let expected = "*filter\n:cali-INPUT - [0:0]\n:cali-fh-eth0 - [0:0]\n\
+            -D INPUT -m comment --comment \"cali:abc\" -j cali-INPUT\n-X cali-INPUT\n-X cali-fh-eth0\nCOMMIT\n";
+        assert_eq!(removal(SAVED), expected);
+    }
+
+    #[test]
+    fn chains_that_nothing_leads_to_protect_nothing() {
+        let rules = |saved: &str| Rules { iptables: vec![saved.to_owned()], nftables: String::new() };
+        assert!(rules(SAVED).protect("eth0") && !rules(SAVED).protect("eth"));
+        assert!(!rules(&SAVED.replace("-j cali-INPUT", "-j ACCEPT")).protect("eth0"));
+    }
+}

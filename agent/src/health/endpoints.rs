@@ -1,0 +1,117 @@
+//! Matches HostEndpoints to interfaces as Felix does. Felix itself only logs one that matches none.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serval_protocol::health::Fault;
+
+use super::finding::Finding;
+use crate::{machine::Interfaces, policy::Endpoint};
+
+/// A HostEndpoint's name for every interface.
+pub const EVERY_INTERFACE: &str = "*";
+/// Of the host's interfaces, in a message.
+const MAX_NAMED: usize = 8;
+
+#[derive(Debug, Default)]
+pub struct Coverage {
+    /// Each interface that policy applies to, with the name of its HostEndpoint.
+    pub interfaces: BTreeMap<String, String>,
+    pub findings: Vec<Finding>,
+}
+
+impl Coverage {
+    pub fn of(host: &str, endpoints: &BTreeMap<String, Endpoint>, interfaces: &Interfaces) -> Self {
+        let mut coverage = Self::default();
+        if endpoints.is_empty() {
+            coverage.find(
+                Fault::NoHostEndpoint,
+                format!("no valid HostEndpoint has the node {host}, so no policy applies here"),
+            );
+        }
+        let addresses: BTreeSet<_> = interfaces.values().flatten().collect();
+        // In the order of their names, because the first one wins an interface.
+        for (name, endpoint) in endpoints {
+            coverage.place(name, endpoint, interfaces);
+            let missing: Vec<_> =
+                endpoint.addresses().filter(|ip| !addresses.contains(ip)).map(|ip| ip.to_string()).collect();
+            if !missing.is_empty() {
+                let detail =
+                    format!("the HostEndpoint {name} expects {}, which this host does not have", missing.join(", "));
+                coverage.find(Fault::AddressMissing, detail);
+            }
+        }
+        coverage.findings.sort_by_key(|finding| finding.fault);
+        coverage
+    }
+
+    fn place(&mut self, name: &str, endpoint: &Endpoint, interfaces: &Interfaces) {
+        let matching = interfaces.iter().filter(|(interface, addresses)| match endpoint.interface.as_str() {
+            "" => endpoint.addresses().any(|address| addresses.contains(address)),
+            wanted => wanted == *interface,
+        });
+        let mut matching: Vec<&str> = matching.map(|(interface, _)| interface.as_str()).collect();
+        if endpoint.interface == EVERY_INTERFACE {
+            matching.push(EVERY_INTERFACE);
+        }
+        for interface in &matching {
+            self.interfaces.entry((*interface).to_owned()).or_insert_with(|| name.to_owned());
+        }
+        let Some(first) = matching.first() else {
+            let wanted = match endpoint.interface.as_str() {
+                "" => "an interface with its addresses".to_owned(),
+                interface => format!("the interface {interface}"),
+            };
+            let present = interfaces.keys().take(MAX_NAMED).cloned().collect::<Vec<_>>().join(", ");
+            let detail =
+                format!("the HostEndpoint {name} is for {wanted}, and protects nothing; this host has {present}");
+            return self.find(Fault::InterfaceMissing, detail);
+        };
+        if matching.iter().all(|interface| self.interfaces[*interface] != name) {
+            let detail =
+                format!("the HostEndpoint {name} has no effect, because {} has {first}", self.interfaces[*first]);
+            self.find(Fault::EndpointShadowed, detail);
+        }
+    }
+
+    fn find(&mut self, fault: Fault, detail: String) {
+        self.findings.push(Finding { fault, detail });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each endpoint is a name, an interface and addresses.
+    fn coverage(endpoints: &[(&str, &str, &[&str])]) -> (Vec<String>, Vec<Fault>) {
+        let parse = |addresses: &[&str]| addresses.iter().map(|address| address.parse().unwrap()).collect::<Vec<_>>();
+        let host = [("eth0", &["192.0.2.7", "2001:db8::7"][..]), ("eth1", &[])];
+        let host = host.map(|(name, addresses)| (name.to_owned(), parse(addresses).into_iter().collect())).into();
+        let endpoints = endpoints.iter().map(|(name, interface, addresses)| {
+            let endpoint = Endpoint {
+                interface: interface.to_string(),
+                expected_ipv4_addrs: parse(addresses),
+                ..Default::default()
+            };
+            (name.to_string(), endpoint)
+        });
+        let Coverage { interfaces, findings } = Coverage::of("db-1", &endpoints.collect(), &host);
+        (interfaces.into_keys().collect(), findings.iter().map(|finding| finding.fault).collect())
+    }
+
+    #[test]
+    fn an_endpoint_matches_by_name_or_else_by_address() {
+        let all = coverage(&[("a", "eth1", &[]), ("b", "", &["2001:db8::7"]), ("c", "*", &["192.0.2.7"])]);
+        assert_eq!(all, (vec!["*".to_owned(), "eth0".to_owned(), "eth1".to_owned()], vec![]));
+    }
+
+    #[test]
+    fn each_mismatch_has_its_fault() {
+        assert_eq!(coverage(&[]).1, [Fault::NoHostEndpoint]);
+        assert_eq!(coverage(&[("a", "ens5", &["192.0.2.7"])]), (vec![], vec![Fault::InterfaceMissing]));
+        assert_eq!(coverage(&[("a", "", &["192.0.2.8"])]).1, [Fault::InterfaceMissing, Fault::AddressMissing]);
+        assert_eq!(coverage(&[("a", "eth0", &["192.0.2.7", "192.0.2.8"])]).1, [Fault::AddressMissing]);
+        assert_eq!(coverage(&[("a", "", &["192.0.2.7"]), ("b", "eth0", &[])]).1, [Fault::EndpointShadowed]);
+        assert_eq!(coverage(&[("a", "*", &[]), ("b", "*", &[])]).1, [Fault::EndpointShadowed]);
+    }
+}

@@ -1,0 +1,104 @@
+//! Facts about this machine that need no capability, and its programs.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    env, fs,
+    io::{Seek, Write},
+    net::IpAddr,
+    os::unix::fs::{MetadataExt, PermissionsExt},
+    path::{Path, PathBuf},
+    process::Command,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use rustix::time::{ClockId, clock_gettime};
+use tokio::{task::spawn_blocking, time::timeout};
+
+/// Where systemd looks for a service's programs. A shell from `su` or cron may lack some of these in its `PATH`.
+const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Longer than the 90 s that systemd gives a unit to stop.
+const PROGRAM_DEADLINE: Duration = Duration::from_secs(120);
+/// The second file names the servers behind systemd-resolved's stub.
+const RESOLVER_FILES: [&str; 2] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
+const MAX_RESOLVERS: usize = 8;
+
+/// Whether the kernel counts each connection's packets. Felix turns that on, and has no setting for it.
+pub const CONNTRACK_ACCOUNTING: &str = "/proc/sys/net/netfilter/nf_conntrack_acct";
+
+/// Each interface's name and addresses.
+pub type Interfaces = BTreeMap<String, BTreeSet<IpAddr>>;
+
+/// The time since the machine booted. Setting the clock does not change it.
+pub fn uptime() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
+}
+
+/// Names this boot of this network namespace, which is as long as a firewall lasts.
+pub fn boot_id() -> blake3::Hash {
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    blake3::Hasher::new().update(&boot).update(&network_namespace(Path::new("/proc/self")).to_le_bytes()).finalize()
+}
+
+/// `process` is a folder under `/proc`.
+pub fn network_namespace(process: &Path) -> u64 {
+    fs::metadata(process.join("ns/net")).map_or(0, |namespace| namespace.ino())
+}
+
+pub fn interfaces() -> Result<Interfaces> {
+    // The list of addresses leaves out an interface that has none.
+    let devices = fs::read_to_string("/proc/self/net/dev").context("cannot read /proc/self/net/dev")?;
+    let names = devices.lines().filter_map(|line| Some(line.split_once(':')?.0.trim().to_owned()));
+    let mut interfaces: Interfaces = names.map(|name| (name, BTreeSet::new())).collect();
+    for address in if_addrs::get_if_addrs().context("cannot list this host's addresses")? {
+        // An address may carry a label, such as `eth0:1`.
+        let device = address.name.split(':').next().unwrap_or_default();
+        interfaces.entry(device.to_owned()).or_default().insert(address.ip());
+    }
+    Ok(interfaces)
+}
+
+/// The DNS servers, in order and without repeats.
+pub fn resolvers() -> Vec<IpAddr> {
+    let files = RESOLVER_FILES.iter().filter_map(|path| fs::read(path).ok());
+    let servers = files.flat_map(|bytes| resolv_conf::Config::parse_with_errors(&bytes).0.nameservers);
+    servers.map(IpAddr::from).take(MAX_RESOLVERS).collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+pub fn has_ipv6() -> bool {
+    Path::new("/proc/self/net/if_inet6").exists()
+}
+
+/// The kernel tracks no connection until some firewall rule asks for that.
+pub fn tracks_connections() -> bool {
+    fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").is_ok_and(|count| count.trim() != "0")
+}
+
+pub fn counts_connections() -> bool {
+    fs::read_to_string(CONNTRACK_ACCOUNTING).is_ok_and(|setting| setting.trim() == "1")
+}
+
+pub fn program(name: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let folders = env::split_paths(&path).chain(env::split_paths(SYSTEM_PATH)).filter(|folder| folder.is_absolute());
+    let runs =
+        |file: &PathBuf| fs::metadata(file).is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
+    folders.map(|folder| folder.join(name)).find(runs)
+}
+
+/// Runs a program to its end with `input`, and returns what it printed.
+pub async fn run(name: &str, arguments: &[&str], input: &str) -> Result<String> {
+    let mut command = Command::new(program(name).with_context(|| format!("{name} is not installed"))?);
+    command.args(arguments);
+    if !input.is_empty() {
+        let mut file = fs::File::from(rustix::fs::memfd_create("input", rustix::fs::MemfdFlags::CLOEXEC)?);
+        file.write_all(input.as_bytes()).and_then(|()| file.rewind())?;
+        command.stdin(file);
+    }
+    let ended = timeout(PROGRAM_DEADLINE, spawn_blocking(move || command.output())).await;
+    let output = ended.with_context(|| format!("{name} did not end within {PROGRAM_DEADLINE:?}"))??;
+    let output = output.with_context(|| format!("cannot run {name}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(output.status.success(), "`{name} {}` failed: {}", arguments.join(" "), complaint.trim());
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}

@@ -1,0 +1,60 @@
+//! A note of the newest store that Felix may have been given in this boot.
+//!
+//! The stored copy is written seldom, so after a crash it is older than the firewall. The note is rewritten before each
+//! change reaches Felix. It is kept in memory-backed storage, and is never flushed.
+
+use std::{
+    fs::{File, OpenOptions},
+    os::unix::fs::{FileExt, OpenOptionsExt},
+    path::Path,
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use serval_protocol::content::Digest;
+
+use crate::machine;
+
+/// The number is the version of the format: the boot's id, the digest, and the uptime in milliseconds.
+pub const FILE: &str = "served-1";
+const LENGTH: usize = 32 + 32 + 8;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Served {
+    pub digest: Digest,
+    /// The machine's uptime when the store last changed.
+    pub changed: Duration,
+}
+
+pub struct Marker {
+    file: File,
+    boot: blake3::Hash,
+}
+
+impl Marker {
+    /// Also returns what an earlier agent noted in this boot.
+    pub fn open(path: &Path) -> Result<(Self, Option<Served>)> {
+        let mut note = [0; LENGTH];
+        let opened = OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
+        let opened = opened.and_then(|file| {
+            file.read_at(&mut note, 0)?;
+            // With its space taken now, no later write can find the file system full.
+            file.write_all_at(&note, 0).map(|()| file)
+        });
+        let file = opened.with_context(|| format!("cannot write {}", path.display()))?;
+        let marker = Self { file, boot: machine::boot_id() };
+        let served = marker.parse(&note);
+        Ok((marker, served))
+    }
+
+    fn parse(&self, note: &[u8]) -> Option<Served> {
+        let (digest, millis) = note.strip_prefix(self.boot.as_bytes())?.split_first_chunk()?;
+        let changed = Duration::from_millis(u64::from_le_bytes(millis.try_into().ok()?));
+        Some(Served { digest: Digest(*digest), changed })
+    }
+
+    pub fn record(&self, served: Served) -> std::io::Result<()> {
+        let millis = served.changed.as_millis() as u64;
+        self.file.write_all_at(&[&self.boot.as_bytes()[..], &served.digest.0, &millis.to_le_bytes()].concat(), 0)
+    }
+}

@@ -1,0 +1,144 @@
+//! The store at one moment, and the few of Calico's keys that the agent reads itself.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use serde::Deserialize;
+use serval_protocol::{
+    Entry,
+    content::Digest,
+    feed::{Frozen, Publisher},
+    keys,
+};
+
+const CONFIGURATION: &str = "/calico/v1/config/";
+const POOLS: [&str; 2] = ["/calico/v1/ipam/v4/pool/", "/calico/v1/ipam/v6/pool/"];
+/// Policies, tiers, profiles and network sets.
+const RULES: [&str; 2] = ["/calico/v1/policy/", "/calico/v1/netset/"];
+/// Calico makes one of these profiles for each namespace and each ServiceAccount.
+const GENERATED_PROFILES: [&str; 2] = ["/calico/v1/policy/profile/kns.", "/calico/v1/policy/profile/ksa."];
+
+#[derive(Debug, Clone)]
+pub struct View {
+    entries: Frozen,
+    pub digest: Digest,
+}
+
+/// A HostEndpoint as Typha sends it.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct Endpoint {
+    /// Empty where the addresses say which interface is meant.
+    #[serde(rename = "name")]
+    pub interface: String,
+    pub expected_ipv4_addrs: Vec<IpAddr>,
+    pub expected_ipv6_addrs: Vec<IpAddr>,
+}
+
+/// An IPPool as Typha sends it. A mode is empty, `always` or `cross-subnet`.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Pool {
+    pub cidr: String,
+    pub ipip_mode: String,
+    pub vxlan_mode: String,
+}
+
+impl Endpoint {
+    pub fn addresses(&self) -> impl Iterator<Item = &IpAddr> {
+        self.expected_ipv4_addrs.iter().chain(&self.expected_ipv6_addrs)
+    }
+}
+
+impl View {
+    /// `None` until the publisher has a complete store.
+    pub fn of(publisher: &Publisher) -> Option<Self> {
+        Some(Self { entries: publisher.store()?.freeze(), digest: publisher.digest()? })
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.under(b"")
+    }
+
+    /// ClusterInformation's `datastoreReady`. Felix programs nothing unless it is true.
+    pub fn datastore_ready(&self) -> Option<bool> {
+        self.entries.get(keys::READY).map(|entry| entry.value() == b"true")
+    }
+
+    /// Felix's settings for the whole cluster, by name.
+    pub fn cluster_settings(&self) -> BTreeMap<String, String> {
+        self.named(CONFIGURATION, |value| String::from_utf8(value.to_vec()).ok())
+    }
+
+    /// Felix's settings for one host, which beat the cluster's.
+    pub fn host_settings(&self, host: &str) -> BTreeMap<String, String> {
+        self.named(&format!("/calico/v1/host/{host}/config/"), |value| String::from_utf8(value.to_vec()).ok())
+    }
+
+    /// Leaves out one that does not parse, as Felix does.
+    pub fn endpoints(&self, host: &str) -> BTreeMap<String, Endpoint> {
+        self.named(&format!("/calico/v1/host/{host}/endpoint/"), |value| serde_json::from_slice(value).ok())
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = Pool> {
+        POOLS.iter().flat_map(|prefix| self.named(prefix, |value| serde_json::from_slice(value).ok()).into_values())
+    }
+
+    /// A hash of what operators write: rules, Felix's settings and this host's endpoints. Pods that come and go, and
+    /// other hosts, leave it as it is.
+    pub fn rules_hash(&self, host: &str) -> blake3::Hash {
+        let own = format!("/calico/v1/host/{host}/");
+        let prefixes = RULES.into_iter().chain(POOLS).chain([CONFIGURATION, &own]);
+        let is_generated =
+            |entry: &Entry| GENERATED_PROFILES.iter().any(|start| entry.key().starts_with(start.as_bytes()));
+        let mut hasher = blake3::Hasher::new();
+        for entry in
+            prefixes.flat_map(|prefix| self.entries.under(prefix.as_bytes())).filter(|entry| !is_generated(entry))
+        {
+            hasher.update(entry.key()).update(b"\0").update(entry.value()).update(b"\0");
+        }
+        hasher.finalize()
+    }
+
+    fn named<T>(&self, prefix: &str, parse: impl Fn(&[u8]) -> Option<T>) -> BTreeMap<String, T> {
+        let name = |entry: &Entry| String::from_utf8_lossy(&entry.key()[prefix.len()..]).into_owned();
+        self.entries.under(prefix.as_bytes()).filter_map(|entry| Some((name(entry), parse(entry.value())?))).collect()
+    }
+
+    #[cfg(test)]
+    pub fn holding(pairs: &[(&str, &str)]) -> Self {
+        let entry = |(key, value): &(&str, &str)| {
+            let (key, value) = (key.as_bytes(), value.as_bytes());
+            Entry::new(&serval_protocol::message::Update { key, value, revision: b"r", ..Default::default() })
+        };
+        let mut publisher = Publisher::default();
+        publisher.restore(pairs.iter().map(entry), std::time::Instant::now());
+        Self::of(&publisher).unwrap()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_operators_write_changes_the_hash_of_the_rules() {
+        let changes = |key| View::holding(&[(key, "{}")]).rules_hash("db-1") != View::holding(&[]).rules_hash("db-1");
+        for key in [
+            "/calico/v1/policy/GlobalNetworkPolicy//p",
+            "/calico/v1/policy/tier/default/policy/p",
+            "/calico/v1/policy/profile/mine/rules",
+            "/calico/v1/netset/office",
+            "/calico/v1/config/LogSeverityScreen",
+            "/calico/v1/host/db-1/endpoint/db-1",
+        ] {
+            assert!(changes(key), "{key}");
+        }
+        for key in [
+            "/calico/v1/host/db-10/endpoint/db-10",
+            "/calico/v1/host/node/workload/k8s/default%2fpod/endpoint/eth0",
+            "/calico/v1/policy/profile/ksa.serval-hosts.db-2/labels",
+        ] {
+            assert!(!changes(key), "{key}");
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Keeps `felix.env` up to date while the agent runs, and has Felix take it up.
+//!
+//! Felix reads its variables only when it starts. The agent has no right to restart a service, but it can make Felix
+//! exit through the stream. Felix leaves its rules in place, and its service starts it again.
+
+mod addresses;
+pub mod command;
+mod restarts;
+
+use std::{
+    convert::Infallible,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use addresses::Addresses;
+use anyhow::{Context, Result};
+use restarts::{Restarts, Verdict};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tracing::{debug, info, warn};
+
+use crate::{
+    api::Api,
+    failsafes::{Failsafes, Way},
+    felix::{
+        env::{self, Settings},
+        host_settings::Dataplane,
+        overrides::Overrides,
+        sessions::{Presence, Sessions},
+    },
+    policy::Policy,
+    profile::Profile,
+    settings::Host,
+    state::State,
+};
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// Between two lookups of the gateway's name, on average, while there is a tunnel and while there is none.
+const LOOKUP_EVERY: Duration = Duration::from_secs(30);
+const LOOKUP_WHEN_CUT_OFF: Duration = Duration::from_secs(10);
+/// How long a host that has never had failsafes waits for them before Felix may start.
+const FIRST_START: Duration = Duration::from_secs(3);
+
+pub struct Upkeep {
+    state: State,
+    /// Its `listen` is the address that the agent has.
+    host: Host,
+    profile: Profile,
+    policy: Arc<Policy>,
+    sessions: Arc<Sessions>,
+    dataplane: Option<Dataplane>,
+    addresses: Addresses,
+    /// The latest answer, until it is taken in.
+    lookups: watch::Sender<Option<Way>>,
+    restarts: Restarts,
+    /// Why Felix does not have the settings that it should, if the agent cannot mend that.
+    problem: watch::Sender<Option<String>>,
+}
+
+impl Upkeep {
+    pub fn new(state: State, host: Host, profile: Profile, policy: Arc<Policy>, sessions: Arc<Sessions>) -> Self {
+        let known = profile.failsafes.as_ref().map_or(&[][..], |failsafes| &failsafes.servers);
+        Self {
+            addresses: Addresses::new(known, Instant::now()),
+            dataplane: Dataplane::of_this_host(),
+            lookups: watch::Sender::new(None),
+            restarts: Restarts::new(),
+            problem: watch::Sender::new(None),
+            state,
+            host,
+            profile,
+            policy,
+            sessions,
+        }
+    }
+
+    pub fn problem(&self) -> watch::Receiver<Option<String>> {
+        self.problem.subscribe()
+    }
+
+    /// Looks the gateway's name up for ever. It is a task of its own, because a lookup can take long.
+    pub fn lookups(&self) -> impl Future<Output = Infallible> + use<> {
+        look_up(self.host.kubeconfig.clone(), self.policy.clone(), self.lookups.clone())
+    }
+
+    /// Writes the file for the first time. It fails only if Felix would have no settings at all.
+    pub async fn start(&mut self) -> Result<()> {
+        if self.profile.failsafes.is_none() {
+            // Otherwise the first Felix would be restarted as soon as they are known.
+            let known = async {
+                while self.policy.view().is_none() || self.lookups.borrow().is_none() {
+                    sleep(Duration::from_millis(20)).await;
+                }
+            };
+            let _ = timeout(FIRST_START, known).await;
+        }
+        match self.look() {
+            Err(error) if !self.state.path(env::FILE).exists() => Err(error),
+            outcome => {
+                self.report(outcome);
+                Ok(())
+            }
+        }
+    }
+
+    pub async fn run(mut self) -> Infallible {
+        loop {
+            sleep(LOOK_EVERY).await;
+            let outcome = self.look();
+            self.report(outcome);
+        }
+    }
+
+    fn report(&self, outcome: Result<Option<String>>) {
+        let problem = outcome.unwrap_or_else(|error| Some(format!("{error:#}")));
+        if *self.problem.borrow() != problem {
+            if let Some(problem) = &problem {
+                warn!("Felix's settings are outdated: {problem}");
+            }
+            self.problem.send_replace(problem);
+        }
+    }
+
+    /// Returns what the operator has to mend, if anything.
+    fn look(&mut self) -> Result<Option<String>> {
+        let now = Instant::now();
+        let presence = self.sessions.presence(now);
+        // A package's upgrade takes its programs away for a moment, which is no reason to change a working dataplane.
+        if presence == Presence::Absent {
+            self.dataplane = Dataplane::of_this_host();
+        }
+        self.update_failsafes(now);
+        let overrides = Overrides::load(&self.host.kubeconfig, &self.state);
+        let settings = Settings::new(&self.state, &self.host, &self.profile, &overrides, self.dataplane)?;
+        settings.write(&self.state)?;
+
+        if !settings.are_traceable() && presence == Presence::Absent {
+            // The next Felix will not show its settings, so it is taken to have these.
+            self.sessions.started_with(&settings.fingerprint);
+        }
+        match (self.sessions.fingerprint(), presence) {
+            (Some(running), _) if running == settings.fingerprint => self.restarts.succeeded(),
+            (Some(_), Presence::InSync { since }) => {
+                match self.restarts.judge(&settings.fingerprint, since, !self.policy.has_tunnel(), now) {
+                    Verdict::Wait => {}
+                    Verdict::Restart => {
+                        info!("Felix's settings have changed; it restarts with its rules in place");
+                        self.sessions.restart();
+                    }
+                    Verdict::DidNotHelp => {
+                        let path = self.state.path(env::FILE);
+                        return Ok(Some(format!("Felix restarted without reading {} again", path.display())));
+                    }
+                }
+            }
+            _ => {}
+        }
+        Ok(overrides.problem)
+    }
+
+    fn update_failsafes(&mut self, now: Instant) {
+        let known = self.profile.failsafes.as_ref();
+        let mut failsafes = match (self.policy.view(), known) {
+            (Some(view), _) => known.cloned().unwrap_or_default().with_lists_of(&view, &self.profile.name(&self.host)),
+            (None, Some(known)) => known.clone(),
+            (None, None) => return,
+        };
+        if let Some(way) = self.lookups.send_replace(None) {
+            if !way.servers.is_empty() {
+                self.addresses.resolved(&way.servers, now);
+            }
+            failsafes.servers = self.addresses.all();
+            // Early in a boot the host may know of no DNS server yet.
+            failsafes.resolvers = way.resolvers.unwrap_or(failsafes.resolvers);
+        }
+        if known != Some(&failsafes) {
+            info!(servers = ?failsafes.servers, "the failsafes have changed");
+            if let Err(error) = self.remember(&failsafes) {
+                warn!("{error:#}");
+            }
+            self.profile.failsafes = Some(failsafes);
+        }
+    }
+
+    /// For a boot with no DNS. The file is read again, since `join` may have replaced it.
+    fn remember(&self, failsafes: &Failsafes) -> Result<()> {
+        let mut profile = Profile::load(&self.host.kubeconfig)?;
+        if profile.enrolled != self.profile.enrolled || profile.legacy.is_some() {
+            return Ok(());
+        }
+        profile.failsafes = Some(failsafes.clone());
+        profile.save(&self.host.kubeconfig).context("the new failsafes last only until the agent stops")
+    }
+}
+
+async fn look_up(kubeconfig: PathBuf, policy: Arc<Policy>, answers: watch::Sender<Option<Way>>) -> Infallible {
+    loop {
+        if let Ok(api) = Api::load(&kubeconfig) {
+            let hop = api.first_hop();
+            let servers = hop.resolve().await.inspect_err(|error| debug!("{error:#}")).unwrap_or_default();
+            answers.send_replace(Some(Way::new(servers, &[hop])));
+        }
+        sleep(LOOKUP_WHEN_CUT_OFF.mul_f64(rand::random_range(0.7..1.3))).await;
+        if policy.has_tunnel() {
+            sleep(LOOKUP_EVERY - LOOKUP_WHEN_CUT_OFF).await;
+        }
+    }
+}
