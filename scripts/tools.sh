@@ -18,7 +18,7 @@ install_tools() {
       apt-get update -qq
       DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing_apt[@]}" >/dev/null
     else
-      echo "*** only root can install these with apt, so tests that need them are SKIPPED: ${missing_apt[*]} ***" >&2
+      echo "*** only root can install these with apt, so tests that need them are ignored: ${missing_apt[*]} ***" >&2
     fi
   fi
   if ((${#missing_conda[@]})); then
@@ -27,7 +27,7 @@ install_tools() {
       [[ -d $tools/conda-meta ]] && verb=install
       micromamba "$verb" --quiet --yes --prefix "$tools" --channel conda-forge "${missing_conda[@]}"
     else
-      echo "*** micromamba is absent, so tests that need these are SKIPPED: ${missing_conda[*]} ***" >&2
+      echo "*** micromamba is absent, so tests that need these are ignored: ${missing_conda[*]} ***" >&2
     fi
   fi
 }

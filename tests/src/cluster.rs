@@ -25,15 +25,14 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// `None` when a program is missing, which has then been reported as a skip.
-    pub fn start() -> Option<Self> {
+    pub fn start() -> Self {
         Self::start_with(&[])
     }
 
     /// Starts with more flags for kube-apiserver.
-    pub fn start_with(flags: &[&str]) -> Option<Self> {
-        let (etcd, api_server) = (tools::program("etcd")?, tools::program("kube-apiserver")?);
-        let kubectl = tools::program("kubectl")?;
+    pub fn start_with(flags: &[&str]) -> Self {
+        let (etcd, api_server) = (tools::program("etcd"), tools::program("kube-apiserver"));
+        let kubectl = tools::program("kubectl");
         let dir = TempDir::new().unwrap();
         let ports = [free_port(), free_port(), free_port()];
         let [mut etcd, mut api_command] = cluster::commands([etcd, api_server], dir.path(), ports).unwrap();
@@ -41,7 +40,7 @@ impl Cluster {
         let (etcd, url) = (Process::spawn("etcd", &mut etcd), format!("https://127.0.0.1:{}", ports[2]));
         let mut cluster = Self { api_server: None, _etcd: etcd, api_command, kubectl, url, dir };
         cluster.start_api_server();
-        Some(cluster)
+        cluster
     }
 
     pub fn stop_api_server(&mut self) {

@@ -73,7 +73,7 @@ impl Machine {
 pub fn felix_command(version: &str) -> Command {
     let mut command = Command::new("unshare");
     let script = "mount -t tmpfs none /run; mount -t tmpfs none /var/lib; mkdir /run/calico; exec \"$0\"";
-    command.args(["--mount", "sh", "-ec", script]).arg(tools::calico(version, "calico-felix").unwrap());
+    command.args(["--mount", "sh", "-ec", script]).arg(tools::calico(version, "calico-felix"));
     set_felix_environment(&mut command, "legacy");
     command
 }

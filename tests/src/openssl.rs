@@ -15,8 +15,8 @@ pub struct OpenSsl {
 }
 
 impl OpenSsl {
-    pub fn new(dir: &Path) -> Option<Self> {
-        Some(Self { program: tools::program("openssl")?, dir: dir.to_owned() })
+    pub fn new(dir: &Path) -> Self {
+        Self { program: tools::program("openssl"), dir: dir.to_owned() }
     }
 
     pub fn command(&self, arguments: &str) -> Command {

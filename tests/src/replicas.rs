@@ -27,7 +27,7 @@ pub struct Replicas {
 
 impl Replicas {
     /// nginx presents the first gateway's keys.
-    pub fn behind(kind: Balancer, address: SocketAddr, gateways: Vec<Gateway>) -> Option<Self> {
+    pub fn behind(kind: Balancer, address: SocketAddr, gateways: Vec<Gateway>) -> Self {
         let (dir, config) = (gateways[0].setup.dir.path(), gateways[0].setup.dir.path().join("balancer.conf"));
         let servers = |line: fn(usize, SocketAddr) -> String| {
             String::from_iter((0..).zip(&gateways).map(|(n, gateway)| line(n, gateway.https)))
@@ -59,8 +59,8 @@ impl Replicas {
         };
         fs::write(&config, text).unwrap();
         let balancer =
-            Process::spawn(name, Command::new(tools::program(name)?).current_dir(dir).args(arguments).arg(config));
-        Some(Self { balancer, kind, gateways })
+            Process::spawn(name, Command::new(tools::program(name)).current_dir(dir).args(arguments).arg(config));
+        Self { balancer, kind, gateways }
     }
 
     fn sum(&self, series: &str) -> u64 {

@@ -19,8 +19,8 @@ pub struct Site {
 }
 
 impl Site {
-    pub fn start() -> Option<Self> {
-        let cluster = Cluster::start()?;
+    pub fn start() -> Self {
+        let cluster = Cluster::start();
         for namespace in ["calico-system", "tigera-operator"] {
             cluster.kubectl(&["create", "namespace", namespace]);
         }
@@ -30,7 +30,7 @@ impl Site {
         let site = Self { host_token: cluster.token(HOSTS, HOST_ACCOUNT), cluster };
         fs::write(site.gateway_token_file(), site.cluster.token("calico-system", "serval")).unwrap();
         fs::copy(site.cluster.ca(), site.gateway_ca_file()).unwrap();
-        Some(site)
+        site
     }
 
     pub fn gateway_token_file(&self) -> PathBuf {

@@ -20,15 +20,32 @@ use rustix::{
 
 use super::*;
 
-fn drivers() -> Vec<Box<dyn Driver>> {
-    let mut drivers = choose(Io::Epoll, 1).unwrap().0;
-    match uring::Uring::probed(1) {
-        Ok(mut rings) => drivers.push(Box::new(rings.remove(0))),
-        Err(why) if std::env::var_os("CI").is_some() => panic!("a skip fails in CI: {why}"),
-        Err(why) => io::stderr().write_all(format!("\n*** SKIPPED for io_uring: {why} ***\n").as_bytes()).unwrap(),
-    }
-    drivers.iter_mut().for_each(|driver| driver.start().unwrap());
-    drivers
+type NewDriver = fn() -> Box<dyn Driver>;
+
+/// Makes a test of each function for each driver.
+macro_rules! on_each_driver {
+    ($($name:ident),* $(,)?) => {
+        mod on_uring {
+            $(#[needs::test(io_uring)] fn $name() { super::$name(|| super::started(super::Io::Uring)) })*
+        }
+        mod on_epoll {
+            $(#[test] fn $name() { super::$name(|| super::started(super::Io::Epoll)) })*
+        }
+    };
+}
+
+on_each_driver!(
+    more_input_than_there_are_buffers_arrives_whole_and_in_order,
+    input_that_came_during_a_nap_rings_after_it,
+    a_full_socket_takes_nothing_holds_up_no_other_and_says_when_it_has_room,
+    a_detached_socket_closes_and_its_key_starts_clean,
+    no_operation_keeps_a_detached_socket_alive_though_its_peer_never_reads,
+);
+
+fn started(io: Io) -> Box<dyn Driver> {
+    let mut driver = choose(io, 1).unwrap().0.remove(0);
+    driver.start().unwrap();
+    driver
 }
 
 fn attach(driver: &mut dyn Driver, key: Key) -> UnixStream {
@@ -47,21 +64,19 @@ fn poll_until(driver: &mut dyn Driver, mut done: impl FnMut(Key, Event<'_>) -> b
     }
 }
 
-#[test]
-fn more_input_than_there_are_buffers_arrives_whole_and_in_order() {
-    for mut driver in drivers() {
-        let sent = |key: Key| (0..5000).map(|i| (i * 7 + key) as u8).collect::<Vec<u8>>();
-        let mut peers: Vec<_> = (0..300).map(|key| attach(&mut *driver, key)).collect();
-        peers.iter_mut().enumerate().for_each(|(key, peer)| peer.write_all(&sent(key)).unwrap());
-        let (mut received, mut total) = (vec![Vec::new(); 300], 0);
-        poll_until(&mut *driver, |key, event| {
-            let Event::Received(bytes) = event else { panic!("{event:?}") };
-            received[key].extend_from_slice(bytes);
-            total += bytes.len();
-            total == 300 * 5000
-        });
-        assert!(received.iter().enumerate().all(|(key, bytes)| *bytes == sent(key)));
-    }
+fn more_input_than_there_are_buffers_arrives_whole_and_in_order(new_driver: NewDriver) {
+    let mut driver = new_driver();
+    let sent = |key: Key| (0..5000).map(|i| (i * 7 + key) as u8).collect::<Vec<u8>>();
+    let mut peers: Vec<_> = (0..300).map(|key| attach(&mut *driver, key)).collect();
+    peers.iter_mut().enumerate().for_each(|(key, peer)| peer.write_all(&sent(key)).unwrap());
+    let (mut received, mut total) = (vec![Vec::new(); 300], 0);
+    poll_until(&mut *driver, |key, event| {
+        let Event::Received(bytes) = event else { panic!("{event:?}") };
+        received[key].extend_from_slice(bytes);
+        total += bytes.len();
+        total == 300 * 5000
+    });
+    assert!(received.iter().enumerate().all(|(key, bytes)| *bytes == sent(key)));
 }
 
 /// Watches a driver's descriptor as the runtime does: by edges.
@@ -80,19 +95,17 @@ impl Waiter {
     }
 }
 
-#[test]
-fn input_that_came_during_a_nap_rings_after_it() {
-    for mut driver in drivers() {
-        let (mut peer, waiter) = (attach(&mut *driver, 0), Waiter::new(&*driver));
-        driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
-        assert!(!waiter.is_woken(0));
-        for naps in [false, true, true] {
-            driver.set_awaited(!naps).unwrap();
-            peer.write_all(b"pong").unwrap();
-            driver.set_awaited(true).unwrap();
-            assert!(waiter.is_woken(10));
-            poll_until(&mut *driver, |_, event| matches!(event, Event::Received(_)));
-        }
+fn input_that_came_during_a_nap_rings_after_it(new_driver: NewDriver) {
+    let mut driver = new_driver();
+    let (mut peer, waiter) = (attach(&mut *driver, 0), Waiter::new(&*driver));
+    driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
+    assert!(!waiter.is_woken(0));
+    for naps in [false, true, true] {
+        driver.set_awaited(!naps).unwrap();
+        peer.write_all(b"pong").unwrap();
+        driver.set_awaited(true).unwrap();
+        assert!(waiter.is_woken(10));
+        poll_until(&mut *driver, |_, event| matches!(event, Event::Received(_)));
     }
 }
 
@@ -106,53 +119,47 @@ fn epoll_wakes_nobody_from_a_nap_and_still_hands_over_input() {
     poll_until(&mut driver, |_, event| matches!(event, Event::Received(bytes) if bytes == b"pong"));
 }
 
-#[test]
-fn a_full_socket_takes_nothing_holds_up_no_other_and_says_when_it_has_room() {
-    for mut driver in drivers() {
-        let (mut full, mut other) = (attach(&mut *driver, 0), attach(&mut *driver, 1));
-        let arena = vec![7; 4 << 20];
-        let mut first = [Transfer::new(0, 0..arena.len())];
-        driver.send(&arena, &mut first).unwrap();
-        let taken = first[0].result.unwrap();
-        assert!((1..arena.len()).contains(&taken));
+fn a_full_socket_takes_nothing_holds_up_no_other_and_says_when_it_has_room(new_driver: NewDriver) {
+    let mut driver = new_driver();
+    let (mut full, mut other) = (attach(&mut *driver, 0), attach(&mut *driver, 1));
+    let arena = vec![7; 4 << 20];
+    let mut first = [Transfer::new(0, 0..arena.len())];
+    driver.send(&arena, &mut first).unwrap();
+    let taken = first[0].result.unwrap();
+    assert!((1..arena.len()).contains(&taken));
 
-        let mut second = [Transfer::new(0, 0..arena.len()), Transfer::new(1, 0..3)];
-        driver.send(&arena, &mut second).unwrap();
-        assert_eq!([second[0].result, second[1].result], [Ok(0), Ok(3)]);
-        other.read_exact(&mut [0; 3]).unwrap();
+    let mut second = [Transfer::new(0, 0..arena.len()), Transfer::new(1, 0..3)];
+    driver.send(&arena, &mut second).unwrap();
+    assert_eq!([second[0].result, second[1].result], [Ok(0), Ok(3)]);
+    other.read_exact(&mut [0; 3]).unwrap();
 
-        driver.await_writable(0).unwrap();
-        driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
-        full.read_exact(&mut vec![0; taken]).unwrap();
-        poll_until(&mut *driver, |key, event| key == 0 && matches!(event, Event::Writable));
-    }
+    driver.await_writable(0).unwrap();
+    driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
+    full.read_exact(&mut vec![0; taken]).unwrap();
+    poll_until(&mut *driver, |key, event| key == 0 && matches!(event, Event::Writable));
 }
 
-#[test]
-fn a_detached_socket_closes_and_its_key_starts_clean() {
-    for mut driver in drivers() {
-        let mut old = attach(&mut *driver, 0);
-        driver.poll(&mut |_, _| {}).unwrap();
-        old.write_all(b"old").unwrap();
-        driver.await_writable(0).unwrap();
-        driver.detach(0);
-        attach(&mut *driver, 0).write_all(b"new").unwrap();
-        let mut received = Vec::new();
-        poll_until(&mut *driver, |_, event| match event {
-            Event::Received(bytes) => received.write(bytes).is_err(),
-            Event::Writable => panic!("an event of the old socket"),
-            Event::Ended(_) => true,
-        });
-        assert_eq!(received, b"new");
-        assert!(old.read(&mut [0]).map_or_else(|e| e.kind() == io::ErrorKind::ConnectionReset, |count| count == 0));
-    }
+fn a_detached_socket_closes_and_its_key_starts_clean(new_driver: NewDriver) {
+    let mut driver = new_driver();
+    let mut old = attach(&mut *driver, 0);
+    driver.poll(&mut |_, _| {}).unwrap();
+    old.write_all(b"old").unwrap();
+    driver.await_writable(0).unwrap();
+    driver.detach(0);
+    attach(&mut *driver, 0).write_all(b"new").unwrap();
+    let mut received = Vec::new();
+    poll_until(&mut *driver, |_, event| match event {
+        Event::Received(bytes) => received.write(bytes).is_err(),
+        Event::Writable => panic!("an event of the old socket"),
+        Event::Ended(_) => true,
+    });
+    assert_eq!(received, b"new");
+    assert!(old.read(&mut [0]).map_or_else(|e| e.kind() == io::ErrorKind::ConnectionReset, |count| count == 0));
 }
 
-#[test]
-fn no_operation_keeps_a_detached_socket_alive_though_its_peer_never_reads() {
-    for (mut driver, input) in
-        ["", "unread"].into_iter().flat_map(|input| drivers().into_iter().map(move |d| (d, input)))
-    {
+fn no_operation_keeps_a_detached_socket_alive_though_its_peer_never_reads(new_driver: NewDriver) {
+    for input in ["", "unread"] {
+        let mut driver = new_driver();
         let (near, mut far) = UnixStream::pair().unwrap();
         near.set_nonblocking(true).unwrap();
         let inode = std::fs::metadata(format!("/proc/self/fd/{}", near.as_raw_fd())).unwrap().ino().to_string();

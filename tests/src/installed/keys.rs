@@ -24,7 +24,7 @@ fn params(common_name: &str, days: i64) -> CertificateParams {
 }
 
 fn openssl(args: &[&str]) -> Command {
-    let mut command = Command::new(tools::program("openssl").expect("these tests need openssl"));
+    let mut command = Command::new(tools::program("openssl"));
     command.args(args);
     command
 }

@@ -99,13 +99,9 @@ impl Sandbox {
 
     /// Runs the container's command in a mount namespace of its own, with `program` as its first word.
     /// `wrapper` goes before all of it, and must leave the process its id.
-    pub fn enter(&self, program: &Path, wrapper: &[&str]) -> Option<Command> {
-        let unshare = tools::program("unshare")?;
+    pub fn enter(&self, program: &Path, wrapper: &[&str]) -> Command {
+        let unshare = tools::program("unshare");
         let words = [wrapper, &[unshare.to_str().unwrap(), "--map-root-user", "--mount"]].concat();
-        if Command::new(&unshare).args(["--map-root-user", "--mount", "true"]).status().is_ok_and(|s| !s.success()) {
-            tools::skip_outside_ci("this user may not make a mount namespace");
-            return None;
-        }
         let mut command = Command::new(words[0]);
         command
             .args(&words[1..])
@@ -114,6 +110,6 @@ impl Sandbox {
             .arg(program)
             .args(&self.command);
         command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").envs(self.env.iter().cloned());
-        Some(command)
+        command
     }
 }

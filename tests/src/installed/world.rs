@@ -59,22 +59,22 @@ pub fn loopback() -> SocketAddr {
 
 impl World {
     /// Calico 3.32 as the operator installs it, without its API server.
-    pub fn operator() -> Option<Self> {
-        let world = Self::start("calico-system", &[calico::CALICO_3_32], &[])?;
+    pub fn operator() -> Self {
+        let world = Self::start("calico-system", &[calico::CALICO_3_32], &[]);
         world.apply(calico::operator_install(&world.ca));
-        Some(world)
+        world
     }
 
     /// No Typha yet. `flags` go to the API server.
-    pub fn start(namespace: &'static str, crds: &[Crds], flags: &[&str]) -> Option<Self> {
-        let (manager, _) = (tools::program("kube-controller-manager")?, tools::program("openssl")?);
+    pub fn start(namespace: &'static str, crds: &[Crds], flags: &[&str]) -> Self {
+        let manager = tools::program("kube-controller-manager");
         let audit = TempDir::new().unwrap();
         let rules = json!([{"level": "Metadata", "users": [CONTROLLER_USER]}]);
         let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules});
         fs::write(audit.path().join("policy"), policy.to_string()).unwrap();
         let [policy, log] = [("policy-file", "policy"), ("log-path", "log")]
             .map(|(flag, file)| format!("--audit-{flag}={}", audit.path().join(file).display()));
-        let cluster = Cluster::start_with(&[&[&*policy, &log], flags].concat())?;
+        let cluster = Cluster::start_with(&[&[&*policy, &log], flags].concat());
 
         let proxy = loopback();
         let mut kubectl = cluster.kubectl_command(&cluster.admin_kubeconfig());
@@ -108,7 +108,7 @@ impl World {
                     "--controllers=garbagecollector,deployment,replicaset,serviceaccount-token,root-ca-cert-publisher",
                 ),
         ));
-        Some(world)
+        world
     }
 
     /// Also waits until every CRD is served.

@@ -13,11 +13,9 @@ fn loadtest(arguments: &str) -> String {
     run(tools::serval("serval-loadtest").envs(variables).arg("--json").args(arguments.split(' '))).unwrap()
 }
 
-#[test]
+#[needs::test(calico, io_uring)]
 fn compare_measures_typha_and_each_driver() {
-    let (Some(_), Some(crds)) = (tools::calico("3.32", "calico-typha"), tools::data("calico-3.32-crds.yaml")) else {
-        return;
-    };
+    let crds = tools::data("calico-3.32-crds.yaml");
     let size = "--hosts 20 --endpoints 20 --rounds 1 --rest 200ms --updates 2 --spacing 100ms --burst 5";
     let size = format!("{size} --side-by-side 6");
     let report: Value = serde_json::from_str(&loadtest(&format!("compare {size} --crds {}", crds.display()))).unwrap();
@@ -33,9 +31,9 @@ fn compare_measures_typha_and_each_driver() {
     assert!(a > 0.0 && b > 0.0 && paired("with_pings_ratio").as_f64().unwrap() > 0.0, "{report:#}");
 }
 
-#[test]
+#[needs::test(calico)]
 fn two_machines_time_one_machines_changes_and_their_reports_merge() {
-    let Some(mut world) = World::new("3.32", "auto") else { return };
+    let mut world = World::new("3.32", "auto");
     world.site.cluster.apply("{apiVersion: crd.projectcalico.org/v1, kind: HostEndpoint, metadata: {name: spare}, spec: {node: spare, interfaceName: eth0}}");
     world.run_typha("3.32");
     let remote = format!("remote --kubeconfig {}", world.gateway.kubeconfig("host", &world.site.host_token).display());

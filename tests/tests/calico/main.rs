@@ -21,7 +21,7 @@ use world::{Host, PORTS, Way, World};
 const REFUSAL: &str = "upgrade Felix to Calico 3.32 or later";
 
 fn a_policy_opens_and_closes_a_port(typha: &str, felix: &str, driver: &str) {
-    let Some(mut world) = World::new(typha, driver) else { return };
+    let mut world = World::new(typha, driver);
     world.run_typha(typha);
     let mut hosts = [Way::Tunnel, Way::Direct].map(|way| world.host(felix, way));
     hosts.iter_mut().for_each(|host| host.wait_for_open(&[]));
@@ -43,29 +43,29 @@ fn a_policy_opens_and_closes_a_port(typha: &str, felix: &str, driver: &str) {
     }
 }
 
-#[test]
+#[needs::test(calico, io_uring)]
 fn calico_3_32_enforces_policy() {
     a_policy_opens_and_closes_a_port("3.32", "3.32", "uring");
 }
 
-#[test]
+#[needs::test(calico)]
 fn calico_3_32_enforces_policy_on_epoll() {
     a_policy_opens_and_closes_a_port("3.32", "3.32", "epoll");
 }
 
-#[test]
+#[needs::test(calico, io_uring)]
 fn calico_3_30_enforces_policy() {
     a_policy_opens_and_closes_a_port("3.30", "3.30", "uring");
 }
 
-#[test]
+#[needs::test(calico, io_uring)]
 fn felix_3_32_enforces_policy_behind_typha_3_30() {
     a_policy_opens_and_closes_a_port("3.30", "3.32", "uring");
 }
 
-#[test]
+#[needs::test(calico, io_uring)]
 fn felix_3_30_is_refused_by_name_behind_typha_3_32() {
-    let Some(mut world) = World::new("3.32", "uring") else { return };
+    let mut world = World::new("3.32", "uring");
     world.allow(PORTS[0]);
     world.run_typha("3.32");
     let hosts = [Way::Tunnel, Way::Direct].map(|way| world.host("3.30", way));
@@ -86,9 +86,9 @@ fn probe(machine: &Machine, port: u16, should_be_open: bool, watching: &Weak<()>
     (right, wrong)
 }
 
-#[test]
+#[needs::test(calico, io_uring)]
 fn the_firewall_holds_while_typha_goes_from_3_30_to_3_32_and_back() {
-    let Some(mut world) = World::new("3.32", "uring") else { return };
+    let mut world = World::new("3.32", "uring");
     let [allowed, denied, marker] = PORTS;
     world.allow(allowed);
     world.run_typha("3.30");

@@ -27,7 +27,7 @@ fn relay(mut from: TcpStream, mut to: TcpStream, mut file: File) {
 }
 
 fn record(version: &str) {
-    let Some(world) = World::new(version, "auto") else { return };
+    let world = World::new(version, "auto");
     let path = |name: &str| {
         Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../crates/protocol/tests/data/{version}-{name}"))
     };
@@ -60,7 +60,7 @@ fn record(version: &str) {
     drop((felix, typha));
     relays.into_iter().for_each(|relay| relay.join().unwrap());
 
-    let mut gobpeer = Command::new(tools::gobpeer(world.site.cluster.dir()).unwrap());
+    let mut gobpeer = Command::new(tools::gobpeer(world.site.cluster.dir()));
     let listing = run(gobpeer.arg("decode").arg(path("typha.bin")).arg("-")).unwrap();
     assert!(listing.contains("allow-7002"), "{listing}");
     fs::write(path("typha.txt"), listing).unwrap();

@@ -8,7 +8,7 @@ use serval_tests::{
 use crate::world::{PORTS, Way, World};
 
 fn felix_3_30_keeps_its_process(kind: Balancer) {
-    let Some(mut world) = World::new("3.30", "uring") else { return };
+    let mut world = World::new("3.30", "uring");
     world.run_typha("3.30");
     let replica = || world.gateway.setup.replica().set("HOST", "127.0.0.1").set("DIRECT_PORT", "");
     let gateways = [replica(), replica(), replica()].map(|setup| {
@@ -19,7 +19,7 @@ fn felix_3_30_keeps_its_process(kind: Balancer) {
     });
     // One of Felix's failsafe ports.
     let address = (GATEWAY, 2379).into();
-    let Some(mut replicas) = Replicas::behind(kind, address, gateways.into()) else { return };
+    let mut replicas = Replicas::behind(kind, address, gateways.into());
     world.endpoint = format!("https://{address}");
     let mut host = world.host("3.30", Way::Tunnel);
     host.wait_for_open(&[]);
@@ -42,12 +42,12 @@ fn felix_3_30_keeps_its_process(kind: Balancer) {
     assert_eq!((host.felix.id(), world.gateway.metric("streams_opened_total")), (process, 0));
 }
 
-#[test]
+#[needs::test(calico, io_uring, "haproxy")]
 fn felix_3_30_keeps_its_process_behind_haproxy() {
     felix_3_30_keeps_its_process(Balancer::HaProxy);
 }
 
-#[test]
+#[needs::test(calico, io_uring, "nginx")]
 fn felix_3_30_keeps_its_process_behind_nginx() {
     felix_3_30_keeps_its_process(Balancer::Nginx);
 }

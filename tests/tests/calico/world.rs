@@ -42,19 +42,18 @@ pub enum Way {
 
 impl World {
     /// `version` is that of the CRDs. Typha is not started.
-    pub fn new(version: &str, driver: &str) -> Option<Self> {
+    pub fn new(version: &str, driver: &str) -> Self {
         static TURN: Mutex<()> = Mutex::new(());
-        tools::calico(version, "calico-typha")?;
-        let crds = tools::data(&format!("calico-{version}-crds.yaml"))?;
+        let crds = tools::data(&format!("calico-{version}-crds.yaml"));
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         network::become_cluster();
         // Typha 3.30 listens on every address, whatever it is told.
         network::sh("iptables-legacy -A INPUT -i bridge0 -p tcp --dport 5474 -j DROP");
-        let site = Site::start()?;
+        let site = Site::start();
         site.cluster.install_crds(&crds);
 
         // X.509 v1, the oddest shape in use, on every hop that Go checks.
-        let openssl = OpenSsl::new(site.cluster.dir())?;
+        let openssl = OpenSsl::new(site.cluster.dir());
         openssl.ca("calico", "calico");
         ["typha-server", "typha-client"].iter().for_each(|name| openssl.leaf(name, name, "calico", &[]));
         let setup = site.gateway().set("IO", driver).set("HOST", GATEWAY.to_string());
@@ -70,7 +69,7 @@ impl World {
             .set("TYPHA_CLIENT_CERT_PATH", openssl.path("typha-client.crt"))
             .set("TYPHA_CLIENT_KEY_PATH", openssl.path("typha-client.key"))
             .start();
-        Some(Self {
+        Self {
             typha: None,
             endpoint: gateway.url(),
             gateway,
@@ -78,12 +77,12 @@ impl World {
             site,
             machines: AtomicUsize::new(0),
             _one_at_a_time: turn,
-        })
+        }
     }
 
     /// Typha on loopback, without TLS.
     pub fn typha_command(&self, version: &str) -> Command {
-        let mut command = Command::new(tools::calico(version, "calico-typha").unwrap());
+        let mut command = Command::new(tools::calico(version, "calico-typha"));
         command.env_clear().env("KUBECONFIG", self.site.cluster.admin_kubeconfig());
         command.envs([
             ("TYPHA_DATASTORETYPE", "kubernetes"),

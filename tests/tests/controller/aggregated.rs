@@ -29,10 +29,7 @@ fn calico_3_32() {
 }
 
 fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
-    let (Some(binary), Some(_)) = (tools::calico(version, "calico-apiserver"), tools::data("calico-3.32-crds.yaml"))
-    else {
-        return;
-    };
+    let binary = tools::calico(version, "calico-apiserver");
     // The aggregator vouches for the caller with a client certificate, and Calico then checks the tier for that caller.
     let (dir, front) = (TempDir::new().unwrap(), Pair::ca("front-proxy"));
     let proxy = front.issue("aggregator", &[], 1);
@@ -47,7 +44,7 @@ fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
     });
     let mut flags: Vec<_> = files.iter().map(String::as_str).collect();
     flags.extend(["--requestheader-username-headers=X-Remote-User", "--requestheader-group-headers=X-Remote-Group"]);
-    let Some(mut world) = World::start("calico-system", &[crds], &flags) else { return };
+    let mut world = World::start("calico-system", &[crds], &flags);
     world.calico = V3;
 
     let (port, admin) = (free_port(), world.cluster.admin_kubeconfig());

@@ -38,9 +38,9 @@ fn writers(world: &World, damage: (&str, &str)) -> BTreeSet<String> {
     tokens()
 }
 
-#[test]
+#[needs::test(install)]
 fn only_one_writes_and_the_other_takes_over() {
-    let Some(world) = World::operator() else { return };
+    let world = World::operator();
     let first = world.controller();
     eventually("the first leads", || leads(&first));
     let second = standby(&world);

@@ -26,9 +26,9 @@ fn answer(world: &World, accepted: &str, reason: &str) {
     world.send("PATCH", &(world.path("tlsroutes", "serval") + "/status"), json!({"status": {"parents": [parent]}}));
 }
 
-#[test]
+#[needs::test(install)]
 fn a_route_follows_late_crds_and_its_gateway() {
-    let Some(world) = World::operator() else { return };
+    let world = World::operator();
     let _controller = world.controller();
     let route = json!({"parentRefs": [{"name": "edge", "namespace": "default", "sectionName": "tls"}]});
     world.declare(json!({"route": route}));

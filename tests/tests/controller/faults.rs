@@ -13,9 +13,9 @@ use crate::{
     world::{LEGACY, RESOURCE, World, is_write, items, text},
 };
 
-#[test]
+#[needs::test(install)]
 fn whatever_is_missing_is_named_with_its_remedy_and_clears_by_itself() {
-    let Some(mut world) = World::start("calico-system", &[], &[]) else { return };
+    let mut world = World::start("calico-system", &[], &[]);
     let _controller = world.controller();
     world.declare(json!({}));
     world.degraded("ResourceNotFound", "Deployment calico-system/calico-typha does not exist: enable Typha");
@@ -83,9 +83,9 @@ fn whatever_is_missing_is_named_with_its_remedy_and_clears_by_itself() {
     world.degraded("ResourceNotReady", "cannot load seccomp profile");
 }
 
-#[test]
+#[needs::test(install)]
 fn other_owners_are_reported_and_left_alone() {
-    let Some(world) = World::operator() else { return };
+    let world = World::operator();
     let owned_by = |owner: &Value, mut object: Value| {
         let (api_version, kind, metadata) = (&owner["apiVersion"], &owner["kind"], &owner["metadata"]);
         let reference = json!({"apiVersion": api_version, "kind": kind, "name": metadata["name"], "uid": metadata["uid"], "controller": true});
@@ -133,9 +133,9 @@ fn other_owners_are_reported_and_left_alone() {
     world.degraded("ResourceKeepsChanging", &format!("something keeps deleting Deployment calico-system/{LEGACY}"));
 }
 
-#[test]
+#[needs::test(install)]
 fn a_policy_that_cannot_be_written_or_deleted_stalls_nothing_else() {
-    let Some(world) = World::operator() else { return };
+    let world = World::operator();
     let controller = world.controller();
     // What a cluster has while Calico's API server is down.
     let spec = json!({

@@ -17,12 +17,12 @@ use crate::{
     world::{LEGACY, World, text},
 };
 
-#[test]
+#[needs::test(calico)]
 fn calico_3_30() {
     in_own_network(|| enforce("3.30", calico::CALICO_3_30));
 }
 
-#[test]
+#[needs::test(calico)]
 fn calico_3_32() {
     in_own_network(|| enforce("3.32", calico::CALICO_3_32));
 }
@@ -33,23 +33,17 @@ fn in_own_network(test: impl FnOnce()) {
     if env::var_os(MARK).is_some() {
         return test();
     }
-    if tools::calico("3.32", "calico-felix").is_none() || tools::data("calico-3.32-crds.yaml").is_none() {
-        return;
-    }
-    if !rustix::process::geteuid().is_root() {
-        return tools::skip("Felix needs root");
-    }
     let prepare = "ip link set lo up && ip link add eth0 up type veth peer name far0 && ip link set far0 up \
                    && ip address add 192.0.2.1/24 dev eth0 && mount -t tmpfs tmpfs /run && mkdir /run/calico && exec \"$@\"";
     let mut command = Command::new("unshare");
     command.args(["--net", "--mount", "sh", "-c", prepare, "sh"]).arg(env::current_exe().unwrap()).env(MARK, "1");
     let output = command.args(["--exact", std::thread::current().name().unwrap()]).output().unwrap();
     let printed = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(printed.contains("1 passed") && !printed.contains("SKIPPED"), "{printed}");
+    assert!(printed.contains("1 passed"), "{printed}");
 }
 
 fn enforce(version: &str, crds: Crds) {
-    let world = World::start("calico-system", &[crds], &[]).unwrap();
+    let world = World::start("calico-system", &[crds], &[]);
     let subnet = Subnet::claim();
     let (gateway_ip, typha_ip) = (subnet.address(1), subnet.address(2));
     world.apply(calico::operator_install(&world.ca));
@@ -67,11 +61,11 @@ fn enforce(version: &str, crds: Crds) {
     let typha = |name: &str| {
         let mut sandbox = Sandbox::new(&world, &world.child("deployments", name), subnet.address(53), &hosts);
         sandbox.command = vec!["/usr/bin/calico-typha".into()];
-        let mut command = sandbox.enter(&tools::calico(version, "calico-typha").unwrap(), &[]).unwrap();
+        let mut command = sandbox.enter(&tools::calico(version, "calico-typha"), &[]);
         (Process::spawn(name, &mut command), sandbox)
     };
     let felix = |kubeconfig: &Path, typha: &str, tls: &[(&str, &Path)]| {
-        let mut command = Command::new(tools::calico(version, "calico-felix").unwrap());
+        let mut command = Command::new(tools::calico(version, "calico-felix"));
         set_felix_environment(&mut command, "NFT");
         command.env("KUBECONFIG", kubeconfig).envs(tls.to_vec()).env("FELIX_TYPHAADDR", typha);
         command.envs([("FELIX_DATASTORETYPE", "kubernetes"), ("FELIX_FELIXHOSTNAME", "host")]);
@@ -91,7 +85,7 @@ fn enforce(version: &str, crds: Crds) {
         world.declare(json!({"endpoint": endpoint}));
         let mut sandbox = Sandbox::new(&world, &world.child("deployments", "serval"), subnet.address(53), &hosts);
         sandbox.set("SERVAL_HOST", gateway_ip);
-        let _gateway = Process::spawn("serval-gateway", &mut sandbox.enter(&pod::gateway_binary(), &[]).unwrap());
+        let _gateway = Process::spawn("serval-gateway", &mut sandbox.enter(&pod::gateway_binary(), &[]));
         let kubeconfig = pod::host_kubeconfig(&world, &endpoint);
         let (_agent, [address, _]) = pod::synced_agent(&world, &kubeconfig);
         let _felix = felix(&kubeconfig, &address.to_string(), &[]);

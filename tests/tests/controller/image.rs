@@ -7,10 +7,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use serval_tests::{
-    process::{Process, eventually, free_port, run},
-    tools,
-};
+use serval_tests::process::{Process, eventually, free_port, run};
 use tempfile::TempDir;
 
 use crate::{
@@ -124,9 +121,8 @@ impl Drop for Container {
 #[test]
 #[ignore = "slow, and needs root, buildah and runc"]
 fn the_image_runs_under_each_seccomp_profile() {
-    let (Some(_), Some(_)) = (tools::program("buildah"), tools::program("runc")) else { return };
     let image = Image::build();
-    let Some(stage) = Stage::new() else { return };
+    let stage = Stage::new();
     let (world, runtime_default) = (&stage.world, Path::new(RUNTIME_DEFAULT));
 
     let controller = world.get("/apis/apps/v1/namespaces/serval-system/deployments/serval-controller");

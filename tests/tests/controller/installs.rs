@@ -21,9 +21,9 @@ fn with_egress(world: &World, policy: &str, destination: Value) {
     world.until(&world.path("networkpolicies", policy), &format!("it allows {destination}"), has);
 }
 
-#[test]
+#[needs::test(install)]
 fn manifest_then_kubespray_in_kube_system() {
-    let Some(world) = World::start("kube-system", &[calico::CALICO_3_30], &[]) else { return };
+    let world = World::start("kube-system", &[calico::CALICO_3_30], &[]);
     let host_only = json!({"KUBERNETES_SERVICE_HOST": "localhost", "KUBERNETES_SERVICE_PORT": "6443"});
     world.apply(
         [
@@ -82,9 +82,9 @@ fn manifest_then_kubespray_in_kube_system() {
     assert!(!legacy["spec"].to_string().contains("hostPath"), "that folder holds the cluster's keys");
 }
 
-#[test]
+#[needs::test(install)]
 fn the_operator_with_v3_crds_and_certificates_of_the_users_own() {
-    let Some(mut world) = World::start("calico-system", &[calico::CALICO_V3], &[]) else { return };
+    let mut world = World::start("calico-system", &[calico::CALICO_V3], &[]);
     world.calico = V3;
     let (own, uri) = (Pair::ca("own"), "spiffe://example.com/felix");
     let node = own.issue("felix", &[uri], 365);

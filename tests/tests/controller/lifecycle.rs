@@ -32,9 +32,9 @@ const LEGACY_OBJECTS: [&str; 5] = [
     "services/calico-typha-noncluster-host",
 ];
 
-#[test]
+#[needs::test(install)]
 fn apply_flip_flip_back_and_delete_give_exactly_the_expected_objects() {
-    let Some(world) = World::start("calico-system", &[calico::CALICO_3_32, calico::OPERATOR], &[]) else { return };
+    let world = World::start("calico-system", &[calico::CALICO_3_32, calico::OPERATOR], &[]);
     let placement = json!({"controlPlaneNodeSelector": {"pool": "infra"}, "imagePullSecrets": [{"name": "pull"}]});
     let installation =
         calico::object("operator.tigera.io/v1", "Installation", None, "default", json!({"spec": placement}));
@@ -172,9 +172,9 @@ fn check_legacy(world: &World) {
     assert!(serving.names().contains("CN=typha-server-noncluster-host\n"));
 }
 
-#[test]
+#[needs::test(install)]
 fn children_are_restored_and_keys_are_renewed() {
-    let Some(world) = World::operator() else { return };
+    let world = World::operator();
     world.apply(vec![calico::tier(V1)]);
     let _controller = world.controller();
     world.declare(json!({}));

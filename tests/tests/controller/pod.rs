@@ -63,8 +63,8 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn new() -> Option<Self> {
-        let world = World::start("calico-system", &[calico::CALICO_3_32], &[])?;
+    pub fn new() -> Self {
+        let world = World::start("calico-system", &[calico::CALICO_3_32], &[]);
         let pki = Pki::new(world.cluster.dir()).unwrap();
         let typha = Typha::start(&pki, Workload::new(KEYS, 1).initial()).unwrap();
         let read = |path: &Path| fs::read_to_string(path).unwrap();
@@ -77,7 +77,7 @@ impl Stage {
             calico::object("v1", "Node", None, "a-node", json!({})),
         ]);
         let subnet = Subnet::claim();
-        Some(Self { world, subnet, typha, receiver: log_receiver(subnet.address(3)) })
+        Self { world, subnet, typha, receiver: log_receiver(subnet.address(3)) }
     }
 
     fn endpoint(&self) -> String {
@@ -191,16 +191,16 @@ fn traffic(trace: &str) -> BTreeSet<Traffic> {
     lines.map(|line| parse(line).unwrap_or_else(|| panic!("cannot read {line}"))).collect()
 }
 
-#[test]
+#[needs::test(install, sandbox, "strace")]
 fn the_rendered_gateway_carries_a_host_within_its_policy() {
-    let Some(strace) = tools::program("strace") else { return };
-    let Some(stage) = Stage::new() else { return };
+    let strace = tools::program("strace");
+    let stage = Stage::new();
     let _controller = stage.world.controller();
     let (deployment, sandbox) = stage.declare(json!({}));
     let trace = stage.world.cluster.dir().join("trace");
     let calls = "trace=bind,connect,sendto,sendmsg,sendmmsg";
     let tracer = [strace.to_str().unwrap(), "-Dfyy", "-s0", "-e", calls, "-o", trace.to_str().unwrap()];
-    let Some(mut command) = sandbox.enter(&gateway_binary(), &tracer) else { return };
+    let mut command = sandbox.enter(&gateway_binary(), &tracer);
     let _gateway = Process::spawn("serval-gateway", &mut command);
     stage.carry_a_host(&deployment);
 

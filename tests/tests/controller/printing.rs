@@ -83,9 +83,9 @@ fn an_offline_render_counts_hosts_and_is_stable_given_its_last_output() {
     assert!(public.contains("replicas: 7") && !public.contains("kind: Secret"), "{public}");
 }
 
-#[test]
+#[needs::test(install)]
 fn rendered_objects_apply_and_equal_the_controllers() {
-    let Some(world) = World::operator() else { return };
+    let world = World::operator();
     let image = "registry.example.com/serval:1";
     world.cluster.apply(&servalctl(&["manifests", "--image", image]).unwrap());
     world.cluster.apply(&servalctl(&["seccomp", "manifests", "--image", image]).unwrap());

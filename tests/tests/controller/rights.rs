@@ -37,9 +37,9 @@ fn check(world: &World, kubeconfig: &Path, allowed: &[&str], denied: &[&str]) {
     }
 }
 
-#[test]
+#[needs::test(install)]
 fn each_identity_has_only_its_own_rights() {
-    let Some(world) = World::start("calico-system", &[], &[]) else { return };
+    let world = World::start("calico-system", &[], &[]);
     host(&world);
     gateway(&world);
     controller(&world);

@@ -28,9 +28,9 @@ fn expect(world: &World, deployment: &str, hosts: usize, replicas: usize) {
     assert_eq!(world.child("deployments", deployment)["spec"]["replicas"], replicas);
 }
 
-#[test]
+#[needs::test(install)]
 fn replicas_follow_the_labelled_hosts() {
-    let Some(world) = World::operator() else { return };
+    let world = World::operator();
     let _controller = world.controller();
     add_hosts(&world, 100..110, false);
     world.declare(json!({}));
@@ -82,7 +82,7 @@ fn replicas_follow_the_labelled_hosts() {
 #[test]
 #[ignore = "slow: creates 10,000 HostEndpoints"]
 fn ten_thousand_hosts() {
-    let Some(world) = World::operator() else { return };
+    let world = World::operator();
     let report = |controller: &crate::world::Controller, when: &str| {
         let status = std::fs::read_to_string(format!("/proc/{}/status", controller.process.id())).unwrap();
         let lines =

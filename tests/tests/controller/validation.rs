@@ -37,9 +37,9 @@ fn refused() -> Vec<(Value, &'static str)> {
     cases
 }
 
-#[test]
+#[needs::test(install)]
 fn bad_input_is_refused_with_a_message() {
-    let Some(world) = World::start("calico-system", &[], &[]) else { return };
+    let world = World::start("calico-system", &[], &[]);
     let create = |resource: &Value| {
         let path = "/apis/operator.tigera.io/v1/nonclusterhosts?dryRun=All&fieldValidation=Strict";
         let (code, answer) = world.try_send("POST", path, resource);
@@ -82,10 +82,10 @@ fn spec_schema(crd: &Value) -> &Value {
     &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
 }
 
-#[test]
+#[needs::test(install, crds)]
 fn the_crd_keeps_upstreams_fields_and_can_replace_upstreams() {
-    let Some(upstream) = tools::data("upstream-nonclusterhost-crd.yaml") else { return };
-    let Some(world) = World::operator() else { return };
+    let upstream = tools::data("upstream-nonclusterhost-crd.yaml");
+    let world = World::operator();
     let name = "crd/nonclusterhosts.operator.tigera.io";
     let ours = world.cluster.get(&[name]);
     world.cluster.kubectl(&["delete", name]);

@@ -62,14 +62,14 @@ struct World {
 }
 
 impl World {
-    fn start(kind: Balancer) -> Option<Self> {
+    fn start(kind: Balancer) -> Self {
         let first = Setup::new().with_typha_tls().set("THREADS", "1");
         let typha = Typha::start(&first.pki, entries(state(0))).unwrap();
         let wires: Vec<_> = (0..3).map(|_| Wire::to(typha.address)).collect();
         let setups = [first.replica(), first.replica(), first].into_iter().rev().zip(&wires);
         let gateways = setups.map(|(setup, wire)| setup.set("TYPHA_ENDPOINT", wire.address.to_string()).start());
         let address = SocketAddr::from(([127, 0, 0, 1], free_port()));
-        let replicas = Replicas::behind(kind, address, gateways.collect())?;
+        let replicas = Replicas::behind(kind, address, gateways.collect());
 
         let setup = &replicas.gateways[0].setup;
         let kubeconfig = setup.dir.path().join("kubeconfig");
@@ -100,7 +100,7 @@ impl World {
         let world =
             Self { hosts: (0..HOSTS).map(host).collect(), replicas, wires, typha: Arc::new(Mutex::new((typha, 0))) };
         world.converge();
-        Some(world)
+        world
     }
 
     /// Five changes a second, for as long as the world lasts.
@@ -136,7 +136,7 @@ impl World {
 }
 
 fn no_felix_notices_anything(kind: Balancer) {
-    let Some(mut world) = World::start(kind) else { return };
+    let mut world = World::start(kind);
     world.keep_changing();
     world.replicas.kill_the_busiest(HOSTS);
     world.converge();
@@ -155,18 +155,18 @@ fn no_felix_notices_anything(kind: Balancer) {
     assert_eq!(world.agents_count("clients_closed_total"), 0);
 }
 
-#[test]
+#[needs::test("haproxy")]
 fn no_felix_notices_anything_behind_haproxy() {
     no_felix_notices_anything(Balancer::HaProxy);
 }
 
-#[test]
+#[needs::test("nginx")]
 fn no_felix_notices_anything_behind_nginx() {
     no_felix_notices_anything(Balancer::Nginx);
 }
 
 fn hosts_leave_a_replica_that_is_cut_off_and_none_goes_back(kind: Balancer) {
-    let Some(world) = World::start(kind) else { return };
+    let world = World::start(kind);
     world.keep_changing();
     let cut = world.replicas.busiest();
     world.wires[cut].point_at(None);
@@ -184,19 +184,19 @@ fn hosts_leave_a_replica_that_is_cut_off_and_none_goes_back(kind: Balancer) {
     assert!(stale.is_ready(), "it must keep its API routes");
 }
 
-#[test]
+#[needs::test("haproxy")]
 fn hosts_leave_a_replica_that_is_cut_off_behind_haproxy() {
     hosts_leave_a_replica_that_is_cut_off_and_none_goes_back(Balancer::HaProxy);
 }
 
-#[test]
+#[needs::test("nginx")]
 fn hosts_leave_a_replica_that_is_cut_off_behind_nginx() {
     hosts_leave_a_replica_that_is_cut_off_and_none_goes_back(Balancer::Nginx);
 }
 
-#[test]
+#[needs::test("nginx")]
 fn with_typha_gone_agents_say_so_and_keep_idle_tunnels_through_a_30_second_limit() {
-    let Some(world) = World::start(Balancer::Nginx) else { return };
+    let world = World::start(Balancer::Nginx);
     assert_eq!(get(world.hosts[0].health, "/readiness").unwrap(), (200, "in sync\n".to_owned()));
     world.wires.iter().for_each(|wire| wire.point_at(None));
     for host in &world.hosts {

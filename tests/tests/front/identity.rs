@@ -31,9 +31,9 @@ fn user(gateway: &Gateway, token: &str) -> Value {
     serde_json::from_str::<Value>(&whoami(gateway, token).expect(201, "").body).unwrap()["status"]["userInfo"].take()
 }
 
-#[test]
+#[needs::test(cluster)]
 fn each_route_needs_a_valid_token_and_its_own_right() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     let (receiver, setup) = Receiver::behind(site.gateway().set("REVIEW_CACHE_TTL", "1s"));
     let gateway = setup.start();
     let routes = [
@@ -72,9 +72,9 @@ fn each_route_needs_a_valid_token_and_its_own_right() {
     assert_eq!([other_audience.trim(), &site.host_token].map(|token| whoami(&picky, token).status), [201, 401]);
 }
 
-#[test]
+#[needs::test(cluster)]
 fn one_token_costs_one_review_of_each_kind_however_many_ask_at_once() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     let gateway = site.gateway().set("REVIEW_CACHE_TTL", "1h").start();
     let open =
         || (0..5).for_each(|_| _ = gateway.request("GET /typha", &site.host_token, UPGRADE, b"").expect(101, ""));
@@ -89,9 +89,9 @@ fn one_token_costs_one_review_of_each_kind_however_many_ask_at_once() {
     }
 }
 
-#[test]
+#[needs::test(cluster)]
 fn the_shipped_role_impersonates_only_hosts_and_a_wider_one_never_masters() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     let setup = site.gateway().set("IMPERSONATE_EXTRAS", "example.net/none");
     setup.file("tokens.csv", "alices,alice,42,\"ops,dev\"\nroots,root,0,system:masters\n");
     site.grant("people", "--group=system:authenticated", &["get"], TUNNEL);
@@ -120,10 +120,10 @@ fn jwt(openssl: &OpenSsl, key: &str, algorithm: &str, claims: &Value) -> String 
     format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
 }
 
-#[test]
+#[needs::test(cluster, "openssl")]
 fn a_tigera_jwt_is_judged_by_its_ca_alone() {
-    let Some(site) = Site::start() else { return };
-    let Some(openssl) = OpenSsl::new(site.cluster.dir()) else { return };
+    let site = Site::start();
+    let openssl = OpenSsl::new(site.cluster.dir());
     openssl.ca("signer", "tigera-operator-signer");
     openssl.ca("other", "another-ca");
     openssl.leaf("leaf", "tigera-operator-signer", "signer", &["basicConstraints=CA:FALSE"]);

@@ -25,9 +25,9 @@ fn batch(number: usize, lines: usize) -> Vec<u8> {
         .collect()
 }
 
-#[test]
+#[needs::test("curl")]
 fn batches_arrive_byte_for_byte_under_the_routes_tag_whatever_the_caller_asks() {
-    let Some(curl) = tools::program("curl") else { return };
+    let curl = tools::program("curl");
     let (receiver, setup) = Receiver::behind(Setup::new());
     let (gateway, body) = (setup.start(), batch(0, 100_000));
     let plain = gateway.setup.dir.path().join("batch");
@@ -96,7 +96,7 @@ fn a_batch_that_breaks_off_never_looks_whole_to_the_receiver() {
 }
 
 /// nginx writes each body to a file, and moves it into `accepted/` before it answers.
-#[test]
+#[needs::test("nginx")]
 fn with_nginx_killed_midway_no_batch_is_both_acknowledged_and_lost() {
     let address = SocketAddr::from(([127, 0, 0, 1], free_port()));
     let gateway = logging_to(Setup::new(), address).start();
@@ -113,7 +113,7 @@ fn with_nginx_killed_midway_no_batch_is_both_acknowledged_and_lost() {
         let _ = fs::remove_file(dir.join("dav"));
         nginx::start(dir, &server)
     };
-    let Some(mut nginx) = start() else { return };
+    let mut nginx = start();
 
     let (next, acknowledged, refused, stop) =
         (AtomicUsize::new(0), AtomicUsize::new(0), AtomicUsize::new(0), AtomicBool::new(false));
@@ -139,7 +139,7 @@ fn with_nginx_killed_midway_no_batch_is_both_acknowledged_and_lost() {
             more(&acknowledged);
             drop(nginx);
             more(&refused);
-            nginx = start().unwrap();
+            nginx = start();
         }
         more(&acknowledged);
         stop.store(true, Relaxed);

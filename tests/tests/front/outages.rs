@@ -12,9 +12,9 @@ use serval_tests::{
 
 use crate::FLOWS;
 
-#[test]
+#[needs::test(cluster)]
 fn an_outage_of_the_api_server_is_a_503_that_is_not_cached_and_closes_no_tunnel() {
-    let Some(mut site) = Site::start() else { return };
+    let mut site = Site::start();
     let (_receiver, setup) = Receiver::behind(site.gateway().set("REVIEW_CACHE_TTL", "1h").set("PONG_TIMEOUT", "1h"));
     let (gateway, unseen) = (setup.start(), site.cluster.token(HOSTS, HOST_ACCOUNT));
     let link = gateway.typha().serve(&[]);
@@ -40,9 +40,9 @@ fn an_outage_of_the_api_server_is_a_503_that_is_not_cached_and_closes_no_tunnel(
     gateway.request("GET /version", &unseen, "", b"").expect(200, "gitVersion");
 }
 
-#[test]
+#[needs::test(cluster)]
 fn the_gateway_follows_its_own_token_and_ca() {
-    let Some(mut site) = Site::start() else { return };
+    let mut site = Site::start();
     let gateway = site.gateway().set("REVIEW_CACHE_TTL", "1h").start();
     let token = site.host_token.clone();
     let version = || gateway.request("GET /version", &token, "", b"");

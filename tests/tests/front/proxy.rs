@@ -35,9 +35,9 @@ fn host_subject() -> String {
     format!("--serviceaccount={HOSTS}:{HOST_ACCOUNT}")
 }
 
-#[test]
+#[needs::test(cluster)]
 fn kubectl_is_the_caller_and_has_exactly_the_callers_rights() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     site.grant("reader", &host_subject(), &["get", "list", "watch", "create"], ("", &["configmaps"]));
     site.grant("exec", &host_subject(), &["get", "create"], ("", &["pods", "pods/exec"]));
     let gateway = site.gateway().start();
@@ -98,9 +98,9 @@ fn kubectl_is_the_caller_and_has_exactly_the_callers_rights() {
     assert!(gateway.metric(r#"requests_total{route="api",status="403""#) >= 5);
 }
 
-#[test]
+#[needs::test(cluster)]
 fn no_header_or_path_changes_who_the_caller_is_or_where_the_request_goes() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     let (gateway, token) = (site.gateway().start(), &site.host_token);
     let review = br#"{"apiVersion":"authentication.k8s.io/v1","kind":"SelfSubjectReview"}"#;
     let whoami = "POST /apis/authentication.k8s.io/v1/selfsubjectreviews";
@@ -136,9 +136,9 @@ fn no_header_or_path_changes_who_the_caller_is_or_where_the_request_goes() {
     send("", "").expect(401, "Unauthorized");
 }
 
-#[test]
+#[needs::test(cluster)]
 fn more_watches_than_one_upstream_connection_carries_all_get_their_events() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     site.grant("reader", &host_subject(), &["watch"], ("", &["configmaps"]));
     let gateway = site.gateway().set("THREADS", "1").set("MAX_REQUESTS_PER_IDENTITY", "250").start();
     let request =
@@ -159,9 +159,9 @@ fn more_watches_than_one_upstream_connection_carries_all_get_their_events() {
     eventually("there is room again", || gateway.request("GET /version", &site.host_token, "", b"").status == 200);
 }
 
-#[test]
+#[needs::test(cluster)]
 fn a_host_gets_a_certificate_and_a_log_token() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     let (receiver, setup) = Receiver::behind(site.gateway());
     let gateway = setup.start();
     let host = Caller::host(&site, &gateway);

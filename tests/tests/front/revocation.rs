@@ -21,9 +21,9 @@ fn account(site: &Site, namespace: &str, name: &str) -> String {
     site.cluster.token(namespace, name)
 }
 
-#[test]
+#[needs::test(cluster)]
 fn deleting_an_account_closes_its_tunnel_and_its_watch_at_once_and_nobody_elses() {
-    let Some(mut site) = Site::start() else { return };
+    let mut site = Site::start();
     site.grant("reader", &format!("--group=system:serviceaccounts:{HOSTS}"), &["watch"], ("", &["configmaps"]));
     let tokens = ["first", "second", "third"].map(|name| account(&site, HOSTS, name));
     // Nothing but the watch can notice in time.
@@ -62,9 +62,9 @@ fn deleting_an_account_closes_its_tunnel_and_its_watch_at_once_and_nobody_elses(
     assert_eq!(gateway.metric("reviews_total"), 6, "open tunnels of hosts' own accounts cost reviews");
 }
 
-#[test]
+#[needs::test(cluster)]
 fn any_other_credential_is_reviewed_again_while_its_tunnel_is_open() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     let token = account(&site, "default", "outsider");
     let gateway = site.gateway().set("REVIEW_CACHE_TTL", "1s").start();
     let (_link, mut host) = (gateway.typha().serve(&[]), Host::through_tunnel(gateway.connect(), &token, felix()));
@@ -85,9 +85,9 @@ fn taking_a_static_token_out_of_its_file_closes_its_tunnel() {
     stays.converge(&[("/a", "1")]);
 }
 
-#[test]
+#[needs::test(cluster)]
 fn the_list_of_hosts_needs_its_own_right_and_names_the_felix_behind_an_agent() {
-    let Some(site) = Site::start() else { return };
+    let site = Site::start();
     let gateway = site.gateway().set("PING_INTERVAL", "200ms").start();
     let (_link, state) = (gateway.typha().serve(&[]), gateway.setup.dir.path().join("state"));
     let agent = Agent::start(

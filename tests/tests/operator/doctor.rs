@@ -26,10 +26,10 @@ fn finds(doctor: &mut Command, check: &str, cause: &str, advice: &str) {
     assert_eq!(output.status.code(), Some(1));
 }
 
-#[test]
+#[needs::test(install, "nginx", "faketime")]
 fn each_fault_is_named_with_its_remedy() {
-    let Some(faketime) = tools::program("faketime") else { return };
-    let Some((stage, gateway)) = Stage::with_gateway() else { return };
+    let faketime = tools::program("faketime");
+    let (stage, gateway) = Stage::with_gateway();
     let (host, world) = (stage.joined(&["db-1"]), &stage.world);
     let doctor = || host.command(&["doctor"]);
     let edited = |from: &str, to: &str| {
@@ -69,7 +69,7 @@ fn each_fault_is_named_with_its_remedy() {
         location / {{ proxy_pass {}; }}",
         gateway.url(),
     );
-    let Some(_nginx) = nginx::start(dir, &server) else { return };
+    let _nginx = nginx::start(dir, &server);
     eventually("nginx listens", || TcpStream::connect(("127.0.0.1", tls)).is_ok());
     finds(
         doctor().env("HTTPS_PROXY", format!("http://127.0.0.1:{plain}")),

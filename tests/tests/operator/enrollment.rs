@@ -15,9 +15,9 @@ use crate::stage::{Host, Stage, assert_has};
 
 const ENDPOINTS: &str = "/apis/crd.projectcalico.org/v1/hostendpoints";
 
-#[test]
+#[needs::test(install)]
 fn a_host_joins_once_and_a_bad_string_changes_nothing() {
-    let Some((stage, gateway)) = Stage::with_gateway() else { return };
+    let (stage, gateway) = Stage::with_gateway();
     let _link = gateway.typha().serve(&[("/a", "1")]);
     let replaced = stage.enroll(&["DB-1", "--interface=eth0", "--address=192.0.2.7", "--label=role=db"]);
     let string = stage.enroll(&["db-1"]);
@@ -124,9 +124,9 @@ fn lists(stage: &Stage) {
     assert_has(&run(host.command(&["join", "-"]).stdin(fs::File::open(&file).unwrap())).unwrap(), "as web-2");
 }
 
-#[test]
+#[needs::test(install)]
 fn a_credential_is_rotated_and_then_revoked() {
-    let Some((stage, gateway)) = Stage::with_gateway() else { return };
+    let (stage, gateway) = Stage::with_gateway();
     let link = gateway.typha().serve(&[("/a", "1")]);
     let host = stage.joined(&["db-1", "--interface=*"]);
     let token = || host.read("etc/kubeconfig.token");

@@ -20,7 +20,7 @@ use serval_tests::{
     tools,
 };
 
-use crate::stage::{Host, Stage, assert_has, is_root};
+use crate::stage::{Host, Stage, assert_has};
 
 const PORTS: [u16; 3] = [7001, 7002, 7003];
 /// In the cluster's own failsafe list, and not in Felix's.
@@ -74,11 +74,10 @@ impl Metal {
     }
 }
 
-fn cluster(version: &str, crds: Crds) -> Option<Stage> {
-    tools::calico(version, "calico-felix").and(tools::data("calico-3.32-crds.yaml")).filter(|_| is_root())?;
+fn cluster(crds: Crds) -> Stage {
     network::become_cluster();
     // The address only goes into its certificate.
-    let stage = Stage::new(crds, &[&format!("--advertise-address={GATEWAY}")])?;
+    let stage = Stage::new(crds, &[&format!("--advertise-address={GATEWAY}")]);
     let port = |protocol, port: u16| json!([{"protocol": protocol, "port": port}]);
     let spec = json!({
         "wireguardEnabled": true,
@@ -87,12 +86,12 @@ fn cluster(version: &str, crds: Crds) -> Option<Stage> {
         "failsafeOutboundHostPorts": port("udp", 53),
     });
     stage.world.apply(vec![object(V1, "FelixConfiguration", None, "default", json!({"spec": spec}))]);
-    Some(stage)
+    stage
 }
 
 /// The cluster's own, on loopback.
 fn typha(stage: &Stage, version: &str, port: u16) -> Process {
-    let mut typha = Command::new(tools::calico(version, "calico-typha").unwrap());
+    let mut typha = Command::new(tools::calico(version, "calico-typha"));
     typha.env_clear().env("KUBECONFIG", stage.world.cluster.admin_kubeconfig());
     typha.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
     typha.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]);
@@ -111,7 +110,7 @@ fn policy(stage: &Stage, mut spec: Value) {
 }
 
 fn no_policy_locks_a_host_out(version: &'static str, crds: Crds) {
-    let Some(stage) = cluster(version, crds) else { return };
+    let stage = cluster(crds);
     let _typha = typha(&stage, version, 5473);
     let address = (GATEWAY, 443).into();
     stage.declare(address);
@@ -178,12 +177,12 @@ fn no_policy_locks_a_host_out(version: &'static str, crds: Crds) {
     metal.wait_for_open(&PORTS[..1]);
 }
 
-#[test]
+#[needs::test(calico)]
 fn calico_3_32_is_never_locked_out() {
     no_policy_locks_a_host_out("3.32", calico::CALICO_3_32);
 }
 
-#[test]
+#[needs::test(calico)]
 fn calico_3_30_is_never_locked_out() {
     no_policy_locks_a_host_out("3.30", calico::CALICO_3_30);
 }
@@ -198,9 +197,9 @@ fn forward(listener: TcpListener, to: SocketAddr) {
     }
 }
 
-#[test]
+#[needs::test(calico)]
 fn a_host_syncs_in_legacy_mode_and_then_moves_to_the_gateway() {
-    let Some(stage) = cluster("3.32", calico::CALICO_3_32) else { return };
+    let stage = cluster(calico::CALICO_3_32);
     let world = &stage.world;
     let grant =
         "create clusterrolebinding typha --clusterrole=cluster-admin --serviceaccount=calico-system:calico-typha";
@@ -209,8 +208,7 @@ fn a_host_syncs_in_legacy_mode_and_then_moves_to_the_gateway() {
     world.declare(json!({"endpoint": format!("https://{address}"), "typhaEndpoint": format!("{GATEWAY}:5473")}));
     let mut sandbox = Sandbox::new(world, &world.child("deployments", LEGACY), [127, 0, 0, 53].into(), &[]);
     sandbox.command = vec!["/usr/bin/calico-typha".into()];
-    let legacy =
-        Process::spawn(LEGACY, &mut sandbox.enter(&tools::calico("3.32", "calico-typha").unwrap(), &[]).unwrap());
+    let legacy = Process::spawn(LEGACY, &mut sandbox.enter(&tools::calico("3.32", "calico-typha"), &[]));
     let (front, api) =
         (TcpListener::bind((GATEWAY, 443)).unwrap(), world.cluster.url["https://".len()..].parse().unwrap());
     thread::spawn(move || forward(front, api));

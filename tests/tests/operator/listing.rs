@@ -13,18 +13,15 @@ use serval_tests::{
     process::{eventually, run, wait_for},
 };
 
-use crate::stage::{Stage, assert_has, is_root};
+use crate::stage::{Stage, assert_has};
 
 const SECOND: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 
-#[test]
+#[needs::test(install, root)]
 fn hosts_are_listed_across_replicas() {
-    if !is_root() {
-        return;
-    }
     network::become_cluster();
     network::sh(&format!("ip addr add {SECOND}/24 dev bridge0"));
-    let Some(stage) = Stage::new(calico::CALICO_3_32, &[]) else { return };
+    let stage = Stage::new(calico::CALICO_3_32, &[]);
     let (world, addresses) = (&stage.world, [GATEWAY, SECOND].map(|ip| SocketAddr::from((ip, 8449))));
     assert_has(&run(&mut stage.servalctl(&["status"])).unwrap_err(), "there is no NonClusterHost");
     world.declare(

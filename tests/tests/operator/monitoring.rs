@@ -31,9 +31,9 @@ fn shipped(name: &str) -> (PathBuf, String) {
     (path.clone(), fs::read_to_string(path).unwrap())
 }
 
-#[test]
+#[needs::test("promtool")]
 fn promtool_tests_each_alert() {
-    let Some(promtool) = tools::program("promtool") else { return };
+    let promtool = tools::program("promtool");
     let (path, tests) = shipped("alerts-test.yaml");
     for name in shipped("alerts.yaml").1.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")) {
         assert_has(&tests, &format!("alertname=\"{name}\", alertstate=\"firing\""));
@@ -52,10 +52,10 @@ fn queries() -> BTreeSet<String> {
     panels.chain(series.map(str::to_owned)).collect()
 }
 
-#[test]
+#[needs::test(install, "prometheus")]
 fn every_query_has_data_from_a_gateway_under_load() {
-    let Some(prometheus) = tools::program("prometheus") else { return };
-    let Some((stage, gateway)) = Stage::with_gateway() else { return };
+    let prometheus = tools::program("prometheus");
+    let (stage, gateway) = Stage::with_gateway();
     let link = gateway.typha().serve(&[("/a", "0")]);
     let (host, agent_health, address) = (stage.joined(&["db-1", "--interface=*"]), loopback(), loopback());
     let _agent = host.agent(&["--health-listen", &agent_health.to_string()]);

@@ -103,7 +103,7 @@ impl Drop for Debian {
 #[ignore = "slow, and needs root, rpm, micromamba, mmdebstrap and runc"]
 fn the_deb_installs_and_runs_under_systemd() {
     let (deb, debian) = (package(".deb"), Debian::boot());
-    let Some((stage, gateway)) = Stage::with_gateway() else { return };
+    let (stage, gateway) = Stage::with_gateway();
     let _link = gateway.typha().serve(&[("/calico/v1/host/db-1/endpoint/db-1", "{}")]);
     let inside = |path: &str| debian.dir.path().join("root").join(path);
     fs::copy(deb, inside("agent.deb")).unwrap();

@@ -37,9 +37,9 @@ fn ask(stage: &Stage, account: &str, host: &str, common_name: &str, names: &[&st
     format!("{REQUESTS}/{name}")
 }
 
-#[test]
+#[needs::test(install)]
 fn a_host_gets_its_own_certificate_and_no_other() {
-    let Some(stage) = Stage::new(calico::CALICO_3_32, &[]) else { return };
+    let stage = Stage::new(calico::CALICO_3_32, &[]);
     let world = &stage.world;
     calico::OPERATOR.install(world);
     world.declare(json!({"typhaEndpoint": "192.0.2.1:5473"}));

@@ -29,20 +29,20 @@ pub struct Stage {
 
 impl Stage {
     /// `flags` go to the API server.
-    pub fn new(crds: calico::Crds, flags: &[&str]) -> Option<Self> {
+    pub fn new(crds: calico::Crds, flags: &[&str]) -> Self {
         let flags = [flags, &["--service-account-max-token-expiration=1h"]].concat();
-        let world = World::start("calico-system", &[crds], &flags)?;
+        let world = World::start("calico-system", &[crds], &flags);
         world.apply(calico::operator_install(&world.ca));
-        Some(Self { controller: world.controller(), world })
+        Self { controller: world.controller(), world }
     }
 
     /// With a gateway on loopback, whose Typha the test drives.
-    pub fn with_gateway() -> Option<(Self, Gateway)> {
-        let stage = Self::new(calico::CALICO_3_32, &[])?;
+    pub fn with_gateway() -> (Self, Gateway) {
+        let stage = Self::new(calico::CALICO_3_32, &[]);
         let address = (Ipv4Addr::LOCALHOST, free_port()).into();
         stage.declare(address);
         let gateway = stage.replica(address).start();
-        Some((stage, gateway))
+        (stage, gateway)
     }
 
     pub fn declare(&self, endpoint: SocketAddr) {
@@ -158,13 +158,4 @@ impl Host {
 #[track_caller]
 pub fn assert_has(text: &str, wanted: &str) {
     assert!(text.contains(wanted), "{wanted:?} is not in:\n{text}");
-}
-
-/// Whether this test may make network namespaces.
-pub fn is_root() -> bool {
-    let is_root = rustix::process::geteuid().is_root();
-    if !is_root {
-        tools::skip_outside_ci("network namespaces need root");
-    }
-    is_root
 }

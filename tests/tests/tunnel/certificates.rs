@@ -28,15 +28,15 @@ fn follower(openssl: &OpenSsl, typha: &Gateway) -> Setup {
         .set("TYPHA_CLIENT_KEY_PATH", openssl.path("client.key"))
 }
 
-fn shape(extensions: &[&str], edit: impl FnOnce(&OpenSsl)) -> Option<(tempfile::TempDir, OpenSsl)> {
+fn shape(extensions: &[&str], edit: impl FnOnce(&OpenSsl)) -> (tempfile::TempDir, OpenSsl) {
     let dir = tempfile::tempdir().unwrap();
-    let openssl = OpenSsl::new(dir.path())?;
+    let openssl = OpenSsl::new(dir.path());
     openssl.ca("ca", "signer");
     openssl.leaf("server", "typha-server", "ca", extensions);
     openssl.leaf("client", "typha-client", "ca", extensions);
     fs::copy(openssl.path("ca.crt"), openssl.path("bundle.crt")).unwrap();
     edit(&openssl);
-    Some((dir, openssl))
+    (dir, openssl)
 }
 
 fn rewrite(openssl: &OpenSsl, file: &str, content: impl FnOnce(String) -> String) {
@@ -45,14 +45,12 @@ fn rewrite(openssl: &OpenSsl, file: &str, content: impl FnOnce(String) -> String
 
 /// The stream flows between two gateways, and OpenSSL gets in with TLS 1.2 and 1.3.
 fn works(extensions: &[&str], edit: impl FnOnce(&OpenSsl)) {
-    let Some((_dir, openssl)) = shape(extensions, |openssl| {
+    let (_dir, openssl) = shape(extensions, |openssl| {
         ["client.crt", "client.key"]
             .iter()
             .for_each(|file| _ = fs::copy(openssl.path(file), openssl.path(&format!("plain-{file}"))));
         edit(openssl);
-    }) else {
-        return;
-    };
+    });
     let (typha, _link) = typha(&openssl, ("DIRECT_CLIENT_CN", "typha-client"));
     follower(&openssl, &typha).start().host().converge(&[("/a", "1")]);
     for (count, version) in [(1, "-tls1_2"), (2, "-tls1_3")] {
@@ -65,7 +63,7 @@ fn works(extensions: &[&str], edit: impl FnOnce(&OpenSsl)) {
     assert_eq!(typha.metric("connections_rejected_total"), 0);
 }
 
-#[test]
+#[needs::test("openssl")]
 fn the_operators_shape_works() {
     works(OPERATOR, |openssl| {
         let ca = openssl.read("ca.crt");
@@ -76,17 +74,17 @@ fn the_operators_shape_works() {
     });
 }
 
-#[test]
+#[needs::test("openssl")]
 fn kubesprays_shape_with_no_san_works() {
     works(&["basicConstraints=CA:FALSE"], |_| {});
 }
 
-#[test]
+#[needs::test("openssl")]
 fn x509_v1_leaves_work() {
     works(&[], |_| {});
 }
 
-#[test]
+#[needs::test("openssl")]
 fn files_work_as_people_save_them() {
     works(OPERATOR, |openssl| {
         // A SEC1 key behind its parameters, a PKCS#8 key in one file with its certificate, and the CA first.
@@ -103,16 +101,16 @@ fn files_work_as_people_save_them() {
     });
 }
 
-#[test]
+#[needs::test("openssl")]
 fn a_uri_san_names_either_side() {
-    let Some((_dir, openssl)) = shape(&["subjectAltName=URI:spiffe://cluster/calico"], |_| {}) else { return };
+    let (_dir, openssl) = shape(&["subjectAltName=URI:spiffe://cluster/calico"], |_| {});
     let (typha, _link) = typha(&openssl, ("DIRECT_CLIENT_URI_SAN", "spiffe://cluster/calico"));
     let expecting = |uri: &str| follower(&openssl, &typha).set("TYPHA_SERVER_URI_SAN", uri).start();
     expecting("spiffe://cluster/calico").host().converge(&[("/a", "1")]);
     expecting("spiffe://cluster/cali").process.wait_for_output("it names someone else");
 }
 
-#[test]
+#[needs::test("openssl")]
 fn a_bad_typha_is_refused_with_the_reason_and_there_is_no_fallback() {
     type Edit = fn(&OpenSsl);
     let cases: [(&[&str], Edit, &str); 6] = [
@@ -139,7 +137,7 @@ fn a_bad_typha_is_refused_with_the_reason_and_there_is_no_fallback() {
         openssl.leaf("server", "typha-server", "client", extensions);
     }
     for (extensions, edit, reason) in cases {
-        let Some((_dir, openssl)) = shape(extensions, edit) else { return };
+        let (_dir, openssl) = shape(extensions, edit);
         let (typha, _link) = typha(&openssl, ("DIRECT_CLIENT_CN", "typha-client"));
         let setup = follower(&openssl, &typha);
         let process = Process::spawn("serval-gateway", &mut setup.command());

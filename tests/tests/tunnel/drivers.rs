@@ -1,12 +1,6 @@
 //! The choice of driver under seccomp, and life near the descriptor limit.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    net::TcpStream,
-    sync::{Arc, LazyLock},
-    thread,
-};
+use std::{collections::BTreeMap, fs, net::TcpStream, sync::Arc, thread};
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
@@ -17,7 +11,6 @@ use serval_loadtest::{
 use serval_tests::{
     gateway::{Gateway, Setup, TOKEN},
     process::{eventually, run},
-    tools,
 };
 
 crate::on_each_driver!(
@@ -26,17 +19,11 @@ crate::on_each_driver!(
     running_out_of_descriptors_is_survived_without_spinning,
 );
 
-/// A setup on io_uring, unless this machine refuses it.
-pub fn uring() -> Option<Setup> {
-    static AVAILABLE: LazyLock<bool> =
-        LazyLock::new(|| Setup::new().start().metric(r#"io_driver_info{driver="uring""#) == 1);
-    if !*AVAILABLE {
-        tools::skip_outside_ci("this machine refuses io_uring");
-    }
-    AVAILABLE.then(|| Setup::new().set("IO", "uring"))
+pub fn uring() -> Setup {
+    Setup::new().set("IO", "uring")
 }
 
-#[test]
+#[needs::test(io_uring)]
 fn seccomp_gives_epoll_under_auto_and_an_error_under_uring() {
     for (call, name, errno, reason) in [
         (libc::SYS_io_uring_setup, "io_uring_setup", libc::EPERM, "setup_refused"),
@@ -44,7 +31,7 @@ fn seccomp_gives_epoll_under_auto_and_an_error_under_uring() {
         (libc::SYS_io_uring_enter, "io_uring_enter", libc::EPERM, "enter_refused"),
         (libc::SYS_io_uring_register, "io_uring_register", libc::EPERM, "register_refused"),
     ] {
-        let Some(setup) = uring() else { return };
+        let setup = uring();
         // A filter binds one thread and the processes that it starts.
         let confined = thread::spawn(move || {
             let (rules, refuse) = (BTreeMap::from([(call, vec![])]), SeccompAction::Errno(errno as u32));
@@ -64,11 +51,9 @@ fn seccomp_gives_epoll_under_auto_and_an_error_under_uring() {
     }
 }
 
-#[test]
+#[needs::test(io_uring)]
 fn on_io_uring_the_kernel_shows_sends_and_receives_going_through_the_ring() {
-    let Some(gateway) = uring().map(|setup| setup.set("THREADS", "1").set("PING_INTERVAL", "10ms").start()) else {
-        return;
-    };
+    let gateway = uring().set("THREADS", "1").set("PING_INTERVAL", "10ms").start();
     let ring = |field: &str| {
         let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", gateway.process.id())).unwrap();
         let infos: String = descriptors.filter_map(|file| fs::read_to_string(file.ok()?.path()).ok()).collect();

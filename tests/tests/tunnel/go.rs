@@ -10,10 +10,10 @@ use serval_tests::{
 };
 
 /// Go's server feeds the gateway, and Go's client reads from the agent behind it.
-#[test]
+#[needs::test("go")]
 fn what_go_sends_reaches_go_intact() {
     let dir = tempfile::tempdir().unwrap();
-    let Some(gobpeer) = tools::gobpeer(dir.path()) else { return };
+    let gobpeer = tools::gobpeer(dir.path());
     for compression in ["snappy", "none"] {
         let address = format!("127.0.0.1:{}", free_port());
         let server = Process::spawn("gobpeer", Command::new(&gobpeer).args(["server", &address, compression]));

@@ -13,7 +13,7 @@ mod streams;
 macro_rules! on_each_driver {
     ($($name:ident),* $(,)?) => {
         mod uring {
-            $(#[test] fn $name() { crate::drivers::uring().into_iter().for_each(super::$name) })*
+            $(#[needs::test(io_uring)] fn $name() { super::$name(crate::drivers::uring()) })*
         }
         mod epoll {
             $(#[test] fn $name() { super::$name(serval_tests::gateway::Setup::new().set("IO", "epoll")) })*

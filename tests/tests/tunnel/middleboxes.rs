@@ -16,7 +16,7 @@ use serval_tests::{
     process::{PATIENCE, free_port},
 };
 
-#[test]
+#[needs::test("nginx")]
 fn the_agent_works_through_nginx_terminating_tls_under_a_path() {
     let gateway = Setup::new().start();
     let (link, dir, port) = (gateway.typha().serve(&[("/a", "1")]), gateway.setup.dir.path(), free_port());
@@ -29,7 +29,7 @@ fn the_agent_works_through_nginx_terminating_tls_under_a_path() {
         }}",
         gateway.url(),
     );
-    let Some(_nginx) = nginx::start(dir, &server) else { return };
+    let _nginx = nginx::start(dir, &server);
 
     let kubeconfig = dir.join("kubeconfig");
     write_kubeconfig(&kubeconfig, &format!("https://127.0.0.1:{port}/serval/"), &gateway.setup.pki.ca_path(), TOKEN);
