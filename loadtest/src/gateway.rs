@@ -63,7 +63,7 @@ pub fn command(program: &Path, dir: &Path, typha: SocketAddr) -> Command {
 impl Gateway {
     /// Returns when the gateway is ready. Its log goes into `dir`.
     pub fn start(command: &mut Command, dir: &Path) -> Result<Self> {
-        let mut process = Process::start(command, dir)?;
+        let process = Process::start(command, dir)?;
         let (https, health) = process.wait_for(|log| {
             let addresses = logged_address(log, "https").zip(logged_address(log, "health"));
             addresses.filter(|(_, health)| get(*health, "/readiness").is_ok_and(|(status, _)| status == 200))

@@ -8,7 +8,7 @@ pub mod fleet;
 pub mod gateway;
 pub mod machine;
 pub mod pki;
-mod process;
+pub mod process;
 mod progress;
 pub mod scenarios;
 pub mod stage;

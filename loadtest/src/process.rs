@@ -1,9 +1,10 @@
-//! A child that logs into a file and is killed when dropped.
+//! A child that logs into a file and is killed when dropped. The test suites use it too.
 
 use std::{
     fs,
     path::Path,
-    process::{Child, Command, Stdio},
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::{Mutex, MutexGuard, PoisonError},
     thread,
     time::{Duration, Instant},
 };
@@ -12,54 +13,90 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
-const START_TIMEOUT: Duration = Duration::from_secs(120);
+/// How long to wait for something that must happen. It bounds a hang, and measures nothing.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
+/// A child process. If a panic drops it, it prints the end of its log.
 pub struct Process {
     name: String,
-    child: Child,
+    child: Mutex<Child>,
     log: NamedTempFile,
 }
 
 impl Process {
     /// Its log goes into `dir`.
     pub fn start(command: &mut Command, dir: &Path) -> Result<Self> {
-        let (name, log) = (command.get_program().display().to_string(), NamedTempFile::new_in(dir)?);
+        Self::with_log(command.get_program().display().to_string(), command, NamedTempFile::new_in(dir)?)
+    }
+
+    /// Messages call it `name`, and its log is a temporary file.
+    pub fn spawn(name: &str, command: &mut Command) -> Result<Self> {
+        Self::with_log(name.to_owned(), command, NamedTempFile::new()?)
+    }
+
+    fn with_log(name: String, command: &mut Command, log: NamedTempFile) -> Result<Self> {
         let file = log.reopen()?;
         let spawned = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
-        Ok(Self { child: spawned.with_context(|| format!("cannot start {name}"))?, name, log })
+        Ok(Self { child: Mutex::new(spawned.with_context(|| format!("cannot start {name}"))?), name, log })
+    }
+
+    fn child(&self) -> MutexGuard<'_, Child> {
+        self.child.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn id(&self) -> u32 {
-        self.child.id()
+        self.child().id()
     }
 
+    /// Standard output and standard error so far.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
 
-    /// Waits until `ready`, which is given the log, has a value.
-    pub fn wait_for<T>(&mut self, mut ready: impl FnMut(&str) -> Option<T>) -> Result<T> {
-        let deadline = Instant::now() + START_TIMEOUT;
+    pub fn is_running(&mut self) -> bool {
+        matches!(self.child().try_wait(), Ok(None))
+    }
+
+    /// Waits until `ready`, which is given the log, has a value. It fails if the process ends first.
+    pub fn wait_for<T>(&self, mut ready: impl FnMut(&str) -> Option<T>) -> Result<T> {
+        let deadline = Instant::now() + PATIENCE;
         loop {
-            let (ended, log) = (self.child.try_wait()?.is_some(), self.log());
+            let ended = self.child().try_wait()?.is_some();
+            let log = self.log();
             if let Some(value) = ready(&log) {
                 return Ok(value);
             }
             let (name, last_line) = (&self.name, log.lines().last().unwrap_or_default());
             ensure!(!ended, "{name} did not start: {last_line}");
-            ensure!(Instant::now() < deadline, "{name} is not ready after {START_TIMEOUT:?}: {last_line}");
-            thread::sleep(Duration::from_millis(20));
+            ensure!(Instant::now() < deadline, "{name} is not ready after {PATIENCE:?}: {last_line}");
+            thread::sleep(POLL_INTERVAL);
         }
     }
 
+    pub fn wait_for_output(&self, text: &str) -> Result<()> {
+        let printed = self.wait_for(|log| log.contains(text).then_some(()));
+        printed.with_context(|| format!("{} never printed {text:?}", self.name))
+    }
+
+    /// Waits until it exits.
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        let exited = self.wait_for(|_| self.child().try_wait().ok()?);
+        exited.with_context(|| format!("{} did not exit", self.name))
+    }
+
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill_process(Pid::from_child(&self.child), signal)?)
+        Ok(kill_process(Pid::from_child(&self.child()), signal)?)
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
+        let _ = self.child().kill();
+        let _ = self.child().wait();
+        if thread::panicking() {
+            let lines = Vec::from_iter(self.log().lines().map(|line| String::from_iter(line.chars().take(400))));
+            eprintln!("--- {} ---\n{}", self.name, lines[lines.len().saturating_sub(10)..].join("\n"));
+        }
     }
 }

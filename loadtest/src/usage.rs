@@ -70,7 +70,7 @@ impl Usage {
         const EVENT: &str = "raw_syscalls:sys_enter";
         let mut command = Command::new("perf");
         command.args(["stat", "-x,", "-e", EVENT, "-p", &self.pid.to_string()]);
-        let Ok(mut perf) = Process::start(&mut command, &std::env::temp_dir()) else { return work().map(|()| None) };
+        let Ok(perf) = Process::start(&mut command, &std::env::temp_dir()) else { return work().map(|()| None) };
         // It gives no sign of having attached.
         sleep(Duration::from_millis(500));
         work()?;

@@ -30,7 +30,7 @@ impl Agent {
     }
 
     pub fn start(command: &mut Command, state: &Path) -> Self {
-        let mut process = Process::spawn("serval-agent", command);
+        let mut process = Process::spawn("serval-agent", command).unwrap();
         let address = listening(&mut process, "listen");
         // The shell reads the file, as it does for users.
         let mut shell = Command::new("/bin/sh");

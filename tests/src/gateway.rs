@@ -118,9 +118,9 @@ impl Setup {
     }
 
     fn spawn(&self) -> (Process, [SocketAddr; 2], Option<SocketAddr>) {
-        let mut process = Process::spawn("serval-gateway", &mut self.command());
+        let mut process = Process::spawn("serval-gateway", &mut self.command()).unwrap();
         let addresses = ["https", "health"].map(|field| listening(&mut process, field));
-        let direct = logged_address(&process.output(), "direct");
+        let direct = logged_address(&process.log(), "direct");
         (process, addresses, direct)
     }
 }
@@ -134,7 +134,7 @@ impl Default for Setup {
 pub(crate) fn listening(process: &mut Process, field: &str) -> SocketAddr {
     wait_for("it listens", || {
         assert!(process.is_running(), "it did not start");
-        logged_address(&process.output(), field)
+        logged_address(&process.log(), field)
     })
 }
 
@@ -149,8 +149,8 @@ pub struct Gateway {
 impl Gateway {
     /// Kills the gateway, and starts another on the same HTTPS port.
     pub fn restart(&mut self) {
-        self.process.signal(rustix::process::Signal::KILL);
-        self.process.wait();
+        self.process.signal(rustix::process::Signal::KILL).unwrap();
+        self.process.wait().unwrap();
         self.start_again();
     }
 
@@ -182,7 +182,7 @@ impl Gateway {
 
     pub fn kubeconfig(&self, name: &str, token: &str) -> PathBuf {
         let path = self.setup.dir.path().join(format!("{name}.kubeconfig"));
-        write_kubeconfig(&path, &self.url(), &self.setup.pki.ca_path(), token);
+        write_kubeconfig(&path, &self.url(), &self.setup.pki.ca_path(), token).unwrap();
         path
     }
 

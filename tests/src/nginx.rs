@@ -11,7 +11,7 @@ pub fn start(dir: &Path, server: &str) -> Process {
     let config = dir.join("nginx.conf");
     fs::write(&config, format!("{main} http {{ access_log off; {temporary} server {{ {server} }} }}")).unwrap();
     let mut command = Command::new(tools::program("nginx"));
-    Process::spawn("nginx", command.args(["-e", "stderr", "-p"]).arg(dir).arg("-c").arg(config))
+    Process::spawn("nginx", command.args(["-e", "stderr", "-p"]).arg(dir).arg("-c").arg(config)).unwrap()
 }
 
 pub(crate) fn temporary_paths() -> String {

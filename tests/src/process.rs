@@ -3,70 +3,13 @@
 use std::{
     fs::File,
     net::TcpStream,
-    process::{Child, Command, ExitStatus, Stdio},
+    process::Command,
     sync::Mutex,
     thread,
     time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Signal, kill_process};
-use tempfile::NamedTempFile;
-
-/// How long a test waits for something that must happen. It bounds a hang; it measures nothing.
-pub const PATIENCE: Duration = Duration::from_secs(120);
-
-/// A child that is killed on drop. A failing test prints the end of its output.
-pub struct Process {
-    name: String,
-    child: Child,
-    output: NamedTempFile,
-}
-
-impl Process {
-    pub fn spawn(name: &str, command: &mut Command) -> Self {
-        let output = NamedTempFile::new().unwrap();
-        let file = output.reopen().unwrap();
-        let child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn();
-        Self { name: name.to_owned(), child: child.unwrap_or_else(|e| panic!("starting {name}: {e}")), output }
-    }
-
-    pub fn id(&self) -> u32 {
-        self.child.id()
-    }
-
-    /// Standard output and standard error so far.
-    pub fn output(&self) -> String {
-        String::from_utf8_lossy(&std::fs::read(self.output.path()).unwrap()).into_owned()
-    }
-
-    pub fn wait_for_output(&self, text: &str) {
-        eventually(&format!("{} prints {text:?}", self.name), || self.output().contains(text));
-    }
-
-    pub fn is_running(&mut self) -> bool {
-        self.child.try_wait().unwrap().is_none()
-    }
-
-    pub fn wait(&mut self) -> ExitStatus {
-        wait_for(&format!("{} exits", self.name), || self.child.try_wait().unwrap())
-    }
-
-    pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.child), signal).unwrap();
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-        if thread::panicking() {
-            let output = self.output();
-            let lines: Vec<_> = output.lines().map(|line| line.chars().take(400).collect::<String>()).collect();
-            eprintln!("--- {} ---\n{}", self.name, lines[lines.len().saturating_sub(10)..].join("\n"));
-        }
-    }
-}
+pub use serval_loadtest::process::{PATIENCE, Process};
 
 /// Runs a command to its end and returns standard output, or standard error if it failed.
 pub fn run(command: &mut Command) -> Result<String, String> {

@@ -59,7 +59,8 @@ impl Replicas {
         };
         fs::write(&config, text).unwrap();
         let balancer =
-            Process::spawn(name, Command::new(tools::program(name)).current_dir(dir).args(arguments).arg(config));
+            Process::spawn(name, Command::new(tools::program(name)).current_dir(dir).args(arguments).arg(config))
+                .unwrap();
         Self { balancer, kind, gateways }
     }
 
@@ -85,8 +86,8 @@ impl Replicas {
     pub fn roll(&mut self, hosts: u64) {
         for number in 0..self.gateways.len() {
             let gateway = &mut self.gateways[number];
-            gateway.process.signal(Signal::TERM);
-            assert!(gateway.process.wait().success());
+            gateway.process.signal(Signal::TERM).unwrap();
+            assert!(gateway.process.wait().unwrap().success());
             gateway.start_again();
             eventually("the new replica is ready", || gateway.is_ready());
             self.wait_for_streams(hosts);
@@ -95,7 +96,7 @@ impl Replicas {
 
     pub fn reload(&self, hosts: u64) {
         let closed = self.sum("streams_closed_total");
-        self.balancer.signal(if matches!(self.kind, Balancer::Nginx) { Signal::HUP } else { Signal::USR2 });
+        self.balancer.signal(if matches!(self.kind, Balancer::Nginx) { Signal::HUP } else { Signal::USR2 }).unwrap();
         eventually("the reload has cut every tunnel", || self.sum("streams_closed_total") >= closed + hosts);
         self.wait_for_streams(hosts);
     }
@@ -105,8 +106,8 @@ impl Drop for Replicas {
     /// A kill would leave its workers behind.
     fn drop(&mut self) {
         if self.balancer.is_running() {
-            self.balancer.signal(Signal::TERM);
-            self.balancer.wait();
+            self.balancer.signal(Signal::TERM).unwrap();
+            self.balancer.wait().unwrap();
         }
     }
 }

@@ -7,7 +7,10 @@ use std::{
 
 use serde_json::json;
 
-use crate::{cluster::Cluster, gateway::Setup};
+use crate::{
+    cluster::{self, Cluster},
+    gateway::Setup,
+};
 
 pub const HOSTS: &str = "serval-hosts";
 pub const HOST_ACCOUNT: &str = "tigera-noncluster-host";
@@ -20,15 +23,17 @@ pub struct Site {
 
 impl Site {
     pub fn start() -> Self {
-        let cluster = Cluster::start();
+        let cluster = cluster::start(&[]);
         for namespace in ["calico-system", "tigera-operator"] {
-            cluster.kubectl(&["create", "namespace", namespace]);
+            cluster.kubectl(&["create", "namespace", namespace]).unwrap();
         }
-        cluster.apply_file(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../manifests/install.yaml")));
+        cluster.apply_file(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../manifests/install.yaml"))).unwrap();
         // The controller would make it.
-        cluster.apply("{apiVersion: v1, kind: ServiceAccount, metadata: {name: serval, namespace: calico-system}}");
-        let site = Self { host_token: cluster.token(HOSTS, HOST_ACCOUNT), cluster };
-        fs::write(site.gateway_token_file(), site.cluster.token("calico-system", "serval")).unwrap();
+        cluster
+            .apply("{apiVersion: v1, kind: ServiceAccount, metadata: {name: serval, namespace: calico-system}}")
+            .unwrap();
+        let site = Self { host_token: cluster.token(HOSTS, HOST_ACCOUNT).unwrap(), cluster };
+        fs::write(site.gateway_token_file(), site.cluster.token("calico-system", "serval").unwrap()).unwrap();
         fs::copy(site.cluster.ca(), site.gateway_ca_file()).unwrap();
         site
     }
@@ -59,9 +64,9 @@ impl Site {
         let manifest = json!({
             "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "metadata": {"name": role}, "rules": rules,
         });
-        self.cluster.apply(&manifest.to_string());
-        self.cluster.kubectl(&["create", "clusterrolebinding", role, "--clusterrole", role, subject]);
+        self.cluster.apply(&manifest.to_string()).unwrap();
+        self.cluster.kubectl(&["create", "clusterrolebinding", role, "--clusterrole", role, subject]).unwrap();
         // The authorizer's cache is fed by a watch. By the time that a later client has run, it has the binding.
-        self.cluster.kubectl(&["get", "clusterrolebinding", role]);
+        self.cluster.kubectl(&["get", "clusterrolebinding", role]).unwrap();
     }
 }

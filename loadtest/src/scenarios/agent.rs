@@ -36,7 +36,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let (first, state) = (stage.gateway()?, stage.dir.path().join("agent"));
     let mut command = Command::new(gateway::find("serval-agent", None)?);
     command.env_clear().args(["run", "--listen", "127.0.0.1:0", "--kubeconfig"]).arg(stage.kubeconfig(&first)?);
-    let mut agent = Process::start(command.arg("--state-dir").arg(&state), stage.dir.path())?;
+    let agent = Process::start(command.arg("--state-dir").arg(&state), stage.dir.path())?;
     let address = agent.wait_for(|log| logged_address(log, "listen"))?;
 
     // A stand-in for Felix, with the settings that the agent wrote.

@@ -40,7 +40,7 @@ pub const GATEWAY_API: Crds = Crds {
 impl Crds {
     pub fn install(&self, world: &World) {
         if std::env::var_os("SERVAL_TEST_DATA").is_some() {
-            return world.cluster.install_crds(&crate::tools::data(self.file));
+            return world.cluster.install_crds(&crate::tools::data(self.file)).unwrap();
         }
         // The test runner captures `eprintln!`, and would hide this line when the test passes.
         let notice = format!("SERVAL_TEST_DATA is not set, so minimal CRDs stand in for {}\n", self.file);

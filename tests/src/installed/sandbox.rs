@@ -72,7 +72,10 @@ impl Sandbox {
             }
         }
         let account = "/var/run/secrets/kubernetes.io/serviceaccount";
-        sandbox.write(&format!("{account}/token"), &world.cluster.token(namespace, text(&pod["serviceAccountName"])));
+        sandbox.write(
+            &format!("{account}/token"),
+            &world.cluster.token(namespace, text(&pod["serviceAccountName"])).unwrap(),
+        );
         sandbox.write(&format!("{account}/ca.crt"), &fs::read_to_string(world.cluster.ca()).unwrap());
         sandbox.write(&format!("{account}/namespace"), namespace);
         sandbox.write("/etc/hosts", &hosts.iter().map(|(ip, name)| format!("{ip} {name}\n")).collect::<String>());

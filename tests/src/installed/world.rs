@@ -11,7 +11,7 @@ use std::{
 };
 
 use crate::{
-    cluster::{Cluster, write_kubeconfig},
+    cluster::{self, Cluster, write_kubeconfig},
     process::{PATIENCE, Process, eventually, free_port, wait_for},
     tools,
 };
@@ -74,12 +74,13 @@ impl World {
         fs::write(audit.path().join("policy"), policy.to_string()).unwrap();
         let [policy, log] = [("policy-file", "policy"), ("log-path", "log")]
             .map(|(flag, file)| format!("--audit-{flag}={}", audit.path().join(file).display()));
-        let cluster = Cluster::start_with(&[&[&*policy, &log], flags].concat());
+        let cluster = cluster::start(&[&[&*policy, &log], flags].concat());
 
         let proxy = loopback();
-        let mut kubectl = cluster.kubectl_command(&cluster.admin_kubeconfig());
-        let helpers =
-            vec![Process::spawn("kubectl proxy", kubectl.args(["proxy", &format!("--port={}", proxy.port())]))];
+        let mut kubectl = cluster.kubectl_command(&cluster.kubeconfig).unwrap();
+        let helpers = vec![
+            Process::spawn("kubectl proxy", kubectl.args(["proxy", &format!("--port={}", proxy.port())])).unwrap(),
+        ];
         eventually("the proxy answers", || http::get(proxy, "/version").is_some());
         let ca = Pair::ca("tigera-operator-signer");
         let mut world =
@@ -91,7 +92,10 @@ impl World {
                 [namespace, "tigera-operator"].map(|name| object("v1", "Namespace", None, name, json!({}))).into(),
             );
         }
-        world.cluster.kubectl(&["apply", "-f", repository().join("manifests").join(install).to_str().unwrap()]);
+        world
+            .cluster
+            .kubectl(&["apply", "-f", repository().join("manifests").join(install).to_str().unwrap()])
+            .unwrap();
         world.install_crds(vec![]);
         crds.iter().for_each(|crds| crds.install(&world));
 
@@ -107,7 +111,7 @@ impl World {
                 .arg(
                     "--controllers=garbagecollector,deployment,replicaset,serviceaccount-token,root-ca-cert-publisher",
                 ),
-        ));
+        ).unwrap());
         world
     }
 
@@ -117,13 +121,19 @@ impl World {
         // kubectl refuses an empty list.
         let filler = object("v1", "Namespace", None, "default", json!({}));
         fs::write(&file, list([crds, vec![filler]].concat())).unwrap();
-        self.cluster.install_crds(&file);
+        self.cluster.install_crds(&file).unwrap();
     }
 
     /// A kubeconfig with a fresh token of a service account.
     pub fn kubeconfig(&self, namespace: &str, account: &str) -> PathBuf {
         let path = self.cluster.dir().join(format!("{account}-{}.kubeconfig", free_port()));
-        write_kubeconfig(&path, &self.cluster.url, &self.cluster.ca(), &self.cluster.token(namespace, account));
+        write_kubeconfig(
+            &path,
+            &self.cluster.url,
+            &self.cluster.ca(),
+            &self.cluster.token(namespace, account).unwrap(),
+        )
+        .unwrap();
         path
     }
 
@@ -136,7 +146,7 @@ impl World {
         command.envs(variables(&deployment)).env("SERVAL_HOST", "127.0.0.1");
         command.env("SERVAL_HEALTH_PORT", health.port().to_string()).env("SERVAL_CLUSTER_DOMAIN", "cluster.local");
         command.env("KUBECONFIG", self.kubeconfig("serval-system", text(&pod["serviceAccountName"])));
-        Controller { process: Process::spawn("serval-controller", &mut command), health }
+        Controller { process: Process::spawn("serval-controller", &mut command).unwrap(), health }
     }
 
     pub fn try_send(&self, method: &str, path: &str, body: &Value) -> (u16, Value) {
@@ -195,7 +205,7 @@ impl World {
 
     #[track_caller]
     pub fn apply(&self, objects: Vec<Value>) {
-        self.cluster.apply(&list(objects));
+        self.cluster.apply(&list(objects)).unwrap();
     }
 
     /// Makes `spec` the NonClusterHost's, with the usual endpoint unless it has one.
@@ -311,7 +321,7 @@ impl World {
     pub fn restart_api_server(&mut self) {
         self.check_nothing_was_denied();
         self.cluster.stop_api_server();
-        self.cluster.start_api_server();
+        self.cluster.start_api_server().unwrap();
         // Until it has loaded its roles, an API server denies everything.
         self.checked = self.requests().len();
     }

@@ -34,17 +34,15 @@ fn compare_measures_typha_and_each_driver() {
 #[needs::test(calico)]
 fn two_machines_time_one_machines_changes_and_their_reports_merge() {
     let mut world = World::new("3.32", "auto");
-    world.site.cluster.apply("{apiVersion: crd.projectcalico.org/v1, kind: HostEndpoint, metadata: {name: spare}, spec: {node: spare, interfaceName: eth0}}");
+    world.site.cluster.apply("{apiVersion: crd.projectcalico.org/v1, kind: HostEndpoint, metadata: {name: spare}, spec: {node: spare, interfaceName: eth0}}").unwrap();
     world.run_typha("3.32");
     let remote = format!("remote --kubeconfig {}", world.gateway.kubeconfig("host", &world.site.host_token).display());
     let patch = "--patch /apis/crd.projectcalico.org/v1/hostendpoints/spare --admin-kubeconfig";
     let reports = std::thread::scope(|scope| {
         let watching = scope.spawn(|| loadtest(&format!("{remote} --hosts 7 --time 20s")));
         world.gateway.wait_for_metric("streams_synced_total", 7);
-        let changing = loadtest(&format!(
-            "{remote} --hosts 3 --time 4s {patch} {}",
-            world.site.cluster.admin_kubeconfig().display()
-        ));
+        let changing =
+            loadtest(&format!("{remote} --hosts 3 --time 4s {patch} {}", world.site.cluster.kubeconfig.display()));
         [watching.join().unwrap(), changing]
     });
     let paths = ["a.json", "b.json"].map(|name| world.site.cluster.dir().join(name).display().to_string());

@@ -32,7 +32,7 @@ fn a_policy_opens_and_closes_a_port(typha: &str, felix: &str, driver: &str) {
     hosts.iter_mut().for_each(|host| host.wait_for_open(&[]));
 
     assert_eq!(hosts.each_ref().map(|host| host.starts), starts, "Felix restarted");
-    assert_eq!(world.site.cluster.kubectl(&["get", "nodes", "-o", "name"]), "");
+    assert_eq!(world.site.cluster.kubectl(&["get", "nodes", "-o", "name"]).unwrap(), "");
     assert_eq!(world.gateway.metric("upstream_connections_total"), 1);
     assert_eq!(world.gateway.metric(&format!("io_driver_info{{driver=\"{driver}\"")), 1);
     // Felix's reads went through the proxy, because there is no other way.
@@ -69,8 +69,8 @@ fn felix_3_30_is_refused_by_name_behind_typha_3_32() {
     world.allow(PORTS[0]);
     world.run_typha("3.32");
     let hosts = [Way::Tunnel, Way::Direct].map(|way| world.host("3.30", way));
-    hosts[0].agent.as_ref().unwrap().process.wait_for_output(REFUSAL);
-    world.gateway.process.wait_for_output(REFUSAL);
+    hosts[0].agent.as_ref().unwrap().process.wait_for_output(REFUSAL).unwrap();
+    world.gateway.process.wait_for_output(REFUSAL).unwrap();
     assert!(world.gateway.metric(r#"streams_closed_total{reason="old_client""#) > 0);
     // With half a view, Felix would have closed every port.
     assert!(hosts.iter().all(|host| PORTS.iter().all(|port| host.machine.is_open(*port))));

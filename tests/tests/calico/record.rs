@@ -33,7 +33,7 @@ fn record(version: &str) {
     };
     world.allow(7001);
     let settings = [("TYPHA_SERVERPINGINTERVALSECS", "2")];
-    let typha = Process::spawn("calico-typha", world.typha_command(version).envs(settings));
+    let typha = Process::spawn("calico-typha", world.typha_command(version).envs(settings)).unwrap();
     let upstream = wait_for("Typha listens", || TcpStream::connect("127.0.0.1:5474").ok());
 
     let machine = Machine::new(0, &[]);
@@ -45,7 +45,7 @@ fn record(version: &str) {
         ("FELIX_FELIXHOSTNAME", "metal-0"),
         ("FELIX_TYPHAADDR", "127.0.0.1:5473"),
     ]);
-    let felix = machine.inside(|| Process::spawn("calico-felix", &mut command));
+    let felix = machine.inside(|| Process::spawn("calico-felix", &mut command).unwrap());
     let (downstream, _) = listener.accept().unwrap();
     let relays = [
         (upstream.try_clone().unwrap(), downstream.try_clone().unwrap(), "typha.bin"),
@@ -53,7 +53,7 @@ fn record(version: &str) {
     ]
     .map(|(from, to, name)| (from, to, File::create(path(name)).unwrap()))
     .map(|(from, to, file)| thread::spawn(move || relay(from, to, file)));
-    felix.wait_for_output("First time we've been in sync");
+    felix.wait_for_output("First time we've been in sync").unwrap();
     world.allow(7002);
     world.disallow(7001);
     thread::sleep(Duration::from_secs(3));

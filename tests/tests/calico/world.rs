@@ -50,7 +50,7 @@ impl World {
         // Typha 3.30 listens on every address, whatever it is told.
         network::sh("iptables-legacy -A INPUT -i bridge0 -p tcp --dport 5474 -j DROP");
         let site = Site::start();
-        site.cluster.install_crds(&crds);
+        site.cluster.install_crds(&crds).unwrap();
 
         // X.509 v1, the oddest shape in use, on every hop that Go checks.
         let openssl = OpenSsl::new(site.cluster.dir());
@@ -83,7 +83,7 @@ impl World {
     /// Typha on loopback, without TLS.
     pub fn typha_command(&self, version: &str) -> Command {
         let mut command = Command::new(tools::calico(version, "calico-typha"));
-        command.env_clear().env("KUBECONFIG", self.site.cluster.admin_kubeconfig());
+        command.env_clear().env("KUBECONFIG", &self.site.cluster.kubeconfig);
         command.envs([
             ("TYPHA_DATASTORETYPE", "kubernetes"),
             ("TYPHA_SERVERHOST", "127.0.0.1"),
@@ -101,7 +101,7 @@ impl World {
         let files =
             [("CAFILE", "calico.crt"), ("SERVERCERTFILE", "typha-server.crt"), ("SERVERKEYFILE", "typha-server.key")];
         command.envs(files.map(|(name, file)| (format!("TYPHA_{name}"), self.openssl.path(file))));
-        self.typha = Some(Process::spawn("calico-typha", command.env("TYPHA_CLIENTCN", "typha-client")));
+        self.typha = Some(Process::spawn("calico-typha", command.env("TYPHA_CLIENTCN", "typha-client")).unwrap());
         self.gateway.wait_for_metric("upstream_in_sync", 1);
     }
 
@@ -110,11 +110,11 @@ impl World {
             "{{apiVersion: crd.projectcalico.org/v1, kind: GlobalNetworkPolicy, metadata: {{name: default.allow-{port}}},
               spec: {{tier: default, selector: has(metal), types: [Ingress],
                 ingress: [{{action: Allow, protocol: TCP, destination: {{ports: [{port}]}}}}]}}}}"
-        ));
+        )).unwrap();
     }
 
     pub fn disallow(&self, port: u16) {
-        self.site.cluster.kubectl(&["delete", "globalnetworkpolicies", &format!("default.allow-{port}")]);
+        self.site.cluster.kubectl(&["delete", "globalnetworkpolicies", &format!("default.allow-{port}")]).unwrap();
     }
 
     /// A host with a HostEndpoint and no Node. Its kubeconfig is for the gateway, which is all that it can reach.
@@ -125,9 +125,10 @@ impl World {
             "{{apiVersion: crd.projectcalico.org/v1, kind: HostEndpoint, metadata: {{name: {name}, labels: {{metal: x}}}},
               spec: {{node: {name}, interfaceName: eth0, expectedIPs: [{}]}}}}",
             machine.address,
-        ));
+        )).unwrap();
         let [kubeconfig, state] = [".kubeconfig", ""].map(|end| self.site.cluster.dir().join(name.clone() + end));
-        write_kubeconfig(&kubeconfig, &self.endpoint, &self.gateway.setup.pki.ca_path(), &self.site.host_token);
+        write_kubeconfig(&kubeconfig, &self.endpoint, &self.gateway.setup.pki.ca_path(), &self.site.host_token)
+            .unwrap();
         let agent = (way == Way::Tunnel).then(|| {
             let mut command = Agent::command(&kubeconfig, &state);
             machine.inside(|| Agent::start(command.args(["--listen", "127.0.0.1:5473", "--hostname", &name]), &state))
@@ -150,7 +151,7 @@ impl World {
         fs::create_dir_all(&state).unwrap();
         let mut command = felix_command(version);
         command.envs(settings);
-        let felix = machine.inside(|| Process::spawn("calico-felix", &mut command));
+        let felix = machine.inside(|| Process::spawn("calico-felix", &mut command).unwrap());
         Host { felix, command, starts: 1, agent, machine }
     }
 }
@@ -167,7 +168,7 @@ impl Host {
     /// Starts Felix again if it has exited, as its service manager would.
     pub fn supervise(&mut self) {
         if !self.felix.is_running() {
-            self.felix = self.machine.inside(|| Process::spawn("calico-felix", &mut self.command));
+            self.felix = self.machine.inside(|| Process::spawn("calico-felix", &mut self.command).unwrap());
             self.starts += 1;
         }
     }

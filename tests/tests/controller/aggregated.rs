@@ -47,14 +47,14 @@ fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
     let mut world = World::start("calico-system", &[crds], &flags);
     world.calico = V3;
 
-    let (port, admin) = (free_port(), world.cluster.admin_kubeconfig());
+    let (port, admin) = (free_port(), world.cluster.kubeconfig.clone());
     let mut command = Command::new(binary);
     command.current_dir(&dir).env_clear().env("DATASTORE_TYPE", "kubernetes").env("KUBECONFIG", &admin);
     command.args(["--bind-address=127.0.0.1", &format!("--secure-port={port}"), "--cert-dir=."]);
     command
         .args(["", "authentication-", "authorization-"].map(|role| format!("--{role}kubeconfig={}", admin.display())));
     let mut start = |world: &World| {
-        let server = Process::spawn("calico-apiserver", &mut command);
+        let server = Process::spawn("calico-apiserver", &mut command).unwrap();
         eventually("v3 is served", || world.get("/apis/projectcalico.org/v3/tiers").is_object());
         server
     };
@@ -115,7 +115,7 @@ fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
     assert!(servalctl(&["revoke", "db-1", "--delete-endpoint"]).contains("Deleted HostEndpoint"));
 
     // Frozen, so that requests hang, and then gone.
-    server.signal(Signal::STOP);
+    server.signal(Signal::STOP).unwrap();
     world.declare(json!({"typhaEndpoint": "192.0.2.1:5473"}));
     world.child("deployments", LEGACY);
     world.until(&world.path("deployments", "serval"), "it is deleted", Value::is_null);

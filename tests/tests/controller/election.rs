@@ -60,12 +60,12 @@ fn only_one_writes_and_the_other_takes_over() {
 
     // A leader that was frozen past its lease must not act on what it finds when it wakes.
     let third = standby(&world);
-    second.process.signal(Signal::STOP);
+    second.process.signal(Signal::STOP).unwrap();
     eventually("the third leads", || leads(&third));
     let frozen_at = world.requests().len();
     world.delete(&world.path("poddisruptionbudgets", "serval"));
-    second.process.signal(Signal::CONT);
-    second.process.wait_for_output("lost the lease");
+    second.process.signal(Signal::CONT).unwrap();
+    second.process.wait_for_output("lost the lease").unwrap();
     writers(&world, ("services", "serval"));
     let since = world.requests().split_off(frozen_at);
     assert!(!since.iter().any(|r| is_write(r) && by_second.contains(&r["user"]["extra"].to_string())));
@@ -73,8 +73,8 @@ fn only_one_writes_and_the_other_takes_over() {
     // A clean stop hands the Lease back.
     drop(second);
     let mut third = third;
-    third.process.signal(Signal::TERM);
-    assert!(third.process.wait().success());
+    third.process.signal(Signal::TERM).unwrap();
+    assert!(third.process.wait().unwrap().success());
     let lease = world.get("/apis/coordination.k8s.io/v1/namespaces/serval-system/leases/serval-controller");
     assert_eq!((&lease["spec"]["holderIdentity"], &lease["spec"]["leaseTransitions"]), (&json!(""), &json!(2)));
 }

@@ -42,7 +42,7 @@ fn a_route_follows_late_crds_and_its_gateway() {
         "it exists",
         Value::is_object,
     );
-    world.cluster.kubectl(&["delete", "crd", "tlsroutes.gateway.networking.k8s.io"]);
+    world.cluster.kubectl(&["delete", "crd", "tlsroutes.gateway.networking.k8s.io"]).unwrap();
     calico::GATEWAY_API.install(&world);
     let spec = world.child("tlsroutes", "serval")["spec"].clone();
     assert_eq!(spec["hostnames"], json!(["hosts.example.com"]));

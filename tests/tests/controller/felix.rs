@@ -47,13 +47,16 @@ fn enforce(version: &str, crds: Crds) {
     let subnet = Subnet::claim();
     let (gateway_ip, typha_ip) = (subnet.address(1), subnet.address(2));
     world.apply(calico::operator_install(&world.ca));
-    world.cluster.kubectl(&[
-        "create",
-        "clusterrolebinding",
-        "typha",
-        "--clusterrole=cluster-admin",
-        "--serviceaccount=calico-system:calico-typha",
-    ]);
+    world
+        .cluster
+        .kubectl(&[
+            "create",
+            "clusterrolebinding",
+            "typha",
+            "--clusterrole=cluster-admin",
+            "--serviceaccount=calico-system:calico-typha",
+        ])
+        .unwrap();
     world.apply(vec![calico::host_endpoint(V1, "host", true)]);
     let _controller = world.controller();
 
@@ -62,14 +65,14 @@ fn enforce(version: &str, crds: Crds) {
         let mut sandbox = Sandbox::new(&world, &world.child("deployments", name), subnet.address(53), &hosts);
         sandbox.command = vec!["/usr/bin/calico-typha".into()];
         let mut command = sandbox.enter(&tools::calico(version, "calico-typha"), &[]);
-        (Process::spawn(name, &mut command), sandbox)
+        (Process::spawn(name, &mut command).unwrap(), sandbox)
     };
     let felix = |kubeconfig: &Path, typha: &str, tls: &[(&str, &Path)]| {
         let mut command = Command::new(tools::calico(version, "calico-felix"));
         set_felix_environment(&mut command, "NFT");
         command.env("KUBECONFIG", kubeconfig).envs(tls.to_vec()).env("FELIX_TYPHAADDR", typha);
         command.envs([("FELIX_DATASTORETYPE", "kubernetes"), ("FELIX_FELIXHOSTNAME", "host")]);
-        Process::spawn("calico-felix", &mut command)
+        Process::spawn("calico-felix", &mut command).unwrap()
     };
     let opens = |port: u16| {
         let rule = json!({"action": "Allow", "protocol": "TCP", "destination": {"ports": [port]}});
@@ -85,7 +88,7 @@ fn enforce(version: &str, crds: Crds) {
         world.declare(json!({"endpoint": endpoint}));
         let mut sandbox = Sandbox::new(&world, &world.child("deployments", "serval"), subnet.address(53), &hosts);
         sandbox.set("SERVAL_HOST", gateway_ip);
-        let _gateway = Process::spawn("serval-gateway", &mut sandbox.enter(&pod::gateway_binary(), &[]));
+        let _gateway = Process::spawn("serval-gateway", &mut sandbox.enter(&pod::gateway_binary(), &[])).unwrap();
         let kubeconfig = pod::host_kubeconfig(&world, &endpoint);
         let (_agent, [address, _]) = pod::synced_agent(&world, &kubeconfig);
         let _felix = felix(&kubeconfig, &address.to_string(), &[]);

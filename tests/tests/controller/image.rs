@@ -84,7 +84,8 @@ impl Image {
             process: Process::spawn(
                 text(&container["name"]),
                 Command::new("runc").args(["run", &name]).current_dir(bundle),
-            ),
+            )
+            .unwrap(),
             name,
         }
     }
@@ -130,8 +131,8 @@ fn the_image_runs_under_each_seccomp_profile() {
     sandbox.set("SERVAL_HOST", stage.subnet.address(4));
     let _controller = image.run_pod(&controller, &sandbox, runtime_default);
 
-    world.cluster.apply(&servalctl(&["seccomp", "manifests"]).unwrap());
-    let installer = world.cluster.get(&["-n", "calico-system", "daemonset/serval-seccomp"]);
+    world.cluster.apply(&servalctl(&["seccomp", "manifests"]).unwrap()).unwrap();
+    let installer = world.cluster.get(&["-n", "calico-system", "daemonset/serval-seccomp"]).unwrap();
     let node = TempDir::new().unwrap();
     let on_node = |path: &str| node.path().join(path.trim_start_matches('/'));
     let folder = on_node(text(&installer["spec"]["template"]["spec"]["volumes"][0]["hostPath"]["path"]));
@@ -148,6 +149,6 @@ fn the_image_runs_under_each_seccomp_profile() {
         let mut gateway = image.run_pod(&deployment, &sandbox, profile);
         assert_eq!(stage.carry_a_host(&deployment), driver);
         run(Command::new("runc").args(["kill", &gateway.name, "TERM"])).unwrap();
-        assert!(gateway.process.wait().success());
+        assert!(gateway.process.wait().unwrap().success());
     }
 }

@@ -56,7 +56,7 @@ fn apply_flip_flip_back_and_delete_give_exactly_the_expected_objects() {
         conditions(status) == conditions(&world.get(RESOURCE))
     });
     world.event("Created", "Deployment calico-system/serval");
-    let table = world.cluster.kubectl(&["get", "nonclusterhosts", "--no-headers"]);
+    let table = world.cluster.kubectl(&["get", "nonclusterhosts", "--no-headers"]).unwrap();
     assert!(
         table
             .split_whitespace()
@@ -80,8 +80,8 @@ fn apply_flip_flip_back_and_delete_give_exactly_the_expected_objects() {
             .collect::<Vec<_>>()
     };
     let before = versions();
-    controller.process.signal(Signal::TERM);
-    assert!(controller.process.wait().success());
+    controller.process.signal(Signal::TERM).unwrap();
+    assert!(controller.process.wait().unwrap().success());
     controller = world.controller();
     serval_tests::process::eventually("it has reconciled", || {
         http::metric(controller.health, "serval_controller_reconciles_total", "success") >= 1.0

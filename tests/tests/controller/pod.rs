@@ -39,7 +39,7 @@ pub fn host_kubeconfig(world: &World, endpoint: &str) -> PathBuf {
         decode(&world.until(path, "it holds a token", |secret| secret["data"]["token"].is_string())["data"]["token"]);
     let [ca, kubeconfig] = ["serval-ca.crt", "host.kubeconfig"].map(|name| world.cluster.dir().join(name));
     fs::write(&ca, text(&world.child("configmaps", "serval-ca-bundle")["data"]["ca.crt"])).unwrap();
-    write_kubeconfig(&kubeconfig, endpoint, &ca, &token);
+    write_kubeconfig(&kubeconfig, endpoint, &ca, &token).unwrap();
     kubeconfig
 }
 
@@ -49,7 +49,7 @@ pub fn synced_agent(world: &World, kubeconfig: &Path) -> (Process, [SocketAddr; 
     let mut command = tools::serval("serval-agent");
     command.args(["run", "--plaintext", "--listen", &listen.to_string(), "--health-listen", &health.to_string()]);
     command.arg("--kubeconfig").arg(kubeconfig).arg("--state-dir").arg(world.cluster.dir().join("agent"));
-    let agent = Process::spawn("serval-agent", &mut command);
+    let agent = Process::spawn("serval-agent", &mut command).unwrap();
     eventually("the agent is in sync", || http::get(health, "/readiness").is_some_and(|(code, _)| code == 200));
     (agent, [listen, health])
 }
@@ -113,7 +113,7 @@ impl Stage {
             http::metric(health, "serval_agent_store_keys", "felix") == KEYS as f64
         });
 
-        let kubectl = |args: &[&str]| run(world.cluster.kubectl_command(&kubeconfig).args(args));
+        let kubectl = |args: &[&str]| run(world.cluster.kubectl_command(&kubeconfig).unwrap().args(args));
         assert_eq!(kubectl(&["get", "node", "a-node", "-o", "name"]).unwrap(), "node/a-node\n");
         let refusal = kubectl(&["get", "secrets", "-n", "calico-system"]).unwrap_err();
         assert!(refusal.contains("system:serviceaccount:serval-hosts:tigera-noncluster-host"), "{refusal}");
@@ -201,7 +201,7 @@ fn the_rendered_gateway_carries_a_host_within_its_policy() {
     let calls = "trace=bind,connect,sendto,sendmsg,sendmmsg";
     let tracer = [strace.to_str().unwrap(), "-Dfyy", "-s0", "-e", calls, "-o", trace.to_str().unwrap()];
     let mut command = sandbox.enter(&gateway_binary(), &tracer);
-    let _gateway = Process::spawn("serval-gateway", &mut command);
+    let _gateway = Process::spawn("serval-gateway", &mut command).unwrap();
     stage.carry_a_host(&deployment);
 
     let policy = stage.world.child("networkpolicies", "default.serval");

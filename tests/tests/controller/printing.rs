@@ -87,22 +87,19 @@ fn an_offline_render_counts_hosts_and_is_stable_given_its_last_output() {
 fn rendered_objects_apply_and_equal_the_controllers() {
     let world = World::operator();
     let image = "registry.example.com/serval:1";
-    world.cluster.apply(&servalctl(&["manifests", "--image", image]).unwrap());
-    world.cluster.apply(&servalctl(&["seccomp", "manifests", "--image", image]).unwrap());
+    world.cluster.apply(&servalctl(&["manifests", "--image", image]).unwrap()).unwrap();
+    world.cluster.apply(&servalctl(&["seccomp", "manifests", "--image", image]).unwrap()).unwrap();
     let controller = world.get("/apis/apps/v1/namespaces/serval-system/deployments/serval-controller");
     assert_eq!(crate::world::container(&controller)["image"], image);
 
     let input = file(&resource(json!({})).to_string());
     let render = || {
         let mut command = tools::serval("servalctl");
-        run(command
-            .args(["render", "--image", image])
-            .arg(input.path())
-            .env("KUBECONFIG", world.cluster.admin_kubeconfig()))
-        .unwrap()
+        run(command.args(["render", "--image", image]).arg(input.path()).env("KUBECONFIG", &world.cluster.kubeconfig))
+            .unwrap()
     };
     let rendered = render();
-    world.cluster.apply(&rendered);
+    world.cluster.apply(&rendered).unwrap();
     assert_eq!(render(), rendered, "the keys in the cluster are kept");
     let deployment = world.child("deployments", "serval");
     assert_eq!(crate::world::container(&deployment)["image"], image);
@@ -113,7 +110,7 @@ fn rendered_objects_apply_and_equal_the_controllers() {
     world.degraded("ResourceOwnedElsewhere", "Deployment calico-system/serval is managed by something else");
     let kinds = "deployments,services,pdb,secrets,configmaps,networkpolicies.crd.projectcalico.org";
     let [from, to] = ["servalctl", "serval-controller"].map(|name| format!("app.kubernetes.io/managed-by={name}"));
-    world.cluster.kubectl(&["label", "--overwrite", "-n", "calico-system", kinds, "-l", &from, &to]);
+    world.cluster.kubectl(&["label", "--overwrite", "-n", "calico-system", kinds, "-l", &from, &to]).unwrap();
     let path = world.path("deployments", "serval");
     let adopted = world.until(&path, "it is adopted", |now| now["metadata"]["ownerReferences"].is_array());
     world.healthy();

@@ -27,7 +27,7 @@ fn check(world: &World, kubeconfig: &Path, allowed: &[&str], denied: &[&str]) {
     };
     let file = world.cluster.dir().join("reviews.json");
     std::fs::write(&file, crate::world::list(requests().map(review).collect())).unwrap();
-    let mut kubectl = world.cluster.kubectl_command(kubeconfig);
+    let mut kubectl = world.cluster.kubectl_command(kubeconfig).unwrap();
     let verdicts =
         run(kubectl.args(["create", "--validate=false", "-o", "jsonpath={.status.allowed} ", "-f"]).arg(file)).unwrap();
     let verdicts: Vec<_> = verdicts.split_whitespace().collect();
@@ -49,7 +49,7 @@ fn host(world: &World) {
     let path = "/api/v1/namespaces/serval-hosts/secrets/tigera-noncluster-host";
     let secret = world.until(path, "it holds a token", |secret| secret["data"]["token"].is_string());
     let kubeconfig = world.cluster.dir().join("host.kubeconfig");
-    write_kubeconfig(&kubeconfig, &world.cluster.url, &world.cluster.ca(), &decode(&secret["data"]["token"]));
+    write_kubeconfig(&kubeconfig, &world.cluster.url, &world.cluster.ca(), &decode(&secret["data"]["token"])).unwrap();
     let allowed = [
         "get clusterinformations.crd.projectcalico.org default",
         "get felixconfigurations.crd.projectcalico.org node.a",
@@ -98,7 +98,7 @@ fn host(world: &World) {
     ];
     check(world, &kubeconfig, &allowed, &denied);
     let mint = |namespace, account| {
-        run(world.cluster.kubectl_command(&kubeconfig).args(["create", "token", "-n", namespace, account]))
+        run(world.cluster.kubectl_command(&kubeconfig).unwrap().args(["create", "token", "-n", namespace, account]))
     };
     mint("serval-hosts", "tigera-noncluster-host").unwrap();
     assert!(mint("serval-system", "serval-controller").unwrap_err().contains("forbidden"));
@@ -126,9 +126,11 @@ fn gateway(world: &World) {
         "create serviceaccounts/token tigera-noncluster-host @serval-hosts",
     ];
     check(world, &kubeconfig, &allowed, &[&denied[..], &wider].concat());
-    world.cluster.apply(&servalctl(&["manifests", "--impersonate-anyone"]).unwrap());
-    let may =
-        || run(world.cluster.kubectl_command(&kubeconfig).args(["--as=someone", "get", "--raw", "/version"])).is_ok();
+    world.cluster.apply(&servalctl(&["manifests", "--impersonate-anyone"]).unwrap()).unwrap();
+    let may = || {
+        run(world.cluster.kubectl_command(&kubeconfig).unwrap().args(["--as=someone", "get", "--raw", "/version"]))
+            .is_ok()
+    };
     serval_tests::process::eventually("the wider role applies", may);
     check(world, &kubeconfig, &wider, &denied);
 }

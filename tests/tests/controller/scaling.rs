@@ -55,7 +55,7 @@ fn replicas_follow_the_labelled_hosts() {
     // Off: the count is the user's, and a new render keeps it.
     world.declare(json!({"scaling": {"enabled": false}}));
     expect(&world, "serval", 4, 2);
-    world.cluster.kubectl(&["scale", "-n", "calico-system", "deployment/serval", "--replicas=9"]);
+    world.cluster.kubectl(&["scale", "-n", "calico-system", "deployment/serval", "--replicas=9"]).unwrap();
     world.declare(json!({"scaling": {"enabled": false}, "logLevel": "Debug"}));
     world.until(&world.path("deployments", "serval"), "it is rendered anew", |d| {
         d["spec"].to_string().contains("Debug")
@@ -105,8 +105,8 @@ fn ten_thousand_hosts() {
     expect(&world, "serval", 10_000, 7);
     report(&controller, "10,000 hosts, watched as they came");
 
-    controller.process.signal(rustix::process::Signal::TERM);
-    controller.process.wait();
+    controller.process.signal(rustix::process::Signal::TERM).unwrap();
+    controller.process.wait().unwrap();
     let controller = world.controller();
     world.declare(json!({"typhaEndpoint": "192.0.2.1:5473"}));
     expect(&world, LEGACY, 10_000, 52);

@@ -87,10 +87,10 @@ fn the_crd_keeps_upstreams_fields_and_can_replace_upstreams() {
     let upstream = tools::data("upstream-nonclusterhost-crd.yaml");
     let world = World::operator();
     let name = "crd/nonclusterhosts.operator.tigera.io";
-    let ours = world.cluster.get(&[name]);
-    world.cluster.kubectl(&["delete", name]);
-    world.cluster.install_crds(&upstream);
-    let theirs = world.cluster.get(&[name]);
+    let ours = world.cluster.get(&[name]).unwrap();
+    world.cluster.kubectl(&["delete", name]).unwrap();
+    world.cluster.install_crds(&upstream).unwrap();
+    let theirs = world.cluster.get(&[name]).unwrap();
     assert_eq!((&ours["spec"]["names"], &ours["spec"]["scope"]), (&theirs["spec"]["names"], &theirs["spec"]["scope"]));
     assert_eq!(spec_schema(&ours)["required"], spec_schema(&theirs)["required"]);
     for (field, schema) in spec_schema(&theirs)["properties"].as_object().unwrap() {
@@ -102,7 +102,7 @@ fn the_crd_keeps_upstreams_fields_and_can_replace_upstreams() {
     // Upstream's CRD admits an endpoint that ours would not.
     world.declare(json!({"endpoint": "https://hosts.example.com/path"}));
     let install = crate::world::repository().join("manifests/install.yaml");
-    world.cluster.kubectl(&["apply", "-f", install.to_str().unwrap()]);
+    world.cluster.kubectl(&["apply", "-f", install.to_str().unwrap()]).unwrap();
     let _controller = world.controller();
     world.degraded("ResourceValidationError", "endpoint must be https://host[:port]");
     world.send("PATCH", RESOURCE, json!({"spec": {"endpoint": "https://hosts.example.com"}}));

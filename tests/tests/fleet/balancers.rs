@@ -73,7 +73,7 @@ impl World {
 
         let setup = &replicas.gateways[0].setup;
         let kubeconfig = setup.dir.path().join("kubeconfig");
-        write_kubeconfig(&kubeconfig, &format!("https://{address}"), &setup.pki.ca_path(), TOKEN);
+        write_kubeconfig(&kubeconfig, &format!("https://{address}"), &setup.pki.ca_path(), TOKEN).unwrap();
         let host = |number: u64| {
             let (state_dir, health) =
                 (setup.dir.path().join(number.to_string()), SocketAddr::from(([127, 0, 0, 1], free_port())));

@@ -23,7 +23,7 @@ fn a_typha_that_is_behind_is_counted_and_another_is_tried_first() {
     drop(link);
 
     let _behind = serve("old", "10");
-    gateway.process.wait_for_output("the upstream is behind: it has an earlier revision of /a");
+    gateway.process.wait_for_output("the upstream is behind: it has an earlier revision of /a").unwrap();
     assert_eq!((gateway.metric("upstream_behind_total"), gateway.metric("store_digest")), (1, digest));
     let _link = serve("newer", "30");
     host.converge(&[("/a", "newer")]);

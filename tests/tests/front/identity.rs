@@ -45,9 +45,10 @@ fn each_route_needs_a_valid_token_and_its_own_right() {
     ];
     let ask =
         |route: &str, token: &str| gateway.request(route, token, if route == "GET /typha" { UPGRADE } else { "" }, b"");
-    site.cluster.kubectl(&["create", "serviceaccount", "-n", "default", "dns-only"]);
-    let dns_only = site.cluster.token("default", "dns-only");
-    let other_audience = site.cluster.kubectl(&["create", "token", "-n", HOSTS, HOST_ACCOUNT, "--audience=other"]);
+    site.cluster.kubectl(&["create", "serviceaccount", "-n", "default", "dns-only"]).unwrap();
+    let dns_only = site.cluster.token("default", "dns-only").unwrap();
+    let other_audience =
+        site.cluster.kubectl(&["create", "token", "-n", HOSTS, HOST_ACCOUNT, "--audience=other"]).unwrap();
     let forged = format!("{}.{}", site.host_token.rsplit_once('.').unwrap().0, dns_only.rsplit_once('.').unwrap().1);
     for (route, right) in routes {
         for token in ["", "unknown", "a.b.c", &forged, other_audience.trim(), &"x".repeat(20_000)] {
@@ -65,7 +66,7 @@ fn each_route_needs_a_valid_token_and_its_own_right() {
     eventually("the new right holds", || {
         routes.map(|(route, _)| ask(route, &dns_only).status) == [403, 403, 403, 201, 403]
     });
-    site.cluster.kubectl(&["delete", "serviceaccount", "-n", "default", "dns-only"]);
+    site.cluster.kubectl(&["delete", "serviceaccount", "-n", "default", "dns-only"]).unwrap();
     eventually("the token is no longer valid", || ask(routes[3].0, &dns_only).status == 401);
 
     let picky = site.gateway().set("TOKEN_AUDIENCES", "serval,other").start();
@@ -79,7 +80,7 @@ fn one_token_costs_one_review_of_each_kind_however_many_ask_at_once() {
     let open =
         || (0..5).for_each(|_| _ = gateway.request("GET /typha", &site.host_token, UPGRADE, b"").expect(101, ""));
     thread::scope(|scope| (0..40).for_each(|_| _ = scope.spawn(open)));
-    let metrics = site.cluster.kubectl(&["get", "--raw", "/metrics"]);
+    let metrics = site.cluster.kubectl(&["get", "--raw", "/metrics"]).unwrap();
     for resource in ["tokenreviews", "subjectaccessreviews"] {
         let ours = |line: &&str| {
             line.starts_with("apiserver_request_total") && line.contains(&format!("resource=\"{resource}\""))
@@ -95,9 +96,9 @@ fn the_shipped_role_impersonates_only_hosts_and_a_wider_one_never_masters() {
     let setup = site.gateway().set("IMPERSONATE_EXTRAS", "example.net/none");
     setup.file("tokens.csv", "alices,alice,42,\"ops,dev\"\nroots,root,0,system:masters\n");
     site.grant("people", "--group=system:authenticated", &["get"], TUNNEL);
-    site.cluster.kubectl(&["create", "serviceaccount", "outsider"]);
+    site.cluster.kubectl(&["create", "serviceaccount", "outsider"]).unwrap();
     let gateway = setup.start();
-    for token in ["alices", &site.cluster.token("default", "outsider")] {
+    for token in ["alices", &site.cluster.token("default", "outsider").unwrap()] {
         whoami(&gateway, token).expect(403, "cannot impersonate");
     }
     assert_eq!(user(&gateway, &site.host_token)["extra"], Value::Null, "an extra that is not allowed was passed on");
@@ -141,7 +142,7 @@ fn a_tigera_jwt_is_judged_by_its_ca_alone() {
         jwt(&openssl, "signer", "RS256", &claims)
     };
     let good = jwt(&openssl, "signer", "RS256", &claims);
-    let uid = site.cluster.get(&["serviceaccount", "-n", HOSTS, HOST_ACCOUNT])["metadata"]["uid"].take();
+    let uid = site.cluster.get(&["serviceaccount", "-n", HOSTS, HOST_ACCOUNT]).unwrap()["metadata"]["uid"].take();
     let groups = ["system:serviceaccounts", "system:serviceaccounts:serval-hosts", "system:authenticated"];
     assert_eq!(user(&gateway, &good), json!({"username": HOST_USER, "uid": uid, "groups": groups}));
 

@@ -16,7 +16,7 @@ use crate::FLOWS;
 fn an_outage_of_the_api_server_is_a_503_that_is_not_cached_and_closes_no_tunnel() {
     let mut site = Site::start();
     let (_receiver, setup) = Receiver::behind(site.gateway().set("REVIEW_CACHE_TTL", "1h").set("PONG_TIMEOUT", "1h"));
-    let (gateway, unseen) = (setup.start(), site.cluster.token(HOSTS, HOST_ACCOUNT));
+    let (gateway, unseen) = (setup.start(), site.cluster.token(HOSTS, HOST_ACCOUNT).unwrap());
     let link = gateway.typha().serve(&[]);
     let mut host = Host::through_tunnel(gateway.connect(), &site.host_token, felix());
     host.converge(&[]);
@@ -36,7 +36,7 @@ fn an_outage_of_the_api_server_is_a_503_that_is_not_cached_and_closes_no_tunnel(
     link.send(&[("/a", "1")]);
     host.converge(&[("/a", "1")]);
 
-    site.cluster.start_api_server();
+    site.cluster.start_api_server().unwrap();
     gateway.request("GET /version", &unseen, "", b"").expect(200, "gitVersion");
 }
 
@@ -52,14 +52,14 @@ fn the_gateway_follows_its_own_token_and_ca() {
     fs::write(site.gateway_token_file(), "expired\n").unwrap();
     eventually("the bad token is in use", || version().status != 200);
     version().expect(503, "API server");
-    gateway.process.wait_for_output("refused the gateway's own credential");
-    fs::write(site.gateway_token_file(), site.cluster.token("calico-system", "serval")).unwrap();
+    gateway.process.wait_for_output("refused the gateway's own credential").unwrap();
+    fs::write(site.gateway_token_file(), site.cluster.token("calico-system", "serval").unwrap()).unwrap();
     eventually("the new token is in use", || version().status == 200);
 
     // Without its files, the API server makes itself a new CA.
     site.cluster.stop_api_server();
     ["apiserver.crt", "apiserver.key"].iter().for_each(|file| fs::remove_file(site.cluster.dir().join(file)).unwrap());
-    site.cluster.start_api_server();
+    site.cluster.start_api_server().unwrap();
     version().expect(503, "API server");
     fs::copy(site.cluster.ca(), site.gateway_ca_file()).unwrap();
     eventually("the new CA is in use", || version().status == 200);

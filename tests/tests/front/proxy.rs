@@ -23,11 +23,15 @@ impl<'a> Caller<'a> {
     }
 
     fn kubectl(&self, arguments: &str) -> Result<String, String> {
-        run(self.site.cluster.kubectl_command(&self.kubeconfig).args(arguments.split(' ')))
+        run(self.site.cluster.kubectl_command(&self.kubeconfig).unwrap().args(arguments.split(' ')))
     }
 
     fn spawn(&self, arguments: &str) -> Process {
-        Process::spawn("kubectl", self.site.cluster.kubectl_command(&self.kubeconfig).args(arguments.split(' ')))
+        Process::spawn(
+            "kubectl",
+            self.site.cluster.kubectl_command(&self.kubeconfig).unwrap().args(arguments.split(' ')),
+        )
+        .unwrap()
     }
 }
 
@@ -48,7 +52,8 @@ fn kubectl_is_the_caller_and_has_exactly_the_callers_rights() {
         &site.cluster.url,
         &site.cluster.ca(),
         &site.host_token,
-    );
+    )
+    .unwrap();
 
     // Name, uid, groups and extras; discovery; errors: all as they are without the gateway.
     let whoami = "auth whoami -o jsonpath={.status.userInfo}";
@@ -65,7 +70,7 @@ fn kubectl_is_the_caller_and_has_exactly_the_callers_rights() {
 
     // Each event shows while the watch is still open, and leaving ends the watch at the API server.
     let watches = || {
-        let metrics = site.cluster.kubectl(&["get", "--raw", "/metrics"]);
+        let metrics = site.cluster.kubectl(&["get", "--raw", "/metrics"]).unwrap();
         let ours = |line: &&str| {
             line.starts_with("apiserver_longrunning") && line.contains(r#"resource="configmaps",scope="cluster""#)
         };
@@ -74,21 +79,21 @@ fn kubectl_is_the_caller_and_has_exactly_the_callers_rights() {
     let (before, watch) = (watches(), through.spawn("get configmaps --all-namespaces --watch -o name"));
     for name in ["first", "second", "third"] {
         through.kubectl(&format!("create configmap {name} --from-literal=a=b")).unwrap();
-        watch.wait_for_output(&format!("configmap/{name}"));
+        watch.wait_for_output(&format!("configmap/{name}")).unwrap();
     }
     eventually("the watch is counted", || watches() == before + 1);
     drop(watch);
     eventually("the watch has ended", || watches() == before);
     gateway.wait_for_metric("requests_in_flight", 0);
 
-    site.cluster.kubectl(&["create", "serviceaccount", "default"]);
-    site.cluster.kubectl(&["run", "pod", "--image=none"]);
+    site.cluster.kubectl(&["create", "serviceaccount", "default"]).unwrap();
+    site.cluster.kubectl(&["run", "pod", "--image=none"]).unwrap();
     let refusal = through.kubectl("exec pod -- true").unwrap_err();
     assert!(refusal.contains("the gateway does not proxy upgrades"), "{refusal}");
     let refusal = through.kubectl("get configmaps --as=admin").unwrap_err();
     assert!(refusal.contains("(Forbidden): impersonation is not allowed"), "{refusal}");
 
-    let log = gateway.process.output();
+    let log = gateway.process.log();
     let line = log.lines().find(|line| line.contains("/secrets")).unwrap();
     assert!(
         [HOST_USER, r#"route="api""#, "status=403", "duration_ms="].iter().all(|part| line.contains(part)),
@@ -152,7 +157,7 @@ fn more_watches_than_one_upstream_connection_carries_all_get_their_events() {
     let refusal = gateway.request("GET /version", &site.host_token, "", b"");
     assert!(refusal.expect(429, "250 requests in flight").header("retry-after").is_some());
 
-    site.cluster.kubectl(&["create", "configmap", "news"]);
+    site.cluster.kubectl(&["create", "configmap", "news"]).unwrap();
     for mut watch in watches {
         assert!(String::from_utf8(http::read_chunk(&mut watch).unwrap()).unwrap().contains("news"));
     }
@@ -176,15 +181,15 @@ fn a_host_gets_a_certificate_and_a_log_token() {
         "spec": {"request": BASE64_STANDARD.encode(request), "signerName": "tigera.io/operator-signer", "usages": ["client auth"]},
     });
     host.kubectl(&format!("create -f {}", gateway.setup.file("csr.json", &csr.to_string()).display())).unwrap();
-    assert_eq!(site.cluster.get(&["csr", name])["spec"]["username"], HOST_USER);
+    assert_eq!(site.cluster.get(&["csr", name]).unwrap()["spec"]["username"], HOST_USER);
     let path = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
     let watch = host.spawn(&format!("get --raw {path}?watch=true&fieldSelector=metadata.name%3D{name}"));
-    watch.wait_for_output("ADDED");
+    watch.wait_for_output("ADDED").unwrap();
     let issued = BASE64_STANDARD.encode(std::fs::read(gateway.setup.pki.issue("issued", &[]).unwrap().cert).unwrap());
-    site.cluster.kubectl(&["certificate", "approve", name]);
+    site.cluster.kubectl(&["certificate", "approve", name]).unwrap();
     let status = json!({"status": {"certificate": issued}}).to_string();
-    site.cluster.kubectl(&["patch", "csr", name, "--subresource=status", "--type=merge", "-p", &status]);
-    watch.wait_for_output(&issued);
+    site.cluster.kubectl(&["patch", "csr", name, "--subresource=status", "--type=merge", "-p", &status]).unwrap();
+    watch.wait_for_output(&issued).unwrap();
 
     let minted = host.kubectl(&format!("create token -n {HOSTS} {HOST_ACCOUNT}")).unwrap();
     gateway.request(crate::FLOWS, minted.trim(), "", b"{}\n").expect(201, "");

@@ -16,9 +16,9 @@ use serval_tests::{
 const TUNNEL: (&str, &[&str]) = ("operator.tigera.io", &["nonclusterhosts/tunnel"]);
 
 fn account(site: &Site, namespace: &str, name: &str) -> String {
-    site.cluster.kubectl(&["create", "serviceaccount", "-n", namespace, name]);
+    site.cluster.kubectl(&["create", "serviceaccount", "-n", namespace, name]).unwrap();
     site.grant(name, &format!("--serviceaccount={namespace}:{name}"), &["get"], TUNNEL);
-    site.cluster.token(namespace, name)
+    site.cluster.token(namespace, name).unwrap()
 }
 
 #[needs::test(cluster)]
@@ -38,7 +38,7 @@ fn deleting_an_account_closes_its_tunnel_and_its_watch_at_once_and_nobody_elses(
     watch.write_all(request.as_bytes()).unwrap();
     assert!(http::read_head(&mut watch).unwrap().starts_with("HTTP/1.1 200"));
 
-    site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, "first"]);
+    site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, "first"]).unwrap();
     assert!(first.end().contains("revoked"));
     assert_eq!(http::read_chunk(&mut watch), None);
     gateway.request("GET /version", &tokens[0], "", b"").expect(401, "not valid");
@@ -51,8 +51,8 @@ fn deleting_an_account_closes_its_tunnel_and_its_watch_at_once_and_nobody_elses(
     let own_token = std::fs::read(site.gateway_token_file()).unwrap();
     std::fs::write(site.gateway_token_file(), "wrong").unwrap();
     site.cluster.stop_api_server();
-    site.cluster.start_api_server();
-    site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, "second"]);
+    site.cluster.start_api_server().unwrap();
+    site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, "second"]).unwrap();
     assert_eq!(gateway.metric("account_watch_up"), 0);
     std::fs::write(site.gateway_token_file(), own_token).unwrap();
     third.read_until(|_| gateway.metric(r#"streams_closed_total{reason="revoked""#) == 2);
@@ -68,7 +68,7 @@ fn any_other_credential_is_reviewed_again_while_its_tunnel_is_open() {
     let token = account(&site, "default", "outsider");
     let gateway = site.gateway().set("REVIEW_CACHE_TTL", "1s").start();
     let (_link, mut host) = (gateway.typha().serve(&[]), Host::through_tunnel(gateway.connect(), &token, felix()));
-    site.cluster.kubectl(&["delete", "clusterrolebinding", "outsider"]);
+    site.cluster.kubectl(&["delete", "clusterrolebinding", "outsider"]).unwrap();
     assert!(host.end().contains("revoked"));
 }
 
@@ -97,14 +97,14 @@ fn the_list_of_hosts_needs_its_own_right_and_names_the_felix_behind_an_agent() {
     let _felix = agent.felix(ClientHello { version: "v3.30.7\x1b[2J".to_owned(), ..felix() });
     gateway.request("GET /hosts", &site.host_token, "", b"").expect(403, "nonclusterhosts/hosts");
 
-    site.cluster.kubectl(&["create", "serviceaccount", "viewer"]);
+    site.cluster.kubectl(&["create", "serviceaccount", "viewer"]).unwrap();
     site.grant(
         "viewer",
         "--serviceaccount=default:viewer",
         &["get"],
         ("operator.tigera.io", &["nonclusterhosts/hosts"]),
     );
-    let relayed = format!("Serval-Authorization: Bearer {}\r\n", site.cluster.token("default", "viewer"));
+    let relayed = format!("Serval-Authorization: Bearer {}\r\n", site.cluster.token("default", "viewer").unwrap());
     gateway.request("GET /version", "", &relayed, b"").expect(401, "needs one bearer token");
     let host = wait_for("the agent has named its Felix", || {
         let listing: Value =

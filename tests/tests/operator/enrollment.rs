@@ -78,7 +78,7 @@ fn a_host_joins_once_and_a_bad_string_changes_nothing() {
     assert!(agent.felix_env["FELIX_FAILSAFEOUTBOUNDHOSTPORTS"].ends_with(&ours), "{:?}", agent.felix_env);
 
     for forbidden in ["get configmaps", "get secrets", "create token misled", "create token tigera-noncluster-host"] {
-        let mut kubectl = stage.world.cluster.kubectl_command(&host.path("etc/kubeconfig"));
+        let mut kubectl = stage.world.cluster.kubectl_command(&host.path("etc/kubeconfig")).unwrap();
         assert_has(&run(kubectl.args(["-n", "serval-hosts"]).args(forbidden.split(' '))).unwrap_err(), "forbidden");
     }
     lists(&stage);
@@ -157,7 +157,7 @@ fn a_credential_is_rotated_and_then_revoked() {
             "-n=serval-hosts",
             "--as=system:serviceaccount:serval-hosts:db-1",
         ];
-        eventually("the role holds", || stage.world.cluster.try_kubectl(&can_i).is_ok() == verbs[1].is_string());
+        eventually("the role holds", || stage.world.cluster.kubectl(&can_i).is_ok() == verbs[1].is_string());
     };
     set_verbs(json!(["get"]));
     assert_has(&host.run(&["rotate"]).unwrap_err(), "cannot spend the old credential");
@@ -172,23 +172,24 @@ fn a_credential_is_rotated_and_then_revoked() {
     let mut client = agent.felix(felix());
     client.converge(&[("/a", "1")]);
     stage.ctl(&["rotate", "db-1"]);
-    agent.process.wait_for_output("took up a new credential");
+    agent.process.wait_for_output("took up a new credential").unwrap();
     eventually("only the account and one credential are left", || stage.objects_of("db-1").len() == 2);
     assert_ne!(token(), second);
     link.send(&[("/a", "2")]);
     client.converge(&[("/a", "2")]);
 
     let kubectl = |path: &str| {
-        let mut command = stage.world.cluster.kubectl_command(&host.path("etc/kubeconfig"));
+        let mut command = stage.world.cluster.kubectl_command(&host.path("etc/kubeconfig")).unwrap();
         command.args(["get", "-v=6", "--raw", path]);
         command
     };
     let mut watch =
-        Process::spawn("kubectl", &mut kubectl("/apis/certificates.k8s.io/v1/certificatesigningrequests?watch=1"));
-    watch.wait_for_output("200 OK");
+        Process::spawn("kubectl", &mut kubectl("/apis/certificates.k8s.io/v1/certificatesigningrequests?watch=1"))
+            .unwrap();
+    watch.wait_for_output("200 OK").unwrap();
     let (pending, revoked) = (stage.enroll(&["db-1"]), std::time::Instant::now());
     stage.ctl(&["revoke", "db-1"]);
-    watch.wait();
+    watch.wait().unwrap();
     eventually("the tunnel is closed", || host.run(&["status"]).is_err());
     println!("the watch and the tunnel closed within {:.1?} of revoke", revoked.elapsed());
     assert_has(&run(&mut kubectl("/version")).unwrap_err(), "401");

@@ -50,9 +50,9 @@ impl Metal {
     }
 
     fn agent(&self) -> Process {
-        let agent = self.machine.inside(|| Process::spawn("serval-agent", &mut self.host.command(&["run"])));
+        let agent = self.machine.inside(|| Process::spawn("serval-agent", &mut self.host.command(&["run"])).unwrap());
         // As under systemd, Felix starts only once the agent has written its settings.
-        agent.wait_for_output(" INFO ");
+        agent.wait_for_output(" INFO ").unwrap();
         agent
     }
 
@@ -63,7 +63,7 @@ impl Metal {
             if !self.felix.as_mut().is_some_and(Process::is_running) {
                 let mut command = felix_command(self.version);
                 command.envs(self.host.felix_env());
-                self.felix = Some(self.machine.inside(|| Process::spawn("calico-felix", &mut command)));
+                self.felix = Some(self.machine.inside(|| Process::spawn("calico-felix", &mut command).unwrap()));
             }
             PORTS.iter().all(|port| self.machine.is_open(*port) == open.contains(port))
         });
@@ -92,10 +92,10 @@ fn cluster(crds: Crds) -> Stage {
 /// The cluster's own, on loopback.
 fn typha(stage: &Stage, version: &str, port: u16) -> Process {
     let mut typha = Command::new(tools::calico(version, "calico-typha"));
-    typha.env_clear().env("KUBECONFIG", stage.world.cluster.admin_kubeconfig());
+    typha.env_clear().env("KUBECONFIG", &stage.world.cluster.kubeconfig);
     typha.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
     typha.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]);
-    Process::spawn("calico-typha", typha.env("TYPHA_SERVERPORT", port.to_string()))
+    Process::spawn("calico-typha", typha.env("TYPHA_SERVERPORT", port.to_string())).unwrap()
 }
 
 /// Denies everything, in and out, but one port in.
@@ -203,12 +203,12 @@ fn a_host_syncs_in_legacy_mode_and_then_moves_to_the_gateway() {
     let world = &stage.world;
     let grant =
         "create clusterrolebinding typha --clusterrole=cluster-admin --serviceaccount=calico-system:calico-typha";
-    world.cluster.kubectl(&grant.split(' ').collect::<Vec<_>>());
+    world.cluster.kubectl(&grant.split(' ').collect::<Vec<_>>()).unwrap();
     let address = SocketAddr::from((GATEWAY, 8449));
     world.declare(json!({"endpoint": format!("https://{address}"), "typhaEndpoint": format!("{GATEWAY}:5473")}));
     let mut sandbox = Sandbox::new(world, &world.child("deployments", LEGACY), [127, 0, 0, 53].into(), &[]);
     sandbox.command = vec!["/usr/bin/calico-typha".into()];
-    let legacy = Process::spawn(LEGACY, &mut sandbox.enter(&tools::calico("3.32", "calico-typha"), &[]));
+    let legacy = Process::spawn(LEGACY, &mut sandbox.enter(&tools::calico("3.32", "calico-typha"), &[])).unwrap();
     let (front, api) =
         (TcpListener::bind((GATEWAY, 443)).unwrap(), world.cluster.url["https://".len()..].parse().unwrap());
     thread::spawn(move || forward(front, api));
@@ -228,7 +228,7 @@ fn a_host_syncs_in_legacy_mode_and_then_moves_to_the_gateway() {
     policy(&stage, json!({"types": ["Ingress", "Egress"], "egress": [to_gateway]}));
     metal.wait_for_open(&[]);
     let switch = r#"{"spec": {"typhaEndpoint": null}}"#;
-    world.cluster.kubectl(&["patch", "nonclusterhost", "tigera-secure", "--type", "merge", "-p", switch]);
+    world.cluster.kubectl(&["patch", "nonclusterhost", "tigera-secure", "--type", "merge", "-p", switch]).unwrap();
     drop(legacy);
     let _typha = typha(&stage, "3.32", 5474);
     let _gateway = stage.replica(address).set("TYPHA_ENDPOINT", "127.0.0.1:5474").start();

@@ -76,7 +76,7 @@ fn hosts_are_listed_across_replicas() {
     let kubeconfig = hosts[0].path("etc/kubeconfig");
     assert_has(&run(stage.servalctl(&["hosts"]).env("KUBECONFIG", &kubeconfig)).unwrap_err(), "forbidden");
     assert_has(
-        &run(world.cluster.kubectl_command(&kubeconfig).args(["get", "--raw", "/hosts"])).unwrap_err(),
+        &run(world.cluster.kubectl_command(&kubeconfig).unwrap().args(["get", "--raw", "/hosts"])).unwrap_err(),
         "Forbidden",
     );
 

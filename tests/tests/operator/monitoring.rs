@@ -79,7 +79,8 @@ fn every_query_has_data_from_a_gateway_under_load() {
     let _prometheus = Process::spawn(
         "prometheus",
         command.args(["--storage.tsdb.path=tsdb", &format!("--web.listen-address={address}")]),
-    );
+    )
+    .unwrap();
     let has_data = |query: &String| {
         let form: String = query.bytes().map(|byte| format!("%{byte:02x}")).collect();
         let answer = http::get(address, &format!("/api/v1/query?query={form}")).unwrap_or_default().1;

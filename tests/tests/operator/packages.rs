@@ -74,7 +74,7 @@ impl Debian {
             },
         });
         fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
-        let runc = Process::spawn("systemd", Command::new("runc").args(["run", &name]).current_dir(&dir));
+        let runc = Process::spawn("systemd", Command::new("runc").args(["run", &name]).current_dir(&dir)).unwrap();
         let debian = Self { name, _runc: runc, dir };
         eventually("systemd is up", || debian.try_sh("systemctl is-active basic.target").is_ok());
         debian

@@ -33,7 +33,7 @@ fn ask(stage: &Stage, account: &str, host: &str, common_name: &str, names: &[&st
     fs::write(&file, object("certificates.k8s.io/v1", "CertificateSigningRequest", None, &name, body).to_string())
         .unwrap();
     let asker = format!("--as=system:serviceaccount:serval-hosts:{account}");
-    stage.world.cluster.kubectl(&["create", &asker, "--validate=false", "-f", file.to_str().unwrap()]);
+    stage.world.cluster.kubectl(&["create", &asker, "--validate=false", "-f", file.to_str().unwrap()]).unwrap();
     format!("{REQUESTS}/{name}")
 }
 
@@ -99,7 +99,7 @@ fn a_host_gets_its_own_certificate_and_no_other() {
     fs::write(host.path("state/typha-client.crt"), &lapsed.cert).unwrap();
     fs::write(host.path("state/typha-client.key"), &lapsed.key).unwrap();
     assert_has(&String::from_utf8_lossy(&host.command(&["doctor"]).output().unwrap().stdout), "certificate expired on");
-    let _agent = Process::spawn("serval-agent", &mut host.command(&["run"]));
+    let _agent = Process::spawn("serval-agent", &mut host.command(&["run"])).unwrap();
     host.wait_until_ready();
     assert!(is_valid_in(&host.read("state/typha-client.crt"), 23, "sslclient"));
     assert_eq!(host.read("state/typha-client.key"), lapsed.key);

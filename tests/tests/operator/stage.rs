@@ -62,7 +62,7 @@ impl Stage {
 
     pub fn servalctl(&self, args: &[&str]) -> Command {
         let mut command = tools::serval("servalctl");
-        command.args(args).env("KUBECONFIG", self.world.cluster.admin_kubeconfig());
+        command.args(args).env("KUBECONFIG", &self.world.cluster.kubeconfig);
         command
     }
 
@@ -88,14 +88,15 @@ impl Stage {
     pub fn objects_of(&self, host: &str) -> Vec<String> {
         let get =
             ["get", "-n", "serval-hosts", "sa,secrets,configmaps", "-o", "name", "-l", &format!("serval/host={host}")];
-        self.world.cluster.kubectl(&get).lines().map(str::to_owned).collect()
+        self.world.cluster.kubectl(&get).unwrap().lines().map(str::to_owned).collect()
     }
 
     /// Whether the API server itself takes a token.
     pub fn accepts(&self, token: &str) -> bool {
         let path = self.world.cluster.dir().join("probe.kubeconfig");
-        serval_tests::cluster::write_kubeconfig(&path, &self.world.cluster.url, &self.world.cluster.ca(), token);
-        run(self.world.cluster.kubectl_command(&path).args(["auth", "whoami"])).is_ok()
+        serval_tests::cluster::write_kubeconfig(&path, &self.world.cluster.url, &self.world.cluster.ca(), token)
+            .unwrap();
+        run(self.world.cluster.kubectl_command(&path).unwrap().args(["auth", "whoami"])).is_ok()
     }
 }
 

@@ -47,12 +47,12 @@ fn it_serves_only_the_holder_of_the_keys_that_it_made_and_keeps_them() {
         stranger.end();
         assert!(stranger.session.server_hello().is_none());
     }
-    eventually("all three are refused", || agent.process.output().matches("TLS handshake failed").count() == 3);
+    eventually("all three are refused", || agent.process.log().matches("TLS handshake failed").count() == 3);
     drop(plain);
 
     let key = fs::read(&agent.felix_env["FELIX_TYPHAKEYFILE"]).unwrap();
-    agent.process.signal(Signal::TERM);
-    assert!(agent.process.wait().success());
+    agent.process.signal(Signal::TERM).unwrap();
+    assert!(agent.process.wait().unwrap().success());
     let agent = start(&gateway, &[]);
     assert_eq!(fs::read(&agent.felix_env["FELIX_TYPHAKEYFILE"]).unwrap(), key);
     agent.felix(felix()).converge(&[READY]);
@@ -92,7 +92,7 @@ fn a_change_of_key_format_restarts_a_new_felix_and_refuses_an_old_one() {
     new.converge(&[(READY.0, "false"), LEGACY]);
     old.end();
     assert_eq!(old.view.updates.len(), 2);
-    agent.process.wait_for_output("upgrade Felix to Calico 3.32");
+    agent.process.wait_for_output("upgrade Felix to Calico 3.32").unwrap();
     agent.felix(felix()).converge(&[READY, MODERN]);
 
     // It changes back while the agent is down. A Felix that outlived the agent still holds the new keys.
@@ -113,7 +113,7 @@ fn a_refused_token_is_named_and_a_mended_kubeconfig_is_picked_up() {
     let mut command = Agent::command(&gateway.kubeconfig("host", "wrong"), &state(&gateway));
     let agent = Agent::start(command.env("SERVAL_HEALTH_LISTEN", health.to_string()), &state(&gateway));
     let mut host = agent.felix(felix());
-    agent.process.wait_for_output("401 Unauthorized");
+    agent.process.wait_for_output("401 Unauthorized").unwrap();
     assert!(metric(health, r#"serval_agent_tunnel_failures_total{reason="refused""#).unwrap() >= 1.0);
     assert_eq!(get(health, "/readiness").unwrap().0, 503);
 
@@ -126,9 +126,9 @@ fn a_refused_token_is_named_and_a_mended_kubeconfig_is_picked_up() {
 fn a_gateway_with_another_ca_never_sees_the_token() {
     let (gateway, other) = (Setup::new().start(), Setup::new());
     let kubeconfig = other.dir.path().join("kubeconfig");
-    serval_tests::cluster::write_kubeconfig(&kubeconfig, &gateway.url(), &other.pki.ca_path(), TOKEN);
+    serval_tests::cluster::write_kubeconfig(&kubeconfig, &gateway.url(), &other.pki.ca_path(), TOKEN).unwrap();
     let agent = Agent::start(&mut Agent::command(&kubeconfig, &state(&gateway)), &state(&gateway));
-    agent.process.wait_for_output("no CA in the bundle signed it");
+    agent.process.wait_for_output("no CA in the bundle signed it").unwrap();
     assert_eq!(gateway.metric("requests_total"), 0);
 }
 

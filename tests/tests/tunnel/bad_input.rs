@@ -64,13 +64,13 @@ fn each_bad_frame_closes_its_own_connection_with_a_reason_and_a_count(setup: Set
     ];
     for (round, (bytes, reason, text)) in cases.into_iter().enumerate() {
         let series = format!("streams_closed_total{{reason=\"{reason}\"");
-        let (count, logged) = (gateway.metric(&series), gateway.process.output().matches(text).count());
+        let (count, logged) = (gateway.metric(&series), gateway.process.log().matches(text).count());
         let mut socket = host::websocket(gateway.connect(), TOKEN);
         // A flood is cut off before it is all written.
         let _ = socket.get_mut().write_all(bytes);
         while socket.read().is_ok_and(|message| !message.is_close()) {}
         gateway.wait_for_metric(&series, count + 1);
-        eventually(text, || gateway.process.output().matches(text).count() == logged + 1);
+        eventually(text, || gateway.process.log().matches(text).count() == logged + 1);
 
         link.send(&[("/round", &round.to_string())]);
         bystander.converge(&[("/round", &round.to_string())]);
@@ -94,7 +94,7 @@ fn a_silent_client_and_a_missed_pong_are_closed(setup: Setup) {
     healthy.read_until(|_| gateway.metric("connections") == 1 && gateway.metric("streams_closed_total") == 2);
     assert_eq!([closed("no_hello"), closed("no_pong")], [1, 1]);
     assert_eq!(gateway.metric(r#"connections_rejected_total{reason="tls_timeout""#), 1);
-    gateway.process.wait_for_output("neither answered a ping");
+    gateway.process.wait_for_output("neither answered a ping").unwrap();
 }
 
 fn the_direct_listener_gives_nothing_to_a_stranger(setup: Setup) {
@@ -109,8 +109,11 @@ fn the_direct_listener_gives_nothing_to_a_stranger(setup: Setup) {
         assert!(host.session.server_hello().is_none());
     }
     gateway.wait_for_metric(r#"connections_rejected_total{reason="tls""#, 3);
-    gateway.process.wait_for_output(r#"names someone else; expected CN "typha-client", got subject "CN=someone-else""#);
-    gateway.process.wait_for_output("no CA in the bundle signed it");
+    gateway
+        .process
+        .wait_for_output(r#"names someone else; expected CN "typha-client", got subject "CN=someone-else""#)
+        .unwrap();
+    gateway.process.wait_for_output("no CA in the bundle signed it").unwrap();
 }
 
 #[test]
@@ -132,7 +135,7 @@ fn a_missing_or_wrong_token_is_a_401_before_any_upgrade() {
     gateway.request("POST /typha", TOKEN, UPGRADE, b"").expect(405, "only GET");
     let odd = UPGRADE.replace("Connection: Upgrade", "connection: keep-alive\r\nCONNECTION: TE,\tupgrade");
     gateway.request("GET /typha?x=1", TOKEN, &odd.replace("websocket", "WebSocket"), b"").expect(101, "");
-    assert!(!gateway.process.output().contains(&TOKEN[1..]));
+    assert!(!gateway.process.log().contains(&TOKEN[1..]));
 }
 
 #[test]
@@ -144,7 +147,7 @@ fn the_token_file_is_followed_and_a_bad_edit_changes_nothing() {
     assert_eq!(status(TOKEN), 401);
 
     gateway.setup.file("tokens.csv", "half a line");
-    eventually("the fault is logged", || status("new-token") == 101 && gateway.process.output().contains("line 1"));
+    eventually("the fault is logged", || status("new-token") == 101 && gateway.process.log().contains("line 1"));
 }
 
 #[test]

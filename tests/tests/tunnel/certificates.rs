@@ -107,7 +107,7 @@ fn a_uri_san_names_either_side() {
     let (typha, _link) = typha(&openssl, ("DIRECT_CLIENT_URI_SAN", "spiffe://cluster/calico"));
     let expecting = |uri: &str| follower(&openssl, &typha).set("TYPHA_SERVER_URI_SAN", uri).start();
     expecting("spiffe://cluster/calico").host().converge(&[("/a", "1")]);
-    expecting("spiffe://cluster/cali").process.wait_for_output("it names someone else");
+    expecting("spiffe://cluster/cali").process.wait_for_output("it names someone else").unwrap();
 }
 
 #[needs::test("openssl")]
@@ -140,10 +140,10 @@ fn a_bad_typha_is_refused_with_the_reason_and_there_is_no_fallback() {
         let (_dir, openssl) = shape(extensions, edit);
         let (typha, _link) = typha(&openssl, ("DIRECT_CLIENT_CN", "typha-client"));
         let setup = follower(&openssl, &typha);
-        let process = Process::spawn("serval-gateway", &mut setup.command());
+        let process = Process::spawn("serval-gateway", &mut setup.command()).unwrap();
         ["expected CN \\\"typha-server\\\"", "issued by", "valid from", reason]
             .iter()
-            .for_each(|text| process.wait_for_output(text));
+            .for_each(|text| process.wait_for_output(text).unwrap());
         assert_eq!(typha.metric("streams_synced_total"), 0);
     }
 }
@@ -159,10 +159,10 @@ fn a_new_serving_pair_is_picked_up_and_half_of_one_is_not() {
     replace("gateway.crt");
     eventually("the mismatch is logged", || {
         gateway.host().converge(&[]);
-        gateway.process.output().contains("does not belong")
+        gateway.process.log().contains("does not belong")
     });
     replace("gateway.key");
-    eventually("the pair is loaded", || gateway.metric(expiry) > 0 && gateway.process.output().contains("reloaded"));
+    eventually("the pair is loaded", || gateway.metric(expiry) > 0 && gateway.process.log().contains("reloaded"));
     let stream = serval_tests::http::connect(gateway.https, other.pki.bundle().unwrap(), None);
     serval_tests::host::websocket(stream, serval_tests::gateway::TOKEN);
 }

@@ -45,7 +45,7 @@ fn seccomp_gives_epoll_under_auto_and_an_error_under_uring() {
         assert!(named && error.lines().count() == 1, "{error}");
 
         assert_eq!(gateway.metric(&format!(r#"io_driver_info{{driver="epoll",reason="{reason}""#)), 1);
-        gateway.process.wait_for_output(&format!("driver=epoll reason={reason}"));
+        gateway.process.wait_for_output(&format!("driver=epoll reason={reason}")).unwrap();
         let _link = gateway.typha().serve(&[("/a", "1")]);
         gateway.host().converge(&[("/a", "1")]);
     }
@@ -111,7 +111,7 @@ fn running_out_of_descriptors_is_survived_without_spinning(setup: Setup) {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;
     let raised = prlimit(pid, Resource::Nofile, Rlimit { current: Some(3), maximum }).unwrap();
     let _waiting: Vec<_> = (0..20).map(|_| TcpStream::connect(gateway.https).unwrap()).collect();
-    gateway.process.wait_for_output("Too many open files");
+    gateway.process.wait_for_output("Too many open files").unwrap();
     for round in 0..50 {
         link.send(&[("/a", &round.to_string())]);
         host.converge(&[("/a", &round.to_string())]);

@@ -16,9 +16,9 @@ fn what_go_sends_reaches_go_intact() {
     let gobpeer = tools::gobpeer(dir.path());
     for compression in ["snappy", "none"] {
         let address = format!("127.0.0.1:{}", free_port());
-        let server = Process::spawn("gobpeer", Command::new(&gobpeer).args(["server", &address, compression]));
+        let server = Process::spawn("gobpeer", Command::new(&gobpeer).args(["server", &address, compression])).unwrap();
         let gateway = Setup::new().set("TYPHA_ENDPOINT", address).start();
-        server.wait_for_output("pong");
+        server.wait_for_output("pong").unwrap();
         let mut command = Agent::command(&gateway.kubeconfig("host", TOKEN), dir.path());
         let agent = Agent::start(command.arg("--plaintext"), dir.path());
 
@@ -34,6 +34,6 @@ fn what_go_sends_reaches_go_intact() {
              status 2\n"
         );
         assert_eq!(output, expected);
-        agent.process.wait_for_output("reason=\"client_closed\"");
+        agent.process.wait_for_output("reason=\"client_closed\"").unwrap();
     }
 }

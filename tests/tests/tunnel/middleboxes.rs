@@ -32,7 +32,8 @@ fn the_agent_works_through_nginx_terminating_tls_under_a_path() {
     let _nginx = nginx::start(dir, &server);
 
     let kubeconfig = dir.join("kubeconfig");
-    write_kubeconfig(&kubeconfig, &format!("https://127.0.0.1:{port}/serval/"), &gateway.setup.pki.ca_path(), TOKEN);
+    write_kubeconfig(&kubeconfig, &format!("https://127.0.0.1:{port}/serval/"), &gateway.setup.pki.ca_path(), TOKEN)
+        .unwrap();
     let agent = Agent::start(&mut Agent::command(&kubeconfig, &dir.join("state")), &dir.join("state"));
     let mut host = agent.felix(felix());
     host.converge(&[("/a", "1")]);

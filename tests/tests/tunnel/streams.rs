@@ -147,7 +147,7 @@ fn an_old_felix_is_served_by_an_old_typha_and_refused_by_name_behind_a_new_one(s
     let mut again = Host::through_tunnel(gateway.connect(), TOKEN, old_felix());
     assert!(again.end().contains("upgrade Felix") && again.session.server_hello().is_none());
     gateway.wait_for_metric(r#"streams_closed_total{reason="old_client""#, 2);
-    gateway.process.wait_for_output(r#"host="test-host""#);
+    gateway.process.wait_for_output(r#"host="test-host""#).unwrap();
 }
 
 fn hello_bytes() -> Vec<u8> {
@@ -219,10 +219,10 @@ fn sigterm_fails_readiness_and_closes_streams_at_a_pace(setup: Setup) {
     let mut hosts: Vec<Host> = (0..150).map(|_| gateway.host()).collect();
     hosts.iter_mut().for_each(|host| host.converge(&[]));
 
-    gateway.process.signal(Signal::TERM);
+    gateway.process.signal(Signal::TERM).unwrap();
     eventually("readiness fails", || !gateway.is_ready());
     gateway.request("GET /typha", TOKEN, http::UPGRADE, b"").expect(503, "shutting down");
     assert!(gateway.metric("streams") > 0, "every stream was closed at once");
     assert!(hosts.iter_mut().all(|host| host.end().contains("shutting down")));
-    assert!(gateway.process.wait().success());
+    assert!(gateway.process.wait().unwrap().success());
 }

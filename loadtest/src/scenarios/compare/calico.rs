@@ -68,7 +68,7 @@ impl Calico {
         let (typha, endpoints) = (settings.calico_bin.join("3.32/calico-typha"), settings.endpoints.get());
         ensure!(typha.is_file(), "CALICO_BIN: there is no {}", typha.display());
         let (dir, cores) = (tempfile::tempdir()?, Cores::split(1)?);
-        let (mut cluster, pki) = (Cluster::start(dir.path())?, Pki::new(dir.path())?);
+        let (cluster, pki) = (Cluster::start(dir.path())?, Pki::new(dir.path())?);
         cluster.install_crds(&settings.crds)?;
 
         let objects: Vec<_> = (0..endpoints).map(endpoint).chain((0..endpoints.div_ceil(50)).map(policy)).collect();
@@ -107,8 +107,7 @@ impl Calico {
         command.env_clear().env("KUBECONFIG", &self.cluster.kubeconfig);
         command.envs(settings.map(|(name, value)| (format!("TYPHA_{name}"), value)));
         command.envs(files.map(|(name, file)| (format!("TYPHA_{name}"), self.dir.path().join(file))));
-        let (mut process, address) =
-            (Process::start(&mut command, self.dir.path())?, (Ipv4Addr::LOCALHOST, port).into());
+        let (process, address) = (Process::start(&mut command, self.dir.path())?, (Ipv4Addr::LOCALHOST, port).into());
         process.wait_for(|_| TcpStream::connect(address).ok())?;
         Ok((process, address))
     }

@@ -85,7 +85,7 @@ pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outc
             let socket = tempfile::tempdir_in(dir)?;
             let (listener, mut command) = (UnixListener::bind(socket.path().join("feed"))?, Command::new(program));
             command.args([dir.join("typha-server.crt"), dir.join("typha-server.key"), socket.path().join("feed")]);
-            let mut process = calico.cores.for_server(|| Process::start(&mut command, dir))?;
+            let process = calico.cores.for_server(|| Process::start(&mut command, dir))?;
             let address = process.wait_for(|log| logged_address(log, "address"))?;
             let (mut feed, mut greeting) = (listener.accept()?.0, Vec::new());
             message::server_preamble(&mut greeting);

@@ -1,30 +1,24 @@
-//! A real etcd and kube-apiserver on loopback, and a client for any API server.
+//! A real etcd and kube-apiserver on loopback, which the test suites use too, and a client for any API server.
+
+mod api;
 
 use std::{
     env, fs,
     net::{Ipv4Addr, TcpStream},
     path::{Path, PathBuf},
     process::Command,
-    sync::Arc,
-    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
-use http::{HeaderValue, Method, Request, Uri, header};
-use http_body_util::BodyExt;
-use hyper::client::conn::http2::{self, SendRequest};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use http::Method;
 use serde_json::{Value, json};
-use serval_files::Files;
-use serval_kubeconfig::Access;
-use serval_relay::{Proxy, dial};
-use tokio::{runtime::Runtime, task::JoinHandle};
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::process::Process;
+pub use api::Api;
 
 pub const ADMIN_TOKEN: &str = "admin-token";
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
-const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// Finds a program in `KUBEBUILDER_ASSETS` or `PATH`.
 pub fn program(name: &str) -> Option<PathBuf> {
@@ -94,44 +88,100 @@ pub fn are_established(list: &str) -> bool {
 
 pub struct Cluster {
     pub api: Api,
+    /// The administrator's.
     pub kubeconfig: PathBuf,
-    api_server: Process,
+    pub url: String,
+    api_server: Option<Process>,
+    api_command: Command,
     _etcd: Process,
+    dir: PathBuf,
+    /// Comes last, so that the folder outlives the processes.
+    _temporary: Option<TempDir>,
 }
 
 fn required(name: &str) -> Result<PathBuf> {
     program(name).with_context(|| format!("{name} is in neither KUBEBUILDER_ASSETS nor PATH"))
 }
 
+/// Starts the API server, and connects once it is ready.
+fn serve(command: &mut Command, dir: &Path, kubeconfig: &Path) -> Result<(Process, Api)> {
+    let api_server = Process::start(command, dir)?;
+    let ready = |api: &Api| {
+        ["/readyz", "/api/v1/namespaces/default"].iter().all(|path| api.call(Method::GET, path, Value::Null).is_ok())
+    };
+    let api = api_server.wait_for(|_| Api::connect(kubeconfig).ok().filter(ready))?;
+    Ok((api_server, api))
+}
+
 impl Cluster {
     /// Keeps its files in a new folder in `dir`.
     pub fn start(dir: &Path) -> Result<Self> {
-        let dir = &dir.join("cluster");
-        fs::create_dir(dir)?;
-        let [mut etcd, mut api_server] =
-            commands([required("etcd")?, required("kube-apiserver")?], dir, free_ports()?)?;
-        let (etcd, mut api_server) = (Process::start(&mut etcd, dir)?, Process::start(&mut api_server, dir)?);
+        let dir = dir.join("cluster");
+        fs::create_dir(&dir)?;
+        Self::start_in(dir, None, free_ports()?, &[])
+    }
+
+    /// Keeps its files in a temporary folder. The API server gets `flags`, and listens on the last of `ports`.
+    pub fn temporary(ports: [u16; 3], flags: &[&str]) -> Result<Self> {
+        let dir = TempDir::new()?;
+        Self::start_in(dir.path().to_owned(), Some(dir), ports, flags)
+    }
+
+    fn start_in(dir: PathBuf, temporary: Option<TempDir>, ports: [u16; 3], flags: &[&str]) -> Result<Self> {
+        let [mut etcd, mut api_command] = commands([required("etcd")?, required("kube-apiserver")?], &dir, ports)?;
+        let etcd = Process::start(&mut etcd, &dir)?;
         let kubeconfig = dir.join("admin.kubeconfig");
-        let ready = |api: &Api| {
-            ["/readyz", "/api/v1/namespaces/default"]
-                .iter()
-                .all(|path| api.call(Method::GET, path, Value::Null).is_ok())
-        };
-        let api = api_server.wait_for(|_| Api::connect(&kubeconfig).ok().filter(ready))?;
-        Ok(Self { api, kubeconfig, api_server, _etcd: etcd })
+        let (api_server, api) = serve(api_command.args(flags), &dir, &kubeconfig)?;
+        Ok(Self {
+            api,
+            kubeconfig,
+            url: format!("https://127.0.0.1:{}", ports[2]),
+            api_server: Some(api_server),
+            api_command,
+            _etcd: etcd,
+            dir,
+            _temporary: temporary,
+        })
+    }
+
+    pub fn stop_api_server(&mut self) {
+        self.api_server = None;
+    }
+
+    pub fn start_api_server(&mut self) -> Result<()> {
+        let (api_server, api) = serve(&mut self.api_command, &self.dir, &self.kubeconfig)?;
+        self.api_server = Some(api_server);
+        self.api = api;
+        Ok(())
+    }
+
+    /// The folder of the cluster's files. It holds `sa.key`, which signs tokens.
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn ca(&self) -> PathBuf {
+        self.dir.join("apiserver.crt")
     }
 
     /// Applies a file of CRDs and waits until every CRD is served.
-    pub fn install_crds(&mut self, file: &Path) -> Result<()> {
-        self.kubectl(&["apply", "--server-side", "-f", &file.display().to_string()])?;
+    pub fn install_crds(&self, file: &Path) -> Result<()> {
+        self.apply_file(file)?;
         let served = |_: &str| are_established(&self.api.call(Method::GET, CRDS, Value::Null).ok()?).then_some(());
-        self.api_server.wait_for(served).with_context(|| format!("the CRDs of {} are not served", file.display()))
+        let api_server = self.api_server.as_ref().context("the API server is stopped")?;
+        api_server.wait_for(served).with_context(|| format!("the CRDs of {} are not served", file.display()))
     }
 
-    pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
+    /// A command for kubectl with any kubeconfig.
+    pub fn kubectl_command(&self, kubeconfig: &Path) -> Result<Command> {
         let mut command = Command::new(required("kubectl")?);
-        command.env_clear().env("KUBECONFIG", &self.kubeconfig).env("HOME", self.kubeconfig.with_file_name("home"));
-        let output = command.args(arguments).output()?;
+        command.env_clear().env("KUBECONFIG", kubeconfig).env("HOME", self.dir.join("home"));
+        Ok(command)
+    }
+
+    /// Runs kubectl as the administrator, and returns its output without the space around it.
+    pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
+        let output = self.kubectl_command(&self.kubeconfig)?.args(arguments).output()?;
         ensure!(
             output.status.success(),
             "kubectl {}: {}",
@@ -140,76 +190,25 @@ impl Cluster {
         );
         Ok(String::from_utf8(output.stdout)?.trim().to_owned())
     }
-}
 
-/// One HTTP/2 connection, on a thread of its own. A handshake for each request would be the bottleneck.
-pub struct Api {
-    runtime: Runtime,
-    sender: SendRequest<String>,
-    server: Uri,
-    authorization: Option<HeaderValue>,
-}
-
-impl Api {
-    pub fn connect(kubeconfig: &Path) -> Result<Self> {
-        let Access { server, server_name, mut tls, authorization, .. } =
-            Access::from_kubeconfig(&mut Files::default(), &[kubeconfig.to_owned()])?;
-        tls.alpn_protocols = vec![b"h2".to_vec()];
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-        let sender = runtime.block_on(async {
-            let stream = dial::tls(Proxy::default().connect(&server).await?, server_name, Arc::new(tls)).await?;
-            let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
-            tokio::spawn(connection);
-            anyhow::Ok(sender)
-        })?;
-        // The API server closes a connection that is idle for 90 s.
-        let (mut idle, uri) = (sender.clone(), format!("{}/version", server.to_string().trim_end_matches('/')));
-        let mut request = Request::get(uri).body(String::new())?;
-        request.headers_mut().extend(authorization.clone().map(|value| (header::AUTHORIZATION, value)));
-        runtime.spawn(async move {
-            while idle.send_request(request.clone()).await.is_ok() {
-                tokio::time::sleep(KEEPALIVE).await;
-            }
-        });
-        Ok(Self { runtime, sender, server, authorization })
+    pub fn get(&self, arguments: &[&str]) -> Result<Value> {
+        Ok(serde_json::from_str(&self.kubectl(&[&["get", "-o", "json"], arguments].concat())?)?)
     }
 
-    /// Starts a request. The body of a PATCH is a merge patch.
-    pub fn spawn(&self, method: Method, path: &str, body: Value) -> JoinHandle<Result<String>> {
-        let kind = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
-        let (uri, mut sender) =
-            (format!("{}{path}", self.server.to_string().trim_end_matches('/')), self.sender.clone());
-        let mut request = Request::builder().method(method).uri(&uri).header(header::CONTENT_TYPE, kind);
-        if let Some(authorization) = &self.authorization {
-            request = request.header(header::AUTHORIZATION, authorization);
-        }
-        let exchange = async move {
-            sender.ready().await?;
-            let response = sender
-                .send_request(request.body(if body.is_null() { String::new() } else { body.to_string() })?)
-                .await?;
-            let (status, body) = (response.status(), response.into_body().collect().await?.to_bytes());
-            let text = String::from_utf8_lossy(&body).into_owned();
-            ensure!(status.is_success(), "{uri}: {status} {text}");
-            Ok(text)
-        };
-        self.runtime.spawn(async { tokio::time::timeout(6 * dial::STAGE_TIMEOUT, exchange).await? })
+    pub fn apply(&self, yaml: &str) -> Result<()> {
+        let file = NamedTempFile::new_in(&self.dir)?;
+        // An older kubectl takes a file that starts with a brace for JSON.
+        fs::write(&file, format!("---\n{yaml}"))?;
+        self.apply_file(file.path())
     }
 
-    pub fn finish(&self, requests: impl IntoIterator<Item = JoinHandle<Result<String>>>) -> Result<Vec<String>> {
-        Vec::from_iter(requests).into_iter().map(|request| self.runtime.block_on(request)?).collect()
+    pub fn apply_file(&self, file: &Path) -> Result<()> {
+        self.kubectl(&["apply", "--server-side", "--force-conflicts", "-f", &file.display().to_string()]).map(drop)
     }
 
-    /// How many requests for these resources the API server has finished.
-    pub fn requests(&self, resources: &[&str]) -> Result<f64> {
-        let is_wanted = |line: &&str| resources.iter().any(|name| line.contains(&format!(",resource=\"{name}\"")));
-        let metrics = self.call(Method::GET, "/metrics", Value::Null)?;
-        let counts = metrics.lines().filter(|line| line.starts_with("apiserver_request_total{")).filter(is_wanted);
-        counts.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
-    }
-
-    pub fn call(&self, method: Method, path: &str, body: Value) -> Result<String> {
-        self.runtime.block_on(self.spawn(method, path, body))?
+    /// A fresh token of a service account.
+    pub fn token(&self, namespace: &str, account: &str) -> Result<String> {
+        self.kubectl(&["create", "token", "-n", namespace, account])
     }
 }
 
