@@ -51,4 +51,6 @@ if [[ -n ${CALICO_BIN:-} ]]; then
   need conntrack apt conntrack
   need ipset apt ipset
   need iptables-legacy apt iptables
+  need nft apt nftables
+  need ping apt iputils-ping
 fi

@@ -71,9 +71,10 @@ impl Machine {
 
 /// Felix with a `/run` and a `/var/lib` of its own.
 pub fn felix_command(version: &str) -> Command {
+    let felix = tools::calico(version, "felix");
     let mut command = Command::new("unshare");
-    let script = "mount -t tmpfs none /run; mount -t tmpfs none /var/lib; mkdir /run/calico; exec \"$0\"";
-    command.args(["--mount", "sh", "-ec", script]).arg(tools::calico(version, "calico-felix"));
+    let script = "mount -t tmpfs none /run; mount -t tmpfs none /var/lib; mkdir /run/calico; exec \"$0\" \"$@\"";
+    command.args(["--mount", "sh", "-ec", script]).arg(felix.get_program()).args(felix.get_args());
     set_felix_environment(&mut command, "legacy");
     command
 }

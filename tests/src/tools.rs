@@ -27,10 +27,17 @@ pub fn program(name: &str) -> PathBuf {
     path
 }
 
-/// Finds `CALICO_BIN/<version>/<name>`.
+/// A command for a component of real Calico, such as `felix` or `typha`, with an empty environment.
 #[track_caller]
-pub fn calico(version: &str, name: &str) -> PathBuf {
-    under("CALICO_BIN", &format!("{version}/{name}"))
+pub fn calico(version: &str, component: &str) -> Command {
+    // From 3.33 on, one binary holds every component.
+    let (binary, arguments) = match version {
+        "3.30" | "3.32" => (format!("calico-{component}"), vec![]),
+        _ => ("calico".to_owned(), vec!["component", component]),
+    };
+    let mut command = Command::new(under("CALICO_BIN", &format!("{version}/{binary}")));
+    command.args(arguments).env_clear();
+    command
 }
 
 /// Finds a file of real CRDs in `SERVAL_TEST_DATA`.

@@ -25,6 +25,7 @@ pub const V3: &str = "projectcalico.org/v3";
 
 pub const CALICO_3_30: Crds = Crds { file: "calico-3.30-crds.yaml", api_version: V1, kinds: CALICO };
 pub const CALICO_3_32: Crds = Crds { file: "calico-3.32-crds.yaml", api_version: V1, kinds: CALICO };
+pub const CALICO_3_33: Crds = Crds { file: "calico-3.33-crds.yaml", api_version: V1, kinds: CALICO };
 pub const CALICO_V3: Crds = Crds { file: "calico-3.32-v3-crds.yaml", api_version: V3, kinds: CALICO };
 pub const OPERATOR: Crds = Crds {
     file: "operator-crds.yaml",

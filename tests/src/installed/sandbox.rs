@@ -100,6 +100,15 @@ impl Sandbox {
         self.env.push((name.to_owned(), value.to_string()));
     }
 
+    /// Runs real Typha in the place of the image's own command.
+    pub fn enter_typha(&mut self, version: &str) -> Command {
+        let typha = tools::calico(version, "typha");
+        let program = Path::new(typha.get_program());
+        self.command = vec![format!("/usr/bin/{}", program.file_name().unwrap().display())];
+        self.command.extend(typha.get_args().map(|argument| argument.display().to_string()));
+        self.enter(program, &[])
+    }
+
     /// Runs the container's command in a mount namespace of its own, with `program` as its first word.
     /// `wrapper` goes before all of it, and must leave the process its id.
     pub fn enter(&self, program: &Path, wrapper: &[&str]) -> Command {

@@ -44,6 +44,11 @@ fn a_policy_opens_and_closes_a_port(typha: &str, felix: &str, driver: &str) {
 }
 
 #[needs::test(calico, io_uring)]
+fn calico_3_33_enforces_policy() {
+    a_policy_opens_and_closes_a_port("3.33", "3.33", "uring");
+}
+
+#[needs::test(calico, io_uring)]
 fn calico_3_32_enforces_policy() {
     a_policy_opens_and_closes_a_port("3.32", "3.32", "uring");
 }

@@ -77,3 +77,9 @@ fn record_3_30() {
 fn record_3_32() {
     record("3.32");
 }
+
+#[test]
+#[ignore = "it rewrites the recordings"]
+fn record_3_33() {
+    record("3.33");
+}

@@ -82,8 +82,8 @@ impl World {
 
     /// Typha on loopback, without TLS.
     pub fn typha_command(&self, version: &str) -> Command {
-        let mut command = Command::new(tools::calico(version, "calico-typha"));
-        command.env_clear().env("KUBECONFIG", &self.site.cluster.kubeconfig);
+        let mut command = tools::calico(version, "typha");
+        command.env("KUBECONFIG", &self.site.cluster.kubeconfig);
         command.envs([
             ("TYPHA_DATASTORETYPE", "kubernetes"),
             ("TYPHA_SERVERHOST", "127.0.0.1"),

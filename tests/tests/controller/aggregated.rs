@@ -1,6 +1,6 @@
 //! Policy through Calico's real aggregated API server.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -17,19 +17,25 @@ use crate::{
 };
 
 #[test]
-#[ignore = "slow, and needs calico-apiserver in CALICO_BIN"]
+#[ignore = "slow, and needs Calico's API server in CALICO_BIN"]
 fn calico_3_30() {
     policy_goes_through_the_api_server("3.30", calico::CALICO_3_30);
 }
 
 #[test]
-#[ignore = "slow, and needs calico-apiserver in CALICO_BIN"]
+#[ignore = "slow, and needs Calico's API server in CALICO_BIN"]
 fn calico_3_32() {
     policy_goes_through_the_api_server("3.32", calico::CALICO_3_32);
 }
 
+#[test]
+#[ignore = "slow, and needs Calico's API server in CALICO_BIN"]
+fn calico_3_33() {
+    policy_goes_through_the_api_server("3.33", calico::CALICO_3_33);
+}
+
 fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
-    let binary = tools::calico(version, "calico-apiserver");
+    let mut command = tools::calico(version, "apiserver");
     // The aggregator vouches for the caller with a client certificate, and Calico then checks the tier for that caller.
     let (dir, front) = (TempDir::new().unwrap(), Pair::ca("front-proxy"));
     let proxy = front.issue("aggregator", &[], 1);
@@ -48,8 +54,7 @@ fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
     world.calico = V3;
 
     let (port, admin) = (free_port(), world.cluster.kubeconfig.clone());
-    let mut command = Command::new(binary);
-    command.current_dir(&dir).env_clear().env("DATASTORE_TYPE", "kubernetes").env("KUBECONFIG", &admin);
+    command.current_dir(&dir).env("DATASTORE_TYPE", "kubernetes").env("KUBECONFIG", &admin);
     command.args(["--bind-address=127.0.0.1", &format!("--secure-port={port}"), "--cert-dir=."]);
     command
         .args(["", "authentication-", "authorization-"].map(|role| format!("--{role}kubeconfig={}", admin.display())));

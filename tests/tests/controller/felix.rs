@@ -27,6 +27,11 @@ fn calico_3_32() {
     in_own_network(|| enforce("3.32", calico::CALICO_3_32));
 }
 
+#[needs::test(calico)]
+fn calico_3_33() {
+    in_own_network(|| enforce("3.33", calico::CALICO_3_33));
+}
+
 /// Felix rewrites the firewall, so the whole test starts again in namespaces of its own.
 fn in_own_network(test: impl FnOnce()) {
     const MARK: &str = "SERVAL_TEST_OWN_NETWORK";
@@ -63,12 +68,11 @@ fn enforce(version: &str, crds: Crds) {
     let hosts = [(typha_ip, pod::TYPHA_HOST), ([127, 0, 0, 1].into(), "localhost")];
     let typha = |name: &str| {
         let mut sandbox = Sandbox::new(&world, &world.child("deployments", name), subnet.address(53), &hosts);
-        sandbox.command = vec!["/usr/bin/calico-typha".into()];
-        let mut command = sandbox.enter(&tools::calico(version, "calico-typha"), &[]);
+        let mut command = sandbox.enter_typha(version);
         (Process::spawn(name, &mut command).unwrap(), sandbox)
     };
     let felix = |kubeconfig: &Path, typha: &str, tls: &[(&str, &Path)]| {
-        let mut command = Command::new(tools::calico(version, "calico-felix"));
+        let mut command = tools::calico(version, "felix");
         set_felix_environment(&mut command, "NFT");
         command.env("KUBECONFIG", kubeconfig).envs(tls.to_vec()).env("FELIX_TYPHAADDR", typha);
         command.envs([("FELIX_DATASTORETYPE", "kubernetes"), ("FELIX_FELIXHOSTNAME", "host")]);

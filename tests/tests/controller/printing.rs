@@ -67,7 +67,7 @@ fn render_names_what_is_wrong_with_its_input() {
     );
 }
 
-#[test]
+#[needs::test("openssl")]
 fn an_offline_render_counts_hosts_and_is_stable_given_its_last_output() {
     let mut objects = calico::operator_install(&Pair::ca("tigera-operator-signer"));
     objects.push(resource(json!({})));

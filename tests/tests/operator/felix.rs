@@ -3,7 +3,6 @@
 use std::{
     io,
     net::{SocketAddr, TcpListener, TcpStream},
-    process::Command,
     thread,
     time::Duration,
 };
@@ -91,8 +90,8 @@ fn cluster(crds: Crds) -> Stage {
 
 /// The cluster's own, on loopback.
 fn typha(stage: &Stage, version: &str, port: u16) -> Process {
-    let mut typha = Command::new(tools::calico(version, "calico-typha"));
-    typha.env_clear().env("KUBECONFIG", &stage.world.cluster.kubeconfig);
+    let mut typha = tools::calico(version, "typha");
+    typha.env("KUBECONFIG", &stage.world.cluster.kubeconfig);
     typha.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
     typha.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]);
     Process::spawn("calico-typha", typha.env("TYPHA_SERVERPORT", port.to_string())).unwrap()
@@ -178,6 +177,11 @@ fn no_policy_locks_a_host_out(version: &'static str, crds: Crds) {
 }
 
 #[needs::test(calico)]
+fn calico_3_33_is_never_locked_out() {
+    no_policy_locks_a_host_out("3.33", calico::CALICO_3_33);
+}
+
+#[needs::test(calico)]
 fn calico_3_32_is_never_locked_out() {
     no_policy_locks_a_host_out("3.32", calico::CALICO_3_32);
 }
@@ -207,8 +211,7 @@ fn a_host_syncs_in_legacy_mode_and_then_moves_to_the_gateway() {
     let address = SocketAddr::from((GATEWAY, 8449));
     world.declare(json!({"endpoint": format!("https://{address}"), "typhaEndpoint": format!("{GATEWAY}:5473")}));
     let mut sandbox = Sandbox::new(world, &world.child("deployments", LEGACY), [127, 0, 0, 53].into(), &[]);
-    sandbox.command = vec!["/usr/bin/calico-typha".into()];
-    let legacy = Process::spawn(LEGACY, &mut sandbox.enter(&tools::calico("3.32", "calico-typha"), &[])).unwrap();
+    let legacy = Process::spawn(LEGACY, &mut sandbox.enter_typha("3.32")).unwrap();
     let (front, api) =
         (TcpListener::bind((GATEWAY, 443)).unwrap(), world.cluster.url["https://".len()..].parse().unwrap());
     thread::spawn(move || forward(front, api));
