@@ -17,14 +17,19 @@ use crate::{
     world::{LEGACY, World, text},
 };
 
-#[test]
+#[needs::test(calico)]
 fn calico_3_30() {
     in_own_network(|| enforce("3.30", calico::CALICO_3_30));
 }
 
-#[test]
+#[needs::test(calico)]
 fn calico_3_32() {
     in_own_network(|| enforce("3.32", calico::CALICO_3_32));
+}
+
+#[needs::test(calico)]
+fn calico_3_33() {
+    in_own_network(|| enforce("3.33", calico::CALICO_3_33));
 }
 
 /// Felix rewrites the firewall, so the whole test starts again in namespaces of its own.
@@ -33,49 +38,45 @@ fn in_own_network(test: impl FnOnce()) {
     if env::var_os(MARK).is_some() {
         return test();
     }
-    if tools::calico("3.32", "calico-felix").is_none() || tools::data("calico-3.32-crds.yaml").is_none() {
-        return;
-    }
-    if !rustix::process::geteuid().is_root() {
-        return tools::skip("Felix needs root");
-    }
     let prepare = "ip link set lo up && ip link add eth0 up type veth peer name far0 && ip link set far0 up \
                    && ip address add 192.0.2.1/24 dev eth0 && mount -t tmpfs tmpfs /run && mkdir /run/calico && exec \"$@\"";
     let mut command = Command::new("unshare");
     command.args(["--net", "--mount", "sh", "-c", prepare, "sh"]).arg(env::current_exe().unwrap()).env(MARK, "1");
     let output = command.args(["--exact", std::thread::current().name().unwrap()]).output().unwrap();
     let printed = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(printed.contains("1 passed") && !printed.contains("SKIPPED"), "{printed}");
+    assert!(printed.contains("1 passed"), "{printed}");
 }
 
 fn enforce(version: &str, crds: Crds) {
-    let world = World::start("calico-system", &[crds], &[]).unwrap();
+    let world = World::start("calico-system", &[crds], &[]);
     let subnet = Subnet::claim();
     let (gateway_ip, typha_ip) = (subnet.address(1), subnet.address(2));
     world.apply(calico::operator_install(&world.ca));
-    world.cluster.kubectl(&[
-        "create",
-        "clusterrolebinding",
-        "typha",
-        "--clusterrole=cluster-admin",
-        "--serviceaccount=calico-system:calico-typha",
-    ]);
+    world
+        .cluster
+        .kubectl(&[
+            "create",
+            "clusterrolebinding",
+            "typha",
+            "--clusterrole=cluster-admin",
+            "--serviceaccount=calico-system:calico-typha",
+        ])
+        .unwrap();
     world.apply(vec![calico::host_endpoint(V1, "host", true)]);
     let _controller = world.controller();
 
     let hosts = [(typha_ip, pod::TYPHA_HOST), ([127, 0, 0, 1].into(), "localhost")];
     let typha = |name: &str| {
         let mut sandbox = Sandbox::new(&world, &world.child("deployments", name), subnet.address(53), &hosts);
-        sandbox.command = vec!["/usr/bin/calico-typha".into()];
-        let mut command = sandbox.enter(&tools::calico(version, "calico-typha").unwrap(), &[]).unwrap();
-        (Process::spawn(name, &mut command), sandbox)
+        let mut command = sandbox.enter_typha(version);
+        (Process::spawn(name, &mut command).unwrap(), sandbox)
     };
     let felix = |kubeconfig: &Path, typha: &str, tls: &[(&str, &Path)]| {
-        let mut command = Command::new(tools::calico(version, "calico-felix").unwrap());
+        let mut command = tools::calico(version, "felix");
         set_felix_environment(&mut command, "NFT");
         command.env("KUBECONFIG", kubeconfig).envs(tls.to_vec()).env("FELIX_TYPHAADDR", typha);
         command.envs([("FELIX_DATASTORETYPE", "kubernetes"), ("FELIX_FELIXHOSTNAME", "host")]);
-        Process::spawn("calico-felix", &mut command)
+        Process::spawn("calico-felix", &mut command).unwrap()
     };
     let opens = |port: u16| {
         let rule = json!({"action": "Allow", "protocol": "TCP", "destination": {"ports": [port]}});
@@ -91,7 +92,7 @@ fn enforce(version: &str, crds: Crds) {
         world.declare(json!({"endpoint": endpoint}));
         let mut sandbox = Sandbox::new(&world, &world.child("deployments", "serval"), subnet.address(53), &hosts);
         sandbox.set("SERVAL_HOST", gateway_ip);
-        let _gateway = Process::spawn("serval-gateway", &mut sandbox.enter(&pod::gateway_binary(), &[]).unwrap());
+        let _gateway = Process::spawn("serval-gateway", &mut sandbox.enter(&pod::gateway_binary(), &[])).unwrap();
         let kubeconfig = pod::host_kubeconfig(&world, &endpoint);
         let (_agent, [address, _]) = pod::synced_agent(&world, &kubeconfig);
         let _felix = felix(&kubeconfig, &address.to_string(), &[]);

@@ -32,9 +32,9 @@ const LEGACY_OBJECTS: [&str; 5] = [
     "services/calico-typha-noncluster-host",
 ];
 
-#[test]
+#[needs::test(install)]
 fn apply_flip_flip_back_and_delete_give_exactly_the_expected_objects() {
-    let Some(world) = World::start("calico-system", &[calico::CALICO_3_32, calico::OPERATOR], &[]) else { return };
+    let world = World::start("calico-system", &[calico::CALICO_3_32, calico::OPERATOR], &[]);
     let placement = json!({"controlPlaneNodeSelector": {"pool": "infra"}, "imagePullSecrets": [{"name": "pull"}]});
     let installation =
         calico::object("operator.tigera.io/v1", "Installation", None, "default", json!({"spec": placement}));
@@ -56,7 +56,7 @@ fn apply_flip_flip_back_and_delete_give_exactly_the_expected_objects() {
         conditions(status) == conditions(&world.get(RESOURCE))
     });
     world.event("Created", "Deployment calico-system/serval");
-    let table = world.cluster.kubectl(&["get", "nonclusterhosts", "--no-headers"]);
+    let table = world.cluster.kubectl(&["get", "nonclusterhosts", "--no-headers"]).unwrap();
     assert!(
         table
             .split_whitespace()
@@ -80,8 +80,8 @@ fn apply_flip_flip_back_and_delete_give_exactly_the_expected_objects() {
             .collect::<Vec<_>>()
     };
     let before = versions();
-    controller.process.signal(Signal::TERM);
-    assert!(controller.process.wait().success());
+    controller.process.signal(Signal::TERM).unwrap();
+    assert!(controller.process.wait().unwrap().success());
     controller = world.controller();
     serval_tests::process::eventually("it has reconciled", || {
         http::metric(controller.health, "serval_controller_reconciles_total", "success") >= 1.0
@@ -172,9 +172,9 @@ fn check_legacy(world: &World) {
     assert!(serving.names().contains("CN=typha-server-noncluster-host\n"));
 }
 
-#[test]
+#[needs::test(install)]
 fn children_are_restored_and_keys_are_renewed() {
-    let Some(world) = World::operator() else { return };
+    let world = World::operator();
     world.apply(vec![calico::tier(V1)]);
     let _controller = world.controller();
     world.declare(json!({}));

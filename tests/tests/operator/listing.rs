@@ -13,18 +13,15 @@ use serval_tests::{
     process::{eventually, run, wait_for},
 };
 
-use crate::stage::{Stage, assert_has, is_root};
+use crate::stage::{Stage, assert_has};
 
 const SECOND: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 
-#[test]
+#[needs::test(install, root)]
 fn hosts_are_listed_across_replicas() {
-    if !is_root() {
-        return;
-    }
     network::become_cluster();
     network::sh(&format!("ip addr add {SECOND}/24 dev bridge0"));
-    let Some(stage) = Stage::new(calico::CALICO_3_32, &[]) else { return };
+    let stage = Stage::new(calico::CALICO_3_32, &[]);
     let (world, addresses) = (&stage.world, [GATEWAY, SECOND].map(|ip| SocketAddr::from((ip, 8449))));
     assert_has(&run(&mut stage.servalctl(&["status"])).unwrap_err(), "there is no NonClusterHost");
     world.declare(
@@ -79,7 +76,7 @@ fn hosts_are_listed_across_replicas() {
     let kubeconfig = hosts[0].path("etc/kubeconfig");
     assert_has(&run(stage.servalctl(&["hosts"]).env("KUBECONFIG", &kubeconfig)).unwrap_err(), "forbidden");
     assert_has(
-        &run(world.cluster.kubectl_command(&kubeconfig).args(["get", "--raw", "/hosts"])).unwrap_err(),
+        &run(world.cluster.kubectl_command(&kubeconfig).unwrap().args(["get", "--raw", "/hosts"])).unwrap_err(),
         "Forbidden",
     );
 

@@ -74,7 +74,7 @@ impl Debian {
             },
         });
         fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
-        let runc = Process::spawn("systemd", Command::new("runc").args(["run", &name]).current_dir(&dir));
+        let runc = Process::spawn("systemd", Command::new("runc").args(["run", &name]).current_dir(&dir)).unwrap();
         let debian = Self { name, _runc: runc, dir };
         eventually("systemd is up", || debian.try_sh("systemctl is-active basic.target").is_ok());
         debian
@@ -103,7 +103,7 @@ impl Drop for Debian {
 #[ignore = "slow, and needs root, rpm, micromamba, mmdebstrap and runc"]
 fn the_deb_installs_and_runs_under_systemd() {
     let (deb, debian) = (package(".deb"), Debian::boot());
-    let Some((stage, gateway)) = Stage::with_gateway() else { return };
+    let (stage, gateway) = Stage::with_gateway();
     let _link = gateway.typha().serve(&[("/calico/v1/host/db-1/endpoint/db-1", "{}")]);
     let inside = |path: &str| debian.dir.path().join("root").join(path);
     fs::copy(deb, inside("agent.deb")).unwrap();

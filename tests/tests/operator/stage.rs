@@ -29,20 +29,20 @@ pub struct Stage {
 
 impl Stage {
     /// `flags` go to the API server.
-    pub fn new(crds: calico::Crds, flags: &[&str]) -> Option<Self> {
+    pub fn new(crds: calico::Crds, flags: &[&str]) -> Self {
         let flags = [flags, &["--service-account-max-token-expiration=1h"]].concat();
-        let world = World::start("calico-system", &[crds], &flags)?;
+        let world = World::start("calico-system", &[crds], &flags);
         world.apply(calico::operator_install(&world.ca));
-        Some(Self { controller: world.controller(), world })
+        Self { controller: world.controller(), world }
     }
 
     /// With a gateway on loopback, whose Typha the test drives.
-    pub fn with_gateway() -> Option<(Self, Gateway)> {
-        let stage = Self::new(calico::CALICO_3_32, &[])?;
+    pub fn with_gateway() -> (Self, Gateway) {
+        let stage = Self::new(calico::CALICO_3_32, &[]);
         let address = (Ipv4Addr::LOCALHOST, free_port()).into();
         stage.declare(address);
         let gateway = stage.replica(address).start();
-        Some((stage, gateway))
+        (stage, gateway)
     }
 
     pub fn declare(&self, endpoint: SocketAddr) {
@@ -62,7 +62,7 @@ impl Stage {
 
     pub fn servalctl(&self, args: &[&str]) -> Command {
         let mut command = tools::serval("servalctl");
-        command.args(args).env("KUBECONFIG", self.world.cluster.admin_kubeconfig());
+        command.args(args).env("KUBECONFIG", &self.world.cluster.kubeconfig);
         command
     }
 
@@ -88,14 +88,15 @@ impl Stage {
     pub fn objects_of(&self, host: &str) -> Vec<String> {
         let get =
             ["get", "-n", "serval-hosts", "sa,secrets,configmaps", "-o", "name", "-l", &format!("serval/host={host}")];
-        self.world.cluster.kubectl(&get).lines().map(str::to_owned).collect()
+        self.world.cluster.kubectl(&get).unwrap().lines().map(str::to_owned).collect()
     }
 
     /// Whether the API server itself takes a token.
     pub fn accepts(&self, token: &str) -> bool {
         let path = self.world.cluster.dir().join("probe.kubeconfig");
-        serval_tests::cluster::write_kubeconfig(&path, &self.world.cluster.url, &self.world.cluster.ca(), token);
-        run(self.world.cluster.kubectl_command(&path).args(["auth", "whoami"])).is_ok()
+        serval_tests::cluster::write_kubeconfig(&path, &self.world.cluster.url, &self.world.cluster.ca(), token)
+            .unwrap();
+        run(self.world.cluster.kubectl_command(&path).unwrap().args(["auth", "whoami"])).is_ok()
     }
 }
 
@@ -158,13 +159,4 @@ impl Host {
 #[track_caller]
 pub fn assert_has(text: &str, wanted: &str) {
     assert!(text.contains(wanted), "{wanted:?} is not in:\n{text}");
-}
-
-/// Whether this test may make network namespaces.
-pub fn is_root() -> bool {
-    let is_root = rustix::process::geteuid().is_root();
-    if !is_root {
-        tools::skip_outside_ci("network namespaces need root");
-    }
-    is_root
 }
