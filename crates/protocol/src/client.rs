@@ -107,11 +107,12 @@ impl ClientHello {
 pub struct ClientSession {
     deframer: Option<Deframer>,
     decoder: Decoder,
-    state: State,
+    dialogue: Dialogue,
 }
 
+/// All of a session but its decoders, so that it can act on a message that borrows from them.
 #[derive(Debug)]
-struct State {
+struct Dialogue {
     mask: Option<MaskSource>,
     syncer: SyncerType,
     may_restart: bool,
@@ -132,7 +133,7 @@ struct State {
 impl ClientSession {
     /// Starts a session, inside a WebSocket if there is a `mask`. The hello is ready in [`Self::take_output`].
     pub fn new(hello: ClientHello, mask: Option<MaskSource>, now: Now) -> Self {
-        let mut state = State {
+        let mut dialogue = Dialogue {
             mask,
             syncer: hello.syncer,
             may_restart: hello.supports_decoder_restart,
@@ -148,22 +149,22 @@ impl ClientSession {
         };
         let mut preamble = Vec::new();
         message::client_preamble(&mut preamble);
-        state.send_after(preamble, &Message::ClientHello(hello));
-        Self { deframer: mask.map(|_| Deframer::from_server()), decoder: Decoder::from_server(), state }
+        dialogue.send_after(preamble, &Message::ClientHello(hello));
+        Self { deframer: mask.map(|_| Deframer::from_server()), decoder: Decoder::from_server(), dialogue }
     }
 
     /// Takes received bytes. Write [`Self::take_output`] before the next call: that is what bounds it.
     pub fn receive(&mut self, bytes: &mut [u8], now: Now, sink: &mut impl Sink) -> Result<(), ClientError> {
-        let Self { deframer, decoder, state } = self;
+        let Self { deframer, decoder, dialogue } = self;
         let mut handle = |event: Event<'_>| match event {
             Event::Data(data) => {
-                state.last_heard = now.instant;
+                dialogue.last_heard = now.instant;
                 decoder.push(data);
-                while decoder.next(|message| state.handle(message, now, sink))?.transpose()?.is_some() {}
+                while decoder.next(|message| dialogue.handle(message, now, sink))?.transpose()?.is_some() {}
                 Ok(())
             }
             Event::Ping(payload) => {
-                websocket::pong(&mut state.output, payload, state.mask.map(|mask| mask()));
+                websocket::pong(&mut dialogue.output, payload, dialogue.mask.map(|mask| mask()));
                 Ok(())
             }
             Event::Close(GOING_AWAY | RESTARTING, reason) => Err(ClientError::Moved(reason)),
@@ -176,32 +177,32 @@ impl ClientSession {
     }
 
     pub fn take_output(&mut self) -> Vec<u8> {
-        std::mem::take(&mut self.state.output)
+        std::mem::take(&mut self.dialogue.output)
     }
 
     pub fn server_hello(&self) -> Option<&ServerHello> {
-        self.state.server.as_ref()
+        self.dialogue.server.as_ref()
     }
 
     pub fn status(&self) -> SyncStatus {
-        self.state.status
+        self.dialogue.status
     }
 
     /// The last moment at which what was received is known to have been current. `None` until it is in sync.
     pub fn contact(&self) -> Option<Instant> {
-        let State { status, server, server_contact, last_heard, .. } = &self.state;
+        let Dialogue { status, server, server_contact, last_heard, .. } = &self.dialogue;
         let contact = if server.as_ref()?.extended { *server_contact } else { Some(*last_heard) };
         contact.filter(|_| *status == SyncStatus::InSync)
     }
 
     /// Whether the server is a relay that has said that it is in touch with Typha.
     pub fn server_is_fresh(&self, now: Instant) -> bool {
-        self.state.server_contact.is_some_and(|contact| now <= contact + STALE_AFTER)
+        self.dialogue.server_contact.is_some_and(|contact| now <= contact + STALE_AFTER)
     }
 
     /// Whether the server is a relay that has been out of touch with Typha for so long that another may be better.
     pub fn server_is_stale(&self, now: Instant) -> bool {
-        let State { server, server_contact, started, .. } = &self.state;
+        let Dialogue { server, server_contact, started, .. } = &self.dialogue;
         server.as_ref().is_some_and(|hello| hello.extended) && server_contact.unwrap_or(*started) + STALE_AFTER < now
     }
 
@@ -218,22 +219,22 @@ impl ClientSession {
     fn report(&mut self, message: &Message<'_>) -> bool {
         let ready = self.status() == SyncStatus::InSync && self.server_hello().is_some_and(|hello| hello.extended);
         if ready {
-            self.state.send_after(Vec::new(), message);
+            self.dialogue.send_after(Vec::new(), message);
         }
         ready
     }
 
     /// Sends a few bytes that need no answer, if this is a tunnel.
     pub fn heartbeat(&mut self) {
-        if let Some(mask) = self.state.mask {
-            websocket::pong(&mut self.state.output, &[], Some(mask()));
+        if let Some(mask) = self.dialogue.mask {
+            websocket::pong(&mut self.dialogue.output, &[], Some(mask()));
         }
     }
 
     /// When the session fails unless more arrives, and with what.
     pub fn deadline(&self) -> (Instant, ClientError) {
-        let silence = self.state.last_heard + SERVER_SILENCE;
-        match (&self.state.server, self.state.last_progress) {
+        let silence = self.dialogue.last_heard + SERVER_SILENCE;
+        match (&self.dialogue.server, self.dialogue.last_progress) {
             (None, Some(start)) => (start + SERVER_HELLO_WAIT, ClientError::NoHello),
             (_, Some(last)) if last + SERVER_SYNC_WAIT < silence => (last + SERVER_SYNC_WAIT, ClientError::NeverInSync),
             _ => (silence, ClientError::Silent),
@@ -241,7 +242,7 @@ impl ClientSession {
     }
 }
 
-impl State {
+impl Dialogue {
     fn handle(&mut self, message: Message<'_>, now: Now, sink: &mut impl Sink) -> Result<(), ClientError> {
         match (message, self.server.is_some()) {
             (Message::ServerHello(hello), false) => {

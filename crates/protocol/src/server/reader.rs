@@ -6,15 +6,18 @@ use std::{
 };
 
 use super::{
-    Close, Notice, Source,
+    close::Close,
+    cursor::SendCursor,
     resume::{Resume, Step},
+    source::{Notice, Source},
+    stage::Stage,
 };
 use crate::{
     WireError,
     content::Undecoded,
     feed::{Answer, Delivery, Head, Log, Origin, Position, Want},
     keys::KeyFormat,
-    limits::{REDIAL_SUSPICION, STALE_AFTER},
+    limits::STALE_AFTER,
     message::{ClientHello, Compression, Message, SyncerType},
     websocket::Transport,
 };
@@ -24,38 +27,31 @@ const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(super) struct Reader {
+    pub(super) client: ClientKind,
     pub(super) syncer: SyncerType,
     pub(super) compression: Compression,
     reads_modern_keys: bool,
-    pub(super) stages_resyncs: bool,
-    /// When it connected, if it is a Felix that holds state from an earlier connection.
-    redialled: Option<Instant>,
-    /// Where the client stands once it has all that was started. `None` before its snapshot.
-    position: Option<Position>,
+    stage: Stage,
+    catchup: Catchup,
+    /// A delivery that is partly sent.
+    sending: Option<SendCursor>,
     /// When what the client has been sent whole was last known to be all that there is.
     current_at: Instant,
     pub(super) has_ready_key: bool,
-    sync: Sync,
-    /// Until then, a stale view is not called in sync.
-    hold_until: Option<Instant>,
-    catchup: Catchup,
-    /// Until the client has a position, or must take a snapshot.
-    resume: Option<Box<Resume>>,
-    /// A delivery that is partly sent: the piece, and the offset in it.
-    sending: Option<(Arc<Delivery>, u32, u32)>,
     /// Whether this send has asked for joined batches in vain. Asking again at each batch would crowd out what
     /// others have asked for.
     found_no_span: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Sync {
-    Unknown,
-    /// The head of the log when the client got its snapshot.
-    DueAt(u64),
-    Sent,
+pub(super) enum ClientKind {
+    /// It stages each snapshot, knows our messages, and handles a change of key format by itself.
+    Agent,
+    /// It applies updates as they come. Every stock client of Typha counts as one.
+    Felix,
 }
 
+/// The client's one request for what the log cannot give it: a snapshot, a difference or a merged backlog.
 #[derive(Debug)]
 enum Catchup {
     None,
@@ -80,21 +76,24 @@ pub(super) enum Next {
 
 impl Reader {
     pub(super) fn new(hello: &ClientHello, stale_hold: Duration, now: Instant) -> Self {
+        let client = if hello.stages_resyncs { ClientKind::Agent } else { ClientKind::Felix };
         let offered = hello.compression.iter().copied().filter(|_| hello.supports_decoder_restart);
+        let hold_until = (!hello.is_redial() && !stale_hold.is_zero()).then(|| now + stale_hold);
+        let stage = match (client, hello.held) {
+            (ClientKind::Agent, Some(held)) => Stage::Resuming { resume: Box::new(Resume::new(held, now)), hold_until },
+            (ClientKind::Agent, None) => Stage::AwaitSnapshot { redialled: None, hold_until },
+            (ClientKind::Felix, _) => Stage::AwaitSnapshot { redialled: hello.is_redial().then_some(now), hold_until },
+        };
         Self {
+            client,
             syncer: hello.syncer,
             compression: offered.max_by_key(|&compression| compression as u8).unwrap_or_default(),
             reads_modern_keys: hello.supports_modern_policy_keys,
-            stages_resyncs: hello.stages_resyncs,
-            redialled: (hello.is_redial() && !hello.stages_resyncs).then_some(now),
-            position: None,
+            stage,
+            catchup: Catchup::None,
+            sending: None,
             current_at: now,
             has_ready_key: true,
-            sync: Sync::Unknown,
-            hold_until: (!hello.is_redial() && !stale_hold.is_zero()).then(|| now + stale_hold),
-            catchup: Catchup::None,
-            resume: hello.held.filter(|_| hello.stages_resyncs).map(|held| Box::new(Resume::new(held, now))),
-            sending: None,
             found_no_span: false,
         }
     }
@@ -108,17 +107,17 @@ impl Reader {
     }
 
     pub(super) fn take_sketch(&mut self, sketch: &[u8]) -> Result<(), WireError> {
-        let taken = self.resume.as_mut().is_some_and(|resume| resume.receive(sketch));
+        let taken = if let Stage::Resuming { resume, .. } = &mut self.stage { resume.receive(sketch) } else { false };
         taken.then_some(()).ok_or(WireError::Resume("it is not the sketch that was asked for"))
     }
 
     pub(super) fn is_in_sync(&self) -> bool {
-        self.sync == Sync::Sent
+        matches!(self.stage, Stage::InSync { .. })
     }
 
     /// When the store first held something that the client is still to be sent.
     pub(super) fn behind_since(&self, log: &Log) -> Option<Instant> {
-        match (&self.sending, self.position?.seq) {
+        match (&self.sending, self.stage.position()?.seq) {
             (None, seq) if seq >= log.position()?.seq => None,
             (None, seq) => Some(log.after(seq).map_or(self.current_at, |batch| batch.created())),
             (Some(_), _) => Some(self.current_at),
@@ -127,17 +126,22 @@ impl Reader {
 
     /// Whether the client is holding something up, so that a pong is not enough to keep it.
     pub(super) fn owes_progress(&self) -> bool {
-        self.sending.is_some() || self.resume.as_ref().is_some_and(|resume| resume.awaits_sketch())
+        self.sending.is_some() || matches!(&self.stage, Stage::Resuming { resume, .. } if resume.awaits_sketch())
     }
 
-    pub(super) fn retry_at(&self) -> Option<Instant> {
-        if let Catchup::RetryAt(at) = self.catchup { Some(at) } else { None }
+    /// When to call [`Self::tick`].
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        match (&self.catchup, self.stage.deadline()) {
+            (&Catchup::RetryAt(retry), hold) => Some(hold.map_or(retry, |hold| hold.min(retry))),
+            (_, hold) => hold,
+        }
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
-        if self.retry_at().is_some_and(|at| at <= now) {
+        if matches!(self.catchup, Catchup::RetryAt(at) if at <= now) {
             self.catchup = Catchup::None;
         }
+        self.stage.tick(now);
     }
 
     pub(super) fn begin_send(&mut self) {
@@ -146,7 +150,7 @@ impl Reader {
 
     /// Whether a message for this client alone may go here.
     pub(super) fn at_boundary(&self) -> bool {
-        self.sending.as_ref().is_none_or(|&(_, _, offset)| offset == 0)
+        self.sending.as_ref().is_none_or(SendCursor::at_boundary)
     }
 
     /// Appends at most `room` bytes, and never more than the rest of one piece.
@@ -158,104 +162,104 @@ impl Reader {
         out: &mut Vec<u8>,
         room: usize,
     ) -> Next {
-        if let Some((delivery, piece, offset)) = &mut self.sending {
-            if *offset == 0 && delivery.is_abandoned() {
-                return Next::Close(Close::TooFarBehind);
-            }
-            let pieces = delivery.pieces(self.compression);
-            if let Some(current) = pieces.get(*piece as usize) {
-                let rest = &current.bytes(transport)[*offset as usize..];
-                out.extend_from_slice(&rest[..rest.len().min(room)]);
-                (*piece, *offset) = if rest.len() <= room { (*piece + 1, 0) } else { (*piece, *offset + room as u32) };
-            }
-            if *piece as usize >= pieces.len() {
-                source.notice(Notice::Delivered { syncer: self.syncer, delivery, in_sync: self.sync == Sync::Sent });
-                self.current_at = self.current_at.max(delivery.created());
-                self.sending = None;
-            }
-            return Next::Progress;
+        if self.sending.is_some() {
+            return self.send_more(source, transport, out, room);
         }
-
         let log = source.log(self.syncer);
-        let Some(full_head @ Head { position: head, .. }) = &log.head else { return Next::Idle };
-        let head = *head;
-        if self.holds_other_format(log, head) {
-            return match (self.can_read(log), self.stages_resyncs) {
-                (false, _) => Next::Close(Close::OldClient),
-                (true, true) => Next::Close(Close::FormatChanged),
-                (true, false) => Next::Restart { then_in_sync: matches!(self.sync, Sync::DueAt(_)) },
-            };
+        let Some(head) = &log.head else { return Next::Idle };
+        if self.stage.holds_other_format(log, head.position) {
+            return self.leave_format(log);
         }
-        if let Some(Position { seq, .. }) = self.position {
-            // Whatever ends the staleness must reach a client that was held before its InSync does.
-            if matches!(self.sync, Sync::DueAt(due) if due <= seq && (self.hold_until.is_none_or(|until| until <= now) || seq >= head.seq))
-            {
-                let stale = || source.contact(self.syncer).is_some_and(|contact| contact + STALE_AFTER < now);
-                if self.hold_until.is_none_or(|until| until <= now || !stale()) {
-                    self.sync = Sync::Sent;
-                    return Next::SendInSync;
-                }
-                if matches!(self.catchup, Catchup::None) && seq >= head.seq {
-                    self.catchup = Catchup::RetryAt(now + RETRY);
-                }
-            }
-            if seq >= head.seq {
-                self.current_at = now;
-                return Next::Idle;
-            }
-            if let Some(batch) = log.after(seq) {
-                self.current_at = batch.created();
-                if self.is_in_sync() && !self.found_no_span {
-                    match log.span_after(seq, self.compression) {
-                        Some(span) if self.reads_modern_keys || !span.has_modern_keys => return self.start(span),
-                        _ => self.found_no_span = true,
-                    }
-                }
-                // Most batches are one small piece. Copying that out spares two atomic operations on a count that
-                // every worker shares.
-                if let [piece] = batch.pieces(self.compression)
-                    && piece.bytes(transport).len() <= room
-                {
-                    return match self.advance(batch) {
-                        Ok(()) => {
-                            out.extend_from_slice(piece.bytes(transport));
-                            source.notice(Notice::Delivered {
-                                syncer: self.syncer,
-                                delivery: batch,
-                                in_sync: self.is_in_sync(),
-                            });
-                            Next::Progress
-                        }
-                        Err(close) => Next::Close(close),
-                    };
-                }
-                return self.start(batch.clone());
-            }
+        let Some(Position { seq, .. }) = self.stage.position() else { return self.catch_up(source, head, now) };
+        if self.stage.finish_loading(head.position, now, || is_stale(source, self.syncer, now)) {
+            return Next::SendInSync;
         }
-        self.catch_up(source, full_head, now)
+        if seq >= head.position.seq {
+            self.current_at = now;
+            return Next::Idle;
+        }
+        let Some(batch) = log.after(seq) else { return self.catch_up(source, head, now) };
+        self.current_at = batch.created();
+        match self.span_after(log, seq) {
+            Some(span) => self.start(span),
+            None => self.send_batch(batch, source, transport, out, room),
+        }
     }
 
-    fn holds_other_format(&self, log: &Log, head: Position) -> bool {
-        match self.position {
-            Some(position) => position.epoch != head.epoch,
-            None => self.redialled.zip(log.format_changed).is_some_and(|(at, change)| at < change + REDIAL_SUSPICION),
+    /// Goes on with the delivery that is partly sent.
+    #[inline]
+    fn send_more(&mut self, source: &impl Source, transport: Transport, out: &mut Vec<u8>, room: usize) -> Next {
+        let in_sync = self.is_in_sync();
+        let Some(cursor) = &mut self.sending else { return Next::Progress };
+        if cursor.at_boundary() && cursor.delivery.is_abandoned() {
+            return Next::Close(Close::TooFarBehind);
+        }
+        if cursor.copy(self.compression, transport, out, room) {
+            source.notice(Notice::Delivered { syncer: self.syncer, delivery: &cursor.delivery, in_sync });
+            self.current_at = self.current_at.max(cursor.delivery.created());
+            self.sending = None;
+        }
+        Next::Progress
+    }
+
+    /// Several batches as one, if this client may have them so.
+    #[inline]
+    fn span_after(&mut self, log: &Log, seq: u64) -> Option<Arc<Delivery>> {
+        if !self.is_in_sync() || self.found_no_span {
+            return None;
+        }
+        let span = log.span_after(seq, self.compression).filter(|span| self.may_have(span));
+        self.found_no_span = span.is_none();
+        span
+    }
+
+    #[inline]
+    fn send_batch(
+        &mut self,
+        batch: &Arc<Delivery>,
+        source: &impl Source,
+        transport: Transport,
+        out: &mut Vec<u8>,
+        room: usize,
+    ) -> Next {
+        // Most batches are one small piece. Copying that out spares two atomic operations on a count that every
+        // worker shares.
+        match batch.pieces(self.compression) {
+            [piece] if piece.bytes(transport).len() <= room && self.may_have(batch) => {
+                self.advance(batch);
+                out.extend_from_slice(piece.bytes(transport));
+                source.notice(Notice::Delivered { syncer: self.syncer, delivery: batch, in_sync: self.is_in_sync() });
+                Next::Progress
+            }
+            _ => self.start(batch.clone()),
+        }
+    }
+
+    /// No difference leads from the keys that the client holds to those in `log`.
+    fn leave_format(&self, log: &Log) -> Next {
+        match self.client {
+            _ if !self.can_read(log) => Next::Close(Close::OldClient),
+            ClientKind::Agent => Next::Close(Close::FormatChanged),
+            ClientKind::Felix => Next::Restart { then_in_sync: matches!(self.stage, Stage::Loading { .. }) },
         }
     }
 
     fn catch_up(&mut self, source: &impl Source, head: &Head, now: Instant) -> Next {
-        match (std::mem::replace(&mut self.catchup, Catchup::None), &mut self.resume) {
+        match (std::mem::replace(&mut self.catchup, Catchup::None), &mut self.stage) {
             (Catchup::Answered(Answer::Ready(delivery)), _)
                 if delivery.position().epoch == head.position.epoch && !delivery.is_abandoned() =>
             {
-                self.join_at(source, head);
+                self.join(source, delivery.position(), head);
                 return self.start(delivery);
             }
-            (Catchup::Answered(Answer::Undecoded(Undecoded::TooShort)), Some(resume)) => resume.sketch_was_too_short(),
+            (Catchup::Answered(Answer::Undecoded(Undecoded::TooShort)), Stage::Resuming { resume, .. }) => {
+                resume.sketch_was_too_short();
+            }
             (Catchup::Answered(Answer::Undecoded(_)), _) => {
                 return Next::Close(WireError::Resume("no content has such a sketch").into());
             }
-            (Catchup::Answered(Answer::TooFarBehind), resume @ Some(_)) => *resume = None,
-            (Catchup::Answered(Answer::TooFarBehind), None) => return Next::Close(Close::TooFarBehind),
+            (Catchup::Answered(Answer::TooFarBehind), Stage::Resuming { .. }) => self.stage.give_up_resume(),
+            (Catchup::Answered(Answer::TooFarBehind), _) => return Next::Close(Close::TooFarBehind),
             (Catchup::Answered(Answer::Busy), _) => self.catchup = Catchup::RetryAt(now + RETRY),
             (Catchup::None | Catchup::Answered(Answer::Ready(_)), _) => return self.ask(source, head, now),
             (waiting @ (Catchup::Asked | Catchup::RetryAt(_)), _) => self.catchup = waiting,
@@ -264,52 +268,64 @@ impl Reader {
     }
 
     fn ask(&mut self, source: &impl Source, head: &Head, now: Instant) -> Next {
-        let contact = if source.is_relay() { source.contact(self.syncer) } else { Some(now) };
-        let from = match self.resume.as_mut().map(|resume| resume.step(head, contact, now)) {
-            None => self.position.map_or(Origin::Nothing, Origin::Position),
-            Some(Step::Same) => {
-                self.join_at(source, head);
-                self.position = Some(head.position);
-                return Next::Send(Box::new(Message::Resumed { removed: Vec::new(), digest: head.digest }));
-            }
-            Some(Step::AwaitUpstream) => {
-                self.catchup = Catchup::RetryAt(now + RETRY);
-                return Next::Idle;
-            }
-            Some(Step::AskForSketch(symbols)) => return Next::Send(Box::new(Message::SketchWanted(symbols))),
-            Some(Step::AwaitSketch) => return Next::Idle,
-            Some(Step::Compare(sketch)) => Origin::Sketch(sketch),
-            Some(Step::Snapshot) => {
-                self.resume = None;
-                Origin::Nothing
-            }
+        let from = match &mut self.stage {
+            Stage::AwaitSnapshot { .. } => Origin::Nothing,
+            Stage::Loading { position, .. } | Stage::InSync { position } => Origin::Position(*position),
+            Stage::Resuming { resume, .. } => match resume.step(head, contact(source, self.syncer, now), now) {
+                Step::Same => {
+                    self.join(source, head.position, head);
+                    return Next::Send(Box::new(Message::Resumed { removed: Vec::new(), digest: head.digest }));
+                }
+                Step::AwaitUpstream => {
+                    self.catchup = Catchup::RetryAt(now + RETRY);
+                    return Next::Idle;
+                }
+                Step::AskForSketch(symbols) => return Next::Send(Box::new(Message::SketchWanted(symbols))),
+                Step::AwaitSketch => return Next::Idle,
+                Step::Compare(sketch) => Origin::Sketch(sketch),
+                Step::Snapshot => {
+                    self.stage.give_up_resume();
+                    Origin::Nothing
+                }
+            },
         };
         source.request(self.syncer, Want { from, compression: self.compression });
         self.catchup = Catchup::Asked;
         Next::Idle
     }
 
-    /// The client is getting its first complete view.
-    fn join_at(&mut self, source: &impl Source, head: &Head) {
-        if self.sync == Sync::Unknown {
-            self.sync = Sync::DueAt(head.position.seq);
-            source.notice(Notice::Joined { resumed: self.resume.take().is_some() });
+    /// Starts the client's first complete view, which leads to `position`. A client that has had one stays as it is.
+    fn join(&mut self, source: &impl Source, position: Position, head: &Head) {
+        if self.stage.position().is_none() {
+            source.notice(Notice::Joined { resumed: matches!(self.stage, Stage::Resuming { .. }) });
+            self.stage.start_loading(position, head.position);
         }
     }
 
     fn start(&mut self, delivery: Arc<Delivery>) -> Next {
-        if let Err(close) = self.advance(&delivery) {
-            return Next::Close(close);
+        if !self.may_have(&delivery) {
+            return Next::Close(Close::OldClient);
         }
-        self.sending = Some((delivery, 0, 0));
+        self.advance(&delivery);
+        self.sending = Some(SendCursor::new(delivery));
         Next::Progress
     }
 
-    fn advance(&mut self, delivery: &Delivery) -> Result<(), Close> {
-        if delivery.has_modern_keys && !self.reads_modern_keys {
-            return Err(Close::OldClient);
-        }
-        (self.position, self.has_ready_key) = (Some(delivery.position()), delivery.to.has_ready_key);
-        Ok(())
+    fn may_have(&self, delivery: &Delivery) -> bool {
+        self.reads_modern_keys || !delivery.has_modern_keys
     }
+
+    fn advance(&mut self, delivery: &Delivery) {
+        self.stage.advance(delivery.position());
+        self.has_ready_key = delivery.to.has_ready_key;
+    }
+}
+
+/// When the source's view was last known to be current. Where the content comes from here, that is always.
+fn contact(source: &impl Source, syncer: SyncerType, now: Instant) -> Option<Instant> {
+    if source.is_relay() { source.contact(syncer) } else { Some(now) }
+}
+
+fn is_stale(source: &impl Source, syncer: SyncerType, now: Instant) -> bool {
+    source.contact(syncer).is_some_and(|contact| contact + STALE_AFTER < now)
 }

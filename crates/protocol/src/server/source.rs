@@ -1,0 +1,48 @@
+//! What a server session needs from whoever runs it.
+
+use std::time::{Duration, Instant};
+
+use crate::{
+    feed::{Delivery, Log, Want},
+    health::Faults,
+    message::{ClientHello, SyncerType},
+};
+
+/// What a session reads from and reports to.
+pub trait Source {
+    fn log(&self, syncer: SyncerType) -> &Log;
+    /// The answer comes back through [`ServerSession::answer`](super::ServerSession::answer). A session has one request open at most.
+    fn request(&self, syncer: SyncerType, want: Want);
+    /// False where the content comes from here, as in a stand-in for Typha. It then announces no extension.
+    fn is_relay(&self) -> bool {
+        true
+    }
+
+    /// The last in-sync contact with Typha, if there was any.
+    fn contact(&self, syncer: SyncerType) -> Option<Instant>;
+
+    fn notice(&self, notice: Notice<'_>);
+}
+
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Notice<'a> {
+    /// Also the cue to open that syncer's upstream.
+    Hello(&'a ClientHello),
+    Delivered {
+        syncer: SyncerType,
+        delivery: &'a Delivery,
+        in_sync: bool,
+    },
+    /// The client is getting a difference from what it held, or else a snapshot.
+    Joined {
+        resumed: bool,
+    },
+    InSync(SyncerType),
+    /// An agent has said which Felix it serves.
+    FelixVersion(&'a str),
+    /// The round trip of a ping.
+    Pong(SyncerType, Duration),
+    /// An agent has said what keeps its host from enforcing policy. This replaces what it said before.
+    Health(Faults),
+}
