@@ -22,6 +22,6 @@ pub enum WireError {
 
 impl WireError {
     pub(crate) fn unknown(what: &'static str, name: &[u8]) -> Self {
-        Self::Unknown { what, name: crate::message::text(name).into() }
+        Self::Unknown { what, name: crate::text::text(name).into() }
     }
 }

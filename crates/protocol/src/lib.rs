@@ -11,6 +11,7 @@ mod chunks;
 pub mod client;
 pub mod codec;
 pub mod content;
+mod digest;
 mod entry;
 mod error;
 pub mod feed;
@@ -20,6 +21,7 @@ pub mod keys;
 pub mod limits;
 pub mod message;
 pub mod server;
+mod text;
 pub mod websocket;
 
 use std::time::{Duration, Instant, SystemTime};

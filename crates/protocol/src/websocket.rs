@@ -98,7 +98,7 @@ impl Deframer {
                 Some(Control::Ping) => handle(Event::Ping(&payload))?,
                 Some(Control::Close) => {
                     let (code, reason) = payload.split_first_chunk().unwrap_or((&[0; 2], &[]));
-                    handle(Event::Close(u16::from_be_bytes(*code), crate::message::text(reason)))?;
+                    handle(Event::Close(u16::from_be_bytes(*code), crate::text::text(reason)))?;
                 }
                 _ => {}
             }

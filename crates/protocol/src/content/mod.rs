@@ -3,20 +3,17 @@
 //! A [`Digest`] says whether they hold the same. A sketch, whose size follows the difference and not the store, says
 //! which entries differ. Both are part of the tunnel's protocol: `docs/protocol.md` defines them.
 
-mod digest;
+mod lattice;
 mod sketch;
 
 use std::collections::BTreeMap;
 
-pub use digest::Digest;
-use digest::{Lattice, hash};
+use lattice::{Lattice, hash};
 use sketch::Sketch;
 pub use sketch::{SYMBOL_BYTES, Undecoded};
 
 use crate::Entry;
-
-/// Names one key with one value. Two entries with one id only cost a fall back to a snapshot.
-pub type EntryId = u64;
+pub use crate::digest::{Digest, EntryId};
 
 /// The digest and the sketch of a set of entries, kept up to date at a cost that does not depend on its size.
 #[derive(Debug, Default)]

@@ -5,8 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::EntryId;
-use crate::limits::MAX_SKETCH_SYMBOLS;
+use crate::{digest::EntryId, limits::MAX_SKETCH_SYMBOLS};
 
 pub const SYMBOL_BYTES: usize = 12;
 

@@ -8,7 +8,8 @@ use crate::{
     content::{Digest, EntryId, Summary},
     keys::{self, KeyFormat},
     limits::{MAX_SKETCH_SYMBOLS, MAX_STORE_BYTES, MAX_UPSTREAMS_PASSED_OVER, STORE_BYTES_PER_SYMBOL},
-    message::{Compression, Held, Update, text},
+    message::{Compression, Held, Update},
+    text::text,
 };
 
 /// Why what an upstream sent is not taken. The store stays as it was, and the connection must end.

@@ -1,11 +1,13 @@
 //! The part of Go's `encoding/gob` that Typha's messages need, and enough of the rest to skip it.
 
 mod cursor;
+mod field;
 mod reader;
 mod types;
 pub(crate) mod writer;
 
 pub(crate) use cursor::Cursor;
+pub(crate) use field::Field;
 pub(crate) use reader::{Reader, Stop};
 pub(crate) use types::Types;
 

@@ -5,9 +5,10 @@
 //! that it met, and is run again from the start.
 
 use super::{
-    BOOL, BYTES, COMPLEX, Cursor, FLOAT, INT, INTERFACE, STRING, TypeId, Types, UINT, cursor::TRUNCATED, types::Shape,
+    BOOL, BYTES, COMPLEX, Cursor, FLOAT, Field, INT, INTERFACE, STRING, TypeId, Types, UINT, cursor::TRUNCATED,
+    types::Shape,
 };
-use crate::{WireError, limits::MAX_GOB_DEPTH, message::Field};
+use crate::{WireError, limits::MAX_GOB_DEPTH};
 
 const MISMATCH: WireError = WireError::Gob("a field has the wrong type");
 

@@ -1,10 +1,9 @@
 //! The types that a stream has defined.
 
-use super::{Cursor, FIRST_USER_ID, TypeId};
+use super::{Cursor, FIRST_USER_ID, Field, TypeId};
 use crate::{
     WireError,
     limits::{MAX_GOB_FIELDS, MAX_GOB_TYPES},
-    message::Field,
 };
 
 /// What an agent defines. Every connection keeps its table, so that does not double as it grows.

@@ -1,7 +1,6 @@
 //! Writes gob values and type definitions.
 
-use super::TypeId;
-use crate::message::Field;
+use super::{Field, TypeId};
 
 pub(crate) fn uint(out: &mut Vec<u8>, value: u64) {
     if value < 0x80 {

@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use super::{
-    ClientHello, Compression, EXTENSION, Field, Held, Message, PACKAGE, ServerHello, SyncStatus, SyncerType, Timestamp,
-    Update, UpdateType, text,
+    ClientHello, Compression, EXTENSION, Held, Message, PACKAGE, ServerHello, SyncStatus, SyncerType, Timestamp,
+    Update, UpdateType,
 };
 use crate::{
     WireError,
-    content::Digest,
-    gob::{Reader, Stop, TypeId},
+    digest::Digest,
+    gob::{Field, Reader, Stop, TypeId},
     health::{Fault, Faults},
     limits::{MAX_LIST, MAX_SKETCH_SYMBOLS, MAX_UPDATES_PER_MESSAGE},
+    text::text,
 };
 
 /// Reads an `Envelope`.

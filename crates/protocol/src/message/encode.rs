@@ -5,9 +5,9 @@
 
 use std::time::Duration;
 
-use super::{EXTENSION, Field, Message, PACKAGE, Update};
+use super::{EXTENSION, Message, PACKAGE, Update};
 use crate::gob::{
-    BOOL, BYTES, Cursor, INT, INTERFACE, STRING, TypeId, UINT,
+    BOOL, BYTES, Cursor, Field, INT, INTERFACE, STRING, TypeId, UINT,
     writer::{self, Definition, Fields},
 };
 

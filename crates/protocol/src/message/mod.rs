@@ -2,7 +2,6 @@
 
 mod decode;
 mod encode;
-mod field;
 mod time;
 
 use std::time::Duration;
@@ -10,12 +9,11 @@ use std::time::Duration;
 pub(crate) use decode::decode;
 pub use encode::{client_preamble, server_preamble, string_revision};
 pub(crate) use encode::{enclose_updates, encoded_updates, greeting_preamble};
-pub(crate) use field::Field;
 pub use time::Timestamp;
 
 use crate::{
     WireError,
-    content::{Digest, EntryId},
+    digest::{Digest, EntryId},
     gob::{Cursor, STRING},
     health::Faults,
 };
@@ -220,9 +218,4 @@ impl Compression {
     fn named(name: &[u8]) -> Option<Self> {
         Self::ALL.into_iter().find(|compression| compression.name().as_bytes() == name)
     }
-}
-
-/// A peer's text, cut to the length of a host name and fit to log.
-pub(crate) fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(&bytes[..bytes.len().min(253)]).replace(char::is_control, "\u{fffd}")
 }
