@@ -2,7 +2,8 @@
 //!
 //! A relay is three parts. A [`client::ClientSession`] reads the upstream stream into a [`feed::Publisher`], which
 //! keeps the store and encodes each batch of changes once. Every thread that serves clients applies those batches to
-//! its own [`feed::Log`], and each [`server::ServerSession`] is a cursor into that log.
+//! its own [`feed::Log`], and each [`server::ServerSession`] is a cursor into that log. A
+//! [`failover::Failover`] says when to dial the upstream again, and when to look for another.
 
 #![forbid(unsafe_code)]
 
@@ -14,6 +15,7 @@ pub mod content;
 mod digest;
 mod entry;
 mod error;
+pub mod failover;
 pub mod feed;
 mod gob;
 pub mod health;

@@ -95,6 +95,10 @@ pub const SERVER_SYNC_WAIT: Duration = Duration::from_secs(300);
 /// every 10 s, and ours may go 2 s early, so a sound one is 22 s old at most.
 pub const STALE_AFTER: Duration = Duration::from_secs(30);
 
+/// A connection that is in sync for less than this does not reset the backoff, unless the server asked it to move.
+/// A store that has changed within this time starts no search for a fresher replica.
+pub const STABLE_AFTER: Duration = Duration::from_secs(10);
+
 /// Upstreams in a row that are passed over for being behind. After a restore of etcd, all of them look so.
 pub const MAX_UPSTREAMS_PASSED_OVER: u8 = 3;
 

@@ -2,28 +2,24 @@
 
 use std::time::Duration;
 
-/// Doubles up to a ceiling. Each pause is random, so hosts that failed together do not retry together.
+use serval_protocol::failover;
+
+/// The protocol's [`failover::Backoff`], with this thread's random numbers.
 #[derive(Debug, Clone)]
-pub struct Backoff {
-    first: Duration,
-    ceiling: Duration,
-    next: Duration,
-}
+pub struct Backoff(pub(crate) failover::Backoff);
 
 impl Backoff {
     pub const fn new(first: Duration, ceiling: Duration) -> Self {
-        Self { first, ceiling, next: first }
+        Self(failover::Backoff::new(first, ceiling))
     }
 
     pub fn reset(&mut self) {
-        self.next = self.first;
+        self.0.reset();
     }
 
     /// The next pause, which is never shorter than what the server `asked` for.
     pub fn pause(&mut self, asked: Option<Duration>) -> Duration {
-        let own = self.next.mul_f64(rand::random_range(0.25..1.0));
-        self.next = (self.next * 2).min(self.ceiling);
-        asked.map_or(own, |asked| asked.mul_f64(rand::random_range(1.0..1.5)).max(own))
+        self.0.pause(asked, rand::random())
     }
 }
 

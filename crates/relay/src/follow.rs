@@ -1,17 +1,13 @@
-//! Keeps a hub's store in step with an upstream, through any number of connections.
+//! Keeps a hub's store in step with an upstream. This does the dialling and waiting that a [`Failover`] decides on.
 
-use std::{
-    convert::Infallible,
-    sync::atomic::Ordering::Relaxed,
-    time::{Duration, Instant},
-};
+use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Instant};
 
-use anyhow::{Result, ensure};
 use serval_protocol::{
     client::{ClientError, Sink},
     content::{Digest, EntryId},
+    failover::{Failover, Search, Verdict},
     feed::{Publisher, Rejection},
-    message::{ClientHello, Held, SyncStatus, Update},
+    message::{ClientHello, SyncStatus, Update},
 };
 use tokio::time::sleep;
 use tracing::{debug, info, warn};
@@ -19,12 +15,8 @@ use tracing::{debug, info, warn};
 use crate::{
     Audience, Backoff, Hub, Report,
     hub::HostReport,
-    link::{Link, Upstream},
-    tunnel::Refused,
+    link::{Link, LinkError, Upstream},
 };
-
-/// A connection that ends sooner than this does not reset the backoff.
-const STABLE: Duration = Duration::from_secs(10);
 
 /// Waits until the hub is opened, then follows `upstream` for ever.
 ///
@@ -37,73 +29,62 @@ pub async fn follow<A: Audience>(
 ) -> Infallible {
     hub.shared.follows.store(true, Relaxed);
     hub.shared.opened.notified().await;
-    Follower { hub, upstream, hello, backoff, started: Instant::now(), synced: None }.run().await
+    let syncer = hello.syncer.name();
+    Follower { hub, upstream, syncer, failover: Failover::new(hello, backoff.0, Instant::now()) }.run().await
 }
 
 struct Follower<'u, A: Audience, U> {
     hub: Hub<A>,
     upstream: &'u U,
-    hello: ClientHello,
-    backoff: Backoff,
-    started: Instant,
-    /// When the current connection came into sync.
-    synced: Option<Instant>,
+    /// The name of the syncer type, for the log.
+    syncer: &'static str,
+    failover: Failover,
 }
 
 impl<A: Audience, U: Upstream> Follower<'_, A, U> {
     async fn run(mut self) -> Infallible {
-        let syncer = self.hello.syncer.name();
+        let syncer = self.syncer;
         loop {
             let Err(error) = self.connect_and_stream().await;
-            // An unfinished resync is of no more use.
-            self.hub.publisher.begin_resync();
-            self.hub.audience.report(Report::Lost(&error));
-            let moved = matches!(error.downcast_ref(), Some(ClientError::Moved(_)));
-            if self.synced.take().is_some_and(|since| moved || since.elapsed() >= STABLE) {
-                self.backoff.reset();
-            }
-            let pause = self.backoff.pause(retry_after(&error));
-            match error.downcast_ref() {
-                Some(ClientError::Moved(reason)) => {
-                    info!(syncer, reason, retry_in = ?pause, "moving to another replica")
-                }
-                _ => warn!(syncer, error = format!("{error:#}"), retry_in = ?pause, "no upstream connection"),
+            let pause = self.failover.lost(error.loss(), &mut self.hub.publisher, Instant::now(), rand::random());
+            let moved =
+                if let LinkError::Session(ClientError::Moved(reason)) = &error { Some(reason.clone()) } else { None };
+            let cause = error.into_cause();
+            self.hub.audience.report(Report::Lost(&cause));
+            match moved {
+                Some(reason) => info!(syncer, reason, retry_in = ?pause, "moving to another replica"),
+                None => warn!(syncer, error = format!("{cause:#}"), retry_in = ?pause, "no upstream connection"),
             }
             self.hub.attend(sleep(pause)).await;
         }
     }
 
-    async fn connect_and_stream(&mut self) -> Result<Infallible> {
-        let mut link = self.hub.attend(Link::open(self.upstream, self.hello(), self.held())).await?;
+    async fn connect_and_stream(&mut self) -> Result<Infallible, LinkError> {
+        let opening = self.failover.opening(&self.hub.publisher, Instant::now());
+        let mut link = self.hub.attend(Link::open(self.upstream, &opening)).await?;
         loop {
             link = self.stream(link).await?;
-            info!(syncer = self.hello.syncer.name(), "leaving a stale replica for one that is in touch with Typha");
+            info!(syncer = self.syncer, "leaving a stale replica for one that is in touch with Typha");
             self.hub.audience.report(Report::LeftStale);
         }
     }
 
-    fn held(&self) -> Option<(Held, Instant)> {
-        let now = Instant::now();
-        self.hub.publisher.held(now).map(|held| (held, now))
-    }
-
-    /// Returns a better link, if this one's server goes stale. It is kept until then: all of them may be stale, and
-    /// it is the first to know when Typha is back.
-    async fn stream(&mut self, mut link: Link) -> Result<Link> {
-        self.hub.publisher.begin_resync();
-        self.synced = None;
-        let (mut greeted, mut reported, mut search) = (false, HostReport::default(), None);
+    /// Returns a better link, if this one's server goes stale and a search finds one.
+    async fn stream(&mut self, mut link: Link) -> Result<Link, LinkError> {
+        self.failover.connected(&mut self.hub.publisher);
         let shared = self.hub.shared.clone();
+        let mut greeted = false;
+        let mut reported = HostReport::default();
+        let mut search = None;
         loop {
             self.take_in(&mut link, &mut greeted).await?;
             self.speak(&mut link, &mut reported);
-            // A search tells other servers what is held when it starts, so it runs only while that stands still.
-            let is_changing = self.synced.is_some() && self.held().is_some_and(|(held, _)| held.age < STABLE);
-            if is_changing || !link.session.server_is_stale(Instant::now()) {
+            let now = Instant::now();
+            if !self.failover.needs_search(&link.session, &self.hub.publisher, now) {
                 search = None;
             } else if search.is_none() {
-                warn!(syncer = self.hello.syncer.name(), "the replica is out of touch with Typha; looking for another");
-                search = Some(Box::pin(find_fresh(self.upstream, self.hello(), self.held(), self.backoff.clone())));
+                warn!(syncer = self.syncer, "the replica is out of touch with Typha; looking for another");
+                search = Some(Box::pin(find_fresh(self.upstream, self.failover.search(&self.hub.publisher, now))));
             }
             let exchange = async {
                 tokio::select! {
@@ -134,22 +115,21 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
         }
     }
 
-    /// The hello for a new connection. A connection id that is not zero grows, so the newest connection has the highest.
-    fn hello(&self) -> ClientHello {
-        let growth = if self.hello.connection_id == 0 { 0 } else { self.started.elapsed().as_millis() / 100 };
-        ClientHello { connection_id: self.hello.connection_id.wrapping_add(growth as u64), ..self.hello.clone() }
-    }
-
     /// Applies and publishes what the link has read.
-    async fn take_in(&mut self, link: &mut Link, greeted: &mut bool) -> Result<()> {
-        let (hub, syncer) = (&mut self.hub, self.hello.syncer.name());
+    async fn take_in(&mut self, link: &mut Link, greeted: &mut bool) -> Result<(), LinkError> {
+        let hub = &mut self.hub;
+        let syncer = self.syncer;
         let seen_behind = hub.publisher.seen_behind();
         let mut sink = Counting { publisher: &mut hub.publisher, updates: 0, resumed: false };
         let outcome = link.receive(&mut sink);
         let Counting { updates, resumed, .. } = sink;
         hub.audience.report(Report::Received(updates));
-        let happened = [(resumed, Report::Resumed), (hub.publisher.seen_behind() > seen_behind, Report::Behind)];
-        happened.into_iter().filter(|(did, _)| *did).for_each(|(_, report)| hub.audience.report(report));
+        if resumed {
+            hub.audience.report(Report::Resumed);
+        }
+        if hub.publisher.seen_behind() > seen_behind {
+            hub.audience.report(Report::Behind);
+        }
         hub.flush().await;
         outcome?;
         if let Some(server) = link.session.server_hello().filter(|_| !std::mem::replace(greeted, true)) {
@@ -158,45 +138,42 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
         }
         if link.session.status() == SyncStatus::InSync {
             // After the flush, so that nobody is told that a view is fresh before it is published.
-            link.session.contact().into_iter().for_each(|contact| hub.shared.note_contact(contact));
-            hub.audience.report(Report::InSync { contact: hub.shared.contact() });
-            if self.synced.is_none() {
-                info!(syncer, keys = hub.publisher.store().map_or(0, |store| store.len()), "in sync with upstream");
-                self.synced = Some(Instant::now());
+            if let Some(contact) = link.session.contact() {
+                hub.shared.note_contact(contact);
             }
+            hub.audience.report(Report::InSync { contact: hub.shared.contact() });
+        }
+        if self.failover.received(&link.session, Instant::now()) {
+            info!(syncer, keys = hub.publisher.store().map_or(0, |store| store.len()), "in sync with upstream");
         }
         Ok(())
     }
 }
 
-fn retry_after(error: &anyhow::Error) -> Option<Duration> {
-    error.downcast_ref::<Refused>()?.retry_after
-}
-
 /// Dials until a server says in its hello that it is in touch with Typha.
-async fn find_fresh(
-    upstream: &impl Upstream,
-    hello: ClientHello,
-    held: Option<(Held, Instant)>,
-    mut backoff: Backoff,
-) -> Link {
-    backoff.reset();
+async fn find_fresh(upstream: &impl Upstream, mut search: Search) -> Link {
     let mut asked = None;
     loop {
-        sleep(backoff.pause(asked)).await;
-        let attempt = async {
-            let mut link = Link::open(upstream, ClientHello { skips_ack: false, ..hello.clone() }, held).await?;
-            link.greet().await?;
-            ensure!(link.session.server_is_fresh(Instant::now()), "it is stale too");
-            Ok(link)
-        };
-        match attempt.await {
-            Ok(link) => return link,
+        sleep(search.pause(asked.take(), rand::random())).await;
+        match try_replica(upstream, &mut search).await {
+            Ok((link, Verdict::Fresh)) => return link,
+            Ok((_, Verdict::Stale)) => debug!(error = "it is stale too", "found no better replica"),
             Err(error) => {
-                debug!(error = format!("{error:#}"), "found no better replica");
-                asked = retry_after(&error);
+                asked = error.loss().retry_after();
+                debug!(error = format!("{:#}", error.into_cause()), "found no better replica");
             }
         }
+    }
+}
+
+async fn try_replica(upstream: &impl Upstream, search: &mut Search) -> Result<(Link, Verdict), LinkError> {
+    let mut link = Link::open(upstream, search.opening()).await?;
+    loop {
+        link.receive(search)?;
+        if let Some(verdict) = search.judge(&link.session, Instant::now()) {
+            return Ok((link, verdict));
+        }
+        link.exchange(std::future::pending()).await?;
     }
 }
 

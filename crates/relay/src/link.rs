@@ -1,15 +1,11 @@
 //! One connection to an upstream, with its session.
 
-use std::{
-    io::ErrorKind,
-    time::{Duration, Instant},
-};
+use std::{io::ErrorKind, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow};
 use serval_protocol::{
     client::{ClientError, ClientSession, MaskSource, Sink},
-    feed::Rejection,
-    message::{ClientHello, Held, SyncStatus, Update},
+    failover::{Loss, Opening},
     websocket::Transport,
 };
 use tokio::{
@@ -17,7 +13,7 @@ use tokio::{
     time::{timeout, timeout_at},
 };
 
-use crate::{Stream, now};
+use crate::{Stream, now, tunnel::Refused};
 
 const READ_SIZE: usize = 64 * 1024;
 /// Felix's own limit on a write.
@@ -43,6 +39,38 @@ pub trait Upstream: Send + Sync {
     }
 }
 
+/// Why a link ended, or could not be opened.
+#[derive(Debug)]
+pub(crate) enum LinkError {
+    Dial(anyhow::Error),
+    Session(ClientError),
+    /// A read or a write failed, or the server hung up.
+    Stream(anyhow::Error),
+}
+
+impl LinkError {
+    /// What the failover rules go by.
+    pub(crate) fn loss(&self) -> Loss {
+        match self {
+            // An `Upstream` may fail in any way, so a refusal has to be looked for.
+            Self::Dial(error) => {
+                let asked = error.downcast_ref::<Refused>().and_then(|refused| refused.retry_after);
+                asked.map_or(Loss::Failed, Loss::RetryAfter)
+            }
+            Self::Session(error) => error.into(),
+            Self::Stream(_) => Loss::Failed,
+        }
+    }
+
+    /// What a person is told.
+    pub(crate) fn into_cause(self) -> anyhow::Error {
+        match self {
+            Self::Dial(error) | Self::Stream(error) => error,
+            Self::Session(error) => error.into(),
+        }
+    }
+}
+
 pub(crate) struct Link {
     pub(crate) session: ClientSession,
     stream: Box<dyn Stream>,
@@ -50,72 +78,45 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    /// `held` is what the caller held, and when. Only a tunnel leads to a server that can resume from it.
-    pub(crate) async fn open(
-        upstream: &impl Upstream,
-        hello: ClientHello,
-        held: Option<(Held, Instant)>,
-    ) -> Result<Self> {
-        let start = |tunnel: bool| {
-            let held = held.filter(|_| tunnel).map(|(held, then)| Held { age: held.age + then.elapsed(), ..held });
-            ClientSession::new(ClientHello { held, ..hello.clone() }, tunnel.then_some(MASK), now())
+    pub(crate) async fn open(upstream: &impl Upstream, opening: &Opening) -> Result<Self, LinkError> {
+        let start = |transport| {
+            let now = now();
+            let mask = (transport == Transport::WebSocket).then_some(MASK);
+            ClientSession::new(opening.hello(transport, now.instant), mask, now)
         };
         let mut early = None;
-        let Connection { stream, transport, received } =
-            upstream.connect_early(|| early.insert(start(true)).take_output()).await?;
-        let session = early.unwrap_or_else(|| start(transport == Transport::WebSocket));
+        let connecting = upstream.connect_early(|| early.insert(start(Transport::WebSocket)).take_output());
+        let Connection { stream, transport, received } = connecting.await.map_err(LinkError::Dial)?;
+        let session = early.unwrap_or_else(|| start(transport));
         Ok(Self { session, stream, unread: received })
     }
 
     /// Gives what was read to `sink`.
-    pub(crate) fn receive(&mut self, sink: &mut impl Sink) -> Result<(), ClientError> {
+    pub(crate) fn receive(&mut self, sink: &mut impl Sink) -> Result<(), LinkError> {
         let outcome = self.session.receive(&mut self.unread, now(), sink);
         self.unread.clear();
-        outcome
+        outcome.map_err(LinkError::Session)
     }
 
     /// Writes what the session has to say, then reads once, unless `interruption` comes first.
-    pub(crate) async fn exchange(&mut self, interruption: impl Future<Output = ()>) -> Result<()> {
+    pub(crate) async fn exchange(&mut self, interruption: impl Future<Output = ()>) -> Result<(), LinkError> {
         let (output, stream) = (self.session.take_output(), &mut self.stream);
         let write = async { stream.write_all(&output).await.and(stream.flush().await) };
-        timeout(WRITE_TIMEOUT, write).await.context("writing")?.context("writing")?;
+        let written = timeout(WRITE_TIMEOUT, write).await.context("writing").and_then(|done| done.context("writing"));
+        written.map_err(LinkError::Stream)?;
 
         self.unread.reserve(READ_SIZE);
         let (deadline, late) = self.session.deadline();
         let read = tokio::select! {
             biased;
-            read = timeout_at(deadline.into(), stream.read_buf(&mut self.unread)) => read.map_err(|_| late)?,
+            read = timeout_at(deadline.into(), stream.read_buf(&mut self.unread)) => read.map_err(|_| LinkError::Session(late))?,
             () = interruption => return Ok(()),
         };
-        match read {
-            Ok(1..) => Ok(()),
-            Err(error) if error.kind() != ErrorKind::UnexpectedEof => Err(error).context("reading"),
-            _ if self.session.server_hello().is_some() => bail!("the server closed the connection"),
-            _ => bail!("the server closed the connection without a hello; check that both ends agree on TLS"),
-        }
-    }
-
-    /// Goes as far as the server's hello. A server that compresses sends no content until it gets an ACK, unless
-    /// the hello skipped that.
-    pub(crate) async fn greet(&mut self) -> Result<()> {
-        loop {
-            self.receive(&mut NoContent)?;
-            if self.session.server_hello().is_some() {
-                return Ok(());
-            }
-            self.exchange(std::future::pending()).await?;
-        }
-    }
-}
-
-struct NoContent;
-
-impl Sink for NoContent {
-    fn updates(&mut self, _: &[Update<'_>]) -> Result<(), Rejection> {
-        Err(Rejection::Mismatch)
-    }
-
-    fn status(&mut self, _: SyncStatus) -> Result<(), Rejection> {
-        Err(Rejection::Mismatch)
+        Err(LinkError::Stream(match read {
+            Ok(1..) => return Ok(()),
+            Err(error) if error.kind() != ErrorKind::UnexpectedEof => anyhow!(error).context("reading"),
+            _ if self.session.server_hello().is_some() => anyhow!("the server closed the connection"),
+            _ => anyhow!("the server closed the connection without a hello; check that both ends agree on TLS"),
+        }))
     }
 }

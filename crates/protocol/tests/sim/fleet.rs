@@ -6,14 +6,18 @@ use std::time::{Duration, Instant};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serval_protocol::{
+    failover::Loss,
     feed::Publisher,
     keys::KeyFormat,
-    message::{ClientHello, SyncerType, Update, string_revision},
+    message::{Update, string_revision},
     server::Close,
     websocket::Transport::{Raw, WebSocket},
 };
 
-use crate::rig::{Content, Rig, Seen, agent, felix, seeds};
+use crate::{
+    relay::Relay,
+    rig::{Content, Rig, Seen, felix, seeds},
+};
 
 const SECOND: Duration = Duration::from_secs(1);
 const READY: &str = "/calico/v1/Ready";
@@ -44,21 +48,6 @@ fn every_guarantee_holds_through_every_fault() {
     let happened =
         [resumes_by_sketch, stale_replicas_left, typhas_seen_behind as usize, felix_restarts, bad_clients_closed];
     assert!(seeds.count() < 12 || happened.iter().all(|count| *count >= 3), "the test shows little: {counts:?}");
-}
-
-/// A gateway or an agent.
-struct Relay {
-    rig: Rig,
-    link: Option<Link>,
-    /// Its way to the upstream is a black hole until then.
-    cut_until: Instant,
-}
-
-struct Link {
-    server: usize,
-    client: usize,
-    stalled_until: Instant,
-    is_cut: bool,
 }
 
 struct Typha {
@@ -100,62 +89,22 @@ fn version_of(content: &Content) -> usize {
     content[VERSION].parse().unwrap()
 }
 
-impl Relay {
-    fn new(now: serval_protocol::Now) -> Self {
-        let mut rig = Rig::new(4000);
-        rig.now = now;
-        Self { rig, link: None, cut_until: now.instant }
-    }
-
-    fn dial(&mut self, servers: &mut [&mut Rig], server: usize, mut hello: ClientHello, is_tunnel: bool) {
-        let now = self.rig.now.instant;
-        hello.held = self.rig.publisher.held(now).filter(|_| is_tunnel);
-        let client = servers[server].join(hello, if is_tunnel { WebSocket } else { Raw });
-        self.rig.publisher.begin_resync();
-        self.link = Some(Link { server, client, stalled_until: now, is_cut: false });
-    }
-
-    /// What `follow` does with one read.
-    fn pump(&mut self, servers: &mut [&mut Rig], size: usize) -> bool {
-        let (Some(link), now) = (&mut self.link, self.rig.now.instant) else { return false };
-        link.is_cut |= now < self.cut_until;
-        let server = &mut servers[link.server];
-        server.clients[link.client].stalled = link.is_cut || now < link.stalled_until;
-        let moved = server.pump_into(link.client, size, &mut self.rig.publisher);
-        self.rig.flush();
-        let client = &server.clients[link.client];
-        self.rig.contact = self.rig.contact.max(client.session.contact());
-        // Guarantees 4 and 5: nothing that befalls another client or the upstream closes a connection.
-        assert!(link.is_cut || matches!(client.closed, None | Some(Close::FormatChanged)), "{:?}", client.closed);
-        if client.error.is_some() || client.session.deadline().0 <= now {
-            self.hang_up(servers);
-        }
-        moved
-    }
-
-    fn hang_up(&mut self, servers: &mut [&mut Rig]) {
-        if let Some(link) = self.link.take() {
-            servers[link.server].clients[link.client].closed = Some(Close::ByClient);
-            self.rig.publisher.begin_resync();
-        }
-    }
-}
-
 impl<'c> World<'c> {
     fn new(seed: u64, counts: &'c mut Counts) -> Self {
         let now = Rig::new(0).now;
+        let mut rng = StdRng::seed_from_u64(seed);
         let mut world = Self {
-            rng: StdRng::seed_from_u64(seed),
             counts,
             history: vec![vec![("first".to_owned(), 0); 30]],
             oldest_served: Vec::new(),
             typhas_lag: seed % 3 == 1,
             formats_change: seed % 3 == 2,
             typhas: Vec::new(),
-            gateways: (0..3).map(|_| Relay::new(now)).collect(),
-            agents: (0..4).map(|_| Relay::new(now)).collect(),
+            gateways: (0..3).map(|_| Relay::gateway(now, rng.random())).collect(),
+            agents: (0..4).map(|_| Relay::agent(now, rng.random())).collect(),
             felixes: Vec::new(),
             now,
+            rng,
         };
         world.typhas = (0..2).map(|_| world.start_typha(KeyFormat::Legacy)).collect();
         world.felixes = world.agents.iter_mut().map(|agent| (agent.rig.join(felix(), Raw), 0)).collect();
@@ -234,13 +183,14 @@ impl<'c> World<'c> {
             0 | 1 => {
                 let other = self.formats_change && rng.random();
                 self.typhas[typha] = self.start_typha(if other { KeyFormat::Modern } else { KeyFormat::Legacy });
-                self.gateways.iter_mut().for_each(|relay| _ = relay.link.take_if(|link| link.server == typha));
+                self.gateways.iter_mut().for_each(|relay| relay.server_ended(typha, Loss::Failed));
             }
             2..5 if self.typhas_lag => self.typhas[typha].behind_until = now + time,
             5 | 6 => {
                 self.gateways[gateway].hang_up(&mut rigs(&mut self.typhas, |typha| &mut typha.rig));
-                self.gateways[gateway] = Relay::new(self.now);
-                self.agents.iter_mut().for_each(|relay| _ = relay.link.take_if(|link| link.server == gateway));
+                self.gateways[gateway] = Relay::gateway(self.now, rng.random());
+                let loss = if rng.random() { Loss::Moved } else { Loss::Failed };
+                self.agents.iter_mut().for_each(|relay| relay.server_ended(gateway, loss));
             }
             7 | 8 => self.gateways[gateway].cut_until = now + time,
             9 => self.agents[agent].cut_until = now + time,
@@ -255,7 +205,7 @@ impl<'c> World<'c> {
             35 => {
                 self.agents[agent].hang_up(&mut rigs(&mut self.gateways, |relay| &mut relay.rig));
                 let format = self.agents[agent].rig.publisher.last_format();
-                self.agents[agent] = Relay::new(self.now);
+                self.agents[agent] = Relay::agent(self.now, rng.random());
                 self.agents[agent].rig.publisher = Publisher::new(format);
                 self.felixes[agent] = (self.agents[agent].rig.join(felix(), Raw), 0);
             }
@@ -288,24 +238,12 @@ impl<'c> World<'c> {
     }
 
     fn connect(&mut self) {
-        let (rng, now) = (&mut self.rng, self.now.instant);
         let mut typhas = rigs(&mut self.typhas, |typha| &mut typha.rig);
-        for gateway in self.gateways.iter_mut().filter(|gateway| gateway.link.is_none()) {
-            gateway.dial(&mut typhas, rng.random_range(0..2), ClientHello::relay("", "", SyncerType::Felix), false);
-        }
+        self.gateways.iter_mut().for_each(|relay| relay.dial(&mut typhas));
         let mut gateways = rigs(&mut self.gateways, |relay| &mut relay.rig);
         for relay in &mut self.agents {
-            let server = rng.random_range(0..3);
-            let is_stale = |link: &Link| gateways[link.server].clients[link.client].session.server_is_stale(now);
-            if relay.link.as_ref().is_some_and(is_stale)
-                && gateways[server].contact.is_some_and(|at| now < at + 30 * SECOND)
-            {
-                relay.hang_up(&mut gateways);
-                self.counts.stale_replicas_left += 1;
-            }
-            if relay.link.is_none() {
-                relay.dial(&mut gateways, server, agent(), true);
-            }
+            relay.dial(&mut gateways);
+            self.counts.stale_replicas_left += std::mem::take(&mut relay.stale_replicas_left);
         }
     }
 

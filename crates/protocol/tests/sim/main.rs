@@ -1,10 +1,12 @@
 //! Both sessions, the store and the log together, in memory.
 
+mod failover;
 mod fleet;
 mod guarantees;
 mod key_format;
 mod pings;
 mod random;
+mod relay;
 mod resume;
 mod rig;
 mod sharing;

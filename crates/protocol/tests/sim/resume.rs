@@ -48,14 +48,8 @@ fn stored(publisher: &Publisher) -> Content {
 fn connect(gateway: &mut Rig, host: &mut Rig) -> usize {
     host.publisher.begin_resync();
     let client = gateway.join(ClientHello { held: host.publisher.held(host.now.instant), ..agent() }, WebSocket);
-    exchange(gateway, client, host);
+    gateway.feed(client, host);
     client
-}
-
-fn exchange(gateway: &mut Rig, client: usize, host: &mut Rig) {
-    while gateway.pump_into(client, 1 << 16, &mut host.publisher) | gateway.settle_hub() {
-        host.flush();
-    }
 }
 
 #[test]
@@ -97,7 +91,7 @@ fn a_difference_that_does_not_lead_to_the_digest_is_dropped_and_a_snapshot_follo
     // It claims the gateway's own digest, as it would after a collision.
     host.publisher.begin_resync();
     let lying = gateway.join(ClientHello { held: gateway.publisher.held(gateway.now.instant), ..agent() }, WebSocket);
-    exchange(&mut gateway, lying, &mut host);
+    gateway.feed(lying, &mut host);
     assert_eq!(gateway.clients[lying].error, Some(ClientError::Rejected(Rejection::Mismatch)));
     assert!(stored(&host.publisher) == cluster(0));
 
@@ -149,7 +143,7 @@ fn a_replica_gives_no_difference_until_it_has_heard_from_typha_since_the_hosts_l
         let client = connect(&mut gateway, &mut host);
         for _ in 0..40 {
             gateway.now += SECOND;
-            exchange(&mut gateway, client, &mut host);
+            gateway.feed(client, &mut host);
         }
         let session = &gateway.clients[client].session;
         assert!(session.server_is_stale(gateway.now.instant) && session.contact().is_none());
@@ -159,7 +153,7 @@ fn a_replica_gives_no_difference_until_it_has_heard_from_typha_since_the_hosts_l
         gateway.now += SECOND;
         gateway.contact = Some(gateway.now.instant);
         gateway.settle_hub();
-        exchange(&mut gateway, client, &mut host);
+        gateway.feed(client, &mut host);
         assert_eq!(stored(&host.publisher), content(&[("a", "newer")]));
     }
 }

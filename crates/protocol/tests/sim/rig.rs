@@ -282,6 +282,13 @@ impl Rig {
         !up.is_empty() || !down.is_empty()
     }
 
+    /// Runs one client until nothing moves, with the store of `host` in the place of its model.
+    pub fn feed(&mut self, client: usize, host: &mut Rig) {
+        while self.pump_into(client, 1 << 16, &mut host.publisher) | self.settle_hub() {
+            host.flush();
+        }
+    }
+
     pub fn settle_hub(&mut self) -> bool {
         std::iter::from_fn(|| (self.answer_request() | self.run_job() | self.read_mail()).then_some(())).count() > 0
     }
