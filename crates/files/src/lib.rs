@@ -13,6 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use live::Live;
+use tracing::warn;
 
 /// The largest file that is read. A token file for 100,000 hosts fits.
 pub const MAX_FILE_BYTES: u64 = 32 * 1024 * 1024;
@@ -42,9 +43,14 @@ impl Files {
         Ok(decode(&bytes))
     }
 
-    /// Reads a file and parses it. An error names the file.
+    /// Reads a file and parses it. An error names the file, and the first line that [`decode`] could not read.
     pub fn parse<T>(&mut self, path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-        parse(&self.text(path)?).with_context(|| path.display().to_string())
+        let text = self.text(path)?;
+        let Some(index) = text.lines().position(|line| line.contains(char::REPLACEMENT_CHARACTER)) else {
+            return parse(&text).with_context(|| path.display().to_string());
+        };
+        let advice = format!("{} (line {} is not UTF-8; save the file as UTF-8)", path.display(), index + 1);
+        parse(&text).inspect(|_| warn!("some characters were not understood in {advice}")).context(advice)
     }
 
     fn changed(&self) -> bool {
@@ -52,10 +58,9 @@ impl Files {
     }
 }
 
-/// Text as editors save it: UTF-8, UTF-16 with its mark or else Windows-1252, with any line ending.
+/// UTF-8, or UTF-16 with its mark, with any line ending. Bytes that are neither become U+FFFD.
 pub fn decode(bytes: &[u8]) -> String {
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
-    let text = if malformed { encoding_rs::WINDOWS_1252.decode(bytes).0 } else { text };
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     // Files that were joined keep their marks in the middle.
     text.replace("\r\n", "\n").replace('\r', "\n").replace('\u{feff}', "")
 }
@@ -67,9 +72,19 @@ mod tests {
     #[test]
     fn every_encoding_gives_the_same_text() {
         let utf16: Vec<u8> = "\u{feff}é\r\nb".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [&utf16[..], "\u{feff}é\r\nb".as_bytes(), "é\r\u{feff}b".as_bytes(), b"\xe9\nb"] {
+        for bytes in [&utf16[..], "\u{feff}é\r\nb".as_bytes(), "é\r\u{feff}b".as_bytes()] {
             assert_eq!(decode(bytes), "é\nb");
         }
+    }
+
+    #[test]
+    fn a_file_in_another_encoding_is_read_and_an_error_names_the_line() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, b"7\n# caf\xe9\n").unwrap();
+        let text = Files::default().parse(file.path(), |text| Ok(text.to_owned())).unwrap();
+        assert_eq!(text, "7\n# caf\u{fffd}\n");
+        let error = Files::default().parse(file.path(), |text| Ok(text.parse::<u8>()?)).unwrap_err();
+        assert!(error.to_string().ends_with("(line 2 is not UTF-8; save the file as UTF-8)"), "{error}");
     }
 
     #[test]

@@ -19,10 +19,11 @@ type Load<T> = dyn Fn(&mut Files) -> Result<T> + Send + Sync;
 pub struct Live<T> {
     what: &'static str,
     load: Box<Load<T>>,
-    state: Mutex<State<T>>,
+    loaded: Mutex<Loaded<T>>,
 }
 
-struct State<T> {
+/// The last good value, and the files that it came from.
+struct Loaded<T> {
     value: Arc<T>,
     files: Files,
     checked: Instant,
@@ -33,8 +34,8 @@ impl<T> Live<T> {
     pub fn new(what: &'static str, load: impl Fn(&mut Files) -> Result<T> + Send + Sync + 'static) -> Result<Self> {
         let mut files = Files::default();
         let value = Arc::new(load(&mut files)?);
-        let state = Mutex::new(State { value, files, checked: Instant::now(), last_error: None });
-        Ok(Self { what, load: Box::new(load), state })
+        let loaded = Mutex::new(Loaded { value, files, checked: Instant::now(), last_error: None });
+        Ok(Self { what, load: Box::new(load), loaded })
     }
 
     pub fn get(&self) -> Arc<T> {
@@ -42,29 +43,29 @@ impl<T> Live<T> {
     }
 
     fn get_at(&self, now: Instant) -> Arc<T> {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        if now >= state.checked + CHECK_INTERVAL {
-            state.checked = now;
-            if state.files.changed() {
-                self.reload(&mut state);
+        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        if now >= loaded.checked + CHECK_INTERVAL {
+            loaded.checked = now;
+            if loaded.files.changed() {
+                self.reload(&mut loaded);
             }
         }
-        state.value.clone()
+        loaded.value.clone()
     }
 
-    fn reload(&self, state: &mut State<T>) {
+    fn reload(&self, loaded: &mut Loaded<T>) {
         let mut files = Files::default();
         match (self.load)(&mut files) {
             Ok(value) => {
-                (state.value, state.files, state.last_error) = (Arc::new(value), files, None);
+                (loaded.value, loaded.files, loaded.last_error) = (Arc::new(value), files, None);
                 info!("reloaded {}", self.what);
             }
             Err(error) => {
                 let error = format!("{error:#}");
-                if state.last_error.as_ref() != Some(&error) {
+                if loaded.last_error.as_ref() != Some(&error) {
                     warn!(error, "cannot reload {}; keeping what was loaded before", self.what);
                 }
-                state.last_error = Some(error);
+                loaded.last_error = Some(error);
             }
         }
     }
