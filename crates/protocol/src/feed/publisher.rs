@@ -54,14 +54,22 @@ impl Publisher {
 
     /// Starts from a complete view that an earlier process held, whose last change was at `changed`. A [`Log`](super::Log)
     /// must get the event before any other.
+    ///
+    /// Returns `None`, and changes nothing, if there is a store already or the copy's policy keys are not in the format
+    /// that was served last. Such a copy is older than what Felix holds, and Felix would take it as a difference.
     pub fn restore(&mut self, entries: impl IntoIterator<Item = Entry>, changed: Instant) -> Option<Event> {
-        if self.head.is_some() {
+        if self.head.is_some() || self.completed {
             return None;
         }
+        let mut copy = Store::default();
         for entry in entries {
-            self.store.apply(entry, 0);
+            copy.apply(entry, 0);
         }
-        self.store.summarize();
+        if copy.key_format().zip(self.last_format).is_some_and(|(copied, served)| copied != served) {
+            return None;
+        }
+        copy.summarize();
+        self.store = copy;
         self.completed = true;
         self.flush(changed)
     }

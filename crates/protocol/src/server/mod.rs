@@ -116,10 +116,10 @@ impl ServerSession {
 
     /// Makes a Felix that is in sync exit with its rules in place, so that its next process reads its settings anew.
     /// Returns false, and does nothing, while part of a delivery is still to be sent: Felix would program half of it.
+    /// The same goes for a client that is not in sync, or is an agent.
     pub fn restart_client(&mut self, now: Now) -> bool {
-        let is_whole =
-            self.dialogue.reader.as_ref().is_some_and(|reader| reader.is_in_sync() && !reader.owes_progress());
-        let may_restart = is_whole && matches!(self.dialogue.phase, Phase::Streaming);
+        let is_streaming = matches!(self.dialogue.phase, Phase::Streaming);
+        let may_restart = is_streaming && self.dialogue.reader.as_ref().is_some_and(Reader::may_restart);
         if may_restart {
             self.dialogue.tell_to_exit(Close::NewSettings, now);
         }

@@ -129,6 +129,11 @@ impl Reader {
         self.sending.is_some() || matches!(&self.stage, Stage::Resuming { resume, .. } if resume.awaits_sketch())
     }
 
+    /// Whether it is a Felix that can exit now with a whole view programmed. An agent would store the order to exit.
+    pub(super) fn may_restart(&self) -> bool {
+        self.client == ClientKind::Felix && self.is_in_sync() && self.sending.is_none()
+    }
+
     /// When to call [`Self::tick`].
     pub(super) fn deadline(&self) -> Option<Instant> {
         match (&self.catchup, self.stage.deadline()) {
@@ -326,6 +331,7 @@ fn contact(source: &impl Source, syncer: SyncerType, now: Instant) -> Option<Ins
     if source.is_relay() { source.contact(syncer) } else { Some(now) }
 }
 
+/// A store that was restored from a copy has had no contact, and is stale until it has.
 fn is_stale(source: &impl Source, syncer: SyncerType, now: Instant) -> bool {
-    source.contact(syncer).is_some_and(|contact| contact + STALE_AFTER < now)
+    contact(source, syncer, now).is_none_or(|contact| contact + STALE_AFTER < now)
 }

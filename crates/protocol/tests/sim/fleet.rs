@@ -33,6 +33,7 @@ struct Counts {
     typhas_seen_behind: u64,
     felix_restarts: usize,
     bad_clients_closed: usize,
+    copies_restored: usize,
 }
 
 #[test]
@@ -43,10 +44,14 @@ fn every_guarantee_holds_through_every_fault() {
         println!("SEED={seed}");
         World::new(seed, &mut counts).run();
     }
-    let Counts { resumes_by_sketch, stale_replicas_left, typhas_seen_behind, felix_restarts, bad_clients_closed } =
-        counts;
-    let happened =
-        [resumes_by_sketch, stale_replicas_left, typhas_seen_behind as usize, felix_restarts, bad_clients_closed];
+    let happened = [
+        counts.resumes_by_sketch,
+        counts.stale_replicas_left,
+        counts.typhas_seen_behind as usize,
+        counts.felix_restarts,
+        counts.bad_clients_closed,
+        counts.copies_restored,
+    ];
     assert!(seeds.count() < 12 || happened.iter().all(|count| *count >= 3), "the test shows little: {counts:?}");
 }
 
@@ -204,9 +209,13 @@ impl<'c> World<'c> {
             }
             35 => {
                 self.agents[agent].hang_up(&mut rigs(&mut self.gateways, |relay| &mut relay.rig));
-                let format = self.agents[agent].rig.publisher.last_format();
-                self.agents[agent] = Relay::agent(self.now, rng.random());
-                self.agents[agent].rig.publisher = Publisher::new(format);
+                let old = std::mem::replace(&mut self.agents[agent], Relay::agent(self.now, rng.random())).rig;
+                let new = &mut self.agents[agent].rig;
+                new.publisher = Publisher::new(old.publisher.last_format());
+                if let Some(held) = old.publisher.held(now).filter(|_| rng.random()) {
+                    assert!(new.restore(old.copy(), now - held.age));
+                    self.counts.copies_restored += 1;
+                }
                 self.felixes[agent] = (self.agents[agent].rig.join(felix(), Raw), 0);
             }
             36 => {

@@ -3,10 +3,12 @@
 mod failover;
 mod fleet;
 mod guarantees;
+mod health;
 mod key_format;
 mod pings;
 mod random;
 mod relay;
+mod restore;
 mod resume;
 mod rig;
 mod sharing;

@@ -18,7 +18,7 @@ use crate::rig::{Content, Rig, agent, content, felix};
 const SECOND: Duration = Duration::from_secs(1);
 
 /// 2,000 keys that compress about five times, of which the first `changed` are gone, new or different.
-fn cluster(changed: usize) -> Content {
+pub fn cluster(changed: usize) -> Content {
     let value = |n: usize| {
         (0..5).map(|part| format!("{:016x}{:80}", (n * 5 + part + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15), "")).collect()
     };
@@ -31,7 +31,7 @@ fn cluster(changed: usize) -> Content {
     (0..2000).filter_map(pair).collect()
 }
 
-fn holding(content: &Content) -> Rig {
+pub fn holding(content: &Content) -> Rig {
     let mut rig = Rig::new(1 << 20);
     rig.resync(content);
     rig.contact = Some(rig.now.instant);
@@ -39,13 +39,13 @@ fn holding(content: &Content) -> Rig {
     rig
 }
 
-fn stored(publisher: &Publisher) -> Content {
+pub fn stored(publisher: &Publisher) -> Content {
     let text = |bytes: &[u8]| String::from_utf8(bytes.to_vec()).unwrap();
     publisher.store().unwrap().entries().map(|entry| (text(entry.key()), text(entry.value()))).collect()
 }
 
 /// Connects `host` to `gateway`, and returns its number there.
-fn connect(gateway: &mut Rig, host: &mut Rig) -> usize {
+pub fn connect(gateway: &mut Rig, host: &mut Rig) -> usize {
     host.publisher.begin_resync();
     let client = gateway.join(ClientHello { held: host.publisher.held(host.now.instant), ..agent() }, WebSocket);
     gateway.feed(client, host);

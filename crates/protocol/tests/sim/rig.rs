@@ -7,9 +7,10 @@ use std::{
 };
 
 use serval_protocol::{
-    Now,
+    Entry, Now,
     client::{ClientError, ClientSession, MaskSource, Sink},
     feed::{Answer, Catchups, Event, Job, Log, Origin, Publisher, Rejection, Step, Want},
+    health::Faults,
     message::{ClientHello, SyncStatus, SyncerType, Update, UpdateType},
     server::{Close, Flow, Notice, ServerSession, Source, Timers},
     websocket::Transport,
@@ -103,6 +104,12 @@ pub struct Client {
     pub bytes: usize,
 }
 
+#[derive(Debug, PartialEq)]
+pub enum HostReport {
+    FelixVersion(String),
+    Health(Faults),
+}
+
 enum Mail {
     Event(Event),
     Answer(usize, Answer),
@@ -119,6 +126,8 @@ pub struct Rig {
     pub clients: Vec<Client>,
     pub snapshots_built: usize,
     pub backlogs_built: usize,
+    /// What agents have said of their hosts, in order.
+    pub reports: RefCell<Vec<HostReport>>,
     catchups: Catchups<usize>,
     jobs: VecDeque<Job>,
     requests: RefCell<VecDeque<(Want, usize)>>,
@@ -126,28 +135,41 @@ pub struct Rig {
     log: Log,
 }
 
-struct View<'a>(&'a Log, &'a RefCell<VecDeque<(Want, usize)>>, usize, Option<Instant>, bool);
+struct View<'a> {
+    client: usize,
+    log: &'a Log,
+    requests: &'a RefCell<VecDeque<(Want, usize)>>,
+    reports: &'a RefCell<Vec<HostReport>>,
+    contact: Option<Instant>,
+    is_relay: bool,
+}
 
 impl Source for View<'_> {
     fn log(&self, _: SyncerType) -> &Log {
-        self.0
+        self.log
     }
 
     fn request(&self, _: SyncerType, want: Want) {
-        let mut requests = self.1.borrow_mut();
-        assert!(requests.iter().all(|(_, client)| *client != self.2), "two requests are open");
-        requests.push_back((want, self.2));
+        let mut requests = self.requests.borrow_mut();
+        assert!(requests.iter().all(|(_, client)| *client != self.client), "two requests are open");
+        requests.push_back((want, self.client));
     }
 
     fn is_relay(&self) -> bool {
-        self.4
+        self.is_relay
     }
 
     fn contact(&self, _: SyncerType) -> Option<Instant> {
-        self.3
+        self.contact
     }
 
-    fn notice(&self, _: Notice<'_>) {}
+    fn notice(&self, notice: Notice<'_>) {
+        match notice {
+            Notice::FelixVersion(version) => self.reports.borrow_mut().push(HostReport::FelixVersion(version.into())),
+            Notice::Health(faults) => self.reports.borrow_mut().push(HostReport::Health(faults)),
+            _ => {}
+        }
+    }
 }
 
 impl Rig {
@@ -162,6 +184,7 @@ impl Rig {
             clients: Vec::new(),
             snapshots_built: 0,
             backlogs_built: 0,
+            reports: RefCell::default(),
             catchups: Catchups::default(),
             jobs: VecDeque::new(),
             requests: RefCell::default(),
@@ -191,6 +214,16 @@ impl Rig {
 
     pub fn flush(&mut self) {
         self.mail.extend(self.publisher.flush(self.now.instant).map(Mail::Event));
+    }
+
+    /// Starts from the copy that an earlier process left. Returns whether the copy was taken.
+    pub fn restore(&mut self, copy: Vec<Entry>, changed: Instant) -> bool {
+        self.publisher.restore(copy, changed).map(|event| self.mail.push_back(Mail::Event(event))).is_some()
+    }
+
+    /// The store, as a later process would find it.
+    pub fn copy(&self) -> Vec<Entry> {
+        self.publisher.store().into_iter().flat_map(|store| store.entries().cloned()).collect()
     }
 
     /// A whole new upstream connection.
@@ -258,8 +291,16 @@ impl Rig {
     }
 
     pub fn pump_into(&mut self, index: usize, size: usize, sink: &mut impl Sink) -> bool {
-        let (client, view) =
-            (&mut self.clients[index], View(&self.log, &self.requests, index, self.contact, self.is_relay));
+        let client = &mut self.clients[index];
+        let view = View {
+            client: index,
+            log: &self.log,
+            requests: &self.requests,
+            reports: &self.reports,
+            contact: self.contact,
+            is_relay: self.is_relay,
+        };
+        client.up.extend(client.session.take_output());
         let mut up: Vec<u8> = client.up.drain(..size.min(client.up.len())).collect();
         if client.closed.is_none() {
             client.server.receive(&mut up, self.now, &view);

@@ -1,0 +1,109 @@
+//! A host's faults on the wire, between an agent and a gateway of the same version or of different ones.
+
+use serval_protocol::{
+    WireError,
+    codec::Decoder,
+    health::{Fault, Faults},
+    limits::MAX_LIST,
+    message::{self, Message},
+};
+
+fn health(felix_version: &str, faults: &[Fault]) -> Message<'static> {
+    Message::Health { felix_version: felix_version.to_owned(), faults: faults.iter().copied().collect() }
+}
+
+fn encoded(message: &Message<'_>) -> Vec<u8> {
+    let mut stream = Vec::new();
+    message::client_preamble(&mut stream);
+    message.encode(&mut stream);
+    stream
+}
+
+/// The one report in a client's stream.
+fn decoded(stream: &[u8]) -> Result<Option<Message<'static>>, WireError> {
+    let mut decoder = Decoder::from_client();
+    decoder.push(stream);
+    decoder.next(|message| match message {
+        Message::Health { felix_version, faults } => Message::Health { felix_version, faults },
+        Message::FelixVersion(version) => Message::FelixVersion(version),
+        other => panic!("{other:?}"),
+    })
+}
+
+/// Overwrites the first `old` in `stream` with as many other bytes.
+fn overwrite(stream: &mut [u8], old: &[u8], new: &[u8]) {
+    let at = stream.windows(old.len()).position(|window| window == old).unwrap();
+    stream[at..at + old.len()].copy_from_slice(new);
+}
+
+/// A report whose list claims `count` names and holds `names`, which our own encoder would never write.
+fn report_listing(count: u8, names: &[&[u8]]) -> Vec<u8> {
+    let counted = |bytes: &[u8]| [&[0xfe][..], &(bytes.len() as u16).to_be_bytes(), bytes].concat();
+    // The second field is `Checked` and the third is the list.
+    let mut fields = vec![2, 1, 1, count];
+    names.iter().for_each(|name| fields.extend(counted(name)));
+    fields.push(0);
+    // The envelope is type 64, and the report in its one field is type 80.
+    let envelope = [&[0xff, 128, 1][..], &counted(b"serval.FelixVersion"), &[0xff, 160], &counted(&fields), &[0]];
+    let mut stream = Vec::new();
+    message::client_preamble(&mut stream);
+    stream.extend(counted(&envelope.concat()));
+    stream
+}
+
+#[test]
+fn a_report_comes_back_as_it_was_sent() {
+    let each_alone = Fault::ALL.iter().map(|&fault| health("v3.32.0", &[fault]));
+    let others = [health("", &[]), health("v3.32.0", Fault::ALL), Message::FelixVersion("v3.30.0".to_owned())];
+    for report in each_alone.chain(others) {
+        assert_eq!(decoded(&encoded(&report)), Ok(Some(report)));
+    }
+}
+
+#[test]
+fn faults_are_listed_once_each_with_the_gravest_first() {
+    let faults = Faults::from_iter([Fault::Other, Fault::FelixDown, Fault::NoPolicy, Fault::FelixDown]);
+    assert_eq!(Vec::from_iter(faults.iter().map(Fault::name)), ["NoPolicy", "FelixDown", "Other"]);
+    assert!(!faults.is_empty() && Faults::default().is_empty());
+}
+
+#[test]
+fn a_name_that_is_not_known_reads_as_other() {
+    for unknown in [&b"DiskFull"[..], b"felixdown", b"", b"\xff\x00", &[b'x'; 60_000]] {
+        let stream = report_listing(2, &[unknown, b"FelixDown"]);
+        assert_eq!(decoded(&stream), Ok(Some(health("", &[Fault::FelixDown, Fault::Other]))));
+    }
+}
+
+#[test]
+fn a_list_that_is_too_long_or_malformed_is_an_error() {
+    let repeated = |count: usize| decoded(&report_listing(count as u8, &vec![&b"NoPolicy"[..]; count]));
+    assert_eq!(repeated(MAX_LIST), Ok(Some(health("", &[Fault::NoPolicy]))));
+    assert_eq!(repeated(MAX_LIST + 1), Err(WireError::TooLarge { what: "a list's length", limit: MAX_LIST }));
+
+    let cut_short = report_listing(5, &[b"NoPolicy"]);
+    // `Faults` is defined as a string, which is type 6, and not as a list of them, which is type 66.
+    let mut wrong_type = report_listing(1, &[b"NoPolicy"]);
+    overwrite(&mut wrong_type, b"Faults\x01\xff\x84", b"Faults\x01\xff\x0c");
+    for stream in [cut_short, wrong_type] {
+        assert!(matches!(decoded(&stream), Err(WireError::Gob(_))), "{:?}", decoded(&stream));
+    }
+}
+
+#[test]
+fn a_version_is_cut_to_the_length_of_a_name() {
+    let report = health(&"v".repeat(10_000), &[]);
+    assert_eq!(decoded(&encoded(&report)), Ok(Some(health(&"v".repeat(253), &[]))));
+}
+
+/// Version 0.1.0 knows the message by its name, and only the field `Version` in it. With the other two fields renamed,
+/// this decoder knows no more than that one does.
+#[test]
+fn a_gateway_from_before_faults_reads_a_report_as_felixs_version() {
+    let report = health("v3.32.0", Fault::ALL);
+    assert_eq!(report.name(), "serval.FelixVersion");
+    let mut stream = encoded(&report);
+    overwrite(&mut stream, b"Checked", b"Strange");
+    overwrite(&mut stream, b"Faults", b"Newish");
+    assert_eq!(decoded(&stream), Ok(Some(Message::FelixVersion("v3.32.0".to_owned()))));
+}
