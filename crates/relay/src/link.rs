@@ -107,9 +107,10 @@ impl Link {
 
         self.unread.reserve(READ_SIZE);
         let (deadline, late) = self.session.deadline();
+        let late = LinkError::Session(late);
         let read = tokio::select! {
             biased;
-            read = timeout_at(deadline.into(), stream.read_buf(&mut self.unread)) => read.map_err(|_| LinkError::Session(late))?,
+            read = timeout_at(deadline.into(), stream.read_buf(&mut self.unread)) => read.map_err(|_| late)?,
             () = interruption => return Ok(()),
         };
         Err(LinkError::Stream(match read {

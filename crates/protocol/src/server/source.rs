@@ -11,7 +11,8 @@ use crate::{
 /// What a session reads from and reports to.
 pub trait Source {
     fn log(&self, syncer: SyncerType) -> &Log;
-    /// The answer comes back through [`ServerSession::answer`](super::ServerSession::answer). A session has one request open at most.
+    /// The answer comes back through [`ServerSession::answer`](super::ServerSession::answer). A session has one
+    /// request open at most.
     fn request(&self, syncer: SyncerType, want: Want);
     /// False where the content comes from here, as in a stand-in for Typha. It then announces no extension.
     fn is_relay(&self) -> bool {
