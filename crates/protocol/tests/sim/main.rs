@@ -1,10 +1,14 @@
 //! Both sessions, the store and the log together, in memory.
 
+mod failover;
 mod fleet;
 mod guarantees;
+mod health;
 mod key_format;
 mod pings;
 mod random;
+mod relay;
+mod restore;
 mod resume;
 mod rig;
 mod sharing;
