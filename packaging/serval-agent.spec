@@ -4,6 +4,7 @@ Version: %{release_version}
 Release: 1
 Summary: Brings Calico policy to a host outside the cluster
 License: Apache-2.0
+Recommends: iptables ipset
 
 %global debug_package %{nil}
 %global _build_id_links none
@@ -21,6 +22,7 @@ cp -a %{root}/. %{buildroot}
 %files
 /usr/bin/serval-agent
 /usr/lib/systemd/system/serval-agent.service
+/usr/lib/systemd/system/serval-felix.service
 /usr/lib/systemd/system/calico-felix.service.d
 /usr/share/bash-completion/completions/serval-agent
 /usr/share/fish/vendor_completions.d/serval-agent.fish

@@ -49,6 +49,8 @@ need promtool apt prometheus
 need strace apt strace
 if [[ -n ${CALICO_BIN:-} ]]; then
   need conntrack apt conntrack
+  need dnsmasq apt dnsmasq-base
+  need socat apt socat
   need ipset apt ipset
   need iptables-legacy apt iptables
   need nft apt nftables

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::{machine, state::State};
+use crate::{felix, machine, state::State};
 
 pub const AGENT: &str = "serval-agent.service";
 /// Serval's unit for a bare binary, and that of Calico's package. A host uses one.
@@ -24,9 +24,9 @@ pub async fn is_installed(unit: &str) -> bool {
     machine::run("systemctl", &["cat", unit], "").await.is_ok()
 }
 
-/// The unit that fits the Felix that is installed.
+/// Serval's unit starts earlier in a boot. The other is for a Felix that only that unit can find, as in a container.
 pub async fn felix_unit() -> &'static str {
-    FELIX[usize::from(is_installed(FELIX[1]).await)]
+    FELIX[usize::from(felix::program::installed().is_none() && is_installed(FELIX[1]).await)]
 }
 
 pub async fn stop_and_disable(unit: &str) -> Result<()> {

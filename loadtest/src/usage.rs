@@ -27,15 +27,20 @@ impl Usage {
     }
 
     pub fn rss_kib(&self) -> Result<u64> {
-        self.status("VmRSS:")
+        self.field("status", "VmRSS:")
     }
 
     pub fn peak_rss_kib(&self) -> Result<u64> {
-        self.status("VmHWM:")
+        self.field("status", "VmHWM:")
     }
 
-    fn status(&self, name: &str) -> Result<u64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid))?;
+    /// What it has caused to be sent to storage, in whole pages.
+    pub fn disk_bytes_written(&self) -> Result<u64> {
+        self.field("io", "write_bytes:")
+    }
+
+    fn field(&self, file: &str, name: &str) -> Result<u64> {
+        let status = fs::read_to_string(format!("/proc/{}/{file}", self.pid))?;
         let field = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
         Ok(field.context("the process has ended")?.parse()?)
     }

@@ -1,5 +1,6 @@
 # Each alert is quiet while all is well, and fires once its fault has lasted.
 rule_files: [alerts.yaml]
+evaluation_interval: 5s
 tests:
   - interval: 1m
     input_series:
@@ -111,4 +112,26 @@ tests:
       - {eval_time: 10m, expr: 'ALERTS{alertname="ServalAgentRefused"}', exp_samples: []}
       - eval_time: 40m
         expr: count(ALERTS{alertname="ServalAgentRefused", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  # Felix is down for 5 s when it restarts, which is no cause for an alert.
+  - interval: 5s
+    input_series:
+      - {series: 'serval_host_faults{instance="a", fault="FelixDown"}', values: 0x20 1 0x60}
+      - {series: 'serval_host_faults{instance="a", fault="InterfaceMissing"}', values: 0x20 3x60}
+      - {series: 'serval_agent_faults{instance="h", fault="InterfaceMissing"}', values: 0x20 1x60}
+    promql_expr_test:
+      - {eval_time: 100s, expr: 'ALERTS{alertname=~"Serval.*NotEnforcing"}', exp_samples: []}
+      - eval_time: 125s
+        expr: count by (fault) (ALERTS{alertname="ServalHostsNotEnforcing", alertstate="firing"})
+        exp_samples: [{labels: '{fault="InterfaceMissing"}', value: 1}]
+      - eval_time: 125s
+        expr: count by (fault) (ALERTS{alertname="ServalAgentNotEnforcing", alertstate="firing"})
+        exp_samples: [{labels: '{fault="InterfaceMissing"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_agent_stored_copy_failing{instance="h"}', values: 0x10 1x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalAgentCopyIsOld"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalAgentCopyIsOld", alertstate="firing"})
         exp_samples: [{value: 1}]

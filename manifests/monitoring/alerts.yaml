@@ -100,3 +100,30 @@ groups:
         annotations:
           description: >-
             The gateway refuses the host, which was revoked or has lost its rights. Run `serval-agent doctor` there.
+      - alert: ServalAgentCopyIsOld
+        expr: serval_agent_stored_copy_failing == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            The agent cannot write its stored copy, so a boot without the gateway would apply old policy.
+            `serval-agent status` says why.
+  # A host may be open, so these fire within 30 s where the scrape interval is 10 s or less.
+  - name: serval-enforcement
+    interval: 5s
+    rules:
+      - alert: ServalHostsNotEnforcing
+        expr: sum by (fault) (serval_host_faults) > 0
+        for: 10s
+        labels: {severity: critical}
+        annotations:
+          description: >-
+            {{ $value }} hosts report {{ $labels.fault }}. `servalctl hosts` names them, and `serval-agent doctor` says
+            what to do on each.
+      - alert: ServalAgentNotEnforcing
+        expr: serval_agent_faults == 1
+        for: 10s
+        labels: {severity: critical}
+        annotations:
+          description: >-
+            The host reports {{ $labels.fault }}. Run `serval-agent doctor` there.

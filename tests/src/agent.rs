@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs,
     net::{SocketAddr, TcpStream},
-    path::Path,
+    path::{Path, PathBuf},
     process::Command,
 };
 
@@ -25,8 +25,13 @@ impl Agent {
     pub fn command(kubeconfig: &Path, state: &Path) -> Command {
         let mut command = tools::serval("serval-agent");
         command.env("SERVAL_LISTEN", "127.0.0.1:0").env("SERVAL_STATE_DIR", state);
+        command.env("SERVAL_RUNTIME_DIR", Self::runtime_dir(state));
         command.arg("run").arg("--kubeconfig").arg(kubeconfig);
         command
+    }
+
+    pub fn runtime_dir(state: &Path) -> PathBuf {
+        state.with_added_extension("run")
     }
 
     pub fn start(command: &mut Command, state: &Path) -> Self {

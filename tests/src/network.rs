@@ -40,8 +40,16 @@ pub struct Machine {
 }
 
 impl Machine {
-    /// It accepts connections on `ports`, if its firewall lets them in.
+    /// As [`Self::bare`], and its kernel tracks connections. Otherwise a Felix with no agent could lose its own
+    /// connection to its first rules.
     pub fn new(number: u8, ports: &[u16]) -> Self {
+        let machine = Self::bare(number, ports);
+        machine.inside(|| sh("iptables-legacy -A OUTPUT -m conntrack --ctstate INVALID"));
+        machine
+    }
+
+    /// It has no firewall, and accepts connections on `ports`.
+    pub fn bare(number: u8, ports: &[u16]) -> Self {
         let own = || File::open("/proc/thread-self/ns/net").unwrap();
         let namespace = thread::spawn(move || (enter_new(), own()).1).join().unwrap();
         let path = format!("/proc/{}/fd/{}", std::process::id(), namespace.as_raw_fd());
@@ -49,13 +57,17 @@ impl Machine {
         let machine = Self { namespace, address: Ipv4Addr::new(192, 0, 2, 10 + number) };
         machine.inside(|| {
             sh(&format!("ip addr add {}/24 dev eth0; ip link set eth0 up", machine.address));
-            // Until some rule asks for it nothing tracks connections, and the tunnel would later look inbound.
-            sh("iptables-legacy -A OUTPUT -m conntrack --ctstate INVALID");
             for listener in ports.iter().map(|&port| TcpListener::bind((machine.address, port)).unwrap()) {
                 thread::spawn(move || listener.incoming().for_each(drop));
             }
         });
         machine
+    }
+
+    /// Takes it off the bridge, so that another can have its number.
+    pub fn unplug(&self) {
+        self.inside(|| sh("ip link delete eth0"));
+        sh("ip neighbour flush dev bridge0");
     }
 
     pub fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {

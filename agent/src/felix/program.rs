@@ -23,10 +23,16 @@ pub fn run(settings: settings::Felix) -> Result<()> {
         "Felix's settings are not in the environment: run `serval-agent join`, and start serval-felix.service"
     );
     ensure!(Dataplane::of_this_host().is_some(), "{NO_TOOLS}: install iptables and ipset");
-    let found = settings.program.or_else(|| FORMS.iter().find_map(|(name, _)| machine::program(name)));
-    let program = found.context("none of calico-felix, calico-node and calico is installed: see hosts.md")?;
+    let program = settings
+        .program
+        .or_else(installed)
+        .context("none of calico-felix, calico-node and calico is installed: see hosts.md")?;
     let error = Command::new(&program).args(arguments(&program).unwrap_or_default()).exec();
     Err(error).with_context(|| format!("cannot run {}", program.display()))
+}
+
+pub fn installed() -> Option<PathBuf> {
+    FORMS.iter().find_map(|(name, _)| machine::program(name))
 }
 
 fn arguments(program: &Path) -> Option<&'static [&'static str]> {

@@ -29,7 +29,7 @@ pub fn remedy(fault: &str, host: &str) -> String {
         Some(Fault::EndpointShadowed) => "Delete one of the two HostEndpoints, or give it another interface.".to_owned(),
         Some(Fault::NoFirewallTools) => "Install the packages iptables and ipset.".to_owned(),
         Some(Fault::FelixDown) => {
-            "Run `systemctl enable --now serval-felix`, or calico-felix if Felix came from Calico's package.".to_owned()
+            "Run `systemctl enable --now serval-felix`. If it does not stay up, see `journalctl -u serval-felix`.".to_owned()
         }
         Some(Fault::FelixRestarting | Fault::FelixBehind) => {
             "See why in `journalctl -u serval-felix -u calico-felix -u serval-agent`.".to_owned()

@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anyhow::{Context, Result};
 pub use keeper::{Condition, Keeper};
 use marker::{Marker, Served};
 use serval_relay::{Hub, LocalAudience, Report, Standing};
@@ -77,45 +78,39 @@ impl Policy {
     /// Starts `hub` from the copy on disk, if there is a sound one. The hub must pass its reports to [`Self::record`].
     pub async fn restore(self: &Arc<Self>, state: &State, hub: &mut Hub<LocalAudience>) -> Keeper {
         let path = state.path(FILE);
-        match file::read(&path, &self.host) {
-            Ok(None) => {}
-            Ok(Some(stored)) => {
-                // The clock can be far off at boot. A copy taken for newer than it is only makes the agent warier.
-                let by_clock = Duration::from_secs(api::now().saturating_sub(stored.written).max(0) as u64);
-                let floor = self.progress().floor;
-                let age = floor
-                    .map_or(by_clock.min(machine::uptime()), |floor| machine::uptime().saturating_sub(floor.changed));
-                let keys = stored.entries.len();
-                hub.restore(stored.entries, Instant::now().checked_sub(age).unwrap_or_else(Instant::now)).await;
-                self.condition().written = Some(stored.written);
-                self.adopt_restored(age);
-                let written = api::date(stored.written);
-                match self.view() {
-                    Some(_) => {
-                        info!(keys, written, "serving the stored copy, which is stale until a gateway confirms it")
-                    }
-                    None => {
-                        info!(keys, written, "the stored copy is older than what Felix has, so Felix keeps its rules")
-                    }
-                }
-            }
-            Err(error) => {
-                self.progress().damage = Some(format!("the stored copy {} is unusable: {error:#}", path.display()));
-                warn!("{}", self.why_none());
-            }
+        let restored = match file::read(&path, &self.host) {
+            Ok(Some(stored)) => self.restore_from(stored, hub).await,
+            other => other.map(drop),
+        };
+        if let Err(error) = restored {
+            self.progress().damage = Some(format!("the stored copy {} is unusable: {error:#}", path.display()));
+            warn!("{}", self.why_none());
         }
         Keeper::new(self.clone(), path, View::of(&hub.publisher).as_ref())
     }
 
-    fn adopt_restored(&self, age: Duration) {
+    async fn restore_from(&self, stored: file::Stored, hub: &mut Hub<LocalAudience>) -> Result<()> {
+        // The clock can be far off at boot. A copy that is taken for newer than it is only makes the agent warier.
+        let by_clock = Duration::from_secs(api::now().saturating_sub(stored.written).max(0) as u64);
+        let floor = self.progress().floor;
+        let changed = floor.map_or(machine::uptime().saturating_sub(by_clock), |floor| floor.changed);
+        let age = machine::uptime().saturating_sub(changed);
+        let keys = stored.entries.len();
+        hub.restore(stored.entries, Instant::now().checked_sub(age).unwrap_or_else(Instant::now)).await;
+        let view = View::of(&hub.publisher).context("its policy keys are in another format than Felix last got")?;
+        self.condition().written = Some(stored.written);
+
         let mut progress = self.progress();
+        progress.latest = Some((view, changed));
         progress.is_unconfirmed = true;
-        if let Some((_, changed)) = &mut progress.latest {
-            *changed = machine::uptime().saturating_sub(age);
-        }
-        if progress.floor.is_none() || progress.has_reached_floor(None) {
+        let written = api::date(stored.written);
+        if floor.is_none() || progress.has_reached_floor(None) {
             self.release(&mut progress);
+            info!(keys, written, "serving the stored copy, which is stale until a gateway confirms it");
+        } else {
+            info!(keys, written, "the stored copy is older than what Felix has, so Felix keeps its rules");
         }
+        Ok(())
     }
 
     /// Takes the reports of the hub for Felix.

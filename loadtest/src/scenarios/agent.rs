@@ -21,11 +21,18 @@ use crate::{
     usage::Usage,
 };
 
+const CHANGES_A_SECOND: u32 = 20;
+const MIB: f64 = 1024.0 * 1024.0;
+
 #[derive(Debug, clap::Args)]
 pub struct Settings {
     /// How long it idles.
     #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "60s", value_parser = serval_cli::duration)]
     rest: Duration,
+
+    /// How long it then takes in 20 changes a second, while what it writes to disk is counted [default: not at all]
+    #[arg(long, env = "SERVAL_LOADTEST_CHURN", value_parser = serval_cli::duration)]
+    churn: Option<Duration>,
 
     #[command(flatten)]
     stage: stage::Settings,
@@ -36,6 +43,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let (first, state) = (stage.gateway()?, stage.dir.path().join("agent"));
     let mut command = Command::new(gateway::find("serval-agent", None)?);
     command.env_clear().args(["run", "--listen", "127.0.0.1:0", "--kubeconfig"]).arg(stage.kubeconfig(&first)?);
+    command.env("SERVAL_RUNTIME_DIR", stage.dir.path().join("run"));
     let agent = Process::start(command.arg("--state-dir").arg(&state), stage.dir.path())?;
     let address = agent.wait_for(|log| logged_address(log, "listen"))?;
 
@@ -71,6 +79,15 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     sleep(settings.rest);
     let percent = 100.0 * (usage.cpu()? - cpu).div_duration_f64(started.elapsed());
     figures.add("idle_cpu_percent", "The agent's CPU at rest", percent, "% of a core");
+    if let Some(time) = settings.churn {
+        eprintln!("{:<16} {time:?}", "changing");
+        let before = usage.disk_bytes_written()?;
+        stage.flow(CHANGES_A_SECOND, time);
+        figures.require(stage.settle(&felix)? == 1, "the stand-in for Felix missed a change".to_owned());
+        let written = (usage.disk_bytes_written()? - before) as f64 / MIB;
+        figures.add("written_mib", "What it wrote to disk during the changes", written, "MiB");
+    }
+    figures.add("copy_mib", "Its stored copy", fs::metadata(state.join("policy"))?.len() as f64 / MIB, "MiB");
     figures.add("rss_mib", "Its RSS", usage.rss_kib()? as f64 / 1024.0, "MiB");
     figures.add("peak_rss_mib", "Its peak RSS", usage.peak_rss_kib()? as f64 / 1024.0, "MiB");
     Ok(figures)

@@ -35,7 +35,7 @@ fn a_policy_opens_and_closes_a_port(typha: &str, felix: &str, driver: &str) {
     assert_eq!(world.site.cluster.kubectl(&["get", "nodes", "-o", "name"]).unwrap(), "");
     assert_eq!(world.gateway.metric("upstream_connections_total"), 1);
     assert_eq!(world.gateway.metric(&format!("io_driver_info{{driver=\"{driver}\"")), 1);
-    // Felix's reads went through the proxy, because there is no other way.
+    // The reads of the Felix with no agent went through the proxy, because there is no other way.
     assert!(world.gateway.metric(r#"requests_total{route="api",status="200""#) > 0);
     let api: SocketAddr = world.site.cluster.url["https://".len()..].parse().unwrap();
     for address in [api, (GATEWAY, api.port()).into(), (GATEWAY, 5474).into()] {

@@ -84,28 +84,33 @@ fn each_fault_is_named_with_its_remedy() {
     link.send(&[("/calico/v1/host/db-10/endpoint/db-10", "{}")]);
     link.in_sync();
     gateway.wait_for_metric("upstream_in_sync", 1);
-    finds(&mut doctor(), "HostEndpoint", "has the node db-1,", "servalctl enroll db-1");
-    link.send(&[(ENDPOINT, "{}")]);
+    finds(&mut doctor(), "datastore", "DatastoreNotReady", "datastoreReady");
+    link.send(&[("/calico/v1/Ready", "true")]);
     gateway.wait_for_metric("store_keys", 2);
-    assert_has(&run(&mut doctor()).unwrap(), "note  agent");
-    assert_has(&host.run(&["status"]).unwrap_err(), "no agent answers");
-    let agent = host.agent(&[]);
-    host.wait_until_ready();
-    assert_has(&run(&mut doctor()).unwrap(), "ok    agent");
-    let status: serde_json::Value = serde_json::from_str(&host.run(&["status", "--json"]).unwrap()).unwrap();
-    assert_eq!((&status["host"], &status["keys"], &status["clients"]), (&json!("db-1"), &json!(2), &json!(0)));
+    finds(&mut doctor(), "HostEndpoint", "has the node db-1,", "servalctl enroll db-1");
+    link.send(&[(&format!("{ENDPOINT}-a"), r#"{"name": "absent0"}"#)]);
+    gateway.wait_for_metric("store_keys", 3);
+    finds(&mut doctor(), "HostEndpoint", "InterfaceMissing", "spec.interfaceName");
+    link.send(&[(&format!("{ENDPOINT}-a"), ""), (ENDPOINT, r#"{"name": "*"}"#), ("/other", "1")]);
+    gateway.wait_for_metric("store_keys", 4);
 
-    // A kubeconfig that did not come from a join, and then a change in the cluster.
+    // A kubeconfig that did not come from a join, and then a change in the cluster, with no agent to take it up.
     finds(&mut edited("kind", "kind"), "failsafes", &format!("{address} is not among"), "serval-agent failsafes");
     let ports = json!({"spec": {"failsafeInboundHostPorts": [{"protocol": "TCP", "port": 2222}]}});
     world.apply(vec![object(V1, "FelixConfiguration", None, "node.db-1", ports)]);
+    link.send(&[("/calico/v1/host/db-1/config/FailsafeInboundHostPorts", "tcp:2222")]);
     finds(&mut doctor(), "failsafes", "have changed", "serval-agent failsafes");
     assert_has(&host.run(&["failsafes"]).unwrap(), "Restart Felix");
-    assert_has(
-        &host.felix_env()["FELIX_FAILSAFEINBOUNDHOSTPORTS"],
-        &format!("tcp:2222,tcp:127.0.0.1/32:{}", agent.address.port()),
-    );
-    run(&mut doctor()).unwrap();
+    assert_has(&host.felix_env()["FELIX_FAILSAFEINBOUNDHOSTPORTS"], "tcp:2222,tcp:127.0.0.1/32:5473");
+
+    finds(&mut doctor(), "agent", "no agent answers", "systemctl enable --now serval-agent");
+    assert_has(&host.run(&["status"]).unwrap_err(), "no agent answers");
+    let _agent = host.agent(&[]);
+    host.wait_until_ready();
+    assert_has(&host.run(&["status"]).unwrap_err(), "FelixDown");
+    let status = host.status();
+    assert_eq!((&status["host"], &status["keys"], &status["clients"]), (&json!("db-1"), &json!(5), &json!(0)));
+    assert_has(&run(&mut doctor()).unwrap_err(), "the Felix check failed");
 
     world.delete("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/tigera-noncluster-host");
     eventually("the rights are gone", || run(&mut doctor()).is_err_and(|error| error.contains("rights")));

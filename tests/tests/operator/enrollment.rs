@@ -190,7 +190,7 @@ fn a_credential_is_rotated_and_then_revoked() {
     let (pending, revoked) = (stage.enroll(&["db-1"]), std::time::Instant::now());
     stage.ctl(&["revoke", "db-1"]);
     watch.wait().unwrap();
-    eventually("the tunnel is closed", || host.run(&["status"]).is_err());
+    eventually("the tunnel is closed", || host.status()["inSync"] == false);
     println!("the watch and the tunnel closed within {:.1?} of revoke", revoked.elapsed());
     assert_has(&run(&mut kubectl("/version")).unwrap_err(), "401");
     assert_has(&Host::new().run(&["join", &pending]).unwrap_err(), "revoked");

@@ -8,4 +8,5 @@ mod monitoring;
 mod packages;
 mod signer;
 
+mod debian;
 mod stage;

@@ -2,24 +2,22 @@
 
 use std::{fs, path::Path, process::Command};
 
-use serde_json::json;
 use serval_tests::{
     installed::world::repository,
-    process::{Process, eventually, free_port, run},
+    process::{eventually, free_port, run},
 };
 use tempfile::TempDir;
 
-use crate::stage::{Stage, assert_has};
+use crate::{
+    debian::{Debian, package},
+    stage::{Stage, assert_has},
+};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 #[track_caller]
 fn sh(dir: &Path, script: &str) -> String {
     run(Command::new("sh").current_dir(dir).args(["-ec", script])).unwrap_or_else(|error| panic!("{script}: {error}"))
-}
-
-fn package(extension: &str) -> String {
-    sh(repository(), "scripts/packages").lines().find(|path| path.ends_with(extension)).unwrap().to_owned()
 }
 
 #[test]
@@ -38,74 +36,16 @@ fn the_rpm_installs_and_runs_on_glibc_2_28() {
     );
 }
 
-/// A bare Debian with systemd, under runc. It shares this machine's loopback, and cannot change its network.
-struct Debian {
-    name: String,
-    _runc: Process,
-    dir: TempDir,
-}
-
-impl Debian {
-    fn boot() -> Self {
-        let (dir, name) = (TempDir::new().unwrap(), format!("serval-test-{}", free_port()));
-        sh(dir.path(), "mmdebstrap --quiet --variant=essential --include=systemd bookworm root");
-        let capabilities = "CHOWN DAC_OVERRIDE FOWNER KILL MKNOD SETGID SETPCAP SETUID SYS_ADMIN SYS_CHROOT SYS_PTRACE";
-        let capabilities: Vec<_> = capabilities.split(' ').map(|name| format!("CAP_{name}")).collect();
-        let mounts = [
-            ("proc", "/proc", "rw"),
-            ("sysfs", "/sys", "ro"),
-            ("cgroup", "/sys/fs/cgroup", "rw"),
-            ("tmpfs", "/dev", "mode=755"),
-            ("tmpfs", "/run", "mode=755"),
-        ];
-        let config = json!({
-            "ociVersion": "1.0.2",
-            "root": {"path": "root"},
-            "process": {
-                "args": ["/lib/systemd/systemd", "--unit=basic.target"],
-                "env": ["container=runc", "PATH=/usr/sbin:/usr/bin"],
-                "cwd": "/",
-                "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
-            },
-            "mounts": mounts.map(|(kind, to, option)| json!({"source": kind, "type": kind, "destination": to, "options": [option]})),
-            "linux": {
-                "namespaces": (["mount", "pid", "ipc", "uts", "cgroup"].map(|kind| json!({"type": kind}))),
-                "readonlyPaths": ["/proc/sys"],
-            },
-        });
-        fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
-        let runc = Process::spawn("systemd", Command::new("runc").args(["run", &name]).current_dir(&dir)).unwrap();
-        let debian = Self { name, _runc: runc, dir };
-        eventually("systemd is up", || debian.try_sh("systemctl is-active basic.target").is_ok());
-        debian
-    }
-
-    fn try_sh(&self, script: &str) -> Result<String, String> {
-        run(Command::new("runc").args(["exec", &self.name, "sh", "-ec", script]))
-    }
-
-    #[track_caller]
-    fn sh(&self, script: &str) -> String {
-        self.try_sh(script).unwrap_or_else(|error| panic!("{script}: {error}"))
-    }
-}
-
-impl Drop for Debian {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("{}", self.try_sh("journalctl -n 30").unwrap_or_default());
-        }
-        let _ = run(Command::new("runc").args(["delete", "--force", &self.name]));
-    }
-}
-
 #[test]
 #[ignore = "slow, and needs root, rpm, micromamba, mmdebstrap and runc"]
 fn the_deb_installs_and_runs_under_systemd() {
-    let (deb, debian) = (package(".deb"), Debian::boot());
+    let (deb, mut debian) = (package(".deb"), Debian::install(false));
+    debian.boot();
     let (stage, gateway) = Stage::with_gateway();
-    let _link = gateway.typha().serve(&[("/calico/v1/host/db-1/endpoint/db-1", "{}")]);
-    let inside = |path: &str| debian.dir.path().join("root").join(path);
+    let _link = gateway
+        .typha()
+        .serve(&[("/calico/v1/Ready", "true"), ("/calico/v1/host/db-1/endpoint/db-1", r#"{"name": "*"}"#)]);
+    let inside = |path: &str| debian.path(path);
     fs::copy(deb, inside("agent.deb")).unwrap();
     // Real Felix has its own tests, in a network of its own. This one shows what systemd gives it.
     let felix = "[Service]\nExecStart=/bin/sh -c 'env >/run/felix; exec sleep infinity'\n";
@@ -120,8 +60,8 @@ fn the_deb_installs_and_runs_under_systemd() {
     let given = format!("FELIX_TYPHAADDR=127.0.0.1:{port}\n");
     eventually("Felix has run", || debian.try_sh("cat /run/felix").is_ok_and(|env| env.contains("FAILSAFE")));
     assert_has(&debian.sh("cat /run/felix"), &given);
-    eventually("the agent is in sync", || debian.try_sh("serval-agent status").is_ok());
-    assert_has(&debian.sh("serval-agent doctor"), "ok    agent");
+    eventually("the agent is in sync", || debian.sh("serval-agent status || true").contains("in sync\n"));
+    assert_has(&debian.sh("serval-agent doctor || true"), "ok    agent");
 
     let process = debian.sh("cat /proc/$(systemctl show --value -p MainPID serval-agent)/status");
     ["CapEff:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"].iter().for_each(|line| assert_has(&process, line));

@@ -8,7 +8,7 @@ use std::{
     process::Command,
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 use serval_tests::{
     agent::Agent,
     gateway::{Gateway, Setup},
@@ -120,7 +120,8 @@ impl Host {
         command
             .args(args)
             .env("SERVAL_KUBECONFIG", self.path("etc/kubeconfig"))
-            .env("SERVAL_STATE_DIR", self.path("state"));
+            .env("SERVAL_STATE_DIR", self.path("state"))
+            .env("SERVAL_RUNTIME_DIR", self.path("run"));
         command
     }
 
@@ -133,9 +134,14 @@ impl Host {
         Agent::start(self.command(&["run", "--listen=127.0.0.1:0"]).args(args), &self.path("state"))
     }
 
+    /// Null while no agent runs.
+    pub fn status(&self) -> Value {
+        serde_json::from_slice(&self.command(&["status", "--json"]).output().unwrap().stdout).unwrap_or_default()
+    }
+
     #[track_caller]
     pub fn wait_until_ready(&self) {
-        eventually("the agent is ready", || self.run(&["status"]).is_ok());
+        eventually("the agent is in sync", || self.status()["inSync"] == true);
     }
 
     /// `felix.env`, as a shell reads it.

@@ -7,6 +7,7 @@ mod drivers;
 mod go;
 mod loadtest;
 mod middleboxes;
+mod stored;
 mod streams;
 
 /// Makes a test of each function for each driver. The function takes a setup with that driver.

@@ -1,0 +1,157 @@
+//! A host: a network namespace with the agent and real Felix, and a service manager that restarts Felix.
+
+use std::{
+    fs,
+    net::{SocketAddr, TcpStream},
+    process::Command,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use serval_tests::{
+    network::{self, Machine, felix_command},
+    process::{Process, eventually, run},
+};
+
+use super::site::{PORTS, RESCUE};
+use crate::stage::Host;
+
+/// On the host's loopback.
+pub const HEALTH: &str = "127.0.0.1:5474";
+
+pub struct Metal {
+    pub felix: Option<Process>,
+    pub felix_starts: usize,
+    pub version: &'static str,
+    /// Shell commands that shape the files that each of the host's programs sees.
+    pub mounts: String,
+    pub host: Host,
+    pub machine: Arc<Machine>,
+}
+
+impl Metal {
+    pub fn new(version: &'static str) -> Self {
+        Self { felix: None, felix_starts: 0, version, mounts: String::new(), host: Host::new(), machine: machine() }
+    }
+
+    pub fn join(version: &'static str, string: &str) -> Self {
+        let metal = Self::new(version);
+        metal.run(&["join", string]).unwrap();
+        metal
+    }
+
+    /// Cuts the power, and comes back with only what was on disk.
+    pub fn reboot(&mut self, agent: Process) {
+        drop(agent);
+        self.felix = None;
+        fs::remove_dir_all(self.host.path("run")).unwrap();
+        self.machine.unplug();
+        self.machine = machine();
+    }
+
+    /// Makes these programs absent.
+    pub fn hide(&mut self, programs: &[&str]) {
+        for program in programs {
+            self.mounts += &format!("mount --bind /dev/null \"$(command -v {program})\"\n");
+        }
+    }
+
+    fn mounted(&self, inner: &Command) -> Command {
+        let mut command = Command::new("unshare");
+        let script = format!("{}exec \"$0\" \"$@\"", self.mounts);
+        command.args(["--mount", "sh", "-ec", &script]).arg(inner.get_program()).args(inner.get_args());
+        command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
+        command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command
+    }
+
+    pub fn run(&self, args: &[&str]) -> Result<String, String> {
+        self.machine.inside(|| run(&mut self.mounted(&self.host.command(args))))
+    }
+
+    /// All that a command prints, and whether it succeeded.
+    pub fn report(&self, args: &[&str]) -> (String, bool) {
+        let output = self.machine.inside(|| self.mounted(&self.host.command(args)).output().unwrap());
+        (String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned(), output.status.success())
+    }
+
+    pub fn sh(&self, script: &str) -> String {
+        self.machine.inside(|| network::sh(script))
+    }
+
+    pub fn agent(&self) -> Process {
+        let mut command = self.mounted(&self.host.command(&["run", "--health-listen", HEALTH]));
+        let agent = self.machine.inside(|| Process::spawn("serval-agent", &mut command).unwrap());
+        // As under systemd, Felix starts only once the agent has written its settings.
+        agent.wait_for(|log| (log.contains("listening") || log.contains("legacy mode")).then_some(())).unwrap();
+        agent
+    }
+
+    /// Starts Felix if it is not running.
+    pub fn supervise(&mut self) {
+        if !self.felix.as_mut().is_some_and(Process::is_running) {
+            let mut command = self.mounted(felix_command(self.version).envs(self.host.felix_env()));
+            self.felix = Some(self.machine.inside(|| Process::spawn("calico-felix", &mut command).unwrap()));
+            self.felix_starts += 1;
+        }
+    }
+
+    /// Waits until `holds`, and starts Felix whenever it is not running.
+    #[track_caller]
+    pub fn until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) {
+        eventually(what, || {
+            self.supervise();
+            holds(self)
+        });
+    }
+
+    /// Waits until exactly these of [`PORTS`] are open.
+    #[track_caller]
+    pub fn wait_for_open(&mut self, open: &[u16]) {
+        self.until(&format!("exactly {open:?} are open"), |metal| has_open(&metal.machine, open));
+    }
+
+    pub fn reaches(&self, address: SocketAddr) -> bool {
+        self.machine.inside(|| TcpStream::connect_timeout(&address, Duration::from_millis(250)).is_ok())
+    }
+}
+
+/// It has no rule, so its kernel tracks no connection.
+pub fn machine() -> Arc<Machine> {
+    Arc::new(Machine::bare(0, &[&PORTS[..], &[RESCUE]].concat()))
+}
+
+pub fn has_open(machine: &Machine, open: &[u16]) -> bool {
+    PORTS.iter().all(|port| machine.is_open(*port) == open.contains(port))
+}
+
+/// Tries a port again and again.
+pub struct Watch {
+    stop: Arc<AtomicBool>,
+    probes: JoinHandle<Vec<bool>>,
+}
+
+impl Watch {
+    pub fn start(machine: &Arc<Machine>, port: u16) -> Self {
+        let stop = Arc::new(AtomicBool::new(false));
+        let (machine, stopped) = (machine.clone(), stop.clone());
+        let probe = move || {
+            thread::sleep(Duration::from_millis(10));
+            machine.is_open(port)
+        };
+        let probes =
+            thread::spawn(move || std::iter::repeat_with(probe).take_while(|_| !stopped.load(Relaxed)).collect());
+        Self { stop, probes }
+    }
+
+    #[track_caller]
+    pub fn was_never_open(self) {
+        self.stop.store(true, Relaxed);
+        let probes = self.probes.join().unwrap();
+        assert!(probes.len() > 2 && !probes.contains(&true), "a denied port was open: {probes:?}");
+    }
+}

@@ -1,0 +1,33 @@
+//! From a bare host to enforced policy, with real Typha, real Felix and a real firewall. These need `CALICO_BIN`.
+
+mod boot;
+mod faults;
+mod harmless;
+mod lockout;
+mod systemd;
+
+mod metal;
+mod site;
+
+/// Makes a test of a function for each supported Calico. The function takes the version.
+macro_rules! on_each_calico {
+    ($name:ident) => {
+        mod $name {
+            #[needs::test(calico)]
+            fn calico_3_30() {
+                super::$name("3.30")
+            }
+
+            #[needs::test(calico)]
+            fn calico_3_32() {
+                super::$name("3.32")
+            }
+
+            #[needs::test(calico)]
+            fn calico_3_33() {
+                super::$name("3.33")
+            }
+        }
+    };
+}
+use on_each_calico;
