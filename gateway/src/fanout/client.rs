@@ -6,11 +6,13 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use serde::Serialize;
+use serval_listing::{Connection, TunnelId};
 use serval_protocol::{
+    health::{Fault, Faults},
     message::{ClientHello, SyncerType},
     websocket::Transport,
 };
+use tracing::debug;
 
 use crate::{auth::Grant, metrics::Metrics, quota::Permit};
 
@@ -30,41 +32,52 @@ pub struct Greeting {
     pub hostname: Box<str>,
     pub version: Box<str>,
     syncer: SyncerType,
-    /// `agent`, or for a Felix the newest policy keys that it reads: `modern` or `legacy`.
-    client: &'static str,
+    kind: Kind,
+    connection_id: u64,
     /// What an agent has said of its Felix.
     felix_version: Option<Box<str>>,
+    /// What an agent has last said of its host.
+    faults: Option<Faults>,
 }
 
-/// One line of `GET /hosts`. Its text is the host's own word, but for `identity` and `peer`.
-#[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Host {
-    hostname: Box<str>,
-    identity: Option<String>,
-    peer: SocketAddr,
-    listener: &'static str,
-    syncer: &'static str,
-    agent_version: Option<Box<str>>,
-    felix_version: Option<Box<str>>,
-    connected_since: u64,
-    in_sync: bool,
-    lag_seconds: f64,
+/// An agent, or a Felix by the newest policy keys that it reads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Agent,
+    ModernFelix,
+    LegacyFelix,
+}
+
+impl Kind {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Agent => "agent",
+            Self::ModernFelix => "modern",
+            Self::LegacyFelix => "legacy",
+        }
+    }
 }
 
 impl Greeting {
-    pub fn new(hello: &ClientHello) -> Self {
-        let client = match (hello.stages_resyncs, hello.supports_modern_policy_keys) {
-            (true, _) => "agent",
-            (false, true) => "modern",
-            (false, false) => "legacy",
+    fn new(hello: &ClientHello) -> Self {
+        let kind = match (hello.stages_resyncs, hello.supports_modern_policy_keys) {
+            (true, _) => Kind::Agent,
+            (false, true) => Kind::ModernFelix,
+            (false, false) => Kind::LegacyFelix,
         };
-        let (hostname, version) = (hello.hostname.as_str().into(), hello.version.as_str().into());
-        Self { hostname, version, syncer: hello.syncer, client, felix_version: None }
+        Self {
+            hostname: hello.hostname.as_str().into(),
+            version: hello.version.as_str().into(),
+            syncer: hello.syncer,
+            kind,
+            connection_id: hello.connection_id,
+            felix_version: None,
+            faults: None,
+        }
     }
 
     fn felix_version(&self) -> Option<&str> {
-        if self.client == "agent" { self.felix_version.as_deref() } else { Some(&self.version) }
+        if self.kind == Kind::Agent { self.felix_version.as_deref() } else { Some(&self.version) }
     }
 }
 
@@ -82,7 +95,7 @@ impl Client {
 
     /// Only an agent moves without Felix noticing.
     pub fn is_agent(&self) -> bool {
-        self.greeting.as_ref().is_some_and(|greeting| greeting.client == "agent")
+        self.greeting.as_ref().is_some_and(|greeting| greeting.kind == Kind::Agent)
     }
 
     pub fn is_revoked(&self) -> bool {
@@ -93,38 +106,72 @@ impl Client {
         if self.transport == Transport::WebSocket { "tunnel" } else { "direct" }
     }
 
-    /// Adds it to the gauges, or with -1 takes it out.
-    pub fn count(&self, metrics: &Metrics, change: i64) {
+    /// Keeps what the hello says, and adds the client to the gauges.
+    pub fn greet(&mut self, hello: &ClientHello, metrics: &Metrics) {
+        debug!(peer = %self.peer, host = hello.hostname, version = hello.version, "a stream opened");
+        self.greeting = Some(Greeting::new(hello));
+        self.count(metrics, 1);
+    }
+
+    pub fn set_felix_version(&mut self, version: &str, metrics: &Metrics) {
+        // Every report of an agent's health repeats the version.
+        if self.greeting.as_ref().is_some_and(|greeting| greeting.felix_version.as_deref() == Some(version)) {
+            return;
+        }
+        self.count(metrics, -1);
+        if let Some(greeting) = &mut self.greeting {
+            greeting.felix_version = Some(version.into());
+        }
+        self.count(metrics, 1);
+    }
+
+    pub fn set_faults(&mut self, faults: Faults, metrics: &Metrics) {
+        let Some(greeting) = &mut self.greeting else { return };
+        let before = greeting.faults.replace(faults).unwrap_or_default();
+        if before != faults {
+            metrics.faults_changed(before, faults);
+            let names = Vec::from_iter(faults.iter().map(Fault::name));
+            debug!(peer = %self.peer, host = &*greeting.hostname, faults = names.join(","), "a host's faults changed");
+        }
+    }
+
+    /// Takes the client out of the gauges.
+    pub fn leave(&self, metrics: &Metrics) {
+        self.count(metrics, -1);
+        if let Some(faults) = self.greeting.as_ref().and_then(|greeting| greeting.faults) {
+            metrics.faults_changed(faults, Faults::default());
+        }
+    }
+
+    fn count(&self, metrics: &Metrics, change: i64) {
         let Some(greeting) = &self.greeting else { return };
-        let labels = [("listener", self.listener()), ("client", greeting.client), ("syncer", greeting.syncer.name())];
+        let labels =
+            [("listener", self.listener()), ("client", greeting.kind.label()), ("syncer", greeting.syncer.name())];
         metrics.streams.get_or_create(&labels).inc_by(change);
         if greeting.syncer == SyncerType::Felix {
             metrics.hosts.get_or_create(&[("felix", minor_version(greeting.felix_version()))]).inc_by(change);
         }
     }
 
-    pub fn set_felix_version(&mut self, version: Box<str>, metrics: &Metrics) {
-        self.count(metrics, -1);
-        if let Some(greeting) = &mut self.greeting {
-            greeting.felix_version = Some(version);
-        }
-        self.count(metrics, 1);
-    }
-
     /// `None` before the hello.
-    pub fn describe(&self, in_sync: bool, lag: Duration) -> Option<Host> {
-        let (greeting, now) = (self.greeting.as_ref()?, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        Some(Host {
-            hostname: greeting.hostname.clone(),
+    pub fn describe(&self, in_sync: bool, lag: Duration) -> Option<Connection> {
+        let greeting = self.greeting.as_ref()?;
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        // A Felix fills in the connection id too, with another meaning.
+        let is_agents_tunnel = self.is_agent() && self.transport == Transport::WebSocket;
+        Some(Connection {
+            hostname: greeting.hostname.to_string(),
             identity: self.user().map(str::to_owned),
-            peer: self.peer,
-            listener: self.listener(),
-            syncer: greeting.syncer.name(),
-            agent_version: self.is_agent().then(|| greeting.version.clone()),
-            felix_version: greeting.felix_version().map(Into::into),
-            connected_since: now.saturating_sub(self.since.elapsed()).as_secs(),
+            peer: self.peer.to_string(),
+            listener: self.listener().to_owned(),
+            syncer: greeting.syncer.name().to_owned(),
+            agent_version: self.is_agent().then(|| greeting.version.to_string()),
+            felix_version: greeting.felix_version().map(str::to_owned),
+            connected_since: now.saturating_sub(self.since.elapsed()).as_secs().cast_signed(),
             in_sync,
             lag_seconds: lag.as_secs_f64(),
+            faults: greeting.faults.map(|faults| faults.iter().map(|fault| fault.name().to_owned()).collect()),
+            tunnel: TunnelId::from_connection_id(greeting.connection_id).filter(|_| is_agents_tunnel),
         })
     }
 }

@@ -12,7 +12,7 @@ use serval_protocol::{
     server::{Notice, Source},
 };
 
-use super::{Ticket, client::Greeting};
+use super::{Ticket, client::Client};
 use crate::{
     metrics::{Sample, Summary},
     worker::Shared,
@@ -37,9 +37,7 @@ pub struct Feeds {
 pub struct View<'a> {
     feeds: &'a Feeds,
     ticket: Ticket,
-    pub greeted: Cell<Option<Greeting>>,
-    pub felix_version: Cell<Option<Box<str>>>,
-    pub synced: Cell<Option<SyncerType>>,
+    client: RefCell<&'a mut Client>,
 }
 
 impl Feeds {
@@ -48,8 +46,8 @@ impl Feeds {
         Self { shared, logs, delivered, until_sample, samples }
     }
 
-    pub fn view(&self, ticket: Ticket) -> View<'_> {
-        View { feeds: self, ticket, greeted: Cell::new(None), felix_version: Cell::new(None), synced: Cell::new(None) }
+    pub fn view<'a>(&'a self, ticket: Ticket, client: &'a mut Client) -> View<'a> {
+        View { feeds: self, ticket, client: RefCell::new(client) }
     }
 
     pub fn sample(&self, sample: Sample) {
@@ -101,13 +99,14 @@ impl Source for View<'_> {
             }
             Notice::InSync(syncer) => {
                 shared.metrics.streams_synced.inc();
-                self.synced.set(Some(syncer));
+                self.feeds.sample((Summary::SnapshotSend, syncer, self.client.borrow().since.elapsed().as_secs_f64()));
             }
             Notice::Hello(hello) => {
                 shared.hubs[hello.syncer as usize].open();
-                self.greeted.set(Some(Greeting::new(hello)));
+                self.client.borrow_mut().greet(hello, &shared.metrics);
             }
-            Notice::FelixVersion(version) => self.felix_version.set(Some(version.into())),
+            Notice::FelixVersion(version) => self.client.borrow_mut().set_felix_version(version, &shared.metrics),
+            Notice::Health(faults) => self.client.borrow_mut().set_faults(faults, &shared.metrics),
             _ => {}
         }
     }

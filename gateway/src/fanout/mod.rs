@@ -17,10 +17,10 @@ use std::{
 
 use admission::Admission;
 use client::Client;
-pub use client::Host;
 use feeds::Feeds;
 use prometheus_client::metrics::gauge::Gauge;
 use schedule::{Lane, Spent};
+use serval_listing::Connection;
 use serval_protocol::{
     Now,
     feed::{self, Answer},
@@ -67,7 +67,7 @@ pub enum Mail {
     Drain,
     /// Send this share of the streams to other replicas.
     Shed(f64),
-    List(oneshot::Sender<Vec<Host>>),
+    List(oneshot::Sender<Vec<Connection>>),
 }
 
 /// Names a stream to a hub.
@@ -196,8 +196,8 @@ impl Fanout {
                     self.shedding = ((self.table.len() as f64 * share).round() as usize, now.instant + SHED_TIME);
                 }
                 Mail::List(reply) => {
-                    let describe = |stream: &Stream| {
-                        let lag = stream.session.lag(&self.feeds.view(stream.ticket), now.instant);
+                    let describe = |stream: &mut Stream| {
+                        let lag = stream.session.lag(&self.feeds.view(stream.ticket, &mut stream.client), now.instant);
                         stream.client.describe(stream.session.is_in_sync(), lag)
                     };
                     let _ = reply.send(self.table.streams().filter_map(describe).collect());

@@ -10,10 +10,7 @@ use serval_protocol::{
 use tracing::{debug, error, warn};
 
 use super::{Ticket, client::Client, feeds::Feeds};
-use crate::{
-    metrics::{Metrics, Summary},
-    tls::Tls,
-};
+use crate::{metrics::Metrics, tls::Tls};
 
 /// What one send carries at most. A socket that reports room takes this much, so little is ever left over.
 pub const SEND_SIZE: usize = 32 * 1024;
@@ -76,18 +73,7 @@ impl Stream {
     }
 
     pub fn receive_plain(&mut self, plain: &mut [u8], feeds: &Feeds, now: Now) -> bool {
-        let view = feeds.view(self.ticket);
-        let due = self.session.receive(plain, now, &view);
-        if let Some(greeting) = view.greeted.take() {
-            let client = &mut self.client;
-            debug!(peer = %client.peer, host = &*greeting.hostname, version = &*greeting.version, "a stream opened");
-            client.greeting = Some(greeting);
-            client.count(&feeds.shared.metrics, 1);
-        }
-        if let Some(version) = view.felix_version.take() {
-            self.client.set_felix_version(version, &feeds.shared.metrics);
-        }
-        due
+        self.session.receive(plain, now, &feeds.view(self.ticket, &mut self.client))
     }
 
     /// Appends the ciphertext for this stream's next send to `arena`.
@@ -104,11 +90,7 @@ impl Stream {
             return Ok(Flow::More);
         }
         scratch.clear();
-        let view = feeds.view(self.ticket);
-        let flow = self.session.transmit(&view, now, scratch, SEND_SIZE);
-        if let Some(syncer) = view.synced.get() {
-            feeds.sample((Summary::SnapshotSend, syncer, self.client.since.elapsed().as_secs_f64()));
-        }
+        let flow = self.session.transmit(&feeds.view(self.ticket, &mut self.client), now, scratch, SEND_SIZE);
         if !scratch.is_empty() {
             self.tls.seal(scratch, arena).map_err(End::Tls)?;
         }
@@ -137,7 +119,7 @@ impl Stream {
             End::Panic => ("internal", "a bug in the gateway".to_owned()),
         };
         metrics.streams_closed.get_or_create(&[("reason", reason)]).inc();
-        self.client.count(metrics, -1);
+        self.client.leave(metrics);
         let (Client { peer, greeting, .. }, user) = (&*self.client, self.client.user());
         let (host, version) = greeting.as_ref().map(|greeting| (&*greeting.hostname, &*greeting.version)).unzip();
         match end {

@@ -126,8 +126,8 @@ impl Table {
         }
     }
 
-    pub fn streams(&self) -> impl Iterator<Item = &Stream> {
-        self.streams.iter().filter_map(|(_, stream)| stream.as_ref())
+    pub fn streams(&mut self) -> impl Iterator<Item = &mut Stream> {
+        self.streams.iter_mut().filter_map(|(_, stream)| stream.as_mut())
     }
 
     pub fn end(&mut self, key: Key, end: End) {

@@ -1,19 +1,10 @@
 //! The answer to `GET /hosts`: who is connected to this replica.
 
 use http::{HeaderValue, Response, header};
-use serde::Serialize;
+use serval_listing::Listing;
 use tokio::sync::oneshot;
 
-use crate::{
-    fanout::{Host, Mail},
-    worker::Shared,
-};
-
-#[derive(Serialize)]
-struct Listing {
-    replica: String,
-    hosts: Vec<Host>,
-}
+use crate::{fanout::Mail, worker::Shared};
 
 pub async fn list(shared: &Shared) -> Response<String> {
     let mut listing = Listing { replica: serval_relay::hostname(), hosts: Vec::new() };

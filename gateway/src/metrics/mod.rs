@@ -11,6 +11,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+use serval_protocol::health::{Fault, Faults};
 use typha::Summaries;
 pub use typha::{Sample, Summary};
 
@@ -21,6 +22,15 @@ type Histograms = Family<Labels<1>, Histogram, fn() -> Histogram>;
 /// From a millisecond to a minute.
 fn seconds() -> Histogram {
     Histogram::new(exponential_buckets(0.001, 2.5, 13))
+}
+
+/// Every fault is there from the start, so that an alert sees a series rise from 0.
+fn no_faults() -> Family<Labels<1>, Gauge> {
+    let gauges = Family::<_, Gauge>::default();
+    for fault in Fault::ALL {
+        gauges.get_or_create(&[("fault", fault.name())]).set(0);
+    }
+    gauges
 }
 
 macro_rules! metrics {
@@ -66,6 +76,8 @@ metrics! {
     streams: Family<Labels<3>, Gauge>,
     /// Felix streams, by Felix's minor version.
     hosts: Family<[(&'static str, String); 1], Gauge>,
+    /// Streams whose agent reports a fault that keeps its host from enforcing policy, by fault.
+    host_faults: Family<Labels<1>, Gauge> = no_faults(),
     /// Streams that were opened.
     streams_opened: Counter,
     /// Streams that got their first view, by resume or by snapshot.
@@ -136,6 +148,16 @@ impl Metrics {
 
     pub fn rejected(&self, reason: &'static str) {
         self.connections_rejected.get_or_create(&[("reason", reason)]).inc();
+    }
+
+    /// Moves one stream from the gauges of the faults `before` to those of the faults `after`.
+    pub fn faults_changed(&self, before: Faults, after: Faults) {
+        for &fault in Fault::ALL {
+            let change = i64::from(after.contains(fault)) - i64::from(before.contains(fault));
+            if change != 0 {
+                self.host_faults.get_or_create(&[("fault", fault.name())]).inc_by(change);
+            }
+        }
     }
 
     pub fn certificate(&self, name: &'static str, keys: &serval_tls::KeyPair) {

@@ -4,6 +4,7 @@ mod agent;
 mod bad_input;
 mod certificates;
 mod drivers;
+mod faults;
 mod go;
 mod loadtest;
 mod middleboxes;

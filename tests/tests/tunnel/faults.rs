@@ -1,0 +1,99 @@
+//! What an agent reports of its host, as the gateway's list of hosts and its metrics show it.
+
+use serde_json::{Value, json};
+use serval_loadtest::gateway::get;
+use serval_protocol::{
+    health::Fault,
+    message::{ClientHello, SyncerType},
+};
+use serval_tests::{
+    gateway::{Gateway, Setup, TOKEN},
+    host::{Host, felix},
+    process::eventually,
+};
+
+use crate::streams::direct;
+
+const ADMIN: &str = "s3cret-of-an-admin";
+
+fn start() -> Gateway {
+    let setup = Setup::new().with_direct();
+    setup.file("tokens.csv", &format!("{TOKEN},host,1\n{ADMIN},admin,2,system:masters\n"));
+    setup.start()
+}
+
+fn agent(hostname: &str, connection_id: u64) -> ClientHello {
+    ClientHello { connection_id, ..ClientHello::relay(hostname, "", SyncerType::Felix) }
+}
+
+fn join(gateway: &Gateway, hello: ClientHello) -> Host {
+    let mut host = Host::through_tunnel(gateway.connect(), TOKEN, hello);
+    host.converge(&[]);
+    host
+}
+
+fn report(host: &mut Host, felix_version: &str, faults: &[Fault]) {
+    assert!(host.session.report_health(felix_version, faults.iter().copied().collect()));
+    let message = tungstenite::Message::binary(host.session.take_output());
+    host.tunnel().send(message).unwrap();
+}
+
+fn listed(gateway: &Gateway, hostname: &str) -> Value {
+    let listing: Value =
+        serde_json::from_str(&gateway.request("GET /hosts", ADMIN, "", b"").expect(200, "").body).unwrap();
+    listing["hosts"].as_array().unwrap().iter().find(|host| host["hostname"] == hostname).unwrap().clone()
+}
+
+/// Waits until the page of metrics has a series for every fault, and exactly `raised` are not 0.
+#[track_caller]
+fn wait_for_gauges(gateway: &Gateway, raised: &[(Fault, u32)]) {
+    eventually(&format!("the gauges are {raised:?}"), || {
+        let page = get(gateway.health, "/metrics").unwrap().1;
+        Fault::ALL.iter().all(|fault| {
+            let count = raised.iter().find(|(raised, _)| raised == fault).map_or(0, |(_, count)| *count);
+            page.contains(&format!("\nserval_host_faults{{fault=\"{}\"}} {count}\n", fault.name()))
+        })
+    });
+}
+
+#[test]
+fn faults_are_listed_and_counted_until_they_clear_or_the_host_leaves() {
+    let gateway = start();
+    wait_for_gauges(&gateway, &[]);
+    let _link = gateway.typha().serve(&[]);
+    let [mut first, mut second] = ["first", "second"].map(|name| join(&gateway, agent(name, 0)));
+    assert_eq!(listed(&gateway, "first")["faults"], Value::Null);
+
+    report(&mut first, "", &[Fault::FelixDown, Fault::NoHostEndpoint]);
+    report(&mut second, "", &[Fault::FelixDown]);
+    wait_for_gauges(&gateway, &[(Fault::NoHostEndpoint, 1), (Fault::FelixDown, 2)]);
+    assert_eq!(listed(&gateway, "first")["faults"], json!(["NoHostEndpoint", "FelixDown"]));
+
+    // A report that is repeated counts once.
+    report(&mut first, "", &[Fault::FelixDown, Fault::NoHostEndpoint]);
+    report(&mut first, "v3.32.0", &[Fault::NoHostEndpoint, Fault::AddressMissing]);
+    wait_for_gauges(&gateway, &[(Fault::NoHostEndpoint, 1), (Fault::FelixDown, 1), (Fault::AddressMissing, 1)]);
+    assert_eq!(listed(&gateway, "first")["felixVersion"], "v3.32.0");
+
+    report(&mut first, "v3.32.0", &[]);
+    wait_for_gauges(&gateway, &[(Fault::FelixDown, 1)]);
+    assert_eq!(listed(&gateway, "first")["faults"], json!([]));
+
+    drop(second);
+    wait_for_gauges(&gateway, &[]);
+}
+
+#[test]
+fn only_the_tunnel_of_an_agent_that_numbers_it_has_an_id() {
+    let gateway = start();
+    let _link = gateway.typha().serve(&[]);
+    let id = 7 << 32 | 3;
+    let _tunnels = [agent("numbered", id), agent("older", 0), felix()].map(|hello| join(&gateway, hello));
+    let mut on_direct = direct(&gateway, agent("direct", id));
+    on_direct.converge(&[]);
+
+    assert_eq!(listed(&gateway, "numbered")["tunnel"], json!({"agent": 7, "serial": 3}));
+    for hostname in ["older", "direct", &felix().hostname] {
+        assert_eq!(listed(&gateway, hostname)["tunnel"], Value::Null, "{hostname}");
+    }
+}
