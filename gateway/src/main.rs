@@ -1,13 +1,14 @@
 //! The one HTTPS entrypoint for Calico hosts outside a cluster. `docs/architecture.md` has the map.
 
+mod accept;
 mod auth;
 mod backend;
 mod balance;
 mod driver;
 mod fanout;
 mod front;
-mod gate;
 mod health;
+mod health_port;
 mod listener;
 mod metrics;
 mod quota;

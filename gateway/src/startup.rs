@@ -2,39 +2,51 @@
 //!
 //! Everything that can be wrong with the settings is found before anything is logged or served.
 
-use std::{sync::Arc, thread};
+use std::{convert::Infallible, sync::Arc, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serval_protocol::{
     feed::Publisher,
     limits::STALE_AFTER,
     message::{ClientHello, SyncerType},
+    server::Timers,
 };
 use serval_relay::Hub;
 use tokio::{
     net::TcpListener,
-    signal::unix::{SignalKind, signal},
-    sync::{mpsc, oneshot},
+    signal::unix::{Signal, SignalKind, signal},
+    sync::oneshot,
     task::JoinSet,
 };
+use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use crate::{
-    balance, driver,
-    fanout::{MAILBOX, Mail},
-    front::Front,
-    health::{self, Health},
+    accept::Acceptor,
+    auth::Auth,
+    backend::{Backend, Targets},
+    balance::{self, LoadMeter},
+    driver,
+    fanout::{Drain, EventLoop, Fanout, Feeds, Hubs, Mailboxes},
+    front::{Router, Routes, Strangers},
+    health::Health,
+    health_port::HealthPort,
     listener,
     metrics::Metrics,
     quota::{self, Quota},
-    settings::Settings,
-    tls::ServerKeys,
+    settings::{Limits, Settings},
+    tls::{Gate, ServerKeys},
     upstream::{self, Typha, Workers},
-    worker::{Shared, Worker},
+    worker::Worker,
 };
 
 /// On a core that it shares with a busy worker, a snapshot gets a quarter of the time.
 const BUILDER_NICENESS: i32 = 5;
+
+/// The main thread's tasks, which end only by a panic.
+type Services = JoinSet<Infallible>;
+/// The outcome of each worker's thread. The outer error is a panic.
+type WorkerOutcomes = JoinSet<Result<Result<()>, oneshot::error::RecvError>>;
 
 pub fn run(settings: Settings) -> Result<()> {
     settings.logging.init();
@@ -46,16 +58,23 @@ pub fn run(settings: Settings) -> Result<()> {
     outcome
 }
 
+/// Builds every part, and gives each the handles that it uses.
 async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .. }: Settings) -> Result<()> {
-    ensure!(limits.ping_interval <= STALE_AFTER / 2, "SERVAL_PING_INTERVAL must be at most {:?}", STALE_AFTER / 2);
-    ensure!(limits.ping_interval < limits.pong_timeout, "SERVAL_PONG_TIMEOUT must be over SERVAL_PING_INTERVAL");
+    let timers = timers(&limits)?;
     let threads = serving.threads.map_or_else(|| thread::available_parallelism().map_or(1, Into::into), usize::from);
     let room = quota::connections_that_fit(threads)?;
     let connections = Quota::new(limits.max_connections.map_or(room, |wanted| room.min(wanted.get())));
-    let (metrics, health) = (Arc::new(Metrics::new()), Arc::new(Health::new(threads)));
-    let keys = ServerKeys::new(&serving, &direct, &metrics)?;
-    let typha = Typha::new(typha, metrics.clone())?;
-    let front = Front::new(identity, ingestion, &limits, keys.direct.is_some(), &metrics)?;
+    let metrics = Arc::new(Metrics::new());
+    let keys = Arc::new(ServerKeys::new(&serving, &direct, &metrics)?);
+    let typha = Arc::new(Typha::new(typha, metrics.clone())?);
+    let targets = Targets::new(identity.kubeconfig.clone(), ingestion, metrics.clone())?;
+    let has_cluster = targets.api_server.is_some();
+    ensure!(
+        has_cluster || identity.token_file.is_some() || keys.direct.is_some(),
+        "nobody could connect: set SERVAL_TOKEN_FILE or KUBECONFIG, or run in a cluster",
+    );
+    let extras = identity.impersonate_extras.clone();
+    let auth = Arc::new(Auth::new(identity, has_cluster, metrics.clone())?);
     let (drivers, choice) = driver::choose(serving.io, threads)?;
 
     let host = serving.host.as_deref();
@@ -63,7 +82,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let health_listener = listener::bind(host, "SERVAL_HEALTH_PORT", serving.health_port, 1)?.remove(0);
     let direct = direct.direct_port.map(|port| listener::bind(host, "SERVAL_DIRECT_PORT", port, threads));
     let mut direct = direct.transpose()?.unwrap_or_default();
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
 
     metrics.build_info.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
     metrics.io_driver_info.get_or_create(&[("driver", choice.driver), ("reason", choice.reason)]).set(1);
@@ -78,35 +97,104 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         "listening",
     );
 
-    let (mailboxes, inboxes): (Vec<_>, Vec<_>) = (0..threads).map(|_| mpsc::channel(MAILBOX)).unzip();
-    let (hubs, handles): (Vec<_>, Vec<_>) = (SyncerType::ALL.into_iter())
-        .map(|syncer| Workers::new(syncer, mailboxes.clone(), metrics.clone(), health.clone()))
-        .map(|workers| Hub::new(Publisher::default(), workers))
-        .unzip();
-    handles[SyncerType::Felix as usize].open();
-    let shared =
-        Arc::new(Shared { limits, metrics, health, connections, keys, typha, front, hubs: handles, mailboxes });
-
-    let mut services = JoinSet::new();
-    services.spawn(health::serve(TcpListener::from_std(health_listener)?, shared.clone()));
-    let watched = shared.clone();
-    services.spawn(async move { watched.front.watch_credentials(&watched.metrics).await });
+    let draining = CancellationToken::new();
+    let health = Arc::new(Health::new(threads, draining.clone()));
+    let (mailboxes, inboxes) = Mailboxes::new(threads);
+    let mut services = Services::new();
+    let hubs = follow_typha(&mut services, &typha, |syncer| {
+        Workers::new(syncer, mailboxes.clone(), metrics.clone(), health.clone())
+    });
+    services.spawn(auth.clone().watch_credentials(targets.api_server.clone().map(Backend::new), metrics.clone()));
+    let load = LoadMeter {
+        replica: rand::random(),
+        hubs: hubs.clone(),
+        connections: connections.clone(),
+        health: health.clone(),
+        draining: draining.clone(),
+    };
     if !serving.peers.is_empty() {
-        services.spawn(balance::run(shared.clone(), serving.peers));
+        services.spawn(balance::run(serving.peers, load.clone(), mailboxes.clone(), metrics.clone()));
     }
-    for (hub, syncer) in hubs.into_iter().zip(SyncerType::ALL) {
-        let (shared, hello) = (shared.clone(), ClientHello::relay(&serval_relay::hostname(), "serval-gateway", syncer));
-        services.spawn(async move { serval_relay::follow(hub, &shared.typha, hello, upstream::BACKOFF).await });
-    }
+    let before_scrape = refresher(keys.clone(), typha, targets.clone(), connections.clone(), metrics.clone());
+    let port = HealthPort { health: health.clone(), load, metrics: metrics.clone(), before_scrape };
+    services.spawn(port.serve(TcpListener::from_std(health_listener)?));
 
-    let mut workers = JoinSet::new();
+    let routes =
+        Routes::new(auth.clone(), targets, extras, &limits, mailboxes.clone(), draining.clone(), metrics.clone());
+    let routes = Arc::new(routes);
+    let strangers = Strangers::new(limits.max_unauthenticated.get() as usize, limits.header_timeout);
+    let mut workers = WorkerOutcomes::new();
     for (index, ((https, driver), inbox)) in https.into_iter().zip(drivers).zip(inboxes).enumerate() {
-        let worker = Worker { index, shared: shared.clone(), https, direct: direct.pop(), driver, inbox };
+        let acceptor = Acceptor {
+            worker: index,
+            connections: connections.clone(),
+            strangers: strangers.clone(),
+            keys: keys.clone(),
+            gate: Gate::default(),
+            router: Arc::new(Router::new(routes.clone())),
+            header_timeout: limits.header_timeout,
+            mailboxes: mailboxes.clone(),
+            draining: draining.clone(),
+            metrics: metrics.clone(),
+        };
+        let fanout = Fanout::new(index, driver, Feeds::new(hubs.clone(), metrics.clone()), timers);
+        let drain = Drain::new(draining.clone(), limits.drain_timeout);
+        let event_loop = EventLoop::new(fanout, inbox, drain, auth.revocations(), health.clone());
+        let worker = Worker { https, direct: direct.pop(), acceptor, event_loop };
         let (done, outcome) = oneshot::channel();
         thread::Builder::new().name(format!("worker-{index}")).spawn(|| done.send(worker.run()))?;
         workers.spawn(outcome);
     }
+    supervise(services, workers, signals, &draining).await
+}
 
+fn timers(limits: &Limits) -> Result<Timers> {
+    ensure!(limits.ping_interval <= STALE_AFTER / 2, "SERVAL_PING_INTERVAL must be at most {:?}", STALE_AFTER / 2);
+    ensure!(limits.ping_interval < limits.pong_timeout, "SERVAL_PONG_TIMEOUT must be over SERVAL_PING_INTERVAL");
+    Ok(Timers {
+        hello_timeout: limits.header_timeout,
+        ping_interval: limits.ping_interval,
+        pong_timeout: limits.pong_timeout,
+        ..Timers::default()
+    })
+}
+
+/// Starts a hub for each syncer type. Felix's connects at once, and the others when a client first asks for them.
+fn follow_typha(services: &mut Services, typha: &Arc<Typha>, audience: impl Fn(SyncerType) -> Workers) -> Hubs {
+    let handles = SyncerType::ALL.map(|syncer| {
+        let (hub, handle) = Hub::new(Publisher::default(), audience(syncer));
+        let hello = ClientHello::relay(&serval_relay::hostname(), "serval-gateway", syncer);
+        let typha = typha.clone();
+        services.spawn(async move { serval_relay::follow(hub, &*typha, hello, upstream::BACKOFF).await });
+        handle
+    });
+    handles[SyncerType::Felix as usize].open();
+    Arc::new(handles)
+}
+
+/// What runs before a scrape. Keys are reloaded on use, and a quiet gateway's expiry metrics must follow too.
+fn refresher(
+    keys: Arc<ServerKeys>,
+    typha: Arc<Typha>,
+    targets: Targets,
+    connections: Arc<Quota>,
+    metrics: Arc<Metrics>,
+) -> Box<dyn Fn() + Send + Sync> {
+    Box::new(move || {
+        keys.refresh();
+        typha.refresh_keys();
+        targets.refresh_keys();
+        metrics.connections.set(connections.used() as i64);
+    })
+}
+
+/// Returns when every worker has drained, when anything has failed, or at a second signal.
+async fn supervise(
+    mut services: Services,
+    mut workers: WorkerOutcomes,
+    [mut terminate, mut interrupt]: [Signal; 2],
+    draining: &CancellationToken,
+) -> Result<()> {
     loop {
         tokio::select! {
             Some(Err(error)) = services.join_next() => return Err(anyhow!(error)).context("an internal task failed"),
@@ -115,14 +203,11 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
                 None => return Ok(()),
             },
             _ = async { tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} } } => {
-                if shared.health.is_draining() {
+                if draining.is_cancelled() {
                     return Ok(());
                 }
                 info!("draining; a second signal stops at once");
-                shared.health.set_draining();
-                for mailbox in &shared.mailboxes {
-                    let _ = mailbox.send(Mail::Drain).await;
-                }
+                draining.cancel();
             }
         }
     }

@@ -15,11 +15,10 @@ use serval_protocol::{
 };
 use serval_relay::{Audience, Backoff, Connection, Report, Stream, Upstream, dial};
 use serval_tls::{Bundle, KeyPair, Peer, Verifier};
-use tokio::sync::mpsc;
 use tracing::warn;
 
 use crate::{
-    fanout::{Mail, Ticket},
+    fanout::{Mailboxes, Ticket},
     health::Health,
     metrics::{Metrics, Summary},
     settings,
@@ -66,7 +65,9 @@ impl Typha {
     }
 
     pub fn refresh_keys(&self) {
-        self.tls.iter().for_each(|(_, config)| _ = config.get());
+        if let Some((_, config)) = &self.tls {
+            config.get();
+        }
     }
 }
 
@@ -84,7 +85,7 @@ impl Upstream for Typha {
 /// The workers, as one syncer's hub sees them.
 pub struct Workers {
     syncer: SyncerType,
-    mailboxes: Vec<mpsc::Sender<Mail>>,
+    mailboxes: Mailboxes,
     metrics: Arc<Metrics>,
     health: Arc<Health>,
     in_sync: bool,
@@ -93,31 +94,23 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn new(
-        syncer: SyncerType,
-        mailboxes: Vec<mpsc::Sender<Mail>>,
-        metrics: Arc<Metrics>,
-        health: Arc<Health>,
-    ) -> Self {
+    pub fn new(syncer: SyncerType, mailboxes: Mailboxes, metrics: Arc<Metrics>, health: Arc<Health>) -> Self {
         Self { syncer, mailboxes, metrics, health, in_sync: false, unchanged: 0 }
     }
 }
 
-/// A mailbox closes only when its worker has finished draining, so a failed send loses nothing.
 impl Audience for Workers {
     type Ticket = Ticket;
 
     async fn publish(&mut self, event: Event) {
-        for mailbox in &self.mailboxes {
-            let _ = mailbox.send(Mail::Event(self.syncer, event.clone())).await;
-        }
+        self.mailboxes.publish(self.syncer, &event).await;
         if self.syncer == SyncerType::Felix {
             self.health.set_has_store();
         }
     }
 
     async fn answer(&mut self, ticket: Ticket, answer: Answer) {
-        let _ = self.mailboxes[ticket.worker].send(Mail::Answer(ticket, answer)).await;
+        self.mailboxes.answer(ticket, answer).await;
     }
 
     fn report(&mut self, report: Report<'_>) {

@@ -56,7 +56,7 @@ struct Event {
 }
 
 impl Auth {
-    pub async fn watch_accounts(&self, api: &Backend, metrics: &Metrics) -> Infallible {
+    pub(super) async fn watch_accounts(&self, api: &Backend, metrics: &Metrics) -> Infallible {
         let mut backoff = BACKOFF;
         loop {
             let watching = async {

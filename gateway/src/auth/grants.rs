@@ -4,14 +4,17 @@ use std::{
     collections::HashMap,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError, Weak,
-        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::{Duration, Instant},
 };
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
-use super::{Digest, Identity, digest};
+use super::{
+    identity::Identity,
+    token::{Digest, digest},
+};
 
 /// One token with the tunnel's right. Everything that it has opened shares it.
 pub struct Grant {
@@ -38,7 +41,7 @@ impl Grant {
 #[derive(Default)]
 pub struct Grants {
     state: Mutex<State>,
-    revocations: AtomicU64,
+    pub(super) revocations: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -90,7 +93,7 @@ impl Grants {
     pub(super) fn revoke(&self, grant: &Grant) {
         if !grant.revoked.swap(true, SeqCst) {
             grant.on_revocation.notify_waiters();
-            self.revocations.fetch_add(1, SeqCst);
+            self.revocations.send_replace(());
             tracing::info!(user = grant.identity.name, "a credential is revoked; closing what it has opened");
         }
     }
@@ -104,10 +107,5 @@ impl Grants {
 
     pub(super) fn is_deleted(&self, identity: &Identity) -> bool {
         self.state().deleted.contains_key(&identity.uid)
-    }
-
-    /// It rises with each revocation, so a worker looks through its streams only then.
-    pub fn revocations(&self) -> u64 {
-        self.revocations.load(SeqCst)
     }
 }

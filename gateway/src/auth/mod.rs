@@ -8,33 +8,24 @@ mod jwt;
 mod recheck;
 mod review;
 mod static_tokens;
+mod token;
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use aws_lc_rs::digest::SHA256;
 use cache::Verdicts;
 pub use grants::Grant;
 use grants::Grants;
-use http::HeaderMap;
 pub use identity::{Identity, Right};
 use jwt::{Issuer, Unverified};
 use review::Reviewer;
 use serval_files::Live;
 use static_tokens::StaticTokens;
+pub use token::bearer;
+use token::{Digest, digest};
+use tokio::sync::watch;
 
 use crate::{backend::Backend, metrics::Metrics, settings};
-
-/// Far more than any real token, and it bounds what a stranger can have us send to the API server.
-const MAX_TOKEN: usize = 16 * 1024;
-
-type Digest = [u8; 32];
-
-fn digest(token: &str) -> Digest {
-    let mut bytes = Digest::default();
-    bytes.copy_from_slice(aws_lc_rs::digest::digest(&SHA256, token.as_bytes()).as_ref());
-    bytes
-}
 
 #[derive(Debug)]
 pub enum Denial {
@@ -53,7 +44,7 @@ pub struct Auth {
     review_cache_ttl: Duration,
     host_review_interval: Duration,
     hosts_namespace: String,
-    pub grants: Grants,
+    grants: Grants,
 }
 
 impl Auth {
@@ -82,6 +73,20 @@ impl Auth {
             hosts_namespace: settings.hosts_namespace,
             grants: Grants::default(),
         })
+    }
+
+    /// Finds out when a credential that is in use stops being good.
+    pub async fn watch_credentials(self: Arc<Self>, api: Option<Backend>, metrics: Arc<Metrics>) -> Infallible {
+        let Some(api) = api else { return self.recheck(None).await };
+        tokio::select! {
+            never = self.recheck(Some(&api)) => never,
+            never = self.watch_accounts(&api, &metrics) => never,
+        }
+    }
+
+    /// It changes with each revocation, so a worker looks through its streams only then.
+    pub fn revocations(&self) -> watch::Receiver<()> {
+        self.grants.revocations.subscribe()
     }
 
     /// `api` is `None` where there is no cluster.
@@ -126,12 +131,4 @@ impl Auth {
         let verdict = self.rights.get((identity.clone(), right), Box::pin(self.reviewer.access(api, identity, right)));
         verdict.await.map_err(Denial::Unavailable)?.ok_or_else(|| Denial::Forbidden(identity.clone(), right))
     }
-}
-
-/// The one bearer token in the header `name`.
-pub fn bearer<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
-    let mut values = headers.get_all(name).iter();
-    let (scheme, token) = values.next()?.to_str().ok()?.trim().split_once(' ')?;
-    let usable = scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN && values.next().is_none();
-    usable.then(|| token.trim_start())
 }

@@ -5,7 +5,12 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use serval_files::Live;
 use tokio::time::sleep;
 
-use super::{Auth, Denial, Grant, Right, digest, identity::service_account};
+use super::{
+    Auth, Denial,
+    grants::Grant,
+    identity::{Right, service_account},
+    token::digest,
+};
 use crate::backend::Backend;
 
 /// One credential, which is two requests, each time.
@@ -15,7 +20,7 @@ const OTHER_CREDENTIAL: Duration = Duration::from_secs(10);
 const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
 
 impl Auth {
-    pub async fn recheck(&self, api: Option<&Backend>) -> Infallible {
+    pub(super) async fn recheck(&self, api: Option<&Backend>) -> Infallible {
         let mut last_tokens = self.static_tokens.as_ref().map(Live::get);
         let mut own_first = false;
         loop {

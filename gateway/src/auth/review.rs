@@ -9,7 +9,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use super::{Identity, Right, identity::service_account};
+use super::identity::{Identity, Right, service_account};
 use crate::{backend::Backend, metrics::Metrics};
 
 /// Reviews under way at once, over all workers. It is what a flood of unknown tokens can cost the API server.

@@ -4,7 +4,10 @@ use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Digest, Identity, digest};
+use super::{
+    identity::Identity,
+    token::{Digest, digest},
+};
 
 /// Keyed by digest, so the time of a look-up says nothing about a token.
 #[derive(Debug, Default)]

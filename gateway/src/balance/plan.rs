@@ -1,6 +1,6 @@
 //! How many streams a replica sheds, given what its peers carry.
 
-use serde::{Deserialize, Serialize};
+use super::load::Load;
 
 /// Shedding starts when some replica is this far from the mean, and stops when all are within half of it.
 const TOLERANCE: f64 = 0.15;
@@ -11,16 +11,6 @@ const PACE: f64 = 0.1;
 /// Rounds of shedding that may bring no improvement. The balancer is then sending hosts back, as one that hashes
 /// addresses does, and only a change of replicas starts another try.
 const PATIENCE: u8 = 4;
-
-/// What `/load` says.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Load {
-    /// Random, and new for each process.
-    pub replica: u32,
-    pub streams: usize,
-    /// How many more connections it takes: none while it is stale, draining or not ready.
-    pub room: usize,
-}
 
 #[derive(Debug, Default)]
 pub struct Plan {

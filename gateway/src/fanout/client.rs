@@ -1,12 +1,7 @@
 //! Who is at the other end of a stream: what only logs, metrics and the list of hosts need.
 
-use std::{
-    net::SocketAddr,
-    sync::Arc,
-    time::{Duration, Instant, SystemTime},
-};
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
-use serval_listing::{Connection, TunnelId};
 use serval_protocol::{
     health::{Fault, Faults},
     message::{ClientHello, SyncerType},
@@ -31,13 +26,13 @@ pub struct Client {
 pub struct Greeting {
     pub hostname: Box<str>,
     pub version: Box<str>,
-    syncer: SyncerType,
+    pub syncer: SyncerType,
     kind: Kind,
-    connection_id: u64,
+    pub connection_id: u64,
     /// What an agent has said of its Felix.
     felix_version: Option<Box<str>>,
     /// What an agent has last said of its host.
-    faults: Option<Faults>,
+    pub faults: Option<Faults>,
 }
 
 /// An agent, or a Felix by the newest policy keys that it reads.
@@ -76,7 +71,7 @@ impl Greeting {
         }
     }
 
-    fn felix_version(&self) -> Option<&str> {
+    pub fn felix_version(&self) -> Option<&str> {
         if self.kind == Kind::Agent { self.felix_version.as_deref() } else { Some(&self.version) }
     }
 }
@@ -93,7 +88,6 @@ impl Client {
         self.grant.as_ref().map(|grant| grant.identity.name.as_str())
     }
 
-    /// Only an agent moves without Felix noticing.
     pub fn is_agent(&self) -> bool {
         self.greeting.as_ref().is_some_and(|greeting| greeting.kind == Kind::Agent)
     }
@@ -102,7 +96,7 @@ impl Client {
         self.grant.as_ref().is_some_and(|grant| grant.is_revoked())
     }
 
-    fn listener(&self) -> &'static str {
+    pub fn listener(&self) -> &'static str {
         if self.transport == Transport::WebSocket { "tunnel" } else { "direct" }
     }
 
@@ -151,27 +145,5 @@ impl Client {
         if greeting.syncer == SyncerType::Felix {
             metrics.hosts.get_or_create(&[("felix", minor_version(greeting.felix_version()))]).inc_by(change);
         }
-    }
-
-    /// `None` before the hello.
-    pub fn describe(&self, in_sync: bool, lag: Duration) -> Option<Connection> {
-        let greeting = self.greeting.as_ref()?;
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        // A Felix fills in the connection id too, with another meaning.
-        let is_agents_tunnel = self.is_agent() && self.transport == Transport::WebSocket;
-        Some(Connection {
-            hostname: greeting.hostname.to_string(),
-            identity: self.user().map(str::to_owned),
-            peer: self.peer.to_string(),
-            listener: self.listener().to_owned(),
-            syncer: greeting.syncer.name().to_owned(),
-            agent_version: self.is_agent().then(|| greeting.version.to_string()),
-            felix_version: greeting.felix_version().map(str::to_owned),
-            connected_since: now.saturating_sub(self.since.elapsed()).as_secs().cast_signed(),
-            in_sync,
-            lag_seconds: lag.as_secs_f64(),
-            faults: greeting.faults.map(|faults| faults.iter().map(|fault| fault.name().to_owned()).collect()),
-            tunnel: TunnelId::from_connection_id(greeting.connection_id).filter(|_| is_agents_tunnel),
-        })
     }
 }

@@ -11,20 +11,22 @@ use serval_protocol::{
     message::SyncerType,
     server::{Notice, Source},
 };
+use serval_relay::HubHandle;
 
-use super::{Ticket, client::Client};
-use crate::{
-    metrics::{Sample, Summary},
-    worker::Shared,
-};
+use super::{client::Client, mail::Ticket};
+use crate::metrics::{Metrics, Sample, Summary};
 
 /// One delivery in this many is timed.
 const DELIVERIES_PER_SAMPLE: u32 = 97;
 /// Samples that are kept from one tick to the next.
 const MAX_SAMPLES: usize = 512;
 
+/// The way to the hub of each syncer type, in the order of [`SyncerType::ALL`].
+pub type Hubs = Arc<[HubHandle<Ticket>; SyncerType::ALL.len()]>;
+
 pub struct Feeds {
-    pub shared: Arc<Shared>,
+    hubs: Hubs,
+    pub metrics: Arc<Metrics>,
     pub logs: [Log; SyncerType::ALL.len()],
     /// Counted here and added to the shared metric once a turn.
     pub delivered: Cell<u64>,
@@ -41,9 +43,15 @@ pub struct View<'a> {
 }
 
 impl Feeds {
-    pub fn new(shared: Arc<Shared>) -> Self {
-        let (logs, delivered, until_sample, samples) = Default::default();
-        Self { shared, logs, delivered, until_sample, samples }
+    pub fn new(hubs: Hubs, metrics: Arc<Metrics>) -> Self {
+        Self {
+            hubs,
+            metrics,
+            logs: Default::default(),
+            delivered: Cell::new(0),
+            until_sample: Cell::new(0),
+            samples: RefCell::default(),
+        }
     }
 
     pub fn view<'a>(&'a self, ticket: Ticket, client: &'a mut Client) -> View<'a> {
@@ -58,7 +66,8 @@ impl Feeds {
     }
 
     pub fn hand_over_samples(&mut self) {
-        let (samples, metrics) = (self.samples.get_mut(), &self.shared.metrics);
+        let Self { samples, metrics, .. } = self;
+        let samples = samples.get_mut();
         let pings = samples.iter().filter(|(summary, ..)| *summary == Summary::PingLatency);
         pings.for_each(|(.., seconds)| metrics.ping_seconds.observe(*seconds));
         if !samples.is_empty() {
@@ -73,15 +82,15 @@ impl Source for View<'_> {
     }
 
     fn request(&self, syncer: SyncerType, want: Want) {
-        self.feeds.shared.hubs[syncer as usize].request(want, self.ticket);
+        self.feeds.hubs[syncer as usize].request(want, self.ticket);
     }
 
     fn contact(&self, syncer: SyncerType) -> Option<Instant> {
-        self.feeds.shared.hubs[syncer as usize].contact()
+        self.feeds.hubs[syncer as usize].contact()
     }
 
     fn notice(&self, notice: Notice<'_>) {
-        let Feeds { shared, delivered, until_sample, .. } = self.feeds;
+        let Feeds { hubs, metrics, delivered, until_sample, .. } = self.feeds;
         match notice {
             Notice::Delivered { syncer, delivery, in_sync } => {
                 delivered.set(delivered.get() + delivery.updates() as u64);
@@ -95,18 +104,18 @@ impl Source for View<'_> {
                 self.feeds.sample((Summary::PingLatency, syncer, round_trip.as_secs_f64()))
             }
             Notice::Joined { resumed } => {
-                shared.metrics.joins.get_or_create(&[("by", if resumed { "resume" } else { "snapshot" })]).inc();
+                metrics.joins.get_or_create(&[("by", if resumed { "resume" } else { "snapshot" })]).inc();
             }
             Notice::InSync(syncer) => {
-                shared.metrics.streams_synced.inc();
+                metrics.streams_synced.inc();
                 self.feeds.sample((Summary::SnapshotSend, syncer, self.client.borrow().since.elapsed().as_secs_f64()));
             }
             Notice::Hello(hello) => {
-                shared.hubs[hello.syncer as usize].open();
-                self.client.borrow_mut().greet(hello, &shared.metrics);
+                hubs[hello.syncer as usize].open();
+                self.client.borrow_mut().greet(hello, metrics);
             }
-            Notice::FelixVersion(version) => self.client.borrow_mut().set_felix_version(version, &shared.metrics),
-            Notice::Health(faults) => self.client.borrow_mut().set_faults(faults, &shared.metrics),
+            Notice::FelixVersion(version) => self.client.borrow_mut().set_felix_version(version, metrics),
+            Notice::Health(faults) => self.client.borrow_mut().set_faults(faults, metrics),
             _ => {}
         }
     }

@@ -9,7 +9,7 @@ use serval_protocol::{
 };
 use tracing::{debug, error, warn};
 
-use super::{Ticket, client::Client, feeds::Feeds};
+use super::{client::Client, feeds::Feeds, mail::Ticket};
 use crate::{metrics::Metrics, tls::Tls};
 
 /// What one send carries at most. A socket that reports room takes this much, so little is ever left over.

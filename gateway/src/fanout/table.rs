@@ -6,7 +6,7 @@ use serval_protocol::{Now, server::Close};
 use slab::Slab;
 
 use super::{
-    Ticket,
+    mail::Ticket,
     schedule::{Lane, Schedule, Spent},
     stream::{End, Stream, Turn},
 };

@@ -15,6 +15,7 @@ const BRIEF: Duration = Duration::from_secs(2);
 ///
 /// Beyond the limit, as many again are let in briefly: a valid token is served and anything else gets a 429, so idle
 /// strangers cannot lock hosts out. Beyond that, accepting pauses.
+#[derive(Clone)]
 pub struct Strangers {
     within: Arc<Semaphore>,
     all: Arc<Semaphore>,

@@ -9,7 +9,6 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use serval_protocol::websocket::Transport;
 use tokio::{
     io::{AsyncWriteExt, copy, sink},
     time::timeout,
@@ -17,16 +16,14 @@ use tokio::{
 use tracing::{debug, warn};
 
 use super::{
-    Door,
     activity::{Activity, Overdue, Watched},
     failure::Failure,
-    too_many_strangers,
+    router::Router,
 };
 use crate::{
-    fanout::Arrival,
-    quota::Permit,
+    auth::Grant,
+    metrics::Metrics,
     tls::{HTTP2, TlsStream},
-    worker::Accepted,
 };
 
 /// A request's line and headers. Past it, or past 100 headers, the answer is 431.
@@ -44,18 +41,27 @@ const GRACE: Duration = Duration::from_secs(11);
 /// Closing with input unread resets the connection, and the client may then never see why it was refused.
 const LINGER: Duration = Duration::from_secs(2);
 
-pub async fn serve(door: &Arc<Door>, Accepted { stream, peer, permit, stranger }: Accepted) {
-    let activity = Activity::new(peer, stranger, door.shared.limits.header_timeout);
+/// A connection that was answered with a 101, and is a tunnel from here on.
+pub struct Upgraded {
+    pub stream: TlsStream,
+    /// What was decrypted beyond the request.
+    pub early: Vec<u8>,
+    pub grant: Arc<Grant>,
+}
+
+/// Answers requests until the connection ends or is upgraded.
+pub async fn serve(router: &Arc<Router>, stream: TlsStream, activity: Arc<Activity>) -> Option<Upgraded> {
     if stream.alpn() == Some(HTTP2) {
-        Box::pin(serve_http2(door, stream, &activity)).await;
+        Box::pin(serve_http2(router, stream, &activity)).await;
+        None
     } else {
-        Box::pin(serve_http1(door, stream, &activity, permit)).await;
+        Box::pin(serve_http1(router, stream, &activity)).await
     }
 }
 
-async fn serve_http1(door: &Arc<Door>, stream: TlsStream, activity: &Arc<Activity>, permit: Permit) {
+async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Activity>) -> Option<Upgraded> {
     let service = service_fn(|request: Request<Incoming>| {
-        let answer = door.clone().answer(request, activity.clone());
+        let answer = router.clone().answer(request, activity.clone());
         Box::pin(async { Ok::<_, Infallible>(answer.await) })
     });
     let mut builder = http1::Builder::new();
@@ -73,7 +79,7 @@ async fn serve_http1(door: &Arc<Door>, stream: TlsStream, activity: &Arc<Activit
                     match timeout(GRACE, poll_fn(|cx| connection.poll_without_shutdown(cx))).await {
                         Ok(ended) => break ended,
                         Err(_) if !activity.is_stranger() => continue,
-                        Err(_) => return,
+                        Err(_) => return None,
                     }
                 }
                 overdue = Some(why);
@@ -85,35 +91,35 @@ async fn serve_http1(door: &Arc<Door>, stream: TlsStream, activity: &Arc<Activit
     let http1::Parts { io, read_buf, .. } = connection.into_parts();
     let (mut stream, peer) = (io.into_inner().stream, activity.peer);
     match (ended, overdue, activity.take_upgraded()) {
-        (Ok(()), None, grant @ Some(_)) => {
+        (Ok(()), None, Some(grant)) => {
             // A copy, because `read_buf` pins hyper's whole buffer.
-            let early = read_buf[..].to_vec();
-            drop(read_buf);
-            return door
-                .hand_over(Arrival { stream, early, transport: Transport::WebSocket, peer, grant, permit })
-                .await;
+            return Some(Upgraded { stream, early: read_buf[..].to_vec(), grant });
         }
         (Err(error), ..) if error.is_parse() => {
-            door.shared.metrics.rejected(if error.is_parse_too_large() { "head_too_large" } else { "bad_http" });
+            router.metrics().rejected(if error.is_parse_too_large() { "head_too_large" } else { "bad_http" });
             warn!(%peer, %error, "closed a connection: its request is not acceptable HTTP");
         }
-        (Err(error), ..) => return debug!(%peer, %error, "a connection failed"),
+        (Err(error), ..) => {
+            debug!(%peer, %error, "a connection failed");
+            return None;
+        }
         (_, Some(Overdue::Head | Overdue::Stranger), _) => {
-            let _ = timeout(LINGER, stream.write_all(late(door, activity).as_bytes())).await;
+            let _ = timeout(LINGER, stream.write_all(late(router.metrics(), activity).as_bytes())).await;
         }
         _ => {}
     }
     let _ = timeout(LINGER, async { stream.shutdown().await.and(copy(&mut stream, &mut sink()).await) }).await;
+    None
 }
 
 /// Counts a connection that made no request in time, and returns its answer. hyper would close it without one.
-fn late(door: &Door, activity: &Activity) -> String {
+fn late(metrics: &Metrics, activity: &Activity) -> String {
     let (reason, failure) = if activity.is_over_limit() {
-        ("unauthenticated_limit", too_many_strangers())
+        ("unauthenticated_limit", Failure::too_many_strangers())
     } else {
         ("head_timeout", Failure::new(StatusCode::REQUEST_TIMEOUT, "no complete, authenticated request came in time"))
     };
-    door.shared.metrics.rejected(reason);
+    metrics.rejected(reason);
     warn!(peer = %activity.peer, reason, "closed a connection: {}", failure.message);
     let (head, body) = failure.to_response().into_parts();
     let headers =
@@ -122,9 +128,9 @@ fn late(door: &Door, activity: &Activity) -> String {
     format!("HTTP/1.1 {}\r\n{headers}content-length: {}\r\nconnection: close\r\n\r\n{body}", head.status, body.len())
 }
 
-async fn serve_http2(door: &Arc<Door>, stream: TlsStream, activity: &Arc<Activity>) {
+async fn serve_http2(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Activity>) {
     let service = service_fn(|request: Request<Incoming>| {
-        let answer = door.clone().answer(request, activity.clone());
+        let answer = router.clone().answer(request, activity.clone());
         async { Ok::<_, Infallible>(answer.await) }
     });
     let mut connection = http2::Builder::new(TokioExecutor::new())
@@ -146,7 +152,7 @@ async fn serve_http2(door: &Arc<Door>, stream: TlsStream, activity: &Arc<Activit
     let ended = timeout(grace, &mut connection).await;
     if overdue == Overdue::Stranger && activity.is_stranger() {
         // HTTP/2 has no answer without a request.
-        late(door, activity);
+        late(router.metrics(), activity);
     } else if ended.is_err() && activity.has_requests() {
         // A request that was authenticated at the last moment runs to its end.
         tokio::select! { _ = connection => {}, _ = activity.overdue() => {} }

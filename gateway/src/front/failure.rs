@@ -33,6 +33,10 @@ impl Failure {
         }
     }
 
+    pub fn too_many_strangers() -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "there are too many connections that have not authenticated")
+    }
+
     pub fn to_response(&self) -> Response<String> {
         let reason = match self.status.as_u16() {
             401 => "Unauthorized",

@@ -16,8 +16,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::Tls;
-use crate::gate::Gate;
+use super::{gate::Gate, session::Tls};
 
 const READ_SIZE: usize = 17 * 1024;
 const WRITE_SIZE: usize = 32 * 1024;

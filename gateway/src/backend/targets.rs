@@ -3,21 +3,54 @@
 use std::{env, path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use rustls::pki_types::ServerName;
+use http::{HeaderValue, Uri};
+use rustls::{ClientConfig, pki_types::ServerName};
 use serval_files::{Files, Live};
 use serval_kubeconfig::Access;
 use serval_relay::Proxy;
 use serval_tls::{Bundle, KeyPair, Verifier};
 
 use crate::{
-    backend::Target,
     metrics::Metrics,
     settings::Ingestion,
     tls::{HTTP1, HTTP2},
 };
 
-/// `None` where there is no cluster.
-pub fn api_server(kubeconfig: Option<PathBuf>) -> Result<Option<Live<Target>>> {
+/// Where a backend is and how to reach it.
+#[derive(Debug)]
+pub struct Target {
+    /// With any path prefix.
+    pub base: Uri,
+    pub tls: Option<(ServerName<'static>, Arc<ClientConfig>)>,
+    pub proxy: Proxy,
+    pub authorization: Option<HeaderValue>,
+}
+
+#[derive(Clone)]
+pub struct Targets {
+    /// `None` where there is no cluster.
+    pub api_server: Option<Arc<Live<Target>>>,
+    /// `None` where logs are off.
+    pub log_receiver: Option<Arc<Live<Target>>>,
+}
+
+impl Targets {
+    pub fn new(kubeconfig: Option<PathBuf>, ingestion: Ingestion, metrics: Arc<Metrics>) -> Result<Self> {
+        Ok(Self {
+            api_server: api_server(kubeconfig)?.map(Arc::new),
+            log_receiver: log_receiver(ingestion, metrics)?.map(Arc::new),
+        })
+    }
+
+    /// Reloads the certificate for the log receiver if its files have changed.
+    pub fn refresh_keys(&self) {
+        if let Some(target) = &self.log_receiver {
+            target.get();
+        }
+    }
+}
+
+fn api_server(kubeconfig: Option<PathBuf>) -> Result<Option<Live<Target>>> {
     let variable = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
     let from_files = |setting: &'static str, paths: Vec<PathBuf>| {
         follow(move |files| Access::from_kubeconfig(files, &paths).context(setting)).map(Some)
@@ -44,8 +77,7 @@ fn follow(load: impl Fn(&mut Files) -> Result<Access> + Send + Sync + 'static) -
     })
 }
 
-/// `None` where logs are off.
-pub fn log_receiver(settings: Ingestion, metrics: Arc<Metrics>) -> Result<Option<Live<Target>>> {
+fn log_receiver(settings: Ingestion, metrics: Arc<Metrics>) -> Result<Option<Live<Target>>> {
     let Ingestion { ingestion_ca_bundle_path: bundle, ingestion_client_cert_path: cert, .. } = settings;
     let Some(base) = settings.ingestion_endpoint else { return Ok(None) };
     let pair = cert.zip(settings.ingestion_client_key_path);

@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::Result;
 use bytes::Bytes;
-use http::{HeaderValue, Request, Response, Uri, header::AUTHORIZATION};
+use http::{Request, Response, Uri, header::AUTHORIZATION};
 use http_body_util::combinators::UnsyncBoxBody;
 use hyper::{body::Incoming, rt::ReadBufCursor};
 use hyper_util::{
@@ -24,10 +24,10 @@ use hyper_util::{
     },
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
-use rustls::{ClientConfig, pki_types::ServerName};
 use serval_files::Live;
-use serval_relay::{Proxy, Stream, dial};
+use serval_relay::{Stream, dial};
 
+use super::targets::Target;
 use crate::tls::HTTP2;
 
 pub type BoxError = Box<dyn Error + Send + Sync>;
@@ -43,16 +43,6 @@ const IDLE_CONNECTIONS: usize = 8;
 /// Under fluent-bit's 10 s, so that no batch is sent just as it closes.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
 const KEEPALIVE: Duration = Duration::from_secs(15);
-
-/// Where a backend is and how to reach it.
-#[derive(Debug)]
-pub struct Target {
-    /// With any path prefix.
-    pub base: Uri,
-    pub tls: Option<(ServerName<'static>, Arc<ClientConfig>)>,
-    pub proxy: Proxy,
-    pub authorization: Option<HeaderValue>,
-}
 
 /// One worker's connections to a target. When its files change, new requests get new connections.
 pub struct Backend {

@@ -1,0 +1,97 @@
+//! A client's connection from its accept, through TLS and HTTP, until it is handed to the fan-out.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use serval_protocol::websocket::Transport;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    time::timeout,
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, warn};
+
+use crate::{
+    fanout::{Arrival, Mailboxes},
+    front::{self, Activity, Router, Stranger, Strangers, Upgraded},
+    listener,
+    metrics::Metrics,
+    quota::{Permit, Quota},
+    tls::{Gate, ServerKeys, TlsStream},
+};
+
+#[derive(Clone, Copy)]
+pub enum Port {
+    Https,
+    Direct,
+}
+
+/// Takes one worker's new connections.
+pub struct Acceptor {
+    pub worker: usize,
+    pub connections: Arc<Quota>,
+    pub strangers: Strangers,
+    pub keys: Arc<ServerKeys>,
+    pub gate: Gate,
+    pub router: Arc<Router>,
+    pub header_timeout: Duration,
+    pub mailboxes: Mailboxes,
+    pub draining: CancellationToken,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Acceptor {
+    pub async fn run(self: Arc<Self>, listener: TcpListener, port: Port) {
+        loop {
+            let (tcp, peer) = listener::accept(&listener, &self.metrics).await;
+            let Some(permit) = self.connections.take() else {
+                self.metrics.rejected("connection_limit");
+                warn!(%peer, limit = self.connections.limit(), "closed a connection: there are too many");
+                continue;
+            };
+            let stranger = self.strangers.admit().await;
+            tokio::spawn(self.clone().serve(tcp, peer, port, permit, stranger));
+            self.gate.pass().await;
+        }
+    }
+
+    async fn serve(self: Arc<Self>, tcp: TcpStream, peer: SocketAddr, port: Port, permit: Permit, stranger: Stranger) {
+        let Some(stream) = self.handshake(tcp, peer, port, stranger.patience()).await else { return };
+        let arrival = match port {
+            Port::Https => {
+                let activity = Activity::new(peer, stranger, self.header_timeout);
+                let Some(Upgraded { stream, early, grant }) = front::serve(&self.router, stream, activity).await else {
+                    return;
+                };
+                Arrival { stream, early, transport: Transport::WebSocket, peer, grant: Some(grant), permit }
+            }
+            Port::Direct if self.draining.is_cancelled() => return self.metrics.rejected("draining"),
+            Port::Direct => Arrival { stream, early: Vec::new(), transport: Transport::Raw, peer, grant: None, permit },
+        };
+        self.mailboxes.hand_over(self.worker, arrival).await;
+    }
+
+    /// Counts the outcome, and logs a failure.
+    async fn handshake(&self, tcp: TcpStream, peer: SocketAddr, port: Port, patience: Duration) -> Option<TlsStream> {
+        let config = match (port, &self.keys.direct) {
+            (Port::Direct, Some(direct)) => direct.get(),
+            _ => self.keys.https.get(),
+        };
+        let outcome = timeout(patience, TlsStream::accept(tcp, config, &self.gate)).await;
+        match outcome.map_err(io::Error::from).and_then(|outcome| outcome.map_err(serval_tls::explain)) {
+            Ok(stream) => {
+                let kind = if stream.was_resumed() { "resumed" } else { "full" };
+                self.metrics.handshakes.get_or_create(&[("kind", kind)]).inc();
+                return Some(stream);
+            }
+            // Load balancers check a port by connecting and leaving.
+            Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => {
+                debug!(%peer, %error, "a client left before its TLS handshake");
+            }
+            Err(error) => {
+                self.metrics.rejected(if error.kind() == io::ErrorKind::TimedOut { "tls_timeout" } else { "tls" });
+                warn!(%peer, %error, "closed a connection: its TLS handshake failed");
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,23 @@
+//! Bearer tokens: how one is found in a request, and the digest that stands for it in tables.
+
+use aws_lc_rs::digest::SHA256;
+use http::HeaderMap;
+
+/// Far more than any real token, and it bounds what a stranger can have us send to the API server.
+const MAX_TOKEN: usize = 16 * 1024;
+
+pub type Digest = [u8; 32];
+
+pub fn digest(token: &str) -> Digest {
+    let mut bytes = Digest::default();
+    bytes.copy_from_slice(aws_lc_rs::digest::digest(&SHA256, token.as_bytes()).as_ref());
+    bytes
+}
+
+/// The one bearer token in the header `name`.
+pub fn bearer<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
+    let mut values = headers.get_all(name).iter();
+    let (scheme, token) = values.next()?.to_str().ok()?.trim().split_once(' ')?;
+    let usable = scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN && values.next().is_none();
+    usable.then(|| token.trim_start())
+}

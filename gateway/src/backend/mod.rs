@@ -1,0 +1,7 @@
+//! The servers that the gateway is an HTTP client of: the API server and the log receiver.
+
+mod pool;
+mod targets;
+
+pub use pool::{Backend, Body, BoxError, Lane};
+pub use targets::Targets;

@@ -1,0 +1,38 @@
+//! What a replica carries, and how much more it would take.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serval_protocol::{limits::STALE_AFTER, message::SyncerType};
+use tokio_util::sync::CancellationToken;
+
+use crate::{fanout::Hubs, health::Health, quota::Quota};
+
+/// What `/load` says.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    /// Random, and new for each process.
+    pub replica: u32,
+    pub streams: usize,
+    /// How many more connections it takes: none while it is stale, draining or not ready.
+    pub room: usize,
+}
+
+/// Measures this replica's own [`Load`].
+#[derive(Clone)]
+pub struct LoadMeter {
+    pub replica: u32,
+    pub hubs: Hubs,
+    pub connections: Arc<Quota>,
+    pub health: Arc<Health>,
+    pub draining: CancellationToken,
+}
+
+impl LoadMeter {
+    pub fn read(&self) -> Load {
+        let fresh = self.hubs[SyncerType::Felix as usize].contact().is_some_and(|at| at.elapsed() <= STALE_AFTER);
+        let open = fresh && !self.draining.is_cancelled();
+        let room = if open { self.connections.limit() - self.connections.used() } else { 0 };
+        Load { replica: self.replica, streams: self.health.streams(), room }
+    }
+}

@@ -1,0 +1,233 @@
+//! The broadcast: it takes streams in, reads what they say, and sends each what it lacks.
+
+use std::{
+    io,
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Instant,
+};
+
+use serval_protocol::{
+    Now,
+    feed::{self, Answer},
+    message::SyncerType,
+    server::{Close, Flow, ServerSession, Timers},
+};
+
+use super::{
+    admission::Admission,
+    client::Client,
+    feeds::Feeds,
+    mail::{Arrival, Ticket},
+    pace::TICK,
+    schedule::{Lane, Spent},
+    stream::{End, SEND_SIZE, Stream, Turn},
+    table::Table,
+};
+use crate::{
+    driver::{Driver, Event, Transfer},
+    metrics::Summary,
+};
+
+/// Timers are looked at this often in a ping interval.
+const TIMER_SLOTS: u32 = 20;
+/// Streams with neighbouring keys that are pinged together. They lie close in memory, ours and the kernel's, and
+/// most of a ping's cost is in fetching that.
+const PING_GROUP: usize = 512;
+
+pub struct Fanout {
+    pub(super) worker: usize,
+    pub(super) driver: Box<dyn Driver>,
+    pub(super) feeds: Feeds,
+    pub(super) table: Table,
+    timers: Timers,
+    arrivals: u64,
+    started: Instant,
+    timers_due: Instant,
+    joiners: Admission<Ticket, Answer>,
+    /// This worker's part of the metric.
+    joiners_waiting: i64,
+    /// Plaintext of the one stream that is being served.
+    scratch: Vec<u8>,
+    /// Ciphertext of one round, with where it goes and what follows.
+    arena: Vec<u8>,
+    transfers: Vec<Transfer>,
+    flows: Vec<Flow>,
+}
+
+fn contain<T>(work: impl FnOnce() -> Result<T, End>) -> Result<T, End> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(End::Panic))
+}
+
+impl Fanout {
+    pub fn new(worker: usize, driver: Box<dyn Driver>, feeds: Feeds, timers: Timers) -> Self {
+        Self {
+            worker,
+            driver,
+            feeds,
+            table: Table::default(),
+            timers,
+            arrivals: 0,
+            started: Instant::now(),
+            timers_due: Instant::now(),
+            joiners: Admission::default(),
+            joiners_waiting: 0,
+            scratch: Vec::new(),
+            arena: Vec::new(),
+            transfers: Vec::new(),
+            flows: Vec::new(),
+        }
+    }
+
+    /// Adds an event to this worker's log, and gives every stream a turn.
+    pub(super) fn publish(&mut self, syncer: SyncerType, event: feed::Event) {
+        self.feeds.logs[syncer as usize].apply(event);
+        self.table.sweep();
+    }
+
+    /// Gives a stream what it asked its hub for. An answer that takes more than one send waits for admission.
+    pub(super) fn answer(&mut self, ticket: Ticket, answer: Answer) {
+        match &answer {
+            Answer::Ready(delivery) if delivery.encoded_bytes() > SEND_SIZE => self.joiners.push(ticket, answer),
+            _ => self.deliver(ticket, answer, Lane::Urgent),
+        }
+    }
+
+    /// Reads what has come, and sends one round. Returns whether there was input and none of it needed an answer.
+    pub(super) fn turn(&mut self, now: Now) -> io::Result<bool> {
+        let only_listened = self.poll(now)? && self.table.schedule.is_empty() && !self.driver.is_busy();
+        self.send_round(now)?;
+        self.remove_ended();
+        self.admit_joiners(now);
+        Ok(only_listened)
+    }
+
+    /// Acts on the streams' timers, and hands over what has been measured.
+    pub(super) fn tick(&mut self, now: Now) {
+        self.feeds.hand_over_samples();
+        let waiting = self.joiners.waiting() as i64;
+        self.feeds.metrics.joins_waiting.inc_by(waiting - std::mem::replace(&mut self.joiners_waiting, waiting));
+        if self.timers_due <= now.instant {
+            self.timers_due = now.instant + (self.timers.ping_interval / TIMER_SLOTS).saturating_sub(TICK / 2);
+            self.table.tick(now);
+        }
+    }
+
+    pub(super) fn adopt(&mut self, arrival: Arrival, now: Now) -> io::Result<()> {
+        let Arrival { stream, mut early, transport, peer, grant, permit } = arrival;
+        let parts = stream.into_parts()?;
+        let key = self.table.next_key();
+        self.driver.attach(key, parts.socket)?;
+        self.arrivals += 1;
+        let id = (self.worker as u64) << 48 | self.arrivals;
+        let mut stream = Stream {
+            session: ServerSession::new(id, transport, self.timers, now),
+            tls: parts.tls,
+            unsent: parts.unsent,
+            turn: Turn::Idle,
+            ticket: Ticket { worker: self.worker, key, id },
+            client: Box::new(Client { peer, transport, grant, since: now.instant, greeting: None, _permit: permit }),
+        };
+        stream.session.align_pings(self.started + self.timers.ping_offset((key / PING_GROUP) as u64));
+        self.feeds.metrics.streams_opened.inc();
+        if stream.client.is_revoked() {
+            stream.session.close(Close::Revoked);
+        }
+        early.extend(parts.unread);
+        let received = contain(|| Ok(stream.receive_plain(&mut early, &self.feeds, now)));
+        self.table.insert(stream);
+        self.table.after_input(key, received.map(|_| true));
+        Ok(())
+    }
+
+    fn deliver(&mut self, ticket: Ticket, answer: Answer, lane: Lane) {
+        if let Some(stream) = self.table.holder(ticket) {
+            stream.session.answer(answer);
+            self.table.wake(lane, ticket.key);
+        }
+    }
+
+    fn admit_joiners(&mut self, now: Now) {
+        let is_joining = |ticket| self.table.holder(ticket).is_some_and(|stream| stream.turn != Turn::Idle);
+        for (ticket, answer) in self.joiners.admit(now.instant, is_joining) {
+            self.deliver(ticket, answer, Lane::Bulk);
+        }
+    }
+
+    /// Returns whether there was any input.
+    fn poll(&mut self, now: Now) -> io::Result<bool> {
+        let (Self { driver, table, feeds, scratch, .. }, mut any) = (self, false);
+        driver.poll(&mut |key, event| {
+            let Some(stream) = table.get(key) else { return };
+            match event {
+                Event::Received(input) => {
+                    let received = contain(|| stream.receive(input, scratch, feeds, now));
+                    table.after_input(key, received);
+                    any = true;
+                }
+                Event::Writable => {
+                    stream.turn = Turn::Idle;
+                    table.wake(Lane::Bulk, key);
+                }
+                Event::Ended(error) => table.end(key, error.unwrap_or(rustix::io::Errno::PIPE).into()),
+            }
+        })?;
+        Ok(any)
+    }
+
+    /// Encrypts for a bounded number of streams, then sends to all of them at once.
+    fn send_round(&mut self, now: Now) -> io::Result<()> {
+        let Self { driver, table, feeds, scratch, arena, transfers, flows, .. } = self;
+        arena.clear();
+        for visits in 0.. {
+            let Some(key) = table.next(Spent { visits, sends: transfers.len(), bytes: arena.len() }) else { break };
+            let (Some(key), start) = (key, arena.len()) else { continue };
+            let Some(stream) = table.get(key) else { continue };
+            match contain(|| stream.prepare(arena, scratch, feeds, now)) {
+                Ok(Flow::Idle) if arena.len() == start => table.rest(key, Turn::Idle),
+                Ok(flow) => {
+                    transfers.push(Transfer::new(key, start..arena.len()));
+                    flows.push(flow);
+                }
+                Err(end) => table.end(key, end),
+            }
+        }
+        if transfers.is_empty() {
+            return Ok(());
+        }
+
+        let started = Instant::now();
+        driver.send(arena, transfers)?;
+        if let Some(syncer) = table.get(transfers[0].key).and_then(|stream| stream.session.syncer()) {
+            feeds.sample((Summary::WriteLatency, syncer, started.elapsed().as_secs_f64() / transfers.len() as f64));
+        }
+        let mut total = 0;
+        for (Transfer { key, bytes, result }, flow) in transfers.drain(..).zip(flows.drain(..)) {
+            total += result.unwrap_or(0);
+            match (result, flow) {
+                (_, Flow::Closed(close)) => table.end(key, End::Session(close)),
+                (Err(error), _) => table.end(key, error.into()),
+                (Ok(sent), Flow::Idle) if sent == bytes.len() => table.rest(key, Turn::Idle),
+                // Waiting for room before encrypting more means that a stalled client holds next to nothing here.
+                (Ok(sent), _) => {
+                    if let Some(stream) = table.get(key) {
+                        stream.unsent = arena[bytes][sent..].to_vec();
+                    }
+                    match driver.await_writable(key) {
+                        Ok(()) => table.rest(key, Turn::AwaitingRoom),
+                        Err(error) => table.end(key, End::Socket(error)),
+                    }
+                }
+            }
+        }
+        feeds.metrics.stream_sent_bytes.inc_by(total as u64);
+        feeds.metrics.updates_delivered.inc_by(feeds.delivered.take());
+        Ok(())
+    }
+
+    fn remove_ended(&mut self) {
+        while let Some((key, stream, end)) = self.table.pop_ended() {
+            self.driver.detach(key);
+            stream.finish(end, &self.feeds.metrics);
+        }
+    }
+}

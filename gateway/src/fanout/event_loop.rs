@@ -1,0 +1,107 @@
+//! The task that gives turns to a worker's mail, its broadcast and its periodic jobs.
+
+use std::{io, sync::Arc, time::Duration};
+
+use prometheus_client::metrics::gauge::Gauge;
+use serval_protocol::{Now, server::Close};
+use tokio::{
+    sync::{mpsc, watch},
+    time::MissedTickBehavior,
+};
+
+use super::{broadcast::Fanout, drain::Drain, listing, mail::Mail, pace::TICK, shedding::Shedding};
+use crate::{driver::doorbell, health::Health};
+
+/// After input that needed no answer, more of the kind is let gather for this long. Waking for each pong would cost
+/// as much as the pings do.
+const NAP: Duration = Duration::from_millis(3);
+
+pub struct EventLoop {
+    fanout: Fanout,
+    inbox: mpsc::Receiver<Mail>,
+    drain: Drain,
+    shedding: Option<Shedding>,
+    revocations: watch::Receiver<()>,
+    health: Arc<Health>,
+    streams: Gauge,
+}
+
+impl EventLoop {
+    pub fn new(
+        fanout: Fanout,
+        inbox: mpsc::Receiver<Mail>,
+        drain: Drain,
+        revocations: watch::Receiver<()>,
+        health: Arc<Health>,
+    ) -> Self {
+        let streams = fanout.feeds.metrics.worker_streams.get_or_create(&[("worker", fanout.worker)]).clone();
+        Self { fanout, inbox, drain, shedding: None, revocations, health, streams }
+    }
+
+    /// Returns when it has drained.
+    pub async fn run(mut self) -> io::Result<()> {
+        self.fanout.driver.start()?;
+        let wake = doorbell(&*self.fanout.driver)?;
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut naps = false;
+        while !self.drain.has_begun() || self.fanout.table.len() > 0 || self.fanout.driver.is_busy() {
+            let busy = !self.fanout.table.schedule.is_empty() || !naps && self.fanout.driver.is_busy();
+            if !busy {
+                self.fanout.driver.set_awaited(!naps)?;
+            }
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => self.tick(serval_relay::now()),
+                Some(mail) = self.inbox.recv() => self.read_mail(mail),
+                () = tokio::task::yield_now(), if busy => {}
+                () = async { tokio::time::sleep(NAP).await }, if !busy && naps => {}
+                ready = wake.readable(), if !busy && !naps => ready?.clear_ready(),
+            }
+            naps = self.fanout.turn(serval_relay::now())?;
+        }
+        Ok(())
+    }
+
+    /// Takes all that is waiting, so that one send carries it.
+    fn read_mail(&mut self, first: Mail) {
+        let now = serval_relay::now();
+        let waiting = self.inbox.len();
+        self.handle(first, now);
+        for _ in 0..waiting {
+            let Ok(mail) = self.inbox.try_recv() else { break };
+            self.handle(mail, now);
+        }
+    }
+
+    fn handle(&mut self, mail: Mail, now: Now) {
+        let fanout = &mut self.fanout;
+        match mail {
+            Mail::Event(syncer, event) => fanout.publish(syncer, event),
+            Mail::Answer(ticket, answer) => fanout.answer(ticket, answer),
+            Mail::Arrival(arrival) => {
+                if let Err(error) = fanout.adopt(*arrival, now) {
+                    tracing::error!(%error, "cannot take over a connection");
+                }
+            }
+            Mail::Shed { share, within } => {
+                self.shedding = Some(Shedding::new(&fanout.table, share, now.instant + within))
+            }
+            Mail::List(reply) => _ = reply.send(listing::list(&mut fanout.table, &fanout.feeds, now.instant)),
+        }
+    }
+
+    fn tick(&mut self, now: Now) {
+        self.fanout.tick(now);
+        let table = &mut self.fanout.table;
+        self.health.beat(self.fanout.worker, table.len());
+        self.streams.set(table.len() as i64);
+        if self.revocations.borrow_and_update().has_changed() {
+            table.close_some(usize::MAX, &Close::Revoked, |stream| stream.client.is_revoked());
+        }
+        self.drain.tick(table, now.instant);
+        if let Some(shedding) = &mut self.shedding {
+            shedding.tick(table, now.instant);
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! How other tasks and threads reach a worker's streams.
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use serval_listing::Connection;
+use serval_protocol::{
+    feed::{Answer, Event},
+    message::SyncerType,
+    websocket::Transport,
+};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{auth::Grant, driver::Key, quota::Permit, tls::TlsStream};
+
+/// Mail that waits for a worker. When it is full, the hubs wait and so hold Typha back.
+const MAILBOX: usize = 1024;
+
+pub enum Mail {
+    Event(SyncerType, Event),
+    Answer(Ticket, Answer),
+    Arrival(Box<Arrival>),
+    Shed { share: f64, within: Duration },
+    List(oneshot::Sender<Vec<Connection>>),
+}
+
+/// Names a stream to a hub.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ticket {
+    pub(super) worker: usize,
+    pub(super) key: Key,
+    pub(super) id: u64,
+}
+
+/// An authenticated connection that speaks Typha's protocol from here on.
+pub struct Arrival {
+    pub stream: TlsStream,
+    /// What was decrypted beyond the HTTP request.
+    pub early: Vec<u8>,
+    pub transport: Transport,
+    pub peer: SocketAddr,
+    pub grant: Option<Arc<Grant>>,
+    pub permit: Permit,
+}
+
+/// The way to every worker. A mailbox closes only when its worker has drained, so a failed send loses nothing.
+#[derive(Clone)]
+pub struct Mailboxes(Arc<[mpsc::Sender<Mail>]>);
+
+impl Mailboxes {
+    /// Also returns each worker's own end.
+    pub fn new(workers: usize) -> (Self, Vec<mpsc::Receiver<Mail>>) {
+        let (senders, inboxes): (Vec<_>, _) = (0..workers).map(|_| mpsc::channel(MAILBOX)).unzip();
+        (Self(senders.into()), inboxes)
+    }
+
+    pub async fn publish(&self, syncer: SyncerType, event: &Event) {
+        self.send_to_all(|| Mail::Event(syncer, event.clone())).await;
+    }
+
+    pub async fn answer(&self, ticket: Ticket, answer: Answer) {
+        let _ = self.0[ticket.worker].send(Mail::Answer(ticket, answer)).await;
+    }
+
+    /// Gives a connection to a worker's driver, or closes it if that worker has drained.
+    pub async fn hand_over(&self, worker: usize, arrival: Arrival) {
+        let _ = self.0[worker].send(Mail::Arrival(Box::new(arrival))).await;
+    }
+
+    /// Has each worker send this share of its streams to other replicas.
+    pub async fn shed(&self, share: f64, within: Duration) {
+        self.send_to_all(|| Mail::Shed { share, within }).await;
+    }
+
+    /// Every stream that is past its hello.
+    pub async fn list(&self) -> Vec<Connection> {
+        let mut connections = Vec::new();
+        for mailbox in &*self.0 {
+            let (reply, listed) = oneshot::channel();
+            let _ = mailbox.send(Mail::List(reply)).await;
+            // A worker that has drained has no streams.
+            connections.extend(listed.await.unwrap_or_default());
+        }
+        connections
+    }
+
+    async fn send_to_all(&self, mail: impl Fn() -> Mail) {
+        for mailbox in &*self.0 {
+            let _ = mailbox.send(mail()).await;
+        }
+    }
+}

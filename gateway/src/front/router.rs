@@ -1,0 +1,220 @@
+//! Authenticates a request, checks the right that its route needs, and passes it to that route.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version, header};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    activity::Activity,
+    admission::InFlight,
+    exchange::{Exchange, Reply},
+    failure::Failure,
+    hosts, logs,
+    proxy::Proxy,
+    route::Route,
+    tunnel,
+    upload::Upload,
+};
+use crate::{
+    auth::{self, Auth, Denial, Identity, Right},
+    backend::{Backend, Body, Targets},
+    fanout::Mailboxes,
+    metrics::Metrics,
+    settings::Limits,
+};
+
+/// On one host's own credential. An agent has a tunnel for each of up to four syncers, and may be looking for more.
+const MAX_OPEN_PER_HOST: usize = 32;
+
+/// What the routes use, on whichever worker they run.
+pub struct Routes {
+    auth: Arc<Auth>,
+    targets: Targets,
+    proxy: Proxy,
+    log_upload: Upload,
+    in_flight: InFlight,
+    mailboxes: Mailboxes,
+    draining: CancellationToken,
+    metrics: Arc<Metrics>,
+}
+
+impl Routes {
+    pub fn new(
+        auth: Arc<Auth>,
+        targets: Targets,
+        allowed_extras: Vec<String>,
+        limits: &Limits,
+        mailboxes: Mailboxes,
+        draining: CancellationToken,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let upload = |max_bytes, backend| Upload { max_bytes, max_pause: limits.body_timeout, backend };
+        Self {
+            auth,
+            targets,
+            proxy: Proxy { upload: upload(limits.max_api_body_bytes, "the API server"), allowed_extras },
+            log_upload: upload(limits.max_log_body_bytes, "the log receiver"),
+            in_flight: InFlight::new(limits.max_requests_per_identity.get()),
+            mailboxes,
+            draining,
+            metrics,
+        }
+    }
+}
+
+/// Answers one worker's requests, with that worker's own connections to the backends.
+pub struct Router {
+    routes: Arc<Routes>,
+    api_server: Option<Backend>,
+    log_receiver: Option<Backend>,
+}
+
+impl Router {
+    pub fn new(routes: Arc<Routes>) -> Self {
+        let Targets { api_server, log_receiver } = routes.targets.clone();
+        Self { routes, api_server: api_server.map(Backend::new), log_receiver: log_receiver.map(Backend::new) }
+    }
+
+    /// Returns when no request is under way.
+    pub async fn finish_requests(&self) {
+        while !self.routes.in_flight.is_empty() {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+    }
+
+    pub(super) fn metrics(&self) -> &Metrics {
+        &self.routes.metrics
+    }
+
+    /// The request counts as begun from this call, not from the first poll.
+    pub(super) fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        activity: Arc<Activity>,
+    ) -> impl Future<Output = Response<Reply>> {
+        let mut exchange = Exchange::begin(&request, activity, self.routes.metrics.clone());
+        async move {
+            let version = request.version();
+            let response = self.route(request, &mut exchange).await.unwrap_or_else(|failure| {
+                let mut response = failure.to_response();
+                // What follows a refused upgrade may be the start of a tunnel.
+                if version < Version::HTTP_2 && (exchange.activity.is_stranger() || exchange.route == Route::Tunnel) {
+                    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+                }
+                let Failure { message, cause, .. } = failure;
+                exchange.error = Some(cause.map_or(message.clone(), |cause| format!("{message}: {cause}")));
+                boxed(response)
+            });
+            exchange.respond(response)
+        }
+    }
+
+    async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
+        let Routes { auth, proxy, log_upload, mailboxes, .. } = &*self.routes;
+        let (token, identity) = self.authenticate(request.headers(), exchange).await?;
+        match exchange.route {
+            Route::Tunnel => {
+                auth.authorize(&identity, Right::TUNNEL, self.api_server.as_ref()).await?;
+                self.open_tunnel(&request, token, identity, &exchange.activity).map(boxed)
+            }
+            Route::Api => {
+                let api = self.api_server.as_ref();
+                let api =
+                    api.ok_or_else(|| unavailable("the gateway has no cluster configured, so it proxies no API"))?;
+                self.enter(&identity, Right::TUNNEL, exchange).await?;
+                exchange.revocation = Some(Box::pin(auth.grant(token, identity.clone()).revocation()));
+                let forwarded = proxy.forward(api, request, (&identity, exchange.activity.peer.ip())).await?;
+                exchange.lane = Some(forwarded.lane);
+                Ok(forwarded.response.map(|body| body.map_err(Into::into).boxed_unsync()))
+            }
+            Route::Hosts if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
+            Route::Hosts => {
+                self.enter(&identity, Right::HOSTS, exchange).await?;
+                Ok(boxed(hosts::list(mailboxes).await))
+            }
+            Route::Logs(_) if request.method() != Method::POST => Err(Failure::method_must_be("POST")),
+            Route::Logs(route) => {
+                self.enter(&identity, route.right, exchange).await?;
+                let receiver = self.log_receiver.as_ref();
+                let receiver = receiver.ok_or_else(|| unavailable("the gateway has no log receiver configured"))?;
+                logs::forward(log_upload, receiver, route, request).await.map(boxed)
+            }
+            Route::Ambiguous => {
+                Err(Failure::new(StatusCode::BAD_REQUEST, "the path has a dot segment, or an encoded or doubled slash"))
+            }
+            Route::Unknown => {
+                let message =
+                    "the gateway serves only /typha, /hosts, /api, /apis, /version, /openapi and the log routes";
+                Err(Failure::new(StatusCode::NOT_FOUND, message))
+            }
+        }
+    }
+
+    /// The caller's token, and whose it is.
+    async fn authenticate<'h>(
+        &self,
+        headers: &'h HeaderMap,
+        exchange: &mut Exchange,
+    ) -> Result<(&'h str, Arc<Identity>), Failure> {
+        // The API server's pod proxy, which is how `servalctl` reaches each replica, keeps `Authorization` for itself.
+        let relayed = auth::bearer(headers, "serval-authorization").filter(|_| exchange.route == Route::Hosts);
+        let token = relayed.or_else(|| auth::bearer(headers, "authorization"));
+        let caller = async {
+            let token = token.ok_or(Denial::Unauthenticated("the request needs one bearer token"))?;
+            Ok::<_, Denial>((token, self.routes.auth.identify(token, self.api_server.as_ref()).await?))
+        };
+        match caller.await {
+            Ok((token, identity)) => {
+                exchange.activity.authenticated();
+                Ok((token, exchange.identity.insert(identity).clone()))
+            }
+            Err(_) if exchange.activity.is_over_limit() => Err(Failure::too_many_strangers()),
+            Err(denial) => Err(denial.into()),
+        }
+    }
+
+    /// For a caller who has the tunnel's right.
+    fn open_tunnel(
+        &self,
+        request: &Request<Incoming>,
+        token: &str,
+        identity: Arc<Identity>,
+        activity: &Activity,
+    ) -> Result<Response<String>, Failure> {
+        let Routes { auth, draining, .. } = &*self.routes;
+        if draining.is_cancelled() {
+            return Err(unavailable("this replica is shutting down"));
+        }
+        let response = tunnel::upgrade(request)?;
+        let grant = auth.grant(token, identity);
+        if auth.is_hosts_own(&grant) && Arc::strong_count(&grant) > MAX_OPEN_PER_HOST {
+            let message = format!("this host has {MAX_OPEN_PER_HOST} tunnels and requests open, which is the limit");
+            return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
+        }
+        activity.set_upgraded(grant);
+        Ok(response)
+    }
+
+    /// Checks the right, and takes one of the identity's slots for as long as the exchange lasts.
+    async fn enter(&self, identity: &Arc<Identity>, right: Right, exchange: &mut Exchange) -> Result<(), Failure> {
+        let Routes { auth, in_flight, .. } = &*self.routes;
+        auth.authorize(identity, right, self.api_server.as_ref()).await?;
+        exchange.slot = Some(in_flight.take(&identity.name).ok_or_else(|| {
+            let message =
+                format!("User {:?} has {} requests in flight, which is the limit", identity.name, in_flight.limit);
+            Failure::new(StatusCode::TOO_MANY_REQUESTS, message)
+        })?);
+        Ok(())
+    }
+}
+
+fn unavailable(message: &str) -> Failure {
+    Failure::new(StatusCode::SERVICE_UNAVAILABLE, message)
+}
+
+fn boxed(response: Response<String>) -> Response<Body> {
+    response.map(|text| text.map_err(Into::into).boxed_unsync())
+}

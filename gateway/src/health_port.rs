@@ -1,0 +1,49 @@
+//! The health port: `/liveness`, `/readiness`, `/metrics`, and `/load` for the other replicas.
+
+use std::{convert::Infallible, sync::Arc};
+
+use http::StatusCode;
+use serval_relay::status_page::{self, Page};
+use tokio::net::TcpListener;
+
+use crate::{balance::LoadMeter, health::Health, listener, metrics::Metrics};
+
+pub struct HealthPort {
+    pub health: Arc<Health>,
+    pub load: LoadMeter,
+    pub metrics: Arc<Metrics>,
+    /// Brings up to date the metrics that no event sets.
+    pub before_scrape: Box<dyn Fn() + Send + Sync>,
+}
+
+impl HealthPort {
+    pub async fn serve(self, listener: TcpListener) -> Infallible {
+        let port = Arc::new(self);
+        let mut server = status_page::Server::default();
+        loop {
+            let (stream, _) = listener::accept(&listener, &port.metrics).await;
+            let port = port.clone();
+            server.answer(stream, move |path| port.page(path));
+        }
+    }
+
+    fn page(&self, path: &str) -> Option<Page> {
+        match path {
+            "/liveness" => Some(probe(self.health.liveness())),
+            "/readiness" => Some(probe(self.health.readiness())),
+            "/load" => serde_json::to_string(&self.load.read()).ok().map(|json| Page::Text(StatusCode::OK, json)),
+            "/metrics" => {
+                (self.before_scrape)();
+                Some(Page::Metrics(self.metrics.render()))
+            }
+            _ => None,
+        }
+    }
+}
+
+fn probe(outcome: Result<(), String>) -> Page {
+    match outcome {
+        Ok(()) => Page::Text(StatusCode::OK, "ok".to_owned()),
+        Err(why) => Page::Text(StatusCode::SERVICE_UNAVAILABLE, why),
+    }
+}
