@@ -5,17 +5,18 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use serval_protocol::websocket::Transport;
 use tokio::{
     net::{TcpListener, TcpStream},
+    sync::OwnedSemaphorePermit,
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
 use crate::{
+    connection_limit::ConnectionLimit,
     fanout::{Arrival, Mailboxes},
     front::{self, Activity, Router, Stranger, Strangers, Upgraded},
     listener,
     metrics::Metrics,
-    quota::{Permit, Quota},
     tls::{Gate, ServerKeys, TlsStream},
 };
 
@@ -28,7 +29,7 @@ pub enum Port {
 /// Takes one worker's new connections.
 pub struct Acceptor {
     pub worker: usize,
-    pub connections: Arc<Quota>,
+    pub connections: ConnectionLimit,
     pub strangers: Strangers,
     pub keys: Arc<ServerKeys>,
     pub gate: Gate,
@@ -54,18 +55,25 @@ impl Acceptor {
         }
     }
 
-    async fn serve(self: Arc<Self>, tcp: TcpStream, peer: SocketAddr, port: Port, permit: Permit, stranger: Stranger) {
+    async fn serve(
+        self: Arc<Self>,
+        tcp: TcpStream,
+        peer: SocketAddr,
+        port: Port,
+        permit: OwnedSemaphorePermit,
+        stranger: Stranger,
+    ) {
         let Some(stream) = self.handshake(tcp, peer, port, stranger.patience()).await else { return };
         let arrival = match port {
             Port::Https => {
                 let activity = Activity::new(peer, stranger, self.header_timeout);
-                let Some(Upgraded { stream, early, grant }) = front::serve(&self.router, stream, activity).await else {
+                let Some(Upgraded { stream, early, lease }) = front::serve(&self.router, stream, activity).await else {
                     return;
                 };
-                Arrival { stream, early, transport: Transport::WebSocket, peer, grant: Some(grant), permit }
+                Arrival { stream, early, transport: Transport::WebSocket, peer, lease: Some(lease), permit }
             }
             Port::Direct if self.draining.is_cancelled() => return self.metrics.rejected("draining"),
-            Port::Direct => Arrival { stream, early: Vec::new(), transport: Transport::Raw, peer, grant: None, permit },
+            Port::Direct => Arrival { stream, early: Vec::new(), transport: Transport::Raw, peer, lease: None, permit },
         };
         self.mailboxes.hand_over(self.worker, arrival).await;
     }

@@ -26,6 +26,7 @@ use crate::{
     auth::Auth,
     backend::{Backend, Targets},
     balance::{self, LoadMeter},
+    connection_limit::ConnectionLimit,
     driver,
     fanout::{Drain, EventLoop, Fanout, Feeds, Hubs, Mailboxes},
     front::{Router, Routes, Strangers},
@@ -33,7 +34,6 @@ use crate::{
     health_port::HealthPort,
     listener,
     metrics::Metrics,
-    quota::{self, Quota},
     settings::{Limits, Settings},
     tls::{Gate, ServerKeys},
     upstream::{self, Typha, Workers},
@@ -62,8 +62,7 @@ pub fn run(settings: Settings) -> Result<()> {
 async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .. }: Settings) -> Result<()> {
     let timers = timers(&limits)?;
     let threads = serving.threads.map_or_else(|| thread::available_parallelism().map_or(1, Into::into), usize::from);
-    let room = quota::connections_that_fit(threads)?;
-    let connections = Quota::new(limits.max_connections.map_or(room, |wanted| room.min(wanted.get())));
+    let connections = ConnectionLimit::new(limits.max_connections, threads)?;
     let metrics = Arc::new(Metrics::new());
     let keys = Arc::new(ServerKeys::new(&serving, &direct, &metrics)?);
     let typha = Arc::new(Typha::new(typha, metrics.clone())?);
@@ -177,7 +176,7 @@ fn refresher(
     keys: Arc<ServerKeys>,
     typha: Arc<Typha>,
     targets: Targets,
-    connections: Arc<Quota>,
+    connections: ConnectionLimit,
     metrics: Arc<Metrics>,
 ) -> Box<dyn Fn() + Send + Sync> {
     Box::new(move || {

@@ -3,7 +3,6 @@
 use std::{
     collections::HashSet,
     convert::Infallible,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -19,7 +18,7 @@ use tracing::warn;
 
 use super::{Auth, identity::service_account};
 use crate::{
-    backend::{Backend, Lane},
+    backend::{Backend, Reservation},
     metrics::Metrics,
 };
 
@@ -85,7 +84,7 @@ impl Auth {
         let (mut existing, mut next) = (HashSet::new(), String::new());
         let version = loop {
             let query = format!("limit={PAGE}&continue={}", utf8_percent_encode(&next, NON_ALPHANUMERIC));
-            let (body, _lane) = self.get(api, &query, "PartialObjectMetadataList").await?;
+            let (body, _reservation) = self.get(api, &query, "PartialObjectMetadataList").await?;
             let page = read(body).await?;
             existing.extend(page.items.into_iter().flatten().map(|account| account.metadata.uid));
             next = page.metadata.r#continue;
@@ -106,7 +105,8 @@ impl Auth {
         let from = utf8_percent_encode(&version, NON_ALPHANUMERIC);
         let query =
             format!("watch=true&allowWatchBookmarks=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={from}");
-        let ((mut body, _lane), mut unread) = (self.get(api, &query, "PartialObjectMetadata").await?, Vec::new());
+        let ((mut body, _reservation), mut unread) =
+            (self.get(api, &query, "PartialObjectMetadata").await?, Vec::new());
         metrics.account_watch_up.set(1);
         while let Some(frame) = timeout(Duration::from_secs(WATCH_SECONDS) + REQUEST_TIMEOUT, body.frame()).await? {
             unread.extend(frame?.into_data().unwrap_or_default());
@@ -125,15 +125,15 @@ impl Auth {
         Ok(version)
     }
 
-    async fn get(&self, api: &Backend, query: &str, kind: &str) -> Result<(Incoming, Arc<Lane>)> {
+    async fn get(&self, api: &Backend, query: &str, kind: &str) -> Result<(Incoming, Reservation)> {
         let request = Request::get(format!("/api/v1/namespaces/{}/serviceaccounts?{query}", self.hosts_namespace))
             .header(header::ACCEPT, format!("application/json;as={kind};g=meta.k8s.io;v=v1"))
             .header(header::USER_AGENT, super::review::USER_AGENT)
             .body(Empty::new().map_err(Into::into).boxed_unsync())?;
-        let (response, lane) = timeout(REQUEST_TIMEOUT, api.send(request)).await.context("no answer")??;
+        let (response, reservation) = timeout(REQUEST_TIMEOUT, api.send(request)).await.context("no answer")??;
         let (status, body) = (response.status(), response.into_body());
         ensure!(status.is_success(), "{status}: {}", read(body).await.unwrap_or_default().message);
-        Ok((body, lane))
+        Ok((body, reservation))
     }
 }
 

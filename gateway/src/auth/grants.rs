@@ -9,18 +9,24 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{
     identity::Identity,
     token::{Digest, digest},
 };
 
+/// On one host's own credential. An agent has a tunnel for each of up to four syncers, and may be looking for more.
+pub const MAX_OPEN_PER_HOST: usize = 32;
+
 /// One token with the tunnel's right. Everything that it has opened shares it.
 pub struct Grant {
     pub identity: Arc<Identity>,
     pub(super) token: Box<str>,
     pub(super) is_static: bool,
+    /// `None` for any credential but a host's own, which alone has a limit.
+    places: Option<Arc<Semaphore>>,
+    /// A `CancellationToken` would do for these two, at 80 bytes more for each host.
     revoked: AtomicBool,
     on_revocation: Notify,
 }
@@ -30,9 +36,33 @@ impl Grant {
         self.revoked.load(SeqCst)
     }
 
-    pub async fn revocation(self: Arc<Self>) {
-        let notified = self.on_revocation.notified();
-        if !self.is_revoked() {
+    /// Whether it is the credential of one host alone.
+    pub(super) fn is_hosts_own(&self) -> bool {
+        self.places.is_some()
+    }
+}
+
+/// One tunnel's or one request's hold on a [`Grant`].
+pub struct Lease {
+    pub grant: Arc<Grant>,
+    place: Option<OwnedSemaphorePermit>,
+}
+
+impl Lease {
+    pub(super) fn new(grant: Arc<Grant>) -> Self {
+        let place = grant.places.clone().and_then(|places| places.try_acquire_owned().ok());
+        Self { grant, place }
+    }
+
+    /// Whether its host had [`MAX_OPEN_PER_HOST`] others already.
+    pub fn is_over_limit(&self) -> bool {
+        self.grant.is_hosts_own() && self.place.is_none()
+    }
+
+    /// Ends when the grant is revoked.
+    pub async fn revocation(self) {
+        let notified = self.grant.on_revocation.notified();
+        if !self.grant.is_revoked() {
             notified.await;
         }
     }
@@ -57,14 +87,21 @@ impl Grants {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn hold(&self, token: &str, identity: Arc<Identity>, is_static: bool) -> Arc<Grant> {
+    pub(super) fn hold(&self, token: &str, identity: Arc<Identity>, is_static: bool, is_hosts_own: bool) -> Arc<Grant> {
         let (key, mut state) = (digest(token), self.state());
         let known = state.held.get(&key).and_then(|(grant, _)| grant.upgrade());
         known.filter(|grant| !grant.is_revoked() && grant.identity == identity).unwrap_or_else(|| {
             // The account may have gone while its right was being reviewed.
             let revoked = state.deleted.contains_key(&identity.uid).into();
-            let grant =
-                Arc::new(Grant { identity, token: token.into(), is_static, revoked, on_revocation: Notify::new() });
+            let places = is_hosts_own.then(|| Arc::new(Semaphore::new(MAX_OPEN_PER_HOST)));
+            let grant = Arc::new(Grant {
+                identity,
+                token: token.into(),
+                is_static,
+                places,
+                revoked,
+                on_revocation: Notify::new(),
+            });
             // An identity that changed under one token must not hide the earlier grant from reviews.
             if let Some(earlier) =
                 state.held.insert(key, (Arc::downgrade(&grant), Instant::now())).and_then(|(g, _)| g.upgrade())
@@ -107,5 +144,27 @@ impl Grants {
 
     pub(super) fn is_deleted(&self, identity: &Identity) -> bool {
         self.state().deleted.contains_key(&identity.uid)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_leases_count_against_a_host_and_a_shared_credential_has_no_limit() {
+        let grants = Grants::default();
+        let identity = Arc::new(Identity::new("host", "1", Vec::new()));
+        let lease = |token, is_hosts_own| Lease::new(grants.hold(token, identity.clone(), false, is_hosts_own));
+        let mut own = Vec::from_iter((0..MAX_OPEN_PER_HOST).map(|_| lease("own", true)));
+        assert!(!own.iter().any(Lease::is_over_limit));
+        assert!(lease("own", true).is_over_limit());
+
+        let _under_review = grants.held();
+        own.pop();
+        assert!(!lease("own", true).is_over_limit());
+
+        let shared = Vec::from_iter((0..=MAX_OPEN_PER_HOST).map(|_| lease("shared", false)));
+        assert!(!shared.iter().any(Lease::is_over_limit));
     }
 }

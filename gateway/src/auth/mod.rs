@@ -14,8 +14,9 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use cache::Verdicts;
-pub use grants::Grant;
 use grants::Grants;
+pub use grants::{Lease, MAX_OPEN_PER_HOST};
+use identity::service_account;
 pub use identity::{Identity, Right};
 use jwt::{Issuer, Unverified};
 use review::Reviewer;
@@ -26,6 +27,9 @@ use token::{Digest, digest};
 use tokio::sync::watch;
 
 use crate::{backend::Backend, metrics::Metrics, settings};
+
+/// The one account in the hosts' namespace that many hosts may use.
+const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
 
 #[derive(Debug)]
 pub enum Denial {
@@ -117,9 +121,11 @@ impl Auth {
     }
 
     /// For a caller with the tunnel's right, who is about to open something that may last.
-    pub fn grant(&self, token: &str, identity: Arc<Identity>) -> Arc<Grant> {
+    pub fn lease(&self, token: &str, identity: Arc<Identity>) -> Lease {
         let is_static = self.static_tokens.as_ref().is_some_and(|tokens| tokens.get().0.contains_key(&digest(token)));
-        self.grants.hold(token, identity, is_static)
+        let is_hosts_own = service_account(&identity.name)
+            .is_some_and(|(namespace, name)| namespace == self.hosts_namespace && name != SHARED_ACCOUNT);
+        Lease::new(self.grants.hold(token, identity, is_static, is_hosts_own))
     }
 
     /// With no cluster, being in the token file is the right. Only `system:masters` may list the other hosts.

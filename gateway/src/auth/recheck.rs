@@ -5,19 +5,13 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use serval_files::Live;
 use tokio::time::sleep;
 
-use super::{
-    Auth, Denial,
-    grants::Grant,
-    identity::{Right, service_account},
-    token::digest,
-};
+use super::{Auth, Denial, grants::Grant, identity::Right, token::digest};
 use crate::backend::Backend;
 
 /// One credential, which is two requests, each time.
 const PACE: Duration = Duration::from_secs(1);
 /// For any credential but a host's own, whose account is watched.
 const OTHER_CREDENTIAL: Duration = Duration::from_secs(10);
-const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
 
 impl Auth {
     pub(super) async fn recheck(&self, api: Option<&Backend>) -> Infallible {
@@ -38,7 +32,7 @@ impl Auth {
             }
             last_tokens = tokens;
 
-            let due = held.into_iter().map(|(grant, reviewed)| (self.is_hosts_own(&grant), reviewed, grant));
+            let due = held.into_iter().map(|(grant, reviewed)| (grant.is_hosts_own(), reviewed, grant));
             let due = due.filter(|(own, reviewed, _)| {
                 reviewed.elapsed() >= if *own { self.host_review_interval } else { OTHER_CREDENTIAL }
             });
@@ -54,10 +48,5 @@ impl Auth {
             }
             self.grants.reviewed(&grant);
         }
-    }
-
-    pub fn is_hosts_own(&self, grant: &Grant) -> bool {
-        service_account(&grant.identity.name)
-            .is_some_and(|(namespace, name)| namespace == self.hosts_namespace && name != SHARED_ACCOUNT)
     }
 }

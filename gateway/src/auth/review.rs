@@ -127,7 +127,7 @@ impl Reviewer {
             .body(Full::from(body).map_err(Into::into).boxed_unsync())?;
         let exchange = async {
             let _permit = self.in_flight.acquire().await?;
-            let (response, _lane) = api.send(request).await?;
+            let (response, _reservation) = api.send(request).await?;
             let status = response.status();
             let body =
                 Limited::new(response.into_body(), MAX_RESPONSE).collect().await.map_err(|e| anyhow!(e))?.to_bytes();

@@ -3,5 +3,5 @@
 mod pool;
 mod targets;
 
-pub use pool::{Backend, Body, BoxError, Lane};
+pub use pool::{Backend, Body, BoxError, Reservation};
 pub use targets::Targets;

@@ -26,6 +26,7 @@ use hyper_util::{
 };
 use serval_files::Live;
 use serval_relay::{Stream, dial};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::targets::Target;
 use crate::tls::HTTP2;
@@ -52,42 +53,25 @@ pub struct Backend {
 
 struct Pool {
     connector: Connector,
-    lanes: Vec<Arc<Lane>>,
+    clients: Vec<Arc<PooledClient>>,
 }
 
-/// A client with one HTTP/2 connection or several of HTTP/1. Each request holds a reference for as long as it runs.
-pub struct Lane {
+/// A client with one HTTP/2 connection or several of HTTP/1.
+struct PooledClient {
     client: Client<Connector, Body>,
     http2: bool,
+    /// One for each further request that it takes.
+    places: Arc<Semaphore>,
 }
 
-impl Backend {
-    pub fn new(target: Arc<Live<Target>>) -> Self {
-        Self { pool: Mutex::new(Pool::new(target.get())), target }
-    }
+/// One request's place on a connection. It also keeps that connection open when the pool has let go of it.
+pub struct Reservation {
+    pooled: Arc<PooledClient>,
+    _place: OwnedSemaphorePermit,
+}
 
-    /// Sends a request whose URI is a path. Keep the lane until the response's body ends.
-    pub async fn send(&self, mut request: Request<Body>) -> Result<(Response<Incoming>, Arc<Lane>)> {
-        let target = self.target.get();
-        let path = format!("{}{}", target.base.path().trim_end_matches('/'), request.uri());
-        let mut parts = target.base.clone().into_parts();
-        parts.path_and_query = Some(path.try_into()?);
-        *request.uri_mut() = parts.try_into()?;
-        request.headers_mut().extend(target.authorization.clone().map(|value| (AUTHORIZATION, value)));
-        let lane = self.lane(target);
-        Ok((lane.client.request(request).await?, lane))
-    }
-
-    fn lane(&self, target: Arc<Target>) -> Arc<Lane> {
-        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
-        if !Arc::ptr_eq(&pool.connector.target, &target) {
-            *pool = Pool::new(target);
-        }
-        let http2 = pool.connector.speaks_http2.load(Relaxed);
-        pool.lanes.retain(|lane| http2 || !lane.http2);
-        if let Some(lane) = pool.lanes.iter().find(|lane| Arc::strong_count(lane) <= STREAMS_PER_CONNECTION) {
-            return lane.clone();
-        }
+impl PooledClient {
+    fn new(connector: Connector, http2: bool) -> Self {
         let client = Client::builder(TokioExecutor::new())
             .timer(TokioTimer::new())
             .pool_timer(TokioTimer::new())
@@ -102,14 +86,50 @@ impl Backend {
             .http2_max_send_buf_size(HTTP1_BUFFER)
             .http2_keep_alive_interval(KEEPALIVE)
             .http2_keep_alive_timeout(KEEPALIVE)
-            .build(pool.connector.clone());
-        pool.lanes.push_mut(Arc::new(Lane { client, http2 })).clone()
+            .build(connector);
+        Self { client, http2, places: Arc::new(Semaphore::new(STREAMS_PER_CONNECTION)) }
+    }
+
+    fn reserve(self: &Arc<Self>) -> Option<Reservation> {
+        let place = self.places.clone().try_acquire_owned().ok()?;
+        Some(Reservation { pooled: self.clone(), _place: place })
+    }
+}
+
+impl Backend {
+    pub fn new(target: Arc<Live<Target>>) -> Self {
+        Self { pool: Mutex::new(Pool::new(target.get())), target }
+    }
+
+    /// Sends a request whose URI is a path. Keep the reservation until the response's body ends.
+    pub async fn send(&self, mut request: Request<Body>) -> Result<(Response<Incoming>, Reservation)> {
+        let target = self.target.get();
+        let path = format!("{}{}", target.base.path().trim_end_matches('/'), request.uri());
+        let mut parts = target.base.clone().into_parts();
+        parts.path_and_query = Some(path.try_into()?);
+        *request.uri_mut() = parts.try_into()?;
+        request.headers_mut().extend(target.authorization.clone().map(|value| (AUTHORIZATION, value)));
+        let reservation = self.reserve(target);
+        Ok((reservation.pooled.client.request(request).await?, reservation))
+    }
+
+    fn reserve(&self, target: Arc<Target>) -> Reservation {
+        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        if !Arc::ptr_eq(&pool.connector.target, &target) {
+            *pool = Pool::new(target);
+        }
+        let http2 = pool.connector.speaks_http2.load(Relaxed);
+        pool.clients.retain(|pooled| http2 || !pooled.http2);
+        pool.clients.iter().find_map(PooledClient::reserve).unwrap_or_else(|| {
+            let pooled = Arc::new(PooledClient::new(pool.connector.clone(), http2));
+            pool.clients.push_mut(pooled).reserve().expect("a new client has every place free")
+        })
     }
 }
 
 impl Pool {
     fn new(target: Arc<Target>) -> Self {
-        Self { connector: Connector { target, speaks_http2: Arc::default() }, lanes: Vec::new() }
+        Self { connector: Connector { target, speaks_http2: Arc::default() }, clients: Vec::new() }
     }
 }
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serval_protocol::{limits::STALE_AFTER, message::SyncerType};
 use tokio_util::sync::CancellationToken;
 
-use crate::{fanout::Hubs, health::Health, quota::Quota};
+use crate::{connection_limit::ConnectionLimit, fanout::Hubs, health::Health};
 
 /// What `/load` says.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub struct Load {
 pub struct LoadMeter {
     pub replica: u32,
     pub hubs: Hubs,
-    pub connections: Arc<Quota>,
+    pub connections: ConnectionLimit,
     pub health: Arc<Health>,
     pub draining: CancellationToken,
 }
@@ -32,7 +32,7 @@ impl LoadMeter {
     pub fn read(&self) -> Load {
         let fresh = self.hubs[SyncerType::Felix as usize].contact().is_some_and(|at| at.elapsed() <= STALE_AFTER);
         let open = fresh && !self.draining.is_cancelled();
-        let room = if open { self.connections.limit() - self.connections.used() } else { 0 };
+        let room = if open { self.connections.free() } else { 0 };
         Load { replica: self.replica, streams: self.health.streams(), room }
     }
 }

@@ -2,13 +2,17 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
+use http::{Request, header};
+use http_body_util::{BodyExt, Limited};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpStream, lookup_host},
     task::JoinSet,
     time::timeout,
 };
+use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
 use super::load::Load;
@@ -16,7 +20,9 @@ use super::load::Load;
 /// Peers that are asked in a round. Beyond it, each replica looks at its own part of the fleet.
 const MAX_PEERS: usize = 32;
 const PEER_TIMEOUT: Duration = Duration::from_secs(2);
-const MAX_ANSWER: u64 = 4096;
+/// The smallest buffer that hyper takes.
+const MAX_HEAD: usize = 8192;
+const MAX_BODY: usize = 4096;
 
 /// The loads of those that answer, which may include the `replica` that asks.
 pub async fn ask_all(names: &[(String, u16)], replica: u32) -> Vec<Load> {
@@ -40,8 +46,12 @@ pub async fn ask_all(names: &[(String, u16)], replica: u32) -> Vec<Load> {
 }
 
 async fn ask(address: SocketAddr) -> Result<Load> {
-    let (mut stream, mut answer) = (TcpStream::connect(address).await?, String::new());
-    stream.write_all(b"GET /load HTTP/1.0\r\n\r\n").await?;
-    stream.take(MAX_ANSWER).read_to_string(&mut answer).await?;
-    Ok(serde_json::from_str(answer.split_once("\r\n\r\n").context("the answer is not HTTP")?.1)?)
+    let stream = TokioIo::new(TcpStream::connect(address).await?);
+    let (mut sender, connection) = http1::Builder::new().max_buf_size(MAX_HEAD).handshake(stream).await?;
+    let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
+    let request = Request::get("/load").header(header::HOST, address.to_string()).body(String::new())?;
+    let response = sender.send_request(request).await?;
+    ensure!(response.status().is_success(), "it answered {}", response.status());
+    let body = Limited::new(response.into_body(), MAX_BODY).collect().await.map_err(|error| anyhow!(error))?;
+    Ok(serde_json::from_slice(&body.to_bytes())?)
 }

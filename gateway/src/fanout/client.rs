@@ -1,24 +1,25 @@
 //! Who is at the other end of a stream: what only logs, metrics and the list of hosts need.
 
-use std::{net::SocketAddr, sync::Arc, time::Instant};
+use std::{net::SocketAddr, time::Instant};
 
 use serval_protocol::{
     health::{Fault, Faults},
     message::{ClientHello, SyncerType},
     websocket::Transport,
 };
+use tokio::sync::OwnedSemaphorePermit;
 use tracing::debug;
 
-use crate::{auth::Grant, metrics::Metrics, quota::Permit};
+use crate::{auth::Lease, metrics::Metrics};
 
 pub struct Client {
     pub peer: SocketAddr,
     pub transport: Transport,
     /// `None` on the direct listener.
-    pub grant: Option<Arc<Grant>>,
+    pub lease: Option<Lease>,
     pub since: Instant,
     pub greeting: Option<Greeting>,
-    pub _permit: Permit,
+    pub _permit: OwnedSemaphorePermit,
 }
 
 /// What is kept of a hello.
@@ -85,7 +86,7 @@ fn minor_version(version: Option<&str>) -> String {
 
 impl Client {
     pub fn user(&self) -> Option<&str> {
-        self.grant.as_ref().map(|grant| grant.identity.name.as_str())
+        self.lease.as_ref().map(|lease| lease.grant.identity.name.as_str())
     }
 
     pub fn is_agent(&self) -> bool {
@@ -93,7 +94,7 @@ impl Client {
     }
 
     pub fn is_revoked(&self) -> bool {
-        self.grant.as_ref().is_some_and(|grant| grant.is_revoked())
+        self.lease.as_ref().is_some_and(|lease| lease.grant.is_revoked())
     }
 
     pub fn listener(&self) -> &'static str {

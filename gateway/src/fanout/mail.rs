@@ -8,9 +8,9 @@ use serval_protocol::{
     message::SyncerType,
     websocket::Transport,
 };
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
-use crate::{auth::Grant, driver::Key, quota::Permit, tls::TlsStream};
+use crate::{auth::Lease, driver::Key, tls::TlsStream};
 
 /// Mail that waits for a worker. When it is full, the hubs wait and so hold Typha back.
 const MAILBOX: usize = 1024;
@@ -38,8 +38,8 @@ pub struct Arrival {
     pub early: Vec<u8>,
     pub transport: Transport,
     pub peer: SocketAddr,
-    pub grant: Option<Arc<Grant>>,
-    pub permit: Permit,
+    pub lease: Option<Lease>,
+    pub permit: OwnedSemaphorePermit,
 }
 
 /// The way to every worker. A mailbox closes only when its worker has drained, so a failed send loses nothing.

@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::admission::Stranger;
-use crate::{auth::Grant, tls::TlsStream};
+use crate::{auth::Lease, tls::TlsStream};
 
 /// Longer than a load balancer's usual 60 s, so that it is the one to close.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
@@ -34,7 +34,7 @@ struct State {
     /// When the first byte came of a request whose head is not complete.
     head_since: Option<Instant>,
     /// Who was answered with a 101.
-    upgraded: Option<Arc<Grant>>,
+    upgraded: Option<Lease>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -90,11 +90,11 @@ impl Activity {
         self.state().stranger.as_ref().is_some_and(|(stranger, _)| stranger.is_over_limit())
     }
 
-    pub fn set_upgraded(&self, grant: Arc<Grant>) {
-        self.state().upgraded = Some(grant);
+    pub fn set_upgraded(&self, lease: Lease) {
+        self.state().upgraded = Some(lease);
     }
 
-    pub fn take_upgraded(&self) -> Option<Arc<Grant>> {
+    pub fn take_upgraded(&self) -> Option<Lease> {
         self.state().upgraded.take()
     }
 

@@ -7,6 +7,7 @@ use std::{
 };
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 /// The time that a connection beyond the limit has, for its handshake and again for its request.
 const BRIEF: Duration = Duration::from_secs(2);
@@ -57,12 +58,14 @@ type Counts = Mutex<HashMap<String, usize>>;
 /// Requests in flight, by user name. A name is kept only while it has one.
 pub struct InFlight {
     counts: Arc<Counts>,
+    tracker: TaskTracker,
     pub limit: usize,
 }
 
 pub struct Slot {
     counts: Arc<Counts>,
     user: String,
+    _tracked: TaskTrackerToken,
 }
 
 fn lock(counts: &Counts) -> MutexGuard<'_, HashMap<String, usize>> {
@@ -71,18 +74,20 @@ fn lock(counts: &Counts) -> MutexGuard<'_, HashMap<String, usize>> {
 
 impl InFlight {
     pub fn new(limit: usize) -> Self {
-        Self { counts: Arc::default(), limit }
+        Self { counts: Arc::default(), tracker: TaskTracker::new(), limit }
     }
 
-    pub fn is_empty(&self) -> bool {
-        lock(&self.counts).is_empty()
+    /// Returns when no request is under way.
+    pub async fn finish(&self) {
+        self.tracker.close();
+        self.tracker.wait().await;
     }
 
     pub fn take(&self, user: &str) -> Option<Slot> {
         let mut counts = lock(&self.counts);
         let count = Some(counts.entry(user.to_owned()).or_default()).filter(|count| **count < self.limit)?;
         *count += 1;
-        Some(Slot { counts: self.counts.clone(), user: user.to_owned() })
+        Some(Slot { counts: self.counts.clone(), user: user.to_owned(), _tracked: self.tracker.token() })
     }
 }
 

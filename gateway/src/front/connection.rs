@@ -21,7 +21,7 @@ use super::{
     router::Router,
 };
 use crate::{
-    auth::Grant,
+    auth::Lease,
     metrics::Metrics,
     tls::{HTTP2, TlsStream},
 };
@@ -46,7 +46,7 @@ pub struct Upgraded {
     pub stream: TlsStream,
     /// What was decrypted beyond the request.
     pub early: Vec<u8>,
-    pub grant: Arc<Grant>,
+    pub lease: Lease,
 }
 
 /// Answers requests until the connection ends or is upgraded.
@@ -91,9 +91,9 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
     let http1::Parts { io, read_buf, .. } = connection.into_parts();
     let (mut stream, peer) = (io.into_inner().stream, activity.peer);
     match (ended, overdue, activity.take_upgraded()) {
-        (Ok(()), None, Some(grant)) => {
+        (Ok(()), None, Some(lease)) => {
             // A copy, because `read_buf` pins hyper's whole buffer.
-            return Some(Upgraded { stream, early: read_buf[..].to_vec(), grant });
+            return Some(Upgraded { stream, early: read_buf[..].to_vec(), lease });
         }
         (Err(error), ..) if error.is_parse() => {
             router.metrics().rejected(if error.is_parse_too_large() { "head_too_large" } else { "bad_http" });

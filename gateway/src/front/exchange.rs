@@ -15,7 +15,7 @@ use tracing::{info, warn};
 use super::{activity::Activity, admission::Slot, route::Route};
 use crate::{
     auth::Identity,
-    backend::{Body, BoxError, Lane},
+    backend::{Body, BoxError, Reservation},
     metrics::Metrics,
 };
 
@@ -29,7 +29,7 @@ pub struct Exchange {
     /// Why the gateway itself refused.
     pub error: Option<String>,
     pub slot: Option<Slot>,
-    pub lane: Option<Arc<Lane>>,
+    pub reservation: Option<Reservation>,
     /// Ends when the caller's credential is revoked, and the response with it.
     pub revocation: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
     pub activity: Arc<Activity>,
@@ -52,7 +52,7 @@ impl Exchange {
             identity: None,
             error: None,
             slot: None,
-            lane: None,
+            reservation: None,
             revocation: None,
             activity,
             metrics,

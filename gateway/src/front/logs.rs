@@ -31,7 +31,8 @@ pub async fn forward(
         head.headers.append(header::CONTENT_ENCODING, encoding.clone());
     }
 
-    let Forwarded { response, complete, lane: _lane } = upload.forward(receiver, head, request.into_body()).await?;
+    let Forwarded { response, complete, reservation: _reservation } =
+        upload.forward(receiver, head, request.into_body()).await?;
     let status = response.status();
     // Reading it to its end frees the connection for the next batch.
     let answer = timeout(upload.max_pause, Limited::new(response.into_body(), MAX_ANSWER).collect()).await;

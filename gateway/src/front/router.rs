@@ -1,6 +1,6 @@
 //! Authenticates a request, checks the right that its route needs, and passes it to that route.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version, header};
 use http_body_util::BodyExt;
@@ -19,15 +19,12 @@ use super::{
     upload::Upload,
 };
 use crate::{
-    auth::{self, Auth, Denial, Identity, Right},
+    auth::{self, Auth, Denial, Identity, MAX_OPEN_PER_HOST, Right},
     backend::{Backend, Body, Targets},
     fanout::Mailboxes,
     metrics::Metrics,
     settings::Limits,
 };
-
-/// On one host's own credential. An agent has a tunnel for each of up to four syncers, and may be looking for more.
-const MAX_OPEN_PER_HOST: usize = 32;
 
 /// What the routes use, on whichever worker they run.
 pub struct Routes {
@@ -80,9 +77,7 @@ impl Router {
 
     /// Returns when no request is under way.
     pub async fn finish_requests(&self) {
-        while !self.routes.in_flight.is_empty() {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
+        self.routes.in_flight.finish().await;
     }
 
     pub(super) fn metrics(&self) -> &Metrics {
@@ -125,9 +120,9 @@ impl Router {
                 let api =
                     api.ok_or_else(|| unavailable("the gateway has no cluster configured, so it proxies no API"))?;
                 self.enter(&identity, Right::TUNNEL, exchange).await?;
-                exchange.revocation = Some(Box::pin(auth.grant(token, identity.clone()).revocation()));
+                exchange.revocation = Some(Box::pin(auth.lease(token, identity.clone()).revocation()));
                 let forwarded = proxy.forward(api, request, (&identity, exchange.activity.peer.ip())).await?;
-                exchange.lane = Some(forwarded.lane);
+                exchange.reservation = Some(forwarded.reservation);
                 Ok(forwarded.response.map(|body| body.map_err(Into::into).boxed_unsync()))
             }
             Route::Hosts if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
@@ -189,12 +184,12 @@ impl Router {
             return Err(unavailable("this replica is shutting down"));
         }
         let response = tunnel::upgrade(request)?;
-        let grant = auth.grant(token, identity);
-        if auth.is_hosts_own(&grant) && Arc::strong_count(&grant) > MAX_OPEN_PER_HOST {
+        let lease = auth.lease(token, identity);
+        if lease.is_over_limit() {
             let message = format!("this host has {MAX_OPEN_PER_HOST} tunnels and requests open, which is the limit");
             return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
         }
-        activity.set_upgraded(grant);
+        activity.set_upgraded(lease);
         Ok(response)
     }
 

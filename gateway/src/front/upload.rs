@@ -15,7 +15,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::time::{Instant, timeout_at};
 
 use super::failure::Failure;
-use crate::backend::{Backend, BoxError, Lane};
+use crate::backend::{Backend, BoxError, Reservation};
 
 /// How long a backend may neither take more of the body nor answer. The API server gives up on a request after 60 s.
 const BACKEND_PATIENCE: Duration = Duration::from_secs(65);
@@ -30,7 +30,7 @@ pub struct Upload {
 
 pub struct Forwarded {
     pub response: Response<Incoming>,
-    pub lane: Arc<Lane>,
+    pub reservation: Reservation,
     /// Whether the whole body had gone out when the answer came.
     pub complete: bool,
 }
@@ -89,7 +89,7 @@ impl Upload {
         progress.reader.take().into_iter().for_each(std::task::Waker::wake);
         match (progress.failure.take(), outcome) {
             (Some(failure), _) | (_, Err(failure)) => Err(failure),
-            (None, Ok((response, lane))) => Ok(Forwarded { response, lane, complete: progress.complete }),
+            (None, Ok((response, reservation))) => Ok(Forwarded { response, reservation, complete: progress.complete }),
         }
     }
 

@@ -1,35 +1,36 @@
-//! Counted things with a ceiling, and the descriptor limit that the first of them comes from.
+//! The ceiling on client connections, and the descriptor limit that it comes from.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
-};
+use std::{num::NonZeroUsize, sync::Arc};
 
 use anyhow::{Result, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-#[derive(Debug)]
-pub struct Quota {
-    used: AtomicUsize,
+#[derive(Debug, Clone)]
+pub struct ConnectionLimit {
+    places: Arc<Semaphore>,
     limit: usize,
 }
 
-/// One unit of a [`Quota`], given back on drop.
-#[derive(Debug)]
-pub struct Permit(Arc<Quota>);
-
-impl Quota {
-    pub fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { used: AtomicUsize::new(0), limit })
+impl ConnectionLimit {
+    /// As many as are `wanted`, if the descriptor limit has room for them.
+    pub fn new(wanted: Option<NonZeroUsize>, workers: usize) -> Result<Self> {
+        let room = connections_that_fit(workers)?.min(Semaphore::MAX_PERMITS);
+        let limit = wanted.map_or(room, |wanted| room.min(wanted.get()));
+        Ok(Self { places: Arc::new(Semaphore::new(limit)), limit })
     }
 
-    pub fn take(self: &Arc<Self>) -> Option<Permit> {
-        let taken = self.used.fetch_update(Relaxed, Relaxed, |used| (used < self.limit).then_some(used + 1));
-        taken.ok().map(|_| Permit(self.clone()))
+    /// A place for one connection, which comes free on drop. `None` at the limit.
+    pub fn take(&self) -> Option<OwnedSemaphorePermit> {
+        self.places.clone().try_acquire_owned().ok()
+    }
+
+    pub fn free(&self) -> usize {
+        self.places.available_permits()
     }
 
     pub fn used(&self) -> usize {
-        self.used.load(Relaxed)
+        self.limit - self.free()
     }
 
     pub fn limit(&self) -> usize {
@@ -37,16 +38,10 @@ impl Quota {
     }
 }
 
-impl Drop for Permit {
-    fn drop(&mut self) {
-        self.0.used.fetch_sub(1, Relaxed);
-    }
-}
-
 /// Raises the soft descriptor limit to the hard one, and returns how many client connections it has room for.
 ///
 /// containerd and systemd start a process at 1,024, and Rust, unlike Go, leaves it there.
-pub fn connections_that_fit(workers: usize) -> Result<usize> {
+fn connections_that_fit(workers: usize) -> Result<usize> {
     let limit = getrlimit(Resource::Nofile);
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
         tracing::warn!(%error, "cannot raise the descriptor limit");
