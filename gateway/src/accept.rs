@@ -14,10 +14,10 @@ use tracing::{debug, warn};
 use crate::{
     connection_limit::ConnectionLimit,
     fanout::{Arrival, Mailboxes},
-    front::{self, Activity, Router, Stranger, Strangers, Upgraded},
+    front::{self, Activity, Router, UnauthenticatedLimit, UnauthenticatedPermit, Upgraded},
     listener,
     metrics::Metrics,
-    tls::{Gate, ServerKeys, TlsStream},
+    tls::{HandshakePacer, ServerKeys, TlsStream},
 };
 
 #[derive(Clone, Copy)]
@@ -30,9 +30,9 @@ pub enum Port {
 pub struct Acceptor {
     pub worker: usize,
     pub connections: ConnectionLimit,
-    pub strangers: Strangers,
+    pub unauthenticated: UnauthenticatedLimit,
     pub keys: Arc<ServerKeys>,
-    pub gate: Gate,
+    pub pacer: HandshakePacer,
     pub router: Arc<Router>,
     pub header_timeout: Duration,
     pub mailboxes: Mailboxes,
@@ -49,9 +49,9 @@ impl Acceptor {
                 warn!(%peer, limit = self.connections.limit(), "closed a connection: there are too many");
                 continue;
             };
-            let stranger = self.strangers.admit().await;
-            tokio::spawn(self.clone().serve(tcp, peer, port, permit, stranger));
-            self.gate.pass().await;
+            let unauthenticated = self.unauthenticated.admit().await;
+            tokio::spawn(self.clone().serve(tcp, peer, port, permit, unauthenticated));
+            self.pacer.wait_for_turn().await;
         }
     }
 
@@ -61,12 +61,12 @@ impl Acceptor {
         peer: SocketAddr,
         port: Port,
         permit: OwnedSemaphorePermit,
-        stranger: Stranger,
+        unauthenticated: UnauthenticatedPermit,
     ) {
-        let Some(stream) = self.handshake(tcp, peer, port, stranger.patience()).await else { return };
+        let Some(stream) = self.handshake(tcp, peer, port, unauthenticated.patience()).await else { return };
         let arrival = match port {
             Port::Https => {
-                let activity = Activity::new(peer, stranger, self.header_timeout);
+                let activity = Activity::new(peer, unauthenticated, self.header_timeout);
                 let Some(Upgraded { stream, early, lease }) = front::serve(&self.router, stream, activity).await else {
                     return;
                 };
@@ -84,7 +84,7 @@ impl Acceptor {
             (Port::Direct, Some(direct)) => direct.get(),
             _ => self.keys.https.get(),
         };
-        let outcome = timeout(patience, TlsStream::accept(tcp, config, &self.gate)).await;
+        let outcome = timeout(patience, TlsStream::accept(tcp, config, &self.pacer)).await;
         match outcome.map_err(io::Error::from).and_then(|outcome| outcome.map_err(serval_tls::explain)) {
             Ok(stream) => {
                 let kind = if stream.was_resumed() { "resumed" } else { "full" };

@@ -29,13 +29,13 @@ use crate::{
     connection_limit::ConnectionLimit,
     driver,
     fanout::{Drain, EventLoop, Fanout, Feeds, Hubs, Mailboxes},
-    front::{Router, Routes, Strangers},
+    front::{Router, Routes, UnauthenticatedLimit},
     health::Health,
     health_port::HealthPort,
     listener,
     metrics::Metrics,
     settings::{Limits, Settings},
-    tls::{Gate, ServerKeys},
+    tls::{HandshakePacer, ServerKeys},
     upstream::{self, Typha, Workers},
     worker::Worker,
 };
@@ -121,15 +121,15 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let routes =
         Routes::new(auth.clone(), targets, extras, &limits, mailboxes.clone(), draining.clone(), metrics.clone());
     let routes = Arc::new(routes);
-    let strangers = Strangers::new(limits.max_unauthenticated.get() as usize, limits.header_timeout);
+    let unauthenticated = UnauthenticatedLimit::new(limits.max_unauthenticated.get() as usize, limits.header_timeout);
     let mut workers = WorkerOutcomes::new();
     for (index, ((https, driver), inbox)) in https.into_iter().zip(drivers).zip(inboxes).enumerate() {
         let acceptor = Acceptor {
             worker: index,
             connections: connections.clone(),
-            strangers: strangers.clone(),
+            unauthenticated: unauthenticated.clone(),
             keys: keys.clone(),
-            gate: Gate::default(),
+            pacer: HandshakePacer::default(),
             router: Arc::new(Router::new(routes.clone())),
             header_timeout: limits.header_timeout,
             mailboxes: mailboxes.clone(),

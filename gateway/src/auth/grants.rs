@@ -26,7 +26,7 @@ pub struct Grant {
     pub(super) is_static: bool,
     /// `None` for any credential but a host's own, which alone has a limit.
     places: Option<Arc<Semaphore>>,
-    /// A `CancellationToken` would do for these two, at 80 bytes more for each host.
+    /// A `CancellationToken` would do for these two, at about 80 bytes more for each host.
     revoked: AtomicBool,
     on_revocation: Notify,
 }
@@ -70,12 +70,12 @@ impl Lease {
 
 #[derive(Default)]
 pub struct Grants {
-    state: Mutex<State>,
+    table: Mutex<GrantTable>,
     pub(super) revocations: watch::Sender<()>,
 }
 
 #[derive(Default)]
-struct State {
+struct GrantTable {
     /// With when each was last reviewed. What nothing holds any more goes at the next [`Grants::held`].
     held: HashMap<Digest, (Weak<Grant>, Instant)>,
     /// The uids of deleted accounts, until no cache can vouch for them any more.
@@ -83,16 +83,16 @@ struct State {
 }
 
 impl Grants {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn table(&self) -> MutexGuard<'_, GrantTable> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn hold(&self, token: &str, identity: Arc<Identity>, is_static: bool, is_hosts_own: bool) -> Arc<Grant> {
-        let (key, mut state) = (digest(token), self.state());
-        let known = state.held.get(&key).and_then(|(grant, _)| grant.upgrade());
+        let (key, mut table) = (digest(token), self.table());
+        let known = table.held.get(&key).and_then(|(grant, _)| grant.upgrade());
         known.filter(|grant| !grant.is_revoked() && grant.identity == identity).unwrap_or_else(|| {
             // The account may have gone while its right was being reviewed.
-            let revoked = state.deleted.contains_key(&identity.uid).into();
+            let revoked = table.deleted.contains_key(&identity.uid).into();
             let places = is_hosts_own.then(|| Arc::new(Semaphore::new(MAX_OPEN_PER_HOST)));
             let grant = Arc::new(Grant {
                 identity,
@@ -104,7 +104,7 @@ impl Grants {
             });
             // An identity that changed under one token must not hide the earlier grant from reviews.
             if let Some(earlier) =
-                state.held.insert(key, (Arc::downgrade(&grant), Instant::now())).and_then(|(g, _)| g.upgrade())
+                table.held.insert(key, (Arc::downgrade(&grant), Instant::now())).and_then(|(g, _)| g.upgrade())
             {
                 self.revoke(&earlier);
             }
@@ -114,9 +114,9 @@ impl Grants {
 
     /// Every grant that is in use, with when it was last reviewed.
     pub(super) fn held(&self) -> Vec<(Arc<Grant>, Instant)> {
-        let (mut state, mut held, now) = (self.state(), Vec::new(), Instant::now());
-        state.deleted.retain(|_, until| now < *until);
-        state.held.retain(|_, (grant, reviewed)| {
+        let (mut table, mut held, now) = (self.table(), Vec::new(), Instant::now());
+        table.deleted.retain(|_, until| now < *until);
+        table.held.retain(|_, (grant, reviewed)| {
             let grant = grant.upgrade().filter(|grant| !grant.is_revoked());
             grant.map(|grant| held.push((grant, *reviewed))).is_some()
         });
@@ -124,7 +124,7 @@ impl Grants {
     }
 
     pub(super) fn reviewed(&self, grant: &Grant) {
-        self.state().held.entry(digest(&grant.token)).and_modify(|(_, reviewed)| *reviewed = Instant::now());
+        self.table().held.entry(digest(&grant.token)).and_modify(|(_, reviewed)| *reviewed = Instant::now());
     }
 
     pub(super) fn revoke(&self, grant: &Grant) {
@@ -136,14 +136,14 @@ impl Grants {
     }
 
     pub(super) fn account_deleted(&self, uid: &str, remember: Duration) {
-        let mut state = self.state();
-        state.deleted.insert(uid.to_owned(), Instant::now() + remember);
-        let held = state.held.values().filter_map(|(grant, _)| grant.upgrade());
+        let mut table = self.table();
+        table.deleted.insert(uid.to_owned(), Instant::now() + remember);
+        let held = table.held.values().filter_map(|(grant, _)| grant.upgrade());
         held.filter(|grant| grant.identity.uid == uid).for_each(|grant| self.revoke(&grant));
     }
 
     pub(super) fn is_deleted(&self, identity: &Identity) -> bool {
-        self.state().deleted.contains_key(&identity.uid)
+        self.table().deleted.contains_key(&identity.uid)
     }
 }
 

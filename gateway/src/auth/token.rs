@@ -3,7 +3,7 @@
 use aws_lc_rs::digest::SHA256;
 use http::HeaderMap;
 
-/// Far more than any real token, and it bounds what a stranger can have us send to the API server.
+/// Far more than any real token, and it bounds what an unknown caller can have us send to the API server.
 const MAX_TOKEN: usize = 16 * 1024;
 
 pub type Digest = [u8; 32];

@@ -23,7 +23,7 @@ const READ_SIZE: usize = 4096;
 pub struct Epoll {
     epoll: OwnedFd,
     /// Watches `epoll` while it is awaited. That one would wake the thread for every socket, even from a nap.
-    doorbell: OwnedFd,
+    notifier: OwnedFd,
     awaited: bool,
     sockets: Vec<Option<OwnedFd>>,
     /// Whether the last poll may have left something, of which the descriptor would give no new sign.
@@ -32,9 +32,9 @@ pub struct Epoll {
 
 impl Epoll {
     pub fn new() -> io::Result<Self> {
-        let (epoll, doorbell) = (epoll::create(CreateFlags::CLOEXEC)?, epoll::create(CreateFlags::CLOEXEC)?);
-        epoll::add(&doorbell, &epoll, EventData::new_u64(0), EventFlags::IN)?;
-        Ok(Self { epoll, doorbell, awaited: true, sockets: Vec::new(), unfinished: false })
+        let (epoll, notifier) = (epoll::create(CreateFlags::CLOEXEC)?, epoll::create(CreateFlags::CLOEXEC)?);
+        epoll::add(&notifier, &epoll, EventData::new_u64(0), EventFlags::IN)?;
+        Ok(Self { epoll, notifier, awaited: true, sockets: Vec::new(), unfinished: false })
     }
 
     fn socket(&self, key: Key) -> Result<&OwnedFd, Errno> {
@@ -50,17 +50,17 @@ const READING: EventFlags = EventFlags::IN.union(EventFlags::RDHUP);
 
 impl Driver for Epoll {
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.doorbell.as_fd()
+        self.notifier.as_fd()
     }
 
     fn set_awaited(&mut self, awaited: bool) -> io::Result<()> {
         if std::mem::replace(&mut self.awaited, awaited) != awaited {
             if awaited {
                 // While an old ring is queued, unmuting gives no new edge. A wait that finds it muted drops it.
-                epoll::wait(&self.doorbell, &mut [MaybeUninit::uninit()], Some(&Timespec::default()))?;
+                epoll::wait(&self.notifier, &mut [MaybeUninit::uninit()], Some(&Timespec::default()))?;
             }
             let flags = if awaited { EventFlags::IN } else { EventFlags::empty() };
-            epoll::modify(&self.doorbell, &self.epoll, EventData::new_u64(0), flags)?;
+            epoll::modify(&self.notifier, &self.epoll, EventData::new_u64(0), flags)?;
         }
         Ok(())
     }

@@ -105,7 +105,7 @@ pub fn choose(wanted: Io, workers: usize) -> Result<(Vec<Box<dyn Driver>>, Choic
 
 /// Lets a tokio task sleep until the driver has something new.
 #[expect(unsafe_code, reason = "tokio cannot tell that the descriptor is owned")]
-pub fn doorbell(driver: &dyn Driver) -> io::Result<AsyncFd<OwnedFd>> {
+pub fn watch_descriptor(driver: &dyn Driver) -> io::Result<AsyncFd<OwnedFd>> {
     let descriptor = driver.descriptor().try_clone_to_owned()?;
     // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)

@@ -19,7 +19,7 @@ use super::{
     feeds::Feeds,
     mail::{Arrival, Ticket},
     pace::TICK,
-    schedule::{Lane, Spent},
+    schedule::{Queue, Spent},
     stream::{End, SEND_SIZE, Stream, Turn},
     table::Table,
 };
@@ -88,7 +88,7 @@ impl Fanout {
     pub(super) fn answer(&mut self, ticket: Ticket, answer: Answer) {
         match &answer {
             Answer::Ready(delivery) if delivery.encoded_bytes() > SEND_SIZE => self.joiners.push(ticket, answer),
-            _ => self.deliver(ticket, answer, Lane::Urgent),
+            _ => self.deliver(ticket, answer, Queue::Urgent),
         }
     }
 
@@ -139,17 +139,17 @@ impl Fanout {
         Ok(())
     }
 
-    fn deliver(&mut self, ticket: Ticket, answer: Answer, lane: Lane) {
+    fn deliver(&mut self, ticket: Ticket, answer: Answer, queue: Queue) {
         if let Some(stream) = self.table.holder(ticket) {
             stream.session.answer(answer);
-            self.table.wake(lane, ticket.key);
+            self.table.wake(queue, ticket.key);
         }
     }
 
     fn admit_joiners(&mut self, now: Now) {
         let is_joining = |ticket| self.table.holder(ticket).is_some_and(|stream| stream.turn != Turn::Idle);
         for (ticket, answer) in self.joiners.admit(now.instant, is_joining) {
-            self.deliver(ticket, answer, Lane::Bulk);
+            self.deliver(ticket, answer, Queue::Bulk);
         }
     }
 
@@ -166,7 +166,7 @@ impl Fanout {
                 }
                 Event::Writable => {
                     stream.turn = Turn::Idle;
-                    table.wake(Lane::Bulk, key);
+                    table.wake(Queue::Bulk, key);
                 }
                 Event::Ended(error) => table.end(key, error.unwrap_or(rustix::io::Errno::PIPE).into()),
             }

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{broadcast::Fanout, drain::Drain, listing, mail::Mail, pace::TICK, shedding::Shedding};
-use crate::{driver::doorbell, health::Health};
+use crate::{driver::watch_descriptor, health::Health};
 
 /// After input that needed no answer, more of the kind is let gather for this long. Waking for each pong would cost
 /// as much as the pings do.
@@ -41,7 +41,7 @@ impl EventLoop {
     /// Returns when it has drained.
     pub async fn run(mut self) -> io::Result<()> {
         self.fanout.driver.start()?;
-        let wake = doorbell(&*self.fanout.driver)?;
+        let wake = watch_descriptor(&*self.fanout.driver)?;
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut naps = false;

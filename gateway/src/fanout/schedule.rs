@@ -11,7 +11,7 @@ const ROUND_BYTES: usize = 256 * 1024;
 /// Streams that one round looks at, whether or not they have anything to send.
 const ROUND_VISITS: usize = 1024;
 
-/// Three lanes, so that a herd of joiners does not delay the hosts that are in sync.
+/// Three queues, so that a herd of joiners does not delay the hosts that are in sync.
 #[derive(Debug, Default)]
 pub struct Schedule {
     /// Streams with something of their own to say: a hello, a ping, a close.
@@ -27,7 +27,7 @@ pub struct Schedule {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Lane {
+pub enum Queue {
     Urgent,
     Bulk,
     Sweep,
@@ -42,8 +42,8 @@ pub struct Spent {
 }
 
 impl Schedule {
-    pub fn push(&mut self, lane: Lane, key: Key) {
-        if lane != Lane::Bulk {
+    pub fn push(&mut self, queue: Queue, key: Key) {
+        if queue != Queue::Bulk {
             self.urgent.push_back(key);
         } else if !std::mem::replace(slot(&mut self.is_in_bulk, key), true) {
             self.bulk.push_back(key);
@@ -64,8 +64,8 @@ impl Schedule {
         self.urgent.is_empty() && self.bulk.is_empty() && self.sweep_left == 0
     }
 
-    /// The next stream of a round, or `None` at its end. Every lane gets some of every round.
-    pub fn next(&mut self, spent: Spent, keys: usize) -> Option<(Lane, Key)> {
+    /// The next stream of a round, or `None` at its end. Every queue gets some of every round.
+    pub fn next(&mut self, spent: Spent, keys: usize) -> Option<(Queue, Key)> {
         if spent.visits >= ROUND_VISITS || spent.sends >= ROUND_SENDS || spent.bytes >= ROUND_BYTES {
             return None;
         }
@@ -73,11 +73,11 @@ impl Schedule {
         if !bulk_first && self.sweep_left > 0 && (self.urgent.is_empty() || spent.visits % 2 == 1) {
             self.sweep_left -= 1;
             self.sweep_at = if self.sweep_at + 1 < keys { self.sweep_at + 1 } else { 0 };
-            return Some((Lane::Sweep, self.sweep_at));
+            return Some((Queue::Sweep, self.sweep_at));
         }
         let urgent = if bulk_first { None } else { self.urgent.pop_front() };
-        let bulk = || self.bulk.pop_front().inspect(|key| self.is_in_bulk[*key] = false).map(|key| (Lane::Bulk, key));
-        urgent.map(|key| (Lane::Urgent, key)).or_else(bulk)
+        let bulk = || self.bulk.pop_front().inspect(|key| self.is_in_bulk[*key] = false).map(|key| (Queue::Bulk, key));
+        urgent.map(|key| (Queue::Urgent, key)).or_else(bulk)
     }
 }
 
@@ -87,7 +87,7 @@ mod tests {
 
     use super::*;
 
-    fn round(schedule: &mut Schedule, keys: usize) -> Vec<(Lane, Key)> {
+    fn round(schedule: &mut Schedule, keys: usize) -> Vec<(Queue, Key)> {
         (0..).map_while(|n| schedule.next(Spent { visits: n, sends: n, bytes: 0 }, keys)).collect()
     }
 
@@ -106,21 +106,21 @@ mod tests {
     }
 
     #[test]
-    fn a_key_has_one_place_in_the_bulk_lane() {
+    fn a_key_has_one_place_in_the_bulk_queue() {
         let mut schedule = Schedule::default();
         for _ in 0..2 {
-            [7, 3, 7].into_iter().for_each(|key| schedule.push(Lane::Bulk, key));
-            assert_eq!(round(&mut schedule, 8), [(Lane::Bulk, 7), (Lane::Bulk, 3)]);
+            [7, 3, 7].into_iter().for_each(|key| schedule.push(Queue::Bulk, key));
+            assert_eq!(round(&mut schedule, 8), [(Queue::Bulk, 7), (Queue::Bulk, 3)]);
         }
     }
 
     #[test]
-    fn no_lane_starves_another_and_joiners_yield_to_a_broadcast() {
+    fn no_queue_starves_another_and_joiners_yield_to_a_broadcast() {
         let mut schedule = Schedule::default();
-        (0..1000).for_each(|key| [Lane::Urgent, Lane::Bulk].into_iter().for_each(|lane| schedule.push(lane, key)));
+        (0..1000).for_each(|key| [Queue::Urgent, Queue::Bulk].into_iter().for_each(|queue| schedule.push(queue, key)));
         schedule.sweep(1000);
         let served = round(&mut schedule, 1000);
-        let count = |lane| served.iter().filter(|(served, _)| *served == lane).count();
-        assert_eq!([count(Lane::Bulk), count(Lane::Urgent), count(Lane::Sweep)], [1, 63, 64]);
+        let count = |queue| served.iter().filter(|(served, _)| *served == queue).count();
+        assert_eq!([count(Queue::Bulk), count(Queue::Urgent), count(Queue::Sweep)], [1, 63, 64]);
     }
 }

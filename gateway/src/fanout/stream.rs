@@ -33,7 +33,7 @@ pub struct Stream {
 pub enum Turn {
     Idle,
     Queued,
-    /// Queued in the bulk lane, though in sync. A broadcast serves it too, or it would only fall further behind there.
+    /// In the bulk queue, though in sync. A broadcast serves it too, or it would only fall further behind there.
     Behind,
     Sending,
     AwaitingRoom,

@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::{
     mail::Ticket,
-    schedule::{Lane, Schedule, Spent},
+    schedule::{Queue, Schedule, Spent},
     stream::{End, Stream, Turn},
 };
 use crate::driver::Key;
@@ -53,13 +53,13 @@ impl Table {
     }
 
     /// Gives a stream a turn, as soon as its socket has room.
-    pub fn wake(&mut self, lane: Lane, key: Key) {
+    pub fn wake(&mut self, queue: Queue, key: Key) {
         let Some(stream) = self.get(key) else { return };
         match (stream.turn, stream.session.closed()) {
             (Turn::Idle, _) => {
                 stream.turn =
-                    if lane == Lane::Bulk && stream.session.is_in_sync() { Turn::Behind } else { Turn::Queued };
-                self.schedule.push(lane, key);
+                    if queue == Queue::Bulk && stream.session.is_in_sync() { Turn::Behind } else { Turn::Queued };
+                self.schedule.push(queue, key);
             }
             (Turn::AwaitingRoom, Some(close)) => {
                 let end = End::Session(close.clone());
@@ -71,9 +71,9 @@ impl Table {
 
     /// The outer `None` ends the round. The inner one is a visit to a key that has no turn now.
     pub fn next(&mut self, spent: Spent) -> Option<Option<Key>> {
-        let (lane, key) = self.schedule.next(spent, self.deadlines.len())?;
+        let (queue, key) = self.schedule.next(spent, self.deadlines.len())?;
         // A queue can name a key whose stream has since been replaced.
-        let expected = if lane == Lane::Sweep { Turn::Idle } else { Turn::Queued };
+        let expected = if queue == Queue::Sweep { Turn::Idle } else { Turn::Queued };
         Some(self.get(key).filter(|stream| [expected, Turn::Behind].contains(&stream.turn)).map(|stream| {
             stream.turn = Turn::Sending;
             key
@@ -90,7 +90,7 @@ impl Table {
     pub fn after_input(&mut self, key: Key, received: Result<bool, End>) {
         self.note_deadline(key);
         match received {
-            Ok(true) => self.wake(Lane::Urgent, key),
+            Ok(true) => self.wake(Queue::Urgent, key),
             Ok(false) => {}
             Err(end) => self.end(key, end),
         }
@@ -120,7 +120,7 @@ impl Table {
             self.last_closed = key;
             if let Some(stream) = self.get(key).filter(|stream| stream.session.closed().is_none() && chosen(stream)) {
                 stream.session.close(reason.clone());
-                self.wake(Lane::Urgent, key);
+                self.wake(Queue::Urgent, key);
                 count -= 1;
             }
         }

@@ -14,7 +14,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::admission::Stranger;
+use super::admission::UnauthenticatedPermit;
 use crate::{auth::Lease, tls::TlsStream};
 
 /// Longer than a load balancer's usual 60 s, so that it is the one to close.
@@ -23,12 +23,12 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 pub struct Activity {
     pub peer: SocketAddr,
     header_timeout: Duration,
-    state: Mutex<State>,
+    progress: Mutex<HttpProgress>,
 }
 
-struct State {
+struct HttpProgress {
     /// Until a request is authenticated, with when its time is up.
-    stranger: Option<(Stranger, Instant)>,
+    unauthenticated: Option<(UnauthenticatedPermit, Instant)>,
     requests: usize,
     idle_since: Instant,
     /// When the first byte came of a request whose head is not complete.
@@ -42,60 +42,60 @@ pub enum Overdue {
     Idle,
     Head,
     /// No valid credential in time.
-    Stranger,
+    Authentication,
 }
 
 impl Activity {
-    pub fn new(peer: SocketAddr, stranger: Stranger, header_timeout: Duration) -> Arc<Self> {
+    pub fn new(peer: SocketAddr, permit: UnauthenticatedPermit, header_timeout: Duration) -> Arc<Self> {
         let now = Instant::now();
-        let deadline = now + stranger.patience();
-        let state = State {
-            stranger: Some((stranger, deadline)),
+        let deadline = now + permit.patience();
+        let progress = HttpProgress {
+            unauthenticated: Some((permit, deadline)),
             requests: 0,
             idle_since: now,
             head_since: None,
             upgraded: None,
         };
-        Arc::new(Self { peer, header_timeout, state: Mutex::new(state) })
+        Arc::new(Self { peer, header_timeout, progress: Mutex::new(progress) })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn progress(&self) -> MutexGuard<'_, HttpProgress> {
+        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn request_began(&self) {
-        let mut state = self.state();
-        (state.requests, state.head_since) = (state.requests + 1, None);
+        let mut progress = self.progress();
+        (progress.requests, progress.head_since) = (progress.requests + 1, None);
     }
 
     pub fn request_ended(&self) {
-        let mut state = self.state();
-        (state.requests, state.idle_since) = (state.requests - 1, Instant::now());
+        let mut progress = self.progress();
+        (progress.requests, progress.idle_since) = (progress.requests - 1, Instant::now());
     }
 
     pub fn has_requests(&self) -> bool {
-        self.state().requests > 0
+        self.progress().requests > 0
     }
 
-    /// It only frees the connection's place among strangers. Each request is still authenticated by itself.
-    pub fn authenticated(&self) {
-        self.state().stranger = None;
+    /// It only frees the connection's place among the unauthenticated. Each request still needs its own token.
+    pub fn set_authenticated(&self) {
+        self.progress().unauthenticated = None;
     }
 
-    pub fn is_stranger(&self) -> bool {
-        self.state().stranger.is_some()
+    pub fn is_authenticated(&self) -> bool {
+        self.progress().unauthenticated.is_none()
     }
 
     pub fn is_over_limit(&self) -> bool {
-        self.state().stranger.as_ref().is_some_and(|(stranger, _)| stranger.is_over_limit())
+        self.progress().unauthenticated.as_ref().is_some_and(|(permit, _)| permit.is_over_limit())
     }
 
     pub fn set_upgraded(&self, lease: Lease) {
-        self.state().upgraded = Some(lease);
+        self.progress().upgraded = Some(lease);
     }
 
     pub fn take_upgraded(&self) -> Option<Lease> {
-        self.state().upgraded.take()
+        self.progress().upgraded.take()
     }
 
     /// Returns when the connection has had its time.
@@ -112,11 +112,11 @@ impl Activity {
     }
 
     fn deadline(&self) -> Option<(Instant, Overdue)> {
-        match &*self.state() {
-            State { stranger: Some((_, deadline)), .. } => Some((*deadline, Overdue::Stranger)),
-            State { requests: 1.., .. } => None,
-            State { head_since: Some(since), .. } => Some((*since + self.header_timeout, Overdue::Head)),
-            State { idle_since, .. } => Some((*idle_since + IDLE_TIMEOUT, Overdue::Idle)),
+        match &*self.progress() {
+            HttpProgress { unauthenticated: Some((_, deadline)), .. } => Some((*deadline, Overdue::Authentication)),
+            HttpProgress { requests: 1.., .. } => None,
+            HttpProgress { head_since: Some(since), .. } => Some((*since + self.header_timeout, Overdue::Head)),
+            HttpProgress { idle_since, .. } => Some((*idle_since + IDLE_TIMEOUT, Overdue::Idle)),
         }
     }
 }
@@ -130,9 +130,9 @@ pub struct Watched {
 impl AsyncRead for Watched {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut self.stream).poll_read(cx, out))?;
-        let mut state = self.activity.state();
-        if state.requests == 0 {
-            state.head_since.get_or_insert_with(Instant::now);
+        let mut progress = self.activity.progress();
+        if progress.requests == 0 {
+            progress.head_since.get_or_insert_with(Instant::now);
         }
         Poll::Ready(Ok(()))
     }
@@ -140,7 +140,7 @@ impl AsyncRead for Watched {
 
 impl AsyncWrite for Watched {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        if self.activity.state().upgraded.is_some() {
+        if self.activity.progress().upgraded.is_some() {
             self.stream.hold_output();
         }
         Pin::new(&mut self.stream).poll_write(cx, bytes)

@@ -1,4 +1,4 @@
-//! Limits on what strangers, and any one identity, can hold.
+//! Limits on what unauthenticated connections, and any one identity, can hold.
 
 use std::{
     collections::HashMap,
@@ -15,35 +15,35 @@ const BRIEF: Duration = Duration::from_secs(2);
 /// Connections that have shown no valid credential.
 ///
 /// Beyond the limit, as many again are let in briefly: a valid token is served and anything else gets a 429, so idle
-/// strangers cannot lock hosts out. Beyond that, accepting pauses.
+/// connections cannot lock hosts out. Beyond that, accepting pauses.
 #[derive(Clone)]
-pub struct Strangers {
+pub struct UnauthenticatedLimit {
     within: Arc<Semaphore>,
     all: Arc<Semaphore>,
     patience: Duration,
 }
 
 /// One such connection's place.
-pub struct Stranger {
+pub struct UnauthenticatedPermit {
     within: Option<OwnedSemaphorePermit>,
     _place: Option<OwnedSemaphorePermit>,
     patience: Duration,
 }
 
-impl Strangers {
+impl UnauthenticatedLimit {
     pub fn new(limit: usize, patience: Duration) -> Self {
         Self { within: Arc::new(Semaphore::new(limit)), all: Arc::new(Semaphore::new(2 * limit)), patience }
     }
 
-    pub async fn admit(&self) -> Stranger {
+    pub async fn admit(&self) -> UnauthenticatedPermit {
         let place = self.all.clone().acquire_owned().await.ok();
         let within = self.within.clone().try_acquire_owned().ok();
         let patience = if within.is_some() { self.patience } else { self.patience.min(BRIEF) };
-        Stranger { within, _place: place, patience }
+        UnauthenticatedPermit { within, _place: place, patience }
     }
 }
 
-impl Stranger {
+impl UnauthenticatedPermit {
     pub fn is_over_limit(&self) -> bool {
         self.within.is_none()
     }

@@ -74,11 +74,11 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
         tokio::select! {
             ended = poll_fn(|cx| connection.poll_without_shutdown(cx)) => break ended,
             why = activity.overdue() => {
-                // A stranger's request that waits for its review is not late, and it is the last if it fails.
-                if why == Overdue::Stranger && activity.has_requests() {
+                // A first request that waits for its review is not late, and it is the last if it fails.
+                if why == Overdue::Authentication && activity.has_requests() {
                     match timeout(GRACE, poll_fn(|cx| connection.poll_without_shutdown(cx))).await {
                         Ok(ended) => break ended,
-                        Err(_) if !activity.is_stranger() => continue,
+                        Err(_) if activity.is_authenticated() => continue,
                         Err(_) => return None,
                     }
                 }
@@ -103,7 +103,7 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
             debug!(%peer, %error, "a connection failed");
             return None;
         }
-        (_, Some(Overdue::Head | Overdue::Stranger), _) => {
+        (_, Some(Overdue::Head | Overdue::Authentication), _) => {
             let _ = timeout(LINGER, stream.write_all(late(router.metrics(), activity).as_bytes())).await;
         }
         _ => {}
@@ -115,7 +115,7 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
 /// Counts a connection that made no request in time, and returns its answer. hyper would close it without one.
 fn late(metrics: &Metrics, activity: &Activity) -> String {
     let (reason, failure) = if activity.is_over_limit() {
-        ("unauthenticated_limit", Failure::too_many_strangers())
+        ("unauthenticated_limit", Failure::too_many_unauthenticated())
     } else {
         ("head_timeout", Failure::new(StatusCode::REQUEST_TIMEOUT, "no complete, authenticated request came in time"))
     };
@@ -150,7 +150,7 @@ async fn serve_http2(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
     Pin::new(&mut connection).graceful_shutdown();
     let grace = if activity.has_requests() { GRACE } else { LINGER };
     let ended = timeout(grace, &mut connection).await;
-    if overdue == Overdue::Stranger && activity.is_stranger() {
+    if overdue == Overdue::Authentication && !activity.is_authenticated() {
         // HTTP/2 has no answer without a request.
         late(router.metrics(), activity);
     } else if ended.is_err() && activity.has_requests() {

@@ -33,7 +33,7 @@ impl Failure {
         }
     }
 
-    pub fn too_many_strangers() -> Self {
+    pub fn too_many_unauthenticated() -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "there are too many connections that have not authenticated")
     }
 

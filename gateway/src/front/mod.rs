@@ -14,6 +14,6 @@ mod tunnel;
 mod upload;
 
 pub use activity::Activity;
-pub use admission::{Stranger, Strangers};
+pub use admission::{UnauthenticatedLimit, UnauthenticatedPermit};
 pub use connection::{Upgraded, serve};
 pub use router::{Router, Routes};

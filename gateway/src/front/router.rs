@@ -96,7 +96,9 @@ impl Router {
             let response = self.route(request, &mut exchange).await.unwrap_or_else(|failure| {
                 let mut response = failure.to_response();
                 // What follows a refused upgrade may be the start of a tunnel.
-                if version < Version::HTTP_2 && (exchange.activity.is_stranger() || exchange.route == Route::Tunnel) {
+                if version < Version::HTTP_2
+                    && (!exchange.activity.is_authenticated() || exchange.route == Route::Tunnel)
+                {
                     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
                 }
                 let Failure { message, cause, .. } = failure;
@@ -163,10 +165,10 @@ impl Router {
         };
         match caller.await {
             Ok((token, identity)) => {
-                exchange.activity.authenticated();
+                exchange.activity.set_authenticated();
                 Ok((token, exchange.identity.insert(identity).clone()))
             }
-            Err(_) if exchange.activity.is_over_limit() => Err(Failure::too_many_strangers()),
+            Err(_) if exchange.activity.is_over_limit() => Err(Failure::too_many_unauthenticated()),
             Err(denial) => Err(denial.into()),
         }
     }

@@ -1,6 +1,6 @@
 //! The server side of TLS.
 
-mod gate;
+mod pacer;
 mod session;
 mod stream;
 mod tickets;
@@ -8,7 +8,7 @@ mod tickets;
 use std::{path::PathBuf, sync::Arc};
 
 use anyhow::{Context, Result};
-pub use gate::Gate;
+pub use pacer::HandshakePacer;
 use rustls::ServerConfig;
 use serval_files::Live;
 use serval_tls::{Bundle, KeyPair, Peer, Verifier};

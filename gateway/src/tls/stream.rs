@@ -16,7 +16,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{gate::Gate, session::Tls};
+use super::{pacer::HandshakePacer, session::Tls};
 
 const READ_SIZE: usize = 17 * 1024;
 const WRITE_SIZE: usize = 32 * 1024;
@@ -44,14 +44,14 @@ pub struct Parts {
 }
 
 impl TlsStream {
-    pub async fn accept(tcp: TcpStream, config: Arc<ServerConfig>, gate: &Gate) -> io::Result<Self> {
+    pub async fn accept(tcp: TcpStream, config: Arc<ServerConfig>, pacer: &HandshakePacer) -> io::Result<Self> {
         let tls = Box::new(Tls::new(config)?);
         let mut stream = Self { tcp, tls, unread: Vec::new(), unsent: Vec::new(), closing: false, holding: false };
         while stream.tls.is_handshaking() {
             stream.tcp.readable().await?;
             // All that is left of a resumed handshake is to check a hash.
             if !stream.tls.was_resumed() {
-                gate.pass().await;
+                pacer.wait_for_turn().await;
             }
             if !poll_fn(|cx| stream.poll_receive(cx)).await? {
                 return Err(io::ErrorKind::UnexpectedEof.into());

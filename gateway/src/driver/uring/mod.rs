@@ -34,7 +34,7 @@ pub struct Uring {
     ring: IoUring,
     buffers: Buffers,
     /// With deferred work the ring's own descriptor wakes nobody. This does, once, however many sockets have input.
-    doorbell: OwnedFd,
+    notifier: OwnedFd,
     sockets: Vec<Socket>,
     /// Completions that await `poll`. Each socket has two operations at most, and each receive holds a buffer.
     completed: VecDeque<cqueue::Entry>,
@@ -87,13 +87,13 @@ impl Uring {
         builder.setup_single_issuer().setup_defer_taskrun().setup_r_disabled();
         let ring = builder.build(submissions).map_err(|error| Unavailable { step: Step::Setup, error })?;
         let register = || {
-            let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            ring.submitter().register_eventfd(doorbell.as_raw_fd())?;
-            Ok((doorbell, Buffers::register(&ring)?))
+            let notifier = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            ring.submitter().register_eventfd(notifier.as_raw_fd())?;
+            Ok((notifier, Buffers::register(&ring)?))
         };
-        let (doorbell, buffers) = register().map_err(|error| Unavailable { step: Step::Register, error })?;
+        let (notifier, buffers) = register().map_err(|error| Unavailable { step: Step::Register, error })?;
         let (sockets, completed, sent, closing) = Default::default();
-        Ok(Self { ring, buffers, doorbell, sockets, completed, sent, closing, failure: None })
+        Ok(Self { ring, buffers, notifier, sockets, completed, sent, closing, failure: None })
     }
 
     /// # Safety
@@ -202,7 +202,7 @@ impl Driver for Uring {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.doorbell.as_fd()
+        self.notifier.as_fd()
     }
 
     fn attach(&mut self, key: Key, socket: OwnedFd) -> io::Result<()> {

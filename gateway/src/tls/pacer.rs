@@ -5,10 +5,10 @@ use tokio::{sync::Mutex, task::yield_now};
 /// A signature takes a millisecond, so a herd that all had a turn at once would stall every stream for seconds.
 /// Accepting waits here too, which leaves the rest of a herd in the kernel's queue, where it costs nothing.
 #[derive(Debug, Default)]
-pub struct Gate(Mutex<()>);
+pub struct HandshakePacer(Mutex<()>);
 
-impl Gate {
-    pub async fn pass(&self) {
+impl HandshakePacer {
+    pub async fn wait_for_turn(&self) {
         let _turn = self.0.lock().await;
         yield_now().await;
     }
