@@ -4,20 +4,29 @@ use std::{
     collections::HashMap,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError, Weak,
-        atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::{Duration, Instant},
 };
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
-use super::{Digest, Identity, digest};
+use super::{
+    identity::Identity,
+    token::{Digest, digest},
+};
+
+/// On one host's own credential. An agent has a tunnel for each of up to four syncers, and may be looking for more.
+pub const MAX_OPEN_PER_HOST: usize = 32;
 
 /// One token with the tunnel's right. Everything that it has opened shares it.
 pub struct Grant {
     pub identity: Arc<Identity>,
     pub(super) token: Box<str>,
     pub(super) is_static: bool,
+    /// `None` for any credential but a host's own, which alone has a limit.
+    places: Option<Arc<Semaphore>>,
+    /// A `CancellationToken` would do for these two, at about 80 bytes more for each host.
     revoked: AtomicBool,
     on_revocation: Notify,
 }
@@ -27,9 +36,33 @@ impl Grant {
         self.revoked.load(SeqCst)
     }
 
-    pub async fn revocation(self: Arc<Self>) {
-        let notified = self.on_revocation.notified();
-        if !self.is_revoked() {
+    /// Whether it is the credential of one host alone.
+    pub(super) fn is_hosts_own(&self) -> bool {
+        self.places.is_some()
+    }
+}
+
+/// One tunnel's or one request's hold on a [`Grant`].
+pub struct Lease {
+    pub grant: Arc<Grant>,
+    place: Option<OwnedSemaphorePermit>,
+}
+
+impl Lease {
+    pub(super) fn new(grant: Arc<Grant>) -> Self {
+        let place = grant.places.clone().and_then(|places| places.try_acquire_owned().ok());
+        Self { grant, place }
+    }
+
+    /// Whether its host had [`MAX_OPEN_PER_HOST`] others already.
+    pub fn is_over_limit(&self) -> bool {
+        self.grant.is_hosts_own() && self.place.is_none()
+    }
+
+    /// Ends when the grant is revoked.
+    pub async fn revocation(self) {
+        let notified = self.grant.on_revocation.notified();
+        if !self.grant.is_revoked() {
             notified.await;
         }
     }
@@ -37,12 +70,12 @@ impl Grant {
 
 #[derive(Default)]
 pub struct Grants {
-    state: Mutex<State>,
-    revocations: AtomicU64,
+    table: Mutex<GrantTable>,
+    pub(super) revocations: watch::Sender<()>,
 }
 
 #[derive(Default)]
-struct State {
+struct GrantTable {
     /// With when each was last reviewed. What nothing holds any more goes at the next [`Grants::held`].
     held: HashMap<Digest, (Weak<Grant>, Instant)>,
     /// The uids of deleted accounts, until no cache can vouch for them any more.
@@ -50,21 +83,28 @@ struct State {
 }
 
 impl Grants {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn table(&self) -> MutexGuard<'_, GrantTable> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn hold(&self, token: &str, identity: Arc<Identity>, is_static: bool) -> Arc<Grant> {
-        let (key, mut state) = (digest(token), self.state());
-        let known = state.held.get(&key).and_then(|(grant, _)| grant.upgrade());
+    pub(super) fn hold(&self, token: &str, identity: Arc<Identity>, is_static: bool, is_hosts_own: bool) -> Arc<Grant> {
+        let (key, mut table) = (digest(token), self.table());
+        let known = table.held.get(&key).and_then(|(grant, _)| grant.upgrade());
         known.filter(|grant| !grant.is_revoked() && grant.identity == identity).unwrap_or_else(|| {
             // The account may have gone while its right was being reviewed.
-            let revoked = state.deleted.contains_key(&identity.uid).into();
-            let grant =
-                Arc::new(Grant { identity, token: token.into(), is_static, revoked, on_revocation: Notify::new() });
+            let revoked = table.deleted.contains_key(&identity.uid).into();
+            let places = is_hosts_own.then(|| Arc::new(Semaphore::new(MAX_OPEN_PER_HOST)));
+            let grant = Arc::new(Grant {
+                identity,
+                token: token.into(),
+                is_static,
+                places,
+                revoked,
+                on_revocation: Notify::new(),
+            });
             // An identity that changed under one token must not hide the earlier grant from reviews.
             if let Some(earlier) =
-                state.held.insert(key, (Arc::downgrade(&grant), Instant::now())).and_then(|(g, _)| g.upgrade())
+                table.held.insert(key, (Arc::downgrade(&grant), Instant::now())).and_then(|(g, _)| g.upgrade())
             {
                 self.revoke(&earlier);
             }
@@ -74,9 +114,9 @@ impl Grants {
 
     /// Every grant that is in use, with when it was last reviewed.
     pub(super) fn held(&self) -> Vec<(Arc<Grant>, Instant)> {
-        let (mut state, mut held, now) = (self.state(), Vec::new(), Instant::now());
-        state.deleted.retain(|_, until| now < *until);
-        state.held.retain(|_, (grant, reviewed)| {
+        let (mut table, mut held, now) = (self.table(), Vec::new(), Instant::now());
+        table.deleted.retain(|_, until| now < *until);
+        table.held.retain(|_, (grant, reviewed)| {
             let grant = grant.upgrade().filter(|grant| !grant.is_revoked());
             grant.map(|grant| held.push((grant, *reviewed))).is_some()
         });
@@ -84,30 +124,47 @@ impl Grants {
     }
 
     pub(super) fn reviewed(&self, grant: &Grant) {
-        self.state().held.entry(digest(&grant.token)).and_modify(|(_, reviewed)| *reviewed = Instant::now());
+        self.table().held.entry(digest(&grant.token)).and_modify(|(_, reviewed)| *reviewed = Instant::now());
     }
 
     pub(super) fn revoke(&self, grant: &Grant) {
         if !grant.revoked.swap(true, SeqCst) {
             grant.on_revocation.notify_waiters();
-            self.revocations.fetch_add(1, SeqCst);
+            self.revocations.send_replace(());
             tracing::info!(user = grant.identity.name, "a credential is revoked; closing what it has opened");
         }
     }
 
     pub(super) fn account_deleted(&self, uid: &str, remember: Duration) {
-        let mut state = self.state();
-        state.deleted.insert(uid.to_owned(), Instant::now() + remember);
-        let held = state.held.values().filter_map(|(grant, _)| grant.upgrade());
+        let mut table = self.table();
+        table.deleted.insert(uid.to_owned(), Instant::now() + remember);
+        let held = table.held.values().filter_map(|(grant, _)| grant.upgrade());
         held.filter(|grant| grant.identity.uid == uid).for_each(|grant| self.revoke(&grant));
     }
 
     pub(super) fn is_deleted(&self, identity: &Identity) -> bool {
-        self.state().deleted.contains_key(&identity.uid)
+        self.table().deleted.contains_key(&identity.uid)
     }
+}
 
-    /// It rises with each revocation, so a worker looks through its streams only then.
-    pub fn revocations(&self) -> u64 {
-        self.revocations.load(SeqCst)
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_leases_count_against_a_host_and_a_shared_credential_has_no_limit() {
+        let grants = Grants::default();
+        let identity = Arc::new(Identity::new("host", "1", Vec::new()));
+        let lease = |token, is_hosts_own| Lease::new(grants.hold(token, identity.clone(), false, is_hosts_own));
+        let mut own = Vec::from_iter((0..MAX_OPEN_PER_HOST).map(|_| lease("own", true)));
+        assert!(!own.iter().any(Lease::is_over_limit));
+        assert!(lease("own", true).is_over_limit());
+
+        let _under_review = grants.held();
+        own.pop();
+        assert!(!lease("own", true).is_over_limit());
+
+        let shared = Vec::from_iter((0..=MAX_OPEN_PER_HOST).map(|_| lease("shared", false)));
+        assert!(!shared.iter().any(Lease::is_over_limit));
     }
 }

@@ -1,27 +1,25 @@
 //! Who is at the other end of a stream: what only logs, metrics and the list of hosts need.
 
-use std::{
-    net::SocketAddr,
-    sync::Arc,
-    time::{Duration, Instant, SystemTime},
-};
+use std::{net::SocketAddr, time::Instant};
 
-use serde::Serialize;
 use serval_protocol::{
+    health::{Fault, Faults},
     message::{ClientHello, SyncerType},
     websocket::Transport,
 };
+use tokio::sync::OwnedSemaphorePermit;
+use tracing::debug;
 
-use crate::{auth::Grant, metrics::Metrics, quota::Permit};
+use crate::{auth::Lease, metrics::Metrics};
 
 pub struct Client {
     pub peer: SocketAddr,
     pub transport: Transport,
     /// `None` on the direct listener.
-    pub grant: Option<Arc<Grant>>,
+    pub lease: Option<Lease>,
     pub since: Instant,
     pub greeting: Option<Greeting>,
-    pub _permit: Permit,
+    pub _permit: OwnedSemaphorePermit,
 }
 
 /// What is kept of a hello.
@@ -29,42 +27,53 @@ pub struct Client {
 pub struct Greeting {
     pub hostname: Box<str>,
     pub version: Box<str>,
-    syncer: SyncerType,
-    /// `agent`, or for a Felix the newest policy keys that it reads: `modern` or `legacy`.
-    client: &'static str,
+    pub syncer: SyncerType,
+    kind: Kind,
+    pub connection_id: u64,
     /// What an agent has said of its Felix.
     felix_version: Option<Box<str>>,
+    /// What an agent has last said of its host.
+    pub faults: Option<Faults>,
 }
 
-/// One line of `GET /hosts`. Its text is the host's own word, but for `identity` and `peer`.
-#[derive(Debug, Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Host {
-    hostname: Box<str>,
-    identity: Option<String>,
-    peer: SocketAddr,
-    listener: &'static str,
-    syncer: &'static str,
-    agent_version: Option<Box<str>>,
-    felix_version: Option<Box<str>>,
-    connected_since: u64,
-    in_sync: bool,
-    lag_seconds: f64,
+/// An agent, or a Felix by the newest policy keys that it reads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Agent,
+    ModernFelix,
+    LegacyFelix,
+}
+
+impl Kind {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Agent => "agent",
+            Self::ModernFelix => "modern",
+            Self::LegacyFelix => "legacy",
+        }
+    }
 }
 
 impl Greeting {
-    pub fn new(hello: &ClientHello) -> Self {
-        let client = match (hello.stages_resyncs, hello.supports_modern_policy_keys) {
-            (true, _) => "agent",
-            (false, true) => "modern",
-            (false, false) => "legacy",
+    fn new(hello: &ClientHello) -> Self {
+        let kind = match (hello.stages_resyncs, hello.supports_modern_policy_keys) {
+            (true, _) => Kind::Agent,
+            (false, true) => Kind::ModernFelix,
+            (false, false) => Kind::LegacyFelix,
         };
-        let (hostname, version) = (hello.hostname.as_str().into(), hello.version.as_str().into());
-        Self { hostname, version, syncer: hello.syncer, client, felix_version: None }
+        Self {
+            hostname: hello.hostname.as_str().into(),
+            version: hello.version.as_str().into(),
+            syncer: hello.syncer,
+            kind,
+            connection_id: hello.connection_id,
+            felix_version: None,
+            faults: None,
+        }
     }
 
-    fn felix_version(&self) -> Option<&str> {
-        if self.client == "agent" { self.felix_version.as_deref() } else { Some(&self.version) }
+    pub fn felix_version(&self) -> Option<&str> {
+        if self.kind == Kind::Agent { self.felix_version.as_deref() } else { Some(&self.version) }
     }
 }
 
@@ -77,54 +86,65 @@ fn minor_version(version: Option<&str>) -> String {
 
 impl Client {
     pub fn user(&self) -> Option<&str> {
-        self.grant.as_ref().map(|grant| grant.identity.name.as_str())
+        self.lease.as_ref().map(|lease| lease.grant.identity.name.as_str())
     }
 
-    /// Only an agent moves without Felix noticing.
     pub fn is_agent(&self) -> bool {
-        self.greeting.as_ref().is_some_and(|greeting| greeting.client == "agent")
+        self.greeting.as_ref().is_some_and(|greeting| greeting.kind == Kind::Agent)
     }
 
     pub fn is_revoked(&self) -> bool {
-        self.grant.as_ref().is_some_and(|grant| grant.is_revoked())
+        self.lease.as_ref().is_some_and(|lease| lease.grant.is_revoked())
     }
 
-    fn listener(&self) -> &'static str {
+    pub fn listener(&self) -> &'static str {
         if self.transport == Transport::WebSocket { "tunnel" } else { "direct" }
     }
 
-    /// Adds it to the gauges, or with -1 takes it out.
-    pub fn count(&self, metrics: &Metrics, change: i64) {
-        let Some(greeting) = &self.greeting else { return };
-        let labels = [("listener", self.listener()), ("client", greeting.client), ("syncer", greeting.syncer.name())];
-        metrics.streams.get_or_create(&labels).inc_by(change);
-        if greeting.syncer == SyncerType::Felix {
-            metrics.hosts.get_or_create(&[("felix", minor_version(greeting.felix_version()))]).inc_by(change);
-        }
+    /// Keeps what the hello says, and adds the client to the gauges.
+    pub fn greet(&mut self, hello: &ClientHello, metrics: &Metrics) {
+        debug!(peer = %self.peer, host = hello.hostname, version = hello.version, "a stream opened");
+        self.greeting = Some(Greeting::new(hello));
+        self.count(metrics, 1);
     }
 
-    pub fn set_felix_version(&mut self, version: Box<str>, metrics: &Metrics) {
+    pub fn set_felix_version(&mut self, version: &str, metrics: &Metrics) {
+        // Every report of an agent's health repeats the version.
+        if self.greeting.as_ref().is_some_and(|greeting| greeting.felix_version.as_deref() == Some(version)) {
+            return;
+        }
         self.count(metrics, -1);
         if let Some(greeting) = &mut self.greeting {
-            greeting.felix_version = Some(version);
+            greeting.felix_version = Some(version.into());
         }
         self.count(metrics, 1);
     }
 
-    /// `None` before the hello.
-    pub fn describe(&self, in_sync: bool, lag: Duration) -> Option<Host> {
-        let (greeting, now) = (self.greeting.as_ref()?, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        Some(Host {
-            hostname: greeting.hostname.clone(),
-            identity: self.user().map(str::to_owned),
-            peer: self.peer,
-            listener: self.listener(),
-            syncer: greeting.syncer.name(),
-            agent_version: self.is_agent().then(|| greeting.version.clone()),
-            felix_version: greeting.felix_version().map(Into::into),
-            connected_since: now.saturating_sub(self.since.elapsed()).as_secs(),
-            in_sync,
-            lag_seconds: lag.as_secs_f64(),
-        })
+    pub fn set_faults(&mut self, faults: Faults, metrics: &Metrics) {
+        let Some(greeting) = &mut self.greeting else { return };
+        let before = greeting.faults.replace(faults).unwrap_or_default();
+        if before != faults {
+            metrics.faults_changed(before, faults);
+            let names = Vec::from_iter(faults.iter().map(Fault::name));
+            debug!(peer = %self.peer, host = &*greeting.hostname, faults = names.join(","), "a host's faults changed");
+        }
+    }
+
+    /// Takes the client out of the gauges.
+    pub fn leave(&self, metrics: &Metrics) {
+        self.count(metrics, -1);
+        if let Some(faults) = self.greeting.as_ref().and_then(|greeting| greeting.faults) {
+            metrics.faults_changed(faults, Faults::default());
+        }
+    }
+
+    fn count(&self, metrics: &Metrics, change: i64) {
+        let Some(greeting) = &self.greeting else { return };
+        let labels =
+            [("listener", self.listener()), ("client", greeting.kind.label()), ("syncer", greeting.syncer.name())];
+        metrics.streams.get_or_create(&labels).inc_by(change);
+        if greeting.syncer == SyncerType::Felix {
+            metrics.hosts.get_or_create(&[("felix", minor_version(greeting.felix_version()))]).inc_by(change);
+        }
     }
 }

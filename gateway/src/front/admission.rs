@@ -1,4 +1,4 @@
-//! Limits on what strangers, and any one identity, can hold.
+//! Limits on what unauthenticated connections, and any one identity, can hold.
 
 use std::{
     collections::HashMap,
@@ -7,6 +7,7 @@ use std::{
 };
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
 /// The time that a connection beyond the limit has, for its handshake and again for its request.
 const BRIEF: Duration = Duration::from_secs(2);
@@ -14,34 +15,35 @@ const BRIEF: Duration = Duration::from_secs(2);
 /// Connections that have shown no valid credential.
 ///
 /// Beyond the limit, as many again are let in briefly: a valid token is served and anything else gets a 429, so idle
-/// strangers cannot lock hosts out. Beyond that, accepting pauses.
-pub struct Strangers {
+/// connections cannot lock hosts out. Beyond that, accepting pauses.
+#[derive(Clone)]
+pub struct UnauthenticatedLimit {
     within: Arc<Semaphore>,
     all: Arc<Semaphore>,
     patience: Duration,
 }
 
 /// One such connection's place.
-pub struct Stranger {
+pub struct UnauthenticatedPermit {
     within: Option<OwnedSemaphorePermit>,
     _place: Option<OwnedSemaphorePermit>,
     patience: Duration,
 }
 
-impl Strangers {
+impl UnauthenticatedLimit {
     pub fn new(limit: usize, patience: Duration) -> Self {
         Self { within: Arc::new(Semaphore::new(limit)), all: Arc::new(Semaphore::new(2 * limit)), patience }
     }
 
-    pub async fn admit(&self) -> Stranger {
+    pub async fn admit(&self) -> UnauthenticatedPermit {
         let place = self.all.clone().acquire_owned().await.ok();
         let within = self.within.clone().try_acquire_owned().ok();
         let patience = if within.is_some() { self.patience } else { self.patience.min(BRIEF) };
-        Stranger { within, _place: place, patience }
+        UnauthenticatedPermit { within, _place: place, patience }
     }
 }
 
-impl Stranger {
+impl UnauthenticatedPermit {
     pub fn is_over_limit(&self) -> bool {
         self.within.is_none()
     }
@@ -56,12 +58,14 @@ type Counts = Mutex<HashMap<String, usize>>;
 /// Requests in flight, by user name. A name is kept only while it has one.
 pub struct InFlight {
     counts: Arc<Counts>,
+    tracker: TaskTracker,
     pub limit: usize,
 }
 
 pub struct Slot {
     counts: Arc<Counts>,
     user: String,
+    _tracked: TaskTrackerToken,
 }
 
 fn lock(counts: &Counts) -> MutexGuard<'_, HashMap<String, usize>> {
@@ -70,18 +74,20 @@ fn lock(counts: &Counts) -> MutexGuard<'_, HashMap<String, usize>> {
 
 impl InFlight {
     pub fn new(limit: usize) -> Self {
-        Self { counts: Arc::default(), limit }
+        Self { counts: Arc::default(), tracker: TaskTracker::new(), limit }
     }
 
-    pub fn is_empty(&self) -> bool {
-        lock(&self.counts).is_empty()
+    /// Returns when no request is under way.
+    pub async fn finish(&self) {
+        self.tracker.close();
+        self.tracker.wait().await;
     }
 
     pub fn take(&self, user: &str) -> Option<Slot> {
         let mut counts = lock(&self.counts);
         let count = Some(counts.entry(user.to_owned()).or_default()).filter(|count| **count < self.limit)?;
         *count += 1;
-        Some(Slot { counts: self.counts.clone(), user: user.to_owned() })
+        Some(Slot { counts: self.counts.clone(), user: user.to_owned(), _tracked: self.tracker.token() })
     }
 }
 
