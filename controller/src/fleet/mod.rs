@@ -8,6 +8,7 @@ mod hosts;
 mod list;
 mod replicas;
 mod revoke;
+mod roster;
 mod rotate;
 mod status;
 mod table;
@@ -35,7 +36,7 @@ pub enum Command {
     /// List the hosts that are connected to any replica, and those that should be.
     Hosts(hosts::Hosts),
 
-    /// Sum up the install. The exit code is 1 if it is unavailable or degraded.
+    /// Sum up the install. The exit code is 1 if it is unavailable or degraded, or if any host is unhealthy.
     Status(status::Status),
 }
 

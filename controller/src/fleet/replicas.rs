@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use http::HeaderValue;
-use serde::{Deserialize, Serialize};
+use serval_listing::Listing;
 
 use super::account::request_token;
 use crate::{
@@ -16,32 +16,10 @@ use crate::{
 
 const PARALLEL: usize = 8;
 
-/// One stream, as the gateway's `/hosts` describes it. The name and the versions are the host's own words.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Connection {
-    pub hostname: String,
-    pub identity: Option<String>,
-    pub replica: String,
-    pub peer: String,
-    pub listener: String,
-    pub syncer: String,
-    pub agent_version: Option<String>,
-    pub felix_version: Option<String>,
-    pub connected_since: i64,
-    pub in_sync: bool,
-    pub lag_seconds: f64,
-}
-
-#[derive(Deserialize)]
-struct Answer {
-    hosts: Vec<Connection>,
-}
-
 #[derive(Default)]
 pub struct Survey {
-    pub connections: Vec<Connection>,
-    pub answered: usize,
+    /// The answer of each replica that gave one, under its pod's name.
+    pub listings: Vec<Listing>,
     /// Why each other replica gave no answer.
     pub failures: Vec<String>,
 }
@@ -65,15 +43,12 @@ pub async fn survey(api: &Api, namespace: &str) -> Result<Survey> {
     let ask = async |pod: &String| {
         let path = format!("/api/v1/namespaces/{namespace}/pods/https:{pod}:{}/proxy/hosts", names::GATEWAY_PORT);
         let request = http::Request::get(path).header("serval-authorization", &authorization).body(Vec::new())?;
-        anyhow::Ok(serde_json::from_value::<Answer>(api.exchange(request).await?)?.hosts)
+        anyhow::Ok(serde_json::from_value::<Listing>(api.exchange(request).await?)?.hosts)
     };
     let mut answers = stream::iter(&pods).map(async |pod| (pod, ask(pod).await)).buffered(PARALLEL);
     while let Some((pod, answer)) = answers.next().await {
         match answer {
-            Ok(hosts) => {
-                survey.answered += 1;
-                survey.connections.extend(hosts.into_iter().map(|host| Connection { replica: pod.clone(), ..host }));
-            }
+            Ok(hosts) => survey.listings.push(Listing { replica: pod.clone(), hosts }),
             Err(error) => survey.failures.push(serval_enrollment::printable(&format!("cannot ask {pod}: {error:#}"))),
         }
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 use serval_enrollment::printable;
 
-use super::{Location, account::Role, calico, hosts, replicas, table};
+use super::{Location, account::Role, calico, replicas, roster, table};
 use crate::{
     kinds::{self, Kind, items, text},
     names,
@@ -45,10 +45,11 @@ impl Status {
         if status["mode"] == "Gateway" {
             let survey = replicas::survey(api, &namespace).await?;
             match calico::nodes(api).await {
-                Ok(nodes) => rows = hosts::merge(&survey, &nodes),
+                Ok(nodes) => rows = roster::merge(&survey, &nodes),
                 Err(error) => problems.push(format!("{error:#}")),
             }
             problems.extend(survey.failures);
+            problems.extend(roster::problems(&rows));
         }
         let connections = || rows.iter().filter_map(|row| row.connection.as_ref());
         let drivers = items(&status["ioDrivers"]).iter().map(|entry| (text(&entry["driver"]), &entry["replicas"]));
@@ -60,7 +61,7 @@ impl Status {
             ("drivers", "I/O drivers", json!(drivers.collect::<BTreeMap<_, _>>())),
             ("identities", "Identities", identities),
             ("hostEndpoints", "HostEndpoints", status["hosts"].clone()),
-            ("hosts", "Hosts", tally(rows.iter().map(|row| format!("{:?}", row.state)))),
+            ("hosts", "Hosts", tally(rows.iter().map(|row| row.state.name().to_owned()))),
             ("felixVersions", "Felix versions", tally(connections().filter_map(|c| c.felix_version.clone()))),
             ("agentVersions", "Agent versions", tally(connections().filter_map(|c| c.agent_version.clone()))),
         ];

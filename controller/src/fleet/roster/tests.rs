@@ -1,0 +1,116 @@
+use serde_json::json;
+use serval_listing::{Listing, TunnelId};
+
+use super::*;
+
+fn account(name: &str) -> Option<String> {
+    Some(format!("system:serviceaccount:serval-hosts:{name}"))
+}
+
+/// The tunnel of a host that is in sync.
+fn host(name: &str, faults: Option<&[&str]>) -> Connection {
+    Connection {
+        hostname: name.into(),
+        identity: account(name),
+        syncer: "felix".into(),
+        in_sync: true,
+        faults: faults.map(|faults| faults.iter().map(|fault| fault.to_string()).collect()),
+        ..Connection::default()
+    }
+}
+
+fn rows(replicas: Vec<Vec<Connection>>, labelled: &[&str]) -> Vec<Row> {
+    let listing = |(number, hosts)| Listing { replica: format!("replica-{number}"), hosts };
+    let survey = Survey { listings: replicas.into_iter().enumerate().map(listing).collect(), failures: vec![] };
+    merge(&survey, &labelled.iter().map(|node| (node.to_string(), true)).collect())
+}
+
+fn brief(rows: &[Row]) -> Vec<String> {
+    rows.iter().map(|row| format!("{} {} {}", row.host, row.state.name(), row.enforcing.name())).collect()
+}
+
+#[test]
+fn a_host_enforces_only_when_its_own_agent_says_so() {
+    let connections = vec![
+        host("a", Some(&[])),
+        host("b", Some(&["InterfaceMissing", "FelixDown"])),
+        host("c", None),
+        Connection { in_sync: false, ..host("d", Some(&[])) },
+        Connection { identity: account("a"), ..host("e", Some(&[])) },
+        Connection { identity: account("a"), ..host("f", Some(&["NoHostEndpoint"])) },
+        host("g", Some(&[])),
+        host("h", None),
+        host("i", Some(&["NoPolicy"])),
+    ];
+    assert_eq!(
+        brief(&rows(vec![connections], &["a", "b", "c", "d", "e"])),
+        [
+            "a InSync yes",
+            "b InterfaceMissing no",
+            "c InSync unknown",
+            "d Syncing yes",
+            "e WrongIdentity unknown",
+            "e NotConnected unknown",
+            "f WrongIdentity no",
+            "g NoHostEndpoint no",
+            "h NoHostEndpoint unknown",
+            "i NoPolicy no",
+        ]
+    );
+}
+
+#[test]
+fn json_has_the_faults_and_the_replica() {
+    let rows = json!(rows(vec![vec![host("a", Some(&["FelixDown", "AddressMissing"]))]], &["a", "b"]));
+    let fields = ["state", "enforcing", "faults", "replica"].map(|field| &rows[0][field]);
+    assert_eq!(json!(fields), json!(["FelixDown", "no", ["FelixDown", "AddressMissing"], "replica-0"]));
+    assert_eq!(rows[1], json!({"host": "b", "state": "NotConnected", "enforcing": "unknown"}));
+}
+
+#[test]
+fn faults_are_bounded_and_never_pass_for_health() {
+    let long = "é".repeat(1000);
+    let rows = rows(vec![vec![host("a", Some(&[long.as_str(); 1000])), host("b", Some(&["InSync", ""]))]], &["a", "b"]);
+    assert_eq!(rows[0].faults(), vec!["é".repeat(MAX_FAULT_CHARS); MAX_FAULTS]);
+    assert_eq!(brief(&rows[1..]), ["b Other no"]);
+    assert_eq!(rows[1].faults(), ["Other", "Other"]);
+}
+
+#[test]
+fn a_replaced_tunnel_is_no_row_but_a_second_machine_is() {
+    let tunnel = |agent, serial| Connection { tunnel: Some(TunnelId { agent, serial }), ..host("a", Some(&[])) };
+    let replicas = |connections: [Connection; 2]| -> Vec<_> {
+        rows(connections.map(|one| vec![one]).into(), &["a"]).into_iter().filter_map(|row| row.replica).collect()
+    };
+    assert_eq!(replicas([tunnel(7, 1), tunnel(7, 2)]), ["replica-1"]);
+    assert_eq!(replicas([tunnel(7, 2), tunnel(7, 1)]), ["replica-0"]);
+    for other in [
+        tunnel(8, 2),
+        host("a", None),
+        Connection { syncer: "bgp".into(), ..tunnel(7, 2) },
+        Connection { identity: account("b"), ..tunnel(7, 2) },
+        Connection { hostname: "b".into(), ..tunnel(7, 2) },
+    ] {
+        assert_eq!(replicas([tunnel(7, 1), other.clone()]).len(), 2, "{other:?}");
+    }
+    assert_eq!(replicas([host("a", None), host("a", None)]).len(), 2);
+}
+
+#[test]
+fn problems_name_each_unhealthy_state_and_fault_with_a_few_hosts() {
+    let healthy = vec![host("a", None), Connection { in_sync: false, ..host("b", Some(&[])) }];
+    assert_eq!(problems(&rows(vec![healthy.clone()], &["a", "b"])), [""; 0]);
+
+    let faulty = vec![host("c", Some(&["FelixDown", "AddressMissing"])), host("d", Some(&["FelixDown"]))];
+    assert_eq!(
+        problems(&rows(vec![healthy, faulty], &["a", "b", "c", "d", "e", "f", "g", "h", "i"])),
+        ["AddressMissing: 1 host (c)", "FelixDown: 2 hosts (c, d)", "NotConnected: 5 hosts (e, f, g and 2 more)"]
+    );
+}
+
+#[test]
+fn a_host_is_unknown_while_a_replica_is_silent() {
+    let survey = Survey { listings: vec![], failures: vec!["cannot ask replica-0".into()] };
+    let rows = merge(&survey, &[("a".into(), true), ("a-node".into(), false)].into());
+    assert_eq!(problems(&rows), ["Unknown: 1 host (a)"]);
+}
