@@ -22,6 +22,11 @@ use kube::{
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use serval_enrollment::certificate::SIGNER;
+use serval_k8s::{
+    api::Failure,
+    kinds::{self, Key, Kind},
+};
+use serval_plan::{Gap, Inputs, names};
 use tokio::{
     sync::{Notify, watch},
     task::JoinHandle,
@@ -29,12 +34,7 @@ use tokio::{
 };
 use tracing::{debug, warn};
 
-use super::{api::Failure, backoff, signer};
-use crate::{
-    kinds::{self, Key, Kind},
-    names,
-    plan::{Gap, Inputs},
-};
+use super::{backoff, signer};
 
 /// For each page of a list.
 const LIST_DEADLINE: Duration = Duration::from_secs(30);
@@ -307,7 +307,7 @@ fn gap(error: &watcher::Error) -> Option<Gap> {
         watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) => Failure::from(error),
         _ => return None,
     };
-    Some(if failure.code == Some(404) { Gap::Unserved } else { Gap::Failed(failure.message) })
+    Some(failure.into())
 }
 
 async fn follow_apis(client: Client, kind: Kind, apis_changed: watch::Sender<()>) {

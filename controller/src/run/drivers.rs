@@ -12,6 +12,8 @@ use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
+use serval_k8s::kinds::text;
+use serval_plan::{names, resource::IoDriver};
 use tokio::{
     net::TcpStream,
     sync::Notify,
@@ -20,7 +22,6 @@ use tokio::{
 use tracing::debug;
 
 use super::{backoff, cache::Task};
-use crate::{kinds::text, names, resource::IoDriver};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 const MAX_METRICS_BYTES: usize = 1 << 20;

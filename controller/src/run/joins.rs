@@ -4,14 +4,15 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
+use serval_k8s::{
+    api::Api,
+    kinds::{self, text},
+};
+use serval_plan::names;
 use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
-use super::{api::Api, backoff};
-use crate::{
-    kinds::{self, text},
-    names,
-};
+use super::backoff;
 
 /// Each envelope's name, uid, host and expiry, as an array: a map would take four times the memory.
 pub type Work = Vec<Arc<Value>>;

@@ -2,18 +2,17 @@
 
 use std::time::Duration;
 
+use prometheus_client::metrics::gauge::Gauge;
 use serde_json::{Value, json};
+use serval_k8s::{
+    api::{Api, Failure, Verb},
+    kinds::{self, Key, text},
+};
+use serval_plan::names;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::{
-    api::{Api, Failure, Verb},
-    backoff, micro_time,
-};
-use crate::{
-    kinds::{self, Key, text},
-    names,
-};
+use super::{backoff, micro_time};
 
 /// How long a standby waits for a silent leader.
 const DURATION: Duration = Duration::from_secs(15);
@@ -24,6 +23,8 @@ const PERIOD: Duration = Duration::from_secs(2);
 
 pub struct Lease {
     api: Api,
+    /// Whether the last look at the Lease worked.
+    reachable: Gauge,
     key: Key,
     identity: String,
     /// The lease's spec as last read, and since when it has been that.
@@ -33,12 +34,12 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn new(api: Api) -> Self {
+    pub fn new(api: Api, reachable: Gauge) -> Self {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let identity = format!("{}_{:016x}", host.trim(), rand::random::<u64>());
         info!("campaigning as {identity}");
         let key = kinds::LEASE.within(names::SYSTEM_NAMESPACE, names::CONTROLLER);
-        Self { api, key, identity, seen: (Value::Null, Instant::now()), renewed: None }
+        Self { api, reachable, key, identity, seen: (Value::Null, Instant::now()), renewed: None }
     }
 
     pub async fn acquire(&mut self) {
@@ -88,7 +89,7 @@ impl Lease {
     async fn claim(&mut self) -> Result<bool, Failure> {
         let claimed = self.try_claim().await;
         let is_reachable = matches!(claimed, Ok(_) | Err(Failure { code: Some(409), .. }));
-        self.api.metrics.reaches_lease.set(is_reachable.into());
+        self.reachable.set(is_reachable.into());
         if let (Err(failure), false) = (&claimed, is_reachable) {
             warn!("cannot claim {}: {}", self.key, failure.message);
         }

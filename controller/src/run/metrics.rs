@@ -12,8 +12,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-
-use super::api::Verb;
+use serval_k8s::api::{Verb, WriteReport};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
 
@@ -81,7 +80,7 @@ impl Metrics {
         self.observe(None, false);
     }
 
-    pub fn wrote(&self, kind: &'static str, verb: Verb, result: &'static str, took: Duration) {
+    pub fn wrote(&self, WriteReport { kind, verb, result, took }: WriteReport) {
         let verb = match verb {
             Verb::Apply => "apply",
             Verb::Create | Verb::Token => "create",
@@ -90,8 +89,8 @@ impl Metrics {
             Verb::Status | Verb::Approval => "status",
             Verb::Delete => "delete",
         };
-        self.writes.get_or_create(&[("kind", kind), ("verb", verb), ("result", result)]).inc();
-        self.write_seconds.get_or_create(&[("kind", kind)]).observe(took.as_secs_f64());
+        self.writes.get_or_create(&[("kind", kind.name), ("verb", verb), ("result", result)]).inc();
+        self.write_seconds.get_or_create(&[("kind", kind.name)]).observe(took.as_secs_f64());
     }
 
     pub fn text(&self) -> String {

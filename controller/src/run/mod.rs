@@ -1,7 +1,6 @@
 //! The running controller: one thread that campaigns for the Lease and, while it holds it, reconciles.
 
-pub(crate) mod api;
-pub(crate) mod cache;
+mod cache;
 mod drivers;
 mod health;
 mod joins;
@@ -16,13 +15,12 @@ mod writer;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
-use tokio::signal::unix::{SignalKind, signal};
+use anyhow::Result;
+use serval_k8s::{api::Api, runtime};
+use serval_plan::{names, site::Site};
 use tracing::{info, warn};
 
-pub(crate) use self::api::connect;
-use self::{api::Api, lease::Lease, metrics::Metrics, reconcile::Reconciler};
-use crate::{names, site::Site};
+use self::{lease::Lease, metrics::Metrics, reconcile::Reconciler};
 
 /// Turns the NonClusterHost tigera-secure into a running gateway, and scales it with the number of hosts.
 ///
@@ -48,20 +46,17 @@ pub struct Settings {
 pub fn main(mut settings: Settings) -> Result<()> {
     settings.logging.init();
     settings.site.detect_domain(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default());
-    runtime()?.block_on(serve(settings))
-}
-
-pub(crate) fn runtime() -> Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start the runtime")
+    runtime::block_on(serve(settings))
 }
 
 async fn serve(settings: Settings) -> Result<()> {
-    let stop = stopped()?;
+    let stop = runtime::stopped()?;
     let metrics = Arc::new(Metrics::default());
-    let api = Api::new(connect().await?, metrics.clone());
+    let counted = metrics.clone();
+    let api = Api::connect(names::CONTROLLER).await?.reporting_to(move |write| counted.wrote(write));
     tokio::spawn(health::serve(health::bind(settings.host, settings.health_port).await?, metrics.clone()));
 
-    let mut lease = Lease::new(api.clone());
+    let mut lease = Lease::new(api.clone(), metrics.reaches_lease.clone());
     let lead = async {
         loop {
             lease.acquire().await;
@@ -72,7 +67,7 @@ async fn serve(settings: Settings) -> Result<()> {
             tokio::select! {
                 biased;
                 () = lease.hold() => warn!("lost the lease; standing by"),
-                () = Reconciler::new(api.clone(), &settings.site).run() => {}
+                () = Reconciler::new(api.clone(), &metrics, &settings.site).run() => {}
             }
             metrics.stand_by();
         }
@@ -83,17 +78,6 @@ async fn serve(settings: Settings) -> Result<()> {
     }
     lease.release().await;
     Ok(())
-}
-
-/// Resolves on SIGTERM or SIGINT.
-pub(crate) fn stopped() -> Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
 }
 
 /// The pause after this many failures in a row: it doubles from one second to thirty, less up to a quarter.

@@ -3,11 +3,8 @@
 use std::borrow::Cow;
 
 use serde_json::{Value, json};
-
-use crate::{
-    kinds::{self, items, text},
-    names,
-};
+use serval_k8s::kinds::{self, items, text};
+use serval_plan::names;
 
 /// Calico's API server stores an object's own metadata in this annotation.
 const CALICO_METADATA: &str = "projectcalico.org/metadata";

@@ -7,6 +7,16 @@ use std::{
 };
 
 use serde_json::{Value, json};
+use serval_k8s::{
+    api::Api,
+    kinds::{self, Key},
+};
+use serval_plan::{
+    Gap, Inputs, Plan, Problem, Reason, names,
+    resource::Checked,
+    scaling::{Rule, Settling},
+    site::Site,
+};
 use time::OffsetDateTime;
 use tokio::{
     sync::watch,
@@ -15,20 +25,13 @@ use tokio::{
 use tracing::warn;
 
 use super::{
-    api::Api,
     cache::Cache,
     drivers::Drivers,
-    joins, ownership, signer,
+    joins,
+    metrics::Metrics,
+    ownership, signer,
     status::{self, Observed},
     writer::Writer,
-};
-use crate::{
-    kinds::{self, Key},
-    names,
-    plan::{self, Gap, Inputs, Plan, Problem, Reason},
-    resource::Checked,
-    scaling::{Rule, Settling},
-    site::Site,
 };
 
 /// Changes come in bursts, and one pass serves a whole burst.
@@ -38,6 +41,7 @@ const LONGEST_REST: Duration = Duration::from_secs(3600);
 
 pub struct Reconciler<'a> {
     api: Api,
+    metrics: &'a Metrics,
     site: &'a Site,
     cache: Cache,
     writer: Writer,
@@ -52,11 +56,11 @@ pub struct Reconciler<'a> {
 }
 
 impl<'a> Reconciler<'a> {
-    pub fn new(api: Api, site: &'a Site) -> Self {
+    pub fn new(api: Api, metrics: &'a Metrics, site: &'a Site) -> Self {
         let cache = Cache::new(api.client.clone()).following_apis();
         let (writer, drivers) = (Writer::new(api.clone()), Drivers::new(cache.changed.clone()));
         let (settling, announced, joins, requests) = Default::default();
-        Self { api, site, cache, writer, drivers, settling, announced, lacks_crd: false, joins, requests }
+        Self { api, metrics, site, cache, writer, drivers, settling, announced, lacks_crd: false, joins, requests }
     }
 
     pub async fn run(self) {
@@ -69,7 +73,7 @@ impl<'a> Reconciler<'a> {
         loop {
             let started = Instant::now();
             let result = self.pass(started);
-            self.api.metrics.reconciled(result, started.elapsed());
+            self.metrics.reconciled(result, started.elapsed());
             let wake_at = self.writer.outcome.wake_at.unwrap_or(started + LONGEST_REST).min(started + LONGEST_REST);
             tokio::select! {
                 () = self.cache.changed.notified() => {}
@@ -106,7 +110,7 @@ impl<'a> Reconciler<'a> {
 
         let (resource, mut plan) = match parent.map(Checked::new).transpose() {
             Ok(resource) => {
-                let plan = plan::plan(resource.as_ref(), &self.cache, self.site, OffsetDateTime::now_utc());
+                let plan = serval_plan::plan(resource.as_ref(), &self.cache, self.site, OffsetDateTime::now_utc());
                 (resource, plan)
             }
             Err(error) => {
@@ -120,7 +124,7 @@ impl<'a> Reconciler<'a> {
         plan.problems.extend(self.writer.outcome.problems.drain(..).chain(observed.problem()));
         plan.problems.sort();
         plan.problems.dedup();
-        self.api.metrics.observe(plan.hosts, !plan.problems.is_empty());
+        self.metrics.observe(plan.hosts, !plan.problems.is_empty());
 
         if !plan.reading {
             self.cache.sweep();
@@ -146,7 +150,7 @@ impl<'a> Reconciler<'a> {
         let mut requests = None;
         if plan.signs {
             let waiting = plan.attempt(self.cache.waiting_requests().map_err(|gap| gap.hold("certificate requests")));
-            requests = self.cache.get(&plan::ca_key()).ok().flatten().zip(waiting);
+            requests = self.cache.get(&serval_plan::ca_key()).ok().flatten().zip(waiting);
         }
         self.requests.send_if_modified(|old| mem::replace(old, requests) != *old);
     }
@@ -179,7 +183,7 @@ impl<'a> Reconciler<'a> {
             }
             if let Some(object) = &mut child.object {
                 // The CA outlives the resource, so that deleting and applying it again locks no host out.
-                ownership::stamp(object, parent.filter(|_| child.key != plan::ca_key()));
+                ownership::stamp(object, parent.filter(|_| child.key != serval_plan::ca_key()));
             }
             self.writer.converge(child, stored.as_deref());
         }

@@ -10,19 +10,19 @@ use serval_enrollment::{
     certificate::{CLIENT_NAME, HOST_LABEL, OPERATOR_LABEL, REQUEST_PREFIX},
     printable,
 };
+use serval_k8s::{
+    api::{Api, Verb},
+    kinds::{self, items, text},
+};
+use serval_plan::{
+    names,
+    pki::{CertificateRequest, Keypair},
+};
 use time::OffsetDateTime;
 use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
-use super::{
-    api::{Api, Verb},
-    backoff,
-};
-use crate::{
-    kinds::{self, items, text},
-    names,
-    pki::{CertificateRequest, Keypair},
-};
+use super::backoff;
 
 const PARALLEL: usize = 8;
 /// Nothing can revoke a certificate, so this is how long a revoked host keeps its stream.

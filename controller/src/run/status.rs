@@ -5,10 +5,9 @@ use std::sync::Arc;
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
-
-use crate::{
-    kinds::{items, text, without_nulls},
-    plan::{Plan, Problem, Reason},
+use serval_k8s::kinds::{items, text, without_nulls};
+use serval_plan::{
+    Plan, Problem, Reason,
     resource::{Condition, IoDriver, Mode, Status},
 };
 

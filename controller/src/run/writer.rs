@@ -7,17 +7,16 @@ use std::{collections::HashMap, time::Instant};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use serde_json::{Value, json};
+use serval_k8s::{
+    api::{Api, Failure, Verb},
+    kinds::{self, Key, Kind},
+};
+use serval_plan::{Child, Problem, Reason, names};
 use tracing::{info, warn};
 
 use super::{
-    api::{Api, Failure, Verb},
     ledger::{Damage, Entry},
     micro_time, ownership,
-};
-use crate::{
-    kinds::{self, Key, Kind},
-    names,
-    plan::{Child, Problem, Reason},
 };
 
 /// Beyond this many writes in flight, events are only logged.

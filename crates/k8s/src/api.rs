@@ -1,0 +1,220 @@
+//! Single requests to the API server. Each has a deadline, and each write can be reported.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use http::{Method, header::CONTENT_TYPE};
+use kube::{
+    Client, Config, Resource,
+    api::{DynamicObject, ListParams},
+    core::Request,
+};
+use serde_json::{Value, json};
+
+use crate::kinds::{Key, Kind};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+/// Errors end up in status and in events, and an event's note holds 1 KiB.
+const MAX_ERROR_CHARS: usize = 600;
+/// Objects in one page of a list.
+const PAGE: u32 = 500;
+
+pub async fn config() -> anyhow::Result<Config> {
+    Config::infer().await.map_err(|error| anyhow::anyhow!("no cluster: set KUBECONFIG ({error})"))
+}
+
+async fn client(retries: bool) -> anyhow::Result<Client> {
+    // An error means that a provider is installed already.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let mut config = config().await?;
+    (config.default_retry, config.connect_timeout) = (retries, Some(DEADLINE));
+    Client::try_from(config).context("cannot set up the cluster's client")
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Verb {
+    /// Server-side apply, which also creates.
+    Apply,
+    Create,
+    Replace,
+    Merge,
+    Scale,
+    Status,
+    Approval,
+    Token,
+    Delete,
+}
+
+#[derive(Debug, Clone)]
+pub struct Failure {
+    /// The HTTP status, if there was an answer.
+    pub code: Option<u16>,
+    pub message: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl From<&kube::Error> for Failure {
+    fn from(error: &kube::Error) -> Self {
+        let (code, mut message) = match error {
+            kube::Error::Api(status) => (Some(status.code), status.message.clone()),
+            other => (None, other.to_string()),
+        };
+        if let Some(cause) = anyhow::Chain::new(error).last().filter(|_| code.is_none()).map(|cause| cause.to_string())
+            && !message.contains(&cause)
+        {
+            message = format!("{message}: {cause}");
+        }
+        Self { code, message: message.chars().take(MAX_ERROR_CHARS).collect() }
+    }
+}
+
+/// One finished write.
+pub struct WriteReport {
+    pub kind: Kind,
+    pub verb: Verb,
+    /// `success`, `conflict`, `timeout` or `error`.
+    pub result: &'static str,
+    pub took: Duration,
+}
+
+#[derive(Clone)]
+pub struct Api {
+    pub client: Client,
+    /// The field manager of every write.
+    manager: &'static str,
+    report: Arc<dyn Fn(WriteReport) + Send + Sync>,
+}
+
+impl Api {
+    /// It tries nothing twice: callers retry with their own pauses, and report the failure meanwhile.
+    pub async fn connect(manager: &'static str) -> anyhow::Result<Self> {
+        Ok(Self { client: client(false).await?, manager, report: Arc::new(drop) })
+    }
+
+    /// For a person at a terminal, who would rather wait out a busy server.
+    pub async fn connect_with_retries(manager: &'static str) -> anyhow::Result<Self> {
+        Ok(Self { client: client(true).await?, manager, report: Arc::new(drop) })
+    }
+
+    pub fn reporting_to(self, report: impl Fn(WriteReport) + Send + Sync + 'static) -> Self {
+        Self { report: Arc::new(report), ..self }
+    }
+
+    /// Like [`Self::get`], but as a list by name, so that a 404 means that the cluster lacks the whole kind.
+    pub async fn look_up(&self, key: &Key) -> Result<Option<Value>, Failure> {
+        let params = ListParams::default().fields(&format!("metadata.name={}", key.name));
+        let mut page = self.exchange(Request::new(collection(key)).list(&params).map_err(unanswered)?).await?;
+        Ok(page["items"].as_array_mut().and_then(Vec::pop))
+    }
+
+    /// Visits each object that has these labels, holding one page at a time.
+    pub async fn list(
+        &self,
+        kind: Kind,
+        namespace: Option<&str>,
+        labels: &str,
+        mut visit: impl FnMut(Value),
+    ) -> Result<(), Failure> {
+        let collection = Request::new(DynamicObject::url_path(&kind.api_resource(), namespace));
+        let mut params = ListParams::default().labels(labels).limit(PAGE);
+        loop {
+            let mut page = self.exchange(collection.list(&params).map_err(unanswered)?).await?;
+            page["items"].as_array_mut().into_iter().flat_map(std::mem::take).for_each(&mut visit);
+            match page["metadata"]["continue"].as_str() {
+                None | Some("") => return Ok(()),
+                Some(next) => params = params.continue_token(next),
+            }
+        }
+    }
+
+    /// The first of these versions of a cluster-scoped kind that the cluster has.
+    pub async fn first_served(&self, versions: [Kind; 2]) -> Result<Option<Kind>, Failure> {
+        for kind in versions {
+            match self.send(Method::GET, collection(&kind.named("")) + "?limit=1", "application/json", None).await {
+                Err(Failure { code: Some(404), .. }) => {}
+                served => return served.map(|_| Some(kind)),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Deletes `object` unless it is gone, and never a later one of its name.
+    pub async fn delete(&self, key: &Key, object: &Value) -> Result<(), Failure> {
+        match self.write(Verb::Delete, key, &json!({"uid": object["metadata"]["uid"]})).await {
+            Ok(_) | Err(Failure { code: Some(404), .. }) => Ok(()),
+            Err(failure) => Err(failure),
+        }
+    }
+
+    pub async fn get(&self, key: &Key) -> Result<Option<Value>, Failure> {
+        match self.send(Method::GET, format!("{}/{}", collection(key), key.name), "application/json", None).await {
+            Err(Failure { code: Some(404), .. }) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// For a deletion, `body` is the preconditions.
+    pub async fn write(&self, verb: Verb, key: &Key, body: &Value) -> Result<Value, Failure> {
+        let (name, deletion) = (&key.name, json!({"preconditions": body, "propagationPolicy": "Background"}));
+        let (method, path, content_type, body) = match verb {
+            Verb::Apply => (Method::PATCH, format!("/{name}?force=true&"), "application/apply-patch+yaml", body),
+            Verb::Create => (Method::POST, "?".to_owned(), "application/json", body),
+            Verb::Replace => (Method::PUT, format!("/{name}?"), "application/json", body),
+            Verb::Merge => (Method::PATCH, format!("/{name}?"), "application/merge-patch+json", body),
+            Verb::Scale => (Method::PATCH, format!("/{name}/scale?"), "application/merge-patch+json", body),
+            Verb::Status => (Method::PUT, format!("/{name}/status?"), "application/json", body),
+            Verb::Approval => (Method::PUT, format!("/{name}/approval?"), "application/json", body),
+            Verb::Token => (Method::POST, format!("/{name}/token?"), "application/json", body),
+            Verb::Delete => (Method::DELETE, format!("/{name}?"), "application/json", &deletion),
+        };
+        let path = format!("{}{path}fieldManager={}", collection(key), self.manager);
+        let started = Instant::now();
+        let answer = self.send(method, path, content_type, Some(body)).await;
+        let result = match &answer {
+            Ok(_) => "success",
+            Err(Failure { code: Some(409), .. }) => "conflict",
+            Err(_) if started.elapsed() >= DEADLINE => "timeout",
+            Err(_) => "error",
+        };
+        (self.report)(WriteReport { kind: key.kind, verb, result, took: started.elapsed() });
+        answer
+    }
+
+    async fn send(
+        &self,
+        method: Method,
+        path: String,
+        content_type: &str,
+        body: Option<&Value>,
+    ) -> Result<Value, Failure> {
+        let body = body.map(Value::to_string).unwrap_or_default().into_bytes();
+        let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body);
+        self.exchange(request.map_err(unanswered)?).await
+    }
+
+    pub async fn exchange(&self, request: http::Request<Vec<u8>>) -> Result<Value, Failure> {
+        match tokio::time::timeout(DEADLINE, self.client.request(request)).await {
+            Ok(answer) => answer.map_err(|error| Failure::from(&error)),
+            Err(_) => Err(unanswered(format!("no answer within {DEADLINE:?}"))),
+        }
+    }
+}
+
+fn unanswered(cause: impl ToString) -> Failure {
+    Failure { code: None, message: cause.to_string() }
+}
+
+fn collection(key: &Key) -> String {
+    DynamicObject::url_path(&key.kind.api_resource(), key.namespace.as_deref())
+}

@@ -1,0 +1,7 @@
+//! Kubernetes objects, and single requests to the API server. The controller and `servalctl` share them.
+
+#![forbid(unsafe_code)]
+
+pub mod api;
+pub mod kinds;
+pub mod runtime;

@@ -1,0 +1,16 @@
+//! The NonClusterHost resource, and the objects that should exist for one.
+//!
+//! [`plan()`] decides that, and does no I/O. The controller writes the plan to a cluster, and `servalctl render` prints
+//! it.
+
+#![forbid(unsafe_code)]
+
+pub mod address;
+pub mod names;
+pub mod pki;
+mod plan;
+pub mod resource;
+pub mod scaling;
+pub mod site;
+
+pub use plan::{Child, Gap, Hold, Inputs, Plan, Problem, Reason, ca_key, plan, workload};

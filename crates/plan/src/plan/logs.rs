@@ -1,0 +1,78 @@
+//! Where the gateway relays hosts' logs.
+
+use serval_k8s::kinds::{self, text};
+
+use super::{Cluster, Hold, Reason, gateway::Upstream, keys, workload::Wiring};
+use crate::{
+    address::Address,
+    names,
+    pki::{Certificates, Keypair},
+    resource::{Checked, Condition, LogReceiver},
+};
+
+const FLUENT_BIT_SERVICE: &str = "calico-fluent-bit-http-input";
+const CA_VARIABLE: &str = "SERVAL_INGESTION_CA_BUNDLE_PATH";
+const CLIENT_VARIABLES: [&str; 2] = ["SERVAL_INGESTION_CLIENT_CERT_PATH", "SERVAL_INGESTION_CLIENT_KEY_PATH"];
+
+pub struct Receiver {
+    /// The URL and its address. `None` when logs are off.
+    pub target: Option<(String, Address)>,
+    pub has_fluent_bit: bool,
+    configured: Option<LogReceiver>,
+}
+
+pub fn receiver(cluster: &Cluster, resource: &Checked) -> Result<Receiver, Hold> {
+    let has_fluent_bit = cluster.find(&cluster.key(kinds::SERVICE, FLUENT_BIT_SERVICE))?.is_some();
+    let configured = resource.spec.log_receiver.clone();
+    let fluent_bit = has_fluent_bit.then(|| {
+        let (host, port) = (cluster.site.service_host(FLUENT_BIT_SERVICE), names::FLUENT_BIT_PORT);
+        (format!("https://{host}:{port}"), Address { host, port })
+    });
+    let target = configured.as_ref().map(|receiver| receiver.url.clone()).zip(resource.log_receiver.clone());
+    Ok(Receiver { target: target.or(fluent_bit), has_fluent_bit, configured })
+}
+
+impl Receiver {
+    pub fn condition(&self) -> Condition {
+        let (reason, message) = match &self.target {
+            Some((url, _)) => ("ReceiverSet", format!("logs go to {url}")),
+            None => ("NoReceiver", "logs are off: set spec.logReceiver to relay them".to_owned()),
+        };
+        Condition::new("LogsEnabled", Some(self.target.is_some()), reason, message)
+    }
+
+    /// `issued` is the serving keypair, if Serval's CA issued it.
+    pub fn wire(
+        &self,
+        cluster: &Cluster,
+        issued: Option<&Keypair>,
+        upstream: Option<&Upstream>,
+        wiring: &mut Wiring,
+    ) -> Result<(), Hold> {
+        let Some((url, _)) = &self.target else { return Ok(()) };
+        wiring.set("SERVAL_INGESTION_ENDPOINT", url);
+        let Some(receiver) = &self.configured else {
+            // Calico's fluent-bit trusts what Typha trusts, and not Serval's CA.
+            if let Some(upstream) = upstream {
+                upstream.trust(wiring, CA_VARIABLE);
+                upstream.present(wiring, CLIENT_VARIABLES);
+            }
+            return Ok(());
+        };
+        if let Some(name) = &receiver.ca_config_map_name {
+            let key = cluster.key(kinds::CONFIG_MAP, name);
+            let map = cluster.require(&key, "create it with ca.crt, or unset spec.logReceiver.caConfigMapName")?;
+            let pem = text(&map["data"][names::CA_KEY]);
+            let unusable = |error| Reason::CertificateError.hold(format!("cannot use ca.crt of {key}: {error:#}"));
+            Certificates::parse(pem).map_err(unusable)?;
+            wiring.bundle("log-ca", name, names::CA_KEY, pem, CA_VARIABLE);
+        }
+        if let Some(name) = &receiver.client_secret_name {
+            let pair = keys::supplied(cluster, name, "spec.logReceiver.clientSecretName")?;
+            wiring.keypair("log-client", name, &pair, CLIENT_VARIABLES);
+        } else if let Some(pair) = issued.filter(|_| url.starts_with("https:")) {
+            wiring.keypair("serving", names::SERVING_SECRET, pair, CLIENT_VARIABLES);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,90 @@
+//! Where a host joins, and whom it should trust there.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use serval_enrollment::{JoinString, LegacyTypha};
+use serval_files::Files;
+use serval_k8s::{
+    api::{self, Api},
+    kinds::{self, text},
+};
+use serval_plan::{address::Address, names, pki::secret_text, resource::Checked};
+
+use super::Location;
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Where hosts join")]
+pub struct Settings {
+    /// The address that hosts use [default: spec.endpoint; in legacy mode, this kubeconfig's API server]
+    #[arg(long, env = "SERVAL_SERVER", value_name = "URL", value_parser = server)]
+    server: Option<String>,
+
+    /// The CA to pin, where something in front of the gateway ends TLS [default: the gateway's own]
+    #[arg(long, env = "SERVAL_CA_FILE", value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+
+    /// Pin no CA: hosts check the server against their own public ones.
+    #[arg(long, env = "SERVAL_PUBLIC_CA", conflicts_with = "ca_file")]
+    public_ca: bool,
+
+    #[command(flatten)]
+    location: Location,
+}
+
+fn server(url: &str) -> Result<String, &'static str> {
+    let valid = url.starts_with("https://") && Address::of_url(url).is_some();
+    valid.then(|| url.trim_end_matches('/').to_owned()).ok_or("expected https://host[:port][/path]")
+}
+
+pub struct Entrance {
+    pub server: String,
+    pub authorities: Vec<Vec<u8>>,
+    pub legacy: Option<LegacyTypha>,
+}
+
+impl Settings {
+    pub async fn find(&self, api: &Api) -> Result<Entrance> {
+        let namespace = self.location.namespace(api).await?;
+        let resource = api.get(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await?;
+        let resource = resource.map(|resource| Checked::new(&resource)).transpose();
+        let resource = resource.map_err(|error| anyhow!("the NonClusterHost is invalid: {error}"))?;
+        let bundle = async |file: &str| {
+            let key = kinds::CONFIG_MAP.within(&namespace, names::CA_BUNDLE);
+            let missing = || format!("{key} does not exist yet: `servalctl status` says why");
+            anyhow::Ok(text(&api.get(&key).await?.with_context(missing)?["data"][file]).to_owned())
+        };
+
+        let (mut legacy, mut api_server) = (None, None);
+        if let Some(Address { host, port }) = resource.as_ref().and_then(|resource| resource.typha_endpoint.clone()) {
+            legacy = Some(LegacyTypha { host, port, ca: bundle(names::TYPHA_CA_KEY).await? });
+            api_server = Some(api::config().await?);
+        }
+        let server = (self.server.clone())
+            .or(api_server.as_ref().map(|config| config.cluster_url.to_string()))
+            .or(resource.as_ref().map(|resource| resource.spec.endpoint.clone()))
+            .context("there is no NonClusterHost to say where hosts join: apply one, or give --server")?;
+
+        let serving_secret = resource.and_then(|resource| resource.spec.serving_secret_name);
+        let authorities = match (&self.ca_file, api_server, serving_secret) {
+            _ if self.public_ca => Vec::new(),
+            (Some(path), _, _) => Files::default().parse(path, authorities).context("--ca-file")?,
+            (None, Some(config), _) => config.root_cert.unwrap_or_default(),
+            (None, None, Some(name)) => {
+                let key = kinds::SECRET.within(&namespace, &name);
+                let ca = api.get(&key).await?.and_then(|secret| secret_text(&secret, names::CA_KEY));
+                authorities(&ca.with_context(|| format!("{key} has no ca.crt to pin: give --ca-file or --public-ca"))?)?
+            }
+            (None, None, None) => authorities(&bundle(names::CA_KEY).await?)?,
+        };
+        let most = JoinString::MAX_AUTHORITIES;
+        ensure!(authorities.len() <= most, "a join string pins at most {most} CAs: give --ca-file or --public-ca");
+        Ok(Entrance { server: server.trim_end_matches('/').to_owned(), authorities, legacy })
+    }
+}
+
+fn authorities(pem: &str) -> Result<Vec<Vec<u8>>> {
+    serval_plan::pki::Certificates::parse(pem)?;
+    Ok(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().map(|der| der.to_vec()).collect())
+}

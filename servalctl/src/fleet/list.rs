@@ -1,0 +1,246 @@
+//! A list of hosts, as spreadsheets and people save it. Rows are numbered as an editor numbers lines.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use serval_plan::address::is_dns_name;
+
+use super::account::host_name;
+
+const MAX_HOSTS: usize = 100_000;
+/// Room for a title and notes above the header.
+const MAX_ROWS_ABOVE_HEADER: usize = 20;
+const DELIMITERS: [u8; 4] = *b",;\t|";
+
+pub const COLUMNS: [&str; 5] = ["HOST", "INTERFACE", "ADDRESSES", "LABELS", "DENY"];
+/// What each of [`COLUMNS`] may be called, without case, spaces or punctuation.
+const SPELLINGS: [&[&str]; 5] = [
+    &["host", "hosts", "hostname", "hostnames", "name", "node", "nodename", "fqdn", "server"],
+    &["interface", "interfacename", "nic"],
+    &["addresses", "address", "ip", "ips", "ipaddress", "ipaddresses", "expectedips"],
+    &["labels", "label"],
+    &["deny"],
+];
+
+#[derive(Debug, Clone, Default)]
+pub struct Host {
+    pub name: String,
+    pub interface: Option<String>,
+    pub addresses: Vec<IpAddr>,
+    pub labels: BTreeMap<String, String>,
+    pub deny: bool,
+    pub row: Option<u64>,
+}
+
+impl Host {
+    pub fn has_endpoint(&self) -> bool {
+        self.interface.is_some() || !self.addresses.is_empty()
+    }
+
+    pub fn checked(self) -> Result<Self, &'static str> {
+        let is_moot = !self.has_endpoint() && (self.deny || !self.labels.is_empty());
+        if is_moot {
+            Err("labels and deny are for a HostEndpoint, which needs an interface or an address")
+        } else {
+            Ok(self)
+        }
+    }
+
+    /// For errors.
+    pub fn place(&self) -> String {
+        self.row.map_or(self.name.clone(), |row| format!("row {row} ({})", self.name))
+    }
+
+    pub fn cells(&self) -> [String; 5] {
+        let addresses: Vec<_> = self.addresses.iter().map(IpAddr::to_string).collect();
+        let labels: Vec<_> = self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        let interface = self.interface.clone().unwrap_or_default();
+        [self.name.clone(), interface, addresses.join(","), labels.join(","), self.deny.to_string()]
+    }
+}
+
+pub fn interface(name: &str) -> Result<String, String> {
+    let valid = name == "*" || (1..=15).contains(&name.len()) && name.chars().all(is_name_character);
+    (valid && address(name).is_err())
+        .then(|| name.to_owned())
+        .ok_or_else(|| format!("{name:?} is neither an interface's name nor '*'"))
+}
+
+pub fn address(text: &str) -> Result<IpAddr, String> {
+    text.trim().parse().map_err(|_| format!("{text:?} is not an IP address"))
+}
+
+pub fn label(pair: &str) -> Result<(String, String), String> {
+    let is_word = |word: &str| {
+        let is_edge = |c: char| c.is_ascii_alphanumeric();
+        word.len() <= 63 && word.starts_with(is_edge) && word.ends_with(is_edge) && word.chars().all(is_name_character)
+    };
+    let is_key =
+        |key: &str| key.split_once('/').map_or(is_word(key), |(domain, rest)| is_dns_name(domain) && is_word(rest));
+    let parts = pair.split_once('=').filter(|(key, value)| is_key(key) && (value.is_empty() || is_word(value)));
+    parts.map(|(key, value)| (key.into(), value.into())).ok_or_else(|| format!("{pair:?} is not a label, as key=value"))
+}
+
+fn is_name_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "-_.".contains(c)
+}
+
+struct Row {
+    number: u64,
+    cells: Vec<String>,
+}
+
+/// Without empty rows, comments, and empty cells at the end.
+fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
+    let mut reader = csv::ReaderBuilder::new();
+    let records = reader.delimiter(delimiter).has_headers(false).flexible(true).from_reader(text.as_bytes());
+    // Text that is in memory and is UTF-8 gives a flexible reader nothing to fail on.
+    records.into_records().flatten().filter_map(move |record| {
+        let padding = |c: char| c.is_whitespace() || "\"'\u{200b}\u{1a}".contains(c);
+        let mut cells: Vec<_> = record.iter().map(|cell| cell.trim_matches(padding).to_owned()).collect();
+        cells.truncate(cells.iter().rposition(|cell| !cell.is_empty())? + 1);
+        // A record's position is that of the empty lines before it.
+        let start = record.position()?;
+        let skipped = text.as_bytes()[start.byte() as usize..].iter().take_while(|byte| **byte == b'\n').count();
+        (!cells[0].starts_with('#')).then_some(Row { number: start.line() + skipped as u64, cells })
+    })
+}
+
+/// Which of [`COLUMNS`] each cell names, if one of them names the host's.
+fn header(row: &Row) -> Option<Vec<Option<usize>>> {
+    let plain = |cell: &String| cell.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "");
+    let column = |cell| SPELLINGS.iter().position(|spellings| spellings.contains(&plain(cell).as_str()));
+    Some(row.cells.iter().map(column).collect::<Vec<_>>()).filter(|columns| columns.contains(&Some(0)))
+}
+
+/// `defaults` fills in what a row leaves empty.
+pub fn parse(text: &str, defaults: &Host) -> Result<Vec<Host>> {
+    ensure!(!text.starts_with("PK\u{3}\u{4}") && !text.contains('\0'), "it is not text: save the sheet as CSV");
+    let headers = DELIMITERS.into_iter().flat_map(|delimiter| {
+        let candidates = rows(text, delimiter).take(MAX_ROWS_ABOVE_HEADER).enumerate();
+        // In a plain list, a host may be called "server".
+        candidates.filter_map(move |(above, row)| {
+            let columns = header(&row)
+                .filter(|columns| above == 0 || columns.len() > 1 || row.cells[0].starts_with(['H', 'h']))?;
+            Some((delimiter, row, columns))
+        })
+    });
+    let best = headers.min_by_key(|(_, row, columns)| (usize::MAX - columns.iter().flatten().count(), row.number));
+    let (delimiter, after, columns) = match best {
+        Some((delimiter, row, columns)) => {
+            for (position, (cell, column)) in row.cells.iter().zip(&columns).enumerate() {
+                match column {
+                    Some(known) if columns[..position].contains(column) => {
+                        bail!("row {}: {cell:?} is a second column for {}", row.number, SPELLINGS[*known][0])
+                    }
+                    None if !cell.is_empty() => eprintln!("ignoring the column {cell:?}"),
+                    _ => {}
+                }
+            }
+            if columns.len() == 1 {
+                eprintln!("taking {:?} in row {} for a header, and not for a host", row.cells[0], row.number);
+            }
+            (delimiter, row.number, columns)
+        }
+        None => (DELIMITERS.into_iter().find(|byte| text.as_bytes().contains(byte)).unwrap_or(b','), 0, vec![Some(0)]),
+    };
+
+    let (mut hosts, mut seen) = (Vec::new(), HashMap::new());
+    // Lists that were joined repeat their header.
+    let is_host = |row: &Row| row.number > after && (columns.len() == 1 || header(row).as_ref() != Some(&columns));
+    for row in rows(text, delimiter).filter(is_host) {
+        let host = host(&row, &columns, defaults).map_err(|error| anyhow!("row {}: {error}", row.number))?;
+        if let Some(first) = seen.insert(host.name.clone(), row.number) {
+            bail!("row {}: {} is in row {first} too", row.number, host.name);
+        }
+        ensure!(hosts.len() < MAX_HOSTS, "row {}: a list holds at most {MAX_HOSTS} hosts", row.number);
+        hosts.push(host);
+    }
+    ensure!(!hosts.is_empty(), "it lists no host");
+    Ok(hosts)
+}
+
+fn host(row: &Row, columns: &[Option<usize>], defaults: &Host) -> Result<Host, String> {
+    if row.cells.len() > columns.len() {
+        return Err(
+            "it has more cells than there are columns: name each in a header row (host, interface, addresses, \
+                    labels, deny), and quote a cell that holds the separator"
+                .into(),
+        );
+    }
+    let cell = |column| {
+        let found = columns.iter().zip(&row.cells).find(|(known, _)| **known == Some(column));
+        found.map(|(_, cell)| cell.as_str()).filter(|cell| !["", "-"].contains(cell))
+    };
+    let words = |column| {
+        cell(column)
+            .unwrap_or_default()
+            .split(|c: char| c.is_whitespace() || ",;".contains(c))
+            .filter(|w| !w.is_empty())
+    };
+    let mut labels = defaults.labels.clone();
+    labels.extend(words(3).map(label).collect::<Result<Vec<_>, _>>()?);
+    let host = Host {
+        name: host_name(cell(0).ok_or("it names no host")?)?,
+        interface: cell(1).map(interface).transpose()?.or(defaults.interface.clone()),
+        addresses: words(2).map(address).collect::<Result<_, _>>()?,
+        labels,
+        deny: match cell(4).map(str::to_ascii_lowercase).as_deref() {
+            None => defaults.deny,
+            Some("true" | "yes" | "y" | "1" | "x") => true,
+            Some("false" | "no" | "n" | "0") => false,
+            Some(other) => return Err(format!("deny must be yes or no, not {other:?}")),
+        },
+        row: Some(row.number),
+    };
+    Ok(host.checked()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Vec<String>, String> {
+        let hosts =
+            parse(&serval_files::decode(text.as_bytes()), &Host::default()).map_err(|error| error.to_string())?;
+        Ok(hosts.iter().map(|host| host.cells().join("|")).collect())
+    }
+
+    #[test]
+    fn every_way_of_saving_gives_the_same_hosts() {
+        for text in [
+            "host,interface,addresses,labels,deny\ndb-1,eth0,\"192.0.2.1,2001:db8::1\",a=b c=d,yes\nweb,,,,",
+            "\u{feff}sep=;\r\nOur fleet;;\r\n;;\r\nIP address;Host Name;NIC;Labels;Deny;Owner\r\n\
+             192.0.2.1, 2001:DB8::1;DB-1.;eth0;\"a=b\nc=d\";TRUE;Ops\r\n\r\n;web\r\n",
+            "# comment\nHost\tInterface\tIPs\tLabels\tdeny\n db-1\u{a0}\teth0\t192.0.2.1 2001:db8::1\ta=b;c=d\tx\t\t\n\
+             Host\tInterface\tIPs\tLabels\tdeny\nweb\t-\n",
+        ] {
+            assert_eq!(read(text).unwrap(), ["db-1|eth0|192.0.2.1,2001:db8::1|a=b,c=d|true", "web||||false"], "{text}");
+        }
+        assert_eq!(read("a\n\nserver\n").unwrap(), ["a||||false", "server||||false"]);
+    }
+
+    #[test]
+    fn a_bad_row_is_named_by_its_number() {
+        for (text, error) in [
+            ("a\n\n\nb c\n", "row 4: \"b c\" is not a host name"),
+            ("a\nb\nA\n", "row 3: a is in row 1 too"),
+            ("a,eth0\n", "row 1: it has more cells"),
+            ("host,ip\na,192.0.2.1,192.0.2.2\n", "row 2: it has more cells"),
+            ("host,ip\na,192.0.2.256\n", "row 2: \"192.0.2.256\" is not an IP address"),
+            ("host,ip\n,192.0.2.1\n", "row 2: it names no host"),
+            ("host,name\n", "row 1: \"name\" is a second column for host"),
+            ("host,labels\na,b=c\n", "row 2: labels and deny are for a HostEndpoint"),
+            ("host,nic,labels\na,*,b\n", "row 2: \"b\" is not a label"),
+            ("host,nic,deny\na,*,maybe\n", "row 2: deny must be yes or no"),
+            ("default\n", "row 1: default is the name of an account"),
+            ("host\n", "it lists no host"),
+            ("PK\u{3}\u{4}", "it is not text"),
+        ] {
+            assert!(read(text).unwrap_err().starts_with(error), "{text}: {:?}", read(text));
+        }
+    }
+}

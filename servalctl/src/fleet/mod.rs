@@ -1,0 +1,83 @@
+//! `servalctl`'s commands for hosts. They run with the rights of whoever calls them, and need no controller.
+
+mod account;
+mod calico;
+mod enroll;
+mod entrance;
+mod hosts;
+mod list;
+mod replicas;
+mod revoke;
+mod roster;
+mod rotate;
+mod status;
+mod table;
+
+use std::io::{ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use serval_k8s::{api::Api, kinds, runtime};
+use serval_plan::{names, site};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Give a host an identity of its own, and print the string that it joins with.
+    Enroll(Box<enroll::Enroll>),
+
+    /// Delete hosts' identities, which closes their tunnels and fails their requests.
+    Revoke(revoke::Revoke),
+
+    /// Give hosts new credentials. Each old one works until its host has fetched the new.
+    Rotate(rotate::Rotate),
+
+    /// List the hosts that are connected to any replica, and those that should be.
+    Hosts(hosts::Hosts),
+
+    /// Sum up the install. The exit code is 1 if it is unavailable or degraded, or if any host is unhealthy.
+    Status(status::Status),
+}
+
+impl Command {
+    pub fn run(self) -> Result<()> {
+        runtime::block_on(async {
+            match self {
+                Self::Enroll(enroll) => enroll.run().await,
+                Self::Revoke(revoke) => revoke.run(&connect().await?).await,
+                Self::Rotate(rotate) => rotate.run(&connect().await?).await,
+                Self::Hosts(hosts) => hosts.run(&connect().await?).await,
+                Self::Status(status) => status.run(&connect().await?).await,
+            }
+        })
+    }
+}
+
+async fn connect() -> Result<Api> {
+    Api::connect_with_retries(names::CLI).await
+}
+
+#[derive(Debug, clap::Args)]
+struct Location {
+    /// Where Typha runs, and so the gateway [default: where the install put the gateway's service account]
+    #[arg(long, env = "SERVAL_TYPHA_NAMESPACE", value_parser = site::name)]
+    typha_namespace: Option<String>,
+}
+
+impl Location {
+    async fn namespace(&self, api: &Api) -> Result<String> {
+        if let Some(namespace) = &self.typha_namespace {
+            return Ok(namespace.clone());
+        }
+        let key = kinds::CLUSTER_ROLE_BINDING.named(names::GATEWAY);
+        let binding = api.get(&key).await.context("cannot find the gateway's namespace; give --typha-namespace")?;
+        let binding = binding.context("Serval is not installed here: apply the output of `servalctl manifests`")?;
+        Ok(kinds::text(&binding["subjects"][0]["namespace"]).to_owned())
+    }
+}
+
+/// Writes to standard output. A reader that has left is no fault.
+pub fn print(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}

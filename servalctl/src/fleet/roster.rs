@@ -1,0 +1,202 @@
+//! The state of each host, from what the replicas and the HostEndpoints say. Nothing here does I/O.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use serde::{Serialize, Serializer};
+use serval_listing::Connection;
+use serval_plan::names;
+
+use super::replicas::Survey;
+
+/// A host's further faults are left out. An agent knows fewer than this.
+const MAX_FAULTS: usize = 32;
+/// A longer name of a fault is cut.
+const MAX_FAULT_CHARS: usize = 48;
+/// The agent's own name for a fault that has no other.
+const UNNAMED_FAULT: &str = "Other";
+/// The hosts that a problem names. `servalctl hosts` has the rest.
+const MAX_HOSTS_NAMED: usize = 3;
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum HostState {
+    InSync,
+    Syncing,
+    /// The gravest fault that its agent reports.
+    Faulty(String),
+    /// Connected, but no policy applies to it.
+    NoHostEndpoint,
+    /// An enrolled host's credential, with another host's name.
+    WrongIdentity,
+    NotConnected,
+    /// Not on any replica that answered, while another did not.
+    Unknown,
+}
+
+impl HostState {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::InSync => "InSync",
+            Self::Syncing => "Syncing",
+            Self::Faulty(fault) => fault,
+            Self::NoHostEndpoint => "NoHostEndpoint",
+            Self::WrongIdentity => "WrongIdentity",
+            Self::NotConnected => "NotConnected",
+            Self::Unknown => "Unknown",
+        }
+    }
+
+    fn is_healthy(&self) -> bool {
+        matches!(self, Self::InSync | Self::Syncing)
+    }
+}
+
+impl Serialize for HostState {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
+/// Whether a host's firewall follows the cluster's policy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Enforcing {
+    Yes,
+    No,
+    /// No agent of that host has said.
+    Unknown,
+}
+
+impl Enforcing {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Yes => "yes",
+            Self::No => "no",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// One connection, or one host that has none.
+#[derive(Serialize)]
+pub struct Row {
+    pub host: String,
+    pub state: HostState,
+    pub enforcing: Enforcing,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replica: Option<String>,
+    #[serde(flatten)]
+    pub connection: Option<Connection>,
+}
+
+impl Row {
+    fn connected(replica: &str, connection: &Connection, has_endpoint: bool) -> Self {
+        let faults = connection.faults.as_deref().map(bounded);
+        let account = connection.identity.as_deref().and_then(names::host_account);
+        let is_another_host = account.is_some_and(|name| name != names::HOST_IDENTITY && name != connection.hostname);
+        let state = match faults.iter().flatten().next() {
+            _ if is_another_host => HostState::WrongIdentity,
+            Some(gravest) => HostState::Faulty(gravest.clone()),
+            None if !has_endpoint => HostState::NoHostEndpoint,
+            None if connection.in_sync => HostState::InSync,
+            None => HostState::Syncing,
+        };
+        let enforcing = match &faults {
+            None => Enforcing::Unknown,
+            Some(_) if state.is_healthy() => Enforcing::Yes,
+            // One host cannot vouch for another.
+            Some(faults) if is_another_host && faults.is_empty() => Enforcing::Unknown,
+            Some(_) => Enforcing::No,
+        };
+        Self {
+            host: connection.hostname.clone(),
+            state,
+            enforcing,
+            replica: Some(replica.to_owned()),
+            connection: Some(Connection { faults, ..connection.clone() }),
+        }
+    }
+
+    fn absent(host: &str, state: HostState) -> Self {
+        Self { host: host.to_owned(), state, enforcing: Enforcing::Unknown, replica: None, connection: None }
+    }
+
+    pub fn faults(&self) -> &[String] {
+        self.connection.as_ref().and_then(|connection| connection.faults.as_deref()).unwrap_or_default()
+    }
+}
+
+/// A fault's name becomes a state, so it must not be empty or pass for a healthy one.
+fn bounded(faults: &[String]) -> Vec<String> {
+    let name = |fault: &String| match fault.as_str() {
+        "" | "InSync" | "Syncing" => UNNAMED_FAULT.to_owned(),
+        fault => fault.chars().take(MAX_FAULT_CHARS).collect(),
+    };
+    faults.iter().take(MAX_FAULTS).map(name).collect()
+}
+
+/// The rows, by host. `nodes` has the node of every HostEndpoint, and whether it is labelled as a non-cluster host.
+pub fn merge(survey: &Survey, nodes: &BTreeMap<String, bool>) -> Vec<Row> {
+    let mut rows: Vec<_> = current_connections(survey)
+        .map(|(replica, connection)| Row::connected(replica, connection, nodes.contains_key(&connection.hostname)))
+        .collect();
+    let present: HashSet<_> =
+        rows.iter().filter(|row| row.state != HostState::WrongIdentity).map(|row| row.host.clone()).collect();
+    let state = if survey.failures.is_empty() { HostState::NotConnected } else { HostState::Unknown };
+    let absent = nodes.iter().filter(|(node, labelled)| **labelled && !present.contains(*node));
+    rows.extend(absent.map(|(node, _)| Row::absent(node, state.clone())));
+    rows.sort_by(|a, b| (&a.host, &a.state).cmp(&(&b.host, &b.state)));
+    rows
+}
+
+/// What the tunnels that replace each other have in common.
+#[derive(PartialEq, Eq, Hash)]
+struct TunnelSeries<'a> {
+    identity: Option<&'a str>,
+    hostname: &'a str,
+    syncer: &'a str,
+    agent: u32,
+}
+
+impl<'a> TunnelSeries<'a> {
+    /// The series of this connection, and its serial number in that.
+    fn of(connection: &'a Connection) -> Option<(Self, u32)> {
+        let Connection { identity, hostname, syncer, tunnel, .. } = connection;
+        tunnel.map(|id| (Self { identity: identity.as_deref(), hostname, syncer, agent: id.agent }, id.serial))
+    }
+}
+
+/// Each connection with its replica, except the tunnels that their agents have replaced. A replica lists such a tunnel
+/// until its pings time out.
+fn current_connections(survey: &Survey) -> impl Iterator<Item = (&str, &Connection)> {
+    let all = survey.listings.iter().flat_map(|listing| listing.hosts.iter().map(|host| (&*listing.replica, host)));
+    let mut latest = HashMap::new();
+    for (series, serial) in all.clone().filter_map(|(_, connection)| TunnelSeries::of(connection)) {
+        let highest = latest.entry(series).or_insert(serial);
+        *highest = serial.max(*highest);
+    }
+    all.filter(move |(_, connection)| {
+        TunnelSeries::of(connection).is_none_or(|(series, serial)| latest.get(&series) == Some(&serial))
+    })
+}
+
+/// One line for each unhealthy state and each fault, with the hosts that have it.
+pub fn problems(rows: &[Row]) -> Vec<String> {
+    let mut affected = BTreeMap::<&str, BTreeSet<&str>>::new();
+    for row in rows.iter().filter(|row| !row.state.is_healthy()) {
+        for name in row.faults().iter().map(String::as_str).chain([row.state.name()]) {
+            affected.entry(name).or_default().insert(&row.host);
+        }
+    }
+    let line = |(name, hosts): (&str, BTreeSet<&str>)| {
+        let named = Vec::from_iter(hosts.iter().copied().take(MAX_HOSTS_NAMED)).join(", ");
+        match hosts.len() {
+            1 => format!("{name}: 1 host ({named})"),
+            count @ ..=MAX_HOSTS_NAMED => format!("{name}: {count} hosts ({named})"),
+            count => format!("{name}: {count} hosts ({named} and {} more)", count - MAX_HOSTS_NAMED),
+        }
+    };
+    affected.into_iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,192 @@
+//! The identities and their rights. All of it is static, so the controller needs no right to grant any.
+
+use serde_json::{Value, json};
+use serval_enrollment::certificate::{CLIENT_NAME, SIGNER};
+use serval_k8s::kinds::{self, Kind};
+use serval_plan::{
+    names::{self, CONTROLLER, GATEWAY, HOST_IDENTITY, HOSTS_NAMESPACE, SYSTEM_NAMESPACE},
+    resource::OWN_SECRETS,
+    site::Site,
+};
+
+const RBAC: &str = "rbac.authorization.k8s.io";
+const CALICO: &[&str] = &["crd.projectcalico.org", "projectcalico.org"];
+const READ: &[&str] = &["get", "list", "watch"];
+/// A server-side apply that creates is checked against the object's name, so even `create` can be limited by name.
+const APPLY: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
+/// The extras of a service account's token that the gateway passes on.
+const EXTRAS: [&str; 5] = ["credential-id", "pod-name", "pod-uid", "node-name", "node-uid"];
+
+fn rule(groups: &[&str], resources: &[&str], verbs: &[&str]) -> Value {
+    json!({"apiGroups": groups, "resources": resources, "verbs": verbs})
+}
+
+fn only(mut rule: Value, names: &[impl AsRef<str>]) -> Value {
+    rule["resourceNames"] = names.iter().map(AsRef::as_ref).collect();
+    rule
+}
+
+fn on(kind: Kind, verbs: &[&str]) -> Value {
+    rule(&[kind.group()], &[kind.plural], verbs)
+}
+
+/// A service account, with roles that carry its name.
+struct Identity<'a> {
+    namespace: &'a str,
+    name: &'a str,
+    objects: Vec<Value>,
+}
+
+impl<'a> Identity<'a> {
+    fn new(namespace: &'a str, name: &'a str) -> Self {
+        Self { namespace, name, objects: vec![kinds::SERVICE_ACCOUNT.within(namespace, name).object(json!({}))] }
+    }
+
+    /// Grants `rules` in one namespace, or in the whole cluster.
+    fn grant(self, namespace: Option<&str>, rules: Vec<Value>) -> Self {
+        let (name, subject) =
+            (self.name, json!({"kind": "ServiceAccount", "namespace": self.namespace, "name": self.name}));
+        self.grant_to(subject, name, namespace, rules)
+    }
+
+    fn grant_to(mut self, subject: Value, name: &str, namespace: Option<&str>, rules: Vec<Value>) -> Self {
+        let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
+        let mut metadata = json!({"name": name, "namespace": namespace});
+        kinds::without_nulls(&mut metadata);
+        self.objects
+            .push(json!({"apiVersion": format!("{RBAC}/v1"), "kind": kind, "metadata": metadata, "rules": rules}));
+        self.objects.push(json!({
+            "apiVersion": format!("{RBAC}/v1"),
+            "kind": format!("{kind}Binding"),
+            "metadata": metadata,
+            "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name},
+            "subjects": [subject],
+        }));
+        self
+    }
+}
+
+/// A host writes no HostEndpoint, not even its own: its labels are its access to the rest of the fleet.
+pub fn host() -> Vec<Value> {
+    let everywhere = vec![
+        // What Felix reads before it turns to Typha.
+        only(rule(CALICO, &["clusterinformations"], &["get"]), &["default"]),
+        rule(CALICO, &["felixconfigurations"], &["get", "list"]),
+        rule(CALICO, &["ippools"], &["list"]),
+        rule(&[""], &["nodes"], &["get"]),
+        rule(&["operator.tigera.io"], &["nonclusterhosts/tunnel"], &["get"]),
+        rule(&["linseed.tigera.io"], &["flowlogs", "dnslogs", "policyactivity"], &["create"]),
+        rule(&["certificates.k8s.io"], &["certificatesigningrequests"], &["create", "watch"]),
+        only(rule(&[names::CERTIFICATE_RIGHT.0], &[names::CERTIFICATE_RIGHT.1], &["create"]), &[CLIENT_NAME]),
+    ];
+    let own_tokens = only(rule(&[""], &["serviceaccounts/token"], &["create"]), &[HOST_IDENTITY]);
+    // Never `list` or `watch`: an envelope's name is the right to it.
+    let envelopes = on(kinds::CONFIG_MAP, &["get", "delete"]);
+    // One binding for the namespace's accounts. The API server reads every ClusterRoleBinding for each request.
+    let hosts = json!({"apiGroup": RBAC, "kind": "Group", "name": format!("system:serviceaccounts:{HOSTS_NAMESPACE}")});
+    let mut objects = Identity::new(HOSTS_NAMESPACE, HOST_IDENTITY)
+        .grant_to(hosts.clone(), HOST_IDENTITY, None, everywhere)
+        .grant_to(hosts, "serval-envelopes", Some(HOSTS_NAMESPACE), vec![envelopes])
+        .grant(Some(HOSTS_NAMESPACE), vec![own_tokens])
+        .objects;
+    objects.push(kinds::SECRET.within(HOSTS_NAMESPACE, HOST_IDENTITY).object(json!({
+        "metadata": {"annotations": {"kubernetes.io/service-account.name": HOST_IDENTITY}},
+        "type": "kubernetes.io/service-account-token",
+    })));
+    objects
+}
+
+/// The gateway has no right to the datastore: it reads Typha, and each proxied request runs as its caller.
+pub fn gateway(site: &Site, impersonate_anyone: bool) -> Vec<Value> {
+    let extras = EXTRAS.map(|extra| format!("userextras/authentication.kubernetes.io/{extra}"));
+    let details: Vec<_> = extras.iter().map(String::as_str).chain(["uids"]).collect();
+    let accounts = on(kinds::SERVICE_ACCOUNT, &["get", "impersonate"]);
+    let mut everywhere = vec![
+        rule(&["authentication.k8s.io"], &["tokenreviews"], &["create"]),
+        rule(&["authorization.k8s.io"], &["subjectaccessreviews"], &["create"]),
+        // These only accompany a user, and so widen nothing.
+        rule(&["authentication.k8s.io"], &details, &["impersonate"]),
+    ];
+    if impersonate_anyone {
+        everywhere.extend([accounts.clone(), rule(&[""], &["users", "groups"], &["impersonate"])]);
+    }
+    // A deleted account is a revoked host.
+    let hosts = vec![accounts, on(kinds::SERVICE_ACCOUNT, &["list", "watch"])];
+    Identity::new(&site.typha_namespace, GATEWAY).grant(None, everywhere).grant(Some(HOSTS_NAMESPACE), hosts).objects
+}
+
+pub fn viewer() -> Vec<Value> {
+    let hosts = only(rule(&["operator.tigera.io"], &["nonclusterhosts/hosts"], &["get"]), &[names::RESOURCE]);
+    Identity::new(SYSTEM_NAMESPACE, names::VIEWER).grant(None, vec![hosts]).objects
+}
+
+pub fn controller(site: &Site) -> Vec<Value> {
+    let operator = ["operator.tigera.io"];
+    let everywhere = vec![
+        on(kinds::NON_CLUSTER_HOST, READ),
+        rule(&operator, &["nonclusterhosts/status"], &["update"]),
+        only(on(kinds::TIGERA_STATUS, APPLY), &[names::TIGERA_STATUS]),
+        only(rule(&operator, &["tigerastatuses/status"], &["update"]), &[names::TIGERA_STATUS]),
+        only(on(kinds::INSTALLATION, READ), &["default"]),
+        rule(CALICO, &["hostendpoints"], READ),
+        // The signer of legacy mode.
+        on(kinds::CSR, READ),
+        rule(
+            &[kinds::CSR.group()],
+            &["certificatesigningrequests/approval", "certificatesigningrequests/status"],
+            &["update"],
+        ),
+        only(rule(&[kinds::CSR.group()], &["signers"], &["approve", "sign"]), &[SIGNER]),
+        on(kinds::ACCESS_REVIEW, &["create"]),
+        only(rule(CALICO, &["tiers"], READ), &names::TIERS),
+        on(kinds::GATEWAY, &["list", "watch"]),
+        // To notice kinds that arrive late.
+        on(kinds::CRD, &["list", "watch"]),
+        on(kinds::API_SERVICE, &["list", "watch"]),
+    ];
+    let at_home = vec![
+        only(on(kinds::SECRET, &["get", "list", "watch", "create", "patch"]), &[names::CA_SECRET]),
+        on(kinds::LEASE, &["create"]),
+        only(on(kinds::LEASE, &["get", "update"]), &[CONTROLLER]),
+    ];
+    let mut identity = Identity::new(SYSTEM_NAMESPACE, CONTROLLER)
+        .grant(None, everywhere)
+        .grant(Some(SYSTEM_NAMESPACE), at_home)
+        // Expired envelopes. They are sealed, so this reads no credential.
+        .grant(Some(HOSTS_NAMESPACE), vec![on(kinds::CONFIG_MAP, &["list", "watch", "delete"])])
+        .grant(Some("default"), vec![on(kinds::EVENT, &["create"])])
+        .grant(Some(&site.typha_namespace), beside_typha());
+    if let Some(namespace) = site.operator_namespace() {
+        let rules = vec![
+            only(on(kinds::SECRET, READ), &[names::OPERATOR_CA_SECRET]),
+            only(on(kinds::CONFIG_MAP, READ), &[names::API_ENDPOINT_CONFIG_MAP]),
+        ];
+        identity = identity.grant(Some(namespace), rules);
+    }
+    identity.objects
+}
+
+fn beside_typha() -> Vec<Value> {
+    let workloads = [GATEWAY, names::LEGACY];
+    let policies: Vec<_> =
+        names::TIERS.iter().flat_map(|tier| names::POLICIES.map(|name| format!("{tier}.{name}"))).collect();
+    vec![
+        // By any name: Typha's Deployment and the NonClusterHost choose which.
+        rule(&[""], &["secrets", "configmaps", "services", "pods"], &["list", "watch"]),
+        only(on(kinds::DEPLOYMENT, READ), &[names::TYPHA]),
+        only(on(kinds::DEPLOYMENT, APPLY), &workloads),
+        only(rule(&["apps"], &["deployments/scale"], &["patch"]), &workloads),
+        only(on(kinds::SERVICE, APPLY), &[GATEWAY, names::PEERS, names::LEGACY]),
+        only(on(kinds::SECRET, APPLY), &OWN_SECRETS),
+        only(on(kinds::CONFIG_MAP, APPLY), &[names::CA_BUNDLE]),
+        only(on(kinds::DISRUPTION_BUDGET, APPLY), &[GATEWAY]),
+        only(on(kinds::TLS_ROUTES[0], APPLY), &[GATEWAY]),
+        rule(CALICO, &["networkpolicies"], &["create"]),
+        only(rule(CALICO, &["networkpolicies"], &["get", "list", "watch", "update", "delete"]), &policies),
+        // Calico's API server checks these too, beside `get` on the tier.
+        only(
+            rule(&["projectcalico.org"], &["tier.networkpolicies"], &["get", "create", "update", "delete"]),
+            &names::TIERS.map(|tier| format!("{tier}.*")),
+        ),
+    ]
+}

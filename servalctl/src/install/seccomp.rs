@@ -1,0 +1,108 @@
+//! `servalctl seccomp`: a profile that lets the gateway use io_uring, and a way to put it on nodes.
+
+use std::{fs, path::Path};
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+use serval_k8s::{kinds::Kind, runtime};
+use serval_plan::{names, resource::SeccompProfile, site::Site, workload};
+
+const DAEMON_SET: Kind = Kind { api_version: "apps/v1", name: "DaemonSet", plural: "daemonsets" };
+const INSTALLER: &str = "serval-seccomp";
+const FILE_NAME: &str = "serval.json";
+
+/// What a network server on glibc or musl needs, and what the runtime calls between loading the profile and starting
+/// it. A runtime skips the names that its architecture lacks.
+const ALLOWED: [&str; 9] = [
+    // The point of this profile.
+    "io_uring_enter io_uring_register io_uring_setup",
+    "accept accept4 bind connect getpeername getsockname getsockopt listen recvfrom recvmmsg recvmsg sendmmsg sendmsg \
+     sendto setsockopt shutdown socketpair",
+    "epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2 inotify_add_watch \
+     inotify_init1 inotify_rm_watch poll ppoll pselect6 select timerfd_create timerfd_gettime timerfd_settime",
+    "access chdir close close_range dup dup2 dup3 faccessat faccessat2 fchdir fcntl fstat fstatfs getcwd getdents64 ioctl \
+     lseek lstat newfstatat open openat openat2 pipe pipe2 pread64 read readlink readlinkat readv stat statfs statx write \
+     writev",
+    "brk madvise membarrier mmap mprotect mremap munmap",
+    "arch_prctl execve exit exit_group futex get_robust_list getpriority prctl rseq sched_getaffinity \
+     sched_setaffinity sched_yield set_robust_list set_tid_address setpriority",
+    "kill restart_syscall rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack tgkill tkill",
+    "clock_getres clock_gettime clock_nanosleep getcpu getrandom getrlimit getrusage gettimeofday nanosleep prlimit64 \
+     setrlimit sysinfo time uname",
+    "capget capset getegid geteuid getgid getgroups getpid getppid gettid getuid setgid setgroups setresgid setresuid \
+     setuid",
+];
+
+/// The `CLONE_NEW*` flags.
+const NEW_NAMESPACES: u32 = 0x7e02_0000;
+/// Unix, IPv4, IPv6, and netlink, which glibc's resolver uses.
+const SOCKET_FAMILIES: [u32; 4] = [1, 2, 10, 16];
+const ENOSYS: u32 = 38;
+
+/// The profile as JSON text. Whatever it does not list fails with ENOSYS, which makes a C library fall back.
+pub fn profile() -> String {
+    let allow = |names: Value, args: Value| json!({"action": "SCMP_ACT_ALLOW", "args": args, "names": names});
+    let mut names: Vec<_> = ALLOWED.iter().flat_map(|group| group.split_whitespace()).collect();
+    names.sort_unstable();
+    let mut rules = vec![allow(json!(names), json!([]))];
+    // Threads, but no namespaces. A filter cannot see the flags of clone3, so that is refused and glibc uses clone.
+    let no_namespaces = json!([{"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": NEW_NAMESPACES, "valueTwo": 0}]);
+    rules.push(allow(json!(["clone"]), no_namespaces));
+    rules.extend(
+        SOCKET_FAMILIES.map(|f| allow(json!(["socket"]), json!([{"index": 0, "op": "SCMP_CMP_EQ", "value": f}]))),
+    );
+    let mut profile = json!({"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": ENOSYS, "syscalls": rules});
+    profile.sort_all_objects();
+    format!("{profile:#}\n")
+}
+
+/// Writes the profile into `folder`. A container that starts meanwhile sees the old file or the new, never half of one.
+pub fn install(folder: &Path, stay: bool) -> Result<()> {
+    let (staged, path) = (folder.join(format!(".{FILE_NAME}.new")), folder.join(FILE_NAME));
+    runtime::block_on(async {
+        let stop = runtime::stopped()?;
+        let written = fs::create_dir_all(folder).and_then(|()| fs::write(&staged, profile()));
+        written
+            .and_then(|()| fs::rename(&staged, &path))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        eprintln!("wrote {}", path.display());
+        if stay {
+            stop.await;
+        }
+        Ok(())
+    })
+}
+
+/// It runs in Typha's namespace, which already admits pods that mount the node.
+pub fn daemon_set(site: &Site, kubelet_root: &Path) -> Value {
+    // The kubelet's folder is root's. Owning it is enough: no capability is needed.
+    let mut security = workload::security_context(&SeccompProfile::default());
+    (security["runAsNonRoot"], security["runAsUser"], security["runAsGroup"]) = (json!(false), json!(0), json!(0));
+    let pod = json!({
+        "automountServiceAccountToken": false,
+        "enableServiceLinks": false,
+        "nodeSelector": {"kubernetes.io/os": "linux"},
+        "tolerations": [{"operator": "Exists"}],
+        "imagePullSecrets": workload::pull_secrets(site.image_pull_secrets.iter().map(String::as_str)),
+        "containers": [{
+            "name": INSTALLER,
+            "image": site.image,
+            "command": ["/usr/bin/servalctl", "seccomp", "install", "--stay", "/profiles"],
+            "resources": {"requests": {"cpu": "1m", "memory": "8Mi"}},
+            "securityContext": security,
+            "volumeMounts": [{"name": "profiles", "mountPath": "/profiles"}],
+        }],
+        "volumes": [{
+            "name": "profiles",
+            // A folder of its own, so that it cannot touch other workloads' profiles.
+            "hostPath": {"path": kubelet_root.join("seccomp").join(names::GATEWAY), "type": "DirectoryOrCreate"},
+        }],
+    });
+    DAEMON_SET.within(&site.typha_namespace, INSTALLER).object(json!({
+        "metadata": {"labels": workload::labels(INSTALLER)},
+        "spec": {
+            "selector": {"matchLabels": workload::selector(INSTALLER)},
+            "template": {"metadata": {"labels": workload::labels(INSTALLER)}, "spec": pod},
+        },
+    }))
+}

@@ -1,0 +1,196 @@
+//! `servalctl render`: the controller's plan as text, for clusters that run no controller.
+
+mod snapshot;
+
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    io::Read,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Value, json};
+use serval_k8s::{
+    kinds::{self, Key, Kind},
+    runtime,
+};
+use serval_plan::{Gap, Inputs, Plan, Reason, names, resource::Checked, scaling::Rule, site::Site};
+use time::OffsetDateTime;
+
+use self::snapshot::Snapshot;
+use crate::yaml;
+
+/// Room for a dump of ten thousand HostEndpoints.
+const MAX_FILE_BYTES: u64 = 64 << 20;
+/// The CA, what it issues, and what mounts that: three would do.
+const MAX_ROUNDS: usize = 8;
+
+#[derive(Debug, clap::Args)]
+pub struct Render {
+    /// Files of YAML or JSON, or - for standard input. One holds the NonClusterHost. Any other object in them, such as
+    /// the last output, stands in for the cluster's.
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    /// Read no cluster. The files must then hold Typha's Deployment and Service and what that mounts.
+    #[arg(long, env = "SERVAL_OFFLINE")]
+    offline: bool,
+
+    /// Print no Secrets, and fail if one would have to be made or renewed.
+    #[arg(long, env = "SERVAL_NO_SECRETS")]
+    no_secrets: bool,
+
+    #[command(flatten)]
+    site: Site,
+}
+
+/// The given objects, then the cluster's, with this run's own on top.
+struct Layers {
+    made: RefCell<HashMap<Key, Arc<Value>>>,
+    given: Vec<Value>,
+    cluster: Option<Snapshot>,
+}
+
+impl Layers {
+    /// Offline, Calico's API is taken to be the public one unless the files show the other.
+    fn serves_offline(&self, kind: Kind) -> Result<(), Gap> {
+        let has_v1 = || self.given.iter().any(|object| object["apiVersion"] == kinds::CALICO_V1);
+        if kind.api_version != kinds::CALICO_V1 || has_v1() { Ok(()) } else { Err(Gap::Unserved) }
+    }
+}
+
+impl Inputs for Layers {
+    fn get(&self, key: &Key) -> Result<Option<Arc<Value>>, Gap> {
+        let given = || self.given.iter().rfind(|object| key.is(object)).cloned().map(Arc::new);
+        match (self.made.borrow().get(key).cloned().or_else(given), &self.cluster) {
+            (Some(object), _) => Ok(Some(object)),
+            (None, Some(cluster)) => cluster.get(key),
+            (None, None) => self.serves_offline(key.kind).map(|()| None),
+        }
+    }
+
+    fn count_hosts(&self, kind: Kind) -> Result<i64, Gap> {
+        if let Some(cluster) = &self.cluster {
+            return cluster.count_hosts(kind);
+        }
+        let (label, value) = names::HOST_SELECTOR;
+        let is_host = |object: &&Value| object["kind"] == kind.name && object["metadata"]["labels"][label] == value;
+        Ok(self.given.iter().filter(is_host).count() as i64)
+    }
+}
+
+impl Render {
+    pub fn objects(&self) -> Result<Vec<Value>> {
+        let mut given = Vec::new();
+        for path in &self.files {
+            given.extend(read(path).with_context(|| format!("cannot read {}", path.display()))?);
+        }
+        let resource = resource(&given)?;
+        runtime::block_on(async {
+            let cluster = match self.offline {
+                true => None,
+                false => Some(Snapshot::connect().await.context("without --offline, Typha is read from a cluster")?),
+            };
+            let layers = Layers { made: RefCell::default(), given, cluster };
+            let plan = self.settle(&resource, &layers).await?;
+            // The plan never rewrites the CA, but output without it would have the next apply prune it.
+            let ca = layers.get(&serval_plan::ca_key()).ok().flatten();
+            let ca = ca.map(|ca| {
+                serval_plan::ca_key()
+                    .object(json!({"type": ca["type"], "data": ca["data"], "stringData": ca["stringData"]}))
+            });
+            Ok(self.finish(&resource, ca, plan))
+        })
+    }
+
+    /// Plans again, as if each new key had been stored, until nothing waits for one.
+    async fn settle(&self, resource: &Checked, layers: &Layers) -> Result<Plan> {
+        let mut rounds = 0;
+        loop {
+            let mut plan = serval_plan::plan(Some(resource), layers, &self.site, OffsetDateTime::now_utc());
+            // Whether a Gateway accepts the route is known only after this output is applied.
+            plan.problems.retain(|problem| problem.reason != Reason::RouteNotAccepted);
+            if let Some(cluster) = layers.cluster.as_ref().filter(|_| plan.reading) {
+                cluster.fetch().await;
+                continue;
+            }
+            if let Some(problem) = plan.problems.iter().min() {
+                let scope = if self.offline { " (--offline sees only the objects in the files)" } else { "" };
+                bail!("{}{scope}", problem.message);
+            }
+            if !plan.storing {
+                let has_route =
+                    plan.children.iter().any(|c| c.object.is_some() && kinds::TLS_ROUTES.contains(&c.key.kind));
+                let wants_route = resource.spec.route.is_some() && resource.typha_endpoint.is_none();
+                ensure!(
+                    has_route == wants_route,
+                    "the TLSRoute CRD is missing: install Gateway API, or unset spec.route"
+                );
+                return Ok(plan);
+            }
+            rounds += 1;
+            ensure!(rounds < MAX_ROUNDS, "the keys did not settle in {MAX_ROUNDS} rounds");
+            for child in plan.children.into_iter().filter(|c| [kinds::SECRET, kinds::CONFIG_MAP].contains(&c.key.kind))
+            {
+                let Some(object) = child.object else { continue };
+                let stored = layers.get(&child.key).ok().flatten().unwrap_or_default();
+                let is_new = child.key.kind == kinds::SECRET && stored["data"] != object["data"];
+                ensure!(
+                    !(is_new && self.no_secrets),
+                    "{} must be made or renewed: run without --no-secrets",
+                    child.key
+                );
+                layers.made.borrow_mut().insert(child.key, Arc::new(object));
+            }
+        }
+    }
+
+    fn finish(&self, resource: &Checked, ca: Option<Value>, plan: Plan) -> Vec<Value> {
+        let replicas = Rule::of(resource).zip(plan.hosts).map(|(rule, hosts)| rule.replicas(hosts));
+        let mut objects: Vec<_> =
+            ca.into_iter().chain(plan.children.into_iter().filter_map(|child| child.object)).collect();
+        objects.retain(|object| !(self.no_secrets && object["kind"] == kinds::SECRET.name));
+        for object in &mut objects {
+            object["metadata"]["labels"][names::MANAGED_BY] = json!(names::CLI);
+            if let Some(replicas) = replicas.filter(|_| object["kind"] == kinds::DEPLOYMENT.name) {
+                object["spec"]["replicas"] = json!(replicas);
+            }
+        }
+        objects
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<Value>> {
+    let source: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let mut text = String::new();
+    source.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
+    ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is larger than 64 MiB");
+    yaml::parse(&text)
+}
+
+fn resource(given: &[Value]) -> Result<Checked> {
+    let found: Vec<_> = given.iter().filter(|object| object["kind"] == kinds::NON_CLUSTER_HOST.name).collect();
+    let [resource] = found[..] else { bail!("expected one NonClusterHost in the files, found {}", found.len()) };
+    let checked = Checked::new(resource).map_err(|error| anyhow!("the NonClusterHost is invalid: {error}"))?;
+    match unknown_field(&resource["spec"], &json!(checked.spec)) {
+        Some(path) => bail!("the NonClusterHost has the unknown field spec{path}"),
+        None => Ok(checked),
+    }
+}
+
+/// The first field of `given` that did not survive parsing. No API server is here to refuse a typo.
+fn unknown_field(given: &Value, parsed: &Value) -> Option<String> {
+    match given {
+        Value::Object(fields) => fields.iter().find_map(|(name, field)| {
+            let rest = parsed.get(name).map_or(Some(String::new()), |known| unknown_field(field, known))?;
+            Some(format!(".{name}{rest}"))
+        }),
+        Value::Array(list) => {
+            list.iter().zip(kinds::items(parsed)).find_map(|(item, known)| unknown_field(item, known))
+        }
+        _ => None,
+    }
+}
