@@ -11,9 +11,11 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 use serval_k8s::{
     kinds::{self, Key, Kind},
+    object::{self, Object, label},
     runtime,
 };
 use serval_plan::{Gap, Inputs, Plan, Reason, names, resource::Checked, scaling::Rule, site::Site};
@@ -48,21 +50,26 @@ pub struct Render {
 
 /// The given objects, then the cluster's, with this run's own on top.
 struct Layers {
-    made: RefCell<HashMap<Key, Arc<Value>>>,
-    given: Vec<Value>,
+    made: RefCell<HashMap<Key, Arc<Object>>>,
+    given: Vec<Object>,
     cluster: Option<Snapshot>,
 }
 
 impl Layers {
+    fn secret(&self, key: &Key) -> Option<Secret> {
+        object::parse(self.get(key).ok()??.as_ref()).ok()
+    }
+
     /// Offline, Calico's API is taken to be the public one unless the files show the other.
     fn serves_offline(&self, kind: Kind) -> Result<(), Gap> {
-        let has_v1 = || self.given.iter().any(|object| object["apiVersion"] == kinds::CALICO_V1);
+        let has_v1 =
+            || self.given.iter().flat_map(|object| &object.types).any(|types| types.api_version == kinds::CALICO_V1);
         if kind.api_version != kinds::CALICO_V1 || has_v1() { Ok(()) } else { Err(Gap::Unserved) }
     }
 }
 
 impl Inputs for Layers {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Value>>, Gap> {
+    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, Gap> {
         let given = || self.given.iter().rfind(|object| key.is(object)).cloned().map(Arc::new);
         match (self.made.borrow().get(key).cloned().or_else(given), &self.cluster) {
             (Some(object), _) => Ok(Some(object)),
@@ -75,8 +82,8 @@ impl Inputs for Layers {
         if let Some(cluster) = &self.cluster {
             return cluster.count_hosts(kind);
         }
-        let (label, value) = names::HOST_SELECTOR;
-        let is_host = |object: &&Value| object["kind"] == kind.name && object["metadata"]["labels"][label] == value;
+        let (name, value) = names::HOST_SELECTOR;
+        let is_host = |object: &&Object| kind.is_kind_of(object) && label(&object.metadata, name) == Some(value);
         Ok(self.given.iter().filter(is_host).count() as i64)
     }
 }
@@ -96,10 +103,8 @@ impl Render {
             let layers = Layers { made: RefCell::default(), given, cluster };
             let plan = self.settle(&resource, &layers).await?;
             // The plan never rewrites the CA, but output without it would have the next apply prune it.
-            let ca = layers.get(&serval_plan::ca_key()).ok().flatten();
-            let ca = ca.map(|ca| {
-                serval_plan::ca_key()
-                    .object(json!({"type": ca["type"], "data": ca["data"], "stringData": ca["stringData"]}))
+            let ca = layers.secret(&serval_plan::ca_key()).map(|Secret { type_, data, string_data, .. }| {
+                serval_plan::ca_key().object(&Secret { type_, data, string_data, ..Default::default() })
             });
             Ok(self.finish(&resource, ca, plan))
         })
@@ -135,8 +140,9 @@ impl Render {
             for child in plan.children.into_iter().filter(|c| [kinds::SECRET, kinds::CONFIG_MAP].contains(&c.key.kind))
             {
                 let Some(object) = child.object else { continue };
-                let stored = layers.get(&child.key).ok().flatten().unwrap_or_default();
-                let is_new = child.key.kind == kinds::SECRET && stored["data"] != object["data"];
+                let is_new = child.key.kind == kinds::SECRET
+                    && layers.secret(&child.key).and_then(|stored| stored.data)
+                        != object::parse::<Secret>(&object)?.data;
                 ensure!(
                     !(is_new && self.no_secrets),
                     "{} must be made or renewed: run without --no-secrets",
@@ -147,35 +153,38 @@ impl Render {
         }
     }
 
-    fn finish(&self, resource: &Checked, ca: Option<Value>, plan: Plan) -> Vec<Value> {
+    fn finish(&self, resource: &Checked, ca: Option<Object>, plan: Plan) -> Vec<Value> {
         let replicas = Rule::of(resource).zip(plan.hosts).map(|(rule, hosts)| rule.replicas(hosts));
         let mut objects: Vec<_> =
             ca.into_iter().chain(plan.children.into_iter().filter_map(|child| child.object)).collect();
-        objects.retain(|object| !(self.no_secrets && object["kind"] == kinds::SECRET.name));
+        objects.retain(|object| !(self.no_secrets && kinds::SECRET.is_kind_of(object)));
         for object in &mut objects {
-            object["metadata"]["labels"][names::MANAGED_BY] = json!(names::CLI);
-            if let Some(replicas) = replicas.filter(|_| object["kind"] == kinds::DEPLOYMENT.name) {
-                object["spec"]["replicas"] = json!(replicas);
+            object.metadata.labels.get_or_insert_default().insert(names::MANAGED_BY.into(), names::CLI.into());
+            if let Some(replicas) = replicas.filter(|_| kinds::DEPLOYMENT.is_kind_of(object)) {
+                object.data["spec"]["replicas"] = json!(replicas);
             }
         }
-        objects
+        objects.iter().map(object::to_json).collect()
     }
 }
 
-fn read(path: &Path) -> Result<Vec<Value>> {
+fn read(path: &Path) -> Result<Vec<Object>> {
     let source: Box<dyn Read> =
         if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
     let mut text = String::new();
     source.take(MAX_FILE_BYTES + 1).read_to_string(&mut text)?;
     ensure!(text.len() as u64 <= MAX_FILE_BYTES, "it is larger than 64 MiB");
-    yaml::parse(&text)
+    let typed = |(index, document)| {
+        serde_json::from_value(document).with_context(|| format!("its object number {} is malformed", index + 1))
+    };
+    yaml::parse(&text)?.into_iter().enumerate().map(typed).collect()
 }
 
-fn resource(given: &[Value]) -> Result<Checked> {
-    let found: Vec<_> = given.iter().filter(|object| object["kind"] == kinds::NON_CLUSTER_HOST.name).collect();
+fn resource(given: &[Object]) -> Result<Checked> {
+    let found: Vec<_> = given.iter().filter(|object| kinds::NON_CLUSTER_HOST.is_kind_of(object)).collect();
     let [resource] = found[..] else { bail!("expected one NonClusterHost in the files, found {}", found.len()) };
     let checked = Checked::new(resource).map_err(|error| anyhow!("the NonClusterHost is invalid: {error}"))?;
-    match unknown_field(&resource["spec"], &json!(checked.spec)) {
+    match resource.data.get("spec").and_then(|spec| unknown_field(spec, &json!(checked.spec))) {
         Some(path) => bail!("the NonClusterHost has the unknown field spec{path}"),
         None => Ok(checked),
     }
@@ -188,9 +197,7 @@ fn unknown_field(given: &Value, parsed: &Value) -> Option<String> {
             let rest = parsed.get(name).map_or(Some(String::new()), |known| unknown_field(field, known))?;
             Some(format!(".{name}{rest}"))
         }),
-        Value::Array(list) => {
-            list.iter().zip(kinds::items(parsed)).find_map(|(item, known)| unknown_field(item, known))
-        }
+        Value::Array(list) => list.iter().zip(parsed.as_array()?).find_map(|(item, known)| unknown_field(item, known)),
         _ => None,
     }
 }

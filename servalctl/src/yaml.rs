@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use serde_json::Value;
-use serval_k8s::kinds::{items, text};
 
 /// Keys are sorted, so that equal objects give equal text.
 pub fn print(objects: &[Value]) -> Result<String> {
@@ -18,8 +17,8 @@ pub fn print(objects: &[Value]) -> Result<String> {
 /// Reads YAML or JSON, and unpacks the lists that `kubectl get` prints.
 pub fn parse(stream: &str) -> Result<Vec<Value>> {
     let documents: Vec<Value> = serde_saphyr::from_multiple(stream.trim_start_matches('\u{feff}'))?;
-    let unpack = |document: Value| match text(&document["kind"]) {
-        "List" => items(&document["items"]).to_vec(),
+    let unpack = |document: Value| match document.get("kind").and_then(Value::as_str) {
+        Some("List") => document.get("items").and_then(Value::as_array).cloned().unwrap_or_default(),
         _ => vec![document],
     };
     Ok(documents.into_iter().filter(|document| !document.is_null()).flat_map(unpack).collect())

@@ -11,33 +11,42 @@ use anyhow::{Context, Result, anyhow};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::rt::TokioIo;
-use serde_json::Value;
-use serval_k8s::kinds::text;
+use k8s_openapi::jiff::Timestamp;
 use serval_plan::{names, resource::IoDriver};
 use tokio::{
     net::TcpStream,
     sync::Notify,
     time::{sleep, timeout},
 };
+use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use super::{backoff, cache::Task};
+use super::{backoff, replica::Replica};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 const MAX_METRICS_BYTES: usize = 1 << 20;
 const MAX_LABEL_CHARS: usize = 200;
 
-/// The driver, and the reason for it.
-type Answer = (String, String);
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Answer {
+    driver: String,
+    reason: String,
+}
+
+/// One run of the gateway's container.
+#[derive(PartialEq, Eq, Hash)]
+struct ContainerRun {
+    pod_uid: String,
+    started: Option<Timestamp>,
+}
 
 struct Inquiry {
     answer: Arc<Mutex<Option<Answer>>>,
-    _task: Task,
+    _task: AbortOnDropHandle<()>,
 }
 
 pub struct Drivers {
-    /// By pod and container start.
-    inquiries: HashMap<String, Inquiry>,
+    inquiries: HashMap<ContainerRun, Inquiry>,
     changed: Arc<Notify>,
 }
 
@@ -47,19 +56,25 @@ impl Drivers {
     }
 
     /// The tally over running pods. `None` while one is being asked for the first time.
-    pub fn of(&mut self, pods: &[Arc<Value>]) -> Option<Vec<IoDriver>> {
+    pub fn of(&mut self, replicas: &[Replica]) -> Option<Vec<IoDriver>> {
         let mut before = std::mem::take(&mut self.inquiries);
-        for pod in pods.iter().filter(|pod| pod["state"]["running"].is_object()) {
-            let Ok(ip) = text(&pod["ip"]).parse() else { continue };
-            let process = format!("{} {}", pod["uid"], pod["state"]["running"]);
-            let inquiry = before.remove(&process).unwrap_or_else(|| self.inquire(ip));
-            self.inquiries.insert(process, inquiry);
+        for replica in replicas {
+            let (Some(running), Some(ip)) = (&replica.container.running, replica.ip) else { continue };
+            let run =
+                ContainerRun { pod_uid: replica.uid.clone(), started: running.started_at.as_ref().map(|at| at.0) };
+            let inquiry = before.remove(&run).unwrap_or_else(|| self.inquire(ip));
+            self.inquiries.insert(run, inquiry);
         }
         let mut tally = BTreeMap::new();
         for inquiry in self.inquiries.values() {
             *tally.entry(inquiry.answer.lock().unwrap().clone()?).or_insert(0) += 1;
         }
-        Some(tally.into_iter().map(|((driver, reason), replicas)| IoDriver { driver, reason, replicas }).collect())
+        Some(
+            tally
+                .into_iter()
+                .map(|(Answer { driver, reason }, replicas)| IoDriver { driver, reason, replicas })
+                .collect(),
+        )
     }
 
     fn inquire(&self, ip: IpAddr) -> Inquiry {
@@ -71,7 +86,10 @@ impl Drivers {
                 let asked =
                     asked.unwrap_or_else(|late| Err(late.into())).inspect_err(|e| debug!("cannot ask {ip}: {e:#}"));
                 let is_final = asked.is_ok();
-                let unknown = || ("unknown".to_owned(), "the controller cannot read the replica's /metrics".to_owned());
+                let unknown = || Answer {
+                    driver: "unknown".into(),
+                    reason: "the controller cannot read the replica's /metrics".into(),
+                };
                 if slot.lock().unwrap().replace(asked.unwrap_or_else(|_| unknown())).is_none() || is_final {
                     changed.notify_one();
                 }
@@ -81,14 +99,14 @@ impl Drivers {
                 sleep(backoff(failures)).await;
             }
         });
-        Inquiry { answer, _task: Task(task) }
+        Inquiry { answer, _task: AbortOnDropHandle::new(task) }
     }
 }
 
 async fn ask(address: SocketAddr) -> Result<Answer> {
     let socket = TokioIo::new(TcpStream::connect(address).await?);
     let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
-    let _connection = Task(tokio::spawn(async move { drop(connection.await) }));
+    let _connection = AbortOnDropHandle::new(tokio::spawn(connection));
     let request = http::Request::get("/metrics").header("host", address.to_string()).body(Empty::<Bytes>::new())?;
     let body = Limited::new(sender.send_request(request).await?.into_body(), MAX_METRICS_BYTES);
     let metrics = body.collect().await.map_err(|error| anyhow!(error))?.to_bytes();
@@ -101,5 +119,5 @@ fn parse(metrics: &str) -> Option<Answer> {
         let value = labels.split_once(&format!("{name}=\""))?.1.split('"').next()?;
         Some(value.chars().take(MAX_LABEL_CHARS).collect::<String>())
     };
-    Some((label("driver")?, label("reason").unwrap_or_default()))
+    Some(Answer { driver: label("driver")?, reason: label("reason").unwrap_or_default() })
 }

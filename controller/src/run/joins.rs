@@ -3,10 +3,11 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
-use serde_json::{Value, json};
+use kube::api::ObjectMeta;
 use serval_k8s::{
     api::Api,
-    kinds::{self, text},
+    kinds,
+    object::{annotation, label},
 };
 use serval_plan::names;
 use tokio::{sync::watch, time::timeout};
@@ -14,22 +15,40 @@ use tracing::{info, warn};
 
 use super::backoff;
 
-/// Each envelope's name, uid, host and expiry, as an array: a map would take four times the memory.
-pub type Work = Vec<Arc<Value>>;
+/// The envelope of a join string that has not been used.
+#[derive(Debug, PartialEq)]
+pub struct PendingJoin {
+    name: String,
+    uid: Option<String>,
+    host: String,
+    expires: Timestamp,
+}
 
-pub async fn run(api: Api, mut work: watch::Receiver<Work>) -> Infallible {
+impl PendingJoin {
+    /// An envelope that names no time has expired.
+    pub fn of(envelope: ObjectMeta) -> Self {
+        Self {
+            host: label(&envelope, names::HOST_LABEL).unwrap_or_default().to_owned(),
+            expires: annotation(&envelope, names::EXPIRES).and_then(|time| time.parse().ok()).unwrap_or_default(),
+            name: envelope.name.unwrap_or_default(),
+            uid: envelope.uid,
+        }
+    }
+}
+
+pub async fn run(api: Api, mut pending: watch::Receiver<Vec<Arc<PendingJoin>>>) -> Infallible {
     let mut failures = 0;
     loop {
-        let (envelopes, mut rest, mut failed) = (work.borrow_and_update().clone(), Duration::MAX, false);
-        for envelope in envelopes {
-            let [name, uid, host, expires] = [0, 1, 2, 3].map(|field| text(&envelope[field]));
-            let expires: Timestamp = expires.parse().unwrap_or_default();
+        let joins = pending.borrow_and_update().clone();
+        let mut rest = Duration::MAX;
+        let mut failed = false;
+        for PendingJoin { name, uid, host, expires } in joins.iter().map(Arc::as_ref) {
             if let Ok(left) = Duration::try_from(expires.duration_since(Timestamp::now())) {
                 rest = rest.min(left);
                 continue;
             }
             let key = kinds::CONFIG_MAP.within(names::HOSTS_NAMESPACE, name);
-            match api.delete(&key, &json!({"metadata": {"uid": uid}})).await {
+            match api.delete(&key, uid.clone()).await {
                 Ok(()) => info!("the join string of {host} expired unused"),
                 Err(failure) => {
                     warn!("cannot delete the expired join of {host}: {failure}");
@@ -39,6 +58,6 @@ pub async fn run(api: Api, mut work: watch::Receiver<Work>) -> Infallible {
             }
         }
         failures = if failed { failures + 1 } else { 0 };
-        let _ = timeout(if failed { backoff(failures) } else { rest }, work.changed()).await;
+        let _ = timeout(if failed { backoff(failures) } else { rest }, pending.changed()).await;
     }
 }

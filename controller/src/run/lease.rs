@@ -2,17 +2,22 @@
 
 use std::time::Duration;
 
+use k8s_openapi::{
+    api::coordination::v1::{self as coordination, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+    jiff::Timestamp,
+};
 use prometheus_client::metrics::gauge::Gauge;
-use serde_json::{Value, json};
 use serval_k8s::{
+    Editable,
     api::{Api, Failure, Verb},
-    kinds::{self, Key, text},
+    kinds::{self, Key},
 };
 use serval_plan::names;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::{backoff, micro_time};
+use super::backoff;
 
 /// How long a standby waits for a silent leader.
 const DURATION: Duration = Duration::from_secs(15);
@@ -27,8 +32,10 @@ pub struct Lease {
     reachable: Gauge,
     key: Key,
     identity: String,
-    /// The lease's spec as last read, and since when it has been that.
-    seen: (Value, Instant),
+    /// The lease's spec as last read.
+    seen: Option<LeaseSpec>,
+    /// Since when it has been that.
+    seen_since: Instant,
     /// When the last successful claim was sent.
     renewed: Option<Instant>,
 }
@@ -39,7 +46,7 @@ impl Lease {
         let identity = format!("{}_{:016x}", host.trim(), rand::random::<u64>());
         info!("campaigning as {identity}");
         let key = kinds::LEASE.within(names::SYSTEM_NAMESPACE, names::CONTROLLER);
-        Self { api, reachable, key, identity, seen: (Value::Null, Instant::now()), renewed: None }
+        Self { api, reachable, key, identity, seen: None, seen_since: Instant::now(), renewed: None }
     }
 
     pub async fn acquire(&mut self) {
@@ -75,9 +82,9 @@ impl Lease {
     /// Spares the next leader the wait.
     pub async fn release(&mut self) {
         let release = async {
-            let mut lease = self.api.get(&self.key).await.ok()??;
-            (lease["spec"]["holderIdentity"] == self.identity).then_some(())?;
-            lease["spec"]["holderIdentity"] = json!("");
+            let mut lease = self.read().await.ok()??;
+            let holder = lease.spec.as_mut()?.holder_identity.as_mut().filter(|holder| **holder == self.identity)?;
+            holder.clear();
             self.api.write(Verb::Replace, &self.key, &lease).await.ok()
         };
         if self.renewed.is_some() {
@@ -96,28 +103,35 @@ impl Lease {
         claimed
     }
 
+    async fn read(&self) -> Result<Option<Editable<coordination::Lease>>, Failure> {
+        self.api.get(&self.key).await
+    }
+
     async fn try_claim(&mut self) -> Result<bool, Failure> {
-        let stored = self.api.get(&self.key).await?;
+        let stored = self.read().await?;
         let verb = if stored.is_some() { Verb::Replace } else { Verb::Create };
-        let mut lease = stored.unwrap_or_else(|| self.key.object(json!({})));
+        let mut lease = stored.unwrap_or_default();
         // A deleted lease is not a released one: its holder may not know yet, so it keeps its time.
-        if verb == Verb::Replace && self.seen.0 != lease["spec"] {
-            self.seen = (lease["spec"].clone(), Instant::now());
+        if verb == Verb::Replace && self.seen != lease.spec {
+            self.seen.clone_from(&lease.spec);
+            self.seen_since = Instant::now();
         }
-        let holder = text(&self.seen.0["holderIdentity"]);
-        if !holder.is_empty() && holder != self.identity && self.seen.1.elapsed() < DURATION {
+        let holder = self.seen.as_ref().and_then(|spec| spec.holder_identity.as_deref()).unwrap_or_default();
+        if !holder.is_empty() && holder != self.identity && self.seen_since.elapsed() < DURATION {
             return Ok(false);
         }
 
-        let (sent, now, spec) = (Instant::now(), micro_time(), &mut lease["spec"]);
-        if spec["holderIdentity"] != self.identity {
-            spec["leaseTransitions"] = json!(spec["leaseTransitions"].as_i64().map_or(0, |count| count + 1));
-            spec["acquireTime"] = json!(now);
+        let sent = Instant::now();
+        let now = MicroTime(Timestamp::now());
+        let spec = lease.spec.get_or_insert_default();
+        if spec.holder_identity.as_ref() != Some(&self.identity) {
+            spec.lease_transitions = Some(spec.lease_transitions.map_or(0, |count| count.saturating_add(1)));
+            spec.acquire_time = Some(now.clone());
         }
-        spec["holderIdentity"] = json!(self.identity);
-        spec["leaseDurationSeconds"] = json!(DURATION.as_secs());
-        spec["renewTime"] = json!(now);
-        self.api.write(verb, &self.key, &lease).await?;
+        spec.holder_identity = Some(self.identity.clone());
+        spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
+        spec.renew_time = Some(now);
+        self.api.write(verb, &self.key, &self.key.object(&lease)).await?;
         self.renewed = Some(sent);
         Ok(true)
     }

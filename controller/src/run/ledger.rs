@@ -5,7 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::Value;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::FieldsV1;
+use serval_k8s::object::Object;
 
 use super::backoff;
 
@@ -19,6 +20,9 @@ const CONTEST_WINDOW: Duration = Duration::from_secs(600);
 /// Enough to reach the longest pause.
 const MAX_REPAIRS: usize = 10;
 
+/// An object's `resourceVersion`. `None` when the object is absent.
+pub type Version = Option<String>;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Damage {
     Deleted,
@@ -29,21 +33,21 @@ pub enum Damage {
 pub struct Entry {
     pub in_flight: bool,
     /// What was last written or found in place.
-    pub wanted: Option<Value>,
+    pub wanted: Option<Object>,
     /// The fields that we owned after that write.
-    pub fields: Value,
+    pub fields: Option<FieldsV1>,
     pub error: Option<String>,
     failures: u32,
     races: u32,
     /// The version that the last write was based on, and how long to wait for a newer one.
-    outdated: Option<(Value, Instant)>,
+    outdated: Option<(Version, Instant)>,
     not_before: Option<Instant>,
     repairs: VecDeque<(Instant, Damage)>,
 }
 
 impl Entry {
     /// Until when `version` is known to be older than the object on the server.
-    pub fn outdated_until(&self, version: &Value, now: Instant) -> Option<Instant> {
+    pub fn outdated_until(&self, version: &Version, now: Instant) -> Option<Instant> {
         self.outdated.as_ref().filter(|(outdated, until)| outdated == version && now < *until).map(|(_, until)| *until)
     }
 
@@ -64,7 +68,7 @@ impl Entry {
     }
 
     /// The write was based on `version`, and changed it.
-    pub fn changed(&mut self, version: Value, repaired: Option<Damage>, now: Instant) {
+    pub fn changed(&mut self, version: Version, repaired: Option<Damage>, now: Instant) {
         self.outdated = Some((version, now + ECHO_WAIT));
         let Some(damage) = repaired else { return };
         self.repairs.retain(|(at, _)| now < *at + CONTEST_WINDOW);
@@ -78,7 +82,7 @@ impl Entry {
     }
 
     /// Somebody else changed `version` first.
-    pub fn lost_race(&mut self, version: Value, error: String, now: Instant) {
+    pub fn lost_race(&mut self, version: Version, error: String, now: Instant) {
         self.outdated = Some((version, now + ECHO_WAIT));
         self.races += 1;
         if self.races >= MAX_RACES {
@@ -107,7 +111,7 @@ mod tests {
     fn a_contest_starts_at_the_third_repair_slows_down_and_lapses() {
         let (mut entry, now) = (Entry::default(), Instant::now());
         for repair in 1..=100 {
-            entry.changed(Value::Null, Some(Damage::Deleted), now);
+            entry.changed(None, Some(Damage::Deleted), now);
             assert_eq!(entry.contest(now).is_some(), repair >= 3);
             assert_eq!(entry.paused_until(now).is_some(), repair >= 3);
         }
@@ -122,7 +126,7 @@ mod tests {
         let (mut entry, mut now) = (Entry::default(), Instant::now());
         for _ in 0..10 {
             now += CONTEST_WINDOW / 2;
-            entry.changed(Value::Null, Some(Damage::Edited), now);
+            entry.changed(None, Some(Damage::Edited), now);
             assert!(entry.contest(now).is_none());
         }
     }
@@ -131,7 +135,7 @@ mod tests {
     fn only_a_long_run_of_lost_races_is_an_error() {
         let (mut entry, now) = (Entry::default(), Instant::now());
         for race in 1..=MAX_RACES {
-            entry.lost_race(Value::Null, "conflict".into(), now);
+            entry.lost_race(None, "conflict".into(), now);
             assert_eq!(entry.error.is_some(), race == MAX_RACES);
         }
         entry.settle();

@@ -9,8 +9,10 @@ mod ledger;
 mod metrics;
 mod ownership;
 mod reconcile;
+mod replica;
 mod signer;
 mod status;
+mod watch;
 mod writer;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
@@ -84,9 +86,4 @@ async fn serve(settings: Settings) -> Result<()> {
 fn backoff(failures: u32) -> Duration {
     let full = Duration::from_secs(2u64.saturating_pow(failures.saturating_sub(1)).min(30));
     full.mul_f64(rand::random_range(0.75..=1.0))
-}
-
-/// The time in the form that Kubernetes stores, to the microsecond.
-fn micro_time() -> String {
-    format!("{:.6}", k8s_openapi::jiff::Timestamp::now())
 }

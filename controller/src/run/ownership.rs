@@ -2,33 +2,42 @@
 
 use std::borrow::Cow;
 
-use serde_json::{Value, json};
-use serval_k8s::kinds::{self, items, text};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{FieldsV1, ManagedFieldsEntry, ObjectMeta, OwnerReference};
+use serde_json::Value;
+use serval_k8s::{
+    kinds,
+    object::{Object, annotation, label},
+};
 use serval_plan::names;
 
 /// Calico's API server stores an object's own metadata in this annotation.
 const CALICO_METADATA: &str = "projectcalico.org/metadata";
 
 /// An object's metadata as its author wrote it.
-fn metadata(object: &Value) -> Cow<'_, Value> {
-    let wrapped = object["metadata"]["annotations"][CALICO_METADATA].as_str();
-    wrapped.and_then(|json| serde_json::from_str(json).ok()).map_or(Cow::Borrowed(&object["metadata"]), Cow::Owned)
+fn metadata(object: &Object) -> Cow<'_, ObjectMeta> {
+    let wrapped = annotation(&object.metadata, CALICO_METADATA);
+    wrapped.and_then(|json| serde_json::from_str(json).ok()).map_or(Cow::Borrowed(&object.metadata), Cow::Owned)
 }
 
-fn is_parent(reference: &Value) -> bool {
-    reference["kind"] == kinds::NON_CLUSTER_HOST.name && reference["apiVersion"] == kinds::NON_CLUSTER_HOST.api_version
+fn is_parent(reference: &OwnerReference) -> bool {
+    reference.kind == kinds::NON_CLUSTER_HOST.name && reference.api_version == kinds::NON_CLUSTER_HOST.api_version
+}
+
+fn is_our_entry(entry: &ManagedFieldsEntry) -> bool {
+    entry.manager.as_deref() == Some(names::CONTROLLER)
 }
 
 /// Makes `object` ours, and a child of `parent` if there is one.
-pub fn stamp(object: &mut Value, parent: Option<&Value>) {
-    object["metadata"]["labels"][names::MANAGED_BY] = json!(names::CONTROLLER);
+pub fn stamp(object: &mut Object, parent: Option<&Object>) {
+    object.metadata.labels.get_or_insert_default().insert(names::MANAGED_BY.into(), names::CONTROLLER.into());
     if let Some(parent) = parent {
-        object["metadata"]["ownerReferences"] = json!([{
-            "apiVersion": kinds::NON_CLUSTER_HOST.api_version,
-            "kind": kinds::NON_CLUSTER_HOST.name,
-            "name": names::RESOURCE,
-            "uid": parent["metadata"]["uid"],
-            "controller": true,
+        object.metadata.owner_references = Some(vec![OwnerReference {
+            api_version: kinds::NON_CLUSTER_HOST.api_version.into(),
+            kind: kinds::NON_CLUSTER_HOST.name.into(),
+            name: names::RESOURCE.into(),
+            uid: parent.metadata.uid.clone().unwrap_or_default(),
+            controller: Some(true),
+            block_owner_deletion: None,
         }]);
     }
 }
@@ -36,42 +45,42 @@ pub fn stamp(object: &mut Value, parent: Option<&Value>) {
 /// Says whose the object is and what to do about it, unless it is ours.
 ///
 /// A reference to the NonClusterHost is no proof: the Enterprise operator gives its objects the same one.
-pub fn other_owner(object: &Value) -> Option<String> {
+pub fn other_owner(object: &Object) -> Option<String> {
     let metadata = metadata(object);
-    let controller = items(&metadata["ownerReferences"]).iter().find(|owner| owner["controller"] == true);
+    let controller = metadata.owner_references.iter().flatten().find(|owner| owner.controller == Some(true));
     if let Some(owner) = controller.filter(|owner| !is_parent(owner)) {
-        return Some(format!("belongs to {} {}: have that release it", text(&owner["kind"]), text(&owner["name"])));
+        return Some(format!("belongs to {} {}: have that release it", owner.kind, owner.name));
     }
-    let is_ours = match metadata["labels"][names::MANAGED_BY].as_str() {
+    let is_ours = match label(&metadata, names::MANAGED_BY) {
         Some(manager) => manager == names::CONTROLLER,
-        None => items(&metadata["managedFields"]).iter().any(|entry| entry["manager"] == names::CONTROLLER),
+        None => metadata.managed_fields.iter().flatten().any(is_our_entry),
     };
-    let (label, us) = (names::MANAGED_BY, names::CONTROLLER);
-    (!is_ours).then(|| format!("is managed by something else: delete it, or hand it over with the label {label}={us}"))
+    let handover = format!("{}={}", names::MANAGED_BY, names::CONTROLLER);
+    (!is_ours).then(|| format!("is managed by something else: delete it, or hand it over with the label {handover}"))
 }
 
 /// False once `kubectl delete --cascade=orphan` has let it go.
-pub fn has_parent(object: &Value) -> bool {
-    items(&metadata(object)["ownerReferences"]).iter().any(is_parent)
+pub fn has_parent(object: &Object) -> bool {
+    metadata(object).owner_references.iter().flatten().any(is_parent)
 }
 
 /// The fields that our last apply set and that nobody has changed or removed since.
 ///
 /// The API server moves a field to whoever edits it. Comparing these sets therefore finds every edit, with no need to
 /// know how the server defaults or normalises a value.
-pub fn applied_fields(object: &Value) -> &Value {
-    let entries = items(&object["metadata"]["managedFields"]);
-    let ours = entries.iter().find(|entry| entry["manager"] == names::CONTROLLER && entry["operation"] == "Apply");
-    ours.map_or(&Value::Null, |entry| &entry["fieldsV1"])
+pub fn applied_fields(object: &Object) -> Option<&FieldsV1> {
+    let mut entries = object.metadata.managed_fields.iter().flatten();
+    entries.find(|entry| is_our_entry(entry) && entry.operation.as_deref() == Some("Apply"))?.fields_v1.as_ref()
 }
 
-/// Whether a stored policy says exactly what `wanted` does. A rule with one more match is another rule.
-pub fn same_policy(stored: &Value, wanted: &Value) -> bool {
-    let (has, wants) = (metadata(stored), &wanted["metadata"]);
-    let mut labels = wants["labels"].as_object().into_iter().flatten();
-    without_empty(&stored["spec"]) == wanted["spec"]
-        && has["ownerReferences"] == wants["ownerReferences"]
-        && labels.all(|(name, value)| has["labels"][name] == *value)
+/// Whether a stored policy says exactly what `wanted` does.
+///
+/// The specs are compared as JSON: a rule with one more match is another rule, even if we know of no such match.
+pub fn same_policy(stored: &Object, wanted: &Object) -> bool {
+    let has = metadata(stored);
+    stored.data.get("spec").map(without_empty).as_ref() == wanted.data.get("spec")
+        && has.owner_references == wanted.metadata.owner_references
+        && wanted.metadata.labels.iter().flatten().all(|(name, value)| label(&has, name) == Some(value.as_str()))
 }
 
 /// Calico writes `source: {}` where we write nothing.
@@ -79,7 +88,7 @@ fn without_empty(value: &Value) -> Value {
     match value {
         Value::Object(fields) => {
             let fields = fields.iter().map(|(name, field)| (name.clone(), without_empty(field)));
-            Value::Object(fields.filter(|(_, field)| *field != json!({})).collect())
+            Value::Object(fields.filter(|(_, field)| field.as_object().is_none_or(|inner| !inner.is_empty())).collect())
         }
         Value::Array(list) => list.iter().map(without_empty).collect(),
         other => other.clone(),

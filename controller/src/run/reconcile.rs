@@ -6,10 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::{Value, json};
+use k8s_openapi::api::apps::v1::Deployment;
 use serval_k8s::{
     api::Api,
     kinds::{self, Key},
+    object::{self, MetadataOnly, Object},
 };
 use serval_plan::{
     Gap, Inputs, Plan, Problem, Reason, names,
@@ -27,7 +28,7 @@ use tracing::warn;
 use super::{
     cache::Cache,
     drivers::Drivers,
-    joins,
+    joins::{self, PendingJoin},
     metrics::Metrics,
     ownership, signer,
     status::{self, Observed},
@@ -51,16 +52,26 @@ pub struct Reconciler<'a> {
     announced: Vec<Problem>,
     lacks_crd: bool,
     /// What a pass hands to the two loops that run beside it.
-    joins: watch::Sender<joins::Work>,
-    requests: watch::Sender<signer::Work>,
+    joins: watch::Sender<Vec<Arc<PendingJoin>>>,
+    requests: watch::Sender<Option<signer::Queue>>,
 }
 
 impl<'a> Reconciler<'a> {
     pub fn new(api: Api, metrics: &'a Metrics, site: &'a Site) -> Self {
-        let cache = Cache::new(api.client.clone()).following_apis();
-        let (writer, drivers) = (Writer::new(api.clone()), Drivers::new(cache.changed.clone()));
-        let (settling, announced, joins, requests) = Default::default();
-        Self { api, metrics, site, cache, writer, drivers, settling, announced, lacks_crd: false, joins, requests }
+        let cache = Cache::new(api.client.clone());
+        Self {
+            writer: Writer::new(api.clone()),
+            drivers: Drivers::new(cache.changed.clone()),
+            api,
+            metrics,
+            site,
+            cache,
+            settling: Settling::default(),
+            announced: Vec::new(),
+            lacks_crd: false,
+            joins: watch::Sender::default(),
+            requests: watch::Sender::default(),
+        }
     }
 
     pub async fn run(self) {
@@ -99,7 +110,7 @@ impl<'a> Reconciler<'a> {
             warn!("the NonClusterHost CRD is missing: apply the output of `servalctl manifests`");
         }
         // While the resource is being deleted, its children are the garbage collector's to delete or to orphan.
-        let is_leaving = |parent: &Arc<Value>| parent["metadata"]["deletionTimestamp"].is_string();
+        let is_leaving = |parent: &Arc<Object>| parent.metadata.deletion_timestamp.is_some();
         let Some(parent) = found.ok().filter(|parent| !parent.as_ref().is_some_and(is_leaving)) else {
             self.writer.outcome.wake_at = None;
             self.settling = Settling::default();
@@ -137,9 +148,9 @@ impl<'a> Reconciler<'a> {
         if let Some(parent) = parent {
             let status = status::of(parent, &plan, &observed);
             if let Some((key, stored)) = tigera_status {
-                self.writer.publish(&key, &stored, status::for_tigera(&status));
+                self.writer.publish(&key, &stored, &status::for_tigera(&status));
             }
-            self.writer.publish(&key, parent, status);
+            self.writer.publish(&key, parent, &status);
         }
         if plan.problems.is_empty() { "success" } else { "degraded" }
     }
@@ -150,24 +161,25 @@ impl<'a> Reconciler<'a> {
         let mut requests = None;
         if plan.signs {
             let waiting = plan.attempt(self.cache.waiting_requests().map_err(|gap| gap.hold("certificate requests")));
-            requests = self.cache.get(&serval_plan::ca_key()).ok().flatten().zip(waiting);
+            let ca = self.cache.get(&serval_plan::ca_key()).ok().flatten();
+            requests = ca.zip(waiting).map(|(ca, names)| signer::Queue { ca, names });
         }
         self.requests.send_if_modified(|old| mem::replace(old, requests) != *old);
     }
 
     /// Returns the TigeraStatus once it exists and is ours.
-    fn plan_tigera_status(&self, is_wanted: bool, plan: &mut Plan) -> Option<(Key, Arc<Value>)> {
+    fn plan_tigera_status(&self, is_wanted: bool, plan: &mut Plan) -> Option<(Key, Arc<Object>)> {
         let key = kinds::TIGERA_STATUS.named(names::TIGERA_STATUS);
         let found = self.cache.get(&key);
         match found {
             Err(Gap::Unserved) => {}
-            _ if is_wanted => plan.want(key.clone(), json!({})),
+            _ if is_wanted => plan.want(key.clone(), &MetadataOnly::default()),
             _ => plan.remove(key.clone()),
         }
         Some((key, found.ok()?.filter(|stored| ownership::other_owner(stored).is_none())?))
     }
 
-    fn write_children(&mut self, parent: Option<&Value>, plan: &mut Plan) {
+    fn write_children(&mut self, parent: Option<&Object>, plan: &mut Plan) {
         for mut child in mem::take(&mut plan.children) {
             let found = self.cache.get(&child.key).map_err(|gap| gap.hold(&child.key));
             let Some(stored) = plan.attempt(found) else { continue };
@@ -197,20 +209,22 @@ impl<'a> Reconciler<'a> {
         if let Some(resource) = resource {
             let key = kinds::DEPLOYMENT.within(namespace, resource.mode().workload());
             let found = plan.attempt(self.cache.get(&key).map_err(|gap| gap.hold(&key))).flatten();
-            observed.deployment = found.filter(|stored| ownership::other_owner(stored).is_none());
+            let ours = found.filter(|stored| ownership::other_owner(stored).is_none());
+            let read = ours.map(|stored| object::parse::<Deployment>(&stored)).transpose();
+            observed.deployment = plan.attempt(read.map_err(|error| Gap::from(error).hold(&key))).flatten();
             if let (Some(stored), Some(rule)) = (&observed.deployment, Rule::of(resource)) {
-                let current = stored["spec"]["replicas"].as_i64().unwrap_or(1);
-                let (replicas, due) = settling.decide(&rule, plan.hosts, current, now);
+                let current = stored.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
+                let (replicas, due) = settling.decide(&rule, plan.hosts, current.into(), now);
                 self.writer.scale(&key, stored, replicas);
                 self.writer.outcome.wake(due);
                 self.settling = settling;
             }
             if resource.typha_endpoint.is_none() {
-                let pods = self.cache.gateway_pods(namespace).map_err(|gap| gap.hold("the gateway's pods"));
-                observed.pods = plan.attempt(pods).unwrap_or_default();
+                let pods = self.cache.replicas(namespace).map_err(|gap| gap.hold("the gateway's pods"));
+                observed.replicas = plan.attempt(pods).unwrap_or_default();
             }
         }
-        observed.drivers = self.drivers.of(&observed.pods);
+        observed.drivers = self.drivers.of(&observed.replicas);
         observed
     }
 

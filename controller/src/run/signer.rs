@@ -3,16 +3,24 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use base64::{Engine, prelude::BASE64_STANDARD};
 use futures_util::{StreamExt, stream};
-use serde_json::{Value, json};
+use k8s_openapi::{
+    ByteString,
+    api::{
+        authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec},
+        certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition},
+    },
+};
 use serval_enrollment::{
     certificate::{CLIENT_NAME, HOST_LABEL, OPERATOR_LABEL, REQUEST_PREFIX},
     printable,
 };
 use serval_k8s::{
+    Editable,
     api::{Api, Verb},
-    kinds::{self, items, text},
+    calico::HostEndpoint,
+    kinds,
+    object::{self, Object, label},
 };
 use serval_plan::{
     names,
@@ -28,28 +36,37 @@ const PARALLEL: usize = 8;
 /// Nothing can revoke a certificate, so this is how long a revoked host keeps its stream.
 const LIFETIME: time::Duration = time::Duration::hours(24);
 
-/// Serval's CA, as its Secret, and the names of the requests that wait.
-pub type Work = Option<(Arc<Value>, Vec<String>)>;
+/// The requests that wait for an answer.
+#[derive(Clone, PartialEq)]
+pub struct Queue {
+    /// The Secret of the CA that signs them.
+    pub ca: Arc<Object>,
+    pub names: Vec<String>,
+}
 
 /// Whether this is a host's request that has no answer yet.
-pub fn is_waiting(name: &str, status: &Value) -> bool {
-    name.starts_with(REQUEST_PREFIX)
-        && status["certificate"].is_null()
-        && !has(status, "Denied")
-        && !has(status, "Failed")
+pub fn is_waiting(request: &CertificateSigningRequest) -> bool {
+    request.metadata.name.as_ref().is_some_and(|name| name.starts_with(REQUEST_PREFIX))
+        && request.status.as_ref().is_none_or(|status| status.certificate.is_none())
+        && !has(request, "Denied")
+        && !has(request, "Failed")
 }
 
-fn has(status: &Value, condition: &str) -> bool {
-    items(&status["conditions"]).iter().any(|found| found["type"] == condition)
+fn has(request: &CertificateSigningRequest, condition: &str) -> bool {
+    request.status.iter().flat_map(|status| &status.conditions).flatten().any(|found| found.type_ == condition)
 }
 
-pub async fn run(api: Api, mut work: watch::Receiver<Work>) -> Infallible {
+/// The queue is `None` while the requests are not ours to answer.
+pub async fn run(api: Api, mut queue: watch::Receiver<Option<Queue>>) -> Infallible {
     let mut failures = 0;
     loop {
-        let (secret, names) = work.borrow_and_update().clone().unwrap_or_default();
+        let waiting = queue.borrow_and_update().clone();
         let mut failed = false;
         // A CA that cannot be used is in the status already.
-        if let Ok(ca) = Keypair::from_secret(&secret, OffsetDateTime::now_utc()) {
+        if let Some(Queue { ca, names }) = waiting
+            && let Ok(secret) = object::parse(&ca)
+            && let Ok(ca) = Keypair::from_secret(&secret, OffsetDateTime::now_utc())
+        {
             let answers = stream::iter(&names).map(async |name| (name, answer(&api, &ca, name).await));
             let mut answers = answers.buffer_unordered(PARALLEL);
             while let Some((name, outcome)) = answers.next().await {
@@ -57,73 +74,92 @@ pub async fn run(api: Api, mut work: watch::Receiver<Work>) -> Infallible {
             }
         }
         failures = if failed { failures + 1 } else { 0 };
-        let _ = timeout(if failed { backoff(failures) } else { Duration::MAX }, work.changed()).await;
+        let _ = timeout(if failed { backoff(failures) } else { Duration::MAX }, queue.changed()).await;
     }
 }
 
 async fn answer(api: &Api, ca: &Keypair, name: &str) -> Result<()> {
     let key = kinds::CSR.named(name);
-    let Some(mut request) = api.get(&key).await?.filter(|request| is_waiting(name, &request["status"])) else {
-        return Ok(());
-    };
+    let stored = api.get::<Editable<CertificateSigningRequest>>(&key).await?;
+    let Some(mut request) = stored.filter(|request| is_waiting(request)) else { return Ok(()) };
     // Somebody else's approval changes nothing: these rules decide what this CA signs.
-    let (verdict, is_approved) = (judge(api, &request).await?, has(&request["status"], "Approved"));
+    let verdict = judge(api, &request).await?;
+    let is_approved = has(&request, "Approved");
     let (verb, kind, message) = match &verdict {
         Ok(_) => (Verb::Approval, "Approved", "the host asks for its own certificate".to_owned()),
         Err(cause) if is_approved => (Verb::Status, "Failed", printable(cause)),
         Err(cause) => (Verb::Approval, "Denied", printable(cause)),
     };
     if verdict.is_err() || !is_approved {
-        let condition = json!({"type": kind, "status": "True", "reason": "ServalSigner", "message": message});
-        request["status"]["conditions"] =
-            items(&request["status"]["conditions"]).iter().cloned().chain([condition]).collect();
-        request = api.write(verb, &key, &request).await?;
+        let condition = CertificateSigningRequestCondition {
+            type_: kind.into(),
+            status: "True".into(),
+            reason: Some("ServalSigner".into()),
+            message: Some(message.clone()),
+            ..Default::default()
+        };
+        request.status.get_or_insert_default().conditions.get_or_insert_default().push(condition);
+        request = object::parse(&api.write(verb, &key, &request).await?)?;
     }
     let Ok(wanted) = verdict else {
         warn!("refused {}: {message}", printable(name));
         return Ok(());
     };
     let certificate = ca.sign_client(&wanted, OffsetDateTime::now_utc(), LIFETIME)?;
-    request["status"]["certificate"] = json!(BASE64_STANDARD.encode(certificate));
+    request.status.get_or_insert_default().certificate = Some(ByteString(certificate.into_bytes()));
     api.write(Verb::Status, &key, &request).await?;
     info!("signed {}", printable(name));
     Ok(())
 }
 
 /// The outer error is a failure to find out, and the inner one a reason to refuse.
-async fn judge(api: &Api, request: &Value) -> Result<Result<CertificateRequest, String>> {
+async fn judge(api: &Api, request: &CertificateSigningRequest) -> Result<Result<CertificateRequest, String>> {
     let (host, wanted) = match examine(request) {
         Ok(found) => found,
         Err(cause) => return Ok(Err(cause)),
     };
-    let asker = &request["spec"];
+    let asker = &request.spec;
     let (group, resource) = names::CERTIFICATE_RIGHT;
     let (resource, subresource) = resource.split_once('/').unwrap_or_default();
-    let key = kinds::ACCESS_REVIEW.named("");
-    let review = key.object(json!({"spec": {
-        "user": asker["username"], "uid": asker["uid"], "groups": asker["groups"], "extra": asker["extra"],
-        "resourceAttributes":
-            {"verb": "create", "group": group, "resource": resource, "subresource": subresource, "name": CLIENT_NAME},
-    }}));
-    if api.write(Verb::Create, &key, &review).await?["status"]["allowed"] != true {
+    let right = ResourceAttributes {
+        verb: Some("create".into()),
+        group: Some(group.into()),
+        resource: Some(resource.into()),
+        subresource: Some(subresource.into()),
+        name: Some(CLIENT_NAME.into()),
+        ..Default::default()
+    };
+    let spec = SubjectAccessReviewSpec {
+        user: asker.username.clone(),
+        uid: asker.uid.clone(),
+        groups: asker.groups.clone(),
+        extra: asker.extra.clone(),
+        resource_attributes: Some(right),
+        non_resource_attributes: None,
+    };
+    let review = SubjectAccessReview { spec, ..Default::default() };
+    let review: SubjectAccessReview =
+        object::parse(&api.write(Verb::Create, &kinds::ACCESS_REVIEW.named(""), &review).await?)?;
+    if !review.status.is_some_and(|status| status.allowed) {
         return Ok(Err(format!("{host} may not create {resource}/{subresource} in {group}")));
     }
     Ok(if has_endpoint(api, host).await? { Ok(wanted) } else { Err(format!("no HostEndpoint has the node {host}")) })
 }
 
 /// The rules that need nothing but the request. Returns the host that it is for.
-fn examine(request: &Value) -> Result<(&str, CertificateRequest), String> {
-    let (metadata, spec) = (&request["metadata"], &request["spec"]);
-    let host = text(&metadata["name"]).trim_start_matches(REQUEST_PREFIX).split(':').next().unwrap_or_default();
-    let asker = text(&spec["username"]);
+fn examine(request: &CertificateSigningRequest) -> Result<(&str, CertificateRequest), String> {
+    let CertificateSigningRequest { metadata, spec, .. } = request;
+    let name = metadata.name.as_deref().unwrap_or_default();
+    let host = name.trim_start_matches(REQUEST_PREFIX).split(':').next().unwrap_or_default();
+    let asker = spec.username.as_deref().unwrap_or_default();
     if names::host_account(asker) != Some(host) || host == names::HOST_IDENTITY {
         return Err(format!("{asker} is not the host {host}: a host asks with the identity that enroll gave it"));
     }
-    if metadata["labels"][HOST_LABEL] != host || metadata["labels"][OPERATOR_LABEL].is_null() {
+    if label(metadata, HOST_LABEL) != Some(host) || label(metadata, OPERATOR_LABEL).is_none() {
         return Err(format!("it needs the labels {OPERATOR_LABEL} and {HOST_LABEL}={host}"));
     }
-    let pem = BASE64_STANDARD.decode(text(&spec["request"])).unwrap_or_default();
-    let wanted = CertificateRequest::parse(&String::from_utf8_lossy(&pem)).map_err(|error| format!("{error:#}"))?;
+    let pem = String::from_utf8_lossy(&spec.request.0);
+    let wanted = CertificateRequest::parse(&pem).map_err(|error| format!("{error:#}"))?;
     match wanted.common_name() {
         Some(CLIENT_NAME) if wanted.has_address() => Err("it asks for an IP address".into()),
         Some(CLIENT_NAME) => Ok((host, wanted)),
@@ -134,9 +170,9 @@ fn examine(request: &Value) -> Result<(&str, CertificateRequest), String> {
 async fn has_endpoint(api: &Api, host: &str) -> Result<bool> {
     let Some(kind) = api.first_served(kinds::HOST_ENDPOINTS).await? else { return Ok(false) };
     // There is no field selector for the node, so the name that enroll gives is tried before the whole list.
-    let mut found = api.get(&kind.named(host)).await?.is_some_and(|endpoint| endpoint["spec"]["node"] == host);
+    let mut found = api.get(&kind.named(host)).await?.is_some_and(|endpoint: HostEndpoint| endpoint.spec.node == host);
     if !found {
-        api.list(kind, None, "", |endpoint| found |= endpoint["spec"]["node"] == host).await?;
+        api.list(kind, None, "", |endpoint: HostEndpoint| found |= endpoint.spec.node == host).await?;
     }
     Ok(found)
 }

@@ -6,17 +6,28 @@
 use std::{collections::HashMap, time::Instant};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use serde_json::{Value, json};
+use k8s_openapi::{
+    api::{
+        apps::v1::Deployment,
+        autoscaling::v1::{Scale, ScaleSpec},
+        core::v1::ObjectReference,
+        events::v1::Event,
+    },
+    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, Preconditions},
+    jiff::Timestamp,
+};
+use serde::Serialize;
 use serval_k8s::{
     api::{Api, Failure, Verb},
     kinds::{self, Key, Kind},
+    object::{self, Object},
 };
 use serval_plan::{Child, Problem, Reason, names};
 use tracing::{info, warn};
 
 use super::{
-    ledger::{Damage, Entry},
-    micro_time, ownership,
+    ledger::{Damage, Entry, Version},
+    ownership,
 };
 
 /// Beyond this many writes in flight, events are only logged.
@@ -37,12 +48,11 @@ struct Write {
     verb: Verb,
     write_as: Kind,
     /// `None` for a deletion.
-    wanted: Option<Value>,
-    /// Null when the object is absent.
-    version: Value,
+    wanted: Option<Object>,
+    version: Version,
 }
 
-pub struct Finished(Option<(Write, Result<Value, Failure>)>);
+pub struct Finished(Option<(Write, Result<Object, Failure>)>);
 
 /// What one pass found out.
 #[derive(Default)]
@@ -64,68 +74,87 @@ pub struct Writer {
     ledger: HashMap<(Key, Part), Entry>,
     in_flight: FuturesUnordered<BoxFuture<'static, Finished>>,
     /// The NonClusterHost's uid.
-    parent: Value,
+    parent: Option<String>,
     generation: Option<i64>,
     pub outcome: Outcome,
 }
 
-fn version(object: Option<&Value>) -> Value {
-    object.map(|object| object["metadata"]["resourceVersion"].clone()).unwrap_or_default()
-}
-
 impl Writer {
     pub fn new(api: Api) -> Self {
-        let (ledger, in_flight) = Default::default();
-        Self { api, ledger, in_flight, parent: Value::Null, generation: None, outcome: Outcome::default() }
+        Self {
+            api,
+            ledger: HashMap::new(),
+            in_flight: FuturesUnordered::new(),
+            parent: None,
+            generation: None,
+            outcome: Outcome::default(),
+        }
     }
 
     /// Starts a pass. A new NonClusterHost starts with a clean record.
-    pub fn begin(&mut self, parent: Option<&Value>) {
-        let uid = parent.map(|parent| parent["metadata"]["uid"].clone()).unwrap_or_default();
+    pub fn begin(&mut self, parent: Option<&Object>) {
+        let uid = parent.and_then(|parent| parent.metadata.uid.clone());
         if self.parent != uid {
             self.ledger.retain(|_, entry| entry.in_flight);
         }
         // An edit may be the cure for a failing write, and its author is waiting.
-        let generation = parent.and_then(|parent| parent["metadata"]["generation"].as_i64());
+        let generation = parent.and_then(|parent| parent.metadata.generation);
         if self.generation != generation {
             self.ledger.values_mut().for_each(Entry::resume);
         }
-        (self.parent, self.generation, self.outcome) = (uid, generation, Outcome::default());
+        self.parent = uid;
+        self.generation = generation;
+        self.outcome = Outcome::default();
     }
 
     /// Brings `stored`, which is ours, to what the plan wants.
-    pub fn converge(&mut self, Child { key, write_as, object }: Child, stored: Option<&Value>) {
+    pub fn converge(&mut self, Child { key, write_as, object }: Child, stored: Option<&Object>) {
         let is_policy = kinds::POLICIES.contains(&key.kind);
         let slot = (key, Part::Object);
         let entry = self.ledger.entry(slot.clone()).or_default();
         let (verb, is_done) = match (&object, stored) {
             // A finalizer is at work, and the watch will tell when it is done.
-            (_, Some(stored)) if stored["metadata"]["deletionTimestamp"].is_string() => return,
+            (_, Some(stored)) if stored.metadata.deletion_timestamp.is_some() => return,
             (None, stored) => (Verb::Delete, stored.is_none()),
             // Calico's API server cannot create by apply, and a policy must not keep what others add to it.
             (Some(_), None) if is_policy => (Verb::Create, false),
             (Some(wanted), Some(stored)) if is_policy => (Verb::Replace, ownership::same_policy(stored, wanted)),
             (Some(_), stored) => {
-                let is_untouched = stored.is_some_and(|stored| *ownership::applied_fields(stored) == entry.fields);
+                let is_untouched =
+                    stored.is_some_and(|stored| ownership::applied_fields(stored) == entry.fields.as_ref());
                 (Verb::Apply, is_untouched && entry.wanted == object)
             }
         };
-        self.submit(Write { slot, verb, write_as, wanted: object, version: version(stored) }, is_done);
+        let version = stored.and_then(|stored| stored.metadata.resource_version.clone());
+        self.submit(Write { slot, verb, write_as, wanted: object, version }, is_done);
     }
 
-    pub fn scale(&mut self, key: &Key, stored: &Value, replicas: i64) {
-        let wanted = Some(json!({"metadata": {"uid": stored["metadata"]["uid"]}, "spec": {"replicas": replicas}}));
-        let (slot, version) = ((key.clone(), Part::Scale), version(Some(stored)));
-        let write = Write { slot, verb: Verb::Scale, write_as: key.kind, wanted, version };
-        self.submit(write, stored["spec"]["replicas"] == replicas);
+    pub fn scale(&mut self, key: &Key, stored: &Deployment, replicas: i64) {
+        let replicas = i32::try_from(replicas).ok();
+        let metadata = ObjectMeta { uid: stored.metadata.uid.clone(), ..Default::default() };
+        let write = Write {
+            slot: (key.clone(), Part::Scale),
+            verb: Verb::Scale,
+            write_as: key.kind,
+            wanted: Some(object::untyped(&Scale { metadata, spec: Some(ScaleSpec { replicas }), status: None })),
+            version: stored.metadata.resource_version.clone(),
+        };
+        self.submit(write, stored.spec.as_ref().and_then(|spec| spec.replicas) == replicas);
     }
 
-    pub fn publish(&mut self, key: &Key, stored: &Value, status: Value) {
-        let is_done = stored["status"] == status;
-        let mut body = key.object(stored.clone());
-        body["status"] = status;
-        let (slot, version) = ((key.clone(), Part::Status), version(Some(stored)));
-        self.submit(Write { slot, verb: Verb::Status, write_as: key.kind, wanted: Some(body), version }, is_done);
+    pub fn publish(&mut self, key: &Key, stored: &Object, status: &impl Serialize) {
+        let status = object::to_json(status);
+        let is_done = stored.data.get("status") == Some(&status);
+        let mut body = key.object(stored);
+        body.data["status"] = status;
+        let write = Write {
+            slot: (key.clone(), Part::Status),
+            verb: Verb::Status,
+            write_as: key.kind,
+            wanted: Some(body),
+            version: stored.metadata.resource_version.clone(),
+        };
+        self.submit(write, is_done);
     }
 
     fn submit(&mut self, write: Write, is_done: bool) {
@@ -192,7 +221,7 @@ impl Writer {
                     _ => "write",
                 };
                 let error = format!("cannot {action} {key}: {message}");
-                if code == Some(409) || (code == Some(404) && !version.is_null()) {
+                if code == Some(409) || (code == Some(404) && version.is_some()) {
                     entry.lost_race(version, error, now);
                 } else {
                     entry.failed(error, now);
@@ -203,22 +232,23 @@ impl Writer {
 
         entry.settle();
         let before = std::mem::replace(&mut entry.wanted, wanted);
-        entry.fields = ownership::applied_fields(&stored).clone();
-        if verb != Verb::Delete && stored["metadata"]["resourceVersion"] == version {
+        entry.fields = ownership::applied_fields(&stored).cloned();
+        if verb != Verb::Delete && stored.metadata.resource_version == version {
             return;
         }
         let repaired = match &before {
-            Some(_) if version.is_null() => Some(Damage::Deleted),
+            Some(_) if version.is_none() => Some(Damage::Deleted),
             Some(_) if part != Part::Status && before == entry.wanted => Some(Damage::Edited),
             _ => None,
         };
-        let is_new = version.is_null();
+        let is_new = version.is_none();
         entry.changed(version, repaired, now);
         match verb {
             Verb::Status => {}
             Verb::Delete => self.event("Normal", "Deleted", format!("deleted {key}")),
             Verb::Scale => {
-                self.event("Normal", "Scaled", format!("scaled {key} to {} replicas", stored["spec"]["replicas"]));
+                let replicas = object::parse::<Scale>(&stored).ok().and_then(|scale| scale.spec?.replicas).unwrap_or(0);
+                self.event("Normal", "Scaled", format!("scaled {key} to {replicas} replicas"));
             }
             _ if is_new && repaired.is_some() => self.event("Warning", "Restored", format!("created {key} again")),
             _ if repaired.is_some() => self.event("Warning", "Restored", format!("restored {key}")),
@@ -234,22 +264,29 @@ impl Writer {
         } else {
             info!("{note}")
         }
-        if self.parent.is_null() || self.in_flight.len() >= MAX_IN_FLIGHT {
+        if self.parent.is_none() || self.in_flight.len() >= MAX_IN_FLIGHT {
             return;
         }
         // Kubernetes keeps the events of cluster-scoped objects in this namespace.
         let key = kinds::EVENT.within("default", &format!("{}.{:016x}", names::RESOURCE, rand::random::<u64>()));
-        let parent = kinds::NON_CLUSTER_HOST;
-        let body = key.object(json!({
-            "regarding": {"apiVersion": parent.api_version, "kind": parent.name, "name": names::RESOURCE, "uid": self.parent},
-            "type": severity,
-            "reason": reason,
-            "action": "Reconcile",
-            "note": note[..note.floor_char_boundary(MAX_NOTE_BYTES)],
-            "eventTime": micro_time(),
-            "reportingController": names::CONTROLLER,
-            "reportingInstance": names::CONTROLLER,
-        }));
+        let regarding = ObjectReference {
+            api_version: Some(kinds::NON_CLUSTER_HOST.api_version.into()),
+            kind: Some(kinds::NON_CLUSTER_HOST.name.into()),
+            name: Some(names::RESOURCE.into()),
+            uid: self.parent.clone(),
+            ..Default::default()
+        };
+        let body = key.object(&Event {
+            regarding: Some(regarding),
+            type_: Some(severity.into()),
+            reason: Some(reason.into()),
+            action: Some("Reconcile".into()),
+            note: Some(note[..note.floor_char_boundary(MAX_NOTE_BYTES)].into()),
+            event_time: Some(MicroTime(Timestamp::now())),
+            reporting_controller: Some(names::CONTROLLER.into()),
+            reporting_instance: Some(names::CONTROLLER.into()),
+            ..Default::default()
+        });
         let api = self.api.clone();
         let sent = async move { api.write(Verb::Create, &key, &body).await };
         self.in_flight.push(Box::pin(sent.map(|answer| {
@@ -259,23 +296,25 @@ impl Writer {
     }
 }
 
-async fn send(api: &Api, write: &Write) -> Result<Value, Failure> {
+async fn send(api: &Api, write: &Write) -> Result<Object, Failure> {
     let key = Key { kind: write.write_as, ..write.slot.0.clone() };
     let Some(mut body) = write.wanted.clone() else {
-        return api.write(Verb::Delete, &key, &json!({"resourceVersion": write.version})).await;
+        return api
+            .write(Verb::Delete, &key, &Preconditions { resource_version: write.version.clone(), uid: None })
+            .await;
     };
     match write.verb {
         Verb::Create => {}
         // Apply ignores the version when it creates. One that no object has thus makes it create or conflict.
-        _ if write.version.is_null() => body["metadata"]["resourceVersion"] = json!("1"),
-        _ => body["metadata"]["resourceVersion"] = write.version.clone(),
+        _ if write.version.is_none() => body.metadata.resource_version = Some("1".into()),
+        _ => body.metadata.resource_version = write.version.clone(),
     }
     match api.write(write.verb, &key, &body).await {
         // Apply cannot undo an edit to a list's key, such as a port's number: it would add a second port of that name.
         // A merge patch replaces the list.
-        Err(Failure { code: Some(422), .. }) if write.verb == Verb::Apply && !write.version.is_null() => {
+        Err(Failure { code: Some(422), .. }) if write.verb == Verb::Apply && write.version.is_some() => {
             let merged = api.write(Verb::Merge, &key, &body).await?;
-            body["metadata"]["resourceVersion"] = version(Some(&merged));
+            body.metadata.resource_version = merged.metadata.resource_version;
             api.write(Verb::Apply, &key, &body).await
         }
         answer => answer,

@@ -8,14 +8,19 @@ use std::{
 
 use anyhow::Context;
 use http::{Method, header::CONTENT_TYPE};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ListMeta, Preconditions};
 use kube::{
     Client, Config, Resource,
     api::{DynamicObject, ListParams},
     core::Request,
 };
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::kinds::{Key, Kind};
+use crate::{
+    kinds::{Key, Kind},
+    object::{self, Object},
+};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 /// Errors end up in status and in events, and an event's note holds 1 KiB.
@@ -79,6 +84,14 @@ impl From<&kube::Error> for Failure {
     }
 }
 
+/// One page of a list.
+#[derive(Deserialize)]
+struct Page<T> {
+    #[serde(default)]
+    metadata: ListMeta,
+    items: Option<Vec<T>>,
+}
+
 /// One finished write.
 pub struct WriteReport {
     pub kind: Kind,
@@ -112,30 +125,37 @@ impl Api {
     }
 
     /// Like [`Self::get`], but as a list by name, so that a 404 means that the cluster lacks the whole kind.
-    pub async fn look_up(&self, key: &Key) -> Result<Option<Value>, Failure> {
+    pub async fn look_up(&self, key: &Key) -> Result<Option<Object>, Failure> {
         let params = ListParams::default().fields(&format!("metadata.name={}", key.name));
-        let mut page = self.exchange(Request::new(collection(key)).list(&params).map_err(unanswered)?).await?;
-        Ok(page["items"].as_array_mut().and_then(Vec::pop))
+        let request = Request::new(collection(key)).list(&params).map_err(unanswered)?;
+        Ok(self.exchange::<Page<Object>>(request).await?.items.and_then(|mut items| items.pop()))
     }
 
     /// Visits each object that has these labels, holding one page at a time.
-    pub async fn list(
+    pub async fn list<T: DeserializeOwned>(
         &self,
         kind: Kind,
         namespace: Option<&str>,
         labels: &str,
-        mut visit: impl FnMut(Value),
+        mut visit: impl FnMut(T),
     ) -> Result<(), Failure> {
         let collection = Request::new(DynamicObject::url_path(&kind.api_resource(), namespace));
         let mut params = ListParams::default().labels(labels).limit(PAGE);
         loop {
-            let mut page = self.exchange(collection.list(&params).map_err(unanswered)?).await?;
-            page["items"].as_array_mut().into_iter().flat_map(std::mem::take).for_each(&mut visit);
-            match page["metadata"]["continue"].as_str() {
+            let page: Page<T> = self.exchange(collection.list(&params).map_err(unanswered)?).await?;
+            page.items.into_iter().flatten().for_each(&mut visit);
+            match page.metadata.continue_.as_deref() {
                 None | Some("") => return Ok(()),
                 Some(next) => params = params.continue_token(next),
             }
         }
+    }
+
+    /// How many objects have these labels.
+    pub async fn count(&self, kind: Kind, namespace: Option<&str>, labels: &str) -> Result<i64, Failure> {
+        let mut count = 0;
+        self.list(kind, namespace, labels, |_: serde::de::IgnoredAny| count += 1).await?;
+        Ok(count)
     }
 
     /// The first of these versions of a cluster-scoped kind that the cluster has.
@@ -149,23 +169,27 @@ impl Api {
         Ok(None)
     }
 
-    /// Deletes `object` unless it is gone, and never a later one of its name.
-    pub async fn delete(&self, key: &Key, object: &Value) -> Result<(), Failure> {
-        match self.write(Verb::Delete, key, &json!({"uid": object["metadata"]["uid"]})).await {
+    /// Deletes the object with this uid unless it is gone, and never a later one of its name.
+    pub async fn delete(&self, key: &Key, uid: Option<String>) -> Result<(), Failure> {
+        match self.write(Verb::Delete, key, &Preconditions { uid, resource_version: None }).await {
             Ok(_) | Err(Failure { code: Some(404), .. }) => Ok(()),
             Err(failure) => Err(failure),
         }
     }
 
-    pub async fn get(&self, key: &Key) -> Result<Option<Value>, Failure> {
+    pub async fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Failure> {
         match self.send(Method::GET, format!("{}/{}", collection(key), key.name), "application/json", None).await {
             Err(Failure { code: Some(404), .. }) => Ok(None),
-            found => found.map(Some),
+            found => read(found?).map(Some),
         }
     }
 
-    /// For a deletion, `body` is the preconditions.
-    pub async fn write(&self, verb: Verb, key: &Key, body: &Value) -> Result<Value, Failure> {
+    /// Returns what the server answers, which is mostly the object. For a deletion, `body` is the preconditions.
+    pub async fn write(&self, verb: Verb, key: &Key, body: &impl Serialize) -> Result<Object, Failure> {
+        read(self.write_json(verb, key, &object::to_json(body)).await?)
+    }
+
+    async fn write_json(&self, verb: Verb, key: &Key, body: &Value) -> Result<Value, Failure> {
         let (name, deletion) = (&key.name, json!({"preconditions": body, "propagationPolicy": "Background"}));
         let (method, path, content_type, body) = match verb {
             Verb::Apply => (Method::PATCH, format!("/{name}?force=true&"), "application/apply-patch+yaml", body),
@@ -200,15 +224,24 @@ impl Api {
     ) -> Result<Value, Failure> {
         let body = body.map(Value::to_string).unwrap_or_default().into_bytes();
         let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body);
-        self.exchange(request.map_err(unanswered)?).await
+        self.exchange_json(request.map_err(unanswered)?).await
     }
 
-    pub async fn exchange(&self, request: http::Request<Vec<u8>>) -> Result<Value, Failure> {
+    /// Any request, with a JSON answer.
+    pub async fn exchange<T: DeserializeOwned>(&self, request: http::Request<Vec<u8>>) -> Result<T, Failure> {
+        read(self.exchange_json(request).await?)
+    }
+
+    async fn exchange_json(&self, request: http::Request<Vec<u8>>) -> Result<Value, Failure> {
         match tokio::time::timeout(DEADLINE, self.client.request(request)).await {
             Ok(answer) => answer.map_err(|error| Failure::from(&error)),
             Err(_) => Err(unanswered(format!("no answer within {DEADLINE:?}"))),
         }
     }
+}
+
+fn read<T: DeserializeOwned>(answer: Value) -> Result<T, Failure> {
+    serde_json::from_value(answer).map_err(|error| Failure::from(&kube::Error::SerdeError(error)))
 }
 
 fn unanswered(cause: impl ToString) -> Failure {

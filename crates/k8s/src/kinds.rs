@@ -1,9 +1,17 @@
-//! The kinds of object that the controller reads or writes, and how one object is addressed.
+//! The kinds of object that Serval reads or writes, and how one object is addressed.
 
 use std::fmt;
 
-use kube::api::{ApiResource, GroupVersionKind};
-use serde_json::{Value, json};
+use k8s_openapi::{
+    Resource,
+    api::{apps, authorization, certificates, coordination, core::v1, events, policy, rbac},
+    apiextensions_apiserver::pkg::apis::apiextensions,
+    kube_aggregator::pkg::apis::apiregistration,
+};
+use kube::api::{ApiResource, GroupVersionKind, TypeMeta};
+use serde::Serialize;
+
+use crate::object::{self, Object};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Kind {
@@ -16,22 +24,30 @@ const fn kind(api_version: &'static str, name: &'static str, plural: &'static st
     Kind { api_version, name, plural }
 }
 
-pub const ACCESS_REVIEW: Kind = kind("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews");
-pub const API_SERVICE: Kind = kind("apiregistration.k8s.io/v1", "APIService", "apiservices");
-pub const CLUSTER_ROLE_BINDING: Kind =
-    kind("rbac.authorization.k8s.io/v1", "ClusterRoleBinding", "clusterrolebindings");
-pub const CONFIG_MAP: Kind = kind("v1", "ConfigMap", "configmaps");
-pub const CRD: Kind = kind("apiextensions.k8s.io/v1", "CustomResourceDefinition", "customresourcedefinitions");
-pub const CSR: Kind = kind("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests");
-pub const DEPLOYMENT: Kind = kind("apps/v1", "Deployment", "deployments");
-pub const DISRUPTION_BUDGET: Kind = kind("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets");
-pub const EVENT: Kind = kind("events.k8s.io/v1", "Event", "events");
-pub const LEASE: Kind = kind("coordination.k8s.io/v1", "Lease", "leases");
-pub const NODE: Kind = kind("v1", "Node", "nodes");
-pub const POD: Kind = kind("v1", "Pod", "pods");
-pub const SECRET: Kind = kind("v1", "Secret", "secrets");
-pub const SERVICE: Kind = kind("v1", "Service", "services");
-pub const SERVICE_ACCOUNT: Kind = kind("v1", "ServiceAccount", "serviceaccounts");
+const fn built_in<K: Resource>() -> Kind {
+    kind(K::API_VERSION, K::KIND, K::URL_PATH_SEGMENT)
+}
+
+pub const ACCESS_REVIEW: Kind = built_in::<authorization::v1::SubjectAccessReview>();
+pub const API_SERVICE: Kind = built_in::<apiregistration::v1::APIService>();
+pub const CLUSTER_ROLE: Kind = built_in::<rbac::v1::ClusterRole>();
+pub const CLUSTER_ROLE_BINDING: Kind = built_in::<rbac::v1::ClusterRoleBinding>();
+pub const CONFIG_MAP: Kind = built_in::<v1::ConfigMap>();
+pub const CRD: Kind = built_in::<apiextensions::v1::CustomResourceDefinition>();
+pub const CSR: Kind = built_in::<certificates::v1::CertificateSigningRequest>();
+pub const DAEMON_SET: Kind = built_in::<apps::v1::DaemonSet>();
+pub const DEPLOYMENT: Kind = built_in::<apps::v1::Deployment>();
+pub const DISRUPTION_BUDGET: Kind = built_in::<policy::v1::PodDisruptionBudget>();
+pub const EVENT: Kind = built_in::<events::v1::Event>();
+pub const LEASE: Kind = built_in::<coordination::v1::Lease>();
+pub const NAMESPACE: Kind = built_in::<v1::Namespace>();
+pub const NODE: Kind = built_in::<v1::Node>();
+pub const POD: Kind = built_in::<v1::Pod>();
+pub const ROLE: Kind = built_in::<rbac::v1::Role>();
+pub const ROLE_BINDING: Kind = built_in::<rbac::v1::RoleBinding>();
+pub const SECRET: Kind = built_in::<v1::Secret>();
+pub const SERVICE: Kind = built_in::<v1::Service>();
+pub const SERVICE_ACCOUNT: Kind = built_in::<v1::ServiceAccount>();
 
 pub const INSTALLATION: Kind = kind("operator.tigera.io/v1", "Installation", "installations");
 pub const NON_CLUSTER_HOST: Kind = kind("operator.tigera.io/v1", "NonClusterHost", "nonclusterhosts");
@@ -66,6 +82,11 @@ impl Kind {
         Key { namespace: Some(namespace.to_owned()), ..self.named(name) }
     }
 
+    /// In any group and version.
+    pub fn is_kind_of(self, object: &Object) -> bool {
+        object.types.as_ref().is_some_and(|types| types.kind == self.name)
+    }
+
     pub fn group(self) -> &'static str {
         self.api_version.split_once('/').map_or("", |(group, _)| group)
     }
@@ -86,22 +107,19 @@ pub struct Key {
 
 impl Key {
     /// Adds this address to `body`, which holds the rest of the object.
-    pub fn object(&self, mut body: Value) -> Value {
-        body["apiVersion"] = json!(self.kind.api_version);
-        body["kind"] = json!(self.kind.name);
-        body["metadata"]["name"] = json!(self.name);
-        if let Some(namespace) = &self.namespace {
-            body["metadata"]["namespace"] = json!(namespace);
-        }
-        without_nulls(&mut body);
-        body
+    pub fn object(&self, body: &impl Serialize) -> Object {
+        let mut object = object::untyped(body);
+        object.types = Some(TypeMeta { api_version: self.kind.api_version.into(), kind: self.kind.name.into() });
+        object.metadata.name = Some(self.name.clone());
+        object.metadata.namespace.clone_from(&self.namespace);
+        object
     }
 
-    pub fn is(&self, object: &Value) -> bool {
-        object["apiVersion"] == self.kind.api_version
-            && object["kind"] == self.kind.name
-            && object["metadata"]["name"] == self.name
-            && object["metadata"]["namespace"].as_str() == self.namespace.as_deref()
+    pub fn is(&self, object: &Object) -> bool {
+        object.types.as_ref().is_some_and(|types| types.api_version == self.kind.api_version)
+            && self.kind.is_kind_of(object)
+            && object.metadata.name.as_ref() == Some(&self.name)
+            && object.metadata.namespace == self.namespace
     }
 }
 
@@ -112,26 +130,4 @@ impl fmt::Display for Key {
             None => write!(f, "{} {}", self.kind.name, self.name),
         }
     }
-}
-
-/// Lets a template write an absent field as `None`. Applied, a null would claim the field.
-pub fn without_nulls(value: &mut Value) {
-    match value {
-        Value::Object(fields) => {
-            fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(without_nulls);
-        }
-        Value::Array(items) => items.iter_mut().for_each(without_nulls),
-        _ => {}
-    }
-}
-
-/// The items of a list that may be absent.
-pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-/// A string that may be absent.
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }

@@ -3,5 +3,10 @@
 #![forbid(unsafe_code)]
 
 pub mod api;
+pub mod calico;
+mod editable;
 pub mod kinds;
+pub mod object;
 pub mod runtime;
+
+pub use editable::Editable;

@@ -3,13 +3,13 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use base64::{Engine, prelude::BASE64_STANDARD};
+use k8s_openapi::{ByteString, api::core::v1::Secret};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyUsagePurpose, PublicKeyData, SanType,
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
-use serde_json::{Value, json};
+use serval_k8s::object::secret_text;
 use time::{Duration, OffsetDateTime};
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
@@ -99,7 +99,7 @@ pub struct Keypair {
 }
 
 impl Keypair {
-    pub fn from_secret(secret: &Value, now: OffsetDateTime) -> Result<Self> {
+    pub fn from_secret(secret: &Secret, now: OffsetDateTime) -> Result<Self> {
         // The second spellings are those that the operator once asked of users.
         let field = |keys: [&str; 2]| {
             keys.iter().find_map(|key| secret_text(secret, key)).ok_or_else(|| anyhow!("it has no {}", keys[0]))
@@ -122,9 +122,10 @@ impl Keypair {
     }
 
     /// The body of a Secret that holds this pair.
-    pub fn to_secret(&self) -> Value {
-        let (chain, key) = (BASE64_STANDARD.encode(&self.chain_pem), BASE64_STANDARD.encode(&self.key_pem));
-        json!({"type": "kubernetes.io/tls", "data": {"tls.crt": chain, "tls.key": key}})
+    pub fn to_secret(&self) -> Secret {
+        let files = [("tls.crt", &self.chain_pem), ("tls.key", &self.key_pem)];
+        let data = files.map(|(name, pem)| (name.to_owned(), ByteString(pem.clone().into_bytes())));
+        Secret { type_: Some("kubernetes.io/tls".into()), data: Some(data.into()), ..Secret::default() }
     }
 
     pub fn new_ca(now: OffsetDateTime) -> Result<Self> {
@@ -215,12 +216,6 @@ fn params(common_name: Option<&str>, now: OffsetDateTime, lifetime: Duration) ->
     params
 }
 
-/// One value of a Secret, if it is text.
-pub fn secret_text(secret: &Value, key: &str) -> Option<String> {
-    let stored = || String::from_utf8(BASE64_STANDARD.decode(secret["data"][key].as_str()?).ok()?).ok();
-    secret["stringData"][key].as_str().map(str::to_owned).or_else(stored).filter(|text| !text.is_empty())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -246,15 +241,15 @@ mod tests {
         let now = OffsetDateTime::now_utc();
         let ca = Keypair::new_ca(now).unwrap();
         let good = ca.issue(&identity(), now).unwrap().to_secret();
-        let error = |secret: &Value, now| Keypair::from_secret(secret, now).err().unwrap().to_string();
+        let error = |secret: &Secret, now| Keypair::from_secret(secret, now).err().unwrap().to_string();
         assert!(error(&good, now + Duration::days(366)).contains("expired on"));
         for (key, value, cause) in [
-            ("tls.key", ca.to_secret()["data"]["tls.key"].clone(), "does not belong"),
-            ("tls.key", Value::Null, "has no tls.key"),
-            ("tls.crt", json!("anVuaw=="), "no PEM certificate"),
+            ("tls.key", ca.key_pem.as_str(), "does not belong"),
+            ("tls.key", "", "has no tls.key"),
+            ("tls.crt", "junk", "no PEM certificate"),
         ] {
             let mut secret = good.clone();
-            secret["data"][key] = value;
+            secret.data.as_mut().unwrap().insert(key.into(), ByteString(value.into()));
             assert!(error(&secret, now).contains(cause), "{cause}");
         }
     }

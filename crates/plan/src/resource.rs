@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{CustomResource, KubeSchema, core::Rule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serval_k8s::object::Object;
 
 use crate::{
     address::{Address, is_dns_name},
@@ -208,7 +208,7 @@ pub struct Route {
     pub parent_refs: Vec<ParentRef>,
 }
 
-#[derive(Debug, Clone, JsonSchema, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, JsonSchema, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ParentRef {
     #[schemars(pattern(NAME), length(max = 253))]
@@ -274,6 +274,13 @@ pub struct Status {
     pub conditions: Vec<Condition>,
 }
 
+impl Status {
+    /// The status that a NonClusterHost has. It is empty if there is none that can be read.
+    pub fn of(resource: &Object) -> Self {
+        resource.data.get("status").and_then(|status| Self::deserialize(status).ok()).unwrap_or_default()
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, JsonSchema, Serialize, Deserialize)]
 pub enum Mode {
     Gateway,
@@ -328,11 +335,11 @@ pub struct Checked {
 
 impl Checked {
     /// Repeats the CRD's rules, for a resource from a file and for one admitted under upstream's CRD.
-    pub fn new(resource: &Value) -> Result<Self, String> {
+    pub fn new(resource: &Object) -> Result<Self, String> {
         let require = |holds: bool, message: &str| if holds { Ok(()) } else { Err(message.to_owned()) };
-        require(resource["metadata"]["name"] == names::RESOURCE, ONE_INSTANCE)?;
-        require(resource["spec"].is_object(), "spec.endpoint is required")?;
-        let spec = Spec::deserialize(&resource["spec"]).map_err(|error| format!("spec: {error}"))?;
+        require(resource.metadata.name.as_deref() == Some(names::RESOURCE), ONE_INSTANCE)?;
+        let spec = resource.data.get("spec").filter(|spec| spec.is_object()).ok_or("spec.endpoint is required")?;
+        let spec = Spec::deserialize(spec).map_err(|error| format!("spec: {error}"))?;
 
         let endpoint = Address::of_endpoint(&spec.endpoint).ok_or(BAD_ENDPOINT)?;
         let typha_endpoint = spec.typha_endpoint.as_deref().filter(|address| !address.is_empty());

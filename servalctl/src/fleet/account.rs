@@ -1,22 +1,34 @@
 //! A host's ServiceAccount and what hangs off it. Everything is owned by the account, so deleting that deletes all.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Value, json};
+use k8s_openapi::{
+    api::{
+        authentication::v1::{TokenRequest, TokenRequestSpec},
+        core::v1::{ConfigMap, Secret, ServiceAccount},
+    },
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serval_enrollment::{Contents, Envelope};
 use serval_k8s::{
     api::{Api, Verb},
-    kinds::{self, Key, Kind, text},
+    kinds::{self, Key, Kind},
+    object::{self, MetadataOnly, annotation, label, secret_text, text_map},
 };
 use serval_plan::{
     address::is_dns_name,
     names::{self, HOSTS_NAMESPACE},
-    pki::secret_text,
 };
 use tokio::time::{Instant, sleep};
 
 /// For kube-controller-manager to fill in a token. It does about ten a second.
 const TOKEN_DEADLINE: Duration = Duration::from_secs(60);
+
+/// On a token Secret: the account that it is for.
+const ACCOUNT_NAME: &str = "kubernetes.io/service-account.name";
+const ACCOUNT_UID: &str = "kubernetes.io/service-account.uid";
 
 /// A host's name as Felix reports it, which is in lower case. It must fit a label.
 pub fn host_name(given: &str) -> Result<String, String> {
@@ -30,13 +42,30 @@ pub fn host_name(given: &str) -> Result<String, String> {
     Ok(name)
 }
 
-pub fn owned_by(owner: &Value) -> Value {
-    let metadata = &owner["metadata"];
-    json!([{"apiVersion": "v1", "kind": owner["kind"], "name": metadata["name"], "uid": metadata["uid"]}])
+fn owned_by(kind: Kind, owner: &ObjectMeta) -> Option<Vec<OwnerReference>> {
+    Some(vec![OwnerReference {
+        api_version: kind.api_version.into(),
+        kind: kind.name.into(),
+        name: owner.name.clone().unwrap_or_default(),
+        uid: owner.uid.clone().unwrap_or_default(),
+        ..Default::default()
+    }])
 }
 
-pub fn key_of(kind: Kind, object: &Value) -> Key {
-    kind.within(HOSTS_NAMESPACE, text(&object["metadata"]["name"]))
+pub fn key_of(kind: Kind, metadata: &ObjectMeta) -> Key {
+    kind.within(HOSTS_NAMESPACE, metadata.name.as_deref().unwrap_or_default())
+}
+
+/// Makes Kubernetes delete the object at `key` together with an envelope.
+pub async fn tie_to_envelope(api: &Api, key: &Key, envelope: &ObjectMeta) -> Result<()> {
+    let metadata = ObjectMeta { owner_references: owned_by(kinds::CONFIG_MAP, envelope), ..Default::default() };
+    api.write(Verb::Merge, key, &MetadataOnly { metadata }).await?;
+    Ok(())
+}
+
+/// A ConfigMap that holds `contents`, which only the envelope's addressee can read.
+pub fn sealed(envelope: &Envelope, contents: &Contents) -> Result<ConfigMap> {
+    Ok(ConfigMap { data: Some(serde_json::from_value(envelope.seal(contents)?)?), ..Default::default() })
 }
 
 /// What an object is to its host: the value of the label [`names::ROLE_LABEL`].
@@ -62,21 +91,28 @@ impl Role {
         format!("{}={}", names::ROLE_LABEL, self.name())
     }
 
-    fn labels(self, host: &str) -> Value {
-        json!({names::HOST_LABEL: host, names::ROLE_LABEL: self.name(), names::MANAGED_BY: names::CLI})
+    fn labels(self, host: &str) -> Option<BTreeMap<String, String>> {
+        text_map([(names::HOST_LABEL, host), (names::ROLE_LABEL, self.name()), (names::MANAGED_BY, names::CLI)])
     }
+}
+
+pub struct Credentials {
+    /// The one that the host holds.
+    pub current: Option<Secret>,
+    /// During a rotation, the one that the host has yet to fetch.
+    pub next: Option<Secret>,
 }
 
 pub struct Account<'a> {
     pub api: &'a Api,
     pub host: &'a str,
-    object: Value,
+    metadata: ObjectMeta,
 }
 
 impl<'a> Account<'a> {
     pub async fn find(api: &'a Api, host: &'a str) -> Result<Option<Self>> {
         let key = kinds::SERVICE_ACCOUNT.within(HOSTS_NAMESPACE, host);
-        Ok(api.get(&key).await?.map(|object| Self { api, host, object }))
+        Ok(api.get(&key).await?.map(|MetadataOnly { metadata }| Self { api, host, metadata }))
     }
 
     pub async fn require(api: &'a Api, host: &'a str) -> Result<Self> {
@@ -86,29 +122,39 @@ impl<'a> Account<'a> {
 
     pub async fn create(api: &'a Api, host: &'a str) -> Result<Self> {
         let key = kinds::SERVICE_ACCOUNT.within(HOSTS_NAMESPACE, host);
-        let body = json!({"metadata": {"labels": Role::Host.labels(host)}, "automountServiceAccountToken": false});
-        Ok(Self { api, host, object: api.write(Verb::Create, &key, &key.object(body)).await? })
+        let account = ServiceAccount {
+            metadata: ObjectMeta { labels: Role::Host.labels(host), ..Default::default() },
+            automount_service_account_token: Some(false),
+            ..Default::default()
+        };
+        Ok(Self { api, host, metadata: api.write(Verb::Create, &key, &key.object(&account)).await?.metadata })
     }
 
     /// Whether `enroll` made it.
     pub fn is_a_hosts(&self) -> bool {
-        self.object["metadata"]["labels"][names::ROLE_LABEL] == Role::Host.name()
+        label(&self.metadata, names::ROLE_LABEL) == Some(Role::Host.name())
     }
 
     pub async fn delete(&self) -> Result<()> {
-        Ok(self.api.delete(&key_of(kinds::SERVICE_ACCOUNT, &self.object), &self.object).await?)
+        self.remove(kinds::SERVICE_ACCOUNT, &self.metadata).await
+    }
+
+    async fn remove(&self, kind: Kind, metadata: &ObjectMeta) -> Result<()> {
+        Ok(self.api.delete(&key_of(kind, metadata), metadata.uid.clone()).await?)
     }
 
     /// Creates an object that lives no longer than the account.
-    pub async fn add(&self, kind: Kind, name: &str, role: Role, mut body: Value) -> Result<Value> {
-        body["metadata"]["labels"] = role.labels(self.host);
-        body["metadata"]["ownerReferences"] = owned_by(&self.object);
+    pub async fn add(&self, kind: Kind, name: &str, role: Role, body: &impl Serialize) -> Result<object::Object> {
         let key = kind.within(HOSTS_NAMESPACE, name);
-        Ok(self.api.write(Verb::Create, &key, &key.object(body)).await?)
+        let mut object = key.object(body);
+        object.metadata.labels = role.labels(self.host);
+        object.metadata.owner_references = owned_by(kinds::SERVICE_ACCOUNT, &self.metadata);
+        Ok(self.api.write(Verb::Create, &key, &object).await?)
     }
 
-    async fn parts(&self, kind: Kind, role: Role) -> Result<Vec<Value>> {
-        let (selector, mut found) = (format!("{}={},{}", names::HOST_LABEL, self.host, role.selector()), Vec::new());
+    async fn parts<T: DeserializeOwned>(&self, kind: Kind, role: Role) -> Result<Vec<T>> {
+        let selector = format!("{}={},{}", names::HOST_LABEL, self.host, role.selector());
+        let mut found = Vec::new();
         self.api.list(kind, Some(HOSTS_NAMESPACE), &selector, |object| found.push(object)).await?;
         Ok(found)
     }
@@ -116,49 +162,59 @@ impl<'a> Account<'a> {
     /// Makes every join string of this host worthless, without waiting for the garbage collector.
     pub async fn cancel_joins(&self) -> Result<()> {
         for kind in [kinds::CONFIG_MAP, kinds::SERVICE_ACCOUNT] {
-            for object in self.parts(kind, Role::Join).await? {
-                self.api.delete(&key_of(kind, &object), &object).await?;
+            for MetadataOnly { metadata } in self.parts(kind, Role::Join).await? {
+                self.remove(kind, &metadata).await?;
             }
         }
         Ok(())
     }
 
-    /// The credential that the host holds, and during a rotation the one that it has yet to fetch.
-    pub async fn credentials(&self) -> Result<(Option<Value>, Option<Value>)> {
+    pub async fn credentials(&self) -> Result<Credentials> {
         let (mut outgoing, mut lasting) = (None, None);
-        for secret in self.parts(kinds::SECRET, Role::Credential).await? {
-            let (metadata, key) = (&secret["metadata"], key_of(kinds::SECRET, &secret));
-            let owner = &metadata["ownerReferences"][0];
-            if metadata["annotations"]["kubernetes.io/service-account.uid"] != self.object["metadata"]["uid"] {
-                // Of a revoked account with the same name.
-            } else if owner["kind"] != kinds::CONFIG_MAP.name {
+        for secret in self.parts::<Secret>(kinds::SECRET, Role::Credential).await? {
+            if annotation(&secret.metadata, ACCOUNT_UID) != self.metadata.uid.as_deref() {
+                // It is that of a revoked account with the same name.
+                continue;
+            }
+            let owner = secret.metadata.owner_references.iter().flatten().next();
+            let Some(envelope) = owner.filter(|owner| owner.kind == kinds::CONFIG_MAP.name) else {
                 ensure!(lasting.is_none(), "{} has two lasting credentials: revoke it and enroll it again", self.host);
                 lasting = Some(secret);
-            } else if self.api.get(&kinds::CONFIG_MAP.within(HOSTS_NAMESPACE, text(&owner["name"]))).await?.is_some() {
+                continue;
+            };
+            if self.api.get::<MetadataOnly>(&kinds::CONFIG_MAP.within(HOSTS_NAMESPACE, &envelope.name)).await?.is_some()
+            {
                 outgoing = Some(secret);
             } else {
                 // The host has moved on, and the garbage collector has not come yet.
-                self.api.delete(&key, &secret).await?;
+                self.remove(kinds::SECRET, &secret.metadata).await?;
             }
         }
-        Ok(if outgoing.is_some() { (outgoing, lasting) } else { (lasting, None) })
+        Ok(match outgoing {
+            Some(_) => Credentials { current: outgoing, next: lasting },
+            None => Credentials { current: lasting, next: None },
+        })
     }
 
     /// A token Secret, which unlike a requested token has no expiry for the cluster to cap.
-    pub async fn add_credential(&self) -> Result<Value> {
-        let annotations = json!({
-            "kubernetes.io/service-account.name": self.host,
-            "kubernetes.io/service-account.uid": self.object["metadata"]["uid"],
-        });
-        let body = json!({"metadata": {"annotations": annotations}, "type": "kubernetes.io/service-account-token"});
+    pub async fn add_credential(&self) -> Result<Secret> {
+        let annotations =
+            text_map([(ACCOUNT_NAME, self.host), (ACCOUNT_UID, self.metadata.uid.as_deref().unwrap_or_default())]);
+        let secret = Secret {
+            metadata: ObjectMeta { annotations, ..Default::default() },
+            type_: Some("kubernetes.io/service-account-token".into()),
+            ..Default::default()
+        };
         // The token is a function of the Secret's name, so a name is never used twice.
         let name = format!("{}-{:016x}", self.host, rand::random::<u64>());
-        self.add(kinds::SECRET, &name, Role::Credential, body).await
+        Ok(object::parse(&self.add(kinds::SECRET, &name, Role::Credential, &secret).await?)?)
     }
 
-    pub async fn token_of(&self, secret: &Value) -> Result<String> {
-        let (key, deadline) = (key_of(kinds::SECRET, secret), Instant::now() + TOKEN_DEADLINE);
-        let (mut token, mut pause) = (secret_text(secret, "token"), Duration::from_millis(20));
+    pub async fn token_of(&self, secret: &Secret) -> Result<String> {
+        let key = key_of(kinds::SECRET, &secret.metadata);
+        let deadline = Instant::now() + TOKEN_DEADLINE;
+        let mut token = secret_text(secret, "token");
+        let mut pause = Duration::from_millis(20);
         loop {
             if let Some(token) = token {
                 return Ok(token);
@@ -176,9 +232,9 @@ impl<'a> Account<'a> {
 /// A token that expires, and when, in seconds since 1970. The cluster may shorten `lifetime`.
 pub async fn request_token(api: &Api, account: &Key, lifetime: Duration) -> Result<(String, i64)> {
     // Kubernetes issues none for less than ten minutes.
-    let spec = json!({"expirationSeconds": lifetime.as_secs().max(600)});
-    let request = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": spec});
-    let status = &api.write(Verb::Token, account, &request).await?["status"];
-    let expires: k8s_openapi::jiff::Timestamp = text(&status["expirationTimestamp"]).parse()?;
-    Ok((text(&status["token"]).to_owned(), expires.as_second()))
+    let spec =
+        TokenRequestSpec { expiration_seconds: Some(lifetime.as_secs().max(600).try_into()?), ..Default::default() };
+    let answer = api.write(Verb::Token, account, &TokenRequest { spec, ..Default::default() }).await?;
+    let issued = object::parse::<TokenRequest>(&answer)?.status.context("the API server issued no token")?;
+    Ok((issued.token, issued.expiration_timestamp.0.as_second()))
 }

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use serde_json::{Value, json};
+use kube::api::ObjectMeta;
 use serval_k8s::{
     api::Api,
-    kinds::{self, Kind, text},
+    calico::{HostEndpoint, HostEndpointSpec},
+    kinds::{self, Kind},
+    object::label,
 };
 use serval_plan::names;
 
@@ -22,26 +24,27 @@ pub async fn writable(api: &Api) -> Result<Kind> {
 
 /// The `spec.node` of every HostEndpoint, and whether one of that node's is labelled as a non-cluster host's.
 pub async fn nodes(api: &Api) -> Result<BTreeMap<String, bool>> {
-    let (kind, mut nodes) = (api.first_served(kinds::HOST_ENDPOINTS).await?.context(NO_CRD)?, BTreeMap::new());
-    let (label, value) = names::HOST_SELECTOR;
-    let note = |endpoint: Value| {
-        *nodes.entry(text(&endpoint["spec"]["node"]).to_owned()).or_default() |=
-            endpoint["metadata"]["labels"][label] == value;
+    let kind = api.first_served(kinds::HOST_ENDPOINTS).await?.context(NO_CRD)?;
+    let mut nodes = BTreeMap::new();
+    let (name, value) = names::HOST_SELECTOR;
+    let note = |endpoint: HostEndpoint| {
+        *nodes.entry(endpoint.spec.node).or_default() |= label(&endpoint.metadata, name) == Some(value);
     };
     api.list(kind, None, "", note).await?;
     Ok(nodes)
 }
 
-/// `None` for a host with neither an interface nor an address.
-pub fn endpoint(kind: Kind, host: &Host) -> Option<Value> {
-    let mut labels = json!(host.labels);
-    labels[names::HOST_SELECTOR.0] = json!(names::HOST_SELECTOR.1);
-    let spec = json!({
-        "node": host.name,
-        "interfaceName": host.interface,
-        "expectedIPs": Some(&host.addresses).filter(|addresses| !addresses.is_empty()),
+/// The HostEndpoint of a host that has an interface or an address.
+pub fn endpoint(host: &Host) -> HostEndpoint {
+    let mut labels = host.labels.clone();
+    labels.insert(names::HOST_SELECTOR.0.into(), names::HOST_SELECTOR.1.into());
+    let addresses: Vec<_> = host.addresses.iter().map(ToString::to_string).collect();
+    let spec = HostEndpointSpec {
+        node: host.name.clone(),
+        interface_name: host.interface.clone(),
+        expected_ips: Some(addresses).filter(|addresses| !addresses.is_empty()),
         // A HostEndpoint with no profile drops whatever no policy allows, from the moment that Felix starts.
-        "profiles": (!host.deny).then_some(["projectcalico-default-allow"]),
-    });
-    host.has_endpoint().then(|| kind.named(&host.name).object(json!({"metadata": {"labels": labels}, "spec": spec})))
+        profiles: (!host.deny).then(|| vec!["projectcalico-default-allow".into()]),
+    };
+    HostEndpoint { metadata: ObjectMeta { labels: Some(labels), ..Default::default() }, spec }
 }

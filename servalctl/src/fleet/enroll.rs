@@ -11,12 +11,13 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
-use serde_json::json;
 use serval_enrollment::{Contents, Envelope, JoinString};
 use serval_files::Files;
 use serval_k8s::{
     api::{Api, Verb},
+    calico::HostEndpoint,
     kinds::{self, Kind},
+    object::{MetadataOnly, text_map},
 };
 use serval_plan::names;
 
@@ -132,7 +133,7 @@ impl Enroll {
             let mut credential = None;
             if !is_new {
                 account.cancel_joins().await?;
-                credential = account.credentials().await?.0;
+                credential = account.credentials().await?.current;
             }
             let credential = match credential {
                 Some(credential) => credential,
@@ -153,18 +154,17 @@ impl Enroll {
     /// The string's token is that of a passing account, so it can never ask for anything as the host.
     async fn invite(&self, account: &Account<'_>, entrance: &Entrance, contents: &Contents) -> Result<JoinString> {
         let name = format!("join-{:016x}", rand::random::<u64>());
-        let visitor = account.add(kinds::SERVICE_ACCOUNT, &name, Role::Join, json!({})).await?;
-        let visitor = account::key_of(kinds::SERVICE_ACCOUNT, &visitor);
+        let visitor = account.add(kinds::SERVICE_ACCOUNT, &name, Role::Join, &MetadataOnly::default()).await?;
+        let visitor = account::key_of(kinds::SERVICE_ACCOUNT, &visitor.metadata);
         let (token, expires) = account::request_token(account.api, &visitor, self.ttl).await?;
         // By the API server's clock, where it was asked for more than the string is to last.
         let expires = expires - 600i64.saturating_sub_unsigned(self.ttl.as_secs()).max(0);
 
         let envelope = Envelope::to(&token);
-        let annotations = json!({names::EXPIRES: Timestamp::from_second(expires)?.to_string()});
-        let body = json!({"metadata": {"annotations": annotations}, "data": envelope.seal(contents)?});
-        let stored = account.add(kinds::CONFIG_MAP, envelope.name(), Role::Join, body).await?;
-        let owner = json!({"metadata": {"ownerReferences": account::owned_by(&stored)}});
-        account.api.write(Verb::Merge, &visitor, &owner).await?;
+        let mut body = account::sealed(&envelope, contents)?;
+        body.metadata.annotations = text_map([(names::EXPIRES, &Timestamp::from_second(expires)?.to_string())]);
+        let stored = account.add(kinds::CONFIG_MAP, envelope.name(), Role::Join, &body).await?;
+        account::tie_to_envelope(account.api, &visitor, &stored.metadata).await?;
         let (server, authorities) = (entrance.server.clone(), entrance.authorities.clone());
         Ok(JoinString { server, host: account.host.to_owned(), expires, authorities, token })
     }
@@ -185,17 +185,17 @@ impl Enroll {
 /// Finds what would go wrong before anything is made.
 async fn check(api: &Api, kind: Option<Kind>, host: &Host) -> Result<()> {
     let name = &host.name;
-    let is_node = api.get(&kinds::NODE.named(name)).await?.is_some();
+    let is_node = api.get::<MetadataOnly>(&kinds::NODE.named(name)).await?.is_some();
     ensure!(!is_node, "the cluster has a Node of that name, whose policy the host would take for its own");
     if let Some(account) = Account::find(api, name).await? {
         ensure!(account.is_a_hosts(), "its ServiceAccount exists and was not made by enroll: revoke it first");
     }
-    let Some((kind, endpoint)) = kind.and_then(|kind| Some((kind, calico::endpoint(kind, host)?))) else {
+    let Some(kind) = kind.filter(|_| host.has_endpoint()) else {
         return Ok(());
     };
-    match api.get(&kind.named(name)).await? {
-        Some(stored) if stored["spec"]["node"] != endpoint["spec"]["node"] => {
-            bail!("the HostEndpoint {name} exists and is for the node {}", stored["spec"]["node"])
+    match api.get::<HostEndpoint>(&kind.named(name)).await? {
+        Some(stored) if stored.spec.node != *name => {
+            bail!("the HostEndpoint {name} exists and is for the node {:?}", stored.spec.node)
         }
         _ => Ok(()),
     }
@@ -203,10 +203,11 @@ async fn check(api: &Api, kind: Option<Kind>, host: &Host) -> Result<()> {
 
 /// One that exists is never changed: its profiles and labels are the host's firewall.
 async fn make_endpoint(api: &Api, kind: Option<Kind>, host: &Host) -> Result<&'static str> {
-    let Some((kind, endpoint)) = kind.and_then(|kind| Some((kind, calico::endpoint(kind, host)?))) else {
+    let Some(kind) = kind.filter(|_| host.has_endpoint()) else {
         return Ok("made no HostEndpoint, since there is no interface or address");
     };
-    match api.write(Verb::Create, &kind.named(&host.name), &endpoint).await {
+    let key = kind.named(&host.name);
+    match api.write(Verb::Create, &key, &key.object(&calico::endpoint(host))).await {
         Ok(_) if host.deny => Ok("its HostEndpoint drops whatever no policy allows"),
         Ok(_) => Ok("its HostEndpoint allows whatever no policy selects"),
         Err(failure) if failure.code == Some(409) => Ok("its HostEndpoint exists and is left as it is"),

@@ -8,9 +8,10 @@ use serval_enrollment::{JoinString, LegacyTypha};
 use serval_files::Files;
 use serval_k8s::{
     api::{self, Api},
-    kinds::{self, text},
+    kinds,
+    object::{Object, config_text, secret_text},
 };
-use serval_plan::{address::Address, names, pki::secret_text, resource::Checked};
+use serval_plan::{address::Address, names, resource::Checked};
 
 use super::Location;
 
@@ -47,13 +48,14 @@ pub struct Entrance {
 impl Settings {
     pub async fn find(&self, api: &Api) -> Result<Entrance> {
         let namespace = self.location.namespace(api).await?;
-        let resource = api.get(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await?;
+        let resource = api.get::<Object>(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await?;
         let resource = resource.map(|resource| Checked::new(&resource)).transpose();
         let resource = resource.map_err(|error| anyhow!("the NonClusterHost is invalid: {error}"))?;
         let bundle = async |file: &str| {
             let key = kinds::CONFIG_MAP.within(&namespace, names::CA_BUNDLE);
             let missing = || format!("{key} does not exist yet: `servalctl status` says why");
-            anyhow::Ok(text(&api.get(&key).await?.with_context(missing)?["data"][file]).to_owned())
+            let bundles = api.get(&key).await?.with_context(missing)?;
+            anyhow::Ok(config_text(&bundles, file).unwrap_or_default().to_owned())
         };
 
         let (mut legacy, mut api_server) = (None, None);

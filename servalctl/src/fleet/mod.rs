@@ -16,6 +16,7 @@ mod table;
 use std::io::{ErrorKind, Write};
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
 use serval_k8s::{api::Api, kinds, runtime};
 use serval_plan::{names, site};
 
@@ -69,8 +70,10 @@ impl Location {
         }
         let key = kinds::CLUSTER_ROLE_BINDING.named(names::GATEWAY);
         let binding = api.get(&key).await.context("cannot find the gateway's namespace; give --typha-namespace")?;
-        let binding = binding.context("Serval is not installed here: apply the output of `servalctl manifests`")?;
-        Ok(kinds::text(&binding["subjects"][0]["namespace"]).to_owned())
+        let binding: ClusterRoleBinding =
+            binding.context("Serval is not installed here: apply the output of `servalctl manifests`")?;
+        let namespace = binding.subjects.into_iter().flatten().next().and_then(|account| account.namespace);
+        namespace.with_context(|| format!("{key} names no service account; give --typha-namespace"))
     }
 }
 

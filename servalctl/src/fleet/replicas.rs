@@ -5,10 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use http::HeaderValue;
-use serval_k8s::{
-    api::Api,
-    kinds::{self, text},
-};
+use k8s_openapi::api::core::v1::Pod;
+use serval_k8s::{api::Api, kinds};
 use serval_listing::Listing;
 use serval_plan::names;
 
@@ -26,9 +24,11 @@ pub struct Survey {
 
 /// Replicas that are shutting down still hold hosts, so they are asked too.
 pub async fn survey(api: &Api, namespace: &str) -> Result<Survey> {
-    let (mut pods, mut survey) = (Vec::new(), Survey::default());
-    let note = |pod: serde_json::Value| {
-        pods.extend((pod["status"]["phase"] == "Running").then(|| text(&pod["metadata"]["name"]).to_owned()));
+    let mut survey = Survey::default();
+    let mut pods = Vec::new();
+    let note = |pod: Pod| {
+        let is_running = pod.status.and_then(|status| status.phase).is_some_and(|phase| phase == "Running");
+        pods.extend(pod.metadata.name.filter(|_| is_running));
     };
     api.list(kinds::POD, Some(namespace), &format!("k8s-app={}", names::GATEWAY), note).await?;
     if pods.is_empty() {
@@ -43,7 +43,7 @@ pub async fn survey(api: &Api, namespace: &str) -> Result<Survey> {
     let ask = async |pod: &String| {
         let path = format!("/api/v1/namespaces/{namespace}/pods/https:{pod}:{}/proxy/hosts", names::GATEWAY_PORT);
         let request = http::Request::get(path).header("serval-authorization", &authorization).body(Vec::new())?;
-        anyhow::Ok(serde_json::from_value::<Listing>(api.exchange(request).await?)?.hosts)
+        anyhow::Ok(api.exchange::<Listing>(request).await?.hosts)
     };
     let mut answers = stream::iter(&pods).map(async |pod| (pod, ask(pod).await)).buffered(PARALLEL);
     while let Some((pod, answer)) = answers.next().await {

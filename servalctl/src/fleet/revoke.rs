@@ -1,7 +1,7 @@
 //! `servalctl revoke`.
 
 use anyhow::{Context, Result};
-use serval_k8s::api::Api;
+use serval_k8s::{api::Api, calico::HostEndpoint};
 
 use super::{
     account::{self, Account},
@@ -47,8 +47,8 @@ impl Revoke {
             return Ok(());
         }
         let key = calico::writable(api).await?.named(host);
-        match api.get(&key).await?.filter(|endpoint| endpoint["spec"]["node"] == host) {
-            Some(endpoint) => api.delete(&key, &endpoint).await?,
+        match api.get::<HostEndpoint>(&key).await?.filter(|endpoint| endpoint.spec.node == host) {
+            Some(endpoint) => api.delete(&key, endpoint.metadata.uid).await?,
             None => return account.map(drop).with_context(|| format!("{host} has no identity and no HostEndpoint")),
         }
         println!("Deleted {key}.");

@@ -2,16 +2,16 @@
 
 use anyhow::{Context, Result, bail};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde_json::json;
 use serval_enrollment::{Contents, Envelope};
 use serval_k8s::{
     api::{Api, Verb},
-    kinds::{self, text},
+    kinds,
+    object::MetadataOnly,
 };
 use serval_plan::names::HOSTS_NAMESPACE;
 
 use super::{
-    account::{self, Account, Role},
+    account::{self, Account, Credentials, Role},
     enroll::PARALLEL,
 };
 
@@ -29,7 +29,7 @@ impl Rotate {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let mut hosts = self.hosts.clone();
         if self.all {
-            let note = |account: serde_json::Value| hosts.push(text(&account["metadata"]["name"]).to_owned());
+            let note = |account: MetadataOnly| hosts.extend(account.metadata.name);
             api.list(kinds::SERVICE_ACCOUNT, Some(HOSTS_NAMESPACE), &Role::Host.selector(), note).await?;
         }
         hosts.sort();
@@ -43,23 +43,24 @@ impl Rotate {
 }
 
 async fn rotate(account: &Account<'_>) -> Result<()> {
-    let (old, new) = account.credentials().await?;
+    let Credentials { current: old, next: new } = account.credentials().await?;
     let old = old.context("it has no credential: enroll it")?;
     let envelope = Envelope::to(&account.token_of(&old).await?);
     let key = kinds::CONFIG_MAP.within(HOSTS_NAMESPACE, envelope.name());
     // Empty until the old credential is tied to it, so that no host takes the new one and leaves the old alive.
     let stored = match account.api.get(&key).await? {
-        Some(stored) => stored,
+        Some(MetadataOnly { metadata }) => metadata,
         None if new.is_some() => bail!("it has just fetched the last credential: run this again for another"),
-        None => account.add(kinds::CONFIG_MAP, envelope.name(), Role::Rotation, json!({})).await?,
+        None => {
+            account.add(kinds::CONFIG_MAP, envelope.name(), Role::Rotation, &MetadataOnly::default()).await?.metadata
+        }
     };
-    let owner = json!({"metadata": {"ownerReferences": account::owned_by(&stored)}});
-    account.api.write(Verb::Merge, &account::key_of(kinds::SECRET, &old), &owner).await?;
+    account::tie_to_envelope(account.api, &account::key_of(kinds::SECRET, &old.metadata), &stored).await?;
     let new = match new {
         Some(new) => new,
         None => account.add_credential().await?,
     };
     let contents = Contents { token: account.token_of(&new).await?, legacy: None };
-    account.api.write(Verb::Merge, &key, &json!({"data": envelope.seal(&contents)?})).await?;
+    account.api.write(Verb::Merge, &key, &account::sealed(&envelope, &contents)?).await?;
     Ok(())
 }

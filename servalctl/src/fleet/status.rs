@@ -3,13 +3,18 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
 use serval_enrollment::printable;
 use serval_k8s::{
     api::Api,
-    kinds::{self, Kind, items, text},
+    kinds::{self, Kind},
+    object::Object,
 };
-use serval_plan::names;
+use serval_plan::{
+    names,
+    resource::{self, Condition, Mode},
+};
 
 use super::{Location, account::Role, calico, replicas, roster, table};
 
@@ -23,26 +28,65 @@ pub struct Status {
     location: Location,
 }
 
+/// How many there are of each name.
+type Tally = BTreeMap<String, i64>;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Summary {
+    mode: Option<Mode>,
+    endpoint: Option<String>,
+    namespace: String,
+    replicas: Replicas,
+    drivers: Tally,
+    identities: Identities,
+    host_endpoints: Option<i64>,
+    hosts: Tally,
+    felix_versions: Tally,
+    agent_versions: Tally,
+    problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Replicas {
+    wanted: Option<i64>,
+    ready: Option<i64>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Identities {
+    enrolled: i64,
+    waiting_to_join: i64,
+    waiting_to_rotate: i64,
+}
+
 impl Status {
     pub async fn run(&self, api: &Api) -> Result<()> {
-        let namespace = self.location.namespace(api).await?;
-        let resource = api.get(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await?;
+        let summary = Summary::gather(api, self.location.namespace(api).await?).await?;
+        super::print(&if self.json { table::json(&json!(summary)) } else { summary.text() })?;
+        ensure!(summary.problems.is_empty(), "the install needs attention");
+        Ok(())
+    }
+}
+
+impl Summary {
+    async fn gather(api: &Api, namespace: String) -> Result<Self> {
+        let resource = api.get::<Object>(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await?;
         let resource = resource.context("Serval is installed, but there is no NonClusterHost: apply one")?;
-        let status = &resource["status"];
-        let mut problems = problems(&resource);
-        let count = async |kind: Kind, role: Role| {
-            let mut count = 0;
-            api.list(kind, Some(names::HOSTS_NAMESPACE), &role.selector(), |_| count += 1).await.map(|()| count)
+        let status = resource::Status::of(&resource);
+        let mut problems = install_problems(resource.metadata.generation, &status);
+        let count =
+            async |kind: Kind, role: Role| api.count(kind, Some(names::HOSTS_NAMESPACE), &role.selector()).await;
+        let identities = Identities {
+            enrolled: count(kinds::SERVICE_ACCOUNT, Role::Host).await?,
+            waiting_to_join: count(kinds::CONFIG_MAP, Role::Join).await?,
+            waiting_to_rotate: count(kinds::CONFIG_MAP, Role::Rotation).await?,
         };
-        let identities = json!({
-            "enrolled": count(kinds::SERVICE_ACCOUNT, Role::Host).await?,
-            "waitingToJoin": count(kinds::CONFIG_MAP, Role::Join).await?,
-            "waitingToRotate": count(kinds::CONFIG_MAP, Role::Rotation).await?,
-        });
 
         // In legacy mode nobody knows who is connected.
         let mut rows = Vec::new();
-        if status["mode"] == "Gateway" {
+        if status.mode == Some(Mode::Gateway) {
             let survey = replicas::survey(api, &namespace).await?;
             match calico::nodes(api).await {
                 Ok(nodes) => rows = roster::merge(&survey, &nodes),
@@ -52,60 +96,67 @@ impl Status {
             problems.extend(roster::problems(&rows));
         }
         let connections = || rows.iter().filter_map(|row| row.connection.as_ref());
-        let drivers = items(&status["ioDrivers"]).iter().map(|entry| (text(&entry["driver"]), &entry["replicas"]));
-        let summary = [
-            ("mode", "Mode", status["mode"].clone()),
-            ("endpoint", "Endpoint", resource["spec"]["endpoint"].clone()),
-            ("namespace", "Namespace", json!(namespace)),
-            ("replicas", "Replicas", json!({"wanted": status["replicas"], "ready": status["readyReplicas"]})),
-            ("drivers", "I/O drivers", json!(drivers.collect::<BTreeMap<_, _>>())),
-            ("identities", "Identities", identities),
-            ("hostEndpoints", "HostEndpoints", status["hosts"].clone()),
-            ("hosts", "Hosts", tally(rows.iter().map(|row| row.state.name().to_owned()))),
-            ("felixVersions", "Felix versions", tally(connections().filter_map(|c| c.felix_version.clone()))),
-            ("agentVersions", "Agent versions", tally(connections().filter_map(|c| c.agent_version.clone()))),
-        ];
+        Ok(Self {
+            mode: status.mode,
+            // As it is written, since the spec may be invalid.
+            endpoint: resource.data.pointer("/spec/endpoint").and_then(|url| url.as_str()).map(str::to_owned),
+            namespace,
+            replicas: Replicas { wanted: status.replicas, ready: status.ready_replicas },
+            drivers: status.io_drivers.into_iter().map(|entry| (entry.driver, entry.replicas.into())).collect(),
+            identities,
+            host_endpoints: status.hosts,
+            hosts: tally(rows.iter().map(|row| row.state.name())),
+            felix_versions: tally(connections().filter_map(|connection| connection.felix_version.as_deref())),
+            agent_versions: tally(connections().filter_map(|connection| connection.agent_version.as_deref())),
+            problems,
+        })
+    }
 
-        if self.json {
-            let mut all: Value = summary.into_iter().map(|(key, _, value)| (key, value)).collect();
-            all["problems"] = json!(problems);
-            super::print(&table::json(&all))?;
-        } else {
-            let facts = summary.iter().map(|(_, title, value)| (*title, describe(value)));
-            let lines = facts.chain(problems.iter().map(|problem| ("Problem", problem.clone())));
-            super::print(
-                &lines.map(|(title, value)| format!("{title:16}{}\n", printable(&value))).collect::<String>(),
-            )?;
-        }
-        ensure!(problems.is_empty(), "the install needs attention");
-        Ok(())
+    fn text(&self) -> String {
+        let Identities { enrolled, waiting_to_join, waiting_to_rotate } = self.identities;
+        let facts = [
+            ("Mode", or_dash(self.mode.map(|mode| format!("{mode:?}")))),
+            ("Endpoint", or_dash(self.endpoint.as_ref())),
+            ("Namespace", self.namespace.clone()),
+            ("Replicas", format!("ready: {}, wanted: {}", or_dash(self.replicas.ready), or_dash(self.replicas.wanted))),
+            ("I/O drivers", describe(&self.drivers)),
+            (
+                "Identities",
+                format!("enrolled: {enrolled}, waitingToJoin: {waiting_to_join}, waitingToRotate: {waiting_to_rotate}"),
+            ),
+            ("HostEndpoints", or_dash(self.host_endpoints)),
+            ("Hosts", describe(&self.hosts)),
+            ("Felix versions", describe(&self.felix_versions)),
+            ("Agent versions", describe(&self.agent_versions)),
+        ];
+        let lines = facts.into_iter().chain(self.problems.iter().map(|problem| ("Problem", problem.clone())));
+        lines.map(|(title, value)| format!("{title:16}{}\n", printable(&value))).collect()
     }
 }
 
-fn problems(resource: &Value) -> Vec<String> {
-    if resource["status"]["observedGeneration"] != resource["metadata"]["generation"] {
+fn install_problems(generation: Option<i64>, status: &resource::Status) -> Vec<String> {
+    if status.observed_generation != generation {
         return vec!["the controller has not acted on the NonClusterHost: see its pod in serval-system".into()];
     }
-    let is_bad = |condition: &&Value| {
-        matches!((text(&condition["type"]), text(&condition["status"])), ("Available", "False") | ("Degraded", "True"))
+    let is_bad = |condition: &&Condition| {
+        matches!((condition.r#type.as_str(), condition.status.as_str()), ("Available", "False") | ("Degraded", "True"))
     };
-    let bad = items(&resource["status"]["conditions"]).iter().filter(is_bad);
-    bad.flat_map(|condition| text(&condition["message"]).lines()).map(str::to_owned).collect()
+    status.conditions.iter().filter(is_bad).flat_map(|condition| condition.message.lines()).map(str::to_owned).collect()
 }
 
-fn tally(names: impl Iterator<Item = String>) -> Value {
-    let mut counts = BTreeMap::<_, u64>::new();
-    names.for_each(|name| *counts.entry(name).or_default() += 1);
-    json!(counts)
-}
-
-fn describe(value: &Value) -> String {
-    match value {
-        Value::String(text) => text.clone(),
-        Value::Number(number) => number.to_string(),
-        Value::Object(counts) if !counts.is_empty() => {
-            counts.iter().map(|(name, count)| format!("{name}: {}", describe(count))).collect::<Vec<_>>().join(", ")
-        }
-        _ => "-".into(),
+fn tally<'a>(names: impl Iterator<Item = &'a str>) -> Tally {
+    let mut counts = Tally::new();
+    for name in names {
+        *counts.entry(name.to_owned()).or_default() += 1;
     }
+    counts
+}
+
+fn describe(tally: &Tally) -> String {
+    let counts: Vec<_> = tally.iter().map(|(name, count)| format!("{name}: {count}")).collect();
+    or_dash((!counts.is_empty()).then(|| counts.join(", ")))
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or_else(|| "-".into(), |value| value.to_string())
 }

@@ -3,17 +3,22 @@
 mod rbac;
 pub mod seccomp;
 
-use kube::CustomResourceExt;
-use serde_json::{Value, json};
-use serval_k8s::kinds::{self, Kind};
+use k8s_openapi::{
+    api::core::v1::{Container, ContainerPort, PodSpec, ResourceRequirements},
+    apimachinery::pkg::api::resource::Quantity,
+};
+use kube::{CustomResourceExt, api::ObjectMeta};
+use serde_json::Value;
+use serval_k8s::{
+    kinds,
+    object::{self, MetadataOnly, Object, text_map},
+};
 use serval_plan::{
     names::{self, CONTROLLER},
     resource::{NonClusterHost, SeccompProfile},
     site::Site,
-    workload::{self, Wiring},
+    workload,
 };
-
-const NAMESPACE: Kind = Kind { api_version: "v1", name: "Namespace", plural: "namespaces" };
 
 #[derive(Debug, clap::Args)]
 pub struct Install {
@@ -33,12 +38,11 @@ impl Install {
     pub fn objects(&self) -> Vec<Value> {
         // Typha's namespace is never declared: deleting the install would take Calico with it.
         let namespace = |name| {
-            NAMESPACE
-                .named(name)
-                .object(json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}))
+            let labels = text_map([("pod-security.kubernetes.io/enforce", "restricted")]);
+            kinds::NAMESPACE.named(name).object(&MetadataOnly { metadata: ObjectMeta { labels, ..Default::default() } })
         };
         let mut objects = vec![namespace(names::SYSTEM_NAMESPACE), namespace(names::HOSTS_NAMESPACE)];
-        objects.push(json!(NonClusterHost::crd()));
+        objects.push(object::untyped(&NonClusterHost::crd()));
         objects.extend(rbac::host());
         objects.extend(rbac::gateway(&self.site, self.impersonate_anyone));
         objects.extend(rbac::viewer());
@@ -47,45 +51,44 @@ impl Install {
             objects.push(controller(&self.site));
         }
         for object in &mut objects {
-            object["metadata"]["labels"]["app.kubernetes.io/part-of"] = json!("serval");
+            object.metadata.labels.get_or_insert_default().insert("app.kubernetes.io/part-of".into(), "serval".into());
         }
-        objects
+        objects.iter().map(object::to_json).collect()
     }
 }
 
-fn controller(site: &Site) -> Value {
-    let mut wiring = Wiring::default();
-    wiring.set("SERVAL_IMAGE", &site.image);
-    wiring.set("SERVAL_TYPHA_NAMESPACE", &site.typha_namespace);
+fn controller(site: &Site) -> Object {
     let pull_secrets = Some(site.image_pull_secrets.join(",")).filter(|list| !list.is_empty());
-    for (name, value) in [
+    let settings = [
+        ("SERVAL_IMAGE", Some(site.image.as_str())),
+        ("SERVAL_TYPHA_NAMESPACE", Some(site.typha_namespace.as_str())),
         ("SERVAL_OPERATOR_NAMESPACE", site.operator_namespace()),
         ("SERVAL_IMAGE_PULL_SECRETS", pull_secrets.as_deref()),
         ("SERVAL_CLUSTER_DOMAIN", site.cluster_domain.as_deref()),
-    ] {
-        if let Some(value) = value {
-            wiring.set(name, value);
-        }
-    }
-    let pod = json!({
-        "serviceAccountName": CONTROLLER,
-        "enableServiceLinks": false,
-        "nodeSelector": {"kubernetes.io/os": "linux"},
-        "tolerations": workload::control_plane_tolerations(),
-        "imagePullSecrets": workload::pull_secrets(site.image_pull_secrets.iter().map(String::as_str)),
-        "containers": [{
-            "name": CONTROLLER,
-            "image": site.image,
-            "command": ["/usr/bin/serval-controller"],
-            "env": wiring.env,
-            "ports": [{"name": "health", "containerPort": names::HEALTH_PORT}],
-            "readinessProbe": workload::probe("/readiness", names::HEALTH_PORT, 10),
-            "livenessProbe": workload::probe("/liveness", names::HEALTH_PORT, 20),
-            "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}},
-            "securityContext": workload::security_context(&SeccompProfile::default()),
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-        }],
-    });
-    let body = workload::deployment(CONTROLLER, 0, workload::scrape_annotations(), pod);
-    kinds::DEPLOYMENT.within(names::SYSTEM_NAMESPACE, CONTROLLER).object(body)
+    ];
+    let limits = [("memory".to_owned(), Quantity("256Mi".into()))];
+    let container = Container {
+        name: CONTROLLER.into(),
+        image: Some(site.image.clone()),
+        command: Some(vec!["/usr/bin/serval-controller".into()]),
+        env: Some(settings.into_iter().filter_map(|(name, value)| Some(workload::variable(name, value?))).collect()),
+        ports: Some(vec![ContainerPort { protocol: None, ..workload::container_port("health", names::HEALTH_PORT) }]),
+        readiness_probe: Some(workload::probe("/readiness", names::HEALTH_PORT, 10)),
+        liveness_probe: Some(workload::probe("/liveness", names::HEALTH_PORT, 20)),
+        resources: Some(ResourceRequirements { limits: Some(limits.into()), ..workload::requests("10m", "64Mi") }),
+        security_context: Some(workload::security_context(SeccompProfile::default())),
+        termination_message_policy: Some("FallbackToLogsOnError".into()),
+        ..Default::default()
+    };
+    let pod = PodSpec {
+        service_account_name: Some(CONTROLLER.into()),
+        enable_service_links: Some(false),
+        node_selector: text_map([workload::LINUX]),
+        tolerations: Some(workload::control_plane_tolerations()),
+        image_pull_secrets: workload::pull_secrets(&site.image_pull_secrets),
+        containers: vec![container],
+        ..Default::default()
+    };
+    let deployment = workload::deployment(CONTROLLER, 0, workload::scrape_annotations(), pod);
+    kinds::DEPLOYMENT.within(names::SYSTEM_NAMESPACE, CONTROLLER).object(&deployment)
 }

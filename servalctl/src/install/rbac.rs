@@ -1,8 +1,15 @@
 //! The identities and their rights. All of it is static, so the controller needs no right to grant any.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::{
+    core::v1::Secret,
+    rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject},
+};
+use kube::api::ObjectMeta;
 use serval_enrollment::certificate::{CLIENT_NAME, SIGNER};
-use serval_k8s::kinds::{self, Kind};
+use serval_k8s::{
+    kinds::{self, Kind},
+    object::{MetadataOnly, Object, text_map},
+};
 use serval_plan::{
     names::{self, CONTROLLER, GATEWAY, HOST_IDENTITY, HOSTS_NAMESPACE, SYSTEM_NAMESPACE},
     resource::OWN_SECRETS,
@@ -17,16 +24,24 @@ const APPLY: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
 /// The extras of a service account's token that the gateway passes on.
 const EXTRAS: [&str; 5] = ["credential-id", "pod-name", "pod-uid", "node-name", "node-uid"];
 
-fn rule(groups: &[&str], resources: &[&str], verbs: &[&str]) -> Value {
-    json!({"apiGroups": groups, "resources": resources, "verbs": verbs})
+fn owned(words: &[impl AsRef<str>]) -> Vec<String> {
+    words.iter().map(|word| word.as_ref().to_owned()).collect()
 }
 
-fn only(mut rule: Value, names: &[impl AsRef<str>]) -> Value {
-    rule["resourceNames"] = names.iter().map(AsRef::as_ref).collect();
-    rule
+fn rule(groups: &[&str], resources: &[&str], verbs: &[&str]) -> PolicyRule {
+    PolicyRule {
+        api_groups: Some(owned(groups)),
+        resources: Some(owned(resources)),
+        verbs: owned(verbs),
+        ..Default::default()
+    }
 }
 
-fn on(kind: Kind, verbs: &[&str]) -> Value {
+fn only(rule: PolicyRule, names: &[impl AsRef<str>]) -> PolicyRule {
+    PolicyRule { resource_names: Some(owned(names)), ..rule }
+}
+
+fn on(kind: Kind, verbs: &[&str]) -> PolicyRule {
     rule(&[kind.group()], &[kind.plural], verbs)
 }
 
@@ -34,40 +49,56 @@ fn on(kind: Kind, verbs: &[&str]) -> Value {
 struct Identity<'a> {
     namespace: &'a str,
     name: &'a str,
-    objects: Vec<Value>,
+    objects: Vec<Object>,
 }
 
 impl<'a> Identity<'a> {
     fn new(namespace: &'a str, name: &'a str) -> Self {
-        Self { namespace, name, objects: vec![kinds::SERVICE_ACCOUNT.within(namespace, name).object(json!({}))] }
+        let account = kinds::SERVICE_ACCOUNT.within(namespace, name).object(&MetadataOnly::default());
+        Self { namespace, name, objects: vec![account] }
     }
 
     /// Grants `rules` in one namespace, or in the whole cluster.
-    fn grant(self, namespace: Option<&str>, rules: Vec<Value>) -> Self {
-        let (name, subject) =
-            (self.name, json!({"kind": "ServiceAccount", "namespace": self.namespace, "name": self.name}));
+    fn grant(self, namespace: Option<&str>, rules: Vec<PolicyRule>) -> Self {
+        let name = self.name;
+        let subject = Subject {
+            api_group: None,
+            kind: kinds::SERVICE_ACCOUNT.name.into(),
+            namespace: Some(self.namespace.into()),
+            name: name.into(),
+        };
         self.grant_to(subject, name, namespace, rules)
     }
 
-    fn grant_to(mut self, subject: Value, name: &str, namespace: Option<&str>, rules: Vec<Value>) -> Self {
-        let kind = if namespace.is_some() { "Role" } else { "ClusterRole" };
-        let mut metadata = json!({"name": name, "namespace": namespace});
-        kinds::without_nulls(&mut metadata);
-        self.objects
-            .push(json!({"apiVersion": format!("{RBAC}/v1"), "kind": kind, "metadata": metadata, "rules": rules}));
-        self.objects.push(json!({
-            "apiVersion": format!("{RBAC}/v1"),
-            "kind": format!("{kind}Binding"),
-            "metadata": metadata,
-            "roleRef": {"apiGroup": RBAC, "kind": kind, "name": name},
-            "subjects": [subject],
-        }));
+    fn grant_to(mut self, subject: Subject, name: &str, namespace: Option<&str>, rules: Vec<PolicyRule>) -> Self {
+        let role = if namespace.is_some() { kinds::ROLE } else { kinds::CLUSTER_ROLE };
+        let role_ref = RoleRef { api_group: RBAC.into(), kind: role.name.into(), name: name.into() };
+        let rules = Some(rules);
+        let subjects = Some(vec![subject]);
+        self.objects.extend(match namespace {
+            Some(namespace) => [
+                role.within(namespace, name).object(&Role { rules, ..Default::default() }),
+                kinds::ROLE_BINDING.within(namespace, name).object(&RoleBinding {
+                    role_ref,
+                    subjects,
+                    ..Default::default()
+                }),
+            ],
+            None => [
+                role.named(name).object(&ClusterRole { rules, ..Default::default() }),
+                kinds::CLUSTER_ROLE_BINDING.named(name).object(&ClusterRoleBinding {
+                    role_ref,
+                    subjects,
+                    ..Default::default()
+                }),
+            ],
+        });
         self
     }
 }
 
 /// A host writes no HostEndpoint, not even its own: its labels are its access to the rest of the fleet.
-pub fn host() -> Vec<Value> {
+pub fn host() -> Vec<Object> {
     let everywhere = vec![
         // What Felix reads before it turns to Typha.
         only(rule(CALICO, &["clusterinformations"], &["get"]), &["default"]),
@@ -83,21 +114,29 @@ pub fn host() -> Vec<Value> {
     // Never `list` or `watch`: an envelope's name is the right to it.
     let envelopes = on(kinds::CONFIG_MAP, &["get", "delete"]);
     // One binding for the namespace's accounts. The API server reads every ClusterRoleBinding for each request.
-    let hosts = json!({"apiGroup": RBAC, "kind": "Group", "name": format!("system:serviceaccounts:{HOSTS_NAMESPACE}")});
+    let hosts = Subject {
+        api_group: Some(RBAC.into()),
+        kind: "Group".into(),
+        name: format!("system:serviceaccounts:{HOSTS_NAMESPACE}"),
+        namespace: None,
+    };
     let mut objects = Identity::new(HOSTS_NAMESPACE, HOST_IDENTITY)
         .grant_to(hosts.clone(), HOST_IDENTITY, None, everywhere)
         .grant_to(hosts, "serval-envelopes", Some(HOSTS_NAMESPACE), vec![envelopes])
         .grant(Some(HOSTS_NAMESPACE), vec![own_tokens])
         .objects;
-    objects.push(kinds::SECRET.within(HOSTS_NAMESPACE, HOST_IDENTITY).object(json!({
-        "metadata": {"annotations": {"kubernetes.io/service-account.name": HOST_IDENTITY}},
-        "type": "kubernetes.io/service-account-token",
-    })));
+    let annotations = text_map([("kubernetes.io/service-account.name", HOST_IDENTITY)]);
+    let token = Secret {
+        metadata: ObjectMeta { annotations, ..Default::default() },
+        type_: Some("kubernetes.io/service-account-token".into()),
+        ..Default::default()
+    };
+    objects.push(kinds::SECRET.within(HOSTS_NAMESPACE, HOST_IDENTITY).object(&token));
     objects
 }
 
 /// The gateway has no right to the datastore: it reads Typha, and each proxied request runs as its caller.
-pub fn gateway(site: &Site, impersonate_anyone: bool) -> Vec<Value> {
+pub fn gateway(site: &Site, impersonate_anyone: bool) -> Vec<Object> {
     let extras = EXTRAS.map(|extra| format!("userextras/authentication.kubernetes.io/{extra}"));
     let details: Vec<_> = extras.iter().map(String::as_str).chain(["uids"]).collect();
     let accounts = on(kinds::SERVICE_ACCOUNT, &["get", "impersonate"]);
@@ -115,12 +154,12 @@ pub fn gateway(site: &Site, impersonate_anyone: bool) -> Vec<Value> {
     Identity::new(&site.typha_namespace, GATEWAY).grant(None, everywhere).grant(Some(HOSTS_NAMESPACE), hosts).objects
 }
 
-pub fn viewer() -> Vec<Value> {
+pub fn viewer() -> Vec<Object> {
     let hosts = only(rule(&["operator.tigera.io"], &["nonclusterhosts/hosts"], &["get"]), &[names::RESOURCE]);
     Identity::new(SYSTEM_NAMESPACE, names::VIEWER).grant(None, vec![hosts]).objects
 }
 
-pub fn controller(site: &Site) -> Vec<Value> {
+pub fn controller(site: &Site) -> Vec<Object> {
     let operator = ["operator.tigera.io"];
     let everywhere = vec![
         on(kinds::NON_CLUSTER_HOST, READ),
@@ -166,7 +205,7 @@ pub fn controller(site: &Site) -> Vec<Value> {
     identity.objects
 }
 
-fn beside_typha() -> Vec<Value> {
+fn beside_typha() -> Vec<PolicyRule> {
     let workloads = [GATEWAY, names::LEGACY];
     let policies: Vec<_> =
         names::TIERS.iter().flat_map(|tier| names::POLICIES.map(|name| format!("{tier}.{name}"))).collect();

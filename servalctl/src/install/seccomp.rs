@@ -3,11 +3,18 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result};
+use k8s_openapi::api::{
+    apps::v1::{DaemonSet, DaemonSetSpec},
+    core::v1::{Container, HostPathVolumeSource, PodSpec, PodTemplateSpec, SecurityContext, Volume, VolumeMount},
+};
 use serde_json::{Value, json};
-use serval_k8s::{kinds::Kind, runtime};
+use serval_k8s::{
+    kinds,
+    object::{text_map, to_json},
+    runtime,
+};
 use serval_plan::{names, resource::SeccompProfile, site::Site, workload};
 
-const DAEMON_SET: Kind = Kind { api_version: "apps/v1", name: "DaemonSet", plural: "daemonsets" };
 const INSTALLER: &str = "serval-seccomp";
 const FILE_NAME: &str = "serval.json";
 
@@ -76,33 +83,45 @@ pub fn install(folder: &Path, stay: bool) -> Result<()> {
 /// It runs in Typha's namespace, which already admits pods that mount the node.
 pub fn daemon_set(site: &Site, kubelet_root: &Path) -> Value {
     // The kubelet's folder is root's. Owning it is enough: no capability is needed.
-    let mut security = workload::security_context(&SeccompProfile::default());
-    (security["runAsNonRoot"], security["runAsUser"], security["runAsGroup"]) = (json!(false), json!(0), json!(0));
-    let pod = json!({
-        "automountServiceAccountToken": false,
-        "enableServiceLinks": false,
-        "nodeSelector": {"kubernetes.io/os": "linux"},
-        "tolerations": [{"operator": "Exists"}],
-        "imagePullSecrets": workload::pull_secrets(site.image_pull_secrets.iter().map(String::as_str)),
-        "containers": [{
-            "name": INSTALLER,
-            "image": site.image,
-            "command": ["/usr/bin/servalctl", "seccomp", "install", "--stay", "/profiles"],
-            "resources": {"requests": {"cpu": "1m", "memory": "8Mi"}},
-            "securityContext": security,
-            "volumeMounts": [{"name": "profiles", "mountPath": "/profiles"}],
-        }],
-        "volumes": [{
-            "name": "profiles",
-            // A folder of its own, so that it cannot touch other workloads' profiles.
-            "hostPath": {"path": kubelet_root.join("seccomp").join(names::GATEWAY), "type": "DirectoryOrCreate"},
-        }],
-    });
-    DAEMON_SET.within(&site.typha_namespace, INSTALLER).object(json!({
-        "metadata": {"labels": workload::labels(INSTALLER)},
-        "spec": {
-            "selector": {"matchLabels": workload::selector(INSTALLER)},
-            "template": {"metadata": {"labels": workload::labels(INSTALLER)}, "spec": pod},
-        },
-    }))
+    let security = SecurityContext {
+        run_as_non_root: Some(false),
+        run_as_user: Some(0),
+        run_as_group: Some(0),
+        ..workload::security_context(SeccompProfile::default())
+    };
+    let container = Container {
+        name: INSTALLER.into(),
+        image: Some(site.image.clone()),
+        command: Some(["/usr/bin/servalctl", "seccomp", "install", "--stay", "/profiles"].map(String::from).into()),
+        resources: Some(workload::requests("1m", "8Mi")),
+        security_context: Some(security),
+        volume_mounts: Some(vec![VolumeMount {
+            name: "profiles".into(),
+            mount_path: "/profiles".into(),
+            ..Default::default()
+        }]),
+        ..Default::default()
+    };
+    // A folder of its own, so that it cannot touch other workloads' profiles.
+    let folder = HostPathVolumeSource {
+        path: kubelet_root.join("seccomp").join(names::GATEWAY).display().to_string(),
+        type_: Some("DirectoryOrCreate".into()),
+    };
+    let pod = PodSpec {
+        automount_service_account_token: Some(false),
+        enable_service_links: Some(false),
+        node_selector: text_map([workload::LINUX]),
+        tolerations: Some(vec![workload::toleration(None, None)]),
+        image_pull_secrets: workload::pull_secrets(&site.image_pull_secrets),
+        containers: vec![container],
+        volumes: Some(vec![Volume { name: "profiles".into(), host_path: Some(folder), ..Default::default() }]),
+        ..Default::default()
+    };
+    let spec = DaemonSetSpec {
+        selector: workload::selector(INSTALLER),
+        template: PodTemplateSpec { metadata: Some(workload::metadata(INSTALLER)), spec: Some(pod) },
+        ..Default::default()
+    };
+    let daemon_set = DaemonSet { metadata: workload::metadata(INSTALLER), spec: Some(spec), status: None };
+    to_json(&kinds::DAEMON_SET.within(&site.typha_namespace, INSTALLER).object(&daemon_set))
 }

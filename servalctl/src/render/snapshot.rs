@@ -4,10 +4,10 @@ use std::{cell::RefCell, collections::HashMap, hash::Hash, sync::Arc};
 
 use anyhow::Result;
 use futures_util::future::join_all;
-use serde_json::Value;
 use serval_k8s::{
     api::{Api, Failure},
     kinds::{Key, Kind},
+    object::Object,
 };
 use serval_plan::{Gap, Inputs, names};
 
@@ -30,7 +30,7 @@ impl<Q: Clone + Eq + Hash, A: Clone> Answers<Q, A> {
 
 pub struct Snapshot {
     api: Api,
-    objects: Answers<Key, Option<Arc<Value>>>,
+    objects: Answers<Key, Option<Arc<Object>>>,
     host_counts: Answers<Kind, i64>,
 }
 
@@ -45,17 +45,13 @@ impl Snapshot {
         let objects = self.objects.fill(async |key| Ok(self.api.look_up(key).await?.map(Arc::new)));
         let (label, value) = names::HOST_SELECTOR;
         let selector = format!("{label}={value}");
-        let host_counts = self.host_counts.fill(async |kind| {
-            let mut count = 0;
-            self.api.list(*kind, None, &selector, |_| count += 1).await?;
-            Ok(count)
-        });
+        let host_counts = self.host_counts.fill(async |kind| self.api.count(*kind, None, &selector).await);
         tokio::join!(objects, host_counts);
     }
 }
 
 impl Inputs for Snapshot {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Value>>, Gap> {
+    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, Gap> {
         self.objects.get(key)
     }
 

@@ -1,14 +1,28 @@
 //! Gateway mode.
 
-use serde_json::{Value, json};
-use serval_k8s::kinds::{self, items, text};
+use k8s_openapi::{
+    api::{
+        apps::v1::Deployment,
+        core::v1::{
+            Affinity, Container, PodAffinityTerm, PodAntiAffinity, PodSpec, Service, ServiceSpec,
+            WeightedPodAffinityTerm,
+        },
+        policy::v1::{PodDisruptionBudget, PodDisruptionBudgetSpec},
+    },
+    apimachinery::pkg::util::intstr::IntOrString,
+};
+use serval_k8s::kinds;
 
 use super::{
-    Cluster, Hold, Plan, Reason, keys,
+    inputs::ClusterView,
+    keys,
     logs::{self, Receiver},
+    operator::{self, Installation},
+    outcome::{Hold, Plan, Reason},
     policy, route,
-    typha::{Tls, Typha},
-    workload::{self, Wiring},
+    upstream::{TyphaCredentials, reach_typha},
+    wiring::Wiring,
+    workload,
 };
 use crate::{
     names::{self, GATEWAY},
@@ -16,7 +30,7 @@ use crate::{
     resource::{Checked, Spec},
 };
 
-pub fn remove(cluster: &Cluster, plan: &mut Plan) {
+pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
     for kind in [kinds::DEPLOYMENT, kinds::SERVICE, kinds::DISRUPTION_BUDGET] {
         plan.remove(cluster.key(kind, GATEWAY));
     }
@@ -30,40 +44,19 @@ pub fn remove(cluster: &Cluster, plan: &mut Plan) {
     route::remove(cluster, plan);
 }
 
-pub fn add(cluster: &Cluster, resource: &Checked, plan: &mut Plan) {
+pub fn add(cluster: &ClusterView, resource: &Checked, plan: &mut Plan) {
     let service = workload::service(GATEWAY, &resource.spec, "https", names::SERVICE_PORT, names::GATEWAY_PORT);
-    plan.want(cluster.key(kinds::SERVICE, GATEWAY), service);
-    let peers = json!({
-        "metadata": {"labels": workload::labels(names::PEERS)},
-        "spec": {
-            "clusterIP": "None",
-            "selector": workload::selector(GATEWAY),
-            "ports": [{"name": "health", "port": names::HEALTH_PORT, "protocol": "TCP"}],
-        },
-    });
-    plan.want(cluster.key(kinds::SERVICE, names::PEERS), peers);
-    let budget = json!({
-        "metadata": {"labels": workload::labels(GATEWAY)},
-        "spec": {
-            "maxUnavailable": 1,
-            "selector": {"matchLabels": workload::selector(GATEWAY)},
-            // Replicas that wait for Typha must not block the drain of a node.
-            "unhealthyPodEvictionPolicy": "AlwaysAllow",
-        },
-    });
-    plan.want(cluster.key(kinds::DISRUPTION_BUDGET, GATEWAY), budget);
+    plan.want(cluster.key(kinds::SERVICE, GATEWAY), &service);
+    plan.want(cluster.key(kinds::SERVICE, names::PEERS), &peers_service());
+    plan.want(cluster.key(kinds::DISRUPTION_BUDGET, GATEWAY), &disruption_budget());
     route::add(cluster, resource, plan);
 
-    let api_server = plan.attempt(workload::api_override(cluster));
+    let api_server = plan.attempt(operator::api_override(cluster));
     let receiver = plan.attempt(logs::receiver(cluster, resource));
     if let (Some(api_server), Some(receiver)) = (&api_server, &receiver) {
         plan.conditions.push(receiver.condition());
-        policy::set(
-            cluster,
-            names::GATEWAY_POLICY,
-            Some(policy::gateway(cluster, api_server.as_ref(), receiver)),
-            plan,
-        );
+        let rules = policy::gateway(cluster, api_server.as_ref(), receiver.address());
+        policy::set(cluster, names::GATEWAY_POLICY, Some(rules), plan);
         policy::set(cluster, names::FLUENT_BIT_POLICY, receiver.has_fluent_bit.then(policy::fluent_bit), plan);
     }
 
@@ -87,12 +80,33 @@ pub fn add(cluster: &Cluster, resource: &Checked, plan: &mut Plan) {
     let body = wire_options(cluster, &resource.spec, &receiver, &serving, upstream.as_ref(), &mut wiring)
         .and_then(|()| deployment(cluster, &resource.spec, wiring));
     if let Some(body) = plan.attempt(body) {
-        plan.want(cluster.key(kinds::DEPLOYMENT, GATEWAY), body);
+        plan.want(cluster.key(kinds::DEPLOYMENT, GATEWAY), &body);
     }
 }
 
+fn peers_service() -> Service {
+    let spec = ServiceSpec {
+        cluster_ip: Some("None".into()),
+        selector: workload::selector(GATEWAY).match_labels,
+        ports: Some(vec![workload::service_port("health", names::HEALTH_PORT)]),
+        ..Default::default()
+    };
+    Service { metadata: workload::metadata(names::PEERS), spec: Some(spec), status: None }
+}
+
+fn disruption_budget() -> PodDisruptionBudget {
+    let spec = PodDisruptionBudgetSpec {
+        max_unavailable: Some(IntOrString::Int(1)),
+        min_available: None,
+        selector: Some(workload::selector(GATEWAY)),
+        // Replicas that wait for Typha must not block the drain of a node.
+        unhealthy_pod_eviction_policy: Some("AlwaysAllow".into()),
+    };
+    PodDisruptionBudget { metadata: workload::metadata(GATEWAY), spec: Some(spec), status: None }
+}
+
 fn serve(
-    cluster: &Cluster,
+    cluster: &ClusterView,
     resource: &Checked,
     ca: &Keypair,
     wiring: &mut Wiring,
@@ -119,57 +133,12 @@ fn serve(
     Ok(pair)
 }
 
-/// What the gateway holds towards a Typha that has TLS.
-pub struct Upstream {
-    tls: Tls,
-    client: Keypair,
-}
-
-impl Upstream {
-    pub fn trust(&self, wiring: &mut Wiring, variable: &str) {
-        wiring.bundle("ca-bundle", names::CA_BUNDLE, names::TYPHA_CA_KEY, &self.tls.bundle_pem, variable);
-    }
-
-    pub fn present(&self, wiring: &mut Wiring, variables: [&str; 2]) {
-        wiring.keypair("typha-client", names::TYPHA_CLIENT_SECRET, &self.client, variables);
-    }
-}
-
-fn reach_typha(
-    cluster: &Cluster,
-    ca: Option<&Keypair>,
-    wiring: &mut Wiring,
-    plan: &mut Plan,
-) -> Result<Option<Upstream>, Hold> {
-    let typha = Typha::find(cluster)?;
-    if typha.is_scaled_to_zero() {
-        plan.problems.push(Reason::ResourceNotReady.because("calico-typha has no replicas: scale it to at least 1"));
-    }
-    wiring.set("SERVAL_TYPHA_ENDPOINT", Typha::endpoint(cluster)?);
-    let tls = typha.tls(cluster)?;
-    let bundle = tls.as_ref().map(|tls| tls.bundle_pem.as_str());
-    let published = ca.map_or(Ok(()), |ca| keys::publish_bundle(cluster, ca, bundle, plan));
-    let Some(tls) = tls else {
-        plan.remove(cluster.key(kinds::SECRET, names::TYPHA_CLIENT_SECRET));
-        wiring.set("SERVAL_TYPHA_PLAINTEXT", true);
-        return published.map(|()| None);
-    };
-    let upstream = Upstream { client: keys::typha_client(cluster, &tls, plan)?, tls };
-    match (&upstream.tls.server.common_name, upstream.tls.server.uris.first()) {
-        (Some(name), _) => wiring.set("SERVAL_TYPHA_SERVER_NAME", name),
-        (None, uri) => wiring.set("SERVAL_TYPHA_SERVER_URI_SAN", uri.map_or("", String::as_str)),
-    }
-    upstream.trust(wiring, "SERVAL_TYPHA_CA_BUNDLE_PATH");
-    upstream.present(wiring, ["SERVAL_TYPHA_CLIENT_CERT_PATH", "SERVAL_TYPHA_CLIENT_KEY_PATH"]);
-    published.map(|()| Some(upstream))
-}
-
 fn wire_options(
-    cluster: &Cluster,
+    cluster: &ClusterView,
     spec: &Spec,
     receiver: &Receiver,
     serving: &Keypair,
-    upstream: Option<&Upstream>,
+    upstream: Option<&TyphaCredentials>,
     wiring: &mut Wiring,
 ) -> Result<(), Hold> {
     wiring.set("SERVAL_LOG_LEVEL", format!("{:?}", spec.log_level.unwrap_or_default()));
@@ -183,52 +152,63 @@ fn wire_options(
     receiver.wire(cluster, spec.serving_secret_name.is_none().then_some(serving), upstream, wiring)
 }
 
-fn deployment(cluster: &Cluster, spec: &Spec, wiring: Wiring) -> Result<Value, Hold> {
-    let installation = workload::installation(cluster)?;
-    let installation = &installation["spec"];
-    let mut node_selector = installation["controlPlaneNodeSelector"].clone();
-    node_selector["kubernetes.io/os"] = json!("linux");
+fn deployment(cluster: &ClusterView, spec: &Spec, wiring: Wiring) -> Result<Deployment, Hold> {
+    let installation = Installation::find(cluster)?.spec;
+    let mut node_selector = installation.control_plane_node_selector;
+    node_selector.insert(workload::LINUX.0.into(), workload::LINUX.1.into());
     let mut tolerations = workload::control_plane_tolerations();
-    tolerations.extend_from_slice(items(&installation["controlPlaneTolerations"]));
-    let pull_secrets = items(&installation["imagePullSecrets"]).iter().map(|secret| text(&secret["name"]));
-    let pull_secrets = pull_secrets.chain(cluster.site.image_pull_secrets.iter().map(String::as_str));
-
-    let spread = |topology: &str, weight: u32| {
-        let term = json!({"labelSelector": {"matchLabels": workload::selector(GATEWAY)}, "topologyKey": topology});
-        json!({"weight": weight, "podAffinityTerm": term})
-    };
-    let default_resources = json!({"requests": {"cpu": "250m", "memory": "256Mi"}});
+    tolerations.extend(installation.control_plane_tolerations);
+    let pull_secrets = installation.image_pull_secrets.iter().map(|secret| &secret.name);
     let mut annotations = workload::scrape_annotations();
     wiring.annotate(&mut annotations);
-    let pod = json!({
-        "serviceAccountName": GATEWAY,
+
+    let container = Container {
+        name: GATEWAY.into(),
+        image: Some(cluster.site.image.clone()),
+        command: Some(vec!["/usr/bin/serval-gateway".into()]),
+        env: Some(wiring.env),
+        ports: Some(vec![
+            workload::container_port("https", names::GATEWAY_PORT),
+            workload::container_port("health", names::HEALTH_PORT),
+        ]),
+        readiness_probe: Some(workload::probe("/readiness", names::HEALTH_PORT, 5)),
+        liveness_probe: Some(workload::probe("/liveness", names::HEALTH_PORT, 20)),
+        resources: Some(
+            spec.resources.as_ref().map_or_else(|| workload::requests("250m", "256Mi"), workload::resources),
+        ),
+        security_context: Some(workload::security_context(spec.seccomp_profile.clone().unwrap_or_default())),
+        termination_message_policy: Some("FallbackToLogsOnError".into()),
+        volume_mounts: Some(wiring.mounts),
+        ..Default::default()
+    };
+    let pod = PodSpec {
+        service_account_name: Some(GATEWAY.into()),
         // The link to the Service `serval` would be SERVAL_PORT=tcp://...
-        "enableServiceLinks": false,
-        "terminationGracePeriodSeconds": workload::GRACE_SECONDS,
-        "nodeSelector": node_selector,
-        "tolerations": tolerations,
-        "imagePullSecrets": workload::pull_secrets(pull_secrets),
-        "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [
-            spread("kubernetes.io/hostname", 100),
-            spread("topology.kubernetes.io/zone", 50),
-        ]}},
-        "containers": [{
-            "name": GATEWAY,
-            "image": cluster.site.image,
-            "command": ["/usr/bin/serval-gateway"],
-            "env": wiring.env,
-            "ports": [
-                {"name": "https", "containerPort": names::GATEWAY_PORT, "protocol": "TCP"},
-                {"name": "health", "containerPort": names::HEALTH_PORT, "protocol": "TCP"},
-            ],
-            "readinessProbe": workload::probe("/readiness", names::HEALTH_PORT, 5),
-            "livenessProbe": workload::probe("/liveness", names::HEALTH_PORT, 20),
-            "resources": spec.resources.as_ref().map_or(default_resources, |resources| json!(resources)),
-            "securityContext": workload::security_context(&spec.seccomp_profile.clone().unwrap_or_default()),
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-            "volumeMounts": wiring.mounts,
-        }],
-        "volumes": wiring.volumes,
-    });
+        enable_service_links: Some(false),
+        termination_grace_period_seconds: Some(workload::GRACE_SECONDS),
+        node_selector: Some(node_selector),
+        tolerations: Some(tolerations),
+        image_pull_secrets: workload::pull_secrets(pull_secrets.chain(&cluster.site.image_pull_secrets)),
+        affinity: Some(spread()),
+        containers: vec![container],
+        volumes: Some(wiring.volumes),
+        ..Default::default()
+    };
     Ok(workload::deployment(GATEWAY, 0, annotations, pod))
+}
+
+/// Keeps replicas on different nodes, and then in different zones, where the cluster has enough of them.
+fn spread() -> Affinity {
+    let apart = |topology: &str, weight| WeightedPodAffinityTerm {
+        weight,
+        pod_affinity_term: PodAffinityTerm {
+            label_selector: Some(workload::selector(GATEWAY)),
+            topology_key: topology.into(),
+            ..Default::default()
+        },
+    };
+    let terms = vec![apart("kubernetes.io/hostname", 100), apart("topology.kubernetes.io/zone", 50)];
+    let anti_affinity =
+        PodAntiAffinity { preferred_during_scheduling_ignored_during_execution: Some(terms), ..Default::default() };
+    Affinity { pod_anti_affinity: Some(anti_affinity), ..Default::default() }
 }

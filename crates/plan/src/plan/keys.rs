@@ -3,14 +3,23 @@
 //! Whatever builds on a new key waits until that key is stored. Otherwise a Secret that cannot be written would give a
 //! new certificate, and so a new rollout, on every pass.
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use serde_json::{Value, json};
-use serval_k8s::kinds::{self, Key};
+use k8s_openapi::{
+    ByteString,
+    api::core::v1::{ConfigMap, Secret},
+};
+use serval_k8s::{
+    kinds::{self, Key},
+    object::{config_text, secret_text},
+};
 
-use super::{Cluster, Hold, Plan, Reason, typha::Tls};
+use super::{
+    inputs::ClusterView,
+    outcome::{Hold, Plan, Reason},
+    typha::Tls,
+};
 use crate::{
     names,
-    pki::{Identity, Keypair, secret_text},
+    pki::{Identity, Keypair},
 };
 
 /// Where Calico's installs keep a keypair that Typha accepts: the operator's, then kubespray's.
@@ -23,10 +32,10 @@ pub fn ca_key() -> Key {
 }
 
 /// Made once and never rewritten, since every host trusts it.
-pub fn own_ca(cluster: &Cluster, plan: &mut Plan) -> Result<Keypair, Hold> {
+pub fn own_ca(cluster: &ClusterView, plan: &mut Plan) -> Result<Keypair, Hold> {
     let key = ca_key();
-    let Some(secret) = cluster.find(&key)? else {
-        plan.want(key.clone(), Keypair::new_ca(cluster.now).map_err(|error| unusable(&key, &error))?.to_secret());
+    let Some(secret) = cluster.find::<Secret>(&key)? else {
+        plan.want(key.clone(), &Keypair::new_ca(cluster.now).map_err(|error| unusable(&key, &error))?.to_secret());
         return Err(Hold::Storing);
     };
     let remedy = |cause: String| {
@@ -40,38 +49,39 @@ pub fn own_ca(cluster: &Cluster, plan: &mut Plan) -> Result<Keypair, Hold> {
 
 /// Keeps the Secret `name` issued by `ca` for `identity`.
 pub fn issued(
-    cluster: &Cluster,
+    cluster: &ClusterView,
     name: &str,
     ca: &Keypair,
     identity: &Identity,
     plan: &mut Plan,
 ) -> Result<Keypair, Hold> {
     let key = cluster.key(kinds::SECRET, name);
-    let stored = cluster.find(&key)?.and_then(|secret| Keypair::from_secret(&secret, cluster.now).ok());
+    let stored = cluster.find::<Secret>(&key)?.and_then(|secret| Keypair::from_secret(&secret, cluster.now).ok());
     if let Some(pair) = stored.filter(|pair| ca.still_backs(pair, identity, cluster.now)) {
-        plan.want(key, pair.to_secret());
+        plan.want(key, &pair.to_secret());
         return Ok(pair);
     }
     let cannot = |error| Reason::CertificateError.hold(format!("the CA cannot issue {key}: {error:#}"));
     let pair = ca.issue(identity, cluster.now).map_err(cannot)?;
-    plan.want(key, pair.to_secret());
+    plan.want(key, &pair.to_secret());
     Err(Hold::Storing)
 }
 
 /// 32 random bytes in hex, made once.
-pub fn ticket_secret(cluster: &Cluster, plan: &mut Plan) -> Result<String, Hold> {
+pub fn ticket_secret(cluster: &ClusterView, plan: &mut Plan) -> Result<String, Hold> {
     let key = cluster.key(kinds::SECRET, names::TICKET_SECRET);
-    let stored = cluster.find(&key)?.and_then(|secret| secret_text(&secret, TICKET_KEY));
+    let stored = cluster.find::<Secret>(&key)?.and_then(|secret| secret_text(&secret, TICKET_KEY));
     let stored = stored.filter(|text| text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit()));
     let secret = stored.clone().unwrap_or_else(|| hex::encode(rand::random::<[u8; 32]>()));
-    plan.want(key, json!({"type": "Opaque", "data": {TICKET_KEY: BASE64_STANDARD.encode(secret)}}));
+    let data = [(TICKET_KEY.to_owned(), ByteString(secret.into_bytes()))];
+    plan.want(key, &Secret { type_: Some("Opaque".into()), data: Some(data.into()), ..Default::default() });
     stored.ok_or(Hold::Storing)
 }
 
 /// A keypair that somebody else keeps. `field` is the setting that names it.
-pub fn supplied(cluster: &Cluster, name: &str, field: &str) -> Result<Keypair, Hold> {
+pub fn supplied(cluster: &ClusterView, name: &str, field: &str) -> Result<Keypair, Hold> {
     let key = cluster.key(kinds::SECRET, name);
-    let secret = cluster.require(&key, &format!("create it with tls.crt and tls.key, or unset {field}"))?;
+    let secret = cluster.require::<Secret>(&key, &format!("create it with tls.crt and tls.key, or unset {field}"))?;
     let pair = Keypair::from_secret(&secret, cluster.now).map_err(|error| unusable(&key, &error))?;
     if ["tls.crt", "tls.key"].iter().any(|file| secret_text(&secret, file).is_none()) {
         return Err(Reason::CertificateError.hold(format!("cannot use {key}: it must hold tls.crt and tls.key")));
@@ -84,9 +94,9 @@ fn unusable(key: &Key, error: &anyhow::Error) -> Hold {
 }
 
 /// The gateway's keypair towards Typha: its own where the operator's CA can issue one, else a copy of the nodes'.
-pub fn typha_client(cluster: &Cluster, tls: &Tls, plan: &mut Plan) -> Result<Keypair, Hold> {
+pub fn typha_client(cluster: &ClusterView, tls: &Tls, plan: &mut Plan) -> Result<Keypair, Hold> {
     if let Some(namespace) = cluster.site.operator_namespace()
-        && let Some(secret) = cluster.find(&kinds::SECRET.within(namespace, names::OPERATOR_CA_SECRET))?
+        && let Some(secret) = cluster.find::<Secret>(&kinds::SECRET.within(namespace, names::OPERATOR_CA_SECRET))?
         && let Ok(ca) = Keypair::from_secret(&secret, cluster.now)
         && tls.bundle.vouch_for(&ca.chain)
     {
@@ -95,7 +105,7 @@ pub fn typha_client(cluster: &Cluster, tls: &Tls, plan: &mut Plan) -> Result<Key
 
     let mut causes = Vec::new();
     for name in CLIENT_SECRETS {
-        let found = cluster.find(&cluster.key(kinds::SECRET, name))?;
+        let found = cluster.find::<Secret>(&cluster.key(kinds::SECRET, name))?;
         match found.ok_or("it does not exist".to_owned()).and_then(|secret| accepted(cluster, &secret, tls)) {
             Ok(pair) => return copy(cluster, pair, plan),
             Err(cause) => causes.push(format!("{name}: {cause}")),
@@ -110,7 +120,7 @@ pub fn typha_client(cluster: &Cluster, tls: &Tls, plan: &mut Plan) -> Result<Key
     )))
 }
 
-fn accepted(cluster: &Cluster, secret: &Value, tls: &Tls) -> Result<Keypair, String> {
+fn accepted(cluster: &ClusterView, secret: &Secret, tls: &Tls) -> Result<Keypair, String> {
     let pair = Keypair::from_secret(secret, cluster.now).map_err(|error| format!("{error:#}"))?;
     let (has, needs) = (pair.chain.identity(), &tls.client);
     let same_name = needs.common_name.is_some() && has.common_name == needs.common_name;
@@ -120,11 +130,11 @@ fn accepted(cluster: &Cluster, secret: &Value, tls: &Tls) -> Result<Keypair, Str
     if tls.bundle.vouch_for(&pair.chain) { Ok(pair) } else { Err("Typha does not trust its issuer".into()) }
 }
 
-fn copy(cluster: &Cluster, pair: Keypair, plan: &mut Plan) -> Result<Keypair, Hold> {
+fn copy(cluster: &ClusterView, pair: Keypair, plan: &mut Plan) -> Result<Keypair, Hold> {
     let (key, body) = (cluster.key(kinds::SECRET, names::TYPHA_CLIENT_SECRET), pair.to_secret());
-    let stored = cluster.find(&key)?.and_then(|secret| Keypair::from_secret(&secret, cluster.now).ok());
+    let stored = cluster.find::<Secret>(&key)?.and_then(|secret| Keypair::from_secret(&secret, cluster.now).ok());
     let is_stored = stored.is_some_and(|stored| stored.to_secret() == body);
-    plan.want(key, body);
+    plan.want(key, &body);
     if is_stored { Ok(pair) } else { Err(Hold::Storing) }
 }
 
@@ -135,7 +145,7 @@ fn describe(identity: &Identity) -> String {
 }
 
 /// The DNS names of a Service in Typha's namespace, and the host by which it is reached from outside.
-pub fn service_identity(cluster: &Cluster, common_name: &str, service: &str, outside: &str) -> Identity {
+pub fn service_identity(cluster: &ClusterView, common_name: &str, service: &str, outside: &str) -> Identity {
     let namespace = &cluster.site.typha_namespace;
     let mut hosts = vec![service.to_owned(), format!("{service}.{namespace}"), format!("{service}.{namespace}.svc")];
     hosts.push(cluster.site.service_host(service));
@@ -146,12 +156,12 @@ pub fn service_identity(cluster: &Cluster, common_name: &str, service: &str, out
 }
 
 /// The two bundles stay apart, so that a certificate from Serval's CA never passes for the cluster's Typha.
-pub fn publish_bundle(cluster: &Cluster, ca: &Keypair, typha: Option<&str>, plan: &mut Plan) -> Result<(), Hold> {
+pub fn publish_bundle(cluster: &ClusterView, ca: &Keypair, typha: Option<&str>, plan: &mut Plan) -> Result<(), Hold> {
     let key = cluster.key(kinds::CONFIG_MAP, names::CA_BUNDLE);
-    let data = json!({names::CA_KEY: ca.chain_pem, names::TYPHA_CA_KEY: typha});
-    let stored = cluster.find(&key)?;
-    let is_stored =
-        stored.is_some_and(|stored| stored["data"][names::TYPHA_CA_KEY].as_str() == typha || typha.is_none());
-    plan.want(key, json!({"data": data}));
+    let files = [(names::CA_KEY, ca.chain_pem.as_str())].into_iter().chain(typha.map(|pem| (names::TYPHA_CA_KEY, pem)));
+    let data = files.map(|(name, pem)| (name.to_owned(), pem.to_owned())).collect();
+    let stored = cluster.find::<ConfigMap>(&key)?;
+    let is_stored = stored.is_some_and(|stored| typha.is_none() || config_text(&stored, names::TYPHA_CA_KEY) == typha);
+    plan.want(key, &ConfigMap { data: Some(data), ..Default::default() });
     if is_stored { Ok(()) } else { Err(Hold::Storing) }
 }

@@ -1,13 +1,22 @@
 //! Legacy mode: a second Typha, on the pod network, that hosts reach directly.
 
-use serde_json::{Value, json};
+use k8s_openapi::api::core::v1::{Container, EnvFromSource, EnvVar, PodSpec, VolumeMount};
+use serde_json::Value;
 use serval_enrollment::certificate::{CLIENT_NAME, SERVER_NAME};
-use serval_k8s::kinds::{self, items, text};
+use serval_k8s::{
+    kinds,
+    object::{annotation, to_json},
+};
 
 use super::{
-    Cluster, Hold, Plan, keys, policy,
+    inputs::ClusterView,
+    keys,
+    operator::{self, Installation},
+    outcome::{Hold, Plan},
+    policy,
     typha::{TLS_VARIABLES, Typha},
-    workload::{self, Wiring},
+    wiring::Wiring,
+    workload,
 };
 use crate::{
     address::Address,
@@ -18,42 +27,41 @@ use crate::{
 /// The operator's, up to v1.42. It is mounted and never written.
 const OPERATOR_SECRET: &str = "typha-certs-noncluster-host";
 
-pub fn remove(cluster: &Cluster, plan: &mut Plan) {
+pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
     plan.remove(cluster.key(kinds::DEPLOYMENT, LEGACY));
     plan.remove(cluster.key(kinds::SERVICE, LEGACY));
     plan.remove(cluster.key(kinds::SECRET, names::LEGACY_SERVER_SECRET));
     policy::set(cluster, names::LEGACY_POLICY, None, plan);
 }
 
-pub fn add(cluster: &Cluster, resource: &Checked, plan: &mut Plan) {
+pub fn add(cluster: &ClusterView, resource: &Checked, plan: &mut Plan) {
     let service = workload::service(LEGACY, &resource.spec, names::TYPHA, names::TYPHA_PORT, names::TYPHA_PORT);
-    plan.want(cluster.key(kinds::SERVICE, LEGACY), service);
-    if let Some(installation) = plan.attempt(workload::installation(cluster)) {
-        let variants = [&installation["spec"]["variant"], &installation["status"]["variant"]];
-        plan.signs = variants.iter().all(|variant| ["", "Calico"].contains(&text(variant)));
+    plan.want(cluster.key(kinds::SERVICE, LEGACY), &service);
+    if let Some(installation) = plan.attempt(Installation::find(cluster)) {
+        plan.signs = installation.is_open_source();
         let (reason, message) = match plan.signs {
             true => ("ServalSigner", "the controller signs the certificates of enrolled hosts"),
             false => ("TigeraSigner", "Calico Enterprise's operator signs hosts' certificates"),
         };
         plan.conditions.push(Condition::new("SignerEnabled", Some(plan.signs), reason, message));
     }
-    let Some(api_server) = plan.attempt(workload::api_override(cluster)) else { return };
+    let Some(api_server) = plan.attempt(operator::api_override(cluster)) else { return };
     let Some(typha) = plan.attempt(Typha::find(cluster)) else { return };
 
-    let metrics_port = typha.template()["metadata"]["annotations"]["prometheus.io/port"].as_str();
+    let metrics_port = annotation(&typha.template.metadata, "prometheus.io/port");
     let rules = policy::legacy(cluster, api_server.as_ref(), metrics_port.and_then(|port| port.parse().ok()));
     policy::set(cluster, names::LEGACY_POLICY, Some(rules), plan);
 
     let body =
         wire(cluster, resource, &typha, api_server.as_ref(), plan).and_then(|w| copy(cluster, resource, &typha, w));
     if let Some(body) = plan.attempt(body) {
-        plan.want(cluster.key(kinds::DEPLOYMENT, LEGACY), body);
+        plan.want(cluster.key(kinds::DEPLOYMENT, LEGACY), &body);
     }
 }
 
 /// This Typha faces the outside, so it has TLS even where the cluster's own has none.
 fn wire(
-    cluster: &Cluster,
+    cluster: &ClusterView,
     resource: &Checked,
     typha: &Typha,
     api_server: Option<&Address>,
@@ -61,7 +69,7 @@ fn wire(
 ) -> Result<Wiring, Hold> {
     let ca = keys::own_ca(cluster, plan)?;
     let mut bundle = ca.chain_pem.clone();
-    let (secret, pair) = if cluster.find(&cluster.key(kinds::SECRET, OPERATOR_SECRET))?.is_some() {
+    let (secret, pair) = if cluster.has(&cluster.key(kinds::SECRET, OPERATOR_SECRET))? {
         plan.remove(cluster.key(kinds::SECRET, names::LEGACY_SERVER_SECRET));
         bundle.extend(typha.tls(cluster)?.map(|tls| format!("\n{}", tls.bundle_pem)));
         (OPERATOR_SECRET, keys::supplied(cluster, OPERATOR_SECRET, "spec.typhaEndpoint"))
@@ -87,47 +95,58 @@ fn wire(
     Ok(wiring)
 }
 
-fn copy(cluster: &Cluster, resource: &Checked, typha: &Typha, wiring: Wiring) -> Result<Value, Hold> {
+/// The Deployment, as JSON because its pod may have fields that k8s-openapi does not know.
+fn copy(cluster: &ClusterView, resource: &Checked, typha: &Typha, wiring: Wiring) -> Result<Value, Hold> {
     // The cluster Typha's own keys stay out of this pod, with whatever provisions them.
-    let mut dropped = Vec::new();
+    let mut key_volumes = Vec::new();
     for variable in &TLS_VARIABLES[..3] {
-        dropped.extend(typha.variable(cluster, variable)?.and_then(|path| typha.mount_of(&path)).map(|m| &m["name"]));
+        key_volumes.extend(typha.variable(cluster, variable)?.and_then(|path| typha.mount_of(&path)).map(|m| &m.name));
     }
-    let is_dropped = |named: &Value| dropped.contains(&&named["name"]);
-    let is_replaced = |variable: &Value| {
-        let ours = wiring.env.iter().map(|ours| text(&ours["name"]));
-        let mut replaced = ours.chain(TLS_VARIABLES).chain(["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"]);
-        replaced.any(|name| name.eq_ignore_ascii_case(text(&variable["name"])))
-    };
+    let mounts_keys = |mount: &VolumeMount| key_volumes.contains(&&mount.name);
+    let mut container = container(typha.container().clone(), resource, &wiring);
+    edit(&mut container.volume_mounts, mounts_keys, &wiring.mounts);
 
-    let mut pod = typha.template()["spec"].clone();
-    for field in ["affinity", "topologySpreadConstraints", "hostNetwork", "dnsPolicy"] {
-        pod[field] = Value::Null;
-    }
-    pod["terminationGracePeriodSeconds"] = json!(workload::GRACE_SECONDS);
-    edit(&mut pod["volumes"], is_dropped, &wiring.volumes);
-    edit(&mut pod["initContainers"], |init| items(&init["volumeMounts"]).iter().any(is_dropped), &[]);
+    let mut pod = typha.template.spec.clone();
+    pod.affinity = None;
+    pod.topology_spread_constraints = None;
+    pod.host_network = None;
+    pod.dns_policy = None;
+    pod.termination_grace_period_seconds = Some(workload::GRACE_SECONDS);
+    edit(&mut pod.volumes, |volume| key_volumes.contains(&&volume.name), &wiring.volumes);
+    edit(&mut pod.init_containers, |init| init.volume_mounts.iter().flatten().any(mounts_keys), &[]);
+    pod.containers = vec![container];
 
-    let mut container = pod["containers"][typha.container].take();
-    edit(&mut container["env"], is_replaced, &wiring.env);
-    edit(&mut container["envFrom"], |source| source["configMapRef"]["name"] == names::API_ENDPOINT_CONFIG_MAP, &[]);
-    edit(&mut container["volumeMounts"], is_dropped, &wiring.mounts);
-    container["ports"] = json!([{"name": names::TYPHA, "containerPort": names::TYPHA_PORT, "protocol": "TCP"}]);
-    container["startupProbe"] = Value::Null;
-    container["readinessProbe"] = workload::probe("/readiness", names::TYPHA_HEALTH_PORT, 10);
-    container["livenessProbe"] = workload::probe("/liveness", names::TYPHA_HEALTH_PORT, 30);
-    if let Some(resources) = &resource.spec.resources {
-        container["resources"] = json!(resources);
-    }
-    pod["containers"] = json!([container]);
-
-    let mut annotations = typha.template()["metadata"]["annotations"].clone();
+    let mut annotations = typha.template.metadata.annotations.clone().unwrap_or_default();
     wiring.annotate(&mut annotations);
-    Ok(workload::deployment(LEGACY, 1, annotations, pod))
+    let mut deployment = to_json(&workload::deployment(LEGACY, 1, annotations, PodSpec::default()));
+    deployment["spec"]["template"]["spec"] = to_json(&pod);
+    Ok(deployment)
+}
+
+/// Typha's own container, with our variables, port and probes.
+fn container(mut container: Container, resource: &Checked, wiring: &Wiring) -> Container {
+    let is_replaced = |variable: &EnvVar| {
+        let ours = wiring.env.iter().map(|ours| ours.name.as_str());
+        let mut replaced = ours.chain(TLS_VARIABLES).chain(["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"]);
+        replaced.any(|name| name.eq_ignore_ascii_case(&variable.name))
+    };
+    let is_for_host_network = |source: &EnvFromSource| {
+        source.config_map_ref.as_ref().is_some_and(|map| map.name == names::API_ENDPOINT_CONFIG_MAP)
+    };
+    edit(&mut container.env, is_replaced, &wiring.env);
+    edit(&mut container.env_from, is_for_host_network, &[]);
+    Container {
+        ports: Some(vec![workload::container_port(names::TYPHA, names::TYPHA_PORT)]),
+        startup_probe: None,
+        readiness_probe: Some(workload::probe("/readiness", names::TYPHA_HEALTH_PORT, 10)),
+        liveness_probe: Some(workload::probe("/liveness", names::TYPHA_HEALTH_PORT, 30)),
+        resources: resource.spec.resources.as_ref().map(workload::resources).or(container.resources),
+        ..container
+    }
 }
 
 /// Removes items from a list that may be absent, and adds others.
-fn edit(list: &mut Value, remove: impl Fn(&Value) -> bool, add: &[Value]) {
-    let edited: Vec<_> = items(list).iter().filter(|item| !remove(item)).chain(add).cloned().collect();
-    *list = if edited.is_empty() { Value::Null } else { edited.into() };
+fn edit<T: Clone>(list: &mut Option<Vec<T>>, remove: impl Fn(&T) -> bool, add: &[T]) {
+    let edited: Vec<_> = list.iter().flatten().filter(|item| !remove(item)).chain(add).cloned().collect();
+    *list = Some(edited).filter(|edited| !edited.is_empty());
 }

@@ -1,8 +1,14 @@
 //! Where the gateway relays hosts' logs.
 
-use serval_k8s::kinds::{self, text};
+use serval_k8s::{kinds, object::config_text};
 
-use super::{Cluster, Hold, Reason, gateway::Upstream, keys, workload::Wiring};
+use super::{
+    inputs::ClusterView,
+    keys,
+    outcome::{Hold, Reason},
+    upstream::TyphaCredentials,
+    wiring::Wiring,
+};
 use crate::{
     address::Address,
     names,
@@ -16,13 +22,13 @@ const CLIENT_VARIABLES: [&str; 2] = ["SERVAL_INGESTION_CLIENT_CERT_PATH", "SERVA
 
 pub struct Receiver {
     /// The URL and its address. `None` when logs are off.
-    pub target: Option<(String, Address)>,
+    target: Option<(String, Address)>,
     pub has_fluent_bit: bool,
     configured: Option<LogReceiver>,
 }
 
-pub fn receiver(cluster: &Cluster, resource: &Checked) -> Result<Receiver, Hold> {
-    let has_fluent_bit = cluster.find(&cluster.key(kinds::SERVICE, FLUENT_BIT_SERVICE))?.is_some();
+pub fn receiver(cluster: &ClusterView, resource: &Checked) -> Result<Receiver, Hold> {
+    let has_fluent_bit = cluster.has(&cluster.key(kinds::SERVICE, FLUENT_BIT_SERVICE))?;
     let configured = resource.spec.log_receiver.clone();
     let fluent_bit = has_fluent_bit.then(|| {
         let (host, port) = (cluster.site.service_host(FLUENT_BIT_SERVICE), names::FLUENT_BIT_PORT);
@@ -33,6 +39,10 @@ pub fn receiver(cluster: &Cluster, resource: &Checked) -> Result<Receiver, Hold>
 }
 
 impl Receiver {
+    pub fn address(&self) -> Option<&Address> {
+        self.target.as_ref().map(|(_, address)| address)
+    }
+
     pub fn condition(&self) -> Condition {
         let (reason, message) = match &self.target {
             Some((url, _)) => ("ReceiverSet", format!("logs go to {url}")),
@@ -44,9 +54,9 @@ impl Receiver {
     /// `issued` is the serving keypair, if Serval's CA issued it.
     pub fn wire(
         &self,
-        cluster: &Cluster,
+        cluster: &ClusterView,
         issued: Option<&Keypair>,
-        upstream: Option<&Upstream>,
+        upstream: Option<&TyphaCredentials>,
         wiring: &mut Wiring,
     ) -> Result<(), Hold> {
         let Some((url, _)) = &self.target else { return Ok(()) };
@@ -62,7 +72,7 @@ impl Receiver {
         if let Some(name) = &receiver.ca_config_map_name {
             let key = cluster.key(kinds::CONFIG_MAP, name);
             let map = cluster.require(&key, "create it with ca.crt, or unset spec.logReceiver.caConfigMapName")?;
-            let pem = text(&map["data"][names::CA_KEY]);
+            let pem = config_text(&map, names::CA_KEY).unwrap_or_default();
             let unusable = |error| Reason::CertificateError.hold(format!("cannot use ca.crt of {key}: {error:#}"));
             Certificates::parse(pem).map_err(unusable)?;
             wiring.bundle("log-ca", name, names::CA_KEY, pem, CA_VARIABLE);

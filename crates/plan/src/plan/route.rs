@@ -1,9 +1,14 @@
 //! Exposure through a Gateway API TLSRoute, and what its Gateways make of it.
 
-use serde_json::{Value, json};
-use serval_k8s::kinds::{self, Key, items, text};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{self as meta, ObjectMeta};
+use serde::{Deserialize, Serialize};
+use serval_k8s::kinds::{self, Key};
 
-use super::{Cluster, Gap, Hold, Plan, Reason, first_served, workload};
+use super::{
+    inputs::{ClusterView, Gap, first_served},
+    outcome::{Hold, Plan, Reason},
+    workload,
+};
 use crate::{
     names,
     resource::{Checked, Condition, ParentRef},
@@ -11,8 +16,82 @@ use crate::{
 
 const CONDITION: &str = "RouteAccepted";
 
+/// The route as it is written. It is the same in every version.
+#[derive(Serialize)]
+struct TlsRoute {
+    metadata: ObjectMeta,
+    spec: RouteSpec,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct RouteSpec {
+    parent_refs: Vec<ParentRef>,
+    hostnames: [String; 1],
+    rules: [RouteRule; 1],
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct RouteRule {
+    backend_refs: [Backend; 1],
+}
+
+#[derive(Serialize)]
+struct Backend {
+    name: &'static str,
+    port: u16,
+}
+
+/// The route as it is read, for what its Gateways say of it.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct StoredRoute {
+    metadata: ObjectMeta,
+    status: RouteStatus,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct RouteStatus {
+    parents: Vec<ParentStatus>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ParentStatus {
+    parent_ref: ParentRef,
+    #[serde(default)]
+    conditions: Vec<meta::Condition>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Gateway {
+    spec: GatewaySpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct GatewaySpec {
+    listeners: Vec<Listener>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Listener {
+    name: String,
+    tls: ListenerTls,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ListenerTls {
+    mode: String,
+}
+
 /// The route's address in the newest version served. `None` without the CRD.
-fn locate(cluster: &Cluster) -> Result<Option<Key>, Hold> {
+fn locate(cluster: &ClusterView) -> Result<Option<Key>, Hold> {
     match first_served(&kinds::TLS_ROUTES, |kind| cluster.inputs.get(&cluster.key(kind, names::GATEWAY))) {
         Ok((kind, _)) => Ok(Some(cluster.key(kind, names::GATEWAY))),
         Err(Gap::Unserved) => Ok(None),
@@ -20,13 +99,13 @@ fn locate(cluster: &Cluster) -> Result<Option<Key>, Hold> {
     }
 }
 
-pub fn remove(cluster: &Cluster, plan: &mut Plan) {
+pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
     if let Some(key) = plan.attempt(locate(cluster)).flatten() {
         plan.remove(key);
     }
 }
 
-pub fn add(cluster: &Cluster, resource: &Checked, plan: &mut Plan) {
+pub fn add(cluster: &ClusterView, resource: &Checked, plan: &mut Plan) {
     let Some(route) = &resource.spec.route else { return remove(cluster, plan) };
     let verdict = locate(cluster).and_then(|key| {
         let Some(key) = key else {
@@ -35,14 +114,13 @@ pub fn add(cluster: &Cluster, resource: &Checked, plan: &mut Plan) {
                 "the TLSRoute CRD is missing: install Gateway API, or unset spec.route".into(),
             ));
         };
-        let parents: Vec<_> = route.parent_refs.iter().map(|parent| reference(cluster, parent)).collect();
-        let spec = json!({
-            "parentRefs": parents,
-            "hostnames": [resource.endpoint.host],
-            "rules": [{"backendRefs": [{"name": names::GATEWAY, "port": names::SERVICE_PORT}]}],
-        });
-        plan.want(key.clone(), json!({"metadata": {"labels": workload::labels(names::GATEWAY)}, "spec": spec}));
-        let stored = cluster.find(&key)?.unwrap_or_default();
+        let spec = RouteSpec {
+            parent_refs: route.parent_refs.iter().map(|parent| with_namespace(cluster, parent)).collect(),
+            hostnames: [resource.endpoint.host.clone()],
+            rules: [RouteRule { backend_refs: [Backend { name: names::GATEWAY, port: names::SERVICE_PORT }] }],
+        };
+        plan.want(key.clone(), &TlsRoute { metadata: workload::metadata(names::GATEWAY), spec });
+        let stored: StoredRoute = cluster.find(&key)?.unwrap_or_default();
         let verdicts = route.parent_refs.iter().map(|parent| verdict(cluster, parent, &stored));
         let verdicts = verdicts.collect::<Result<Vec<_>, _>>()?;
         let worst = ["False", "Unknown"].iter().find_map(|status| verdicts.iter().find(|v| v.status == *status));
@@ -57,12 +135,12 @@ pub fn add(cluster: &Cluster, resource: &Checked, plan: &mut Plan) {
     }
 }
 
-fn namespace<'a>(cluster: &'a Cluster, parent: &'a ParentRef) -> &'a str {
+fn namespace<'a>(cluster: &'a ClusterView, parent: &'a ParentRef) -> &'a str {
     parent.namespace.as_deref().unwrap_or(&cluster.site.typha_namespace)
 }
 
-fn reference(cluster: &Cluster, parent: &ParentRef) -> Value {
-    json!({"name": parent.name, "namespace": namespace(cluster, parent), "sectionName": parent.section_name})
+fn with_namespace(cluster: &ClusterView, parent: &ParentRef) -> ParentRef {
+    ParentRef { namespace: Some(namespace(cluster, parent).to_owned()), ..parent.clone() }
 }
 
 fn refused(reason: &str, message: String) -> Condition {
@@ -70,15 +148,15 @@ fn refused(reason: &str, message: String) -> Condition {
 }
 
 /// One Gateway's view of the route. A Gateway that is missing reports nothing, so we look for ourselves.
-fn verdict(cluster: &Cluster, parent: &ParentRef, route: &Value) -> Result<Condition, Hold> {
+fn verdict(cluster: &ClusterView, parent: &ParentRef, route: &StoredRoute) -> Result<Condition, Hold> {
     let key = kinds::GATEWAY.within(namespace(cluster, parent), &parent.name);
-    let Some(gateway) = cluster.find(&key)? else {
+    let Some(gateway) = cluster.find::<Gateway>(&key)? else {
         return Ok(refused("GatewayNotFound", format!("{key} does not exist: create it, or change spec.route")));
     };
     let section = parent.section_name.as_deref();
     let fits =
-        |listener: &Value| listener["tls"]["mode"] == "Passthrough" && section.is_none_or(|s| listener["name"] == s);
-    if !items(&gateway["spec"]["listeners"]).iter().any(fits) {
+        |listener: &Listener| listener.tls.mode == "Passthrough" && section.is_none_or(|name| listener.name == name);
+    if !gateway.spec.listeners.iter().any(fits) {
         let named = section.map(|section| format!(" named {section}")).unwrap_or_default();
         return Ok(refused(
             "NoPassthroughListener",
@@ -86,20 +164,14 @@ fn verdict(cluster: &Cluster, parent: &ParentRef, route: &Value) -> Result<Condi
         ));
     }
 
-    let reports = items(&route["status"]["parents"]).iter().filter(|report| {
-        let to = &report["parentRef"];
-        to["name"] == parent.name
-            && to["namespace"].as_str().unwrap_or(&cluster.site.typha_namespace) == namespace(cluster, parent)
-            && to["sectionName"].as_str() == section
-    });
+    let parent = with_namespace(cluster, parent);
+    let reports = route.status.parents.iter().filter(|report| with_namespace(cluster, &report.parent_ref) == parent);
     let is_current =
-        |c: &&Value| c.get("observedGeneration").is_none_or(|seen| *seen == route["metadata"]["generation"]);
-    let conditions: Vec<_> = reports.flat_map(|report| items(&report["conditions"])).filter(is_current).collect();
-    let find = |kind: &str, status: &str| conditions.iter().find(|c| c["type"] == kind && c["status"] == status);
+        |c: &&meta::Condition| c.observed_generation.is_none_or(|seen| Some(seen) == route.metadata.generation);
+    let conditions: Vec<_> = reports.flat_map(|report| &report.conditions).filter(is_current).collect();
+    let find = |kind: &str, status: &str| conditions.iter().find(|c| c.type_ == kind && c.status == status);
     Ok(match find("Accepted", "False").or(find("ResolvedRefs", "False")) {
-        Some(refusal) => {
-            refused(text(&refusal["reason"]), format!("{key} refuses the route: {}", text(&refusal["message"])))
-        }
+        Some(refusal) => refused(&refusal.reason, format!("{key} refuses the route: {}", refusal.message)),
         None if find("Accepted", "True").is_some() => Condition::new(CONDITION, Some(true), "Accepted", ""),
         None => Condition::new(CONDITION, None, "Pending", format!("waiting for {key} to accept the route")),
     })

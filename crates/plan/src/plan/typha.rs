@@ -1,20 +1,52 @@
 //! What the cluster's own Typha presents and requires, read from its Deployment.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
-use serde_json::Value;
-use serval_k8s::kinds::{self, items, text};
+use k8s_openapi::{
+    api::core::v1::{Container, KeyToPath, PodSpec, Service, Volume, VolumeMount},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use serde::Deserialize;
+use serval_k8s::{
+    Editable, kinds,
+    object::{config_text, secret_text},
+};
 
-use super::{Cluster, Hold, Reason};
+use super::{
+    inputs::ClusterView,
+    outcome::{Hold, Reason},
+};
 use crate::{
     names,
-    pki::{Certificates, Identity, secret_text},
+    pki::{Certificates, Identity},
 };
 
 pub struct Typha {
-    deployment: Arc<Value>,
+    replicas: Option<i32>,
+    pub template: PodTemplate,
     /// The index of Typha's container.
-    pub container: usize,
+    container: usize,
+}
+
+/// Not k8s-openapi's, so that a copy of the pod keeps the fields that are newer than that.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Deployment {
+    spec: DeploymentSpec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct DeploymentSpec {
+    replicas: Option<i32>,
+    template: PodTemplate,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct PodTemplate {
+    pub metadata: ObjectMeta,
+    pub spec: Editable<PodSpec>,
 }
 
 /// Typha's side of mutual TLS.
@@ -28,53 +60,54 @@ pub struct Tls {
 }
 
 impl Typha {
-    pub fn find(cluster: &Cluster) -> Result<Self, Hold> {
+    pub fn find(cluster: &ClusterView) -> Result<Self, Hold> {
         let remedy = "enable Typha (calico-typha.yaml, or typha_enabled in kubespray); if it runs in another \
                       namespace, install Serval with --typha-namespace";
-        let deployment = cluster.require(&cluster.key(kinds::DEPLOYMENT, names::TYPHA), remedy)?;
-        let containers = items(&deployment["spec"]["template"]["spec"]["containers"]);
+        let deployment: Deployment = cluster.require(&cluster.key(kinds::DEPLOYMENT, names::TYPHA), remedy)?;
+        let DeploymentSpec { replicas, template } = deployment.spec;
+        let containers = &template.spec.containers;
         if containers.is_empty() {
             return Err(Reason::ResourceValidationError.hold("Typha's Deployment has no container"));
         }
-        let container = containers.iter().position(|container| container["name"] == names::TYPHA).unwrap_or(0);
-        Ok(Self { deployment, container })
+        let container = containers.iter().position(|container| container.name == names::TYPHA).unwrap_or(0);
+        Ok(Self { replicas, template, container })
     }
 
     pub fn is_scaled_to_zero(&self) -> bool {
-        self.deployment["spec"]["replicas"] == 0
+        self.replicas == Some(0)
     }
 
-    pub fn template(&self) -> &Value {
-        &self.deployment["spec"]["template"]
-    }
-
-    fn main(&self) -> &Value {
-        &self.template()["spec"]["containers"][self.container]
+    pub fn container(&self) -> &Container {
+        &self.template.spec.containers[self.container]
     }
 
     /// The `host:port` of Typha's Service.
-    pub fn endpoint(cluster: &Cluster) -> Result<String, Hold> {
-        let service =
+    pub fn endpoint(cluster: &ClusterView) -> Result<String, Hold> {
+        let service: Service =
             cluster.require(&cluster.key(kinds::SERVICE, names::TYPHA), "create it, as Calico's install does")?;
-        let ports = items(&service["spec"]["ports"]);
-        let port = ports.iter().find(|port| port["name"] == names::TYPHA).and_then(|port| port["port"].as_u64());
+        let ports = service.spec.and_then(|spec| spec.ports).unwrap_or_default();
+        let port = ports.iter().find(|port| port.name.as_deref() == Some(names::TYPHA)).map(|port| port.port);
         Ok(format!("{}:{}", cluster.site.service_host(names::TYPHA), port.unwrap_or(names::TYPHA_PORT.into())))
     }
 
     /// One of Typha's variables, wherever the pod gets it from. Typha ignores the case of their names.
-    pub fn variable(&self, cluster: &Cluster, name: &str) -> Result<Option<String>, Hold> {
+    pub fn variable(&self, cluster: &ClusterView, name: &str) -> Result<Option<String>, Hold> {
         let mut value = None;
-        if let Some(entry) = items(&self.main()["env"]).iter().rfind(|e| text(&e["name"]).eq_ignore_ascii_case(name)) {
-            value = entry["value"].as_str().map(str::to_owned);
-            for (kind, field) in [(kinds::CONFIG_MAP, "configMapKeyRef"), (kinds::SECRET, "secretKeyRef")] {
-                let source = &entry["valueFrom"][field];
-                value = value.or(stored(cluster, kind, &source["name"], text(&source["key"]))?);
+        if let Some(entry) = self.container().env.iter().flatten().rfind(|e| e.name.eq_ignore_ascii_case(name)) {
+            value = entry.value.clone();
+            let source = entry.value_from.clone().unwrap_or_default();
+            if let Some(map) = &source.config_map_key_ref {
+                value = value.or(Holder::ConfigMap(&map.name).read(cluster, &map.key)?);
+            }
+            if let Some(secret) = &source.secret_key_ref {
+                value = value.or(Holder::Secret(&secret.name).read(cluster, &secret.key)?);
             }
         } else {
-            for source in items(&self.main()["envFrom"]) {
-                let Some(key) = name.strip_prefix(text(&source["prefix"])) else { continue };
-                for (kind, field) in [(kinds::CONFIG_MAP, "configMapRef"), (kinds::SECRET, "secretRef")] {
-                    value = stored(cluster, kind, &source[field]["name"], key)?.or(value);
+            for source in self.container().env_from.iter().flatten() {
+                let Some(key) = name.strip_prefix(source.prefix.as_deref().unwrap_or_default()) else { continue };
+                let map = source.config_map_ref.iter().map(|map| Holder::ConfigMap(&map.name));
+                for holder in map.chain(source.secret_ref.iter().map(|secret| Holder::Secret(&secret.name))) {
+                    value = holder.read(cluster, key)?.or(value);
                 }
             }
         }
@@ -82,41 +115,37 @@ impl Typha {
     }
 
     /// The mount that supplies `path` in Typha's container.
-    pub fn mount_of(&self, path: &str) -> Option<&Value> {
-        let holding =
-            items(&self.main()["volumeMounts"]).iter().filter(|m| Path::new(path).starts_with(text(&m["mountPath"])));
-        holding.max_by_key(|mount| text(&mount["mountPath"]).len())
+    pub fn mount_of(&self, path: &str) -> Option<&VolumeMount> {
+        let mounts = self.container().volume_mounts.iter().flatten();
+        mounts.filter(|mount| Path::new(path).starts_with(&mount.mount_path)).max_by_key(|mount| mount.mount_path.len())
     }
 
-    fn volume_of(&self, path: &str) -> Option<(&Value, &Value)> {
+    fn volume_of(&self, path: &str) -> Option<(&VolumeMount, &Volume)> {
         let mount = self.mount_of(path)?;
-        Some((mount, items(&self.template()["spec"]["volumes"]).iter().find(|volume| volume["name"] == mount["name"])?))
+        Some((mount, self.template.spec.volumes.iter().flatten().find(|volume| volume.name == mount.name)?))
     }
 
     /// The content of a file in Typha's container, if a ConfigMap or a Secret supplies it.
-    fn file(&self, cluster: &Cluster, path: &str) -> Result<Option<String>, Hold> {
+    fn file(&self, cluster: &ClusterView, path: &str) -> Result<Option<String>, Hold> {
         let Some((mount, volume)) = self.volume_of(path) else { return Ok(None) };
-        let below_mount = Path::new(path).strip_prefix(text(&mount["mountPath"])).unwrap_or(Path::new(""));
-        let file = Path::new(text(&mount["subPath"])).join(below_mount);
+        let below_mount = Path::new(path).strip_prefix(&mount.mount_path).unwrap_or(Path::new(""));
+        let file = Path::new(mount.sub_path.as_deref().unwrap_or_default()).join(below_mount);
         let file = file.to_string_lossy();
         let file = file.trim_end_matches('/');
-        for source in items(&volume["projected"]["sources"]).iter().chain([volume]) {
-            for (kind, source) in [(kinds::CONFIG_MAP, &source["configMap"]), (kinds::SECRET, &source["secret"])] {
-                let key = match items(&source["items"]) {
-                    [] => Some(file),
-                    listed => listed.iter().find(|item| item["path"] == file).map(|item| text(&item["key"])),
-                };
-                let name = source.get("secretName").unwrap_or(&source["name"]);
-                if let Some(content) = key.map(|key| stored(cluster, kind, name, key)).transpose()?.flatten() {
-                    return Ok(Some(content));
-                }
+        for (holder, items) in holders(volume) {
+            let key = match items.unwrap_or_default() {
+                [] => Some(file),
+                listed => listed.iter().find(|item| item.path == file).map(|item| item.key.as_str()),
+            };
+            if let Some(content) = key.map(|key| holder.read(cluster, key)).transpose()?.flatten() {
+                return Ok(Some(content));
             }
         }
         Ok(None)
     }
 
     /// `None` only when Typha has none of its TLS settings, which is how Typha itself decides.
-    pub fn tls(&self, cluster: &Cluster) -> Result<Option<Tls>, Hold> {
+    pub fn tls(&self, cluster: &ClusterView) -> Result<Option<Tls>, Hold> {
         let [ca_file, cert_file, key_file, common_name, uri] = TLS_VARIABLES.map(|name| self.variable(cluster, name));
         let (ca_file, cert_file, key_file) = (ca_file?, cert_file?, key_file?);
         let client = Identity { common_name: common_name?, uris: uri?.into_iter().collect(), hosts: vec![] };
@@ -133,8 +162,8 @@ impl Typha {
 
         let bundle_pem = match self.volume_of(&ca_file) {
             // Kubespray mounts the cluster's CA from the node, and every namespace has a copy of that.
-            Some((_, volume)) if volume["hostPath"].is_object() => {
-                stored(cluster, kinds::CONFIG_MAP, &"kube-root-ca.crt".into(), names::CA_KEY)?
+            Some((_, volume)) if volume.host_path.is_some() => {
+                Holder::ConfigMap("kube-root-ca.crt").read(cluster, names::CA_KEY)?
             }
             _ => self.file(cluster, &ca_file)?,
         };
@@ -157,11 +186,37 @@ impl Typha {
 pub const TLS_VARIABLES: [&str; 5] =
     ["TYPHA_CAFILE", "TYPHA_SERVERCERTFILE", "TYPHA_SERVERKEYFILE", "TYPHA_CLIENTCN", "TYPHA_CLIENTURISAN"];
 
-/// One value of a ConfigMap or Secret in Typha's namespace, if `name` is there to name one.
-fn stored(cluster: &Cluster, kind: kinds::Kind, name: &Value, key: &str) -> Result<Option<String>, Hold> {
-    let Some(name) = name.as_str() else { return Ok(None) };
-    Ok(cluster.find(&cluster.key(kind, name))?.and_then(|object| match kind {
-        kinds::SECRET => secret_text(&object, key),
-        _ => object["data"][key].as_str().map(str::to_owned),
-    }))
+/// A ConfigMap or a Secret in Typha's namespace, by name.
+enum Holder<'a> {
+    ConfigMap(&'a str),
+    Secret(&'a str),
+}
+
+impl Holder<'_> {
+    fn read(&self, cluster: &ClusterView, key: &str) -> Result<Option<String>, Hold> {
+        Ok(match self {
+            Self::ConfigMap("") | Self::Secret("") => None,
+            Self::ConfigMap(name) => {
+                let map = cluster.find(&cluster.key(kinds::CONFIG_MAP, name))?;
+                map.and_then(|map| config_text(&map, key).map(str::to_owned))
+            }
+            Self::Secret(name) => {
+                cluster.find(&cluster.key(kinds::SECRET, name))?.and_then(|secret| secret_text(&secret, key))
+            }
+        })
+    }
+}
+
+/// Whatever supplies a volume's files, each with its list of keys and paths if it has one.
+fn holders(volume: &Volume) -> Vec<(Holder<'_>, Option<&[KeyToPath]>)> {
+    let mut found = Vec::new();
+    for source in volume.projected.iter().flat_map(|projected| &projected.sources).flatten() {
+        found.extend(source.config_map.iter().map(|map| (Holder::ConfigMap(&map.name), map.items.as_deref())));
+        found.extend(source.secret.iter().map(|secret| (Holder::Secret(&secret.name), secret.items.as_deref())));
+    }
+    found.extend(volume.config_map.iter().map(|map| (Holder::ConfigMap(&map.name), map.items.as_deref())));
+    if let Some(secret) = &volume.secret {
+        found.push((Holder::Secret(secret.secret_name.as_deref().unwrap_or_default()), secret.items.as_deref()));
+    }
+    found
 }

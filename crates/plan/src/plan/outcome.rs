@@ -1,0 +1,97 @@
+//! What a plan holds: the objects that should exist, and why any are left out.
+
+use serde::Serialize;
+use serval_k8s::{
+    kinds::{Key, Kind},
+    object::Object,
+};
+
+use crate::resource::Condition;
+
+/// The reasons of a Degraded condition. Where the operator has one with the same meaning, the name is its.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reason {
+    ResourceValidationError,
+    ResourceOwnedElsewhere,
+    ResourceNotFound,
+    CertificateError,
+    ResourceKeepsChanging,
+    ResourceReadError,
+    ResourceUpdateError,
+    ResourceScalingError,
+    ResourceNotReady,
+    RouteNotAccepted,
+}
+
+/// Something that a person must mend. They sort with causes before their likely effects.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Problem {
+    pub reason: Reason,
+    pub message: String,
+}
+
+/// Why a part of the plan is left out.
+#[derive(Debug, Clone)]
+pub enum Hold {
+    /// An input is still being read.
+    Reading,
+    /// It builds on an object of this plan that is not stored yet.
+    Storing,
+    Problem(Problem),
+}
+
+impl Reason {
+    pub fn because(self, message: impl Into<String>) -> Problem {
+        Problem { reason: self, message: message.into() }
+    }
+
+    pub(super) fn hold(self, message: impl Into<String>) -> Hold {
+        Hold::Problem(self.because(message))
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Child {
+    pub key: Key,
+    /// Differs from the key's kind for a policy, which is read from Calico's storage but written through its API.
+    pub write_as: Kind,
+    /// `None` when the object should not exist.
+    pub object: Option<Object>,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub children: Vec<Child>,
+    pub problems: Vec<Problem>,
+    /// The conditions beyond Available, Progressing and Degraded.
+    pub conditions: Vec<Condition>,
+    pub hosts: Option<i64>,
+    /// Whether hosts' certificate requests are ours to answer.
+    pub signs: bool,
+    /// Some input is still being read, so the plan is not the whole story.
+    pub reading: bool,
+    /// Another plan will follow once this one's keys are stored.
+    pub storing: bool,
+}
+
+impl Plan {
+    /// Notes why a step has no result.
+    pub fn attempt<T>(&mut self, step: Result<T, Hold>) -> Option<T> {
+        match step {
+            Ok(value) => return Some(value),
+            Err(Hold::Reading) => self.reading = true,
+            Err(Hold::Storing) => self.storing = true,
+            Err(Hold::Problem(problem)) if self.problems.contains(&problem) => {}
+            Err(Hold::Problem(problem)) => self.problems.push(problem),
+        }
+        None
+    }
+
+    pub fn want(&mut self, key: Key, body: &impl Serialize) {
+        self.children.push(Child { object: Some(key.object(body)), write_as: key.kind, key });
+    }
+
+    pub fn remove(&mut self, key: Key) {
+        self.children.push(Child { object: None, write_as: key.kind, key });
+    }
+}

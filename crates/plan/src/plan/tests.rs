@@ -1,0 +1,323 @@
+//! Plans for clusters that exist only in memory.
+
+use std::{collections::HashMap, sync::Arc};
+
+use clap::Parser;
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::Secret};
+use serde_json::{Value, json};
+use serval_k8s::{
+    kinds::{Key, Kind},
+    object::{self, Object},
+};
+
+use super::*;
+use crate::pki::{Identity, Keypair};
+
+const NAMESPACE: &str = "calico-system";
+
+#[derive(Parser)]
+struct Settings {
+    #[command(flatten)]
+    site: Site,
+}
+
+/// A cluster with a Typha that has no TLS, and with five hosts.
+struct FakeCluster {
+    objects: HashMap<Key, Arc<Object>>,
+    unreadable: HashMap<Kind, Gap>,
+    now: OffsetDateTime,
+}
+
+impl Inputs for FakeCluster {
+    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, Gap> {
+        self.unreadable.get(&key.kind).cloned().map_or(Ok(self.objects.get(key).cloned()), Err)
+    }
+
+    fn count_hosts(&self, kind: Kind) -> Result<i64, Gap> {
+        self.unreadable.get(&kind).cloned().map_or(Ok(5), Err)
+    }
+}
+
+impl FakeCluster {
+    fn new() -> Self {
+        let mut cluster = Self { objects: HashMap::new(), unreadable: HashMap::new(), now: OffsetDateTime::now_utc() };
+        cluster.put(kinds::SERVICE, names::TYPHA, json!({"spec": {"ports": [{"name": names::TYPHA, "port": 5474}]}}));
+        cluster.put_typha(json!({"containers": [{"name": names::TYPHA}]}));
+        cluster
+    }
+
+    fn store(&mut self, key: Key, body: &impl serde::Serialize) {
+        self.objects.insert(key.clone(), Arc::new(key.object(body)));
+    }
+
+    fn put(&mut self, kind: Kind, name: &str, body: Value) {
+        self.store(kind.within(NAMESPACE, name), &body);
+    }
+
+    fn put_typha(&mut self, pod: Value) {
+        self.put(kinds::DEPLOYMENT, names::TYPHA, json!({"spec": {"template": {"spec": pod}}}));
+    }
+
+    /// `spec` needs no endpoint.
+    fn plan(&self, spec: &Value) -> Plan {
+        let mut spec = spec.clone();
+        spec["endpoint"] = json!("https://hosts.example.com");
+        let resource = kinds::NON_CLUSTER_HOST.named(names::RESOURCE).object(&json!({"spec": spec}));
+        plan(Some(&Checked::new(&resource).unwrap()), self, &site(), self.now)
+    }
+
+    /// Stores each plan, until one waits for no key.
+    fn settle(&mut self, spec: &Value) -> Plan {
+        for _ in 0..5 {
+            let plan = self.plan(spec);
+            for child in &plan.children {
+                match &child.object {
+                    Some(object) => self.objects.insert(child.key.clone(), Arc::new(object.clone())),
+                    None => self.objects.remove(&child.key),
+                };
+            }
+            if !plan.storing {
+                return plan;
+            }
+        }
+        panic!("the keys did not settle");
+    }
+}
+
+fn site() -> Site {
+    Settings::parse_from(["test", "--typha-namespace", NAMESPACE]).site
+}
+
+/// The objects that the plan wants, as `Kind name`, sorted.
+fn wanted(plan: &Plan) -> Vec<String> {
+    let wanted = plan.children.iter().filter(|child| child.object.is_some());
+    let mut names: Vec<_> = wanted.map(|child| format!("{} {}", child.key.kind.name, child.key.name)).collect();
+    names.sort();
+    names
+}
+
+fn child<'a>(plan: &'a Plan, kind: Kind, name: &str) -> Option<&'a Child> {
+    plan.children.iter().find(|child| child.key == kind.within(NAMESPACE, name))
+}
+
+fn body<'a>(plan: &'a Plan, kind: Kind, name: &str) -> &'a Object {
+    let object = child(plan, kind, name).and_then(|child| child.object.as_ref());
+    object.unwrap_or_else(|| panic!("{name} is not wanted: {:?}", plan.problems))
+}
+
+fn gateway_variable(plan: &Plan, name: &str) -> Option<String> {
+    let deployment: Deployment = object::parse(body(plan, kinds::DEPLOYMENT, names::GATEWAY)).unwrap();
+    let container = deployment.spec?.template.spec?.containers.remove(0);
+    container.env?.into_iter().find(|variable| variable.name == name)?.value
+}
+
+fn reasons(plan: &Plan) -> Vec<Reason> {
+    plan.problems.iter().map(|problem| problem.reason).collect()
+}
+
+#[test]
+fn the_gateway_waits_for_its_keys_and_then_the_plan_is_stable() {
+    let mut cluster = FakeCluster::new();
+    let first = cluster.plan(&json!({}));
+    assert!(first.storing && child(&first, kinds::DEPLOYMENT, names::GATEWAY).is_none());
+
+    let settled = cluster.settle(&json!({}));
+    assert_eq!(
+        wanted(&settled),
+        [
+            "ConfigMap serval-ca-bundle",
+            "Deployment serval",
+            "NetworkPolicy default.serval",
+            "PodDisruptionBudget serval",
+            "Secret serval-key-pair",
+            "Secret serval-ticket-secret",
+            "Service serval",
+            "Service serval-peers",
+        ]
+    );
+    assert_eq!((settled.hosts, reasons(&settled)), (Some(5), vec![]));
+    let endpoint = gateway_variable(&settled, "SERVAL_TYPHA_ENDPOINT");
+    assert_eq!(endpoint.as_deref(), Some("calico-typha.calico-system.svc.cluster.local:5474"));
+
+    let objects = |plan: Plan| Vec::from_iter(plan.children.into_iter().map(|child| child.object));
+    assert_eq!(objects(cluster.plan(&json!({}))), objects(settled));
+}
+
+#[test]
+fn a_renewed_certificate_rolls_the_pods() {
+    let mut cluster = FakeCluster::new();
+    let mut deployment_after = |days| {
+        cluster.now += time::Duration::days(days);
+        body(&cluster.settle(&json!({})), kinds::DEPLOYMENT, names::GATEWAY).clone()
+    };
+    let first = deployment_after(0);
+    assert_eq!(deployment_after(300), first);
+    assert_ne!(deployment_after(40), first);
+}
+
+#[test]
+fn an_input_that_cannot_be_read_leaves_the_deployment_as_it_is() {
+    let mut cluster = FakeCluster::new();
+    cluster.settle(&json!({}));
+    for (gap, expected) in [(Gap::Pending, vec![]), (Gap::Failed("refused".into()), vec![Reason::ResourceReadError])] {
+        cluster.unreadable.insert(kinds::DEPLOYMENT, gap.clone());
+        let plan = cluster.plan(&json!({}));
+        assert!(child(&plan, kinds::DEPLOYMENT, names::GATEWAY).is_none());
+        assert_eq!((plan.reading, reasons(&plan)), (gap == Gap::Pending, expected));
+        assert!(wanted(&plan).contains(&"Service serval".to_owned()));
+    }
+
+    cluster.unreadable.clear();
+    cluster.put_typha(json!({"containers": "none"}));
+    let plan = cluster.plan(&json!({}));
+    assert!(child(&plan, kinds::DEPLOYMENT, names::GATEWAY).is_none());
+    assert!(plan.problems[0].message.starts_with("cannot read Deployment calico-system/calico-typha"));
+}
+
+#[test]
+fn hosts_that_cannot_be_counted_are_not_zero() {
+    let mut cluster = FakeCluster::new();
+    let [v1, v3] = kinds::HOST_ENDPOINTS;
+    cluster.unreadable.insert(v1, Gap::Unserved);
+    assert_eq!(cluster.plan(&json!({})).hosts, Some(5));
+    cluster.unreadable.insert(v3, Gap::Unserved);
+    let plan = cluster.plan(&json!({}));
+    assert_eq!((plan.hosts, reasons(&plan)), (None, vec![Reason::ResourceScalingError]));
+}
+
+#[test]
+fn without_a_resource_everything_goes_but_the_ca() {
+    for spec in [json!({}), json!({"typhaEndpoint": "192.0.2.1:5473"})] {
+        let mut cluster = FakeCluster::new();
+        let made = cluster.settle(&spec);
+        let removal = plan(None, &cluster, &site(), cluster.now);
+        assert_eq!(wanted(&removal), [""; 0]);
+        assert!(made.children.iter().all(|made| removal.children.iter().any(|removed| removed.key == made.key)));
+        assert!(removal.children.iter().all(|removed| removed.key != ca_key()));
+    }
+}
+
+#[test]
+fn typhas_tls_is_read_through_references_and_projected_volumes() {
+    let mut cluster = FakeCluster::new();
+    let ca = Keypair::new_ca(cluster.now).unwrap();
+    let named = |name: &str| Identity { common_name: Some(name.into()), ..Identity::default() };
+    let server = ca.issue(&named("our-typha"), cluster.now).unwrap();
+    cluster.store(kinds::SECRET.within("tigera-operator", names::OPERATOR_CA_SECRET), &ca.to_secret());
+    cluster.store(kinds::SECRET.within(NAMESPACE, "keys"), &server.to_secret());
+    cluster.put(kinds::CONFIG_MAP, "trust", json!({"data": {"bundle": ca.chain_pem, "client": "our-felix"}}));
+    cluster.put(kinds::CONFIG_MAP, "settings", json!({"data": {"SERVERKEYFILE": "/tls/tls.key"}}));
+    let sources = json!([
+        {"configMap": {"name": "trust", "items": [{"key": "bundle", "path": "ca.pem"}]}},
+        {"secret": {"name": "keys"}},
+    ]);
+    cluster.put_typha(json!({
+        "containers": [{"name": "sidecar"}, {
+            "name": names::TYPHA,
+            "env": [
+                {"name": "typha_cafile", "value": "/tls/ca.pem"},
+                {"name": "TYPHA_SERVERCERTFILE", "value": "/tls/tls.crt"},
+                {"name": "TYPHA_CLIENTCN", "valueFrom": {"configMapKeyRef": {"name": "trust", "key": "client"}}},
+            ],
+            "envFrom": [{"prefix": "TYPHA_", "configMapRef": {"name": "settings"}}],
+            "volumeMounts": [{"name": "tls", "mountPath": "/tls"}],
+        }],
+        "volumes": [{"name": "tls", "projected": {"sources": sources}}],
+    }));
+
+    let plan = cluster.settle(&json!({}));
+    assert_eq!(gateway_variable(&plan, "SERVAL_TYPHA_SERVER_NAME").as_deref(), Some("our-typha"));
+    assert_eq!(gateway_variable(&plan, "SERVAL_TYPHA_PLAINTEXT"), None);
+    let secret: Secret = object::parse(body(&plan, kinds::SECRET, names::TYPHA_CLIENT_SECRET)).unwrap();
+    assert!(ca.still_backs(&Keypair::from_secret(&secret, cluster.now).unwrap(), &named("our-felix"), cluster.now));
+}
+
+#[test]
+fn the_legacy_typha_keeps_unknown_fields_and_none_of_the_clusters_keys() {
+    let mut cluster = FakeCluster::new();
+    cluster.put_typha(json!({
+        "novel": 1,
+        "hostNetwork": true,
+        "initContainers": [
+            {"name": "provisioner", "volumeMounts": [{"name": "keys", "mountPath": "/out"}]},
+            {"name": "other", "novel": 2},
+        ],
+        "containers": [{
+            "name": names::TYPHA,
+            "novel": 3,
+            "env": [{"name": "TYPHA_SERVERKEYFILE", "value": "/keys/tls.key"}, {"name": "A", "valueFrom": {"novel": 4}}],
+            "volumeMounts": [{"name": "keys", "mountPath": "/keys"}],
+        }],
+        "volumes": [{"name": "keys", "emptyDir": {}}, {"name": "other", "novel": {}}],
+    }));
+    let plan = cluster.settle(&json!({"typhaEndpoint": "192.0.2.1:5473", "resources": {"limits": {"cpu": 2}}}));
+    let pod = &body(&plan, kinds::DEPLOYMENT, names::LEGACY).data["spec"]["template"]["spec"];
+    let container = &pod["containers"][0];
+    assert_eq!(pod["novel"], 1);
+    assert_eq!(pod["initContainers"], json!([{"name": "other", "novel": 2}]));
+    assert_eq!(pod["volumes"][0], json!({"name": "other", "novel": {}}));
+    assert_eq!(container["novel"], 3);
+    assert_eq!(container["env"][0], json!({"name": "A", "valueFrom": {"novel": 4}}));
+    assert_eq!(container["resources"], json!({"limits": {"cpu": "2"}}));
+    assert!(!pod.to_string().contains("keys") && pod.get("hostNetwork").is_none(), "{pod}");
+    assert!(plan.signs);
+    assert!(child(&plan, kinds::DEPLOYMENT, names::GATEWAY).unwrap().object.is_none());
+}
+
+#[test]
+fn the_policy_opens_the_narrowest_way_to_the_log_receiver() {
+    for (url, destination) in [
+        ("http://192.0.2.1:81", json!({"nets": ["192.0.2.1/32"], "ports": [81]})),
+        ("https://[2001:db8::1]", json!({"nets": ["2001:db8::1/128"], "ports": [443]})),
+        ("http://in.logs.svc.cluster.local", json!({"services": {"namespace": "logs", "name": "in"}})),
+        ("http://in", json!({"services": {"namespace": NAMESPACE, "name": "in"}})),
+        ("http://logs.example.com", json!({"ports": [80]})),
+    ] {
+        let plan = FakeCluster::new().plan(&json!({"logReceiver": {"url": url}}));
+        let egress = body(&plan, kinds::POLICIES[0], "default.serval").data["spec"]["egress"].as_array().unwrap();
+        assert_eq!(egress.last(), Some(&json!({"action": "Allow", "protocol": "TCP", "destination": destination})));
+    }
+}
+
+#[test]
+fn a_policy_goes_in_calicos_tier_and_through_its_api_server() {
+    let mut cluster = FakeCluster::new();
+    let [stored_as, public] = kinds::POLICIES;
+    cluster.store(kinds::TIERS[0].named("calico-system"), &json!({}));
+    cluster.store(kinds::API_SERVICE.named("v3.projectcalico.org"), &json!({"spec": {"service": {"name": "api"}}}));
+    let plan = cluster.plan(&json!({}));
+    assert_eq!(child(&plan, stored_as, "calico-system.serval").unwrap().write_as, public);
+    assert!(child(&plan, stored_as, "default.serval").unwrap().object.is_none());
+}
+
+#[test]
+fn a_route_is_accepted_only_by_a_current_report_of_its_gateway() {
+    let mut cluster = FakeCluster::new();
+    let verdict = |cluster: &FakeCluster| {
+        let plan = cluster.plan(&json!({"route": {"parentRefs": [{"name": "edge"}]}}));
+        plan.conditions.into_iter().find(|condition| condition.r#type == "RouteAccepted").unwrap().reason
+    };
+    assert_eq!(verdict(&cluster), "GatewayNotFound");
+    cluster.put(kinds::GATEWAY, "edge", json!({"spec": {"listeners": [{"name": "http"}]}}));
+    assert_eq!(verdict(&cluster), "NoPassthroughListener");
+    cluster.put(kinds::GATEWAY, "edge", json!({"spec": {"listeners": [{"tls": {"mode": "Passthrough"}}]}}));
+
+    for (parent, generation, status, expected) in [
+        ("edge", 2, "True", "Accepted"),
+        ("edge", 2, "False", "Theirs"),
+        ("edge", 1, "True", "Pending"),
+        ("another", 2, "True", "Pending"),
+    ] {
+        let condition = json!({
+            "type": "Accepted",
+            "status": status,
+            "reason": "Theirs",
+            "observedGeneration": generation,
+            "lastTransitionTime": "2026-01-01T00:00:00Z",
+        });
+        let parents = json!([{"parentRef": {"name": parent}, "conditions": [condition]}]);
+        let route = json!({"metadata": {"generation": 2}, "status": {"parents": parents}});
+        cluster.put(kinds::TLS_ROUTES[0], names::GATEWAY, route);
+        assert_eq!(verdict(&cluster), expected, "{parent} {generation} {status}");
+    }
+}
