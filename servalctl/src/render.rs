@@ -18,7 +18,7 @@ use serval_k8s::{
     object::{self, Object, label},
     runtime,
 };
-use serval_plan::{Gap, Inputs, Plan, Reason, names, resource::Checked, scaling::Rule, site::Site};
+use serval_plan::{Inputs, Plan, ReadError, Reason, names, resource::ValidSpec, scaling::Rule, site::Site};
 use time::OffsetDateTime;
 
 use self::snapshot::Snapshot;
@@ -61,15 +61,15 @@ impl Layers {
     }
 
     /// Offline, Calico's API is taken to be the public one unless the files show the other.
-    fn serves_offline(&self, kind: Kind) -> Result<(), Gap> {
+    fn serves_offline(&self, kind: Kind) -> Result<(), ReadError> {
         let has_v1 =
             || self.given.iter().flat_map(|object| &object.types).any(|types| types.api_version == kinds::CALICO_V1);
-        if kind.api_version != kinds::CALICO_V1 || has_v1() { Ok(()) } else { Err(Gap::Unserved) }
+        if kind.api_version != kinds::CALICO_V1 || has_v1() { Ok(()) } else { Err(ReadError::Unserved) }
     }
 }
 
 impl Inputs for Layers {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, Gap> {
+    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, ReadError> {
         let given = || self.given.iter().rfind(|object| key.is(object)).cloned().map(Arc::new);
         match (self.made.borrow().get(key).cloned().or_else(given), &self.cluster) {
             (Some(object), _) => Ok(Some(object)),
@@ -78,7 +78,7 @@ impl Inputs for Layers {
         }
     }
 
-    fn count_hosts(&self, kind: Kind) -> Result<i64, Gap> {
+    fn count_hosts(&self, kind: Kind) -> Result<i64, ReadError> {
         if let Some(cluster) = &self.cluster {
             return cluster.count_hosts(kind);
         }
@@ -111,7 +111,7 @@ impl Render {
     }
 
     /// Plans again, as if each new key had been stored, until nothing waits for one.
-    async fn settle(&self, resource: &Checked, layers: &Layers) -> Result<Plan> {
+    async fn settle(&self, resource: &ValidSpec, layers: &Layers) -> Result<Plan> {
         let mut rounds = 0;
         loop {
             let mut plan = serval_plan::plan(Some(resource), layers, &self.site, OffsetDateTime::now_utc());
@@ -153,7 +153,7 @@ impl Render {
         }
     }
 
-    fn finish(&self, resource: &Checked, ca: Option<Object>, plan: Plan) -> Vec<Value> {
+    fn finish(&self, resource: &ValidSpec, ca: Option<Object>, plan: Plan) -> Vec<Value> {
         let replicas = Rule::of(resource).zip(plan.hosts).map(|(rule, hosts)| rule.replicas(hosts));
         let mut objects: Vec<_> =
             ca.into_iter().chain(plan.children.into_iter().filter_map(|child| child.object)).collect();
@@ -180,10 +180,10 @@ fn read(path: &Path) -> Result<Vec<Object>> {
     yaml::parse(&text)?.into_iter().enumerate().map(typed).collect()
 }
 
-fn resource(given: &[Object]) -> Result<Checked> {
+fn resource(given: &[Object]) -> Result<ValidSpec> {
     let found: Vec<_> = given.iter().filter(|object| kinds::NON_CLUSTER_HOST.is_kind_of(object)).collect();
     let [resource] = found[..] else { bail!("expected one NonClusterHost in the files, found {}", found.len()) };
-    let checked = Checked::new(resource).map_err(|error| anyhow!("the NonClusterHost is invalid: {error}"))?;
+    let checked = ValidSpec::new(resource).map_err(|error| anyhow!("the NonClusterHost is invalid: {error}"))?;
     match resource.data.get("spec").and_then(|spec| unknown_field(spec, &json!(checked.spec))) {
         Some(path) => bail!("the NonClusterHost has the unknown field spec{path}"),
         None => Ok(checked),

@@ -20,7 +20,7 @@ use serval_k8s::{
     kinds::{self, Key, Kind},
     object::{self, Object},
 };
-use serval_plan::{Gap, Inputs, names};
+use serval_plan::{Inputs, ReadError, names};
 use tokio::{
     sync::{Notify, watch},
     time::sleep,
@@ -31,7 +31,7 @@ use super::{
     joins::PendingJoin,
     replica::Replica,
     signer,
-    watch::{Contents, Feed, api, follow_apis},
+    watch::{Contents, Watcher, api, follow_apis},
 };
 
 /// Hosts join in thousands. Their count, joins and requests are acted on this often at most.
@@ -44,12 +44,16 @@ struct Watch<T> {
 }
 
 impl<T: Clone + PartialEq + Send + 'static> Watch<T> {
-    fn start<K>(feed: Feed<T>, api: Api<K>, config: Config, keep: fn(K) -> T) -> Self
+    fn start<K>(watcher: Watcher<T>, api: Api<K>, config: Config, keep: fn(K) -> T) -> Self
     where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let contents = feed.contents();
-        Self { contents, was_read: true, _task: AbortOnDropHandle::new(tokio::spawn(feed.follow(api, config, keep))) }
+        let contents = watcher.contents();
+        Self {
+            contents,
+            was_read: true,
+            _task: AbortOnDropHandle::new(tokio::spawn(watcher.follow(api, config, keep))),
+        }
     }
 }
 
@@ -66,12 +70,12 @@ impl<Scope: Eq + Hash, T> Watches<Scope, T> {
         scope: Scope,
         start: impl FnOnce() -> Watch<T>,
         view: impl FnOnce(&BTreeMap<String, T>) -> V,
-    ) -> Result<V, Gap> {
+    ) -> Result<V, ReadError> {
         let mut watches = self.0.borrow_mut();
         let watch = watches.entry(scope).or_insert_with(start);
         watch.was_read = true;
         let contents = watch.contents.lock().unwrap();
-        contents.as_ref().map(view).map_err(Gap::clone)
+        contents.as_ref().map(view).map_err(ReadError::clone)
     }
 
     fn sweep(&self) {
@@ -121,32 +125,32 @@ impl Cache {
         }
     }
 
-    pub fn replicas(&self, namespace: &str) -> Result<Vec<Replica>, Gap> {
+    pub fn replicas(&self, namespace: &str) -> Result<Vec<Replica>, ReadError> {
         let start = || {
             let api = api::<Object>(self.client.clone(), kinds::POD, Some(namespace));
             let config = Config::default().labels(&format!("k8s-app={}", names::GATEWAY)).page_size(50);
-            Watch::start(self.feed("the gateway's pods", &self.changed), api, config, Replica::of)
+            Watch::start(self.watcher("the gateway's pods", &self.changed), api, config, Replica::of)
         };
         self.replicas.read(namespace.to_owned(), start, |replicas| replicas.values().cloned().collect())
     }
 
-    pub fn joins(&self) -> Result<Vec<Arc<PendingJoin>>, Gap> {
+    pub fn joins(&self) -> Result<Vec<Arc<PendingJoin>>, ReadError> {
         let start = || {
             let api = api::<PartialObjectMeta>(self.client.clone(), kinds::CONFIG_MAP, Some(names::HOSTS_NAMESPACE));
             let config = Config::default().labels(&format!("{}={}", names::ROLE_LABEL, names::JOIN_ROLE));
             let keep = |envelope: PartialObjectMeta| Arc::new(PendingJoin::of(envelope.metadata));
-            Watch::start(self.feed("join strings", &self.hosts_changed), api, config, keep)
+            Watch::start(self.watcher("join strings", &self.hosts_changed), api, config, keep)
         };
         self.joins.read((), start, |joins| joins.values().cloned().collect())
     }
 
     /// The names of the hosts' certificate requests that have no answer.
-    pub fn waiting_requests(&self) -> Result<Vec<String>, Gap> {
+    pub fn waiting_requests(&self) -> Result<Vec<String>, ReadError> {
         let start = || {
             let api = api::<Object>(self.client.clone(), kinds::CSR, None);
             let config = Config::default().fields(&format!("spec.signerName={SIGNER}")).page_size(100);
             let keep = |request: Object| object::parse(&request).ok().filter(signer::is_waiting)?.metadata.uid;
-            Watch::start(self.feed("certificate requests", &self.hosts_changed), api, config, keep)
+            Watch::start(self.watcher("certificate requests", &self.hosts_changed), api, config, keep)
         };
         self.requests.read((), start, |requests| {
             requests.iter().filter(|(_, uid)| uid.is_some()).map(|(name, _)| name.clone()).collect()
@@ -162,28 +166,28 @@ impl Cache {
         self.requests.sweep();
     }
 
-    fn feed<T: Clone + PartialEq>(&self, what: &str, changed: &Arc<Notify>) -> Feed<T> {
-        Feed::new(what.to_owned(), changed.clone(), self.apis_changed.subscribe())
+    fn watcher<T: Clone + PartialEq>(&self, what: &str, changed: &Arc<Notify>) -> Watcher<T> {
+        Watcher::new(what.to_owned(), changed.clone(), self.apis_changed.subscribe())
     }
 }
 
 impl Inputs for Cache {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, Gap> {
+    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, ReadError> {
         let start = || {
             let api = api::<Object>(self.client.clone(), key.kind, key.namespace.as_deref());
             // By name, so that RBAC can grant exactly this object.
             let config = Config::default().fields(&format!("metadata.name={}", key.name));
-            Watch::start(self.feed(&key.to_string(), &self.changed), api, config, Arc::new)
+            Watch::start(self.watcher(&key.to_string(), &self.changed), api, config, Arc::new)
         };
         self.objects.read(key.clone(), start, |objects| objects.get(&key.name).cloned())
     }
 
-    fn count_hosts(&self, kind: Kind) -> Result<i64, Gap> {
+    fn count_hosts(&self, kind: Kind) -> Result<i64, ReadError> {
         let start = || {
             let api = api::<PartialObjectMeta>(self.client.clone(), kind, None);
             let (label, value) = names::HOST_SELECTOR;
             let config = Config::default().labels(&format!("{label}={value}"));
-            Watch::start(self.feed("HostEndpoints", &self.hosts_changed), api, config, drop)
+            Watch::start(self.watcher("HostEndpoints", &self.hosts_changed), api, config, drop)
         };
         self.hosts.read(kind, start, |hosts| hosts.len() as i64)
     }

@@ -21,7 +21,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use super::{backoff, replica::Replica};
+use super::{replica::Replica, retry};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 const MAX_METRICS_BYTES: usize = 1 << 20;
@@ -81,7 +81,8 @@ impl Drivers {
         let answer = Arc::new(Mutex::new(None));
         let (slot, changed) = (answer.clone(), self.changed.clone());
         let task = tokio::spawn(async move {
-            for failures in 1.. {
+            let mut backoff = retry::backoff();
+            loop {
                 let asked = timeout(DEADLINE, ask(SocketAddr::new(ip, names::HEALTH_PORT))).await;
                 let asked =
                     asked.unwrap_or_else(|late| Err(late.into())).inspect_err(|e| debug!("cannot ask {ip}: {e:#}"));
@@ -96,7 +97,7 @@ impl Drivers {
                 if is_final {
                     return;
                 }
-                sleep(backoff(failures)).await;
+                sleep(backoff.pause(None)).await;
             }
         });
         Inquiry { answer, _task: AbortOnDropHandle::new(task) }

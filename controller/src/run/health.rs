@@ -1,29 +1,17 @@
 //! The health port: `/liveness`, `/readiness` and `/metrics`.
 
 use std::{
-    convert::Infallible,
     io::ErrorKind,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
     sync::Arc,
-    time::Duration,
 };
 
 use anyhow::{Context, Result};
-use http::{Request, Response, StatusCode, header::CONTENT_TYPE};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
-use tokio::{
-    net::TcpListener,
-    sync::Semaphore,
-    time::{sleep, timeout},
-};
+use http::StatusCode;
+use serval_relay::status_page::{self, Page};
+use tokio::{net::TcpListener, time::sleep};
 
-use super::{backoff, metrics::Metrics};
-
-/// Further connections wait in the kernel's backlog.
-const MAX_CONNECTIONS: usize = 64;
-/// For the one request that a connection carries.
-const DEADLINE: Duration = Duration::from_secs(5);
+use super::{metrics::Metrics, retry};
 
 pub async fn bind(host: Option<IpAddr>, port: u16) -> Result<TcpListener> {
     let bound = match TcpListener::bind((host.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), port)).await {
@@ -37,32 +25,25 @@ pub async fn bind(host: Option<IpAddr>, port: u16) -> Result<TcpListener> {
 }
 
 pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>) {
-    let slots = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(slot) = slots.clone().acquire_owned().await {
+    let mut server = status_page::Server::default();
+    loop {
         let Ok((socket, _)) = listener.accept().await else {
-            sleep(backoff(1)).await;
+            sleep(retry::FIRST_PAUSE).await;
             continue;
         };
         let metrics = metrics.clone();
-        tokio::spawn(async move {
-            let service = service_fn(|request| std::future::ready(Ok::<_, Infallible>(answer(&request, &metrics))));
-            let connection = http1::Builder::new().keep_alive(false).serve_connection(TokioIo::new(socket), service);
-            let _ = timeout(DEADLINE, connection).await;
-            drop(slot);
-        });
+        server.answer(socket, move |path| page(path, &metrics));
     }
 }
 
-fn answer(request: &Request<Incoming>, metrics: &Metrics) -> Response<String> {
-    let plain = |status, body: &str| (status, "text/plain", format!("{body}\n"));
-    let (status, content_type, body) = match request.uri().path() {
-        "/metrics" => (StatusCode::OK, "application/openmetrics-text; version=1.0.0; charset=utf-8", metrics.text()),
+fn page(path: &str, metrics: &Metrics) -> Option<Page> {
+    match path {
+        "/metrics" => Some(Page::Metrics(metrics.text())),
         // A standby is ready too, or a rollout would wait for a Lease that the old pod holds.
         "/readiness" if metrics.reaches_lease.get() == 0 => {
-            plain(StatusCode::SERVICE_UNAVAILABLE, "cannot reach the Lease")
+            Some(Page::Text(StatusCode::SERVICE_UNAVAILABLE, "cannot reach the Lease".into()))
         }
-        "/readiness" | "/liveness" => plain(StatusCode::OK, "ok"),
-        _ => plain(StatusCode::NOT_FOUND, "not found"),
-    };
-    Response::builder().status(status).header(CONTENT_TYPE, content_type).body(body).expect("the header is a constant")
+        "/readiness" | "/liveness" => Some(Page::Text(StatusCode::OK, "ok".into())),
+        _ => None,
+    }
 }

@@ -13,7 +13,7 @@ use serval_plan::names;
 use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
-use super::backoff;
+use super::retry;
 
 /// The envelope of a join string that has not been used.
 #[derive(Debug, PartialEq)]
@@ -37,7 +37,7 @@ impl PendingJoin {
 }
 
 pub async fn run(api: Api, mut pending: watch::Receiver<Vec<Arc<PendingJoin>>>) -> Infallible {
-    let mut failures = 0;
+    let mut backoff = retry::backoff();
     loop {
         let joins = pending.borrow_and_update().clone();
         let mut rest = Duration::MAX;
@@ -57,7 +57,9 @@ pub async fn run(api: Api, mut pending: watch::Receiver<Vec<Arc<PendingJoin>>>) 
                 }
             }
         }
-        failures = if failed { failures + 1 } else { 0 };
-        let _ = timeout(if failed { backoff(failures) } else { rest }, pending.changed()).await;
+        if !failed {
+            backoff.reset();
+        }
+        let _ = timeout(if failed { backoff.pause(None) } else { rest }, pending.changed()).await;
     }
 }

@@ -17,7 +17,7 @@ use serval_plan::names;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{info, warn};
 
-use super::backoff;
+use super::retry;
 
 /// How long a standby waits for a silent leader.
 const DURATION: Duration = Duration::from_secs(15);
@@ -25,6 +25,11 @@ const DURATION: Duration = Duration::from_secs(15);
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 /// Between renewals, and between a standby's looks.
 const PERIOD: Duration = Duration::from_secs(2);
+
+/// [`PERIOD`] less up to a quarter, so that two processes do not stay in step.
+fn period() -> Duration {
+    PERIOD.mul_f64(rand::random_range(0.75..=1.0))
+}
 
 pub struct Lease {
     api: Api,
@@ -50,14 +55,17 @@ impl Lease {
     }
 
     pub async fn acquire(&mut self) {
-        let mut failures = 0;
+        let mut backoff = retry::backoff();
         loop {
-            failures = match self.claim().await {
+            let pause = match self.claim().await {
                 Ok(true) => return,
-                Ok(false) => 0,
-                Err(_) => failures + 1,
+                Ok(false) => {
+                    backoff.reset();
+                    period()
+                }
+                Err(_) => backoff.pause(None).clamp(period(), RENEW_DEADLINE),
             };
-            sleep(backoff(failures).clamp(PERIOD.mul_f64(rand::random_range(0.75..=1.0)), RENEW_DEADLINE)).await;
+            sleep(pause).await;
         }
     }
 
@@ -65,7 +73,7 @@ impl Lease {
     pub async fn hold(&mut self) {
         while let Some(deadline) = self.renewed.map(|renewed| renewed + RENEW_DEADLINE) {
             let renewal = async {
-                sleep(PERIOD.mul_f64(rand::random_range(0.75..=1.0))).await;
+                sleep(period()).await;
                 self.claim().await
             };
             let is_lost = tokio::select! {

@@ -7,8 +7,9 @@ use std::{
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::FieldsV1;
 use serval_k8s::object::Object;
+use serval_relay::Backoff;
 
-use super::backoff;
+use super::retry;
 
 /// How long a write has to show up in its watch before the object is judged again.
 const ECHO_WAIT: Duration = Duration::from_secs(2);
@@ -17,8 +18,6 @@ const MAX_RACES: u32 = 10;
 /// This many repairs within the window mean that something else wants the object its own way.
 const CONTESTED_AFTER: usize = 3;
 const CONTEST_WINDOW: Duration = Duration::from_secs(600);
-/// Enough to reach the longest pause.
-const MAX_REPAIRS: usize = 10;
 
 /// An object's `resourceVersion`. `None` when the object is absent.
 pub type Version = Option<String>;
@@ -29,23 +28,42 @@ pub enum Damage {
     Edited,
 }
 
-#[derive(Debug, Default)]
-pub struct Entry {
+#[derive(Debug)]
+pub struct WriteHistory {
     pub in_flight: bool,
     /// What was last written or found in place.
     pub wanted: Option<Object>,
     /// The fields that we owned after that write.
     pub fields: Option<FieldsV1>,
     pub error: Option<String>,
-    failures: u32,
+    after_failure: Backoff,
     races: u32,
     /// The version that the last write was based on, and how long to wait for a newer one.
     outdated: Option<(Version, Instant)>,
     not_before: Option<Instant>,
+    /// The last [`CONTESTED_AFTER`] at most.
     repairs: VecDeque<(Instant, Damage)>,
+    after_repair: Backoff,
 }
 
-impl Entry {
+impl Default for WriteHistory {
+    fn default() -> Self {
+        Self {
+            in_flight: false,
+            wanted: None,
+            fields: None,
+            error: None,
+            after_failure: retry::backoff(),
+            races: 0,
+            outdated: None,
+            not_before: None,
+            repairs: VecDeque::new(),
+            after_repair: retry::backoff(),
+        }
+    }
+}
+
+impl WriteHistory {
     /// Until when `version` is known to be older than the object on the server.
     pub fn outdated_until(&self, version: &Version, now: Instant) -> Option<Instant> {
         self.outdated.as_ref().filter(|(outdated, until)| outdated == version && now < *until).map(|(_, until)| *until)
@@ -64,7 +82,8 @@ impl Entry {
         if self.error.take().is_some() {
             self.not_before = None;
         }
-        (self.failures, self.races) = (0, 0);
+        self.after_failure.reset();
+        self.races = 0;
     }
 
     /// The write was based on `version`, and changed it.
@@ -72,12 +91,14 @@ impl Entry {
         self.outdated = Some((version, now + ECHO_WAIT));
         let Some(damage) = repaired else { return };
         self.repairs.retain(|(at, _)| now < *at + CONTEST_WINDOW);
-        if self.repairs.len() == MAX_REPAIRS {
+        if self.repairs.len() == CONTESTED_AFTER {
             self.repairs.pop_front();
         }
         self.repairs.push_back((now, damage));
-        if let Some(excess) = self.repairs.len().checked_sub(CONTESTED_AFTER) {
-            self.not_before = Some(now + backoff(excess as u32 + 1));
+        if self.repairs.len() == CONTESTED_AFTER {
+            self.not_before = Some(now + self.after_repair.pause(None));
+        } else {
+            self.after_repair.reset();
         }
     }
 
@@ -91,8 +112,7 @@ impl Entry {
     }
 
     pub fn failed(&mut self, error: String, now: Instant) {
-        self.failures += 1;
-        self.not_before = Some(now + backoff(self.failures));
+        self.not_before = Some(now + self.after_failure.pause(None));
         self.error = Some(error);
     }
 
@@ -109,21 +129,21 @@ mod tests {
 
     #[test]
     fn a_contest_starts_at_the_third_repair_slows_down_and_lapses() {
-        let (mut entry, now) = (Entry::default(), Instant::now());
+        let (mut entry, now) = (WriteHistory::default(), Instant::now());
         for repair in 1..=100 {
             entry.changed(None, Some(Damage::Deleted), now);
             assert_eq!(entry.contest(now).is_some(), repair >= 3);
             assert_eq!(entry.paused_until(now).is_some(), repair >= 3);
         }
-        assert_eq!(entry.repairs.len(), MAX_REPAIRS);
-        assert!(entry.paused_until(now + Duration::from_secs(20)).is_some());
+        assert_eq!(entry.repairs.len(), CONTESTED_AFTER);
+        assert!(entry.paused_until(now + Duration::from_secs(7)).is_some());
         assert!(entry.paused_until(now + Duration::from_secs(30)).is_none());
         assert!(entry.contest(now + CONTEST_WINDOW).is_none());
     }
 
     #[test]
     fn rare_repairs_are_no_contest() {
-        let (mut entry, mut now) = (Entry::default(), Instant::now());
+        let (mut entry, mut now) = (WriteHistory::default(), Instant::now());
         for _ in 0..10 {
             now += CONTEST_WINDOW / 2;
             entry.changed(None, Some(Damage::Edited), now);
@@ -133,7 +153,7 @@ mod tests {
 
     #[test]
     fn only_a_long_run_of_lost_races_is_an_error() {
-        let (mut entry, now) = (Entry::default(), Instant::now());
+        let (mut entry, now) = (WriteHistory::default(), Instant::now());
         for race in 1..=MAX_RACES {
             entry.lost_race(None, "conflict".into(), now);
             assert_eq!(entry.error.is_some(), race == MAX_RACES);

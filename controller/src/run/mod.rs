@@ -10,12 +10,13 @@ mod metrics;
 mod ownership;
 mod reconcile;
 mod replica;
+mod retry;
 mod signer;
 mod status;
 mod watch;
 mod writer;
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc};
 
 use anyhow::Result;
 use serval_k8s::{api::Api, runtime};
@@ -80,10 +81,4 @@ async fn serve(settings: Settings) -> Result<()> {
     }
     lease.release().await;
     Ok(())
-}
-
-/// The pause after this many failures in a row: it doubles from one second to thirty, less up to a quarter.
-fn backoff(failures: u32) -> Duration {
-    let full = Duration::from_secs(2u64.saturating_pow(failures.saturating_sub(1)).min(30));
-    full.mul_f64(rand::random_range(0.75..=1.0))
 }

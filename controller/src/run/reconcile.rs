@@ -13,8 +13,8 @@ use serval_k8s::{
     object::{self, MetadataOnly, Object},
 };
 use serval_plan::{
-    Gap, Inputs, Plan, Problem, Reason, names,
-    resource::Checked,
+    Inputs, Plan, Problem, ReadError, Reason, names,
+    resource::ValidSpec,
     scaling::{Rule, Settling},
     site::Site,
 };
@@ -105,7 +105,7 @@ impl<'a> Reconciler<'a> {
     fn pass(&mut self, now: Instant) -> &'static str {
         let key = kinds::NON_CLUSTER_HOST.named(names::RESOURCE);
         let found = self.cache.get(&key);
-        let lacked_crd = mem::replace(&mut self.lacks_crd, found == Err(Gap::Unserved));
+        let lacked_crd = mem::replace(&mut self.lacks_crd, found == Err(ReadError::Unserved));
         if self.lacks_crd && !lacked_crd {
             warn!("the NonClusterHost CRD is missing: apply the output of `servalctl manifests`");
         }
@@ -119,7 +119,7 @@ impl<'a> Reconciler<'a> {
         let parent = parent.as_deref();
         self.writer.begin(parent);
 
-        let (resource, mut plan) = match parent.map(Checked::new).transpose() {
+        let (resource, mut plan) = match parent.map(ValidSpec::new).transpose() {
             Ok(resource) => {
                 let plan = serval_plan::plan(resource.as_ref(), &self.cache, self.site, OffsetDateTime::now_utc());
                 (resource, plan)
@@ -156,11 +156,13 @@ impl<'a> Reconciler<'a> {
     }
 
     fn hand_over(&self, plan: &mut Plan) {
-        let joins = plan.attempt(self.cache.joins().map_err(|gap| gap.hold("join strings"))).unwrap_or_default();
+        let joins =
+            plan.attempt(self.cache.joins().map_err(|error| error.obstacle("join strings"))).unwrap_or_default();
         self.joins.send_if_modified(|old| mem::replace(old, joins) != *old);
         let mut requests = None;
         if plan.signs {
-            let waiting = plan.attempt(self.cache.waiting_requests().map_err(|gap| gap.hold("certificate requests")));
+            let waiting =
+                plan.attempt(self.cache.waiting_requests().map_err(|error| error.obstacle("certificate requests")));
             let ca = self.cache.get(&serval_plan::ca_key()).ok().flatten();
             requests = ca.zip(waiting).map(|(ca, names)| signer::Queue { ca, names });
         }
@@ -172,7 +174,7 @@ impl<'a> Reconciler<'a> {
         let key = kinds::TIGERA_STATUS.named(names::TIGERA_STATUS);
         let found = self.cache.get(&key);
         match found {
-            Err(Gap::Unserved) => {}
+            Err(ReadError::Unserved) => {}
             _ if is_wanted => plan.want(key.clone(), &MetadataOnly::default()),
             _ => plan.remove(key.clone()),
         }
@@ -181,7 +183,7 @@ impl<'a> Reconciler<'a> {
 
     fn write_children(&mut self, parent: Option<&Object>, plan: &mut Plan) {
         for mut child in mem::take(&mut plan.children) {
-            let found = self.cache.get(&child.key).map_err(|gap| gap.hold(&child.key));
+            let found = self.cache.get(&child.key).map_err(|error| error.obstacle(&child.key));
             let Some(stored) = plan.attempt(found) else { continue };
             if let Some(stored) = &stored {
                 if parent.is_none() && !ownership::has_parent(stored) {
@@ -201,17 +203,17 @@ impl<'a> Reconciler<'a> {
         }
     }
 
-    fn observe_and_scale(&mut self, resource: Option<&Checked>, plan: &mut Plan, now: Instant) -> Observed {
-        let mode = resource.map(Checked::mode);
+    fn observe_and_scale(&mut self, resource: Option<&ValidSpec>, plan: &mut Plan, now: Instant) -> Observed {
+        let mode = resource.map(ValidSpec::mode);
         let namespace = &self.site.typha_namespace;
         let mut observed = Observed { mode, ..Observed::default() };
         let mut settling = mem::take(&mut self.settling);
         if let Some(resource) = resource {
             let key = kinds::DEPLOYMENT.within(namespace, resource.mode().workload());
-            let found = plan.attempt(self.cache.get(&key).map_err(|gap| gap.hold(&key))).flatten();
+            let found = plan.attempt(self.cache.get(&key).map_err(|error| error.obstacle(&key))).flatten();
             let ours = found.filter(|stored| ownership::other_owner(stored).is_none());
             let read = ours.map(|stored| object::parse::<Deployment>(&stored)).transpose();
-            observed.deployment = plan.attempt(read.map_err(|error| Gap::from(error).hold(&key))).flatten();
+            observed.deployment = plan.attempt(read.map_err(|error| ReadError::from(error).obstacle(&key))).flatten();
             if let (Some(stored), Some(rule)) = (&observed.deployment, Rule::of(resource)) {
                 let current = stored.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
                 let (replicas, due) = settling.decide(&rule, plan.hosts, current.into(), now);
@@ -220,7 +222,7 @@ impl<'a> Reconciler<'a> {
                 self.settling = settling;
             }
             if resource.typha_endpoint.is_none() {
-                let pods = self.cache.replicas(namespace).map_err(|gap| gap.hold("the gateway's pods"));
+                let pods = self.cache.replicas(namespace).map_err(|error| error.obstacle("the gateway's pods"));
                 observed.replicas = plan.attempt(pods).unwrap_or_default();
             }
         }

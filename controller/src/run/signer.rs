@@ -30,7 +30,7 @@ use time::OffsetDateTime;
 use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
-use super::backoff;
+use super::retry;
 
 const PARALLEL: usize = 8;
 /// Nothing can revoke a certificate, so this is how long a revoked host keeps its stream.
@@ -58,7 +58,7 @@ fn has(request: &CertificateSigningRequest, condition: &str) -> bool {
 
 /// The queue is `None` while the requests are not ours to answer.
 pub async fn run(api: Api, mut queue: watch::Receiver<Option<Queue>>) -> Infallible {
-    let mut failures = 0;
+    let mut backoff = retry::backoff();
     loop {
         let waiting = queue.borrow_and_update().clone();
         let mut failed = false;
@@ -73,8 +73,10 @@ pub async fn run(api: Api, mut queue: watch::Receiver<Option<Queue>>) -> Infalli
                 failed |= outcome.inspect_err(|error| warn!("cannot answer {}: {error:#}", printable(name))).is_err();
             }
         }
-        failures = if failed { failures + 1 } else { 0 };
-        let _ = timeout(if failed { backoff(failures) } else { Duration::MAX }, queue.changed()).await;
+        if !failed {
+            backoff.reset();
+        }
+        let _ = timeout(if failed { backoff.pause(None) } else { Duration::MAX }, queue.changed()).await;
     }
 }
 

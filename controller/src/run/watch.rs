@@ -16,22 +16,24 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 use serval_k8s::{api::Failure, kinds::Kind};
-use serval_plan::Gap;
+use serval_plan::ReadError;
 use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
 use tracing::{debug, warn};
 
-use super::backoff;
+use super::retry;
 
 /// For each page of a list.
 const LIST_DEADLINE: Duration = Duration::from_secs(30);
 /// A kind can lag its CRD's last event by a moment, so it is asked for this often before we wait for the next event.
 const UNSERVED_TRIES: u32 = 3;
+/// CRDs arrive in dozens, and one list after this pause serves all of them.
+const CRD_BURST: Duration = Duration::from_millis(500);
 
 /// What is kept of each watched object, by name, or why that is not known.
-pub type Contents<T> = Arc<Mutex<Result<BTreeMap<String, T>, Gap>>>;
+pub type Contents<T> = Arc<Mutex<Result<BTreeMap<String, T>, ReadError>>>;
 
 pub fn api<K: Resource<DynamicType = ApiResource, Scope = kube::core::DynamicResourceScope>>(
     client: Client,
@@ -45,7 +47,7 @@ pub fn api<K: Resource<DynamicType = ApiResource, Scope = kube::core::DynamicRes
 }
 
 /// The writing end of one watch.
-pub struct Feed<T> {
+pub struct Watcher<T> {
     /// What is watched, for the log.
     what: String,
     contents: Contents<T>,
@@ -53,9 +55,9 @@ pub struct Feed<T> {
     apis_changed: watch::Receiver<()>,
 }
 
-impl<T: Clone + PartialEq> Feed<T> {
+impl<T: Clone + PartialEq> Watcher<T> {
     pub fn new(what: String, changed: Arc<Notify>, apis_changed: watch::Receiver<()>) -> Self {
-        Self { what, contents: Arc::new(Mutex::new(Err(Gap::Pending))), changed, apis_changed }
+        Self { what, contents: Arc::new(Mutex::new(Err(ReadError::Pending))), changed, apis_changed }
     }
 
     /// The reading end.
@@ -68,27 +70,36 @@ impl<T: Clone + PartialEq> Feed<T> {
     where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
+        let mut backoff = retry::backoff();
         let mut failures = 0;
         loop {
             self.apis_changed.mark_unchanged();
-            let (listed, gap) = self.list_and_watch(api.clone(), config.clone(), keep).await;
+            let (listed, failure) = self.list_and_watch(api.clone(), config.clone(), keep).await;
             // A watch that merely expired is no fault: the next list decides.
-            failures = if listed && gap.is_none() { 1 } else { failures + 1 };
-            let is_unserved = gap == Some(Gap::Unserved);
-            if let Some(gap) = gap.filter(|gap| self.contents.lock().unwrap().as_ref().err() != Some(gap)) {
-                match &gap {
-                    Gap::Failed(error) => warn!("cannot watch {}: {error}", self.what),
+            if listed && failure.is_none() {
+                failures = 0;
+                backoff.reset();
+            }
+            failures += 1;
+            let is_unserved = failure == Some(ReadError::Unserved);
+            if let Some(failure) =
+                failure.filter(|failure| self.contents.lock().unwrap().as_ref().err() != Some(failure))
+            {
+                match &failure {
+                    ReadError::Failed(error) => warn!("cannot watch {}: {error}", self.what),
                     _ => debug!("the cluster does not serve {}", self.what),
                 }
-                *self.contents.lock().unwrap() = Err(gap);
+                *self.contents.lock().unwrap() = Err(failure);
                 self.changed.notify_one();
             }
+            // The few tries for a kind that lags must not all fall within its lag.
+            let pause = backoff.pause(is_unserved.then_some(retry::FIRST_PAUSE));
             tokio::select! {
-                () = sleep(backoff(failures)), if !is_unserved || failures < UNSERVED_TRIES => {}
+                () = sleep(pause), if !is_unserved || failures < UNSERVED_TRIES => {}
                 Ok(()) = self.apis_changed.changed() => {
                     failures = 0;
-                    // CRDs arrive in dozens.
-                    sleep(backoff(1) / 2).await;
+                    backoff.reset();
+                    sleep(CRD_BURST).await;
                 }
                 else => return,
             }
@@ -97,7 +108,12 @@ impl<T: Clone + PartialEq> Feed<T> {
 
     /// Runs until the first error, so that recovery always shows as a fresh list. Returns whether the list completed,
     /// and what readers must be told.
-    async fn list_and_watch<K>(&self, api: Api<K>, config: watcher::Config, keep: fn(K) -> T) -> (bool, Option<Gap>)
+    async fn list_and_watch<K>(
+        &self,
+        api: Api<K>,
+        config: watcher::Config,
+        keep: fn(K) -> T,
+    ) -> (bool, Option<ReadError>)
     where
         K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     {
@@ -108,8 +124,10 @@ impl<T: Clone + PartialEq> Feed<T> {
             let patience = if staged.is_some() { LIST_DEADLINE } else { Duration::MAX };
             let event = match timeout(patience, events.next()).await {
                 Ok(Some(Ok(event))) => event,
-                Ok(Some(Err(error))) => return (staged.is_none(), gap(&error)),
-                Ok(None) | Err(_) => return (false, Some(Gap::Failed(format!("no list within {LIST_DEADLINE:?}")))),
+                Ok(Some(Err(error))) => return (staged.is_none(), read_error(&error)),
+                Ok(None) | Err(_) => {
+                    return (false, Some(ReadError::Failed(format!("no list within {LIST_DEADLINE:?}"))));
+                }
             };
             let mut contents = self.contents.lock().unwrap();
             let changed = match (event, contents.as_mut()) {
@@ -139,7 +157,7 @@ impl<T: Clone + PartialEq> Feed<T> {
     }
 }
 
-fn gap(error: &watcher::Error) -> Option<Gap> {
+fn read_error(error: &watcher::Error) -> Option<ReadError> {
     let failure = match error {
         watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) => Failure::from(error),
         _ => return None,
@@ -150,7 +168,7 @@ fn gap(error: &watcher::Error) -> Option<Gap> {
 /// Tells `apis_changed` of every change to the objects of `kind`, each of which adds kinds to the cluster.
 pub async fn follow_apis(client: Client, kind: Kind, apis_changed: watch::Sender<()>) {
     let api = api::<PartialObjectMeta>(client, kind, None);
-    let mut failures = 0;
+    let mut backoff = retry::backoff();
     loop {
         // Small pages: a CRD's metadata can hold a copy of the whole CRD.
         let mut events = pin!(watcher::watcher(api.clone(), watcher::Config::default().page_size(20)));
@@ -158,18 +176,17 @@ pub async fn follow_apis(client: Client, kind: Kind, apis_changed: watch::Sender
             match event {
                 Ok(Event::Init | Event::InitApply(_)) => {}
                 Ok(_) => {
-                    failures = 0;
+                    backoff.reset();
                     apis_changed.send_replace(());
                 }
                 Err(error) => {
-                    if let Some(Gap::Failed(error)) = gap(&error) {
+                    if let Some(ReadError::Failed(error)) = read_error(&error) {
                         warn!("cannot watch {}: {error}", kind.plural);
                     }
                     break;
                 }
             }
         }
-        failures += 1;
-        sleep(backoff(failures)).await;
+        sleep(backoff.pause(None)).await;
     }
 }

@@ -26,7 +26,7 @@ use serval_plan::{Child, Problem, Reason, names};
 use tracing::{info, warn};
 
 use super::{
-    ledger::{Damage, Entry, Version},
+    ledger::{Damage, Version, WriteHistory},
     ownership,
 };
 
@@ -71,7 +71,7 @@ impl Outcome {
 
 pub struct Writer {
     api: Api,
-    ledger: HashMap<(Key, Part), Entry>,
+    ledger: HashMap<(Key, Part), WriteHistory>,
     in_flight: FuturesUnordered<BoxFuture<'static, Finished>>,
     /// The NonClusterHost's uid.
     parent: Option<String>,
@@ -100,7 +100,7 @@ impl Writer {
         // An edit may be the cure for a failing write, and its author is waiting.
         let generation = parent.and_then(|parent| parent.metadata.generation);
         if self.generation != generation {
-            self.ledger.values_mut().for_each(Entry::resume);
+            self.ledger.values_mut().for_each(WriteHistory::resume);
         }
         self.parent = uid;
         self.generation = generation;

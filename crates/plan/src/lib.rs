@@ -13,4 +13,4 @@ pub mod resource;
 pub mod scaling;
 pub mod site;
 
-pub use plan::{Child, Gap, Hold, Inputs, Plan, Problem, Reason, ca_key, plan, workload};
+pub use plan::{Child, Inputs, Obstacle, Plan, Problem, ReadError, Reason, ca_key, plan, workload};

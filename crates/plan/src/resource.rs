@@ -326,14 +326,14 @@ impl Condition {
 
 /// A spec that passed every check, with its addresses parsed.
 #[derive(Debug, Clone)]
-pub struct Checked {
+pub struct ValidSpec {
     pub spec: Spec,
     pub endpoint: Address,
     pub typha_endpoint: Option<Address>,
     pub log_receiver: Option<Address>,
 }
 
-impl Checked {
+impl ValidSpec {
     /// Repeats the CRD's rules, for a resource from a file and for one admitted under upstream's CRD.
     pub fn new(resource: &Object) -> Result<Self, String> {
         let require = |holds: bool, message: &str| if holds { Ok(()) } else { Err(message.to_owned()) };

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::resource::{Checked, MAX_REPLICAS, Mode};
+use crate::resource::{MAX_REPLICAS, Mode, ValidSpec};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Rule {
@@ -14,7 +14,7 @@ pub struct Rule {
 
 impl Rule {
     /// `None` when scaling is off.
-    pub fn of(resource: &Checked) -> Option<Self> {
+    pub fn of(resource: &ValidSpec) -> Option<Self> {
         let scaling = resource.spec.scaling.clone().unwrap_or_default();
         let capacity = match resource.mode() {
             Mode::Gateway => 2000,

@@ -24,7 +24,7 @@ use serval_plan::names;
 use super::{
     account::{self, Account, Role},
     calico,
-    entrance::{self, Entrance},
+    join_target::{self, JoinTarget},
     list::{self, Host},
     table,
 };
@@ -69,7 +69,7 @@ pub struct Enroll {
     dry_run: bool,
 
     #[command(flatten)]
-    entrance: entrance::Settings,
+    target: join_target::Settings,
 }
 
 struct Enrolled {
@@ -85,7 +85,7 @@ impl Enroll {
             return super::print(&table::of(list::COLUMNS, hosts.iter().map(Host::cells)));
         }
         let api = &super::connect().await?;
-        let entrance = &self.entrance.find(api).await?;
+        let target = &self.target.find(api).await?;
         let kind = if hosts.iter().any(Host::has_endpoint) { Some(calico::writable(api).await?) } else { None };
         let checks = stream::iter(&hosts).map(async |host| check(api, kind, host).await.with_context(|| host.place()));
         checks.buffered(PARALLEL).try_collect::<()>().await.context("nothing was made")?;
@@ -93,7 +93,7 @@ impl Enroll {
         // After a failure no host is begun, and those under way are finished or undone.
         let (stopped, mut failure, mut done) = (Cell::new(false), None, 0);
         let begun = stream::iter(&hosts).take_while(|_| std::future::ready(!stopped.get()));
-        let results = begun.map(async |host| (host, self.enroll(api, entrance, kind, host).await));
+        let results = begun.map(async |host| (host, self.enroll(api, target, kind, host).await));
         let mut results = results.buffered(PARALLEL);
         while let Some((host, result)) = results.next().await {
             match result.and_then(|enrolled| self.report(&enrolled, done + 1, hosts.len())) {
@@ -124,7 +124,7 @@ impl Enroll {
         Files::default().parse(path, |text| list::parse(text, &defaults)).context("nothing was made")
     }
 
-    async fn enroll(&self, api: &Api, entrance: &Entrance, kind: Option<Kind>, host: &Host) -> Result<Enrolled> {
+    async fn enroll(&self, api: &Api, target: &JoinTarget, kind: Option<Kind>, host: &Host) -> Result<Enrolled> {
         let (account, is_new) = match Account::find(api, &host.name).await? {
             Some(account) => (account, false),
             None => (Account::create(api, &host.name).await?, true),
@@ -139,8 +139,8 @@ impl Enroll {
                 Some(credential) => credential,
                 None => account.add_credential().await?,
             };
-            let contents = Contents { token: account.token_of(&credential).await?, legacy: entrance.legacy.clone() };
-            let join = self.invite(&account, entrance, &contents).await?;
+            let contents = Contents { token: account.token_of(&credential).await?, legacy: target.legacy.clone() };
+            let join = self.invite(&account, target, &contents).await?;
             // Last, because it is the one object that the account does not take with it.
             Ok(Enrolled { join, endpoint: make_endpoint(api, kind, host).await? })
         };
@@ -152,7 +152,7 @@ impl Enroll {
     }
 
     /// The string's token is that of a passing account, so it can never ask for anything as the host.
-    async fn invite(&self, account: &Account<'_>, entrance: &Entrance, contents: &Contents) -> Result<JoinString> {
+    async fn invite(&self, account: &Account<'_>, target: &JoinTarget, contents: &Contents) -> Result<JoinString> {
         let name = format!("join-{:016x}", rand::random::<u64>());
         let visitor = account.add(kinds::SERVICE_ACCOUNT, &name, Role::Join, &MetadataOnly::default()).await?;
         let visitor = account::key_of(kinds::SERVICE_ACCOUNT, &visitor.metadata);
@@ -165,7 +165,7 @@ impl Enroll {
         body.metadata.annotations = text_map([(names::EXPIRES, &Timestamp::from_second(expires)?.to_string())]);
         let stored = account.add(kinds::CONFIG_MAP, envelope.name(), Role::Join, &body).await?;
         account::tie_to_envelope(account.api, &visitor, &stored.metadata).await?;
-        let (server, authorities) = (entrance.server.clone(), entrance.authorities.clone());
+        let (server, authorities) = (target.server.clone(), target.authorities.clone());
         Ok(JoinString { server, host: account.host.to_owned(), expires, authorities, token })
     }
 

@@ -3,8 +3,8 @@
 mod account;
 mod calico;
 mod enroll;
-mod entrance;
 mod hosts;
+mod join_target;
 mod list;
 mod replicas;
 mod revoke;

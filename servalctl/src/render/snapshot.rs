@@ -9,21 +9,21 @@ use serval_k8s::{
     kinds::{Key, Kind},
     object::Object,
 };
-use serval_plan::{Gap, Inputs, names};
+use serval_plan::{Inputs, ReadError, names};
 
-/// A question that is new gets [`Gap::Pending`], until [`Snapshot::fetch`] has its answer.
-struct Answers<Q, A>(RefCell<HashMap<Q, Result<A, Gap>>>);
+/// A question that is new gets [`ReadError::Pending`], until [`Snapshot::fetch`] has its answer.
+struct Answers<Q, A>(RefCell<HashMap<Q, Result<A, ReadError>>>);
 
 impl<Q: Clone + Eq + Hash, A: Clone> Answers<Q, A> {
-    fn get(&self, question: &Q) -> Result<A, Gap> {
-        self.0.borrow_mut().entry(question.clone()).or_insert(Err(Gap::Pending)).clone()
+    fn get(&self, question: &Q) -> Result<A, ReadError> {
+        self.0.borrow_mut().entry(question.clone()).or_insert(Err(ReadError::Pending)).clone()
     }
 
     async fn fill(&self, ask: impl AsyncFn(&Q) -> Result<A, Failure>) {
         let mut answers = self.0.take();
-        let open = answers.iter_mut().filter(|(_, answer)| matches!(answer, Err(Gap::Pending)));
+        let open = answers.iter_mut().filter(|(_, answer)| matches!(answer, Err(ReadError::Pending)));
         // Side by side, so that a server that hangs costs one deadline and not one for each question.
-        join_all(open.map(async |(question, answer)| *answer = ask(question).await.map_err(Gap::from))).await;
+        join_all(open.map(async |(question, answer)| *answer = ask(question).await.map_err(ReadError::from))).await;
         self.0.replace(answers);
     }
 }
@@ -51,11 +51,11 @@ impl Snapshot {
 }
 
 impl Inputs for Snapshot {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, Gap> {
+    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, ReadError> {
         self.objects.get(key)
     }
 
-    fn count_hosts(&self, kind: Kind) -> Result<i64, Gap> {
+    fn count_hosts(&self, kind: Kind) -> Result<i64, ReadError> {
         self.host_counts.get(&kind)
     }
 }

@@ -14,20 +14,20 @@ use k8s_openapi::{
 use serval_k8s::kinds;
 
 use super::{
+    container_config::ContainerConfig,
     inputs::ClusterView,
     keys,
     logs::{self, Receiver},
     operator::{self, Installation},
-    outcome::{Hold, Plan, Reason},
+    outcome::{Obstacle, Plan, Reason},
     policy, route,
     upstream::{TyphaCredentials, reach_typha},
-    wiring::Wiring,
     workload,
 };
 use crate::{
     names::{self, GATEWAY},
     pki::Keypair,
-    resource::{Checked, Spec},
+    resource::{Spec, ValidSpec},
 };
 
 pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
@@ -44,7 +44,7 @@ pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
     route::remove(cluster, plan);
 }
 
-pub fn add(cluster: &ClusterView, resource: &Checked, plan: &mut Plan) {
+pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
     let service = workload::service(GATEWAY, &resource.spec, "https", names::SERVICE_PORT, names::GATEWAY_PORT);
     plan.want(cluster.key(kinds::SERVICE, GATEWAY), &service);
     plan.want(cluster.key(kinds::SERVICE, names::PEERS), &peers_service());
@@ -61,12 +61,12 @@ pub fn add(cluster: &ClusterView, resource: &Checked, plan: &mut Plan) {
     }
 
     // Each step runs even if another fails, so that status names everything that needs mending.
-    let mut wiring = Wiring::default();
+    let mut config = ContainerConfig::default();
     let ca = keys::own_ca(cluster, plan);
     let ca = plan.attempt(ca);
     let serving =
-        ca.as_ref().map(|ca| serve(cluster, resource, ca, &mut wiring, plan)).and_then(|step| plan.attempt(step));
-    let upstream = reach_typha(cluster, ca.as_ref(), &mut wiring, plan);
+        ca.as_ref().map(|ca| serve(cluster, resource, ca, &mut config, plan)).and_then(|step| plan.attempt(step));
+    let upstream = reach_typha(cluster, ca.as_ref(), &mut config, plan);
     let upstream = plan.attempt(upstream);
     let tickets = keys::ticket_secret(cluster, plan);
     let (Some(tickets), Some(serving), Some(upstream), Some(api_server), Some(receiver)) =
@@ -74,11 +74,11 @@ pub fn add(cluster: &ClusterView, resource: &Checked, plan: &mut Plan) {
     else {
         return;
     };
-    wiring.secret("tickets", names::TICKET_SECRET, keys::TICKET_KEY, &tickets, "SERVAL_TICKET_SECRET_PATH");
-    wiring.set("SERVAL_PEERS", format!("{}:{}", cluster.site.service_host(names::PEERS), names::HEALTH_PORT));
-    wiring.api_server(api_server.as_ref());
-    let body = wire_options(cluster, &resource.spec, &receiver, &serving, upstream.as_ref(), &mut wiring)
-        .and_then(|()| deployment(cluster, &resource.spec, wiring));
+    config.secret("tickets", names::TICKET_SECRET, keys::TICKET_KEY, &tickets, "SERVAL_TICKET_SECRET_PATH");
+    config.set("SERVAL_PEERS", format!("{}:{}", cluster.site.service_host(names::PEERS), names::HEALTH_PORT));
+    config.api_server(api_server.as_ref());
+    let body = configure_options(cluster, &resource.spec, &receiver, &serving, upstream.as_ref(), &mut config)
+        .and_then(|()| deployment(cluster, &resource.spec, config));
     if let Some(body) = plan.attempt(body) {
         plan.want(cluster.key(kinds::DEPLOYMENT, GATEWAY), &body);
     }
@@ -107,11 +107,11 @@ fn disruption_budget() -> PodDisruptionBudget {
 
 fn serve(
     cluster: &ClusterView,
-    resource: &Checked,
+    resource: &ValidSpec,
     ca: &Keypair,
-    wiring: &mut Wiring,
+    config: &mut ContainerConfig,
     plan: &mut Plan,
-) -> Result<Keypair, Hold> {
+) -> Result<Keypair, Obstacle> {
     let host = &resource.endpoint.host;
     let (secret, pair) = match resource.spec.serving_secret_name.as_deref() {
         None => {
@@ -123,36 +123,36 @@ fn serve(
             if !pair.chain.identity().covers(host) {
                 let message =
                     format!("the certificate in the Secret {secret} does not name {host}: issue one that does");
-                return Err(Reason::CertificateError.hold(message));
+                return Err(Reason::CertificateError.obstacle(message));
             }
             plan.remove(cluster.key(kinds::SECRET, names::SERVING_SECRET));
             (secret, pair)
         }
     };
-    wiring.keypair("serving", secret, &pair, ["SERVAL_SERVER_CERT_PATH", "SERVAL_SERVER_KEY_PATH"]);
+    config.keypair("serving", secret, &pair, ["SERVAL_SERVER_CERT_PATH", "SERVAL_SERVER_KEY_PATH"]);
     Ok(pair)
 }
 
-fn wire_options(
+fn configure_options(
     cluster: &ClusterView,
     spec: &Spec,
     receiver: &Receiver,
     serving: &Keypair,
     upstream: Option<&TyphaCredentials>,
-    wiring: &mut Wiring,
-) -> Result<(), Hold> {
-    wiring.set("SERVAL_LOG_LEVEL", format!("{:?}", spec.log_level.unwrap_or_default()));
-    wiring.set("SERVAL_PORT", names::GATEWAY_PORT);
-    wiring.set("SERVAL_HEALTH_PORT", names::HEALTH_PORT);
+    config: &mut ContainerConfig,
+) -> Result<(), Obstacle> {
+    config.set("SERVAL_LOG_LEVEL", format!("{:?}", spec.log_level.unwrap_or_default()));
+    config.set("SERVAL_PORT", names::GATEWAY_PORT);
+    config.set("SERVAL_HEALTH_PORT", names::HEALTH_PORT);
     if spec.accept_tigera_tokens == Some(true) {
         let message = "acceptTigeraTokens needs the operator's CA, and Typha has no TLS here: unset it";
-        let upstream = upstream.ok_or_else(|| Reason::ResourceValidationError.hold(message))?;
-        upstream.trust(wiring, "SERVAL_TIGERA_ISSUER_CA_BUNDLE_PATH");
+        let upstream = upstream.ok_or_else(|| Reason::ResourceValidationError.obstacle(message))?;
+        upstream.trust(config, "SERVAL_TIGERA_ISSUER_CA_BUNDLE_PATH");
     }
-    receiver.wire(cluster, spec.serving_secret_name.is_none().then_some(serving), upstream, wiring)
+    receiver.configure(cluster, spec.serving_secret_name.is_none().then_some(serving), upstream, config)
 }
 
-fn deployment(cluster: &ClusterView, spec: &Spec, wiring: Wiring) -> Result<Deployment, Hold> {
+fn deployment(cluster: &ClusterView, spec: &Spec, config: ContainerConfig) -> Result<Deployment, Obstacle> {
     let installation = Installation::find(cluster)?.spec;
     let mut node_selector = installation.control_plane_node_selector;
     node_selector.insert(workload::LINUX.0.into(), workload::LINUX.1.into());
@@ -160,13 +160,13 @@ fn deployment(cluster: &ClusterView, spec: &Spec, wiring: Wiring) -> Result<Depl
     tolerations.extend(installation.control_plane_tolerations);
     let pull_secrets = installation.image_pull_secrets.iter().map(|secret| &secret.name);
     let mut annotations = workload::scrape_annotations();
-    wiring.annotate(&mut annotations);
+    config.annotate(&mut annotations);
 
     let container = Container {
         name: GATEWAY.into(),
         image: Some(cluster.site.image.clone()),
         command: Some(vec!["/usr/bin/serval-gateway".into()]),
-        env: Some(wiring.env),
+        env: Some(config.env),
         ports: Some(vec![
             workload::container_port("https", names::GATEWAY_PORT),
             workload::container_port("health", names::HEALTH_PORT),
@@ -178,7 +178,7 @@ fn deployment(cluster: &ClusterView, spec: &Spec, wiring: Wiring) -> Result<Depl
         ),
         security_context: Some(workload::security_context(spec.seccomp_profile.clone().unwrap_or_default())),
         termination_message_policy: Some("FallbackToLogsOnError".into()),
-        volume_mounts: Some(wiring.mounts),
+        volume_mounts: Some(config.mounts),
         ..Default::default()
     };
     let pod = PodSpec {
@@ -191,7 +191,7 @@ fn deployment(cluster: &ClusterView, spec: &Spec, wiring: Wiring) -> Result<Depl
         image_pull_secrets: workload::pull_secrets(pull_secrets.chain(&cluster.site.image_pull_secrets)),
         affinity: Some(spread()),
         containers: vec![container],
-        volumes: Some(wiring.volumes),
+        volumes: Some(config.volumes),
         ..Default::default()
     };
     Ok(workload::deployment(GATEWAY, 0, annotations, pod))

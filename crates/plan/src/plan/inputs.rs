@@ -10,20 +10,20 @@ use serval_k8s::{
 };
 use time::OffsetDateTime;
 
-use super::outcome::{Hold, Reason};
+use super::outcome::{Obstacle, Reason};
 use crate::site::Site;
 
 /// The cluster, as far as it is known.
 pub trait Inputs {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, Gap>;
+    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, ReadError>;
 
     /// How many objects of this kind carry the label of a non-cluster host.
-    fn count_hosts(&self, kind: Kind) -> Result<i64, Gap>;
+    fn count_hosts(&self, kind: Kind) -> Result<i64, ReadError>;
 }
 
 /// Why there is no answer. None of these means that the object is absent.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Gap {
+pub enum ReadError {
     Pending,
     /// The cluster does not have this kind in this version.
     Unserved,
@@ -31,33 +31,33 @@ pub enum Gap {
 }
 
 /// For the failure of a list.
-impl From<Failure> for Gap {
+impl From<Failure> for ReadError {
     fn from(failure: Failure) -> Self {
         if failure.code == Some(404) { Self::Unserved } else { Self::Failed(failure.message) }
     }
 }
 
 /// For an object that does not have the shape of its kind.
-impl From<serde_json::Error> for Gap {
+impl From<serde_json::Error> for ReadError {
     fn from(error: serde_json::Error) -> Self {
         Self::Failed(error.to_string())
     }
 }
 
-impl Gap {
-    pub fn hold(self, what: impl std::fmt::Display) -> Hold {
+impl ReadError {
+    pub fn obstacle(self, what: impl std::fmt::Display) -> Obstacle {
         match self {
-            Self::Pending => Hold::Reading,
-            Self::Unserved => Reason::ResourceNotFound.hold(format!("cannot read {what}: install its CRD")),
-            Self::Failed(error) => Reason::ResourceReadError.hold(format!("cannot read {what}: {error}")),
+            Self::Pending => Obstacle::Reading,
+            Self::Unserved => Reason::ResourceNotFound.obstacle(format!("cannot read {what}: install its CRD")),
+            Self::Failed(error) => Reason::ResourceReadError.obstacle(format!("cannot read {what}: {error}")),
         }
     }
 }
 
 /// Reads from the first of `versions` that the cluster has.
-pub fn first_served<T>(versions: &[Kind], read: impl Fn(Kind) -> Result<T, Gap>) -> Result<(Kind, T), Gap> {
+pub fn first_served<T>(versions: &[Kind], read: impl Fn(Kind) -> Result<T, ReadError>) -> Result<(Kind, T), ReadError> {
     let mut answers = versions.iter().map(|kind| read(*kind).map(|answer| (*kind, answer)));
-    answers.find(|answer| !matches!(answer, Err(Gap::Unserved))).unwrap_or(Err(Gap::Unserved))
+    answers.find(|answer| !matches!(answer, Err(ReadError::Unserved))).unwrap_or(Err(ReadError::Unserved))
 }
 
 /// What every part of the plan reads from.
@@ -74,20 +74,20 @@ impl ClusterView<'_> {
     }
 
     /// An object that may be absent, as may its whole kind.
-    pub fn find<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Hold> {
+    pub fn find<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Obstacle> {
         let found = match self.inputs.get(key) {
-            Ok(Some(found)) => object::parse(&found).map(Some).map_err(Gap::from),
-            Ok(None) | Err(Gap::Unserved) => Ok(None),
-            Err(gap) => Err(gap),
+            Ok(Some(found)) => object::parse(&found).map(Some).map_err(ReadError::from),
+            Ok(None) | Err(ReadError::Unserved) => Ok(None),
+            Err(error) => Err(error),
         };
-        found.map_err(|gap| gap.hold(key))
+        found.map_err(|error| error.obstacle(key))
     }
 
-    pub fn has(&self, key: &Key) -> Result<bool, Hold> {
+    pub fn has(&self, key: &Key) -> Result<bool, Obstacle> {
         Ok(self.find::<IgnoredAny>(key)?.is_some())
     }
 
-    pub fn require<T: DeserializeOwned>(&self, key: &Key, remedy: &str) -> Result<T, Hold> {
-        self.find(key)?.ok_or_else(|| Reason::ResourceNotFound.hold(format!("{key} does not exist: {remedy}")))
+    pub fn require<T: DeserializeOwned>(&self, key: &Key, remedy: &str) -> Result<T, Obstacle> {
+        self.find(key)?.ok_or_else(|| Reason::ResourceNotFound.obstacle(format!("{key} does not exist: {remedy}")))
     }
 }

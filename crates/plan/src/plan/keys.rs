@@ -14,7 +14,7 @@ use serval_k8s::{
 
 use super::{
     inputs::ClusterView,
-    outcome::{Hold, Plan, Reason},
+    outcome::{Obstacle, Plan, Reason},
     typha::Tls,
 };
 use crate::{
@@ -32,14 +32,14 @@ pub fn ca_key() -> Key {
 }
 
 /// Made once and never rewritten, since every host trusts it.
-pub fn own_ca(cluster: &ClusterView, plan: &mut Plan) -> Result<Keypair, Hold> {
+pub fn own_ca(cluster: &ClusterView, plan: &mut Plan) -> Result<Keypair, Obstacle> {
     let key = ca_key();
     let Some(secret) = cluster.find::<Secret>(&key)? else {
         plan.want(key.clone(), &Keypair::new_ca(cluster.now).map_err(|error| unusable(&key, &error))?.to_secret());
-        return Err(Hold::Storing);
+        return Err(Obstacle::Storing);
     };
     let remedy = |cause: String| {
-        Reason::CertificateError.hold(format!(
+        Reason::CertificateError.obstacle(format!(
             "cannot use {key}: {cause}; restore it, or delete it to get a new CA that no host trusts yet"
         ))
     };
@@ -54,47 +54,47 @@ pub fn issued(
     ca: &Keypair,
     identity: &Identity,
     plan: &mut Plan,
-) -> Result<Keypair, Hold> {
+) -> Result<Keypair, Obstacle> {
     let key = cluster.key(kinds::SECRET, name);
     let stored = cluster.find::<Secret>(&key)?.and_then(|secret| Keypair::from_secret(&secret, cluster.now).ok());
     if let Some(pair) = stored.filter(|pair| ca.still_backs(pair, identity, cluster.now)) {
         plan.want(key, &pair.to_secret());
         return Ok(pair);
     }
-    let cannot = |error| Reason::CertificateError.hold(format!("the CA cannot issue {key}: {error:#}"));
+    let cannot = |error| Reason::CertificateError.obstacle(format!("the CA cannot issue {key}: {error:#}"));
     let pair = ca.issue(identity, cluster.now).map_err(cannot)?;
     plan.want(key, &pair.to_secret());
-    Err(Hold::Storing)
+    Err(Obstacle::Storing)
 }
 
 /// 32 random bytes in hex, made once.
-pub fn ticket_secret(cluster: &ClusterView, plan: &mut Plan) -> Result<String, Hold> {
+pub fn ticket_secret(cluster: &ClusterView, plan: &mut Plan) -> Result<String, Obstacle> {
     let key = cluster.key(kinds::SECRET, names::TICKET_SECRET);
     let stored = cluster.find::<Secret>(&key)?.and_then(|secret| secret_text(&secret, TICKET_KEY));
     let stored = stored.filter(|text| text.len() == 64 && text.bytes().all(|byte| byte.is_ascii_hexdigit()));
     let secret = stored.clone().unwrap_or_else(|| hex::encode(rand::random::<[u8; 32]>()));
     let data = [(TICKET_KEY.to_owned(), ByteString(secret.into_bytes()))];
     plan.want(key, &Secret { type_: Some("Opaque".into()), data: Some(data.into()), ..Default::default() });
-    stored.ok_or(Hold::Storing)
+    stored.ok_or(Obstacle::Storing)
 }
 
 /// A keypair that somebody else keeps. `field` is the setting that names it.
-pub fn supplied(cluster: &ClusterView, name: &str, field: &str) -> Result<Keypair, Hold> {
+pub fn supplied(cluster: &ClusterView, name: &str, field: &str) -> Result<Keypair, Obstacle> {
     let key = cluster.key(kinds::SECRET, name);
     let secret = cluster.require::<Secret>(&key, &format!("create it with tls.crt and tls.key, or unset {field}"))?;
     let pair = Keypair::from_secret(&secret, cluster.now).map_err(|error| unusable(&key, &error))?;
     if ["tls.crt", "tls.key"].iter().any(|file| secret_text(&secret, file).is_none()) {
-        return Err(Reason::CertificateError.hold(format!("cannot use {key}: it must hold tls.crt and tls.key")));
+        return Err(Reason::CertificateError.obstacle(format!("cannot use {key}: it must hold tls.crt and tls.key")));
     }
     Ok(pair)
 }
 
-fn unusable(key: &Key, error: &anyhow::Error) -> Hold {
-    Reason::CertificateError.hold(format!("cannot use {key}: {error:#}; replace it"))
+fn unusable(key: &Key, error: &anyhow::Error) -> Obstacle {
+    Reason::CertificateError.obstacle(format!("cannot use {key}: {error:#}; replace it"))
 }
 
 /// The gateway's keypair towards Typha: its own where the operator's CA can issue one, else a copy of the nodes'.
-pub fn typha_client(cluster: &ClusterView, tls: &Tls, plan: &mut Plan) -> Result<Keypair, Hold> {
+pub fn typha_client(cluster: &ClusterView, tls: &Tls, plan: &mut Plan) -> Result<Keypair, Obstacle> {
     if let Some(namespace) = cluster.site.operator_namespace()
         && let Some(secret) = cluster.find::<Secret>(&kinds::SECRET.within(namespace, names::OPERATOR_CA_SECRET))?
         && let Ok(ca) = Keypair::from_secret(&secret, cluster.now)
@@ -111,7 +111,7 @@ pub fn typha_client(cluster: &ClusterView, tls: &Tls, plan: &mut Plan) -> Result
             Err(cause) => causes.push(format!("{name}: {cause}")),
         }
     }
-    Err(Reason::CertificateError.hold(format!(
+    Err(Reason::CertificateError.obstacle(format!(
         "no client keypair for Typha ({}): create the TLS Secret {}/typha-client with a certificate for {} from a CA \
          that Typha trusts",
         causes.join("; "),
@@ -130,12 +130,12 @@ fn accepted(cluster: &ClusterView, secret: &Secret, tls: &Tls) -> Result<Keypair
     if tls.bundle.vouch_for(&pair.chain) { Ok(pair) } else { Err("Typha does not trust its issuer".into()) }
 }
 
-fn copy(cluster: &ClusterView, pair: Keypair, plan: &mut Plan) -> Result<Keypair, Hold> {
+fn copy(cluster: &ClusterView, pair: Keypair, plan: &mut Plan) -> Result<Keypair, Obstacle> {
     let (key, body) = (cluster.key(kinds::SECRET, names::TYPHA_CLIENT_SECRET), pair.to_secret());
     let stored = cluster.find::<Secret>(&key)?.and_then(|secret| Keypair::from_secret(&secret, cluster.now).ok());
     let is_stored = stored.is_some_and(|stored| stored.to_secret() == body);
     plan.want(key, &body);
-    if is_stored { Ok(pair) } else { Err(Hold::Storing) }
+    if is_stored { Ok(pair) } else { Err(Obstacle::Storing) }
 }
 
 fn describe(identity: &Identity) -> String {
@@ -156,12 +156,17 @@ pub fn service_identity(cluster: &ClusterView, common_name: &str, service: &str,
 }
 
 /// The two bundles stay apart, so that a certificate from Serval's CA never passes for the cluster's Typha.
-pub fn publish_bundle(cluster: &ClusterView, ca: &Keypair, typha: Option<&str>, plan: &mut Plan) -> Result<(), Hold> {
+pub fn publish_bundle(
+    cluster: &ClusterView,
+    ca: &Keypair,
+    typha: Option<&str>,
+    plan: &mut Plan,
+) -> Result<(), Obstacle> {
     let key = cluster.key(kinds::CONFIG_MAP, names::CA_BUNDLE);
     let files = [(names::CA_KEY, ca.chain_pem.as_str())].into_iter().chain(typha.map(|pem| (names::TYPHA_CA_KEY, pem)));
     let data = files.map(|(name, pem)| (name.to_owned(), pem.to_owned())).collect();
     let stored = cluster.find::<ConfigMap>(&key)?;
     let is_stored = stored.is_some_and(|stored| typha.is_none() || config_text(&stored, names::TYPHA_CA_KEY) == typha);
     plan.want(key, &ConfigMap { data: Some(data), ..Default::default() });
-    if is_stored { Ok(()) } else { Err(Hold::Storing) }
+    if is_stored { Ok(()) } else { Err(Obstacle::Storing) }
 }

@@ -9,19 +9,19 @@ use serval_k8s::{
 };
 
 use super::{
+    container_config::ContainerConfig,
     inputs::ClusterView,
     keys,
     operator::{self, Installation},
-    outcome::{Hold, Plan},
+    outcome::{Obstacle, Plan},
     policy,
     typha::{TLS_VARIABLES, Typha},
-    wiring::Wiring,
     workload,
 };
 use crate::{
     address::Address,
     names::{self, LEGACY},
-    resource::{Checked, Condition},
+    resource::{Condition, ValidSpec},
 };
 
 /// The operator's, up to v1.42. It is mounted and never written.
@@ -34,7 +34,7 @@ pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
     policy::set(cluster, names::LEGACY_POLICY, None, plan);
 }
 
-pub fn add(cluster: &ClusterView, resource: &Checked, plan: &mut Plan) {
+pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
     let service = workload::service(LEGACY, &resource.spec, names::TYPHA, names::TYPHA_PORT, names::TYPHA_PORT);
     plan.want(cluster.key(kinds::SERVICE, LEGACY), &service);
     if let Some(installation) = plan.attempt(Installation::find(cluster)) {
@@ -52,21 +52,21 @@ pub fn add(cluster: &ClusterView, resource: &Checked, plan: &mut Plan) {
     let rules = policy::legacy(cluster, api_server.as_ref(), metrics_port.and_then(|port| port.parse().ok()));
     policy::set(cluster, names::LEGACY_POLICY, Some(rules), plan);
 
-    let body =
-        wire(cluster, resource, &typha, api_server.as_ref(), plan).and_then(|w| copy(cluster, resource, &typha, w));
+    let body = configure(cluster, resource, &typha, api_server.as_ref(), plan)
+        .and_then(|config| copy(cluster, resource, &typha, config));
     if let Some(body) = plan.attempt(body) {
         plan.want(cluster.key(kinds::DEPLOYMENT, LEGACY), &body);
     }
 }
 
 /// This Typha faces the outside, so it has TLS even where the cluster's own has none.
-fn wire(
+fn configure(
     cluster: &ClusterView,
-    resource: &Checked,
+    resource: &ValidSpec,
     typha: &Typha,
     api_server: Option<&Address>,
     plan: &mut Plan,
-) -> Result<Wiring, Hold> {
+) -> Result<ContainerConfig, Obstacle> {
     let ca = keys::own_ca(cluster, plan)?;
     let mut bundle = ca.chain_pem.clone();
     let (secret, pair) = if cluster.has(&cluster.key(kinds::SECRET, OPERATOR_SECRET))? {
@@ -80,31 +80,36 @@ fn wire(
     };
     keys::publish_bundle(cluster, &ca, Some(&bundle), plan)?;
 
-    let mut wiring = Wiring::default();
-    wiring.bundle("serval-ca-bundle", names::CA_BUNDLE, names::TYPHA_CA_KEY, &bundle, "TYPHA_CAFILE");
-    wiring.keypair("serval-serving", secret, &pair?, ["TYPHA_SERVERCERTFILE", "TYPHA_SERVERKEYFILE"]);
-    wiring.set("TYPHA_CLIENTCN", CLIENT_NAME);
-    wiring.set("TYPHA_SERVERPORT", names::TYPHA_PORT);
-    wiring.set("TYPHA_HEALTHENABLED", true);
-    wiring.set("TYPHA_HEALTHHOST", "0.0.0.0");
-    wiring.set("TYPHA_HEALTHPORT", names::TYPHA_HEALTH_PORT);
-    wiring.set("TYPHA_SHUTDOWNTIMEOUTSECS", workload::GRACE_SECONDS);
+    let mut config = ContainerConfig::default();
+    config.bundle("serval-ca-bundle", names::CA_BUNDLE, names::TYPHA_CA_KEY, &bundle, "TYPHA_CAFILE");
+    config.keypair("serval-serving", secret, &pair?, ["TYPHA_SERVERCERTFILE", "TYPHA_SERVERKEYFILE"]);
+    config.set("TYPHA_CLIENTCN", CLIENT_NAME);
+    config.set("TYPHA_SERVERPORT", names::TYPHA_PORT);
+    config.set("TYPHA_HEALTHENABLED", true);
+    config.set("TYPHA_HEALTHHOST", "0.0.0.0");
+    config.set("TYPHA_HEALTHPORT", names::TYPHA_HEALTH_PORT);
+    config.set("TYPHA_SHUTDOWNTIMEOUTSECS", workload::GRACE_SECONDS);
     // Typha works out its share from the number of nodes, and would drop hosts above it for ever.
-    wiring.set("TYPHA_CONNECTIONREBALANCINGMODE", "none");
-    wiring.api_server(api_server);
-    Ok(wiring)
+    config.set("TYPHA_CONNECTIONREBALANCINGMODE", "none");
+    config.api_server(api_server);
+    Ok(config)
 }
 
 /// The Deployment, as JSON because its pod may have fields that k8s-openapi does not know.
-fn copy(cluster: &ClusterView, resource: &Checked, typha: &Typha, wiring: Wiring) -> Result<Value, Hold> {
+fn copy(
+    cluster: &ClusterView,
+    resource: &ValidSpec,
+    typha: &Typha,
+    config: ContainerConfig,
+) -> Result<Value, Obstacle> {
     // The cluster Typha's own keys stay out of this pod, with whatever provisions them.
     let mut key_volumes = Vec::new();
     for variable in &TLS_VARIABLES[..3] {
         key_volumes.extend(typha.variable(cluster, variable)?.and_then(|path| typha.mount_of(&path)).map(|m| &m.name));
     }
     let mounts_keys = |mount: &VolumeMount| key_volumes.contains(&&mount.name);
-    let mut container = container(typha.container().clone(), resource, &wiring);
-    edit(&mut container.volume_mounts, mounts_keys, &wiring.mounts);
+    let mut container = container(typha.container().clone(), resource, &config);
+    edit(&mut container.volume_mounts, mounts_keys, &config.mounts);
 
     let mut pod = typha.template.spec.clone();
     pod.affinity = None;
@@ -112,28 +117,28 @@ fn copy(cluster: &ClusterView, resource: &Checked, typha: &Typha, wiring: Wiring
     pod.host_network = None;
     pod.dns_policy = None;
     pod.termination_grace_period_seconds = Some(workload::GRACE_SECONDS);
-    edit(&mut pod.volumes, |volume| key_volumes.contains(&&volume.name), &wiring.volumes);
+    edit(&mut pod.volumes, |volume| key_volumes.contains(&&volume.name), &config.volumes);
     edit(&mut pod.init_containers, |init| init.volume_mounts.iter().flatten().any(mounts_keys), &[]);
     pod.containers = vec![container];
 
     let mut annotations = typha.template.metadata.annotations.clone().unwrap_or_default();
-    wiring.annotate(&mut annotations);
+    config.annotate(&mut annotations);
     let mut deployment = to_json(&workload::deployment(LEGACY, 1, annotations, PodSpec::default()));
     deployment["spec"]["template"]["spec"] = to_json(&pod);
     Ok(deployment)
 }
 
 /// Typha's own container, with our variables, port and probes.
-fn container(mut container: Container, resource: &Checked, wiring: &Wiring) -> Container {
+fn container(mut container: Container, resource: &ValidSpec, config: &ContainerConfig) -> Container {
     let is_replaced = |variable: &EnvVar| {
-        let ours = wiring.env.iter().map(|ours| ours.name.as_str());
+        let ours = config.env.iter().map(|ours| ours.name.as_str());
         let mut replaced = ours.chain(TLS_VARIABLES).chain(["KUBERNETES_SERVICE_HOST", "KUBERNETES_SERVICE_PORT"]);
         replaced.any(|name| name.eq_ignore_ascii_case(&variable.name))
     };
     let is_for_host_network = |source: &EnvFromSource| {
         source.config_map_ref.as_ref().is_some_and(|map| map.name == names::API_ENDPOINT_CONFIG_MAP)
     };
-    edit(&mut container.env, is_replaced, &wiring.env);
+    edit(&mut container.env, is_replaced, &config.env);
     edit(&mut container.env_from, is_for_host_network, &[]);
     Container {
         ports: Some(vec![workload::container_port(names::TYPHA, names::TYPHA_PORT)]),

@@ -3,17 +3,17 @@
 use serval_k8s::{kinds, object::config_text};
 
 use super::{
+    container_config::ContainerConfig,
     inputs::ClusterView,
     keys,
-    outcome::{Hold, Reason},
+    outcome::{Obstacle, Reason},
     upstream::TyphaCredentials,
-    wiring::Wiring,
 };
 use crate::{
     address::Address,
     names,
     pki::{Certificates, Keypair},
-    resource::{Checked, Condition, LogReceiver},
+    resource::{Condition, LogReceiver, ValidSpec},
 };
 
 const FLUENT_BIT_SERVICE: &str = "calico-fluent-bit-http-input";
@@ -27,7 +27,7 @@ pub struct Receiver {
     configured: Option<LogReceiver>,
 }
 
-pub fn receiver(cluster: &ClusterView, resource: &Checked) -> Result<Receiver, Hold> {
+pub fn receiver(cluster: &ClusterView, resource: &ValidSpec) -> Result<Receiver, Obstacle> {
     let has_fluent_bit = cluster.has(&cluster.key(kinds::SERVICE, FLUENT_BIT_SERVICE))?;
     let configured = resource.spec.log_receiver.clone();
     let fluent_bit = has_fluent_bit.then(|| {
@@ -52,20 +52,20 @@ impl Receiver {
     }
 
     /// `issued` is the serving keypair, if Serval's CA issued it.
-    pub fn wire(
+    pub fn configure(
         &self,
         cluster: &ClusterView,
         issued: Option<&Keypair>,
         upstream: Option<&TyphaCredentials>,
-        wiring: &mut Wiring,
-    ) -> Result<(), Hold> {
+        config: &mut ContainerConfig,
+    ) -> Result<(), Obstacle> {
         let Some((url, _)) = &self.target else { return Ok(()) };
-        wiring.set("SERVAL_INGESTION_ENDPOINT", url);
+        config.set("SERVAL_INGESTION_ENDPOINT", url);
         let Some(receiver) = &self.configured else {
             // Calico's fluent-bit trusts what Typha trusts, and not Serval's CA.
             if let Some(upstream) = upstream {
-                upstream.trust(wiring, CA_VARIABLE);
-                upstream.present(wiring, CLIENT_VARIABLES);
+                upstream.trust(config, CA_VARIABLE);
+                upstream.present(config, CLIENT_VARIABLES);
             }
             return Ok(());
         };
@@ -73,15 +73,15 @@ impl Receiver {
             let key = cluster.key(kinds::CONFIG_MAP, name);
             let map = cluster.require(&key, "create it with ca.crt, or unset spec.logReceiver.caConfigMapName")?;
             let pem = config_text(&map, names::CA_KEY).unwrap_or_default();
-            let unusable = |error| Reason::CertificateError.hold(format!("cannot use ca.crt of {key}: {error:#}"));
+            let unusable = |error| Reason::CertificateError.obstacle(format!("cannot use ca.crt of {key}: {error:#}"));
             Certificates::parse(pem).map_err(unusable)?;
-            wiring.bundle("log-ca", name, names::CA_KEY, pem, CA_VARIABLE);
+            config.bundle("log-ca", name, names::CA_KEY, pem, CA_VARIABLE);
         }
         if let Some(name) = &receiver.client_secret_name {
             let pair = keys::supplied(cluster, name, "spec.logReceiver.clientSecretName")?;
-            wiring.keypair("log-client", name, &pair, CLIENT_VARIABLES);
+            config.keypair("log-client", name, &pair, CLIENT_VARIABLES);
         } else if let Some(pair) = issued.filter(|_| url.starts_with("https:")) {
-            wiring.keypair("serving", names::SERVING_SECRET, pair, CLIENT_VARIABLES);
+            config.keypair("serving", names::SERVING_SECRET, pair, CLIENT_VARIABLES);
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! Nothing here does I/O or reads a clock, and but for fresh keys the same inputs give the same plan. An object whose
 //! inputs are missing or broken is left out of the plan, and so stays as it is.
 
+mod container_config;
 mod gateway;
 mod inputs;
 mod keys;
@@ -16,7 +17,6 @@ mod route;
 mod tests;
 mod typha;
 mod upstream;
-mod wiring;
 pub mod workload;
 
 use serval_k8s::kinds;
@@ -24,21 +24,21 @@ use time::OffsetDateTime;
 
 use self::inputs::{ClusterView, first_served};
 pub use self::{
-    inputs::{Gap, Inputs},
+    inputs::{Inputs, ReadError},
     keys::ca_key,
-    outcome::{Child, Hold, Plan, Problem, Reason},
+    outcome::{Child, Obstacle, Plan, Problem, Reason},
 };
 use crate::{
     names,
-    resource::{Checked, Mode},
+    resource::{Mode, ValidSpec},
     site::Site,
 };
 
 /// What should exist for `resource`, or when there is none.
-pub fn plan(resource: Option<&Checked>, inputs: &dyn Inputs, site: &Site, now: OffsetDateTime) -> Plan {
+pub fn plan(resource: Option<&ValidSpec>, inputs: &dyn Inputs, site: &Site, now: OffsetDateTime) -> Plan {
     let cluster = ClusterView { inputs, site, now };
     let mut plan = Plan::default();
-    let mode = resource.map(Checked::mode);
+    let mode = resource.map(ValidSpec::mode);
     if mode != Some(Mode::Gateway) {
         gateway::remove(&cluster, &mut plan);
     }
@@ -57,12 +57,12 @@ pub fn plan(resource: Option<&Checked>, inputs: &dyn Inputs, site: &Site, now: O
     plan
 }
 
-fn count_hosts(inputs: &dyn Inputs) -> Result<i64, Hold> {
+fn count_hosts(inputs: &dyn Inputs) -> Result<i64, Obstacle> {
     let cause = match first_served(&kinds::HOST_ENDPOINTS, |kind| inputs.count_hosts(kind)) {
         Ok((_, hosts)) => return Ok(hosts),
-        Err(Gap::Pending) => return Err(Hold::Reading),
-        Err(Gap::Unserved) => "the HostEndpoint CRD is missing; install Calico's CRDs".to_owned(),
-        Err(Gap::Failed(error)) => error,
+        Err(ReadError::Pending) => return Err(Obstacle::Reading),
+        Err(ReadError::Unserved) => "the HostEndpoint CRD is missing; install Calico's CRDs".to_owned(),
+        Err(ReadError::Failed(error)) => error,
     };
-    Err(Reason::ResourceScalingError.hold(format!("cannot count hosts, so the replicas stay as they are: {cause}")))
+    Err(Reason::ResourceScalingError.obstacle(format!("cannot count hosts, so the replicas stay as they are: {cause}")))
 }

@@ -8,7 +8,7 @@ use serval_k8s::{kinds, object::config_text};
 
 use super::{
     inputs::ClusterView,
-    outcome::{Hold, Reason},
+    outcome::{Obstacle, Reason},
 };
 use crate::{address::Address, names};
 
@@ -37,7 +37,7 @@ struct InstallationStatus {
 
 impl Installation {
     /// It is empty where there is no operator.
-    pub fn find(cluster: &ClusterView) -> Result<Self, Hold> {
+    pub fn find(cluster: &ClusterView) -> Result<Self, Obstacle> {
         let key = cluster.site.operator_namespace().map(|_| kinds::INSTALLATION.named("default"));
         Ok(key.map(|key| cluster.find(&key)).transpose()?.flatten().unwrap_or_default())
     }
@@ -51,7 +51,7 @@ impl Installation {
 /// The API server's address for pods, where the cluster overrides it.
 ///
 /// The ConfigMap's plain entries are for the host network. They often name a proxy on the node's loopback.
-pub fn api_override(cluster: &ClusterView) -> Result<Option<Address>, Hold> {
+pub fn api_override(cluster: &ClusterView) -> Result<Option<Address>, Obstacle> {
     let namespace = cluster.site.operator_namespace().unwrap_or(&cluster.site.typha_namespace);
     let key = kinds::CONFIG_MAP.within(namespace, names::API_ENDPOINT_CONFIG_MAP);
     let Some(map) = cluster.find::<ConfigMap>(&key)? else { return Ok(None) };
@@ -65,6 +65,7 @@ pub fn api_override(cluster: &ClusterView) -> Result<Option<Address>, Hold> {
     } else {
         format!("{host}:{port}")
     };
-    let invalid = || Reason::ResourceValidationError.hold(format!("{key} gives pods the invalid address {authority}"));
+    let invalid =
+        || Reason::ResourceValidationError.obstacle(format!("{key} gives pods the invalid address {authority}"));
     Address::parse(&authority, None).map(Some).ok_or_else(invalid)
 }

@@ -32,7 +32,7 @@ pub struct Problem {
 
 /// Why a part of the plan is left out.
 #[derive(Debug, Clone)]
-pub enum Hold {
+pub enum Obstacle {
     /// An input is still being read.
     Reading,
     /// It builds on an object of this plan that is not stored yet.
@@ -45,8 +45,8 @@ impl Reason {
         Problem { reason: self, message: message.into() }
     }
 
-    pub(super) fn hold(self, message: impl Into<String>) -> Hold {
-        Hold::Problem(self.because(message))
+    pub(super) fn obstacle(self, message: impl Into<String>) -> Obstacle {
+        Obstacle::Problem(self.because(message))
     }
 }
 
@@ -76,13 +76,13 @@ pub struct Plan {
 
 impl Plan {
     /// Notes why a step has no result.
-    pub fn attempt<T>(&mut self, step: Result<T, Hold>) -> Option<T> {
+    pub fn attempt<T>(&mut self, step: Result<T, Obstacle>) -> Option<T> {
         match step {
             Ok(value) => return Some(value),
-            Err(Hold::Reading) => self.reading = true,
-            Err(Hold::Storing) => self.storing = true,
-            Err(Hold::Problem(problem)) if self.problems.contains(&problem) => {}
-            Err(Hold::Problem(problem)) => self.problems.push(problem),
+            Err(Obstacle::Reading) => self.reading = true,
+            Err(Obstacle::Storing) => self.storing = true,
+            Err(Obstacle::Problem(problem)) if self.problems.contains(&problem) => {}
+            Err(Obstacle::Problem(problem)) => self.problems.push(problem),
         }
         None
     }

@@ -10,8 +10,8 @@ use serval_k8s::{
 };
 
 use super::{
-    inputs::{ClusterView, Gap, first_served},
-    outcome::{Child, Hold, Plan, Reason},
+    inputs::{ClusterView, ReadError, first_served},
+    outcome::{Child, Obstacle, Plan, Reason},
 };
 use crate::{address::Address, names};
 
@@ -67,8 +67,8 @@ pub fn set(cluster: &ClusterView, name: &str, rules: Option<Rules>, plan: &mut P
         Ok(Some(place)) => Ok(place),
         Ok(None) if rules.is_none() => return,
         Ok(None) => Err(Reason::ResourceNotFound
-            .hold("cannot write a Calico policy: its NetworkPolicy CRD is missing; install Calico's CRDs")),
-        Err(hold) => Err(hold),
+            .obstacle("cannot write a Calico policy: its NetworkPolicy CRD is missing; install Calico's CRDs")),
+        Err(obstacle) => Err(obstacle),
     };
     let Some(Place { stored_as, write_as, tier }) = plan.attempt(place) else { return };
     for candidate in names::TIERS {
@@ -90,13 +90,13 @@ struct Place {
 }
 
 /// Reads only Calico's storage, which stays up while Calico's API server is down.
-fn locate(cluster: &ClusterView) -> Result<Option<Place>, Hold> {
+fn locate(cluster: &ClusterView) -> Result<Option<Place>, Obstacle> {
     let [preferred, fallback] = names::TIERS;
     let any_policy = |kind| cluster.inputs.get(&cluster.key(kind, &format!("{fallback}.{}", names::GATEWAY_POLICY)));
     let stored_as = match first_served(&kinds::POLICIES, any_policy) {
         Ok((kind, _)) => kind,
-        Err(Gap::Unserved) => return Ok(None),
-        Err(gap) => return Err(gap.hold("Calico's policies")),
+        Err(ReadError::Unserved) => return Ok(None),
+        Err(error) => return Err(error.obstacle("Calico's policies")),
     };
     let is_v1 = stored_as.api_version == kinds::CALICO_V1;
     let has_tier = cluster.has(&kinds::TIERS[usize::from(!is_v1)].named(preferred))?;

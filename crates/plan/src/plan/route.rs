@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 use serval_k8s::kinds::{self, Key};
 
 use super::{
-    inputs::{ClusterView, Gap, first_served},
-    outcome::{Hold, Plan, Reason},
+    inputs::{ClusterView, ReadError, first_served},
+    outcome::{Obstacle, Plan, Reason},
     workload,
 };
 use crate::{
     names,
-    resource::{Checked, Condition, ParentRef},
+    resource::{Condition, ParentRef, ValidSpec},
 };
 
 const CONDITION: &str = "RouteAccepted";
@@ -91,11 +91,11 @@ struct ListenerTls {
 }
 
 /// The route's address in the newest version served. `None` without the CRD.
-fn locate(cluster: &ClusterView) -> Result<Option<Key>, Hold> {
+fn locate(cluster: &ClusterView) -> Result<Option<Key>, Obstacle> {
     match first_served(&kinds::TLS_ROUTES, |kind| cluster.inputs.get(&cluster.key(kind, names::GATEWAY))) {
         Ok((kind, _)) => Ok(Some(cluster.key(kind, names::GATEWAY))),
-        Err(Gap::Unserved) => Ok(None),
-        Err(gap) => Err(gap.hold("TLSRoutes")),
+        Err(ReadError::Unserved) => Ok(None),
+        Err(error) => Err(error.obstacle("TLSRoutes")),
     }
 }
 
@@ -105,7 +105,7 @@ pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
     }
 }
 
-pub fn add(cluster: &ClusterView, resource: &Checked, plan: &mut Plan) {
+pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
     let Some(route) = &resource.spec.route else { return remove(cluster, plan) };
     let verdict = locate(cluster).and_then(|key| {
         let Some(key) = key else {
@@ -148,7 +148,7 @@ fn refused(reason: &str, message: String) -> Condition {
 }
 
 /// One Gateway's view of the route. A Gateway that is missing reports nothing, so we look for ourselves.
-fn verdict(cluster: &ClusterView, parent: &ParentRef, route: &StoredRoute) -> Result<Condition, Hold> {
+fn verdict(cluster: &ClusterView, parent: &ParentRef, route: &StoredRoute) -> Result<Condition, Obstacle> {
     let key = kinds::GATEWAY.within(namespace(cluster, parent), &parent.name);
     let Some(gateway) = cluster.find::<Gateway>(&key)? else {
         return Ok(refused("GatewayNotFound", format!("{key} does not exist: create it, or change spec.route")));

@@ -24,16 +24,16 @@ struct Settings {
 /// A cluster with a Typha that has no TLS, and with five hosts.
 struct FakeCluster {
     objects: HashMap<Key, Arc<Object>>,
-    unreadable: HashMap<Kind, Gap>,
+    unreadable: HashMap<Kind, ReadError>,
     now: OffsetDateTime,
 }
 
 impl Inputs for FakeCluster {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, Gap> {
+    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, ReadError> {
         self.unreadable.get(&key.kind).cloned().map_or(Ok(self.objects.get(key).cloned()), Err)
     }
 
-    fn count_hosts(&self, kind: Kind) -> Result<i64, Gap> {
+    fn count_hosts(&self, kind: Kind) -> Result<i64, ReadError> {
         self.unreadable.get(&kind).cloned().map_or(Ok(5), Err)
     }
 }
@@ -63,7 +63,7 @@ impl FakeCluster {
         let mut spec = spec.clone();
         spec["endpoint"] = json!("https://hosts.example.com");
         let resource = kinds::NON_CLUSTER_HOST.named(names::RESOURCE).object(&json!({"spec": spec}));
-        plan(Some(&Checked::new(&resource).unwrap()), self, &site(), self.now)
+        plan(Some(&ValidSpec::new(&resource).unwrap()), self, &site(), self.now)
     }
 
     /// Stores each plan, until one waits for no key.
@@ -159,11 +159,13 @@ fn a_renewed_certificate_rolls_the_pods() {
 fn an_input_that_cannot_be_read_leaves_the_deployment_as_it_is() {
     let mut cluster = FakeCluster::new();
     cluster.settle(&json!({}));
-    for (gap, expected) in [(Gap::Pending, vec![]), (Gap::Failed("refused".into()), vec![Reason::ResourceReadError])] {
-        cluster.unreadable.insert(kinds::DEPLOYMENT, gap.clone());
+    for (error, expected) in
+        [(ReadError::Pending, vec![]), (ReadError::Failed("refused".into()), vec![Reason::ResourceReadError])]
+    {
+        cluster.unreadable.insert(kinds::DEPLOYMENT, error.clone());
         let plan = cluster.plan(&json!({}));
         assert!(child(&plan, kinds::DEPLOYMENT, names::GATEWAY).is_none());
-        assert_eq!((plan.reading, reasons(&plan)), (gap == Gap::Pending, expected));
+        assert_eq!((plan.reading, reasons(&plan)), (error == ReadError::Pending, expected));
         assert!(wanted(&plan).contains(&"Service serval".to_owned()));
     }
 
@@ -178,9 +180,9 @@ fn an_input_that_cannot_be_read_leaves_the_deployment_as_it_is() {
 fn hosts_that_cannot_be_counted_are_not_zero() {
     let mut cluster = FakeCluster::new();
     let [v1, v3] = kinds::HOST_ENDPOINTS;
-    cluster.unreadable.insert(v1, Gap::Unserved);
+    cluster.unreadable.insert(v1, ReadError::Unserved);
     assert_eq!(cluster.plan(&json!({})).hosts, Some(5));
-    cluster.unreadable.insert(v3, Gap::Unserved);
+    cluster.unreadable.insert(v3, ReadError::Unserved);
     let plan = cluster.plan(&json!({}));
     assert_eq!((plan.hosts, reasons(&plan)), (None, vec![Reason::ResourceScalingError]));
 }

@@ -14,7 +14,7 @@ use serval_k8s::{
 
 use super::{
     inputs::ClusterView,
-    outcome::{Hold, Reason},
+    outcome::{Obstacle, Reason},
 };
 use crate::{
     names,
@@ -60,14 +60,14 @@ pub struct Tls {
 }
 
 impl Typha {
-    pub fn find(cluster: &ClusterView) -> Result<Self, Hold> {
+    pub fn find(cluster: &ClusterView) -> Result<Self, Obstacle> {
         let remedy = "enable Typha (calico-typha.yaml, or typha_enabled in kubespray); if it runs in another \
                       namespace, install Serval with --typha-namespace";
         let deployment: Deployment = cluster.require(&cluster.key(kinds::DEPLOYMENT, names::TYPHA), remedy)?;
         let DeploymentSpec { replicas, template } = deployment.spec;
         let containers = &template.spec.containers;
         if containers.is_empty() {
-            return Err(Reason::ResourceValidationError.hold("Typha's Deployment has no container"));
+            return Err(Reason::ResourceValidationError.obstacle("Typha's Deployment has no container"));
         }
         let container = containers.iter().position(|container| container.name == names::TYPHA).unwrap_or(0);
         Ok(Self { replicas, template, container })
@@ -82,7 +82,7 @@ impl Typha {
     }
 
     /// The `host:port` of Typha's Service.
-    pub fn endpoint(cluster: &ClusterView) -> Result<String, Hold> {
+    pub fn endpoint(cluster: &ClusterView) -> Result<String, Obstacle> {
         let service: Service =
             cluster.require(&cluster.key(kinds::SERVICE, names::TYPHA), "create it, as Calico's install does")?;
         let ports = service.spec.and_then(|spec| spec.ports).unwrap_or_default();
@@ -91,7 +91,7 @@ impl Typha {
     }
 
     /// One of Typha's variables, wherever the pod gets it from. Typha ignores the case of their names.
-    pub fn variable(&self, cluster: &ClusterView, name: &str) -> Result<Option<String>, Hold> {
+    pub fn variable(&self, cluster: &ClusterView, name: &str) -> Result<Option<String>, Obstacle> {
         let mut value = None;
         if let Some(entry) = self.container().env.iter().flatten().rfind(|e| e.name.eq_ignore_ascii_case(name)) {
             value = entry.value.clone();
@@ -126,7 +126,7 @@ impl Typha {
     }
 
     /// The content of a file in Typha's container, if a ConfigMap or a Secret supplies it.
-    fn file(&self, cluster: &ClusterView, path: &str) -> Result<Option<String>, Hold> {
+    fn file(&self, cluster: &ClusterView, path: &str) -> Result<Option<String>, Obstacle> {
         let Some((mount, volume)) = self.volume_of(path) else { return Ok(None) };
         let below_mount = Path::new(path).strip_prefix(&mount.mount_path).unwrap_or(Path::new(""));
         let file = Path::new(mount.sub_path.as_deref().unwrap_or_default()).join(below_mount);
@@ -145,7 +145,7 @@ impl Typha {
     }
 
     /// `None` only when Typha has none of its TLS settings, which is how Typha itself decides.
-    pub fn tls(&self, cluster: &ClusterView) -> Result<Option<Tls>, Hold> {
+    pub fn tls(&self, cluster: &ClusterView) -> Result<Option<Tls>, Obstacle> {
         let [ca_file, cert_file, key_file, common_name, uri] = TLS_VARIABLES.map(|name| self.variable(cluster, name));
         let (ca_file, cert_file, key_file) = (ca_file?, cert_file?, key_file?);
         let client = Identity { common_name: common_name?, uris: uri?.into_iter().collect(), hosts: vec![] };
@@ -153,7 +153,7 @@ impl Typha {
             (None, None, None, false) => return Ok(None),
             (Some(ca_file), Some(cert_file), Some(_), true) => (ca_file, cert_file),
             _ => {
-                return Err(Reason::ResourceValidationError.hold(
+                return Err(Reason::ResourceValidationError.obstacle(
                     "Typha's TLS settings are incomplete: set TYPHA_CAFILE, TYPHA_SERVERCERTFILE, TYPHA_SERVERKEYFILE \
                      and TYPHA_CLIENTCN or TYPHA_CLIENTURISAN in its Deployment",
                 ));
@@ -168,8 +168,9 @@ impl Typha {
             _ => self.file(cluster, &ca_file)?,
         };
         let unusable = |cause: &str| {
-            Reason::CertificateError
-                .hold(format!("cannot use Typha's CA bundle {ca_file}: {cause}; mount it from a ConfigMap or a Secret"))
+            Reason::CertificateError.obstacle(format!(
+                "cannot use Typha's CA bundle {ca_file}: {cause}; mount it from a ConfigMap or a Secret"
+            ))
         };
         let bundle_pem = bundle_pem.ok_or_else(|| unusable("nothing in the cluster supplies that file"))?;
         let bundle = Certificates::parse(&bundle_pem).map_err(|error| unusable(&format!("{error:#}")))?;
@@ -193,7 +194,7 @@ enum Holder<'a> {
 }
 
 impl Holder<'_> {
-    fn read(&self, cluster: &ClusterView, key: &str) -> Result<Option<String>, Hold> {
+    fn read(&self, cluster: &ClusterView, key: &str) -> Result<Option<String>, Obstacle> {
         Ok(match self {
             Self::ConfigMap("") | Self::Secret("") => None,
             Self::ConfigMap(name) => {

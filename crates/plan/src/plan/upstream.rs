@@ -3,11 +3,11 @@
 use serval_k8s::kinds;
 
 use super::{
+    container_config::ContainerConfig,
     inputs::ClusterView,
     keys,
-    outcome::{Hold, Plan, Reason},
+    outcome::{Obstacle, Plan, Reason},
     typha::{Tls, Typha},
-    wiring::Wiring,
 };
 use crate::{names, pki::Keypair};
 
@@ -18,12 +18,12 @@ pub struct TyphaCredentials {
 }
 
 impl TyphaCredentials {
-    pub fn trust(&self, wiring: &mut Wiring, variable: &str) {
-        wiring.bundle("ca-bundle", names::CA_BUNDLE, names::TYPHA_CA_KEY, &self.tls.bundle_pem, variable);
+    pub fn trust(&self, config: &mut ContainerConfig, variable: &str) {
+        config.bundle("ca-bundle", names::CA_BUNDLE, names::TYPHA_CA_KEY, &self.tls.bundle_pem, variable);
     }
 
-    pub fn present(&self, wiring: &mut Wiring, variables: [&str; 2]) {
-        wiring.keypair("typha-client", names::TYPHA_CLIENT_SECRET, &self.client, variables);
+    pub fn present(&self, config: &mut ContainerConfig, variables: [&str; 2]) {
+        config.keypair("typha-client", names::TYPHA_CLIENT_SECRET, &self.client, variables);
     }
 }
 
@@ -31,28 +31,28 @@ impl TyphaCredentials {
 pub fn reach_typha(
     cluster: &ClusterView,
     ca: Option<&Keypair>,
-    wiring: &mut Wiring,
+    config: &mut ContainerConfig,
     plan: &mut Plan,
-) -> Result<Option<TyphaCredentials>, Hold> {
+) -> Result<Option<TyphaCredentials>, Obstacle> {
     let typha = Typha::find(cluster)?;
     if typha.is_scaled_to_zero() {
         plan.problems.push(Reason::ResourceNotReady.because("calico-typha has no replicas: scale it to at least 1"));
     }
-    wiring.set("SERVAL_TYPHA_ENDPOINT", Typha::endpoint(cluster)?);
+    config.set("SERVAL_TYPHA_ENDPOINT", Typha::endpoint(cluster)?);
     let tls = typha.tls(cluster)?;
     let bundle = tls.as_ref().map(|tls| tls.bundle_pem.as_str());
     let published = ca.map_or(Ok(()), |ca| keys::publish_bundle(cluster, ca, bundle, plan));
     let Some(tls) = tls else {
         plan.remove(cluster.key(kinds::SECRET, names::TYPHA_CLIENT_SECRET));
-        wiring.set("SERVAL_TYPHA_PLAINTEXT", true);
+        config.set("SERVAL_TYPHA_PLAINTEXT", true);
         return published.map(|()| None);
     };
     let upstream = TyphaCredentials { client: keys::typha_client(cluster, &tls, plan)?, tls };
     match (&upstream.tls.server.common_name, upstream.tls.server.uris.first()) {
-        (Some(name), _) => wiring.set("SERVAL_TYPHA_SERVER_NAME", name),
-        (None, uri) => wiring.set("SERVAL_TYPHA_SERVER_URI_SAN", uri.map_or("", String::as_str)),
+        (Some(name), _) => config.set("SERVAL_TYPHA_SERVER_NAME", name),
+        (None, uri) => config.set("SERVAL_TYPHA_SERVER_URI_SAN", uri.map_or("", String::as_str)),
     }
-    upstream.trust(wiring, "SERVAL_TYPHA_CA_BUNDLE_PATH");
-    upstream.present(wiring, ["SERVAL_TYPHA_CLIENT_CERT_PATH", "SERVAL_TYPHA_CLIENT_KEY_PATH"]);
+    upstream.trust(config, "SERVAL_TYPHA_CA_BUNDLE_PATH");
+    upstream.present(config, ["SERVAL_TYPHA_CLIENT_CERT_PATH", "SERVAL_TYPHA_CLIENT_KEY_PATH"]);
     published.map(|()| Some(upstream))
 }

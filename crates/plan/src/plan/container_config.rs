@@ -9,7 +9,7 @@ use super::workload;
 use crate::{address::Address, pki::Keypair};
 
 #[derive(Default)]
-pub struct Wiring {
+pub struct ContainerConfig {
     pub env: Vec<EnvVar>,
     pub mounts: Vec<VolumeMount>,
     pub volumes: Vec<Volume>,
@@ -17,7 +17,7 @@ pub struct Wiring {
     certificates: String,
 }
 
-impl Wiring {
+impl ContainerConfig {
     pub fn set(&mut self, name: &str, value: impl ToString) {
         self.env.push(workload::variable(name, value));
     }

@@ -11,7 +11,7 @@ use serval_k8s::{
     kinds,
     object::{Object, config_text, secret_text},
 };
-use serval_plan::{address::Address, names, resource::Checked};
+use serval_plan::{address::Address, names, resource::ValidSpec};
 
 use super::Location;
 
@@ -39,17 +39,17 @@ fn server(url: &str) -> Result<String, &'static str> {
     valid.then(|| url.trim_end_matches('/').to_owned()).ok_or("expected https://host[:port][/path]")
 }
 
-pub struct Entrance {
+pub struct JoinTarget {
     pub server: String,
     pub authorities: Vec<Vec<u8>>,
     pub legacy: Option<LegacyTypha>,
 }
 
 impl Settings {
-    pub async fn find(&self, api: &Api) -> Result<Entrance> {
+    pub async fn find(&self, api: &Api) -> Result<JoinTarget> {
         let namespace = self.location.namespace(api).await?;
         let resource = api.get::<Object>(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await?;
-        let resource = resource.map(|resource| Checked::new(&resource)).transpose();
+        let resource = resource.map(|resource| ValidSpec::new(&resource)).transpose();
         let resource = resource.map_err(|error| anyhow!("the NonClusterHost is invalid: {error}"))?;
         let bundle = async |file: &str| {
             let key = kinds::CONFIG_MAP.within(&namespace, names::CA_BUNDLE);
@@ -82,7 +82,7 @@ impl Settings {
         };
         let most = JoinString::MAX_AUTHORITIES;
         ensure!(authorities.len() <= most, "a join string pins at most {most} CAs: give --ca-file or --public-ca");
-        Ok(Entrance { server: server.trim_end_matches('/').to_owned(), authorities, legacy })
+        Ok(JoinTarget { server: server.trim_end_matches('/').to_owned(), authorities, legacy })
     }
 }
 
