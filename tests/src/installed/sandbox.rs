@@ -72,7 +72,10 @@ impl Sandbox {
             }
         }
         let account = "/var/run/secrets/kubernetes.io/serviceaccount";
-        sandbox.write(&format!("{account}/token"), &world.cluster.token(namespace, text(&pod["serviceAccountName"])));
+        sandbox.write(
+            &format!("{account}/token"),
+            &world.cluster.token(namespace, text(&pod["serviceAccountName"])).unwrap(),
+        );
         sandbox.write(&format!("{account}/ca.crt"), &fs::read_to_string(world.cluster.ca()).unwrap());
         sandbox.write(&format!("{account}/namespace"), namespace);
         sandbox.write("/etc/hosts", &hosts.iter().map(|(ip, name)| format!("{ip} {name}\n")).collect::<String>());
@@ -97,15 +100,20 @@ impl Sandbox {
         self.env.push((name.to_owned(), value.to_string()));
     }
 
+    /// Runs real Typha in the place of the image's own command.
+    pub fn enter_typha(&mut self, version: &str) -> Command {
+        let typha = tools::calico(version, "typha");
+        let program = Path::new(typha.get_program());
+        self.command = vec![format!("/usr/bin/{}", program.file_name().unwrap().display())];
+        self.command.extend(typha.get_args().map(|argument| argument.display().to_string()));
+        self.enter(program, &[])
+    }
+
     /// Runs the container's command in a mount namespace of its own, with `program` as its first word.
     /// `wrapper` goes before all of it, and must leave the process its id.
-    pub fn enter(&self, program: &Path, wrapper: &[&str]) -> Option<Command> {
-        let unshare = tools::program("unshare")?;
+    pub fn enter(&self, program: &Path, wrapper: &[&str]) -> Command {
+        let unshare = tools::program("unshare");
         let words = [wrapper, &[unshare.to_str().unwrap(), "--map-root-user", "--mount"]].concat();
-        if Command::new(&unshare).args(["--map-root-user", "--mount", "true"]).status().is_ok_and(|s| !s.success()) {
-            tools::skip_outside_ci("this user may not make a mount namespace");
-            return None;
-        }
         let mut command = Command::new(words[0]);
         command
             .args(&words[1..])
@@ -114,6 +122,6 @@ impl Sandbox {
             .arg(program)
             .args(&self.command);
         command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").envs(self.env.iter().cloned());
-        Some(command)
+        command
     }
 }

@@ -1,6 +1,6 @@
 //! Policy through Calico's real aggregated API server.
 
-use std::{fs, process::Command};
+use std::fs;
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -17,22 +17,25 @@ use crate::{
 };
 
 #[test]
-#[ignore = "slow, and needs calico-apiserver in CALICO_BIN"]
+#[ignore = "slow, and needs Calico's API server in CALICO_BIN"]
 fn calico_3_30() {
     policy_goes_through_the_api_server("3.30", calico::CALICO_3_30);
 }
 
 #[test]
-#[ignore = "slow, and needs calico-apiserver in CALICO_BIN"]
+#[ignore = "slow, and needs Calico's API server in CALICO_BIN"]
 fn calico_3_32() {
     policy_goes_through_the_api_server("3.32", calico::CALICO_3_32);
 }
 
+#[test]
+#[ignore = "slow, and needs Calico's API server in CALICO_BIN"]
+fn calico_3_33() {
+    policy_goes_through_the_api_server("3.33", calico::CALICO_3_33);
+}
+
 fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
-    let (Some(binary), Some(_)) = (tools::calico(version, "calico-apiserver"), tools::data("calico-3.32-crds.yaml"))
-    else {
-        return;
-    };
+    let mut command = tools::calico(version, "apiserver");
     // The aggregator vouches for the caller with a client certificate, and Calico then checks the tier for that caller.
     let (dir, front) = (TempDir::new().unwrap(), Pair::ca("front-proxy"));
     let proxy = front.issue("aggregator", &[], 1);
@@ -47,17 +50,16 @@ fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
     });
     let mut flags: Vec<_> = files.iter().map(String::as_str).collect();
     flags.extend(["--requestheader-username-headers=X-Remote-User", "--requestheader-group-headers=X-Remote-Group"]);
-    let Some(mut world) = World::start("calico-system", &[crds], &flags) else { return };
+    let mut world = World::start("calico-system", &[crds], &flags);
     world.calico = V3;
 
-    let (port, admin) = (free_port(), world.cluster.admin_kubeconfig());
-    let mut command = Command::new(binary);
-    command.current_dir(&dir).env_clear().env("DATASTORE_TYPE", "kubernetes").env("KUBECONFIG", &admin);
+    let (port, admin) = (free_port(), world.cluster.kubeconfig.clone());
+    command.current_dir(&dir).env("DATASTORE_TYPE", "kubernetes").env("KUBECONFIG", &admin);
     command.args(["--bind-address=127.0.0.1", &format!("--secure-port={port}"), "--cert-dir=."]);
     command
         .args(["", "authentication-", "authorization-"].map(|role| format!("--{role}kubeconfig={}", admin.display())));
     let mut start = |world: &World| {
-        let server = Process::spawn("calico-apiserver", &mut command);
+        let server = Process::spawn("calico-apiserver", &mut command).unwrap();
         eventually("v3 is served", || world.get("/apis/projectcalico.org/v3/tiers").is_object());
         server
     };
@@ -118,7 +120,7 @@ fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
     assert!(servalctl(&["revoke", "db-1", "--delete-endpoint"]).contains("Deleted HostEndpoint"));
 
     // Frozen, so that requests hang, and then gone.
-    server.signal(Signal::STOP);
+    server.signal(Signal::STOP).unwrap();
     world.declare(json!({"typhaEndpoint": "192.0.2.1:5473"}));
     world.child("deployments", LEGACY);
     world.until(&world.path("deployments", "serval"), "it is deleted", Value::is_null);

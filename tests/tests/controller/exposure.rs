@@ -26,9 +26,9 @@ fn answer(world: &World, accepted: &str, reason: &str) {
     world.send("PATCH", &(world.path("tlsroutes", "serval") + "/status"), json!({"status": {"parents": [parent]}}));
 }
 
-#[test]
+#[needs::test(install)]
 fn a_route_follows_late_crds_and_its_gateway() {
-    let Some(world) = World::operator() else { return };
+    let world = World::operator();
     let _controller = world.controller();
     let route = json!({"parentRefs": [{"name": "edge", "namespace": "default", "sectionName": "tls"}]});
     world.declare(json!({"route": route}));
@@ -42,7 +42,7 @@ fn a_route_follows_late_crds_and_its_gateway() {
         "it exists",
         Value::is_object,
     );
-    world.cluster.kubectl(&["delete", "crd", "tlsroutes.gateway.networking.k8s.io"]);
+    world.cluster.kubectl(&["delete", "crd", "tlsroutes.gateway.networking.k8s.io"]).unwrap();
     calico::GATEWAY_API.install(&world);
     let spec = world.child("tlsroutes", "serval")["spec"].clone();
     assert_eq!(spec["hostnames"], json!(["hosts.example.com"]));

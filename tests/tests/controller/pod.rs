@@ -39,7 +39,7 @@ pub fn host_kubeconfig(world: &World, endpoint: &str) -> PathBuf {
         decode(&world.until(path, "it holds a token", |secret| secret["data"]["token"].is_string())["data"]["token"]);
     let [ca, kubeconfig] = ["serval-ca.crt", "host.kubeconfig"].map(|name| world.cluster.dir().join(name));
     fs::write(&ca, text(&world.child("configmaps", "serval-ca-bundle")["data"]["ca.crt"])).unwrap();
-    write_kubeconfig(&kubeconfig, endpoint, &ca, &token);
+    write_kubeconfig(&kubeconfig, endpoint, &ca, &token).unwrap();
     kubeconfig
 }
 
@@ -49,7 +49,7 @@ pub fn synced_agent(world: &World, kubeconfig: &Path) -> (Process, [SocketAddr; 
     let mut command = tools::serval("serval-agent");
     command.args(["run", "--plaintext", "--listen", &listen.to_string(), "--health-listen", &health.to_string()]);
     command.arg("--kubeconfig").arg(kubeconfig).arg("--state-dir").arg(world.cluster.dir().join("agent"));
-    let agent = Process::spawn("serval-agent", &mut command);
+    let agent = Process::spawn("serval-agent", &mut command).unwrap();
     eventually("the agent is in sync", || http::get(health, "/readiness").is_some_and(|(code, _)| code == 200));
     (agent, [listen, health])
 }
@@ -63,8 +63,8 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub fn new() -> Option<Self> {
-        let world = World::start("calico-system", &[calico::CALICO_3_32], &[])?;
+    pub fn new() -> Self {
+        let world = World::start("calico-system", &[calico::CALICO_3_32], &[]);
         let pki = Pki::new(world.cluster.dir()).unwrap();
         let typha = Typha::start(&pki, Workload::new(KEYS, 1).initial()).unwrap();
         let read = |path: &Path| fs::read_to_string(path).unwrap();
@@ -77,7 +77,7 @@ impl Stage {
             calico::object("v1", "Node", None, "a-node", json!({})),
         ]);
         let subnet = Subnet::claim();
-        Some(Self { world, subnet, typha, receiver: log_receiver(subnet.address(3)) })
+        Self { world, subnet, typha, receiver: log_receiver(subnet.address(3)) }
     }
 
     fn endpoint(&self) -> String {
@@ -113,7 +113,7 @@ impl Stage {
             http::metric(health, "serval_agent_store_keys", "felix") == KEYS as f64
         });
 
-        let kubectl = |args: &[&str]| run(world.cluster.kubectl_command(&kubeconfig).args(args));
+        let kubectl = |args: &[&str]| run(world.cluster.kubectl_command(&kubeconfig).unwrap().args(args));
         assert_eq!(kubectl(&["get", "node", "a-node", "-o", "name"]).unwrap(), "node/a-node\n");
         let refusal = kubectl(&["get", "secrets", "-n", "calico-system"]).unwrap_err();
         assert!(refusal.contains("system:serviceaccount:serval-hosts:tigera-noncluster-host"), "{refusal}");
@@ -191,17 +191,17 @@ fn traffic(trace: &str) -> BTreeSet<Traffic> {
     lines.map(|line| parse(line).unwrap_or_else(|| panic!("cannot read {line}"))).collect()
 }
 
-#[test]
+#[needs::test(install, sandbox, "strace")]
 fn the_rendered_gateway_carries_a_host_within_its_policy() {
-    let Some(strace) = tools::program("strace") else { return };
-    let Some(stage) = Stage::new() else { return };
+    let strace = tools::program("strace");
+    let stage = Stage::new();
     let _controller = stage.world.controller();
     let (deployment, sandbox) = stage.declare(json!({}));
     let trace = stage.world.cluster.dir().join("trace");
     let calls = "trace=bind,connect,sendto,sendmsg,sendmmsg";
     let tracer = [strace.to_str().unwrap(), "-Dfyy", "-s0", "-e", calls, "-o", trace.to_str().unwrap()];
-    let Some(mut command) = sandbox.enter(&gateway_binary(), &tracer) else { return };
-    let _gateway = Process::spawn("serval-gateway", &mut command);
+    let mut command = sandbox.enter(&gateway_binary(), &tracer);
+    let _gateway = Process::spawn("serval-gateway", &mut command).unwrap();
     stage.carry_a_host(&deployment);
 
     let policy = stage.world.child("networkpolicies", "default.serval");

@@ -3,7 +3,6 @@
 use std::{
     io,
     net::{SocketAddr, TcpListener, TcpStream},
-    process::Command,
     thread,
     time::Duration,
 };
@@ -20,7 +19,7 @@ use serval_tests::{
     tools,
 };
 
-use crate::stage::{Host, Stage, assert_has, is_root};
+use crate::stage::{Host, Stage, assert_has};
 
 const PORTS: [u16; 3] = [7001, 7002, 7003];
 /// In the cluster's own failsafe list, and not in Felix's.
@@ -50,9 +49,9 @@ impl Metal {
     }
 
     fn agent(&self) -> Process {
-        let agent = self.machine.inside(|| Process::spawn("serval-agent", &mut self.host.command(&["run"])));
+        let agent = self.machine.inside(|| Process::spawn("serval-agent", &mut self.host.command(&["run"])).unwrap());
         // As under systemd, Felix starts only once the agent has written its settings.
-        agent.wait_for_output(" INFO ");
+        agent.wait_for_output(" INFO ").unwrap();
         agent
     }
 
@@ -63,7 +62,7 @@ impl Metal {
             if !self.felix.as_mut().is_some_and(Process::is_running) {
                 let mut command = felix_command(self.version);
                 command.envs(self.host.felix_env());
-                self.felix = Some(self.machine.inside(|| Process::spawn("calico-felix", &mut command)));
+                self.felix = Some(self.machine.inside(|| Process::spawn("calico-felix", &mut command).unwrap()));
             }
             PORTS.iter().all(|port| self.machine.is_open(*port) == open.contains(port))
         });
@@ -74,11 +73,10 @@ impl Metal {
     }
 }
 
-fn cluster(version: &str, crds: Crds) -> Option<Stage> {
-    tools::calico(version, "calico-felix").and(tools::data("calico-3.32-crds.yaml")).filter(|_| is_root())?;
+fn cluster(crds: Crds) -> Stage {
     network::become_cluster();
     // The address only goes into its certificate.
-    let stage = Stage::new(crds, &[&format!("--advertise-address={GATEWAY}")])?;
+    let stage = Stage::new(crds, &[&format!("--advertise-address={GATEWAY}")]);
     let port = |protocol, port: u16| json!([{"protocol": protocol, "port": port}]);
     let spec = json!({
         "wireguardEnabled": true,
@@ -87,16 +85,16 @@ fn cluster(version: &str, crds: Crds) -> Option<Stage> {
         "failsafeOutboundHostPorts": port("udp", 53),
     });
     stage.world.apply(vec![object(V1, "FelixConfiguration", None, "default", json!({"spec": spec}))]);
-    Some(stage)
+    stage
 }
 
 /// The cluster's own, on loopback.
 fn typha(stage: &Stage, version: &str, port: u16) -> Process {
-    let mut typha = Command::new(tools::calico(version, "calico-typha").unwrap());
-    typha.env_clear().env("KUBECONFIG", stage.world.cluster.admin_kubeconfig());
+    let mut typha = tools::calico(version, "typha");
+    typha.env("KUBECONFIG", &stage.world.cluster.kubeconfig);
     typha.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
     typha.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]);
-    Process::spawn("calico-typha", typha.env("TYPHA_SERVERPORT", port.to_string()))
+    Process::spawn("calico-typha", typha.env("TYPHA_SERVERPORT", port.to_string())).unwrap()
 }
 
 /// Denies everything, in and out, but one port in.
@@ -111,7 +109,7 @@ fn policy(stage: &Stage, mut spec: Value) {
 }
 
 fn no_policy_locks_a_host_out(version: &'static str, crds: Crds) {
-    let Some(stage) = cluster(version, crds) else { return };
+    let stage = cluster(crds);
     let _typha = typha(&stage, version, 5473);
     let address = (GATEWAY, 443).into();
     stage.declare(address);
@@ -178,12 +176,17 @@ fn no_policy_locks_a_host_out(version: &'static str, crds: Crds) {
     metal.wait_for_open(&PORTS[..1]);
 }
 
-#[test]
+#[needs::test(calico)]
+fn calico_3_33_is_never_locked_out() {
+    no_policy_locks_a_host_out("3.33", calico::CALICO_3_33);
+}
+
+#[needs::test(calico)]
 fn calico_3_32_is_never_locked_out() {
     no_policy_locks_a_host_out("3.32", calico::CALICO_3_32);
 }
 
-#[test]
+#[needs::test(calico)]
 fn calico_3_30_is_never_locked_out() {
     no_policy_locks_a_host_out("3.30", calico::CALICO_3_30);
 }
@@ -198,19 +201,17 @@ fn forward(listener: TcpListener, to: SocketAddr) {
     }
 }
 
-#[test]
+#[needs::test(calico)]
 fn a_host_syncs_in_legacy_mode_and_then_moves_to_the_gateway() {
-    let Some(stage) = cluster("3.32", calico::CALICO_3_32) else { return };
+    let stage = cluster(calico::CALICO_3_32);
     let world = &stage.world;
     let grant =
         "create clusterrolebinding typha --clusterrole=cluster-admin --serviceaccount=calico-system:calico-typha";
-    world.cluster.kubectl(&grant.split(' ').collect::<Vec<_>>());
+    world.cluster.kubectl(&grant.split(' ').collect::<Vec<_>>()).unwrap();
     let address = SocketAddr::from((GATEWAY, 8449));
     world.declare(json!({"endpoint": format!("https://{address}"), "typhaEndpoint": format!("{GATEWAY}:5473")}));
     let mut sandbox = Sandbox::new(world, &world.child("deployments", LEGACY), [127, 0, 0, 53].into(), &[]);
-    sandbox.command = vec!["/usr/bin/calico-typha".into()];
-    let legacy =
-        Process::spawn(LEGACY, &mut sandbox.enter(&tools::calico("3.32", "calico-typha").unwrap(), &[]).unwrap());
+    let legacy = Process::spawn(LEGACY, &mut sandbox.enter_typha("3.32")).unwrap();
     let (front, api) =
         (TcpListener::bind((GATEWAY, 443)).unwrap(), world.cluster.url["https://".len()..].parse().unwrap());
     thread::spawn(move || forward(front, api));
@@ -230,7 +231,7 @@ fn a_host_syncs_in_legacy_mode_and_then_moves_to_the_gateway() {
     policy(&stage, json!({"types": ["Ingress", "Egress"], "egress": [to_gateway]}));
     metal.wait_for_open(&[]);
     let switch = r#"{"spec": {"typhaEndpoint": null}}"#;
-    world.cluster.kubectl(&["patch", "nonclusterhost", "tigera-secure", "--type", "merge", "-p", switch]);
+    world.cluster.kubectl(&["patch", "nonclusterhost", "tigera-secure", "--type", "merge", "-p", switch]).unwrap();
     drop(legacy);
     let _typha = typha(&stage, "3.32", 5474);
     let _gateway = stage.replica(address).set("TYPHA_ENDPOINT", "127.0.0.1:5474").start();
