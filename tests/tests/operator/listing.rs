@@ -63,12 +63,21 @@ fn hosts_are_listed_across_replicas() {
     assert_eq!(brief, [["NoHostEndpoint", two], ["InSync", one], ["NotConnected", ""], ["WrongIdentity", one]]);
     assert_eq!(listed[1]["identity"], "system:serviceaccount:serval-hosts:db-1");
     assert_has(text(&listed[1]["agentVersion"]), env!("CARGO_PKG_VERSION"));
-    for args in [&["hosts"][..], &["hosts", "--json"], &["status"]] {
-        let printed = stage.ctl(args);
+    assert_eq!(listed[2]["enforcing"], "unknown");
+    let output = |args: &[&str], code: i32| {
+        let output = stage.servalctl(args).output().unwrap();
+        let printed = String::from_utf8(output.stdout).unwrap();
         println!("{printed}");
+        assert_eq!(output.status.code(), Some(code), "{}", String::from_utf8_lossy(&output.stderr));
         assert!(!printed.contains(['\x1b', '\u{202e}']));
-    }
-    let status: Value = serde_json::from_str(&stage.ctl(&["status", "--json"])).unwrap();
+        printed
+    };
+    assert_has(&output(&["hosts"], 0), "ENFORCING");
+    output(&["hosts", "--json"], 0);
+    let summary = output(&["status"], 1);
+    assert_has(&summary, "NotConnected: 1 host (off)");
+    assert_has(&summary, r"WrongIdentity: 1 host (x\u{202e}");
+    let status: Value = serde_json::from_str(&output(&["status", "--json"], 1)).unwrap();
     assert_eq!(status["hosts"], json!({"InSync": 1, "NoHostEndpoint": 1, "NotConnected": 1, "WrongIdentity": 1}));
     assert_eq!(status["identities"], json!({"enrolled": 3, "waitingToJoin": 0, "waitingToRotate": 0}));
 
