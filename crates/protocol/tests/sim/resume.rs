@@ -18,7 +18,7 @@ use crate::rig::{Content, Rig, agent, content, felix};
 const SECOND: Duration = Duration::from_secs(1);
 
 /// 2,000 keys that compress about five times, of which the first `changed` are gone, new or different.
-fn cluster(changed: usize) -> Content {
+pub fn cluster(changed: usize) -> Content {
     let value = |n: usize| {
         (0..5).map(|part| format!("{:016x}{:80}", (n * 5 + part + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15), "")).collect()
     };
@@ -31,7 +31,7 @@ fn cluster(changed: usize) -> Content {
     (0..2000).filter_map(pair).collect()
 }
 
-fn holding(content: &Content) -> Rig {
+pub fn holding(content: &Content) -> Rig {
     let mut rig = Rig::new(1 << 20);
     rig.resync(content);
     rig.contact = Some(rig.now.instant);
@@ -39,23 +39,17 @@ fn holding(content: &Content) -> Rig {
     rig
 }
 
-fn stored(publisher: &Publisher) -> Content {
+pub fn stored(publisher: &Publisher) -> Content {
     let text = |bytes: &[u8]| String::from_utf8(bytes.to_vec()).unwrap();
     publisher.store().unwrap().entries().map(|entry| (text(entry.key()), text(entry.value()))).collect()
 }
 
 /// Connects `host` to `gateway`, and returns its number there.
-fn connect(gateway: &mut Rig, host: &mut Rig) -> usize {
+pub fn connect(gateway: &mut Rig, host: &mut Rig) -> usize {
     host.publisher.begin_resync();
     let client = gateway.join(ClientHello { held: host.publisher.held(host.now.instant), ..agent() }, WebSocket);
-    exchange(gateway, client, host);
+    gateway.feed(client, host);
     client
-}
-
-fn exchange(gateway: &mut Rig, client: usize, host: &mut Rig) {
-    while gateway.pump_into(client, 1 << 16, &mut host.publisher) | gateway.settle_hub() {
-        host.flush();
-    }
 }
 
 #[test]
@@ -97,7 +91,7 @@ fn a_difference_that_does_not_lead_to_the_digest_is_dropped_and_a_snapshot_follo
     // It claims the gateway's own digest, as it would after a collision.
     host.publisher.begin_resync();
     let lying = gateway.join(ClientHello { held: gateway.publisher.held(gateway.now.instant), ..agent() }, WebSocket);
-    exchange(&mut gateway, lying, &mut host);
+    gateway.feed(lying, &mut host);
     assert_eq!(gateway.clients[lying].error, Some(ClientError::Rejected(Rejection::Mismatch)));
     assert!(stored(&host.publisher) == cluster(0));
 
@@ -149,7 +143,7 @@ fn a_replica_gives_no_difference_until_it_has_heard_from_typha_since_the_hosts_l
         let client = connect(&mut gateway, &mut host);
         for _ in 0..40 {
             gateway.now += SECOND;
-            exchange(&mut gateway, client, &mut host);
+            gateway.feed(client, &mut host);
         }
         let session = &gateway.clients[client].session;
         assert!(session.server_is_stale(gateway.now.instant) && session.contact().is_none());
@@ -159,7 +153,7 @@ fn a_replica_gives_no_difference_until_it_has_heard_from_typha_since_the_hosts_l
         gateway.now += SECOND;
         gateway.contact = Some(gateway.now.instant);
         gateway.settle_hub();
-        exchange(&mut gateway, client, &mut host);
+        gateway.feed(client, &mut host);
         assert_eq!(stored(&host.publisher), content(&[("a", "newer")]));
     }
 }
