@@ -6,7 +6,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde_json::{Value, json};
+use k8s_openapi::api::apps::v1::Deployment;
+use serval_k8s::{
+    api::Api,
+    kinds::{self, Key},
+    object::{self, MetadataOnly, Object},
+};
+use serval_plan::{
+    Inputs, Plan, Problem, ReadError, Reason, names,
+    resource::ValidSpec,
+    scaling::{Rule, Settling},
+    site::Site,
+};
 use time::OffsetDateTime;
 use tokio::{
     sync::watch,
@@ -15,20 +26,13 @@ use tokio::{
 use tracing::warn;
 
 use super::{
-    api::Api,
     cache::Cache,
     drivers::Drivers,
-    joins, ownership, signer,
+    joins::{self, PendingJoin},
+    metrics::Metrics,
+    ownership, signer,
     status::{self, Observed},
     writer::Writer,
-};
-use crate::{
-    kinds::{self, Key},
-    names,
-    plan::{self, Gap, Inputs, Plan, Problem, Reason},
-    resource::Checked,
-    scaling::{Rule, Settling},
-    site::Site,
 };
 
 /// Changes come in bursts, and one pass serves a whole burst.
@@ -38,6 +42,7 @@ const LONGEST_REST: Duration = Duration::from_secs(3600);
 
 pub struct Reconciler<'a> {
     api: Api,
+    metrics: &'a Metrics,
     site: &'a Site,
     cache: Cache,
     writer: Writer,
@@ -47,16 +52,26 @@ pub struct Reconciler<'a> {
     announced: Vec<Problem>,
     lacks_crd: bool,
     /// What a pass hands to the two loops that run beside it.
-    joins: watch::Sender<joins::Work>,
-    requests: watch::Sender<signer::Work>,
+    joins: watch::Sender<Vec<Arc<PendingJoin>>>,
+    requests: watch::Sender<Option<signer::Queue>>,
 }
 
 impl<'a> Reconciler<'a> {
-    pub fn new(api: Api, site: &'a Site) -> Self {
-        let cache = Cache::new(api.client.clone()).following_apis();
-        let (writer, drivers) = (Writer::new(api.clone()), Drivers::new(cache.changed.clone()));
-        let (settling, announced, joins, requests) = Default::default();
-        Self { api, site, cache, writer, drivers, settling, announced, lacks_crd: false, joins, requests }
+    pub fn new(api: Api, metrics: &'a Metrics, site: &'a Site) -> Self {
+        let cache = Cache::new(api.client.clone());
+        Self {
+            writer: Writer::new(api.clone()),
+            drivers: Drivers::new(cache.changed.clone()),
+            api,
+            metrics,
+            site,
+            cache,
+            settling: Settling::default(),
+            announced: Vec::new(),
+            lacks_crd: false,
+            joins: watch::Sender::default(),
+            requests: watch::Sender::default(),
+        }
     }
 
     pub async fn run(self) {
@@ -69,7 +84,7 @@ impl<'a> Reconciler<'a> {
         loop {
             let started = Instant::now();
             let result = self.pass(started);
-            self.api.metrics.reconciled(result, started.elapsed());
+            self.metrics.reconciled(result, started.elapsed());
             let wake_at = self.writer.outcome.wake_at.unwrap_or(started + LONGEST_REST).min(started + LONGEST_REST);
             tokio::select! {
                 () = self.cache.changed.notified() => {}
@@ -90,12 +105,12 @@ impl<'a> Reconciler<'a> {
     fn pass(&mut self, now: Instant) -> &'static str {
         let key = kinds::NON_CLUSTER_HOST.named(names::RESOURCE);
         let found = self.cache.get(&key);
-        let lacked_crd = mem::replace(&mut self.lacks_crd, found == Err(Gap::Unserved));
+        let lacked_crd = mem::replace(&mut self.lacks_crd, found == Err(ReadError::Unserved));
         if self.lacks_crd && !lacked_crd {
             warn!("the NonClusterHost CRD is missing: apply the output of `servalctl manifests`");
         }
         // While the resource is being deleted, its children are the garbage collector's to delete or to orphan.
-        let is_leaving = |parent: &Arc<Value>| parent["metadata"]["deletionTimestamp"].is_string();
+        let is_leaving = |parent: &Arc<Object>| parent.metadata.deletion_timestamp.is_some();
         let Some(parent) = found.ok().filter(|parent| !parent.as_ref().is_some_and(is_leaving)) else {
             self.writer.outcome.wake_at = None;
             self.settling = Settling::default();
@@ -104,9 +119,9 @@ impl<'a> Reconciler<'a> {
         let parent = parent.as_deref();
         self.writer.begin(parent);
 
-        let (resource, mut plan) = match parent.map(Checked::new).transpose() {
+        let (resource, mut plan) = match parent.map(ValidSpec::new).transpose() {
             Ok(resource) => {
-                let plan = plan::plan(resource.as_ref(), &self.cache, self.site, OffsetDateTime::now_utc());
+                let plan = serval_plan::plan(resource.as_ref(), &self.cache, self.site, OffsetDateTime::now_utc());
                 (resource, plan)
             }
             Err(error) => {
@@ -120,7 +135,7 @@ impl<'a> Reconciler<'a> {
         plan.problems.extend(self.writer.outcome.problems.drain(..).chain(observed.problem()));
         plan.problems.sort();
         plan.problems.dedup();
-        self.api.metrics.observe(plan.hosts, !plan.problems.is_empty());
+        self.metrics.observe(plan.hosts, !plan.problems.is_empty());
 
         if !plan.reading {
             self.cache.sweep();
@@ -133,39 +148,42 @@ impl<'a> Reconciler<'a> {
         if let Some(parent) = parent {
             let status = status::of(parent, &plan, &observed);
             if let Some((key, stored)) = tigera_status {
-                self.writer.publish(&key, &stored, status::for_tigera(&status));
+                self.writer.publish(&key, &stored, &status::for_tigera(&status));
             }
-            self.writer.publish(&key, parent, status);
+            self.writer.publish(&key, parent, &status);
         }
         if plan.problems.is_empty() { "success" } else { "degraded" }
     }
 
     fn hand_over(&self, plan: &mut Plan) {
-        let joins = plan.attempt(self.cache.joins().map_err(|gap| gap.hold("join strings"))).unwrap_or_default();
+        let joins =
+            plan.attempt(self.cache.joins().map_err(|error| error.obstacle("join strings"))).unwrap_or_default();
         self.joins.send_if_modified(|old| mem::replace(old, joins) != *old);
         let mut requests = None;
         if plan.signs {
-            let waiting = plan.attempt(self.cache.waiting_requests().map_err(|gap| gap.hold("certificate requests")));
-            requests = self.cache.get(&plan::ca_key()).ok().flatten().zip(waiting);
+            let waiting =
+                plan.attempt(self.cache.waiting_requests().map_err(|error| error.obstacle("certificate requests")));
+            let ca = self.cache.get(&serval_plan::ca_key()).ok().flatten();
+            requests = ca.zip(waiting).map(|(ca, names)| signer::Queue { ca, names });
         }
         self.requests.send_if_modified(|old| mem::replace(old, requests) != *old);
     }
 
     /// Returns the TigeraStatus once it exists and is ours.
-    fn plan_tigera_status(&self, is_wanted: bool, plan: &mut Plan) -> Option<(Key, Arc<Value>)> {
+    fn plan_tigera_status(&self, is_wanted: bool, plan: &mut Plan) -> Option<(Key, Arc<Object>)> {
         let key = kinds::TIGERA_STATUS.named(names::TIGERA_STATUS);
         let found = self.cache.get(&key);
         match found {
-            Err(Gap::Unserved) => {}
-            _ if is_wanted => plan.want(key.clone(), json!({})),
+            Err(ReadError::Unserved) => {}
+            _ if is_wanted => plan.want(key.clone(), &MetadataOnly::default()),
             _ => plan.remove(key.clone()),
         }
         Some((key, found.ok()?.filter(|stored| ownership::other_owner(stored).is_none())?))
     }
 
-    fn write_children(&mut self, parent: Option<&Value>, plan: &mut Plan) {
+    fn write_children(&mut self, parent: Option<&Object>, plan: &mut Plan) {
         for mut child in mem::take(&mut plan.children) {
-            let found = self.cache.get(&child.key).map_err(|gap| gap.hold(&child.key));
+            let found = self.cache.get(&child.key).map_err(|error| error.obstacle(&child.key));
             let Some(stored) = plan.attempt(found) else { continue };
             if let Some(stored) = &stored {
                 if parent.is_none() && !ownership::has_parent(stored) {
@@ -179,34 +197,36 @@ impl<'a> Reconciler<'a> {
             }
             if let Some(object) = &mut child.object {
                 // The CA outlives the resource, so that deleting and applying it again locks no host out.
-                ownership::stamp(object, parent.filter(|_| child.key != plan::ca_key()));
+                ownership::stamp(object, parent.filter(|_| child.key != serval_plan::ca_key()));
             }
             self.writer.converge(child, stored.as_deref());
         }
     }
 
-    fn observe_and_scale(&mut self, resource: Option<&Checked>, plan: &mut Plan, now: Instant) -> Observed {
-        let mode = resource.map(Checked::mode);
+    fn observe_and_scale(&mut self, resource: Option<&ValidSpec>, plan: &mut Plan, now: Instant) -> Observed {
+        let mode = resource.map(ValidSpec::mode);
         let namespace = &self.site.typha_namespace;
         let mut observed = Observed { mode, ..Observed::default() };
         let mut settling = mem::take(&mut self.settling);
         if let Some(resource) = resource {
             let key = kinds::DEPLOYMENT.within(namespace, resource.mode().workload());
-            let found = plan.attempt(self.cache.get(&key).map_err(|gap| gap.hold(&key))).flatten();
-            observed.deployment = found.filter(|stored| ownership::other_owner(stored).is_none());
+            let found = plan.attempt(self.cache.get(&key).map_err(|error| error.obstacle(&key))).flatten();
+            let ours = found.filter(|stored| ownership::other_owner(stored).is_none());
+            let read = ours.map(|stored| object::parse::<Deployment>(&stored)).transpose();
+            observed.deployment = plan.attempt(read.map_err(|error| ReadError::from(error).obstacle(&key))).flatten();
             if let (Some(stored), Some(rule)) = (&observed.deployment, Rule::of(resource)) {
-                let current = stored["spec"]["replicas"].as_i64().unwrap_or(1);
-                let (replicas, due) = settling.decide(&rule, plan.hosts, current, now);
+                let current = stored.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
+                let (replicas, due) = settling.decide(&rule, plan.hosts, current.into(), now);
                 self.writer.scale(&key, stored, replicas);
                 self.writer.outcome.wake(due);
                 self.settling = settling;
             }
             if resource.typha_endpoint.is_none() {
-                let pods = self.cache.gateway_pods(namespace).map_err(|gap| gap.hold("the gateway's pods"));
-                observed.pods = plan.attempt(pods).unwrap_or_default();
+                let pods = self.cache.replicas(namespace).map_err(|error| error.obstacle("the gateway's pods"));
+                observed.replicas = plan.attempt(pods).unwrap_or_default();
             }
         }
-        observed.drivers = self.drivers.of(&observed.pods);
+        observed.drivers = self.drivers.of(&observed.replicas);
         observed
     }
 

@@ -1,0 +1,12 @@
+//! Kubernetes objects, and single requests to the API server. The controller and `servalctl` share them.
+
+#![forbid(unsafe_code)]
+
+pub mod api;
+pub mod calico;
+mod editable;
+pub mod kinds;
+pub mod object;
+pub mod runtime;
+
+pub use editable::Editable;

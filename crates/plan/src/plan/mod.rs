@@ -1,0 +1,68 @@
+//! From a NonClusterHost and the objects around it to the objects that should exist.
+//!
+//! Nothing here does I/O or reads a clock, and but for fresh keys the same inputs give the same plan. An object whose
+//! inputs are missing or broken is left out of the plan, and so stays as it is.
+
+mod container_config;
+mod gateway;
+mod inputs;
+mod keys;
+mod legacy;
+mod logs;
+mod operator;
+mod outcome;
+mod policy;
+mod route;
+#[cfg(test)]
+mod tests;
+mod typha;
+mod upstream;
+pub mod workload;
+
+use serval_k8s::kinds;
+use time::OffsetDateTime;
+
+use self::inputs::{ClusterView, first_served};
+pub use self::{
+    inputs::{Inputs, ReadError},
+    keys::ca_key,
+    outcome::{Child, Obstacle, Plan, Problem, Reason},
+};
+use crate::{
+    names,
+    resource::{Mode, ValidSpec},
+    site::Site,
+};
+
+/// What should exist for `resource`, or when there is none.
+pub fn plan(resource: Option<&ValidSpec>, inputs: &dyn Inputs, site: &Site, now: OffsetDateTime) -> Plan {
+    let cluster = ClusterView { inputs, site, now };
+    let mut plan = Plan::default();
+    let mode = resource.map(ValidSpec::mode);
+    if mode != Some(Mode::Gateway) {
+        gateway::remove(&cluster, &mut plan);
+    }
+    if mode != Some(Mode::Legacy) {
+        legacy::remove(&cluster, &mut plan);
+    }
+    let Some(resource) = resource else {
+        plan.remove(cluster.key(kinds::CONFIG_MAP, names::CA_BUNDLE));
+        return plan;
+    };
+    match resource.mode() {
+        Mode::Gateway => gateway::add(&cluster, resource, &mut plan),
+        Mode::Legacy => legacy::add(&cluster, resource, &mut plan),
+    }
+    plan.hosts = plan.attempt(count_hosts(inputs));
+    plan
+}
+
+fn count_hosts(inputs: &dyn Inputs) -> Result<i64, Obstacle> {
+    let cause = match first_served(&kinds::HOST_ENDPOINTS, |kind| inputs.count_hosts(kind)) {
+        Ok((_, hosts)) => return Ok(hosts),
+        Err(ReadError::Pending) => return Err(Obstacle::Reading),
+        Err(ReadError::Unserved) => "the HostEndpoint CRD is missing; install Calico's CRDs".to_owned(),
+        Err(ReadError::Failed(error)) => error,
+    };
+    Err(Reason::ResourceScalingError.obstacle(format!("cannot count hosts, so the replicas stay as they are: {cause}")))
+}
