@@ -74,7 +74,7 @@ pub async fn run(Join { string, proxy, host }: Join) -> Result<()> {
     match issued.zip(profile.legacy.as_ref()) {
         Some((issued, typha)) => issued.save(&state, typha)?,
         None if host.plaintext => {}
-        None => _ = keys::load_or_create(&state)?,
+        None => _ = keys::load_or_create(&state, host.listen.ip())?,
     }
     keep_foreign(&kubeconfig)?;
     let token_file = profile::token_file(&kubeconfig);

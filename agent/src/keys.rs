@@ -1,5 +1,7 @@
 //! The keys between Felix and the agent. They never leave the host.
 
+use std::{fs, net::IpAddr};
+
 use anyhow::Result;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
@@ -18,7 +20,7 @@ pub const FELIX_CERT: &str = "felix.crt";
 pub const FELIX_KEY: &str = "felix.key";
 const AGENT_CERT: &str = "agent.crt";
 const AGENT_KEY: &str = "agent.key";
-/// Kubernetes's client wants the server's name in a field that the agent's certificate of earlier releases lacks. So
+/// Kubernetes's client wants the server's address in the certificate, where Typha's client takes a common name. So
 /// Felix's start-up reads have a certificate of their own, which is its own CA.
 pub const DATASTORE_CERT: &str = "datastore.crt";
 const DATASTORE_KEY: &str = "datastore.key";
@@ -26,8 +28,6 @@ const DATASTORE_KEY: &str = "datastore.key";
 pub const FILES: [&str; 7] = [CA, FELIX_CERT, FELIX_KEY, AGENT_CERT, AGENT_KEY, DATASTORE_CERT, DATASTORE_KEY];
 
 pub const AGENT_CN: &str = "serval-agent";
-/// A client that asks for this name in its handshake wants the Kubernetes API.
-pub const DATASTORE_NAME: &str = "datastore.serval-agent.invalid";
 const FELIX_CN: &str = "felix";
 
 const ADVICE: &str = "SERVAL_STATE_DIR (delete its felix-ca.crt to make new keys)";
@@ -39,14 +39,19 @@ pub struct Tls {
     pub datastore: Option<Live<ServerConfig>>,
 }
 
-/// Makes the keys if any is missing.
-pub fn load_or_create(state: &State) -> Result<Tls> {
+/// Makes the keys if any is missing. `address` is where the agent listens.
+pub fn load_or_create(state: &State, address: IpAddr) -> Result<Tls> {
     let exist = |names: &[&str]| names.iter().all(|name| state.path(name).exists());
     let is_new = !exist(&[CA, FELIX_CERT, FELIX_KEY, AGENT_CERT, AGENT_KEY]);
     if is_new {
         create(state)?;
     }
-    let created = if is_new || !exist(&[DATASTORE_CERT, DATASTORE_KEY]) { create_for_datastore(state) } else { Ok(()) };
+    let heading = format!("For {address}\n");
+    let fits = fs::read_to_string(state.path(DATASTORE_CERT)).is_ok_and(|text| text.starts_with(&heading));
+    let created = match !is_new && fits && exist(&[DATASTORE_KEY]) {
+        true => Ok(()),
+        false => create_for_datastore(state, address, &heading),
+    };
     let datastore = match created {
         Ok(()) => Some(load(state, DATASTORE_CERT, DATASTORE_KEY)?),
         Err(error) => {
@@ -66,11 +71,11 @@ fn load(state: &State, certificate: &'static str, key: &'static str) -> Result<L
     })
 }
 
-fn create_for_datastore(state: &State) -> Result<()> {
-    let made = rcgen::generate_simple_self_signed([DATASTORE_NAME.to_owned()])?;
-    let _ = std::fs::remove_file(state.path(DATASTORE_CERT));
+fn create_for_datastore(state: &State, address: IpAddr, heading: &str) -> Result<()> {
+    let made = rcgen::generate_simple_self_signed([address.to_string()])?;
+    let _ = fs::remove_file(state.path(DATASTORE_CERT));
     state.write(DATASTORE_KEY, &made.signing_key.serialize_pem())?;
-    state.write(DATASTORE_CERT, &made.cert.pem())
+    state.write(DATASTORE_CERT, &format!("{heading}{}", made.cert.pem()))
 }
 
 /// The CA's key is thrown away, so these two are all that it ever signs. Nothing would be there to renew them, and a
@@ -81,7 +86,7 @@ fn create(state: &State) -> Result<()> {
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     let ca = CertifiedIssuer::self_signed(params, rcgen::KeyPair::generate()?)?;
     // The CA goes first and comes back last, so a set that was cut short is made again.
-    let _ = std::fs::remove_file(state.path(CA));
+    let _ = fs::remove_file(state.path(CA));
     for (name, usage, cert_file, key_file) in [
         (AGENT_CN, ExtendedKeyUsagePurpose::ServerAuth, AGENT_CERT, AGENT_KEY),
         (FELIX_CN, ExtendedKeyUsagePurpose::ClientAuth, FELIX_CERT, FELIX_KEY),

@@ -92,7 +92,7 @@ async fn serve_felix(
     let host = Host { listen: listener.local_addr()?, ..settings.host.clone() };
     let name = status.host.clone();
     let state = State::open(&host).context("--state-dir")?;
-    let tls = (!host.plaintext).then(|| keys::load_or_create(&state)).transpose()?;
+    let tls = (!host.plaintext).then(|| keys::load_or_create(&state, host.listen.ip())).transpose()?;
 
     let policy = Arc::new(Policy::new(&state, &name));
     let metrics = Arc::new(Metrics::new(policy.clone()));

@@ -136,7 +136,7 @@ fn kubeconfig(state: &State, server: &str, plaintext: bool) -> String {
     let (cluster, user) = match plaintext {
         true => (json!({"server": server}), json!({})),
         false => (
-            json!({"server": server, "tls-server-name": keys::DATASTORE_NAME, "certificate-authority": path(keys::DATASTORE_CERT)}),
+            json!({"server": server, "certificate-authority": path(keys::DATASTORE_CERT)}),
             json!({"client-certificate": path(keys::FELIX_CERT), "client-key": path(keys::FELIX_KEY)}),
         ),
     };

@@ -91,16 +91,13 @@ impl Server {
         };
         let handshake = async {
             let started = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
-            Ok(
-                match tls
-                    .datastore
-                    .as_ref()
-                    .filter(|_| started.client_hello().server_name() == Some(keys::DATASTORE_NAME))
-                {
-                    Some(config) => Purpose::Datastore(Box::new(started.into_stream(config.get()).await?)),
-                    None => Purpose::Stream(Box::new(started.into_stream(tls.stream.get()).await?)),
-                },
-            )
+            // Kubernetes's client offers application protocols, and Typha's offers none.
+            let wants_http =
+                started.client_hello().alpn().is_some_and(|mut offered| offered.any(|name| name == b"http/1.1"));
+            Ok(match tls.datastore.as_ref().filter(|_| wants_http) {
+                Some(config) => Purpose::Datastore(Box::new(started.into_stream(config.get()).await?)),
+                None => Purpose::Stream(Box::new(started.into_stream(tls.stream.get()).await?)),
+            })
         };
         handshake.await.map_err(|error| {
             let error = serval_tls::explain(error);

@@ -8,6 +8,7 @@ use std::{
 
 use rustix::process::Signal;
 use serde_json::Value;
+use serval_protocol::message::SyncStatus;
 use serval_tests::{
     agent::Agent,
     gateway::{Gateway, Setup, TOKEN},
@@ -204,7 +205,8 @@ fn read(agent: &Agent, path: &str) -> Result<Value, String> {
     let prefix = &server[server.find("/settings/").unwrap()..];
     let mut kubectl = Command::new(tools::program("kubectl"));
     kubectl.env_clear().env("KUBECONFIG", &agent.felix_env["KUBECONFIG"]);
-    run(kubectl.args(["get", "--raw", &format!("{prefix}{path}")])).map(|answer| answer.parse().unwrap())
+    run(kubectl.args(["--server", server, "get", "--raw", &format!("{prefix}{path}")]))
+        .map(|answer| answer.parse().unwrap())
 }
 
 #[needs::test("kubectl")]
@@ -226,7 +228,8 @@ fn felix_is_restarted_once_when_its_failsafes_change() {
         drop(client);
 
         // This one comes back with the settings that it had.
-        let _client = agent.felix(felix());
+        let mut client = agent.felix(felix());
+        client.read_until(|client| client.session.status() == SyncStatus::InSync);
         host.says("SettingsOutdated: Felix restarted without reading");
     }
 }

@@ -108,8 +108,11 @@ fn every_tool_names_each_fault_until_it_is_mended() {
     fleet.metal.until("the host is well", |metal| metal.run(&["status"]).is_ok());
     fleet.shows(&[]);
 
-    fleet.metal.sh("iptables-legacy -F INPUT");
-    assert_has(&fleet.metal.report(&["doctor"]).0, "FAIL  firewall");
+    // Felix checks its rules often after a write, and then ever more seldom.
+    eventually("the doctor misses rules that were flushed", || {
+        fleet.metal.sh("iptables-legacy -F INPUT");
+        fleet.metal.report(&["doctor"]).0.contains("FAIL  firewall")
+    });
     fleet.stage.world.delete(&format!("/apis/{V1}/hostendpoints/db-1"));
     fleet.shows(&["NoHostEndpoint"]);
 }
