@@ -69,3 +69,13 @@ fn every_link_leads_somewhere() {
         }
     }
 }
+
+#[test]
+fn every_file_on_the_path_of_an_update_exists() {
+    let page = fs::read_to_string(format!("{ROOT}/docs/architecture.md")).unwrap();
+    let files: Vec<_> = page.split('`').filter(|word| word.ends_with(".rs")).collect();
+    assert!(files.len() > 20);
+    for file in files {
+        assert!(Path::new(ROOT).join(file).is_file(), "{file}");
+    }
+}
