@@ -106,19 +106,22 @@ impl Failsafes {
     /// The values of [`VARIABLES`]. A HostEndpoint on `*` filters loopback too, so what is on loopback is in both.
     pub fn values(&self, agent: SocketAddr) -> [String; 2] {
         let resolvers = self.resolvers.iter().map(|ip| ("udp", SocketAddr::new(*ip, DNS_PORT)));
-        let needed: Vec<_> = self.destinations().map(|server| ("tcp", *server)).chain(resolvers).collect();
-        let local = needed.iter().filter(|(_, address)| address.ip().is_loopback());
-        let list = |cluster: &[String], needed: Vec<&(&str, SocketAddr)>| {
+        let needed = [&agent].into_iter().chain(self.destinations()).map(|server| ("tcp", *server)).chain(resolvers);
+        let mut inbound = self.inbound.clone();
+        let mut outbound = self.outbound.clone();
+        for (protocol, address) in needed {
             // Where the cluster's list has the port, a new address changes nothing, and so restarts no Felix.
-            let closed = needed.into_iter().filter(|(protocol, address)| !allows(cluster, protocol, *address));
-            let ours = [&("tcp", agent)]
-                .into_iter()
-                .chain(closed)
-                .map(|(protocol, address)| entry(protocol, *address))
-                .collect::<Vec<_>>();
-            [cluster, &ours].concat().join(",")
-        };
-        [list(&self.inbound, local.collect()), list(&self.outbound, needed.iter().collect())]
+            if !allows(&outbound, protocol, address) {
+                outbound.push(entry(protocol, address));
+            }
+            // An inbound entry names the sender, and a packet for 127.0.0.53 comes from 127.0.0.1.
+            let senders = if address.is_ipv4() { "127.0.0.0/8" } else { "[::1/128]" };
+            let from_loopback = format!("{protocol}:{senders}:{}", address.port());
+            if address.ip().is_loopback() && !inbound.contains(&from_loopback) {
+                inbound.push(from_loopback);
+            }
+        }
+        [inbound.join(","), outbound.join(",")]
     }
 
     /// Whether the cluster's own list lets this host out to `server`.
@@ -151,7 +154,8 @@ pub fn split(list: &str) -> Vec<String> {
 pub fn is_well_formed(entry: &str) -> bool {
     let (front, port) = entry.rsplit_once(':').unwrap_or(("tcp", entry));
     let (protocol, network) = front.split_once(':').unwrap_or((front, "0.0.0.0/0"));
-    let network = network.strip_prefix('[').and_then(|inner| inner.strip_suffix(']')).unwrap_or(network);
+    let bracketed = network.strip_prefix('[').and_then(|inner| inner.strip_suffix(']'));
+    let Some(network) = bracketed.or(Some(network).filter(|network| !network.contains(':'))) else { return false };
     let is_network = network.parse::<ipnet::IpNet>().is_ok() || network.parse::<IpAddr>().is_ok();
     ["tcp", "udp"].contains(&protocol) && is_network && port.parse::<u16>().is_ok()
 }
@@ -220,7 +224,7 @@ mod tests {
         let servers = ["127.0.0.1:3128", "[2001:db8::1]:443"].map(|address| address.parse().unwrap()).into();
         let failsafes = Failsafes { outbound: vec!["udp:53".into()], servers, ..Failsafes::default() };
         let [inbound, outbound] = failsafes.values("127.0.0.1:5473".parse().unwrap());
-        assert_eq!(inbound, "tcp:127.0.0.1/32:5473,tcp:127.0.0.1/32:3128");
+        assert_eq!(inbound, "tcp:127.0.0.0/8:5473,tcp:127.0.0.0/8:3128");
         assert_eq!(outbound, "udp:53,tcp:127.0.0.1/32:5473,tcp:127.0.0.1/32:3128,tcp:[2001:db8::1/128]:443");
     }
 
@@ -232,7 +236,7 @@ mod tests {
             Failsafes { outbound: split(outbound), servers, resolvers, ..Failsafes::default() }
                 .values("127.0.0.1:1".parse().unwrap())
         };
-        assert_eq!(values("udp:53,443"), ["tcp:127.0.0.1/32:1,udp:127.0.0.53/32:53", "udp:53,443,tcp:127.0.0.1/32:1"]);
+        assert_eq!(values("udp:53,443"), ["tcp:127.0.0.0/8:1,udp:127.0.0.0/8:53", "udp:53,443,tcp:127.0.0.1/32:1"]);
         assert_eq!(
             values("none")[1],
             "tcp:127.0.0.1/32:1,tcp:192.0.2.1/32:443,udp:127.0.0.53/32:53,udp:192.0.2.53/32:53"

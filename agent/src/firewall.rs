@@ -3,9 +3,14 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use tokio::time::sleep;
+use rustix::thread::CapabilitySet;
+use tokio::time::{error::Elapsed, sleep};
 
-use crate::{felix::host_settings::NO_TOOLS, health::EVERY_INTERFACE, machine, say, settings};
+use crate::{
+    felix::host_settings::{Dataplane, NO_TOOLS},
+    health::EVERY_INTERFACE,
+    machine, say, settings,
+};
 
 /// Felix may have used either backend, and the plain names lead to only one of them.
 const IPTABLES: [&str; 6] =
@@ -25,20 +30,25 @@ pub struct Rules {
 
 impl Rules {
     pub async fn read() -> Result<Self> {
-        ensure!(rustix::process::geteuid().is_root(), "only root can read the firewall");
-        let programs = ["iptables-save", "iptables-legacy-save", "iptables-nft-save", "nft"];
-        ensure!(programs.iter().any(|name| machine::program(name).is_some()), NO_TOOLS);
         let mut iptables = Vec::new();
         for program in IPTABLES.iter().filter(|name| !name.contains('6')) {
-            iptables.extend(machine::run(&format!("{program}-save"), &[], "").await);
+            iptables.extend(list(&format!("{program}-save"), &[]).await?);
         }
-        let nftables = machine::run("nft", &["list", "table", NFT_TABLES[0]], "").await.unwrap_or_default();
+        let tables = list("nft", &["list", "tables"]).await?;
+        ensure!(tables.is_some() || !iptables.is_empty(), NO_TOOLS);
+        let nftables = match felix_tables(&tables.unwrap_or_default()).any(|name| name == NFT_TABLES[0]) {
+            true => list("nft", &["list", "table", NFT_TABLES[0]]).await?.unwrap_or_default(),
+            false => String::new(),
+        };
         Ok(Self { iptables, nftables })
     }
 
-    /// Whether incoming packets are led to Felix's chains.
-    pub fn are_hooked(&self) -> bool {
-        self.iptables.iter().any(|saved| hooks(saved)) || self.nftables.contains("jump filter-cali-INPUT")
+    /// Whether incoming packets are led to Felix's chains of that kind.
+    pub fn are_hooked(&self, dataplane: Dataplane) -> bool {
+        match dataplane {
+            Dataplane::Iptables => self.iptables.iter().any(|saved| hooks(saved)),
+            Dataplane::Nftables => self.nftables.contains("jump filter-cali-INPUT"),
+        }
     }
 
     /// Whether there are rules, too, for the HostEndpoint on `interface`.
@@ -47,8 +57,7 @@ impl Rules {
             format!("cali-fh-{}", if interface == EVERY_INTERFACE { "any-interface-at-all" } else { interface });
         let in_iptables = |saved: &String| hooks(saved) && saved.contains(&format!("\n-A {chain} "));
         self.iptables.iter().any(in_iptables)
-            || (self.nftables.contains("jump filter-cali-INPUT")
-                && self.nftables.contains(&format!("chain filter-{chain} ")))
+            || (self.are_hooked(Dataplane::Nftables) && self.nftables.contains(&format!("chain filter-{chain} ")))
     }
 }
 
@@ -56,45 +65,77 @@ fn hooks(saved: &str) -> bool {
     saved.lines().any(|line| line.starts_with("-A INPUT ") && line.ends_with("-j cali-INPUT"))
 }
 
+fn felix_tables(listed: &str) -> impl Iterator<Item = &str> {
+    listed.lines().filter_map(|line| line.strip_prefix("table ")).filter(|name| NFT_TABLES.contains(name))
+}
+
+/// `None` if this host lacks the program, or its kernel lacks that backend or address family, which so holds no rule.
+async fn list(program: &str, arguments: &[&str]) -> Result<Option<String>> {
+    let capabilities = rustix::thread::capabilities(None)?.effective;
+    ensure!(capabilities.contains(CapabilitySet::NET_ADMIN), "only root, with CAP_NET_ADMIN, can read the firewall");
+    match machine::run(program, arguments, "").await {
+        Err(error) if error.is::<Elapsed>() => Err(error),
+        outcome => Ok(outcome.ok()),
+    }
+}
+
 /// `serval-agent await-rules`.
 pub async fn await_rules(settings: settings::AwaitRules) -> Result<()> {
-    let started = Instant::now();
-    while !Rules::read().await?.are_hooked() {
-        ensure!(
-            started.elapsed() < settings.rules_timeout,
-            "Felix has written no rules within {:?}",
-            settings.rules_timeout
-        );
+    let (started, limit) = (Instant::now(), settings.rules_timeout);
+    let chosen = Dataplane::of_environment();
+    let mut wanted = Dataplane::BOTH.to_vec();
+    wanted.retain(|dataplane| chosen.is_none_or(|chosen| chosen == *dataplane));
+    let rules = loop {
+        let rules = Rules::read().await?;
+        if wanted.iter().any(|dataplane| rules.are_hooked(*dataplane)) {
+            break rules;
+        }
+        ensure!(started.elapsed() < limit, "Felix has written no rules within {limit:?}");
         sleep(POLL_EVERY).await;
-    }
+    };
     say("Felix's rules are in the kernel.");
+    // Felix 3.30 leaves those of its other dataplane in place, where they would deny for ever what they denied then.
+    for old in Dataplane::BOTH.into_iter().filter(|old| !wanted.contains(old) && rules.are_hooked(*old)) {
+        match old {
+            Dataplane::Iptables => remove_from_iptables().await?,
+            Dataplane::Nftables => remove_from_nftables().await?,
+        };
+        say("Removed the rules that Felix wrote with its other dataplane.");
+    }
     Ok(())
 }
 
 /// Removes Felix's rules, chains, tables and sets, and nothing else. Returns whether there were any.
 pub async fn remove() -> Result<bool> {
+    // It fails where no program can see the rules, so that they are not taken for gone.
+    Rules::read().await?;
+    Ok(remove_from_iptables().await? | remove_from_nftables().await?)
+}
+
+async fn remove_from_nftables() -> Result<bool> {
+    let tables = list("nft", &["list", "tables"]).await?.unwrap_or_default();
+    for table in felix_tables(&tables) {
+        machine::run("nft", &["delete", "table", table], "").await?;
+    }
+    Ok(felix_tables(&tables).count() > 0)
+}
+
+async fn remove_from_iptables() -> Result<bool> {
     let mut found = false;
-    for program in IPTABLES {
-        // A backend or an address family that this host lacks holds no rule.
-        let script = removal(&machine::run(&format!("{program}-save"), &[], "").await.unwrap_or_default());
+    let mut apply = async |program: &str, arguments: &[&str], script: String| {
         if !script.is_empty() {
-            machine::run(&format!("{program}-restore"), &["--noflush", "--wait"], &script).await?;
+            machine::run(program, arguments, &script).await?;
             found = true;
         }
+        anyhow::Ok(())
+    };
+    for program in IPTABLES {
+        let saved = list(&format!("{program}-save"), &[]).await?.unwrap_or_default();
+        apply(&format!("{program}-restore"), &["--noflush", "--wait"], removal(&saved)).await?;
     }
-    let tables = machine::run("nft", &["list", "tables"], "").await.unwrap_or_default();
-    for table in tables.lines().filter_map(|line| line.strip_prefix("table ")).filter(|name| NFT_TABLES.contains(name))
-    {
-        machine::run("nft", &["delete", "table", table], "").await?;
-        found = true;
-    }
-    let sets = machine::run("ipset", &["list", "-name"], "").await.unwrap_or_default();
+    let sets = list("ipset", &["list", "-name"]).await?.unwrap_or_default();
     let sets = sets.lines().filter(|name| SET_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
-    let script: String = sets.map(|name| format!("destroy {name}\n")).collect();
-    if !script.is_empty() {
-        machine::run("ipset", &["restore"], &script).await?;
-        found = true;
-    }
+    apply("ipset", &["restore"], sets.map(|name| format!("destroy {name}\n")).collect()).await?;
     Ok(found)
 }
 

@@ -1,6 +1,10 @@
 //! The way to the gateway.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use http::{HeaderValue, Uri};
@@ -14,7 +18,11 @@ use serval_relay::{Backoff, Connection, Proxy, Upstream, dial, tunnel};
 pub const BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(30));
 
 /// It follows the kubeconfig, so a new token, CA or address is used from the next connection on.
-pub struct Gateway(Live<Route>);
+pub struct Gateway {
+    kubeconfig: PathBuf,
+    /// Empty until the kubeconfig has been sound once.
+    route: OnceLock<Live<Route>>,
+}
 
 struct Route {
     server: Uri,
@@ -25,7 +33,15 @@ struct Route {
 }
 
 impl Gateway {
-    pub fn new(kubeconfig: PathBuf) -> Result<Self> {
+    pub fn new(kubeconfig: PathBuf) -> Self {
+        Self { kubeconfig, route: OnceLock::new() }
+    }
+
+    fn route(&self) -> Result<Arc<Route>> {
+        if let Some(route) = self.route.get() {
+            return Ok(route.get());
+        }
+        let kubeconfig = self.kubeconfig.clone();
         let route = Live::new("the kubeconfig", move |files| {
             let access = Access::from_kubeconfig(files, std::slice::from_ref(&kubeconfig))?;
             let Access { server, server_name, mut tls, authorization, proxy_url } = access;
@@ -44,11 +60,12 @@ impl Gateway {
                 proxy,
             })
         });
-        route.map(Self).context("--kubeconfig")
+        let route = route.context("--kubeconfig")?;
+        Ok(self.route.get_or_init(|| route).get())
     }
 
-    pub fn server(&self) -> Uri {
-        self.0.get().server.clone()
+    pub fn server(&self) -> Result<Uri> {
+        Ok(self.route()?.server.clone())
     }
 }
 
@@ -58,7 +75,7 @@ impl Upstream for Gateway {
     }
 
     async fn connect_early(&self, opening: impl FnOnce() -> Vec<u8> + Send) -> Result<Connection> {
-        let route = self.0.get();
+        let route = self.route()?;
         let tcp = route.proxy.connect(&route.server).await?;
         let mut stream = dial::tls(tcp, route.server_name.clone(), route.tls.clone()).await?;
         let received = tunnel::upgrade_early(&mut stream, &route.server, &route.authorization, opening).await?;

@@ -91,8 +91,7 @@ pub async fn run(Join { string, proxy, host }: Join) -> Result<()> {
     ensure!(spent.is_some(), "someone else used the join string meanwhile: revoke {name} and enroll it again");
     say(&format!("Joined {} as {name}.", printable(&join.server)));
     say(&format!("Wrote {} and {}.", kubeconfig.display(), state.path(felix::env::FILE).display()));
-    let units = format!("serval-agent {}", systemd::felix_unit().await.trim_end_matches(".service"));
-    say(&format!("Next: systemctl enable {units} && systemctl restart {units}"));
+    say(&format!("Next: {}", systemd::commands_to_start().await));
     Ok(())
 }
 

@@ -40,9 +40,17 @@ pub async fn run(settings: Run) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let kubeconfig = &settings.host.kubeconfig;
-    let gateway = Arc::new(Gateway::new(kubeconfig.clone())?);
+    let gateway = Arc::new(Gateway::new(kubeconfig.clone()));
+    let server = match gateway.server() {
+        Ok(server) => server.to_string(),
+        // A broken credential must not leave the host open at a boot. Each attempt at a tunnel reports it.
+        Err(_) if State::at(&settings.host).is_ok_and(|state| state.path(policy::FILE).exists()) => {
+            "unknown".to_owned()
+        }
+        Err(error) => return Err(error),
+    };
     let profile = Profile::load(kubeconfig)?;
-    let status = Status::new(&profile.name(&settings.host), &gateway.server());
+    let status = Status::new(&profile.name(&settings.host), &server);
     let mut services = Services::new();
     let stop = CancellationToken::new();
     let keeper = match &profile.legacy {
@@ -91,6 +99,7 @@ async fn serve_felix(
     };
     let host = Host { listen: listener.local_addr()?, ..settings.host.clone() };
     let name = status.host.clone();
+    let server = status.server.clone();
     let state = State::open(&host).context("--state-dir")?;
     let tls = (!host.plaintext).then(|| keys::load_or_create(&state, host.listen.ip())).transpose()?;
 
@@ -122,8 +131,8 @@ async fn serve_felix(
     }
     services.spawn(status::serve(&state, move || status.of_tunnel(&health)));
     let env_file = state.path(felix::env::FILE);
-    info!(listen = %host.listen, gateway = %gateway.server(), felix_env = %env_file.display(), "listening");
-    services.spawn(Server { host: name, local, tls, policy, sessions, metrics }.run(listener));
+    info!(listen = %host.listen, gateway = %server, felix_env = %env_file.display(), "listening");
+    services.spawn(Server { local, tls, policy, sessions, metrics }.run(listener));
     Ok(keeper)
 }
 

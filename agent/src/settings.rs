@@ -38,7 +38,7 @@ pub enum Command {
     /// Start Felix from whichever of Calico's binaries is installed. serval-felix.service runs this.
     Felix(Felix),
 
-    /// Wait until Felix's rules are in the kernel. The units hold the network back with this at boot.
+    /// Wait until Felix's rules are in the kernel, and remove any from its other dataplane. The units run this.
     AwaitRules(AwaitRules),
 
     /// Print completions for a shell.

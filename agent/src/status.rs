@@ -81,9 +81,9 @@ impl fmt::Display for StoredCopy {
 }
 
 impl Status {
-    pub fn new(host: &str, server: &http::Uri) -> Self {
+    pub fn new(host: &str, server: &str) -> Self {
         let version = env!("CARGO_PKG_VERSION").to_owned();
-        Self { version, host: host.to_owned(), server: server.to_string(), started: api::now(), ..Self::default() }
+        Self { version, host: host.to_owned(), server: server.to_owned(), started: api::now(), ..Self::default() }
     }
 
     pub fn of_tunnel(&self, health: &Health) -> Self {

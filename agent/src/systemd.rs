@@ -24,9 +24,14 @@ pub async fn is_installed(unit: &str) -> bool {
     machine::run("systemctl", &["cat", unit], "").await.is_ok()
 }
 
-/// Serval's unit starts earlier in a boot. The other is for a Felix that only that unit can find, as in a container.
-pub async fn felix_unit() -> &'static str {
-    FELIX[usize::from(felix::program::installed().is_none() && is_installed(FELIX[1]).await)]
+/// What an operator types so that the agent and Felix run now and after each boot.
+pub async fn commands_to_start() -> String {
+    // Serval's unit starts earlier in a boot. The other is for a Felix that only that unit can find.
+    let keeps_calicos = felix::program::installed().is_none() && is_installed(FELIX[1]).await;
+    let (wanted, other) =
+        if keeps_calicos { ("calico-felix", "serval-felix") } else { ("serval-felix", "calico-felix") };
+    let first = if is_enabled(other).await { format!("systemctl disable --now {other} && ") } else { String::new() };
+    format!("{first}systemctl enable serval-agent {wanted} && systemctl restart serval-agent {wanted}")
 }
 
 pub async fn stop_and_disable(unit: &str) -> Result<()> {

@@ -46,7 +46,8 @@ impl Agent {
     }
 
     /// Connects as Felix would with the settings that the agent wrote.
-    pub fn felix(&self, hello: ClientHello) -> Host {
+    pub fn felix(&self, mut hello: ClientHello) -> Host {
+        hello.hostname = self.felix_env.get("FELIX_FELIXHOSTNAME").cloned().unwrap_or(hello.hostname);
         let address: SocketAddr = self.felix_env["FELIX_TYPHAADDR"].parse().unwrap();
         let Some(name) = self.felix_env.get("FELIX_TYPHACN") else {
             return Host::on(TcpStream::connect(address).unwrap(), hello);

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::{Check, OrRemedy, fault};
 use crate::{
-    felix,
+    felix::{self, host_settings::Dataplane},
     firewall::Rules,
     health::{self, Coverage, Finding},
     state::State,
@@ -65,6 +65,10 @@ pub async fn firewall(coverage: &Coverage) -> Check {
     let started = Instant::now();
     loop {
         let rules = Rules::read().await.or_remedy("Run this as root, on a host with iptables and ipset.")?;
+        if Dataplane::BOTH.into_iter().all(|dataplane| rules.are_hooked(dataplane)) {
+            let remedy = "Restart Felix through its unit, which removes the older set, or reboot.";
+            return fault("Felix has rules in both iptables and nftables, and only one set gets new policy", remedy);
+        }
         let Some(open) = coverage.interfaces.keys().find(|interface| !rules.protect(interface)) else {
             return Ok("Felix's rules are in the kernel".into());
         };
@@ -88,15 +92,15 @@ pub fn stored_copy(status: &Status) -> Option<Check> {
 }
 
 pub async fn units() -> Check {
-    let felix = systemd::felix_unit().await;
-    let remedy = format!("Run `systemctl enable {} {felix}`.", systemd::AGENT);
+    let remedy = format!("Run `{}`.", systemd::commands_to_start().await);
     if !systemd::is_enabled(systemd::AGENT).await {
         return fault(format!("{} is not enabled, so the next boot leaves this host open", systemd::AGENT), remedy);
     }
-    for unit in systemd::FELIX {
-        if systemd::is_enabled(unit).await {
-            return Ok(format!("{} and {unit} start at boot", systemd::AGENT));
-        }
+    let [ours, calicos] = systemd::FELIX;
+    match (systemd::is_enabled(ours).await, systemd::is_enabled(calicos).await) {
+        (true, false) => Ok(format!("{} and {ours} start at boot", systemd::AGENT)),
+        (false, true) => Ok(format!("{} and {calicos} start at boot", systemd::AGENT)),
+        (true, true) => fault(format!("both {ours} and {calicos} are enabled, and only one can run"), remedy),
+        (false, false) => fault("no unit for Felix is enabled, so the next boot leaves this host open", remedy),
     }
-    fault(format!("{felix} is not enabled, so the next boot leaves this host open"), remedy)
 }

@@ -122,6 +122,10 @@ async fn failsafes(api: &Api, profile: &Profile, name: &str) -> Check {
         Some(written) if written.typha.first().is_some_and(|used| !now.typha.contains(used)) => {
             fault("Typha's address has changed, and Felix still has the old one", REMEDY)
         }
+        _ if now.servers.iter().all(|server| server.is_ipv6() && !server.ip().is_loopback()) => Ok(format!(
+            "{} is among them, but IPv6 also needs a policy that allows neighbour discovery",
+            now.servers[0]
+        )),
         _ => Ok(format!("no policy can close the way to {}", now.servers[0])),
     }
 }

@@ -23,13 +23,13 @@ pub const FINGERPRINT_LENGTH: usize = 16;
 const LIFETIME: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 16 * 1024;
 
-pub async fn serve(stream: impl Stream + 'static, host: &str, policy: &Policy, sessions: &Sessions) {
+pub async fn serve(stream: impl Stream + 'static, policy: &Policy, sessions: &Sessions) {
     let service = service_fn(|request: Request<Incoming>| {
         let (fingerprint, path) = split_fingerprint(request.uri().path());
         if let Some(fingerprint) = fingerprint {
             sessions.started_with(fingerprint);
         }
-        let found = answer(path, host, policy.view().as_ref()).filter(|_| request.method() == Method::GET);
+        let found = answer(path, policy.view().as_ref()).filter(|_| request.method() == Method::GET);
         std::future::ready(Ok::<_, Infallible>(respond(found)))
     });
     let mut builder = http1::Builder::new();
@@ -56,19 +56,19 @@ fn respond(found: Option<Value>) -> Response<String> {
 }
 
 /// Felix exits after an error, and waits quietly for a datastore that is not ready. So with no view, that is the answer.
-fn answer(path: &str, host: &str, view: Option<&View>) -> Option<Value> {
+fn answer(path: &str, view: Option<&View>) -> Option<Value> {
     match path.split('/').skip(1).collect::<Vec<_>>()[..] {
         ["version"] => Some(json!({"gitVersion": concat!("serval-agent-", env!("CARGO_PKG_VERSION"))})),
         ["api"] => Some(json!({"kind": "APIVersions", "versions": ["v1"]})),
         ["apis"] => Some(json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": []})),
         ["apis", group @ ("crd.projectcalico.org" | "projectcalico.org"), version, ref resource @ ..] => {
-            calico_object(&format!("{group}/{version}"), resource, host, view)
+            calico_object(&format!("{group}/{version}"), resource, view)
         }
         _ => None,
     }
 }
 
-fn calico_object(api_version: &str, resource: &[&str], host: &str, view: Option<&View>) -> Option<Value> {
+fn calico_object(api_version: &str, resource: &[&str], view: Option<&View>) -> Option<Value> {
     let object = |kind: &str, name: &str, settings: BTreeMap<String, String>, spec: Value| {
         // Calico takes these annotations as settings, spelt as the stream spells them.
         let annotations: BTreeMap<_, _> =
@@ -84,8 +84,8 @@ fn calico_object(api_version: &str, resource: &[&str], host: &str, view: Option<
         ["felixconfigurations", name @ "default"] => {
             Some(object("FelixConfiguration", name, view?.cluster_settings(), json!({})))
         }
-        ["felixconfigurations", name] if name.strip_prefix("node.") == Some(host) => {
-            Some(object("FelixConfiguration", name, view?.host_settings(host), json!({})))
+        ["felixconfigurations", name] => {
+            Some(object("FelixConfiguration", name, view?.host_settings(name.strip_prefix("node.")?), json!({})))
         }
         ["ippools"] => {
             let pools = view?.pools().enumerate();
@@ -118,7 +118,7 @@ mod tests {
     #[test]
     fn the_datastore_is_ready_only_with_a_view_that_says_so() {
         let is_ready = |view: Option<View>| {
-            let found = answer(&format!("{CALICO}/clusterinformations/default"), "db-1", view.as_ref());
+            let found = answer(&format!("{CALICO}/clusterinformations/default"), view.as_ref());
             found.unwrap()["spec"]["datastoreReady"].as_bool().unwrap()
         };
         let with = |value| Some(View::holding(&[("/calico/v1/Ready", value)]));
@@ -131,9 +131,9 @@ mod tests {
     #[test]
     fn a_host_gets_its_own_settings_and_no_others() {
         let view = View::holding(&[("/calico/v1/host/db-1/config/A", "1"), ("/calico/v1/host/db-10/config/B", "2")]);
-        let read = |name: &str| answer(&format!("{CALICO}/felixconfigurations/{name}"), "db-1", Some(&view));
+        let read = |name: &str| answer(&format!("{CALICO}/felixconfigurations/{name}"), Some(&view));
         assert_eq!(read("node.db-1").unwrap()["metadata"]["annotations"], json!({"config.projectcalico.org/A": "1"}));
-        assert_eq!(read("node.db-10"), None);
+        assert_eq!(read("db-1"), None);
     }
 
     #[test]

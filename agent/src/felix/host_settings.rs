@@ -44,6 +44,10 @@ const FIXED: &[(&str, &str)] = &[
     ("FELIX_IPTABLESFILTERALLOWACTION", "RETURN"),
     ("FELIX_IPTABLESMANGLEALLOWACTION", "RETURN"),
     ("FELIX_IPTABLESBACKEND", "auto"),
+    // How soon Felix puts back rules and sets that another program has flushed. The host is open until then.
+    ("FELIX_IPTABLESREFRESHINTERVAL", "10"),
+    ("FELIX_NFTABLESREFRESHINTERVAL", "10"),
+    ("FELIX_IPSETSREFRESHINTERVAL", "30"),
     // Felix clears these bits of every packet's mark. Its default takes eight more, which VPNs use.
     ("FELIX_IPTABLESMARKMASK", "0xff000000"),
     ("FELIX_NFTABLESMARKMASK", "0xff000000"),
@@ -69,6 +73,8 @@ pub enum Dataplane {
 }
 
 impl Dataplane {
+    pub const BOTH: [Self; 2] = [Self::Iptables, Self::Nftables];
+
     /// The host's programs decide, not the cluster's mode. iptables comes first: Felix panics on the older `nft` of
     /// some supported systems.
     pub fn of_this_host() -> Option<Self> {
@@ -78,6 +84,15 @@ impl Dataplane {
             return Some(Self::Iptables);
         }
         has("nft").then_some(Self::Nftables)
+    }
+
+    /// The one that this process's variables give Felix, unless they leave that to the cluster.
+    pub fn of_environment() -> Option<Self> {
+        match std::env::var("FELIX_NFTABLESMODE").ok()?.as_str() {
+            "Disabled" => Some(Self::Iptables),
+            "Enabled" => Some(Self::Nftables),
+            _ => None,
+        }
     }
 }
 

@@ -32,7 +32,6 @@ const MAX_ORDERS: usize = 4;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Server {
-    pub host: String,
     pub local: Arc<Local>,
     pub tls: Option<keys::Tls>,
     pub policy: Arc<Policy>,
@@ -67,7 +66,7 @@ impl Server {
         let greeted = timeout(Timers::default().hello_timeout, self.greet(stream)).await;
         let outcome = match greeted.unwrap_or_else(|late| Err(late.into())) {
             Ok(Purpose::Datastore(stream)) => {
-                return datastore::serve(stream, &self.host, &self.policy, &self.sessions).await;
+                return datastore::serve(stream, &self.policy, &self.sessions).await;
             }
             Ok(Purpose::Stream(stream)) => self.stream(stream, id).await,
             Err(error) => Err(error),
@@ -136,7 +135,7 @@ impl Server {
                 info!(id, syncer = hello.syncer.name(), version = hello.version, "a client connected");
                 if hello.syncer == SyncerType::Felix {
                     self.policy.felix_connected();
-                    self.sessions.connected(id, orders.clone(), Instant::now());
+                    self.sessions.connected(id, &hello.hostname, orders.clone(), Instant::now());
                 }
             }
             Notice::InSync(syncer) => {

@@ -71,7 +71,9 @@ impl Overrides {
             if failsafes::VARIABLES.contains(&key.as_str())
                 && let Some(entry) = failsafes::split(&value).iter().find(|entry| !failsafes::is_well_formed(entry))
             {
-                bail!("{entry:?} in {name} is not protocol:port or protocol:network:port");
+                bail!(
+                    "{entry:?} in {name} is not protocol:port or protocol:network:port, with an IPv6 network in brackets"
+                );
             }
             overrides.values.insert(key, (name, value));
         }
@@ -105,6 +107,7 @@ mod tests {
             ("LD_PRELOAD=/tmp/x", "LD_PRELOAD is neither"),
             ("FELIX_IPFORWARDING: Enabled", "is not NAME=value"),
             ("FELIX_FAILSAFEINBOUNDHOSTPORTS=tcp:22,ssh", "\"ssh\" in"),
+            ("FELIX_FAILSAFEINBOUNDHOSTPORTS=tcp:2001:db8::/32:22", "in brackets"),
             ("FELIX_LOGPREFIX=\"a\nb\"", "line break"),
             ("FELIX_IPFORWARDING=\u{201c}Enabled\u{201d}", "curly quote"),
         ] {

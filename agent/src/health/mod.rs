@@ -63,7 +63,11 @@ impl Health {
             None => vec![Finding { fault: Fault::NoPolicy, detail: self.policy.why_none() }],
             Some(view) => match datastore(&view) {
                 Some(finding) => vec![finding],
-                None => [coverage(&view, &self.host).findings, self.felix(Instant::now())].concat(),
+                None => {
+                    // Felix's own name decides which endpoints it programs, and that need not be the agent's.
+                    let name = self.sessions.hostname().unwrap_or_else(|| self.host.clone());
+                    [coverage(&view, &name).findings, self.felix(Instant::now())].concat()
+                }
             },
         };
         findings.extend(

@@ -94,11 +94,12 @@ impl Keeper {
         }
     }
 
-    /// Felix would program nothing from a datastore that is locked, so the copy from before the lock stays.
+    /// Felix would program nothing from a datastore that is not ready, so the copy from before that stays.
     fn unwritten(&self) -> Option<View> {
         let is_stored =
             |view: &View| self.failed.is_none() && self.on_disk.is_some_and(|(digest, _)| digest == view.digest);
-        self.policy.view().filter(|view| !is_stored(view) && view.datastore_ready() != Some(false))
+        let is_usable = |view: &View| view.datastore_ready().unwrap_or(self.on_disk.is_none());
+        self.policy.view().filter(|view| !is_stored(view) && is_usable(view))
     }
 
     async fn write(&mut self, view: View) {

@@ -101,7 +101,7 @@ fn each_fault_is_named_with_its_remedy() {
     link.send(&[("/calico/v1/host/db-1/config/FailsafeInboundHostPorts", "tcp:2222")]);
     finds(&mut doctor(), "failsafes", "have changed", "serval-agent failsafes");
     assert_has(&host.run(&["failsafes"]).unwrap(), "Restart Felix");
-    assert_has(&host.felix_env()["FELIX_FAILSAFEINBOUNDHOSTPORTS"], "tcp:2222,tcp:127.0.0.1/32:5473");
+    assert_has(&host.felix_env()["FELIX_FAILSAFEINBOUNDHOSTPORTS"], "tcp:2222,tcp:127.0.0.0/8:5473");
 
     finds(&mut doctor(), "agent", "no agent answers", "systemctl enable --now serval-agent");
     assert_has(&host.run(&["status"]).unwrap_err(), "no agent answers");

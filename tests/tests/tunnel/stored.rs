@@ -149,6 +149,33 @@ fn a_bad_copy_is_never_served() {
 }
 
 #[test]
+fn the_copy_is_served_while_the_kubeconfig_is_broken() {
+    let gateway = Setup::new().start();
+    let (link, host) = (gateway.typha().serve(&FIRST), Host::new(&gateway));
+    host.store(&FIRST);
+    host.reboot();
+    fs::write(&host.kubeconfig, "{").unwrap();
+    let agent = host.agent(&[]);
+    let mut client = agent.felix(felix());
+    client.converge(&FIRST);
+    host.says("--kubeconfig");
+    link.send(&SECOND[2..]);
+    gateway.kubeconfig("host", TOKEN);
+    client.converge(&SECOND);
+}
+
+#[test]
+fn the_endpoints_that_count_are_those_of_felixs_own_name() {
+    let gateway = Setup::new().start();
+    let (_link, host) = (gateway.typha().serve(&FIRST), Host::new(&gateway));
+    let mut agent = host.agent(&[]);
+    agent.felix_env.insert("FELIX_FELIXHOSTNAME".into(), "other".into());
+    let mut client = agent.felix(felix());
+    client.converge(&FIRST);
+    host.says("NoHostEndpoint: no valid HostEndpoint has the node other");
+}
+
+#[test]
 fn the_copy_from_before_the_datastore_was_locked_stays() {
     let gateway = Setup::new().start();
     let (link, host) = (gateway.typha().serve(&FIRST), Host::new(&gateway));

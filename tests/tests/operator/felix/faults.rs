@@ -108,10 +108,15 @@ fn every_tool_names_each_fault_until_it_is_mended() {
     fleet.metal.until("the host is well", |metal| metal.run(&["status"]).is_ok());
     fleet.shows(&[]);
 
-    // Felix checks its rules often after a write, and then ever more seldom.
+    // Felix puts flushed rules back within seconds, unless it is stopped.
     eventually("the doctor misses rules that were flushed", || {
+        let felix = fleet.metal.felix.as_ref().unwrap();
+        felix.signal(Signal::STOP).unwrap();
         fleet.metal.sh("iptables-legacy -F INPUT");
-        fleet.metal.report(&["doctor"]).0.contains("FAIL  firewall")
+        let report = fleet.metal.report(&["doctor"]).0;
+        felix.signal(Signal::CONT).unwrap();
+        fleet.metal.wait_for_open(&PORTS[..1]);
+        report.contains("FAIL  firewall")
     });
     fleet.stage.world.delete(&format!("/apis/{V1}/hostendpoints/db-1"));
     fleet.shows(&["NoHostEndpoint"]);

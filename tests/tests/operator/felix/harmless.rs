@@ -7,10 +7,13 @@ use std::{
 };
 
 use serde_json::json;
-use serval_tests::network::{self, GATEWAY};
+use serval_tests::{
+    network::{self, GATEWAY},
+    process::{eventually, run},
+};
 
 use super::{
-    metal::{Metal, has_open},
+    metal::{Metal, Watch, has_open},
     on_each_calico,
     site::{self, PORTS},
 };
@@ -91,11 +94,9 @@ fn joining_and_leaving_leave_the_host_as_it_was(version: &'static str) {
         TcpStream::connect_timeout(&SocketAddr::from((near, PORTS[0])), Duration::from_secs(2)).is_ok()
             && takes_ipip(metal)
     };
-    metal.machine.inside(|| {
-        serval_tests::process::eventually("its addresses have settled", || {
-            !network::sh("ip -6 address").contains("tentative")
-        })
-    });
+    metal
+        .machine
+        .inside(|| eventually("its addresses have settled", || !network::sh("ip -6 address").contains("tentative")));
     let (before, own_rules) = (network_state(&metal), firewall(&metal));
     let changes = |metal: &Metal| {
         let now = network_state(metal);
@@ -155,8 +156,24 @@ fn a_host_without_iptables_uses_nftables(version: &'static str) {
     assert_has(&metal.run(&["doctor"]).unwrap(), "ok    firewall");
     assert!(!agent.log().contains("no upstream connection") && metal.felix_starts == 1, "{}", agent.log());
 
+    // Once iptables is installed, the next Felix uses it, and what the unit runs takes the older rules away.
+    let watch = Watch::start(&metal.machine, PORTS[0]);
+    drop(agent);
+    metal.felix = None;
+    metal.mounts.clear();
+    let agent = metal.agent();
+    metal.supervise();
+    let mut after_start = metal.host.command(&["await-rules", "--rules-timeout=2m"]);
+    metal.machine.inside(|| run(after_start.envs(metal.host.felix_env()))).unwrap();
+    site::allow_only(&stage, PORTS[2]);
+    metal.wait_for_open(&PORTS[2..]);
+    watch.was_never_open();
+
     metal.felix = None;
     drop(agent);
+    metal.hide(&["iptables-legacy", "iptables-nft", "nft"]);
+    assert_has(&metal.run(&["leave"]).unwrap_err(), "cannot remove Felix's rules");
+    metal.mounts.clear();
     metal.run(&["leave"]).unwrap();
-    assert_eq!(metal.sh("nft list tables"), "");
+    assert!(!metal.sh("iptables-legacy-save; nft list ruleset").contains("cali"));
 }

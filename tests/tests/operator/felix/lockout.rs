@@ -92,27 +92,23 @@ fn no_policy_locks_a_host_out(version: &'static str) {
     metal.wait_for_open(&[PORTS[0], PORTS[2]]);
 }
 
+fn dnsmasq(address: Ipv4Addr, answers: &str) -> Process {
+    let mut command = Command::new("dnsmasq");
+    command
+        .args("--no-daemon --conf-file=/dev/null --no-resolv --no-hosts --bind-interfaces --cache-size=0".split(' '));
+    command.args(["--local=/test/", &format!("--listen-address={address}"), answers]);
+    let dnsmasq = Process::spawn("dnsmasq", &mut command).unwrap();
+    dnsmasq.wait_for_output("started").map(|()| dnsmasq).unwrap()
+}
+
 #[needs::test(calico, "dnsmasq")]
 fn a_host_follows_the_gateway_to_a_new_address() {
     const NAME: &str = "hosts.example.test";
     let [old, new, dns] = [2, 3, 53].map(|last| Ipv4Addr::new(192, 0, 2, last));
     let stage = cluster("3.32");
     network::sh(&format!("for ip in {old} {new} {dns}; do ip address add $ip/24 dev bridge0; done"));
-    let resolve_to = |address: Ipv4Addr| {
-        let mut dnsmasq = Command::new("dnsmasq");
-        dnsmasq.args([
-            "--no-daemon",
-            "--conf-file=/dev/null",
-            "--no-resolv",
-            "--no-hosts",
-            "--bind-interfaces",
-            "--local=/test/",
-        ]);
-        dnsmasq.args([format!("--listen-address={dns}"), format!("--host-record={NAME},{address}")]);
-        let dnsmasq = Process::spawn("dnsmasq", &mut dnsmasq).unwrap();
-        dnsmasq.wait_for_output("started").map(|()| dnsmasq).unwrap()
-    };
-    let (_typha, dnsmasq) = (typha(&stage, "3.32", 5473), resolve_to(old));
+    let resolve_to = |address: Ipv4Addr| dnsmasq(dns, &format!("--host-record={NAME},{address}"));
+    let (_typha, name_server) = (typha(&stage, "3.32", 5473), resolve_to(old));
     stage.world.declare(json!({"endpoint": format!("https://{NAME}")}));
     stage.world.child("deployments", "serval");
     let gateway = site::gateway(&stage, (old, 443).into());
@@ -120,8 +116,12 @@ fn a_host_follows_the_gateway_to_a_new_address() {
 
     // Neither the gateway's port nor DNS is in the cluster's failsafes.
     let mut metal = Metal::new("3.32");
-    fs::write(metal.host.path("resolv.conf"), format!("nameserver {dns}\n")).unwrap();
-    metal.mounts = format!("mount --bind {} /etc/resolv.conf\n", metal.host.path("resolv.conf").display());
+    // As with systemd-resolved, programs ask a stub on loopback, and a second file names the stub's own server.
+    let _stub = metal.machine.inside(|| dnsmasq([127, 0, 0, 53].into(), &format!("--server=/example.test/{dns}")));
+    metal.mounts = format!(
+        "mount -t tmpfs none /run; mkdir -p /run/systemd/resolve; cd /run/systemd/resolve
+        echo nameserver {dns} >resolv.conf; echo nameserver 127.0.0.53 >stub; mount --bind stub /etc/resolv.conf\n"
+    );
     metal.run(&["join", &stage.enroll(&["db-1", "--interface=*", "--label=role=db", "--deny"])]).unwrap();
     let agent = metal.agent();
     metal.wait_for_open(&PORTS[..1]);
@@ -131,8 +131,8 @@ fn a_host_follows_the_gateway_to_a_new_address() {
     // The old address goes dark, with no word to the host.
     let watch = Watch::start(&metal.machine, PORTS[2]);
     network::sh(&format!("ip address delete {old}/24 dev bridge0"));
-    drop((gateway, dnsmasq));
-    let (dnsmasq, started) = (resolve_to(new), Instant::now());
+    drop((gateway, name_server));
+    let (name_server, started) = (resolve_to(new), Instant::now());
     allow_only(&stage, PORTS[1]);
     metal.wait_for_open(&PORTS[1..2]);
     println!("new policy arrived {:?} after the move", started.elapsed());
@@ -140,7 +140,7 @@ fn a_host_follows_the_gateway_to_a_new_address() {
 
     // With neither DNS nor a gateway, a boot brings the same firewall and the same failsafes.
     let failsafes = metal.host.felix_env()["FELIX_FAILSAFEOUTBOUNDHOSTPORTS"].clone();
-    drop((moved, dnsmasq));
+    drop((moved, name_server));
     let mut agent = agent;
     agent.signal(Signal::TERM).and_then(|()| agent.wait()).unwrap();
     metal.reboot(agent);

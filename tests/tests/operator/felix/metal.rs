@@ -15,6 +15,7 @@ use std::{
 use serval_tests::{
     network::{self, Machine, felix_command},
     process::{Process, eventually, run},
+    tools,
 };
 
 use super::site::{PORTS, RESCUE};
@@ -56,7 +57,7 @@ impl Metal {
     /// Makes these programs absent.
     pub fn hide(&mut self, programs: &[&str]) {
         for program in programs {
-            self.mounts += &format!("mount --bind /dev/null \"$(command -v {program})\"\n");
+            self.mounts += &format!("mount --bind /dev/null {}\n", tools::program(program).display());
         }
     }
 

@@ -18,6 +18,10 @@ use crate::{
 const NETWORK: &str = "[Unit]\nDefaultDependencies=no\nAfter=network-pre.target\n\
     [Service]\nType=oneshot\nExecStart=/usr/sbin/ip link set eth0 up\n[Install]\nWantedBy=multi-user.target\n";
 
+/// Stands for the unit of Calico's package, which its installation enables.
+const CALICOS_UNIT: &str = "[Unit]\nAfter=network.target\n\
+    [Service]\nExecStart=/usr/local/bin/calico component felix\n[Install]\nWantedBy=multi-user.target\n";
+
 #[test]
 #[ignore = "slow, and needs CALICO_BIN, root, rpm, micromamba, mmdebstrap and runc"]
 fn the_firewall_is_up_before_the_network_at_a_boot_with_no_gateway() {
@@ -25,6 +29,7 @@ fn the_firewall_is_up_before_the_network_at_a_boot_with_no_gateway() {
     fs::copy(deb, debian.path("agent.deb")).unwrap();
     fs::copy(tools::calico("3.33", "felix").get_program(), debian.path("usr/local/bin/calico")).unwrap();
     fs::write(debian.path("etc/systemd/system/test-network.service"), NETWORK).unwrap();
+    fs::write(debian.path("etc/systemd/system/calico-felix.service"), CALICOS_UNIT).unwrap();
     let (stage, _typha, mut gateway) = site::running("3.33");
     allow_only(&stage, PORTS[0]);
     let machine = metal::machine();
@@ -35,8 +40,11 @@ fn the_firewall_is_up_before_the_network_at_a_boot_with_no_gateway() {
     let sysctls = "grep -rs . /proc/sys/net | grep -v nf_conntrack_count";
     let before = sh(&debian, &machine, sysctls);
     let string = stage.enroll(&["db-1", "--interface=eth0", "--label=role=db", "--deny"]);
-    let joined =
-        sh(&debian, &machine, &format!("dpkg -i agent.deb; systemctl enable test-network; serval-agent join {string}"));
+    let joined = sh(
+        &debian,
+        &machine,
+        &format!("dpkg -i agent.deb; systemctl enable test-network calico-felix; serval-agent join {string}"),
+    );
     sh(&debian, &machine, "systemctl start serval-agent serval-felix");
     assert!(has_open(&machine, &PORTS[..1]), "the unit had started before Felix had written its rules");
     assert_has(&doctor(&debian, &machine), "FAIL  units");
