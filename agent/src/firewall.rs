@@ -1,17 +1,18 @@
 //! Felix's rules and sets in the kernel. Reading them takes root's capabilities, so only commands do, never the service.
 
-use std::time::{Duration, Instant};
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
 use tokio::time::{error::Elapsed, sleep};
 
-use crate::{
-    felix::host_settings::{Dataplane, NO_TOOLS},
-    health::EVERY_INTERFACE,
-    machine, say, settings,
-};
+use crate::{machine, say, settings};
 
+/// A HostEndpoint's name for every interface.
+pub const EVERY_INTERFACE: &str = "*";
 /// Felix may have used either backend, and the plain names lead to only one of them.
 const IPTABLES: [&str; 6] =
     ["iptables-legacy", "iptables-nft", "iptables", "ip6tables-legacy", "ip6tables-nft", "ip6tables"];
@@ -21,6 +22,14 @@ const CHAIN_PREFIX: &str = "cali-";
 const RULE_MARK: &str = "-m comment --comment \"cali:";
 const SET_PREFIXES: [&str; 2] = ["cali4", "cali6"];
 const POLL_EVERY: Duration = Duration::from_millis(50);
+
+pub const NO_TOOLS: &str = "this host lacks iptables or ipset, without which Felix cannot write a firewall";
+
+/// Felix runs these programs even when it writes nftables, and panics without them.
+pub fn has_tools() -> bool {
+    let has = |name| machine::program(name).is_some();
+    has("ipset") && ["iptables-restore", "iptables-nft-restore", "iptables-legacy-restore"].into_iter().any(has)
+}
 
 /// The kernel's IPv4 rules, as each program that is installed prints them.
 pub struct Rules {
@@ -35,7 +44,7 @@ impl Rules {
             iptables.extend(list(&format!("{program}-save"), &[]).await?);
         }
         let tables = list("nft", &["list", "tables"]).await?;
-        ensure!(tables.is_some() || !iptables.is_empty(), NO_TOOLS);
+        ensure!(!iptables.is_empty(), NO_TOOLS);
         let nftables = match felix_tables(&tables.unwrap_or_default()).any(|name| name == NFT_TABLES[0]) {
             true => list("nft", &["list", "table", NFT_TABLES[0]]).await?.unwrap_or_default(),
             false => String::new(),
@@ -43,12 +52,13 @@ impl Rules {
         Ok(Self { iptables, nftables })
     }
 
-    /// Whether incoming packets are led to Felix's chains of that kind.
-    pub fn are_hooked(&self, dataplane: Dataplane) -> bool {
-        match dataplane {
-            Dataplane::Iptables => self.iptables.iter().any(|saved| hooks(saved)),
-            Dataplane::Nftables => self.nftables.contains("jump filter-cali-INPUT"),
-        }
+    /// Whether incoming packets are led to Felix's chains in iptables.
+    pub fn are_in_iptables(&self) -> bool {
+        self.iptables.iter().any(|saved| hooks(saved))
+    }
+
+    pub fn are_in_nftables(&self) -> bool {
+        self.nftables.contains("jump filter-cali-INPUT")
     }
 
     /// Whether there are rules, too, for the HostEndpoint on `interface`.
@@ -57,7 +67,7 @@ impl Rules {
             format!("cali-fh-{}", if interface == EVERY_INTERFACE { "any-interface-at-all" } else { interface });
         let in_iptables = |saved: &String| hooks(saved) && saved.contains(&format!("\n-A {chain} "));
         self.iptables.iter().any(in_iptables)
-            || (self.are_hooked(Dataplane::Nftables) && self.nftables.contains(&format!("chain filter-{chain} ")))
+            || (self.are_in_nftables() && self.nftables.contains(&format!("chain filter-{chain} ")))
     }
 }
 
@@ -82,25 +92,30 @@ async fn list(program: &str, arguments: &[&str]) -> Result<Option<String>> {
 /// `serval-agent await-rules`.
 pub async fn await_rules(settings: settings::AwaitRules) -> Result<()> {
     let (started, limit) = (Instant::now(), settings.rules_timeout);
-    let chosen = Dataplane::of_environment();
-    let mut wanted = Dataplane::BOTH.to_vec();
-    wanted.retain(|dataplane| chosen.is_none_or(|chosen| chosen == *dataplane));
-    let rules = loop {
-        let rules = Rules::read().await?;
-        if wanted.iter().any(|dataplane| rules.are_hooked(*dataplane)) {
-            break rules;
-        }
+    while !Rules::read().await.map(|rules| rules.are_in_iptables() || rules.are_in_nftables())? {
         ensure!(started.elapsed() < limit, "Felix has written no rules within {limit:?}");
         sleep(POLL_EVERY).await;
-    };
+    }
     say("Felix's rules are in the kernel.");
-    // Felix 3.30 leaves those of its other dataplane in place, where they would deny for ever what they denied then.
-    for old in Dataplane::BOTH.into_iter().filter(|old| !wanted.contains(old) && rules.are_hooked(*old)) {
-        match old {
-            Dataplane::Iptables => remove_from_iptables().await?,
-            Dataplane::Nftables => remove_from_nftables().await?,
-        };
-        say("Removed the rules that Felix wrote with its other dataplane.");
+    Ok(())
+}
+
+/// `serval-agent keep-dataplane`.
+///
+/// A Felix that changes between iptables and nftables removes the old rules while it writes the new, which opens the host
+/// for a moment. Felix 3.30 leaves the old ones to deny for ever. So a change waits for a boot, when there are none.
+pub async fn keep_dataplane(settings: settings::KeepDataplane) -> Result<()> {
+    let rules = Rules::read().await?;
+    let kept = match (rules.are_in_iptables(), rules.are_in_nftables()) {
+        (true, false) => Some(("iptables", "Disabled")),
+        (false, true) => Some(("nftables", "Enabled")),
+        _ => None,
+    };
+    let path = settings.dataplane_file;
+    let text = kept.map(|(_, mode)| format!("FELIX_NFTABLESMODE={mode}\n")).unwrap_or_default();
+    fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
+    if let Some((name, _)) = kept {
+        say(&format!("Felix's rules are in {name}, where they stay until the next boot, whatever its settings say."));
     }
     Ok(())
 }

@@ -50,6 +50,7 @@ async fn dispatch(command: Command) -> Result<()> {
         Command::Failsafes(host) => upkeep::command::run(host).await,
         Command::Leave(host) => leave::run(host).await,
         Command::Felix(settings) => felix::program::run(settings),
+        Command::KeepDataplane(settings) => firewall::keep_dataplane(settings).await,
         Command::AwaitRules(settings) => firewall::await_rules(settings).await,
         Command::Rotate(host) => rotation::run(host).await,
         Command::Completions { shell } => {

@@ -38,7 +38,10 @@ pub enum Command {
     /// Start Felix from whichever of Calico's binaries is installed. serval-felix.service runs this.
     Felix(Felix),
 
-    /// Wait until Felix's rules are in the kernel, and remove any from its other dataplane. The units run this.
+    /// Write the variable that keeps Felix's rules where they are, in iptables or in nftables. The units run this.
+    KeepDataplane(KeepDataplane),
+
+    /// Wait until Felix's rules are in the kernel. The unit serval-felix runs this.
     AwaitRules(AwaitRules),
 
     /// Print completions for a shell.
@@ -121,6 +124,13 @@ pub struct Felix {
     /// Calico's binary [default: the first of calico-felix, calico-node and calico in PATH]
     #[arg(long, env = "SERVAL_FELIX_PROGRAM", value_name = "FILE")]
     pub program: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct KeepDataplane {
+    /// The file of variables to write, for Felix's unit to read after felix.env.
+    #[arg(long, env = "SERVAL_DATAPLANE_FILE", value_name = "FILE", default_value = "/run/serval-dataplane.env")]
+    pub dataplane_file: PathBuf,
 }
 
 #[derive(Debug, Args)]

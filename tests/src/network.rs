@@ -95,6 +95,7 @@ pub fn felix_command(version: &str) -> Command {
 pub fn set_felix_environment(command: &mut Command, iptables: &str) {
     command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").envs([
         ("FELIX_USAGEREPORTINGENABLED", "false"),
+        ("FELIX_EARLYLOGSEVERITYSCREEN", "warning"),
         ("FELIX_LOGFILEPATH", "none"),
         ("FELIX_LOGSEVERITYSYS", "none"),
         ("FELIX_DebugSkipCTLBCleanup", "true"),

@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::{Check, OrRemedy, fault};
 use crate::{
-    felix::{self, host_settings::Dataplane},
+    felix,
     firewall::Rules,
     health::{self, Coverage, Finding},
     state::State,
@@ -65,8 +65,8 @@ pub async fn firewall(coverage: &Coverage) -> Check {
     let started = Instant::now();
     loop {
         let rules = Rules::read().await.or_remedy("Run this as root, on a host with iptables and ipset.")?;
-        if Dataplane::BOTH.into_iter().all(|dataplane| rules.are_hooked(dataplane)) {
-            let remedy = "Restart Felix through its unit, which removes the older set, or reboot.";
+        if rules.are_in_iptables() && rules.are_in_nftables() {
+            let remedy = "Reboot, which removes the older set.";
             return fault("Felix has rules in both iptables and nftables, and only one set gets new policy", remedy);
         }
         let Some(open) = coverage.interfaces.keys().find(|interface| !rules.protect(interface)) else {

@@ -7,8 +7,7 @@ use serde_json::json;
 use serval_enrollment::certificate::SERVER_NAME;
 
 use super::{
-    datastore,
-    host_settings::{self, Dataplane},
+    datastore, host_settings,
     overrides::{self, Overrides},
 };
 use crate::{certificate, failsafes, keys, profile::Profile, settings::Host, state::State};
@@ -28,15 +27,9 @@ pub struct Settings {
 
 impl Settings {
     /// `host.listen` is where the agent listens. In legacy mode Felix goes to Typha instead.
-    pub fn new(
-        state: &State,
-        host: &Host,
-        profile: &Profile,
-        overrides: &Overrides,
-        dataplane: Option<Dataplane>,
-    ) -> Result<Self> {
+    pub fn new(state: &State, host: &Host, profile: &Profile, overrides: &Overrides) -> Result<Self> {
         let mut variables = connection(state, host, profile)?;
-        variables.extend(host_settings::variables(dataplane).map(|(name, value)| (name, value.to_owned())));
+        variables.extend(host_settings::variables().map(|(name, value)| (name, value.to_owned())));
         variables.retain(|(name, _)| !overrides.values.contains_key(&name.to_ascii_uppercase()));
         let mut own: Vec<_> = overrides.values.iter().filter(|(_, (_, value))| !value.is_empty()).collect();
         if let Some(mut failsafes) = profile.failsafes.clone() {
@@ -88,7 +81,7 @@ impl Settings {
 /// Writes the file for a command that runs once. Returns what is wrong with the operator's overrides, if anything.
 pub fn write(state: &State, host: &Host, profile: &Profile) -> Result<Option<String>> {
     let overrides = Overrides::load(&host.kubeconfig, state);
-    Settings::new(state, host, profile, &overrides, Dataplane::of_this_host())?.write(state)?;
+    Settings::new(state, host, profile, &overrides)?.write(state)?;
     Ok(overrides.problem)
 }
 

@@ -43,6 +43,8 @@ const FIXED: &[(&str, &str)] = &[
     ("FELIX_CHAININSERTMODE", "insert"),
     ("FELIX_IPTABLESFILTERALLOWACTION", "RETURN"),
     ("FELIX_IPTABLESMANGLEALLOWACTION", "RETURN"),
+    // Felix needs iptables in either mode, and panics in nftables mode on a host with no `nft` or an older one.
+    ("FELIX_NFTABLESMODE", "Disabled"),
     ("FELIX_IPTABLESBACKEND", "auto"),
     // How soon Felix puts back rules and sets that another program has flushed. The host is open until then.
     ("FELIX_IPTABLESREFRESHINTERVAL", "10"),
@@ -63,42 +65,8 @@ const FIXED: &[(&str, &str)] = &[
     ("FELIX_FLOWLOGSLOCALREPORTER", "Disabled"),
 ];
 
-pub const NO_TOOLS: &str = "this host has neither iptables with ipset, nor nft, so Felix cannot write a firewall";
-
-/// The programs with which Felix writes the firewall.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Dataplane {
-    Iptables,
-    Nftables,
-}
-
-impl Dataplane {
-    pub const BOTH: [Self; 2] = [Self::Iptables, Self::Nftables];
-
-    /// The host's programs decide, not the cluster's mode. iptables comes first: Felix panics on the older `nft` of
-    /// some supported systems.
-    pub fn of_this_host() -> Option<Self> {
-        let has = |name| machine::program(name).is_some();
-        if has("ipset") && ["iptables-restore", "iptables-nft-restore", "iptables-legacy-restore"].into_iter().any(has)
-        {
-            return Some(Self::Iptables);
-        }
-        has("nft").then_some(Self::Nftables)
-    }
-
-    /// The one that this process's variables give Felix, unless they leave that to the cluster.
-    pub fn of_environment() -> Option<Self> {
-        match std::env::var("FELIX_NFTABLESMODE").ok()?.as_str() {
-            "Disabled" => Some(Self::Iptables),
-            "Enabled" => Some(Self::Nftables),
-            _ => None,
-        }
-    }
-}
-
-pub fn variables(dataplane: Option<Dataplane>) -> impl Iterator<Item = (&'static str, &'static str)> {
+pub fn variables() -> impl Iterator<Item = (&'static str, &'static str)> {
     FIXED.iter().copied().chain([
-        ("FELIX_NFTABLESMODE", if dataplane == Some(Dataplane::Nftables) { "Enabled" } else { "Disabled" }),
         // A cluster without IPv6 turns this off, which would leave the host open on its IPv6 addresses.
         ("FELIX_IPV6SUPPORT", if machine::has_ipv6() { "true" } else { "false" }),
     ])

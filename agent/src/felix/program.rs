@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 
-use super::host_settings::{Dataplane, NO_TOOLS};
+use crate::firewall::{NO_TOOLS, has_tools};
 use crate::{machine, settings};
 
 /// Calico's packages install the first. Its node image holds the second, and from Calico 3.33 the third.
@@ -22,7 +22,7 @@ pub fn run(settings: settings::Felix) -> Result<()> {
         env::var_os("FELIX_TYPHAADDR").is_some(),
         "Felix's settings are not in the environment: run `serval-agent join`, and start serval-felix.service"
     );
-    ensure!(Dataplane::of_this_host().is_some(), "{NO_TOOLS}: install iptables and ipset");
+    ensure!(has_tools(), "{NO_TOOLS}: install both");
     let program = settings
         .program
         .or_else(installed)

@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serval_protocol::health::Fault;
 
 use super::finding::Finding;
+use crate::firewall::EVERY_INTERFACE;
 use crate::{machine::Interfaces, policy::Endpoint};
 
-/// A HostEndpoint's name for every interface.
-pub const EVERY_INTERFACE: &str = "*";
 /// Of the host's interfaces, in a message.
 const MAX_NAMED: usize = 8;
 

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use endpoints::{Coverage, EVERY_INTERFACE};
+pub use endpoints::Coverage;
 pub use finding::{Finding, remedy};
 use serval_protocol::{health::Fault, message::SyncerType};
 use serval_relay::Local;
@@ -17,11 +17,8 @@ use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
 use crate::{
-    felix::{
-        host_settings::{Dataplane, NO_TOOLS},
-        sessions::{Presence, Sessions},
-    },
-    machine,
+    felix::sessions::{Presence, Sessions},
+    firewall, machine,
     metrics::Metrics,
     policy::{Policy, View},
 };
@@ -84,9 +81,9 @@ impl Health {
         let presence = self.sessions.presence(now);
         let keeps_exiting = self.sessions.keeps_exiting(now);
         // A Felix that works may have its programs in a container.
-        let lacks_tools = (keeps_exiting || presence == Presence::Absent) && Dataplane::of_this_host().is_none();
+        let lacks_tools = (keeps_exiting || presence == Presence::Absent) && !firewall::has_tools();
         let cases = [
-            (lacks_tools, Fault::NoFirewallTools, NO_TOOLS),
+            (lacks_tools, Fault::NoFirewallTools, firewall::NO_TOOLS),
             (keeps_exiting, Fault::FelixRestarting, "Felix has exited three times in two minutes"),
             (presence == Presence::Absent, Fault::FelixDown, "no Felix is connected to the agent"),
             (presence == Presence::Syncing, Fault::FelixBehind, "Felix has not been sent all of the policy yet"),

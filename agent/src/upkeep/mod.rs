@@ -28,7 +28,6 @@ use crate::{
     failsafes::{Failsafes, Way},
     felix::{
         env::{self, Settings},
-        host_settings::Dataplane,
         overrides::Overrides,
         sessions::{Presence, Sessions},
     },
@@ -52,7 +51,6 @@ pub struct Upkeep {
     profile: Profile,
     policy: Arc<Policy>,
     sessions: Arc<Sessions>,
-    dataplane: Option<Dataplane>,
     addresses: Addresses,
     /// The latest answer, until it is taken in.
     lookups: watch::Sender<Option<Way>>,
@@ -66,7 +64,6 @@ impl Upkeep {
         let known = profile.failsafes.as_ref().map_or(&[][..], |failsafes| &failsafes.servers);
         Self {
             addresses: Addresses::new(known, Instant::now()),
-            dataplane: Dataplane::of_this_host(),
             lookups: watch::Sender::new(None),
             restarts: Restarts::new(),
             problem: watch::Sender::new(None),
@@ -129,13 +126,9 @@ impl Upkeep {
     fn look(&mut self) -> Result<Option<String>> {
         let now = Instant::now();
         let presence = self.sessions.presence(now);
-        // A package's upgrade takes its programs away for a moment, which is no reason to change a working dataplane.
-        if presence == Presence::Absent {
-            self.dataplane = Dataplane::of_this_host();
-        }
         self.update_failsafes(now);
         let overrides = Overrides::load(&self.host.kubeconfig, &self.state);
-        let settings = Settings::new(&self.state, &self.host, &self.profile, &overrides, self.dataplane)?;
+        let settings = Settings::new(&self.state, &self.host, &self.profile, &overrides)?;
         settings.write(&self.state)?;
 
         if !settings.are_traceable() && presence == Presence::Absent {

@@ -65,7 +65,7 @@ fn every_tool_names_each_fault_until_it_is_mended() {
     stage.world.run_pods("serval", GATEWAY);
     site::allow_only(&stage, PORTS[0]);
     let mut metal = Metal::join("3.32", &stage.enroll(&["db-1", "--interface=ens5", "--label=role=db", "--deny"]));
-    metal.hide(&["ipset", "nft"]);
+    metal.hide(&["ipset"]);
     let agent = metal.agent();
     let mut fleet = Fleet { metal, gateway, stage };
     let endpoint = |fleet: &Fleet, spec| site::patch(&fleet.stage, "hostendpoints", "db-1", spec);

@@ -9,7 +9,7 @@ use std::{
 use serde_json::json;
 use serval_tests::{
     network::{self, GATEWAY},
-    process::{eventually, run},
+    process::eventually,
 };
 
 use super::{
@@ -141,33 +141,42 @@ fn joining_and_leaving_leave_the_host_as_it_was(version: &'static str) {
     assert_has(&metal.run(&["leave"]).unwrap(), "nothing to remove");
 }
 
-on_each_calico!(a_host_without_iptables_uses_nftables);
+on_each_calico!(a_change_of_dataplane_waits_for_a_boot);
 
-fn a_host_without_iptables_uses_nftables(version: &'static str) {
+fn a_change_of_dataplane_waits_for_a_boot(version: &'static str) {
     let (stage, _typha, _gateway) = site::running(version);
     site::allow_only(&stage, PORTS[0]);
     let mut metal = Metal::new(version);
-    metal.hide(&["ipset", "iptables-legacy", "iptables-nft"]);
     metal.run(&["join", &stage.enroll(&["db-1", "--interface=*", "--label=role=db"])]).unwrap();
-    let agent = metal.agent();
+    let overrides = metal.host.path("etc/felix.override.env");
+    fs::write(&overrides, "FELIX_NFTABLESMODE=Enabled\n").unwrap();
+    let mut agent = metal.agent();
     metal.wait_for_open(&PORTS[..1]);
-    site::allow_only(&stage, PORTS[1]);
-    metal.wait_for_open(&PORTS[1..2]);
     assert_has(&metal.run(&["doctor"]).unwrap(), "ok    firewall");
     assert!(!agent.log().contains("no upstream connection") && metal.felix_starts == 1, "{}", agent.log());
 
-    // Once iptables is installed, the next Felix uses it, and what the unit runs takes the older rules away.
-    let watch = Watch::start(&metal.machine, PORTS[0]);
-    drop(agent);
-    metal.felix = None;
-    metal.mounts.clear();
-    let agent = metal.agent();
-    metal.supervise();
-    let mut after_start = metal.host.command(&["await-rules", "--rules-timeout=2m"]);
-    metal.machine.inside(|| run(after_start.envs(metal.host.felix_env()))).unwrap();
-    site::allow_only(&stage, PORTS[2]);
-    metal.wait_for_open(&PORTS[2..]);
-    watch.was_never_open();
+    let dataplanes = |metal: &Metal| {
+        let iptables = metal.sh("iptables-legacy-save; iptables-nft-save");
+        (iptables.contains("cali-INPUT"), metal.sh("nft list tables").contains("table ip calico"))
+    };
+    for (text, before, [old, new]) in [
+        ("", (false, true), [PORTS[0], PORTS[1]]),
+        ("FELIX_NFTABLESMODE=Enabled\n", (true, false), [PORTS[1], PORTS[0]]),
+    ] {
+        metal.wait_for_open(&[old]);
+        let (watch, starts) = (Watch::start(&metal.machine, PORTS[2]), metal.felix_starts);
+        fs::write(&overrides, text).unwrap();
+        metal.until("Felix has restarted", |metal| metal.felix_starts > starts);
+        site::allow_only(&stage, new);
+        metal.wait_for_open(&[new]);
+        watch.was_never_open();
+        assert_eq!(dataplanes(&metal), before);
+
+        metal.reboot(agent);
+        agent = metal.agent();
+        metal.wait_for_open(&[new]);
+        assert_eq!(dataplanes(&metal), (before.1, before.0));
+    }
 
     metal.felix = None;
     drop(agent);

@@ -17,6 +17,7 @@ use serval_tests::{
     process::{Process, eventually, run},
     tools,
 };
+use tempfile::TempDir;
 
 use super::site::{PORTS, RESCUE};
 use crate::stage::Host;
@@ -32,11 +33,20 @@ pub struct Metal {
     pub mounts: String,
     pub host: Host,
     pub machine: Arc<Machine>,
+    scratch: TempDir,
 }
 
 impl Metal {
     pub fn new(version: &'static str) -> Self {
-        Self { felix: None, felix_starts: 0, version, mounts: String::new(), host: Host::new(), machine: machine() }
+        Self {
+            felix: None,
+            felix_starts: 0,
+            version,
+            mounts: String::new(),
+            host: Host::new(),
+            machine: machine(),
+            scratch: TempDir::new().unwrap(),
+        }
     }
 
     pub fn join(version: &'static str, string: &str) -> Self {
@@ -92,10 +102,15 @@ impl Metal {
         agent
     }
 
-    /// Starts Felix if it is not running.
+    /// Starts Felix, as its unit does, if it is not running.
     pub fn supervise(&mut self) {
         if !self.felix.as_mut().is_some_and(Process::is_running) {
+            // The unit ignores this command's failure too.
+            let kept = self.scratch.path().join("dataplane.env");
+            self.run(&["keep-dataplane", &format!("--dataplane-file={}", kept.display())]).ok();
+            let kept = fs::read_to_string(kept).unwrap_or_default();
             let mut command = self.mounted(felix_command(self.version).envs(self.host.felix_env()));
+            command.envs(kept.trim().split_once('='));
             self.felix = Some(self.machine.inside(|| Process::spawn("calico-felix", &mut command).unwrap()));
             self.felix_starts += 1;
         }

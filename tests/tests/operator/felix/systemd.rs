@@ -52,13 +52,16 @@ fn the_firewall_is_up_before_the_network_at_a_boot_with_no_gateway() {
     assert_has(&doctor(&debian, &machine), "ok    units");
     assert_eq!(sh(&debian, &machine, sysctls), before);
 
-    // An upgrade, and a change of the failsafes, which the confined agent has to carry out.
+    // An upgrade, and a change of the failsafes, which the confined agent has to carry out. The dataplane stays.
     let watch = Watch::start(&machine, PORTS[1]);
-    sh(&debian, &machine, "dpkg -i agent.deb");
+    sh(&debian, &machine, "echo FELIX_NFTABLESMODE=Enabled >/etc/serval/felix.override.env; dpkg -i agent.deb");
     let failsafes = serde_json::json!({"failsafeInboundHostPorts": [{"protocol": "TCP", "port": PORTS[2]}]});
     site::patch(&stage, "felixconfigurations", "default", failsafes);
     eventually("the new failsafe is open", || machine.is_open(PORTS[2]));
     watch.was_never_open();
+    let environment = "tr '\\0' '\\n' </proc/$(systemctl show --value -p MainPID serval-felix)/environ";
+    assert_has(&debian.sh(environment), "FELIX_NFTABLESMODE=Disabled");
+    debian.sh("rm /etc/serval/felix.override.env");
 
     gateway.process.signal(Signal::KILL).unwrap();
     eventually("the agent has lost the gateway", || debian.sh("journalctl -u serval-agent").contains("no upstream"));
