@@ -232,8 +232,7 @@ fn read(agent: &Agent, path: &str) -> Result<Value, String> {
     let prefix = &server[server.find("/settings/").unwrap()..];
     let mut kubectl = Command::new(tools::program("kubectl"));
     kubectl.env_clear().env("KUBECONFIG", &agent.felix_env["KUBECONFIG"]);
-    run(kubectl.args(["--server", server, "get", "--raw", &format!("{prefix}{path}")]))
-        .map(|answer| answer.parse().unwrap())
+    run(kubectl.args(["get", "--raw", &format!("{prefix}{path}")])).map(|answer| answer.parse().unwrap())
 }
 
 #[needs::test("kubectl")]
