@@ -1,0 +1,52 @@
+//! Why a scope is wider than the rules call for.
+
+/// Why a key widens the scope of some hosts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fallback {
+    /// The key goes to every host. If it lies among the policies, every host gets everything.
+    #[error("the key has an unknown shape")]
+    UnknownKey,
+    /// For a policy or a profile's labels, every host gets everything. For a profile's rules or a HostEndpoint, the hosts
+    /// that they belong to get everything. An endpoint, a network set or a slice goes to every host, and the first two
+    /// take the labels of all profiles along.
+    #[error("the value is too long, or is not the JSON that its key calls for")]
+    UnreadableValue,
+    /// For a field of a rule, a profile or a HostEndpoint, the hosts that it applies to get everything. For a field of a
+    /// policy itself, which might say where the policy applies, every host does. An unknown performance hint sends its
+    /// policy to every host.
+    #[error("the value has a field that is not understood")]
+    UnknownField,
+    /// The selector is taken to select everything.
+    #[error("a selector is malformed, or over a limit")]
+    UnreadableSelector,
+    /// The hosts that the rules apply to get every endpoint, network set and endpoint slice.
+    #[error("the selectors of the rules would take too much work")]
+    TooMuchWork,
+    /// The host gets everything, because a node's Felix also routes and serves pods.
+    #[error("a Node has the host's name")]
+    HostIsNode,
+}
+
+impl Fallback {
+    pub const ALL: &[Self] = &[
+        Self::UnknownKey,
+        Self::UnreadableValue,
+        Self::UnknownField,
+        Self::UnreadableSelector,
+        Self::TooMuchWork,
+        Self::HostIsNode,
+    ];
+
+    /// A name that suits a metric's label.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::UnknownKey => "unknown_key",
+            Self::UnreadableValue => "unreadable_value",
+            Self::UnknownField => "unknown_field",
+            Self::UnreadableSelector => "unreadable_selector",
+            Self::TooMuchWork => "too_much_work",
+            Self::HostIsNode => "host_is_node",
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Says what a host's scope holds now, for snapshots, resumes and metrics.
+
+use hashbrown::HashSet;
+use roaring::RoaringBitmap;
+
+use super::{EVERY_HOST, GroupId, HostId, Index, ItemId, Record, groups::Kind, union};
+use crate::{Fallback, Rank};
+
+/// A part of a scope. No key is in two parts, so their digests add up to that of the scope.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Part {
+    /// What every host gets.
+    Base,
+    /// What the hosts of one class get besides.
+    Class,
+    /// The host's own keys that are in neither of those.
+    Own,
+}
+
+/// Hosts with the same needs have the same class, and then their [`Part::Class`] is the same at any one moment.
+///
+/// It is a random fingerprint of 128 bits, and means nothing to another index.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Class(u128);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// All keys, whether or not a host needs them.
+    pub keys: usize,
+    /// The keys that every host gets.
+    pub base_keys: usize,
+    pub hosts: usize,
+    pub classes: usize,
+    /// The selectors, port names and Services that are being followed.
+    pub queries: usize,
+    /// How much of [`MAX_WORK`](crate::limits::MAX_WORK) those take.
+    pub work: u64,
+}
+
+/// The methods that take a host return `None` if it is not attached.
+impl<R: Record> Index<R> {
+    /// A host's scope, in an order that is safe for a snapshot.
+    pub fn scope(&self, host: HostId) -> Option<Vec<&R>> {
+        let items = self.scope_items(host)?;
+        Some(self.in_safe_order(&items, Some(host)))
+    }
+
+    /// One part of a host's scope, by the [`Rank`] that its keys have in a shared stream.
+    ///
+    /// One part after another is not a safe order. The parts must be merged by rank, and a host's own HostEndpoints,
+    /// which can be in any part, must go last.
+    pub fn part(&self, host: HostId, part: Part) -> Option<Vec<&R>> {
+        let own = self.checked(host)?;
+        let base = self.members_for(EVERY_HOST);
+        let items = match part {
+            Part::Base => base,
+            Part::Class => self.members_for(own) - base,
+            Part::Own => self.own_keys(own).iter().copied().filter(|&id| !self.shares(own, id)).collect(),
+        };
+        Some(self.in_safe_order(&items, None))
+    }
+
+    /// The number of keys in a host's scope. It takes a union of sets, and no walk over the keys.
+    pub fn size(&self, host: HostId) -> Option<usize> {
+        Some(self.scope_items(host)?.len() as usize)
+    }
+
+    pub fn class(&self, host: HostId) -> Option<Class> {
+        Some(Class(self.hosts[self.checked(host)? as usize].class))
+    }
+
+    /// The record of a key, if that is in the host's scope.
+    pub fn get(&self, host: HostId, key: &[u8]) -> Option<&R> {
+        let host = self.checked(host)?;
+        let id = self.catalog.find(key)?;
+        (self.shares(host, id) || self.owners.get(&id) == Some(&host)).then(|| &self.catalog.item(id).record)
+    }
+
+    /// It looks at each host once.
+    pub fn counts(&self) -> Counts {
+        let classes: HashSet<u128> = self.attached.iter().map(|host| self.hosts[host as usize].class).collect();
+        Counts {
+            keys: self.catalog.len(),
+            base_keys: self.members_for(EVERY_HOST).len() as usize,
+            hosts: self.attached.len() as usize,
+            classes: classes.len(),
+            // The base is the answer to a query too.
+            queries: self.answers.len() - 1,
+            work: self.work,
+        }
+    }
+
+    /// The keys that widen the scope of every host or of an attached one, each with a reason.
+    pub fn fallbacks(&self) -> Vec<(&[u8], Fallback)> {
+        let rules = self.groups.iter().map(|(id, _)| id as GroupId);
+        self.find_fallbacks(rules, |id| !self.catalog.item(id).groups.is_empty(), |_| true)
+    }
+
+    /// The keys that widen one host's scope, each with a reason.
+    pub fn fallbacks_of(&self, host: HostId) -> Option<Vec<(&[u8], Fallback)>> {
+        let host = self.checked(host)?;
+        let groups = [EVERY_HOST, host].into_iter().flat_map(|host| &self.hosts[host as usize].groups);
+        Some(self.find_fallbacks(groups, |id| self.shares(host, id), |owner| owner == host))
+    }
+
+    fn find_fallbacks(
+        &self,
+        groups: impl Iterator<Item = GroupId>,
+        is_held: impl Fn(ItemId) -> bool,
+        is_asked_about: impl Fn(u32) -> bool,
+    ) -> Vec<(&[u8], Fallback)> {
+        let mut found = Vec::new();
+        for id in &self.doubted {
+            let item = self.catalog.item(id);
+            let is_owned = self.owners.get(&id).is_some_and(|&owner| is_asked_about(owner));
+            let reasons = [item.fallback.filter(|_| is_held(id)), item.owner_fallback.filter(|_| is_owned)];
+            found.extend(reasons.into_iter().flatten().map(|reason| (item.record.key(), reason)));
+        }
+        for id in groups {
+            if let Kind::Rules { item, too_much_work: true, .. } = self.group(id).kind {
+                found.push((self.catalog.item(item).record.key(), Fallback::TooMuchWork));
+            }
+        }
+        found.sort_unstable();
+        found.dedup();
+        found
+    }
+
+    pub(super) fn checked(&self, host: HostId) -> Option<u32> {
+        self.attached.contains(host.0).then_some(host.0)
+    }
+
+    /// Whether an item is in the base or in the host's class.
+    fn shares(&self, host: u32, id: ItemId) -> bool {
+        let mut holders = self.catalog.item(id).groups.iter().map(|&group| self.group(group).holders.all());
+        holders.any(|holders| holders.contains(host) || holders.contains(EVERY_HOST))
+    }
+
+    fn members_for(&self, host: u32) -> RoaringBitmap {
+        union(self.hosts[host as usize].groups.iter().map(|id| &self.group(id).members))
+    }
+
+    fn scope_items(&self, host: HostId) -> Option<RoaringBitmap> {
+        let host = self.checked(host)?;
+        let mut items = self.members_for(EVERY_HOST) | self.members_for(host);
+        items.extend(self.own_keys(host));
+        Some(items)
+    }
+
+    fn in_safe_order(&self, items: &RoaringBitmap, host: Option<HostId>) -> Vec<&R> {
+        let own = host.map_or(&[][..], |host| self.own_keys(host.0));
+        let mut ranks: [Vec<&R>; 4] = Default::default();
+        for id in items {
+            let item = self.catalog.item(id);
+            let rank = if item.rank == Rank::Member && own.contains(&id) { Rank::OwnEndpoint } else { item.rank };
+            ranks[rank as usize].push(&item.record);
+        }
+        ranks.concat()
+    }
+}

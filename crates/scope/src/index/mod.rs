@@ -1,0 +1,210 @@
+//! The index from which every host's scope follows.
+
+mod catalog;
+mod groups;
+mod holders;
+mod listing;
+mod queries;
+mod route;
+mod run;
+mod search;
+mod targets;
+mod terms;
+#[cfg(test)]
+mod tests;
+mod update;
+
+use std::{hash::RandomState, sync::Arc};
+
+use hashbrown::{HashMap, HashSet};
+pub use listing::{Class, Counts, Part};
+use roaring::{MultiOps, RoaringBitmap};
+pub use run::{HostId, Hosts, Record, Run, Step};
+use slab::Slab;
+use smallvec::SmallVec;
+
+use self::{
+    catalog::Catalog,
+    groups::{Group, Journal},
+    targets::Ruleset,
+    terms::Postings,
+};
+use crate::{limits::MAX_WORK, rules::Query};
+
+type ItemId = u32;
+type GroupId = u32;
+
+/// The number of a host that stands for all of them. What it holds is the base, which no real host needs to list.
+const EVERY_HOST: u32 = 0;
+
+/// The keys of Felix's syncer, the hosts that are attached, and which host needs which key.
+#[derive(Debug)]
+pub struct Index<R> {
+    catalog: Catalog<R>,
+    always: HashSet<Vec<u8>>,
+    host_endpoints: RoaringBitmap,
+    /// The items that have a fallback.
+    doubted: RoaringBitmap,
+
+    hosts: Slab<Host>,
+    hosts_by_name: HashMap<String, u32>,
+    attached: RoaringBitmap,
+    /// The items that a name owns, whether or not a host of that name is attached.
+    owned: HashMap<String, SmallVec<[ItemId; 4]>>,
+    /// The attached host that owns an item.
+    owners: HashMap<ItemId, u32>,
+
+    rulesets: HashMap<ItemId, Ruleset>,
+    rulesets_by_anchor: Postings,
+    answers: HashMap<Arc<Query>, GroupId>,
+    answers_by_anchor: Postings,
+    work: u64,
+    max_work: u64,
+
+    groups: Slab<Group>,
+    /// The groups that a host may hold without a reason.
+    lingering: RoaringBitmap,
+    groups_made: u64,
+    random: RandomState,
+    /// Empty between calls.
+    journal: Journal<R>,
+}
+
+#[derive(Debug, Default)]
+struct Host {
+    name: String,
+    attachments: usize,
+    groups: RoaringBitmap,
+    class: u128,
+    /// Whether one of its own keys is a reason to hold everything.
+    needs_everything: bool,
+}
+
+impl<R: Record> Index<R> {
+    /// An empty index. The keys in `always` go to every host, together with whatever they refer to.
+    pub fn new<'a>(always: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        let mut index = Self {
+            catalog: Catalog::new(),
+            always: always.into_iter().map(Vec::from).collect(),
+            host_endpoints: RoaringBitmap::new(),
+            doubted: RoaringBitmap::new(),
+            hosts: Slab::from_iter([(EVERY_HOST as usize, Host::default())]),
+            hosts_by_name: HashMap::new(),
+            attached: RoaringBitmap::new(),
+            owned: HashMap::new(),
+            owners: HashMap::new(),
+            rulesets: HashMap::new(),
+            rulesets_by_anchor: Postings::default(),
+            answers: HashMap::new(),
+            answers_by_anchor: Postings::default(),
+            work: 0,
+            max_work: MAX_WORK,
+            groups: Slab::new(),
+            lingering: RoaringBitmap::new(),
+            groups_made: 0,
+            random: RandomState::new(),
+            journal: Journal::default(),
+        };
+        let base = index.answer(&Query::Common);
+        index.hold(base, &RoaringBitmap::from([EVERY_HOST]));
+        index.finish();
+        index
+    }
+
+    /// Takes a batch of live updates, one after another, and returns what the attached hosts must be sent.
+    ///
+    /// Each host passes through the same states as it would on the whole stream.
+    #[must_use = "the hosts have not been sent these runs"]
+    pub fn apply(&mut self, records: impl IntoIterator<Item = R>) -> Vec<Run<R>> {
+        join_neighbours(records.into_iter().flat_map(|record| self.update([record])))
+    }
+
+    /// Takes updates whose order means nothing, such as a first snapshot or the difference after a reconnect, as one
+    /// change. The keys that changed go out in the order of [`Rank::position`](crate::Rank::position).
+    #[must_use = "the hosts have not been sent these runs"]
+    pub fn apply_difference(&mut self, records: impl IntoIterator<Item = R>) -> Vec<Run<R>> {
+        join_neighbours(self.update(records))
+    }
+
+    /// Takes from each host what it has not needed since before the previous call. Call it every few seconds.
+    #[must_use = "the hosts have not been sent these runs"]
+    pub fn release(&mut self) -> Vec<Run<R>> {
+        // All groups age first, so that the members of a policy that goes now stay for two more calls.
+        let lingering = std::mem::take(&mut self.lingering);
+        let due: Vec<_> = lingering.iter().map(|id| (id, self.group_mut(id).holders.age())).collect();
+        for (id, hosts) in due {
+            self.take_away(id, &hosts);
+            if self.group(id).holders.is_lingering() {
+                self.lingering.insert(id);
+            }
+        }
+        let runs = self.route();
+        self.finish();
+        join_neighbours(runs)
+    }
+
+    /// Whether [`Self::release`] might still have something to do.
+    pub fn is_lingering(&self) -> bool {
+        !self.lingering.is_empty()
+    }
+
+    /// Starts to follow the scope of the host with this name, which is the `spec.node` of its HostEndpoints. The host
+    /// holds [`Self::scope`] as it is now, and every later run applies to that. No other host's scope changes.
+    ///
+    /// A name that is attached already gets the same number, and must be detached as many times.
+    pub fn attach(&mut self, name: &str) -> HostId {
+        if let Some(&host) = self.hosts_by_name.get(name) {
+            self.hosts[host as usize].attachments += 1;
+            return HostId(host);
+        }
+        let host = self.hosts.insert(Host { name: name.into(), attachments: 1, ..Host::default() }) as u32;
+        self.hosts_by_name.insert(name.into(), host);
+        self.attached.insert(host);
+        self.owners.extend(self.owned.get(name).into_iter().flatten().map(|&item| (item, host)));
+        self.retarget_host(host);
+        self.finish();
+        HostId(host)
+    }
+
+    /// Undoes one [`Self::attach`]. No other host's scope changes.
+    pub fn detach(&mut self, host: HostId) {
+        let Some(host) = self.checked(host) else { return };
+        self.hosts[host as usize].attachments -= 1;
+        if self.hosts[host as usize].attachments > 0 {
+            return;
+        }
+        let hosts = RoaringBitmap::from([host]);
+        for group in self.hosts[host as usize].groups.clone() {
+            self.remove_holders(group, &hosts);
+        }
+        let name = self.hosts.remove(host as usize).name;
+        for item in self.owned.get(&name).into_iter().flatten() {
+            self.owners.remove(item);
+        }
+        self.hosts_by_name.remove(&name);
+        self.attached.remove(host);
+        self.finish();
+    }
+
+    fn own_keys(&self, host: u32) -> &[ItemId] {
+        self.owned.get(&self.hosts[host as usize].name).map_or(&[], |items| items)
+    }
+}
+
+fn union<'a>(sets: impl Iterator<Item = &'a RoaringBitmap>) -> RoaringBitmap {
+    let sets: SmallVec<[&RoaringBitmap; 8]> = sets.collect();
+    // The library's union of many sets works on a bitmap of 8 KiB, which a few small sets do not repay.
+    if sets.spilled() { sets.union() } else { sets.into_iter().fold(RoaringBitmap::new(), |all, set| all | set) }
+}
+
+/// Makes one run of consecutive runs for the same hosts.
+fn join_neighbours<R>(runs: impl IntoIterator<Item = Run<R>>) -> Vec<Run<R>> {
+    let mut joined: Vec<Run<R>> = Vec::new();
+    for mut run in runs {
+        match joined.last_mut() {
+            Some(last) if last.hosts == run.hosts => last.steps.append(&mut run.steps),
+            _ => joined.push(run),
+        }
+    }
+    joined
+}

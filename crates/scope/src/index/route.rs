@@ -1,0 +1,209 @@
+//! Turns the journal of a change into runs: what to send to which hosts, in which order.
+
+use hashbrown::HashMap;
+use roaring::RoaringBitmap;
+
+use super::{EVERY_HOST, GroupId, Hosts, Index, ItemId, Record, Run, Step, union};
+use crate::Rank;
+
+/// The owner of a key gets it by other rules than the hosts around it, and so needs a copy of that key's run without
+/// it. Such runs hold the keys of at most this many owners. More would make the copies longer, and fewer would make
+/// more runs.
+const OWNED_KEYS_PER_RUN: usize = 32;
+
+/// The parts of a change, in the order in which they are sent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Phase {
+    /// Keys that the host will need. None has an effect yet.
+    Enter,
+    /// What changed upstream.
+    Change,
+    /// Keys that the host no longer needs. None has an effect any more.
+    Leave,
+}
+
+/// A phase, and a [`Rank::position`] within it.
+type Stage = (Phase, u8);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Edit {
+    Unchanged,
+    Created,
+    Updated,
+    Deleted,
+}
+
+/// All that decides which hosts get an item, and when. Items that agree in it are routed together.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+struct Signature<'a> {
+    old_groups: &'a [GroupId],
+    new_groups: &'a [GroupId],
+    edit: Edit,
+    rank: Rank,
+    owned: bool,
+}
+
+/// An item's records before and after the change. Where the key did not exist, the other record stands in.
+struct Versions<'a, R> {
+    old: &'a R,
+    new: &'a R,
+    owner: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Action {
+    Add,
+    Update,
+    RemoveOld,
+    RemoveNew,
+}
+
+impl<R: Record> Index<R> {
+    pub(super) fn route(&self) -> Vec<Run<R>> {
+        if self.attached.is_empty() {
+            return Vec::new();
+        }
+        let mut runs = Runs { list: Vec::new(), recent: HashMap::new() };
+        for (signature, items) in self.sort_by_signature() {
+            let Signature { edit, rank, .. } = signature;
+            let old = self.audience(signature.old_groups.iter().map(|id| self.old_holders(*id)));
+            let new = self.audience(signature.new_groups.iter().map(|id| self.group(*id).holders.all()));
+            let stage = |phase, deletion| (phase, rank.position(deletion));
+            // A key that changed enters or leaves as a part of the change. A profile's labels are the exception, because
+            // they must be there, and up to date, for as long as any endpoint that names the profile.
+            let is_outside_change = edit == Edit::Unchanged || edit == Edit::Updated && rank == Rank::Context;
+            let (enter, leave, removal) = match is_outside_change {
+                true => (Phase::Enter, Phase::Leave, Action::RemoveNew),
+                false => (Phase::Change, Phase::Change, Action::RemoveOld),
+            };
+            runs.add(stage(enter, false), &new - &old, &items, Action::Add);
+            runs.add(stage(leave, true), &old - &new, &items, removal);
+            if edit == Edit::Updated {
+                let updated = if is_outside_change { old } else { old & new };
+                runs.add(stage(Phase::Change, false), updated, &items, Action::Update);
+            }
+            if signature.owned {
+                runs.add_for_owners(edit, rank, &items);
+            }
+        }
+        runs.list.sort_by_key(|(stage, _)| *stage);
+        runs.list.into_iter().map(|(_, run)| run).collect()
+    }
+
+    /// The items that any host might gain, lose or see changed.
+    fn sort_by_signature(&self) -> Vec<(Signature<'_>, Vec<Versions<'_, R>>)> {
+        let mut candidates = union(self.journal.holders.keys().map(|&id| &self.group(id).members));
+        candidates.extend(self.journal.items.keys());
+        let mut sorted = Vec::new();
+        let mut places = HashMap::new();
+        for (signature, versions) in candidates.iter().filter_map(|id| self.describe(id)) {
+            let place = *places.entry(signature).or_insert_with(|| {
+                sorted.push((signature, Vec::new()));
+                sorted.len() - 1
+            });
+            sorted[place].1.push(versions);
+        }
+        sorted
+    }
+
+    /// `None` for a key that was created and deleted in one change.
+    fn describe(&self, id: ItemId) -> Option<(Signature<'_>, Versions<'_, R>)> {
+        let item = self.catalog.item(id);
+        let new = item.exists().then_some(&item.record);
+        let (old, old_groups, edit) = match self.journal.items.get(&id) {
+            None => (&item.record, &item.groups, Edit::Unchanged),
+            Some(before) => {
+                let edit = match (&before.record, new) {
+                    (None, None) => return None,
+                    (None, Some(_)) => Edit::Created,
+                    (Some(_), None) => Edit::Deleted,
+                    (Some(old), Some(new)) if old.value() == new.value() => Edit::Unchanged,
+                    (Some(_), Some(_)) => Edit::Updated,
+                };
+                (before.record.as_ref().unwrap_or(&item.record), &before.groups, edit)
+            }
+        };
+        let owner = self.owners.get(&id).copied();
+        let new_groups = if new.is_some() { &item.groups[..] } else { &[] };
+        let signature = Signature { old_groups, new_groups, edit, rank: item.rank, owned: owner.is_some() };
+        Some((signature, Versions { old, new: new.unwrap_or(old), owner }))
+    }
+
+    fn old_holders(&self, id: GroupId) -> &RoaringBitmap {
+        self.journal.holders.get(&id).unwrap_or_else(|| self.group(id).holders.all())
+    }
+
+    fn audience<'a>(&self, holders: impl Iterator<Item = &'a RoaringBitmap>) -> RoaringBitmap {
+        let hosts = union(holders);
+        if hosts.contains(EVERY_HOST) { self.attached.clone() } else { hosts }
+    }
+}
+
+struct Runs<R> {
+    list: Vec<(Stage, Run<R>)>,
+    /// The last run with a given stage and outline of its hosts, which steps for the same hosts can join.
+    recent: HashMap<(Stage, u64, Option<u32>, Option<u32>), usize>,
+}
+
+impl<R: Record> Runs<R> {
+    /// Sends items to those of the hosts that do not own them.
+    fn add(&mut self, stage: Stage, hosts: RoaringBitmap, items: &[Versions<'_, R>], action: Action) {
+        if hosts.is_empty() {
+            return;
+        }
+        let is_for_owner = |item: &&Versions<'_, R>| item.owner.is_some_and(|owner| hosts.contains(owner));
+        let owned: Vec<_> = items.iter().filter(is_for_owner).collect();
+        for items in owned.chunks(OWNED_KEYS_PER_RUN) {
+            let owners: RoaringBitmap = items.iter().filter_map(|item| item.owner).collect();
+            self.push(stage, &hosts - &owners, items.iter().map(|item| item.step(action)).collect());
+            for owner in owners {
+                let steps = items.iter().filter(|item| item.owner != Some(owner)).map(|item| item.step(action));
+                self.push(stage, RoaringBitmap::from([owner]), steps.collect());
+            }
+        }
+        let mut steps = Vec::with_capacity(items.len() - owned.len());
+        steps.extend(items.iter().filter(|item| !is_for_owner(item)).map(|item| item.step(action)));
+        self.push(stage, hosts, steps);
+    }
+
+    /// A host holds its own keys for as long as they exist.
+    fn add_for_owners(&mut self, edit: Edit, rank: Rank, items: &[Versions<'_, R>]) {
+        let action = match edit {
+            Edit::Unchanged => return,
+            Edit::Created => Action::Add,
+            Edit::Updated => Action::Update,
+            Edit::Deleted => Action::RemoveOld,
+        };
+        let rank = if rank == Rank::Member { Rank::OwnEndpoint } else { rank };
+        let stage = (Phase::Change, rank.position(edit == Edit::Deleted));
+        for item in items {
+            self.push(stage, item.owner.into_iter().collect(), vec![item.step(action)]);
+        }
+    }
+
+    fn push(&mut self, stage: Stage, hosts: RoaringBitmap, mut steps: Vec<Step<R>>) {
+        if hosts.is_empty() || steps.is_empty() {
+            return;
+        }
+        let place = self.recent.entry((stage, hosts.len(), hosts.min(), hosts.max())).or_insert(self.list.len());
+        let hosts = Hosts(hosts);
+        match self.list.get_mut(*place) {
+            Some((_, run)) if run.hosts == hosts => run.steps.append(&mut steps),
+            _ => {
+                *place = self.list.len();
+                self.list.push((stage, Run { hosts, steps }));
+            }
+        }
+    }
+}
+
+impl<R: Record> Versions<'_, R> {
+    fn step(&self, action: Action) -> Step<R> {
+        match action {
+            Action::Add => Step::Add(self.new.clone()),
+            Action::Update => Step::Update { old: self.old.clone(), new: self.new.clone() },
+            Action::RemoveOld => Step::Remove(self.old.clone()),
+            Action::RemoveNew => Step::Remove(self.new.clone()),
+        }
+    }
+}

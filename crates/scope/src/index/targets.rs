@@ -1,0 +1,102 @@
+//! Keeps track of which policies and profiles apply to which of the attached hosts.
+
+use roaring::RoaringBitmap;
+
+use super::{EVERY_HOST, GroupId, Index, ItemId, Record, groups::Kind, terms::Term};
+use crate::rules::{Query, Rules, Target};
+
+/// A policy, or a key of a profile.
+#[derive(Debug)]
+pub(super) struct Ruleset {
+    rules: Rules,
+    /// Those of its target.
+    anchors: Vec<Term>,
+    /// `None` while no host holds it, and then its queries cost nothing.
+    pub(super) group: Option<GroupId>,
+}
+
+impl<R: Record> Index<R> {
+    /// Takes an item's new rules. The catalog must be up to date.
+    pub(super) fn replace_rules(&mut self, item: ItemId, rules: Option<Rules>) {
+        if self.rulesets.get(&item).map(|ruleset| &ruleset.rules) == rules.as_ref() {
+            return;
+        }
+        let old = self.rulesets.remove(&item);
+        if let Some(old) = &old {
+            self.rulesets_by_anchor.remove(&old.anchors, item);
+        }
+        let mut hosts = RoaringBitmap::new();
+        if let Some(rules) = &rules {
+            let anchors = self.catalog.target_anchors(&rules.target, &self.host_endpoints);
+            hosts = self.targeted_hosts(&rules.target, &anchors);
+            self.rulesets_by_anchor.insert(&anchors, item);
+            let group = old.as_ref().and_then(|old| old.group);
+            self.rulesets.insert(item, Ruleset { rules: rules.clone(), anchors, group });
+        }
+        if let Some(Ruleset { rules: old, group: Some(group), .. }) = old {
+            // To these hosts the edit is a deletion, so they must not get what the new rules refer to.
+            self.take_away(group, &(self.group(group).holders.all() - &hosts));
+            if let Some(rules) = rules.filter(|rules| !hosts.is_empty() && rules.queries != old.queries) {
+                self.set_needs(group, Some(&rules.queries));
+            }
+        }
+        if !hosts.is_empty() {
+            let group = self.rules_group(item);
+            self.hold(group, &self.group(group).holders.without_reason(&hosts));
+        }
+    }
+
+    fn targeted_hosts(&self, target: &Target, anchors: &[Term]) -> RoaringBitmap {
+        if *target == Target::EveryHost {
+            return RoaringBitmap::from([EVERY_HOST]);
+        }
+        let endpoints = self.catalog.candidates(anchors) & &self.host_endpoints;
+        let host = |id| self.owners.get(&id).copied().filter(|_| self.catalog.is_targeted(target, id));
+        endpoints.iter().filter_map(host).collect()
+    }
+
+    /// Works out again what a host needs because of its own keys.
+    pub(super) fn retarget_host(&mut self, host: u32) {
+        let mut targeting = RoaringBitmap::new();
+        let mut needs_everything = false;
+        for &own in self.own_keys(host) {
+            needs_everything |= self.catalog.item(own).owner_fallback.is_some();
+            let candidates = self.catalog.questions_about(own, &self.rulesets_by_anchor);
+            let applies = |ruleset: &ItemId| self.catalog.is_targeted(&self.rulesets[ruleset].rules.target, own);
+            targeting.extend(candidates.iter().filter(applies));
+        }
+        let new: RoaringBitmap = targeting.iter().map(|item| self.rules_group(item)).collect();
+        let is_targeting = |&id: &GroupId| {
+            matches!(self.group(id).kind, Kind::Rules { .. }) && self.group(id).holders.has_reason(host)
+        };
+        let old: RoaringBitmap = self.hosts[host as usize].groups.iter().filter(is_targeting).collect();
+        let mut gained = &new - &old;
+        let mut lost = &old - &new;
+        if std::mem::replace(&mut self.hosts[host as usize].needs_everything, needs_everything) != needs_everything {
+            let changed = if needs_everything { &mut gained } else { &mut lost };
+            changed.insert(self.answer(&Query::Everything));
+        }
+
+        let hosts = RoaringBitmap::from([host]);
+        for group in gained {
+            self.hold(group, &hosts);
+        }
+        for group in lost {
+            self.let_go(group, &hosts);
+        }
+    }
+
+    /// The group of a ruleset, which is made if need be.
+    fn rules_group(&mut self, item: ItemId) -> GroupId {
+        let ruleset = &self.rulesets[&item];
+        if let Some(group) = ruleset.group {
+            return group;
+        }
+        let queries = ruleset.rules.queries.clone();
+        let kind = Kind::Rules { item, needs: RoaringBitmap::new(), too_much_work: false };
+        let group = self.add_group(kind, RoaringBitmap::from([item]));
+        self.set_needs(group, Some(&queries));
+        self.rulesets.entry(item).and_modify(|ruleset| ruleset.group = Some(group));
+        group
+    }
+}

@@ -1,0 +1,122 @@
+//! Takes changed records into the index.
+
+use std::collections::BTreeMap;
+
+use roaring::RoaringBitmap;
+
+use super::{Index, ItemId, Record, Run, catalog::Facts};
+use crate::{
+    Key,
+    reading::{self, Reading},
+    rules::Rules,
+};
+
+/// What is left to do once all records of a change are in the catalog.
+#[derive(Default)]
+struct Pending {
+    items: RoaringBitmap,
+    rules: BTreeMap<ItemId, Option<Rules>>,
+    hosts: RoaringBitmap,
+}
+
+impl<R: Record> Index<R> {
+    /// Makes one change of all the records. Of several records with one key, the last counts.
+    pub(super) fn update(&mut self, records: impl IntoIterator<Item = R>) -> Vec<Run<R>> {
+        let mut pending = Pending::default();
+        for record in records {
+            self.store(record, &mut pending);
+        }
+        self.regroup(&pending.items);
+        for (item, rules) in pending.rules {
+            self.replace_rules(item, rules);
+        }
+        // These include HostEndpoints that did not change themselves, but inherit other labels now.
+        pending.hosts.extend((pending.items & &self.host_endpoints).iter().filter_map(|item| self.owners.get(&item)));
+        for host in pending.hosts {
+            self.retarget_host(host);
+        }
+        let runs = self.route();
+        self.finish();
+        runs
+    }
+
+    fn store(&mut self, record: R, pending: &mut Pending) {
+        let known = self.catalog.find(record.key());
+        let old = known.map(|id| self.catalog.item(id)).filter(|item| item.exists());
+        if old.map_or(&[][..], |item| item.record.value()) == record.value() {
+            return;
+        }
+        let key = Key::parse(record.key());
+        let id = known.unwrap_or_else(|| self.add_item(&key, record.clone()));
+        self.note_item(id);
+
+        let exists = !record.value().is_empty();
+        let always = self.always.contains(record.key());
+        let reading = if exists { Reading::new(&key, record.value(), always) } else { Reading::default() };
+        let facts = if exists { self.catalog.facts(reading.content) } else { Facts::Deleted };
+        // A group counts the profiles that its members name.
+        if facts.profiles() != self.catalog.item(id).facts.profiles() {
+            self.leave_answers(id);
+        }
+        self.catalog.replace_facts(id, facts, reading.common, &mut pending.items);
+
+        if reading.rules.is_some() || self.rulesets.contains_key(&id) {
+            pending.rules.insert(id, reading.rules);
+        } else {
+            pending.rules.remove(&id);
+        }
+        if reading.fallback.or(reading.owner_fallback).is_some() {
+            self.doubted.insert(id);
+        } else {
+            self.doubted.remove(id);
+        }
+        let item = self.catalog.item_mut(id);
+        if item.owner_fallback != reading.owner_fallback {
+            pending.hosts.extend(self.owners.get(&id));
+        }
+        item.fallback = reading.fallback;
+        item.owner_fallback = reading.owner_fallback;
+        item.record = record;
+    }
+
+    fn add_item(&mut self, key: &Key<'_>, record: R) -> ItemId {
+        let id = self.catalog.add(record, key.rank(None));
+        if let Key::HostEndpoint(_) = key {
+            self.host_endpoints.insert(id);
+        }
+        if let Some(name) = reading::owner(key) {
+            self.owned.entry_ref(name).or_default().push(id);
+            self.owners.extend(self.hosts_by_name.get(name).map(|&host| (id, host)));
+        }
+        id
+    }
+
+    /// Ends a change. Groups that nobody holds and deleted items go only now, so that no number has two meanings in it.
+    pub(super) fn finish(&mut self) {
+        let journal = std::mem::take(&mut self.journal);
+        for id in journal.holders.into_keys() {
+            if self.group(id).holders.all().is_empty() {
+                self.remove_group(id);
+            }
+        }
+        for id in journal.items.into_keys() {
+            if !self.catalog.item(id).exists() {
+                self.remove_item(id);
+            }
+        }
+    }
+
+    fn remove_item(&mut self, id: ItemId) {
+        let record = self.catalog.remove(id);
+        if let Some(name) = reading::owner(&Key::parse(record.key()))
+            && let Some(owned) = self.owned.get_mut(name)
+        {
+            owned.retain(|other| *other != id);
+            if owned.is_empty() {
+                self.owned.remove(name);
+            }
+            self.owners.remove(&id);
+            self.host_endpoints.remove(id);
+        }
+    }
+}

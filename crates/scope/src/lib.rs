@@ -1,0 +1,107 @@
+//! Works out which keys of Felix's syncer a host needs, so that it can be sent those alone. They are the host's
+//! *scope*.
+//!
+//! The crate has no I/O, clock or thread. It reads values, but never changes or validates one. A missing key can open a
+//! firewall, so whatever it does not understand widens a scope, for a reason that [`Fallback`] names.
+//!
+//! ```
+//! use serval_scope::{Index, Step};
+//!
+//! let endpoint = ("/calico/v1/host/web-1/endpoint/eth0", r#"{"labels": {"role": "web"}}"#);
+//! let policy = (
+//!     "/calico/v1/policy/GlobalNetworkPolicy//web",
+//!     r#"{"selector": "role == 'web'", "inbound_rules": [{"action": "deny", "src_selector": "has(banned)"}]}"#,
+//! );
+//! let mut index = Index::new([]);
+//! assert_eq!(index.apply_difference([endpoint, policy]), []);
+//! let host = index.attach("web-1");
+//! assert_eq!(index.scope(host), Some(vec![&policy, &endpoint]));
+//!
+//! let banned = ("/calico/v1/netset/banned", r#"{"labels": {"banned": "yes"}}"#);
+//! let other = ("/calico/v1/netset/other", "{}");
+//! let runs = index.apply([banned, other]);
+//! assert!(runs[0].hosts.contains(host));
+//! assert_eq!(runs[0].steps, [Step::Add(banned)]);
+//! ```
+//!
+//! # What a host needs
+//!
+//! | Keys | Which hosts need them |
+//! |---|---|
+//! | [`Key::Common`], Nodes, keys of an unknown shape, and the keys that the caller names | All hosts. |
+//! | A host's settings and HostEndpoints | That host. |
+//! | A policy | Hosts with a HostEndpoint that it selects, or all hosts if it has the hint `AssumeNeededOnEveryNode`. |
+//! | The rules of a profile | Hosts with a HostEndpoint that names the profile. |
+//! | HostEndpoints, pods and network sets | Hosts that need a rule which selects them, or which names one of their ports. |
+//! | An endpoint slice | Hosts that need a rule which names its Service. |
+//! | The labels of a profile | Hosts that need an endpoint or a network set which names the profile. |
+//! | [`Key::Unneeded`] | No host. |
+//!
+//! A host that has the name of a Node needs everything. A pod that gives a host's name as its node is like any other
+//! pod.
+//!
+//! # Order
+//!
+//! Felix may program the firewall after any update. So the [`Run`]s of a change come in three phases:
+//!
+//! 1. Unchanged keys that enter the scope, by rising [`Rank`]. None has an effect yet.
+//! 2. The keys that changed upstream: new and updated ones by rising rank, and then deletions by falling rank.
+//! 3. Unchanged keys that leave the scope, by falling rank. None has an effect any more.
+//!
+//! Felix queues updates, and a deletion takes the place of a waiting update of the same key. It can thereby overtake
+//! the change that made it safe. So a policy that a host's labels no longer call for, and the members that its rules no
+//! longer select, *linger*: they stay in the scope, and up to date, until the second [`Index::release`] from then. A
+//! key that is deleted upstream, and an endpoint that ceases to match a selector, leave at once.
+//!
+//! Two indexes of the same keys give a host the same scope, except for what lingers and for [`Fallback::TooMuchWork`].
+//!
+//! # Design
+//!
+//! Each value is parsed when it arrives. The index then keeps *groups*, each with a bitmap of its keys and a bitmap of
+//! the hosts that hold it. There is a group for each policy and profile that applies to an attached host, and one for
+//! each distinct selector, port name and Service in their rules. A scope is the union of the groups that a host holds,
+//! and the host's own keys. No scope is stored, so 10,000 different scopes copy nothing.
+//!
+//! Keys and selectors are both filed by label. A changed pod is tried only against the selectors that are filed under
+//! one of its labels, and a new selector only on the pods that have the rarest label that it requires. A selector that
+//! requires no label, such as `!has(a)`, is tried on all.
+//!
+//! During a change, a journal notes the earlier groups of each key that moves, and the earlier holders of each group.
+//! Keys with the same groups before and after go to the same hosts, so those hosts are worked out once, from the
+//! bitmaps.
+//!
+//! # Limits
+//!
+//! [`limits`] bounds the length of a value, the size and depth of a selector, and the work that all selectors may take.
+//! The caller must bound the number of keys and of hosts. A change that moves a large part of the cluster into a scope
+//! takes time in proportion to that part, and a change to a profile takes time in proportion to its labels times its
+//! endpoints. So the index belongs on a thread of its own.
+//!
+//! Whoever may write a policy in one namespace can widen every host's scope, by a performance hint or by passing a
+//! limit.
+//!
+//! A scope gives the firewall that the whole stream would give, with these exceptions:
+//!
+//! - Felix's flow logs lack the names of peers that are outside the scope, and its metrics count only what is inside.
+//! - Features that read [`Key::Unneeded`] keys, such as the BPF dataplane and WireGuard, do not work on a scope.
+//! - Felix programs chains for a pod that claims the host as its node only from the policies that are in the scope.
+//! - When one [`Index::apply_difference`] changes several keys, a host passes through mixtures of the old and the new
+//!   values, as it does on the whole stream. Such a mixture may call for a key that neither the old nor the new scope has.
+//!
+//! The example `scale` measures the index with 250,000 pods, 10,000 policies and 10,000 hosts.
+
+mod fallback;
+mod index;
+mod key;
+mod labels;
+pub mod limits;
+mod reading;
+mod rules;
+mod selector;
+pub mod value;
+
+pub use fallback::Fallback;
+pub use index::{Class, Counts, HostId, Hosts, Index, Part, Record, Run, Step};
+pub use key::{Key, Rank};
+pub use labels::Labels;
+pub use selector::{Selector, SelectorError};

@@ -1,0 +1,106 @@
+//! What one key with its value means for scopes. This is the table of who needs what.
+
+use crate::{
+    Fallback, Key, Labels,
+    rules::{Query, Rules, Target},
+    value::{self, Endpoint},
+};
+
+/// What a [`Query`] can find a key by.
+#[derive(Debug, Default)]
+pub(crate) enum Content {
+    #[default]
+    Opaque,
+    Endpoint(Endpoint),
+    /// An endpoint slice of this Service.
+    Slice(String),
+    /// The name and the labels of a profile.
+    Profile(String, Labels),
+}
+
+/// The default is a key that no host needs.
+#[derive(Debug, Default)]
+pub(crate) struct Reading {
+    pub(crate) content: Content,
+    /// Whether every host needs the key.
+    pub(crate) common: bool,
+    pub(crate) rules: Option<Rules>,
+    /// Why the hosts that get the key get more than they may need.
+    pub(crate) fallback: Option<Fallback>,
+    /// Why the host that owns the key gets everything.
+    pub(crate) owner_fallback: Option<Fallback>,
+}
+
+/// The name of the host that needs a key whatever its value is.
+pub(crate) fn owner<'k>(key: &'k Key<'_>) -> Option<&'k str> {
+    match key {
+        Key::HostEndpoint(host) | Key::HostSetting(host) | Key::Node(host) => Some(host),
+        _ => None,
+    }
+}
+
+impl Reading {
+    /// With `always`, the key goes to every host, and so does all that it refers to.
+    pub(crate) fn new(key: &Key<'_>, value: &[u8], always: bool) -> Self {
+        let mut reading = Self::read(key, value);
+        reading.common |= always;
+        if let Some(rules) = &mut reading.rules {
+            reading.fallback = rules.fallback;
+            if always {
+                rules.target = Target::EveryHost;
+            }
+        }
+        reading
+    }
+
+    fn read(key: &Key<'_>, value: &[u8]) -> Self {
+        let common = Self { common: true, ..Self::default() };
+        match key {
+            Key::Common => common,
+            Key::Node(_) => Self { owner_fallback: Some(Fallback::HostIsNode), ..common },
+            Key::HostSetting(_) | Key::Unneeded => Self::default(),
+            Key::Workload | Key::NetworkSet => Self::of_endpoint(value),
+            Key::HostEndpoint(_) => {
+                let reading = Self::of_endpoint(value);
+                let owner_fallback = match reading.content {
+                    Content::Endpoint(_) => (!value::is_plain_host_endpoint(value)).then_some(Fallback::UnknownField),
+                    _ => Some(Fallback::UnreadableValue),
+                };
+                Self { owner_fallback, ..reading }
+            }
+            Key::EndpointSlice => match value::slice_service(value) {
+                Some(service) => Self { content: Content::Slice(service), ..Self::default() },
+                None => Self { fallback: Some(Fallback::UnreadableValue), ..common },
+            },
+            Key::Policy => Self::of_rules(Rules::of_policy(value)),
+            Key::ProfileRules(name) => Self::of_rules(Rules::of_profile(name, value)),
+            Key::ProfileLabels(name) => match value::profile_labels(value) {
+                Some(labels) => {
+                    let rules =
+                        Rules { target: Target::Profile(name.to_string()), queries: Vec::new(), fallback: None };
+                    Self { content: Content::Profile(name.to_string(), labels), ..Self::of_rules(rules) }
+                }
+                // Any endpoint that names the profile might now match any selector.
+                None => Self::for_every_host(Query::Everything, Fallback::UnreadableValue),
+            },
+            Key::UnknownPolicy => Self::for_every_host(Query::Everything, Fallback::UnknownKey),
+            Key::Unknown => Self { fallback: Some(Fallback::UnknownKey), ..common },
+        }
+    }
+
+    fn of_endpoint(value: &[u8]) -> Self {
+        match Endpoint::parse(value) {
+            Some(endpoint) => Self { content: Content::Endpoint(endpoint), ..Self::default() },
+            // If Felix can read it, any rule might select it, and it might name any profile.
+            None => Self::for_every_host(Query::AllProfileLabels, Fallback::UnreadableValue),
+        }
+    }
+
+    fn of_rules(rules: Rules) -> Self {
+        Self { rules: Some(rules), ..Self::default() }
+    }
+
+    fn for_every_host(query: Query, reason: Fallback) -> Self {
+        Self::of_rules(Rules::fallback(Target::EveryHost, &[query], reason))
+    }
+}
