@@ -44,6 +44,11 @@ fn parse_line(line: &str) -> Result<Option<(String, Identity)>> {
         return Ok(None);
     }
     ensure!(!token.is_empty() && !user.is_empty(), "the token or the user is empty");
+    // Every byte that could not be decoded has become the same character, so two names could have become one.
+    let fields = [("the token", token), ("the user name", user), ("the uid", uid)];
+    for (what, text) in fields.into_iter().chain(groups.iter().map(|group| ("a group", group))) {
+        ensure!(!text.contains(char::REPLACEMENT_CHARACTER), "{what} holds bytes that are not UTF-8");
+    }
     ensure!(token.bytes().all(|byte| byte.is_ascii_graphic()), "the token holds a space or a non-ASCII character");
     // kube-apiserver would silently drop these columns, and so read the same file another way.
     ensure!(groups.iter().skip(1).all(|extra| extra.is_empty()), "several groups go in one quoted field: \"a,b\"");
@@ -75,6 +80,10 @@ mod tests {
             ("\ns3cret;host;7", "line 2: it must be token,user,uid"),
             ("s3cret,,7", "line 1: the token or the user is empty"),
             ("s3cret x,host,7", "line 1: the token holds a space"),
+            ("s3cret\u{fffd},host,7", "line 1: the token holds bytes that are not UTF-8"),
+            ("# caf\u{fffd}\ns3cret,ren\u{fffd},7", "line 2: the user name holds bytes that are not UTF-8"),
+            ("s3cret,host,\u{fffd}", "line 1: the uid holds bytes that are not UTF-8"),
+            ("s3cret,host,7,\"a,\u{fffd}\"", "line 1: a group holds bytes that are not UTF-8"),
             ("s3cret,host,7,a,b", "line 1: several groups"),
             ("s3cret,host,7,\"a", "line 1: a quote is not closed"),
             ("s3cret,host,7\ns3cret,other,8", "line 2: an earlier line"),
