@@ -92,9 +92,13 @@ impl Auth {
                 break page.metadata.resource_version;
             }
         };
-        for (grant, _) in held.iter().filter(|(grant, _)| !grant.is_static && !existing.contains(&grant.identity.uid)) {
-            if service_account(&grant.identity.name).is_some_and(|(namespace, _)| namespace == self.hosts_namespace) {
-                self.grants.account_deleted(&grant.identity.uid, self.review_cache_ttl + THEIR_CACHE);
+        for (grant, _) in
+            held.iter().filter(|(grant, _)| !grant.caller.is_static && !existing.contains(&grant.caller.identity.uid))
+        {
+            if service_account(&grant.caller.identity.name)
+                .is_some_and(|(namespace, _)| namespace == self.hosts_namespace)
+            {
+                self.grants.account_deleted(&grant.caller.identity.uid, self.review_cache_ttl + THEIR_CACHE);
             }
         }
         Ok(version)

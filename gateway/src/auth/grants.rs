@@ -12,8 +12,8 @@ use std::{
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{
-    identity::Identity,
-    token::{Digest, digest},
+    identity::{Caller, Identity},
+    token::Digest,
 };
 
 /// On one host's own credential. An agent has a tunnel for each of up to four syncers, and may be looking for more.
@@ -21,9 +21,8 @@ pub const MAX_OPEN_PER_HOST: usize = 32;
 
 /// One token with the tunnel's right. Everything that it has opened shares it.
 pub struct Grant {
-    pub identity: Arc<Identity>,
+    pub caller: Caller,
     pub(super) token: Box<str>,
-    pub(super) is_static: bool,
     /// `None` for any credential but a host's own, which alone has a limit.
     places: Option<Arc<Semaphore>>,
     /// A `CancellationToken` would do for these two, at about 80 bytes more for each host.
@@ -87,21 +86,15 @@ impl Grants {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn hold(&self, token: &str, identity: Arc<Identity>, is_static: bool, is_hosts_own: bool) -> Arc<Grant> {
-        let (key, mut table) = (digest(token), self.table());
+    pub(super) fn hold(&self, token: &str, caller: Caller, is_hosts_own: bool) -> Arc<Grant> {
+        let key = caller.key;
+        let mut table = self.table();
         let known = table.held.get(&key).and_then(|(grant, _)| grant.upgrade());
-        known.filter(|grant| !grant.is_revoked() && grant.identity == identity).unwrap_or_else(|| {
+        known.filter(|grant| !grant.is_revoked() && grant.caller == caller).unwrap_or_else(|| {
             // The account may have gone while its right was being reviewed.
-            let revoked = table.deleted.contains_key(&identity.uid).into();
+            let revoked = table.deleted.contains_key(&caller.identity.uid).into();
             let places = is_hosts_own.then(|| Arc::new(Semaphore::new(MAX_OPEN_PER_HOST)));
-            let grant = Arc::new(Grant {
-                identity,
-                token: token.into(),
-                is_static,
-                places,
-                revoked,
-                on_revocation: Notify::new(),
-            });
+            let grant = Arc::new(Grant { caller, token: token.into(), places, revoked, on_revocation: Notify::new() });
             // An identity that changed under one token must not hide the earlier grant from reviews.
             if let Some(earlier) =
                 table.held.insert(key, (Arc::downgrade(&grant), Instant::now())).and_then(|(g, _)| g.upgrade())
@@ -124,14 +117,14 @@ impl Grants {
     }
 
     pub(super) fn reviewed(&self, grant: &Grant) {
-        self.table().held.entry(digest(&grant.token)).and_modify(|(_, reviewed)| *reviewed = Instant::now());
+        self.table().held.entry(grant.caller.key).and_modify(|(_, reviewed)| *reviewed = Instant::now());
     }
 
     pub(super) fn revoke(&self, grant: &Grant) {
         if !grant.revoked.swap(true, SeqCst) {
             grant.on_revocation.notify_waiters();
             self.revocations.send_replace(());
-            tracing::info!(user = grant.identity.name, "a credential is revoked; closing what it has opened");
+            tracing::info!(user = grant.caller.identity.name, "a credential is revoked; closing what it has opened");
         }
     }
 
@@ -139,7 +132,7 @@ impl Grants {
         let mut table = self.table();
         table.deleted.insert(uid.to_owned(), Instant::now() + remember);
         let held = table.held.values().filter_map(|(grant, _)| grant.upgrade());
-        held.filter(|grant| grant.identity.uid == uid).for_each(|grant| self.revoke(&grant));
+        held.filter(|grant| grant.caller.identity.uid == uid).for_each(|grant| self.revoke(&grant));
     }
 
     pub(super) fn is_deleted(&self, identity: &Identity) -> bool {
@@ -149,13 +142,14 @@ impl Grants {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{super::token::digest, *};
 
     #[test]
     fn only_leases_count_against_a_host_and_a_shared_credential_has_no_limit() {
         let grants = Grants::default();
         let identity = Arc::new(Identity::new("host", "1", Vec::new()));
-        let lease = |token, is_hosts_own| Lease::new(grants.hold(token, identity.clone(), false, is_hosts_own));
+        let caller = |token| Caller { identity: identity.clone(), key: digest(token), is_static: false };
+        let lease = |token, is_hosts_own| Lease::new(grants.hold(token, caller(token), is_hosts_own));
         let mut own = Vec::from_iter((0..MAX_OPEN_PER_HOST).map(|_| lease("own", true)));
         assert!(!own.iter().any(Lease::is_over_limit));
         assert!(lease("own", true).is_over_limit());

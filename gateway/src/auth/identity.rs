@@ -1,8 +1,10 @@
 //! Who a caller is, and what a caller may need the right to do.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::Deserialize;
+
+use super::token::Digest;
 
 const AUTHENTICATED: &str = "system:authenticated";
 
@@ -37,6 +39,15 @@ impl Identity {
         groups.push(AUTHENTICATED.to_owned());
         groups
     }
+}
+
+/// A token that has been identified.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Caller {
+    pub identity: Arc<Identity>,
+    pub(super) key: Digest,
+    /// Whether it is the token file that names the identity.
+    pub(super) is_static: bool,
 }
 
 /// The namespace and name in a service account's user name. Both are safe to put in a path.

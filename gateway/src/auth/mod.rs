@@ -17,7 +17,7 @@ use cache::Verdicts;
 use grants::Grants;
 pub use grants::{Lease, MAX_OPEN_PER_HOST};
 use identity::service_account;
-pub use identity::{Identity, Right};
+pub use identity::{Caller, Identity, Right};
 use jwt::{Issuer, Unverified};
 use review::Reviewer;
 use serval_files::Live;
@@ -81,9 +81,10 @@ impl Auth {
 
     /// Finds out when a credential that is in use stops being good.
     pub async fn watch_credentials(self: Arc<Self>, api: Option<Backend>, metrics: Arc<Metrics>) -> Infallible {
-        let Some(api) = api else { return self.recheck(None).await };
+        let Some(api) = api else { return self.follow_token_file().await };
         tokio::select! {
-            never = self.recheck(Some(&api)) => never,
+            never = self.follow_token_file() => never,
+            never = self.review_again(&api) => never,
             never = self.watch_accounts(&api, &metrics) => never,
         }
     }
@@ -94,12 +95,27 @@ impl Auth {
     }
 
     /// `api` is `None` where there is no cluster.
-    pub async fn identify(&self, token: &str, api: Option<&Backend>) -> Result<Arc<Identity>, Denial> {
-        const INVALID: Denial = Denial::Unauthenticated("the bearer token is not valid");
+    pub async fn identify(&self, token: &str, api: Option<&Backend>) -> Result<Caller, Denial> {
         let key = digest(token);
-        if let Some(identity) = self.static_tokens.as_ref().and_then(|tokens| tokens.get().0.get(&key).cloned()) {
-            return Ok(identity);
+        if let Some(identity) = self.listed(&key) {
+            return Ok(Caller { identity, key, is_static: true });
         }
+        let identity = self.review_token(token, key, api).await?;
+        Ok(Caller { identity, key, is_static: false })
+    }
+
+    /// Whose a token is, according to the token file.
+    fn listed(&self, key: &Digest) -> Option<Arc<Identity>> {
+        self.static_tokens.as_ref()?.get().0.get(key).cloned()
+    }
+
+    /// Whether the token file named this caller, and no longer does.
+    fn is_unlisted(&self, caller: &Caller) -> bool {
+        caller.is_static && self.listed(&caller.key).as_ref() != Some(&caller.identity)
+    }
+
+    async fn review_token(&self, token: &str, key: Digest, api: Option<&Backend>) -> Result<Arc<Identity>, Denial> {
+        const INVALID: Denial = Denial::Unauthenticated("the bearer token is not valid");
         let (Some(api), claims) = (api, Unverified::of(token)) else { return Err(INVALID) };
         // A cached verdict must not outlive the token.
         if claims.is_expired() {
@@ -121,15 +137,18 @@ impl Auth {
     }
 
     /// For a caller with the tunnel's right, who is about to open something that may last.
-    pub fn lease(&self, token: &str, identity: Arc<Identity>) -> Lease {
-        let is_static = self.static_tokens.as_ref().is_some_and(|tokens| tokens.get().0.contains_key(&digest(token)));
-        let is_hosts_own = service_account(&identity.name)
+    pub fn lease(&self, token: &str, caller: Caller) -> Lease {
+        let is_hosts_own = service_account(&caller.identity.name)
             .is_some_and(|(namespace, name)| namespace == self.hosts_namespace && name != SHARED_ACCOUNT);
-        Lease::new(self.grants.hold(token, identity, is_static, is_hosts_own))
+        let grant = self.grants.hold(token, caller, is_hosts_own);
+        // The token file may have changed while the right was being reviewed.
+        self.revoke_if_unlisted(&grant);
+        Lease::new(grant)
     }
 
     /// With no cluster, being in the token file is the right. Only `system:masters` may list the other hosts.
-    pub async fn authorize(&self, identity: &Arc<Identity>, right: Right, api: Option<&Backend>) -> Result<(), Denial> {
+    pub async fn authorize(&self, caller: &Caller, right: Right, api: Option<&Backend>) -> Result<(), Denial> {
+        let identity = &caller.identity;
         let Some(api) = api else {
             let allowed = right != Right::HOSTS || identity.groups.iter().any(|group| group == "system:masters");
             return if allowed { Ok(()) } else { Err(Denial::Forbidden(identity.clone(), right)) };

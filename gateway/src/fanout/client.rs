@@ -86,7 +86,7 @@ fn minor_version(version: Option<&str>) -> String {
 
 impl Client {
     pub fn user(&self) -> Option<&str> {
-        self.lease.as_ref().map(|lease| lease.grant.identity.name.as_str())
+        self.lease.as_ref().map(|lease| lease.grant.caller.identity.name.as_str())
     }
 
     pub fn is_agent(&self) -> bool {

@@ -19,7 +19,7 @@ use super::{
     upload::Upload,
 };
 use crate::{
-    auth::{self, Auth, Denial, Identity, MAX_OPEN_PER_HOST, Right},
+    auth::{self, Auth, Caller, Denial, MAX_OPEN_PER_HOST, Right},
     backend::{Backend, Body, Targets},
     fanout::Mailboxes,
     metrics::Metrics,
@@ -111,30 +111,30 @@ impl Router {
 
     async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
         let Routes { auth, proxy, log_upload, mailboxes, .. } = &*self.routes;
-        let (token, identity) = self.authenticate(request.headers(), exchange).await?;
+        let (token, caller) = self.authenticate(request.headers(), exchange).await?;
         match exchange.route {
             Route::Tunnel => {
-                auth.authorize(&identity, Right::TUNNEL, self.api_server.as_ref()).await?;
-                self.open_tunnel(&request, token, identity, &exchange.activity).map(boxed)
+                auth.authorize(&caller, Right::TUNNEL, self.api_server.as_ref()).await?;
+                self.open_tunnel(&request, token, caller, &exchange.activity).map(boxed)
             }
             Route::Api => {
                 let api = self.api_server.as_ref();
                 let api =
                     api.ok_or_else(|| unavailable("the gateway has no cluster configured, so it proxies no API"))?;
-                self.enter(&identity, Right::TUNNEL, exchange).await?;
-                exchange.revocation = Some(Box::pin(auth.lease(token, identity.clone()).revocation()));
-                let forwarded = proxy.forward(api, request, (&identity, exchange.activity.peer.ip())).await?;
+                self.enter(&caller, Right::TUNNEL, exchange).await?;
+                exchange.revocation = Some(Box::pin(auth.lease(token, caller.clone()).revocation()));
+                let forwarded = proxy.forward(api, request, (&caller.identity, exchange.activity.peer.ip())).await?;
                 exchange.reservation = Some(forwarded.reservation);
                 Ok(forwarded.response.map(|body| body.map_err(Into::into).boxed_unsync()))
             }
             Route::Hosts if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
             Route::Hosts => {
-                self.enter(&identity, Right::HOSTS, exchange).await?;
+                self.enter(&caller, Right::HOSTS, exchange).await?;
                 Ok(boxed(hosts::list(mailboxes).await))
             }
             Route::Logs(_) if request.method() != Method::POST => Err(Failure::method_must_be("POST")),
             Route::Logs(route) => {
-                self.enter(&identity, route.right, exchange).await?;
+                self.enter(&caller, route.right, exchange).await?;
                 let receiver = self.log_receiver.as_ref();
                 let receiver = receiver.ok_or_else(|| unavailable("the gateway has no log receiver configured"))?;
                 logs::forward(log_upload, receiver, route, request).await.map(boxed)
@@ -155,7 +155,7 @@ impl Router {
         &self,
         headers: &'h HeaderMap,
         exchange: &mut Exchange,
-    ) -> Result<(&'h str, Arc<Identity>), Failure> {
+    ) -> Result<(&'h str, Caller), Failure> {
         // The API server's pod proxy, which is how `servalctl` reaches each replica, keeps `Authorization` for itself.
         let relayed = auth::bearer(headers, "serval-authorization").filter(|_| exchange.route == Route::Hosts);
         let token = relayed.or_else(|| auth::bearer(headers, "authorization"));
@@ -164,9 +164,10 @@ impl Router {
             Ok::<_, Denial>((token, self.routes.auth.identify(token, self.api_server.as_ref()).await?))
         };
         match caller.await {
-            Ok((token, identity)) => {
+            Ok((token, caller)) => {
                 exchange.activity.set_authenticated();
-                Ok((token, exchange.identity.insert(identity).clone()))
+                exchange.identity = Some(caller.identity.clone());
+                Ok((token, caller))
             }
             Err(_) if exchange.activity.is_over_limit() => Err(Failure::too_many_unauthenticated()),
             Err(denial) => Err(denial.into()),
@@ -178,7 +179,7 @@ impl Router {
         &self,
         request: &Request<Incoming>,
         token: &str,
-        identity: Arc<Identity>,
+        caller: Caller,
         activity: &Activity,
     ) -> Result<Response<String>, Failure> {
         let Routes { auth, draining, .. } = &*self.routes;
@@ -186,7 +187,7 @@ impl Router {
             return Err(unavailable("this replica is shutting down"));
         }
         let response = tunnel::upgrade(request)?;
-        let lease = auth.lease(token, identity);
+        let lease = auth.lease(token, caller);
         if lease.is_over_limit() {
             let message = format!("this host has {MAX_OPEN_PER_HOST} tunnels and requests open, which is the limit");
             return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
@@ -196,9 +197,10 @@ impl Router {
     }
 
     /// Checks the right, and takes one of the identity's slots for as long as the exchange lasts.
-    async fn enter(&self, identity: &Arc<Identity>, right: Right, exchange: &mut Exchange) -> Result<(), Failure> {
+    async fn enter(&self, caller: &Caller, right: Right, exchange: &mut Exchange) -> Result<(), Failure> {
         let Routes { auth, in_flight, .. } = &*self.routes;
-        auth.authorize(identity, right, self.api_server.as_ref()).await?;
+        auth.authorize(caller, right, self.api_server.as_ref()).await?;
+        let identity = &caller.identity;
         exchange.slot = Some(in_flight.take(&identity.name).ok_or_else(|| {
             let message =
                 format!("User {:?} has {} requests in flight, which is the limit", identity.name, in_flight.limit);

@@ -1,15 +1,26 @@
 //! What is open when its credential stops being good, and the list of hosts.
 
-use std::io::Write;
+use std::{
+    io::Write,
+    net::{SocketAddr, TcpListener},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc,
+    },
+    thread,
+};
 
+use rustls::{ServerConnection, StreamOwned};
 use serde_json::{Value, json};
 use serval_protocol::message::ClientHello;
 use serval_tests::{
     agent::Agent,
+    cluster::write_kubeconfig,
     gateway::{Setup, TOKEN},
     host::{Host, felix},
     http,
-    process::wait_for,
+    process::{PATIENCE, wait_for},
     site::{HOSTS, Site},
 };
 
@@ -114,4 +125,56 @@ fn the_list_of_hosts_needs_its_own_right_and_names_the_felix_behind_an_agent() {
     let fields = ["hostname", "identity", "felixVersion", "inSync", "lagSeconds"].map(|name| host[name].clone());
     assert_eq!(json!(fields), json!(["metal", serval_tests::site::HOST_USER, "v3.30.7\u{fffd}[2J", true, 0.0]));
     assert_eq!((gateway.metric(r#"hosts{felix="3.30""#), gateway.metric("hosts")), (1, 1));
+}
+
+/// Allows every access review until `hung` is set. From then on it reports each review, and answers none.
+fn api_server_that_hangs(setup: &Setup, hung: Arc<AtomicBool>) -> (SocketAddr, mpsc::Receiver<()>) {
+    let config = Arc::new(serval_tls::server_config(&setup.pki.issue("api", &["127.0.0.1"]).unwrap().keys, None));
+    let (listener, (report, reviews)) = (TcpListener::bind("127.0.0.1:0").unwrap(), mpsc::channel());
+    let address = listener.local_addr().unwrap();
+    thread::spawn(move || {
+        let mut unanswered = Vec::new();
+        for tcp in listener.incoming().flatten() {
+            let mut stream = StreamOwned::new(ServerConnection::new(config.clone()).unwrap(), tcp);
+            let Some(head) = http::read_head(&mut stream) else { continue };
+            let is_review = http::read_body(&mut stream, &head).is_some() && head.contains("subjectaccessreviews");
+            if is_review && !hung.load(SeqCst) {
+                let body = json!({"status": {"allowed": true}}).to_string();
+                let head = format!("HTTP/1.1 201 Created\r\nConnection: close\r\nContent-Length: {}", body.len());
+                let _ = write!(stream, "{head}\r\n\r\n{body}").and_then(|()| stream.flush());
+            } else {
+                let _ = is_review.then(|| report.send(()));
+                unanswered.push(stream);
+            }
+        }
+    });
+    (address, reviews)
+}
+
+#[test]
+fn revocation_by_the_token_file_does_not_wait_for_a_review() {
+    let tokens_from = |first| String::from_iter((first..=5).map(|n| format!("token-{n},host-{n},{n}\n")));
+    let (hung, setup) = (Arc::new(AtomicBool::new(false)), Setup::new());
+    let ((api, reviews), kubeconfig) =
+        (api_server_that_hangs(&setup, hung.clone()), setup.dir.path().join("kubeconfig"));
+    write_kubeconfig(&kubeconfig, &format!("https://{api}"), &setup.pki.ca_path(), "own").unwrap();
+    setup.file("tokens.csv", &tokens_from(0));
+    let gateway = setup.set("KUBECONFIG", kubeconfig).set("REVIEW_CACHE_TTL", "1ms").set("PONG_TIMEOUT", "1h").start();
+    let _link = gateway.typha().serve(&[]);
+    let mut hosts = [0, 1, 2, 3, 4].map(|n| Host::through_tunnel(gateway.connect(), &format!("token-{n}"), felix()));
+    hung.store(true, SeqCst);
+
+    // On a slow machine a review may time out first, so one round in which none does is the proof.
+    let timed_out = || gateway.metric(r#"reviews_total{kind="access",result="error""#) as usize;
+    let mut begun = 0;
+    let overtook_a_review = hosts.iter_mut().enumerate().any(|(number, host)| {
+        while begun <= timed_out() {
+            reviews.recv_timeout(PATIENCE).unwrap();
+            begun += 1;
+        }
+        gateway.setup.file("tokens.csv", &tokens_from(number + 1));
+        assert!(host.end().contains("revoked"));
+        timed_out() < begun
+    });
+    assert!(overtook_a_review);
 }
