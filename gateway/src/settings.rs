@@ -166,6 +166,11 @@ pub struct Identity {
     #[arg(long, env = "SERVAL_HOST_REVIEW_INTERVAL", value_name = "TIME", default_value = "30m", value_parser = duration)]
     pub host_review_interval: Duration,
 
+    /// For how long a credential that was good may still open a tunnel while the API server cannot be asked. `1ms`
+    /// in effect turns this off.
+    #[arg(long, env = "SERVAL_OUTAGE_GRACE", value_name = "TIME", default_value = "1h", value_parser = duration)]
+    pub outage_grace: Duration,
+
     /// The extras of a caller that the API proxy passes on. The gateway needs the right to impersonate each.
     #[arg(long, env = "SERVAL_IMPERSONATE_EXTRAS", value_name = "LIST", value_delimiter = ',')]
     #[arg(default_value = "authentication.kubernetes.io/credential-id,authentication.kubernetes.io/pod-name,\

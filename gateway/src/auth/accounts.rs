@@ -16,7 +16,10 @@ use serval_relay::Backoff;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::{Auth, identity::service_account};
+use super::{
+    Auth,
+    identity::{Caller, service_account},
+};
 use crate::{
     backend::{Backend, Reservation},
     metrics::Metrics,
@@ -80,7 +83,7 @@ impl Auth {
         // From here on no grant rests on a verdict from before the gap.
         self.identities.forget_all();
         // Taken first: an account that is made during the listing may be missing from it.
-        let held = self.grants.held();
+        let known = self.grants.known();
         let (mut existing, mut next) = (HashSet::new(), String::new());
         let version = loop {
             let query = format!("limit={PAGE}&continue={}", utf8_percent_encode(&next, NON_ALPHANUMERIC));
@@ -92,13 +95,11 @@ impl Auth {
                 break page.metadata.resource_version;
             }
         };
-        for (grant, _) in
-            held.iter().filter(|(grant, _)| !grant.caller.is_static && !existing.contains(&grant.caller.identity.uid))
-        {
-            if service_account(&grant.caller.identity.name)
-                .is_some_and(|(namespace, _)| namespace == self.hosts_namespace)
-            {
-                self.grants.account_deleted(&grant.caller.identity.uid, self.review_cache_ttl + THEIR_CACHE);
+        for Caller { identity, .. } in known.iter().filter(|caller| !caller.is_static) {
+            let is_host =
+                service_account(&identity.name).is_some_and(|(namespace, _)| namespace == self.hosts_namespace);
+            if is_host && !existing.contains(&identity.uid) {
+                self.grants.account_deleted(&identity.uid, self.review_cache_ttl + THEIR_CACHE);
             }
         }
         Ok(version)

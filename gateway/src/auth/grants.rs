@@ -13,6 +13,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{
     identity::{Caller, Identity},
+    remembered::Remembered,
     token::Digest,
 };
 
@@ -25,6 +26,8 @@ pub struct Grant {
     pub(super) token: Box<str>,
     /// `None` for any credential but a host's own, which alone has a limit.
     places: Option<Arc<Semaphore>>,
+    /// Whether the API server failed to answer when it was last asked about this credential.
+    in_doubt: AtomicBool,
     /// A `CancellationToken` would do for these two, at about 80 bytes more for each host.
     revoked: AtomicBool,
     on_revocation: Notify,
@@ -33,6 +36,14 @@ pub struct Grant {
 impl Grant {
     pub fn is_revoked(&self) -> bool {
         self.revoked.load(SeqCst)
+    }
+
+    pub(super) fn doubt(&self) {
+        self.in_doubt.store(true, SeqCst);
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.in_doubt.load(SeqCst)
     }
 
     /// Whether it is the credential of one host alone.
@@ -67,21 +78,25 @@ impl Lease {
     }
 }
 
-#[derive(Default)]
 pub struct Grants {
     table: Mutex<GrantTable>,
     pub(super) revocations: watch::Sender<()>,
 }
 
-#[derive(Default)]
 struct GrantTable {
     /// With when each was last reviewed. What nothing holds any more goes at the next [`Grants::held`].
     held: HashMap<Digest, (Weak<Grant>, Instant)>,
     /// The uids of deleted accounts, until no cache can vouch for them any more.
     deleted: HashMap<String, Instant>,
+    remembered: Remembered,
 }
 
 impl Grants {
+    pub(super) fn new(remembered: Remembered) -> Self {
+        let table = GrantTable { held: HashMap::new(), deleted: HashMap::new(), remembered };
+        Self { table: Mutex::new(table), revocations: watch::Sender::default() }
+    }
+
     fn table(&self) -> MutexGuard<'_, GrantTable> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -94,12 +109,19 @@ impl Grants {
             // The account may have gone while its right was being reviewed.
             let revoked = table.deleted.contains_key(&caller.identity.uid).into();
             let places = is_hosts_own.then(|| Arc::new(Semaphore::new(MAX_OPEN_PER_HOST)));
-            let grant = Arc::new(Grant { caller, token: token.into(), places, revoked, on_revocation: Notify::new() });
+            let grant = Arc::new(Grant {
+                caller,
+                token: token.into(),
+                places,
+                in_doubt: false.into(),
+                revoked,
+                on_revocation: Notify::new(),
+            });
             // An identity that changed under one token must not hide the earlier grant from reviews.
             if let Some(earlier) =
                 table.held.insert(key, (Arc::downgrade(&grant), Instant::now())).and_then(|(g, _)| g.upgrade())
             {
-                self.revoke(&earlier);
+                self.close(&earlier);
             }
             grant
         })
@@ -120,7 +142,43 @@ impl Grants {
         self.table().held.entry(grant.caller.key).and_modify(|(_, reviewed)| *reviewed = Instant::now());
     }
 
+    /// The API server has accepted this credential for the tunnel.
+    pub(super) fn confirm(&self, grant: &Grant) {
+        grant.in_doubt.store(false, SeqCst);
+        let mut table = self.table();
+        if !grant.is_revoked() {
+            table.remembered.accept(&grant.caller, Instant::now());
+        }
+    }
+
+    /// If `is_watching`, every credential that has something open and is not in doubt counts as accepted now.
+    pub(super) fn renew(&self, is_watching: bool) {
+        let GrantTable { held, remembered, .. } = &mut *self.table();
+        let open = |key: &Digest| held.get(key).and_then(|(grant, _)| grant.upgrade());
+        remembered.renew(Instant::now(), |key| is_watching && open(key).is_some_and(|grant| !grant.is_in_doubt()));
+    }
+
+    pub(super) fn recall(&self, key: &Digest) -> Option<Caller> {
+        self.table().remembered.recall(key, Instant::now())
+    }
+
+    pub(super) fn forget(&self, key: &Digest) {
+        self.table().remembered.forget(key);
+    }
+
+    /// Every caller that has something open or is remembered. One may be listed twice.
+    pub(super) fn known(&self) -> Vec<Caller> {
+        let table = self.table();
+        let held = table.held.values().filter_map(|(grant, _)| Some(grant.upgrade()?.caller.clone()));
+        held.chain(table.remembered.callers().cloned()).collect()
+    }
+
     pub(super) fn revoke(&self, grant: &Grant) {
+        self.close(grant);
+        self.forget(&grant.caller.key);
+    }
+
+    fn close(&self, grant: &Grant) {
         if !grant.revoked.swap(true, SeqCst) {
             grant.on_revocation.notify_waiters();
             self.revocations.send_replace(());
@@ -131,8 +189,9 @@ impl Grants {
     pub(super) fn account_deleted(&self, uid: &str, remember: Duration) {
         let mut table = self.table();
         table.deleted.insert(uid.to_owned(), Instant::now() + remember);
+        table.remembered.forget_account(uid);
         let held = table.held.values().filter_map(|(grant, _)| grant.upgrade());
-        held.filter(|grant| grant.caller.identity.uid == uid).for_each(|grant| self.revoke(&grant));
+        held.filter(|grant| grant.caller.identity.uid == uid).for_each(|grant| self.close(&grant));
     }
 
     pub(super) fn is_deleted(&self, identity: &Identity) -> bool {
@@ -146,7 +205,7 @@ mod tests {
 
     #[test]
     fn only_leases_count_against_a_host_and_a_shared_credential_has_no_limit() {
-        let grants = Grants::default();
+        let grants = Grants::new(Remembered::new(Duration::ZERO, 0));
         let identity = Arc::new(Identity::new("host", "1", Vec::new()));
         let caller = |token| Caller { identity: identity.clone(), key: digest(token), is_static: false };
         let lease = |token, is_hosts_own| Lease::new(grants.hold(token, caller(token), is_hosts_own));

@@ -5,7 +5,9 @@ mod cache;
 mod grants;
 mod identity;
 mod jwt;
+mod outage;
 mod recheck;
+mod remembered;
 mod review;
 mod static_tokens;
 mod token;
@@ -19,6 +21,8 @@ pub use grants::{Lease, MAX_OPEN_PER_HOST};
 use identity::service_account;
 pub use identity::{Caller, Identity, Right};
 use jwt::{Issuer, Unverified};
+pub use outage::Basis;
+use remembered::Remembered;
 use review::Reviewer;
 use serval_files::Live;
 use static_tokens::StaticTokens;
@@ -30,6 +34,8 @@ use crate::{backend::Backend, metrics::Metrics, settings};
 
 /// The one account in the hosts' namespace that many hosts may use.
 const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
+/// Credentials that are remembered for an outage of the API server. Further ones get a 503 in an outage.
+const MAX_REMEMBERED: usize = 100_000;
 
 #[derive(Debug)]
 pub enum Denial {
@@ -47,6 +53,7 @@ pub struct Auth {
     rights: Verdicts<(Arc<Identity>, Right), ()>,
     review_cache_ttl: Duration,
     host_review_interval: Duration,
+    outage_grace: Duration,
     hosts_namespace: String,
     grants: Grants,
 }
@@ -74,8 +81,9 @@ impl Auth {
             rights: Verdicts::new(settings.review_cache_ttl),
             review_cache_ttl: settings.review_cache_ttl,
             host_review_interval: settings.host_review_interval,
+            outage_grace: settings.outage_grace,
             hosts_namespace: settings.hosts_namespace,
-            grants: Grants::default(),
+            grants: Grants::new(Remembered::new(settings.outage_grace, MAX_REMEMBERED)),
         })
     }
 
@@ -85,6 +93,7 @@ impl Auth {
         tokio::select! {
             never = self.follow_token_file() => never,
             never = self.review_again(&api) => never,
+            never = self.renew_remembered(&metrics) => never,
             never = self.watch_accounts(&api, &metrics) => never,
         }
     }
@@ -100,8 +109,11 @@ impl Auth {
         if let Some(identity) = self.listed(&key) {
             return Ok(Caller { identity, key, is_static: true });
         }
-        let identity = self.review_token(token, key, api).await?;
-        Ok(Caller { identity, key, is_static: false })
+        let identity = self.review_token(token, key, api).await;
+        if let Err(Denial::Unauthenticated(_)) = identity {
+            self.grants.forget(&key);
+        }
+        Ok(Caller { identity: identity?, key, is_static: false })
     }
 
     /// Whose a token is, according to the token file.
@@ -154,6 +166,10 @@ impl Auth {
             return if allowed { Ok(()) } else { Err(Denial::Forbidden(identity.clone(), right)) };
         };
         let verdict = self.rights.get((identity.clone(), right), Box::pin(self.reviewer.access(api, identity, right)));
-        verdict.await.map_err(Denial::Unavailable)?.ok_or_else(|| Denial::Forbidden(identity.clone(), right))
+        let verdict = verdict.await.map_err(Denial::Unavailable)?;
+        if verdict.is_none() && right == Right::TUNNEL {
+            self.grants.forget(&caller.key);
+        }
+        verdict.ok_or_else(|| Denial::Forbidden(identity.clone(), right))
     }
 }

@@ -52,9 +52,11 @@ impl Auth {
             let review = async {
                 self.authorize(&self.identify(&grant.token, Some(api)).await?, Right::TUNNEL, Some(api)).await
             };
-            // An outage of the API server closes no tunnel.
-            if let Err(Denial::Unauthenticated(_) | Denial::Forbidden(..)) = review.await {
-                self.grants.revoke(&grant);
+            match review.await {
+                Ok(()) => self.grants.confirm(&grant),
+                // An outage of the API server closes no tunnel.
+                Err(Denial::Unavailable(_)) => grant.doubt(),
+                Err(Denial::Unauthenticated(_) | Denial::Forbidden(..)) => self.grants.revoke(&grant),
             }
             self.grants.reviewed(&grant);
         }
@@ -62,6 +64,6 @@ impl Auth {
 
     fn is_due(&self, grant: &Grant, reviewed: Instant) -> bool {
         let interval = if grant.is_hosts_own() { self.host_review_interval } else { OTHER_CREDENTIAL };
-        reviewed.elapsed() >= interval
+        grant.is_in_doubt() || reviewed.elapsed() >= interval
     }
 }

@@ -19,7 +19,7 @@ use super::{
     upload::Upload,
 };
 use crate::{
-    auth::{self, Auth, Caller, Denial, MAX_OPEN_PER_HOST, Right},
+    auth::{self, Auth, Basis, Caller, Denial, MAX_OPEN_PER_HOST, Right},
     backend::{Backend, Body, Targets},
     fanout::Mailboxes,
     metrics::Metrics,
@@ -111,11 +111,14 @@ impl Router {
 
     async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
         let Routes { auth, proxy, log_upload, mailboxes, .. } = &*self.routes;
-        let (token, caller) = self.authenticate(request.headers(), exchange).await?;
+        let (token, caller, basis) = self.authenticate(request.headers(), exchange).await?;
         match exchange.route {
             Route::Tunnel => {
-                auth.authorize(&caller, Right::TUNNEL, self.api_server.as_ref()).await?;
-                self.open_tunnel(&request, token, caller, &exchange.activity).map(boxed)
+                let basis = match basis {
+                    Basis::Review => auth.authorize_tunnel(&caller, self.api_server.as_ref()).await?,
+                    Basis::Memory => Basis::Memory,
+                };
+                self.open_tunnel(&request, token, (caller, basis), &exchange.activity).map(boxed)
             }
             Route::Api => {
                 let api = self.api_server.as_ref();
@@ -150,24 +153,30 @@ impl Router {
         }
     }
 
-    /// The caller's token, and whose it is.
+    /// The caller's token, whose it is, and how that is known. Only the tunnel takes a caller from memory.
     async fn authenticate<'h>(
         &self,
         headers: &'h HeaderMap,
         exchange: &mut Exchange,
-    ) -> Result<(&'h str, Caller), Failure> {
+    ) -> Result<(&'h str, Caller, Basis), Failure> {
         // The API server's pod proxy, which is how `servalctl` reaches each replica, keeps `Authorization` for itself.
         let relayed = auth::bearer(headers, "serval-authorization").filter(|_| exchange.route == Route::Hosts);
         let token = relayed.or_else(|| auth::bearer(headers, "authorization"));
+        let auth = &self.routes.auth;
+        let is_tunnel = exchange.route == Route::Tunnel;
         let caller = async {
             let token = token.ok_or(Denial::Unauthenticated("the request needs one bearer token"))?;
-            Ok::<_, Denial>((token, self.routes.auth.identify(token, self.api_server.as_ref()).await?))
+            match auth.identify(token, self.api_server.as_ref()).await {
+                Ok(caller) => Ok((token, caller, Basis::Review)),
+                Err(denial) if is_tunnel => Ok((token, auth.recall(token, denial)?, Basis::Memory)),
+                Err(denial) => Err(denial),
+            }
         };
         match caller.await {
-            Ok((token, caller)) => {
+            Ok((token, caller, basis)) => {
                 exchange.activity.set_authenticated();
                 exchange.identity = Some(caller.identity.clone());
-                Ok((token, caller))
+                Ok((token, caller, basis))
             }
             Err(_) if exchange.activity.is_over_limit() => Err(Failure::too_many_unauthenticated()),
             Err(denial) => Err(denial.into()),
@@ -179,7 +188,7 @@ impl Router {
         &self,
         request: &Request<Incoming>,
         token: &str,
-        caller: Caller,
+        (caller, basis): (Caller, Basis),
         activity: &Activity,
     ) -> Result<Response<String>, Failure> {
         let Routes { auth, draining, .. } = &*self.routes;
@@ -187,10 +196,13 @@ impl Router {
             return Err(unavailable("this replica is shutting down"));
         }
         let response = tunnel::upgrade(request)?;
-        let lease = auth.lease(token, caller);
+        let lease = auth.lease_tunnel(token, caller, basis);
         if lease.is_over_limit() {
             let message = format!("this host has {MAX_OPEN_PER_HOST} tunnels and requests open, which is the limit");
             return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
+        }
+        if basis == Basis::Memory {
+            self.metrics().outage_admissions.inc();
         }
         activity.set_upgraded(lease);
         Ok(response)

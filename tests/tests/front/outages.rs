@@ -64,3 +64,55 @@ fn the_gateway_follows_its_own_token_and_ca() {
     fs::copy(site.cluster.ca(), site.gateway_ca_file()).unwrap();
     eventually("the new CA is in use", || version().status == 200);
 }
+
+#[needs::test(cluster)]
+fn in_an_outage_a_known_host_gets_its_tunnel_back_unless_it_was_revoked() {
+    let mut site = Site::start();
+    let [known, deleted] = ["known", "deleted"].map(|name| {
+        site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, name]).unwrap();
+        site.cluster.token(HOSTS, name).unwrap()
+    });
+    for user in ["kept", "removed", "unbound"] {
+        site.grant(user, &format!("--user={user}"), &["get"], ("operator.tigera.io", &["nonclusterhosts/tunnel"]));
+    }
+    // No cached verdict can stand in for the API server.
+    let (_receiver, setup) = Receiver::behind(site.gateway().set("REVIEW_CACHE_TTL", "1ms").set("PING_INTERVAL", "1s"));
+    setup.file("tokens.csv", "kept,kept,1\nremoved,removed,2\nunbound,unbound,3\n");
+    let (brief, gateway) = (setup.replica().set("OUTAGE_GRACE", "1ms").start(), setup.start());
+    gateway.wait_for_metric("account_watch_up", 1);
+    let _link = gateway.typha().serve(&[("/a", "1")]);
+    let tunnel = |token: &str| gateway.request("GET /typha", token, UPGRADE, b"");
+    for token in [&known, &deleted, "kept", "removed", "unbound"] {
+        tunnel(token).expect(101, "");
+    }
+    brief.request("GET /typha", &known, UPGRADE, b"").expect(101, "");
+
+    // These two are revoked while they have nothing open.
+    gateway.wait_for_metric("connections", 0);
+    site.cluster.kubectl(&["delete", "clusterrolebinding", "unbound"]).unwrap();
+    eventually("the right is gone", || tunnel("unbound").status == 403);
+    site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, "witness"]).unwrap();
+    let mut witness = Host::through_tunnel(gateway.connect(), &site.cluster.token(HOSTS, "witness").unwrap(), felix());
+    site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, "deleted", "witness"]).unwrap();
+    assert!(witness.end().contains("revoked"));
+
+    site.cluster.stop_api_server();
+    let mut host = Host::through_tunnel(gateway.connect(), &known, felix());
+    host.converge(&[("/a", "1")]);
+    tunnel("kept").expect(101, "");
+    assert_eq!(gateway.metric("outage_admissions_total"), 2);
+    for route in ["GET /version", "GET /hosts", FLOWS] {
+        gateway.request(route, &known, "", b"").expect(503, "API server");
+    }
+    tunnel(&deleted).expect(503, "API server");
+    tunnel("unbound").expect(503, "API server");
+    gateway.setup.file("tokens.csv", "kept,kept,1\n");
+    eventually("the token file is read again", || tunnel("removed").status == 503);
+    eventually("the time is up", || brief.request("GET /typha", &known, UPGRADE, b"").status == 503);
+
+    // A host that was let in on trust is reviewed once the API server is back, and not only after 30 minutes.
+    let reviewed = || gateway.metric(r#"reviews_total{kind="token",result="yes""#);
+    let reviewed_before = reviewed();
+    site.cluster.start_api_server().unwrap();
+    host.read_until(|_| reviewed() > reviewed_before);
+}
