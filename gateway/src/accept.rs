@@ -9,7 +9,7 @@ use tokio::{
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
-use tracing::{debug, warn};
+use tracing::debug;
 
 use crate::{
     connection_limit::ConnectionLimit,
@@ -45,8 +45,7 @@ impl Acceptor {
         loop {
             let (tcp, peer) = listener::accept(&listener, &self.metrics).await;
             let Some(permit) = self.connections.take() else {
-                self.metrics.rejected("connection_limit");
-                warn!(%peer, limit = self.connections.limit(), "closed a connection: there are too many");
+                self.metrics.turned_away(peer, "connection_limit", "there are too many");
                 continue;
             };
             let unauthenticated = self.unauthenticated.admit().await;
@@ -96,8 +95,8 @@ impl Acceptor {
                 debug!(%peer, %error, "a client left before its TLS handshake");
             }
             Err(error) => {
-                self.metrics.rejected(if error.kind() == io::ErrorKind::TimedOut { "tls_timeout" } else { "tls" });
-                warn!(%peer, %error, "closed a connection: its TLS handshake failed");
+                let reason = if error.kind() == io::ErrorKind::TimedOut { "tls_timeout" } else { "tls" };
+                self.metrics.turned_away(peer, reason, &format!("its TLS handshake failed: {error}"));
             }
         }
         None

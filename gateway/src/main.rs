@@ -12,6 +12,7 @@ mod health;
 mod health_port;
 mod listener;
 mod metrics;
+mod refusals;
 mod settings;
 mod startup;
 mod tls;

@@ -104,6 +104,8 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         Workers::new(syncer, mailboxes.clone(), metrics.clone(), health.clone())
     });
     services.spawn(auth.clone().watch_credentials(targets.api_server.clone().map(Backend::new), metrics.clone()));
+    let counted = metrics.clone();
+    services.spawn(async move { counted.refusals.summarize_periodically().await });
     let load = LoadMeter {
         replica: rand::random(),
         hubs: hubs.clone(),
@@ -144,7 +146,9 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         thread::Builder::new().name(format!("worker-{index}")).spawn(|| done.send(worker.run()))?;
         workers.spawn(outcome);
     }
-    supervise(services, workers, signals, &draining).await
+    let outcome = supervise(services, workers, signals, &draining).await;
+    metrics.refusals.summarize();
+    outcome
 }
 
 fn timers(limits: &Limits) -> Result<Timers> {

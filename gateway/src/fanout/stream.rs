@@ -7,10 +7,14 @@ use serval_protocol::{
     Now,
     server::{Close, Flow, ServerSession},
 };
-use tracing::{debug, error, warn};
+use tracing::{debug, error};
 
 use super::{client::Client, feeds::Feeds, mail::Ticket};
-use crate::{metrics::Metrics, tls::Tls};
+use crate::{
+    metrics::Metrics,
+    refusals::{Refused, warn_if},
+    tls::Tls,
+};
 
 /// What one send carries at most. A socket that reports room takes this much, so little is ever left over.
 pub const SEND_SIZE: usize = 32 * 1024;
@@ -125,7 +129,10 @@ impl Stream {
         match end {
             End::Session(close) if close.is_routine() => debug!(%peer, user, host, reason, "a stream ended"),
             End::Panic => error!(%peer, user, host, version, reason, "closed a stream: {detail}"),
-            _ => warn!(%peer, user, host, version, reason, "closed a stream: {detail}"),
+            _ => {
+                let is_news = metrics.refusals.is_news(Refused::Stream { reason }, peer.ip(), (user, host, &detail));
+                warn_if!(is_news, %peer, user, host, version, reason, "closed a stream: {detail}");
+            }
         }
     }
 }

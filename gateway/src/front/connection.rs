@@ -13,7 +13,7 @@ use tokio::{
     io::{AsyncWriteExt, copy, sink},
     time::timeout,
 };
-use tracing::{debug, warn};
+use tracing::debug;
 
 use super::{
     activity::{Activity, Overdue, Watched},
@@ -96,8 +96,8 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
             return Some(Upgraded { stream, early: read_buf[..].to_vec(), lease });
         }
         (Err(error), ..) if error.is_parse() => {
-            router.metrics().rejected(if error.is_parse_too_large() { "head_too_large" } else { "bad_http" });
-            warn!(%peer, %error, "closed a connection: its request is not acceptable HTTP");
+            let reason = if error.is_parse_too_large() { "head_too_large" } else { "bad_http" };
+            router.metrics().turned_away(peer, reason, &format!("its request is not acceptable HTTP: {error}"));
         }
         (Err(error), ..) => {
             debug!(%peer, %error, "a connection failed");
@@ -119,8 +119,7 @@ fn late(metrics: &Metrics, activity: &Activity) -> String {
     } else {
         ("head_timeout", Failure::new(StatusCode::REQUEST_TIMEOUT, "no complete, authenticated request came in time"))
     };
-    metrics.rejected(reason);
-    warn!(peer = %activity.peer, reason, "closed a connection: {}", failure.message);
+    metrics.turned_away(activity.peer, reason, &failure.message);
     let (head, body) = failure.to_response().into_parts();
     let headers =
         head.headers.iter().map(|(name, value)| format!("{name}: {}\r\n", value.to_str().unwrap_or_default()));

@@ -10,13 +10,14 @@ use std::{
 use bytes::Bytes;
 use http::{Method, Request, Response};
 use hyper::body::{Body as HttpBody, Frame, SizeHint};
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{activity::Activity, admission::Slot, route::Route};
 use crate::{
     auth::Identity,
     backend::{Body, BoxError, Reservation},
     metrics::Metrics,
+    refusals::{Refused, warn_if},
 };
 
 /// nginx's code for a client that left before its answer.
@@ -87,7 +88,11 @@ impl Drop for Exchange {
         let duration_ms = self.started.elapsed().as_micros() as f64 / 1000.0;
         match error {
             None => info!(%peer, user, route, %method, path, status, duration_ms, "request"),
-            Some(error) => warn!(%peer, user, route, %method, path, status, duration_ms, error, "request"),
+            Some(error) => {
+                let is_news =
+                    self.metrics.refusals.is_news(Refused::Request { route, status }, peer.ip(), (user, error));
+                warn_if!(is_news, %peer, user, route, %method, path, status, duration_ms, error, "request");
+            }
         }
     }
 }

@@ -2,6 +2,8 @@
 
 mod typha;
 
+use std::net::SocketAddr;
+
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -14,6 +16,8 @@ use prometheus_client::{
 use serval_protocol::health::{Fault, Faults};
 use typha::Summaries;
 pub use typha::{Sample, Summary};
+
+use crate::refusals::{Refusals, Refused, warn_if};
 
 pub type Labels<const N: usize> = [(&'static str, &'static str); N];
 type RouteAndStatus = (Labels<1>, [(&'static str, u16); 1]);
@@ -38,6 +42,8 @@ macro_rules! metrics {
         pub struct Metrics {
             $($(#[doc = $help])+ pub $name: $kind,)*
             pub summaries: Summaries,
+            /// The refusals that the log has yet to summarize.
+            pub refusals: Refusals,
             registry: Registry,
         }
 
@@ -49,7 +55,7 @@ macro_rules! metrics {
                     let help = concat!($($help),+).trim().trim_end_matches('.');
                     registry.register(stringify!($name), help, $name.clone());
                 )*
-                Self { $($name,)* summaries: Summaries::default(), registry }
+                Self { $($name,)* summaries: Summaries::default(), refusals: Refusals::default(), registry }
             }
         }
     };
@@ -150,6 +156,13 @@ impl Metrics {
 
     pub fn rejected(&self, reason: &'static str) {
         self.connections_rejected.get_or_create(&[("reason", reason)]).inc();
+    }
+
+    /// Counts a connection that is closed before a request or a stream, and logs `why` unless that is a repeat.
+    pub fn turned_away(&self, peer: SocketAddr, reason: &'static str, why: &str) {
+        self.rejected(reason);
+        let is_news = self.refusals.is_news(Refused::Connection { reason }, peer.ip(), why);
+        warn_if!(is_news, %peer, reason, "closed a connection: {why}");
     }
 
     /// Moves one stream from the gauges of the faults `before` to those of the faults `after`.

@@ -5,6 +5,7 @@ mod limits;
 mod logs;
 mod outages;
 mod proxy;
+mod refusals;
 mod revocation;
 
 const FLOWS: &str = "POST /ingestion/api/v1/flows/logs/bulk";
