@@ -5,20 +5,22 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use serval_protocol::websocket::Transport;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::OwnedSemaphorePermit,
     time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 use crate::{
-    connection_limit::ConnectionLimit,
+    connection_limit::{ConnectionLimit, Place},
     fanout::{Arrival, Mailboxes},
     front::{self, Activity, Router, UnauthenticatedLimit, UnauthenticatedPermit, Upgraded},
     listener,
     metrics::Metrics,
     tls::{HandshakePacer, ServerKeys, TlsStream},
 };
+
+/// The direct listener's clients share a certificate's name, so they count as one user. No real user has this name.
+const DIRECT_CLIENTS: &str = "";
 
 #[derive(Clone, Copy)]
 pub enum Port {
@@ -44,12 +46,12 @@ impl Acceptor {
     pub async fn run(self: Arc<Self>, listener: TcpListener, port: Port) {
         loop {
             let (tcp, peer) = listener::accept(&listener, &self.metrics).await;
-            let Some(permit) = self.connections.take() else {
+            let Some(place) = self.connections.take() else {
                 self.metrics.turned_away(peer, "connection_limit", "there are too many");
                 continue;
             };
-            let unauthenticated = self.unauthenticated.admit().await;
-            tokio::spawn(self.clone().serve(tcp, peer, port, permit, unauthenticated));
+            let unauthenticated = self.unauthenticated.admit(place.is_spare()).await;
+            tokio::spawn(self.clone().serve(tcp, peer, port, place, unauthenticated));
             self.pacer.wait_for_turn().await;
         }
     }
@@ -59,20 +61,26 @@ impl Acceptor {
         tcp: TcpStream,
         peer: SocketAddr,
         port: Port,
-        permit: OwnedSemaphorePermit,
+        place: Arc<Place>,
         unauthenticated: UnauthenticatedPermit,
     ) {
         let Some(stream) = self.handshake(tcp, peer, port, unauthenticated.patience()).await else { return };
         let arrival = match port {
             Port::Https => {
-                let activity = Activity::new(peer, unauthenticated, self.header_timeout);
-                let Some(Upgraded { stream, early, lease }) = front::serve(&self.router, stream, activity).await else {
-                    return;
+                let activity = Activity::new(peer, place.clone(), unauthenticated, self.header_timeout);
+                let upgraded = tokio::select! {
+                    biased;
+                    upgraded = front::serve(&self.router, stream, activity) => upgraded,
+                    () = place.displacement() => None,
                 };
-                Arrival { stream, early, transport: Transport::WebSocket, peer, lease: Some(lease), permit }
+                let Some(Upgraded { stream, early, lease }) = upgraded else { return };
+                Arrival { stream, early, transport: Transport::WebSocket, peer, lease: Some(lease), place }
             }
             Port::Direct if self.draining.is_cancelled() => return self.metrics.rejected("draining"),
-            Port::Direct => Arrival { stream, early: Vec::new(), transport: Transport::Raw, peer, lease: None, permit },
+            Port::Direct if !place.claim(DIRECT_CLIENTS) => {
+                return self.metrics.turned_away(peer, "connection_limit", "there are too many");
+            }
+            Port::Direct => Arrival { stream, early: Vec::new(), transport: Transport::Raw, peer, lease: None, place },
         };
         self.mailboxes.hand_over(self.worker, arrival).await;
     }

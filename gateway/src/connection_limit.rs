@@ -1,54 +1,217 @@
-//! The ceiling on client connections, and the descriptor limit that it comes from.
+//! The ceiling on client connections, and who gets a place when all are taken.
+//!
+//! One identity may hold every place. At the limit a few spare connections are still accepted, to find out whose they
+//! are, and one that belongs to another identity displaces a connection of the identity that holds the most.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{
+    collections::HashMap,
+    num::NonZeroUsize,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use anyhow::{Result, ensure};
+use prometheus_client::metrics::counter::Counter;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use slab::Slab;
+use tokio_util::sync::CancellationToken;
 
-#[derive(Debug, Clone)]
+/// An identity with no more connections than this is never displaced, so single hosts do not push each other out.
+const SAFE_HOLDING: usize = 32;
+
+#[derive(Clone)]
 pub struct ConnectionLimit {
-    places: Arc<Semaphore>,
+    ledger: Arc<Mutex<Ledger>>,
+}
+
+#[derive(Default)]
+struct Ledger {
     limit: usize,
+    /// How many connections may be open beyond the limit.
+    spare: usize,
+    open: usize,
+    /// The open connections that count against the limit.
+    placed: usize,
+    /// The open connections that have been displaced.
+    leaving: usize,
+    /// For each user, the means to displace each of its connections.
+    holders: HashMap<Arc<str>, Slab<CancellationToken>>,
+    displacements: Counter,
+}
+
+/// One connection's entry in the ledger, which ends on drop.
+pub struct Place {
+    ledger: Arc<Mutex<Ledger>>,
+    /// It is locked before the ledger.
+    standing: Mutex<Standing>,
+    /// It is cancelled only while the ledger is locked.
+    displaced: CancellationToken,
+}
+
+enum Standing {
+    Spare,
+    Anonymous,
+    Held { user: Arc<str>, key: usize },
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl ConnectionLimit {
     /// As many as are `wanted`, if the descriptor limit has room for them.
-    pub fn new(wanted: Option<NonZeroUsize>, workers: usize) -> Result<Self> {
-        let room = connections_that_fit(workers)?.min(Semaphore::MAX_PERMITS);
+    pub fn new(wanted: Option<NonZeroUsize>, workers: usize, displacements: Counter) -> Result<Self> {
+        let (room, reserve) = connections_that_fit(workers)?;
         let limit = wanted.map_or(room, |wanted| room.min(wanted.get()));
-        Ok(Self { places: Arc::new(Semaphore::new(limit)), limit })
+        let ledger = Ledger { limit, spare: reserve / 4, displacements, ..Ledger::default() };
+        Ok(Self { ledger: Arc::new(Mutex::new(ledger)) })
     }
 
-    /// A place for one connection, which comes free on drop. `None` at the limit.
-    pub fn take(&self) -> Option<OwnedSemaphorePermit> {
-        self.places.clone().try_acquire_owned().ok()
+    /// `None` if the spare connections are all in use too.
+    pub fn take(&self) -> Option<Arc<Place>> {
+        let mut ledger = lock(&self.ledger);
+        if ledger.open >= ledger.limit + ledger.spare {
+            return None;
+        }
+        ledger.open += 1;
+        let standing = Mutex::new(if ledger.take_free() { Standing::Anonymous } else { Standing::Spare });
+        Some(Arc::new(Place { ledger: self.ledger.clone(), standing, displaced: CancellationToken::new() }))
     }
 
     pub fn free(&self) -> usize {
-        self.places.available_permits()
+        let ledger = lock(&self.ledger);
+        ledger.limit - ledger.placed
     }
 
     pub fn used(&self) -> usize {
-        self.limit - self.free()
+        lock(&self.ledger).open
     }
 
     pub fn limit(&self) -> usize {
-        self.limit
+        lock(&self.ledger).limit
+    }
+
+    /// Whether a connection that was displaced is still open.
+    pub fn has_displaced(&self) -> bool {
+        lock(&self.ledger).leaving > 0
     }
 }
 
-/// Raises the soft descriptor limit to the hard one, and returns how many client connections it has room for.
+impl Ledger {
+    fn take_free(&mut self) -> bool {
+        let is_free = self.placed < self.limit;
+        self.placed += usize::from(is_free);
+        is_free
+    }
+
+    /// Takes a place from the user who holds the most, unless that would leave it with fewer than `user`.
+    fn displace_for(&mut self, user: &str) -> bool {
+        let own = self.holders.get(user).map_or(0, Slab::len);
+        let safe = SAFE_HOLDING.min(self.limit / 2).max(own + 1);
+        let largest = self.holders.values_mut().max_by_key(|held| held.len()).filter(|held| held.len() > safe);
+        let Some(held) = largest else { return false };
+        let Some((key, _)) = held.iter().next_back() else { return false };
+        held.remove(key).cancel();
+        self.leaving += 1;
+        self.displacements.inc();
+        true
+    }
+
+    fn release(&mut self, standing: &Standing) {
+        if let Standing::Held { user, key } = standing
+            && let Some(held) = self.holders.get_mut(user)
+        {
+            held.try_remove(*key);
+            if held.is_empty() {
+                self.holders.remove(user);
+            }
+        }
+    }
+}
+
+impl Place {
+    /// Whether the connection is beyond the limit, and must [claim](Self::claim) a place or close.
+    pub fn is_spare(&self) -> bool {
+        matches!(*lock(&self.standing), Standing::Spare)
+    }
+
+    /// Counts the connection as this user's, and finds a place for it if it is a spare one. False if there is none.
+    pub fn claim(&self, user: &str) -> bool {
+        let mut standing = lock(&self.standing);
+        if matches!(&*standing, Standing::Held { user: holder, .. } if **holder == *user) {
+            return !self.is_displaced();
+        }
+        let mut ledger = lock(&self.ledger);
+        let has_place = match *standing {
+            Standing::Spare => ledger.take_free() || ledger.displace_for(user),
+            _ => !self.is_displaced(),
+        };
+        if has_place {
+            ledger.release(&standing);
+            let user = Arc::<str>::from(user);
+            let held = ledger.holders.entry(user.clone()).or_insert_with(|| Slab::with_capacity(1));
+            *standing = Standing::Held { key: held.insert(self.displaced.clone()), user };
+        }
+        has_place
+    }
+
+    /// Whether the place has gone to another user, so that the connection must close.
+    pub fn is_displaced(&self) -> bool {
+        self.displaced.is_cancelled()
+    }
+
+    pub async fn displacement(&self) {
+        self.displaced.cancelled().await;
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let standing = lock(&self.standing);
+        let mut ledger = lock(&self.ledger);
+        ledger.open -= 1;
+        if self.displaced.is_cancelled() {
+            ledger.leaving -= 1;
+        } else if !matches!(*standing, Standing::Spare) {
+            ledger.placed -= 1;
+            ledger.release(&standing);
+        }
+    }
+}
+
+/// Raises the soft descriptor limit to the hard one, and divides it into room for clients and a reserve.
 ///
 /// containerd and systemd start a process at 1,024, and Rust, unlike Go, leaves it there.
-fn connections_that_fit(workers: usize) -> Result<usize> {
+fn connections_that_fit(workers: usize) -> Result<(usize, usize)> {
     let limit = getrlimit(Resource::Nofile);
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
         tracing::warn!(%error, "cannot raise the descriptor limit");
     }
     let limit = getrlimit(Resource::Nofile).current.and_then(|limit| limit.try_into().ok()).unwrap_or(usize::MAX);
-    // For listeners, rings, Typha, health checks, files, and connections to the API server and the log receiver.
+    // For listeners, rings, Typha, health checks, files, spare connections, and those to the backends.
     let reserve = 64 + 8 * workers + limit / 32;
     ensure!(limit > reserve, "the descriptor limit (ulimit -n) of {limit} leaves no room for connections");
-    Ok(limit - reserve)
+    Ok((limit - reserve, reserve))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_large_users_end_up_level_and_single_hosts_displace_no_other() {
+        let limit = ConnectionLimit::new(NonZeroUsize::new(100), 1, Counter::default()).unwrap();
+        let mut open = Vec::new();
+        let mut connect = |user: &str| {
+            open.retain(|place: &Arc<Place>| !place.is_displaced());
+            limit.take().filter(|place| place.claim(user)).map(|place| open.push(place)).is_some()
+        };
+        assert_eq!((0..200).filter(|_| connect("first")).count(), 100);
+        assert_eq!((0..200).filter(|_| connect("second")).count(), 50);
+        assert!(!connect("first"));
+        assert_eq!((0..200).filter(|host| connect(&host.to_string())).count(), 100 - 2 * SAFE_HOLDING);
+
+        drop(open);
+        assert_eq!((limit.used(), limit.free(), limit.has_displaced()), (0, 100, false));
+        assert!(lock(&limit.ledger).holders.is_empty());
+    }
 }

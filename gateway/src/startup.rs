@@ -62,8 +62,8 @@ pub fn run(settings: Settings) -> Result<()> {
 async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .. }: Settings) -> Result<()> {
     let timers = timers(&limits)?;
     let threads = serving.threads.map_or_else(|| thread::available_parallelism().map_or(1, Into::into), usize::from);
-    let connections = ConnectionLimit::new(limits.max_connections, threads)?;
     let metrics = Arc::new(Metrics::new());
+    let connections = ConnectionLimit::new(limits.max_connections, threads, metrics.connections_displaced.clone())?;
     let keys = Arc::new(ServerKeys::new(&serving, &direct, &metrics)?);
     let typha = Arc::new(Typha::new(typha, metrics.clone())?);
     let targets = Targets::new(identity.kubeconfig.clone(), ingestion, metrics.clone())?;
@@ -140,7 +140,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         };
         let fanout = Fanout::new(index, driver, Feeds::new(hubs.clone(), metrics.clone()), timers);
         let drain = Drain::new(draining.clone(), limits.drain_timeout);
-        let event_loop = EventLoop::new(fanout, inbox, drain, auth.revocations(), health.clone());
+        let event_loop = EventLoop::new(fanout, inbox, drain, auth.revocations(), connections.clone(), health.clone());
         let worker = Worker { https, direct: direct.pop(), acceptor, event_loop };
         let (done, outcome) = oneshot::channel();
         thread::Builder::new().name(format!("worker-{index}")).spawn(|| done.send(worker.run()))?;

@@ -113,7 +113,7 @@ impl Fanout {
     }
 
     pub(super) fn adopt(&mut self, arrival: Arrival, now: Now) -> io::Result<()> {
-        let Arrival { stream, mut early, transport, peer, lease, permit } = arrival;
+        let Arrival { stream, mut early, transport, peer, lease, place } = arrival;
         let parts = stream.into_parts()?;
         let key = self.table.next_key();
         self.driver.attach(key, parts.socket)?;
@@ -125,7 +125,7 @@ impl Fanout {
             unsent: parts.unsent,
             turn: Turn::Idle,
             ticket: Ticket { worker: self.worker, key, id },
-            client: Box::new(Client { peer, transport, lease, since: now.instant, greeting: None, _permit: permit }),
+            client: Box::new(Client { peer, transport, lease, since: now.instant, greeting: None, place }),
         };
         stream.session.align_pings(self.started + self.timers.ping_offset((key / PING_GROUP) as u64));
         self.feeds.metrics.streams_opened.inc();

@@ -1,16 +1,15 @@
 //! Who is at the other end of a stream: what only logs, metrics and the list of hosts need.
 
-use std::{net::SocketAddr, time::Instant};
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use serval_protocol::{
     health::{Fault, Faults},
     message::{ClientHello, SyncerType},
     websocket::Transport,
 };
-use tokio::sync::OwnedSemaphorePermit;
 use tracing::debug;
 
-use crate::{auth::Lease, metrics::Metrics};
+use crate::{auth::Lease, connection_limit::Place, metrics::Metrics};
 
 pub struct Client {
     pub peer: SocketAddr,
@@ -19,7 +18,7 @@ pub struct Client {
     pub lease: Option<Lease>,
     pub since: Instant,
     pub greeting: Option<Greeting>,
-    pub _permit: OwnedSemaphorePermit,
+    pub place: Arc<Place>,
 }
 
 /// What is kept of a hello.

@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{broadcast::Fanout, drain::Drain, listing, mail::Mail, pace::TICK, shedding::Shedding};
-use crate::{driver::watch_descriptor, health::Health};
+use crate::{connection_limit::ConnectionLimit, driver::watch_descriptor, health::Health};
 
 /// After input that needed no answer, more of the kind is let gather for this long. Waking for each pong would cost
 /// as much as the pings do.
@@ -22,6 +22,7 @@ pub struct EventLoop {
     drain: Drain,
     shedding: Option<Shedding>,
     revocations: watch::Receiver<()>,
+    connections: ConnectionLimit,
     health: Arc<Health>,
     streams: Gauge,
 }
@@ -32,10 +33,11 @@ impl EventLoop {
         inbox: mpsc::Receiver<Mail>,
         drain: Drain,
         revocations: watch::Receiver<()>,
+        connections: ConnectionLimit,
         health: Arc<Health>,
     ) -> Self {
         let streams = fanout.feeds.metrics.worker_streams.get_or_create(&[("worker", fanout.worker)]).clone();
-        Self { fanout, inbox, drain, shedding: None, revocations, health, streams }
+        Self { fanout, inbox, drain, shedding: None, revocations, connections, health, streams }
     }
 
     /// Returns when it has drained.
@@ -98,6 +100,9 @@ impl EventLoop {
         self.streams.set(table.len() as i64);
         if self.revocations.borrow_and_update().has_changed() {
             table.close_some(usize::MAX, &Close::Revoked, |stream| stream.client.is_revoked());
+        }
+        if self.connections.has_displaced() {
+            table.close_some(usize::MAX, &Close::Rebalanced, |stream| stream.client.place.is_displaced());
         }
         self.drain.tick(table, now.instant);
         if let Some(shedding) = &mut self.shedding {

@@ -8,9 +8,9 @@ use serval_protocol::{
     message::SyncerType,
     websocket::Transport,
 };
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 
-use crate::{auth::Lease, driver::Key, tls::TlsStream};
+use crate::{auth::Lease, connection_limit::Place, driver::Key, tls::TlsStream};
 
 /// Mail that waits for a worker. When it is full, the hubs wait and so hold Typha back.
 const MAILBOX: usize = 1024;
@@ -39,7 +39,7 @@ pub struct Arrival {
     pub transport: Transport,
     pub peer: SocketAddr,
     pub lease: Option<Lease>,
-    pub permit: OwnedSemaphorePermit,
+    pub place: Arc<Place>,
 }
 
 /// The way to every worker. A mailbox closes only when its worker has drained, so a failed send loses nothing.

@@ -15,13 +15,14 @@ use tokio::{
 };
 
 use super::admission::UnauthenticatedPermit;
-use crate::{auth::Lease, tls::TlsStream};
+use crate::{auth::Lease, connection_limit::Place, tls::TlsStream};
 
 /// Longer than a load balancer's usual 60 s, so that it is the one to close.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 
 pub struct Activity {
     pub peer: SocketAddr,
+    pub place: Arc<Place>,
     header_timeout: Duration,
     progress: Mutex<HttpProgress>,
 }
@@ -46,7 +47,12 @@ pub enum Overdue {
 }
 
 impl Activity {
-    pub fn new(peer: SocketAddr, permit: UnauthenticatedPermit, header_timeout: Duration) -> Arc<Self> {
+    pub fn new(
+        peer: SocketAddr,
+        place: Arc<Place>,
+        permit: UnauthenticatedPermit,
+        header_timeout: Duration,
+    ) -> Arc<Self> {
         let now = Instant::now();
         let deadline = now + permit.patience();
         let progress = HttpProgress {
@@ -56,7 +62,7 @@ impl Activity {
             head_since: None,
             upgraded: None,
         };
-        Arc::new(Self { peer, header_timeout, progress: Mutex::new(progress) })
+        Arc::new(Self { peer, place, header_timeout, progress: Mutex::new(progress) })
     }
 
     fn progress(&self) -> MutexGuard<'_, HttpProgress> {

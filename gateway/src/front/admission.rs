@@ -35,10 +35,11 @@ impl UnauthenticatedLimit {
         Self { within: Arc::new(Semaphore::new(limit)), all: Arc::new(Semaphore::new(2 * limit)), patience }
     }
 
-    pub async fn admit(&self) -> UnauthenticatedPermit {
+    /// A connection that `is_spare` is beyond the limit on all connections, and is let in only briefly too.
+    pub async fn admit(&self, is_spare: bool) -> UnauthenticatedPermit {
         let place = self.all.clone().acquire_owned().await.ok();
         let within = self.within.clone().try_acquire_owned().ok();
-        let patience = if within.is_some() { self.patience } else { self.patience.min(BRIEF) };
+        let patience = if within.is_some() && !is_spare { self.patience } else { self.patience.min(BRIEF) };
         UnauthenticatedPermit { within, _place: place, patience }
     }
 }

@@ -174,13 +174,28 @@ impl Router {
         };
         match caller.await {
             Ok((token, caller, basis)) => {
-                exchange.activity.set_authenticated();
                 exchange.identity = Some(caller.identity.clone());
+                // Any pod's token is valid, so it takes a right as well to displace another user.
+                if !exchange.activity.place.is_spare() {
+                    self.claim_place(&caller, &exchange.activity)?;
+                }
                 Ok((token, caller, basis))
             }
             Err(_) if exchange.activity.is_over_limit() => Err(Failure::too_many_unauthenticated()),
             Err(denial) => Err(denial.into()),
         }
+    }
+
+    /// Counts the connection as the caller's. Until then, it has only the time of one that showed no credential.
+    fn claim_place(&self, caller: &Caller, activity: &Activity) -> Result<(), Failure> {
+        let user = &caller.identity.name;
+        if !activity.place.claim(user) {
+            self.metrics().rejected("connection_limit");
+            let message = format!("this replica has no free connection for the user {user:?}");
+            return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
+        }
+        activity.set_authenticated();
+        Ok(())
     }
 
     /// For a caller who has the tunnel's right.
@@ -196,6 +211,7 @@ impl Router {
             return Err(unavailable("this replica is shutting down"));
         }
         let response = tunnel::upgrade(request)?;
+        self.claim_place(&caller, activity)?;
         let lease = auth.lease_tunnel(token, caller, basis);
         if lease.is_over_limit() {
             let message = format!("this host has {MAX_OPEN_PER_HOST} tunnels and requests open, which is the limit");
@@ -212,6 +228,7 @@ impl Router {
     async fn enter(&self, caller: &Caller, right: Right, exchange: &mut Exchange) -> Result<(), Failure> {
         let Routes { auth, in_flight, .. } = &*self.routes;
         auth.authorize(caller, right, self.api_server.as_ref()).await?;
+        self.claim_place(caller, &exchange.activity)?;
         let identity = &caller.identity;
         exchange.slot = Some(in_flight.take(&identity.name).ok_or_else(|| {
             let message =

@@ -76,6 +76,8 @@ metrics! {
     connection_limit: Gauge,
     /// Connections that were closed before a request or a stream.
     connections_rejected: Family<Labels<1>, Counter>,
+    /// Connections that were closed at the limit, to make room for a user who held fewer.
+    connections_displaced: Counter,
     /// Failures to accept, mostly for lack of descriptors.
     accept_errors: Counter,
     /// Streams past their hello, by listener, kind of client and syncer.

@@ -1,5 +1,6 @@
 //! The front door: identity, the API proxy and logs, against a real API server.
 
+mod fairness;
 mod identity;
 mod limits;
 mod logs;
