@@ -11,6 +11,7 @@ mod front;
 mod health;
 mod health_port;
 mod listener;
+mod memory;
 mod metrics;
 mod refusals;
 mod settings;

@@ -232,6 +232,12 @@ pub struct Limits {
     #[arg(long, env = "SERVAL_MAX_CONNECTIONS", value_name = "N")]
     pub max_connections: Option<NonZeroUsize>,
 
+    /// The memory that the replica plans with, at least 32 MiB. By default the cgroup's limit, or else the machine's
+    /// memory.
+    #[arg(long, env = "SERVAL_MEMORY_BUDGET_BYTES", value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u64).range(32 << 20..1 << 60))]
+    pub memory_budget_bytes: Option<u64>,
+
     /// Connections that have shown no valid credential yet.
     #[arg(long, env = "SERVAL_MAX_UNAUTHENTICATED", value_name = "N", default_value = "1024")]
     pub max_unauthenticated: NonZeroU32,

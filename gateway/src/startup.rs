@@ -33,6 +33,7 @@ use crate::{
     health::Health,
     health_port::HealthPort,
     listener,
+    memory::Budget,
     metrics::Metrics,
     settings::{Limits, Settings},
     tls::{HandshakePacer, ServerKeys},
@@ -64,6 +65,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let threads = serving.threads.map_or_else(|| thread::available_parallelism().map_or(1, Into::into), usize::from);
     let metrics = Arc::new(Metrics::new());
     let connections = ConnectionLimit::new(limits.max_connections, threads, metrics.connections_displaced.clone())?;
+    let budget = Budget::new(limits.memory_budget_bytes);
     let keys = Arc::new(ServerKeys::new(&serving, &direct, &metrics)?);
     let typha = Arc::new(Typha::new(typha, metrics.clone())?);
     let targets = Targets::new(identity.kubeconfig.clone(), ingestion, metrics.clone())?;
@@ -73,7 +75,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         "nobody could connect: set SERVAL_TOKEN_FILE or KUBECONFIG, or run in a cluster",
     );
     let extras = identity.impersonate_extras.clone();
-    let auth = Arc::new(Auth::new(identity, has_cluster, metrics.clone())?);
+    let auth = Arc::new(Auth::new(identity, has_cluster, budget, metrics.clone())?);
     let (drivers, choice) = driver::choose(serving.io, threads)?;
 
     let host = serving.host.as_deref();
@@ -86,6 +88,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     metrics.build_info.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
     metrics.io_driver_info.get_or_create(&[("driver", choice.driver), ("reason", choice.reason)]).set(1);
     metrics.connection_limit.set(connections.limit() as i64);
+    metrics.memory_budget_bytes.set(budget.bytes as i64);
     info!(driver = %choice.driver, reason = %choice.reason, detail = choice.detail, "chose the I/O driver");
     info!(
         https = %https[0].local_addr()?,
@@ -93,6 +96,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         direct = direct.first().map(|listener| listener.local_addr()).transpose()?.map(tracing::field::display),
         threads,
         max_connections = connections.limit(),
+        memory_budget_bytes = budget.bytes,
         "listening",
     );
 
@@ -120,8 +124,15 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let port = HealthPort { health: health.clone(), load, metrics: metrics.clone(), before_scrape };
     services.spawn(port.serve(TcpListener::from_std(health_listener)?));
 
-    let routes =
-        Routes::new(auth.clone(), targets, extras, &limits, mailboxes.clone(), draining.clone(), metrics.clone());
+    let routes = Routes::new(
+        auth.clone(),
+        targets,
+        extras,
+        (&limits, budget),
+        mailboxes.clone(),
+        draining.clone(),
+        metrics.clone(),
+    );
     let routes = Arc::new(routes);
     let unauthenticated = UnauthenticatedLimit::new(limits.max_unauthenticated.get() as usize, limits.header_timeout);
     let mut workers = WorkerOutcomes::new();

@@ -90,6 +90,15 @@ tests:
         exp_samples: [{value: 1}]
   - interval: 1m
     input_series:
+      - {series: 'serval_memory_refusals_total{instance="a", share="logs"}', values: 0x10 1+5x30}
+      - {series: 'serval_memory_refusals_total{instance="a", share="keepalive"}', values: 0+5x41}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalMemoryBudgetReached"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalMemoryBudgetReached", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
       - {series: 'serval_controller_leader{instance="c"}', values: 1x10 0x30}
       - {series: 'serval_controller_leader{instance="d"}', values: 0x40}
     promql_expr_test:

@@ -65,6 +65,14 @@ groups:
         annotations:
           description: >-
             The replica will soon turn hosts away. Lower spec.scaling.hostsPerReplica, or raise maxReplicas.
+      - alert: ServalMemoryBudgetReached
+        expr: rate(serval_memory_refusals_total{share=~"logs|api"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            The replica refuses {{ $labels.share }} requests for lack of memory. Check that the log receiver and the API
+            server answer. If they do, raise the gateway's memory limit.
       - alert: ServalCertificateExpiring
         expr: serval_certificate_expiry_timestamp_seconds - time() < 14 * 86400
         for: 10m

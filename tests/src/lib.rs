@@ -6,6 +6,7 @@ pub mod gateway;
 pub mod host;
 pub mod http;
 pub mod installed;
+pub mod memory_cap;
 pub mod network;
 pub mod nginx;
 pub mod openssl;

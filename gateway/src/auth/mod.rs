@@ -30,7 +30,7 @@ pub use token::bearer;
 use token::{Digest, digest};
 use tokio::sync::watch;
 
-use crate::{backend::Backend, metrics::Metrics, settings};
+use crate::{backend::Backend, memory::Budget, metrics::Metrics, settings};
 
 /// The one account in the hosts' namespace that many hosts may use.
 const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
@@ -59,7 +59,7 @@ pub struct Auth {
 }
 
 impl Auth {
-    pub fn new(settings: settings::Identity, has_cluster: bool, metrics: Arc<Metrics>) -> Result<Self> {
+    pub fn new(settings: settings::Identity, has_cluster: bool, budget: Budget, metrics: Arc<Metrics>) -> Result<Self> {
         let static_tokens = (settings.token_file)
             .map(|path| Live::new("the token file", move |files| files.parse(&path, StaticTokens::parse)))
             .transpose()
@@ -83,7 +83,7 @@ impl Auth {
             host_review_interval: settings.host_review_interval,
             outage_grace: settings.outage_grace,
             hosts_namespace: settings.hosts_namespace,
-            grants: Grants::new(Remembered::new(settings.outage_grace, MAX_REMEMBERED)),
+            grants: Grants::new(Remembered::new(settings.outage_grace, budget.credentials().min(MAX_REMEMBERED))),
         })
     }
 

@@ -26,6 +26,7 @@ use hyper_util::{
 };
 use serval_files::Live;
 use serval_relay::{Stream, dial};
+use socket2::SockRef;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::targets::Target;
@@ -44,6 +45,10 @@ const IDLE_CONNECTIONS: usize = 8;
 /// Under fluent-bit's 10 s, so that no batch is sent just as it closes.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(8);
 const KEEPALIVE: Duration = Duration::from_secs(15);
+/// Without it, each upload to a backend that has hung holds megabytes of kernel memory.
+const UNSENT_IN_KERNEL: u32 = 64 * 1024;
+/// Frees a connection whose backend takes no more, soon after its request has been given up.
+const STUCK: Duration = Duration::from_secs(70);
 
 /// One worker's connections to a target. When its files change, new requests get new connections.
 pub struct Backend {
@@ -153,6 +158,9 @@ impl tower_service::Service<Uri> for Connector {
         let Self { target, speaks_http2 } = self.clone();
         Box::pin(async move {
             let tcp = target.proxy.connect(&target.base).await?;
+            // Sandboxed kernels lack these two, and the gateway is correct without them.
+            let _ = SockRef::from(&tcp).set_tcp_notsent_lowat(UNSENT_IN_KERNEL);
+            let _ = SockRef::from(&tcp).set_tcp_user_timeout(Some(STUCK));
             let Some((name, config)) = target.tls.clone() else {
                 return Ok(Link { io: TokioIo::new(Box::new(tcp)), http2: false });
             };

@@ -15,10 +15,19 @@ use tokio::{
 };
 
 use super::admission::UnauthenticatedPermit;
-use crate::{auth::Lease, connection_limit::Place, tls::TlsStream};
+use crate::{
+    auth::Lease,
+    connection_limit::Place,
+    memory::{Reserved, Share},
+    tls::TlsStream,
+};
 
 /// Longer than a load balancer's usual 60 s, so that it is the one to close.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+/// For an HTTP/2 connection that the memory budget has no room to keep.
+const BRIEF_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
+/// What the buffers of an idle connection may have grown to.
+const IDLE_BYTES: u64 = 80 * 1024;
 
 pub struct Activity {
     pub peer: SocketAddr,
@@ -32,6 +41,8 @@ struct HttpProgress {
     unauthenticated: Option<(UnauthenticatedPermit, Instant)>,
     requests: usize,
     idle_since: Instant,
+    /// The memory for staying open between requests.
+    kept: Option<Reserved>,
     /// When the first byte came of a request whose head is not complete.
     head_since: Option<Instant>,
     /// Who was answered with a 101.
@@ -59,6 +70,7 @@ impl Activity {
             unauthenticated: Some((permit, deadline)),
             requests: 0,
             idle_since: now,
+            kept: None,
             head_since: None,
             upgraded: None,
         };
@@ -96,6 +108,13 @@ impl Activity {
         self.progress().unauthenticated.as_ref().is_some_and(|(permit, _)| permit.is_over_limit())
     }
 
+    /// Whether the connection may stay open for further requests.
+    pub fn keep_alive(&self, share: &Share) -> bool {
+        let kept = &mut self.progress().kept;
+        *kept = kept.take().or_else(|| share.reserve(IDLE_BYTES));
+        kept.is_some()
+    }
+
     pub fn set_upgraded(&self, lease: Lease) {
         self.progress().upgraded = Some(lease);
     }
@@ -108,7 +127,7 @@ impl Activity {
     pub async fn overdue(&self) -> Overdue {
         loop {
             let now = Instant::now();
-            // No deadline that is set later can fall before this.
+            // No deadline that is set later can fall before this, except a brief idle one, which may be met late.
             let soonest = now + self.header_timeout.min(IDLE_TIMEOUT);
             match self.deadline() {
                 Some((deadline, overdue)) if deadline <= now => return overdue,
@@ -122,6 +141,7 @@ impl Activity {
             HttpProgress { unauthenticated: Some((_, deadline)), .. } => Some((*deadline, Overdue::Authentication)),
             HttpProgress { requests: 1.., .. } => None,
             HttpProgress { head_since: Some(since), .. } => Some((*since + self.header_timeout, Overdue::Head)),
+            HttpProgress { idle_since, kept: None, .. } => Some((*idle_since + BRIEF_IDLE_TIMEOUT, Overdue::Idle)),
             HttpProgress { idle_since, .. } => Some((*idle_since + IDLE_TIMEOUT, Overdue::Idle)),
         }
     }

@@ -66,6 +66,8 @@ pub struct InFlight {
 pub struct Slot {
     counts: Arc<Counts>,
     user: String,
+    /// How many requests the user had in flight before this one.
+    pub earlier: usize,
     _tracked: TaskTrackerToken,
 }
 
@@ -88,7 +90,12 @@ impl InFlight {
         let mut counts = lock(&self.counts);
         let count = Some(counts.entry(user.to_owned()).or_default()).filter(|count| **count < self.limit)?;
         *count += 1;
-        Some(Slot { counts: self.counts.clone(), user: user.to_owned(), _tracked: self.tracker.token() })
+        Some(Slot {
+            counts: self.counts.clone(),
+            user: user.to_owned(),
+            earlier: *count - 1,
+            _tracked: self.tracker.token(),
+        })
     }
 }
 

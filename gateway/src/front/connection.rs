@@ -9,10 +9,7 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::{
-    io::{AsyncWriteExt, copy, sink},
-    time::timeout,
-};
+use tokio::{io::AsyncWriteExt, time::timeout};
 use tracing::debug;
 
 use super::{
@@ -108,7 +105,9 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
         }
         _ => {}
     }
-    let _ = timeout(LINGER, async { stream.shutdown().await.and(copy(&mut stream, &mut sink()).await) }).await;
+    // A crowd of refused uploads lingers at once, so none keeps a buffer.
+    drop(read_buf);
+    let _ = timeout(LINGER, stream.linger()).await;
     None
 }
 

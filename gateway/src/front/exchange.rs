@@ -16,6 +16,7 @@ use super::{activity::Activity, admission::Slot, route::Route};
 use crate::{
     auth::Identity,
     backend::{Body, BoxError, Reservation},
+    memory::Reserved,
     metrics::Metrics,
     refusals::{Refused, warn_if},
 };
@@ -30,6 +31,7 @@ pub struct Exchange {
     /// Why the gateway itself refused.
     pub error: Option<String>,
     pub slot: Option<Slot>,
+    pub memory: Option<Reserved>,
     pub reservation: Option<Reservation>,
     /// Ends when the caller's credential is revoked, and the response with it.
     pub revocation: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
@@ -53,6 +55,7 @@ impl Exchange {
             identity: None,
             error: None,
             slot: None,
+            memory: None,
             reservation: None,
             revocation: None,
             activity,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version, header};
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -22,9 +22,17 @@ use crate::{
     auth::{self, Auth, Basis, Caller, Denial, MAX_OPEN_PER_HOST, Right},
     backend::{Backend, Body, Targets},
     fanout::Mailboxes,
+    memory::{Budget, HttpShares, Share},
     metrics::Metrics,
     settings::Limits,
 };
+
+/// What the buffers of a request without a body hold at most, which is when its client does not read the response.
+const REQUEST_BYTES: u64 = 256 * 1024;
+/// The same for a request with a body, which is when the backend does not read that.
+const UPLOAD_BYTES: u64 = 512 * 1024;
+/// A user with fewer requests in flight than this may use the last of a share of memory.
+const FEW_REQUESTS: usize = 4;
 
 /// What the routes use, on whichever worker they run.
 pub struct Routes {
@@ -33,6 +41,7 @@ pub struct Routes {
     proxy: Proxy,
     log_upload: Upload,
     in_flight: InFlight,
+    memory: HttpShares,
     mailboxes: Mailboxes,
     draining: CancellationToken,
     metrics: Arc<Metrics>,
@@ -43,7 +52,7 @@ impl Routes {
         auth: Arc<Auth>,
         targets: Targets,
         allowed_extras: Vec<String>,
-        limits: &Limits,
+        (limits, budget): (&Limits, Budget),
         mailboxes: Mailboxes,
         draining: CancellationToken,
         metrics: Arc<Metrics>,
@@ -55,6 +64,7 @@ impl Routes {
             proxy: Proxy { upload: upload(limits.max_api_body_bytes, "the API server"), allowed_extras },
             log_upload: upload(limits.max_log_body_bytes, "the log receiver"),
             in_flight: InFlight::new(limits.max_requests_per_identity.get()),
+            memory: budget.http_shares(&metrics),
             mailboxes,
             draining,
             metrics,
@@ -93,24 +103,29 @@ impl Router {
         let mut exchange = Exchange::begin(&request, activity, self.routes.metrics.clone());
         async move {
             let version = request.version();
-            let response = self.route(request, &mut exchange).await.unwrap_or_else(|failure| {
-                let mut response = failure.to_response();
-                // What follows a refused upgrade may be the start of a tunnel.
-                if version < Version::HTTP_2
-                    && (!exchange.activity.is_authenticated() || exchange.route == Route::Tunnel)
-                {
-                    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-                }
+            let mut response = self.route(request, &mut exchange).await.unwrap_or_else(|failure| {
+                let response = failure.to_response();
                 let Failure { message, cause, .. } = failure;
                 exchange.error = Some(cause.map_or(message.clone(), |cause| format!("{message}: {cause}")));
                 boxed(response)
             });
+            let is_last = match exchange.route {
+                // What follows a refused upgrade may be the start of a tunnel.
+                Route::Tunnel => exchange.error.is_some(),
+                _ => {
+                    !exchange.activity.is_authenticated()
+                        || !exchange.activity.keep_alive(&self.routes.memory.keepalive)
+                }
+            };
+            if is_last && version < Version::HTTP_2 {
+                response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
             exchange.respond(response)
         }
     }
 
     async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
-        let Routes { auth, proxy, log_upload, mailboxes, .. } = &*self.routes;
+        let Routes { auth, proxy, log_upload, memory, mailboxes, .. } = &*self.routes;
         let (token, caller, basis) = self.authenticate(request.headers(), exchange).await?;
         match exchange.route {
             Route::Tunnel => {
@@ -125,6 +140,7 @@ impl Router {
                 let api =
                     api.ok_or_else(|| unavailable("the gateway has no cluster configured, so it proxies no API"))?;
                 self.enter(&caller, Right::TUNNEL, exchange).await?;
+                reserve(&memory.api, &request, exchange)?;
                 exchange.revocation = Some(Box::pin(auth.lease(token, caller.clone()).revocation()));
                 let forwarded = proxy.forward(api, request, (&caller.identity, exchange.activity.peer.ip())).await?;
                 exchange.reservation = Some(forwarded.reservation);
@@ -140,6 +156,7 @@ impl Router {
                 self.enter(&caller, route.right, exchange).await?;
                 let receiver = self.log_receiver.as_ref();
                 let receiver = receiver.ok_or_else(|| unavailable("the gateway has no log receiver configured"))?;
+                reserve(&memory.logs, &request, exchange)?;
                 logs::forward(log_upload, receiver, route, request).await.map(boxed)
             }
             Route::Ambiguous => {
@@ -237,6 +254,15 @@ impl Router {
         })?);
         Ok(())
     }
+}
+
+/// Takes the memory that the request could come to need, for as long as the exchange lasts.
+fn reserve(share: &Share, request: &Request<Incoming>, exchange: &mut Exchange) -> Result<(), Failure> {
+    let bytes = if request.body().is_end_stream() { REQUEST_BYTES } else { UPLOAD_BYTES };
+    let has_few = exchange.slot.as_ref().is_some_and(|slot| slot.earlier < FEW_REQUESTS);
+    let reserved = if has_few { share.reserve(bytes) } else { share.reserve_more(bytes) };
+    exchange.memory = Some(reserved.ok_or_else(|| unavailable("this replica has no memory left for such requests"))?);
+    Ok(())
 }
 
 fn unavailable(message: &str) -> Failure {

@@ -78,6 +78,14 @@ metrics! {
     connections_rejected: Family<Labels<1>, Counter>,
     /// Connections that were closed at the limit, to make room for a user who held fewer.
     connections_displaced: Counter,
+    /// The memory that the replica plans with.
+    memory_budget_bytes: Gauge,
+    /// The size of each part of the budget that HTTP takes.
+    memory_share_bytes: Family<Labels<1>, Gauge>,
+    /// How much of each such part is reserved.
+    memory_reserved_bytes: Family<Labels<1>, Gauge>,
+    /// Times that such a part had no room.
+    memory_refusals: Family<Labels<1>, Counter>,
     /// Failures to accept, mostly for lack of descriptors.
     accept_errors: Counter,
     /// Streams past their hello, by listener, kind of client and syncer.

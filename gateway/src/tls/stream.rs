@@ -12,7 +12,7 @@ use std::{
 
 use rustls::ServerConfig;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf},
     net::TcpStream,
 };
 
@@ -80,6 +80,24 @@ impl TlsStream {
     /// Takes the socket out of tokio.
     pub fn into_parts(self) -> io::Result<Parts> {
         Ok(Parts { socket: self.tcp.into_std()?.into(), tls: self.tls, unread: self.unread, unsent: self.unsent })
+    }
+
+    /// Ends the output, and discards input without decrypting it until the peer closes too.
+    pub async fn linger(mut self) -> io::Result<()> {
+        self.shutdown().await?;
+        let Self { mut tcp, tls, unread, unsent, .. } = self;
+        drop((tls, unread, unsent));
+        poll_fn(|cx| {
+            let mut space = [MaybeUninit::uninit(); READ_SIZE];
+            loop {
+                let mut input = ReadBuf::uninit(&mut space);
+                ready!(Pin::new(&mut tcp).poll_read(cx, &mut input))?;
+                if input.filled().is_empty() {
+                    return Poll::Ready(Ok(()));
+                }
+            }
+        })
+        .await
     }
 
     /// Reads once from the socket. False at its end.

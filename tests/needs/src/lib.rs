@@ -1,6 +1,7 @@
 //! Declares what a test needs. Rust's test runner cannot ignore a test once it has started, so the needs are checked
 //! while the test is compiled.
 
+mod cgroup;
 mod need;
 
 use std::env;

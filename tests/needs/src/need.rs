@@ -10,6 +10,7 @@ pub enum Need {
     Root,
     MountNamespace,
     IoUring,
+    MemoryCgroup,
 }
 
 impl Need {
@@ -23,6 +24,7 @@ impl Need {
             "root" => vec![vec![Self::Root], programs("ip")],
             "sandbox" => vec![programs("unshare"), vec![Self::MountNamespace]],
             "io_uring" => vec![vec![Self::IoUring]],
+            "memory_cgroup" => vec![vec![Self::MemoryCgroup]],
             "calico" => vec![
                 vec![Self::Variable("CALICO_BIN")],
                 Self::named("crds"),
@@ -49,6 +51,9 @@ impl Need {
             Self::Root => (is_root(), "network namespaces need root".to_owned()),
             Self::MountNamespace => (may_unshare(), "this user may not make a mount namespace".to_owned()),
             Self::IoUring => (has_io_uring(), "io_uring is refused or too old on this machine".to_owned()),
+            Self::MemoryCgroup => {
+                (crate::cgroup::parent().is_some(), "this user may not make a memory cgroup".to_owned())
+            }
         };
         (!is_met).then_some(reason)
     }

@@ -4,6 +4,7 @@ mod fairness;
 mod identity;
 mod limits;
 mod logs;
+mod memory;
 mod outages;
 mod proxy;
 mod refusals;

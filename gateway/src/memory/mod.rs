@@ -1,0 +1,62 @@
+//! The replica's one memory budget, and how it is divided.
+//!
+//! Whatever a slow peer can make grow has a part of its own, so that no trouble of one kind starves another. The parts
+//! come to 19/32. The rest is for the store and the streams of healthy hosts, which are never refused.
+
+mod share;
+
+pub use share::{Reserved, Share};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use crate::metrics::Metrics;
+
+/// The budget where neither a limit nor the machine's memory can be read, as without `/proc`.
+const FALLBACK_BYTES: u64 = 1 << 30;
+/// About what a remembered credential takes, with its identity.
+const CREDENTIAL_BYTES: u64 = 1024;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Budget {
+    pub bytes: u64,
+}
+
+/// The parts of the budget that HTTP takes.
+pub struct HttpShares {
+    pub logs: Share,
+    pub api: Share,
+    /// For connections that stay open between requests.
+    pub keepalive: Share,
+}
+
+impl Budget {
+    /// What is `wanted`, or else the limit of this process's cgroup, or else the machine's memory.
+    pub fn new(wanted: Option<u64>) -> Self {
+        Self { bytes: wanted.or_else(available).unwrap_or(FALLBACK_BYTES) }
+    }
+
+    pub fn http_shares(self, metrics: &Metrics) -> HttpShares {
+        HttpShares {
+            logs: Share::new("logs", self.bytes / 8, metrics),
+            api: Share::new("api", self.bytes / 8, metrics),
+            keepalive: Share::new("keepalive", self.bytes / 16, metrics),
+        }
+    }
+
+    /// How many credentials may be remembered for an outage of the API server.
+    pub fn credentials(self) -> usize {
+        saturating(self.bytes / 32 / CREDENTIAL_BYTES)
+    }
+}
+
+fn saturating(number: u64) -> usize {
+    number.try_into().unwrap_or(usize::MAX)
+}
+
+fn available() -> Option<u64> {
+    let mut system = System::new();
+    system.refresh_memory();
+    let own = sysinfo::get_current_pid().ok()?;
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
+    let cgroup = system.process(own).and_then(|process| process.cgroup_limits()).or_else(|| system.cgroup_limits());
+    Some(cgroup.map_or(system.total_memory(), |limits| limits.total_memory)).filter(|bytes| *bytes > 0)
+}
