@@ -8,7 +8,7 @@ use crate::{
     content::{Digest, EntryId},
     feed::{Publisher, Rejection},
     health::Faults,
-    limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, STALE_AFTER},
+    limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, SKETCH_GROWTH, STALE_AFTER},
     message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Update},
     websocket::{self, Deframer, Event, GOING_AWAY, RESTARTING},
 };
@@ -35,6 +35,8 @@ pub enum ClientError {
     Silent,
     #[error("the server is not in sync and has sent no update for {SERVER_SYNC_WAIT:?}")]
     NeverInSync,
+    #[error("the server asks for one sketch after another, so a snapshot comes next")]
+    EndlessResume,
 }
 
 /// Takes what a session receives.
@@ -122,6 +124,8 @@ struct Dialogue {
     output: Vec<u8>,
     /// How many more sketches the server may ask for. `None` unless a resume is under way.
     sketches_left: Option<u8>,
+    /// The length of the last sketch that was asked for.
+    last_sketch: usize,
     started: Instant,
     last_heard: Instant,
     /// The server's last in-sync contact with Typha, by its own account.
@@ -142,6 +146,7 @@ impl ClientSession {
             status: SyncStatus::default(),
             output: Vec::new(),
             sketches_left: hello.held.and_then(|held| held.digest).map(|_| MAX_SKETCHES),
+            last_sketch: 0,
             started: now.instant,
             last_heard: now.instant,
             server_contact: None,
@@ -271,9 +276,8 @@ impl Dialogue {
                 self.note_age(age, now);
                 self.send_after(Vec::new(), &Message::Pong { ping: time, pong: now.wall.into() });
             }
-            (Message::SketchWanted(symbols), true) if self.sketches_left > Some(0) => {
-                self.sketches_left = self.sketches_left.map(|left| left - 1);
-                self.send_after(Vec::new(), &Message::Sketch(&sink.sketch(symbols).ok_or(Rejection::Mismatch)?));
+            (Message::SketchWanted(symbols), true) if self.sketches_left.is_some() => {
+                self.send_sketch(symbols, sink)?
             }
             (Message::Resumed { removed, digest }, true) if self.sketches_left.is_some() => {
                 self.sketches_left = None;
@@ -283,6 +287,20 @@ impl Dialogue {
             (Message::DecoderRestart(_), true) if self.may_restart => self.send_after(Vec::new(), &Message::Ack),
             (message, _) => return Err(WireError::Unexpected(message.name()).into()),
         }
+        Ok(())
+    }
+
+    fn send_sketch(&mut self, symbols: usize, sink: &mut impl Sink) -> Result<(), ClientError> {
+        let Some(left @ 1..) = self.sketches_left else {
+            // No content has this digest, so the sink counts the resume as failed and offers none the next time.
+            let _ = sink.resumed(&[], Digest([0; 32]));
+            return Err(ClientError::EndlessResume);
+        };
+        // A sketch that is not a full step longer than the last is the server's longest. An older gateway asks yet again
+        // if its store has grown meanwhile, and never comes to a snapshot.
+        let is_longest = symbols / SKETCH_GROWTH < std::mem::replace(&mut self.last_sketch, symbols);
+        self.sketches_left = Some(if is_longest { 0 } else { left - 1 });
+        self.send_after(Vec::new(), &Message::Sketch(&sink.sketch(symbols).ok_or(Rejection::Mismatch)?));
         Ok(())
     }
 

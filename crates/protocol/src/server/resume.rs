@@ -16,6 +16,8 @@ pub(super) struct Resume {
     changed: Option<Instant>,
     /// The length of the last sketch that was asked for.
     asked: usize,
+    /// The longest sketch to ask for, as of the first request. One that followed a growing store would never be reached.
+    longest: Option<usize>,
     sketch: Sketch,
 }
 
@@ -40,7 +42,7 @@ pub(super) enum Step {
 
 impl Resume {
     pub(super) fn new(held: Held, now: Instant) -> Self {
-        Self { digest: held.digest, changed: now.checked_sub(held.age), asked: 0, sketch: Sketch::None }
+        Self { digest: held.digest, changed: now.checked_sub(held.age), asked: 0, longest: None, sketch: Sketch::None }
     }
 
     /// `contact` is the last in-sync contact with Typha.
@@ -52,13 +54,18 @@ impl Resume {
             _ if contact.is_none_or(may_be_behind) => Step::AwaitUpstream,
             _ if self.digest.is_none() => Step::Snapshot,
             Sketch::Received(sketch) => Step::Compare(sketch.clone()),
-            Sketch::None if self.asked.max(FIRST_SKETCH_SYMBOLS - 1) >= head.longest_sketch => Step::Snapshot,
-            Sketch::None => {
-                self.asked = (self.asked * SKETCH_GROWTH).clamp(FIRST_SKETCH_SYMBOLS, head.longest_sketch);
-                self.sketch = Sketch::Awaited;
-                Step::AskForSketch(self.asked)
-            }
+            Sketch::None => self.ask_for_more(head),
         }
+    }
+
+    fn ask_for_more(&mut self, head: &Head) -> Step {
+        let longest = *self.longest.get_or_insert(head.longest_sketch);
+        if self.asked >= longest || longest < FIRST_SKETCH_SYMBOLS {
+            return Step::Snapshot;
+        }
+        self.asked = (self.asked * SKETCH_GROWTH).clamp(FIRST_SKETCH_SYMBOLS, longest);
+        self.sketch = Sketch::Awaited;
+        Step::AskForSketch(self.asked)
     }
 
     pub(super) fn awaits_sketch(&self) -> bool {

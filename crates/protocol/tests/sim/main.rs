@@ -2,6 +2,7 @@
 
 mod failover;
 mod fleet;
+mod growth;
 mod guarantees;
 mod health;
 mod key_format;
