@@ -6,7 +6,7 @@ use std::{convert::Infallible, sync::Arc, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serval_protocol::{
-    feed::Publisher,
+    feed::{Ceilings, Publisher},
     limits::STALE_AFTER,
     message::{ClientHello, SyncerType},
     server::Timers,
@@ -100,7 +100,8 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let health = Arc::new(Health::new(threads, draining.clone()));
     let (mailboxes, inboxes) = Mailboxes::new(threads);
     let mut services = Services::new();
-    let hubs = follow_typha(&mut services, &typha, |syncer| {
+    let ceilings = Ceilings::default();
+    let hubs = follow_typha(&mut services, &typha, ceilings, |syncer| {
         Workers::new(syncer, mailboxes.clone(), metrics.clone(), health.clone())
     });
     services.spawn(auth.clone().watch_credentials(targets.api_server.clone().map(Backend::new), metrics.clone()));
@@ -136,7 +137,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
             draining: draining.clone(),
             metrics: metrics.clone(),
         };
-        let fanout = Fanout::new(index, driver, Feeds::new(hubs.clone(), metrics.clone()), timers);
+        let fanout = Fanout::new(index, driver, Feeds::new(hubs.clone(), metrics.clone(), ceilings), timers);
         let drain = Drain::new(draining.clone(), limits.drain_timeout);
         let event_loop = EventLoop::new(fanout, inbox, drain, auth.revocations(), health.clone());
         let worker = Worker { https, direct: direct.pop(), acceptor, event_loop };
@@ -159,9 +160,15 @@ fn timers(limits: &Limits) -> Result<Timers> {
 }
 
 /// Starts a hub for each syncer type. Felix's connects at once, and the others when a client first asks for them.
-fn follow_typha(services: &mut Services, typha: &Arc<Typha>, audience: impl Fn(SyncerType) -> Workers) -> Hubs {
+fn follow_typha(
+    services: &mut Services,
+    typha: &Arc<Typha>,
+    ceilings: Ceilings,
+    audience: impl Fn(SyncerType) -> Workers,
+) -> Hubs {
     let handles = SyncerType::ALL.map(|syncer| {
         let (hub, handle) = Hub::new(Publisher::default(), audience(syncer));
+        let hub = hub.with_ceilings(ceilings);
         let hello = ClientHello::relay(&serval_relay::hostname(), "serval-gateway", syncer);
         let typha = typha.clone();
         services.spawn(async move { serval_relay::follow(hub, &*typha, hello, upstream::BACKOFF).await });

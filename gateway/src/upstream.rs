@@ -113,6 +113,10 @@ impl Audience for Workers {
         self.mailboxes.answer(ticket, answer).await;
     }
 
+    async fn reclaim(&mut self) {
+        self.mailboxes.reclaim().await;
+    }
+
     fn report(&mut self, report: Report<'_>) {
         let (metrics, syncer) = (&self.metrics, [("syncer", self.syncer.name())]);
         match report {

@@ -41,4 +41,10 @@ impl Entry {
     pub(crate) fn size(&self) -> usize {
         self.0.len() + 64
     }
+
+    /// How many clones of it there are.
+    #[cfg(test)]
+    pub(crate) fn holders(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
 }

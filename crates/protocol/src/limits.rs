@@ -47,6 +47,10 @@ pub const MAX_STORE_BYTES: usize = 2048 * MIB;
 /// Encoded batches that the log keeps. A client that falls off its end gets its backlog merged by key.
 pub const MAX_LOG_BYTES: usize = 16 * MIB;
 
+/// Batches that have left the log, and that slow clients are still reading. Past it the readers of the oldest are
+/// closed. The newest batch that is larger than the whole log does not count, so that every client can finish that.
+pub const MAX_PINNED_BYTES: usize = 32 * MIB;
+
 /// How far the log reaches back from its newest batch, however few bytes that is.
 pub const MAX_LOG_AGE: Duration = Duration::from_secs(60);
 
@@ -55,6 +59,10 @@ pub const MAX_TOMBSTONE_BYTES: usize = 32 * MIB;
 
 /// Snapshots that exist at once, per compression. At the limit, joiners get the newest and a longer log after it.
 pub const MAX_SNAPSHOTS: usize = 3;
+
+/// Snapshots of every compression together. At the limit, joiners get the newest for as long as anybody reads it. One
+/// for each compression is allowed whatever its size.
+pub const MAX_SNAPSHOT_BYTES: usize = 512 * MIB;
 
 /// How long a snapshot that the store has moved past still serves joiners.
 pub const SNAPSHOT_REUSE: Duration = Duration::from_secs(2);
@@ -68,6 +76,9 @@ pub const MERGED_LEASE: Duration = Duration::from_secs(60);
 
 /// Backlogs that are being merged at once.
 pub const MAX_MERGES_BUILDING: usize = 2;
+
+/// Requests that wait in line for one of those places. A further client asks again a second later.
+pub const MAX_MERGES_WAITING: usize = 1024;
 
 /// How long a refusal is held before the close. Felix redials with no pause.
 pub const REFUSAL_HOLD: Duration = Duration::from_secs(1);
@@ -115,5 +126,5 @@ pub const MAX_SKETCH_SYMBOLS: usize = 5120;
 /// of the snapshot that follows it.
 pub const STORE_BYTES_PER_SYMBOL: usize = 4096;
 
-/// Sketches that a client sends on one connection. Past it the server is dropped.
+/// Sketches that a client sends on one connection. Past it the client connects again, for a snapshot.
 pub const MAX_SKETCHES: u8 = 8;

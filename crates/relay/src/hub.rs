@@ -1,6 +1,8 @@
 //! The task that owns one syncer's store. It publishes events and answers requests, in one order for everyone.
 
 use std::{
+    collections::VecDeque,
+    panic::{AssertUnwindSafe, catch_unwind},
     pin::pin,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
@@ -11,8 +13,9 @@ use std::{
 
 use serval_protocol::{
     Entry,
-    feed::{Answer, Catchups, Delivery, Event, Publisher, Step, Want},
+    feed::{Answer, Catchups, Ceilings, Delivery, Event, Job, Origin, Publisher, Step, Want},
     health::Faults,
+    limits::MAX_MERGES_WAITING,
     message::ServerHello,
 };
 use tokio::{
@@ -29,6 +32,11 @@ pub trait Audience: Send + 'static {
     fn publish(&mut self, event: Event) -> impl Future<Output = ()> + Send;
     fn answer(&mut self, ticket: Self::Ticket, answer: Answer) -> impl Future<Output = ()> + Send;
     fn report(&mut self, report: Report<'_>);
+
+    /// Some deliveries have been abandoned. Sessions whose sockets are full should be made to let go of them.
+    fn reclaim(&mut self) -> impl Future<Output = ()> + Send {
+        async {}
+    }
 }
 
 /// What happened, for metrics and health.
@@ -151,7 +159,14 @@ pub struct Hub<A: Audience> {
     pub(crate) shared: Arc<Shared>,
     catchups: Catchups<A::Ticket>,
     requests: mpsc::UnboundedReceiver<(Want, A::Ticket)>,
-    builds: JoinSet<(Want, Arc<Delivery>)>,
+    /// Requests that found every builder busy, oldest first.
+    waiting: VecDeque<(Want, A::Ticket)>,
+    /// A build that panicked has no delivery.
+    builds: JoinSet<(Want, Option<Arc<Delivery>>)>,
+    /// [`Job::run`], but for a test of builds that hang or panic.
+    build: fn(Job) -> (Want, Arc<Delivery>),
+    /// What builds have yielded. A crowd gets it one by one, between reads of the upstream.
+    answers: VecDeque<(A::Ticket, Answer)>,
 }
 
 impl<A: Audience> Hub<A> {
@@ -167,7 +182,23 @@ impl<A: Audience> Hub<A> {
             heartbeat_due: false.into(),
         });
         let handle = HubHandle { requests: sender, shared: shared.clone() };
-        (Self { publisher, audience, shared, catchups: Catchups::default(), requests, builds: JoinSet::new() }, handle)
+        let hub = Self {
+            publisher,
+            audience,
+            shared,
+            catchups: Catchups::default(),
+            requests,
+            waiting: VecDeque::new(),
+            builds: JoinSet::new(),
+            build: Job::run,
+            answers: VecDeque::new(),
+        };
+        (hub, handle)
+    }
+
+    /// Call it before the hub runs. The audience's logs should have `ceilings.log` as theirs.
+    pub fn with_ceilings(self, ceilings: Ceilings) -> Self {
+        Self { catchups: Catchups::new(ceilings), ..self }
     }
 
     /// Publishes a view that an earlier process held. See [`Publisher::restore`].
@@ -185,7 +216,9 @@ impl<A: Audience> Hub<A> {
     async fn publish(&mut self, event: Option<Event>) {
         if let Some(event) = event {
             self.audience.report(Report::Changed(&self.publisher, &event));
+            self.catchups.published(&event);
             self.audience.publish(event).await;
+            self.reclaim().await;
         }
     }
 
@@ -196,26 +229,59 @@ impl<A: Audience> Hub<A> {
             tokio::select! {
                 output = &mut work => return output,
                 Some((want, ticket)) = self.requests.recv() => self.request(want, ticket).await,
-                Some(built) = self.builds.join_next() => match built {
-                    Ok((want, delivery)) => self.built(want, delivery).await,
-                    Err(error) => tracing::error!(%error, "encoding a snapshot failed"),
-                },
+                Some(Ok((want, delivery))) = self.builds.join_next() => self.built(want, delivery),
+                Some((want, ticket)) = async { self.waiting.pop_front() }, if self.catchups.has_free_builder() => {
+                    self.request(want, ticket).await;
+                }
+                Some((ticket, answer)) = async { self.answers.pop_front() } => self.audience.answer(ticket, answer).await,
             }
         }
     }
 
     async fn request(&mut self, want: Want, ticket: A::Ticket) {
-        match self.catchups.request(&self.publisher, want, ticket, Instant::now()) {
+        let has_sketch = matches!(want.from, Origin::Sketch(_));
+        match self.catchups.request(&self.publisher, want.clone(), ticket, Instant::now()) {
+            Step::Answer(ticket, Answer::Busy)
+                if !self.catchups.has_free_builder() && self.waiting.len() < MAX_MERGES_WAITING =>
+            {
+                self.waiting.push_back((want, ticket));
+            }
             Step::Answer(ticket, answer) => self.audience.answer(ticket, answer).await,
-            Step::Build(job) => _ = self.builds.spawn_blocking(|| job.run()),
+            Step::Build(job) => {
+                let build = self.build;
+                // The job only reads what it shares with the store, so a panic leaves that whole.
+                self.builds.spawn_blocking(move || (want, catch_unwind(AssertUnwindSafe(|| build(job).1)).ok()));
+            }
             Step::Wait => {}
+        }
+        self.reclaim().await;
+        if has_sketch {
+            // The longest takes milliseconds to decode, so the thread's sockets get a turn after each.
+            tokio::task::yield_now().await;
         }
     }
 
-    async fn built(&mut self, want: Want, delivery: Arc<Delivery>) {
-        self.audience.report(Report::Built(&want, &delivery));
-        for ticket in self.catchups.built(want, &delivery, Instant::now()) {
-            self.audience.answer(ticket, Answer::Ready(delivery.clone())).await;
+    fn built(&mut self, want: Want, delivery: Option<Arc<Delivery>>) {
+        let (tickets, answer) = match delivery {
+            Some(delivery) => {
+                self.audience.report(Report::Built(&want, &delivery));
+                (self.catchups.built(want, &delivery, Instant::now()), Answer::Ready(delivery))
+            }
+            None => {
+                tracing::error!(kind = want.from.label(), "a bug kept catch-up data from being encoded");
+                // If it fails again, their best chance is another replica.
+                (self.catchups.failed(&want), Answer::TooFarBehind)
+            }
+        };
+        self.answers.extend(tickets.into_iter().map(|ticket| (ticket, answer.clone())));
+    }
+
+    async fn reclaim(&mut self) {
+        if self.catchups.take_abandoned() {
+            self.audience.reclaim().await;
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use serval_protocol::{
-    feed::{Answer, Event, Log, Publisher, Want},
+    feed::{Answer, Ceilings, Event, Log, Publisher, Want},
     message::SyncerType,
     server::{Close, Flow, Notice, ServerSession, Source, Timers},
     websocket::Transport,
@@ -84,6 +84,10 @@ impl Audience for LocalAudience {
     fn report(&mut self, report: Report<'_>) {
         (self.shared.on_report)(self.syncer, report);
     }
+
+    async fn reclaim(&mut self) {
+        self.shared.changed.send_replace(());
+    }
 }
 
 pub struct Local {
@@ -103,7 +107,12 @@ impl Local {
     ) -> (Self, Vec<Hub<LocalAudience>>) {
         let logs = Mutex::new(SyncerType::ALL.map(|_| Log::with_ceiling(log_ceiling)));
         let shared = Arc::new(Shared { logs, changed: watch::Sender::new(()), on_report: Box::new(on_report) });
-        let hub = |syncer| Hub::new(publisher(syncer), LocalAudience { syncer, shared: shared.clone() });
+        let mut ceilings = Ceilings::default();
+        ceilings.log = log_ceiling;
+        let hub = |syncer| {
+            let (hub, handle) = Hub::new(publisher(syncer), LocalAudience { syncer, shared: shared.clone() });
+            (hub.with_ceilings(ceilings), handle)
+        };
         let (running, hubs) = SyncerType::ALL.into_iter().map(hub).unzip();
         (Self { shared, hubs, standing: watch::channel(Standing::Unknown).1, empty: Log::default() }, running)
     }
@@ -144,6 +153,7 @@ impl Local {
         let (mut input, mut output, mut written) = (vec![0; READ_SIZE], Vec::new(), 0);
         let (mut answer, mut flushed) = (None, true);
         loop {
+            session.release_abandoned();
             if written == output.len() {
                 (output, written) = (Vec::new(), 0);
                 restart_due = restart_due && !session.restart_client(now());

@@ -3,7 +3,7 @@
 use std::{
     io,
     panic::{AssertUnwindSafe, catch_unwind},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use serval_protocol::{
@@ -33,6 +33,9 @@ const TIMER_SLOTS: u32 = 20;
 /// Streams with neighbouring keys that are pinged together. They lie close in memory, ours and the kernel's, and
 /// most of a ping's cost is in fetching that.
 const PING_GROUP: usize = 512;
+/// A stream that lags by more than this shares the turns of the joiners. Otherwise a broadcast would carry a full send
+/// for each such stream, and the hosts that are up to date would wait for all of them.
+const STRAGGLER_LAG: Duration = Duration::from_secs(5);
 
 pub struct Fanout {
     pub(super) worker: usize,
@@ -150,6 +153,7 @@ impl Fanout {
         let is_joining = |ticket| self.table.holder(ticket).is_some_and(|stream| stream.turn != Turn::Idle);
         for (ticket, answer) in self.joiners.admit(now.instant, is_joining) {
             self.deliver(ticket, answer, Queue::Bulk);
+            self.table.exclude_from_sweeps(ticket.key);
         }
     }
 
@@ -166,7 +170,11 @@ impl Fanout {
                 }
                 Event::Writable => {
                     stream.turn = Turn::Idle;
+                    let lag = stream.session.lag(&feeds.view(stream.ticket, &mut stream.client), now.instant);
                     table.wake(Queue::Bulk, key);
+                    if lag > STRAGGLER_LAG {
+                        table.exclude_from_sweeps(key);
+                    }
                 }
                 Event::Ended(error) => table.end(key, error.unwrap_or(rustix::io::Errno::PIPE).into()),
             }

@@ -79,6 +79,7 @@ impl EventLoop {
         match mail {
             Mail::Event(syncer, event) => fanout.publish(syncer, event),
             Mail::Answer(ticket, answer) => fanout.answer(ticket, answer),
+            Mail::Reclaim => fanout.table.sweep(),
             Mail::Arrival(arrival) => {
                 if let Err(error) = fanout.adopt(*arrival, now) {
                     tracing::error!(%error, "cannot take over a connection");

@@ -7,7 +7,7 @@ use std::{
 };
 
 use serval_protocol::{
-    feed::{Log, Want},
+    feed::{Ceilings, Log, Want},
     message::SyncerType,
     server::{Notice, Source},
 };
@@ -43,11 +43,11 @@ pub struct View<'a> {
 }
 
 impl Feeds {
-    pub fn new(hubs: Hubs, metrics: Arc<Metrics>) -> Self {
+    pub fn new(hubs: Hubs, metrics: Arc<Metrics>, ceilings: Ceilings) -> Self {
         Self {
             hubs,
             metrics,
-            logs: Default::default(),
+            logs: SyncerType::ALL.map(|_| Log::with_ceiling(ceilings.log)),
             delivered: Cell::new(0),
             until_sample: Cell::new(0),
             samples: RefCell::default(),

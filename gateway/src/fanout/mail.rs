@@ -18,8 +18,13 @@ const MAILBOX: usize = 1024;
 pub enum Mail {
     Event(SyncerType, Event),
     Answer(Ticket, Answer),
+    /// A hub has taken back memory that stalled streams may hold.
+    Reclaim,
     Arrival(Box<Arrival>),
-    Shed { share: f64, within: Duration },
+    Shed {
+        share: f64,
+        within: Duration,
+    },
     List(oneshot::Sender<Vec<Connection>>),
 }
 
@@ -59,6 +64,10 @@ impl Mailboxes {
 
     pub async fn answer(&self, ticket: Ticket, answer: Answer) {
         let _ = self.0[ticket.worker].send(Mail::Answer(ticket, answer)).await;
+    }
+
+    pub async fn reclaim(&self) {
+        self.send_to_all(|| Mail::Reclaim).await;
     }
 
     /// Gives a connection to a worker's driver, or closes it if that worker has drained.

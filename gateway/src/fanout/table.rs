@@ -69,9 +69,22 @@ impl Table {
         }
     }
 
+    /// Leaves a stream in the bulk queue to that queue alone, so that no broadcast waits for it.
+    pub fn exclude_from_sweeps(&mut self, key: Key) {
+        if let Some(stream) = self.get(key).filter(|stream| stream.turn == Turn::Behind) {
+            stream.turn = Turn::Queued;
+        }
+    }
+
     /// The outer `None` ends the round. The inner one is a visit to a key that has no turn now.
     pub fn next(&mut self, spent: Spent) -> Option<Option<Key>> {
         let (queue, key) = self.schedule.next(spent, self.deadlines.len())?;
+        // A stalled stream gets no turn, in which it would notice that its delivery has been taken back.
+        if let Some(stream) = self.get(key).filter(|stream| stream.turn == Turn::AwaitingRoom) {
+            stream.session.release_abandoned();
+            self.wake(Queue::Urgent, key);
+            return Some(None);
+        }
         // A queue can name a key whose stream has since been replaced.
         let expected = if queue == Queue::Sweep { Turn::Idle } else { Turn::Queued };
         Some(self.get(key).filter(|stream| [expected, Turn::Behind].contains(&stream.turn)).map(|stream| {

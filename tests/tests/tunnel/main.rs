@@ -8,6 +8,7 @@ mod faults;
 mod go;
 mod loadtest;
 mod middleboxes;
+mod stalls;
 mod stored;
 mod streams;
 

@@ -1,31 +1,35 @@
 //! Snapshots for joiners, differences for resumers and merged backlogs for laggards, shared and bounded in number.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Weak},
     time::Instant,
 };
 
 use super::{
-    Delivery, Position, Publisher,
+    Ceilings, Delivery, Event, Position, Publisher,
     delivery::Head,
-    store::{Change, Frozen, order_as_difference},
+    ledger::{Ledger, Pruning},
+    log::Kind,
+    snapshots::Snapshots,
+    store::{Backlog, Frozen, order_as_difference},
 };
 use crate::{
     Entry,
-    content::{Difference, EntryId, Undecoded},
-    limits::{MAX_MERGED_BYTES, MAX_MERGES_BUILDING, MAX_SNAPSHOTS, MERGED_LEASE, SNAPSHOT_REUSE, TARGET_MESSAGE},
+    content::{Difference, Undecoded},
+    limits::{MAX_MERGES_BUILDING, MERGED_LEASE, TARGET_MESSAGE},
     message::{Compression, UpdateType},
 };
 
 /// What a session needs and cannot get from its log.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Want {
     pub from: Origin,
     pub compression: Compression,
 }
 
 /// What the client has.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Origin {
     Nothing,
     Position(Position),
@@ -50,7 +54,8 @@ pub enum Answer {
     Ready(Arc<Delivery>),
     /// Ask again later.
     Busy,
-    /// The deletions since that position are forgotten, or that sketch's difference costs more than a snapshot.
+    /// The deletions since that position are forgotten, that sketch's difference costs more than a snapshot, or the
+    /// build has failed.
     TooFarBehind,
     Undecoded(Undecoded),
 }
@@ -58,7 +63,7 @@ pub enum Answer {
 #[derive(Debug)]
 pub enum Step<T> {
     Answer(T, Answer),
-    /// Run this off the serving threads and give the result to [`Catchups::built`].
+    /// Run this off the serving threads and give the result to [`Catchups::built`], or call [`Catchups::failed`].
     Build(Job),
     /// A build that is under way will answer it.
     Wait,
@@ -67,75 +72,123 @@ pub enum Step<T> {
 #[derive(Debug)]
 pub struct Job {
     want: Want,
-    /// For a snapshot, in place of `changes`.
-    whole: Option<Frozen>,
-    changes: Vec<Change>,
-    /// For a resume.
-    removed: Option<Vec<EntryId>>,
+    material: Material,
     to: Head,
     created: Instant,
 }
 
+#[derive(Debug)]
+enum Material {
+    Snapshot(Frozen),
+    Backlog(Backlog),
+    Difference(Difference),
+}
+
 impl Job {
     pub fn run(self) -> (Want, Arc<Delivery>) {
-        let mut changes = self.whole.map_or(self.changes, Frozen::into_changes);
+        let (mut changes, removed) = match self.material {
+            Material::Snapshot(whole) => (whole.into_changes(), None),
+            Material::Backlog(backlog) => (backlog.into_changes(), None),
+            Material::Difference(Difference { added, removed }) => {
+                (added.into_iter().map(|entry| (entry, UpdateType::New)).collect(), Some(removed))
+            }
+        };
         order_as_difference(&mut changes);
         let mut delivery = Delivery::encode(&changes, self.to, &[self.want.compression], self.created);
-        self.removed.into_iter().for_each(|removed| delivery.end_resume(removed, self.want.compression));
+        if let Some(removed) = removed {
+            delivery.end_resume(removed, self.want.compression);
+        }
         (self.want, Arc::new(delivery))
     }
 }
 
-/// `T` says who asked.
+/// `T` says who asked. No call does work in proportion to the store, or to the number of clients that are behind.
 #[derive(Debug)]
 pub struct Catchups<T> {
+    ceilings: Ceilings,
     building: Vec<(Want, Vec<T>)>,
-    /// Everything that some client may still be reading.
-    live: Vec<(Want, Weak<Delivery>)>,
-    /// The newest snapshot in each compression, and when it was finished.
-    newest: [Option<(Arc<Delivery>, Instant)>; Compression::ALL.len()],
+    snapshots: Snapshots,
+    /// The backlogs and differences that some client may still be reading.
+    merged: Ledger,
+    merged_by_want: HashMap<Want, Weak<Delivery>>,
+    pruning: Pruning,
+    /// The batches that a log or a client still holds, but for `oversize`.
+    batches: Ledger,
+    /// The newest batch that is larger than the log. The next batch pushes it out of the log before anybody has read it.
+    oversize: Weak<Delivery>,
+    has_abandoned: bool,
 }
 
 impl<T> Default for Catchups<T> {
     fn default() -> Self {
-        Self { building: Vec::new(), live: Vec::new(), newest: Default::default() }
+        Self::new(Ceilings::default())
     }
 }
 
 impl<T> Catchups<T> {
+    pub fn new(ceilings: Ceilings) -> Self {
+        Self {
+            ceilings,
+            building: Vec::new(),
+            snapshots: Snapshots::default(),
+            merged: Ledger::default(),
+            merged_by_want: HashMap::new(),
+            pruning: Pruning::default(),
+            batches: Ledger::default(),
+            oversize: Weak::new(),
+            has_abandoned: false,
+        }
+    }
+
+    /// Counts an event that is about to be published, and takes back the oldest batches if there are too many.
+    pub fn published(&mut self, event: &Event) {
+        let Kind::Batch(batch) = &event.0 else { return };
+        if batch.footprint() <= self.ceilings.log {
+            self.batches.enter(batch);
+        } else if let Some(earlier) = std::mem::replace(&mut self.oversize, Arc::downgrade(batch)).upgrade() {
+            self.batches.enter(&earlier);
+        }
+        let ceiling = self.ceilings.log.saturating_add(self.ceilings.pinned);
+        self.has_abandoned |= self.batches.abandon_while(|_, bytes| bytes > ceiling);
+    }
+
+    /// Whether anything was taken back since the last call. Its memory is free only once the sessions that hold it have
+    /// had [`ServerSession::release_abandoned`](crate::server::ServerSession::release_abandoned).
+    pub fn take_abandoned(&mut self) -> bool {
+        std::mem::take(&mut self.has_abandoned)
+    }
+
     pub fn request(&mut self, publisher: &Publisher, want: Want, asker: T, now: Instant) -> Step<T> {
         let Some((store, head)) = publisher.sealed() else { return Step::Answer(asker, Answer::Busy) };
         self.release(&head, now);
-        if let Some(delivery) = self.reusable(&want, &head, now) {
+        if let Some(delivery) = self.reusable(&want, head.position, now) {
             return Step::Answer(asker, Answer::Ready(delivery));
         }
         if let Some((_, askers)) = self.building.iter_mut().find(|(building, _)| *building == want) {
             askers.push(asker);
             return Step::Wait;
         }
-        let new = |entry: Entry| (entry, UpdateType::New);
-        let (changes, removed) = match &want.from {
-            Origin::Nothing => (Vec::new(), None),
+        let material = match &want.from {
+            Origin::Nothing => Material::Snapshot(store.freeze()),
             Origin::Position(from) if from.epoch != head.position.epoch || !self.may_merge() => {
                 return Step::Answer(asker, Answer::Busy);
             }
-            Origin::Position(from) => match store.changes_since(from.seq) {
-                Some(changes) => (changes, None),
+            Origin::Position(from) => match store.backlog_since(from.seq) {
+                Some(backlog) => Material::Backlog(backlog),
                 None => return Step::Answer(asker, Answer::TooFarBehind),
             },
             Origin::Sketch(sketch) => match publisher.summary().map(|summary| summary.difference_from(sketch)) {
-                Some(Ok(Difference { added, removed })) => (added.into_iter().map(new).collect(), Some(removed)),
+                Some(Ok(difference)) => Material::Difference(difference),
                 Some(Err(undecoded)) => return Step::Answer(asker, Answer::Undecoded(undecoded)),
                 None => return Step::Answer(asker, Answer::Busy),
             },
         };
-        let whole = (want.from == Origin::Nothing).then(|| store.freeze());
-        let job = Job { want, whole, changes, removed, to: head, created: now };
-        if job.removed.is_some() {
-            match job.changes.iter().map(|(entry, _)| entry.size()).sum::<usize>() {
+        let job = Job { want, material, to: head, created: now };
+        if let Material::Difference(difference) = &job.material {
+            match difference.added.iter().map(Entry::size).sum::<usize>() {
                 // Quicker than a hand-over to another thread, and a socket takes it whole.
                 ..=TARGET_MESSAGE => return Step::Answer(asker, Answer::Ready(job.run().1)),
-                size if size > store.bytes() / 2 || self.merged_bytes() >= MAX_MERGED_BYTES / 2 => {
+                size if size > store.bytes() / 2 || self.merged.bytes() >= self.ceilings.merged / 2 => {
                     return Step::Answer(asker, Answer::TooFarBehind);
                 }
                 _ if !self.may_merge() => return Step::Answer(asker, Answer::Busy),
@@ -148,47 +201,55 @@ impl<T> Catchups<T> {
 
     /// Records a finished job and returns who is waiting for it.
     pub fn built(&mut self, want: Want, delivery: &Arc<Delivery>, now: Instant) -> Vec<T> {
-        self.live.push((want.clone(), Arc::downgrade(delivery)));
+        let askers = self.end_build(&want);
         if want.from == Origin::Nothing {
-            self.newest[want.compression as usize] = Some((delivery.clone(), now));
+            self.snapshots.add(want.compression, delivery, now);
+        } else {
+            self.merged.enter(delivery);
+            self.pruning.run_if_due(self.merged_by_want.len(), || {
+                self.merged_by_want.retain(|_, merged| merged.strong_count() > 0);
+                self.merged_by_want.len()
+            });
+            self.merged_by_want.insert(want, Arc::downgrade(delivery));
         }
-        self.building.extract_if(.., |(building, _)| *building == want).flat_map(|(_, askers)| askers).collect()
+        askers
     }
 
-    /// Forgets what nobody reads, and takes back what slow readers would keep from everybody else.
+    /// Records that a job will never finish, and returns who is waiting for it.
+    pub fn failed(&mut self, want: &Want) -> Vec<T> {
+        self.end_build(want)
+    }
+
+    /// Whether another backlog or large difference may be built at once. If not, a request for one is [`Answer::Busy`].
+    pub fn has_free_builder(&self) -> bool {
+        self.building.iter().filter(|(want, _)| want.from != Origin::Nothing).count() < MAX_MERGES_BUILDING
+    }
+
+    fn end_build(&mut self, want: &Want) -> Vec<T> {
+        self.building.extract_if(.., |(building, _)| building == want).flat_map(|(_, askers)| askers).collect()
+    }
+
+    /// Takes back what leads nowhere, and what slow readers would keep from everybody else.
     fn release(&mut self, head: &Head, now: Instant) {
-        let is_full = self.merged_bytes() >= MAX_MERGED_BYTES;
-        self.live.retain(|(want, delivery)| {
-            let Some(delivery) = delivery.upgrade() else { return false };
-            let leads_nowhere = delivery.position().seq < head.horizon;
-            if leads_nowhere || is_full && want.from != Origin::Nothing && delivery.created() + MERGED_LEASE < now {
-                delivery.abandon();
-            }
-            !delivery.is_abandoned()
+        let is_full = self.merged.bytes() >= self.ceilings.merged;
+        self.has_abandoned |= self.snapshots.abandon_before(head.horizon);
+        self.has_abandoned |= self.merged.abandon_while(|merged, _| {
+            merged.position().seq < head.horizon || is_full && merged.created() + MERGED_LEASE < now
         });
     }
 
-    fn reusable(&self, want: &Want, Head { position: head, .. }: &Head, now: Instant) -> Option<Arc<Delivery>> {
-        let alike = || self.live.iter().filter(|(built, _)| built == want).filter_map(|(_, weak)| weak.upgrade());
-        if want.from != Origin::Nothing {
-            return alike().find(|delivery| delivery.position().epoch == head.epoch);
+    fn reusable(&self, want: &Want, head: Position, now: Instant) -> Option<Arc<Delivery>> {
+        if want.from == Origin::Nothing {
+            return self.snapshots.reusable(want.compression, head, self.ceilings.snapshots, now);
         }
-        let (snapshot, finished) =
-            self.newest[want.compression as usize].as_ref().filter(|(newest, _)| !newest.is_abandoned())?;
-        let crowded = || alike().filter(|other| other.position().epoch == head.epoch).count() >= MAX_SNAPSHOTS;
-        let serves = snapshot.position() == *head
-            || snapshot.position().epoch == head.epoch && (now < *finished + SNAPSHOT_REUSE || crowded());
-        serves.then(|| snapshot.clone())
+        let merged = self.merged_by_want.get(want)?.upgrade()?;
+        (merged.position().epoch == head.epoch && !merged.is_abandoned()).then_some(merged)
     }
 
     fn may_merge(&self) -> bool {
-        self.building.iter().filter(|(want, _)| want.from != Origin::Nothing).count() < MAX_MERGES_BUILDING
-            && self.merged_bytes() < MAX_MERGED_BYTES
-    }
-
-    fn merged_bytes(&self) -> usize {
-        let merged = self.live.iter().filter(|(want, _)| want.from != Origin::Nothing);
-        let sizes = merged.filter_map(|(_, weak)| Some(weak.upgrade()?.encoded_bytes()));
-        sizes.sum()
+        self.has_free_builder() && self.merged.bytes() < self.ceilings.merged
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,13 +1,16 @@
 //! Changes that are encoded, compressed and framed once, for every client.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
 use bytes::Bytes;
 
-use super::store::Change;
+use super::{ledger::Charge, store::Change};
 use crate::{
     chunks::{Compressor, MIN_FOR_ZSTD},
     content::{Digest, EntryId},
@@ -18,7 +21,7 @@ use crate::{
 };
 
 /// A point in a feed's history. No difference leads from one epoch into another.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Position {
     pub epoch: u64,
     pub seq: u64,
@@ -65,12 +68,23 @@ pub struct Delivery {
     encoded_bytes: usize,
     created: Instant,
     abandoned: AtomicBool,
+    charge: OnceLock<Charge>,
 }
 
 impl Delivery {
     fn empty(to: Head, created: Instant) -> Self {
         let (has_modern_keys, pieces, updates, raw_bytes, encoded_bytes, abandoned) = Default::default();
-        Self { to, has_modern_keys, pieces, updates, raw_bytes, encoded_bytes, created, abandoned }
+        Self {
+            to,
+            has_modern_keys,
+            pieces,
+            updates,
+            raw_bytes,
+            encoded_bytes,
+            created,
+            abandoned,
+            charge: OnceLock::new(),
+        }
     }
 
     pub(super) fn encode(changes: &[Change], to: Head, compressions: &[Compression], created: Instant) -> Self {
@@ -146,6 +160,19 @@ impl Delivery {
     /// Its memory is needed, so whoever is still reading it is closed.
     pub(super) fn abandon(&self) {
         self.abandoned.store(true, Relaxed);
+        if let Some(charge) = self.charge.get() {
+            charge.give_back();
+        }
+    }
+
+    /// It is in one ledger at most, so a second charge is given back at once.
+    pub(super) fn set_charge(&self, charge: Charge) {
+        let _ = self.charge.set(charge);
+    }
+
+    /// About what it takes in memory.
+    pub(super) fn footprint(&self) -> usize {
+        self.encoded_bytes + 2 * size_of::<Self>()
     }
 
     pub(crate) fn is_abandoned(&self) -> bool {

@@ -66,7 +66,7 @@ impl Log {
             Kind::Batch(batch) => {
                 let created = batch.created();
                 self.head = Some(batch.to);
-                self.bytes += footprint(&batch);
+                self.bytes += batch.footprint();
                 self.batches.push_back(batch);
                 while self.batches.len() > 1
                     && (self.bytes > self.ceiling || self.batches[0].created() + MAX_LOG_AGE < created)
@@ -78,7 +78,7 @@ impl Log {
     }
 
     fn drop_oldest(&mut self) {
-        self.bytes -= self.batches.pop_front().map_or(0, |batch| footprint(&batch));
+        self.bytes -= self.batches.pop_front().map_or(0, |batch| batch.footprint());
     }
 
     pub fn position(&self) -> Option<Position> {
@@ -87,7 +87,7 @@ impl Log {
 
     /// The batch that follows `seq` in this epoch, if the log still has it.
     pub(crate) fn after(&self, seq: u64) -> Option<&Arc<Delivery>> {
-        self.batches.get(self.index_after(seq)?)
+        self.batches.get(self.index_after(seq)?).filter(|batch| !batch.is_abandoned())
     }
 
     /// Two or more of the batches that follow `seq` as one, if enough clients lack them.
@@ -99,8 +99,4 @@ impl Log {
     fn index_after(&self, seq: u64) -> Option<usize> {
         usize::try_from((seq + 1).checked_sub(self.batches.front()?.position().seq)?).ok()
     }
-}
-
-fn footprint(batch: &Delivery) -> usize {
-    batch.encoded_bytes() + 2 * size_of::<Delivery>()
 }

@@ -1,13 +1,17 @@
 //! From one upstream stream to any number of readers: the store, the shared log, snapshots and merged backlogs.
 
 mod catchup;
+mod ceilings;
 mod delivery;
+mod ledger;
 mod log;
 mod publisher;
+mod snapshots;
 mod spans;
 mod store;
 
 pub use catchup::{Answer, Catchups, Job, Origin, Step, Want};
+pub use ceilings::Ceilings;
 pub(crate) use delivery::Head;
 pub use delivery::{Delivery, Position};
 pub use log::{Event, Log};

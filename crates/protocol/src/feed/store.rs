@@ -1,13 +1,8 @@
 //! The keys and values, with enough history to say what changed since any recent point.
 
-use std::{
-    borrow::Borrow,
-    cmp::Ordering,
-    collections::{BTreeMap, VecDeque},
-    ops::Bound,
-};
+use std::{borrow::Borrow, cmp::Ordering, collections::BTreeMap, ops::Bound};
 
-use imbl::OrdSet;
+use imbl::{OrdSet, Vector};
 
 use crate::{
     Entry,
@@ -28,7 +23,7 @@ pub struct Store {
     /// Policy keys, by [`KeyFormat`].
     policies: [usize; 2],
     /// In the order of deletion.
-    tombstones: VecDeque<Slot>,
+    tombstones: Vector<Slot>,
     tombstone_bytes: usize,
     /// The earliest point whose later deletions are all remembered.
     horizon: u64,
@@ -179,20 +174,32 @@ impl Store {
     }
 
     /// What a reader at `seq` lacks, or `None` if that is too long ago to tell.
-    pub(super) fn changes_since(&self, seq: u64) -> Option<Vec<Change>> {
-        if seq < self.horizon {
-            return None;
-        }
-        let later = self.tombstones.range(self.tombstones.partition_point(|slot| slot.changed <= seq)..);
-        let mut held: BTreeMap<&[u8], &Entry> =
-            later.filter(|slot| slot.created <= seq).map(|slot| (slot.entry.key(), &slot.entry)).collect();
+    pub(super) fn backlog_since(&self, seq: u64) -> Option<Backlog> {
+        (seq >= self.horizon).then(|| Backlog { slots: self.slots.clone(), tombstones: self.tombstones.clone(), seq })
+    }
+}
+
+/// The changes after `seq`, not yet picked out. Like [`Frozen`], it shares the store's memory and costs nothing to take.
+#[derive(Debug)]
+pub(super) struct Backlog {
+    slots: OrdSet<Slot>,
+    tombstones: Vector<Slot>,
+    seq: u64,
+}
+
+impl Backlog {
+    /// This reads the whole store, so it belongs on a thread that nobody else waits for.
+    pub(super) fn into_changes(self) -> Vec<Change> {
+        let seq = self.seq;
+        let deleted = self.tombstones.iter().filter(|slot| slot.created <= seq && seq < slot.changed);
+        let mut held: BTreeMap<&[u8], &Entry> = deleted.map(|slot| (slot.entry.key(), &slot.entry)).collect();
         let mut changes = Vec::new();
         for slot in self.slots.iter().filter(|slot| slot.changed > seq) {
             let existed = slot.created <= seq || held.remove(slot.entry.key()).is_some();
             changes.push((slot.entry.clone(), if existed { UpdateType::Updated } else { UpdateType::New }));
         }
         changes.extend(held.into_values().map(|entry| (entry.clone(), UpdateType::Deleted)));
-        Some(changes)
+        changes
     }
 }
 

@@ -34,6 +34,8 @@ pub enum Close {
     Revoked,
     #[error("Felix was told to exit, so that it starts with its new settings")]
     NewSettings,
+    #[error("the server failed to encode a snapshot")]
+    NoSnapshot,
 }
 
 impl Close {
@@ -57,6 +59,7 @@ impl Close {
             Self::Rebalanced => "rebalanced",
             Self::Revoked => "revoked",
             Self::NewSettings => "new_settings",
+            Self::NoSnapshot => "internal",
         }
     }
 
@@ -72,6 +75,7 @@ impl Close {
             Self::Wire(WireError::TooLarge { .. }) => 1009,
             Self::Wire(_) => 1002,
             Self::FormatChanged | Self::Rebalanced => RESTARTING,
+            Self::NoSnapshot => 1011,
             _ => 1008,
         }
     }

@@ -114,6 +114,14 @@ impl ServerSession {
         self.dialogue.close(reason);
     }
 
+    /// Ends the session if it is in the middle of a delivery whose memory has been taken back. A transmit notices that
+    /// too, so this is for a session whose socket is full.
+    pub fn release_abandoned(&mut self) {
+        if self.dialogue.reader.as_mut().is_some_and(Reader::release_abandoned) {
+            self.dialogue.close(Close::TooFarBehind);
+        }
+    }
+
     /// Makes a Felix that is in sync exit with its rules in place, so that its next process reads its settings anew.
     /// Returns false, and does nothing, while part of a delivery is still to be sent: Felix would program half of it.
     /// The same goes for a client that is not in sync, or is an agent.
@@ -162,6 +170,7 @@ impl ServerSession {
 
     /// Acts on the timers. Transmit afterwards.
     pub fn tick(&mut self, now: Now) {
+        self.release_abandoned();
         let dialogue = &mut self.dialogue;
         if let Some(reader) = &mut dialogue.reader {
             reader.tick(now.instant);
@@ -220,7 +229,7 @@ impl ServerSession {
                         dialogue.send(&Message::SyncStatus(SyncStatus::InSync));
                     }
                 }
-                Next::Close(Close::OldClient) => dialogue.refuse(Close::OldClient, now),
+                Next::Close(reason @ (Close::OldClient | Close::NoSnapshot)) => dialogue.refuse(reason, now),
                 Next::Close(reason) => dialogue.close(reason),
             }
         }

@@ -149,6 +149,14 @@ impl Reader {
         self.stage.tick(now);
     }
 
+    /// Drops an answer that has been taken back. Returns whether the client is in the middle of such a delivery.
+    pub(super) fn release_abandoned(&mut self) -> bool {
+        if matches!(&self.catchup, Catchup::Answered(Answer::Ready(delivery)) if delivery.is_abandoned()) {
+            self.catchup = Catchup::None;
+        }
+        self.sending.as_ref().is_some_and(|cursor| cursor.delivery.is_abandoned())
+    }
+
     pub(super) fn begin_send(&mut self) {
         self.found_no_span = false;
     }
@@ -264,6 +272,9 @@ impl Reader {
                 return Next::Close(WireError::Resume("no content has such a sketch").into());
             }
             (Catchup::Answered(Answer::TooFarBehind), Stage::Resuming { .. }) => self.stage.give_up_resume(),
+            (Catchup::Answered(Answer::TooFarBehind), Stage::AwaitSnapshot { .. }) => {
+                return Next::Close(Close::NoSnapshot);
+            }
             (Catchup::Answered(Answer::TooFarBehind), _) => return Next::Close(Close::TooFarBehind),
             (Catchup::Answered(Answer::Busy), _) => self.catchup = Catchup::RetryAt(now + RETRY),
             (Catchup::None | Catchup::Answered(Answer::Ready(_)), _) => return self.ask(source, head, now),

@@ -1,0 +1,88 @@
+//! Keeps count of the deliveries that are alive on any thread, at a cost that does not grow with their number.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use super::Delivery;
+
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    bytes: Arc<AtomicUsize>,
+    /// Each with its sequence number, in that order.
+    entries: VecDeque<(u64, Weak<Delivery>)>,
+    pruning: Pruning,
+}
+
+/// A delivery's part of a ledger's bytes, which it gives back when it is dropped or abandoned.
+#[derive(Debug)]
+pub(super) struct Charge {
+    total: Arc<AtomicUsize>,
+    bytes: AtomicUsize,
+}
+
+/// Has a collection of weak references cleared of its dead ones whenever it has doubled.
+#[derive(Debug, Default)]
+pub(super) struct Pruning {
+    survivors: usize,
+}
+
+impl Ledger {
+    pub(super) fn enter(&mut self, delivery: &Arc<Delivery>) {
+        let (bytes, seq) = (delivery.footprint(), delivery.position().seq);
+        self.bytes.fetch_add(bytes, Relaxed);
+        delivery.set_charge(Charge { total: self.bytes.clone(), bytes: bytes.into() });
+        self.pruning.run_if_due(self.entries.len(), || {
+            self.entries.retain(|(_, entry)| entry.strong_count() > 0);
+            self.entries.len()
+        });
+        let place = self.entries.partition_point(|(other, _)| *other <= seq);
+        self.entries.insert(place, (seq, Arc::downgrade(delivery)));
+    }
+
+    /// Of the deliveries that are alive and not abandoned.
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes.load(Relaxed)
+    }
+
+    /// Goes from the oldest on. `must_go` is also given [`Self::bytes`]. Returns whether any was abandoned.
+    pub(super) fn abandon_while(&mut self, must_go: impl Fn(&Delivery, usize) -> bool) -> bool {
+        let mut any = false;
+        while let Some((_, oldest)) = self.entries.front() {
+            if let Some(oldest) = oldest.upgrade() {
+                if !must_go(&oldest, self.bytes()) {
+                    break;
+                }
+                oldest.abandon();
+                any = true;
+            }
+            self.entries.pop_front();
+        }
+        any
+    }
+}
+
+impl Charge {
+    pub(super) fn give_back(&self) {
+        self.total.fetch_sub(self.bytes.swap(0, Relaxed), Relaxed);
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.give_back();
+    }
+}
+
+impl Pruning {
+    /// `prune` returns the length that is left.
+    pub(super) fn run_if_due(&mut self, length: usize, prune: impl FnOnce() -> usize) {
+        if length > 2 * self.survivors {
+            self.survivors = prune();
+        }
+    }
+}
