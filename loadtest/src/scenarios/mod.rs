@@ -15,6 +15,7 @@ mod scale;
 mod side_by_side;
 mod soak;
 mod stall;
+mod stragglers;
 
 use anyhow::Result;
 
@@ -34,7 +35,7 @@ pub enum Scenario {
     Failover(stage::Size),
     /// Two replicas become four.
     Rebalance(stage::Size),
-    /// A tenth of the hosts stop reading.
+    /// A tenth of the hosts stop reading. With `--stragglers`, all do, and then read again at once.
     Stall(stall::Settings),
     /// Keys and connections come and go for a long time.
     Soak(soak::Settings),

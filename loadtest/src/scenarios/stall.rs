@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::median;
+use super::{median, stragglers};
 use crate::{
     figures::{Figures, rounded},
     fleet::{Fleet, Order},
@@ -27,15 +27,23 @@ pub struct Settings {
     #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "4")]
     rate: NonZeroU32,
 
-    /// Each half of a round. The last stall, in which memory is sampled, takes eight times as long.
+    /// Each half of a round. The last stall, in which memory is sampled, takes eight times as long. With `--stragglers`,
+    /// the time before they read again.
     #[arg(long, env = "SERVAL_LOADTEST_STEP", default_value = "10s", value_parser = serval_cli::duration)]
     step: Duration,
+
+    /// Stall every host, each at another position, and time other hosts and `/liveness` while they all catch up.
+    #[arg(long, env = "SERVAL_LOADTEST_STRAGGLERS")]
+    stragglers: bool,
 
     #[command(flatten)]
     size: Size,
 }
 
-pub fn run(Settings { rate, step, size }: &Settings) -> Result<Figures> {
+pub fn run(Settings { rate, step, stragglers, size }: &Settings) -> Result<Figures> {
+    if *stragglers {
+        return stragglers::run(size, rate.get(), *step);
+    }
     let (mut stage, hosts) = (Stage::new(&size.stage)?, size.hosts.get());
     // Otherwise it would simply close them.
     let gateway = stage.gateway_with(|command| _ = command.env("SERVAL_PONG_TIMEOUT", "1h"))?;

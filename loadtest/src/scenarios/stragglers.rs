@@ -1,0 +1,120 @@
+//! What it costs the other hosts, and `/liveness`, when many stalled hosts read again at once.
+
+use std::{
+    net::SocketAddr,
+    num::NonZeroUsize,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread::{self, sleep},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, anyhow, ensure};
+use serval_protocol::limits::MAX_LOG_BYTES;
+
+use crate::{
+    figures::Figures,
+    fleet::{Fleet, Latencies, Order},
+    gateway,
+    stage::{Size, Stage},
+};
+
+const PROBES: NonZeroUsize = NonZeroUsize::new(10).unwrap();
+const BACKLOGS: &str = r#"catchups_built_total{syncer="felix",kind="backlog""#;
+/// Between one host's stall and the next, a change of this size and a pause give each a position of its own.
+const STEP_BYTES: usize = 2000;
+const STEP_PAUSE: Duration = Duration::from_millis(20);
+/// The size of the changes that fill the stalled hosts' sockets, and then push their positions out of the log.
+const FILLING_BYTES: usize = 50_000;
+const LIVENESS_PAUSE: Duration = Duration::from_millis(10);
+const MAX_CATCH_UP: Duration = Duration::from_secs(600);
+
+/// There are `rate` changes a second, for the time `calm` before the release and then until all have caught up.
+pub fn run(size: &Size, rate: u32, calm: Duration) -> Result<Figures> {
+    let (mut stage, hosts) = (Stage::new(&size.stage)?, size.hosts.get());
+    // Otherwise it would simply close them.
+    let gateway = stage.gateway_with(|command| _ = command.env("SERVAL_PONG_TIMEOUT", "1h"))?;
+    let stragglers = stage.fleet([&gateway], stage.agents(size.hosts))?;
+    let probes = Fleet::probes(stage.target([gateway.https])?, stage.workload.catalog.clone(), stage.agents(PROBES))?;
+    let mut figures = stage.figures(hosts, &gateway)?;
+    stage.settle(&probes)?;
+
+    eprintln!("the hosts stall");
+    stall_one_by_one(&mut stage, &stragglers)?;
+    stage.settle(&probes)?;
+    probes.take_latencies();
+    let calm_liveness = time_liveness(gateway.health, || {
+        stage.flow(rate, calm);
+        Ok(())
+    })?;
+    let calm_latency = probes.take_latencies();
+
+    eprintln!("they read again");
+    let (backlogs, released) = (gateway.metric(BACKLOGS)?, Instant::now());
+    let liveness = time_liveness(gateway.health, || {
+        stragglers.order(0..hosts, Order::Read);
+        flow_until_caught_up(&mut stage, &stragglers, rate)
+    })?;
+    figures.add("catch_up_seconds", "Until all had caught up", released.elapsed().as_secs_f64(), "s");
+    figures.add("backlogs_built", "  Backlogs that were merged", gateway.metric(BACKLOGS)? - backlogs, "");
+    let right = stage.settle(&probes)? + stage.settle(&stragglers)?;
+    for (key, label, latencies) in [
+        ("calm_latency", "Updates to 10 other hosts, before the release", calm_latency),
+        ("release_latency", "The same during the release", probes.take_latencies()),
+        ("calm_liveness", "/liveness before the release", calm_liveness),
+        ("release_liveness", "The same during the release", liveness),
+    ] {
+        figures.row(label, String::new());
+        figures.latency(key, latencies.summary());
+    }
+    figures.converged(right, hosts + PROBES.get());
+    Ok(figures)
+}
+
+fn stall_one_by_one(stage: &mut Stage, fleet: &Fleet) -> Result<()> {
+    for host in 0..fleet.hosts() {
+        fleet.order([host], Order::Stall);
+        stage.typha.change_and_wait(vec![stage.workload.noise(STEP_BYTES)])?;
+        sleep(STEP_PAUSE);
+    }
+    // Small changes fill the sockets, so that the hosts' positions stay as far apart as their stalls were.
+    for _ in 0..4 * FILLING_BYTES / STEP_BYTES {
+        stage.typha.change_and_wait(vec![stage.workload.noise(STEP_BYTES)])?;
+        sleep(STEP_PAUSE / 4);
+    }
+    // The log holds each change in three encodings, so this is half as much again as it takes.
+    for _ in 0..MAX_LOG_BYTES / FILLING_BYTES / 2 {
+        stage.typha.change_and_wait(vec![stage.workload.noise(FILLING_BYTES)])?;
+        sleep(STEP_PAUSE / 4);
+    }
+    Ok(())
+}
+
+fn flow_until_caught_up(stage: &mut Stage, fleet: &Fleet, rate: u32) -> Result<()> {
+    let started = Instant::now();
+    loop {
+        stage.flow(rate, Duration::from_secs(1));
+        sleep(Duration::from_millis(200));
+        if fleet.reached(stage.workload.last_due)? == fleet.hosts() as u64 {
+            return Ok(());
+        }
+        ensure!(started.elapsed() < MAX_CATCH_UP, "the hosts did not catch up in {MAX_CATCH_UP:?}");
+    }
+}
+
+/// Asks for `/liveness` again and again while `work` runs.
+fn time_liveness(health: SocketAddr, work: impl FnOnce() -> Result<()>) -> Result<Latencies> {
+    let (working, ended) = mpsc::channel::<()>();
+    let asker = thread::spawn(move || {
+        let mut latencies = Latencies::default();
+        while ended.recv_timeout(LIVENESS_PAUSE) == Err(RecvTimeoutError::Timeout) {
+            let asked = Instant::now();
+            let (status, why) = gateway::get(health, "/liveness")?;
+            ensure!(status == 200, "the gateway is not live: {why}");
+            latencies.record(asked.elapsed().as_micros() as u64, 1);
+        }
+        Ok(latencies)
+    });
+    work()?;
+    drop(working);
+    asker.join().map_err(|_| anyhow!("the thread that asks for /liveness crashed"))?
+}
