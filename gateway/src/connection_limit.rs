@@ -59,9 +59,9 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl ConnectionLimit {
     /// As many as are `wanted`, if the descriptor limit has room for them.
-    pub fn new(wanted: Option<NonZeroUsize>, workers: usize, displacements: Counter) -> Result<Self> {
+    pub fn new(wanted: NonZeroUsize, workers: usize, displacements: Counter) -> Result<Self> {
         let (room, reserve) = connections_that_fit(workers)?;
-        let limit = wanted.map_or(room, |wanted| room.min(wanted.get()));
+        let limit = room.min(wanted.get());
         let ledger = Ledger { limit, spare: reserve / 4, displacements, ..Ledger::default() };
         Ok(Self { ledger: Arc::new(Mutex::new(ledger)) })
     }
@@ -199,7 +199,7 @@ mod tests {
 
     #[test]
     fn two_large_users_end_up_level_and_single_hosts_displace_no_other() {
-        let limit = ConnectionLimit::new(NonZeroUsize::new(100), 1, Counter::default()).unwrap();
+        let limit = ConnectionLimit::new(NonZeroUsize::new(100).unwrap(), 1, Counter::default()).unwrap();
         let mut open = Vec::new();
         let mut connect = |user: &str| {
             open.retain(|place: &Arc<Place>| !place.is_displaced());

@@ -228,7 +228,8 @@ pub struct Ingestion {
 #[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "Limits")]
 pub struct Limits {
-    /// Client connections. By default, and at most, what the descriptor limit leaves room for.
+    /// Client connections. By default one for each 16 KiB of the memory budget. At most what the descriptor limit
+    /// leaves room for.
     #[arg(long, env = "SERVAL_MAX_CONNECTIONS", value_name = "N")]
     pub max_connections: Option<NonZeroUsize>,
 

@@ -64,8 +64,9 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let timers = timers(&limits)?;
     let threads = serving.threads.map_or_else(|| thread::available_parallelism().map_or(1, Into::into), usize::from);
     let metrics = Arc::new(Metrics::new());
-    let connections = ConnectionLimit::new(limits.max_connections, threads, metrics.connections_displaced.clone())?;
     let budget = Budget::new(limits.memory_budget_bytes);
+    let max_connections = limits.max_connections.unwrap_or(budget.connections());
+    let connections = ConnectionLimit::new(max_connections, threads, metrics.connections_displaced.clone())?;
     let keys = Arc::new(ServerKeys::new(&serving, &direct, &metrics)?);
     let typha = Arc::new(Typha::new(typha, metrics.clone())?);
     let targets = Targets::new(identity.kubeconfig.clone(), ingestion, metrics.clone())?;
@@ -104,7 +105,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let health = Arc::new(Health::new(threads, draining.clone()));
     let (mailboxes, inboxes) = Mailboxes::new(threads);
     let mut services = Services::new();
-    let ceilings = Ceilings::default();
+    let ceilings = budget.feed_ceilings();
     let hubs = follow_typha(&mut services, &typha, ceilings, |syncer| {
         Workers::new(syncer, mailboxes.clone(), metrics.clone(), health.clone())
     });

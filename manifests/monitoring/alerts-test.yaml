@@ -92,7 +92,12 @@ tests:
     input_series:
       - {series: 'serval_memory_refusals_total{instance="a", share="logs"}', values: 0x10 1+5x30}
       - {series: 'serval_memory_refusals_total{instance="a", share="keepalive"}', values: 0+5x41}
+      - {series: 'serval_outage_admissions_total{instance="a"}', values: 0x10 1x30}
     promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalHostsAdmittedUnreviewed"}', exp_samples: []}
+      - eval_time: 12m
+        expr: count(ALERTS{alertname="ServalHostsAdmittedUnreviewed", alertstate="firing"})
+        exp_samples: [{value: 1}]
       - {eval_time: 10m, expr: 'ALERTS{alertname="ServalMemoryBudgetReached"}', exp_samples: []}
       - eval_time: 40m
         expr: count(ALERTS{alertname="ServalMemoryBudgetReached", alertstate="firing"})

@@ -66,13 +66,19 @@ groups:
           description: >-
             The replica will soon turn hosts away. Lower spec.scaling.hostsPerReplica, or raise maxReplicas.
       - alert: ServalMemoryBudgetReached
-        expr: rate(serval_memory_refusals_total{share=~"logs|api"}[5m]) > 0
+        expr: rate(serval_memory_refusals_total{share!="keepalive"}[5m]) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
           description: >-
-            The replica refuses {{ $labels.share }} requests for lack of memory. Check that the log receiver and the API
-            server answer. If they do, raise the gateway's memory limit.
+            The replica refuses requests because its share of memory for {{ $labels.share }} is full. Check that the log
+            receiver and the API server answer. If they do, raise the gateway's memory limit.
+      - alert: ServalHostsAdmittedUnreviewed
+        expr: rate(serval_outage_admissions_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            The replica could not ask the API server about hosts that it knew, and let them in. Check the API server.
       - alert: ServalCertificateExpiring
         expr: serval_certificate_expiry_timestamp_seconds - time() < 14 * 86400
         for: 10m

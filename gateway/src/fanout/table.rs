@@ -79,18 +79,21 @@ impl Table {
     /// The outer `None` ends the round. The inner one is a visit to a key that has no turn now.
     pub fn next(&mut self, spent: Spent) -> Option<Option<Key>> {
         let (queue, key) = self.schedule.next(spent, self.deadlines.len())?;
-        // A stalled stream gets no turn, in which it would notice that its delivery has been taken back.
-        if let Some(stream) = self.get(key).filter(|stream| stream.turn == Turn::AwaitingRoom) {
-            stream.session.release_abandoned();
-            self.wake(Queue::Urgent, key);
-            return Some(None);
-        }
         // A queue can name a key whose stream has since been replaced.
         let expected = if queue == Queue::Sweep { Turn::Idle } else { Turn::Queued };
-        Some(self.get(key).filter(|stream| [expected, Turn::Behind].contains(&stream.turn)).map(|stream| {
-            stream.turn = Turn::Sending;
-            key
-        }))
+        match self.get(key) {
+            Some(stream) if [expected, Turn::Behind].contains(&stream.turn) => {
+                stream.turn = Turn::Sending;
+                return Some(Some(key));
+            }
+            // A stalled stream gets no turn, in which it would notice that its delivery has been taken back.
+            Some(stream) if stream.turn == Turn::AwaitingRoom => {
+                stream.session.release_abandoned();
+                self.wake(Queue::Urgent, key);
+            }
+            _ => {}
+        }
+        Some(None)
     }
 
     /// Ends a stream's turn.

@@ -27,6 +27,7 @@ const MAX_LOGGED_PATH: usize = 512;
 
 pub struct Exchange {
     pub route: Route,
+    pub has_body: bool,
     pub identity: Option<Arc<Identity>>,
     /// Why the gateway itself refused.
     pub error: Option<String>,
@@ -45,13 +46,14 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn begin<B>(request: &Request<B>, activity: Arc<Activity>, metrics: Arc<Metrics>) -> Self {
+    pub fn begin(request: &Request<impl HttpBody>, activity: Arc<Activity>, metrics: Arc<Metrics>) -> Self {
         let path = request.uri().path();
         let route = Route::of(path);
         activity.request_began();
         metrics.requests_in_flight.get_or_create(&[("route", route.class())]).inc();
         Self {
             route,
+            has_body: !request.body().is_end_stream(),
             identity: None,
             error: None,
             slot: None,

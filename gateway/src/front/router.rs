@@ -1,10 +1,13 @@
 //! Authenticates a request, checks the right that its route needs, and passes it to that route.
 
-use std::sync::Arc;
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+};
 
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version, header};
 use http_body_util::BodyExt;
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Incoming;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -130,7 +133,10 @@ impl Router {
         match exchange.route {
             Route::Tunnel => {
                 let basis = match basis {
-                    Basis::Review => auth.authorize_tunnel(&caller, self.api_server.as_ref()).await?,
+                    Basis::Review => {
+                        let review = pin!(auth.authorize_tunnel(&caller, self.api_server.as_ref()));
+                        self.await_review(exchange.has_body, review).await??
+                    }
                     Basis::Memory => Basis::Memory,
                 };
                 self.open_tunnel(&request, token, (caller, basis), &exchange.activity).map(boxed)
@@ -140,7 +146,7 @@ impl Router {
                 let api =
                     api.ok_or_else(|| unavailable("the gateway has no cluster configured, so it proxies no API"))?;
                 self.enter(&caller, Right::TUNNEL, exchange).await?;
-                reserve(&memory.api, &request, exchange)?;
+                reserve(&memory.api, exchange)?;
                 exchange.revocation = Some(Box::pin(auth.lease(token, caller.clone()).revocation()));
                 let forwarded = proxy.forward(api, request, (&caller.identity, exchange.activity.peer.ip())).await?;
                 exchange.reservation = Some(forwarded.reservation);
@@ -156,7 +162,7 @@ impl Router {
                 self.enter(&caller, route.right, exchange).await?;
                 let receiver = self.log_receiver.as_ref();
                 let receiver = receiver.ok_or_else(|| unavailable("the gateway has no log receiver configured"))?;
-                reserve(&memory.logs, &request, exchange)?;
+                reserve(&memory.logs, exchange)?;
                 logs::forward(log_upload, receiver, route, request).await.map(boxed)
             }
             Route::Ambiguous => {
@@ -189,7 +195,7 @@ impl Router {
                 Err(denial) => Err(denial),
             }
         };
-        match caller.await {
+        match self.await_review(exchange.has_body, pin!(caller)).await? {
             Ok((token, caller, basis)) => {
                 exchange.identity = Some(caller.identity.clone());
                 // Any pod's token is valid, so it takes a right as well to displace another user.
@@ -201,6 +207,14 @@ impl Router {
             Err(_) if exchange.activity.is_over_limit() => Err(Failure::too_many_unauthenticated()),
             Err(denial) => Err(denial.into()),
         }
+    }
+
+    /// A body fills its buffers while the API server takes its time, which is long if that has hung.
+    async fn await_review<T>(&self, has_body: bool, review: Pin<&mut impl Future<Output = T>>) -> Result<T, Failure> {
+        if !has_body {
+            return Ok(review.await);
+        }
+        self.routes.memory.reviews.while_waiting(UPLOAD_BYTES, review).await.ok_or_else(no_memory)
     }
 
     /// Counts the connection as the caller's. Until then, it has only the time of one that showed no credential.
@@ -244,7 +258,7 @@ impl Router {
     /// Checks the right, and takes one of the identity's slots for as long as the exchange lasts.
     async fn enter(&self, caller: &Caller, right: Right, exchange: &mut Exchange) -> Result<(), Failure> {
         let Routes { auth, in_flight, .. } = &*self.routes;
-        auth.authorize(caller, right, self.api_server.as_ref()).await?;
+        self.await_review(exchange.has_body, pin!(auth.authorize(caller, right, self.api_server.as_ref()))).await??;
         self.claim_place(caller, &exchange.activity)?;
         let identity = &caller.identity;
         exchange.slot = Some(in_flight.take(&identity.name).ok_or_else(|| {
@@ -257,12 +271,16 @@ impl Router {
 }
 
 /// Takes the memory that the request could come to need, for as long as the exchange lasts.
-fn reserve(share: &Share, request: &Request<Incoming>, exchange: &mut Exchange) -> Result<(), Failure> {
-    let bytes = if request.body().is_end_stream() { REQUEST_BYTES } else { UPLOAD_BYTES };
+fn reserve(share: &Share, exchange: &mut Exchange) -> Result<(), Failure> {
+    let bytes = if exchange.has_body { UPLOAD_BYTES } else { REQUEST_BYTES };
     let has_few = exchange.slot.as_ref().is_some_and(|slot| slot.earlier < FEW_REQUESTS);
     let reserved = if has_few { share.reserve(bytes) } else { share.reserve_more(bytes) };
-    exchange.memory = Some(reserved.ok_or_else(|| unavailable("this replica has no memory left for such requests"))?);
+    exchange.memory = Some(reserved.ok_or_else(no_memory)?);
     Ok(())
+}
+
+fn no_memory() -> Failure {
+    unavailable("this replica has no memory left for such requests")
 }
 
 fn unavailable(message: &str) -> Failure {

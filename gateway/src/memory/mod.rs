@@ -1,10 +1,13 @@
 //! The replica's one memory budget, and how it is divided.
 //!
 //! Whatever a slow peer can make grow has a part of its own, so that no trouble of one kind starves another. The parts
-//! come to 19/32. The rest is for the store and the streams of healthy hosts, which are never refused.
+//! come to 21/32. The rest is for the store and the connections.
 
 mod share;
 
+use std::num::NonZeroUsize;
+
+use serval_protocol::feed::Ceilings;
 pub use share::{Reserved, Share};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -14,6 +17,8 @@ use crate::metrics::Metrics;
 const FALLBACK_BYTES: u64 = 1 << 30;
 /// About what a remembered credential takes, with its identity.
 const CREDENTIAL_BYTES: u64 = 1024;
+/// Budget for each connection. An idle tunnel takes about half of this, with its socket.
+const CONNECTION_BYTES: u64 = 16 * 1024;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
@@ -24,6 +29,8 @@ pub struct Budget {
 pub struct HttpShares {
     pub logs: Share,
     pub api: Share,
+    /// For bodies that arrive while the API server is asked about their sender.
+    pub reviews: Share,
     /// For connections that stay open between requests.
     pub keepalive: Share,
 }
@@ -38,8 +45,23 @@ impl Budget {
         HttpShares {
             logs: Share::new("logs", self.bytes / 8, metrics),
             api: Share::new("api", self.bytes / 8, metrics),
+            reviews: Share::new("reviews", self.bytes / 16, metrics),
             keepalive: Share::new("keepalive", self.bytes / 16, metrics),
         }
+    }
+
+    /// What one syncer type may spend on hosts that are not up to date.
+    pub fn feed_ceilings(self) -> Ceilings {
+        let mut ceilings = Ceilings::default();
+        for ceiling in [&mut ceilings.log, &mut ceilings.pinned, &mut ceilings.merged, &mut ceilings.snapshots] {
+            *ceiling = saturating(self.bytes / 16).min(*ceiling);
+        }
+        ceilings
+    }
+
+    /// How many connections are accepted, unless a setting says otherwise.
+    pub fn connections(self) -> NonZeroUsize {
+        NonZeroUsize::new(saturating(self.bytes / CONNECTION_BYTES)).unwrap_or(NonZeroUsize::MIN)
     }
 
     /// How many credentials may be remembered for an outage of the API server.

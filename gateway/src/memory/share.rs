@@ -1,8 +1,13 @@
 //! One part of the budget, from which memory is reserved before it is used.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    task::Poll,
 };
 
 use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
@@ -42,6 +47,15 @@ impl Share {
     /// As [`Self::reserve`], for a user who holds much already. It leaves the last quarter to the others.
     pub fn reserve_more(&self, bytes: u64) -> Option<Reserved> {
         self.reserve_below(self.0.size / 4 * 3, bytes)
+    }
+
+    /// Reserves only if `work` has to wait, and only until it ends. `None` if it has to and the share has no room.
+    pub async fn while_waiting<T>(&self, bytes: u64, mut work: Pin<&mut impl Future<Output = T>>) -> Option<T> {
+        if let Poll::Ready(output) = poll_fn(|cx| Poll::Ready(work.as_mut().poll(cx))).await {
+            return Some(output);
+        }
+        let _reserved = self.reserve(bytes)?;
+        Some(work.await)
     }
 
     fn reserve_below(&self, ceiling: u64, bytes: u64) -> Option<Reserved> {

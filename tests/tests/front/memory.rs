@@ -10,10 +10,12 @@ use std::{
 use rustix::net::sockopt::{set_socket_recv_buffer_size, set_socket_send_buffer_size};
 use serval_loadtest::{gateway::get, machine::make_room_for};
 use serval_tests::{
+    cluster::write_kubeconfig,
     gateway::{Gateway, Setup, TOKEN},
     host::{Host, felix},
     http::{self, Tls},
     memory_cap::MemoryCap,
+    process::eventually,
     receiver::Receiver,
 };
 
@@ -50,6 +52,35 @@ fn uploads_beyond_the_budget_get_a_503_and_one_user_cannot_take_it_all() {
     gateway.wait_for_metric(r#"memory_reserved_bytes{share="logs""#, 0);
     gateway.request(FLOWS, TOKEN, "", b"{}").expect(201, "");
     assert_eq!(receiver.take().len(), 14);
+}
+
+#[test]
+fn uploads_that_wait_for_a_hung_api_server_have_a_share_of_their_own() {
+    let api_server = TcpListener::bind("127.0.0.1:0").unwrap();
+    let setup = Setup::new().set("MEMORY_BUDGET_BYTES", (64 * MIB).to_string());
+    let kubeconfig = setup.dir.path().join("kubeconfig");
+    let url = format!("https://{}", api_server.local_addr().unwrap());
+    write_kubeconfig(&kubeconfig, &url, &setup.pki.ca_path(), "own").unwrap();
+    let gateway = setup.set("KUBECONFIG", kubeconfig).start();
+
+    // The token file's token waits for the review of its right, and any other for its own. Eight fill the share.
+    for token in [TOKEN, "unknown"] {
+        eventually("an upload is refused before its review has timed out", || {
+            let _waiting = Vec::from_iter((0..8).map(|_| begin_upload(&gateway, token)));
+            gateway.metric(r#"memory_reserved_bytes{share="reviews""#) == 4 * MIB
+                && gateway.request(FLOWS, token, "", b"{}").expect(503, "").body.contains("no memory")
+        });
+        gateway.wait_for_metric(r#"memory_reserved_bytes{share="reviews""#, 0);
+    }
+    assert_eq!(gateway.metric(REFUSED_UPLOADS), 0);
+}
+
+#[test]
+fn the_limit_on_connections_follows_the_budget_unless_it_is_set() {
+    let setup = || Setup::new().set("MEMORY_BUDGET_BYTES", (32 * MIB).to_string());
+    make_room_for(3000).unwrap();
+    assert_eq!(setup().start().metric("connection_limit"), 2048);
+    assert_eq!(setup().set("MAX_CONNECTIONS", "2100").start().metric("connection_limit"), 2100);
 }
 
 #[test]

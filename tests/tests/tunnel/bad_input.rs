@@ -160,6 +160,8 @@ fn a_wrong_setting_stops_the_start_with_one_line_that_names_it() {
     let certificate = std::fs::read_to_string(path("gateway.crt")).unwrap();
     setup.file("cut.crt", &format!("{certificate}{}", &certificate[..200]));
     setup.file("empty", "");
+    std::fs::write(path("latin1-name"), b"one,ren\xe9,1\ntwo,ren\xe8,2\n").unwrap();
+    std::fs::write(path("latin1-token"), b"one,host,1\ncaf\xe9,other,2\n").unwrap();
     for (name, value, cause) in [
         ("SERVAL_PORT", "tcp://10.0.0.1:443", "invalid value"),
         ("SERVAL_PORT", &taken, "in use"),
@@ -167,6 +169,7 @@ fn a_wrong_setting_stops_the_start_with_one_line_that_names_it() {
         ("SERVAL_IO", "kqueue", "possible values"),
         ("SERVAL_THREADS", "0", "1..=1024"),
         ("SERVAL_THREAD", "1", "did you mean SERVAL_THREADS"),
+        ("SERVAL_MEMORY_BUDGET_BYTES", "256", "33554432.."),
         ("SERVAL_LOG_LEVEL", "loud", "possible values"),
         ("SERVAL_PONG_TIMEOUT", "1s", "must be over"),
         ("SERVAL_SERVER_KEY_PATH", "", "required"),
@@ -177,6 +180,8 @@ fn a_wrong_setting_stops_the_start_with_one_line_that_names_it() {
         ("SERVAL_SERVER_CERT_PATH", &path("cut.crt"), "cut short"),
         ("SERVAL_TOKEN_FILE", &path("ca.crt"), "line 1"),
         ("SERVAL_TOKEN_FILE", &path("empty"), "holds no token"),
+        ("SERVAL_TOKEN_FILE", &path("latin1-name"), "line 1: the user name holds bytes that are not UTF-8"),
+        ("SERVAL_TOKEN_FILE", &path("latin1-token"), "line 2: the token holds bytes that are not UTF-8"),
         ("SERVAL_TOKEN_FILE", "", "nobody could connect"),
         ("SERVAL_TYPHA_ENDPOINT", "https://typha:5473", "host:port"),
         ("SERVAL_TYPHA_PLAINTEXT", "false", "SERVAL_TYPHA_CA_BUNDLE_PATH is not set"),
