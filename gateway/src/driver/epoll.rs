@@ -76,6 +76,8 @@ impl Driver for Epoll {
     }
 
     fn await_writable(&mut self, key: Key) -> io::Result<()> {
+        // A socket that the last poll reported is still on the kernel's ready list, so room that it has gives no edge.
+        self.unfinished = true;
         Ok(self.watch(key, READING | EventFlags::OUT)?)
     }
 

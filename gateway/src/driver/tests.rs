@@ -119,6 +119,18 @@ fn epoll_wakes_nobody_from_a_nap_and_still_hands_over_input() {
     poll_until(&mut driver, |_, event| matches!(event, Event::Received(bytes) if bytes == b"pong"));
 }
 
+#[test]
+fn epoll_does_not_sleep_on_a_socket_that_has_room_again_and_again() {
+    let mut driver = epoll::Epoll::new().unwrap();
+    let (_peer, waiter) = (attach(&mut driver, 0), Waiter::new(&driver));
+    for _ in 0..3 {
+        driver.await_writable(0).unwrap();
+        assert!(driver.is_busy() || waiter.is_woken(10));
+        poll_until(&mut driver, |_, event| matches!(event, Event::Writable));
+        assert!(!driver.is_busy());
+    }
+}
+
 fn a_full_socket_takes_nothing_holds_up_no_other_and_says_when_it_has_room(new_driver: NewDriver) {
     let mut driver = new_driver();
     let (mut full, mut other) = (attach(&mut *driver, 0), attach(&mut *driver, 1));

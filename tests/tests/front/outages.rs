@@ -4,7 +4,7 @@ use std::fs;
 
 use serval_tests::{
     host::{Host, felix},
-    http::UPGRADE,
+    http::{self, UPGRADE},
     process::eventually,
     receiver::Receiver,
     site::{HOST_ACCOUNT, HOSTS, Site},
@@ -85,7 +85,11 @@ fn in_an_outage_a_known_host_gets_its_tunnel_back_unless_it_was_revoked() {
     for token in [&known, &deleted, "kept", "removed", "unbound"] {
         tunnel(token).expect(101, "");
     }
-    brief.request("GET /typha", &known, UPGRADE, b"").expect(101, "");
+    let brief_tunnel = || {
+        let mut stream = http::connect(brief.https, gateway.setup.pki.bundle().unwrap(), None);
+        http::exchange(&mut stream, http::head("GET /typha", &known, UPGRADE).as_bytes())
+    };
+    brief_tunnel().expect(101, "");
 
     // These two are revoked while they have nothing open.
     gateway.wait_for_metric("connections", 0);
@@ -108,7 +112,7 @@ fn in_an_outage_a_known_host_gets_its_tunnel_back_unless_it_was_revoked() {
     tunnel("unbound").expect(503, "API server");
     gateway.setup.file("tokens.csv", "kept,kept,1\n");
     eventually("the token file is read again", || tunnel("removed").status == 503);
-    eventually("the time is up", || brief.request("GET /typha", &known, UPGRADE, b"").status == 503);
+    eventually("the time is up", || brief_tunnel().status == 503);
 
     // A host that was let in on trust is reviewed once the API server is back, and not only after 30 minutes.
     let reviewed = || gateway.metric(r#"reviews_total{kind="token",result="yes""#);
