@@ -183,7 +183,8 @@ fn a_host_gets_a_certificate_and_a_log_token() {
     host.kubectl(&format!("create -f {}", gateway.setup.file("csr.json", &csr.to_string()).display())).unwrap();
     assert_eq!(site.cluster.get(&["csr", name]).unwrap()["spec"]["username"], HOST_USER);
     let path = "/apis/certificates.k8s.io/v1/certificatesigningrequests";
-    let watch = host.spawn(&format!("get --raw {path}?watch=true&fieldSelector=metadata.name%3D{name}"));
+    let watch =
+        host.spawn(&format!("get --raw {path}?watch=true&resourceVersion=0&fieldSelector=metadata.name%3D{name}"));
     watch.wait_for_output("ADDED").unwrap();
     let issued = BASE64_STANDARD.encode(std::fs::read(gateway.setup.pki.issue("issued", &[]).unwrap().cert).unwrap());
     site.cluster.kubectl(&["certificate", "approve", name]).unwrap();

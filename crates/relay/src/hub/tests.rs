@@ -103,7 +103,8 @@ async fn a_panic_in_a_snapshots_build_ends_its_joiners_streams_and_the_next_join
         .write_all(&serval_protocol::client::ClientSession::new(hello, None, crate::now()).take_output())
         .await
         .unwrap();
-    assert_eq!(hub.attend(local.serve(server, 0, |_| {})).await.unwrap(), Close::NoSnapshot);
+    let ended = hub.attend(timeout(PATIENCE, local.serve(server, 0, |_| {}))).await.expect("the joiner still waits");
+    assert_eq!(ended.unwrap(), Close::NoSnapshot);
 
     hub.build = Job::run;
     let (ticket, answer) = tokio::sync::oneshot::channel();
