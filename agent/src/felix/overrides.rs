@@ -66,8 +66,8 @@ impl Overrides {
                 is_felixs || name == "KUBECONFIG",
                 "{name} is neither KUBECONFIG nor one of Felix's FELIX_ variables"
             );
-            let is_plain = value.chars().all(|c| c == ' ' || c.is_ascii_graphic() || c.is_alphanumeric());
-            ensure!(is_plain, "the value of {name} holds a line break, a curly quote or an invisible character");
+            let is_plain = value.chars().all(|c| c == ' ' || c.is_ascii_graphic());
+            ensure!(is_plain, "the value of {name} is not printable ASCII: look for a line break or a curly quote");
             if failsafes::VARIABLES.contains(&key.as_str())
                 && let Some(entry) = failsafes::split(&value).iter().find(|entry| !failsafes::is_well_formed(entry))
             {
@@ -110,6 +110,7 @@ mod tests {
             ("FELIX_FAILSAFEINBOUNDHOSTPORTS=tcp:2001:db8::/32:22", "in brackets"),
             ("FELIX_LOGPREFIX=\"a\nb\"", "line break"),
             ("FELIX_IPFORWARDING=\u{201c}Enabled\u{201d}", "curly quote"),
+            ("FELIX_IPFORWARDING=\u{ff25}nabled", "not printable ASCII"),
         ] {
             let error = Overrides::parse(text).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
