@@ -11,6 +11,7 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 use serval_protocol::{
+    freshness::Grounds,
     health::{Fault, Faults},
     limits::STALE_AFTER,
     message::SyncerType,
@@ -33,6 +34,8 @@ pub struct Metrics {
     store_digest: Family<Label, Gauge>,
     failures: Family<Label, Counter>,
     events: Family<Label, Counter>,
+    older_views_taken: Counter,
+    beacon: Gauge,
     enforcing: Gauge,
     faults: Family<Label, Gauge>,
     copy_unconfirmed: Gauge,
@@ -69,7 +72,13 @@ impl Metrics {
             store_keys: add(to, "store_keys", "Keys in the store"),
             store_digest: add(to, "store_digest", "The first 48 bits of the store's digest"),
             failures: add(to, "tunnel_failures", "Tunnels that were lost or could not be opened"),
-            events: add(to, "tunnel_events", "Resumes, stale replicas left, and replicas seen behind"),
+            events: add(
+                to,
+                "tunnel_events",
+                "Resumes, stale replicas left, and what became of views that looked older",
+            ),
+            older_views_taken: add(to, "older_views_taken", "Views that may be older and were taken after the wait"),
+            beacon: add(to, "beacon_timestamp_seconds", "The time in the beacon that the store holds, or 0"),
             enforcing: add(to, "enforcing", "Whether the host has no fault"),
             faults: add(to, "faults", "Whether this fault keeps the host from enforcing its policy"),
             copy_unconfirmed: add(to, "stored_copy_unconfirmed", "Whether the store is from disk, and unconfirmed"),
@@ -104,10 +113,23 @@ impl Metrics {
             Report::Changed(publisher, _) => {
                 self.store_keys.get_or_create(&syncer).set(publisher.store().map_or(0, |store| store.len() as i64));
                 self.store_digest.get_or_create(&syncer).set(publisher.digest().map_or(0, |digest| digest.short()));
+                if syncer == FELIX {
+                    self.beacon.set(publisher.evidence().beacon.map_or(0, |beacon| beacon.time as i64));
+                }
             }
             Report::Resumed => count("resumed"),
             Report::LeftStale => count("left_stale"),
             Report::Behind => count("behind"),
+            Report::Resynced(resync) => {
+                match resync.grounds {
+                    Grounds::Restored => count("restored"),
+                    Grounds::WaitedOut => _ = self.older_views_taken.inc(),
+                    _ => {}
+                }
+                if resync.is_large_deletion() {
+                    count("large_deletion");
+                }
+            }
             _ => {}
         }
     }

@@ -10,6 +10,7 @@ use rustls::{ClientConfig, pki_types::ServerName};
 use serval_files::Live;
 use serval_protocol::{
     feed::{Answer, Event, Origin},
+    freshness::Grounds,
     message::SyncerType,
     websocket::Transport,
 };
@@ -125,6 +126,14 @@ impl Audience for Workers {
                 metrics.upstream_last_contact_timestamp_seconds.get_or_create(&syncer).set(now as i64);
             }
             Report::Behind => _ = metrics.upstream_behind.get_or_create(&syncer).inc(),
+            Report::Resynced(resync) => {
+                metrics.restores_followed.inc_by((resync.grounds == Grounds::Restored).into());
+                metrics.older_views_taken.inc_by((resync.grounds == Grounds::WaitedOut).into());
+                metrics.large_deletions.inc_by(resync.is_large_deletion().into());
+            }
+            Report::BeaconOverdue(is_overdue) if self.syncer == SyncerType::Felix => {
+                metrics.beacon_overdue.set(is_overdue.into());
+            }
             Report::Lost(_) => {
                 self.in_sync = false;
                 metrics.upstream_in_sync.get_or_create(&syncer).set(0);
@@ -137,6 +146,9 @@ impl Audience for Workers {
             Report::Changed(publisher, event) => {
                 metrics.store_keys.get_or_create(&syncer).set(publisher.store().map_or(0, |store| store.len() as i64));
                 metrics.store_digest.get_or_create(&syncer).set(publisher.digest().map_or(0, |digest| digest.short()));
+                if self.syncer == SyncerType::Felix {
+                    metrics.beacon_timestamp_seconds.set(publisher.evidence().beacon.map_or(0, |at| at.time as i64));
+                }
                 if let Some(batch) = event.batch() {
                     self.unchanged = self.unchanged.saturating_sub(batch.updates());
                     metrics.summaries.observe([(Summary::BatchSize, self.syncer, batch.updates() as f64)]);

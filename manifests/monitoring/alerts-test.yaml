@@ -21,6 +21,38 @@ tests:
         exp_samples: [{value: 1}]
   - interval: 1m
     input_series:
+      - {series: 'serval_beacon_overdue{instance="a"}', values: 0x10 1x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalBeaconOverdue"}', exp_samples: []}
+      - eval_time: 15m
+        expr: count(ALERTS{alertname="ServalBeaconOverdue", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_beacon_timestamp_seconds{instance="a"}', values: 0+60x10 600x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalBeaconOverdue"}', exp_samples: []}
+      - eval_time: 15m
+        expr: count(ALERTS{alertname="ServalBeaconOverdue", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_older_views_taken_total{instance="a"}', values: 0x10 1x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalOlderPolicyTaken"}', exp_samples: []}
+      - eval_time: 15m
+        expr: count(ALERTS{alertname="ServalOlderPolicyTaken", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_large_deletions_total{instance="a"}', values: 0x10 1x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalLargeDeletion"}', exp_samples: []}
+      - eval_time: 15m
+        expr: count(ALERTS{alertname="ServalLargeDeletion", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
       - {series: 'serval_store_digest{instance="a", syncer="felix"}', values: 7x40}
       - {series: 'serval_store_digest{instance="b", syncer="felix"}', values: 7x10 8x30}
     promql_expr_test:

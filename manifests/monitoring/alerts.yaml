@@ -16,6 +16,27 @@ groups:
         annotations:
           description: >-
             The replica is not in sync with Typha, so its hosts get no new policy. Its log says why.
+      - alert: ServalBeaconOverdue
+        expr: serval_beacon_overdue == 1 or time() - (serval_beacon_timestamp_seconds > 0) > 180
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            The replica gets no current beacon, so its policy may be old. If all replicas say so, check the controller
+            and the API server. Otherwise this replica's Typha lags or has lost the API server.
+      - alert: ServalOlderPolicyTaken
+        expr: increase(serval_older_views_taken_total[15m]) > 0 or increase(serval_agent_older_views_taken_total[15m]) > 0
+        labels: {severity: critical}
+        annotations:
+          description: >-
+            Policy that may be older was taken after 5 minutes of refusals. Unless etcd was restored, look for a Typha
+            that has lost the API server.
+      - alert: ServalLargeDeletion
+        expr: increase(serval_large_deletions_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            A reconnect to Typha deleted over a quarter of the keys. Check that the cluster still has its policies.
       - alert: ServalReplicasDisagree
         expr: |
           count(count_values("digest", serval_store_digest{syncer="felix"})) > 1

@@ -13,6 +13,7 @@ pub mod process;
 pub mod receiver;
 pub mod replicas;
 pub mod site;
+pub mod switch;
 pub mod tools;
 pub mod typha;
 pub mod wire;

@@ -1,8 +1,8 @@
 //! The format of the stored copy.
 //!
 //! The file is [`MAGIC`], the version, one zstd frame, and the BLAKE3 hash of all that came before. The frame holds the
-//! host's name, the time of writing, and for each entry its key, value, two revisions and TTL. Numbers are
-//! little-endian, and each string follows its length as 32 bits.
+//! host's name, the time of writing, the view's digest and its evidence, and for each entry its key, value, two
+//! revisions and TTL. Numbers are little-endian, and each string follows its length as 32 bits.
 
 use std::{
     fs::File,
@@ -14,9 +14,13 @@ use anyhow::{Context, Result, ensure};
 use serval_enrollment::printable;
 use serval_protocol::{
     Entry,
+    content::Digest,
+    freshness::Evidence,
     limits::MAX_STORE_BYTES,
     message::{Update, UpdateType},
 };
+
+use super::View;
 
 const MAGIC: &[u8] = b"serval policy\n";
 const VERSION: u32 = 1;
@@ -25,15 +29,19 @@ const COMPRESSION_LEVEL: i32 = 3;
 pub struct Stored {
     /// In seconds since 1970.
     pub written: i64,
+    pub digest: Digest,
+    pub evidence: Evidence,
     pub entries: Vec<Entry>,
 }
 
-pub fn encode<'a>(host: &str, written: i64, entries: impl Iterator<Item = &'a Entry>) -> io::Result<Vec<u8>> {
+pub fn encode(host: &str, written: i64, view: &View) -> io::Result<Vec<u8>> {
     let head = [MAGIC, &VERSION.to_le_bytes()].concat();
     let mut body = BufWriter::new(zstd::Encoder::new(head, COMPRESSION_LEVEL)?);
     write_string(&mut body, host.as_bytes())?;
     body.write_all(&written.to_le_bytes())?;
-    for update in entries.map(|entry| entry.as_update(UpdateType::Unknown)) {
+    body.write_all(&view.digest.0)?;
+    body.write_all(&view.evidence.to_bytes())?;
+    for update in view.entries().map(|entry| entry.as_update(UpdateType::Unknown)) {
         for part in [update.key, update.value, update.revision, update.v3_resource_version] {
             write_string(&mut body, part)?;
         }
@@ -66,7 +74,12 @@ fn decode(bytes: &[u8], host: &str) -> Result<Stored> {
     let owner = read_string(&mut body)?;
     // It may lack this name's HostEndpoint, and Felix would then remove every rule.
     ensure!(owner == host.as_bytes(), "it was written for the host {}", printable(&String::from_utf8_lossy(&owner)));
-    let mut stored = Stored { written: i64::from_le_bytes(read_array(&mut body)?), entries: Vec::new() };
+    let mut stored = Stored {
+        written: i64::from_le_bytes(read_array(&mut body)?),
+        digest: Digest(read_array(&mut body)?),
+        evidence: Evidence::from_bytes(read_array(&mut body)?),
+        entries: Vec::new(),
+    };
     while !body.fill_buf()?.is_empty() {
         stored.entries.push(Entry::new(&Update {
             key: &read_string(&mut body)?,
@@ -100,11 +113,10 @@ fn read_string(body: &mut impl Read) -> io::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::View;
 
     fn sample() -> (View, Vec<u8>) {
         let view = View::holding(&[("/a", "1"), ("/b", "{\"long\": \"value\"}")]);
-        let bytes = encode("db-1", 1_800_000_000, view.entries()).unwrap();
+        let bytes = encode("db-1", 1_800_000_000, &view).unwrap();
         (view, bytes)
     }
 
@@ -117,6 +129,7 @@ mod tests {
         let (view, bytes) = sample();
         let stored = decode(&bytes, "db-1").unwrap();
         assert_eq!(stored.written, 1_800_000_000);
+        assert_eq!((stored.digest, stored.evidence), (view.digest, view.evidence));
         assert_eq!(updates(stored.entries.iter()), updates(view.entries()));
     }
 

@@ -107,7 +107,7 @@ impl Keeper {
         let host = self.policy.host.clone();
         let path = self.path.clone();
         let write = move || -> Result<usize> {
-            let bytes = file::encode(&host, written, view.entries())?;
+            let bytes = file::encode(&host, written, &view)?;
             state::replace_bytes(&path, &bytes).map(|()| bytes.len())
         };
         let outcome = spawn_blocking(write).await.unwrap_or_else(|panic| Err(panic.into()));

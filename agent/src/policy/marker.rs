@@ -11,17 +11,18 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serval_protocol::content::Digest;
+use serval_protocol::{content::Digest, freshness::Evidence};
 
 use crate::machine;
 
-/// The number is the version of the format: the boot's id, the digest, and the uptime in milliseconds.
+/// The number is the version of the format: the boot's id, the digest, the evidence, and the uptime in milliseconds.
 pub const FILE: &str = "served-1";
-const LENGTH: usize = 32 + 32 + 8;
+const LENGTH: usize = 32 + 32 + Evidence::BYTES + 8;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Served {
     pub digest: Digest,
+    pub evidence: Evidence,
     /// The machine's uptime when the store last changed.
     pub changed: Duration,
 }
@@ -48,13 +49,15 @@ impl Marker {
     }
 
     fn parse(&self, note: &[u8]) -> Option<Served> {
-        let (digest, millis) = note.strip_prefix(self.boot.as_bytes())?.split_first_chunk()?;
+        let (digest, rest) = note.strip_prefix(self.boot.as_bytes())?.split_first_chunk()?;
+        let (evidence, millis) = rest.split_first_chunk()?;
         let changed = Duration::from_millis(u64::from_le_bytes(millis.try_into().ok()?));
-        Some(Served { digest: Digest(*digest), changed })
+        Some(Served { digest: Digest(*digest), evidence: Evidence::from_bytes(*evidence), changed })
     }
 
     pub fn record(&self, served: Served) -> std::io::Result<()> {
         let millis = served.changed.as_millis() as u64;
-        self.file.write_all_at(&[&self.boot.as_bytes()[..], &served.digest.0, &millis.to_le_bytes()].concat(), 0)
+        let note = [&self.boot.as_bytes()[..], &served.digest.0, &served.evidence.to_bytes(), &millis.to_le_bytes()];
+        self.file.write_all_at(&note.concat(), 0)
     }
 }

@@ -54,7 +54,7 @@ impl Policy {
             Err(error) => {
                 warn!("{error:#}; nothing shows what Felix holds, so it gets only what a gateway confirms");
                 let unknown = serval_protocol::content::Digest(Default::default());
-                (None, Some(Served { digest: unknown, changed: machine::uptime() }))
+                (None, Some(Served { digest: unknown, evidence: Default::default(), changed: machine::uptime() }))
             }
         };
         let progress = Progress {
@@ -77,6 +77,9 @@ impl Policy {
 
     /// Starts `hub` from the copy on disk, if there is a sound one. The hub must pass its reports to [`Self::record`].
     pub async fn restore(self: &Arc<Self>, state: &State, hub: &mut Hub<LocalAudience>) -> Keeper {
+        if let Some(served) = self.noted() {
+            hub.publisher.succeed(served.digest, served.evidence);
+        }
         let path = state.path(FILE);
         let restored = match file::read(&path, &self.host) {
             Ok(Some(stored)) => self.restore_from(stored, hub).await,
@@ -89,6 +92,12 @@ impl Policy {
         Keeper::new(self.clone(), path, View::of(&hub.publisher).as_ref())
     }
 
+    /// What an earlier agent gave Felix in this boot, by its own note.
+    fn noted(&self) -> Option<Served> {
+        let progress = self.progress();
+        progress.floor.filter(|_| progress.marker.is_some())
+    }
+
     async fn restore_from(&self, stored: file::Stored, hub: &mut Hub<LocalAudience>) -> Result<()> {
         // The clock can be far off at boot. A copy that is taken for newer than it is only makes the agent warier.
         let by_clock = Duration::from_secs(api::now().saturating_sub(stored.written).max(0) as u64);
@@ -96,6 +105,9 @@ impl Policy {
         let changed = floor.map_or(machine::uptime().saturating_sub(by_clock), |floor| floor.changed);
         let age = machine::uptime().saturating_sub(changed);
         let keys = stored.entries.len();
+        if self.noted().is_none() {
+            hub.publisher.succeed(stored.digest, stored.evidence);
+        }
         hub.restore(stored.entries, Instant::now().checked_sub(age).unwrap_or_else(Instant::now)).await;
         let view = View::of(&hub.publisher).context("its policy keys are in another format than Felix last got")?;
         self.condition().written = Some(stored.written);
@@ -200,7 +212,8 @@ impl Policy {
 }
 
 impl Progress {
-    /// `contact` is the uptime at which the store is last known to have matched Typha's.
+    /// `contact` is the uptime at which the store is last known to have matched Typha's. There is one only once the
+    /// publisher has taken a view, which it checks against the floor's evidence. The time matters where there is none.
     fn has_reached_floor(&self, contact: Option<Duration>) -> bool {
         let (Some(floor), Some((view, _))) = (self.floor, &self.latest) else { return false };
         view.digest == floor.digest || contact.is_some_and(|contact| contact >= floor.changed)
@@ -209,7 +222,8 @@ impl Progress {
     fn note(&self) {
         if let (Some(marker), Some((view, changed)), None, true) =
             (&self.marker, &self.latest, self.floor, self.has_served)
-            && let Err(error) = marker.record(Served { digest: view.digest, changed: *changed })
+            && let Err(error) =
+                marker.record(Served { digest: view.digest, evidence: view.evidence, changed: *changed })
         {
             warn!(%error, "cannot note what Felix was given");
         }

@@ -7,6 +7,7 @@ use serval_protocol::{
     Entry,
     content::Digest,
     feed::{Frozen, Publisher},
+    freshness::Evidence,
     keys,
 };
 
@@ -20,7 +21,9 @@ const GENERATED_PROFILES: [&str; 2] = ["/calico/v1/policy/profile/kns.", "/calic
 #[derive(Debug, Clone)]
 pub struct View {
     entries: Frozen,
+    /// It leaves out the beacon, so that a cluster at rest causes no write.
     pub digest: Digest,
+    pub evidence: Evidence,
 }
 
 /// A HostEndpoint as Typha sends it.
@@ -52,7 +55,11 @@ impl Endpoint {
 impl View {
     /// `None` until the publisher has a complete store.
     pub fn of(publisher: &Publisher) -> Option<Self> {
-        Some(Self { entries: publisher.store()?.freeze(), digest: publisher.digest()? })
+        Some(Self {
+            entries: publisher.store()?.freeze(),
+            digest: publisher.undated_digest()?,
+            evidence: publisher.evidence(),
+        })
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
@@ -119,6 +126,17 @@ impl View {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_beacon_is_no_change_that_needs_storing() {
+        let dated = |label| {
+            let labels = format!(r#"{{"pcsa.serval/beacon":"{label}"}}"#);
+            View::holding(&[("/a", "1"), (str::from_utf8(serval_protocol::freshness::Beacon::KEY).unwrap(), &labels)])
+        };
+        let [earlier, later] = ["100-100", "130-100"].map(dated);
+        assert_eq!(earlier.digest, later.digest);
+        assert_eq!(later.evidence.beacon.unwrap().time, 130);
+    }
 
     #[test]
     fn only_what_operators_write_changes_the_hash_of_the_rules() {

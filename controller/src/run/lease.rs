@@ -14,7 +14,10 @@ use serval_k8s::{
     kinds::{self, Key},
 };
 use serval_plan::names;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, sleep_until, timeout},
+};
 use tracing::{info, warn};
 
 use super::retry;
@@ -43,6 +46,9 @@ pub struct Lease {
     seen_since: Instant,
     /// When the last successful claim was sent.
     renewed: Option<Instant>,
+    /// The version of the Lease that this process wrote last.
+    written: Option<String>,
+    interrupted: watch::Sender<()>,
 }
 
 impl Lease {
@@ -51,7 +57,23 @@ impl Lease {
         let identity = format!("{}_{:016x}", host.trim(), rand::random::<u64>());
         info!("campaigning as {identity}");
         let key = kinds::LEASE.within(names::SYSTEM_NAMESPACE, names::CONTROLLER);
-        Self { api, reachable, key, identity, seen: None, seen_since: Instant::now(), renewed: None }
+        Self {
+            api,
+            reachable,
+            key,
+            identity,
+            seen: None,
+            seen_since: Instant::now(),
+            renewed: None,
+            written: None,
+            interrupted: watch::Sender::default(),
+        }
+    }
+
+    /// Tells of each renewal that follows a failed one, or that found another Lease than this process had left. No
+    /// restore of the datastore is quick enough to avoid both.
+    pub fn interruptions(&self) -> watch::Receiver<()> {
+        self.interrupted.subscribe()
     }
 
     pub async fn acquire(&mut self) {
@@ -116,6 +138,7 @@ impl Lease {
     }
 
     async fn try_claim(&mut self) -> Result<bool, Failure> {
+        let written = self.written.take();
         let stored = self.read().await?;
         let verb = if stored.is_some() { Verb::Replace } else { Verb::Create };
         let mut lease = stored.unwrap_or_default();
@@ -139,7 +162,10 @@ impl Lease {
         spec.holder_identity = Some(self.identity.clone());
         spec.lease_duration_seconds = Some(DURATION.as_secs() as i32);
         spec.renew_time = Some(now);
-        self.api.write(verb, &self.key, &self.key.object(&lease)).await?;
+        self.written = self.api.write(verb, &self.key, &self.key.object(&lease)).await?.metadata.resource_version;
+        if written != lease.metadata.resource_version {
+            self.interrupted.send_replace(());
+        }
         self.renewed = Some(sent);
         Ok(true)
     }

@@ -1,5 +1,6 @@
 //! The running controller: one thread that campaigns for the Lease and, while it holds it, reconciles.
 
+mod beacon;
 mod cache;
 mod drivers;
 mod health;
@@ -65,12 +66,13 @@ async fn serve(settings: Settings) -> Result<()> {
             lease.acquire().await;
             info!("holding the lease");
             metrics.leader.set(1);
+            let interruptions = lease.interruptions();
             // Biased, and with every write inside the reconciler's future, so that a process that was frozen past
             // its lease writes nothing when it wakes.
             tokio::select! {
                 biased;
                 () = lease.hold() => warn!("lost the lease; standing by"),
-                () = Reconciler::new(api.clone(), &metrics, &settings.site).run() => {}
+                () = Reconciler::new(api.clone(), &metrics, &settings.site).run(interruptions) => {}
             }
             metrics.stand_by();
         }

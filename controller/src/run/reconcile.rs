@@ -14,7 +14,7 @@ use serval_k8s::{
 };
 use serval_plan::{
     Inputs, Plan, Problem, ReadError, Reason, names,
-    resource::ValidSpec,
+    resource::{Mode, ValidSpec},
     scaling::{Rule, Settling},
     site::Site,
 };
@@ -26,6 +26,7 @@ use tokio::{
 use tracing::warn;
 
 use super::{
+    beacon,
     cache::Cache,
     drivers::Drivers,
     joins::{self, PendingJoin},
@@ -51,9 +52,10 @@ pub struct Reconciler<'a> {
     /// The problems that have had their event.
     announced: Vec<Problem>,
     lacks_crd: bool,
-    /// What a pass hands to the two loops that run beside it.
+    /// What a pass hands to the loops that run beside it.
     joins: watch::Sender<Vec<Arc<PendingJoin>>>,
     requests: watch::Sender<Option<signer::Queue>>,
+    wants_beacon: watch::Sender<bool>,
 }
 
 impl<'a> Reconciler<'a> {
@@ -71,13 +73,15 @@ impl<'a> Reconciler<'a> {
             lacks_crd: false,
             joins: watch::Sender::default(),
             requests: watch::Sender::default(),
+            wants_beacon: watch::Sender::default(),
         }
     }
 
-    pub async fn run(self) {
+    pub async fn run(self, interruptions: watch::Receiver<()>) {
+        let beacon = beacon::run(self.api.clone(), self.wants_beacon.subscribe(), interruptions);
         let joins = joins::run(self.api.clone(), self.joins.subscribe());
         let signer = signer::run(self.api.clone(), self.requests.subscribe());
-        tokio::join!(joins, signer, self.reconcile());
+        tokio::join!(beacon, joins, signer, self.reconcile());
     }
 
     async fn reconcile(mut self) {
@@ -128,6 +132,8 @@ impl<'a> Reconciler<'a> {
                 (None, Plan { problems: vec![Reason::ResourceValidationError.because(error)], ..Plan::default() })
             }
         };
+        // A spec that is not valid leaves a running gateway as it is.
+        self.wants_beacon.send_replace(resource.as_ref().map_or(parent.is_some(), |spec| spec.mode() == Mode::Gateway));
         let tigera_status = self.plan_tigera_status(parent.is_some(), &mut plan);
         self.write_children(parent, &mut plan);
         self.hand_over(&mut plan);

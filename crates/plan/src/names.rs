@@ -8,6 +8,8 @@ pub const TIGERA_STATUS: &str = "non-cluster-hosts";
 pub const CONTROLLER: &str = "serval-controller";
 pub const SYSTEM_NAMESPACE: &str = "serval-system";
 pub const CA_SECRET: &str = "serval-ca";
+/// The ServiceAccount, in our namespace, that carries the beacon as a label. It has no rights.
+pub const BEACON: &str = "serval-beacon";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 /// The field manager of what `servalctl` makes.

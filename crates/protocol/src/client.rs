@@ -7,6 +7,7 @@ use crate::{
     codec::Decoder,
     content::{Digest, EntryId},
     feed::{Publisher, Rejection},
+    freshness::Revisions,
     health::Faults,
     limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, STALE_AFTER},
     message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Update},
@@ -51,6 +52,9 @@ pub trait Sink {
     fn resumed(&mut self, _removed: &[EntryId], _digest: Digest) -> Result<(), Rejection> {
         Err(Rejection::Mismatch)
     }
+
+    /// What the server's view has seen. `InSync` follows.
+    fn revisions(&mut self, _revisions: Revisions) {}
 }
 
 impl Sink for Publisher {
@@ -69,6 +73,10 @@ impl Sink for Publisher {
 
     fn resumed(&mut self, removed: &[EntryId], digest: Digest) -> Result<(), Rejection> {
         self.resume(removed, digest)
+    }
+
+    fn revisions(&mut self, revisions: Revisions) {
+        self.state_revisions(revisions);
     }
 }
 
@@ -266,6 +274,10 @@ impl Dialogue {
                 if status == SyncStatus::InSync {
                     (self.last_progress, self.sketches_left) = (None, None);
                 }
+            }
+            (Message::InSyncAt(revisions), true) => {
+                sink.revisions(revisions);
+                self.handle(Message::SyncStatus(SyncStatus::InSync), now, sink)?;
             }
             (Message::Ping { time, age }, true) => {
                 self.note_age(age, now);

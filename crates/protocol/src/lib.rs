@@ -17,6 +17,7 @@ mod entry;
 mod error;
 pub mod failover;
 pub mod feed;
+pub mod freshness;
 mod gob;
 pub mod health;
 pub mod keys;
@@ -31,7 +32,8 @@ use std::time::{Duration, Instant, SystemTime};
 pub use entry::Entry;
 pub use error::WireError;
 
-/// The caller's reading of both clocks. Deadlines use `instant`; `wall` only goes into pings and pongs.
+/// The caller's reading of both clocks. Deadlines use `instant`; `wall` goes into pings and pongs, and shows
+/// up a beacon from the future.
 #[derive(Debug, Clone, Copy)]
 pub struct Now {
     pub instant: Instant,

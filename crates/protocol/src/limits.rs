@@ -99,8 +99,35 @@ pub const STALE_AFTER: Duration = Duration::from_secs(30);
 /// A store that has changed within this time starts no search for a fresher replica.
 pub const STABLE_AFTER: Duration = Duration::from_secs(10);
 
-/// Upstreams in a row that are passed over for being behind. After a restore of etcd, all of them look so.
+/// No longer used: the number of refusals does not decide whether an older view is taken.
 pub const MAX_UPSTREAMS_PASSED_OVER: u8 = 3;
+
+/// Where no beacon can tell, a view that may be older is refused for this long, and then taken. After a restore of
+/// etcd every view looks older, so the wait has to end.
+pub const OLDER_VIEW_WAIT: Duration = Duration::from_secs(300);
+
+/// The time between two beacons. Each is an update to every host and every node.
+pub const BEACON_INTERVAL: Duration = Duration::from_secs(30);
+
+/// The time between the first two beacons of a run. A restore is followed only from the second.
+pub const SECOND_BEACON_AFTER: Duration = Duration::from_secs(10);
+
+/// A gateway whose beacon has stood still for this long looks for another Typha. It allows for one lost beacon.
+pub const BEACON_OVERDUE: Duration = Duration::from_secs(65);
+
+/// A beacon that is this much later than the held one settles what revisions leave open. Two beacons leave Typha's
+/// watches of other kinds a whole interval to catch up.
+pub const BEACON_SETTLES: Duration = Duration::from_secs(45);
+
+/// A held beacon that is further ahead of the local clock shuts out earlier ones only for [`OLDER_VIEW_WAIT`].
+pub const BEACON_LEAD: Duration = Duration::from_secs(600);
+
+/// Deleted policies that are remembered, so that the return of one proves a view to be older. The return of an
+/// earlier one only puts the view in doubt.
+pub const MAX_DELETED_POLICIES: usize = 1024;
+
+/// A resync that deletes more than one of this many parts of the store is reported.
+pub const LARGE_DELETION_PARTS: usize = 4;
 
 /// The first sketch of a resume, which finds about 15 changed keys.
 pub const FIRST_SKETCH_SYMBOLS: usize = 48;

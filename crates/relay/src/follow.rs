@@ -7,6 +7,8 @@ use serval_protocol::{
     content::{Digest, EntryId},
     failover::{Failover, Search, Verdict},
     feed::{Publisher, Rejection},
+    freshness::{Grounds, Resync, Revisions},
+    limits::{BEACON_OVERDUE, OLDER_VIEW_WAIT},
     message::{ClientHello, SyncStatus, Update},
 };
 use tokio::time::sleep;
@@ -62,28 +64,43 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
     async fn connect_and_stream(&mut self) -> Result<Infallible, LinkError> {
         let opening = self.failover.opening(&self.hub.publisher, Instant::now());
         let mut link = self.hub.attend(Link::open(self.upstream, &opening)).await?;
+        let mut found_by = None;
         loop {
-            link = self.stream(link).await?;
-            info!(syncer = self.syncer, "leaving a stale replica for one that is in touch with Typha");
+            let (better, search) = self.stream(link, found_by).await?;
+            link = better;
+            found_by = Some(search);
+            match self.failover.overdue_beacon(&self.hub.publisher, Instant::now()) {
+                Some(_) => info!(syncer = self.syncer, "leaving a Typha for one that has a later beacon"),
+                None => info!(syncer = self.syncer, "leaving a stale replica for one that is in touch with Typha"),
+            }
             self.hub.audience.report(Report::LeftStale);
         }
     }
 
     /// Returns a better link, if this one's server goes stale and a search finds one.
-    async fn stream(&mut self, mut link: Link) -> Result<Link, LinkError> {
+    async fn stream(&mut self, mut link: Link, mut found_by: Option<Search>) -> Result<(Link, Search), LinkError> {
         self.failover.connected(&mut self.hub.publisher);
         let shared = self.hub.shared.clone();
         let mut greeted = false;
         let mut reported = HostReport::default();
         let mut search = None;
         loop {
-            self.take_in(&mut link, &mut greeted).await?;
+            self.take_in(&mut link, &mut greeted, found_by.take()).await?;
             self.speak(&mut link, &mut reported);
             let now = Instant::now();
+            let is_overdue = self.failover.overdue_beacon(&self.hub.publisher, now).is_some();
+            self.hub.audience.report(Report::BeaconOverdue(is_overdue));
             if !self.failover.needs_search(&link.session, &self.hub.publisher, now) {
                 search = None;
             } else if search.is_none() {
-                warn!(syncer = self.syncer, "the replica is out of touch with Typha; looking for another");
+                match is_overdue {
+                    true => warn!(
+                        syncer = self.syncer,
+                        "no new beacon for {BEACON_OVERDUE:?}: this Typha has lost the API server, or the controller \
+                         cannot write; trying other Typhas"
+                    ),
+                    false => warn!(syncer = self.syncer, "the replica is out of touch with Typha; looking for another"),
+                }
                 search = Some(Box::pin(find_fresh(self.upstream, self.failover.search(&self.hub.publisher, now))));
             }
             let exchange = async {
@@ -115,13 +132,21 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
         }
     }
 
-    /// Applies and publishes what the link has read.
-    async fn take_in(&mut self, link: &mut Link, greeted: &mut bool) -> Result<(), LinkError> {
+    /// Applies and publishes what the link has read, after what it gave to the search that it was `found_by`.
+    async fn take_in(
+        &mut self,
+        link: &mut Link,
+        greeted: &mut bool,
+        found_by: Option<Search>,
+    ) -> Result<(), LinkError> {
         let hub = &mut self.hub;
         let syncer = self.syncer;
         let seen_behind = hub.publisher.seen_behind();
+        hub.publisher.set_clock(crate::now());
+        let handed = found_by.map_or(Ok(()), |search| search.hand_over(&mut hub.publisher));
         let mut sink = Counting { publisher: &mut hub.publisher, updates: 0, resumed: false };
-        let outcome = link.receive(&mut sink);
+        let outcome =
+            handed.map_err(|rejection| LinkError::Session(rejection.into())).and_then(|()| link.receive(&mut sink));
         let Counting { updates, resumed, .. } = sink;
         hub.audience.report(Report::Received(updates));
         if resumed {
@@ -129,6 +154,10 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
         }
         if hub.publisher.seen_behind() > seen_behind {
             hub.audience.report(Report::Behind);
+        }
+        if let Some(resync) = hub.publisher.take_resync() {
+            warn_of(resync, syncer);
+            hub.audience.report(Report::Resynced(resync));
         }
         hub.flush().await;
         outcome?;
@@ -150,17 +179,30 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
     }
 }
 
-/// Dials until a server says in its hello that it is in touch with Typha.
-async fn find_fresh(upstream: &impl Upstream, mut search: Search) -> Link {
+fn warn_of(resync: Resync, syncer: &str) {
+    match resync.grounds {
+        Grounds::Restored => warn!(syncer, "following a restore of the datastore: revisions went back, the beacon on"),
+        Grounds::WaitedOut => {
+            warn!(syncer, "took a view that may be older, because nothing newer was offered for {OLDER_VIEW_WAIT:?}");
+        }
+        _ => {}
+    }
+    if resync.is_large_deletion() {
+        warn!(syncer, deleted = resync.keys_deleted, of = resync.keys_before, "a resync deleted a large share of keys");
+    }
+}
+
+/// Dials until a server shows that it is fresh.
+async fn find_fresh(upstream: &impl Upstream, mut search: Search) -> (Link, Search) {
     let mut asked = None;
     loop {
         sleep(search.pause(asked.take(), rand::random())).await;
         match try_replica(upstream, &mut search).await {
-            Ok((link, Verdict::Fresh)) => return link,
-            Ok((_, Verdict::Stale)) => debug!(error = "it is stale too", "found no better replica"),
+            Ok((link, Verdict::Fresh)) => return (link, search),
+            Ok((_, Verdict::Stale)) => debug!(error = "it is stale too", "found no better upstream"),
             Err(error) => {
                 asked = error.loss().retry_after();
-                debug!(error = format!("{:#}", error.into_cause()), "found no better replica");
+                debug!(error = format!("{:#}", error.into_cause()), "found no better upstream");
             }
         }
     }
@@ -199,5 +241,9 @@ impl Sink for Counting<'_> {
 
     fn resumed(&mut self, removed: &[EntryId], digest: Digest) -> Result<(), Rejection> {
         self.publisher.resumed(removed, digest).inspect(|()| self.resumed = true)
+    }
+
+    fn revisions(&mut self, revisions: Revisions) {
+        self.publisher.revisions(revisions);
     }
 }

@@ -12,6 +12,7 @@ use std::{
 use serval_protocol::{
     Entry,
     feed::{Answer, Catchups, Delivery, Event, Publisher, Step, Want},
+    freshness::Resync,
     health::Faults,
     message::ServerHello,
 };
@@ -42,7 +43,7 @@ pub enum Report<'a> {
     },
     /// A difference took the place of a snapshot.
     Resumed,
-    /// The upstream has an earlier revision of some key than the store.
+    /// The upstream's view was refused, because it could go back in time.
     Behind,
     /// A stale upstream was left for a fresh one.
     LeftStale,
@@ -53,6 +54,10 @@ pub enum Report<'a> {
     /// The store changed. The event is not published yet.
     Changed(&'a Publisher, &'a Event),
     Built(&'a Want, &'a Delivery),
+    /// A complete view was taken.
+    Resynced(Resync),
+    /// Whether Typha's beacon has stood still for so long that others are being tried.
+    BeaconOverdue(bool),
 }
 
 /// The way to a [`Hub`] from any thread.

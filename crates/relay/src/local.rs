@@ -3,7 +3,10 @@
 use std::{
     cell::Cell,
     io,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -31,7 +34,8 @@ const STALE_HOLD: Duration = Duration::from_secs(60);
 pub enum Standing {
     /// It may be older. Clients get only pings.
     Withheld,
-    /// Nothing is known of those rules. A new client waits a while for InSync if the store is stale.
+    /// Nothing is known of those rules. A new client waits a while for InSync if the store is stale. One that
+    /// redials holds what another process gave it, and gets nothing until the store has matched Typha's since then.
     #[default]
     Unknown,
     /// It is at least as new, so a client gets it at once, even if it is stale.
@@ -92,6 +96,7 @@ pub struct Local {
     standing: watch::Receiver<Standing>,
     /// What clients read in place of a log that is withheld.
     empty: Log,
+    started: Instant,
 }
 
 impl Local {
@@ -105,7 +110,16 @@ impl Local {
         let shared = Arc::new(Shared { logs, changed: watch::Sender::new(()), on_report: Box::new(on_report) });
         let hub = |syncer| Hub::new(publisher(syncer), LocalAudience { syncer, shared: shared.clone() });
         let (running, hubs) = SyncerType::ALL.into_iter().map(hub).unzip();
-        (Self { shared, hubs, standing: watch::channel(Standing::Unknown).1, empty: Log::default() }, running)
+        (
+            Self {
+                shared,
+                hubs,
+                standing: watch::channel(Standing::Unknown).1,
+                empty: Log::default(),
+                started: Instant::now(),
+            },
+            running,
+        )
     }
 
     /// Serves Felix as `standing` allows. It must not return to [`Standing::Withheld`] once it has left that.
@@ -140,6 +154,13 @@ impl Local {
         let stale_hold = if *standing.borrow_and_update() == Standing::Unknown { STALE_HOLD } else { Duration::ZERO };
         let mut session = ServerSession::new(id, Transport::Raw, Timers { stale_hold, ..Timers::default() }, now());
         let mut restart_due = false;
+        let has_redialled = AtomicBool::new(false);
+        let on_notice = |notice: Notice<'_>| {
+            if let Notice::Hello(hello) = notice {
+                has_redialled.store(hello.is_redial() && !hello.stages_resyncs, Relaxed);
+            }
+            on_notice(notice);
+        };
         let mut changed = self.shared.changed.subscribe();
         let (mut input, mut output, mut written) = (vec![0; READ_SIZE], Vec::new(), 0);
         let (mut answer, mut flushed) = (None, true);
@@ -147,7 +168,8 @@ impl Local {
             if written == output.len() {
                 (output, written) = (Vec::new(), 0);
                 restart_due = restart_due && !session.restart_client(now());
-                let view = self.view(&on_notice);
+                let view =
+                    View { is_held_back: has_redialled.load(Relaxed) && self.may_be_older(), ..self.view(&on_notice) };
                 let _: Flow = session.transmit(&view, now(), &mut output, WRITE_SIZE);
                 answer = view.answer.take().or(answer);
             }
@@ -186,8 +208,14 @@ impl Local {
         }
     }
 
+    /// Whether the store for Felix may be older than what an earlier process served, which left no note of that.
+    fn may_be_older(&self) -> bool {
+        let hub = self.hub(SyncerType::Felix);
+        *self.standing.borrow() == Standing::Unknown && hub.follows() && hub.contact() < Some(self.started)
+    }
+
     fn view<'a, F>(&'a self, on_notice: &'a F) -> View<'a, F> {
-        View { local: self, logs: self.shared.logs(), on_notice, answer: Cell::new(None) }
+        View { local: self, logs: self.shared.logs(), on_notice, answer: Cell::new(None), is_held_back: false }
     }
 }
 
@@ -200,12 +228,13 @@ struct View<'a, F> {
     logs: MutexGuard<'a, Logs>,
     on_notice: &'a F,
     answer: Cell<Option<oneshot::Receiver<Answer>>>,
+    is_held_back: bool,
 }
 
 impl<F: Fn(Notice<'_>)> Source for View<'_, F> {
     fn log(&self, syncer: SyncerType) -> &Log {
-        let is_withheld = syncer == SyncerType::Felix && *self.local.standing.borrow() == Standing::Withheld;
-        if is_withheld { &self.local.empty } else { &self.logs[syncer as usize] }
+        let is_withheld = self.is_held_back || *self.local.standing.borrow() == Standing::Withheld;
+        if is_withheld && syncer == SyncerType::Felix { &self.local.empty } else { &self.logs[syncer as usize] }
     }
 
     fn request(&self, syncer: SyncerType, want: Want) {

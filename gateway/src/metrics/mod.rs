@@ -112,8 +112,18 @@ metrics! {
     updates_received: Family<Labels<1>, Counter>,
     /// Updates from Typha that changed nothing.
     updates_skipped: Family<Labels<1>, Counter>,
-    /// Connections to a Typha that had an earlier revision of some key than the store.
+    /// Views from Typha that were refused, because they could go back in time.
     upstream_behind: Family<Labels<1>, Counter>,
+    /// Views that were taken although their revisions went back, because the beacon showed a restore.
+    restores_followed: Counter,
+    /// Views that may be older and were taken after the wait, because no beacon could tell.
+    older_views_taken: Counter,
+    /// Resyncs that deleted a large share of the store.
+    large_deletions: Counter,
+    /// The time in the beacon that the store holds, or 0 if it has none.
+    beacon_timestamp_seconds: Gauge,
+    /// Whether the beacon has stood still for so long that other Typhas are being tried.
+    beacon_overdue: Gauge,
     /// The size of the last snapshot, raw and compressed.
     snapshot_bytes: Family<Labels<2>, Gauge>,
     /// The first 48 bits of the store's digest. Replicas and agents that agree on it hold the same.

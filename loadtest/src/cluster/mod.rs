@@ -93,7 +93,8 @@ pub struct Cluster {
     pub url: String,
     api_server: Option<Process>,
     api_command: Command,
-    _etcd: Process,
+    etcd: Option<Process>,
+    etcd_command: Command,
     dir: PathBuf,
     /// Comes last, so that the folder outlives the processes.
     _temporary: Option<TempDir>,
@@ -128,8 +129,9 @@ impl Cluster {
     }
 
     fn start_in(dir: PathBuf, temporary: Option<TempDir>, ports: [u16; 3], flags: &[&str]) -> Result<Self> {
-        let [mut etcd, mut api_command] = commands([required("etcd")?, required("kube-apiserver")?], &dir, ports)?;
-        let etcd = Process::start(&mut etcd, &dir)?;
+        let [mut etcd_command, mut api_command] =
+            commands([required("etcd")?, required("kube-apiserver")?], &dir, ports)?;
+        let etcd = Process::start(&mut etcd_command, &dir)?;
         let kubeconfig = dir.join("admin.kubeconfig");
         let (api_server, api) = serve(api_command.args(flags), &dir, &kubeconfig)?;
         Ok(Self {
@@ -138,7 +140,8 @@ impl Cluster {
             url: format!("https://127.0.0.1:{}", ports[2]),
             api_server: Some(api_server),
             api_command,
-            _etcd: etcd,
+            etcd: Some(etcd),
+            etcd_command,
             dir,
             _temporary: temporary,
         })
@@ -156,6 +159,15 @@ impl Cluster {
     }
 
     /// The folder of the cluster's files. It holds `sa.key`, which signs tokens.
+    /// Stops etcd and the API server for as long as `work` takes. etcd's data is `default.etcd` in [`Self::dir`].
+    pub fn while_stopped(&mut self, work: impl FnOnce()) -> Result<()> {
+        self.stop_api_server();
+        self.etcd = None;
+        work();
+        self.etcd = Some(Process::start(&mut self.etcd_command, &self.dir)?);
+        self.start_api_server()
+    }
+
     pub fn dir(&self) -> &Path {
         &self.dir
     }

@@ -187,6 +187,7 @@ pub fn controller(site: &Site) -> Vec<Object> {
         only(on(kinds::SECRET, &["get", "list", "watch", "create", "patch"]), &[names::CA_SECRET]),
         on(kinds::LEASE, &["create"]),
         only(on(kinds::LEASE, &["get", "update"]), &[CONTROLLER]),
+        only(on(kinds::SERVICE_ACCOUNT, &["get", "patch"]), &[names::BEACON]),
     ];
     let mut identity = Identity::new(SYSTEM_NAMESPACE, CONTROLLER)
         .grant(None, everywhere)
@@ -202,6 +203,7 @@ pub fn controller(site: &Site) -> Vec<Object> {
         ];
         identity = identity.grant(Some(namespace), rules);
     }
+    identity.objects.extend(Identity::new(SYSTEM_NAMESPACE, names::BEACON).objects);
     identity.objects
 }
 

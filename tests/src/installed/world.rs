@@ -345,7 +345,12 @@ impl Drop for World {
 
 /// Anything but a read or the renewal of the Lease.
 pub fn is_write(request: &Value) -> bool {
-    !["get", "list", "watch"].contains(&text(&request["verb"])) && request["objectRef"]["resource"] != "leases"
+    !["get", "list", "watch"].contains(&text(&request["verb"])) && !is_routine(request)
+}
+
+/// The Lease and the beacon are kept up even at rest.
+pub fn is_routine(request: &Value) -> bool {
+    request["objectRef"]["resource"] == "leases" || request["objectRef"]["name"] == "serval-beacon"
 }
 
 pub fn resource(mut spec: Value) -> Value {

@@ -1,5 +1,6 @@
 //! Real Typha, the gateway, the agent and real Felix, with a real firewall. These need root and `CALICO_BIN`.
 
+mod freshness;
 mod loadtest;
 mod record;
 mod replicas;

@@ -66,8 +66,8 @@ fn apply_flip_flip_back_and_delete_give_exactly_the_expected_objects() {
     assert!(http::metric(controller.health, "serval_controller_writes_total", r#"kind="Deployment""#) >= 1.0);
     assert!(http::metric(controller.health, "serval_controller_reconciles_total", "success") >= 1.0);
 
-    // At rest it neither writes nor polls: only the Lease and the open watches are left.
-    let is_work = |request: &Value| request["objectRef"]["resource"] != "leases" && request["verb"] != "watch";
+    // At rest it neither writes nor polls: only the Lease, the beacon and the open watches are left.
+    let is_work = |request: &Value| !crate::world::is_routine(request) && request["verb"] != "watch";
     assert_eq!(world.requests_at_rest(is_work), [] as [Value; 0]);
 
     // A new controller finds nothing to change.

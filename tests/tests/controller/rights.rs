@@ -78,6 +78,7 @@ fn host(world: &World) {
         "get secrets node-certs-noncluster-host @calico-system",
         "get secrets serval-ca @serval-system",
         "list secrets @serval-hosts",
+        "patch serviceaccounts serval-beacon @serval-system",
         "get configmaps tigera-ca-bundle @calico-system",
         "list pods",
         "list nodes",
@@ -122,6 +123,7 @@ fn gateway(world: &World) {
         "get clusterinformations.crd.projectcalico.org default",
         "list pods",
         "list serviceaccounts @kube-system",
+        "patch serviceaccounts serval-beacon @serval-system",
         "get secrets serval-key-pair @calico-system",
         "create serviceaccounts/token tigera-noncluster-host @serval-hosts",
     ];
@@ -153,10 +155,13 @@ fn controller(world: &World) {
         "patch deployments.apps/scale calico-typha @calico-system",
         "update hostendpoints.crd.projectcalico.org a",
         "create tiers.projectcalico.org",
+        "patch serviceaccounts serval-viewer @serval-system",
+        "create serviceaccounts/token serval-beacon @serval-system",
         "create serviceaccounts/token a @serval-hosts",
         "approve signers.certificates.k8s.io kubernetes.io/kube-apiserver-client",
     ];
-    let allowed = ["patch deployments.apps serval @calico-system"];
+    let allowed =
+        ["patch deployments.apps serval @calico-system", "patch serviceaccounts serval-beacon @serval-system"];
     check(world, &world.kubeconfig("serval-system", "serval-controller"), &allowed, &denied);
     let declared = world.get("/api/v1/namespaces?labelSelector=app.kubernetes.io/part-of%3Dserval");
     let name = |namespace: &Value| text(&namespace["metadata"]["name"]).to_owned();

@@ -5,6 +5,7 @@ mod bad_input;
 mod certificates;
 mod drivers;
 mod faults;
+mod freshness;
 mod go;
 mod loadtest;
 mod middleboxes;

@@ -16,9 +16,16 @@ pub use search::{Search, Verdict};
 use crate::{
     client::{ClientError, ClientSession},
     feed::Publisher,
+    freshness::Beacon,
     limits::STABLE_AFTER,
     message::{ClientHello, SyncStatus},
 };
+
+/// Each refusal of an older view can cost a snapshot, and they may go on for ever. The ceiling leaves time to follow a
+/// restore within 90 s.
+const AFTER_OLDER_VIEWS: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(30));
+/// Each look at another Typha costs part of a snapshot, and they go on for as long as the beacon's writer is down.
+const AMONG_TYPHAS: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
 
 /// Why a connection ended, or an attempt at one failed, as far as that decides the pause.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,6 +36,8 @@ pub enum Loss {
     /// The server turned the connection away, and asked for a pause of this length.
     RetryAfter(Duration),
     Failed,
+    /// The server's view could go back in time.
+    OlderView,
 }
 
 impl Loss {
@@ -40,7 +49,11 @@ impl Loss {
 
 impl From<&ClientError> for Loss {
     fn from(error: &ClientError) -> Self {
-        if matches!(error, ClientError::Moved(_)) { Self::Moved } else { Self::Failed }
+        match error {
+            ClientError::Moved(_) => Self::Moved,
+            ClientError::Rejected(rejection) if rejection.is_of_older_view() => Self::OlderView,
+            _ => Self::Failed,
+        }
     }
 }
 
@@ -52,13 +65,16 @@ pub struct Failover {
     started: Instant,
     /// When the current connection came into sync.
     synced: Option<Instant>,
+    /// Whether that connection leads to Typha itself, and not to a relay.
+    follows_typha: bool,
+    after_older_views: Backoff,
 }
 
 impl Failover {
     /// A connection id in `hello` that is not zero goes up by one for every tenth of a second from `now` on, so the
     /// newest connection has the highest.
     pub fn new(hello: ClientHello, backoff: Backoff, now: Instant) -> Self {
-        Self { hello, backoff, started: now, synced: None }
+        Self { hello, backoff, started: now, synced: None, follows_typha: false, after_older_views: AFTER_OLDER_VIEWS }
     }
 
     /// What to say on the next connection.
@@ -75,6 +91,7 @@ impl Failover {
     pub fn connected(&mut self, publisher: &mut Publisher) {
         publisher.begin_resync();
         self.synced = None;
+        self.follows_typha = false;
     }
 
     /// Call it after each read. Returns whether that read was the one that brought the connection into sync.
@@ -82,6 +99,8 @@ impl Failover {
         let is_first = self.synced.is_none() && session.status() == SyncStatus::InSync;
         if is_first {
             self.synced = Some(now);
+            self.follows_typha = session.server_hello().is_some_and(|hello| !hello.extended);
+            self.after_older_views.reset();
         }
         is_first
     }
@@ -92,11 +111,21 @@ impl Failover {
     pub fn needs_search(&self, session: &ClientSession, publisher: &Publisher, now: Instant) -> bool {
         // A search tells other servers what was held when it started, so it runs only while that stands still.
         let is_changing = || self.synced.is_some() && publisher.held(now).is_some_and(|held| held.age < STABLE_AFTER);
-        session.server_is_stale(now) && !is_changing()
+        (session.server_is_stale(now) && !is_changing()) || self.overdue_beacon(publisher, now).is_some()
+    }
+
+    /// The beacon that a Typha has failed to replace. Agents leave that to their replicas, or a whole fleet would
+    /// search whenever the beacon's writer is down.
+    pub fn overdue_beacon(&self, publisher: &Publisher, now: Instant) -> Option<Beacon> {
+        publisher.overdue_beacon(now).filter(|_| self.follows_typha)
     }
 
     pub fn search(&self, publisher: &Publisher, now: Instant) -> Search {
-        Search::new(self.opening(publisher, now), self.backoff.clone())
+        let opening = self.opening(publisher, now);
+        match self.overdue_beacon(publisher, now).zip(publisher.store()) {
+            Some((beacon, store)) => Search::new(opening, AMONG_TYPHAS).for_later_beacon(beacon, store.freeze()),
+            None => Search::new(opening, self.backoff.clone()),
+        }
     }
 
     /// There is no connection any more. Returns the pause before the next dial; `random` is for [`Backoff::pause`].
@@ -106,6 +135,7 @@ impl Failover {
         if self.synced.take().is_some_and(|since| loss == Loss::Moved || since + STABLE_AFTER <= now) {
             self.backoff.reset();
         }
-        self.backoff.pause(loss.retry_after(), random)
+        let pause = self.backoff.pause(loss.retry_after(), random);
+        if loss == Loss::OlderView { pause.max(self.after_older_views.pause(None, random)) } else { pause }
     }
 }

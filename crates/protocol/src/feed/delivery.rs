@@ -11,6 +11,7 @@ use super::store::Change;
 use crate::{
     chunks::{Compressor, MIN_FOR_ZSTD},
     content::{Digest, EntryId},
+    freshness::Revisions,
     keys::KeyFormat,
     limits::TARGET_MESSAGE,
     message::{self, Compression, Message},
@@ -33,6 +34,7 @@ pub(crate) struct Head {
     /// No backlog can be merged from before this.
     pub(crate) horizon: u64,
     pub(crate) digest: Digest,
+    pub(crate) revisions: Revisions,
     /// In symbols. A client whose difference needs more gets a snapshot.
     pub(crate) longest_sketch: usize,
 }

@@ -3,6 +3,7 @@
 mod catchup;
 mod delivery;
 mod log;
+mod offer;
 mod publisher;
 mod spans;
 mod store;
@@ -11,5 +12,6 @@ pub use catchup::{Answer, Catchups, Job, Origin, Step, Want};
 pub(crate) use delivery::Head;
 pub use delivery::{Delivery, Position};
 pub use log::{Event, Log};
+pub(crate) use offer::Offer;
 pub use publisher::{Publisher, Rejection};
 pub use store::{Frozen, Store};

@@ -2,14 +2,14 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
-use super::{Delivery, Event, Position, Store, delivery::Head, log::Kind, store::Change};
+use super::{Delivery, Event, Offer, Position, Store, delivery::Head, log::Kind, offer::has_room, store::Change};
 use crate::{
-    Entry,
+    Entry, Now,
     content::{Digest, EntryId, Summary},
+    freshness::{Beacon, Evidence, History, Resync, Revisions},
     keys::{self, KeyFormat},
-    limits::{MAX_SKETCH_SYMBOLS, MAX_STORE_BYTES, MAX_UPSTREAMS_PASSED_OVER, STORE_BYTES_PER_SYMBOL},
-    message::{Compression, Held, Update},
-    text::text,
+    limits::{BEACON_OVERDUE, MAX_SKETCH_SYMBOLS, MAX_STORE_BYTES, STORE_BYTES_PER_SYMBOL},
+    message::{Compression, Held, Update, UpdateType},
 };
 
 /// Why what an upstream sent is not taken. The store stays as it was, and the connection must end.
@@ -22,13 +22,26 @@ pub enum Rejection {
     Behind(String),
     #[error("the difference does not lead to the upstream's digest, so a snapshot comes next")]
     Mismatch,
+    #[error("the upstream may be behind: it differs in {0}, and nothing shows that it is the newer")]
+    MayBeBehind(String),
+    #[error("the upstream is behind: its beacon is {0} s earlier")]
+    EarlierBeacon(u64),
+    #[error("the upstream is in sync but lacks the datastore's Ready key, so it has lost its data")]
+    NoReadyKey,
+}
+
+impl Rejection {
+    /// Whether a complete view was refused because it could take clients back in time.
+    pub fn is_of_older_view(&self) -> bool {
+        !matches!(self, Self::StoreFull | Self::Mismatch)
+    }
 }
 
 #[derive(Debug, Default)]
 pub struct Publisher {
     store: Store,
     /// What the current upstream connection has sent, until it is in sync.
-    staged: Option<Store>,
+    staged: Option<Offer>,
     /// Changes in `store` that no event has carried yet.
     pending: Vec<Change>,
     /// Whether the first complete store awaits its event.
@@ -41,8 +54,11 @@ pub struct Publisher {
     changed: Option<Instant>,
     /// Whether a resume has failed since the last complete resync.
     needs_snapshot: bool,
-    /// Upstreams that were rejected as behind since the last complete resync.
-    passed_over: u8,
+    history: History,
+    /// The beacon as of the last event, and when it came.
+    beacon: Option<(Beacon, Instant)>,
+    /// The last resync, until the caller has taken it.
+    resync: Option<Resync>,
     seen_behind: u64,
 }
 
@@ -62,7 +78,9 @@ impl Publisher {
             return None;
         }
         let mut copy = Store::default();
+        let mut revisions = Revisions::default();
         for entry in entries {
+            revisions.note(&entry.as_update(UpdateType::Unknown));
             copy.apply(entry, 0);
         }
         if copy.key_format().zip(self.last_format).is_some_and(|(copied, served)| copied != served) {
@@ -70,32 +88,49 @@ impl Publisher {
         }
         copy.summarize();
         self.store = copy;
+        match self.history.lost_view {
+            None => self.history.evidence = Evidence::of(&self.store, revisions),
+            lost if lost == self.undated_digest() => self.history.lost_view = None,
+            Some(_) => {}
+        }
         self.completed = true;
         self.flush(changed)
     }
 
+    /// Refuses every view that is not shown to be at least as new as one that an earlier process held, which had this
+    /// [`Self::undated_digest`] and this [`Self::evidence`]. Call it before there is a store.
+    pub fn succeed(&mut self, undated_digest: Digest, evidence: Evidence) {
+        self.history.lost_view = Some(undated_digest);
+        self.history.evidence = evidence;
+    }
+
+    /// Call it before each read from the upstream. How long a view has been refused can decide whether it is taken.
+    pub fn set_clock(&mut self, now: Now) {
+        self.history.now = Some(now.instant);
+        self.history.wall = Some(now.wall);
+    }
+
     /// A new upstream connection starts. Whatever an earlier one left unfinished is discarded.
     pub fn begin_resync(&mut self) {
-        self.staged = Some(Store::default());
+        self.staged = Some(Offer::default());
     }
 
     pub fn apply(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
+        if let Some(staged) = &mut self.staged {
+            return staged.apply(updates, |key| self.store.get(key));
+        }
+        has_room(&self.store, updates)?;
+        self.history.follow(updates, &self.store);
         let seq = self.next_seq();
-        let incoming: usize = updates.iter().map(|update| update.key.len() + update.value.len()).sum();
-        if self.staged.as_ref().unwrap_or(&self.store).bytes() + incoming > MAX_STORE_BYTES {
-            return Err(Rejection::StoreFull);
-        }
-        for update in updates {
-            match &mut self.staged {
-                None => self.pending.extend(self.store.apply(Entry::new(update), seq)),
-                Some(staged) => {
-                    // Sharing what did not change keeps a resync from doubling the memory.
-                    let same = self.store.get(update.key).filter(|entry| entry.value() == update.value);
-                    staged.apply(same.cloned().unwrap_or_else(|| Entry::new(update)), 0);
-                }
-            }
-        }
+        self.pending.extend(updates.iter().filter_map(|update| self.store.apply(Entry::new(update), seq)));
         Ok(())
+    }
+
+    /// The upstream says what the staged view has seen, which its keys do not show in full.
+    pub fn state_revisions(&mut self, revisions: Revisions) {
+        if let Some(staged) = &mut self.staged {
+            staged.revisions = revisions;
+        }
     }
 
     /// What to resume from.
@@ -110,43 +145,58 @@ impl Publisher {
     /// What was staged so far is a difference. It becomes the whole content, if that has the right digest.
     pub fn resume(&mut self, removed: &[EntryId], digest: Digest) -> Result<(), Rejection> {
         self.needs_snapshot = true;
-        let (staged, summary) = self.staged.as_mut().zip(self.store.summary()).ok_or(Rejection::Mismatch)?;
+        let (Offer { store: staged, revisions }, summary) =
+            self.staged.as_mut().zip(self.store.summary()).ok_or(Rejection::Mismatch)?;
         let removed = removed.iter().filter_map(|&id| summary.find(id));
         let gone: BTreeSet<&[u8]> = removed.chain(staged.entries()).map(Entry::key).collect();
         if summary.digest_after(gone.iter().filter_map(|key| self.store.get(key)), staged.entries()) != digest {
             return Err(Rejection::Mismatch);
         }
         let kept: Vec<&Entry> = self.store.entries().filter(|entry| !gone.contains(entry.key())).collect();
-        kept.into_iter().for_each(|entry| _ = staged.apply(entry.clone(), 0));
+        for entry in kept {
+            revisions.note(&entry.as_update(UpdateType::Unknown));
+            staged.apply(entry.clone(), 0);
+        }
         self.needs_snapshot = false;
         Ok(())
     }
 
     /// The upstream is in sync: what was staged is complete.
     pub fn complete_resync(&mut self) -> Result<(), Rejection> {
-        let Some(mut staged) = self.staged.take() else { return Ok(()) };
-        // Typha stays in sync after it loses the API server, so a failover can go back in time.
-        if let Some(key) = staged.older_than(&self.store).map(text) {
+        self.staged.take().map_or(Ok(()), |offer| self.consider(offer))
+    }
+
+    /// Takes a complete view, unless it could go back in time. Typha stays in sync after it loses the API server.
+    pub(crate) fn consider(&mut self, Offer { store: mut offered, revisions }: Offer) -> Result<(), Rejection> {
+        let mut resync = self.history.admit(&self.store, &offered, revisions).inspect_err(|_| {
             self.seen_behind += 1;
-            if self.passed_over < MAX_UPSTREAMS_PASSED_OVER {
-                self.passed_over += 1;
-                self.begin_resync();
-                return Err(Rejection::Behind(key));
-            }
-        }
-        (self.passed_over, self.needs_snapshot) = (0, false);
+            self.staged = Some(Offer::default());
+        })?;
+        self.staged = None;
+        self.needs_snapshot = false;
         if self.head.is_none() {
-            staged.summarize();
-            (self.store, self.completed) = (staged, true);
+            offered.summarize();
+            (self.store, self.completed) = (offered, true);
         } else {
-            let seq = self.next_seq();
-            self.pending.extend(self.store.become_like(&staged, seq));
+            let format = offered.key_format();
+            let is_respelled = |key| KeyFormat::of(key).zip(format).is_some_and(|(old, new)| old != new);
+            let changes = self.store.become_like(&offered, self.next_seq());
+            let deleted = changes.iter().filter(|(_, kind)| *kind == UpdateType::Deleted);
+            resync.keys_deleted = deleted.filter(|(entry, _)| !is_respelled(entry.key())).count();
+            self.pending.extend(changes);
         }
+        self.resync = Some(resync);
         Ok(())
+    }
+
+    /// The resync that was completed since the last call, if any.
+    pub fn take_resync(&mut self) -> Option<Resync> {
+        self.resync.take()
     }
 
     /// Seals everything since the last call into one event. Call it after each read from the upstream.
     pub fn flush(&mut self, now: Instant) -> Option<Event> {
+        self.history.now = Some(now);
         let changes = std::mem::take(&mut self.pending);
         let first = std::mem::take(&mut self.completed);
         if !first && (changes.is_empty() || self.head.is_none()) {
@@ -163,9 +213,12 @@ impl Publisher {
             has_ready_key: self.store.get(keys::READY).is_some(),
             horizon: self.store.horizon(),
             digest: self.summary()?.digest(),
+            revisions: self.history.evidence.revisions,
             longest_sketch: MAX_SKETCH_SYMBOLS.min(self.store.bytes() / STORE_BYTES_PER_SYMBOL),
         };
         (self.head, self.changed) = (Some(head), Some(now));
+        let known = |beacon| self.beacon.filter(|(known, _)| *known == beacon);
+        self.beacon = self.history.evidence.beacon.map(|beacon| known(beacon).unwrap_or((beacon, now)));
         Some(Event(if first || format_changed {
             Kind::Epoch { head, format_changed: format_changed.then_some(now) }
         } else {
@@ -192,7 +245,22 @@ impl Publisher {
         self.head.map(|head| head.digest)
     }
 
-    /// How many upstreams have shown that they were behind, whether or not they were taken in the end.
+    /// The digest of the store without the beacon, which stands still in a cluster at rest.
+    pub fn undated_digest(&self) -> Option<Digest> {
+        self.summary().map(|summary| summary.undated_digest(&self.store))
+    }
+
+    /// What a view must match to be taken.
+    pub fn evidence(&self) -> Evidence {
+        self.history.evidence
+    }
+
+    /// The beacon, if it has stood still for so long that Typha has lost the API server or the writer has stopped.
+    pub fn overdue_beacon(&self, now: Instant) -> Option<Beacon> {
+        self.beacon.filter(|(_, came)| *came + BEACON_OVERDUE <= now).map(|(beacon, _)| beacon)
+    }
+
+    /// How many views were refused because they could go back in time.
     pub fn seen_behind(&self) -> u64 {
         self.seen_behind
     }

@@ -104,16 +104,6 @@ impl Store {
         self.summary = Some(Box::new(self.entries().collect()));
     }
 
-    /// A key whose value here is another than in `other`, and from an earlier revision.
-    pub(super) fn older_than<'o>(&self, other: &'o Self) -> Option<&'o [u8]> {
-        let revision = |entry: &Entry| entry.as_update(UpdateType::Unknown).numeric_revision();
-        let is_newer = |theirs: &&Entry| {
-            let ours = self.get(theirs.key()).filter(|ours| ours.value() != theirs.value());
-            ours.and_then(revision).is_some_and(|ours| Some(ours) < revision(theirs))
-        };
-        other.entries().find(is_newer).map(Entry::key)
-    }
-
     /// `None` while there is no policy to tell by.
     pub fn key_format(&self) -> Option<KeyFormat> {
         [KeyFormat::Modern, KeyFormat::Legacy].into_iter().find(|&format| self.policies[format as usize] > 0)

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     WireError,
     digest::Digest,
+    freshness::Revisions,
     gob::{Field, Reader, Stop, TypeId},
     health::{Fault, Faults},
     limits::{MAX_LIST, MAX_SKETCH_SYMBOLS, MAX_UPDATES_PER_MESSAGE},
@@ -37,12 +38,7 @@ fn concrete<'a>(reader: &mut Reader<'a, '_>, name: &[u8], id: TypeId) -> Result<
             Message::DecoderRestart(Compression::named(name).ok_or_else(|| WireError::unknown("compression", name))?)
         }
         b"MsgACK" => reader.fields(id, |reader, _, id| reader.skip(id)).map(|()| Message::Ack)?,
-        b"MsgSyncStatus" => Message::SyncStatus(match one_field(reader, id, Field::SyncStatus, Reader::uint)? {
-            0 => SyncStatus::WaitForDatastore,
-            1 => SyncStatus::ResyncInProgress,
-            2 => SyncStatus::InSync,
-            other => return Err(WireError::unknown("sync status", other.to_string().as_bytes()).into()),
-        }),
+        b"MsgSyncStatus" => status(reader, id)?,
         _ => extension(reader, name, id)?,
     })
 }
@@ -120,6 +116,24 @@ fn health(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, S
         Ok(())
     })?;
     Ok(if checked { Message::Health { felix_version, faults } } else { Message::FelixVersion(felix_version) })
+}
+
+fn status(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
+    let mut status = 0;
+    let mut revisions = Revisions::default();
+    reader.fields(id, |reader, field, id| match field {
+        Field::SyncStatus => reader.uint(id).map(|number| status = number),
+        Field::ServalRevision => reader.uint(id).map(|number| revisions.any = number),
+        Field::ServalPolicyRevision => reader.uint(id).map(|number| revisions.policies = number),
+        _ => reader.skip(id),
+    })?;
+    Ok(match status {
+        0 => Message::SyncStatus(SyncStatus::WaitForDatastore),
+        1 => Message::SyncStatus(SyncStatus::ResyncInProgress),
+        2 if revisions.any == 0 => Message::SyncStatus(SyncStatus::InSync),
+        2 => Message::InSyncAt(revisions),
+        other => return Err(WireError::unknown("sync status", other.to_string().as_bytes()).into()),
+    })
 }
 
 fn ping(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::{EXTENSION, Message, PACKAGE, Update};
+use super::{EXTENSION, Message, PACKAGE, SyncStatus, Update};
 use crate::gob::{
     BOOL, BYTES, Cursor, Field, INT, INTERFACE, STRING, TypeId, UINT,
     writer::{self, Definition, Fields},
@@ -73,7 +73,14 @@ const GREETING_TYPES: &[(TypeId, Definition)] = &[
 ];
 
 const STREAM_TYPES: &[(TypeId, Definition)] = &[
-    (SYNC_STATUS, Definition::Struct(&[(Field::SyncStatus, UINT)])),
+    (
+        SYNC_STATUS,
+        Definition::Struct(&[
+            (Field::SyncStatus, UINT),
+            (Field::ServalRevision, UINT),
+            (Field::ServalPolicyRevision, UINT),
+        ]),
+    ),
     (PING, Definition::Struct(&[(Field::Timestamp, TIME), (Field::ServalAge, UINT)])),
     (
         UPDATE,
@@ -165,6 +172,9 @@ impl Message<'_> {
             Self::DecoderRestart(with) => envelope(out, name, DECODER_RESTART, |fields| _ = fields.bytes(with.name())),
             Self::Ack => envelope(out, name, ACK, |_| {}),
             Self::SyncStatus(status) => envelope(out, name, SYNC_STATUS, |fields| _ = fields.uint(*status as u64)),
+            Self::InSyncAt(revisions) => envelope(out, name, SYNC_STATUS, |fields| {
+                fields.uint(SyncStatus::InSync as u64).uint(revisions.any).uint(revisions.policies);
+            }),
             Self::Ping { time, age: since } => {
                 envelope(out, name, PING, |fields| _ = fields.bytes(time.encode()).uint(age(*since)))
             }

@@ -14,6 +14,7 @@ pub use time::Timestamp;
 use crate::{
     WireError,
     digest::{Digest, EntryId},
+    freshness::Revisions,
     gob::{Cursor, STRING},
     health::Faults,
 };
@@ -57,6 +58,9 @@ pub enum Message<'a> {
         felix_version: String,
         faults: Faults,
     },
+    /// [`SyncStatus::InSync`] from a relay to an agent, with what the view has seen. On the wire it is a
+    /// [`Self::SyncStatus`] with more fields, which an older agent skips.
+    InSyncAt(Revisions),
 }
 
 impl Message<'_> {
@@ -67,7 +71,7 @@ impl Message<'_> {
             Self::ServerHello(_) => "MsgServerHello",
             Self::DecoderRestart(_) => "MsgDecoderRestart",
             Self::Ack => "MsgACK",
-            Self::SyncStatus(_) => "MsgSyncStatus",
+            Self::SyncStatus(_) | Self::InSyncAt(_) => "MsgSyncStatus",
             Self::Ping { .. } => "MsgPing",
             Self::Pong { .. } => "MsgPong",
             Self::Updates(_) => "MsgKVs",
@@ -142,9 +146,18 @@ pub struct Update<'a> {
 impl Update<'_> {
     /// The revision, if it is a string of digits, as Kubernetes's resource versions are in practice.
     pub fn numeric_revision(&self) -> Option<u64> {
+        self.revision_text()?.parse().ok()
+    }
+
+    /// As [`Self::numeric_revision`]. A profile has two, a namespace's and a ServiceAccount's, and this is the higher.
+    pub(crate) fn latest_revision(&self) -> Option<u64> {
+        self.revision_text()?.split('/').filter_map(|part| part.parse().ok()).max()
+    }
+
+    fn revision_text(&self) -> Option<&str> {
         let mut cursor = Cursor(self.revision);
         let (_name, id, _length, _field) = (cursor.bytes(), cursor.type_id().ok()?, cursor.uint(), cursor.uint());
-        str::from_utf8(cursor.bytes().ok().filter(|_| id == STRING)?).ok()?.parse().ok()
+        str::from_utf8(cursor.bytes().ok().filter(|_| id == STRING)?).ok()
     }
 }
 

@@ -182,7 +182,9 @@ impl Dialogue {
         if age.is_some_and(|age| self.age_is_outdated || age > STALE_AFTER / 2) {
             self.send(&Message::Ping { time: now.wall.into(), age });
         }
-        self.send(&Message::SyncStatus(SyncStatus::InSync));
+        let agent = self.reader.as_ref().filter(|reader| reader.client == ClientKind::Agent && source.is_relay());
+        let revisions = agent.map(|reader| reader.revisions);
+        self.send(&revisions.map_or(Message::SyncStatus(SyncStatus::InSync), Message::InSyncAt));
     }
 
     pub(super) fn start_ping(&mut self, now: Instant) {

@@ -16,6 +16,7 @@ use crate::{
     WireError,
     content::Undecoded,
     feed::{Answer, Delivery, Head, Log, Origin, Position, Want},
+    freshness::Revisions,
     keys::KeyFormat,
     limits::STALE_AFTER,
     message::{ClientHello, Compression, Message, SyncerType},
@@ -38,6 +39,8 @@ pub(super) struct Reader {
     /// When what the client has been sent whole was last known to be all that there is.
     current_at: Instant,
     pub(super) has_ready_key: bool,
+    /// What the client's first complete view has seen.
+    pub(super) revisions: Revisions,
     /// Whether this send has asked for joined batches in vain. Asking again at each batch would crowd out what
     /// others have asked for.
     found_no_span: bool,
@@ -94,6 +97,7 @@ impl Reader {
             sending: None,
             current_at: now,
             has_ready_key: true,
+            revisions: Revisions::default(),
             found_no_span: false,
         }
     }
@@ -304,6 +308,7 @@ impl Reader {
         if self.stage.position().is_none() {
             source.notice(Notice::Joined { resumed: matches!(self.stage, Stage::Resuming { .. }) });
             self.stage.start_loading(position, head.position);
+            self.revisions = head.revisions;
         }
     }
 
@@ -322,6 +327,9 @@ impl Reader {
 
     fn advance(&mut self, delivery: &Delivery) {
         self.stage.advance(delivery.position());
+        if !self.is_in_sync() {
+            self.revisions = delivery.to.revisions;
+        }
         self.has_ready_key = delivery.to.has_ready_key;
     }
 }

@@ -70,7 +70,6 @@ struct World<'c> {
     history: Vec<Vec<(String, usize)>>,
     /// The oldest version that a Typha had, second by second.
     oldest_served: Vec<(Instant, usize)>,
-    /// With neither of these, no host may ever go back in time.
     typhas_lag: bool,
     formats_change: bool,
     typhas: Vec<Typha>,
@@ -309,7 +308,7 @@ impl<'c> World<'c> {
             let served_then =
                 self.oldest_served.iter().rfind(|(at, _)| Some(*at) <= claimed).map_or(0, |(_, version)| *version);
             assert!(version >= served_then, "version {version} passes for as fresh as {served_then}");
-            assert!(self.typhas_lag || self.formats_change || version >= last_version, "rolled back to {version}");
+            assert!(version >= last_version, "rolled back to {version}");
             self.felixes[number].1 = version;
         }
     }

@@ -1,7 +1,10 @@
 //! Both sessions, the store and the log together, in memory.
 
+mod chronology;
+mod datastore;
 mod failover;
 mod fleet;
+mod freshness;
 mod guarantees;
 mod health;
 mod key_format;

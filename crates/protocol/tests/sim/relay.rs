@@ -38,6 +38,7 @@ pub struct Link {
     client: usize,
     pub stalled_until: Instant,
     is_cut: bool,
+    was_paused: bool,
 }
 
 impl Link {
@@ -46,7 +47,7 @@ impl Link {
         let server = rng.random_range(0..servers.len());
         let now = servers[server].now.instant;
         let client = servers[server].join(opening.hello(transport, now), transport);
-        Self { server, client, stalled_until: now, is_cut: false }
+        Self { server, client, stalled_until: now, is_cut: false, was_paused: false }
     }
 
     fn session<'s>(&self, servers: &'s [&mut Rig]) -> &'s ClientSession {
@@ -57,12 +58,16 @@ impl Link {
     fn pump(&mut self, servers: &mut [&mut Rig], size: usize, cut_until: Instant, sink: &mut impl Sink) -> bool {
         let server = &mut servers[self.server];
         let now = server.now.instant;
+        if server.is_paused() {
+            return false;
+        }
         self.is_cut |= now < cut_until;
         server.clients[self.client].stalled = self.is_cut || now < self.stalled_until;
         let moved = server.pump_into(self.client, size, sink);
         // Guarantees 4 and 5: nothing that befalls another client or the upstream closes a connection.
         let closed = &server.clients[self.client].closed;
-        assert!(self.is_cut || matches!(closed, None | Some(Close::FormatChanged)), "{closed:?}");
+        let may_be_late = self.is_cut || self.was_paused || server.paused_until.is_some();
+        assert!(may_be_late || matches!(closed, None | Some(Close::FormatChanged)), "{closed:?}");
         moved
     }
 
@@ -108,6 +113,9 @@ impl Relay {
     /// Makes the connections whose pauses are over.
     pub fn dial(&mut self, servers: &mut [&mut Rig]) {
         let now = self.rig.now.instant;
+        if self.rig.is_paused() {
+            return;
+        }
         if self.link.is_none() && self.dial_at <= now {
             let opening = self.failover.opening(&self.rig.publisher, now);
             self.link = Some(Link::open(servers, &opening, self.transport, &mut self.rng));
@@ -122,12 +130,18 @@ impl Relay {
 
     /// One read on each connection. Returns whether any bytes moved.
     pub fn pump(&mut self, servers: &mut [&mut Rig], size: usize) -> bool {
+        if self.rig.is_paused() {
+            let searched = self.searching.iter_mut().flat_map(|searching| &mut searching.link);
+            self.link.iter_mut().chain(searched).for_each(|link| link.was_paused = true);
+            return false;
+        }
         self.pump_upstream(servers, size) | self.pump_search(servers, size)
     }
 
     fn pump_upstream(&mut self, servers: &mut [&mut Rig], size: usize) -> bool {
         let Some(link) = &mut self.link else { return false };
         let now = self.rig.now.instant;
+        self.rig.publisher.set_clock(self.rig.now);
         let moved = link.pump(servers, size, self.cut_until, &mut self.rig.publisher);
         self.rig.flush();
         let session = link.session(servers);
@@ -154,10 +168,16 @@ impl Relay {
         match (link.loss(servers), searching.search.judge(link.session(servers), now)) {
             (None, None) => searching.link = Some(link),
             (None, Some(Verdict::Fresh)) => {
+                let search = self.searching.take().unwrap().search;
                 self.close_links(servers);
                 self.link = Some(link);
                 self.failover.connected(&mut self.rig.publisher);
                 self.stale_replicas_left += 1;
+                if search.hand_over(&mut self.rig.publisher).is_err() {
+                    self.close_links(servers);
+                    self.lose(Loss::OlderView);
+                }
+                self.rig.flush();
             }
             _ => {
                 link.close(servers);
@@ -165,6 +185,11 @@ impl Relay {
             }
         }
         moved
+    }
+
+    /// Which of the servers it follows.
+    pub fn server(&self) -> Option<usize> {
+        self.link.as_ref().map(|link| link.server)
     }
 
     pub fn hang_up(&mut self, servers: &mut [&mut Rig]) {

@@ -7,8 +7,8 @@ use serval_protocol::{
     client::ClientError,
     content::{SYMBOL_BYTES, Summary},
     feed::{Publisher, Rejection},
-    limits::{FIRST_SKETCH_SYMBOLS, MAX_UPSTREAMS_PASSED_OVER, STALE_AFTER},
-    message::{ClientHello, Message, Update, string_revision},
+    limits::{FIRST_SKETCH_SYMBOLS, STALE_AFTER},
+    message::{ClientHello, Message, Update},
     server::Close,
     websocket::Transport::{Raw, WebSocket},
 };
@@ -229,24 +229,4 @@ fn a_new_felix_waits_for_in_sync_while_the_view_is_stale_but_not_for_ever() {
     rig.contact = Some(rig.now.instant);
     rig.pass(1);
     assert_eq!(rig.clients[second].model.at_in_sync, Some(content(&[("a", "2")])));
-}
-
-#[test]
-fn a_typha_that_is_behind_is_passed_over_a_bounded_number_of_times() {
-    let mut publisher = Publisher::default();
-    let mut offer = |value: &str, revision: &str| {
-        publisher.begin_resync();
-        let revision = &string_revision(revision);
-        publisher.apply(&[Update { key: b"a", value: value.as_bytes(), revision, ..Update::default() }]).unwrap();
-        let outcome = publisher.complete_resync();
-        publisher.flush(std::time::Instant::now());
-        (outcome.is_ok(), stored(&publisher)["a"].clone(), publisher.seen_behind())
-    };
-    assert_eq!(offer("new", "10"), (true, "new".to_owned(), 0));
-    assert_eq!(offer("new", "9"), (true, "new".to_owned(), 0), "Typhas agree on values, not on revisions");
-    for count in 1..=u64::from(MAX_UPSTREAMS_PASSED_OVER) {
-        assert_eq!(offer("old", "9"), (false, "new".to_owned(), count));
-    }
-    assert_eq!(offer("old", "9"), (true, "old".to_owned(), 4));
-    assert_eq!(offer("older", "8"), (false, "old".to_owned(), 5));
 }

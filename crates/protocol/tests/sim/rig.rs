@@ -121,6 +121,8 @@ pub struct Rig {
     /// The last in-sync contact with the upstream.
     pub contact: Option<Instant>,
     pub is_relay: bool,
+    /// Its process is stopped until then.
+    pub paused_until: Option<Instant>,
     pub timers: Timers,
     pub sketches_compared: usize,
     pub clients: Vec<Client>,
@@ -179,6 +181,7 @@ impl Rig {
             publisher: Publisher::default(),
             contact: None,
             is_relay: true,
+            paused_until: None,
             timers: Timers::default(),
             sketches_compared: 0,
             clients: Vec::new(),
@@ -191,6 +194,10 @@ impl Rig {
             mail: VecDeque::new(),
             log: Log::with_ceiling(log_ceiling),
         }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        Some(self.now.instant) < self.paused_until
     }
 
     pub fn holding(pairs: &[(&str, &str)]) -> Self {

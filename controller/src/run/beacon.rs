@@ -1,0 +1,82 @@
+//! Writes the beacon, by which gateways and agents tell how new a view of the cluster is.
+
+use std::{
+    convert::Infallible,
+    time::{Instant, SystemTime},
+};
+
+use serde_json::json;
+use serval_k8s::{
+    api::{Api, Failure, Verb},
+    kinds::{self, Key},
+    object::{MetadataOnly, label},
+};
+use serval_plan::names;
+use serval_protocol::{
+    freshness::Beacon,
+    limits::{BEACON_INTERVAL, SECOND_BEACON_AFTER},
+};
+use tokio::{sync::watch, time::sleep};
+use tracing::warn;
+
+use super::retry;
+
+/// Writes for as long as a gateway `is_wanted`. Each of the `interruptions` may have been a restore of the datastore,
+/// and so starts a new run.
+pub async fn run(api: Api, mut is_wanted: watch::Receiver<bool>, mut interruptions: watch::Receiver<()>) -> Infallible {
+    let key = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::BEACON);
+    let mut writer = Writer { api, key, last: None, is_unbroken: false };
+    let mut backoff = retry::backoff();
+    interruptions.mark_unchanged();
+    loop {
+        if is_wanted.wait_for(|is_wanted| *is_wanted).await.is_err() {
+            return std::future::pending().await;
+        }
+        let pause = match writer.write().await {
+            Ok(beacon) => {
+                backoff.reset();
+                if beacon.time == beacon.since { SECOND_BEACON_AFTER } else { BEACON_INTERVAL }
+            }
+            Err(failure) => {
+                warn!("cannot write the beacon on {}: {failure}", writer.key);
+                backoff.pause(None)
+            }
+        };
+        tokio::select! {
+            () = sleep(pause) => {}
+            Ok(()) = interruptions.changed() => writer.is_unbroken = false,
+        }
+    }
+}
+
+struct Writer {
+    api: Api,
+    key: Key,
+    /// The last beacon that was sent, and when.
+    last: Option<(Beacon, Instant)>,
+    /// Whether it was stored, and the datastore cannot have been restored since.
+    is_unbroken: bool,
+}
+
+impl Writer {
+    async fn write(&mut self) -> Result<Beacon, Failure> {
+        let was_unbroken = std::mem::take(&mut self.is_unbroken);
+        let missing = || Failure { code: Some(404), message: "it is missing; apply the install again".to_owned() };
+        let account: MetadataOnly = self.api.get(&self.key).await?.ok_or_else(missing)?;
+        let stored = label(&account.metadata, Beacon::LABEL).and_then(Beacon::parse);
+        let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let beacon = match self.last {
+            Some((last, sent)) if was_unbroken && stored == Some(last) => last.next(sent.elapsed(), clock),
+            last => Beacon::first(stored.map(|stored| stored.time).max(last.map(|(last, _)| last.time)), clock),
+        };
+        self.last = Some((beacon, Instant::now()));
+        // The version keeps a leader that has been replaced from writing an earlier beacon over a later one.
+        let metadata = json!({
+            "resourceVersion": account.metadata.resource_version,
+            "labels": {Beacon::LABEL: beacon.to_string()},
+        });
+        self.api.write(Verb::Merge, &self.key, &json!({"metadata": metadata})).await?;
+        self.is_unbroken = true;
+        Ok(beacon)
+    }
+}

@@ -1,0 +1,58 @@
+//! What is known of a view's age without its content. It is small enough to send and to store.
+
+use super::Beacon;
+use crate::{keys::KeyFormat, message::Update};
+
+/// The highest revisions that a view has seen, those of deleted keys included. Zero stands for none.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Revisions {
+    pub any: u64,
+    /// Typha watches each kind separately, so another kind's revision says little about policies.
+    pub policies: u64,
+}
+
+impl Revisions {
+    pub(crate) fn note(&mut self, update: &Update<'_>) {
+        let Some(revision) = update.latest_revision() else { return };
+        self.any = self.any.max(revision);
+        if revision > self.policies && KeyFormat::of(update.key).is_some() {
+            self.policies = revision;
+        }
+    }
+
+    pub(super) fn joined(self, other: Self) -> Self {
+        Self { any: self.any.max(other.any), policies: self.policies.max(other.policies) }
+    }
+
+    pub(super) fn capped(self, ceiling: u64) -> Self {
+        Self { any: self.any.min(ceiling), policies: self.policies.min(ceiling) }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Evidence {
+    pub beacon: Option<Beacon>,
+    pub revisions: Revisions,
+    pub has_ready_key: bool,
+}
+
+impl Evidence {
+    pub const BYTES: usize = 40;
+
+    /// Five little-endian numbers: the beacon's two times or zeros, the two revisions, and 1 for a `Ready` key.
+    pub fn to_bytes(self) -> [u8; Self::BYTES] {
+        let Beacon { time, since } = self.beacon.unwrap_or(Beacon { time: 0, since: 0 });
+        let numbers = [time, since, self.revisions.any, self.revisions.policies, self.has_ready_key.into()];
+        std::array::from_fn(|index| numbers[index / 8].to_le_bytes()[index % 8])
+    }
+
+    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
+        let [time, since, any, policies, ready] = std::array::from_fn(|n| u64::from_le_bytes(bytes.as_chunks().0[n]));
+        Self {
+            beacon: (time != 0).then_some(Beacon { time, since }),
+            revisions: Revisions { any, policies },
+            has_ready_key: ready != 0,
+        }
+    }
+}
