@@ -5,6 +5,7 @@ mod datastore;
 mod failover;
 mod fleet;
 mod freshness;
+mod growth;
 mod guarantees;
 mod health;
 mod key_format;
