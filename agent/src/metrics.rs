@@ -35,6 +35,7 @@ pub struct Metrics {
     failures: Family<Label, Counter>,
     events: Family<Label, Counter>,
     older_views_taken: Counter,
+    large_deletions: Counter,
     beacon: Gauge,
     enforcing: Gauge,
     faults: Family<Label, Gauge>,
@@ -72,12 +73,9 @@ impl Metrics {
             store_keys: add(to, "store_keys", "Keys in the store"),
             store_digest: add(to, "store_digest", "The first 48 bits of the store's digest"),
             failures: add(to, "tunnel_failures", "Tunnels that were lost or could not be opened"),
-            events: add(
-                to,
-                "tunnel_events",
-                "Resumes, stale replicas left, and what became of views that looked older",
-            ),
+            events: add(to, "tunnel_events", "Resumes, stale replicas left, replicas seen behind, and restores"),
             older_views_taken: add(to, "older_views_taken", "Views that may be older and were taken after the wait"),
+            large_deletions: add(to, "large_deletions", "Resyncs that deleted a large share of the store"),
             beacon: add(to, "beacon_timestamp_seconds", "The time in the beacon that the store holds, or 0"),
             enforcing: add(to, "enforcing", "Whether the host has no fault"),
             faults: add(to, "faults", "Whether this fault keeps the host from enforcing its policy"),
@@ -126,9 +124,7 @@ impl Metrics {
                     Grounds::WaitedOut => _ = self.older_views_taken.inc(),
                     _ => {}
                 }
-                if resync.is_large_deletion() {
-                    count("large_deletion");
-                }
+                self.large_deletions.inc_by(resync.is_large_deletion().into());
             }
             _ => {}
         }

@@ -32,7 +32,7 @@ groups:
             Policy that may be older was taken after 5 minutes of refusals. Unless etcd was restored, look for a Typha
             that has lost the API server.
       - alert: ServalLargeDeletion
-        expr: increase(serval_large_deletions_total[15m]) > 0
+        expr: increase(serval_large_deletions_total[15m]) > 0 or increase(serval_agent_large_deletions_total[15m]) > 0
         labels: {severity: warning}
         annotations:
           description: >-

@@ -40,6 +40,12 @@ pub fn calico(version: &str, component: &str) -> Command {
     command
 }
 
+/// Finds a binary of an earlier release in `SERVAL_RELEASED_BIN`.
+#[track_caller]
+pub fn released(name: &str) -> PathBuf {
+    under("SERVAL_RELEASED_BIN", name)
+}
+
 /// Finds a file of real CRDs in `SERVAL_TEST_DATA`.
 #[track_caller]
 pub fn data(name: &str) -> PathBuf {

@@ -2,7 +2,8 @@
 //!
 //! The file is [`MAGIC`], the version, one zstd frame, and the BLAKE3 hash of all that came before. The frame holds the
 //! host's name, the time of writing, the view's digest and its evidence, and for each entry its key, value, two
-//! revisions and TTL. Numbers are little-endian, and each string follows its length as 32 bits.
+//! revisions and TTL. Numbers are little-endian, and each string follows its length as 32 bits. Version 1 lacks
+//! the digest and the evidence.
 
 use std::{
     fs::File,
@@ -23,14 +24,14 @@ use serval_protocol::{
 use super::View;
 
 const MAGIC: &[u8] = b"serval policy\n";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const COMPRESSION_LEVEL: i32 = 3;
 
 pub struct Stored {
     /// In seconds since 1970.
     pub written: i64,
-    pub digest: Digest,
-    pub evidence: Evidence,
+    /// The view's digest and evidence. Version 1 has none, so its entries must speak for themselves.
+    pub dating: Option<(Digest, Evidence)>,
     pub entries: Vec<Entry>,
 }
 
@@ -66,7 +67,7 @@ fn decode(bytes: &[u8], host: &str) -> Result<Stored> {
     const DAMAGED: &str = "it is cut short or damaged";
     let (version, rest) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).context(DAMAGED)?;
     let version = u32::from_le_bytes(*version);
-    ensure!(version == VERSION, "it has format version {version}, and this agent reads only version {VERSION}");
+    ensure!((1..=VERSION).contains(&version), "it has format version {version}, and this agent reads 1 to {VERSION}");
     let (frame, checksum) = rest.split_last_chunk::<{ blake3::OUT_LEN }>().context(DAMAGED)?;
     ensure!(blake3::hash(&bytes[..bytes.len() - checksum.len()]) == *checksum, DAMAGED);
 
@@ -74,12 +75,10 @@ fn decode(bytes: &[u8], host: &str) -> Result<Stored> {
     let owner = read_string(&mut body)?;
     // It may lack this name's HostEndpoint, and Felix would then remove every rule.
     ensure!(owner == host.as_bytes(), "it was written for the host {}", printable(&String::from_utf8_lossy(&owner)));
-    let mut stored = Stored {
-        written: i64::from_le_bytes(read_array(&mut body)?),
-        digest: Digest(read_array(&mut body)?),
-        evidence: Evidence::from_bytes(read_array(&mut body)?),
-        entries: Vec::new(),
-    };
+    let mut stored = Stored { written: i64::from_le_bytes(read_array(&mut body)?), dating: None, entries: Vec::new() };
+    if version > 1 {
+        stored.dating = Some((Digest(read_array(&mut body)?), Evidence::from_bytes(read_array(&mut body)?)));
+    }
     while !body.fill_buf()?.is_empty() {
         stored.entries.push(Entry::new(&Update {
             key: &read_string(&mut body)?,
@@ -129,7 +128,7 @@ mod tests {
         let (view, bytes) = sample();
         let stored = decode(&bytes, "db-1").unwrap();
         assert_eq!(stored.written, 1_800_000_000);
-        assert_eq!((stored.digest, stored.evidence), (view.digest, view.evidence));
+        assert_eq!(stored.dating, Some((view.digest, view.evidence)));
         assert_eq!(updates(stored.entries.iter()), updates(view.entries()));
     }
 
@@ -156,7 +155,7 @@ mod tests {
     fn a_newer_format_and_another_hosts_copy_are_refused_by_name() {
         let (_, mut bytes) = sample();
         assert_eq!(decode(&bytes, "db-2").err().unwrap().to_string(), "it was written for the host db-1");
-        bytes[MAGIC.len()] = 2;
-        assert!(decode(&bytes, "db-1").err().unwrap().to_string().contains("format version 2"));
+        bytes[MAGIC.len()] = 3;
+        assert!(decode(&bytes, "db-1").err().unwrap().to_string().contains("format version 3"));
     }
 }

@@ -105,8 +105,8 @@ impl Policy {
         let changed = floor.map_or(machine::uptime().saturating_sub(by_clock), |floor| floor.changed);
         let age = machine::uptime().saturating_sub(changed);
         let keys = stored.entries.len();
-        if self.noted().is_none() {
-            hub.publisher.succeed(stored.digest, stored.evidence);
+        if let (None, Some((digest, evidence))) = (self.noted(), stored.dating) {
+            hub.publisher.succeed(digest, evidence);
         }
         hub.restore(stored.entries, Instant::now().checked_sub(age).unwrap_or_else(Instant::now)).await;
         let view = View::of(&hub.publisher).context("its policy keys are in another format than Felix last got")?;

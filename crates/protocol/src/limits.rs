@@ -126,16 +126,16 @@ pub const SECOND_BEACON_AFTER: Duration = Duration::from_secs(10);
 /// A gateway whose beacon has stood still for this long looks for another Typha. It allows for one lost beacon.
 pub const BEACON_OVERDUE: Duration = Duration::from_secs(65);
 
-/// A beacon that is this much later than the held one settles what revisions leave open. Two beacons leave Typha's
-/// watches of other kinds a whole interval to catch up.
-pub const BEACON_SETTLES: Duration = Duration::from_secs(45);
+/// A beacon that is this much later than the held one settles what revisions leave open. That takes two beacons,
+/// which leaves Typha's watches of other kinds a whole interval to catch up.
+pub const BEACON_SETTLES: Duration = Duration::from_secs(35);
 
 /// A held beacon that is further ahead of the local clock shuts out earlier ones only for [`OLDER_VIEW_WAIT`].
 pub const BEACON_LEAD: Duration = Duration::from_secs(600);
 
-/// Deleted policies that are remembered, so that the return of one proves a view to be older. The return of an
-/// earlier one only puts the view in doubt.
-pub const MAX_DELETED_POLICIES: usize = 1024;
+/// Deleted policies that are remembered, so that the return of one proves a view to be older. As many other keys are
+/// remembered too. The return of one of those, or of an earlier policy, only puts the view in doubt.
+pub const MAX_DELETIONS_REMEMBERED: usize = 1024;
 
 /// A resync that deletes more than one of this many parts of the store is reported.
 pub const LARGE_DELETION_PARTS: usize = 4;

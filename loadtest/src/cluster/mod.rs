@@ -158,7 +158,6 @@ impl Cluster {
         Ok(())
     }
 
-    /// The folder of the cluster's files. It holds `sa.key`, which signs tokens.
     /// Stops etcd and the API server for as long as `work` takes. etcd's data is `default.etcd` in [`Self::dir`].
     pub fn while_stopped(&mut self, work: impl FnOnce()) -> Result<()> {
         self.stop_api_server();
@@ -168,6 +167,7 @@ impl Cluster {
         self.start_api_server()
     }
 
+    /// The folder of the cluster's files. It holds `sa.key`, which signs tokens.
     pub fn dir(&self) -> &Path {
         &self.dir
     }

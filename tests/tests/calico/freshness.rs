@@ -1,7 +1,12 @@
 //! A deny stays in force through a Typha that has lost the API server, and a restore of etcd is followed.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    thread::sleep,
+    time::Instant,
+};
 
+use serval_protocol::limits::{BEACON_INTERVAL, BEACON_OVERDUE};
 use serval_tests::{
     agent::Agent,
     cluster::{ADMIN_TOKEN, write_kubeconfig},
@@ -111,14 +116,14 @@ fn a_failover_to_a_typha_that_has_lost_the_api_server_undoes_no_deny() {
 }
 
 #[needs::test(calico)]
-fn nor_does_an_agent_that_restarts_onto_its_replica_which_notices_and_moves() {
+fn nor_does_an_agent_that_restarts_onto_the_replica_of_such_a_typha() {
     let mut world = World::new(VERSION, "epoll");
     let _controller = start_controller(&world);
     let [sound, cut_off] = [(); 2].map(|()| Typha::start(&world));
     let balancer = follow(&mut world, sound.address);
     let mut host = host_with_an_open_port(&world);
-    let service = Switch::to(cut_off.address);
-    let stale = start_replica(world.gateway.setup.replica(), service.address);
+    let stale = start_replica(world.gateway.setup.replica(), cut_off.address);
+    eventually("there is a beacon", || stale.metric("beacon_timestamp_seconds") > 0);
     eventually("the Typhas agree", || stale.metric("store_digest") == world.gateway.metric("store_digest"));
     cut_off.api.fail_over(None);
     deny(&world, &mut host);
@@ -129,16 +134,37 @@ fn nor_does_an_agent_that_restarts_onto_its_replica_which_notices_and_moves() {
     let mut command = Agent::command(&kubeconfig, &state);
     command.args(["--listen", "127.0.0.1:5473", "--hostname", "metal-0"]);
     host.agent = Some(host.machine.inside(|| Agent::start(&mut command, &state)));
-    stays_denied_until(&mut host, "the replica notices", || stale.metric("beacon_overdue") == 1);
-    assert!(stale.metric("streams_opened_total") > 3 && world.gateway.metric("beacon_overdue") == 0);
-
-    service.point_at(sound.address);
-    stays_denied_until(&mut host, "the replica moves", || stale.metric("beacon_overdue") == 0);
+    stays_denied_until(&mut host, "it is refused often", || stale.metric("streams_opened_total") >= 5);
+    balancer.point_at(world.gateway.https);
     world.allow(PORTS[1]);
     host.wait_for_open(&PORTS[1..2]);
 }
 
-#[needs::test(calico)]
+#[test]
+#[ignore = "slow, as it waits for a beacon to be overdue, and needs what `calico` does"]
+fn a_gateway_notices_that_its_typha_has_lost_the_api_server_and_moves() {
+    let mut world = World::new(VERSION, "epoll");
+    let _controller = start_controller(&world);
+    let [sound, cut_off] = [(); 2].map(|()| Typha::start(&world));
+    let service = Switch::to(cut_off.address);
+    let _balancer = follow(&mut world, service.address);
+    let mut host = host_with_an_open_port(&world);
+    eventually("there is a beacon", || world.gateway.metric("beacon_timestamp_seconds") > 0);
+    cut_off.api.fail_over(None);
+    let cut = Instant::now();
+    world.disallow(PORTS[0]);
+
+    sleep(BEACON_OVERDUE - BEACON_INTERVAL);
+    world.gateway.wait_for_metric("beacon_overdue", 1);
+    println!("noticed after {:.0?}", cut.elapsed());
+    assert!(host.machine.is_open(PORTS[0]), "the Typha was not cut off");
+    service.point_at(sound.address);
+    host.wait_for_open(&[]);
+    world.gateway.wait_for_metric("beacon_overdue", 0);
+}
+
+#[test]
+#[ignore = "slow, as it restarts the cluster twice, and needs what `calico` does"]
 fn a_restore_of_etcd_is_followed() {
     let mut world = World::new(VERSION, "epoll");
     let _controller = start_controller(&world);
@@ -158,7 +184,7 @@ fn a_restore_of_etcd_is_followed() {
         .cluster
         .while_stopped(|| _ = sh(&format!("cd {dir}; rm -r default.etcd; mv backup default.etcd")))
         .unwrap();
-    let restored = std::time::Instant::now();
+    let restored = Instant::now();
     let typha = Typha::start(&world);
     service.point_at(typha.address);
     host.wait_for_open(&PORTS[..1]);

@@ -1,6 +1,7 @@
 //! The controller and `servalctl` against a real API server and controller manager, holding only the shipped RBAC.
 
 mod aggregated;
+mod beacon;
 mod election;
 mod exposure;
 mod faults;

@@ -15,20 +15,20 @@ use serval_tests::{
 
 type Pair = (&'static str, &'static str);
 
-const READY: Pair = ("/calico/v1/Ready", "true");
-const ALLOW: Pair = ("/calico/v1/policy/GlobalNetworkPolicy//allow", "allow");
-const DENY: Pair = ("/calico/v1/policy/GlobalNetworkPolicy//deny", "deny");
-const LATER: Pair = ("/calico/v1/policy/GlobalNetworkPolicy//later", "later");
+pub const READY: Pair = ("/calico/v1/Ready", "true");
+pub const ALLOW: Pair = ("/calico/v1/policy/GlobalNetworkPolicy//allow", "allow");
+pub const DENY: Pair = ("/calico/v1/policy/GlobalNetworkPolicy//deny", "deny");
+pub const LATER: Pair = ("/calico/v1/policy/GlobalNetworkPolicy//later", "later");
 /// In the order of writing, which gives each its revision.
 const WRITES: [Pair; 4] = [READY, ALLOW, DENY, LATER];
 
-fn write(link: &Link, pairs: &[Pair]) {
+pub fn write(link: &Link, pairs: &[Pair]) {
     for pair in pairs {
         link.send_at(&(10 + WRITES.iter().position(|write| write == pair).unwrap()).to_string(), &[*pair]);
     }
 }
 
-fn serve(gateway: &Gateway, pairs: &[Pair]) -> Link {
+pub fn serve(gateway: &Gateway, pairs: &[Pair]) -> Link {
     let link = gateway.typha().accept();
     write(&link, pairs);
     link.in_sync();
@@ -135,6 +135,7 @@ fn an_agent_does_not_follow_a_replica_that_hears_from_typha_but_lags() {
     agent.process.wait_for_output("in sync with upstream").unwrap();
 
     fleet.catch_up_after(&agent, 4);
+    agent.process.wait_for_output("the upstream may be behind").unwrap();
     client.converge(&WRITES);
     assert_eq!(client.view.updates[2..], [DENY.0, LATER.0]);
 }

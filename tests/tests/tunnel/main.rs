@@ -9,6 +9,7 @@ mod freshness;
 mod go;
 mod loadtest;
 mod middleboxes;
+mod released;
 mod stalls;
 mod stored;
 mod streams;

@@ -23,7 +23,7 @@ use crate::{
 
 /// Each refusal of an older view can cost a snapshot, and they may go on for ever. The ceiling leaves time to follow a
 /// restore within 90 s.
-const AFTER_OLDER_VIEWS: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(30));
+const AFTER_OLDER_VIEWS: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(15));
 /// Each look at another Typha costs part of a snapshot, and they go on for as long as the beacon's writer is down.
 const AMONG_TYPHAS: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(60));
 

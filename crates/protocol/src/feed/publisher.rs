@@ -31,7 +31,7 @@ pub enum Rejection {
 }
 
 impl Rejection {
-    /// Whether a complete view was refused because it could take clients back in time.
+    /// Whether a view was refused because it could take clients back in time.
     pub fn is_of_older_view(&self) -> bool {
         !matches!(self, Self::StoreFull | Self::Mismatch)
     }
@@ -120,7 +120,7 @@ impl Publisher {
             return staged.apply(updates, |key| self.store.get(key));
         }
         has_room(&self.store, updates)?;
-        self.history.follow(updates, &self.store);
+        self.history.follow(updates, &self.store).inspect_err(|_| self.seen_behind += 1)?;
         let seq = self.next_seq();
         self.pending.extend(updates.iter().filter_map(|update| self.store.apply(Entry::new(update), seq)));
         Ok(())

@@ -13,7 +13,7 @@ pub struct Revisions {
 
 impl Revisions {
     pub(crate) fn note(&mut self, update: &Update<'_>) {
-        let Some(revision) = update.latest_revision() else { return };
+        let Some(revision) = update.own_revision() else { return };
         self.any = self.any.max(revision);
         if revision > self.policies && KeyFormat::of(update.key).is_some() {
             self.policies = revision;
@@ -34,24 +34,29 @@ impl Revisions {
 pub struct Evidence {
     pub beacon: Option<Beacon>,
     pub revisions: Revisions,
+    /// The highest revision seen before the beacon's current run, or zero. A restore may have undone those writes.
+    pub before_run: u64,
     pub has_ready_key: bool,
 }
 
 impl Evidence {
-    pub const BYTES: usize = 40;
+    pub const BYTES: usize = 48;
 
-    /// Five little-endian numbers: the beacon's two times or zeros, the two revisions, and 1 for a `Ready` key.
+    /// Six little-endian numbers: the beacon's two times or zeros, the three revisions, and 1 for a `Ready` key.
     pub fn to_bytes(self) -> [u8; Self::BYTES] {
         let Beacon { time, since } = self.beacon.unwrap_or(Beacon { time: 0, since: 0 });
-        let numbers = [time, since, self.revisions.any, self.revisions.policies, self.has_ready_key.into()];
+        let Revisions { any, policies } = self.revisions;
+        let numbers = [time, since, any, policies, self.before_run, self.has_ready_key.into()];
         std::array::from_fn(|index| numbers[index / 8].to_le_bytes()[index % 8])
     }
 
     pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
-        let [time, since, any, policies, ready] = std::array::from_fn(|n| u64::from_le_bytes(bytes.as_chunks().0[n]));
+        let [time, since, any, policies, before_run, ready] =
+            std::array::from_fn(|n| u64::from_le_bytes(bytes.as_chunks().0[n]));
         Self {
             beacon: (time != 0).then_some(Beacon { time, since }),
             revisions: Revisions { any, policies },
+            before_run,
             has_ready_key: ready != 0,
         }
     }

@@ -4,12 +4,13 @@ use std::time::{Instant, SystemTime};
 
 use super::{
     Beacon, Evidence, Revisions,
-    signs::{self, DeletedPolicies, Sign},
+    deletions::Deletions,
+    signs::{self, Comparison, Sign},
 };
 use crate::{
     content::{Digest, Summary},
     feed::{Rejection, Store},
-    keys::{self, KeyFormat},
+    keys,
     limits::{BEACON_LEAD, BEACON_SETTLES, LARGE_DELETION_PARTS, OLDER_VIEW_WAIT},
     message::Update,
 };
@@ -55,7 +56,10 @@ pub(crate) struct History {
     pub(crate) lost_view: Option<Digest>,
     pub(crate) now: Option<Instant>,
     pub(crate) wall: Option<SystemTime>,
-    deleted: DeletedPolicies,
+    deletions: Deletions,
+    /// How far the upstream has come, while that is less far than the held view. Equal content does not make it as
+    /// new: it may still have a change to send that a later one undid.
+    trailing: Option<Revisions>,
     /// When the wait of [`OLDER_VIEW_WAIT`] began.
     waiting_since: Option<Instant>,
 }
@@ -63,60 +67,87 @@ pub(crate) struct History {
 impl Evidence {
     pub(crate) fn of(store: &Store, revisions: Revisions) -> Self {
         let beacon = store.get(Beacon::KEY).and_then(|labels| Beacon::in_labels(labels.value()));
-        Self { beacon, revisions, has_ready_key: store.get(keys::READY).is_some() }
+        Self { beacon, revisions, before_run: 0, has_ready_key: store.get(keys::READY).is_some() }
+    }
+
+    fn is_of_another_run(self, beacon: Option<Beacon>) -> bool {
+        self.beacon.zip(beacon).is_some_and(|(ours, theirs)| ours.since != theirs.since)
     }
 }
 
 impl History {
-    /// Takes note of updates that are about to be applied to `store`.
-    pub(crate) fn follow(&mut self, updates: &[Update<'_>], store: &Store) {
-        let evidence = &mut self.evidence;
+    /// Takes note of updates that are about to be applied to `store`, unless they may be from its past.
+    pub(crate) fn follow(&mut self, updates: &[Update<'_>], store: &Store) -> Result<(), Rejection> {
         if let Some(update) = updates.iter().rfind(|update| update.key == Beacon::KEY) {
-            let beacon = Beacon::in_labels(update.value);
-            let is_new_run = beacon.zip(evidence.beacon).is_some_and(|(new, old)| new.since != old.since);
-            // After a restore, the datastore counts from a lower revision.
-            if let Some(revision) = update.latest_revision().filter(|_| is_new_run) {
-                if revision <= evidence.revisions.any {
-                    self.deleted = DeletedPolicies::default();
-                }
-                evidence.revisions = evidence.revisions.capped(revision);
-            }
-            evidence.beacon = beacon;
+            self.follow_beacon(update);
         }
+        self.check_trailing(updates, store)?;
         for update in updates {
-            evidence.revisions.note(update);
+            self.evidence.revisions.note(update);
             if update.key == keys::READY {
-                evidence.has_ready_key = !update.value.is_empty();
+                self.evidence.has_ready_key = !update.value.is_empty();
             } else if update.value.is_empty()
-                && KeyFormat::of(update.key).is_some()
-                && let Some(policy) = store.get(update.key)
+                && let Some(deleted) = store.get(update.key)
             {
-                self.deleted.push(policy);
+                self.deletions.push(deleted);
             }
         }
+        Ok(())
+    }
+
+    fn follow_beacon(&mut self, update: &Update<'_>) {
+        let beacon = Beacon::in_labels(update.value);
+        if self.evidence.is_of_another_run(beacon) {
+            self.evidence.before_run = self.evidence.revisions.any;
+            // After a restore, the datastore may count from a lower revision.
+            self.evidence.revisions = self.evidence.revisions.capped(update.own_revision().unwrap_or(u64::MAX));
+            self.deletions = Deletions::default();
+            self.trailing = None;
+        }
+        self.evidence.beacon = beacon;
+    }
+
+    fn check_trailing(&mut self, updates: &[Update<'_>], store: &Store) -> Result<(), Rejection> {
+        let Some(mut reached) = self.trailing else { return Ok(()) };
+        for update in updates {
+            reached.note(update);
+        }
+        self.trailing = (reached.any <= self.evidence.revisions.any).then_some(reached);
+        let comparison = Comparison { held: self.evidence, reached };
+        let sign = self.trailing.and_then(|_| updates.iter().find_map(|update| comparison.of_update(update, store)));
+        sign.map_or(Ok(()), |sign| Err(sign.into()))
     }
 
     /// Decides whether `offered`, which has seen `reached`, may replace `held`. If so, the evidence becomes its own.
     pub(crate) fn admit(&mut self, held: &Store, offered: &Store, reached: Revisions) -> Result<Resync, Rejection> {
+        let ours = self.evidence;
         let theirs = Evidence::of(offered, reached);
-        let seen = self.evidence.revisions;
+        let comparison = Comparison { held: ours, reached };
         let sign = match self.lost_view {
-            None => signs::in_content((held, seen), (offered, reached), &self.deleted),
-            Some(lost) => signs::in_evidence(self.evidence, theirs)
+            None => comparison.of_stores(held, offered, &self.deletions),
+            Some(lost) => comparison
+                .of_lost_view(theirs.beacon)
                 .filter(|_| offered.entries().collect::<Summary>().undated_digest(offered) != lost),
         };
+        let is_another_run = ours.is_of_another_run(theirs.beacon);
         // What was seen before a restore says nothing of the revisions that follow it.
-        let is_new_run = self.evidence.beacon.zip(theirs.beacon).is_some_and(|(old, new)| old.since != new.since);
-        let ceiling = if sign.is_some() || is_new_run { reached.any } else { u64::MAX };
+        let ceiling = if sign.is_some() || is_another_run { reached.any } else { u64::MAX };
         let grounds = match self.rule(theirs, sign) {
             Ruling::Take(grounds) => grounds,
             Ruling::RefuseForNow(_) if self.has_waited() => Grounds::WaitedOut,
             Ruling::Refuse(rejection) | Ruling::RefuseForNow(rejection) => return Err(rejection),
         };
-        if grounds != Grounds::NotOlder || signs::formats_differ(held, offered) {
-            self.deleted = DeletedPolicies::default();
+        if grounds != Grounds::NotOlder || is_another_run || signs::formats_differ(held, offered) {
+            self.deletions = Deletions::default();
         }
-        self.evidence = Evidence { revisions: seen.joined(reached).capped(ceiling), ..theirs };
+        let revisions = ours.revisions.joined(reached).capped(ceiling);
+        let before_run = match grounds {
+            Grounds::Restored => reached.any,
+            _ if is_another_run => ours.revisions.any,
+            _ => ours.before_run,
+        };
+        self.evidence = Evidence { revisions, before_run, ..theirs };
+        self.trailing = (reached.any < revisions.any).then_some(reached);
         self.lost_view = None;
         self.waiting_since = None;
         Ok(Resync { grounds, keys_before: held.len(), keys_deleted: 0 })
@@ -130,21 +161,19 @@ impl History {
         let Some((ours, theirs)) = held.beacon.zip(offered.beacon) else {
             return sign.map_or(Ruling::Take(Grounds::NotOlder), |sign| Ruling::RefuseForNow(sign.into()));
         };
-        if theirs.time < ours.time {
+        let Some(lead) = theirs.time.checked_sub(ours.time) else {
             let rejection = Rejection::EarlierBeacon(ours.time - theirs.time);
             return if self.is_from_the_future(ours) {
                 Ruling::RefuseForNow(rejection)
             } else {
                 Ruling::Refuse(rejection)
             };
-        }
+        };
         match sign {
             None => Ruling::Take(Grounds::NotOlder),
-            Some(Sign::Unsure(_)) if theirs.time - ours.time >= BEACON_SETTLES.as_secs() => {
-                Ruling::Take(Grounds::NotOlder)
-            }
             // A run's first beacon is not enough: after an outage, Typha's watches come back one by one.
-            Some(_) if ours.time < theirs.since && theirs.since < theirs.time => Ruling::Take(Grounds::Restored),
+            Some(_) if ours.since != theirs.since && theirs.since < theirs.time => Ruling::Take(Grounds::Restored),
+            Some(Sign::Unsure(_)) if lead >= BEACON_SETTLES.as_secs() => Ruling::Take(Grounds::NotOlder),
             // This Typha has seen a later write than the held view has, so it may be the beacon that has stopped.
             Some(sign @ Sign::Unsure(_)) if offered.revisions.any > held.revisions.any => {
                 Ruling::RefuseForNow(sign.into())

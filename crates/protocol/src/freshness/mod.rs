@@ -1,6 +1,7 @@
 //! Evidence, carried in the content, of how new a view is. `docs/protocol.md` gives the rules that order two views.
 
 mod beacon;
+mod deletions;
 mod evidence;
 mod history;
 mod signs;

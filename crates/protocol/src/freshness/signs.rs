@@ -1,14 +1,11 @@
 //! What revisions say against a view that an upstream offers.
 
-use std::collections::VecDeque;
-
-use super::{Evidence, Revisions};
+use super::{Beacon, Evidence, Revisions, deletions::Deletions};
 use crate::{
     Entry,
     feed::{Rejection, Store},
     keys::KeyFormat,
-    limits::MAX_DELETED_POLICIES,
-    message::UpdateType,
+    message::{Update, UpdateType},
     text::text,
 };
 
@@ -17,7 +14,7 @@ use crate::{
 pub(super) enum Sign {
     /// The offer has a state of this key that the held view has left behind.
     Older(String),
-    /// A deletion leaves no revision, so either view may be the later one.
+    /// Either view may be the later one, mostly because a deletion leaves no revision.
     Unsure(String),
 }
 
@@ -31,24 +28,11 @@ impl From<Sign> for Rejection {
 }
 
 pub(super) fn revision(entry: &Entry) -> Option<u64> {
-    entry.as_update(UpdateType::Unknown).latest_revision()
+    entry.as_update(UpdateType::Unknown).own_revision()
 }
 
-/// The policies that were deleted last, each with the revision that it had.
-#[derive(Debug, Default)]
-pub(super) struct DeletedPolicies(VecDeque<(Box<[u8]>, u64)>);
-
-impl DeletedPolicies {
-    pub(super) fn push(&mut self, policy: &Entry) {
-        self.0.extend(revision(policy).map(|revision| (policy.key().into(), revision)));
-        if self.0.len() > MAX_DELETED_POLICIES {
-            self.0.pop_front();
-        }
-    }
-
-    fn include(&self, key: &[u8], revision: u64) -> bool {
-        KeyFormat::of(key).is_some() && self.0.iter().any(|(deleted, last)| revision <= *last && **deleted == *key)
-    }
+pub(super) fn is_policy(key: &[u8]) -> bool {
+    KeyFormat::of(key).is_some()
 }
 
 /// Whether the two spell their policy keys differently, so that keys come and go with no change in the cluster.
@@ -56,46 +40,91 @@ pub(super) fn formats_differ(one: &Store, other: &Store) -> bool {
     one.key_format().zip(other.key_format()).is_some_and(|(one, other)| one != other)
 }
 
-/// The gravest sign that the difference between two stores gives.
-pub(super) fn in_content(
-    (held, seen): (&Store, Revisions),
-    (offered, reached): (&Store, Revisions),
-    deleted: &DeletedPolicies,
-) -> Option<Sign> {
-    let mut unsure = None;
-    let mut shared = 0;
-    for ours in held.entries() {
-        let theirs = offered.get(ours.key());
-        shared += usize::from(theirs.is_some());
-        if theirs.is_some_and(|theirs| theirs.value() == ours.value()) {
-            continue;
-        }
-        // A higher one is left over from before a restore.
-        let Some(written) = revision(ours).filter(|written| *written <= seen.any) else { continue };
-        let reached = if KeyFormat::of(ours.key()).is_some() { reached.policies } else { reached.any };
-        match theirs.map(revision) {
-            Some(Some(theirs)) if theirs < written => return Some(Sign::Older(text(ours.key()))),
-            None if reached < written => unsure = unsure.or(Some(ours.key())),
-            _ => {}
-        }
-    }
-    if shared < offered.len() && !formats_differ(held, offered) {
-        for theirs in offered.entries().filter(|theirs| held.get(theirs.key()).is_none()) {
-            // The held view has seen past this key's writing, and does not have it.
-            let Some(written) = revision(theirs).filter(|written| *written <= seen.any) else { continue };
-            if deleted.include(theirs.key(), written) {
-                return Some(Sign::Older(text(theirs.key())));
-            }
-            unsure = unsure.or(Some(theirs.key()));
-        }
-    }
-    unsure.map(|key| Sign::Unsure(text(key)))
+/// What is known of the held view, and how far the upstream has come.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Comparison {
+    pub(super) held: Evidence,
+    pub(super) reached: Revisions,
 }
 
-/// The same for a view whose content is lost, and is known to differ from the offer's.
-pub(super) fn in_evidence(held: Evidence, offered: Evidence) -> Option<Sign> {
-    let (seen, reached) = (held.revisions, offered.revisions);
-    let has_moved_on = seen.any == 0 || (reached.any > seen.any && reached.policies >= seen.policies);
-    let has_same_beacon = held.beacon.is_some() && held.beacon == offered.beacon;
-    (!has_moved_on || has_same_beacon).then(|| Sign::Unsure("what Felix was given last".to_owned()))
+impl Comparison {
+    /// The gravest sign that the difference between two stores gives.
+    pub(super) fn of_stores(self, held: &Store, offered: &Store, deletions: &Deletions) -> Option<Sign> {
+        let mut unsure = deletions.undone_by(offered, held);
+        if let Some(policy) = unsure.filter(|key| is_policy(key)) {
+            return Some(Sign::Older(text(policy)));
+        }
+        // One write can yield several keys, and Typhas of two versions need not derive the same ones.
+        let latest = Some(self.held.revisions.any);
+        let shared_write = latest.filter(|_| held.entries().any(|entry| revision(entry) == latest));
+        let may_be_stale = |theirs: &Entry| {
+            let written = revision(theirs).filter(|written| Some(*written) != shared_write);
+            self.has_seen_less() || written.is_some_and(|written| self.was_passed(theirs.key(), written))
+        };
+        let is_content = |entry: &&Entry| !Beacon::KEYS.contains(&entry.key());
+        for ours in held.entries().filter(is_content) {
+            let is_unsure = match offered.get(ours.key()) {
+                None => self.may_predate(ours),
+                Some(theirs) if theirs.value() == ours.value() => false,
+                Some(theirs) => match self.written(ours).zip(revision(theirs)) {
+                    Some((ours, theirs)) if theirs == ours => false,
+                    Some((written, theirs)) if theirs < written && written > self.held.before_run => {
+                        return Some(Sign::Older(text(ours.key())));
+                    }
+                    Some((written, theirs)) if theirs < written => true,
+                    _ => may_be_stale(theirs),
+                },
+            };
+            unsure = unsure.or(is_unsure.then(|| ours.key()));
+        }
+        if unsure.is_none() && !formats_differ(held, offered) {
+            let mut added = offered.entries().filter(is_content).filter(|theirs| held.get(theirs.key()).is_none());
+            unsure = added.find(|theirs| may_be_stale(theirs)).map(Entry::key);
+        }
+        unsure.map(|key| Sign::Unsure(text(key)))
+    }
+
+    /// The same for a held view whose content is lost, and is known to differ from the offer's.
+    pub(super) fn of_lost_view(self, offered: Option<Beacon>) -> Option<Sign> {
+        let seen = self.held.revisions;
+        let has_moved_on = seen.any == 0 || (self.reached.any > seen.any && self.reached.policies >= seen.policies);
+        let has_same_beacon = offered.is_some() && offered == self.held.beacon;
+        (!has_moved_on || has_same_beacon).then(|| Sign::Unsure("what Felix was given last".to_owned()))
+    }
+
+    /// The same for an update from an upstream that has yet to pass the held view, and may be replaying its past.
+    pub(super) fn of_update(self, update: &Update<'_>, held: &Store) -> Option<Sign> {
+        let is_unsure = match held.get(update.key) {
+            Some(ours) if update.value.is_empty() => self.may_predate(ours),
+            ours => ours.map_or(&[][..], Entry::value) != update.value,
+        };
+        is_unsure.then(|| Sign::Unsure(text(update.key)))
+    }
+
+    pub(super) fn has_seen_less(self) -> bool {
+        self.reached.any < self.held.revisions.any
+    }
+
+    /// The revision of a held entry. One above all that the view has seen is left over from before a restore.
+    fn written(self, ours: &Entry) -> Option<u64> {
+        revision(ours).filter(|written| *written <= self.held.revisions.any)
+    }
+
+    /// Whether an upstream that lacks `ours` may be from before its writing, and not from after its deletion.
+    fn may_predate(self, ours: &Entry) -> bool {
+        let reached = if is_policy(ours.key()) { self.reached.policies } else { self.reached.any };
+        // The key may have been deleted and written again unseen. Asking for more costs little only where the next
+        // beacon will supply it.
+        self.written(ours).is_some_and(|written| reached < written)
+            || (self.held.beacon.is_some() && self.has_seen_less())
+    }
+
+    /// Whether the held view has seen past a write that it does not hold, which may therefore have been undone.
+    ///
+    /// Kinds overtake each other on their way through Typha, so in a busy cluster that is true of some pod at every
+    /// reconnect. Only for a policy does it count against an upstream that has seen more.
+    fn was_passed(self, key: &[u8], written: u64) -> bool {
+        let seen = self.held.revisions.any;
+        self.reached.any <= seen || (is_policy(key) && written <= seen)
+    }
 }

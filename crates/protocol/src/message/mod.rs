@@ -149,9 +149,15 @@ impl Update<'_> {
         self.revision_text()?.parse().ok()
     }
 
-    /// As [`Self::numeric_revision`]. A profile has two, a namespace's and a ServiceAccount's, and this is the higher.
-    pub(crate) fn latest_revision(&self) -> Option<u64> {
-        self.revision_text()?.split('/').filter_map(|part| part.parse().ok()).max()
+    /// As [`Self::numeric_revision`]. A profile has `NAMESPACES/ACCOUNTS`, of which one part is its own.
+    pub(crate) fn own_revision(&self) -> Option<u64> {
+        let text = self.revision_text()?;
+        let own = match text.split_once('/') {
+            Some((_, accounts)) if self.key.windows(5).any(|part| part == b"/ksa.") => accounts,
+            Some((namespaces, _)) => namespaces,
+            None => text,
+        };
+        own.parse().ok()
     }
 
     fn revision_text(&self) -> Option<&str> {

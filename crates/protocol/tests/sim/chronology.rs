@@ -58,7 +58,8 @@ struct Typha {
 enum Fault {
     CutOff,
     Lags(Duration),
-    Empty,
+    /// It gets no more updates, and is replaced when the fault ends.
+    Stuck,
 }
 
 struct Host {
@@ -145,8 +146,10 @@ impl<'c> World<'c> {
         if self.rng.random_ratio(1, 5) {
             let kind = ["/calico/v1/policy/GlobalNetworkPolicy//", "/calico/v1/host/"][self.rng.random_range(0..2)];
             let key = format!("{kind}{}", self.rng.random_range(0..3));
-            let value = if self.rng.random_ratio(2, 5) { String::new() } else { self.history.len().to_string() };
-            self.history.push((self.now.instant, self.latest().with(&key, &value)));
+            // Values recur, as when a rule is turned on and off, so equal content need not be equally new.
+            let unique = self.history.len().to_string();
+            let value = ["", "", "allow", "deny", &unique][self.rng.random_range(0..5)];
+            self.history.push((self.now.instant, self.latest().with(&key, value)));
         }
     }
 
@@ -166,7 +169,7 @@ impl<'c> World<'c> {
         let time = SECOND * self.rng.random_range(1..LONGEST_FAULT);
         let ends = self.now.instant + time;
         match self.rng.random_range(0..100) {
-            0..3 if self.typhas[typha].fault != Fault::Empty => {
+            0..3 if self.typhas[typha].fault != Fault::Stuck => {
                 self.typhas[typha].fault = if self.rng.random() { Fault::CutOff } else { Fault::Lags(time / 2) };
                 self.typhas[typha].fault_ends = ends;
             }
@@ -174,11 +177,11 @@ impl<'c> World<'c> {
                 let is_empty = self.rng.random();
                 self.restart_typha(typha, if is_empty { 0 } else { self.history.len() - 1 });
                 if is_empty {
-                    self.typhas[typha].fault = Fault::Empty;
+                    self.typhas[typha].fault = Fault::Stuck;
                     self.typhas[typha].fault_ends = ends;
                 }
             }
-            4 if self.writer.is_some() => self.restore(),
+            4 if self.writer.is_some() => self.restore(ends),
             5 if self.writer.is_some() => self.writer = Some((None, ends)),
             6 => self.gateways[gateway].rig.paused_until = Some(ends),
             7 => self.hosts[host].agent.rig.paused_until = Some(self.now.instant + time / 3),
@@ -201,11 +204,17 @@ impl<'c> World<'c> {
         self.hosts[host].agent.hang_up(&mut Vec::from_iter(self.gateways.iter_mut().map(|gateway| &mut gateway.rig)));
     }
 
-    /// Revisions go on from the backup's, or from far above the latest. The writer starts a new run.
-    fn restore(&mut self) {
+    /// Revisions go on from far above the latest, or from the backup's. In that case Typha's watches wait for
+    /// revisions that do not come, until it is `restarted`. The writer starts a new run.
+    fn restore(&mut self, restarted: Instant) {
         let mut restored = self.history[self.rng.random_range(1..self.history.len())].1.clone();
         if self.rng.random() {
-            restored.revision = self.latest().revision + 1000;
+            restored.revision = self.history.iter().map(|(_, state)| state.revision).max().unwrap() + 1000;
+        } else {
+            for typha in &mut self.typhas {
+                typha.fault = Fault::Stuck;
+                typha.fault_ends = restarted;
+            }
         }
         let beacon = Beacon::first(Some(self.last_beacon), clock(self.now));
         self.last_beacon = beacon.time;
@@ -246,7 +255,7 @@ impl<'c> World<'c> {
         for number in 0..self.typhas.len() {
             let typha = &mut self.typhas[number];
             let state = match (typha.fault, self.now.instant < typha.fault_ends) {
-                (Fault::Empty, false) => {
+                (Fault::Stuck, false) => {
                     self.restart_typha(number, latest);
                     continue;
                 }

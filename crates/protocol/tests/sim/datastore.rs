@@ -51,8 +51,12 @@ impl Datastore {
         own.filter(|(key, _)| *key != BEACON).eq(content.iter().filter(|(key, _)| *key != BEACON))
     }
 
-    /// Gives `publisher` every key, and as one message the deletion of those that only its store has.
     pub fn send(&self, publisher: &mut Publisher) {
+        self.try_send(publisher).unwrap();
+    }
+
+    /// Gives `publisher` as one message every key, and the deletion of those that only its store has.
+    pub fn try_send(&self, publisher: &mut Publisher) -> Result<(), Rejection> {
         let held = publisher.store().into_iter().flat_map(|store| store.entries());
         let held = held.map(|entry| String::from_utf8(entry.key().to_vec()).unwrap());
         let gone = held.filter(|key| !self.entries.contains_key(key)).map(|key| (key, "", Vec::new()));
@@ -67,7 +71,7 @@ impl Datastore {
             revision,
             ..Update::default()
         });
-        publisher.apply(&updates.collect::<Vec<_>>()).unwrap();
+        publisher.apply(&updates.collect::<Vec<_>>())
     }
 
     /// As a whole new connection.

@@ -108,6 +108,55 @@ fn a_later_beacon_does_not_excuse_a_watch_of_policies_that_is_stuck() {
 }
 
 #[test]
+fn a_value_that_was_changed_and_changed_back_is_not_changed_again() {
+    let first = Datastore::ready().with(ALLOW, "1").dated(beacon(130));
+    for between in [first.with(ALLOW, "2"), first.with(ALLOW, "")] {
+        // The relay was away meanwhile, and so still has the first revision of that value.
+        let mut rig = following(&first, &[]);
+        taken(&between.with(ALLOW, "1"), &mut rig);
+        refused_for_ever(&between, &mut rig);
+    }
+}
+
+#[test]
+fn an_upstream_with_equal_content_does_not_replay_what_was_undone() {
+    let before = Datastore::ready().with(DENY, "1");
+    let created = before.with(ALLOW, "1");
+    let mut rig = following(&before, &[&created, &created.with(ALLOW, "")]);
+    taken(&before, &mut rig);
+    assert_eq!(created.try_send(&mut rig.publisher), Err(Rejection::MayBeBehind(ALLOW.to_owned())));
+
+    // A Typha that started later has never seen that policy either, and what it sends next is new.
+    taken(&before, &mut rig);
+    let later = created.with(ALLOW, "").with(DENY, "");
+    for state in [&later, &later.with(ALLOW, "2")] {
+        state.send(&mut rig.publisher);
+        assert!(state.is(&stored(&rig.publisher)));
+    }
+}
+
+#[test]
+fn a_pod_that_another_kind_overtook_delays_no_reconnect() {
+    let before = Datastore::ready().dated(beacon(130));
+    let mut skipped = before.clone();
+    skipped.revision += 1;
+    let mut rig = following(&before, &[&skipped.with("/service", "1")]);
+    taken(&before.with(POD, "1").with("/service", "1").with("/service", "2"), &mut rig);
+}
+
+#[test]
+fn a_restore_is_followed_even_if_its_beacons_came_first_through_a_typha_that_missed_the_rest() {
+    let backup = Datastore::ready().with(ALLOW, "1").dated(beacon(130));
+    let run = |time| Beacon { time, since: 200 };
+    for lost in changes(&backup) {
+        let mut rig = following(&backup, &[&lost, &lost.dated(run(210))]);
+        let restored = backup.with(POD, "");
+        restored.dated(run(210)).offer(&mut rig).unwrap_err();
+        taken(&restored.dated(run(210)).dated(run(240)).dated(run(270)), &mut rig);
+    }
+}
+
+#[test]
 fn a_restore_is_followed_from_the_second_beacon_and_what_it_lost_never_returns() {
     let backup = Datastore::ready().with(ALLOW, "1").dated(beacon(130));
     let lost = (0..20).fold(backup.clone(), |state, number| state.with(ALLOW, &format!("lost {number}")));

@@ -1,0 +1,32 @@
+//! The latest deletions that a relay has seen. Typha sends most of them without a revision.
+
+use std::collections::VecDeque;
+
+use super::signs::{is_policy, revision};
+use crate::{Entry, feed::Store, limits::MAX_DELETIONS_REMEMBERED};
+
+/// Each key with the revision that it had. Policies are kept apart, so that pods do not crowd them out.
+#[derive(Debug, Default)]
+pub(super) struct Deletions {
+    policies: VecDeque<(Box<[u8]>, u64)>,
+    others: VecDeque<(Box<[u8]>, u64)>,
+}
+
+impl Deletions {
+    pub(super) fn push(&mut self, deleted: &Entry) {
+        let Some(revision) = revision(deleted) else { return };
+        let list = if is_policy(deleted.key()) { &mut self.policies } else { &mut self.others };
+        if list.len() == MAX_DELETIONS_REMEMBERED {
+            list.pop_front();
+        }
+        list.push_back((deleted.key().into(), revision));
+    }
+
+    /// A key that `offered` has as it was before its deletion, and that `held` lacks. Policies come first.
+    pub(super) fn undone_by(&self, offered: &Store, held: &Store) -> Option<&[u8]> {
+        let is_undone = |(key, last): &&(Box<[u8]>, u64)| {
+            offered.get(key).and_then(revision).is_some_and(|written| written <= *last) && held.get(key).is_none()
+        };
+        self.policies.iter().chain(&self.others).find(is_undone).map(|(key, _)| &**key)
+    }
+}

@@ -1,0 +1,52 @@
+//! This agent with the gateway of an earlier release, and the reverse.
+
+use std::process::Command;
+
+use serval_tests::{
+    agent::Agent,
+    gateway::{Gateway, Setup, TOKEN},
+    host::felix,
+    tools,
+};
+
+use crate::freshness::{ALLOW, DENY, LATER, READY, serve, write};
+
+/// A snapshot, an update, a beacon, and a resume after the gateway's restart.
+fn policy_arrives(mut gateway: Gateway, as_agent: impl Fn(Command) -> Command) {
+    let link = serve(&gateway, &[READY, ALLOW]);
+    let state = gateway.setup.dir.path().join("state");
+    let agent = Agent::start(&mut as_agent(Agent::command(&gateway.kubeconfig("host", TOKEN), &state)), &state);
+    let mut client = agent.felix(felix());
+    client.converge(&[READY, ALLOW]);
+    write(&link, &[DENY]);
+    client.converge(&[READY, ALLOW, DENY]);
+    let key = str::from_utf8(serval_protocol::freshness::Beacon::KEY).unwrap();
+    let beacon = (key, r#"{"pcsa.serval/beacon":"130-100"}"#);
+    link.send_at("/12", &[beacon]);
+    client.converge(&[READY, ALLOW, DENY, beacon]);
+
+    gateway.restart();
+    let link = gateway.typha().accept();
+    write(&link, &[READY, DENY, LATER]);
+    link.send_at("/12", &[beacon]);
+    link.in_sync();
+    client.converge(&[READY, DENY, LATER, beacon]);
+}
+
+#[test]
+#[ignore = "needs SERVAL_RELEASED_BIN, a folder with the binaries of an earlier release"]
+fn a_released_agent_works_with_this_gateway() {
+    policy_arrives(Setup::new().start(), |ours| {
+        let mut released = Command::new(tools::released("serval-agent"));
+        released.env_clear().args(ours.get_args());
+        released.envs(ours.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        released
+    });
+}
+
+#[test]
+#[ignore = "needs SERVAL_RELEASED_BIN, a folder with the binaries of an earlier release"]
+fn this_agent_works_with_a_released_gateway() {
+    let program = tools::released("serval-gateway");
+    policy_arrives(Setup::new().after(&format!("exec '{}'", program.display())).start(), |ours| ours);
+}
