@@ -6,10 +6,11 @@ use std::{
     time::Instant,
 };
 
+use serval_loadtest::cluster::ADMIN_TOKEN;
 use serval_protocol::limits::{BEACON_INTERVAL, BEACON_OVERDUE};
 use serval_tests::{
     agent::Agent,
-    cluster::{ADMIN_TOKEN, write_kubeconfig},
+    cluster::write_kubeconfig,
     gateway::{Gateway, Setup},
     network::{GATEWAY, sh},
     process::{Process, eventually, free_port},
