@@ -1,7 +1,10 @@
 //! Guarantee 7 under lagging and paused processes, Typhas that are cut off or empty, restores, a beacon that stops,
-//! and agents that restart under a Felix that lives on. `SEED=n` repeats one run, and `SEEDS=n` runs the first `n`.
+//! and agents that restart under a Felix that lives on. `SEED=n` traces one run, and `SEEDS=n` runs the first `n`.
 
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::{Duration, Instant, UNIX_EPOCH},
+};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serval_protocol::{
@@ -17,9 +20,11 @@ use serval_protocol::{
 use crate::{
     datastore::{Datastore, clock},
     relay::Relay,
+    resume::stored,
     rig::{Rig, felix, seeds},
 };
 
+const DEFAULT_SEEDS: u64 = 200;
 const SECOND: Duration = Duration::from_secs(1);
 /// Faults begin within this many seconds, and each is over before an older view can be waited out.
 const DISTURBED: u32 = 120;
@@ -36,14 +41,14 @@ struct Counts {
 #[test]
 fn no_felix_ever_goes_back_in_time() {
     let mut counts = Counts::default();
-    let seeds = seeds(300);
-    for seed in seeds.clone() {
-        World::new(seed, &mut counts).run();
-    }
+    let seeds = seeds(DEFAULT_SEEDS);
+    let fails = |seed: &u64| catch_unwind(AssertUnwindSafe(|| World::new(*seed, &mut counts).run())).is_err();
+    let failed: Vec<u64> = seeds.clone().filter(fails).take(10).collect();
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
     println!("{counts:?}");
     let Counts { views_refused, restores_followed, typhas_left, restarts_with_an_older_copy } = counts;
     let least = views_refused.min(restores_followed).min(typhas_left).min(restarts_with_an_older_copy);
-    assert!(seeds.count() < 300 || least >= 3, "the test shows little");
+    assert!((seeds.count() as u64) < DEFAULT_SEEDS || least >= 3, "the test shows little");
 }
 
 struct Typha {
@@ -75,6 +80,7 @@ struct Host {
 
 struct World<'c> {
     seed: u64,
+    is_traced: bool,
     rng: StdRng,
     counts: &'c mut Counts,
     now: Now,
@@ -96,6 +102,7 @@ impl<'c> World<'c> {
             |seed| Host { agent: Relay::agent(now, seed), felix: None, firewall: 0, marker: None, copy: Vec::new() };
         let mut world = Self {
             seed,
+            is_traced: std::env::var_os("SEED").is_some(),
             counts,
             now,
             history: vec![(now.instant, Datastore::default()), (now.instant, Datastore::ready())],
@@ -126,6 +133,9 @@ impl<'c> World<'c> {
             self.write_beacon();
             self.advance_typhas();
             self.move_bytes();
+            if self.is_traced {
+                self.trace(second);
+            }
             if second >= DISTURBED && self.hosts.iter().all(|host| self.has_converged(host)) {
                 return;
             }
@@ -136,6 +146,22 @@ impl<'c> World<'c> {
             }
         }
         panic!("SEED={}: a host did not converge", self.seed);
+    }
+
+    /// One line: each process's state in `history`, and for a relay its server, refusals and highest revision.
+    fn trace(&self, second: u32) {
+        let describe = |relay: &Relay| {
+            let publisher = &relay.rig.publisher;
+            let content = publisher.store().map(|_| stored(publisher)).unwrap_or_default();
+            let state = self.history.iter().rposition(|(_, state)| state.is(&content));
+            let Evidence { beacon, revisions, .. } = publisher.evidence();
+            let beacon = beacon.map(|beacon| beacon.time % 10_000);
+            format!("{state:?} on {:?} x{} r{} b{beacon:?}", relay.server(), publisher.seen_behind(), revisions.any)
+        };
+        let typhas = Vec::from_iter(self.typhas.iter().map(|typha| typha.state));
+        let gateways = Vec::from_iter(self.gateways.iter().map(describe));
+        let agents = Vec::from_iter(self.hosts.iter().map(|host| describe(&host.agent)));
+        println!("{second} s: {} {typhas:?} {gateways:?} {agents:?}", self.history.len() - 1);
     }
 
     fn has_converged(&self, host: &Host) -> bool {

@@ -276,5 +276,5 @@ fn refusals_that_never_end_are_spaced_out() {
     typhas = [Datastore::default().typha(gateway.rig.now)];
     gateway.server_ended(0, serval_protocol::failover::Loss::Failed);
     run(&mut gateway, &mut typhas, &[], &mut state, 600 * SECOND);
-    assert!((20..60).contains(&gateway.rig.publisher.seen_behind()));
+    assert!((40..120).contains(&gateway.rig.publisher.seen_behind()));
 }

@@ -22,10 +22,11 @@ pub fn content(pairs: &[(&str, &str)]) -> Content {
     pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
 }
 
-/// `SEED=n` is one seed and `SEEDS=n` the first `n`.
+/// `SEED=n` is one seed. `SEEDS=n` is `n` of them, from `FIRST_SEED` or zero.
 pub fn seeds(default: u64) -> std::ops::Range<u64> {
     let variable = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
-    variable("SEED").map_or(0..variable("SEEDS").unwrap_or(default), |seed| seed..seed + 1)
+    let first = variable("FIRST_SEED").unwrap_or(0);
+    variable("SEED").map_or(first..first + variable("SEEDS").unwrap_or(default), |seed| seed..seed + 1)
 }
 
 /// The hello of a stock Felix 3.32.
