@@ -170,6 +170,8 @@ impl ClientSession {
     pub fn receive(&mut self, bytes: &mut [u8], now: Now, sink: &mut impl Sink) -> Result<(), ClientError> {
         let Self { deframer, decoder, dialogue } = self;
         let mut handle = |event: Event<'_>| match event {
+            // A call with nothing to read is no sign of life.
+            Event::Data([]) => Ok(()),
             Event::Data(data) => {
                 dialogue.last_heard = now.instant;
                 decoder.push(data);
