@@ -903,6 +903,15 @@ rules:
   verbs:
   - get
   - update
+- apiGroups:
+  - ""
+  resourceNames:
+  - serval-beacon
+  resources:
+  - serviceaccounts
+  verbs:
+  - get
+  - patch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -1202,6 +1211,14 @@ roleRef:
 subjects:
 - kind: ServiceAccount
   name: serval-controller
+  namespace: serval-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-beacon
   namespace: serval-system
 ---
 apiVersion: apps/v1
