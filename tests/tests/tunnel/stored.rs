@@ -130,7 +130,7 @@ fn a_bad_copy_is_never_served() {
     for (bad, cause) in [
         (sound[..sound.len() - 1].to_vec(), "cut short or damaged"),
         (changed(40), "cut short or damaged"),
-        (changed("serval policy\n".len()), "format version 2"),
+        (changed("serval policy\n".len()), "format version 3"),
     ] {
         stop(&gateway);
         host.reboot();

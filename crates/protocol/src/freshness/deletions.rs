@@ -13,8 +13,9 @@ pub(super) struct Deletions {
 }
 
 impl Deletions {
-    pub(super) fn push(&mut self, deleted: &Entry) {
-        let Some(revision) = revision(deleted) else { return };
+    /// A revision above `seen` is left over from before a restore, and the datastore will hand it out again.
+    pub(super) fn push(&mut self, deleted: &Entry, seen: u64) {
+        let Some(revision) = revision(deleted).filter(|written| *written <= seen) else { return };
         let list = if is_policy(deleted.key()) { &mut self.policies } else { &mut self.others };
         if list.len() == MAX_DELETIONS_REMEMBERED {
             list.pop_front();

@@ -89,7 +89,7 @@ impl History {
             } else if update.value.is_empty()
                 && let Some(deleted) = store.get(update.key)
             {
-                self.deletions.push(deleted);
+                self.deletions.push(deleted, self.evidence.revisions.any);
             }
         }
         Ok(())

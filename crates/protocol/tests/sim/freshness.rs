@@ -175,6 +175,14 @@ fn a_restore_is_followed_from_the_second_beacon_and_what_it_lost_never_returns()
 }
 
 #[test]
+fn a_policy_that_a_restore_deleted_can_be_created_again_at_a_lower_revision() {
+    let backup = Datastore::ready().dated(beacon(130));
+    let lost = (0..20).fold(backup.clone(), |state, number| state.with(DENY, &number.to_string()));
+    let restored = backup.dated(Beacon { time: 210, since: 200 });
+    taken(&restored.with(DENY, "new"), &mut following(&lost, &[&restored]));
+}
+
+#[test]
 fn a_beacon_never_falls_with_its_writers_clock_and_one_from_the_future_does_not_stand_for_ever() {
     let first = Beacon::first(Some(5000), 10);
     assert_eq!((first.time, first.next(BEACON_INTERVAL, 40).time), (5001, 5031));
