@@ -27,8 +27,9 @@ impl From<Sign> for Rejection {
     }
 }
 
+/// Zero stands for none, as in [`Revisions`].
 pub(super) fn revision(entry: &Entry) -> Option<u64> {
-    entry.as_update(UpdateType::Unknown).own_revision()
+    entry.as_update(UpdateType::Unknown).own_revision().filter(|revision| *revision != 0)
 }
 
 pub(super) fn is_policy(key: &[u8]) -> bool {

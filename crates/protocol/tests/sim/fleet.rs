@@ -9,6 +9,7 @@ use serval_protocol::{
     failover::Loss,
     feed::Publisher,
     keys::KeyFormat,
+    limits::OLDER_VIEW_WAIT,
     message::{Update, string_revision},
     server::Close,
     websocket::Transport::{Raw, WebSocket},
@@ -148,7 +149,16 @@ impl<'c> World<'c> {
     }
 
     fn run(&mut self) {
-        for second in 0..700 {
+        // There is no beacon here, so a deletion can make first a gateway and then an agent wait.
+        let latest_end = 700 + 2 * OLDER_VIEW_WAIT.as_secs();
+        let mut last_wait = 0;
+        for second in 0..latest_end {
+            if self.gateways.iter().chain(&self.agents).any(|relay| relay.link.is_none()) {
+                last_wait = second;
+            }
+            if second >= 700.max(last_wait + 60) {
+                break;
+            }
             if second < 450 {
                 self.disturb();
             }
