@@ -14,6 +14,7 @@ use std::{
 use serval_protocol::{
     Entry,
     feed::{Answer, Catchups, Ceilings, Delivery, Event, Job, Origin, Publisher, Step, Want},
+    freshness::Resync,
     health::Faults,
     limits::MAX_MERGES_WAITING,
     message::ServerHello,
@@ -50,7 +51,7 @@ pub enum Report<'a> {
     },
     /// A difference took the place of a snapshot.
     Resumed,
-    /// The upstream has an earlier revision of some key than the store.
+    /// The upstream's view was refused, because it could go back in time.
     Behind,
     /// A stale upstream was left for a fresh one.
     LeftStale,
@@ -61,6 +62,10 @@ pub enum Report<'a> {
     /// The store changed. The event is not published yet.
     Changed(&'a Publisher, &'a Event),
     Built(&'a Want, &'a Delivery),
+    /// A complete view was taken.
+    Resynced(Resync),
+    /// Whether Typha's beacon has stood still for so long that others are being tried.
+    BeaconOverdue(bool),
 }
 
 /// The way to a [`Hub`] from any thread.

@@ -14,6 +14,7 @@ use super::{ledger::Charge, store::Change};
 use crate::{
     chunks::{Compressor, MIN_FOR_ZSTD},
     content::{Digest, EntryId},
+    freshness::Revisions,
     keys::KeyFormat,
     limits::TARGET_MESSAGE,
     message::{self, Compression, Message},
@@ -36,6 +37,7 @@ pub(crate) struct Head {
     /// No backlog can be merged from before this.
     pub(crate) horizon: u64,
     pub(crate) digest: Digest,
+    pub(crate) revisions: Revisions,
     /// In symbols. A client whose difference needs more gets a snapshot.
     pub(crate) longest_sketch: usize,
 }

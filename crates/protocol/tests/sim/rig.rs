@@ -22,10 +22,11 @@ pub fn content(pairs: &[(&str, &str)]) -> Content {
     pairs.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
 }
 
-/// `SEED=n` is one seed and `SEEDS=n` the first `n`.
+/// `SEED=n` is one seed. `SEEDS=n` is `n` of them, from `FIRST_SEED` or zero.
 pub fn seeds(default: u64) -> std::ops::Range<u64> {
     let variable = |name| std::env::var(name).ok().map(|number| number.parse::<u64>().unwrap());
-    variable("SEED").map_or(0..variable("SEEDS").unwrap_or(default), |seed| seed..seed + 1)
+    let first = variable("FIRST_SEED").unwrap_or(0);
+    variable("SEED").map_or(first..first + variable("SEEDS").unwrap_or(default), |seed| seed..seed + 1)
 }
 
 /// The hello of a stock Felix 3.32.
@@ -121,6 +122,8 @@ pub struct Rig {
     /// The last in-sync contact with the upstream.
     pub contact: Option<Instant>,
     pub is_relay: bool,
+    /// Its process is stopped until then.
+    pub paused_until: Option<Instant>,
     pub timers: Timers,
     pub sketches_compared: usize,
     pub clients: Vec<Client>,
@@ -179,6 +182,7 @@ impl Rig {
             publisher: Publisher::default(),
             contact: None,
             is_relay: true,
+            paused_until: None,
             timers: Timers::default(),
             sketches_compared: 0,
             clients: Vec::new(),
@@ -191,6 +195,10 @@ impl Rig {
             mail: VecDeque::new(),
             log: Log::with_ceiling(log_ceiling),
         }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        Some(self.now.instant) < self.paused_until
     }
 
     pub fn holding(pairs: &[(&str, &str)]) -> Self {

@@ -1,0 +1,201 @@
+//! What a relay remembers of the age of its view, and the ruling on each view that is offered in its place.
+
+use std::time::{Instant, SystemTime};
+
+use super::{
+    Beacon, Evidence, Revisions,
+    deletions::Deletions,
+    signs::{self, Comparison, Sign},
+};
+use crate::{
+    content::{Digest, Summary},
+    feed::{Rejection, Store},
+    keys,
+    limits::{BEACON_LEAD, BEACON_SETTLES, LARGE_DELETION_PARTS, OLDER_VIEW_WAIT},
+    message::Update,
+};
+
+/// Why an offered view was taken.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Grounds {
+    /// The evidence shows it to be at least as new.
+    NotOlder,
+    /// Its revisions went back, but it has the beacons of a run that began after the held view.
+    Restored,
+    /// It may be older. No beacon could tell, and nothing better came for [`OLDER_VIEW_WAIT`].
+    WaitedOut,
+}
+
+/// A complete view that took the place of another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resync {
+    pub grounds: Grounds,
+    pub keys_before: usize,
+    /// Policy keys that only changed their spelling do not count.
+    pub keys_deleted: usize,
+}
+
+impl Resync {
+    pub fn is_large_deletion(&self) -> bool {
+        self.keys_deleted > self.keys_before / LARGE_DELETION_PARTS
+    }
+}
+
+enum Ruling {
+    Take(Grounds),
+    Refuse(Rejection),
+    RefuseForNow(Rejection),
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    pub(crate) evidence: Evidence,
+    /// The undated digest of the view that `evidence` is of, if that is not the store but one that is lost.
+    pub(crate) lost_view: Option<Digest>,
+    pub(crate) now: Option<Instant>,
+    pub(crate) wall: Option<SystemTime>,
+    deletions: Deletions,
+    /// How far the upstream has come, while that is less far than the held view. Equal content does not make it as
+    /// new: it may still have a change to send that a later one undid.
+    trailing: Option<Revisions>,
+    /// When the wait of [`OLDER_VIEW_WAIT`] began.
+    waiting_since: Option<Instant>,
+}
+
+impl Evidence {
+    pub(crate) fn of(store: &Store, revisions: Revisions) -> Self {
+        let beacon = store.get(Beacon::KEY).and_then(|labels| Beacon::in_labels(labels.value()));
+        Self { beacon, revisions, before_run: 0, has_ready_key: store.get(keys::READY).is_some() }
+    }
+
+    fn is_of_another_run(self, beacon: Option<Beacon>) -> bool {
+        self.beacon.zip(beacon).is_some_and(|(ours, theirs)| ours.since != theirs.since)
+    }
+}
+
+impl History {
+    /// Takes note of updates that are about to be applied to `store`, unless they may be from its past.
+    pub(crate) fn follow(&mut self, updates: &[Update<'_>], store: &Store) -> Result<(), Rejection> {
+        if let Some(update) = updates.iter().rfind(|update| update.key == Beacon::KEY) {
+            self.follow_beacon(update);
+        }
+        self.check_trailing(updates, store)?;
+        for update in updates {
+            self.evidence.revisions.note(update);
+            if update.key == keys::READY {
+                self.evidence.has_ready_key = !update.value.is_empty();
+            } else if update.value.is_empty()
+                && let Some(deleted) = store.get(update.key)
+            {
+                self.deletions.push(deleted, self.evidence.revisions.any);
+            }
+        }
+        Ok(())
+    }
+
+    fn follow_beacon(&mut self, update: &Update<'_>) {
+        let beacon = Beacon::in_labels(update.value);
+        if self.evidence.is_of_another_run(beacon) {
+            self.evidence.before_run = self.evidence.revisions.any;
+            // After a restore, the datastore may count from a lower revision.
+            self.evidence.revisions = self.evidence.revisions.capped(update.own_revision().unwrap_or(u64::MAX));
+            self.deletions = Deletions::default();
+            self.trailing = None;
+        }
+        self.evidence.beacon = beacon;
+    }
+
+    fn check_trailing(&mut self, updates: &[Update<'_>], store: &Store) -> Result<(), Rejection> {
+        let Some(mut reached) = self.trailing else { return Ok(()) };
+        for update in updates {
+            reached.note(update);
+        }
+        self.trailing = (reached.any <= self.evidence.revisions.any).then_some(reached);
+        let comparison = Comparison { held: self.evidence, reached };
+        let sign = self.trailing.and_then(|_| updates.iter().find_map(|update| comparison.of_update(update, store)));
+        sign.map_or(Ok(()), |sign| Err(sign.into()))
+    }
+
+    /// Decides whether `offered`, which has seen `reached`, may replace `held`. If so, the evidence becomes its own.
+    pub(crate) fn admit(&mut self, held: &Store, offered: &Store, reached: Revisions) -> Result<Resync, Rejection> {
+        let ours = self.evidence;
+        let theirs = Evidence::of(offered, reached);
+        let comparison = Comparison { held: ours, reached };
+        let sign = match self.lost_view {
+            None => comparison.of_stores(held, offered, &self.deletions),
+            Some(lost) => comparison
+                .of_lost_view(theirs.beacon)
+                .filter(|_| offered.entries().collect::<Summary>().undated_digest(offered) != lost),
+        };
+        let is_another_run = ours.is_of_another_run(theirs.beacon);
+        // What was seen before a restore says nothing of the revisions that follow it.
+        let ceiling = if sign.is_some() || is_another_run { reached.any } else { u64::MAX };
+        let grounds = match self.rule(theirs, sign) {
+            Ruling::Take(grounds) => grounds,
+            Ruling::RefuseForNow(_) if self.has_waited() => Grounds::WaitedOut,
+            Ruling::Refuse(rejection) | Ruling::RefuseForNow(rejection) => return Err(rejection),
+        };
+        if grounds != Grounds::NotOlder || is_another_run || signs::formats_differ(held, offered) {
+            self.deletions = Deletions::default();
+        }
+        let revisions = ours.revisions.joined(reached).capped(ceiling);
+        let before_run = match grounds {
+            Grounds::Restored => reached.any,
+            _ if is_another_run => ours.revisions.any,
+            _ => ours.before_run,
+        };
+        self.evidence = Evidence { revisions, before_run, ..theirs };
+        self.trailing = (reached.any < revisions.any).then_some(reached);
+        self.lost_view = None;
+        self.waiting_since = None;
+        Ok(Resync { grounds, keys_before: held.len(), keys_deleted: 0 })
+    }
+
+    fn rule(&self, offered: Evidence, sign: Option<Sign>) -> Ruling {
+        let held = self.evidence;
+        if held.has_ready_key && !offered.has_ready_key {
+            return Ruling::Refuse(Rejection::NoReadyKey);
+        }
+        let Some((ours, theirs)) = held.beacon.zip(offered.beacon) else {
+            return sign.map_or(Ruling::Take(Grounds::NotOlder), |sign| Ruling::RefuseForNow(sign.into()));
+        };
+        let Some(lead) = theirs.time.checked_sub(ours.time) else {
+            let rejection = Rejection::EarlierBeacon(ours.time - theirs.time);
+            return if self.is_from_the_future(ours) {
+                Ruling::RefuseForNow(rejection)
+            } else {
+                Ruling::Refuse(rejection)
+            };
+        };
+        match sign {
+            None => Ruling::Take(Grounds::NotOlder),
+            // A run's first beacon is not enough: after an outage, Typha's watches come back one by one.
+            Some(_) if ours.since != theirs.since && theirs.since < theirs.time => Ruling::Take(Grounds::Restored),
+            Some(Sign::Unsure(_)) if lead >= BEACON_SETTLES.as_secs() => Ruling::Take(Grounds::NotOlder),
+            // This Typha has seen a later write than the held view has, so it may be the beacon that has stopped.
+            Some(sign @ Sign::Unsure(_)) if offered.revisions.any > held.revisions.any => {
+                Ruling::RefuseForNow(sign.into())
+            }
+            Some(sign) => Ruling::Refuse(sign.into()),
+        }
+    }
+
+    /// A writer whose clock was far ahead must not shut out every beacon that follows the mending of that clock.
+    fn is_from_the_future(&self, beacon: Beacon) -> bool {
+        let clock = self.wall.map(|wall| wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
+        clock.is_some_and(|clock| beacon.time > (clock + BEACON_LEAD).as_secs())
+    }
+
+    fn has_waited(&mut self) -> bool {
+        self.now.is_some_and(|now| *self.waiting_since.get_or_insert(now) + OLDER_VIEW_WAIT <= now)
+    }
+}
+
+impl Summary {
+    /// The digest of `store`, which this is the summary of, without the keys that each beacon changes.
+    pub(crate) fn undated_digest(&self, store: &Store) -> Digest {
+        self.digest_after(Beacon::KEYS.into_iter().filter_map(|key| store.get(key)), std::iter::empty())
+    }
+}
