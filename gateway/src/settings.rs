@@ -166,6 +166,11 @@ pub struct Identity {
     #[arg(long, env = "SERVAL_HOST_REVIEW_INTERVAL", value_name = "TIME", default_value = "30m", value_parser = duration)]
     pub host_review_interval: Duration,
 
+    /// For how long a credential that was good may still open a tunnel while the API server cannot be asked. `1ms`
+    /// in effect turns this off.
+    #[arg(long, env = "SERVAL_OUTAGE_GRACE", value_name = "TIME", default_value = "1h", value_parser = duration)]
+    pub outage_grace: Duration,
+
     /// The extras of a caller that the API proxy passes on. The gateway needs the right to impersonate each.
     #[arg(long, env = "SERVAL_IMPERSONATE_EXTRAS", value_name = "LIST", value_delimiter = ',')]
     #[arg(default_value = "authentication.kubernetes.io/credential-id,authentication.kubernetes.io/pod-name,\
@@ -223,9 +228,16 @@ pub struct Ingestion {
 #[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "Limits")]
 pub struct Limits {
-    /// Client connections. By default, and at most, what the descriptor limit leaves room for.
+    /// Client connections. By default one for each 16 KiB of the memory budget. At most what the descriptor limit
+    /// leaves room for.
     #[arg(long, env = "SERVAL_MAX_CONNECTIONS", value_name = "N")]
     pub max_connections: Option<NonZeroUsize>,
+
+    /// The memory that the replica plans with, at least 32 MiB. By default the cgroup's limit, or else the machine's
+    /// memory.
+    #[arg(long, env = "SERVAL_MEMORY_BUDGET_BYTES", value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u64).range(32 << 20..1 << 60))]
+    pub memory_budget_bytes: Option<u64>,
 
     /// Connections that have shown no valid credential yet.
     #[arg(long, env = "SERVAL_MAX_UNAUTHENTICATED", value_name = "N", default_value = "1024")]

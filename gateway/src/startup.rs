@@ -6,7 +6,7 @@ use std::{convert::Infallible, sync::Arc, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serval_protocol::{
-    feed::Publisher,
+    feed::{Ceilings, Publisher},
     limits::STALE_AFTER,
     message::{ClientHello, SyncerType},
     server::Timers,
@@ -33,6 +33,7 @@ use crate::{
     health::Health,
     health_port::HealthPort,
     listener,
+    memory::Budget,
     metrics::Metrics,
     settings::{Limits, Settings},
     tls::{HandshakePacer, ServerKeys},
@@ -62,8 +63,10 @@ pub fn run(settings: Settings) -> Result<()> {
 async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .. }: Settings) -> Result<()> {
     let timers = timers(&limits)?;
     let threads = serving.threads.map_or_else(|| thread::available_parallelism().map_or(1, Into::into), usize::from);
-    let connections = ConnectionLimit::new(limits.max_connections, threads)?;
     let metrics = Arc::new(Metrics::new());
+    let budget = Budget::new(limits.memory_budget_bytes);
+    let max_connections = limits.max_connections.unwrap_or(budget.connections());
+    let connections = ConnectionLimit::new(max_connections, threads, metrics.connections_displaced.clone())?;
     let keys = Arc::new(ServerKeys::new(&serving, &direct, &metrics)?);
     let typha = Arc::new(Typha::new(typha, metrics.clone())?);
     let targets = Targets::new(identity.kubeconfig.clone(), ingestion, metrics.clone())?;
@@ -73,7 +76,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         "nobody could connect: set SERVAL_TOKEN_FILE or KUBECONFIG, or run in a cluster",
     );
     let extras = identity.impersonate_extras.clone();
-    let auth = Arc::new(Auth::new(identity, has_cluster, metrics.clone())?);
+    let auth = Arc::new(Auth::new(identity, has_cluster, budget, metrics.clone())?);
     let (drivers, choice) = driver::choose(serving.io, threads)?;
 
     let host = serving.host.as_deref();
@@ -86,6 +89,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     metrics.build_info.get_or_create(&[("version", env!("CARGO_PKG_VERSION"))]).set(1);
     metrics.io_driver_info.get_or_create(&[("driver", choice.driver), ("reason", choice.reason)]).set(1);
     metrics.connection_limit.set(connections.limit() as i64);
+    metrics.memory_budget_bytes.set(budget.bytes as i64);
     info!(driver = %choice.driver, reason = %choice.reason, detail = choice.detail, "chose the I/O driver");
     info!(
         https = %https[0].local_addr()?,
@@ -93,6 +97,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         direct = direct.first().map(|listener| listener.local_addr()).transpose()?.map(tracing::field::display),
         threads,
         max_connections = connections.limit(),
+        memory_budget_bytes = budget.bytes,
         "listening",
     );
 
@@ -100,10 +105,13 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let health = Arc::new(Health::new(threads, draining.clone()));
     let (mailboxes, inboxes) = Mailboxes::new(threads);
     let mut services = Services::new();
-    let hubs = follow_typha(&mut services, &typha, |syncer| {
+    let ceilings = budget.feed_ceilings();
+    let hubs = follow_typha(&mut services, &typha, ceilings, |syncer| {
         Workers::new(syncer, mailboxes.clone(), metrics.clone(), health.clone())
     });
     services.spawn(auth.clone().watch_credentials(targets.api_server.clone().map(Backend::new), metrics.clone()));
+    let counted = metrics.clone();
+    services.spawn(async move { counted.refusals.summarize_periodically().await });
     let load = LoadMeter {
         replica: rand::random(),
         hubs: hubs.clone(),
@@ -118,8 +126,15 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let port = HealthPort { health: health.clone(), load, metrics: metrics.clone(), before_scrape };
     services.spawn(port.serve(TcpListener::from_std(health_listener)?));
 
-    let routes =
-        Routes::new(auth.clone(), targets, extras, &limits, mailboxes.clone(), draining.clone(), metrics.clone());
+    let routes = Routes::new(
+        auth.clone(),
+        targets,
+        extras,
+        (&limits, budget),
+        mailboxes.clone(),
+        draining.clone(),
+        metrics.clone(),
+    );
     let routes = Arc::new(routes);
     let unauthenticated = UnauthenticatedLimit::new(limits.max_unauthenticated.get() as usize, limits.header_timeout);
     let mut workers = WorkerOutcomes::new();
@@ -136,15 +151,17 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
             draining: draining.clone(),
             metrics: metrics.clone(),
         };
-        let fanout = Fanout::new(index, driver, Feeds::new(hubs.clone(), metrics.clone()), timers);
+        let fanout = Fanout::new(index, driver, Feeds::new(hubs.clone(), metrics.clone(), ceilings), timers);
         let drain = Drain::new(draining.clone(), limits.drain_timeout);
-        let event_loop = EventLoop::new(fanout, inbox, drain, auth.revocations(), health.clone());
+        let event_loop = EventLoop::new(fanout, inbox, drain, auth.revocations(), connections.clone(), health.clone());
         let worker = Worker { https, direct: direct.pop(), acceptor, event_loop };
         let (done, outcome) = oneshot::channel();
         thread::Builder::new().name(format!("worker-{index}")).spawn(|| done.send(worker.run()))?;
         workers.spawn(outcome);
     }
-    supervise(services, workers, signals, &draining).await
+    let outcome = supervise(services, workers, signals, &draining).await;
+    metrics.refusals.summarize();
+    outcome
 }
 
 fn timers(limits: &Limits) -> Result<Timers> {
@@ -159,9 +176,15 @@ fn timers(limits: &Limits) -> Result<Timers> {
 }
 
 /// Starts a hub for each syncer type. Felix's connects at once, and the others when a client first asks for them.
-fn follow_typha(services: &mut Services, typha: &Arc<Typha>, audience: impl Fn(SyncerType) -> Workers) -> Hubs {
+fn follow_typha(
+    services: &mut Services,
+    typha: &Arc<Typha>,
+    ceilings: Ceilings,
+    audience: impl Fn(SyncerType) -> Workers,
+) -> Hubs {
     let handles = SyncerType::ALL.map(|syncer| {
         let (hub, handle) = Hub::new(Publisher::default(), audience(syncer));
+        let hub = hub.with_ceilings(ceilings);
         let hello = ClientHello::relay(&serval_relay::hostname(), "serval-gateway", syncer);
         let typha = typha.clone();
         services.spawn(async move { serval_relay::follow(hub, &*typha, hello, upstream::BACKOFF).await });

@@ -21,6 +21,38 @@ tests:
         exp_samples: [{value: 1}]
   - interval: 1m
     input_series:
+      - {series: 'serval_beacon_overdue{instance="a"}', values: 0x10 1x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalBeaconOverdue"}', exp_samples: []}
+      - eval_time: 15m
+        expr: count(ALERTS{alertname="ServalBeaconOverdue", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_beacon_timestamp_seconds{instance="a"}', values: 0+60x10 600x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalBeaconOverdue"}', exp_samples: []}
+      - eval_time: 15m
+        expr: count(ALERTS{alertname="ServalBeaconOverdue", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_older_views_taken_total{instance="a"}', values: 0x10 1x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalOlderPolicyTaken"}', exp_samples: []}
+      - eval_time: 15m
+        expr: count(ALERTS{alertname="ServalOlderPolicyTaken", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_large_deletions_total{instance="a"}', values: 0x10 1x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalLargeDeletion"}', exp_samples: []}
+      - eval_time: 15m
+        expr: count(ALERTS{alertname="ServalLargeDeletion", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
       - {series: 'serval_store_digest{instance="a", syncer="felix"}', values: 7x40}
       - {series: 'serval_store_digest{instance="b", syncer="felix"}', values: 7x10 8x30}
     promql_expr_test:
@@ -87,6 +119,20 @@ tests:
       - {eval_time: 10m, expr: 'ALERTS{alertname="ServalControllerDegraded"}', exp_samples: []}
       - eval_time: 40m
         expr: count(ALERTS{alertname="ServalControllerDegraded", alertstate="firing"})
+        exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_memory_refusals_total{instance="a", share="logs"}', values: 0x10 1+5x30}
+      - {series: 'serval_memory_refusals_total{instance="a", share="keepalive"}', values: 0+5x41}
+      - {series: 'serval_outage_admissions_total{instance="a"}', values: 0x10 1x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalHostsAdmittedUnreviewed"}', exp_samples: []}
+      - eval_time: 12m
+        expr: count(ALERTS{alertname="ServalHostsAdmittedUnreviewed", alertstate="firing"})
+        exp_samples: [{value: 1}]
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalMemoryBudgetReached"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalMemoryBudgetReached", alertstate="firing"})
         exp_samples: [{value: 1}]
   - interval: 1m
     input_series:

@@ -1,8 +1,9 @@
 //! The format of the stored copy.
 //!
 //! The file is [`MAGIC`], the version, one zstd frame, and the BLAKE3 hash of all that came before. The frame holds the
-//! host's name, the time of writing, and for each entry its key, value, two revisions and TTL. Numbers are
-//! little-endian, and each string follows its length as 32 bits.
+//! host's name, the time of writing, the view's digest and its evidence, and for each entry its key, value, two
+//! revisions and TTL. Numbers are little-endian, and each string follows its length as 32 bits. Version 1 lacks
+//! the digest and the evidence.
 
 use std::{
     fs::File,
@@ -14,26 +15,34 @@ use anyhow::{Context, Result, ensure};
 use serval_enrollment::printable;
 use serval_protocol::{
     Entry,
+    content::Digest,
+    freshness::Evidence,
     limits::MAX_STORE_BYTES,
     message::{Update, UpdateType},
 };
 
+use super::View;
+
 const MAGIC: &[u8] = b"serval policy\n";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const COMPRESSION_LEVEL: i32 = 3;
 
 pub struct Stored {
     /// In seconds since 1970.
     pub written: i64,
+    /// The view's digest and evidence. Version 1 has none, so its entries must speak for themselves.
+    pub dating: Option<(Digest, Evidence)>,
     pub entries: Vec<Entry>,
 }
 
-pub fn encode<'a>(host: &str, written: i64, entries: impl Iterator<Item = &'a Entry>) -> io::Result<Vec<u8>> {
+pub fn encode(host: &str, written: i64, view: &View) -> io::Result<Vec<u8>> {
     let head = [MAGIC, &VERSION.to_le_bytes()].concat();
     let mut body = BufWriter::new(zstd::Encoder::new(head, COMPRESSION_LEVEL)?);
     write_string(&mut body, host.as_bytes())?;
     body.write_all(&written.to_le_bytes())?;
-    for update in entries.map(|entry| entry.as_update(UpdateType::Unknown)) {
+    body.write_all(&view.digest.0)?;
+    body.write_all(&view.evidence.to_bytes())?;
+    for update in view.entries().map(|entry| entry.as_update(UpdateType::Unknown)) {
         for part in [update.key, update.value, update.revision, update.v3_resource_version] {
             write_string(&mut body, part)?;
         }
@@ -58,7 +67,7 @@ fn decode(bytes: &[u8], host: &str) -> Result<Stored> {
     const DAMAGED: &str = "it is cut short or damaged";
     let (version, rest) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).context(DAMAGED)?;
     let version = u32::from_le_bytes(*version);
-    ensure!(version == VERSION, "it has format version {version}, and this agent reads only version {VERSION}");
+    ensure!((1..=VERSION).contains(&version), "it has format version {version}, and this agent reads 1 to {VERSION}");
     let (frame, checksum) = rest.split_last_chunk::<{ blake3::OUT_LEN }>().context(DAMAGED)?;
     ensure!(blake3::hash(&bytes[..bytes.len() - checksum.len()]) == *checksum, DAMAGED);
 
@@ -66,7 +75,10 @@ fn decode(bytes: &[u8], host: &str) -> Result<Stored> {
     let owner = read_string(&mut body)?;
     // It may lack this name's HostEndpoint, and Felix would then remove every rule.
     ensure!(owner == host.as_bytes(), "it was written for the host {}", printable(&String::from_utf8_lossy(&owner)));
-    let mut stored = Stored { written: i64::from_le_bytes(read_array(&mut body)?), entries: Vec::new() };
+    let mut stored = Stored { written: i64::from_le_bytes(read_array(&mut body)?), dating: None, entries: Vec::new() };
+    if version > 1 {
+        stored.dating = Some((Digest(read_array(&mut body)?), Evidence::from_bytes(read_array(&mut body)?)));
+    }
     while !body.fill_buf()?.is_empty() {
         stored.entries.push(Entry::new(&Update {
             key: &read_string(&mut body)?,
@@ -100,11 +112,10 @@ fn read_string(body: &mut impl Read) -> io::Result<Vec<u8>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::View;
 
     fn sample() -> (View, Vec<u8>) {
         let view = View::holding(&[("/a", "1"), ("/b", "{\"long\": \"value\"}")]);
-        let bytes = encode("db-1", 1_800_000_000, view.entries()).unwrap();
+        let bytes = encode("db-1", 1_800_000_000, &view).unwrap();
         (view, bytes)
     }
 
@@ -117,6 +128,7 @@ mod tests {
         let (view, bytes) = sample();
         let stored = decode(&bytes, "db-1").unwrap();
         assert_eq!(stored.written, 1_800_000_000);
+        assert_eq!(stored.dating, Some((view.digest, view.evidence)));
         assert_eq!(updates(stored.entries.iter()), updates(view.entries()));
     }
 
@@ -143,7 +155,7 @@ mod tests {
     fn a_newer_format_and_another_hosts_copy_are_refused_by_name() {
         let (_, mut bytes) = sample();
         assert_eq!(decode(&bytes, "db-2").err().unwrap().to_string(), "it was written for the host db-1");
-        bytes[MAGIC.len()] = 2;
-        assert!(decode(&bytes, "db-1").err().unwrap().to_string().contains("format version 2"));
+        bytes[MAGIC.len()] = 3;
+        assert!(decode(&bytes, "db-1").err().unwrap().to_string().contains("format version 3"));
     }
 }

@@ -47,6 +47,10 @@ pub const MAX_STORE_BYTES: usize = 2048 * MIB;
 /// Encoded batches that the log keeps. A client that falls off its end gets its backlog merged by key.
 pub const MAX_LOG_BYTES: usize = 16 * MIB;
 
+/// Batches that have left the log, and that slow clients are still reading. Past it the readers of the oldest are
+/// closed. The newest batch that is larger than the whole log does not count, so that every client can finish that.
+pub const MAX_PINNED_BYTES: usize = 32 * MIB;
+
 /// How far the log reaches back from its newest batch, however few bytes that is.
 pub const MAX_LOG_AGE: Duration = Duration::from_secs(60);
 
@@ -55,6 +59,10 @@ pub const MAX_TOMBSTONE_BYTES: usize = 32 * MIB;
 
 /// Snapshots that exist at once, per compression. At the limit, joiners get the newest and a longer log after it.
 pub const MAX_SNAPSHOTS: usize = 3;
+
+/// Snapshots of every compression together. At the limit, joiners get the newest for as long as anybody reads it. One
+/// for each compression is allowed whatever its size.
+pub const MAX_SNAPSHOT_BYTES: usize = 512 * MIB;
 
 /// How long a snapshot that the store has moved past still serves joiners.
 pub const SNAPSHOT_REUSE: Duration = Duration::from_secs(2);
@@ -68,6 +76,9 @@ pub const MERGED_LEASE: Duration = Duration::from_secs(60);
 
 /// Backlogs that are being merged at once.
 pub const MAX_MERGES_BUILDING: usize = 2;
+
+/// Requests that wait in line for one of those places. A further client asks again a second later.
+pub const MAX_MERGES_WAITING: usize = 1024;
 
 /// How long a refusal is held before the close. Felix redials with no pause.
 pub const REFUSAL_HOLD: Duration = Duration::from_secs(1);
@@ -99,8 +110,35 @@ pub const STALE_AFTER: Duration = Duration::from_secs(30);
 /// A store that has changed within this time starts no search for a fresher replica.
 pub const STABLE_AFTER: Duration = Duration::from_secs(10);
 
-/// Upstreams in a row that are passed over for being behind. After a restore of etcd, all of them look so.
+/// No longer used: the number of refusals does not decide whether an older view is taken.
 pub const MAX_UPSTREAMS_PASSED_OVER: u8 = 3;
+
+/// Where no beacon can tell, a view that may be older is refused for this long, and then taken. After a restore of
+/// etcd every view looks older, so the wait has to end.
+pub const OLDER_VIEW_WAIT: Duration = Duration::from_secs(300);
+
+/// The time between two beacons. Each is an update to every host and every node.
+pub const BEACON_INTERVAL: Duration = Duration::from_secs(30);
+
+/// The time between the first two beacons of a run. A restore is followed only from the second.
+pub const SECOND_BEACON_AFTER: Duration = Duration::from_secs(10);
+
+/// A gateway whose beacon has stood still for this long looks for another Typha. It allows for one lost beacon.
+pub const BEACON_OVERDUE: Duration = Duration::from_secs(65);
+
+/// A beacon that is this much later than the held one settles what revisions leave open. That takes two beacons,
+/// which leaves Typha's watches of other kinds a whole interval to catch up.
+pub const BEACON_SETTLES: Duration = Duration::from_secs(35);
+
+/// A held beacon that is further ahead of the local clock shuts out earlier ones only for [`OLDER_VIEW_WAIT`].
+pub const BEACON_LEAD: Duration = Duration::from_secs(600);
+
+/// Deleted policies that are remembered, so that the return of one proves a view to be older. As many other keys are
+/// remembered too. The return of one of those, or of an earlier policy, only puts the view in doubt.
+pub const MAX_DELETIONS_REMEMBERED: usize = 1024;
+
+/// A resync that deletes more than one of this many parts of the store is reported.
+pub const LARGE_DELETION_PARTS: usize = 4;
 
 /// The first sketch of a resume, which finds about 15 changed keys.
 pub const FIRST_SKETCH_SYMBOLS: usize = 48;
@@ -115,5 +153,5 @@ pub const MAX_SKETCH_SYMBOLS: usize = 5120;
 /// of the snapshot that follows it.
 pub const STORE_BYTES_PER_SYMBOL: usize = 4096;
 
-/// Sketches that a client sends on one connection. Past it the server is dropped.
+/// Sketches that a client sends on one connection. Past it the client connects again, for a snapshot.
 pub const MAX_SKETCHES: u8 = 8;

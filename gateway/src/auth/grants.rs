@@ -12,8 +12,9 @@ use std::{
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{
-    identity::Identity,
-    token::{Digest, digest},
+    identity::{Caller, Identity},
+    remembered::Remembered,
+    token::Digest,
 };
 
 /// On one host's own credential. An agent has a tunnel for each of up to four syncers, and may be looking for more.
@@ -21,11 +22,12 @@ pub const MAX_OPEN_PER_HOST: usize = 32;
 
 /// One token with the tunnel's right. Everything that it has opened shares it.
 pub struct Grant {
-    pub identity: Arc<Identity>,
+    pub caller: Caller,
     pub(super) token: Box<str>,
-    pub(super) is_static: bool,
     /// `None` for any credential but a host's own, which alone has a limit.
     places: Option<Arc<Semaphore>>,
+    /// Whether the API server failed to answer when it was last asked about this credential.
+    in_doubt: AtomicBool,
     /// A `CancellationToken` would do for these two, at about 80 bytes more for each host.
     revoked: AtomicBool,
     on_revocation: Notify,
@@ -34,6 +36,14 @@ pub struct Grant {
 impl Grant {
     pub fn is_revoked(&self) -> bool {
         self.revoked.load(SeqCst)
+    }
+
+    pub(super) fn doubt(&self) {
+        self.in_doubt.store(true, SeqCst);
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.in_doubt.load(SeqCst)
     }
 
     /// Whether it is the credential of one host alone.
@@ -68,37 +78,42 @@ impl Lease {
     }
 }
 
-#[derive(Default)]
 pub struct Grants {
     table: Mutex<GrantTable>,
     pub(super) revocations: watch::Sender<()>,
 }
 
-#[derive(Default)]
 struct GrantTable {
     /// With when each was last reviewed. What nothing holds any more goes at the next [`Grants::held`].
     held: HashMap<Digest, (Weak<Grant>, Instant)>,
     /// The uids of deleted accounts, until no cache can vouch for them any more.
     deleted: HashMap<String, Instant>,
+    remembered: Remembered,
 }
 
 impl Grants {
+    pub(super) fn new(remembered: Remembered) -> Self {
+        let table = GrantTable { held: HashMap::new(), deleted: HashMap::new(), remembered };
+        Self { table: Mutex::new(table), revocations: watch::Sender::default() }
+    }
+
     fn table(&self) -> MutexGuard<'_, GrantTable> {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn hold(&self, token: &str, identity: Arc<Identity>, is_static: bool, is_hosts_own: bool) -> Arc<Grant> {
-        let (key, mut table) = (digest(token), self.table());
+    pub(super) fn hold(&self, token: &str, caller: Caller, is_hosts_own: bool) -> Arc<Grant> {
+        let key = caller.key;
+        let mut table = self.table();
         let known = table.held.get(&key).and_then(|(grant, _)| grant.upgrade());
-        known.filter(|grant| !grant.is_revoked() && grant.identity == identity).unwrap_or_else(|| {
+        known.filter(|grant| !grant.is_revoked() && grant.caller == caller).unwrap_or_else(|| {
             // The account may have gone while its right was being reviewed.
-            let revoked = table.deleted.contains_key(&identity.uid).into();
+            let revoked = table.deleted.contains_key(&caller.identity.uid).into();
             let places = is_hosts_own.then(|| Arc::new(Semaphore::new(MAX_OPEN_PER_HOST)));
             let grant = Arc::new(Grant {
-                identity,
+                caller,
                 token: token.into(),
-                is_static,
                 places,
+                in_doubt: false.into(),
                 revoked,
                 on_revocation: Notify::new(),
             });
@@ -106,7 +121,7 @@ impl Grants {
             if let Some(earlier) =
                 table.held.insert(key, (Arc::downgrade(&grant), Instant::now())).and_then(|(g, _)| g.upgrade())
             {
-                self.revoke(&earlier);
+                self.close(&earlier);
             }
             grant
         })
@@ -124,22 +139,59 @@ impl Grants {
     }
 
     pub(super) fn reviewed(&self, grant: &Grant) {
-        self.table().held.entry(digest(&grant.token)).and_modify(|(_, reviewed)| *reviewed = Instant::now());
+        self.table().held.entry(grant.caller.key).and_modify(|(_, reviewed)| *reviewed = Instant::now());
+    }
+
+    /// The API server has accepted this credential for the tunnel.
+    pub(super) fn confirm(&self, grant: &Grant) {
+        grant.in_doubt.store(false, SeqCst);
+        let mut table = self.table();
+        if !grant.is_revoked() {
+            table.remembered.accept(&grant.caller, Instant::now());
+        }
+    }
+
+    /// If `is_watching`, every credential that has something open and is not in doubt counts as accepted now.
+    pub(super) fn renew(&self, is_watching: bool) {
+        let GrantTable { held, remembered, .. } = &mut *self.table();
+        let open = |key: &Digest| held.get(key).and_then(|(grant, _)| grant.upgrade());
+        remembered.renew(Instant::now(), |key| is_watching && open(key).is_some_and(|grant| !grant.is_in_doubt()));
+    }
+
+    pub(super) fn recall(&self, key: &Digest) -> Option<Caller> {
+        self.table().remembered.recall(key, Instant::now())
+    }
+
+    pub(super) fn forget(&self, key: &Digest) {
+        self.table().remembered.forget(key);
+    }
+
+    /// Every caller that has something open or is remembered. One may be listed twice.
+    pub(super) fn known(&self) -> Vec<Caller> {
+        let table = self.table();
+        let held = table.held.values().filter_map(|(grant, _)| Some(grant.upgrade()?.caller.clone()));
+        held.chain(table.remembered.callers().cloned()).collect()
     }
 
     pub(super) fn revoke(&self, grant: &Grant) {
+        self.close(grant);
+        self.forget(&grant.caller.key);
+    }
+
+    fn close(&self, grant: &Grant) {
         if !grant.revoked.swap(true, SeqCst) {
             grant.on_revocation.notify_waiters();
             self.revocations.send_replace(());
-            tracing::info!(user = grant.identity.name, "a credential is revoked; closing what it has opened");
+            tracing::info!(user = grant.caller.identity.name, "a credential is revoked; closing what it has opened");
         }
     }
 
     pub(super) fn account_deleted(&self, uid: &str, remember: Duration) {
         let mut table = self.table();
         table.deleted.insert(uid.to_owned(), Instant::now() + remember);
+        table.remembered.forget_account(uid);
         let held = table.held.values().filter_map(|(grant, _)| grant.upgrade());
-        held.filter(|grant| grant.identity.uid == uid).for_each(|grant| self.revoke(&grant));
+        held.filter(|grant| grant.caller.identity.uid == uid).for_each(|grant| self.close(&grant));
     }
 
     pub(super) fn is_deleted(&self, identity: &Identity) -> bool {
@@ -149,13 +201,14 @@ impl Grants {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{super::token::digest, *};
 
     #[test]
     fn only_leases_count_against_a_host_and_a_shared_credential_has_no_limit() {
-        let grants = Grants::default();
+        let grants = Grants::new(Remembered::new(Duration::ZERO, 0));
         let identity = Arc::new(Identity::new("host", "1", Vec::new()));
-        let lease = |token, is_hosts_own| Lease::new(grants.hold(token, identity.clone(), false, is_hosts_own));
+        let caller = |token| Caller { identity: identity.clone(), key: digest(token), is_static: false };
+        let lease = |token, is_hosts_own| Lease::new(grants.hold(token, caller(token), is_hosts_own));
         let mut own = Vec::from_iter((0..MAX_OPEN_PER_HOST).map(|_| lease("own", true)));
         assert!(!own.iter().any(Lease::is_over_limit));
         assert!(lease("own", true).is_over_limit());

@@ -5,7 +5,9 @@ mod cache;
 mod grants;
 mod identity;
 mod jwt;
+mod outage;
 mod recheck;
+mod remembered;
 mod review;
 mod static_tokens;
 mod token;
@@ -17,8 +19,10 @@ use cache::Verdicts;
 use grants::Grants;
 pub use grants::{Lease, MAX_OPEN_PER_HOST};
 use identity::service_account;
-pub use identity::{Identity, Right};
+pub use identity::{Caller, Identity, Right};
 use jwt::{Issuer, Unverified};
+pub use outage::Basis;
+use remembered::Remembered;
 use review::Reviewer;
 use serval_files::Live;
 use static_tokens::StaticTokens;
@@ -26,10 +30,12 @@ pub use token::bearer;
 use token::{Digest, digest};
 use tokio::sync::watch;
 
-use crate::{backend::Backend, metrics::Metrics, settings};
+use crate::{backend::Backend, memory::Budget, metrics::Metrics, settings};
 
 /// The one account in the hosts' namespace that many hosts may use.
 const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
+/// Credentials that are remembered for an outage of the API server. Further ones get a 503 in an outage.
+const MAX_REMEMBERED: usize = 100_000;
 
 #[derive(Debug)]
 pub enum Denial {
@@ -47,12 +53,13 @@ pub struct Auth {
     rights: Verdicts<(Arc<Identity>, Right), ()>,
     review_cache_ttl: Duration,
     host_review_interval: Duration,
+    outage_grace: Duration,
     hosts_namespace: String,
     grants: Grants,
 }
 
 impl Auth {
-    pub fn new(settings: settings::Identity, has_cluster: bool, metrics: Arc<Metrics>) -> Result<Self> {
+    pub fn new(settings: settings::Identity, has_cluster: bool, budget: Budget, metrics: Arc<Metrics>) -> Result<Self> {
         let static_tokens = (settings.token_file)
             .map(|path| Live::new("the token file", move |files| files.parse(&path, StaticTokens::parse)))
             .transpose()
@@ -74,16 +81,19 @@ impl Auth {
             rights: Verdicts::new(settings.review_cache_ttl),
             review_cache_ttl: settings.review_cache_ttl,
             host_review_interval: settings.host_review_interval,
+            outage_grace: settings.outage_grace,
             hosts_namespace: settings.hosts_namespace,
-            grants: Grants::default(),
+            grants: Grants::new(Remembered::new(settings.outage_grace, budget.credentials().min(MAX_REMEMBERED))),
         })
     }
 
     /// Finds out when a credential that is in use stops being good.
     pub async fn watch_credentials(self: Arc<Self>, api: Option<Backend>, metrics: Arc<Metrics>) -> Infallible {
-        let Some(api) = api else { return self.recheck(None).await };
+        let Some(api) = api else { return self.follow_token_file().await };
         tokio::select! {
-            never = self.recheck(Some(&api)) => never,
+            never = self.follow_token_file() => never,
+            never = self.review_again(&api) => never,
+            never = self.renew_remembered(&metrics) => never,
             never = self.watch_accounts(&api, &metrics) => never,
         }
     }
@@ -94,12 +104,30 @@ impl Auth {
     }
 
     /// `api` is `None` where there is no cluster.
-    pub async fn identify(&self, token: &str, api: Option<&Backend>) -> Result<Arc<Identity>, Denial> {
-        const INVALID: Denial = Denial::Unauthenticated("the bearer token is not valid");
+    pub async fn identify(&self, token: &str, api: Option<&Backend>) -> Result<Caller, Denial> {
         let key = digest(token);
-        if let Some(identity) = self.static_tokens.as_ref().and_then(|tokens| tokens.get().0.get(&key).cloned()) {
-            return Ok(identity);
+        if let Some(identity) = self.listed(&key) {
+            return Ok(Caller { identity, key, is_static: true });
         }
+        let identity = self.review_token(token, key, api).await;
+        if let Err(Denial::Unauthenticated(_)) = identity {
+            self.grants.forget(&key);
+        }
+        Ok(Caller { identity: identity?, key, is_static: false })
+    }
+
+    /// Whose a token is, according to the token file.
+    fn listed(&self, key: &Digest) -> Option<Arc<Identity>> {
+        self.static_tokens.as_ref()?.get().0.get(key).cloned()
+    }
+
+    /// Whether the token file named this caller, and no longer does.
+    fn is_unlisted(&self, caller: &Caller) -> bool {
+        caller.is_static && self.listed(&caller.key).as_ref() != Some(&caller.identity)
+    }
+
+    async fn review_token(&self, token: &str, key: Digest, api: Option<&Backend>) -> Result<Arc<Identity>, Denial> {
+        const INVALID: Denial = Denial::Unauthenticated("the bearer token is not valid");
         let (Some(api), claims) = (api, Unverified::of(token)) else { return Err(INVALID) };
         // A cached verdict must not outlive the token.
         if claims.is_expired() {
@@ -121,20 +149,27 @@ impl Auth {
     }
 
     /// For a caller with the tunnel's right, who is about to open something that may last.
-    pub fn lease(&self, token: &str, identity: Arc<Identity>) -> Lease {
-        let is_static = self.static_tokens.as_ref().is_some_and(|tokens| tokens.get().0.contains_key(&digest(token)));
-        let is_hosts_own = service_account(&identity.name)
+    pub fn lease(&self, token: &str, caller: Caller) -> Lease {
+        let is_hosts_own = service_account(&caller.identity.name)
             .is_some_and(|(namespace, name)| namespace == self.hosts_namespace && name != SHARED_ACCOUNT);
-        Lease::new(self.grants.hold(token, identity, is_static, is_hosts_own))
+        let grant = self.grants.hold(token, caller, is_hosts_own);
+        // The token file may have changed while the right was being reviewed.
+        self.revoke_if_unlisted(&grant);
+        Lease::new(grant)
     }
 
     /// With no cluster, being in the token file is the right. Only `system:masters` may list the other hosts.
-    pub async fn authorize(&self, identity: &Arc<Identity>, right: Right, api: Option<&Backend>) -> Result<(), Denial> {
+    pub async fn authorize(&self, caller: &Caller, right: Right, api: Option<&Backend>) -> Result<(), Denial> {
+        let identity = &caller.identity;
         let Some(api) = api else {
             let allowed = right != Right::HOSTS || identity.groups.iter().any(|group| group == "system:masters");
             return if allowed { Ok(()) } else { Err(Denial::Forbidden(identity.clone(), right)) };
         };
         let verdict = self.rights.get((identity.clone(), right), Box::pin(self.reviewer.access(api, identity, right)));
-        verdict.await.map_err(Denial::Unavailable)?.ok_or_else(|| Denial::Forbidden(identity.clone(), right))
+        let verdict = verdict.await.map_err(Denial::Unavailable)?;
+        if verdict.is_none() && right == Right::TUNNEL {
+            self.grants.forget(&caller.key);
+        }
+        verdict.ok_or_else(|| Denial::Forbidden(identity.clone(), right))
     }
 }

@@ -1,16 +1,15 @@
 //! Who is at the other end of a stream: what only logs, metrics and the list of hosts need.
 
-use std::{net::SocketAddr, time::Instant};
+use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use serval_protocol::{
     health::{Fault, Faults},
     message::{ClientHello, SyncerType},
     websocket::Transport,
 };
-use tokio::sync::OwnedSemaphorePermit;
 use tracing::debug;
 
-use crate::{auth::Lease, metrics::Metrics};
+use crate::{auth::Lease, connection_limit::Place, metrics::Metrics};
 
 pub struct Client {
     pub peer: SocketAddr,
@@ -19,7 +18,7 @@ pub struct Client {
     pub lease: Option<Lease>,
     pub since: Instant,
     pub greeting: Option<Greeting>,
-    pub _permit: OwnedSemaphorePermit,
+    pub place: Arc<Place>,
 }
 
 /// What is kept of a hello.
@@ -86,7 +85,7 @@ fn minor_version(version: Option<&str>) -> String {
 
 impl Client {
     pub fn user(&self) -> Option<&str> {
-        self.lease.as_ref().map(|lease| lease.grant.identity.name.as_str())
+        self.lease.as_ref().map(|lease| lease.grant.caller.identity.name.as_str())
     }
 
     pub fn is_agent(&self) -> bool {

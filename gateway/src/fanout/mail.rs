@@ -8,9 +8,9 @@ use serval_protocol::{
     message::SyncerType,
     websocket::Transport,
 };
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot};
 
-use crate::{auth::Lease, driver::Key, tls::TlsStream};
+use crate::{auth::Lease, connection_limit::Place, driver::Key, tls::TlsStream};
 
 /// Mail that waits for a worker. When it is full, the hubs wait and so hold Typha back.
 const MAILBOX: usize = 1024;
@@ -18,8 +18,13 @@ const MAILBOX: usize = 1024;
 pub enum Mail {
     Event(SyncerType, Event),
     Answer(Ticket, Answer),
+    /// A hub has taken back memory that stalled streams may hold.
+    Reclaim,
     Arrival(Box<Arrival>),
-    Shed { share: f64, within: Duration },
+    Shed {
+        share: f64,
+        within: Duration,
+    },
     List(oneshot::Sender<Vec<Connection>>),
 }
 
@@ -39,7 +44,7 @@ pub struct Arrival {
     pub transport: Transport,
     pub peer: SocketAddr,
     pub lease: Option<Lease>,
-    pub permit: OwnedSemaphorePermit,
+    pub place: Arc<Place>,
 }
 
 /// The way to every worker. A mailbox closes only when its worker has drained, so a failed send loses nothing.
@@ -59,6 +64,10 @@ impl Mailboxes {
 
     pub async fn answer(&self, ticket: Ticket, answer: Answer) {
         let _ = self.0[ticket.worker].send(Mail::Answer(ticket, answer)).await;
+    }
+
+    pub async fn reclaim(&self) {
+        self.send_to_all(|| Mail::Reclaim).await;
     }
 
     /// Gives a connection to a worker's driver, or closes it if that worker has drained.

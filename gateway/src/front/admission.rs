@@ -35,10 +35,11 @@ impl UnauthenticatedLimit {
         Self { within: Arc::new(Semaphore::new(limit)), all: Arc::new(Semaphore::new(2 * limit)), patience }
     }
 
-    pub async fn admit(&self) -> UnauthenticatedPermit {
+    /// A connection that `is_spare` is beyond the limit on all connections, and is let in only briefly too.
+    pub async fn admit(&self, is_spare: bool) -> UnauthenticatedPermit {
         let place = self.all.clone().acquire_owned().await.ok();
         let within = self.within.clone().try_acquire_owned().ok();
-        let patience = if within.is_some() { self.patience } else { self.patience.min(BRIEF) };
+        let patience = if within.is_some() && !is_spare { self.patience } else { self.patience.min(BRIEF) };
         UnauthenticatedPermit { within, _place: place, patience }
     }
 }
@@ -65,6 +66,8 @@ pub struct InFlight {
 pub struct Slot {
     counts: Arc<Counts>,
     user: String,
+    /// How many requests the user had in flight before this one.
+    pub earlier: usize,
     _tracked: TaskTrackerToken,
 }
 
@@ -87,7 +90,12 @@ impl InFlight {
         let mut counts = lock(&self.counts);
         let count = Some(counts.entry(user.to_owned()).or_default()).filter(|count| **count < self.limit)?;
         *count += 1;
-        Some(Slot { counts: self.counts.clone(), user: user.to_owned(), _tracked: self.tracker.token() })
+        Some(Slot {
+            counts: self.counts.clone(),
+            user: user.to_owned(),
+            earlier: *count - 1,
+            _tracked: self.tracker.token(),
+        })
     }
 }
 

@@ -9,11 +9,8 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::{
-    io::{AsyncWriteExt, copy, sink},
-    time::timeout,
-};
-use tracing::{debug, warn};
+use tokio::{io::AsyncWriteExt, time::timeout};
+use tracing::debug;
 
 use super::{
     activity::{Activity, Overdue, Watched},
@@ -96,8 +93,8 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
             return Some(Upgraded { stream, early: read_buf[..].to_vec(), lease });
         }
         (Err(error), ..) if error.is_parse() => {
-            router.metrics().rejected(if error.is_parse_too_large() { "head_too_large" } else { "bad_http" });
-            warn!(%peer, %error, "closed a connection: its request is not acceptable HTTP");
+            let reason = if error.is_parse_too_large() { "head_too_large" } else { "bad_http" };
+            router.metrics().turned_away(peer, reason, &format!("its request is not acceptable HTTP: {error}"));
         }
         (Err(error), ..) => {
             debug!(%peer, %error, "a connection failed");
@@ -108,7 +105,9 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
         }
         _ => {}
     }
-    let _ = timeout(LINGER, async { stream.shutdown().await.and(copy(&mut stream, &mut sink()).await) }).await;
+    // A crowd of refused uploads lingers at once, so none keeps a buffer.
+    drop(read_buf);
+    let _ = timeout(LINGER, stream.linger()).await;
     None
 }
 
@@ -119,8 +118,7 @@ fn late(metrics: &Metrics, activity: &Activity) -> String {
     } else {
         ("head_timeout", Failure::new(StatusCode::REQUEST_TIMEOUT, "no complete, authenticated request came in time"))
     };
-    metrics.rejected(reason);
-    warn!(peer = %activity.peer, reason, "closed a connection: {}", failure.message);
+    metrics.turned_away(activity.peer, reason, &failure.message);
     let (head, body) = failure.to_response().into_parts();
     let headers =
         head.headers.iter().map(|(name, value)| format!("{name}: {}\r\n", value.to_str().unwrap_or_default()));

@@ -10,13 +10,15 @@ use std::{
 use bytes::Bytes;
 use http::{Method, Request, Response};
 use hyper::body::{Body as HttpBody, Frame, SizeHint};
-use tracing::{info, warn};
+use tracing::info;
 
 use super::{activity::Activity, admission::Slot, route::Route};
 use crate::{
     auth::Identity,
     backend::{Body, BoxError, Reservation},
+    memory::Reserved,
     metrics::Metrics,
+    refusals::{Refused, warn_if},
 };
 
 /// nginx's code for a client that left before its answer.
@@ -25,10 +27,12 @@ const MAX_LOGGED_PATH: usize = 512;
 
 pub struct Exchange {
     pub route: Route,
+    pub has_body: bool,
     pub identity: Option<Arc<Identity>>,
     /// Why the gateway itself refused.
     pub error: Option<String>,
     pub slot: Option<Slot>,
+    pub memory: Option<Reserved>,
     pub reservation: Option<Reservation>,
     /// Ends when the caller's credential is revoked, and the response with it.
     pub revocation: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
@@ -42,16 +46,18 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn begin<B>(request: &Request<B>, activity: Arc<Activity>, metrics: Arc<Metrics>) -> Self {
+    pub fn begin(request: &Request<impl HttpBody>, activity: Arc<Activity>, metrics: Arc<Metrics>) -> Self {
         let path = request.uri().path();
         let route = Route::of(path);
         activity.request_began();
         metrics.requests_in_flight.get_or_create(&[("route", route.class())]).inc();
         Self {
             route,
+            has_body: !request.body().is_end_stream(),
             identity: None,
             error: None,
             slot: None,
+            memory: None,
             reservation: None,
             revocation: None,
             activity,
@@ -87,7 +93,11 @@ impl Drop for Exchange {
         let duration_ms = self.started.elapsed().as_micros() as f64 / 1000.0;
         match error {
             None => info!(%peer, user, route, %method, path, status, duration_ms, "request"),
-            Some(error) => warn!(%peer, user, route, %method, path, status, duration_ms, error, "request"),
+            Some(error) => {
+                let is_news =
+                    self.metrics.refusals.is_news(Refused::Request { route, status }, peer.ip(), (user, error));
+                warn_if!(is_news, %peer, user, route, %method, path, status, duration_ms, error, "request");
+            }
         }
     }
 }

@@ -1,6 +1,9 @@
 //! Authenticates a request, checks the right that its route needs, and passes it to that route.
 
-use std::sync::Arc;
+use std::{
+    pin::{Pin, pin},
+    sync::Arc,
+};
 
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Version, header};
 use http_body_util::BodyExt;
@@ -19,12 +22,20 @@ use super::{
     upload::Upload,
 };
 use crate::{
-    auth::{self, Auth, Denial, Identity, MAX_OPEN_PER_HOST, Right},
+    auth::{self, Auth, Basis, Caller, Denial, MAX_OPEN_PER_HOST, Right},
     backend::{Backend, Body, Targets},
     fanout::Mailboxes,
+    memory::{Budget, HttpShares, Share},
     metrics::Metrics,
     settings::Limits,
 };
+
+/// What the buffers of a request without a body hold at most, which is when its client does not read the response.
+const REQUEST_BYTES: u64 = 256 * 1024;
+/// The same for a request with a body, which is when the backend does not read that.
+const UPLOAD_BYTES: u64 = 512 * 1024;
+/// A user with fewer requests in flight than this may use the last of a share of memory.
+const FEW_REQUESTS: usize = 4;
 
 /// What the routes use, on whichever worker they run.
 pub struct Routes {
@@ -33,6 +44,7 @@ pub struct Routes {
     proxy: Proxy,
     log_upload: Upload,
     in_flight: InFlight,
+    memory: HttpShares,
     mailboxes: Mailboxes,
     draining: CancellationToken,
     metrics: Arc<Metrics>,
@@ -43,7 +55,7 @@ impl Routes {
         auth: Arc<Auth>,
         targets: Targets,
         allowed_extras: Vec<String>,
-        limits: &Limits,
+        (limits, budget): (&Limits, Budget),
         mailboxes: Mailboxes,
         draining: CancellationToken,
         metrics: Arc<Metrics>,
@@ -55,6 +67,7 @@ impl Routes {
             proxy: Proxy { upload: upload(limits.max_api_body_bytes, "the API server"), allowed_extras },
             log_upload: upload(limits.max_log_body_bytes, "the log receiver"),
             in_flight: InFlight::new(limits.max_requests_per_identity.get()),
+            memory: budget.http_shares(&metrics),
             mailboxes,
             draining,
             metrics,
@@ -93,50 +106,63 @@ impl Router {
         let mut exchange = Exchange::begin(&request, activity, self.routes.metrics.clone());
         async move {
             let version = request.version();
-            let response = self.route(request, &mut exchange).await.unwrap_or_else(|failure| {
-                let mut response = failure.to_response();
-                // What follows a refused upgrade may be the start of a tunnel.
-                if version < Version::HTTP_2
-                    && (!exchange.activity.is_authenticated() || exchange.route == Route::Tunnel)
-                {
-                    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-                }
+            let mut response = self.route(request, &mut exchange).await.unwrap_or_else(|failure| {
+                let response = failure.to_response();
                 let Failure { message, cause, .. } = failure;
                 exchange.error = Some(cause.map_or(message.clone(), |cause| format!("{message}: {cause}")));
                 boxed(response)
             });
+            let is_last = match exchange.route {
+                // What follows a refused upgrade may be the start of a tunnel.
+                Route::Tunnel => exchange.error.is_some(),
+                _ => {
+                    !exchange.activity.is_authenticated()
+                        || !exchange.activity.keep_alive(&self.routes.memory.keepalive)
+                }
+            };
+            if is_last && version < Version::HTTP_2 {
+                response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
             exchange.respond(response)
         }
     }
 
     async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
-        let Routes { auth, proxy, log_upload, mailboxes, .. } = &*self.routes;
-        let (token, identity) = self.authenticate(request.headers(), exchange).await?;
+        let Routes { auth, proxy, log_upload, memory, mailboxes, .. } = &*self.routes;
+        let (token, caller, basis) = self.authenticate(request.headers(), exchange).await?;
         match exchange.route {
             Route::Tunnel => {
-                auth.authorize(&identity, Right::TUNNEL, self.api_server.as_ref()).await?;
-                self.open_tunnel(&request, token, identity, &exchange.activity).map(boxed)
+                let basis = match basis {
+                    Basis::Review => {
+                        let review = pin!(auth.authorize_tunnel(&caller, self.api_server.as_ref()));
+                        self.await_review(exchange.has_body, review).await??
+                    }
+                    Basis::Memory => Basis::Memory,
+                };
+                self.open_tunnel(&request, token, (caller, basis), &exchange.activity).map(boxed)
             }
             Route::Api => {
                 let api = self.api_server.as_ref();
                 let api =
                     api.ok_or_else(|| unavailable("the gateway has no cluster configured, so it proxies no API"))?;
-                self.enter(&identity, Right::TUNNEL, exchange).await?;
-                exchange.revocation = Some(Box::pin(auth.lease(token, identity.clone()).revocation()));
-                let forwarded = proxy.forward(api, request, (&identity, exchange.activity.peer.ip())).await?;
+                self.enter(&caller, Right::TUNNEL, exchange).await?;
+                reserve(&memory.api, exchange)?;
+                exchange.revocation = Some(Box::pin(auth.lease(token, caller.clone()).revocation()));
+                let forwarded = proxy.forward(api, request, (&caller.identity, exchange.activity.peer.ip())).await?;
                 exchange.reservation = Some(forwarded.reservation);
                 Ok(forwarded.response.map(|body| body.map_err(Into::into).boxed_unsync()))
             }
             Route::Hosts if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
             Route::Hosts => {
-                self.enter(&identity, Right::HOSTS, exchange).await?;
+                self.enter(&caller, Right::HOSTS, exchange).await?;
                 Ok(boxed(hosts::list(mailboxes).await))
             }
             Route::Logs(_) if request.method() != Method::POST => Err(Failure::method_must_be("POST")),
             Route::Logs(route) => {
-                self.enter(&identity, route.right, exchange).await?;
+                self.enter(&caller, route.right, exchange).await?;
                 let receiver = self.log_receiver.as_ref();
                 let receiver = receiver.ok_or_else(|| unavailable("the gateway has no log receiver configured"))?;
+                reserve(&memory.logs, exchange)?;
                 logs::forward(log_upload, receiver, route, request).await.map(boxed)
             }
             Route::Ambiguous => {
@@ -150,27 +176,57 @@ impl Router {
         }
     }
 
-    /// The caller's token, and whose it is.
+    /// The caller's token, whose it is, and how that is known. Only the tunnel takes a caller from memory.
     async fn authenticate<'h>(
         &self,
         headers: &'h HeaderMap,
         exchange: &mut Exchange,
-    ) -> Result<(&'h str, Arc<Identity>), Failure> {
+    ) -> Result<(&'h str, Caller, Basis), Failure> {
         // The API server's pod proxy, which is how `servalctl` reaches each replica, keeps `Authorization` for itself.
         let relayed = auth::bearer(headers, "serval-authorization").filter(|_| exchange.route == Route::Hosts);
         let token = relayed.or_else(|| auth::bearer(headers, "authorization"));
+        let auth = &self.routes.auth;
+        let is_tunnel = exchange.route == Route::Tunnel;
         let caller = async {
             let token = token.ok_or(Denial::Unauthenticated("the request needs one bearer token"))?;
-            Ok::<_, Denial>((token, self.routes.auth.identify(token, self.api_server.as_ref()).await?))
+            match auth.identify(token, self.api_server.as_ref()).await {
+                Ok(caller) => Ok((token, caller, Basis::Review)),
+                Err(denial) if is_tunnel => Ok((token, auth.recall(token, denial)?, Basis::Memory)),
+                Err(denial) => Err(denial),
+            }
         };
-        match caller.await {
-            Ok((token, identity)) => {
-                exchange.activity.set_authenticated();
-                Ok((token, exchange.identity.insert(identity).clone()))
+        match self.await_review(exchange.has_body, pin!(caller)).await? {
+            Ok((token, caller, basis)) => {
+                exchange.identity = Some(caller.identity.clone());
+                // Any pod's token is valid, so it takes a right as well to displace another user.
+                if !exchange.activity.place.is_spare() {
+                    self.claim_place(&caller, &exchange.activity)?;
+                }
+                Ok((token, caller, basis))
             }
             Err(_) if exchange.activity.is_over_limit() => Err(Failure::too_many_unauthenticated()),
             Err(denial) => Err(denial.into()),
         }
+    }
+
+    /// A body fills its buffers while the API server takes its time, which is long if that has hung.
+    async fn await_review<T>(&self, has_body: bool, review: Pin<&mut impl Future<Output = T>>) -> Result<T, Failure> {
+        if !has_body {
+            return Ok(review.await);
+        }
+        self.routes.memory.reviews.while_waiting(UPLOAD_BYTES, review).await.ok_or_else(no_memory)
+    }
+
+    /// Counts the connection as the caller's. Until then, it has only the time of one that showed no credential.
+    fn claim_place(&self, caller: &Caller, activity: &Activity) -> Result<(), Failure> {
+        let user = &caller.identity.name;
+        if !activity.place.claim(user) {
+            self.metrics().rejected("connection_limit");
+            let message = format!("this replica has no free connection for the user {user:?}");
+            return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
+        }
+        activity.set_authenticated();
+        Ok(())
     }
 
     /// For a caller who has the tunnel's right.
@@ -178,7 +234,7 @@ impl Router {
         &self,
         request: &Request<Incoming>,
         token: &str,
-        identity: Arc<Identity>,
+        (caller, basis): (Caller, Basis),
         activity: &Activity,
     ) -> Result<Response<String>, Failure> {
         let Routes { auth, draining, .. } = &*self.routes;
@@ -186,19 +242,25 @@ impl Router {
             return Err(unavailable("this replica is shutting down"));
         }
         let response = tunnel::upgrade(request)?;
-        let lease = auth.lease(token, identity);
+        self.claim_place(&caller, activity)?;
+        let lease = auth.lease_tunnel(token, caller, basis);
         if lease.is_over_limit() {
             let message = format!("this host has {MAX_OPEN_PER_HOST} tunnels and requests open, which is the limit");
             return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
+        }
+        if basis == Basis::Memory {
+            self.metrics().outage_admissions.inc();
         }
         activity.set_upgraded(lease);
         Ok(response)
     }
 
     /// Checks the right, and takes one of the identity's slots for as long as the exchange lasts.
-    async fn enter(&self, identity: &Arc<Identity>, right: Right, exchange: &mut Exchange) -> Result<(), Failure> {
+    async fn enter(&self, caller: &Caller, right: Right, exchange: &mut Exchange) -> Result<(), Failure> {
         let Routes { auth, in_flight, .. } = &*self.routes;
-        auth.authorize(identity, right, self.api_server.as_ref()).await?;
+        self.await_review(exchange.has_body, pin!(auth.authorize(caller, right, self.api_server.as_ref()))).await??;
+        self.claim_place(caller, &exchange.activity)?;
+        let identity = &caller.identity;
         exchange.slot = Some(in_flight.take(&identity.name).ok_or_else(|| {
             let message =
                 format!("User {:?} has {} requests in flight, which is the limit", identity.name, in_flight.limit);
@@ -206,6 +268,19 @@ impl Router {
         })?);
         Ok(())
     }
+}
+
+/// Takes the memory that the request could come to need, for as long as the exchange lasts.
+fn reserve(share: &Share, exchange: &mut Exchange) -> Result<(), Failure> {
+    let bytes = if exchange.has_body { UPLOAD_BYTES } else { REQUEST_BYTES };
+    let has_few = exchange.slot.as_ref().is_some_and(|slot| slot.earlier < FEW_REQUESTS);
+    let reserved = if has_few { share.reserve(bytes) } else { share.reserve_more(bytes) };
+    exchange.memory = Some(reserved.ok_or_else(no_memory)?);
+    Ok(())
+}
+
+fn no_memory() -> Failure {
+    unavailable("this replica has no memory left for such requests")
 }
 
 fn unavailable(message: &str) -> Failure {

@@ -2,6 +2,8 @@
 
 mod typha;
 
+use std::net::SocketAddr;
+
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -14,6 +16,8 @@ use prometheus_client::{
 use serval_protocol::health::{Fault, Faults};
 use typha::Summaries;
 pub use typha::{Sample, Summary};
+
+use crate::refusals::{Refusals, Refused, warn_if};
 
 pub type Labels<const N: usize> = [(&'static str, &'static str); N];
 type RouteAndStatus = (Labels<1>, [(&'static str, u16); 1]);
@@ -38,6 +42,8 @@ macro_rules! metrics {
         pub struct Metrics {
             $($(#[doc = $help])+ pub $name: $kind,)*
             pub summaries: Summaries,
+            /// The refusals that the log has yet to summarize.
+            pub refusals: Refusals,
             registry: Registry,
         }
 
@@ -49,7 +55,7 @@ macro_rules! metrics {
                     let help = concat!($($help),+).trim().trim_end_matches('.');
                     registry.register(stringify!($name), help, $name.clone());
                 )*
-                Self { $($name,)* summaries: Summaries::default(), registry }
+                Self { $($name,)* summaries: Summaries::default(), refusals: Refusals::default(), registry }
             }
         }
     };
@@ -70,6 +76,16 @@ metrics! {
     connection_limit: Gauge,
     /// Connections that were closed before a request or a stream.
     connections_rejected: Family<Labels<1>, Counter>,
+    /// Connections that were closed at the limit, to make room for a user who held fewer.
+    connections_displaced: Counter,
+    /// The memory that the replica plans with.
+    memory_budget_bytes: Gauge,
+    /// The size of each part of the budget that HTTP takes.
+    memory_share_bytes: Family<Labels<1>, Gauge>,
+    /// How much of each such part is reserved.
+    memory_reserved_bytes: Family<Labels<1>, Gauge>,
+    /// Times that such a part had no room.
+    memory_refusals: Family<Labels<1>, Counter>,
     /// Failures to accept, mostly for lack of descriptors.
     accept_errors: Counter,
     /// Streams past their hello, by listener, kind of client and syncer.
@@ -112,8 +128,18 @@ metrics! {
     updates_received: Family<Labels<1>, Counter>,
     /// Updates from Typha that changed nothing.
     updates_skipped: Family<Labels<1>, Counter>,
-    /// Connections to a Typha that had an earlier revision of some key than the store.
+    /// Views from Typha that were refused, because they could go back in time.
     upstream_behind: Family<Labels<1>, Counter>,
+    /// Views that were taken although their revisions went back, because the beacon showed a restore.
+    restores_followed: Counter,
+    /// Views that may be older and were taken after the wait, because no beacon could tell.
+    older_views_taken: Counter,
+    /// Resyncs that deleted a large share of the store.
+    large_deletions: Counter,
+    /// The time in the beacon that the store holds, or 0 if it has none.
+    beacon_timestamp_seconds: Gauge,
+    /// Whether the beacon has stood still for so long that other Typhas are being tried.
+    beacon_overdue: Gauge,
     /// The size of the last snapshot, raw and compressed.
     snapshot_bytes: Family<Labels<2>, Gauge>,
     /// The first 48 bits of the store's digest. Replicas and agents that agree on it hold the same.
@@ -132,6 +158,8 @@ metrics! {
     requests_in_flight: Family<Labels<1>, Gauge>,
     /// Requests to the API server about a caller, by kind and result.
     reviews: Family<Labels<2>, Counter>,
+    /// Tunnels that were opened for a remembered credential while the API server could not be asked.
+    outage_admissions: Counter,
     /// Whether the hosts' service accounts are being watched, which makes a revocation immediate.
     account_watch_up: Gauge,
 }
@@ -148,6 +176,13 @@ impl Metrics {
 
     pub fn rejected(&self, reason: &'static str) {
         self.connections_rejected.get_or_create(&[("reason", reason)]).inc();
+    }
+
+    /// Counts a connection that is closed before a request or a stream, and logs `why` unless that is a repeat.
+    pub fn turned_away(&self, peer: SocketAddr, reason: &'static str, why: &str) {
+        self.rejected(reason);
+        let is_news = self.refusals.is_news(Refused::Connection { reason }, peer.ip(), why);
+        warn_if!(is_news, %peer, reason, "closed a connection: {why}");
     }
 
     /// Moves one stream from the gauges of the faults `before` to those of the faults `after`.

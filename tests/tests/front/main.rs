@@ -1,10 +1,13 @@
 //! The front door: identity, the API proxy and logs, against a real API server.
 
+mod fairness;
 mod identity;
 mod limits;
 mod logs;
+mod memory;
 mod outages;
 mod proxy;
+mod refusals;
 mod revocation;
 
 const FLOWS: &str = "POST /ingestion/api/v1/flows/logs/bulk";

@@ -5,9 +5,12 @@ mod bad_input;
 mod certificates;
 mod drivers;
 mod faults;
+mod freshness;
 mod go;
 mod loadtest;
 mod middleboxes;
+mod released;
+mod stalls;
 mod stored;
 mod streams;
 

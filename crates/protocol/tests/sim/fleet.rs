@@ -9,6 +9,7 @@ use serval_protocol::{
     failover::Loss,
     feed::Publisher,
     keys::KeyFormat,
+    limits::OLDER_VIEW_WAIT,
     message::{Update, string_revision},
     server::Close,
     websocket::Transport::{Raw, WebSocket},
@@ -70,7 +71,6 @@ struct World<'c> {
     history: Vec<Vec<(String, usize)>>,
     /// The oldest version that a Typha had, second by second.
     oldest_served: Vec<(Instant, usize)>,
-    /// With neither of these, no host may ever go back in time.
     typhas_lag: bool,
     formats_change: bool,
     typhas: Vec<Typha>,
@@ -149,7 +149,16 @@ impl<'c> World<'c> {
     }
 
     fn run(&mut self) {
-        for second in 0..700 {
+        // There is no beacon here, so a deletion can make first a gateway and then an agent wait.
+        let latest_end = 700 + 2 * OLDER_VIEW_WAIT.as_secs();
+        let mut last_wait = 0;
+        for second in 0..latest_end {
+            if self.gateways.iter().chain(&self.agents).any(|relay| relay.link.is_none()) {
+                last_wait = second;
+            }
+            if second >= 700.max(last_wait + 60) {
+                break;
+            }
             if second < 450 {
                 self.disturb();
             }
@@ -309,7 +318,7 @@ impl<'c> World<'c> {
             let served_then =
                 self.oldest_served.iter().rfind(|(at, _)| Some(*at) <= claimed).map_or(0, |(_, version)| *version);
             assert!(version >= served_then, "version {version} passes for as fresh as {served_then}");
-            assert!(self.typhas_lag || self.formats_change || version >= last_version, "rolled back to {version}");
+            assert!(version >= last_version, "rolled back to {version}");
             self.felixes[number].1 = version;
         }
     }
