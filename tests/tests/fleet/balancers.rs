@@ -203,16 +203,17 @@ fn with_typha_gone_agents_say_so_and_keep_idle_tunnels_through_a_30_second_limit
         eventually("it is stale", || metric(host.health, "serval_agent_staleness_seconds").unwrap() > 42.0);
         assert!(get(host.health, "/readiness").unwrap().1.starts_with("stale for "));
     }
+    // The firewall came from this store, so a Felix that restarts has nothing fresher to wait for.
     let mut late = world.hosts[0].agent.felix(felix());
-    late.read_until(|late| late.view.content.len() == KEYS + 1);
+    late.read_until(|late| late.view.in_sync);
+    assert_eq!((late.view.content.len(), &*late.view.content["/version"]), (KEYS + 1, "0"));
     {
         let (typha, version) = &mut *world.typha.lock().unwrap();
         *version += 1;
         typha.change_and_wait(entries(state(*version))).unwrap();
         world.wires.iter().for_each(|wire| wire.point_at(Some(typha.address)));
     }
-    late.read_until(|late| late.view.in_sync);
-    assert_eq!(late.view.content["/version"], "1", "InSync was not held back");
+    late.read_until(|late| late.view.content["/version"] == "1");
     world.converge();
     assert_eq!(world.agents_count("tunnel_failures_total"), 0);
 }

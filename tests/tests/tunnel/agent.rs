@@ -100,6 +100,8 @@ fn a_change_of_key_format_restarts_a_new_felix_and_refuses_an_old_one() {
     let _link = gateway.typha().serve(&[READY, LEGACY]);
     gateway.wait_for_metric("key_format_changes_total", 2);
     let agent = start(&gateway, &[]);
+    // Until then it would get the stored copy, which has the keys that it holds.
+    agent.process.wait_for_output("policy keys are in a new format").unwrap();
     let mut survivor = agent.felix(ClientHello { connection_id: 2, ..felix() });
     survivor.view.content.insert(READY.0.to_owned(), READY.1.to_owned());
     survivor.read_until(|host| !host.view.updates.is_empty());
