@@ -26,7 +26,7 @@ use crate::{
 const LOG_BYTES: usize = 1024 * 1024;
 
 /// What serves clients, and a hub for each syncer type, in the order of [`SyncerType::ALL`].
-pub fn local(state: State, policy: Arc<Policy>, metrics: Arc<Metrics>) -> (Local, Vec<Hub<LocalAudience>>) {
+pub fn local(state: State, host: &str, policy: Arc<Policy>, metrics: Arc<Metrics>) -> (Local, Vec<Hub<LocalAudience>>) {
     let served_before = state.key_format();
     let recorded = Mutex::new(served_before);
     let record = move |format: KeyFormat| {
@@ -35,7 +35,7 @@ pub fn local(state: State, policy: Arc<Policy>, metrics: Arc<Metrics>) -> (Local
             state.set_key_format(format).unwrap_or_else(|error| warn!("{error:#}"));
         }
     };
-    let publisher = |syncer| Publisher::new(served_before.filter(|_| syncer == SyncerType::Felix));
+    let publisher = |syncer| Publisher::new(served_before.filter(|_| syncer == SyncerType::Felix)).for_host(host);
     let standing = policy.standing();
     let (local, hubs) = Local::new(publisher, LOG_BYTES, move |syncer, report| {
         metrics.record(syncer, report);
@@ -50,7 +50,7 @@ pub fn local(state: State, policy: Arc<Policy>, metrics: Arc<Metrics>) -> (Local
         }
     });
     local.open(SyncerType::Felix);
-    (local.with_standing(standing), hubs)
+    (local.with_standing(standing).for_host(host), hubs)
 }
 
 /// Follows the gateway on tasks in `services`.

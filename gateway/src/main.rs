@@ -14,6 +14,7 @@ mod listener;
 mod memory;
 mod metrics;
 mod refusals;
+mod scoping;
 mod settings;
 mod startup;
 mod tls;

@@ -66,6 +66,10 @@ pub struct Serving {
     #[arg(long, env = "SERVAL_IO", default_value = "auto", ignore_case = true)]
     pub io: Io,
 
+    /// What a tunnel carries: all of Typha's data, or only what can change its host's firewall.
+    #[arg(long, env = "SERVAL_SCOPE", default_value = "cluster", ignore_case = true)]
+    pub scope: Scope,
+
     /// Worker threads. By default one for each core that the cgroup's CPU limit allows.
     #[arg(long, env = "SERVAL_THREADS", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
@@ -76,6 +80,12 @@ pub enum Io {
     Auto,
     Uring,
     Epoll,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Scope {
+    Cluster,
+    Host,
 }
 
 #[derive(Debug, Clone, Args)]

@@ -6,7 +6,7 @@ use std::{convert::Infallible, sync::Arc, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serval_protocol::{
-    feed::{Ceilings, Publisher},
+    feed::Ceilings,
     limits::STALE_AFTER,
     message::{ClientHello, SyncerType},
     server::Timers,
@@ -35,7 +35,8 @@ use crate::{
     listener,
     memory::Budget,
     metrics::Metrics,
-    settings::{Limits, Settings},
+    scoping::{self, Intake},
+    settings::{Limits, Scope, Settings},
     tls::{HandshakePacer, ServerKeys},
     upstream::{self, Typha, Workers},
     worker::Worker,
@@ -51,12 +52,15 @@ type WorkerOutcomes = JoinSet<Result<Result<()>, oneshot::error::RecvError>>;
 
 pub fn run(settings: Settings) -> Result<()> {
     settings.logging.init();
-    // Its other threads encode snapshots, and on Linux each thread has a priority of its own.
-    let give_way = || _ = rustix::process::nice(BUILDER_NICENESS);
     let runtime = tokio::runtime::Builder::new_current_thread().on_thread_start(give_way).enable_all().build()?;
     let outcome = runtime.block_on(serve(settings));
     runtime.shutdown_background();
     outcome
+}
+
+/// For threads that encode snapshots. On Linux each thread has a priority of its own.
+fn give_way() {
+    let _ = rustix::process::nice(BUILDER_NICENESS);
 }
 
 /// Builds every part, and gives each the handles that it uses.
@@ -96,6 +100,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         health = %health_listener.local_addr()?,
         direct = direct.first().map(|listener| listener.local_addr()).transpose()?.map(tracing::field::display),
         threads,
+        scope = ?serving.scope,
         max_connections = connections.limit(),
         memory_budget_bytes = budget.bytes,
         "listening",
@@ -106,8 +111,16 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let (mailboxes, inboxes) = Mailboxes::new(threads);
     let mut services = Services::new();
     let ceilings = budget.feed_ceilings();
+    let mut scoping = None;
+    if serving.scope == Scope::Host {
+        let (intake, thread) = scoping::start(ceilings, mailboxes.clone(), health.clone(), metrics.clone(), give_way)?;
+        services.spawn(thread);
+        scoping = Some(intake);
+    }
+    let scopes = scoping.as_ref().map(Intake::handle);
     let hubs = follow_typha(&mut services, &typha, ceilings, |syncer| {
-        Workers::new(syncer, mailboxes.clone(), metrics.clone(), health.clone())
+        let scoping = scoping.clone().filter(|_| syncer == SyncerType::Felix);
+        Workers::new(syncer, mailboxes.clone(), scoping, metrics.clone(), health.clone())
     });
     services.spawn(auth.clone().watch_credentials(targets.api_server.clone().map(Backend::new), metrics.clone()));
     let counted = metrics.clone();
@@ -131,7 +144,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         targets,
         extras,
         (&limits, budget),
-        mailboxes.clone(),
+        (mailboxes.clone(), scopes.clone()),
         draining.clone(),
         metrics.clone(),
     );
@@ -151,7 +164,8 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
             draining: draining.clone(),
             metrics: metrics.clone(),
         };
-        let fanout = Fanout::new(index, driver, Feeds::new(hubs.clone(), metrics.clone(), ceilings), timers);
+        let feeds = Feeds::new(hubs.clone(), scopes.clone(), metrics.clone(), ceilings);
+        let fanout = Fanout::new(index, driver, feeds, timers);
         let drain = Drain::new(draining.clone(), limits.drain_timeout);
         let event_loop = EventLoop::new(fanout, inbox, drain, auth.revocations(), connections.clone(), health.clone());
         let worker = Worker { https, direct: direct.pop(), acceptor, event_loop };
@@ -183,7 +197,8 @@ fn follow_typha(
     audience: impl Fn(SyncerType) -> Workers,
 ) -> Hubs {
     let handles = SyncerType::ALL.map(|syncer| {
-        let (hub, handle) = Hub::new(Publisher::default(), audience(syncer));
+        let workers = audience(syncer);
+        let (hub, handle) = Hub::new(workers.publisher(), workers);
         let hub = hub.with_ceilings(ceilings);
         let hello = ClientHello::relay(&serval_relay::hostname(), "serval-gateway", syncer);
         let typha = typha.clone();

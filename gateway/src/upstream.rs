@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use rustls::{ClientConfig, pki_types::ServerName};
 use serval_files::Live;
 use serval_protocol::{
-    feed::{Answer, Event, Origin},
+    feed::{Answer, Event, Origin, Publisher},
     freshness::Grounds,
     message::SyncerType,
     websocket::Transport,
@@ -22,6 +22,7 @@ use crate::{
     fanout::{Mailboxes, Ticket},
     health::Health,
     metrics::{Metrics, Summary},
+    scoping::Intake,
     settings,
 };
 
@@ -87,6 +88,8 @@ impl Upstream for Typha {
 pub struct Workers {
     syncer: SyncerType,
     mailboxes: Mailboxes,
+    /// `None` unless the replica scopes this syncer's data.
+    scoping: Option<Intake>,
     metrics: Arc<Metrics>,
     health: Arc<Health>,
     in_sync: bool,
@@ -95,18 +98,32 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn new(syncer: SyncerType, mailboxes: Mailboxes, metrics: Arc<Metrics>, health: Arc<Health>) -> Self {
-        Self { syncer, mailboxes, metrics, health, in_sync: false, unchanged: 0 }
+    pub fn new(
+        syncer: SyncerType,
+        mailboxes: Mailboxes,
+        scoping: Option<Intake>,
+        metrics: Arc<Metrics>,
+        health: Arc<Health>,
+    ) -> Self {
+        Self { syncer, mailboxes, scoping, metrics, health, in_sync: false, unchanged: 0 }
+    }
+
+    /// The publisher whose events these workers need.
+    pub fn publisher(&self) -> Publisher {
+        if self.scoping.is_some() { Publisher::default().listing_changes() } else { Publisher::default() }
     }
 }
 
 impl Audience for Workers {
     type Ticket = Ticket;
 
-    async fn publish(&mut self, event: Event) {
+    async fn publish(&mut self, mut event: Event) {
+        let changes = event.take_changes();
         self.mailboxes.publish(self.syncer, &event).await;
-        if self.syncer == SyncerType::Felix {
-            self.health.set_has_store();
+        match self.scoping.as_ref().zip(changes) {
+            Some((scoping, changes)) => scoping.send(changes).await,
+            None if self.syncer == SyncerType::Felix => self.health.set_has_store(),
+            None => {}
         }
     }
 

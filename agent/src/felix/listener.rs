@@ -125,7 +125,7 @@ impl Server {
             never = bridge => never,
         };
         self.metrics.clients.dec();
-        self.sessions.left(id, matches!(outcome, Ok(Close::NewSettings | Close::FormatChanged)), Instant::now());
+        self.sessions.left(id, outcome.as_ref().is_ok_and(Close::is_ordered_restart), Instant::now());
         outcome
     }
 

@@ -37,6 +37,19 @@ pub struct Connection {
     pub faults: Option<Vec<String>>,
     /// `None` for a Felix with no agent, and for an older agent.
     pub tunnel: Option<TunnelId>,
+    /// `None` for a stream that carries all of Typha's data.
+    pub scope: Option<Scope>,
+}
+
+/// The keys that one host gets.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Scope {
+    pub keys: usize,
+    /// Hosts on one replica that have the same needs have the same class.
+    pub class: String,
+    /// The names of the reasons for which the scope is wider than the host's rules call for.
+    pub fallbacks: Vec<String>,
 }
 
 /// Tells an agent's tunnels from another machine's, and puts them in order.

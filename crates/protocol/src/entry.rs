@@ -22,6 +22,11 @@ impl Entry {
         Self(bytes.into())
     }
 
+    /// The deletion of this key.
+    pub(crate) fn deletion(&self) -> Self {
+        Self::new(&Update { key: self.key(), ..Update::default() })
+    }
+
     #[inline]
     pub fn key(&self) -> &[u8] {
         Cursor(&self.0).bytes().expect(INTACT)
@@ -46,5 +51,15 @@ impl Entry {
     #[cfg(test)]
     pub(crate) fn holders(&self) -> usize {
         Arc::strong_count(&self.0)
+    }
+}
+
+impl serval_scope::Record for Entry {
+    fn key(&self) -> &[u8] {
+        self.key()
+    }
+
+    fn value(&self) -> &[u8] {
+        self.value()
     }
 }

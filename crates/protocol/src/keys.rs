@@ -1,9 +1,9 @@
-//! The little that Serval must know about Calico's keys. Everything else about them is opaque.
+//! The little that a relay must know about Calico's keys. What a host needs is the business of [`serval_scope`].
 
 /// Felix exits, with its rules in place, when this key's value becomes `false`.
 pub const READY: &[u8] = b"/calico/v1/Ready";
 
-/// Endpoints live under this prefix. They refer to policies and profiles, so a difference sends them last.
+/// Endpoints and each host's own settings live under this prefix.
 pub const HOST_PREFIX: &[u8] = b"/calico/v1/host/";
 
 /// How a Typha spells policy keys. Its hello does not say.

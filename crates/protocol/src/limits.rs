@@ -155,3 +155,12 @@ pub const STORE_BYTES_PER_SYMBOL: usize = 4096;
 
 /// Sketches that a client sends on one connection. Past it the client connects again, for a snapshot.
 pub const MAX_SKETCHES: u8 = 8;
+
+/// A sketch of a scope has one symbol at most for this many keys, unless it is the first.
+pub const SCOPE_KEYS_PER_SYMBOL: usize = 4;
+
+/// How often keys that linger in a scope are looked at. They leave at the second look.
+pub const LINGER_INTERVAL: Duration = Duration::from_secs(2);
+
+/// An encoded part of a scope is dropped between one and two of these after a joining host last used it.
+pub const SCOPE_CACHE_AGE: Duration = Duration::from_secs(30);

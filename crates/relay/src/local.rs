@@ -101,6 +101,8 @@ pub struct Local {
     /// What clients read in place of a log that is withheld.
     empty: Log,
     started: Instant,
+    /// The name of the host that the stores are for.
+    host: Option<Box<str>>,
 }
 
 impl Local {
@@ -126,6 +128,7 @@ impl Local {
                 standing: watch::channel(Standing::Unknown).1,
                 empty: Log::default(),
                 started: Instant::now(),
+                host: None,
             },
             running,
         )
@@ -134,6 +137,11 @@ impl Local {
     /// Serves Felix as `standing` allows. It must not return to [`Standing::Withheld`] once it has left that.
     pub fn with_standing(self, standing: watch::Receiver<Standing>) -> Self {
         Self { standing, ..self }
+    }
+
+    /// A Felix with another name gets nothing of this host's scope. It would miss its endpoints there, and open them.
+    pub fn for_host(self, host: &str) -> Self {
+        Self { host: Some(host.into()), ..self }
     }
 
     pub fn hub(&self, syncer: SyncerType) -> &HubHandle<oneshot::Sender<Answer>> {
@@ -164,9 +172,11 @@ impl Local {
         let mut session = ServerSession::new(id, Transport::Raw, Timers { stale_hold, ..Timers::default() }, now());
         let mut restart_due = false;
         let has_redialled = AtomicBool::new(false);
+        let has_other_name = AtomicBool::new(false);
         let on_notice = |notice: Notice<'_>| {
             if let Notice::Hello(hello) = notice {
                 has_redialled.store(hello.is_redial() && !hello.stages_resyncs, Relaxed);
+                has_other_name.store(self.host.as_deref().is_some_and(|host| host != hello.hostname), Relaxed);
             }
             on_notice(notice);
         };
@@ -178,8 +188,9 @@ impl Local {
             if written == output.len() {
                 (output, written) = (Vec::new(), 0);
                 restart_due = restart_due && !session.restart_client(now());
-                let view =
-                    View { is_held_back: has_redialled.load(Relaxed) && self.may_be_older(), ..self.view(&on_notice) };
+                let mut view = self.view(&on_notice);
+                view.is_held_back = has_redialled.load(Relaxed) && self.may_be_older()
+                    || has_other_name.load(Relaxed) && view.logs[SyncerType::Felix as usize].is_of_scope();
                 let _: Flow = session.transmit(&view, now(), &mut output, WRITE_SIZE);
                 answer = view.answer.take().or(answer);
             }

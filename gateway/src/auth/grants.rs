@@ -12,7 +12,7 @@ use std::{
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{
-    identity::{Caller, Identity},
+    identity::{Caller, Identity, service_account},
     remembered::Remembered,
     token::Digest,
 };
@@ -36,6 +36,11 @@ pub struct Grant {
 impl Grant {
     pub fn is_revoked(&self) -> bool {
         self.revoked.load(SeqCst)
+    }
+
+    /// The name of the enrolled host whose own credential this is.
+    pub fn host(&self) -> Option<&str> {
+        service_account(&self.caller.identity.name).filter(|_| self.is_hosts_own()).map(|(_, name)| name)
     }
 
     pub(super) fn doubt(&self) {

@@ -8,7 +8,10 @@ use std::{
 
 use serval_protocol::{
     Now,
-    feed::{self, Answer},
+    feed::{
+        self, Answer,
+        scoped::{Routed, Seating},
+    },
     message::SyncerType,
     server::{Close, Flow, ServerSession, Timers},
 };
@@ -81,10 +84,27 @@ impl Fanout {
         }
     }
 
-    /// Adds an event to this worker's log, and gives every stream a turn.
+    /// Adds an event to this worker's log, and gives every stream that reads it a turn.
     pub(super) fn publish(&mut self, syncer: SyncerType, event: feed::Event) {
         self.feeds.logs[syncer as usize].apply(event);
-        self.table.sweep();
+        match &self.feeds.scopes {
+            None => self.table.sweep(),
+            Some(scopes) => scopes.unscoped.borrow().iter().for_each(|&key| self.table.wake(Queue::Urgent, key)),
+        }
+    }
+
+    /// Adds runs to this worker's log of them, and gives a turn to the streams that they concern.
+    pub(super) fn route(&mut self, routed: Routed) {
+        let Some(scopes) = &mut self.feeds.scopes else { return };
+        if scopes.log.apply(routed, |key| self.table.wake(Queue::Urgent, key)) {
+            self.table.sweep();
+        }
+    }
+
+    pub(super) fn seat(&mut self, ticket: Ticket, seating: Seating) {
+        if let (Some(scopes), Some(_)) = (&mut self.feeds.scopes, self.table.holder(ticket)) {
+            scopes.log.seat(ticket.key, seating);
+        }
     }
 
     /// Gives a stream what it asked its hub for. An answer that takes more than one send waits for admission.
@@ -235,6 +255,9 @@ impl Fanout {
     fn remove_ended(&mut self) {
         while let Some((key, stream, end)) = self.table.pop_ended() {
             self.driver.detach(key);
+            if let Some(scopes) = &mut self.feeds.scopes {
+                scopes.leave(stream.ticket, &stream.client);
+            }
             stream.finish(end, &self.feeds.metrics);
         }
     }

@@ -80,6 +80,8 @@ impl EventLoop {
         let fanout = &mut self.fanout;
         match mail {
             Mail::Event(syncer, event) => fanout.publish(syncer, event),
+            Mail::Routed(routed) => fanout.route(routed),
+            Mail::Seat(ticket, seating) => fanout.seat(ticket, seating),
             Mail::Answer(ticket, answer) => fanout.answer(ticket, answer),
             Mail::Reclaim => fanout.table.sweep(),
             Mail::Arrival(arrival) => {

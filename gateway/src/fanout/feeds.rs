@@ -7,13 +7,20 @@ use std::{
 };
 
 use serval_protocol::{
-    feed::{Ceilings, Log, Want},
+    feed::{
+        Ceilings, Log, Want,
+        scoped::{Ask, Scope},
+    },
     message::SyncerType,
-    server::{Notice, Source},
+    server::{Close, Notice, Source},
 };
 use serval_relay::HubHandle;
 
-use super::{client::Client, mail::Ticket};
+use super::{
+    client::Client,
+    mail::Ticket,
+    scopes::{self, ScopeHandle, ScopeRequest, Scopes},
+};
 use crate::metrics::{Metrics, Sample, Summary};
 
 /// One delivery in this many is timed.
@@ -28,6 +35,8 @@ pub struct Feeds {
     hubs: Hubs,
     pub metrics: Arc<Metrics>,
     pub logs: [Log; SyncerType::ALL.len()],
+    /// `None` unless the replica scopes.
+    pub(super) scopes: Option<Scopes>,
     /// Counted here and added to the shared metric once a turn.
     pub delivered: Cell<u64>,
     until_sample: Cell<u32>,
@@ -43,11 +52,12 @@ pub struct View<'a> {
 }
 
 impl Feeds {
-    pub fn new(hubs: Hubs, metrics: Arc<Metrics>, ceilings: Ceilings) -> Self {
+    pub fn new(hubs: Hubs, scopes: Option<ScopeHandle>, metrics: Arc<Metrics>, ceilings: Ceilings) -> Self {
         Self {
             hubs,
             metrics,
             logs: SyncerType::ALL.map(|_| Log::with_ceiling(ceilings.log)),
+            scopes: scopes.map(|handle| Scopes::new(handle, ceilings.log)),
             delivered: Cell::new(0),
             until_sample: Cell::new(0),
             samples: RefCell::default(),
@@ -56,6 +66,12 @@ impl Feeds {
 
     pub fn view<'a>(&'a self, ticket: Ticket, client: &'a mut Client) -> View<'a> {
         View { feeds: self, ticket, client: RefCell::new(client) }
+    }
+
+    /// `None` unless this client gets only its scope.
+    #[inline]
+    pub(super) fn scopes_of(&self, client: &Client) -> Option<&Scopes> {
+        self.scopes.as_ref().filter(|_| scopes::is_scoped(client))
     }
 
     pub fn sample(&self, sample: Sample) {
@@ -86,7 +102,25 @@ impl Source for View<'_> {
     }
 
     fn contact(&self, syncer: SyncerType) -> Option<Instant> {
-        self.feeds.hubs[syncer as usize].contact()
+        let contact = self.feeds.hubs[syncer as usize].contact()?;
+        let scopes = self.feeds.scopes_of(&self.client.borrow());
+        let waiting_since = scopes.and_then(|scopes| scopes.handle.unrouted().front().copied());
+        Some(waiting_since.map_or(contact, |since| since.min(contact)))
+    }
+
+    fn refusal(&self) -> Option<Close> {
+        self.feeds.scopes.as_ref().and_then(|_| scopes::refusal(&self.client.borrow()))
+    }
+
+    #[inline]
+    fn scope(&self) -> Option<Scope<'_>> {
+        Some(self.feeds.scopes_of(&self.client.borrow())?.log.scope(self.ticket.key))
+    }
+
+    fn request_scope(&self, ask: Ask) {
+        if let Some((scopes, greeting)) = self.feeds.scopes.as_ref().zip(self.client.borrow().greeting.as_ref()) {
+            scopes.handle.send(ScopeRequest::Ask(self.ticket, greeting.hostname.clone(), ask));
+        }
     }
 
     fn notice(&self, notice: Notice<'_>) {
@@ -111,8 +145,13 @@ impl Source for View<'_> {
                 self.feeds.sample((Summary::SnapshotSend, syncer, self.client.borrow().since.elapsed().as_secs_f64()));
             }
             Notice::Hello(hello) => {
-                hubs[hello.syncer as usize].open();
                 self.client.borrow_mut().greet(hello, metrics);
+                if self.refusal().is_none() {
+                    hubs[hello.syncer as usize].open();
+                }
+                if let (Some(scopes), None) = (&self.feeds.scopes, self.scope()) {
+                    scopes.unscoped.borrow_mut().insert(self.ticket.key);
+                }
             }
             Notice::FelixVersion(version) => self.client.borrow_mut().set_felix_version(version, metrics),
             Notice::Health(faults) => self.client.borrow_mut().set_faults(faults, metrics),

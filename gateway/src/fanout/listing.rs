@@ -32,5 +32,6 @@ fn describe(stream: &mut Stream, feeds: &Feeds, now: Instant) -> Option<Connecti
         lag_seconds: lag.as_secs_f64(),
         faults: greeting.faults.map(|faults| faults.iter().map(|fault| fault.name().to_owned()).collect()),
         tunnel: TunnelId::from_connection_id(greeting.connection_id).filter(|_| is_agents_tunnel),
+        scope: feeds.scopes_of(client).map(|_| Default::default()),
     })
 }

@@ -4,7 +4,10 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use serval_listing::Connection;
 use serval_protocol::{
-    feed::{Answer, Event},
+    feed::{
+        Answer, Event,
+        scoped::{Routed, Seating},
+    },
     message::SyncerType,
     websocket::Transport,
 };
@@ -17,6 +20,8 @@ const MAILBOX: usize = 1024;
 
 pub enum Mail {
     Event(SyncerType, Event),
+    Routed(Routed),
+    Seat(Ticket, Seating),
     Answer(Ticket, Answer),
     /// A hub has taken back memory that stalled streams may hold.
     Reclaim,
@@ -29,7 +34,7 @@ pub enum Mail {
 }
 
 /// Names a stream to a hub.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Ticket {
     pub(super) worker: usize,
     pub(super) key: Key,
@@ -60,6 +65,14 @@ impl Mailboxes {
 
     pub async fn publish(&self, syncer: SyncerType, event: &Event) {
         self.send_to_all(|| Mail::Event(syncer, event.clone())).await;
+    }
+
+    pub async fn route(&self, routed: &Routed) {
+        self.send_to_all(|| Mail::Routed(routed.clone())).await;
+    }
+
+    pub async fn seat(&self, ticket: Ticket, seating: Seating) {
+        let _ = self.0[ticket.worker].send(Mail::Seat(ticket, seating)).await;
     }
 
     pub async fn answer(&self, ticket: Ticket, answer: Answer) {

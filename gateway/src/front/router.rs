@@ -24,7 +24,7 @@ use super::{
 use crate::{
     auth::{self, Auth, Basis, Caller, Denial, MAX_OPEN_PER_HOST, Right},
     backend::{Backend, Body, Targets},
-    fanout::Mailboxes,
+    fanout::{Mailboxes, ScopeHandle},
     memory::{Budget, HttpShares, Share},
     metrics::Metrics,
     settings::Limits,
@@ -46,6 +46,7 @@ pub struct Routes {
     in_flight: InFlight,
     memory: HttpShares,
     mailboxes: Mailboxes,
+    scopes: Option<ScopeHandle>,
     draining: CancellationToken,
     metrics: Arc<Metrics>,
 }
@@ -56,7 +57,7 @@ impl Routes {
         targets: Targets,
         allowed_extras: Vec<String>,
         (limits, budget): (&Limits, Budget),
-        mailboxes: Mailboxes,
+        (mailboxes, scopes): (Mailboxes, Option<ScopeHandle>),
         draining: CancellationToken,
         metrics: Arc<Metrics>,
     ) -> Self {
@@ -69,6 +70,7 @@ impl Routes {
             in_flight: InFlight::new(limits.max_requests_per_identity.get()),
             memory: budget.http_shares(&metrics),
             mailboxes,
+            scopes,
             draining,
             metrics,
         }
@@ -128,7 +130,7 @@ impl Router {
     }
 
     async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
-        let Routes { auth, proxy, log_upload, memory, mailboxes, .. } = &*self.routes;
+        let Routes { auth, proxy, log_upload, memory, mailboxes, scopes, .. } = &*self.routes;
         let (token, caller, basis) = self.authenticate(request.headers(), exchange).await?;
         match exchange.route {
             Route::Tunnel => {
@@ -155,7 +157,7 @@ impl Router {
             Route::Hosts if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
             Route::Hosts => {
                 self.enter(&caller, Right::HOSTS, exchange).await?;
-                Ok(boxed(hosts::list(mailboxes).await))
+                Ok(boxed(hosts::list(mailboxes, scopes.as_ref()).await))
             }
             Route::Logs(_) if request.method() != Method::POST => Err(Failure::method_must_be("POST")),
             Route::Logs(route) => {

@@ -150,6 +150,20 @@ metrics! {
     key_format_changes: Counter,
     /// Snapshots, merged backlogs and large differences that were encoded.
     catchups_built: Family<Labels<2>, Counter>,
+    /// Hosts whose scope is being followed.
+    scope_hosts: Gauge,
+    /// Groups of those hosts that have the same needs.
+    scope_classes: Gauge,
+    /// Keys that are in every scope.
+    scope_base_keys: Gauge,
+    /// Selectors, port names and Services that the rules of those hosts name.
+    scope_selectors: Gauge,
+    /// The keys in a host's scope when it joins.
+    scope_keys: Histogram = Histogram::new(exponential_buckets(16.0, 2.0, 16)),
+    /// Keys that make some scope wider than its rules call for, by reason.
+    scope_fallbacks: Family<Labels<1>, Gauge>,
+    /// The time to work out whom a batch from Typha concerns, with its wait.
+    scope_delay_seconds: Histogram = seconds(),
     /// HTTP requests, by route class and status.
     requests: Family<RouteAndStatus, Counter>,
     /// The time to a response's head, by route class.

@@ -34,6 +34,10 @@ impl Lattice {
         self.combine(lanes, u16::wrapping_add);
     }
 
+    pub(super) fn add_all(&mut self, other: &Self) {
+        self.add(&other.0);
+    }
+
     pub(super) fn subtract(&mut self, lanes: &Lanes) {
         self.combine(lanes, u16::wrapping_sub);
     }

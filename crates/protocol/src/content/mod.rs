@@ -4,11 +4,13 @@
 //! which entries differ. Both are part of the tunnel's protocol: `docs/protocol.md` defines them.
 
 mod lattice;
+mod part;
 mod sketch;
 
 use std::collections::BTreeMap;
 
 use lattice::{Lattice, hash};
+pub(crate) use part::PartSummary;
 use sketch::Sketch;
 pub use sketch::{SYMBOL_BYTES, Undecoded};
 

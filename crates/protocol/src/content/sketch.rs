@@ -60,11 +60,20 @@ pub(super) struct Sketch(Box<[Symbol]>);
 
 impl Default for Sketch {
     fn default() -> Self {
-        Self(vec![Symbol::default(); MAX_SKETCH_SYMBOLS].into())
+        Self::empty(MAX_SKETCH_SYMBOLS)
     }
 }
 
 impl Sketch {
+    pub(super) fn empty(symbols: usize) -> Self {
+        Self(vec![Symbol::default(); symbols].into())
+    }
+
+    /// Adds all the ids of a sketch that is at least as long.
+    pub(super) fn toggle_all(&mut self, other: &Self) {
+        self.0.iter_mut().zip(&other.0).for_each(|(ours, theirs)| ours.toggle(*theirs));
+    }
+
     /// Adds an id, or takes it out again.
     pub(super) fn toggle(&mut self, id: EntryId) {
         places(id, self.0.len()).for_each(|place| self.0[place].toggle(Symbol::of(id)));

@@ -11,6 +11,7 @@ use super::{
     delivery::Head,
     ledger::{Ledger, Pruning},
     log::Kind,
+    pinned::Pinned,
     snapshots::Snapshots,
     store::{Backlog, Frozen, order_as_difference},
 };
@@ -73,6 +74,7 @@ pub enum Step<T> {
 pub struct Job {
     want: Want,
     material: Material,
+    host: Option<Arc<str>>,
     to: Head,
     created: Instant,
 }
@@ -93,7 +95,7 @@ impl Job {
                 (added.into_iter().map(|entry| (entry, UpdateType::New)).collect(), Some(removed))
             }
         };
-        order_as_difference(&mut changes);
+        order_as_difference(&mut changes, self.host.as_deref());
         let mut delivery = Delivery::encode(&changes, self.to, &[self.want.compression], self.created);
         if let Some(removed) = removed {
             delivery.end_resume(removed, self.want.compression);
@@ -112,10 +114,7 @@ pub struct Catchups<T> {
     merged: Ledger,
     merged_by_want: HashMap<Want, Weak<Delivery>>,
     pruning: Pruning,
-    /// The batches that a log or a client still holds, but for `oversize`.
-    batches: Ledger,
-    /// The newest batch that is larger than the log. The next batch pushes it out of the log before anybody has read it.
-    oversize: Weak<Delivery>,
+    batches: Pinned,
     has_abandoned: bool,
 }
 
@@ -134,22 +133,16 @@ impl<T> Catchups<T> {
             merged: Ledger::default(),
             merged_by_want: HashMap::new(),
             pruning: Pruning::default(),
-            batches: Ledger::default(),
-            oversize: Weak::new(),
+            batches: Pinned::default(),
             has_abandoned: false,
         }
     }
 
     /// Counts an event that is about to be published, and takes back the oldest batches if there are too many.
     pub fn published(&mut self, event: &Event) {
-        let Kind::Batch(batch) = &event.0 else { return };
-        if batch.footprint() <= self.ceilings.log {
-            self.batches.enter(batch);
-        } else if let Some(earlier) = std::mem::replace(&mut self.oversize, Arc::downgrade(batch)).upgrade() {
-            self.batches.enter(&earlier);
+        if let Kind::Batch(batch) = &event.0 {
+            self.has_abandoned |= self.batches.enter(batch, self.ceilings);
         }
-        let ceiling = self.ceilings.log.saturating_add(self.ceilings.pinned);
-        self.has_abandoned |= self.batches.abandon_while(|_, bytes| bytes > ceiling);
     }
 
     /// Whether anything was taken back since the last call. Its memory is free only once the sessions that hold it have
@@ -183,7 +176,7 @@ impl<T> Catchups<T> {
                 None => return Step::Answer(asker, Answer::Busy),
             },
         };
-        let job = Job { want, material, to: head, created: now };
+        let job = Job { want, material, host: publisher.host(), to: head, created: now };
         if let Material::Difference(difference) = &job.material {
             match difference.added.iter().map(Entry::size).sum::<usize>() {
                 // Quicker than a hand-over to another thread, and a socket takes it whole.

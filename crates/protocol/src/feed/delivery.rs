@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        OnceLock,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Instant,
@@ -65,6 +65,8 @@ pub struct Delivery {
     /// Whether any key in it is one that clients before Calico 3.32 cannot read.
     pub(crate) has_modern_keys: bool,
     pieces: [Vec<Piece>; Compression::ALL.len()],
+    /// The deliveries whose pieces it shares, so that their memory stays counted.
+    parts: Box<[Arc<Self>]>,
     updates: usize,
     raw_bytes: usize,
     encoded_bytes: usize,
@@ -80,6 +82,7 @@ impl Delivery {
             to,
             has_modern_keys,
             pieces,
+            parts: Box::default(),
             updates,
             raw_bytes,
             encoded_bytes,
@@ -130,6 +133,19 @@ impl Delivery {
         Some(joined)
     }
 
+    /// One of `parts` after another, with no copy of their bytes.
+    pub(super) fn concatenate(parts: Box<[Arc<Self>]>, to: Head, compression: Compression, created: Instant) -> Self {
+        let mut whole = Self::empty(to, created);
+        for part in &parts {
+            whole.pieces[compression as usize].extend_from_slice(part.pieces(compression));
+            whole.has_modern_keys |= part.has_modern_keys;
+            whole.updates += part.updates;
+            whole.raw_bytes += part.raw_bytes;
+            whole.encoded_bytes += part.encoded_bytes;
+        }
+        Self { parts, ..whole }
+    }
+
     /// Marks it as the answer to a resume.
     pub(super) fn end_resume(&mut self, removed: Vec<EntryId>, compression: Compression) {
         let mut plain = Vec::new();
@@ -172,9 +188,10 @@ impl Delivery {
         let _ = self.charge.set(charge);
     }
 
-    /// About what it takes in memory.
+    /// About what it takes in memory, without its parts.
     pub(super) fn footprint(&self) -> usize {
-        self.encoded_bytes + 2 * size_of::<Self>()
+        let own = if self.parts.is_empty() { self.encoded_bytes } else { 2 * self.parts.len() * size_of::<Piece>() };
+        own + 2 * size_of::<Self>()
     }
 
     pub(crate) fn is_abandoned(&self) -> bool {

@@ -33,15 +33,21 @@ pub(super) struct Pruning {
 
 impl Ledger {
     pub(super) fn enter(&mut self, delivery: &Arc<Delivery>) {
-        let (bytes, seq) = (delivery.footprint(), delivery.position().seq);
-        self.bytes.fetch_add(bytes, Relaxed);
-        delivery.set_charge(Charge { total: self.bytes.clone(), bytes: bytes.into() });
+        self.charge(delivery);
+        let seq = delivery.position().seq;
         self.pruning.run_if_due(self.entries.len(), || {
             self.entries.retain(|(_, entry)| entry.strong_count() > 0);
             self.entries.len()
         });
         let place = self.entries.partition_point(|(other, _)| *other <= seq);
         self.entries.insert(place, (seq, Arc::downgrade(delivery)));
+    }
+
+    /// Counts a delivery that is never abandoned itself, because it is a part of others.
+    pub(super) fn charge(&self, delivery: &Delivery) {
+        let bytes = delivery.footprint();
+        self.bytes.fetch_add(bytes, Relaxed);
+        delivery.set_charge(Charge { total: self.bytes.clone(), bytes: bytes.into() });
     }
 
     /// Of the deliveries that are alive and not abandoned.

@@ -4,13 +4,24 @@ use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use super::{Delivery, Position, delivery::Head, spans::Spans};
 use crate::{
+    Entry,
     limits::{MAX_LOG_AGE, MAX_LOG_BYTES},
     message::Compression,
 };
 
 /// A step in a feed's history. Every log gets every event, in order.
 #[derive(Debug, Clone)]
-pub struct Event(pub(super) Kind);
+pub struct Event(pub(super) Kind, pub(super) Option<Box<Changes>>);
+
+/// The entries behind an event, for a [`Scoper`](super::scoped::Scoper).
+#[derive(Debug, Clone)]
+pub struct Changes {
+    pub(super) entries: Vec<Entry>,
+    /// How many of them, from the first on, are a snapshot or a difference.
+    pub(super) unordered: usize,
+    pub(super) head: Head,
+    pub(super) created: Instant,
+}
 
 #[derive(Debug, Clone)]
 pub(super) enum Kind {
@@ -28,6 +39,11 @@ impl Event {
             Kind::Batch(batch) => Some(batch),
             Kind::Epoch { .. } => None,
         }
+    }
+
+    /// `None` unless the publisher is [listing changes](super::Publisher::listing_changes).
+    pub fn take_changes(&mut self) -> Option<Changes> {
+        self.1.take().map(|changes| *changes)
     }
 
     pub fn changes_key_format(&self) -> bool {
@@ -83,6 +99,11 @@ impl Log {
 
     pub fn position(&self) -> Option<Position> {
         self.head.map(|head| head.position)
+    }
+
+    /// Whether it is of one host's scope, which is of no use to a Felix with another name.
+    pub fn is_of_scope(&self) -> bool {
+        self.head.is_some_and(|head| head.revisions.of_scope)
     }
 
     /// The batch that follows `seq` in this epoch, if the log still has it.

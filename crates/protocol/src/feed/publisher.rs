@@ -2,7 +2,13 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
-use super::{Delivery, Event, Offer, Position, Store, delivery::Head, log::Kind, offer::has_room, store::Change};
+use super::{
+    Delivery, Event, Offer, Position, Store,
+    delivery::Head,
+    log::{Changes, Kind},
+    offer::has_room,
+    store::{Change, order_as_difference},
+};
 use crate::{
     Entry, Now,
     content::{Digest, EntryId, Summary},
@@ -44,6 +50,10 @@ pub struct Publisher {
     staged: Option<Offer>,
     /// Changes in `store` that no event has carried yet.
     pending: Vec<Change>,
+    /// How many of those, from the first on, are a difference, whose order is not the upstream's.
+    unordered: usize,
+    /// Whether events carry [`Changes`].
+    lists_changes: bool,
     /// Whether the first complete store awaits its event.
     completed: bool,
     /// `None` until the first event.
@@ -66,6 +76,17 @@ impl Publisher {
     /// `last_format` is what an earlier process served, where a Felix can outlive it.
     pub fn new(last_format: Option<KeyFormat>) -> Self {
         Self { last_format, ..Self::default() }
+    }
+
+    /// For an agent. Differences then send this host's endpoints last, and a view that is its scope is judged as one.
+    pub fn for_host(mut self, host: &str) -> Self {
+        self.history.host = Some(host.into());
+        self
+    }
+
+    /// Makes every event carry what [`Event::take_changes`] returns.
+    pub fn listing_changes(self) -> Self {
+        Self { lists_changes: true, ..self }
     }
 
     /// Starts from a complete view that an earlier process held, whose last change was at `changed`. A [`Log`](super::Log)
@@ -180,10 +201,12 @@ impl Publisher {
         } else {
             let format = offered.key_format();
             let is_respelled = |key| KeyFormat::of(key).zip(format).is_some_and(|(old, new)| old != new);
-            let changes = self.store.become_like(&offered, self.next_seq());
-            let deleted = changes.iter().filter(|(_, kind)| *kind == UpdateType::Deleted);
+            let mut changes = self.store.become_like(&offered, self.next_seq());
+            order_as_difference(&mut changes, self.history.host.as_deref());
+            let deleted = changes.iter().filter(|(_, kind)| *kind == UpdateType::Deleted && !revisions.of_scope);
             resync.keys_deleted = deleted.filter(|(entry, _)| !is_respelled(entry.key())).count();
             self.pending.extend(changes);
+            self.unordered = self.pending.len();
         }
         self.resync = Some(resync);
         Ok(())
@@ -198,6 +221,7 @@ impl Publisher {
     pub fn flush(&mut self, now: Instant) -> Option<Event> {
         self.history.now = Some(now);
         let changes = std::mem::take(&mut self.pending);
+        let unordered = std::mem::take(&mut self.unordered);
         let first = std::mem::take(&mut self.completed);
         if !first && (changes.is_empty() || self.head.is_none()) {
             return None;
@@ -219,11 +243,23 @@ impl Publisher {
         (self.head, self.changed) = (Some(head), Some(now));
         let known = |beacon| self.beacon.filter(|(known, _)| *known == beacon);
         self.beacon = self.history.evidence.beacon.map(|beacon| known(beacon).unwrap_or((beacon, now)));
-        Some(Event(if first || format_changed {
+        let kind = if first || format_changed {
             Kind::Epoch { head, format_changed: format_changed.then_some(now) }
         } else {
             Kind::Batch(Arc::new(Delivery::encode(&changes, head, &Compression::ALL, now)))
-        }))
+        };
+        let listed = self.lists_changes.then(|| {
+            let (entries, unordered) = match first {
+                true => (self.store.entries().cloned().collect(), self.store.len()),
+                false => (changes.into_iter().map(|(entry, _)| entry).collect(), unordered),
+            };
+            Box::new(Changes { entries, unordered, head, created: now })
+        });
+        Some(Event(kind, listed))
+    }
+
+    pub(super) fn host(&self) -> Option<Arc<str>> {
+        self.history.host.clone()
     }
 
     fn next_seq(&self) -> u64 {

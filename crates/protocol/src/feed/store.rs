@@ -3,14 +3,9 @@
 use std::{borrow::Borrow, cmp::Ordering, collections::BTreeMap, ops::Bound};
 
 use imbl::{OrdSet, Vector};
+use serval_scope::{Key, Rank};
 
-use crate::{
-    Entry,
-    content::Summary,
-    keys::{HOST_PREFIX, KeyFormat},
-    limits::MAX_TOMBSTONE_BYTES,
-    message::{Update, UpdateType},
-};
+use crate::{Entry, content::Summary, keys::KeyFormat, limits::MAX_TOMBSTONE_BYTES, message::UpdateType};
 
 pub(super) type Change = (Entry, UpdateType);
 
@@ -155,12 +150,8 @@ impl Store {
     /// Takes on the content of `other` as batch `seq`, and returns the difference.
     pub(super) fn become_like(&mut self, other: &Self, seq: u64) -> Vec<Change> {
         let gone = self.entries().filter(|entry| other.get(entry.key()).is_none());
-        let gone: Vec<Entry> =
-            gone.map(|entry| Entry::new(&Update { key: entry.key(), ..Update::default() })).collect();
-        let mut changes: Vec<Change> =
-            other.entries().cloned().chain(gone).filter_map(|entry| self.apply(entry, seq)).collect();
-        order_as_difference(&mut changes);
-        changes
+        let gone: Vec<Entry> = gone.map(Entry::deletion).collect();
+        other.entries().cloned().chain(gone).filter_map(|entry| self.apply(entry, seq)).collect()
     }
 
     /// What a reader at `seq` lacks, or `None` if that is too long ago to tell.
@@ -194,11 +185,15 @@ impl Backlog {
 }
 
 /// Felix applies updates as they come, so what is referred to must arrive first and leave last.
-pub(super) fn order_as_difference(changes: &mut [Change]) {
-    changes.sort_by_cached_key(|(entry, kind)| match kind {
-        UpdateType::Deleted if entry.key().starts_with(HOST_PREFIX) => 2_u8,
-        UpdateType::Deleted => 3,
-        _ => entry.key().starts_with(HOST_PREFIX).into(),
+///
+/// A host's own endpoints refer to the most. With no `host`, any HostEndpoint may be the reader's own.
+pub(super) fn order_as_difference(changes: &mut [Change], host: Option<&str>) {
+    changes.sort_by_cached_key(|(entry, kind)| {
+        let rank = match Key::parse(entry.key()) {
+            Key::HostEndpoint(_) if host.is_none() => Rank::OwnEndpoint,
+            key => key.rank(host),
+        };
+        rank.position(*kind == UpdateType::Deleted)
     });
 }
 

@@ -2,7 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::signs::{is_policy, revision};
+use super::{
+    relevance::Relevance,
+    signs::{is_policy, revision},
+};
 use crate::{Entry, feed::Store, limits::MAX_DELETIONS_REMEMBERED};
 
 /// Each key with the revision that it had. Policies are kept apart, so that pods do not crowd them out.
@@ -24,9 +27,10 @@ impl Deletions {
     }
 
     /// A key that `offered` has as it was before its deletion, and that `held` lacks. Policies come first.
-    pub(super) fn undone_by(&self, offered: &Store, held: &Store) -> Option<&[u8]> {
+    pub(super) fn undone_by(&self, offered: &Store, held: &Store, relevance: &mut Relevance<'_>) -> Option<&[u8]> {
         let is_undone = |(key, last): &&(Box<[u8]>, u64)| {
-            offered.get(key).and_then(revision).is_some_and(|written| written <= *last) && held.get(key).is_none()
+            let returned = offered.get(key).filter(|_| held.get(key).is_none());
+            returned.is_some_and(|entry| revision(entry).is_some_and(|at| at <= *last) && relevance.counts(entry))
         };
         self.policies.iter().chain(&self.others).find(is_undone).map(|(key, _)| &**key)
     }

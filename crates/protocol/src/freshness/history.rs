@@ -1,6 +1,9 @@
 //! What a relay remembers of the age of its view, and the ruling on each view that is offered in its place.
 
-use std::time::{Instant, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
 
 use super::{
     Beacon, Evidence, Revisions,
@@ -33,7 +36,7 @@ pub enum Grounds {
 pub struct Resync {
     pub grounds: Grounds,
     pub keys_before: usize,
-    /// Policy keys that only changed their spelling do not count.
+    /// Policy keys that only changed their spelling do not count, and nor does anything that a scope lacks.
     pub keys_deleted: usize,
 }
 
@@ -54,6 +57,8 @@ pub(crate) struct History {
     pub(crate) evidence: Evidence,
     /// The undated digest of the view that `evidence` is of, if that is not the store but one that is lost.
     pub(crate) lost_view: Option<Digest>,
+    /// The one host that the view is for, in an agent.
+    pub(crate) host: Option<Arc<str>>,
     pub(crate) now: Option<Instant>,
     pub(crate) wall: Option<SystemTime>,
     deletions: Deletions,
@@ -124,7 +129,7 @@ impl History {
         let theirs = Evidence::of(offered, reached);
         let comparison = Comparison { held: ours, reached };
         let sign = match self.lost_view {
-            None => comparison.of_stores(held, offered, &self.deletions),
+            None => comparison.of_stores(held, offered, &self.deletions, self.host.as_deref()),
             Some(lost) => comparison
                 .of_lost_view(theirs.beacon)
                 .filter(|_| offered.entries().collect::<Summary>().undated_digest(offered) != lost),

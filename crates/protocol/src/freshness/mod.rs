@@ -4,6 +4,7 @@ mod beacon;
 mod deletions;
 mod evidence;
 mod history;
+mod relevance;
 mod signs;
 
 pub use beacon::Beacon;

@@ -1,6 +1,6 @@
 //! What revisions say against a view that an upstream offers.
 
-use super::{Beacon, Evidence, Revisions, deletions::Deletions};
+use super::{Beacon, Evidence, Revisions, deletions::Deletions, relevance::Relevance};
 use crate::{
     Entry,
     feed::{Rejection, Store},
@@ -49,10 +49,18 @@ pub(super) struct Comparison {
 }
 
 impl Comparison {
-    /// The gravest sign that the difference between two stores gives.
-    pub(super) fn of_stores(self, held: &Store, offered: &Store, deletions: &Deletions) -> Option<Sign> {
-        let mut unsure = deletions.undone_by(offered, held);
-        if let Some(policy) = unsure.filter(|key| is_policy(key)) {
+    /// The gravest sign that the difference between two stores gives. An agent names its `host`.
+    pub(super) fn of_stores(
+        self,
+        held: &Store,
+        offered: &Store,
+        deletions: &Deletions,
+        host: Option<&str>,
+    ) -> Option<Sign> {
+        let host = host.filter(|_| self.held.revisions.of_scope || self.reached.of_scope);
+        let mut relevance = Relevance::new(host, held, offered);
+        let mut unsure = deletions.undone_by(offered, held, &mut relevance);
+        if let Some(policy) = unsure.filter(|key| is_policy(key) && !relevance.is_guessing()) {
             return Some(Sign::Older(text(policy)));
         }
         // One write can yield several keys, and Typhas of two versions need not derive the same ones.
@@ -65,7 +73,7 @@ impl Comparison {
         let is_content = |entry: &&Entry| !Beacon::KEYS.contains(&entry.key());
         for ours in held.entries().filter(is_content) {
             let is_unsure = match offered.get(ours.key()) {
-                None => self.may_predate(ours),
+                None => unsure.is_none() && self.may_predate(ours) && relevance.counts(ours),
                 Some(theirs) if theirs.value() == ours.value() => false,
                 Some(theirs) => match self.written(ours).zip(revision(theirs)) {
                     Some((ours, theirs)) if theirs == ours => false,
@@ -80,7 +88,7 @@ impl Comparison {
         }
         if unsure.is_none() && !formats_differ(held, offered) {
             let mut added = offered.entries().filter(is_content).filter(|theirs| held.get(theirs.key()).is_none());
-            unsure = added.find(|theirs| may_be_stale(theirs)).map(Entry::key);
+            unsure = added.find(|theirs| may_be_stale(theirs) && relevance.counts(theirs)).map(Entry::key);
         }
         unsure.map(|key| Sign::Unsure(text(key)))
     }

@@ -125,12 +125,13 @@ fn status(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, S
         Field::SyncStatus => reader.uint(id).map(|number| status = number),
         Field::ServalRevision => reader.uint(id).map(|number| revisions.any = number),
         Field::ServalPolicyRevision => reader.uint(id).map(|number| revisions.policies = number),
+        Field::ServalScoped => reader.bool(id).map(|is_scoped| revisions.of_scope = is_scoped),
         _ => reader.skip(id),
     })?;
     Ok(match status {
         0 => Message::SyncStatus(SyncStatus::WaitForDatastore),
         1 => Message::SyncStatus(SyncStatus::ResyncInProgress),
-        2 if revisions.any == 0 => Message::SyncStatus(SyncStatus::InSync),
+        2 if revisions.any == 0 && !revisions.of_scope => Message::SyncStatus(SyncStatus::InSync),
         2 => Message::InSyncAt(revisions),
         other => return Err(WireError::unknown("sync status", other.to_string().as_bytes()).into()),
     })

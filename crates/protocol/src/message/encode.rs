@@ -79,6 +79,7 @@ const STREAM_TYPES: &[(TypeId, Definition)] = &[
             (Field::SyncStatus, UINT),
             (Field::ServalRevision, UINT),
             (Field::ServalPolicyRevision, UINT),
+            (Field::ServalScoped, BOOL),
         ]),
     ),
     (PING, Definition::Struct(&[(Field::Timestamp, TIME), (Field::ServalAge, UINT)])),
@@ -173,7 +174,11 @@ impl Message<'_> {
             Self::Ack => envelope(out, name, ACK, |_| {}),
             Self::SyncStatus(status) => envelope(out, name, SYNC_STATUS, |fields| _ = fields.uint(*status as u64)),
             Self::InSyncAt(revisions) => envelope(out, name, SYNC_STATUS, |fields| {
-                fields.uint(SyncStatus::InSync as u64).uint(revisions.any).uint(revisions.policies);
+                fields
+                    .uint(SyncStatus::InSync as u64)
+                    .uint(revisions.any)
+                    .uint(revisions.policies)
+                    .uint(revisions.of_scope);
             }),
             Self::Ping { time, age: since } => {
                 envelope(out, name, PING, |fields| _ = fields.bytes(time.encode()).uint(age(*since)))

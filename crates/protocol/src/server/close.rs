@@ -36,6 +36,21 @@ pub enum Close {
     NewSettings,
     #[error("the server failed to encode a snapshot")]
     NoSnapshot,
+    #[error("{0}")]
+    WrongName(Box<WrongName>),
+    #[error("an enrolled host may have only Felix's stream while the scope is Host")]
+    WrongSyncer,
+    #[error("Felix was told to exit, because on a redial it would drop the keys that left its scope in any order")]
+    Redialled,
+}
+
+/// A scope for the name in the hello would show what the host must not see, and one for the enrolled name would lack the
+/// endpoints that its Felix looks for.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("the host is enrolled as {enrolled:?}, but calls itself {claimed:?}")]
+pub struct WrongName {
+    pub enrolled: String,
+    pub claimed: String,
 }
 
 impl Close {
@@ -60,12 +75,20 @@ impl Close {
             Self::Revoked => "revoked",
             Self::NewSettings => "new_settings",
             Self::NoSnapshot => "internal",
+            Self::WrongName(_) => "wrong_name",
+            Self::WrongSyncer => "wrong_syncer",
+            Self::Redialled => "redialled",
         }
     }
 
     /// Whether this is an everyday end, not worth a warning.
     pub fn is_routine(&self) -> bool {
-        matches!(self, Self::ByClient | Self::FormatChanged | Self::Shutdown | Self::Rebalanced | Self::NewSettings)
+        matches!(self, Self::ByClient | Self::Shutdown | Self::Rebalanced) || self.is_ordered_restart()
+    }
+
+    /// Whether a Felix that ends this way was told to exit.
+    pub fn is_ordered_restart(&self) -> bool {
+        matches!(self, Self::FormatChanged | Self::NewSettings | Self::Redialled)
     }
 
     pub(super) fn websocket_code(&self) -> u16 {

@@ -110,8 +110,9 @@ impl Dialogue {
         static GREETING_PREAMBLE: LazyLock<Vec<u8>> = LazyLock::new(message::greeting_preamble);
         source.notice(Notice::Hello(hello));
         let reader = self.reader.insert(Reader::new(hello, self.timers.stale_hold, now.instant));
-        if !reader.can_read(source.log(hello.syncer)) {
-            return self.refuse(Close::OldClient, now);
+        let is_too_old = !reader.can_read(source.log(hello.syncer));
+        if let Some(reason) = source.refusal().or(is_too_old.then_some(Close::OldClient)) {
+            return self.refuse(reason, now);
         }
         let extended = reader.client == ClientKind::Agent && source.is_relay();
         let age = self.age(source, now.instant);
@@ -171,7 +172,7 @@ impl Dialogue {
     /// How old this client's view is, or will be once it is in sync. Only an agent is told.
     pub(super) fn age(&self, source: &impl Source, now: Instant) -> Option<Duration> {
         let reader = self.reader.as_ref().filter(|reader| reader.client == ClientKind::Agent)?;
-        let behind = reader.behind_since(source.log(reader.syncer)).filter(|_| reader.is_in_sync());
+        let behind = reader.behind_since(source).filter(|_| reader.is_in_sync());
         let contact = source.contact(reader.syncer)?;
         Some(now.saturating_duration_since(behind.map_or(contact, |since| since.min(contact))))
     }

@@ -4,6 +4,7 @@ mod close;
 mod cursor;
 mod dialogue;
 mod reader;
+mod reading;
 mod resume;
 mod source;
 mod stage;
@@ -11,7 +12,7 @@ mod timers;
 
 use std::time::{Duration, Instant};
 
-pub use close::Close;
+pub use close::{Close, WrongName};
 use dialogue::{Dialogue, Phase};
 use reader::{Next, Reader};
 pub use source::{Notice, Source};
@@ -156,7 +157,7 @@ impl ServerSession {
 
     /// How long the oldest change that the client is still to be sent has waited.
     pub fn lag(&self, source: &impl Source, now: Instant) -> Duration {
-        let since = self.dialogue.reader.as_ref().and_then(|reader| reader.behind_since(source.log(reader.syncer)));
+        let since = self.dialogue.reader.as_ref().and_then(|reader| reader.behind_since(source));
         since.map_or(Duration::ZERO, |since| now.saturating_duration_since(since))
     }
 
@@ -223,8 +224,8 @@ impl ServerSession {
                     source.notice(Notice::InSync(reader.syncer));
                     dialogue.announce_in_sync(source, now);
                 }
-                Next::Restart { then_in_sync } => {
-                    dialogue.tell_to_exit(Close::FormatChanged, now);
+                Next::Restart { reason, then_in_sync } => {
+                    dialogue.tell_to_exit(reason, now);
                     if then_in_sync {
                         dialogue.send(&Message::SyncStatus(SyncStatus::InSync));
                     }

@@ -8,6 +8,7 @@ use std::{
 use super::{
     close::Close,
     cursor::SendCursor,
+    reading::Reading,
     resume::{Resume, Step},
     source::{Notice, Source},
     stage::Stage,
@@ -15,7 +16,10 @@ use super::{
 use crate::{
     WireError,
     content::Undecoded,
-    feed::{Answer, Delivery, Head, Log, Origin, Position, Want},
+    feed::{
+        Answer, Delivery, Head, Log, Origin, Position, Want,
+        scoped::{Ask, Holding},
+    },
     freshness::Revisions,
     keys::KeyFormat,
     limits::STALE_AFTER,
@@ -70,8 +74,10 @@ pub(super) enum Next {
     Progress,
     SendInSync,
     Send(Box<Message<'static>>),
-    /// The key format changed under a Felix. It must exit; with `then_in_sync` it only notices once it is in sync.
+    /// No safe difference leads on from what a Felix holds. It must exit; with `then_in_sync` it only notices once it is
+    /// in sync.
     Restart {
+        reason: Close,
         then_in_sync: bool,
     },
     Close(Close),
@@ -120,10 +126,11 @@ impl Reader {
     }
 
     /// When the store first held something that the client is still to be sent.
-    pub(super) fn behind_since(&self, log: &Log) -> Option<Instant> {
+    pub(super) fn behind_since(&self, source: &impl Source) -> Option<Instant> {
+        let reading = Reading::of(source, self.syncer);
         match (&self.sending, self.stage.position()?.seq) {
-            (None, seq) if seq >= log.position()?.seq => None,
-            (None, seq) => Some(log.after(seq).map_or(self.current_at, |batch| batch.created())),
+            (None, seq) if seq >= reading.head()?.1.seq => None,
+            (None, seq) => Some(reading.after(seq).map_or(self.current_at, |batch| batch.created())),
             (Some(_), _) => Some(self.current_at),
         }
     }
@@ -182,22 +189,28 @@ impl Reader {
         if self.sending.is_some() {
             return self.send_more(source, transport, out, room);
         }
-        let log = source.log(self.syncer);
-        let Some(head) = &log.head else { return Next::Idle };
-        if self.stage.holds_other_format(log, head.position) {
-            return self.leave_format(log);
+        let reading = Reading::of(source, self.syncer);
+        let Some((head, newest)) = reading.head() else { return Next::Idle };
+        if self.stage.holds_other_format(reading, newest) {
+            return self.leave_format(source.log(self.syncer));
         }
-        let Some(Position { seq, .. }) = self.stage.position() else { return self.catch_up(source, head, now) };
-        if self.stage.finish_loading(head.position, now, || is_stale(source, self.syncer, now)) {
+        let Some(Position { seq, .. }) = self.stage.position() else {
+            if self.stage.has_redialled() && head.revisions.of_scope {
+                return Next::Restart { reason: Close::Redialled, then_in_sync: false };
+            }
+            return self.catch_up(source, head, newest, now);
+        };
+        if self.stage.finish_loading(newest, now, || is_stale(source, self.syncer, now)) {
             return Next::SendInSync;
         }
-        if seq >= head.position.seq {
+        if seq >= newest.seq {
+            reading.caught_up();
             self.current_at = now;
             return Next::Idle;
         }
-        let Some(batch) = log.after(seq) else { return self.catch_up(source, head, now) };
+        let Some(batch) = reading.after(seq) else { return self.catch_up(source, head, newest, now) };
         self.current_at = batch.created();
-        match self.span_after(log, seq) {
+        match self.span_after(reading, seq) {
             Some(span) => self.start(span),
             None => self.send_batch(batch, source, transport, out, room),
         }
@@ -221,11 +234,11 @@ impl Reader {
 
     /// Several batches as one, if this client may have them so.
     #[inline]
-    fn span_after(&mut self, log: &Log, seq: u64) -> Option<Arc<Delivery>> {
+    fn span_after(&mut self, reading: Reading<'_>, seq: u64) -> Option<Arc<Delivery>> {
         if !self.is_in_sync() || self.found_no_span {
             return None;
         }
-        let span = log.span_after(seq, self.compression).filter(|span| self.may_have(span));
+        let span = reading.span_after(seq, self.compression).filter(|span| self.may_have(span));
         self.found_no_span = span.is_none();
         span
     }
@@ -257,20 +270,23 @@ impl Reader {
         match self.client {
             _ if !self.can_read(log) => Next::Close(Close::OldClient),
             ClientKind::Agent => Next::Close(Close::FormatChanged),
-            ClientKind::Felix => Next::Restart { then_in_sync: matches!(self.stage, Stage::Loading { .. }) },
+            ClientKind::Felix => Next::Restart {
+                reason: Close::FormatChanged,
+                then_in_sync: matches!(self.stage, Stage::Loading { .. }),
+            },
         }
     }
 
-    fn catch_up(&mut self, source: &impl Source, head: &Head, now: Instant) -> Next {
+    fn catch_up(&mut self, source: &impl Source, head: &Head, newest: Position, now: Instant) -> Next {
         match (std::mem::replace(&mut self.catchup, Catchup::None), &mut self.stage) {
             (Catchup::Answered(Answer::Ready(delivery)), _)
                 if delivery.position().epoch == head.position.epoch && !delivery.is_abandoned() =>
             {
-                self.join(source, delivery.position(), head);
+                self.join(source, delivery.position(), newest, head.revisions);
                 return self.start(delivery);
             }
             (Catchup::Answered(Answer::Undecoded(Undecoded::TooShort)), Stage::Resuming { resume, .. }) => {
-                resume.sketch_was_too_short();
+                resume.needs_more();
             }
             (Catchup::Answered(Answer::Undecoded(_)), _) => {
                 return Next::Close(WireError::Resume("no content has such a sketch").into());
@@ -288,38 +304,58 @@ impl Reader {
     }
 
     fn ask(&mut self, source: &impl Source, head: &Head, now: Instant) -> Next {
+        let scope = source.scope();
         let from = match &mut self.stage {
             Stage::AwaitSnapshot { .. } => Origin::Nothing,
             Stage::Loading { position, .. } | Stage::InSync { position } => Origin::Position(*position),
-            Stage::Resuming { resume, .. } => match resume.step(head, contact(source, self.syncer, now), now) {
-                Step::Same => {
-                    self.join(source, head.position, head);
-                    return Next::Send(Box::new(Message::Resumed { removed: Vec::new(), digest: head.digest }));
+            Stage::Resuming { resume, .. } => {
+                let digest = scope.is_none().then_some(head.digest);
+                let longest = scope.map_or(head.longest_sketch, |scope| scope.longest_sketch());
+                match resume.step(digest, longest, contact(source, self.syncer, now), now) {
+                    Step::Same => {
+                        self.join(source, head.position, head.position, head.revisions);
+                        return Next::Send(Box::new(Message::Resumed { removed: Vec::new(), digest: head.digest }));
+                    }
+                    Step::CompareDigest(digest) => return self.ask_for_scope(source, Holding::Digest(digest)),
+                    Step::AwaitUpstream => {
+                        self.catchup = Catchup::RetryAt(now + RETRY);
+                        return Next::Idle;
+                    }
+                    Step::AskForSketch(symbols) => return Next::Send(Box::new(Message::SketchWanted(symbols))),
+                    Step::AwaitSketch => return Next::Idle,
+                    Step::Compare(sketch) => Origin::Sketch(sketch),
+                    Step::Snapshot => {
+                        self.stage.give_up_resume();
+                        Origin::Nothing
+                    }
                 }
-                Step::AwaitUpstream => {
-                    self.catchup = Catchup::RetryAt(now + RETRY);
-                    return Next::Idle;
-                }
-                Step::AskForSketch(symbols) => return Next::Send(Box::new(Message::SketchWanted(symbols))),
-                Step::AwaitSketch => return Next::Idle,
-                Step::Compare(sketch) => Origin::Sketch(sketch),
-                Step::Snapshot => {
-                    self.stage.give_up_resume();
-                    Origin::Nothing
-                }
-            },
+            }
         };
-        source.request(self.syncer, Want { from, compression: self.compression });
+        match (from, scope) {
+            (from, None) => {
+                source.request(self.syncer, Want { from, compression: self.compression });
+                self.catchup = Catchup::Asked;
+                Next::Idle
+            }
+            (Origin::Nothing, _) => self.ask_for_scope(source, Holding::Nothing),
+            (Origin::Sketch(sketch), _) => self.ask_for_scope(source, Holding::Sketch(sketch)),
+            // Nobody remembers what a scope held then. The client knows, and says so when it resumes.
+            (Origin::Position(_), _) => Next::Close(Close::TooFarBehind),
+        }
+    }
+
+    fn ask_for_scope(&mut self, source: &impl Source, holding: Holding) -> Next {
+        source.request_scope(Ask { holding, compression: self.compression, stages: self.client == ClientKind::Agent });
         self.catchup = Catchup::Asked;
         Next::Idle
     }
 
     /// Starts the client's first complete view, which leads to `position`. A client that has had one stays as it is.
-    fn join(&mut self, source: &impl Source, position: Position, head: &Head) {
+    fn join(&mut self, source: &impl Source, position: Position, newest: Position, revisions: Revisions) {
         if self.stage.position().is_none() {
             source.notice(Notice::Joined { resumed: matches!(self.stage, Stage::Resuming { .. }) });
-            self.stage.start_loading(position, head.position);
-            self.revisions = head.revisions;
+            self.stage.start_loading(position, newest);
+            self.revisions = revisions;
         }
     }
 

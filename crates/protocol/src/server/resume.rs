@@ -4,7 +4,6 @@ use std::{sync::Arc, time::Instant};
 
 use crate::{
     content::{Digest, SYMBOL_BYTES},
-    feed::Head,
     limits::{FIRST_SKETCH_SYMBOLS, SKETCH_GROWTH, STALE_AFTER},
     message::Held,
 };
@@ -19,6 +18,8 @@ pub(super) struct Resume {
     /// The longest sketch to ask for, as of the first request. One that followed a growing store would never be reached.
     longest: Option<usize>,
     sketch: Sketch,
+    /// Whether the digest has been sent off for comparison with that of a scope.
+    is_compared: bool,
 }
 
 #[derive(Debug)]
@@ -31,6 +32,8 @@ enum Sketch {
 pub(super) enum Step {
     /// The client holds what we hold.
     Same,
+    /// Only the owner of the scope can tell whether the client holds it.
+    CompareDigest(Digest),
     /// What we hold may be older than what the client holds.
     AwaitUpstream,
     AskForSketch(usize),
@@ -42,24 +45,34 @@ pub(super) enum Step {
 
 impl Resume {
     pub(super) fn new(held: Held, now: Instant) -> Self {
-        Self { digest: held.digest, changed: now.checked_sub(held.age), asked: 0, longest: None, sketch: Sketch::None }
+        let changed = now.checked_sub(held.age);
+        Self { digest: held.digest, changed, asked: 0, longest: None, sketch: Sketch::None, is_compared: false }
     }
 
-    /// `contact` is the last in-sync contact with Typha.
-    pub(super) fn step(&mut self, head: &Head, contact: Option<Instant>, now: Instant) -> Step {
+    /// `ours` is `None` for a scope. `longest` is in symbols, and `contact` is the last in-sync contact with Typha.
+    pub(super) fn step(
+        &mut self,
+        ours: Option<Digest>,
+        longest: usize,
+        contact: Option<Instant>,
+        now: Instant,
+    ) -> Step {
+        if let (None, Some(theirs), false) = (ours, self.digest, self.is_compared) {
+            return Step::CompareDigest(theirs);
+        }
         let may_be_behind = |contact: Instant| contact + STALE_AFTER < now || Some(contact) < self.changed;
         match &self.sketch {
             Sketch::Awaited => Step::AwaitSketch,
-            _ if self.digest == Some(head.digest) => Step::Same,
+            _ if ours.is_some() && self.digest == ours => Step::Same,
             _ if contact.is_none_or(may_be_behind) => Step::AwaitUpstream,
             _ if self.digest.is_none() => Step::Snapshot,
             Sketch::Received(sketch) => Step::Compare(sketch.clone()),
-            Sketch::None => self.ask_for_more(head),
+            Sketch::None => self.ask_for_more(longest),
         }
     }
 
-    fn ask_for_more(&mut self, head: &Head) -> Step {
-        let longest = *self.longest.get_or_insert(head.longest_sketch);
+    fn ask_for_more(&mut self, longest: usize) -> Step {
+        let longest = *self.longest.get_or_insert(longest);
         if self.asked >= longest || longest < FIRST_SKETCH_SYMBOLS {
             return Step::Snapshot;
         }
@@ -81,7 +94,9 @@ impl Resume {
         expected
     }
 
-    pub(super) fn sketch_was_too_short(&mut self) {
+    /// The digest differs, or the sketch was too short.
+    pub(super) fn needs_more(&mut self) {
+        self.is_compared = true;
         self.sketch = Sketch::None;
     }
 }

@@ -2,8 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use super::Close;
 use crate::{
-    feed::{Delivery, Log, Want},
+    feed::{
+        Delivery, Log, Want,
+        scoped::{Ask, Scope},
+    },
     health::Faults,
     message::{ClientHello, SyncerType},
 };
@@ -23,6 +27,19 @@ pub trait Source {
     fn contact(&self, syncer: SyncerType) -> Option<Instant>;
 
     fn notice(&self, notice: Notice<'_>);
+
+    /// Why the client, whose hello has just been noticed, gets no stream.
+    fn refusal(&self) -> Option<Close> {
+        None
+    }
+
+    /// What the client reads in place of the log, if it gets only its scope. That must not change after the hello.
+    fn scope(&self) -> Option<Scope<'_>> {
+        None
+    }
+
+    /// As [`Self::request`], for a client that has a [`Self::scope`].
+    fn request_scope(&self, _ask: Ask) {}
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -2,11 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::resume::Resume;
-use crate::{
-    feed::{Log, Position},
-    limits::REDIAL_SUSPICION,
-};
+use super::{reading::Reading, resume::Resume};
+use crate::{feed::Position, limits::REDIAL_SUSPICION};
 
 /// How often a client that is held back from InSync looks whether the view is still stale.
 const STALENESS_CHECK: Duration = Duration::from_secs(1);
@@ -58,14 +55,19 @@ impl Stage {
 
     /// Whether the client holds, or may hold, policy keys in another format than those at `head`.
     #[inline]
-    pub(super) fn holds_other_format(&self, log: &Log, head: Position) -> bool {
+    pub(super) fn holds_other_format(&self, reading: Reading<'_>, head: Position) -> bool {
         match self {
             Self::InSync { position } | Self::Loading { position, .. } => position.epoch != head.epoch,
             Self::AwaitSnapshot { redialled, .. } => {
-                redialled.zip(log.format_changed).is_some_and(|(at, change)| at < change + REDIAL_SUSPICION)
+                redialled.zip(reading.format_changed()).is_some_and(|(at, change)| at < change + REDIAL_SUSPICION)
             }
             Self::Resuming { .. } => false,
         }
+    }
+
+    /// Whether it is a Felix that holds keys from an earlier connection, and has been sent nothing on this one.
+    pub(super) fn has_redialled(&self) -> bool {
+        matches!(self, Self::AwaitSnapshot { redialled: Some(_), .. })
     }
 
     pub(super) fn give_up_resume(&mut self) {

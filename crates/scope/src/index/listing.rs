@@ -23,6 +23,13 @@ pub enum Part {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Class(u128);
 
+/// Eight hexadecimal digits, which are enough for a person to tell classes apart.
+impl std::fmt::Display for Class {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:08x}", self.0 as u32)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
@@ -40,6 +47,16 @@ pub struct Counts {
 
 /// The methods that take a host return `None` if it is not attached.
 impl<R: Record> Index<R> {
+    /// The host with this name, if it is attached.
+    pub fn find(&self, name: &str) -> Option<HostId> {
+        self.hosts_by_name.get(name).copied().map(HostId)
+    }
+
+    /// The number of keys, whether or not a host needs them.
+    pub fn keys(&self) -> usize {
+        self.catalog.len()
+    }
+
     /// A host's scope, in an order that is safe for a snapshot.
     pub fn scope(&self, host: HostId) -> Option<Vec<&R>> {
         let items = self.scope_items(host)?;

@@ -57,6 +57,12 @@ impl Hosts {
         self.0.is_empty()
     }
 
+    /// About what it takes in memory: two bytes for each host, until a bitmap is smaller.
+    pub fn bytes(&self) -> usize {
+        let bitmaps = self.0.max().map_or(0, |highest| (highest as usize >> 16) + 1);
+        64 + (2 * self.len()).min(bitmaps * 8192)
+    }
+
     /// By rising number.
     pub fn iter(&self) -> impl Iterator<Item = HostId> {
         self.0.iter().map(HostId)

@@ -1,0 +1,171 @@
+//! One thread's view of the recent runs. A change costs work only for the clients that it concerns.
+
+use std::{cell::Cell, collections::VecDeque, sync::Arc};
+
+use serval_scope::{HostId, Hosts};
+use smallvec::SmallVec;
+
+use crate::{
+    feed::{Delivery, Head, Position},
+    limits::MAX_LOG_AGE,
+};
+
+/// Updates that some hosts all get. Runs have consecutive sequence numbers.
+#[derive(Debug)]
+pub(super) struct Run {
+    pub(super) hosts: Hosts,
+    pub(super) delivery: Arc<Delivery>,
+}
+
+/// What a [`Scoper`](super::Scoper) made of one change. Every run log gets each of these, in order.
+#[derive(Debug, Clone)]
+pub struct Routed {
+    pub(super) head: Head,
+    pub(super) runs: Vec<Arc<Run>>,
+}
+
+/// Ties a client to its host. It must reach the client's run log in the same order as the runs.
+#[derive(Debug, Clone, Copy)]
+pub struct Seating {
+    pub(super) host: HostId,
+    pub(super) keys: usize,
+    pub(super) longest_sketch: usize,
+}
+
+/// The caller gives each client a small number, which it may use again after [`RunLog::unseat`].
+#[derive(Debug)]
+pub struct RunLog {
+    /// `None` until there is a complete store.
+    head: Option<Head>,
+    runs: VecDeque<Arc<Run>>,
+    bytes: usize,
+    /// The sequence number and size of the newest run that is larger than the ceiling. It does not count towards
+    /// `bytes`, or the next run would push it out before anybody had read it.
+    oversize: Option<(u64, usize)>,
+    ceiling: usize,
+    /// By the client's number.
+    seats: Vec<Option<Seat>>,
+    /// By the host's number. A host has several clients while it reconnects.
+    clients: Vec<SmallVec<[u32; 4]>>,
+}
+
+#[derive(Debug)]
+struct Seat {
+    host: HostId,
+    longest_sketch: u32,
+    /// The newest run for this host, or zero.
+    last: u64,
+    /// The first run since the client last had them all, or zero.
+    first_due: Cell<u64>,
+}
+
+/// The part of a run log that concerns one client.
+#[derive(Debug, Clone, Copy)]
+pub struct Scope<'a> {
+    log: &'a RunLog,
+    /// `None` until its first request has been taken up.
+    seat: Option<&'a Seat>,
+}
+
+impl Seating {
+    /// The size of the host's scope.
+    pub fn keys(&self) -> usize {
+        self.keys
+    }
+}
+
+impl Run {
+    fn seq(&self) -> u64 {
+        self.delivery.position().seq
+    }
+
+    fn footprint(&self) -> usize {
+        self.delivery.footprint() + self.hosts.bytes()
+    }
+}
+
+impl RunLog {
+    /// Keeps `ceiling` bytes of runs.
+    pub fn with_ceiling(ceiling: usize) -> Self {
+        let (runs, seats, clients) = Default::default();
+        Self { head: None, runs, bytes: 0, oversize: None, ceiling, seats, clients }
+    }
+
+    /// Calls `wake` for each client that had everything, and now has not. Returns whether every client needs a turn.
+    pub fn apply(&mut self, routed: Routed, mut wake: impl FnMut(usize)) -> bool {
+        let before = self.head.replace(routed.head);
+        for run in routed.runs {
+            let seq = run.seq();
+            for &client in run.hosts.iter().filter_map(|host| self.clients.get(host.index())).flatten() {
+                let Some(seat) = &mut self.seats[client as usize] else { continue };
+                seat.last = seq;
+                if seat.first_due.get() == 0 {
+                    seat.first_due.set(seq);
+                    wake(client as usize);
+                }
+            }
+            self.push(run);
+        }
+        before.is_none_or(|before| before.position.epoch != routed.head.position.epoch)
+    }
+
+    fn push(&mut self, run: Arc<Run>) {
+        let (size, created) = (run.footprint(), run.delivery.created());
+        self.bytes += match size > self.ceiling {
+            true => self.oversize.replace((run.seq(), size)).map_or(0, |(_, earlier)| earlier),
+            false => size,
+        };
+        self.runs.push_back(run);
+        while let Some(oldest) = self
+            .runs
+            .pop_front_if(|oldest| self.bytes > self.ceiling || oldest.delivery.created() + MAX_LOG_AGE < created)
+        {
+            if self.oversize.take_if(|(seq, _)| *seq == oldest.seq()).is_none() {
+                self.bytes -= oldest.footprint();
+            }
+        }
+    }
+
+    pub fn seat(&mut self, client: usize, Seating { host, longest_sketch, .. }: Seating) {
+        self.unseat(client);
+        self.seats.resize_with(self.seats.len().max(client + 1), || None);
+        self.clients.resize_with(self.clients.len().max(host.index() + 1), SmallVec::new);
+        self.seats[client] = Some(Seat { host, longest_sketch: longest_sketch as u32, last: 0, first_due: 0.into() });
+        self.clients[host.index()].push(client as u32);
+    }
+
+    pub fn unseat(&mut self, client: usize) {
+        if let Some(seat) = self.seats.get_mut(client).and_then(Option::take) {
+            self.clients[seat.host.index()].retain(|other| *other as usize != client);
+        }
+    }
+
+    pub fn scope(&self, client: usize) -> Scope<'_> {
+        Scope { log: self, seat: self.seats.get(client).and_then(Option::as_ref) }
+    }
+}
+
+impl<'a> Scope<'a> {
+    pub(crate) fn head(self) -> Option<(&'a Head, Position)> {
+        let head = self.log.head.as_ref()?;
+        Some((head, Position { seq: self.seat.map_or(0, |seat| seat.last), ..head.position }))
+    }
+
+    /// The client's first run after `seq`. `None` if there is none, or if the log may have dropped it.
+    pub(crate) fn after(self, seq: u64) -> Option<&'a Arc<Delivery>> {
+        let (seat, runs) = (self.seat?, &self.log.runs);
+        let start = seat.first_due.get().max(seq + 1).checked_sub(runs.front()?.seq())?;
+        let mut later = runs.range(usize::try_from(start).ok()?.min(runs.len())..);
+        later.find(|run| run.hosts.contains(seat.host)).map(|run| &run.delivery).filter(|next| !next.is_abandoned())
+    }
+
+    pub(crate) fn caught_up(self) {
+        if let Some(seat) = self.seat {
+            seat.first_due.set(0);
+        }
+    }
+
+    pub(crate) fn longest_sketch(self) -> usize {
+        self.seat.map_or(0, |seat| seat.longest_sketch as usize)
+    }
+}

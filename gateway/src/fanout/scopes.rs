@@ -1,0 +1,103 @@
+//! A worker's side of the scoped stream: who gets what, and the way to the thread that works scopes out.
+
+use std::{
+    cell::RefCell,
+    collections::{BTreeSet, VecDeque},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Instant,
+};
+
+use serval_listing::{Connection, Scope};
+use serval_protocol::{
+    feed::scoped::{Ask, RunLog},
+    message::SyncerType,
+    server::{Close, WrongName},
+    websocket::Transport,
+};
+use tokio::sync::{mpsc, oneshot};
+
+use super::{client::Client, mail::Ticket};
+use crate::{connection_limit::Place, driver::Key};
+
+/// Hosts that are described at a time, between which changes get their turn.
+const DESCRIBED_AT_ONCE: usize = 128;
+
+pub enum ScopeRequest {
+    Ask(Ticket, Box<str>, Ask),
+    /// The connection keeps its place until this is read, which bounds the queue.
+    Leave(Ticket, Arc<Place>),
+    Describe(Vec<String>, oneshot::Sender<Vec<Option<Scope>>>),
+}
+
+#[derive(Clone)]
+pub struct ScopeHandle {
+    /// A stream has one request and its leave here at most.
+    requests: mpsc::UnboundedSender<ScopeRequest>,
+    /// When each batch came that the workers have yet to be told of.
+    unrouted: Arc<Mutex<VecDeque<Instant>>>,
+}
+
+impl ScopeHandle {
+    pub fn new() -> (Self, mpsc::UnboundedReceiver<ScopeRequest>) {
+        let (requests, received) = mpsc::unbounded_channel();
+        (Self { requests, unrouted: Arc::default() }, received)
+    }
+
+    pub fn unrouted(&self) -> MutexGuard<'_, VecDeque<Instant>> {
+        self.unrouted.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn send(&self, request: ScopeRequest) {
+        // The thread is gone only while the process ends.
+        let _ = self.requests.send(request);
+    }
+
+    /// Fills in the scopes that the workers have left blank.
+    pub async fn describe(&self, connections: &mut [Connection]) {
+        let mut scoped = Vec::from_iter(connections.iter_mut().filter(|connection| connection.scope.is_some()));
+        for page in scoped.chunks_mut(DESCRIBED_AT_ONCE) {
+            let (reply, described) = oneshot::channel();
+            self.send(ScopeRequest::Describe(page.iter().map(|it| it.hostname.clone()).collect(), reply));
+            for (connection, scope) in page.iter_mut().zip(described.await.unwrap_or_default()) {
+                connection.scope = scope;
+            }
+        }
+    }
+}
+
+pub(super) struct Scopes {
+    pub(super) handle: ScopeHandle,
+    pub(super) log: RunLog,
+    /// The streams that read a whole log all the same. Its batches wake these, and sweep nobody else.
+    pub(super) unscoped: RefCell<BTreeSet<Key>>,
+}
+
+impl Scopes {
+    pub(super) fn new(handle: ScopeHandle, log_ceiling: usize) -> Self {
+        Self { handle, log: RunLog::with_ceiling(log_ceiling), unscoped: RefCell::default() }
+    }
+
+    pub(super) fn leave(&mut self, ticket: Ticket, client: &Client) {
+        self.unscoped.get_mut().remove(&ticket.key);
+        self.log.unseat(ticket.key);
+        if is_scoped(client) {
+            self.handle.send(ScopeRequest::Leave(ticket, client.place.clone()));
+        }
+    }
+}
+
+/// Whether a client that has said hello gets only its scope, on a replica that scopes.
+pub(super) fn is_scoped(client: &Client) -> bool {
+    let is_felix = client.greeting.as_ref().is_some_and(|greeting| greeting.syncer == SyncerType::Felix);
+    is_felix && client.transport == Transport::WebSocket
+}
+
+/// A scope goes by the name in the hello. This is what keeps an enrolled host to its own.
+pub(super) fn refusal(client: &Client) -> Option<Close> {
+    let (enrolled, greeting) = client.lease.as_ref()?.grant.host().zip(client.greeting.as_ref())?;
+    if greeting.syncer != SyncerType::Felix {
+        return Some(Close::WrongSyncer);
+    }
+    let names = || WrongName { enrolled: enrolled.to_owned(), claimed: greeting.hostname.to_string() };
+    (enrolled != &*greeting.hostname).then(|| Close::WrongName(Box::new(names())))
+}

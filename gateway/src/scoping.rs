@@ -1,0 +1,197 @@
+//! The thread that works out each host's scope, between the hub for Felix and the workers.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use serval_listing::Scope;
+use serval_protocol::{
+    feed::{
+        Answer, Ceilings, Changes,
+        scoped::{Ask, Routed, Scoper},
+    },
+    limits::LINGER_INTERVAL,
+};
+use serval_scope::Fallback;
+use tokio::{
+    runtime::Builder,
+    sync::{mpsc, oneshot},
+    task::JoinSet,
+    time::{MissedTickBehavior, interval},
+};
+use tracing::warn;
+
+use crate::{
+    fanout::{Mailboxes, ScopeHandle, ScopeRequest, Ticket},
+    health::Health,
+    metrics::Metrics,
+};
+
+/// Batches that wait for the thread. When there are this many, the hub waits and so holds Typha back.
+const BATCHES_WAITING: usize = 64;
+/// Threads that encode what is too large for this one.
+const BUILDERS: usize = 2;
+/// Jobs that are with those threads. When there are this many, requests wait.
+const JOBS: usize = 64;
+/// Counting looks at every host.
+const COUNT_INTERVAL: Duration = Duration::from_secs(5);
+/// New reasons to widen a scope that are logged at one count.
+const FALLBACKS_LOGGED: usize = 8;
+
+/// The hub's way to the thread.
+#[derive(Clone)]
+pub struct Intake {
+    batches: mpsc::Sender<Changes>,
+    handle: ScopeHandle,
+}
+
+impl Intake {
+    pub async fn send(&self, changes: Changes) {
+        self.handle.unrouted().push_back(Instant::now());
+        // The thread is gone only while the process ends.
+        let _ = self.batches.send(changes).await;
+    }
+
+    pub fn handle(&self) -> ScopeHandle {
+        self.handle.clone()
+    }
+}
+
+struct Scoping {
+    scoper: Scoper<Ticket>,
+    handle: ScopeHandle,
+    mailboxes: Mailboxes,
+    health: Arc<Health>,
+    metrics: Arc<Metrics>,
+    builds: JoinSet<(Ticket, Answer)>,
+    /// The fallbacks as of the last count, in order.
+    fallbacks: Vec<(Box<[u8]>, Fallback)>,
+}
+
+/// The future panics if the thread does. `on_builder_start` runs on each thread that encodes.
+pub fn start(
+    ceilings: Ceilings,
+    mailboxes: Mailboxes,
+    health: Arc<Health>,
+    metrics: Arc<Metrics>,
+    on_builder_start: fn(),
+) -> Result<(Intake, impl Future<Output = Infallible>)> {
+    let (handle, requests) = ScopeHandle::new();
+    let (sender, batches) = mpsc::channel(BATCHES_WAITING);
+    let intake = Intake { batches: sender, handle: handle.clone() };
+    let (alive, ended) = oneshot::channel::<Infallible>();
+    thread::Builder::new().name("scoper".to_owned()).spawn(move || {
+        let _alive = alive;
+        let mut builder = Builder::new_current_thread();
+        let runtime = builder.max_blocking_threads(BUILDERS).on_thread_start(on_builder_start).enable_time().build();
+        let (scoper, builds) = (Scoper::new(ceilings), JoinSet::new());
+        let scoping = Scoping { scoper, handle, mailboxes, health, metrics, builds, fallbacks: Vec::new() };
+        runtime.expect("a runtime without I/O needs nothing of the system").block_on(scoping.run(batches, requests))
+    })?;
+    Ok((intake, async { ended.await.expect("the thread that works out scopes has failed") }))
+}
+
+impl Scoping {
+    async fn run(mut self, mut batches: mpsc::Receiver<Changes>, mut requests: mpsc::UnboundedReceiver<ScopeRequest>) {
+        let [mut releases, mut counts] = [LINGER_INTERVAL, COUNT_INTERVAL].map(interval);
+        // Ticks that came in a burst would let a key go before it has lingered.
+        releases.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        counts.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            tokio::select! {
+                Some(changes) = batches.recv() => self.apply(changes).await,
+                Some(request) = requests.recv(), if self.builds.len() < JOBS => {
+                    // The client may come from a replica that has already sent these.
+                    for _ in 0..batches.len() {
+                        let Ok(changes) = batches.try_recv() else { break };
+                        self.apply(changes).await;
+                    }
+                    self.serve(request).await;
+                }
+                Some(built) = self.builds.join_next() => {
+                    let (ticket, answer) = built.expect("a job only encodes what it is given");
+                    self.answer(ticket, answer).await;
+                }
+                _ = releases.tick() => {
+                    let routed = self.scoper.tick(Instant::now());
+                    self.publish(routed).await;
+                }
+                _ = counts.tick() => self.count(),
+            }
+            if self.scoper.take_abandoned() {
+                self.mailboxes.reclaim().await;
+            }
+        }
+    }
+
+    async fn apply(&mut self, changes: Changes) {
+        let routed = self.scoper.apply(changes);
+        self.publish(routed).await;
+        let came = self.handle.unrouted().pop_front();
+        self.metrics.scope_delay_seconds.observe(came.map_or(0.0, |came| came.elapsed().as_secs_f64()));
+        self.health.set_has_store();
+    }
+
+    async fn publish(&self, routed: Option<Routed>) {
+        if let Some(routed) = routed {
+            self.mailboxes.route(&routed).await;
+        }
+    }
+
+    async fn serve(&mut self, request: ScopeRequest) {
+        match request {
+            ScopeRequest::Ask(ticket, host, ask) => self.ask(ticket, &host, ask).await,
+            ScopeRequest::Leave(ticket, _place) => self.scoper.detach(&ticket),
+            ScopeRequest::Describe(hosts, reply) => {
+                _ = reply.send(hosts.iter().map(|host| self.describe(host)).collect())
+            }
+        }
+    }
+
+    async fn ask(&mut self, ticket: Ticket, host: &str, ask: Ask) {
+        if let Some(seating) = self.scoper.attach(ticket, host, ask.compression) {
+            self.metrics.scope_keys.observe(seating.keys() as f64);
+            self.mailboxes.seat(ticket, seating).await;
+        }
+        match self.scoper.request(host, ask, Instant::now()) {
+            Some(job) if job.is_quick() => self.answer(ticket, job.run()).await,
+            Some(job) => _ = self.builds.spawn_blocking(move || (ticket, job.run())),
+            None => self.answer(ticket, Answer::Busy).await,
+        }
+    }
+
+    async fn answer(&mut self, ticket: Ticket, answer: Answer) {
+        self.scoper.answered(&answer);
+        self.mailboxes.answer(ticket, answer).await;
+    }
+
+    fn describe(&self, host: &str) -> Option<Scope> {
+        let found = self.scoper.describe(host)?;
+        let fallbacks = found.fallbacks.iter().map(|reason| reason.name().to_owned()).collect();
+        Some(Scope { keys: found.keys, class: found.class.to_string(), fallbacks })
+    }
+
+    fn count(&mut self) {
+        let (metrics, counts) = (&self.metrics, self.scoper.counts());
+        metrics.scope_hosts.set(counts.hosts as i64);
+        metrics.scope_classes.set(counts.classes as i64);
+        metrics.scope_base_keys.set(counts.base_keys as i64);
+        metrics.scope_selectors.set(counts.queries as i64);
+
+        let found = Vec::from_iter(self.scoper.fallbacks().into_iter().map(|(key, reason)| (Box::from(key), reason)));
+        for &reason in Fallback::ALL {
+            let keys = found.iter().filter(|(_, other)| *other == reason).count();
+            metrics.scope_fallbacks.get_or_create(&[("reason", reason.name())]).set(keys as i64);
+        }
+        for (key, reason) in found.iter().filter(|it| self.fallbacks.binary_search(it).is_err()).take(FALLBACKS_LOGGED)
+        {
+            let key = String::from_utf8_lossy(key);
+            warn!(key = &*key, reason = reason.name(), "some hosts get more than they may need: {reason}");
+        }
+        self.fallbacks = found;
+    }
+}
