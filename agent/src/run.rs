@@ -105,7 +105,7 @@ async fn serve_felix(
 
     let policy = Arc::new(Policy::new(&state, &name));
     let metrics = Arc::new(Metrics::new(policy.clone()));
-    let (local, mut hubs) = relay::local(state.clone(), policy.clone(), metrics.clone());
+    let (local, mut hubs) = relay::local(state.clone(), &name, policy.clone(), metrics.clone());
     let local = Arc::new(local);
     let keeper = policy.restore(&state, &mut hubs[SyncerType::Felix as usize]).await;
     relay::follow(hubs, gateway, &name, &state, services);

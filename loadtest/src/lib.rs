@@ -3,9 +3,11 @@
 #![forbid(unsafe_code)]
 
 pub mod cluster;
+pub mod estate;
 pub mod figures;
 pub mod fleet;
 pub mod gateway;
+pub mod layout;
 pub mod machine;
 pub mod pki;
 pub mod process;

@@ -30,6 +30,11 @@ impl Usage {
         self.field("status", "VmRSS:")
     }
 
+    /// Its RSS without its code and other files.
+    pub fn anonymous_kib(&self) -> Result<u64> {
+        self.field("status", "RssAnon:")
+    }
+
     pub fn peak_rss_kib(&self) -> Result<u64> {
         self.field("status", "VmHWM:")
     }

@@ -181,3 +181,16 @@ tests:
       - eval_time: 40m
         expr: count(ALERTS{alertname="ServalAgentCopyIsOld", alertstate="firing"})
         exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_streams_closed_total{instance="a", reason="wrong_name"}', values: 0x10 2+2x30}
+      - {series: 'serval_scope_fallbacks{instance="a", reason="unknown_field"}', values: 0x10 1x30}
+      - {series: 'serval_scope_fallbacks{instance="a", reason="unknown_key"}', values: 0x40}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname=~"ServalHostsRefusedByName|ServalScopeWidened"}', exp_samples: []}
+      - eval_time: 40m
+        expr: count(ALERTS{alertname="ServalHostsRefusedByName", alertstate="firing"})
+        exp_samples: [{value: 1}]
+      - eval_time: 40m
+        expr: count by (reason) (ALERTS{alertname="ServalScopeWidened", alertstate="firing"})
+        exp_samples: [{labels: '{reason="unknown_field"}', value: 1}]

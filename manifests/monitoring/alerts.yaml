@@ -62,6 +62,22 @@ groups:
         annotations:
           description: >-
             Hosts are refused because their Felix is too old for this Typha. Upgrade it to Calico 3.32 or later.
+      - alert: ServalHostsRefusedByName
+        expr: sum(rate(serval_streams_closed_total{reason="wrong_name"}[5m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          description: >-
+            Hosts get no policy, because they give another name than the one that they are enrolled under. The gateway's
+            log has both names.
+      - alert: ServalScopeWidened
+        expr: max by (reason) (serval_scope_fallbacks) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            {{ $value }} keys make some hosts get more than they may need ({{ $labels.reason }}). Their firewalls are
+            right. The gateway's log names the keys, and `servalctl hosts` the hosts.
       - alert: ServalRequestsFailing
         expr: |
           sum by (route) (rate(serval_requests_total{status=~"5.."}[5m]))

@@ -91,6 +91,10 @@ pub struct Spec {
         .message(BAD_TYPHA_ENDPOINT))]
     pub typha_endpoint: Option<String>,
 
+    /// What the gateway sends to a host. With Host, it sends only what can change that host's firewall. With Cluster,
+    /// the default, it sends all of Calico's data. Legacy mode always sends all of it.
+    pub scope: Option<Scope>,
+
     /// How the replicas follow the number of hosts.
     pub scaling: Option<Scaling>,
 
@@ -119,6 +123,12 @@ pub struct Spec {
 
     /// Whether the gateway also takes tokens signed by the Tigera operator's CA. The default is false.
     pub accept_tigera_tokens: Option<bool>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, JsonSchema, Serialize, Deserialize)]
+pub enum Scope {
+    Cluster,
+    Host,
 }
 
 #[derive(Debug, Clone, Default, KubeSchema, Serialize, Deserialize)]

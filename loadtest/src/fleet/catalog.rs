@@ -46,6 +46,14 @@ impl Catalog {
         number as usize
     }
 
+    /// By number.
+    pub fn keys(&self) -> Vec<Box<[u8]>> {
+        let index = self.index();
+        let mut keys = vec![Box::default(); index.keys()];
+        index.numbers.iter().for_each(|(key, number)| keys[*number as usize] = key.clone());
+        keys
+    }
+
     pub(super) fn index(&self) -> RwLockReadGuard<'_, Index> {
         self.index.read().unwrap_or_else(PoisonError::into_inner)
     }

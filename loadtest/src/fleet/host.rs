@@ -74,8 +74,12 @@ impl Host {
 
     pub(super) fn holds(&self, content: &[u32]) -> bool {
         let used = |content: &[u32]| content.iter().rposition(|&value| value != 0).map_or(0, |last| last + 1);
+        self.passes(|_, own| own[..used(own)] == content[..used(content)])
+    }
+
+    pub(super) fn passes(&self, check: impl Fn(usize, &[u32]) -> bool) -> bool {
         let view = lock(&self.view);
-        view.in_sync && view.content[..used(&view.content)] == content[..used(content)]
+        view.in_sync && check(self.number, &view.content)
     }
 
     pub(super) async fn run(self: Arc<Self>, shared: Arc<Shared>) {

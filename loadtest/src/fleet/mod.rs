@@ -176,6 +176,11 @@ impl Fleet {
         lock(&self.shared.mirror).of(&content, &index).digest()
     }
 
+    /// Hosts that are in sync, and whose number and content pass `check`.
+    pub fn count(&self, check: impl Fn(usize, &[u32]) -> bool) -> usize {
+        self.hosts.iter().filter(|host| host.passes(&check)).count()
+    }
+
     /// Hosts that hold exactly `content`.
     pub fn holding(&self, content: &[u32]) -> usize {
         self.hosts.iter().filter(|host| host.holds(content)).count()

@@ -1,8 +1,11 @@
 //! Every scenario. The doc comments are the help text.
 
 mod agent;
+mod calico;
+mod columns;
 mod compare;
 mod fanout;
+mod felix;
 mod front;
 mod identities;
 mod large;
@@ -12,6 +15,7 @@ mod replicas;
 mod resume;
 mod rounds;
 mod scale;
+mod scope;
 mod side_by_side;
 mod soak;
 mod stall;
@@ -47,8 +51,12 @@ pub enum Scenario {
     Front(front::Settings),
     /// The API server's load from hosts with accounts of their own, and the time to revoke one.
     Identities(identities::Settings),
-    /// Real Typha against the gateway on each driver, in interleaved rounds.
+    /// Real Typha against the gateway on each driver and with scopes, in interleaved rounds.
     Compare(compare::Settings),
+    /// The whole stream against the scoped stream, on a synthetic cluster with pods, in interleaved rounds.
+    Scope(scope::Settings),
+    /// The same two streams for one real agent and real Felix, behind real Typha. It needs root.
+    Felix(felix::Settings),
     /// Hosts against a deployed gateway. Run it on several machines, and merge their reports.
     Remote(remote::Settings),
     /// One report from several of `remote --json`.
@@ -71,6 +79,8 @@ impl Scenario {
             Self::Front(settings) => front::run(settings),
             Self::Identities(settings) => identities::run(settings),
             Self::Compare(settings) => compare::run(settings),
+            Self::Scope(settings) => scope::run(settings),
+            Self::Felix(settings) => felix::run(settings),
             Self::Remote(settings) => remote::run(settings),
             Self::Merge(reports) => remote::merge(reports),
         }

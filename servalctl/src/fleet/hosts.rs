@@ -12,8 +12,21 @@ use super::{
     table,
 };
 
-const COLUMNS: [&str; 10] =
-    ["HOST", "STATE", "ENFORCING", "IDENTITY", "FELIX", "AGENT", "REPLICA", "SINCE", "LAG", "FAULTS"];
+const COLUMNS: [&str; 13] = [
+    "HOST",
+    "STATE",
+    "ENFORCING",
+    "IDENTITY",
+    "FELIX",
+    "AGENT",
+    "REPLICA",
+    "SINCE",
+    "LAG",
+    "FAULTS",
+    "KEYS",
+    "CLASS",
+    "FALLBACKS",
+];
 
 #[derive(Debug, clap::Args)]
 pub struct Hosts {
@@ -51,6 +64,7 @@ fn cells(row: &Row) -> [String; COLUMNS.len()] {
     summary.clone_from_slice(&[host, row.state.name().to_owned(), row.enforcing.name().to_owned()]);
     if let Some(connection) = &row.connection {
         let identity = connection.identity.as_deref().unwrap_or("(certificate)");
+        let scope = connection.scope.as_ref();
         details.clone_from_slice(&[
             names::host_account(identity).unwrap_or(identity).to_owned(),
             connection.felix_version.clone().unwrap_or_default(),
@@ -59,17 +73,21 @@ fn cells(row: &Row) -> [String; COLUMNS.len()] {
             Timestamp::from_second(connection.connected_since).map(|since| since.to_string()).unwrap_or_default(),
             format!("{:.1}s", connection.lag_seconds),
             row.faults().join(","),
+            scope.map_or_else(|| "all".to_owned(), |scope| scope.keys.to_string()),
+            scope.map(|scope| scope.class.clone()).unwrap_or_default(),
+            scope.map(|scope| scope.fallbacks.join(",")).unwrap_or_default(),
         ]);
     }
     cells
 }
 
 #[test]
-fn a_row_shows_every_fault_as_text() {
+fn a_row_shows_every_fault_and_the_scope_as_text() {
     let connection = serval_listing::Connection {
         hostname: "db-1".into(),
         syncer: "felix".into(),
         faults: Some(vec!["Felix\x1b[2J".into(), "AddressMissing".into()]),
+        scope: Some(serval_listing::Scope { keys: 212, class: "c0ffee".into(), fallbacks: vec!["unknown_key".into()] }),
         ..Default::default()
     };
     let listing = serval_listing::Listing { replica: "serval-0".into(), hosts: vec![connection] };
@@ -80,8 +98,11 @@ fn a_row_shows_every_fault_as_text() {
     assert_eq!(
         lines[1..],
         [
-            r"db-1 Felix\u{1b}[2J no (certificate) - - serval-0 1970-01-01T00:00:00Z 0.0s Felix\u{1b}[2J,AddressMissing",
-            "db-2 NotConnected unknown - - - - - - -",
+            concat!(
+                r"db-1 Felix\u{1b}[2J no (certificate) - - serval-0 1970-01-01T00:00:00Z 0.0s ",
+                r"Felix\u{1b}[2J,AddressMissing 212 c0ffee unknown_key",
+            ),
+            "db-2 NotConnected unknown - - - - - - - - - -",
         ]
     );
 }

@@ -16,10 +16,10 @@ fn loadtest(arguments: &str) -> String {
 #[needs::test(calico, io_uring)]
 fn compare_measures_typha_and_each_driver() {
     let crds = tools::data("calico-3.32-crds.yaml");
-    let size = "--hosts 20 --endpoints 20 --rounds 1 --rest 200ms --updates 2 --spacing 100ms --burst 5";
+    let size = "--hosts 20 --endpoints 20 --rounds 1 --rest 200ms --updates 2 --spacing 100ms --burst 5 --pods 20 --churn 200ms";
     let size = format!("{size} --side-by-side 6");
     let report: Value = serde_json::from_str(&loadtest(&format!("compare {size} --crds {}", crds.display()))).unwrap();
-    for server in ["typha", "uring", "epoll"] {
+    for server in ["typha", "uring", "epoll", "scoped"] {
         assert!(report["rounds"][server][0]["burst_p99_ms"].as_f64().unwrap() > 0.0, "{report:#}");
     }
     let paired = |key: &str| report[format!("side_by_side_cpu_us_{key}")].clone();
@@ -29,6 +29,14 @@ fn compare_measures_typha_and_each_driver() {
     }
     let [a, b]: [f64; 2] = serde_json::from_value(paired("with_pings_ratio_by_round")).unwrap();
     assert!(a > 0.0 && b > 0.0 && paired("with_pings_ratio").as_f64().unwrap() > 0.0, "{report:#}");
+}
+
+#[needs::test(calico)]
+fn a_real_host_is_measured_on_both_streams() {
+    let crds = tools::data("calico-3.32-crds.yaml");
+    let arguments = format!("felix --endpoints 400 --pods 200 --rounds 1 --churn 1s --crds {}", crds.display());
+    let report: Value = serde_json::from_str(&loadtest(&arguments)).unwrap();
+    assert!(report["kb_to_start"]["ratio"].as_f64().unwrap() > 1.0, "{report:#}");
 }
 
 #[needs::test(calico)]

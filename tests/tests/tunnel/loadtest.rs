@@ -45,6 +45,18 @@ fn the_scenarios_with_faults_end_with_every_host_right() {
     }
 }
 
+/// The scenario fails unless each host ends with exactly its scope.
+#[test]
+fn scope_measures_each_shape() {
+    for (shape, saves_bytes) in [("groups", true), ("own-policy", true), ("select-all", false)] {
+        let arguments = "scope --hosts 170 --pods 600 --rounds 1 --updates 1 --rest 100ms --spacing 10ms --churn 500ms";
+        let output =
+            run(tools::serval("serval-loadtest").args(arguments.split(' ')).args(["--shape", shape, "--json"]));
+        let report: Value = output.unwrap().parse().unwrap();
+        assert_eq!(report["kb_per_join"]["ratio"].as_f64().unwrap() > 2.0, saves_bytes, "{report:#}");
+    }
+}
+
 #[test]
 fn the_fleet_notices_a_wrong_value_and_a_key_that_typha_never_had() {
     let (gateway, mut workload) = (Setup::new().start(), Workload::new(1, 0));

@@ -27,7 +27,7 @@ use super::{
 use crate::{
     names::{self, GATEWAY},
     pki::Keypair,
-    resource::{Spec, ValidSpec},
+    resource::{Scope, Spec, ValidSpec},
 };
 
 pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
@@ -144,6 +144,9 @@ fn configure_options(
     config.set("SERVAL_LOG_LEVEL", format!("{:?}", spec.log_level.unwrap_or_default()));
     config.set("SERVAL_PORT", names::GATEWAY_PORT);
     config.set("SERVAL_HEALTH_PORT", names::HEALTH_PORT);
+    if spec.scope == Some(Scope::Host) {
+        config.set("SERVAL_SCOPE", "host");
+    }
     if spec.accept_tigera_tokens == Some(true) {
         let message = "acceptTigeraTokens needs the operator's CA, and Typha has no TLS here: unset it";
         let upstream = upstream.ok_or_else(|| Reason::ResourceValidationError.obstacle(message))?;

@@ -323,3 +323,10 @@ fn a_route_is_accepted_only_by_a_current_report_of_its_gateway() {
         assert_eq!(verdict(&cluster), expected, "{parent} {generation} {status}");
     }
 }
+
+#[test]
+fn only_the_scope_host_sets_the_gateways_scope() {
+    let scope = |spec| gateway_variable(&FakeCluster::new().settle(&spec), "SERVAL_SCOPE");
+    assert_eq!(scope(json!({"scope": "Host"})).as_deref(), Some("host"));
+    assert_eq!([scope(json!({"scope": "Cluster"})), scope(json!({}))], [None, None]);
+}

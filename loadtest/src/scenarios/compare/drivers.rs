@@ -44,7 +44,7 @@ impl Drivers {
     fn run(&mut self, calico: &Calico, program: &Path, settings: &Settings, round: usize) -> Result<()> {
         let ((_typha, address), catalog) = (calico.start_typha()?, Arc::new(Catalog::learning()));
         let witness = calico.witness(address, catalog.clone())?;
-        let start = |turn: usize| calico.start_gateway(program, NAMES[(turn + round) % 2], address);
+        let start = |turn: usize| calico.start_gateway(program, NAMES[(turn + round) % 2], "cluster", address);
         let mut both = SideBySide::join([start(0)?, start(1)?], |gateway| {
             Fleet::start(calico.tunnel(gateway)?, catalog.clone(), Plan::new(self.hosts))
         })?;

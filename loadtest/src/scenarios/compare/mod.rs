@@ -1,6 +1,5 @@
 //! The same fleet and the same changes against real Typha, against the gateway behind it, and against bare baselines.
 
-mod calico;
 mod chart;
 mod drivers;
 mod round;
@@ -14,11 +13,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use calico::Calico;
 use drivers::Drivers;
 use table::Table;
 
-use super::rounds::Rounds;
+use super::{
+    calico::{self, Calico},
+    rounds::Rounds,
+};
 use crate::{figures::Figures, gateway, machine::make_room_for};
 
 #[derive(Debug, clap::Args)]
@@ -27,14 +28,13 @@ pub struct Settings {
     #[arg(long, env = "SERVAL_LOADTEST_HOSTS", default_value = "10000")]
     hosts: NonZeroUsize,
 
-    /// HostEndpoints in the cluster. There is a policy for every 50.
-    #[arg(long, env = "SERVAL_LOADTEST_ENDPOINTS", default_value = "10000")]
-    endpoints: NonZeroUsize,
+    #[command(flatten)]
+    cluster: calico::Settings,
 
     #[command(flatten)]
     rounds: Rounds,
 
-    /// The time between those. It is the same for every server, because TCP acknowledges differently after a pause.
+    /// The time between two changes that one host gets. It is the same for every server, because TCP acknowledges differently after a pause.
     #[arg(long, env = "SERVAL_LOADTEST_SPACING", default_value = "1500ms", value_parser = serval_cli::duration)]
     spacing: Duration,
 
@@ -46,19 +46,15 @@ pub struct Settings {
     #[arg(long, env = "SERVAL_LOADTEST_SIDE_BY_SIDE", value_name = "CHANGES", default_value = "40")]
     side_by_side: NonZeroU32,
 
-    /// The folder that holds 3.32/calico-typha.
-    #[arg(long, env = "CALICO_BIN", value_name = "DIR")]
-    calico_bin: PathBuf,
-
-    /// Calico 3.32's manifests/crds.yaml.
-    #[arg(long, env = "SERVAL_LOADTEST_CRDS", value_name = "FILE")]
-    crds: PathBuf,
+    /// How long 20 pods a second start, and as many end.
+    #[arg(long, env = "SERVAL_LOADTEST_CHURN", default_value = "5s", value_parser = serval_cli::duration)]
+    churn: Duration,
 
     /// Bare broadcasters, built from benches/baselines. The first is the floor.
     #[arg(long, env = "SERVAL_LOADTEST_BASELINES", value_name = "FILE,..", value_delimiter = ',')]
     baselines: Vec<PathBuf>,
 
-    /// The gateway's drivers.
+    /// The gateway's drivers. The first also runs with scopes.
     #[arg(long, env = "SERVAL_LOADTEST_DRIVERS", default_value = "uring,epoll", value_delimiter = ',', value_parser = ["uring", "epoll"])]
     drivers: Vec<String>,
 
@@ -69,7 +65,7 @@ pub struct Settings {
 
 enum Server {
     Typha,
-    Gateway { program: PathBuf, driver: String },
+    Gateway { program: PathBuf, driver: String, is_scoped: bool },
     Bare(PathBuf),
 }
 
@@ -77,6 +73,7 @@ impl Server {
     fn name(&self) -> String {
         match self {
             Self::Typha => "typha".to_owned(),
+            Self::Gateway { is_scoped: true, .. } => "scoped".to_owned(),
             Self::Gateway { driver, .. } => driver.clone(),
             Self::Bare(program) => program.file_name().unwrap_or_default().display().to_string(),
         }
@@ -86,15 +83,17 @@ impl Server {
 pub fn run(settings: &Settings) -> Result<Figures> {
     make_room_for(settings.hosts.get())?;
     let program = gateway::find("serval-gateway", None)?;
-    let gateways =
-        settings.drivers.iter().map(|driver| Server::Gateway { program: program.clone(), driver: driver.clone() });
+    let gateway =
+        |driver: &String, is_scoped| Server::Gateway { program: program.clone(), driver: driver.clone(), is_scoped };
+    let whole = settings.drivers.iter().map(|driver| gateway(driver, false));
+    let gateways = whole.chain(settings.drivers.first().map(|driver| gateway(driver, true)));
     let servers: Vec<_> = [Server::Typha]
         .into_iter()
         .chain(gateways)
         .chain(settings.baselines.iter().cloned().map(Server::Bare))
         .collect();
     let (calico, mut table) =
-        (Calico::start(settings)?, Table::new(servers.iter().map(Server::name), settings.drivers.len()));
+        (Calico::start(&settings.cluster)?, Table::new(servers.iter().map(Server::name), settings.drivers.len() + 1));
     for (round, number) in settings.rounds.turns(servers.len()) {
         let name = servers[number].name();
         eprintln!("round {} of {}: {name}", round + 1, settings.rounds.count);
@@ -104,8 +103,10 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     }
     let cores =
         if calico.cores.are_apart() { "the server on one core, all else on the others" } else { "all on one core" };
-    let Settings { hosts, endpoints, rounds: Rounds { count: rounds, .. }, .. } = settings;
-    let title = format!("{hosts} hosts, {endpoints} HostEndpoints; medians of {rounds} rounds; {cores}");
+    let Settings {
+        hosts, cluster: calico::Settings { endpoints, pods, .. }, rounds: Rounds { count: rounds, .. }, ..
+    } = settings;
+    let title = format!("{hosts} hosts, {endpoints} HostEndpoints, {pods} pods; medians of {rounds} rounds; {cores}");
     if let Some(path) = &settings.svg {
         fs::write(path, chart::draw(&format!("{hosts} hosts"), &table.gains()))
             .with_context(|| path.display().to_string())?;

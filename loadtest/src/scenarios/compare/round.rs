@@ -13,18 +13,20 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serval_protocol::message::{self, Message, ServerHello, SyncStatus, Update};
 
-use super::{Calico, Server, Settings, calico::felix};
+use super::{Calico, Server, Settings};
 use crate::{
     fleet::{Catalog, DUE_LABEL, Fleet, Plan, Target, micros},
     gateway::logged_address,
+    layout::{Layout, Truth},
     machine::Ticks,
     process::Process,
     progress::{self, Progress},
-    scenarios::remote::patch,
+    scenarios::{calico::felix, remote::patch},
     usage::{self, Usage},
 };
 
 const RATE: u32 = 50;
+const PODS_A_SECOND: u32 = 20;
 /// Changes over which system calls are counted. Counting slows the server, so these are not timed.
 /// They come first, and warm it up.
 const COUNTED_CHANGES: u32 = 2;
@@ -39,6 +41,9 @@ pub struct Outcome {
     pub peak_kernel_mib: Option<f64>,
     pub cores_at_rest: Option<f64>,
     pub cpu_us_per_update: Option<f64>,
+    pub cpu_ms_per_change: Option<f64>,
+    pub cpu_ms_per_pod: Option<f64>,
+    pub kb_per_join: Option<f64>,
     pub syscalls_per_update: Option<f64>,
     pub single_p99_ms: Option<f64>,
     pub burst_p99_ms: Option<f64>,
@@ -56,6 +61,9 @@ struct Run<'c> {
     usage: Usage,
     /// Where a bare baseline takes what it broadcasts.
     feed: Option<UnixStream>,
+    is_scoped: bool,
+    /// Changes so far.
+    made: usize,
     outcome: Outcome,
 }
 
@@ -64,8 +72,17 @@ pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outc
     let witness = |typha| calico.witness(typha, catalog.clone());
     let measure = |usage, target, plan, witness: Option<Fleet>, feed| {
         let mut run = Run::join(calico, settings, usage, (target, catalog.clone(), plan), feed)?;
+        run.is_scoped = matches!(server, Server::Gateway { is_scoped: true, .. });
         run.measure()?;
-        witness.map_or(Ok(()), |witness| check(&run.fleet, &witness))?;
+        match witness {
+            Some(witness) if run.is_scoped => {
+                let truth =
+                    || Truth::from_iter(catalog.keys().into_iter().zip(witness.content()).filter(|it| it.1 != 0));
+                calico.layout.check_scopes(&run.fleet, &catalog, truth)?;
+            }
+            Some(witness) => check(&run.fleet, &witness)?,
+            None => {}
+        }
         anyhow::Ok(run.outcome)
     };
     match server {
@@ -73,9 +90,10 @@ pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outc
             let (typha, address) = calico.cores.for_server(|| calico.start_typha())?;
             measure(Usage::of(typha.id()), calico.target(address)?, felix(hosts), Some(witness(address)?), None)
         }
-        Server::Gateway { program, driver } => {
+        Server::Gateway { program, driver, is_scoped } => {
             let (_typha, address) = calico.start_typha()?;
-            let gateway = calico.start_gateway(program, driver, address)?;
+            let gateway =
+                calico.start_gateway(program, driver, if *is_scoped { "host" } else { "cluster" }, address)?;
             let target = calico.tunnel(&gateway)?;
             let plan = Plan { reconnects: true, ..Plan::new(hosts) };
             measure(gateway.usage.clone(), target, plan, Some(witness(address)?), None)
@@ -125,27 +143,37 @@ impl<'c> Run<'c> {
         let mut outcome = Outcome::default();
         if feed.is_none() {
             outcome.cpu_ms_per_join = Some((usage.cpu()? - cpu).as_secs_f64() * 1000.0 / hosts as f64);
+            outcome.kb_per_join = Some(fleet.totals().join_bytes as f64 / 1000.0 / hosts as f64);
             outcome.peak_kernel_mib = Some((peak - kernel) as f64 / 1024.0 / 1024.0);
             // Typha's first pings and its last collections are still part of joining.
             sleep(settings.rounds.rest / 2);
             outcome.cores_at_rest = Some(usage.cores_over(settings.rounds.rest)?);
         }
         outcome.rss_kib_per_host = Some((usage.rss_kib()? as f64 - rss as f64) / hosts as f64);
-        Ok(Self { calico, settings, fleet, usage, feed, outcome })
+        Ok(Self { calico, settings, fleet, usage, feed, is_scoped: false, made: 0, outcome })
     }
 
     fn measure(&mut self) -> Result<()> {
         let (hosts, updates) = (self.fleet.hosts() as f64, self.settings.rounds.updates.get());
-        let calls = self.usage.clone().count_system_calls(|| self.change(COUNTED_CHANGES, None))?;
-        self.outcome.syscalls_per_update = calls.map(|calls| calls as f64 / hosts / f64::from(COUNTED_CHANGES));
+        let (counted, updates) = (COUNTED_CHANGES * self.groups(), updates * self.groups());
+        let concerned = self.concerned(0) as f64;
+        let calls = self.usage.clone().count_system_calls(|| self.change(counted, None))?;
+        self.outcome.syscalls_per_update = calls.map(|calls| calls as f64 / concerned / f64::from(counted));
         let (cpu, p99, limited) = self.timed(updates, None)?;
-        self.outcome.cpu_us_per_update = Some(cpu * 1e6 / hosts / f64::from(updates));
+        self.outcome.cpu_us_per_update = Some(cpu * 1e6 / concerned / f64::from(updates));
         (self.outcome.single_p99_ms, self.outcome.clients_limited[0]) = (Some(p99), limited);
         if self.feed.is_some() {
             return Ok(());
         }
+        self.outcome.cpu_ms_per_change = Some(cpu * 1e3 / f64::from(updates));
         let (_, p99, limited) = self.timed(self.settings.burst.get(), Some(RATE))?;
         (self.outcome.burst_p99_ms, self.outcome.clients_limited[1]) = (Some(p99), limited);
+        let (pods, cpu) = self.usage.clone().cpu_during(self.outcome.cores_at_rest.unwrap_or(0.0), || {
+            let pods = self.calico.churn(PODS_A_SECOND, self.settings.churn)?;
+            // A host that has this change has had the pods.
+            self.change(1, None).map(|()| pods)
+        })?;
+        self.outcome.cpu_ms_per_pod = Some(cpu * 1e3 / f64::from(pods));
         self.outcome.peak_rss_mib = Some(self.usage.peak_rss_kib()? as f64 / 1024.0);
 
         // Typha sends each of these a snapshot again. An agent resumes.
@@ -155,6 +183,22 @@ impl<'c> Run<'c> {
         let ((), cpu) = self.usage.cpu_during(self.outcome.cores_at_rest.unwrap_or(0.0), by_tenths)?;
         self.outcome.cpu_ms_per_reconnect = Some(cpu * 1000.0 / hosts);
         Ok(())
+    }
+
+    /// Sets of hosts that a change concerns. A change to one group costs too little to tell from the pings, so each
+    /// group gets one in the time in which the whole stream gets one. For a host the spacing is the same.
+    fn groups(&self) -> u32 {
+        if self.is_scoped { self.layout().groups() as u32 } else { 1 }
+    }
+
+    /// Of the hosts that are connected.
+    fn layout(&self) -> Layout {
+        Layout { hosts: self.calico.layout.hosts.min(self.fleet.hosts()), ..self.calico.layout.clone() }
+    }
+
+    /// How many hosts get a change to the endpoint of `host`.
+    fn concerned(&self, host: usize) -> usize {
+        if self.is_scoped { self.layout().concerned_with(host).len() } else { self.fleet.hosts() }
     }
 
     /// The server's CPU seconds, the p99 latency, and whether the hosts were the bottleneck.
@@ -174,8 +218,11 @@ impl<'c> Run<'c> {
     fn change(&mut self, changes: u32, rate: Option<u32>) -> Result<()> {
         let (api, started, mut writes) = (&self.calico.cluster.api, Instant::now(), Vec::new());
         for number in 1..=changes {
-            let after =
-                rate.map_or(self.settings.spacing * (number - 1), |rate| Duration::from_secs(number.into()) / rate);
+            let host = self.layout().changed_by(self.made);
+            self.made += 1;
+            let after = rate.map_or(self.settings.spacing * (number - 1) / self.groups(), |rate| {
+                Duration::from_secs(number.into()) / rate
+            });
             if rate.is_none() {
                 sleep(after.saturating_sub(started.elapsed()));
             }
@@ -183,14 +230,14 @@ impl<'c> Run<'c> {
                 Some(feed) => broadcast(feed)?,
                 None => {
                     let due = if rate.is_some() { started + after } else { Instant::now() };
-                    let (write, due) = patch(api, &self.calico.endpoint_path(number as usize), due);
+                    let (write, due) = patch(api, &self.calico.endpoint_path(host), due);
                     writes.push(write);
                     due
                 }
             };
             if rate.is_none() || number == changes {
                 api.finish(writes.drain(..))?;
-                progress::wait("an update", self.fleet.hosts() as u64, || self.fleet.reached(due), |_| {})?;
+                progress::wait("an update", self.concerned(host) as u64, || self.fleet.reached(due), |_| {})?;
             }
         }
         Ok(())

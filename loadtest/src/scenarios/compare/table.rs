@@ -16,14 +16,18 @@ struct Row {
     headline: bool,
 }
 
-const UPDATE: Row = Row { label: "CPU per delivered update", unit: "µs", of: |o| o.cpu_us_per_update, headline: true };
+const UPDATE: Row =
+    Row { label: "CPU per delivered update", unit: "µs", of: |o| o.cpu_us_per_update, headline: false };
 
-const ROWS: [Row; 10] = [
+const ROWS: [Row; 13] = [
     Row { label: "RSS per host at rest", unit: "KiB", of: |o| o.rss_kib_per_host, headline: true },
     Row { label: "Peak RSS", unit: "MiB", of: |o| o.peak_rss_mib, headline: true },
     Row { label: "Peak kernel TCP memory, both ends", unit: "MiB", of: |o| o.peak_kernel_mib, headline: false },
     Row { label: "CPU at rest", unit: "cores", of: |o| o.cores_at_rest, headline: true },
     UPDATE,
+    Row { label: "CPU for one change, whole fleet", unit: "ms", of: |o| o.cpu_ms_per_change, headline: true },
+    Row { label: "CPU for a new pod, whole fleet", unit: "ms", of: |o| o.cpu_ms_per_pod, headline: false },
+    Row { label: "Bytes for a first join", unit: "kB", of: |o| o.kb_per_join, headline: true },
     Row {
         label: "System calls per delivered update, pings included",
         unit: "",
@@ -36,7 +40,7 @@ const ROWS: [Row; 10] = [
     Row { label: "CPU per reconnect", unit: "ms", of: |o| o.cpu_ms_per_reconnect, headline: true },
 ];
 
-/// Typha, then the gateways, then the baselines.
+/// Typha, then the gateways with the scoped one last, then the baselines.
 pub struct Table {
     servers: Vec<(String, Vec<Outcome>)>,
     gateways: usize,
@@ -61,9 +65,12 @@ impl Table {
         Some(self.spread(over, row)?[1] / self.spread(under, row)?[1])
     }
 
-    /// How many times better than Typha the first gateway is.
+    /// How many times better than Typha the gateway with scopes is.
     pub fn gains(&self) -> Vec<(&'static str, f64)> {
-        ROWS.iter().filter(|row| row.headline).filter_map(|row| Some((row.label, self.ratio(row, 0, 1)?))).collect()
+        ROWS.iter()
+            .filter(|row| row.headline)
+            .filter_map(|row| Some((row.label, self.ratio(row, 0, self.gateways)?)))
+            .collect()
     }
 
     pub fn report(&self, title: String) -> Figures {

@@ -1,0 +1,186 @@
+//! Who selects whom in the clusters on which scopes are measured, and so what each host must hold.
+//!
+//! Hosts come in groups. One policy of a group names the group's hosts, and another names the pods of one app.
+
+use std::{collections::HashMap, net::Ipv4Addr, ops::Range};
+
+use anyhow::Result;
+
+use crate::{
+    fleet::{Catalog, Fleet},
+    progress,
+};
+
+/// The hosts in a group.
+pub const GROUP: usize = 160;
+pub const APPS: usize = 500;
+pub const NAMESPACES: usize = 100;
+pub const NODES: usize = 100;
+
+/// The fingerprint of each key's value.
+pub type Truth = HashMap<Box<[u8]>, u32>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Shape {
+    /// Each host needs 160 hosts and one pod in 500.
+    Groups,
+    /// Each host also has a policy of its own, so that no two have the same needs.
+    OwnPolicy,
+    /// A policy on all hosts selects every host and every pod.
+    SelectAll,
+}
+
+#[derive(Debug, Clone)]
+pub struct Layout {
+    /// Each has one HostEndpoint.
+    pub hosts: usize,
+    pub shape: Shape,
+    /// How often the policy on all hosts has been edited. After each edit it names another app.
+    pub edits: usize,
+}
+
+pub struct Policy {
+    pub name: String,
+    pub selector: String,
+    pub source: Option<String>,
+    pub port: usize,
+}
+
+/// What a key is about, as its name tells.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Subject {
+    HostIn(usize),
+    PodOf(usize),
+    PolicyOfGroup(usize),
+    PolicyOfHost(usize),
+    PolicyOfAll,
+    PolicyOfPods,
+}
+
+impl Subject {
+    /// `None` for what the layout says nothing of, such as settings and profiles.
+    fn of(key: &[u8]) -> Option<Self> {
+        let key = str::from_utf8(key).ok()?;
+        let number = |word: &str| key.split_once(word)?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+        (number("/endpoint/host-").map(|host: usize| Self::HostIn(host / GROUP)))
+            .or_else(|| number("%2fapp-").map(Self::PodOf))
+            .or_else(|| number("default.group-").map(Self::PolicyOfGroup))
+            .or_else(|| number("default.own-").map(Self::PolicyOfHost))
+            .or_else(|| key.ends_with("default.everyone").then_some(Self::PolicyOfAll))
+            .or_else(|| key.contains("default.pods-").then_some(Self::PolicyOfPods))
+    }
+}
+
+pub fn host_address(host: usize) -> Ipv4Addr {
+    Ipv4Addr::from(0x0a00_0001 + host as u32)
+}
+
+pub fn pod_address(pod: usize) -> Ipv4Addr {
+    Ipv4Addr::from(0x0a80_0001 + pod as u32)
+}
+
+pub fn node_address(node: usize) -> Ipv4Addr {
+    Ipv4Addr::from(0xac10_0001 + node as u32)
+}
+
+/// A pod's namespace, its app, and its name. All pods of an app are in one namespace.
+pub fn pod_names(pod: usize) -> [String; 3] {
+    let app = pod % APPS;
+    [format!("team-{}", app % NAMESPACES), format!("app-{app}"), format!("app-{app}-{pod}")]
+}
+
+fn pods_of(app: usize) -> String {
+    format!("pcns.team == 'team-{}' && app == 'app-{}'", app % NAMESPACES, app % APPS)
+}
+
+impl Layout {
+    pub fn new(hosts: usize, shape: Shape) -> Self {
+        Self { hosts, shape, edits: 0 }
+    }
+
+    /// Those that are full, and at least one.
+    pub fn groups(&self) -> usize {
+        (self.hosts / GROUP).max(1)
+    }
+
+    /// The host whose endpoint the change with this number is made to. The groups take turns.
+    pub fn changed_by(&self, change: usize) -> usize {
+        (change % self.groups() * GROUP + change / self.groups() % GROUP) % self.hosts
+    }
+
+    /// The hosts that need the endpoint of `host`.
+    pub fn concerned_with(&self, host: usize) -> Range<usize> {
+        let first = host / GROUP * GROUP;
+        if self.shape == Shape::SelectAll { 0..self.hosts } else { first..self.hosts.min(first + GROUP) }
+    }
+
+    /// What the hosts need, and then policies for pods until there are `total`.
+    pub fn policies(&self, total: usize) -> Vec<Policy> {
+        let policy = |name: String, selector: String, source: String, number: usize| Policy {
+            name: format!("default.{name}"),
+            selector,
+            source: Some(source),
+            port: 1024 + number % 60_000,
+        };
+        let mut policies = vec![self.policy_of_all()];
+        for group in 0..self.hosts.div_ceil(GROUP) {
+            let role = || format!("role == 'role-{group}'");
+            policies.push(policy(format!("group-{group}-hosts"), role(), role(), group));
+            policies.push(policy(format!("group-{group}-pods"), role(), pods_of(group), group));
+        }
+        for host in (0..self.hosts).filter(|_| self.shape == Shape::OwnPolicy) {
+            let (own, peer) = (format!("name == 'host-{host}'"), format!("name == 'host-{}'", host ^ 1));
+            policies.push(policy(format!("own-{host}"), own, peer, host));
+        }
+        let for_pods = |number| policy(format!("pods-{number}"), pods_of(number), pods_of(number + 1), number);
+        policies.extend((policies.len()..total).map(for_pods));
+        policies
+    }
+
+    pub fn policy_of_all(&self) -> Policy {
+        let source = if self.shape == Shape::SelectAll { Some("all()".into()) } else { self.watched().map(pods_of) };
+        Policy { name: "default.everyone".into(), selector: "has(role)".into(), source, port: 22 + self.edits }
+    }
+
+    /// The app that the policy on all hosts names.
+    fn watched(&self) -> Option<usize> {
+        (self.edits > 0).then(|| APPS - 1 - self.edits % APPS)
+    }
+
+    fn needs(&self, host: usize, subject: Subject) -> bool {
+        match subject {
+            Subject::HostIn(_) | Subject::PodOf(_) if self.shape == Shape::SelectAll => true,
+            Subject::HostIn(group) | Subject::PolicyOfGroup(group) => group == host / GROUP,
+            Subject::PodOf(app) => app == host / GROUP % APPS || Some(app) == self.watched(),
+            Subject::PolicyOfHost(owner) => owner == host,
+            Subject::PolicyOfAll => true,
+            Subject::PolicyOfPods => false,
+        }
+    }
+
+    /// The hosts that hold all the endpoints and policies that they need, no others, and no value but the true one.
+    pub fn holding_scope(&self, fleet: &Fleet, catalog: &Catalog, truth: &Truth) -> usize {
+        let mut sizes = HashMap::<Subject, usize>::new();
+        truth.keys().filter_map(|key| Subject::of(key)).for_each(|subject| *sizes.entry(subject).or_default() += 1);
+        let sizes = Vec::from_iter(sizes);
+        let keys = catalog.keys();
+        let by_number = Vec::from_iter(keys.iter().map(|key| (Subject::of(key), truth.get(key).copied())));
+        fleet.count(|host, content| {
+            let mut due: usize = sizes.iter().filter(|(it, _)| self.needs(host, *it)).map(|(_, size)| size).sum();
+            let is_right = |(number, value): (usize, &u32)| match by_number.get(number) {
+                Some(&(subject, truth)) if truth == Some(*value) => subject.is_none_or(|subject| {
+                    due = due.wrapping_sub(1);
+                    self.needs(host, subject)
+                }),
+                _ => false,
+            };
+            content.iter().enumerate().filter(|(_, value)| **value != 0).all(is_right) && due == 0
+        })
+    }
+
+    /// Fails unless every host comes to hold its scope of `truth`.
+    pub fn check_scopes(&self, fleet: &Fleet, catalog: &Catalog, truth: impl Fn() -> Truth) -> Result<()> {
+        let holding = || fleet.synced().map(|_| self.holding_scope(fleet, catalog, &truth()) as u64);
+        progress::wait("hosts with their scope", fleet.hosts() as u64, holding, |_| {})
+    }
+}
