@@ -96,7 +96,7 @@ pub struct Run {
     #[command(flatten)]
     pub host: Host,
 
-    /// Serve /liveness, /readiness and /metrics here. Off unless set.
+    /// Serve /liveness, /readiness, /enforcing and /metrics here. Off unless set.
     #[arg(long, env = "SERVAL_HEALTH_LISTEN", value_name = "IP:PORT")]
     pub health_listen: Option<SocketAddr>,
 
