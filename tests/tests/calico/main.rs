@@ -4,6 +4,7 @@ mod freshness;
 mod loadtest;
 mod record;
 mod replicas;
+mod scope;
 mod world;
 
 use std::{

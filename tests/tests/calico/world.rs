@@ -119,14 +119,30 @@ impl World {
 
     /// A host with a HostEndpoint and no Node. Its kubeconfig is for the gateway, which is all that it can reach.
     pub fn host(&self, version: &str, way: Way) -> Host {
-        let number = self.machines.fetch_add(1, Relaxed) as u8;
-        let (machine, name) = (Arc::new(Machine::new(number, &PORTS)), format!("metal-{number}"));
+        let (name, machine) = (format!("metal-{}", self.machines.load(Relaxed)), self.machine());
         self.site.cluster.apply(&format!(
             "{{apiVersion: crd.projectcalico.org/v1, kind: HostEndpoint, metadata: {{name: {name}, labels: {{metal: x}}}},
               spec: {{node: {name}, interfaceName: eth0, expectedIPs: [{}]}}}}",
             machine.address,
         )).unwrap();
-        let [kubeconfig, state] = [".kubeconfig", ""].map(|end| self.site.cluster.dir().join(name.clone() + end));
+        self.start_felix(version, way, machine, name, &[])
+    }
+
+    pub fn machine(&self) -> Arc<Machine> {
+        Arc::new(Machine::new(self.machines.fetch_add(1, Relaxed) as u8, &PORTS))
+    }
+
+    /// Runs Felix on a machine, as the host `name`. The variables in `overrides` win over the agent's.
+    pub fn start_felix(
+        &self,
+        version: &str,
+        way: Way,
+        machine: Arc<Machine>,
+        name: String,
+        overrides: &[(&str, &str)],
+    ) -> Host {
+        let [kubeconfig, state] =
+            [".kubeconfig", ""].map(|end| self.site.cluster.dir().join(format!("{}{end}", machine.address)));
         write_kubeconfig(&kubeconfig, &self.endpoint, &self.gateway.setup.pki.ca_path(), &self.site.host_token)
             .unwrap();
         let agent = (way == Way::Tunnel).then(|| {
@@ -150,7 +166,7 @@ impl World {
         };
         fs::create_dir_all(&state).unwrap();
         let mut command = felix_command(version);
-        command.envs(settings);
+        command.envs(settings).envs(overrides.iter().copied());
         let felix = machine.inside(|| Process::spawn("calico-felix", &mut command).unwrap());
         Host { felix, command, starts: 1, agent, machine }
     }
