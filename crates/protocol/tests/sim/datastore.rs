@@ -45,6 +45,12 @@ impl Datastore {
         self.with(BEACON, &format!(r#"{{"pcsa.projectcalico.org/name":"b","pcsa.serval/beacon":"{beacon}"}}"#))
     }
 
+    /// Without the beacon.
+    pub fn content(&self) -> Content {
+        let entries = self.entries.iter().filter(|(key, _)| *key != BEACON);
+        entries.map(|(key, (value, _))| (key.clone(), value.clone())).collect()
+    }
+
     /// Whether `content` is this, whatever its beacon.
     pub fn is(&self, content: &Content) -> bool {
         let own = self.entries.iter().map(|(key, (value, _))| (key, value));

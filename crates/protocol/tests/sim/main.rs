@@ -15,4 +15,6 @@ mod relay;
 mod restore;
 mod resume;
 mod rig;
+mod scopes;
+mod scoping;
 mod sharing;

@@ -7,6 +7,7 @@ use serval_protocol::{
     Now,
     client::{ClientSession, Sink},
     failover::{Backoff, Failover, Loss, Opening, Search, Verdict},
+    feed::Publisher,
     message::{ClientHello, SyncerType},
     server::Close,
     websocket::Transport,
@@ -50,6 +51,10 @@ impl Link {
         Self { server, client, stalled_until: now, is_cut: false, was_paused: false }
     }
 
+    pub fn is_flowing(&self, now: Instant) -> bool {
+        !self.is_cut && self.stalled_until <= now
+    }
+
     fn session<'s>(&self, servers: &'s [&mut Rig]) -> &'s ClientSession {
         &servers[self.server].clients[self.client].session
     }
@@ -67,7 +72,9 @@ impl Link {
         // Guarantees 4 and 5: nothing that befalls another client or the upstream closes a connection.
         let closed = &server.clients[self.client].closed;
         let may_be_late = self.is_cut || self.was_paused || server.paused_until.is_some();
-        assert!(may_be_late || matches!(closed, None | Some(Close::FormatChanged)), "{closed:?}");
+        // A scope has no merged backlog, so a client that falls off the log must resume.
+        let must_resume = server.scoping.is_some() && *closed == Some(Close::TooFarBehind);
+        assert!(may_be_late || must_resume || matches!(closed, None | Some(Close::FormatChanged)), "{closed:?}");
         moved
     }
 
@@ -90,8 +97,15 @@ impl Relay {
     }
 
     pub fn agent(now: Now, seed: u64) -> Self {
+        Self::agent_of(&agent().hostname, now, seed)
+    }
+
+    pub fn agent_of(host: &str, now: Now, seed: u64) -> Self {
         let backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(30));
-        Self::new(agent(), Transport::WebSocket, backoff, now, seed)
+        let hello = ClientHello { hostname: host.into(), ..agent() };
+        let mut relay = Self::new(hello, Transport::WebSocket, backoff, now, seed);
+        relay.rig.publisher = Publisher::default().for_host(host);
+        relay
     }
 
     fn new(hello: ClientHello, transport: Transport, backoff: Backoff, now: Now, seed: u64) -> Self {

@@ -9,12 +9,17 @@ use std::{
 use serval_protocol::{
     Entry, Now,
     client::{ClientError, ClientSession, MaskSource, Sink},
-    feed::{Answer, Catchups, Event, Job, Log, Origin, Publisher, Rejection, Step, Want},
+    feed::{
+        Answer, Catchups, Event, Job, Log, Origin, Publisher, Rejection, Step, Want,
+        scoped::{Ask, Scope},
+    },
     health::Faults,
     message::{ClientHello, SyncStatus, SyncerType, Update, UpdateType},
     server::{Close, Flow, Notice, ServerSession, Source, Timers},
     websocket::Transport,
 };
+
+use crate::scoping::Scoping;
 
 pub type Content = BTreeMap<String, String>;
 
@@ -61,6 +66,8 @@ pub struct Model {
     pub messages: usize,
     /// What it held when it was told InSync.
     pub at_in_sync: Option<Content>,
+    /// Looks at the content after each update that follows InSync.
+    pub invariant: Option<fn(&Content)>,
     /// A redial holds keys from before, which this model does not know.
     redial: bool,
 }
@@ -80,6 +87,9 @@ impl Sink for Model {
             assert_eq!(update.kind, due, "{key}");
             self.content.extend((!value.is_empty()).then(|| (key.clone(), value)));
             self.seen.push(Seen::Update(update.kind, key));
+            if let (Some(invariant), Some(_)) = (&self.invariant, &self.at_in_sync) {
+                invariant(&self.content);
+            }
         }
         Ok(())
     }
@@ -103,6 +113,7 @@ pub struct Client {
     pub stalled: bool,
     /// Both ways.
     pub bytes: usize,
+    hostname: String,
 }
 
 #[derive(Debug, PartialEq)]
@@ -131,6 +142,8 @@ pub struct Rig {
     pub backlogs_built: usize,
     /// What agents have said of their hosts, in order.
     pub reports: RefCell<Vec<HostReport>>,
+    /// `None` unless each client gets only its scope.
+    pub scoping: Option<Scoping>,
     catchups: Catchups<usize>,
     jobs: VecDeque<Job>,
     requests: RefCell<VecDeque<(Want, usize)>>,
@@ -145,6 +158,8 @@ struct View<'a> {
     reports: &'a RefCell<Vec<HostReport>>,
     contact: Option<Instant>,
     is_relay: bool,
+    hostname: &'a str,
+    scoping: Option<&'a Scoping>,
 }
 
 impl Source for View<'_> {
@@ -164,6 +179,14 @@ impl Source for View<'_> {
 
     fn contact(&self, _: SyncerType) -> Option<Instant> {
         self.contact
+    }
+
+    fn scope(&self) -> Option<Scope<'_>> {
+        self.scoping.map(|scoping| scoping.log.scope(self.client))
+    }
+
+    fn request_scope(&self, ask: Ask) {
+        self.scoping.unwrap().ask(self.client, self.hostname, ask);
     }
 
     fn notice(&self, notice: Notice<'_>) {
@@ -189,6 +212,7 @@ impl Rig {
             snapshots_built: 0,
             backlogs_built: 0,
             reports: RefCell::default(),
+            scoping: None,
             catchups: Catchups::default(),
             jobs: VecDeque::new(),
             requests: RefCell::default(),
@@ -221,7 +245,11 @@ impl Rig {
     }
 
     pub fn flush(&mut self) {
-        self.mail.extend(self.publisher.flush(self.now.instant).map(Mail::Event));
+        let Some(mut event) = self.publisher.flush(self.now.instant) else { return };
+        if let Some((scoping, changes)) = self.scoping.as_mut().zip(event.take_changes()) {
+            scoping.apply(changes);
+        }
+        self.mail.push_back(Mail::Event(event));
     }
 
     /// Starts from the copy that an earlier process left. Returns whether the copy was taken.
@@ -245,6 +273,7 @@ impl Rig {
     pub fn join(&mut self, hello: ClientHello, transport: Transport) -> usize {
         let model = Model { redial: hello.is_redial(), ..Model::default() };
         let mask = (transport == Transport::WebSocket).then_some(rand::random as MaskSource);
+        let hostname = hello.hostname.clone();
         let mut session = ClientSession::new(hello, mask, self.now);
         let server = ServerSession::new(self.clients.len() as u64, transport, self.timers, self.now);
         let up = session.take_output();
@@ -258,6 +287,7 @@ impl Rig {
             error: None,
             stalled: false,
             bytes: 0,
+            hostname,
         });
         self.clients.len() - 1
     }
@@ -307,6 +337,8 @@ impl Rig {
             reports: &self.reports,
             contact: self.contact,
             is_relay: self.is_relay,
+            hostname: &client.hostname,
+            scoping: self.scoping.as_ref(),
         };
         client.up.extend(client.session.take_output());
         let mut up: Vec<u8> = client.up.drain(..size.min(client.up.len())).collect();
@@ -339,7 +371,9 @@ impl Rig {
     }
 
     pub fn settle_hub(&mut self) -> bool {
-        std::iter::from_fn(|| (self.answer_request() | self.run_job() | self.read_mail()).then_some(())).count() > 0
+        let scoped = self.scoping.as_mut().is_some_and(|scoping| scoping.step(&mut self.clients, self.now.instant));
+        let steps = std::iter::from_fn(|| (self.answer_request() | self.run_job() | self.read_mail()).then_some(()));
+        steps.count() > 0 || scoped
     }
 
     /// Runs everything until nothing moves, with the clock standing still.

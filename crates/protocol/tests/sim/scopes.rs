@@ -1,0 +1,305 @@
+//! Each host holds its scope, through lagging Typhas, stalls, restarts, and gateways that turn scoping on and off.
+//!
+//! Each run prints its seed. `SEED=n` repeats one, and `SEEDS=n` runs the first `n`.
+
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use rand::{RngExt, SeedableRng, rngs::StdRng};
+use serval_protocol::{
+    Now,
+    failover::Loss,
+    feed::Publisher,
+    freshness::Beacon,
+    limits::{BEACON_INTERVAL, LINGER_INTERVAL},
+    message::ClientHello,
+    server::Close,
+    websocket::Transport::Raw,
+};
+use serval_scope::Index;
+
+use crate::{
+    datastore::{BEACON, Datastore, clock},
+    relay::Relay,
+    rig::{Content, Rig, felix, seeds},
+    scoping::Scoping,
+};
+
+const DEFAULT_SEEDS: u64 = 30;
+const SECOND: Duration = Duration::from_secs(1);
+const DISTURBED: u32 = 150;
+const PATIENCE: u32 = 270;
+const HOSTS: [&str; 3] = ["h0", "h1", "h2"];
+/// Each change also writes its number here.
+const VERSION: &str = "/calico/v1/config/Version";
+const POLICY: &str = "/calico/v1/policy/GlobalNetworkPolicy//";
+const PROFILE: &str = "/calico/resources/v3/projectcalico.org/profiles/";
+/// The values of every label. Each has a network set, a profile and a policy that never change.
+const COLOURS: [&str; 4] = ["red", "green", "blue", "grey"];
+
+#[derive(Debug, Default)]
+struct Counts {
+    resumes_by_sketch: usize,
+    fell_off_the_log: usize,
+    views_refused: usize,
+    narrow_scopes: usize,
+}
+
+#[test]
+fn every_host_holds_its_scope_and_nothing_comes_before_what_it_needs() {
+    let (mut counts, seeds) = (Counts::default(), seeds(DEFAULT_SEEDS));
+    for seed in seeds.clone() {
+        println!("SEED={seed}");
+        World::new(seed, &mut counts).run();
+    }
+    println!("{counts:?}");
+    let least = counts.resumes_by_sketch.min(counts.fell_off_the_log).min(counts.views_refused).min(counts.narrow_scopes);
+    assert!((seeds.count() as u64) < DEFAULT_SEEDS || least >= 3, "the test shows little");
+}
+
+fn policy(role: &str, peers: &str) -> String {
+    let rule = format!(r#"{{"action":"deny","src_selector":"colour == '{peers}'"}}"#);
+    format!(r#"{{"selector":"role == '{role}'","inbound_rules":[{rule}]}}"#)
+}
+
+/// What never changes must be there whenever something that Felix holds calls for it.
+fn assert_closed(content: &Content) {
+    for (key, value) in content {
+        for colour in COLOURS {
+            let needed = [
+                (format!("colour == '{colour}'"), format!("/calico/v1/netset/{colour}")),
+                (format!(r#"["{colour}"]"#), format!("{PROFILE}{colour}")),
+                (format!(r#""role":"{colour}""#), format!("{POLICY}{colour}")),
+            ];
+            let is_own = key.starts_with(&format!("/calico/v1/host/{}/", content_owner(content)));
+            for (sign, needed) in &needed[..if is_own { 3 } else { 2 }] {
+                assert!(!value.contains(sign) || content.contains_key(needed), "{key} is there without {needed}");
+            }
+        }
+    }
+}
+
+/// The host whose own setting is there. Only a scope has just one, so the whole stream is checked as the first host's.
+fn content_owner(content: &Content) -> &'static str {
+    HOSTS.into_iter().find(|host| content.contains_key(&format!("/calico/v1/host/{host}/config/Own"))).unwrap()
+}
+
+fn scope(host: &str, whole: &Content) -> Content {
+    let mut index = Index::new([]);
+    let _ = index.apply_difference(whole.clone());
+    let host = index.attach(host);
+    index.scope(host).unwrap().into_iter().cloned().collect()
+}
+
+struct Typha {
+    rig: Rig,
+    version: usize,
+    cut_off_until: Instant,
+}
+
+struct Host {
+    agent: Relay,
+    felix: usize,
+    version: usize,
+}
+
+struct World<'c> {
+    rng: StdRng,
+    counts: &'c mut Counts,
+    now: Now,
+    history: Vec<Datastore>,
+    beacon: (Beacon, Instant),
+    /// Whether a gateway that starts may be one that does not scope.
+    switches: bool,
+    typhas: Vec<Typha>,
+    gateways: Vec<Relay>,
+    hosts: Vec<Host>,
+}
+
+impl<'c> World<'c> {
+    fn new(seed: u64, counts: &'c mut Counts) -> Self {
+        let now = Now { instant: Instant::now(), wall: UNIX_EPOCH + 1_800_000_000 * SECOND };
+        let beacon = Beacon::first(None, clock(now));
+        let mut first = Datastore::ready().with(VERSION, "0").dated(beacon);
+        for (colour, next) in COLOURS.into_iter().zip(COLOURS.into_iter().cycle().skip(1)) {
+            first = first
+                .with(&format!("{PROFILE}{colour}"), &format!(r#"{{"spec":{{"labelsToApply":{{"colour":"{colour}"}}}}}}"#))
+                .with(&format!("/calico/v1/netset/{colour}"), &format!(r#"{{"profile_ids":["{colour}"]}}"#))
+                .with(&format!("{POLICY}{colour}"), &policy(colour, next));
+        }
+        let first = HOSTS.iter().fold(first, |store, host| store.with(&format!("/calico/v1/host/{host}/config/Own"), "1"));
+        let typha = |_| Typha { rig: first.typha(now), version: 0, cut_off_until: now.instant };
+        let mut world = Self {
+            rng: StdRng::seed_from_u64(seed),
+            counts,
+            now,
+            beacon: (beacon, now.instant + SECOND),
+            switches: seed % 3 == 1,
+            typhas: (0..2).map(typha).collect(),
+            history: vec![first],
+            gateways: Vec::new(),
+            hosts: Vec::new(),
+        };
+        world.gateways = (0..2).map(|_| world.start_gateway()).collect();
+        for name in HOSTS {
+            let mut agent = Relay::agent_of(name, now, world.rng.random());
+            let felix = agent.rig.join(ClientHello { hostname: name.into(), ..felix() }, Raw);
+            agent.rig.clients[felix].model.invariant = Some(assert_closed);
+            world.hosts.push(Host { agent, felix, version: 0 });
+        }
+        world
+    }
+
+    fn start_gateway(&mut self) -> Relay {
+        let mut gateway = Relay::gateway(self.now, self.rng.random());
+        if !self.switches || self.rng.random() {
+            gateway.rig.publisher = Publisher::default().listing_changes();
+            gateway.rig.scoping = Some(Scoping::new([3000, 1 << 20][self.rng.random_range(0..2)], self.now.instant));
+        }
+        gateway
+    }
+
+    fn run(&mut self) {
+        // A policy lingers for two intervals, and its members for two more.
+        let (mut settled, lingering) = (0, 5 * LINGER_INTERVAL.as_secs());
+        for second in 0..DISTURBED + PATIENCE {
+            if second < DISTURBED {
+                self.change();
+                self.disturb();
+            }
+            self.advance();
+            self.move_bytes();
+            let all_current = (0..HOSTS.len()).filter(|&host| self.check(host)).count() == HOSTS.len();
+            settled = if all_current && second >= DISTURBED { settled + 1 } else { 0 };
+            if settled > lingering {
+                return self.finish();
+            }
+            self.now += SECOND;
+            let relays = self.gateways.iter_mut().chain(self.hosts.iter_mut().map(|host| &mut host.agent));
+            for rig in relays.map(|relay| &mut relay.rig).chain(self.typhas.iter_mut().map(|typha| &mut typha.rig)) {
+                rig.now = self.now;
+            }
+        }
+        panic!("a host did not converge");
+    }
+
+    fn change(&mut self) {
+        let [first, second] = [(); 2].map(|()| COLOURS[self.rng.random_range(0..COLOURS.len())]);
+        let number = self.rng.random_range(0..HOSTS.len());
+        let (key, value) = match self.rng.random_range(0..6) {
+            0 => (format!("{POLICY}p{number}"), policy(first, second)),
+            1 => (
+                format!("/calico/v1/host/h{number}/endpoint/e"),
+                format!(r#"{{"labels":{{"role":"{first}"}},"profile_ids":["{second}"]}}"#),
+            ),
+            2 => (format!("/calico/v1/host/n/workload/k8s/{first}/endpoint/e"), format!(r#"{{"profile_ids":["{second}"]}}"#)),
+            _ => return,
+        };
+        let value = if self.rng.random_ratio(1, 4) { "" } else { &value };
+        self.write(self.history.last().unwrap().with(&key, value));
+    }
+
+    fn write(&mut self, state: Datastore) {
+        self.history.push(state.with(VERSION, &self.history.len().to_string()));
+    }
+
+    fn disturb(&mut self) {
+        let (either, host) = (self.rng.random_range(0..2), self.rng.random_range(0..HOSTS.len()));
+        let later = self.now.instant + SECOND * self.rng.random_range(1..60);
+        let mut typhas = Vec::from_iter(self.typhas.iter_mut().map(|typha| &mut typha.rig));
+        let agent = &mut self.hosts[host].agent;
+        match self.rng.random_range(0..100) {
+            0..2 => self.typhas[either].cut_off_until = later,
+            2..5 => {
+                self.gateways[either].hang_up(&mut typhas);
+                self.gateways[either] = self.start_gateway();
+                self.hosts.iter_mut().for_each(|host| host.agent.server_ended(either, Loss::Failed));
+            }
+            5..9 => self.gateways[either].hang_up(&mut typhas),
+            9..11 => self.gateways[either].cut_until = later,
+            11..13 => agent.cut_until = later,
+            13..25 => agent.hang_up(&mut Vec::from_iter(self.gateways.iter_mut().map(|gateway| &mut gateway.rig))),
+            25..32 => {
+                if let Some(link) = agent.link.as_mut().filter(|link| link.stalled_until + SECOND < self.now.instant) {
+                    link.stalled_until = self.now.instant + 8 * SECOND;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn advance(&mut self) {
+        if self.beacon.1 <= self.now.instant {
+            self.beacon = (self.beacon.0.next(SECOND, clock(self.now)), self.now.instant + BEACON_INTERVAL);
+            self.write(self.history.last().unwrap().dated(self.beacon.0));
+        }
+        let latest = self.history.len() - 1;
+        for typha in self.typhas.iter_mut().filter(|it| it.cut_off_until <= self.now.instant && it.version < latest) {
+            // Step by step, so that the whole stream is closed too.
+            for state in &self.history[typha.version + 1..] {
+                state.send(&mut typha.rig.publisher);
+                typha.rig.flush();
+            }
+            typha.version = latest;
+        }
+    }
+
+    fn move_bytes(&mut self) {
+        let mut typhas = Vec::from_iter(self.typhas.iter_mut().map(|typha| &mut typha.rig));
+        let mut moved = true;
+        while std::mem::take(&mut moved) {
+            let size = [100, 100_000][self.rng.random_range(0..2)];
+            typhas.iter_mut().for_each(|rig| moved |= rig.settle_hub());
+            for gateway in &mut self.gateways {
+                gateway.dial(&mut typhas);
+                moved |= gateway.pump(&mut typhas, size) | gateway.rig.settle_hub();
+            }
+            let mut gateways = Vec::from_iter(self.gateways.iter_mut().map(|gateway| &mut gateway.rig));
+            for Host { agent, felix, .. } in &mut self.hosts {
+                agent.dial(&mut gateways);
+                moved |= agent.pump(&mut gateways, size) | agent.rig.settle_hub() | agent.rig.pump(*felix, size);
+            }
+        }
+    }
+
+    /// What a host's Felix holds, without the beacon.
+    fn held(&self, host: usize) -> Content {
+        let Host { agent, felix, .. } = &self.hosts[host];
+        let mut content = agent.rig.clients[*felix].model.content.clone();
+        content.remove(BEACON);
+        content
+    }
+
+    /// Returns whether the host has the latest state.
+    fn check(&mut self, number: usize) -> bool {
+        let (held, host) = (self.held(number), &mut self.hosts[number]);
+        let felix = &host.agent.rig.clients[host.felix];
+        assert_eq!((&felix.closed, &felix.error), (&None, &None), "Felix lost its connection");
+        let Some(version) = held.get(VERSION).map(|version| version.parse::<usize>().unwrap()) else { return false };
+        assert!(version >= std::mem::replace(&mut host.version, version), "{} went back in time", HOSTS[number]);
+        // A change is several runs, so a host that is cut off may have only the first of them.
+        let is_flowing = host.agent.link.as_ref().is_some_and(|link| link.is_flowing(self.now.instant));
+        if !is_flowing || host.agent.rig.publisher.is_resyncing() {
+            return false;
+        }
+        let whole = self.history[version].content();
+        let is_in = |content: &Content, (key, value): (&String, &String)| content.get(key) == Some(value);
+        assert!(held.iter().all(|entry| is_in(&whole, entry)), "{held:?} is no part of {whole:?}");
+        assert!(scope(HOSTS[number], &whole).iter().all(|entry| is_in(&held, entry)), "{held:?} lacks some of {whole:?}");
+        version == self.history.len() - 1
+    }
+
+    fn finish(&mut self) {
+        let whole = self.history.last().unwrap().content();
+        for (number, name) in HOSTS.into_iter().enumerate() {
+            let (held, agent) = (self.held(number), &self.hosts[number].agent);
+            let is_scoped = self.gateways[agent.server().unwrap()].rig.scoping.is_some();
+            assert_eq!(held, if is_scoped { scope(name, &whole) } else { whole.clone() });
+            self.counts.narrow_scopes += usize::from(held.len() * 2 < whole.len());
+            self.counts.views_refused += agent.rig.publisher.seen_behind() as usize;
+        }
+        for Relay { rig, .. } in &self.gateways {
+            self.counts.resumes_by_sketch += rig.scoping.as_ref().map_or(0, |scoping| scoping.sketches_compared);
+            self.counts.fell_off_the_log += rig.clients.iter().filter(|it| it.closed == Some(Close::TooFarBehind)).count();
+        }
+    }
+}

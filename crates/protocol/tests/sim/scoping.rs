@@ -1,0 +1,89 @@
+//! What a gateway's scoping thread and a worker's mailbox do, in memory.
+
+use std::{cell::RefCell, collections::VecDeque, time::Instant};
+
+use serval_protocol::{
+    feed::{
+        Answer, Ceilings, Changes,
+        scoped::{Ask, Holding, Routed, RunLog, ScopeJob, Scoper, Seating},
+    },
+    limits::LINGER_INTERVAL,
+};
+
+use crate::rig::Client;
+
+enum Mail {
+    Routed(Routed),
+    Seat(usize, Seating),
+    Answer(usize, Answer),
+}
+
+pub struct Scoping {
+    pub log: RunLog,
+    pub sketches_compared: usize,
+    scoper: Scoper<usize>,
+    asks: RefCell<VecDeque<(usize, String, Ask)>>,
+    jobs: VecDeque<(usize, ScopeJob)>,
+    mail: VecDeque<Mail>,
+    attached: Vec<usize>,
+    next_tick: Instant,
+}
+
+impl Scoping {
+    pub fn new(log_ceiling: usize, now: Instant) -> Self {
+        Self {
+            log: RunLog::with_ceiling(log_ceiling),
+            sketches_compared: 0,
+            scoper: Scoper::new(Ceilings::default()),
+            asks: RefCell::default(),
+            jobs: VecDeque::new(),
+            mail: VecDeque::new(),
+            attached: Vec::new(),
+            next_tick: now,
+        }
+    }
+
+    pub fn apply(&mut self, changes: Changes) {
+        self.mail.extend(self.scoper.apply(changes).map(Mail::Routed));
+    }
+
+    pub fn ask(&self, client: usize, host: &str, ask: Ask) {
+        self.asks.borrow_mut().push_back((client, host.into(), ask));
+    }
+
+    /// Takes one thing from each queue, so that changes come between a request and its answer.
+    pub fn step(&mut self, clients: &mut [Client], now: Instant) -> bool {
+        for client in self.attached.extract_if(.., |client| clients[*client].closed.is_some()) {
+            self.log.unseat(client);
+            self.scoper.detach(&client);
+        }
+        if self.next_tick <= now {
+            self.next_tick = now + LINGER_INTERVAL;
+            self.mail.extend(self.scoper.tick(now).map(Mail::Routed));
+        }
+        let is_busy = !(self.mail.is_empty() && self.jobs.is_empty() && self.asks.get_mut().is_empty());
+        match self.mail.pop_front() {
+            Some(Mail::Routed(routed)) => _ = self.log.apply(routed, drop),
+            Some(Mail::Seat(client, seating)) if clients[client].closed.is_none() => self.log.seat(client, seating),
+            Some(Mail::Answer(client, answer)) => clients[client].server.answer(answer),
+            _ => {}
+        }
+        if let Some((client, job)) = self.jobs.pop_front() {
+            let answer = job.run();
+            self.scoper.answered(&answer);
+            self.mail.push_back(Mail::Answer(client, answer));
+        }
+        if let Some((client, host, ask)) = self.asks.get_mut().pop_front() {
+            self.sketches_compared += usize::from(matches!(ask.holding, Holding::Sketch(_)));
+            if let Some(seating) = self.scoper.attach(client, &host, ask.compression) {
+                self.attached.push(client);
+                self.mail.push_back(Mail::Seat(client, seating));
+            }
+            match self.scoper.request(&host, ask, now) {
+                Some(job) => self.jobs.push_back((client, job)),
+                None => self.mail.push_back(Mail::Answer(client, Answer::Busy)),
+            }
+        }
+        is_busy
+    }
+}
