@@ -9,5 +9,6 @@ mod outages;
 mod proxy;
 mod refusals;
 mod revocation;
+mod scopes;
 
 const FLOWS: &str = "POST /ingestion/api/v1/flows/logs/bulk";

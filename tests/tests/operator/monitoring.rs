@@ -10,6 +10,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
+use serval_protocol::message::ClientHello;
 use serval_tests::{
     host::{Host, felix},
     http as https,
@@ -55,14 +56,16 @@ fn queries() -> BTreeSet<String> {
 #[needs::test(install, "prometheus")]
 fn every_query_has_data_from_a_gateway_under_load() {
     let prometheus = tools::program("prometheus");
-    let (stage, gateway) = Stage::with_gateway();
+    let (stage, mut gateway) = Stage::with_gateway();
+    gateway.setup = gateway.setup.set("SCOPE", "host");
+    gateway.restart();
     let link = gateway.typha().serve(&[("/a", "0")]);
     let (host, agent_health, address) = (stage.joined(&["db-1", "--interface=*"]), loopback(), loopback());
     let _agent = host.agent(&["--health-listen", &agent_health.to_string()]);
     let token = host.read("etc/kubeconfig.token");
     let ca = Bundle::from_pem(text(&stage.world.child("configmaps", "serval-ca-bundle")["data"]["ca.crt"])).unwrap();
     let dial = || https::connect(gateway.https, ca.clone(), None);
-    let connect = || Host::through_tunnel(dial(), &token, felix());
+    let connect = || Host::through_tunnel(dial(), &token, ClientHello { hostname: "db-1".into(), ..felix() });
     let mut hosts: Vec<_> = (0..HOSTS).map(|_| connect()).collect();
 
     let targets = json!([{"targets": [gateway.health, agent_health, stage.controller.health]}]);

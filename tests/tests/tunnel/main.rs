@@ -10,6 +10,7 @@ mod go;
 mod loadtest;
 mod middleboxes;
 mod released;
+mod scopes;
 mod stalls;
 mod stored;
 mod streams;

@@ -9,7 +9,17 @@ use serval_tests::{
     tools,
 };
 
-use crate::freshness::{ALLOW, DENY, LATER, READY, serve, write};
+use crate::{
+    freshness::{ALLOW, DENY, LATER, READY, serve, write},
+    scopes::{self, CLUSTER, SCOPE_UNDER_DENY, WEB},
+};
+
+fn released_agent(ours: Command) -> Command {
+    let mut released = Command::new(tools::released("serval-agent"));
+    released.env_clear().args(ours.get_args());
+    released.envs(ours.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    released
+}
 
 /// A snapshot, an update, a beacon, and a resume after the gateway's restart.
 fn policy_arrives(mut gateway: Gateway, as_agent: impl Fn(Command) -> Command) {
@@ -36,12 +46,27 @@ fn policy_arrives(mut gateway: Gateway, as_agent: impl Fn(Command) -> Command) {
 #[test]
 #[ignore = "needs SERVAL_RELEASED_BIN, a folder with the binaries of an earlier release"]
 fn a_released_agent_works_with_this_gateway() {
-    policy_arrives(Setup::new().start(), |ours| {
-        let mut released = Command::new(tools::released("serval-agent"));
-        released.env_clear().args(ours.get_args());
-        released.envs(ours.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        released
-    });
+    policy_arrives(Setup::new().start(), released_agent);
+}
+
+#[test]
+#[ignore = "needs SERVAL_RELEASED_BIN, a folder with the binaries of an earlier release"]
+fn a_released_agent_converges_while_the_scope_is_switched_either_way() {
+    let (mut gateway, whole) = (Setup::new().set("SCOPE", "host").start(), [&CLUSTER[..], &[scopes::DENY]].concat());
+    let link = gateway.typha().serve(&CLUSTER);
+    let state = gateway.setup.dir.path().join("state");
+    let mut command = released_agent(Agent::command(&gateway.kubeconfig("host", TOKEN), &state));
+    let agent = Agent::start(command.args(["--hostname", "web"]), &state);
+    let mut client = agent.felix(felix());
+    client.converge(&[READY, WEB]);
+    link.send(&[scopes::DENY]);
+    client.converge(&SCOPE_UNDER_DENY);
+    for (scope, content) in [("cluster", &whole[..]), ("host", &SCOPE_UNDER_DENY)] {
+        gateway.setup = gateway.setup.set("SCOPE", scope);
+        gateway.restart();
+        let _link = gateway.typha().serve(&whole);
+        client.converge(content);
+    }
 }
 
 #[test]

@@ -52,7 +52,8 @@ fn every_host_holds_its_scope_and_nothing_comes_before_what_it_needs() {
         World::new(seed, &mut counts).run();
     }
     println!("{counts:?}");
-    let least = counts.resumes_by_sketch.min(counts.fell_off_the_log).min(counts.views_refused).min(counts.narrow_scopes);
+    let least =
+        counts.resumes_by_sketch.min(counts.fell_off_the_log).min(counts.views_refused).min(counts.narrow_scopes);
     assert!((seeds.count() as u64) < DEFAULT_SEEDS || least >= 3, "the test shows little");
 }
 
@@ -122,11 +123,15 @@ impl<'c> World<'c> {
         let mut first = Datastore::ready().with(VERSION, "0").dated(beacon);
         for (colour, next) in COLOURS.into_iter().zip(COLOURS.into_iter().cycle().skip(1)) {
             first = first
-                .with(&format!("{PROFILE}{colour}"), &format!(r#"{{"spec":{{"labelsToApply":{{"colour":"{colour}"}}}}}}"#))
+                .with(
+                    &format!("{PROFILE}{colour}"),
+                    &format!(r#"{{"spec":{{"labelsToApply":{{"colour":"{colour}"}}}}}}"#),
+                )
                 .with(&format!("/calico/v1/netset/{colour}"), &format!(r#"{{"profile_ids":["{colour}"]}}"#))
                 .with(&format!("{POLICY}{colour}"), &policy(colour, next));
         }
-        let first = HOSTS.iter().fold(first, |store, host| store.with(&format!("/calico/v1/host/{host}/config/Own"), "1"));
+        let first =
+            HOSTS.iter().fold(first, |store, host| store.with(&format!("/calico/v1/host/{host}/config/Own"), "1"));
         let typha = |_| Typha { rig: first.typha(now), version: 0, cut_off_until: now.instant };
         let mut world = Self {
             rng: StdRng::seed_from_u64(seed),
@@ -191,7 +196,10 @@ impl<'c> World<'c> {
                 format!("/calico/v1/host/h{number}/endpoint/e"),
                 format!(r#"{{"labels":{{"role":"{first}"}},"profile_ids":["{second}"]}}"#),
             ),
-            2 => (format!("/calico/v1/host/n/workload/k8s/{first}/endpoint/e"), format!(r#"{{"profile_ids":["{second}"]}}"#)),
+            2 => (
+                format!("/calico/v1/host/n/workload/k8s/{first}/endpoint/e"),
+                format!(r#"{{"profile_ids":["{second}"]}}"#),
+            ),
             _ => return,
         };
         let value = if self.rng.random_ratio(1, 4) { "" } else { &value };
@@ -278,13 +286,16 @@ impl<'c> World<'c> {
         assert!(version >= std::mem::replace(&mut host.version, version), "{} went back in time", HOSTS[number]);
         // A change is several runs, so a host that is cut off may have only the first of them.
         let is_flowing = host.agent.link.as_ref().is_some_and(|link| link.is_flowing(self.now.instant));
-        if !is_flowing || host.agent.rig.publisher.is_resyncing() {
+        if !is_flowing {
             return false;
         }
         let whole = self.history[version].content();
         let is_in = |content: &Content, (key, value): (&String, &String)| content.get(key) == Some(value);
         assert!(held.iter().all(|entry| is_in(&whole, entry)), "{held:?} is no part of {whole:?}");
-        assert!(scope(HOSTS[number], &whole).iter().all(|entry| is_in(&held, entry)), "{held:?} lacks some of {whole:?}");
+        assert!(
+            scope(HOSTS[number], &whole).iter().all(|entry| is_in(&held, entry)),
+            "{held:?} lacks some of {whole:?}"
+        );
         version == self.history.len() - 1
     }
 
@@ -299,7 +310,8 @@ impl<'c> World<'c> {
         }
         for Relay { rig, .. } in &self.gateways {
             self.counts.resumes_by_sketch += rig.scoping.as_ref().map_or(0, |scoping| scoping.sketches_compared);
-            self.counts.fell_off_the_log += rig.clients.iter().filter(|it| it.closed == Some(Close::TooFarBehind)).count();
+            self.counts.fell_off_the_log +=
+                rig.clients.iter().filter(|it| it.closed == Some(Close::TooFarBehind)).count();
         }
     }
 }
