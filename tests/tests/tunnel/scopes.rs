@@ -148,7 +148,7 @@ fn an_agent_resumes_its_scope_and_gives_felix_the_difference_in_a_safe_order() {
     // A change outside the scope leaves nothing to send.
     gateway.restart();
     let _link = gateway.typha().serve(&[READY, WEB, TEAM, POD]);
-    gateway.wait_for_metric("joins_total{method=\"resume\"", 1);
+    gateway.wait_for_metric("joins_total{by=\"resume\"", 1);
 
     gateway.restart();
     let _link = gateway.typha().serve(&[&[DENY][..], &CLUSTER].concat());
