@@ -175,7 +175,7 @@ fn a_scope_goes_neither_to_a_felix_of_another_name_nor_to_one_that_redials() {
     agent.felix_env.insert("FELIX_FELIXHOSTNAME".into(), "db".into());
     let mut other = agent.felix(felix());
     other.read_until(|host| host.session.server_hello().is_some());
-    eventually("the agent says so", || agent.process.log().contains("\"db\""));
+    eventually("the agent says so", || agent.process.log().contains("NoHostEndpoint"));
     // The next thing to come is a ping.
     other.step().unwrap();
     assert!(other.view.updates.is_empty() && !other.view.in_sync);
