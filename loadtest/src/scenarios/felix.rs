@@ -1,7 +1,6 @@
 //! What the whole stream and the scoped stream cost one real host: real Typha, the gateway, the agent and real Felix.
 
 use std::{
-    fs,
     num::{NonZeroU32, NonZeroUsize},
     path::Path,
     process::Command,
