@@ -26,6 +26,10 @@ const MIB: f64 = 1024.0 * 1024.0;
 
 #[derive(Debug, clap::Args)]
 pub struct Settings {
+    /// How long to wait first. Where no connections are tracked, an agent pings a new Felix often for up to 62s.
+    #[arg(long, env = "SERVAL_LOADTEST_WARM_UP", default_value = "65s", value_parser = serval_cli::duration)]
+    warm_up: Duration,
+
     /// How long it idles.
     #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "60s", value_parser = serval_cli::duration)]
     rest: Duration,
@@ -74,6 +78,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let (mut figures, mut usage) = (stage.figures(1, &second)?, Usage::of(agent.id()));
     figures.converged(stage.settle(&felix)?, 1);
 
+    sleep(settings.warm_up);
     eprintln!("{:<16} {:?}", "resting", settings.rest);
     let (cpu, started) = (usage.cpu()?, Instant::now());
     sleep(settings.rest);

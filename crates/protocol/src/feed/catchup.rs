@@ -61,6 +61,7 @@ pub enum Answer {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a step is acted on at once, and never stored")]
 pub enum Step<T> {
     Answer(T, Answer),
     /// Run this off the serving threads and give the result to [`Catchups::built`], or call [`Catchups::failed`].
