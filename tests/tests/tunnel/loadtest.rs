@@ -36,7 +36,7 @@ fn the_scenarios_with_faults_end_with_every_host_right() {
         ("failover --hosts 30", 30),
         ("stall --hosts 20 --step 100ms", 20),
         ("stall --stragglers --hosts 5 --step 100ms", 15),
-        ("agent --warm-up 0s --rest 100ms", 1),
+        ("agent --warm-up 1ms --rest 100ms", 1),
         ("pair --hosts 5 --samples 1 --rest 100ms", 10),
         ("large --hosts 5 --rate 100 --burst-time 500ms --rounds 1", 16),
     ] {
