@@ -134,7 +134,8 @@ pub const BEACON_SETTLES: Duration = Duration::from_secs(35);
 pub const BEACON_LEAD: Duration = Duration::from_secs(600);
 
 /// Deleted policies that are remembered, so that the return of one proves a view to be older. As many other keys are
-/// remembered too. The return of one of those, or of an earlier policy, only puts the view in doubt.
+/// remembered too. The return of one of those, or of an earlier policy, only puts the view in doubt. So does
+/// that of a key whose deletion no write has followed, of which there are as many again.
 pub const MAX_DELETIONS_REMEMBERED: usize = 1024;
 
 /// A resync that deletes more than one of this many parts of the store is reported.

@@ -10,6 +10,8 @@ use crate::{Entry, feed::Store, limits::MAX_DELETIONS_REMEMBERED};
 pub(super) struct Deletions {
     policies: VecDeque<(Box<[u8]>, u64)>,
     others: VecDeque<(Box<[u8]>, u64)>,
+    /// Keys whose deletion no later write has followed. Any revision of one may be from before that deletion.
+    undated: Vec<Box<[u8]>>,
 }
 
 impl Deletions {
@@ -21,6 +23,21 @@ impl Deletions {
             list.pop_front();
         }
         list.push_back((deleted.key().into(), revision));
+    }
+
+    /// Takes note of the keys that one step deleted, and of whether that step brought a later write too.
+    pub(super) fn step<'k>(&mut self, deleted: impl Iterator<Item = &'k [u8]>, has_later_write: bool) {
+        if has_later_write {
+            self.undated.clear();
+        }
+        let room = MAX_DELETIONS_REMEMBERED - self.undated.len();
+        self.undated.extend(deleted.take(room).map(Box::from));
+    }
+
+    /// A key that `offered` has and `held` lacks, and whose deletion is undated.
+    pub(super) fn undated_in(&self, offered: &Store, held: &Store) -> Option<&[u8]> {
+        let is_back = |key: &&[u8]| offered.get(key).and_then(revision).is_some() && held.get(key).is_none();
+        self.undated.iter().map(|key| &**key).find(is_back)
     }
 
     /// A key that `offered` has as it was before its deletion, and that `held` lacks. Policies come first.

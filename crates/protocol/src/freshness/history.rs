@@ -8,6 +8,7 @@ use super::{
     signs::{self, Comparison, Sign},
 };
 use crate::{
+    Entry,
     content::{Digest, Summary},
     feed::{Rejection, Store},
     keys,
@@ -78,6 +79,7 @@ impl Evidence {
 impl History {
     /// Takes note of updates that are about to be applied to `store`, unless they may be from its past.
     pub(crate) fn follow(&mut self, updates: &[Update<'_>], store: &Store) -> Result<(), Rejection> {
+        let before = self.evidence;
         if let Some(update) = updates.iter().rfind(|update| update.key == Beacon::KEY) {
             self.follow_beacon(update);
         }
@@ -91,6 +93,10 @@ impl History {
             {
                 self.deletions.push(deleted, self.evidence.revisions.any);
             }
+        }
+        if !before.is_of_another_run(self.evidence.beacon) {
+            let deleted = updates.iter().filter(|update| update.value.is_empty()).map(|update| update.key);
+            self.deletions.step(deleted, self.evidence.revisions.any > before.revisions.any);
         }
         Ok(())
     }
@@ -139,6 +145,9 @@ impl History {
         };
         if grounds != Grounds::NotOlder || is_another_run || signs::formats_differ(held, offered) {
             self.deletions = Deletions::default();
+        } else {
+            let deleted = held.entries().map(Entry::key).filter(|key| offered.get(key).is_none());
+            self.deletions.step(deleted, reached.any > ours.revisions.any);
         }
         let revisions = ours.revisions.joined(reached).capped(ceiling);
         let before_run = match grounds {

@@ -52,7 +52,7 @@ impl Comparison {
     /// The gravest sign that the difference between two stores gives.
     pub(super) fn of_stores(self, held: &Store, offered: &Store, deletions: &Deletions) -> Option<Sign> {
         let mut unsure = deletions.undone_by(offered, held);
-        if let Some(policy) = unsure.filter(|key| is_policy(key)) {
+        if let Some(policy) = unsure.filter(|key| is_policy(key) && !self.may_have_changed_back(key)) {
             return Some(Sign::Older(text(policy)));
         }
         // One write can yield several keys, and Typhas of two versions need not derive the same ones.
@@ -69,10 +69,12 @@ impl Comparison {
                 Some(theirs) if theirs.value() == ours.value() => false,
                 Some(theirs) => match self.written(ours).zip(revision(theirs)) {
                     Some((ours, theirs)) if theirs == ours => false,
-                    Some((written, theirs)) if theirs < written && written > self.held.before_run => {
-                        return Some(Sign::Older(text(ours.key())));
+                    Some((written, theirs)) if theirs < written => {
+                        if written > self.held.before_run && !self.may_have_changed_back(ours.key()) {
+                            return Some(Sign::Older(text(ours.key())));
+                        }
+                        true
                     }
-                    Some((written, theirs)) if theirs < written => true,
                     _ => may_be_stale(theirs),
                 },
             };
@@ -82,7 +84,23 @@ impl Comparison {
             let mut added = offered.entries().filter(is_content).filter(|theirs| held.get(theirs.key()).is_none());
             unsure = added.find(|theirs| may_be_stale(theirs)).map(Entry::key);
         }
+        let unsure = unsure.or_else(|| deletions.undated_in(offered, held).filter(|_| !self.has_passed(held, offered)));
         unsure.map(|key| Sign::Unsure(text(key)))
+    }
+
+    /// Whether `offered` has a write that `held` would have too, if it were the later view.
+    fn has_passed(self, held: &Store, offered: &Store) -> bool {
+        held.entries().any(|ours| {
+            let changed = offered.get(ours.key()).filter(|theirs| theirs.value() != ours.value());
+            changed.and_then(revision).is_some_and(|written| written > self.held.revisions.any)
+        })
+    }
+
+    /// Whether an upstream with an earlier revision of `key` may have missed both a change and its undoing. Typha and
+    /// relays ignore a value that they have already, and so keep its earlier revision for good.
+    fn may_have_changed_back(self, key: &[u8]) -> bool {
+        let seen = self.held.revisions;
+        if is_policy(key) { self.reached.policies > seen.policies } else { self.reached.any > seen.any }
     }
 
     /// The same for a held view whose content is lost, and is known to differ from the offer's.
@@ -114,10 +132,8 @@ impl Comparison {
     /// Whether an upstream that lacks `ours` may be from before its writing, and not from after its deletion.
     fn may_predate(self, ours: &Entry) -> bool {
         let reached = if is_policy(ours.key()) { self.reached.policies } else { self.reached.any };
-        // The key may have been deleted and written again unseen. Asking for more costs little only where the next
-        // beacon will supply it.
-        self.written(ours).is_some_and(|written| reached < written)
-            || (self.held.beacon.is_some() && self.has_seen_less())
+        // If it has seen less, the key may have been deleted and written again with the value that it had.
+        self.written(ours).is_some_and(|written| reached < written) || self.has_seen_less()
     }
 
     /// Whether the held view has seen past a write that it does not hold, which may therefore have been undone.

@@ -126,12 +126,49 @@ fn an_upstream_with_equal_content_does_not_replay_what_was_undone() {
     taken(&before, &mut rig);
     assert_eq!(created.try_send(&mut rig.publisher), Err(Rejection::MayBeBehind(ALLOW.to_owned())));
 
-    // A Typha that started later has never seen that policy either, and what it sends next is new.
+    // A Typha that started later has never seen that policy either, and what it writes next is new.
     taken(&before, &mut rig);
-    let later = created.with(ALLOW, "").with(DENY, "");
-    for state in [&later, &later.with(ALLOW, "2")] {
+    let later = created.with(ALLOW, "").with(POD, "1");
+    for state in [&later, &later.with(DENY, "")] {
         state.send(&mut rig.publisher);
         assert!(state.is(&stored(&rig.publisher)));
+    }
+}
+
+#[test]
+fn without_a_beacon_a_policy_that_was_written_again_is_not_deleted_again() {
+    let first = Datastore::ready().with(DENY, "1").with(POD, "1");
+    let mut rig = following(&first, &[]);
+    taken(&first.with(DENY, "").with(DENY, "1"), &mut rig);
+    waited_out(&first.with(DENY, ""), &mut rig);
+}
+
+#[test]
+fn a_deleted_key_does_not_return_with_a_value_that_was_skipped() {
+    for key in [ALLOW, POD] {
+        let first = Datastore::ready().with(key, "1").with(DENY, "1").dated(beacon(130));
+        let (skipped, deleted) = (first.with(key, "2"), first.with(key, "2").with(key, ""));
+        let mut resynced = following(&first, &[]);
+        taken(&deleted, &mut resynced);
+        for mut rig in [following(&first, &[&deleted]), resynced] {
+            assert_eq!(skipped.offer(&mut rig), Err(Rejection::MayBeBehind(key.to_owned())));
+            // The next beacon shows that a key which is there has been created again.
+            assert_eq!(taken(&deleted.with(key, "2").dated(beacon(160)), &mut rig), Grounds::NotOlder);
+        }
+    }
+}
+
+#[test]
+fn an_upstream_that_missed_a_change_and_its_undoing_is_not_refused_for_ever() {
+    for (key, between) in [(ALLOW, "2"), (ALLOW, ""), (POD, "2")] {
+        let first = Datastore::ready().with(key, "1").dated(beacon(130));
+        let mut rig = following(&first, &[&first.with(key, between)]);
+        // It still has the first revision of that value.
+        let mut missed = first.clone();
+        missed.revision += 2;
+        let missed = missed.with(if key == POD { "/service" } else { DENY }, "1");
+        assert_eq!(missed.dated(beacon(160)).offer(&mut rig), Err(Rejection::MayBeBehind(key.to_owned())));
+        assert_eq!(taken(&missed.dated(beacon(190)), &mut rig), Grounds::NotOlder);
     }
 }
 
