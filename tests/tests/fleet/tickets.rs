@@ -19,9 +19,11 @@ fn open(gateway: &Gateway, config: &ClientConfig, token: &str) -> (bool, u16) {
 #[test]
 fn a_session_resumes_on_any_worker_and_replica_with_the_secret_and_the_token_is_still_checked() {
     let setup = Setup::new();
-    let (stranger, secret) = (setup.replica().start(), setup.file("secret", &"a".repeat(32)));
-    let setup = setup.set("TICKET_SECRET_PATH", secret);
-    let (second, first) = (setup.replica().start(), setup.start());
+    let stranger = setup.replica().start();
+    let [second, first] = [setup.replica(), setup].map(|setup| {
+        let secret = setup.file("secret", &"a".repeat(32));
+        setup.set("TICKET_SECRET_PATH", secret).start()
+    });
     let mut config = serval_tls::client_config(Verifier::host_name(first.setup.pki.bundle().unwrap()), None);
     config.enable_early_data = true;
 
@@ -33,6 +35,10 @@ fn a_session_resumes_on_any_worker_and_replica_with_the_secret_and_the_token_is_
     assert_eq!(second.metric(r#"handshakes_total{kind="resumed""#), 11);
 
     first.setup.file("secret", &"b".repeat(32));
-    eventually("a new secret ends the old sessions", || !open(&first, &config, TOKEN).0);
+    // A handshake that spans the change resumes, and hands out tickets under the new secret. So each try needs an old one.
+    eventually("a new secret ends the old sessions", || {
+        open(&second, &config, TOKEN);
+        !open(&first, &config, TOKEN).0
+    });
     assert_eq!([(); 2].map(|()| open(&stranger, &config, TOKEN).0), [false, true]);
 }
