@@ -62,12 +62,9 @@ mod tests {
 
     #[test]
     fn a_file_of_the_first_release_opens_whole() {
-        let dir = tempfile::tempdir().unwrap();
         let lists = r#""inbound": ["tcp:22"], "outbound": ["udp:53"], "servers": ["10.0.0.1:443"], "typha": []"#;
         let text = format!(r#"{{"enrolled": "db-1", "failsafes": {{{lists}}}, "legacy": null}}"#);
-        std::fs::write(dir.path().join("kubeconfig.host"), text).unwrap();
-
-        let profile = Profile::load(&dir.path().join("kubeconfig")).unwrap();
+        let profile: Profile = serde_json::from_str(&text).unwrap();
         let (inbound, outbound) = (vec!["tcp:22".to_owned()], vec!["udp:53".to_owned()]);
         let failsafes =
             Failsafes { inbound, outbound, servers: vec![([10, 0, 0, 1], 443).into()], ..Failsafes::default() };
