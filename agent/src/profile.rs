@@ -55,3 +55,19 @@ impl Profile {
         self.given_name(host).unwrap_or_else(|| serval_relay::hostname().to_lowercase())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_of_the_first_release_opens_whole() {
+        let lists = r#""inbound": ["tcp:22"], "outbound": ["udp:53"], "servers": ["10.0.0.1:443"], "typha": []"#;
+        let text = format!(r#"{{"enrolled": "db-1", "failsafes": {{{lists}}}, "legacy": null}}"#);
+        let profile: Profile = serde_json::from_str(&text).unwrap();
+        let (inbound, outbound) = (vec!["tcp:22".to_owned()], vec!["udp:53".to_owned()]);
+        let failsafes =
+            Failsafes { inbound, outbound, servers: vec![([10, 0, 0, 1], 443).into()], ..Failsafes::default() };
+        assert_eq!((profile.enrolled.as_deref(), profile.failsafes), (Some("db-1"), Some(failsafes)));
+    }
+}

@@ -13,6 +13,8 @@ use crate::{Entry, feed::Store, limits::MAX_DELETIONS_REMEMBERED};
 pub(super) struct Deletions {
     policies: VecDeque<(Box<[u8]>, u64)>,
     others: VecDeque<(Box<[u8]>, u64)>,
+    /// Keys whose deletion no later write has followed. Any revision of one may be from before that deletion.
+    undated: Vec<Box<[u8]>>,
 }
 
 impl Deletions {
@@ -26,12 +28,37 @@ impl Deletions {
         list.push_back((deleted.key().into(), revision));
     }
 
+    /// Takes note of the keys that one step deleted, and of whether that step brought a later write too.
+    pub(super) fn step<'k>(&mut self, deleted: impl Iterator<Item = &'k [u8]>, has_later_write: bool) {
+        if has_later_write {
+            self.undated.clear();
+        }
+        let room = MAX_DELETIONS_REMEMBERED - self.undated.len();
+        self.undated.extend(deleted.take(room).map(Box::from));
+    }
+
+    /// A key that `offered` has and `held` lacks, and whose deletion is undated.
+    pub(super) fn undated_in(&self, offered: &Store, held: &Store, relevance: &mut Relevance<'_>) -> Option<&[u8]> {
+        returned(self.undated.iter().map(|key| (&**key, u64::MAX)), offered, held, relevance)
+    }
+
     /// A key that `offered` has as it was before its deletion, and that `held` lacks. Policies come first.
     pub(super) fn undone_by(&self, offered: &Store, held: &Store, relevance: &mut Relevance<'_>) -> Option<&[u8]> {
-        let is_undone = |(key, last): &&(Box<[u8]>, u64)| {
-            let returned = offered.get(key).filter(|_| held.get(key).is_none());
-            returned.is_some_and(|entry| revision(entry).is_some_and(|at| at <= *last) && relevance.counts(entry))
-        };
-        self.policies.iter().chain(&self.others).find(is_undone).map(|(key, _)| &**key)
+        let deleted = self.policies.iter().chain(&self.others).map(|(key, last)| (&**key, *last));
+        returned(deleted, offered, held, relevance)
     }
+}
+
+/// The first of the `deleted` keys that only `offered` has, at a revision no later than the one beside the key.
+fn returned<'k>(
+    mut deleted: impl Iterator<Item = (&'k [u8], u64)>,
+    offered: &Store,
+    held: &Store,
+    relevance: &mut Relevance<'_>,
+) -> Option<&'k [u8]> {
+    let found = deleted.find(|(key, last)| {
+        let entry = offered.get(key).filter(|_| held.get(key).is_none());
+        entry.is_some_and(|entry| revision(entry).is_some_and(|at| at <= *last) && relevance.counts(entry))
+    });
+    found.map(|(key, _)| key)
 }
