@@ -11,6 +11,19 @@ pub const PORTS: [(&str, u16); 2] = [("web", 8080), ("db", 5432)];
 /// In the name of every staged policy.
 pub const STAGED: &str = "staged";
 
+/// Typha makes a live migration of each object of this kind. It stands in for KubeVirt's CRD.
+pub const MIGRATIONS_CRD: &str = "
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: virtualmachineinstancemigrations.kubevirt.io}
+spec:
+  group: kubevirt.io
+  scope: Namespaced
+  names: {kind: VirtualMachineInstanceMigration, plural: virtualmachineinstancemigrations}
+  versions:
+  - {name: v1, served: true, storage: true, schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}
+";
+
 const CALICO: &str = "/apis/crd.projectcalico.org/v1";
 /// Network sets that one selector brings in together. Felix programs the firewall after each hundred updates at most, so
 /// a wrong order shows.
@@ -344,7 +357,7 @@ impl Changes {
 
     fn unneeded(&mut self) -> Object {
         let number = self.0.usize(1..60);
-        match self.0.usize(..5) {
+        match self.0.usize(..6) {
             0 => {
                 let (cidr, affinity) = ("10.20.9.0/30", format!("host:node-{}", number % 3));
                 let spec = json!({
@@ -356,6 +369,14 @@ impl Changes {
             1 => object("/api/v1/namespaces/ns-0/services", "shop", json!({"spec": {"ports": [{"port": number}]}})),
             2 => calico("BGPPeer", None, "peer", json!({}), json!({"peerIP": "10.8.0.1", "asNumber": 64_500 + number})),
             3 => calico("BGPConfiguration", None, "node.node-0", json!({}), json!({"listenPort": number})),
+            4 => {
+                let body = json!({
+                    "apiVersion": "kubevirt.io/v1", "kind": "VirtualMachineInstanceMigration",
+                    "spec": {"vmiName": format!("vm-{number}")},
+                    "status": {"phase": "Running", "migrationState": {"sourcePod": "pod-0"}},
+                });
+                object("/apis/kubevirt.io/v1/namespaces/ns-0/virtualmachineinstancemigrations", "move", body)
+            }
             _ => {
                 let timeouts = json!([{"name": "any", "timeout": format!("{number}s")}]);
                 let spec = json!({"nodeSelector": "all()", "healthTimeoutOverrides": timeouts});

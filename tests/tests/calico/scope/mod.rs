@@ -9,6 +9,7 @@ mod packets;
 
 use std::{
     collections::BTreeSet,
+    fs,
     net::Ipv4Addr,
     thread::sleep,
     time::{Duration, Instant},
@@ -94,6 +95,9 @@ fn within(limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
 impl Trial {
     fn start(version: &str, changes: &mut Changes) -> Self {
         let mut world = World::new(version, "epoll");
+        let crd = world.site.cluster.dir().join("migrations.yaml");
+        fs::write(&crd, changes::MIGRATIONS_CRD).unwrap();
+        world.site.cluster.install_crds(&crd).unwrap();
         changes.populate(&world.site.cluster.api);
         world.run_typha(version);
         let whole = Pair::start(&world, version, "whole");
