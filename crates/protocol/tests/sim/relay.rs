@@ -86,7 +86,7 @@ impl Link {
     }
 
     fn close(self, servers: &mut [&mut Rig]) {
-        servers[self.server].clients[self.client].closed = Some(Close::ByClient);
+        servers[self.server].clients[self.client].closed.get_or_insert(Close::ByClient);
     }
 }
 

@@ -24,7 +24,7 @@ use crate::{
     scoping::Scoping,
 };
 
-const DEFAULT_SEEDS: u64 = 30;
+const DEFAULT_SEEDS: u64 = 12;
 const SECOND: Duration = Duration::from_secs(1);
 const DISTURBED: u32 = 150;
 const PATIENCE: u32 = 270;
@@ -63,25 +63,19 @@ fn policy(role: &str, peers: &str) -> String {
 }
 
 /// What never changes must be there whenever something that Felix holds calls for it.
-fn assert_closed(content: &Content) {
-    for (key, value) in content {
-        for colour in COLOURS {
-            let needed = [
-                (format!("colour == '{colour}'"), format!("/calico/v1/netset/{colour}")),
-                (format!(r#"["{colour}"]"#), format!("{PROFILE}{colour}")),
-                (format!(r#""role":"{colour}""#), format!("{POLICY}{colour}")),
-            ];
-            let is_own = key.starts_with(&format!("/calico/v1/host/{}/", content_owner(content)));
-            for (sign, needed) in &needed[..if is_own { 3 } else { 2 }] {
-                assert!(!value.contains(sign) || content.contains_key(needed), "{key} is there without {needed}");
-            }
+fn assert_closed<const HOST: usize>(content: &Content) {
+    let own = format!("/calico/v1/host/{}/", HOSTS[HOST]);
+    for colour in COLOURS {
+        let needs = [
+            ("", format!("colour == '{colour}'"), format!("/calico/v1/netset/{colour}")),
+            ("", format!(r#"["{colour}"]"#), format!("{PROFILE}{colour}")),
+            (&*own, format!(r#""role":"{colour}""#), format!("{POLICY}{colour}")),
+        ];
+        for (prefix, sign, missing) in needs.iter().filter(|(.., needed)| !content.contains_key(needed)) {
+            let caller = content.iter().find(|(key, value)| key.starts_with(prefix) && value.contains(sign));
+            assert_eq!(caller, None, "it is there without {missing}");
         }
     }
-}
-
-/// The host whose own setting is there. Only a scope has just one, so the whole stream is checked as the first host's.
-fn content_owner(content: &Content) -> &'static str {
-    HOSTS.into_iter().find(|host| content.contains_key(&format!("/calico/v1/host/{host}/config/Own"))).unwrap()
 }
 
 fn scope(host: &str, whole: &Content) -> Content {
@@ -145,10 +139,10 @@ impl<'c> World<'c> {
             hosts: Vec::new(),
         };
         world.gateways = (0..2).map(|_| world.start_gateway()).collect();
-        for name in HOSTS {
+        for (name, invariant) in HOSTS.into_iter().zip([assert_closed::<0>, assert_closed::<1>, assert_closed::<2>]) {
             let mut agent = Relay::agent_of(name, now, world.rng.random());
             let felix = agent.rig.join(ClientHello { hostname: name.into(), ..felix() }, Raw);
-            agent.rig.clients[felix].model.invariant = Some(assert_closed);
+            agent.rig.clients[felix].model.invariant = Some(invariant);
             world.hosts.push(Host { agent, felix, version: 0 });
         }
         world

@@ -63,10 +63,10 @@ impl Pair {
         Self { reporting: start(&external), enforcing: start(&[]), driver }
     }
 
-    /// The rules, the members of the sets, and Felix's routes.
+    /// The rules, the members of the sets, and Felix's routes, without the machine's own addresses.
     fn kernel(&self) -> Vec<String> {
         let script = "iptables-legacy-save | sed '/^#/d; s/ \\[[0-9:]*\\]$//'
-            ipset save | grep '^add' | sort
+            ipset save | grep '^add' | grep -v this-host | sort
             ip route show table all | grep -v 'dev eth\\|dev lo' | sort";
         self.enforcing.machine.inside(|| sh(script)).lines().map(str::to_owned).collect()
     }
