@@ -21,6 +21,9 @@ mod tls;
 mod upstream;
 mod worker;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> std::process::ExitCode {
     serval_cli::run(startup::run)
 }

@@ -14,6 +14,8 @@ use prost::Message;
 
 #[derive(Message)]
 struct ToDataplane {
+    #[prost(bytes, optional, tag = "1")]
+    in_sync: Option<Vec<u8>>,
     #[prost(message, tag = "2")]
     set: Option<Members>,
     #[prost(message, tag = "3")]
@@ -182,13 +184,22 @@ impl Driver {
     /// Folds messages up to the BGP configuration that has this address, and returns whether that has come. Felix sends
     /// it after everything else that it has worked out so far.
     pub fn read_up_to(&mut self, marker: &str) -> bool {
+        self.read_until(|message| message.bgp.as_ref().is_some_and(|bgp| bgp.external_addresses == [marker]))
+    }
+
+    /// The same for InSync. Felix 3.33 sends a part of its first state earlier, which no dataplane programs.
+    pub fn read_first_state(&mut self) -> bool {
+        self.read_until(|message| message.in_sync.is_some())
+    }
+
+    fn read_until(&mut self, is_last: impl Fn(&ToDataplane) -> bool) -> bool {
         self.file.read_to_end(&mut self.unread).unwrap();
         while let Some((length, rest)) = self.unread.split_first_chunk()
             && let Some(frame) = rest.get(..u64::from_le_bytes(*length) as usize)
         {
             let message = ToDataplane::decode(frame).unwrap();
             self.unread.drain(..length.len() + frame.len());
-            if message.bgp.as_ref().is_some_and(|bgp| bgp.external_addresses == [marker]) {
+            if is_last(&message) {
                 return true;
             }
             if self.state.fold(message) {

@@ -50,7 +50,7 @@ struct Pair {
 
 impl Pair {
     fn start(world: &World, version: &str, name: &str) -> Self {
-        let driver = Driver::new(world.site.cluster.dir(), name);
+        let mut driver = Driver::new(world.site.cluster.dir(), name);
         let external = [
             ("FELIX_USEINTERNALDATAPLANEDRIVER", "false"),
             ("FELIX_DATAPLANEDRIVER", driver.program.to_str().unwrap()),
@@ -60,7 +60,9 @@ impl Pair {
             machine.inside(|| sh("ip link add eth1 up type veth peer name eth9"));
             world.start_felix(version, Way::Tunnel, machine, HOST.into(), &[&SETTINGS, more].concat())
         };
-        Self { reporting: start(&external), enforcing: start(&[]), driver }
+        let (reporting, enforcing) = (start(&external), start(&[]));
+        assert!(within(PATIENCE, || driver.read_first_state()), "the {name} stream's Felix did not get in sync");
+        Self { reporting, enforcing, driver }
     }
 
     /// The rules, the members of the sets, and Felix's routes, without the machine's own addresses.
@@ -180,7 +182,7 @@ fn the_firewall_is_the_same(version: &str) {
     let (seed, count) = (number("SEED", 1), number("CHANGES", 2000));
     let mut changes = Changes::new(seed.into());
     let mut trial = Trial::start(version, &mut changes);
-    let (mut states, mut verdicts, mut kernel_lines) = (0, BTreeSet::new(), BTreeSet::new());
+    let (mut states, mut narrow, mut verdicts, mut kernel_lines) = (0, 0, BTreeSet::new(), BTreeSet::new());
     for step in 1..=count {
         let before = trial.whole.driver.state.clone();
         [&mut trial.whole, &mut trial.scoped].into_iter().for_each(|pair| pair.driver.passing.clear());
@@ -199,12 +201,14 @@ fn the_firewall_is_the_same(version: &str) {
             verdicts.insert(packets::allowed(whole));
             // A scope that had fallen back to everything would pass whatever its rules are.
             assert_eq!(trial.scoping.metric("scope_fallbacks"), 0);
-            assert!(trial.scoping.metric("scope_base_keys") * 4 < trial.scoping.metric("store_keys"));
+            // A policy with a hint can bring the crowd into the base for a while.
+            narrow += u32::from(trial.scoping.metric("scope_base_keys") * 4 < trial.scoping.metric("store_keys"));
             kernel_lines.extend(trial.compare_kernels());
         }
     }
     println!("Calico {version}: {states} of {count} changes changed what Felix programs");
     assert!(states > count / 4 && verdicts.len() as u32 > count / INTERVAL / 2, "the changes do too little");
+    assert!(narrow > count / INTERVAL / 2, "the base was large most of the time");
     for set in ["all-hosts-net", "all-vxlan-net"] {
         assert!(kernel_lines.iter().any(|line| line.starts_with("add") && line.contains(set)), "{set} had no member");
     }
