@@ -11,6 +11,7 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 use serval_protocol::{
+    client::ClientError,
     freshness::Grounds,
     health::{Fault, Faults},
     limits::STALE_AFTER,
@@ -69,7 +70,11 @@ impl Metrics {
             clients_closed: add(to, "clients_closed", "Such connections that ended, by reason"),
             in_sync: add(to, "in_sync", "Whether there is a tunnel that is in sync"),
             staleness: add(to, "staleness_seconds", "The time since the store was known to match Typha"),
-            refused: add(to, "refused", "Whether the gateway's last answer was a 401 or a 403"),
+            refused: add(
+                to,
+                "refused",
+                "Whether the gateway's last answer was a 401, a 403 or a refusal of the host's name",
+            ),
             store_keys: add(to, "store_keys", "Keys in the store"),
             store_digest: add(to, "store_digest", "The first 48 bits of the store's digest"),
             failures: add(to, "tunnel_failures", "Tunnels that were lost or could not be opened"),
@@ -103,7 +108,8 @@ impl Metrics {
             }
             Report::Lost(error) => {
                 let status = error.downcast_ref::<Refused>().map(|refused| refused.status.as_u16());
-                let refused = matches!(status, Some(401 | 403));
+                let refused = matches!(status, Some(401 | 403))
+                    || matches!(error.downcast_ref(), Some(ClientError::Forbidden(_)));
                 tunnel.failure = Some((format!("{error:#}"), refused));
                 self.failures.get_or_create(&[("reason", if refused { "refused" } else { "outage" })]).inc();
                 self.in_sync.get_or_create(&syncer).set(0);

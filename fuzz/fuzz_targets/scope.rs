@@ -58,7 +58,7 @@ libfuzzer_sys::fuzz_target!(|changes: Vec<(u8, u8, &[u8])>| {
         match step {
             Step::Add((key, value)) => assert_eq!(held.insert(key, value), None),
             Step::Update { old, new } => assert_eq!(held.insert(new.0, new.1), Some(old.1)),
-            Step::Remove((key, value)) => assert_eq!(held.remove(&key), Some(value)),
+            Step::Remove { old: (key, value), .. } => assert_eq!(held.remove(&key), Some(value)),
         }
     }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rustls::pki_types::ServerName;
 use serval_enrollment::{LegacyTypha, certificate::SERVER_NAME};
 use serval_protocol::{
-    client::{ClientSession, MaskSource, Sink},
+    client::{ClientError, ClientSession, MaskSource, Sink},
     feed::{Publisher, Rejection},
     limits::STALE_AFTER,
     message::{ClientHello, SyncStatus, SyncerType, Update},
@@ -93,7 +93,12 @@ pub async fn sync(connection: Connection, name: &str) -> Check<(View, String)> {
         search.publisher.flush(now().instant);
         View::of(&search.publisher).context("the stream held no complete store")
     });
-    let remedy = "The gateway has no current policy to give: see `servalctl status`, and that calico-typha is ready.";
+    let remedy = match view.as_ref().err().and_then(|error| error.downcast_ref()) {
+        Some(ClientError::Forbidden(_)) => {
+            "Give the agent the enrolled name with --hostname, or enroll the host again."
+        }
+        _ => "The gateway has no current policy to give: see `servalctl status`, and that calico-typha is ready.",
+    };
     Ok((view.or_remedy(remedy)?, format!("in sync after {} updates", search.updates)))
 }
 

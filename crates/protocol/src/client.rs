@@ -11,7 +11,7 @@ use crate::{
     health::Faults,
     limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, SKETCH_GROWTH, STALE_AFTER},
     message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Update},
-    websocket::{self, Deframer, Event, GOING_AWAY, RESTARTING},
+    websocket::{self, Deframer, Event, FORBIDDEN, GOING_AWAY, RESTARTING},
 };
 
 /// Why a session ended. Each is the server's doing.
@@ -38,6 +38,8 @@ pub enum ClientError {
     NeverInSync,
     #[error("the server asks for one sketch after another, so a snapshot comes next")]
     EndlessResume,
+    #[error("the server refuses this host: {0}")]
+    Forbidden(String),
 }
 
 /// Takes what a session receives.
@@ -183,6 +185,7 @@ impl ClientSession {
                 Ok(())
             }
             Event::Close(GOING_AWAY | RESTARTING, reason) => Err(ClientError::Moved(reason)),
+            Event::Close(FORBIDDEN, reason) => Err(ClientError::Forbidden(reason)),
             Event::Close(_, reason) => Err(ClientError::Closed(reason)),
         };
         match deframer {

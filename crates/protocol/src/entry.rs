@@ -27,6 +27,11 @@ impl Entry {
         Self::new(&Update { key: self.key(), ..Update::default() })
     }
 
+    /// The same, with this entry's revision.
+    pub(crate) fn dated_deletion(&self) -> Self {
+        Self::new(&Update { value: &[], ..self.as_update(UpdateType::Deleted) })
+    }
+
     #[inline]
     pub fn key(&self) -> &[u8] {
         Cursor(&self.0).bytes().expect(INTACT)

@@ -21,6 +21,8 @@ const MAX_CONTROL: usize = 125;
 /// The close codes with which a sound server sends a client elsewhere.
 pub(crate) const GOING_AWAY: u16 = 1001;
 pub(crate) const RESTARTING: u16 = 1012;
+/// The host may not have the stream that its hello asks for.
+pub(crate) const FORBIDDEN: u16 = 4403;
 
 /// What carries a Typha stream.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -28,3 +28,6 @@ pub const MAX_WORK: u64 = 64_000_000;
 
 /// A selector counts as tried on at least this many endpoints, so that [`MAX_WORK`] also bounds the number of selectors.
 pub const MIN_ENDPOINTS_CHARGED: u64 = 64;
+
+/// How many of the policies and profiles that took too much work are tried again at each release.
+pub const RETRIES_PER_RELEASE: usize = 4;

@@ -4,7 +4,7 @@ use std::{fs, net::TcpStream, process::Command};
 
 use serde_json::json;
 use serval_tests::{
-    installed::calico::{V1, object},
+    installed::calico::{CALICO_3_32, V1, object},
     nginx,
     process::{eventually, free_port, run},
     tools,
@@ -24,6 +24,20 @@ fn finds(doctor: &mut Command, check: &str, cause: &str, advice: &str) {
     assert_has(report.lines().last().unwrap(), cause);
     assert_has(remedy, advice);
     assert_eq!(output.status.code(), Some(1));
+}
+
+#[needs::test(install)]
+fn a_host_that_gives_another_name_for_its_scope_is_told_both_names() {
+    let (stage, address) = (Stage::new(CALICO_3_32, &[]), ([127, 0, 0, 1], free_port()).into());
+    stage.declare(address);
+    let gateway = stage.replica(address).set("SCOPE", "host").start();
+    let _link = gateway.typha().serve(&[("/calico/v1/Ready", "true")]);
+    let (host, names) = (stage.joined(&["db-1"]), r#"enrolled as "db-1", not as "db-2""#);
+    finds(&mut host.command(&["doctor", "--hostname=db-2"]), "sync", names, "--hostname");
+    let _agent = host.agent(&["--hostname=db-2"]);
+    eventually("the status says so", || {
+        host.run(&["status"]).is_err_and(|said| said.contains("refused: ") && said.contains(names))
+    });
 }
 
 #[needs::test(install, "nginx", "faketime")]

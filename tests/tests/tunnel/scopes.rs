@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+use rustix::process::Signal;
 use serval_protocol::message::{ClientHello, SyncerType};
 use serval_tests::{
     agent::Agent,
     gateway::{Gateway, Setup, TOKEN},
     host::{Host, felix},
     process::eventually,
+    typha::Link,
 };
 
 crate::on_each_driver!(
@@ -134,7 +136,7 @@ fn felix_keeps_its_connection_and_all_that_it_needs_while_the_scope_is_switched_
         client.converge(content);
     }
     assert_eq!(client.view.updates[whole.len()..], [DB.0; 3]);
-    assert!(!agent.process.log().contains("older"), "{}", agent.process.log());
+    assert!(!agent.process.log().contains(" behind"), "{}", agent.process.log());
 }
 
 #[test]
@@ -202,4 +204,54 @@ fn a_change_of_key_format_outside_the_scope_still_restarts_felix() {
     let _link = gateway.typha().serve(&[READY, DB, DENY]);
     db.converge(&[(READY.0, "false"), DB]);
     host(&gateway, "db").converge(&[READY, DB]);
+}
+
+/// An agent on a gateway whose Typha has sent `content` at revision 10.
+fn scoped_agent(content: &[Pair]) -> (Gateway, Link, Agent) {
+    let gateway = Setup::new().set("SCOPE", "host").start();
+    let link = gateway.typha().accept();
+    link.send_at("10", content);
+    link.in_sync();
+    let agent = agent(&gateway, &gateway.setup.dir.path().join("state"));
+    (gateway, link, agent)
+}
+
+#[test]
+fn a_key_that_left_the_scope_is_not_taken_back_from_a_replica_that_has_seen_only_other_writes() {
+    let (mut gateway, link, mut agent) = scoped_agent(&SCOPE_UNDER_DENY);
+    let (mut client, relabelled) = (agent.felix(felix()), (POD.0, "{}"));
+    client.converge(&SCOPE_UNDER_DENY);
+    link.send_at("30", &[relabelled]);
+    client.converge(&[READY, WEB, DENY]);
+
+    // The next process knows only what is on disk.
+    agent.process.signal(Signal::TERM).unwrap();
+    agent.process.wait().unwrap();
+    gateway.restart();
+    let lagging = gateway.typha().accept();
+    lagging.send_at("10", &SCOPE_UNDER_DENY);
+    lagging.send_at("20", &[DB]);
+    lagging.in_sync();
+    let agent = self::agent(&gateway, &gateway.setup.dir.path().join("state"));
+    eventually("the agent refuses the view", || agent.process.log().contains(" behind"));
+    agent.felix(felix()).converge(&[READY, WEB, DENY]);
+}
+
+#[test]
+fn a_policy_that_comes_back_with_the_profile_through_which_it_selects_the_host_is_no_proof_of_age() {
+    let heir = (WEB.0, r#"{"name":"*","profile_ids":["kns.a"]}"#);
+    let policy = (DENY.0, r#"{"selector":"has(pcns.team)"}"#);
+    let (mut gateway, link, agent) = scoped_agent(&[READY, TEAM, heir, policy]);
+    let mut client = agent.felix(felix());
+    client.converge(&[READY, TEAM, heir, policy]);
+    link.send(&[(TEAM.0, "")]);
+    client.converge(&[READY, heir]);
+
+    gateway.restart();
+    let link = gateway.typha().accept();
+    link.send_at("10", &[READY, heir, policy]);
+    link.send_at("20", &[TEAM]);
+    link.in_sync();
+    eventually("the agent has judged the view", || agent.process.log().contains(" behind"));
+    assert!(agent.process.log().contains("may be behind"), "{}", agent.process.log());
 }

@@ -35,9 +35,13 @@ impl<'a> Relevance<'a> {
         counts
     }
 
-    /// Whether something that this build cannot read makes it count keys that a newer gateway may leave out.
+    /// Whether it may count keys that the held view does not call for. That happens if this build cannot read something
+    /// that a newer gateway can, or if an endpoint of the host's own inherits labels that only the offer has.
     pub(super) fn is_guessing(&self) -> bool {
-        self.index.as_ref().is_some_and(|(index, _)| !index.fallbacks().is_empty())
+        self.index.as_ref().is_some_and(|(index, host)| {
+            let is_offered = |entry: &Entry| self.held.get(entry.key()).is_none();
+            !index.fallbacks().is_empty() || index.scope(*host).into_iter().flatten().any(is_offered)
+        })
     }
 
     /// The labels of a profile that only the offer has are there too, because a key that is tried may inherit them.

@@ -2,7 +2,7 @@
 
 use crate::{
     WireError,
-    websocket::{GOING_AWAY, RESTARTING},
+    websocket::{FORBIDDEN, GOING_AWAY, RESTARTING},
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -45,9 +45,9 @@ pub enum Close {
 }
 
 /// A scope for the name in the hello would show what the host must not see, and one for the enrolled name would lack the
-/// endpoints that its Felix looks for.
+/// endpoints that its Felix looks for. The message is short, because a close frame holds only 123 bytes.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("the host is enrolled as {enrolled:?}, but calls itself {claimed:?}")]
+#[error("enrolled as {enrolled:?}, not as {claimed:?}")]
 pub struct WrongName {
     pub enrolled: String,
     pub claimed: String,
@@ -99,6 +99,7 @@ impl Close {
             Self::Wire(_) => 1002,
             Self::FormatChanged | Self::Rebalanced => RESTARTING,
             Self::NoSnapshot => 1011,
+            Self::WrongName(_) | Self::WrongSyncer => FORBIDDEN,
             _ => 1008,
         }
     }

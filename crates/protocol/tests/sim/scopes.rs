@@ -309,3 +309,25 @@ impl<'c> World<'c> {
         }
     }
 }
+
+#[test]
+fn a_change_whose_runs_together_outgrow_the_log_reaches_every_host() {
+    let endpoint = |host| (format!("/calico/v1/host/h{host}/endpoint/e"), "{}".to_owned());
+    let mut whole = Content::from_iter((0..20).map(endpoint));
+    let mut rig = Rig::new(1 << 20);
+    rig.publisher = Publisher::default().listing_changes();
+    rig.scoping = Some(Scoping::new(3000, rig.now.instant));
+    rig.resync(&whole);
+    let hosts =
+        Vec::from_iter((0..20).map(|host| rig.join(ClientHello { hostname: format!("h{host}"), ..felix() }, Raw)));
+    rig.settle();
+
+    // Each host has its own endpoint already, and so gets the others in a run of its own.
+    let (key, value) = (format!("{POLICY}all"), r#"{"inbound_rules":[{"src_selector":"all()"}]}"#);
+    rig.upstream(&[(&key, value)]);
+    rig.settle();
+    whole.insert(key, value.to_owned());
+    for host in hosts {
+        assert_eq!((&rig.clients[host].closed, &rig.clients[host].model.content), (&None, &whole));
+    }
+}

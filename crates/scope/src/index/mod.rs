@@ -60,6 +60,8 @@ pub struct Index<R> {
     answers_by_anchor: Postings,
     work: u64,
     max_work: u64,
+    /// The group whose rules were last tried again, after they had taken too much work.
+    retried: GroupId,
 
     groups: Slab<Group>,
     /// The groups that a host may hold without a reason.
@@ -99,6 +101,7 @@ impl<R: Record> Index<R> {
             answers_by_anchor: Postings::default(),
             work: 0,
             max_work: MAX_WORK,
+            retried: 0,
             groups: Slab::new(),
             lingering: RoaringBitmap::new(),
             groups_made: 0,
@@ -126,7 +129,8 @@ impl<R: Record> Index<R> {
         join_neighbours(self.update(records))
     }
 
-    /// Takes from each host what it has not needed since before the previous call. Call it every few seconds.
+    /// Takes from each host what it has not needed since before the previous call, and tries some of the rules that took
+    /// too much work again. Call it every few seconds.
     #[must_use = "the hosts have not been sent these runs"]
     pub fn release(&mut self) -> Vec<Run<R>> {
         // All groups age first, so that the members of a policy that goes now stay for two more calls.
@@ -138,6 +142,7 @@ impl<R: Record> Index<R> {
                 self.lingering.insert(id);
             }
         }
+        self.retry_widened();
         let runs = self.route();
         self.finish();
         join_neighbours(runs)

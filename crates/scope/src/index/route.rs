@@ -43,7 +43,7 @@ struct Signature<'a> {
     owned: bool,
 }
 
-/// An item's records before and after the change. Where the key did not exist, the other record stands in.
+/// An item's records before and after the change. Where the key did not exist before, the new record stands in.
 struct Versions<'a, R> {
     old: &'a R,
     new: &'a R,
@@ -126,7 +126,7 @@ impl<R: Record> Index<R> {
         let owner = self.owners.get(&id).copied();
         let new_groups = if new.is_some() { &item.groups[..] } else { &[] };
         let signature = Signature { old_groups, new_groups, edit, rank: item.rank, owned: owner.is_some() };
-        Some((signature, Versions { old, new: new.unwrap_or(old), owner }))
+        Some((signature, Versions { old, new: &item.record, owner }))
     }
 
     fn old_holders(&self, id: GroupId) -> &RoaringBitmap {
@@ -202,8 +202,8 @@ impl<R: Record> Versions<'_, R> {
         match action {
             Action::Add => Step::Add(self.new.clone()),
             Action::Update => Step::Update { old: self.old.clone(), new: self.new.clone() },
-            Action::RemoveOld => Step::Remove(self.old.clone()),
-            Action::RemoveNew => Step::Remove(self.new.clone()),
+            Action::RemoveOld => Step::Remove { old: self.old.clone(), cause: Some(self.new.clone()) },
+            Action::RemoveNew => Step::Remove { old: self.new.clone(), cause: None },
         }
     }
 }

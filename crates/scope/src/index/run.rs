@@ -90,6 +90,10 @@ pub enum Step<R> {
         old: R,
         new: R,
     },
-    /// The key is deleted, or has left the scope. The record is the one that the host holds, and must not be sent again.
-    Remove(R),
+    /// The key is deleted, or has left the scope. The host must be sent the value of neither record.
+    Remove {
+        old: R,
+        /// The deletion, or the value with which the key left, if the key's own change is the cause.
+        cause: Option<R>,
+    },
 }

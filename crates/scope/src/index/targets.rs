@@ -3,7 +3,10 @@
 use roaring::RoaringBitmap;
 
 use super::{EVERY_HOST, GroupId, Index, ItemId, Record, groups::Kind, terms::Term};
-use crate::rules::{Query, Rules, Target};
+use crate::{
+    limits::RETRIES_PER_RELEASE,
+    rules::{Query, Rules, Target},
+};
 
 /// A policy, or a key of a profile.
 #[derive(Debug)]
@@ -83,6 +86,24 @@ impl<R: Record> Index<R> {
         }
         for group in lost {
             self.let_go(group, &hosts);
+        }
+    }
+
+    /// Other rules may have left room for those that took too much work. Such rules take turns.
+    pub(super) fn retry_widened(&mut self) {
+        let widened = self.groups.iter().filter_map(|(id, group)| match group.kind {
+            Kind::Rules { item, too_much_work: true, .. } if !group.holders.all().is_empty() => {
+                Some((id as GroupId, item))
+            }
+            _ => None,
+        });
+        let mut widened = Vec::from_iter(widened);
+        let done = widened.partition_point(|(id, _)| *id <= self.retried);
+        widened.rotate_left(done);
+        for (id, item) in widened.into_iter().take(RETRIES_PER_RELEASE) {
+            let queries = self.rulesets[&item].rules.queries.clone();
+            self.set_needs(id, Some(&queries));
+            self.retried = id;
         }
     }
 

@@ -1,6 +1,6 @@
 //! One thread's view of the recent runs. A change costs work only for the clients that it concerns.
 
-use std::{cell::Cell, collections::VecDeque, sync::Arc};
+use std::{cell::Cell, collections::VecDeque, ops::Range, sync::Arc};
 
 use serval_scope::{HostId, Hosts};
 use smallvec::SmallVec;
@@ -39,9 +39,9 @@ pub struct RunLog {
     head: Option<Head>,
     runs: VecDeque<Arc<Run>>,
     bytes: usize,
-    /// The sequence number and size of the newest run that is larger than the ceiling. It does not count towards
-    /// `bytes`, or the next run would push it out before anybody had read it.
-    oversize: Option<(u64, usize)>,
+    /// The sequence numbers of the newest change whose runs together are larger than the ceiling, and the size of those
+    /// that are left. They do not count towards `bytes`, or they would be pushed out before anybody had read them.
+    oversize: (Range<u64>, usize),
     ceiling: usize,
     /// By the client's number.
     seats: Vec<Option<Seat>>,
@@ -88,13 +88,13 @@ impl RunLog {
     /// Keeps `ceiling` bytes of runs.
     pub fn with_ceiling(ceiling: usize) -> Self {
         let (runs, seats, clients) = Default::default();
-        Self { head: None, runs, bytes: 0, oversize: None, ceiling, seats, clients }
+        Self { head: None, runs, bytes: 0, oversize: (0..0, 0), ceiling, seats, clients }
     }
 
     /// Calls `wake` for each client that had everything, and now has not. Returns whether every client needs a turn.
     pub fn apply(&mut self, routed: Routed, mut wake: impl FnMut(usize)) -> bool {
         let before = self.head.replace(routed.head);
-        for run in routed.runs {
+        for run in &routed.runs {
             let seq = run.seq();
             for &client in run.hosts.iter().filter_map(|host| self.clients.get(host.index())).flatten() {
                 let Some(seat) = &mut self.seats[client as usize] else { continue };
@@ -104,25 +104,25 @@ impl RunLog {
                     wake(client as usize);
                 }
             }
-            self.push(run);
         }
+        self.push(routed.runs);
         before.is_none_or(|before| before.position.epoch != routed.head.position.epoch)
     }
 
-    fn push(&mut self, run: Arc<Run>) {
-        let (size, created) = (run.footprint(), run.delivery.created());
+    fn push(&mut self, runs: Vec<Arc<Run>>) {
+        let Some(first) = runs.first() else { return };
+        let (size, created) = (runs.iter().map(|run| run.footprint()).sum(), first.delivery.created());
         self.bytes += match size > self.ceiling {
-            true => self.oversize.replace((run.seq(), size)).map_or(0, |(_, earlier)| earlier),
+            true => std::mem::replace(&mut self.oversize, (first.seq()..first.seq() + runs.len() as u64, size)).1,
             false => size,
         };
-        self.runs.push_back(run);
+        self.runs.extend(runs);
         while let Some(oldest) = self
             .runs
             .pop_front_if(|oldest| self.bytes > self.ceiling || oldest.delivery.created() + MAX_LOG_AGE < created)
         {
-            if self.oversize.take_if(|(seq, _)| *seq == oldest.seq()).is_none() {
-                self.bytes -= oldest.footprint();
-            }
+            let (oversize, its_bytes) = &mut self.oversize;
+            *(if oversize.contains(&oldest.seq()) { its_bytes } else { &mut self.bytes }) -= oldest.footprint();
         }
     }
 

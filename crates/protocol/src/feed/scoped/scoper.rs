@@ -198,7 +198,9 @@ fn as_change(step: Step<Numbered>) -> Change {
     match step {
         Step::Add(new) => (new.entry, UpdateType::New),
         Step::Update { new, .. } => (new.entry, UpdateType::Updated),
-        Step::Remove(old) => (old.entry.deletion(), UpdateType::Deleted),
+        // Without the revision, the host would take the key back from a replica that has yet to see the write.
+        Step::Remove { cause: Some(cause), .. } => (cause.entry.dated_deletion(), UpdateType::Deleted),
+        Step::Remove { old, cause: None } => (old.entry.deletion(), UpdateType::Deleted),
     }
 }
 

@@ -46,7 +46,7 @@ fn steps(runs: &[Run<Pair>], host: HostId) -> Vec<String> {
     let describe = |step: &Step<Pair>| match step {
         Step::Add(new) => format!("+{}", last_part(new)),
         Step::Update { new, .. } => format!("~{}", last_part(new)),
-        Step::Remove(old) => format!("-{}", last_part(old)),
+        Step::Remove { old, .. } => format!("-{}", last_part(old)),
     };
     runs.iter().filter(|run| run.hosts.contains(host)).flat_map(|run| &run.steps).map(describe).collect()
 }
@@ -189,4 +189,20 @@ fn a_selector_that_outgrows_the_limit_on_work_loses_no_member() {
     assert_eq!((sent.len(), &*sent[0]), (301, "+b1"));
     assert_eq!(index.fallbacks()[0].1, Fallback::TooMuchWork);
     assert_eq!((index.size(h), index.counts().work), (Some(503), 0));
+}
+
+#[test]
+fn policies_that_others_left_no_room_for_narrow_again_once_those_are_gone() {
+    // More than one release tries, and each of them too costly for good.
+    let hopeless = (0..9).map(|n| policy(&format!("hopeless-{n}"), "", &format!("has(a) || has(b) || has(n{n})")));
+    let mut index = index_of(hopeless.chain([host("h", "web"), policy("first", "", "app == 'a'")]));
+    index.max_work = 300;
+    index.attach("h");
+    let _ = index.apply([policy("second", "", "app == 'b'")]);
+    let is_widened = |index: &Index<Pair>| index.fallbacks().iter().any(|(key, _)| key.ends_with(b"second"));
+    assert!(is_widened(&index));
+    let _ = index.apply([(policy("first", "", "").0, String::new())]);
+    (0..6).for_each(|_| _ = index.release());
+    assert!(!is_widened(&index));
+    assert_eq!(index.fallbacks().len(), 9);
 }

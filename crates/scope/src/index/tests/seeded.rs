@@ -155,7 +155,7 @@ impl Fleet {
                     let (found, expected) = match step {
                         Step::Add(new) => (held.insert(new.key.clone(), new.clone()), None),
                         Step::Update { old, new } => (held.insert(new.key.clone(), new.clone()), Some(old)),
-                        Step::Remove(old) => (held.remove(&old.key), Some(old)),
+                        Step::Remove { old, .. } => (held.remove(&old.key), Some(old)),
                     };
                     assert_eq!(found.as_ref(), expected, "{}: {name} got {step:?}", self.at);
                     after_step(name, held);
