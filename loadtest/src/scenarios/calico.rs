@@ -211,9 +211,9 @@ impl Calico {
         Target::tunnel([gateway.https], self.pki.bundle()?, &self.token)
     }
 
-    /// For a real agent.
-    pub fn kubeconfig(&self, gateway: &Gateway) -> Result<PathBuf> {
-        let path = self.dir.path().join("host.kubeconfig");
+    /// For a real agent, which keeps files of its own in `dir` too.
+    pub fn kubeconfig(&self, gateway: &Gateway, dir: &Path) -> Result<PathBuf> {
+        let path = dir.join("host.kubeconfig");
         write_kubeconfig(&path, &format!("https://{}", gateway.https), &self.pki.ca_path(), &self.token).map(|()| path)
     }
 

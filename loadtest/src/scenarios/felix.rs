@@ -18,7 +18,7 @@ use super::{
 use crate::{
     figures::Figures,
     gateway::{self, logged_address},
-    layout::{APPS, GROUP},
+    layout::{APPS, GROUP, host_address},
     process::Process,
     usage::Usage,
 };
@@ -55,6 +55,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     #[expect(deprecated, reason = "it is unsound only for a descriptor table")]
     rustix::thread::unshare(UnshareFlags::NEWNET).context("making a network namespace, which needs root")?;
     shell("ip link set lo up; ip link add eth0 up type veth peer name peer0")?;
+    shell(&format!("ip link set peer0 up; ip address add {}/32 dev eth0", host_address(0)))?;
     let (calico, mut columns) = (Calico::start(&settings.cluster)?, Columns::default());
     let (_typha, address) = calico.start_typha()?;
     let program = gateway::find("serval-gateway", None)?;
@@ -75,9 +76,10 @@ fn turn(settings: &Settings, calico: &Calico, gateway: &gateway::Gateway, dir: &
     let mut command = Command::new(gateway::find("serval-agent", None)?);
     command.env_clear().env("SERVAL_RUNTIME_DIR", dir.join("run")).env("SERVAL_STATE_DIR", dir.join("state"));
     command.args(["run", "--listen", "127.0.0.1:0", "--hostname", "host-0", "--kubeconfig"]);
-    let agent = Process::start(command.arg(calico.kubeconfig(gateway)?), dir)?;
+    let agent = Process::start(command.arg(calico.kubeconfig(gateway, dir)?), dir)?;
     agent.wait_for(|log| logged_address(log, "listen"))?;
-    let felix = Process::start(&mut felix_command(&settings.cluster.calico_bin, &dir.join("state/felix.env")), dir)?;
+    let mut felix =
+        Process::start(&mut felix_command(&settings.cluster.calico_bin, &dir.join("state/felix.env")), dir)?;
 
     // Its sets hold its group, and the pods of its app. The last Felix's sets are still there, so wait for a new pod.
     let firewall_is_current = || {
@@ -100,6 +102,11 @@ fn turn(settings: &Settings, calico: &Calico, gateway: &gateway::Gateway, dir: &
     calico.churn(settings.rate.get(), settings.churn)?;
     firewall_is_current()?;
     sleep(SETTLE);
+    ensure!(
+        felix.is_running(),
+        "Felix exited: {}",
+        felix.log().lines().rfind(|line| !line.contains("[INFO]")).unwrap_or_default()
+    );
     let mib = |kib: u64| kib as f64 / 1024.0;
     Ok(vec![
         ("kb_to_start", "Bytes to start, kB", at_start / 1e3),

@@ -67,7 +67,8 @@ impl Pair {
 
     /// The rules, the members of the sets, and Felix's routes, without the machine's own addresses.
     fn kernel(&self) -> Vec<String> {
-        let script = "iptables-legacy-save | sed '/^#/d; s/ \\[[0-9:]*\\]$//'
+        // Left to itself, iptables-save lists the tables in the order in which they were first used.
+        let script = "for table in raw mangle nat filter; do iptables-legacy-save -t $table; done | sed '/^#/d; s/ \\[[0-9:]*\\]$//'
             ipset save | grep '^add' | grep -v this-host | sort
             ip route show table all | grep -v 'dev eth\\|dev lo' | sort";
         self.enforcing.machine.inside(|| sh(script)).lines().map(str::to_owned).collect()
@@ -168,7 +169,10 @@ impl Trial {
             kernels[0] == kernels[1] && kernels[0].iter().any(|line| line.ends_with(marker.trim_end_matches("/32")))
         });
         let [whole, scoped] = kernels.each_ref().map(BTreeSet::from_iter);
-        assert!(are_equal, "the kernels differ in {:#?}", Vec::from_iter(whole.symmetric_difference(&scoped)));
+        let differing = Vec::from_iter(whole.symmetric_difference(&scoped));
+        assert!(differing.is_empty(), "the kernels differ in {differing:#?}");
+        assert_eq!(kernels[0], kernels[1], "the order differs");
+        assert!(are_equal, "the marker {marker} did not reach the kernels");
         self.settle();
         kernels.concat()
     }
