@@ -7,6 +7,8 @@ use serval_loadtest::cluster::Api;
 
 pub const HOST: &str = "metal";
 pub const INTERFACES: [(&str, &str); 2] = [("eth0", "10.1.0.1"), ("eth1", "10.1.0.2")];
+/// The interface of an endpoint that no change touches.
+pub const MARKED: (&str, &str) = ("eth9", "10.1.0.9");
 pub const PORTS: [(&str, u16); 2] = [("web", 8080), ("db", 5432)];
 /// In the name of every staged policy.
 pub const STAGED: &str = "staged";
@@ -28,6 +30,9 @@ const CALICO: &str = "/apis/crd.projectcalico.org/v1";
 /// Network sets that one selector brings in together. Felix programs the firewall after each hundred updates at most, so
 /// a wrong order shows.
 const CROWD: usize = 250;
+/// The label and the network of each such crowd. Random rules keep the first in the scope most of the time, so only
+/// [`toggle_guard`] names the second.
+const CROWDS: [(&str, usize); 2] = [("crowd", 6), ("mob", 9)];
 /// Each kind of peer has its addresses in a network `10.n.0.0/24`, and uses this many.
 const PEERS_OF_A_KIND: usize = 6;
 const OTHER_HOSTS: usize = 2;
@@ -42,7 +47,8 @@ fn address(kind: usize, number: usize) -> String {
 /// The addresses that a packet can come from or go to. A few stand for the crowd.
 pub fn peers() -> Vec<String> {
     let of_kind = |kind| (0..PEERS_OF_A_KIND).map(move |number| address(kind, number));
-    let crowd = (0..CROWD).step_by(50).map(|number| address(6, number));
+    let crowd =
+        CROWDS.into_iter().flat_map(|(_, kind)| (0..CROWD).step_by(83).map(move |number| address(kind, number)));
     [OTHER_HOSTS, PODS, SETS, SLICES].into_iter().flat_map(of_kind).chain(crowd).collect()
 }
 
@@ -74,7 +80,14 @@ impl Object {
         api.call(Method::GET, &self.path(), Value::Null).ok().map(|text| serde_json::from_str(&text).unwrap())
     }
 
-    pub fn write(&self, api: &Api) {
+    /// Says what it did.
+    fn delete(&self, api: &Api) -> String {
+        api.call(Method::DELETE, &(self.path() + "?gracePeriodSeconds=0"), Value::Null).unwrap();
+        format!("deleting {}", self.path())
+    }
+
+    /// Says what it did.
+    pub fn write(&self, api: &Api) -> String {
         let written = match self.stored(api) {
             None => api.call(Method::POST, &self.collection, self.body.clone()),
             // Of a pod, only the labels can change.
@@ -89,6 +102,7 @@ impl Object {
             }
         };
         written.unwrap_or_else(|error| panic!("{}: {error}", self.body));
+        format!("writing {}: {}", self.path(), self.body)
     }
 }
 
@@ -100,6 +114,16 @@ pub fn marker(address: &str) -> Object {
 /// A network set that every state's rules select, for a marker that shows in the kernel.
 pub fn kernel_marker(address: &str) -> Object {
     calico("GlobalNetworkSet", None, "marker", json!({"marker": "yes"}), json!({"nets": [address]}))
+}
+
+/// Creates or deletes a policy that denies a crowd and allows all else. The crowd is denied without that policy too, so
+/// only a wrong order lets it through.
+pub fn toggle_guard(api: &Api) -> String {
+    let rules = json!([{"action": "Deny", "source": {"selector": "has(mob)"}}, {"action": "Allow"}]);
+    let spec =
+        json!({"tier": "default", "order": 0, "selector": "has(marked)", "types": ["Ingress"], "ingress": rules});
+    let guard = calico("GlobalNetworkPolicy", None, "default.guard", json!({}), spec);
+    if guard.stored(api).is_some() { guard.delete(api) } else { guard.write(api) }
 }
 
 pub struct Changes(Rng);
@@ -118,18 +142,18 @@ impl Changes {
             lasting.push(object("/api/v1/namespaces", name, json!({})));
             lasting.push(object(format!("/api/v1/namespaces/{name}/serviceaccounts"), "default", json!({})));
         }
-        let crowd = |number| {
-            let spec = json!({"nets": [address(6, number) + "/32"]});
-            calico("GlobalNetworkSet", None, &format!("crowd-{number}"), json!({"crowd": "yes"}), spec)
-        };
-        lasting.extend((0..CROWD).map(crowd));
-        // The policy applies to an endpoint that no change touches.
-        let spec = json!({"node": HOST, "interfaceName": "eth9"});
+        for (label, kind) in CROWDS {
+            lasting.extend((0..CROWD).map(|number| {
+                let spec = json!({"nets": [address(kind, number) + "/32"]});
+                calico("GlobalNetworkSet", None, &format!("{label}-{number}"), json!({label: "yes"}), spec)
+            }));
+        }
+        let spec = json!({"node": HOST, "interfaceName": MARKED.0});
         lasting.push(calico("HostEndpoint", None, "marked", json!({"marked": "yes"}), spec));
         let rule = json!({"action": "Allow", "source": {"selector": "has(marker)"}});
         let spec = json!({"tier": "default", "selector": "has(marked)", "types": ["Ingress"], "ingress": [rule]});
         lasting.push(calico("GlobalNetworkPolicy", None, "default.marker", json!({}), spec));
-        lasting.iter().for_each(|object| object.write(api));
+        lasting.iter().for_each(|object| _ = object.write(api));
         (0..200).for_each(|_| _ = self.make(api));
     }
 
@@ -153,12 +177,7 @@ impl Changes {
             95..97 => (self.pool(), true),
             _ => (self.unneeded(), true),
         };
-        if may_go && self.one_in(3) && object.stored(api).is_some() {
-            api.call(Method::DELETE, &(object.path() + "?gracePeriodSeconds=0"), Value::Null).unwrap();
-            return format!("deleting {}", object.path());
-        }
-        object.write(api);
-        format!("writing {}: {}", object.path(), object.body)
+        if may_go && self.one_in(3) && object.stored(api).is_some() { object.delete(api) } else { object.write(api) }
     }
 
     fn one_in(&mut self, odds: usize) -> bool {

@@ -17,6 +17,7 @@ use std::{
 
 use changes::{Changes, HOST};
 use dataplane::{Driver, State};
+use serval_loadtest::cluster::Api;
 use serval_tests::{
     gateway::Gateway,
     network::sh,
@@ -27,6 +28,8 @@ use crate::world::{Host, Way, World};
 
 /// The kernels are compared, and the scoping gateway is restarted, once in this many changes.
 const INTERVAL: u32 = 100;
+/// The steps, in every two intervals, that are not random. The guard comes once during a restart, and twice live.
+const GUARD_STEPS: [u32; 6] = [1, 2, INTERVAL / 2, INTERVAL / 2 + 1, INTERVAL + 1, INTERVAL + 2];
 /// A change that Typha has not passed on by then has changed no value.
 const NO_UPDATE: Duration = Duration::from_secs(1);
 
@@ -129,18 +132,18 @@ impl Trial {
     }
 
     /// Typha watches each kind by itself, so a marker that followed at once could overtake the change.
-    fn change(&mut self, changes: &mut Changes) -> String {
+    fn change(&mut self, make: impl FnOnce(&Api) -> String) -> String {
         let received = || self.world.gateway.metric("updates_received_total");
-        let (before, what) = (received(), changes.make(&self.world.site.cluster.api));
+        let (before, what) = (received(), make(&self.world.site.cluster.api));
         within(NO_UPDATE, || received() > before);
         what
     }
 
     /// The scoped hosts get the change as a difference, from a replica that has never seen them.
-    fn change_during_restart(&mut self, changes: &mut Changes) -> String {
+    fn change_during_restart(&mut self, make: impl FnOnce(&Api) -> String) -> String {
         self.scoping.process.signal(rustix::process::Signal::KILL).unwrap();
         self.scoping.process.wait().unwrap();
-        let what = self.change(changes);
+        let what = self.change(make);
         self.scoping.start_again();
         eventually("both agents are in sync", || self.scoping.metric("streams_synced_total") >= 2);
         // The first marker may be a part of the difference, in which it comes before the rest.
@@ -183,16 +186,18 @@ fn number(variable: &str, default: u32) -> u32 {
 }
 
 fn the_firewall_is_the_same(version: &str) {
-    let (seed, count) = (number("SEED", 1), number("CHANGES", 2000));
+    let (seed, count) = (number("SEED", 1), number("CHANGES", 2100));
     let mut changes = Changes::new(seed.into());
     let mut trial = Trial::start(version, &mut changes);
     let (mut states, mut narrow, mut verdicts, mut kernel_lines) = (0, 0, BTreeSet::new(), BTreeSet::new());
     for step in 1..=count {
         let before = trial.whole.driver.state.clone();
         [&mut trial.whole, &mut trial.scoped].into_iter().for_each(|pair| pair.driver.passing.clear());
+        let is_scripted = GUARD_STEPS.contains(&(step % (2 * INTERVAL)));
+        let make = |api: &Api| if is_scripted { changes::toggle_guard(api) } else { changes.make(api) };
         let what = match step % INTERVAL == INTERVAL / 2 {
-            true => trial.change_during_restart(&mut changes),
-            false => trial.change(&mut changes),
+            true => trial.change_during_restart(make),
+            false => trial.change(make),
         };
         let what = format!("Change {step} of seed {seed}, {what},");
         trial.settle();

@@ -145,7 +145,7 @@ fn chains(state: &State, endpoint: &Endpoint, is_inbound: bool) -> Vec<Chain> {
 pub fn allowed(state: &State) -> BTreeSet<Packet> {
     let endpoints = Vec::from_iter(state.endpoints.values().map(|content| Endpoint::decode(&content[..]).unwrap()));
     let (mut allowed, peers) = (BTreeSet::new(), changes::peers());
-    for (interface, address) in changes::INTERFACES {
+    for (interface, address) in changes::INTERFACES.into_iter().chain([changes::MARKED]) {
         for is_inbound in [true, false] {
             // An interface without an endpoint has no chains, and so lets everything through.
             let endpoint = endpoints.iter().find(|endpoint| endpoint.interface == interface);
