@@ -252,6 +252,16 @@ spec:
                 x-kubernetes-validations:
                 - message: minReplicas must not exceed maxReplicas
                   rule: "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas"
+              scope:
+                description: |-
+                  What the gateway sends to a host. With Host, it sends only what can change that host's firewall. With Cluster,
+                  the default, it sends all of Calico's data. Legacy mode always sends all of it.
+                enum:
+                - Cluster
+                - Host
+                - null
+                nullable: true
+                type: string
               seccompProfile:
                 description: >-
                   The gateway's seccomp profile. RuntimeDefault, the default, refuses io_uring on

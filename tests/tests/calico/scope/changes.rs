@@ -197,7 +197,7 @@ impl Changes {
     }
 
     fn labels(&mut self) -> Value {
-        Value::from_iter(["a", "b", "c"].into_iter().filter_map(|name| self.0.bool().then(|| (name, self.value()))))
+        Value::from_iter(["a", "b", "c"].map(|name| self.0.bool().then(|| (name, self.value()))).into_iter().flatten())
     }
 
     /// Most select little, since one that selects everything would hide what a scope lacks.
@@ -280,7 +280,7 @@ impl Changes {
     fn endpoint(&mut self, name: &str, node: &str, (interface, address): (&str, &str)) -> Object {
         let mut profiles = vec!["kns.ns-0", "kns.ns-1", "ksa.ns-0.spare", "projectcalico-default-allow"];
         self.0.shuffle(&mut profiles);
-        profiles.truncate(self.0.usize(..3));
+        profiles.truncate(self.0.usize(..=profiles.len()));
         let ports = self.0.bool().then(|| self.pick(&PORTS));
         let ports = Vec::from_iter(ports.map(|(name, port)| json!({"name": name, "port": port, "protocol": "TCP"})));
         let spec = json!({
