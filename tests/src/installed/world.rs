@@ -318,9 +318,10 @@ impl World {
         assert_eq!(denied, [] as [Value; 0], "the shipped RBAC falls short");
     }
 
-    pub fn restart_api_server(&mut self) {
+    pub fn restart_api_server(&mut self, while_down: impl FnOnce()) {
         self.check_nothing_was_denied();
         self.cluster.stop_api_server();
+        while_down();
         self.cluster.start_api_server().unwrap();
         // Until it has loaded its roles, an API server denies everything.
         self.checked = self.requests().len();

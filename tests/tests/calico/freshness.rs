@@ -131,7 +131,7 @@ fn nor_does_an_agent_that_restarts_onto_the_replica_of_such_a_typha() {
 
     host.agent = None;
     balancer.fail_over(Some(stale.https));
-    let [kubeconfig, state] = ["metal-0.kubeconfig", "metal-0"].map(|name| world.site.cluster.dir().join(name));
+    let [kubeconfig, state] = world.files_of(&host.machine);
     let mut command = Agent::command(&kubeconfig, &state);
     command.args(["--listen", "127.0.0.1:5473", "--hostname", "metal-0"]);
     host.agent = Some(host.machine.inside(|| Agent::start(&mut command, &state)));

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     fs,
+    path::PathBuf,
     process::Command,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
@@ -132,6 +133,11 @@ impl World {
         Arc::new(Machine::new(self.machines.fetch_add(1, Relaxed) as u8, &PORTS))
     }
 
+    /// A machine's kubeconfig, and its agent's folder.
+    pub fn files_of(&self, machine: &Machine) -> [PathBuf; 2] {
+        [".kubeconfig", ""].map(|end| self.site.cluster.dir().join(format!("{}{end}", machine.address)))
+    }
+
     /// Runs Felix on a machine, as the host `name`. The variables in `overrides` win over the agent's.
     pub fn start_felix(
         &self,
@@ -141,8 +147,7 @@ impl World {
         name: String,
         overrides: &[(&str, &str)],
     ) -> Host {
-        let [kubeconfig, state] =
-            [".kubeconfig", ""].map(|end| self.site.cluster.dir().join(format!("{}{end}", machine.address)));
+        let [kubeconfig, state] = self.files_of(&machine);
         write_kubeconfig(&kubeconfig, &self.endpoint, &self.gateway.setup.pki.ca_path(), &self.site.host_token)
             .unwrap();
         let agent = (way == Way::Tunnel).then(|| {

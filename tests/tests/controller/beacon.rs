@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use serval_protocol::freshness::Beacon;
+use serval_tests::process::eventually;
 
 use crate::world::World;
 
@@ -19,12 +20,15 @@ fn the_beacon_only_rises_and_a_run_ends_with_anything_that_could_be_a_restore() 
     let ahead = Beacon::first(None, 4_000_000_000);
     let label = format!("{}={ahead}", Beacon::LABEL);
     world.cluster.kubectl(&["-n", "serval-system", "label", "serviceaccount", "serval-beacon", &label]).unwrap();
-    let _controller = world.controller();
+    let controller = world.controller();
     world.declare(json!({}));
 
     let second = next_beacon(&world, "a run has two beacons", |beacon| beacon.time > beacon.since);
     assert!(second.since > ahead.time);
-    world.restart_api_server();
+    // A restart that falls between two renewals of the Lease fails no request, and so goes unnoticed.
+    let failures = || controller.process.log().matches("cannot claim").count();
+    let before = failures();
+    world.restart_api_server(|| eventually("a renewal fails", || failures() > before));
     let resumed = next_beacon(&world, "another run begins", |beacon| beacon.since != second.since);
     assert!(resumed.since > second.time);
 }

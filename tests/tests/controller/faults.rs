@@ -59,7 +59,7 @@ fn whatever_is_missing_is_named_with_its_remedy_and_clears_by_itself() {
     let now = world.child("deployments", "serval");
     assert_eq!((&now["metadata"]["uid"], &now["spec"]), (&deployment["metadata"]["uid"], &deployment["spec"]));
 
-    world.restart_api_server();
+    world.restart_api_server(|| {});
     world.apply(calico::operator_typha(&world.ca, ("TYPHA_CLIENTCN", "typha-client")));
     world.healthy();
 

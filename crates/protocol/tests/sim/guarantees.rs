@@ -87,24 +87,24 @@ fn a_resync_arrives_whole_as_a_difference_in_a_safe_order() {
 
     rig.resync(&content(&[(host, "2"), (policy, "1"), ("same", "1"), ("z", "1")]));
     rig.settle();
-    let upserts = [(New, policy), (New, "z"), (Updated, host)];
-    let deletions = [(Deleted, old_host), (Deleted, "/a"), (Deleted, old_policy)];
+    let upserts = [(New, "z"), (New, policy), (Updated, host)];
+    let deletions = [(Deleted, old_host), (Deleted, old_policy), (Deleted, "/a")];
     assert_eq!(rig.clients[client].model.seen, seen(&[upserts, deletions].concat()));
 }
 
 #[test]
 fn a_client_that_falls_off_the_log_gets_its_backlog_merged_by_key() {
-    let mut rig = Rig::new(1);
-    rig.resync(&content(&[("/calico/v1/host/h", "0"), ("back", "0"), ("gone", "0")]));
+    let (mut rig, host) = (Rig::new(1), "/calico/v1/host/h/endpoint/a");
+    rig.resync(&content(&[(host, "0"), ("back", "0"), ("gone", "0")]));
     let client = settled(&mut rig);
     for round in 1..100 {
         let value = round.to_string();
-        rig.upstream(&[("/calico/v1/host/h", &value), ("fleeting", "1"), ("back", "")]);
+        rig.upstream(&[(host, &value), ("fleeting", "1"), ("back", "")]);
         rig.upstream(&[("fleeting", ""), ("back", &value), ("gone", ""), ("new", &value)]);
     }
     rig.settle_hub();
     rig.settle();
-    let expected = [(Updated, "back"), (New, "new"), (Updated, "/calico/v1/host/h"), (Deleted, "gone")];
+    let expected = [(Updated, "back"), (New, "new"), (Updated, host), (Deleted, "gone")];
     assert_eq!(rig.clients[client].model.seen, seen(&expected));
 }
 

@@ -152,7 +152,7 @@ impl<'c> World<'c> {
         let mut gateway = Relay::gateway(self.now, self.rng.random());
         if !self.switches || self.rng.random() {
             gateway.rig.publisher = Publisher::default().listing_changes();
-            gateway.rig.scoping = Some(Scoping::new([3000, 1 << 20][self.rng.random_range(0..2)], self.now.instant));
+            gateway.rig.scoping = Some(Scoping::new([1000, 1 << 20][self.rng.random_range(0..2)], self.now.instant));
         }
         gateway
     }
