@@ -8,7 +8,7 @@ use serval_protocol::{
     client::{ClientSession, Sink},
     failover::{Backoff, Failover, Loss, Opening, Search, Verdict},
     feed::Publisher,
-    message::{ClientHello, SyncerType},
+    message::{ClientHello, SyncStatus, SyncerType},
     server::Close,
     websocket::Transport,
 };
@@ -51,8 +51,10 @@ impl Link {
         Self { server, client, stalled_until: now, is_cut: false, was_paused: false }
     }
 
-    pub fn is_flowing(&self, now: Instant) -> bool {
-        !self.is_cut && self.stalled_until <= now
+    pub fn is_following(&self, server: &Rig) -> bool {
+        let client = &server.clients[self.client];
+        let is_in_sync = client.session.status() == SyncStatus::InSync && client.closed.is_none();
+        is_in_sync && !self.is_cut && self.stalled_until <= server.now.instant
     }
 
     fn session<'s>(&self, servers: &'s [&mut Rig]) -> &'s ClientSession {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serval_protocol::{
     Now,
+    client::ClientError,
     failover::Loss,
     feed::Publisher,
     freshness::Beacon,
@@ -42,6 +43,15 @@ struct Counts {
     fell_off_the_log: usize,
     views_refused: usize,
     narrow_scopes: usize,
+}
+
+impl Counts {
+    /// Counts what a gateway has seen, at its end.
+    fn add(&mut self, rig: &Rig) {
+        self.resumes_by_sketch += rig.scoping.as_ref().map_or(0, |scoping| scoping.sketches_compared);
+        let fell_off = Some(ClientError::Closed(Close::TooFarBehind.to_string()));
+        self.fell_off_the_log += rig.clients.iter().filter(|client| client.error == fell_off).count();
+    }
 }
 
 #[test]
@@ -152,7 +162,7 @@ impl<'c> World<'c> {
         let mut gateway = Relay::gateway(self.now, self.rng.random());
         if !self.switches || self.rng.random() {
             gateway.rig.publisher = Publisher::default().listing_changes();
-            gateway.rig.scoping = Some(Scoping::new([1000, 1 << 20][self.rng.random_range(0..2)], self.now.instant));
+            gateway.rig.scoping = Some(Scoping::new([1, 1 << 20][self.rng.random_range(0..2)], self.now.instant));
         }
         gateway
     }
@@ -213,6 +223,7 @@ impl<'c> World<'c> {
             0..2 => self.typhas[either].cut_off_until = later,
             2..5 => {
                 self.gateways[either].hang_up(&mut typhas);
+                self.counts.add(&self.gateways[either].rig);
                 self.gateways[either] = self.start_gateway();
                 self.hosts.iter_mut().for_each(|host| host.agent.server_ended(either, Loss::Failed));
             }
@@ -220,7 +231,7 @@ impl<'c> World<'c> {
             9..11 => self.gateways[either].cut_until = later,
             11..13 => agent.cut_until = later,
             13..25 => agent.hang_up(&mut Vec::from_iter(self.gateways.iter_mut().map(|gateway| &mut gateway.rig))),
-            25..32 => {
+            25..45 => {
                 if let Some(link) = agent.link.as_mut().filter(|link| link.stalled_until + SECOND < self.now.instant) {
                     link.stalled_until = self.now.instant + 8 * SECOND;
                 }
@@ -278,9 +289,9 @@ impl<'c> World<'c> {
         assert_eq!((&felix.closed, &felix.error), (&None, &None), "Felix lost its connection");
         let Some(version) = held.get(VERSION).map(|version| version.parse::<usize>().unwrap()) else { return false };
         assert!(version >= std::mem::replace(&mut host.version, version), "{} went back in time", HOSTS[number]);
-        // A change is several runs, so a host that is cut off may have only the first of them.
-        let is_flowing = host.agent.link.as_ref().is_some_and(|link| link.is_flowing(self.now.instant));
-        if !is_flowing {
+        // A change is several runs, so a host that is cut off may have only the first of them until it is in sync again.
+        let link = host.agent.link.as_ref().zip(host.agent.server());
+        if !link.is_some_and(|(link, server)| link.is_following(&self.gateways[server].rig)) {
             return false;
         }
         let whole = self.history[version].content();
@@ -302,11 +313,7 @@ impl<'c> World<'c> {
             self.counts.narrow_scopes += usize::from(held.len() * 2 < whole.len());
             self.counts.views_refused += agent.rig.publisher.seen_behind() as usize;
         }
-        for Relay { rig, .. } in &self.gateways {
-            self.counts.resumes_by_sketch += rig.scoping.as_ref().map_or(0, |scoping| scoping.sketches_compared);
-            self.counts.fell_off_the_log +=
-                rig.clients.iter().filter(|it| it.closed == Some(Close::TooFarBehind)).count();
-        }
+        self.gateways.iter().for_each(|gateway| self.counts.add(&gateway.rig));
     }
 }
 
