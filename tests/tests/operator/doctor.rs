@@ -36,7 +36,7 @@ fn a_host_that_gives_another_name_for_its_scope_is_told_both_names() {
     finds(&mut host.command(&["doctor", "--hostname=db-2"]), "sync", names, "--hostname");
     let _agent = host.agent(&["--hostname=db-2"]);
     eventually("the status says so", || {
-        host.run(&["status"]).is_err_and(|said| said.contains("refused: ") && said.contains(names))
+        host.status()["state"] == format!("refused: the server refuses this host: {names}")
     });
 }
 

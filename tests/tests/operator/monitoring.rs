@@ -68,7 +68,12 @@ fn every_query_has_data_from_a_gateway_under_load() {
     let connect = || Host::through_tunnel(dial(), &token, ClientHello { hostname: "db-1".into(), ..felix() });
     let mut hosts: Vec<_> = (0..HOSTS).map(|_| connect()).collect();
 
-    let targets = json!([{"targets": [gateway.health, agent_health, stage.controller.health]}]);
+    // Some series come only from a replica that sends the whole stream.
+    let whole = stage.replica(loopback()).start();
+    let _link = whole.typha().serve(&[("/a", "0")]);
+    Host::through_tunnel(https::connect(whole.https, ca.clone(), None), &token, felix()).converge(&[("/a", "0")]);
+
+    let targets = json!([{"targets": [gateway.health, whole.health, agent_health, stage.controller.health]}]);
     let config = json!({
         "global": {"scrape_interval": "1s"},
         "rule_files": [shipped("alerts.yaml").0],

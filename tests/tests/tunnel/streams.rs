@@ -81,7 +81,8 @@ fn nobody_is_ready_or_in_sync_before_typha_is(setup: Setup) {
 }
 
 fn the_loss_of_typha_closes_nothing_and_a_cut_resync_leaves_no_trace(setup: Setup) {
-    let (gateway, before) = (setup.start(), [("/calico/v1/host/h", "1"), ("/gone", "1"), ("/same", "1")]);
+    let own = "/calico/v1/host/h/endpoint/e";
+    let (gateway, before) = (setup.start(), [(own, "1"), ("/gone", "1"), ("/same", "1")]);
     let (link, mut host) = (gateway.typha().serve(&before), gateway.host());
     host.converge(&before);
     drop(link);
@@ -93,10 +94,10 @@ fn the_loss_of_typha_closes_nothing_and_a_cut_resync_leaves_no_trace(setup: Setu
     assert!(gateway.is_ready() && gateway.metric("upstream_in_sync") == 0);
     gateway.host().converge(&before);
 
-    let after = [("/calico/v1/host/h", "2"), ("/new", "1"), ("/same", "1")];
+    let after = [(own, "2"), ("/new", "1"), ("/same", "1")];
     let _link = gateway.typha().serve(&after);
     host.converge(&after);
-    assert_eq!(host.view.updates[before.len()..], ["/new", "/calico/v1/host/h", "/gone"]);
+    assert_eq!(host.view.updates[before.len()..], ["/new", own, "/gone"]);
 }
 
 fn other_syncers_open_their_upstream_on_first_use(setup: Setup) {
