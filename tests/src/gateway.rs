@@ -155,6 +155,8 @@ impl Gateway {
     }
 
     pub fn start_again(&mut self) {
+        // A call that the last process made and nobody answered would be taken for the new process's.
+        while self.typha().has_caller() {}
         (self.process, [self.https, self.health], self.direct) = self.setup.spawn();
     }
 
