@@ -72,6 +72,10 @@ impl Host {
         lock(&self.view).content.clone()
     }
 
+    pub(super) fn work_out_digest(&self, shared: &Shared) {
+        lock(&self.view).work_out_digest(shared);
+    }
+
     pub(super) fn holds(&self, content: &[u32]) -> bool {
         let used = |content: &[u32]| content.iter().rposition(|&value| value != 0).map_or(0, |last| last + 1);
         self.passes(|_, own| own[..used(own)] == content[..used(content)])

@@ -152,6 +152,14 @@ impl Fleet {
         hosts.into_iter().for_each(|number| self.hosts[number].order(order));
     }
 
+    /// Hashes what each host holds now. Otherwise hosts whose content differs queue for that when they reconnect, and
+    /// reach the server more slowly than hosts that all hold the same.
+    pub fn work_out_digests(&self) {
+        for host in &self.hosts {
+            host.work_out_digest(&self.shared);
+        }
+    }
+
     /// Has these hosts connect again, and returns when they are in sync.
     pub fn reconnect(&self, hosts: Range<usize>) -> Result<()> {
         let joins = || self.check().map(|()| self.totals()).map(|totals| totals.resumes + totals.snapshots);

@@ -19,6 +19,8 @@ pub(super) struct View {
     pub(super) content: Vec<u32>,
     /// The last complete content, until the current connection is in sync.
     held: Option<Vec<u32>>,
+    /// That of the last complete content, if it was worked out ahead and no update has come since.
+    digest: Option<Digest>,
     changed: Instant,
     pub(super) in_sync: bool,
     pub(super) resumed: bool,
@@ -30,7 +32,12 @@ impl View {
     pub(super) fn new(held: Option<Vec<u32>>) -> Self {
         // Long ago, so that no gateway waits for Typha's next ping.
         let changed = Instant::now().checked_sub(serval_protocol::limits::STALE_AFTER).unwrap_or_else(Instant::now);
-        Self { content: Vec::new(), held, changed, in_sync: false, resumed: false, timed: true, fault: None }
+        Self { content: Vec::new(), held, digest: None, changed, in_sync: false, resumed: false, timed: true, fault: None }
+    }
+
+    pub(super) fn work_out_digest(&mut self, shared: &Shared) {
+        let index = shared.catalog.index();
+        self.digest = self.in_sync.then(|| lock(&shared.mirror).of(&self.content, &index).digest());
     }
 
     /// Starts a connection, and returns what to resume from.
@@ -41,11 +48,13 @@ impl View {
             self.held = Some(content);
         }
         self.resumed = false;
-        let digest = lock(&shared.mirror).of(self.held.as_ref().filter(|_| may_resume)?, &index).digest();
+        let held = self.held.as_ref().filter(|_| may_resume)?;
+        let digest = self.digest.unwrap_or_else(|| lock(&shared.mirror).of(held, &index).digest());
         Some(Held { digest: Some(digest), age: self.changed.elapsed() })
     }
 
     fn set(&mut self, number: usize, fingerprint: u32) -> u32 {
+        self.digest = None;
         if self.content.len() <= number {
             self.content.resize(number + 1, 0);
         }
@@ -109,6 +118,12 @@ impl Sink for Checker<'_> {
 
     fn resumed(&mut self, removed: &[EntryId], digest: Digest) -> Result<(), Rejection> {
         let (view, index) = (&mut *self.view, self.shared.catalog.index());
+        if removed.is_empty() && view.digest.take() == Some(digest) {
+            view.content = view.held.clone().ok_or(Rejection::Mismatch)?;
+            view.resumed = true;
+            return Ok(());
+        }
+        view.digest = None;
         let (mut mirror, mut kept) = (lock(&self.shared.mirror), view.held.clone().ok_or(Rejection::Mismatch)?);
         let summary = mirror.of(&kept, &index);
         removed.iter().filter_map(|&id| index.number(summary.find(id)?.key())).for_each(|number| kept[number] = 0);

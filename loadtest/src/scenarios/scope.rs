@@ -132,6 +132,8 @@ impl Run<'_> {
         self.change_singly(&fleet)?;
         self.churn(&fleet)?;
 
+        self.check(&fleet)?;
+        fleet.work_out_digests();
         let by_tenths = || (0..10).try_for_each(|tenth| fleet.reconnect(hosts * tenth / 10..hosts * (tenth + 1) / 10));
         let ((), cpu) = self.gateway.usage.cpu_during(self.cores_at_rest, by_tenths)?;
         self.cells.extend([

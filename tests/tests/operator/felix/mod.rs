@@ -4,6 +4,7 @@ mod boot;
 mod faults;
 mod harmless;
 mod lockout;
+mod scopes;
 mod systemd;
 
 mod metal;

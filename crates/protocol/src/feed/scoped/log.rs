@@ -10,6 +10,11 @@ use crate::{
     limits::MAX_LOG_AGE,
 };
 
+/// A wide run is for more hosts than this, which take about 10 ms to send to.
+const NARROW_RUN_HOSTS: usize = 512;
+/// A wide run is also for more than one host in this many, so a visit to every client costs little beside its sends.
+const WIDE_RUN_PARTS: usize = 8;
+
 /// Updates that some hosts all get. Runs have consecutive sequence numbers.
 #[derive(Debug)]
 pub(super) struct Run {
@@ -91,22 +96,28 @@ impl RunLog {
         Self { head: None, runs, bytes: 0, oversize: (0..0, 0), ceiling, seats, clients }
     }
 
-    /// Calls `wake` for each client that had everything, and now has not. Returns whether every client needs a turn.
+    /// Returns whether every client needs a turn, as after a run for a large part of them. Calls `wake` for the clients
+    /// of the other runs, which should go first: a change for a few hosts must not wait until a whole fleet is served.
     pub fn apply(&mut self, routed: Routed, mut wake: impl FnMut(usize)) -> bool {
         let before = self.head.replace(routed.head);
+        let mut concerns_many = false;
         for run in &routed.runs {
             let seq = run.seq();
+            let is_wide = run.hosts.len() > NARROW_RUN_HOSTS.max(self.clients.len() / WIDE_RUN_PARTS);
+            concerns_many |= is_wide;
             for &client in run.hosts.iter().filter_map(|host| self.clients.get(host.index())).flatten() {
                 let Some(seat) = &mut self.seats[client as usize] else { continue };
                 seat.last = seq;
                 if seat.first_due.get() == 0 {
                     seat.first_due.set(seq);
+                }
+                if !is_wide {
                     wake(client as usize);
                 }
             }
         }
         self.push(routed.runs);
-        before.is_none_or(|before| before.position.epoch != routed.head.position.epoch)
+        concerns_many || before.is_none_or(|before| before.position.epoch != routed.head.position.epoch)
     }
 
     fn push(&mut self, runs: Vec<Arc<Run>>) {
@@ -168,4 +179,30 @@ impl<'a> Scope<'a> {
     pub(crate) fn longest_sketch(self) -> usize {
         self.seat.map_or(0, |seat| seat.longest_sketch as usize)
     }
+}
+
+#[test]
+fn the_hosts_of_a_narrow_run_go_ahead_of_those_that_wait_for_a_wide_one() {
+    use crate::{
+        feed::{Ceilings, Publisher, scoped::Scoper},
+        message::{Compression, Update},
+    };
+
+    let mut publisher = Publisher::default().listing_changes();
+    let mut scoper = Scoper::new(Ceilings::default());
+    let mut log = RunLog::with_ceiling(1 << 20);
+    publisher.begin_resync();
+    publisher.complete_resync().unwrap();
+    let mut change = |scoper: &mut Scoper<usize>, log: &mut RunLog, key: &str| {
+        publisher.apply(&[Update { key: key.as_bytes(), value: b"{}", ..Update::default() }]).unwrap();
+        let changes = publisher.flush(std::time::Instant::now()).unwrap().take_changes().unwrap();
+        let mut woken = Vec::new();
+        (log.apply(scoper.apply(changes).unwrap(), |client| woken.push(client)), woken)
+    };
+    change(&mut scoper, &mut log, "/first");
+    for client in 0..=NARROW_RUN_HOSTS {
+        log.seat(client, scoper.attach(client, &format!("host-{client}"), Compression::None).unwrap());
+    }
+    assert_eq!(change(&mut scoper, &mut log, "/for/everyone"), (true, vec![]));
+    assert_eq!(change(&mut scoper, &mut log, "/calico/v1/host/host-7/endpoint/eth0"), (false, vec![7]));
 }
