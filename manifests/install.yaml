@@ -922,6 +922,39 @@ rules:
   verbs:
   - get
   - patch
+- apiGroups:
+  - ""
+  resourceNames:
+  - serval-inventory-0
+  - serval-inventory-1
+  - serval-inventory-2
+  - serval-inventory-3
+  - serval-inventory-4
+  - serval-inventory-5
+  - serval-inventory-6
+  - serval-inventory-7
+  - serval-inventory-8
+  - serval-inventory-9
+  - serval-inventory-10
+  - serval-inventory-11
+  - serval-inventory-12
+  - serval-inventory-13
+  - serval-inventory-14
+  - serval-inventory-15
+  resources:
+  - configmaps
+  verbs:
+  - get
+  - create
+  - patch
+- apiGroups:
+  - ""
+  resourceNames:
+  - serval-viewer
+  resources:
+  - serviceaccounts/token
+  verbs:
+  - create
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -955,6 +988,13 @@ rules:
   - list
   - watch
   - delete
+- apiGroups:
+  - ""
+  resources:
+  - serviceaccounts
+  verbs:
+  - list
+  - watch
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -1021,6 +1061,12 @@ rules:
   verbs:
   - list
   - watch
+- apiGroups:
+  - ""
+  resources:
+  - pods/proxy
+  verbs:
+  - get
 - apiGroups:
   - apps
   resourceNames:

@@ -38,6 +38,7 @@ need kube-controller-manager conda 'kubernetes-server=1.34'
 need kubectl conda 'kubernetes-client=1.34'
 # A kubectl that is there already may be too old for the server that is installed here.
 need kube-apiserver conda 'kubernetes-client=1.34'
+need helm conda kubernetes-helm
 need go conda go-nocgo
 need curl apt curl
 need faketime apt faketime

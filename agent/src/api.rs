@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, path::Path, pin::pin, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use http::{Method, Request, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::{client::proxy::matcher::Matcher, rt::TokioIo};
@@ -147,12 +147,13 @@ impl Api {
 impl Answer {
     /// The body of a success.
     pub fn ok(self) -> Result<Value> {
-        if self.status.is_success() {
-            return Ok(self.body);
-        }
+        if self.status.is_success() { Ok(self.body) } else { Err(self.failure()) }
+    }
+
+    pub fn failure(&self) -> anyhow::Error {
         let message: String =
             self.body["message"].as_str().unwrap_or_default().chars().take(MAX_MESSAGE_CHARS).collect();
-        bail!("the server answered {} {}", self.status, printable(&message))
+        anyhow!("the server answered {} {}", self.status, printable(&message))
     }
 
     /// `None` for a 404.

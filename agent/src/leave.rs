@@ -12,7 +12,7 @@ use serval_enrollment::printable;
 use crate::{
     certificate,
     felix::{self, overrides},
-    firewall, keys, machine, policy,
+    firewall, keys, machine, output, policy,
     profile::{self, Profile},
     say,
     settings::Host,
@@ -25,6 +25,7 @@ pub async fn run(host: Host) -> Result<()> {
     let state = State::at(&host)?;
     let profile = Profile::load(&host.kubeconfig)?;
     let files = files(&state, &host.kubeconfig, &profile);
+    output::record("changed", !files.is_empty());
     // On any other machine, Calico's rules are not Serval's to remove.
     if files.is_empty() {
         say("This host has not joined, so there is nothing to remove.");
@@ -88,7 +89,7 @@ fn files(state: &State, kubeconfig: &Path, profile: &Profile) -> Vec<PathBuf> {
     if profile.enrolled.is_some() {
         files.extend([profile::token_file(kubeconfig), profile::beside(kubeconfig, "spent"), kubeconfig.to_owned()]);
     }
-    files.push(profile::beside(kubeconfig, "host"));
+    files.extend([profile::claim_key_file(kubeconfig), profile::beside(kubeconfig, "host")]);
     files.into_iter().flat_map(|file| [state::unfinished(&file), file]).filter(|file| file.exists()).collect()
 }
 

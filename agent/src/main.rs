@@ -16,6 +16,7 @@ mod keys;
 mod leave;
 mod machine;
 mod metrics;
+mod output;
 mod policy;
 mod profile;
 mod relay;
@@ -29,6 +30,7 @@ mod upkeep;
 
 use anyhow::Result;
 use clap::CommandFactory;
+use output::{reported, say};
 use settings::{Cli, Command};
 
 fn main() -> std::process::ExitCode {
@@ -43,16 +45,16 @@ fn main() -> std::process::ExitCode {
 
 async fn dispatch(command: Command) -> Result<()> {
     match command {
-        Command::Join(settings) => join::run(settings).await,
+        Command::Join(settings) => reported(settings.on.json, join::run(settings)).await,
         Command::Run(settings) => run::run(settings).await,
         Command::Status(settings) => status::run(settings).await,
-        Command::Doctor(host) => doctor::run(host).await,
-        Command::Failsafes(host) => upkeep::command::run(host).await,
-        Command::Leave(host) => leave::run(host).await,
+        Command::Doctor(on) => reported(on.json, doctor::run(on.host)).await,
+        Command::Failsafes(on) => reported(on.json, upkeep::command::run(on.host)).await,
+        Command::Leave(on) => reported(on.json, leave::run(on.host)).await,
         Command::Felix(settings) => felix::program::run(settings),
         Command::KeepDataplane(settings) => firewall::keep_dataplane(settings).await,
         Command::AwaitRules(settings) => firewall::await_rules(settings).await,
-        Command::Rotate(host) => rotation::run(host).await,
+        Command::Rotate(on) => reported(on.json, rotation::run(on.host)).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "serval-agent", &mut script);
@@ -60,9 +62,4 @@ async fn dispatch(command: Command) -> Result<()> {
             Ok(())
         }
     }
-}
-
-/// Prints a line. A reader that has left changes neither the work nor the exit code.
-fn say(line: &str) {
-    let _ = std::io::Write::write_all(&mut std::io::stdout(), format!("{line}\n").as_bytes());
 }

@@ -16,10 +16,20 @@ use crate::{failsafes::Failsafes, settings::Host, state};
 pub struct Profile {
     /// The name that it was enrolled under.
     pub enrolled: Option<String>,
+    /// The group that it joined through.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub group: Option<Membership>,
     pub failsafes: Option<Failsafes>,
     pub legacy: Option<LegacyTypha>,
     /// Whether the kernel counted each connection's packets before the host joined. `leave` puts that back.
     pub counted_connections: Option<bool>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Membership {
+    pub name: String,
+    /// Those that the group granted.
+    pub addresses: Vec<String>,
 }
 
 pub fn beside(kubeconfig: &Path, extension: &str) -> PathBuf {
@@ -29,6 +39,11 @@ pub fn beside(kubeconfig: &Path, extension: &str) -> PathBuf {
 /// A file of its own, because Felix reads a kubeconfig once and a token file again and again.
 pub fn token_file(kubeconfig: &Path) -> PathBuf {
     beside(kubeconfig, "token")
+}
+
+/// It exists only while a join through a group is unfinished.
+pub fn claim_key_file(kubeconfig: &Path) -> PathBuf {
+    beside(kubeconfig, "claim")
 }
 
 impl Profile {

@@ -17,6 +17,7 @@ use tracing::{info, warn};
 
 use crate::{
     api::Api,
+    output,
     profile::{self, Profile},
     say,
     settings::Host,
@@ -34,7 +35,9 @@ pub fn path(envelope: &str) -> String {
 pub async fn run(host: Host) -> Result<()> {
     let is_enrolled = Profile::load(&host.kubeconfig)?.enrolled.is_some();
     ensure!(is_enrolled, "{} is not from `serval-agent join`", host.kubeconfig.display());
-    say(match fetch(&host.kubeconfig).await? {
+    let is_new = fetch(&host.kubeconfig).await?;
+    output::record("changed", is_new);
+    say(match is_new {
         true => "Took up the new credential. The old one is spent.",
         false => "There is no new credential: `servalctl rotate` makes one.",
     });

@@ -1,6 +1,10 @@
 //! Every setting, declared once. The doc comments are the help text.
 
-use std::{net::SocketAddr, path::PathBuf, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
 use clap::{ArgAction, Args, Parser, Subcommand, builder::BoolishValueParser};
 
@@ -14,26 +18,26 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    /// Trade a join string for this host's credential, and write the kubeconfig and Felix's settings.
+    /// Trade a join string for this host's credential, and write the kubeconfig and Felix's settings. It can be repeated.
     Join(Join),
 
     /// Hold the tunnel to the gateway, and serve Felix on loopback.
     Run(Run),
 
     /// Say how the running agent is doing. The exit code is 1 unless it is in sync and the host is enforcing.
-    Status(Status),
+    Status(OnHost),
 
     /// Check each step between this host and its policy, and say what to do about the first that fails.
-    Doctor(Host),
+    Doctor(OnHost),
 
     /// Work out Felix's failsafe ports again. A running agent does this itself, except in legacy mode.
-    Failsafes(Host),
+    Failsafes(OnHost),
 
     /// Fetch the credential that `servalctl rotate` made, without waiting for the running agent to.
-    Rotate(Host),
+    Rotate(OnHost),
 
     /// Stop the agent and Felix, and remove the credential, the stored policy, and Felix's rules and sets.
-    Leave(Host),
+    Leave(OnHost),
 
     /// Start Felix from whichever of Calico's binaries is installed. serval-felix.service runs this.
     Felix(Felix),
@@ -79,7 +83,8 @@ pub struct Host {
 
 #[derive(Debug, Args)]
 pub struct Join {
-    /// What `servalctl enroll` printed, or - to read it from standard input, where other users cannot see it.
+    /// What `servalctl enroll` or `servalctl group create` printed, or - to read it from standard input, where other
+    /// users cannot see it.
     #[arg(env = "SERVAL_JOIN_STRING", hide_env_values = true)]
     pub string: String,
 
@@ -87,8 +92,17 @@ pub struct Join {
     #[arg(long, env = "SERVAL_PROXY", value_name = "URL", hide_env_values = true)]
     pub proxy: Option<String>,
 
+    /// With a group's string: this host's addresses [default: those of this machine that are in the group's ranges]
+    #[arg(long, env = "SERVAL_JOIN_ADDRESS", value_name = "IP", value_delimiter = ',')]
+    pub address: Vec<IpAddr>,
+
+    /// With a group's string: how long to wait for the controller's answer.
+    #[arg(long, env = "SERVAL_JOIN_TIMEOUT", value_name = "DURATION", default_value = "5m")]
+    #[arg(value_parser = serval_cli::duration)]
+    pub timeout: Duration,
+
     #[command(flatten)]
-    pub host: Host,
+    pub on: OnHost,
 }
 
 #[derive(Debug, Args)]
@@ -110,7 +124,7 @@ pub struct Run {
 }
 
 #[derive(Debug, Args)]
-pub struct Status {
+pub struct OnHost {
     /// Print JSON.
     #[arg(long, env = "SERVAL_JSON")]
     pub json: bool,

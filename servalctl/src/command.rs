@@ -2,12 +2,15 @@
 
 use std::{path::PathBuf, process::ExitCode};
 
+use anyhow::Result;
 use clap::CommandFactory;
+use serde_json::{Value, json};
+use serval_k8s::api::{self, Choice};
 use serval_plan::site::Site;
 
 use crate::{
-    fleet::{self, print},
-    install::{Install, seccomp},
+    fleet::{self, output::Format, print, table},
+    install::{Install, chart::Chart, seccomp},
     render::Render,
     yaml,
 };
@@ -15,17 +18,47 @@ use crate::{
 /// Installs and operates Serval.
 #[derive(clap::Parser)]
 #[command(name = "servalctl", version, propagate_version = true)]
+struct Cli {
+    /// The cluster's kubeconfig [default: KUBECONFIG, else ~/.kube/config]
+    // SERVAL_KUBECONFIG is the agent's, and names a host's.
+    #[arg(long, global = true, env = "SERVAL_CLUSTER_KUBECONFIG", value_name = "FILE", help_heading = "The cluster")]
+    kubeconfig: Option<PathBuf>,
+
+    /// The kubeconfig's context [default: its current one]
+    #[arg(long, global = true, env = "SERVAL_CONTEXT", value_name = "NAME", help_heading = "The cluster")]
+    context: Option<String>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
 enum Command {
     #[command(flatten)]
     Fleet(fleet::Command),
 
     /// Print the install: namespaces, the CRD, identities with their rights, and the controller.
-    Manifests(Install),
+    Manifests {
+        #[command(flatten)]
+        install: Install,
+
+        #[command(flatten)]
+        format: Format,
+    },
+
+    /// Write the install as a Helm chart.
+    Chart(Chart),
 
     /// Print the objects that the controller would write for a NonClusterHost, private keys included.
     ///
-    /// It reads Typha, the hosts and existing keys from the cluster in KUBECONFIG, and writes nothing there.
-    Render(Render),
+    /// It reads Typha, the hosts and existing keys from the cluster, and writes nothing there.
+    Render {
+        #[command(flatten)]
+        render: Render,
+
+        #[command(flatten)]
+        format: Format,
+    },
 
     /// Handle the seccomp profile that lets the gateway use io_uring.
     #[command(subcommand)]
@@ -37,8 +70,8 @@ enum Command {
 
 #[derive(clap::Subcommand)]
 enum Seccomp {
-    /// Print the profile.
-    Profile,
+    /// Print the profile, which is always JSON.
+    Profile(Format),
 
     /// Print a DaemonSet that puts the profile on every node, as serval/serval.json.
     Manifests {
@@ -48,6 +81,9 @@ enum Seccomp {
 
         #[command(flatten)]
         site: Site,
+
+        #[command(flatten)]
+        format: Format,
     },
 
     /// Write the profile into a folder, as serval.json.
@@ -61,19 +97,32 @@ enum Seccomp {
 }
 
 pub fn main() -> ExitCode {
-    serval_cli::run(|command| match command {
-        Command::Fleet(command) => command.run(),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "servalctl", &mut script);
-            print(&String::from_utf8_lossy(&script))
+    serval_cli::run(|Cli { kubeconfig, context, command }| {
+        api::choose(Choice { kubeconfig, context });
+        match command {
+            Command::Fleet(command) => command.run(),
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "servalctl", &mut script);
+                print(&String::from_utf8_lossy(&script))
+            }
+            Command::Manifests { install, format } => {
+                install.check().and_then(|()| print_objects(install.objects(), format))
+            }
+            Command::Chart(chart) => chart.write(),
+            Command::Render { render, format } => print_objects(render.objects()?, format),
+            Command::Seccomp(Seccomp::Profile(_)) => print(&seccomp::profile()),
+            Command::Seccomp(Seccomp::Manifests { kubelet_root, site, format }) => {
+                print_objects(vec![seccomp::daemon_set(&site, &kubelet_root)], format)
+            }
+            Command::Seccomp(Seccomp::Install { folder, stay }) => seccomp::install(&folder, stay),
         }
-        Command::Manifests(install) => print(&yaml::print(&install.objects())?),
-        Command::Render(render) => print(&yaml::print(&render.objects()?)?),
-        Command::Seccomp(Seccomp::Profile) => print(&seccomp::profile()),
-        Command::Seccomp(Seccomp::Manifests { kubelet_root, site }) => {
-            print(&yaml::print(&[seccomp::daemon_set(&site, &kubelet_root)])?)
-        }
-        Command::Seccomp(Seccomp::Install { folder, stay }) => seccomp::install(&folder, stay),
+    })
+}
+
+fn print_objects(objects: Vec<Value>, format: Format) -> Result<()> {
+    print(&match format.json {
+        true => table::json(&json!({"apiVersion": "v1", "kind": "List", "items": objects})),
+        false => yaml::print(&objects)?,
     })
 }

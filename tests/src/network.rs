@@ -52,9 +52,8 @@ impl Machine {
     pub fn bare(number: u8, ports: &[u16]) -> Self {
         let own = || File::open("/proc/thread-self/ns/net").unwrap();
         let namespace = thread::spawn(move || (enter_new(), own()).1).join().unwrap();
-        let path = format!("/proc/{}/fd/{}", std::process::id(), namespace.as_raw_fd());
-        sh(&format!("ip link add host{number} master bridge0 up type veth peer name eth0 netns {path}"));
         let machine = Self { namespace, address: Ipv4Addr::new(192, 0, 2, 10 + number) };
+        sh(&format!("ip link add host{number} master bridge0 up type veth peer name eth0 netns {}", machine.path()));
         machine.inside(|| {
             sh(&format!("ip addr add {}/24 dev eth0; ip link set eth0 up", machine.address));
             for listener in ports.iter().map(|&port| TcpListener::bind((machine.address, port)).unwrap()) {
@@ -62,6 +61,11 @@ impl Machine {
             }
         });
         machine
+    }
+
+    /// The file by which other programs enter its namespace.
+    pub fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd())
     }
 
     /// Takes it off the bridge, so that another can have its number.

@@ -6,10 +6,12 @@ mod rights;
 mod stream;
 
 use anyhow::{Error, Result, anyhow};
+use serde_json::json;
 use serval_enrollment::printable;
 
 use crate::{
-    api::Api, failsafes::Failsafes, health, profile::Profile, say, settings::Host, state::State, status, systemd,
+    api::Api, failsafes::Failsafes, health, output, profile::Profile, say, settings::Host, state::State, status,
+    systemd,
 };
 
 /// What is wrong, and what to do about it.
@@ -35,7 +37,10 @@ fn fault<T>(cause: impl Into<String>, remedy: impl Into<String>) -> Check<T> {
 }
 
 fn line(verdict: &str, name: &str, text: &str) {
-    say(&format!("{verdict:6}{name:14}{}", printable(text)));
+    let check = json!({"name": name, "result": verdict.to_lowercase(), "detail": printable(text)});
+    if !output::append("checks", check) {
+        say(&format!("{verdict:6}{name:14}{}", printable(text)));
+    }
 }
 
 /// Prints a check that gives the next ones something to go on.
@@ -47,6 +52,7 @@ fn take<T>(name: &str, check: Check<(T, String)>) -> Result<T> {
         }
         Err(Fault { cause, remedy }) => {
             line("FAIL", name, format!("{cause:#}").trim_end());
+            output::record("remedy", printable(&remedy));
             say(&format!("\n{}", printable(&remedy)));
             Err(anyhow!("the {name} check failed"))
         }

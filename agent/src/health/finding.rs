@@ -37,6 +37,9 @@ pub fn remedy(fault: &str, host: &str) -> String {
         Some(Fault::SettingsOutdated) => {
             "Mend what is named above. Felix's service must read felix.env each time that it starts.".to_owned()
         }
+        Some(Fault::SharedCredential) => format!(
+            "Join the copy under a name of its own. Then run `servalctl enroll {host} --new-credential`, and join the real {host} with that."
+        ),
         _ => "The agent tries the gateway again within 30 s; else see `journalctl -u serval-agent`.".to_owned(),
     }
 }

@@ -63,7 +63,10 @@ impl Health {
                 None => {
                     // Felix's own name decides which endpoints it programs, and that need not be the agent's.
                     let name = self.sessions.hostname().unwrap_or_else(|| self.host.clone());
-                    [coverage(&view, &name).findings, self.felix(Instant::now())].concat()
+                    let detail = "another machine is connected with this host's credential".to_owned();
+                    let cloned =
+                        view.is_cloned(&self.host).then_some(Finding { fault: Fault::SharedCredential, detail });
+                    [coverage(&view, &name).findings, self.felix(Instant::now()), cloned.into_iter().collect()].concat()
                 }
             },
         };

@@ -3,11 +3,13 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::Deserialize;
+use serde_json::Value;
+use serval_enrollment::clone_label;
 use serval_protocol::{
     Entry,
     content::Digest,
     feed::{Frozen, Publisher},
-    freshness::Evidence,
+    freshness::{Beacon, Evidence},
     keys,
 };
 
@@ -86,6 +88,13 @@ impl View {
         self.named(&format!("/calico/v1/host/{host}/endpoint/"), |value| serde_json::from_slice(value).ok())
     }
 
+    /// Whether the controller says that more than one machine uses this host's credential.
+    pub fn is_cloned(&self, host: &str) -> bool {
+        let labels =
+            self.entries.get(Beacon::KEY).and_then(|entry| serde_json::from_slice::<Value>(entry.value()).ok());
+        labels.is_some_and(|labels| labels.get(format!("pcsa.{}", clone_label(host))).is_some())
+    }
+
     pub fn pools(&self) -> impl Iterator<Item = Pool> {
         POOLS.iter().flat_map(|prefix| self.named(prefix, |value| serde_json::from_slice(value).ok()).into_values())
     }
@@ -131,7 +140,7 @@ mod tests {
     fn a_beacon_is_no_change_that_needs_storing() {
         let dated = |label| {
             let labels = format!(r#"{{"pcsa.serval/beacon":"{label}"}}"#);
-            View::holding(&[("/a", "1"), (str::from_utf8(serval_protocol::freshness::Beacon::KEY).unwrap(), &labels)])
+            View::holding(&[("/a", "1"), (str::from_utf8(Beacon::KEY).unwrap(), &labels)])
         };
         let [earlier, later] = ["100-100", "130-100"].map(dated);
         assert_eq!(earlier.digest, later.digest);

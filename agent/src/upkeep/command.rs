@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 
-use crate::{api::Api, failsafes::Failsafes, felix, profile::Profile, say, settings::Host, state::State};
+use crate::{api::Api, failsafes::Failsafes, felix, output, profile::Profile, say, settings::Host, state::State};
 
 pub async fn run(mut host: Host) -> Result<()> {
     let api = Api::load(&host.kubeconfig)?;
@@ -16,6 +16,7 @@ pub async fn run(mut host: Host) -> Result<()> {
     profile.save(&host.kubeconfig)?;
     let problem = felix::env::write(&state, &host, &profile)?;
     let path = state.path(felix::env::FILE);
+    output::record("changed", is_new);
     say(&match is_new {
         true => format!("Wrote new failsafe ports into {}. Restart Felix to apply them.", path.display()),
         false => "The failsafe ports are up to date.".to_owned(),

@@ -1,13 +1,15 @@
 //! Writes the beacon, by which gateways and agents tell how new a view of the cluster is.
 
 use std::{
+    collections::BTreeSet,
     convert::Infallible,
     time::{Instant, SystemTime},
 };
 
-use serde_json::json;
+use serde_json::{Map, Value, json};
+use serval_enrollment::{CLONE_LABEL_PREFIX, clone_label};
 use serval_k8s::{
-    api::{Api, Failure, Verb},
+    api::{Api, Failure},
     kinds::{self, Key},
     object::{MetadataOnly, label},
 };
@@ -21,9 +23,17 @@ use tracing::warn;
 
 use super::retry;
 
+/// Hosts that are told at one time that their credential is on several machines. Every host is sent these labels.
+const MAX_CLONES_TOLD: usize = 64;
+
 /// Writes for as long as a gateway `is_wanted`. Each of the `interruptions` may have been a restore of the datastore,
-/// and so starts a new run.
-pub async fn run(api: Api, mut is_wanted: watch::Receiver<bool>, mut interruptions: watch::Receiver<()>) -> Infallible {
+/// and so starts a new run. The beacon's account also carries the word to the hosts that are `cloned`.
+pub async fn run(
+    api: Api,
+    mut is_wanted: watch::Receiver<bool>,
+    mut interruptions: watch::Receiver<()>,
+    mut cloned: watch::Receiver<BTreeSet<String>>,
+) -> Infallible {
     let key = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::BEACON);
     let mut writer = Writer { api, key, last: None, is_unbroken: false };
     let mut backoff = retry::backoff();
@@ -32,7 +42,8 @@ pub async fn run(api: Api, mut is_wanted: watch::Receiver<bool>, mut interruptio
         if is_wanted.wait_for(|is_wanted| *is_wanted).await.is_err() {
             return std::future::pending().await;
         }
-        let pause = match writer.write().await {
+        let notices = Vec::from_iter(cloned.borrow_and_update().iter().take(MAX_CLONES_TOLD).map(|it| clone_label(it)));
+        let pause = match writer.write(notices).await {
             Ok(beacon) => {
                 backoff.reset();
                 if beacon.time == beacon.since { SECOND_BEACON_AFTER } else { BEACON_INTERVAL }
@@ -45,6 +56,7 @@ pub async fn run(api: Api, mut is_wanted: watch::Receiver<bool>, mut interruptio
         tokio::select! {
             () = sleep(pause) => {}
             Ok(()) = interruptions.changed() => writer.is_unbroken = false,
+            Ok(()) = cloned.changed() => {}
         }
     }
 }
@@ -59,7 +71,7 @@ struct Writer {
 }
 
 impl Writer {
-    async fn write(&mut self) -> Result<Beacon, Failure> {
+    async fn write(&mut self, notices: Vec<String>) -> Result<Beacon, Failure> {
         let was_unbroken = std::mem::take(&mut self.is_unbroken);
         let missing = || Failure { code: Some(404), message: "it is missing; apply the install again".to_owned() };
         let account: MetadataOnly = self.api.get(&self.key).await?.ok_or_else(missing)?;
@@ -70,12 +82,14 @@ impl Writer {
             last => Beacon::first(stored.map(|stored| stored.time).max(last.map(|(last, _)| last.time)), clock),
         };
         self.last = Some((beacon, Instant::now()));
+        let old =
+            account.metadata.labels.into_iter().flatten().filter(|(name, _)| name.starts_with(CLONE_LABEL_PREFIX));
+        let mut labels = Map::from_iter(old.map(|(name, _)| (name, Value::Null)));
+        labels.extend(notices.into_iter().map(|name| (name, "true".into())));
+        labels.insert(Beacon::LABEL.to_owned(), beacon.to_string().into());
         // The version keeps a leader that has been replaced from writing an earlier beacon over a later one.
-        let metadata = json!({
-            "resourceVersion": account.metadata.resource_version,
-            "labels": {Beacon::LABEL: beacon.to_string()},
-        });
-        self.api.write(Verb::Merge, &self.key, &json!({"metadata": metadata})).await?;
+        let metadata = json!({"resourceVersion": account.metadata.resource_version, "labels": labels});
+        self.api.merge(&self.key, &json!({"metadata": metadata})).await?;
         self.is_unbroken = true;
         Ok(beacon)
     }

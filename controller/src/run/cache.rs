@@ -3,18 +3,9 @@
 //! Reading something starts a watch on exactly that, and a watch that nobody reads any more is ended. So every input
 //! leads back to the NonClusterHost without a list of inputs to keep, and nothing else is held in memory.
 
-use std::{
-    cell::RefCell,
-    collections::{BTreeMap, HashMap},
-    fmt::Debug,
-    hash::Hash,
-    mem,
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use kube::{Api, Client, Resource, api::PartialObjectMeta, runtime::watcher::Config};
-use serde::de::DeserializeOwned;
+use kube::{Client, api::PartialObjectMeta, runtime::watcher::Config};
 use serval_enrollment::certificate::SIGNER;
 use serval_k8s::{
     kinds::{self, Key, Kind},
@@ -31,57 +22,12 @@ use super::{
     joins::PendingJoin,
     replica::Replica,
     signer,
-    watch::{Contents, Watcher, api, follow_apis},
+    watch::{Watcher, api, follow_apis},
+    watches::{Watch, Watches},
 };
 
 /// Hosts join in thousands. Their count, joins and requests are acted on this often at most.
 const HOSTS_PACE: Duration = Duration::from_secs(1);
-
-struct Watch<T> {
-    contents: Contents<T>,
-    was_read: bool,
-    _task: AbortOnDropHandle<()>,
-}
-
-impl<T: Clone + PartialEq + Send + 'static> Watch<T> {
-    fn start<K>(watcher: Watcher<T>, api: Api<K>, config: Config, keep: fn(K) -> T) -> Self
-    where
-        K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
-    {
-        let contents = watcher.contents();
-        Self {
-            contents,
-            was_read: true,
-            _task: AbortOnDropHandle::new(tokio::spawn(watcher.follow(api, config, keep))),
-        }
-    }
-}
-
-/// The running watches of one sort, each of which keeps a `T` for every object that it sees.
-struct Watches<Scope, T>(RefCell<HashMap<Scope, Watch<T>>>);
-
-impl<Scope: Eq + Hash, T> Watches<Scope, T> {
-    fn new() -> Self {
-        Self(RefCell::default())
-    }
-
-    fn read<V>(
-        &self,
-        scope: Scope,
-        start: impl FnOnce() -> Watch<T>,
-        view: impl FnOnce(&BTreeMap<String, T>) -> V,
-    ) -> Result<V, ReadError> {
-        let mut watches = self.0.borrow_mut();
-        let watch = watches.entry(scope).or_insert_with(start);
-        watch.was_read = true;
-        let contents = watch.contents.lock().unwrap();
-        contents.as_ref().map(view).map_err(ReadError::clone)
-    }
-
-    fn sweep(&self) {
-        self.0.borrow_mut().retain(|_, watch| mem::take(&mut watch.was_read));
-    }
-}
 
 pub struct Cache {
     client: Client,
@@ -97,7 +43,7 @@ pub struct Cache {
     pub changed: Arc<Notify>,
     hosts_changed: Arc<Notify>,
     /// Told whenever the cluster may serve other kinds than before.
-    apis_changed: watch::Sender<()>,
+    pub apis_changed: watch::Sender<()>,
     _tasks: [AbortOnDropHandle<()>; 3],
 }
 

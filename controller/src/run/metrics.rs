@@ -23,6 +23,8 @@ pub struct Metrics {
     degraded: Gauge,
     /// A family, so that an unknown count is absent rather than zero.
     hosts: Family<Labels<0>, Gauge>,
+    claims: Family<Labels<1>, Counter>,
+    pub group_hosts_removed: Counter,
     reconciles: Family<Labels<1>, Counter>,
     reconcile_seconds: Histogram,
     writes: Family<Labels<3>, Counter>,
@@ -41,6 +43,8 @@ impl Default for Metrics {
             reaches_lease: Gauge::default(),
             degraded: Gauge::default(),
             hosts: Family::default(),
+            claims: Family::default(),
+            group_hosts_removed: Counter::default(),
             reconciles: Family::default(),
             reconcile_seconds: histogram(),
             writes: Family::default(),
@@ -55,6 +59,12 @@ impl Default for Metrics {
         );
         registry.register("degraded", "Whether the last pass found something to mend", metrics.degraded.clone());
         registry.register("hosts", "Labelled HostEndpoints", metrics.hosts.clone());
+        registry.register("group_claims", "Machines' claims on groups, by result", metrics.claims.clone());
+        registry.register(
+            "group_hosts_removed",
+            "Hosts of ephemeral groups that were removed",
+            metrics.group_hosts_removed.clone(),
+        );
         registry.register("reconciles", "Passes, by result", metrics.reconciles.clone());
         registry.register("reconcile_duration_seconds", "The time of one pass", metrics.reconcile_seconds.clone());
         registry.register("writes", "Writes to the API server, by kind, verb and result", metrics.writes.clone());
@@ -67,6 +77,10 @@ impl Metrics {
     pub fn reconciled(&self, result: &'static str, took: Duration) {
         self.reconciles.get_or_create(&[("result", result)]).inc();
         self.reconcile_seconds.observe(took.as_secs_f64());
+    }
+
+    pub fn claimed(&self, result: &'static str) {
+        self.claims.get_or_create(&[("result", result)]).inc();
     }
 
     pub fn observe(&self, hosts: Option<i64>, is_degraded: bool) {
@@ -86,7 +100,7 @@ impl Metrics {
             Verb::Create | Verb::Token => "create",
             Verb::Replace | Verb::Merge => "update",
             Verb::Scale => "scale",
-            Verb::Status | Verb::Approval => "status",
+            Verb::Status | Verb::MergeStatus | Verb::Approval => "status",
             Verb::Delete => "delete",
         };
         self.writes.get_or_create(&[("kind", kind.name), ("verb", verb), ("result", result)]).inc();

@@ -3,6 +3,7 @@
 mod beacon;
 mod cache;
 mod drivers;
+mod fleet;
 mod health;
 mod joins;
 mod lease;
@@ -15,6 +16,7 @@ mod retry;
 mod signer;
 mod status;
 mod watch;
+mod watches;
 mod writer;
 
 use std::{net::IpAddr, sync::Arc};

@@ -29,6 +29,7 @@ use super::{
     beacon,
     cache::Cache,
     drivers::Drivers,
+    fleet,
     joins::{self, PendingJoin},
     metrics::Metrics,
     ownership, signer,
@@ -55,7 +56,7 @@ pub struct Reconciler<'a> {
     /// What a pass hands to the loops that run beside it.
     joins: watch::Sender<Vec<Arc<PendingJoin>>>,
     requests: watch::Sender<Option<signer::Queue>>,
-    wants_beacon: watch::Sender<bool>,
+    has_gateway: watch::Sender<bool>,
 }
 
 impl<'a> Reconciler<'a> {
@@ -73,15 +74,23 @@ impl<'a> Reconciler<'a> {
             lacks_crd: false,
             joins: watch::Sender::default(),
             requests: watch::Sender::default(),
-            wants_beacon: watch::Sender::default(),
+            has_gateway: watch::Sender::default(),
         }
     }
 
     pub async fn run(self, interruptions: watch::Receiver<()>) {
-        let beacon = beacon::run(self.api.clone(), self.wants_beacon.subscribe(), interruptions);
+        let cloned = watch::Sender::default();
+        let beacon = beacon::run(self.api.clone(), self.has_gateway.subscribe(), interruptions, cloned.subscribe());
+        let links = fleet::Links {
+            typha_namespace: self.site.typha_namespace.clone(),
+            apis_changed: self.cache.apis_changed.subscribe(),
+            is_wanted: self.has_gateway.subscribe(),
+            cloned,
+        };
+        let fleet = fleet::run(self.api.clone(), self.metrics, links);
         let joins = joins::run(self.api.clone(), self.joins.subscribe());
         let signer = signer::run(self.api.clone(), self.requests.subscribe());
-        tokio::join!(beacon, joins, signer, self.reconcile());
+        tokio::join!(beacon, fleet, joins, signer, self.reconcile());
     }
 
     async fn reconcile(mut self) {
@@ -133,7 +142,7 @@ impl<'a> Reconciler<'a> {
             }
         };
         // A spec that is not valid leaves a running gateway as it is.
-        self.wants_beacon.send_replace(resource.as_ref().map_or(parent.is_some(), |spec| spec.mode() == Mode::Gateway));
+        self.has_gateway.send_replace(resource.as_ref().map_or(parent.is_some(), |spec| spec.mode() == Mode::Gateway));
         let tigera_status = self.plan_tigera_status(parent.is_some(), &mut plan);
         self.write_children(parent, &mut plan);
         self.hand_over(&mut plan);

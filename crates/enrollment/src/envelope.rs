@@ -45,6 +45,12 @@ impl Envelope {
         }
     }
 
+    /// The name of the ConfigMap that a machine deletes once it has joined with `token`. That ends the host's earlier
+    /// credentials, which the ConfigMap owns.
+    pub fn vacancy_name(token: &str) -> String {
+        Self::to(&format!("vacancy {token}")).name.replace("envelope", "vacancy")
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }

@@ -1,4 +1,4 @@
-//! `serval1.<head>.<CAs>.<token>.<checksum>`: one word that needs no quoting.
+//! `serval1.<head>.<CAs>.<token>.<checksum>`: one word that needs no quoting. A group's starts with `serval-group1`.
 
 use std::{fmt, str::FromStr};
 
@@ -8,8 +8,11 @@ use base64::{
     Engine,
     prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
 };
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
 const PREFIX: &str = "serval1.";
+const GROUP_PREFIX: &str = "serval-group1.";
 
 #[derive(Clone, PartialEq)]
 pub struct JoinString {
@@ -23,26 +26,44 @@ pub struct JoinString {
     pub token: String,
 }
 
+/// The string of a group, which any number of machines can join with.
+#[derive(Clone, PartialEq)]
+pub struct GroupString {
+    pub server: String,
+    pub group: String,
+    /// As in [`JoinString`].
+    pub authorities: Vec<Vec<u8>>,
+    /// It may create the group's claims, and nothing else.
+    pub token: String,
+}
+
 impl JoinString {
     /// Far more than the most CAs and a token take, and less than Linux allows one argument.
     pub const MAX_BYTES: usize = 64 * 1024;
     pub const MAX_AUTHORITIES: usize = 8;
 
     pub fn authorities_pem(&self) -> Option<String> {
-        let block = |der: &Vec<u8>| {
-            let lines: String = der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
-            format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
-        };
-        (!self.authorities.is_empty()).then(|| self.authorities.iter().map(block).collect())
+        pem(&self.authorities)
+    }
+}
+
+impl GroupString {
+    /// Whether `text` is meant to be a group's string, and not one host's.
+    pub fn is_meant(text: &str) -> bool {
+        word(text).contains(GROUP_PREFIX)
     }
 
-    fn decode(fields: &str) -> Option<Self> {
-        let (head, rest) = fields.split_once('.')?;
-        let (authorities, token) = rest.split_once('.')?;
-        let (server, host, expires) = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(head).ok()?).ok()?;
-        let authorities = authorities.split_terminator(':').map(|der| BASE64_URL_SAFE_NO_PAD.decode(der).ok());
-        Some(Self { server, host, expires, authorities: authorities.collect::<Option<_>>()?, token: token.to_owned() })
+    pub fn authorities_pem(&self) -> Option<String> {
+        pem(&self.authorities)
     }
+}
+
+fn pem(authorities: &[Vec<u8>]) -> Option<String> {
+    let block = |der: &Vec<u8>| {
+        let lines: String = der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
+        format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
+    };
+    (!authorities.is_empty()).then(|| authorities.iter().map(block).collect())
 }
 
 /// Against slips, not against forgery.
@@ -50,30 +71,69 @@ fn checksum(fields: &str) -> String {
     hex::encode(&digest(&SHA256, fields.as_bytes()).as_ref()[..4])
 }
 
+fn write(f: &mut fmt::Formatter<'_>, prefix: &str, head: Value, authorities: &[Vec<u8>], token: &str) -> fmt::Result {
+    let head = BASE64_URL_SAFE_NO_PAD.encode(head.to_string());
+    let authorities: Vec<_> = authorities.iter().map(|der| BASE64_URL_SAFE_NO_PAD.encode(der)).collect();
+    let fields = format!("{head}.{}.{token}", authorities.join(":"));
+    write!(f, "{prefix}{fields}.{}", checksum(&fields))
+}
+
+/// The string without what mail and chat add to it: wrapping, indentation and quotes.
+fn word(text: &str) -> String {
+    text.chars().filter(|c| c.is_ascii_alphanumeric() || "-_.:".contains(*c)).collect()
+}
+
+/// Returns the head, the CAs and the token. No error repeats any of the string.
+fn read<H: DeserializeOwned>(text: &str, prefix: &str) -> Result<(H, Vec<Vec<u8>>, String)> {
+    let most = JoinString::MAX_BYTES;
+    ensure!(text.len() <= most, "the join string is mistyped: it is over {most} bytes");
+    let word = word(text);
+    let (_, rest) = word.split_once(prefix).with_context(|| {
+        format!(
+            "the join string is mistyped: it must start with {PREFIX:?} or {GROUP_PREFIX:?}, as `servalctl` prints it"
+        )
+    })?;
+    ensure!(!rest.contains(prefix), "there are several join strings: give only this host's");
+    let decode = |fields: &str| {
+        let (head, rest) = fields.split_once('.')?;
+        let (authorities, token) = rest.split_once('.')?;
+        let head = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(head).ok()?).ok()?;
+        let authorities = authorities.split_terminator(':').map(|der| BASE64_URL_SAFE_NO_PAD.decode(der).ok());
+        Some((head, authorities.collect::<Option<_>>()?, token.to_owned()))
+    };
+    let checked = rest.rsplit_once('.').filter(|(fields, sum)| checksum(fields) == *sum);
+    checked
+        .and_then(|(fields, _)| decode(fields))
+        .context("the join string is mistyped or cut short: its checksum is wrong; copy all of it again")
+}
+
 impl fmt::Display for JoinString {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let head = BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!([self.server, self.host, self.expires]).to_string());
-        let authorities: Vec<_> = self.authorities.iter().map(|der| BASE64_URL_SAFE_NO_PAD.encode(der)).collect();
-        let fields = format!("{head}.{}.{}", authorities.join(":"), self.token);
-        write!(f, "{PREFIX}{fields}.{}", checksum(&fields))
+        write(f, PREFIX, json!([self.server, self.host, self.expires]), &self.authorities, &self.token)
     }
 }
 
-/// Takes the string as mail and chat deliver it: wrapped, indented or in quotes. No error repeats any of it.
+impl fmt::Display for GroupString {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write(f, GROUP_PREFIX, json!([self.server, self.group]), &self.authorities, &self.token)
+    }
+}
+
 impl FromStr for JoinString {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        ensure!(text.len() <= Self::MAX_BYTES, "the join string is mistyped: it is over {} bytes", Self::MAX_BYTES);
-        let word: String = text.chars().filter(|c| c.is_ascii_alphanumeric() || "-_.:".contains(*c)).collect();
-        let (_, rest) = word.split_once(PREFIX).with_context(|| {
-            format!("the join string is mistyped: it must start with {PREFIX:?}, as `servalctl enroll` prints it")
-        })?;
-        ensure!(!rest.contains(PREFIX), "there are several join strings: give only this host's");
-        let checked = rest.rsplit_once('.').filter(|(fields, sum)| checksum(fields) == *sum);
-        checked
-            .and_then(|(fields, _)| Self::decode(fields))
-            .context("the join string is mistyped or cut short: its checksum is wrong; copy all of it again")
+        let ((server, host, expires), authorities, token) = read(text, PREFIX)?;
+        Ok(Self { server, host, expires, authorities, token })
+    }
+}
+
+impl FromStr for GroupString {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let ((server, group), authorities, token) = read(text, GROUP_PREFIX)?;
+        Ok(Self { server, group, authorities, token })
     }
 }
 
@@ -106,6 +166,21 @@ mod tests {
                 assert!(form.parse::<JoinString>().unwrap() == original, "{form}");
             }
         }
+    }
+
+    #[test]
+    fn a_groups_string_is_told_from_a_hosts() {
+        let stored = "serval-group1.WyJodHRwczovL2EiLCJ3ZWIiXQ.AQ.x.y.z.CHECK"
+            .replace("CHECK", &checksum("WyJodHRwczovL2EiLCJ3ZWIiXQ.AQ.x.y.z"));
+        let group = GroupString {
+            server: "https://a".into(),
+            group: "web".into(),
+            authorities: vec![vec![1]],
+            token: "x.y.z".into(),
+        };
+        assert!(format!("'{stored}'\r\n").parse::<GroupString>().unwrap() == group && group.to_string() == stored);
+        assert!(GroupString::is_meant(&stored.replace('-', "-\n")) && stored.parse::<JoinString>().is_err());
+        assert!(!GroupString::is_meant(&example(vec![]).to_string()));
     }
 
     #[test]

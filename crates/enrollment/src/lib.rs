@@ -2,14 +2,33 @@
 
 #![forbid(unsafe_code)]
 
+mod claim;
 mod envelope;
 mod join_string;
 
+pub use claim::{Claim, ClaimKey, Reason, Refusal, Sealer, Verdict};
 pub use envelope::{Contents, Envelope, LegacyTypha};
-pub use join_string::JoinString;
+pub use join_string::{GroupString, JoinString};
 
 /// Where every host's identity lives.
 pub const HOSTS_NAMESPACE: &str = "serval-hosts";
+/// The account there that hosts may share.
+pub const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
+
+/// The account's name, if `user` is an account of [`HOSTS_NAMESPACE`].
+pub fn host_account(user: &str) -> Option<&str> {
+    user.strip_prefix("system:serviceaccount:")?.strip_prefix(HOSTS_NAMESPACE)?.strip_prefix(':')
+}
+
+/// Labels that start so are on the beacon's ServiceAccount, which reaches every host. Each tells one host's agents that
+/// more than one machine uses its credential.
+pub const CLONE_LABEL_PREFIX: &str = "serval/cloned-";
+
+/// That label for one host. It holds a hash, so that it tells other hosts no name.
+pub fn clone_label(host: &str) -> String {
+    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, host.as_bytes());
+    format!("{CLONE_LABEL_PREFIX}{}", hex::encode(&hash.as_ref()[..8]))
+}
 
 /// How a host asks for its certificate in legacy mode. The names are upstream's.
 pub mod certificate {

@@ -2,16 +2,21 @@
 
 use std::{
     fmt,
-    sync::Arc,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
     time::{Duration, Instant},
 };
 
 use anyhow::Context;
-use http::{Method, header::CONTENT_TYPE};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ListMeta, Preconditions};
+use http::{
+    HeaderValue, Method,
+    header::{ACCEPT, CONTENT_TYPE},
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ListMeta, ObjectMeta, Preconditions};
 use kube::{
     Client, Config, Resource,
     api::{DynamicObject, ListParams},
+    config::{KubeConfigOptions, Kubeconfig},
     core::Request,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -19,7 +24,7 @@ use serde_json::{Value, json};
 
 use crate::{
     kinds::{Key, Kind},
-    object::{self, Object},
+    object::{self, MetadataOnly, Object},
 };
 
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -28,8 +33,31 @@ const MAX_ERROR_CHARS: usize = 600;
 /// Objects in one page of a list.
 const PAGE: u32 = 500;
 
+/// What kubectl's `--kubeconfig` and `--context` say.
+#[derive(Debug, Default)]
+pub struct Choice {
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+}
+
+static CHOICE: OnceLock<Choice> = OnceLock::new();
+
+/// Sets the cluster for the whole process, as `KUBECONFIG` does. Only the first call counts.
+pub fn choose(choice: Choice) {
+    let _ = CHOICE.set(choice);
+}
+
 pub async fn config() -> anyhow::Result<Config> {
-    Config::infer().await.map_err(|error| anyhow::anyhow!("no cluster: set KUBECONFIG ({error})"))
+    let Choice { kubeconfig, context } = CHOICE.get_or_init(Choice::default);
+    let options = KubeConfigOptions { context: context.clone(), ..Default::default() };
+    let chosen = match kubeconfig {
+        Some(path) => {
+            Config::from_custom_kubeconfig(Kubeconfig::read_from(path).context("--kubeconfig")?, &options).await
+        }
+        None if context.is_some() => Config::from_kubeconfig(&options).await,
+        None => return Config::infer().await.map_err(|error| anyhow::anyhow!("no cluster: set KUBECONFIG ({error})")),
+    };
+    chosen.context("cannot use the kubeconfig")
 }
 
 async fn client(retries: bool) -> anyhow::Result<Client> {
@@ -49,6 +77,7 @@ pub enum Verb {
     Merge,
     Scale,
     Status,
+    MergeStatus,
     Approval,
     Token,
     Delete,
@@ -124,6 +153,10 @@ impl Api {
         Self { report: Arc::new(report), ..self }
     }
 
+    pub fn manager(&self) -> &'static str {
+        self.manager
+    }
+
     /// Like [`Self::get`], but as a list by name, so that a 404 means that the cluster lacks the whole kind.
     pub async fn look_up(&self, key: &Key) -> Result<Option<Object>, Failure> {
         let params = ListParams::default().fields(&format!("metadata.name={}", key.name));
@@ -137,12 +170,37 @@ impl Api {
         kind: Kind,
         namespace: Option<&str>,
         labels: &str,
+        visit: impl FnMut(T),
+    ) -> Result<(), Failure> {
+        self.list_as("application/json", kind, namespace, labels, visit).await
+    }
+
+    /// The same, but the API server sends only each object's metadata.
+    pub async fn list_metadata(
+        &self,
+        kind: Kind,
+        namespace: Option<&str>,
+        labels: &str,
+        mut visit: impl FnMut(ObjectMeta),
+    ) -> Result<(), Failure> {
+        let accept = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
+        self.list_as(accept, kind, namespace, labels, |found: MetadataOnly| visit(found.metadata)).await
+    }
+
+    async fn list_as<T: DeserializeOwned>(
+        &self,
+        accept: &'static str,
+        kind: Kind,
+        namespace: Option<&str>,
+        labels: &str,
         mut visit: impl FnMut(T),
     ) -> Result<(), Failure> {
         let collection = Request::new(DynamicObject::url_path(&kind.api_resource(), namespace));
         let mut params = ListParams::default().labels(labels).limit(PAGE);
         loop {
-            let page: Page<T> = self.exchange(collection.list(&params).map_err(unanswered)?).await?;
+            let mut request = collection.list(&params).map_err(unanswered)?;
+            request.headers_mut().insert(ACCEPT, HeaderValue::from_static(accept));
+            let page: Page<T> = self.exchange(request).await?;
             page.items.into_iter().flatten().for_each(&mut visit);
             match page.metadata.continue_.as_deref() {
                 None | Some("") => return Ok(()),
@@ -154,7 +212,7 @@ impl Api {
     /// How many objects have these labels.
     pub async fn count(&self, kind: Kind, namespace: Option<&str>, labels: &str) -> Result<i64, Failure> {
         let mut count = 0;
-        self.list(kind, namespace, labels, |_: serde::de::IgnoredAny| count += 1).await?;
+        self.list_metadata(kind, namespace, labels, |_| count += 1).await?;
         Ok(count)
     }
 
@@ -189,6 +247,16 @@ impl Api {
         read(self.write_json(verb, key, &object::to_json(body)).await?)
     }
 
+    /// As [`Verb::Merge`], but a null in `patch` removes its field.
+    pub async fn merge(&self, key: &Key, patch: &Value) -> Result<Object, Failure> {
+        read(self.write_json(Verb::Merge, key, patch).await?)
+    }
+
+    /// The same for [`Verb::MergeStatus`].
+    pub async fn merge_status(&self, key: &Key, patch: &Value) -> Result<Object, Failure> {
+        read(self.write_json(Verb::MergeStatus, key, patch).await?)
+    }
+
     async fn write_json(&self, verb: Verb, key: &Key, body: &Value) -> Result<Value, Failure> {
         let (name, deletion) = (&key.name, json!({"preconditions": body, "propagationPolicy": "Background"}));
         let (method, path, content_type, body) = match verb {
@@ -198,6 +266,7 @@ impl Api {
             Verb::Merge => (Method::PATCH, format!("/{name}?"), "application/merge-patch+json", body),
             Verb::Scale => (Method::PATCH, format!("/{name}/scale?"), "application/merge-patch+json", body),
             Verb::Status => (Method::PUT, format!("/{name}/status?"), "application/json", body),
+            Verb::MergeStatus => (Method::PATCH, format!("/{name}/status?"), "application/merge-patch+json", body),
             Verb::Approval => (Method::PUT, format!("/{name}/approval?"), "application/json", body),
             Verb::Token => (Method::POST, format!("/{name}/token?"), "application/json", body),
             Verb::Delete => (Method::DELETE, format!("/{name}?"), "application/json", &deletion),
@@ -224,15 +293,11 @@ impl Api {
     ) -> Result<Value, Failure> {
         let body = body.map(Value::to_string).unwrap_or_default().into_bytes();
         let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body);
-        self.exchange_json(request.map_err(unanswered)?).await
+        self.exchange(request.map_err(unanswered)?).await
     }
 
     /// Any request, with a JSON answer.
     pub async fn exchange<T: DeserializeOwned>(&self, request: http::Request<Vec<u8>>) -> Result<T, Failure> {
-        read(self.exchange_json(request).await?)
-    }
-
-    async fn exchange_json(&self, request: http::Request<Vec<u8>>) -> Result<Value, Failure> {
         match tokio::time::timeout(DEADLINE, self.client.request(request)).await {
             Ok(answer) => answer.map_err(|error| Failure::from(&error)),
             Err(_) => Err(unanswered(format!("no answer within {DEADLINE:?}"))),

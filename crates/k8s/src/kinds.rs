@@ -4,8 +4,12 @@ use std::fmt;
 
 use k8s_openapi::{
     Resource,
-    api::{apps, authorization, certificates, coordination, core::v1, events, policy, rbac},
+    api::{
+        admissionregistration, apps, authentication, authorization, certificates, coordination, core::v1, events,
+        policy, rbac,
+    },
     apiextensions_apiserver::pkg::apis::apiextensions,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
     kube_aggregator::pkg::apis::apiregistration,
 };
 use kube::api::{ApiResource, GroupVersionKind, TypeMeta};
@@ -29,6 +33,8 @@ const fn built_in<K: Resource>() -> Kind {
 }
 
 pub const ACCESS_REVIEW: Kind = built_in::<authorization::v1::SubjectAccessReview>();
+pub const ADMISSION_BINDING: Kind = built_in::<admissionregistration::v1::ValidatingAdmissionPolicyBinding>();
+pub const ADMISSION_POLICY: Kind = built_in::<admissionregistration::v1::ValidatingAdmissionPolicy>();
 pub const API_SERVICE: Kind = built_in::<apiregistration::v1::APIService>();
 pub const CLUSTER_ROLE: Kind = built_in::<rbac::v1::ClusterRole>();
 pub const CLUSTER_ROLE_BINDING: Kind = built_in::<rbac::v1::ClusterRoleBinding>();
@@ -48,6 +54,10 @@ pub const ROLE_BINDING: Kind = built_in::<rbac::v1::RoleBinding>();
 pub const SECRET: Kind = built_in::<v1::Secret>();
 pub const SERVICE: Kind = built_in::<v1::Service>();
 pub const SERVICE_ACCOUNT: Kind = built_in::<v1::ServiceAccount>();
+pub const TOKEN_REVIEW: Kind = built_in::<authentication::v1::TokenReview>();
+
+pub const HOST_CLAIM: Kind = kind("serval.internal/v1", "HostClaim", "hostclaims");
+pub const HOST_GROUP: Kind = kind("serval.internal/v1", "HostGroup", "hostgroups");
 
 pub const INSTALLATION: Kind = kind("operator.tigera.io/v1", "Installation", "installations");
 pub const NON_CLUSTER_HOST: Kind = kind("operator.tigera.io/v1", "NonClusterHost", "nonclusterhosts");
@@ -80,6 +90,22 @@ impl Kind {
 
     pub fn within(self, namespace: &str, name: &str) -> Key {
         Key { namespace: Some(namespace.to_owned()), ..self.named(name) }
+    }
+
+    /// The address of the stored object that has this metadata.
+    pub fn at(self, metadata: &ObjectMeta) -> Key {
+        Key { namespace: metadata.namespace.clone(), ..self.named(metadata.name.as_deref().unwrap_or_default()) }
+    }
+
+    /// What makes Kubernetes delete an object together with `owner`.
+    pub fn as_owner(self, owner: &ObjectMeta) -> Option<Vec<OwnerReference>> {
+        Some(vec![OwnerReference {
+            api_version: self.api_version.into(),
+            kind: self.name.into(),
+            name: owner.name.clone().unwrap_or_default(),
+            uid: owner.uid.clone().unwrap_or_default(),
+            ..Default::default()
+        }])
     }
 
     /// In any group and version.

@@ -4,6 +4,9 @@
 
 #![forbid(unsafe_code)]
 
+mod presence;
+
+pub use presence::{Presence, Roll, cloned};
 use serde::{Deserialize, Serialize};
 
 /// Who is connected to one replica.
@@ -30,6 +33,8 @@ pub struct Connection {
     pub felix_version: Option<String>,
     /// In seconds since 1970.
     pub connected_since: i64,
+    /// When it last showed life, in seconds since 1970.
+    pub last_heard: i64,
     pub in_sync: bool,
     pub lag_seconds: f64,
     /// The names of what keeps the host from enforcing its policy, the gravest first. `None` if the client has not

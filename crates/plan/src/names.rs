@@ -17,23 +17,27 @@ pub const CLI: &str = "servalctl";
 /// The account, in our namespace, whose token asks replicas for their hosts.
 pub const VIEWER: &str = "serval-viewer";
 
-pub use serval_enrollment::HOSTS_NAMESPACE;
+pub use serval_enrollment::{HOSTS_NAMESPACE, host_account};
 /// The account that hosts may share, and the roles of every host.
-pub const HOST_IDENTITY: &str = "tigera-noncluster-host";
+pub const HOST_IDENTITY: &str = serval_enrollment::SHARED_ACCOUNT;
 pub const HOST_SELECTOR: (&str, &str) = ("hostendpoint.projectcalico.org/type", "nonclusterhost");
 /// On what `enroll` makes: whose it is, and what it is to that host.
 pub const HOST_LABEL: &str = "serval/host";
 pub const ROLE_LABEL: &str = "serval/role";
+/// On the ConfigMap that stands until a machine has joined with a host's newest credential: the host.
+pub const AWAITED_LABEL: &str = "serval/awaits";
 pub const JOIN_ROLE: &str = "join";
 /// On a join's envelope.
 pub const EXPIRES: &str = "serval/expires";
 /// The group and resource that a host must be able to create for the signer to serve it.
 pub const CERTIFICATE_RIGHT: (&str, &str) = ("certificates.tigera.io", "certificatesigningrequests/common-name");
 
-/// The account's name, if `user` is an account of [`HOSTS_NAMESPACE`].
-pub fn host_account(user: &str) -> Option<&str> {
-    user.strip_prefix("system:serviceaccount:")?.strip_prefix(HOSTS_NAMESPACE)?.strip_prefix(':')
-}
+/// Where each group's ServiceAccount and the token of its string live. These have none of a host's rights.
+pub const GROUPS_NAMESPACE: &str = "serval-groups";
+/// On the ServiceAccount and the HostEndpoint of a host that joined through a group, and on the group's token.
+pub const GROUP_LABEL: &str = "serval/group";
+/// On such a host's ServiceAccount: the claim that made it.
+pub const CLAIM_ANNOTATION: &str = "serval/claim";
 
 /// The gateway's Deployment, Service, ServiceAccount, roles, disruption budget and route.
 pub const GATEWAY: &str = "serval";

@@ -31,7 +31,12 @@ pub struct Site {
 impl Site {
     /// `None` for the installs that have no operator.
     pub fn operator_namespace(&self) -> Option<&str> {
-        (self.typha_namespace != "kube-system").then_some(&self.operator_namespace)
+        Some(&*self.operator_namespace).filter(|name| self.typha_namespace != "kube-system" && !name.is_empty())
+    }
+
+    /// Makes it an install that has no operator, wherever Typha runs.
+    pub fn drop_operator(&mut self) {
+        self.operator_namespace.clear();
     }
 
     /// The full DNS name of a Service in Typha's namespace.

@@ -45,6 +45,8 @@ faults! {
     EndpointShadowed,
     /// Felix runs with other settings than it should have.
     SettingsOutdated,
+    /// Another machine is connected with this host's credential, and so gets the same policy and endpoint.
+    SharedCredential,
     /// A newer agent reported a fault that has no name here.
     Other,
 }

@@ -83,6 +83,10 @@ impl Right {
 
     pub const HOSTS: Self = Self { subresource: "hosts", ..Self::TUNNEL };
 
+    /// What a group's string may do.
+    pub const CLAIM: Self =
+        Self { verb: "create", group: "serval.internal", resource: "hostclaims", subresource: "", name: "" };
+
     pub const fn to_log(resource: &'static str) -> Self {
         Self { verb: "create", group: "linseed.tigera.io", resource, subresource: "", name: "" }
     }

@@ -24,6 +24,7 @@ use jwt::{Issuer, Unverified};
 pub use outage::Basis;
 use remembered::Remembered;
 use review::Reviewer;
+use serval_enrollment::SHARED_ACCOUNT;
 use serval_files::Live;
 use static_tokens::StaticTokens;
 pub use token::bearer;
@@ -32,8 +33,6 @@ use tokio::sync::watch;
 
 use crate::{backend::Backend, memory::Budget, metrics::Metrics, settings};
 
-/// The one account in the hosts' namespace that many hosts may use.
-const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
 /// Credentials that are remembered for an outage of the API server. Further ones get a 503 in an outage.
 const MAX_REMEMBERED: usize = 100_000;
 

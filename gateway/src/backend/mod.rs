@@ -3,5 +3,5 @@
 mod pool;
 mod targets;
 
-pub use pool::{Backend, Body, BoxError, Reservation};
+pub use pool::{Backend, Body, BoxError, CallersToken, Reservation};
 pub use targets::Targets;

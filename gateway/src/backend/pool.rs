@@ -113,7 +113,16 @@ impl Backend {
         let mut parts = target.base.clone().into_parts();
         parts.path_and_query = Some(path.try_into()?);
         *request.uri_mut() = parts.try_into()?;
-        request.headers_mut().extend(target.authorization.clone().map(|value| (AUTHORIZATION, value)));
+        if request.extensions().get::<CallersToken>().is_some() {
+            // The API server would go by the certificate, and so run the request as the gateway.
+            let has_certificate = target.tls.as_ref().is_some_and(|(_, tls)| tls.client_auth_cert_resolver.has_certs());
+            anyhow::ensure!(
+                !has_certificate,
+                "a claim cannot be passed on, as the gateway's kubeconfig has a client certificate"
+            );
+        } else {
+            request.headers_mut().extend(target.authorization.clone().map(|value| (AUTHORIZATION, value)));
+        }
         let reservation = self.reserve(target);
         Ok((reservation.pooled.client.request(request).await?, reservation))
     }
@@ -131,6 +140,10 @@ impl Backend {
         })
     }
 }
+
+/// The extension of a request that has its caller's `Authorization`, and must not get the gateway's.
+#[derive(Clone, Copy)]
+pub struct CallersToken;
 
 impl Pool {
     fn new(target: Arc<Target>) -> Self {

@@ -16,7 +16,8 @@ fn describe(stream: &mut Stream, feeds: &Feeds, now: Instant) -> Option<Connecti
     let lag = stream.session.lag(&feeds.view(stream.ticket, &mut stream.client), now);
     let client = &stream.client;
     let greeting = client.greeting.as_ref()?;
-    let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(client.since.elapsed());
+    let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let ago = |time| clock.saturating_sub(time).as_secs().cast_signed();
     // A Felix fills in the connection id too, with another meaning.
     let is_agents_tunnel = client.is_agent() && client.transport == Transport::WebSocket;
     Some(Connection {
@@ -27,7 +28,8 @@ fn describe(stream: &mut Stream, feeds: &Feeds, now: Instant) -> Option<Connecti
         syncer: greeting.syncer.name().to_owned(),
         agent_version: client.is_agent().then(|| greeting.version.to_string()),
         felix_version: greeting.felix_version().map(str::to_owned),
-        connected_since: since.as_secs().cast_signed(),
+        connected_since: ago(client.since.elapsed()),
+        last_heard: ago(stream.session.silence(now)),
         in_sync: stream.session.is_in_sync(),
         lag_seconds: lag.as_secs_f64(),
         faults: greeting.faults.map(|faults| faults.iter().map(|fault| fault.name().to_owned()).collect()),

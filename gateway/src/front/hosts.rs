@@ -1,7 +1,8 @@
-//! The answer to `GET /hosts`: who is connected to this replica.
+//! The answers to `GET /hosts` and `GET /presence`: who is connected to this replica.
 
 use http::{HeaderValue, Response, header};
-use serval_listing::Listing;
+use serde::Serialize;
+use serval_listing::{Connection, Listing, Roll};
 
 use crate::fanout::{Mailboxes, ScopeHandle};
 
@@ -10,7 +11,15 @@ pub async fn list(mailboxes: &Mailboxes, scopes: Option<&ScopeHandle>) -> Respon
     if let Some(scopes) = scopes {
         scopes.describe(&mut listing.hosts).await;
     }
-    let mut response = Response::new(serde_json::to_string(&listing).expect("it has no map, so it is always JSON"));
+    json(&listing)
+}
+
+pub async fn roll(mailboxes: &Mailboxes) -> Response<String> {
+    json(&Roll { hosts: mailboxes.list().await.iter().filter_map(Connection::presence).collect() })
+}
+
+fn json(body: &impl Serialize) -> Response<String> {
+    let mut response = Response::new(serde_json::to_string(body).expect("it has no map, so it is always JSON"));
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
 }

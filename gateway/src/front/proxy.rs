@@ -1,4 +1,4 @@
-//! The API proxy. Every request runs as its caller, by impersonation.
+//! The API proxy. Every request runs as its caller.
 
 use std::net::IpAddr;
 
@@ -11,7 +11,10 @@ use super::{
     failure::Failure,
     upload::{Forwarded, Upload},
 };
-use crate::{auth::Identity, backend::Backend};
+use crate::{
+    auth::Identity,
+    backend::{Backend, CallersToken},
+};
 
 const HOP_BY_HOP: [&str; 9] = [
     "connection",
@@ -35,12 +38,35 @@ pub struct Proxy {
     pub allowed_extras: Vec<String>,
 }
 
+/// How a request comes to run as its caller.
+pub enum Acting<'a> {
+    /// By impersonation.
+    As(&'a Identity),
+    /// With the caller's own token. That is for groups' strings, so that the gateway has no right to act as a group.
+    WithToken(&'a str),
+}
+
 impl Proxy {
+    /// What [`Self::forward`] needs to know of the caller.
+    pub fn headers_for(&self, acting: Acting<'_>) -> Result<HeaderMap, Failure> {
+        let mut headers = HeaderMap::new();
+        match acting {
+            Acting::As(identity) => self.impersonate(identity, &mut headers)?,
+            Acting::WithToken(token) => {
+                let value = HeaderValue::try_from(format!("Bearer {token}"));
+                let mut value = value.map_err(|_| unsendable("its token"))?;
+                value.set_sensitive(true);
+                headers.insert(header::AUTHORIZATION, value);
+            }
+        }
+        Ok(headers)
+    }
+
     pub async fn forward(
         &self,
         api: &Backend,
         request: Request<Incoming>,
-        (identity, address): (&Identity, IpAddr),
+        (caller, address): (HeaderMap, IpAddr),
     ) -> Result<Forwarded, Failure> {
         let (mut head, body) = request.into_parts();
         if head.headers.contains_key(header::UPGRADE) || head.method == Method::CONNECT {
@@ -59,15 +85,18 @@ impl Proxy {
         });
         // These come last, so that nothing the caller sent can remove them.
         head.headers.insert("x-forwarded-for", exact(&address.to_string())?);
-        self.impersonate(identity, &mut head.headers)?;
+        let has_callers_token = caller.contains_key(header::AUTHORIZATION);
+        head.headers.extend(caller);
         head.uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
         head.version = Version::HTTP_11;
         head.extensions.clear();
+        if has_callers_token {
+            head.extensions.insert(CallersToken);
+        }
 
         let mut forwarded = self.upload.forward(api, head, body).await?;
         match forwarded.response.status() {
-            // The caller's token never went there.
-            StatusCode::UNAUTHORIZED => {
+            StatusCode::UNAUTHORIZED if !has_callers_token => {
                 Err(self.upload.unavailable(&anyhow!("it refused the gateway's own credential")))
             }
             StatusCode::SWITCHING_PROTOCOLS => {

@@ -1,6 +1,7 @@
 //! Which route a path belongs to.
 
 use percent_encoding::percent_decode_str;
+use serval_enrollment::Claim;
 
 use crate::auth::Right;
 
@@ -8,7 +9,10 @@ use crate::auth::Right;
 pub enum Route {
     Tunnel,
     Hosts,
+    Presence,
     Api,
+    /// The part of the API through which a machine joins a group.
+    Claims,
     Logs(&'static LogRoute),
     /// A path that two parsers could read two ways.
     Ambiguous,
@@ -44,9 +48,13 @@ impl Route {
             return Self::Ambiguous;
         }
         match path.split('/').nth(1) {
+            _ if path.strip_prefix(Claim::PATH).is_some_and(|rest| rest.is_empty() || rest.starts_with('/')) => {
+                Self::Claims
+            }
             Some("api" | "apis" | "version" | "openapi") => Self::Api,
             _ if path == "/typha" => Self::Tunnel,
             _ if path == "/hosts" => Self::Hosts,
+            _ if path == "/presence" => Self::Presence,
             _ => LOG_ROUTES.iter().find(|route| route.path == path).map_or(Self::Unknown, Self::Logs),
         }
     }
@@ -55,8 +63,8 @@ impl Route {
     pub fn class(self) -> &'static str {
         match self {
             Self::Tunnel => "tunnel",
-            Self::Hosts => "hosts",
-            Self::Api => "api",
+            Self::Hosts | Self::Presence => "hosts",
+            Self::Api | Self::Claims => "api",
             Self::Logs(_) => "logs",
             Self::Ambiguous | Self::Unknown => "other",
         }
@@ -97,6 +105,9 @@ mod tests {
         for path in ["/", "/apix", "/%61pi", "/API", "/typha/", "/metrics", "/ingestion/api/v1/dns/logs/bulk/tag"] {
             assert_eq!(Route::of(path), Route::Unknown, "{path}");
         }
+        assert_eq!(Route::of(&format!("{}/web.0", Claim::PATH)), Route::Claims);
+        assert_eq!(Route::of(&format!("{}x", Claim::PATH)), Route::Api);
+        assert_eq!(Route::of(&format!("{}/../hostgroups", Claim::PATH)), Route::Ambiguous);
         for path in ["/api", "/version/", "/openapi/v3/apis/apps/v1", "/apis/a.b/v1/things/system%3Anode..x"] {
             assert_eq!(Route::of(path), Route::Api, "{path}");
         }

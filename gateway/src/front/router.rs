@@ -16,7 +16,7 @@ use super::{
     exchange::{Exchange, Reply},
     failure::Failure,
     hosts, logs,
-    proxy::Proxy,
+    proxy::{Acting, Proxy},
     route::Route,
     tunnel,
     upload::Upload,
@@ -143,18 +143,29 @@ impl Router {
                 };
                 self.open_tunnel(&request, token, (caller, basis), &exchange.activity).map(boxed)
             }
-            Route::Api => {
+            Route::Api | Route::Claims => {
                 let api = self.api_server.as_ref();
                 let api =
                     api.ok_or_else(|| unavailable("the gateway has no cluster configured, so it proxies no API"))?;
-                self.enter(&caller, Right::TUNNEL, exchange).await?;
+                let is_claim = exchange.route == Route::Claims;
+                self.enter(&caller, if is_claim { Right::CLAIM } else { Right::TUNNEL }, exchange).await?;
                 reserve(&memory.api, exchange)?;
-                exchange.revocation = Some(Box::pin(auth.lease(token, caller.clone()).revocation()));
-                let forwarded = proxy.forward(api, request, (&caller.identity, exchange.activity.peer.ip())).await?;
+                let acting = if is_claim {
+                    Acting::WithToken(token)
+                } else {
+                    exchange.revocation = Some(Box::pin(auth.lease(token, caller.clone()).revocation()));
+                    Acting::As(&caller.identity)
+                };
+                let acting = proxy.headers_for(acting)?;
+                let forwarded = proxy.forward(api, request, (acting, exchange.activity.peer.ip())).await?;
                 exchange.reservation = Some(forwarded.reservation);
                 Ok(forwarded.response.map(|body| body.map_err(Into::into).boxed_unsync()))
             }
-            Route::Hosts if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
+            Route::Hosts | Route::Presence if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
+            Route::Presence => {
+                self.enter(&caller, Right::HOSTS, exchange).await?;
+                Ok(boxed(hosts::roll(mailboxes).await))
+            }
             Route::Hosts => {
                 self.enter(&caller, Right::HOSTS, exchange).await?;
                 Ok(boxed(hosts::list(mailboxes, scopes.as_ref()).await))
@@ -171,8 +182,7 @@ impl Router {
                 Err(Failure::new(StatusCode::BAD_REQUEST, "the path has a dot segment, or an encoded or doubled slash"))
             }
             Route::Unknown => {
-                let message =
-                    "the gateway serves only /typha, /hosts, /api, /apis, /version, /openapi and the log routes";
+                let message = "the gateway serves only /typha, /hosts, /presence, /api, /apis, /version, /openapi and the log routes";
                 Err(Failure::new(StatusCode::NOT_FOUND, message))
             }
         }
@@ -185,7 +195,8 @@ impl Router {
         exchange: &mut Exchange,
     ) -> Result<(&'h str, Caller, Basis), Failure> {
         // The API server's pod proxy, which is how `servalctl` reaches each replica, keeps `Authorization` for itself.
-        let relayed = auth::bearer(headers, "serval-authorization").filter(|_| exchange.route == Route::Hosts);
+        let relayed = auth::bearer(headers, "serval-authorization")
+            .filter(|_| matches!(exchange.route, Route::Hosts | Route::Presence));
         let token = relayed.or_else(|| auth::bearer(headers, "authorization"));
         let auth = &self.routes.auth;
         let is_tunnel = exchange.route == Route::Tunnel;

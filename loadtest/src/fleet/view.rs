@@ -32,7 +32,16 @@ impl View {
     pub(super) fn new(held: Option<Vec<u32>>) -> Self {
         // Long ago, so that no gateway waits for Typha's next ping.
         let changed = Instant::now().checked_sub(serval_protocol::limits::STALE_AFTER).unwrap_or_else(Instant::now);
-        Self { content: Vec::new(), held, digest: None, changed, in_sync: false, resumed: false, timed: true, fault: None }
+        Self {
+            content: Vec::new(),
+            held,
+            digest: None,
+            changed,
+            in_sync: false,
+            resumed: false,
+            timed: true,
+            fault: None,
+        }
     }
 
     pub(super) fn work_out_digest(&mut self, shared: &Shared) {

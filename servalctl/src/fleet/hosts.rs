@@ -1,18 +1,29 @@
 //! `servalctl hosts`: connections and HostEndpoints, side by side.
 
-use anyhow::{Result, bail};
+use std::collections::HashSet;
+
+use anyhow::{Result, bail, ensure};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
+use serval_fleet::{account, replicas};
 use serval_k8s::api::Api;
 use serval_plan::names;
+use serval_protocol::health::Fault;
 
 use super::{
-    Location, calico, replicas,
+    Location,
+    output::{Format, list},
+    register::{self, Entry},
     roster::{self, Row},
+    selector::Selector,
     table,
 };
 
-const COLUMNS: [&str; 13] = [
+/// Besides the names of faults.
+const STATES: [&str; 8] =
+    ["Connected", "Gone", "NeverJoined", "Unknown", "InSync", "Syncing", "NotConnected", "WrongIdentity"];
+
+const COLUMNS: [&str; 16] = [
     "HOST",
     "STATE",
     "ENFORCING",
@@ -26,37 +37,77 @@ const COLUMNS: [&str; 13] = [
     "KEYS",
     "CLASS",
     "FALLBACKS",
+    "PRESENCE",
+    "ADDRESSES",
+    "LABELS",
 ];
+/// That column has the time at which a host connected, or at which it went.
+const SINCE: usize = 7;
 
 #[derive(Debug, clap::Args)]
 pub struct Hosts {
-    /// Print JSON.
-    #[arg(long, env = "SERVAL_JSON")]
-    json: bool,
+    /// Only these hosts. One that is not known is an error.
+    #[arg(value_name = "HOST", value_parser = account::host_name)]
+    hosts: Vec<String>,
+
+    /// Only the hosts whose HostEndpoint has these labels, as in `kubectl -l`.
+    #[arg(long, short = 'l', env = "SERVAL_SELECTOR", value_parser = Selector::parse)]
+    selector: Option<Selector>,
+
+    /// Only the hosts that have one of these as their state, their presence or a fault, such as Gone or NeverJoined.
+    #[arg(long, env = "SERVAL_STATE", value_name = "NAME", value_delimiter = ',', value_parser = state)]
+    state: Vec<&'static str>,
+
+    #[command(flatten)]
+    format: Format,
 
     #[command(flatten)]
     location: Location,
 }
 
+fn state(given: &str) -> Result<&'static str, String> {
+    let all = STATES.into_iter().chain(Fault::ALL.iter().map(|fault| fault.name()));
+    let plain = given.replace(['-', '_', ' '], "");
+    all.clone().find(|name| name.eq_ignore_ascii_case(&plain)).ok_or_else(|| format!("expected one of {}", list(all)))
+}
+
 impl Hosts {
     pub async fn run(&self, api: &Api) -> Result<()> {
-        let survey = replicas::survey(api, &self.location.namespace(api).await?).await?;
-        let rows = roster::merge(&survey, &calico::nodes(api).await?);
-        if self.json {
-            super::print(&table::json(&json!({"hosts": rows, "errors": survey.failures})))?;
-        } else {
-            super::print(&table::of(COLUMNS, rows.iter().map(cells)))?;
+        let survey = async { replicas::survey(api, &self.location.namespace(api).await?, "/hosts").await };
+        let (survey, register) = tokio::try_join!(survey, register::read(api))?;
+        let mut rows = roster::merge(&survey, &register);
+        let (named, bare) = (HashSet::<&String>::from_iter(&self.hosts), Entry::default());
+        let known = HashSet::<&String>::from_iter(rows.iter().map(|row| &row.host));
+        let unknown = Vec::from_iter(self.hosts.iter().filter(|host| !known.contains(host)));
+        rows.retain(|row| {
+            (named.is_empty() || named.contains(&row.host))
+                && self
+                    .selector
+                    .as_ref()
+                    .is_none_or(|selector| register.get(&row.host).unwrap_or(&bare).matches(selector))
+                && (self.state.is_empty() || self.state.iter().any(|state| row.is_in(state)))
+        });
+        let failures = Vec::from_iter(survey.failures.into_iter().map(|failure| failure.message));
+        super::print(&match self.format.json {
+            true => table::json(&json!({"hosts": rows, "errors": failures})),
+            false => table::of(COLUMNS, rows.iter().map(cells)),
+        })?;
+        if !failures.is_empty() {
+            bail!("the list is incomplete: {}", failures.join("; "));
         }
-        if !survey.failures.is_empty() {
-            bail!("the list is incomplete: {}", survey.failures.join("; "));
-        }
+        ensure!(unknown.is_empty(), "there is no such host: {}", list(unknown));
         Ok(())
     }
 }
 
 fn cells(row: &Row) -> [String; COLUMNS.len()] {
     let mut cells: [String; COLUMNS.len()] = Default::default();
-    let (summary, details) = cells.split_at_mut(3);
+    cells[SINCE] = row.gone_since.clone().unwrap_or_default();
+    let (summary, rest) = cells.split_at_mut(3);
+    let (details, inventory) = rest.split_at_mut(10);
+    let addresses = Vec::from_iter(row.addresses.iter().map(ToString::to_string));
+    let labels = Vec::from_iter(row.labels.iter().map(|(name, value)| format!("{name}={value}")));
+    inventory.clone_from_slice(&[row.presence.name(), addresses.join(","), labels.join(",")]);
     let host = match &row.connection {
         Some(connection) if connection.syncer != "felix" => format!("{} ({})", row.host, connection.syncer),
         _ => row.host.clone(),
@@ -90,19 +141,17 @@ fn a_row_shows_every_fault_and_the_scope_as_text() {
         scope: Some(serval_listing::Scope { keys: 212, class: "c0ffee".into(), fallbacks: vec!["unknown_key".into()] }),
         ..Default::default()
     };
-    let listing = serval_listing::Listing { replica: "serval-0".into(), hosts: vec![connection] };
-    let survey = replicas::Survey { listings: vec![listing], failures: vec![] };
-    let rows = roster::merge(&survey, &[("db-1".into(), true), ("db-2".into(), true)].into());
+    let rows = roster::tests::rows(vec![vec![connection]], &["db-1", "db-2"]);
     let printed = table::of(COLUMNS, rows.iter().map(cells));
     let lines: Vec<_> = printed.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     assert_eq!(
         lines[1..],
         [
             concat!(
-                r"db-1 Felix\u{1b}[2J no (certificate) - - serval-0 1970-01-01T00:00:00Z 0.0s ",
-                r"Felix\u{1b}[2J,AddressMissing 212 c0ffee unknown_key",
+                r"db-1 Felix\u{1b}[2J no (certificate) - - replica-0 1970-01-01T00:00:00Z 0.0s ",
+                r"Felix\u{1b}[2J,AddressMissing 212 c0ffee unknown_key Connected - -",
             ),
-            "db-2 NotConnected unknown - - - - - - - - - -",
+            "db-2 NotConnected unknown - - - - - - - - - - NeverJoined - -",
         ]
     );
 }

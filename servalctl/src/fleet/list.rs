@@ -3,12 +3,16 @@
 use std::{
     collections::{BTreeMap, HashMap},
     net::IpAddr,
+    path::Path,
 };
 
 use anyhow::{Result, anyhow, bail, ensure};
+use serde::Serialize;
+use serval_files::Files;
+use serval_fleet::account::host_name;
 use serval_plan::address::is_dns_name;
 
-use super::account::host_name;
+pub const NEEDS_ENDPOINT: &str = "labels and deny are for a HostEndpoint, which needs an interface or an address";
 
 const MAX_HOSTS: usize = 100_000;
 /// Room for a title and notes above the header.
@@ -25,13 +29,15 @@ const SPELLINGS: [&[&str]; 5] = [
     &["deny"],
 ];
 
-#[derive(Debug, Clone, Default)]
+/// What is given for one host. A field that is empty says nothing.
+#[derive(Debug, Clone, Default, Serialize)]
 pub struct Host {
+    #[serde(rename = "host")]
     pub name: String,
     pub interface: Option<String>,
     pub addresses: Vec<IpAddr>,
     pub labels: BTreeMap<String, String>,
-    pub deny: bool,
+    pub deny: Option<bool>,
     pub row: Option<u64>,
 }
 
@@ -40,13 +46,8 @@ impl Host {
         self.interface.is_some() || !self.addresses.is_empty()
     }
 
-    pub fn checked(self) -> Result<Self, &'static str> {
-        let is_moot = !self.has_endpoint() && (self.deny || !self.labels.is_empty());
-        if is_moot {
-            Err("labels and deny are for a HostEndpoint, which needs an interface or an address")
-        } else {
-            Ok(self)
-        }
+    pub fn describes_endpoint(&self) -> bool {
+        self.has_endpoint() || self.deny.is_some() || !self.labels.is_empty()
     }
 
     /// For errors.
@@ -58,7 +59,61 @@ impl Host {
         let addresses: Vec<_> = self.addresses.iter().map(IpAddr::to_string).collect();
         let labels: Vec<_> = self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
         let interface = self.interface.clone().unwrap_or_default();
-        [self.name.clone(), interface, addresses.join(","), labels.join(","), self.deny.to_string()]
+        [self.name.clone(), interface, addresses.join(","), labels.join(","), self.deny.unwrap_or_default().to_string()]
+    }
+}
+
+/// A column whose cells become the values of one label.
+#[derive(Debug, Clone)]
+pub struct LabelColumn {
+    column: String,
+    key: String,
+}
+
+pub fn label_column(text: &str) -> Result<LabelColumn, String> {
+    let own_name = || Vec::from_iter(text.to_lowercase().split_whitespace()).join("-");
+    let (column, key) =
+        text.split_once('=').map_or_else(|| (text, own_name()), |(column, key)| (column, key.to_owned()));
+    let (key, _) =
+        label(&format!("{key}=")).map_err(|_| format!("{key:?} is no label's key: give one, as COLUMN=KEY"))?;
+    Ok(LabelColumn { column: column.to_owned(), key })
+}
+
+/// How a list is read.
+pub struct Reading<'a> {
+    /// It fills in what a row leaves empty.
+    pub defaults: Host,
+    pub label_columns: &'a [LabelColumn],
+    /// Whether labels and deny may be meant for an endpoint that exists.
+    pub may_update: bool,
+}
+
+impl Reading<'_> {
+    /// `-` is standard input.
+    pub fn file(&self, path: &Path) -> Result<Vec<Host>> {
+        let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+        Files::default().parse(path, |text| parse(text, self))
+    }
+
+    pub fn checked(&self, mut host: Host) -> Result<Host, &'static str> {
+        if !host.has_endpoint() && !self.may_update {
+            // Sheets have "no" in every row that is not denied.
+            host.deny = host.deny.filter(|deny| *deny);
+            if host.describes_endpoint() {
+                return Err(NEEDS_ENDPOINT);
+            }
+        }
+        Ok(host)
+    }
+
+    /// Where each of the label columns is among a header's cells, with its key.
+    fn label_positions(&self, header: &[String]) -> Result<Vec<(usize, &str)>> {
+        let find = |wanted: &LabelColumn| header.iter().position(|cell| plain(cell) == plain(&wanted.column));
+        let missing = |wanted: &LabelColumn| anyhow!("--label-column: the list has no column {:?}", wanted.column);
+        self.label_columns
+            .iter()
+            .map(|wanted| Ok((find(wanted).ok_or_else(|| missing(wanted))?, &*wanted.key)))
+            .collect()
     }
 }
 
@@ -109,15 +164,18 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
     })
 }
 
+/// A column's name without case, spaces or punctuation.
+fn plain(cell: &str) -> String {
+    cell.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "")
+}
+
 /// Which of [`COLUMNS`] each cell names, if one of them names the host's.
 fn header(row: &Row) -> Option<Vec<Option<usize>>> {
-    let plain = |cell: &String| cell.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "");
-    let column = |cell| SPELLINGS.iter().position(|spellings| spellings.contains(&plain(cell).as_str()));
+    let column = |cell: &String| SPELLINGS.iter().position(|spellings| spellings.contains(&plain(cell).as_str()));
     Some(row.cells.iter().map(column).collect::<Vec<_>>()).filter(|columns| columns.contains(&Some(0)))
 }
 
-/// `defaults` fills in what a row leaves empty.
-pub fn parse(text: &str, defaults: &Host) -> Result<Vec<Host>> {
+fn parse(text: &str, reading: &Reading<'_>) -> Result<Vec<Host>> {
     ensure!(!text.starts_with("PK\u{3}\u{4}") && !text.contains('\0'), "it is not text: save the sheet as CSV");
     let headers = DELIMITERS.into_iter().flat_map(|delimiter| {
         let candidates = rows(text, delimiter).take(MAX_ROWS_ABOVE_HEADER).enumerate();
@@ -129,6 +187,7 @@ pub fn parse(text: &str, defaults: &Host) -> Result<Vec<Host>> {
         })
     });
     let best = headers.min_by_key(|(_, row, columns)| (usize::MAX - columns.iter().flatten().count(), row.number));
+    let labelled = reading.label_positions(best.as_ref().map_or(&[], |(_, row, _)| &row.cells))?;
     let (delimiter, after, columns) = match best {
         Some((delimiter, row, columns)) => {
             for (position, (cell, column)) in row.cells.iter().zip(&columns).enumerate() {
@@ -136,7 +195,9 @@ pub fn parse(text: &str, defaults: &Host) -> Result<Vec<Host>> {
                     Some(known) if columns[..position].contains(column) => {
                         bail!("row {}: {cell:?} is a second column for {}", row.number, SPELLINGS[*known][0])
                     }
-                    None if !cell.is_empty() => eprintln!("ignoring the column {cell:?}"),
+                    None if !cell.is_empty() && labelled.iter().all(|(at, _)| *at != position) => {
+                        eprintln!("ignoring the column {cell:?}")
+                    }
                     _ => {}
                 }
             }
@@ -152,7 +213,7 @@ pub fn parse(text: &str, defaults: &Host) -> Result<Vec<Host>> {
     // Lists that were joined repeat their header.
     let is_host = |row: &Row| row.number > after && (columns.len() == 1 || header(row).as_ref() != Some(&columns));
     for row in rows(text, delimiter).filter(is_host) {
-        let host = host(&row, &columns, defaults).map_err(|error| anyhow!("row {}: {error}", row.number))?;
+        let host = host(&row, &columns, &labelled, reading).map_err(|error| anyhow!("row {}: {error}", row.number))?;
         if let Some(first) = seen.insert(host.name.clone(), row.number) {
             bail!("row {}: {} is in row {first} too", row.number, host.name);
         }
@@ -163,7 +224,13 @@ pub fn parse(text: &str, defaults: &Host) -> Result<Vec<Host>> {
     Ok(hosts)
 }
 
-fn host(row: &Row, columns: &[Option<usize>], defaults: &Host) -> Result<Host, String> {
+fn host(
+    row: &Row,
+    columns: &[Option<usize>],
+    labelled: &[(usize, &str)],
+    reading: &Reading<'_>,
+) -> Result<Host, String> {
+    let defaults = &reading.defaults;
     if row.cells.len() > columns.len() {
         return Err(
             "it has more cells than there are columns: name each in a header row (host, interface, addresses, \
@@ -183,6 +250,10 @@ fn host(row: &Row, columns: &[Option<usize>], defaults: &Host) -> Result<Host, S
     };
     let mut labels = defaults.labels.clone();
     labels.extend(words(3).map(label).collect::<Result<Vec<_>, _>>()?);
+    for (position, key) in labelled {
+        let value = row.cells.get(*position).filter(|cell| !["", "-"].contains(&cell.as_str()));
+        labels.extend(value.map(|value| label(&format!("{key}={value}"))).transpose()?);
+    }
     let host = Host {
         name: host_name(cell(0).ok_or("it names no host")?)?,
         interface: cell(1).map(interface).transpose()?.or(defaults.interface.clone()),
@@ -190,13 +261,13 @@ fn host(row: &Row, columns: &[Option<usize>], defaults: &Host) -> Result<Host, S
         labels,
         deny: match cell(4).map(str::to_ascii_lowercase).as_deref() {
             None => defaults.deny,
-            Some("true" | "yes" | "y" | "1" | "x") => true,
-            Some("false" | "no" | "n" | "0") => false,
+            Some("true" | "yes" | "y" | "1" | "x") => Some(true),
+            Some("false" | "no" | "n" | "0") => Some(false),
             Some(other) => return Err(format!("deny must be yes or no, not {other:?}")),
         },
         row: Some(row.number),
     };
-    Ok(host.checked()?)
+    Ok(reading.checked(host)?)
 }
 
 #[cfg(test)]
@@ -204,8 +275,12 @@ mod tests {
     use super::*;
 
     fn read(text: &str) -> Result<Vec<String>, String> {
-        let hosts =
-            parse(&serval_files::decode(text.as_bytes()), &Host::default()).map_err(|error| error.to_string())?;
+        read_with(text, &[])
+    }
+
+    fn read_with(text: &str, label_columns: &[LabelColumn]) -> Result<Vec<String>, String> {
+        let reading = Reading { defaults: Host::default(), label_columns, may_update: false };
+        let hosts = parse(&serval_files::decode(text.as_bytes()), &reading).map_err(|error| error.to_string())?;
         Ok(hosts.iter().map(|host| host.cells().join("|")).collect())
     }
 
@@ -221,6 +296,19 @@ mod tests {
             assert_eq!(read(text).unwrap(), ["db-1|eth0|192.0.2.1,2001:db8::1|a=b,c=d|true", "web||||false"], "{text}");
         }
         assert_eq!(read("a\n\nserver\n").unwrap(), ["a||||false", "server||||false"]);
+    }
+
+    #[test]
+    fn chosen_columns_become_labels() {
+        let columns = ["Data centre", "ROLE=example.com/role"].map(|text| label_column(text).unwrap());
+        let read = |text| read_with(text, &columns);
+        let hosts = read("Host;NIC;Role;Data Centre\na;*;db;ams-1\nb;*;-\n").unwrap();
+        assert_eq!(hosts, ["a|*||data-centre=ams-1,example.com/role=db|false", "b|*|||false"]);
+        assert!(
+            read("host,nic,role,datacentre\na,*,a b,c\n").unwrap_err().starts_with("row 2: \"example.com/role=a b\"")
+        );
+        assert!(read("host,role\na,db\n").unwrap_err().contains("no column \"Data centre\""));
+        assert!(label_column("Größe").is_err() && label_column("Größe=size").is_ok());
     }
 
     #[test]

@@ -1,17 +1,18 @@
-//! `servalctl`'s commands for hosts. They run with the rights of whoever calls them, and need no controller.
+//! `servalctl`'s commands for hosts. They run with the rights of whoever calls them.
 
-mod account;
-mod calico;
 mod enroll;
+mod group;
 mod hosts;
 mod join_target;
 mod list;
-mod replicas;
+pub(crate) mod output;
+mod register;
 mod revoke;
 mod roster;
 mod rotate;
+mod selector;
 mod status;
-mod table;
+pub(crate) mod table;
 
 use std::io::{ErrorKind, Write};
 
@@ -20,10 +21,17 @@ use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
 use serval_k8s::{api::Api, kinds, runtime};
 use serval_plan::{names, site};
 
+/// Hosts at a time. kube-controller-manager's rate limit is the bound on a long list, not this.
+const PARALLEL: usize = 8;
+
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Give a host an identity of its own, and print the string that it joins with.
     Enroll(Box<enroll::Enroll>),
+
+    /// Manage groups, through which machines enroll themselves.
+    #[command(subcommand)]
+    Group(group::Group),
 
     /// Delete hosts' identities, which closes their tunnels and fails their requests.
     Revoke(revoke::Revoke),
@@ -43,6 +51,7 @@ impl Command {
         runtime::block_on(async {
             match self {
                 Self::Enroll(enroll) => enroll.run().await,
+                Self::Group(group) => group.run().await,
                 Self::Revoke(revoke) => revoke.run(&connect().await?).await,
                 Self::Rotate(rotate) => rotate.run(&connect().await?).await,
                 Self::Hosts(hosts) => hosts.run(&connect().await?).await,

@@ -1,57 +1,161 @@
 //! `servalctl revoke`.
 
-use anyhow::{Context, Result};
-use serval_k8s::{api::Api, calico::HostEndpoint};
+use std::{collections::BTreeSet, path::PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use serde_json::json;
+use serval_enrollment::printable;
+use serval_fleet::{
+    account::{self, Account, Role},
+    endpoints,
+};
+use serval_k8s::{
+    api::Api,
+    kinds::{self, Kind},
+};
 
 use super::{
-    account::{self, Account},
-    calico,
+    PARALLEL,
+    list::{Host, Reading},
+    output::{Format, list},
+    register::{self, Register},
+    selector::Selector,
 };
 
 #[derive(Debug, clap::Args)]
+#[command(group = clap::ArgGroup::new("which").required(true))]
 pub struct Revoke {
-    #[arg(required = true, value_name = "HOST", value_parser = account::host_name)]
+    /// The hosts' names.
+    #[arg(group = "which", value_name = "HOST", value_parser = account::host_name)]
     hosts: Vec<String>,
+
+    /// A list of hosts as `enroll` takes it, or - for standard input.
+    #[arg(long, short, group = "which", env = "SERVAL_REVOKE_FILE")]
+    file: Option<PathBuf>,
+
+    /// The hosts whose HostEndpoint has these labels, as in `kubectl -l`.
+    #[arg(long, short = 'l', group = "which", env = "SERVAL_REVOKE_SELECTOR", value_parser = Selector::parse)]
+    selector: Option<Selector>,
 
     /// Also delete the HostEndpoint of the same name, so that policy on other endpoints stops matching the host.
     #[arg(long, env = "SERVAL_DELETE_ENDPOINT")]
     delete_endpoint: bool,
+
+    /// Succeed even if a host is not enrolled, or the selector selects none.
+    #[arg(long, env = "SERVAL_IGNORE_NOT_FOUND")]
+    ignore_not_found: bool,
+
+    /// Say what would be deleted, and delete nothing.
+    #[arg(long, env = "SERVAL_DRY_RUN")]
+    dry_run: bool,
+
+    #[command(flatten)]
+    format: Format,
+}
+
+/// What became of one host, or would.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Outcome {
+    host: String,
+    revoked: bool,
+    endpoint_deleted: bool,
+    /// Policy on other endpoints still admits the host by these.
+    endpoints_left: Vec<String>,
 }
 
 impl Revoke {
     pub async fn run(&self, api: &Api) -> Result<()> {
+        let (hosts, register) = self.choose(api).await?;
+        let kind = if self.delete_endpoint { Some(endpoints::writable(api).await) } else { None };
+        let (kind, mut failure) = match kind.transpose() {
+            Ok(kind) => (kind, None),
+            Err(error) => (None, Some(error)),
+        };
         // Whatever else fails, every host that can be cut off is.
-        let mut outcome = Ok(());
-        for host in &self.hosts {
-            let revoked = self.revoke(api, host).await;
-            if let (Err(error), Err(_)) = (&revoked, &outcome) {
-                eprintln!("{error:#}");
+        let results = stream::iter(hosts).map(async |host| {
+            let left = register.get(&host).into_iter().flat_map(|entry| &entry.endpoints).map(|it| it.name.clone());
+            let mut outcome = Outcome { endpoints_left: left.collect(), host, ..Outcome::default() };
+            (self.revoke(api, kind, &mut outcome).await, outcome)
+        });
+        let (mut results, mut outcomes) = (results.buffered(PARALLEL), Vec::new());
+        while let Some((result, outcome)) = results.next().await {
+            match (self.tell(&outcome).and(result), &failure) {
+                (Err(error), Some(_)) => eprintln!("{error:#}"),
+                (Err(error), None) => failure = Some(error),
+                (Ok(()), _) => {}
             }
-            outcome = outcome.and(revoked);
+            outcomes.push(outcome);
         }
-        outcome
+        self.format.conclude(json!({"hosts": outcomes, "dryRun": self.dry_run}), failure.map_or(Ok(()), Err))
     }
 
-    async fn revoke(&self, api: &Api, host: &str) -> Result<()> {
-        let account = match self.delete_endpoint {
-            true => Account::find(api, host).await?,
-            false => Some(Account::require(api, host).await?),
-        };
-        if let Some(account) = &account {
-            account.delete().await.with_context(|| format!("cannot revoke {host}"))?;
-            println!("Revoked {host}.");
-            account.cancel_joins().await?;
+    async fn choose(&self, api: &Api) -> Result<(BTreeSet<String>, Register)> {
+        if let Some(selector) = &self.selector {
+            let enrolled = register::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await?;
+            let register = register::of(endpoints::all(api).await?, enrolled);
+            let chosen = register.iter().filter(|(_, entry)| {
+                let has_something = entry.is_enrolled || self.delete_endpoint && entry.is_a_host();
+                // `!key` would otherwise select every host that has no endpoint.
+                has_something && !entry.endpoints.is_empty() && entry.matches(selector)
+            });
+            let chosen = BTreeSet::from_iter(chosen.map(|(host, _)| host.clone()));
+            ensure!(self.ignore_not_found || !chosen.is_empty(), "the selector selects no enrolled host");
+            return Ok((chosen, register));
         }
-        if !self.delete_endpoint {
-            eprintln!("Any HostEndpoint stays, and policy still matches its labels; --delete-endpoint removes it.");
-            return Ok(());
+        let mut hosts = BTreeSet::from_iter(self.hosts.iter().cloned());
+        if let Some(path) = &self.file {
+            let reading = Reading { defaults: Host::default(), label_columns: &[], may_update: true };
+            hosts.extend(reading.file(path).context("nothing was revoked")?.into_iter().map(|host| host.name));
         }
-        let key = calico::writable(api).await?.named(host);
-        match api.get::<HostEndpoint>(&key).await?.filter(|endpoint| endpoint.spec.node == host) {
-            Some(endpoint) => api.delete(&key, endpoint.metadata.uid).await?,
-            None => return account.map(drop).with_context(|| format!("{host} has no identity and no HostEndpoint")),
+        let endpoints = endpoints::all(api).await;
+        let endpoints =
+            endpoints.inspect_err(|error| eprintln!("Warning: cannot tell which HostEndpoints stay: {error:#}."));
+        Ok((hosts, register::of(endpoints.unwrap_or_default(), Default::default())))
+    }
+
+    async fn revoke(&self, api: &Api, kind: Option<Kind>, outcome: &mut Outcome) -> Result<()> {
+        let host = &outcome.host;
+        if let Some(account) = Account::find(api, host).await? {
+            if !self.dry_run {
+                account.delete().await.with_context(|| format!("cannot revoke {host}"))?;
+            }
+            outcome.revoked = true;
+            if !self.dry_run {
+                account.cancel_joins().await?;
+            }
         }
-        println!("Deleted {key}.");
+        if let Some(kind) = kind {
+            outcome.endpoint_deleted = match self.dry_run {
+                true => outcome.endpoints_left.contains(host),
+                false => endpoints::delete(api, kind, host, |found| found.node == *host).await?,
+            };
+            outcome.endpoints_left.retain(|name| name != host);
+        }
+        if !(outcome.revoked || outcome.endpoint_deleted || self.ignore_not_found) {
+            ensure!(self.delete_endpoint, account::not_enrolled(host));
+            anyhow::bail!("{host} has no identity and no HostEndpoint of its name");
+        }
+        Ok(())
+    }
+
+    fn tell(&self, Outcome { host, revoked, endpoint_deleted, endpoints_left }: &Outcome) -> Result<()> {
+        let [revoke, delete] = if self.dry_run { ["Would revoke", "Would delete"] } else { ["Revoked", "Deleted"] };
+        if *revoked {
+            self.format.say(&format!("{revoke} {host}."))?;
+        }
+        if *endpoint_deleted {
+            self.format.say(&format!("{delete} HostEndpoint {host}."))?;
+        }
+        if !endpoints_left.is_empty() {
+            let how = if endpoints_left == std::slice::from_ref(host) { "--delete-endpoint" } else { "kubectl" };
+            let left = printable(&list(endpoints_left));
+            eprintln!(
+                "Policy still admits {host} by the labels of these HostEndpoints, which {how} can delete: {left}."
+            );
+        }
         Ok(())
     }
 }

@@ -1,12 +1,18 @@
 //! The state of each host, from what the replicas and the HostEndpoints say. Nothing here does I/O.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    net::IpAddr,
+};
 
+use k8s_openapi::jiff::Timestamp;
 use serde::{Serialize, Serializer};
-use serval_listing::Connection;
-use serval_plan::names;
+use serval_fleet::inventory::Record;
+use serval_listing::{Connection, Listing};
 
-use super::replicas::Survey;
+use super::register::{Entry, Register};
+
+pub type Survey = serval_fleet::replicas::Survey<Listing>;
 
 /// A host's further faults are left out. An agent knows fewer than this.
 const MAX_FAULTS: usize = 32;
@@ -27,6 +33,8 @@ pub enum HostState {
     NoHostEndpoint,
     /// An enrolled host's credential, with another host's name.
     WrongIdentity,
+    /// Another machine is connected with the same credential.
+    SharedCredential,
     NotConnected,
     /// Not on any replica that answered, while another did not.
     Unknown,
@@ -40,6 +48,7 @@ impl HostState {
             Self::Faulty(fault) => fault,
             Self::NoHostEndpoint => "NoHostEndpoint",
             Self::WrongIdentity => "WrongIdentity",
+            Self::SharedCredential => "SharedCredential",
             Self::NotConnected => "NotConnected",
             Self::Unknown => "Unknown",
         }
@@ -76,12 +85,35 @@ impl Enforcing {
     }
 }
 
+/// Whether a host is there, and if not, whether it ever was.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub enum Presence {
+    Connected,
+    Gone,
+    NeverJoined,
+    /// A replica did not answer.
+    Unknown,
+}
+
+impl Presence {
+    pub fn name(self) -> String {
+        format!("{self:?}")
+    }
+}
+
 /// One connection, or one host that has none.
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Row {
     pub host: String,
     pub state: HostState,
     pub enforcing: Enforcing,
+    pub presence: Presence,
+    /// `None` also if the controller has not seen the host go.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gone_since: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub addresses: BTreeSet<IpAddr>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replica: Option<String>,
     #[serde(flatten)]
@@ -89,12 +121,13 @@ pub struct Row {
 }
 
 impl Row {
-    fn connected(replica: &str, connection: &Connection, has_endpoint: bool) -> Self {
+    fn connected(replica: &str, connection: &Connection, entry: &Entry, is_cloned: bool) -> Self {
         let faults = connection.faults.as_deref().map(bounded);
-        let account = connection.identity.as_deref().and_then(names::host_account);
-        let is_another_host = account.is_some_and(|name| name != names::HOST_IDENTITY && name != connection.hostname);
+        let has_endpoint = !entry.endpoints.is_empty();
+        let is_another_host = connection.enrolled().is_some_and(|name| name != connection.hostname);
         let state = match faults.iter().flatten().next() {
             _ if is_another_host => HostState::WrongIdentity,
+            _ if is_cloned => HostState::SharedCredential,
             Some(gravest) => HostState::Faulty(gravest.clone()),
             None if !has_endpoint => HostState::NoHostEndpoint,
             None if connection.in_sync => HostState::InSync,
@@ -111,13 +144,49 @@ impl Row {
             host: connection.hostname.clone(),
             state,
             enforcing,
+            presence: Presence::Connected,
+            gone_since: None,
+            labels: entry.labels(),
+            addresses: entry.addresses(),
             replica: Some(replica.to_owned()),
             connection: Some(Connection { faults, ..connection.clone() }),
         }
     }
 
-    fn absent(host: &str, state: HostState) -> Self {
-        Self { host: host.to_owned(), state, enforcing: Enforcing::Unknown, replica: None, connection: None }
+    fn absent(host: &str, entry: &Entry, have_all_answered: bool) -> Self {
+        let state = match have_all_answered {
+            _ if entry.endpoints.is_empty() => HostState::NoHostEndpoint,
+            true => HostState::NotConnected,
+            false => HostState::Unknown,
+        };
+        let presence = match entry.record {
+            None if entry.awaits_join => Presence::NeverJoined,
+            _ if !have_all_answered => Presence::Unknown,
+            None if !entry.is_enrolled => Presence::NeverJoined,
+            _ => Presence::Gone,
+        };
+        let since = match entry.record {
+            Some(Record::GoneSince(since)) if presence == Presence::Gone => Timestamp::from_second(since).ok(),
+            _ => None,
+        };
+        Self {
+            host: host.to_owned(),
+            state,
+            enforcing: Enforcing::Unknown,
+            presence,
+            gone_since: since.map(|since| since.to_string()),
+            labels: entry.labels(),
+            addresses: entry.addresses(),
+            replica: None,
+            connection: None,
+        }
+    }
+
+    /// Whether its state, its presence or one of its faults has this name, in any case.
+    pub fn is_in(&self, state: &str) -> bool {
+        let presence = self.presence.name();
+        let mut names = self.faults().iter().map(String::as_str).chain([self.state.name(), &presence]);
+        names.any(|name| name.eq_ignore_ascii_case(state))
     }
 
     pub fn faults(&self) -> &[String] {
@@ -134,16 +203,19 @@ fn bounded(faults: &[String]) -> Vec<String> {
     faults.iter().take(MAX_FAULTS).map(name).collect()
 }
 
-/// The rows, by host. `nodes` has the node of every HostEndpoint, and whether it is labelled as a non-cluster host.
-pub fn merge(survey: &Survey, nodes: &BTreeMap<String, bool>) -> Vec<Row> {
-    let mut rows: Vec<_> = current_connections(survey)
-        .map(|(replica, connection)| Row::connected(replica, connection, nodes.contains_key(&connection.hostname)))
-        .collect();
+/// The rows, by host.
+pub fn merge(survey: &Survey, register: &Register) -> Vec<Row> {
+    let present = Vec::from_iter(current_connections(survey).filter_map(|(_, connection)| connection.presence()));
+    let (cloned, unknown) = (serval_listing::cloned(present.iter()), Entry::default());
+    let row = |(replica, connection): (&str, &Connection)| {
+        let is_cloned = connection.enrolled().is_some_and(|host| cloned.contains(host));
+        Row::connected(replica, connection, register.get(&connection.hostname).unwrap_or(&unknown), is_cloned)
+    };
+    let mut rows = Vec::from_iter(current_connections(survey).map(row));
     let present: HashSet<_> =
         rows.iter().filter(|row| row.state != HostState::WrongIdentity).map(|row| row.host.clone()).collect();
-    let state = if survey.failures.is_empty() { HostState::NotConnected } else { HostState::Unknown };
-    let absent = nodes.iter().filter(|(node, labelled)| **labelled && !present.contains(*node));
-    rows.extend(absent.map(|(node, _)| Row::absent(node, state.clone())));
+    let absent = register.iter().filter(|(host, entry)| entry.is_a_host() && !present.contains(*host));
+    rows.extend(absent.map(|(host, entry)| Row::absent(host, entry, survey.failures.is_empty())));
     rows.sort_by(|a, b| (&a.host, &a.state).cmp(&(&b.host, &b.state)));
     rows
 }
@@ -168,7 +240,8 @@ impl<'a> TunnelSeries<'a> {
 /// Each connection with its replica, except the tunnels that their agents have replaced. A replica lists such a tunnel
 /// until its pings time out.
 fn current_connections(survey: &Survey) -> impl Iterator<Item = (&str, &Connection)> {
-    let all = survey.listings.iter().flat_map(|listing| listing.hosts.iter().map(|host| (&*listing.replica, host)));
+    let all =
+        survey.answers.iter().flat_map(|(replica, listing)| listing.hosts.iter().map(move |host| (&**replica, host)));
     let mut latest = HashMap::new();
     for (series, serial) in all.clone().filter_map(|(_, connection)| TunnelSeries::of(connection)) {
         let highest = latest.entry(series).or_insert(serial);
@@ -199,4 +272,4 @@ pub fn problems(rows: &[Row]) -> Vec<String> {
 }
 
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;

@@ -1,8 +1,13 @@
 //! `servalctl rotate`. It can be cut short at any step and run again.
 
-use anyhow::{Context, Result, bail};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use anyhow::{Context, Result, bail, ensure};
+use futures_util::{StreamExt, stream};
+use serde_json::json;
 use serval_enrollment::{Contents, Envelope};
+use serval_fleet::{
+    account::{self, Account, Role},
+    tokens,
+};
 use serval_k8s::{
     api::{Api, Verb},
     kinds,
@@ -10,57 +15,71 @@ use serval_k8s::{
 };
 use serval_plan::names::HOSTS_NAMESPACE;
 
-use super::{
-    account::{self, Account, Credentials, Role},
-    enroll::PARALLEL,
-};
+use super::{PARALLEL, output::Format, register};
 
 #[derive(Debug, clap::Args)]
 pub struct Rotate {
+    /// The hosts' names.
     #[arg(required_unless_present = "all", value_name = "HOST", value_parser = account::host_name)]
     hosts: Vec<String>,
 
     /// Every enrolled host.
     #[arg(long, env = "SERVAL_ALL", conflicts_with = "hosts")]
     all: bool,
+
+    #[command(flatten)]
+    format: Format,
 }
 
 impl Rotate {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let mut hosts = self.hosts.clone();
         if self.all {
-            let note = |account: MetadataOnly| hosts.extend(account.metadata.name);
-            api.list(kinds::SERVICE_ACCOUNT, Some(HOSTS_NAMESPACE), &Role::Host.selector(), note).await?;
+            hosts.extend(register::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await?);
         }
         hosts.sort();
         hosts.dedup();
         let rotations = stream::iter(&hosts).map(async |host| {
             rotate(&Account::require(api, host).await?).await.with_context(|| format!("cannot rotate {host}"))?;
-            super::print(&format!("{host} has a new credential to fetch.\n"))
+            self.format.say(&format!("{host} has a new credential to fetch.")).map(|()| host)
         });
-        rotations.buffered(PARALLEL).try_collect().await
+        // One host that cannot be rotated does not keep the others from it.
+        let (mut rotations, mut rotated, mut outcome) = (rotations.buffered(PARALLEL), Vec::new(), Ok(()));
+        while let Some(result) = rotations.next().await {
+            match result {
+                Ok(host) => rotated.push(json!({"host": host})),
+                Err(error) if outcome.is_err() => eprintln!("{error:#}"),
+                Err(error) => outcome = Err(error),
+            }
+        }
+        self.format.conclude(json!({"hosts": rotated}), outcome)
     }
 }
 
 async fn rotate(account: &Account<'_>) -> Result<()> {
-    let Credentials { current: old, next: new } = account.credentials().await?;
-    let old = old.context("it has no credential: enroll it")?;
-    let envelope = Envelope::to(&account.token_of(&old).await?);
+    let (api, credentials) = (account.api, account.credentials().await?);
+    ensure!(
+        credentials.replaced.is_empty(),
+        "it has a new credential from `enroll`, which no machine has joined with yet"
+    );
+    let old = credentials.current().context("it has no single credential: enroll it")?;
+    let new = credentials.rotating.as_ref().and(credentials.lasting.first());
+    let envelope = Envelope::to(&tokens::of(api, old).await?);
     let key = kinds::CONFIG_MAP.within(HOSTS_NAMESPACE, envelope.name());
     // Empty until the old credential is tied to it, so that no host takes the new one and leaves the old alive.
-    let stored = match account.api.get(&key).await? {
+    let stored = match api.get(&key).await? {
         Some(MetadataOnly { metadata }) => metadata,
         None if new.is_some() => bail!("it has just fetched the last credential: run this again for another"),
         None => {
             account.add(kinds::CONFIG_MAP, envelope.name(), Role::Rotation, &MetadataOnly::default()).await?.metadata
         }
     };
-    account::tie_to_envelope(account.api, &account::key_of(kinds::SECRET, &old.metadata), &stored).await?;
+    account::tie_to(api, &kinds::SECRET.at(&old.metadata), &stored).await?;
     let new = match new {
-        Some(new) => new,
+        Some(new) => new.clone(),
         None => account.add_credential().await?,
     };
-    let contents = Contents { token: account.token_of(&new).await?, legacy: None };
-    account.api.write(Verb::Merge, &key, &account::sealed(&envelope, &contents)?).await?;
+    let contents = Contents { token: tokens::of_new(api, &new).await?, legacy: None };
+    api.write(Verb::Merge, &key, &account::sealed(&envelope, &contents)?).await?;
     Ok(())
 }

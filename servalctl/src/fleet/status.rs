@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use serval_enrollment::printable;
+use serval_fleet::{account::Role, endpoints, replicas};
 use serval_k8s::{
     api::Api,
     kinds::{self, Kind},
@@ -16,13 +17,12 @@ use serval_plan::{
     resource::{self, Condition, Mode},
 };
 
-use super::{Location, account::Role, calico, replicas, roster, table};
+use super::{Location, output::Format, register, roster, table};
 
 #[derive(Debug, clap::Args)]
 pub struct Status {
-    /// Print JSON.
-    #[arg(long, env = "SERVAL_JSON")]
-    json: bool,
+    #[command(flatten)]
+    format: Format,
 
     #[command(flatten)]
     location: Location,
@@ -64,7 +64,7 @@ struct Identities {
 impl Status {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let summary = Summary::gather(api, self.location.namespace(api).await?).await?;
-        super::print(&if self.json { table::json(&json!(summary)) } else { summary.text() })?;
+        super::print(&if self.format.json { table::json(&json!(summary)) } else { summary.text() })?;
         ensure!(summary.problems.is_empty(), "the install needs attention");
         Ok(())
     }
@@ -87,12 +87,13 @@ impl Summary {
         // In legacy mode nobody knows who is connected.
         let mut rows = Vec::new();
         if status.mode == Some(Mode::Gateway) {
-            let survey = replicas::survey(api, &namespace).await?;
-            match calico::nodes(api).await {
-                Ok(nodes) => rows = roster::merge(&survey, &nodes),
+            let survey = replicas::survey(api, &namespace, "/hosts").await?;
+            match endpoints::all(api).await {
+                // An identity that has neither an endpoint nor a connection is no problem.
+                Ok(endpoints) => rows = roster::merge(&survey, &register::of(endpoints, Default::default())),
                 Err(error) => problems.push(format!("{error:#}")),
             }
-            problems.extend(survey.failures);
+            problems.extend(survey.failures.into_iter().map(|failure| failure.message));
             problems.extend(roster::problems(&rows));
         }
         let connections = || rows.iter().filter_map(|row| row.connection.as_ref());

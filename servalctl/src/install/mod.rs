@@ -1,5 +1,7 @@
 //! `servalctl manifests`: everything that is applied once, before any NonClusterHost.
 
+pub(crate) mod chart;
+mod groups;
 mod rbac;
 pub mod seccomp;
 
@@ -32,15 +34,23 @@ pub struct Install {
     /// Leave out the controller and its rights, for use with `servalctl render`.
     #[arg(long, env = "SERVAL_NO_CONTROLLER")]
     no_controller: bool,
+
+    /// Let machines enroll themselves through groups. The controller can then make hosts and HostEndpoints.
+    #[arg(long, env = "SERVAL_HOST_GROUPS")]
+    host_groups: bool,
 }
 
 impl Install {
+    pub(crate) fn check(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !(self.host_groups && self.no_controller),
+            "--host-groups needs the controller, which answers the machines"
+        );
+        Ok(())
+    }
+
     pub fn objects(&self) -> Vec<Value> {
         // Typha's namespace is never declared: deleting the install would take Calico with it.
-        let namespace = |name| {
-            let labels = text_map([("pod-security.kubernetes.io/enforce", "restricted")]);
-            kinds::NAMESPACE.named(name).object(&MetadataOnly { metadata: ObjectMeta { labels, ..Default::default() } })
-        };
         let mut objects = vec![namespace(names::SYSTEM_NAMESPACE), namespace(names::HOSTS_NAMESPACE)];
         objects.push(object::untyped(&NonClusterHost::crd()));
         objects.extend(rbac::host());
@@ -49,12 +59,18 @@ impl Install {
         if !self.no_controller {
             objects.extend(rbac::controller(&self.site));
             objects.push(controller(&self.site));
+            objects.extend(self.host_groups.then(groups::objects).into_iter().flatten());
         }
         for object in &mut objects {
             object.metadata.labels.get_or_insert_default().insert("app.kubernetes.io/part-of".into(), "serval".into());
         }
         objects.iter().map(object::to_json).collect()
     }
+}
+
+fn namespace(name: &str) -> Object {
+    let labels = text_map([("pod-security.kubernetes.io/enforce", "restricted")]);
+    kinds::NAMESPACE.named(name).object(&MetadataOnly { metadata: ObjectMeta { labels, ..Default::default() } })
 }
 
 fn controller(site: &Site) -> Object {

@@ -6,6 +6,7 @@ use k8s_openapi::api::{
 };
 use kube::api::ObjectMeta;
 use serval_enrollment::certificate::{CLIENT_NAME, SIGNER};
+use serval_fleet::inventory;
 use serval_k8s::{
     kinds::{self, Kind},
     object::{MetadataOnly, Object, text_map},
@@ -17,8 +18,8 @@ use serval_plan::{
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
-const CALICO: &[&str] = &["crd.projectcalico.org", "projectcalico.org"];
-const READ: &[&str] = &["get", "list", "watch"];
+pub(super) const CALICO: &[&str] = &["crd.projectcalico.org", "projectcalico.org"];
+pub(super) const READ: &[&str] = &["get", "list", "watch"];
 /// A server-side apply that creates is checked against the object's name, so even `create` can be limited by name.
 const APPLY: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
 /// The extras of a service account's token that the gateway passes on.
@@ -28,7 +29,7 @@ fn owned(words: &[impl AsRef<str>]) -> Vec<String> {
     words.iter().map(|word| word.as_ref().to_owned()).collect()
 }
 
-fn rule(groups: &[&str], resources: &[&str], verbs: &[&str]) -> PolicyRule {
+pub(super) fn rule(groups: &[&str], resources: &[&str], verbs: &[&str]) -> PolicyRule {
     PolicyRule {
         api_groups: Some(owned(groups)),
         resources: Some(owned(resources)),
@@ -41,7 +42,7 @@ fn only(rule: PolicyRule, names: &[impl AsRef<str>]) -> PolicyRule {
     PolicyRule { resource_names: Some(owned(names)), ..rule }
 }
 
-fn on(kind: Kind, verbs: &[&str]) -> PolicyRule {
+pub(super) fn on(kind: Kind, verbs: &[&str]) -> PolicyRule {
     rule(&[kind.group()], &[kind.plural], verbs)
 }
 
@@ -60,40 +61,50 @@ impl<'a> Identity<'a> {
 
     /// Grants `rules` in one namespace, or in the whole cluster.
     fn grant(self, namespace: Option<&str>, rules: Vec<PolicyRule>) -> Self {
-        let name = self.name;
-        let subject = Subject {
-            api_group: None,
-            kind: kinds::SERVICE_ACCOUNT.name.into(),
-            namespace: Some(self.namespace.into()),
-            name: name.into(),
-        };
+        let (subject, name) = (account(self.namespace, self.name), self.name);
         self.grant_to(subject, name, namespace, rules)
     }
 
     fn grant_to(mut self, subject: Subject, name: &str, namespace: Option<&str>, rules: Vec<PolicyRule>) -> Self {
-        let role = if namespace.is_some() { kinds::ROLE } else { kinds::CLUSTER_ROLE };
-        let role_ref = RoleRef { api_group: RBAC.into(), kind: role.name.into(), name: name.into() };
-        let rules = Some(rules);
-        let subjects = Some(vec![subject]);
-        self.objects.extend(match namespace {
-            Some(namespace) => [
-                role.within(namespace, name).object(&Role { rules, ..Default::default() }),
-                kinds::ROLE_BINDING.within(namespace, name).object(&RoleBinding {
-                    role_ref,
-                    subjects,
-                    ..Default::default()
-                }),
-            ],
-            None => [
-                role.named(name).object(&ClusterRole { rules, ..Default::default() }),
-                kinds::CLUSTER_ROLE_BINDING.named(name).object(&ClusterRoleBinding {
-                    role_ref,
-                    subjects,
-                    ..Default::default()
-                }),
-            ],
-        });
+        self.objects.extend(grant(subject, name, namespace, rules));
         self
+    }
+}
+
+pub(super) fn account(namespace: &str, name: &str) -> Subject {
+    let kind = kinds::SERVICE_ACCOUNT.name.into();
+    Subject { api_group: None, kind, namespace: Some(namespace.into()), name: name.into() }
+}
+
+/// One binding can serve all the accounts of a namespace. The API server reads every ClusterRoleBinding for each request.
+pub(super) fn accounts_of(namespace: &str) -> Subject {
+    let name = format!("system:serviceaccounts:{namespace}");
+    Subject { api_group: Some(RBAC.into()), kind: "Group".into(), name, namespace: None }
+}
+
+/// A role and its binding, both called `name`, in one namespace or in the whole cluster.
+pub(super) fn grant(subject: Subject, name: &str, namespace: Option<&str>, rules: Vec<PolicyRule>) -> [Object; 2] {
+    let role = if namespace.is_some() { kinds::ROLE } else { kinds::CLUSTER_ROLE };
+    let role_ref = RoleRef { api_group: RBAC.into(), kind: role.name.into(), name: name.into() };
+    let rules = Some(rules);
+    let subjects = Some(vec![subject]);
+    match namespace {
+        Some(namespace) => [
+            role.within(namespace, name).object(&Role { rules, ..Default::default() }),
+            kinds::ROLE_BINDING.within(namespace, name).object(&RoleBinding {
+                role_ref,
+                subjects,
+                ..Default::default()
+            }),
+        ],
+        None => [
+            role.named(name).object(&ClusterRole { rules, ..Default::default() }),
+            kinds::CLUSTER_ROLE_BINDING.named(name).object(&ClusterRoleBinding {
+                role_ref,
+                subjects,
+                ..Default::default()
+            }),
+        ],
     }
 }
 
@@ -113,13 +124,7 @@ pub fn host() -> Vec<Object> {
     let own_tokens = only(rule(&[""], &["serviceaccounts/token"], &["create"]), &[HOST_IDENTITY]);
     // Never `list` or `watch`: an envelope's name is the right to it.
     let envelopes = on(kinds::CONFIG_MAP, &["get", "delete"]);
-    // One binding for the namespace's accounts. The API server reads every ClusterRoleBinding for each request.
-    let hosts = Subject {
-        api_group: Some(RBAC.into()),
-        kind: "Group".into(),
-        name: format!("system:serviceaccounts:{HOSTS_NAMESPACE}"),
-        namespace: None,
-    };
+    let hosts = accounts_of(HOSTS_NAMESPACE);
     let mut objects = Identity::new(HOSTS_NAMESPACE, HOST_IDENTITY)
         .grant_to(hosts.clone(), HOST_IDENTITY, None, everywhere)
         .grant_to(hosts, "serval-envelopes", Some(HOSTS_NAMESPACE), vec![envelopes])
@@ -188,12 +193,22 @@ pub fn controller(site: &Site) -> Vec<Object> {
         on(kinds::LEASE, &["create"]),
         only(on(kinds::LEASE, &["get", "update"]), &[CONTROLLER]),
         only(on(kinds::SERVICE_ACCOUNT, &["get", "patch"]), &[names::BEACON]),
+        only(
+            on(kinds::CONFIG_MAP, &["get", "create", "patch"]),
+            &Vec::from_iter((0..inventory::PAGES).map(inventory::page_name)),
+        ),
+        // To ask the replicas who is connected, without showing them its own token.
+        only(rule(&[""], &["serviceaccounts/token"], &["create"]), &[names::VIEWER]),
+    ];
+    let among_hosts = vec![
+        // Expired envelopes. They are sealed, so this reads no credential.
+        on(kinds::CONFIG_MAP, &["list", "watch", "delete"]),
+        on(kinds::SERVICE_ACCOUNT, &["list", "watch"]),
     ];
     let mut identity = Identity::new(SYSTEM_NAMESPACE, CONTROLLER)
         .grant(None, everywhere)
         .grant(Some(SYSTEM_NAMESPACE), at_home)
-        // Expired envelopes. They are sealed, so this reads no credential.
-        .grant(Some(HOSTS_NAMESPACE), vec![on(kinds::CONFIG_MAP, &["list", "watch", "delete"])])
+        .grant(Some(HOSTS_NAMESPACE), among_hosts)
         .grant(Some("default"), vec![on(kinds::EVENT, &["create"])])
         .grant(Some(&site.typha_namespace), beside_typha());
     if let Some(namespace) = site.operator_namespace() {
@@ -214,6 +229,7 @@ fn beside_typha() -> Vec<PolicyRule> {
     vec![
         // By any name: Typha's Deployment and the NonClusterHost choose which.
         rule(&[""], &["secrets", "configmaps", "services", "pods"], &["list", "watch"]),
+        rule(&[""], &["pods/proxy"], &["get"]),
         only(on(kinds::DEPLOYMENT, READ), &[names::TYPHA]),
         only(on(kinds::DEPLOYMENT, APPLY), &workloads),
         only(rule(&["apps"], &["deployments/scale"], &["patch"]), &workloads),

@@ -53,6 +53,14 @@ pub struct Controller {
     pub health: SocketAddr,
 }
 
+impl Controller {
+    /// Its highest RSS so far.
+    pub fn peak_kib(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).unwrap();
+        status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next()).unwrap().parse().unwrap()
+    }
+}
+
 pub fn loopback() -> SocketAddr {
     ([127, 0, 0, 1], free_port()).into()
 }
@@ -67,7 +75,17 @@ impl World {
 
     /// No Typha yet. `flags` go to the API server.
     pub fn start(namespace: &'static str, crds: &[Crds], flags: &[&str]) -> Self {
-        let manager = tools::program("kube-controller-manager");
+        let file = if namespace == "kube-system" { "install-kube-system.yaml" } else { "install.yaml" };
+        let install = |cluster: &Cluster| cluster.apply_file(&repository().join("manifests").join(file)).unwrap();
+        Self::installed_by(namespace, crds, flags, install)
+    }
+
+    pub fn installed_by(
+        namespace: &'static str,
+        crds: &[Crds],
+        flags: &[&str],
+        install: impl FnOnce(&Cluster),
+    ) -> Self {
         let audit = TempDir::new().unwrap();
         let rules = json!([{"level": "Metadata", "users": [CONTROLLER_USER]}]);
         let policy = json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules});
@@ -86,33 +104,41 @@ impl World {
         let mut world =
             Self { _helpers: helpers, cluster, proxy, namespace, ca, calico: calico::V1, audit, checked: 0 };
 
-        let install = if namespace == "kube-system" { "install-kube-system.yaml" } else { "install.yaml" };
         if namespace != "kube-system" {
             world.apply(
                 [namespace, "tigera-operator"].map(|name| object("v1", "Namespace", None, name, json!({}))).into(),
             );
         }
-        world
-            .cluster
-            .kubectl(&["apply", "-f", repository().join("manifests").join(install).to_str().unwrap()])
-            .unwrap();
+        install(&world.cluster);
         world.install_crds(vec![]);
         crds.iter().for_each(|crds| crds.install(&world));
 
         // Started last, because its garbage collector looks for new kinds only twice a minute.
         let roots = world.cluster.dir().join("roots.crt");
         fs::write(&roots, fs::read_to_string(world.cluster.ca()).unwrap() + &world.ca.cert).unwrap();
-        world._helpers.push(Process::spawn(
-            "kube-controller-manager",
-            Command::new(manager)
-                .current_dir(world.cluster.dir())
-                .args(["--kubeconfig=admin.kubeconfig", "--leader-elect=false", "--secure-port=0"])
-                .args(["--service-account-private-key-file=sa.key", "--root-ca-file=roots.crt"])
-                .arg(
-                    "--controllers=garbagecollector,deployment,replicaset,serviceaccount-token,root-ca-cert-publisher",
-                ),
-        ).unwrap());
+        world.start_manager();
         world
+    }
+
+    fn start_manager(&mut self) {
+        let mut command = Command::new(tools::program("kube-controller-manager"));
+        command
+            .current_dir(self.cluster.dir())
+            .args(["--kubeconfig=admin.kubeconfig", "--leader-elect=false", "--secure-port=0"])
+            .args(["--service-account-private-key-file=sa.key", "--root-ca-file=roots.crt"])
+            .arg("--controllers=garbagecollector,deployment,replicaset,serviceaccount-token,root-ca-cert-publisher");
+        self._helpers.push(Process::spawn("kube-controller-manager", &mut command).unwrap());
+    }
+
+    /// Restarts the control plane with a new key, and without the old one.
+    pub fn change_signing_key(&mut self) {
+        self._helpers.pop();
+        let (key, dir) = (rcgen::KeyPair::generate().unwrap(), self.cluster.dir().to_owned());
+        self.restart_api_server(|| {
+            fs::write(dir.join("sa.key"), key.serialize_pem()).unwrap();
+            fs::write(dir.join("sa.pub"), key.public_key_pem()).unwrap();
+        });
+        self.start_manager();
     }
 
     /// Also waits until every CRD is served.

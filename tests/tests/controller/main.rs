@@ -2,6 +2,7 @@
 
 mod aggregated;
 mod beacon;
+mod chart;
 mod election;
 mod exposure;
 mod faults;

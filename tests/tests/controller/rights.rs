@@ -43,6 +43,38 @@ fn each_identity_has_only_its_own_rights() {
     host(&world);
     gateway(&world);
     controller(&world);
+    groups(&world);
+}
+
+/// The rights of groups come only with their flag, and only to the controller and the groups' strings.
+fn groups(world: &World) {
+    let controller = world.kubeconfig("serval-system", "serval-controller");
+    let controllers = [
+        "create serviceaccounts @serval-hosts",
+        "get secrets a @serval-hosts",
+        "create hostendpoints.crd.projectcalico.org",
+        "delete hostendpoints.projectcalico.org a",
+        "list nodes",
+        "patch hostclaims.serval.internal/status a",
+    ];
+    let claiming = ["create hostclaims.serval.internal"];
+    let nobodys = [
+        "update hostgroups.serval.internal a",
+        "patch hostclaims.serval.internal a",
+        "get secrets a @serval-groups",
+        "impersonate serviceaccounts a @serval-groups",
+        "create serviceaccounts/token a @serval-groups",
+        "patch hostendpoints.crd.projectcalico.org a",
+    ];
+    check(world, &controller, &[], &controllers);
+    world.cluster.apply(&servalctl(&["manifests", "--host-groups"]).unwrap()).unwrap();
+    world.cluster.kubectl(&["create", "serviceaccount", "-n=serval-groups", "web"]).unwrap();
+    check(world, &controller, &controllers, &[&nobodys[..], &claiming].concat());
+    for (namespace, account) in [("calico-system", "serval"), ("serval-hosts", "tigera-noncluster-host")] {
+        check(world, &world.kubeconfig(namespace, account), &[], &[&controllers[..], &nobodys, &claiming].concat());
+    }
+    let hosts = ["get nonclusterhosts.operator.tigera.io/tunnel", "get configmaps a @serval-hosts", "get nodes a"];
+    check(world, &world.kubeconfig("serval-groups", "web"), &claiming, &[&controllers[..], &nobodys, &hosts].concat());
 }
 
 fn host(world: &World) {
@@ -157,6 +189,9 @@ fn controller(world: &World) {
         "create tiers.projectcalico.org",
         "patch serviceaccounts serval-viewer @serval-system",
         "create serviceaccounts/token serval-beacon @serval-system",
+        "patch configmaps another @serval-system",
+        "create pods/proxy a @calico-system",
+        "get pods/proxy a @kube-system",
         "create serviceaccounts/token a @serval-hosts",
         "approve signers.certificates.k8s.io kubernetes.io/kube-apiserver-client",
     ];

@@ -84,12 +84,9 @@ fn replicas_follow_the_labelled_hosts() {
 fn ten_thousand_hosts() {
     let world = World::operator();
     let report = |controller: &crate::world::Controller, when: &str| {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", controller.process.id())).unwrap();
-        let lines =
-            status.lines().filter(|line| ["VmHWM", "VmRSS", "RssAnon"].iter().any(|name| line.starts_with(name)));
-        println!("{when}: {}", lines.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" "));
-        let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next()).unwrap();
-        assert!(peak.parse::<u64>().unwrap() < 64 * 1024, "{when}: the peak is {peak} KiB");
+        let peak = controller.peak_kib();
+        println!("{when}: the peak is {peak} KiB");
+        assert!(peak < 64 * 1024, "{when}");
     };
     let mut controller = world.controller();
     world.declare(json!({}));

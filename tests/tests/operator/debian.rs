@@ -17,7 +17,8 @@ pub fn package(extension: &str) -> String {
 }
 
 pub struct Debian {
-    name: String,
+    /// The container's.
+    pub name: String,
     runc: Option<Process>,
     dir: TempDir,
 }
@@ -25,8 +26,11 @@ pub struct Debian {
 impl Debian {
     /// Only with `owns_network` may it change its network, so that must then be a namespace of the test's.
     pub fn install(owns_network: bool) -> Self {
+        Self::with_packages(if owns_network { "systemd,iptables,ipset,iproute2" } else { "systemd" }, owns_network)
+    }
+
+    pub fn with_packages(packages: &str, owns_network: bool) -> Self {
         let dir = TempDir::new().unwrap();
-        let packages = if owns_network { "systemd,iptables,ipset,iproute2" } else { "systemd" };
         sh(&format!(
             "mmdebstrap --quiet --variant=essential --include={packages} bookworm {}/root",
             dir.path().display()
@@ -60,6 +64,15 @@ impl Debian {
         });
         fs::write(dir.path().join("config.json"), config.to_string()).unwrap();
         Self { name: format!("serval-test-{}", free_port()), runc: None, dir }
+    }
+
+    /// Fills apt's cache with what installing these packages takes, as this machine's apt would get it.
+    pub fn download(&self, packages: &str) {
+        let root = self.path("").display().to_string();
+        let apt = format!(
+            "apt-get -qq -o Dir={root} -o Dir::State::status={root}var/lib/dpkg/status -o APT::Sandbox::User=root"
+        );
+        sh(&format!("{apt} update; {apt} install --download-only --no-install-recommends {packages}"));
     }
 
     pub fn boot(&mut self) {

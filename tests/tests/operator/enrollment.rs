@@ -11,9 +11,7 @@ use serval_tests::{
     tools,
 };
 
-use crate::stage::{Host, Stage, assert_has};
-
-const ENDPOINTS: &str = "/apis/crd.projectcalico.org/v1/hostendpoints";
+use crate::stage::{ENDPOINTS, Host, Stage, assert_has};
 
 #[needs::test(install)]
 fn a_host_joins_once_and_a_bad_string_changes_nothing() {
@@ -59,9 +57,8 @@ fn a_host_joins_once_and_a_bad_string_changes_nothing() {
     }
     let (before, thief) = (host.snapshot(), Host::new());
     assert_eq!(before.values().flatten().filter(|content| *content == b"precious").count(), 1);
-    for host in [&host, &thief] {
-        assert_has(&host.run(&["join", &string]).unwrap_err(), "already been used");
-    }
+    assert_has(&host.run(&["join", &string]).unwrap(), "already, and keeps its credential");
+    assert_has(&thief.run(&["join", &string]).unwrap_err(), "already been used");
     assert!(host.snapshot() == before && thief.snapshot().is_empty());
     let fields: Vec<_> = string.split('.').collect();
     eventually("the string's own token is dead", || !stage.accepts(&fields[3..6].join(".")));
@@ -101,18 +98,7 @@ fn lists(stage: &Stage) {
     }
     assert!(stage.objects_of("web-1").is_empty());
 
-    // A refusal that only the write itself meets.
-    let admission = "admissionregistration.k8s.io/v1";
-    let rule =
-        json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE"], "resources": ["hostendpoints"]});
-    let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "object.metadata.name != 'vetoed'"}]});
-    let binding = json!({"policyName": "veto", "validationActions": ["Deny"]});
-    stage.world.apply(vec![
-        object(admission, "ValidatingAdmissionPolicy", None, "veto", json!({"spec": policy})),
-        object(admission, "ValidatingAdmissionPolicyBinding", None, "veto", json!({"spec": binding})),
-    ]);
-    let probe = calico::host_endpoint(V1, "vetoed", true);
-    eventually("the veto holds", || stage.world.try_send("POST", &format!("{ENDPOINTS}?dryRun=All"), &probe).0 == 422);
+    stage.veto_endpoint("vetoed");
     assert_has(&enroll("host,nic\nweb-1,*\nvetoed,*\n").unwrap_err(), "row 3 (vetoed): cannot make its HostEndpoint");
     eventually("nothing of it is left", || stage.objects_of("vetoed").is_empty());
 

@@ -3,9 +3,11 @@
 mod doctor;
 mod enrollment;
 mod felix;
+mod groups;
 mod listing;
 mod monitoring;
 mod packages;
+mod repeating;
 mod signer;
 
 mod debian;

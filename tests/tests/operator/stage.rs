@@ -22,6 +22,8 @@ use serval_tests::{
 };
 use tempfile::TempDir;
 
+pub const ENDPOINTS: &str = "/apis/crd.projectcalico.org/v1/hostendpoints";
+
 pub struct Stage {
     pub controller: Controller,
     pub world: World,
@@ -30,8 +32,17 @@ pub struct Stage {
 impl Stage {
     /// `flags` go to the API server.
     pub fn new(crds: calico::Crds, flags: &[&str]) -> Self {
+        Self::installed(crds, flags, &[])
+    }
+
+    pub fn with_groups(crds: calico::Crds, flags: &[&str]) -> Self {
+        Self::installed(crds, flags, &["--host-groups"])
+    }
+
+    fn installed(crds: calico::Crds, flags: &[&str], options: &[&str]) -> Self {
         let flags = [flags, &["--service-account-max-token-expiration=1h"]].concat();
-        let world = World::start("calico-system", &[crds], &flags);
+        let install = run(tools::serval("servalctl").arg("manifests").args(options)).unwrap();
+        let world = World::installed_by("calico-system", &[crds], &flags, |cluster| cluster.apply(&install).unwrap());
         world.apply(calico::operator_install(&world.ca));
         Self { controller: world.controller(), world }
     }
@@ -77,6 +88,30 @@ impl Stage {
         self.ctl(&[&["enroll"], args].concat()).lines().last().unwrap().to_owned()
     }
 
+    /// The group's string.
+    #[track_caller]
+    pub fn group(&self, args: &[&str]) -> String {
+        self.ctl(&[&["group"], args].concat()).lines().last().unwrap().to_owned()
+    }
+
+    /// Has the cluster refuse a HostEndpoint of this name, which only the write itself can find out.
+    pub fn veto_endpoint(&self, name: &str) {
+        let admission = "admissionregistration.k8s.io/v1";
+        let rule =
+            json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE"], "resources": ["hostendpoints"]});
+        let validation = json!({"expression": format!("object.metadata.name != '{name}'")});
+        let policy = json!({"matchConstraints": {"resourceRules": [rule]}, "validations": [validation]});
+        let binding = json!({"policyName": "veto", "validationActions": ["Deny"]});
+        self.world.apply(vec![
+            calico::object(admission, "ValidatingAdmissionPolicy", None, "veto", json!({"spec": policy})),
+            calico::object(admission, "ValidatingAdmissionPolicyBinding", None, "veto", json!({"spec": binding})),
+        ]);
+        let probe = calico::host_endpoint(calico::V1, name, true);
+        eventually("the veto holds", || {
+            self.world.try_send("POST", &format!("{ENDPOINTS}?dryRun=All"), &probe).0 == 422
+        });
+    }
+
     #[track_caller]
     pub fn joined(&self, args: &[&str]) -> Host {
         let host = Host::new();
@@ -105,6 +140,13 @@ pub struct Host(TempDir);
 impl Host {
     pub fn new() -> Self {
         Self(TempDir::new().unwrap())
+    }
+
+    /// Another machine from this one's image.
+    pub fn clone_disk(&self) -> Self {
+        let copy = Self::new();
+        run(Command::new("cp").arg("-r").arg(self.path("etc")).arg(copy.0.path())).unwrap();
+        copy
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

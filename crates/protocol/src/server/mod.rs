@@ -169,6 +169,11 @@ impl ServerSession {
         [ping, reader].into_iter().flatten().fold(dialogue.expires, Instant::min)
     }
 
+    /// For how long a client that is being streamed to has shown no life.
+    pub fn silence(&self, now: Instant) -> std::time::Duration {
+        self.dialogue.timers.pong_timeout.saturating_sub(self.dialogue.expires.saturating_duration_since(now))
+    }
+
     /// Acts on the timers. Transmit afterwards.
     pub fn tick(&mut self, now: Now) {
         self.release_abandoned();

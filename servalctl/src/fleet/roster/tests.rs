@@ -1,7 +1,11 @@
 use serde_json::json;
-use serval_listing::{Listing, TunnelId};
+use serval_fleet::endpoints::Endpoint;
+use serval_k8s::api::Failure;
+use serval_listing::TunnelId;
+use serval_plan::names;
 
 use super::*;
+use crate::fleet::register;
 
 fn account(name: &str) -> Option<String> {
     Some(format!("system:serviceaccount:serval-hosts:{name}"))
@@ -19,10 +23,16 @@ fn host(name: &str, faults: Option<&[&str]>) -> Connection {
     }
 }
 
-fn rows(replicas: Vec<Vec<Connection>>, labelled: &[&str]) -> Vec<Row> {
-    let listing = |(number, hosts)| Listing { replica: format!("replica-{number}"), hosts };
-    let survey = Survey { listings: replicas.into_iter().enumerate().map(listing).collect(), failures: vec![] };
-    merge(&survey, &labelled.iter().map(|node| (node.to_string(), true)).collect())
+pub fn register(labelled: &[&str]) -> Register {
+    let labels = BTreeMap::from([(names::HOST_SELECTOR.0.to_owned(), names::HOST_SELECTOR.1.to_owned())]);
+    let endpoint = |node: &&str| Endpoint { node: node.to_string(), labels: labels.clone(), ..Endpoint::default() };
+    register::of(labelled.iter().map(endpoint).collect(), HashSet::new())
+}
+
+pub fn rows(replicas: Vec<Vec<Connection>>, labelled: &[&str]) -> Vec<Row> {
+    let listing = |(number, hosts)| (format!("replica-{number}"), Listing { replica: String::new(), hosts });
+    let survey = Survey { answers: replicas.into_iter().enumerate().map(listing).collect(), failures: vec![] };
+    merge(&survey, &register(labelled))
 }
 
 fn brief(rows: &[Row]) -> Vec<String> {
@@ -64,7 +74,10 @@ fn json_has_the_faults_and_the_replica() {
     let rows = json!(rows(vec![vec![host("a", Some(&["FelixDown", "AddressMissing"]))]], &["a", "b"]));
     let fields = ["state", "enforcing", "faults", "replica"].map(|field| &rows[0][field]);
     assert_eq!(json!(fields), json!(["FelixDown", "no", ["FelixDown", "AddressMissing"], "replica-0"]));
-    assert_eq!(rows[1], json!({"host": "b", "state": "NotConnected", "enforcing": "unknown"}));
+    let absent = json!({
+        "host": "b", "state": "NotConnected", "enforcing": "unknown", "presence": "NeverJoined", "labels": {}, "addresses": [],
+    });
+    assert_eq!(rows[1], absent);
 }
 
 #[test]
@@ -110,7 +123,35 @@ fn problems_name_each_unhealthy_state_and_fault_with_a_few_hosts() {
 
 #[test]
 fn a_host_is_unknown_while_a_replica_is_silent() {
-    let survey = Survey { listings: vec![], failures: vec!["cannot ask replica-0".into()] };
-    let rows = merge(&survey, &[("a".into(), true), ("a-node".into(), false)].into());
-    assert_eq!(problems(&rows), ["Unknown: 1 host (a)"]);
+    let survey = Survey { answers: vec![], failures: vec![Failure { code: None, message: "silent".into() }] };
+    let mut register = register(&["a"]);
+    register.entry("a-node".into()).or_default().endpoints.push(Endpoint::default());
+    let rows = merge(&survey, &register);
+    assert_eq!((problems(&rows), rows[0].presence), (vec!["Unknown: 1 host (a)".to_owned()], Presence::Unknown));
+}
+
+#[test]
+fn a_host_that_is_gone_is_told_from_one_that_never_joined() {
+    let mut register = register(&["a", "b", "c", "d"]);
+    for (host, awaits_join, record) in [
+        ("a", true, None),
+        ("b", false, None),
+        ("c", true, Some(Record::GoneSince(60))),
+        ("d", false, Some(Record::Connected)),
+        ("e", true, None),
+    ] {
+        let entry = register.entry(host.into()).or_default();
+        (entry.is_enrolled, entry.awaits_join, entry.record) = (true, awaits_join, record);
+    }
+    let describe = |row: &Row| format!("{} {} {:?}", row.state.name(), row.presence.name(), row.gone_since);
+    assert_eq!(
+        Vec::from_iter(merge(&Survey::default(), &register).iter().map(describe)),
+        [
+            "NotConnected NeverJoined None",
+            "NotConnected Gone None",
+            "NotConnected Gone Some(\"1970-01-01T00:01:00Z\")",
+            "NotConnected Gone None",
+            "NoHostEndpoint NeverJoined None",
+        ]
+    );
 }

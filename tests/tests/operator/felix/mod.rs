@@ -2,8 +2,10 @@
 
 mod boot;
 mod faults;
+mod groups;
 mod harmless;
 mod lockout;
+mod provisioning;
 mod scopes;
 mod systemd;
 

@@ -27,7 +27,7 @@ pub fn cluster(version: &str) -> Stage {
         _ => calico::CALICO_3_33,
     };
     // The address only goes into its certificate.
-    let stage = Stage::new(crds, &[&format!("--advertise-address={GATEWAY}")]);
+    let stage = Stage::with_groups(crds, &[&format!("--advertise-address={GATEWAY}")]);
     configure(
         &stage,
         "default",

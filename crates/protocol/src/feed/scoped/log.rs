@@ -157,6 +157,10 @@ impl RunLog {
 }
 
 impl<'a> Scope<'a> {
+    pub fn is_seated(self) -> bool {
+        self.seat.is_some()
+    }
+
     pub(crate) fn head(self) -> Option<(&'a Head, Position)> {
         let head = self.log.head.as_ref()?;
         Some((head, Position { seq: self.seat.map_or(0, |seat| seat.last), ..head.position }))

@@ -1,0 +1,13 @@
+---
+serval_host_felix_needs:
+  Debian: [conntrack, ipset, iptables, libelf1]
+  RedHat: [conntrack-tools, elfutils-libelf, ipset, iptables]
+serval_host_package_copy: "/var/cache/serval/{{ serval_host_agent_package | basename }}"
+serval_host_address_flags: "{{ serval_host_addresses | map('regex_replace', '^', '--address=') | list }}"
+serval_host_endpoint_flags: >-
+  {{ serval_host_address_flags
+     + (['--interface=' ~ serval_host_interface] if serval_host_interface else [])
+     + (serval_host_labels.items() | map('join', '=') | map('regex_replace', '^', '--label=') | list)
+     + ['--deny' if serval_host_deny | bool else '--allow'] }}
+# A proxy's address can hold a password, and Ansible prints a task's environment.
+serval_host_plain_settings: "{{ serval_host_settings | dict2items | rejectattr('key', 'search', '(?i)proxy') | items2dict }}"

@@ -1,0 +1,180 @@
+//! For how long each host of an ephemeral group has been gone, as far as that is certain. Nothing here does I/O.
+//!
+//! Time counts against a host only while every replica answers and another host of its group is connected. The clocks
+//! are not stored, so they start afresh with each leader: nobody knows who came and went while there was none.
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    time::Duration,
+};
+
+use serval_fleet::group::SHORTEST_REMOVAL;
+
+/// After an outage, every agent has had its turn to reconnect within this time.
+const SETTLING: Duration = SHORTEST_REMOVAL;
+
+/// A host of a group. It has an identity, a HostEndpoint, or both.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Member {
+    pub host: String,
+    /// That of its ServiceAccount. A later host of the same name has a clock of its own.
+    pub uid: Option<String>,
+}
+
+pub struct Ephemeral {
+    pub remove_after: Duration,
+    pub members: Vec<Member>,
+}
+
+#[derive(Default)]
+pub struct Clocks {
+    absences: HashMap<Member, Absence>,
+    /// For how long all replicas have been answering.
+    answered_for: Option<Duration>,
+    /// By group: for how long its hosts have been able to connect.
+    reachable_for: HashMap<String, Duration>,
+}
+
+#[derive(Default)]
+struct Absence {
+    /// While all replicas answered.
+    seen: Duration,
+    /// While its group could connect, too.
+    certain: Duration,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Findings {
+    /// Each with its group.
+    pub due: Vec<(String, Member)>,
+    /// Gone for long enough, but perhaps through an outage of the network.
+    pub overdue: Vec<(String, Member)>,
+    /// The groups in which time does not count now, and why.
+    pub paused: BTreeMap<String, &'static str>,
+}
+
+impl Clocks {
+    /// `connected` is `None` unless there is a replica and all have answered. `step` is the time since the last call.
+    pub fn advance(
+        &mut self,
+        step: Duration,
+        connected: Option<&HashSet<String>>,
+        groups: &BTreeMap<String, Ephemeral>,
+    ) -> Findings {
+        let mut findings = Findings::default();
+        let mut reachable_for = std::mem::take(&mut self.reachable_for);
+        let Some(connected) = connected else {
+            self.answered_for = None;
+            let with_hosts = groups.iter().filter(|(_, group)| !group.members.is_empty());
+            findings
+                .paused
+                .extend(with_hosts.map(|(name, _)| (name.clone(), "not every replica of the gateway answers")));
+            return findings;
+        };
+        // A stretch of time counts only if it was good at both ends.
+        let seen_step = self.answered_for.map_or(Duration::ZERO, |_| step);
+        let answered_for = *self.answered_for.insert(self.answered_for.unwrap_or_default() + seen_step);
+        let all_members: usize = groups.values().map(|group| group.members.len()).sum();
+        let mut absences = std::mem::take(&mut self.absences);
+        for (name, Ephemeral { remove_after, members }) in groups {
+            let is_reachable = match members.len() {
+                0 => continue,
+                // A group's only host has no witness in its group, and one host alone is no fleet.
+                1 => !connected.is_empty() || all_members == 1,
+                _ => members.iter().any(|member| connected.contains(&member.host)),
+            };
+            let before = reachable_for.remove(name).filter(|_| is_reachable);
+            let certain_step = before.map_or(Duration::ZERO, |_| step);
+            let streak = before.unwrap_or_default() + certain_step;
+            if is_reachable {
+                self.reachable_for.insert(name.clone(), streak);
+            } else {
+                findings
+                    .paused
+                    .insert(name.clone(), "none of its hosts is connected, which may be an outage of the network");
+            }
+            for member in members.iter().filter(|member| !connected.contains(&member.host)) {
+                let longer = |old: Absence| Absence { seen: old.seen + seen_step, certain: old.certain + certain_step };
+                let absence = absences.remove(member).map(longer).unwrap_or_default();
+                if absence.certain >= *remove_after && streak >= SETTLING {
+                    findings.due.push((name.clone(), member.clone()));
+                } else if absence.seen >= *remove_after && answered_for >= SETTLING {
+                    findings.overdue.push((name.clone(), member.clone()));
+                }
+                self.absences.insert(member.clone(), absence);
+            }
+        }
+        findings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STEP: Duration = Duration::from_secs(10);
+
+    struct World {
+        clocks: Clocks,
+        groups: BTreeMap<String, Ephemeral>,
+    }
+
+    impl World {
+        /// A host's group is its first letter. Each is removed after two minutes.
+        fn of(hosts: &str) -> Self {
+            let mut groups = BTreeMap::<String, Ephemeral>::new();
+            for host in hosts.split(' ') {
+                let group =
+                    groups.entry(host[..1].into()).or_insert(Ephemeral { remove_after: 12 * STEP, members: vec![] });
+                group.members.push(Member { host: host.into(), uid: None });
+            }
+            Self { clocks: Clocks::default(), groups }
+        }
+
+        /// The hosts that are due, and those that are overdue, at the last of so many roll calls. None was due before.
+        fn after(&mut self, calls: usize, connected: Option<&str>) -> (String, String) {
+            let connected = connected.map(|hosts| hosts.split_whitespace().map(str::to_owned).collect());
+            let mut all =
+                Vec::from_iter((0..calls).map(|_| self.clocks.advance(STEP, connected.as_ref(), &self.groups)));
+            let last = all.pop().unwrap();
+            assert!(all.iter().all(|findings| findings.due.is_empty()), "{all:?}");
+            let names = |list: Vec<(String, Member)>| Vec::from_iter(list.into_iter().map(|(_, it)| it.host)).join(" ");
+            (names(last.due), names(last.overdue))
+        }
+    }
+
+    #[test]
+    fn a_host_goes_on_time_and_each_return_starts_its_clock_again() {
+        let mut world = World::of("a1 a2 a3");
+        world.after(12, Some("a1"));
+        assert_eq!(world.after(1, Some("a1 a2")).0, "a3");
+        world.groups.get_mut("a").unwrap().members.pop();
+        assert_eq!(world.after(13, Some("a1")).0, "a2");
+    }
+
+    #[test]
+    fn a_new_host_does_not_inherit_the_clock_of_its_name() {
+        let mut world = World::of("a1 a2");
+        world.after(12, Some("a1"));
+        world.groups.get_mut("a").unwrap().members[1].uid = Some("new".into());
+        assert_eq!(world.after(13, Some("a1")).0, "a2");
+    }
+
+    #[test]
+    fn no_outage_expires_anybody_and_all_get_time_to_return() {
+        for (outage, overdue) in [(None, ""), (Some(""), "a1 a2 a3"), (Some("b1"), "a1 a2 a3")] {
+            let mut world = World::of("a1 a2 a3");
+            world.after(12, Some("a1 a2"));
+            assert_eq!(world.after(1000, outage), ("".into(), overdue.into()));
+            // a3 had 10 s left, and a2 was healthy.
+            assert_eq!(world.after(7, Some("a1")).0, "a3");
+        }
+    }
+
+    #[test]
+    fn a_groups_only_host_goes_unless_it_is_one_of_many_that_vanished() {
+        assert_eq!(World::of("a1").after(13, Some("")).0, "a1");
+        assert_eq!(World::of("a1 b1").after(13, Some("other")).0, "a1 b1");
+        assert_eq!(World::of("a1 b1").after(100, Some("")).0, "");
+    }
+}

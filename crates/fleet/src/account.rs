@@ -1,0 +1,229 @@
+//! A host's ServiceAccount and what hangs off it. Everything is owned by the account, so deleting that deletes all.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use k8s_openapi::{
+    api::core::v1::{ConfigMap, Secret, ServiceAccount},
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serval_enrollment::{Contents, Envelope};
+use serval_k8s::{
+    api::{Api, Verb},
+    kinds::{self, Key, Kind},
+    object::{self, MetadataOnly, label, text_map},
+};
+use serval_plan::{
+    address::is_dns_name,
+    names::{self, HOSTS_NAMESPACE},
+};
+
+use crate::tokens;
+
+/// A host's name as Felix reports it, which is in lower case. It must fit a label.
+pub fn host_name(given: &str) -> Result<String, String> {
+    let name = given.trim().trim_end_matches('.').to_ascii_lowercase();
+    if !is_dns_name(&name) || name.len() > 63 {
+        return Err(format!("{given:?} is not a host name of up to 63 letters, digits, '-' and '.'"));
+    }
+    if ["default", names::HOST_IDENTITY].contains(&name.as_str()) {
+        return Err(format!("{name} is the name of an account that hosts share or Kubernetes makes"));
+    }
+    Ok(name)
+}
+
+/// Makes Kubernetes delete the object at `key` together with a ConfigMap, such as an envelope.
+pub async fn tie_to(api: &Api, key: &Key, config_map: &ObjectMeta) -> Result<()> {
+    let metadata = ObjectMeta { owner_references: kinds::CONFIG_MAP.as_owner(config_map), ..Default::default() };
+    api.write(Verb::Merge, key, &MetadataOnly { metadata }).await?;
+    Ok(())
+}
+
+/// A ConfigMap that holds `contents`, which only the envelope's addressee can read.
+pub fn sealed(envelope: &Envelope, contents: &Contents) -> Result<ConfigMap> {
+    Ok(ConfigMap { data: Some(serde_json::from_value(envelope.seal(contents)?)?), ..Default::default() })
+}
+
+/// What an object is to its host: the value of the label [`names::ROLE_LABEL`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Host,
+    Credential,
+    /// A join string's envelope, and its temporary account.
+    Join,
+    /// The envelope of a new credential, which owns the old one.
+    Rotation,
+    /// An empty ConfigMap that stands for as long as no machine has joined with a new credential. It owns the
+    /// credentials that the new one replaces. Unlike the join's envelope it never expires, or they would too.
+    Vacancy,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Host => "host",
+            Self::Credential => "credential",
+            Self::Join => names::JOIN_ROLE,
+            Self::Rotation => "rotation",
+            Self::Vacancy => "vacancy",
+        }
+    }
+
+    pub fn selector(self) -> String {
+        format!("{}={}", names::ROLE_LABEL, self.name())
+    }
+
+    /// The label that names the host.
+    pub fn host_label(self) -> &'static str {
+        if self == Self::Vacancy { names::AWAITED_LABEL } else { names::HOST_LABEL }
+    }
+
+    fn labels(self, host: &str, manager: &str) -> Option<BTreeMap<String, String>> {
+        text_map([(self.host_label(), host), (names::ROLE_LABEL, self.name()), (names::MANAGED_BY, manager)])
+    }
+}
+
+/// An account's valid tokens, by what ends each.
+#[derive(Default)]
+pub struct Credentials {
+    /// Nothing ends these. There is more than one only after a command was cut short.
+    pub lasting: Vec<Secret>,
+    /// It ends when the host has fetched the lasting one.
+    pub rotating: Option<Secret>,
+    /// They end when a machine joins with the lasting one.
+    pub replaced: Vec<Secret>,
+}
+
+impl Credentials {
+    /// The one that the host holds, or is to join with.
+    pub fn current(&self) -> Option<&Secret> {
+        self.rotating.as_ref().or(self.lasting.first()).filter(|_| self.lasting.len() <= 1)
+    }
+}
+
+pub struct Account<'a> {
+    pub api: &'a Api,
+    pub host: &'a str,
+    pub metadata: ObjectMeta,
+}
+
+impl<'a> Account<'a> {
+    pub async fn find(api: &'a Api, host: &'a str) -> Result<Option<Self>> {
+        let key = kinds::SERVICE_ACCOUNT.within(HOSTS_NAMESPACE, host);
+        Ok(api.get(&key).await?.map(|MetadataOnly { metadata }| Self { api, host, metadata }))
+    }
+
+    pub async fn require(api: &'a Api, host: &'a str) -> Result<Self> {
+        Self::find(api, host).await?.with_context(|| not_enrolled(host))
+    }
+
+    /// `metadata` holds any further labels and annotations.
+    pub async fn create(api: &'a Api, host: &'a str, mut metadata: ObjectMeta) -> Result<Self> {
+        let key = kinds::SERVICE_ACCOUNT.within(HOSTS_NAMESPACE, host);
+        metadata.labels.get_or_insert_default().extend(Role::Host.labels(host, api.manager()).unwrap_or_default());
+        let account = ServiceAccount { metadata, automount_service_account_token: Some(false), ..Default::default() };
+        Ok(Self { api, host, metadata: api.write(Verb::Create, &key, &key.object(&account)).await?.metadata })
+    }
+
+    /// Whether `enroll` or a group made it.
+    pub fn is_a_hosts(&self) -> bool {
+        label(&self.metadata, names::ROLE_LABEL) == Some(Role::Host.name())
+    }
+
+    pub async fn delete(&self) -> Result<()> {
+        self.remove(kinds::SERVICE_ACCOUNT, &self.metadata).await
+    }
+
+    async fn remove(&self, kind: Kind, metadata: &ObjectMeta) -> Result<()> {
+        Ok(self.api.delete(&kind.at(metadata), metadata.uid.clone()).await?)
+    }
+
+    /// Creates an object that lives no longer than the account.
+    pub async fn add(&self, kind: Kind, name: &str, role: Role, body: &impl Serialize) -> Result<object::Object> {
+        let key = kind.within(HOSTS_NAMESPACE, name);
+        let mut object = key.object(body);
+        object.metadata.labels = role.labels(self.host, self.api.manager());
+        object.metadata.owner_references = kinds::SERVICE_ACCOUNT.as_owner(&self.metadata);
+        Ok(self.api.write(Verb::Create, &key, &object).await?)
+    }
+
+    async fn parts<T: DeserializeOwned>(&self, kind: Kind, role: Role) -> Result<Vec<T>> {
+        let selector = format!("{}={},{}", role.host_label(), self.host, role.selector());
+        let mut found = Vec::new();
+        self.api.list(kind, Some(HOSTS_NAMESPACE), &selector, |object| found.push(object)).await?;
+        Ok(found)
+    }
+
+    async fn remove_parts(&self, kind: Kind, role: Role, except: Option<&ObjectMeta>) -> Result<()> {
+        for MetadataOnly { metadata } in self.parts(kind, role).await? {
+            if except.is_none_or(|kept| kept.uid != metadata.uid) {
+                self.remove(kind, &metadata).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes every join string of this host worthless, without waiting for the garbage collector.
+    pub async fn cancel_joins(&self) -> Result<()> {
+        self.remove_parts(kinds::CONFIG_MAP, Role::Join, None).await?;
+        self.remove_parts(kinds::SERVICE_ACCOUNT, Role::Join, None).await
+    }
+
+    /// Whether no machine has joined with the newest credential, or a join string is yet to be used.
+    pub async fn awaits_join(&self) -> Result<bool> {
+        let has = async |role| anyhow::Ok(!self.parts::<MetadataOnly>(kinds::CONFIG_MAP, role).await?.is_empty());
+        Ok(has(Role::Vacancy).await? || has(Role::Join).await?)
+    }
+
+    pub async fn credentials(&self) -> Result<Credentials> {
+        let mut credentials = Credentials::default();
+        let secrets = self.parts::<Secret>(kinds::SECRET, Role::Credential).await?;
+        for secret in secrets.into_iter().filter(|secret| tokens::is_for(secret, &self.metadata)) {
+            let owner = secret.metadata.owner_references.iter().flatten().next();
+            let Some(owner) = owner.filter(|owner| owner.kind == kinds::CONFIG_MAP.name) else {
+                credentials.lasting.push(secret);
+                continue;
+            };
+            match self.api.get::<MetadataOnly>(&kinds::CONFIG_MAP.within(HOSTS_NAMESPACE, &owner.name)).await? {
+                Some(owner) if label(&owner.metadata, names::ROLE_LABEL) == Some(Role::Vacancy.name()) => {
+                    credentials.replaced.push(secret)
+                }
+                Some(_) => credentials.rotating = Some(secret),
+                // The host has moved on, and the garbage collector has not come yet.
+                None => self.remove(kinds::SECRET, &secret.metadata).await?,
+            }
+        }
+        Ok(credentials)
+    }
+
+    pub async fn add_credential(&self) -> Result<Secret> {
+        let (name, secret) = tokens::lasting(&self.metadata);
+        Ok(object::parse(&self.add(kinds::SECRET, &name, Role::Credential, &secret).await?)?)
+    }
+
+    /// Makes a credential, and returns its token. All of `earlier` end when a machine joins with it.
+    pub async fn replace_credentials(&self, earlier: Credentials) -> Result<String> {
+        let secret = self.add_credential().await?;
+        let token = match tokens::of_new(self.api, &secret).await {
+            Ok(token) => token,
+            Err(error) => return self.remove(kinds::SECRET, &secret.metadata).await.and(Err(error)),
+        };
+        let name = Envelope::vacancy_name(&token);
+        let vacancy = self.add(kinds::CONFIG_MAP, &name, Role::Vacancy, &MetadataOnly::default()).await?.metadata;
+        let earlier = Vec::from_iter(earlier.lasting.into_iter().chain(earlier.rotating).chain(earlier.replaced));
+        for old in &earlier {
+            tie_to(self.api, &kinds::SECRET.at(&old.metadata), &vacancy).await?;
+        }
+        if !earlier.is_empty() {
+            // These own nothing any more.
+            self.remove_parts(kinds::CONFIG_MAP, Role::Vacancy, Some(&vacancy)).await?;
+            self.remove_parts(kinds::CONFIG_MAP, Role::Rotation, None).await?;
+        }
+        Ok(token)
+    }
+}
+
+pub fn not_enrolled(host: &str) -> String {
+    format!("{host} is not enrolled: there is no ServiceAccount {HOSTS_NAMESPACE}/{host}")
+}

@@ -1,0 +1,130 @@
+//! Hosts' HostEndpoints, in whichever of Calico's API groups the cluster has, and the addresses of Nodes.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use anyhow::{Context, Result};
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+use serval_k8s::{
+    api::Api,
+    calico::{HostEndpoint, HostEndpointSpec},
+    kinds::{self, Kind},
+    object::annotation,
+};
+use serval_plan::names;
+
+const NO_CRD: &str = "the cluster has no HostEndpoints: install Calico's CRDs";
+/// A HostEndpoint with no profile drops whatever no policy allows, from the moment that Felix starts.
+pub const ALLOW_PROFILE: &str = "projectcalico-default-allow";
+
+/// The public API where there is one, since it validates and keeps Calico's own metadata.
+pub async fn writable(api: &Api) -> Result<Kind> {
+    let [v1, v3] = kinds::HOST_ENDPOINTS;
+    api.first_served([v3, v1]).await.context("cannot reach Calico's API")?.context(NO_CRD)
+}
+
+/// What matters of one HostEndpoint.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Endpoint {
+    pub name: String,
+    /// The host's name.
+    pub node: String,
+    pub interface: Option<String>,
+    pub addresses: Vec<IpAddr>,
+    pub labels: BTreeMap<String, String>,
+    pub profiles: Vec<String>,
+}
+
+impl Endpoint {
+    pub fn of(stored: HostEndpoint) -> Self {
+        let labels = stored.labels();
+        let HostEndpointSpec { node, interface_name, expected_ips, profiles } = stored.spec;
+        Self {
+            name: stored.metadata.name.unwrap_or_default(),
+            node,
+            interface: interface_name.filter(|name| !name.is_empty()),
+            addresses: expected_ips.iter().flatten().filter_map(|address| address.parse().ok()).collect(),
+            labels,
+            profiles: profiles.unwrap_or_default(),
+        }
+    }
+
+    /// Whether it is labelled as that of a host outside the cluster.
+    pub fn is_labelled(&self) -> bool {
+        let (name, value) = names::HOST_SELECTOR;
+        self.labels.get(name).is_some_and(|found| found == value)
+    }
+
+    /// The object to create, with that label.
+    pub fn object(&self) -> HostEndpoint {
+        let mut labels = self.labels.clone();
+        labels.insert(names::HOST_SELECTOR.0.into(), names::HOST_SELECTOR.1.into());
+        let unless_empty = |list: Vec<String>| Some(list).filter(|list| !list.is_empty());
+        let spec = HostEndpointSpec {
+            node: self.node.clone(),
+            interface_name: self.interface.clone(),
+            expected_ips: unless_empty(self.addresses.iter().map(ToString::to_string).collect()),
+            profiles: unless_empty(self.profiles.clone()),
+        };
+        HostEndpoint { metadata: ObjectMeta { labels: Some(labels), ..Default::default() }, spec }
+    }
+}
+
+/// Every HostEndpoint, those of Nodes too. It reads Calico's storage, which stays up while Calico's API server is down.
+pub async fn all(api: &Api) -> Result<Vec<Endpoint>> {
+    let kind = api.first_served(kinds::HOST_ENDPOINTS).await?.context(NO_CRD)?;
+    let mut endpoints = Vec::new();
+    api.list(kind, None, "", |stored| endpoints.push(Endpoint::of(stored))).await?;
+    Ok(endpoints)
+}
+
+/// Deletes the HostEndpoint `name` if `is_meant` holds for it as it is now. Returns whether it did.
+pub async fn delete(api: &Api, kind: Kind, name: &str, is_meant: impl Fn(&Endpoint) -> bool) -> Result<bool> {
+    let key = kind.named(name);
+    let Some(stored) = api.get::<HostEndpoint>(&key).await? else { return Ok(false) };
+    let uid = stored.metadata.uid.clone();
+    if !is_meant(&Endpoint::of(stored)) {
+        return Ok(false);
+    }
+    api.delete(&key, uid).await?;
+    Ok(true)
+}
+
+/// What matters of one Node.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Node {
+    pub metadata: ObjectMeta,
+    status: NodeStatus,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeStatus {
+    addresses: Vec<NodeAddress>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct NodeAddress {
+    address: String,
+}
+
+impl Node {
+    /// Those that the kubelet reports, and those that Calico has found or made.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        const CALICOS: [&str; 7] = [
+            "IPv4Address",
+            "IPv6Address",
+            "IPv4IPIPTunnelAddr",
+            "IPv4VXLANTunnelAddr",
+            "IPv6VXLANTunnelAddr",
+            "IPv4WireguardInterfaceAddr",
+            "IPv6WireguardInterfaceAddr",
+        ];
+        let calicos =
+            CALICOS.iter().filter_map(|name| annotation(&self.metadata, &format!("projectcalico.org/{name}")));
+        let all = self.status.addresses.iter().map(|entry| entry.address.as_str()).chain(calicos);
+        all.filter_map(|address| address.split('/').next()?.parse().ok()).collect()
+    }
+}

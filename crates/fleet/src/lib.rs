@@ -1,0 +1,10 @@
+//! Hosts as the cluster stores them. `servalctl` and the controller both read and write these objects.
+
+#![forbid(unsafe_code)]
+
+pub mod account;
+pub mod endpoints;
+pub mod group;
+pub mod inventory;
+pub mod replicas;
+pub mod tokens;

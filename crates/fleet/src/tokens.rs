@@ -1,0 +1,95 @@
+//! ServiceAccount tokens: those that last, those that expire, and whether one works.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use k8s_openapi::{
+    api::{
+        authentication::v1::{TokenRequest, TokenRequestSpec, TokenReview, TokenReviewSpec},
+        core::v1::Secret,
+    },
+    apimachinery::pkg::apis::meta::v1::ObjectMeta,
+};
+use serval_k8s::{
+    api::{Api, Failure, Verb},
+    kinds::{self, Key},
+    object::{self, annotation, secret_text, text_map},
+};
+use tokio::time::{Instant, sleep};
+
+/// For kube-controller-manager to fill in a token. It does about ten a second.
+const TOKEN_DEADLINE: Duration = Duration::from_secs(60);
+
+/// On a token Secret: the account that it is for.
+const ACCOUNT_NAME: &str = "kubernetes.io/service-account.name";
+const ACCOUNT_UID: &str = "kubernetes.io/service-account.uid";
+
+/// A token Secret for an account, and a name for it. Unlike a requested token, it has no expiry for the cluster to cap.
+pub fn lasting(account: &ObjectMeta) -> (String, Secret) {
+    let [name, uid] = [&account.name, &account.uid].map(|text| text.as_deref().unwrap_or_default());
+    let secret = Secret {
+        metadata: ObjectMeta {
+            annotations: text_map([(ACCOUNT_NAME, name), (ACCOUNT_UID, uid)]),
+            ..Default::default()
+        },
+        type_: Some("kubernetes.io/service-account-token".into()),
+        ..Default::default()
+    };
+    // The token is a function of the Secret's name, so a name is never used twice.
+    (format!("{name}-{:016x}", rand::random::<u64>()), secret)
+}
+
+/// Whether a Secret is that of this account, and not of a deleted one with the same name.
+pub fn is_for(secret: &Secret, account: &ObjectMeta) -> bool {
+    annotation(&secret.metadata, ACCOUNT_UID) == account.uid.as_deref()
+}
+
+/// Waits until the Secret has its token.
+pub async fn of(api: &Api, secret: &Secret) -> Result<String> {
+    let key = kinds::SECRET.at(&secret.metadata);
+    let deadline = Instant::now() + TOKEN_DEADLINE;
+    let mut token = secret_text(secret, "token");
+    let mut pause = Duration::from_millis(50);
+    loop {
+        if let Some(token) = token {
+            return Ok(token);
+        }
+        if Instant::now() > deadline {
+            bail!("{key} has no token after {TOKEN_DEADLINE:?}: is kube-controller-manager running?");
+        }
+        sleep(pause).await;
+        pause = (pause * 2).min(Duration::from_millis(500));
+        token = secret_text(&api.get(&key).await?.with_context(|| format!("{key} was deleted"))?, "token");
+    }
+}
+
+/// The token of a Secret that was just made, if the API server accepts it.
+pub async fn of_new(api: &Api, secret: &Secret) -> Result<String> {
+    let token = of(api, secret).await?;
+    if !works(api, &token).await? {
+        bail!("the API server refuses a new token: it must trust the key with which kube-controller-manager signs");
+    }
+    Ok(token)
+}
+
+/// Whether the API server accepts a token. It refuses all that were signed with a key which it no longer has.
+pub async fn works(api: &Api, token: &str) -> Result<bool> {
+    let review =
+        TokenReview { spec: TokenReviewSpec { token: Some(token.to_owned()), audiences: None }, ..Default::default() };
+    match api.write(Verb::Create, &kinds::TOKEN_REVIEW.named(""), &review).await {
+        Ok(answer) => Ok(answer.data["status"]["authenticated"] == true),
+        // The manual names this right as optional. `join` tries the token before it writes anything.
+        Err(Failure { code: Some(403), .. }) => Ok(true),
+        Err(failure) => Err(failure).context("cannot check the token"),
+    }
+}
+
+/// A token that expires, and when, in seconds since 1970. The cluster may shorten `lifetime`.
+pub async fn request(api: &Api, account: &Key, lifetime: Duration) -> Result<(String, i64)> {
+    // Kubernetes issues none for less than ten minutes.
+    let spec =
+        TokenRequestSpec { expiration_seconds: Some(lifetime.as_secs().max(600).try_into()?), ..Default::default() };
+    let answer = api.write(Verb::Token, account, &TokenRequest { spec, ..Default::default() }).await?;
+    let issued = object::parse::<TokenRequest>(&answer)?.status.context("the API server issued no token")?;
+    Ok((issued.token, issued.expiration_timestamp.0.as_second()))
+}

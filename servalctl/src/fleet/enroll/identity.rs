@@ -1,0 +1,86 @@
+//! Which credential a host is to get, and the join string that leads to it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
+use serde::Serialize;
+use serval_enrollment::{Contents, Envelope, JoinString};
+use serval_fleet::{
+    account::{self, Account, Credentials, Role},
+    tokens,
+};
+use serval_k8s::{
+    kinds,
+    object::{MetadataOnly, text_map},
+};
+use serval_plan::names;
+
+use crate::fleet::join_target::JoinTarget;
+
+pub struct Terms {
+    pub ttl: Duration,
+    pub skip_joined: bool,
+    pub new_credential: bool,
+}
+
+/// What became of a host's credential.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Credential {
+    Created,
+    Kept,
+    /// As was asked, or because the old one no longer works.
+    Replaced,
+}
+
+/// There is no join string for a host that is left alone.
+pub async fn invite(
+    account: &Account<'_>,
+    is_new: bool,
+    target: &JoinTarget,
+    terms: Terms,
+) -> Result<(Credential, Option<JoinString>)> {
+    let earlier = if is_new { Credentials::default() } else { account.credentials().await? };
+    let mut working = None;
+    if let Some(secret) = earlier.current().filter(|_| !terms.new_credential) {
+        let token = tokens::of(account.api, secret).await?;
+        working = tokens::works(account.api, &token).await?.then_some(token);
+    }
+    if terms.skip_joined && working.is_some() && !account.awaits_join().await? {
+        return Ok((Credential::Kept, None));
+    }
+    if !is_new {
+        account.cancel_joins().await?;
+    }
+    let (credential, token) = match working {
+        Some(token) => (Credential::Kept, token),
+        None if is_new => (Credential::Created, account.replace_credentials(earlier).await?),
+        None => (Credential::Replaced, account.replace_credentials(earlier).await?),
+    };
+    let contents = Contents { token, legacy: target.legacy.clone() };
+    Ok((credential, Some(join_string(account, target, &contents, terms.ttl).await?)))
+}
+
+/// The string's token is that of a temporary account, so it can never ask for anything as the host.
+async fn join_string(
+    account: &Account<'_>,
+    target: &JoinTarget,
+    contents: &Contents,
+    ttl: Duration,
+) -> Result<JoinString> {
+    let name = format!("join-{:016x}", rand::random::<u64>());
+    let visitor = account.add(kinds::SERVICE_ACCOUNT, &name, Role::Join, &MetadataOnly::default()).await?;
+    let visitor = kinds::SERVICE_ACCOUNT.at(&visitor.metadata);
+    let (token, expires) = tokens::request(account.api, &visitor, ttl).await?;
+    // By the API server's clock, where it was asked for more than the string is to last.
+    let expires = expires - 600i64.saturating_sub_unsigned(ttl.as_secs()).max(0);
+
+    let envelope = Envelope::to(&token);
+    let mut body = account::sealed(&envelope, contents)?;
+    body.metadata.annotations = text_map([(names::EXPIRES, &Timestamp::from_second(expires)?.to_string())]);
+    let stored = account.add(kinds::CONFIG_MAP, envelope.name(), Role::Join, &body).await?;
+    account::tie_to(account.api, &visitor, &stored.metadata).await?;
+    let (server, authorities) = (target.server.clone(), target.authorities.clone());
+    Ok(JoinString { server, host: account.host.to_owned(), expires, authorities, token })
+}

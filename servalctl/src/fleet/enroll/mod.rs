@@ -1,0 +1,191 @@
+//! `servalctl enroll`. It checks every host before it makes anything, and a second run changes only what it says.
+
+mod endpoint;
+mod identity;
+mod report;
+
+use std::{cell::Cell, net::IpAddr, path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use serval_fleet::{
+    account::{self, Account},
+    endpoints,
+};
+use serval_k8s::{
+    api::Api,
+    kinds::{self, Kind},
+    object::MetadataOnly,
+};
+
+use self::{
+    endpoint::{Neighbours, Step},
+    identity::Terms,
+    report::{Enrolled, Report},
+};
+use super::{
+    PARALLEL,
+    join_target::{self, JoinTarget},
+    list::{self, Host, LabelColumn, Reading},
+    output::Format,
+};
+
+#[derive(Debug, clap::Args)]
+pub struct Enroll {
+    /// The host's name. Enrolling it again keeps its identity and replaces its join string.
+    #[arg(value_parser = account::host_name, required_unless_present = "file", conflicts_with = "file")]
+    host: Option<String>,
+
+    /// A list of hosts, or - for standard input: one name a line, or CSV with the columns host, interface, addresses,
+    /// labels and deny. The output is CSV of host and join string.
+    #[arg(long, short, env = "SERVAL_FILE")]
+    file: Option<PathBuf>,
+
+    /// Columns of the list whose cells become labels. The key is the column's name in lower case, unless one is given.
+    #[arg(long, env = "SERVAL_LABEL_COLUMN", value_name = "COLUMN[=KEY]", value_delimiter = ',', requires = "file")]
+    #[arg(value_parser = list::label_column)]
+    label_column: Vec<LabelColumn>,
+
+    /// Make a HostEndpoint for this interface; '*' is all of them. In a list, for the rows that name none.
+    #[arg(long, env = "SERVAL_INTERFACE", value_name = "NAME", value_parser = list::interface)]
+    interface: Option<String>,
+
+    /// Make a HostEndpoint with these addresses, by which policy on other endpoints matches the host.
+    #[arg(long, env = "SERVAL_ADDRESS", value_name = "IP", value_delimiter = ',', value_parser = list::address)]
+    #[arg(conflicts_with = "file")]
+    address: Vec<IpAddr>,
+
+    /// Labels for the HostEndpoint.
+    #[arg(long, env = "SERVAL_LABEL", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = list::label)]
+    label: Vec<(String, String)>,
+
+    /// Leave out the profile projectcalico-default-allow, so that the host drops whatever no policy allows.
+    #[arg(long, env = "SERVAL_DENY")]
+    deny: bool,
+
+    /// Give that profile to a HostEndpoint that lacks it. A new one has it unless --deny is given.
+    #[arg(long, env = "SERVAL_ALLOW", conflicts_with = "deny")]
+    allow: bool,
+
+    /// Change a HostEndpoint that differs from what is given. Without this, a difference is an error.
+    #[arg(long, env = "SERVAL_UPDATE")]
+    update: bool,
+
+    /// Print no join string for a host that has joined already.
+    #[arg(long, env = "SERVAL_SKIP_JOINED")]
+    skip_joined: bool,
+
+    /// Make a new credential, for a machine that is imaged again. The old one ends when the new one has joined.
+    #[arg(long, env = "SERVAL_NEW_CREDENTIAL", conflicts_with = "skip_joined")]
+    new_credential: bool,
+
+    /// How long the join string lasts. The cluster's limit on tokens may shorten it.
+    #[arg(long, env = "SERVAL_TTL", value_name = "DURATION", default_value = "1h", value_parser = serval_cli::duration)]
+    ttl: Duration,
+
+    /// Print the hosts as they were read, and ask no cluster.
+    #[arg(long, env = "SERVAL_DRY_RUN")]
+    dry_run: bool,
+
+    #[command(flatten)]
+    format: Format,
+
+    #[command(flatten)]
+    target: join_target::Settings,
+}
+
+impl Enroll {
+    pub async fn run(&self) -> Result<()> {
+        let hosts = self.hosts()?;
+        if self.dry_run {
+            return report::print_as_read(&hosts, self.format);
+        }
+        let api = &super::connect().await?;
+        let target = &self.target.find(api).await?;
+        let steps = self.plan(api, &hosts).await.context("nothing was made")?;
+        let kind = if steps.iter().any(Step::writes) { Some(endpoints::writable(api).await?) } else { None };
+
+        // After a failure no host is begun, and those under way are finished or undone.
+        let (stopped, mut failure) = (Cell::new(false), None);
+        let mut report = Report::new(self.format, self.file.as_ref().map(|_| hosts.len()));
+        let begun = stream::iter(hosts.iter().zip(steps)).take_while(|_| std::future::ready(!stopped.get()));
+        let results = begun.map(async |(host, step)| (host, self.enroll(api, target, kind, host, step).await));
+        let mut results = results.buffered(PARALLEL);
+        while let Some((host, result)) = results.next().await {
+            if let Err(error) = result.and_then(|enrolled| report.add(enrolled)) {
+                stopped.set(true);
+                failure.get_or_insert(error.context(host.place()));
+            }
+        }
+        report.finish(failure)
+    }
+
+    fn hosts(&self) -> Result<Vec<Host>> {
+        let defaults = Host {
+            name: self.host.clone().unwrap_or_default(),
+            interface: self.interface.clone(),
+            addresses: self.address.clone(),
+            labels: self.label.iter().cloned().collect(),
+            deny: (self.deny || self.allow).then_some(self.deny),
+            row: None,
+        };
+        let reading = Reading { defaults, label_columns: &self.label_column, may_update: self.update };
+        match &self.file {
+            Some(path) => reading.file(path).context("nothing was made"),
+            None => Ok(vec![reading.checked(reading.defaults.clone()).map_err(|error| anyhow!(error))?]),
+        }
+    }
+
+    /// Finds what would go wrong before anything is made, and what is to become of each host's endpoint.
+    async fn plan(&self, api: &Api, hosts: &[Host]) -> Result<Vec<Step>> {
+        let checks = stream::iter(hosts).map(async |host| check(api, &host.name).await.with_context(|| host.place()));
+        checks.buffered(PARALLEL).try_collect::<()>().await?;
+        let neighbours = Neighbours::find(api, hosts).await?;
+        let steps = hosts.iter().map(|host| neighbours.step(host).with_context(|| host.place()));
+        let steps = steps.collect::<Result<Vec<_>>>()?;
+        if !self.update {
+            report::refuse_differences(hosts, &steps, self.format)?;
+        }
+        for warning in neighbours.taken_addresses(hosts) {
+            eprintln!("Warning: {warning}.");
+        }
+        Ok(steps)
+    }
+
+    async fn enroll(
+        &self,
+        api: &Api,
+        target: &JoinTarget,
+        kind: Option<Kind>,
+        host: &Host,
+        step: Step,
+    ) -> Result<Enrolled> {
+        let (account, is_new) = match Account::find(api, &host.name).await? {
+            Some(account) => (account, false),
+            None => (Account::create(api, &host.name, Default::default()).await?, true),
+        };
+        let made = async {
+            let terms = Terms { ttl: self.ttl, skip_joined: self.skip_joined, new_credential: self.new_credential };
+            let (credential, join) = identity::invite(&account, is_new, target, terms).await?;
+            // Last, because it is the one object that the account does not take with it.
+            if let Some(kind) = kind {
+                step.take(api, kind).await?;
+            }
+            anyhow::Ok((credential, join))
+        };
+        let made = made.await.map(|(credential, join)| Enrolled { host: host.name.clone(), credential, join, step });
+        if made.is_err() && is_new && account.delete().await.is_err() {
+            return made.with_context(|| format!("left unfinished; enroll or revoke {} to mend that", host.name));
+        }
+        made
+    }
+}
+
+async fn check(api: &Api, name: &str) -> Result<()> {
+    let is_node = api.get::<MetadataOnly>(&kinds::NODE.named(name)).await?.is_some();
+    ensure!(!is_node, "the cluster has a Node of that name, whose policy the host would take for its own");
+    if let Some(account) = Account::find(api, name).await? {
+        ensure!(account.is_a_hosts(), "its ServiceAccount exists and was not made by enroll: revoke it first");
+    }
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! What `enroll` prints. Standard output has only join strings, or JSON.
+
+use std::io::Write;
+
+use anyhow::{Context, Error, Result, bail};
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+use serval_enrollment::{JoinString, printable};
+use serval_fleet::endpoints::ALLOW_PROFILE;
+
+use super::{endpoint::Step, identity::Credential};
+use crate::fleet::{
+    list::{self, Host},
+    output::{Format, list},
+    print, table,
+};
+
+pub struct Enrolled {
+    pub host: String,
+    pub credential: Credential,
+    /// `None` for a host that had joined, and was left alone.
+    pub join: Option<JoinString>,
+    pub step: Step,
+}
+
+pub struct Report {
+    format: Format,
+    /// How many hosts the list has. `None` for a single host.
+    total: Option<usize>,
+    done: Vec<Value>,
+}
+
+pub fn print_as_read(hosts: &[Host], format: Format) -> Result<()> {
+    if format.json {
+        return print(&table::json(&json!({"hosts": hosts})));
+    }
+    print(&table::of(list::COLUMNS, hosts.iter().map(Host::cells)))
+}
+
+/// Fails if any host's endpoint differs from what was given, and says how each does.
+pub fn refuse_differences(hosts: &[Host], steps: &[Step], format: Format) -> Result<()> {
+    let differing = Vec::from_iter(hosts.iter().zip(steps).filter(|(_, step)| matches!(step, Step::Update { .. })));
+    let describe = |(host, step): &(&Host, &Step)| {
+        let name = list(step.endpoint().map(|endpoint| &endpoint.name));
+        printable(&format!("{}: the HostEndpoint {name} differs ({})", host.place(), list(step.differences())))
+    };
+    let error = match &differing[..] {
+        [] => return Ok(()),
+        [only] => format!("{}; --update applies that", describe(only)),
+        several => {
+            for one in several {
+                eprintln!("{}", describe(one));
+            }
+            format!("the HostEndpoints of {} hosts differ; --update applies the changes above", several.len())
+        }
+    };
+    if format.json {
+        let entry = |(host, step): &(&Host, &Step)| json!({"host": host.name, "changed": false, "endpoint": endpoint(step, "differs")});
+        print(&table::json(&json!({"hosts": Vec::from_iter(differing.iter().map(entry)), "error": error})))?;
+    }
+    bail!(error)
+}
+
+/// `if_different` is the outcome for an endpoint that is not as given.
+fn endpoint(step: &Step, if_different: &str) -> Value {
+    let outcome = match step {
+        Step::None => return Value::Null,
+        Step::Create(_) => "created",
+        Step::Keep(_) => "unchanged",
+        Step::Update { .. } => if_different,
+    };
+    json!({"name": step.endpoint().map(|it| &it.name), "outcome": outcome, "differences": step.differences()})
+}
+
+impl Enrolled {
+    fn summary(&self) -> String {
+        let endpoint = match &self.step {
+            Step::None if self.credential == Credential::Created => {
+                "made no HostEndpoint, since there is no interface or address".to_owned()
+            }
+            Step::None => "any HostEndpoint is left as it is".to_owned(),
+            Step::Create(new) if new.profiles.iter().any(|profile| profile == ALLOW_PROFILE) => {
+                "its HostEndpoint allows whatever no policy selects".to_owned()
+            }
+            Step::Create(_) => "its HostEndpoint drops whatever no policy allows".to_owned(),
+            Step::Keep(stored) => format!("its HostEndpoint {} is as given", stored.name),
+            Step::Update { stored, .. } => {
+                format!("changed its HostEndpoint {} ({})", stored.name, list(self.step.differences()))
+            }
+        };
+        let replaced = "; it has a new credential, and the old one ends when it joins";
+        printable(&(endpoint + if self.credential == Credential::Replaced { replaced } else { "" }))
+    }
+}
+
+impl Report {
+    pub fn new(format: Format, total: Option<usize>) -> Self {
+        Self { format, total, done: Vec::new() }
+    }
+
+    pub fn add(&mut self, enrolled: Enrolled) -> Result<()> {
+        let Enrolled { host, credential, join, step } = &enrolled;
+        let until = join.as_ref().map(|join| Timestamp::from_second(join.expires)).transpose()?;
+        let (number, summary) = (self.done.len() + 1, enrolled.summary());
+        match (self.total, until) {
+            (Some(total), Some(until)) => eprintln!("[{number}/{total}] {host}: {summary}; join before {until}"),
+            (Some(total), None) => eprintln!("[{number}/{total}] {host}: has joined already; {summary}"),
+            (None, Some(until)) if !self.format.json => {
+                eprintln!(
+                    "Enrolled {host}: {summary}.\nOn that host, before {until}, give this to `serval-agent join`:"
+                )
+            }
+            (None, Some(_)) => {}
+            (None, None) => eprintln!("{host} has joined already, and {summary}."),
+        }
+        if let Some(join) = join.as_ref().filter(|_| !self.format.json) {
+            let line = if self.total.is_some() { format!("{host},{join}") } else { join.to_string() };
+            writeln!(std::io::stdout(), "{line}").context("cannot write the join string to standard output")?;
+        }
+        self.done.push(json!({
+            "host": host,
+            "changed": join.is_some() || step.writes(),
+            "credential": credential,
+            "joinString": join.as_ref().filter(|_| self.format.json).map(ToString::to_string),
+            "expires": until.map(|until| until.to_string()),
+            "endpoint": endpoint(step, "updated"),
+        }));
+        Ok(())
+    }
+
+    pub fn finish(self, failure: Option<Error>) -> Result<()> {
+        let done = self.done.len();
+        if self.format.json {
+            let error = failure.as_ref().map(|error| format!("{error:#}"));
+            print(&table::json(&json!({"hosts": self.done, "error": error})))?;
+        }
+        match failure {
+            Some(error) if done > 0 => bail!("{error:#}; {done} hosts are enrolled, and the list can be given again"),
+            failure => failure.map_or(Ok(()), Err),
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! What the commands' reports have in common.
+
+use std::fmt::{self, Display};
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::Value;
+use serval_enrollment::printable;
+
+use super::{print, table};
+
+#[derive(Debug, Clone, Copy, clap::Args)]
+pub struct Format {
+    /// Print JSON.
+    #[arg(long, env = "SERVAL_JSON")]
+    pub json: bool,
+}
+
+impl Format {
+    /// Prints a line for people, unless JSON is wanted.
+    pub fn say(self, line: &str) -> Result<()> {
+        if self.json { Ok(()) } else { print(&format!("{}\n", printable(line))) }
+    }
+
+    /// Prints `result` if JSON is wanted, with the error of `outcome`, and returns that.
+    pub fn conclude(self, mut result: Value, outcome: Result<()>) -> Result<()> {
+        if self.json {
+            result["error"] = outcome.as_ref().err().map(|error| format!("{error:#}")).into();
+            print(&table::json(&result))?;
+        }
+        outcome
+    }
+}
+
+/// The items with commas between them, or `none`.
+pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items = Vec::from_iter(items.into_iter().map(|item| item.to_string()));
+    if items.is_empty() { "none".to_owned() } else { items.join(", ") }
+}
+
+/// One field in which a stored object is not as a command gives it.
+#[derive(Debug, PartialEq, Serialize)]
+pub struct Difference {
+    field: &'static str,
+    stored: String,
+    given: String,
+}
+
+impl Difference {
+    /// Both have the same fields, in the same order.
+    pub fn between<const N: usize>(
+        stored: [(&'static str, String); N],
+        given: [(&'static str, String); N],
+    ) -> Vec<Self> {
+        let all = stored.into_iter().zip(given).map(|((field, stored), (_, given))| Self { field, stored, given });
+        all.filter(|difference| difference.stored != difference.given).collect()
+    }
+}
+
+impl Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} -> {}", self.field, self.stored, self.given)
+    }
+}
