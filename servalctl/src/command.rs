@@ -52,7 +52,8 @@ enum Command {
     /// Print the objects that the controller would write for a NonClusterHost, private keys included.
     ///
     /// It reads Typha, the hosts and existing keys from the cluster, and writes nothing there.
-    Render {
+    #[command(name = "render")]
+    Objects {
         #[command(flatten)]
         render: Render,
 
@@ -110,7 +111,7 @@ pub fn main() -> ExitCode {
                 install.check().and_then(|()| print_objects(install.objects(), format))
             }
             Command::Chart(chart) => chart.write(),
-            Command::Render { render, format } => print_objects(render.objects()?, format),
+            Command::Objects { render, format } => print_objects(render.objects()?, format),
             Command::Seccomp(Seccomp::Profile(_)) => print(&seccomp::profile()),
             Command::Seccomp(Seccomp::Manifests { kubelet_root, site, format }) => {
                 print_objects(vec![seccomp::daemon_set(&site, &kubelet_root)], format)

@@ -1174,6 +1174,8 @@ metadata:
 apiVersion: "admissionregistration.k8s.io/v1"
 kind: "ValidatingAdmissionPolicy"
 metadata:
+  annotations:
+    helm.sh/resource-policy: "keep"
   labels:
     app.kubernetes.io/part-of: "serval"
   name: "serval-group-claims"
@@ -1206,6 +1208,8 @@ spec:
 apiVersion: "admissionregistration.k8s.io/v1"
 kind: "ValidatingAdmissionPolicyBinding"
 metadata:
+  annotations:
+    helm.sh/resource-policy: "keep"
   labels:
     app.kubernetes.io/part-of: "serval"
   name: "serval-group-claims"

@@ -214,7 +214,12 @@ pub fn merge(survey: &Survey, register: &Register) -> Vec<Row> {
     let mut rows = Vec::from_iter(current_connections(survey).map(row));
     let present: HashSet<_> =
         rows.iter().filter(|row| row.state != HostState::WrongIdentity).map(|row| row.host.clone()).collect();
-    let absent = register.iter().filter(|(host, entry)| entry.is_a_host() && !present.contains(*host));
+    // An identity that has no endpoint has nothing to be missed under, if it is connected under another name.
+    let in_use =
+        HashSet::<&str>::from_iter(current_connections(survey).filter_map(|(_, connection)| connection.enrolled()));
+    let is_missed = |host: &str, entry: &Entry| !entry.endpoints.is_empty() || !in_use.contains(host);
+    let absent =
+        register.iter().filter(|(host, entry)| entry.is_a_host() && !present.contains(*host) && is_missed(host, entry));
     rows.extend(absent.map(|(host, entry)| Row::absent(host, entry, survey.failures.is_empty())));
     rows.sort_by(|a, b| (&a.host, &a.state).cmp(&(&b.host, &b.state)));
     rows

@@ -115,6 +115,8 @@ fn kept_if_precious(mut object: Value) -> Value {
     let is_precious = match object["kind"].as_str() {
         Some("Namespace" | "CustomResourceDefinition") => true,
         Some("ServiceAccount" | "Secret") => is_shared_identity,
+        // Helm would make these after the rights that they bound, while groups' strings from before still work.
+        Some("ValidatingAdmissionPolicy" | "ValidatingAdmissionPolicyBinding") => true,
         _ => false,
     };
     if is_precious {

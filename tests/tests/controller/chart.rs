@@ -90,6 +90,7 @@ fn helm_installs_upgrades_and_uninstalls_without_losing_the_ca_or_an_identity() 
     let shared = "/api/v1/namespaces/serval-hosts/secrets/tigera-noncluster-host";
     world.until(shared, "it holds a token", |secret| secret["data"]["token"].is_string());
     let before = precious();
+    drop(controller);
 
     let group = ["group", "create", "web", "--cidr=10.0.0.0/8"];
     assert_has(&ctl(&group).unwrap_err(), "--host-groups");
@@ -100,7 +101,6 @@ fn helm_installs_upgrades_and_uninstalls_without_losing_the_ca_or_an_identity() 
     assert_eq!(crate::world::container(&world.get(deployment))["image"], "example.com/serval:2");
     assert_eq!(precious(), before);
 
-    drop(controller);
     release(admin, &["uninstall", "serval"]);
     assert!(
         world.get(deployment).is_null()

@@ -181,7 +181,7 @@ fn a_string_opens_nothing_else(stage: &Stage, string: &str, joined: &Host) {
         for name in ["web.00", "web.z", "web", "db.0", "web.0.0"] {
             assert_has(&post(kubeconfig, json!({"name": name})).unwrap_err(), "only that group's claims");
         }
-        assert_has(&post(kubeconfig, json!({"generateName": "web."})).unwrap_err(), "only that group's claims");
+        assert_has(&post(kubeconfig, json!({"generateName": "web.a"})).unwrap_err(), "only that group's claims");
         assert_has(&post(kubeconfig, json!({"name": "web.0", "finalizers": ["a/b"]})).unwrap_err(), "no metadata");
     }
     post(&relayed, json!({"name": "web.0"})).unwrap();

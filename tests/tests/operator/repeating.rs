@@ -140,7 +140,8 @@ fn imaging_again(stage: &Stage) -> Host {
     fresh.run(&["join", &string]).unwrap();
     eventually("the discarded disk is worthless", || !stage.accepts(&token(&discarded)));
     eventually("only the account and one credential are left", || stage.objects_of("db-1").len() == 2);
-    assert_has(&discarded.run(&["join", &string]).unwrap_err(), "already been used");
+    let is_refused = || discarded.run(&["join", &string]).is_err_and(|error| error.contains("already been used"));
+    eventually("the gateway has forgotten the old credential too", is_refused);
     assert!(stage.accepts(&token(&fresh)));
 
     let doctor = fresh.command(&["doctor", "--json"]).output().unwrap();
