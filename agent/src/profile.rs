@@ -19,6 +19,9 @@ pub struct Profile {
     /// The group that it joined through.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub group: Option<Membership>,
+    /// The name of the envelope of the last string for this host alone that it joined with.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub envelope: Option<String>,
     pub failsafes: Option<Failsafes>,
     pub legacy: Option<LegacyTypha>,
     /// Whether the kernel counted each connection's packets before the host joined. `leave` puts that back.

@@ -65,7 +65,10 @@ pub async fn follow(kubeconfig: PathBuf, period: Duration) -> Infallible {
 async fn fetch(kubeconfig: &Path) -> Result<bool> {
     let (token_file, note) = (profile::token_file(kubeconfig), profile::beside(kubeconfig, "spent"));
     let mut api = Api::load(kubeconfig)?;
-    let envelope = Envelope::to(Files::default().text(&token_file)?.trim());
+    let token = Files::default().text(&token_file)?;
+    let envelope = Envelope::to(token.trim());
+    // An older agent's join leaves this, and with it the credentials that this one replaces. The next look tries again.
+    let _ = api.send(Method::DELETE, &path(&Envelope::vacancy_name(token.trim())), &json!({})).await;
     // The note names the envelope of a token that an interrupted run replaced and did not get to spend.
     let mut spent = fs::read_to_string(&note).ok().filter(|name| name != envelope.name());
     if spent.is_none() {

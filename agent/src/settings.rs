@@ -25,7 +25,7 @@ pub enum Command {
     Run(Run),
 
     /// Say how the running agent is doing. The exit code is 1 unless it is in sync and the host is enforcing.
-    Status(OnHost),
+    Status(Status),
 
     /// Check each step between this host and its policy, and say what to do about the first that fails.
     Doctor(OnHost),
@@ -125,6 +125,16 @@ pub struct Run {
 
 #[derive(Debug, Args)]
 pub struct OnHost {
+    /// Print JSON.
+    #[arg(long, env = "SERVAL_REPORT_JSON")]
+    pub json: bool,
+
+    #[command(flatten)]
+    pub host: Host,
+}
+
+#[derive(Debug, Args)]
+pub struct Status {
     /// Print JSON.
     #[arg(long, env = "SERVAL_JSON")]
     pub json: bool,

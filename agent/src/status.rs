@@ -171,7 +171,7 @@ pub async fn ask(state: &State) -> Result<Status> {
     Ok(serde_json::from_str(answer.split_once("\r\n\r\n").unwrap_or_default().1)?)
 }
 
-pub async fn run(settings: settings::OnHost) -> Result<()> {
+pub async fn run(settings: settings::Status) -> Result<()> {
     let mut status = ask(&State::at(&settings.host)?).await?;
     // In legacy mode the agent never meets Felix, and its confinement hides other processes from it.
     if status.enforcing.is_none() && felix::program::running().is_none() {

@@ -21,6 +21,7 @@ use crate::{
     api::{Answer, Api},
     machine,
     profile::{self, Membership, Profile},
+    say,
     settings::Host,
     state,
 };
@@ -38,25 +39,25 @@ pub async fn run(
 ) -> Result<()> {
     let name = host.hostname.take().unwrap_or_else(serval_relay::hostname).trim_end_matches('.').to_ascii_lowercase();
     let key_file = path::absolute(profile::claim_key_file(&host.kubeconfig)).context("--kubeconfig")?;
-    let earlier = Profile::load(&host.kubeconfig).ok().and_then(|profile| profile.group);
+    let earlier = entrance.earlier(&name, &host).and_then(|profile| profile.group);
     if let Some(earlier) = earlier.filter(|earlier| earlier.name == join.group && !key_file.exists())
-        && entrance.knows(&name, &host).await?
+        && entrance.accepts(&host).await?
     {
-        let are_same =
-            BTreeSet::from_iter(given.iter().map(ToString::to_string)) == earlier.addresses.iter().cloned().collect();
-        ensure!(
-            given.is_empty() || are_same,
-            "this host has joined with the addresses {}: change them with `servalctl enroll {name} --update --address`",
-            earlier.addresses.join(", ")
-        );
+        let wanted = BTreeSet::from_iter(given.iter().map(ToString::to_string));
+        if !wanted.is_empty() && wanted != earlier.addresses.iter().cloned().collect() {
+            let joined = printable(&earlier.addresses.join(", "));
+            say(&format!(
+                "Warning: it joined with the addresses {joined}. Only `servalctl enroll --update` changes those."
+            ));
+        }
         entrance.announce_no_change(&name);
         return Ok(());
     }
 
     let claims =
         Claims { api: entrance.with(&join.token)?, entrance, group: &join.group, deadline: Instant::now() + patience };
-    // Before anything is written.
-    claims.send(Method::GET, &claims.any_name(), &Value::Null).await?.found()?;
+    // A string that is refused is found out before anything is written.
+    claims.send(Method::GET, &claims.any_name(), &Value::Null).await?;
     let addresses = if given.is_empty() { own_addresses()? } else { given.to_vec() };
     ensure!(
         addresses.len() <= Claim::MAX_ADDRESSES,
@@ -78,7 +79,9 @@ pub async fn run(
         bail!("{}", printable(&refusal.message));
     }
     let membership = Membership { name: join.group.clone(), addresses: verdict.addresses.clone() };
-    entrance.install(&name, Some(membership), &stored.key.open(&verdict)?, &host).await?;
+    entrance
+        .install(&name, Profile { group: Some(membership), ..Profile::default() }, &stored.key.open(&verdict)?, &host)
+        .await?;
     fs::remove_file(&stored.path).with_context(|| format!("cannot remove {}", stored.path.display()))?;
     entrance.announce(&name, &host).await
 }

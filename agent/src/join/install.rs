@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use http::{Method, StatusCode};
+use http::{Method, StatusCode, Uri};
 use serde_json::json;
 use serval_enrollment::{Contents, Envelope, printable};
 use serval_files::Files;
@@ -17,7 +17,7 @@ use crate::{
     certificate,
     failsafes::Failsafes,
     felix, keys, machine, output,
-    profile::{self, Membership, Profile},
+    profile::{self, Profile},
     rotation, say,
     settings::Host,
     state::{self, State},
@@ -41,14 +41,16 @@ impl Entrance {
         format!("cannot reach {}", printable(&self.server))
     }
 
-    /// Whether this host has joined under `name`, and the server still accepts its credential.
-    pub async fn knows(&self, name: &str, host: &Host) -> Result<bool> {
-        let is_enrolled =
-            Profile::load(&host.kubeconfig).is_ok_and(|profile| profile.enrolled.as_deref() == Some(name));
-        match Files::default().text(&profile::token_file(&host.kubeconfig)) {
-            Ok(token) if is_enrolled && host.kubeconfig.is_file() => self.end_vacancy(token.trim()).await,
-            _ => Ok(false),
-        }
+    /// This host's profile, if it has joined this server under `name`.
+    pub fn earlier(&self, name: &str, host: &Host) -> Option<Profile> {
+        let is_same = Api::load(&host.kubeconfig)
+            .is_ok_and(|api| self.server.parse().is_ok_and(|it: Uri| it == api.access.server));
+        Profile::load(&host.kubeconfig).ok().filter(|profile| is_same && profile.enrolled.as_deref() == Some(name))
+    }
+
+    /// Whether the server still accepts the credential of a host that has an [`Self::earlier`] profile.
+    pub async fn accepts(&self, host: &Host) -> Result<bool> {
+        self.end_vacancy(Files::default().text(&profile::token_file(&host.kubeconfig))?.trim()).await
     }
 
     /// Tells the cluster that a machine has this credential, which ends the host's earlier ones. Returns whether the
@@ -62,14 +64,9 @@ impl Entrance {
         answer.found().map(|_| true)
     }
 
-    /// Writes the kubeconfig, the keys and Felix's settings. Returns a client with the new credential.
-    pub async fn install(
-        &self,
-        name: &str,
-        group: Option<Membership>,
-        contents: &Contents,
-        host: &Host,
-    ) -> Result<Api> {
+    /// Writes the kubeconfig, the keys and Felix's settings. `origin` has the profile's group or envelope. Returns a
+    /// client with the new credential.
+    pub async fn install(&self, name: &str, origin: Profile, contents: &Contents, host: &Host) -> Result<Api> {
         let api = self.with(&contents.token)?;
         let failsafes = Failsafes::find(&api, name, contents.legacy.as_ref()).await?;
         let issued = match &contents.legacy {
@@ -79,7 +76,8 @@ impl Entrance {
         let earlier = Profile::load(&host.kubeconfig).unwrap_or_default();
         let profile = Profile {
             enrolled: Some(name.to_owned()),
-            group,
+            group: origin.group.or_else(|| self.earlier(name, host)?.group),
+            envelope: origin.envelope,
             failsafes: Some(failsafes),
             legacy: contents.legacy.clone(),
             counted_connections: earlier.counted_connections.or(Some(machine::counts_connections())),

@@ -6,7 +6,7 @@ use serde_json::json;
 use serval_enrollment::{Envelope, JoinString, printable};
 
 use super::install::Entrance;
-use crate::{api, rotation, settings::Host};
+use crate::{api, profile::Profile, rotation, settings::Host};
 
 pub async fn run(join: &JoinString, entrance: &Entrance, host: &Host) -> Result<()> {
     let name = printable(&join.host);
@@ -20,7 +20,15 @@ pub async fn run(join: &JoinString, entrance: &Entrance, host: &Host) -> Result<
     let is_spent = answer.as_ref().is_ok_and(|answer| {
         [StatusCode::UNAUTHORIZED, StatusCode::NOT_FOUND].contains(&answer.status) && answer.body["kind"] == "Status"
     });
-    if (has_expired || is_spent) && entrance.knows(&join.host, host).await? {
+    // An older agent did not note which string it joined with.
+    let was_this_string = |earlier: Profile| {
+        earlier
+            .envelope
+            .as_deref()
+            .map_or(is_spent && !has_expired && earlier.group.is_none(), |name| name == envelope.name())
+    };
+    let has_joined = entrance.earlier(&join.host, host).is_some_and(was_this_string);
+    if (has_expired || is_spent) && has_joined && entrance.accepts(host).await? {
         entrance.announce_no_change(&join.host);
         return Ok(());
     }
@@ -30,7 +38,8 @@ pub async fn run(join: &JoinString, entrance: &Entrance, host: &Host) -> Result<
     let answer = answer.with_context(|| entrance.unreachable())?;
     let contents = envelope.open(&answer.ok()?)?.context("the server's answer holds no credential")?;
 
-    let api = entrance.install(&join.host, None, &contents, host).await?;
+    let origin = Profile { envelope: Some(envelope.name().to_owned()), ..Profile::default() };
+    let api = entrance.install(&join.host, origin, &contents, host).await?;
     let unspent = "the join string is not spent yet: run this again";
     entrance.end_vacancy(&contents.token).await.context(unspent)?;
     let spent = api.send(Method::DELETE, &rotation::path(envelope.name()), &json!({})).await;

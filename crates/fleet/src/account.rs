@@ -197,14 +197,17 @@ impl<'a> Account<'a> {
         Ok(credentials)
     }
 
-    pub async fn add_credential(&self) -> Result<Secret> {
-        let (name, secret) = tokens::lasting(&self.metadata);
+    /// `claim` is the fingerprint of the group's claim that it answers.
+    pub async fn add_credential(&self, claim: Option<&str>) -> Result<Secret> {
+        let (name, mut secret) = tokens::lasting(&self.metadata);
+        let annotations = secret.metadata.annotations.get_or_insert_default();
+        annotations.extend(claim.map(|claim| (names::CLAIM_ANNOTATION.to_owned(), claim.to_owned())));
         Ok(object::parse(&self.add(kinds::SECRET, &name, Role::Credential, &secret).await?)?)
     }
 
     /// Makes a credential, and returns its token. All of `earlier` end when a machine joins with it.
     pub async fn replace_credentials(&self, earlier: Credentials) -> Result<String> {
-        let secret = self.add_credential().await?;
+        let secret = self.add_credential(None).await?;
         let token = match tokens::of_new(self.api, &secret).await {
             Ok(token) => token,
             Err(error) => return self.remove(kinds::SECRET, &secret.metadata).await.and(Err(error)),

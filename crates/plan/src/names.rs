@@ -36,7 +36,7 @@ pub const CERTIFICATE_RIGHT: (&str, &str) = ("certificates.tigera.io", "certific
 pub const GROUPS_NAMESPACE: &str = "serval-groups";
 /// On the ServiceAccount and the HostEndpoint of a host that joined through a group, and on the group's token.
 pub const GROUP_LABEL: &str = "serval/group";
-/// On such a host's ServiceAccount: the claim that made it.
+/// On such a host's ServiceAccount and first credential: the claim that made it.
 pub const CLAIM_ANNOTATION: &str = "serval/claim";
 
 /// The gateway's Deployment, Service, ServiceAccount, roles, disruption budget and route.

@@ -34,6 +34,8 @@ use crate::{
 const REQUEST_BYTES: u64 = 256 * 1024;
 /// The same for a request with a body, which is when the backend does not read that.
 const UPLOAD_BYTES: u64 = 512 * 1024;
+/// Twice what a claim with the most addresses takes.
+const MAX_CLAIM_BYTES: u64 = 8 * 1024;
 /// A user with fewer requests in flight than this may use the last of a share of memory.
 const FEW_REQUESTS: usize = 4;
 
@@ -42,6 +44,7 @@ pub struct Routes {
     auth: Arc<Auth>,
     targets: Targets,
     proxy: Proxy,
+    claims: Proxy,
     log_upload: Upload,
     in_flight: InFlight,
     memory: HttpShares,
@@ -66,6 +69,7 @@ impl Routes {
             auth,
             targets,
             proxy: Proxy { upload: upload(limits.max_api_body_bytes, "the API server"), allowed_extras },
+            claims: Proxy { upload: upload(MAX_CLAIM_BYTES, "the API server"), allowed_extras: Vec::new() },
             log_upload: upload(limits.max_log_body_bytes, "the log receiver"),
             in_flight: InFlight::new(limits.max_requests_per_identity.get()),
             memory: budget.http_shares(&metrics),
@@ -130,7 +134,7 @@ impl Router {
     }
 
     async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
-        let Routes { auth, proxy, log_upload, memory, mailboxes, scopes, .. } = &*self.routes;
+        let Routes { auth, proxy, claims, log_upload, memory, mailboxes, scopes, .. } = &*self.routes;
         let (token, caller, basis) = self.authenticate(request.headers(), exchange).await?;
         match exchange.route {
             Route::Tunnel => {
@@ -156,6 +160,7 @@ impl Router {
                     exchange.revocation = Some(Box::pin(auth.lease(token, caller.clone()).revocation()));
                     Acting::As(&caller.identity)
                 };
+                let proxy = if is_claim { claims } else { proxy };
                 let acting = proxy.headers_for(acting)?;
                 let forwarded = proxy.forward(api, request, (acting, exchange.activity.peer.ip())).await?;
                 exchange.reservation = Some(forwarded.reservation);

@@ -12,7 +12,7 @@ use serval_protocol::health::Fault;
 
 use super::{
     Location,
-    output::{Format, list},
+    output::list,
     register::{self, Entry},
     roster::{self, Row},
     selector::Selector,
@@ -58,8 +58,9 @@ pub struct Hosts {
     #[arg(long, env = "SERVAL_STATE", value_name = "NAME", value_delimiter = ',', value_parser = state)]
     state: Vec<&'static str>,
 
-    #[command(flatten)]
-    format: Format,
+    /// Print JSON.
+    #[arg(long, env = "SERVAL_JSON")]
+    json: bool,
 
     #[command(flatten)]
     location: Location,
@@ -88,7 +89,7 @@ impl Hosts {
                 && (self.state.is_empty() || self.state.iter().any(|state| row.is_in(state)))
         });
         let failures = Vec::from_iter(survey.failures.into_iter().map(|failure| failure.message));
-        super::print(&match self.format.json {
+        super::print(&match self.json {
             true => table::json(&json!({"hosts": rows, "errors": failures})),
             false => table::of(COLUMNS, rows.iter().map(cells)),
         })?;

@@ -12,7 +12,8 @@ use super::{print, table};
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub struct Format {
     /// Print JSON.
-    #[arg(long, env = "SERVAL_JSON")]
+    // Not SERVAL_JSON, which a script may export for `hosts` and `status` while it pipes a join string from `enroll`.
+    #[arg(long, env = "SERVAL_REPORT_JSON")]
     pub json: bool,
 }
 

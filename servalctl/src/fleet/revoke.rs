@@ -48,7 +48,7 @@ pub struct Revoke {
     ignore_not_found: bool,
 
     /// Say what would be deleted, and delete nothing.
-    #[arg(long, env = "SERVAL_DRY_RUN")]
+    #[arg(long, env = "SERVAL_REVOKE_DRY_RUN")]
     dry_run: bool,
 
     #[command(flatten)]

@@ -77,7 +77,7 @@ async fn rotate(account: &Account<'_>) -> Result<()> {
     account::tie_to(api, &kinds::SECRET.at(&old.metadata), &stored).await?;
     let new = match new {
         Some(new) => new.clone(),
-        None => account.add_credential().await?,
+        None => account.add_credential(None).await?,
     };
     let contents = Contents { token: tokens::of_new(api, &new).await?, legacy: None };
     api.write(Verb::Merge, &key, &account::sealed(&envelope, &contents)?).await?;

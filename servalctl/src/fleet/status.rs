@@ -17,12 +17,13 @@ use serval_plan::{
     resource::{self, Condition, Mode},
 };
 
-use super::{Location, output::Format, register, roster, table};
+use super::{Location, register, roster, table};
 
 #[derive(Debug, clap::Args)]
 pub struct Status {
-    #[command(flatten)]
-    format: Format,
+    /// Print JSON.
+    #[arg(long, env = "SERVAL_JSON")]
+    json: bool,
 
     #[command(flatten)]
     location: Location,
@@ -64,7 +65,7 @@ struct Identities {
 impl Status {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let summary = Summary::gather(api, self.location.namespace(api).await?).await?;
-        super::print(&if self.format.json { table::json(&json!(summary)) } else { summary.text() })?;
+        super::print(&if self.json { table::json(&json!(summary)) } else { summary.text() })?;
         ensure!(summary.problems.is_empty(), "the install needs attention");
         Ok(())
     }

@@ -26,13 +26,14 @@ use crate::stage::{ENDPOINTS, Host, Stage, assert_has};
 
 const CLAIMS: &str = "/apis/serval.internal/v1/hostclaims";
 const GROUPS: &str = "/apis/serval.internal/v1/hostgroups";
+const READY: (&str, &str) = ("/calico/v1/Ready", "true");
 const BEACON_KEY: &str = "/calico/v1/policy/profile/ksa.serval-system.serval-beacon/labels";
 
 fn start(address: SocketAddr) -> (Stage, Gateway, Link) {
     let stage = Stage::with_groups(calico::CALICO_3_32, &[]);
     stage.declare(address);
     let gateway = stage.replica(address).start();
-    let link = gateway.typha().serve(&[("/a", "1")]);
+    let link = gateway.typha().serve(&[READY]);
     (stage, gateway, link)
 }
 
@@ -55,6 +56,9 @@ fn a_group_grants_only_what_is_within_its_bounds() {
     let create = ["create", "web", "--cidr=10.0.0.0/24", "--label=role=web", "--name-pattern=web-*", "--max-hosts=3"];
     let string = stage.group(&create);
     assert_eq!(stage.group(&create), string);
+    for span in ["--expires=90d", "--expires=91d"] {
+        stage.group(&["create", "later", "--cidr=10.2.0.0/24", span]);
+    }
     let differing = run(&mut stage.servalctl(&["group", "create", "web", "--cidr=10.0.0.0/16", "--deny"]));
     assert_has(
         &differing.unwrap_err(),
@@ -69,7 +73,7 @@ fn a_group_grants_only_what_is_within_its_bounds() {
     assert_eq!((&endpoint["metadata"]["labels"], &endpoint["spec"]), (&labels, &spec));
     let joined = first.snapshot();
     assert_has(&join(&first, &string, "web-1", "10.0.0.1").unwrap(), "has joined");
-    assert_has(&join(&first, &string, "web-1", "10.0.0.9").unwrap_err(), "has joined with the addresses 10.0.0.1");
+    assert_has(&join(&first, &string, "web-1", "10.0.0.9").unwrap(), "Warning: it joined with the addresses 10.0.0.1");
     assert!(first.snapshot() == joined);
 
     let status = json!({"status": {"addresses": [{"type": "InternalIP", "address": "10.0.0.200"}]}});
@@ -98,8 +102,12 @@ fn a_group_grants_only_what_is_within_its_bounds() {
     fs::create_dir_all(second.path("state/felix.env")).unwrap();
     assert_has(&join(&second, &string, "web-2", "10.0.0.2").unwrap_err(), "cannot write");
     fs::remove_dir(second.path("state/felix.env")).unwrap();
+    let snapshot = second.clone_disk();
     assert_has(&join(&second, &string, "web-2", "10.0.0.2").unwrap(), "Joined");
     assert!(!second.path("etc/kubeconfig.claim").exists() && stage.objects_of("web-2").len() == 2);
+    second.run(&["join", &stage.enroll(&["web-2", "--new-credential"])]).unwrap();
+    assert_has(&join(&snapshot, &string, "web-2", "10.0.0.2").unwrap_err(), "has had a new credential");
+    assert_has(&join(&second, &string, "web-2", "10.0.0.2").unwrap(), "has joined");
 
     stage.veto_endpoint("web-vetoed");
     assert_has(&join(&Host::new(), &string, "web-vetoed", "10.0.0.3").unwrap_err(), "cannot make its HostEndpoint");
@@ -184,6 +192,8 @@ fn a_string_opens_nothing_else(stage: &Stage, string: &str, joined: &Host) {
         assert_has(&post(kubeconfig, json!({"generateName": "web.a"})).unwrap_err(), "only that group's claims");
         assert_has(&post(kubeconfig, json!({"name": "web.0", "finalizers": ["a/b"]})).unwrap_err(), "no metadata");
     }
+    let padded = json!({"name": "web.0", "managedFields": [{"manager": "x".repeat(9000)}]});
+    assert_has(&post(&relayed, padded).unwrap_err(), "8192");
     post(&relayed, json!({"name": "web.0"})).unwrap();
     assert_has(&post(&joined.path("etc/kubeconfig"), json!({"name": "web.1"})).unwrap_err(), "Forbidden");
     stage.world.until(&format!("{CLAIMS}/web.0"), "it is refused", |claim| claim["status"]["refusal"].is_object());
@@ -250,7 +260,7 @@ fn hosts_that_vanish_are_removed_but_an_outage_removes_nobody() {
     // One host stays away, and its time outlives the gateway's process.
     agents.pop();
     gateway.start_again();
-    let _link = gateway.typha().serve(&[("/a", "1")]);
+    let _link = gateway.typha().serve(&[READY]);
     eventually("the others are back", || names(&["--state=Gone"]) == ["web-09"]);
     let since = text(&gone()[0]["goneSince"]).to_owned();
     let ago =
@@ -270,7 +280,7 @@ fn clones_are_named(stage: &Stage, original: &Host, link: &Link, list: &impl Fn(
                 .take();
         let labels: Value =
             labels.as_object().unwrap().iter().map(|(name, value)| (format!("pcsa.{name}"), value.clone())).collect();
-        link.send(&[("/calico/v1/Ready", "true"), (BEACON_KEY, &labels.to_string())]);
+        link.send(&[(BEACON_KEY, &labels.to_string())]);
     };
     let knows = |host: &Host| items(&host.status()["faults"]).iter().any(|fault| fault["name"] == "SharedCredential");
     eventually("both machines know", || (pass_on(), knows(original) && knows(&copy)).1);

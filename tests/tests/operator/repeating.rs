@@ -130,8 +130,9 @@ fn imaging_again(stage: &Stage) -> Host {
     stage.ctl(&["rotate", "db-1"]);
 
     // A string that is never used ends nothing.
-    stage.enroll(&["db-1", "--new-credential", "--ttl=1s"]);
+    let unused = stage.enroll(&["db-1", "--new-credential", "--ttl=1s"]);
     eventually("it has expired", || !stage.objects_of("db-1").iter().any(|name| name.contains("/join-")));
+    assert_has(&discarded.run(&["join", &unused]).unwrap_err(), "expired");
     assert_has(&run(&mut stage.servalctl(&["rotate", "db-1"])).unwrap_err(), "no machine has joined with");
     let string = stage.enroll(&["db-1", "--new-credential"]);
     assert!(stage.accepts(&token(&discarded)));
@@ -140,8 +141,7 @@ fn imaging_again(stage: &Stage) -> Host {
     fresh.run(&["join", &string]).unwrap();
     eventually("the discarded disk is worthless", || !stage.accepts(&token(&discarded)));
     eventually("only the account and one credential are left", || stage.objects_of("db-1").len() == 2);
-    let is_refused = || discarded.run(&["join", &string]).is_err_and(|error| error.contains("already been used"));
-    eventually("the gateway has forgotten the old credential too", is_refused);
+    assert_has(&discarded.run(&["join", &string]).unwrap_err(), "already been used");
     assert!(stage.accepts(&token(&fresh)));
 
     let doctor = fresh.command(&["doctor", "--json"]).output().unwrap();

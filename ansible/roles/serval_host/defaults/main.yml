@@ -17,7 +17,8 @@ serval_host_addresses: []
 # Without a group: the rest of the HostEndpoint. It needs an interface or an address.
 serval_host_interface: ""
 serval_host_labels: {}
-serval_host_deny: false
+# True takes the profile projectcalico-default-allow away, and false gives it. Otherwise only a new endpoint gets it.
+serval_host_deny: null
 
 # Without a group: how to run servalctl on the machine that runs Ansible, and further flags for `enroll`.
 serval_host_servalctl: [servalctl]

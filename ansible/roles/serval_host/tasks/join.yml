@@ -5,10 +5,9 @@
       {{ serval_host_group_string or (serval_host_enrolled.stdout | from_json).hosts[0].joinString or '' }}
   ansible.builtin.command:
     argv: >-
-      {{ ['serval-agent', 'join', '-', '--json', '--hostname=' ~ serval_host_name]
+      {{ serval_host_agent + ['join', '-', '--json', '--hostname=' ~ serval_host_name]
          + (serval_host_address_flags if serval_host_group_string else []) }}
     stdin: "{{ serval_host_string }}"
-  environment: "{{ serval_host_settings }}"
   when: serval_host_string | length > 0
   register: serval_host_joined
   changed_when: serval_host_joined.rc == 0 and (serval_host_joined.stdout | from_json).changed

@@ -22,8 +22,8 @@
   loop: [serval-agent, serval-felix]
 
 - name: Check that the host enforces its policy
-  ansible.builtin.command: serval-agent doctor
-  environment: "{{ serval_host_plain_settings }}"
+  ansible.builtin.command:
+    argv: "{{ serval_host_agent + ['doctor'] }}"
   register: serval_host_doctor
   until: serval_host_doctor.rc == 0
   retries: 6

@@ -8,6 +8,6 @@ serval_host_endpoint_flags: >-
   {{ serval_host_address_flags
      + (['--interface=' ~ serval_host_interface] if serval_host_interface else [])
      + (serval_host_labels.items() | map('join', '=') | map('regex_replace', '^', '--label=') | list)
-     + ['--deny' if serval_host_deny | bool else '--allow'] }}
-# A proxy's address can hold a password, and Ansible prints a task's environment.
-serval_host_plain_settings: "{{ serval_host_settings | dict2items | rejectattr('key', 'search', '(?i)proxy') | items2dict }}"
+     + ([] if serval_host_deny is none else ['--deny' if serval_host_deny | bool else '--allow']) }}
+# A proxy's address can hold a password, and a task's environment would end up in sudo's log.
+serval_host_agent: [sh, -ac, '. /etc/serval/agent.env && exec serval-agent "$@"', sh]

@@ -6,13 +6,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serde_json::json;
 use serval_enrollment::{Claim, Contents, Reason, Refusal, Sealer, Verdict, printable};
-use serval_fleet::{account::Account, endpoints::Endpoint, tokens};
+use serval_fleet::{
+    account::{Account, Credentials},
+    endpoints::Endpoint,
+    tokens,
+};
 use serval_k8s::{
     api::{Failure, Verb},
     calico::HostEndpoint,
@@ -26,6 +30,7 @@ use tracing::{debug, info, warn};
 use super::{
     Fleet,
     admission::{self, Holdings, Reservation, Ruling},
+    expiry::SETTLING,
     known::Posted,
 };
 
@@ -35,6 +40,8 @@ const PARALLEL: usize = 32;
 const PARALLEL_PER_GROUP: usize = 8;
 /// An answer that makes no new host keeps its place for this long, which bounds the work that a thief can cause.
 const REFUSAL_PAUSE: Duration = Duration::from_millis(500);
+/// Before a write to a claim is tried again.
+const FAILURE_PAUSE: Duration = Duration::from_secs(5);
 /// A machine deletes its own claim. One that has gone away leaves it, and it is deleted at this age.
 const CLAIM_LIFETIME: Duration = Duration::from_secs(120);
 /// For the watches to show a new host.
@@ -53,6 +60,8 @@ struct Done {
     name: String,
     host: Option<String>,
     was_granted: bool,
+    /// Its entry in [`Desk::begun`], if the work could not be written and is to be done again.
+    to_repeat: Option<(String, bool)>,
 }
 
 #[derive(Default)]
@@ -94,7 +103,8 @@ impl Desk {
         let group = Claim::group(name);
         let of_group = self.busy.iter().filter(|other| Claim::group(other) == group).count();
         let age = Timestamp::now().duration_since(posted.created);
-        let is_stale = age.is_positive() && age.unsigned_abs() > CLAIM_LIFETIME;
+        let age = Duration::try_from(age).unwrap_or_default();
+        let is_stale = age > CLAIM_LIFETIME;
         let has_room = self.busy.len() < PARALLEL && of_group < PARALLEL_PER_GROUP && !self.busy.contains(name);
         if !has_room || self.begun.contains(&(posted.uid.clone(), is_stale)) {
             return None;
@@ -102,7 +112,7 @@ impl Desk {
         let work = match is_stale {
             true => Work::Delete,
             // A claim waits while the cluster cannot be read.
-            false => self.judge(fleet, group, posted.claim.as_ref()?).ok()??,
+            false => self.judge(fleet, group, posted.claim.as_ref()?, age).ok()??,
         };
         self.begun.insert((posted.uid.clone(), is_stale));
         self.busy.insert(name.to_owned());
@@ -110,7 +120,13 @@ impl Desk {
     }
 
     /// `None` if the claim has to wait.
-    fn judge(&mut self, fleet: &Fleet<'_>, group: &str, claim: &Claim) -> Result<Option<Work>, ReadError> {
+    fn judge(
+        &mut self,
+        fleet: &Fleet<'_>,
+        group: &str,
+        claim: &Claim,
+        age: Duration,
+    ) -> Result<Option<Work>, ReadError> {
         let refuse = |refusal| Ok(Some(Work::Refuse(refusal)));
         let spec = match fleet.known.groups()?.remove(group) {
             Some(Some(found)) if found.metadata.deletion_timestamp.is_none() => found.spec.clone(),
@@ -138,7 +154,8 @@ impl Desk {
         match ruling {
             Ruling::Refused(refusal) => refuse(refusal),
             Ruling::After(host) => {
-                fleet.attendance.borrow_mut().in_the_way.insert(host);
+                // The claim may be the first sign that an outage has ended. The host then gets its time to return.
+                fleet.attendance.borrow_mut().in_the_way.extend((age >= SETTLING).then_some(host));
                 Ok(None)
             }
             Ruling::New | Ruling::Repeat => {
@@ -152,8 +169,11 @@ impl Desk {
         }
     }
 
-    fn finish(&mut self, Done { name, host, was_granted }: Done) {
+    fn finish(&mut self, Done { name, host, was_granted, to_repeat }: Done) {
         self.busy.remove(&name);
+        if let Some(entry) = to_repeat {
+            self.begun.remove(&entry);
+        }
         if let Some(host) = host {
             self.busy_hosts.remove(&host);
             if !was_granted {
@@ -180,10 +200,17 @@ impl Work {
         let group = Claim::group(&name);
         let (host, verdict, is_new) = match self {
             Self::Delete => {
-                if let Err(failure) = fleet.api.delete(&key, Some(uid)).await {
+                let deleted = fleet.api.delete(&key, Some(uid.clone())).await;
+                if let Err(failure) = &deleted {
                     warn!("cannot delete {key}: {failure}");
+                    sleep(FAILURE_PAUSE).await;
                 }
-                return Done { name, host: None, was_granted: false };
+                return Done {
+                    name,
+                    host: None,
+                    was_granted: false,
+                    to_repeat: deleted.is_err().then_some((uid, true)),
+                };
             }
             Self::Refuse(refusal) => (None, refusal.into(), false),
             Self::Grant { endpoint, fingerprint, sealer, is_repeat } => {
@@ -203,15 +230,19 @@ impl Work {
         fleet.metrics.claimed(verdict.refusal.as_ref().map_or("granted", |refusal| refusal.reason.name()));
         // The uid keeps the answer from going to a later claim of the same name.
         let answer = json!({"metadata": {"uid": uid}, "status": verdict});
-        match fleet.api.write(Verb::MergeStatus, &key, &answer).await {
+        let to_repeat = match fleet.api.write(Verb::MergeStatus, &key, &answer).await {
             // The machine has given up. It gets the same answer if it claims again.
-            Ok(_) | Err(Failure { code: Some(404 | 409 | 422), .. }) => {}
-            Err(failure) => warn!("cannot answer {key}: {failure}"),
-        }
+            Ok(_) | Err(Failure { code: Some(404 | 409 | 422), .. }) => None,
+            Err(failure) => {
+                warn!("cannot answer {key}: {failure}");
+                sleep(FAILURE_PAUSE).await;
+                Some((uid, false))
+            }
+        };
         if !(was_granted && is_new) {
             sleep(REFUSAL_PAUSE).await;
         }
-        Done { name, host, was_granted }
+        Done { name, host, was_granted, to_repeat }
     }
 }
 
@@ -239,10 +270,16 @@ async fn grant(
         }
     };
     let made = async {
-        let stored = if is_new { None } else { account.credentials().await?.current().cloned() };
-        let secret = match stored {
-            Some(secret) => secret,
-            None => account.add_credential().await?,
+        let stored = if is_new { Credentials::default() } else { account.credentials().await? };
+        let secret = match stored.current().filter(|_| stored.rotating.is_none()) {
+            Some(secret) if annotation(&secret.metadata, names::CLAIM_ANNOTATION) == Some(fingerprint) => {
+                secret.clone()
+            }
+            None if stored.lasting.is_empty() && stored.rotating.is_none() => {
+                account.add_credential(Some(fingerprint)).await?
+            }
+            // Otherwise a key that was kept from a join would fetch every later credential of that host.
+            _ => bail!("the host has had a new credential since this claim was first made"),
         };
         let token = tokens::of_new(api, &secret).await?;
         // Last, because it is the one object that the account does not take with it.

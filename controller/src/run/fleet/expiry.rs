@@ -11,7 +11,13 @@ use std::{
 use serval_fleet::group::SHORTEST_REMOVAL;
 
 /// After an outage, every agent has had its turn to reconnect within this time.
-const SETTLING: Duration = SHORTEST_REMOVAL;
+pub const SETTLING: Duration = SHORTEST_REMOVAL;
+/// Hosts whose network fails at one moment are all missed within this time.
+const TOGETHER: Duration = Duration::from_secs(90);
+/// If at least this many hosts went together, and more than three for each that is left, a site may have been cut off.
+const MASS: usize = 10;
+/// Such hosts get this long.
+const MASS_GRACE: Duration = Duration::from_hours(24);
 
 /// A host of a group. It has an identity, a HostEndpoint, or both.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -93,16 +99,29 @@ impl Clocks {
                     .paused
                     .insert(name.clone(), "none of its hosts is connected, which may be an outage of the network");
             }
-            for member in members.iter().filter(|member| !connected.contains(&member.host)) {
-                let longer = |old: Absence| Absence { seen: old.seen + seen_step, certain: old.certain + certain_step };
-                let absence = absences.remove(member).map(longer).unwrap_or_default();
-                if absence.certain >= *remove_after && streak >= SETTLING {
-                    findings.due.push((name.clone(), member.clone()));
+            let longer = |old: Absence| Absence { seen: old.seen + seen_step, certain: old.certain + certain_step };
+            let absent = members.iter().filter(|member| !connected.contains(&member.host));
+            let mut absent = Vec::from_iter(absent.map(|it| (it, absences.remove(it).map(longer).unwrap_or_default())));
+            absent.sort_by_key(|(_, absence)| absence.seen);
+            for (member, absence) in &absent {
+                let gone_for_under = |time| absent.partition_point(|(_, other)| other.seen < time);
+                let together =
+                    gone_for_under(absence.seen + TOGETHER) - gone_for_under(absence.seen.saturating_sub(TOGETHER));
+                let is_mass = together >= MASS && together > 3 * (members.len() - absent.len());
+                let wait = if is_mass { MASS_GRACE.max(*remove_after) } else { *remove_after };
+                if absence.certain >= wait && streak >= SETTLING {
+                    findings.due.push((name.clone(), Member::clone(member)));
                 } else if absence.seen >= *remove_after && answered_for >= SETTLING {
-                    findings.overdue.push((name.clone(), member.clone()));
+                    findings.overdue.push((name.clone(), Member::clone(member)));
+                    if is_mass {
+                        findings
+                            .paused
+                            .entry(name.clone())
+                            .or_insert("most of its hosts went at once, so they get a day");
+                    }
                 }
-                self.absences.insert(member.clone(), absence);
             }
+            self.absences.extend(absent.into_iter().map(|(member, absence)| (member.clone(), absence)));
         }
         findings
     }
@@ -169,6 +188,19 @@ mod tests {
             // a3 had 10 s left, and a2 was healthy.
             assert_eq!(world.after(7, Some("a1")).0, "a3");
         }
+    }
+
+    #[test]
+    fn most_of_a_group_that_goes_at_once_gets_a_day_unless_it_is_replaced() {
+        let names =
+            |numbers: std::ops::Range<usize>| Vec::from_iter(numbers.map(|number| format!("a{number}"))).join(" ");
+        assert_eq!(World::of(&names(0..20)).after(13, Some(&names(0..5))).0, names(5..20));
+        assert_eq!(World::of(&names(0..20)).after(24 * 360 + 1, Some(&names(0..4))).0, names(4..20));
+
+        let mut world = World::of(&names(0..20));
+        assert_eq!(world.after(100, Some("a0")), ("".into(), names(1..20)));
+        world.groups = World::of(&names(0..30)).groups;
+        assert_eq!(world.after(1, Some(&format!("a0 {}", names(20..30)))).0, names(1..20));
     }
 
     #[test]

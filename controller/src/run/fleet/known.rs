@@ -99,8 +99,10 @@ impl Known {
         K: Clone + DeserializeOwned + Debug + Send + 'static,
         T: Clone + PartialEq + Send + 'static,
     {
+        // Whoever reaches the API server itself with a group's string can make a claim as large as etcd allows.
+        let page = if kind == kinds::HOST_CLAIM { 2 } else { PAGE };
         let watcher = Watcher::new(kind.plural.to_owned(), self.changed.clone(), self.apis_changed.clone());
-        Watch::start(watcher, api(self.client.clone(), kind, namespace), config.page_size(PAGE), keep)
+        Watch::start(watcher, api(self.client.clone(), kind, namespace), config.page_size(page), keep)
     }
 
     /// Without the CRD the controller has no right to groups either, so it does not ask for them.

@@ -201,7 +201,17 @@ impl Step {
                 let key = kind.named(&stored.name);
                 let current: HostEndpoint =
                     api.get(&key).await?.with_context(|| format!("{key} was deleted meanwhile"))?;
-                api.merge(&key, &patch(&current, stored, wanted)).await.context("cannot change its HostEndpoint")?;
+                let patch = patch(&current, stored, wanted);
+                // Calico's API server adds labels of its own to what it has stored.
+                let essence = |mut endpoint: Endpoint| {
+                    endpoint.labels.retain(|name, _| !is_automatic(name));
+                    endpoint
+                };
+                ensure!(
+                    essence(Endpoint::of(current)) == essence(stored.clone()),
+                    "{key} was changed meanwhile: run this again"
+                );
+                api.merge(&key, &patch).await.context("cannot change its HostEndpoint")?;
             }
         }
         Ok(())

@@ -32,7 +32,7 @@ pub struct Bounds {
 
     /// When the string stops working: a date, a time such as 2027-06-30T12:00:00Z, or a time from now such as 90d.
     #[arg(long, env = "SERVAL_EXPIRES", value_name = "WHEN", value_parser = when)]
-    expires: Option<Timestamp>,
+    expires: Option<Expiry>,
 
     /// Remove the identity and the HostEndpoint of a host that has been gone for this long, which is at least 1m.
     #[arg(long, env = "SERVAL_EPHEMERAL", value_name = "DURATION", value_parser = removal)]
@@ -62,11 +62,19 @@ fn pattern(text: &str) -> Result<String, &'static str> {
     is_valid.then(|| text.to_ascii_lowercase()).ok_or("expected up to 63 letters, digits, '-', '.', '*' and '?'")
 }
 
-fn when(text: &str) -> Result<Timestamp, &'static str> {
+#[derive(Debug, Clone, Copy)]
+struct Expiry {
+    time: Timestamp,
+    is_from_now: bool,
+}
+
+fn when(text: &str) -> Result<Expiry, &'static str> {
+    let fixed = text.parse().ok().or(format!("{text}T00:00:00Z").parse().ok());
     let from_now = || Timestamp::now().checked_add(humantime::parse_duration(text).ok()?).ok();
-    let time = text.parse().ok().or(format!("{text}T00:00:00Z").parse().ok()).or_else(from_now);
-    let whole = time.and_then(|time: Timestamp| Timestamp::from_second(time.as_second()).ok());
-    whole.ok_or("expected a date such as 2027-06-30, a time such as 2027-06-30T12:00:00Z, or a span such as 90d")
+    let time = fixed.or_else(from_now).and_then(|time: Timestamp| Timestamp::from_second(time.as_second()).ok());
+    let time =
+        time.ok_or("expected a date such as 2027-06-30, a time such as 2027-06-30T12:00:00Z, or a span such as 90d")?;
+    Ok(Expiry { time, is_from_now: fixed.is_none() })
 }
 
 fn removal(text: &str) -> Result<Duration, String> {
@@ -85,13 +93,15 @@ fn go_duration(time: Duration) -> String {
 }
 
 impl Bounds {
-    /// `spec` with whatever these flags give.
-    pub fn applied_to(&self, spec: Spec) -> Spec {
+    /// `spec` with whatever these flags give. A time from now differs at every run, so it counts against a stored one
+    /// only if that `is_renewed`.
+    pub fn applied_to(&self, spec: Spec, is_renewed: bool) -> Spec {
+        let expires = self.expires.filter(|given| !given.is_from_now || is_renewed || spec.expires.is_none());
         Spec {
             cidrs: self.cidr.iter().map(ToString::to_string).collect(),
             name_pattern: self.name_pattern.clone().or(spec.name_pattern),
             max_hosts: self.max_hosts.or(spec.max_hosts),
-            expires: self.expires.map(|time| time.to_string()).or(spec.expires),
+            expires: expires.map(|given| given.time.to_string()).or(spec.expires),
             remove_after: self.ephemeral.map(go_duration).or(spec.remove_after),
             labels: (!self.label.is_empty()).then(|| self.label.iter().cloned().collect()).or(spec.labels),
             profiles: (self.deny || !self.profile.is_empty()).then(|| self.profile.clone()).or(spec.profiles),

@@ -123,7 +123,7 @@ impl Create {
     async fn run(&self) -> Result<()> {
         let Named { name, format, .. } = &self.named;
         let key = kinds::HOST_GROUP.named(name);
-        let fresh = HostGroup::new(name, self.bounds.applied_to(Spec::default()));
+        let fresh = HostGroup::new(name, self.bounds.applied_to(Spec::default(), true));
         if self.dry_run {
             let object = object::to_json(&fresh);
             return print(&if format.json { table::json(&object) } else { yaml::print(&[object])? });
@@ -133,7 +133,8 @@ impl Create {
         let (group, outcome) = match find(api, name).await? {
             None => (object::parse(&api.write(Verb::Create, &key, &fresh).await?)?, "Made"),
             Some(stored) => {
-                let wanted = HostGroup { spec: self.bounds.applied_to(stored.spec.clone()), ..stored.clone() };
+                let wanted =
+                    HostGroup { spec: self.bounds.applied_to(stored.spec.clone(), self.update), ..stored.clone() };
                 let differences = bounds::differences(&stored.spec, &wanted.spec);
                 if differences.is_empty() {
                     (stored, "Kept")
