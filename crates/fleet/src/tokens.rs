@@ -9,6 +9,7 @@ use k8s_openapi::{
         core::v1::Secret,
     },
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
+    jiff::Timestamp,
 };
 use serval_k8s::{
     api::{Api, Failure, Verb},
@@ -19,6 +20,9 @@ use tokio::time::{Instant, sleep};
 
 /// For kube-controller-manager to fill in a token. It does about ten a second.
 const TOKEN_DEADLINE: Duration = Duration::from_secs(60);
+/// The API server checks a token against its cache of Secrets, which may not have a recent one's token yet.
+const CACHE_LAG: Duration = Duration::from_secs(5);
+const RECENT: Duration = Duration::from_secs(300);
 
 /// On a token Secret: the account that it is for.
 const ACCOUNT_NAME: &str = "kubernetes.io/service-account.name";
@@ -63,17 +67,28 @@ pub async fn of(api: &Api, secret: &Secret) -> Result<String> {
     }
 }
 
-/// The token of a Secret that was just made, if the API server accepts it.
+/// The token of a Secret that was just made. It fails if the API server does not accept that.
 pub async fn of_new(api: &Api, secret: &Secret) -> Result<String> {
-    let token = of(api, secret).await?;
-    if !works(api, &token).await? {
-        bail!("the API server refuses a new token: it must trust the key with which kube-controller-manager signs");
-    }
-    Ok(token)
+    let refused = "the API server refuses a new token: it must trust the key with which kube-controller-manager signs";
+    working(api, secret).await?.context(refused)
 }
 
-/// Whether the API server accepts a token. It refuses all that were signed with a key which it no longer has.
-pub async fn works(api: &Api, token: &str) -> Result<bool> {
+/// The Secret's token, if the API server accepts it. It refuses all that were signed with a key which it no longer has.
+pub async fn working(api: &Api, secret: &Secret) -> Result<Option<String>> {
+    let token = of(api, secret).await?;
+    let created = secret.metadata.creation_timestamp.as_ref().map(|time| time.0).unwrap_or_default();
+    let is_recent = Timestamp::now().duration_since(created).unsigned_abs() < RECENT;
+    let deadline = Instant::now() + if is_recent { CACHE_LAG } else { Duration::ZERO };
+    while !is_accepted(api, &token).await? {
+        if Instant::now() >= deadline {
+            return Ok(None);
+        }
+        sleep(Duration::from_millis(250)).await;
+    }
+    Ok(Some(token))
+}
+
+async fn is_accepted(api: &Api, token: &str) -> Result<bool> {
     let review =
         TokenReview { spec: TokenReviewSpec { token: Some(token.to_owned()), audiences: None }, ..Default::default() };
     match api.write(Verb::Create, &kinds::TOKEN_REVIEW.named(""), &review).await {

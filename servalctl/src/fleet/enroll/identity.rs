@@ -44,8 +44,7 @@ pub async fn invite(
     let earlier = if is_new { Credentials::default() } else { account.credentials().await? };
     let mut working = None;
     if let Some(secret) = earlier.current().filter(|_| !terms.new_credential) {
-        let token = tokens::of(account.api, secret).await?;
-        working = tokens::works(account.api, &token).await?.then_some(token);
+        working = tokens::working(account.api, secret).await?;
     }
     if terms.skip_joined && working.is_some() && !account.awaits_join().await? {
         return Ok((Credential::Kept, None));

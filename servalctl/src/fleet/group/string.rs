@@ -38,8 +38,7 @@ async fn stored_token(api: &Api, name: &str, group: &ObjectMeta) -> Result<Optio
     let selector = format!("{}={name}", names::GROUP_LABEL);
     api.list(kinds::SECRET, Some(GROUPS_NAMESPACE), &selector, |secret| secrets.push(secret)).await?;
     let Some(secret) = secrets.iter().find(|secret| tokens::is_for(secret, &account.metadata)) else { return Ok(None) };
-    let token = tokens::of(api, secret).await?;
-    Ok(tokens::works(api, &token).await?.then_some(token))
+    tokens::working(api, secret).await
 }
 
 async fn new_token(api: &Api, name: &str, group: &ObjectMeta) -> Result<String> {
