@@ -348,11 +348,12 @@ fn a_thousand_hosts_join_and_ten_thousand_are_listed() {
         let body = json!({"metadata": {"labels": endpoint["labels"]}, "spec": spec});
         stage.world.send("POST", ENDPOINTS, object(V1, "HostEndpoint", None, &name, body));
     });
-    let ca = stage.world.child("configmaps", "serval-ca-bundle");
     let token = stage.world.cluster.token("serval-hosts", "tigera-noncluster-host").unwrap();
     let connect = |hosts| {
+        // Simulated hosts expect a certificate for loopback.
+        let tls = serval_tls::client_config(serval_tls::Verifier::insecure(), None);
         let target =
-            Target::tunnel([gateway.https], serval_tls::Bundle::from_pem(text(&ca["data"]["ca.crt"])).unwrap(), &token);
+            Target::direct([gateway.https], tls).and_then(|target| target.with_tokens(std::slice::from_ref(&token)));
         let fleet =
             Fleet::start(target.unwrap(), Catalog::learning().into(), Plan { joining: 100, ..Plan::new(hosts) })
                 .unwrap();
@@ -380,7 +381,7 @@ fn a_thousand_hosts_join_and_ten_thousand_are_listed() {
     }
     for when in ["as the hosts came", "from a list at its start"] {
         eventually("the controller is up to date", || recorded(&stage) == 9000);
-        thread::sleep(Duration::from_secs(45));
+        thread::sleep(Duration::from_secs(35));
         let peak = stage.controller.peak_kib();
         println!("the controller's peak RSS {when}: {peak} KiB");
         assert!(peak < 64 * 1024);
