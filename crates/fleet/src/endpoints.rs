@@ -78,6 +78,12 @@ pub async fn all(api: &Api) -> Result<Vec<Endpoint>> {
     Ok(endpoints)
 }
 
+/// The same, for a command that only shows them. It is faster, and may miss a change that was made a moment ago.
+pub async fn all_cached(api: &Api) -> Result<Vec<Endpoint>> {
+    let kind = api.first_served(kinds::HOST_ENDPOINTS).await?.context(NO_CRD)?;
+    Ok(api.list_cached(kind).await?.into_iter().map(Endpoint::of).collect())
+}
+
 /// Deletes the HostEndpoint `name` if `is_meant` holds for it as it is now. Returns whether it did.
 pub async fn delete(api: &Api, kind: Kind, name: &str, is_meant: impl Fn(&Endpoint) -> bool) -> Result<bool> {
     let key = kind.named(name);

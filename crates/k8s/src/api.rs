@@ -28,6 +28,7 @@ use crate::{
 };
 
 const DEADLINE: Duration = Duration::from_secs(10);
+const WHOLE_LIST_DEADLINE: Duration = Duration::from_secs(60);
 /// Errors end up in status and in events, and an event's note holds 1 KiB.
 const MAX_ERROR_CHARS: usize = 600;
 /// Objects in one page of a list.
@@ -175,7 +176,15 @@ impl Api {
         self.list_as("application/json", kind, namespace, labels, visit).await
     }
 
-    /// The same, but the API server sends only each object's metadata.
+    /// Every object of a cluster-scoped kind, from the API server's cache. That can be a moment behind, and is several
+    /// times as fast for custom resources. The cache has no pages, so the answer may take longer than others.
+    pub async fn list_cached<T: DeserializeOwned>(&self, kind: Kind) -> Result<Vec<T>, Failure> {
+        let request = http::Request::get(collection(&kind.named("")) + "?resourceVersion=0").body(Vec::new());
+        let page: Page<T> = self.exchange_within(WHOLE_LIST_DEADLINE, request.map_err(unanswered)?).await?;
+        Ok(page.items.unwrap_or_default())
+    }
+
+    /// As [`Self::list`], but the API server sends only each object's metadata.
     pub async fn list_metadata(
         &self,
         kind: Kind,
@@ -298,9 +307,17 @@ impl Api {
 
     /// Any request, with a JSON answer.
     pub async fn exchange<T: DeserializeOwned>(&self, request: http::Request<Vec<u8>>) -> Result<T, Failure> {
-        match tokio::time::timeout(DEADLINE, self.client.request(request)).await {
+        self.exchange_within(DEADLINE, request).await
+    }
+
+    async fn exchange_within<T: DeserializeOwned>(
+        &self,
+        deadline: Duration,
+        request: http::Request<Vec<u8>>,
+    ) -> Result<T, Failure> {
+        match tokio::time::timeout(deadline, self.client.request(request)).await {
             Ok(answer) => answer.map_err(|error| Failure::from(&error)),
-            Err(_) => Err(unanswered(format!("no answer within {DEADLINE:?}"))),
+            Err(_) => Err(unanswered(format!("no answer within {deadline:?}"))),
         }
     }
 }

@@ -80,7 +80,7 @@ pub async fn hosts_with(api: &Api, kind: Kind, role: Role) -> Result<HashSet<Str
 /// All of it. Somebody who may read only the endpoints gets those, with a warning.
 pub async fn read(api: &Api) -> Result<Register> {
     let (endpoints, enrolled, awaited, pages) = tokio::join!(
-        endpoints::all(api),
+        endpoints::all_cached(api),
         hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host),
         hosts_with(api, kinds::CONFIG_MAP, Role::Vacancy),
         inventory::load(api),

@@ -89,7 +89,7 @@ impl Summary {
         let mut rows = Vec::new();
         if status.mode == Some(Mode::Gateway) {
             let survey = replicas::survey(api, &namespace, "/hosts").await?;
-            match endpoints::all(api).await {
+            match endpoints::all_cached(api).await {
                 // An identity that has neither an endpoint nor a connection is no problem.
                 Ok(endpoints) => rows = roster::merge(&survey, &register::of(endpoints, Default::default())),
                 Err(error) => problems.push(format!("{error:#}")),

@@ -81,7 +81,7 @@ fn endpoints(stage: &Stage) {
     let (_, complaint) = report(stage, "enroll web-2 --label=role=db --address=192.0.2.2 --update");
     assert_has(&complaint, "the address 192.0.2.2 is also that of the HostEndpoint web-1");
     assert!(stored("web-2").is_null() && stored("web-2-eth0")["spec"]["profiles"].is_null());
-    assert_eq!(report(stage, "hosts web-2").0["hosts"][0]["labels"], json!({"role": "db"}));
+    eventually("it is listed so", || report(stage, "hosts web-2").0["hosts"][0]["labels"] == json!({"role": "db"}));
 }
 
 fn revoking(stage: &Stage) {
