@@ -130,7 +130,9 @@ fn a_bad_typha_is_refused_with_the_reason_and_there_is_no_fallback() {
     ];
     fn expire(openssl: &OpenSsl) {
         openssl.run("req -new -key server.key -subj /CN=typha-server -out request");
-        openssl.run("x509 -req -in request -CA ca.crt -CAkey ca.key -days -1 -out server.crt");
+        openssl.run("x509 -req -in request -CA ca.crt -CAkey ca.key -days 0 -out server.crt");
+        // It ends within this second. Newer versions of OpenSSL refuse an earlier end.
+        std::thread::sleep(std::time::Duration::from_secs(2));
     }
     fn forge(openssl: &OpenSsl, extensions: &[&str]) {
         rewrite(openssl, "bundle.crt", |ca| ca + &openssl.read("client.crt"));

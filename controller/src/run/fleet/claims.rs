@@ -50,7 +50,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// What is to be done with one claim.
 enum Work {
-    Grant { endpoint: Endpoint, fingerprint: String, sealer: Sealer, is_repeat: bool },
+    Grant { endpoint: Box<Endpoint>, fingerprint: String, sealer: Sealer, is_repeat: bool },
     Refuse(Refusal),
     Delete,
 }
@@ -164,7 +164,12 @@ impl Desk {
                 self.reserved.insert(host.clone(), reservation);
                 self.reserved_at.insert(host.clone(), Instant::now());
                 self.busy_hosts.insert(host);
-                Ok(Some(Work::Grant { endpoint, fingerprint, sealer, is_repeat: ruling == Ruling::Repeat }))
+                Ok(Some(Work::Grant {
+                    endpoint: Box::new(endpoint),
+                    fingerprint,
+                    sealer,
+                    is_repeat: ruling == Ruling::Repeat,
+                }))
             }
         }
     }
