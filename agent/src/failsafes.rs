@@ -9,6 +9,8 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serval_enrollment::LegacyTypha;
+pub use serval_explain::failsafe::split;
+use serval_explain::failsafe::{DEFAULTS, Failsafe, SETTINGS};
 
 use crate::{
     api::{Api, Hop},
@@ -21,9 +23,6 @@ pub const VARIABLES: [&str; 2] = ["FELIX_FAILSAFEINBOUNDHOSTPORTS", "FELIX_FAILS
 /// Of the gateway's addresses, or the proxy's, that are held open at one time.
 pub const MAX_SERVERS: usize = 16;
 
-/// Those of Calico 3.30 to 3.33.
-const DEFAULT_INBOUND: &str = "tcp:22,udp:68,tcp:179,tcp:2379,tcp:2380,tcp:5473,tcp:6443,tcp:6666,tcp:6667";
-const DEFAULT_OUTBOUND: &str = "udp:53,udp:67,tcp:179,tcp:2379,tcp:2380,tcp:5473,tcp:6443,tcp:6666,tcp:6667";
 const DNS_PORT: u16 = 53;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -73,8 +72,8 @@ impl Failsafes {
         hops.extend(legacy.map(|typha| Hop { host: typha.host.clone(), port: typha.port }));
         let way = Way::new(hops[0].resolve().await?, &hops);
         Ok(Self {
-            inbound: effective(&layers, "Inbound", DEFAULT_INBOUND)?,
-            outbound: effective(&layers, "Outbound", DEFAULT_OUTBOUND)?,
+            inbound: effective(&layers, "Inbound", DEFAULTS[0])?,
+            outbound: effective(&layers, "Outbound", DEFAULTS[1])?,
             servers: way.servers,
             typha: match hops.get(1) {
                 Some(typha) => typha.resolve().await?.into_iter().take(MAX_SERVERS).collect(),
@@ -93,8 +92,8 @@ impl Failsafes {
             set.filter(|list| list.iter().all(|entry| is_well_formed(entry))).unwrap_or_else(|| split(default))
         };
         Self {
-            inbound: list("FailsafeInboundHostPorts", DEFAULT_INBOUND),
-            outbound: list("FailsafeOutboundHostPorts", DEFAULT_OUTBOUND),
+            inbound: list(SETTINGS[0], DEFAULTS[0]),
+            outbound: list(SETTINGS[1], DEFAULTS[1]),
             ..self
         }
     }
@@ -144,20 +143,9 @@ fn entry(protocol: &str, address: SocketAddr) -> String {
     }
 }
 
-/// The entries of a list in Felix's spelling.
-pub fn split(list: &str) -> Vec<String> {
-    let entries = list.split(',').map(|entry| entry.trim().to_ascii_lowercase());
-    entries.filter(|entry| !["", "none"].contains(&entry.as_str())).collect()
-}
-
-/// Whether it is `port`, `protocol:port` or `protocol:network:port`. Felix does not start with any other.
+/// Felix does not start with any other entry.
 pub fn is_well_formed(entry: &str) -> bool {
-    let (front, port) = entry.rsplit_once(':').unwrap_or(("tcp", entry));
-    let (protocol, network) = front.split_once(':').unwrap_or((front, "0.0.0.0/0"));
-    let bracketed = network.strip_prefix('[').and_then(|inner| inner.strip_suffix(']'));
-    let Some(network) = bracketed.or(Some(network).filter(|network| !network.contains(':'))) else { return false };
-    let is_network = network.parse::<ipnet::IpNet>().is_ok() || network.parse::<IpAddr>().is_ok();
-    ["tcp", "udp"].contains(&protocol) && is_network && port.parse::<u16>().is_ok()
+    Failsafe::parse(entry).is_some()
 }
 
 /// From Calico's storage, as Felix reads it.
@@ -252,6 +240,6 @@ mod tests {
         ]);
         let [own, other] = ["db-1", "db-2"].map(|host| Failsafes::default().with_lists_of(&view, host));
         assert_eq!((own.inbound, other.inbound), (vec![], vec!["tcp:1".to_owned()]));
-        assert_eq!(own.outbound, split(DEFAULT_OUTBOUND));
+        assert_eq!(own.outbound, split(DEFAULTS[1]));
     }
 }

@@ -45,6 +45,14 @@ pub fn network_namespace(process: &Path) -> u64 {
     fs::metadata(process.join("ns/net")).map_or(0, |namespace| namespace.ino())
 }
 
+/// Whether no other machine could know this one by the address.
+pub fn is_local(address: &IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_loopback() || address.is_link_local(),
+        IpAddr::V6(address) => address.is_loopback() || address.is_unicast_link_local(),
+    }
+}
+
 pub fn interfaces() -> Result<Interfaces> {
     // The list of addresses leaves out an interface that has none.
     let devices = fs::read_to_string("/proc/self/net/dev").context("cannot read /proc/self/net/dev")?;

@@ -6,6 +6,7 @@ mod allowance;
 mod api;
 mod certificate;
 mod doctor;
+mod explain;
 mod failsafes;
 mod felix;
 mod firewall;
@@ -49,6 +50,7 @@ async fn dispatch(command: Command) -> Result<()> {
         Command::Run(settings) => run::run(settings).await,
         Command::Status(settings) => status::run(settings).await,
         Command::Doctor(on) => reported(on.json, doctor::run(on.host)).await,
+        Command::Explain(settings) => explain::run(settings).await,
         Command::Failsafes(on) => reported(on.json, upkeep::command::run(on.host)).await,
         Command::Leave(on) => reported(on.json, leave::run(on.host)).await,
         Command::Felix(settings) => felix::program::run(settings),

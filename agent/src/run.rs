@@ -114,6 +114,7 @@ async fn serve_felix(
     let mut upkeep = Upkeep::new(state.clone(), host.clone(), profile.clone(), policy.clone(), sessions.clone());
     let health = Arc::new(Health {
         host: name.clone(),
+        state: state.clone(),
         policy: policy.clone(),
         sessions: sessions.clone(),
         settings_problem: upkeep.problem(),
@@ -129,7 +130,7 @@ async fn serve_felix(
     if let Some(listener) = health_listener {
         services.spawn(serve_metrics(metrics.clone(), listener));
     }
-    services.spawn(status::serve(&state, move || status.of_tunnel(&health)));
+    services.spawn(status::serve(&state, Some(policy.clone()), move || status.of_tunnel(&health)));
     let env_file = state.path(felix::env::FILE);
     info!(listen = %host.listen, gateway = %server, felix_env = %env_file.display(), "listening");
     services.spawn(Server { local, tls, policy, sessions, metrics }.run(listener));
@@ -154,7 +155,7 @@ fn keep_certificate(
         warn!("--health-listen does nothing in legacy mode, where there is no tunnel");
     }
     services.spawn(certificate::renew(host.kubeconfig.clone(), status.host.clone(), typha.clone(), state.clone()));
-    services.spawn(status::serve(&state.clone(), move || status.of_certificate(&state)));
+    services.spawn(status::serve(&state.clone(), None, move || status.of_certificate(&state)));
     Ok(())
 }
 

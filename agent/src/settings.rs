@@ -30,6 +30,11 @@ pub enum Command {
     /// Check each step between this host and its policy, and say what to do about the first that fails.
     Doctor(OnHost),
 
+    /// Say whether this host's firewall allows a connection, and why. It needs no gateway.
+    ///
+    /// The exit code is 0 if the connection is allowed, 3 if it is denied, and 4 if that cannot be known.
+    Explain(Explain),
+
     /// Work out Felix's failsafe ports again. A running agent does this itself, except in legacy mode.
     Failsafes(OnHost),
 
@@ -131,6 +136,15 @@ pub struct OnHost {
 
     #[command(flatten)]
     pub host: Host,
+}
+
+#[derive(Debug, Args)]
+pub struct Explain {
+    #[command(flatten)]
+    pub connection: serval_explain::Connection,
+
+    #[command(flatten)]
+    pub on: OnHost,
 }
 
 #[derive(Debug, Args)]

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use http::StatusCode;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serval_enrollment::printable;
 use serval_protocol::health::Fault;
 use serval_relay::status_page::{self, Page};
@@ -21,11 +21,11 @@ use tokio::{
 };
 use tracing::warn;
 
-use crate::{api, certificate, felix, health::Health, say, settings, state::State};
+use crate::{api, certificate, explain, felix, health::Health, policy::Policy, say, settings, state::State};
 
 pub const SOCKET: &str = "agent.sock";
 const DEADLINE: Duration = Duration::from_secs(5);
-const MAX_BYTES: u64 = 64 * 1024;
+const MAX_BYTES: u64 = 1024 * 1024;
 /// With these, an answer fits into [`MAX_BYTES`].
 const MAX_FAULTS: usize = 16;
 const MAX_DETAIL_CHARS: usize = 500;
@@ -126,7 +126,7 @@ fn sockets(state: &State) -> [PathBuf; 2] {
 }
 
 /// Only the folder's owner can reach it. An agent that cannot have it still serves Felix.
-pub fn serve<F>(state: &State, status: F) -> impl Future<Output = Infallible> + use<F>
+pub fn serve<F>(state: &State, policy: Option<Arc<Policy>>, status: F) -> impl Future<Output = Infallible> + use<F>
 where
     F: Fn() -> Status + Send + Sync + 'static,
 {
@@ -145,10 +145,20 @@ where
         };
         let mut server = status_page::Server::default();
         loop {
-            let status = status.clone();
-            let page = move |_: &str| Some(Page::Text(StatusCode::OK, serde_json::to_string(&status()).ok()?));
+            let (status, policy) = (status.clone(), policy.clone());
+            let page = move |path: &str| {
+                let (status, policy) = (status.clone(), policy.clone());
+                let question = path.strip_prefix(explain::PATH).map(str::to_owned);
+                async move {
+                    let text = match question {
+                        Some(question) => explain::serve(policy?.view(), question).await?,
+                        None => serde_json::to_string(&status()).ok()?,
+                    };
+                    Some(Page::Text(StatusCode::OK, text))
+                }
+            };
             match listener.accept().await {
-                Ok((stream, _)) => server.answer(stream, page),
+                Ok((stream, _)) => server.answer_later(stream, page),
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             }
         }
@@ -156,6 +166,11 @@ where
 }
 
 pub async fn ask(state: &State) -> Result<Status> {
+    get(state, "/status").await
+}
+
+/// Asks the running agent.
+pub async fn get<T: DeserializeOwned>(state: &State, path: &str) -> Result<T> {
     let [usual, spare] = sockets(state);
     let mut answer = String::new();
     let exchange = async {
@@ -163,7 +178,7 @@ pub async fn ask(state: &State) -> Result<Status> {
             Ok(stream) => stream,
             Err(error) => UnixStream::connect(&spare).await.map_err(|_| error)?,
         };
-        stream.write_all(b"GET /status HTTP/1.0\r\n\r\n").await?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await?;
         stream.take(MAX_BYTES).read_to_string(&mut answer).await
     };
     let answered: io::Result<usize> = timeout(DEADLINE, exchange).await.unwrap_or_else(|late| Err(late.into()));

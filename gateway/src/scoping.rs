@@ -146,6 +146,7 @@ impl Scoping {
         match request {
             ScopeRequest::Ask(ticket, host, ask) => self.ask(ticket, &host, ask).await,
             ScopeRequest::Leave(ticket, _place) => self.scoper.detach(&ticket),
+            ScopeRequest::Flush(reply) => _ = reply.send(()),
             ScopeRequest::Describe(hosts, reply) => {
                 _ = reply.send(hosts.iter().map(|host| self.describe(host)).collect())
             }

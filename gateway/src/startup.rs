@@ -29,7 +29,7 @@ use crate::{
     connection_limit::ConnectionLimit,
     driver,
     fanout::{Drain, EventLoop, Fanout, Feeds, Hubs, Mailboxes},
-    front::{Router, Routes, UnauthenticatedLimit},
+    front::{Queries, Router, Routes, UnauthenticatedLimit},
     health::Health,
     health_port::HealthPort,
     listener,
@@ -144,7 +144,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         targets,
         extras,
         (&limits, budget),
-        (mailboxes.clone(), scopes.clone()),
+        Queries::new(hubs.clone(), mailboxes.clone(), scopes.clone(), give_way)?,
         draining.clone(),
         metrics.clone(),
     );

@@ -85,15 +85,25 @@ pub fn write(state: &State, host: &Host, profile: &Profile) -> Result<Option<Str
     Ok(overrides.problem)
 }
 
+/// Looks variables up in the file as it is now.
+fn written(state: &State) -> impl Fn(&str) -> Option<String> {
+    let text = fs::read_to_string(state.path(FILE)).unwrap_or_default();
+    move |name| text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.trim_matches('"').to_owned()))
+}
+
+/// The inbound and outbound failsafes in the file. `None` where it leaves them to the cluster.
+pub fn failsafes(state: &State) -> Option<[String; 2]> {
+    let [inbound, outbound] = failsafes::VARIABLES.map(written(state));
+    Some([inbound?, outbound?])
+}
+
 /// `host`, with the address, name and TLS that a running agent was started with.
 pub fn as_started(state: &State, mut host: Host) -> Host {
-    let old = fs::read_to_string(state.path(FILE)).unwrap_or_default();
-    let value =
-        |name: &str| old.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.trim_matches('"')));
+    let value = written(state);
     if let Some(address) = value("FELIX_TYPHAADDR").and_then(|address| address.parse().ok()) {
         host.listen = address;
         host.plaintext = value("FELIX_TYPHACN").is_none();
-        host.hostname = host.hostname.or(value("FELIX_FELIXHOSTNAME").map(str::to_owned));
+        host.hostname = host.hostname.or(value("FELIX_FELIXHOSTNAME"));
     }
     host
 }

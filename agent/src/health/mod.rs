@@ -11,16 +11,18 @@ use std::{
 
 pub use endpoints::Coverage;
 pub use finding::{Finding, remedy};
+use serval_listing::HostReport;
 use serval_protocol::{health::Fault, message::SyncerType};
 use serval_relay::Local;
 use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
 use crate::{
-    felix::sessions::{Presence, Sessions},
+    felix::{self, sessions::{Presence, Sessions}},
     firewall, machine,
     metrics::Metrics,
     policy::{Policy, View},
+    state::State,
 };
 
 /// Besides whenever a Felix comes or goes.
@@ -28,6 +30,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(3);
 
 pub struct Health {
     pub host: String,
+    pub state: State,
     pub policy: Arc<Policy>,
     pub sessions: Arc<Sessions>,
     pub settings_problem: watch::Receiver<Option<String>>,
@@ -75,6 +78,8 @@ impl Health {
         );
         findings.sort_by_key(|finding| finding.fault);
         let faults = findings.iter().map(|finding| finding.fault).collect();
+        let report = HostReport { failsafes: felix::env::failsafes(&self.state), ..HostReport::default() };
+        self.local.hub(SyncerType::Felix).set_report(&serde_json::to_string(&report).unwrap_or_default());
         self.local.hub(SyncerType::Felix).set_faults(faults);
         self.metrics.set_faults(faults);
         findings

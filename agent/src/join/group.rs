@@ -88,11 +88,7 @@ pub async fn run(
 
 /// Those by which another machine could know this one.
 fn own_addresses() -> Result<Vec<IpAddr>> {
-    let is_local = |address: &IpAddr| match address {
-        IpAddr::V4(address) => address.is_loopback() || address.is_link_local(),
-        IpAddr::V6(address) => address.is_loopback() || address.is_unicast_link_local(),
-    };
-    Ok(machine::interfaces()?.into_values().flatten().filter(|address| !is_local(address)).collect())
+    Ok(machine::interfaces()?.into_values().flatten().filter(|address| !machine::is_local(address)).collect())
 }
 
 /// The key is on disk before the claim is made, so that a join that was cut short gets the same identity again.

@@ -13,6 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 pub use keeper::{Condition, Keeper};
 use marker::{Marker, Served};
+use serval_protocol::Entry;
 use serval_relay::{Hub, LocalAudience, Report, Standing};
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
@@ -22,6 +23,11 @@ use crate::{api, machine, state::State};
 
 /// The stored copy's name in the state folder.
 pub const FILE: &str = "policy";
+
+/// The stored copy, and when it was written. `None` if there is none.
+pub fn stored(state: &State, host: &str) -> Result<Option<(Vec<Entry>, i64)>> {
+    Ok(file::read(&state.path(FILE), host)?.map(|stored| (stored.entries, stored.written)))
+}
 
 pub struct Policy {
     host: String,

@@ -49,6 +49,19 @@ pub struct Pool {
 }
 
 impl Endpoint {
+    /// A host's endpoints among keys and values. It leaves out one that does not parse, as Felix does.
+    pub fn all_of<'e>(host: &str, entries: impl Iterator<Item = (&'e [u8], &'e [u8])>) -> BTreeMap<String, Self> {
+        let prefix = Self::prefix(host);
+        let read = |(key, value): (&[u8], &[u8])| {
+            Some((String::from_utf8_lossy(key.strip_prefix(prefix.as_bytes())?).into_owned(), serde_json::from_slice(value).ok()?))
+        };
+        entries.filter_map(read).collect()
+    }
+
+    fn prefix(host: &str) -> String {
+        format!("/calico/v1/host/{host}/endpoint/")
+    }
+
     pub fn addresses(&self) -> impl Iterator<Item = &IpAddr> {
         self.expected_ipv4_addrs.iter().chain(&self.expected_ipv6_addrs)
     }
@@ -83,9 +96,9 @@ impl View {
         self.named(&format!("/calico/v1/host/{host}/config/"), |value| String::from_utf8(value.to_vec()).ok())
     }
 
-    /// Leaves out one that does not parse, as Felix does.
     pub fn endpoints(&self, host: &str) -> BTreeMap<String, Endpoint> {
-        self.named(&format!("/calico/v1/host/{host}/endpoint/"), |value| serde_json::from_slice(value).ok())
+        let prefix = Endpoint::prefix(host);
+        Endpoint::all_of(host, self.entries.under(prefix.as_bytes()).map(|entry| (entry.key(), entry.value())))
     }
 
     /// Whether the controller says that more than one machine uses this host's credential.

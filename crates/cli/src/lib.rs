@@ -11,6 +11,26 @@ use std::process::ExitCode;
 pub use logging::Logging;
 pub use settings::duration;
 
+/// JSON for a terminal, in ASCII alone: JSON itself lets C1 controls and direction marks through.
+pub fn ascii_json(value: &serde_json::Value) -> String {
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte @ ..0x7f) => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    format!("{value:#}\n").encode_utf16().map(escape).collect()
+}
+
+/// An answer that the exit code gives, where all has been said on standard output.
+#[derive(Debug, thiserror::Error)]
+#[error("the exit code is {0}")]
+pub struct Exit(pub u8);
+
+impl Exit {
+    pub fn with(code: u8) -> anyhow::Result<()> {
+        if code == 0 { Ok(()) } else { Err(Self(code).into()) }
+    }
+}
+
 /// Parses the settings and runs `main`. Any failure is one line on standard error.
 ///
 /// The exit code is 2 for a setting that does not parse and 1 for any other failure.
@@ -22,7 +42,10 @@ pub fn run<S: clap::Parser>(main: impl FnOnce(S) -> anyhow::Result<()>) -> ExitC
     }
     let (message, code) = match settings::parse::<S>().map(main) {
         Ok(Ok(())) => return ExitCode::SUCCESS,
-        Ok(Err(error)) => (format!("{error:#}"), 1),
+        Ok(Err(error)) => match error.downcast_ref() {
+            Some(Exit(code)) => return ExitCode::from(*code),
+            None => (format!("{error:#}"), 1),
+        },
         Err(message) => (message, 2),
     };
     let line = message.split_whitespace().collect::<Vec<_>>().join(" ");

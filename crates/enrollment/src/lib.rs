@@ -15,6 +15,10 @@ pub const HOSTS_NAMESPACE: &str = "serval-hosts";
 /// The account there that hosts may share.
 pub const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
 
+/// The account in `serval-system` whose token asks replicas about policy. `servalctl wait` writes a label on it, to mark
+/// a place in Typha's stream.
+pub const INSPECTOR_ACCOUNT: &str = "serval-inspector";
+
 /// The account's name, if `user` is an account of [`HOSTS_NAMESPACE`].
 pub fn host_account(user: &str) -> Option<&str> {
     user.strip_prefix("system:serviceaccount:")?.strip_prefix(HOSTS_NAMESPACE)?.strip_prefix(':')

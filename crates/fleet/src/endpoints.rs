@@ -2,25 +2,32 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serval_k8s::{
     api::Api,
-    calico::{HostEndpoint, HostEndpointSpec},
+    calico::{CalicoApi, HostEndpoint, HostEndpointSpec},
     kinds::{self, Kind},
     object::annotation,
 };
 use serval_plan::names;
 
-const NO_CRD: &str = "the cluster has no HostEndpoints: install Calico's CRDs";
+use crate::storage;
+
 /// A HostEndpoint with no profile drops whatever no policy allows, from the moment that Felix starts.
 pub const ALLOW_PROFILE: &str = "projectcalico-default-allow";
 
-/// The public API where there is one, since it validates and keeps Calico's own metadata.
 pub async fn writable(api: &Api) -> Result<Kind> {
-    let [v1, v3] = kinds::HOST_ENDPOINTS;
-    api.first_served([v3, v1]).await.context("cannot reach Calico's API")?.context(NO_CRD)
+    let calico = storage::find(api).await.context("cannot reach Calico's API")?;
+    let kind = writable_in(calico)?;
+    // Calico's API server may be down.
+    api.serves(kind).await.context("cannot reach Calico's API").map(|_| kind)
+}
+
+pub fn writable_in(calico: CalicoApi) -> Result<Kind> {
+    ensure!(!calico.is_migrating, "Calico is migrating its datastore, and could lose a change: try again afterwards");
+    Ok(calico.written(kinds::HOST_ENDPOINTS))
 }
 
 /// What matters of one HostEndpoint.
@@ -72,7 +79,7 @@ impl Endpoint {
 
 /// Every HostEndpoint, those of Nodes too. It reads Calico's storage, which stays up while Calico's API server is down.
 pub async fn all(api: &Api) -> Result<Vec<Endpoint>> {
-    let kind = api.first_served(kinds::HOST_ENDPOINTS).await?.context(NO_CRD)?;
+    let kind = storage::find(api).await?.stored(kinds::HOST_ENDPOINTS);
     let mut endpoints = Vec::new();
     api.list(kind, None, "", |stored| endpoints.push(Endpoint::of(stored))).await?;
     Ok(endpoints)
@@ -80,7 +87,7 @@ pub async fn all(api: &Api) -> Result<Vec<Endpoint>> {
 
 /// The same, for a command that only shows them. It is faster, and may miss a change that was made a moment ago.
 pub async fn all_cached(api: &Api) -> Result<Vec<Endpoint>> {
-    let kind = api.first_served(kinds::HOST_ENDPOINTS).await?.context(NO_CRD)?;
+    let kind = storage::find(api).await?.stored(kinds::HOST_ENDPOINTS);
     Ok(api.list_cached(kind).await?.into_iter().map(Endpoint::of).collect())
 }
 

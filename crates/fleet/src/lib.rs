@@ -7,4 +7,5 @@ pub mod endpoints;
 pub mod group;
 pub mod inventory;
 pub mod replicas;
+pub mod storage;
 pub mod tokens;

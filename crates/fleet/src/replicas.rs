@@ -15,13 +15,13 @@ use serval_plan::names;
 
 use crate::tokens;
 
-const PARALLEL: usize = 8;
+pub const PARALLEL: usize = 8;
 
 /// A pod of the gateway that is running.
 pub struct Replica {
     pub name: String,
     /// Whether its time to shut down is over. Such a pod stays listed while its node is lost.
-    is_overdue: bool,
+    pub is_overdue: bool,
 }
 
 /// Replicas that are shutting down still hold hosts, so they count too.
@@ -58,11 +58,27 @@ impl<T> Default for Survey<T> {
 impl Viewer {
     /// Its token lasts for `lifetime`, or for ten minutes if that is longer or the cluster allows no more.
     pub async fn new(api: &Api, lifetime: Duration) -> Result<Self> {
-        let account = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::VIEWER);
+        Self::of(api, names::VIEWER, lifetime).await
+    }
+
+    /// One that may also ask about policy, for ten minutes.
+    pub async fn inspector(api: &Api) -> Result<Self> {
+        Self::of(api, names::INSPECTOR, Duration::ZERO).await
+    }
+
+    async fn of(api: &Api, account: &str, lifetime: Duration) -> Result<Self> {
+        let account = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, account);
         let (token, _) = tokens::request(api, &account, lifetime).await.context("cannot get a token to ask with")?;
         let mut authorization = HeaderValue::try_from(format!("Bearer {token}"))?;
         authorization.set_sensitive(true);
         Ok(Self { authorization })
+    }
+
+    /// Gets `path` from one replica.
+    pub async fn get<T: DeserializeOwned>(&self, api: &Api, namespace: &str, pod: &str, path: &str) -> Result<T, Failure> {
+        let uri = format!("/api/v1/namespaces/{namespace}/pods/https:{pod}:{}/proxy{path}", names::GATEWAY_PORT);
+        let request = http::Request::get(uri).header("serval-authorization", &self.authorization).body(Vec::new());
+        api.exchange(request.map_err(|error| Failure { code: None, message: error.to_string() })?).await
     }
 
     /// Gets `path` from each replica.
@@ -73,13 +89,8 @@ impl Viewer {
         replicas: &[Replica],
         path: &str,
     ) -> Survey<T> {
-        let ask = async |pod: &str| {
-            let uri = format!("/api/v1/namespaces/{namespace}/pods/https:{pod}:{}/proxy{path}", names::GATEWAY_PORT);
-            let request = http::Request::get(uri).header("serval-authorization", &self.authorization).body(Vec::new());
-            api.exchange(request.map_err(|error| Failure { code: None, message: error.to_string() })?).await
-        };
         let mut survey = Survey::default();
-        let answers = stream::iter(replicas).map(async |replica| (replica, ask(&replica.name).await));
+        let answers = stream::iter(replicas).map(async |replica| (replica, self.get(api, namespace, &replica.name, path).await));
         let mut answers = answers.buffered(PARALLEL);
         while let Some((Replica { name, is_overdue }, answer)) = answers.next().await {
             match answer {

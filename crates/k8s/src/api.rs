@@ -33,6 +33,7 @@ const WHOLE_LIST_DEADLINE: Duration = Duration::from_secs(60);
 const MAX_ERROR_CHARS: usize = 600;
 /// Objects in one page of a list.
 const PAGE: u32 = 500;
+const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
 
 /// What kubectl's `--kubeconfig` and `--context` say.
 #[derive(Debug, Default)]
@@ -184,6 +185,22 @@ impl Api {
         Ok(page.items.unwrap_or_default())
     }
 
+    /// Every object of a kind as of this moment, in all namespaces, and the resource version of that moment. With no
+    /// pages, the API server answers from its cache once that has caught up.
+    pub async fn list_now<T: DeserializeOwned>(&self, kind: Kind, only_metadata: bool) -> Result<(Vec<T>, String), Failure> {
+        let accept = if only_metadata { METADATA_LIST } else { "application/json" };
+        let request = http::Request::get(collection(&kind.named(""))).header(ACCEPT, accept).body(Vec::new());
+        let page: Page<T> = self.exchange_within(WHOLE_LIST_DEADLINE, request.map_err(unanswered)?).await?;
+        Ok((page.items.unwrap_or_default(), page.metadata.resource_version.unwrap_or_default()))
+    }
+
+    /// An object as it was at a resource version. It fails with a 410 once etcd has forgotten that, after five minutes.
+    pub async fn get_as_of(&self, key: &Key, version: u64) -> Result<Option<Object>, Failure> {
+        let query = format!("?fieldSelector=metadata.name%3D{}&resourceVersion={version}&resourceVersionMatch=Exact", key.name);
+        let page: Page<Object> = read(self.send(Method::GET, collection(key) + &query, "application/json", None).await?)?;
+        Ok(page.items.and_then(|mut items| items.pop()))
+    }
+
     /// As [`Self::list`], but the API server sends only each object's metadata.
     pub async fn list_metadata(
         &self,
@@ -192,8 +209,7 @@ impl Api {
         labels: &str,
         mut visit: impl FnMut(ObjectMeta),
     ) -> Result<(), Failure> {
-        let accept = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
-        self.list_as(accept, kind, namespace, labels, |found: MetadataOnly| visit(found.metadata)).await
+        self.list_as(METADATA_LIST, kind, namespace, labels, |found: MetadataOnly| visit(found.metadata)).await
     }
 
     async fn list_as<T: DeserializeOwned>(
@@ -228,12 +244,19 @@ impl Api {
     /// The first of these versions of a cluster-scoped kind that the cluster has.
     pub async fn first_served(&self, versions: [Kind; 2]) -> Result<Option<Kind>, Failure> {
         for kind in versions {
-            match self.send(Method::GET, collection(&kind.named("")) + "?limit=1", "application/json", None).await {
-                Err(Failure { code: Some(404), .. }) => {}
-                served => return served.map(|_| Some(kind)),
+            if self.serves(kind).await? {
+                return Ok(Some(kind));
             }
         }
         Ok(None)
+    }
+
+    /// Whether the cluster has this kind. Anybody may ask that.
+    pub async fn serves(&self, kind: Kind) -> Result<bool, Failure> {
+        match self.send(Method::GET, format!("/apis/{}", kind.api_version), "application/json", None).await {
+            Err(Failure { code: Some(404), .. }) => Ok(false),
+            found => Ok(found?["resources"].as_array().into_iter().flatten().any(|it| it["name"] == kind.plural)),
+        }
     }
 
     /// Deletes the object with this uid unless it is gone, and never a later one of its name.

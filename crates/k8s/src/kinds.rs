@@ -6,7 +6,7 @@ use k8s_openapi::{
     Resource,
     api::{
         admissionregistration, apps, authentication, authorization, certificates, coordination, core::v1, events,
-        policy, rbac,
+        networking, policy, rbac,
     },
     apiextensions_apiserver::pkg::apis::apiextensions,
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference},
@@ -45,6 +45,7 @@ pub const DAEMON_SET: Kind = built_in::<apps::v1::DaemonSet>();
 pub const DEPLOYMENT: Kind = built_in::<apps::v1::Deployment>();
 pub const DISRUPTION_BUDGET: Kind = built_in::<policy::v1::PodDisruptionBudget>();
 pub const EVENT: Kind = built_in::<events::v1::Event>();
+pub const KUBERNETES_POLICY: Kind = built_in::<networking::v1::NetworkPolicy>();
 pub const LEASE: Kind = built_in::<coordination::v1::Lease>();
 pub const NAMESPACE: Kind = built_in::<v1::Namespace>();
 pub const NODE: Kind = built_in::<v1::Node>();
@@ -66,10 +67,24 @@ pub const TIGERA_STATUS: Kind = kind("operator.tigera.io/v1", "TigeraStatus", "t
 pub const CALICO_V1: &str = "crd.projectcalico.org/v1";
 pub const CALICO_V3: &str = "projectcalico.org/v3";
 
-/// Calico's kinds, each in the order in which Calico itself looks for its storage.
+/// Calico's kinds, each in both groups. [`CalicoApi`](crate::calico::CalicoApi) picks one.
+pub const CLUSTER_INFORMATIONS: [Kind; 2] = calico("ClusterInformation", "clusterinformations");
 pub const HOST_ENDPOINTS: [Kind; 2] = calico("HostEndpoint", "hostendpoints");
 pub const POLICIES: [Kind; 2] = calico("NetworkPolicy", "networkpolicies");
 pub const TIERS: [Kind; 2] = calico("Tier", "tiers");
+/// All that rules are written in or refer to, but for endpoints.
+pub const RULES: [[Kind; 2]; 5] = [
+    TIERS,
+    calico("GlobalNetworkPolicy", "globalnetworkpolicies"),
+    POLICIES,
+    calico("GlobalNetworkSet", "globalnetworksets"),
+    calico("NetworkSet", "networksets"),
+];
+pub const STAGED_POLICIES: [[Kind; 2]; 3] = [
+    calico("StagedGlobalNetworkPolicy", "stagedglobalnetworkpolicies"),
+    calico("StagedNetworkPolicy", "stagednetworkpolicies"),
+    calico("StagedKubernetesNetworkPolicy", "stagedkubernetesnetworkpolicies"),
+];
 
 const fn calico(name: &'static str, plural: &'static str) -> [Kind; 2] {
     [kind(CALICO_V1, name, plural), kind(CALICO_V3, name, plural)]

@@ -1,11 +1,13 @@
-//! The JSON of `GET /hosts`, which a gateway replica writes and `servalctl` reads.
+//! The JSON of `GET /hosts` and its like, which a gateway replica writes and `servalctl` reads.
 //!
 //! Either may be the newer one, so a field that is absent takes its default and one that is unknown is skipped.
 
 #![forbid(unsafe_code)]
 
+mod delivery;
 mod presence;
 
+pub use delivery::{Delivery, Receipt, Reach, Standing};
 pub use presence::{Presence, Roll, cloned};
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +46,27 @@ pub struct Connection {
     pub tunnel: Option<TunnelId>,
     /// `None` for a stream that carries all of Typha's data.
     pub scope: Option<Scope>,
+    /// `None` for a Felix with no agent, and for an older agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub report: Option<HostReport>,
+}
+
+/// What an agent says of its host, besides its faults.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HostReport {
+    /// Felix's inbound and outbound failsafes, in its own spelling.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failsafes: Option<[String; 2]>,
+    /// The endpoint that the agent has kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+    /// The fingerprints of the CAs that the agent trusts. It is empty if it trusts the public ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trusts: Option<Vec<String>>,
+    /// Why the agent has not followed the cluster's endpoint or CAs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stuck: Option<String>,
 }
 
 /// The keys that one host gets.

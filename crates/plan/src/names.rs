@@ -16,6 +16,8 @@ pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 pub const CLI: &str = "servalctl";
 /// The account, in our namespace, whose token asks replicas for their hosts.
 pub const VIEWER: &str = "serval-viewer";
+/// The account there whose token also asks them about policy.
+pub const INSPECTOR: &str = serval_enrollment::INSPECTOR_ACCOUNT;
 
 pub use serval_enrollment::{HOSTS_NAMESPACE, host_account};
 /// The account that hosts may share, and the roles of every host.

@@ -10,7 +10,7 @@ use crate::{
     freshness::Revisions,
     health::Faults,
     limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, SKETCH_GROWTH, STALE_AFTER},
-    message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Update},
+    message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Timestamp, Update},
     websocket::{self, Deframer, Event, FORBIDDEN, GOING_AWAY, RESTARTING},
 };
 
@@ -142,6 +142,8 @@ struct Dialogue {
     server_contact: Option<Instant>,
     /// When the session began or, until it is in sync, when updates last came.
     last_progress: Option<Instant>,
+    /// The server's latest probe, until the caller has taken it.
+    probe: Option<Timestamp>,
 }
 
 impl ClientSession {
@@ -161,6 +163,7 @@ impl ClientSession {
             last_heard: now.instant,
             server_contact: None,
             last_progress: Some(now.instant),
+            probe: None,
         };
         let mut preamble = Vec::new();
         message::client_preamble(&mut preamble);
@@ -234,6 +237,20 @@ impl ClientSession {
         self.report(&Message::Health { felix_version: felix_version.to_owned(), faults })
     }
 
+    /// As [`Self::report_health`], with text that the gateway shows in its listing.
+    pub fn report_all(&mut self, felix_version: &str, faults: Faults, report: &str) -> bool {
+        self.report(&Message::HealthReport { felix_version: felix_version.to_owned(), faults, report: report.to_owned() })
+    }
+
+    /// A probe that has come since the last call. Give it to [`Self::confirm`] once Felix has all that came before it.
+    pub fn take_probe(&mut self) -> Option<Timestamp> {
+        self.dialogue.probe.take()
+    }
+
+    pub fn confirm(&mut self, probe: Timestamp) {
+        self.report(&Message::Passed(probe));
+    }
+
     fn report(&mut self, message: &Message<'_>) -> bool {
         let ready = self.status() == SyncStatus::InSync && self.server_hello().is_some_and(|hello| hello.extended);
         if ready {
@@ -292,6 +309,10 @@ impl Dialogue {
             (Message::Ping { time, age }, true) => {
                 self.note_age(age, now);
                 self.send_after(Vec::new(), &Message::Pong { ping: time, pong: now.wall.into() });
+            }
+            (Message::Probe { time, age }, true) => {
+                self.probe = Some(time);
+                self.handle(Message::Ping { time, age }, now, sink)?;
             }
             (Message::SketchWanted(symbols), true) if self.sketches_left.is_some() => {
                 self.send_sketch(symbols, sink)?

@@ -24,6 +24,9 @@ pub const MAX_SERVER_MESSAGE: usize = 256 * MIB;
 /// Updates in one message: 100 times Typha's largest. It bounds what a small message can make us allocate.
 pub const MAX_UPDATES_PER_MESSAGE: usize = 100_000;
 
+/// What an agent may report of its host besides its faults. A longer report is ignored.
+pub const MAX_REPORT_BYTES: usize = 4 * KIB;
+
 /// Strings in one list of a hello, or of a host's faults.
 pub const MAX_LIST: usize = 32;
 

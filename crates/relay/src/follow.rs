@@ -84,8 +84,17 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
         let mut greeted = false;
         let mut reported = HostReport::default();
         let mut search = None;
+        // The server's open probe, and its number among all that have come.
+        let mut probe = None;
         loop {
             self.take_in(&mut link, &mut greeted, found_by.take()).await?;
+            if let Some(time) = link.session.take_probe() {
+                shared.probes.send_modify(|count| *count += 1);
+                probe = Some((time, *shared.probes.borrow()));
+            }
+            if let Some((time, _)) = probe.take_if(|(_, number)| *number <= shared.passed.load(Relaxed)) {
+                link.session.confirm(time);
+            }
             self.speak(&mut link, &mut reported);
             let now = Instant::now();
             let is_overdue = self.failover.overdue_beacon(&self.hub.publisher, now).is_some();
@@ -120,7 +129,7 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
         let host = self.hub.shared.host();
         let is_sent = match (&host.felix_version, host.faults) {
             _ if *host == *reported => false,
-            (version, Some(faults)) => link.session.report_health(version.as_deref().unwrap_or_default(), faults),
+            (version, Some(faults)) => link.session.report_all(version.as_deref().unwrap_or_default(), faults, &host.text),
             (Some(version), None) => link.session.report_felix(version),
             (None, None) => false,
         };

@@ -6,21 +6,21 @@ use std::{
     pin::pin,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, AtomicI64, Ordering},
+        atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering},
     },
     time::{Duration, Instant},
 };
 
 use serval_protocol::{
     Entry,
-    feed::{Answer, Catchups, Ceilings, Delivery, Event, Job, Origin, Publisher, Step, Want},
+    feed::{Answer, Catchups, Ceilings, Delivery, Event, Frozen, Job, Origin, Publisher, Step, Want},
     freshness::Resync,
     health::Faults,
     limits::MAX_MERGES_WAITING,
     message::ServerHello,
 };
 use tokio::{
-    sync::{Notify, mpsc},
+    sync::{Notify, mpsc, oneshot, watch},
     task::JoinSet,
 };
 
@@ -73,6 +73,7 @@ pub enum Report<'a> {
 pub struct HubHandle<T> {
     /// Bounded by the number of sessions, each of which has one request open at most.
     requests: mpsc::UnboundedSender<(Want, T)>,
+    freezes: mpsc::Sender<oneshot::Sender<Option<Frozen>>>,
     shared: Arc<Shared>,
 }
 
@@ -88,6 +89,10 @@ pub(crate) struct Shared {
     /// There is something to say upstream.
     pub(crate) news: Notify,
     pub(crate) heartbeat_due: AtomicBool,
+    /// How many probes have come from upstream.
+    pub(crate) probes: watch::Sender<u64>,
+    /// How many of those Felix has passed.
+    pub(crate) passed: AtomicU64,
 }
 
 /// What an agent tells its gateway.
@@ -95,6 +100,7 @@ pub(crate) struct Shared {
 pub(crate) struct HostReport {
     pub(crate) felix_version: Option<String>,
     pub(crate) faults: Option<Faults>,
+    pub(crate) text: String,
 }
 
 const NEVER: i64 = i64::MIN;
@@ -141,6 +147,29 @@ impl<T> HubHandle<T> {
         }
     }
 
+    /// It goes along with the faults.
+    pub fn set_report(&self, text: &str) {
+        if std::mem::replace(&mut self.shared.host().text, text.to_owned()) != text {
+            self.shared.news.notify_one();
+        }
+    }
+
+    pub(crate) fn probes(&self) -> watch::Receiver<u64> {
+        self.shared.probes.subscribe()
+    }
+
+    pub(crate) fn note_passed(&self, probes: u64) {
+        self.shared.passed.fetch_max(probes, Ordering::Relaxed);
+        self.shared.news.notify_one();
+    }
+
+    /// The store, all of which the audience has been given. `None` until there is one.
+    pub async fn freeze(&self) -> Option<Frozen> {
+        let (reply, frozen) = oneshot::channel();
+        self.freezes.send(reply).await.ok()?;
+        frozen.await.ok()?
+    }
+
     /// Has the tunnel, if there is one, send a packet.
     pub fn heartbeat(&self) {
         self.shared.heartbeat_due.store(true, Ordering::Relaxed);
@@ -164,6 +193,7 @@ pub struct Hub<A: Audience> {
     pub(crate) shared: Arc<Shared>,
     catchups: Catchups<A::Ticket>,
     requests: mpsc::UnboundedReceiver<(Want, A::Ticket)>,
+    freezes: mpsc::Receiver<oneshot::Sender<Option<Frozen>>>,
     /// Requests that found every builder busy, oldest first.
     waiting: VecDeque<(Want, A::Ticket)>,
     /// A build that panicked has no delivery.
@@ -185,14 +215,18 @@ impl<A: Audience> Hub<A> {
             host: Mutex::default(),
             news: Notify::new(),
             heartbeat_due: false.into(),
+            probes: watch::Sender::new(0),
+            passed: 0.into(),
         });
-        let handle = HubHandle { requests: sender, shared: shared.clone() };
+        let (freezer, freezes) = mpsc::channel(1);
+        let handle = HubHandle { requests: sender, freezes: freezer, shared: shared.clone() };
         let hub = Self {
             publisher,
             audience,
             shared,
             catchups: Catchups::default(),
             requests,
+            freezes,
             waiting: VecDeque::new(),
             builds: JoinSet::new(),
             build: Job::run,
@@ -234,6 +268,7 @@ impl<A: Audience> Hub<A> {
             tokio::select! {
                 output = &mut work => return output,
                 Some((want, ticket)) = self.requests.recv() => self.request(want, ticket).await,
+                Some(reply) = self.freezes.recv() => drop(reply.send(self.publisher.store().map(|store| store.freeze()))),
                 Some(Ok((want, delivery))) = self.builds.join_next() => self.built(want, delivery),
                 Some((want, ticket)) = async { self.waiting.pop_front() }, if self.catchups.has_free_builder() => {
                     self.request(want, ticket).await;

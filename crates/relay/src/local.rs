@@ -181,6 +181,7 @@ impl Local {
             on_notice(notice);
         };
         let mut changed = self.shared.changed.subscribe();
+        let mut probes = self.hub(SyncerType::Felix).probes();
         let (mut input, mut output, mut written) = (vec![0; READ_SIZE], Vec::new(), 0);
         let (mut answer, mut flushed) = (None, true);
         loop {
@@ -188,6 +189,9 @@ impl Local {
             if written == output.len() {
                 (output, written) = (Vec::new(), 0);
                 restart_due = restart_due && !session.restart_client(now());
+                if let (number @ 1.., Some(SyncerType::Felix)) = (*probes.borrow_and_update(), session.syncer()) {
+                    session.probe(number);
+                }
                 let mut view = self.view(&on_notice);
                 view.is_held_back = has_redialled.load(Relaxed) && self.may_be_older()
                     || has_other_name.load(Relaxed) && view.logs[SyncerType::Felix as usize].is_of_scope();
@@ -223,6 +227,7 @@ impl Local {
                     Order::Restart => restart_due = true,
                 },
                 _ = changed.changed() => {}
+                Ok(()) = probes.changed() => {}
                 Ok(()) = standing.changed() => {}
                 () = sleep_until(session.deadline().into()) => session.tick(now()),
             }
@@ -276,6 +281,9 @@ impl<F: Fn(Notice<'_>)> Source for View<'_, F> {
         if let Notice::Hello(hello) = notice {
             self.local.open(hello.syncer);
             self.local.hubs[hello.syncer as usize].set_felix_version(&hello.version);
+        }
+        if let Notice::Passed(probes) = notice {
+            self.local.hub(SyncerType::Felix).note_passed(probes);
         }
         (self.on_notice)(notice);
     }

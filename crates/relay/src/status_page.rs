@@ -29,12 +29,21 @@ pub struct Server {
 impl Server {
     /// Answers on a task of its own, with the page that `find` has for the request's path.
     pub fn answer(&mut self, stream: impl Stream + 'static, find: impl Fn(&str) -> Option<Page> + Send + 'static) {
+        self.answer_later(stream, move |path| std::future::ready(find(path)));
+    }
+
+    /// As [`Self::answer`], for a page that takes time.
+    pub fn answer_later<F>(&mut self, stream: impl Stream + 'static, find: impl Fn(&str) -> F + Send + 'static)
+    where
+        F: Future<Output = Option<Page>> + Send + 'static,
+    {
         self.connections.retain(|task| !task.is_finished());
         if self.connections.len() == MAX_CONNECTIONS {
             self.connections.pop_front().inspect(|oldest| oldest.abort());
         }
         let service = service_fn(move |request: Request<Incoming>| {
-            std::future::ready(Ok::<_, Infallible>(respond(find(request.uri().path()))))
+            let page = find(request.uri().path());
+            async { Ok::<_, Infallible>(respond(page.await)) }
         });
         let mut builder = http1::Builder::new();
         builder.keep_alive(false).half_close(true).max_buf_size(MAX_HEAD);

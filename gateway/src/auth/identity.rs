@@ -28,6 +28,11 @@ impl Identity {
         Self { name: name.to_owned(), uid: uid.to_owned(), groups, extra: BTreeMap::new() }
     }
 
+    /// Whether it is in the group that passes every check of rights.
+    pub fn is_master(&self) -> bool {
+        self.groups.iter().any(|group| group == "system:masters")
+    }
+
     /// The groups that the API server derives from this name alone when it is impersonated.
     pub fn implied_groups(&self) -> Vec<String> {
         let mut groups = match service_account(&self.name) {
@@ -82,6 +87,9 @@ impl Right {
     };
 
     pub const HOSTS: Self = Self { subresource: "hosts", ..Self::TUNNEL };
+
+    /// To read any host's policy.
+    pub const POLICY: Self = Self { subresource: "policy", ..Self::TUNNEL };
 
     /// What a group's string may do.
     pub const CLAIM: Self =

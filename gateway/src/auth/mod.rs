@@ -157,11 +157,11 @@ impl Auth {
         Lease::new(grant)
     }
 
-    /// With no cluster, being in the token file is the right. Only `system:masters` may list the other hosts.
+    /// With no cluster, being in the token file is the right. Only `system:masters` may ask about other hosts.
     pub async fn authorize(&self, caller: &Caller, right: Right, api: Option<&Backend>) -> Result<(), Denial> {
         let identity = &caller.identity;
         let Some(api) = api else {
-            let allowed = right != Right::HOSTS || identity.groups.iter().any(|group| group == "system:masters");
+            let allowed = ![Right::HOSTS, Right::POLICY].contains(&right) || identity.is_master();
             return if allowed { Ok(()) } else { Err(Denial::Forbidden(identity.clone(), right)) };
         };
         let verdict = self.rights.get((identity.clone(), right), Box::pin(self.reviewer.access(api, identity, right)));

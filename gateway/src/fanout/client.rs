@@ -33,6 +33,8 @@ pub struct Greeting {
     felix_version: Option<Box<str>>,
     /// What an agent has last said of its host.
     pub faults: Option<Faults>,
+    /// What else it has said, as JSON that is read only for a listing.
+    pub report: Option<Box<str>>,
 }
 
 /// An agent, or a Felix by the newest policy keys that it reads.
@@ -68,6 +70,7 @@ impl Greeting {
             connection_id: hello.connection_id,
             felix_version: None,
             faults: None,
+            report: None,
         }
     }
 

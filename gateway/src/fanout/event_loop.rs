@@ -92,7 +92,10 @@ impl EventLoop {
             Mail::Shed { share, within } => {
                 self.shedding = Some(Shedding::new(&fanout.table, share, now.instant + within))
             }
-            Mail::List(reply) => _ = reply.send(listing::list(&mut fanout.table, &fanout.feeds, now.instant)),
+            Mail::List(wanted, reply) => {
+                _ = reply.send(listing::list(&mut fanout.table, &fanout.feeds, &wanted, now.instant))
+            }
+            Mail::Probe(number, reply) => _ = reply.send(listing::probe(&mut fanout.table, number)),
         }
     }
 

@@ -1,14 +1,58 @@
-//! A worker's streams, as `GET /hosts` shows them.
+//! A worker's streams, as `GET /hosts` and `GET /delivery` show them.
 
 use std::time::{Instant, SystemTime};
 
-use serval_listing::{Connection, TunnelId};
-use serval_protocol::websocket::Transport;
+use serval_listing::{Connection, Reach, Receipt, TunnelId};
+use serval_protocol::{message::SyncerType, server, websocket::Transport};
 
-use super::{feeds::Feeds, stream::Stream, table::Table};
+use super::{client::Client, feeds::Feeds, mail::Listed, stream::Stream, table::Table};
 
-pub fn list(table: &mut Table, feeds: &Feeds, now: Instant) -> Vec<Connection> {
-    table.streams().filter_map(|stream| describe(stream, feeds, now)).collect()
+pub fn list(table: &mut Table, feeds: &Feeds, wanted: &[String], now: Instant) -> Vec<Listed> {
+    let is_wanted = |client: &Client| wanted.is_empty() || wanted.iter().any(|name| Some(&**name) == host_of(client));
+    let listed = |stream: &mut Stream| Some((describe(stream, feeds, now)?, stream.client.greeting.as_ref()?.report.clone()));
+    table.streams().filter(|stream| is_wanted(&stream.client)).filter_map(listed).collect()
+}
+
+/// The probes go out as a broadcast does, so one that begins meanwhile shares their sends and does not wait for them.
+pub fn probe(table: &mut Table, number: Option<u64>) -> Vec<Receipt> {
+    let (mut receipts, mut is_any_due) = (Vec::with_capacity(table.len()), false);
+    for stream in table.streams().filter(|stream| stream.session.syncer() == Some(SyncerType::Felix)) {
+        is_any_due |= number.is_some_and(|number| stream.session.probe(number));
+        receipts.extend(receipt(&stream.client, number.map_or(server::Reach::Server, |it| stream.session.reach(it))));
+    }
+    if is_any_due {
+        table.sweep();
+    }
+    receipts
+}
+
+/// An enrolled host speaks only for itself, whatever name it gives.
+fn host_of(client: &Client) -> Option<&str> {
+    let enrolled = client.lease.as_ref().and_then(|lease| lease.grant.host());
+    enrolled.or(Some(&client.greeting.as_ref()?.hostname))
+}
+
+fn tunnel_of(client: &Client) -> Option<TunnelId> {
+    // A Felix fills in the connection id too, with another meaning.
+    let is_agents_tunnel = client.is_agent() && client.transport == Transport::WebSocket;
+    TunnelId::from_connection_id(client.greeting.as_ref()?.connection_id).filter(|_| is_agents_tunnel)
+}
+
+fn receipt(client: &Client, reach: server::Reach) -> Option<Receipt> {
+    let faults = client.greeting.as_ref()?.faults;
+    let reach = match reach {
+        server::Reach::Server => Reach::Replica,
+        server::Reach::Agent if faults.is_none() => Reach::OldAgent,
+        server::Reach::Agent => Reach::Agent,
+        server::Reach::Felix => Reach::Felix,
+    };
+    let gravest = faults.and_then(|faults| faults.iter().next()).filter(|_| reach != Reach::Felix);
+    Some(Receipt {
+        host: host_of(client)?.to_owned(),
+        agent: tunnel_of(client).map(|tunnel| tunnel.agent),
+        reach,
+        fault: gravest.map(|fault| fault.name().to_owned()),
+    })
 }
 
 /// `None` before the hello.
@@ -18,8 +62,6 @@ fn describe(stream: &mut Stream, feeds: &Feeds, now: Instant) -> Option<Connecti
     let greeting = client.greeting.as_ref()?;
     let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let ago = |time| clock.saturating_sub(time).as_secs().cast_signed();
-    // A Felix fills in the connection id too, with another meaning.
-    let is_agents_tunnel = client.is_agent() && client.transport == Transport::WebSocket;
     Some(Connection {
         hostname: greeting.hostname.to_string(),
         identity: client.user().map(str::to_owned),
@@ -33,7 +75,8 @@ fn describe(stream: &mut Stream, feeds: &Feeds, now: Instant) -> Option<Connecti
         in_sync: stream.session.is_in_sync(),
         lag_seconds: lag.as_secs_f64(),
         faults: greeting.faults.map(|faults| faults.iter().map(|fault| fault.name().to_owned()).collect()),
-        tunnel: TunnelId::from_connection_id(greeting.connection_id).filter(|_| is_agents_tunnel),
+        tunnel: tunnel_of(client),
         scope: feeds.scopes_of(client).map(|_| Default::default()),
+        report: None,
     })
 }

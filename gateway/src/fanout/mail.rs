@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use serval_listing::Connection;
+use serval_listing::{Connection, Receipt};
 use serval_protocol::{
     feed::{
         Answer, Event,
@@ -30,8 +30,14 @@ pub enum Mail {
         share: f64,
         within: Duration,
     },
-    List(oneshot::Sender<Vec<Connection>>),
+    List(Wanted, oneshot::Sender<Vec<Listed>>),
+    Probe(Option<u64>, oneshot::Sender<Vec<Receipt>>),
 }
+
+/// The names of the hosts to list. With none, all are.
+pub type Wanted = Arc<[String]>;
+/// A stream, and its agent's report. That is parsed later, so that a worker's streams do not wait for it.
+pub type Listed = (Connection, Option<Box<str>>);
 
 /// Names a stream to a hub.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -93,16 +99,25 @@ impl Mailboxes {
         self.send_to_all(|| Mail::Shed { share, within }).await;
     }
 
-    /// Every stream that is past its hello.
-    pub async fn list(&self) -> Vec<Connection> {
-        let mut connections = Vec::new();
+    /// Every such stream that is past its hello.
+    pub async fn list(&self, wanted: Wanted) -> Vec<Listed> {
+        self.ask_all(|reply| Mail::List(wanted.clone(), reply)).await
+    }
+
+    /// Probes every stream of Felix's data that has not had the probe with this number, and says how far each is.
+    pub async fn probe(&self, number: Option<u64>) -> Vec<Receipt> {
+        self.ask_all(|reply| Mail::Probe(number, reply)).await
+    }
+
+    async fn ask_all<T>(&self, mail: impl Fn(oneshot::Sender<Vec<T>>) -> Mail) -> Vec<T> {
+        let mut all = Vec::new();
         for mailbox in &*self.0 {
-            let (reply, listed) = oneshot::channel();
-            let _ = mailbox.send(Mail::List(reply)).await;
+            let (reply, answered) = oneshot::channel();
+            let _ = mailbox.send(mail(reply)).await;
             // A worker that has drained has no streams.
-            connections.extend(listed.await.unwrap_or_default());
+            all.extend(answered.await.unwrap_or_default());
         }
-        connections
+        all
     }
 
     async fn send_to_all(&self, mail: impl Fn() -> Mail) {

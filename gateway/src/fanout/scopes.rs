@@ -27,6 +27,8 @@ pub enum ScopeRequest {
     /// The connection keeps its place until this is read, which bounds the queue.
     Leave(Ticket, Arc<Place>),
     Describe(Vec<String>, oneshot::Sender<Vec<Option<Scope>>>),
+    /// It is answered once the workers have been told of every batch that came before it.
+    Flush(oneshot::Sender<()>),
 }
 
 #[derive(Clone)]
@@ -50,6 +52,12 @@ impl ScopeHandle {
     pub(super) fn send(&self, request: ScopeRequest) {
         // The thread is gone only while the process ends.
         let _ = self.requests.send(request);
+    }
+
+    pub async fn flush(&self) {
+        let (reply, flushed) = oneshot::channel();
+        self.send(ScopeRequest::Flush(reply));
+        let _ = flushed.await;
     }
 
     /// Fills in the scopes that the workers have left blank.

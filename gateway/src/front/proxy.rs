@@ -39,20 +39,26 @@ pub struct Proxy {
 }
 
 /// How a request comes to run as its caller.
+#[derive(Clone, Copy)]
 pub enum Acting<'a> {
     /// By impersonation.
     As(&'a Identity),
     /// With the caller's own token. That is for groups' strings, so that the gateway has no right to act as a group.
-    WithToken(&'a str),
+    WithToken(&'a Identity, &'a str),
 }
 
 impl Proxy {
-    /// What [`Self::forward`] needs to know of the caller.
-    pub fn headers_for(&self, acting: Acting<'_>) -> Result<HeaderMap, Failure> {
+    fn headers_for(&self, acting: Acting<'_>) -> Result<HeaderMap, Failure> {
+        let (Acting::As(identity) | Acting::WithToken(identity, _)) = acting;
+        if identity.is_master() {
+            let message =
+                format!("User {:?} is in system:masters, which the gateway never impersonates", identity.name);
+            return Err(Failure::new(StatusCode::FORBIDDEN, message));
+        }
         let mut headers = HeaderMap::new();
         match acting {
-            Acting::As(identity) => self.impersonate(identity, &mut headers)?,
-            Acting::WithToken(token) => {
+            Acting::As(_) => self.impersonate(identity, &mut headers)?,
+            Acting::WithToken(_, token) => {
                 let value = HeaderValue::try_from(format!("Bearer {token}"));
                 let mut value = value.map_err(|_| unsendable("its token"))?;
                 value.set_sensitive(true);
@@ -66,8 +72,10 @@ impl Proxy {
         &self,
         api: &Backend,
         request: Request<Incoming>,
-        (caller, address): (HeaderMap, IpAddr),
+        acting: Acting<'_>,
+        address: IpAddr,
     ) -> Result<Forwarded, Failure> {
+        let caller = self.headers_for(acting)?;
         let (mut head, body) = request.into_parts();
         if head.headers.contains_key(header::UPGRADE) || head.method == Method::CONNECT {
             let message =
@@ -85,7 +93,7 @@ impl Proxy {
         });
         // These come last, so that nothing the caller sent can remove them.
         head.headers.insert("x-forwarded-for", exact(&address.to_string())?);
-        let has_callers_token = caller.contains_key(header::AUTHORIZATION);
+        let has_callers_token = matches!(acting, Acting::WithToken(..));
         head.headers.extend(caller);
         head.uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
         head.version = Version::HTTP_11;
@@ -111,11 +119,6 @@ impl Proxy {
     }
 
     fn impersonate(&self, identity: &Identity, headers: &mut HeaderMap) -> Result<(), Failure> {
-        if identity.groups.iter().any(|group| group == "system:masters") {
-            let message =
-                format!("User {:?} is in system:masters, which the gateway never impersonates", identity.name);
-            return Err(Failure::new(StatusCode::FORBIDDEN, message));
-        }
         headers.insert("impersonate-user", exact(&identity.name)?);
         if !identity.uid.is_empty() {
             headers.insert("impersonate-uid", exact(&identity.uid)?);
@@ -173,6 +176,10 @@ mod tests {
         for (name, group) in [("", "a"), (" ", "a"), ("admin ", "a"), ("a\nb", "a"), ("a", " system:masters")] {
             let refusal = proxy.impersonate(&Identity::new(name, "", vec![group.to_owned()]), &mut HeaderMap::new());
             assert_eq!(refusal.unwrap_err().status, StatusCode::FORBIDDEN, "{name:?} in {group:?}");
+        }
+        let master = Identity::new("admin", "", vec!["system:masters".to_owned()]);
+        for acting in [Acting::As(&master), Acting::WithToken(&master, "token")] {
+            assert_eq!(proxy.headers_for(acting).unwrap_err().status, StatusCode::FORBIDDEN);
         }
     }
 }

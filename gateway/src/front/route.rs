@@ -8,8 +8,7 @@ use crate::auth::Right;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Tunnel,
-    Hosts,
-    Presence,
+    Query(Query),
     Api,
     /// The part of the API through which a machine joins a group.
     Claims,
@@ -17,6 +16,23 @@ pub enum Route {
     /// A path that two parsers could read two ways.
     Ambiguous,
     Unknown,
+}
+
+/// What an operator can ask a replica.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Query {
+    Hosts,
+    Presence,
+    Explain,
+    Policies,
+    Progress,
+    Delivery,
+}
+
+impl Query {
+    pub fn right(self) -> Right {
+        if matches!(self, Self::Hosts | Self::Presence) { Right::HOSTS } else { Right::POLICY }
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -53,8 +69,12 @@ impl Route {
             }
             Some("api" | "apis" | "version" | "openapi") => Self::Api,
             _ if path == "/typha" => Self::Tunnel,
-            _ if path == "/hosts" => Self::Hosts,
-            _ if path == "/presence" => Self::Presence,
+            _ if path == "/hosts" => Self::Query(Query::Hosts),
+            _ if path == "/presence" => Self::Query(Query::Presence),
+            _ if path == "/explain" => Self::Query(Query::Explain),
+            _ if path == "/policies" => Self::Query(Query::Policies),
+            _ if path == "/progress" => Self::Query(Query::Progress),
+            _ if path == "/delivery" => Self::Query(Query::Delivery),
             _ => LOG_ROUTES.iter().find(|route| route.path == path).map_or(Self::Unknown, Self::Logs),
         }
     }
@@ -63,7 +83,8 @@ impl Route {
     pub fn class(self) -> &'static str {
         match self {
             Self::Tunnel => "tunnel",
-            Self::Hosts | Self::Presence => "hosts",
+            Self::Query(Query::Hosts | Query::Presence) => "hosts",
+            Self::Query(_) => "policy",
             Self::Api | Self::Claims => "api",
             Self::Logs(_) => "logs",
             Self::Ambiguous | Self::Unknown => "other",

@@ -15,8 +15,9 @@ use super::{
     admission::InFlight,
     exchange::{Exchange, Reply},
     failure::Failure,
-    hosts, logs,
+    logs,
     proxy::{Acting, Proxy},
+    queries::Queries,
     route::Route,
     tunnel,
     upload::Upload,
@@ -24,7 +25,6 @@ use super::{
 use crate::{
     auth::{self, Auth, Basis, Caller, Denial, MAX_OPEN_PER_HOST, Right},
     backend::{Backend, Body, Targets},
-    fanout::{Mailboxes, ScopeHandle},
     memory::{Budget, HttpShares, Share},
     metrics::Metrics,
     settings::Limits,
@@ -48,8 +48,7 @@ pub struct Routes {
     log_upload: Upload,
     in_flight: InFlight,
     memory: HttpShares,
-    mailboxes: Mailboxes,
-    scopes: Option<ScopeHandle>,
+    queries: Queries,
     draining: CancellationToken,
     metrics: Arc<Metrics>,
 }
@@ -60,7 +59,7 @@ impl Routes {
         targets: Targets,
         allowed_extras: Vec<String>,
         (limits, budget): (&Limits, Budget),
-        (mailboxes, scopes): (Mailboxes, Option<ScopeHandle>),
+        queries: Queries,
         draining: CancellationToken,
         metrics: Arc<Metrics>,
     ) -> Self {
@@ -73,8 +72,7 @@ impl Routes {
             log_upload: upload(limits.max_log_body_bytes, "the log receiver"),
             in_flight: InFlight::new(limits.max_requests_per_identity.get()),
             memory: budget.http_shares(&metrics),
-            mailboxes,
-            scopes,
+            queries,
             draining,
             metrics,
         }
@@ -134,7 +132,7 @@ impl Router {
     }
 
     async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
-        let Routes { auth, proxy, claims, log_upload, memory, mailboxes, scopes, .. } = &*self.routes;
+        let Routes { auth, proxy, claims, log_upload, memory, queries, .. } = &*self.routes;
         let (token, caller, basis) = self.authenticate(request.headers(), exchange).await?;
         match exchange.route {
             Route::Tunnel => {
@@ -154,26 +152,23 @@ impl Router {
                 let is_claim = exchange.route == Route::Claims;
                 self.enter(&caller, if is_claim { Right::CLAIM } else { Right::TUNNEL }, exchange).await?;
                 reserve(&memory.api, exchange)?;
+                // It outlives the request's headers.
+                let token = &token.to_owned();
                 let acting = if is_claim {
-                    Acting::WithToken(token)
+                    Acting::WithToken(&caller.identity, token)
                 } else {
                     exchange.revocation = Some(Box::pin(auth.lease(token, caller.clone()).revocation()));
                     Acting::As(&caller.identity)
                 };
                 let proxy = if is_claim { claims } else { proxy };
-                let acting = proxy.headers_for(acting)?;
-                let forwarded = proxy.forward(api, request, (acting, exchange.activity.peer.ip())).await?;
+                let forwarded = proxy.forward(api, request, acting, exchange.activity.peer.ip()).await?;
                 exchange.reservation = Some(forwarded.reservation);
                 Ok(forwarded.response.map(|body| body.map_err(Into::into).boxed_unsync()))
             }
-            Route::Hosts | Route::Presence if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
-            Route::Presence => {
-                self.enter(&caller, Right::HOSTS, exchange).await?;
-                Ok(boxed(hosts::roll(mailboxes).await))
-            }
-            Route::Hosts => {
-                self.enter(&caller, Right::HOSTS, exchange).await?;
-                Ok(boxed(hosts::list(mailboxes, scopes.as_ref()).await))
+            Route::Query(_) if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
+            Route::Query(query) => {
+                self.enter(&caller, query.right(), exchange).await?;
+                queries.answer(query, request.uri().query().unwrap_or_default()).await.map(boxed)
             }
             Route::Logs(_) if request.method() != Method::POST => Err(Failure::method_must_be("POST")),
             Route::Logs(route) => {
@@ -187,7 +182,7 @@ impl Router {
                 Err(Failure::new(StatusCode::BAD_REQUEST, "the path has a dot segment, or an encoded or doubled slash"))
             }
             Route::Unknown => {
-                let message = "the gateway serves only /typha, /hosts, /presence, /api, /apis, /version, /openapi and the log routes";
+                let message = "the gateway serves only /typha, /api, /apis, /version, /openapi, the log routes and those for servalctl";
                 Err(Failure::new(StatusCode::NOT_FOUND, message))
             }
         }
@@ -201,7 +196,7 @@ impl Router {
     ) -> Result<(&'h str, Caller, Basis), Failure> {
         // The API server's pod proxy, which is how `servalctl` reaches each replica, keeps `Authorization` for itself.
         let relayed = auth::bearer(headers, "serval-authorization")
-            .filter(|_| matches!(exchange.route, Route::Hosts | Route::Presence));
+            .filter(|_| matches!(exchange.route, Route::Query(_)));
         let token = relayed.or_else(|| auth::bearer(headers, "authorization"));
         let auth = &self.routes.auth;
         let is_tunnel = exchange.route == Route::Tunnel;

@@ -137,6 +137,10 @@ impl Host {
                     shared.synced.fetch_add(1, Relaxed);
                 }
             }
+            // A simulated host is its own Felix.
+            if let Some(probe) = session.take_probe() {
+                session.confirm(probe);
+            }
             if let output @ [_, ..] = &session.take_output()[..] {
                 stream.write_all(output).await?;
                 stream.flush().await?;

@@ -5,6 +5,8 @@ use std::collections::HashSet;
 use anyhow::{Result, bail, ensure};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
+use serval_enrollment::printable;
+use serval_explain::PolicyHosts;
 use serval_fleet::{account, replicas};
 use serval_k8s::api::Api;
 use serval_plan::names;
@@ -12,6 +14,7 @@ use serval_protocol::health::Fault;
 
 use super::{
     Location,
+    inspector::Inspector,
     output::list,
     register::{self, Entry},
     roster::{self, Row},
@@ -58,6 +61,10 @@ pub struct Hosts {
     #[arg(long, env = "SERVAL_STATE", value_name = "NAME", value_delimiter = ',', value_parser = state)]
     state: Vec<&'static str>,
 
+    /// Only the hosts that this policy applies to, enforced or staged. staged:NAME is the staged one alone.
+    #[arg(long, env = "SERVAL_POLICY", value_name = "NAME")]
+    policy: Option<String>,
+
     /// Print JSON.
     #[arg(long, env = "SERVAL_JSON")]
     json: bool,
@@ -75,13 +82,14 @@ fn state(given: &str) -> Result<&'static str, String> {
 impl Hosts {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let survey = async { replicas::survey(api, &self.location.namespace(api).await?, "/hosts").await };
-        let (survey, register) = tokio::try_join!(survey, register::read(api))?;
+        let (survey, register, governed) = tokio::try_join!(survey, register::read(api), self.governed(api))?;
         let mut rows = roster::merge(&survey, &register);
         let (named, bare) = (HashSet::<&String>::from_iter(&self.hosts), Entry::default());
         let known = HashSet::<&String>::from_iter(rows.iter().map(|row| &row.host));
         let unknown = Vec::from_iter(self.hosts.iter().filter(|host| !known.contains(host)));
         rows.retain(|row| {
             (named.is_empty() || named.contains(&row.host))
+                && governed.as_ref().is_none_or(|hosts| hosts.contains(&row.host))
                 && self
                     .selector
                     .as_ref()
@@ -98,6 +106,18 @@ impl Hosts {
         }
         ensure!(unknown.is_empty(), "there is no such host: {}", list(unknown));
         Ok(())
+    }
+
+    /// The hosts of `--policy`, if that is given.
+    async fn governed(&self, api: &Api) -> Result<Option<HashSet<String>>> {
+        let Some(name) = &self.policy else { return Ok(None) };
+        let inspector = Inspector::new(api, &self.location).await?;
+        let found: Vec<PolicyHosts> = inspector.ask_any(None, "/policies", &[("policy", name)]).await?;
+        if found.len() > 1 {
+            let name = printable(name);
+            eprintln!("Note: {name} is both enforced and staged. For the staged one alone, give staged:{name}.");
+        }
+        Ok(Some(found.into_iter().flat_map(|policy| policy.hosts).collect()))
     }
 }
 

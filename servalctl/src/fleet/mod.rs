@@ -1,11 +1,14 @@
 //! `servalctl`'s commands for hosts. They run with the rights of whoever calls them.
 
 mod enroll;
+mod explain;
 mod group;
 mod hosts;
+mod inspector;
 mod join_target;
 mod list;
 pub(crate) mod output;
+mod policies;
 mod register;
 mod revoke;
 mod roster;
@@ -13,6 +16,7 @@ mod rotate;
 mod selector;
 mod status;
 pub(crate) mod table;
+mod wait;
 
 use std::io::{ErrorKind, Write};
 
@@ -44,6 +48,17 @@ pub enum Command {
 
     /// Sum up the install. The exit code is 1 if it is unavailable or degraded, or if any host is unhealthy.
     Status(status::Status),
+
+    /// Say whether policy allows a connection, and why.
+    ///
+    /// The exit code is 0 if the connection is allowed, 3 if it is denied, and 4 if that cannot be known.
+    Explain(explain::Explain),
+
+    /// List the policies that apply to a host, in the order in which a packet meets them.
+    Policies(policies::Policies),
+
+    /// Wait until every connected host's Felix has all that the API server holds now.
+    Wait(wait::Wait),
 }
 
 impl Command {
@@ -56,6 +71,9 @@ impl Command {
                 Self::Rotate(rotate) => rotate.run(&connect().await?).await,
                 Self::Hosts(hosts) => hosts.run(&connect().await?).await,
                 Self::Status(status) => status.run(&connect().await?).await,
+                Self::Explain(explain) => explain.run(&connect().await?).await,
+                Self::Policies(policies) => policies.run(&connect().await?).await,
+                Self::Wait(wait) => wait.run(&connect().await?).await,
             }
         })
     }

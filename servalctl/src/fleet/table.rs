@@ -1,6 +1,6 @@
 //! Output that holds text from hosts, none of which may reach a terminal as a command.
 
-use serde_json::Value;
+pub use serval_cli::ascii_json as json;
 use serval_enrollment::printable;
 
 /// One long name must not push every other row's columns off the screen.
@@ -16,15 +16,6 @@ pub fn of<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String;
         format!("{}\n", padded.trim_end())
     };
     rows.iter().map(line).collect()
-}
-
-/// In ASCII alone: JSON itself lets C1 controls and direction marks through.
-pub fn json(value: &Value) -> String {
-    let escape = |unit: u16| match u8::try_from(unit) {
-        Ok(byte @ ..0x7f) => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    format!("{value:#}\n").encode_utf16().map(escape).collect()
 }
 
 #[test]

@@ -160,8 +160,12 @@ pub fn gateway(site: &Site, impersonate_anyone: bool) -> Vec<Object> {
 }
 
 pub fn viewer() -> Vec<Object> {
-    let hosts = only(rule(&["operator.tigera.io"], &["nonclusterhosts/hosts"], &["get"]), &[names::RESOURCE]);
-    Identity::new(SYSTEM_NAMESPACE, names::VIEWER).grant(None, vec![hosts]).objects
+    let asking = |name, routes: &[&str]| {
+        let right = only(rule(&["operator.tigera.io"], routes, &["get"]), &[names::RESOURCE]);
+        Identity::new(SYSTEM_NAMESPACE, name).grant(None, vec![right]).objects
+    };
+    let (hosts, policy) = ("nonclusterhosts/hosts", "nonclusterhosts/policy");
+    [asking(names::VIEWER, &[hosts]), asking(names::INSPECTOR, &[hosts, policy])].concat()
 }
 
 pub fn controller(site: &Site) -> Vec<Object> {

@@ -1,5 +1,6 @@
 //! The operator's day, on a real API server and controller manager with the shipped RBAC.
 
+mod answers;
 mod doctor;
 mod enrollment;
 mod felix;

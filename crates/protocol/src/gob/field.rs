@@ -34,5 +34,5 @@ fields! {
     SyncStatus Timestamp PingTimestamp PongTimestamp
     KVs Key Value Revision V3ResourceVersion TTL UpdateType
     ServalStagesResyncs ServalSkipsACK ServalExtended ServalDigest ServalAge Symbols Removed
-    Checked Faults ServalRevision ServalPolicyRevision ServalScoped
+    Checked Faults ServalRevision ServalPolicyRevision ServalScoped ServalProbe ServalPassed ServalReport
 }

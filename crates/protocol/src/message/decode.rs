@@ -12,7 +12,7 @@ use crate::{
     freshness::Revisions,
     gob::{Field, Reader, Stop, TypeId},
     health::{Fault, Faults},
-    limits::{MAX_LIST, MAX_SKETCH_SYMBOLS, MAX_UPDATES_PER_MESSAGE},
+    limits::{MAX_LIST, MAX_REPORT_BYTES, MAX_SKETCH_SYMBOLS, MAX_UPDATES_PER_MESSAGE},
     text::text,
 };
 
@@ -104,9 +104,11 @@ fn health(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, S
     let mut felix_version = String::new();
     let mut checked = false;
     let mut faults = Faults::default();
+    let mut report = None;
     reader.fields(id, |reader, field, id| {
         match field {
             Field::Version => felix_version = text(reader.string(id)?),
+            Field::ServalReport => report = Some(reader.string(id)?).filter(|bytes| bytes.len() <= MAX_REPORT_BYTES),
             Field::Checked => checked = reader.bool(id)?,
             Field::Faults => {
                 faults = reader.list(id, MAX_LIST, Reader::string)?.into_iter().map(Fault::named).collect()
@@ -115,7 +117,11 @@ fn health(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, S
         }
         Ok(())
     })?;
-    Ok(if checked { Message::Health { felix_version, faults } } else { Message::FelixVersion(felix_version) })
+    Ok(match report.and_then(|bytes| String::from_utf8(bytes.to_vec()).ok()) {
+        _ if !checked => Message::FelixVersion(felix_version),
+        Some(report) => Message::HealthReport { felix_version, faults, report },
+        None => Message::Health { felix_version, faults },
+    })
 }
 
 fn status(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
@@ -138,23 +144,25 @@ fn status(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, S
 }
 
 fn ping(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
-    let (mut sent, mut since) = Default::default();
+    let (mut sent, mut since, mut is_probe) = Default::default();
     reader.fields(id, |reader, field, id| match field {
+        Field::ServalProbe => reader.bool(id).map(|is_so| is_probe = is_so),
         Field::Timestamp => time(reader, id).map(|time| sent = time),
         Field::ServalAge => age(reader, id).map(|age| since = age),
         _ => reader.skip(id),
     })?;
-    Ok(Message::Ping { time: sent, age: since })
+    Ok(if is_probe { Message::Probe { time: sent, age: since } } else { Message::Ping { time: sent, age: since } })
 }
 
 fn pong(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
-    let (mut ping, mut pong) = Default::default();
+    let (mut ping, mut pong, mut has_passed) = Default::default();
     reader.fields(id, |reader, field, id| match field {
+        Field::ServalPassed => reader.bool(id).map(|is_so| has_passed = is_so),
         Field::PingTimestamp => time(reader, id).map(|time| ping = time),
         Field::PongTimestamp => time(reader, id).map(|time| pong = time),
         _ => reader.skip(id),
     })?;
-    Ok(Message::Pong { ping, pong })
+    Ok(if has_passed { Message::Passed(ping) } else { Message::Pong { ping, pong } })
 }
 
 fn update<'a>(reader: &mut Reader<'a, '_>, id: TypeId) -> Result<Update<'a>, Stop> {

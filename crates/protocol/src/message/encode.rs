@@ -6,10 +6,10 @@
 use std::time::Duration;
 
 use super::{EXTENSION, Message, PACKAGE, SyncStatus, Update};
-use crate::gob::{
+use crate::{gob::{
     BOOL, BYTES, Cursor, Field, INT, INTERFACE, STRING, TypeId, UINT,
     writer::{self, Definition, Fields},
-};
+}, health::Faults};
 
 const ENVELOPE: TypeId = 64;
 const TIME: TypeId = 65;
@@ -52,9 +52,9 @@ const CLIENT_TYPES: &[(TypeId, Definition)] = &[
         ]),
     ),
     (ACK, Definition::Struct(&[])),
-    (PONG, Definition::Struct(&[(Field::PingTimestamp, TIME), (Field::PongTimestamp, TIME)])),
+    (PONG, Definition::Struct(&[(Field::PingTimestamp, TIME), (Field::PongTimestamp, TIME), (Field::ServalPassed, BOOL)])),
     (SKETCH, Definition::Struct(&[(Field::Symbols, BYTES)])),
-    (FELIX_VERSION, Definition::Struct(&[(Field::Version, STRING), (Field::Checked, BOOL), (Field::Faults, STRINGS)])),
+    (FELIX_VERSION, Definition::Struct(&[(Field::Version, STRING), (Field::Checked, BOOL), (Field::Faults, STRINGS), (Field::ServalReport, STRING)])),
 ];
 
 const GREETING_TYPES: &[(TypeId, Definition)] = &[
@@ -82,7 +82,7 @@ const STREAM_TYPES: &[(TypeId, Definition)] = &[
             (Field::ServalScoped, BOOL),
         ]),
     ),
-    (PING, Definition::Struct(&[(Field::Timestamp, TIME), (Field::ServalAge, UINT)])),
+    (PING, Definition::Struct(&[(Field::Timestamp, TIME), (Field::ServalAge, UINT), (Field::ServalProbe, BOOL)])),
     (
         UPDATE,
         Definition::Struct(&[
@@ -193,12 +193,24 @@ impl Message<'_> {
                 fields.bytes(Vec::from_iter(removed.iter().flat_map(|id| id.to_le_bytes()))).bytes(digest.0);
             }),
             Self::FelixVersion(version) => envelope(out, name, FELIX_VERSION, |fields| _ = fields.bytes(version)),
-            Self::Health { felix_version, faults } => envelope(out, name, FELIX_VERSION, |fields| {
-                let names = Vec::from_iter(faults.iter().map(|fault| fault.name()));
-                fields.bytes(felix_version).uint(true).list(&names, |out, name| writer::bytes(out, name.as_bytes()));
-            }),
+            Self::Health { felix_version, faults } => health(out, name, felix_version, *faults, ""),
+            Self::HealthReport { felix_version, faults, report } => health(out, name, felix_version, *faults, report),
+            Self::Probe { time, age: since } => {
+                envelope(out, name, PING, |fields| _ = fields.bytes(time.encode()).uint(age(*since)).uint(true))
+            }
+            Self::Passed(ping) => {
+                envelope(out, name, PONG, |fields| _ = fields.bytes(ping.encode()).bytes(ping.encode()).uint(true));
+            }
         }
     }
+}
+
+fn health(out: &mut Vec<u8>, name: &str, felix_version: &str, faults: Faults, report: &str) {
+    envelope(out, name, FELIX_VERSION, |fields| {
+        let names = Vec::from_iter(faults.iter().map(|fault| fault.name()));
+        let write_name = |out: &mut Vec<u8>, name: &&str| writer::bytes(out, name.as_bytes());
+        fields.bytes(felix_version).uint(true).list(&names, write_name).bytes(report);
+    });
 }
 
 /// The updates in what [`Message::encode`] wrote for one or more of them, without their count.

@@ -61,6 +61,21 @@ pub enum Message<'a> {
     /// [`SyncStatus::InSync`] from a relay to an agent, with what the view has seen. On the wire it is a
     /// [`Self::SyncStatus`] with more fields, which an older agent skips.
     InSyncAt(Revisions),
+    /// A [`Self::Ping`] that also asks an agent for a [`Self::Passed`]. On the wire it has one more field, which any other
+    /// client skips.
+    Probe {
+        time: Timestamp,
+        age: Option<Duration>,
+    },
+    /// An agent's Felix has read all that came before the probe with this time. On the wire it is a second
+    /// [`Self::Pong`] with one more field.
+    Passed(Timestamp),
+    /// A [`Self::Health`] with one more field, which a gateway keeps for its listing and does not read.
+    HealthReport {
+        felix_version: String,
+        faults: Faults,
+        report: String,
+    },
 }
 
 impl Message<'_> {
@@ -72,13 +87,13 @@ impl Message<'_> {
             Self::DecoderRestart(_) => "MsgDecoderRestart",
             Self::Ack => "MsgACK",
             Self::SyncStatus(_) | Self::InSyncAt(_) => "MsgSyncStatus",
-            Self::Ping { .. } => "MsgPing",
-            Self::Pong { .. } => "MsgPong",
+            Self::Ping { .. } | Self::Probe { .. } => "MsgPing",
+            Self::Pong { .. } | Self::Passed(_) => "MsgPong",
             Self::Updates(_) => "MsgKVs",
             Self::SketchWanted(_) => "serval.SketchWanted",
             Self::Sketch(_) => "serval.Sketch",
             Self::Resumed { .. } => "serval.Resumed",
-            Self::FelixVersion(_) | Self::Health { .. } => "serval.FelixVersion",
+            Self::FelixVersion(_) | Self::Health { .. } | Self::HealthReport { .. } => "serval.FelixVersion",
         }
     }
 }
@@ -150,7 +165,7 @@ impl Update<'_> {
     }
 
     /// As [`Self::numeric_revision`]. A profile has `NAMESPACES/ACCOUNTS`, of which one part is its own.
-    pub(crate) fn own_revision(&self) -> Option<u64> {
+    pub fn own_revision(&self) -> Option<u64> {
         let text = self.revision_text()?;
         let own = match text.split_once('/') {
             Some((_, accounts)) if self.key.windows(5).any(|part| part == b"/ksa.") => accounts,

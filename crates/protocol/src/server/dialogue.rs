@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     close::Close,
+    probe::Probes,
     reader::{ClientKind, Reader},
     source::{Notice, Source},
     timers::Timers,
@@ -42,6 +43,8 @@ pub(super) struct Dialogue {
     age_is_outdated: bool,
     pub(super) bytes_since_ping: usize,
     pub(super) pings_since_ping: u8,
+    /// `None` until somebody has waited for this client.
+    pub(super) probes: Option<Box<Probes>>,
 }
 
 #[derive(Debug)]
@@ -73,6 +76,7 @@ impl Dialogue {
             age_is_outdated: false,
             bytes_since_ping: 0,
             pings_since_ping: 0,
+            probes: None,
         }
     }
 
@@ -87,6 +91,13 @@ impl Dialogue {
                 if let Some((reader, round_trip)) = self.reader.as_ref().zip(Timestamp::from(now.wall).since(ping)) {
                     source.notice(Notice::Pong(reader.syncer, round_trip.min(self.timers.pong_timeout)));
                 }
+                let is_felixs = self.reader.as_ref().is_some_and(|reader| reader.client == ClientKind::Felix);
+                self.note_answer(ping, is_felixs, source);
+            }
+            (Message::Passed(ping), Phase::Streaming) => self.note_answer(ping, true, source),
+            (Message::HealthReport { felix_version, faults, report }, Phase::Streaming) => {
+                source.notice(Notice::Report(&report));
+                self.handle(Message::Health { felix_version, faults }, now, source)?;
             }
             (Message::Sketch(sketch), Phase::Streaming) => {
                 if let Some(reader) = &mut self.reader {
@@ -104,6 +115,28 @@ impl Dialogue {
             (message, _) => return Err(WireError::Unexpected(message.name()).into()),
         }
         Ok(())
+    }
+
+    fn note_answer(&mut self, ping: Timestamp, is_felixs: bool, source: &impl Source) {
+        if let Some(number) = self.probes.as_mut().and_then(|probes| probes.answered(ping, is_felixs)) {
+            source.notice(Notice::Passed(number));
+        }
+    }
+
+    pub(super) fn is_probe_due(&self) -> bool {
+        self.probes.as_ref().is_some_and(|probes| probes.is_due())
+    }
+
+    /// Sends the probe that is due, unless the client still lacks something. Returns whether it did.
+    pub(super) fn send_probe(&mut self, source: &impl Source, now: Now) -> bool {
+        if !self.reader.as_ref().is_some_and(|reader| reader.has_all(source)) {
+            return false;
+        }
+        // An ordinary ping with the same time could have gone ahead of the data.
+        let time = Timestamp::from(now.wall + Duration::from_nanos(1));
+        self.probes.get_or_insert_default().sent(time);
+        self.send(&Message::Probe { time, age: self.age(source, now.instant) });
+        true
     }
 
     fn greet(&mut self, hello: &ClientHello, now: Now, source: &impl Source) {

@@ -3,6 +3,7 @@
 mod close;
 mod cursor;
 mod dialogue;
+mod probe;
 mod reader;
 mod reading;
 mod resume;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use close::{Close, WrongName};
 use dialogue::{Dialogue, Phase};
+pub use probe::Reach;
 use reader::{Next, Reader};
 pub use source::{Notice, Source};
 pub use timers::Timers;
@@ -90,7 +92,7 @@ impl ServerSession {
             Err(close) => dialogue.close(close),
             Ok(()) => {
                 let joining = dialogue.reader.as_ref().is_some_and(|reader| !reader.is_in_sync());
-                return joining || !dialogue.private.is_empty() || dialogue.websocket_ping.is_some();
+                return joining || dialogue.is_probe_due() || !dialogue.private.is_empty() || dialogue.websocket_ping.is_some();
             }
         }
         true
@@ -139,6 +141,17 @@ impl ServerSession {
     pub fn ping(&mut self) {
         let dialogue = &mut self.dialogue;
         (dialogue.bytes_since_ping, dialogue.pings_since_ping, dialogue.ping_due) = (0, 0, true);
+    }
+
+    /// Finds out when the client's Felix has all that the source has now. Each new `number` must be higher than the
+    /// last, and none zero. Returns whether there is now something to transmit.
+    pub fn probe(&mut self, number: u64) -> bool {
+        self.dialogue.probes.get_or_insert_default().want(number)
+    }
+
+    /// How far all that came before that probe has got.
+    pub fn reach(&self, number: u64) -> Reach {
+        self.dialogue.probes.as_ref().map_or(Reach::Server, |probes| probes.reach(number))
     }
 
     /// Why the session has ended. A caller whose socket is full closes it without another transmit.
@@ -222,7 +235,11 @@ impl ServerSession {
                 Next::Idle if out.len() > start && std::mem::take(&mut ping_may_ride) => {
                     dialogue.start_ping(now.instant)
                 }
-                Next::Idle => return Flow::Idle,
+                Next::Idle => {
+                    if !(dialogue.is_probe_due() && dialogue.send_probe(source, now)) {
+                        return Flow::Idle;
+                    }
+                }
                 Next::Progress => {}
                 Next::Send(message) => dialogue.send(&message),
                 Next::SendInSync => {

@@ -125,6 +125,11 @@ impl Reader {
         matches!(self.stage, Stage::InSync { .. })
     }
 
+    /// Whether the client has been sent all that there is. A store that is withheld has no head.
+    pub(super) fn has_all(&self, source: &impl Source) -> bool {
+        self.is_in_sync() && Reading::of(source, self.syncer).head().is_some() && self.behind_since(source).is_none()
+    }
+
     /// When the store first held something that the client is still to be sent.
     pub(super) fn behind_since(&self, source: &impl Source) -> Option<Instant> {
         let reading = Reading::of(source, self.syncer);

@@ -63,4 +63,8 @@ pub enum Notice<'a> {
     Pong(SyncerType, Duration),
     /// An agent has said what keeps its host from enforcing policy. This replaces what it said before.
     Health(Faults),
+    /// What else an agent has said of its host.
+    Report(&'a str),
+    /// Felix has read all that came before the probe with this number.
+    Passed(u64),
 }

@@ -38,13 +38,17 @@ pub struct Metal {
 
 impl Metal {
     pub fn new(version: &'static str) -> Self {
+        Self::on(version, machine())
+    }
+
+    pub fn on(version: &'static str, machine: Arc<Machine>) -> Self {
         Self {
             felix: None,
             felix_starts: 0,
             version,
             mounts: String::new(),
             host: Host::new(),
-            machine: machine(),
+            machine,
             scratch: TempDir::new().unwrap(),
         }
     }

@@ -1,6 +1,7 @@
 //! From a bare host to enforced policy, with real Typha, real Felix and a real firewall. These need `CALICO_BIN`.
 
 mod boot;
+mod explaining;
 mod faults;
 mod groups;
 mod harmless;
@@ -8,6 +9,7 @@ mod lockout;
 mod provisioning;
 mod scopes;
 mod systemd;
+mod waiting;
 
 mod metal;
 mod site;

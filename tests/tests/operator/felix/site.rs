@@ -1,10 +1,11 @@
 //! The cluster's side: an install in a network of its own, with real Typha and the policy for the hosts.
 
-use std::net::SocketAddr;
+use std::{collections::BTreeMap, net::{SocketAddr, TcpStream}};
 
 use serde_json::{Value, json};
 use serval_tests::{
     gateway::Gateway,
+    host::{Host, felix},
     installed::calico::{self, V1, object},
     network::{self, GATEWAY},
     process::Process,
@@ -19,7 +20,8 @@ pub const RESCUE: u16 = 2222;
 /// Its port is in no list of failsafes.
 pub const ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(GATEWAY), 8449);
 
-pub fn cluster(version: &str) -> Stage {
+/// With none of Calico's objects.
+pub fn bare_cluster(version: &str) -> Stage {
     network::become_cluster();
     let crds = match version {
         "3.30" => calico::CALICO_3_30,
@@ -27,7 +29,11 @@ pub fn cluster(version: &str) -> Stage {
         _ => calico::CALICO_3_33,
     };
     // The address only goes into its certificate.
-    let stage = Stage::with_groups(crds, &[&format!("--advertise-address={GATEWAY}")]);
+    Stage::with_groups(crds, &[&format!("--advertise-address={GATEWAY}")])
+}
+
+pub fn cluster(version: &str) -> Stage {
+    let stage = bare_cluster(version);
     configure(
         &stage,
         "default",
@@ -98,4 +104,11 @@ pub fn allow_only(stage: &Stage, port: u16) {
 pub fn policy(stage: &Stage, mut spec: Value) {
     (spec["tier"], spec["selector"]) = (json!("default"), json!("role == 'db'"));
     create(stage, "GlobalNetworkPolicy", "default.db", spec);
+}
+
+/// All that the Typha on loopback serves.
+pub fn typhas_keys() -> BTreeMap<String, String> {
+    let mut client = Host::on(TcpStream::connect("127.0.0.1:5473").unwrap(), felix());
+    client.read_until(|client| client.view.in_sync);
+    client.view.content
 }

@@ -1,0 +1,116 @@
+//! Which policies apply to a host, and which hosts a policy applies to.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Cluster, PolicyName, Refusal, Stage,
+    cluster::unescape,
+    endpoint::host_in,
+    packet::Direction,
+    peer::suggest,
+    policy::{Policy, PolicyKey, selector_of},
+};
+
+/// What applies to one HostEndpoint.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct EndpointPolicies {
+    pub endpoint: String,
+    /// Empty where the endpoint's addresses say which interface is meant.
+    pub interface: String,
+    /// In the order in which a packet meets them.
+    pub policies: Vec<Applied>,
+    /// They decide what no tier does.
+    pub profiles: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Applied {
+    #[serde(flatten)]
+    pub name: PolicyName,
+    pub staged: bool,
+    pub stage: Stage,
+    pub tier: String,
+    /// Whether the end of the tier drops what no rule has decided.
+    pub tier_drops: bool,
+    pub order: Option<f64>,
+    /// The number of rules. `None` if the policy leaves that direction alone.
+    pub ingress_rules: Option<usize>,
+    pub egress_rules: Option<usize>,
+}
+
+/// The hosts that one policy applies to.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct PolicyHosts {
+    #[serde(flatten)]
+    pub name: PolicyName,
+    pub staged: bool,
+    pub hosts: BTreeSet<String>,
+}
+
+impl Applied {
+    fn of(policy: &Policy) -> Self {
+        let rules = |direction| policy.governs(direction).then(|| policy.rules(direction).len());
+        let passes = policy.tier.as_ref().is_some_and(|tier| tier.default_action == "Pass");
+        Self {
+            name: policy.key.name.clone(),
+            staged: policy.key.is_staged,
+            stage: policy.stage(),
+            tier: policy.tier_name.clone(),
+            tier_drops: policy.stage() == Stage::Normal && !passes,
+            order: policy.order(),
+            ingress_rules: rules(Direction::Ingress),
+            egress_rules: rules(Direction::Egress),
+        }
+    }
+}
+
+impl Cluster<'_> {
+    pub fn policies_of_host(&self, host: &str) -> Result<Vec<EndpointPolicies>, Refusal> {
+        let endpoints = self.endpoints_of(host)?;
+        if endpoints.is_empty() {
+            let hint = suggest(host, self.host_endpoints.iter().map(|(key, _)| unescape(host_in(key))));
+            return Err(Refusal(format!("no HostEndpoint has the node {host:?}, so no policy applies to it{hint}")));
+        }
+        let mut all = Vec::new();
+        for endpoint in endpoints {
+            let mut policies = self.policies_of(&endpoint)?;
+            // Felix has no untracked rules for `*`.
+            policies.retain(|policy| policy.stage() != Stage::Untracked || !endpoint.is_on_every_interface());
+            let policies = policies.iter().map(Applied::of).collect();
+            let (interface, profiles) = (endpoint.interface, endpoint.profiles);
+            all.push(EndpointPolicies { endpoint: endpoint.name, interface, policies, profiles });
+        }
+        Ok(all)
+    }
+
+    /// `given` is `NAME` or `NAMESPACE/NAME`, with or without its tier. It stands for both the enforced policy and the
+    /// staged one, unless it starts with `staged:`.
+    pub fn hosts_of_policy(&self, given: &str) -> Result<Vec<PolicyHosts>, Refusal> {
+        let name = given.trim_start_matches("staged:");
+        let all = Vec::from_iter(self.policies.iter().map(|pair| (PolicyKey::parse(pair.0), *pair)));
+        let eligible = || all.iter().filter(|(key, _)| key.is_staged || name == given);
+        let mut named = Vec::from_iter(eligible().filter(|(key, _)| key.name.to_string() == name));
+        if named.is_empty() {
+            named.extend(eligible().filter(|(key, _)| key.name.name.split_once('.').is_some_and(|(_, own)| own == name)));
+        }
+        let names = BTreeSet::from_iter(named.iter().map(|(key, _)| key.name.to_string()));
+        if names.len() != 1 {
+            let (fault, near) = match names.len() {
+                0 => ("is unknown to Typha", all.iter().map(|(key, _)| key.name.to_string()).collect()),
+                _ => ("is ambiguous", names),
+            };
+            return Err(Refusal(format!("the policy {given:?} {fault}{}", suggest(name, near))));
+        }
+        let endpoints = self.host_endpoints.iter().map(|pair| self.endpoint(*pair)).collect::<Result<Vec<_>, _>>()?;
+        let hosts_of = |(key, pair): &(PolicyKey, _)| {
+            let selector = selector_of(*pair)?;
+            let selected = endpoints.iter().filter(|endpoint| endpoint.is_selected_by(&selector));
+            let hosts = selected.map(|endpoint| endpoint.host.clone()).collect();
+            Ok(PolicyHosts { name: key.name.clone(), staged: key.is_staged, hosts })
+        };
+        named.into_iter().map(hosts_of).collect()
+    }
+}

@@ -1,0 +1,323 @@
+//! A connection from end to end: its addresses, what becomes of them on the way, and the firewall at each end.
+
+use std::net::IpAddr;
+
+use crate::{
+    Answer, Cause, Cluster, Connection, Protocol, Question, Refusal, Side, Stage, Step, Verdict,
+    endpoint::{Endpoint, Unreadable},
+    failsafe::{self, Failsafe},
+    firewall::Firewall,
+    packet::{Direction, EPHEMERAL_PORTS, End, Packet},
+    peer::{Peer, Role, listed},
+    policy::{Policy, TieBreak},
+};
+
+const IPIP: Protocol = Protocol(4);
+const VXLAN_PORT: u16 = 4789;
+
+/// A question whose peers are known.
+struct Inquiry<'i> {
+    cluster: &'i Cluster<'i>,
+    question: &'i Question,
+    from: Peer,
+    to: Peer,
+    is_ipv6: bool,
+    protocol: Protocol,
+    icmp: Option<(u8, u8)>,
+}
+
+/// The address from which traffic arrives.
+enum Arrival {
+    Unchanged,
+    Masqueraded(IpAddr),
+    /// With the reason.
+    Unknown(String),
+}
+
+impl Side {
+    fn of_one_step(verdict: Verdict, cause: Cause, detail: String) -> Self {
+        let action = Some(if verdict == Verdict::Allowed { "allow" } else { "unknown" }.to_owned());
+        Self { verdict, endpoint: None, steps: vec![Step { cause, action, detail, ..Step::default() }] }
+    }
+
+    fn unknown(detail: impl ToString) -> Self {
+        Self::of_one_step(Verdict::Unknown, Cause::Other, detail.to_string())
+    }
+
+    /// Adds something that could change any verdict, or with `can_only_drop` any but a denial.
+    fn doubt(&mut self, detail: String, can_only_drop: bool) {
+        if !(can_only_drop && self.verdict == Verdict::Denied) {
+            self.steps.extend(Self::unknown(detail).steps);
+            self.verdict = Verdict::Unknown;
+        }
+    }
+}
+
+impl Cluster<'_> {
+    pub fn explain(&self, question: &Question) -> Result<Answer, Refusal> {
+        let connection = &question.connection;
+        let (from, to) = (self.peer(&connection.from, question)?, self.peer(&connection.to, question)?);
+        if let Some(own) = question.own_host.as_deref().filter(|own| ![from.host(), to.host()].contains(&Some(own))) {
+            return Err(Refusal(format!("a host answers only for itself, so --from or --to must be {own}")));
+        }
+        if connection.protocol.has_ports() && connection.port.is_none() {
+            return Err(Refusal(format!("{} needs --port", connection.protocol)));
+        }
+        let is_ipv6 = connection.ipv6
+            || connection.protocol == Protocol::ICMPV6
+            || !(from.has_version(false) && to.has_version(false));
+        let protocol = if is_ipv6 && connection.protocol.is_icmp() { Protocol::ICMPV6 } else { connection.protocol };
+        let echo = if is_ipv6 { 128 } else { 8 };
+        let icmp = protocol.is_icmp().then(|| (connection.icmp_type.unwrap_or(echo), connection.icmp_code));
+        let (sources, destinations) = (from.candidates(&connection.from, is_ipv6)?, to.candidates(&connection.to, is_ipv6)?);
+
+        let inquiry = Inquiry { cluster: self, question, from, to, is_ipv6, protocol, icmp };
+        let pairs = sources.iter().flat_map(|source| destinations.iter().map(move |destination| (*source, *destination)));
+        let mut answers = pairs.map(|(source, destination)| inquiry.between(source, destination)).collect::<Vec<_>>();
+        if answers.iter().any(|answer| answer.verdict != answers[0].verdict) {
+            let each = answers.iter().map(|answer| format!("{} to {} is {}", answer.from, answer.to, answer.verdict));
+            return Err(Refusal(format!("the peers are ambiguous, so give their addresses: {}", listed(each))));
+        }
+        if answers.len() > 1 {
+            answers[0].notes.push("the verdict is the same for the peers' other addresses".to_owned());
+        }
+        Ok(answers.swap_remove(0))
+    }
+}
+
+impl Inquiry<'_> {
+    fn between(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> Answer {
+        let Connection { port, staged, .. } = self.question.connection;
+        let is_asked = |peer: &Peer| self.question.own_host.as_deref().is_none_or(|own| peer.host() == Some(own));
+        let arrival = self.arrival(source, destination);
+        let mut egress = is_asked(&self.from).then(|| self.side(Direction::Egress, source, destination));
+        let ingress = is_asked(&self.to).then(|| match &arrival {
+            Arrival::Unchanged => self.side(Direction::Ingress, source, destination),
+            Arrival::Masqueraded(address) => self.side(Direction::Ingress, Some(*address), destination),
+            Arrival::Unknown(_) if matches!(self.to.role, Role::Stranger) => self.side(Direction::Ingress, source, destination),
+            Arrival::Unknown(cause) => Side::unknown(cause),
+        });
+        if let Some((side, service)) = egress.as_mut().zip(destination.and_then(|address| self.cluster.service_at(address))) {
+            *side = Side::unknown(format!("the address is that of the Service {service}: ask about one of its pods"));
+        }
+        let verdict = egress.iter().chain(&ingress).fold(Verdict::Allowed, |verdict, side| verdict.and(side.verdict));
+        let masqueraded_as = if let Arrival::Masqueraded(address) = arrival { Some(address) } else { None };
+        let locked = "Calico's datastore is locked, so each Felix keeps the rules that it had before".to_owned();
+        Answer {
+            allowed: verdict == Verdict::Allowed,
+            verdict,
+            traffic: match (self.icmp, port.filter(|_| self.protocol.has_ports())) {
+                (Some((kind, code)), _) => format!("{} type {kind} code {code}", self.protocol),
+                (_, Some(port)) => format!("{} port {port}", self.protocol),
+                _ => self.protocol.to_string(),
+            },
+            staged,
+            from: self.from.party(source),
+            to: self.to.party(destination),
+            masqueraded_as,
+            egress,
+            ingress,
+            notes: self.notes([source, destination], masqueraded_as),
+            warnings: self.cluster.is_locked().then_some(locked).into_iter().collect(),
+        }
+    }
+
+    fn notes(&self, addresses: [Option<IpAddr>; 2], masqueraded_as: Option<IpAddr>) -> Vec<String> {
+        let mut notes = Vec::from_iter(masqueraded_as.map(|address| {
+            format!(
+                "the pod's traffic is masqueraded: it arrives from its node's address {address}, which no pod selector \
+                 matches; a disabled IPPool that covers the receiver turns that off"
+            )
+        }));
+        for (peer, address) in [&self.from, &self.to].into_iter().zip(addresses) {
+            let Role::Host(name, endpoints) = &peer.role else { continue };
+            if !endpoints.is_empty() && !address.is_some_and(|address| endpoints.iter().any(|it| it.has(address))) {
+                notes.push(format!("no HostEndpoint of {name} lists its address, so no rule can select {name} by its labels"));
+            }
+            if !endpoints.is_empty() && self.question.hosts.get(name).is_none_or(|facts| facts.failsafes.is_none()) {
+                notes.push(format!("{name} has not reported its failsafe ports, so the cluster's are assumed"));
+            }
+        }
+        if self.is_ipv6 && [&self.from, &self.to].iter().any(|peer| peer.host().is_some()) {
+            notes.push("IPv6 also needs policy that allows neighbour discovery, ICMPv6 types 135 and 136".to_owned());
+        }
+        if let Some(own) = &self.question.own_host {
+            notes.push(format!("this covers only the firewall of {own}; `servalctl explain` covers both ends"));
+        }
+        notes.push("this covers Calico's policy alone, and no other firewall, NAT or route on the way".to_owned());
+        notes
+    }
+
+    /// A node masquerades what leaves a pool that has `natOutgoing` for an address in no pool.
+    fn arrival(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> Arrival {
+        let Some((pod, source)) = self.from.pod().zip(source) else { return Arrival::Unchanged };
+        let pools = self.cluster.pools();
+        let is_for_a_node = self.to.host().is_some_and(|host| self.cluster.node_addresses(host).is_some());
+        let spares_nodes = self.cluster.setting(&pod.host, "NATOutgoingExclusions") == Some("IPPoolsAndHostIPs");
+        if !pools.iter().any(|pool| pool.masquerade && pool.cidr.contains(&source))
+            || destination.is_some_and(|address| pools.iter().any(|pool| pool.cidr.contains(&address)))
+            || is_for_a_node && spares_nodes
+            || self.to.host() == Some(&pod.host)
+        {
+            return Arrival::Unchanged;
+        }
+        if destination.is_none() && pools.iter().any(|pool| pool.disabled) {
+            return Arrival::Unknown("whether the pod is masqueraded depends on the receiver's address".to_owned());
+        }
+        let chosen = self.cluster.setting(&pod.host, "NATOutgoingAddress").and_then(|text| text.parse().ok());
+        let mut addresses = chosen.into_iter().chain(self.cluster.node_addresses(&pod.host).into_iter().flatten());
+        let unknown = || format!("the pod's traffic is masqueraded, and the address of its node {} is not known", pod.host);
+        addresses.find(|address| address.is_ipv6() == self.is_ipv6).map_or_else(|| Arrival::Unknown(unknown()), Arrival::Masqueraded)
+    }
+
+    fn side(&self, direction: Direction, source: Option<IpAddr>, destination: Option<IpAddr>) -> Side {
+        let work_out = || {
+            let members = [source, destination].map(|address| self.cluster.members(address, self.is_ipv6));
+            let [of_source, of_destination] = [members[0].clone()?, members[1].clone()?];
+            let Connection { port, source_port, .. } = self.question.connection;
+            let has_ports = self.protocol.has_ports();
+            let source_ports = has_ports.then(|| source_port.map_or(EPHEMERAL_PORTS, |port| port..=port));
+            let ports = port.filter(|_| has_ports).map(|port| port..=port);
+            let packet = Packet {
+                is_ipv6: self.is_ipv6,
+                protocol: self.protocol,
+                icmp: self.icmp,
+                source: End { address: source, ports: source_ports, members: &of_source },
+                destination: End { address: destination, ports, members: &of_destination },
+            };
+            let (own, other) = if direction == Direction::Egress { (&self.from, &self.to) } else { (&self.to, &self.from) };
+            match &own.role {
+                Role::Host(name, endpoints) => self.at_host(name, endpoints, other, direction, &packet),
+                Role::Pod(pod) => self.at_pod(pod, other, direction, &packet),
+                Role::Stranger => {
+                    let detail = "no HostEndpoint or pod has this address, so Calico does not filter here".to_owned();
+                    Ok(Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail))
+                }
+            }
+        };
+        work_out().unwrap_or_else(Side::unknown)
+    }
+
+    fn at_pod(&self, pod: &Endpoint, other: &Peer, direction: Direction, packet: &Packet<'_>) -> Result<Side, Unreadable> {
+        let policies = self.cluster.policies_of(pod)?;
+        let normal = self.in_force(&policies).filter(|policy| policy.stage() == Stage::Normal).collect();
+        let mut side = self.through(pod, normal, &Default::default(), direction, packet);
+        let node = &pod.host;
+        if other.host() == Some(node) {
+            side.doubt(format!("the pod runs on {node}, and that node's own settings decide such traffic"), false);
+        }
+        for endpoint in self.cluster.endpoints_of(node)? {
+            if let Some(policy) = self.in_force(&self.cluster.policies_of(&endpoint)?).find(|it| it.applies_on_forward()) {
+                let detail = format!("the policy {} also applies to what the node {node} forwards", policy.key.name);
+                side.doubt(detail, policy.stage() == Stage::Normal);
+            }
+        }
+        let is_vxlan = self.protocol == Protocol::UDP && self.question.connection.port == Some(VXLAN_PORT);
+        if direction == Direction::Egress && (is_vxlan || self.protocol == IPIP) {
+            side.doubt("a node drops its pods' own tunnel packets, unless its settings allow them".to_owned(), true);
+        }
+        Ok(side)
+    }
+
+    fn at_host(
+        &self,
+        host: &str,
+        endpoints: &[Endpoint],
+        other: &Peer,
+        direction: Direction,
+        packet: &Packet<'_>,
+    ) -> Result<Side, Unreadable> {
+        if other.pod().is_some_and(|pod| pod.host == host) {
+            return Ok(Side::unknown("a node's own settings decide its traffic with its pods"));
+        }
+        let Some(failsafes) = self.failsafes(host) else { return Ok(Side::unknown("its failsafe ports are malformed")) };
+        let address = if direction == Direction::Egress { packet.source.address } else { packet.destination.address };
+        let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
+        let on_loopback = || vec![endpoints.iter().find(|endpoint| endpoint.interface == "lo").or(everywhere)];
+        let candidates = if other.host() == Some(host) { on_loopback() } else { self.filters(host, endpoints, address) };
+        let mut sides = Vec::new();
+        for candidate in candidates {
+            let Some(endpoint) = candidate else {
+                let detail = "no HostEndpoint covers the connection's interface, so nothing is filtered".to_owned();
+                sides.push(Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail));
+                continue;
+            };
+            let mut policies = self.cluster.policies_of(endpoint)?;
+            policies.retain(|policy| policy.stage() != Stage::Untracked || !endpoint.is_on_every_interface());
+            // An interface that has no preDNAT policy of its own, not even a staged one, gets those of `*`.
+            let is_pre_dnat = |policy: &Policy| policy.stage() == Stage::PreDnat && policy.governs(Direction::Ingress);
+            if let Some(everywhere) = everywhere.filter(|_| !policies.iter().any(is_pre_dnat)) {
+                policies.extend(self.cluster.policies_of(everywhere)?.into_iter().filter(is_pre_dnat));
+            }
+            let side = self.through(endpoint, self.in_force(&policies).collect(), &failsafes, direction, packet);
+            sides.push(Side { endpoint: Some(endpoint.name.clone()), ..side });
+        }
+        if sides.iter().all(|side| side.verdict == sides[0].verdict) {
+            return Ok(sides.swap_remove(0));
+        }
+        let each = sides.iter().map(|side| format!("{} through {}", side.verdict, side.endpoint.as_deref().unwrap_or("none")));
+        Ok(Side::unknown(format!("it depends on the interface, and is {}", listed(each))))
+    }
+
+    /// The HostEndpoints that may be the one for the interface of `address`. `None` stands for an open interface.
+    fn filters<'e>(&self, host: &str, endpoints: &'e [Endpoint], address: Option<IpAddr>) -> Vec<Option<&'e Endpoint>> {
+        let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
+        let specific = || endpoints.iter().filter(|endpoint| !endpoint.is_on_every_interface() && endpoint.interface != "lo");
+        let winner = |of: &'e Endpoint| specific().find(|it| it.name == of.name || !of.interface.is_empty() && it.interface == of.interface);
+        if let Some(known) = address.and_then(|address| self.question.hosts.get(host)?.addresses.get(&address)) {
+            return vec![endpoints.iter().find(|endpoint| Some(&endpoint.name) == known.as_ref()).or(everywhere)];
+        }
+        if let Some(listing) = specific().find(|endpoint| address.is_some_and(|address| endpoint.has(address))) {
+            return vec![winner(listing)];
+        }
+        let lists_others = |endpoint: &Endpoint| endpoint.addresses().any(|other| other.is_ipv6() == self.is_ipv6);
+        let mut possible = Vec::from_iter(specific().filter(|endpoint| !lists_others(endpoint)).map(winner));
+        if possible.is_empty() || everywhere.is_some() {
+            possible.push(everywhere);
+        }
+        possible
+    }
+
+    /// `None` if a list is malformed.
+    fn failsafes(&self, host: &str) -> Option<[Vec<Failsafe>; 2]> {
+        let reported = self.question.hosts.get(host).and_then(|facts| facts.failsafes.as_ref());
+        let list = |at: usize| {
+            let text = reported.map(|lists| &*lists[at]).or_else(|| self.cluster.setting(host, failsafe::SETTINGS[at]));
+            failsafe::split(text.unwrap_or(failsafe::DEFAULTS[at])).iter().map(|entry| Failsafe::parse(entry)).collect::<Option<_>>()
+        };
+        Some([list(0)?, list(1)?])
+    }
+
+    /// Those of `policies` that the question takes to be enforced. A staged policy replaces the one of its name, even
+    /// where it selects other endpoints.
+    fn in_force<'p>(&self, policies: &'p [Policy]) -> impl Iterator<Item = &'p Policy> {
+        let Question { connection: Connection { staged, .. }, staged_deletions, .. } = self.question;
+        policies.iter().filter(move |policy| match policy.key.is_staged {
+            true => *staged && !policy.is_ignored(),
+            false => !*staged || !(staged_deletions.contains(&policy.key.name) || self.cluster.has_staged(&policy.key.name)),
+        })
+    }
+
+    fn through(
+        &self,
+        endpoint: &Endpoint,
+        policies: Vec<&Policy>,
+        failsafes: &[Vec<Failsafe>; 2],
+        direction: Direction,
+        packet: &Packet<'_>,
+    ) -> Side {
+        let check_is_off = self.cluster.setting(&endpoint.host, "DisableConntrackInvalidCheck");
+        let drops_invalid = check_is_off.is_none_or(|value| value.eq_ignore_ascii_case("false"));
+        let mut firewall = Firewall { cluster: self.cluster, endpoint, policies, failsafes, drops_invalid };
+        let (verdict, steps) = firewall.follow(direction, packet);
+        let mut side = Side { verdict, endpoint: None, steps };
+        if firewall.policies.iter().any(|policy| policy.has_legacy_key()) {
+            firewall.policies.sort_by(|a, b| a.compare(b, TieBreak::LegacyName));
+            if firewall.follow(direction, packet).0 != verdict {
+                let detail = "two policies have the same order, and Felix's version decides which comes first";
+                side.doubt(detail.to_owned(), false);
+            }
+        }
+        side
+    }
+}

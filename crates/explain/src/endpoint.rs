@@ -1,0 +1,134 @@
+//! A HostEndpoint, a pod or a network set, with the labels that it inherits.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use serde::Deserialize;
+use serval_scope::{Labels, Selector, value};
+
+use crate::{
+    Cluster, Protocol,
+    cluster::{Pair, mentioning, parse, unescape},
+    rule::WireProtocol,
+};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Endpoint {
+    /// A HostEndpoint's name, or a pod's as `namespace/name`.
+    pub(crate) name: String,
+    /// The host, or a pod's node.
+    pub(crate) host: String,
+    /// Empty for a HostEndpoint whose addresses say which interface is meant.
+    pub(crate) interface: String,
+    pub(crate) networks: Vec<IpNet>,
+    pub(crate) profiles: Vec<String>,
+    ports: Vec<NamedPort>,
+    labels: Labels,
+    inherited: Vec<Labels>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+struct NamedPort {
+    name: String,
+    protocol: WireProtocol,
+    port: u16,
+}
+
+/// The fields of all three kinds. Go writes `null` for an empty list.
+#[derive(Deserialize)]
+struct Fields {
+    name: Option<String>,
+    expected_ipv4_addrs: Option<Vec<IpAddr>>,
+    expected_ipv6_addrs: Option<Vec<IpAddr>>,
+    ipv4_nets: Option<Vec<IpNet>>,
+    ipv6_nets: Option<Vec<IpNet>>,
+    nets: Option<Vec<IpNet>>,
+    ports: Option<Vec<NamedPort>>,
+}
+
+/// A key whose value cannot be read, and on which an answer depends.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("the value of {0} cannot be read")]
+pub(crate) struct Unreadable(pub(crate) String);
+
+/// The host or node in the key of a HostEndpoint or a pod, as it is spelt there.
+pub(crate) fn host_in(key: &str) -> &str {
+    key.split('/').nth(4).unwrap_or_default()
+}
+
+/// The name in the key of a HostEndpoint, a pod or a network set, as it is spelt there.
+pub(crate) fn name_in(key: &str) -> &str {
+    key.split('/').nth(7).or_else(|| key.rsplit('/').next()).unwrap_or_default()
+}
+
+impl Endpoint {
+    pub(crate) fn is_on_every_interface(&self) -> bool {
+        self.interface == "*"
+    }
+
+    pub(crate) fn has(&self, address: IpAddr) -> bool {
+        self.networks.iter().any(|network| network.contains(&address))
+    }
+
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.networks.iter().map(IpNet::addr)
+    }
+
+    pub(crate) fn is_selected_by(&self, selector: &Selector) -> bool {
+        selector.matches(|name| self.labels.get_inherited(name, &self.inherited))
+    }
+
+    pub(crate) fn ports_named(&self, name: &str, protocol: Protocol) -> impl Iterator<Item = u16> {
+        self.ports.iter().filter(move |port| port.name == name && port.protocol.0 == protocol).map(|port| port.port)
+    }
+}
+
+impl Cluster<'_> {
+    pub(crate) fn endpoint(&self, (key, value): Pair<'_>) -> Result<Endpoint, Unreadable> {
+        let read = || {
+            let (basics, fields) = (value::Endpoint::parse(value)?, parse::<Fields>(value)?);
+            let addresses = [fields.expected_ipv4_addrs, fields.expected_ipv6_addrs].into_iter().flatten().flatten();
+            // Felix takes a pod's network for its first address.
+            let own = [fields.ipv4_nets, fields.ipv6_nets].into_iter().flatten().flatten().map(|net| net.addr());
+            Some(Endpoint {
+                name: unescape(name_in(key)),
+                host: unescape(host_in(key)),
+                interface: fields.name.unwrap_or_default(),
+                networks: addresses.chain(own).map(IpNet::from).chain(fields.nets.into_iter().flatten()).collect(),
+                inherited: basics.profiles.iter().map(|name| self.labels_of_profile(name)).collect::<Option<_>>()?,
+                profiles: basics.profiles,
+                ports: fields.ports.unwrap_or_default(),
+                labels: basics.labels,
+            })
+        };
+        read().ok_or_else(|| Unreadable(key.to_owned()))
+    }
+
+    /// A host's HostEndpoints in the order of their names, because the first one wins an interface.
+    pub(crate) fn endpoints_of(&self, host: &str) -> Result<Vec<Endpoint>, Unreadable> {
+        let own = self.host_endpoints.iter().filter(|(key, _)| host_in(key) == host);
+        let mut endpoints = own.map(|pair| self.endpoint(*pair)).collect::<Result<Vec<_>, _>>()?;
+        endpoints.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(endpoints)
+    }
+
+    /// Those of `pairs`, which are HostEndpoints or pods, that have this address.
+    pub(crate) fn owners(&self, pairs: &[Pair<'_>], address: IpAddr) -> Result<Vec<Endpoint>, Unreadable> {
+        let likely = mentioning(pairs, &address.to_string()).map(|pair| self.endpoint(pair));
+        likely.filter(|read| read.as_ref().map_or(true, |endpoint| endpoint.has(address))).collect()
+    }
+
+    /// All that can put an address into a selector's set. For an address that is not known, those are the network sets.
+    pub(crate) fn members(&self, address: Option<IpAddr>, is_ipv6: bool) -> Result<Vec<Endpoint>, Unreadable> {
+        let mut members = self.network_sets.iter().map(|pair| self.endpoint(*pair)).collect::<Result<Vec<_>, _>>()?;
+        match address {
+            Some(address) => {
+                members.retain(|set| set.has(address));
+                members.extend(self.owners(&self.host_endpoints, address)?);
+                members.extend(self.owners(&self.pods, address)?);
+            }
+            None => members.retain(|set| set.addresses().any(|first| first.is_ipv6() == is_ipv6)),
+        }
+        Ok(members)
+    }
+}

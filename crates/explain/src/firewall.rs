@@ -1,0 +1,229 @@
+//! The way of a connection through one endpoint's rules, in the order in which Felix writes them.
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{
+    Cause, Cluster, Protocol, Stage, Step, Verdict,
+    cluster::parse,
+    endpoint::Endpoint,
+    failsafe::Failsafe,
+    packet::{Direction, Match, Packet},
+    policy::Policy,
+    rule::{self, Action, Rule},
+};
+
+/// Past this many steps, only those that decide something are kept.
+const MAX_STEPS: usize = 64;
+
+/// What one endpoint enforces.
+pub(crate) struct Firewall<'f> {
+    pub(crate) cluster: &'f Cluster<'f>,
+    pub(crate) endpoint: &'f Endpoint,
+    /// Each stage's are in order.
+    pub(crate) policies: Vec<&'f Policy>,
+    /// Inbound, then outbound. A pod has none.
+    pub(crate) failsafes: &'f [Vec<Failsafe>; 2],
+    /// Whether a packet that belongs to no tracked connection is dropped.
+    pub(crate) drops_invalid: bool,
+}
+
+/// A walk stops with the verdict, and otherwise goes on with a `T`.
+type Flow<T = ()> = Result<T, Verdict>;
+
+struct Walk<'w> {
+    firewall: &'w Firewall<'w>,
+    direction: Direction,
+    packet: Packet<'w>,
+    /// Where the walk is.
+    place: Step,
+    steps: Vec<Step>,
+}
+
+impl Firewall<'_> {
+    /// A connection works if its first packet passes, and its reply does too.
+    pub(crate) fn follow(&self, direction: Direction, packet: &Packet<'_>) -> (Verdict, Vec<Step>) {
+        let mut walk = Walk { firewall: self, direction, packet: packet.clone(), place: Step::default(), steps: vec![] };
+        (walk.connection().err().unwrap_or(Verdict::Allowed), walk.steps)
+    }
+}
+
+impl<'w> Walk<'w> {
+    fn connection(&mut self) -> Flow {
+        let is_first_untracked = self.untracked()?;
+        if !is_first_untracked {
+            self.tracked()?;
+        }
+        let Some(reply) = self.packet.reply() else { return Ok(()) };
+        (self.packet, self.direction, self.place.reply) = (reply, self.direction.opposite(), true);
+        let before_reply = self.steps.len();
+        let is_reply_untracked = self.untracked()?;
+        self.enter(Stage::Normal);
+        let protocol = self.packet.protocol;
+        let has_handshake = [Protocol::TCP, Protocol::SCTP].contains(&protocol);
+        match (is_first_untracked, is_reply_untracked) {
+            (false, false) => self.steps.truncate(before_reply),
+            (true, true) => {}
+            (false, true) if !has_handshake => {}
+            // The kernel takes the reply for the start of a connection.
+            (true, false) if !has_handshake && !protocol.is_icmp() => self.tracked()?,
+            _ if protocol == Protocol::SCTP || !self.firewall.drops_invalid => {
+                self.give_up("one direction is tracked and the other is not, and the kernel may drop either")?
+            }
+            _ => {
+                let detail = "a doNotTrack policy allows one direction alone, so the other is dropped as invalid";
+                self.note(Cause::ConnectionTracking, Some("deny"), detail);
+                return Err(Verdict::Denied);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether a doNotTrack policy allows the packet. Failsafes and their replies skip those policies.
+    fn untracked(&mut self) -> Flow<bool> {
+        self.enter(Stage::Untracked);
+        if self.policies().is_empty() {
+            return Ok(false);
+        }
+        let is_failsafe = Match::any([self.failsafe(false), self.failsafe(true)]);
+        Ok(!self.decide(is_failsafe)? && self.tiers()?)
+    }
+
+    /// Goes on if the packet is allowed as the first of a connection.
+    fn tracked(&mut self) -> Flow {
+        self.enter(Stage::Normal);
+        if let Some((kind, _)) = self.packet.icmp.filter(|_| self.packet.reply().is_none())
+            // The kernel lets neighbour discovery and multicast reports pass untracked.
+            && !(self.packet.is_ipv6 && matches!(kind, 130..=136 | 143))
+        {
+            self.give_up("this type of ICMP opens no connection, and passes only as a part of one that exists")?;
+        }
+        if self.decide(self.failsafe(false))? {
+            self.note(Cause::Failsafe, Some("allow"), "it is a failsafe port, which no policy can close");
+            return Ok(());
+        }
+        for stage in [Stage::PreDnat, Stage::Normal] {
+            self.enter(stage);
+            if self.tiers()? {
+                return Ok(());
+            }
+        }
+        self.profiles()
+    }
+
+    /// Whether the packet goes to a failsafe port or, `as_reply`, comes from one of the other direction.
+    fn failsafe(&self, as_reply: bool) -> Match {
+        let Packet { source, destination, .. } = &self.packet;
+        let is_inbound = self.direction == Direction::Ingress;
+        let (serving, remote) = (if as_reply { source } else { destination }, if is_inbound { source } else { destination });
+        let list = &self.firewall.failsafes[usize::from(is_inbound == as_reply)];
+        Match::any(list.iter().map(|failsafe| failsafe.covers(&self.packet, serving, remote)))
+    }
+
+    /// Returns whether a policy of this stage allows the packet.
+    fn tiers(&mut self) -> Flow<bool> {
+        'tiers: for tier in self.policies().chunk_by(|a, b| a.tier_name == b.tier_name) {
+            self.place.tier = Some(tier[0].tier_name.clone());
+            for policy in tier {
+                let staged = if policy.key.is_staged { " (staged)" } else { "" };
+                self.place.policy = Some(format!("{}{staged}", policy.key.name));
+                if let Some(field) = policy.strange_field() {
+                    self.give_up(&format!("its field {field} is not understood"))?;
+                }
+                match self.rules(policy.rules(self.direction))? {
+                    Some(Action::Pass) => continue 'tiers,
+                    Some(_) => return Ok(true),
+                    None => {}
+                }
+            }
+            self.place.policy = None;
+            let passes = tier[0].tier.as_ref().is_some_and(|tier| tier.default_action == "Pass");
+            if self.place.stage == Stage::Normal && !passes {
+                let missing = if tier[0].tier.is_none() { ", which does not exist," } else { "" };
+                self.note(Cause::EndOfTier, Some("deny"), &format!("no rule of the tier{missing} decides, so its end drops"));
+                return Err(Verdict::Denied);
+            }
+            self.note(Cause::EndOfTier, Some("pass"), "no rule of the tier decides, and its end passes");
+        }
+        Ok(false)
+    }
+
+    fn profiles(&mut self) -> Flow {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Profile {
+            inbound_rules: Option<Vec<Value>>,
+            outbound_rules: Option<Vec<Value>>,
+        }
+        self.enter(Stage::Normal);
+        for name in &self.firewall.endpoint.profiles {
+            self.place.profile = Some(name.clone());
+            let Some(value) = self.firewall.cluster.profile_rules.get(&**name) else {
+                self.note(Cause::Other, Some("deny"), "it does not exist, so Felix drops everything");
+                return Err(Verdict::Denied);
+            };
+            let Some(profile) = parse::<Profile>(value) else { return self.give_up("it is not understood") };
+            let rules = if self.direction == Direction::Ingress { profile.inbound_rules } else { profile.outbound_rules };
+            let rules = rules.unwrap_or_default();
+            // What a Pass does there depends on marks that earlier tiers leave behind.
+            if rules.iter().any(|rule| Rule::parse(rule).is_ok_and(|rule| rule.action == Action::Pass)) {
+                self.give_up("it has a Pass rule")?;
+            }
+            if self.rules(&rules)?.is_some() {
+                return Ok(());
+            }
+        }
+        self.place.profile = None;
+        self.note(Cause::EndOfProfiles, Some("deny"), "no policy and no profile allows it");
+        Err(Verdict::Denied)
+    }
+
+    /// Goes on with Allow or Pass, or with `None` if no rule decides.
+    fn rules(&mut self, rules: &[Value]) -> Flow<Option<Action>> {
+        let mut decided = None;
+        for (index, json) in rules.iter().enumerate() {
+            self.place.rule = Some(index + 1);
+            let rule = Rule::parse(json).or_else(|cause| self.give_up(&cause))?;
+            let found = rule.matches(&self.packet, self.firewall.cluster);
+            // Whether a packet is logged changes nothing.
+            if found == Match::Yes || (rule.action != Action::Log && self.decide(found)?) {
+                self.note(Cause::Rule, Some(rule.action.name()), &rule::describe(json));
+                decided = Some(rule.action).filter(|action| *action != Action::Log);
+            }
+            if decided.is_some() {
+                break;
+            }
+        }
+        self.place.rule = None;
+        if decided.is_none() {
+            self.note(Cause::NoMatch, None, "no rule decides");
+        }
+        if decided == Some(Action::Deny) { Err(Verdict::Denied) } else { Ok(decided) }
+    }
+
+    fn enter(&mut self, stage: Stage) {
+        self.place = Step { stage, reply: self.place.reply, ..Step::default() };
+    }
+
+    fn decide(&mut self, found: Match) -> Flow<bool> {
+        if let Match::Unknown(cause) = found { self.give_up(cause) } else { Ok(found == Match::Yes) }
+    }
+
+    fn give_up<T>(&mut self, cause: &str) -> Flow<T> {
+        self.note(Cause::Other, Some("unknown"), cause);
+        Err(Verdict::Unknown)
+    }
+
+    fn note(&mut self, cause: Cause, action: Option<&str>, detail: &str) {
+        if self.steps.len() < MAX_STEPS || matches!(action, Some("allow" | "deny" | "unknown")) {
+            let (action, detail) = (action.map(str::to_owned), detail.to_owned());
+            self.steps.push(Step { cause, action, detail, ..self.place.clone() });
+        }
+    }
+
+    /// Those of the stage and the direction that the walk is in.
+    fn policies(&self) -> Vec<&'w Policy> {
+        let applies = |policy: &&Policy| policy.stage() == self.place.stage && policy.governs(self.direction);
+        self.firewall.policies.iter().copied().filter(applies).collect()
+    }
+}

@@ -1,0 +1,42 @@
+//! Works out what Felix's firewall does with a new connection, and which policies apply to which hosts.
+//!
+//! The crate has no I/O, clock or thread. It reads the keys of Felix's syncer, and follows the order of Felix's iptables
+//! rules. Where the outcome rests on something that those keys do not show, the verdict is [`Verdict::Unknown`].
+//!
+//! ```
+//! use serval_explain::{Cluster, Question, Verdict};
+//!
+//! let keys = [
+//!     ("/calico/v1/host/db-1/endpoint/db-1", r#"{"name": "eth0", "expected_ipv4_addrs": ["192.0.2.7"]}"#),
+//!     (
+//!         "/calico/v1/policy/GlobalNetworkPolicy//db",
+//!         r#"{"selector": "all()", "inbound_rules": [{"action": "allow", "protocol": "tcp", "dst_ports": [5432]}]}"#,
+//!     ),
+//! ];
+//! let cluster = Cluster::read(keys.map(|(key, value)| (key.as_bytes(), value.as_bytes())));
+//! let verdict = |port| cluster.explain(&Question::tcp("198.51.100.1", "db-1", port)).unwrap().verdict;
+//! assert_eq!([verdict(5432), verdict(80)], [Verdict::Allowed, Verdict::Denied]);
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod answer;
+mod applying;
+mod cluster;
+mod connection;
+mod endpoint;
+pub mod failsafe;
+mod firewall;
+mod packet;
+mod peer;
+mod policy;
+mod question;
+mod revisions;
+mod rule;
+
+pub use answer::{Answer, Cause, Party, Refusal, Side, Stage, Step, Verdict};
+pub use applying::{Applied, EndpointPolicies, PolicyHosts};
+pub use cluster::Cluster;
+pub use policy::PolicyName;
+pub use question::{Connection, HostFacts, Protocol, Question};
+pub use revisions::{Progress, Watch};

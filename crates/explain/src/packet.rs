@@ -1,0 +1,118 @@
+//! One packet, as far as it is known, and what can be said of a test on it.
+
+use std::{net::IpAddr, ops::RangeInclusive};
+
+use crate::{Protocol, endpoint::Endpoint};
+
+/// What Linux picks a source port from, unless it is told otherwise.
+pub(crate) const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
+
+const UNKNOWN_PORT: &str = "it depends on the sender's port: give --source-port";
+pub(crate) const UNKNOWN_ADDRESS: &str = "it depends on an address that no HostEndpoint lists in its expectedIPs";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Ingress,
+    Egress,
+}
+
+impl Direction {
+    pub(crate) fn opposite(self) -> Self {
+        if self == Self::Ingress { Self::Egress } else { Self::Ingress }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Packet<'m> {
+    pub(crate) is_ipv6: bool,
+    pub(crate) protocol: Protocol,
+    /// The type and the code.
+    pub(crate) icmp: Option<(u8, u8)>,
+    pub(crate) source: End<'m>,
+    pub(crate) destination: End<'m>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct End<'m> {
+    pub(crate) address: Option<IpAddr>,
+    /// The port is one of these. `None` for a protocol that has no ports.
+    pub(crate) ports: Option<RangeInclusive<u16>>,
+    /// See [`Cluster::members`](crate::Cluster::members).
+    pub(crate) members: &'m [Endpoint],
+}
+
+impl Packet<'_> {
+    /// The type of the ICMP packet that answers one of type `request`. `None` if that type asks for nothing.
+    pub(crate) fn icmp_reply(request: u8, is_ipv6: bool) -> Option<u8> {
+        match (is_ipv6, request) {
+            (false, 8) => Some(0),
+            (false, 13 | 15 | 17) | (true, 128 | 139) => Some(request + 1),
+            _ => None,
+        }
+    }
+
+    /// The answer to it, if there is one.
+    pub(crate) fn reply(&self) -> Option<Self> {
+        let icmp = match self.icmp {
+            Some((kind, code)) => Some((Self::icmp_reply(kind, self.is_ipv6)?, code)),
+            None => None,
+        };
+        Some(Self { icmp, source: self.destination.clone(), destination: self.source.clone(), ..*self })
+    }
+}
+
+/// Whether a packet passes a test.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Match {
+    Yes,
+    No,
+    /// With the reason.
+    Unknown(&'static str),
+}
+
+impl From<bool> for Match {
+    fn from(is_so: bool) -> Self {
+        if is_so { Self::Yes } else { Self::No }
+    }
+}
+
+impl std::ops::Not for Match {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        match self {
+            Self::Yes => Self::No,
+            Self::No => Self::Yes,
+            unknown => unknown,
+        }
+    }
+}
+
+impl Match {
+    pub(crate) fn all(tests: impl IntoIterator<Item = Self>) -> Self {
+        tests.into_iter().fold(Self::Yes, |all, test| if all == Self::Yes || test == Self::No { test } else { all })
+    }
+
+    pub(crate) fn any(tests: impl IntoIterator<Item = Self>) -> Self {
+        !Self::all(tests.into_iter().map(|test| !test))
+    }
+}
+
+impl End<'_> {
+    pub(crate) fn has_port_in(&self, range: &RangeInclusive<u16>) -> Match {
+        match &self.ports {
+            Some(own) if range.contains(own.start()) && range.contains(own.end()) => Match::Yes,
+            Some(own) if own.start() <= range.end() && range.start() <= own.end() => Match::Unknown(UNKNOWN_PORT),
+            _ => Match::No,
+        }
+    }
+
+    /// `network` is of the packet's IP version.
+    pub(crate) fn is_in(&self, network: &ipnet::IpNet) -> Match {
+        match self.address {
+            Some(address) => network.contains(&address).into(),
+            None if network.prefix_len() == 0 => Match::Yes,
+            None => Match::Unknown(UNKNOWN_ADDRESS),
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! From what a person typed to a host, a pod or a bare address.
+
+use std::{collections::BTreeSet, net::IpAddr};
+
+use crate::{
+    Cluster, Party, Question, Refusal,
+    cluster::unescape,
+    endpoint::{Endpoint, Unreadable, host_in, name_in},
+};
+
+/// Of the candidates for a name, or of a peer's addresses.
+pub(crate) const MAX_NAMED: usize = 8;
+/// A namespace, a slash and a name.
+const MAX_PEER_BYTES: usize = 63 + 1 + 253;
+
+#[derive(Debug)]
+pub(crate) struct Peer {
+    pub(crate) role: Role,
+    pub(crate) addresses: Vec<IpAddr>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Role {
+    /// A host or a Node, with its HostEndpoints.
+    Host(String, Vec<Endpoint>),
+    Pod(Box<Endpoint>),
+    Stranger,
+}
+
+impl From<Unreadable> for Refusal {
+    fn from(unreadable: Unreadable) -> Self {
+        Self(unreadable.to_string())
+    }
+}
+
+/// The first few names, with commas between them.
+pub(crate) fn listed(names: impl IntoIterator<Item = String>) -> String {
+    let names = Vec::from_iter(names);
+    let more = if names.len() > MAX_NAMED { format!(" and {} more", names.len() - MAX_NAMED) } else { String::new() };
+    names[..names.len().min(MAX_NAMED)].join(", ") + &more
+}
+
+/// The end of a message that names those of `names` that may have been meant.
+pub(crate) fn suggest(given: &str, names: impl IntoIterator<Item = String>) -> String {
+    let short = given.rsplit('/').next().unwrap_or(given);
+    let is_typo = |name: &str| name.len().abs_diff(given.len()) <= 2 && strsim::osa_distance(name, given) <= 2;
+    let is_near = |name: &String| !short.is_empty() && (name.contains(short) || is_typo(name));
+    let near = BTreeSet::from_iter(names.into_iter().filter(is_near).map(|name| (!name.contains(short), name)));
+    if near.is_empty() { String::new() } else { format!("; did you mean {}?", listed(near.into_iter().map(|it| it.1))) }
+}
+
+impl Peer {
+    pub(crate) fn host(&self) -> Option<&str> {
+        if let Role::Host(name, _) = &self.role { Some(name) } else { None }
+    }
+
+    pub(crate) fn pod(&self) -> Option<&Endpoint> {
+        if let Role::Pod(pod) = &self.role { Some(pod) } else { None }
+    }
+
+    pub(crate) fn party(&self, address: Option<IpAddr>) -> Party {
+        Party { host: self.host().map(str::to_owned), pod: self.pod().map(|pod| pod.name.clone()), address }
+    }
+
+    pub(crate) fn has_version(&self, is_ipv6: bool) -> bool {
+        self.addresses.is_empty() || self.addresses.iter().any(|address| address.is_ipv6() == is_ipv6)
+    }
+
+    /// The addresses that the connection may have at this end. `None` is one that nothing lists.
+    pub(crate) fn candidates(&self, given: &str, is_ipv6: bool) -> Result<Vec<Option<IpAddr>>, Refusal> {
+        let fitting = Vec::from_iter(self.addresses.iter().copied().filter(|address| address.is_ipv6() == is_ipv6));
+        match fitting.len() {
+            0 if self.host().is_some() && given.parse::<IpAddr>().is_err() => Ok(vec![None]),
+            0 => Err(Refusal(format!("{given} has no IPv{} address", if is_ipv6 { 6 } else { 4 }))),
+            ..=MAX_NAMED => Ok(fitting.into_iter().map(Some).collect()),
+            _ => {
+                let all = listed(fitting.iter().map(IpAddr::to_string));
+                Err(Refusal(format!("{given} is ambiguous, so give one of its addresses: {all}")))
+            }
+        }
+    }
+}
+
+impl Cluster<'_> {
+    pub(crate) fn peer(&self, given: &str, question: &Question) -> Result<Peer, Refusal> {
+        if given.len() > MAX_PEER_BYTES {
+            return Err(Refusal(format!("a peer's name is over {MAX_PEER_BYTES} bytes")));
+        }
+        let name = given.trim().trim_end_matches('.').to_ascii_lowercase();
+        if let Ok(address) = name.trim_matches(['[', ']']).parse::<IpAddr>() {
+            let address = address.to_canonical();
+            return Ok(Peer { role: self.owner(address, question)?, addresses: vec![address] });
+        }
+        let escaped = name.replace('/', "%2f");
+        if let Some(pair) = self.pods.iter().find(|(key, _)| name.contains('/') && name_in(key) == escaped) {
+            let pod = self.endpoint(*pair)?;
+            return Ok(Peer { addresses: pod.addresses().collect(), role: Role::Pod(pod.into()) });
+        }
+        let (endpoints, facts) = (self.endpoints_of(&name)?, question.hosts.get(&name));
+        let as_node = self.node_addresses(&name);
+        if endpoints.is_empty() && facts.is_none() && as_node.is_none() {
+            return Err(self.unknown(&name, question));
+        }
+        // The first of these that has any.
+        let own = || facts.into_iter().flat_map(|facts| &facts.addresses);
+        let sources: [BTreeSet<IpAddr>; 4] = [
+            endpoints.iter().flat_map(Endpoint::addresses).collect(),
+            own().filter(|(_, endpoint)| endpoint.is_some()).map(|(address, _)| *address).collect(),
+            own().map(|(address, _)| *address).collect(),
+            as_node.into_iter().flatten().collect(),
+        ];
+        let addresses = sources.into_iter().find(|addresses| !addresses.is_empty()).into_iter().flatten().collect();
+        Ok(Peer { role: Role::Host(name, endpoints), addresses })
+    }
+
+    fn owner(&self, address: IpAddr, question: &Question) -> Result<Role, Refusal> {
+        let mut pods = self.owners(&self.pods, address)?;
+        let mut hosts = BTreeSet::from_iter(self.owners(&self.host_endpoints, address)?.into_iter().map(|it| it.host));
+        let claiming = question.hosts.iter().filter(|(_, facts)| facts.addresses.contains_key(&address));
+        hosts.extend(claiming.map(|(name, _)| name.clone()));
+        let is_its = |node: &&str| self.node_addresses(node).is_some_and(|all| all.contains(&address));
+        hosts.extend(self.node_names().filter(is_its).map(str::to_owned));
+        if pods.len() + hosts.len() > 1 {
+            let all = listed(hosts.into_iter().chain(pods.into_iter().map(|pod| pod.name)));
+            return Err(Refusal(format!("{address} is ambiguous, so give one of those that have it: {all}")));
+        }
+        Ok(match (hosts.pop_first(), pods.pop()) {
+            (Some(host), _) => Role::Host(host.clone(), self.endpoints_of(&host)?),
+            (_, Some(pod)) => Role::Pod(pod.into()),
+            _ => Role::Stranger,
+        })
+    }
+
+    fn unknown(&self, given: &str, question: &Question) -> Refusal {
+        let hosts = self.host_endpoints.iter().map(|(key, _)| unescape(host_in(key)));
+        let mut names = Vec::from_iter(hosts.chain(self.node_names().map(str::to_owned)));
+        names.extend(self.pods.iter().map(|(key, _)| unescape(name_in(key))));
+        let hint = match self.host_endpoints.iter().find(|(key, _)| name_in(key) == given) {
+            Some((key, _)) => format!("; it is a HostEndpoint of {}", host_in(key)),
+            None if question.own_host.is_some() => format!(" that this host knows of{}", suggest(given, names)),
+            None => suggest(given, names),
+        };
+        Refusal(format!("the peer {given:?} is unknown: it is no IP address, and no host or namespace/pod{hint}"))
+    }
+}

@@ -1,0 +1,205 @@
+//! Policies: their names in either key format, whom they select, and their order.
+
+use std::{cmp::Ordering, collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde_json::Value;
+use serval_scope::Selector;
+
+use crate::{
+    Cluster, Stage,
+    cluster::{Pair, Tier, parse, unescape},
+    endpoint::{Endpoint, Unreadable},
+    packet::Direction,
+};
+
+pub(crate) const GLOBAL: &str = "GlobalNetworkPolicy";
+pub(crate) const NAMESPACED: &str = "NetworkPolicy";
+pub(crate) const KUBERNETES: &str = "KubernetesNetworkPolicy";
+
+/// A staged policy has the name of the policy that it would replace.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PolicyName {
+    /// Without `Staged`.
+    pub kind: String,
+    /// Empty for a global policy.
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for PolicyName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let slash = if self.namespace.is_empty() { "" } else { "/" };
+        write!(f, "{}{slash}{}", self.namespace, self.name)
+    }
+}
+
+/// All that a policy's key says.
+#[derive(Debug, Clone)]
+pub(crate) struct PolicyKey {
+    pub(crate) name: PolicyName,
+    pub(crate) is_staged: bool,
+    /// The tier and the whole name, in the format of Calico 3.31 and earlier.
+    legacy: Option<(String, String)>,
+}
+
+impl PolicyKey {
+    /// `key` has the shape of a policy's.
+    pub(crate) fn parse(key: &str) -> Self {
+        let part = |at: usize| unescape(key.split('/').nth(at).unwrap_or_default());
+        if part(4) != "tier" {
+            let kind = part(4);
+            let name = PolicyName { kind: kind.trim_start_matches("Staged").into(), namespace: part(5), name: part(6) };
+            return Self { is_staged: name.kind != kind, name, legacy: None };
+        }
+        let whole = part(7);
+        let (namespace, marked) = whole.split_once('/').unwrap_or(("", &whole));
+        let name = marked.trim_start_matches("staged:");
+        let (kind, own) = match name.strip_prefix("knp.default.") {
+            Some(own) => (KUBERNETES, own),
+            None if name.starts_with("kanp.") || name.starts_with("kbanp.") => ("KubernetesAdminNetworkPolicy", name),
+            None => (if namespace.is_empty() { GLOBAL } else { NAMESPACED }, name),
+        };
+        Self {
+            name: PolicyName { kind: kind.into(), namespace: namespace.into(), name: own.into() },
+            is_staged: name != marked,
+            legacy: Some((part(5), whole.replacen("staged:", "", 1))),
+        }
+    }
+}
+
+/// What is read of every policy. The rules are read only of those that apply.
+#[derive(Deserialize)]
+struct Head {
+    #[serde(default)]
+    selector: String,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+struct Body {
+    tier: String,
+    order: Option<f64>,
+    inbound_rules: Option<Vec<Value>>,
+    outbound_rules: Option<Vec<Value>>,
+    untracked: bool,
+    pre_dnat: bool,
+    apply_on_forward: bool,
+    types: Option<Vec<String>>,
+    staged_action: String,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Policy {
+    pub(crate) key: PolicyKey,
+    pub(crate) tier_name: String,
+    /// `None` if it does not exist.
+    pub(crate) tier: Option<Tier>,
+    body: Body,
+}
+
+/// How policies of equal order are sorted.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum TieBreak {
+    /// From Calico 3.32 on.
+    NameNamespaceKind,
+    /// Until then. Either Felix can be given keys in the older format.
+    LegacyName,
+}
+
+impl Policy {
+    pub(crate) fn stage(&self) -> Stage {
+        match self.body {
+            Body { untracked: true, .. } => Stage::Untracked,
+            Body { pre_dnat: true, .. } => Stage::PreDnat,
+            _ => Stage::Normal,
+        }
+    }
+
+    pub(crate) fn order(&self) -> Option<f64> {
+        self.body.order
+    }
+
+    pub(crate) fn applies_on_forward(&self) -> bool {
+        self.body.apply_on_forward
+    }
+
+    /// Whether it is a staged policy that is not meant to be enforced.
+    pub(crate) fn is_ignored(&self) -> bool {
+        self.body.staged_action == "Ignore"
+    }
+
+    pub(crate) fn has_legacy_key(&self) -> bool {
+        self.key.legacy.is_some()
+    }
+
+    pub(crate) fn governs(&self, direction: Direction) -> bool {
+        let name = if direction == Direction::Ingress { "ingress" } else { "egress" };
+        let types = self.body.types.as_deref().unwrap_or_default();
+        (types.is_empty() || types.iter().any(|listed| listed.eq_ignore_ascii_case(name)))
+            && (self.stage() != Stage::PreDnat || direction == Direction::Ingress)
+    }
+
+    pub(crate) fn rules(&self, direction: Direction) -> &[Value] {
+        let Body { inbound_rules, outbound_rules, .. } = &self.body;
+        if direction == Direction::Ingress { inbound_rules } else { outbound_rules }.as_deref().unwrap_or_default()
+    }
+
+    /// A field that is not understood, and might change what the policy does.
+    pub(crate) fn strange_field(&self) -> Option<&str> {
+        const INERT: [&str; 4] = ["selector", "namespace", "annotations", "performance_hints"];
+        self.body.others.keys().map(String::as_str).find(|field| !INERT.contains(field))
+    }
+
+    /// A tier that does not exist comes last, and so does whatever has no order.
+    pub(crate) fn compare(&self, other: &Self, tie_break: TieBreak) -> Ordering {
+        let number = |order: Option<f64>| order.unwrap_or(f64::INFINITY);
+        let tier_order = |policy: &Self| number(policy.tier.as_ref().and_then(|tier| tier.order));
+        let name = |policy: &Self| match (&policy.key, tie_break) {
+            (PolicyKey { legacy: Some((_, whole)), .. }, TieBreak::LegacyName) => whole.clone(),
+            (PolicyKey { name: PolicyName { kind, namespace, name }, .. }, _) => format!("{name}/{namespace}/{kind}"),
+        };
+        (self.tier.is_none().cmp(&other.tier.is_none()))
+            .then(tier_order(self).total_cmp(&tier_order(other)))
+            .then_with(|| self.tier_name.cmp(&other.tier_name))
+            .then(number(self.order()).total_cmp(&number(other.order())))
+            .then_with(|| name(self).cmp(&name(other)))
+    }
+}
+
+pub(crate) fn selector_of((key, value): Pair<'_>) -> Result<Selector, Unreadable> {
+    let selector = parse::<Head>(value).and_then(|head| Selector::parse(&head.selector).ok());
+    selector.ok_or_else(|| Unreadable(key.to_owned()))
+}
+
+impl Cluster<'_> {
+    /// The policies that select an endpoint, staged ones too, in the order in which a packet meets them.
+    pub(crate) fn policies_of(&self, endpoint: &Endpoint) -> Result<Vec<Policy>, Unreadable> {
+        if let Some(key) = self.strange_policies.first() {
+            return Err(Unreadable((*key).to_owned()));
+        }
+        let mut policies = Vec::new();
+        for &(key, value) in &self.policies {
+            if endpoint.is_selected_by(&selector_of((key, value))?) {
+                let body = parse::<Body>(value).ok_or_else(|| Unreadable(key.to_owned()))?;
+                let key = PolicyKey::parse(key);
+                let named = key.legacy.as_ref().map_or(&body.tier, |(tier, _)| tier);
+                let tier_name = if named.is_empty() { "default".to_owned() } else { named.clone() };
+                policies.push(Policy { tier: self.tier(&tier_name), tier_name, key, body });
+            }
+        }
+        policies.sort_by(|a, b| a.stage().cmp(&b.stage()).then_with(|| a.compare(b, TieBreak::NameNamespaceKind)));
+        Ok(policies)
+    }
+
+    /// Whether a staged policy would take the place of the one with this name.
+    pub(crate) fn has_staged(&self, name: &PolicyName) -> bool {
+        let is_it = |(key, value): &Pair<'_>| {
+            let key = PolicyKey::parse(key);
+            key.is_staged && key.name == *name && parse::<Body>(value).is_none_or(|body| body.staged_action != "Ignore")
+        };
+        self.policies.iter().filter(|(key, _)| key.ends_with(&name.name)).any(is_it)
+    }
+}

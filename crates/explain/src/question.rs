@@ -1,0 +1,147 @@
+//! What is asked.
+
+use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::PolicyName;
+
+/// An IP protocol's number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Protocol(pub u8);
+
+impl Protocol {
+    pub const ICMP: Self = Self(1);
+    pub const TCP: Self = Self(6);
+    pub const UDP: Self = Self(17);
+    pub const ICMPV6: Self = Self(58);
+    pub const SCTP: Self = Self(132);
+
+    const NAMES: [(&str, Self); 6] = [
+        ("TCP", Self::TCP),
+        ("UDP", Self::UDP),
+        ("SCTP", Self::SCTP),
+        ("ICMP", Self::ICMP),
+        ("ICMPv6", Self::ICMPV6),
+        ("UDPLite", Self(136)),
+    ];
+
+    /// Whether Calico's rules can match its ports.
+    pub fn has_ports(self) -> bool {
+        [Self::TCP, Self::UDP, Self::SCTP].contains(&self)
+    }
+
+    pub fn is_icmp(self) -> bool {
+        [Self::ICMP, Self::ICMPV6].contains(&self)
+    }
+}
+
+impl FromStr for Protocol {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let named = Self::NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, protocol)| *protocol);
+        let numbered = || text.parse().ok().filter(|number| *number > 0).map(Self);
+        named.or_else(numbered).ok_or("expected TCP, UDP, SCTP, ICMP, ICMPv6, UDPLite, or a number from 1 to 255")
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match Self::NAMES.iter().find(|(_, protocol)| protocol == self) {
+            Some((name, _)) => f.write_str(name),
+            None => write!(f, "protocol {}", self.0),
+        }
+    }
+}
+
+/// The connection, as a person gives it. The doc comments are the help text.
+#[derive(Debug, Clone, PartialEq, clap::Args, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Connection {
+    /// Who opens the connection: a host's name, an IP address, or namespace/pod.
+    #[arg(long, env = "SERVAL_FROM", value_name = "PEER")]
+    pub from: String,
+
+    /// Who it goes to.
+    #[arg(long, env = "SERVAL_TO", value_name = "PEER")]
+    pub to: String,
+
+    /// The port that it goes to. TCP, UDP and SCTP need one.
+    #[arg(long, env = "SERVAL_TO_PORT", value_name = "N")]
+    pub port: Option<u16>,
+
+    /// TCP, UDP, SCTP, ICMP, ICMPv6, UDPLite, or a number.
+    #[arg(long, env = "SERVAL_PROTOCOL", value_name = "NAME", default_value = "TCP")]
+    pub protocol: Protocol,
+
+    /// The port that it comes from [default: any from 32768 to 60999, which Linux picks from]
+    #[arg(long, env = "SERVAL_FROM_PORT", value_name = "N")]
+    pub source_port: Option<u16>,
+
+    /// The type of an ICMP packet [default: an echo request]
+    #[arg(long, env = "SERVAL_ICMP_TYPE", value_name = "N")]
+    pub icmp_type: Option<u8>,
+
+    /// The code of an ICMP packet.
+    #[arg(long, env = "SERVAL_ICMP_CODE", value_name = "N", default_value_t = 0)]
+    #[serde(default)]
+    pub icmp_code: u8,
+
+    /// Use the IPv6 addresses of peers that have both kinds.
+    #[arg(long, env = "SERVAL_IPV6")]
+    #[serde(default)]
+    pub ipv6: bool,
+
+    /// Answer as if the staged policies were enforced.
+    #[arg(long, env = "SERVAL_STAGED")]
+    #[serde(default)]
+    pub staged: bool,
+}
+
+/// A connection, with what the asker knows beyond Typha's keys.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Question {
+    #[serde(flatten)]
+    pub connection: Connection,
+    /// The policies whose deletion is staged. Typha passes no such object on.
+    #[serde(default)]
+    pub staged_deletions: Vec<PolicyName>,
+    /// By name. A host in here is known even if it has no HostEndpoint.
+    #[serde(default)]
+    pub hosts: BTreeMap<String, HostFacts>,
+    /// The host whose own keys these are. They may be its scope, so only its side is worked out.
+    #[serde(default)]
+    pub own_host: Option<String>,
+}
+
+/// What only a host knows of itself.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct HostFacts {
+    /// Felix's inbound and outbound failsafes, in its own spelling.
+    pub failsafes: Option<[String; 2]>,
+    /// Each of its addresses, with the HostEndpoint that is for that address's interface alone.
+    pub addresses: BTreeMap<IpAddr, Option<String>>,
+}
+
+impl Question {
+    pub fn new(connection: Connection) -> Self {
+        Self { connection, staged_deletions: Vec::new(), hosts: BTreeMap::new(), own_host: None }
+    }
+
+    pub fn tcp(from: &str, to: &str, port: u16) -> Self {
+        Self::new(Connection {
+            from: from.to_owned(),
+            to: to.to_owned(),
+            port: Some(port),
+            protocol: Protocol::TCP,
+            source_port: None,
+            icmp_type: None,
+            icmp_code: 0,
+            ipv6: false,
+            staged: false,
+        })
+    }
+}

@@ -1,0 +1,163 @@
+//! What operators ask a replica: who is connected, what policy says, and how far a change has got.
+//!
+//! A question about the store is answered from a frozen version of it, on one thread of low priority. So neither the
+//! main thread nor a worker reads the store for it.
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        atomic::{AtomicU64, Ordering::Relaxed},
+        mpsc,
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use http::{HeaderValue, Response, StatusCode, header};
+use serde::Serialize;
+use serval_enrollment::INSPECTOR_ACCOUNT;
+use serval_explain::{Cluster, Progress, Question, Refusal};
+use serval_listing::{Connection, Delivery, Listing, Roll, Standing};
+use serval_protocol::{
+    Entry,
+    feed::Frozen,
+    message::{SyncerType, UpdateType},
+};
+use tokio::sync::{Semaphore, oneshot};
+
+use super::{failure::Failure, route::Query};
+use crate::fanout::{Hubs, Mailboxes, ScopeHandle};
+
+/// Questions about policy that are being answered or wait. One more gets a 429.
+const MAX_OPEN: usize = 16;
+/// From the start of one such question to that of the next.
+const SPACING: Duration = Duration::from_millis(20);
+/// Hosts that one listing may name.
+const MAX_WANTED: usize = 16;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+pub struct Queries {
+    hubs: Hubs,
+    mailboxes: Mailboxes,
+    scopes: Option<ScopeHandle>,
+    places: Semaphore,
+    jobs: mpsc::SyncSender<Job>,
+    /// Tells this process's moments from another's.
+    process: u64,
+    /// How many moments have been named.
+    moments: AtomicU64,
+}
+
+impl Queries {
+    /// `on_start` runs on the thread that answers.
+    pub fn new(hubs: Hubs, mailboxes: Mailboxes, scopes: Option<ScopeHandle>, on_start: fn()) -> std::io::Result<Self> {
+        let (jobs, queue) = mpsc::sync_channel::<Job>(MAX_OPEN);
+        thread::Builder::new().name("queries".to_owned()).spawn(move || {
+            on_start();
+            for job in queue {
+                let started = Instant::now();
+                // A job only reads, and one that panics has dropped its reply.
+                let _ = catch_unwind(AssertUnwindSafe(job));
+                thread::sleep(SPACING.saturating_sub(started.elapsed()));
+            }
+        })?;
+        Ok(Self { hubs, mailboxes, scopes, places: Semaphore::new(MAX_OPEN), jobs, process: rand::random(), moments: 0.into() })
+    }
+
+    pub async fn answer(&self, query: Query, parameters: &str) -> Result<Response<String>, Failure> {
+        let all = |name: &'static str| {
+            form_urlencoded::parse(parameters.as_bytes()).filter(move |(key, _)| key == name).map(|(_, value)| value.into_owned())
+        };
+        let body = match query {
+            Query::Hosts => json(&self.list(all("host").take(MAX_WANTED).collect()).await),
+            Query::Presence => {
+                let listed = self.mailboxes.list([].into()).await;
+                json(&Roll { hosts: listed.iter().filter_map(|(connection, _)| connection.presence()).collect() })
+            }
+            Query::Explain => {
+                let question = serde_json::from_str::<Question>(&all("question").next().unwrap_or_default());
+                let question = question.map_err(|error| bad_request(format!("the question cannot be read: {error}")))?;
+                self.about_store(move |store| Ok(json(&cluster(store).explain(&question)?))).await?
+            }
+            Query::Policies => match (all("host").next(), all("policy").next()) {
+                (Some(host), None) => self.about_store(move |store| Ok(json(&cluster(store).policies_of_host(&host)?))).await?,
+                (None, Some(name)) => self.about_store(move |store| Ok(json(&cluster(store).hosts_of_policy(&name)?))).await?,
+                _ => return Err(bad_request("give either a host or a policy".to_owned())),
+            },
+            Query::Progress => self.progress().await?,
+            Query::Delivery => self.delivery(all("moment").next()).await?,
+        };
+        let mut response = Response::new(body);
+        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        Ok(response)
+    }
+
+    async fn list(&self, wanted: Vec<String>) -> Listing {
+        let listed = self.mailboxes.list(wanted.into()).await.into_iter().map(|(connection, report)| Connection {
+            report: report.and_then(|text| serde_json::from_str(&text).ok()),
+            ..connection
+        });
+        let mut listing = Listing { replica: serval_relay::hostname(), hosts: listed.collect() };
+        if let Some(scopes) = &self.scopes {
+            scopes.describe(&mut listing.hosts).await;
+        }
+        listing
+    }
+
+    async fn progress(&self) -> Result<String, Failure> {
+        let read = |store: &Frozen| {
+            let revision = |entry: &Entry| entry.as_update(UpdateType::Unknown).own_revision().unwrap_or(0);
+            let mark = store.get(format!("/calico/v1/policy/profile/ksa.serval-system.{INSPECTOR_ACCOUNT}/labels").as_bytes());
+            Ok((mark.map_or(0, revision), Progress::of(store.under(b"").map(|entry| (entry.key(), revision(entry))))))
+        };
+        let (mark, progress) = self.about_store(read).await?;
+        if let Some(scopes) = &self.scopes {
+            scopes.flush().await;
+        }
+        // Every worker has now been sent that store, so a probe that follows comes behind all of it.
+        let moment = format!("{:x}-{}", self.process, self.moments.fetch_add(1, Relaxed) + 1);
+        self.paced(move || Ok(json(&Standing { moment, mark, progress }))).await
+    }
+
+    async fn delivery(&self, moment: Option<String>) -> Result<String, Failure> {
+        let number = moment.and_then(|moment| moment.strip_prefix(&format!("{:x}-", self.process))?.parse().ok());
+        let number = number.filter(|number| (1..=self.moments.load(Relaxed)).contains(number));
+        let _place = self.places.try_acquire().map_err(|_| too_many())?;
+        let hosts = self.mailboxes.probe(number).await;
+        self.paced(move || Ok(json(&Delivery { knows_moment: number.is_some(), hosts }))).await
+    }
+
+    async fn about_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Frozen) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let _place = self.places.try_acquire().map_err(|_| too_many())?;
+        let store = self.hubs[SyncerType::Felix as usize].freeze().await;
+        let store = store.ok_or_else(|| Failure::new(StatusCode::CONFLICT, "this replica has no policy from Typha yet"))?;
+        self.paced(move || work(&store)).await
+    }
+
+    async fn paced<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T, Refusal> + Send + 'static) -> Result<T, Failure> {
+        let (reply, answered) = oneshot::channel();
+        self.jobs.try_send(Box::new(move || _ = reply.send(work()))).map_err(|_| too_many())?;
+        let failed = |_| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "a bug in the gateway kept it from answering");
+        answered.await.map_err(failed)?.map_err(|refusal| Failure::new(StatusCode::UNPROCESSABLE_ENTITY, refusal.to_string()))
+    }
+}
+
+fn cluster(store: &Frozen) -> Cluster<'_> {
+    Cluster::read(store.under(b"").map(|entry| (entry.key(), entry.value())))
+}
+
+fn bad_request(message: String) -> Failure {
+    Failure::new(StatusCode::BAD_REQUEST, message)
+}
+
+fn too_many() -> Failure {
+    Failure::new(StatusCode::TOO_MANY_REQUESTS, format!("this replica has {MAX_OPEN} questions to answer already"))
+}
+
+fn json(body: &impl Serialize) -> String {
+    serde_json::to_string(body).expect("the keys of its maps are text, so it is always JSON")
+}

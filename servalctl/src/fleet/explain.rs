@@ -1,0 +1,134 @@
+//! `servalctl explain`. A replica works the verdict out, with what the two hosts have reported of themselves.
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use serval_cli::Exit;
+use serval_enrollment::printable;
+use serval_explain::{Answer, Connection, HostFacts, PolicyName, Question};
+use serval_fleet::storage;
+use serval_k8s::{
+    api::{Api, Failure},
+    kinds,
+    object::Object,
+};
+
+use super::{
+    Location,
+    inspector::Inspector,
+    output::Format,
+    print,
+    roster::{self, Row, Survey},
+    table,
+};
+
+/// A host that has waited this long for a change is behind.
+const BEHIND_SECONDS: f64 = 1.0;
+
+#[derive(Debug, clap::Args)]
+pub struct Explain {
+    #[command(flatten)]
+    connection: Connection,
+
+    #[command(flatten)]
+    format: Format,
+
+    #[command(flatten)]
+    location: Location,
+}
+
+/// What the replicas say of some hosts.
+struct Sightings {
+    asked: Vec<String>,
+    rows: Vec<Row>,
+    is_complete: bool,
+}
+
+impl Explain {
+    pub async fn run(&self, api: &Api) -> Result<()> {
+        let (inspector, staged_deletions) = tokio::try_join!(Inspector::new(api, &self.location), self.staged_deletions(api))?;
+        let question = Question { staged_deletions, ..Question::new(self.connection.clone()) };
+        let given = [&self.connection.from, &self.connection.to].map(|name| name.trim().to_ascii_lowercase());
+        let mut sightings = Sightings::of(&inspector, given.into()).await;
+        let mut answer = sightings.answer(&inspector, &question).await?;
+        // An address may turn out to be a host's.
+        let hosts = Vec::from_iter([&answer.from, &answer.to].into_iter().filter_map(|party| party.host.clone()));
+        if hosts.iter().any(|host| !sightings.asked.contains(host)) {
+            sightings = Sightings::of(&inspector, hosts.clone()).await;
+            answer = sightings.answer(&inspector, &question).await?;
+        }
+        answer.warnings.extend(hosts.iter().flat_map(|host| sightings.warnings(host)));
+        answer.warnings.dedup();
+        print(&match self.format.json {
+            true => table::json(&json!(answer)),
+            false => answer.lines().iter().map(|line| printable(line) + "\n").collect(),
+        })?;
+        Exit::with(answer.verdict.exit_code())
+    }
+
+    async fn staged_deletions(&self, api: &Api) -> Result<Vec<PolicyName>> {
+        let mut names = Vec::new();
+        if !self.connection.staged {
+            return Ok(names);
+        }
+        let calico = storage::find(api).await?;
+        for versions in kinds::STAGED_POLICIES {
+            let kind = calico.stored(versions);
+            let note = |policy: Object| {
+                names.extend((policy.data["spec"]["stagedAction"] == "Delete").then(|| PolicyName {
+                    kind: kind.name.trim_start_matches("Staged").to_owned(),
+                    namespace: policy.metadata.namespace.unwrap_or_default(),
+                    name: policy.metadata.name.unwrap_or_default(),
+                }));
+            };
+            match api.list(kind, None, "", note).await {
+                Err(Failure { code: Some(404), .. }) => {}
+                listed => listed.context("cannot tell which deletions are staged")?,
+            }
+        }
+        Ok(names)
+    }
+}
+
+impl Sightings {
+    async fn of(inspector: &Inspector<'_>, hosts: Vec<String>) -> Self {
+        let survey: Survey = inspector.ask_all("/hosts", &Vec::from_iter(hosts.iter().map(|host| ("host", &**host)))).await;
+        let mut rows = roster::merge(&survey, &Default::default());
+        // One host cannot speak for another.
+        rows.retain(|row| {
+            row.connection.as_ref().is_some_and(|it| it.syncer == "felix" && it.enrolled().is_none_or(|name| name == row.host))
+        });
+        Self { asked: hosts, rows, is_complete: survey.failures.is_empty() }
+    }
+
+    /// It asks the replica of one of the hosts, whose store is the one that this host follows.
+    async fn answer(&self, inspector: &Inspector<'_>, question: &Question) -> Result<Answer> {
+        let facts = |row: &Row| HostFacts {
+            failsafes: row.connection.as_ref().and_then(|it| it.report.as_ref()?.failsafes.clone()),
+            ..HostFacts::default()
+        };
+        let hosts = self.rows.iter().map(|row| (row.host.clone(), facts(row))).collect();
+        let question = json!(Question { hosts, ..question.clone() }).to_string();
+        let replica = self.rows.last().and_then(|row| row.replica.as_deref());
+        inspector.ask_any(replica, "/explain", &[("question", &question)]).await
+    }
+
+    fn warnings(&self, host: &str) -> Vec<String> {
+        let own = Vec::from_iter(self.rows.iter().filter(|row| row.host == host));
+        if own.is_empty() {
+            let state = if self.is_complete { "is not connected" } else { "is on no replica that answered" };
+            return vec![format!("{host} {state}, so it may have older rules, or none")];
+        }
+        let warning = |row: &Row| {
+            let connection = row.connection.as_ref()?;
+            match row.faults() {
+                [_, ..] => Some(format!("{host} is not enforcing its policy: {}", row.faults().join(", "))),
+                _ if !connection.in_sync => Some(format!("{host} is behind: it has not been sent all of its policy")),
+                _ if connection.lag_seconds >= BEHIND_SECONDS => {
+                    Some(format!("{host} is behind by {:.0} s", connection.lag_seconds))
+                }
+                _ => connection.faults.is_none().then(|| format!("{host} has not said whether it is enforcing")),
+            }
+        };
+        own.into_iter().filter_map(warning).collect()
+    }
+}

@@ -1,0 +1,66 @@
+//! Asks the gateway's replicas about policy.
+
+use anyhow::{Result, anyhow, bail, ensure};
+use serde::de::DeserializeOwned;
+use serval_enrollment::printable;
+use serval_fleet::replicas::{self, Replica, Survey, Viewer};
+use serval_k8s::api::{Api, Failure};
+
+use super::Location;
+
+/// The status with which a replica says that a question cannot be answered by any replica.
+const UNANSWERABLE: u16 = 422;
+
+pub struct Inspector<'a> {
+    api: &'a Api,
+    namespace: String,
+    viewer: Viewer,
+    /// Never empty.
+    pub replicas: Vec<Replica>,
+}
+
+fn path(route: &str, parameters: &[(&str, &str)]) -> String {
+    format!("{route}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(parameters).finish())
+}
+
+impl<'a> Inspector<'a> {
+    pub async fn new(api: &'a Api, location: &Location) -> Result<Self> {
+        let (namespace, viewer) = tokio::try_join!(location.namespace(api), Viewer::inspector(api))?;
+        let mut inspector = Self { api, namespace, viewer, replicas: Vec::new() };
+        inspector.find_replicas().await.map(|()| inspector)
+    }
+
+    pub async fn find_replicas(&mut self) -> Result<()> {
+        let running = replicas::running(self.api, &self.namespace).await?;
+        ensure!(!running.is_empty(), "no replica of the gateway is running: see `servalctl status`");
+        self.replicas = running;
+        Ok(())
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, replica: &str, route: &str, parameters: &[(&str, &str)]) -> Result<T, Failure> {
+        self.viewer.get(self.api, &self.namespace, replica, &path(route, parameters)).await
+    }
+
+    pub async fn ask_all<T: DeserializeOwned>(&self, route: &str, parameters: &[(&str, &str)]) -> Survey<T> {
+        self.viewer.ask(self.api, &self.namespace, &self.replicas, &path(route, parameters)).await
+    }
+
+    /// The answer of the first replica that gives one, starting with `preferred`.
+    pub async fn ask_any<T: DeserializeOwned>(&self, preferred: Option<&str>, route: &str, parameters: &[(&str, &str)]) -> Result<T> {
+        let others = self.replicas.iter().map(|replica| &*replica.name).filter(|name| Some(*name) != preferred);
+        let mut failures = Vec::new();
+        for replica in preferred.into_iter().chain(others) {
+            match self.ask(replica, route, parameters).await {
+                Ok(answer) => return Ok(answer),
+                Err(Failure { code: Some(UNANSWERABLE), message }) => bail!(printable(&message)),
+                Err(failure) => failures.push(unanswered(replica, &failure)),
+            }
+        }
+        Err(anyhow!(failures.join("; ")))
+    }
+}
+
+pub fn unanswered(replica: &str, failure: &Failure) -> String {
+    let hint = if failure.code == Some(404) { " (is it older than servalctl?)" } else { "" };
+    printable(&format!("cannot ask {replica}: {failure}{hint}"))
+}

@@ -1,0 +1,179 @@
+//! What the API server held when the wait began, and whether a replica has all of it.
+//!
+//! Typha watches each kind by itself, and passes no write on that leaves its own value as it was. So there are three tests:
+//!
+//! - A *mark* that is written now must have arrived. That shows a live Typha, and covers ServiceAccounts.
+//! - For the kinds that people write, the replica must have the newest write, and no object that is gone. A write that
+//!   changed neither the spec nor the labels is not waited for.
+//! - Pods and their like are too many to list. Each of those watches must have passed the mark, or be standing still.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::{Context, Result};
+use futures_util::future::try_join_all;
+use kube::api::ObjectMeta;
+use serde_json::{Value, json};
+use serval_explain::{Progress, Watch};
+use serval_fleet::{endpoints::Endpoint, storage};
+use serval_k8s::{
+    api::{Api, Failure},
+    calico::HostEndpoint,
+    kinds::{self, Key, Kind},
+    object::{self, MetadataOnly, Object},
+};
+use serval_listing::Standing;
+use serval_plan::names;
+
+const MARK_LABEL: &str = "serval/mark";
+const UNLISTED: [&str; 4] = ["Pod", "EndpointSlice", "Namespace", "Node"];
+/// Writes whose history is read in one look at one kind, and earlier versions that are read for each.
+const MAX_TRACED: usize = 64;
+const MAX_VERSIONS: u32 = 16;
+
+pub struct Goal {
+    mark: u64,
+    lists: Vec<List>,
+    pub endpoints: Vec<Endpoint>,
+}
+
+/// The objects of one kind.
+struct List {
+    kind: Kind,
+    version: u64,
+    /// By `name` or `namespace/name`: the last write that may matter. Zero is one that needs no waiting for.
+    objects: HashMap<String, Write>,
+}
+
+struct Write {
+    version: u64,
+    /// Whether `version` is known to have changed the object's content.
+    is_traced: bool,
+}
+
+fn number(version: Option<&str>) -> Result<u64> {
+    version.and_then(|text| text.parse().ok()).context("the API server's resource versions are not numbers")
+}
+
+impl Goal {
+    pub async fn now(api: &Api) -> Result<Self> {
+        let calico = storage::find(api).await?;
+        let kinds = kinds::RULES.into_iter().chain(kinds::STAGED_POLICIES).map(|versions| calico.stored(versions));
+        let read = async |kind| match api.list_now::<MetadataOnly>(kind, true).await {
+            Err(Failure { code: Some(404), .. }) => Ok(None),
+            listed => {
+                let (objects, version) = listed.with_context(|| format!("cannot list {}", kind.plural))?;
+                List::new(kind, &version, objects.iter().map(|object| &object.metadata)).map(Some)
+            }
+        };
+        let of_hosts = calico.stored(kinds::HOST_ENDPOINTS);
+        let endpoints = async { api.list_now::<HostEndpoint>(of_hosts, false).await.context("cannot list hostendpoints") };
+        let others = try_join_all(kinds.chain([kinds::KUBERNETES_POLICY]).map(read));
+        let (mark, (endpoints, version), others) = tokio::try_join!(mark(api), endpoints, others)?;
+        let own = List::new(of_hosts, &version, endpoints.iter().map(|endpoint| &endpoint.metadata))?;
+        let lists = others.into_iter().flatten().chain([own]).collect();
+        Ok(Self { mark, lists, endpoints: endpoints.into_iter().map(Endpoint::of).collect() })
+    }
+
+    /// What a replica lacks, if anything. `earlier` is how it stood a moment ago.
+    pub async fn lack(&mut self, api: &Api, standing: &Standing<Progress>, earlier: Option<&Progress>) -> Result<Option<String>> {
+        if standing.mark < self.mark {
+            return Ok(Some("Typha has not passed the latest writes on to it".to_owned()));
+        }
+        let (watches, empty) = (&standing.progress.watches, Watch::default());
+        for list in &mut self.lists {
+            if let Some(lack) = list.lack(api, watches.get(list.name()).unwrap_or(&empty)).await? {
+                return Ok(Some(lack));
+            }
+        }
+        let is_moving = |kind: &&str| {
+            let watch = watches.get(*kind);
+            watch.is_none_or(|watch| watch.highest < self.mark) && earlier.is_none_or(|it| it.watches.get(*kind) != watch)
+        };
+        Ok(UNLISTED.into_iter().find(is_moving).map(|kind| format!("Typha may still be passing on earlier {kind}s")))
+    }
+}
+
+/// Returns the resource version of the write.
+async fn mark(api: &Api) -> Result<u64> {
+    let key = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::INSPECTOR);
+    let patch = json!({"metadata": {"labels": {MARK_LABEL: format!("{:016x}", rand::random::<u64>())}}});
+    let marked = api.merge(&key, &patch).await.with_context(|| format!("cannot write a mark on {key}"))?;
+    number(marked.metadata.resource_version.as_deref())
+}
+
+/// All of an object that Typha passes on. `None` for a staged deletion, of which it passes on nothing.
+fn content(object: &Object) -> Option<(&Value, BTreeMap<String, String>)> {
+    let labels = object::parse::<MetadataOnly>(object).map(|it| HostEndpoint { metadata: it.metadata, ..Default::default() }.labels());
+    (object.data["spec"]["stagedAction"] != "Delete").then(|| (&object.data["spec"], labels.unwrap_or_default()))
+}
+
+impl List {
+    fn new<'m>(kind: Kind, version: &str, objects: impl Iterator<Item = &'m ObjectMeta>) -> Result<Self> {
+        let entry = |metadata: &ObjectMeta| {
+            let name = Vec::from_iter([&metadata.namespace, &metadata.name].into_iter().filter_map(Option::as_deref)).join("/");
+            Ok((name, Write { version: number(metadata.resource_version.as_deref())?, is_traced: false }))
+        };
+        Ok(Self { kind, version: number(Some(version))?, objects: objects.map(entry).collect::<Result<_>>()? })
+    }
+
+    /// The kind, as Typha's keys have it.
+    fn name(&self) -> &'static str {
+        if self.kind == kinds::KUBERNETES_POLICY { "KubernetesNetworkPolicy" } else { self.kind.name }
+    }
+
+    fn key(&self, name: &str) -> Key {
+        name.split_once('/').map_or_else(|| self.kind.named(name), |(namespace, name)| self.kind.within(namespace, name))
+    }
+
+    async fn lack(&mut self, api: &Api, watch: &Watch) -> Result<Option<String>> {
+        // Calico 3.30 can have a policy under its name with the tier in front, or without.
+        let is_listed = |name: &String| {
+            let (namespace, own) = name.split_at(name.find('/').map_or(0, |slash| slash + 1));
+            let other = own.strip_prefix("default.").map_or_else(|| format!("default.{own}"), str::to_owned);
+            self.objects.contains_key(name) || self.objects.contains_key(&format!("{namespace}{other}"))
+        };
+        if let Some((name, _)) = watch.objects.iter().find(|(name, version)| **version <= self.version && !is_listed(name)) {
+            return Ok(Some(format!("the deletion of {} has not reached it", self.key(name))));
+        }
+        // A watch keeps its order, so the replica has every write up to the highest that it has.
+        for _ in 0..MAX_TRACED {
+            let newest = self.objects.iter().max_by_key(|(_, write)| write.version);
+            let Some((name, write)) = newest.filter(|(_, write)| write.version > watch.highest) else { return Ok(None) };
+            let (name, key) = (name.clone(), self.key(name));
+            if !write.is_traced {
+                self.trace(api, name, write.version).await.with_context(|| format!("cannot read {key}"))?;
+            } else if watch.objects.contains_key(&name) || api.get::<MetadataOnly>(&key).await?.is_some() {
+                return Ok(Some(format!("{key} has not reached it, and never will if Typha finds it invalid")));
+            } else {
+                // It has come and gone.
+                self.objects.remove(&name);
+            }
+        }
+        Ok(Some(format!("many writes of {} have not reached it", self.kind.plural)))
+    }
+
+    /// Goes back from `version` to the write that gave the object its content.
+    async fn trace(&mut self, api: &Api, name: String, mut version: u64) -> Result<()> {
+        let key = self.key(&name);
+        let walk = async {
+            let latest = api.get_as_of(&key, version).await?;
+            let Some(latest) = latest.as_ref().and_then(content) else { return Ok(0) };
+            for _ in 0..MAX_VERSIONS {
+                let earlier = api.get_as_of(&key, version - 1).await?.filter(|it| content(it).as_ref() == Some(&latest));
+                let Some(earlier) = earlier.and_then(|it| it.metadata.resource_version?.parse().ok()) else { break };
+                version = earlier;
+            }
+            Ok(version)
+        };
+        match walk.await {
+            Ok(version) => _ = self.objects.insert(name, Write { version, is_traced: true }),
+            // A Typha that has passed the mark on is not five minutes behind, so it has these writes.
+            Err(Failure { code: Some(410), .. }) => {
+                self.objects.entry(name).and_modify(|write| write.version = 0);
+                self.objects.values_mut().filter(|write| write.version <= version).for_each(|write| write.version = 0);
+            }
+            Err(failure) => return Err(failure.into()),
+        }
+        Ok(())
+    }
+}

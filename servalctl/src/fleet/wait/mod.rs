@@ -1,0 +1,199 @@
+//! `servalctl wait`. It waits until each replica has the [`Goal`], and then has that replica probe its hosts.
+
+mod goal;
+mod tally;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow, ensure};
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+use serval_enrollment::printable;
+use serval_explain::Progress;
+use serval_fleet::replicas::{self, Replica};
+use serval_k8s::api::{Api, Failure};
+use serval_listing::{Delivery, Receipt, Standing};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use self::{goal::Goal, tally::Tally};
+use super::{
+    Location,
+    inspector::{Inspector, unanswered},
+    output::Format,
+    register,
+    selector::Selector,
+};
+
+/// Between two looks at the replicas: at first, and once the wait has lasted for [`PATIENT_AFTER`].
+const PAUSES: [Duration; 2] = [Duration::from_millis(150), Duration::from_millis(750)];
+const PATIENT_AFTER: Duration = Duration::from_secs(5);
+const PROGRESS_EVERY: Duration = Duration::from_secs(2);
+/// Half of the life of the token that asks the replicas.
+const TOKEN_RENEWAL: Duration = Duration::from_secs(300);
+/// Hosts that are named for one reason. The JSON has all of them.
+const MAX_NAMED: usize = 20;
+
+#[derive(Debug, clap::Args)]
+pub struct Wait {
+    /// Only the hosts whose HostEndpoint has these labels, as in `kubectl -l`.
+    #[arg(long, short = 'l', env = "SERVAL_SELECTOR", value_parser = Selector::parse)]
+    selector: Option<Selector>,
+
+    /// How long to wait before failing.
+    #[arg(long, env = "SERVAL_WAIT_TIMEOUT", value_name = "DURATION", default_value = "2m")]
+    #[arg(value_parser = serval_cli::duration)]
+    timeout: Duration,
+
+    /// Also wait for the hosts that are not connected.
+    #[arg(long, env = "SERVAL_INCLUDE_GONE")]
+    include_gone: bool,
+
+    #[command(flatten)]
+    format: Format,
+
+    #[command(flatten)]
+    location: Location,
+}
+
+/// What is known of one replica.
+#[derive(Default)]
+struct Follower {
+    /// A moment at which it had the goal.
+    moment: Option<String>,
+    /// Until then: how it stood at the last look, and what it lacked.
+    lack: Option<(Progress, String)>,
+    receipts: Vec<Receipt>,
+}
+
+struct Watch<'a> {
+    api: &'a Api,
+    inspector: Inspector<'a>,
+    goal: Goal,
+    followers: HashMap<String, Follower>,
+    tally: Tally,
+    /// Why the last look did not cover every replica. Before the first look, that is the reason.
+    failures: Vec<String>,
+}
+
+impl Wait {
+    pub async fn run(&self, api: &Api) -> Result<()> {
+        let started = Instant::now();
+        let late = || anyhow!("timed out after {}", humantime::format_duration(self.timeout));
+        let begun = timeout_at(started + self.timeout, self.begin(api)).await;
+        let mut watch = begun.map_err(|_| late().context("cannot read what the API server holds"))??;
+        let finished = timeout_at(started + self.timeout, self.follow(&mut watch, started)).await;
+
+        let Watch { tally, failures, .. } = &watch;
+        let (behind, gone) = (tally.behind(), tally.gone());
+        let mut lines = vec![format!("{} after {:.1} s.", summary(tally), started.elapsed().as_secs_f64())];
+        for reason in BTreeSet::from_iter(behind.values()) {
+            let hosts = Vec::from_iter(behind.iter().filter(|(_, own)| *own == reason).map(|(host, _)| *host));
+            lines.push(format!("Behind: {}: {reason}.", named(&hosts)));
+        }
+        lines.extend((!gone.is_empty()).then(|| format!("Gone: {}.", named(&gone))));
+        lines.iter().try_for_each(|line| self.format.say(line))?;
+
+        let missed = Vec::from_iter(behind.keys().chain(gone.iter().filter(|_| self.include_gone)).copied());
+        let causes = failures.iter().cloned().chain((!missed.is_empty()).then(|| format!("still waiting for {}", named(&missed))));
+        let outcome = finished.map_err(|_| anyhow!("{}: {}", late(), printable(&Vec::from_iter(causes).join("; "))));
+        self.format.conclude(json!({"delivered": tally.delivered(), "behind": behind, "gone": gone}), outcome)
+    }
+
+    async fn begin<'a>(&self, api: &'a Api) -> Result<Watch<'a>> {
+        let (inspector, mut goal) = tokio::try_join!(Inspector::new(api, &self.location), Goal::now(api))?;
+        let mut hosts = register::of(std::mem::take(&mut goal.endpoints), Default::default());
+        let selected = hosts.extract_if(.., |_, entry| self.selector.as_ref().is_none_or(|selector| entry.matches(selector)));
+        let (expected, others): (Vec<_>, Vec<_>) = selected.partition(|(_, entry)| entry.is_a_host());
+        ensure!(self.selector.is_none() || expected.len() + others.len() > 0, "the selector matches no HostEndpoint");
+        let names = |hosts: Vec<(String, _)>| hosts.into_iter().map(|(host, _)| host).collect();
+        let tally = Tally::new(names(expected), self.selector.as_ref().map(|_| names(others)));
+        let failures = vec!["not every replica has answered".to_owned()];
+        Ok(Watch { api, inspector, goal, followers: HashMap::new(), tally, failures })
+    }
+
+    /// Returns when nothing is left to wait for. Any failure is tried again.
+    async fn follow(&self, watch: &mut Watch<'_>, started: Instant) {
+        let (mut shown, mut renewed) = (started, started);
+        loop {
+            if let Err(error) = watch.look().await {
+                watch.failures = vec![format!("{error:#}")];
+            }
+            let tally = &watch.tally;
+            if watch.failures.is_empty() && tally.behind().is_empty() && (!self.include_gone || tally.gone().is_empty()) {
+                return;
+            }
+            if shown.elapsed() >= PROGRESS_EVERY {
+                let behind = Vec::from_iter(tally.behind().into_keys().take(3));
+                let waiting = watch.failures.first().cloned().unwrap_or_else(|| format!("waiting for {}", behind.join(", ")));
+                eprintln!("{}", printable(&format!("{}; {waiting}", summary(tally))));
+                shown = Instant::now();
+            }
+            sleep(PAUSES[usize::from(started.elapsed() >= PATIENT_AFTER)]).await;
+            if renewed.elapsed() >= TOKEN_RENEWAL
+                && let Ok(inspector) = Inspector::new(watch.api, &self.location).await
+            {
+                (watch.inspector, renewed) = (inspector, Instant::now());
+            }
+        }
+    }
+}
+
+impl Watch<'_> {
+    async fn look(&mut self) -> Result<()> {
+        self.inspector.find_replicas().await?;
+        let Self { api, inspector, goal, followers, tally, .. } = self;
+        followers.retain(|name, _| inspector.replicas.iter().any(|replica| replica.name == *name));
+        let lacking = inspector.replicas.iter().filter(|it| followers.get(&it.name).is_none_or(|it| it.moment.is_none()));
+        let ask = async |replica: &Replica| inspector.ask::<Standing<Progress>>(&replica.name, "/progress", &[]).await;
+        for (replica, standing) in of_each(lacking.collect(), ask).await {
+            let follower = followers.entry(replica.name.clone()).or_default();
+            let (lack, standing) = match standing {
+                Ok(standing) => (goal.lack(api, &standing, follower.lack.as_ref().map(|it| &it.0)).await?, standing),
+                Err(failure) => (Some(failure.message), Standing::default()),
+            };
+            follower.moment = lack.is_none().then_some(standing.moment);
+            follower.lack = lack.map(|lack| (standing.progress, format!("the replica {} is behind: {lack}", replica.name)));
+        }
+
+        let ask = async |replica: &Replica| {
+            let moment = followers[&replica.name].moment.as_deref().unwrap_or_default();
+            inspector.ask::<Delivery>(&replica.name, "/delivery", &[("moment", moment)]).await
+        };
+        let mut failures = Vec::new();
+        for (replica, delivery) in of_each(inspector.replicas.iter().collect(), ask).await {
+            let follower = followers.entry(replica.name.clone()).or_default();
+            follower.receipts.clear();
+            match delivery {
+                Ok(Delivery { knows_moment, hosts }) => {
+                    follower.receipts = hosts;
+                    // Its process may have restarted.
+                    follower.moment.take_if(|_| !knows_moment);
+                }
+                Err(_) if replica.is_overdue => {}
+                Err(failure) => failures.push(unanswered(&replica.name, &failure)),
+            }
+        }
+        tally.note(followers.values().map(|it| (&it.receipts[..], it.lack.as_ref().map(|(_, lack)| &**lack))));
+        self.failures = failures;
+        Ok(())
+    }
+}
+
+async fn of_each<T>(
+    replicas: Vec<&Replica>,
+    ask: impl AsyncFn(&Replica) -> Result<T, Failure>,
+) -> Vec<(&Replica, Result<T, Failure>)> {
+    stream::iter(replicas).map(async |replica| (replica, ask(replica).await)).buffered(replicas::PARALLEL).collect().await
+}
+
+fn summary(tally: &Tally) -> String {
+    format!("{} of {} connected hosts have everything", tally.delivered(), tally.delivered() + tally.behind().len())
+}
+
+fn named(hosts: &[&str]) -> String {
+    let more = hosts.len().checked_sub(MAX_NAMED).filter(|more| *more > 0).map(|more| format!(" and {more} more"));
+    hosts[..hosts.len().min(MAX_NAMED)].join(", ") + &more.unwrap_or_default()
+}
