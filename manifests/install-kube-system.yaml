@@ -67,10 +67,27 @@ spec:
                   default is false.
                 nullable: true
                 type: boolean
-              endpoint:
+              additionalNames:
                 description: >-
-                  Where hosts reach the gateway, as https://host[:port]. The host goes into the
-                  serving certificate.
+                  Further DNS names or IP addresses for the serving certificate and the route.
+                  Hosts do not move to or from them.
+                items:
+                  maxLength: 253
+                  type: string
+                maxItems: 7
+                nullable: true
+                type: array
+                x-kubernetes-validations:
+                - message: >-
+                    additionalNames must be up to 7 DNS names or IP addresses, with no scheme and
+                    no port
+                  rule: >-
+                    self.all(name, isIP(name) ||
+                    name.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'))
+              endpoint:
+                description: |-
+                  Where hosts reach the gateway, as https://host[:port]. The host goes into the serving certificate. When it
+                  changes, hosts move over, and the old one is served until `servalctl endpoint drop` drops it.
                 maxLength: 268
                 pattern: ^https://.+$
                 type: string
@@ -296,6 +313,27 @@ spec:
                     description: For example, the settings of a cloud load balancer.
                     nullable: true
                     type: object
+                  externalTrafficPolicy:
+                    description: >-
+                      With Local, a node passes hosts only to its own replicas, and their addresses
+                      stay. The default is Cluster.
+                    enum:
+                    - Cluster
+                    - Local
+                    - null
+                    nullable: true
+                    type: string
+                  loadBalancerSourceRanges:
+                    description: The ranges that the load balancer lets in. The default is all.
+                    items:
+                      maxLength: 43
+                      type: string
+                    maxItems: 64
+                    nullable: true
+                    type: array
+                    x-kubernetes-validations:
+                    - message: a list of ranges must hold up to 64, each such as 10.0.0.0/24
+                      rule: self.all(range, isCIDR(range))
                   type:
                     description: The default is ClusterIP.
                     enum:
@@ -306,6 +344,11 @@ spec:
                     nullable: true
                     type: string
                 type: object
+                x-kubernetes-validations:
+                - message: externalTrafficPolicy needs the type NodePort or LoadBalancer
+                  rule: "!has(self.externalTrafficPolicy) || has(self.type) && self.type != 'ClusterIP'"
+                - message: loadBalancerSourceRanges needs the type LoadBalancer
+                  rule: "!has(self.loadBalancerSourceRanges) || has(self.type) && self.type == 'LoadBalancer'"
               servingSecretName:
                 description: >-
                   A TLS Secret in Typha's namespace to serve with, instead of a certificate from
@@ -317,6 +360,35 @@ spec:
                 x-kubernetes-validations:
                 - message: servingSecretName must not be one of the Secrets that the controller writes
                   rule: "!(self in [\"serval-key-pair\", \"serval-typha-client-certs\", \"serval-ticket-secret\", \"serval-typha-server-certs\"])"
+              trustedProxies:
+                description: >-
+                  The balancers and proxies that may name a host's own address. By default none
+                  is believed.
+                nullable: true
+                properties:
+                  forwardedFor:
+                    description: The ranges from which X-Forwarded-For is believed.
+                    items:
+                      maxLength: 43
+                      type: string
+                    maxItems: 64
+                    nullable: true
+                    type: array
+                    x-kubernetes-validations:
+                    - message: a list of ranges must hold up to 64, each such as 10.0.0.0/24
+                      rule: self.all(range, isCIDR(range))
+                  proxyProtocol:
+                    description: The ranges from which a connection may start with a PROXY header, v1 or v2.
+                    items:
+                      maxLength: 43
+                      type: string
+                    maxItems: 64
+                    nullable: true
+                    type: array
+                    x-kubernetes-validations:
+                    - message: a list of ranges must hold up to 64, each such as 10.0.0.0/24
+                      rule: self.all(range, isCIDR(range))
+                type: object
               typhaEndpoint:
                 description: |-
                   Deprecated: leave it unset to run the gateway. When it is set, as host:port, a separate Typha runs instead
@@ -342,8 +414,8 @@ spec:
               conditions:
                 default: []
                 description: |-
-                  Available, Progressing and Degraded; for the gateway also LogsEnabled and, with a route, RouteAccepted; in
-                  legacy mode also SignerEnabled.
+                  Available, Progressing and Degraded; for the gateway also LogsEnabled and, with a route, RouteAccepted and, while
+                  the CA is being changed, CARotation; in legacy mode also SignerEnabled.
                 items:
                   properties:
                     lastTransitionTime:
@@ -517,6 +589,39 @@ roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
   name: tigera-noncluster-host
+subjects:
+- apiGroup: rbac.authorization.k8s.io
+  kind: Group
+  name: system:serviceaccounts:serval-hosts
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-directions
+  namespace: serval-system
+rules:
+- apiGroups:
+  - ""
+  resourceNames:
+  - serval-directions
+  resources:
+  - configmaps
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-directions
+  namespace: serval-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: serval-directions
 subjects:
 - apiGroup: rbac.authorization.k8s.io
   kind: Group
@@ -735,6 +840,46 @@ kind: ServiceAccount
 metadata:
   labels:
     app.kubernetes.io/part-of: serval
+  name: serval-inspector
+  namespace: serval-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-inspector
+rules:
+- apiGroups:
+  - operator.tigera.io
+  resourceNames:
+  - tigera-secure
+  resources:
+  - nonclusterhosts/hosts
+  - nonclusterhosts/policy
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-inspector
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: serval-inspector
+subjects:
+- kind: ServiceAccount
+  name: serval-inspector
+  namespace: serval-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
   name: serval-controller
   namespace: serval-system
 ---
@@ -795,6 +940,17 @@ rules:
   - projectcalico.org
   resources:
   - hostendpoints
+  verbs:
+  - get
+  - list
+  - watch
+- apiGroups:
+  - crd.projectcalico.org
+  - projectcalico.org
+  resourceNames:
+  - default
+  resources:
+  - clusterinformations
   verbs:
   - get
   - list
@@ -898,6 +1054,28 @@ rules:
   - watch
   - create
   - patch
+- apiGroups:
+  - ""
+  resourceNames:
+  - serval-ca-rotation
+  resources:
+  - secrets
+  verbs:
+  - list
+  - watch
+- apiGroups:
+  - ""
+  resourceNames:
+  - serval-directions
+  resources:
+  - configmaps
+  verbs:
+  - get
+  - list
+  - watch
+  - create
+  - patch
+  - delete
 - apiGroups:
   - coordination.k8s.io
   resources:
@@ -1299,9 +1477,7 @@ spec:
             drop:
             - ALL
           readOnlyRootFilesystem: true
-          runAsGroup: 10001
           runAsNonRoot: true
-          runAsUser: 10001
           seccompProfile:
             type: RuntimeDefault
         terminationMessagePolicy: FallbackToLogsOnError

@@ -44,9 +44,11 @@ need curl apt curl
 need faketime apt faketime
 need haproxy apt haproxy
 need ip apt iproute2
+need microsocks apt microsocks
 need nginx apt nginx-light
 need openssl apt openssl
 need promtool apt prometheus
+need squid apt squid-openssl
 need strace apt strace
 if [[ -n ${CALICO_BIN:-} ]]; then
   need conntrack apt conntrack

@@ -5,16 +5,14 @@ use std::{net::SocketAddr, path::Path, pin::pin, sync::Arc, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use http::{Method, Request, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Limited};
-use hyper_util::{client::proxy::matcher::Matcher, rt::TokioIo};
+use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use serval_enrollment::printable;
 use serval_files::Files;
 use serval_kubeconfig::Access;
-use serval_relay::{Proxy, dial};
-use tokio::{
-    net::TcpStream,
-    time::{sleep, timeout},
-};
+use serval_protocol::websocket::Transport;
+use serval_relay::{Connection, Proxy, Stream, dial, tunnel};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::client::TlsStream;
 
 /// From the request to the end of the answer.
@@ -51,26 +49,30 @@ impl Api {
     }
 
     pub fn new(mut access: Access) -> Result<Self> {
-        let proxy = match &access.proxy_url {
-            Some(url) => Proxy::from_url(url, &access.server)?,
-            None => Proxy::from_environment(&access.server).context("HTTPS_PROXY")?,
-        };
+        let proxy = Proxy::choose(access.proxy_url.as_deref(), &access.server)?;
         access.tls.alpn_protocols = vec![b"http/1.1".to_vec()];
         Ok(Self { access, proxy })
     }
 
     pub fn proxy_hop(&self) -> Option<Hop> {
-        let matcher = self.access.proxy_url.as_ref().map(|url| Matcher::builder().all(url).build());
-        matcher.unwrap_or_else(Matcher::from_env).intercept(&self.access.server).map(|proxy| Hop::of(proxy.uri()))
+        self.proxy.address().map(|(host, port)| Hop { host: host.to_owned(), port })
     }
 
     pub fn first_hop(&self) -> Hop {
         self.proxy_hop().unwrap_or_else(|| Hop::of(&self.access.server))
     }
 
-    pub async fn connect(&self) -> Result<TlsStream<TcpStream>> {
-        let tcp = self.proxy.connect(&self.access.server).await?;
-        dial::tls(tcp, self.access.server_name.clone(), Arc::new(self.access.tls.clone())).await
+    pub async fn connect(&self) -> Result<TlsStream<Box<dyn Stream>>> {
+        let stream = self.proxy.open(&self.access.server, &self.access.tls).await?;
+        dial::tls(stream, self.access.server_name.clone(), Arc::new(self.access.tls.clone())).await
+    }
+
+    /// A tunnel that has not been greeted yet.
+    pub async fn open_tunnel(&self) -> Result<Connection> {
+        let authorization = self.access.authorization.as_ref().context("the kubeconfig has no token")?;
+        let mut stream = self.connect().await?;
+        let received = tunnel::upgrade(&mut stream, &self.access.server, authorization).await?;
+        Ok(Connection { stream: Box::new(stream), transport: Transport::WebSocket, received })
     }
 
     pub async fn get(&self, path: &str) -> Result<Answer> {

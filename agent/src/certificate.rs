@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use serval_enrollment::{
     LegacyTypha,
     certificate::{CLIENT_NAME, HOST_LABEL, OPERATOR_LABEL, REQUEST_PREFIX, SIGNER},
-    printable,
+    host_as_label, printable,
 };
 use serval_relay::Backoff;
 use serval_tls::KeyPair;
@@ -62,7 +62,7 @@ pub async fn request(api: &Api, host: &str, key: rcgen::KeyPair) -> Result<Issue
         let body = json!({
             "apiVersion": "certificates.k8s.io/v1",
             "kind": "CertificateSigningRequest",
-            "metadata": {"name": name, "labels": {OPERATOR_LABEL: "calico-node", HOST_LABEL: host}},
+            "metadata": {"name": name, "labels": {OPERATOR_LABEL: "calico-node", HOST_LABEL: host_as_label(host)}},
             "spec": {"request": BASE64_STANDARD.encode(&pem), "signerName": SIGNER, "usages": ["digital signature", "client auth"]},
         });
         api.send(Method::POST, REQUESTS, &body).await

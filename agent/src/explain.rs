@@ -32,17 +32,20 @@ pub async fn run(Explain { connection, on }: Explain) -> Result<()> {
     let started = felix::env::as_started(&state, on.host.clone());
     let name = running.as_ref().map_or_else(|| profile.name(&started), |status| status.host.clone());
     let facts = HostFacts { failsafes: felix::env::failsafes(&state), ..HostFacts::default() };
-    let question = Question { hosts: [(name.clone(), facts)].into(), own_host: Some(name.clone()), ..Question::new(connection) };
+    let question =
+        Question { hosts: [(name.clone(), facts)].into(), own_host: Some(name.clone()), ..Question::new(connection) };
 
     let (answer, warnings) = match &running {
         Some(status) => {
             let path = format!("{PATH}{}", BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(&question)?));
-            let answer = status::get(&state, &path).await.context("the running agent is too old to explain: restart it")?;
+            let answer =
+                status::get(&state, &path).await.context("the running agent is too old to explain: restart it")?;
             (answer, warnings(status))
         }
         None => {
             let stored = policy::stored(&state, &name).context("the stored copy is unusable")?;
-            let (entries, written) = stored.context("no agent runs here, and there is no stored copy; are you root?")?;
+            let (entries, written) =
+                stored.context("no agent runs here, and there is no stored copy; are you root?")?;
             let warning = format!("no agent runs, so this is the policy that was stored on {}", api::date(written));
             (answer(entries.iter(), question), vec![warning])
         }
@@ -61,7 +64,8 @@ pub async fn run(Explain { connection, on }: Explain) -> Result<()> {
 
 fn warnings(status: &Status) -> Vec<String> {
     let behind = (!status.in_sync).then(|| format!("this host may be behind the cluster: {}", status.state));
-    let faults = status.faults.iter().map(|fault| format!("this host is not enforcing ({}): {}", fault.name, fault.detail));
+    let faults =
+        status.faults.iter().map(|fault| format!("this host is not enforcing ({}): {}", fault.name, fault.detail));
     behind.into_iter().chain(faults).collect()
 }
 
@@ -84,6 +88,7 @@ fn answer<'e>(entries: impl Iterator<Item = &'e Entry>, mut question: Question) 
 fn addresses(host: &str, entries: &[(&[u8], &[u8])]) -> Result<BTreeMap<IpAddr, Option<String>>> {
     let interfaces = machine::interfaces()?;
     let coverage = Coverage::of(host, &Endpoint::all_of(host, entries.iter().copied()), &interfaces);
-    let all = interfaces.iter().flat_map(|(name, all)| all.iter().map(|ip| (*ip, coverage.interfaces.get(name).cloned())));
+    let all =
+        interfaces.iter().flat_map(|(name, all)| all.iter().map(|ip| (*ip, coverage.interfaces.get(name).cloned())));
     Ok(all.filter(|(address, _)| !machine::is_local(address)).collect())
 }

@@ -14,6 +14,7 @@ use serval_explain::failsafe::{DEFAULTS, Failsafe, SETTINGS};
 
 use crate::{
     api::{Api, Hop},
+    calico::Storage,
     machine,
     policy::View,
 };
@@ -62,10 +63,12 @@ impl Way {
 impl Failsafes {
     /// What they should be now, by the Kubernetes API.
     pub async fn find(api: &Api, hostname: &str, legacy: Option<&LegacyTypha>) -> Result<Self> {
-        let mut layers = Vec::new();
+        let (mut layers, storage) = (Vec::new(), Storage::find(api).await?);
         for name in [&format!("node.{hostname}"), "default"] {
             layers.extend(
-                configuration(api, name).await.with_context(|| format!("cannot read FelixConfiguration {name}"))?,
+                configuration(api, storage, name)
+                    .await
+                    .with_context(|| format!("cannot read FelixConfiguration {name}"))?,
             );
         }
         let mut hops = vec![api.first_hop()];
@@ -91,11 +94,7 @@ impl Failsafes {
             // Felix would refuse a malformed list, and the agent's own way with it.
             set.filter(|list| list.iter().all(|entry| is_well_formed(entry))).unwrap_or_else(|| split(default))
         };
-        Self {
-            inbound: list(SETTINGS[0], DEFAULTS[0]),
-            outbound: list(SETTINGS[1], DEFAULTS[1]),
-            ..self
-        }
+        Self { inbound: list(SETTINGS[0], DEFAULTS[0]), outbound: list(SETTINGS[1], DEFAULTS[1]), ..self }
     }
 
     pub fn destinations(&self) -> impl Iterator<Item = &SocketAddr> {
@@ -149,8 +148,8 @@ pub fn is_well_formed(entry: &str) -> bool {
 }
 
 /// From Calico's storage, as Felix reads it.
-pub async fn configuration(api: &Api, name: &str) -> Result<Option<Value>> {
-    for group in ["crd.projectcalico.org/v1", "projectcalico.org/v3"] {
+pub async fn configuration(api: &Api, storage: Storage, name: &str) -> Result<Option<Value>> {
+    for group in storage.groups() {
         let answer = api.get(&format!("/apis/{group}/felixconfigurations/{name}")).await?;
         // The 404 of a group that is served names the object.
         if answer.body["details"]["name"] == name || answer.status != 404 {

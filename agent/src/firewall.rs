@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::thread::CapabilitySet;
 use tokio::time::{error::Elapsed, sleep};
 
-use crate::{machine, say, settings};
+use crate::{calico, machine, say, settings};
 
 /// A HostEndpoint's name for every interface.
 pub const EVERY_INTERFACE: &str = "*";
@@ -112,7 +112,8 @@ pub async fn keep_dataplane(settings: settings::KeepDataplane) -> Result<()> {
         _ => None,
     };
     let path = settings.dataplane_file;
-    let text = kept.map(|(_, mode)| format!("FELIX_NFTABLESMODE={mode}\n")).unwrap_or_default();
+    let text = kept.map(|(_, mode)| format!("FELIX_NFTABLESMODE={mode}\n")).unwrap_or_default()
+        + &calico::variable_for_felix().await.unwrap_or_default();
     fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
     if let Some((name, _)) = kept {
         say(&format!("Felix's rules are in {name}, where they stay until the next boot, whatever its settings say."));

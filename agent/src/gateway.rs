@@ -2,7 +2,10 @@
 
 use std::{
     path::PathBuf,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -22,6 +25,7 @@ pub struct Gateway {
     kubeconfig: PathBuf,
     /// Empty until the kubeconfig has been sound once.
     route: OnceLock<Live<Route>>,
+    is_fronted: AtomicBool,
 }
 
 struct Route {
@@ -34,7 +38,12 @@ struct Route {
 
 impl Gateway {
     pub fn new(kubeconfig: PathBuf) -> Self {
-        Self { kubeconfig, route: OnceLock::new() }
+        Self { kubeconfig, route: OnceLock::new(), is_fronted: false.into() }
+    }
+
+    /// Whether the last handshake was with something in front of the gateway, which has a certificate of its own.
+    pub fn is_fronted(&self) -> bool {
+        self.is_fronted.load(Relaxed)
     }
 
     fn route(&self) -> Result<Arc<Route>> {
@@ -47,10 +56,7 @@ impl Gateway {
             let Access { server, server_name, mut tls, authorization, proxy_url } = access;
             let no_token =
                 || format!("{}: the user has no token, and the gateway takes nothing else", kubeconfig.display());
-            let proxy = match proxy_url {
-                Some(url) => Proxy::from_url(&url, &server)?,
-                None => Proxy::from_environment(&server).context("HTTPS_PROXY")?,
-            };
+            let proxy = Proxy::choose(proxy_url.as_deref(), &server)?;
             tls.alpn_protocols = tunnel::protocols();
             Ok(Route {
                 server,
@@ -76,8 +82,9 @@ impl Upstream for Gateway {
 
     async fn connect_early(&self, opening: impl FnOnce() -> Vec<u8> + Send) -> Result<Connection> {
         let route = self.route()?;
-        let tcp = route.proxy.connect(&route.server).await?;
-        let mut stream = dial::tls(tcp, route.server_name.clone(), route.tls.clone()).await?;
+        let stream = route.proxy.open(&route.server, &route.tls).await?;
+        let mut stream = dial::tls(stream, route.server_name.clone(), route.tls.clone()).await?;
+        self.is_fronted.store(stream.get_ref().1.alpn_protocol() != Some(tunnel::ALPN), Relaxed);
         let received = tunnel::upgrade_early(&mut stream, &route.server, &route.authorization, opening).await?;
         Ok(Connection { stream: Box::new(stream), transport: Transport::WebSocket, received })
     }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serval_enrollment::printable;
 
 use crate::{
-    certificate,
+    calico, certificate, directions,
     felix::{self, overrides},
     firewall, keys, machine, output, policy,
     profile::{self, Profile},
@@ -80,6 +80,7 @@ fn files(state: &State, kubeconfig: &Path, profile: &Profile) -> Vec<PathBuf> {
         policy::FILE,
         felix::env::FILE,
         felix::env::KUBECONFIG,
+        felix::env::PROXY,
         overrides::LAST_GOOD,
         state::KEY_FORMAT,
         status::SOCKET,
@@ -89,7 +90,8 @@ fn files(state: &State, kubeconfig: &Path, profile: &Profile) -> Vec<PathBuf> {
     if profile.enrolled.is_some() {
         files.extend([profile::token_file(kubeconfig), profile::beside(kubeconfig, "spent"), kubeconfig.to_owned()]);
     }
-    files.extend([profile::claim_key_file(kubeconfig), profile::beside(kubeconfig, "host")]);
+    files.push(profile::claim_key_file(kubeconfig));
+    files.extend([calico::MOVED, directions::NOTES, "host"].map(|extension| profile::beside(kubeconfig, extension)));
     files.into_iter().flat_map(|file| [state::unfinished(&file), file]).filter(|file| file.exists()).collect()
 }
 

@@ -4,7 +4,9 @@
 
 mod allowance;
 mod api;
+mod calico;
 mod certificate;
+mod directions;
 mod doctor;
 mod explain;
 mod failsafes;

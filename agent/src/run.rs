@@ -16,6 +16,7 @@ use tracing::{info, warn};
 
 use crate::{
     certificate,
+    directions::Follower,
     felix::{self, listener::Server, sessions::Sessions},
     gateway::Gateway,
     health::Health,
@@ -101,6 +102,7 @@ async fn serve_felix(
     let name = status.host.clone();
     let server = status.server.clone();
     let state = State::open(&host).context("--state-dir")?;
+    felix::env::share_proxy(&state);
     let tls = (!host.plaintext).then(|| keys::load_or_create(&state, host.listen.ip())).transpose()?;
 
     let policy = Arc::new(Policy::new(&state, &name));
@@ -110,6 +112,8 @@ async fn serve_felix(
     let keeper = policy.restore(&state, &mut hubs[SyncerType::Felix as usize]).await;
     relay::follow(hubs, gateway, &name, &state, services);
 
+    let may_write = profile.enrolled.is_some();
+    let follower = Follower::new(host.kubeconfig.clone(), may_write, gateway.clone(), policy.clone(), local.clone());
     let sessions = Arc::new(Sessions::new(&state));
     let mut upkeep = Upkeep::new(state.clone(), host.clone(), profile.clone(), policy.clone(), sessions.clone());
     let health = Arc::new(Health {
@@ -118,12 +122,14 @@ async fn serve_felix(
         policy: policy.clone(),
         sessions: sessions.clone(),
         settings_problem: upkeep.problem(),
+        position: follower.report(),
         local: local.clone(),
         metrics: metrics.clone(),
     });
     // Before the tunnel opens, so that the gateway never lists this host without its faults.
     health.look();
-    services.spawn(upkeep.lookups());
+    services.spawn(upkeep.lookups(follower.other_hops()));
+    services.spawn(follower.run());
     upkeep.start().await.context("--state-dir")?;
     services.spawn(upkeep.run());
     services.spawn(health.clone().run());
@@ -145,6 +151,7 @@ fn keep_certificate(
     services: &mut Services,
 ) -> Result<()> {
     let state = State::open(host).context("--state-dir")?;
+    felix::env::share_proxy(&state);
     if let Some(problem) = felix::env::write(&state, host, profile).context("--state-dir")? {
         warn!("{problem}");
     }

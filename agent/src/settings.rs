@@ -47,7 +47,7 @@ pub enum Command {
     /// Start Felix from whichever of Calico's binaries is installed. serval-felix.service runs this.
     Felix(Felix),
 
-    /// Write the variable that keeps Felix's rules where they are, in iptables or in nftables. The units run this.
+    /// Write the variables that keep Felix's rules in iptables or nftables, and name Calico's API group. The units run this.
     KeepDataplane(KeepDataplane),
 
     /// Wait until Felix's rules are in the kernel. The unit serval-felix runs this.
@@ -93,7 +93,7 @@ pub struct Join {
     #[arg(env = "SERVAL_JOIN_STRING", hide_env_values = true)]
     pub string: String,
 
-    /// An HTTP proxy to the gateway. It is written into the kubeconfig [default: HTTPS_PROXY, unless NO_PROXY says no]
+    /// An http://, https:// or socks5:// proxy to the gateway. It is written into the kubeconfig [default: HTTPS_PROXY, unless NO_PROXY says no]
     #[arg(long, env = "SERVAL_PROXY", value_name = "URL", hide_env_values = true)]
     pub proxy: Option<String>,
 

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use http::StatusCode;
+use http::{StatusCode, Uri};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serval_enrollment::printable;
 use serval_protocol::health::Fault;
@@ -53,6 +53,9 @@ pub struct Status {
     /// The gravest first.
     pub faults: Vec<NamedFault>,
     pub stored_copy: Option<StoredCopy>,
+    /// Why the host has not followed the cluster to a new endpoint or CA.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_following: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -94,7 +97,13 @@ impl Status {
             name: finding.fault.name().to_owned(),
             detail: finding.detail.chars().take(MAX_DETAIL_CHARS).collect(),
         });
+        let position = health.position.borrow().clone();
         Self {
+            server: position
+                .endpoint
+                .and_then(|url| Some(url.parse::<Uri>().ok()?.to_string()))
+                .unwrap_or(self.server.clone()),
+            not_following: position.stuck,
             ready: in_sync && findings.is_empty(),
             in_sync,
             state,
@@ -220,6 +229,7 @@ fn print(status: &Status) {
     let lines = [
         ("Host", Some(status.host.clone())),
         ("Server", Some(status.server.clone())),
+        ("Stays", status.not_following.clone()),
         ("Agent", Some(format!("{}, since {}", status.version, api::date(status.started)))),
         ("State", Some(status.state.clone())),
         ("Keys", status.keys.map(|keys| keys.to_string())),

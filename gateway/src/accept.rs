@@ -5,7 +5,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use serval_protocol::websocket::Transport;
 use tokio::{
     net::{TcpListener, TcpStream},
-    time::timeout,
+    time::{Instant, timeout_at},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::debug;
@@ -16,6 +16,7 @@ use crate::{
     front::{self, Activity, Router, UnauthenticatedLimit, UnauthenticatedPermit, Upgraded},
     listener,
     metrics::Metrics,
+    origin::Trusted,
     tls::{HandshakePacer, ServerKeys, TlsStream},
 };
 
@@ -34,6 +35,8 @@ pub struct Acceptor {
     pub connections: ConnectionLimit,
     pub unauthenticated: UnauthenticatedLimit,
     pub keys: Arc<ServerKeys>,
+    pub proxy_protocol_from: Trusted,
+    pub forwarded_for_from: Trusted,
     pub pacer: HandshakePacer,
     pub router: Arc<Router>,
     pub header_timeout: Duration,
@@ -58,22 +61,30 @@ impl Acceptor {
 
     async fn serve(
         self: Arc<Self>,
-        tcp: TcpStream,
+        mut tcp: TcpStream,
         peer: SocketAddr,
         port: Port,
         place: Arc<Place>,
         unauthenticated: UnauthenticatedPermit,
     ) {
-        let Some(stream) = self.handshake(tcp, peer, port, unauthenticated.patience()).await else { return };
+        let deadline = Instant::now() + unauthenticated.patience();
+        let Some(peer) = self.client_of(&mut tcp, peer, deadline).await else { return };
+        let Some(stream) = self.handshake(tcp, peer, port, deadline).await else { return };
         let arrival = match port {
             Port::Https => {
-                let activity = Activity::new(peer, place.clone(), unauthenticated, self.header_timeout);
+                let activity = Activity::new(
+                    peer,
+                    self.forwarded_for_from.clone(),
+                    place.clone(),
+                    unauthenticated,
+                    self.header_timeout,
+                );
                 let upgraded = tokio::select! {
                     biased;
                     upgraded = front::serve(&self.router, stream, activity) => upgraded,
                     () = place.displacement() => None,
                 };
-                let Some(Upgraded { stream, early, lease }) = upgraded else { return };
+                let Some(Upgraded { stream, early, lease, peer }) = upgraded else { return };
                 Arrival { stream, early, transport: Transport::WebSocket, peer, lease: Some(lease), place }
             }
             Port::Direct if self.draining.is_cancelled() => return self.metrics.rejected("draining"),
@@ -85,22 +96,38 @@ impl Acceptor {
         self.mailboxes.hand_over(self.worker, arrival).await;
     }
 
+    /// The address in a trusted balancer's PROXY header, and else `peer`. It counts and logs a failure.
+    async fn client_of(&self, tcp: &mut TcpStream, peer: SocketAddr, deadline: Instant) -> Option<SocketAddr> {
+        let outcome = timeout_at(deadline, self.proxy_protocol_from.read_header(tcp, peer)).await;
+        match outcome.unwrap_or_else(|late| Err(late.into())) {
+            Ok(client) => return Some(client),
+            Err(error) if has_left(&error) => debug!(%peer, %error, "a client left within its PROXY header"),
+            Err(error) => {
+                self.metrics.turned_away(peer, "proxy_header", &format!("its PROXY header is of no use: {error}"))
+            }
+        }
+        None
+    }
+
     /// Counts the outcome, and logs a failure.
-    async fn handshake(&self, tcp: TcpStream, peer: SocketAddr, port: Port, patience: Duration) -> Option<TlsStream> {
+    async fn handshake(&self, tcp: TcpStream, peer: SocketAddr, port: Port, deadline: Instant) -> Option<TlsStream> {
         let config = match (port, &self.keys.direct) {
             (Port::Direct, Some(direct)) => direct.get(),
             _ => self.keys.https.get(),
         };
-        let outcome = timeout(patience, TlsStream::accept(tcp, config, &self.pacer)).await;
+        let outcome = timeout_at(deadline, TlsStream::accept(tcp, config, &self.pacer)).await;
         match outcome.map_err(io::Error::from).and_then(|outcome| outcome.map_err(serval_tls::explain)) {
             Ok(stream) => {
                 let kind = if stream.was_resumed() { "resumed" } else { "full" };
                 self.metrics.handshakes.get_or_create(&[("kind", kind)]).inc();
                 return Some(stream);
             }
-            // Load balancers check a port by connecting and leaving.
-            Err(error) if matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset) => {
+            Err(error) if has_left(&error) => {
                 debug!(%peer, %error, "a client left before its TLS handshake");
+            }
+            Err(error) if is_not_tls(&error) => {
+                let hint = "it sent plain HTTP, or a PROXY header from outside SERVAL_PROXY_PROTOCOL_FROM";
+                self.metrics.turned_away(peer, "tls", &format!("its TLS handshake failed: {error}; {hint}"));
             }
             Err(error) => {
                 let reason = if error.kind() == io::ErrorKind::TimedOut { "tls_timeout" } else { "tls" };
@@ -109,4 +136,14 @@ impl Acceptor {
         }
         None
     }
+}
+
+/// Load balancers check a port by connecting and leaving.
+fn has_left(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
+}
+
+fn is_not_tls(error: &io::Error) -> bool {
+    let wrong_start = rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType);
+    error.get_ref().and_then(|inner| inner.downcast_ref()) == Some(&wrong_start)
 }

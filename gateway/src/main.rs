@@ -13,6 +13,7 @@ mod health_port;
 mod listener;
 mod memory;
 mod metrics;
+mod origin;
 mod refusals;
 mod scoping;
 mod settings;

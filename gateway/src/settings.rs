@@ -1,6 +1,7 @@
 //! Every setting, declared once. The doc comments are the help text.
 
 use std::{
+    net::IpAddr,
     num::{NonZeroU32, NonZeroUsize},
     path::PathBuf,
     time::Duration,
@@ -8,6 +9,7 @@ use std::{
 
 use clap::{ArgAction, Args, Parser, ValueEnum, builder::BoolishValueParser};
 use http::{Uri, uri::Authority};
+use ipnet::IpNet;
 use serval_cli::duration;
 
 /// The one HTTPS entrypoint for Calico hosts outside a cluster: Felix's policy stream, the Kubernetes API and logs.
@@ -61,6 +63,14 @@ pub struct Serving {
     /// The health ports of all replicas, for rebalancing. A name may have many addresses. Off unless set.
     #[arg(long, env = "SERVAL_PEERS", value_name = "HOST:PORT,..", value_delimiter = ',', value_parser = host_and_port)]
     pub peers: Vec<(String, u16)>,
+
+    /// The balancers that may start a connection with a PROXY header, v1 or v2, to name its client. Off unless set.
+    #[arg(long, env = "SERVAL_PROXY_PROTOCOL_FROM", value_name = "CIDR,..", value_delimiter = ',', value_parser = range)]
+    pub proxy_protocol_from: Vec<IpNet>,
+
+    /// The proxies whose X-Forwarded-For names a request's client. Off unless set.
+    #[arg(long, env = "SERVAL_FORWARDED_FOR_FROM", value_name = "CIDR,..", value_delimiter = ',', value_parser = range)]
+    pub forwarded_for_from: Vec<IpNet>,
 
     /// What carries established streams. `auto` is io_uring where the kernel and seccomp allow it.
     #[arg(long, env = "SERVAL_IO", default_value = "auto", ignore_case = true)]
@@ -284,6 +294,11 @@ pub struct Limits {
     /// The longest that closing every stream takes after SIGTERM. Keep it under the pod's grace period.
     #[arg(long, env = "SERVAL_DRAIN_TIMEOUT", value_name = "TIME", default_value = "280s", value_parser = duration)]
     pub drain_timeout: Duration,
+}
+
+fn range(text: &str) -> Result<IpNet, &'static str> {
+    let range = text.trim().parse().ok().or_else(|| Some(text.trim().parse::<IpAddr>().ok()?.into()));
+    range.ok_or("expected an IP address, or a range such as 10.0.0.0/24")
 }
 
 fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {

@@ -3,6 +3,7 @@
 //	gobpeer server ADDRESS snappy|none   serves fixed content to each client
 //	gobpeer client ADDRESS snappy|none   prints what it is sent, up to InSync and one ping
 //	gobpeer decode FILE -                prints the updates in a recorded stream from a server
+//	gobpeer proxies FILE -               prints the proxy that Go chooses for each setting in a file
 package main
 
 import (
@@ -149,7 +150,11 @@ func decode(path string) {
 
 func main() {
 	if len(os.Args) != 4 {
-		log.Fatal("usage: gobpeer server|client ADDRESS snappy|none, or gobpeer decode FILE -")
+		log.Fatal("usage: gobpeer server|client ADDRESS snappy|none, or gobpeer decode|proxies FILE -")
+	}
+	if os.Args[1] == "proxies" {
+		chooseProxies(os.Args[2])
+		return
 	}
 	if os.Args[1] == "decode" {
 		decode(os.Args[2])

@@ -11,6 +11,7 @@ pub mod network;
 pub mod nginx;
 pub mod openssl;
 pub mod process;
+pub mod proxies;
 pub mod receiver;
 pub mod replicas;
 pub mod site;

@@ -34,7 +34,7 @@ pub async fn proxy(api: &Api) -> Check {
     let Some(hop) = api.proxy_hop() else { return Ok("none".into()) };
     let remedy =
         "Have the proxy allow CONNECT to the gateway. A 407 means that its URL needs the right user and password.";
-    api.proxy.connect(&api.access.server).await.or_remedy(remedy)?;
+    api.proxy.open(&api.access.server, &api.access.tls).await.or_remedy(remedy)?;
     Ok(format!("{} passes connections on", hop.host))
 }
 
@@ -61,7 +61,7 @@ pub async fn certificate(api: &Api) -> Check {
     let Err(error) = api.connect().await else { return Ok("the kubeconfig's CA vouches for the server".into()) };
     let remedy = match format!("{error:#}") {
         cause if cause.contains("names someone else") => {
-            "Use the name in the NonClusterHost's spec.endpoint, or put this one there."
+            "Use the name in the NonClusterHost's spec.endpoint, or add this one to spec.additionalNames."
         }
         cause if cause.contains("no CA in the bundle") => {
             "Something on the way ends TLS, or Serval's CA was replaced. Enroll the host again, with --ca-file in the \

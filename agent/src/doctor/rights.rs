@@ -5,7 +5,7 @@ use http::{Method, StatusCode};
 use serde_json::json;
 
 use super::{Check, OrRemedy, fault};
-use crate::{api::Api, failsafes};
+use crate::{api::Api, calico::Storage, failsafes};
 
 pub const MEND_RIGHTS: &str = "Apply the output of `servalctl manifests` again: it holds the hosts' roles.";
 pub const SEE_GATEWAY: &str = "The fault is in the cluster: see `servalctl status` and the gateway's log.";
@@ -30,8 +30,12 @@ pub async fn token(api: &Api, name: &str) -> Check {
 
 /// Felix loops for ever on a 403, and is content with a 404.
 pub async fn felix_reads(api: &Api, name: &str) -> Check {
-    failsafes::configuration(api, "default").await.context("reading Felix's configuration").or_remedy(MEND_RIGHTS)?;
-    let calico = "/apis/crd.projectcalico.org/v1";
+    let storage = Storage::find(api).await.or_remedy(SEE_GATEWAY)?;
+    failsafes::configuration(api, storage, "default")
+        .await
+        .context("reading Felix's configuration")
+        .or_remedy(MEND_RIGHTS)?;
+    let calico = format!("/apis/{}", storage.groups()[0]);
     for path in [
         format!("{calico}/clusterinformations/default"),
         format!("{calico}/ippools?limit=1"),

@@ -37,13 +37,7 @@ const DEADLINE: Duration = Duration::from_secs(300);
 const READ_SIZE: usize = 64 * 1024;
 
 pub async fn tunnel(api: &Api) -> Check<(Connection, String)> {
-    let opened = async {
-        let authorization = api.access.authorization.as_ref().context("the kubeconfig has no token")?;
-        let mut stream = api.connect().await?;
-        let received = serval_relay::tunnel::upgrade(&mut stream, &api.access.server, authorization).await?;
-        anyhow::Ok(Connection { stream: Box::new(stream), transport: Transport::WebSocket, received })
-    };
-    let opened = opened.await;
+    let opened = api.open_tunnel().await;
     let remedy = match opened.as_ref().err().and_then(|error| error.downcast_ref::<Refused>()) {
         Some(refused) if refused.status == 403 => MEND_RIGHTS,
         Some(refused) if refused.status.is_server_error() || refused.status == 429 => SEE_GATEWAY,

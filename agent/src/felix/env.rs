@@ -5,6 +5,7 @@ use std::{fs, path};
 use anyhow::{Context, Result};
 use serde_json::json;
 use serval_enrollment::certificate::SERVER_NAME;
+use serval_relay::PROXY_VARIABLES;
 
 use super::{
     datastore, host_settings,
@@ -15,6 +16,8 @@ use crate::{certificate, failsafes, keys, profile::Profile, settings::Host, stat
 pub const FILE: &str = "felix.env";
 /// Leads Felix's start-up reads to the agent.
 pub const KUBECONFIG: &str = "felix.kubeconfig";
+/// The proxy's variables as the running agent has them. Commands, which also write `felix.env`, have other ones.
+pub const PROXY: &str = "proxy.env";
 
 /// What `felix.env` should hold.
 pub struct Settings {
@@ -48,6 +51,9 @@ impl Settings {
         let has_own_kubeconfig = profile.legacy.is_some() || overrides.values.contains_key("KUBECONFIG");
 
         let mut lines: String = variables.iter().map(|(name, value)| line(name, value)).collect();
+        if has_own_kubeconfig {
+            lines += &fs::read_to_string(state.path(PROXY)).unwrap_or_default();
+        }
         let fingerprint = blake3::hash(lines.as_bytes()).to_hex()[..datastore::FINGERPRINT_LENGTH].to_owned();
         let server = format!("{}://{}", if host.plaintext { "http" } else { "https" }, host.listen);
         if !has_own_kubeconfig {
@@ -85,10 +91,23 @@ pub fn write(state: &State, host: &Host, profile: &Profile) -> Result<Option<Str
     Ok(overrides.problem)
 }
 
+/// Passes this process's proxy on to a Felix that reads the API itself.
+pub fn share_proxy(state: &State) {
+    let value = |name| std::env::var(name).ok().filter(|value| !value.contains(char::is_control));
+    let lines = String::from_iter(PROXY_VARIABLES.into_iter().filter_map(|name| Some(line(name, &value(name)?))));
+    // A disk that cannot be written is reported for felix.env.
+    match lines.is_empty() {
+        true => _ = fs::remove_file(state.path(PROXY)),
+        false => _ = state.write(PROXY, &lines),
+    }
+}
+
 /// Looks variables up in the file as it is now.
 fn written(state: &State) -> impl Fn(&str) -> Option<String> {
     let text = fs::read_to_string(state.path(FILE)).unwrap_or_default();
-    move |name| text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.trim_matches('"').to_owned()))
+    move |name| {
+        text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.trim_matches('"').to_owned()))
+    }
 }
 
 /// The inbound and outbound failsafes in the file. `None` where it leaves them to the cluster.

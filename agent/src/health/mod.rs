@@ -18,7 +18,10 @@ use tokio::{sync::watch, time::timeout};
 use tracing::{info, warn};
 
 use crate::{
-    felix::{self, sessions::{Presence, Sessions}},
+    felix::{
+        self,
+        sessions::{Presence, Sessions},
+    },
     firewall, machine,
     metrics::Metrics,
     policy::{Policy, View},
@@ -34,6 +37,8 @@ pub struct Health {
     pub policy: Arc<Policy>,
     pub sessions: Arc<Sessions>,
     pub settings_problem: watch::Receiver<Option<String>>,
+    /// The endpoint and the CAs that the host has.
+    pub position: watch::Receiver<HostReport>,
     pub local: Arc<Local>,
     pub metrics: Arc<Metrics>,
 }
@@ -78,7 +83,7 @@ impl Health {
         );
         findings.sort_by_key(|finding| finding.fault);
         let faults = findings.iter().map(|finding| finding.fault).collect();
-        let report = HostReport { failsafes: felix::env::failsafes(&self.state), ..HostReport::default() };
+        let report = HostReport { failsafes: felix::env::failsafes(&self.state), ..self.position.borrow().clone() };
         self.local.hub(SyncerType::Felix).set_report(&serde_json::to_string(&report).unwrap_or_default());
         self.local.hub(SyncerType::Felix).set_faults(faults);
         self.metrics.set_faults(faults);

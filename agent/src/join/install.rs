@@ -15,6 +15,7 @@ use serval_kubeconfig::Access;
 use crate::{
     api::{self, Api},
     certificate,
+    directions::{NOTES, Notes},
     failsafes::Failsafes,
     felix, keys, machine, output,
     profile::{self, Profile},
@@ -41,22 +42,25 @@ impl Entrance {
         format!("cannot reach {}", printable(&self.server))
     }
 
-    /// This host's profile, if it has joined this server under `name`.
+    /// This host's profile, if it has joined this server under `name`. It may have moved to another endpoint since.
     pub fn earlier(&self, name: &str, host: &Host) -> Option<Profile> {
         let is_same = Api::load(&host.kubeconfig)
-            .is_ok_and(|api| self.server.parse().is_ok_and(|it: Uri| it == api.access.server));
+            .is_ok_and(|api| self.server.parse().is_ok_and(|it: Uri| it == api.access.server))
+            || Notes::load(&host.kubeconfig).has_left(&self.server);
         Profile::load(&host.kubeconfig).ok().filter(|profile| is_same && profile.enrolled.as_deref() == Some(name))
     }
 
     /// Whether the server still accepts the credential of a host that has an [`Self::earlier`] profile.
     pub async fn accepts(&self, host: &Host) -> Result<bool> {
-        self.end_vacancy(Files::default().text(&profile::token_file(&host.kubeconfig))?.trim()).await
+        let token = Files::default().text(&profile::token_file(&host.kubeconfig))?;
+        // The string's endpoint and CAs may be gone by now.
+        self.end_vacancy(&Api::load(&host.kubeconfig)?, token.trim()).await
     }
 
     /// Tells the cluster that a machine has this credential, which ends the host's earlier ones. Returns whether the
     /// server accepts it.
-    pub async fn end_vacancy(&self, token: &str) -> Result<bool> {
-        let (api, path) = (self.with(token)?, rotation::path(&Envelope::vacancy_name(token)));
+    pub async fn end_vacancy(&self, api: &Api, token: &str) -> Result<bool> {
+        let path = rotation::path(&Envelope::vacancy_name(token));
         let answer = api.send(Method::DELETE, &path, &json!({})).await.with_context(|| self.unreachable())?;
         if answer.status == StatusCode::UNAUTHORIZED {
             return Ok(false);
@@ -93,6 +97,7 @@ impl Entrance {
             None => _ = keys::load_or_create(&state, host.listen.ip())?,
         }
         keep_foreign(&kubeconfig)?;
+        let _ = fs::remove_file(profile::beside(&kubeconfig, NOTES));
         let token_file = profile::token_file(&kubeconfig);
         state::replace(&token_file, &contents.token)?;
         profile.save(&kubeconfig)?;

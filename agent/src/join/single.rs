@@ -41,7 +41,7 @@ pub async fn run(join: &JoinString, entrance: &Entrance, host: &Host) -> Result<
     let origin = Profile { envelope: Some(envelope.name().to_owned()), ..Profile::default() };
     let api = entrance.install(&join.host, origin, &contents, host).await?;
     let unspent = "the join string is not spent yet: run this again";
-    entrance.end_vacancy(&contents.token).await.context(unspent)?;
+    entrance.end_vacancy(&api, &contents.token).await.context(unspent)?;
     let spent = api.send(Method::DELETE, &rotation::path(envelope.name()), &json!({})).await;
     let spent = spent.and_then(api::Answer::found).context(unspent)?;
     ensure!(spent.is_some(), "someone else used the join string meanwhile: revoke {name} and enroll it again");

@@ -46,6 +46,8 @@ struct Progress {
     /// Whether a Felix has connected in this boot. Until then the firewall has nothing to go back from.
     has_served: bool,
     has_tunnel: bool,
+    /// How many have come into sync.
+    tunnels: u64,
     /// The store is the copy from disk, and no gateway has confirmed it yet.
     is_unconfirmed: bool,
     /// Why the copy on disk was not taken.
@@ -69,6 +71,7 @@ impl Policy {
             marker,
             has_served: floor.is_some(),
             has_tunnel: false,
+            tunnels: 0,
             is_unconfirmed: false,
             damage: None,
         };
@@ -142,6 +145,7 @@ impl Policy {
             }
             Report::InSync { contact } => {
                 progress.has_tunnel = true;
+                progress.tunnels += u64::from(!had_tunnel);
                 progress.is_unconfirmed &= contact.is_none();
                 let contact = contact.map(|contact| machine::uptime().saturating_sub(contact.elapsed()));
                 if progress.has_reached_floor(contact) {
@@ -200,6 +204,12 @@ impl Policy {
 
     pub fn has_tunnel(&self) -> bool {
         self.progress().has_tunnel
+    }
+
+    /// The number of the tunnel that is in sync, if there is one.
+    pub fn tunnel(&self) -> Option<u64> {
+        let progress = self.progress();
+        progress.has_tunnel.then_some(progress.tunnels)
     }
 
     /// Whether Felix is given the copy from disk, which no gateway has confirmed yet.

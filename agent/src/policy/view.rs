@@ -1,10 +1,10 @@
 //! The store at one moment, and the few of Calico's keys that the agent reads itself.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use serde::Deserialize;
 use serde_json::Value;
-use serval_enrollment::clone_label;
+use serval_enrollment::{Directions, clone_label};
 use serval_protocol::{
     Entry,
     content::Digest,
@@ -53,7 +53,10 @@ impl Endpoint {
     pub fn all_of<'e>(host: &str, entries: impl Iterator<Item = (&'e [u8], &'e [u8])>) -> BTreeMap<String, Self> {
         let prefix = Self::prefix(host);
         let read = |(key, value): (&[u8], &[u8])| {
-            Some((String::from_utf8_lossy(key.strip_prefix(prefix.as_bytes())?).into_owned(), serde_json::from_slice(value).ok()?))
+            Some((
+                String::from_utf8_lossy(key.strip_prefix(prefix.as_bytes())?).into_owned(),
+                serde_json::from_slice(value).ok()?,
+            ))
         };
         entries.filter_map(read).collect()
     }
@@ -103,9 +106,17 @@ impl View {
 
     /// Whether the controller says that more than one machine uses this host's credential.
     pub fn is_cloned(&self, host: &str) -> bool {
-        let labels =
-            self.entries.get(Beacon::KEY).and_then(|entry| serde_json::from_slice::<Value>(entry.value()).ok());
-        labels.is_some_and(|labels| labels.get(format!("pcsa.{}", clone_label(host))).is_some())
+        self.beacon_label(&clone_label(host)).is_some()
+    }
+
+    /// The hash of the cluster's directions, and the time over which the fleet spreads its requests for them.
+    pub fn announced_directions(&self) -> Option<(String, Duration)> {
+        Directions::read_announcement(&self.beacon_label(Directions::LABEL)?)
+    }
+
+    fn beacon_label(&self, name: &str) -> Option<String> {
+        let labels: Value = serde_json::from_slice(self.entries.get(Beacon::KEY)?.value()).ok()?;
+        labels[format!("pcsa.{name}")].as_str().map(str::to_owned)
     }
 
     pub fn pools(&self) -> impl Iterator<Item = Pool> {

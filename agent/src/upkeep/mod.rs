@@ -24,8 +24,8 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use crate::{
-    api::Api,
-    failsafes::{Failsafes, Way},
+    api::{Api, Hop},
+    failsafes::{Failsafes, MAX_SERVERS, Way},
     felix::{
         env::{self, Settings},
         overrides::Overrides,
@@ -80,8 +80,8 @@ impl Upkeep {
     }
 
     /// Looks the gateway's name up for ever. It is a task of its own, because a lookup can take long.
-    pub fn lookups(&self) -> impl Future<Output = Infallible> + use<> {
-        look_up(self.host.kubeconfig.clone(), self.policy.clone(), self.lookups.clone())
+    pub fn lookups(&self, others: watch::Receiver<Vec<Hop>>) -> impl Future<Output = Infallible> + use<> {
+        look_up(self.host.kubeconfig.clone(), self.policy.clone(), others, self.lookups.clone())
     }
 
     /// Writes the file for the first time. It fails only if Felix would have no settings at all.
@@ -190,16 +190,32 @@ impl Upkeep {
     }
 }
 
-async fn look_up(kubeconfig: PathBuf, policy: Arc<Policy>, answers: watch::Sender<Option<Way>>) -> Infallible {
+async fn look_up(
+    kubeconfig: PathBuf,
+    policy: Arc<Policy>,
+    mut others: watch::Receiver<Vec<Hop>>,
+    answers: watch::Sender<Option<Way>>,
+) -> Infallible {
     loop {
+        let mut hops = others.borrow_and_update().clone();
         if let Ok(api) = Api::load(&kubeconfig) {
-            let hop = api.first_hop();
-            let servers = hop.resolve().await.inspect_err(|error| debug!("{error:#}")).unwrap_or_default();
-            answers.send_replace(Some(Way::new(servers, &[hop])));
+            hops.insert(0, api.first_hop());
+            let mut servers = Vec::new();
+            for hop in &hops {
+                let found = hop.resolve().await.inspect_err(|error| debug!("{error:#}")).unwrap_or_default();
+                servers.extend(found.into_iter().take(MAX_SERVERS / hops.len()));
+            }
+            answers.send_replace(Some(Way::new(servers, &hops)));
         }
-        sleep(LOOKUP_WHEN_CUT_OFF.mul_f64(rand::random_range(0.7..1.3))).await;
-        if policy.has_tunnel() {
-            sleep(LOOKUP_EVERY - LOOKUP_WHEN_CUT_OFF).await;
+        let rest = async {
+            sleep(LOOKUP_WHEN_CUT_OFF.mul_f64(rand::random_range(0.7..1.3))).await;
+            if policy.has_tunnel() {
+                sleep(LOOKUP_EVERY - LOOKUP_WHEN_CUT_OFF).await;
+            }
+        };
+        tokio::select! {
+            () = rest => {}
+            Ok(()) = others.changed() => {}
         }
     }
 }

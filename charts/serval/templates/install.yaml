@@ -82,8 +82,20 @@ spec:
                   description: "Whether the gateway also takes tokens signed by the Tigera operator's CA. The default is false."
                   nullable: true
                   type: "boolean"
+                additionalNames:
+                  description: "Further DNS names or IP addresses for the serving certificate and the route. Hosts do not move to or from them."
+                  items:
+                    maxLength: 253
+                    type: "string"
+                  maxItems: 7
+                  nullable: true
+                  type: "array"
+                  x-kubernetes-validations:
+                    -
+                      message: "additionalNames must be up to 7 DNS names or IP addresses, with no scheme and no port"
+                      rule: "self.all(name, isIP(name) || name.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'))"
                 endpoint:
-                  description: "Where hosts reach the gateway, as https://host[:port]. The host goes into the serving certificate."
+                  description: "Where hosts reach the gateway, as https://host[:port]. The host goes into the serving certificate. When it\nchanges, hosts move over, and the old one is served until `servalctl endpoint drop` drops it."
                   maxLength: 268
                   pattern: "^https://.+$"
                   type: "string"
@@ -283,12 +295,36 @@ spec:
                       description: "For example, the settings of a cloud load balancer."
                       nullable: true
                       type: "object"
+                    externalTrafficPolicy:
+                      description: "With Local, a node passes hosts only to its own replicas, and their addresses stay. The default is Cluster."
+                      enum: ["Cluster","Local",null]
+                      nullable: true
+                      type: "string"
+                    loadBalancerSourceRanges:
+                      description: "The ranges that the load balancer lets in. The default is all."
+                      items:
+                        maxLength: 43
+                        type: "string"
+                      maxItems: 64
+                      nullable: true
+                      type: "array"
+                      x-kubernetes-validations:
+                        -
+                          message: "a list of ranges must hold up to 64, each such as 10.0.0.0/24"
+                          rule: "self.all(range, isCIDR(range))"
                     type:
                       description: "The default is ClusterIP."
                       enum: ["ClusterIP","NodePort","LoadBalancer",null]
                       nullable: true
                       type: "string"
                   type: "object"
+                  x-kubernetes-validations:
+                    -
+                      message: "externalTrafficPolicy needs the type NodePort or LoadBalancer"
+                      rule: "!has(self.externalTrafficPolicy) || has(self.type) && self.type != 'ClusterIP'"
+                    -
+                      message: "loadBalancerSourceRanges needs the type LoadBalancer"
+                      rule: "!has(self.loadBalancerSourceRanges) || has(self.type) && self.type == 'LoadBalancer'"
                 servingSecretName:
                   description: "A TLS Secret in Typha's namespace to serve with, instead of a certificate from Serval's CA."
                   maxLength: 253
@@ -299,6 +335,35 @@ spec:
                     -
                       message: "servingSecretName must not be one of the Secrets that the controller writes"
                       rule: "!(self in [\"serval-key-pair\", \"serval-typha-client-certs\", \"serval-ticket-secret\", \"serval-typha-server-certs\"])"
+                trustedProxies:
+                  description: "The balancers and proxies that may name a host's own address. By default none is believed."
+                  nullable: true
+                  properties:
+                    forwardedFor:
+                      description: "The ranges from which X-Forwarded-For is believed."
+                      items:
+                        maxLength: 43
+                        type: "string"
+                      maxItems: 64
+                      nullable: true
+                      type: "array"
+                      x-kubernetes-validations:
+                        -
+                          message: "a list of ranges must hold up to 64, each such as 10.0.0.0/24"
+                          rule: "self.all(range, isCIDR(range))"
+                    proxyProtocol:
+                      description: "The ranges from which a connection may start with a PROXY header, v1 or v2."
+                      items:
+                        maxLength: 43
+                        type: "string"
+                      maxItems: 64
+                      nullable: true
+                      type: "array"
+                      x-kubernetes-validations:
+                        -
+                          message: "a list of ranges must hold up to 64, each such as 10.0.0.0/24"
+                          rule: "self.all(range, isCIDR(range))"
+                  type: "object"
                 typhaEndpoint:
                   description: "Deprecated: leave it unset to run the gateway. When it is set, as host:port, a separate Typha runs instead\n(legacy mode), and hosts reach it and the API server directly."
                   maxLength: 259
@@ -320,7 +385,7 @@ spec:
               properties:
                 conditions:
                   default: []
-                  description: "Available, Progressing and Degraded; for the gateway also LogsEnabled and, with a route, RouteAccepted; in\nlegacy mode also SignerEnabled."
+                  description: "Available, Progressing and Degraded; for the gateway also LogsEnabled and, with a route, RouteAccepted and, while\nthe CA is being changed, CARotation; in legacy mode also SignerEnabled."
                   items:
                     properties:
                       lastTransitionTime:
@@ -456,6 +521,37 @@ roleRef:
   apiGroup: "rbac.authorization.k8s.io"
   kind: "ClusterRole"
   name: "tigera-noncluster-host"
+subjects:
+  -
+    apiGroup: "rbac.authorization.k8s.io"
+    kind: "Group"
+    name: "system:serviceaccounts:serval-hosts"
+---
+apiVersion: "rbac.authorization.k8s.io/v1"
+kind: "Role"
+metadata:
+  labels:
+    app.kubernetes.io/part-of: "serval"
+  name: "serval-directions"
+  namespace: "serval-system"
+rules:
+  -
+    apiGroups: [""]
+    resourceNames: ["serval-directions"]
+    resources: ["configmaps"]
+    verbs: ["get"]
+---
+apiVersion: "rbac.authorization.k8s.io/v1"
+kind: "RoleBinding"
+metadata:
+  labels:
+    app.kubernetes.io/part-of: "serval"
+  name: "serval-directions"
+  namespace: "serval-system"
+roleRef:
+  apiGroup: "rbac.authorization.k8s.io"
+  kind: "Role"
+  name: "serval-directions"
 subjects:
   -
     apiGroup: "rbac.authorization.k8s.io"
@@ -661,6 +757,43 @@ subjects:
     kind: "ServiceAccount"
     name: "serval-viewer"
     namespace: "serval-system"
+---
+apiVersion: "v1"
+kind: "ServiceAccount"
+metadata:
+  labels:
+    app.kubernetes.io/part-of: "serval"
+  name: "serval-inspector"
+  namespace: "serval-system"
+---
+apiVersion: "rbac.authorization.k8s.io/v1"
+kind: "ClusterRole"
+metadata:
+  labels:
+    app.kubernetes.io/part-of: "serval"
+  name: "serval-inspector"
+rules:
+  -
+    apiGroups: ["operator.tigera.io"]
+    resourceNames: ["tigera-secure"]
+    resources: ["nonclusterhosts/hosts","nonclusterhosts/policy"]
+    verbs: ["get"]
+---
+apiVersion: "rbac.authorization.k8s.io/v1"
+kind: "ClusterRoleBinding"
+metadata:
+  labels:
+    app.kubernetes.io/part-of: "serval"
+  name: "serval-inspector"
+roleRef:
+  apiGroup: "rbac.authorization.k8s.io"
+  kind: "ClusterRole"
+  name: "serval-inspector"
+subjects:
+  -
+    kind: "ServiceAccount"
+    name: "serval-inspector"
+    namespace: "serval-system"
 {{- if .Values.controller }}
 ---
 apiVersion: "v1"
@@ -706,6 +839,11 @@ rules:
   -
     apiGroups: ["crd.projectcalico.org","projectcalico.org"]
     resources: ["hostendpoints"]
+    verbs: ["get","list","watch"]
+  -
+    apiGroups: ["crd.projectcalico.org","projectcalico.org"]
+    resourceNames: ["default"]
+    resources: ["clusterinformations"]
     verbs: ["get","list","watch"]
   -
     apiGroups: ["certificates.k8s.io"]
@@ -775,6 +913,16 @@ rules:
     resourceNames: ["serval-ca"]
     resources: ["secrets"]
     verbs: ["get","list","watch","create","patch"]
+  -
+    apiGroups: [""]
+    resourceNames: ["serval-ca-rotation"]
+    resources: ["secrets"]
+    verbs: ["list","watch"]
+  -
+    apiGroups: [""]
+    resourceNames: ["serval-directions"]
+    resources: ["configmaps"]
+    verbs: ["get","list","watch","create","patch","delete"]
   -
     apiGroups: ["coordination.k8s.io"]
     resources: ["leases"]
@@ -1123,9 +1271,7 @@ spec:
             capabilities:
               drop: ["ALL"]
             readOnlyRootFilesystem: true
-            runAsGroup: 10001
             runAsNonRoot: true
-            runAsUser: 10001
             seccompProfile:
               type: "RuntimeDefault"
           terminationMessagePolicy: "FallbackToLogsOnError"
@@ -1496,7 +1642,7 @@ spec:
                 namePattern:
                   description: "What a host's name must match. A * stands for any characters, and a ? for one. The default is *."
                   nullable: true
-                  pattern: "^[-a-z0-9.*?]{1,63}$"
+                  pattern: "^[-a-z0-9.*?]{1,253}$"
                   type: "string"
                 profiles:
                   description: "The profiles of each new host's HostEndpoint. The default is projectcalico-default-allow. With an empty list, a\nhost drops whatever no policy allows."

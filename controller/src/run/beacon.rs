@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde_json::{Map, Value, json};
-use serval_enrollment::{CLONE_LABEL_PREFIX, clone_label};
+use serval_enrollment::{CLONE_LABEL_PREFIX, Directions, clone_label};
 use serval_k8s::{
     api::{Api, Failure},
     kinds::{self, Key},
@@ -26,13 +26,30 @@ use super::retry;
 /// Hosts that are told at one time that their credential is on several machines. Every host is sent these labels.
 const MAX_CLONES_TOLD: usize = 64;
 
+/// What the beacon's account tells hosts in its other labels.
+pub struct News {
+    /// The hosts whose credential is on more than one machine.
+    pub cloned: watch::Receiver<BTreeSet<String>>,
+    /// The announcement of the directions.
+    pub directions: watch::Receiver<Option<String>>,
+}
+
+impl News {
+    fn labels(&mut self) -> Vec<(String, Value)> {
+        let cloned = self.cloned.borrow_and_update();
+        let cloned = cloned.iter().take(MAX_CLONES_TOLD).map(|host| (clone_label(host), "true".into()));
+        let directions = self.directions.borrow_and_update().clone();
+        cloned.chain(directions.map(|hash| (Directions::LABEL.to_owned(), hash.into()))).collect()
+    }
+}
+
 /// Writes for as long as a gateway `is_wanted`. Each of the `interruptions` may have been a restore of the datastore,
-/// and so starts a new run. The beacon's account also carries the word to the hosts that are `cloned`.
+/// and so starts a new run.
 pub async fn run(
     api: Api,
     mut is_wanted: watch::Receiver<bool>,
     mut interruptions: watch::Receiver<()>,
-    mut cloned: watch::Receiver<BTreeSet<String>>,
+    mut news: News,
 ) -> Infallible {
     let key = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::BEACON);
     let mut writer = Writer { api, key, last: None, is_unbroken: false };
@@ -42,8 +59,7 @@ pub async fn run(
         if is_wanted.wait_for(|is_wanted| *is_wanted).await.is_err() {
             return std::future::pending().await;
         }
-        let notices = Vec::from_iter(cloned.borrow_and_update().iter().take(MAX_CLONES_TOLD).map(|it| clone_label(it)));
-        let pause = match writer.write(notices).await {
+        let pause = match writer.write(news.labels()).await {
             Ok(beacon) => {
                 backoff.reset();
                 if beacon.time == beacon.since { SECOND_BEACON_AFTER } else { BEACON_INTERVAL }
@@ -56,7 +72,8 @@ pub async fn run(
         tokio::select! {
             () = sleep(pause) => {}
             Ok(()) = interruptions.changed() => writer.is_unbroken = false,
-            Ok(()) = cloned.changed() => {}
+            Ok(()) = news.cloned.changed() => {}
+            Ok(()) = news.directions.changed() => {}
         }
     }
 }
@@ -71,7 +88,7 @@ struct Writer {
 }
 
 impl Writer {
-    async fn write(&mut self, notices: Vec<String>) -> Result<Beacon, Failure> {
+    async fn write(&mut self, news: Vec<(String, Value)>) -> Result<Beacon, Failure> {
         let was_unbroken = std::mem::take(&mut self.is_unbroken);
         let missing = || Failure { code: Some(404), message: "it is missing; apply the install again".to_owned() };
         let account: MetadataOnly = self.api.get(&self.key).await?.ok_or_else(missing)?;
@@ -85,7 +102,7 @@ impl Writer {
         let old =
             account.metadata.labels.into_iter().flatten().filter(|(name, _)| name.starts_with(CLONE_LABEL_PREFIX));
         let mut labels = Map::from_iter(old.map(|(name, _)| (name, Value::Null)));
-        labels.extend(notices.into_iter().map(|name| (name, "true".into())));
+        labels.extend(news);
         labels.insert(Beacon::LABEL.to_owned(), beacon.to_string().into());
         // The version keeps a leader that has been replaced from writing an earlier beacon over a later one.
         let metadata = json!({"resourceVersion": account.metadata.resource_version, "labels": labels});

@@ -7,8 +7,10 @@ use std::{
 };
 
 use k8s_openapi::api::apps::v1::Deployment;
+use serval_enrollment::Directions;
 use serval_k8s::{
     api::Api,
+    calico::CalicoApi,
     kinds::{self, Key},
     object::{self, MetadataOnly, Object},
 };
@@ -57,6 +59,8 @@ pub struct Reconciler<'a> {
     joins: watch::Sender<Vec<Arc<PendingJoin>>>,
     requests: watch::Sender<Option<signer::Queue>>,
     has_gateway: watch::Sender<bool>,
+    calico: watch::Sender<Option<CalicoApi>>,
+    directions: watch::Sender<Option<String>>,
 }
 
 impl<'a> Reconciler<'a> {
@@ -75,21 +79,25 @@ impl<'a> Reconciler<'a> {
             joins: watch::Sender::default(),
             requests: watch::Sender::default(),
             has_gateway: watch::Sender::default(),
+            calico: watch::Sender::default(),
+            directions: watch::Sender::default(),
         }
     }
 
     pub async fn run(self, interruptions: watch::Receiver<()>) {
         let cloned = watch::Sender::default();
-        let beacon = beacon::run(self.api.clone(), self.has_gateway.subscribe(), interruptions, cloned.subscribe());
+        let news = beacon::News { cloned: cloned.subscribe(), directions: self.directions.subscribe() };
+        let beacon = beacon::run(self.api.clone(), self.has_gateway.subscribe(), interruptions, news);
         let links = fleet::Links {
             typha_namespace: self.site.typha_namespace.clone(),
             apis_changed: self.cache.apis_changed.subscribe(),
             is_wanted: self.has_gateway.subscribe(),
+            calico: self.calico.subscribe(),
             cloned,
         };
         let fleet = fleet::run(self.api.clone(), self.metrics, links);
         let joins = joins::run(self.api.clone(), self.joins.subscribe());
-        let signer = signer::run(self.api.clone(), self.requests.subscribe());
+        let signer = signer::run(self.api.clone(), self.requests.subscribe(), self.calico.subscribe());
         tokio::join!(beacon, fleet, joins, signer, self.reconcile());
     }
 
@@ -171,6 +179,11 @@ impl<'a> Reconciler<'a> {
     }
 
     fn hand_over(&self, plan: &mut Plan) {
+        // A plan that could not find these out leaves the last answer standing.
+        self.calico.send_if_modified(|old| plan.calico.is_some_and(|new| old.replace(new) != Some(new)));
+        let hosts = plan.hosts.unwrap_or_default().unsigned_abs();
+        let announcement = plan.directions.as_ref().map(|hash| Directions::announcement(hash, hosts));
+        self.directions.send_if_modified(|old| announcement.is_some_and(|new| old.replace(new) != *old));
         let joins =
             plan.attempt(self.cache.joins().map_err(|error| error.obstacle("join strings"))).unwrap_or_default();
         self.joins.send_if_modified(|old| mem::replace(old, joins) != *old);

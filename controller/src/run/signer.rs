@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use k8s_openapi::{
     ByteString,
@@ -13,13 +13,13 @@ use k8s_openapi::{
 };
 use serval_enrollment::{
     certificate::{CLIENT_NAME, HOST_LABEL, OPERATOR_LABEL, REQUEST_PREFIX},
-    printable,
+    host_as_label, printable,
 };
 use serval_k8s::{
     Editable,
     api::{Api, Verb},
-    calico::HostEndpoint,
-    kinds,
+    calico::{CalicoApi, HostEndpoint},
+    kinds::{self, Kind},
     object::{self, Object, label},
 };
 use serval_plan::{
@@ -57,7 +57,11 @@ fn has(request: &CertificateSigningRequest, condition: &str) -> bool {
 }
 
 /// The queue is `None` while the requests are not ours to answer.
-pub async fn run(api: Api, mut queue: watch::Receiver<Option<Queue>>) -> Infallible {
+pub async fn run(
+    api: Api,
+    mut queue: watch::Receiver<Option<Queue>>,
+    calico: watch::Receiver<Option<CalicoApi>>,
+) -> Infallible {
     let mut backoff = retry::backoff();
     loop {
         let waiting = queue.borrow_and_update().clone();
@@ -67,7 +71,8 @@ pub async fn run(api: Api, mut queue: watch::Receiver<Option<Queue>>) -> Infalli
             && let Ok(secret) = object::parse(&ca)
             && let Ok(ca) = Keypair::from_secret(&secret, OffsetDateTime::now_utc())
         {
-            let answers = stream::iter(&names).map(async |name| (name, answer(&api, &ca, name).await));
+            let endpoints = calico.borrow().map(|calico| calico.stored(kinds::HOST_ENDPOINTS));
+            let answers = stream::iter(&names).map(async |name| (name, answer(&api, &ca, endpoints, name).await));
             let mut answers = answers.buffer_unordered(PARALLEL);
             while let Some((name, outcome)) = answers.next().await {
                 failed |= outcome.inspect_err(|error| warn!("cannot answer {}: {error:#}", printable(name))).is_err();
@@ -80,12 +85,12 @@ pub async fn run(api: Api, mut queue: watch::Receiver<Option<Queue>>) -> Infalli
     }
 }
 
-async fn answer(api: &Api, ca: &Keypair, name: &str) -> Result<()> {
+async fn answer(api: &Api, ca: &Keypair, endpoints: Option<Kind>, name: &str) -> Result<()> {
     let key = kinds::CSR.named(name);
     let stored = api.get::<Editable<CertificateSigningRequest>>(&key).await?;
     let Some(mut request) = stored.filter(|request| is_waiting(request)) else { return Ok(()) };
     // Somebody else's approval changes nothing: these rules decide what this CA signs.
-    let verdict = judge(api, &request).await?;
+    let verdict = judge(api, endpoints.context("Calico's HostEndpoints cannot be read yet")?, &request).await?;
     let is_approved = has(&request, "Approved");
     let (verb, kind, message) = match &verdict {
         Ok(_) => (Verb::Approval, "Approved", "the host asks for its own certificate".to_owned()),
@@ -115,7 +120,11 @@ async fn answer(api: &Api, ca: &Keypair, name: &str) -> Result<()> {
 }
 
 /// The outer error is a failure to find out, and the inner one a reason to refuse.
-async fn judge(api: &Api, request: &CertificateSigningRequest) -> Result<Result<CertificateRequest, String>> {
+async fn judge(
+    api: &Api,
+    endpoints: Kind,
+    request: &CertificateSigningRequest,
+) -> Result<Result<CertificateRequest, String>> {
     let (host, wanted) = match examine(request) {
         Ok(found) => found,
         Err(cause) => return Ok(Err(cause)),
@@ -145,7 +154,11 @@ async fn judge(api: &Api, request: &CertificateSigningRequest) -> Result<Result<
     if !review.status.is_some_and(|status| status.allowed) {
         return Ok(Err(format!("{host} may not create {resource}/{subresource} in {group}")));
     }
-    Ok(if has_endpoint(api, host).await? { Ok(wanted) } else { Err(format!("no HostEndpoint has the node {host}")) })
+    Ok(if has_endpoint(api, endpoints, host).await? {
+        Ok(wanted)
+    } else {
+        Err(format!("no HostEndpoint has the node {host}"))
+    })
 }
 
 /// The rules that need nothing but the request. Returns the host that it is for.
@@ -157,8 +170,9 @@ fn examine(request: &CertificateSigningRequest) -> Result<(&str, CertificateRequ
     if names::host_account(asker) != Some(host) || host == names::HOST_IDENTITY {
         return Err(format!("{asker} is not the host {host}: a host asks with the identity that enroll gave it"));
     }
-    if label(metadata, HOST_LABEL) != Some(host) || label(metadata, OPERATOR_LABEL).is_none() {
-        return Err(format!("it needs the labels {OPERATOR_LABEL} and {HOST_LABEL}={host}"));
+    let labelled = host_as_label(host);
+    if label(metadata, HOST_LABEL) != Some(&labelled) || label(metadata, OPERATOR_LABEL).is_none() {
+        return Err(format!("it needs the labels {OPERATOR_LABEL} and {HOST_LABEL}={labelled}"));
     }
     let pem = String::from_utf8_lossy(&spec.request.0);
     let wanted = CertificateRequest::parse(&pem).map_err(|error| format!("{error:#}"))?;
@@ -169,8 +183,7 @@ fn examine(request: &CertificateSigningRequest) -> Result<(&str, CertificateRequ
     }
 }
 
-async fn has_endpoint(api: &Api, host: &str) -> Result<bool> {
-    let Some(kind) = api.first_served(kinds::HOST_ENDPOINTS).await? else { return Ok(false) };
+async fn has_endpoint(api: &Api, kind: Kind, host: &str) -> Result<bool> {
     // There is no field selector for the node, so the name that enroll gives is tried before the whole list.
     let mut found = api.get(&kind.named(host)).await?.is_some_and(|endpoint: HostEndpoint| endpoint.spec.node == host);
     if !found {

@@ -56,6 +56,10 @@ impl<Scope: Eq + Hash, T> Watches<Scope, T> {
         contents.as_ref().map(view).map_err(ReadError::clone)
     }
 
+    pub fn keep_only(&self, wanted: &Scope) {
+        self.0.borrow_mut().retain(|scope, _| scope == wanted);
+    }
+
     pub fn sweep(&self) {
         self.0.borrow_mut().retain(|_, watch| mem::take(&mut watch.was_read));
     }

@@ -58,7 +58,7 @@ impl GroupString {
     }
 }
 
-fn pem(authorities: &[Vec<u8>]) -> Option<String> {
+pub(crate) fn pem(authorities: &[Vec<u8>]) -> Option<String> {
     let block = |der: &Vec<u8>| {
         let lines: String = der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
         format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")

@@ -3,10 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod claim;
+mod directions;
 mod envelope;
 mod join_string;
 
 pub use claim::{Claim, ClaimKey, Reason, Refusal, Sealer, Verdict};
+pub use directions::{Directions, Trust};
 pub use envelope::{Contents, Envelope, LegacyTypha};
 pub use join_string::{GroupString, JoinString};
 
@@ -30,8 +32,20 @@ pub const CLONE_LABEL_PREFIX: &str = "serval/cloned-";
 
 /// That label for one host. It holds a hash, so that it tells other hosts no name.
 pub fn clone_label(host: &str) -> String {
-    let hash = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, host.as_bytes());
-    format!("{CLONE_LABEL_PREFIX}{}", hex::encode(&hash.as_ref()[..8]))
+    format!("{CLONE_LABEL_PREFIX}{}", short_hash(host.as_bytes()))
+}
+
+/// A host's name as a label's value. One over 63 characters is cut, and ends with `_` and a hash of the whole.
+pub fn host_as_label(host: &str) -> String {
+    match host.len() {
+        ..=63 => host.to_owned(),
+        _ => format!("{}_{}", &host[..host.floor_char_boundary(46)], short_hash(host.as_bytes())),
+    }
+}
+
+/// The first 16 hex digits of the SHA-256.
+fn short_hash(bytes: &[u8]) -> String {
+    hex::encode(&aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes).as_ref()[..8])
 }
 
 /// How a host asks for its certificate in legacy mode. The names are upstream's.

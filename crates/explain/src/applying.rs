@@ -94,7 +94,9 @@ impl Cluster<'_> {
         let eligible = || all.iter().filter(|(key, _)| key.is_staged || name == given);
         let mut named = Vec::from_iter(eligible().filter(|(key, _)| key.name.to_string() == name));
         if named.is_empty() {
-            named.extend(eligible().filter(|(key, _)| key.name.name.split_once('.').is_some_and(|(_, own)| own == name)));
+            named.extend(
+                eligible().filter(|(key, _)| key.name.name.split_once('.').is_some_and(|(_, own)| own == name)),
+            );
         }
         let names = BTreeSet::from_iter(named.iter().map(|(key, _)| key.name.to_string()));
         if names.len() != 1 {

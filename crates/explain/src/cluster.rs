@@ -95,7 +95,9 @@ impl<'a> Cluster<'a> {
                 Key::ProfileLabels(name) => _ = cluster.profile_labels.insert(name, value),
                 Key::EndpointSlice => cluster.slices.push(value),
                 Key::Node(name) => _ = cluster.nodes.insert(name, value),
-                Key::Common | Key::HostSetting(_) => cluster.common.extend(key.strip_prefix(V1).map(|key| (key, value))),
+                Key::Common | Key::HostSetting(_) => {
+                    cluster.common.extend(key.strip_prefix(V1).map(|key| (key, value)))
+                }
                 _ => cluster.services.extend(key.strip_prefix(SERVICES).map(|name| (name, value))),
             }
         }
@@ -130,7 +132,8 @@ impl<'a> Cluster<'a> {
     /// The slices of the Service `namespace/name` that list `address`, or with `None` all of them.
     pub(crate) fn slices_of(&self, service: &str, address: Option<IpAddr>) -> Vec<Slice> {
         let name = memchr::memmem::Finder::new(service.rsplit('/').next().unwrap_or_default());
-        let is_its = |value: &&&[u8]| name.find(value).is_some() && value::slice_service(value).as_deref() == Some(service);
+        let is_its =
+            |value: &&&[u8]| name.find(value).is_some() && value::slice_service(value).as_deref() == Some(service);
         let lists_it = |slice: &Slice| {
             let mut listed = slice.endpoints.iter().flatten().flat_map(|endpoint| &endpoint.addresses);
             listed.any(|listed| address.is_none() || listed.parse().ok() == address)

@@ -69,10 +69,12 @@ impl Cluster<'_> {
         let protocol = if is_ipv6 && connection.protocol.is_icmp() { Protocol::ICMPV6 } else { connection.protocol };
         let echo = if is_ipv6 { 128 } else { 8 };
         let icmp = protocol.is_icmp().then(|| (connection.icmp_type.unwrap_or(echo), connection.icmp_code));
-        let (sources, destinations) = (from.candidates(&connection.from, is_ipv6)?, to.candidates(&connection.to, is_ipv6)?);
+        let (sources, destinations) =
+            (from.candidates(&connection.from, is_ipv6)?, to.candidates(&connection.to, is_ipv6)?);
 
         let inquiry = Inquiry { cluster: self, question, from, to, is_ipv6, protocol, icmp };
-        let pairs = sources.iter().flat_map(|source| destinations.iter().map(move |destination| (*source, *destination)));
+        let pairs =
+            sources.iter().flat_map(|source| destinations.iter().map(move |destination| (*source, *destination)));
         let mut answers = pairs.map(|(source, destination)| inquiry.between(source, destination)).collect::<Vec<_>>();
         if answers.iter().any(|answer| answer.verdict != answers[0].verdict) {
             let each = answers.iter().map(|answer| format!("{} to {} is {}", answer.from, answer.to, answer.verdict));
@@ -94,10 +96,14 @@ impl Inquiry<'_> {
         let ingress = is_asked(&self.to).then(|| match &arrival {
             Arrival::Unchanged => self.side(Direction::Ingress, source, destination),
             Arrival::Masqueraded(address) => self.side(Direction::Ingress, Some(*address), destination),
-            Arrival::Unknown(_) if matches!(self.to.role, Role::Stranger) => self.side(Direction::Ingress, source, destination),
+            Arrival::Unknown(_) if matches!(self.to.role, Role::Stranger) => {
+                self.side(Direction::Ingress, source, destination)
+            }
             Arrival::Unknown(cause) => Side::unknown(cause),
         });
-        if let Some((side, service)) = egress.as_mut().zip(destination.and_then(|address| self.cluster.service_at(address))) {
+        if let Some((side, service)) =
+            egress.as_mut().zip(destination.and_then(|address| self.cluster.service_at(address)))
+        {
             *side = Side::unknown(format!("the address is that of the Service {service}: ask about one of its pods"));
         }
         let verdict = egress.iter().chain(&ingress).fold(Verdict::Allowed, |verdict, side| verdict.and(side.verdict));
@@ -132,7 +138,9 @@ impl Inquiry<'_> {
         for (peer, address) in [&self.from, &self.to].into_iter().zip(addresses) {
             let Role::Host(name, endpoints) = &peer.role else { continue };
             if !endpoints.is_empty() && !address.is_some_and(|address| endpoints.iter().any(|it| it.has(address))) {
-                notes.push(format!("no HostEndpoint of {name} lists its address, so no rule can select {name} by its labels"));
+                notes.push(format!(
+                    "no HostEndpoint of {name} lists its address, so no rule can select {name} by its labels"
+                ));
             }
             if !endpoints.is_empty() && self.question.hosts.get(name).is_none_or(|facts| facts.failsafes.is_none()) {
                 notes.push(format!("{name} has not reported its failsafe ports, so the cluster's are assumed"));
@@ -166,8 +174,11 @@ impl Inquiry<'_> {
         }
         let chosen = self.cluster.setting(&pod.host, "NATOutgoingAddress").and_then(|text| text.parse().ok());
         let mut addresses = chosen.into_iter().chain(self.cluster.node_addresses(&pod.host).into_iter().flatten());
-        let unknown = || format!("the pod's traffic is masqueraded, and the address of its node {} is not known", pod.host);
-        addresses.find(|address| address.is_ipv6() == self.is_ipv6).map_or_else(|| Arrival::Unknown(unknown()), Arrival::Masqueraded)
+        let unknown =
+            || format!("the pod's traffic is masqueraded, and the address of its node {} is not known", pod.host);
+        addresses
+            .find(|address| address.is_ipv6() == self.is_ipv6)
+            .map_or_else(|| Arrival::Unknown(unknown()), Arrival::Masqueraded)
     }
 
     fn side(&self, direction: Direction, source: Option<IpAddr>, destination: Option<IpAddr>) -> Side {
@@ -185,7 +196,8 @@ impl Inquiry<'_> {
                 source: End { address: source, ports: source_ports, members: &of_source },
                 destination: End { address: destination, ports, members: &of_destination },
             };
-            let (own, other) = if direction == Direction::Egress { (&self.from, &self.to) } else { (&self.to, &self.from) };
+            let (own, other) =
+                if direction == Direction::Egress { (&self.from, &self.to) } else { (&self.to, &self.from) };
             match &own.role {
                 Role::Host(name, endpoints) => self.at_host(name, endpoints, other, direction, &packet),
                 Role::Pod(pod) => self.at_pod(pod, other, direction, &packet),
@@ -198,7 +210,13 @@ impl Inquiry<'_> {
         work_out().unwrap_or_else(Side::unknown)
     }
 
-    fn at_pod(&self, pod: &Endpoint, other: &Peer, direction: Direction, packet: &Packet<'_>) -> Result<Side, Unreadable> {
+    fn at_pod(
+        &self,
+        pod: &Endpoint,
+        other: &Peer,
+        direction: Direction,
+        packet: &Packet<'_>,
+    ) -> Result<Side, Unreadable> {
         let policies = self.cluster.policies_of(pod)?;
         let normal = self.in_force(&policies).filter(|policy| policy.stage() == Stage::Normal).collect();
         let mut side = self.through(pod, normal, &Default::default(), direction, packet);
@@ -207,7 +225,9 @@ impl Inquiry<'_> {
             side.doubt(format!("the pod runs on {node}, and that node's own settings decide such traffic"), false);
         }
         for endpoint in self.cluster.endpoints_of(node)? {
-            if let Some(policy) = self.in_force(&self.cluster.policies_of(&endpoint)?).find(|it| it.applies_on_forward()) {
+            if let Some(policy) =
+                self.in_force(&self.cluster.policies_of(&endpoint)?).find(|it| it.applies_on_forward())
+            {
                 let detail = format!("the policy {} also applies to what the node {node} forwards", policy.key.name);
                 side.doubt(detail, policy.stage() == Stage::Normal);
             }
@@ -230,11 +250,14 @@ impl Inquiry<'_> {
         if other.pod().is_some_and(|pod| pod.host == host) {
             return Ok(Side::unknown("a node's own settings decide its traffic with its pods"));
         }
-        let Some(failsafes) = self.failsafes(host) else { return Ok(Side::unknown("its failsafe ports are malformed")) };
+        let Some(failsafes) = self.failsafes(host) else {
+            return Ok(Side::unknown("its failsafe ports are malformed"));
+        };
         let address = if direction == Direction::Egress { packet.source.address } else { packet.destination.address };
         let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
         let on_loopback = || vec![endpoints.iter().find(|endpoint| endpoint.interface == "lo").or(everywhere)];
-        let candidates = if other.host() == Some(host) { on_loopback() } else { self.filters(host, endpoints, address) };
+        let candidates =
+            if other.host() == Some(host) { on_loopback() } else { self.filters(host, endpoints, address) };
         let mut sides = Vec::new();
         for candidate in candidates {
             let Some(endpoint) = candidate else {
@@ -255,15 +278,19 @@ impl Inquiry<'_> {
         if sides.iter().all(|side| side.verdict == sides[0].verdict) {
             return Ok(sides.swap_remove(0));
         }
-        let each = sides.iter().map(|side| format!("{} through {}", side.verdict, side.endpoint.as_deref().unwrap_or("none")));
+        let each =
+            sides.iter().map(|side| format!("{} through {}", side.verdict, side.endpoint.as_deref().unwrap_or("none")));
         Ok(Side::unknown(format!("it depends on the interface, and is {}", listed(each))))
     }
 
     /// The HostEndpoints that may be the one for the interface of `address`. `None` stands for an open interface.
     fn filters<'e>(&self, host: &str, endpoints: &'e [Endpoint], address: Option<IpAddr>) -> Vec<Option<&'e Endpoint>> {
         let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
-        let specific = || endpoints.iter().filter(|endpoint| !endpoint.is_on_every_interface() && endpoint.interface != "lo");
-        let winner = |of: &'e Endpoint| specific().find(|it| it.name == of.name || !of.interface.is_empty() && it.interface == of.interface);
+        let specific =
+            || endpoints.iter().filter(|endpoint| !endpoint.is_on_every_interface() && endpoint.interface != "lo");
+        let winner = |of: &'e Endpoint| {
+            specific().find(|it| it.name == of.name || !of.interface.is_empty() && it.interface == of.interface)
+        };
         if let Some(known) = address.and_then(|address| self.question.hosts.get(host)?.addresses.get(&address)) {
             return vec![endpoints.iter().find(|endpoint| Some(&endpoint.name) == known.as_ref()).or(everywhere)];
         }
@@ -283,7 +310,10 @@ impl Inquiry<'_> {
         let reported = self.question.hosts.get(host).and_then(|facts| facts.failsafes.as_ref());
         let list = |at: usize| {
             let text = reported.map(|lists| &*lists[at]).or_else(|| self.cluster.setting(host, failsafe::SETTINGS[at]));
-            failsafe::split(text.unwrap_or(failsafe::DEFAULTS[at])).iter().map(|entry| Failsafe::parse(entry)).collect::<Option<_>>()
+            failsafe::split(text.unwrap_or(failsafe::DEFAULTS[at]))
+                .iter()
+                .map(|entry| Failsafe::parse(entry))
+                .collect::<Option<_>>()
         };
         Some([list(0)?, list(1)?])
     }
@@ -294,7 +324,9 @@ impl Inquiry<'_> {
         let Question { connection: Connection { staged, .. }, staged_deletions, .. } = self.question;
         policies.iter().filter(move |policy| match policy.key.is_staged {
             true => *staged && !policy.is_ignored(),
-            false => !*staged || !(staged_deletions.contains(&policy.key.name) || self.cluster.has_staged(&policy.key.name)),
+            false => {
+                !*staged || !(staged_deletions.contains(&policy.key.name) || self.cluster.has_staged(&policy.key.name))
+            }
         })
     }
 

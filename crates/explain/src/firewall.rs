@@ -43,7 +43,8 @@ struct Walk<'w> {
 impl Firewall<'_> {
     /// A connection works if its first packet passes, and its reply does too.
     pub(crate) fn follow(&self, direction: Direction, packet: &Packet<'_>) -> (Verdict, Vec<Step>) {
-        let mut walk = Walk { firewall: self, direction, packet: packet.clone(), place: Step::default(), steps: vec![] };
+        let mut walk =
+            Walk { firewall: self, direction, packet: packet.clone(), place: Step::default(), steps: vec![] };
         (walk.connection().err().unwrap_or(Verdict::Allowed), walk.steps)
     }
 }
@@ -115,7 +116,8 @@ impl<'w> Walk<'w> {
     fn failsafe(&self, as_reply: bool) -> Match {
         let Packet { source, destination, .. } = &self.packet;
         let is_inbound = self.direction == Direction::Ingress;
-        let (serving, remote) = (if as_reply { source } else { destination }, if is_inbound { source } else { destination });
+        let (serving, remote) =
+            (if as_reply { source } else { destination }, if is_inbound { source } else { destination });
         let list = &self.firewall.failsafes[usize::from(is_inbound == as_reply)];
         Match::any(list.iter().map(|failsafe| failsafe.covers(&self.packet, serving, remote)))
     }
@@ -140,7 +142,11 @@ impl<'w> Walk<'w> {
             let passes = tier[0].tier.as_ref().is_some_and(|tier| tier.default_action == "Pass");
             if self.place.stage == Stage::Normal && !passes {
                 let missing = if tier[0].tier.is_none() { ", which does not exist," } else { "" };
-                self.note(Cause::EndOfTier, Some("deny"), &format!("no rule of the tier{missing} decides, so its end drops"));
+                self.note(
+                    Cause::EndOfTier,
+                    Some("deny"),
+                    &format!("no rule of the tier{missing} decides, so its end drops"),
+                );
                 return Err(Verdict::Denied);
             }
             self.note(Cause::EndOfTier, Some("pass"), "no rule of the tier decides, and its end passes");
@@ -163,7 +169,8 @@ impl<'w> Walk<'w> {
                 return Err(Verdict::Denied);
             };
             let Some(profile) = parse::<Profile>(value) else { return self.give_up("it is not understood") };
-            let rules = if self.direction == Direction::Ingress { profile.inbound_rules } else { profile.outbound_rules };
+            let rules =
+                if self.direction == Direction::Ingress { profile.inbound_rules } else { profile.outbound_rules };
             let rules = rules.unwrap_or_default();
             // What a Pass does there depends on marks that earlier tiers leave behind.
             if rules.iter().any(|rule| Rule::parse(rule).is_ok_and(|rule| rule.action == Action::Pass)) {

@@ -17,7 +17,8 @@ use crate::{
 const MAX_SHOWN_CHARS: usize = 300;
 /// Ports that one iptables rule can hold. A range takes two.
 const PORTS_PER_RULE: usize = 15;
-const THIRD_LIST: &str = "it has three or more long lists of ports and nets, and Felix's rules check only the first two";
+const THIRD_LIST: &str =
+    "it has three or more long lists of ports and nets, and Felix's rules check only the first two";
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -146,7 +147,11 @@ fn is_inert(field: &str) -> bool {
 pub(crate) fn describe(rule: &Value) -> String {
     let shown = rule.as_object().into_iter().flatten().filter(|(field, _)| *field != "action" && !is_inert(field));
     let terms = Vec::from_iter(shown.map(|(field, value)| format!("{field}={value}")));
-    if terms.is_empty() { "it matches everything".to_owned() } else { terms.join(" ").chars().take(MAX_SHOWN_CHARS).collect() }
+    if terms.is_empty() {
+        "it matches everything".to_owned()
+    } else {
+        terms.join(" ").chars().take(MAX_SHOWN_CHARS).collect()
+    }
 }
 
 impl Rule {
@@ -200,8 +205,10 @@ impl Rule {
         let (long, short): (Vec<_>, Vec<_>) = ports.into_iter().chain(nets).partition(|(_, is_long)| *is_long);
         let mut long = long.into_iter().map(|(found, _)| found);
         let checked = Match::all(long.by_ref().take(2).chain(short.into_iter().map(|(found, _)| found)));
-        let unchecked = Some(Match::all(long)).filter(|found| *found != Match::No).unwrap_or(Match::Unknown(THIRD_LIST));
-        let rest = sides.map(|(criteria, end)| Match::all([criteria.on_selectors(end), criteria.on_negations(end, packet)]));
+        let unchecked =
+            Some(Match::all(long)).filter(|found| *found != Match::No).unwrap_or(Match::Unknown(THIRD_LIST));
+        let rest =
+            sides.map(|(criteria, end)| Match::all([criteria.on_selectors(end), criteria.on_negations(end, packet)]));
         Match::all([checked, unchecked, self.on_services(packet, cluster)].into_iter().chain(rest))
     }
 

@@ -9,7 +9,9 @@ const POLICY: &str = "/calico/v1/policy/GlobalNetworkPolicy//p";
 /// The answer's lines, or the refusal. Later keys replace earlier ones.
 fn ask(more: &[(&str, Value)], question: &Question) -> (Option<Verdict>, String) {
     let host = (DB, json!({"name": "eth0", "expected_ipv4_addrs": ["192.0.2.1"], "labels": {"role": "db"}}));
-    let keys = std::collections::BTreeMap::from_iter([&host].into_iter().chain(more).map(|(key, value)| (*key, value.to_string())));
+    let keys = std::collections::BTreeMap::from_iter(
+        [&host].into_iter().chain(more).map(|(key, value)| (*key, value.to_string())),
+    );
     match Cluster::read(keys.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes()))).explain(question) {
         Ok(answer) => (Some(answer.verdict), answer.lines().join("\n")),
         Err(refusal) => (None, refusal.to_string()),
@@ -40,8 +42,16 @@ fn what_is_not_understood_or_not_known_makes_the_verdict_unknown() {
         (vec![("/calico/v1/policy/a/b/c/d/e", json!({}))], "cannot be read"),
         (vec![inbound(json!([{"protocol": "tcp", "src_ports": ["40000:41000"]}]))], "give --source-port"),
         (vec![no_address.clone(), inbound(json!([{"dst_nets": nets}]))], "no HostEndpoint lists"),
-        (vec![no_address, second, (POLICY, json!({"selector": "has(other)", "inbound_rules": [{}]}))], "depends on the interface"),
-        (vec![inbound(json!([{"protocol": "tcp", "dst_ports": [80, "web"], "src_nets": nets, "dst_nets": ["10.0.0.0/8", "10.1.0.0/16"]}]))], "three or more"),
+        (
+            vec![no_address, second, (POLICY, json!({"selector": "has(other)", "inbound_rules": [{}]}))],
+            "depends on the interface",
+        ),
+        (
+            vec![inbound(
+                json!([{"protocol": "tcp", "dst_ports": [80, "web"], "src_nets": nets, "dst_nets": ["10.0.0.0/8", "10.1.0.0/16"]}]),
+            )],
+            "three or more",
+        ),
     ] {
         check(&more, &Question::tcp("198.51.100.1", "db", 80), Some(Verdict::Unknown), wanted);
     }
@@ -53,17 +63,30 @@ fn what_is_not_understood_or_not_known_makes_the_verdict_unknown() {
 fn an_unknown_or_ambiguous_peer_names_the_candidates() {
     let pod = ("/calico/v1/host/n/workload/k8s/team%2fweb-7/endpoint/eth0", json!({"ipv4_nets": ["192.0.2.1/32"]}));
     check(std::slice::from_ref(&pod), &Question::tcp("web-7", "db", 80), None, "did you mean team/web-7?");
-    check(&[pod], &Question::tcp("198.51.100.1", "192.0.2.1", 80), None, "ambiguous, so give one of those that have it: db, team/web-7");
+    check(
+        &[pod],
+        &Question::tcp("198.51.100.1", "192.0.2.1", 80),
+        None,
+        "ambiguous, so give one of those that have it: db, team/web-7",
+    );
     check(&[], &Question::tcp("fd00::1", "192.0.2.1", 80), None, "192.0.2.1 has no IPv6 address");
     let two = (DB, json!({"name": "eth0", "expected_ipv4_addrs": ["192.0.2.1", "192.0.2.2"]}));
     let more = [two, inbound(json!([{"dst_nets": ["192.0.2.2/32"]}]))];
-    check(&more, &Question::tcp("198.51.100.1", " DB. ", 80), None, "db (192.0.2.1) is denied, 198.51.100.1 to db (192.0.2.2) is allowed");
+    check(
+        &more,
+        &Question::tcp("198.51.100.1", " DB. ", 80),
+        None,
+        "db (192.0.2.1) is denied, 198.51.100.1 to db (192.0.2.2) is allowed",
+    );
 }
 
 #[test]
 fn a_staged_policy_replaces_its_namesake_in_either_key_format() {
     let legacy = "/calico/v1/policy/tier/default/policy/";
-    for (enforced, staged) in [(POLICY.to_owned(), POLICY.replace("Global", "StagedGlobal")), (format!("{legacy}p"), format!("{legacy}staged:p"))] {
+    for (enforced, staged) in [
+        (POLICY.to_owned(), POLICY.replace("Global", "StagedGlobal")),
+        (format!("{legacy}p"), format!("{legacy}staged:p")),
+    ] {
         let allowing = (&*enforced, inbound(json!([{"action": "allow"}])).1);
         let mut question = Question::tcp("198.51.100.1", "db", 80);
         let elsewhere = [allowing.clone(), (&*staged, json!({"selector": "has(other)"}))];
@@ -71,7 +94,11 @@ fn a_staged_policy_replaces_its_namesake_in_either_key_format() {
         question.connection.staged = true;
         check(&elsewhere, &question, Some(Verdict::Denied), "no policy and no profile allows it");
         check(std::slice::from_ref(&allowing), &question, Some(Verdict::Allowed), "policy p, rule 1");
-        question.staged_deletions.push(PolicyName { kind: "GlobalNetworkPolicy".into(), namespace: String::new(), name: "p".into() });
+        question.staged_deletions.push(PolicyName {
+            kind: "GlobalNetworkPolicy".into(),
+            namespace: String::new(),
+            name: "p".into(),
+        });
         check(&[allowing], &question, Some(Verdict::Denied), "no policy and no profile allows it");
     }
 }

@@ -15,7 +15,8 @@ struct Round {
 #[test]
 fn every_recorded_case_gets_the_firewalls_verdict() {
     for version in ["3.30", "3.32", "3.33"] {
-        let file = std::fs::File::open(format!("{}/tests/data/{version}.jsonl.zst", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let file =
+            std::fs::File::open(format!("{}/tests/data/{version}.jsonl.zst", env!("CARGO_MANIFEST_DIR"))).unwrap();
         let (mut total, mut unknown) = (0, 0);
         for round in serde_json::Deserializer::from_slice(&zstd::decode_all(file).unwrap()).into_iter() {
             let Round { keys, hosts, cases } = round.unwrap();

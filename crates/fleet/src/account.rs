@@ -1,18 +1,16 @@
 //! A host's ServiceAccount and what hangs off it. Everything is owned by the account, so deleting that deletes all.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Context, Result};
 use k8s_openapi::{
     api::core::v1::{ConfigMap, Secret, ServiceAccount},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::{Serialize, de::DeserializeOwned};
-use serval_enrollment::{Contents, Envelope};
+use serval_enrollment::{Contents, Envelope, host_as_label};
 use serval_k8s::{
     api::{Api, Verb},
     kinds::{self, Key, Kind},
-    object::{self, MetadataOnly, label, text_map},
+    object::{self, MetadataOnly, annotation, label, text_map},
 };
 use serval_plan::{
     address::is_dns_name,
@@ -21,11 +19,13 @@ use serval_plan::{
 
 use crate::tokens;
 
-/// A host's name as Felix reports it, which is in lower case. It must fit a label.
+/// A host's name as Felix reports it, which is in lower case.
 pub fn host_name(given: &str) -> Result<String, String> {
     let name = given.trim().trim_end_matches('.').to_ascii_lowercase();
-    if !is_dns_name(&name) || name.len() > 63 {
-        return Err(format!("{given:?} is not a host name of up to 63 letters, digits, '-' and '.'"));
+    if !is_dns_name(&name) {
+        return Err(format!(
+            "{given:?} is not a host name: it takes up to 253 letters, digits, '-' and '.', with up to 63 between two dots"
+        ));
     }
     if ["default", names::HOST_IDENTITY].contains(&name.as_str()) {
         return Err(format!("{name} is the name of an account that hosts share or Kubernetes makes"));
@@ -79,8 +79,20 @@ impl Role {
         if self == Self::Vacancy { names::AWAITED_LABEL } else { names::HOST_LABEL }
     }
 
-    fn labels(self, host: &str, manager: &str) -> Option<BTreeMap<String, String>> {
-        text_map([(self.host_label(), host), (names::ROLE_LABEL, self.name()), (names::MANAGED_BY, manager)])
+    /// The host whose object this is.
+    pub fn host_of(self, metadata: &ObjectMeta) -> Option<&str> {
+        annotation(metadata, self.host_label()).or(label(metadata, self.host_label()))
+    }
+
+    /// A name that is too long for the label is also in an annotation with the same key.
+    fn mark(self, metadata: &mut ObjectMeta, host: &str, manager: &str) {
+        let short = host_as_label(host);
+        let labels =
+            text_map([(self.host_label(), &short), (names::ROLE_LABEL, self.name()), (names::MANAGED_BY, manager)]);
+        metadata.labels.get_or_insert_default().extend(labels.unwrap_or_default());
+        if short != host {
+            metadata.annotations.get_or_insert_default().insert(self.host_label().to_owned(), host.to_owned());
+        }
     }
 }
 
@@ -121,7 +133,7 @@ impl<'a> Account<'a> {
     /// `metadata` holds any further labels and annotations.
     pub async fn create(api: &'a Api, host: &'a str, mut metadata: ObjectMeta) -> Result<Self> {
         let key = kinds::SERVICE_ACCOUNT.within(HOSTS_NAMESPACE, host);
-        metadata.labels.get_or_insert_default().extend(Role::Host.labels(host, api.manager()).unwrap_or_default());
+        Role::Host.mark(&mut metadata, host, api.manager());
         let account = ServiceAccount { metadata, automount_service_account_token: Some(false), ..Default::default() };
         Ok(Self { api, host, metadata: api.write(Verb::Create, &key, &key.object(&account)).await?.metadata })
     }
@@ -143,13 +155,13 @@ impl<'a> Account<'a> {
     pub async fn add(&self, kind: Kind, name: &str, role: Role, body: &impl Serialize) -> Result<object::Object> {
         let key = kind.within(HOSTS_NAMESPACE, name);
         let mut object = key.object(body);
-        object.metadata.labels = role.labels(self.host, self.api.manager());
+        role.mark(&mut object.metadata, self.host, self.api.manager());
         object.metadata.owner_references = kinds::SERVICE_ACCOUNT.as_owner(&self.metadata);
         Ok(self.api.write(Verb::Create, &key, &object).await?)
     }
 
     async fn parts<T: DeserializeOwned>(&self, kind: Kind, role: Role) -> Result<Vec<T>> {
-        let selector = format!("{}={},{}", role.host_label(), self.host, role.selector());
+        let selector = format!("{}={},{}", role.host_label(), host_as_label(self.host), role.selector());
         let mut found = Vec::new();
         self.api.list(kind, Some(HOSTS_NAMESPACE), &selector, |object| found.push(object)).await?;
         Ok(found)

@@ -49,7 +49,7 @@ pub struct Spec {
     pub cidrs: Vec<String>,
 
     /// What a host's name must match. A * stands for any characters, and a ? for one. The default is *.
-    #[schemars(pattern("^[-a-z0-9.*?]{1,63}$"))]
+    #[schemars(pattern("^[-a-z0-9.*?]{1,253}$"))]
     pub name_pattern: Option<String>,
 
     /// How many hosts the group may have. The default is 1000.

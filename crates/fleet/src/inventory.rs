@@ -16,7 +16,8 @@ use serval_k8s::{
 };
 use serval_plan::names;
 
-/// With 100,000 hosts and names of 63 characters, each takes half of a ConfigMap's limit.
+/// With 100,000 hosts and names of 63 characters, each takes half of a ConfigMap's limit. With names of 253, there is
+/// room for 50,000.
 pub const PAGES: usize = 16;
 const VERSION: &str = "1";
 

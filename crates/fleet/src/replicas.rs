@@ -75,7 +75,13 @@ impl Viewer {
     }
 
     /// Gets `path` from one replica.
-    pub async fn get<T: DeserializeOwned>(&self, api: &Api, namespace: &str, pod: &str, path: &str) -> Result<T, Failure> {
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        api: &Api,
+        namespace: &str,
+        pod: &str,
+        path: &str,
+    ) -> Result<T, Failure> {
         let uri = format!("/api/v1/namespaces/{namespace}/pods/https:{pod}:{}/proxy{path}", names::GATEWAY_PORT);
         let request = http::Request::get(uri).header("serval-authorization", &self.authorization).body(Vec::new());
         api.exchange(request.map_err(|error| Failure { code: None, message: error.to_string() })?).await
@@ -90,7 +96,8 @@ impl Viewer {
         path: &str,
     ) -> Survey<T> {
         let mut survey = Survey::default();
-        let answers = stream::iter(replicas).map(async |replica| (replica, self.get(api, namespace, &replica.name, path).await));
+        let answers =
+            stream::iter(replicas).map(async |replica| (replica, self.get(api, namespace, &replica.name, path).await));
         let mut answers = answers.buffered(PARALLEL);
         while let Some((Replica { name, is_overdue }, answer)) = answers.next().await {
             match answer {

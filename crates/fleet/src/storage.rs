@@ -28,13 +28,16 @@ pub async fn find(api: &Api) -> Result<CalicoApi> {
             return signs.decide().context(NO_CRD);
         }
         for (kind, is_ready) in kinds::CLUSTER_INFORMATIONS.into_iter().zip(&mut signs.is_ready) {
-            *is_ready = if_allowed::<ClusterInformation>(api, &kind.named("default")).await?.and_then(|it| it.is_ready());
+            *is_ready =
+                if_allowed::<ClusterInformation>(api, &kind.named("default")).await?.and_then(|it| it.is_ready());
         }
         for namespace in TYPHA_NAMESPACES {
             let typha = if_allowed::<Deployment>(api, &kinds::DEPLOYMENT.within(namespace, names::TYPHA)).await?;
-            let containers = typha.and_then(|typha| typha.spec?.template.spec).into_iter().flat_map(|pod| pod.containers);
+            let containers =
+                typha.and_then(|typha| typha.spec?.template.spec).into_iter().flat_map(|pod| pod.containers);
             let mut variables = containers.flat_map(|container| container.env.unwrap_or_default());
-            signs.typha_group = signs.typha_group.or(variables.find(|it| it.name == calico::GROUP_VARIABLE).and_then(|it| it.value));
+            signs.typha_group =
+                signs.typha_group.or(variables.find(|it| it.name == calico::GROUP_VARIABLE).and_then(|it| it.value));
         }
     }
     signs.decide().context(NO_CRD)

@@ -40,7 +40,8 @@ pub fn lasting(account: &ObjectMeta) -> (String, Secret) {
         ..Default::default()
     };
     // The token is a function of the Secret's name, so a name is never used twice.
-    (format!("{name}-{:016x}", rand::random::<u64>()), secret)
+    let start = name[..name.floor_char_boundary(253 - 17)].trim_end_matches('.');
+    (format!("{start}-{:016x}", rand::random::<u64>()), secret)
 }
 
 /// Whether a Secret is that of this account, and not of a deleted one with the same name.

@@ -2,27 +2,26 @@
 
 use std::{
     fmt,
-    path::PathBuf,
-    sync::{Arc, OnceLock},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
 use http::{
     HeaderValue, Method,
     header::{ACCEPT, CONTENT_TYPE},
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ListMeta, ObjectMeta, Preconditions};
 use kube::{
-    Client, Config, Resource,
+    Client, Resource,
     api::{DynamicObject, ListParams},
-    config::{KubeConfigOptions, Kubeconfig},
     core::Request,
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
+pub use crate::client::{Choice, choose, config};
 use crate::{
+    client,
     kinds::{Key, Kind},
     object::{self, MetadataOnly, Object},
 };
@@ -34,41 +33,6 @@ const MAX_ERROR_CHARS: usize = 600;
 /// Objects in one page of a list.
 const PAGE: u32 = 500;
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1";
-
-/// What kubectl's `--kubeconfig` and `--context` say.
-#[derive(Debug, Default)]
-pub struct Choice {
-    pub kubeconfig: Option<PathBuf>,
-    pub context: Option<String>,
-}
-
-static CHOICE: OnceLock<Choice> = OnceLock::new();
-
-/// Sets the cluster for the whole process, as `KUBECONFIG` does. Only the first call counts.
-pub fn choose(choice: Choice) {
-    let _ = CHOICE.set(choice);
-}
-
-pub async fn config() -> anyhow::Result<Config> {
-    let Choice { kubeconfig, context } = CHOICE.get_or_init(Choice::default);
-    let options = KubeConfigOptions { context: context.clone(), ..Default::default() };
-    let chosen = match kubeconfig {
-        Some(path) => {
-            Config::from_custom_kubeconfig(Kubeconfig::read_from(path).context("--kubeconfig")?, &options).await
-        }
-        None if context.is_some() => Config::from_kubeconfig(&options).await,
-        None => return Config::infer().await.map_err(|error| anyhow::anyhow!("no cluster: set KUBECONFIG ({error})")),
-    };
-    chosen.context("cannot use the kubeconfig")
-}
-
-async fn client(retries: bool) -> anyhow::Result<Client> {
-    // An error means that a provider is installed already.
-    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let mut config = config().await?;
-    (config.default_retry, config.connect_timeout) = (retries, Some(DEADLINE));
-    Client::try_from(config).context("cannot set up the cluster's client")
-}
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Verb {
@@ -143,12 +107,12 @@ pub struct Api {
 impl Api {
     /// It tries nothing twice: callers retry with their own pauses, and report the failure meanwhile.
     pub async fn connect(manager: &'static str) -> anyhow::Result<Self> {
-        Ok(Self { client: client(false).await?, manager, report: Arc::new(drop) })
+        Ok(Self { client: client::new(false, DEADLINE).await?, manager, report: Arc::new(drop) })
     }
 
     /// For a person at a terminal, who would rather wait out a busy server.
     pub async fn connect_with_retries(manager: &'static str) -> anyhow::Result<Self> {
-        Ok(Self { client: client(true).await?, manager, report: Arc::new(drop) })
+        Ok(Self { client: client::new(true, DEADLINE).await?, manager, report: Arc::new(drop) })
     }
 
     pub fn reporting_to(self, report: impl Fn(WriteReport) + Send + Sync + 'static) -> Self {
@@ -187,7 +151,11 @@ impl Api {
 
     /// Every object of a kind as of this moment, in all namespaces, and the resource version of that moment. With no
     /// pages, the API server answers from its cache once that has caught up.
-    pub async fn list_now<T: DeserializeOwned>(&self, kind: Kind, only_metadata: bool) -> Result<(Vec<T>, String), Failure> {
+    pub async fn list_now<T: DeserializeOwned>(
+        &self,
+        kind: Kind,
+        only_metadata: bool,
+    ) -> Result<(Vec<T>, String), Failure> {
         let accept = if only_metadata { METADATA_LIST } else { "application/json" };
         let request = http::Request::get(collection(&kind.named(""))).header(ACCEPT, accept).body(Vec::new());
         let page: Page<T> = self.exchange_within(WHOLE_LIST_DEADLINE, request.map_err(unanswered)?).await?;
@@ -196,8 +164,10 @@ impl Api {
 
     /// An object as it was at a resource version. It fails with a 410 once etcd has forgotten that, after five minutes.
     pub async fn get_as_of(&self, key: &Key, version: u64) -> Result<Option<Object>, Failure> {
-        let query = format!("?fieldSelector=metadata.name%3D{}&resourceVersion={version}&resourceVersionMatch=Exact", key.name);
-        let page: Page<Object> = read(self.send(Method::GET, collection(key) + &query, "application/json", None).await?)?;
+        let query =
+            format!("?fieldSelector=metadata.name%3D{}&resourceVersion={version}&resourceVersionMatch=Exact", key.name);
+        let page: Page<Object> =
+            read(self.send(Method::GET, collection(key) + &query, "application/json", None).await?)?;
         Ok(page.items.and_then(|mut items| items.pop()))
     }
 

@@ -4,9 +4,11 @@
 
 pub mod api;
 pub mod calico;
+mod client;
 mod editable;
 pub mod kinds;
 pub mod object;
+mod proxied;
 pub mod runtime;
 
 pub use editable::Editable;

@@ -108,6 +108,26 @@ impl Access {
     }
 }
 
+/// What a kubeconfig says of its server, as [`print`] takes it.
+#[derive(Clone)]
+pub struct Server {
+    pub url: String,
+    /// PEM.
+    pub authority: Option<String>,
+    pub proxy_url: Option<String>,
+}
+
+impl Server {
+    pub fn from_kubeconfig(files: &mut Files, path: &Path) -> Result<Self> {
+        let Selected { cluster, .. } = document::select(files, &[path.to_owned()])?;
+        Ok(Self {
+            url: server(given(&cluster.server).unwrap_or_default())?.to_string().trim_end_matches('/').to_owned(),
+            authority: embedded(files, &cluster.certificate_authority_data, &cluster.certificate_authority)?,
+            proxy_url: given(&cluster.proxy_url).map(str::to_owned),
+        })
+    }
+}
+
 /// The kubeconfig that gives what [`Access::with_token`] does, with the token in a file.
 pub fn print(server: &str, authority: Option<String>, token_file: &Path, proxy_url: Option<&str>) -> String {
     // A JSON string is a YAML one too.

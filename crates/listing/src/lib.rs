@@ -7,7 +7,7 @@
 mod delivery;
 mod presence;
 
-pub use delivery::{Delivery, Receipt, Reach, Standing};
+pub use delivery::{Delivery, Reach, Receipt, Standing};
 pub use presence::{Presence, Roll, cloned};
 use serde::{Deserialize, Serialize};
 

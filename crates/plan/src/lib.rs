@@ -10,7 +10,8 @@ pub mod names;
 pub mod pki;
 mod plan;
 pub mod resource;
+pub mod rotation;
 pub mod scaling;
 pub mod site;
 
-pub use plan::{Child, Inputs, Obstacle, Plan, Problem, ReadError, Reason, ca_key, plan, workload};
+pub use plan::{Child, Inputs, Obstacle, Plan, Problem, ReadError, Reason, ca_key, directions_key, plan, workload};

@@ -8,6 +8,8 @@ pub const TIGERA_STATUS: &str = "non-cluster-hosts";
 pub const CONTROLLER: &str = "serval-controller";
 pub const SYSTEM_NAMESPACE: &str = "serval-system";
 pub const CA_SECRET: &str = "serval-ca";
+/// The Secret beside it that records a change of the CA.
+pub const CA_ROTATION: &str = "serval-ca-rotation";
 /// The ServiceAccount, in our namespace, that carries the beacon as a label. It has no rights.
 pub const BEACON: &str = "serval-beacon";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
@@ -29,6 +31,8 @@ pub const ROLE_LABEL: &str = "serval/role";
 /// On the ConfigMap that stands until a machine has joined with a host's newest credential: the host.
 pub const AWAITED_LABEL: &str = "serval/awaits";
 pub const JOIN_ROLE: &str = "join";
+/// On a join's envelope and a group's ServiceAccount: the endpoint and the CAs in the string that was last printed.
+pub const LEADS_TO: &str = "serval/leads-to";
 /// On a join's envelope.
 pub const EXPIRES: &str = "serval/expires";
 /// The group and resource that a host must be able to create for the signer to serve it.

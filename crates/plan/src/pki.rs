@@ -9,9 +9,12 @@ use rcgen::{
     KeyUsagePurpose, PublicKeyData, SanType,
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use serval_enrollment::{JoinString, Trust};
 use serval_k8s::object::secret_text;
 use time::{Duration, OffsetDateTime};
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
+
+use crate::names;
 
 /// Hosts pin the CA and may be off for any time, so it must not run out.
 const CA_LIFETIME: Duration = Duration::days(36_500);
@@ -82,6 +85,10 @@ impl Certificates {
         chain.each().any(|link| self.each().any(|anchor| anchor == link || signed(&anchor, &link)))
     }
 
+    pub fn as_trust(&self) -> Trust {
+        Trust(self.0.iter().map(|der| der.to_vec()).collect())
+    }
+
     fn expiry(&self) -> OffsetDateTime {
         self.leaf().validity().not_after.to_datetime()
     }
@@ -129,11 +136,21 @@ impl Keypair {
     }
 
     pub fn new_ca(now: OffsetDateTime) -> Result<Self> {
-        let mut params = params(Some("serval-ca"), now, CA_LIFETIME);
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let key = rcgen::KeyPair::generate()?;
-        Self::new(params.self_signed(&key)?.pem(), key.serialize_pem())
+        Self::new(ca_params(now).self_signed(&key)?.pem(), key.serialize_pem())
+    }
+
+    /// Signs a CA from [`Self::new_ca`], so that whoever trusts only this one accepts what that one issues.
+    pub fn vouch_for_successor(&self, successor: &Self, now: OffsetDateTime) -> Result<String> {
+        let mut params = ca_params(now);
+        params.serial_number = Some(rand::random::<[u8; 16]>().to_vec().into());
+        params.use_authority_key_identifier_extension = true;
+        Ok(params.signed_by(&successor.key()?, &Issuer::from_ca_cert_der(&self.chain.0[0], self.key()?)?)?.pem())
+    }
+
+    /// The same pair, with further certificates at the end of its chain.
+    pub fn followed_by(&self, pem: &str) -> Result<Self> {
+        Self::new(self.chain_pem.clone() + pem, self.key_pem.clone())
     }
 
     pub fn is_ca(&self) -> bool {
@@ -183,6 +200,12 @@ impl Keypair {
     }
 }
 
+/// What hosts pin for a serving Secret of the user's own: its `ca.crt`, if that vouches for its certificate.
+pub fn pins_of(secret: &Secret, pair: &Keypair) -> Option<Trust> {
+    let bundle = Certificates::parse(&secret_text(secret, names::CA_KEY)?).ok()?;
+    (bundle.0.len() <= JoinString::MAX_AUTHORITIES && bundle.vouch_for(&pair.chain)).then(|| bundle.as_trust())
+}
+
 /// A request whose sender holds its key.
 pub struct CertificateRequest(rcgen::CertificateSigningRequestParams);
 
@@ -202,6 +225,13 @@ impl CertificateRequest {
     pub fn has_address(&self) -> bool {
         self.0.params.subject_alt_names.iter().any(|name| matches!(name, SanType::IpAddress(_)))
     }
+}
+
+fn ca_params(now: OffsetDateTime) -> CertificateParams {
+    let mut params = params(Some("serval-ca"), now, CA_LIFETIME);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    params
 }
 
 fn params(common_name: Option<&str>, now: OffsetDateTime, lifetime: Duration) -> CertificateParams {

@@ -1,7 +1,8 @@
 //! The NonClusterHost resource. Its CRD is generated from these types, so their comments are its manual.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
+use ipnet::IpNet;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{CustomResource, KubeSchema, core::Rule};
 use schemars::JsonSchema;
@@ -16,6 +17,8 @@ use crate::{
 /// Far above any real need; it bounds what one mistyped number can cost.
 pub const MAX_REPLICAS: i32 = 1000;
 const MAX_PARENTS: usize = 8;
+const MAX_ADDITIONAL_NAMES: usize = 7;
+const MAX_RANGES: usize = 64;
 
 const ONE_INSTANCE: &str = "resource name must be 'tigera-secure'";
 const BAD_ENDPOINT: &str = "endpoint must be https://host[:port], with a DNS name or an IP address and no path";
@@ -25,6 +28,10 @@ const PLAIN_RECEIVER: &str = "caConfigMapName and clientSecretName need an https
 const BAD_BOUNDS: &str = "minReplicas must not exceed maxReplicas";
 const ROUTE_NEEDS_NAME: &str = "route needs a DNS name in endpoint: a TLSRoute matches on the TLS server name";
 const BAD_SECCOMP: &str = "localhostProfile must be set for the type Localhost, and for no other";
+const BAD_NAMES: &str = "additionalNames must be up to 7 DNS names or IP addresses, with no scheme and no port";
+const BAD_RANGES: &str = "a list of ranges must hold up to 64, each such as 10.0.0.0/24";
+const POLICY_NEEDS_TYPE: &str = "externalTrafficPolicy needs the type NodePort or LoadBalancer";
+const RANGES_NEED_TYPE: &str = "loadBalancerSourceRanges needs the type LoadBalancer";
 const RESERVED_SECRET: &str = "servingSecretName must not be one of the Secrets that the controller writes";
 
 const NAME: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
@@ -53,6 +60,10 @@ fn fits_limit(resource: &str) -> Rule {
     .message(format!("the {resource} request must not exceed its limit").as_str())
 }
 
+fn are_ranges() -> Rule {
+    Rule::new("self.all(range, isCIDR(range))").message(BAD_RANGES)
+}
+
 fn is_quantity() -> Rule {
     Rule::new("isQuantity(string(self)) && !string(self).startsWith('-')")
         .message("must be a quantity such as 500m or 1Gi")
@@ -79,10 +90,19 @@ fn is_quantity() -> Rule {
     .message(ROUTE_NEEDS_NAME))]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
-    /// Where hosts reach the gateway, as https://host[:port]. The host goes into the serving certificate.
+    /// Where hosts reach the gateway, as https://host[:port]. The host goes into the serving certificate. When it
+    /// changes, hosts move over, and the old one is served until `servalctl endpoint drop` drops it.
     #[schemars(pattern("^https://.+$"), length(max = 268))]
     #[x_kube(validation = Rule::new(is_address("https://", &format!("({PORT})?/?"))).message(BAD_ENDPOINT))]
     pub endpoint: String,
+
+    /// Further DNS names or IP addresses for the serving certificate and the route. Hosts do not move to or from them.
+    #[schemars(length(max = MAX_ADDITIONAL_NAMES), inner(length(max = 253)))]
+    #[x_kube(validation = Rule::new(format!("self.all(name, isIP(name) || name.matches('{NAME}'))")).message(BAD_NAMES))]
+    pub additional_names: Option<Vec<String>>,
+
+    /// The balancers and proxies that may name a host's own address. By default none is believed.
+    pub trusted_proxies: Option<TrustedProxies>,
 
     /// Deprecated: leave it unset to run the gateway. When it is set, as host:port, a separate Typha runs instead
     /// (legacy mode), and hosts reach it and the API server directly.
@@ -174,16 +194,49 @@ pub struct Amounts {
     pub memory: Option<IntOrString>,
 }
 
-#[derive(Debug, Clone, Default, JsonSchema, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, KubeSchema, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TrustedProxies {
+    /// The ranges from which a connection may start with a PROXY header, v1 or v2.
+    #[schemars(length(max = MAX_RANGES), inner(length(max = 43)))]
+    #[x_kube(validation = are_ranges())]
+    pub proxy_protocol: Option<Vec<String>>,
+
+    /// The ranges from which X-Forwarded-For is believed.
+    #[schemars(length(max = MAX_RANGES), inner(length(max = 43)))]
+    #[x_kube(validation = are_ranges())]
+    pub forwarded_for: Option<Vec<String>>,
+}
+
+#[derive(Debug, Clone, Default, KubeSchema, Serialize, Deserialize)]
+#[x_kube(validation = Rule::new("!has(self.externalTrafficPolicy) || has(self.type) && self.type != 'ClusterIP'")
+    .message(POLICY_NEEDS_TYPE))]
+#[x_kube(validation = Rule::new("!has(self.loadBalancerSourceRanges) || has(self.type) && self.type == 'LoadBalancer'")
+    .message(RANGES_NEED_TYPE))]
+#[serde(rename_all = "camelCase")]
 pub struct Service {
     /// The default is ClusterIP.
     pub r#type: Option<ServiceType>,
 
     /// For example, the settings of a cloud load balancer.
     pub annotations: Option<BTreeMap<String, String>>,
+
+    /// With Local, a node passes hosts only to its own replicas, and their addresses stay. The default is Cluster.
+    pub external_traffic_policy: Option<TrafficPolicy>,
+
+    /// The ranges that the load balancer lets in. The default is all.
+    #[schemars(length(max = MAX_RANGES), inner(length(max = 43)))]
+    #[x_kube(validation = are_ranges())]
+    pub load_balancer_source_ranges: Option<Vec<String>>,
 }
 
-#[derive(Debug, Clone, Copy, Default, JsonSchema, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, JsonSchema, Serialize, Deserialize)]
+pub enum TrafficPolicy {
+    Cluster,
+    Local,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
 pub enum ServiceType {
     #[default]
     ClusterIP,
@@ -277,8 +330,8 @@ pub struct Status {
     #[serde(default)]
     pub io_drivers: Vec<IoDriver>,
 
-    /// Available, Progressing and Degraded; for the gateway also LogsEnabled and, with a route, RouteAccepted; in
-    /// legacy mode also SignerEnabled.
+    /// Available, Progressing and Degraded; for the gateway also LogsEnabled and, with a route, RouteAccepted and, while
+    /// the CA is being changed, CARotation; in legacy mode also SignerEnabled.
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     #[serde(default)]
     pub conditions: Vec<Condition>,
@@ -367,6 +420,19 @@ impl ValidSpec {
             "settleSeconds must be from 0 to 86400",
         )?;
 
+        let names = spec.additional_names.as_deref().unwrap_or_default();
+        require(names.len() <= MAX_ADDITIONAL_NAMES && names.iter().all(|name| host_of(name).is_some()), BAD_NAMES)?;
+        let (service, proxies) =
+            (spec.service.clone().unwrap_or_default(), spec.trusted_proxies.clone().unwrap_or_default());
+        let kind = service.r#type.unwrap_or_default();
+        require(service.external_traffic_policy.is_none() || kind != ServiceType::ClusterIP, POLICY_NEEDS_TYPE)?;
+        require(service.load_balancer_source_ranges.is_none() || kind == ServiceType::LoadBalancer, RANGES_NEED_TYPE)?;
+        for ranges in
+            [proxies.proxy_protocol, proxies.forwarded_for, service.load_balancer_source_ranges].iter().flatten()
+        {
+            require(ranges.len() <= MAX_RANGES && ranges.iter().all(|it| it.parse::<IpNet>().is_ok()), BAD_RANGES)?;
+        }
+
         let mut referenced = vec![&spec.serving_secret_name];
         require(!OWN_SECRETS.contains(&spec.serving_secret_name.as_deref().unwrap_or_default()), RESERVED_SECRET)?;
         if let Some(profile) = &spec.seccomp_profile {
@@ -390,9 +456,18 @@ impl ValidSpec {
         Ok(Self { spec, endpoint, typha_endpoint, log_receiver })
     }
 
+    /// `additionalNames`, as a certificate names them.
+    pub fn additional_hosts(&self) -> impl Iterator<Item = String> {
+        self.spec.additional_names.iter().flatten().filter_map(|name| host_of(name))
+    }
+
     pub fn mode(&self) -> Mode {
         if self.typha_endpoint.is_some() { Mode::Legacy } else { Mode::Gateway }
     }
+}
+
+fn host_of(name: &str) -> Option<String> {
+    name.parse::<IpAddr>().ok().map(|ip| ip.to_string()).or_else(|| is_dns_name(name).then(|| name.to_owned()))
 }
 
 impl Mode {

@@ -239,7 +239,11 @@ impl ClientSession {
 
     /// As [`Self::report_health`], with text that the gateway shows in its listing.
     pub fn report_all(&mut self, felix_version: &str, faults: Faults, report: &str) -> bool {
-        self.report(&Message::HealthReport { felix_version: felix_version.to_owned(), faults, report: report.to_owned() })
+        self.report(&Message::HealthReport {
+            felix_version: felix_version.to_owned(),
+            faults,
+            report: report.to_owned(),
+        })
     }
 
     /// A probe that has come since the last call. Give it to [`Self::confirm`] once Felix has all that came before it.

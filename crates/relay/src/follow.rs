@@ -11,7 +11,7 @@ use serval_protocol::{
     limits::{BEACON_OVERDUE, OLDER_VIEW_WAIT},
     message::{ClientHello, SyncStatus, Update},
 };
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
 use crate::{
@@ -57,11 +57,13 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
                 Some(reason) => info!(syncer, reason, retry_in = ?pause, "moving to another replica"),
                 None => warn!(syncer, error = format!("{cause:#}"), retry_in = ?pause, "no upstream connection"),
             }
-            self.hub.attend(sleep(pause)).await;
+            let shared = self.hub.shared.clone();
+            let _ = self.hub.attend(timeout(pause, shared.moved.notified())).await;
         }
     }
 
     async fn connect_and_stream(&mut self) -> Result<Infallible, LinkError> {
+        self.hub.shared.move_due.store(false, Relaxed);
         let opening = self.failover.opening(&self.hub.publisher, Instant::now());
         let mut link = self.hub.attend(Link::open(self.upstream, &opening)).await?;
         let mut found_by = None;
@@ -88,6 +90,9 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
         let mut probe = None;
         loop {
             self.take_in(&mut link, &mut greeted, found_by.take()).await?;
+            if shared.move_due.swap(false, Relaxed) {
+                return Err(LinkError::Session(ClientError::Moved("the endpoint has changed".to_owned())));
+            }
             if let Some(time) = link.session.take_probe() {
                 shared.probes.send_modify(|count| *count += 1);
                 probe = Some((time, *shared.probes.borrow()));
@@ -129,7 +134,9 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
         let host = self.hub.shared.host();
         let is_sent = match (&host.felix_version, host.faults) {
             _ if *host == *reported => false,
-            (version, Some(faults)) => link.session.report_all(version.as_deref().unwrap_or_default(), faults, &host.text),
+            (version, Some(faults)) => {
+                link.session.report_all(version.as_deref().unwrap_or_default(), faults, &host.text)
+            }
             (Some(version), None) => link.session.report_felix(version),
             (None, None) => false,
         };

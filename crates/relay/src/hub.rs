@@ -89,6 +89,9 @@ pub(crate) struct Shared {
     /// There is something to say upstream.
     pub(crate) news: Notify,
     pub(crate) heartbeat_due: AtomicBool,
+    /// The way upstream has changed since the link was opened.
+    pub(crate) move_due: AtomicBool,
+    pub(crate) moved: Notify,
     /// How many probes have come from upstream.
     pub(crate) probes: watch::Sender<u64>,
     /// How many of those Felix has passed.
@@ -176,6 +179,13 @@ impl<T> HubHandle<T> {
         self.shared.news.notify_one();
     }
 
+    /// Has the hub connect to its upstream anew, and soon.
+    pub fn reconnect(&self) {
+        self.shared.move_due.store(true, Ordering::Relaxed);
+        self.shared.news.notify_one();
+        self.shared.moved.notify_waiters();
+    }
+
     /// Lets the hub connect to its upstream, if it has not yet.
     pub fn open(&self) {
         self.shared.opened.notify_one();
@@ -215,6 +225,8 @@ impl<A: Audience> Hub<A> {
             host: Mutex::default(),
             news: Notify::new(),
             heartbeat_due: false.into(),
+            move_due: false.into(),
+            moved: Notify::new(),
             probes: watch::Sender::new(0),
             passed: 0.into(),
         });

@@ -21,7 +21,7 @@ pub use follow::follow;
 pub use hub::{Audience, Hub, HubHandle, Report};
 pub use link::{Connection, Upstream};
 pub use local::{Local, LocalAudience, Order, Standing};
-pub use proxy::Proxy;
+pub use proxy::{PROXY_VARIABLES, Proxy};
 use serval_protocol::Now;
 use tokio::io::{AsyncRead, AsyncWrite};
 

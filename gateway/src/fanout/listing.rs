@@ -9,7 +9,8 @@ use super::{client::Client, feeds::Feeds, mail::Listed, stream::Stream, table::T
 
 pub fn list(table: &mut Table, feeds: &Feeds, wanted: &[String], now: Instant) -> Vec<Listed> {
     let is_wanted = |client: &Client| wanted.is_empty() || wanted.iter().any(|name| Some(&**name) == host_of(client));
-    let listed = |stream: &mut Stream| Some((describe(stream, feeds, now)?, stream.client.greeting.as_ref()?.report.clone()));
+    let listed =
+        |stream: &mut Stream| Some((describe(stream, feeds, now)?, stream.client.greeting.as_ref()?.report.clone()));
     table.streams().filter(|stream| is_wanted(&stream.client)).filter_map(listed).collect()
 }
 

@@ -19,6 +19,7 @@ use crate::{
     auth::Lease,
     connection_limit::Place,
     memory::{Reserved, Share},
+    origin::Trusted,
     tls::TlsStream,
 };
 
@@ -31,6 +32,8 @@ const IDLE_BYTES: u64 = 80 * 1024;
 
 pub struct Activity {
     pub peer: SocketAddr,
+    /// Whose `X-Forwarded-For` is believed.
+    pub proxies: Trusted,
     pub place: Arc<Place>,
     header_timeout: Duration,
     progress: Mutex<HttpProgress>,
@@ -45,8 +48,8 @@ struct HttpProgress {
     kept: Option<Reserved>,
     /// When the first byte came of a request whose head is not complete.
     head_since: Option<Instant>,
-    /// Who was answered with a 101.
-    upgraded: Option<Lease>,
+    /// Who was answered with a 101, and at which address.
+    upgraded: Option<(Lease, SocketAddr)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -60,6 +63,7 @@ pub enum Overdue {
 impl Activity {
     pub fn new(
         peer: SocketAddr,
+        proxies: Trusted,
         place: Arc<Place>,
         permit: UnauthenticatedPermit,
         header_timeout: Duration,
@@ -74,7 +78,7 @@ impl Activity {
             head_since: None,
             upgraded: None,
         };
-        Arc::new(Self { peer, place, header_timeout, progress: Mutex::new(progress) })
+        Arc::new(Self { peer, proxies, place, header_timeout, progress: Mutex::new(progress) })
     }
 
     fn progress(&self) -> MutexGuard<'_, HttpProgress> {
@@ -115,11 +119,11 @@ impl Activity {
         kept.is_some()
     }
 
-    pub fn set_upgraded(&self, lease: Lease) {
-        self.progress().upgraded = Some(lease);
+    pub fn set_upgraded(&self, lease: Lease, peer: SocketAddr) {
+        self.progress().upgraded = Some((lease, peer));
     }
 
-    pub fn take_upgraded(&self) -> Option<Lease> {
+    pub fn take_upgraded(&self) -> Option<(Lease, SocketAddr)> {
         self.progress().upgraded.take()
     }
 

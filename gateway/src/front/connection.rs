@@ -1,6 +1,6 @@
 //! One HTTPS connection, from its handshake to its close or its upgrade.
 
-use std::{convert::Infallible, future::poll_fn, pin::Pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, future::poll_fn, net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
 
 use http::{Request, StatusCode};
 use hyper::{
@@ -44,6 +44,7 @@ pub struct Upgraded {
     /// What was decrypted beyond the request.
     pub early: Vec<u8>,
     pub lease: Lease,
+    pub peer: SocketAddr,
 }
 
 /// Answers requests until the connection ends or is upgraded.
@@ -88,9 +89,9 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
     let http1::Parts { io, read_buf, .. } = connection.into_parts();
     let (mut stream, peer) = (io.into_inner().stream, activity.peer);
     match (ended, overdue, activity.take_upgraded()) {
-        (Ok(()), None, Some(lease)) => {
+        (Ok(()), None, Some((lease, peer))) => {
             // A copy, because `read_buf` pins hyper's whole buffer.
-            return Some(Upgraded { stream, early: read_buf[..].to_vec(), lease });
+            return Some(Upgraded { stream, early: read_buf[..].to_vec(), lease, peer });
         }
         (Err(error), ..) if error.is_parse() => {
             let reason = if error.is_parse_too_large() { "head_too_large" } else { "bad_http" };

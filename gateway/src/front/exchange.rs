@@ -1,6 +1,7 @@
 //! One request from its head to the end of its response: what it holds, and its line in the access log.
 
 use std::{
+    net::SocketAddr,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -27,6 +28,8 @@ const MAX_LOGGED_PATH: usize = 512;
 
 pub struct Exchange {
     pub route: Route,
+    /// The client, which a trusted proxy can name for each request.
+    pub peer: SocketAddr,
     pub has_body: bool,
     pub identity: Option<Arc<Identity>>,
     /// Why the gateway itself refused.
@@ -53,6 +56,7 @@ impl Exchange {
         metrics.requests_in_flight.get_or_create(&[("route", route.class())]).inc();
         Self {
             route,
+            peer: activity.proxies.forwarded_for(request.headers(), activity.peer),
             has_body: !request.body().is_end_stream(),
             identity: None,
             error: None,
@@ -89,7 +93,7 @@ impl Drop for Exchange {
         self.activity.request_ended();
         self.metrics.requests_in_flight.get_or_create(&[("route", route)]).dec();
         let Self { method, path, error, .. } = &*self;
-        let (peer, user) = (self.activity.peer, self.identity.as_ref().map(|identity| identity.name.as_str()));
+        let (peer, user) = (self.peer, self.identity.as_ref().map(|identity| identity.name.as_str()));
         let duration_ms = self.started.elapsed().as_micros() as f64 / 1000.0;
         match error {
             None => info!(%peer, user, route, %method, path, status, duration_ms, "request"),

@@ -62,12 +62,22 @@ impl Queries {
                 thread::sleep(SPACING.saturating_sub(started.elapsed()));
             }
         })?;
-        Ok(Self { hubs, mailboxes, scopes, places: Semaphore::new(MAX_OPEN), jobs, process: rand::random(), moments: 0.into() })
+        Ok(Self {
+            hubs,
+            mailboxes,
+            scopes,
+            places: Semaphore::new(MAX_OPEN),
+            jobs,
+            process: rand::random(),
+            moments: 0.into(),
+        })
     }
 
     pub async fn answer(&self, query: Query, parameters: &str) -> Result<Response<String>, Failure> {
         let all = |name: &'static str| {
-            form_urlencoded::parse(parameters.as_bytes()).filter(move |(key, _)| key == name).map(|(_, value)| value.into_owned())
+            form_urlencoded::parse(parameters.as_bytes())
+                .filter(move |(key, _)| key == name)
+                .map(|(_, value)| value.into_owned())
         };
         let body = match query {
             Query::Hosts => json(&self.list(all("host").take(MAX_WANTED).collect()).await),
@@ -77,12 +87,17 @@ impl Queries {
             }
             Query::Explain => {
                 let question = serde_json::from_str::<Question>(&all("question").next().unwrap_or_default());
-                let question = question.map_err(|error| bad_request(format!("the question cannot be read: {error}")))?;
+                let question =
+                    question.map_err(|error| bad_request(format!("the question cannot be read: {error}")))?;
                 self.about_store(move |store| Ok(json(&cluster(store).explain(&question)?))).await?
             }
             Query::Policies => match (all("host").next(), all("policy").next()) {
-                (Some(host), None) => self.about_store(move |store| Ok(json(&cluster(store).policies_of_host(&host)?))).await?,
-                (None, Some(name)) => self.about_store(move |store| Ok(json(&cluster(store).hosts_of_policy(&name)?))).await?,
+                (Some(host), None) => {
+                    self.about_store(move |store| Ok(json(&cluster(store).policies_of_host(&host)?))).await?
+                }
+                (None, Some(name)) => {
+                    self.about_store(move |store| Ok(json(&cluster(store).hosts_of_policy(&name)?))).await?
+                }
                 _ => return Err(bad_request("give either a host or a policy".to_owned())),
             },
             Query::Progress => self.progress().await?,
@@ -108,7 +123,8 @@ impl Queries {
     async fn progress(&self) -> Result<String, Failure> {
         let read = |store: &Frozen| {
             let revision = |entry: &Entry| entry.as_update(UpdateType::Unknown).own_revision().unwrap_or(0);
-            let mark = store.get(format!("/calico/v1/policy/profile/ksa.serval-system.{INSPECTOR_ACCOUNT}/labels").as_bytes());
+            let mark =
+                store.get(format!("/calico/v1/policy/profile/ksa.serval-system.{INSPECTOR_ACCOUNT}/labels").as_bytes());
             Ok((mark.map_or(0, revision), Progress::of(store.under(b"").map(|entry| (entry.key(), revision(entry))))))
         };
         let (mark, progress) = self.about_store(read).await?;
@@ -134,15 +150,22 @@ impl Queries {
     ) -> Result<T, Failure> {
         let _place = self.places.try_acquire().map_err(|_| too_many())?;
         let store = self.hubs[SyncerType::Felix as usize].freeze().await;
-        let store = store.ok_or_else(|| Failure::new(StatusCode::CONFLICT, "this replica has no policy from Typha yet"))?;
+        let store =
+            store.ok_or_else(|| Failure::new(StatusCode::CONFLICT, "this replica has no policy from Typha yet"))?;
         self.paced(move || work(&store)).await
     }
 
-    async fn paced<T: Send + 'static>(&self, work: impl FnOnce() -> Result<T, Refusal> + Send + 'static) -> Result<T, Failure> {
+    async fn paced<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Failure> {
         let (reply, answered) = oneshot::channel();
         self.jobs.try_send(Box::new(move || _ = reply.send(work()))).map_err(|_| too_many())?;
         let failed = |_| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "a bug in the gateway kept it from answering");
-        answered.await.map_err(failed)?.map_err(|refusal| Failure::new(StatusCode::UNPROCESSABLE_ENTITY, refusal.to_string()))
+        answered
+            .await
+            .map_err(failed)?
+            .map_err(|refusal| Failure::new(StatusCode::UNPROCESSABLE_ENTITY, refusal.to_string()))
     }
 }
 

@@ -143,7 +143,7 @@ impl Router {
                     }
                     Basis::Memory => Basis::Memory,
                 };
-                self.open_tunnel(&request, token, (caller, basis), &exchange.activity).map(boxed)
+                self.open_tunnel(&request, token, (caller, basis), exchange).map(boxed)
             }
             Route::Api | Route::Claims => {
                 let api = self.api_server.as_ref();
@@ -161,7 +161,7 @@ impl Router {
                     Acting::As(&caller.identity)
                 };
                 let proxy = if is_claim { claims } else { proxy };
-                let forwarded = proxy.forward(api, request, acting, exchange.activity.peer.ip()).await?;
+                let forwarded = proxy.forward(api, request, acting, exchange.peer.ip()).await?;
                 exchange.reservation = Some(forwarded.reservation);
                 Ok(forwarded.response.map(|body| body.map_err(Into::into).boxed_unsync()))
             }
@@ -195,8 +195,8 @@ impl Router {
         exchange: &mut Exchange,
     ) -> Result<(&'h str, Caller, Basis), Failure> {
         // The API server's pod proxy, which is how `servalctl` reaches each replica, keeps `Authorization` for itself.
-        let relayed = auth::bearer(headers, "serval-authorization")
-            .filter(|_| matches!(exchange.route, Route::Query(_)));
+        let relayed =
+            auth::bearer(headers, "serval-authorization").filter(|_| matches!(exchange.route, Route::Query(_)));
         let token = relayed.or_else(|| auth::bearer(headers, "authorization"));
         let auth = &self.routes.auth;
         let is_tunnel = exchange.route == Route::Tunnel;
@@ -248,7 +248,7 @@ impl Router {
         request: &Request<Incoming>,
         token: &str,
         (caller, basis): (Caller, Basis),
-        activity: &Activity,
+        Exchange { activity, peer, .. }: &Exchange,
     ) -> Result<Response<String>, Failure> {
         let Routes { auth, draining, .. } = &*self.routes;
         if draining.is_cancelled() {
@@ -264,7 +264,7 @@ impl Router {
         if basis == Basis::Memory {
             self.metrics().outage_admissions.inc();
         }
-        activity.set_upgraded(lease);
+        activity.set_upgraded(lease, *peer);
         Ok(response)
     }
 

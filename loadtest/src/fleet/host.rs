@@ -7,9 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rustls::ClientConfig;
 use serval_protocol::{
     client::{ClientSession, MaskSource},
+    health::Faults,
     message::ClientHello,
     websocket::Transport,
 };
@@ -23,6 +23,7 @@ use tokio::{
 use super::{
     Shared, lock,
     meter::Meter,
+    target::OwnTls,
     view::{Checker, View},
 };
 
@@ -51,7 +52,7 @@ pub(super) struct Host {
 
 /// What lasts from one connection to the next.
 struct Life<'s> {
-    tls: Arc<ClientConfig>,
+    tls: OwnTls,
     /// Until the first InSync.
     joining: Option<SemaphorePermit<'s>>,
     /// Since when it has had no connection that is in sync. `None` while it has one.
@@ -118,9 +119,10 @@ impl Host {
         let held = lock(&self.view).begin(shared, mask.is_some());
         let hello = ClientHello { held, ..shared.plan.hello(self.number) };
         let mut session = ClientSession::new(hello, mask, now());
-        let connect = shared.target.connect(self.number, life.tls.clone(), &meter, || session.take_output());
+        let connect = shared.target.connect(self.number, &mut life.tls, &meter, || session.take_output());
         let (mut stream, mut buffer) = Box::pin(connect).await?;
         buffer.reserve(READ_SIZE);
+        let mut has_reported = false;
         let mut ordered = std::pin::pin!(self.ordered.notified());
         loop {
             {
@@ -140,6 +142,10 @@ impl Host {
             // A simulated host is its own Felix.
             if let Some(probe) = session.take_probe() {
                 session.confirm(probe);
+            }
+            if !has_reported {
+                let report = lock(&shared.report).clone();
+                has_reported = report.is_none_or(|report| session.report_all("", Faults::default(), &report));
             }
             if let output @ [_, ..] = &session.take_output()[..] {
                 stream.write_all(output).await?;

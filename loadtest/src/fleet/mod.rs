@@ -71,6 +71,8 @@ struct Shared {
     synced: AtomicU64,
     totals: Mutex<Totals>,
     timing: Mutex<Timing>,
+    /// What each host says of itself on each connection, as an agent does.
+    report: Mutex<Option<String>>,
     /// The first host's failure.
     failure: Mutex<Option<String>>,
 }
@@ -112,9 +114,10 @@ impl Fleet {
             .enable_all()
             .build()?;
         let hosts: Vec<_> = (0..plan.hosts).map(|number| Arc::new(Host::new(number, plan.held.clone()))).collect();
-        let (mirror, synced, totals, timing, failure) = Default::default();
+        let (mirror, synced, totals, timing, report, failure) = Default::default();
         let joining = Semaphore::new(plan.joining);
-        let shared = Arc::new(Shared { target, plan, catalog, mirror, joining, synced, totals, timing, failure });
+        let shared =
+            Arc::new(Shared { target, plan, catalog, mirror, joining, synced, totals, timing, report, failure });
         hosts.iter().for_each(|host| _ = runtime.spawn(host.clone().run(shared.clone())));
         Ok(Self { _runtime: runtime, shared, hosts })
     }
@@ -125,6 +128,11 @@ impl Fleet {
 
     pub fn target(&self) -> &Target {
         &self.shared.target
+    }
+
+    /// For new connections.
+    pub fn set_report(&self, report: &str) {
+        *lock(&self.shared.report) = Some(report.to_owned());
     }
 
     fn check(&self) -> Result<()> {

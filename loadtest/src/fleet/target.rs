@@ -16,11 +16,22 @@ use tokio_util::io::{InspectReader, InspectWriter};
 
 use super::{lock, meter::Meter};
 
+/// What hosts check the server with.
+struct Trust {
+    server_name: ServerName<'static>,
+    tls: ClientConfig,
+}
+
+/// One host's copy of that, with its own session cache.
+pub(super) struct OwnTls {
+    source: Arc<Trust>,
+    config: Arc<ClientConfig>,
+}
+
 pub struct Target {
     /// Each connection goes to one of them at random, as through a Service.
     servers: Mutex<Vec<Uri>>,
-    server_name: ServerName<'static>,
-    tls: ClientConfig,
+    trust: Mutex<Arc<Trust>>,
     /// Hosts take these in turn. With none, they speak Typha's protocol straight after the handshake.
     authorizations: Vec<HeaderValue>,
 }
@@ -34,8 +45,7 @@ impl Target {
     ) -> Self {
         Self {
             servers: Mutex::new(vec![server]),
-            server_name,
-            tls,
+            trust: Mutex::new(Arc::new(Trust { server_name, tls })),
             authorizations: authorization.into_iter().collect(),
         }
     }
@@ -64,32 +74,42 @@ impl Target {
         Ok(())
     }
 
+    /// For new connections, as when agents have followed a new endpoint or a new CA.
+    pub fn redirect(&self, server: Uri, server_name: ServerName<'static>, tls: ClientConfig) {
+        let mut servers = lock(&self.servers);
+        (*servers, *lock(&self.trust)) = (vec![server], Arc::new(Trust { server_name, tls }));
+    }
+
     pub(super) fn transport(&self) -> Transport {
         if !self.authorizations.is_empty() { Transport::WebSocket } else { Transport::Raw }
     }
 
     /// Real hosts share no session cache, and Felix has none.
-    pub(super) fn tls_for_one_host(&self) -> Arc<ClientConfig> {
-        let mut tls = self.tls.clone();
+    pub(super) fn tls_for_one_host(&self) -> OwnTls {
+        let source = lock(&self.trust).clone();
+        let mut tls = source.tls.clone();
         (tls.resumption, tls.alpn_protocols) = match self.transport() {
             Transport::WebSocket => (Resumption::in_memory_sessions(16), tunnel::protocols()),
             Transport::Raw => (Resumption::disabled(), Vec::new()),
         };
-        Arc::new(tls)
+        OwnTls { source, config: Arc::new(tls) }
     }
 
     /// Also returns what arrived behind the upgrade. `meter` starts there.
     pub(super) async fn connect<'b>(
         &self,
         host: usize,
-        tls: Arc<ClientConfig>,
+        tls: &mut OwnTls,
         meter: &'b Meter,
         opening: impl FnOnce() -> Vec<u8>,
     ) -> Result<(Box<dyn Stream + 'b>, Vec<u8>)> {
         let server = lock(&self.servers).choose(&mut rand::rng()).context("there is no server")?.clone();
+        if !Arc::ptr_eq(&tls.source, &lock(&self.trust)) {
+            *tls = self.tls_for_one_host();
+        }
         let tcp = InspectReader::new(Proxy::default().connect(&server).await?, |wire| meter.received(wire));
         let tcp = InspectWriter::new(tcp, |wire| meter.sent(wire));
-        let mut stream = dial::tls(tcp, self.server_name.clone(), tls).await?;
+        let mut stream = dial::tls(tcp, tls.source.server_name.clone(), tls.config.clone()).await?;
         let mut sent = 0;
         let opening = || {
             let opening = opening();

@@ -45,7 +45,8 @@ struct Sightings {
 
 impl Explain {
     pub async fn run(&self, api: &Api) -> Result<()> {
-        let (inspector, staged_deletions) = tokio::try_join!(Inspector::new(api, &self.location), self.staged_deletions(api))?;
+        let (inspector, staged_deletions) =
+            tokio::try_join!(Inspector::new(api, &self.location), self.staged_deletions(api))?;
         let question = Question { staged_deletions, ..Question::new(self.connection.clone()) };
         let given = [&self.connection.from, &self.connection.to].map(|name| name.trim().to_ascii_lowercase());
         let mut sightings = Sightings::of(&inspector, given.into()).await;
@@ -91,11 +92,14 @@ impl Explain {
 
 impl Sightings {
     async fn of(inspector: &Inspector<'_>, hosts: Vec<String>) -> Self {
-        let survey: Survey = inspector.ask_all("/hosts", &Vec::from_iter(hosts.iter().map(|host| ("host", &**host)))).await;
+        let survey: Survey =
+            inspector.ask_all("/hosts", &Vec::from_iter(hosts.iter().map(|host| ("host", &**host)))).await;
         let mut rows = roster::merge(&survey, &Default::default());
         // One host cannot speak for another.
         rows.retain(|row| {
-            row.connection.as_ref().is_some_and(|it| it.syncer == "felix" && it.enrolled().is_none_or(|name| name == row.host))
+            row.connection
+                .as_ref()
+                .is_some_and(|it| it.syncer == "felix" && it.enrolled().is_none_or(|name| name == row.host))
         });
         Self { asked: hosts, rows, is_complete: survey.failures.is_empty() }
     }

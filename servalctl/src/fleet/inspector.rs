@@ -37,7 +37,12 @@ impl<'a> Inspector<'a> {
         Ok(())
     }
 
-    pub async fn ask<T: DeserializeOwned>(&self, replica: &str, route: &str, parameters: &[(&str, &str)]) -> Result<T, Failure> {
+    pub async fn ask<T: DeserializeOwned>(
+        &self,
+        replica: &str,
+        route: &str,
+        parameters: &[(&str, &str)],
+    ) -> Result<T, Failure> {
         self.viewer.get(self.api, &self.namespace, replica, &path(route, parameters)).await
     }
 
@@ -46,7 +51,12 @@ impl<'a> Inspector<'a> {
     }
 
     /// The answer of the first replica that gives one, starting with `preferred`.
-    pub async fn ask_any<T: DeserializeOwned>(&self, preferred: Option<&str>, route: &str, parameters: &[(&str, &str)]) -> Result<T> {
+    pub async fn ask_any<T: DeserializeOwned>(
+        &self,
+        preferred: Option<&str>,
+        route: &str,
+        parameters: &[(&str, &str)],
+    ) -> Result<T> {
         let others = self.replicas.iter().map(|replica| &*replica.name).filter(|name| Some(*name) != preferred);
         let mut failures = Vec::new();
         for replica in preferred.into_iter().chain(others) {

@@ -3,17 +3,18 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rustls::pki_types::{CertificateDer, pem::PemObject};
-use serval_enrollment::{JoinString, LegacyTypha};
+use serde_json::json;
+use serval_enrollment::{JoinString, LegacyTypha, Trust};
 use serval_files::Files;
 use serval_k8s::{
     api::{self, Api},
     kinds,
     object::{Object, config_text, secret_text},
 };
+use serval_listing::HostReport;
 use serval_plan::{address::Address, names, resource::ValidSpec};
 
-use super::Location;
+use super::{Location, change};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Where hosts join")]
@@ -45,6 +46,14 @@ pub struct JoinTarget {
     pub legacy: Option<LegacyTypha>,
 }
 
+impl JoinTarget {
+    /// The value of [`names::LEADS_TO`] for a string that is printed now.
+    pub fn leads_to(&self) -> String {
+        let trusts = Some(Trust(self.authorities.clone()).fingerprints());
+        json!(HostReport { endpoint: Some(self.server.clone()), trusts, ..HostReport::default() }).to_string()
+    }
+}
+
 impl Settings {
     pub async fn find(&self, api: &Api) -> Result<JoinTarget> {
         let namespace = self.location.namespace(api).await?;
@@ -69,10 +78,14 @@ impl Settings {
             .context("there is no NonClusterHost to say where hosts join: apply one, or give --server")?;
 
         let serving_secret = resource.and_then(|resource| resource.spec.serving_secret_name);
+        // During a change of the CA, a string pins both.
+        let directions = change::directions(api).await.ok().flatten().map(|(directions, _)| directions);
+        let both = directions.filter(|directions| directions.is_changing).map(|directions| directions.authorities.0);
         let authorities = match (&self.ca_file, api_server, serving_secret) {
             _ if self.public_ca => Vec::new(),
             (Some(path), _, _) => Files::default().parse(path, authorities).context("--ca-file")?,
             (None, Some(config), _) => config.root_cert.unwrap_or_default(),
+            (None, None, _) if both.is_some() => both.unwrap_or_default(),
             (None, None, Some(name)) => {
                 let key = kinds::SECRET.within(&namespace, &name);
                 let ca = api.get(&key).await?.and_then(|secret| secret_text(&secret, names::CA_KEY));
@@ -87,6 +100,5 @@ impl Settings {
 }
 
 fn authorities(pem: &str) -> Result<Vec<Vec<u8>>> {
-    serval_plan::pki::Certificates::parse(pem)?;
-    Ok(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().map(|der| der.to_vec()).collect())
+    Ok(serval_plan::pki::Certificates::parse(pem)?.as_trust().0)
 }

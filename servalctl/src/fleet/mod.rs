@@ -1,5 +1,6 @@
 //! `servalctl`'s commands for hosts. They run with the rights of whoever calls them.
 
+mod change;
 mod enroll;
 mod explain;
 mod group;
@@ -59,6 +60,14 @@ pub enum Command {
 
     /// Wait until every connected host's Felix has all that the API server holds now.
     Wait(wait::Wait),
+
+    /// Change the CA that hosts trust, in stages, under a running fleet.
+    #[command(subcommand)]
+    Ca(change::Ca),
+
+    /// Manage the endpoints that spec.endpoint has had.
+    #[command(subcommand)]
+    Endpoint(change::Endpoint),
 }
 
 impl Command {
@@ -73,6 +82,8 @@ impl Command {
                 Self::Status(status) => status.run(&connect().await?).await,
                 Self::Explain(explain) => explain.run(&connect().await?).await,
                 Self::Policies(policies) => policies.run(&connect().await?).await,
+                Self::Ca(ca) => ca.run(&connect().await?).await,
+                Self::Endpoint(endpoint) => endpoint.run(&connect().await?).await,
                 Self::Wait(wait) => wait.run(&connect().await?).await,
             }
         })

@@ -52,7 +52,8 @@ fn rows(endpoint: &EndpointPolicies) -> Vec<[String; COLUMNS.len()]> {
             rules(policy.egress_rules),
         ]
     };
-    let of_profile = |name: &str| [&endpoint.endpoint, "profile", "", "", "", "Profile", name, "", ""].map(str::to_owned);
+    let of_profile =
+        |name: &str| [&endpoint.endpoint, "profile", "", "", "", "Profile", name, "", ""].map(str::to_owned);
     let none = endpoint.profiles.is_empty().then_some("(none, so the rest is denied)");
     let profiles = endpoint.profiles.iter().map(String::as_str).chain(none).map(of_profile);
     endpoint.policies.iter().map(of_policy).chain(profiles).collect()

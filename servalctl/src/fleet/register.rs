@@ -14,7 +14,6 @@ use serval_fleet::{
 use serval_k8s::{
     api::{Api, Failure},
     kinds::{self, Kind},
-    object::label,
 };
 use serval_plan::names;
 
@@ -72,7 +71,7 @@ pub fn of(endpoints: Vec<Endpoint>, enrolled: HashSet<String>) -> Register {
 /// The hosts that have an object of this kind and role.
 pub async fn hosts_with(api: &Api, kind: Kind, role: Role) -> Result<HashSet<String>, Failure> {
     let mut hosts = HashSet::new();
-    let note = |metadata| hosts.extend(label(&metadata, role.host_label()).map(str::to_owned));
+    let note = |metadata| hosts.extend(role.host_of(&metadata).map(str::to_owned));
     api.list_metadata(kind, Some(names::HOSTS_NAMESPACE), &role.selector(), note).await?;
     Ok(hosts)
 }

@@ -15,9 +15,14 @@ use serval_k8s::{
 use serval_plan::{
     names,
     resource::{self, Condition, Mode},
+    rotation,
 };
 
-use super::{Location, register, roster, table};
+use super::{
+    Location,
+    change::{self, Laggards, Need},
+    register, roster, table,
+};
 
 #[derive(Debug, clap::Args)]
 pub struct Status {
@@ -37,6 +42,15 @@ type Tally = BTreeMap<String, i64>;
 struct Summary {
     mode: Option<Mode>,
     endpoint: Option<String>,
+    /// They are served until they are dropped.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    former_endpoints: Vec<String>,
+    /// The stage of a change of the CA.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ca_rotation: Option<String>,
+    /// Whom the next step of either change would strand.
+    #[serde(skip_serializing_if = "Laggards::is_empty")]
+    not_ready: Laggards,
     namespace: String,
     replicas: Replicas,
     drivers: Tally,
@@ -86,12 +100,19 @@ impl Summary {
         };
 
         // In legacy mode nobody knows who is connected.
-        let mut rows = Vec::new();
+        let (mut rows, mut need, mut not_ready) = (Vec::new(), Need::default(), Laggards::new());
         if status.mode == Some(Mode::Gateway) {
             let survey = replicas::survey(api, &namespace, "/hosts").await?;
             match endpoints::all_cached(api).await {
                 // An identity that has neither an endpoint nor a connection is no problem.
                 Ok(endpoints) => rows = roster::merge(&survey, &register::of(endpoints, Default::default())),
+                Err(error) => problems.push(format!("{error:#}")),
+            }
+            let directions =
+                register::if_allowed(change::directions(api).await.context("cannot tell what is changing"));
+            match directions.map(|found| found.map(|(directions, _)| Need::of(&directions)).unwrap_or_default()) {
+                Ok(found) if found == need => {}
+                Ok(found) => (not_ready, need) = (register::if_allowed(found.laggards(api, &survey).await)?, found),
                 Err(error) => problems.push(format!("{error:#}")),
             }
             problems.extend(survey.failures.into_iter().map(|failure| failure.message));
@@ -102,6 +123,13 @@ impl Summary {
             mode: status.mode,
             // As it is written, since the spec may be invalid.
             endpoint: resource.data.pointer("/spec/endpoint").and_then(|url| url.as_str()).map(str::to_owned),
+            former_endpoints: need.left,
+            ca_rotation: status
+                .conditions
+                .iter()
+                .find(|it| it.r#type == rotation::CONDITION)
+                .map(|it| it.reason.clone()),
+            not_ready,
             namespace,
             replicas: Replicas { wanted: status.replicas, ready: status.ready_replicas },
             drivers: status.io_drivers.into_iter().map(|entry| (entry.driver, entry.replicas.into())).collect(),
@@ -131,7 +159,11 @@ impl Summary {
             ("Felix versions", describe(&self.felix_versions)),
             ("Agent versions", describe(&self.agent_versions)),
         ];
-        let lines = facts.into_iter().chain(self.problems.iter().map(|problem| ("Problem", problem.clone())));
+        let changes = (self.former_endpoints.iter().map(|url| ("Former endpoint", url.clone())))
+            .chain(self.ca_rotation.clone().map(|stage| ("CA rotation", stage)))
+            .chain(change::describe(&self.not_ready).into_iter().map(|line| ("Not ready", line)));
+        let lines =
+            facts.into_iter().chain(changes).chain(self.problems.iter().map(|problem| ("Problem", problem.clone())));
         lines.map(|(title, value)| format!("{title:16}{}\n", printable(&value))).collect()
     }
 }

@@ -5,7 +5,10 @@ use k8s_openapi::api::{
     rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject},
 };
 use kube::api::ObjectMeta;
-use serval_enrollment::certificate::{CLIENT_NAME, SIGNER};
+use serval_enrollment::{
+    Directions,
+    certificate::{CLIENT_NAME, SIGNER},
+};
 use serval_fleet::inventory;
 use serval_k8s::{
     kinds::{self, Kind},
@@ -124,9 +127,11 @@ pub fn host() -> Vec<Object> {
     let own_tokens = only(rule(&[""], &["serviceaccounts/token"], &["create"]), &[HOST_IDENTITY]);
     // Never `list` or `watch`: an envelope's name is the right to it.
     let envelopes = on(kinds::CONFIG_MAP, &["get", "delete"]);
+    let directions = only(on(kinds::CONFIG_MAP, &["get"]), &[Directions::NAME]);
     let hosts = accounts_of(HOSTS_NAMESPACE);
     let mut objects = Identity::new(HOSTS_NAMESPACE, HOST_IDENTITY)
         .grant_to(hosts.clone(), HOST_IDENTITY, None, everywhere)
+        .grant_to(hosts.clone(), Directions::NAME, Some(SYSTEM_NAMESPACE), vec![directions])
         .grant_to(hosts, "serval-envelopes", Some(HOSTS_NAMESPACE), vec![envelopes])
         .grant(Some(HOSTS_NAMESPACE), vec![own_tokens])
         .objects;
@@ -177,6 +182,8 @@ pub fn controller(site: &Site) -> Vec<Object> {
         only(rule(&operator, &["tigerastatuses/status"], &["update"]), &[names::TIGERA_STATUS]),
         only(on(kinds::INSTALLATION, READ), &["default"]),
         rule(CALICO, &["hostendpoints"], READ),
+        // Their locks tell which group is in use while Calico migrates from one to the other.
+        only(rule(CALICO, &["clusterinformations"], READ), &["default"]),
         // The signer of legacy mode.
         on(kinds::CSR, READ),
         rule(
@@ -194,6 +201,8 @@ pub fn controller(site: &Site) -> Vec<Object> {
     ];
     let at_home = vec![
         only(on(kinds::SECRET, &["get", "list", "watch", "create", "patch"]), &[names::CA_SECRET]),
+        only(on(kinds::SECRET, &["list", "watch"]), &[names::CA_ROTATION]),
+        only(on(kinds::CONFIG_MAP, APPLY), &[Directions::NAME]),
         on(kinds::LEASE, &["create"]),
         only(on(kinds::LEASE, &["get", "update"]), &[CONTROLLER]),
         only(on(kinds::SERVICE_ACCOUNT, &["get", "patch"]), &[names::BEACON]),

@@ -46,7 +46,11 @@ impl Desk {
         stage.world.run_pods("serval", GATEWAY);
         let desk = Self { link: gateway.typha().serve(&[("/calico/v1/Ready", "true")]), gateway, stage };
         let own = "/calico/v1/policy/NetworkPolicy/calico-system/default.serval";
-        desk.pass_on(&desk.stage.world.child("networkpolicies", "default.serval"), own, json!({"selector": "has(k8s-app)"}));
+        desk.pass_on(
+            &desk.stage.world.child("networkpolicies", "default.serval"),
+            own,
+            json!({"selector": "has(k8s-app)"}),
+        );
         desk
     }
 
@@ -89,8 +93,13 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
         let address = format!("198.51.100.{number}");
         let host = stage.joined(&[name, "--interface=*", "--address", &address, "--label", &format!("role={role}")]);
         let profiles = ["projectcalico-default-allow"];
-        let value = json!({"name": "*", "expected_ipv4_addrs": [address], "labels": {"role": role}, "profile_ids": profiles});
-        desk.pass_on(&world.get(&format!("{ENDPOINTS}/{name}")), &format!("/calico/v1/host/{name}/endpoint/{name}"), value);
+        let value =
+            json!({"name": "*", "expected_ipv4_addrs": [address], "labels": {"role": role}, "profile_ids": profiles});
+        desk.pass_on(
+            &world.get(&format!("{ENDPOINTS}/{name}")),
+            &format!("/calico/v1/host/{name}/endpoint/{name}"),
+            value,
+        );
         host
     });
     let write = |kind: &str, plural: &str, spec: Value| {
@@ -98,7 +107,9 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
         world.get(&format!("/apis/{V1}/{plural}/db"))
     };
     let policy = |order: u32| write("GlobalNetworkPolicy", "globalnetworkpolicies", json!({"order": order}));
-    let staged = |action: &str| write("StagedGlobalNetworkPolicy", "stagedglobalnetworkpolicies", json!({"stagedAction": action}));
+    let staged = |action: &str| {
+        write("StagedGlobalNetworkPolicy", "stagedglobalnetworkpolicies", json!({"stagedAction": action}))
+    };
     let all = json!([{"action": "allow"}]);
     let profile = json!({"inbound_rules": all, "outbound_rules": all}).to_string();
     desk.link.send(&[("/calico/v1/policy/profile/projectcalico-default-allow/rules", &profile)]);
@@ -120,7 +131,8 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     assert_eq!(report, json!({"delivered": 2, "behind": {}, "gone": ["off"], "error": null}));
     assert_has(&printed(desk.wait(&["-l", "role=dbs"]), 1), "the selector matches no HostEndpoint");
 
-    let explain = |args: &str, code| printed(stage.servalctl(&["explain"]).args(args.split(' ')).output().unwrap(), code);
+    let explain =
+        |args: &str, code| printed(stage.servalctl(&["explain"]).args(args.split(' ')).output().unwrap(), code);
     let allowed = explain("--from web-1 --to db-1 --port 5432", 0);
     assert_has(&allowed, "allow   tier default, policy db, rule 1: ");
     assert_has(&allowed, "Warning: db-1 is not enforcing its policy: AddressMissing.");
@@ -138,9 +150,15 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
 
     // A host may not ask a replica, and nor may the controller's viewer.
     let kubeconfig = hosts[0].path("etc/kubeconfig");
-    let viewer = desk.gateway.setup.file("viewer", &std::fs::read_to_string(&kubeconfig).unwrap().replace("kubeconfig.token", "viewer"));
-    std::fs::write(hosts[0].path("etc/viewer"), world.cluster.token("serval-system", "serval-viewer").unwrap()).unwrap();
-    for (kubeconfig, route) in [(&kubeconfig, "/explain"), (&kubeconfig, "/policies"), (&kubeconfig, "/progress"), (&viewer, "/delivery")] {
+    let viewer = desk
+        .gateway
+        .setup
+        .file("viewer", &std::fs::read_to_string(&kubeconfig).unwrap().replace("kubeconfig.token", "viewer"));
+    std::fs::write(hosts[0].path("etc/viewer"), world.cluster.token("serval-system", "serval-viewer").unwrap())
+        .unwrap();
+    for (kubeconfig, route) in
+        [(&kubeconfig, "/explain"), (&kubeconfig, "/policies"), (&kubeconfig, "/progress"), (&viewer, "/delivery")]
+    {
         let refusal = run(world.cluster.kubectl_command(kubeconfig).unwrap().args(["get", "--raw", route]));
         assert_has(&refusal.unwrap_err(), "nonclusterhosts/policy");
     }
@@ -148,7 +166,11 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     // The mark overtakes a write and a deletion, but a write that changes nothing holds nobody up.
     let edited = policy(2);
     assert_has(&printed(desk.wait(&["--timeout=3s"]), 1), "GlobalNetworkPolicy db has not reached it");
-    desk.pass_on(&edited, KEY, json!({"selector": "role == 'db'", "inbound_rules": [{"action": "allow", "moon": "full"}]}));
+    desk.pass_on(
+        &edited,
+        KEY,
+        json!({"selector": "role == 'db'", "inbound_rules": [{"action": "allow", "moon": "full"}]}),
+    );
     world.send("PATCH", &format!("{POLICIES}/db"), json!({"metadata": {"annotations": {"note": "x"}}}));
     staged("Delete");
     desk.link.send(&[(&staged_key, "")]);
@@ -165,7 +187,10 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     assert_has(&own("--from 203.0.113.1 --to 203.0.113.2 --port 22", 1), "a host answers only for itself");
     eventually("the copy is on disk", || hosts[0].path("state/policy").exists());
     drop(agents);
-    assert_has(&own("--from db-1 --to 203.0.113.1 --port 80", 0), "no agent runs, so this is the policy that was stored");
+    assert_has(
+        &own("--from db-1 --to 203.0.113.1 --port 80", 0),
+        "no agent runs, so this is the policy that was stored",
+    );
 }
 
 /// Run it with release builds. It prints the figures of `docs/performance.md`.
@@ -178,7 +203,8 @@ fn ten_thousand_hosts_and_a_hundred_thousand_pods() {
     let (stage, api) = (&desk.stage, &desk.stage.world.cluster.api);
     let address = |first: u8, number: usize| std::net::Ipv4Addr::from((u32::from(first) << 24) + number as u32);
     for page in Vec::from_iter(0..HOSTS).chunks(50) {
-        let create = |host| api.spawn(Method::POST, ENDPOINTS, calico::host_endpoint(V1, &format!("host-{host}"), true));
+        let create =
+            |host| api.spawn(Method::POST, ENDPOINTS, calico::host_endpoint(V1, &format!("host-{host}"), true));
         for (host, stored) in page.iter().zip(api.finish(page.iter().map(create)).unwrap()) {
             let value = json!({"name": "eth0", "expected_ipv4_addrs": [address(172, *host)], "labels": {"role": "db"}});
             desk.pass_on(&stored.parse().unwrap(), &format!("/calico/v1/host/host-{host}/endpoint/host-{host}"), value);
@@ -188,14 +214,29 @@ fn ten_thousand_hosts_and_a_hundred_thousand_pods() {
         let labels = json!({"app": format!("app-{}", pod % 500), "projectcalico.org/namespace": "team", "projectcalico.org/orchestrator": "k8s"});
         let ports = json!([{"name": "http", "protocol": "tcp", "port": 8080}]);
         let value = json!({"state": "active", "name": "cali0", "profile_ids": ["kns.team"], "ipv4_nets": [format!("{}/32", address(10, pod))], "labels": labels, "ports": ports});
-        desk.link.send_at("1", &[(&format!("/calico/v1/host/node-{}/workload/k8s/team%2fpod-{pod}/endpoint/eth0", pod % 100), &value.to_string())]);
+        desk.link.send_at(
+            "1",
+            &[(
+                &format!("/calico/v1/host/node-{}/workload/k8s/team%2fpod-{pod}/endpoint/eth0", pod % 100),
+                &value.to_string(),
+            )],
+        );
     }
     for number in 0..1000 {
-        let stored = api.call(Method::POST, POLICIES, object(V1, "GlobalNetworkPolicy", None, &format!("p{number}"), json!({"spec": {}})));
+        let stored = api.call(
+            Method::POST,
+            POLICIES,
+            object(V1, "GlobalNetworkPolicy", None, &format!("p{number}"), json!({"spec": {}})),
+        );
         let value = json!({"selector": format!("app == 'app-{number}'"), "outbound_rules": [{"action": "allow"}]});
-        desk.pass_on(&stored.unwrap().parse().unwrap(), &format!("/calico/v1/policy/GlobalNetworkPolicy//p{number}"), value);
+        desk.pass_on(
+            &stored.unwrap().parse().unwrap(),
+            &format!("/calico/v1/policy/GlobalNetworkPolicy//p{number}"),
+            value,
+        );
     }
-    let ca = Bundle::from_pem(&Pair::of(&stage.world.get("/api/v1/namespaces/serval-system/secrets/serval-ca")).cert).unwrap();
+    let ca = Bundle::from_pem(&Pair::of(&stage.world.get("/api/v1/namespaces/serval-system/secrets/serval-ca")).cert)
+        .unwrap();
     let tls = serval_tls::client_config(Verifier::host_name(ca), None);
     let target = Target::new(format!("https://{ADDRESS}").parse().unwrap(), GATEWAY.into(), tls, None);
     let target = target.with_tokens(&[stage.world.cluster.token("serval-hosts", "tigera-noncluster-host").unwrap()]);
@@ -220,6 +261,10 @@ fn ten_thousand_hosts_and_a_hundred_thousand_pods() {
         assert_has(&printed(output.0, 0), "10000 of 10000 connected hosts");
         let started = Instant::now();
         stage.ctl(&["explain", "--from", &address(10, 507).to_string(), "--to=host-9999", "--port=80"]);
-        println!("delay {delay:?}: wait returned {:?} after the last delivery; explain took {:?}", output.1.saturating_duration_since(delivered), started.elapsed());
+        println!(
+            "delay {delay:?}: wait returned {:?} after the last delivery; explain took {:?}",
+            output.1.saturating_duration_since(delivered),
+            started.elapsed()
+        );
     }
 }

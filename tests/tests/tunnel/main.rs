@@ -9,6 +9,8 @@ mod freshness;
 mod go;
 mod loadtest;
 mod middleboxes;
+mod origins;
+mod proxies;
 mod released;
 mod scopes;
 mod stalls;

@@ -260,7 +260,7 @@ async fn grant(
     sealer: Sealer,
 ) -> Result<Verdict> {
     let (api, host) = (fleet.api, &endpoint.node);
-    let kind = fleet.writable_endpoints().await?;
+    let kind = fleet.writable_endpoints()?;
     let metadata = ObjectMeta {
         labels: text_map([(names::GROUP_LABEL, group)]),
         annotations: text_map([(names::CLAIM_ANNOTATION, fingerprint)]),

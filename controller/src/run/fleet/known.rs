@@ -17,6 +17,7 @@ use serval_fleet::{
     group::HostGroup,
 };
 use serval_k8s::{
+    calico::CalicoApi,
     kinds::{self, Kind},
     object::{self, Object, annotation, label},
 };
@@ -68,6 +69,7 @@ pub type Groups = BTreeMap<String, Option<Arc<HostGroup>>>;
 pub struct Known {
     client: Client,
     apis_changed: watch::Receiver<()>,
+    calico: watch::Receiver<Option<CalicoApi>>,
     /// Told whenever a read would give another answer.
     pub changed: Arc<Notify>,
     crd: Watches<(), ()>,
@@ -79,10 +81,11 @@ pub struct Known {
 }
 
 impl Known {
-    pub fn new(client: Client, apis_changed: watch::Receiver<()>) -> Self {
+    pub fn new(client: Client, apis_changed: watch::Receiver<()>, calico: watch::Receiver<Option<CalicoApi>>) -> Self {
         Self {
             client,
             apis_changed,
+            calico,
             changed: Arc::default(),
             crd: Watches::new(),
             identities: Watches::new(),
@@ -112,6 +115,10 @@ impl Known {
             self.watch(kinds::CRD, None, Config::default().fields(&name), drop::<PartialObjectMeta>)
         };
         self.crd.read((), start, |found| !found.is_empty())
+    }
+
+    pub fn calico(&self) -> Option<CalicoApi> {
+        *self.calico.borrow()
     }
 
     pub fn groups(&self) -> Result<Groups, ReadError> {
@@ -145,8 +152,8 @@ impl Known {
             uid: metadata.uid.unwrap_or_default(),
         };
         let start = || self.watch(kinds::SERVICE_ACCOUNT, Some(names::HOSTS_NAMESPACE), Config::default(), keep);
-        let [first, second] = kinds::HOST_ENDPOINTS;
-        let kind = if self.placements(first, |_| ()) == Err(ReadError::Unserved) { second } else { first };
+        let kind = self.calico().ok_or(ReadError::Pending)?.stored(kinds::HOST_ENDPOINTS);
+        self.placements.keep_only(&kind);
         self.identities
             .read((), start, |identities| self.placements(kind, |placements| view(identities, placements)))?
     }

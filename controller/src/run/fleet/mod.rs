@@ -10,19 +10,15 @@ use std::{
     cell::RefCell,
     collections::{BTreeSet, HashSet},
     convert::Infallible,
-    time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serval_fleet::endpoints;
-use serval_k8s::{api::Api, kinds::Kind};
+use serval_k8s::{api::Api, calico::CalicoApi, kinds::Kind};
 use tokio::sync::watch;
 
 use self::known::Known;
 use super::metrics::Metrics;
-
-/// For how long the API group that HostEndpoints are written to is remembered.
-const WRITABLE_FOR: Duration = Duration::from_secs(60);
 
 /// What the roll call and the claims share.
 struct Fleet<'a> {
@@ -30,7 +26,6 @@ struct Fleet<'a> {
     metrics: &'a Metrics,
     known: Known,
     attendance: RefCell<Attendance>,
-    writable: RefCell<Option<(Kind, Instant)>>,
 }
 
 /// What the last roll call found.
@@ -47,6 +42,7 @@ struct Attendance {
 pub struct Links {
     pub typha_namespace: String,
     pub apis_changed: watch::Receiver<()>,
+    pub calico: watch::Receiver<Option<CalicoApi>>,
     /// Nothing is done while there is no gateway.
     pub is_wanted: watch::Receiver<bool>,
     /// The hosts whose credential is on more than one machine.
@@ -58,8 +54,8 @@ pub async fn run(api: Api, metrics: &Metrics, mut links: Links) -> Infallible {
         if links.is_wanted.wait_for(|is_wanted| *is_wanted).await.is_err() {
             return std::future::pending().await;
         }
-        let known = Known::new(api.client.clone(), links.apis_changed.clone());
-        let fleet = Fleet { api: &api, metrics, known, attendance: RefCell::default(), writable: RefCell::default() };
+        let known = Known::new(api.client.clone(), links.apis_changed.clone(), links.calico.clone());
+        let fleet = Fleet { api: &api, metrics, known, attendance: RefCell::default() };
         tokio::select! {
             never = roll_call::run(&fleet, &links.typha_namespace, &links.cloned) => return never,
             never = claims::run(&fleet) => return never,
@@ -69,12 +65,7 @@ pub async fn run(api: Api, metrics: &Metrics, mut links: Links) -> Infallible {
 }
 
 impl Fleet<'_> {
-    async fn writable_endpoints(&self) -> Result<Kind> {
-        if let Some((kind, _)) = self.writable.borrow().filter(|(_, found)| found.elapsed() < WRITABLE_FOR) {
-            return Ok(kind);
-        }
-        let kind = endpoints::writable(self.api).await?;
-        self.writable.replace(Some((kind, Instant::now())));
-        Ok(kind)
+    fn writable_endpoints(&self) -> Result<Kind> {
+        endpoints::writable_in(self.known.calico().context("Calico's HostEndpoints cannot be read yet")?)
     }
 }

@@ -222,13 +222,14 @@ impl RollCall<'_> {
 
 /// The identity goes first. A host that came back just now and lost its endpoint first would be left open.
 async fn remove(fleet: &Fleet<'_>, group: &str, Member { host, uid }: &Member) -> Result<()> {
+    let kind = fleet.writable_endpoints()?;
     if uid.is_some() {
         fleet.api.delete(&kinds::SERVICE_ACCOUNT.within(names::HOSTS_NAMESPACE, host), uid.clone()).await?;
     }
     let is_its = |found: &endpoints::Endpoint| {
         found.node == *host && found.labels.get(names::GROUP_LABEL).is_some_and(|label| label == group)
     };
-    endpoints::delete(fleet.api, fleet.writable_endpoints().await?, host, is_its).await?;
+    endpoints::delete(fleet.api, kind, host, is_its).await?;
     fleet.metrics.group_hosts_removed.inc();
     info!("removed {host} from the group {group}, since it is gone");
     Ok(())

@@ -15,19 +15,20 @@ use serval_k8s::kinds;
 
 use super::{
     container_config::ContainerConfig,
+    directions::{self, Endpoints},
     inputs::ClusterView,
     keys,
     logs::{self, Receiver},
     operator::{self, Installation},
     outcome::{Obstacle, Plan, Reason},
     policy, route,
+    serving::{Authorities, Serving},
     upstream::{TyphaCredentials, reach_typha},
     workload,
 };
 use crate::{
     names::{self, GATEWAY},
-    pki::Keypair,
-    resource::{Scope, Spec, ValidSpec},
+    resource::{Scope, Spec, TrustedProxies, ValidSpec},
 };
 
 pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
@@ -41,6 +42,7 @@ pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
     for name in [names::GATEWAY_POLICY, names::FLUENT_BIT_POLICY] {
         policy::set(cluster, name, None, plan);
     }
+    plan.remove(directions::key());
     route::remove(cluster, plan);
 }
 
@@ -49,7 +51,10 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
     plan.want(cluster.key(kinds::SERVICE, GATEWAY), &service);
     plan.want(cluster.key(kinds::SERVICE, names::PEERS), &peers_service());
     plan.want(cluster.key(kinds::DISRUPTION_BUDGET, GATEWAY), &disruption_budget());
-    route::add(cluster, resource, plan);
+    let endpoints = plan.attempt(Endpoints::find(cluster, resource));
+    if let Some(endpoints) = &endpoints {
+        route::add(cluster, resource, &endpoints.hosts, plan);
+    }
 
     let api_server = plan.attempt(operator::api_override(cluster));
     let receiver = plan.attempt(logs::receiver(cluster, resource));
@@ -62,11 +67,22 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
 
     // Each step runs even if another fails, so that status names everything that needs mending.
     let mut config = ContainerConfig::default();
-    let ca = keys::own_ca(cluster, plan);
-    let ca = plan.attempt(ca);
-    let serving =
-        ca.as_ref().map(|ca| serve(cluster, resource, ca, &mut config, plan)).and_then(|step| plan.attempt(step));
-    let upstream = reach_typha(cluster, ca.as_ref(), &mut config, plan);
+    let authorities = Authorities::find(cluster, plan);
+    let authorities = plan.attempt(authorities);
+    let serving = authorities.as_ref().zip(endpoints).and_then(|(authorities, endpoints)| {
+        let serving = authorities.serve(cluster, resource, &endpoints.hosts, plan);
+        let serving = plan.attempt(serving)??;
+        endpoints.publish(serving.trust.clone(), plan);
+        config.keypair(
+            "serving",
+            &serving.secret,
+            &serving.pair,
+            ["SERVAL_SERVER_CERT_PATH", "SERVAL_SERVER_KEY_PATH"],
+        );
+        Some(serving)
+    });
+    let own_cas = authorities.as_ref().and_then(Authorities::own_pem);
+    let upstream = reach_typha(cluster, own_cas.as_deref(), &mut config, plan);
     let upstream = plan.attempt(upstream);
     let tickets = keys::ticket_secret(cluster, plan);
     let (Some(tickets), Some(serving), Some(upstream), Some(api_server), Some(receiver)) =
@@ -81,6 +97,7 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
         .and_then(|()| deployment(cluster, &resource.spec, config));
     if let Some(body) = plan.attempt(body) {
         plan.want(cluster.key(kinds::DEPLOYMENT, GATEWAY), &body);
+        plan.conditions.extend(authorities.and_then(|authorities| authorities.condition()));
     }
 }
 
@@ -105,39 +122,11 @@ fn disruption_budget() -> PodDisruptionBudget {
     PodDisruptionBudget { metadata: workload::metadata(GATEWAY), spec: Some(spec), status: None }
 }
 
-fn serve(
-    cluster: &ClusterView,
-    resource: &ValidSpec,
-    ca: &Keypair,
-    config: &mut ContainerConfig,
-    plan: &mut Plan,
-) -> Result<Keypair, Obstacle> {
-    let host = &resource.endpoint.host;
-    let (secret, pair) = match resource.spec.serving_secret_name.as_deref() {
-        None => {
-            let identity = keys::service_identity(cluster, GATEWAY, GATEWAY, host);
-            (names::SERVING_SECRET, keys::issued(cluster, names::SERVING_SECRET, ca, &identity, plan)?)
-        }
-        Some(secret) => {
-            let pair = keys::supplied(cluster, secret, "spec.servingSecretName")?;
-            if !pair.chain.identity().covers(host) {
-                let message =
-                    format!("the certificate in the Secret {secret} does not name {host}: issue one that does");
-                return Err(Reason::CertificateError.obstacle(message));
-            }
-            plan.remove(cluster.key(kinds::SECRET, names::SERVING_SECRET));
-            (secret, pair)
-        }
-    };
-    config.keypair("serving", secret, &pair, ["SERVAL_SERVER_CERT_PATH", "SERVAL_SERVER_KEY_PATH"]);
-    Ok(pair)
-}
-
 fn configure_options(
     cluster: &ClusterView,
     spec: &Spec,
     receiver: &Receiver,
-    serving: &Keypair,
+    serving: &Serving,
     upstream: Option<&TyphaCredentials>,
     config: &mut ContainerConfig,
 ) -> Result<(), Obstacle> {
@@ -147,12 +136,19 @@ fn configure_options(
     if spec.scope == Some(Scope::Host) {
         config.set("SERVAL_SCOPE", "host");
     }
+    let TrustedProxies { proxy_protocol, forwarded_for } = spec.trusted_proxies.clone().unwrap_or_default();
+    for (name, ranges) in [("SERVAL_PROXY_PROTOCOL_FROM", proxy_protocol), ("SERVAL_FORWARDED_FOR_FROM", forwarded_for)]
+    {
+        if let Some(ranges) = ranges.filter(|ranges| !ranges.is_empty()) {
+            config.set(name, ranges.join(","));
+        }
+    }
     if spec.accept_tigera_tokens == Some(true) {
         let message = "acceptTigeraTokens needs the operator's CA, and Typha has no TLS here: unset it";
         let upstream = upstream.ok_or_else(|| Reason::ResourceValidationError.obstacle(message))?;
         upstream.trust(config, "SERVAL_TIGERA_ISSUER_CA_BUNDLE_PATH");
     }
-    receiver.configure(cluster, spec.serving_secret_name.is_none().then_some(serving), upstream, config)
+    receiver.configure(cluster, serving.issued(), upstream, config)
 }
 
 fn deployment(cluster: &ClusterView, spec: &Spec, config: ContainerConfig) -> Result<Deployment, Obstacle> {

@@ -31,17 +31,20 @@ pub fn ca_key() -> Key {
     kinds::SECRET.within(names::SYSTEM_NAMESPACE, names::CA_SECRET)
 }
 
-/// Made once and never rewritten, since every host trusts it.
+/// Made once, and rewritten only by `servalctl ca`, since every host trusts it.
 pub fn own_ca(cluster: &ClusterView, plan: &mut Plan) -> Result<Keypair, Obstacle> {
     let key = ca_key();
+    let remedy = |cause: String| {
+        let advice = "restore it, or move the hosts to a new CA with `servalctl ca rotate`";
+        Reason::CertificateError.obstacle(format!("cannot use {key}: {cause}; {advice}"))
+    };
     let Some(secret) = cluster.find::<Secret>(&key)? else {
+        let bundle = cluster.key(kinds::CONFIG_MAP, names::CA_BUNDLE);
+        if cluster.find::<ConfigMap>(&bundle)?.is_some_and(|stored| config_text(&stored, names::CA_KEY).is_some()) {
+            return Err(remedy(format!("it has vanished, and hosts trust it (if none does, delete {bundle} too)")));
+        }
         plan.want(key.clone(), &Keypair::new_ca(cluster.now).map_err(|error| unusable(&key, &error))?.to_secret());
         return Err(Obstacle::Storing);
-    };
-    let remedy = |cause: String| {
-        Reason::CertificateError.obstacle(format!(
-            "cannot use {key}: {cause}; restore it, or delete it to get a new CA that no host trusts yet"
-        ))
     };
     let ca = Keypair::from_secret(&secret, cluster.now).map_err(|error| remedy(format!("{error:#}")))?;
     if ca.is_ca() { Ok(ca) } else { Err(remedy("its certificate is not a CA's".into())) }
@@ -144,26 +147,23 @@ fn describe(identity: &Identity) -> String {
     if names.is_empty() { "no CN and no URI".into() } else { names.join(" or ") }
 }
 
-/// The DNS names of a Service in Typha's namespace, and the host by which it is reached from outside.
-pub fn service_identity(cluster: &ClusterView, common_name: &str, service: &str, outside: &str) -> Identity {
+/// The DNS names of a Service in Typha's namespace, and the hosts by which it is reached from outside.
+pub fn service_identity(cluster: &ClusterView, common_name: &str, service: &str, outside: &[String]) -> Identity {
     let namespace = &cluster.site.typha_namespace;
     let mut hosts = vec![service.to_owned(), format!("{service}.{namespace}"), format!("{service}.{namespace}.svc")];
     hosts.push(cluster.site.service_host(service));
-    if !hosts.iter().any(|host| host == outside) {
-        hosts.push(outside.to_owned());
+    for host in outside {
+        if !hosts.contains(host) {
+            hosts.push(host.clone());
+        }
     }
     Identity { common_name: Some(common_name.to_owned()), hosts, uris: vec![] }
 }
 
 /// The two bundles stay apart, so that a certificate from Serval's CA never passes for the cluster's Typha.
-pub fn publish_bundle(
-    cluster: &ClusterView,
-    ca: &Keypair,
-    typha: Option<&str>,
-    plan: &mut Plan,
-) -> Result<(), Obstacle> {
+pub fn publish_bundle(cluster: &ClusterView, own: &str, typha: Option<&str>, plan: &mut Plan) -> Result<(), Obstacle> {
     let key = cluster.key(kinds::CONFIG_MAP, names::CA_BUNDLE);
-    let files = [(names::CA_KEY, ca.chain_pem.as_str())].into_iter().chain(typha.map(|pem| (names::TYPHA_CA_KEY, pem)));
+    let files = [(names::CA_KEY, own)].into_iter().chain(typha.map(|pem| (names::TYPHA_CA_KEY, pem)));
     let data = files.map(|(name, pem)| (name.to_owned(), pem.to_owned())).collect();
     let stored = cluster.find::<ConfigMap>(&key)?;
     let is_stored = stored.is_some_and(|stored| typha.is_none() || config_text(&stored, names::TYPHA_CA_KEY) == typha);

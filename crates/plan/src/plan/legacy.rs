@@ -75,10 +75,10 @@ fn configure(
         (OPERATOR_SECRET, keys::supplied(cluster, OPERATOR_SECRET, "spec.typhaEndpoint"))
     } else {
         let host = &resource.typha_endpoint.as_ref().unwrap_or(&resource.endpoint).host;
-        let identity = keys::service_identity(cluster, SERVER_NAME, LEGACY, host);
+        let identity = keys::service_identity(cluster, SERVER_NAME, LEGACY, std::slice::from_ref(host));
         (names::LEGACY_SERVER_SECRET, keys::issued(cluster, names::LEGACY_SERVER_SECRET, &ca, &identity, plan))
     };
-    keys::publish_bundle(cluster, &ca, Some(&bundle), plan)?;
+    keys::publish_bundle(cluster, &ca.chain_pem, Some(&bundle), plan)?;
 
     let mut config = ContainerConfig::default();
     config.bundle("serval-ca-bundle", names::CA_BUNDLE, names::TYPHA_CA_KEY, &bundle, "TYPHA_CAFILE");

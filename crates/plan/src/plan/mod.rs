@@ -4,6 +4,7 @@
 //! inputs are missing or broken is left out of the plan, and so stays as it is.
 
 mod container_config;
+mod directions;
 mod gateway;
 mod inputs;
 mod keys;
@@ -13,17 +14,20 @@ mod operator;
 mod outcome;
 mod policy;
 mod route;
+mod serving;
+mod storage;
 #[cfg(test)]
 mod tests;
 mod typha;
 mod upstream;
 pub mod workload;
 
-use serval_k8s::kinds;
+use serval_k8s::{calico::CalicoApi, kinds};
 use time::OffsetDateTime;
 
-use self::inputs::{ClusterView, first_served};
+use self::inputs::ClusterView;
 pub use self::{
+    directions::key as directions_key,
     inputs::{Inputs, ReadError},
     keys::ca_key,
     outcome::{Child, Obstacle, Plan, Problem, Reason},
@@ -53,13 +57,13 @@ pub fn plan(resource: Option<&ValidSpec>, inputs: &dyn Inputs, site: &Site, now:
         Mode::Gateway => gateway::add(&cluster, resource, &mut plan),
         Mode::Legacy => legacy::add(&cluster, resource, &mut plan),
     }
-    plan.hosts = plan.attempt(count_hosts(inputs));
+    (plan.calico, plan.hosts) = plan.attempt(count_hosts(&cluster)).unzip();
     plan
 }
 
-fn count_hosts(inputs: &dyn Inputs) -> Result<i64, Obstacle> {
-    let cause = match first_served(&kinds::HOST_ENDPOINTS, |kind| inputs.count_hosts(kind)) {
-        Ok((_, hosts)) => return Ok(hosts),
+fn count_hosts(cluster: &ClusterView) -> Result<(CalicoApi, i64), Obstacle> {
+    let cause = match storage::read(cluster, kinds::HOST_ENDPOINTS, |kind| cluster.inputs.count_hosts(kind))? {
+        Ok(counted) => return Ok(counted),
         Err(ReadError::Pending) => return Err(Obstacle::Reading),
         Err(ReadError::Unserved) => "the HostEndpoint CRD is missing; install Calico's CRDs".to_owned(),
         Err(ReadError::Failed(error)) => error,

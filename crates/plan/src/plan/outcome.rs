@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use serval_k8s::{
+    calico::CalicoApi,
     kinds::{Key, Kind},
     object::Object,
 };
@@ -66,6 +67,10 @@ pub struct Plan {
     /// The conditions beyond Available, Progressing and Degraded.
     pub conditions: Vec<Condition>,
     pub hosts: Option<i64>,
+    /// Where HostEndpoints are read and written.
+    pub calico: Option<CalicoApi>,
+    /// The hash of the directions for hosts, once those are stored.
+    pub directions: Option<String>,
     /// Whether hosts' certificate requests are ours to answer.
     pub signs: bool,
     /// Some input is still being read, so the plan is not the whole story.

@@ -1,8 +1,6 @@
 //! The Calico policies that let our pods through a default deny.
 
-use k8s_openapi::{
-    apimachinery::pkg::apis::meta::v1::ObjectMeta, kube_aggregator::pkg::apis::apiregistration::v1::APIService,
-};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Serialize;
 use serval_k8s::{
     kinds::{self, Key, Kind},
@@ -10,8 +8,9 @@ use serval_k8s::{
 };
 
 use super::{
-    inputs::{ClusterView, ReadError, first_served},
+    inputs::{ClusterView, ReadError},
     outcome::{Child, Obstacle, Plan, Reason},
+    storage,
 };
 use crate::{address::Address, names};
 
@@ -48,8 +47,10 @@ struct Rule {
 
 /// One end of the traffic that a rule matches. Calico calls this an entity rule.
 #[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Peer {
     selector: Option<String>,
+    namespace_selector: Option<String>,
     nets: Option<Vec<String>>,
     ports: Option<Vec<u16>>,
     services: Option<ServiceMatch>,
@@ -93,16 +94,13 @@ struct Place {
 fn locate(cluster: &ClusterView) -> Result<Option<Place>, Obstacle> {
     let [preferred, fallback] = names::TIERS;
     let any_policy = |kind| cluster.inputs.get(&cluster.key(kind, &format!("{fallback}.{}", names::GATEWAY_POLICY)));
-    let stored_as = match first_served(&kinds::POLICIES, any_policy) {
-        Ok((kind, _)) => kind,
+    let api = match storage::read(cluster, kinds::POLICIES, any_policy)? {
+        Ok((api, _)) => api,
         Err(ReadError::Unserved) => return Ok(None),
         Err(error) => return Err(error.obstacle("Calico's policies")),
     };
-    let is_v1 = stored_as.api_version == kinds::CALICO_V1;
-    let has_tier = cluster.has(&kinds::TIERS[usize::from(!is_v1)].named(preferred))?;
-    let registration = cluster.find::<APIService>(&kinds::API_SERVICE.named("v3.projectcalico.org"))?;
-    let is_aggregated = registration.and_then(|api| api.spec?.service).is_some();
-    let write_as = if is_aggregated { kinds::POLICIES[1] } else { stored_as };
+    let has_tier = cluster.has(&api.stored(kinds::TIERS).named(preferred))?;
+    let (stored_as, write_as) = (api.stored(kinds::POLICIES), api.written(kinds::POLICIES));
     Ok(Some(Place { stored_as, write_as, tier: if has_tier { preferred } else { fallback } }))
 }
 
@@ -141,6 +139,8 @@ fn to_control_plane(cluster: &ClusterView, api_server: Option<&Address>) -> Vec<
         rules.push(allow(protocol, on_ports(&[53])));
         // For a DNS Service whose pods listen on another port.
         rules.push(allow(protocol, service("kube-system", "kube-dns")));
+        let openshift = Some("projectcalico.org/name == 'openshift-dns'".to_owned());
+        rules.push(allow(protocol, Peer { namespace_selector: openshift, ..on_ports(&[5353]) }));
     }
     rules.push(allow("TCP", service("default", "kubernetes")));
     rules.extend(api_server.map(|address| allow("TCP", destination(cluster, address))));

@@ -1,5 +1,7 @@
 //! Exposure through a Gateway API TLSRoute, and what its Gateways make of it.
 
+use std::net::IpAddr;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{self as meta, ObjectMeta};
 use serde::{Deserialize, Serialize};
 use serval_k8s::kinds::{self, Key};
@@ -27,7 +29,7 @@ struct TlsRoute {
 #[serde(rename_all = "camelCase")]
 struct RouteSpec {
     parent_refs: Vec<ParentRef>,
-    hostnames: [String; 1],
+    hostnames: Vec<String>,
     rules: [RouteRule; 1],
 }
 
@@ -105,7 +107,7 @@ pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
     }
 }
 
-pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
+pub fn add(cluster: &ClusterView, resource: &ValidSpec, hosts: &[String], plan: &mut Plan) {
     let Some(route) = &resource.spec.route else { return remove(cluster, plan) };
     let verdict = locate(cluster).and_then(|key| {
         let Some(key) = key else {
@@ -116,7 +118,7 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
         };
         let spec = RouteSpec {
             parent_refs: route.parent_refs.iter().map(|parent| with_namespace(cluster, parent)).collect(),
-            hostnames: [resource.endpoint.host.clone()],
+            hostnames: hosts.iter().filter(|host| host.parse::<IpAddr>().is_err()).cloned().collect(),
             rules: [RouteRule { backend_refs: [Backend { name: names::GATEWAY, port: names::SERVICE_PORT }] }],
         };
         plan.want(key.clone(), &TlsRoute { metadata: workload::metadata(names::GATEWAY), spec });

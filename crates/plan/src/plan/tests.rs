@@ -58,10 +58,10 @@ impl FakeCluster {
         self.put(kinds::DEPLOYMENT, names::TYPHA, json!({"spec": {"template": {"spec": pod}}}));
     }
 
-    /// `spec` needs no endpoint.
+    /// `spec` needs no endpoint of its own.
     fn plan(&self, spec: &Value) -> Plan {
         let mut spec = spec.clone();
-        spec["endpoint"] = json!("https://hosts.example.com");
+        spec.as_object_mut().unwrap().entry("endpoint").or_insert(json!("https://hosts.example.com"));
         let resource = kinds::NON_CLUSTER_HOST.named(names::RESOURCE).object(&json!({"spec": spec}));
         plan(Some(&ValidSpec::new(&resource).unwrap()), self, &site(), self.now)
     }
@@ -126,6 +126,7 @@ fn the_gateway_waits_for_its_keys_and_then_the_plan_is_stable() {
         wanted(&settled),
         [
             "ConfigMap serval-ca-bundle",
+            "ConfigMap serval-directions",
             "Deployment serval",
             "NetworkPolicy default.serval",
             "PodDisruptionBudget serval",
@@ -329,4 +330,76 @@ fn only_the_scope_host_sets_the_gateways_scope() {
     let scope = |spec| gateway_variable(&FakeCluster::new().settle(&spec), "SERVAL_SCOPE");
     assert_eq!(scope(json!({"scope": "Host"})).as_deref(), Some("host"));
     assert_eq!([scope(json!({"scope": "Cluster"})), scope(json!({}))], [None, None]);
+}
+
+#[test]
+fn a_former_endpoint_stays_in_the_certificate_and_the_route() {
+    let mut cluster = FakeCluster::new();
+    let mut spec =
+        json!({"additionalNames": ["2001:DB8::1", "extra.example"], "route": {"parentRefs": [{"name": "edge"}]}});
+    cluster.settle(&spec);
+    spec["endpoint"] = json!("https://new.example:8443");
+    let plan = cluster.settle(&spec);
+    let pair =
+        Keypair::from_secret(&object::parse(body(&plan, kinds::SECRET, names::SERVING_SECRET)).unwrap(), cluster.now);
+    assert_eq!(
+        pair.unwrap().chain.identity().hosts[4..],
+        ["new.example", "2001:db8::1", "extra.example", "hosts.example.com"]
+    );
+    let route = body(&plan, kinds::TLS_ROUTES[0], names::GATEWAY);
+    assert_eq!(route.data["spec"]["hostnames"], json!(["new.example", "extra.example", "hosts.example.com"]));
+
+    for number in 0..8 {
+        let plan = cluster.settle(&json!({"endpoint": format!("https://name-{number}.example")}));
+        assert_eq!(reasons(&plan), Vec::from_iter((number == 7).then_some(Reason::ResourceValidationError)));
+    }
+}
+
+#[test]
+fn a_ca_that_vanishes_is_a_problem_and_is_not_made_again() {
+    let mut cluster = FakeCluster::new();
+    cluster.settle(&json!({}));
+    cluster.objects.remove(&ca_key());
+    let plan = cluster.settle(&json!({}));
+    assert!(plan.problems[0].message.contains("it has vanished") && !cluster.objects.contains_key(&ca_key()));
+    assert!(child(&plan, kinds::DEPLOYMENT, names::GATEWAY).is_none());
+    cluster.objects.remove(&kinds::CONFIG_MAP.within(NAMESPACE, names::CA_BUNDLE));
+    assert_eq!(reasons(&cluster.settle(&json!({}))), []);
+}
+
+#[test]
+fn the_balancers_settings_reach_the_service_and_the_gateway() {
+    let ranges = ["10.0.0.0/8", "2001:db8::/32"];
+    let service = json!({"type": "LoadBalancer", "externalTrafficPolicy": "Local", "loadBalancerSourceRanges": ranges});
+    let plan = FakeCluster::new().settle(&json!({"service": service, "trustedProxies": {"proxyProtocol": ranges}}));
+    let rendered = &body(&plan, kinds::SERVICE, names::GATEWAY).data["spec"];
+    assert!(service.as_object().unwrap().iter().all(|(field, value)| rendered[field] == *value), "{rendered}");
+    let variables =
+        ["SERVAL_PROXY_PROTOCOL_FROM", "SERVAL_FORWARDED_FOR_FROM"].map(|name| gateway_variable(&plan, name));
+    assert_eq!(variables, [Some(ranges.join(",")), None]);
+}
+
+#[test]
+fn openshift_can_assign_the_user_and_its_dns_is_reached() {
+    let plan = FakeCluster::new().settle(&json!({}));
+    let pod = &body(&plan, kinds::DEPLOYMENT, names::GATEWAY).data["spec"]["template"]["spec"];
+    assert!(pod["containers"][0]["securityContext"]["runAsNonRoot"] == true && !pod.to_string().contains("runAsUser"));
+    let egress = body(&plan, kinds::POLICIES[0], "default.serval").data["spec"]["egress"].as_array().unwrap();
+    let dns = json!({"namespaceSelector": "projectcalico.org/name == 'openshift-dns'", "ports": [5353]});
+    let protocols = egress.iter().filter(|rule| rule["destination"] == dns).map(|rule| &rule["protocol"]);
+    assert_eq!(Vec::from_iter(protocols), ["UDP", "TCP"]);
+}
+
+#[test]
+fn the_plan_moves_to_calicos_v3_crds_when_they_are_unlocked() {
+    let mut cluster = FakeCluster::new();
+    cluster.store(kinds::API_SERVICE.named("v3.projectcalico.org"), &json!({"spec": {}}));
+    for (locks, group) in [([true, false], 0), ([false, false], 0), ([false, true], 1)] {
+        for (kind, is_ready) in kinds::CLUSTER_INFORMATIONS.into_iter().zip(locks) {
+            cluster.store(kind.named("default"), &json!({"spec": {"datastoreReady": is_ready}}));
+        }
+        let plan = cluster.plan(&json!({}));
+        assert_eq!(plan.calico.unwrap().written(kinds::HOST_ENDPOINTS), kinds::HOST_ENDPOINTS[group]);
+        assert_eq!(child(&plan, kinds::POLICIES[group], "default.serval").unwrap().write_as, kinds::POLICIES[group]);
+    }
 }

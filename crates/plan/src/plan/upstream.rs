@@ -30,7 +30,7 @@ impl TyphaCredentials {
 /// `None` for a Typha that has no TLS.
 pub fn reach_typha(
     cluster: &ClusterView,
-    ca: Option<&Keypair>,
+    own_cas: Option<&str>,
     config: &mut ContainerConfig,
     plan: &mut Plan,
 ) -> Result<Option<TyphaCredentials>, Obstacle> {
@@ -41,7 +41,7 @@ pub fn reach_typha(
     config.set("SERVAL_TYPHA_ENDPOINT", Typha::endpoint(cluster)?);
     let tls = typha.tls(cluster)?;
     let bundle = tls.as_ref().map(|tls| tls.bundle_pem.as_str());
-    let published = ca.map_or(Ok(()), |ca| keys::publish_bundle(cluster, ca, bundle, plan));
+    let published = own_cas.map_or(Ok(()), |own| keys::publish_bundle(cluster, own, bundle, plan));
     let Some(tls) = tls else {
         plan.remove(cluster.key(kinds::SECRET, names::TYPHA_CLIENT_SECRET));
         config.set("SERVAL_TYPHA_PLAINTEXT", true);

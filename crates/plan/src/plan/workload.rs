@@ -68,6 +68,8 @@ pub(super) fn service(app: &str, spec: &Spec, port_name: &str, port: u16, target
         type_: Some(format!("{:?}", wanted.r#type.unwrap_or_default())),
         selector: selector(app).match_labels,
         ports: Some(vec![port]),
+        external_traffic_policy: wanted.external_traffic_policy.map(|policy| format!("{policy:?}")),
+        load_balancer_source_ranges: wanted.load_balancer_source_ranges,
         ..Default::default()
     };
     Service {
@@ -132,14 +134,13 @@ pub(super) fn resources(wanted: &Resources) -> ResourceRequirements {
     }
 }
 
-/// Meets the `restricted` Pod Security Standard, unless the profile is Unconfined.
+/// Meets the `restricted` Pod Security Standard, unless the profile is Unconfined. It leaves the user to the
+/// image, since OpenShift assigns one and refuses a pod that asks for another.
 pub fn security_context(seccomp: resource::SeccompProfile) -> SecurityContext {
     let profile =
         SeccompProfile { type_: format!("{:?}", seccomp.r#type), localhost_profile: seccomp.localhost_profile };
     SecurityContext {
         run_as_non_root: Some(true),
-        run_as_user: Some(names::USER.into()),
-        run_as_group: Some(names::USER.into()),
         allow_privilege_escalation: Some(false),
         read_only_root_filesystem: Some(true),
         capabilities: Some(Capabilities { drop: Some(vec!["ALL".into()]), add: None }),

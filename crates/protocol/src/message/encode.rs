@@ -6,10 +6,13 @@
 use std::time::Duration;
 
 use super::{EXTENSION, Message, PACKAGE, SyncStatus, Update};
-use crate::{gob::{
-    BOOL, BYTES, Cursor, Field, INT, INTERFACE, STRING, TypeId, UINT,
-    writer::{self, Definition, Fields},
-}, health::Faults};
+use crate::{
+    gob::{
+        BOOL, BYTES, Cursor, Field, INT, INTERFACE, STRING, TypeId, UINT,
+        writer::{self, Definition, Fields},
+    },
+    health::Faults,
+};
 
 const ENVELOPE: TypeId = 64;
 const TIME: TypeId = 65;
@@ -52,9 +55,20 @@ const CLIENT_TYPES: &[(TypeId, Definition)] = &[
         ]),
     ),
     (ACK, Definition::Struct(&[])),
-    (PONG, Definition::Struct(&[(Field::PingTimestamp, TIME), (Field::PongTimestamp, TIME), (Field::ServalPassed, BOOL)])),
+    (
+        PONG,
+        Definition::Struct(&[(Field::PingTimestamp, TIME), (Field::PongTimestamp, TIME), (Field::ServalPassed, BOOL)]),
+    ),
     (SKETCH, Definition::Struct(&[(Field::Symbols, BYTES)])),
-    (FELIX_VERSION, Definition::Struct(&[(Field::Version, STRING), (Field::Checked, BOOL), (Field::Faults, STRINGS), (Field::ServalReport, STRING)])),
+    (
+        FELIX_VERSION,
+        Definition::Struct(&[
+            (Field::Version, STRING),
+            (Field::Checked, BOOL),
+            (Field::Faults, STRINGS),
+            (Field::ServalReport, STRING),
+        ]),
+    ),
 ];
 
 const GREETING_TYPES: &[(TypeId, Definition)] = &[

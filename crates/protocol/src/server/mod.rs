@@ -92,7 +92,10 @@ impl ServerSession {
             Err(close) => dialogue.close(close),
             Ok(()) => {
                 let joining = dialogue.reader.as_ref().is_some_and(|reader| !reader.is_in_sync());
-                return joining || dialogue.is_probe_due() || !dialogue.private.is_empty() || dialogue.websocket_ping.is_some();
+                return joining
+                    || dialogue.is_probe_due()
+                    || !dialogue.private.is_empty()
+                    || dialogue.websocket_ping.is_some();
             }
         }
         true

@@ -77,7 +77,10 @@ async fn join_string(
 
     let envelope = Envelope::to(&token);
     let mut body = account::sealed(&envelope, contents)?;
-    body.metadata.annotations = text_map([(names::EXPIRES, &Timestamp::from_second(expires)?.to_string())]);
+    body.metadata.annotations = text_map([
+        (names::EXPIRES, &Timestamp::from_second(expires)?.to_string()),
+        (names::LEADS_TO, &target.leads_to()),
+    ]);
     let stored = account.add(kinds::CONFIG_MAP, envelope.name(), Role::Join, &body).await?;
     account::tie_to(account.api, &visitor, &stored.metadata).await?;
     let (server, authorities) = (target.server.clone(), target.authorities.clone());

@@ -58,8 +58,8 @@ fn range(text: &str) -> Result<IpNet, String> {
 
 fn pattern(text: &str) -> Result<String, &'static str> {
     let is_valid =
-        (1..=63).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || "-.*?".contains(c));
-    is_valid.then(|| text.to_ascii_lowercase()).ok_or("expected up to 63 letters, digits, '-', '.', '*' and '?'")
+        (1..=253).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || "-.*?".contains(c));
+    is_valid.then(|| text.to_ascii_lowercase()).ok_or("expected up to 253 letters, digits, '-', '.', '*' and '?'")
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 use kube::api::ObjectMeta;
+use serde_json::json;
 use serval_enrollment::GroupString;
 use serval_fleet::{group::HostGroup, tokens};
 use serval_k8s::{
@@ -21,6 +22,10 @@ pub async fn get(api: &Api, group: &HostGroup, target: JoinTarget, replace: bool
         Some(token) => (token, false),
         None => (new_token(api, &name, &group.metadata).await?, true),
     };
+    let note = json!({"metadata": {"annotations": {names::LEADS_TO: target.leads_to()}}});
+    if let Err(failure) = api.merge(&kinds::SERVICE_ACCOUNT.within(GROUPS_NAMESPACE, &name), &note).await {
+        eprintln!("Warning: a change of the endpoint or the CA will take this string for an old one: {failure}.");
+    }
     Ok((GroupString { server: target.server, group: name, authorities: target.authorities, token }, is_new))
 }
 

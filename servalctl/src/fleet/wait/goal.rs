@@ -66,7 +66,8 @@ impl Goal {
             }
         };
         let of_hosts = calico.stored(kinds::HOST_ENDPOINTS);
-        let endpoints = async { api.list_now::<HostEndpoint>(of_hosts, false).await.context("cannot list hostendpoints") };
+        let endpoints =
+            async { api.list_now::<HostEndpoint>(of_hosts, false).await.context("cannot list hostendpoints") };
         let others = try_join_all(kinds.chain([kinds::KUBERNETES_POLICY]).map(read));
         let (mark, (endpoints, version), others) = tokio::try_join!(mark(api), endpoints, others)?;
         let own = List::new(of_hosts, &version, endpoints.iter().map(|endpoint| &endpoint.metadata))?;
@@ -75,7 +76,12 @@ impl Goal {
     }
 
     /// What a replica lacks, if anything. `earlier` is how it stood a moment ago.
-    pub async fn lack(&mut self, api: &Api, standing: &Standing<Progress>, earlier: Option<&Progress>) -> Result<Option<String>> {
+    pub async fn lack(
+        &mut self,
+        api: &Api,
+        standing: &Standing<Progress>,
+        earlier: Option<&Progress>,
+    ) -> Result<Option<String>> {
         if standing.mark < self.mark {
             return Ok(Some("Typha has not passed the latest writes on to it".to_owned()));
         }
@@ -87,7 +93,8 @@ impl Goal {
         }
         let is_moving = |kind: &&str| {
             let watch = watches.get(*kind);
-            watch.is_none_or(|watch| watch.highest < self.mark) && earlier.is_none_or(|it| it.watches.get(*kind) != watch)
+            watch.is_none_or(|watch| watch.highest < self.mark)
+                && earlier.is_none_or(|it| it.watches.get(*kind) != watch)
         };
         Ok(UNLISTED.into_iter().find(is_moving).map(|kind| format!("Typha may still be passing on earlier {kind}s")))
     }
@@ -103,14 +110,16 @@ async fn mark(api: &Api) -> Result<u64> {
 
 /// All of an object that Typha passes on. `None` for a staged deletion, of which it passes on nothing.
 fn content(object: &Object) -> Option<(&Value, BTreeMap<String, String>)> {
-    let labels = object::parse::<MetadataOnly>(object).map(|it| HostEndpoint { metadata: it.metadata, ..Default::default() }.labels());
+    let labels = object::parse::<MetadataOnly>(object)
+        .map(|it| HostEndpoint { metadata: it.metadata, ..Default::default() }.labels());
     (object.data["spec"]["stagedAction"] != "Delete").then(|| (&object.data["spec"], labels.unwrap_or_default()))
 }
 
 impl List {
     fn new<'m>(kind: Kind, version: &str, objects: impl Iterator<Item = &'m ObjectMeta>) -> Result<Self> {
         let entry = |metadata: &ObjectMeta| {
-            let name = Vec::from_iter([&metadata.namespace, &metadata.name].into_iter().filter_map(Option::as_deref)).join("/");
+            let name = Vec::from_iter([&metadata.namespace, &metadata.name].into_iter().filter_map(Option::as_deref))
+                .join("/");
             Ok((name, Write { version: number(metadata.resource_version.as_deref())?, is_traced: false }))
         };
         Ok(Self { kind, version: number(Some(version))?, objects: objects.map(entry).collect::<Result<_>>()? })
@@ -122,7 +131,8 @@ impl List {
     }
 
     fn key(&self, name: &str) -> Key {
-        name.split_once('/').map_or_else(|| self.kind.named(name), |(namespace, name)| self.kind.within(namespace, name))
+        name.split_once('/')
+            .map_or_else(|| self.kind.named(name), |(namespace, name)| self.kind.within(namespace, name))
     }
 
     async fn lack(&mut self, api: &Api, watch: &Watch) -> Result<Option<String>> {
@@ -132,13 +142,17 @@ impl List {
             let other = own.strip_prefix("default.").map_or_else(|| format!("default.{own}"), str::to_owned);
             self.objects.contains_key(name) || self.objects.contains_key(&format!("{namespace}{other}"))
         };
-        if let Some((name, _)) = watch.objects.iter().find(|(name, version)| **version <= self.version && !is_listed(name)) {
+        if let Some((name, _)) =
+            watch.objects.iter().find(|(name, version)| **version <= self.version && !is_listed(name))
+        {
             return Ok(Some(format!("the deletion of {} has not reached it", self.key(name))));
         }
         // A watch keeps its order, so the replica has every write up to the highest that it has.
         for _ in 0..MAX_TRACED {
             let newest = self.objects.iter().max_by_key(|(_, write)| write.version);
-            let Some((name, write)) = newest.filter(|(_, write)| write.version > watch.highest) else { return Ok(None) };
+            let Some((name, write)) = newest.filter(|(_, write)| write.version > watch.highest) else {
+                return Ok(None);
+            };
             let (name, key) = (name.clone(), self.key(name));
             if !write.is_traced {
                 self.trace(api, name, write.version).await.with_context(|| format!("cannot read {key}"))?;
@@ -159,7 +173,8 @@ impl List {
             let latest = api.get_as_of(&key, version).await?;
             let Some(latest) = latest.as_ref().and_then(content) else { return Ok(0) };
             for _ in 0..MAX_VERSIONS {
-                let earlier = api.get_as_of(&key, version - 1).await?.filter(|it| content(it).as_ref() == Some(&latest));
+                let earlier =
+                    api.get_as_of(&key, version - 1).await?.filter(|it| content(it).as_ref() == Some(&latest));
                 let Some(earlier) = earlier.and_then(|it| it.metadata.resource_version?.parse().ok()) else { break };
                 version = earlier;
             }

@@ -97,7 +97,10 @@ impl Wait {
         lines.iter().try_for_each(|line| self.format.say(line))?;
 
         let missed = Vec::from_iter(behind.keys().chain(gone.iter().filter(|_| self.include_gone)).copied());
-        let causes = failures.iter().cloned().chain((!missed.is_empty()).then(|| format!("still waiting for {}", named(&missed))));
+        let causes = failures
+            .iter()
+            .cloned()
+            .chain((!missed.is_empty()).then(|| format!("still waiting for {}", named(&missed))));
         let outcome = finished.map_err(|_| anyhow!("{}: {}", late(), printable(&Vec::from_iter(causes).join("; "))));
         self.format.conclude(json!({"delivered": tally.delivered(), "behind": behind, "gone": gone}), outcome)
     }
@@ -105,7 +108,8 @@ impl Wait {
     async fn begin<'a>(&self, api: &'a Api) -> Result<Watch<'a>> {
         let (inspector, mut goal) = tokio::try_join!(Inspector::new(api, &self.location), Goal::now(api))?;
         let mut hosts = register::of(std::mem::take(&mut goal.endpoints), Default::default());
-        let selected = hosts.extract_if(.., |_, entry| self.selector.as_ref().is_none_or(|selector| entry.matches(selector)));
+        let selected =
+            hosts.extract_if(.., |_, entry| self.selector.as_ref().is_none_or(|selector| entry.matches(selector)));
         let (expected, others): (Vec<_>, Vec<_>) = selected.partition(|(_, entry)| entry.is_a_host());
         ensure!(self.selector.is_none() || expected.len() + others.len() > 0, "the selector matches no HostEndpoint");
         let names = |hosts: Vec<(String, _)>| hosts.into_iter().map(|(host, _)| host).collect();
@@ -122,12 +126,14 @@ impl Wait {
                 watch.failures = vec![format!("{error:#}")];
             }
             let tally = &watch.tally;
-            if watch.failures.is_empty() && tally.behind().is_empty() && (!self.include_gone || tally.gone().is_empty()) {
+            if watch.failures.is_empty() && tally.behind().is_empty() && (!self.include_gone || tally.gone().is_empty())
+            {
                 return;
             }
             if shown.elapsed() >= PROGRESS_EVERY {
                 let behind = Vec::from_iter(tally.behind().into_keys().take(3));
-                let waiting = watch.failures.first().cloned().unwrap_or_else(|| format!("waiting for {}", behind.join(", ")));
+                let waiting =
+                    watch.failures.first().cloned().unwrap_or_else(|| format!("waiting for {}", behind.join(", ")));
                 eprintln!("{}", printable(&format!("{}; {waiting}", summary(tally))));
                 shown = Instant::now();
             }
@@ -146,7 +152,8 @@ impl Watch<'_> {
         self.inspector.find_replicas().await?;
         let Self { api, inspector, goal, followers, tally, .. } = self;
         followers.retain(|name, _| inspector.replicas.iter().any(|replica| replica.name == *name));
-        let lacking = inspector.replicas.iter().filter(|it| followers.get(&it.name).is_none_or(|it| it.moment.is_none()));
+        let lacking =
+            inspector.replicas.iter().filter(|it| followers.get(&it.name).is_none_or(|it| it.moment.is_none()));
         let ask = async |replica: &Replica| inspector.ask::<Standing<Progress>>(&replica.name, "/progress", &[]).await;
         for (replica, standing) in of_each(lacking.collect(), ask).await {
             let follower = followers.entry(replica.name.clone()).or_default();
@@ -155,7 +162,8 @@ impl Watch<'_> {
                 Err(failure) => (Some(failure.message), Standing::default()),
             };
             follower.moment = lack.is_none().then_some(standing.moment);
-            follower.lack = lack.map(|lack| (standing.progress, format!("the replica {} is behind: {lack}", replica.name)));
+            follower.lack =
+                lack.map(|lack| (standing.progress, format!("the replica {} is behind: {lack}", replica.name)));
         }
 
         let ask = async |replica: &Replica| {
@@ -186,7 +194,11 @@ async fn of_each<T>(
     replicas: Vec<&Replica>,
     ask: impl AsyncFn(&Replica) -> Result<T, Failure>,
 ) -> Vec<(&Replica, Result<T, Failure>)> {
-    stream::iter(replicas).map(async |replica| (replica, ask(replica).await)).buffered(replicas::PARALLEL).collect().await
+    stream::iter(replicas)
+        .map(async |replica| (replica, ask(replica).await))
+        .buffered(replicas::PARALLEL)
+        .collect()
+        .await
 }
 
 fn summary(tally: &Tally) -> String {

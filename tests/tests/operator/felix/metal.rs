@@ -111,10 +111,11 @@ impl Metal {
         if !self.felix.as_mut().is_some_and(Process::is_running) {
             // The unit ignores this command's failure too.
             let kept = self.scratch.path().join("dataplane.env");
-            self.run(&["keep-dataplane", &format!("--dataplane-file={}", kept.display())]).ok();
+            let mut before = self.host.command(&["keep-dataplane", &format!("--dataplane-file={}", kept.display())]);
+            self.machine.inside(|| run(&mut self.mounted(before.envs(self.host.felix_env())))).ok();
             let kept = fs::read_to_string(kept).unwrap_or_default();
             let mut command = self.mounted(felix_command(self.version).envs(self.host.felix_env()));
-            command.envs(kept.trim().split_once('='));
+            command.envs(kept.lines().filter_map(|line| line.split_once('=')));
             self.felix = Some(self.machine.inside(|| Process::spawn("calico-felix", &mut command).unwrap()));
             self.felix_starts += 1;
         }

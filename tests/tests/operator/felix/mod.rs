@@ -1,11 +1,14 @@
 //! From a bare host to enforced policy, with real Typha, real Felix and a real firewall. These need `CALICO_BIN`.
 
 mod boot;
+mod changing;
 mod explaining;
 mod faults;
 mod groups;
 mod harmless;
+mod ipv6;
 mod lockout;
+mod migration;
 mod provisioning;
 mod scopes;
 mod systemd;

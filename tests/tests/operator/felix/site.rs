@@ -1,6 +1,10 @@
 //! The cluster's side: an install in a network of its own, with real Typha and the policy for the hosts.
 
-use std::{collections::BTreeMap, net::{SocketAddr, TcpStream}};
+use std::{
+    collections::BTreeMap,
+    net::{SocketAddr, TcpStream},
+    process::Command,
+};
 
 use serde_json::{Value, json};
 use serval_tests::{
@@ -64,11 +68,16 @@ pub fn gateway(stage: &Stage, address: SocketAddr) -> Gateway {
 
 /// The cluster's own, on loopback.
 pub fn typha(stage: &Stage, version: &str, port: u16) -> Process {
+    Process::spawn("calico-typha", &mut typha_command(stage, version, port)).unwrap()
+}
+
+pub fn typha_command(stage: &Stage, version: &str, port: u16) -> Command {
     let mut typha = tools::calico(version, "typha");
     typha.env("KUBECONFIG", &stage.world.cluster.kubeconfig);
     typha.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
     typha.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]);
-    Process::spawn("calico-typha", typha.env("TYPHA_SERVERPORT", port.to_string())).unwrap()
+    typha.env("TYPHA_SERVERPORT", port.to_string());
+    typha
 }
 
 pub fn create(stage: &Stage, kind: &str, name: &str, spec: Value) {

@@ -38,7 +38,11 @@ fn a_port_is_shut_within_a_second_of_wait_returning_and_a_stalled_host_is_named(
     println!("a port was open for at most {slowest:?} after wait had returned");
 
     // Typha passes no such write on.
-    stage.world.send("PATCH", &format!("/apis/{V1}/globalnetworkpolicies/default.db"), json!({"metadata": {"annotations": {"a": "b"}}}));
+    stage.world.send(
+        "PATCH",
+        &format!("/apis/{V1}/globalnetworkpolicies/default.db"),
+        json!({"metadata": {"annotations": {"a": "b"}}}),
+    );
     stage.ctl(&["wait"]);
     for (stalled, reason) in [
         (metal.felix.as_ref().unwrap(), "its Felix has not taken everything"),

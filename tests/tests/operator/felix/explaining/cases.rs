@@ -9,8 +9,15 @@ use super::network::{HOSTS, PODS, PORTS, Place, STRANGERS};
 
 const CALICO: &str = "/apis/crd.projectcalico.org/v1";
 const NAMES: [&str; 2] = ["web", "db"];
-const NETS: [&str; 7] =
-    ["192.0.2.10/32", "192.0.2.8/29", "192.0.2.12/32", "198.51.100.0/30", "198.51.100.2/32", "10.0.0.0/8", "10.2.0.0/16"];
+const NETS: [&str; 7] = [
+    "192.0.2.10/32",
+    "192.0.2.8/29",
+    "192.0.2.12/32",
+    "198.51.100.0/30",
+    "198.51.100.2/32",
+    "10.0.0.0/8",
+    "10.2.0.0/16",
+];
 const NETS_6: [&str; 4] = ["fd00:1::10/128", "fd00:1::/64", "fd00:9::/64", "fd00:9::2/128"];
 
 /// An object, and the path of its collection.
@@ -37,7 +44,10 @@ pub struct Cases {
 pub fn calico(kind: &str, name: &str, labels: Value, spec: Value) -> Object {
     let plural = kind.to_lowercase().replace("policy", "policie") + "s";
     let metadata = json!({"name": name, "labels": labels});
-    (format!("{CALICO}/{plural}"), json!({"apiVersion": "crd.projectcalico.org/v1", "kind": kind, "metadata": metadata, "spec": spec}))
+    (
+        format!("{CALICO}/{plural}"),
+        json!({"apiVersion": "crd.projectcalico.org/v1", "kind": kind, "metadata": metadata, "spec": spec}),
+    )
 }
 
 impl Cases {
@@ -81,7 +91,14 @@ impl Cases {
     }
 
     fn ports(&mut self) -> Value {
-        let all = [json!(PORTS[0]), json!(PORTS[1]), json!("7002:7003"), json!(NAMES[0]), json!(NAMES[1]), json!("10000:10400")];
+        let all = [
+            json!(PORTS[0]),
+            json!(PORTS[1]),
+            json!("7002:7003"),
+            json!(NAMES[0]),
+            json!(NAMES[1]),
+            json!("10000:10400"),
+        ];
         Value::from_iter((0..self.random.usize(1..=2)).map(|_| all[self.random.usize(..all.len())].clone()))
     }
 
@@ -106,9 +123,11 @@ impl Cases {
     }
 
     fn rule(&mut self, is_ingress: bool) -> Value {
-        let mut rule = json!({"action": self.pick(&["Allow", "Allow", "Allow", "Allow", "Deny", "Deny", "Pass", "Log"])});
+        let mut rule =
+            json!({"action": self.pick(&["Allow", "Allow", "Allow", "Allow", "Deny", "Deny", "Pass", "Log"])});
         if self.one_in(10) {
-            rule[if is_ingress { "source" } else { "destination" }] = json!({"services": {"name": "svc", "namespace": "team"}});
+            rule[if is_ingress { "source" } else { "destination" }] =
+                json!({"services": {"name": "svc", "namespace": "team"}});
             return rule;
         }
         let (is_ipv6, mut has_ports) = (self.one_in(4), false);
@@ -150,7 +169,8 @@ impl Cases {
         };
         spec["types"] = types.into();
         for kind in types {
-            spec[kind.to_lowercase()] = Value::from_iter((0..self.random.usize(..6)).map(|_| self.rule(*kind == "Ingress")));
+            spec[kind.to_lowercase()] =
+                Value::from_iter((0..self.random.usize(..6)).map(|_| self.rule(*kind == "Ingress")));
         }
         if !self.one_in(4) {
             spec["order"] = self.pick(&[1.0, 2.0, 2.5]).into();
@@ -162,9 +182,17 @@ impl Cases {
     fn host_endpoints(&mut self, place: Place) -> Vec<Object> {
         let interfaces = self.pick(&[&["eth0"][..], &["eth0"], &["eth0"], &[""], &["*"], &["eth0", "*"]]);
         let endpoint = |(number, interface): (usize, &&str)| {
-            let ports = NAMES.map(|name| json!({"name": name, "port": self.pick(&PORTS[..3]), "protocol": self.pick(&["TCP", "UDP"])}));
-            let profiles = self.pick(&[&["projectcalico-default-allow"][..], &["projectcalico-default-allow"], &["kns.team"], &[]]);
-            let mut spec = json!({"node": place.name(), "expectedIPs": place.addresses(), "ports": ports, "profiles": profiles});
+            let ports = NAMES.map(
+                |name| json!({"name": name, "port": self.pick(&PORTS[..3]), "protocol": self.pick(&["TCP", "UDP"])}),
+            );
+            let profiles = self.pick(&[
+                &["projectcalico-default-allow"][..],
+                &["projectcalico-default-allow"],
+                &["kns.team"],
+                &[],
+            ]);
+            let mut spec =
+                json!({"node": place.name(), "expectedIPs": place.addresses(), "ports": ports, "profiles": profiles});
             if !interface.is_empty() {
                 spec["interfaceName"] = json!(interface);
             }
@@ -198,7 +226,8 @@ impl Cases {
 
     pub fn case(&mut self) -> Case {
         let host = self.pick(&HOSTS);
-        let others = Vec::from_iter([HOSTS, HOSTS, PODS, STRANGERS].concat().into_iter().filter(|other| *other != host));
+        let others =
+            Vec::from_iter([HOSTS, HOSTS, PODS, STRANGERS].concat().into_iter().filter(|other| *other != host));
         let mut ends = [host, self.pick(&others)];
         self.random.shuffle(&mut ends);
         let version = usize::from(ends.iter().all(|end| end.addresses().len() > 1) && self.one_in(3));

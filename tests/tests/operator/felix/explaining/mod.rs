@@ -49,7 +49,12 @@ fn connection(case: &Case) -> Value {
 
 fn arguments(case: &Case) -> Vec<String> {
     let given = connection(case);
-    let mut all = vec!["explain".to_owned(), "--json".to_owned(), format!("--protocol={}", case.protocol), format!("--port={}", case.port)];
+    let mut all = vec![
+        "explain".to_owned(),
+        "--json".to_owned(),
+        format!("--protocol={}", case.protocol),
+        format!("--port={}", case.port),
+    ];
     all.extend(["from", "to"].map(|end| format!("--{end}={}", text(&given[end]))));
     all.extend(case.source_port.map(|port| format!("--source-port={port}")));
     all.extend(case.from.1.is_ipv6().then(|| "--ipv6".to_owned()));
@@ -61,13 +66,15 @@ impl Trial {
     fn write(&mut self, cases: &mut Cases) {
         let api = &self.stage.world.cluster.api;
         for (collection, body) in self.objects.drain(..) {
-            api.call(Method::DELETE, &format!("{collection}/{}", text(&body["metadata"]["name"])), Value::Null).unwrap();
+            api.call(Method::DELETE, &format!("{collection}/{}", text(&body["metadata"]["name"])), Value::Null)
+                .unwrap();
         }
         self.objects = cases.objects();
         self.objects.retain(|(collection, body)| api.call(Method::POST, collection, body.clone()).is_ok());
         for pod in PODS {
             let (path, labels) = (format!("/api/v1/namespaces/{}", pod.name().replace('/', "/pods/")), cases.labels());
-            api.call(Method::PATCH, &path, json!({"metadata": {"labels": {"a": labels["a"], "b": labels["b"]}}})).unwrap();
+            api.call(Method::PATCH, &path, json!({"metadata": {"labels": {"a": labels["a"], "b": labels["b"]}}}))
+                .unwrap();
         }
     }
 
@@ -79,7 +86,9 @@ impl Trial {
         for _ in 0..2 {
             let port = self.mark();
             for metal in &mut self.network.metals {
-                metal.until("the mark is in the kernel", |metal| metal.sh("iptables-legacy-save; iptables-nft-save").contains(&port));
+                metal.until("the mark is in the kernel", |metal| {
+                    metal.sh("iptables-legacy-save; iptables-nft-save").contains(&port)
+                });
             }
         }
     }
@@ -110,7 +119,8 @@ impl Trial {
             let Place::Host(number) = place else { continue };
             seen.from.1 = text(&answer["masqueradedAs"]).parse().unwrap_or(case.from.1);
             let arguments = arguments(&seen);
-            let (printed, _) = self.network.metals[usize::from(number)].report(&Vec::from_iter(arguments.iter().map(|it| &**it)));
+            let (printed, _) =
+                self.network.metals[usize::from(number)].report(&Vec::from_iter(arguments.iter().map(|it| &**it)));
             let own: Value = printed.parse().unwrap_or_else(|_| panic!("{printed}"));
             assert_eq!(own[side]["verdict"], answer[side]["verdict"], "{own:#} {answer:#}");
         }
@@ -119,7 +129,10 @@ impl Trial {
     fn facts(&self) -> Value {
         let of_host = |(host, metal): (Place, &super::metal::Metal)| {
             let env = metal.host.felix_env();
-            (host.name(), json!({"failsafes": (["IN", "OUT"].map(|way| &env[&format!("FELIX_FAILSAFE{way}BOUNDHOSTPORTS")]))}))
+            (
+                host.name(),
+                json!({"failsafes": (["IN", "OUT"].map(|way| &env[&format!("FELIX_FAILSAFE{way}BOUNDHOSTPORTS")]))}),
+            )
         };
         Value::from_iter(HOSTS.into_iter().zip(&self.network.metals).map(of_host))
     }
@@ -171,9 +184,13 @@ fn explain_agrees_with_the_firewall(version: &'static str) {
     let count = |kind: &str| tally.get(kind).copied().unwrap_or(0);
     let total = count("allowed") + count("denied") + count("unknown");
     assert!(count("unknown") * 100 < total && count("allowed").min(count("denied")) > total / 5);
-    let rules = ["normal", "doNotTrack", "preDNAT"].map(|stage| ["allow", "deny", "pass", "log"].map(|action| format!("{stage} rule {action}")));
-    let others = ["endOfTier deny", "endOfTier pass", "endOfProfiles deny", "failsafe allow", "connectionTracking deny"];
-    for kind in rules.concat().into_iter().chain(others.map(|kind| format!("normal {kind}"))).chain(["masqueraded".to_owned()]) {
+    let rules = ["normal", "doNotTrack", "preDNAT"]
+        .map(|stage| ["allow", "deny", "pass", "log"].map(|action| format!("{stage} rule {action}")));
+    let others =
+        ["endOfTier deny", "endOfTier pass", "endOfProfiles deny", "failsafe allow", "connectionTracking deny"];
+    for kind in
+        rules.concat().into_iter().chain(others.map(|kind| format!("normal {kind}"))).chain(["masqueraded".to_owned()])
+    {
         assert!(count(&kind) > 0, "no case met {kind}");
     }
     if env::var_os("UPDATE").is_some() {

@@ -114,7 +114,11 @@ impl Network {
     fn make_node(stage: &Stage, node: &Metal) -> Vec<Machine> {
         node.run(&["join", &stage.enroll(&["node"])]).unwrap();
         let as_on_a_node = ["ROUTESYNCDISABLED", "IPFORWARDING", "IPTABLESNATOUTGOINGINTERFACEFILTER"];
-        fs::write(node.host.path("etc/felix.override.env"), as_on_a_node.map(|name| format!("FELIX_{name}=\n")).concat()).unwrap();
+        fs::write(
+            node.host.path("etc/felix.override.env"),
+            as_on_a_node.map(|name| format!("FELIX_{name}=\n")).concat(),
+        )
+        .unwrap();
         let annotations = json!({"projectcalico.org/IPv4Address": format!("{NODE_ADDRESS}/24")});
         stage.world.apply(vec![
             object("v1", "Node", None, "node", json!({"metadata": {"annotations": annotations}})),
@@ -125,17 +129,22 @@ impl Network {
             let pool = json!({"cidr": format!("10.{number}.0.0/16"), "ipipMode": "Never", "vxlanMode": "Never", "natOutgoing": number == 1});
             site::create(stage, "IPPool", &format!("pool-{number}"), pool);
             let (address, name) = (place.addresses()[0], format!("pod-{number}"));
-            let container = json!({"name": "c", "image": "c", "ports": [{"name": "web", "containerPort": PORTS[number as usize]}]});
+            let container =
+                json!({"name": "c", "image": "c", "ports": [{"name": "web", "containerPort": PORTS[number as usize]}]});
             let metadata = json!({"annotations": {"cni.projectcalico.org/podIPs": format!("{address}/32")}});
             let body = json!({"metadata": metadata, "spec": {"nodeName": "node", "containers": [container]}});
             stage.world.apply(vec![object("v1", "Pod", Some("team"), &name, body)]);
             let interface = wait_for("Typha has the pod", || {
-                let value = site::typhas_keys().remove(&format!("/calico/v1/host/node/workload/k8s/team%2f{name}/endpoint/eth0"))?;
+                let value = site::typhas_keys()
+                    .remove(&format!("/calico/v1/host/node/workload/k8s/team%2f{name}/endpoint/eth0"))?;
                 Some(value.parse::<serde_json::Value>().unwrap()["name"].as_str().unwrap().to_owned())
             });
             let pod = Machine::bare(10 + number, &[]);
             pod.unplug();
-            node.sh(&format!("ip link add {interface} address ee:ee:ee:ee:ee:ee up type veth peer name eth0 netns {}", pod.path()));
+            node.sh(&format!(
+                "ip link add {interface} address ee:ee:ee:ee:ee:ee up type veth peer name eth0 netns {}",
+                pod.path()
+            ));
             pod.inside(|| {
                 sh(&format!(
                     "ip addr add {address}/32 dev eth0; ip link set eth0 up; ip route add default via 169.254.1.1 dev eth0 onlink
@@ -162,7 +171,10 @@ fn try_out(case: &Case) -> bool {
     let source = SocketAddr::new(case.from.1, case.source_port.unwrap_or(0));
     let destination = SocketAddr::new(case.to.1, case.port);
     match case.protocol {
-        "ICMP" => run(Command::new("ping").args(["-c1", "-W1", "-I"]).args([case.from.1, case.to.1].map(|ip| ip.to_string()))).is_ok(),
+        "ICMP" => {
+            run(Command::new("ping").args(["-c1", "-W1", "-I"]).args([case.from.1, case.to.1].map(|ip| ip.to_string())))
+                .is_ok()
+        }
         "UDP" => {
             let socket = UdpSocket::bind(source).unwrap();
             socket.set_read_timeout(Some(PATIENCE)).unwrap();

@@ -1,0 +1,225 @@
+//! Follows the cluster to a new endpoint or a new CA. The kubeconfig changes only to what has just been seen to work.
+
+mod entry;
+mod notes;
+
+use std::{
+    convert::Infallible,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serval_enrollment::{Directions, printable};
+use serval_listing::HostReport;
+use serval_protocol::message::SyncerType;
+use serval_relay::{Backoff, Local};
+use tokio::{sync::watch, time::sleep};
+use tracing::{info, warn};
+
+use self::entry::Entry;
+pub use self::notes::{NOTES, Notes};
+use crate::{
+    api::{Api, Hop},
+    gateway::Gateway,
+    policy::Policy,
+};
+
+/// For news in the stream, which costs no request.
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+/// For an edit of the kubeconfig.
+const READ_EVERY: Duration = Duration::from_secs(30);
+/// Where no controller announces the directions. A host then also asks with each new tunnel.
+const ASK_EVERY: Duration = Duration::from_secs(300);
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(30));
+/// Without a tunnel, before the last endpoint that worked is tried.
+const FALL_BACK_AFTER: Duration = Duration::from_secs(10);
+/// For the tunnel's own copy of the kubeconfig to be read again.
+const RELOAD: Duration = Duration::from_millis(1100);
+const MAX_CAUSE_CHARS: usize = 300;
+
+#[derive(PartialEq)]
+struct News {
+    /// The hash of the directions, and the time over which to spread requests.
+    announced: Option<(String, Duration)>,
+    tunnel: Option<u64>,
+}
+
+pub struct Follower {
+    kubeconfig: PathBuf,
+    /// A kubeconfig that `join` did not write is somebody else's to change.
+    may_write: bool,
+    gateway: Arc<Gateway>,
+    policy: Arc<Policy>,
+    local: Arc<Local>,
+    /// What was new when it last asked, and when that was.
+    asked: Option<(News, Instant)>,
+    cut_off_since: Option<Instant>,
+    report: watch::Sender<HostReport>,
+    other_hops: watch::Sender<Vec<Hop>>,
+}
+
+/// `None` from an install that has no directions, or does not show them.
+async fn fetch(api: &Api) -> Result<Option<Directions>> {
+    let answer = api.get(Directions::PATH).await?;
+    let stored = if answer.status == 403 { None } else { answer.found()? };
+    stored.map(|map| Directions::parse(map["data"][Directions::KEY].as_str().unwrap_or_default())).transpose()
+}
+
+impl Follower {
+    pub fn new(
+        kubeconfig: PathBuf,
+        may_write: bool,
+        gateway: Arc<Gateway>,
+        policy: Arc<Policy>,
+        local: Arc<Local>,
+    ) -> Self {
+        let (asked, cut_off_since, report, other_hops) = Default::default();
+        let follower = Self { kubeconfig, may_write, gateway, policy, local, asked, cut_off_since, report, other_hops };
+        follower.tell(None);
+        follower
+    }
+
+    /// Where this host stands.
+    pub fn report(&self) -> watch::Receiver<HostReport> {
+        self.report.subscribe()
+    }
+
+    /// What the failsafes must hold open besides the kubeconfig's endpoint: the next one, and the last.
+    pub fn other_hops(&self) -> watch::Receiver<Vec<Hop>> {
+        self.other_hops.subscribe()
+    }
+
+    pub async fn run(mut self) -> Infallible {
+        let mut backoff = BACKOFF;
+        loop {
+            let seen = self.news();
+            let has_tunnel = seen.tunnel.is_some();
+            self.cut_off_since = (!has_tunnel).then(|| self.cut_off_since.unwrap_or_else(Instant::now));
+            let outcome = if self.may_write { self.follow().await } else { Ok(()) };
+            let stuck =
+                outcome.err().map(|error| printable(&format!("{error:#}")).chars().take(MAX_CAUSE_CHARS).collect());
+            let pause = if stuck.is_some() || !has_tunnel { backoff.pause(None) } else { READ_EVERY };
+            if stuck.is_none() && has_tunnel {
+                backoff.reset();
+            }
+            self.tell(stuck);
+            let until = Instant::now() + pause;
+            while Instant::now() < until && self.news() == seen {
+                sleep(LOOK_EVERY).await;
+            }
+        }
+    }
+
+    fn news(&self) -> News {
+        News {
+            announced: self.policy.view().and_then(|view| view.announced_directions()),
+            tunnel: self.policy.tunnel(),
+        }
+    }
+
+    fn tell(&self, stuck: Option<String>) {
+        if let Some(cause) = stuck.as_ref().filter(|_| self.report.borrow().stuck != stuck) {
+            warn!("this host keeps its endpoint and its CAs: {cause}");
+        }
+        let entry = Entry::load(&self.kubeconfig).ok();
+        let trusts = entry.as_ref().filter(|_| !self.gateway.is_fronted()).map(|entry| entry.trust.fingerprints());
+        self.report.send_replace(HostReport { endpoint: entry.map(|it| it.server), trusts, stuck, failsafes: None });
+    }
+
+    async fn follow(&mut self) -> Result<()> {
+        // The tunnel reports a kubeconfig that cannot be read.
+        let Ok(mut entry) = Entry::load(&self.kubeconfig) else { return Ok(()) };
+        let mut notes = Notes::load(&self.kubeconfig);
+        let refreshed = self.refresh(&entry, &mut notes).await.context("cannot get the cluster's directions");
+        let Some(directions) = notes.directions.clone() else { return refreshed };
+        let server = directions.server_for(&entry.server).to_owned();
+        let trust = if self.gateway.is_fronted() { entry.trust.clone() } else { directions.trust_for(&entry.trust) };
+        self.hold_open(&entry, [Some(server.as_str()), notes.fallback(&server), notes.fallback(&entry.server)]);
+
+        // Either half of a change is of use alone, and either may be the one that cannot work.
+        let (mut outcome, mut failed) = (Ok(()), Vec::new());
+        for (moves, learns) in [(false, true), (true, true), (true, false)] {
+            let next =
+                entry.with(if moves { &server } else { &entry.server }, if learns { &trust } else { &entry.trust });
+            if next == entry || failed.contains(&next) {
+                continue;
+            }
+            match next.try_out(&self.kubeconfig).await {
+                Ok(()) => self.keep(&mut entry, next, &mut notes).await?,
+                Err(error) => {
+                    let what = if next.trust == entry.trust { "" } else { " with the cluster's CAs" };
+                    outcome = Err(error.context(format!("{} does not work{what}", next.server)));
+                    failed.push(next);
+                }
+            }
+        }
+        self.fall_back(&mut entry, &mut notes).await?;
+        if entry == entry.with(&server, &trust) { refreshed } else { outcome }
+    }
+
+    /// Asks for the directions if they may have changed.
+    async fn refresh(&mut self, entry: &Entry, notes: &mut Notes) -> Result<()> {
+        let news = self.news();
+        let (hash, spread) = news.announced.clone().unzip();
+        let is_known = hash.is_some() && hash == notes.directions.as_ref().map(Directions::hash);
+        let has_asked = self.asked.as_ref().is_some_and(|(about, when)| *about == news && when.elapsed() < ASK_EVERY);
+        if news.tunnel.is_none() || is_known || has_asked {
+            return Ok(());
+        }
+        sleep(spread.unwrap_or_default().mul_f64(rand::random())).await;
+        match fetch(&entry.api(&self.kubeconfig)?).await? {
+            Some(directions) => {
+                notes.directions = Some(directions);
+                notes.save(&self.kubeconfig)?;
+            }
+            None if hash.is_some() => bail!("hosts may not read them: apply the output of `servalctl manifests`"),
+            None => {}
+        }
+        self.asked = Some((news, Instant::now()));
+        Ok(())
+    }
+
+    fn hold_open(&self, entry: &Entry, servers: [Option<&str>; 3]) {
+        let others = servers.into_iter().flatten().filter(|server| *server != entry.server);
+        let hops =
+            others.filter_map(|server| Some(entry.with(server, &entry.trust).api(&self.kubeconfig).ok()?.first_hop()));
+        let mut hops = Vec::from_iter(hops);
+        hops.dedup();
+        self.other_hops.send_if_modified(|old| std::mem::replace(old, hops) != *old);
+    }
+
+    /// It asks only for a tunnel, since that can be had while the API server is down.
+    async fn fall_back(&mut self, entry: &mut Entry, notes: &mut Notes) -> Result<()> {
+        let is_cut_off = self.cut_off_since.is_some_and(|since| since.elapsed() >= FALL_BACK_AFTER);
+        let Some(last) = notes.fallback(&entry.server).filter(|_| is_cut_off) else { return Ok(()) };
+        let last = entry.with(last, &entry.trust);
+        if last.api(&self.kubeconfig)?.open_tunnel().await.is_ok()
+            && let Err(error) = entry.api(&self.kubeconfig)?.open_tunnel().await
+        {
+            let cause = anyhow!("{} has stopped working: {error:#}", entry.server);
+            return self.keep(entry, last, notes).await.and(Err(cause));
+        }
+        Ok(())
+    }
+
+    async fn keep(&mut self, entry: &mut Entry, next: Entry, notes: &mut Notes) -> Result<()> {
+        let moves = next.server != entry.server;
+        if moves {
+            notes.leave(&entry.server);
+            notes.save(&self.kubeconfig)?;
+        }
+        next.save(&self.kubeconfig, entry)?;
+        info!(endpoint = next.server, cas = ?next.trust.fingerprints(), "wrote a new kubeconfig");
+        *entry = next;
+        // The old endpoint is dropped once no host reports it, so no tunnel may still depend on it by then.
+        if moves {
+            self.cut_off_since = None;
+            self.hold_open(entry, [notes.fallback(&entry.server), None, None]);
+            sleep(RELOAD).await;
+            SyncerType::ALL.iter().for_each(|syncer| self.local.hub(*syncer).reconnect());
+        }
+        Ok(())
+    }
+}

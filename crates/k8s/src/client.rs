@@ -1,0 +1,65 @@
+//! Finds the cluster as kubectl does, and makes the client for it.
+
+use std::{path::PathBuf, sync::OnceLock, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use kube::{
+    Client, Config,
+    config::{KubeConfigOptions, Kubeconfig},
+};
+use serval_relay::Proxy;
+
+use crate::proxied;
+
+/// What kubectl's `--kubeconfig` and `--context` say.
+#[derive(Debug, Default)]
+pub struct Choice {
+    pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
+}
+
+static CHOICE: OnceLock<Choice> = OnceLock::new();
+
+/// Sets the cluster for the whole process, as `KUBECONFIG` does. Only the first call counts.
+pub fn choose(choice: Choice) {
+    let _ = CHOICE.set(choice);
+}
+
+pub async fn config() -> Result<Config> {
+    Ok(locate().await?.0)
+}
+
+pub(crate) async fn new(retries: bool, connect_timeout: Duration) -> Result<Client> {
+    // An error means that a provider is installed already.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let (mut config, proxy) = locate().await?;
+    (config.default_retry, config.connect_timeout) = (retries, Some(connect_timeout));
+    let client = if proxy.address().is_some() { proxied::client(&config, proxy) } else { Client::try_from(config) };
+    client.context("cannot set up the cluster's client")
+}
+
+async fn locate() -> Result<(Config, Proxy)> {
+    let Choice { kubeconfig, context } = CHOICE.get_or_init(Choice::default);
+    let mut document = match kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
+        Ok(document) => document,
+        Err(error) if kubeconfig.is_some() => return Err(error).context("--kubeconfig"),
+        Err(error) => {
+            let in_pod = Config::incluster().ok().filter(|_| context.is_none());
+            return Ok((in_pod.ok_or_else(|| anyhow!("no cluster: set KUBECONFIG ({error})"))?, Proxy::default()));
+        }
+    };
+    let proxy_url = take_proxy_url(&mut document, context.as_ref());
+    let options = KubeConfigOptions { context: context.clone(), ..Default::default() };
+    let mut config = Config::from_custom_kubeconfig(document, &options).await.context("cannot use the kubeconfig")?;
+    let proxy = Proxy::choose(proxy_url.as_deref(), &config.cluster_url)?;
+    config.proxy_url = None;
+    Ok((config, proxy))
+}
+
+/// kube has rules of its own for this field and for `HTTPS_PROXY`. The URL that is left in its place turns those off.
+fn take_proxy_url(document: &mut Kubeconfig, context: Option<&String>) -> Option<String> {
+    let name = context.or(document.current_context.as_ref())?;
+    let context = document.contexts.iter().find(|named| named.name == *name)?.context.as_ref()?;
+    let cluster = document.clusters.iter_mut().find(|named| named.name == context.cluster)?.cluster.as_mut()?;
+    cluster.proxy_url.replace("http://unused.invalid".to_owned()).filter(|url| !url.is_empty())
+}

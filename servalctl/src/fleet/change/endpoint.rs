@@ -1,0 +1,69 @@
+//! `servalctl endpoint`.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use serval_enrollment::{Directions, printable};
+use serval_k8s::api::Api;
+use serval_plan::address::Address;
+
+use super::{Gate, Laggards, Need};
+use crate::fleet::{
+    Location,
+    output::{Format, list},
+};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Endpoint {
+    /// Stop serving an endpoint that spec.endpoint had, once no host uses it.
+    Drop(Drop),
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Drop {
+    /// Its URL or its name.
+    endpoint: String,
+
+    #[command(flatten)]
+    gate: Gate,
+
+    #[command(flatten)]
+    format: Format,
+
+    #[command(flatten)]
+    location: Location,
+}
+
+impl Endpoint {
+    pub async fn run(&self, api: &Api) -> Result<()> {
+        let Self::Drop(drop) = self;
+        let outcome = drop.run(api).await;
+        drop.format.conclude(json!({"leftBehind": outcome.as_ref().ok()}), outcome.map(|_| ()))
+    }
+}
+
+impl Drop {
+    async fn run(&self, api: &Api) -> Result<Laggards> {
+        let read =
+            async || super::directions(api).await?.context("the controller has written no directions for hosts yet");
+        let (Directions { former, endpoint, .. }, _) = read().await?;
+        let is_meant = |url: &&String| {
+            Directions::is_same(url, &self.endpoint)
+                || Address::of_endpoint(url).is_some_and(|address| address.host.eq_ignore_ascii_case(&self.endpoint))
+        };
+        let left = Vec::from_iter(former.iter().filter(is_meant).cloned());
+        let (given, known) = (printable(&self.endpoint), printable(&list(&former)));
+        ensure!(!left.is_empty(), "{given} is not among the former endpoints ({known}); the current one is {endpoint}");
+
+        let need = Need { left, ..Need::default() };
+        let laggards = self.gate.await_hosts(api, &self.location.namespace(api).await?, &need).await?;
+        let (mut directions, map) = read().await?;
+        directions.former.retain(|url| !need.left.contains(url));
+        let metadata = json!({"resourceVersion": map.metadata.resource_version});
+        api.merge(
+            &serval_plan::directions_key(),
+            &json!({"metadata": metadata, "data": {Directions::KEY: directions.text()}}),
+        )
+        .await?;
+        self.format.say(&format!("Dropped {}.", list(&need.left))).map(|()| laggards)
+    }
+}

@@ -1,0 +1,104 @@
+//! Which hosts, and which strings that machines may yet join with, the next step of a change would strand.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use kube::api::ObjectMeta;
+use serval_enrollment::Directions;
+use serval_fleet::{account::Role, replicas};
+use serval_k8s::{api::Api, kinds, object::annotation};
+use serval_listing::HostReport;
+use serval_plan::names;
+
+use crate::fleet::{
+    register::{self, Register},
+    roster::{self, Presence, Survey},
+};
+
+/// `--json` has all of them.
+const MAX_NAMED: usize = 20;
+
+/// Why each is not ready, by name.
+pub type Laggards = BTreeMap<String, String>;
+
+/// What every host must have done.
+#[derive(Debug, Default, PartialEq)]
+pub struct Need {
+    /// The fingerprints of the CAs that it must trust.
+    pub trusted: Vec<String>,
+    /// The endpoints that it must not be on.
+    pub left: Vec<String>,
+}
+
+impl Need {
+    /// For whatever is under way.
+    pub fn of(directions: &Directions) -> Self {
+        let trusted = if directions.is_changing { directions.authorities.fingerprints() } else { Vec::new() };
+        Self { trusted, left: directions.former.clone() }
+    }
+
+    /// A host behind something that ends TLS reports no CAs, and needs none of the gateway's.
+    fn lack(&self, report: &HostReport) -> Option<String> {
+        let Some(endpoint) = &report.endpoint else { return Some("its kubeconfig cannot be read".to_owned()) };
+        if self.left.iter().any(|left| Directions::is_same(left, endpoint)) {
+            return Some(format!("it leads to {endpoint}"));
+        }
+        let trusts = report.trusts.as_ref()?;
+        self.trusted.iter().any(|ca| !trusts.contains(ca)).then(|| "it does not trust both CAs".to_owned())
+    }
+
+    pub async fn ask(&self, api: &Api, namespace: &str) -> Result<Laggards> {
+        self.laggards(api, &replicas::survey(api, namespace, "/hosts").await?).await
+    }
+
+    pub async fn laggards(&self, api: &Api, survey: &Survey) -> Result<Laggards> {
+        let mut laggards = self.among_hosts(survey, &register::read(api).await?);
+        let mut note = |name: String, stored: &ObjectMeta, remedy: String| {
+            let printed = annotation(stored, names::LEADS_TO).and_then(|text| serde_json::from_str(text).ok());
+            let lack = printed.map_or(Some("an older servalctl printed it".to_owned()), |printed| self.lack(&printed));
+            laggards.extend(lack.map(|lack| (name, format!("{lack}; {remedy}"))));
+        };
+        let of_host = |envelope: ObjectMeta| {
+            let host = Role::Join.host_of(&envelope).unwrap_or_default();
+            note(format!("the join string of {host}"), &envelope, format!("use it, or run `servalctl enroll {host}`"));
+        };
+        api.list_metadata(kinds::CONFIG_MAP, Some(names::HOSTS_NAMESPACE), &Role::Join.selector(), of_host).await?;
+        let of_group = |account: ObjectMeta| {
+            if let Some(group) = account.name.as_ref().filter(|_| account.owner_references.is_some()) {
+                let remedy = format!("give new machines what `servalctl group string {group}` prints now");
+                note(format!("the string of the group {group}"), &account, remedy);
+            }
+        };
+        api.list_metadata(kinds::SERVICE_ACCOUNT, Some(names::GROUPS_NAMESPACE), "", of_group).await?;
+        Ok(laggards)
+    }
+
+    fn among_hosts(&self, survey: &Survey, register: &Register) -> Laggards {
+        let mut laggards = Laggards::new();
+        for row in roster::merge(survey, register) {
+            let lack = match (&row.connection, row.presence) {
+                (Some(connection), _) if connection.syncer != "felix" => None,
+                (Some(connection), _) => match &connection.report {
+                    None => Some("it has an older agent, or none".to_owned()),
+                    Some(report) => self.lack(report).map(|lack| match &report.stuck {
+                        Some(cause) => format!("{lack}: {cause}"),
+                        None => lack,
+                    }),
+                },
+                // It has no kubeconfig yet. Its join string is judged by itself.
+                (None, Presence::NeverJoined) => None,
+                (None, _) => Some("it is not connected".to_owned()),
+            };
+            laggards.extend(lack.map(|lack| (row.host, lack)));
+        }
+        laggards.extend(survey.failures.first().map(|failure| ("a replica".to_owned(), failure.message.clone())));
+        laggards
+    }
+}
+
+/// One line for each, up to a limit.
+pub fn describe(laggards: &Laggards) -> Vec<String> {
+    let lines = laggards.iter().take(MAX_NAMED).map(|(name, why)| format!("{name}: {why}"));
+    let more = laggards.len().checked_sub(MAX_NAMED).filter(|more| *more > 0);
+    lines.chain(more.map(|more| format!("and {more} more, which `servalctl status --json` lists"))).collect()
+}
