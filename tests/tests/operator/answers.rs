@@ -181,7 +181,7 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     assert_has(&printed(desk.wait(&["--timeout=3s"]), 1), "the deletion of GlobalNetworkPolicy db has not reached it");
 
     desk.gateway.process.signal(rustix::process::Signal::KILL).unwrap();
-    assert_has(&printed(desk.wait(&["--timeout=2s"]), 1), "cannot ask serval-");
+    assert_has(&printed(desk.wait(&["--timeout=2s"]), 1), "not every replica has answered (serval-");
     let own = |args: &str, code| printed(hosts[0].command(&["explain"]).args(args.split(' ')).output().unwrap(), code);
     assert_has(&own("--from 203.0.113.1 --to db-1 --port 22", 0), "it is a failsafe port");
     assert_has(&own("--from 203.0.113.1 --to 203.0.113.2 --port 22", 1), "a host answers only for itself");

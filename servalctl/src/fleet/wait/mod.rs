@@ -114,7 +114,8 @@ impl Wait {
         ensure!(self.selector.is_none() || expected.len() + others.len() > 0, "the selector matches no HostEndpoint");
         let names = |hosts: Vec<(String, _)>| hosts.into_iter().map(|(host, _)| host).collect();
         let tally = Tally::new(names(expected), self.selector.as_ref().map(|_| names(others)));
-        let failures = vec!["not every replica has answered".to_owned()];
+        let replicas = Vec::from_iter(inspector.replicas.iter().map(|replica| replica.name.as_str()));
+        let failures = vec![format!("not every replica has answered ({})", named(&replicas))];
         Ok(Watch { api, inspector, goal, followers: HashMap::new(), tally, failures })
     }
 

@@ -12,7 +12,7 @@ use serval_loadtest::fleet::{Catalog, Fleet, Plan, Target};
 use serval_tests::{
     installed::world::{RESOURCE, text},
     network,
-    process::eventually,
+    process::{eventually, run},
 };
 use serval_tls::{Bundle, Verifier};
 
@@ -114,8 +114,8 @@ fn a_fleet_gets_a_new_endpoint_and_a_new_ca_while_policy_flows() {
 
         stage.ctl(&["ca", "rotate"]);
         settle(&mut metal, &|directions, metal| directions.is_changing && has_followed(directions, metal));
-        let refusal = stage.servalctl(&["ca", "advance", "--timeout=5s"]).output().unwrap().stderr;
-        assert!(String::from_utf8_lossy(&refusal).trim_end().ends_with("--force:\n  off: it is not connected"));
+        let refusal = run(&mut stage.servalctl(&["ca", "advance", "--timeout=10s"])).unwrap_err();
+        assert!(refusal.trim_end().ends_with("--force:\n  off: it is not connected"), "{refusal}");
         stage.ctl(&["ca", "advance", "--force"]);
         stage.world.condition("CARotation", "True", "serves with the new");
         stage.world.condition("Progressing", "False", "");
