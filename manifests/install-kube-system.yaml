@@ -1075,7 +1075,6 @@ rules:
   - watch
   - create
   - patch
-  - delete
 - apiGroups:
   - coordination.k8s.io
   resources:

@@ -28,7 +28,12 @@ pub enum Storage {
 impl Storage {
     /// A migration locks v1 for good, and unlocks v3 when it has copied everything.
     pub async fn find(api: &Api) -> Result<Self> {
-        let information = async |group| api.get(&format!("/apis/{group}/clusterinformations/default")).await;
+        let information = async |group| {
+            let answer = api.get(&format!("/apis/{group}/clusterinformations/default")).await?;
+            // A passing failure says nothing about the group. The next request names what else is wrong.
+            let has_failed = answer.status.is_server_error() || answer.status == 429;
+            if has_failed { Err(answer.failure()) } else { Ok(answer) }
+        };
         let v1 = information(V1).await?;
         // The 404 of a kind that is served names the object.
         let is_served = v1.status != 404 || v1.body["details"]["name"] == "default";

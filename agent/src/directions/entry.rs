@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serval_enrollment::{Directions, Trust};
 use serval_files::Files;
 use serval_kubeconfig::{Access, Server};
+use serval_tls::Bundle;
 use tracing::warn;
 
 use crate::{
@@ -13,21 +14,56 @@ use crate::{
     profile, state,
 };
 
+/// Among a kubeconfig's CAs. A kubeconfig that pins any CA has no other way to trust the public ones too.
+const PUBLIC_FROM_HERE: &str = "# This host's public CAs follow, until the cluster has changed its CA.\n";
+
+#[derive(Clone, PartialEq)]
+pub struct Authorities {
+    pub pinned: Trust,
+    /// A public certificate can be renewed under another chain at any time, so a pin does not do for it.
+    pub also_public: bool,
+}
+
+impl Authorities {
+    pub const PUBLIC: Self = Self { pinned: Trust(Vec::new()), also_public: false };
+
+    fn parse(pem: &str) -> Result<Self> {
+        let own = pem.split_once(PUBLIC_FROM_HERE).map(|(own, _)| own);
+        let pinned = serval_tls::certificates(own.unwrap_or(pem))?.iter().map(|der| der.to_vec()).collect();
+        Ok(Self { pinned: Trust(pinned), also_public: own.is_some() })
+    }
+
+    /// What they should become.
+    pub fn under(&self, directions: &Directions) -> Self {
+        let needs_public = directions.goes_public || self.also_public || self.pinned.0.is_empty();
+        Self { pinned: directions.trust_for(&self.pinned), also_public: directions.is_changing && needs_public }
+    }
+
+    fn pem(&self) -> Option<String> {
+        let pinned = self.pinned.pem()?;
+        if !self.also_public {
+            return Some(pinned);
+        }
+        let public = Trust(Bundle::system().iter().flat_map(Bundle::authorities).map(|der| der.to_vec()).collect());
+        Some(pinned + PUBLIC_FROM_HERE + &public.pem().unwrap_or_default())
+    }
+}
+
 #[derive(Clone, PartialEq)]
 pub struct Entry {
     pub server: String,
-    pub trust: Trust,
+    pub trust: Authorities,
     proxy_url: Option<String>,
 }
 
 impl Entry {
     pub fn load(kubeconfig: &Path) -> Result<Self> {
         let Server { url, authority, proxy_url } = Server::from_kubeconfig(&mut Files::default(), kubeconfig)?;
-        let pinned = authority.as_deref().map(serval_tls::certificates).transpose()?.unwrap_or_default();
-        Ok(Self { server: url, trust: Trust(pinned.iter().map(|der| der.to_vec()).collect()), proxy_url })
+        let trust = authority.as_deref().map_or(Ok(Authorities::PUBLIC), Authorities::parse)?;
+        Ok(Self { server: url, trust, proxy_url })
     }
 
-    pub fn with(&self, server: &str, trust: &Trust) -> Self {
+    pub fn with(&self, server: &str, trust: &Authorities) -> Self {
         Self { server: server.to_owned(), trust: trust.clone(), ..self.clone() }
     }
 
@@ -52,7 +88,7 @@ impl Entry {
         if fs::read(kubeconfig)? != old.text(kubeconfig).as_bytes() {
             let copy = profile::beside(kubeconfig, &format!("before-{}", api::now()));
             fs::copy(kubeconfig, &copy).with_context(|| format!("cannot keep the kubeconfig as {}", copy.display()))?;
-            warn!("the kubeconfig was edited by hand, and is kept as {}", copy.display());
+            warn!("the kubeconfig is not as the agent would have written it, and is kept as {}", copy.display());
         }
         state::replace(kubeconfig, &self.text(kubeconfig))
     }

@@ -11,14 +11,14 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use serval_enrollment::{Directions, printable};
+use serval_enrollment::{Directions, Trust, printable};
 use serval_listing::HostReport;
 use serval_protocol::message::SyncerType;
-use serval_relay::{Backoff, Local};
+use serval_relay::{Backoff, Local, tunnel::Refused};
 use tokio::{sync::watch, time::sleep};
 use tracing::{info, warn};
 
-use self::entry::Entry;
+use self::entry::{Authorities, Entry};
 pub use self::notes::{NOTES, Notes};
 use crate::{
     api::{Api, Hop},
@@ -33,7 +33,9 @@ const READ_EVERY: Duration = Duration::from_secs(30);
 /// Where no controller announces the directions. A host then also asks with each new tunnel.
 const ASK_EVERY: Duration = Duration::from_secs(300);
 const BACKOFF: Backoff = Backoff::new(Duration::from_secs(2), Duration::from_secs(30));
-/// Without a tunnel, before the last endpoint that worked is tried.
+/// A host that has its tunnel, and has failed for this long, tries a tenth as often.
+const PATIENT_AFTER: Duration = Duration::from_secs(600);
+/// Without a tunnel, before anything but the kubeconfig's own way is tried.
 const FALL_BACK_AFTER: Duration = Duration::from_secs(10);
 /// For the tunnel's own copy of the kubeconfig to be read again.
 const RELOAD: Duration = Duration::from_millis(1100);
@@ -56,6 +58,8 @@ pub struct Follower {
     /// What was new when it last asked, and when that was.
     asked: Option<(News, Instant)>,
     cut_off_since: Option<Instant>,
+    /// Whether the host's public CAs alone have accepted the certificate that the cluster is changing to.
+    public_works: bool,
     report: watch::Sender<HostReport>,
     other_hops: watch::Sender<Vec<Hop>>,
 }
@@ -75,8 +79,19 @@ impl Follower {
         policy: Arc<Policy>,
         local: Arc<Local>,
     ) -> Self {
-        let (asked, cut_off_since, report, other_hops) = Default::default();
-        let follower = Self { kubeconfig, may_write, gateway, policy, local, asked, cut_off_since, report, other_hops };
+        let (asked, cut_off_since, public_works, report, other_hops) = Default::default();
+        let follower = Self {
+            kubeconfig,
+            may_write,
+            gateway,
+            policy,
+            local,
+            asked,
+            cut_off_since,
+            public_works,
+            report,
+            other_hops,
+        };
         follower.tell(None);
         follower
     }
@@ -92,7 +107,7 @@ impl Follower {
     }
 
     pub async fn run(mut self) -> Infallible {
-        let mut backoff = BACKOFF;
+        let (mut backoff, mut last_fine) = (BACKOFF, Instant::now());
         loop {
             let seen = self.news();
             let has_tunnel = seen.tunnel.is_some();
@@ -100,10 +115,15 @@ impl Follower {
             let outcome = if self.may_write { self.follow().await } else { Ok(()) };
             let stuck =
                 outcome.err().map(|error| printable(&format!("{error:#}")).chars().take(MAX_CAUSE_CHARS).collect());
-            let pause = if stuck.is_some() || !has_tunnel { backoff.pause(None) } else { READ_EVERY };
-            if stuck.is_none() && has_tunnel {
-                backoff.reset();
-            }
+            let pause = match (has_tunnel, &stuck) {
+                (true, None) => {
+                    backoff.reset();
+                    last_fine = Instant::now();
+                    READ_EVERY
+                }
+                (true, Some(_)) if last_fine.elapsed() > PATIENT_AFTER => backoff.pause(None) * 10,
+                _ => backoff.pause(None),
+            };
             self.tell(stuck);
             let until = Instant::now() + pause;
             while Instant::now() < until && self.news() == seen {
@@ -124,7 +144,10 @@ impl Follower {
             warn!("this host keeps its endpoint and its CAs: {cause}");
         }
         let entry = Entry::load(&self.kubeconfig).ok();
-        let trusts = entry.as_ref().filter(|_| !self.gateway.is_fronted()).map(|entry| entry.trust.fingerprints());
+        let trusts = entry.as_ref().filter(|_| !self.gateway.is_fronted()).map(|entry| {
+            let public = self.public_works.then(|| Trust::PUBLIC.to_owned());
+            entry.trust.pinned.fingerprints().into_iter().chain(public).collect()
+        });
         self.report.send_replace(HostReport { endpoint: entry.map(|it| it.server), trusts, stuck, failsafes: None });
     }
 
@@ -135,8 +158,13 @@ impl Follower {
         let refreshed = self.refresh(&entry, &mut notes).await.context("cannot get the cluster's directions");
         let Some(directions) = notes.directions.clone() else { return refreshed };
         let server = directions.server_for(&entry.server).to_owned();
-        let trust = if self.gateway.is_fronted() { entry.trust.clone() } else { directions.trust_for(&entry.trust) };
+        let is_fronted = self.gateway.is_fronted();
+        let trust = if is_fronted { entry.trust.clone() } else { entry.trust.under(&directions) };
         self.hold_open(&entry, [Some(server.as_str()), notes.fallback(&server), notes.fallback(&entry.server)]);
+        // Only the tunnel's own handshake tells whether something in front ends TLS.
+        if self.cut_off_since.is_some_and(|since| since.elapsed() < FALL_BACK_AFTER) {
+            return refreshed;
+        }
 
         // Either half of a change is of use alone, and either may be the one that cannot work.
         let (mut outcome, mut failed) = (Ok(()), Vec::new());
@@ -156,6 +184,12 @@ impl Follower {
             }
         }
         self.fall_back(&mut entry, &mut notes).await?;
+        self.public_works &= directions.goes_public && directions.serves_new;
+        if directions.goes_public && directions.serves_new && !is_fronted && !self.public_works {
+            let tried = entry.with(&entry.server, &Authorities::PUBLIC).try_out(&self.kubeconfig).await;
+            tried.context("the gateway does not work with this host's public CAs alone")?;
+            self.public_works = true;
+        }
         if entry == entry.with(&server, &trust) { refreshed } else { outcome }
     }
 
@@ -192,11 +226,12 @@ impl Follower {
 
     /// It asks only for a tunnel, since that can be had while the API server is down.
     async fn fall_back(&mut self, entry: &mut Entry, notes: &mut Notes) -> Result<()> {
-        let is_cut_off = self.cut_off_since.is_some_and(|since| since.elapsed() >= FALL_BACK_AFTER);
-        let Some(last) = notes.fallback(&entry.server).filter(|_| is_cut_off) else { return Ok(()) };
+        let Some(last) = notes.fallback(&entry.server).filter(|_| self.cut_off_since.is_some()) else { return Ok(()) };
         let last = entry.with(last, &entry.trust);
-        if last.api(&self.kubeconfig)?.open_tunnel().await.is_ok()
-            && let Err(error) = entry.api(&self.kubeconfig)?.open_tunnel().await
+        // A gateway that asks for patience has been reached.
+        if let Err(error) = entry.api(&self.kubeconfig)?.open_tunnel().await
+            && error.downcast_ref::<Refused>().is_none_or(|refused| refused.retry_after.is_none())
+            && last.api(&self.kubeconfig)?.open_tunnel().await.is_ok()
         {
             let cause = anyhow!("{} has stopped working: {error:#}", entry.server);
             return self.keep(entry, last, notes).await.and(Err(cause));
@@ -211,7 +246,7 @@ impl Follower {
             notes.save(&self.kubeconfig)?;
         }
         next.save(&self.kubeconfig, entry)?;
-        info!(endpoint = next.server, cas = ?next.trust.fingerprints(), "wrote a new kubeconfig");
+        info!(endpoint = next.server, cas = ?next.trust.pinned.fingerprints(), "wrote a new kubeconfig");
         *entry = next;
         // The old endpoint is dropped once no host reports it, so no tunnel may still depend on it by then.
         if moves {

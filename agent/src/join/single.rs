@@ -6,7 +6,7 @@ use serde_json::json;
 use serval_enrollment::{Envelope, JoinString, printable};
 
 use super::install::Entrance;
-use crate::{api, profile::Profile, rotation, settings::Host};
+use crate::{api, directions::Notes, profile::Profile, rotation, settings::Host};
 
 pub async fn run(join: &JoinString, entrance: &Entrance, host: &Host) -> Result<()> {
     let name = printable(&join.host);
@@ -28,7 +28,8 @@ pub async fn run(join: &JoinString, entrance: &Entrance, host: &Host) -> Result<
             .map_or(is_spent && !has_expired && earlier.group.is_none(), |name| name == envelope.name())
     };
     let has_joined = entrance.earlier(&join.host, host).is_some_and(was_this_string);
-    if (has_expired || is_spent) && has_joined && entrance.accepts(host).await? {
+    let is_dropped = answer.is_err() && Notes::load(&host.kubeconfig).has_left(&entrance.server);
+    if (has_expired || is_spent || is_dropped) && has_joined && entrance.accepts(host).await? {
         entrance.announce_no_change(&join.host);
         return Ok(());
     }

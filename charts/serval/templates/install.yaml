@@ -922,7 +922,7 @@ rules:
     apiGroups: [""]
     resourceNames: ["serval-directions"]
     resources: ["configmaps"]
-    verbs: ["get","list","watch","create","patch","delete"]
+    verbs: ["get","list","watch","create","patch"]
   -
     apiGroups: ["coordination.k8s.io"]
     resources: ["leases"]

@@ -55,6 +55,8 @@ pub struct Reconciler<'a> {
     /// The problems that have had their event.
     announced: Vec<Problem>,
     lacks_crd: bool,
+    /// The last count that succeeded.
+    hosts: u64,
     /// What a pass hands to the loops that run beside it.
     joins: watch::Sender<Vec<Arc<PendingJoin>>>,
     requests: watch::Sender<Option<signer::Queue>>,
@@ -76,6 +78,7 @@ impl<'a> Reconciler<'a> {
             settling: Settling::default(),
             announced: Vec::new(),
             lacks_crd: false,
+            hosts: 0,
             joins: watch::Sender::default(),
             requests: watch::Sender::default(),
             has_gateway: watch::Sender::default(),
@@ -178,11 +181,11 @@ impl<'a> Reconciler<'a> {
         if plan.problems.is_empty() { "success" } else { "degraded" }
     }
 
-    fn hand_over(&self, plan: &mut Plan) {
+    fn hand_over(&mut self, plan: &mut Plan) {
         // A plan that could not find these out leaves the last answer standing.
         self.calico.send_if_modified(|old| plan.calico.is_some_and(|new| old.replace(new) != Some(new)));
-        let hosts = plan.hosts.unwrap_or_default().unsigned_abs();
-        let announcement = plan.directions.as_ref().map(|hash| Directions::announcement(hash, hosts));
+        self.hosts = plan.hosts.map_or(self.hosts, i64::unsigned_abs);
+        let announcement = plan.directions.as_ref().map(|hash| Directions::announcement(hash, self.hosts));
         self.directions.send_if_modified(|old| announcement.is_some_and(|new| old.replace(new) != *old));
         let joins =
             plan.attempt(self.cache.joins().map_err(|error| error.obstacle("join strings"))).unwrap_or_default();
@@ -224,8 +227,9 @@ impl<'a> Reconciler<'a> {
                 }
             }
             if let Some(object) = &mut child.object {
-                // The CA outlives the resource, so that deleting and applying it again locks no host out.
-                ownership::stamp(object, parent.filter(|_| child.key != serval_plan::ca_key()));
+                // These outlive the resource, so that deleting and applying it again locks no host out.
+                let is_kept = [serval_plan::ca_key(), serval_plan::directions_key()].contains(&child.key);
+                ownership::stamp(object, parent.filter(|_| !is_kept));
             }
             self.writer.converge(child, stored.as_deref());
         }

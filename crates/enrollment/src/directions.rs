@@ -18,6 +18,9 @@ const LONGEST_SPREAD_SECONDS: u64 = 600;
 pub struct Trust(pub Vec<Vec<u8>>);
 
 impl Trust {
+    /// Stands among a host's fingerprints once it has seen its public CAs accept the gateway.
+    pub const PUBLIC: &str = "public";
+
     pub fn fingerprints(&self) -> Vec<String> {
         self.0.iter().map(|der| short_hash(der)).collect()
     }
@@ -58,6 +61,11 @@ pub struct Directions {
     pub retired: Vec<String>,
     /// Whether the CA is being replaced. Every host then needs [`Self::authorities`], whatever it has trusted so far.
     pub is_changing: bool,
+    /// Whether the change is from, or to, a certificate that hosts check against their public CAs.
+    pub leaves_public: bool,
+    pub goes_public: bool,
+    /// Whether the change has come so far that the gateway serves with the new CA.
+    pub serves_new: bool,
 }
 
 impl Directions {

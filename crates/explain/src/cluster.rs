@@ -4,7 +4,10 @@ use std::{borrow::Cow, collections::HashMap, net::IpAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
 use serval_scope::{Key, Labels, limits::MAX_VALUE_BYTES, value};
+
+use crate::endpoint::host_in;
 
 const V1: &str = "/calico/v1/";
 const SERVICES: &str = "/calico/resources/v3/projectcalico.org/kubernetesservice/";
@@ -141,13 +144,27 @@ impl<'a> Cluster<'a> {
         self.slices.iter().filter(is_its).filter_map(|value| parse(value)).filter(lists_it).collect()
     }
 
-    /// The Service that has this cluster IP, as `namespace/name`.
-    pub(crate) fn service_at(&self, address: IpAddr) -> Option<&'a str> {
-        let has_it = |(_, value): &Pair<'_>| {
-            let service = parse::<serde_json::Value>(value).unwrap_or_default();
-            service["spec"]["clusterIPs"].as_array().is_some_and(|all| all.contains(&address.to_string().into()))
+    /// The Service that takes traffic for this address and port, as `namespace/name`.
+    pub(crate) fn service_at(&self, address: IpAddr, port: Option<u16>, is_a_node: bool) -> Option<&'a str> {
+        let address = address.to_string();
+        let takes_it = |(_, value): &Pair<'_>| {
+            let service = parse::<Value>(value).unwrap_or_default();
+            let each = |path| service.pointer(path).and_then(Value::as_array).into_iter().flatten();
+            let has_port = |field| port.is_some_and(|port| each("/spec/ports").any(|it| it[field] == port));
+            let mut outer = each("/spec/externalIPs").chain(each("/status/loadBalancer/ingress").map(|it| &it["ip"]));
+            each("/spec/clusterIPs").any(|it| *it == address)
+                || has_port("port") && outer.any(|it| *it == address)
+                || is_a_node && has_port("nodePort")
         };
-        mentioning(&self.services, &address.to_string()).find(has_it).map(|(name, _)| name)
+        let with_node_ports = mentioning(if is_a_node { &self.services } else { &[] }, "nodePort");
+        mentioning(&self.services, &address).chain(with_node_ports).find(takes_it).map(|(name, _)| name)
+    }
+
+    /// Those with a HostEndpoint that lists no address. A Node's addresses are known all the same.
+    pub(crate) fn hosts_without_addresses(&self) -> impl Iterator<Item = &'a str> {
+        let lists_none = |value| memchr::memmem::find(value, b"_addrs\":[\"").is_none();
+        let hosts = self.host_endpoints.iter().filter(move |(_, value)| lists_none(value)).map(|(key, _)| host_in(key));
+        hosts.filter(|host| !self.nodes.contains_key(*host))
     }
 
     pub(crate) fn node_names(&self) -> impl Iterator<Item = &str> {
@@ -156,7 +173,7 @@ impl<'a> Cluster<'a> {
 
     /// A Node's own addresses, the one that Calico uses first. `None` if there is no such Node.
     pub(crate) fn node_addresses(&self, name: &str) -> Option<Vec<IpAddr>> {
-        let node = parse::<serde_json::Value>(self.nodes.get(name)?).unwrap_or_default();
+        let node = parse::<Value>(self.nodes.get(name)?).unwrap_or_default();
         let (bgp, listed) = (&node["spec"]["bgp"], node["spec"]["addresses"].as_array());
         let listed = listed.into_iter().flatten().map(|entry| &entry["address"]);
         let mut addresses = Vec::new();

@@ -93,7 +93,7 @@ impl Inquiry<'_> {
         let is_asked = |peer: &Peer| self.question.own_host.as_deref().is_none_or(|own| peer.host() == Some(own));
         let arrival = self.arrival(source, destination);
         let mut egress = is_asked(&self.from).then(|| self.side(Direction::Egress, source, destination));
-        let ingress = is_asked(&self.to).then(|| match &arrival {
+        let mut ingress = is_asked(&self.to).then(|| match &arrival {
             Arrival::Unchanged => self.side(Direction::Ingress, source, destination),
             Arrival::Masqueraded(address) => self.side(Direction::Ingress, Some(*address), destination),
             Arrival::Unknown(_) if matches!(self.to.role, Role::Stranger) => {
@@ -101,14 +101,14 @@ impl Inquiry<'_> {
             }
             Arrival::Unknown(cause) => Side::unknown(cause),
         });
-        if let Some((side, service)) =
-            egress.as_mut().zip(destination.and_then(|address| self.cluster.service_at(address)))
-        {
-            *side = Side::unknown(format!("the address is that of the Service {service}: ask about one of its pods"));
+        let is_for_a_node = self.to.host().is_some_and(|host| self.cluster.node_addresses(host).is_some());
+        if let Some(service) = destination.and_then(|address| self.cluster.service_at(address, port, is_for_a_node)) {
+            for side in egress.iter_mut().chain(&mut ingress) {
+                *side = Side::unknown(format!("the Service {service} takes this traffic: ask about one of its pods"));
+            }
         }
         let verdict = egress.iter().chain(&ingress).fold(Verdict::Allowed, |verdict, side| verdict.and(side.verdict));
         let masqueraded_as = if let Arrival::Masqueraded(address) = arrival { Some(address) } else { None };
-        let locked = "Calico's datastore is locked, so each Felix keeps the rules that it had before".to_owned();
         Answer {
             allowed: verdict == Verdict::Allowed,
             verdict,
@@ -124,8 +124,24 @@ impl Inquiry<'_> {
             egress,
             ingress,
             notes: self.notes([source, destination], masqueraded_as),
-            warnings: self.cluster.is_locked().then_some(locked).into_iter().collect(),
+            warnings: self.warnings(),
         }
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        let locked = "Calico's datastore is locked, so each Felix keeps the rules that it had before";
+        let mut warnings = Vec::from_iter(self.cluster.is_locked().then(|| locked.to_owned()));
+        let mut strangers = [&self.from, &self.to].into_iter().filter(|peer| matches!(peer.role, Role::Stranger));
+        let is_elsewhere = |host: &&str| ![self.from.host(), self.to.host()].contains(&Some(host));
+        if let Some(address) = strangers.find_map(|peer| peer.addresses.first())
+            && let Some(host) = self.cluster.hosts_without_addresses().find(is_elsewhere)
+        {
+            warnings.push(format!(
+                "{address} may belong to a host that lists no expectedIPs, such as {host}, and that host's own policy \
+                 is not covered: give a host by its name"
+            ));
+        }
+        warnings
     }
 
     fn notes(&self, addresses: [Option<IpAddr>; 2], masqueraded_as: Option<IpAddr>) -> Vec<String> {
@@ -325,7 +341,9 @@ impl Inquiry<'_> {
         policies.iter().filter(move |policy| match policy.key.is_staged {
             true => *staged && !policy.is_ignored(),
             false => {
-                !*staged || !(staged_deletions.contains(&policy.key.name) || self.cluster.has_staged(&policy.key.name))
+                !*staged
+                    || !(staged_deletions.iter().any(|name| policy.key.is_named(name))
+                        || self.cluster.has_staged(&policy.key))
             }
         })
     }

@@ -66,6 +66,16 @@ impl PolicyKey {
             legacy: Some((part(5), whole.replacen("staged:", "", 1))),
         }
     }
+
+    /// In the older format, a policy of the default tier is the same with that tier in front of its name or without.
+    fn own_name<'n>(&self, name: &'n PolicyName) -> &'n str {
+        name.name.strip_prefix("default.").filter(|_| self.legacy.is_some()).unwrap_or(&name.name)
+    }
+
+    pub(crate) fn is_named(&self, other: &PolicyName) -> bool {
+        (&self.name.kind, &self.name.namespace) == (&other.kind, &other.namespace)
+            && self.own_name(&self.name) == self.own_name(other)
+    }
 }
 
 /// What is read of every policy. The rules are read only of those that apply.
@@ -194,12 +204,14 @@ impl Cluster<'_> {
         Ok(policies)
     }
 
-    /// Whether a staged policy would take the place of the one with this name.
-    pub(crate) fn has_staged(&self, name: &PolicyName) -> bool {
+    /// Whether a staged policy would take the place of this one.
+    pub(crate) fn has_staged(&self, enforced: &PolicyKey) -> bool {
         let is_it = |(key, value): &Pair<'_>| {
             let key = PolicyKey::parse(key);
-            key.is_staged && key.name == *name && parse::<Body>(value).is_none_or(|body| body.staged_action != "Ignore")
+            key.is_staged
+                && enforced.is_named(&key.name)
+                && parse::<Body>(value).is_none_or(|body| body.staged_action != "Ignore")
         };
-        self.policies.iter().filter(|(key, _)| key.ends_with(&name.name)).any(is_it)
+        self.policies.iter().filter(|(key, _)| key.ends_with(enforced.own_name(&enforced.name))).any(is_it)
     }
 }

@@ -86,6 +86,7 @@ fn a_staged_policy_replaces_its_namesake_in_either_key_format() {
     for (enforced, staged) in [
         (POLICY.to_owned(), POLICY.replace("Global", "StagedGlobal")),
         (format!("{legacy}p"), format!("{legacy}staged:p")),
+        (format!("{legacy}p"), format!("{legacy}staged:default.p")),
     ] {
         let allowing = (&*enforced, inbound(json!([{"action": "allow"}])).1);
         let mut question = Question::tcp("198.51.100.1", "db", 80);
@@ -109,4 +110,29 @@ fn a_tie_that_felixs_versions_break_differently_is_unknown() {
     let (short, long) = (key("a"), key("a-b"));
     let more = [(&*short, inbound(json!([{"action": "allow"}])).1), (&*long, inbound(json!([{"action": "deny"}])).1)];
     check(&more, &Question::tcp("198.51.100.1", "db", 80), Some(Verdict::Unknown), "two policies have the same order");
+}
+
+#[test]
+fn traffic_that_a_service_takes_is_unknown() {
+    let v3 = "/calico/resources/v3/projectcalico.org";
+    let (service, node) = (format!("{v3}/kubernetesservice/team/web"), format!("{v3}/nodes/n"));
+    let spec = json!({"clusterIPs": ["10.96.0.9"], "externalIPs": ["203.0.113.1"], "ports": [{"port": 80, "nodePort": 30080}]});
+    let more = [
+        (&*service, json!({"spec": spec, "status": {"loadBalancer": {"ingress": [{"ip": "203.0.113.2"}]}}})),
+        (&*node, json!({"spec": {"bgp": {"ipv4Address": "192.0.2.9/24"}}})),
+    ];
+    for (to, port) in [("10.96.0.9", 81), ("203.0.113.1", 80), ("203.0.113.2", 80), ("n", 30080)] {
+        check(&more, &Question::tcp("198.51.100.1", to, port), Some(Verdict::Unknown), "the Service team/web takes");
+    }
+    for (to, port) in [("203.0.113.1", 81), ("203.0.113.3", 30080), ("n", 80)] {
+        check(&more, &Question::tcp("198.51.100.1", to, port), Some(Verdict::Allowed), "");
+    }
+}
+
+#[test]
+fn an_address_that_may_be_a_hosts_gets_a_warning() {
+    let (question, warning) = (Question::tcp("198.51.100.1", "db", 80), "lists no expectedIPs, such as web");
+    let web = |endpoint| [("/calico/v1/host/web/endpoint/web", endpoint)];
+    assert!(ask(&web(json!({"name": "*", "expected_ipv4_addrs": null})), &question).1.contains(warning));
+    assert!(!ask(&web(json!({"name": "*", "expected_ipv6_addrs": ["fd00::1"]})), &question).1.contains(warning));
 }

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::OnceLock, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use kube::{
     Client, Config,
-    config::{KubeConfigOptions, Kubeconfig},
+    config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use serval_relay::Proxy;
 
@@ -40,7 +40,8 @@ pub(crate) async fn new(retries: bool, connect_timeout: Duration) -> Result<Clie
 
 async fn locate() -> Result<(Config, Proxy)> {
     let Choice { kubeconfig, context } = CHOICE.get_or_init(Choice::default);
-    let mut document = match kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from) {
+    let mut document = match kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(unquoted)
+    {
         Ok(document) => document,
         Err(error) if kubeconfig.is_some() => return Err(error).context("--kubeconfig"),
         Err(error) => {
@@ -54,6 +55,13 @@ async fn locate() -> Result<(Config, Proxy)> {
     let proxy = Proxy::choose(proxy_url.as_deref(), &config.cluster_url)?;
     config.proxy_url = None;
     Ok((config, proxy))
+}
+
+/// The parser quotes the lines around a fault, and they may hold a token or a proxy's password.
+fn unquoted(error: KubeconfigError) -> anyhow::Error {
+    let KubeconfigError::Parse(fault) = error else { return error.into() };
+    let place = fault.location().map(|at| format!(" at line {}, column {}", at.line(), at.column()));
+    anyhow!("the kubeconfig is malformed{}", place.unwrap_or_default())
 }
 
 /// kube has rules of its own for this field and for `HTTPS_PROXY`. The URL that is left in its place turns those off.

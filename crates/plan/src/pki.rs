@@ -85,6 +85,11 @@ impl Certificates {
         chain.each().any(|link| self.each().any(|anchor| anchor == link || signed(&anchor, &link)))
     }
 
+    /// A public CA's root is never sent along, so such a chain is a private one.
+    pub fn ends_in_a_root(&self) -> bool {
+        self.each().last().is_some_and(|top| signed(&top, &top))
+    }
+
     pub fn as_trust(&self) -> Trust {
         Trust(self.0.iter().map(|der| der.to_vec()).collect())
     }

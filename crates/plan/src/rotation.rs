@@ -14,6 +14,9 @@ use crate::{names, pki::Keypair};
 /// The condition whose reason is the stage that the gateway has been rendered for.
 pub const CONDITION: &str = "CARotation";
 
+/// Ends the one problem that does not hold a change up.
+pub const REMEDY: &str = "restore it, or move the hosts to a new CA with `servalctl ca rotate`";
+
 const VERSION: u32 = 1;
 const KEY: &str = "rotation";
 /// A host that is off for more changes than fit keeps a CA that it need not.

@@ -42,6 +42,11 @@ impl Bundle {
         Ok(Self::new(certificates))
     }
 
+    /// The CAs that can vouch for a server.
+    pub fn authorities(&self) -> impl Iterator<Item = &CertificateDer<'static>> {
+        self.certificates.iter().filter(|der| blocks::parse(der).is_some_and(|parsed| may_sign(&parsed)))
+    }
+
     fn new(certificates: Vec<CertificateDer<'static>>) -> Self {
         let anchors = certificates
             .iter()

@@ -40,14 +40,14 @@ fn tunnel_of(client: &Client) -> Option<TunnelId> {
 }
 
 fn receipt(client: &Client, reach: server::Reach) -> Option<Receipt> {
-    let faults = client.greeting.as_ref()?.faults;
+    let greeting = client.greeting.as_ref()?;
     let reach = match reach {
         server::Reach::Server => Reach::Replica,
-        server::Reach::Agent if faults.is_none() => Reach::OldAgent,
+        server::Reach::Agent if greeting.report.is_none() => Reach::OldAgent,
         server::Reach::Agent => Reach::Agent,
         server::Reach::Felix => Reach::Felix,
     };
-    let gravest = faults.and_then(|faults| faults.iter().next()).filter(|_| reach != Reach::Felix);
+    let gravest = greeting.faults.and_then(|faults| faults.iter().next()).filter(|_| reach != Reach::Felix);
     Some(Receipt {
         host: host_of(client)?.to_owned(),
         agent: tunnel_of(client).map(|tunnel| tunnel.agent),

@@ -48,7 +48,7 @@ struct Summary {
     /// The stage of a change of the CA.
     #[serde(skip_serializing_if = "Option::is_none")]
     ca_rotation: Option<String>,
-    /// Whom the next step of either change would strand.
+    /// Whom the next step of either change would strand, and who could not follow the last.
     #[serde(skip_serializing_if = "Laggards::is_empty")]
     not_ready: Laggards,
     namespace: String,
@@ -114,6 +114,11 @@ impl Summary {
                 Ok(found) if found == need => {}
                 Ok(found) => (not_ready, need) = (register::if_allowed(found.laggards(api, &survey).await)?, found),
                 Err(error) => problems.push(format!("{error:#}")),
+            }
+            for row in &rows {
+                if let Some(cause) = row.connection.as_ref().and_then(|it| it.report.as_ref()?.stuck.as_ref()) {
+                    not_ready.entry(row.host.clone()).or_insert_with(|| cause.clone());
+                }
             }
             problems.extend(survey.failures.into_iter().map(|failure| failure.message));
             problems.extend(roster::problems(&rows));

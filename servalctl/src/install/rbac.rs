@@ -202,7 +202,7 @@ pub fn controller(site: &Site) -> Vec<Object> {
     let at_home = vec![
         only(on(kinds::SECRET, &["get", "list", "watch", "create", "patch"]), &[names::CA_SECRET]),
         only(on(kinds::SECRET, &["list", "watch"]), &[names::CA_ROTATION]),
-        only(on(kinds::CONFIG_MAP, APPLY), &[Directions::NAME]),
+        only(on(kinds::CONFIG_MAP, &["get", "list", "watch", "create", "patch"]), &[Directions::NAME]),
         on(kinds::LEASE, &["create"]),
         only(on(kinds::LEASE, &["get", "update"]), &[CONTROLLER]),
         only(on(kinds::SERVICE_ACCOUNT, &["get", "patch"]), &[names::BEACON]),

@@ -162,7 +162,7 @@ fn the_ca_moves_to_and_from_the_users_own_secret_is_undone_and_outlives_its_loss
             stranger,
             Pair { cert: leaf.cert + &public.cert, ..leaf }.secret("calico-system", "public"),
         ]);
-        fs::write(host.path("system.crt"), &public.cert).unwrap();
+        fs::write(host.path("system.crt"), &own.cert).unwrap();
         let trusting = |mut command: Command| {
             command.env("SSL_CERT_FILE", host.path("system.crt"));
             command
@@ -192,7 +192,12 @@ fn the_ca_moves_to_and_from_the_users_own_secret_is_undone_and_outlives_its_loss
 
         assert_has(&change(&["--to-secret=own"]), "spec.servingSecretName is now own");
         comes_to_trust(&host, &[&own.cert]);
-        change(&["--to-secret=public", "--public-ca"]);
+        stage.ctl(&["ca", "rotate", "--to-secret=public", "--public-ca"]);
+        stage.ctl(&["ca", "advance"]);
+        assert_has(&kept(&host).1, "public CAs follow");
+        refused(stage, &["ca", "advance"], &["db-1: it cannot do without the pinned CAs", "no CA in the bundle"]);
+        fs::write(host.path("system.crt"), &public.cert).unwrap();
+        stage.ctl(&["ca", "advance"]);
         comes_to_trust(&host, &[]);
         assert_has(&change(&[]), "spec.servingSecretName is now unset");
         comes_to_trust(&host, &[&servals()]);
@@ -223,6 +228,7 @@ fn a_ca_that_does_not_work_never_replaces_one_that_does() {
             let label = Directions::announcement(&wrong.hash(), 0);
             stage.world.send("PATCH", BEACON, json!({"metadata": {"labels": {Directions::LABEL: label}}}));
             eventually("it says why it stays", || text(&host.status()["notFollowing"]).contains(cause));
+            eventually("the operator sees it", || text(&status(stage)["notReady"]["db-1"]).contains(cause));
             assert_eq!(kept(&host), before);
         }
     });

@@ -48,6 +48,9 @@ fn servalctl_takes_what_kubectl_takes(stage: &Stage, squid: &Squid, dir: &Path) 
     let oidc =
         json!({"id-token": token, "idp-issuer-url": "https://issuer.invalid", "client-id": "a", "refresh-token": "b"});
     let oidc = json!({"auth-provider": {"name": "oidc", "config": oidc}});
+    fs::write(&path, "clusters:\n- cluster:\n    proxy-url: http://me:hunter2@proxy\n   name: [a\n").unwrap();
+    let error = run(stage.servalctl(&["status"]).env("KUBECONFIG", &path)).unwrap_err();
+    assert!(error.contains("malformed at line 4") && !error.contains("hunter2"), "{error}");
     let (dead, proxied) = (format!("http://{GATEWAY}:1"), Squid::url("http"));
     for (user, proxy_url, variables, is_carried) in [
         (&plugin, None, [("HTTPS_PROXY", &*proxied), ("NO_PROXY", "192.0.2.1:443")], true),

@@ -15,7 +15,7 @@ use serval_k8s::kinds;
 
 use super::{
     container_config::ContainerConfig,
-    directions::{self, Endpoints},
+    directions::Endpoints,
     inputs::ClusterView,
     keys,
     logs::{self, Receiver},
@@ -42,7 +42,6 @@ pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
     for name in [names::GATEWAY_POLICY, names::FLUENT_BIT_POLICY] {
         policy::set(cluster, name, None, plan);
     }
-    plan.remove(directions::key());
     route::remove(cluster, plan);
 }
 

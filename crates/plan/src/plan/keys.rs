@@ -20,6 +20,7 @@ use super::{
 use crate::{
     names,
     pki::{Identity, Keypair},
+    rotation,
 };
 
 /// Where Calico's installs keep a keypair that Typha accepts: the operator's, then kubespray's.
@@ -34,10 +35,8 @@ pub fn ca_key() -> Key {
 /// Made once, and rewritten only by `servalctl ca`, since every host trusts it.
 pub fn own_ca(cluster: &ClusterView, plan: &mut Plan) -> Result<Keypair, Obstacle> {
     let key = ca_key();
-    let remedy = |cause: String| {
-        let advice = "restore it, or move the hosts to a new CA with `servalctl ca rotate`";
-        Reason::CertificateError.obstacle(format!("cannot use {key}: {cause}; {advice}"))
-    };
+    let remedy =
+        |cause: String| Reason::CertificateError.obstacle(format!("cannot use {key}: {cause}; {}", rotation::REMEDY));
     let Some(secret) = cluster.find::<Secret>(&key)? else {
         let bundle = cluster.key(kinds::CONFIG_MAP, names::CA_BUNDLE);
         if cluster.find::<ConfigMap>(&bundle)?.is_some_and(|stored| config_text(&stored, names::CA_KEY).is_some()) {

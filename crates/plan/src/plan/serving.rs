@@ -91,7 +91,15 @@ impl Authorities {
         };
         let is_changing = *stage != Stage::Done;
         let authorities = if is_changing { old.and(new) } else { pins };
-        let trust = Directions { authorities, retired: retired.clone(), is_changing, ..Directions::default() };
+        let trust = Directions {
+            authorities,
+            retired: retired.clone(),
+            is_changing,
+            leaves_public: self.rotation.old_is_public,
+            goes_public: self.rotation.new_is_public,
+            serves_new: *stage == Stage::ServeNew,
+            ..Directions::default()
+        };
         Ok(Some(Serving { secret: supplied.as_deref().unwrap_or(SERVING_SECRET).to_owned(), pair, trust }))
     }
 

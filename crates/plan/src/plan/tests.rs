@@ -189,14 +189,16 @@ fn hosts_that_cannot_be_counted_are_not_zero() {
 }
 
 #[test]
-fn without_a_resource_everything_goes_but_the_ca() {
+fn without_a_resource_everything_goes_but_the_ca_and_the_directions() {
     for spec in [json!({}), json!({"typhaEndpoint": "192.0.2.1:5473"})] {
         let mut cluster = FakeCluster::new();
         let made = cluster.settle(&spec);
         let removal = plan(None, &cluster, &site(), cluster.now);
         assert_eq!(wanted(&removal), [""; 0]);
-        assert!(made.children.iter().all(|made| removal.children.iter().any(|removed| removed.key == made.key)));
-        assert!(removal.children.iter().all(|removed| removed.key != ca_key()));
+        let (kept, is_removed) =
+            ([ca_key(), directions_key()], |key: &Key| removal.children.iter().any(|it| it.key == *key));
+        assert!(made.children.iter().all(|made| kept.contains(&made.key) || is_removed(&made.key)));
+        assert!(!kept.iter().any(is_removed));
     }
 }
 

@@ -11,7 +11,7 @@ use std::{
     sync::{Arc, LazyLock},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderValue, Uri};
 use rustls::{ClientConfig, pki_types::ServerName};
@@ -72,15 +72,17 @@ impl Proxy {
         self.0.as_ref().map(ProxyUrl::secret_text)
     }
 
-    /// A TCP connection whose other end is `server`. Only [`Self::open`] takes a proxy that speaks TLS.
+    /// Fails for a proxy that speaks TLS, which only [`Self::open`] takes.
+    pub fn check_plain(&self) -> Result<()> {
+        let Some(ProxyUrl { scheme: Scheme::Https, host, .. }) = &self.0 else { return Ok(()) };
+        bail!("the proxy {host} speaks TLS, and this connection takes only http:// and socks5://")
+    }
+
+    /// A TCP connection whose other end is `server`.
     pub async fn connect(&self, server: &Uri) -> Result<TcpStream> {
         let (host, port) = host_and_port(server);
         let Some(proxy) = &self.0 else { return dial::tcp(host, port).await };
-        ensure!(
-            proxy.scheme != Scheme::Https,
-            "the proxy {} speaks TLS, and this connection cannot use it",
-            proxy.host
-        );
+        self.check_plain()?;
         let mut stream = reach(proxy).await?;
         ask(proxy, &mut stream, server).await.map(|()| stream)
     }

@@ -3,18 +3,18 @@
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::json;
-use serval_enrollment::{JoinString, Trust};
+use serval_enrollment::{JoinString, Trust, printable};
 use serval_k8s::{
     api::{Api, Verb},
     kinds::{self, Key},
-    object::config_text,
+    object::{config_text, secret_text},
 };
 use serval_plan::{
     address::Address,
     names,
     pki::{self, Certificates, Keypair},
     resource::{Mode, OWN_SECRETS},
-    rotation::{CONDITION, Rotation, Stage},
+    rotation::{CONDITION, REMEDY, Rotation, Stage},
     site,
 };
 use time::OffsetDateTime;
@@ -105,7 +105,10 @@ impl Change<'_> {
         let own = self.api.get::<Secret>(&serval_plan::ca_key()).await?.filter(|_| serving.is_none());
         let own = own.and_then(|secret| Keypair::from_secret(&secret, now).ok());
         let (old, old_is_public) = match (serving, &own) {
-            (Some(name), _) => self.supplied(name).await.map(|(_, pins, is_public)| (pins, is_public))?,
+            (Some(name), _) => {
+                let (pair, pins, has_no_ca) = self.supplied(name).await?;
+                (pins, has_no_ca && !pair.chain.ends_in_a_root())
+            }
             (None, Some(own)) => (own.chain.as_trust(), false),
             (None, None) => (self.published_ca().await?, false),
         };
@@ -170,7 +173,8 @@ impl Change<'_> {
     async fn advance(&mut self, gate: &Gate) -> Result<String> {
         ensure!(self.rotation.stage != Stage::Done, "no change is under way: `servalctl ca rotate` starts one");
         self.await_rollout(gate).await?;
-        let need = Need { trusted: self.rotation.new.fingerprints(), ..Need::default() };
+        let (directions, _) = super::directions(self.api).await?.unwrap_or_default();
+        let need = Need { left: Vec::new(), ..Need::of(&directions) };
         self.left_behind = gate.await_hosts(self.api, &self.namespace, &need).await?;
         if self.rotation.stage == Stage::TrustBoth {
             self.rotation.stage = Stage::ServeNew;
@@ -191,6 +195,9 @@ impl Change<'_> {
             let value = secret_name.as_deref().unwrap_or("unset");
             message += &format!(" spec.servingSecretName is now {value}: make it so in your own manifests too.");
         }
+        if self.rotation.new_is_public {
+            message += " Print each group's string again, with --public-ca: a pin lasts only until a renewal.";
+        }
         self.rotation.finish();
         self.save(None).await.map(|()| message)
     }
@@ -199,10 +206,16 @@ impl Change<'_> {
         let message = match self.rotation.stage {
             Stage::Done => bail!("no change is under way, and one that is done cannot be undone: start another"),
             Stage::ServeNew => {
-                let is_supplied = super::resource(self.api).await?.0.spec.serving_secret_name.is_some();
-                let can_issue = self.api.get::<Secret>(&serval_plan::ca_key()).await?.is_some();
+                let supplied = super::resource(self.api).await?.0.spec.serving_secret_name;
+                let own = self.api.get::<Secret>(&serval_plan::ca_key()).await?;
+                let is_new = |own: &Secret| secret_text(own, "tls.crt") == secret_text(&self.record, "tls.crt");
+                let is_in_place = match &self.rotation.secret_name {
+                    Some(_) => supplied == self.rotation.secret_name,
+                    None => supplied.is_none() && own.as_ref().is_some_and(is_new),
+                };
+                ensure!(!is_in_place, "the last stage has begun, and has replaced the old CA: advance the change");
                 ensure!(
-                    is_supplied || can_issue || self.rotation.secret_name.is_some(),
+                    supplied.is_some() || own.is_some() || self.rotation.secret_name.is_some(),
                     "the old CA has vanished, so nothing can be served with it again: advance the change"
                 );
                 self.rotation.stage = Stage::TrustBoth;
@@ -217,18 +230,26 @@ impl Change<'_> {
         self.save(None).await.map(|()| message.to_owned())
     }
 
-    /// Until every replica serves as the stage says. An install with no controller has only the operator's word.
+    /// Until every replica serves as the stage says. While the controller has a problem, it may have rendered nothing.
     async fn await_rollout(&self, gate: &Gate) -> Result<()> {
         let obstacle = async || {
             let (_, status) = super::resource(self.api).await?;
             let find = |kind: &str| status.conditions.iter().find(|condition| condition.r#type == kind);
             let is_rendered = find(CONDITION).is_some_and(|found| found.reason == self.rotation.stage.name());
             let is_done = is_rendered && find("Progressing").is_some_and(|found| found.status == "False");
+            let mut problems =
+                find("Degraded").filter(|it| it.status == "True").into_iter().flat_map(|it| it.message.lines());
+            let problem = problems.find(|line| !line.ends_with(REMEDY)).map(printable);
             let has_no_controller = status.conditions.is_empty() && gate.force;
-            Ok((!is_done && !has_no_controller)
-                .then(|| "the gateway has not rolled out yet; see `servalctl status`".into()))
+            let is_late = !is_done && !has_no_controller;
+            Ok(problem.or(is_late.then(|| "the gateway has not rolled out yet; see `servalctl status`".into())))
         };
-        gate.pass(obstacle).await
+        let passed = gate.pass(obstacle).await;
+        if let Some(error) = passed.as_ref().err().filter(|_| gate.force) {
+            eprintln!("Warning: going on all the same: {}.", error.root_cause());
+            return Ok(());
+        }
+        passed
     }
 
     async fn save(&mut self, new_ca: Option<&Keypair>) -> Result<()> {

@@ -6,7 +6,7 @@ mod readiness;
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serval_enrollment::{Directions, printable};
 use serval_k8s::{
@@ -48,7 +48,7 @@ impl Gate {
         let deadline = Instant::now() + self.timeout;
         while let Some(found) = obstacle().await? {
             if Instant::now() + LOOK_EVERY > deadline {
-                bail!("nothing was changed: {found}");
+                return Err(anyhow!(found).context("nothing was changed"));
             }
             sleep(LOOK_EVERY).await;
         }
@@ -65,7 +65,7 @@ impl Gate {
         let obstacle = async || {
             let lines = Vec::from_iter(describe(&laggards().await?).iter().map(|line| printable(line)));
             let advice = "bring them up to date, revoke them, or give --force";
-            Ok((!lines.is_empty()).then(|| format!("these are not ready; {advice}:\n  {}", lines.join("\n  "))))
+            Ok((!lines.is_empty()).then(|| format!("these are not ready ({}): {advice}", lines.join(" | "))))
         };
         self.pass(obstacle).await.map(|()| Laggards::new())
     }

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
-use serval_enrollment::Directions;
+use serval_enrollment::{Directions, Trust};
 use serval_fleet::{account::Role, replicas};
 use serval_k8s::{api::Api, kinds, object::annotation};
 use serval_listing::HostReport;
@@ -26,6 +27,10 @@ pub type Laggards = BTreeMap<String, String>;
 pub struct Need {
     /// The fingerprints of the CAs that it must trust.
     pub trusted: Vec<String>,
+    /// Whether it must have seen its public CAs accept the gateway.
+    pub tried_public: bool,
+    /// Whether a string that pins no CA would stop working.
+    pub leaves_public: bool,
     /// The endpoints that it must not be on.
     pub left: Vec<String>,
 }
@@ -34,7 +39,18 @@ impl Need {
     /// For whatever is under way.
     pub fn of(directions: &Directions) -> Self {
         let trusted = if directions.is_changing { directions.authorities.fingerprints() } else { Vec::new() };
-        Self { trusted, left: directions.former.clone() }
+        let Directions { leaves_public, goes_public, serves_new, .. } = *directions;
+        let (tried_public, leaves_public) = (goes_public && serves_new, leaves_public && !goes_public);
+        Self { trusted, tried_public, leaves_public, left: directions.former.clone() }
+    }
+
+    /// A string whose CAs have no part in the change is for something in front of the gateway.
+    fn lack_of_string(&self, mut printed: HostReport) -> Option<String> {
+        let has_part = |pins: &Vec<String>| {
+            pins.iter().any(|ca| self.trusted.contains(ca)) || pins.is_empty() && self.leaves_public
+        };
+        printed.trusts = printed.trusts.filter(has_part).map(|pins| [pins, vec![Trust::PUBLIC.to_owned()]].concat());
+        self.lack(&printed)
     }
 
     /// A host behind something that ends TLS reports no CAs, and needs none of the gateway's.
@@ -44,7 +60,11 @@ impl Need {
             return Some(format!("it leads to {endpoint}"));
         }
         let trusts = report.trusts.as_ref()?;
-        self.trusted.iter().any(|ca| !trusts.contains(ca)).then(|| "it does not trust both CAs".to_owned())
+        if self.trusted.iter().any(|ca| !trusts.contains(ca)) {
+            return Some("it does not trust both CAs".to_owned());
+        }
+        let has_tried = trusts.iter().any(|ca| ca == Trust::PUBLIC);
+        (self.tried_public && !has_tried).then(|| "it cannot do without the pinned CAs".to_owned())
     }
 
     pub async fn ask(&self, api: &Api, namespace: &str) -> Result<Laggards> {
@@ -55,10 +75,15 @@ impl Need {
         let mut laggards = self.among_hosts(survey, &register::read(api).await?);
         let mut note = |name: String, stored: &ObjectMeta, remedy: String| {
             let printed = annotation(stored, names::LEADS_TO).and_then(|text| serde_json::from_str(text).ok());
-            let lack = printed.map_or(Some("an older servalctl printed it".to_owned()), |printed| self.lack(&printed));
+            let lack = printed
+                .map_or(Some("an older servalctl printed it".to_owned()), |printed| self.lack_of_string(printed));
             laggards.extend(lack.map(|lack| (name, format!("{lack}; {remedy}"))));
         };
         let of_host = |envelope: ObjectMeta| {
+            let expires = annotation(&envelope, names::EXPIRES).and_then(|text| text.parse::<Timestamp>().ok());
+            if expires.is_some_and(|expires| expires < Timestamp::now()) {
+                return;
+            }
             let host = Role::Join.host_of(&envelope).unwrap_or_default();
             note(format!("the join string of {host}"), &envelope, format!("use it, or run `servalctl enroll {host}`"));
         };
@@ -101,4 +126,16 @@ pub fn describe(laggards: &Laggards) -> Vec<String> {
     let lines = laggards.iter().take(MAX_NAMED).map(|(name, why)| format!("{name}: {why}"));
     let more = laggards.len().checked_sub(MAX_NAMED).filter(|more| *more > 0);
     lines.chain(more.map(|more| format!("and {more} more, which `servalctl status --json` lists"))).collect()
+}
+
+#[test]
+fn a_string_holds_a_change_up_only_if_the_change_would_break_it() {
+    for (pins, leaves_public, is_ready) in
+        [("old", false, false), ("old new", false, true), ("front", false, true), ("", false, true), ("", true, false)]
+    {
+        let need = Need { trusted: vec!["old".into(), "new".into()], leaves_public, ..Need::default() };
+        let trusts = Some(pins.split_whitespace().map(str::to_owned).collect());
+        let printed = HostReport { endpoint: Some("https://a".into()), trusts, ..HostReport::default() };
+        assert_eq!(need.lack_of_string(printed).is_none(), is_ready, "{pins:?} {leaves_public}");
+    }
 }

@@ -4,7 +4,7 @@
 //!
 //! - A *mark* that is written now must have arrived. That shows a live Typha, and covers ServiceAccounts.
 //! - For the kinds that people write, the replica must have the newest write, and no object that is gone. A write that
-//!   changed neither the spec nor the labels is not waited for.
+//!   changed nothing that Typha passes on is not waited for.
 //! - Pods and their like are too many to list. Each of those watches must have passed the mark, or be standing still.
 
 use std::collections::{BTreeMap, HashMap};
@@ -109,8 +109,11 @@ async fn mark(api: &Api) -> Result<u64> {
 }
 
 /// All of an object that Typha passes on. `None` for a staged deletion, of which it passes on nothing.
-fn content(object: &Object) -> Option<(&Value, BTreeMap<String, String>)> {
+fn content(kind: Kind, object: &Object) -> Option<(&Value, BTreeMap<String, String>)> {
+    let is_selectable = kind.name == "HostEndpoint" || kind.name.ends_with("NetworkSet");
     let labels = object::parse::<MetadataOnly>(object)
+        .ok()
+        .filter(|_| is_selectable)
         .map(|it| HostEndpoint { metadata: it.metadata, ..Default::default() }.labels());
     (object.data["spec"]["stagedAction"] != "Delete").then(|| (&object.data["spec"], labels.unwrap_or_default()))
 }
@@ -171,10 +174,12 @@ impl List {
         let key = self.key(&name);
         let walk = async {
             let latest = api.get_as_of(&key, version).await?;
-            let Some(latest) = latest.as_ref().and_then(content) else { return Ok(0) };
+            let Some(latest) = latest.as_ref().and_then(|it| content(self.kind, it)) else { return Ok(0) };
             for _ in 0..MAX_VERSIONS {
-                let earlier =
-                    api.get_as_of(&key, version - 1).await?.filter(|it| content(it).as_ref() == Some(&latest));
+                let earlier = api
+                    .get_as_of(&key, version - 1)
+                    .await?
+                    .filter(|it| content(self.kind, it).as_ref() == Some(&latest));
                 let Some(earlier) = earlier.and_then(|it| it.metadata.resource_version?.parse().ok()) else { break };
                 version = earlier;
             }

@@ -171,7 +171,7 @@ impl Watch<'_> {
             let moment = followers[&replica.name].moment.as_deref().unwrap_or_default();
             inspector.ask::<Delivery>(&replica.name, "/delivery", &[("moment", moment)]).await
         };
-        let mut failures = Vec::new();
+        let (mut failures, mut overdue) = (Vec::new(), Vec::new());
         for (replica, delivery) in of_each(inspector.replicas.iter().collect(), ask).await {
             let follower = followers.entry(replica.name.clone()).or_default();
             follower.receipts.clear();
@@ -181,11 +181,13 @@ impl Watch<'_> {
                     // Its process may have restarted.
                     follower.moment.take_if(|_| !knows_moment);
                 }
-                Err(_) if replica.is_overdue => {}
+                Err(failure) if replica.is_overdue => overdue.push(unanswered(&replica.name, &failure)),
                 Err(failure) => failures.push(unanswered(&replica.name, &failure)),
             }
         }
         tally.note(followers.values().map(|it| (&it.receipts[..], it.lack.as_ref().map(|(_, lack)| &**lack))));
+        // A pod on a node that has died is listed for ever. It matters only while it may still have a host.
+        failures.extend(overdue.into_iter().filter(|_| !tally.gone().is_empty()));
         self.failures = failures;
         Ok(())
     }

@@ -115,7 +115,7 @@ fn a_fleet_gets_a_new_endpoint_and_a_new_ca_while_policy_flows() {
         stage.ctl(&["ca", "rotate"]);
         settle(&mut metal, &|directions, metal| directions.is_changing && has_followed(directions, metal));
         let refusal = run(&mut stage.servalctl(&["ca", "advance", "--timeout=10s"])).unwrap_err();
-        assert!(refusal.trim_end().ends_with("--force:\n  off: it is not connected"), "{refusal}");
+        assert!(refusal.contains("not ready (off: it is not connected)"), "{refusal}");
         stage.ctl(&["ca", "advance", "--force"]);
         stage.world.condition("CARotation", "True", "serves with the new");
         stage.world.condition("Progressing", "False", "");
