@@ -138,6 +138,8 @@ impl Stage {
             "ports" => items(value).contains(&json!(address.port())),
             "nets" => items(value).contains(&json!(format!("{}/32", address.ip()))),
             "selector" => value == "k8s-app == 'serval'" && address.ip() == self.subnet.address(1),
+            // No pod of this test is in another namespace.
+            "namespaceSelector" => false,
             "services" => match (text(&value["namespace"]), text(&value["name"])) {
                 ("default", "kubernetes") => *address == api_server,
                 ("calico-system", "calico-typha") => *address == self.typha.address,

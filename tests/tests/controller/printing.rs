@@ -110,7 +110,7 @@ fn rendered_objects_apply_and_equal_the_controllers() {
     world.degraded("ResourceOwnedElsewhere", "Deployment calico-system/serval is managed by something else");
     let kinds = "deployments,services,pdb,secrets,configmaps,networkpolicies.crd.projectcalico.org";
     let [from, to] = ["servalctl", "serval-controller"].map(|name| format!("app.kubernetes.io/managed-by={name}"));
-    world.cluster.kubectl(&["label", "--overwrite", "-n", "calico-system", kinds, "-l", &from, &to]).unwrap();
+    world.cluster.kubectl(&["label", "--overwrite", "-A", kinds, "-l", &from, &to]).unwrap();
     let path = world.path("deployments", "serval");
     let adopted = world.until(&path, "it is adopted", |now| now["metadata"]["ownerReferences"].is_array());
     world.healthy();

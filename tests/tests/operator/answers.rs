@@ -113,6 +113,7 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     let all = json!([{"action": "allow"}]);
     let profile = json!({"inbound_rules": all, "outbound_rules": all}).to_string();
     desk.link.send(&[("/calico/v1/policy/profile/projectcalico-default-allow/rules", &profile)]);
+    desk.link.send(&[("/calico/v1/policy/tier/default/metadata", r#"{"order": 1000000, "defaultAction": "Deny"}"#)]);
     desk.pass_on(&policy(1), KEY, allowing(5432));
     let staged_key = KEY.replace("Global", "StagedGlobal");
     desk.pass_on(&staged("Set"), &staged_key, allowing(80));
@@ -138,6 +139,10 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     assert_has(&allowed, "Warning: db-1 is not enforcing its policy: AddressMissing.");
     assert_has(&explain("--from 198.51.100.2 --to off --port 80", 3), "Warning: off is not connected");
     assert_has(&explain("--from web-1 --to db-1 --port 80 --staged", 0), "policy db (staged), rule 1");
+    let (_, sample) = include_str!("../../../docs/policy.md").split_once("$ servalctl explain ").unwrap();
+    let mut sample = sample.lines().take_while(|line| *line != "```");
+    let denied = explain(sample.next().unwrap(), 3);
+    sample.for_each(|line| assert_has(&denied, line));
     assert_has(&explain("--from web-1 --to db-2 --port 80", 1), "did you mean db-1?");
     let answer: Value = explain("--from web-1 --to db-1 --port 5432 --staged --json", 3).parse().unwrap();
     assert_eq!([&answer["allowed"], &answer["egress"]["verdict"]], [&json!(false), &json!("allowed")]);
@@ -171,7 +176,7 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
         KEY,
         json!({"selector": "role == 'db'", "inbound_rules": [{"action": "allow", "moon": "full"}]}),
     );
-    world.send("PATCH", &format!("{POLICIES}/db"), json!({"metadata": {"annotations": {"note": "x"}}}));
+    world.send("PATCH", &format!("{POLICIES}/db"), json!({"metadata": {"labels": {"note": "x"}}}));
     staged("Delete");
     desk.link.send(&[(&staged_key, "")]);
     printed(desk.wait(&[]), 0);
@@ -188,7 +193,7 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     eventually("the copy is on disk", || hosts[0].path("state/policy").exists());
     drop(agents);
     assert_has(
-        &own("--from db-1 --to 203.0.113.1 --port 80", 0),
+        &own("--from db-1 --to 203.0.113.1 --port 80", 3),
         "no agent runs, so this is the policy that was stored",
     );
 }

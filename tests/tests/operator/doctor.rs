@@ -63,7 +63,8 @@ fn each_fault_is_named_with_its_remedy() {
         "DNS",
     );
     finds(&mut edited(&address, &closed), "route", "refused", "load balancer");
-    finds(doctor().env("HTTPS_PROXY", format!("http://{closed}")), "route", "refused", "proxy runs");
+    let through = |proxy: &str| edited("server:", &format!("proxy-url: http://{proxy}\n    server:"));
+    finds(&mut through(&closed), "route", "refused", "proxy runs");
     finds(&mut edited("127.0.0.1", "localhost"), "certificate", "names someone else", "spec.endpoint");
     finds(&mut edited(&address, &gateway.health.to_string()), "certificate", "TLS handshake", "leads to the gateway");
     finds(
@@ -85,12 +86,7 @@ fn each_fault_is_named_with_its_remedy() {
     );
     let _nginx = nginx::start(dir, &server);
     eventually("nginx listens", || TcpStream::connect(("127.0.0.1", tls)).is_ok());
-    finds(
-        doctor().env("HTTPS_PROXY", format!("http://127.0.0.1:{plain}")),
-        "proxy",
-        "asking the proxy",
-        "allow CONNECT",
-    );
+    finds(&mut through(&format!("127.0.0.1:{plain}")), "proxy", "asking the proxy", "allow CONNECT");
     finds(&mut edited(&address, &format!("127.0.0.1:{tls}")), "tunnel", "426", "WebSocket upgrades");
 
     let link = gateway.typha().accept();

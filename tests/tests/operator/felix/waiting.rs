@@ -41,7 +41,7 @@ fn a_port_is_shut_within_a_second_of_wait_returning_and_a_stalled_host_is_named(
     stage.world.send(
         "PATCH",
         &format!("/apis/{V1}/globalnetworkpolicies/default.db"),
-        json!({"metadata": {"annotations": {"a": "b"}}}),
+        json!({"metadata": {"annotations": {"a": "b"}, "labels": {"a": "b"}}}),
     );
     stage.ctl(&["wait"]);
     for (stalled, reason) in [
