@@ -113,7 +113,9 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     let all = json!([{"action": "allow"}]);
     let profile = json!({"inbound_rules": all, "outbound_rules": all}).to_string();
     desk.link.send(&[("/calico/v1/policy/profile/projectcalico-default-allow/rules", &profile)]);
-    desk.link.send(&[("/calico/v1/policy/tier/default/metadata", r#"{"order": 1000000, "defaultAction": "Deny"}"#)]);
+    let tier = json!({"order": 1_000_000, "defaultAction": "Deny"});
+    world.apply(vec![object(V1, "Tier", None, "default", json!({"spec": tier}))]);
+    desk.pass_on(&world.get(&format!("/apis/{V1}/tiers/default")), "/calico/v1/policy/tier/default/metadata", tier);
     desk.pass_on(&policy(1), KEY, allowing(5432));
     let staged_key = KEY.replace("Global", "StagedGlobal");
     desk.pass_on(&staged("Set"), &staged_key, allowing(80));
