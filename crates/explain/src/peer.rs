@@ -72,7 +72,7 @@ impl Peer {
         match fitting.len() {
             0 if self.host().is_some() && given.parse::<IpAddr>().is_err() => Ok(vec![None]),
             0 => Err(Refusal(format!("{given} has no IPv{} address", if is_ipv6 { 6 } else { 4 }))),
-            ..=MAX_NAMED => Ok(fitting.into_iter().map(Some).collect()),
+            1..=MAX_NAMED => Ok(fitting.into_iter().map(Some).collect()),
             _ => {
                 let all = listed(fitting.iter().map(IpAddr::to_string));
                 Err(Refusal(format!("{given} is ambiguous, so give one of its addresses: {all}")))

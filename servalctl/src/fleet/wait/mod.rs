@@ -16,7 +16,7 @@ use serval_explain::Progress;
 use serval_fleet::replicas::{self, Replica};
 use serval_k8s::api::{Api, Failure};
 use serval_listing::{Delivery, Receipt, Standing};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use self::{goal::Goal, tally::Tally};
 use super::{
@@ -27,9 +27,11 @@ use super::{
     selector::Selector,
 };
 
-/// Between two looks at the replicas: at first, and once the wait has lasted for [`PATIENT_AFTER`].
+/// Between two looks at the replicas: at first, and once no replica has reached the goal for [`PATIENT_AFTER`].
 const PAUSES: [Duration; 2] = [Duration::from_millis(150), Duration::from_millis(750)];
 const PATIENT_AFTER: Duration = Duration::from_secs(5);
+/// For the first look, which only saves time.
+const FIRST_LOOK: Duration = Duration::from_secs(1);
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 /// Half of the life of the token that asks the replicas.
 const TOKEN_RENEWAL: Duration = Duration::from_secs(300);
@@ -76,6 +78,8 @@ struct Watch<'a> {
     tally: Tally,
     /// Why the last look did not cover every replica. Before the first look, that is the reason.
     failures: Vec<String>,
+    /// When a replica last reached the goal. Its hosts are about to confirm then.
+    advanced: Instant,
 }
 
 impl Wait {
@@ -106,7 +110,20 @@ impl Wait {
     }
 
     async fn begin<'a>(&self, api: &'a Api) -> Result<Watch<'a>> {
-        let (inspector, mut goal) = tokio::try_join!(Inspector::new(api, &self.location), Goal::now(api))?;
+        // It takes two looks to see a replica stand still. The first is taken while the API server lists the goal.
+        let first_look = async {
+            let inspector = Inspector::new(api, &self.location).await?;
+            let ask =
+                async |replica: &Replica| inspector.ask::<Standing<Progress>>(&replica.name, "/progress", &[]).await;
+            let standings = timeout(FIRST_LOOK, of_each(inspector.replicas.iter().collect(), ask)).await;
+            let followers = HashMap::from_iter(standings.into_iter().flatten().filter_map(|(replica, standing)| {
+                let lack = Some((standing.ok()?.progress, String::new()));
+                Some((replica.name.clone(), Follower { lack, ..Follower::default() }))
+            }));
+            sleep(PAUSES[0]).await;
+            Ok((inspector, followers))
+        };
+        let ((inspector, followers), mut goal) = tokio::try_join!(first_look, Goal::now(api))?;
         let mut hosts = register::of(std::mem::take(&mut goal.endpoints), Default::default());
         let selected =
             hosts.extract_if(.., |_, entry| self.selector.as_ref().is_none_or(|selector| entry.matches(selector)));
@@ -116,7 +133,7 @@ impl Wait {
         let tally = Tally::new(names(expected), self.selector.as_ref().map(|_| names(others)));
         let replicas = Vec::from_iter(inspector.replicas.iter().map(|replica| replica.name.as_str()));
         let failures = vec![format!("not every replica has answered ({})", named(&replicas))];
-        Ok(Watch { api, inspector, goal, followers: HashMap::new(), tally, failures })
+        Ok(Watch { api, inspector, goal, followers, tally, failures, advanced: Instant::now() })
     }
 
     /// Returns when nothing is left to wait for. Any failure is tried again.
@@ -138,7 +155,7 @@ impl Wait {
                 eprintln!("{}", printable(&format!("{}; {waiting}", summary(tally))));
                 shown = Instant::now();
             }
-            sleep(PAUSES[usize::from(started.elapsed() >= PATIENT_AFTER)]).await;
+            sleep(PAUSES[usize::from(watch.advanced.elapsed() >= PATIENT_AFTER)]).await;
             if renewed.elapsed() >= TOKEN_RENEWAL
                 && let Ok(inspector) = Inspector::new(watch.api, &self.location).await
             {
@@ -151,7 +168,7 @@ impl Wait {
 impl Watch<'_> {
     async fn look(&mut self) -> Result<()> {
         self.inspector.find_replicas().await?;
-        let Self { api, inspector, goal, followers, tally, .. } = self;
+        let Self { api, inspector, goal, followers, tally, advanced, .. } = self;
         followers.retain(|name, _| inspector.replicas.iter().any(|replica| replica.name == *name));
         let lacking =
             inspector.replicas.iter().filter(|it| followers.get(&it.name).is_none_or(|it| it.moment.is_none()));
@@ -162,7 +179,9 @@ impl Watch<'_> {
                 Ok(standing) => (goal.lack(api, &standing, follower.lack.as_ref().map(|it| &it.0)).await?, standing),
                 Err(failure) => (Some(failure.message), Standing::default()),
             };
-            follower.moment = lack.is_none().then_some(standing.moment);
+            if lack.is_none() {
+                (follower.moment, *advanced) = (Some(standing.moment), Instant::now());
+            }
             follower.lack =
                 lack.map(|lack| (standing.progress, format!("the replica {} is behind: {lack}", replica.name)));
         }
