@@ -2,36 +2,22 @@
 
 mod goal;
 mod tally;
+mod watch;
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    time::Duration,
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
-use futures_util::{StreamExt, stream};
 use serde_json::json;
 use serval_enrollment::printable;
-use serval_explain::Progress;
-use serval_fleet::replicas::{self, Replica};
-use serval_k8s::api::{Api, Failure};
-use serval_listing::{Delivery, Receipt, Standing};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use serval_k8s::api::Api;
+use tokio::time::{Instant, sleep, timeout_at};
 
-use self::{goal::Goal, tally::Tally};
-use super::{
-    Location,
-    inspector::{Inspector, unanswered},
-    output::Format,
-    register,
-    selector::Selector,
-};
+use self::{goal::Goal, tally::Tally, watch::Watch};
+use super::{Location, inspector::Inspector, output::Format, register, selector::Selector};
 
 /// Between two looks at the replicas: at first, and once no replica has reached the goal for [`PATIENT_AFTER`].
 const PAUSES: [Duration; 2] = [Duration::from_millis(150), Duration::from_millis(750)];
 const PATIENT_AFTER: Duration = Duration::from_secs(5);
-/// For the first look, which only saves time.
-const FIRST_LOOK: Duration = Duration::from_secs(1);
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 /// Half of the life of the token that asks the replicas.
 const TOKEN_RENEWAL: Duration = Duration::from_secs(300);
@@ -58,28 +44,6 @@ pub struct Wait {
 
     #[command(flatten)]
     location: Location,
-}
-
-/// What is known of one replica.
-#[derive(Default)]
-struct Follower {
-    /// A moment at which it had the goal.
-    moment: Option<String>,
-    /// Until then: how it stood at the last look, and what it lacked.
-    lack: Option<(Progress, String)>,
-    receipts: Vec<Receipt>,
-}
-
-struct Watch<'a> {
-    api: &'a Api,
-    inspector: Inspector<'a>,
-    goal: Goal,
-    followers: HashMap<String, Follower>,
-    tally: Tally,
-    /// Why the last look did not cover every replica. Before the first look, that is the reason.
-    failures: Vec<String>,
-    /// When a replica last reached the goal. Its hosts are about to confirm then.
-    advanced: Instant,
 }
 
 impl Wait {
@@ -110,20 +74,12 @@ impl Wait {
     }
 
     async fn begin<'a>(&self, api: &'a Api) -> Result<Watch<'a>> {
-        // It takes two looks to see a replica stand still. The first is taken while the API server lists the goal.
-        let first_look = async {
+        let ahead = async {
             let inspector = Inspector::new(api, &self.location).await?;
-            let ask =
-                async |replica: &Replica| inspector.ask::<Standing<Progress>>(&replica.name, "/progress", &[]).await;
-            let standings = timeout(FIRST_LOOK, of_each(inspector.replicas.iter().collect(), ask)).await;
-            let followers = HashMap::from_iter(standings.into_iter().flatten().filter_map(|(replica, standing)| {
-                let lack = Some((standing.ok()?.progress, String::new()));
-                Some((replica.name.clone(), Follower { lack, ..Follower::default() }))
-            }));
-            sleep(PAUSES[0]).await;
+            let followers = watch::look_ahead(&inspector, PAUSES[0]).await;
             Ok((inspector, followers))
         };
-        let ((inspector, followers), mut goal) = tokio::try_join!(first_look, Goal::now(api))?;
+        let ((inspector, followers), mut goal) = tokio::try_join!(ahead, Goal::now(api))?;
         let mut hosts = register::of(std::mem::take(&mut goal.endpoints), Default::default());
         let selected =
             hosts.extract_if(.., |_, entry| self.selector.as_ref().is_none_or(|selector| entry.matches(selector)));
@@ -163,64 +119,6 @@ impl Wait {
             }
         }
     }
-}
-
-impl Watch<'_> {
-    async fn look(&mut self) -> Result<()> {
-        self.inspector.find_replicas().await?;
-        let Self { api, inspector, goal, followers, tally, advanced, .. } = self;
-        followers.retain(|name, _| inspector.replicas.iter().any(|replica| replica.name == *name));
-        let lacking =
-            inspector.replicas.iter().filter(|it| followers.get(&it.name).is_none_or(|it| it.moment.is_none()));
-        let ask = async |replica: &Replica| inspector.ask::<Standing<Progress>>(&replica.name, "/progress", &[]).await;
-        for (replica, standing) in of_each(lacking.collect(), ask).await {
-            let follower = followers.entry(replica.name.clone()).or_default();
-            let (lack, standing) = match standing {
-                Ok(standing) => (goal.lack(api, &standing, follower.lack.as_ref().map(|it| &it.0)).await?, standing),
-                Err(failure) => (Some(failure.message), Standing::default()),
-            };
-            if lack.is_none() {
-                (follower.moment, *advanced) = (Some(standing.moment), Instant::now());
-            }
-            follower.lack =
-                lack.map(|lack| (standing.progress, format!("the replica {} is behind: {lack}", replica.name)));
-        }
-
-        let ask = async |replica: &Replica| {
-            let moment = followers[&replica.name].moment.as_deref().unwrap_or_default();
-            inspector.ask::<Delivery>(&replica.name, "/delivery", &[("moment", moment)]).await
-        };
-        let (mut failures, mut overdue) = (Vec::new(), Vec::new());
-        for (replica, delivery) in of_each(inspector.replicas.iter().collect(), ask).await {
-            let follower = followers.entry(replica.name.clone()).or_default();
-            follower.receipts.clear();
-            match delivery {
-                Ok(Delivery { knows_moment, hosts }) => {
-                    follower.receipts = hosts;
-                    // Its process may have restarted.
-                    follower.moment.take_if(|_| !knows_moment);
-                }
-                Err(failure) if replica.is_overdue => overdue.push(unanswered(&replica.name, &failure)),
-                Err(failure) => failures.push(unanswered(&replica.name, &failure)),
-            }
-        }
-        tally.note(followers.values().map(|it| (&it.receipts[..], it.lack.as_ref().map(|(_, lack)| &**lack))));
-        // A pod on a node that has died is listed for ever. It matters only while it may still have a host.
-        failures.extend(overdue.into_iter().filter(|_| !tally.gone().is_empty()));
-        self.failures = failures;
-        Ok(())
-    }
-}
-
-async fn of_each<T>(
-    replicas: Vec<&Replica>,
-    ask: impl AsyncFn(&Replica) -> Result<T, Failure>,
-) -> Vec<(&Replica, Result<T, Failure>)> {
-    stream::iter(replicas)
-        .map(async |replica| (replica, ask(replica).await))
-        .buffered(replicas::PARALLEL)
-        .collect()
-        .await
 }
 
 fn summary(tally: &Tally) -> String {
