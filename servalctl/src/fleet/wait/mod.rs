@@ -18,6 +18,8 @@ use super::{Location, inspector::Inspector, output::Format, register, selector::
 /// Between two looks at the replicas: at first, and once no replica has reached the goal for [`PATIENT_AFTER`].
 const PAUSES: [Duration; 2] = [Duration::from_millis(150), Duration::from_millis(750)];
 const PATIENT_AFTER: Duration = Duration::from_secs(5);
+/// For the look that is taken before the goal is known. A slower replica gets an ordinary one.
+const LOOK_AHEAD: Duration = Duration::from_secs(2);
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 /// Half of the life of the token that asks the replicas.
 const TOKEN_RENEWAL: Duration = Duration::from_secs(300);
@@ -76,7 +78,8 @@ impl Wait {
     async fn begin<'a>(&self, api: &'a Api) -> Result<Watch<'a>> {
         let ahead = async {
             let inspector = Inspector::new(api, &self.location).await?;
-            let followers = watch::look_ahead(&inspector, PAUSES[0]).await;
+            let until = Instant::now() + LOOK_AHEAD.min(self.timeout / 8);
+            let followers = watch::look_ahead(&inspector, PAUSES[0], until).await;
             Ok((inspector, followers))
         };
         let ((inspector, followers), mut goal) = tokio::try_join!(ahead, Goal::now(api))?;

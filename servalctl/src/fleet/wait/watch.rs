@@ -8,13 +8,10 @@ use serval_explain::Progress;
 use serval_fleet::replicas::{self, Replica};
 use serval_k8s::api::{Api, Failure};
 use serval_listing::{Delivery, Receipt, Standing};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{goal::Goal, tally::Tally};
 use crate::fleet::inspector::{Inspector, unanswered};
-
-/// For one replica. A slower one gets an ordinary look.
-const LOOK_AHEAD: Duration = Duration::from_secs(2);
 
 /// What is known of one replica.
 #[derive(Default)]
@@ -41,7 +38,7 @@ pub struct Watch<'a> {
 }
 
 /// The API server can take seconds to list the goal. A replica that turns out to have it has probed its hosts by then.
-pub async fn look_ahead(inspector: &Inspector<'_>, pause: Duration) -> HashMap<String, Follower> {
+pub async fn look_ahead(inspector: &Inspector<'_>, pause: Duration, until: Instant) -> HashMap<String, Follower> {
     let look = async |replica: &str| {
         let earlier: Standing<Progress> = inspector.ask(replica, "/progress", &[]).await?;
         sleep(pause).await;
@@ -49,7 +46,7 @@ pub async fn look_ahead(inspector: &Inspector<'_>, pause: Duration) -> HashMap<S
         inspector.ask::<Delivery>(replica, "/delivery", &[("moment", &standing.moment)]).await?;
         Ok((standing, earlier.progress))
     };
-    let ask = async |replica: &Replica| timeout(LOOK_AHEAD, look(&replica.name)).await.ok().transpose();
+    let ask = async |replica: &Replica| timeout_at(until, look(&replica.name)).await.ok().transpose();
     let looks = of_each(inspector.replicas.iter().collect(), ask).await.into_iter();
     looks
         .map(|(it, early)| (it.name.clone(), Follower { early: early.ok().flatten(), ..Follower::default() }))
