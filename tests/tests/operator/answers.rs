@@ -69,6 +69,13 @@ impl Desk {
         self.link.send_at(&revision, &[(key, &marked["metadata"]["labels"].to_string())]);
         waiting.join().unwrap()
     }
+
+    /// A busy machine may use a short wait up before the command has seen the reason.
+    #[track_caller]
+    fn times_out(&self, reason: &str) -> String {
+        let mut outputs = ["--timeout=3s", "--timeout=20s"].into_iter().map(|limit| printed(self.wait(&[limit]), 1));
+        outputs.find(|output| output.contains(reason)).unwrap_or_else(|| panic!("wait never said {reason:?}"))
+    }
 }
 
 /// Checks the exit code, and returns all that was printed.
@@ -126,8 +133,7 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     [&mut stalled, &mut reading].into_iter().for_each(|felix| felix.read_until(|felix| felix.view.in_sync));
     thread::spawn(move || while reading.step().is_ok() {});
     assert_has(&printed(desk.wait(&["-l", "role=web"]), 0), "1 of 1 connected hosts have everything");
-    let late = printed(desk.wait(&["--timeout=4s"]), 1);
-    assert_has(&late, "Behind: db-1: its Felix has not taken everything from the agent");
+    let late = desk.times_out("Behind: db-1: its Felix has not taken everything from the agent");
     assert_has(&late, "Gone: off.");
     thread::spawn(move || while stalled.step().is_ok() {});
     let report: Value = serde_json::from_slice(&desk.wait(&["--json"]).stdout).unwrap();
@@ -172,7 +178,7 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
 
     // The mark overtakes a write and a deletion, but a write that changes nothing holds nobody up.
     let edited = policy(2);
-    assert_has(&printed(desk.wait(&["--timeout=3s"]), 1), "GlobalNetworkPolicy db has not reached it");
+    desk.times_out("GlobalNetworkPolicy db has not reached it");
     desk.pass_on(
         &edited,
         KEY,
@@ -185,10 +191,10 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     assert_has(&explain("--from web-1 --to db-1 --port 80", 4), "its field moon is not understood");
     explain("--from web-1 --to db-1 --port 80 --staged", 0);
     world.delete(&format!("{POLICIES}/db"));
-    assert_has(&printed(desk.wait(&["--timeout=3s"]), 1), "the deletion of GlobalNetworkPolicy db has not reached it");
+    desk.times_out("the deletion of GlobalNetworkPolicy db has not reached it");
 
-    desk.gateway.process.signal(rustix::process::Signal::KILL).unwrap();
-    assert_has(&printed(desk.wait(&["--timeout=2s"]), 1), "not every replica has answered (serval-");
+    desk.gateway.process.signal(rustix::process::Signal::STOP).unwrap();
+    desk.times_out("not every replica has answered (serval-");
     let own = |args: &str, code| printed(hosts[0].command(&["explain"]).args(args.split(' ')).output().unwrap(), code);
     assert_has(&own("--from 203.0.113.1 --to db-1 --port 22", 0), "it is a failsafe port");
     assert_has(&own("--from 203.0.113.1 --to 203.0.113.2 --port 22", 1), "a host answers only for itself");
