@@ -101,8 +101,9 @@ impl Inquiry<'_> {
             }
             Arrival::Unknown(cause) => Side::unknown(cause),
         });
-        let is_for_a_node = self.to.host().is_some_and(|host| self.cluster.node_addresses(host).is_some());
-        if let Some(service) = destination.and_then(|address| self.cluster.service_at(address, port, is_for_a_node)) {
+        if let Some(service) =
+            destination.and_then(|address| self.cluster.service_at(address, port, self.is_for_a_node()))
+        {
             for side in egress.iter_mut().chain(&mut ingress) {
                 *side = Side::unknown(format!("the Service {service} takes this traffic: ask about one of its pods"));
             }
@@ -126,6 +127,10 @@ impl Inquiry<'_> {
             notes: self.notes([source, destination], masqueraded_as),
             warnings: self.warnings(),
         }
+    }
+
+    fn is_for_a_node(&self) -> bool {
+        self.to.host().is_some_and(|host| self.cluster.node_addresses(host).is_some())
     }
 
     fn warnings(&self) -> Vec<String> {
@@ -176,11 +181,10 @@ impl Inquiry<'_> {
     fn arrival(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> Arrival {
         let Some((pod, source)) = self.from.pod().zip(source) else { return Arrival::Unchanged };
         let pools = self.cluster.pools();
-        let is_for_a_node = self.to.host().is_some_and(|host| self.cluster.node_addresses(host).is_some());
         let spares_nodes = self.cluster.setting(&pod.host, "NATOutgoingExclusions") == Some("IPPoolsAndHostIPs");
         if !pools.iter().any(|pool| pool.masquerade && pool.cidr.contains(&source))
             || destination.is_some_and(|address| pools.iter().any(|pool| pool.cidr.contains(&address)))
-            || is_for_a_node && spares_nodes
+            || self.is_for_a_node() && spares_nodes
             || self.to.host() == Some(&pod.host)
         {
             return Arrival::Unchanged;

@@ -101,6 +101,12 @@ struct Body {
     others: BTreeMap<String, IgnoredAny>,
 }
 
+impl Body {
+    fn is_ignored(&self) -> bool {
+        self.staged_action == "Ignore"
+    }
+}
+
 #[derive(Debug)]
 pub(crate) struct Policy {
     pub(crate) key: PolicyKey,
@@ -138,7 +144,7 @@ impl Policy {
 
     /// Whether it is a staged policy that is not meant to be enforced.
     pub(crate) fn is_ignored(&self) -> bool {
-        self.body.staged_action == "Ignore"
+        self.body.is_ignored()
     }
 
     pub(crate) fn has_legacy_key(&self) -> bool {
@@ -208,9 +214,7 @@ impl Cluster<'_> {
     pub(crate) fn has_staged(&self, enforced: &PolicyKey) -> bool {
         let is_it = |(key, value): &Pair<'_>| {
             let key = PolicyKey::parse(key);
-            key.is_staged
-                && enforced.is_named(&key.name)
-                && parse::<Body>(value).is_none_or(|body| body.staged_action != "Ignore")
+            key.is_staged && enforced.is_named(&key.name) && parse::<Body>(value).is_none_or(|body| !body.is_ignored())
         };
         self.policies.iter().filter(|(key, _)| key.ends_with(enforced.own_name(&enforced.name))).any(is_it)
     }
