@@ -39,6 +39,14 @@ pub fn beside(kubeconfig: &Path, extension: &str) -> PathBuf {
     kubeconfig.with_added_extension(extension)
 }
 
+/// Copies a kubeconfig that is about to be replaced, and returns where to.
+pub fn keep_copy(kubeconfig: &Path) -> Result<PathBuf> {
+    let copy = beside(kubeconfig, &format!("before-{}", crate::api::now()));
+    std::fs::copy(kubeconfig, &copy)
+        .with_context(|| format!("cannot keep the old kubeconfig as {}", copy.display()))?;
+    Ok(copy)
+}
+
 /// A file of its own, because Felix reads a kubeconfig once and a token file again and again.
 pub fn token_file(kubeconfig: &Path) -> PathBuf {
     beside(kubeconfig, "token")

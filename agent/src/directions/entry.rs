@@ -2,17 +2,14 @@
 
 use std::{fs, path::Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serval_enrollment::{Directions, Trust};
 use serval_files::Files;
 use serval_kubeconfig::{Access, Server};
 use serval_tls::Bundle;
 use tracing::warn;
 
-use crate::{
-    api::{self, Api},
-    profile, state,
-};
+use crate::{api::Api, profile, state};
 
 /// Among a kubeconfig's CAs. A kubeconfig that pins any CA has no other way to trust the public ones too.
 const PUBLIC_FROM_HERE: &str = "# This host's public CAs follow, until the cluster has changed its CA.\n";
@@ -86,8 +83,7 @@ impl Entry {
         let kubeconfig = &std::path::absolute(kubeconfig)?;
         ensure!(Self::load(kubeconfig)? == *old, "{} has just been replaced", kubeconfig.display());
         if fs::read(kubeconfig)? != old.text(kubeconfig).as_bytes() {
-            let copy = profile::beside(kubeconfig, &format!("before-{}", api::now()));
-            fs::copy(kubeconfig, &copy).with_context(|| format!("cannot keep the kubeconfig as {}", copy.display()))?;
+            let copy = profile::keep_copy(kubeconfig)?;
             warn!("the kubeconfig is not as the agent would have written it, and is kept as {}", copy.display());
         }
         state::replace(kubeconfig, &self.text(kubeconfig))

@@ -184,8 +184,8 @@ impl Follower {
             }
         }
         self.fall_back(&mut entry, &mut notes).await?;
-        self.public_works &= directions.goes_public && directions.serves_new;
-        if directions.goes_public && directions.serves_new && !is_fronted && !self.public_works {
+        self.public_works &= directions.tries_public();
+        if directions.tries_public() && !is_fronted && !self.public_works {
             let tried = entry.with(&entry.server, &Authorities::PUBLIC).try_out(&self.kubeconfig).await;
             tried.context("the gateway does not work with this host's public CAs alone")?;
             self.public_works = true;

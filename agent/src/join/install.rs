@@ -13,7 +13,7 @@ use serval_files::Files;
 use serval_kubeconfig::Access;
 
 use crate::{
-    api::{self, Api},
+    api::Api,
     certificate,
     directions::{NOTES, Notes},
     failsafes::Failsafes,
@@ -140,8 +140,7 @@ fn keep_foreign(kubeconfig: &Path) -> Result<()> {
     if is_ours || fs::metadata(kubeconfig).map_or(true, |file| file.len() == 0) {
         return Ok(());
     }
-    let copy = profile::beside(kubeconfig, &format!("before-{}", api::now()));
-    fs::copy(kubeconfig, &copy).with_context(|| format!("cannot keep the old kubeconfig as {}", copy.display()))?;
+    let copy = profile::keep_copy(kubeconfig)?;
     say(&format!("Kept the old kubeconfig as {}.", copy.display()));
     Ok(())
 }

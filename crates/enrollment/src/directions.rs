@@ -108,6 +108,11 @@ impl Directions {
         one.eq_ignore_ascii_case(other)
     }
 
+    /// Whether hosts must now show that their public CAs alone accept the gateway.
+    pub fn tries_public(&self) -> bool {
+        self.goes_public && self.serves_new
+    }
+
     pub fn is_former(&self, server: &str) -> bool {
         self.former.iter().any(|former| Self::is_same(former, server))
     }

@@ -39,9 +39,8 @@ impl Need {
     /// For whatever is under way.
     pub fn of(directions: &Directions) -> Self {
         let trusted = if directions.is_changing { directions.authorities.fingerprints() } else { Vec::new() };
-        let Directions { leaves_public, goes_public, serves_new, .. } = *directions;
-        let (tried_public, leaves_public) = (goes_public && serves_new, leaves_public && !goes_public);
-        Self { trusted, tried_public, leaves_public, left: directions.former.clone() }
+        let leaves_public = directions.leaves_public && !directions.goes_public;
+        Self { trusted, tried_public: directions.tries_public(), leaves_public, left: directions.former.clone() }
     }
 
     /// A string whose CAs have no part in the change is for something in front of the gateway.
