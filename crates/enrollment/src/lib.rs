@@ -4,11 +4,13 @@
 
 mod claim;
 mod directions;
+mod endpoint_labels;
 mod envelope;
 mod join_string;
 
 pub use claim::{Claim, ClaimKey, Reason, Refusal, Sealer, Verdict};
 pub use directions::{Directions, Trust};
+pub use endpoint_labels::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL, FORWARDING_OPEN, floating_label};
 pub use envelope::{Contents, Envelope, LegacyTypha};
 pub use join_string::{GroupString, JoinString};
 
@@ -33,6 +35,18 @@ pub const CLONE_LABEL_PREFIX: &str = "serval/cloned-";
 /// That label for one host. It holds a hash, so that it tells other hosts no name.
 pub fn clone_label(host: &str) -> String {
     format!("{CLONE_LABEL_PREFIX}{}", short_hash(host.as_bytes()))
+}
+
+/// Labels that start so are on the beacon's ServiceAccount too. Each names an object that is in the API, and whose
+/// latest version Typha has discarded as invalid.
+pub const DISCARDED_LABEL_PREFIX: &str = "serval/discarded-";
+
+/// That label for one object, by its kind and its `name` or `namespace/name`. Calico 3.30 can spell a policy's name with
+/// the default tier in front or without, so that does not count.
+pub fn discarded_label(kind: &str, name: &str) -> String {
+    let (namespace, own) = name.split_once('/').unwrap_or(("", name));
+    let own = own.strip_prefix("default.").unwrap_or(own);
+    format!("{DISCARDED_LABEL_PREFIX}{}", short_hash(format!("{kind}/{namespace}/{own}").as_bytes()))
 }
 
 /// A host's name as a label's value. One over 63 characters is cut, and ends with `_` and a hash of the whole.

@@ -41,7 +41,7 @@ impl Progress {
 }
 
 /// The kind that a key comes from, and the name if people write that kind.
-fn object_of(key: &[u8]) -> Option<(String, Option<String>)> {
+pub fn object_of(key: &[u8]) -> Option<(String, Option<String>)> {
     let text = str::from_utf8(key).ok()?;
     let (kind, name) = match Key::parse(key) {
         Key::Policy => {

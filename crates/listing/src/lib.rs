@@ -6,10 +6,12 @@
 
 mod delivery;
 mod presence;
+mod translation;
 
 pub use delivery::{Delivery, Reach, Receipt, Standing};
 pub use presence::{Presence, Roll, cloned};
 use serde::{Deserialize, Serialize};
+pub use translation::Translation;
 
 /// Who is connected to one replica.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
