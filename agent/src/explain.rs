@@ -1,19 +1,18 @@
 //! `serval-agent explain`. The running agent answers from its store. With none, the stored copy does.
 
-use std::{collections::BTreeMap, net::IpAddr};
-
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use serval_cli::Exit;
 use serval_enrollment::printable;
 use serval_explain::{Answer, Cluster, HostFacts, Question};
-use serval_protocol::Entry;
 
 use crate::{
-    api, felix,
-    health::Coverage,
-    machine,
-    policy::{self, Endpoint, View},
+    api,
+    failsafes::Essentials,
+    felix::{self, overrides::Overrides},
+    health::{self, Health, report},
+    netfilter,
+    policy::{self, View},
     profile::Profile,
     say,
     settings::Explain,
@@ -31,9 +30,7 @@ pub async fn run(Explain { connection, on }: Explain) -> Result<()> {
     let running = status::ask(&state).await.ok();
     let started = felix::env::as_started(&state, on.host.clone());
     let name = running.as_ref().map_or_else(|| profile.name(&started), |status| status.host.clone());
-    let facts = HostFacts { failsafes: felix::env::failsafes(&state), ..HostFacts::default() };
-    let question =
-        Question { hosts: [(name.clone(), facts)].into(), own_host: Some(name.clone()), ..Question::new(connection) };
+    let question = Question::new(connection);
 
     let (answer, warnings) = match &running {
         Some(status) => {
@@ -44,10 +41,19 @@ pub async fn run(Explain { connection, on }: Explain) -> Result<()> {
         }
         None => {
             let stored = policy::stored(&state, &name).context("the stored copy is unusable")?;
-            let (entries, written) =
+            let (view, written) =
                 stored.context("no agent runs here, and there is no stored copy; are you root?")?;
             let warning = format!("no agent runs, so this is the policy that was stored on {}", api::date(written));
-            (answer(entries.iter(), question), vec![warning])
+            let essentials = Essentials::new(profile.failsafes.as_ref(), &Overrides::load(&on.host.kubeconfig, &state), started.listen);
+            let translations = netfilter::read_directly().await.map(|reading| reading.translations).unwrap_or_default();
+            let (interfaces, coverage) = health::coverage(&view, &name);
+            let facts = HostFacts {
+                failsafes: Some(essentials.lists(&view, &name)),
+                adds_rules: true,
+                diverges: None,
+                network: Some(report::network(&interfaces, &coverage, translations)),
+            };
+            (answer(&view, &name, facts, question), vec![warning])
         }
     };
     let mut answer = answer.map_err(|refusal| anyhow!(printable(&refusal)))?;
@@ -70,25 +76,19 @@ fn warnings(status: &Status) -> Vec<String> {
 }
 
 /// The running agent's reply. A large store takes a while to read, and Felix's updates must not wait for that.
-pub async fn serve(view: Option<View>, question: String) -> Option<String> {
+pub async fn serve(health: &Health, question: String) -> Option<String> {
     let question = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(question).ok()?).ok()?;
-    let work = move || answer(view.as_ref().ok_or("the agent has no policy yet")?.entries(), question);
+    let has_other_rules = health.look().iter().any(|finding| health::DIVERGING.contains(&finding.fault));
+    let (view, host) = (health.policy.view(), health.policy.wanted().host);
+    let mut facts = HostFacts::from(health.report());
+    // What the host keeps is in its own view.
+    facts.diverges.take_if(|_| !has_other_rules);
+    let work = move || answer(view.as_ref().ok_or("the agent has no policy yet")?, &host, facts, question);
     serde_json::to_string(&tokio::task::spawn_blocking(work).await.ok()?).ok()
 }
 
-fn answer<'e>(entries: impl Iterator<Item = &'e Entry>, mut question: Question) -> Result<Answer, String> {
-    let entries = Vec::from_iter(entries.map(|entry| (entry.key(), entry.value())));
-    for (host, facts) in &mut question.hosts {
-        facts.addresses = addresses(host, &entries).map_err(|error| format!("{error:#}"))?;
-    }
-    Cluster::read(entries).explain(&question).map_err(|refusal| refusal.to_string())
-}
-
-/// The addresses by which others reach this machine, each with the HostEndpoint of its interface.
-fn addresses(host: &str, entries: &[(&[u8], &[u8])]) -> Result<BTreeMap<IpAddr, Option<String>>> {
-    let interfaces = machine::interfaces()?;
-    let coverage = Coverage::of(host, &Endpoint::all_of(host, entries.iter().copied()), &interfaces);
-    let all =
-        interfaces.iter().flat_map(|(name, all)| all.iter().map(|ip| (*ip, coverage.interfaces.get(name).cloned())));
-    Ok(all.filter(|(address, _)| !machine::is_local(address)).collect())
+fn answer(view: &View, host: &str, facts: HostFacts, question: Question) -> Result<Answer, String> {
+    let question = Question { hosts: [(host.to_owned(), facts)].into(), own_host: Some(host.to_owned()), ..question };
+    let cluster = Cluster::read(view.entries().map(|entry| (entry.key(), entry.value())));
+    cluster.explain(&question).map_err(|refusal| refusal.to_string())
 }

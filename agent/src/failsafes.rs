@@ -1,7 +1,7 @@
-//! Felix's failsafe ports, which no policy can close.
+//! The ports that no policy can close: the operator's list or SSH, and the agent's own way to the gateway.
 //!
-//! Felix's defaults lack 443, so one deny policy would cut a host off from the fix. A local setting replaces the
-//! cluster's list, so that list is copied into it.
+//! They become [rules](serval_explain::Additions) in the stream. Only in legacy mode, where the agent has no stream, are
+//! they Felix's own failsafes.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -10,11 +10,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serval_enrollment::LegacyTypha;
 pub use serval_explain::failsafe::split;
-use serval_explain::failsafe::{DEFAULTS, Failsafe, SETTINGS};
+use serval_explain::failsafe::{AGENT_DEFAULTS, Failsafe, SETTINGS};
 
 use crate::{
     api::{Api, Hop},
     calico::Storage,
+    felix::overrides::Overrides,
     machine,
     policy::View,
 };
@@ -25,6 +26,8 @@ pub const VARIABLES: [&str; 2] = ["FELIX_FAILSAFEINBOUNDHOSTPORTS", "FELIX_FAILS
 pub const MAX_SERVERS: usize = 16;
 
 const DNS_PORT: u16 = 53;
+/// In legacy mode nothing adds rules for DHCP, or follows the resolvers.
+const LEGACY_DEFAULTS: [&str; 2] = ["tcp:22,udp:68", "udp:53,udp:67"];
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Failsafes {
@@ -35,28 +38,44 @@ pub struct Failsafes {
     pub servers: Vec<SocketAddr>,
     /// In legacy mode.
     pub typha: Vec<SocketAddr>,
-    /// The DNS servers, if the way starts with a name.
+    /// The host's DNS servers.
     #[serde(default)]
     pub resolvers: Vec<IpAddr>,
 }
 
-/// What the agent must reach.
-#[derive(Debug, Clone)]
-pub struct Way {
-    pub servers: Vec<SocketAddr>,
-    /// `None` if a name has to be looked up, and the host knows of no DNS server now.
-    pub resolvers: Option<Vec<IpAddr>>,
+/// All that the lists are made from, besides the stream.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Essentials {
+    pub failsafes: Failsafes,
+    /// The operator's lists for this host alone, which replace the cluster's.
+    pub overridden: [Option<Vec<String>>; 2],
+    /// Where Felix connects.
+    pub agent: Option<SocketAddr>,
 }
 
-impl Way {
-    /// `hops` are the names or addresses that the agent dials.
-    pub fn new(mut servers: Vec<SocketAddr>, hops: &[Hop]) -> Self {
-        servers.truncate(MAX_SERVERS);
-        let resolvers = match hops.iter().all(|hop| hop.host.parse::<IpAddr>().is_ok()) {
-            true => Some(Vec::new()),
-            false => Some(machine::resolvers()).filter(|resolvers| !resolvers.is_empty()),
-        };
-        Self { servers, resolvers }
+impl Essentials {
+    pub fn new(failsafes: Option<&Failsafes>, overrides: &Overrides, agent: SocketAddr) -> Self {
+        let overridden = VARIABLES.map(|name| overrides.value(name).map(split));
+        Self { failsafes: failsafes.cloned().unwrap_or_default(), overridden, agent: Some(agent) }
+    }
+
+    /// Inbound and outbound, in Felix's spelling. Loopback is free, unless the operator has an endpoint for it.
+    pub fn lists(&self, view: &View, host: &str) -> [String; 2] {
+        let filters_loopback = view.endpoints(host).values().any(|endpoint| endpoint.interface == machine::LOOPBACK);
+        self.with(self.failsafes.clone().with_lists_of(view, host), filters_loopback)
+    }
+
+    /// The values of [`VARIABLES`]. They have the agent's port too: on moving to the gateway, Felix must reach the agent
+    /// through the rules that it has.
+    pub fn for_legacy_mode(&self) -> [String; 2] {
+        self.with(self.failsafes.clone(), true)
+    }
+
+    fn with(&self, mut failsafes: Failsafes, filters_loopback: bool) -> [String; 2] {
+        let [inbound, outbound] = self.overridden.clone();
+        failsafes.inbound = inbound.unwrap_or(failsafes.inbound);
+        failsafes.outbound = outbound.unwrap_or(failsafes.outbound);
+        failsafes.values(self.agent.filter(|_| filters_loopback))
     }
 }
 
@@ -71,18 +90,17 @@ impl Failsafes {
                     .with_context(|| format!("cannot read FelixConfiguration {name}"))?,
             );
         }
-        let mut hops = vec![api.first_hop()];
-        hops.extend(legacy.map(|typha| Hop { host: typha.host.clone(), port: typha.port }));
-        let way = Way::new(hops[0].resolve().await?, &hops);
+        let resolve = async |hop: Hop| anyhow::Ok(hop.resolve().await?.into_iter().take(MAX_SERVERS).collect());
+        let defaults = if legacy.is_some() { LEGACY_DEFAULTS } else { AGENT_DEFAULTS };
         Ok(Self {
-            inbound: effective(&layers, "Inbound", DEFAULTS[0])?,
-            outbound: effective(&layers, "Outbound", DEFAULTS[1])?,
-            servers: way.servers,
-            typha: match hops.get(1) {
-                Some(typha) => typha.resolve().await?.into_iter().take(MAX_SERVERS).collect(),
+            inbound: effective(&layers, "Inbound", defaults[0])?,
+            outbound: effective(&layers, "Outbound", defaults[1])?,
+            servers: resolve(api.first_hop()).await?,
+            typha: match legacy {
+                Some(typha) => resolve(Hop { host: typha.host.clone(), port: typha.port }).await?,
                 None => Vec::new(),
             },
-            resolvers: way.resolvers.unwrap_or_default(),
+            resolvers: machine::resolvers(),
         })
     }
 
@@ -91,24 +109,27 @@ impl Failsafes {
         let layers = [view.host_settings(hostname), view.cluster_settings()];
         let list = |name: &str, default: &str| {
             let set = layers.iter().find_map(|layer| layer.get(name)).map(|list| split(list));
-            // Felix would refuse a malformed list, and the agent's own way with it.
             set.filter(|list| list.iter().all(|entry| is_well_formed(entry))).unwrap_or_else(|| split(default))
         };
-        Self { inbound: list(SETTINGS[0], DEFAULTS[0]), outbound: list(SETTINGS[1], DEFAULTS[1]), ..self }
+        Self { inbound: list(SETTINGS[0], AGENT_DEFAULTS[0]), outbound: list(SETTINGS[1], AGENT_DEFAULTS[1]), ..self }
     }
 
     pub fn destinations(&self) -> impl Iterator<Item = &SocketAddr> {
         self.servers.iter().chain(&self.typha)
     }
 
-    /// The values of [`VARIABLES`]. A HostEndpoint on `*` filters loopback too, so what is on loopback is in both.
-    pub fn values(&self, agent: SocketAddr) -> [String; 2] {
-        let resolvers = self.resolvers.iter().map(|ip| ("udp", SocketAddr::new(*ip, DNS_PORT)));
-        let needed = [&agent].into_iter().chain(self.destinations()).map(|server| ("tcp", *server)).chain(resolvers);
+    /// With the `agent`'s address, loopback is filtered, so what is on loopback is in both lists.
+    fn values(&self, agent: Option<SocketAddr>) -> [String; 2] {
+        let resolvers = self.resolvers.iter().flat_map(|ip| ["udp", "tcp"].map(|protocol| (protocol, SocketAddr::new(*ip, DNS_PORT))));
+        let needed = agent.iter().chain(self.destinations()).map(|server| ("tcp", *server)).chain(resolvers);
         let mut inbound = self.inbound.clone();
         let mut outbound = self.outbound.clone();
-        for (protocol, address) in needed {
-            // Where the cluster's list has the port, a new address changes nothing, and so restarts no Felix.
+        // A resolver on the host itself asks servers that no file here names.
+        if !self.resolvers.is_empty() && self.resolvers.iter().all(IpAddr::is_loopback) {
+            let anywhere = ["udp", "tcp"].map(|protocol| format!("{protocol}:{DNS_PORT}"));
+            outbound.extend(anywhere.into_iter().filter(|entry| !self.outbound.contains(entry)));
+        }
+        for (protocol, address) in needed.filter(|(_, address)| agent.is_some() || !address.ip().is_loopback()) {
             if !allows(&outbound, protocol, address) {
                 outbound.push(entry(protocol, address));
             }
@@ -210,24 +231,22 @@ mod tests {
     fn only_the_agent_and_a_local_proxy_are_let_in() {
         let servers = ["127.0.0.1:3128", "[2001:db8::1]:443"].map(|address| address.parse().unwrap()).into();
         let failsafes = Failsafes { outbound: vec!["udp:53".into()], servers, ..Failsafes::default() };
-        let [inbound, outbound] = failsafes.values("127.0.0.1:5473".parse().unwrap());
+        let [inbound, outbound] = failsafes.values("127.0.0.1:5473".parse().ok());
         assert_eq!(inbound, "tcp:127.0.0.0/8:5473,tcp:127.0.0.0/8:3128");
         assert_eq!(outbound, "udp:53,tcp:127.0.0.1/32:5473,tcp:127.0.0.1/32:3128,tcp:[2001:db8::1/128]:443");
     }
 
     #[test]
     fn dns_and_the_gateway_are_opened_only_where_the_clusters_list_does_not() {
-        let values = |outbound: &str| {
+        let values = |outbound: &str, resolvers: &[&str]| {
             let servers = vec!["192.0.2.1:443".parse().unwrap()];
-            let resolvers = ["127.0.0.53", "192.0.2.53"].map(|ip| ip.parse().unwrap()).into();
-            Failsafes { outbound: split(outbound), servers, resolvers, ..Failsafes::default() }
-                .values("127.0.0.1:1".parse().unwrap())
+            let resolvers = resolvers.iter().map(|ip| ip.parse().unwrap()).collect();
+            Failsafes { outbound: split(outbound), servers, resolvers, ..Failsafes::default() }.values(None)
         };
-        assert_eq!(values("udp:53,443"), ["tcp:127.0.0.0/8:1,udp:127.0.0.0/8:53", "udp:53,443,tcp:127.0.0.1/32:1"]);
-        assert_eq!(
-            values("none")[1],
-            "tcp:127.0.0.1/32:1,tcp:192.0.2.1/32:443,udp:127.0.0.53/32:53,udp:192.0.2.53/32:53"
-        );
+        let stub = ["127.0.0.53", "192.0.2.53"];
+        assert_eq!(values("udp:53,53,443", &stub), ["", "udp:53,53,443"]);
+        assert_eq!(values("none", &stub)[1], "tcp:192.0.2.1/32:443,udp:192.0.2.53/32:53,tcp:192.0.2.53/32:53");
+        assert_eq!(values("443", &["127.0.0.1"])[1], "443,udp:53,tcp:53");
     }
 
     #[test]
@@ -239,6 +258,6 @@ mod tests {
         ]);
         let [own, other] = ["db-1", "db-2"].map(|host| Failsafes::default().with_lists_of(&view, host));
         assert_eq!((own.inbound, other.inbound), (vec![], vec!["tcp:1".to_owned()]));
-        assert_eq!(own.outbound, split(DEFAULTS[1]));
+        assert_eq!(own.outbound, [""; 0]);
     }
 }

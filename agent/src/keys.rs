@@ -30,7 +30,7 @@ pub const FILES: [&str; 7] = [CA, FELIX_CERT, FELIX_KEY, AGENT_CERT, AGENT_KEY, 
 pub const AGENT_CN: &str = "serval-agent";
 const FELIX_CN: &str = "felix";
 
-const ADVICE: &str = "SERVAL_STATE_DIR (delete its felix-ca.crt to make new keys)";
+const ADVICE: &str = "SERVAL_STATE_DIR (restart the agent to make new keys)";
 
 /// The listener's TLS settings. Both admit only Felix's certificate.
 pub struct Tls {
@@ -39,16 +39,15 @@ pub struct Tls {
     pub datastore: Option<Live<ServerConfig>>,
 }
 
-/// Makes the keys if any is missing. `address` is where the agent listens.
+/// Makes the keys if any is missing or damaged. `address` is where the agent listens.
 pub fn load_or_create(state: &State, address: IpAddr) -> Result<Tls> {
-    let exist = |names: &[&str]| names.iter().all(|name| state.path(name).exists());
-    let is_new = !exist(&[CA, FELIX_CERT, FELIX_KEY, AGENT_CERT, AGENT_KEY]);
+    let is_new = load(state, AGENT_CERT, AGENT_KEY).is_err() || load(state, FELIX_CERT, FELIX_KEY).is_err();
     if is_new {
         create(state)?;
     }
     let heading = format!("For {address}\n");
     let fits = fs::read_to_string(state.path(DATASTORE_CERT)).is_ok_and(|text| text.starts_with(&heading));
-    let created = match !is_new && fits && exist(&[DATASTORE_KEY]) {
+    let created = match !is_new && fits && load(state, DATASTORE_CERT, DATASTORE_KEY).is_ok() {
         true => Ok(()),
         false => create_for_datastore(state, address, &heading),
     };

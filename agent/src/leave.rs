@@ -78,6 +78,7 @@ async fn stop_services(state: &State) -> Result<()> {
 fn files(state: &State, kubeconfig: &Path, profile: &Profile) -> Vec<PathBuf> {
     let names = [
         policy::FILE,
+        crate::health::exposure::FILE,
         felix::env::FILE,
         felix::env::KUBECONFIG,
         felix::env::PROXY,

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     env, fs,
-    io::{Seek, Write},
+    io::{Read, Seek, Write},
     net::IpAddr,
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use ipnet::IpNet;
 use rustix::time::{ClockId, clock_gettime};
 use tokio::{task::spawn_blocking, time::timeout};
 
@@ -19,12 +20,16 @@ use tokio::{task::spawn_blocking, time::timeout};
 const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Longer than the 90 s that systemd gives a unit to stop.
 const PROGRAM_DEADLINE: Duration = Duration::from_secs(120);
-/// The second file names the servers behind systemd-resolved's stub.
-const RESOLVER_FILES: [&str; 2] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"];
+/// The later files name the servers behind the stubs of systemd-resolved and NetworkManager.
+const RESOLVER_FILES: [&str; 3] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf"];
 const MAX_RESOLVERS: usize = 8;
+/// Of each table of routes. A router may have a million, and no report has room for more than a few.
+const MAX_ROUTE_BYTES: u64 = 64 * 1024;
 
 /// Whether the kernel counts each connection's packets. Felix turns that on, and has no setting for it.
 pub const CONNTRACK_ACCOUNTING: &str = "/proc/sys/net/netfilter/nf_conntrack_acct";
+
+pub const LOOPBACK: &str = "lo";
 
 /// Each interface's name and addresses.
 pub type Interfaces = BTreeMap<String, BTreeSet<IpAddr>>;
@@ -64,6 +69,36 @@ pub fn interfaces() -> Result<Interfaces> {
         interfaces.entry(device.to_owned()).or_default().insert(address.ip());
     }
     Ok(interfaces)
+}
+
+/// Each route of the kernel's main table for IPv4, and of all for IPv6, with its interface.
+pub fn routes() -> Option<Vec<(IpNet, String)>> {
+    let four = |line: &str| {
+        let [interface, to, _, _, _, _, _, mask, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+        let [to, mask] = [to, mask].map(|hex| u32::from_str_radix(hex, 16).ok().map(u32::to_ne_bytes));
+        Some((IpNet::with_netmask(to?.into(), mask?.into()).ok()?, interface.to_owned()))
+    };
+    let six = |line: &str| {
+        let [to, length, .., interface] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+        let to = IpAddr::from(u128::from_str_radix(to, 16).ok()?.to_be_bytes());
+        let route = IpNet::new(to, u8::from_str_radix(length, 16).ok()?).ok()?;
+        (!is_local(&to) && !to.is_multicast() && interface != LOOPBACK).then(|| (route, interface.to_owned()))
+    };
+    let read = |name| {
+        let mut text = String::new();
+        let length = fs::File::open(name).and_then(|file| file.take(MAX_ROUTE_BYTES).read_to_string(&mut text));
+        (length.unwrap_or(0) < MAX_ROUTE_BYTES as usize).then_some(text)
+    };
+    let (fours, sixes) = (read("/proc/self/net/route")?, read("/proc/self/net/ipv6_route")?);
+    Some(fours.lines().filter_map(four).chain(sixes.lines().filter_map(six)).collect())
+}
+
+/// Whether the kernel routes packets that arrive on any of these.
+pub fn is_forwarding(interfaces: &Interfaces) -> bool {
+    let is_on = |path: String| fs::read_to_string(path).is_ok_and(|setting| setting.trim() != "0");
+    let mut outer = interfaces.keys().filter(|name| *name != LOOPBACK);
+    is_on("/proc/sys/net/ipv6/conf/all/forwarding".to_owned())
+        || outer.any(|name| is_on(format!("/proc/sys/net/ipv4/conf/{name}/forwarding")))
 }
 
 /// The DNS servers, in order and without repeats.

@@ -26,6 +26,7 @@ mod relay;
 mod rotation;
 mod run;
 mod settings;
+mod side_settings;
 mod state;
 mod status;
 mod systemd;
@@ -37,6 +38,7 @@ use output::{reported, say};
 use settings::{Cli, Command};
 
 fn main() -> std::process::ExitCode {
+    side_settings::drop_if_bad();
     serval_cli::run(|cli: Cli| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let outcome = runtime.block_on(dispatch(cli.command));

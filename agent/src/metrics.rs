@@ -10,6 +10,7 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::{Metric, Registry},
 };
+use serval_listing::Exposure;
 use serval_protocol::{
     client::ClientError,
     freshness::Grounds,
@@ -40,6 +41,7 @@ pub struct Metrics {
     beacon: Gauge,
     enforcing: Gauge,
     faults: Family<Label, Gauge>,
+    exposure: Family<Label, Gauge>,
     copy_unconfirmed: Gauge,
     copy_failing: Gauge,
     copy_bytes: Counter,
@@ -84,6 +86,7 @@ impl Metrics {
             beacon: add(to, "beacon_timestamp_seconds", "The time in the beacon that the store holds, or 0"),
             enforcing: add(to, "enforcing", "Whether the host has no fault"),
             faults: add(to, "faults", "Whether this fault keeps the host from enforcing its policy"),
+            exposure: add(to, "exposure", "Whether the host is open, partly closed, closed or unchecked"),
             copy_unconfirmed: add(to, "stored_copy_unconfirmed", "Whether the store is from disk, and unconfirmed"),
             copy_failing: add(to, "stored_copy_failing", "Whether the last write of the stored copy failed"),
             copy_bytes: add(to, "stored_copy_written_bytes", "Bytes of stored copies that were written"),
@@ -136,7 +139,10 @@ impl Metrics {
         }
     }
 
-    pub fn set_faults(&self, faults: Faults) {
+    pub fn set_health(&self, faults: Faults, exposure: Exposure) {
+        for each in Exposure::ALL {
+            self.exposure.get_or_create(&[("exposure", each.name())]).set((each == exposure).into());
+        }
         self.enforcing.set(faults.is_empty().into());
         for fault in Fault::ALL {
             self.faults.get_or_create(&[("fault", fault.name())]).set(faults.contains(*fault).into());

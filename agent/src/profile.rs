@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serval_enrollment::LegacyTypha;
 
@@ -65,6 +65,13 @@ impl Profile {
             read => read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
         };
         loaded.with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// As [`Self::load`], and fails if the file is gone from beside a token that `join` wrote.
+    pub fn load_whole(kubeconfig: &Path) -> Result<Self> {
+        let path = beside(kubeconfig, "host");
+        ensure!(path.exists() || !token_file(kubeconfig).exists(), "{} is missing", path.display());
+        Self::load(kubeconfig)
     }
 
     pub fn save(&self, kubeconfig: &Path) -> Result<()> {

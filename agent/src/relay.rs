@@ -1,18 +1,13 @@
 //! From the tunnel into the agent's own store, which Felix is served from.
 
-use std::{
-    convert::Infallible,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{convert::Infallible, sync::Arc};
 
 use serval_protocol::{
     feed::Publisher,
-    keys::KeyFormat,
     message::{ClientHello, SyncerType},
 };
-use serval_relay::{Hub, Local, LocalAudience, Report};
+use serval_relay::{Hub, Local, LocalAudience};
 use tokio::task::JoinSet;
-use tracing::{info, warn};
 
 use crate::{
     gateway::{self, Gateway},
@@ -26,28 +21,18 @@ use crate::{
 const LOG_BYTES: usize = 1024 * 1024;
 
 /// What serves clients, and a hub for each syncer type, in the order of [`SyncerType::ALL`].
-pub fn local(state: State, host: &str, policy: Arc<Policy>, metrics: Arc<Metrics>) -> (Local, Vec<Hub<LocalAudience>>) {
+pub fn local(state: &State, host: &str, policy: Arc<Policy>, metrics: Arc<Metrics>) -> (Local, Vec<Hub<LocalAudience>>) {
     let served_before = state.key_format();
-    let recorded = Mutex::new(served_before);
-    let record = move |format: KeyFormat| {
-        if recorded.lock().unwrap_or_else(PoisonError::into_inner).replace(format) != Some(format) {
-            info!(format = format.name(), "policy keys are in a new format; a Felix that holds the other restarts");
-            state.set_key_format(format).unwrap_or_else(|error| warn!("{error:#}"));
-        }
+    let publisher = |syncer| match syncer {
+        SyncerType::Felix => Publisher::new(served_before).for_host(host).listing_changes(),
+        _ => Publisher::default().for_host(host),
     };
-    let publisher = |syncer| Publisher::new(served_before.filter(|_| syncer == SyncerType::Felix)).for_host(host);
     let standing = policy.standing();
     let (local, hubs) = Local::new(publisher, LOG_BYTES, move |syncer, report| {
         metrics.record(syncer, report);
-        if syncer != SyncerType::Felix {
-            return;
-        }
-        policy.record(report);
-        if let Report::Changed(publisher, _) = report
-            && let Some(format) = publisher.last_format()
-        {
-            record(format);
-        }
+        if syncer == SyncerType::Felix {
+ policy.record(report);
+}
     });
     local.open(SyncerType::Felix);
     (local.with_standing(standing).for_host(host), hubs)

@@ -3,13 +3,14 @@
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use serval_cli::Exit;
 use serval_enrollment::LegacyTypha;
 use serval_protocol::message::SyncerType;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
     task::JoinSet,
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
@@ -19,13 +20,15 @@ use crate::{
     directions::Follower,
     felix::{self, listener::Server, sessions::Sessions},
     gateway::Gateway,
-    health::Health,
+    health::{Checker, Health, Memory},
     keys,
     metrics::Metrics,
+    netfilter,
     policy::{self, Keeper, Policy},
     profile::Profile,
     relay, rotation,
     settings::{Host, Run},
+    side_settings,
     state::State,
     status::{self, Status},
     upkeep::Upkeep,
@@ -35,28 +38,46 @@ type Services = JoinSet<Infallible>;
 
 /// For the last write of the stored copy.
 const STOP_DEADLINE: Duration = Duration::from_secs(30);
+const BIND_PAUSE: Duration = Duration::from_secs(1);
 
-pub async fn run(settings: Run) -> Result<()> {
+pub async fn run(mut settings: Run) -> Result<()> {
     settings.logging.init();
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let kubeconfig = &settings.host.kubeconfig;
+    let kubeconfig = &settings.host.kubeconfig.clone();
     let gateway = Arc::new(Gateway::new(kubeconfig.clone()));
+    let state = State::at(&settings.host).context("--state-dir")?;
+    // Nothing on the side may keep the stored copy from Felix, and so leave the host open at a boot.
+    let has_copy = state.path(policy::FILE).exists();
+    let mut problem = side_settings::problem();
+    if let Some(problem) = problem.as_ref().filter(|_| !has_copy) {
+        eprintln!("serval-agent: {}", Vec::from_iter(problem.split_whitespace()).join(" "));
+        return Exit::with(2);
+    }
     let server = match gateway.server() {
         Ok(server) => server.to_string(),
-        // A broken credential must not leave the host open at a boot. Each attempt at a tunnel reports it.
-        Err(_) if State::at(&settings.host).is_ok_and(|state| state.path(policy::FILE).exists()) => {
-            "unknown".to_owned()
-        }
+        // Each attempt at a tunnel reports it.
+        Err(_) if has_copy => "unknown".to_owned(),
         Err(error) => return Err(error),
     };
-    let profile = Profile::load(kubeconfig)?;
+    let profile = match Profile::load_whole(kubeconfig) {
+        Ok(profile) => profile,
+        Err(error) if has_copy => {
+            problem = Some(format!("{error:#}; join the host again"));
+            settings.host.hostname = settings.host.hostname.or_else(|| policy::owner(&state));
+            Profile::default()
+        }
+        Err(_) => Profile::load(kubeconfig)?,
+    };
     let status = Status::new(&profile.name(&settings.host), &server);
+    if let Ok(reading) = netfilter::read_directly().await {
+        felix::backend::follow(&state, &reading);
+    }
     let mut services = Services::new();
     let stop = CancellationToken::new();
     let keeper = match &profile.legacy {
         None => {
-            let keeper = serve_felix(&settings, &profile, &gateway, status, &mut services).await?;
+            let keeper = serve_felix(&settings, &profile, &gateway, status, problem, &mut services).await?;
             Some(tokio::spawn(keeper.run(stop.clone())))
         }
         Some(typha) => keep_certificate(&settings, &profile, typha, status, &mut services).map(|()| None)?,
@@ -90,14 +111,11 @@ async fn serve_felix(
     profile: &Profile,
     gateway: &Arc<Gateway>,
     status: Status,
+    side_problem: Option<String>,
     services: &mut Services,
 ) -> Result<Keeper> {
     // Before the state is touched, so that a second agent started by mistake changes nothing.
     let listener = bind("--listen", settings.host.listen).await?;
-    let health_listener = match settings.health_listen {
-        Some(address) => Some(bind("--health-listen", address).await?),
-        None => None,
-    };
     let host = Host { listen: listener.local_addr()?, ..settings.host.clone() };
     let name = status.host.clone();
     let server = status.server.clone();
@@ -107,17 +125,23 @@ async fn serve_felix(
 
     let policy = Arc::new(Policy::new(&state, &name));
     let metrics = Arc::new(Metrics::new(policy.clone()));
-    let (local, mut hubs) = relay::local(state.clone(), &name, policy.clone(), metrics.clone());
+    let (local, mut hubs) = relay::local(&state, &name, policy.clone(), metrics.clone());
     let local = Arc::new(local);
+    if let Some(address) = settings.health_listen {
+        let first = bind("--health-listen", address).await;
+        let first = if state.path(policy::FILE).exists() { first } else { Ok(first?) };
+        services.spawn(serve_metrics(metrics.clone(), address, first));
+    }
+    let sessions = Arc::new(Sessions::new(&state));
+    let mut upkeep = Upkeep::new(state.clone(), host.clone(), profile.clone(), policy.clone(), sessions.clone(), local.clone(), side_problem);
+    // Before there is a store, so that no Felix ever gets one without the agent's own way.
+    upkeep.start().context("--state-dir")?;
     let keeper = policy.restore(&state, &mut hubs[SyncerType::Felix as usize]).await;
     relay::follow(hubs, gateway, &name, &state, services);
 
     let may_write = profile.enrolled.is_some();
     let follower = Follower::new(host.kubeconfig.clone(), may_write, gateway.clone(), policy.clone(), local.clone());
-    let sessions = Arc::new(Sessions::new(&state));
-    let mut upkeep = Upkeep::new(state.clone(), host.clone(), profile.clone(), policy.clone(), sessions.clone());
     let health = Arc::new(Health {
-        host: name.clone(),
         state: state.clone(),
         policy: policy.clone(),
         sessions: sessions.clone(),
@@ -125,18 +149,14 @@ async fn serve_felix(
         position: follower.report(),
         local: local.clone(),
         metrics: metrics.clone(),
+        memory: Memory::new(&state),
     });
     // Before the tunnel opens, so that the gateway never lists this host without its faults.
     health.look();
-    services.spawn(upkeep.lookups(follower.other_hops()));
+    services.spawn(upkeep.run(follower.other_hops()));
     services.spawn(follower.run());
-    upkeep.start().await.context("--state-dir")?;
-    services.spawn(upkeep.run());
-    services.spawn(health.clone().run());
-    if let Some(listener) = health_listener {
-        services.spawn(serve_metrics(metrics.clone(), listener));
-    }
-    services.spawn(status::serve(&state, Some(policy.clone()), move || status.of_tunnel(&health)));
+    services.spawn(Checker::new(health.clone()).run());
+    services.spawn(status::serve(&state, Some(health.clone()), move || status.of_tunnel(&health)));
     let env_file = state.path(felix::env::FILE);
     info!(listen = %host.listen, gateway = %server, felix_env = %env_file.display(), "listening");
     services.spawn(Server { local, tls, policy, sessions, metrics }.run(listener));
@@ -166,7 +186,18 @@ fn keep_certificate(
     Ok(())
 }
 
-async fn serve_metrics(metrics: Arc<Metrics>, listener: TcpListener) -> Infallible {
+/// At a boot, the address may come up only after Felix has written its rules.
+async fn serve_metrics(metrics: Arc<Metrics>, address: SocketAddr, mut bound: Result<TcpListener>) -> Infallible {
+    if let Err(error) = &bound {
+        warn!("{error:#}; trying again every {BIND_PAUSE:?}");
+    }
+    let listener = loop {
+        match bound {
+            Ok(listener) => break listener,
+            Err(_) => sleep(BIND_PAUSE).await,
+        }
+        bound = bind("--health-listen", address).await;
+    };
     let mut server = serval_relay::status_page::Server::default();
     loop {
         let metrics = metrics.clone();

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use http::{StatusCode, Uri};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serval_enrollment::printable;
+use serval_listing::Exposure;
 use serval_protocol::health::Fault;
 use serval_relay::status_page::{self, Page};
 use tokio::{
@@ -21,13 +22,14 @@ use tokio::{
 };
 use tracing::warn;
 
-use crate::{api, certificate, explain, felix, health::Health, policy::Policy, say, settings, state::State};
+use crate::{api, certificate, explain, felix, health::{Health, report}, say, settings, state::State};
 
 pub const SOCKET: &str = "agent.sock";
 const DEADLINE: Duration = Duration::from_secs(5);
 const MAX_BYTES: u64 = 1024 * 1024;
 /// With these, an answer fits into [`MAX_BYTES`].
 const MAX_FAULTS: usize = 16;
+const MAX_UNCOVERED: usize = 64;
 const MAX_DETAIL_CHARS: usize = 500;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
@@ -52,6 +54,13 @@ pub struct Status {
     pub enforcing: Option<bool>,
     /// The gravest first.
     pub faults: Vec<NamedFault>,
+    /// Absent in legacy mode.
+    pub exposure: Option<Exposure>,
+    /// What strangers can reach although no policy names it.
+    pub uncovered: Vec<String>,
+    /// Why the firewall is not the one that the cluster's policy describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diverges: Option<String>,
     pub stored_copy: Option<StoredCopy>,
     /// Why the host has not followed the cluster to a new endpoint or CA.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -97,7 +106,7 @@ impl Status {
             name: finding.fault.name().to_owned(),
             detail: finding.detail.chars().take(MAX_DETAIL_CHARS).collect(),
         });
-        let position = health.position.borrow().clone();
+        let position = health.report();
         Self {
             server: position
                 .endpoint
@@ -112,6 +121,9 @@ impl Status {
             staleness_seconds: health.metrics.staleness().map(|staleness| staleness.as_secs() as f64),
             enforcing: Some(findings.is_empty()),
             faults: faults.collect(),
+            exposure: position.firewall.map(|state| state.exposure),
+            uncovered: report::abridged(&position.uncovered, MAX_UNCOVERED),
+            diverges: position.diverges,
             stored_copy: Some(StoredCopy { written: copy.written, failure: copy.failure }),
             ..self.clone()
         }
@@ -135,7 +147,7 @@ fn sockets(state: &State) -> [PathBuf; 2] {
 }
 
 /// Only the folder's owner can reach it. An agent that cannot have it still serves Felix.
-pub fn serve<F>(state: &State, policy: Option<Arc<Policy>>, status: F) -> impl Future<Output = Infallible> + use<F>
+pub fn serve<F>(state: &State, health: Option<Arc<Health>>, status: F) -> impl Future<Output = Infallible> + use<F>
 where
     F: Fn() -> Status + Send + Sync + 'static,
 {
@@ -154,13 +166,13 @@ where
         };
         let mut server = status_page::Server::default();
         loop {
-            let (status, policy) = (status.clone(), policy.clone());
+            let (status, health) = (status.clone(), health.clone());
             let page = move |path: &str| {
-                let (status, policy) = (status.clone(), policy.clone());
+                let (status, health) = (status.clone(), health.clone());
                 let question = path.strip_prefix(explain::PATH).map(str::to_owned);
                 async move {
                     let text = match question {
-                        Some(question) => explain::serve(policy?.view(), question).await?,
+                        Some(question) => explain::serve(&*health?, question).await?,
                         None => serde_json::to_string(&status()).ok()?,
                     };
                     Some(Page::Text(StatusCode::OK, text))
@@ -221,6 +233,7 @@ pub async fn run(settings: settings::Status) -> Result<()> {
 
 fn print(status: &Status) {
     let enforcing = match status.enforcing {
+        Some(true) if status.exposure == Some(Exposure::Unchecked) => "unchecked: `serval-agent netfilter` is not running",
         Some(true) => "yes",
         Some(false) => "no",
         None => "unknown; `serval-agent doctor` checks it",
@@ -237,6 +250,9 @@ fn print(status: &Status) {
         ("Clients", status.clients.map(|clients| clients.to_string())),
         ("On disk", status.stored_copy.as_ref().map(StoredCopy::to_string)),
         ("Enforcing", Some(enforcing.to_owned())),
+        ("Exposure", status.exposure.map(|exposure| exposure.name().to_owned())),
+        ("Uncovered", Some(status.uncovered.join(", ")).filter(|list| !list.is_empty())),
+        ("Differs", status.diverges.clone().filter(|_| status.faults.is_empty())),
     ];
     for (title, value) in lines.into_iter().chain(faults) {
         if let Some(value) = value {

@@ -134,7 +134,7 @@ impl Follower {
 
     fn news(&self) -> News {
         News {
-            announced: self.policy.view().and_then(|view| view.announced_directions()),
+            announced: self.policy.streamed().and_then(|view| view.announced_directions()),
             tunnel: self.policy.tunnel(),
         }
     }
@@ -148,7 +148,7 @@ impl Follower {
             let public = self.public_works.then(|| Trust::PUBLIC.to_owned());
             entry.trust.pinned.fingerprints().into_iter().chain(public).collect()
         });
-        self.report.send_replace(HostReport { endpoint: entry.map(|it| it.server), trusts, stuck, failsafes: None });
+        self.report.send_replace(HostReport { endpoint: entry.map(|it| it.server), trusts, stuck, ..HostReport::default() });
     }
 
     async fn follow(&mut self) -> Result<()> {

@@ -88,7 +88,7 @@ pub async fn run(host: Host) -> Result<()> {
         "datastore",
         health::datastore(&view).map_or(Ok("ready".into()), |finding| enforcement::fail(&finding, &name)),
     )?;
-    let coverage = health::coverage(&view, &name);
+    let (_, coverage) = health::coverage(&view, &name);
     report("HostEndpoint", enforcement::interfaces(&coverage, &name))?;
     report("failsafes", failsafes(&api, &profile, &name).await)?;
 
@@ -119,7 +119,7 @@ async fn failsafes(api: &Api, profile: &Profile, name: &str) -> Check {
     let known =
         |server| profile.failsafes.as_ref().is_some_and(|written| written.destinations().any(|known| known == server));
     if let Some(server) = now.destinations().find(|server| !known(*server) && !now.cluster_allows(**server)) {
-        return fault(format!("{server} is not among Felix's failsafes, so a policy can lock this host out"), REMEDY);
+        return fault(format!("{server} is not among the failsafes, so a policy can lock this host out"), REMEDY);
     }
     match &profile.failsafes {
         Some(written) if (&written.inbound, &written.outbound) != (&now.inbound, &now.outbound) => {
@@ -128,7 +128,7 @@ async fn failsafes(api: &Api, profile: &Profile, name: &str) -> Check {
         Some(written) if written.typha.first().is_some_and(|used| !now.typha.contains(used)) => {
             fault("Typha's address has changed, and Felix still has the old one", REMEDY)
         }
-        _ if now.servers.iter().all(|server| server.is_ipv6() && !server.ip().is_loopback()) => Ok(format!(
+        _ if profile.legacy.is_some() && now.servers.iter().all(|server| server.is_ipv6() && !server.ip().is_loopback()) => Ok(format!(
             "{} is among them, but IPv6 also needs a policy that allows neighbour discovery",
             now.servers[0]
         )),

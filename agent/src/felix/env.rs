@@ -8,10 +8,10 @@ use serval_enrollment::certificate::SERVER_NAME;
 use serval_relay::PROXY_VARIABLES;
 
 use super::{
-    datastore, host_settings,
+    backend, datastore, host_settings,
     overrides::{self, Overrides},
 };
-use crate::{certificate, failsafes, keys, profile::Profile, settings::Host, state::State};
+use crate::{certificate, failsafes::{self, Essentials}, keys, profile::Profile, settings::Host, state::State};
 
 pub const FILE: &str = "felix.env";
 /// Leads Felix's start-up reads to the agent.
@@ -33,21 +33,17 @@ impl Settings {
     pub fn new(state: &State, host: &Host, profile: &Profile, overrides: &Overrides) -> Result<Self> {
         let mut variables = connection(state, host, profile)?;
         variables.extend(host_settings::variables().map(|(name, value)| (name, value.to_owned())));
-        variables.retain(|(name, _)| !overrides.values.contains_key(&name.to_ascii_uppercase()));
-        let mut own: Vec<_> = overrides.values.iter().filter(|(_, (_, value))| !value.is_empty()).collect();
-        if let Some(mut failsafes) = profile.failsafes.clone() {
-            // The operator's lists replace the cluster's, and the agent's own way stays open.
-            for (name, list) in failsafes::VARIABLES.into_iter().zip([&mut failsafes.inbound, &mut failsafes.outbound])
-            {
-                if let Some(value) = overrides.value(name) {
-                    *list = failsafes::split(value);
-                }
-            }
-            own.retain(|(key, _)| !failsafes::VARIABLES.contains(&key.as_str()));
-            // In legacy mode too: on moving to the gateway, Felix must reach the agent through the rules that it has.
-            variables.extend(failsafes::VARIABLES.into_iter().zip(failsafes.values(host.listen)));
+        // The operator has a say in these, but the agent has the last word.
+        let is_decided = |name: &str| failsafes::VARIABLES.contains(&name) || name == backend::VARIABLE;
+        variables.retain(|(name, _)| is_decided(name) || !overrides.values.contains_key(&name.to_ascii_uppercase()));
+        variables.push((backend::VARIABLE, backend::chosen(state, overrides).to_owned()));
+        if profile.legacy.is_some() {
+            variables.retain(|(name, _)| !failsafes::VARIABLES.contains(name));
+            let lists = Essentials::new(profile.failsafes.as_ref(), overrides, host.listen).for_legacy_mode();
+            variables.extend(failsafes::VARIABLES.into_iter().zip(lists));
         }
-        variables.extend(own.into_iter().map(|(_, (name, value))| (name.as_str(), value.clone())));
+        let own = overrides.values.iter().filter(|(key, (_, value))| !value.is_empty() && !is_decided(key));
+        variables.extend(own.map(|(_, (name, value))| (name.as_str(), value.clone())));
         let has_own_kubeconfig = profile.legacy.is_some() || overrides.values.contains_key("KUBECONFIG");
 
         let mut lines: String = variables.iter().map(|(name, value)| line(name, value)).collect();
@@ -110,10 +106,9 @@ fn written(state: &State) -> impl Fn(&str) -> Option<String> {
     }
 }
 
-/// The inbound and outbound failsafes in the file. `None` where it leaves them to the cluster.
-pub fn failsafes(state: &State) -> Option<[String; 2]> {
-    let [inbound, outbound] = failsafes::VARIABLES.map(written(state));
-    Some([inbound?, outbound?])
+/// Whether the file has Felix filter IPv6, and does not leave that to the cluster.
+pub fn filters_ipv6(state: &State) -> bool {
+    written(state)("FELIX_IPV6SUPPORT").is_some_and(|value| value == "true")
 }
 
 /// `host`, with the address, name and TLS that a running agent was started with.

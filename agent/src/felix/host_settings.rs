@@ -43,13 +43,17 @@ const FIXED: &[(&str, &str)] = &[
     ("FELIX_CHAININSERTMODE", "insert"),
     ("FELIX_IPTABLESFILTERALLOWACTION", "RETURN"),
     ("FELIX_IPTABLESMANGLEALLOWACTION", "RETURN"),
+    // Felix's failsafes would pass those rules. The agent adds policies instead.
+    ("FELIX_FAILSAFEINBOUNDHOSTPORTS", "none"),
+    ("FELIX_FAILSAFEOUTBOUNDHOSTPORTS", "none"),
     // Felix needs iptables in either mode, and panics in nftables mode on a host with no `nft` or an older one.
     ("FELIX_NFTABLESMODE", "Disabled"),
-    ("FELIX_IPTABLESBACKEND", "auto"),
+    // Felix would drop the packets of a flow that it sees in one direction alone, as a router may, with no policy.
+    ("FELIX_DISABLECONNTRACKINVALIDCHECK", "true"),
     // How soon Felix puts back rules and sets that another program has flushed. The host is open until then.
     ("FELIX_IPTABLESREFRESHINTERVAL", "10"),
     ("FELIX_NFTABLESREFRESHINTERVAL", "10"),
-    ("FELIX_IPSETSREFRESHINTERVAL", "30"),
+    ("FELIX_IPSETSREFRESHINTERVAL", "10"),
     // Felix clears these bits of every packet's mark. Its default takes eight more, which VPNs use.
     ("FELIX_IPTABLESMARKMASK", "0xff000000"),
     ("FELIX_NFTABLESMARKMASK", "0xff000000"),

@@ -1,6 +1,6 @@
 //! The loopback listener that Felix takes for Typha, and for the Kubernetes API.
 //!
-//! Both are on one port, because that port is the one that the host's failsafes hold open.
+//! Both are on one port, so that a HostEndpoint for loopback has only one to leave open.
 
 use std::{
     convert::Infallible,
@@ -134,8 +134,9 @@ impl Server {
             Notice::Hello(hello) => {
                 info!(id, syncer = hello.syncer.name(), version = hello.version, "a client connected");
                 if hello.syncer == SyncerType::Felix {
-                    self.policy.felix_connected();
-                    self.sessions.connected(id, &hello.hostname, orders.clone(), Instant::now());
+                    self.policy.felix_connected(&hello.hostname);
+                    self.local.hub(SyncerType::Felix).edit();
+                    self.sessions.connected(id, orders.clone(), Instant::now());
                 }
             }
             Notice::InSync(syncer) => {

@@ -52,8 +52,6 @@ struct Record {
 }
 
 struct Session {
-    /// The name under which Felix looks for its HostEndpoints.
-    hostname: String,
     connected: Instant,
     in_sync: Option<Instant>,
     heard: Instant,
@@ -81,9 +79,8 @@ impl Sessions {
         self.record().fingerprint.clone()
     }
 
-    pub fn connected(&self, id: u64, hostname: &str, orders: mpsc::Sender<Order>, now: Instant) {
-        let hostname = hostname.to_owned();
-        self.record().live.insert(id, Session { hostname, connected: now, in_sync: None, heard: now, orders });
+    pub fn connected(&self, id: u64, orders: mpsc::Sender<Order>, now: Instant) {
+        self.record().live.insert(id, Session { connected: now, in_sync: None, heard: now, orders });
         self.changed.notify_one();
     }
 
@@ -119,10 +116,6 @@ impl Sessions {
         }
     }
 
-    pub fn hostname(&self) -> Option<String> {
-        self.record().live.values().next_back().map(|session| session.hostname.clone())
-    }
-
     pub fn keeps_exiting(&self, now: Instant) -> bool {
         let record = self.record();
         let has_settled = record.live.values().any(|session| now >= session.connected + SETTLED);
@@ -155,7 +148,7 @@ mod tests {
     #[test]
     fn a_felix_is_in_sync_only_while_it_answers() {
         let (sessions, at) = sessions();
-        sessions.connected(1, "db-1", mpsc::channel(1).0, at(0));
+        sessions.connected(1, mpsc::channel(1).0, at(0));
         assert_eq!(sessions.presence(at(0)), Presence::Syncing);
         sessions.in_sync(1, at(1));
         assert_eq!(sessions.presence(at(16)), Presence::InSync { since: at(1) });
@@ -170,12 +163,12 @@ mod tests {
     fn three_exits_that_nobody_ordered_are_a_crash_loop_until_a_felix_stays() {
         let (sessions, at) = sessions();
         let verdicts = [(1, false), (2, true), (3, false), (4, false)].map(|(id, was_ordered)| {
-            sessions.connected(id, "db-1", mpsc::channel(1).0, at(id));
+            sessions.connected(id, mpsc::channel(1).0, at(id));
             sessions.left(id, was_ordered, at(id));
             sessions.keeps_exiting(at(id))
         });
         assert_eq!(verdicts, [false, false, false, true]);
-        sessions.connected(5, "db-1", mpsc::channel(1).0, at(5));
+        sessions.connected(5, mpsc::channel(1).0, at(5));
         assert!(sessions.keeps_exiting(at(29)) && !sessions.keeps_exiting(at(30)));
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serval_netfilter::Link;
 use serval_protocol::health::Fault;
 
 use super::finding::Finding;
 use crate::firewall::EVERY_INTERFACE;
-use crate::{machine::Interfaces, policy::Endpoint};
+use crate::{machine::{Interfaces, LOOPBACK}, policy::Endpoint};
 
 /// Of the host's interfaces, in a message.
 const MAX_NAMED: usize = 8;
@@ -15,11 +16,13 @@ const MAX_NAMED: usize = 8;
 pub struct Coverage {
     /// Each interface that policy applies to, with the name of its HostEndpoint.
     pub interfaces: BTreeMap<String, String>,
+    /// Those on which packets can arrive unfiltered, with their addresses.
+    pub uncovered: Interfaces,
     pub findings: Vec<Finding>,
 }
 
 impl Coverage {
-    pub fn of(host: &str, endpoints: &BTreeMap<String, Endpoint>, interfaces: &Interfaces) -> Self {
+    pub fn of(host: &str, endpoints: &BTreeMap<String, Endpoint>, interfaces: &Interfaces, links: &[Link]) -> Self {
         let mut coverage = Self::default();
         if endpoints.is_empty() {
             coverage.find(
@@ -30,20 +33,46 @@ impl Coverage {
         let addresses: BTreeSet<_> = interfaces.values().flatten().collect();
         // In the order of their names, because the first one wins an interface.
         for (name, endpoint) in endpoints {
-            coverage.place(name, endpoint, interfaces);
+            coverage.place(name, endpoint, interfaces, links);
             let missing: Vec<_> =
-                endpoint.addresses().filter(|ip| !addresses.contains(ip)).map(|ip| ip.to_string()).collect();
+                endpoint.addresses().filter(|ip| !addresses.contains(ip) && !endpoint.floats(**ip)).map(|ip| ip.to_string()).collect();
             if !missing.is_empty() {
                 let detail =
                     format!("the HostEndpoint {name} expects {}, which this host does not have", missing.join(", "));
                 coverage.find(Fault::AddressMissing, detail);
             }
         }
+        if !coverage.interfaces.contains_key(EVERY_INTERFACE) {
+            coverage.find_uncovered(endpoints, interfaces, links);
+        }
         coverage.findings.sort_by_key(|finding| finding.fault);
         coverage
     }
 
-    fn place(&mut self, name: &str, endpoint: &Endpoint, interfaces: &Interfaces) {
+    /// Whether it makes no difference on which interface a packet arrives.
+    pub fn is_uniform(&self) -> bool {
+        self.interfaces.keys().all(|interface| interface == EVERY_INTERFACE || interface == LOOPBACK)
+    }
+
+    fn find_uncovered(&mut self, endpoints: &BTreeMap<String, Endpoint>, interfaces: &Interfaces, links: &[Link]) {
+        let takes_packets = |link: &&Link| link.is_up && link.master.is_none() && link.name != LOOPBACK;
+        let open = links.iter().filter(takes_packets).filter(|link| !self.interfaces.contains_key(&link.name));
+        self.uncovered = open.map(|link| (link.name.clone(), interfaces.get(&link.name).cloned().unwrap_or_default())).collect();
+        for (name, endpoint) in endpoints {
+            let place = |address| Some((address, self.uncovered.iter().find(|(_, all)| all.contains(address))?.0));
+            if let Some((address, interface)) = endpoint.addresses().find_map(place) {
+                let detail = format!("the HostEndpoint {name} lists {address}, which is on {interface}, and nothing covers {interface}");
+                self.find(Fault::AddressUncovered, detail);
+            }
+        }
+    }
+
+    fn place(&mut self, name: &str, endpoint: &Endpoint, interfaces: &Interfaces, links: &[Link]) {
+        if let Some(master) = links.iter().find(|link| link.name == endpoint.interface).and_then(|link| link.master.as_ref()) {
+            let port = &endpoint.interface;
+            let detail = format!("the HostEndpoint {name} is for {port}, and protects nothing: its packets arrive on {master}");
+            return self.find(Fault::InterfaceMissing, detail);
+        }
         let matching = interfaces.iter().filter(|(interface, addresses)| match endpoint.interface.as_str() {
             "" => endpoint.addresses().any(|address| addresses.contains(address)),
             wanted => wanted == *interface,
@@ -84,7 +113,7 @@ mod tests {
     /// Each endpoint is a name, an interface and addresses.
     fn coverage(endpoints: &[(&str, &str, &[&str])]) -> (Vec<String>, Vec<Fault>) {
         let parse = |addresses: &[&str]| addresses.iter().map(|address| address.parse().unwrap()).collect::<Vec<_>>();
-        let host = [("eth0", &["192.0.2.7", "2001:db8::7"][..]), ("eth1", &[])];
+        let host = [("eth0", &["192.0.2.7", "2001:db8::7"][..]), ("eth1", &[]), ("port", &[])];
         let host = host.map(|(name, addresses)| (name.to_owned(), parse(addresses).into_iter().collect())).into();
         let endpoints = endpoints.iter().map(|(name, interface, addresses)| {
             let endpoint = Endpoint {
@@ -94,7 +123,9 @@ mod tests {
             };
             (name.to_string(), endpoint)
         });
-        let Coverage { interfaces, findings } = Coverage::of("db-1", &endpoints.collect(), &host);
+        let link = |name: &str, master: Option<&str>| Link { name: name.into(), is_up: true, master: master.map(Into::into) };
+        let links = [link("eth0", None), link("eth1", None), link("port", Some("eth1"))];
+        let Coverage { interfaces, findings, .. } = Coverage::of("db-1", &endpoints.collect(), &host, &links);
         (interfaces.into_keys().collect(), findings.iter().map(|finding| finding.fault).collect())
     }
 
@@ -107,7 +138,9 @@ mod tests {
     #[test]
     fn each_mismatch_has_its_fault() {
         assert_eq!(coverage(&[]).1, [Fault::NoHostEndpoint]);
-        assert_eq!(coverage(&[("a", "ens5", &["192.0.2.7"])]), (vec![], vec![Fault::InterfaceMissing]));
+        assert_eq!(coverage(&[("a", "ens5", &["192.0.2.7"])]), (vec![], vec![Fault::InterfaceMissing, Fault::AddressUncovered]));
+        assert_eq!(coverage(&[("a", "eth1", &["192.0.2.7"])]).1, [Fault::AddressUncovered]);
+        assert_eq!(coverage(&[("a", "port", &[])]), (vec![], vec![Fault::InterfaceMissing]));
         assert_eq!(coverage(&[("a", "", &["192.0.2.8"])]).1, [Fault::InterfaceMissing, Fault::AddressMissing]);
         assert_eq!(coverage(&[("a", "eth0", &["192.0.2.7", "192.0.2.8"])]).1, [Fault::AddressMissing]);
         assert_eq!(coverage(&[("a", "", &["192.0.2.7"]), ("b", "eth0", &[])]).1, [Fault::EndpointShadowed]);

@@ -17,7 +17,7 @@ pub fn remedy(fault: &str, host: &str) -> String {
                 .to_owned()
         }
         Some(Fault::NoHostEndpoint) => {
-            format!("Run `servalctl enroll {host} --interface '*'`, or give --hostname if this host has another name.")
+            format!("Run `servalctl enroll {host} --deny` or `serval-agent leave`, or give --hostname if this host has another name.")
         }
         Some(Fault::InterfaceMissing) => {
             "Set the HostEndpoint's spec.interfaceName to one of this host's interfaces, or to '*'.".to_owned()
@@ -26,6 +26,14 @@ pub fn remedy(fault: &str, host: &str) -> String {
             "Set the HostEndpoint's spec.expectedIPs to this host's addresses: other endpoints' rules know it by them."
                 .to_owned()
         }
+        Some(Fault::AddressUncovered) => {
+            format!("Set the HostEndpoint's spec.interfaceName to '*', as `servalctl close {host}` does.")
+        }
+        Some(Fault::RulesMissing | Fault::RulesOutdated) => {
+            "See `journalctl -u serval-felix`. A Felix that runs puts back within 10 s what another program has removed.".to_owned()
+        }
+        Some(Fault::SecondBackend) => "Reboot, which removes the older set.".to_owned(),
+        Some(Fault::Unchecked) => "Run `systemctl restart serval-netfilter`, or start `serval-agent netfilter`.".to_owned(),
         Some(Fault::EndpointShadowed) => "Delete one of the two HostEndpoints, or give it another interface.".to_owned(),
         Some(Fault::NoFirewallTools) => "Install the packages iptables and ipset.".to_owned(),
         Some(Fault::FelixDown) => {

@@ -1,12 +1,19 @@
-//! The format of the stored copy.
+//! The format of the stored copy. Numbers are little-endian, and each string follows its length as 32 bits.
 //!
-//! The file is [`MAGIC`], the version, one zstd frame, and the BLAKE3 hash of all that came before. The frame holds the
-//! host's name, the time of writing, the view's digest and its evidence, and for each entry its key, value, two
-//! revisions and TTL. Numbers are little-endian, and each string follows its length as 32 bits. Version 1 lacks
-//! the digest and the evidence.
+//! The file is [`MAGIC`], the version, and records. The first record has every entry, and each later one has those that
+//! have changed since, where an empty value is a deletion. A record is a zstd frame as a string, and then the BLAKE3 hash
+//! of the previous record's hash and that frame. The first one's hash starts from that of the magic and the version.
+//!
+//! A frame holds the host's name, the time of writing, the view's digest and its evidence, one byte that is 1 if the
+//! cluster has no HostEndpoint for the host any more, the number of [kept](super::kept) entries, all of those, and then the
+//! record's own entries. An entry is its key, value, two revisions and TTL.
+//!
+//! In versions 1 and 2, the version is followed by one bare frame and the hash of all that came before. Their frame lacks
+//! the byte and the kept entries, and that of version 1 lacks the digest and the evidence too.
 
 use std::{
-    fs::File,
+    collections::BTreeMap,
+    fs::{File, OpenOptions},
     io::{self, BufRead, BufReader, BufWriter, ErrorKind, Read, Write},
     path::Path,
 };
@@ -20,76 +27,195 @@ use serval_protocol::{
     limits::MAX_STORE_BYTES,
     message::{Update, UpdateType},
 };
+use tracing::warn;
 
 use super::View;
+use crate::state;
 
 const MAGIC: &[u8] = b"serval policy\n";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const COMPRESSION_LEVEL: i32 = 3;
+/// The file is written anew once the later records are longer than both this and the first.
+const MIN_APPENDED: u64 = 1024 * 1024;
+const DAMAGED: &str = "it is cut short or damaged";
 
+#[derive(Default)]
 pub struct Stored {
+    /// The name that it was written under.
+    pub host: String,
     /// In seconds since 1970.
     pub written: i64,
     /// The view's digest and evidence. Version 1 has none, so its entries must speak for themselves.
     pub dating: Option<(Digest, Evidence)>,
-    pub entries: Vec<Entry>,
+    pub is_orphan: bool,
+    pub kept: Vec<Entry>,
+    pub entries: BTreeMap<Box<[u8]>, Entry>,
 }
 
-pub fn encode(host: &str, written: i64, view: &View) -> io::Result<Vec<u8>> {
-    let head = [MAGIC, &VERSION.to_le_bytes()].concat();
-    let mut body = BufWriter::new(zstd::Encoder::new(head, COMPRESSION_LEVEL)?);
-    write_string(&mut body, host.as_bytes())?;
-    body.write_all(&written.to_le_bytes())?;
-    body.write_all(&view.digest.0)?;
-    body.write_all(&view.evidence.to_bytes())?;
-    for update in view.entries().map(|entry| entry.as_update(UpdateType::Unknown)) {
-        for part in [update.key, update.value, update.revision, update.v3_resource_version] {
-            write_string(&mut body, part)?;
-        }
-        body.write_all(&update.ttl_nanos.to_le_bytes())?;
+/// What a record says besides its entries.
+pub struct Record<'r> {
+    pub host: &'r str,
+    pub written: i64,
+    pub view: &'r View,
+    pub is_orphan: bool,
+}
+
+/// Where a file that this process has written ends.
+pub struct Journal {
+    hash: blake3::Hash,
+    first: u64,
+    length: u64,
+}
+
+impl Journal {
+    /// Replaces the file in one step.
+    pub fn create(path: &Path, record: &Record<'_>) -> Result<Self> {
+        let head = [MAGIC, &VERSION.to_le_bytes()].concat();
+        let (bytes, hash) = record.encode(blake3::hash(&head), record.view.streamed().map(as_update))?;
+        let length = (head.len() + bytes.len()) as u64;
+        state::replace_bytes(path, &[head, bytes].concat()).map(|()| Self { hash, first: length, length })
     }
-    let mut bytes = body.into_inner().map_err(|error| error.into_error())?.finish()?;
-    bytes.extend(blake3::hash(&bytes).as_bytes());
-    Ok(bytes)
+
+    /// On return the record would survive a power cut. Returns its length.
+    pub fn append<'k>(&mut self, path: &Path, record: &Record<'_>, keys: impl Iterator<Item = &'k [u8]>) -> Result<u64> {
+        let keys = Vec::from_iter(keys);
+        let latest = |key| record.view.get_streamed(key).map_or(Update { key, ..Update::default() }, as_update);
+        let (bytes, hash) = record.encode(self.hash, keys.iter().copied().map(latest))?;
+        let mut file = OpenOptions::new().append(true).open(path)?;
+        ensure!(file.metadata()?.len() == self.length, "another program has changed it");
+        file.write_all(&bytes).and_then(|()| file.sync_data())?;
+        (self.hash, self.length) = (hash, self.length + bytes.len() as u64);
+        Ok(bytes.len() as u64)
+    }
+
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    pub fn is_long(&self) -> bool {
+        self.length - self.first > self.first.max(MIN_APPENDED)
+    }
+}
+
+fn as_update(entry: &Entry) -> Update<'_> {
+    entry.as_update(UpdateType::Unknown)
+}
+
+fn chained(previous: blake3::Hash, frame: &[u8]) -> blake3::Hash {
+    blake3::Hasher::new().update(previous.as_bytes()).update(frame).finalize()
+}
+
+impl Record<'_> {
+    fn encode<'u>(
+        &self,
+        previous: blake3::Hash,
+        updates: impl Iterator<Item = Update<'u>>,
+    ) -> io::Result<(Vec<u8>, blake3::Hash)> {
+        let mut body = BufWriter::new(zstd::Encoder::new(Vec::new(), COMPRESSION_LEVEL)?);
+        write_string(&mut body, self.host.as_bytes())?;
+        body.write_all(&self.written.to_le_bytes())?;
+        body.write_all(&self.view.digest.0)?;
+        body.write_all(&self.view.evidence.to_bytes())?;
+        body.write_all(&[self.is_orphan.into()])?;
+        body.write_all(&(self.view.kept.len() as u64).to_le_bytes())?;
+        self.view.kept.iter().try_for_each(|entry| write_entry(&mut body, as_update(entry)))?;
+        { updates }.try_for_each(|update| write_entry(&mut body, update))?;
+        let frame = body.into_inner().map_err(|error| error.into_error())?.finish()?;
+        let (mut bytes, hash) = (Vec::new(), chained(previous, &frame));
+        write_string(&mut bytes, &frame)?;
+        bytes.extend(hash.as_bytes());
+        Ok((bytes, hash))
+    }
 }
 
 /// `None` if there is no file.
-pub fn read(path: &Path, host: &str) -> Result<Option<Stored>> {
+pub fn read(path: &Path) -> Result<Option<Stored>> {
     let mut bytes = Vec::new();
     match File::open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         file => file?.take(MAX_STORE_BYTES as u64).read_to_end(&mut bytes)?,
     };
-    decode(&bytes, host).map(Some)
+    decode(&bytes).map(Some)
 }
 
-fn decode(bytes: &[u8], host: &str) -> Result<Stored> {
-    const DAMAGED: &str = "it is cut short or damaged";
-    let (version, rest) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).context(DAMAGED)?;
+fn decode(bytes: &[u8]) -> Result<Stored> {
+    let (version, mut rest) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).context(DAMAGED)?;
     let version = u32::from_le_bytes(*version);
     ensure!((1..=VERSION).contains(&version), "it has format version {version}, and this agent reads 1 to {VERSION}");
-    let (frame, checksum) = rest.split_last_chunk::<{ blake3::OUT_LEN }>().context(DAMAGED)?;
-    ensure!(blake3::hash(&bytes[..bytes.len() - checksum.len()]) == *checksum, DAMAGED);
-
-    let mut body = BufReader::new(zstd::Decoder::new(frame)?.take(MAX_STORE_BYTES as u64));
-    let owner = read_string(&mut body)?;
-    // It may lack this name's HostEndpoint, and Felix would then remove every rule.
-    ensure!(owner == host.as_bytes(), "it was written for the host {}", printable(&String::from_utf8_lossy(&owner)));
-    let mut stored = Stored { written: i64::from_le_bytes(read_array(&mut body)?), dating: None, entries: Vec::new() };
-    if version > 1 {
-        stored.dating = Some((Digest(read_array(&mut body)?), Evidence::from_bytes(read_array(&mut body)?)));
+    let mut stored = Stored::default();
+    if version < 3 {
+        let (frame, checksum) = rest.split_last_chunk::<{ blake3::OUT_LEN }>().context(DAMAGED)?;
+        ensure!(blake3::hash(&bytes[..bytes.len() - checksum.len()]) == *checksum, DAMAGED);
+        return stored.apply(frame, version).map(|()| stored);
     }
-    while !body.fill_buf()?.is_empty() {
-        stored.entries.push(Entry::new(&Update {
-            key: &read_string(&mut body)?,
-            value: &read_string(&mut body)?,
-            revision: &read_string(&mut body)?,
-            v3_resource_version: &read_string(&mut body)?,
-            ttl_nanos: i64::from_le_bytes(read_array(&mut body)?),
-            kind: UpdateType::New,
-        }));
+    let mut hash = blake3::hash(&bytes[..bytes.len() - rest.len()]);
+    while let Some((frame, next)) = next_record(&mut rest, &mut hash).map(|frame| (frame, rest)) {
+        stored.apply(frame, version)?;
+        rest = next;
+    }
+    ensure!(stored.dating.is_some(), DAMAGED);
+    if !rest.is_empty() {
+        warn!(bytes = rest.len(), "the stored copy ends in a torn write, so it has the state from before that");
     }
     Ok(stored)
+}
+
+/// Moves past one record, if that is whole.
+fn next_record<'b>(rest: &mut &'b [u8], hash: &mut blake3::Hash) -> Option<&'b [u8]> {
+    let (length, after) = rest.split_first_chunk()?;
+    let (frame, after) = after.split_at_checked(u32::from_le_bytes(*length) as usize)?;
+    let (checksum, after) = after.split_first_chunk::<{ blake3::OUT_LEN }>()?;
+    *hash = Some(chained(*hash, frame)).filter(|hash| hash == checksum)?;
+    *rest = after;
+    Some(frame)
+}
+
+impl Stored {
+    fn apply(&mut self, frame: &[u8], version: u32) -> Result<()> {
+        let mut body = BufReader::new(zstd::Decoder::new(frame)?.take(MAX_STORE_BYTES as u64));
+        self.host = String::from_utf8_lossy(&read_string(&mut body)?).into_owned();
+        self.written = i64::from_le_bytes(read_array(&mut body)?);
+        if version > 1 {
+            self.dating = Some((Digest(read_array(&mut body)?), Evidence::from_bytes(read_array(&mut body)?)));
+        }
+        if version > 2 {
+            self.is_orphan = read_array(&mut body)? == [1];
+            let kept = u64::from_le_bytes(read_array(&mut body)?);
+            self.kept = (0..kept).map(|_| read_entry(&mut body)).collect::<io::Result<_>>()?;
+        }
+        while !body.fill_buf()?.is_empty() {
+            let entry = read_entry(&mut body)?;
+            match entry.value() {
+                [] => self.entries.remove(entry.key()),
+                _ => self.entries.insert(entry.key().into(), entry),
+            };
+        }
+        Ok(())
+    }
+
+    /// Another host's copy may lack this one's HostEndpoint, and Felix would then remove every rule.
+    pub fn of_host(self, host: &str) -> Result<Self> {
+        ensure!(self.host == host, "it was written for the host {}", printable(&self.host));
+        Ok(self)
+    }
+}
+
+fn write_entry(body: &mut impl Write, update: Update<'_>) -> io::Result<()> {
+    for part in [update.key, update.value, update.revision, update.v3_resource_version] {
+        write_string(body, part)?;
+    }
+    body.write_all(&update.ttl_nanos.to_le_bytes())
+}
+
+fn read_entry(body: &mut impl Read) -> io::Result<Entry> {
+    Ok(Entry::new(&Update {
+        key: &read_string(body)?,
+        value: &read_string(body)?,
+        revision: &read_string(body)?,
+        v3_resource_version: &read_string(body)?,
+        ttl_nanos: i64::from_le_bytes(read_array(body)?),
+        kind: UpdateType::New,
+    }))
 }
 
 fn write_string(body: &mut impl Write, string: &[u8]) -> io::Result<()> {
@@ -113,49 +239,86 @@ fn read_string(body: &mut impl Read) -> io::Result<Vec<u8>> {
 mod tests {
     use super::*;
 
-    fn sample() -> (View, Vec<u8>) {
-        let view = View::holding(&[("/a", "1"), ("/b", "{\"long\": \"value\"}")]);
-        let bytes = encode("db-1", 1_800_000_000, &view).unwrap();
-        (view, bytes)
-    }
+    const FIRST: [(&str, &str); 2] = [("/a", "1"), ("/b", "{\"long\": \"value\"}")];
 
     fn updates<'a>(entries: impl Iterator<Item = &'a Entry>) -> Vec<Update<'a>> {
-        entries.map(|entry| entry.as_update(UpdateType::New)).collect()
+        entries.map(as_update).collect()
     }
 
-    #[test]
-    fn what_was_written_is_read() {
-        let (view, bytes) = sample();
-        let stored = decode(&bytes, "db-1").unwrap();
-        assert_eq!(stored.written, 1_800_000_000);
+    /// A file of three states, and each with the length at which it ends.
+    fn sample() -> (Vec<u8>, Vec<(View, usize)>) {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("policy");
+        let kept = View::holding(&FIRST[..1]).entries().cloned().collect();
+        let views = [View::holding(&FIRST), View::holding(&[("/a", "2")]), View::holding(&[("/c", "3")]).keeping(kept)];
+        let record = |at: usize| Record { host: "db-1", written: at as i64, view: &views[at], is_orphan: at == 2 };
+        let mut journal = Journal::create(&path, &record(0)).unwrap();
+        let mut ends = vec![journal.length() as usize];
+        for (at, keys) in [(1, [b"/a", b"/b"]), (2, [b"/a", b"/c"])] {
+            journal.append(&path, &record(at), keys.into_iter().map(|key| &key[..])).unwrap();
+            ends.push(journal.length() as usize);
+        }
+        (std::fs::read(path).unwrap(), views.into_iter().zip(ends).collect())
+    }
+
+    #[track_caller]
+    fn assert_is_last_whole(bytes: &[u8], sound: usize, states: &[(View, usize)]) {
+        let Some(at) = states.iter().rposition(|(_, end)| *end <= sound) else {
+            return assert!(decode(bytes).is_err(), "{sound} bytes were taken");
+        };
+        let (stored, view) = (decode(bytes).unwrap(), &states[at].0);
+        assert_eq!((stored.written, stored.is_orphan), (at as i64, at == 2));
         assert_eq!(stored.dating, Some((view.digest, view.evidence)));
-        assert_eq!(updates(stored.entries.iter()), updates(view.entries()));
+        assert_eq!(updates(stored.entries.values()), updates(view.streamed()));
+        assert_eq!(updates(stored.kept.iter()), updates(view.kept.iter()));
     }
 
     #[test]
-    fn a_file_of_version_1_stays_readable() {
-        let stored = decode(include_bytes!("../../tests/data/policy-v1"), "db-1").unwrap();
-        assert_eq!(updates(stored.entries.iter()), updates(sample().0.entries()));
-    }
-
-    #[test]
-    fn every_truncation_and_every_flipped_bit_is_refused() {
-        let (_, bytes) = sample();
-        for length in 0..bytes.len() {
-            assert!(decode(&bytes[..length], "db-1").is_err(), "{length} bytes were taken");
+    fn a_torn_or_damaged_file_gives_the_last_whole_state_or_none() {
+        let (bytes, states) = sample();
+        for length in 0..=bytes.len() {
+            assert_is_last_whole(&bytes[..length], length, &states);
+            assert_is_last_whole(&[&bytes[..length], &[0xee; 64]].concat(), length + usize::from(bytes.get(length) == Some(&0xee)), &states);
         }
         for bit in 0..bytes.len() * 8 {
             let mut flipped = bytes.clone();
             flipped[bit / 8] ^= 1 << (bit % 8);
-            assert!(decode(&flipped, "db-1").is_err(), "bit {bit} went unseen");
+            assert_is_last_whole(&flipped, bit / 8, &states);
         }
     }
 
     #[test]
+    fn files_of_earlier_versions_stay_readable() {
+        let view = View::holding(&FIRST);
+        let [first, second] =
+            [&include_bytes!("../../tests/data/policy-v1")[..], include_bytes!("../../tests/data/policy-v2")]
+                .map(|bytes| decode(bytes).unwrap().of_host("db-1").unwrap());
+        assert_eq!(updates(first.entries.values()), updates(view.entries()));
+        assert_eq!(updates(second.entries.values()), updates(view.entries()));
+        assert_eq!(second.dating, Some((view.digest, view.evidence)));
+    }
+
+    #[test]
     fn a_newer_format_and_another_hosts_copy_are_refused_by_name() {
-        let (_, mut bytes) = sample();
-        assert_eq!(decode(&bytes, "db-2").err().unwrap().to_string(), "it was written for the host db-1");
-        bytes[MAGIC.len()] = 3;
-        assert!(decode(&bytes, "db-1").err().unwrap().to_string().contains("format version 3"));
+        let (mut bytes, _) = sample();
+        let other = decode(&bytes).unwrap().of_host("db-2");
+        assert_eq!(other.err().unwrap().to_string(), "it was written for the host db-1");
+        bytes[MAGIC.len()] = 4;
+        assert!(decode(&bytes).err().unwrap().to_string().contains("format version 4"));
+    }
+
+    #[test]
+    fn dump_v2() {
+        let view = View::holding(&FIRST);
+        let head = [MAGIC, &2u32.to_le_bytes()].concat();
+        let mut body = BufWriter::new(zstd::Encoder::new(head, COMPRESSION_LEVEL).unwrap());
+        write_string(&mut body, b"db-1").unwrap();
+        body.write_all(&1_800_000_000i64.to_le_bytes()).unwrap();
+        body.write_all(&view.digest.0).unwrap();
+        body.write_all(&view.evidence.to_bytes()).unwrap();
+        view.entries().for_each(|entry| write_entry(&mut body, as_update(entry)).unwrap());
+        let mut bytes = body.into_inner().ok().unwrap().finish().unwrap();
+        bytes.extend(blake3::hash(&bytes).as_bytes());
+        std::fs::write("/work/main/agent/tests/data/policy-v2", bytes).unwrap();
     }
 }

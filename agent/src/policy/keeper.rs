@@ -1,6 +1,7 @@
-//! Writes the stored copy: soon after a change that matters, and seldom enough for flash storage.
+//! Writes the stored copy: within a second of a change that matters, and by appending, so that flash storage lasts.
 
 use std::{
+    collections::BTreeSet,
     path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
@@ -12,17 +13,19 @@ use tokio::{task::spawn_blocking, time::timeout};
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 
-use super::{Policy, View, file};
-use crate::{allowance::Allowance, api, state};
+use super::{
+    Policy, View,
+    concerns::Concerns,
+    file::{Journal, Record},
+};
+use crate::api;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// For any change, such as a pod's new address.
+/// For a change that cannot alter this host's firewall.
 const ROUTINE: Duration = Duration::from_secs(600);
-/// For a change of the rules.
-const FOR_RULES: Allowance = Allowance::new(6, Duration::from_secs(300));
-/// For the loss of the tunnel, after which nothing newer may come for a long time.
-const FOR_OUTAGES: Allowance = Allowance::new(3, ROUTINE);
 const RETRY: Duration = Duration::from_secs(10);
+/// Past this many changed keys, the whole store counts as changed.
+const MAX_CHANGED: usize = 100_000;
 
 /// How the stored copy is doing.
 #[derive(Debug, Clone, Default)]
@@ -35,93 +38,149 @@ pub struct Condition {
     pub bytes_written: u64,
 }
 
-/// Says when a copy that differs from the store is replaced.
-struct Schedule {
-    last: Instant,
-    for_rules: Allowance,
-    for_outages: Allowance,
+/// What the keeper has found so far.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Findings {
+    /// It rises with each look that finds a change to the host's rules, or to the addresses in them.
+    pub version: u64,
+    /// Whether the disk has every such change.
+    pub is_stored: bool,
+    /// The number of the last [`Policy::store_now`] that a look began after.
+    pub(super) request: u64,
 }
 
-impl Schedule {
-    fn new(now: Instant) -> Self {
-        Self { last: now, for_rules: FOR_RULES, for_outages: FOR_OUTAGES }
+/// The keys in which two views differ.
+#[derive(Debug, Default)]
+pub(super) enum Changed {
+    Keys(BTreeSet<Box<[u8]>>),
+    #[default]
+    All,
+}
+
+impl Changed {
+    pub(super) fn none() -> Self {
+        Self::Keys(BTreeSet::new())
     }
 
-    fn is_due(&mut self, rules_changed: bool, is_cut_off: bool, now: Instant) -> bool {
-        let is_due = now >= self.last + ROUTINE
-            || (rules_changed && self.for_rules.take(now))
-            || (is_cut_off && self.for_outages.take(now));
-        if is_due {
-            self.last = now;
+    pub(super) fn add(&mut self, more: Option<impl Iterator<Item = Box<[u8]>>>) {
+        match (&mut *self, more) {
+            (Self::Keys(keys), Some(more)) if keys.len() < MAX_CHANGED => keys.extend(more),
+            _ => *self = Self::All,
         }
-        is_due
+    }
+
+    fn keys(&self) -> Option<impl Iterator<Item = &[u8]>> {
+        if let Self::Keys(keys) = self { Some(keys.iter().map(|key| &**key)) } else { None }
+    }
+}
+
+/// What tells two stored states apart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Content {
+    digest: Digest,
+    kept: usize,
+    is_orphan: bool,
+}
+
+impl Content {
+    pub(super) fn of(view: &View, is_orphan: bool) -> Self {
+        Self { digest: view.digest, kept: view.kept.len(), is_orphan }
     }
 }
 
 pub struct Keeper {
     policy: Arc<Policy>,
     path: PathBuf,
-    /// The digest and the hash of the rules of the copy on disk.
-    on_disk: Option<(Digest, blake3::Hash)>,
+    on_disk: Option<Content>,
+    /// `None` until this process has written the file, and after a failure.
+    journal: Option<Journal>,
+    concerns: Option<Concerns>,
+    unwritten: Changed,
+    findings: Findings,
+    last_write: Instant,
     failed: Option<Instant>,
 }
 
 impl Keeper {
-    pub(super) fn new(policy: Arc<Policy>, path: PathBuf, restored: Option<&View>) -> Self {
-        let on_disk = restored.map(|view| (view.digest, view.rules_hash(&policy.host)));
-        Self { policy, path, on_disk, failed: None }
+    pub(super) fn new(policy: Arc<Policy>, path: PathBuf, on_disk: Option<Content>) -> Self {
+        Self {
+            policy,
+            path,
+            on_disk,
+            journal: None,
+            concerns: None,
+            unwritten: Changed::All,
+            findings: Findings::default(),
+            last_write: Instant::now(),
+            failed: None,
+        }
     }
 
     /// Writes once more after `stop`, so that the next agent starts from what Felix has.
-    pub async fn run(mut self, stop: CancellationToken) {
-        let mut schedule = Schedule::new(Instant::now());
-        while stop.run_until_cancelled(timeout(LOOK_EVERY, self.policy.tunnel_changed.notified())).await.is_some() {
-            let Some(view) = self.unwritten() else { continue };
-            let is_due = match self.failed {
-                Some(failed) => failed.elapsed() >= RETRY,
-                None => {
-                    let rules_changed =
-                        self.on_disk.is_none_or(|(_, rules)| rules != view.rules_hash(&self.policy.host));
-                    schedule.is_due(rules_changed, !self.policy.has_tunnel(), Instant::now())
-                }
-            };
-            if is_due {
-                self.write(view).await;
+    pub async fn run(mut self, stop: CancellationToken) -> Result<()> {
+        let policy = self.policy.clone();
+        loop {
+            let is_last = stop.run_until_cancelled(timeout(LOOK_EVERY, policy.look_due.notified())).await.is_none();
+            // Reading rules and writing files must not hold up Felix's updates.
+            self = spawn_blocking(move || self.look(is_last)).await?;
+            policy.findings.send_if_modified(|known| std::mem::replace(known, self.findings) != self.findings);
+            if is_last {
+                return Ok(());
             }
         }
-        if let Some(view) = self.unwritten() {
-            self.write(view).await;
-        }
     }
 
-    /// Felix would program nothing from a datastore that is not ready, so the copy from before that stays.
-    fn unwritten(&self) -> Option<View> {
-        let is_stored =
-            |view: &View| self.failed.is_none() && self.on_disk.is_some_and(|(digest, _)| digest == view.digest);
-        let is_usable = |view: &View| view.datastore_ready().unwrap_or(self.on_disk.is_none());
-        self.policy.view().filter(|view| !is_stored(view) && is_usable(view))
-    }
-
-    async fn write(&mut self, view: View) {
-        let content = (view.digest, view.rules_hash(&self.policy.host));
-        let written = api::now();
-        let host = self.policy.host.clone();
-        let path = self.path.clone();
-        let write = move || -> Result<usize> {
-            let bytes = file::encode(&host, written, &view)?;
-            state::replace_bytes(&path, &bytes).map(|()| bytes.len())
+    fn look(mut self, is_last: bool) -> Self {
+        self.findings.request = self.policy.progress().requests;
+        let Some((view, changed, is_orphan)) = self.policy.take_changes() else { return self };
+        let matters = match (&mut self.concerns, changed.keys()) {
+            (Some(concerns), Some(keys)) => concerns.advance(view.clone(), keys),
+            _ => {
+                self.concerns = Some(Concerns::of(view.clone(), &self.policy.wanted().host));
+                true
+            }
         };
-        let outcome = spawn_blocking(write).await.unwrap_or_else(|panic| Err(panic.into()));
+        self.unwritten.add(changed.keys().map(|keys| keys.map(Box::from)));
+        self.findings.version += u64::from(matters);
+
+        let content = Content::of(&view, is_orphan);
+        let differs = self.on_disk != Some(content) || self.failed.is_some();
+        let is_orphaned = self.on_disk.is_some_and(|stored| stored.is_orphan != is_orphan);
+        self.findings.is_stored = !differs || self.findings.is_stored && !matters && !is_orphaned;
+        let is_due = match self.failed {
+            Some(failed) => failed.elapsed() >= RETRY,
+            // Nothing newer may come for a long time once the tunnel is lost.
+            None => !self.findings.is_stored || !self.policy.has_tunnel() || self.last_write.elapsed() >= ROUTINE,
+        };
+        // Felix would program nothing from a datastore that is not ready, so the copy from before that stays.
+        if differs && (is_due || is_last) && view.datastore_ready().unwrap_or(self.on_disk.is_none()) {
+            self.write(&view, content);
+        }
+        self
+    }
+
+    fn write(&mut self, view: &View, content: Content) {
+        let record = Record { host: &self.policy.host, written: api::now(), view, is_orphan: content.is_orphan };
+        let mut bytes = 0;
+        let appended = self.journal.take().zip(self.unwritten.keys()).and_then(|(mut journal, keys)| {
+            bytes = journal.append(&self.path, &record, keys).ok()?;
+            Some(journal).filter(|journal| !journal.is_long())
+        });
+        let outcome = appended.map_or_else(
+            || Journal::create(&self.path, &record).inspect(|journal| bytes += journal.length()),
+            Ok,
+        );
         let mut condition = self.policy.condition();
+        condition.bytes_written += bytes;
         match outcome {
-            Ok(bytes) => {
+            Ok(journal) => {
                 match self.failed.take() {
                     Some(_) => info!(bytes, "the stored copy can be written again"),
                     None => debug!(bytes, "wrote the stored copy"),
                 }
-                self.on_disk = Some(content);
-                let bytes_written = condition.bytes_written + bytes as u64;
-                *condition = Condition { written: Some(written), failure: None, bytes_written };
+                (self.journal, self.on_disk, self.unwritten) = (Some(journal), Some(content), Changed::none());
+                (self.findings.is_stored, self.last_write) = (true, Instant::now());
+                (condition.written, condition.failure) = (Some(record.written), None);
             }
             Err(error) => {
                 if self.failed.replace(Instant::now()).is_none() {
@@ -130,35 +189,5 @@ impl Keeper {
                 condition.failure = Some(format!("{error:#}"));
             }
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// In the second hour of a store that changes all the time.
-    fn writes_in_an_hour(rules_change: bool, tunnel_flaps: bool) -> usize {
-        let start = Instant::now();
-        let mut schedule = Schedule::new(start);
-        let due = (1..=7200)
-            .filter(|second| schedule.is_due(rules_change, tunnel_flaps, start + Duration::from_secs(*second)));
-        due.filter(|second| *second > 3600).count()
-    }
-
-    #[test]
-    fn steady_churn_causes_a_bounded_number_of_writes() {
-        assert_eq!(writes_in_an_hour(false, false), 6);
-        assert_eq!(writes_in_an_hour(true, false), 12);
-        assert_eq!(writes_in_an_hour(true, true), 18);
-    }
-
-    #[test]
-    fn an_outage_is_written_at_once_after_a_burst_of_rules() {
-        let now = Instant::now();
-        let mut schedule = Schedule::new(now);
-        assert!(!schedule.is_due(false, false, now));
-        assert_eq!((0..10).filter(|_| schedule.is_due(true, false, now)).count(), 6);
-        assert!(schedule.is_due(true, true, now));
     }
 }

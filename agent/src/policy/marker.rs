@@ -1,6 +1,6 @@
 //! A note of the newest store that Felix may have been given in this boot.
 //!
-//! The stored copy is written seldom, so after a crash it is older than the firewall. The note is rewritten before each
+//! The stored copy is written later, so after a crash it may be older than the firewall. The note is rewritten before each
 //! change reaches Felix. It is kept in memory-backed storage, and is never flushed.
 
 use std::{
@@ -15,9 +15,10 @@ use serval_protocol::{content::Digest, freshness::Evidence};
 
 use crate::machine;
 
-/// The number is the version of the format: the boot's id, the digest, the evidence, and the uptime in milliseconds.
+/// The number is the version of the format: the boot's id, the digest, the evidence, the uptime in milliseconds, and
+/// a byte that is 1 if the host has a HostEndpoint. A note that ends before that byte reads as 0.
 pub const FILE: &str = "served-1";
-const LENGTH: usize = 32 + 32 + Evidence::BYTES + 8;
+const LENGTH: usize = 32 + 32 + Evidence::BYTES + 8 + 1;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Served {
@@ -25,6 +26,7 @@ pub struct Served {
     pub evidence: Evidence,
     /// The machine's uptime when the store last changed.
     pub changed: Duration,
+    pub has_endpoint: bool,
 }
 
 pub struct Marker {
@@ -50,14 +52,15 @@ impl Marker {
 
     fn parse(&self, note: &[u8]) -> Option<Served> {
         let (digest, rest) = note.strip_prefix(self.boot.as_bytes())?.split_first_chunk()?;
-        let (evidence, millis) = rest.split_first_chunk()?;
-        let changed = Duration::from_millis(u64::from_le_bytes(millis.try_into().ok()?));
-        Some(Served { digest: Digest(*digest), evidence: Evidence::from_bytes(*evidence), changed })
+        let (evidence, rest) = rest.split_first_chunk()?;
+        let (millis, rest) = rest.split_first_chunk()?;
+        let changed = Duration::from_millis(u64::from_le_bytes(*millis));
+        Some(Served { digest: Digest(*digest), evidence: Evidence::from_bytes(*evidence), changed, has_endpoint: rest == [1] })
     }
 
     pub fn record(&self, served: Served) -> std::io::Result<()> {
         let millis = served.changed.as_millis() as u64;
-        let note = [&self.boot.as_bytes()[..], &served.digest.0, &served.evidence.to_bytes(), &millis.to_le_bytes()];
+        let note = [&self.boot.as_bytes()[..], &served.digest.0, &served.evidence.to_bytes(), &millis.to_le_bytes(), &[served.has_endpoint.into()]];
         self.file.write_all_at(&note.concat(), 0)
     }
 }

@@ -1,10 +1,10 @@
 //! The store at one moment, and the few of Calico's keys that the agent reads itself.
 
-use std::{collections::BTreeMap, net::IpAddr, time::Duration};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 use serde_json::Value;
-use serval_enrollment::{Directions, clone_label};
+use serval_enrollment::{Directions, clone_label, discarded_label, floating_label};
 use serval_protocol::{
     Entry,
     content::Digest,
@@ -15,17 +15,41 @@ use serval_protocol::{
 
 const CONFIGURATION: &str = "/calico/v1/config/";
 const POOLS: [&str; 2] = ["/calico/v1/ipam/v4/pool/", "/calico/v1/ipam/v6/pool/"];
-/// Policies, tiers, profiles and network sets.
-const RULES: [&str; 2] = ["/calico/v1/policy/", "/calico/v1/netset/"];
-/// Calico makes one of these profiles for each namespace and each ServiceAccount.
-const GENERATED_PROFILES: [&str; 2] = ["/calico/v1/policy/profile/kns.", "/calico/v1/policy/profile/ksa."];
+/// Policies, tiers and profiles.
+const POLICIES: &str = "/calico/v1/policy/";
+const PROFILES: &str = "/calico/resources/v3/projectcalico.org/profiles/";
+/// Calico makes a profile for each ServiceAccount. Those are many, and are for pods.
+const OF_ACCOUNTS: [&str; 2] = ["/calico/v1/policy/profile/ksa.", "/calico/resources/v3/projectcalico.org/profiles/ksa."];
 
 #[derive(Debug, Clone)]
 pub struct View {
+    /// As the gateway has sent them.
+    streamed: Frozen,
+    /// What is [kept](super::kept) besides.
+    pub kept: Arc<[Entry]>,
+    /// Both together.
     entries: Frozen,
-    /// It leaves out the beacon, so that a cluster at rest causes no write.
+    /// Of what was streamed. It leaves out the beacon, so that a cluster at rest causes no write.
     pub digest: Digest,
     pub evidence: Evidence,
+}
+
+/// The objects that the controller says Typha has discarded.
+pub struct Discarded(Value);
+
+impl Discarded {
+    pub fn names(&self, key: &[u8]) -> bool {
+        let Some((kind, Some(name))) = serval_explain::object_of(key) else { return false };
+        !kind.starts_with("Staged") && self.0.get(format!("pcsa.{}", discarded_label(&kind, &name))).is_some()
+    }
+}
+
+/// Whether a key says what this host's endpoints do, as against who their peers are.
+pub fn is_rule(key: &[u8], host: &str) -> bool {
+    let starts = |prefix: &&str| key.starts_with(prefix.as_bytes());
+    let of_host = key.strip_prefix(keys::HOST_PREFIX).and_then(|rest| rest.strip_prefix(host.as_bytes()));
+    of_host.is_some_and(|rest| rest.starts_with(b"/"))
+        || [POLICIES, PROFILES, CONFIGURATION].iter().any(starts) && !OF_ACCOUNTS.iter().any(starts)
 }
 
 /// A HostEndpoint as Typha sends it.
@@ -37,6 +61,7 @@ pub struct Endpoint {
     pub interface: String,
     pub expected_ipv4_addrs: Vec<IpAddr>,
     pub expected_ipv6_addrs: Vec<IpAddr>,
+    pub labels: Option<BTreeMap<String, String>>,
 }
 
 /// An IPPool as Typha sends it. A mode is empty, `always` or `cross-subnet`.
@@ -49,20 +74,13 @@ pub struct Pool {
 }
 
 impl Endpoint {
-    /// A host's endpoints among keys and values. It leaves out one that does not parse, as Felix does.
-    pub fn all_of<'e>(host: &str, entries: impl Iterator<Item = (&'e [u8], &'e [u8])>) -> BTreeMap<String, Self> {
-        let prefix = Self::prefix(host);
-        let read = |(key, value): (&[u8], &[u8])| {
-            Some((
-                String::from_utf8_lossy(key.strip_prefix(prefix.as_bytes())?).into_owned(),
-                serde_json::from_slice(value).ok()?,
-            ))
-        };
-        entries.filter_map(read).collect()
-    }
-
     fn prefix(host: &str) -> String {
         format!("/calico/v1/host/{host}/endpoint/")
+    }
+
+    /// Whether the address is declared to move between hosts.
+    pub fn floats(&self, address: IpAddr) -> bool {
+        self.labels.as_ref().is_some_and(|labels| labels.contains_key(&floating_label(address)))
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = &IpAddr> {
@@ -73,15 +91,49 @@ impl Endpoint {
 impl View {
     /// `None` until the publisher has a complete store.
     pub fn of(publisher: &Publisher) -> Option<Self> {
+        let entries = publisher.store()?.freeze();
         Some(Self {
-            entries: publisher.store()?.freeze(),
+            streamed: entries.clone(),
+            kept: Arc::default(),
+            entries,
             digest: publisher.undated_digest()?,
             evidence: publisher.evidence(),
         })
     }
 
+    /// A view that no upstream has judged.
+    pub fn of_entries(entries: impl IntoIterator<Item = Entry>) -> Option<Self> {
+        let mut publisher = Publisher::default();
+        publisher.restore(entries, std::time::Instant::now());
+        Self::of(&publisher)
+    }
+
+    pub fn keeping(mut self, kept: Vec<Entry>) -> Self {
+        kept.iter().for_each(|entry| self.entries.insert(entry.clone()));
+        Self { kept: kept.into(), ..self }
+    }
+
+    pub fn streamed(&self) -> impl Iterator<Item = &Entry> {
+        self.streamed.under("")
+    }
+
+    pub fn get_streamed(&self, key: &[u8]) -> Option<&Entry> {
+        self.streamed.get(key)
+    }
+
+    pub fn get(&self, key: &[u8]) -> Option<&Entry> {
+        self.entries.get(key)
+    }
+
+    /// What leads from this view's streamed entries to those of `other`, in no safe order.
+    pub fn changes_to(&self, other: &Self) -> Vec<Entry> {
+        let is_new = |entry: &&Entry| self.get_streamed(entry.key()).is_none_or(|old| old.value() != entry.value());
+        let gone = self.streamed().filter(|entry| other.get_streamed(entry.key()).is_none());
+        other.streamed().filter(is_new).cloned().chain(gone.map(Entry::deletion)).collect()
+    }
+
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.under(b"")
+        self.entries.under("")
     }
 
     /// ClusterInformation's `datastoreReady`. Felix programs nothing unless it is true.
@@ -99,9 +151,32 @@ impl View {
         self.named(&format!("/calico/v1/host/{host}/config/"), |value| String::from_utf8(value.to_vec()).ok())
     }
 
+    /// It leaves out one that does not parse, as Felix does.
     pub fn endpoints(&self, host: &str) -> BTreeMap<String, Endpoint> {
-        let prefix = Endpoint::prefix(host);
-        Endpoint::all_of(host, self.entries.under(prefix.as_bytes()).map(|entry| (entry.key(), entry.value())))
+        self.named(&Endpoint::prefix(host), |value| serde_json::from_slice(value).ok())
+    }
+
+    pub fn endpoint_values(&self, host: &str) -> impl Iterator<Item = &[u8]> {
+        self.entries.under(Endpoint::prefix(host)).map(Entry::value)
+    }
+
+    pub fn has_endpoint(&self, host: &str) -> bool {
+        self.endpoint_values(host).next().is_some()
+    }
+
+    pub fn policies(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.under(POLICIES)
+    }
+
+    /// The keys for which [`is_rule`] holds.
+    pub fn rules(&self, host: &str) -> impl Iterator<Item = &Entry> {
+        let prefixes = [POLICIES, PROFILES, CONFIGURATION].map(str::to_owned).into_iter();
+        let all = prefixes.chain([format!("/calico/v1/host/{host}/")]).flat_map(|prefix| self.entries.under(prefix));
+        all.filter(move |entry| is_rule(entry.key(), host))
+    }
+
+    pub fn discarded(&self) -> Discarded {
+        Discarded(self.beacon_labels().unwrap_or_default())
     }
 
     /// Whether the controller says that more than one machine uses this host's credential.
@@ -115,28 +190,15 @@ impl View {
     }
 
     fn beacon_label(&self, name: &str) -> Option<String> {
-        let labels: Value = serde_json::from_slice(self.entries.get(Beacon::KEY)?.value()).ok()?;
-        labels[format!("pcsa.{name}")].as_str().map(str::to_owned)
+        self.beacon_labels()?[format!("pcsa.{name}")].as_str().map(str::to_owned)
+    }
+
+    fn beacon_labels(&self) -> Option<Value> {
+        serde_json::from_slice(self.entries.get(Beacon::KEY)?.value()).ok()
     }
 
     pub fn pools(&self) -> impl Iterator<Item = Pool> {
         POOLS.iter().flat_map(|prefix| self.named(prefix, |value| serde_json::from_slice(value).ok()).into_values())
-    }
-
-    /// A hash of what operators write: rules, Felix's settings and this host's endpoints. Pods that come and go, and
-    /// other hosts, leave it as it is.
-    pub fn rules_hash(&self, host: &str) -> blake3::Hash {
-        let own = format!("/calico/v1/host/{host}/");
-        let prefixes = RULES.into_iter().chain(POOLS).chain([CONFIGURATION, &own]);
-        let is_generated =
-            |entry: &Entry| GENERATED_PROFILES.iter().any(|start| entry.key().starts_with(start.as_bytes()));
-        let mut hasher = blake3::Hasher::new();
-        for entry in
-            prefixes.flat_map(|prefix| self.entries.under(prefix.as_bytes())).filter(|entry| !is_generated(entry))
-        {
-            hasher.update(entry.key()).update(b"\0").update(entry.value()).update(b"\0");
-        }
-        hasher.finalize()
     }
 
     fn named<T>(&self, prefix: &str, parse: impl Fn(&[u8]) -> Option<T>) -> BTreeMap<String, T> {
@@ -150,9 +212,7 @@ impl View {
             let (key, value) = (key.as_bytes(), value.as_bytes());
             Entry::new(&serval_protocol::message::Update { key, value, revision: b"r", ..Default::default() })
         };
-        let mut publisher = Publisher::default();
-        publisher.restore(pairs.iter().map(entry), std::time::Instant::now());
-        Self::of(&publisher).unwrap()
+        Self::of_entries(pairs.iter().map(entry)).unwrap()
     }
 }
 
@@ -169,27 +229,5 @@ mod tests {
         let [earlier, later] = ["100-100", "130-100"].map(dated);
         assert_eq!(earlier.digest, later.digest);
         assert_eq!(later.evidence.beacon.unwrap().time, 130);
-    }
-
-    #[test]
-    fn only_what_operators_write_changes_the_hash_of_the_rules() {
-        let changes = |key| View::holding(&[(key, "{}")]).rules_hash("db-1") != View::holding(&[]).rules_hash("db-1");
-        for key in [
-            "/calico/v1/policy/GlobalNetworkPolicy//p",
-            "/calico/v1/policy/tier/default/policy/p",
-            "/calico/v1/policy/profile/mine/rules",
-            "/calico/v1/netset/office",
-            "/calico/v1/config/LogSeverityScreen",
-            "/calico/v1/host/db-1/endpoint/db-1",
-        ] {
-            assert!(changes(key), "{key}");
-        }
-        for key in [
-            "/calico/v1/host/db-10/endpoint/db-10",
-            "/calico/v1/host/node/workload/k8s/default%2fpod/endpoint/eth0",
-            "/calico/v1/policy/profile/ksa.serval-hosts.db-2/labels",
-        ] {
-            assert!(!changes(key), "{key}");
-        }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use crate::failsafes::MAX_SERVERS;
 
-/// A name that answers with a few of its addresses at a time would otherwise restart Felix at each lookup.
+/// A name that answers with a few of its addresses at a time would otherwise lose its way at each lookup.
 const KEPT_FOR: Duration = Duration::from_secs(300);
 
 /// When each was last in an answer.

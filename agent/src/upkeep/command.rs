@@ -18,6 +18,7 @@ pub async fn run(mut host: Host) -> Result<()> {
     let path = state.path(felix::env::FILE);
     output::record("changed", is_new);
     say(&match is_new {
+        true if profile.legacy.is_none() => "Noted new failsafe ports, which the agent applies.".to_owned(),
         true => format!("Wrote new failsafe ports into {}. Restart Felix to apply them.", path.display()),
         false => "The failsafe ports are up to date.".to_owned(),
     });

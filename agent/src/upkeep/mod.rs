@@ -1,4 +1,4 @@
-//! Keeps `felix.env` up to date while the agent runs, and has Felix take it up.
+//! Keeps `felix.env` and the agent's own way to the gateway up to date while the agent runs.
 //!
 //! Felix reads its variables only when it starts. The agent has no right to restart a service, but it can make Felix
 //! exit through the stream. Felix leaves its rules in place, and its service starts it again.
@@ -9,6 +9,7 @@ mod restarts;
 
 use std::{
     convert::Infallible,
+    net::SocketAddr,
     path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
@@ -17,20 +18,24 @@ use std::{
 use addresses::Addresses;
 use anyhow::{Context, Result};
 use restarts::{Restarts, Verdict};
+use serval_protocol::message::SyncerType;
+use serval_relay::Local;
 use tokio::{
-    sync::watch,
+    sync::{mpsc, watch},
     time::{sleep, timeout},
 };
 use tracing::{debug, info, warn};
 
 use crate::{
     api::{Api, Hop},
-    failsafes::{Failsafes, MAX_SERVERS, Way},
+    failsafes::{Essentials, Failsafes, MAX_SERVERS},
     felix::{
+        backend,
         env::{self, Settings},
         overrides::Overrides,
         sessions::{Presence, Sessions},
     },
+    machine,
     policy::Policy,
     profile::Profile,
     settings::Host,
@@ -41,8 +46,6 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// Between two lookups of the gateway's name, on average, while there is a tunnel and while there is none.
 const LOOKUP_EVERY: Duration = Duration::from_secs(30);
 const LOOKUP_WHEN_CUT_OFF: Duration = Duration::from_secs(10);
-/// How long a host that has never had failsafes waits for them before Felix may start.
-const FIRST_START: Duration = Duration::from_secs(3);
 
 pub struct Upkeep {
     state: State,
@@ -52,19 +55,21 @@ pub struct Upkeep {
     policy: Arc<Policy>,
     sessions: Arc<Sessions>,
     addresses: Addresses,
-    /// The latest answer, until it is taken in.
-    lookups: watch::Sender<Option<Way>>,
+    local: Arc<Local>,
+    /// What is wrong with a file or a variable that the agent does without.
+    side_problem: Option<String>,
     restarts: Restarts,
     /// Why Felix does not have the settings that it should, if the agent cannot mend that.
     problem: watch::Sender<Option<String>>,
 }
 
 impl Upkeep {
-    pub fn new(state: State, host: Host, profile: Profile, policy: Arc<Policy>, sessions: Arc<Sessions>) -> Self {
+    pub fn new(state: State, host: Host, profile: Profile, policy: Arc<Policy>, sessions: Arc<Sessions>, local: Arc<Local>, side_problem: Option<String>) -> Self {
         let known = profile.failsafes.as_ref().map_or(&[][..], |failsafes| &failsafes.servers);
         Self {
             addresses: Addresses::new(known, Instant::now()),
-            lookups: watch::Sender::new(None),
+            local,
+            side_problem,
             restarts: Restarts::new(),
             problem: watch::Sender::new(None),
             state,
@@ -79,22 +84,8 @@ impl Upkeep {
         self.problem.subscribe()
     }
 
-    /// Looks the gateway's name up for ever. It is a task of its own, because a lookup can take long.
-    pub fn lookups(&self, others: watch::Receiver<Vec<Hop>>) -> impl Future<Output = Infallible> + use<> {
-        look_up(self.host.kubeconfig.clone(), self.policy.clone(), others, self.lookups.clone())
-    }
-
     /// Writes the file for the first time. It fails only if Felix would have no settings at all.
-    pub async fn start(&mut self) -> Result<()> {
-        if self.profile.failsafes.is_none() {
-            // Otherwise the first Felix would be restarted as soon as they are known.
-            let known = async {
-                while self.policy.view().is_none() || self.lookups.borrow().is_none() {
-                    sleep(Duration::from_millis(20)).await;
-                }
-            };
-            let _ = timeout(FIRST_START, known).await;
-        }
+    pub fn start(&mut self) -> Result<()> {
         match self.look() {
             Err(error) if !self.state.path(env::FILE).exists() => Err(error),
             outcome => {
@@ -104,16 +95,28 @@ impl Upkeep {
         }
     }
 
-    pub async fn run(mut self) -> Infallible {
-        loop {
-            sleep(LOOK_EVERY).await;
-            let outcome = self.look();
-            self.report(outcome);
+    /// `others` are the names to look up besides the kubeconfig's.
+    pub async fn run(mut self, others: watch::Receiver<Vec<Hop>>) -> Infallible {
+        let (answers, mut answered) = mpsc::channel(1);
+        // A lookup can take long.
+        let lookups = look_up(self.host.kubeconfig.clone(), self.policy.clone(), others, answers);
+        let looks = async {
+            loop {
+                if let Ok(Some(servers)) = timeout(LOOK_EVERY, answered.recv()).await {
+                    self.addresses.resolved(&servers, Instant::now());
+                }
+                let outcome = self.look();
+                self.report(outcome);
+            }
+        };
+        tokio::select! {
+            never = lookups => never,
+            never = looks => never,
         }
     }
 
     fn report(&self, outcome: Result<Option<String>>) {
-        let problem = outcome.unwrap_or_else(|error| Some(format!("{error:#}")));
+        let problem = outcome.unwrap_or_else(|error| Some(format!("{error:#}"))).or(self.side_problem.clone());
         if *self.problem.borrow() != problem {
             if let Some(problem) = &problem {
                 warn!("Felix's settings are outdated: {problem}");
@@ -126,8 +129,14 @@ impl Upkeep {
     fn look(&mut self) -> Result<Option<String>> {
         let now = Instant::now();
         let presence = self.sessions.presence(now);
-        self.update_failsafes(now);
+        self.update_failsafes();
         let overrides = Overrides::load(&self.host.kubeconfig, &self.state);
+        if self.policy.set_essentials(Essentials::new(self.profile.failsafes.as_ref(), &overrides, self.host.listen)) {
+            self.local.hub(SyncerType::Felix).edit();
+        }
+        if presence != Presence::Absent {
+            backend::keep(&self.state, backend::chosen(&self.state, &overrides));
+        }
         let settings = Settings::new(&self.state, &self.host, &self.profile, &overrides)?;
         settings.write(&self.state)?;
 
@@ -138,7 +147,7 @@ impl Upkeep {
         match (self.sessions.fingerprint(), presence) {
             (Some(running), _) if running == settings.fingerprint => self.restarts.succeeded(),
             (Some(_), Presence::InSync { since }) => {
-                match self.restarts.judge(&settings.fingerprint, since, !self.policy.has_tunnel(), now) {
+                match self.restarts.judge(&settings.fingerprint, since, now) {
                     Verdict::Wait => {}
                     Verdict::Restart => {
                         info!("Felix's settings have changed; it restarts with its rules in place");
@@ -155,21 +164,15 @@ impl Upkeep {
         Ok(overrides.problem)
     }
 
-    fn update_failsafes(&mut self, now: Instant) {
+    fn update_failsafes(&mut self) {
         let known = self.profile.failsafes.as_ref();
-        let mut failsafes = match (self.policy.view(), known) {
-            (Some(view), _) => known.cloned().unwrap_or_default().with_lists_of(&view, &self.profile.name(&self.host)),
-            (None, Some(known)) => known.clone(),
-            (None, None) => return,
-        };
-        if let Some(way) = self.lookups.send_replace(None) {
-            if !way.servers.is_empty() {
-                self.addresses.resolved(&way.servers, now);
-            }
-            failsafes.servers = self.addresses.all();
-            // Early in a boot the host may know of no DNS server yet.
-            failsafes.resolvers = way.resolvers.unwrap_or(failsafes.resolvers);
+        let mut failsafes = known.cloned().unwrap_or_default();
+        if let Some(view) = self.policy.view() {
+            failsafes = failsafes.with_lists_of(&view, &self.profile.name(&self.host));
         }
+        failsafes.servers = self.addresses.all();
+        // Early in a boot the host may know of no DNS server yet.
+        failsafes.resolvers = Some(machine::resolvers()).filter(|all| !all.is_empty()).unwrap_or(failsafes.resolvers);
         if known != Some(&failsafes) {
             info!(servers = ?failsafes.servers, "the failsafes have changed");
             if let Err(error) = self.remember(&failsafes) {
@@ -182,7 +185,7 @@ impl Upkeep {
     /// For a boot with no DNS. The file is read again, since `join` may have replaced it.
     fn remember(&self, failsafes: &Failsafes) -> Result<()> {
         let mut profile = Profile::load(&self.host.kubeconfig)?;
-        if profile.enrolled != self.profile.enrolled || profile.legacy.is_some() {
+        if profile.enrolled != self.profile.enrolled || profile.legacy.is_some() || self.side_problem.is_some() {
             return Ok(());
         }
         profile.failsafes = Some(failsafes.clone());
@@ -194,7 +197,7 @@ async fn look_up(
     kubeconfig: PathBuf,
     policy: Arc<Policy>,
     mut others: watch::Receiver<Vec<Hop>>,
-    answers: watch::Sender<Option<Way>>,
+    answers: mpsc::Sender<Vec<SocketAddr>>,
 ) -> Infallible {
     loop {
         let mut hops = others.borrow_and_update().clone();
@@ -205,7 +208,9 @@ async fn look_up(
                 let found = hop.resolve().await.inspect_err(|error| debug!("{error:#}")).unwrap_or_default();
                 servers.extend(found.into_iter().take(MAX_SERVERS / hops.len()));
             }
-            answers.send_replace(Some(Way::new(servers, &hops)));
+            if !servers.is_empty() {
+ let _ = answers.send(servers).await;
+}
         }
         let rest = async {
             sleep(LOOKUP_WHEN_CUT_OFF.mul_f64(rand::random_range(0.7..1.3))).await;

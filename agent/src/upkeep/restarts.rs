@@ -8,8 +8,6 @@ use crate::allowance::Allowance;
 const SETTLE: Duration = Duration::from_secs(3);
 /// Each restart delays new policy by a few seconds.
 const ALLOWANCE: Allowance = Allowance::new(5, Duration::from_secs(60));
-/// While the host has no tunnel there is no new policy to delay, and the new settings may be its way back.
-const WHEN_CUT_OFF: Duration = Duration::from_secs(15);
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -31,12 +29,11 @@ impl Restarts {
     }
 
     /// For a Felix that has been in sync since `in_sync`, with other settings than those of the fingerprint `wanted`.
-    pub fn judge(&mut self, wanted: &str, in_sync: Instant, is_cut_off: bool, now: Instant) -> Verdict {
+    pub fn judge(&mut self, wanted: &str, in_sync: Instant, now: Instant) -> Verdict {
         if let Some((_, ordered)) = self.last.as_ref().filter(|(tried, _)| tried == wanted) {
             return if in_sync > *ordered { Verdict::DidNotHelp } else { Verdict::Wait };
         }
-        let is_urgent = is_cut_off && self.last.as_ref().is_none_or(|(_, ordered)| now >= *ordered + WHEN_CUT_OFF);
-        if now < in_sync + SETTLE || !(self.allowance.take(now) || is_urgent) {
+        if now < in_sync + SETTLE || !self.allowance.take(now) {
             return Verdict::Wait;
         }
         self.last = Some((wanted.to_owned(), now));
@@ -61,22 +58,18 @@ mod tests {
         let at = |second| start + Duration::from_secs(second);
         let mut restarts = Restarts::new();
         let verdicts =
-            [(0, 2), (0, 3), (0, 4), (6, 60)].map(|(since, now)| restarts.judge("new", at(since), false, at(now)));
+            [(0, 2), (0, 3), (0, 4), (6, 60)].map(|(since, now)| restarts.judge("new", at(since), at(now)));
         assert_eq!(verdicts, [Verdict::Wait, Verdict::Restart, Verdict::Wait, Verdict::DidNotHelp]);
         restarts.succeeded();
-        assert_eq!(restarts.judge("new", at(70), false, at(80)), Verdict::Restart);
+        assert_eq!(restarts.judge("new", at(70), at(80)), Verdict::Restart);
     }
 
     #[test]
     fn settings_that_change_all_the_time_restart_felix_seldom() {
         let start = Instant::now();
-        for (is_cut_off, most) in [(false, 15), (true, 55)] {
-            let mut restarts = Restarts::new();
-            let verdict = |second: u64| {
-                restarts.judge(&second.to_string(), start, is_cut_off, start + Duration::from_secs(second))
-            };
-            let count = (3..603).map(verdict).filter(|verdict| *verdict == Verdict::Restart).count();
-            assert!((most * 2 / 3..=most).contains(&count), "{count} in ten minutes");
-        }
+        let mut restarts = Restarts::new();
+        let verdict = |second: u64| restarts.judge(&second.to_string(), start, start + Duration::from_secs(second));
+        let count = (3..603).map(verdict).filter(|verdict| *verdict == Verdict::Restart).count();
+        assert!((10..=15).contains(&count), "{count} in ten minutes");
     }
 }

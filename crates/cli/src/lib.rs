@@ -9,7 +9,7 @@ mod settings;
 use std::process::ExitCode;
 
 pub use logging::Logging;
-pub use settings::duration;
+pub use settings::{duration, parse};
 
 /// JSON for a terminal, in ASCII alone: JSON itself lets C1 controls and direction marks through.
 pub fn ascii_json(value: &serde_json::Value) -> String {

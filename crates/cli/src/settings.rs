@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::{Command, error::ErrorKind};
 
 /// Parses the process's settings. Help and version requests exit here.
-pub(crate) fn parse<S: clap::Parser>() -> Result<S, String> {
+pub fn parse<S: clap::Parser>() -> Result<S, String> {
     reject_typos(&S::command())?;
     let command = ignore_empty_variables(S::command());
     let error = match command.try_get_matches().and_then(|m| S::from_arg_matches(&m)) {

@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Cluster, PolicyName, Refusal, Stage,
+    Cluster, HostFacts, PolicyName, Refusal, Stage,
     cluster::unescape,
     endpoint::host_in,
+    host::added_endpoints,
     packet::Direction,
     peer::suggest,
     policy::{Policy, PolicyKey, selector_of},
@@ -68,18 +69,16 @@ impl Applied {
 }
 
 impl Cluster<'_> {
-    pub fn policies_of_host(&self, host: &str) -> Result<Vec<EndpointPolicies>, Refusal> {
+    pub fn policies_of_host(&self, host: &str, facts: Option<&HostFacts>) -> Result<Vec<EndpointPolicies>, Refusal> {
         let endpoints = self.endpoints_of(host)?;
         if endpoints.is_empty() {
             let hint = suggest(host, self.host_endpoints.iter().map(|(key, _)| unescape(host_in(key))));
             return Err(Refusal(format!("no HostEndpoint has the node {host:?}, so no policy applies to it{hint}")));
         }
+        let additions = self.additions(host, facts);
         let mut all = Vec::new();
-        for endpoint in endpoints {
-            let mut policies = self.policies_of(&endpoint)?;
-            // Felix has no untracked rules for `*`.
-            policies.retain(|policy| policy.stage() != Stage::Untracked || !endpoint.is_on_every_interface());
-            let policies = policies.iter().map(Applied::of).collect();
+        for endpoint in endpoints.into_iter().chain(added_endpoints(host, additions.as_ref())?) {
+            let policies = self.policies_with(&endpoint, additions.as_ref())?.iter().map(Applied::of).collect();
             let (interface, profiles) = (endpoint.interface, endpoint.profiles);
             all.push(EndpointPolicies { endpoint: endpoint.name, interface, policies, profiles });
         }

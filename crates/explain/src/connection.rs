@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use crate::{
-    Answer, Cause, Cluster, Connection, Protocol, Question, Refusal, Side, Stage, Step, Verdict,
+    Additions, Answer, Cause, Cluster, Connection, HostFacts, Protocol, Question, Refusal, Side, Stage, Step, Verdict,
     endpoint::{Endpoint, Unreadable},
-    failsafe::{self, Failsafe},
-    firewall::Firewall,
+    failsafe::Failsafe,
+    firewall::{Firewall, Route},
     packet::{Direction, EPHEMERAL_PORTS, End, Packet},
     peer::{Peer, Role, listed},
     policy::{Policy, TieBreak},
@@ -16,12 +16,12 @@ const IPIP: Protocol = Protocol(4);
 const VXLAN_PORT: u16 = 4789;
 
 /// A question whose peers are known.
-struct Inquiry<'i> {
-    cluster: &'i Cluster<'i>,
-    question: &'i Question,
+pub(crate) struct Inquiry<'i> {
+    pub(crate) cluster: &'i Cluster<'i>,
+    pub(crate) question: &'i Question,
     from: Peer,
     to: Peer,
-    is_ipv6: bool,
+    pub(crate) is_ipv6: bool,
     protocol: Protocol,
     icmp: Option<(u8, u8)>,
 }
@@ -35,17 +35,30 @@ enum Arrival {
 }
 
 impl Side {
-    fn of_one_step(verdict: Verdict, cause: Cause, detail: String) -> Self {
+    pub(crate) fn through(mut firewall: Firewall<'_>, direction: Direction, packet: &Packet<'_>, route: Route<'_>) -> Self {
+        let (verdict, steps) = firewall.follow(direction, packet, route);
+        let mut side = Self { verdict, endpoint: None, steps };
+        if firewall.policies.iter().any(|policy| policy.has_legacy_key()) {
+            firewall.policies.sort_by(|a, b| a.compare(b, TieBreak::LegacyName));
+            if firewall.follow(direction, packet, route).0 != verdict {
+                let detail = "two policies have the same order, and Felix's version decides which comes first";
+                side.doubt(detail.to_owned(), false);
+            }
+        }
+        side
+    }
+
+    pub(crate) fn of_one_step(verdict: Verdict, cause: Cause, detail: String) -> Self {
         let action = Some(if verdict == Verdict::Allowed { "allow" } else { "unknown" }.to_owned());
         Self { verdict, endpoint: None, steps: vec![Step { cause, action, detail, ..Step::default() }] }
     }
 
-    fn unknown(detail: impl ToString) -> Self {
+    pub(crate) fn unknown(detail: impl ToString) -> Self {
         Self::of_one_step(Verdict::Unknown, Cause::Other, detail.to_string())
     }
 
     /// Adds something that could change any verdict, or with `can_only_drop` any but a denial.
-    fn doubt(&mut self, detail: String, can_only_drop: bool) {
+    pub(crate) fn doubt(&mut self, detail: String, can_only_drop: bool) {
         if !(can_only_drop && self.verdict == Verdict::Denied) {
             self.steps.extend(Self::unknown(detail).steps);
             self.verdict = Verdict::Unknown;
@@ -167,13 +180,14 @@ impl Inquiry<'_> {
                 notes.push(format!("{name} has not reported its failsafe ports, so the cluster's are assumed"));
             }
         }
-        if self.is_ipv6 && [&self.from, &self.to].iter().any(|peer| peer.host().is_some()) {
+        let adds_nothing = |host| self.cluster.additions(host, self.question.hosts.get(host)).is_none();
+        if self.is_ipv6 && [&self.from, &self.to].iter().any(|peer| peer.host().is_some_and(adds_nothing)) {
             notes.push("IPv6 also needs policy that allows neighbour discovery, ICMPv6 types 135 and 136".to_owned());
         }
         if let Some(own) = &self.question.own_host {
             notes.push(format!("this covers only the firewall of {own}; `servalctl explain` covers both ends"));
         }
-        notes.push("this covers Calico's policy alone, and no other firewall, NAT or route on the way".to_owned());
+        notes.push("this covers Calico's policy alone, and no other firewall or route on the way".to_owned());
         notes
     }
 
@@ -222,6 +236,12 @@ impl Inquiry<'_> {
                 Role::Host(name, endpoints) => self.at_host(name, endpoints, other, direction, &packet),
                 Role::Pod(pod) => self.at_pod(pod, other, direction, &packet),
                 Role::Stranger => {
+                    let may_own = |facts: &HostFacts| {
+                        facts.network.as_ref().is_some_and(|it| own.addresses.iter().any(|ip| it.may_have_unlisted(*ip)))
+                    };
+                    if let Some((host, _)) = self.question.hosts.iter().find(|(_, facts)| may_own(facts)) {
+                        return Ok(Side::unknown(format!("it may be an address of {host}, which has too many to list")));
+                    }
                     let detail = "no HostEndpoint or pod has this address, so Calico does not filter here".to_owned();
                     Ok(Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail))
                 }
@@ -239,7 +259,8 @@ impl Inquiry<'_> {
     ) -> Result<Side, Unreadable> {
         let policies = self.cluster.policies_of(pod)?;
         let normal = self.in_force(&policies).filter(|policy| policy.stage() == Stage::Normal).collect();
-        let mut side = self.through(pod, normal, &Default::default(), direction, packet);
+        let failsafes = Default::default();
+        let mut side = Side::through(self.firewall(pod, normal, &failsafes, None), direction, packet, Route::Direct);
         let node = &pod.host;
         if other.host() == Some(node) {
             side.doubt(format!("the pod runs on {node}, and that node's own settings decide such traffic"), false);
@@ -259,88 +280,9 @@ impl Inquiry<'_> {
         Ok(side)
     }
 
-    fn at_host(
-        &self,
-        host: &str,
-        endpoints: &[Endpoint],
-        other: &Peer,
-        direction: Direction,
-        packet: &Packet<'_>,
-    ) -> Result<Side, Unreadable> {
-        if other.pod().is_some_and(|pod| pod.host == host) {
-            return Ok(Side::unknown("a node's own settings decide its traffic with its pods"));
-        }
-        let Some(failsafes) = self.failsafes(host) else {
-            return Ok(Side::unknown("its failsafe ports are malformed"));
-        };
-        let address = if direction == Direction::Egress { packet.source.address } else { packet.destination.address };
-        let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
-        let on_loopback = || vec![endpoints.iter().find(|endpoint| endpoint.interface == "lo").or(everywhere)];
-        let candidates =
-            if other.host() == Some(host) { on_loopback() } else { self.filters(host, endpoints, address) };
-        let mut sides = Vec::new();
-        for candidate in candidates {
-            let Some(endpoint) = candidate else {
-                let detail = "no HostEndpoint covers the connection's interface, so nothing is filtered".to_owned();
-                sides.push(Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail));
-                continue;
-            };
-            let mut policies = self.cluster.policies_of(endpoint)?;
-            policies.retain(|policy| policy.stage() != Stage::Untracked || !endpoint.is_on_every_interface());
-            // An interface that has no preDNAT policy of its own, not even a staged one, gets those of `*`.
-            let is_pre_dnat = |policy: &Policy| policy.stage() == Stage::PreDnat && policy.governs(Direction::Ingress);
-            if let Some(everywhere) = everywhere.filter(|_| !policies.iter().any(is_pre_dnat)) {
-                policies.extend(self.cluster.policies_of(everywhere)?.into_iter().filter(is_pre_dnat));
-            }
-            let side = self.through(endpoint, self.in_force(&policies).collect(), &failsafes, direction, packet);
-            sides.push(Side { endpoint: Some(endpoint.name.clone()), ..side });
-        }
-        if sides.iter().all(|side| side.verdict == sides[0].verdict) {
-            return Ok(sides.swap_remove(0));
-        }
-        let each =
-            sides.iter().map(|side| format!("{} through {}", side.verdict, side.endpoint.as_deref().unwrap_or("none")));
-        Ok(Side::unknown(format!("it depends on the interface, and is {}", listed(each))))
-    }
-
-    /// The HostEndpoints that may be the one for the interface of `address`. `None` stands for an open interface.
-    fn filters<'e>(&self, host: &str, endpoints: &'e [Endpoint], address: Option<IpAddr>) -> Vec<Option<&'e Endpoint>> {
-        let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
-        let specific =
-            || endpoints.iter().filter(|endpoint| !endpoint.is_on_every_interface() && endpoint.interface != "lo");
-        let winner = |of: &'e Endpoint| {
-            specific().find(|it| it.name == of.name || !of.interface.is_empty() && it.interface == of.interface)
-        };
-        if let Some(known) = address.and_then(|address| self.question.hosts.get(host)?.addresses.get(&address)) {
-            return vec![endpoints.iter().find(|endpoint| Some(&endpoint.name) == known.as_ref()).or(everywhere)];
-        }
-        if let Some(listing) = specific().find(|endpoint| address.is_some_and(|address| endpoint.has(address))) {
-            return vec![winner(listing)];
-        }
-        let lists_others = |endpoint: &Endpoint| endpoint.addresses().any(|other| other.is_ipv6() == self.is_ipv6);
-        let mut possible = Vec::from_iter(specific().filter(|endpoint| !lists_others(endpoint)).map(winner));
-        if possible.is_empty() || everywhere.is_some() {
-            possible.push(everywhere);
-        }
-        possible
-    }
-
-    /// `None` if a list is malformed.
-    fn failsafes(&self, host: &str) -> Option<[Vec<Failsafe>; 2]> {
-        let reported = self.question.hosts.get(host).and_then(|facts| facts.failsafes.as_ref());
-        let list = |at: usize| {
-            let text = reported.map(|lists| &*lists[at]).or_else(|| self.cluster.setting(host, failsafe::SETTINGS[at]));
-            failsafe::split(text.unwrap_or(failsafe::DEFAULTS[at]))
-                .iter()
-                .map(|entry| Failsafe::parse(entry))
-                .collect::<Option<_>>()
-        };
-        Some([list(0)?, list(1)?])
-    }
-
     /// Those of `policies` that the question takes to be enforced. A staged policy replaces the one of its name, even
     /// where it selects other endpoints.
-    fn in_force<'p>(&self, policies: &'p [Policy]) -> impl Iterator<Item = &'p Policy> {
+    pub(crate) fn in_force<'p>(&self, policies: &'p [Policy]) -> impl Iterator<Item = &'p Policy> {
         let Question { connection: Connection { staged, .. }, staged_deletions, .. } = self.question;
         policies.iter().filter(move |policy| match policy.key.is_staged {
             true => *staged && !policy.is_ignored(),
@@ -352,26 +294,15 @@ impl Inquiry<'_> {
         })
     }
 
-    fn through(
-        &self,
-        endpoint: &Endpoint,
-        policies: Vec<&Policy>,
-        failsafes: &[Vec<Failsafe>; 2],
-        direction: Direction,
-        packet: &Packet<'_>,
-    ) -> Side {
+    pub(crate) fn firewall<'f>(
+        &'f self,
+        endpoint: &'f Endpoint,
+        policies: Vec<&'f Policy>,
+        failsafes: &'f [Vec<Failsafe>; 2],
+        additions: Option<&'f Additions>,
+    ) -> Firewall<'f> {
         let check_is_off = self.cluster.setting(&endpoint.host, "DisableConntrackInvalidCheck");
-        let drops_invalid = check_is_off.is_none_or(|value| value.eq_ignore_ascii_case("false"));
-        let mut firewall = Firewall { cluster: self.cluster, endpoint, policies, failsafes, drops_invalid };
-        let (verdict, steps) = firewall.follow(direction, packet);
-        let mut side = Side { verdict, endpoint: None, steps };
-        if firewall.policies.iter().any(|policy| policy.has_legacy_key()) {
-            firewall.policies.sort_by(|a, b| a.compare(b, TieBreak::LegacyName));
-            if firewall.follow(direction, packet).0 != verdict {
-                let detail = "two policies have the same order, and Felix's version decides which comes first";
-                side.doubt(detail.to_owned(), false);
-            }
-        }
-        side
+        let drops_invalid = additions.is_none() && check_is_off.is_none_or(|value| value.eq_ignore_ascii_case("false"));
+        Firewall { cluster: self.cluster, endpoint, policies, failsafes, additions, drops_invalid }
     }
 }

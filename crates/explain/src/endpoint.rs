@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::Deserialize;
-use serval_scope::{Labels, Selector, value};
+use serval_scope::{Key, Labels, Selector, value};
 
 use crate::{
     Cluster, Protocol,
@@ -14,6 +14,8 @@ use crate::{
 
 #[derive(Debug, Clone)]
 pub(crate) struct Endpoint {
+    /// `HostEndpoint`, `pod`, `NetworkSet` or `GlobalNetworkSet`.
+    pub(crate) kind: &'static str,
     /// A HostEndpoint's name, or a pod's as `namespace/name`.
     pub(crate) name: String,
     /// The host, or a pod's node.
@@ -74,6 +76,10 @@ impl Endpoint {
         self.networks.iter().map(IpNet::addr)
     }
 
+    pub(crate) fn has_label(&self, (name, value): (&str, &str)) -> bool {
+        self.labels.get(name) == Some(value)
+    }
+
     pub(crate) fn is_selected_by(&self, selector: &Selector) -> bool {
         selector.matches(|name| self.labels.get_inherited(name, &self.inherited))
     }
@@ -91,6 +97,12 @@ impl Cluster<'_> {
             // Felix takes a pod's network for its first address.
             let own = [fields.ipv4_nets, fields.ipv6_nets].into_iter().flatten().flatten().map(|net| net.addr());
             Some(Endpoint {
+                kind: match Key::parse(key.as_bytes()) {
+                    Key::HostEndpoint(_) => "HostEndpoint",
+                    Key::Workload => "pod",
+                    _ if key.contains("%2f") => "NetworkSet",
+                    _ => "GlobalNetworkSet",
+                },
                 name: unescape(name_in(key)),
                 host: unescape(host_in(key)),
                 interface: fields.name.unwrap_or_default(),

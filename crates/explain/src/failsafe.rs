@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use serde_json::{Value, json};
 
 use crate::{
     Protocol,
-    packet::{End, Match, Packet},
+    packet::{Direction, End, Match, Packet},
 };
 
 /// The names of Felix's two settings: inbound, then outbound.
@@ -16,6 +17,9 @@ pub const DEFAULTS: [&str; 2] = [
     "tcp:22,udp:68,tcp:179,tcp:2379,tcp:2380,tcp:5473,tcp:6443,tcp:6666,tcp:6667",
     "udp:53,udp:67,tcp:179,tcp:2379,tcp:2380,tcp:5473,tcp:6443,tcp:6666,tcp:6667",
 ];
+
+/// What the agent keeps open where nobody has set a list.
+pub const AGENT_DEFAULTS: [&str; 2] = ["tcp:22", "none"];
 
 /// The entries of a list in Felix's spelling.
 pub fn split(list: &str) -> Vec<String> {
@@ -46,6 +50,16 @@ impl Failsafe {
             network: network.map_or(Some(None), |text| read_network(text).map(Some))?,
             port: port.parse().ok()?,
         })
+    }
+
+    /// A policy's rule for the packets that go to its port or, `as_reply`, come from there.
+    pub(crate) fn rule(&self, action: &str, direction: Direction, as_reply: bool) -> Value {
+        let mut rule = json!({"action": action, "protocol": self.protocol.to_string().to_lowercase()});
+        rule[if as_reply { "src_ports" } else { "dst_ports" }] = json!([self.port]);
+        if let Some(network) = self.network {
+            rule[if direction == Direction::Ingress { "src_nets" } else { "dst_nets" }] = json!([network.trunc()]);
+        }
+        rule
     }
 
     /// Whether `serving` has its port, and `remote` is in its network.

@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::{
-    Cause, Cluster, Protocol, Stage, Step, Verdict,
+    Additions, Cause, Cluster, Protocol, Stage, Step, Verdict,
     cluster::parse,
     endpoint::Endpoint,
     failsafe::Failsafe,
@@ -24,8 +24,19 @@ pub(crate) struct Firewall<'f> {
     pub(crate) policies: Vec<&'f Policy>,
     /// Inbound, then outbound. A pod has none.
     pub(crate) failsafes: &'f [Vec<Failsafe>; 2],
+    pub(crate) additions: Option<&'f Additions>,
     /// Whether a packet that belongs to no tracked connection is dropped.
     pub(crate) drops_invalid: bool,
+}
+
+/// Where an arriving packet goes. Each packet in here is the one that translation makes of it.
+#[derive(Clone, Copy)]
+pub(crate) enum Route<'r> {
+    Direct,
+    /// To the host itself.
+    Redirected(&'r Packet<'r>),
+    /// Through the host, as far as the interface on which it came has a say.
+    Forwarded(&'r Packet<'r>),
 }
 
 /// A walk stops with the verdict, and otherwise goes on with a `T`.
@@ -35,6 +46,7 @@ struct Walk<'w> {
     firewall: &'w Firewall<'w>,
     direction: Direction,
     packet: Packet<'w>,
+    route: Route<'w>,
     /// Where the walk is.
     place: Step,
     steps: Vec<Step>,
@@ -42,9 +54,9 @@ struct Walk<'w> {
 
 impl Firewall<'_> {
     /// A connection works if its first packet passes, and its reply does too.
-    pub(crate) fn follow(&self, direction: Direction, packet: &Packet<'_>) -> (Verdict, Vec<Step>) {
+    pub(crate) fn follow(&self, direction: Direction, packet: &Packet<'_>, route: Route<'_>) -> (Verdict, Vec<Step>) {
         let mut walk =
-            Walk { firewall: self, direction, packet: packet.clone(), place: Step::default(), steps: vec![] };
+            Walk { firewall: self, direction, packet: packet.clone(), route, place: Step::default(), steps: vec![] };
         (walk.connection().err().unwrap_or(Verdict::Allowed), walk.steps)
     }
 }
@@ -54,6 +66,12 @@ impl<'w> Walk<'w> {
         let is_first_untracked = self.untracked()?;
         if !is_first_untracked {
             self.tracked()?;
+        }
+        if !matches!(self.route, Route::Direct) {
+            return match self.firewall.policies.iter().any(|policy| policy.stage() == Stage::Untracked) {
+                true => self.give_up("a doNotTrack policy may keep it, or its reply, from being translated"),
+                false => Ok(()),
+            };
         }
         let Some(reply) = self.packet.reply() else { return Ok(()) };
         (self.packet, self.direction, self.place.reply) = (reply, self.direction.opposite(), true);
@@ -68,9 +86,12 @@ impl<'w> Walk<'w> {
             (false, true) if !has_handshake => {}
             // The kernel takes the reply for the start of a connection.
             (true, false) if !has_handshake && !protocol.is_icmp() => self.tracked()?,
-            _ if protocol == Protocol::SCTP || !self.firewall.drops_invalid => {
+            _ if protocol == Protocol::SCTP => {
                 self.give_up("one direction is tracked and the other is not, and the kernel may drop either")?
             }
+            // Each packet of the tracked direction then meets the policies as a first one would.
+            (false, true) if !self.firewall.drops_invalid => {}
+            (true, false) if !self.firewall.drops_invalid => self.tracked()?,
             _ => {
                 let detail = "a doNotTrack policy allows one direction alone, so the other is dropped as invalid";
                 self.note(Cause::ConnectionTracking, Some("deny"), detail);
@@ -87,29 +108,44 @@ impl<'w> Walk<'w> {
             return Ok(false);
         }
         let is_failsafe = Match::any([self.failsafe(false), self.failsafe(true)]);
-        Ok(!self.decide(is_failsafe)? && self.tiers()?)
+        Ok(!self.decide(is_failsafe)? && !self.is_spared()? && self.tiers()?)
     }
 
     /// Goes on if the packet is allowed as the first of a connection.
     fn tracked(&mut self) -> Flow {
         self.enter(Stage::Normal);
-        if let Some((kind, _)) = self.packet.icmp.filter(|_| self.packet.reply().is_none())
+        if let Some((kind, _)) = self.packet.icmp.filter(|_| self.packet.reply().is_none() && !self.place.reply)
             // The kernel lets neighbour discovery and multicast reports pass untracked.
             && !(self.packet.is_ipv6 && matches!(kind, 130..=136 | 143))
         {
             self.give_up("this type of ICMP opens no connection, and passes only as a part of one that exists")?;
         }
-        if self.decide(self.failsafe(false))? {
+        let is_failsafe = self.decide(self.failsafe(false))?;
+        self.enter(Stage::PreDnat);
+        if !is_failsafe && !self.is_spared()? && self.tiers()? {
+            return Ok(());
+        }
+        if let Route::Redirected(translated) | Route::Forwarded(translated) = self.route {
+            self.packet = translated.clone();
+        }
+        self.enter(Stage::Normal);
+        if !self.is_forwarded() && self.decide(self.failsafe(false))? {
             self.note(Cause::Failsafe, Some("allow"), "it is a failsafe port, which no policy can close");
             return Ok(());
         }
-        for stage in [Stage::PreDnat, Stage::Normal] {
-            self.enter(stage);
-            if self.tiers()? {
-                return Ok(());
-            }
-        }
-        self.profiles()
+        if self.tiers()? || self.is_forwarded() { Ok(()) } else { self.profiles() }
+    }
+
+    fn is_forwarded(&self) -> bool {
+        matches!(self.route, Route::Forwarded(_))
+    }
+
+    /// Whether the agent has the doNotTrack or preDNAT policies pass the packet on.
+    fn is_spared(&mut self) -> Flow<bool> {
+        let Some(additions) = self.firewall.additions.filter(|_| !self.policies().is_empty()) else { return Ok(false) };
+        let rules = additions.spared(self.direction, self.place.stage == Stage::Untracked);
+        let rules = rules.iter().filter_map(|rule| Rule::parse(rule).ok());
+        self.decide(Match::any(rules.map(|rule| rule.matches(&self.packet, self.firewall.cluster))))
     }
 
     /// Whether the packet goes to a failsafe port or, `as_reply`, comes from one of the other direction.
@@ -126,6 +162,8 @@ impl<'w> Walk<'w> {
     fn tiers(&mut self) -> Flow<bool> {
         'tiers: for tier in self.policies().chunk_by(|a, b| a.tier_name == b.tier_name) {
             self.place.tier = Some(tier[0].tier_name.clone());
+            // The agent's own tiers are in every answer, so they are shown only where they decide.
+            let shown = if tier[0].is_added() { self.steps.len() } else { usize::MAX };
             for policy in tier {
                 let staged = if policy.key.is_staged { " (staged)" } else { "" };
                 self.place.policy = Some(format!("{}{staged}", policy.key.name));
@@ -133,7 +171,10 @@ impl<'w> Walk<'w> {
                     self.give_up(&format!("its field {field} is not understood"))?;
                 }
                 match self.rules(policy.rules(self.direction))? {
-                    Some(Action::Pass) => continue 'tiers,
+                    Some(Action::Pass) => {
+ self.steps.truncate(shown);
+ continue 'tiers;
+}
                     Some(_) => return Ok(true),
                     None => {}
                 }
@@ -150,6 +191,7 @@ impl<'w> Walk<'w> {
                 return Err(Verdict::Denied);
             }
             self.note(Cause::EndOfTier, Some("pass"), "no rule of the tier decides, and its end passes");
+            self.steps.truncate(shown);
         }
         Ok(false)
     }
@@ -194,7 +236,7 @@ impl<'w> Walk<'w> {
             let found = rule.matches(&self.packet, self.firewall.cluster);
             // Whether a packet is logged changes nothing.
             if found == Match::Yes || (rule.action != Action::Log && self.decide(found)?) {
-                self.note(Cause::Rule, Some(rule.action.name()), &rule::describe(json));
+                self.note(Cause::Rule, Some(rule.action.name()), &(rule::describe(json) + &rule.selected(&self.packet)));
                 decided = Some(rule.action).filter(|action| *action != Action::Log);
             }
             if decided.is_some() {
@@ -230,7 +272,10 @@ impl<'w> Walk<'w> {
 
     /// Those of the stage and the direction that the walk is in.
     fn policies(&self) -> Vec<&'w Policy> {
-        let applies = |policy: &&Policy| policy.stage() == self.place.stage && policy.governs(self.direction);
+        let is_for_route = |policy: &Policy| {
+            !self.is_forwarded() || policy.stage() != Stage::Normal || policy.applies_on_forward()
+        };
+        let applies = |policy: &&Policy| policy.stage() == self.place.stage && policy.governs(self.direction) && is_for_route(policy);
         self.firewall.policies.iter().copied().filter(applies).collect()
     }
 }

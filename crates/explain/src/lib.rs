@@ -20,13 +20,16 @@
 
 #![forbid(unsafe_code)]
 
+mod additions;
 mod answer;
 mod applying;
 mod cluster;
 mod connection;
 mod endpoint;
+mod exposure;
 pub mod failsafe;
 mod firewall;
+mod host;
 mod packet;
 mod peer;
 mod policy;
@@ -34,9 +37,11 @@ mod question;
 mod revisions;
 mod rule;
 
+pub use additions::Additions;
 pub use answer::{Answer, Cause, Party, Refusal, Side, Stage, Step, Verdict};
 pub use applying::{Applied, EndpointPolicies, PolicyHosts};
 pub use cluster::Cluster;
+pub use exposure::Defaults;
 pub use policy::PolicyName;
 pub use question::{Connection, HostFacts, Protocol, Question};
 pub use revisions::{Progress, Watch, object_of};

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use crate::{
-    Cluster, Party, Question, Refusal,
+    Cluster, HostFacts, Party, Question, Refusal,
     cluster::unescape,
     endpoint::{Endpoint, Unreadable, host_in, name_in},
 };
@@ -102,7 +102,7 @@ impl Cluster<'_> {
             return Err(self.unknown(&name, question));
         }
         // The first of these that has any.
-        let own = || facts.into_iter().flat_map(|facts| &facts.addresses);
+        let own = || facts.into_iter().flat_map(HostFacts::addresses);
         let sources: [BTreeSet<IpAddr>; 4] = [
             endpoints.iter().flat_map(Endpoint::addresses).collect(),
             own().filter(|(_, endpoint)| endpoint.is_some()).map(|(address, _)| *address).collect(),
@@ -116,8 +116,14 @@ impl Cluster<'_> {
     fn owner(&self, address: IpAddr, question: &Question) -> Result<Role, Refusal> {
         let mut pods = self.owners(&self.pods, address)?;
         let mut hosts = BTreeSet::from_iter(self.owners(&self.host_endpoints, address)?.into_iter().map(|it| it.host));
-        let claiming = question.hosts.iter().filter(|(_, facts)| facts.addresses.contains_key(&address));
-        hosts.extend(claiming.map(|(name, _)| name.clone()));
+        let claiming = question.hosts.iter().filter(|(_, facts)| facts.addresses().any(|(own, _)| *own == address));
+        let claiming = BTreeSet::from_iter(claiming.map(|(name, _)| name.clone()));
+        // A host's word counts for an address that nothing lists, and to tell which of several has a floating one.
+        if hosts.is_empty() && pods.is_empty() {
+            hosts = claiming;
+        } else if !hosts.is_disjoint(&claiming) {
+            hosts.retain(|host| claiming.contains(host));
+        }
         let is_its = |node: &&str| self.node_addresses(node).is_some_and(|all| all.contains(&address));
         hosts.extend(self.node_names().filter(is_its).map(str::to_owned));
         if pods.len() + hosts.len() > 1 {

@@ -4,7 +4,7 @@ use std::{cmp::Ordering, collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::Value;
-use serval_scope::Selector;
+use serval_scope::{ADDED_TIERS, Selector};
 
 use crate::{
     Cluster, Stage,
@@ -148,7 +148,17 @@ impl Policy {
     }
 
     pub(crate) fn has_legacy_key(&self) -> bool {
-        self.key.legacy.is_some()
+        self.key.legacy.is_some() && !self.is_added()
+    }
+
+    /// Whether it is one of the agent's own.
+    pub(crate) fn is_added(&self) -> bool {
+        ADDED_TIERS.contains(&&*self.tier_name)
+    }
+
+    /// Into the order in which a packet meets them.
+    pub(crate) fn sort(policies: &mut [Self]) {
+        policies.sort_by(|a, b| a.stage().cmp(&b.stage()).then_with(|| a.compare(b, TieBreak::NameNamespaceKind)));
     }
 
     pub(crate) fn governs(&self, direction: Direction) -> bool {
@@ -206,7 +216,7 @@ impl Cluster<'_> {
                 policies.push(Policy { tier: self.tier(&tier_name), tier_name, key, body });
             }
         }
-        policies.sort_by(|a, b| a.stage().cmp(&b.stage()).then_with(|| a.compare(b, TieBreak::NameNamespaceKind)));
+        Policy::sort(&mut policies);
         Ok(policies)
     }
 

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr};
 
 use serde::{Deserialize, Serialize};
+use serval_listing::{HostReport, Network};
 
 use crate::PolicyName;
 
@@ -118,12 +119,28 @@ pub struct Question {
 
 /// What only a host knows of itself.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct HostFacts {
-    /// Felix's inbound and outbound failsafes, in its own spelling.
+    /// The inbound and outbound ports that no policy can close, in Felix's spelling.
     pub failsafes: Option<[String; 2]>,
+    /// Whether its agent adds [policies](crate::Additions) for those ports, and gives Felix no failsafes.
+    pub adds_rules: bool,
+    /// Why its firewall is not the one that the cluster's policy describes.
+    pub diverges: Option<String>,
+    pub network: Option<Network>,
+}
+
+impl From<HostReport> for HostFacts {
+    fn from(HostReport { failsafes, firewall, diverges, network, .. }: HostReport) -> Self {
+        Self { failsafes, adds_rules: firewall.is_some(), diverges, network }
+    }
+}
+
+impl HostFacts {
     /// Each of its addresses, with the HostEndpoint that is for that address's interface alone.
-    pub addresses: BTreeMap<IpAddr, Option<String>>,
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = (&IpAddr, &Option<String>)> {
+        self.network.iter().flat_map(|network| &network.addresses)
+    }
 }
 
 impl Question {

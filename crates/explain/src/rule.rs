@@ -11,6 +11,7 @@ use crate::{
     Cluster, Protocol,
     endpoint::Endpoint,
     packet::{End, Match, Packet, UNKNOWN_ADDRESS},
+    peer::listed,
 };
 
 /// What is shown of a rule.
@@ -210,6 +211,17 @@ impl Rule {
         let rest =
             sides.map(|(criteria, end)| Match::all([criteria.on_selectors(end), criteria.on_negations(end, packet)]));
         Match::all([checked, unchecked, self.on_services(packet, cluster)].into_iter().chain(rest))
+    }
+
+    /// The objects by which a packet that matches has passed the rule's selectors.
+    pub(crate) fn selected(&self, packet: &Packet<'_>) -> String {
+        let ends = [("source", &self.source, &packet.source), ("destination", &self.destination, &packet.destination)];
+        let named = ends.into_iter().filter_map(|(name, criteria, end)| {
+            let members = end.members.iter().filter(|member| criteria.selects(member));
+            let members = listed(members.map(|member| format!("the {} {}", member.kind, member.name)));
+            (!members.is_empty()).then(|| format!("; the {name}'s selector matches {members}"))
+        });
+        named.collect()
     }
 
     fn on_services(&self, packet: &Packet<'_>, cluster: &Cluster<'_>) -> Match {

@@ -36,6 +36,9 @@ pub struct Receipt {
     /// The gravest fault that its agent reports, unless Felix has everything.
     #[serde(rename = "f", skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
+    /// Nothing reads its kernel, so [`Reach::Felix`] says only that Felix has been given everything.
+    #[serde(rename = "u", skip_serializing_if = "std::ops::Not::not")]
+    pub unchecked: bool,
 }
 
 /// How far all that a replica had at some moment has got.

@@ -6,10 +6,12 @@
 
 mod delivery;
 mod presence;
+mod report;
 mod translation;
 
 pub use delivery::{Delivery, Reach, Receipt, Standing};
 pub use presence::{Presence, Roll, cloned};
+pub use report::{Exposure, FirewallState, HostReport, Network};
 use serde::{Deserialize, Serialize};
 pub use translation::Translation;
 
@@ -51,24 +53,6 @@ pub struct Connection {
     /// `None` for a Felix with no agent, and for an older agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub report: Option<HostReport>,
-}
-
-/// What an agent says of its host, besides its faults.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct HostReport {
-    /// Felix's inbound and outbound failsafes, in its own spelling.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub failsafes: Option<[String; 2]>,
-    /// The endpoint that the agent has kept.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub endpoint: Option<String>,
-    /// The fingerprints of the CAs that the agent trusts. It is empty if it trusts the public ones.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub trusts: Option<Vec<String>>,
-    /// Why the agent has not followed the cluster's endpoint or CAs.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub stuck: Option<String>,
 }
 
 /// The keys that one host gets.

@@ -23,7 +23,7 @@ impl Entry {
     }
 
     /// The deletion of this key.
-    pub(crate) fn deletion(&self) -> Self {
+    pub fn deletion(&self) -> Self {
         Self::new(&Update { key: self.key(), ..Update::default() })
     }
 

@@ -27,7 +27,7 @@ faults! {
     NoPolicy,
     /// Calico's datastore is locked or not initialised, and Felix waits for it.
     DatastoreNotReady,
-    /// No HostEndpoint has the host's name as its node.
+    /// No HostEndpoint has the host's name as its node. A host that had one keeps its rules.
     NoHostEndpoint,
     /// A HostEndpoint matches none of the host's interfaces.
     InterfaceMissing,
@@ -39,6 +39,16 @@ faults! {
     FelixDown,
     /// Felix is connected, but has not taken all that there is for it.
     FelixBehind,
+    /// The kernel lacks Felix's rules, or packets get past them.
+    RulesMissing,
+    /// Felix has rules in two back ends, of which only one follows policy.
+    SecondBackend,
+    /// Felix has been given a change, and has not written it into the kernel.
+    RulesOutdated,
+    /// A HostEndpoint lists an address that is on an interface which no HostEndpoint covers.
+    AddressUncovered,
+    /// What reads the kernel's rules is down.
+    Unchecked,
     /// A HostEndpoint expects an address that the host does not have.
     AddressMissing,
     /// A HostEndpoint has no effect, because another one has its interface.
@@ -59,9 +69,9 @@ impl Fault {
 
 /// A set of faults. It has a fixed size, whatever a host claims.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Faults(u16);
+pub struct Faults(u32);
 
-const _: () = assert!(Fault::ALL.len() <= u16::BITS as usize);
+const _: () = assert!(Fault::ALL.len() <= u32::BITS as usize);
 
 impl Faults {
     pub fn is_empty(self) -> bool {
@@ -69,7 +79,7 @@ impl Faults {
     }
 
     pub fn contains(self, fault: Fault) -> bool {
-        self.0 & 1 << fault as u16 != 0
+        self.0 & 1 << fault as u32 != 0
     }
 
     /// The gravest first.
@@ -80,6 +90,6 @@ impl Faults {
 
 impl FromIterator<Fault> for Faults {
     fn from_iter<I: IntoIterator<Item = Fault>>(faults: I) -> Self {
-        Self(faults.into_iter().fold(0, |set, fault| set | 1 << fault as u16))
+        Self(faults.into_iter().fold(0, |set, fault| set | 1 << fault as u32))
     }
 }

@@ -16,12 +16,16 @@ pub enum KeyFormat {
 }
 
 impl KeyFormat {
-    /// `None` for a key that is not a policy's, which both formats spell alike.
+    /// `None` for a key that is not a policy's, which both formats spell alike, and for a policy that an agent adds.
     pub fn of(key: &[u8]) -> Option<Self> {
         let mut parts = key.strip_prefix(b"/calico/v1/policy/")?.split(|&byte| byte == b'/');
         match parts.next()? {
             b"profile" => None,
-            b"tier" => (parts.nth(1)? == b"policy").then_some(Self::Legacy),
+            b"tier" => {
+                let tier = parts.next()?;
+                let is_added = serval_scope::ADDED_TIERS.iter().any(|added| added.as_bytes() == tier);
+                (parts.next()? == b"policy" && !is_added).then_some(Self::Legacy)
+            }
             _ => Some(Self::Modern),
         }
     }

@@ -97,7 +97,7 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
                 shared.probes.send_modify(|count| *count += 1);
                 probe = Some((time, *shared.probes.borrow()));
             }
-            if let Some((time, _)) = probe.take_if(|(_, number)| *number <= shared.passed.load(Relaxed)) {
+            if let Some((time, _)) = probe.take_if(|(_, number)| *number <= shared.confirmed.load(Relaxed)) {
                 link.session.confirm(time);
             }
             self.speak(&mut link, &mut reported);

@@ -40,6 +40,13 @@ pub trait Audience: Send + 'static {
     }
 }
 
+/// Makes the store that clients are served from out of the one that follows the upstream.
+pub trait Editor: Send + 'static {
+    /// Takes each event of `upstream`, or with `None` looks for changes of its own. Returns the event for clients.
+    fn edit(&mut self, upstream: &Publisher, event: Option<Event>) -> Option<Event>;
+    fn served(&self) -> &Publisher;
+}
+
 /// What happened, for metrics and health.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
@@ -95,7 +102,10 @@ pub(crate) struct Shared {
     /// How many probes have come from upstream.
     pub(crate) probes: watch::Sender<u64>,
     /// How many of those Felix has passed.
-    pub(crate) passed: AtomicU64,
+    pub(crate) passed: watch::Sender<u64>,
+    /// How many of those the upstream may be told of.
+    pub(crate) confirmed: AtomicU64,
+    edit_due: Notify,
 }
 
 /// What an agent tells its gateway.
@@ -162,8 +172,23 @@ impl<T> HubHandle<T> {
     }
 
     pub(crate) fn note_passed(&self, probes: u64) {
-        self.shared.passed.fetch_max(probes, Ordering::Relaxed);
+        self.shared.passed.send_modify(|passed| *passed = probes.max(*passed));
+    }
+
+    /// How many of the upstream's probes Felix has passed. The upstream hears of them only through [`Self::confirm`].
+    pub fn passed(&self) -> watch::Receiver<u64> {
+        self.shared.passed.subscribe()
+    }
+
+    /// All that came before this many probes has taken effect.
+    pub fn confirm(&self, probes: u64) {
+        self.shared.confirmed.fetch_max(probes, Ordering::Relaxed);
         self.shared.news.notify_one();
+    }
+
+    /// Has the hub's [`Editor`] look for changes of its own.
+    pub fn edit(&self) {
+        self.shared.edit_due.notify_one();
     }
 
     /// The store, all of which the audience has been given. `None` until there is one.
@@ -199,6 +224,7 @@ impl<T> HubHandle<T> {
 
 pub struct Hub<A: Audience> {
     pub publisher: Publisher,
+    editor: Option<Box<dyn Editor>>,
     pub(crate) audience: A,
     pub(crate) shared: Arc<Shared>,
     catchups: Catchups<A::Ticket>,
@@ -228,12 +254,15 @@ impl<A: Audience> Hub<A> {
             move_due: false.into(),
             moved: Notify::new(),
             probes: watch::Sender::new(0),
-            passed: 0.into(),
+            passed: watch::Sender::new(0),
+            confirmed: 0.into(),
+            edit_due: Notify::new(),
         });
         let (freezer, freezes) = mpsc::channel(1);
         let handle = HubHandle { requests: sender, freezes: freezer, shared: shared.clone() };
         let hub = Self {
             publisher,
+            editor: None,
             audience,
             shared,
             catchups: Catchups::default(),
@@ -252,6 +281,11 @@ impl<A: Audience> Hub<A> {
         Self { catchups: Catchups::new(ceilings), ..self }
     }
 
+    /// Call it before the hub has a store.
+    pub fn set_editor(&mut self, editor: impl Editor) {
+        self.editor = Some(Box::new(editor));
+    }
+
     /// Publishes a view that an earlier process held. See [`Publisher::restore`].
     pub async fn restore(&mut self, entries: impl IntoIterator<Item = Entry>, changed: Instant) {
         let event = self.publisher.restore(entries, changed);
@@ -267,6 +301,15 @@ impl<A: Audience> Hub<A> {
     async fn publish(&mut self, event: Option<Event>) {
         if let Some(event) = event {
             self.audience.report(Report::Changed(&self.publisher, &event));
+            self.edit(Some(event)).await;
+        }
+    }
+
+    async fn edit(&mut self, mut event: Option<Event>) {
+        if let Some(editor) = &mut self.editor {
+            event = editor.edit(&self.publisher, event);
+        }
+        if let Some(event) = event {
             self.catchups.published(&event);
             self.audience.publish(event).await;
             self.reclaim().await;
@@ -280,6 +323,7 @@ impl<A: Audience> Hub<A> {
             tokio::select! {
                 output = &mut work => return output,
                 Some((want, ticket)) = self.requests.recv() => self.request(want, ticket).await,
+                () = self.shared.edit_due.notified(), if self.editor.is_some() => self.edit(None).await,
                 Some(reply) = self.freezes.recv() => drop(reply.send(self.publisher.store().map(|store| store.freeze()))),
                 Some(Ok((want, delivery))) = self.builds.join_next() => self.built(want, delivery),
                 Some((want, ticket)) = async { self.waiting.pop_front() }, if self.catchups.has_free_builder() => {
@@ -292,7 +336,8 @@ impl<A: Audience> Hub<A> {
 
     async fn request(&mut self, want: Want, ticket: A::Ticket) {
         let has_sketch = matches!(want.from, Origin::Sketch(_));
-        match self.catchups.request(&self.publisher, want.clone(), ticket, Instant::now()) {
+        let served = self.editor.as_ref().map_or(&self.publisher, |editor| editor.served());
+        match self.catchups.request(served, want.clone(), ticket, Instant::now()) {
             Step::Answer(ticket, Answer::Busy)
                 if !self.catchups.has_free_builder() && self.waiting.len() < MAX_MERGES_WAITING =>
             {

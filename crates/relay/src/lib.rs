@@ -18,7 +18,7 @@ use std::time::{Instant, SystemTime};
 
 pub use backoff::Backoff;
 pub use follow::follow;
-pub use hub::{Audience, Hub, HubHandle, Report};
+pub use hub::{Audience, Editor, Hub, HubHandle, Report};
 pub use link::{Connection, Upstream};
 pub use local::{Local, LocalAudience, Order, Standing};
 pub use proxy::{PROXY_VARIABLES, Proxy};

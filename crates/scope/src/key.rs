@@ -5,6 +5,10 @@ use std::borrow::Cow;
 const V1: &str = "/calico/v1/";
 const V3: &str = "/calico/resources/v3/projectcalico.org/";
 
+/// The first and the last tier, which an agent adds for its own host. No object of Kubernetes can have these names, and
+/// the second sorts after those of other tiers that have no order.
+pub const ADDED_TIERS: [&str; 2] = ["Serval", "zz_Serval"];
+
 /// The shape of a key. Names are unescaped, as Felix compares them.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]

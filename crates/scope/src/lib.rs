@@ -102,6 +102,6 @@ pub mod value;
 
 pub use fallback::Fallback;
 pub use index::{Class, Counts, HostId, Hosts, Index, Part, Record, Run, Step};
-pub use key::{Key, Rank};
+pub use key::{ADDED_TIERS, Key, Rank};
 pub use labels::Labels;
 pub use selector::{Selector, SelectorError};

@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Instant};
 
+use serval_listing::{FirewallState, HostReport};
 use serval_protocol::{
     health::{Fault, Faults},
     message::{ClientHello, SyncerType},
@@ -35,6 +36,8 @@ pub struct Greeting {
     pub faults: Option<Faults>,
     /// What else it has said, as JSON that is read only for a listing.
     pub report: Option<Box<str>>,
+    /// The part of that which the metrics count.
+    pub firewall: Option<FirewallState>,
 }
 
 /// An agent, or a Felix by the newest policy keys that it reads.
@@ -71,6 +74,7 @@ impl Greeting {
             felix_version: None,
             faults: None,
             report: None,
+            firewall: None,
         }
     }
 
@@ -132,9 +136,17 @@ impl Client {
         }
     }
 
+    pub fn set_report(&mut self, text: &str, metrics: &Metrics) {
+        let Some(greeting) = self.greeting.as_mut().filter(|greeting| greeting.report.as_deref() != Some(text)) else { return };
+        greeting.report = Some(text.into());
+        metrics.count_firewall(std::mem::replace(&mut greeting.firewall, HostReport::firewall_in(text)), -1);
+        metrics.count_firewall(greeting.firewall, 1);
+    }
+
     /// Takes the client out of the gauges.
     pub fn leave(&self, metrics: &Metrics) {
         self.count(metrics, -1);
+        metrics.count_firewall(self.greeting.as_ref().and_then(|greeting| greeting.firewall), -1);
         if let Some(faults) = self.greeting.as_ref().and_then(|greeting| greeting.faults) {
             metrics.faults_changed(faults, Faults::default());
         }

@@ -156,11 +156,7 @@ impl Source for View<'_> {
                 }
             }
             Notice::FelixVersion(version) => self.client.borrow_mut().set_felix_version(version, metrics),
-            Notice::Report(text) => {
-                if let Some(greeting) = &mut self.client.borrow_mut().greeting {
-                    greeting.report = Some(text.into());
-                }
-            }
+            Notice::Report(text) => self.client.borrow_mut().set_report(text, metrics),
             Notice::Health(faults) => self.client.borrow_mut().set_faults(faults, metrics),
             _ => {}
         }

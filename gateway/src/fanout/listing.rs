@@ -2,13 +2,19 @@
 
 use std::time::{Instant, SystemTime};
 
-use serval_listing::{Connection, Reach, Receipt, TunnelId};
+use serval_listing::{Connection, Exposure, HostReport, Reach, Receipt, TunnelId};
 use serval_protocol::{message::SyncerType, server, websocket::Transport};
 
 use super::{client::Client, feeds::Feeds, mail::Listed, stream::Stream, table::Table};
 
+/// `wanted` are hosts' names, or addresses that they may have.
 pub fn list(table: &mut Table, feeds: &Feeds, wanted: &[String], now: Instant) -> Vec<Listed> {
-    let is_wanted = |client: &Client| wanted.is_empty() || wanted.iter().any(|name| Some(&**name) == host_of(client));
+    let addresses = Vec::from_iter(wanted.iter().filter_map(|name| name.parse().ok()));
+    let claims_one = |client: &Client| {
+        let report = client.greeting.as_ref().and_then(|greeting| greeting.report.as_deref());
+        addresses.iter().any(|address| report.is_some_and(|text| HostReport::may_claim(text, *address)))
+    };
+    let is_wanted = |client: &Client| wanted.is_empty() || wanted.iter().any(|name| Some(&**name) == host_of(client)) || claims_one(client);
     let listed =
         |stream: &mut Stream| Some((describe(stream, feeds, now)?, stream.client.greeting.as_ref()?.report.clone()));
     table.streams().filter(|stream| is_wanted(&stream.client)).filter_map(listed).collect()
@@ -47,12 +53,14 @@ fn receipt(client: &Client, reach: server::Reach) -> Option<Receipt> {
         server::Reach::Agent => Reach::Agent,
         server::Reach::Felix => Reach::Felix,
     };
-    let gravest = greeting.faults.and_then(|faults| faults.iter().next()).filter(|_| reach != Reach::Felix);
+    let gravest = greeting.faults.and_then(|faults| faults.iter().next()).map(|fault| fault.name());
+    let hindrance = gravest.or(greeting.firewall.filter(|state| state.unstored).map(|_| "StoredCopyOld"));
     Some(Receipt {
         host: host_of(client)?.to_owned(),
         agent: tunnel_of(client).map(|tunnel| tunnel.agent),
         reach,
-        fault: gravest.map(|fault| fault.name().to_owned()),
+        fault: hindrance.filter(|_| reach != Reach::Felix).map(str::to_owned),
+        unchecked: greeting.firewall.is_none_or(|state| state.exposure == Exposure::Unchecked),
     })
 }
 

@@ -16,7 +16,7 @@ use std::{
 use http::{HeaderValue, Response, StatusCode, header};
 use serde::Serialize;
 use serval_enrollment::INSPECTOR_ACCOUNT;
-use serval_explain::{Cluster, Progress, Question, Refusal};
+use serval_explain::{Cluster, HostFacts, Progress, Question, Refusal};
 use serval_listing::{Connection, Delivery, Listing, Roll, Standing};
 use serval_protocol::{
     Entry,
@@ -93,7 +93,9 @@ impl Queries {
             }
             Query::Policies => match (all("host").next(), all("policy").next()) {
                 (Some(host), None) => {
-                    self.about_store(move |store| Ok(json(&cluster(store).policies_of_host(&host)?))).await?
+                    let facts = all("facts").next().map(|text| serde_json::from_str::<HostFacts>(&text)).transpose();
+                    let facts = facts.map_err(|error| bad_request(format!("the facts cannot be read: {error}")))?;
+                    self.about_store(move |store| Ok(json(&cluster(store).policies_of_host(&host, facts.as_ref())?))).await?
                 }
                 (None, Some(name)) => {
                     self.about_store(move |store| Ok(json(&cluster(store).hosts_of_policy(&name)?))).await?

@@ -13,6 +13,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+use serval_listing::FirewallState;
 use serval_protocol::health::{Fault, Faults};
 use typha::Summaries;
 pub use typha::{Sample, Summary};
@@ -94,6 +95,10 @@ metrics! {
     hosts: Family<[(&'static str, String); 1], Gauge>,
     /// Streams whose agent reports a fault that keeps its host from enforcing policy, by fault.
     host_faults: Family<Labels<1>, Gauge> = no_faults(),
+    /// Streams whose agent says how exposed its host is, by that exposure.
+    host_exposure: Family<Labels<1>, Gauge>,
+    /// Streams whose host was closed, and has ceased to be so within the last hour.
+    hosts_opened: Gauge,
     /// Streams that were opened.
     streams_opened: Counter,
     /// Streams that got their first view, by resume or by snapshot.
@@ -206,6 +211,13 @@ impl Metrics {
             if change != 0 {
                 self.host_faults.get_or_create(&[("fault", fault.name())]).inc_by(change);
             }
+        }
+    }
+
+    pub fn count_firewall(&self, state: Option<FirewallState>, change: i64) {
+        if let Some(FirewallState { exposure, opened, .. }) = state {
+            self.host_exposure.get_or_create(&[("exposure", exposure.name())]).inc_by(change);
+            self.hosts_opened.inc_by(change * i64::from(opened));
         }
     }
 

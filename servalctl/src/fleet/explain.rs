@@ -1,5 +1,7 @@
 //! `servalctl explain`. A replica works the verdict out, with what the two hosts have reported of themselves.
 
+use std::net::IpAddr;
+
 use anyhow::{Context, Result};
 use serde_json::json;
 use serval_cli::Exit;
@@ -43,6 +45,15 @@ struct Sightings {
     is_complete: bool,
 }
 
+fn facts(row: &Row) -> HostFacts {
+    row.connection.as_ref().and_then(|it| it.report.clone()).map(HostFacts::from).unwrap_or_default()
+}
+
+/// What a host has reported of itself, if it is connected.
+pub async fn facts_of(inspector: &Inspector<'_>, host: &str) -> Option<HostFacts> {
+    Sightings::of(inspector, vec![host.to_owned()]).await.rows.iter().rfind(|row| row.host == host).map(facts)
+}
+
 impl Explain {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let (inspector, staged_deletions) =
@@ -54,7 +65,7 @@ impl Explain {
         // An address may turn out to be a host's.
         let hosts = Vec::from_iter([&answer.from, &answer.to].into_iter().filter_map(|party| party.host.clone()));
         if hosts.iter().any(|host| !sightings.asked.contains(host)) {
-            sightings = Sightings::of(&inspector, hosts.clone()).await;
+            sightings = Sightings::of(&inspector, [&sightings.asked[..], &hosts].concat()).await;
             answer = sightings.answer(&inspector, &question).await?;
         }
         answer.warnings.extend(hosts.iter().flat_map(|host| sightings.warnings(host)));
@@ -101,15 +112,20 @@ impl Sightings {
                 .as_ref()
                 .is_some_and(|it| it.syncer == "felix" && it.enrolled().is_none_or(|name| name == row.host))
         });
+        // The question has room for few reports. An address that many hosts claim is ambiguous with two of them.
+        let addresses = Vec::from_iter(hosts.iter().filter_map(|name| name.parse::<IpAddr>().ok()));
+        let mut claims = [0; 2];
+        rows.retain(|row| {
+            let network = facts(row).network.unwrap_or_default();
+            let may_have = |address: &IpAddr| network.addresses.contains_key(address) || network.may_have_unlisted(*address);
+            let claim = addresses.iter().position(may_have).and_then(|at| claims.get_mut(at));
+            hosts.contains(&row.host) || claim.is_some_and(|count| std::mem::replace(count, *count + 1) < 2)
+        });
         Self { asked: hosts, rows, is_complete: survey.failures.is_empty() }
     }
 
     /// It asks the replica of one of the hosts, whose store is the one that this host follows.
     async fn answer(&self, inspector: &Inspector<'_>, question: &Question) -> Result<Answer> {
-        let facts = |row: &Row| HostFacts {
-            failsafes: row.connection.as_ref().and_then(|it| it.report.as_ref()?.failsafes.clone()),
-            ..HostFacts::default()
-        };
         let hosts = self.rows.iter().map(|row| (row.host.clone(), facts(row))).collect();
         let question = json!(Question { hosts, ..question.clone() }).to_string();
         let replica = self.rows.last().and_then(|row| row.replica.as_deref());

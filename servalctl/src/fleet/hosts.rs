@@ -23,10 +23,10 @@ use super::{
 };
 
 /// Besides the names of faults.
-const STATES: [&str; 8] =
-    ["Connected", "Gone", "NeverJoined", "Unknown", "InSync", "Syncing", "NotConnected", "WrongIdentity"];
+const STATES: [&str; 12] =
+    ["Connected", "Gone", "NeverJoined", "Unknown", "InSync", "Syncing", "NotConnected", "WrongIdentity", "Open", "PartlyClosed", "Closed", "Opened"];
 
-const COLUMNS: [&str; 16] = [
+const COLUMNS: [&str; 18] = [
     "HOST",
     "STATE",
     "ENFORCING",
@@ -43,6 +43,8 @@ const COLUMNS: [&str; 16] = [
     "PRESENCE",
     "ADDRESSES",
     "LABELS",
+    "EXPOSURE",
+    "UNCOVERED",
 ];
 /// That column has the time at which a host connected, or at which it went.
 const SINCE: usize = 7;
@@ -57,7 +59,7 @@ pub struct Hosts {
     #[arg(long, short = 'l', env = "SERVAL_SELECTOR", value_parser = Selector::parse)]
     selector: Option<Selector>,
 
-    /// Only the hosts that have one of these as their state, their presence or a fault, such as Gone or NeverJoined.
+    /// Only the hosts that have one of these as their state, their presence, their exposure or a fault, such as Gone or PartlyClosed.
     #[arg(long, env = "SERVAL_STATE", value_name = "NAME", value_delimiter = ',', value_parser = state)]
     state: Vec<&'static str>,
 
@@ -128,7 +130,7 @@ fn cells(row: &Row) -> [String; COLUMNS.len()] {
     let (details, inventory) = rest.split_at_mut(10);
     let addresses = Vec::from_iter(row.addresses.iter().map(ToString::to_string));
     let labels = Vec::from_iter(row.labels.iter().map(|(name, value)| format!("{name}={value}")));
-    inventory.clone_from_slice(&[row.presence.name(), addresses.join(","), labels.join(",")]);
+    inventory.clone_from_slice(&[row.presence.name(), addresses.join(","), labels.join(","), row.exposure.unwrap_or("unknown").to_owned(), row.uncovered.join(", ")]);
     let host = match &row.connection {
         Some(connection) if connection.syncer != "felix" => format!("{} ({})", row.host, connection.syncer),
         _ => row.host.clone(),
@@ -170,9 +172,9 @@ fn a_row_shows_every_fault_and_the_scope_as_text() {
         [
             concat!(
                 r"db-1 Felix\u{1b}[2J no (certificate) - - replica-0 1970-01-01T00:00:00Z 0.0s ",
-                r"Felix\u{1b}[2J,AddressMissing 212 c0ffee unknown_key Connected - -",
+                r"Felix\u{1b}[2J,AddressMissing 212 c0ffee unknown_key Connected - - unknown -",
             ),
-            "db-2 NotConnected unknown - - - - - - - - - - NeverJoined - -",
+            "db-2 NotConnected unknown - - - - - - - - - - NeverJoined - - unknown -",
         ]
     );
 }

@@ -6,7 +6,7 @@ use serval_explain::{Applied, EndpointPolicies};
 use serval_fleet::account;
 use serval_k8s::api::Api;
 
-use super::{Location, inspector::Inspector, output::Format, print, table};
+use super::{Location, explain, inspector::Inspector, output::Format, print, table};
 
 const COLUMNS: [&str; 9] = ["ENDPOINT", "STAGE", "TIER", "TIER-END", "ORDER", "KIND", "NAME", "INGRESS", "EGRESS"];
 
@@ -26,7 +26,9 @@ pub struct Policies {
 impl Policies {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let inspector = Inspector::new(api, &self.location).await?;
-        let endpoints: Vec<EndpointPolicies> = inspector.ask_any(None, "/policies", &[("host", &self.host)]).await?;
+        let facts = explain::facts_of(&inspector, &self.host).await.map(|facts| json!(facts).to_string());
+        let parameters = Vec::from_iter([("host", &*self.host)].into_iter().chain(facts.as_deref().map(|it| ("facts", it))));
+        let endpoints: Vec<EndpointPolicies> = inspector.ask_any(None, "/policies", &parameters).await?;
         print(&match self.format.json {
             true => table::json(&json!({"host": self.host, "endpoints": endpoints})),
             false => table::of(COLUMNS, endpoints.iter().flat_map(rows)),

@@ -8,7 +8,7 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use serval_fleet::inventory::Record;
-use serval_listing::{Connection, Listing};
+use serval_listing::{Connection, Exposure, Listing};
 
 use super::register::{Entry, Register};
 
@@ -71,6 +71,8 @@ impl Serialize for HostState {
 pub enum Enforcing {
     Yes,
     No,
+    /// Its agent has no fault, but nothing reads its kernel.
+    Unchecked,
     /// No agent of that host has said.
     Unknown,
 }
@@ -80,6 +82,7 @@ impl Enforcing {
         match self {
             Self::Yes => "yes",
             Self::No => "no",
+            Self::Unchecked => "unchecked",
             Self::Unknown => "unknown",
         }
     }
@@ -108,6 +111,9 @@ pub struct Row {
     pub host: String,
     pub state: HostState,
     pub enforcing: Enforcing,
+    /// `None` unless its agent says.
+    pub exposure: Option<&'static str>,
+    pub uncovered: Vec<String>,
     pub presence: Presence,
     /// `None` also if the controller has not seen the host go.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -133,8 +139,10 @@ impl Row {
             None if connection.in_sync => HostState::InSync,
             None => HostState::Syncing,
         };
+        let exposure = connection.report.as_ref().and_then(|report| Some(report.firewall?.exposure));
         let enforcing = match &faults {
             None => Enforcing::Unknown,
+            Some(_) if state.is_healthy() && exposure == Some(Exposure::Unchecked) => Enforcing::Unchecked,
             Some(_) if state.is_healthy() => Enforcing::Yes,
             // One host cannot vouch for another.
             Some(faults) if is_another_host && faults.is_empty() => Enforcing::Unknown,
@@ -144,6 +152,8 @@ impl Row {
             host: connection.hostname.clone(),
             state,
             enforcing,
+            exposure: exposure.map(Exposure::name),
+            uncovered: connection.report.as_ref().map(|report| report.uncovered.clone()).unwrap_or_default(),
             presence: Presence::Connected,
             gone_since: None,
             labels: entry.labels(),
@@ -173,6 +183,8 @@ impl Row {
             host: host.to_owned(),
             state,
             enforcing: Enforcing::Unknown,
+            exposure: None,
+            uncovered: Vec::new(),
             presence,
             gone_since: since.map(|since| since.to_string()),
             labels: entry.labels(),
@@ -182,11 +194,16 @@ impl Row {
         }
     }
 
-    /// Whether its state, its presence or one of its faults has this name, in any case.
+    /// Whether its state, its presence, its exposure or one of its faults has this name, in any case.
     pub fn is_in(&self, state: &str) -> bool {
         let presence = self.presence.name();
-        let mut names = self.faults().iter().map(String::as_str).chain([self.state.name(), &presence]);
-        names.any(|name| name.eq_ignore_ascii_case(state))
+        let mut names = self.faults().iter().map(String::as_str).chain([self.state.name(), &presence]).chain(self.has_opened().then_some("Opened"));
+        names.any(|name| name.eq_ignore_ascii_case(state)) || self.exposure.is_some_and(|name| name.replace('-', "").eq_ignore_ascii_case(state))
+    }
+
+    /// Whether it has been more closed within the last hour.
+    fn has_opened(&self) -> bool {
+        self.connection.as_ref().and_then(|it| it.report.as_ref()?.firewall).is_some_and(|state| state.opened)
     }
 
     pub fn faults(&self) -> &[String] {

@@ -33,6 +33,13 @@ pub(super) enum Kind {
     Batch(Arc<Delivery>),
 }
 
+impl Changes {
+    /// In the order in which they are safe to apply. A deletion has no value.
+    pub fn into_entries(self) -> Vec<Entry> {
+        self.entries
+    }
+}
+
 impl Event {
     pub fn batch(&self) -> Option<&Delivery> {
         match &self.0 {

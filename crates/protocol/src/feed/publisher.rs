@@ -1,5 +1,7 @@
 //! Keeps the store in step with the upstream, and turns its changes into events.
 
+mod derived;
+
 use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
 use super::{

@@ -44,9 +44,14 @@ impl Frozen {
     }
 
     /// The entries whose keys start with `prefix`, in the order of their keys.
-    pub fn under<'a>(&'a self, prefix: &'a [u8]) -> impl Iterator<Item = &'a Entry> {
-        let later = self.0.range::<_, [u8]>((Bound::Included(prefix), Bound::Unbounded));
-        later.map(|slot| &slot.entry).take_while(move |entry| entry.key().starts_with(prefix))
+    pub fn under<P: AsRef<[u8]>>(&self, prefix: P) -> impl Iterator<Item = &Entry> + use<'_, P> {
+        let later = self.0.range::<_, [u8]>((Bound::Included(prefix.as_ref()), Bound::Unbounded));
+        later.map(|slot| &slot.entry).take_while(move |entry| entry.key().starts_with(prefix.as_ref()))
+    }
+
+    /// Adds an entry to this version alone.
+    pub fn insert(&mut self, entry: Entry) {
+        self.0.insert(Slot { entry, created: 0, changed: 0 });
     }
 
     pub(super) fn into_changes(self) -> Vec<Change> {

@@ -14,7 +14,7 @@ impl Beacon {
     /// The key that holds the labels of the ServiceAccount `serval-beacon` in `serval-system`.
     pub const KEY: &[u8] = b"/calico/v1/policy/profile/ksa.serval-system.serval-beacon/labels";
     /// Every key that changes with it.
-    pub(crate) const KEYS: [&[u8]; 2] =
+    pub const KEYS: [&[u8]; 2] =
         [Self::KEY, b"/calico/resources/v3/projectcalico.org/profiles/ksa.serval-system.serval-beacon"];
     pub const LABEL: &str = "serval/beacon";
 

@@ -64,6 +64,8 @@ impl Wait {
             lines.push(format!("Behind: {}: {reason}.", named(&hosts)));
         }
         lines.extend((!gone.is_empty()).then(|| format!("Gone: {}.", named(&gone))));
+        let unchecked = tally.unchecked();
+        lines.extend((!unchecked.is_empty()).then(|| format!("Unchecked, since nothing reads their kernels: {}.", named(&unchecked))));
         lines.iter().try_for_each(|line| self.format.say(line))?;
 
         let missed = Vec::from_iter(behind.keys().chain(gone.iter().filter(|_| self.include_gone)).copied());
@@ -72,7 +74,7 @@ impl Wait {
             .cloned()
             .chain((!missed.is_empty()).then(|| format!("still waiting for {}", named(&missed))));
         let outcome = finished.map_err(|_| anyhow!("{}: {}", late(), printable(&Vec::from_iter(causes).join("; "))));
-        self.format.conclude(json!({"delivered": tally.delivered(), "behind": behind, "gone": gone}), outcome)
+        self.format.conclude(json!({"delivered": tally.delivered(), "behind": behind, "gone": gone, "unchecked": unchecked}), outcome)
     }
 
     async fn begin<'a>(&self, api: &'a Api) -> Result<Watch<'a>> {

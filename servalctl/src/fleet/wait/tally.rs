@@ -12,13 +12,15 @@ pub struct Tally {
     optional: Option<BTreeSet<String>>,
     /// Each machine that has confirmed, by its host and its agent.
     confirmed: HashSet<(String, Option<u32>)>,
+    /// Those of their hosts whose kernel nothing reads.
+    unchecked: BTreeSet<String>,
     /// Each host that has been seen, with why it is behind.
     seen: BTreeMap<String, Option<String>>,
 }
 
 impl Tally {
     pub fn new(expected: BTreeSet<String>, optional: Option<BTreeSet<String>>) -> Self {
-        Self { expected, optional, confirmed: HashSet::new(), seen: BTreeMap::new() }
+        Self { expected, optional, confirmed: HashSet::new(), unchecked: BTreeSet::new(), seen: BTreeMap::new() }
     }
 
     /// Takes one look at all replicas. Each comes with what it lacks itself.
@@ -32,13 +34,14 @@ impl Tally {
         }
         for (receipt, _) in all.clone().filter(|(receipt, _)| receipt.reach == Reach::Felix) {
             self.confirmed.insert(machine(receipt));
+            self.unchecked.extend(receipt.unchecked.then(|| receipt.host.clone()));
             self.seen.insert(receipt.host.clone(), None);
         }
         // A replica lists a tunnel that its agent has replaced for a while. Another machine with the name must confirm too.
         for (receipt, lack) in all.filter(|(receipt, _)| !self.confirmed.contains(&machine(receipt))) {
             let reason = lack.unwrap_or(match receipt.reach {
                 Reach::OldAgent => "its agent is too old to say what Felix has",
-                Reach::Agent => "its Felix has not taken everything from the agent",
+                Reach::Agent => "its Felix has not taken everything from the agent, or it has not enforced and stored that",
                 _ => "it has not read everything from the gateway",
             });
             let fault = receipt.fault.as_ref().map(|fault| format!(" ({fault})")).unwrap_or_default();
@@ -48,6 +51,11 @@ impl Tally {
 
     pub fn delivered(&self) -> usize {
         self.seen.values().filter(|reason| reason.is_none()).count()
+    }
+
+    /// Those whose Felix has everything, and of whose kernel nothing is known.
+    pub fn unchecked(&self) -> Vec<&str> {
+        self.unchecked.iter().map(String::as_str).collect()
     }
 
     /// Each with its reason.
@@ -63,7 +71,7 @@ impl Tally {
 
 #[test]
 fn a_host_that_leaves_stays_behind_and_a_replaced_tunnel_holds_nobody_up() {
-    let receipt = |host: &str, agent, reach| Receipt { host: host.into(), agent: Some(agent), reach, fault: None };
+    let receipt = |host: &str, agent, reach| Receipt { host: host.into(), agent: Some(agent), reach, ..Receipt::default() };
     let mut tally = Tally::new(["left", "moved", "off", "twins"].map(String::from).into(), Some([].into()));
     let mut look = |receipts: &[Receipt]| {
         tally.note([(receipts, None)].into_iter());

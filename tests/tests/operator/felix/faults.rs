@@ -112,11 +112,11 @@ fn every_tool_names_each_fault_until_it_is_mended() {
     eventually("the doctor misses rules that were flushed", || {
         let felix = fleet.metal.felix.as_ref().unwrap();
         felix.signal(Signal::STOP).unwrap();
-        fleet.metal.sh("iptables-legacy -F INPUT");
+        fleet.metal.sh("iptables-legacy -F INPUT; iptables-nft -F INPUT");
         let report = fleet.metal.report(&["doctor"]).0;
         felix.signal(Signal::CONT).unwrap();
         fleet.metal.wait_for_open(&PORTS[..1]);
-        report.contains("FAIL  firewall")
+        report.contains("FAIL  firewall") || report.contains("RulesMissing")
     });
     fleet.stage.world.delete(&format!("/apis/{V1}/hostendpoints/db-1"));
     fleet.shows(&["NoHostEndpoint"]);

@@ -115,7 +115,7 @@ fn joining_and_leaving_leave_the_host_as_it_was(version: &'static str) {
     metal.wait_for_open(&PORTS[..1]);
     assert_eq!(changes(&metal).into_iter().filter(|line| !line.contains(ACCOUNTING)).collect::<Vec<_>>(), [""; 0]);
     assert!(carries_tunnels(&metal));
-    assert_has(&metal.sh("ip6tables-legacy-save"), "cali-fh-any-interface");
+    assert_has(&metal.sh("ip6tables-legacy-save; ip6tables-nft-save"), "cali-fh-any-interface");
     assert!(!metal.sh("ss -Hltnp").contains("calico"), "Felix listens on a port");
     let log = metal.felix.as_ref().unwrap().log();
     assert!(!log.contains("Replacing invalid value") && metal.felix_starts == 1, "{log}");

@@ -36,7 +36,7 @@ fn no_policy_locks_a_host_out(version: &'static str) {
 
     let mut metal = Metal::join(version, &stage.enroll(&["db-1", "--interface=*", "--label=role=db"]));
     let agent = metal.agent();
-    metal.until("Felix has programmed the endpoint", |metal| metal.sh("iptables-legacy-save").contains("cali-fh-any"));
+    metal.until("Felix has programmed the endpoint", |metal| metal.rules().contains("cali-fh-any"));
     assert!(PORTS.iter().all(|port| metal.machine.is_open(*port)) && metal.reaches(elsewhere), "joining cut traffic");
     allow_only(&stage, PORTS[0]);
     metal.wait_for_open(&PORTS[..1]);
@@ -139,14 +139,15 @@ fn a_host_follows_the_gateway_to_a_new_address() {
     watch.was_never_open();
 
     // With neither DNS nor a gateway, a boot brings the same firewall and the same failsafes.
-    let failsafes = metal.host.felix_env()["FELIX_FAILSAFEOUTBOUNDHOSTPORTS"].clone();
+    let way = moved.https;
     drop((moved, name_server));
     let mut agent = agent;
     agent.signal(Signal::TERM).and_then(|()| agent.wait()).unwrap();
     metal.reboot(agent);
     let _agent = metal.agent();
     metal.wait_for_open(&PORTS[1..2]);
-    assert_eq!(metal.host.felix_env()["FELIX_FAILSAFEOUTBOUNDHOSTPORTS"], failsafes);
+    let _back = TcpListener::bind(way).unwrap();
+    assert!(metal.reaches(way));
 }
 
 /// What stands before an API server that hosts can reach.

@@ -3,6 +3,7 @@
 use std::{
     fs,
     net::{SocketAddr, TcpStream},
+    path::PathBuf,
     process::Command,
     sync::{
         Arc,
@@ -28,6 +29,13 @@ pub const HEALTH: &str = "127.0.0.1:5474";
 pub struct Metal {
     pub felix: Option<Process>,
     pub felix_starts: usize,
+    pub netfilter: Option<Process>,
+    /// Whether Felix is started as its unit does it, or with felix.env alone.
+    pub has_units: bool,
+    /// Another release's agent.
+    pub program: Option<PathBuf>,
+    /// The agent's `--health-listen`.
+    pub health: &'static str,
     pub version: &'static str,
     /// Shell commands that shape the files that each of the host's programs sees.
     pub mounts: String,
@@ -45,6 +53,10 @@ impl Metal {
         Self {
             felix: None,
             felix_starts: 0,
+            netfilter: None,
+            has_units: true,
+            program: None,
+            health: HEALTH,
             version,
             mounts: String::new(),
             host: Host::new(),
@@ -61,11 +73,15 @@ impl Metal {
 
     /// Cuts the power, and comes back with only what was on disk.
     pub fn reboot(&mut self, agent: Process) {
+        self.cut_power(agent);
+        self.machine = machine();
+    }
+
+    pub fn cut_power(&mut self, agent: Process) {
         drop(agent);
-        self.felix = None;
+        (self.felix, self.netfilter) = (None, None);
         fs::remove_dir_all(self.host.path("run")).unwrap();
         self.machine.unplug();
-        self.machine = machine();
     }
 
     /// Makes these programs absent.
@@ -78,7 +94,9 @@ impl Metal {
     fn mounted(&self, inner: &Command) -> Command {
         let mut command = Command::new("unshare");
         let script = format!("{}exec \"$0\" \"$@\"", self.mounts);
-        command.args(["--mount", "sh", "-ec", &script]).arg(inner.get_program()).args(inner.get_args());
+        let is_agent = inner.get_program().as_encoded_bytes().ends_with(b"serval-agent");
+        let program = self.program.as_deref().filter(|_| is_agent).unwrap_or(inner.get_program().as_ref());
+        command.args(["--mount", "sh", "-ec", &script]).arg(program).args(inner.get_args());
         command.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin");
         command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
         command
@@ -98,22 +116,31 @@ impl Metal {
         self.machine.inside(|| network::sh(script))
     }
 
+    /// The IPv4 rules of both back ends.
+    pub fn rules(&self) -> String {
+        self.sh("iptables-legacy-save; iptables-nft-save")
+    }
+
     pub fn agent(&self) -> Process {
-        let mut command = self.mounted(&self.host.command(&["run", "--health-listen", HEALTH]));
+        let mut command = self.mounted(&self.host.command(&["run", "--health-listen", self.health]));
         let agent = self.machine.inside(|| Process::spawn("serval-agent", &mut command).unwrap());
         // As under systemd, Felix starts only once the agent has written its settings.
         agent.wait_for(|log| (log.contains("listening") || log.contains("legacy mode")).then_some(())).unwrap();
         agent
     }
 
-    /// Starts Felix, as its unit does, if it is not running.
+    /// Starts Felix and what reads the kernel, as their units do, if they are not running.
     pub fn supervise(&mut self) {
+        if self.program.is_none() && !self.netfilter.as_mut().is_some_and(Process::is_running) {
+            let mut command = self.mounted(&self.host.command(&["netfilter"]));
+            self.netfilter = Some(self.machine.inside(|| Process::spawn("serval-netfilter", &mut command).unwrap()));
+        }
         if !self.felix.as_mut().is_some_and(Process::is_running) {
             // The unit ignores this command's failure too.
             let kept = self.scratch.path().join("dataplane.env");
             let mut before = self.host.command(&["keep-dataplane", &format!("--dataplane-file={}", kept.display())]);
             self.machine.inside(|| run(&mut self.mounted(before.envs(self.host.felix_env())))).ok();
-            let kept = fs::read_to_string(kept).unwrap_or_default();
+            let kept = fs::read_to_string(kept).ok().filter(|_| self.has_units).unwrap_or_default();
             let mut command = self.mounted(felix_command(self.version).envs(self.host.felix_env()));
             command.envs(kept.lines().filter_map(|line| line.split_once('=')));
             self.felix = Some(self.machine.inside(|| Process::spawn("calico-felix", &mut command).unwrap()));

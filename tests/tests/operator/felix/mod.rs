@@ -2,6 +2,7 @@
 
 mod boot;
 mod changing;
+mod closed;
 mod explaining;
 mod faults;
 mod groups;

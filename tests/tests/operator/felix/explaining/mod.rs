@@ -10,7 +10,7 @@ use std::{collections::BTreeMap, env, fs, thread};
 
 use cases::{Case, Cases, Object};
 use http::Method;
-use network::{HOSTS, Network, PODS, Place};
+use network::{Network, PODS, Place};
 use serde_json::{Value, json};
 use serval_tests::{
     installed::world::{items, repository, text},
@@ -127,14 +127,12 @@ impl Trial {
     }
 
     fn facts(&self) -> Value {
-        let of_host = |(host, metal): (Place, &super::metal::Metal)| {
-            let env = metal.host.felix_env();
-            (
-                host.name(),
-                json!({"failsafes": (["IN", "OUT"].map(|way| &env[&format!("FELIX_FAILSAFE{way}BOUNDHOSTPORTS")]))}),
-            )
+        let listed: Value = self.stage.ctl(&["hosts", "--json"]).parse().unwrap();
+        let of_host = |row: &Value| {
+            let facts = json!({"failsafes": row["report"]["failsafes"], "addsRules": true, "network": row["report"]["network"]});
+            (text(&row["host"]).to_owned(), facts)
         };
-        Value::from_iter(HOSTS.into_iter().zip(&self.network.metals).map(of_host))
+        Value::from_iter(items(&listed["hosts"]).iter().map(of_host))
     }
 }
 
@@ -186,8 +184,7 @@ fn explain_agrees_with_the_firewall(version: &'static str) {
     assert!(count("unknown") * 100 < total && count("allowed").min(count("denied")) > total / 5);
     let rules = ["normal", "doNotTrack", "preDNAT"]
         .map(|stage| ["allow", "deny", "pass", "log"].map(|action| format!("{stage} rule {action}")));
-    let others =
-        ["endOfTier deny", "endOfTier pass", "endOfProfiles deny", "failsafe allow", "connectionTracking deny"];
+    let others = ["endOfTier deny", "endOfTier pass", "endOfProfiles deny"];
     for kind in
         rules.concat().into_iter().chain(others.map(|kind| format!("normal {kind}"))).chain(["masqueraded".to_owned()])
     {

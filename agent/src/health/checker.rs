@@ -1,0 +1,150 @@
+//! Reads the kernel again and again, and tells the gateway when a change has been both enforced and stored.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serval_protocol::{health::Fault, message::SyncerType};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::{
+    Finding, Health,
+    kernel::{Expected, Kernel, PATIENCE},
+    stamps::Stamps,
+};
+use crate::{
+    felix::{self, sessions::Presence},
+    netfilter, systemd,
+};
+
+/// Besides whenever the rules change, or a Felix comes or goes.
+const LOOK_EVERY: Duration = Duration::from_secs(3);
+/// While Felix is writing rules: with `servalctl wait` waiting for them, and without.
+const WHEN_AWAITED: Duration = Duration::from_millis(40);
+const WHEN_PENDING: Duration = Duration::from_millis(300);
+/// For the disk, in one look.
+const STORE_PATIENCE: Duration = Duration::from_secs(2);
+/// With one of these, the host has not enforced a change, whatever Felix has done.
+const HINDRANCES: [Fault; 6] = [
+    Fault::InterfaceMissing,
+    Fault::RulesMissing,
+    Fault::SecondBackend,
+    Fault::RulesOutdated,
+    Fault::AddressUncovered,
+    Fault::Unchecked,
+];
+
+/// Probes that Felix has passed, and the version of the rules that has all that came before them.
+#[derive(Clone, Copy)]
+struct Awaited {
+    probes: u64,
+    version: u64,
+}
+
+pub struct Checker {
+    health: Arc<Health>,
+    stamps: Stamps,
+    awaited: Option<Awaited>,
+    confirmed: u64,
+    logged: Option<Vec<Finding>>,
+}
+
+impl Checker {
+    pub fn new(health: Arc<Health>) -> Self {
+        Self { health, stamps: Stamps::new(Instant::now()), awaited: None, confirmed: 0, logged: None }
+    }
+
+    pub async fn run(mut self) -> Infallible {
+        let health = self.health.clone();
+        let (mut passed, mut stored) = (health.local.hub(SyncerType::Felix).passed(), health.policy.findings());
+        loop {
+            let probes = *passed.borrow_and_update();
+            if probes > self.awaited.map_or(self.confirmed, |awaited| awaited.probes) {
+                let found = timeout(STORE_PATIENCE, health.policy.store_now()).await.unwrap_or_default();
+                self.awaited = found.is_stored.then_some(Awaited { probes, version: found.version }).or(self.awaited);
+            }
+            let version = stored.borrow_and_update().version;
+            let is_writing = self.read(version).await;
+            let findings = health.look();
+            self.confirm(&findings);
+            self.log(findings);
+            let pause = match (is_writing, self.awaited) {
+                (true, Some(_)) => WHEN_AWAITED,
+                (true, None) => WHEN_PENDING,
+                (false, _) => LOOK_EVERY,
+            };
+            tokio::select! {
+                () = sleep(pause) => {}
+                () = health.sessions.changed.notified() => {}
+                _ = passed.changed() => {}
+                _ = stored.changed() => {}
+            }
+        }
+    }
+
+    /// Returns whether Felix is about to write a stamp.
+    async fn read(&mut self, version: u64) -> bool {
+        let Health { state, policy, sessions, local, .. } = &*self.health;
+        let reading = match netfilter::ask(state).await {
+            Ok(Some(reading)) => reading,
+            unread => {
+                *self.health.kernel() = match unread {
+                    Err(error) => Kernel::Unreadable(format!("{error:#}")),
+                    _ if systemd::manages(state) => Kernel::Unreadable("serval-netfilter has not started".to_owned()),
+                    _ => Kernel::Unread,
+                };
+                return false;
+            }
+        };
+        felix::backend::follow(state, &reading);
+        let now = Instant::now();
+        let expected = Expected { reading: &reading, filters_ipv6: felix::env::filters_ipv6(state) };
+        let has_stamp = expected.has_stamp(&policy.wanted().stamp);
+        let mut outdated_since = None;
+        if let Presence::InSync { since } = sessions.presence(now) {
+            if has_stamp {
+                self.stamps.seen(since);
+            }
+            if has_stamp && self.stamps.issue(version, self.awaited.map(|awaited| awaited.version), now) {
+                policy.restamp();
+                local.hub(SyncerType::Felix).edit();
+            }
+            // A host with no rules that can carry a stamp gets its time from when it has some.
+            let has_rules = reading.felix.iter().any(|rules| !rules.interfaces.is_empty());
+            let earlier = if let Kernel::Read { outdated_since, .. } = *self.health.kernel() { outdated_since } else { None };
+            let pending = self.stamps.pending_since().map(|issued| issued.max(since));
+            let lost = earlier.filter(|_| has_rules).unwrap_or(now);
+            outdated_since = pending.map(|pending| pending.max(lost)).or((!has_stamp).then_some(lost));
+        }
+        *self.health.kernel() = Kernel::Read { reading, outdated_since };
+        let expects_rules = policy.rules().additions.is_some();
+        let is_recent = |since: Instant| now < since + PATIENCE;
+        expects_rules && outdated_since.is_some_and(is_recent) && (self.awaited.is_some() || self.health.covers_any())
+    }
+
+    fn confirm(&mut self, findings: &[Finding]) {
+        let Health { policy, local, .. } = &*self.health;
+        let is_hindered = policy.is_orphan() || findings.iter().any(|finding| HINDRANCES.contains(&finding.fault));
+        let has_nothing_to_show = policy.rules().additions.is_none() || matches!(*self.health.kernel(), Kernel::Unread);
+        let is_done = |awaited: &mut Awaited| has_nothing_to_show || self.stamps.has_settled(awaited.version);
+        if let Some(awaited) = self.awaited.take_if(|awaited| !is_hindered && is_done(awaited)) {
+            self.confirmed = awaited.probes;
+            local.hub(SyncerType::Felix).confirm(awaited.probes);
+        }
+    }
+
+    fn log(&mut self, findings: Vec<Finding>) {
+        if self.logged.as_ref() != Some(&findings) {
+            for Finding { fault, detail } in &findings {
+                warn!(fault = fault.name(), detail, "the host is not enforcing its policy");
+            }
+            if findings.is_empty() {
+                info!("the host has no fault");
+            }
+            self.logged = Some(findings);
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! What the kernel's rules say of the host, against what Felix was given.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use serval_netfilter::{FelixRules, Reading};
+use serval_protocol::health::Fault;
+
+use super::{Coverage, Finding};
+
+/// For Felix to write what it has been given.
+pub const PATIENCE: Duration = Duration::from_secs(8);
+
+#[derive(Debug, Clone, Default)]
+pub enum Kernel {
+    /// Nobody has started `serval-agent netfilter` on this host.
+    #[default]
+    Unread,
+    /// With the reason.
+    Unreadable(String),
+    Read {
+        reading: Reading,
+        /// Since when Felix has had a stamp that the kernel lacks.
+        outdated_since: Option<Instant>,
+    },
+}
+
+/// Felix's rules for the versions of IP that it is meant to filter.
+pub struct Expected<'e> {
+    pub reading: &'e Reading,
+    pub filters_ipv6: bool,
+}
+
+impl Expected<'_> {
+    fn versions(&self) -> impl Iterator<Item = bool> {
+        [false, true].into_iter().take(1 + usize::from(self.filters_ipv6))
+    }
+
+    fn hooked(&self, is_ipv6: bool) -> impl Iterator<Item = &FelixRules> {
+        self.reading.felix.iter().filter(move |rules| rules.is_hooked && rules.ipv6 == is_ipv6)
+    }
+
+    pub fn has_ipv6(&self) -> bool {
+        self.hooked(true).next().is_some()
+    }
+
+    pub fn has_stamp(&self, stamp: &str) -> bool {
+        self.versions().all(|is_ipv6| self.hooked(is_ipv6).any(|rules| rules.stamps.iter().eq([stamp])))
+    }
+
+    /// The first way in which a packet gets past the rules that `coverage` calls for.
+    pub fn gap(&self, coverage: &Coverage) -> Option<String> {
+        let of_version = |is_ipv6| {
+            let version = if is_ipv6 { "IPv6" } else { "IPv4" };
+            let gap = |rules: &FelixRules| {
+                let open = coverage.interfaces.keys().find(|interface| !rules.interfaces.contains(*interface));
+                let open = open.map(|interface| format!("Felix has no rules for the interface {interface}"));
+                let gap = rules.defects.first().cloned().or(open)?;
+                Some(format!("{gap} ({}, {version})", rules.backend.name()))
+            };
+            let gaps: Option<Vec<_>> = self.hooked(is_ipv6).map(gap).collect();
+            gaps.map(|gaps| gaps.into_iter().next().unwrap_or(format!("no {version} packet is led to Felix's rules")))
+        };
+        self.versions().filter(|_| !coverage.interfaces.is_empty()).find_map(of_version)
+    }
+
+    pub fn second_backend(&self) -> Option<Finding> {
+        let hooked = self.reading.felix.iter().filter(|rules| rules.is_hooked);
+        let names = Vec::from_iter(BTreeSet::from_iter(hooked.map(|rules| rules.backend.name())));
+        let detail = format!("Felix has rules in {}, and only one set follows policy", names.join(" and "));
+        (names.len() > 1).then_some(Finding { fault: Fault::SecondBackend, detail })
+    }
+}
+
+impl Kernel {
+    pub fn reading(&self) -> Option<&Reading> {
+        if let Self::Read { reading, .. } = self { Some(reading) } else { None }
+    }
+
+    pub fn findings(&self, coverage: &Coverage, filters_ipv6: bool, now: Instant) -> Vec<Finding> {
+        let (reading, outdated_since) = match self {
+            Self::Unread => return Vec::new(),
+            Self::Unreadable(cause) => {
+                let detail = format!("nothing checks the kernel's rules, which stay as they are: {cause}");
+                return vec![Finding { fault: Fault::Unchecked, detail }];
+            }
+            Self::Read { reading, outdated_since } => (reading, outdated_since),
+        };
+        let expected = Expected { reading, filters_ipv6 };
+        let is_late = outdated_since.is_some_and(|since| now >= since + PATIENCE) && !coverage.interfaces.is_empty();
+        let late = || {
+            let detail = format!("Felix has not written a change that it was given over {PATIENCE:?} ago");
+            is_late.then_some(Finding { fault: Fault::RulesOutdated, detail })
+        };
+        let missing = expected.gap(coverage).map(|detail| Finding { fault: Fault::RulesMissing, detail });
+        missing.or_else(late).into_iter().chain(expected.second_backend()).collect()
+    }
+}

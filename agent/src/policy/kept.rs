@@ -1,0 +1,92 @@
+//! The last good version of each object that is still in the API, and that Typha has discarded as invalid.
+//!
+//! A replica keeps such a version itself, but only one that it has seen. On any other, the object is simply absent. The
+//! controller names those objects in the beacon, which tells that absence from a deletion.
+
+use std::collections::BTreeMap;
+
+use serval_protocol::{Entry, freshness::Beacon, keys::KeyFormat};
+use serval_scope::{Key, Rank};
+
+use super::View;
+
+#[derive(Debug, Clone, Default)]
+pub struct Kept(BTreeMap<Box<[u8]>, Entry>);
+
+/// Whether a key can leave a scope because a policy has. It then has to stay with that policy.
+fn is_companion(key: &[u8]) -> bool {
+    let key = Key::parse(key);
+    key.rank(None) == Rank::Member || matches!(key, Key::ProfileLabels(_))
+}
+
+impl Kept {
+    pub fn new(entries: Vec<Entry>) -> Self {
+        Self(entries.into_iter().map(|entry| (entry.key().into(), entry)).collect())
+    }
+
+    pub fn entries(&self) -> Vec<Entry> {
+        self.0.values().cloned().collect()
+    }
+
+    /// Takes the changes from `before` to `after`, and returns those that Felix gets. `format` is that of `after`.
+    pub fn filter(&mut self, changes: Vec<Entry>, before: &View, after: &View, format: Option<KeyFormat>) -> Vec<Entry> {
+        let is_deleted = |entry: &Entry| entry.value().is_empty() && after.get(entry.key()).is_none();
+        let has_new_beacon = changes.iter().any(|entry| entry.key() == Beacon::KEY);
+        if self.0.is_empty() && !changes.iter().any(is_deleted) {
+            return changes;
+        }
+        let discarded = after.discarded();
+        // Felix takes two spellings for one policy, and would lose it with the deletion of either.
+        let is_invalid = |key: &[u8]| discarded.names(key) && KeyFormat::of(key).is_none_or(|own| Some(own) == format);
+        let loses_one = changes.iter().any(|entry| is_deleted(entry) && is_invalid(entry.key()));
+        let keeps_companions = loses_one && after.evidence.revisions.of_scope;
+
+        let mut passed = Vec::with_capacity(changes.len());
+        for change in changes {
+            let stays = is_deleted(&change) && (is_invalid(change.key()) || keeps_companions && is_companion(change.key()));
+            match before.get(change.key()).filter(|_| stays) {
+                Some(last) => _ = self.0.insert(last.key().into(), last.clone()),
+                None => {
+                    self.0.remove(change.key());
+                    passed.push(change);
+                }
+            }
+        }
+        if has_new_beacon || passed.iter().any(|entry| KeyFormat::of(entry.key()).is_some()) {
+            let keeps_any = self.0.keys().any(|key| is_invalid(key));
+            let ended = self.0.extract_if(.., |key, _| !(is_invalid(key) || keeps_any && is_companion(key)));
+            let mut ended = Vec::from_iter(ended.map(|(_, entry)| entry.deletion()));
+            ended.sort_by_key(|entry| Key::parse(entry.key()).rank(None).position(true));
+            passed.extend(ended);
+        }
+        passed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serval_enrollment::discarded_label;
+
+    use super::*;
+
+    const POLICY: &str = "/calico/v1/policy/GlobalNetworkPolicy//db";
+    const OTHER: &str = "/calico/v1/policy/GlobalNetworkPolicy//other";
+
+    #[test]
+    fn a_policy_stays_only_while_the_beacon_names_it() {
+        let naming = format!(r#"{{"pcsa.{}":"true"}}"#, discarded_label("GlobalNetworkPolicy", "db"));
+        let beacon = str::from_utf8(Beacon::KEY).unwrap();
+        let (mut kept, mut held) = (Kept::default(), View::holding(&[(POLICY, "good"), (OTHER, "good")]));
+        let mut step = |pairs: &[(&str, &str)]| {
+            let latest = View::holding(pairs);
+            let passed = kept.filter(held.changes_to(&latest), &held, &latest, Some(KeyFormat::Modern));
+            held = latest.keeping(kept.entries());
+            let passed = passed.iter().filter(|entry| entry.key() != Beacon::KEY);
+            Vec::from_iter(passed.map(|it| format!("{}={}", it.key().escape_ascii(), it.value().escape_ascii())))
+        };
+        assert_eq!(step(&[(beacon, &naming)]), [format!("{OTHER}=")]);
+        assert_eq!(step(&[(beacon, &naming), (POLICY, "mended")]), [format!("{POLICY}=mended")]);
+        assert_eq!(step(&[(beacon, &naming)]), [""; 0]);
+        assert_eq!(step(&[(beacon, "{}")]), [format!("{POLICY}=")]);
+    }
+}

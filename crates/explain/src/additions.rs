@@ -1,0 +1,155 @@
+//! What the agent adds to a host's policy, as keys and values in Typha's spelling.
+//!
+//! Felix accepts its failsafe ports outright, past the host's own firewall. What a policy allows must still pass that
+//! firewall. So Felix gets no failsafes, and gets these policies in a first and a last tier instead.
+//!
+//! The policies' keys are in the older format, which every Felix reads.
+
+use serde_json::{Map, Value, json};
+use serval_enrollment::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL};
+use serval_scope::{ADDED_TIERS, Key, Labels, value};
+
+use crate::{
+    cluster::parse,
+    failsafe::{self, Failsafe},
+    packet::Direction,
+};
+
+/// The HostEndpoint that takes loopback out of one on `*`. No object of Kubernetes can have a capital in its name.
+pub const LOOPBACK_ENDPOINT: &str = "Serval-loopback";
+const LOOPBACK_LABEL: &str = "serval/loopback";
+/// Every pod has both of these labels.
+const NO_POD: &str = "!(has(projectcalico.org/namespace) && has(projectcalico.org/orchestrator))";
+const VRRP: u8 = 112;
+const IGMP: u8 = 2;
+/// Multicast listeners' queries and reports, and the discovery of routers and neighbours.
+const NEIGHBOUR_TYPES: [u8; 8] = [130, 131, 132, 133, 134, 135, 136, 143];
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Additions {
+    host: String,
+    /// Inbound, then outbound.
+    failsafes: [Vec<Failsafe>; 2],
+    frees_loopback: bool,
+    closes_forwarding: bool,
+    has_floating_address: bool,
+}
+
+impl Additions {
+    /// `failsafes` are in Felix's spelling, and `endpoints` are the values of the host's own HostEndpoints.
+    pub fn new<'v>(host: &str, failsafes: &[String; 2], endpoints: impl Iterator<Item = &'v [u8]>) -> Self {
+        let read = |value| Some((parse::<Value>(value)?["name"].take(), value::Endpoint::parse(value)?.labels));
+        let endpoints: Vec<(Value, Labels)> = endpoints.filter_map(read).collect();
+        let is_for = |interface: &str| endpoints.iter().any(|(name, _)| name == interface);
+        let mut labels = endpoints.iter().flat_map(|(_, labels)| labels.iter());
+        let list = |text: &String| failsafe::split(text).iter().filter_map(|entry| Failsafe::parse(entry)).collect();
+        Self {
+            host: host.to_owned(),
+            failsafes: failsafes.each_ref().map(list),
+            frees_loopback: is_for("*") && !is_for("lo"),
+            closes_forwarding: labels.clone().any(|label| label == (FORWARDING_LABEL, FORWARDING_CLOSED)),
+            has_floating_address: labels.any(|(name, _)| name.starts_with(FLOATING_LABEL_PREFIX)),
+        }
+    }
+
+    /// Each comes after those that it refers to. Felix writes `stamp`, a name and a value, into the kernel as a comment.
+    pub fn entries(&self, stamp: Option<(&str, &str)>) -> Vec<(String, String)> {
+        let [first, last] = ADDED_TIERS;
+        let tier = |name: &str, value: Value| (format!("/calico/v1/policy/tier/{name}/metadata"), value);
+        let policy = |tier: &str, name: &str, order: u8, selector: &str, mut value: Value| {
+            (value["tier"], value["order"]) = (json!(tier), json!(order));
+            value["selector"] = json!(format!("{selector} && {NO_POD}"));
+            (format!("/calico/v1/policy/tier/{tier}/policy/Serval.{name}"), value)
+        };
+        let both = |inbound: &str, outbound: &str| {
+            json!({"inbound_rules": [{"action": inbound}], "outbound_rules": [{"action": outbound}]})
+        };
+
+        let mut outbound = self.essentials(Direction::Egress, "allow");
+        if let Some((name, value)) = stamp {
+            // These two are DHCP's, one for each version of IP.
+            outbound[..2].iter_mut().for_each(|rule| rule["metadata"] = json!({"annotations": {name: value}}));
+        }
+        let essentials =
+            json!({"inbound_rules": self.essentials(Direction::Ingress, "allow"), "outbound_rules": outbound});
+        let mut entries = vec![
+            tier(first, json!({"order": f64::MIN, "defaultAction": "Pass"})),
+            policy(first, "essentials", 2, "all()", essentials),
+        ];
+        if self.closes_forwarding {
+            let closed = format!("{FORWARDING_LABEL} == '{FORWARDING_CLOSED}'");
+            // Whatever is forwarded comes in first, and is judged there. Without an Allow on its way out, Felix would
+            // hold a translated packet to the rules for the host's own traffic.
+            let mut forwarded = both("deny", "allow");
+            forwarded["apply_on_forward"] = json!(true);
+            entries.extend([
+                // A tier that has no order comes after all that have one.
+                tier(last, json!({"defaultAction": "Pass"})),
+                // A policy for forwarded traffic applies to the host's own too, which belongs to its profiles.
+                policy(last, "not-forwarded", 1, &closed, both("next-tier", "next-tier")),
+                policy(last, "forwarded", 2, &closed, forwarded),
+            ]);
+        }
+        if self.frees_loopback {
+            let loopback = format!("has({LOOPBACK_LABEL})");
+            // An interface with no preDNAT policy of its own would get those of `*`.
+            let early = json!({
+                "pre_dnat": true, "apply_on_forward": true, "types": ["ingress"], "inbound_rules": [{"action": "allow"}],
+            });
+            entries.extend([
+                policy(first, "loopback", 1, &loopback, both("allow", "allow")),
+                policy(first, "loopback-early", 1, &loopback, early),
+                (
+                    format!("/calico/v1/host/{}/endpoint/{LOOPBACK_ENDPOINT}", self.host),
+                    json!({"name": "lo", "labels": {LOOPBACK_LABEL: "true"}}),
+                ),
+            ]);
+        }
+        entries.into_iter().map(|(key, value)| (key, value.to_string())).collect()
+    }
+
+    /// The value that a doNotTrack or preDNAT policy must have to leave the essentials and loopback alone. Those run before
+    /// any tier of ordinary policies. `None` for any other key.
+    pub fn sparing(&self, key: &[u8], value: &[u8]) -> Option<String> {
+        let has = |field: &[u8]| memchr::memmem::find(value, field).is_some();
+        if !key.starts_with(b"/calico/v1/policy/") || !(has(b"\"untracked\"") || has(b"\"pre_dnat\"")) {
+            return None;
+        }
+        let mut policy: Map<String, Value> = parse(value).filter(|_| Key::parse(key) == Key::Policy)?;
+        let is_untracked = policy.get("untracked") == Some(&Value::Bool(true));
+        if !is_untracked && policy.get("pre_dnat") != Some(&Value::Bool(true)) {
+            return None;
+        }
+        let lists = [("inbound_rules", Direction::Ingress), ("outbound_rules", Direction::Egress)];
+        for (field, direction) in lists.into_iter().take(1 + usize::from(is_untracked)) {
+            let own = policy.get(field).and_then(Value::as_array).cloned().unwrap_or_default();
+            policy.insert(field.to_owned(), [self.spared(direction, is_untracked), own].concat().into());
+        }
+        let selector = policy.get("selector").and_then(Value::as_str).filter(|text| !text.trim().is_empty());
+        let selector = format!("({}) && !has({LOOPBACK_LABEL})", selector.unwrap_or("all()"));
+        policy.insert("selector".to_owned(), selector.into());
+        Some(Value::Object(policy).to_string())
+    }
+
+    /// The rules that pass packets on, past a doNotTrack or preDNAT policy. The first kind meets replies too.
+    pub(crate) fn spared(&self, direction: Direction, with_replies: bool) -> Vec<Value> {
+        let answered = self.failsafes[direction.opposite() as usize].iter().filter(|_| with_replies);
+        let replies = answered.map(|failsafe| failsafe.rule("next-tier", direction, true));
+        self.essentials(direction, "next-tier").into_iter().chain(replies).collect()
+    }
+
+    fn essentials(&self, direction: Direction, action: &str) -> Vec<Value> {
+        // The server's port alone would let any packet that claims it reach any service.
+        let dhcp = [(4, 67, 68), (6, 547, 546)].map(|(version, server, client)| {
+            let (from, to) = if direction == Direction::Ingress { (server, client) } else { (client, server) };
+            json!({"ip_version": version, "protocol": "udp", "src_ports": [from], "dst_ports": [to]})
+        });
+        let neighbours = NEIGHBOUR_TYPES.map(|kind| json!({"ip_version": 6, "protocol": "icmpv6", "icmp_type": kind}));
+        let floating = [json!({"protocol": VRRP}), json!({"ip_version": 4, "protocol": IGMP})];
+        let fixed = dhcp.into_iter().chain(neighbours).chain(floating.into_iter().filter(|_| self.has_floating_address));
+        let mut rules = Vec::from_iter(fixed);
+        rules.iter_mut().for_each(|rule| rule["action"] = json!(action));
+        rules.extend(self.failsafes[direction as usize].iter().map(|failsafe| failsafe.rule(action, direction, false)));
+        rules
+    }
+}

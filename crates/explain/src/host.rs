@@ -1,0 +1,263 @@
+//! A host's side of a connection: the interfaces that it may use, and the ports that are sent elsewhere.
+
+use std::net::IpAddr;
+
+use serval_listing::{Network, Translation};
+
+use crate::{
+    Additions, Cause, Cluster, HostFacts, Side, Stage, Step, Verdict,
+    additions::LOOPBACK_ENDPOINT,
+    connection::Inquiry,
+    endpoint::{Endpoint, Unreadable, host_in},
+    failsafe::{self, Failsafe},
+    firewall::Route,
+    packet::{Direction, End, Packet},
+    peer::{Peer, listed},
+    policy::Policy,
+};
+
+const NON_CLUSTER_HOST: (&str, &str) = ("hostendpoint.projectcalico.org/type", "nonclusterhost");
+
+impl Cluster<'_> {
+    /// What the agent of `host` adds. One that has said nothing is taken to be current, and to have the cluster's lists.
+    pub(crate) fn additions(&self, host: &str, facts: Option<&HostFacts>) -> Option<Additions> {
+        let own = || self.host_endpoints.iter().filter(|(key, _)| host_in(key) == host);
+        let is_labelled = |pair: &_| self.endpoint(*pair).is_ok_and(|it| it.has_label(NON_CLUSTER_HOST));
+        let adds = facts.map_or_else(|| own().any(is_labelled), |facts| facts.adds_rules);
+        let lists = || self.failsafe_lists(host, facts, failsafe::AGENT_DEFAULTS);
+        adds.then(|| Additions::new(host, &lists(), own().map(|(_, value)| *value)))
+    }
+
+    fn failsafe_lists(&self, host: &str, facts: Option<&HostFacts>, defaults: [&str; 2]) -> [String; 2] {
+        let of_cluster = |at: usize| self.setting(host, failsafe::SETTINGS[at]).unwrap_or(defaults[at]).to_owned();
+        facts.and_then(|facts| facts.failsafes.clone()).unwrap_or_else(|| [0, 1].map(of_cluster))
+    }
+
+    /// All that selects one of a host's `endpoints`, staged policies too, in the order in which a packet meets them.
+    pub(crate) fn policies_at(
+        &self,
+        endpoint: &Endpoint,
+        endpoints: &[Endpoint],
+        additions: Option<&Additions>,
+    ) -> Result<Vec<Policy>, Unreadable> {
+        let mut policies = self.policies_with(endpoint, additions)?;
+        // An interface that has no preDNAT policy of its own, not even a staged one, gets those of `*`.
+        let is_pre_dnat = |policy: &Policy| policy.stage() == Stage::PreDnat && policy.governs(Direction::Ingress);
+        let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
+        if let Some(everywhere) = everywhere.filter(|_| !policies.iter().any(is_pre_dnat)) {
+            policies.extend(self.policies_of(everywhere)?.into_iter().filter(is_pre_dnat));
+        }
+        Ok(policies)
+    }
+
+    /// The policies of one HostEndpoint, with those that the agent adds.
+    pub(crate) fn policies_with(
+        &self,
+        endpoint: &Endpoint,
+        additions: Option<&Additions>,
+    ) -> Result<Vec<Policy>, Unreadable> {
+        let mut policies = if endpoint.name == LOOPBACK_ENDPOINT { Vec::new() } else { self.policies_of(endpoint)? };
+        // Felix has no untracked rules for `*`.
+        policies.retain(|policy| policy.stage() != Stage::Untracked || !endpoint.is_on_every_interface());
+        if let Some(additions) = additions {
+            policies.extend(read_added(additions, |added| added.policies_of(endpoint))?);
+            Policy::sort(&mut policies);
+        }
+        Ok(policies)
+    }
+}
+
+fn read_added<T>(additions: &Additions, read: impl FnOnce(&Cluster<'_>) -> T) -> T {
+    let entries = additions.entries(None);
+    read(&Cluster::read(entries.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes()))))
+}
+
+/// The endpoint for loopback, if the agent adds one.
+pub(crate) fn added_endpoints(host: &str, additions: Option<&Additions>) -> Result<Vec<Endpoint>, Unreadable> {
+    additions.map_or(Ok(Vec::new()), |additions| read_added(additions, |added| added.endpoints_of(host)))
+}
+
+impl Inquiry<'_> {
+    pub(crate) fn at_host(
+        &self,
+        host: &str,
+        endpoints: &[Endpoint],
+        other: &Peer,
+        direction: Direction,
+        packet: &Packet<'_>,
+    ) -> Result<Side, Unreadable> {
+        let facts = self.question.hosts.get(host);
+        if other.pod().is_some_and(|pod| pod.host == host) {
+            return Ok(Side::unknown("a node's own settings decide its traffic with its pods"));
+        }
+        if let Some(cause) = facts.and_then(|facts| facts.diverges.as_ref()) {
+            return Ok(Side::unknown(format!("its firewall is not the one that policy describes: {cause}")));
+        }
+        let additions = self.cluster.additions(host, facts);
+        let Some(failsafes) = self.felixs_failsafes(host, additions.is_some()) else {
+            return Ok(Side::unknown("its failsafe ports are malformed"));
+        };
+        let network = facts.and_then(|facts| facts.network.as_ref());
+        let added = added_endpoints(host, additions.as_ref())?;
+        let is_to_itself = other.host() == Some(host);
+        let candidates = match (is_to_itself, direction) {
+            _ if self.is_ipv6 && network.is_some_and(|network| network.has_unfiltered_ipv6) => vec![None],
+            (true, _) => {
+                let named = |interface| endpoints.iter().chain(&added).find(|it| it.interface == interface);
+                vec![named("lo").or(named("*"))]
+            }
+            (_, Direction::Egress) => self.filters(endpoints, network, &packet.source, &packet.destination),
+            (_, Direction::Ingress) => self.filters(endpoints, network, &packet.destination, &packet.source),
+        };
+        let translations = network.iter().flat_map(|network| &network.translations);
+        let is_arriving = direction == Direction::Ingress && !is_to_itself;
+        let translations = Vec::from_iter(translations.filter(|it| is_arriving && may_translate(it, packet)));
+
+        let mut sides = Vec::new();
+        for candidate in candidates {
+            let Some(endpoint) = candidate else {
+                let detail = "no HostEndpoint covers the connection's interface, so nothing is filtered".to_owned();
+                sides.push(Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail));
+                continue;
+            };
+            let policies = self.cluster.policies_at(endpoint, endpoints, additions.as_ref())?;
+            let through = |route: Route<'_>| {
+                let firewall = self.firewall(endpoint, self.in_force(&policies).collect(), &failsafes, additions.as_ref());
+                Side { endpoint: Some(endpoint.name.clone()), ..Side::through(firewall, direction, packet, route) }
+            };
+            let mut side = through(Route::Direct);
+            for translation in &translations {
+                self.translate(&mut side, translation, network, packet, through)?;
+            }
+            sides.push(side);
+        }
+        if !translations.is_empty()
+            && let Some(cause) = self.why_forwarding_may_drop(endpoints, additions.as_ref())?
+        {
+            sides.iter_mut().for_each(|side| side.doubt(cause.clone(), true));
+        }
+        if sides.iter().all(|side| side.verdict == sides[0].verdict) {
+            return Ok(sides.swap_remove(0));
+        }
+        let each =
+            sides.iter().map(|side| format!("{} through {}", side.verdict, side.endpoint.as_deref().unwrap_or("none")));
+        Ok(Side::unknown(format!("it depends on the interface, and is {}", listed(each))))
+    }
+
+    /// A translation may have conditions that were not reported, so the verdict stands only if it is the same both ways.
+    fn translate(
+        &self,
+        side: &mut Side,
+        translation: &Translation,
+        network: Option<&Network>,
+        packet: &Packet<'_>,
+        through: impl Fn(Route<'_>) -> Side,
+    ) -> Result<(), Unreadable> {
+        let address = translation.to_address;
+        let members = self.cluster.members(address, packet.is_ipv6)?;
+        let ports = translation.to_ports.map(|(first, last)| first..=last).or(packet.destination.ports.clone());
+        let after = Packet { destination: End { address, ports, members: &members }, ..packet.clone() };
+        let is_own = |address: IpAddr| address.is_loopback() || network.is_some_and(|it| it.addresses.contains_key(&address));
+        let may_be_own = address.is_none_or(|it| is_own(it) || network.is_some_and(|all| all.may_have_unlisted(it)));
+        let routes = [
+            (may_be_own, Route::Redirected(&after), "redirects"),
+            (!address.is_some_and(is_own), Route::Forwarded(&after), "forwards"),
+        ];
+        for (_, route, verb) in routes.into_iter().filter(|(is_possible, ..)| *is_possible) {
+            let translated = through(route);
+            let target = address.map_or("another address".to_owned(), |address| address.to_string());
+            let port = translation.to_ports.filter(|(first, last)| first == last).map(|it| format!(" port {}", it.0));
+            let detail = format!(
+                "a NAT rule may apply, with which the host {verb} it to {target}{}, and then it is {}",
+                port.unwrap_or_default(),
+                translated.verdict
+            );
+            match translated.verdict == side.verdict {
+                true => side.steps.push(Step { detail, ..Step::default() }),
+                false => side.doubt(detail, false),
+            }
+        }
+        Ok(())
+    }
+
+    /// A forwarded packet also meets the policies of the interface by which it leaves, which is not known.
+    fn why_forwarding_may_drop(
+        &self,
+        endpoints: &[Endpoint],
+        additions: Option<&Additions>,
+    ) -> Result<Option<String>, Unreadable> {
+        for endpoint in endpoints {
+            let policies = self.cluster.policies_with(endpoint, additions)?;
+            let forwarding = || self.in_force(&policies).filter(|it| it.stage() == Stage::Normal && it.applies_on_forward());
+            // With no rule that allows it out, Felix holds a translated packet to the rules for the host's own traffic.
+            let is_let_out = forwarding().any(Policy::is_added);
+            let is_in_the_way = |it: &&Policy| !it.is_added() && (it.governs(Direction::Egress) || !is_let_out);
+            if let Some(policy) = forwarding().find(is_in_the_way) {
+                return Ok(Some(format!("the policy {} may drop it on its way out of the host", policy.key.name)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The HostEndpoints that may be the one for the connection's interface. `None` stands for an open interface.
+    ///
+    /// A host takes a packet for any of its addresses on any interface, so the way to the peer counts too.
+    fn filters<'e>(
+        &self,
+        endpoints: &'e [Endpoint],
+        network: Option<&Network>,
+        own: &End<'_>,
+        peer: &End<'_>,
+    ) -> Vec<Option<&'e Endpoint>> {
+        let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
+        let specific =
+            || endpoints.iter().filter(|endpoint| !endpoint.is_on_every_interface() && endpoint.interface != "lo");
+        let winner = |of: &'e Endpoint| {
+            specific().find(|it| it.name == of.name || !of.interface.is_empty() && it.interface == of.interface)
+        };
+        if let Some(network) = network {
+            let named = |name: &Option<String>| specific().find(|it| Some(&it.name) == name.as_ref()).or(everywhere);
+            let known = own.address.and_then(|address| network.addresses.get(&address));
+            let (Some(of_address), Some(routes)) = (known, &network.routes) else {
+                return specific().map(winner).chain([everywhere]).collect();
+            };
+            let leads_there = |route: &ipnet::IpNet| {
+                peer.address.map_or(route.addr().is_ipv6() == self.is_ipv6, |address| route.contains(&address))
+            };
+            let ways = routes.iter().filter(|(route, _)| leads_there(route));
+            let longest = ways.clone().map(|(route, _)| route.prefix_len()).max();
+            let ways = ways.filter(|(route, _)| peer.address.is_none() || Some(route.prefix_len()) == longest);
+            return [of_address].into_iter().chain(ways.map(|(_, name)| name)).map(named).collect();
+        }
+        if let Some(listing) = specific().find(|endpoint| own.address.is_some_and(|address| endpoint.has(address))) {
+            return vec![winner(listing)];
+        }
+        let lists_others = |endpoint: &Endpoint| endpoint.addresses().any(|other| other.is_ipv6() == self.is_ipv6);
+        let mut possible = Vec::from_iter(specific().filter(|endpoint| !lists_others(endpoint)).map(winner));
+        if possible.is_empty() || everywhere.is_some() {
+            possible.push(everywhere);
+        }
+        possible
+    }
+
+    /// `None` if a list is malformed.
+    fn felixs_failsafes(&self, host: &str, has_additions: bool) -> Option<[Vec<Failsafe>; 2]> {
+        if has_additions {
+            return Some(Default::default());
+        }
+        let [inbound, outbound] = self
+            .cluster
+            .failsafe_lists(host, self.question.hosts.get(host), failsafe::DEFAULTS)
+            .map(|text| failsafe::split(&text).iter().map(|entry| Failsafe::parse(entry)).collect::<Option<_>>());
+        Some([inbound?, outbound?])
+    }
+}
+
+fn may_translate(translation: &Translation, packet: &Packet<'_>) -> bool {
+    let End { address, ports, .. } = &packet.destination;
+    let overlaps = |(first, last)| ports.as_ref().is_some_and(|ports| first <= *ports.end() && *ports.start() <= last);
+    translation.ipv6 == packet.is_ipv6
+        && translation.protocol.is_none_or(|protocol| protocol == packet.protocol.0)
+        && translation.address.zip(*address).is_none_or(|(matched, address)| matched == address)
+        && translation.ports.is_none_or(overlaps)
+}

@@ -1,0 +1,120 @@
+//! What an agent says of its host, besides its faults. All of it is the host's own claim.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::Translation;
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct HostReport {
+    /// The inbound and outbound ports that no policy can close, in the spelling of Felix's failsafes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub failsafes: Option<[String; 2]>,
+    /// The endpoint that the agent has kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub endpoint: Option<String>,
+    /// The fingerprints of the CAs that the agent trusts. It is empty if it trusts the public ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trusts: Option<Vec<String>>,
+    /// Why the agent has not followed the cluster's endpoint or CAs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stuck: Option<String>,
+    /// `None` from an agent that adds no rules of its own, and leaves the failsafes to Felix.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub firewall: Option<FirewallState>,
+    /// What strangers can reach although no policy names it, such as `interface eth1`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub uncovered: Vec<String>,
+    /// Why the firewall is not the one that the cluster's policy describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diverges: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network: Option<Network>,
+}
+
+/// The part of a report that a replica counts.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FirewallState {
+    pub exposure: Exposure,
+    /// The host was closed, and has ceased to be so within the last hour.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub opened: bool,
+    /// The stored copy cannot be written, so a boot would bring older rules.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unstored: bool,
+}
+
+/// What becomes of a stranger's connection that no rule names.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Exposure {
+    /// It is let in on every interface.
+    Open,
+    /// It is dropped on some interface, and let in on another or forwarded.
+    PartlyClosed,
+    Closed,
+    /// Nothing reads the kernel's rules.
+    #[default]
+    #[serde(other)]
+    Unchecked,
+}
+
+impl Exposure {
+    pub const ALL: [Self; 4] = [Self::Open, Self::PartlyClosed, Self::Closed, Self::Unchecked];
+
+    /// One word, for tables and metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Open => "open",
+            Self::PartlyClosed => "partly-closed",
+            Self::Closed => "closed",
+            Self::Unchecked => "unchecked",
+        }
+    }
+}
+
+/// The ways into a host. An `Option<String>` is the HostEndpoint that is for an interface alone, if there is one.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Network {
+    /// Each address with the HostEndpoint of its interface.
+    pub addresses: BTreeMap<IpAddr, Option<String>>,
+    /// Ranges that hold the addresses for which there was no room.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_addresses: Vec<IpNet>,
+    /// Each route with the HostEndpoint of its interface. `None` if they are too many.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub routes: Option<Vec<(IpNet, Option<String>)>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub translations: Vec<Translation>,
+    /// Felix has been told to leave IPv6 alone.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_unfiltered_ipv6: bool,
+}
+
+impl HostReport {
+    /// Reads no more of a report than this part.
+    pub fn firewall_in(text: &str) -> Option<FirewallState> {
+        #[derive(Deserialize)]
+        struct Part {
+            firewall: Option<FirewallState>,
+        }
+        serde_json::from_str::<Part>(text).ok()?.firewall
+    }
+
+    /// Whether a report's text may claim `address`. It spares parsing those of a whole fleet.
+    pub fn may_claim(text: &str, address: IpAddr) -> bool {
+        text.contains(&format!("\"{address}\":")) || text.contains("\"otherAddresses\"")
+    }
+}
+
+impl Network {
+    /// Whether the address may be among those that are not listed one by one.
+    pub fn may_have_unlisted(&self, address: IpAddr) -> bool {
+        !self.addresses.contains_key(&address) && self.other_addresses.iter().any(|range| range.contains(&address))
+    }
+}
