@@ -44,18 +44,19 @@ need curl apt curl
 need faketime apt faketime
 need haproxy apt haproxy
 need ip apt iproute2
+need ipset apt ipset
+need iptables-legacy apt iptables
 need microsocks apt microsocks
+need nft apt nftables
 need nginx apt nginx-light
 need openssl apt openssl
 need promtool apt prometheus
+need setpriv apt util-linux
 need squid apt squid-openssl
 need strace apt strace
 if [[ -n ${CALICO_BIN:-} ]]; then
   need conntrack apt conntrack
   need dnsmasq apt dnsmasq-base
   need socat apt socat
-  need ipset apt ipset
-  need iptables-legacy apt iptables
-  need nft apt nftables
   need ping apt iputils-ping
 fi

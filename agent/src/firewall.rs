@@ -1,15 +1,16 @@
 //! Felix's rules and sets in the kernel. Reading them takes root's capabilities, so only commands do, never the service.
 
 use std::{
+    collections::BTreeSet,
     fs,
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
-use rustix::thread::CapabilitySet;
+use anyhow::{Context, Result, bail, ensure};
+use serval_netfilter::{Backend, Reading};
 use tokio::time::{error::Elapsed, sleep};
 
-use crate::{calico, machine, say, settings};
+use crate::{calico, machine, netfilter, say, settings};
 
 /// A HostEndpoint's name for every interface.
 pub const EVERY_INTERFACE: &str = "*";
@@ -31,68 +32,27 @@ pub fn has_tools() -> bool {
     has("ipset") && ["iptables-restore", "iptables-nft-restore", "iptables-legacy-restore"].into_iter().any(has)
 }
 
-/// The kernel's IPv4 rules, as each program that is installed prints them.
-pub struct Rules {
-    iptables: Vec<String>,
-    nftables: String,
-}
-
-impl Rules {
-    pub async fn read() -> Result<Self> {
-        let mut iptables = Vec::new();
-        for program in IPTABLES.iter().filter(|name| !name.contains('6')) {
-            iptables.extend(list(&format!("{program}-save"), &[]).await?);
-        }
-        let tables = list("nft", &["list", "tables"]).await?;
-        ensure!(!iptables.is_empty(), NO_TOOLS);
-        let nftables = match felix_tables(&tables.unwrap_or_default()).any(|name| name == NFT_TABLES[0]) {
-            true => list("nft", &["list", "table", NFT_TABLES[0]]).await?.unwrap_or_default(),
-            false => String::new(),
-        };
-        Ok(Self { iptables, nftables })
-    }
-
-    /// Whether incoming packets are led to Felix's chains in iptables.
-    pub fn are_in_iptables(&self) -> bool {
-        self.iptables.iter().any(|saved| hooks(saved))
-    }
-
-    pub fn are_in_nftables(&self) -> bool {
-        self.nftables.contains("jump filter-cali-INPUT")
-    }
-
-    /// Whether there are rules, too, for the HostEndpoint on `interface`.
-    pub fn protect(&self, interface: &str) -> bool {
-        let chain =
-            format!("cali-fh-{}", if interface == EVERY_INTERFACE { "any-interface-at-all" } else { interface });
-        let in_iptables = |saved: &String| hooks(saved) && saved.contains(&format!("\n-A {chain} "));
-        self.iptables.iter().any(in_iptables)
-            || (self.are_in_nftables() && self.nftables.contains(&format!("chain filter-{chain} ")))
-    }
-}
-
-fn hooks(saved: &str) -> bool {
-    saved.lines().any(|line| line.starts_with("-A INPUT ") && line.ends_with("-j cali-INPUT"))
-}
-
 fn felix_tables(listed: &str) -> impl Iterator<Item = &str> {
     listed.lines().filter_map(|line| line.strip_prefix("table ")).filter(|name| NFT_TABLES.contains(name))
 }
 
 /// `None` if this host lacks the program, or its kernel lacks that backend or address family, which so holds no rule.
 async fn list(program: &str, arguments: &[&str]) -> Result<Option<String>> {
-    let capabilities = rustix::thread::capabilities(None)?.effective;
-    ensure!(capabilities.contains(CapabilitySet::NET_ADMIN), "only root, with CAP_NET_ADMIN, can read the firewall");
     match machine::run(program, arguments, "").await {
         Err(error) if error.is::<Elapsed>() => Err(error),
         outcome => Ok(outcome.ok()),
     }
 }
 
+/// The back ends in which packets are led to Felix's chains.
+fn hooked(reading: &Reading) -> BTreeSet<Backend> {
+    reading.felix.iter().filter(|rules| rules.is_hooked).map(|rules| rules.backend).collect()
+}
+
 /// `serval-agent await-rules`.
 pub async fn await_rules(settings: settings::AwaitRules) -> Result<()> {
     let (started, limit) = (Instant::now(), settings.rules_timeout);
-    while !Rules::read().await.map(|rules| rules.are_in_iptables() || rules.are_in_nftables())? {
+    while !netfilter::read_directly().await?.felix.iter().any(|rules| rules.is_hooked && !rules.ipv6) {
         ensure!(started.elapsed() < limit, "Felix has written no rules within {limit:?}");
         sleep(POLL_EVERY).await;
     }
@@ -104,28 +64,44 @@ pub async fn await_rules(settings: settings::AwaitRules) -> Result<()> {
 ///
 /// A Felix that changes between iptables and nftables removes the old rules while it writes the new, which opens the host
 /// for a moment. Felix 3.30 leaves the old ones to deny for ever. So a change waits for a boot, when there are none.
+/// Between the two back ends of iptables, Felix before 3.33 leaves the old rules too.
 pub async fn keep_dataplane(settings: settings::KeepDataplane) -> Result<()> {
-    let rules = Rules::read().await?;
-    let kept = match (rules.are_in_iptables(), rules.are_in_nftables()) {
-        (true, false) => Some(("iptables", "Disabled")),
-        (false, true) => Some(("nftables", "Enabled")),
-        _ => None,
-    };
+    let backends = hooked(&netfilter::read_directly().await?);
     let path = settings.dataplane_file;
-    let text = kept.map(|(_, mode)| format!("FELIX_NFTABLESMODE={mode}\n")).unwrap_or_default()
-        + &calico::variable_for_felix().await.unwrap_or_default();
+    let text = pins(&backends) + &calico::variable_for_felix().await.unwrap_or_default();
     fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
-    if let Some((name, _)) = kept {
+    if let (Some(backend), 1) = (backends.first(), backends.len()) {
+        let name = backend.name();
         say(&format!("Felix's rules are in {name}, where they stay until the next boot, whatever its settings say."));
     }
     Ok(())
 }
 
+/// The variables that keep Felix in `backends`. Where its rules are on both sides of a choice, its settings decide.
+fn pins(backends: &BTreeSet<Backend>) -> String {
+    let [legacy, nft, native] = [Backend::Legacy, Backend::Nft, Backend::Native].map(|one| backends.contains(&one));
+    let mode = match (legacy || nft, native) {
+        (true, false) => "FELIX_NFTABLESMODE=Disabled\n",
+        (false, true) => "FELIX_NFTABLESMODE=Enabled\n",
+        _ => "",
+    };
+    let flavour = match (legacy, nft) {
+        (true, false) => "FELIX_IPTABLESBACKEND=legacy\n",
+        (false, true) => "FELIX_IPTABLESBACKEND=nft\n",
+        _ => "",
+    };
+    format!("{mode}{flavour}")
+}
+
 /// Removes Felix's rules, chains, tables and sets, and nothing else. Returns whether there were any.
 pub async fn remove() -> Result<bool> {
-    // It fails where no program can see the rules, so that they are not taken for gone.
-    Rules::read().await?;
-    Ok(remove_from_iptables().await? | remove_from_nftables().await?)
+    // Without the capability the programs below see no rules, which must not be taken for gone.
+    netfilter::read_directly().await?;
+    let found = remove_from_iptables().await? | remove_from_nftables().await?;
+    if let Some(left) = netfilter::read_directly().await?.felix.first() {
+        bail!("some are in {}, and this host lacks the programs that remove them", left.backend.name());
+    }
+    Ok(found)
 }
 
 async fn remove_from_nftables() -> Result<bool> {
@@ -193,9 +169,12 @@ mod tests {
     }
 
     #[test]
-    fn chains_that_nothing_leads_to_protect_nothing() {
-        let rules = |saved: &str| Rules { iptables: vec![saved.to_owned()], nftables: String::new() };
-        assert!(rules(SAVED).protect("eth0") && !rules(SAVED).protect("eth"));
-        assert!(!rules(&SAVED.replace("-j cali-INPUT", "-j ACCEPT")).protect("eth0"));
+    fn only_a_choice_that_the_kernel_settles_is_pinned() {
+        let pins = |backends: &[Backend]| pins(&backends.iter().copied().collect());
+        assert_eq!(pins(&[]), "");
+        assert_eq!(pins(&[Backend::Nft]), "FELIX_NFTABLESMODE=Disabled\nFELIX_IPTABLESBACKEND=nft\n");
+        assert_eq!(pins(&[Backend::Legacy, Backend::Nft]), "FELIX_NFTABLESMODE=Disabled\n");
+        assert_eq!(pins(&[Backend::Legacy, Backend::Native]), "FELIX_IPTABLESBACKEND=legacy\n");
+        assert_eq!(pins(&[Backend::Native]), "FELIX_NFTABLESMODE=Enabled\n");
     }
 }

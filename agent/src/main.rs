@@ -19,6 +19,7 @@ mod keys;
 mod leave;
 mod machine;
 mod metrics;
+mod netfilter;
 mod output;
 mod policy;
 mod profile;
@@ -56,6 +57,7 @@ async fn dispatch(command: Command) -> Result<()> {
         Command::Failsafes(on) => reported(on.json, upkeep::command::run(on.host)).await,
         Command::Leave(on) => reported(on.json, leave::run(on.host)).await,
         Command::Felix(settings) => felix::program::run(settings),
+        Command::Netfilter(settings) => netfilter::serve(settings).await,
         Command::KeepDataplane(settings) => firewall::keep_dataplane(settings).await,
         Command::AwaitRules(settings) => firewall::await_rules(settings).await,
         Command::Rotate(on) => reported(on.json, rotation::run(on.host)).await,

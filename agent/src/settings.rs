@@ -47,6 +47,9 @@ pub enum Command {
     /// Start Felix from whichever of Calico's binaries is installed. serval-felix.service runs this.
     Felix(Felix),
 
+    /// Read the kernel's firewall for the agent, which has no right to. serval-netfilter.service runs this.
+    Netfilter(Netfilter),
+
     /// Write the variables that keep Felix's rules in iptables or nftables, and name Calico's API group. The units run this.
     KeepDataplane(KeepDataplane),
 
@@ -162,6 +165,15 @@ pub struct Felix {
     /// Calico's binary [default: the first of calico-felix, calico-node and calico in PATH]
     #[arg(long, env = "SERVAL_FELIX_PROGRAM", value_name = "FILE")]
     pub program: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct Netfilter {
+    #[command(flatten)]
+    pub host: Host,
+
+    #[command(flatten)]
+    pub logging: serval_cli::Logging,
 }
 
 #[derive(Debug, Args)]

@@ -7,8 +7,8 @@ use tokio::time::sleep;
 use super::{Check, OrRemedy, fault};
 use crate::{
     felix,
-    firewall::Rules,
     health::{self, Coverage, Finding},
+    netfilter,
     state::State,
     status::{self, Status},
     systemd,
@@ -64,12 +64,18 @@ pub fn felix(status: &Status) -> Check {
 pub async fn firewall(coverage: &Coverage) -> Check {
     let started = Instant::now();
     loop {
-        let rules = Rules::read().await.or_remedy("Run this as root, on a host with iptables and ipset.")?;
-        if rules.are_in_iptables() && rules.are_in_nftables() {
+        let reading = netfilter::read_directly().await.or_remedy("Run this as root.")?;
+        let hooked: Vec<_> = reading.felix.iter().filter(|rules| rules.is_hooked && !rules.ipv6).collect();
+        if let [first, second, ..] = hooked[..] {
+            let [first, second] = [first, second].map(|rules| rules.backend.name());
             let remedy = "Reboot, which removes the older set.";
-            return fault("Felix has rules in both iptables and nftables, and only one set gets new policy", remedy);
+            return fault(
+                format!("Felix has rules in both {first} and {second}, and only one set gets new policy"),
+                remedy,
+            );
         }
-        let Some(open) = coverage.interfaces.keys().find(|interface| !rules.protect(interface)) else {
+        let is_protected = |interface: &String| hooked.iter().any(|rules| rules.interfaces.contains(interface));
+        let Some(open) = coverage.interfaces.keys().find(|interface| !is_protected(interface)) else {
             return Ok("Felix's rules are in the kernel".into());
         };
         if started.elapsed() >= PATIENCE {

@@ -1,0 +1,81 @@
+//! The host's interfaces, and which of them are ports of a bridge or a bond.
+
+use std::{collections::HashMap, io};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    bytes::{malformed, text, u32_at},
+    netlink::{Attributes, Netlink},
+    retried,
+};
+
+/// The size of `struct ifinfomsg`.
+const HEADER: usize = 16;
+/// An interface takes about 1.5 KiB, so some 40,000 fit. With more, [`links`] fails.
+const MAX_BYTES: usize = 64 * 1024 * 1024;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Link {
+    pub name: String,
+    /// Whether it has been set up, with or without a carrier.
+    pub is_up: bool,
+    /// The bridge or bond whose port it is, and on which the firewall sees its packets arrive. Never a VRF.
+    pub master: Option<String>,
+}
+
+/// The interfaces of this thread's network namespace, by name. It needs no capability.
+pub fn links() -> io::Result<Vec<Link>> {
+    let mut netlink = Netlink::new(None);
+    let messages = retried(|| netlink.dump(libc::RTM_GETLINK, &[0; HEADER], MAX_BYTES))?;
+    parse(&messages).ok_or_else(malformed)
+}
+
+fn parse(messages: &[Vec<u8>]) -> Option<Vec<Link>> {
+    let mut masters = HashMap::new();
+    for message in messages {
+        let attributes = Attributes(message.get(HEADER..)?);
+        if attributes.nested(libc::IFLA_LINKINFO).name(libc::IFLA_INFO_KIND) != b"vrf" {
+            masters.insert(u32_at(message, 4)?, attributes.name(libc::IFLA_IFNAME));
+        }
+    }
+    let mut links = Vec::new();
+    for message in messages {
+        let attributes = Attributes(message.get(HEADER..)?);
+        let master = attributes.get(libc::IFLA_MASTER).and_then(|index| masters.get(&u32_at(index, 0)?));
+        links.push(Link {
+            name: text(attributes.name(libc::IFLA_IFNAME)),
+            is_up: u32_at(message, 8)? & libc::IFF_UP as u32 != 0,
+            master: master.map(|name| text(name)),
+        });
+    }
+    links.sort_by(|a, b| a.name.cmp(&b.name));
+    Some(links)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::netlink::push_text;
+
+    fn link(index: u32, name: &str, kind: &str, master: u32) -> Vec<u8> {
+        let attribute = |kind: u16, value: &[u8]| {
+            [&(4 + value.len() as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat()
+        };
+        let mut message = [&[0; 4][..], &index.to_ne_bytes(), &[0; 8]].concat();
+        push_text(&mut message, libc::IFLA_IFNAME, name.as_bytes());
+        let mut information = Vec::new();
+        push_text(&mut information, libc::IFLA_INFO_KIND, kind.as_bytes());
+        message.extend(attribute(libc::IFLA_LINKINFO, &information));
+        message.extend(attribute(libc::IFLA_MASTER, &master.to_ne_bytes()));
+        message
+    }
+
+    #[test]
+    fn a_bond_is_a_master_and_a_vrf_is_not() {
+        let links = parse(&[link(1, "bond0", "bond", 3), link(2, "eth0", "", 1), link(3, "red", "vrf", 0)]).unwrap();
+        let masters: Vec<_> = links.iter().map(|link| link.master.as_deref()).collect();
+        assert_eq!(masters, [None, Some("bond0"), None]);
+    }
+}
