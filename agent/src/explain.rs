@@ -41,10 +41,13 @@ pub async fn run(Explain { connection, on }: Explain) -> Result<()> {
         }
         None => {
             let stored = policy::stored(&state, &name).context("the stored copy is unusable")?;
-            let (view, written) =
-                stored.context("no agent runs here, and there is no stored copy; are you root?")?;
+            let (view, written) = stored.context("no agent runs here, and there is no stored copy; are you root?")?;
             let warning = format!("no agent runs, so this is the policy that was stored on {}", api::date(written));
-            let essentials = Essentials::new(profile.failsafes.as_ref(), &Overrides::load(&on.host.kubeconfig, &state), started.listen);
+            let essentials = Essentials::new(
+                profile.failsafes.as_ref(),
+                &Overrides::load(&on.host.kubeconfig, &state),
+                started.listen,
+            );
             let translations = netfilter::read_directly().await.map(|reading| reading.translations).unwrap_or_default();
             let (interfaces, coverage) = health::coverage(&view, &name);
             let facts = HostFacts {

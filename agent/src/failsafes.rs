@@ -120,7 +120,10 @@ impl Failsafes {
 
     /// With the `agent`'s address, loopback is filtered, so what is on loopback is in both lists.
     fn values(&self, agent: Option<SocketAddr>) -> [String; 2] {
-        let resolvers = self.resolvers.iter().flat_map(|ip| ["udp", "tcp"].map(|protocol| (protocol, SocketAddr::new(*ip, DNS_PORT))));
+        let resolvers = self
+            .resolvers
+            .iter()
+            .flat_map(|ip| ["udp", "tcp"].map(|protocol| (protocol, SocketAddr::new(*ip, DNS_PORT))));
         let needed = agent.iter().chain(self.destinations()).map(|server| ("tcp", *server)).chain(resolvers);
         let mut inbound = self.inbound.clone();
         let mut outbound = self.outbound.clone();

@@ -21,7 +21,8 @@ const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 /// Longer than the 90 s that systemd gives a unit to stop.
 const PROGRAM_DEADLINE: Duration = Duration::from_secs(120);
 /// The later files name the servers behind the stubs of systemd-resolved and NetworkManager.
-const RESOLVER_FILES: [&str; 3] = ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf"];
+const RESOLVER_FILES: [&str; 3] =
+    ["/etc/resolv.conf", "/run/systemd/resolve/resolv.conf", "/run/NetworkManager/no-stub-resolv.conf"];
 const MAX_RESOLVERS: usize = 8;
 /// Of each table of routes. A router may have a million, and no report has room for more than a few.
 const MAX_ROUTE_BYTES: u64 = 64 * 1024;
@@ -74,7 +75,9 @@ pub fn interfaces() -> Result<Interfaces> {
 /// Each route of the kernel's main table for IPv4, and of all for IPv6, with its interface.
 pub fn routes() -> Option<Vec<(IpNet, String)>> {
     let four = |line: &str| {
-        let [interface, to, _, _, _, _, _, mask, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+        let [interface, to, _, _, _, _, _, mask, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
+            return None;
+        };
         let [to, mask] = [to, mask].map(|hex| u32::from_str_radix(hex, 16).ok().map(u32::to_ne_bytes));
         Some((IpNet::with_netmask(to?.into(), mask?.into()).ok()?, interface.to_owned()))
     };

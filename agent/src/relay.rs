@@ -21,7 +21,12 @@ use crate::{
 const LOG_BYTES: usize = 1024 * 1024;
 
 /// What serves clients, and a hub for each syncer type, in the order of [`SyncerType::ALL`].
-pub fn local(state: &State, host: &str, policy: Arc<Policy>, metrics: Arc<Metrics>) -> (Local, Vec<Hub<LocalAudience>>) {
+pub fn local(
+    state: &State,
+    host: &str,
+    policy: Arc<Policy>,
+    metrics: Arc<Metrics>,
+) -> (Local, Vec<Hub<LocalAudience>>) {
     let served_before = state.key_format();
     let publisher = |syncer| match syncer {
         SyncerType::Felix => Publisher::new(served_before).for_host(host).listing_changes(),
@@ -31,8 +36,8 @@ pub fn local(state: &State, host: &str, policy: Arc<Policy>, metrics: Arc<Metric
     let (local, hubs) = Local::new(publisher, LOG_BYTES, move |syncer, report| {
         metrics.record(syncer, report);
         if syncer == SyncerType::Felix {
- policy.record(report);
-}
+            policy.record(report);
+        }
     });
     local.open(SyncerType::Felix);
     (local.with_standing(standing).for_host(host), hubs)

@@ -133,7 +133,15 @@ async fn serve_felix(
         services.spawn(serve_metrics(metrics.clone(), address, first));
     }
     let sessions = Arc::new(Sessions::new(&state));
-    let mut upkeep = Upkeep::new(state.clone(), host.clone(), profile.clone(), policy.clone(), sessions.clone(), local.clone(), side_problem);
+    let mut upkeep = Upkeep::new(
+        state.clone(),
+        host.clone(),
+        profile.clone(),
+        policy.clone(),
+        sessions.clone(),
+        local.clone(),
+        side_problem,
+    );
     // Before there is a store, so that no Felix ever gets one without the agent's own way.
     upkeep.start().context("--state-dir")?;
     let keeper = policy.restore(&state, &mut hubs[SyncerType::Felix as usize]).await;

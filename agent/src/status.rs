@@ -22,7 +22,12 @@ use tokio::{
 };
 use tracing::warn;
 
-use crate::{api, certificate, explain, felix, health::{Health, report}, say, settings, state::State};
+use crate::{
+    api, certificate, explain, felix,
+    health::{Health, report},
+    say, settings,
+    state::State,
+};
 
 pub const SOCKET: &str = "agent.sock";
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -233,7 +238,9 @@ pub async fn run(settings: settings::Status) -> Result<()> {
 
 fn print(status: &Status) {
     let enforcing = match status.enforcing {
-        Some(true) if status.exposure == Some(Exposure::Unchecked) => "unchecked: `serval-agent netfilter` is not running",
+        Some(true) if status.exposure == Some(Exposure::Unchecked) => {
+            "unchecked: `serval-agent netfilter` is not running"
+        }
         Some(true) => "yes",
         Some(false) => "no",
         None => "unknown; `serval-agent doctor` checks it",

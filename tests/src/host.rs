@@ -44,7 +44,9 @@ pub struct Host {
 #[derive(Debug, Default)]
 pub struct View {
     pub content: BTreeMap<String, String>,
-    /// The key of every update so far.
+    /// The keys that an agent adds, which are not in `content`.
+    pub added: BTreeMap<String, String>,
+    /// The key of every other update so far.
     pub updates: Vec<String>,
     pub in_sync: bool,
 }
@@ -53,10 +55,12 @@ impl Sink for View {
     fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
         for update in updates {
             let [key, value] = [update.key, update.value].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
-            let held = self.content.remove(&key).is_some();
+            let is_added = key.contains("Serval");
+            let content = if is_added { &mut self.added } else { &mut self.content };
+            let held = content.remove(&key).is_some();
             assert_eq!((update.kind != UpdateType::New, update.kind == UpdateType::Deleted), (held, value.is_empty()));
-            self.content.extend((!value.is_empty()).then(|| (key.clone(), value)));
-            self.updates.push(key);
+            content.extend((!value.is_empty()).then(|| (key.clone(), value)));
+            self.updates.extend((!is_added).then_some(key));
         }
         Ok(())
     }

@@ -148,7 +148,12 @@ impl Follower {
             let public = self.public_works.then(|| Trust::PUBLIC.to_owned());
             entry.trust.pinned.fingerprints().into_iter().chain(public).collect()
         });
-        self.report.send_replace(HostReport { endpoint: entry.map(|it| it.server), trusts, stuck, ..HostReport::default() });
+        self.report.send_replace(HostReport {
+            endpoint: entry.map(|it| it.server),
+            trusts,
+            stuck,
+            ..HostReport::default()
+        });
     }
 
     async fn follow(&mut self) -> Result<()> {

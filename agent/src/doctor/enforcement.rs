@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
+use serval_protocol::health::Fault;
 use tokio::time::sleep;
 
 use super::{Check, OrRemedy, fault};
 use crate::{
     felix,
-    health::{self, Coverage, Finding},
+    health::{self, Coverage, Expected, Finding},
     netfilter,
     state::State,
     status::{self, Status},
@@ -61,27 +62,19 @@ pub fn felix(status: &Status) -> Check {
     }
 }
 
-pub async fn firewall(coverage: &Coverage) -> Check {
+pub async fn firewall(state: &State, coverage: &Coverage) -> Check {
     let started = Instant::now();
     loop {
         let reading = netfilter::read_directly().await.or_remedy("Run this as root.")?;
-        let hooked: Vec<_> = reading.felix.iter().filter(|rules| rules.is_hooked && !rules.ipv6).collect();
-        if let [first, second, ..] = hooked[..] {
-            let [first, second] = [first, second].map(|rules| rules.backend.name());
-            let remedy = "Reboot, which removes the older set.";
-            return fault(
-                format!("Felix has rules in both {first} and {second}, and only one set gets new policy"),
-                remedy,
-            );
+        let expected = Expected { reading: &reading, filters_ipv6: felix::env::filters_ipv6(state) };
+        if let Some(finding) = expected.second_backend() {
+            return fail(&finding, "");
         }
-        let is_protected = |interface: &String| hooked.iter().any(|rules| rules.interfaces.contains(interface));
-        let Some(open) = coverage.interfaces.keys().find(|interface| !is_protected(interface)) else {
+        let Some(gap) = expected.gap(coverage) else {
             return Ok("Felix's rules are in the kernel".into());
         };
         if started.elapsed() >= PATIENCE {
-            let remedy = "Restart Felix, and read its log. A firewall service that flushes all rules takes Felix's with \
-                          them, until Felix next checks.";
-            return fault(format!("the kernel has none of Felix's rules for the interface {open}"), remedy);
+            return fail(&Finding { fault: Fault::RulesMissing, detail: gap }, "");
         }
         sleep(POLL_EVERY).await;
     }

@@ -8,6 +8,7 @@ mod stream;
 use anyhow::{Error, Result, anyhow};
 use serde_json::json;
 use serval_enrollment::printable;
+use serval_listing::Exposure;
 
 use crate::{
     api::Api, failsafes::Failsafes, health, output, profile::Profile, say, settings::Host, state::State, status,
@@ -94,7 +95,15 @@ pub async fn run(host: Host) -> Result<()> {
 
     let status = take("agent", enforcement::agent(&state).await)?;
     report("Felix", enforcement::felix(&status))?;
-    report("firewall", enforcement::firewall(&coverage).await)?;
+    report("firewall", enforcement::firewall(&state, &coverage).await)?;
+    match (status.exposure, &status.uncovered[..]) {
+        (None, _) => {}
+        (Some(Exposure::Unchecked), _) => line("note", "exposure", "unchecked: start `serval-agent netfilter`"),
+        (Some(exposure), []) => line("ok", "exposure", exposure.name()),
+        (Some(exposure), uncovered) => {
+            line("note", "exposure", &format!("{}: {}", exposure.name(), uncovered.join(", ")))
+        }
+    }
     if let Some(check) = enforcement::stored_copy(&status) {
         report("stored copy", check)?;
     }
@@ -128,10 +137,14 @@ async fn failsafes(api: &Api, profile: &Profile, name: &str) -> Check {
         Some(written) if written.typha.first().is_some_and(|used| !now.typha.contains(used)) => {
             fault("Typha's address has changed, and Felix still has the old one", REMEDY)
         }
-        _ if profile.legacy.is_some() && now.servers.iter().all(|server| server.is_ipv6() && !server.ip().is_loopback()) => Ok(format!(
-            "{} is among them, but IPv6 also needs a policy that allows neighbour discovery",
-            now.servers[0]
-        )),
+        _ if profile.legacy.is_some()
+            && now.servers.iter().all(|server| server.is_ipv6() && !server.ip().is_loopback()) =>
+        {
+            Ok(format!(
+                "{} is among them, but IPv6 also needs a policy that allows neighbour discovery",
+                now.servers[0]
+            ))
+        }
         _ => Ok(format!("no policy can close the way to {}", now.servers[0])),
     }
 }

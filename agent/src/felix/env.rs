@@ -11,7 +11,14 @@ use super::{
     backend, datastore, host_settings,
     overrides::{self, Overrides},
 };
-use crate::{certificate, failsafes::{self, Essentials}, keys, profile::Profile, settings::Host, state::State};
+use crate::{
+    certificate,
+    failsafes::{self, Essentials},
+    keys,
+    profile::Profile,
+    settings::Host,
+    state::State,
+};
 
 pub const FILE: &str = "felix.env";
 /// Leads Felix's start-up reads to the agent.

@@ -114,7 +114,8 @@ impl Checker {
             }
             // A host with no rules that can carry a stamp gets its time from when it has some.
             let has_rules = reading.felix.iter().any(|rules| !rules.interfaces.is_empty());
-            let earlier = if let Kernel::Read { outdated_since, .. } = *self.health.kernel() { outdated_since } else { None };
+            let earlier =
+                if let Kernel::Read { outdated_since, .. } = *self.health.kernel() { outdated_since } else { None };
             let pending = self.stamps.pending_since().map(|issued| issued.max(since));
             let lost = earlier.filter(|_| has_rules).unwrap_or(now);
             outdated_since = pending.map(|pending| pending.max(lost)).or((!has_stamp).then_some(lost));

@@ -7,7 +7,10 @@ use serval_protocol::health::Fault;
 
 use super::finding::Finding;
 use crate::firewall::EVERY_INTERFACE;
-use crate::{machine::{Interfaces, LOOPBACK}, policy::Endpoint};
+use crate::{
+    machine::{Interfaces, LOOPBACK},
+    policy::Endpoint,
+};
 
 /// Of the host's interfaces, in a message.
 const MAX_NAMED: usize = 8;
@@ -34,8 +37,11 @@ impl Coverage {
         // In the order of their names, because the first one wins an interface.
         for (name, endpoint) in endpoints {
             coverage.place(name, endpoint, interfaces, links);
-            let missing: Vec<_> =
-                endpoint.addresses().filter(|ip| !addresses.contains(ip) && !endpoint.floats(**ip)).map(|ip| ip.to_string()).collect();
+            let missing: Vec<_> = endpoint
+                .addresses()
+                .filter(|ip| !addresses.contains(ip) && !endpoint.floats(**ip))
+                .map(|ip| ip.to_string())
+                .collect();
             if !missing.is_empty() {
                 let detail =
                     format!("the HostEndpoint {name} expects {}, which this host does not have", missing.join(", "));
@@ -57,20 +63,26 @@ impl Coverage {
     fn find_uncovered(&mut self, endpoints: &BTreeMap<String, Endpoint>, interfaces: &Interfaces, links: &[Link]) {
         let takes_packets = |link: &&Link| link.is_up && link.master.is_none() && link.name != LOOPBACK;
         let open = links.iter().filter(takes_packets).filter(|link| !self.interfaces.contains_key(&link.name));
-        self.uncovered = open.map(|link| (link.name.clone(), interfaces.get(&link.name).cloned().unwrap_or_default())).collect();
+        self.uncovered =
+            open.map(|link| (link.name.clone(), interfaces.get(&link.name).cloned().unwrap_or_default())).collect();
         for (name, endpoint) in endpoints {
             let place = |address| Some((address, self.uncovered.iter().find(|(_, all)| all.contains(address))?.0));
             if let Some((address, interface)) = endpoint.addresses().find_map(place) {
-                let detail = format!("the HostEndpoint {name} lists {address}, which is on {interface}, and nothing covers {interface}");
+                let detail = format!(
+                    "the HostEndpoint {name} lists {address}, which is on {interface}, and nothing covers {interface}"
+                );
                 self.find(Fault::AddressUncovered, detail);
             }
         }
     }
 
     fn place(&mut self, name: &str, endpoint: &Endpoint, interfaces: &Interfaces, links: &[Link]) {
-        if let Some(master) = links.iter().find(|link| link.name == endpoint.interface).and_then(|link| link.master.as_ref()) {
+        if let Some(master) =
+            links.iter().find(|link| link.name == endpoint.interface).and_then(|link| link.master.as_ref())
+        {
             let port = &endpoint.interface;
-            let detail = format!("the HostEndpoint {name} is for {port}, and protects nothing: its packets arrive on {master}");
+            let detail =
+                format!("the HostEndpoint {name} is for {port}, and protects nothing: its packets arrive on {master}");
             return self.find(Fault::InterfaceMissing, detail);
         }
         let matching = interfaces.iter().filter(|(interface, addresses)| match endpoint.interface.as_str() {
@@ -123,7 +135,8 @@ mod tests {
             };
             (name.to_string(), endpoint)
         });
-        let link = |name: &str, master: Option<&str>| Link { name: name.into(), is_up: true, master: master.map(Into::into) };
+        let link =
+            |name: &str, master: Option<&str>| Link { name: name.into(), is_up: true, master: master.map(Into::into) };
         let links = [link("eth0", None), link("eth1", None), link("port", Some("eth1"))];
         let Coverage { interfaces, findings, .. } = Coverage::of("db-1", &endpoints.collect(), &host, &links);
         (interfaces.into_keys().collect(), findings.iter().map(|finding| finding.fault).collect())
@@ -138,7 +151,10 @@ mod tests {
     #[test]
     fn each_mismatch_has_its_fault() {
         assert_eq!(coverage(&[]).1, [Fault::NoHostEndpoint]);
-        assert_eq!(coverage(&[("a", "ens5", &["192.0.2.7"])]), (vec![], vec![Fault::InterfaceMissing, Fault::AddressUncovered]));
+        assert_eq!(
+            coverage(&[("a", "ens5", &["192.0.2.7"])]),
+            (vec![], vec![Fault::InterfaceMissing, Fault::AddressUncovered])
+        );
         assert_eq!(coverage(&[("a", "eth1", &["192.0.2.7"])]).1, [Fault::AddressUncovered]);
         assert_eq!(coverage(&[("a", "port", &[])]), (vec![], vec![Fault::InterfaceMissing]));
         assert_eq!(coverage(&[("a", "", &["192.0.2.8"])]).1, [Fault::InterfaceMissing, Fault::AddressMissing]);

@@ -76,11 +76,13 @@ impl History {
 
     /// Returns whether the host has opened.
     pub fn note(&mut self, exposure: Exposure, state: &State, now: Instant) -> bool {
-        let rank = |exposure| [Exposure::Open, Exposure::PartlyClosed, Exposure::Closed].iter().position(|it| *it == exposure);
+        let rank =
+            |exposure| [Exposure::Open, Exposure::PartlyClosed, Exposure::Closed].iter().position(|it| *it == exposure);
         if exposure == Exposure::Unchecked {
             return self.opened.is_some();
         }
-        self.opened = self.opened.or(Some(now)).filter(|since| rank(exposure) < rank(self.best) && now < *since + OPENED_FOR);
+        self.opened =
+            self.opened.or(Some(now)).filter(|since| rank(exposure) < rank(self.best) && now < *since + OPENED_FOR);
         if self.opened.is_none() && std::mem::replace(&mut self.best, exposure) != exposure {
             // A disk that cannot be written is reported for the stored copy.
             let _ = state.write(FILE, exposure.name());

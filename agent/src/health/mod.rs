@@ -122,7 +122,8 @@ impl Health {
 
         let mut translations = kernel.reading().map(|reading| reading.translations.clone()).unwrap_or_default();
         let expected = kernel.reading().map(|reading| Expected { reading, filters_ipv6 });
-        let has_unfiltered_ipv6 = !filters_ipv6 && machine::has_ipv6() && expected.as_ref().is_some_and(|it| !it.has_ipv6());
+        let has_unfiltered_ipv6 =
+            !filters_ipv6 && machine::has_ipv6() && expected.as_ref().is_some_and(|it| !it.has_ipv6());
         let is_forwarding = machine::is_forwarding(&interfaces);
         let ways = Ways {
             coverage: &coverage,
@@ -183,7 +184,8 @@ impl Health {
     }
 }
 
-const ORPHAN: &str = "its last HostEndpoint is gone, so it keeps the rules that it had until it gets a new one or leaves";
+const ORPHAN: &str =
+    "its last HostEndpoint is gone, so it keeps the rules that it had until it gets a new one or leaves";
 
 fn found<const N: usize>(cases: [(bool, Fault, &str); N]) -> Vec<Finding> {
     let found = cases.into_iter().filter(|(is_so, ..)| *is_so);

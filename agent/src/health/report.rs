@@ -15,7 +15,8 @@ const MAX_LISTED: usize = 32;
 pub fn network(interfaces: &Interfaces, coverage: &Coverage, translations: Vec<Translation>) -> Network {
     let endpoint = |interface: &String| coverage.interfaces.get(interface).cloned();
     let addresses = interfaces.iter().flat_map(|(name, all)| all.iter().map(|address| (*address, endpoint(name))));
-    let routes = || machine::routes().map(|all| BTreeSet::from_iter(all.iter().map(|(to, name)| (*to, endpoint(name)))));
+    let routes =
+        || machine::routes().map(|all| BTreeSet::from_iter(all.iter().map(|(to, name)| (*to, endpoint(name)))));
     Network {
         addresses: addresses.filter(|(address, _)| !machine::is_local(address)).collect(),
         // With no endpoint for a single interface, the way makes no difference.
@@ -55,7 +56,8 @@ fn shorten(network: &mut Network, most: usize) {
         let mut merged = BTreeMap::<bool, Translation>::new();
         for next in network.translations.split_off(most.saturating_sub(2)) {
             // Only a range of ports survives, and where they lead is not known any more.
-            let wide = Translation { ipv6: next.ipv6, ports: next.ports, to_ports: Some((0, u16::MAX)), ..Default::default() };
+            let wide =
+                Translation { ipv6: next.ipv6, ports: next.ports, to_ports: Some((0, u16::MAX)), ..Default::default() };
             let all = merged.entry(next.ipv6).or_insert(wide);
             all.ports = all.ports.zip(next.ports).map(|(one, other)| (one.0.min(other.0), one.1.max(other.1)));
         }
@@ -100,6 +102,7 @@ fn hundreds_of_everything_fit_and_nothing_is_taken_for_absent() {
     assert_eq!(*report.uncovered.last().unwrap(), format!("{} more", 601 - report.uncovered.len()));
     assert!(addresses.iter().all(|it| network.addresses.contains_key(it) || network.may_have_unlisted(*it)));
     assert!(!network.may_have_unlisted([192, 0, 2, 1].into()) && network.routes.is_none());
-    let is_covered = |port| network.translations.iter().any(|it| it.ports.is_some_and(|(a, b)| (a..=b).contains(&port)));
+    let is_covered =
+        |port| network.translations.iter().any(|it| it.ports.is_some_and(|(a, b)| (a..=b).contains(&port)));
     assert!((1000..1600).all(is_covered) && !is_covered(22));
 }

@@ -134,7 +134,8 @@ impl Editor for Feed {
             let added = self.added.iter().filter(|_| is_reworked).cloned();
             let policies = basis.policies().filter(|_| before.additions != self.rules.additions);
             let respared = policies.filter(|it| self.spared(it).value() != it.value());
-            let changes = Vec::from_iter(added.chain(changes.iter().chain(respared).map(|it| self.spared(it))).chain(dropped));
+            let changes =
+                Vec::from_iter(added.chain(changes.iter().chain(respared).map(|it| self.spared(it))).chain(dropped));
             self.served.derive(changes, basis.evidence);
         } else {
             let whole = Vec::from_iter(basis.entries().map(|it| self.spared(it)).chain(self.added.iter().cloned()));

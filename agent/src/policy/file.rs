@@ -77,7 +77,12 @@ impl Journal {
     }
 
     /// On return the record would survive a power cut. Returns its length.
-    pub fn append<'k>(&mut self, path: &Path, record: &Record<'_>, keys: impl Iterator<Item = &'k [u8]>) -> Result<u64> {
+    pub fn append<'k>(
+        &mut self,
+        path: &Path,
+        record: &Record<'_>,
+        keys: impl Iterator<Item = &'k [u8]>,
+    ) -> Result<u64> {
         let keys = Vec::from_iter(keys);
         let latest = |key| record.view.get_streamed(key).map_or(Update { key, ..Update::default() }, as_update);
         let (bytes, hash) = record.encode(self.hash, keys.iter().copied().map(latest))?;
@@ -278,7 +283,11 @@ mod tests {
         let (bytes, states) = sample();
         for length in 0..=bytes.len() {
             assert_is_last_whole(&bytes[..length], length, &states);
-            assert_is_last_whole(&[&bytes[..length], &[0xee; 64]].concat(), length + usize::from(bytes.get(length) == Some(&0xee)), &states);
+            assert_is_last_whole(
+                &[&bytes[..length], &[0xee; 64]].concat(),
+                length + usize::from(bytes.get(length) == Some(&0xee)),
+                &states,
+            );
         }
         for bit in 0..bytes.len() * 8 {
             let mut flipped = bytes.clone();
@@ -305,20 +314,5 @@ mod tests {
         assert_eq!(other.err().unwrap().to_string(), "it was written for the host db-1");
         bytes[MAGIC.len()] = 4;
         assert!(decode(&bytes).err().unwrap().to_string().contains("format version 4"));
-    }
-
-    #[test]
-    fn dump_v2() {
-        let view = View::holding(&FIRST);
-        let head = [MAGIC, &2u32.to_le_bytes()].concat();
-        let mut body = BufWriter::new(zstd::Encoder::new(head, COMPRESSION_LEVEL).unwrap());
-        write_string(&mut body, b"db-1").unwrap();
-        body.write_all(&1_800_000_000i64.to_le_bytes()).unwrap();
-        body.write_all(&view.digest.0).unwrap();
-        body.write_all(&view.evidence.to_bytes()).unwrap();
-        view.entries().for_each(|entry| write_entry(&mut body, as_update(entry)).unwrap());
-        let mut bytes = body.into_inner().ok().unwrap().finish().unwrap();
-        bytes.extend(blake3::hash(&bytes).as_bytes());
-        std::fs::write("/work/main/agent/tests/data/policy-v2", bytes).unwrap();
     }
 }

@@ -166,10 +166,8 @@ impl Keeper {
             bytes = journal.append(&self.path, &record, keys).ok()?;
             Some(journal).filter(|journal| !journal.is_long())
         });
-        let outcome = appended.map_or_else(
-            || Journal::create(&self.path, &record).inspect(|journal| bytes += journal.length()),
-            Ok,
-        );
+        let outcome = appended
+            .map_or_else(|| Journal::create(&self.path, &record).inspect(|journal| bytes += journal.length()), Ok);
         let mut condition = self.policy.condition();
         condition.bytes_written += bytes;
         match outcome {

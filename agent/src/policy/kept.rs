@@ -29,7 +29,13 @@ impl Kept {
     }
 
     /// Takes the changes from `before` to `after`, and returns those that Felix gets. `format` is that of `after`.
-    pub fn filter(&mut self, changes: Vec<Entry>, before: &View, after: &View, format: Option<KeyFormat>) -> Vec<Entry> {
+    pub fn filter(
+        &mut self,
+        changes: Vec<Entry>,
+        before: &View,
+        after: &View,
+        format: Option<KeyFormat>,
+    ) -> Vec<Entry> {
         let is_deleted = |entry: &Entry| entry.value().is_empty() && after.get(entry.key()).is_none();
         let has_new_beacon = changes.iter().any(|entry| entry.key() == Beacon::KEY);
         if self.0.is_empty() && !changes.iter().any(is_deleted) {
@@ -43,7 +49,8 @@ impl Kept {
 
         let mut passed = Vec::with_capacity(changes.len());
         for change in changes {
-            let stays = is_deleted(&change) && (is_invalid(change.key()) || keeps_companions && is_companion(change.key()));
+            let stays =
+                is_deleted(&change) && (is_invalid(change.key()) || keeps_companions && is_companion(change.key()));
             match before.get(change.key()).filter(|_| stays) {
                 Some(last) => _ = self.0.insert(last.key().into(), last.clone()),
                 None => {

@@ -55,12 +55,23 @@ impl Marker {
         let (evidence, rest) = rest.split_first_chunk()?;
         let (millis, rest) = rest.split_first_chunk()?;
         let changed = Duration::from_millis(u64::from_le_bytes(*millis));
-        Some(Served { digest: Digest(*digest), evidence: Evidence::from_bytes(*evidence), changed, has_endpoint: rest == [1] })
+        Some(Served {
+            digest: Digest(*digest),
+            evidence: Evidence::from_bytes(*evidence),
+            changed,
+            has_endpoint: rest == [1],
+        })
     }
 
     pub fn record(&self, served: Served) -> std::io::Result<()> {
         let millis = served.changed.as_millis() as u64;
-        let note = [&self.boot.as_bytes()[..], &served.digest.0, &served.evidence.to_bytes(), &millis.to_le_bytes(), &[served.has_endpoint.into()]];
+        let note = [
+            &self.boot.as_bytes()[..],
+            &served.digest.0,
+            &served.evidence.to_bytes(),
+            &millis.to_le_bytes(),
+            &[served.has_endpoint.into()],
+        ];
         self.file.write_all_at(&note.concat(), 0)
     }
 }

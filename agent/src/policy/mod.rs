@@ -33,7 +33,9 @@ pub const FILE: &str = "policy";
 
 /// The stored copy, and when it was written. `None` if there is none.
 pub fn stored(state: &State, host: &str) -> Result<Option<(View, i64)>> {
-    let Some(stored) = file::read(&state.path(FILE))?.map(|stored| stored.of_host(host)).transpose()? else { return Ok(None) };
+    let Some(stored) = file::read(&state.path(FILE))?.map(|stored| stored.of_host(host)).transpose()? else {
+        return Ok(None);
+    };
     Ok(View::of_entries(stored.entries.into_values()).map(|view| (view.keeping(stored.kept), stored.written)))
 }
 
@@ -103,7 +105,15 @@ impl Policy {
             Err(error) => {
                 warn!("{error:#}; nothing shows what Felix holds, so it gets only what a gateway confirms");
                 let unknown = serval_protocol::content::Digest(Default::default());
-                (None, Some(Served { digest: unknown, evidence: Default::default(), changed: machine::uptime(), has_endpoint: false }))
+                (
+                    None,
+                    Some(Served {
+                        digest: unknown,
+                        evidence: Default::default(),
+                        changed: machine::uptime(),
+                        has_endpoint: false,
+                    }),
+                )
             }
         };
         let progress = Progress { floor, marker, has_served: floor.is_some(), ..Progress::default() };
@@ -136,7 +146,11 @@ impl Policy {
             warn!("{}", self.why_none());
         }
         let progress = self.progress();
-        Keeper::new(self.clone(), path, progress.latest.as_ref().map(|(view, _)| Content::of(view, progress.was_orphan)))
+        Keeper::new(
+            self.clone(),
+            path,
+            progress.latest.as_ref().map(|(view, _)| Content::of(view, progress.was_orphan)),
+        )
     }
 
     /// What an earlier agent gave Felix in this boot, by its own note.
@@ -156,7 +170,8 @@ impl Policy {
             hub.publisher.succeed(digest, evidence);
         }
         hub.restore(stored.entries.into_values(), Instant::now().checked_sub(age).unwrap_or_else(Instant::now)).await;
-        let (view, _) = self.progress().latest.take().context("its policy keys are in another format than Felix last got")?;
+        let (view, _) =
+            self.progress().latest.take().context("its policy keys are in another format than Felix last got")?;
         self.condition().written = Some(stored.written);
 
         let mut progress = self.progress();
@@ -222,7 +237,11 @@ impl Policy {
     fn take_changes(&self) -> Option<(View, Changed, bool)> {
         let mut progress = self.progress();
         let view = progress.view()?;
-        Some((view, std::mem::replace(&mut progress.changed, Changed::none()), progress.is_orphan || progress.was_orphan))
+        Some((
+            view,
+            std::mem::replace(&mut progress.changed, Changed::none()),
+            progress.is_orphan || progress.was_orphan,
+        ))
     }
 
     /// Has the keeper look at once, and returns what it found.
@@ -357,8 +376,12 @@ impl Progress {
     fn note(&self) {
         if let (Some(marker), Some((view, changed)), None, true) =
             (&self.marker, &self.latest, self.floor, self.has_served)
-            && let Err(error) =
-                marker.record(Served { digest: view.digest, evidence: view.evidence, changed: *changed, has_endpoint: self.has_endpoint })
+            && let Err(error) = marker.record(Served {
+                digest: view.digest,
+                evidence: view.evidence,
+                changed: *changed,
+                has_endpoint: self.has_endpoint,
+            })
         {
             warn!(%error, "cannot note what Felix was given");
         }

@@ -19,7 +19,8 @@ const POOLS: [&str; 2] = ["/calico/v1/ipam/v4/pool/", "/calico/v1/ipam/v6/pool/"
 const POLICIES: &str = "/calico/v1/policy/";
 const PROFILES: &str = "/calico/resources/v3/projectcalico.org/profiles/";
 /// Calico makes a profile for each ServiceAccount. Those are many, and are for pods.
-const OF_ACCOUNTS: [&str; 2] = ["/calico/v1/policy/profile/ksa.", "/calico/resources/v3/projectcalico.org/profiles/ksa."];
+const OF_ACCOUNTS: [&str; 2] =
+    ["/calico/v1/policy/profile/ksa.", "/calico/resources/v3/projectcalico.org/profiles/ksa."];
 
 #[derive(Debug, Clone)]
 pub struct View {

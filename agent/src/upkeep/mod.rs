@@ -64,7 +64,15 @@ pub struct Upkeep {
 }
 
 impl Upkeep {
-    pub fn new(state: State, host: Host, profile: Profile, policy: Arc<Policy>, sessions: Arc<Sessions>, local: Arc<Local>, side_problem: Option<String>) -> Self {
+    pub fn new(
+        state: State,
+        host: Host,
+        profile: Profile,
+        policy: Arc<Policy>,
+        sessions: Arc<Sessions>,
+        local: Arc<Local>,
+        side_problem: Option<String>,
+    ) -> Self {
         let known = profile.failsafes.as_ref().map_or(&[][..], |failsafes| &failsafes.servers);
         Self {
             addresses: Addresses::new(known, Instant::now()),
@@ -146,19 +154,17 @@ impl Upkeep {
         }
         match (self.sessions.fingerprint(), presence) {
             (Some(running), _) if running == settings.fingerprint => self.restarts.succeeded(),
-            (Some(_), Presence::InSync { since }) => {
-                match self.restarts.judge(&settings.fingerprint, since, now) {
-                    Verdict::Wait => {}
-                    Verdict::Restart => {
-                        info!("Felix's settings have changed; it restarts with its rules in place");
-                        self.sessions.restart();
-                    }
-                    Verdict::DidNotHelp => {
-                        let path = self.state.path(env::FILE);
-                        return Ok(Some(format!("Felix restarted without reading {} again", path.display())));
-                    }
+            (Some(_), Presence::InSync { since }) => match self.restarts.judge(&settings.fingerprint, since, now) {
+                Verdict::Wait => {}
+                Verdict::Restart => {
+                    info!("Felix's settings have changed; it restarts with its rules in place");
+                    self.sessions.restart();
                 }
-            }
+                Verdict::DidNotHelp => {
+                    let path = self.state.path(env::FILE);
+                    return Ok(Some(format!("Felix restarted without reading {} again", path.display())));
+                }
+            },
             _ => {}
         }
         Ok(overrides.problem)
@@ -209,8 +215,8 @@ async fn look_up(
                 servers.extend(found.into_iter().take(MAX_SERVERS / hops.len()));
             }
             if !servers.is_empty() {
- let _ = answers.send(servers).await;
-}
+                let _ = answers.send(servers).await;
+            }
         }
         let rest = async {
             sleep(LOOKUP_WHEN_CUT_OFF.mul_f64(rand::random_range(0.7..1.3))).await;

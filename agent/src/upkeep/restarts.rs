@@ -57,8 +57,7 @@ mod tests {
         let start = Instant::now();
         let at = |second| start + Duration::from_secs(second);
         let mut restarts = Restarts::new();
-        let verdicts =
-            [(0, 2), (0, 3), (0, 4), (6, 60)].map(|(since, now)| restarts.judge("new", at(since), at(now)));
+        let verdicts = [(0, 2), (0, 3), (0, 4), (6, 60)].map(|(since, now)| restarts.judge("new", at(since), at(now)));
         assert_eq!(verdicts, [Verdict::Wait, Verdict::Restart, Verdict::Wait, Verdict::DidNotHelp]);
         restarts.succeeded();
         assert_eq!(restarts.judge("new", at(70), at(80)), Verdict::Restart);

@@ -41,14 +41,14 @@ impl Additions {
         let read = |value| Some((parse::<Value>(value)?["name"].take(), value::Endpoint::parse(value)?.labels));
         let endpoints: Vec<(Value, Labels)> = endpoints.filter_map(read).collect();
         let is_for = |interface: &str| endpoints.iter().any(|(name, _)| name == interface);
-        let mut labels = endpoints.iter().flat_map(|(_, labels)| labels.iter());
+        let labels = || endpoints.iter().flat_map(|(_, labels)| labels.iter());
         let list = |text: &String| failsafe::split(text).iter().filter_map(|entry| Failsafe::parse(entry)).collect();
         Self {
             host: host.to_owned(),
             failsafes: failsafes.each_ref().map(list),
             frees_loopback: is_for("*") && !is_for("lo"),
-            closes_forwarding: labels.clone().any(|label| label == (FORWARDING_LABEL, FORWARDING_CLOSED)),
-            has_floating_address: labels.any(|(name, _)| name.starts_with(FLOATING_LABEL_PREFIX)),
+            closes_forwarding: labels().any(|label| label == (FORWARDING_LABEL, FORWARDING_CLOSED)),
+            has_floating_address: labels().any(|(name, _)| name.starts_with(FLOATING_LABEL_PREFIX)),
         }
     }
 
@@ -61,9 +61,7 @@ impl Additions {
             value["selector"] = json!(format!("{selector} && {NO_POD}"));
             (format!("/calico/v1/policy/tier/{tier}/policy/Serval.{name}"), value)
         };
-        let both = |inbound: &str, outbound: &str| {
-            json!({"inbound_rules": [{"action": inbound}], "outbound_rules": [{"action": outbound}]})
-        };
+        let both = |inbound: &str, outbound: &str| json!({"inbound_rules": [{"action": inbound}], "outbound_rules": [{"action": outbound}]});
 
         let mut outbound = self.essentials(Direction::Egress, "allow");
         if let Some((name, value)) = stamp {
@@ -146,7 +144,8 @@ impl Additions {
         });
         let neighbours = NEIGHBOUR_TYPES.map(|kind| json!({"ip_version": 6, "protocol": "icmpv6", "icmp_type": kind}));
         let floating = [json!({"protocol": VRRP}), json!({"ip_version": 4, "protocol": IGMP})];
-        let fixed = dhcp.into_iter().chain(neighbours).chain(floating.into_iter().filter(|_| self.has_floating_address));
+        let fixed =
+            dhcp.into_iter().chain(neighbours).chain(floating.into_iter().filter(|_| self.has_floating_address));
         let mut rules = Vec::from_iter(fixed);
         rules.iter_mut().for_each(|rule| rule["action"] = json!(action));
         rules.extend(self.failsafes[direction as usize].iter().map(|failsafe| failsafe.rule(action, direction, false)));

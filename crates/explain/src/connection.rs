@@ -35,7 +35,12 @@ enum Arrival {
 }
 
 impl Side {
-    pub(crate) fn through(mut firewall: Firewall<'_>, direction: Direction, packet: &Packet<'_>, route: Route<'_>) -> Self {
+    pub(crate) fn through(
+        mut firewall: Firewall<'_>,
+        direction: Direction,
+        packet: &Packet<'_>,
+        route: Route<'_>,
+    ) -> Self {
         let (verdict, steps) = firewall.follow(direction, packet, route);
         let mut side = Self { verdict, endpoint: None, steps };
         if firewall.policies.iter().any(|policy| policy.has_legacy_key()) {
@@ -237,10 +242,15 @@ impl Inquiry<'_> {
                 Role::Pod(pod) => self.at_pod(pod, other, direction, &packet),
                 Role::Stranger => {
                     let may_own = |facts: &HostFacts| {
-                        facts.network.as_ref().is_some_and(|it| own.addresses.iter().any(|ip| it.may_have_unlisted(*ip)))
+                        facts
+                            .network
+                            .as_ref()
+                            .is_some_and(|it| own.addresses.iter().any(|ip| it.may_have_unlisted(*ip)))
                     };
                     if let Some((host, _)) = self.question.hosts.iter().find(|(_, facts)| may_own(facts)) {
-                        return Ok(Side::unknown(format!("it may be an address of {host}, which has too many to list")));
+                        return Ok(Side::unknown(format!(
+                            "it may be an address of {host}, which has too many to list"
+                        )));
                     }
                     let detail = "no HostEndpoint or pod has this address, so Calico does not filter here".to_owned();
                     Ok(Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail))

@@ -172,9 +172,9 @@ impl<'w> Walk<'w> {
                 }
                 match self.rules(policy.rules(self.direction))? {
                     Some(Action::Pass) => {
- self.steps.truncate(shown);
- continue 'tiers;
-}
+                        self.steps.truncate(shown);
+                        continue 'tiers;
+                    }
                     Some(_) => return Ok(true),
                     None => {}
                 }
@@ -236,7 +236,11 @@ impl<'w> Walk<'w> {
             let found = rule.matches(&self.packet, self.firewall.cluster);
             // Whether a packet is logged changes nothing.
             if found == Match::Yes || (rule.action != Action::Log && self.decide(found)?) {
-                self.note(Cause::Rule, Some(rule.action.name()), &(rule::describe(json) + &rule.selected(&self.packet)));
+                self.note(
+                    Cause::Rule,
+                    Some(rule.action.name()),
+                    &(rule::describe(json) + &rule.selected(&self.packet)),
+                );
                 decided = Some(rule.action).filter(|action| *action != Action::Log);
             }
             if decided.is_some() {
@@ -272,10 +276,11 @@ impl<'w> Walk<'w> {
 
     /// Those of the stage and the direction that the walk is in.
     fn policies(&self) -> Vec<&'w Policy> {
-        let is_for_route = |policy: &Policy| {
-            !self.is_forwarded() || policy.stage() != Stage::Normal || policy.applies_on_forward()
+        let is_for_route =
+            |policy: &Policy| !self.is_forwarded() || policy.stage() != Stage::Normal || policy.applies_on_forward();
+        let applies = |policy: &&Policy| {
+            policy.stage() == self.place.stage && policy.governs(self.direction) && is_for_route(policy)
         };
-        let applies = |policy: &&Policy| policy.stage() == self.place.stage && policy.governs(self.direction) && is_for_route(policy);
         self.firewall.policies.iter().copied().filter(applies).collect()
     }
 }

@@ -122,7 +122,8 @@ impl Inquiry<'_> {
             };
             let policies = self.cluster.policies_at(endpoint, endpoints, additions.as_ref())?;
             let through = |route: Route<'_>| {
-                let firewall = self.firewall(endpoint, self.in_force(&policies).collect(), &failsafes, additions.as_ref());
+                let firewall =
+                    self.firewall(endpoint, self.in_force(&policies).collect(), &failsafes, additions.as_ref());
                 Side { endpoint: Some(endpoint.name.clone()), ..Side::through(firewall, direction, packet, route) }
             };
             let mut side = through(Route::Direct);
@@ -157,7 +158,8 @@ impl Inquiry<'_> {
         let members = self.cluster.members(address, packet.is_ipv6)?;
         let ports = translation.to_ports.map(|(first, last)| first..=last).or(packet.destination.ports.clone());
         let after = Packet { destination: End { address, ports, members: &members }, ..packet.clone() };
-        let is_own = |address: IpAddr| address.is_loopback() || network.is_some_and(|it| it.addresses.contains_key(&address));
+        let is_own =
+            |address: IpAddr| address.is_loopback() || network.is_some_and(|it| it.addresses.contains_key(&address));
         let may_be_own = address.is_none_or(|it| is_own(it) || network.is_some_and(|all| all.may_have_unlisted(it)));
         let routes = [
             (may_be_own, Route::Redirected(&after), "redirects"),
@@ -188,7 +190,8 @@ impl Inquiry<'_> {
     ) -> Result<Option<String>, Unreadable> {
         for endpoint in endpoints {
             let policies = self.cluster.policies_with(endpoint, additions)?;
-            let forwarding = || self.in_force(&policies).filter(|it| it.stage() == Stage::Normal && it.applies_on_forward());
+            let forwarding =
+                || self.in_force(&policies).filter(|it| it.stage() == Stage::Normal && it.applies_on_forward());
             // With no rule that allows it out, Felix holds a translated packet to the rules for the host's own traffic.
             let is_let_out = forwarding().any(Policy::is_added);
             let is_in_the_way = |it: &&Policy| !it.is_added() && (it.governs(Direction::Egress) || !is_let_out);

@@ -137,7 +137,9 @@ impl Client {
     }
 
     pub fn set_report(&mut self, text: &str, metrics: &Metrics) {
-        let Some(greeting) = self.greeting.as_mut().filter(|greeting| greeting.report.as_deref() != Some(text)) else { return };
+        let Some(greeting) = self.greeting.as_mut().filter(|greeting| greeting.report.as_deref() != Some(text)) else {
+            return;
+        };
         greeting.report = Some(text.into());
         metrics.count_firewall(std::mem::replace(&mut greeting.firewall, HostReport::firewall_in(text)), -1);
         metrics.count_firewall(greeting.firewall, 1);

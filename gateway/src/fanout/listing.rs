@@ -14,7 +14,9 @@ pub fn list(table: &mut Table, feeds: &Feeds, wanted: &[String], now: Instant) -
         let report = client.greeting.as_ref().and_then(|greeting| greeting.report.as_deref());
         addresses.iter().any(|address| report.is_some_and(|text| HostReport::may_claim(text, *address)))
     };
-    let is_wanted = |client: &Client| wanted.is_empty() || wanted.iter().any(|name| Some(&**name) == host_of(client)) || claims_one(client);
+    let is_wanted = |client: &Client| {
+        wanted.is_empty() || wanted.iter().any(|name| Some(&**name) == host_of(client)) || claims_one(client)
+    };
     let listed =
         |stream: &mut Stream| Some((describe(stream, feeds, now)?, stream.client.greeting.as_ref()?.report.clone()));
     table.streams().filter(|stream| is_wanted(&stream.client)).filter_map(listed).collect()

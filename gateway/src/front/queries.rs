@@ -95,7 +95,8 @@ impl Queries {
                 (Some(host), None) => {
                     let facts = all("facts").next().map(|text| serde_json::from_str::<HostFacts>(&text)).transpose();
                     let facts = facts.map_err(|error| bad_request(format!("the facts cannot be read: {error}")))?;
-                    self.about_store(move |store| Ok(json(&cluster(store).policies_of_host(&host, facts.as_ref())?))).await?
+                    self.about_store(move |store| Ok(json(&cluster(store).policies_of_host(&host, facts.as_ref())?)))
+                        .await?
                 }
                 (None, Some(name)) => {
                     self.about_store(move |store| Ok(json(&cluster(store).hosts_of_policy(&name)?))).await?

@@ -117,7 +117,8 @@ impl Sightings {
         let mut claims = [0; 2];
         rows.retain(|row| {
             let network = facts(row).network.unwrap_or_default();
-            let may_have = |address: &IpAddr| network.addresses.contains_key(address) || network.may_have_unlisted(*address);
+            let may_have =
+                |address: &IpAddr| network.addresses.contains_key(address) || network.may_have_unlisted(*address);
             let claim = addresses.iter().position(may_have).and_then(|at| claims.get_mut(at));
             hosts.contains(&row.host) || claim.is_some_and(|count| std::mem::replace(count, *count + 1) < 2)
         });

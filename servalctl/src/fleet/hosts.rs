@@ -23,8 +23,20 @@ use super::{
 };
 
 /// Besides the names of faults.
-const STATES: [&str; 12] =
-    ["Connected", "Gone", "NeverJoined", "Unknown", "InSync", "Syncing", "NotConnected", "WrongIdentity", "Open", "PartlyClosed", "Closed", "Opened"];
+const STATES: [&str; 12] = [
+    "Connected",
+    "Gone",
+    "NeverJoined",
+    "Unknown",
+    "InSync",
+    "Syncing",
+    "NotConnected",
+    "WrongIdentity",
+    "Open",
+    "PartlyClosed",
+    "Closed",
+    "Opened",
+];
 
 const COLUMNS: [&str; 18] = [
     "HOST",
@@ -130,7 +142,13 @@ fn cells(row: &Row) -> [String; COLUMNS.len()] {
     let (details, inventory) = rest.split_at_mut(10);
     let addresses = Vec::from_iter(row.addresses.iter().map(ToString::to_string));
     let labels = Vec::from_iter(row.labels.iter().map(|(name, value)| format!("{name}={value}")));
-    inventory.clone_from_slice(&[row.presence.name(), addresses.join(","), labels.join(","), row.exposure.unwrap_or("unknown").to_owned(), row.uncovered.join(", ")]);
+    inventory.clone_from_slice(&[
+        row.presence.name(),
+        addresses.join(","),
+        labels.join(","),
+        row.exposure.unwrap_or("unknown").to_owned(),
+        row.uncovered.join(", "),
+    ]);
     let host = match &row.connection {
         Some(connection) if connection.syncer != "felix" => format!("{} ({})", row.host, connection.syncer),
         _ => row.host.clone(),

@@ -197,8 +197,14 @@ impl Row {
     /// Whether its state, its presence, its exposure or one of its faults has this name, in any case.
     pub fn is_in(&self, state: &str) -> bool {
         let presence = self.presence.name();
-        let mut names = self.faults().iter().map(String::as_str).chain([self.state.name(), &presence]).chain(self.has_opened().then_some("Opened"));
-        names.any(|name| name.eq_ignore_ascii_case(state)) || self.exposure.is_some_and(|name| name.replace('-', "").eq_ignore_ascii_case(state))
+        let mut names = self
+            .faults()
+            .iter()
+            .map(String::as_str)
+            .chain([self.state.name(), &presence])
+            .chain(self.has_opened().then_some("Opened"));
+        names.any(|name| name.eq_ignore_ascii_case(state))
+            || self.exposure.is_some_and(|name| name.replace('-', "").eq_ignore_ascii_case(state))
     }
 
     /// Whether it has been more closed within the last hour.

@@ -99,7 +99,7 @@ fn hosts_move_to_a_new_endpoint_and_a_new_ca_and_none_is_stranded() {
         let balancer = || haproxy(&[(NEW[8..].parse().unwrap(), SocketAddr::from((GATEWAY, 8449)), "")]);
         let front = balancer();
         eventually("it has moved", || host.status()["server"] == format!("{NEW}/"));
-        assert_has(&host.felix_env()["FELIX_FAILSAFEOUTBOUNDHOSTPORTS"], "tcp:192.0.2.2/32:8443");
+        assert_has(&host.read("etc/kubeconfig.host"), "192.0.2.2:8443");
         drop(front);
         eventually("it has fallen back", || kept(&host).0 == OLD && host.status()["inSync"] == true);
         let _front = balancer();

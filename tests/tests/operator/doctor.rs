@@ -110,8 +110,8 @@ fn each_fault_is_named_with_its_remedy() {
     world.apply(vec![object(V1, "FelixConfiguration", None, "node.db-1", ports)]);
     link.send(&[("/calico/v1/host/db-1/config/FailsafeInboundHostPorts", "tcp:2222")]);
     finds(&mut doctor(), "failsafes", "have changed", "serval-agent failsafes");
-    assert_has(&host.run(&["failsafes"]).unwrap(), "Restart Felix");
-    assert_has(&host.felix_env()["FELIX_FAILSAFEINBOUNDHOSTPORTS"], "tcp:2222,tcp:127.0.0.0/8:5473");
+    assert_has(&host.run(&["failsafes"]).unwrap(), "Noted new failsafe ports");
+    assert_has(&host.read("etc/kubeconfig.host"), "tcp:2222");
 
     finds(&mut doctor(), "agent", "no agent answers", "systemctl enable --now serval-agent");
     assert_has(&host.run(&["status"]).unwrap_err(), "no agent answers");

@@ -71,8 +71,7 @@ fn a_host_joins_once_and_a_bad_string_changes_nothing() {
     let agent = host.agent(&[]);
     agent.felix(felix()).converge(&[("/a", "1")]);
     assert_eq!(agent.felix_env["FELIX_FELIXHOSTNAME"], "db-1");
-    let ours = format!("tcp:6667,tcp:127.0.0.1/32:{},tcp:127.0.0.1/32:{}", agent.address.port(), gateway.https.port());
-    assert!(agent.felix_env["FELIX_FAILSAFEOUTBOUNDHOSTPORTS"].ends_with(&ours), "{:?}", agent.felix_env);
+    assert_eq!(agent.felix_env["FELIX_FAILSAFEOUTBOUNDHOSTPORTS"], "none");
 
     for forbidden in ["get configmaps", "get secrets", "create token misled", "create token tigera-noncluster-host"] {
         let mut kubectl = stage.world.cluster.kubectl_command(&host.path("etc/kubeconfig")).unwrap();

@@ -130,7 +130,7 @@ fn a_bad_copy_is_never_served() {
     for (bad, cause) in [
         (sound[..sound.len() - 1].to_vec(), "cut short or damaged"),
         (changed(40), "cut short or damaged"),
-        (changed("serval policy\n".len()), "format version 3"),
+        (changed("serval policy\n".len()), "format version 4"),
     ] {
         stop(&gateway);
         host.reboot();
@@ -162,6 +162,85 @@ fn the_copy_is_served_while_the_kubeconfig_is_broken() {
     link.send(&SECOND[2..]);
     gateway.kubeconfig("host", TOKEN);
     client.converge(&SECOND);
+}
+
+#[test]
+fn nothing_on_the_side_keeps_the_copy_from_felix() {
+    let gateway = Setup::new().start();
+    let (_link, host) = (gateway.typha().serve(&FIRST), Host::new(&gateway));
+    host.store(&FIRST);
+    stop(&gateway);
+    let profile = host.kubeconfig.with_added_extension("host");
+    for (variable, value, file, said) in [
+        ("SERVAL_HEALTH_LISTEN", "192.0.2.200:5474", None, "stale, with the stored copy"),
+        ("SERVAL_HEALTH_LISTEN", "eth0", None, "SERVAL_HEALTH_LISTEN"),
+        ("SERVAL_LOG_LEVL", "debug", None, "did you mean SERVAL_LOG_LEVEL"),
+        ("SERVAL_LOG_LEVEL", "info", Some(host.state.join("felix.key")), "stale, with the stored copy"),
+        ("SERVAL_LOG_LEVEL", "info", Some(profile), "join the host again"),
+    ] {
+        host.reboot();
+        file.iter().for_each(|path| fs::write(path, "{\"").unwrap());
+        let mut command = Agent::command(&host.kubeconfig, &host.state);
+        let agent = Agent::start(command.env("SERVAL_HOSTNAME", "db-1").env(variable, value), &host.state);
+        agent.felix(felix()).converge(&FIRST);
+        host.says(said);
+    }
+}
+
+#[test]
+fn a_host_whose_last_endpoint_is_gone_keeps_what_it_had() {
+    let gateway = Setup::new().start();
+    let (link, host) = (gateway.typha().serve(&FIRST), Host::new(&gateway));
+    let agent = host.agent(&[]);
+    let mut client = agent.felix(felix());
+    client.converge(&FIRST);
+    link.send(&[(ENDPOINT.0, ""), (POLICY, "")]);
+    host.says("its last HostEndpoint is gone");
+    drop(agent);
+
+    // Even an agent that has lost its copy gives this boot's Felix no view without the endpoint.
+    let copy = fs::read(host.copy()).unwrap();
+    fs::remove_file(host.copy()).unwrap();
+    let agent = host.agent(&[]);
+    host.says("NoPolicy: the host's last HostEndpoint is gone; the host keeps its rules");
+    drop(agent);
+
+    fs::write(host.copy(), copy).unwrap();
+    host.reboot();
+    let agent = host.agent(&[]);
+    let mut client = agent.felix(felix());
+    host.says("State      in sync");
+    client.converge(&FIRST);
+    link.send(&[SECOND[2], ENDPOINT]);
+    client.converge(&SECOND);
+    assert_eq!(client.view.updates[FIRST.len()..], [POLICY]);
+}
+
+#[test]
+fn every_change_to_the_rules_is_appended_and_other_churn_is_not() {
+    const POD: &str = "/calico/v1/host/node/workload/k8s/team%2fpod/endpoint/eth0";
+    let deny = |port| {
+        format!(r#"{{"selector": "all()", "inbound_rules": [{{"src_selector": "has(a)", "dst_ports": [{port}]}}]}}"#)
+    };
+    let gateway = Setup::new().start();
+    let (link, host) = (gateway.typha().serve(&[READY, ENDPOINT, (POLICY, &deny(0))]), Host::new(&gateway));
+    let _agent = host.agent(&[]);
+    host.says("On disk    written on");
+    let appends = |change: (&str, &str)| {
+        let before = fs::read(host.copy()).unwrap();
+        link.send(&[change]);
+        eventually("the copy has grown", || fs::read(host.copy()).unwrap().len() > before.len());
+        assert!(fs::read(host.copy()).unwrap().starts_with(&before));
+    };
+    (1..=8).for_each(|port| appends((POLICY, &deny(port))));
+    appends((POD, r#"{"labels": {"a": ""}}"#));
+    appends((POD, r#"{"labels": {"b": ""}}"#));
+
+    let before = fs::read(host.copy()).unwrap();
+    link.send(&[(POD, "")]);
+    host.says("Keys       3");
+    std::thread::sleep(std::time::Duration::from_millis(2500));
+    assert_eq!(fs::read(host.copy()).unwrap(), before);
 }
 
 #[test]
@@ -236,7 +315,7 @@ fn read(agent: &Agent, path: &str) -> Result<Value, String> {
 }
 
 #[needs::test("kubectl")]
-fn felix_is_restarted_once_when_its_failsafes_change() {
+fn felix_is_restarted_once_when_its_settings_change() {
     for flags in [&[][..], &["--plaintext"]] {
         let gateway = Setup::new().start();
         let (link, host) = (gateway.typha().serve(&FIRST), Host::new(&gateway));
@@ -248,9 +327,13 @@ fn felix_is_restarted_once_when_its_failsafes_change() {
         client.converge(&FIRST);
 
         link.send(&[("/calico/v1/config/FailsafeInboundHostPorts", "tcp:2222")]);
+        client.read_until(|client| client.view.added.values().any(|policy| policy.contains("2222")));
+        assert_eq!(client.view.content[READY.0], "true");
+
+        fs::write(host.kubeconfig.with_file_name("felix.override.env"), "FELIX_LOGPREFIX=mine").unwrap();
         let is_told_to_exit = |client: &serval_tests::host::Host| client.view.content[READY.0] == "false";
         client.read_until(is_told_to_exit);
-        assert!(fs::read_to_string(host.state.join("felix.env")).unwrap().contains("INBOUNDHOSTPORTS=tcp:2222,"));
+        assert!(fs::read_to_string(host.state.join("felix.env")).unwrap().contains("FELIX_LOGPREFIX=mine"));
         drop(client);
 
         // This one comes back with the settings that it had.

@@ -65,7 +65,10 @@ impl Wait {
         }
         lines.extend((!gone.is_empty()).then(|| format!("Gone: {}.", named(&gone))));
         let unchecked = tally.unchecked();
-        lines.extend((!unchecked.is_empty()).then(|| format!("Unchecked, since nothing reads their kernels: {}.", named(&unchecked))));
+        lines.extend(
+            (!unchecked.is_empty())
+                .then(|| format!("Unchecked, since nothing reads their kernels: {}.", named(&unchecked))),
+        );
         lines.iter().try_for_each(|line| self.format.say(line))?;
 
         let missed = Vec::from_iter(behind.keys().chain(gone.iter().filter(|_| self.include_gone)).copied());
@@ -74,7 +77,10 @@ impl Wait {
             .cloned()
             .chain((!missed.is_empty()).then(|| format!("still waiting for {}", named(&missed))));
         let outcome = finished.map_err(|_| anyhow!("{}: {}", late(), printable(&Vec::from_iter(causes).join("; "))));
-        self.format.conclude(json!({"delivered": tally.delivered(), "behind": behind, "gone": gone, "unchecked": unchecked}), outcome)
+        self.format.conclude(
+            json!({"delivered": tally.delivered(), "behind": behind, "gone": gone, "unchecked": unchecked}),
+            outcome,
+        )
     }
 
     async fn begin<'a>(&self, api: &'a Api) -> Result<Watch<'a>> {

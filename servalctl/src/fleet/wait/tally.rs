@@ -41,7 +41,9 @@ impl Tally {
         for (receipt, lack) in all.filter(|(receipt, _)| !self.confirmed.contains(&machine(receipt))) {
             let reason = lack.unwrap_or(match receipt.reach {
                 Reach::OldAgent => "its agent is too old to say what Felix has",
-                Reach::Agent => "its Felix has not taken everything from the agent, or it has not enforced and stored that",
+                Reach::Agent => {
+                    "its Felix has not taken everything from the agent, or it has not enforced and stored that"
+                }
                 _ => "it has not read everything from the gateway",
             });
             let fault = receipt.fault.as_ref().map(|fault| format!(" ({fault})")).unwrap_or_default();
@@ -71,7 +73,8 @@ impl Tally {
 
 #[test]
 fn a_host_that_leaves_stays_behind_and_a_replaced_tunnel_holds_nobody_up() {
-    let receipt = |host: &str, agent, reach| Receipt { host: host.into(), agent: Some(agent), reach, ..Receipt::default() };
+    let receipt =
+        |host: &str, agent, reach| Receipt { host: host.into(), agent: Some(agent), reach, ..Receipt::default() };
     let mut tally = Tally::new(["left", "moved", "off", "twins"].map(String::from).into(), Some([].into()));
     let mut look = |receipts: &[Receipt]| {
         tally.note([(receipts, None)].into_iter());

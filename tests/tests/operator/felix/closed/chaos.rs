@@ -21,7 +21,8 @@ use crate::felix::site;
 /// For `hosts` to name an exposure.
 const LIMIT: Duration = Duration::from_secs(15);
 /// The host's own firewall drops these, one of which Serval would otherwise keep open.
-const OWN_FIREWALL: &str = "for tables in iptables ip6tables ; do $tables -A INPUT -p tcp -m multiport --dports 22,2379 -j DROP; done";
+const OWN_FIREWALL: &str =
+    "for tables in iptables ip6tables ; do $tables -A INPUT -p tcp -m multiport --dports 22,2379 -j DROP; done";
 const ENROLL: [&str; 3] = ["--address", FOUR, "--deny"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -49,8 +50,29 @@ enum Thing {
 const ROUND: [Thing; 23] = {
     use Thing::*;
     [
-        Card, Card, Card, Address, Address, Bridge, Bridge, Container, Policy, Policy, Policy, Flush, FlushSets, ForeignRules,
-        RestartFelix, RestartAgent, RestartNetfilter, RestartGateway, PowerCut, Revoke, DeleteEndpoint, InvalidEdit, OneInterface,
+        Card,
+        Card,
+        Card,
+        Address,
+        Address,
+        Bridge,
+        Bridge,
+        Container,
+        Policy,
+        Policy,
+        Policy,
+        Flush,
+        FlushSets,
+        ForeignRules,
+        RestartFelix,
+        RestartAgent,
+        RestartNetfilter,
+        RestartGateway,
+        PowerCut,
+        Revoke,
+        DeleteEndpoint,
+        InvalidEdit,
+        OneInterface,
     ]
 };
 
@@ -76,7 +98,8 @@ impl Trial {
     fn expected(&self) -> BTreeSet<SocketAddr> {
         let (port, applies_on_forward) = self.allowed;
         let all = self.addresses().into_iter().map(|address| SocketAddr::new(address.parse().unwrap(), port));
-        all.filter(|target| port != PUBLISHED || applies_on_forward && self.lab.container.is_some() && target.is_ipv4()).collect()
+        all.filter(|target| port != PUBLISHED || applies_on_forward && self.lab.container.is_some() && target.is_ipv4())
+            .collect()
     }
 
     fn found(&self) -> BTreeSet<SocketAddr> {
@@ -96,7 +119,9 @@ impl Trial {
             self.lab.metal.supervise();
             let (open, row) = (Vec::from_iter(self.found().difference(&expected).copied()), self.lab.row());
             let uncovered = row["uncovered"].to_string();
-            let is_named = |target: &SocketAddr| row["exposure"] == "open" || uncovered.contains(&format!("address {}", target.ip()));
+            let is_named = |target: &SocketAddr| {
+                row["exposure"] == "open" || uncovered.contains(&format!("address {}", target.ip()))
+            };
             if open.iter().all(is_named) {
                 return *self.tally.entry(if open.is_empty() { "shut" } else { "named" }.to_owned()).or_default() += 1;
             }

@@ -42,8 +42,8 @@ on_each_firewall!(a_closed_host_keeps_its_neighbours_its_loopback_and_its_tunnel
 fn a_closed_host_keeps_its_neighbours_its_loopback_and_its_tunnel(mut lab: Lab) {
     // The kernel would otherwise drop these claims by itself.
     lab.sh("for name in accept_local route_localnet; do echo 1 >/proc/sys/net/ipv4/conf/eth0/$name; done");
-    let [service, dhcp, dhcp_6] =
-        [SERVICES[1], 68, 546].map(|port| lab.metal.machine.inside(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port)).unwrap()));
+    let [service, dhcp, dhcp_6] = [SERVICES[1], 68, 546]
+        .map(|port| lab.metal.machine.inside(|| UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port)).unwrap()));
     let arrives = |socket: &UdpSocket, from: &str| {
         let port = socket.local_addr().unwrap().port();
         let to = if from.starts_with('[') { format!("UDP6-SENDTO:[{SIX}]") } else { format!("UDP4-SENDTO:{FOUR}") };
@@ -104,6 +104,6 @@ fn a_router_that_sees_one_direction_keeps_routing(mut lab: Lab) {
     };
     assert!(answers() && !scan(&router).is_empty());
     lab.join(&["--interface=*"]);
-    lab.metal.until("Felix has written its rules", |metal| metal.rules().contains("cali-fhfw-any"));
+    lab.metal.until("Felix has written its rules", |metal| metal.rules().contains("cali-fh-any"));
     assert!(answers());
 }

@@ -133,10 +133,14 @@ impl Lab {
     pub fn add_card(&self, number: u8) -> [String; 2] {
         let addresses = |last| [format!("198.51.{number}.{last}"), format!("2001:db8:{number}::{last}")];
         let configure = |card: &str, [four, six]: [String; 2]| {
-            format!("ip address add {four}/24 dev {card}; ip address add {six}/64 dev {card} nodad; ip link set {card} up")
+            format!(
+                "ip address add {four}/24 dev {card}; ip address add {six}/64 dev {card} nodad; ip link set {card} up"
+            )
         };
         let path = self.metal.machine.path();
-        sh(&format!("ip link delete card{number} || true; ip link add card{number} type veth peer name eth{number} netns {path}"));
+        sh(&format!(
+            "ip link delete card{number} || true; ip link add card{number} type veth peer name eth{number} netns {path}"
+        ));
         sh(&configure(&format!("card{number}"), addresses(1)));
         self.metal.sh(&configure(&format!("eth{number}"), addresses(10)));
         addresses(10)
@@ -148,7 +152,9 @@ impl Lab {
             true => ("ip link add br0 up type bridge; ip address flush dev eth0; ip link set eth0 master br0", "br0"),
             false => ("ip link delete br0", "eth0"),
         };
-        self.metal.sh(&format!("{change}; ip address add {FOUR}/24 dev {device}; ip address add {SIX}/64 dev {device} nodad"));
+        self.metal.sh(&format!(
+            "{change}; ip address add {FOUR}/24 dev {device}; ip address add {SIX}/64 dev {device} nodad"
+        ));
         sh("ip neighbour flush dev bridge0");
     }
 
@@ -167,7 +173,9 @@ impl Lab {
             container.path()
         ));
         container.inside(|| {
-            sh(&format!("ip address add {CONTAINER}/24 dev eth0; ip link set eth0 up; ip route add default via 172.17.0.1"));
+            sh(&format!(
+                "ip address add {CONTAINER}/24 dev eth0; ip link set eth0 up; ip route add default via 172.17.0.1"
+            ));
             listen(&[PUBLISHED]);
         });
         self.container = Some(container);
@@ -176,7 +184,10 @@ impl Lab {
     /// Makes the policy `db` allow these ports in, and nothing else.
     pub fn allow(&self, ports: &[u16], applies_on_forward: bool) {
         let rule = json!({"action": "Allow", "protocol": "TCP", "destination": {"ports": ports}});
-        site::policy(&self.stage, json!({"types": ["Ingress"], "ingress": [rule], "applyOnForward": applies_on_forward}));
+        site::policy(
+            &self.stage,
+            json!({"types": ["Ingress"], "ingress": [rule], "applyOnForward": applies_on_forward}),
+        );
     }
 
     pub fn delete_endpoint(&self) {
@@ -235,7 +246,11 @@ impl Drop for Lab {
     fn drop(&mut self) {
         if let Some(agent) = self.agent.as_ref().filter(|_| thread::panicking()) {
             let log = agent.log();
-            eprintln!("{}\n{}", &log[log.floor_char_boundary(log.len().saturating_sub(3000))..], self.metal.report(&["status"]).0);
+            eprintln!(
+                "{}\n{}",
+                &log[log.floor_char_boundary(log.len().saturating_sub(3000))..],
+                self.metal.report(&["status"]).0
+            );
         }
     }
 }

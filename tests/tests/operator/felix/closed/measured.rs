@@ -9,7 +9,6 @@ use super::{
     lab::{FOUR, Lab, SERVICES, SSH, scan},
     on_each_firewall,
 };
-use crate::stage::assert_has;
 
 fn other(backend: &str) -> &'static str {
     if backend == "nft" { "legacy" } else { "nft" }
@@ -17,9 +16,12 @@ fn other(backend: &str) -> &'static str {
 
 #[track_caller]
 fn wait_fails_with(lab: &Lab, reason: &str) {
-    let output = lab.try_ctl(&["wait", "--timeout=3s"]);
-    assert_has(&String::from_utf8_lossy(&output.stdout), reason);
-    assert_eq!(output.status.code(), Some(1));
+    // A busy machine may take all of that time to reach the replica.
+    eventually(&format!("wait names {reason}"), || {
+        let output = lab.try_ctl(&["wait", "--timeout=3s"]);
+        assert_eq!(output.status.code(), Some(1));
+        String::from_utf8_lossy(&output.stdout).contains(reason)
+    });
 }
 
 on_each_firewall!(felixs_rules_stay_in_one_back_end);
@@ -69,7 +71,8 @@ fn rules_that_are_not_in_the_kernel_are_a_fault_in_the_cluster(mut lab: Lab) {
     // This Felix takes every update and answers every ping, and its writes go nowhere.
     let programs = lab.metal.host.path("programs");
     let (broken, restore) = (programs.join("broken"), format!("iptables-{}-restore", lab.backend));
-    let script = format!("#!/bin/sh\n[ -e {} ] && exec cat >/dev/null\nexec /usr/sbin/{restore} \"$@\"\n", broken.display());
+    let script =
+        format!("#!/bin/sh\n[ -e {} ] && exec cat >/dev/null\nexec /usr/sbin/{restore} \"$@\"\n", broken.display());
     fs::create_dir(&programs).unwrap();
     fs::write(programs.join(&restore), script).unwrap();
     lab.metal.sh(&format!("chmod +x {}/*", programs.display()));

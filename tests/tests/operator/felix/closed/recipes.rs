@@ -29,7 +29,10 @@ fn blocks(page: &str, heading: &str) -> Vec<(String, String)> {
     let block = |fenced: &str| {
         let (language, body) = fenced.split_once('\n').unwrap();
         let indent = &body[..body.len() - body.trim_start().len()];
-        (language.to_owned(), body.lines().map(|line| format!("{}\n", line.strip_prefix(indent).unwrap_or(line))).collect())
+        (
+            language.to_owned(),
+            body.lines().map(|line| format!("{}\n", line.strip_prefix(indent).unwrap_or(line))).collect(),
+        )
     };
     section.split("```").skip(1).step_by(2).map(block).collect()
 }
@@ -38,7 +41,8 @@ impl Lab {
     /// Runs each line as an operator's shell would, and checks the exit code that a comment gives.
     fn follow(&self, script: &str) {
         let folders = [tools::serval("servalctl").get_program().into(), tools::program("kubectl")];
-        let path = std::env::join_paths(folders.iter().map(|program: &std::path::PathBuf| program.parent().unwrap())).unwrap();
+        let path =
+            std::env::join_paths(folders.iter().map(|program: &std::path::PathBuf| program.parent().unwrap())).unwrap();
         for line in script.lines().filter(|line| !line.trim().is_empty()) {
             let mut shell = Command::new("/bin/sh");
             shell.env_clear().env("PATH", &path).env("KUBECONFIG", &self.stage.world.cluster.kubeconfig);
@@ -101,7 +105,10 @@ fn the_way_to_default_deny_admits_hosts_alone(mut lab: Lab) {
     let rule = json!({"action": "Allow", "source": {"selector": "role == 'web'"}});
     site::create(&lab.stage, "GlobalNetworkPolicy", "default.loose", json!({"selector": "all()", "ingress": [rule]}));
     lab.stage.ctl(&["wait"]);
-    assert_has(&lab.explain("192.0.2.1", HOST, SERVICES[0]).to_string(), "selector matches the NetworkSet team/intruder");
+    assert_has(
+        &lab.explain("192.0.2.1", HOST, SERVICES[0]).to_string(),
+        "selector matches the NetworkSet team/intruder",
+    );
 }
 
 on_each_firewall!(the_way_out_of_a_lock_out_works);
@@ -127,12 +134,17 @@ fn the_way_out_of_a_lock_out_works(mut lab: Lab) {
     let [(_, steps), (_, afterwards)] = &blocks("troubleshooting.md", "A host is locked out")[..] else { panic!() };
     let follow = |lab: &mut Lab, script: &str| {
         lab.metal.felix.take_if(|_| script.contains("systemctl stop serval-felix"));
-        let script = script.replace("systemctl", "true").replace("/var/lib/serval", &lab.metal.host.path("state").display().to_string());
+        let script = script
+            .replace("systemctl", "true")
+            .replace("/var/lib/serval", &lab.metal.host.path("state").display().to_string());
         let mut shell = Command::new("/bin/sh");
         let agent = lab.metal.host.command(&[]);
         let folder = std::path::Path::new(agent.get_program()).parent().unwrap().display().to_string();
         shell.envs(agent.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        lab.metal.machine.inside(|| run(shell.env("PATH", format!("{folder}:/usr/sbin:/usr/bin")).args(["-ec", &script]))).unwrap();
+        lab.metal
+            .machine
+            .inside(|| run(shell.env("PATH", format!("{folder}:/usr/sbin:/usr/bin")).args(["-ec", &script])))
+            .unwrap();
     };
     follow(&mut lab, steps);
     follow(&mut lab, afterwards);

@@ -19,7 +19,8 @@ fn a_host_whose_endpoint_is_deleted_keeps_its_rules(version: &'static str) {
     lab.allow(&SERVICES[..1], false);
     lab.join(&["--interface=*", "--deny"]);
     for scope in ["cluster", "host"] {
-        lab.gateway.setup = std::mem::replace(&mut lab.gateway.setup, serval_tests::gateway::Setup::new()).set("SCOPE", scope);
+        lab.gateway.setup =
+            std::mem::replace(&mut lab.gateway.setup, serval_tests::gateway::Setup::new()).set("SCOPE", scope);
         lab.gateway.restart();
         is_shut(&mut lab);
         lab.stage.ctl(&["wait", "--include-gone"]);

@@ -90,12 +90,16 @@ fn twenty_changes_a_second_wear_no_disk_out() {
         let set = json!({"metadata": {"labels": {"friend": ""}}, "spec": {"nets": nets}});
         let (path, name) = (format!("/apis/{V1}/globalnetworksets"), format!("set-{}", change % 200));
         let set = object(V1, "GlobalNetworkSet", None, &name, set);
-        let (method, path) = if change < 200 { (http::Method::POST, path) } else { (http::Method::PATCH, format!("{path}/{name}")) };
+        let (method, path) =
+            if change < 200 { (http::Method::POST, path) } else { (http::Method::PATCH, format!("{path}/{name}")) };
         lab.stage.world.cluster.api.call(method, &path, set).unwrap();
         thread::sleep((Duration::from_millis(50) * (change + 1)).saturating_sub(started.elapsed()));
     }
     let hours = started.elapsed().as_secs_f64() / 3600.0;
     let [pages, bytes] = [(counter("write_bytes:") - before.0) as f64, handed() - before.1].map(|it| it / hours / 1e6);
-    println!("{changes} changes in {:?}: {bytes:.1} MB an hour in the file, and {pages:.1} MB in whole pages", started.elapsed());
+    println!(
+        "{changes} changes in {:?}: {bytes:.1} MB an hour in the file, and {pages:.1} MB in whole pages",
+        started.elapsed()
+    );
     assert!(bytes > 0.0 && pages < 100.0);
 }
