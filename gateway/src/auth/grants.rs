@@ -185,8 +185,8 @@ impl Grants {
 
     fn close(&self, grant: &Grant) {
         if !grant.revoked.swap(true, SeqCst) {
-            grant.on_revocation.notify_waiters();
             self.revocations.send_replace(());
+            grant.on_revocation.notify_waiters();
             tracing::info!(user = grant.caller.identity.name, "a credential is revoked; closing what it has opened");
         }
     }

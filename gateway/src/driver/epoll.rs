@@ -75,6 +75,10 @@ impl Driver for Epoll {
         *slot(&mut self.sockets, key) = None;
     }
 
+    fn discard_on_close(&mut self, key: Key) {
+        super::discard_on_close(self.socket(key).ok());
+    }
+
     fn await_writable(&mut self, key: Key) -> io::Result<()> {
         // A socket that the last poll reported is still on the kernel's ready list, so room that it has gives no edge.
         self.unfinished = true;

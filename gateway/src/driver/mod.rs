@@ -8,6 +8,7 @@ use std::{
     io,
     ops::Range,
     os::fd::{BorrowedFd, OwnedFd},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -66,6 +67,9 @@ pub trait Driver: Send {
     /// Closes the socket. No more events come for it.
     fn detach(&mut self, key: Key);
 
+    /// Makes the socket's close a reset, which discards what the kernel has yet to send.
+    fn discard_on_close(&mut self, key: Key);
+
     /// Asks for one [`Event::Writable`].
     fn await_writable(&mut self, key: Key) -> io::Result<()>;
 
@@ -109,6 +113,13 @@ pub fn watch_descriptor(driver: &dyn Driver) -> io::Result<AsyncFd<OwnedFd>> {
     let descriptor = driver.descriptor().try_clone_to_owned()?;
     // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
     Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+}
+
+fn discard_on_close(socket: Option<&OwnedFd>) {
+    if let Some(socket) = socket {
+        // It fails only on a connection that is over, which sends nothing either.
+        let _ = rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+    }
 }
 
 /// The entry for `key`, in a table that grows to fit.

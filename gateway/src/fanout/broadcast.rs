@@ -162,6 +162,22 @@ impl Fanout {
         Ok(())
     }
 
+    /// Ends every stream whose grant is revoked, so that it is sent no more policy.
+    pub(super) fn end_revoked(&mut self) {
+        let revoked = self.table.streams().filter(|stream| stream.client.is_revoked());
+        for key in Vec::from_iter(revoked.map(|stream| stream.ticket.key)) {
+            let Some(stream) = self.table.get(key) else { continue };
+            stream.session.close(Close::Revoked);
+            if stream.turn == Turn::AwaitingRoom || !stream.unsent.is_empty() {
+                // The close frame could only go behind the policy that is waiting, here or in the kernel.
+                self.driver.discard_on_close(key);
+                self.table.end(key, End::Session(Close::Revoked));
+            } else {
+                self.table.wake(Queue::Urgent, key);
+            }
+        }
+    }
+
     fn deliver(&mut self, ticket: Ticket, answer: Answer, queue: Queue) {
         if let Some(stream) = self.table.holder(ticket) {
             stream.session.answer(answer);

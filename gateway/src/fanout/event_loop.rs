@@ -60,6 +60,11 @@ impl EventLoop {
                 () = async { tokio::time::sleep(NAP).await }, if !busy && naps => {}
                 ready = wake.readable(), if !busy && !naps => ready?.clear_ready(),
             }
+            // Before every round, and not with the ticks: a change that follows a revocation must not overtake it.
+            if self.revocations.has_changed().unwrap_or(false) {
+                self.revocations.mark_unchanged();
+                self.fanout.end_revoked();
+            }
             naps = self.fanout.turn(serval_relay::now())?;
         }
         Ok(())
@@ -104,9 +109,6 @@ impl EventLoop {
         let table = &mut self.fanout.table;
         self.health.beat(self.fanout.worker, table.len());
         self.streams.set(table.len() as i64);
-        if self.revocations.borrow_and_update().has_changed() {
-            table.close_some(usize::MAX, &Close::Revoked, |stream| stream.client.is_revoked());
-        }
         if self.connections.has_displaced() {
             table.close_some(usize::MAX, &Close::Rebalanced, |stream| stream.client.place.is_displaced());
         }

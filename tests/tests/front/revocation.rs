@@ -73,6 +73,35 @@ fn deleting_an_account_closes_its_tunnel_and_its_watch_at_once_and_nobody_elses(
     assert_eq!(gateway.metric("reviews_total"), 6, "open tunnels of hosts' own accounts cost reviews");
 }
 
+/// A watch ends the moment that its grant is revoked, so the change that the test then sends comes just after.
+#[needs::test(cluster)]
+fn a_change_that_follows_a_revocation_is_not_sent() {
+    let site = Site::start();
+    site.grant("reader", &format!("--group=system:serviceaccounts:{HOSTS}"), &["watch"], ("", &["configmaps"]));
+    let gateway = site.gateway().set("PING_INTERVAL", "1h").set("PONG_TIMEOUT", "2h").start();
+    gateway.wait_for_metric("account_watch_up", 1);
+    let link = gateway.typha().serve(&[]);
+    let mut witness = Host::through_tunnel(gateway.connect(), &site.host_token, felix());
+    for name in (0..10).map(|number| format!("host-{number}")) {
+        site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, &name]).unwrap();
+        let token = site.cluster.token(HOSTS, &name).unwrap();
+        let mut host = Host::through_tunnel(gateway.connect(), &token, felix());
+        host.read_until(|host| host.view.in_sync);
+        let mut watch = gateway.connect();
+        let request = http::head("GET /api/v1/namespaces/default/configmaps?watch=true&resourceVersion=0", &token, "");
+        watch.write_all(request.as_bytes()).unwrap();
+        assert!(http::read_head(&mut watch).unwrap().starts_with("HTTP/1.1 200"));
+        thread::scope(|scope| {
+            scope.spawn(|| site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, &name]).unwrap());
+            assert_eq!(http::read_chunk(&mut watch), None);
+            link.send(&[("/after", &name)]);
+        });
+        witness.converge(&[("/after", &name)]);
+        assert!(host.end().contains("revoked"));
+        assert_ne!(host.view.content.get("/after"), Some(&name));
+    }
+}
+
 #[needs::test(cluster)]
 fn any_other_credential_is_reviewed_again_while_its_tunnel_is_open() {
     let site = Site::start();

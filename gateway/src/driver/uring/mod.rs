@@ -223,6 +223,10 @@ impl Driver for Uring {
         self.closing.extend(descriptor.filter(|_| !self.ring.submission().is_empty()));
     }
 
+    fn discard_on_close(&mut self, key: Key) {
+        super::discard_on_close(slot(&mut self.sockets, key).descriptor.as_ref());
+    }
+
     fn await_writable(&mut self, key: Key) -> io::Result<()> {
         slot(&mut self.sockets, key).awaits_writable = true;
         let (descriptor, generation) = self.socket(key);
