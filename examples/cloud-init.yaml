@@ -1,5 +1,6 @@
 #cloud-config
 # Joins a machine to a group at its first boot. The image must have the agent and Felix, and must never have joined.
+# The group decides what is covered: every interface by default, and with --deny also what the machine forwards.
 write_files:
   - path: /run/serval-group
     permissions: "0600"

@@ -1622,7 +1622,7 @@ spec:
                   nullable: true
                   type: "string"
                 interface:
-                  description: "The interface that policy applies to, or * for all of them. The default is the one that has the host's addresses."
+                  description: "The interface that policy applies to, or * for all of them. The default is *."
                   nullable: true
                   pattern: "^([*]|[-_.A-Za-z0-9]{1,15})$"
                   type: "string"
@@ -1645,7 +1645,7 @@ spec:
                   pattern: "^[-a-z0-9.*?]{1,253}$"
                   type: "string"
                 profiles:
-                  description: "The profiles of each new host's HostEndpoint. The default is projectcalico-default-allow. With an empty list, a\nhost drops whatever no policy allows."
+                  description: "The profiles of each new host's HostEndpoint. The default is projectcalico-default-allow. With an empty list, a\nhost drops whatever no policy allows, and unless it is a router that includes what it would forward."
                   items:
                     type: "string"
                   maxItems: 16
@@ -1661,6 +1661,10 @@ spec:
                     -
                       message: "it must be at least 1m"
                       rule: "duration(self) >= duration('1m')"
+                router:
+                  description: "Whether each new host is a router, which goes on forwarding when it is closed. The default is false."
+                  nullable: true
+                  type: "boolean"
               required: ["cidrs"]
               type: "object"
             status:

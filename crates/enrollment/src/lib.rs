@@ -10,7 +10,9 @@ mod join_string;
 
 pub use claim::{Claim, ClaimKey, Reason, Refusal, Sealer, Verdict};
 pub use directions::{Directions, Trust};
-pub use endpoint_labels::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL, FORWARDING_OPEN, floating_label};
+pub use endpoint_labels::{
+    FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL, FORWARDING_OPEN, floating_label,
+};
 pub use envelope::{Contents, Envelope, LegacyTypha};
 pub use join_string::{GroupString, JoinString};
 

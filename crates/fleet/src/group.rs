@@ -13,6 +13,7 @@ use wildmatch::WildMatch;
 
 use crate::{
     account::host_name,
+    endpoint_edits::ALL_INTERFACES,
     endpoints::{ALLOW_PROFILE, Endpoint},
 };
 
@@ -70,13 +71,16 @@ pub struct Spec {
     pub labels: Option<BTreeMap<String, String>>,
 
     /// The profiles of each new host's HostEndpoint. The default is projectcalico-default-allow. With an empty list, a
-    /// host drops whatever no policy allows.
+    /// host drops whatever no policy allows, and unless it is a router that includes what it would forward.
     #[schemars(length(max = 16))]
     pub profiles: Option<Vec<String>>,
 
-    /// The interface that policy applies to, or * for all of them. The default is the one that has the host's addresses.
+    /// The interface that policy applies to, or * for all of them. The default is *.
     #[schemars(pattern("^([*]|[-_.A-Za-z0-9]{1,15})$"))]
     pub interface: Option<String>,
+
+    /// Whether each new host is a router, which goes on forwarding when it is closed. The default is false.
+    pub router: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
@@ -100,6 +104,14 @@ impl Spec {
 
     pub fn profiles(&self) -> Vec<String> {
         self.profiles.clone().unwrap_or_else(|| vec![ALLOW_PROFILE.to_owned()])
+    }
+
+    pub fn interface(&self) -> &str {
+        self.interface.as_deref().unwrap_or(ALL_INTERFACES)
+    }
+
+    pub fn is_router(&self) -> bool {
+        self.router.unwrap_or_default()
     }
 
     /// `None` unless the group is ephemeral.
@@ -126,14 +138,21 @@ impl Spec {
         }
         let mut labels = self.labels.clone().unwrap_or_default();
         labels.insert(names::GROUP_LABEL.to_owned(), group.to_owned());
-        Ok(Endpoint {
+        let mut endpoint = Endpoint {
             addresses: self.addresses(group, claim).map_err(|error| Reason::OutOfBounds.because(error))?,
             node: name.clone(),
             name,
-            interface: self.interface.clone(),
+            interface: Some(self.interface().to_owned()),
             labels,
             profiles: self.profiles(),
-        })
+        };
+        if self.is_router() {
+            endpoint.set_router(true);
+        }
+        if endpoint.profiles.is_empty() {
+            endpoint.close();
+        }
+        Ok(endpoint)
     }
 
     fn addresses(&self, group: &str, claim: &Claim) -> Result<Vec<IpAddr>, String> {
@@ -169,6 +188,23 @@ mod tests {
         match spec.bound("web", &claim, "2027-01-01T00:00:00Z".parse().unwrap()) {
             Ok(endpoint) => format!("{} {:?}", endpoint.node, endpoint.addresses),
             Err(refusal) => refusal.message,
+        }
+    }
+
+    #[test]
+    fn a_host_is_covered_whole_and_closed_for_forwarding_unless_it_is_a_router() {
+        let claim = Claim { host: "a".into(), addresses: vec!["10.0.0.7".into()], ..Claim::default() };
+        for (profiles, router, forwarding) in [
+            (None, None, None),
+            (Some(vec!["own".to_owned()]), None, None),
+            (Some(vec![]), None, Some("closed")),
+            (Some(vec![]), Some(false), Some("closed")),
+            (Some(vec![]), Some(true), Some("open")),
+            (None, Some(true), Some("open")),
+        ] {
+            let spec = Spec { cidrs: vec!["10.0.0.0/24".into()], profiles, router, ..Spec::default() };
+            let endpoint = spec.bound("web", &claim, Timestamp::UNIX_EPOCH).unwrap();
+            assert_eq!((endpoint.covers_all_interfaces(), endpoint.forwarding()), (true, forwarding), "{spec:?}");
         }
     }
 

@@ -3,6 +3,9 @@
 #![forbid(unsafe_code)]
 
 pub mod account;
+pub mod departure;
+pub mod endpoint_edits;
+pub mod endpoint_patch;
 pub mod endpoints;
 pub mod group;
 pub mod inventory;

@@ -69,13 +69,14 @@ pub const CALICO_V3: &str = "projectcalico.org/v3";
 
 /// Calico's kinds, each in both groups. [`CalicoApi`](crate::calico::CalicoApi) picks one.
 pub const CLUSTER_INFORMATIONS: [Kind; 2] = calico("ClusterInformation", "clusterinformations");
+pub const GLOBAL_POLICIES: [Kind; 2] = calico("GlobalNetworkPolicy", "globalnetworkpolicies");
 pub const HOST_ENDPOINTS: [Kind; 2] = calico("HostEndpoint", "hostendpoints");
 pub const POLICIES: [Kind; 2] = calico("NetworkPolicy", "networkpolicies");
 pub const TIERS: [Kind; 2] = calico("Tier", "tiers");
 /// All that rules are written in or refer to, but for endpoints.
 pub const RULES: [[Kind; 2]; 5] = [
     TIERS,
-    calico("GlobalNetworkPolicy", "globalnetworkpolicies"),
+    GLOBAL_POLICIES,
     POLICIES,
     calico("GlobalNetworkSet", "globalnetworksets"),
     calico("NetworkSet", "networksets"),

@@ -9,24 +9,26 @@ use std::{
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::Serialize;
 use serval_files::Files;
-use serval_fleet::account::host_name;
+use serval_fleet::{account::host_name, endpoint_edits::is_setting};
 use serval_plan::address::is_dns_name;
 
-pub const NEEDS_ENDPOINT: &str = "labels and deny are for a HostEndpoint, which needs an interface or an address";
-
 const MAX_HOSTS: usize = 100_000;
+/// Each is a label of the HostEndpoint, which every host that admits this one is sent.
+const MAX_FLOATING: usize = 64;
 /// Room for a title and notes above the header.
 const MAX_ROWS_ABOVE_HEADER: usize = 20;
 const DELIMITERS: [u8; 4] = *b",;\t|";
 
-pub const COLUMNS: [&str; 5] = ["HOST", "INTERFACE", "ADDRESSES", "LABELS", "DENY"];
+pub const COLUMNS: [&str; 7] = ["HOST", "INTERFACE", "ADDRESSES", "LABELS", "DENY", "ROUTER", "FLOATING"];
 /// What each of [`COLUMNS`] may be called, without case, spaces or punctuation.
-const SPELLINGS: [&[&str]; 5] = [
+const SPELLINGS: [&[&str]; 7] = [
     &["host", "hosts", "hostname", "hostnames", "name", "node", "nodename", "fqdn", "server"],
     &["interface", "interfacename", "nic"],
     &["addresses", "address", "ip", "ips", "ipaddress", "ipaddresses", "expectedips"],
     &["labels", "label"],
     &["deny"],
+    &["router"],
+    &["floating", "floatingip", "floatingips", "floatingaddress", "floatingaddresses"],
 ];
 
 /// What is given for one host. A field that is empty says nothing.
@@ -38,16 +40,28 @@ pub struct Host {
     pub addresses: Vec<IpAddr>,
     pub labels: BTreeMap<String, String>,
     pub deny: Option<bool>,
+    pub router: Option<bool>,
+    /// An empty list says that the host has none.
+    pub floating: Option<Vec<IpAddr>>,
     pub row: Option<u64>,
 }
 
 impl Host {
-    pub fn has_endpoint(&self) -> bool {
-        self.interface.is_some() || !self.addresses.is_empty()
+    /// Whether something is given that only an endpoint can hold.
+    pub fn needs_endpoint(&self) -> bool {
+        self.interface.is_some()
+            || self.all_addresses().next().is_some()
+            || !self.labels.is_empty()
+            || [self.deny, self.router].contains(&Some(true))
     }
 
     pub fn describes_endpoint(&self) -> bool {
-        self.has_endpoint() || self.deny.is_some() || !self.labels.is_empty()
+        self.needs_endpoint() || self.deny.is_some() || self.router.is_some() || self.floating.is_some()
+    }
+
+    /// The floating ones too.
+    pub fn all_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.addresses.iter().chain(self.floating.iter().flatten()).copied()
     }
 
     /// For errors.
@@ -55,11 +69,18 @@ impl Host {
         self.row.map_or(self.name.clone(), |row| format!("row {row} ({})", self.name))
     }
 
-    pub fn cells(&self) -> [String; 5] {
-        let addresses: Vec<_> = self.addresses.iter().map(IpAddr::to_string).collect();
+    pub fn cells(&self) -> [String; 7] {
+        let joined = |addresses: &[IpAddr]| Vec::from_iter(addresses.iter().map(IpAddr::to_string)).join(",");
         let labels: Vec<_> = self.labels.iter().map(|(key, value)| format!("{key}={value}")).collect();
-        let interface = self.interface.clone().unwrap_or_default();
-        [self.name.clone(), interface, addresses.join(","), labels.join(","), self.deny.unwrap_or_default().to_string()]
+        [
+            self.name.clone(),
+            self.interface.clone().unwrap_or_default(),
+            joined(&self.addresses),
+            labels.join(","),
+            self.deny.unwrap_or_default().to_string(),
+            self.router.unwrap_or_default().to_string(),
+            joined(self.floating.as_deref().unwrap_or_default()),
+        ]
     }
 }
 
@@ -84,7 +105,7 @@ pub struct Reading<'a> {
     /// It fills in what a row leaves empty.
     pub defaults: Host,
     pub label_columns: &'a [LabelColumn],
-    /// Whether labels and deny may be meant for an endpoint that exists.
+    /// Whether a row that only says no to deny is meant to open an endpoint that exists.
     pub may_update: bool,
 }
 
@@ -95,13 +116,22 @@ impl Reading<'_> {
         Files::default().parse(path, |text| parse(text, self))
     }
 
-    pub fn checked(&self, mut host: Host) -> Result<Host, &'static str> {
-        if !host.has_endpoint() && !self.may_update {
+    pub fn checked(&self, mut host: Host) -> Result<Host, String> {
+        if host.interface.is_none()
+            && host.addresses.is_empty()
+            && !self.may_update
+            && self.defaults.deny != Some(false)
+        {
             // Sheets have "no" in every row that is not denied.
             host.deny = host.deny.filter(|deny| *deny);
-            if host.describes_endpoint() {
-                return Err(NEEDS_ENDPOINT);
-            }
+        }
+        let floating = host.floating.as_deref_mut().unwrap_or_default();
+        if floating.len() > MAX_FLOATING {
+            return Err(format!("a host has at most {MAX_FLOATING} floating addresses, not {}", floating.len()));
+        }
+        for address in floating {
+            // Calico reads an IPv4 address in IPv6's spelling as the IPv4 address, and the label must name that.
+            *address = address.to_canonical();
         }
         Ok(host)
     }
@@ -137,6 +167,15 @@ pub fn label(pair: &str) -> Result<(String, String), String> {
         |key: &str| key.split_once('/').map_or(is_word(key), |(domain, rest)| is_dns_name(domain) && is_word(rest));
     let parts = pair.split_once('=').filter(|(key, value)| is_key(key) && (value.is_empty() || is_word(value)));
     parts.map(|(key, value)| (key.into(), value.into())).ok_or_else(|| format!("{pair:?} is not a label, as key=value"))
+}
+
+/// A label that is not one of those that stand for a flag.
+pub fn free_label(pair: &str) -> Result<(String, String), String> {
+    let (key, value) = label(pair)?;
+    if is_setting(&key) {
+        return Err(format!("the label {key} is set by --deny, --router or --floating, and cannot be given"));
+    }
+    Ok((key, value))
 }
 
 fn is_name_character(c: char) -> bool {
@@ -234,7 +273,7 @@ fn host(
     if row.cells.len() > columns.len() {
         return Err(
             "it has more cells than there are columns: name each in a header row (host, interface, addresses, \
-                    labels, deny), and quote a cell that holds the separator"
+                    labels, deny, router, floating), and quote a cell that holds the separator"
                 .into(),
         );
     }
@@ -248,26 +287,33 @@ fn host(
             .split(|c: char| c.is_whitespace() || ",;".contains(c))
             .filter(|w| !w.is_empty())
     };
+    let answer = |column: usize| match cell(column).map(str::to_ascii_lowercase).as_deref() {
+        None => Ok(None),
+        Some("true" | "yes" | "y" | "1" | "x") => Ok(Some(true)),
+        Some("false" | "no" | "n" | "0") => Ok(Some(false)),
+        Some(other) => Err(format!("{} must be yes or no, not {other:?}", SPELLINGS[column][0])),
+    };
     let mut labels = defaults.labels.clone();
-    labels.extend(words(3).map(label).collect::<Result<Vec<_>, _>>()?);
+    labels.extend(words(3).map(free_label).collect::<Result<Vec<_>, _>>()?);
     for (position, key) in labelled {
         let value = row.cells.get(*position).filter(|cell| !["", "-"].contains(&cell.as_str()));
-        labels.extend(value.map(|value| label(&format!("{key}={value}"))).transpose()?);
+        labels.extend(value.map(|value| free_label(&format!("{key}={value}"))).transpose()?);
     }
     let host = Host {
         name: host_name(cell(0).ok_or("it names no host")?)?,
         interface: cell(1).map(interface).transpose()?.or(defaults.interface.clone()),
         addresses: words(2).map(address).collect::<Result<_, _>>()?,
         labels,
-        deny: match cell(4).map(str::to_ascii_lowercase).as_deref() {
-            None => defaults.deny,
-            Some("true" | "yes" | "y" | "1" | "x") => Some(true),
-            Some("false" | "no" | "n" | "0") => Some(false),
-            Some(other) => return Err(format!("deny must be yes or no, not {other:?}")),
+        deny: answer(4)?.or(defaults.deny),
+        router: answer(5)?.or(defaults.router),
+        floating: match cell(6) {
+            None => defaults.floating.clone(),
+            Some(none) if none.eq_ignore_ascii_case("none") => Some(Vec::new()),
+            Some(_) => Some(words(6).map(address).collect::<Result<_, _>>()?),
         },
         row: Some(row.number),
     };
-    Ok(reading.checked(host)?)
+    reading.checked(host)
 }
 
 #[cfg(test)]
@@ -281,7 +327,7 @@ mod tests {
     fn read_with(text: &str, label_columns: &[LabelColumn]) -> Result<Vec<String>, String> {
         let reading = Reading { defaults: Host::default(), label_columns, may_update: false };
         let hosts = parse(&serval_files::decode(text.as_bytes()), &reading).map_err(|error| error.to_string())?;
-        Ok(hosts.iter().map(|host| host.cells().join("|")).collect())
+        Ok(hosts.iter().map(|host| host.cells()[..5].join("|")).collect())
     }
 
     #[test]
@@ -296,6 +342,18 @@ mod tests {
             assert_eq!(read(text).unwrap(), ["db-1|eth0|192.0.2.1,2001:db8::1|a=b,c=d|true", "web||||false"], "{text}");
         }
         assert_eq!(read("a\n\nserver\n").unwrap(), ["a||||false", "server||||false"]);
+    }
+
+    #[test]
+    fn an_empty_cell_says_nothing_of_routing_or_floating_addresses() {
+        let reading = Reading { defaults: Host::default(), label_columns: &[], may_update: false };
+        let text = "Host;Router;Floating IP\na;YES;::ffff:192.0.2.9, 2001:db8::9\nb;no;None\nc;;-\n";
+        let read =
+            parse(text, &reading).unwrap().into_iter().map(|host| format!("{:?} {:?}", host.router, host.floating));
+        assert_eq!(
+            Vec::from_iter(read),
+            ["Some(true) Some([192.0.2.9, 2001:db8::9])", "Some(false) Some([])", "None None"]
+        );
     }
 
     #[test]
@@ -321,7 +379,10 @@ mod tests {
             ("host,ip\na,192.0.2.256\n", "row 2: \"192.0.2.256\" is not an IP address"),
             ("host,ip\n,192.0.2.1\n", "row 2: it names no host"),
             ("host,name\n", "row 1: \"name\" is a second column for host"),
-            ("host,labels\na,b=c\n", "row 2: labels and deny are for a HostEndpoint"),
+            ("host,labels\na,serval/forwarding=open\n", "row 2: the label serval/forwarding is set by"),
+            ("host,router\na,192.0.2.1\n", "row 2: router must be yes or no"),
+            ("host,floating\na,yes\n", "row 2: \"yes\" is not an IP address"),
+            (&format!("host,floating\na,{}", "::1 ".repeat(65)), "row 2: a host has at most 64 floating addresses"),
             ("host,nic,labels\na,*,b\n", "row 2: \"b\" is not a label"),
             ("host,nic,deny\na,*,maybe\n", "row 2: deny must be yes or no"),
             ("default\n", "row 1: default is the name of an account"),

@@ -1,6 +1,7 @@
 //! `servalctl`'s commands for hosts. They run with the rights of whoever calls them.
 
 mod change;
+mod edit;
 mod enroll;
 mod explain;
 mod group;
@@ -14,6 +15,7 @@ mod register;
 mod revoke;
 mod roster;
 mod rotate;
+mod router;
 mod selector;
 mod status;
 pub(crate) mod table;
@@ -37,6 +39,15 @@ pub enum Command {
     /// Manage groups, through which machines enroll themselves.
     #[command(subcommand)]
     Group(group::Group),
+
+    /// Close hosts all over: on every interface, and for what they forward, they drop whatever no policy allows.
+    Close(edit::Close),
+
+    /// Open hosts, so that they pass whatever no policy selects.
+    Open(edit::Open),
+
+    /// Set or remove labels of hosts, and leave their other labels alone.
+    Label(edit::Label),
 
     /// Delete hosts' identities, which closes their tunnels and fails their requests.
     Revoke(revoke::Revoke),
@@ -76,6 +87,9 @@ impl Command {
             match self {
                 Self::Enroll(enroll) => enroll.run().await,
                 Self::Group(group) => group.run().await,
+                Self::Close(close) => close.run().await,
+                Self::Open(open) => open.run().await,
+                Self::Label(label) => label.run().await,
                 Self::Revoke(revoke) => revoke.run(&connect().await?).await,
                 Self::Rotate(rotate) => rotate.run(&connect().await?).await,
                 Self::Hosts(hosts) => hosts.run(&connect().await?).await,

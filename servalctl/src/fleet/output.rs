@@ -6,6 +6,10 @@ use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
 use serval_enrollment::printable;
+use serval_fleet::{
+    endpoint_edits::{is_automatic, is_setting},
+    endpoints::Endpoint,
+};
 
 use super::{print, table};
 
@@ -55,6 +59,21 @@ impl Difference {
     ) -> Vec<Self> {
         let all = stored.into_iter().zip(given).map(|((field, stored), (_, given))| Self { field, stored, given });
         all.filter(|difference| difference.stored != difference.given).collect()
+    }
+
+    pub fn between_endpoints(stored: &Endpoint, wanted: &Endpoint) -> Vec<Self> {
+        let fields = |endpoint: &Endpoint| {
+            let labels = endpoint.labels.iter().filter(|(name, _)| !is_automatic(name) && !is_setting(name));
+            [
+                ("interface", list(&endpoint.interface)),
+                ("addresses", list(endpoint.fixed_addresses())),
+                ("floating", list(endpoint.floating_addresses())),
+                ("labels", list(labels.map(|(name, value)| format!("{name}={value}")))),
+                ("profiles", list(&endpoint.profiles)),
+                ("forwarding", list(endpoint.forwarding())),
+            ]
+        };
+        Self::between(fields(stored), fields(wanted))
     }
 }
 

@@ -26,6 +26,18 @@ impl Selector {
     pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
         self.0.iter().all(|expression| expression.matches(labels))
     }
+
+    /// Whether it looks at the label with this key.
+    pub fn tests(&self, key: &str) -> bool {
+        self.0.iter().any(|expression| match expression {
+            Expression::In(tested, _)
+            | Expression::NotIn(tested, _)
+            | Expression::Equal(tested, _)
+            | Expression::NotEqual(tested, _)
+            | Expression::Exists(tested)
+            | Expression::DoesNotExist(tested) => tested == key,
+        })
+    }
 }
 
 fn term(text: &str) -> Option<Expression> {

@@ -117,6 +117,17 @@ fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
     assert_eq!(world.get("/apis/projectcalico.org/v3/hostendpoints/db-1")["metadata"]["labels"]["role"], "db");
     world.until(RESOURCE, "it is counted", |resource| resource["status"]["hosts"] == 1);
     assert!(servalctl(&["hosts"]).contains("db-1  NotConnected"));
+    for command in [&["close", "-l", "role=db"][..], &["label", "db-1", "role-", "zone=a"]] {
+        assert!(servalctl(command).contains("changed the HostEndpoint db-1"));
+    }
+    assert!(servalctl(&["close", "-l", "zone=a,!role"]).contains("nothing to change"));
+    let closed = world.get("/apis/projectcalico.org/v3/hostendpoints/db-1");
+    assert_eq!(
+        (&closed["metadata"]["labels"]["serval/forwarding"], &closed["spec"]["profiles"]),
+        (&json!("closed"), &Value::Null)
+    );
+    assert!(servalctl(&["open", "db-1"]).contains("forwarding: closed -> none"));
+    servalctl(&["revoke", "db-1"]);
     assert!(servalctl(&["revoke", "db-1", "--delete-endpoint"]).contains("Deleted HostEndpoint"));
 
     // Frozen, so that requests hang, and then gone.

@@ -78,7 +78,7 @@ fn deleting_an_account_closes_its_tunnel_and_its_watch_at_once_and_nobody_elses(
 fn a_change_that_follows_a_revocation_is_not_sent() {
     let site = Site::start();
     site.grant("reader", &format!("--group=system:serviceaccounts:{HOSTS}"), &["watch"], ("", &["configmaps"]));
-    let gateway = site.gateway().set("PING_INTERVAL", "1h").set("PONG_TIMEOUT", "2h").start();
+    let gateway = site.gateway().set("PONG_TIMEOUT", "1h").start();
     gateway.wait_for_metric("account_watch_up", 1);
     let link = gateway.typha().serve(&[]);
     let mut witness = Host::through_tunnel(gateway.connect(), &site.host_token, felix());

@@ -69,7 +69,7 @@ fn a_group_grants_only_what_is_within_its_bounds() {
     assert_has(&join(&first, &string, "WEB-1", "10.0.0.1").unwrap(), "as web-1");
     let endpoint = stage.world.get(&format!("{ENDPOINTS}/web-1"));
     let labels = json!({"role": "web", "serval/group": "web", "hostendpoint.projectcalico.org/type": "nonclusterhost"});
-    let spec = json!({"node": "web-1", "expectedIPs": ["10.0.0.1"], "profiles": ["projectcalico-default-allow"]});
+    let spec = json!({"node": "web-1", "interfaceName": "*", "expectedIPs": ["10.0.0.1"], "profiles": ["projectcalico-default-allow"]});
     assert_eq!((&endpoint["metadata"]["labels"], &endpoint["spec"]), (&labels, &spec));
     let joined = first.snapshot();
     assert_has(&join(&first, &string, "web-1", "10.0.0.1").unwrap(), "has joined");
@@ -128,12 +128,19 @@ fn a_group_grants_only_what_is_within_its_bounds() {
     assert_has(&stage.ctl(&["group", "list"]), "Expired");
 
     // As from Git: the file has no secret, and the string is asked for afterwards.
-    let file = stage.ctl(&["group", "create", "db", "--cidr=10.1.0.0/24", "--deny", "--interface=*", "--dry-run"]);
+    let file = stage.ctl(&["group", "create", "db", "--cidr=10.1.0.0/24", "--deny", "--dry-run"]);
     stage.world.cluster.apply(&file).unwrap();
     let old = stage.group(&["string", "db"]);
     join(&Host::new(), &old, "db-1", "10.1.0.1").unwrap();
     let spec = json!({"node": "db-1", "interfaceName": "*", "expectedIPs": ["10.1.0.1"]});
     assert_eq!(stage.world.get(&format!("{ENDPOINTS}/db-1"))["spec"], spec);
+    let forwarding =
+        |host: &str| stage.world.get(&format!("{ENDPOINTS}/{host}"))["metadata"]["labels"]["serval/forwarding"].take();
+    assert_eq!(forwarding("db-1"), "closed");
+    stage.group(&["create", "db", "--cidr=10.1.0.0/24", "--interface=*", "--no-router"]);
+    let routers = stage.group(&["create", "edge", "--cidr=10.3.0.0/24", "--deny", "--router"]);
+    join(&Host::new(), &routers, "edge-1", "10.3.0.1").unwrap();
+    assert_eq!(forwarding("edge-1"), "open");
     for (spec, cause) in [(json!({"removeAfter": "59s"}), "at least 1m"), (json!({"cidrs": ["10.0.0.1"]}), "a range")] {
         assert_has(
             &stage.world.try_send("PATCH", &format!("{GROUPS}/db"), &json!({"spec": spec})).1.to_string(),
@@ -218,7 +225,7 @@ fn hosts_that_vanish_are_removed_but_an_outage_removes_nobody() {
         booting.into_iter().map(|thread| thread.join().unwrap()).collect()
     });
     stage.enroll(&["waiting", "--interface=*", "--label=role=web"]);
-    stage.enroll(&["bare"]);
+    stage.enroll(&["bare", "--no-endpoint"]);
     let list = |flags: &[&str]| {
         let printed = stage.servalctl(&[&["hosts", "--json"], flags].concat()).output().unwrap().stdout;
         items(&serde_json::from_slice::<Value>(&printed).unwrap()["hosts"]).to_vec()

@@ -43,7 +43,8 @@ fn hosts_are_listed_across_replicas() {
     world.send("PATCH", &(world.path("pods", &pods[1]) + "/status"), json!({"status": ready}));
     world.run_pods("serval", GATEWAY);
 
-    let hosts = [&["db-1", "--interface=*"][..], &["bare"], &["liar"]].map(|args| stage.joined(args));
+    let hosts = [&["db-1", "--interface=*"][..], &["bare", "--no-endpoint"], &["liar", "--no-endpoint"]]
+        .map(|args| stage.joined(args));
     world.apply(vec![calico::host_endpoint(V1, "off", true), calico::host_endpoint(V1, "a-node", false)]);
     // The certificate names only the first replica's address.
     let moved = hosts[1]

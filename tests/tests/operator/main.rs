@@ -2,6 +2,7 @@
 
 mod answers;
 mod changing;
+mod closing;
 mod doctor;
 mod enrollment;
 mod felix;
@@ -11,6 +12,7 @@ mod monitoring;
 mod networks;
 mod packages;
 mod repeating;
+mod revoking;
 mod signer;
 
 mod debian;

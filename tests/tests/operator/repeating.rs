@@ -9,16 +9,7 @@ use serval_tests::{
     tools,
 };
 
-use crate::stage::{ENDPOINTS, Host, Stage, assert_has};
-
-/// The JSON that a command prints, whether or not it succeeds, and what it says on standard error.
-fn report(stage: &Stage, args: &str) -> (Value, String) {
-    let output = stage.servalctl(&Vec::from_iter(args.split(' '))).arg("--json").output().unwrap();
-    let complaint = String::from_utf8(output.stderr).unwrap();
-    let printed: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{args}: {complaint}"));
-    assert_eq!(printed["error"].is_null(), output.status.success(), "{args}: {printed}");
-    (printed, complaint)
-}
+use crate::stage::{ENDPOINTS, Host, Stage, assert_has, report};
 
 #[needs::test(install)]
 fn a_second_run_says_what_differs_and_changes_only_what_it_is_told() {
@@ -54,7 +45,7 @@ fn endpoints(stage: &Stage) {
     let second = "enroll web-1 --address=192.0.2.2 --label=role=db --deny --skip-joined";
     let (printed, complaint) = report(stage, second);
     let differences = "addresses: 192.0.2.1 -> 192.0.2.2, labels: role=web, zone=a -> role=db, \
-                       profiles: projectcalico-default-allow -> none";
+                       profiles: projectcalico-default-allow -> none, forwarding: none -> closed";
     assert_has(&complaint, differences);
     assert_eq!(printed["hosts"][0]["endpoint"]["differences"][0]["given"], "192.0.2.2");
     assert_eq!((stored("web-1"), stage.objects_of("web-1")), before);
@@ -66,7 +57,7 @@ fn endpoints(stage: &Stage) {
     );
     assert_eq!(
         stored("web-1")["metadata"]["labels"],
-        json!({"role": "db", "hostendpoint.projectcalico.org/type": "nonclusterhost"})
+        json!({"role": "db", "serval/forwarding": "closed", "hostendpoint.projectcalico.org/type": "nonclusterhost"})
     );
 
     // As calicoctl stores one: under another name, and with its labels in an annotation.

@@ -46,7 +46,7 @@ fn a_host_gets_its_own_certificate_and_no_other() {
     world.child("deployments", LEGACY);
     world.condition("SignerEnabled", "True", "");
 
-    let (host, string) = (Host::new(), stage.enroll(&["db-1"]));
+    let (host, string) = (Host::new(), stage.enroll(&["db-1", "--no-endpoint"]));
     assert_has(&host.run(&["join", &string]).unwrap_err(), "no HostEndpoint has the node db-1");
     assert!(host.snapshot().is_empty());
     let mut endpoint = calico::host_endpoint(V1, "db-1", true);

@@ -204,6 +204,15 @@ impl Host {
     }
 }
 
+/// The JSON that a command prints, whether or not it succeeds, and what it says on standard error.
+pub fn report(stage: &Stage, args: &str) -> (Value, String) {
+    let output = stage.servalctl(&Vec::from_iter(args.split(' '))).arg("--json").output().unwrap();
+    let complaint = String::from_utf8(output.stderr).unwrap();
+    let printed: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{args}: {complaint}"));
+    assert_eq!(printed["error"].is_null(), output.status.success(), "{args}: {printed}");
+    (printed, complaint)
+}
+
 #[track_caller]
 pub fn assert_has(text: &str, wanted: &str) {
     assert!(text.contains(wanted), "{wanted:?} is not in:\n{text}");

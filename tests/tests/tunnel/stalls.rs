@@ -49,7 +49,7 @@ fn hosts_that_stall_in_large_batches_are_closed_at_one_limit_for_all_workers(set
 
 fn a_stalled_host_that_is_revoked_gets_nothing_of_what_waited_for_it(setup: Setup) {
     setup.file("tokens.csv", &format!("{TOKEN},host,1\nother,other,2"));
-    let gateway = setup.set("PING_INTERVAL", "1h").set("PONG_TIMEOUT", "2h").start();
+    let gateway = setup.set("PONG_TIMEOUT", "1h").start();
     let link = gateway.typha().serve(&[]);
     let stream = gateway.connect();
     rustix::net::sockopt::set_socket_recv_buffer_size(&stream.sock, 128 << 10).unwrap();

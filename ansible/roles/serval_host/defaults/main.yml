@@ -14,11 +14,16 @@ serval_host_group_string: ""
 # The host's addresses. With a group, the default is those of the machine that are in the group's ranges.
 serval_host_addresses: []
 
-# Without a group: the rest of the HostEndpoint. It needs an interface or an address.
+# Without a group: the rest of the HostEndpoint. With no interface, a new one covers all, and an existing one keeps its own.
 serval_host_interface: ""
 serval_host_labels: {}
-# True takes the profile projectcalico-default-allow away, and false gives it. Otherwise only a new endpoint gets it.
+# True takes the profile projectcalico-default-allow away, and with it closes what the host forwards. False gives the
+# profile. Otherwise only a new endpoint gets it.
 serval_host_deny: null
+# True marks the host as a router, which goes on forwarding when it is closed. False takes the mark away.
+serval_host_router: null
+# The addresses that move between this host and others. An empty list takes them away, and null leaves them.
+serval_host_floating: null
 
 # Without a group: how to run servalctl on the machine that runs Ansible, and further flags for `enroll`.
 serval_host_servalctl: [servalctl]

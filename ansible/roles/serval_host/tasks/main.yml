@@ -4,14 +4,11 @@
     gather_subset: ["!all", distribution]
   when: ansible_facts.os_family is not defined
 
-- name: Check the role's variables
+- name: Check that the role knows that kind
   ansible.builtin.assert:
     that:
       - ansible_facts.os_family in serval_host_felix_needs
-      - (serval_host_group_string ~ serval_host_interface) | length > 0 or serval_host_addresses | length > 0
-    fail_msg: >-
-      The role needs a host of the Debian or the RedHat family, and one of serval_host_group_string,
-      serval_host_interface and serval_host_addresses.
+    fail_msg: The role needs a host of the Debian or the RedHat family.
     quiet: true
 
 - name: Install the programs

@@ -4,6 +4,7 @@ mod admission;
 mod claims;
 mod expiry;
 mod known;
+mod removal;
 mod roll_call;
 
 use std::{

@@ -7,25 +7,24 @@ use std::{
 };
 
 use anyhow::Result;
-use futures_util::{StreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use serval_fleet::{
-    endpoints,
     group::Status,
     inventory::{self, Page, Record},
     replicas::{self, Survey, Viewer},
 };
 use serval_k8s::kinds;
 use serval_listing::Roll;
-use serval_plan::{ReadError, names};
+use serval_plan::ReadError;
 use tokio::{sync::watch, time::sleep};
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::{
     Fleet,
     expiry::{Clocks, Ephemeral, Findings, Member},
     known::{Groups, Identities, Placements},
+    removal,
 };
 
 const INTERVAL: Duration = Duration::from_secs(10);
@@ -33,9 +32,8 @@ const INTERVAL: Duration = Duration::from_secs(10);
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// A cluster may cap a token's life at an hour.
 const VIEWER_LIFETIME: Duration = Duration::from_secs(3600);
-/// Hosts that are removed after one roll call, and at once.
+/// Hosts that are removed after one roll call.
 const MAX_REMOVALS: usize = 200;
-const PARALLEL: usize = 8;
 
 struct RollCall<'a> {
     fleet: &'a Fleet<'a>,
@@ -122,9 +120,8 @@ impl RollCall<'_> {
             std::mem::take(&mut attendance.in_the_way)
         };
         let making_way = findings.overdue.iter().filter(|(_, member)| in_the_way.contains(&member.host));
-        let removals = stream::iter(making_way.chain(&findings.due).take(MAX_REMOVALS));
-        let removals = removals.map(|(group, member)| remove(self.fleet, group, member)).buffer_unordered(PARALLEL);
-        let removed = removals.fold(Ok(()), async |all: Result<()>, one| all.and(one)).await;
+        let leaving = Vec::from_iter(making_way.chain(&findings.due).take(MAX_REMOVALS));
+        let removed = removal::remove(self.fleet, self.namespace, &leaving).await;
         self.report("cannot remove a host that is gone", removed);
 
         let mut is_stored = true;
@@ -218,19 +215,4 @@ impl RollCall<'_> {
         }
         Ok(())
     }
-}
-
-/// The identity goes first. A host that came back just now and lost its endpoint first would be left open.
-async fn remove(fleet: &Fleet<'_>, group: &str, Member { host, uid }: &Member) -> Result<()> {
-    let kind = fleet.writable_endpoints()?;
-    if uid.is_some() {
-        fleet.api.delete(&kinds::SERVICE_ACCOUNT.within(names::HOSTS_NAMESPACE, host), uid.clone()).await?;
-    }
-    let is_its = |found: &endpoints::Endpoint| {
-        found.node == *host && found.labels.get(names::GROUP_LABEL).is_some_and(|label| label == group)
-    };
-    endpoints::delete(fleet.api, kind, host, is_its).await?;
-    fleet.metrics.group_hosts_removed.inc();
-    info!("removed {host} from the group {group}, since it is gone");
-    Ok(())
 }

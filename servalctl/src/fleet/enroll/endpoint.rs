@@ -1,29 +1,27 @@
 //! What is to become of a host's HostEndpoint. Its labels and profiles are the host's firewall, so only what is given
 //! is compared or changed.
 
-use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
-    net::IpAddr,
-};
+use std::{collections::HashMap, net::IpAddr};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde_json::{Map, Value, json};
-use serval_fleet::endpoints::{self, ALLOW_PROFILE, Endpoint, Node};
+use serval_fleet::{
+    endpoint_edits::{ALL_INTERFACES, is_automatic, is_setting},
+    endpoint_patch,
+    endpoints::{self, ALLOW_PROFILE, Endpoint, Node},
+};
 use serval_k8s::{
     api::{Api, Failure, Verb},
-    calico::{HostEndpoint, METADATA_ANNOTATION},
     kinds::{self, Kind},
 };
-use serval_plan::names;
 
 use crate::fleet::{
-    list::{Host, NEEDS_ENDPOINT},
+    list::Host,
     output::{Difference, list},
 };
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
-    /// Nothing was said of an endpoint.
+    /// Nothing was said of an endpoint, and the host has one or is to get none.
     None,
     Create(Endpoint),
     Keep(Endpoint),
@@ -33,26 +31,41 @@ pub enum Step {
     },
 }
 
+/// What a host gets that has no endpoint, and for which nothing is given that needs one.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum IfBare {
+    CoverAll,
+    MakeNone,
+}
+
 /// The cluster's endpoints and Nodes, as far as the hosts to be enrolled need them.
 #[derive(Default)]
 pub struct Neighbours {
     by_host: HashMap<String, Vec<Endpoint>>,
     /// The host of each endpoint, by the endpoint's name.
     hosts: HashMap<String, String>,
-    /// Who has each address: a host's or a Node's name, and the object that says so.
-    holders: HashMap<IpAddr, Vec<(String, String)>>,
+    holders: HashMap<IpAddr, Vec<Holder>>,
+}
+
+/// Who has an address.
+struct Holder {
+    /// A host's or a Node's name.
+    name: String,
+    /// The object or the row that says so.
+    source: String,
+    is_floating: bool,
 }
 
 impl Neighbours {
-    pub async fn find(api: &Api, hosts: &[Host]) -> Result<Self> {
-        if !hosts.iter().any(Host::describes_endpoint) {
+    pub async fn find(api: &Api, hosts: &[Host], if_bare: IfBare) -> Result<Self> {
+        if if_bare == IfBare::MakeNone && !hosts.iter().any(Host::describes_endpoint) {
             return Ok(Self::default());
         }
         let mut neighbours = Self::of(endpoints::all(api).await?);
-        if hosts.iter().any(|host| !host.addresses.is_empty()) {
+        if hosts.iter().any(|host| host.all_addresses().next().is_some()) {
             let note = |node: Node| {
                 let name = node.metadata.name.clone().unwrap_or_default();
-                neighbours.note(&node.addresses(), &name, format!("the Node {name}"));
+                neighbours.note(node.addresses(), &[], &name, &format!("the Node {name}"));
             };
             match api.list(kinds::NODE, None, "", note).await {
                 Err(Failure { code: Some(403), .. }) => {
@@ -67,40 +80,63 @@ impl Neighbours {
     fn of(endpoints: Vec<Endpoint>) -> Self {
         let mut neighbours = Self::default();
         for endpoint in endpoints {
-            neighbours.note(&endpoint.addresses, &endpoint.node, format!("the HostEndpoint {}", endpoint.name));
+            let source = format!("the HostEndpoint {}", endpoint.name);
+            neighbours.note(
+                endpoint.addresses.iter().copied(),
+                &endpoint.floating_addresses(),
+                &endpoint.node,
+                &source,
+            );
             neighbours.hosts.insert(endpoint.name.clone(), endpoint.node.clone());
             neighbours.by_host.entry(endpoint.node.clone()).or_default().push(endpoint);
         }
         neighbours
     }
 
-    fn note(&mut self, addresses: &[IpAddr], host: &str, object: String) {
-        for address in addresses {
-            self.holders.entry(*address).or_default().push((host.to_owned(), object.clone()));
+    fn note(&mut self, all: impl IntoIterator<Item = IpAddr>, floating: &[IpAddr], name: &str, source: &str) {
+        for address in all {
+            let holder = Holder { name: name.into(), source: source.into(), is_floating: floating.contains(&address) };
+            self.holders.entry(address).or_default().push(holder);
         }
     }
 
-    /// A line for each address of `hosts` that another has too. Policy on other endpoints takes the two for each other.
-    pub fn taken_addresses(mut self, hosts: &[Host]) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for host in hosts {
-            for address in &host.addresses {
-                let other = self.holders.get(address).into_iter().flatten().find(|(other, _)| *other != host.name);
-                warnings.extend(
-                    other.map(|(_, other)| format!("{}: the address {address} is also that of {other}", host.place())),
-                );
+    /// A line for each address of `hosts` that another has too, unless it floats on both. Policy on other endpoints
+    /// takes the two for each other.
+    pub fn taken_addresses(mut self, hosts: &[Host], steps: &[Step]) -> Vec<String> {
+        let changing =
+            Vec::from_iter(hosts.iter().zip(steps).filter_map(|(host, step)| Some((host, step.endpoint()?))));
+        // A list may make an address float on all its holders at once.
+        for (host, endpoint) in &changing {
+            for address in endpoint.floating_addresses() {
+                let own = self.holders.get_mut(&address).into_iter().flatten().filter(|it| it.name == host.name);
+                own.for_each(|holder| holder.is_floating = true);
             }
-            self.note(&host.addresses, &host.name, host.place());
+        }
+        let mut warnings = Vec::new();
+        for (host, endpoint) in changing {
+            let floating = endpoint.floating_addresses();
+            for address in host.all_addresses() {
+                let clashes =
+                    |other: &&Holder| other.name != host.name && !(other.is_floating && floating.contains(&address));
+                if let Some(other) = self.holders.get(&address).into_iter().flatten().find(clashes) {
+                    warnings.push(format!("{}: the address {address} is also that of {}", host.place(), other.source));
+                }
+            }
+            self.note(host.all_addresses(), &floating, &host.name, &host.place());
         }
         warnings
     }
 
-    pub fn step(&self, host: &Host) -> Result<Step> {
-        if !host.describes_endpoint() {
-            return Ok(Step::None);
-        }
+    pub fn step(&self, host: &Host, if_bare: IfBare) -> Result<Step> {
         let name = &host.name;
         let its_own = self.by_host.get(name).map_or(&[][..], Vec::as_slice);
+        let is_left_alone = match its_own {
+            [] => if_bare == IfBare::MakeNone && !host.needs_endpoint(),
+            _ => !host.describes_endpoint(),
+        };
+        if is_left_alone {
+            return Ok(Step::None);
+        }
         // A second endpoint for an interface would shadow the first, or open what the first closes.
         let overlapping = Vec::from_iter(its_own.iter().filter(|stored| may_overlap(host, stored)));
         let is_exact = |stored: &&Endpoint| host.interface.is_some() && stored.interface == host.interface;
@@ -111,10 +147,10 @@ impl Neighbours {
                 if let Some(other) = self.hosts.get(name) {
                     bail!("the HostEndpoint {name} exists and is for the node {other:?}");
                 }
-                ensure!(host.has_endpoint(), NEEDS_ENDPOINT);
                 let blank = Endpoint {
                     name: name.clone(),
                     node: name.clone(),
+                    interface: Some(ALL_INTERFACES.into()),
                     profiles: vec![ALLOW_PROFILE.into()],
                     ..Endpoint::default()
                 };
@@ -125,6 +161,11 @@ impl Neighbours {
             }
         };
         let wanted = changed(stored, host);
+        ensure!(
+            wanted.interface.is_some() || !wanted.addresses.is_empty() || stored.addresses.is_empty(),
+            "the HostEndpoint {} would have neither an interface nor an address: give one",
+            stored.name
+        );
         Ok(if wanted == *stored { Step::Keep(wanted) } else { Step::Update { stored: stored.clone(), wanted } })
     }
 }
@@ -132,31 +173,27 @@ impl Neighbours {
 /// Only two interfaces that both have a name are known to differ.
 fn may_overlap(host: &Host, stored: &Endpoint) -> bool {
     let names = host.interface.as_deref().zip(stored.interface.as_deref());
-    names.is_none_or(|(one, other)| one == other || one == "*" || other == "*")
-}
-
-/// Labels that Calico or Serval sets, and a command therefore need not repeat.
-fn is_automatic(label: &str) -> bool {
-    label == names::HOST_SELECTOR.0 || label == names::GROUP_LABEL || label.starts_with("projectcalico.org/")
+    names.is_none_or(|(one, other)| one == other || [one, other].contains(&ALL_INTERFACES))
 }
 
 /// `stored` with whatever `host` gives.
 fn changed(stored: &Endpoint, host: &Host) -> Endpoint {
     let mut wanted = stored.clone();
     wanted.interface = host.interface.clone().or(wanted.interface);
-    if !host.addresses.is_empty() && BTreeSet::from_iter(&host.addresses) != BTreeSet::from_iter(&stored.addresses) {
-        wanted.addresses.clone_from(&host.addresses);
-    }
+    let fixed = Some(&host.addresses[..]).filter(|given| !given.is_empty());
+    wanted.set_addresses(fixed, host.floating.as_deref());
     if !host.labels.is_empty() {
-        wanted.labels.retain(|name, _| is_automatic(name));
+        wanted.labels.retain(|name, _| is_automatic(name) || is_setting(name));
         wanted.labels.extend(host.labels.clone());
     }
     match host.deny {
-        Some(true) => wanted.profiles.retain(|profile| profile != ALLOW_PROFILE),
-        Some(false) if !stored.profiles.iter().any(|profile| profile == ALLOW_PROFILE) => {
-            wanted.profiles.push(ALLOW_PROFILE.into())
-        }
+        // Playbooks repeat --deny. On a host that is closed already, that must not cut the traffic to its containers.
+        Some(true) if stored.has_allow_profile() => wanted.close(),
+        Some(false) => wanted.open(),
         _ => {}
+    }
+    if let Some(is_router) = host.router {
+        wanted.set_router(is_router);
     }
     wanted
 }
@@ -176,16 +213,7 @@ impl Step {
 
     pub fn differences(&self) -> Vec<Difference> {
         let Self::Update { stored, wanted } = self else { return Vec::new() };
-        let fields = |endpoint: &Endpoint| {
-            let labels = endpoint.labels.iter().filter(|(name, _)| !is_automatic(name));
-            [
-                ("interface", list(&endpoint.interface)),
-                ("addresses", list(&endpoint.addresses)),
-                ("labels", list(labels.map(|(name, value)| format!("{name}={value}")))),
-                ("profiles", list(&endpoint.profiles)),
-            ]
-        };
-        Difference::between(fields(stored), fields(wanted))
+        Difference::between_endpoints(stored, wanted)
     }
 
     pub async fn take(&self, api: &Api, kind: Kind) -> Result<()> {
@@ -197,43 +225,16 @@ impl Step {
                     .await
                     .context("cannot make its HostEndpoint")?;
             }
-            Self::Update { stored, wanted } => {
-                let key = kind.named(&stored.name);
-                let current: HostEndpoint =
-                    api.get(&key).await?.with_context(|| format!("{key} was deleted meanwhile"))?;
-                let patch = patch(&current, stored, wanted);
-                // Calico's API server adds labels of its own to what it has stored.
-                let essence = |mut endpoint: Endpoint| {
-                    endpoint.labels.retain(|name, _| !is_automatic(name));
-                    endpoint
-                };
-                ensure!(
-                    essence(Endpoint::of(current)) == essence(stored.clone()),
-                    "{key} was changed meanwhile: run this again"
-                );
-                api.merge(&key, &patch).await.context("cannot change its HostEndpoint")?;
-            }
+            Self::Update { stored, wanted } => endpoint_patch::apply(api, kind, stored, wanted).await?,
         }
         Ok(())
     }
 }
 
-/// One write, so that the host's firewall never has half of the change.
-fn patch(current: &HostEndpoint, stored: &Endpoint, wanted: &Endpoint) -> Value {
-    let gone = stored.labels.keys().filter(|name| !wanted.labels.contains_key(*name));
-    let mut labels = Map::from_iter(gone.map(|name| (name.clone(), Value::Null)));
-    labels.extend(wanted.labels.iter().map(|(name, value)| (name.clone(), json!(value))));
-    let hidden = current.hidden_metadata().map(|mut hidden| {
-        hidden["labels"] = json!(wanted.labels);
-        (METADATA_ANNOTATION, hidden.to_string())
-    });
-    let version = &current.metadata.resource_version;
-    let metadata = json!({"resourceVersion": version, "labels": labels, "annotations": BTreeMap::from_iter(hidden)});
-    json!({"metadata": metadata, "spec": wanted.object().spec})
-}
-
 #[cfg(test)]
 mod tests {
+    use serval_plan::names;
+
     use super::*;
 
     fn stored(name: &str, interface: &str) -> Endpoint {
@@ -248,7 +249,7 @@ mod tests {
     }
 
     fn step(endpoints: Vec<Endpoint>, host: Host) -> String {
-        match Neighbours::of(endpoints).step(&Host { name: "web-1".into(), ..host }) {
+        match Neighbours::of(endpoints).step(&Host { name: "web-1".into(), ..host }, IfBare::CoverAll) {
             Ok(Step::Create(endpoint)) => format!("create {}", endpoint.name),
             Ok(step) => format!("{} {}", list(step.endpoint().map(|it| &it.name)), list(step.differences())),
             Err(error) => error.to_string(),
@@ -281,6 +282,92 @@ mod tests {
         assert_eq!(step(vec![stored("old", "eth1")], on("eth0")), "create web-1");
         assert_eq!(step(vec![stored("web-1", "eth1"), stored("old", "eth0")], on("eth0")), "old none");
         assert!(step(vec![stored("a", "eth0"), stored("b", "eth1")], on("*")).contains("HostEndpoints a, b: give"));
-        assert_eq!(step(vec![], Host { deny: Some(true), ..Host::default() }), NEEDS_ENDPOINT);
+    }
+
+    /// How the endpoint that `host` leads to differs from `before`, which it replaces.
+    fn apply(before: &mut Endpoint, host: Host) -> String {
+        let after = changed(before, &host);
+        list(Difference::between_endpoints(&std::mem::replace(before, after.clone()), &after))
+    }
+
+    #[test]
+    fn a_new_endpoint_covers_every_interface_unless_none_is_wanted() {
+        let made = |host: Host, if_bare| {
+            let step = Neighbours::default().step(&host, if_bare).unwrap();
+            step.endpoint()
+                .map(|it| format!("{} {} {}", list(&it.interface), list(&it.profiles), list(it.forwarding())))
+        };
+        let denied = || Host { deny: Some(true), ..Host::default() };
+        assert_eq!(made(Host::default(), IfBare::CoverAll).unwrap(), "* projectcalico-default-allow none");
+        assert_eq!(made(Host { deny: Some(false), router: Some(false), ..Host::default() }, IfBare::MakeNone), None);
+        assert_eq!(made(denied(), IfBare::MakeNone).unwrap(), "* none closed");
+        assert_eq!(made(Host { router: Some(true), ..denied() }, IfBare::CoverAll).unwrap(), "* none open");
+        assert_eq!(made(Host { deny: Some(true), ..on("eth0") }, IfBare::CoverAll).unwrap(), "eth0 none closed");
+    }
+
+    #[test]
+    fn forwarding_closes_only_when_the_profile_goes_or_a_router_ends() {
+        let endpoint = &mut stored("web-1", "eth0");
+        let given = |deny, router| Host { deny, router, ..Host::default() };
+        for (host, difference) in [
+            (given(Some(true), None), "none"),
+            (given(Some(true), Some(false)), "none"),
+            (given(Some(false), None), "profiles: none -> projectcalico-default-allow"),
+            (given(Some(true), None), "profiles: projectcalico-default-allow -> none, forwarding: none -> closed"),
+            (Host { labels: [("role".into(), "db".into())].into(), ..Host::default() }, "labels: role=web -> role=db"),
+            (given(Some(false), None), "profiles: none -> projectcalico-default-allow, forwarding: closed -> none"),
+            (given(None, Some(true)), "forwarding: none -> open"),
+            (given(Some(true), None), "profiles: projectcalico-default-allow -> none"),
+            (given(None, Some(false)), "forwarding: open -> closed"),
+            (given(Some(true), Some(true)), "forwarding: closed -> open"),
+            (
+                given(Some(false), Some(false)),
+                "profiles: none -> projectcalico-default-allow, forwarding: open -> none",
+            ),
+        ] {
+            assert_eq!(apply(endpoint, host), difference);
+        }
+    }
+
+    fn with_addresses(fixed: &[u8], floating: Option<&[u8]>) -> Host {
+        let addresses = |lasts: &[u8]| lasts.iter().map(|last| IpAddr::from([192, 0, 2, *last])).collect();
+        Host { addresses: addresses(fixed), floating: floating.map(addresses), ..Host::default() }
+    }
+
+    #[test]
+    fn fixed_and_floating_addresses_are_replaced_apart() {
+        let endpoint = &mut stored("web-1", "");
+        for (host, difference) in [
+            (
+                with_addresses(&[], Some(&[9, 2, 9])),
+                "addresses: 192.0.2.1, 192.0.2.2 -> 192.0.2.1, floating: none -> 192.0.2.2, 192.0.2.9",
+            ),
+            (with_addresses(&[1, 2], Some(&[2, 9])), "none"),
+            (with_addresses(&[3], None), "addresses: 192.0.2.1 -> 192.0.2.3"),
+            (Host { labels: [("role".into(), "db".into())].into(), ..Host::default() }, "labels: role=web -> role=db"),
+            (with_addresses(&[], Some(&[9])), "floating: 192.0.2.2, 192.0.2.9 -> 192.0.2.9"),
+            (with_addresses(&[9], None), "addresses: 192.0.2.3 -> none"),
+        ] {
+            assert_eq!(apply(endpoint, host), difference);
+        }
+        assert!(step(vec![endpoint.clone()], with_addresses(&[], Some(&[]))).contains("neither an interface nor"));
+        apply(endpoint, with_addresses(&[9], Some(&[])));
+        assert_eq!(Vec::from_iter(endpoint.labels.keys()), [names::HOST_SELECTOR.0, "role"]);
+    }
+
+    #[test]
+    fn an_address_is_taken_unless_it_floats_on_both_hosts() {
+        let warnings = |hosts: &[(&str, Host)]| {
+            let hosts = Vec::from_iter(hosts.iter().map(|(name, host)| Host { name: (*name).into(), ..host.clone() }));
+            let neighbours = Neighbours::of(vec![stored("web-1", "*")]);
+            let steps = Vec::from_iter(hosts.iter().map(|host| neighbours.step(host, IfBare::CoverAll).unwrap()));
+            list(neighbours.taken_addresses(&hosts, &steps))
+        };
+        let floating = |last| with_addresses(&[], Some(&[last]));
+        assert_eq!(warnings(&[("a", floating(9)), ("b", floating(9))]), "none");
+        assert_eq!(warnings(&[("a", floating(1)), ("web-1", floating(1))]), "none");
+        assert_eq!(warnings(&[("a", floating(1))]), "a: the address 192.0.2.1 is also that of the HostEndpoint web-1");
+        let fixed = with_addresses(&[9], None);
+        assert_eq!(warnings(&[("a", floating(9)), ("b", fixed)]), "b: the address 192.0.2.9 is also that of a");
     }
 }

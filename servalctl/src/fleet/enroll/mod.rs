@@ -19,7 +19,7 @@ use serval_k8s::{
 };
 
 use self::{
-    endpoint::{Neighbours, Step},
+    endpoint::{IfBare, Neighbours, Step},
     identity::Terms,
     report::{Enrolled, Report},
 };
@@ -28,6 +28,7 @@ use super::{
     join_target::{self, JoinTarget},
     list::{self, Host, LabelColumn, Reading},
     output::Format,
+    router::Router,
 };
 
 #[derive(Debug, clap::Args)]
@@ -37,7 +38,7 @@ pub struct Enroll {
     host: Option<String>,
 
     /// A list of hosts, or - for standard input: one name a line, or CSV with the columns host, interface, addresses,
-    /// labels and deny. The output is CSV of host and join string.
+    /// labels, deny, router and floating. The output is CSV of host and join string.
     #[arg(long, short, env = "SERVAL_FILE")]
     file: Option<PathBuf>,
 
@@ -46,26 +47,44 @@ pub struct Enroll {
     #[arg(value_parser = list::label_column)]
     label_column: Vec<LabelColumn>,
 
-    /// Make a HostEndpoint for this interface; '*' is all of them. In a list, for the rows that name none.
+    /// The interface that policy applies to; '*' is all of them. In a list, for the rows that name none [default: '*'
+    /// for a new HostEndpoint]
     #[arg(long, env = "SERVAL_INTERFACE", value_name = "NAME", value_parser = list::interface)]
     interface: Option<String>,
 
-    /// Make a HostEndpoint with these addresses, by which policy on other endpoints matches the host.
+    /// The HostEndpoint's addresses, by which policy on other endpoints matches the host.
     #[arg(long, env = "SERVAL_ADDRESS", value_name = "IP", value_delimiter = ',', value_parser = list::address)]
     #[arg(conflicts_with = "file")]
     address: Vec<IpAddr>,
 
+    /// Further addresses, which move between hosts. Several hosts may have the same one.
+    #[arg(long, env = "SERVAL_FLOATING", value_name = "IP", value_delimiter = ',', value_parser = list::address)]
+    floating: Vec<IpAddr>,
+
+    /// Take all floating addresses away.
+    #[arg(long, env = "SERVAL_NO_FLOATING", conflicts_with = "floating")]
+    no_floating: bool,
+
     /// Labels for the HostEndpoint.
-    #[arg(long, env = "SERVAL_LABEL", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = list::label)]
+    #[arg(long, env = "SERVAL_LABEL", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = list::free_label)]
     label: Vec<(String, String)>,
 
-    /// Leave out the profile projectcalico-default-allow, so that the host drops whatever no policy allows.
+    /// Leave out the profile projectcalico-default-allow, so that the host drops whatever no policy allows. Unless it
+    /// is a router, that includes what it forwards, such as containers' published ports.
     #[arg(long, env = "SERVAL_DENY")]
     deny: bool,
 
-    /// Give that profile to a HostEndpoint that lacks it. A new one has it unless --deny is given.
+    /// Give that profile to a HostEndpoint that lacks it, and let it forward again. A new one has it unless --deny is given.
     #[arg(long, env = "SERVAL_ALLOW", conflicts_with = "deny")]
     allow: bool,
+
+    #[command(flatten)]
+    router: Router,
+
+    /// Make no HostEndpoint, because you make the host's own. In a list, for the rows that give only a name.
+    #[arg(long, env = "SERVAL_NO_ENDPOINT")]
+    #[arg(conflicts_with_all = ["interface", "address", "floating", "label", "deny", "allow", "router"])]
+    no_endpoint: bool,
 
     /// Change a HostEndpoint that differs from what is given. Without this, a difference is an error.
     #[arg(long, env = "SERVAL_UPDATE")]
@@ -127,6 +146,8 @@ impl Enroll {
             addresses: self.address.clone(),
             labels: self.label.iter().cloned().collect(),
             deny: (self.deny || self.allow).then_some(self.deny),
+            router: self.router.given(),
+            floating: (self.no_floating || !self.floating.is_empty()).then(|| self.floating.clone()),
             row: None,
         };
         let reading = Reading { defaults, label_columns: &self.label_column, may_update: self.update };
@@ -140,13 +161,14 @@ impl Enroll {
     async fn plan(&self, api: &Api, hosts: &[Host]) -> Result<Vec<Step>> {
         let checks = stream::iter(hosts).map(async |host| check(api, &host.name).await.with_context(|| host.place()));
         checks.buffered(PARALLEL).try_collect::<()>().await?;
-        let neighbours = Neighbours::find(api, hosts).await?;
-        let steps = hosts.iter().map(|host| neighbours.step(host).with_context(|| host.place()));
+        let if_bare = if self.no_endpoint { IfBare::MakeNone } else { IfBare::CoverAll };
+        let neighbours = Neighbours::find(api, hosts, if_bare).await?;
+        let steps = hosts.iter().map(|host| neighbours.step(host, if_bare).with_context(|| host.place()));
         let steps = steps.collect::<Result<Vec<_>>>()?;
         if !self.update {
             report::refuse_differences(hosts, &steps, self.format)?;
         }
-        for warning in neighbours.taken_addresses(hosts) {
+        for warning in neighbours.taken_addresses(hosts, &steps) {
             eprintln!("Warning: {warning}.");
         }
         Ok(steps)

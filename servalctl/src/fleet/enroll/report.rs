@@ -6,7 +6,6 @@ use anyhow::{Context, Error, Result, bail};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use serval_enrollment::{JoinString, printable};
-use serval_fleet::endpoints::ALLOW_PROFILE;
 
 use super::{endpoint::Step, identity::Credential};
 use crate::fleet::{
@@ -75,14 +74,17 @@ fn endpoint(step: &Step, if_different: &str) -> Value {
 impl Enrolled {
     fn summary(&self) -> String {
         let endpoint = match &self.step {
-            Step::None if self.credential == Credential::Created => {
-                "made no HostEndpoint, since there is no interface or address".to_owned()
+            Step::None => "made no HostEndpoint, and left any that it has as it is".to_owned(),
+            Step::Create(new) => {
+                let interface =
+                    if new.covers_all_interfaces() { "every interface".into() } else { list(&new.interface) };
+                let effect = match (new.has_allow_profile(), new.is_router()) {
+                    (true, _) => "allows whatever no policy selects",
+                    (false, true) => "drops whatever no policy allows, except what it forwards",
+                    (false, false) => "drops whatever no policy allows, forwarded traffic included",
+                };
+                format!("its new HostEndpoint covers {interface} and {effect}")
             }
-            Step::None => "any HostEndpoint is left as it is".to_owned(),
-            Step::Create(new) if new.profiles.iter().any(|profile| profile == ALLOW_PROFILE) => {
-                "its HostEndpoint allows whatever no policy selects".to_owned()
-            }
-            Step::Create(_) => "its HostEndpoint drops whatever no policy allows".to_owned(),
             Step::Keep(stored) => format!("its HostEndpoint {} is as given", stored.name),
             Step::Update { stored, .. } => {
                 format!("changed its HostEndpoint {} ({})", stored.name, list(self.step.differences()))

@@ -10,6 +10,7 @@ use serval_plan::site;
 use crate::fleet::{
     list,
     output::{self, Difference},
+    router::Router,
 };
 
 #[derive(Debug, clap::Args)]
@@ -19,7 +20,7 @@ pub struct Bounds {
     cidr: Vec<IpNet>,
 
     /// Labels for each host's HostEndpoint.
-    #[arg(long, env = "SERVAL_LABEL", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = list::label)]
+    #[arg(long, env = "SERVAL_LABEL", value_name = "KEY=VALUE", value_delimiter = ',', value_parser = list::free_label)]
     label: Vec<(String, String)>,
 
     /// What hosts' names must match. A * stands for any characters, and a ? for one [default: *]
@@ -38,7 +39,7 @@ pub struct Bounds {
     #[arg(long, env = "SERVAL_EPHEMERAL", value_name = "DURATION", value_parser = removal)]
     ephemeral: Option<Duration>,
 
-    /// The interface that policy applies to; '*' is all of them [default: the one that has the host's addresses]
+    /// The interface that policy applies to; '*' is all of them [default: *]
     #[arg(long, env = "SERVAL_INTERFACE", value_name = "NAME", value_parser = list::interface)]
     interface: Option<String>,
 
@@ -46,9 +47,12 @@ pub struct Bounds {
     #[arg(long, env = "SERVAL_PROFILE", value_name = "NAME", value_delimiter = ',', value_parser = site::name)]
     profile: Vec<String>,
 
-    /// Give hosts no profile, so that they drop whatever no policy allows.
+    /// Give hosts no profile, so that they drop whatever no policy allows, forwarded traffic included.
     #[arg(long, env = "SERVAL_DENY", conflicts_with = "profile")]
     deny: bool,
+
+    #[command(flatten)]
+    router: Router,
 }
 
 fn range(text: &str) -> Result<IpNet, String> {
@@ -106,6 +110,7 @@ impl Bounds {
             labels: (!self.label.is_empty()).then(|| self.label.iter().cloned().collect()).or(spec.labels),
             profiles: (self.deny || !self.profile.is_empty()).then(|| self.profile.clone()).or(spec.profiles),
             interface: self.interface.clone().or(spec.interface),
+            router: self.router.given().or(spec.router),
         }
     }
 }
@@ -120,7 +125,8 @@ pub fn differences(stored: &Spec, given: &Spec) -> Vec<Difference> {
             ("removeAfter", output::list(spec.remove_after().map(go_duration))),
             ("labels", output::list(spec.labels.iter().flatten().map(|(name, value)| format!("{name}={value}")))),
             ("profiles", output::list(spec.profiles())),
-            ("interface", output::list(&spec.interface)),
+            ("interface", spec.interface().to_owned()),
+            ("router", spec.is_router().to_string()),
         ]
     };
     Difference::between(fields(stored), fields(given))

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     groups::members,
-    stage::{Host, assert_has},
+    stage::{ENDPOINTS, Host, assert_has},
 };
 
 #[needs::test(calico)]
@@ -35,6 +35,7 @@ fn machines_join_at_once_into_enforced_policy_and_a_clone_is_told() {
         metal.run(&["join", &string, "--hostname=db-1"]).unwrap();
     });
     assert_eq!(members(&stage, "db").unwrap().len(), 20);
+    assert_eq!(stage.world.get(&format!("{ENDPOINTS}/db-1"))["spec"]["interfaceName"], "*");
     let _agent = metal.agent();
     metal.wait_for_open(&PORTS[..1]);
     metal.until("the doctor is content", |metal| metal.report(&["doctor"]).1);

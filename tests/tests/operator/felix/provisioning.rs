@@ -61,7 +61,6 @@ fn a_bare_host_is_provisioned_and_a_second_run_changes_nothing() {
     let mut variables = json!({
         "serval_host_agent_package": deb,
         "serval_host_felix_program": tools::calico("3.33", "felix").get_program().to_str(),
-        "serval_host_interface": "eth0",
         "serval_host_labels": {"role": "db"},
         "serval_host_settings": {"SERVAL_LOG_LEVEL": "Debug", "HTTP_PROXY": "http://user:hunter2@proxy.invalid"},
     });
@@ -83,8 +82,13 @@ fn a_bare_host_is_provisioned_and_a_second_run_changes_nothing() {
     let discarded = token();
     sh("serval-agent leave");
     variables["serval_host_labels"]["zone"] = json!("a");
+    variables["serval_host_router"] = json!(true);
+    variables["serval_host_floating"] = json!(["192.0.2.250"]);
     expect(&variables, true, "failed=0");
-    assert_eq!(stage.world.get(&format!("{ENDPOINTS}/db-1"))["metadata"]["labels"]["zone"], "a");
+    let endpoint = stage.world.get(&format!("{ENDPOINTS}/db-1"));
+    let labels =
+        ["zone", "serval/forwarding", "floating.serval/192.0.2.250"].map(|key| &endpoint["metadata"]["labels"][key]);
+    assert_eq!((labels.map(text), text(&endpoint["spec"]["interfaceName"])), (["a", "open", "true"], "*"));
     eventually("the old credential has ended", || !stage.accepts(&discarded));
 
     let string = stage.group(&["create", "db", "--label=role=db", "--cidr=192.0.2.0/24"]);

@@ -1,8 +1,10 @@
 //! `servalctl revoke`.
 
+mod removal;
+
 use std::{collections::BTreeSet, path::PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::json;
@@ -11,11 +13,9 @@ use serval_fleet::{
     account::{self, Account, Role},
     endpoints,
 };
-use serval_k8s::{
-    api::Api,
-    kinds::{self, Kind},
-};
+use serval_k8s::{api::Api, kinds};
 
+use self::removal::Removal;
 use super::{
     PARALLEL,
     list::{Host, Reading},
@@ -39,9 +39,13 @@ pub struct Revoke {
     #[arg(long, short = 'l', group = "which", env = "SERVAL_REVOKE_SELECTOR", value_parser = Selector::parse)]
     selector: Option<Selector>,
 
-    /// Also delete the HostEndpoint of the same name, so that policy on other endpoints stops matching the host.
+    /// Also delete the HostEndpoint of the same name, so that policy on other endpoints stops matching the host. It is
+    /// deleted once the host has lost its tunnel, so that the host keeps its firewall.
     #[arg(long, env = "SERVAL_DELETE_ENDPOINT")]
     delete_endpoint: bool,
+
+    #[command(flatten)]
+    removal: Removal,
 
     /// Succeed even if a host is not enrolled, or the selector selects none.
     #[arg(long, env = "SERVAL_IGNORE_NOT_FOUND")]
@@ -64,32 +68,39 @@ struct Outcome {
     endpoint_deleted: bool,
     /// Policy on other endpoints still admits the host by these.
     endpoints_left: Vec<String>,
+    #[serde(skip)]
+    failure: Option<Error>,
 }
 
 impl Revoke {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let (hosts, register) = self.choose(api).await?;
-        let kind = if self.delete_endpoint { Some(endpoints::writable(api).await) } else { None };
-        let (kind, mut failure) = match kind.transpose() {
-            Ok(kind) => (kind, None),
-            Err(error) => (None, Some(error)),
-        };
         // Whatever else fails, every host that can be cut off is.
-        let results = stream::iter(hosts).map(async |host| {
+        let revocations = stream::iter(hosts).map(async |host| {
             let left = register.get(&host).into_iter().flat_map(|entry| &entry.endpoints).map(|it| it.name.clone());
             let mut outcome = Outcome { endpoints_left: left.collect(), host, ..Outcome::default() };
-            (self.revoke(api, kind, &mut outcome).await, outcome)
+            outcome.failure = self.revoke(api, &mut outcome).await.err();
+            outcome
         });
-        let (mut results, mut outcomes) = (results.buffered(PARALLEL), Vec::new());
-        while let Some((result, outcome)) = results.next().await {
-            match (self.tell(&outcome).and(result), &failure) {
-                (Err(error), Some(_)) => eprintln!("{error:#}"),
-                (Err(error), None) => failure = Some(error),
-                (Ok(()), _) => {}
-            }
-            outcomes.push(outcome);
+        let mut outcomes: Vec<_> = revocations.buffered(PARALLEL).collect().await;
+        if !self.dry_run
+            && let Err(error) = removal::mark_revoked(api, &outcomes).await
+        {
+            eprintln!("Warning: cannot note the revocation on the HostEndpoints: {error:#}.");
         }
-        self.format.conclude(json!({"hosts": outcomes, "dryRun": self.dry_run}), failure.map_or(Ok(()), Err))
+        let mut failures = Vec::new();
+        if self.delete_endpoint {
+            failures.extend(self.removal.run(api, &mut outcomes, self.dry_run).await.err());
+        }
+        for outcome in &mut outcomes {
+            failures.extend(outcome.failure.take().or_else(|| self.not_found(outcome)));
+            failures.extend(self.tell(outcome).err());
+        }
+        for further in failures.iter().skip(1) {
+            eprintln!("{further:#}");
+        }
+        let result = failures.into_iter().next().map_or(Ok(()), Err);
+        self.format.conclude(json!({"hosts": outcomes, "dryRun": self.dry_run}), result)
     }
 
     async fn choose(&self, api: &Api) -> Result<(BTreeSet<String>, Register)> {
@@ -116,32 +127,26 @@ impl Revoke {
         Ok((hosts, register::of(endpoints.unwrap_or_default(), Default::default())))
     }
 
-    async fn revoke(&self, api: &Api, kind: Option<Kind>, outcome: &mut Outcome) -> Result<()> {
+    async fn revoke(&self, api: &Api, outcome: &mut Outcome) -> Result<()> {
         let host = &outcome.host;
-        if let Some(account) = Account::find(api, host).await? {
-            if !self.dry_run {
-                account.delete().await.with_context(|| format!("cannot revoke {host}"))?;
-            }
+        let Some(account) = Account::find(api, host).await? else { return Ok(()) };
+        if self.dry_run {
             outcome.revoked = true;
-            if !self.dry_run {
-                account.cancel_joins().await?;
-            }
+            return Ok(());
         }
-        if let Some(kind) = kind {
-            outcome.endpoint_deleted = match self.dry_run {
-                true => outcome.endpoints_left.contains(host),
-                false => endpoints::delete(api, kind, host, |found| found.node == *host).await?,
-            };
-            outcome.endpoints_left.retain(|name| name != host);
-        }
-        if !(outcome.revoked || outcome.endpoint_deleted || self.ignore_not_found) {
-            ensure!(self.delete_endpoint, account::not_enrolled(host));
-            anyhow::bail!("{host} has no identity and no HostEndpoint of its name");
-        }
-        Ok(())
+        account.delete().await.with_context(|| format!("cannot revoke {host}"))?;
+        outcome.revoked = true;
+        account.cancel_joins().await
     }
 
-    fn tell(&self, Outcome { host, revoked, endpoint_deleted, endpoints_left }: &Outcome) -> Result<()> {
+    fn not_found(&self, Outcome { host, revoked, endpoint_deleted, .. }: &Outcome) -> Option<Error> {
+        (!(*revoked || *endpoint_deleted || self.ignore_not_found)).then(|| match self.delete_endpoint {
+            true => anyhow!("{host} has no identity and no HostEndpoint of its name"),
+            false => anyhow!(account::not_enrolled(host)),
+        })
+    }
+
+    fn tell(&self, Outcome { host, revoked, endpoint_deleted, endpoints_left, .. }: &Outcome) -> Result<()> {
         let [revoke, delete] = if self.dry_run { ["Would revoke", "Would delete"] } else { ["Revoked", "Deleted"] };
         if *revoked {
             self.format.say(&format!("{revoke} {host}."))?;

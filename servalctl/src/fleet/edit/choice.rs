@@ -1,0 +1,60 @@
+//! Which hosts a command is for. A Node is never one of them, whatever labels its endpoint has.
+
+use std::collections::{BTreeMap, HashSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use serval_fleet::{
+    account::Role,
+    endpoints::{self, Endpoint},
+};
+use serval_k8s::{api::Api, kinds};
+
+use crate::fleet::{register, selector::Selector};
+
+#[derive(Debug, clap::Args)]
+pub struct Choice {
+    /// The hosts that have a HostEndpoint with these labels, as in `kubectl -l`.
+    #[arg(long, short = 'l', env = "SERVAL_EDIT_SELECTOR", value_parser = Selector::parse)]
+    selector: Option<Selector>,
+
+    /// Succeed even if a host has no HostEndpoint, or the selector selects no host.
+    #[arg(long, env = "SERVAL_IGNORE_NOT_FOUND")]
+    ignore_not_found: bool,
+}
+
+impl Choice {
+    /// Each host's endpoints, in the order of their names. `edited` has the keys of the labels that the command changes.
+    pub async fn find(&self, api: &Api, names: &[String], edited: &[&str]) -> Result<BTreeMap<String, Vec<Endpoint>>> {
+        ensure!(names.is_empty() == self.selector.is_some(), "give either the hosts' names or a selector with -l");
+        let mut nodes = HashSet::new();
+        let listed = api.list_metadata(kinds::NODE, None, "", |node| nodes.extend(node.name)).await;
+        listed.context("cannot tell hosts from Nodes")?;
+        let mut all = endpoints::all(api).await?;
+        all.retain(|endpoint| !nodes.contains(&endpoint.node));
+        all.sort_by(|one, other| one.name.cmp(&other.name));
+
+        let Some(selector) = &self.selector else {
+            let register = register::of(all, HashSet::new());
+            let mut chosen = BTreeMap::new();
+            for name in names {
+                match register.get(name) {
+                    Some(entry) => _ = chosen.insert(name.clone(), entry.endpoints.clone()),
+                    None if nodes.contains(name) => bail!("{name} is a Node of the cluster, and not a host"),
+                    None => ensure!(self.ignore_not_found, "{name} has no HostEndpoint: `servalctl enroll` makes one"),
+                }
+            }
+            return Ok(chosen);
+        };
+        let enrolled = register::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await;
+        let mut register = register::of(all, enrolled.context("cannot tell which hosts are enrolled")?);
+        // `!key` would otherwise select every host that has no endpoint.
+        register.retain(|_, entry| entry.is_a_host() && !entry.endpoints.is_empty() && entry.matches(selector));
+        if register.is_empty() {
+            // An earlier run of the same command may have moved every host out of the selector.
+            let may_be_done = edited.iter().any(|key| selector.tests(key));
+            ensure!(self.ignore_not_found || may_be_done, "the selector selects no host");
+            eprintln!("Warning: the selector selects no host.");
+        }
+        Ok(register.into_iter().map(|(host, entry)| (host, entry.endpoints)).collect())
+    }
+}

@@ -1,0 +1,68 @@
+//! `servalctl close`, `open` and `label`, which change the HostEndpoints that hosts have.
+
+mod choice;
+mod close;
+mod label;
+mod plan;
+mod untracked;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use serval_enrollment::FORWARDING_LABEL;
+use serval_fleet::{account, endpoints::Endpoint};
+use serval_k8s::api::Api;
+
+use self::{
+    choice::Choice,
+    plan::{Plan, Report},
+};
+pub use self::{close::Close, label::Label};
+use super::{connect, output::Format};
+
+/// The flags that all three commands have.
+#[derive(Debug, clap::Args)]
+struct Editing {
+    #[command(flatten)]
+    choice: Choice,
+
+    /// Say what would change, and change nothing.
+    #[arg(long, env = "SERVAL_DRY_RUN")]
+    dry_run: bool,
+
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Open {
+    /// The hosts' names.
+    #[arg(value_name = "HOST", value_parser = account::host_name)]
+    hosts: Vec<String>,
+
+    #[command(flatten)]
+    editing: Editing,
+}
+
+impl Open {
+    pub async fn run(&self) -> Result<()> {
+        let open = async |api: &Api| {
+            let hosts = self.editing.choice.find(api, &self.hosts, &[FORWARDING_LABEL]).await?;
+            Ok(hosts.into_iter().map(|(host, stored)| Plan::new(host, stored, Endpoint::open)).collect())
+        };
+        self.editing.run(open).await
+    }
+}
+
+impl Editing {
+    /// Nothing is written until `plan` has succeeded for all hosts.
+    async fn run(&self, plan: impl AsyncFnOnce(&Api) -> Result<Vec<Plan>>) -> Result<()> {
+        let mut report = Report { dry_run: self.dry_run, ..Report::default() };
+        let outcome = async {
+            let api = connect().await?;
+            let plans = plan(&api).await.context("nothing was changed")?;
+            report.carry_out(&api, plans, self.format).await
+        };
+        let outcome = outcome.await;
+        self.format.conclude(json!(report), outcome)
+    }
+}

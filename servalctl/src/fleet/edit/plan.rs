@@ -1,0 +1,124 @@
+//! What is to become of each host's endpoints, and the writes that bring it about.
+
+use anyhow::Result;
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use serval_enrollment::printable;
+use serval_fleet::{
+    endpoint_patch,
+    endpoints::{self, Endpoint},
+};
+use serval_k8s::{api::Api, kinds::Kind};
+
+use crate::fleet::{
+    PARALLEL,
+    output::{Difference, Format, list},
+};
+
+pub struct Plan {
+    pub host: String,
+    pub edits: Vec<Edit>,
+    /// What the command leaves undone on this host, and why.
+    pub warnings: Vec<String>,
+}
+
+pub struct Edit {
+    pub stored: Endpoint,
+    pub wanted: Endpoint,
+}
+
+/// What has changed, or in a dry run would.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Report {
+    pub changed: bool,
+    pub dry_run: bool,
+    pub hosts: Vec<HostOutcome>,
+}
+
+#[derive(Serialize)]
+pub struct HostOutcome {
+    host: String,
+    changed: bool,
+    /// Only those that have changed.
+    endpoints: Vec<EndpointOutcome>,
+    warnings: Vec<String>,
+    error: Option<String>,
+}
+
+#[derive(Serialize)]
+struct EndpointOutcome {
+    name: String,
+    differences: Vec<Difference>,
+}
+
+impl Plan {
+    /// Applies `change` to each of the host's endpoints.
+    pub fn new(host: String, stored: Vec<Endpoint>, change: impl Fn(&mut Endpoint)) -> Self {
+        let edit = |stored: Endpoint| {
+            let mut wanted = stored.clone();
+            change(&mut wanted);
+            Edit { stored, wanted }
+        };
+        Self { host, edits: stored.into_iter().map(edit).collect(), warnings: Vec::new() }
+    }
+
+    fn writes(&self) -> impl Iterator<Item = &Edit> {
+        self.edits.iter().filter(|edit| edit.stored != edit.wanted)
+    }
+
+    /// With no `kind`, it writes nothing.
+    async fn carry_out(self, api: &Api, kind: Option<Kind>) -> HostOutcome {
+        let mut endpoints = Vec::new();
+        let mut error = None;
+        for Edit { stored, wanted } in self.writes() {
+            if let Some(kind) = kind
+                && let Err(failure) = endpoint_patch::apply(api, kind, stored, wanted).await
+            {
+                error.get_or_insert(format!("{failure:#}"));
+                continue;
+            }
+            let differences = Difference::between_endpoints(stored, wanted);
+            endpoints.push(EndpointOutcome { name: stored.name.clone(), differences });
+        }
+        HostOutcome { host: self.host, changed: !endpoints.is_empty(), endpoints, warnings: self.warnings, error }
+    }
+}
+
+impl Report {
+    /// A host that cannot be changed does not keep the others from it.
+    pub async fn carry_out(&mut self, api: &Api, plans: Vec<Plan>, format: Format) -> Result<()> {
+        let writes = !self.dry_run && plans.iter().any(|plan| plan.writes().next().is_some());
+        let kind = if writes { Some(endpoints::writable(api).await?) } else { None };
+        let mut outcomes = stream::iter(plans).map(|plan| plan.carry_out(api, kind)).buffered(PARALLEL);
+        let mut told = Ok(());
+        while let Some(outcome) = outcomes.next().await {
+            told = told.and(outcome.tell(format, self.dry_run));
+            self.changed |= outcome.changed;
+            self.hosts.push(outcome);
+        }
+        let mut failures = self.hosts.iter().filter_map(|it| Some(format!("{}: {}", it.host, it.error.as_ref()?)));
+        let Some(first) = failures.next() else { return told };
+        for further in failures {
+            eprintln!("{}", printable(&further));
+        }
+        Err(anyhow::anyhow!(printable(&first)))
+    }
+}
+
+impl HostOutcome {
+    fn tell(&self, format: Format, dry_run: bool) -> Result<()> {
+        let host = &self.host;
+        let verb = if dry_run { "would change" } else { "changed" };
+        for EndpointOutcome { name, differences } in &self.endpoints {
+            format.say(&format!("{host}: {verb} the HostEndpoint {name} ({}).", list(differences)))?;
+        }
+        if !self.changed && self.error.is_none() {
+            format.say(&format!("{host}: nothing to change."))?;
+        }
+        for warning in &self.warnings {
+            eprintln!("{}", printable(&format!("Warning: {host}: {warning}.")));
+        }
+        Ok(())
+    }
+}

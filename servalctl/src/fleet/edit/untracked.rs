@@ -1,0 +1,53 @@
+//! The policies with `doNotTrack`. Felix ignores those on an endpoint that covers every interface.
+
+use anyhow::Result;
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+use serval_fleet::{endpoints::Endpoint, storage};
+use serval_k8s::{api::Api, kinds};
+use serval_scope::Selector;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Stored {
+    metadata: ObjectMeta,
+    spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    do_not_track: bool,
+    selector: String,
+}
+
+pub struct Untracked {
+    pub name: String,
+    /// `None` for one that cannot be read.
+    selector: Option<Selector>,
+    /// Whether it tests a label that endpoints inherit from a namespace's or a service account's profile.
+    tests_profiles: bool,
+}
+
+pub async fn all(api: &Api) -> Result<Vec<Untracked>> {
+    let kind = storage::find(api).await?.stored(kinds::GLOBAL_POLICIES);
+    let mut policies = Vec::new();
+    let note = |Stored { metadata, spec }| {
+        policies.extend(spec.do_not_track.then(|| Untracked::new(metadata.name.unwrap_or_default(), &spec.selector)))
+    };
+    api.list(kind, None, "", note).await?;
+    Ok(policies)
+}
+
+impl Untracked {
+    pub fn new(name: String, selector: &str) -> Self {
+        let tests_profiles = ["pcns.", "pcsa."].iter().any(|prefix| selector.contains(prefix));
+        Self { name, selector: Selector::parse(selector).ok(), tests_profiles }
+    }
+
+    /// True also where that cannot be told, since a policy that stops applying may open the host.
+    pub fn may_select(&self, endpoint: &Endpoint) -> bool {
+        let matches = |selector: &Selector| selector.matches(|key| endpoint.labels.get(key).map(String::as_str));
+        self.tests_profiles && !endpoint.profiles.is_empty() || self.selector.as_ref().is_none_or(matches)
+    }
+}
