@@ -61,7 +61,8 @@ fn every_link_leads_somewhere() {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
             let is_heading = |line: &str| {
-                line.starts_with('#') && line.trim_matches(['#', ' ']).to_lowercase().replace(' ', "-") == anchor
+                line.starts_with('#')
+                    && line.trim_matches(['#', ' ']).to_lowercase().replace(',', "").replace(' ', "-") == anchor
             };
             let found =
                 target.exists() && (anchor.is_empty() || fs::read_to_string(&target).unwrap().lines().any(is_heading));

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, thread};
 use serde_json::{Value, json};
 use serval_protocol::message::ClientHello;
 use serval_tests::{
-    gateway::{Gateway, TOKEN},
+    gateway::Gateway,
     host::{Host, felix},
     http,
     installed::{
@@ -101,7 +101,8 @@ fn doubts(stage: &Stage, gateway: Gateway) {
 
     // Its tunnel rests on another credential, so revoking does not close that.
     make_host(stage, "stubborn");
-    let tunnel = connect(&gateway, TOKEN, "stubborn");
+    let shared = stage.world.cluster.token("serval-hosts", "tigera-noncluster-host").unwrap();
+    let tunnel = connect(&gateway, &shared, "stubborn");
     keeps("stubborn", " --timeout=1s", "still connected");
     drop(tunnel);
     deletes("stubborn", "");

@@ -154,8 +154,10 @@ impl Revoke {
         if *endpoint_deleted {
             self.format.say(&format!("{delete} HostEndpoint {host}."))?;
         }
-        if !endpoints_left.is_empty() {
-            let how = if endpoints_left == std::slice::from_ref(host) { "--delete-endpoint" } else { "kubectl" };
+        let is_only_its_own = endpoints_left == std::slice::from_ref(host);
+        // Where --delete-endpoint has left that one, an error says why.
+        if !(endpoints_left.is_empty() || is_only_its_own && self.delete_endpoint) {
+            let how = if is_only_its_own { "--delete-endpoint" } else { "kubectl" };
             let left = printable(&list(endpoints_left));
             eprintln!(
                 "Policy still admits {host} by the labels of these HostEndpoints, which {how} can delete: {left}."
