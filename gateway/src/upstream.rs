@@ -110,7 +110,8 @@ impl Workers {
 
     /// The publisher whose events these workers need.
     pub fn publisher(&self) -> Publisher {
-        if self.scoping.is_some() { Publisher::default().listing_changes() } else { Publisher::default() }
+        let publisher = Publisher::default().keeping_last_good();
+        if self.scoping.is_some() { publisher.listing_changes() } else { publisher }
     }
 }
 

@@ -159,6 +159,29 @@ tests:
       - eval_time: 40m
         expr: count(ALERTS{alertname="ServalAgentRefused", alertstate="firing"})
         exp_samples: [{value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'serval_controller_discarded_objects{kind="", name=""}', values: 0x30 3x10}
+      - {series: 'serval_controller_discarded_objects{kind="GlobalNetworkPolicy", name="db"}', values: _x10 1x10 stale}
+    promql_expr_test:
+      - {eval_time: 5m, expr: 'ALERTS{alertname="ServalObjectDiscarded"}', exp_samples: []}
+      - eval_time: 12m
+        expr: count by (name) (ALERTS{alertname="ServalObjectDiscarded", alertstate="firing"})
+        exp_samples: [{labels: '{name="db"}', value: 1}]
+      - {eval_time: 25m, expr: 'ALERTS{alertname="ServalObjectDiscarded"}', exp_samples: []}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: ServalObjectDiscarded
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: GlobalNetworkPolicy, name: db}
+            exp_annotations:
+              description: Typha discards GlobalNetworkPolicy db as invalid. Mend or delete what `servalctl status` names.
+      - eval_time: 35m
+        alertname: ServalObjectDiscarded
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              description: Typha discards 3 further objects as invalid. Mend or delete what `servalctl status` names.
   # Felix is down for 5 s when it restarts, which is no cause for an alert.
   - interval: 5s
     input_series:

@@ -137,6 +137,13 @@ groups:
         annotations:
           description: >-
             Nothing scales the gateway or renews its certificates. The controller's log says why it has no Lease.
+      - alert: ServalObjectDiscarded
+        expr: max by (kind, name) (serval_controller_discarded_objects) > 0
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            Typha discards {{ if $labels.name }}{{ $labels.kind }} {{ $labels.name }}{{ else }}{{ $value }} further
+            objects{{ end }} as invalid. Mend or delete what `servalctl status` names.
       - alert: ServalAgentStale
         expr: serval_agent_staleness_seconds{syncer="felix"} > 300
         for: 5m

@@ -47,6 +47,8 @@ pub struct View {
     /// The key of every update so far.
     pub updates: Vec<String>,
     pub in_sync: bool,
+    /// Turns that check off, for a client of Typha itself.
+    pub takes_any_type: bool,
 }
 
 impl Sink for View {
@@ -54,7 +56,12 @@ impl Sink for View {
         for update in updates {
             let [key, value] = [update.key, update.value].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
             let held = self.content.remove(&key).is_some();
-            assert_eq!((update.kind != UpdateType::New, update.kind == UpdateType::Deleted), (held, value.is_empty()));
+            if !self.takes_any_type {
+                assert_eq!(
+                    (update.kind != UpdateType::New, update.kind == UpdateType::Deleted),
+                    (held, value.is_empty())
+                );
+            }
             self.content.extend((!value.is_empty()).then(|| (key.clone(), value)));
             self.updates.push(key);
         }

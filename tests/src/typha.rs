@@ -10,7 +10,7 @@ use std::{
 
 use serval_protocol::{
     codec::Decoder,
-    message::{self, ClientHello, Message, ServerHello, SyncStatus, Update},
+    message::{self, ClientHello, Message, ServerHello, SyncStatus, Update, UpdateType},
 };
 
 use crate::process::{free_port, wait_for};
@@ -103,6 +103,13 @@ impl Link {
             ..Update::default()
         });
         self.write(&encode(&Message::Updates(updates.collect())));
+    }
+
+    /// Says that this revision of the key's object is invalid.
+    pub fn discard_at(&self, revision: &str, key: &str) {
+        let revision = &message::string_revision(revision);
+        let update = Update { key: key.as_bytes(), revision, kind: UpdateType::Updated, ..Update::default() };
+        self.write(&encode(&Message::Updates([update].into_iter().collect())));
     }
 
     pub fn in_sync(&self) {

@@ -459,6 +459,172 @@ spec:
       subresources:
         status: {}
 ---
+apiVersion: "admissionregistration.k8s.io/v1"
+kind: "ValidatingAdmissionPolicy"
+metadata:
+  labels:
+    app.kubernetes.io/part-of: "serval"
+  name: "serval-valid-policies"
+spec:
+  failurePolicy: "Ignore"
+  matchConditions:
+    -
+      expression: "oldObject == null || dyn(object).?spec.orValue({}) != dyn(oldObject).?spec.orValue({})"
+      name: "the-spec-is-new"
+  matchConstraints:
+    resourceRules:
+      -
+        apiGroups: ["crd.projectcalico.org","projectcalico.org"]
+        apiVersions: ["*"]
+        operations: ["CREATE","UPDATE"]
+        resources: ["globalnetworkpolicies"]
+  validations:
+    -
+      expression: "size(variables.badSelectors) == 0"
+      messageExpression: "string([variables.badSelectors[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not a valid selector, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badProtocols) == 0"
+      messageExpression: "string([variables.badProtocols[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not TCP, UDP, SCTP, ICMP, ICMPv6, UDPLite or a number from 1 to 255, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badPorts) == 0"
+      messageExpression: "string([variables.badPorts[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not a port from 1 to 65535, a range such as 80:90, or the name of a port, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.strayPorts) == 0"
+      messageExpression: "string([variables.strayPorts[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is in a rule whose protocol is not TCP, UDP or SCTP, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badVersions) == 0"
+      messageExpression: "string([variables.badVersions[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not 4 or 6, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badTypes) == 0"
+      messageExpression: "string([variables.badTypes[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not from 0 to 254, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badCodes) == 0"
+      messageExpression: "string([variables.badCodes[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not from 0 to 255, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badHints) == 0"
+      messageExpression: "string([variables.badHints[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not AssumeNeededOnEveryNode, given once, so Typha would discard this object')[0])"
+  variables:
+    -
+      expression: "dyn(object).?spec.orValue({})"
+      name: "spec"
+    -
+      expression: "variables.spec.?ingress.orValue([]).map(r, {'at': dyn('spec.ingress[*]'), 'it': dyn(r)}) + variables.spec.?egress.orValue([]).map(r, {'at': dyn('spec.egress[*]'), 'it': dyn(r)})"
+      name: "rules"
+    -
+      expression: "variables.rules.map(p, has(p.it.source), {'at': dyn(p.at + '.source'), 'it': dyn(p.it.source), 'rule': dyn(p.it)}) + variables.rules.map(p, has(p.it.destination), {'at': dyn(p.at + '.destination'), 'it': dyn(p.it.destination), 'rule': dyn(p.it)})"
+      name: "ends"
+    -
+      expression: "variables.ends.map(p, p.it.?selector.hasValue(), [string(p.at) + '.selector', string(p.it.selector)]) + variables.ends.map(p, p.it.?notSelector.hasValue(), [string(p.at) + '.notSelector', string(p.it.notSelector)]) + variables.ends.map(p, p.it.?namespaceSelector.hasValue(), [string(p.at) + '.namespaceSelector', string(p.it.namespaceSelector)]) + variables.ends.map(p, p.it.?serviceAccounts.?selector.hasValue(), [string(p.at) + '.serviceAccounts.selector', string(p.it.serviceAccounts.selector)])"
+      name: "selectors"
+    -
+      expression: "[variables.spec.?namespaceSelector.orValue(''), variables.spec.?serviceAccountSelector.orValue('')].map(s, string(s))"
+      name: "narrowing"
+    -
+      expression: "[string(variables.spec.?selector.orValue(''))].map(s, s == '' ? [s, s, s] : [s, '(' + s + ')', '((' + s + '))'])[0]"
+      name: "forms"
+    -
+      expression: "(variables.forms + variables.narrowing + variables.selectors.map(f, f[1])).filter(s, !(s.matches(r'^[ \\t]*$') || (s + '&&').matches(r'''^([ \\t!(]*((has\\([ \\t]*[\\w./-]+|(all|global)\\()[ \\t]*\\)|[\\w./-]+(([ \\t]*[=!]=|[ \\t]+(contains|(starts|ends)[ \\t]*with))[ \\t]*(\"[^\"]*\"|'[^']*')|[ \\t]+(not[ \\t]*)?in[ \\t]*\\{[ \\t]*((\"[^\"]*\"|'[^']*')[ \\t]*,[ \\t]*)*((\"[^\"]*\"|'[^']*')[ \\t]*)?\\}))[ \\t)]*(&&|\\|\\|))+$''') && [s.findAll(r'''(\"[^\"]*\"|'[^']*')|[^\"']+''').filter(t, !t.matches(r'''^[\"']''')).join(' ')].all(b, !b.matches(r'[\\w./-]{513}') && [b.findAll('[()]').join().replace('()', '').replace('()', '').replace('()', '').replace('()', '').replace('()', '').replace('()', '').replace('()', '').replace('()', '').replace('()', '').replace('()', '').replace('()', '').replace('()', '')].all(u, u == '' || u.startsWith('(') && u.endsWith(')') && size(u.replace('(', '')) * 2 == size(u)))))"
+      name: "unreadable"
+    -
+      expression: "[['spec.selector', variables.forms[0]]].filter(f, variables.forms[size(variables.narrowing.filter(s, s != '' && !(s in variables.unreadable)))] in variables.unreadable) + variables.selectors.filter(f, f[1] in variables.unreadable) + variables.ends.map(p, p.it.?selector.orValue('').matches(r'^[ \\t]+$') && (p.it.?namespaceSelector.orValue('') != '' || [p.it.?serviceAccounts.?names.orValue([])].all(l, l.all(n, !n.contains(\"'\")) && (size(l) > 0 || p.it.?serviceAccounts.?selector.orValue('') != ''))), [string(p.at) + '.selector', string(p.it.selector)])"
+      name: "badSelectors"
+    -
+      expression: "(variables.rules.map(p, p.it.?protocol.hasValue(), [string(p.at) + '.protocol', string(p.it.protocol)]) + variables.rules.map(p, p.it.?notProtocol.hasValue(), [string(p.at) + '.notProtocol', string(p.it.notProtocol)])).filter(f, !f[1].lowerAscii().matches('^(tcp|udp|icmp|icmpv6|sctp|udplite|0*([1-9][0-9]?|1[0-9][0-9]|2[0-4][0-9]|25[0-5]))$'))"
+      name: "badProtocols"
+    -
+      expression: "(variables.ends.map(p, [string(p.at) + '.ports'] + p.it.?ports.orValue([]).map(n, string(n)).filter(n, !(n.matches('^0*[1-9][0-9]{0,4}(:0*[1-9][0-9]{0,4})?$') && [n.split(':').map(e, int(e))].all(e, e[0] <= e[size(e) - 1] && e[size(e) - 1] <= 65535) || size(n) <= 15 && n.matches('^[a-z0-9]+(-[a-z0-9]+)*$') && n.matches('[a-z]')))) + variables.ends.map(p, [string(p.at) + '.notPorts'] + p.it.?notPorts.orValue([]).map(n, string(n)).filter(n, !(n.matches('^0*[1-9][0-9]{0,4}(:0*[1-9][0-9]{0,4})?$') && [n.split(':').map(e, int(e))].all(e, e[0] <= e[size(e) - 1] && e[size(e) - 1] <= 65535) || size(n) <= 15 && n.matches('^[a-z0-9]+(-[a-z0-9]+)*$') && n.matches('[a-z]'))))).filter(f, size(f) > 1)"
+      name: "badPorts"
+    -
+      expression: "(variables.ends.map(p, [string(p.at) + '.ports'] + p.it.?ports.orValue([]).map(n, string(n)).filter(n, has(p.rule.protocol) ? !string(p.rule.protocol).lowerAscii().matches('^(tcp|udp|sctp|0*(6|17|132))$') : !n.matches('[a-z]'))) + variables.ends.map(p, [string(p.at) + '.notPorts'] + p.it.?notPorts.orValue([]).map(n, string(n)).filter(n, has(p.rule.protocol) ? !string(p.rule.protocol).lowerAscii().matches('^(tcp|udp|sctp|0*(6|17|132))$') : !n.matches('[a-z]')))).filter(f, size(f) > 1)"
+      name: "strayPorts"
+    -
+      expression: "variables.rules.map(p, p.it.?ipVersion.hasValue(), [string(p.at) + '.ipVersion', string(p.it.ipVersion)]).filter(f, !(f[1] in ['4', '6']))"
+      name: "badVersions"
+    -
+      expression: "(variables.rules.map(p, p.it.?icmp.?type.hasValue(), [string(p.at) + '.icmp.type', string(p.it.icmp.type)]) + variables.rules.map(p, p.it.?notICMP.?type.hasValue(), [string(p.at) + '.notICMP.type', string(p.it.notICMP.type)])).filter(f, int(f[1]) < 0 || int(f[1]) > 254)"
+      name: "badTypes"
+    -
+      expression: "(variables.rules.map(p, p.it.?icmp.?code.hasValue(), [string(p.at) + '.icmp.code', string(p.it.icmp.code)]) + variables.rules.map(p, p.it.?notICMP.?code.hasValue(), [string(p.at) + '.notICMP.code', string(p.it.notICMP.code)])).filter(f, int(f[1]) < 0 || int(f[1]) > 255)"
+      name: "badCodes"
+    -
+      expression: "[variables.spec.?performanceHints.orValue([]).map(h, string(h))].map(l, size(l) > 1 || l.exists(h, h != 'AssumeNeededOnEveryNode'), ['spec.performanceHints', l.join(', ')])"
+      name: "badHints"
+---
+apiVersion: "admissionregistration.k8s.io/v1"
+kind: "ValidatingAdmissionPolicyBinding"
+metadata:
+  labels:
+    app.kubernetes.io/part-of: "serval"
+  name: "serval-valid-policies"
+spec:
+  policyName: "serval-valid-policies"
+  validationActions: ["Deny"]
+---
+apiVersion: "admissionregistration.k8s.io/v1"
+kind: "ValidatingAdmissionPolicy"
+metadata:
+  labels:
+    app.kubernetes.io/part-of: "serval"
+  name: "serval-valid-endpoints"
+spec:
+  failurePolicy: "Ignore"
+  matchConditions:
+    -
+      expression: "oldObject == null || dyn(object).?spec.orValue({}) != dyn(oldObject).?spec.orValue({})"
+      name: "the-spec-is-new"
+  matchConstraints:
+    resourceRules:
+      -
+        apiGroups: ["crd.projectcalico.org","projectcalico.org"]
+        apiVersions: ["*"]
+        operations: ["CREATE","UPDATE"]
+        resources: ["hostendpoints"]
+  validations:
+    -
+      expression: "size(variables.badNodes) == 0"
+      messageExpression: "string([variables.badNodes[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' names no host, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badInterfaces) == 0"
+      messageExpression: "string([variables.badInterfaces[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not * or the name of an interface, of up to 15 letters, digits, dots, dashes and underscores, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badNames) == 0"
+      messageExpression: "string([variables.badNames[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not a name of up to 128 letters, digits, dots, dashes and underscores, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badProtocols) == 0"
+      messageExpression: "string([variables.badProtocols[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not TCP, UDP or SCTP, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badPorts) == 0"
+      messageExpression: "string([variables.badPorts[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not a port from 1 to 65535, so Typha would discard this object')[0])"
+  variables:
+    -
+      expression: "dyn(object).?spec.orValue({})"
+      name: "spec"
+    -
+      expression: "[string(variables.spec.?node.orValue(''))].map(v, v == '', ['spec.node', v])"
+      name: "badNodes"
+    -
+      expression: "[string(variables.spec.?interfaceName.orValue(''))].map(v, !v.matches('^([*]|[a-zA-Z0-9_.-]{0,15})$'), ['spec.interfaceName', v])"
+      name: "badInterfaces"
+    -
+      expression: "variables.spec.?profiles.orValue([]).map(i, string(i)).map(v, !v.matches('^[a-zA-Z0-9_.-]{1,128}$'), ['spec.profiles[*]', v]) + variables.spec.?ports.orValue([]).map(i, string(i.name)).map(v, !v.matches('^[a-zA-Z0-9_.-]{1,128}$'), ['spec.ports[*].name', v])"
+      name: "badNames"
+    -
+      expression: "variables.spec.?ports.orValue([]).map(i, string(i.protocol)).map(v, !(v.lowerAscii() in ['tcp', 'udp', 'sctp']), ['spec.ports[*].protocol', v])"
+      name: "badProtocols"
+    -
+      expression: "variables.spec.?ports.orValue([]).map(i, string(i.port)).map(v, int(v) < 1 || int(v) > 65535, ['spec.ports[*].port', v])"
+      name: "badPorts"
+---
+apiVersion: "admissionregistration.k8s.io/v1"
+kind: "ValidatingAdmissionPolicyBinding"
+metadata:
+  labels:
+    app.kubernetes.io/part-of: "serval"
+  name: "serval-valid-endpoints"
+spec:
+  policyName: "serval-valid-endpoints"
+  validationActions: ["Deny"]
+---
 apiVersion: "v1"
 kind: "ServiceAccount"
 metadata:
@@ -840,6 +1006,10 @@ rules:
     apiGroups: ["crd.projectcalico.org","projectcalico.org"]
     resources: ["hostendpoints"]
     verbs: ["get","list","watch"]
+  -
+    apiGroups: ["crd.projectcalico.org","projectcalico.org"]
+    resources: ["tiers","globalnetworkpolicies","networkpolicies","globalnetworksets","networksets","stagedglobalnetworkpolicies","stagednetworkpolicies","stagedkubernetesnetworkpolicies"]
+    verbs: ["list","watch"]
   -
     apiGroups: ["crd.projectcalico.org","projectcalico.org"]
     resourceNames: ["default"]

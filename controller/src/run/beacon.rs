@@ -7,7 +7,8 @@ use std::{
 };
 
 use serde_json::{Map, Value, json};
-use serval_enrollment::{CLONE_LABEL_PREFIX, Directions, clone_label};
+use serval_enrollment::{CLONE_LABEL_PREFIX, DISCARDED_LABEL_PREFIX, Directions, clone_label};
+use serval_fleet::discarded::{self, Discarded};
 use serval_k8s::{
     api::{Api, Failure},
     kinds::{self, Key},
@@ -30,6 +31,8 @@ const MAX_CLONES_TOLD: usize = 64;
 pub struct News {
     /// The hosts whose credential is on more than one machine.
     pub cloned: watch::Receiver<BTreeSet<String>>,
+    /// The objects that Typha discards. While that is not known, what the account says of them stays.
+    pub discarded: watch::Receiver<Option<Discarded>>,
     /// The announcement of the directions.
     pub directions: watch::Receiver<Option<String>>,
 }
@@ -59,7 +62,8 @@ pub async fn run(
         if is_wanted.wait_for(|is_wanted| *is_wanted).await.is_err() {
             return std::future::pending().await;
         }
-        let pause = match writer.write(news.labels()).await {
+        let discarded = news.discarded.borrow_and_update().clone();
+        let pause = match writer.write(news.labels(), discarded).await {
             Ok(beacon) => {
                 backoff.reset();
                 if beacon.time == beacon.since { SECOND_BEACON_AFTER } else { BEACON_INTERVAL }
@@ -73,6 +77,7 @@ pub async fn run(
             () = sleep(pause) => {}
             Ok(()) = interruptions.changed() => writer.is_unbroken = false,
             Ok(()) = news.cloned.changed() => {}
+            Ok(()) = news.discarded.changed() => {}
             Ok(()) = news.directions.changed() => {}
         }
     }
@@ -88,7 +93,7 @@ struct Writer {
 }
 
 impl Writer {
-    async fn write(&mut self, news: Vec<(String, Value)>) -> Result<Beacon, Failure> {
+    async fn write(&mut self, news: Vec<(String, Value)>, discarded: Option<Discarded>) -> Result<Beacon, Failure> {
         let was_unbroken = std::mem::take(&mut self.is_unbroken);
         let missing = || Failure { code: Some(404), message: "it is missing; apply the install again".to_owned() };
         let account: MetadataOnly = self.api.get(&self.key).await?.ok_or_else(missing)?;
@@ -99,13 +104,20 @@ impl Writer {
             last => Beacon::first(stored.map(|stored| stored.time).max(last.map(|(last, _)| last.time)), clock),
         };
         self.last = Some((beacon, Instant::now()));
-        let old =
-            account.metadata.labels.into_iter().flatten().filter(|(name, _)| name.starts_with(CLONE_LABEL_PREFIX));
+        let is_replaced = |name: &str| {
+            name.starts_with(CLONE_LABEL_PREFIX) || discarded.is_some() && name.starts_with(DISCARDED_LABEL_PREFIX)
+        };
+        let old = account.metadata.labels.into_iter().flatten().filter(|(name, _)| is_replaced(name));
         let mut labels = Map::from_iter(old.map(|(name, _)| (name, Value::Null)));
         labels.extend(news);
+        labels.extend(discarded.iter().flat_map(|list| &list.objects).map(|named| (named.label(), "true".into())));
         labels.insert(Beacon::LABEL.to_owned(), beacon.to_string().into());
         // The version keeps a leader that has been replaced from writing an earlier beacon over a later one.
-        let metadata = json!({"resourceVersion": account.metadata.resource_version, "labels": labels});
+        let mut metadata = json!({"resourceVersion": account.metadata.resource_version, "labels": labels});
+        if let Some(list) = discarded {
+            let text = (!list.objects.is_empty()).then(|| json!(list).to_string());
+            metadata["annotations"] = json!({discarded::ANNOTATION: text});
+        }
         self.api.merge(&self.key, &json!({"metadata": metadata})).await?;
         self.is_unbroken = true;
         Ok(beacon)

@@ -1,4 +1,4 @@
-//! The controller's Prometheus metrics. Every label comes from a closed set.
+//! The controller's Prometheus metrics. Every label comes from a closed set, but for a bounded number of objects' names.
 
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
+use serval_fleet::discarded::Discarded;
 use serval_k8s::api::{Verb, WriteReport};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
@@ -23,6 +24,7 @@ pub struct Metrics {
     degraded: Gauge,
     /// A family, so that an unknown count is absent rather than zero.
     hosts: Family<Labels<0>, Gauge>,
+    discarded: Family<[(&'static str, String); 2], Gauge>,
     claims: Family<Labels<1>, Counter>,
     pub group_hosts_removed: Counter,
     reconciles: Family<Labels<1>, Counter>,
@@ -43,6 +45,7 @@ impl Default for Metrics {
             reaches_lease: Gauge::default(),
             degraded: Gauge::default(),
             hosts: Family::default(),
+            discarded: Family::default(),
             claims: Family::default(),
             group_hosts_removed: Counter::default(),
             reconciles: Family::default(),
@@ -59,6 +62,7 @@ impl Default for Metrics {
         );
         registry.register("degraded", "Whether the last pass found something to mend", metrics.degraded.clone());
         registry.register("hosts", "Labelled HostEndpoints", metrics.hosts.clone());
+        registry.register("discarded_objects", "Objects in the API that Typha discards", metrics.discarded.clone());
         registry.register("group_claims", "Machines' claims on groups, by result", metrics.claims.clone());
         registry.register(
             "group_hosts_removed",
@@ -89,7 +93,17 @@ impl Metrics {
         self.degraded.set(is_degraded.into());
     }
 
+    /// The series with no kind and no name counts those that are not named.
+    pub fn discarded(&self, list: &Discarded) {
+        self.discarded.clear();
+        let named = list.objects.iter().map(|named| (&*named.kind, &*named.name, 1));
+        for (kind, name, count) in named.chain([("", "", list.more as i64)]) {
+            self.discarded.get_or_create(&[("kind", kind.to_owned()), ("name", name.to_owned())]).set(count);
+        }
+    }
+
     pub fn stand_by(&self) {
+        self.discarded.clear();
         self.leader.set(0);
         self.observe(None, false);
     }

@@ -2,6 +2,7 @@
 
 mod beacon;
 mod cache;
+mod discards;
 mod drivers;
 mod fleet;
 mod health;

@@ -30,6 +30,7 @@ use tracing::warn;
 use super::{
     beacon,
     cache::Cache,
+    discards,
     drivers::Drivers,
     fleet,
     joins::{self, PendingJoin},
@@ -89,7 +90,12 @@ impl<'a> Reconciler<'a> {
 
     pub async fn run(self, interruptions: watch::Receiver<()>) {
         let cloned = watch::Sender::default();
-        let news = beacon::News { cloned: cloned.subscribe(), directions: self.directions.subscribe() };
+        let discarded = watch::Sender::default();
+        let news = beacon::News {
+            cloned: cloned.subscribe(),
+            discarded: discarded.subscribe(),
+            directions: self.directions.subscribe(),
+        };
         let beacon = beacon::run(self.api.clone(), self.has_gateway.subscribe(), interruptions, news);
         let links = fleet::Links {
             typha_namespace: self.site.typha_namespace.clone(),
@@ -99,9 +105,17 @@ impl<'a> Reconciler<'a> {
             cloned,
         };
         let fleet = fleet::run(self.api.clone(), self.metrics, links);
+        let links = discards::Links {
+            typha_namespace: self.site.typha_namespace.clone(),
+            apis_changed: self.cache.apis_changed.subscribe(),
+            is_wanted: self.has_gateway.subscribe(),
+            calico: self.calico.subscribe(),
+            discarded,
+        };
+        let discards = discards::run(self.api.clone(), self.metrics, links);
         let joins = joins::run(self.api.clone(), self.joins.subscribe());
         let signer = signer::run(self.api.clone(), self.requests.subscribe(), self.calico.subscribe());
-        tokio::join!(beacon, fleet, joins, signer, self.reconcile());
+        tokio::join!(beacon, fleet, discards, joins, signer, self.reconcile());
     }
 
     async fn reconcile(mut self) {

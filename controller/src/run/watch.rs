@@ -53,11 +53,30 @@ pub struct Watcher<T> {
     contents: Contents<T>,
     changed: Arc<Notify>,
     apis_changed: watch::Receiver<()>,
+    spans_namespaces: bool,
 }
 
 impl<T: Clone + PartialEq> Watcher<T> {
     pub fn new(what: String, changed: Arc<Notify>, apis_changed: watch::Receiver<()>) -> Self {
-        Self { what, contents: Arc::new(Mutex::new(Err(ReadError::Pending))), changed, apis_changed }
+        Self {
+            what,
+            contents: Arc::new(Mutex::new(Err(ReadError::Pending))),
+            changed,
+            apis_changed,
+            spans_namespaces: false,
+        }
+    }
+
+    /// Keeps an object of a namespace under `namespace/name`.
+    pub fn across_namespaces(self) -> Self {
+        Self { spans_namespaces: true, ..self }
+    }
+
+    fn name_of(&self, object: &impl Resource) -> String {
+        match object.namespace().filter(|_| self.spans_namespaces) {
+            Some(namespace) => format!("{namespace}/{}", object.name_any()),
+            None => object.name_any(),
+        }
     }
 
     /// The reading end.
@@ -136,7 +155,7 @@ impl<T: Clone + PartialEq> Watcher<T> {
                     false
                 }
                 (Event::InitApply(object), _) => {
-                    staged.get_or_insert_default().insert(object.name_any(), keep(object));
+                    staged.get_or_insert_default().insert(self.name_of(&object), keep(object));
                     false
                 }
                 (Event::InitDone, _) => {
@@ -144,10 +163,10 @@ impl<T: Clone + PartialEq> Watcher<T> {
                     true
                 }
                 (Event::Apply(object), Ok(objects)) => {
-                    let (name, kept) = (object.name_any(), keep(object));
+                    let (name, kept) = (self.name_of(&object), keep(object));
                     objects.insert(name, kept.clone()) != Some(kept)
                 }
-                (Event::Delete(object), Ok(objects)) => objects.remove(&object.name_any()).is_some(),
+                (Event::Delete(object), Ok(objects)) => objects.remove(&self.name_of(&object)).is_some(),
                 (_, Err(_)) => false,
             };
             if changed {

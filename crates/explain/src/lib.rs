@@ -39,4 +39,4 @@ pub use applying::{Applied, EndpointPolicies, PolicyHosts};
 pub use cluster::Cluster;
 pub use policy::PolicyName;
 pub use question::{Connection, HostFacts, Protocol, Question};
-pub use revisions::{Progress, Watch, object_of};
+pub use revisions::{Holding, Progress, Watch, object_of};

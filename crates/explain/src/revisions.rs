@@ -8,26 +8,65 @@ use serval_scope::Key;
 use crate::{cluster::unescape, endpoint::name_in, policy::PolicyKey};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Progress {
     /// By kind. A staged policy's starts with `Staged`.
     pub watches: BTreeMap<String, Watch>,
+    /// The highest resource version that the store has seen, of any kind.
+    pub latest: u64,
+    /// The first resource version that came after Typha's snapshot. An earlier write may have been discarded unseen.
+    pub attentive_since: Option<u64>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Watch {
-    /// The highest resource version of any key.
+    /// The highest resource version of any key, or of any write in `discarded`.
     pub highest: u64,
     pub keys: usize,
     /// The resource version of each object, by `name` or `namespace/name`. It is empty for the kinds that Kubernetes
     /// itself writes, which can have hundreds of thousands.
     pub objects: BTreeMap<String, u64>,
+    /// The resource versions that Typha has said it discards. `objects` may have the last good version of each.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub discarded: BTreeMap<String, u64>,
+}
+
+/// What a store has of one object.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Holding {
+    Value,
+    /// The last that Typha said of it was that it discards this resource version.
+    Discarded(u64),
+    Nothing,
+}
+
+impl Watch {
+    /// Looks for an object of the API under its `alias`, its `name`, and that name with the default tier in front or
+    /// without, as Calico can have it. `is_taken` says whether a name is another object's.
+    pub fn holding(&self, name: &str, alias: Option<&str>, is_taken: impl Fn(&str) -> bool) -> Holding {
+        let under = |name: &str| match self.discarded.get(name) {
+            Some(revision) => Some(Holding::Discarded(*revision)),
+            None => self.objects.contains_key(name).then_some(Holding::Value),
+        };
+        let respelled = || Some(Self::respelled(name)).filter(|other| !is_taken(other)).and_then(|other| under(&other));
+        alias.and_then(under).or_else(|| under(name)).or_else(respelled).unwrap_or(Holding::Nothing)
+    }
+
+    /// `name` or `namespace/name` with the default tier in front if it lacks that, and otherwise without.
+    pub fn respelled(name: &str) -> String {
+        let (namespace, own) = name.split_at(name.find('/').map_or(0, |slash| slash + 1));
+        own.strip_prefix("default.")
+            .map_or_else(|| format!("{namespace}default.{own}"), |own| format!("{namespace}{own}"))
+    }
 }
 
 impl Progress {
-    /// Takes each key with its revision.
-    pub fn of<'a>(keys: impl IntoIterator<Item = (&'a [u8], u64)>) -> Self {
+    /// Takes each key that is held, and each that is discarded, with its revision.
+    pub fn of<'a>(
+        keys: impl IntoIterator<Item = (&'a [u8], u64)>,
+        discarded: impl IntoIterator<Item = (&'a [u8], u64)>,
+    ) -> Self {
         let mut progress = Self::default();
         for (key, revision) in keys {
             let Some((kind, name)) = object_of(key) else { continue };
@@ -35,6 +74,12 @@ impl Progress {
             watch.highest = watch.highest.max(revision);
             watch.keys += 1;
             watch.objects.extend(name.map(|name| (name, revision)));
+        }
+        for (key, revision) in discarded {
+            let Some((kind, Some(name))) = object_of(key) else { continue };
+            let watch = progress.watches.entry(kind).or_default();
+            watch.highest = watch.highest.max(revision);
+            watch.discarded.insert(name, revision);
         }
         progress
     }

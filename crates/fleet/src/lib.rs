@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod account;
+pub mod discarded;
 pub mod endpoints;
 pub mod group;
 pub mod inventory;

@@ -120,6 +120,10 @@ pub const MAX_UPSTREAMS_PASSED_OVER: u8 = 3;
 /// etcd every view looks older, so the wait has to end.
 pub const OLDER_VIEW_WAIT: Duration = Duration::from_secs(300);
 
+/// Discarded objects that a gateway remembers, beside those whose last good version it holds. A further one is found
+/// only by its absence.
+pub const MAX_DISCARDS_NOTED: usize = 4096;
+
 /// The time between two beacons. Each is an update to every host and every node.
 pub const BEACON_INTERVAL: Duration = Duration::from_secs(30);
 

@@ -101,6 +101,7 @@ impl Queries {
                 _ => return Err(bad_request("give either a host or a policy".to_owned())),
             },
             Query::Progress => self.progress().await?,
+            Query::Revisions => self.about_store(|store| Ok(json(&progress(store, b"/calico/v1/")))).await?,
             Query::Delivery => self.delivery(all("moment").next()).await?,
         };
         let mut response = Response::new(body);
@@ -122,10 +123,9 @@ impl Queries {
 
     async fn progress(&self) -> Result<String, Failure> {
         let read = |store: &Frozen| {
-            let revision = |entry: &Entry| entry.as_update(UpdateType::Unknown).own_revision().unwrap_or(0);
             let mark =
                 store.get(format!("/calico/v1/policy/profile/ksa.serval-system.{INSPECTOR_ACCOUNT}/labels").as_bytes());
-            Ok((mark.map_or(0, revision), Progress::of(store.under(b"").map(|entry| (entry.key(), revision(entry))))))
+            Ok((mark.map_or(0, revision), progress(store, b"")))
         };
         let (mark, progress) = self.about_store(read).await?;
         if let Some(scopes) = &self.scopes {
@@ -166,6 +166,21 @@ impl Queries {
             .await
             .map_err(failed)?
             .map_err(|refusal| Failure::new(StatusCode::UNPROCESSABLE_ENTITY, refusal.to_string()))
+    }
+}
+
+fn revision(entry: &Entry) -> u64 {
+    entry.as_update(UpdateType::Unknown).own_revision().unwrap_or(0)
+}
+
+/// That of the keys which start with `prefix`.
+fn progress(store: &Frozen, prefix: &[u8]) -> Progress {
+    let discards = store.discards();
+    let held = store.under(prefix).map(|entry| (entry.key(), revision(entry)));
+    Progress {
+        latest: discards.latest(),
+        attentive_since: discards.attentive_since(),
+        ..Progress::of(held, discards.iter())
     }
 }
 

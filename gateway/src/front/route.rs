@@ -26,12 +26,13 @@ pub enum Query {
     Explain,
     Policies,
     Progress,
+    Revisions,
     Delivery,
 }
 
 impl Query {
     pub fn right(self) -> Right {
-        if matches!(self, Self::Hosts | Self::Presence) { Right::HOSTS } else { Right::POLICY }
+        if matches!(self, Self::Hosts | Self::Presence | Self::Revisions) { Right::HOSTS } else { Right::POLICY }
     }
 }
 
@@ -74,6 +75,7 @@ impl Route {
             _ if path == "/explain" => Self::Query(Query::Explain),
             _ if path == "/policies" => Self::Query(Query::Policies),
             _ if path == "/progress" => Self::Query(Query::Progress),
+            _ if path == "/revisions" => Self::Query(Query::Revisions),
             _ if path == "/delivery" => Self::Query(Query::Delivery),
             _ => LOG_ROUTES.iter().find(|route| route.path == path).map_or(Self::Unknown, Self::Logs),
         }
@@ -83,7 +85,7 @@ impl Route {
     pub fn class(self) -> &'static str {
         match self {
             Self::Tunnel => "tunnel",
-            Self::Query(Query::Hosts | Query::Presence) => "hosts",
+            Self::Query(Query::Hosts | Query::Presence | Query::Revisions) => "hosts",
             Self::Query(_) => "policy",
             Self::Api | Self::Claims => "api",
             Self::Logs(_) => "logs",

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use serval_enrollment::printable;
-use serval_fleet::{account::Role, endpoints, replicas};
+use serval_fleet::{account::Role, discarded::Discarded, endpoints, replicas};
 use serval_k8s::{
     api::Api,
     kinds::{self, Kind},
@@ -119,6 +119,10 @@ impl Summary {
                 if let Some(cause) = row.connection.as_ref().and_then(|it| it.report.as_ref()?.stuck.as_ref()) {
                     not_ready.entry(row.host.clone()).or_insert_with(|| cause.clone());
                 }
+            }
+            match register::if_allowed(Discarded::load(api).await) {
+                Ok(discarded) => problems.extend(discarded.problems()),
+                Err(error) => problems.push(format!("{error:#}")),
             }
             problems.extend(survey.failures.into_iter().map(|failure| failure.message));
             problems.extend(roster::problems(&rows));

@@ -116,7 +116,9 @@ fn kept_if_precious(mut object: Value) -> Value {
         Some("Namespace" | "CustomResourceDefinition") => true,
         Some("ServiceAccount" | "Secret") => is_shared_identity,
         // Helm would make these after the rights that they bound, while groups' strings from before still work.
-        Some("ValidatingAdmissionPolicy" | "ValidatingAdmissionPolicyBinding") => true,
+        Some("ValidatingAdmissionPolicy" | "ValidatingAdmissionPolicyBinding") => {
+            object["metadata"]["name"] == super::groups::CLAIMS
+        }
         _ => false,
     };
     if is_precious {

@@ -13,7 +13,7 @@ use serval_plan::names::{self, GROUPS_NAMESPACE, HOSTS_NAMESPACE, SYSTEM_NAMESPA
 
 use super::rbac::{self, CALICO, READ, on, rule};
 
-const CLAIMS: &str = "serval-group-claims";
+pub(super) const CLAIMS: &str = "serval-group-claims";
 const CONTROLLER: &str = "serval-controller-groups";
 
 /// The policy comes before the rights that it bounds. The CRDs come last, since the controller starts on them.

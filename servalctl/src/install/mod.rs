@@ -1,5 +1,6 @@
 //! `servalctl manifests`: everything that is applied once, before any NonClusterHost.
 
+mod admission;
 pub(crate) mod chart;
 mod groups;
 mod rbac;
@@ -53,6 +54,7 @@ impl Install {
         // Typha's namespace is never declared: deleting the install would take Calico with it.
         let mut objects = vec![namespace(names::SYSTEM_NAMESPACE), namespace(names::HOSTS_NAMESPACE)];
         objects.push(object::untyped(&NonClusterHost::crd()));
+        objects.extend(admission::objects());
         objects.extend(rbac::host());
         objects.extend(rbac::gateway(&self.site, self.impersonate_anyone));
         objects.extend(rbac::viewer());

@@ -182,6 +182,12 @@ pub fn controller(site: &Site) -> Vec<Object> {
         only(rule(&operator, &["tigerastatuses/status"], &["update"]), &[names::TIGERA_STATUS]),
         only(on(kinds::INSTALLATION, READ), &["default"]),
         rule(CALICO, &["hostendpoints"], READ),
+        // To find the objects that Typha discards.
+        rule(
+            CALICO,
+            &Vec::from_iter(kinds::RULES.iter().chain(&kinds::STAGED_POLICIES).map(|versions| versions[0].plural)),
+            &["list", "watch"],
+        ),
         // Their locks tell which group is in use while Calico migrates from one to the other.
         only(rule(CALICO, &["clusterinformations"], READ), &["default"]),
         // The signer of legacy mode.

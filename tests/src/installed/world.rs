@@ -234,6 +234,20 @@ impl World {
         self.cluster.apply(&list(objects)).unwrap();
     }
 
+    /// Lets objects be written that Typha discards. The cluster must have Calico's GlobalNetworkPolicy and HostEndpoint.
+    pub fn suspend_admission(&self) {
+        for (binding, kind, plural, spec) in [
+            ("policies", "GlobalNetworkPolicy", "globalnetworkpolicies", json!({"selector": "="})),
+            ("endpoints", "HostEndpoint", "hostendpoints", json!({"node": "a", "interfaceName": "="})),
+        ] {
+            let bindings = "/apis/admissionregistration.k8s.io/v1/validatingadmissionpolicybindings";
+            self.delete(&format!("{bindings}/serval-valid-{binding}"));
+            let probe = object(self.calico, kind, None, "probe", json!({"spec": spec}));
+            let path = format!("/apis/{}/{plural}?dryRun=All", self.calico);
+            eventually("the admission policy is out of force", || self.try_send("POST", &path, &probe).0 == 201);
+        }
+    }
+
     /// Makes `spec` the NonClusterHost's, with the usual endpoint unless it has one.
     #[track_caller]
     pub fn declare(&self, spec: Value) {

@@ -1,5 +1,6 @@
 //! The controller and `servalctl` against a real API server and controller manager, holding only the shipped RBAC.
 
+mod admission;
 mod aggregated;
 mod beacon;
 mod chart;

@@ -196,6 +196,14 @@ fn controller(world: &World) {
         "patch deployments.apps/scale calico-typha @calico-system",
         "update hostendpoints.crd.projectcalico.org a",
         "create tiers.projectcalico.org",
+        "create globalnetworkpolicies.crd.projectcalico.org",
+        "patch globalnetworkpolicies.projectcalico.org a",
+        "delete globalnetworksets.crd.projectcalico.org a",
+        "update networkpolicies.crd.projectcalico.org a @team",
+        "create networksets.projectcalico.org @team",
+        "delete stagednetworkpolicies.crd.projectcalico.org a @team",
+        "list networkpolicies.networking.k8s.io",
+        "delete validatingadmissionpolicybindings.admissionregistration.k8s.io serval-valid-policies",
         "patch serviceaccounts serval-viewer @serval-system",
         "create serviceaccounts/token serval-beacon @serval-system",
         "patch configmaps another @serval-system",
@@ -204,8 +212,12 @@ fn controller(world: &World) {
         "create serviceaccounts/token a @serval-hosts",
         "approve signers.certificates.k8s.io kubernetes.io/kube-apiserver-client",
     ];
-    let allowed =
-        ["patch deployments.apps serval @calico-system", "patch serviceaccounts serval-beacon @serval-system"];
+    let allowed = [
+        "patch deployments.apps serval @calico-system",
+        "patch serviceaccounts serval-beacon @serval-system",
+        "watch globalnetworkpolicies.crd.projectcalico.org",
+        "list networksets.projectcalico.org",
+    ];
     check(world, &world.kubeconfig("serval-system", "serval-controller"), &allowed, &denied);
     let declared = world.get("/api/v1/namespaces?labelSelector=app.kubernetes.io/part-of%3Dserval");
     let name = |namespace: &Value| text(&namespace["metadata"]["name"]).to_owned();

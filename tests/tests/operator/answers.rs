@@ -176,6 +176,11 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
         assert_has(&refusal.unwrap_err(), "nonclusterhosts/policy");
     }
 
+    let revisions =
+        |kubeconfig| run(world.cluster.kubectl_command(kubeconfig).unwrap().args(["get", "--raw", "/revisions"]));
+    assert_has(&revisions(&kubeconfig).unwrap_err(), "nonclusterhosts/hosts");
+    assert!(!revisions(&viewer).unwrap().contains("role"), "a viewer gets names, and no content");
+
     // The mark overtakes a write and a deletion, but a write that changes nothing holds nobody up.
     let edited = policy(2);
     desk.times_out("GlobalNetworkPolicy db has not reached it");
@@ -204,6 +209,30 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
         &own("--from db-1 --to 203.0.113.1 --port 80", 3),
         "no agent runs, so this is the policy that was stored",
     );
+}
+
+#[needs::test(install, crds, root)]
+fn a_discarded_edit_leaves_the_last_good_version_and_is_named_until_it_is_taken_back() {
+    let desk = Desk::new("cluster");
+    let (stage, world) = (&desk.stage, &desk.stage.world);
+    world.suspend_admission();
+    let write = |selector: &str| {
+        world.apply(vec![object(V1, "GlobalNetworkPolicy", None, "db", json!({"spec": {"selector": selector}}))]);
+        world.get(&format!("{POLICIES}/db"))
+    };
+    let is_named = || {
+        let printed = stage.servalctl(&["status"]).output().unwrap().stdout;
+        String::from_utf8_lossy(&printed).contains("GlobalNetworkPolicy db is invalid")
+    };
+    desk.pass_on(&write("role == 'db'"), KEY, allowing(5432));
+    desk.link.discard_at(text(&write("role = 'db'")["metadata"]["resourceVersion"]), KEY);
+    eventually("status names it", is_named);
+    assert_has(&printed(desk.wait(&[]), 1), "mend or delete GlobalNetworkPolicy db");
+    assert_eq!(desk.gateway.metric("updates_skipped_total{syncer=\"felix\"}"), 1);
+
+    desk.pass_on(&write("role == 'db'"), KEY, allowing(5432));
+    printed(desk.wait(&[]), 0);
+    eventually("status no longer names it", || !is_named());
 }
 
 /// Run it with release builds. It prints the figures of `docs/performance.md`.

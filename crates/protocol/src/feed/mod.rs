@@ -3,6 +3,7 @@
 mod catchup;
 mod ceilings;
 mod delivery;
+mod discards;
 mod ledger;
 mod log;
 mod offer;
@@ -17,6 +18,7 @@ pub use catchup::{Answer, Catchups, Job, Origin, Step, Want};
 pub use ceilings::Ceilings;
 pub(crate) use delivery::Head;
 pub use delivery::{Delivery, Position};
+pub use discards::Discards;
 pub use log::{Changes, Event, Log};
 pub(crate) use offer::Offer;
 pub use publisher::{Publisher, Rejection};

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Instant};
 use super::{
     Delivery, Event, Offer, Position, Store,
     delivery::Head,
+    discards::{self, Discards},
     log::{Changes, Kind},
     offer::has_room,
     store::{Change, order_as_difference},
@@ -54,6 +55,8 @@ pub struct Publisher {
     unordered: usize,
     /// Whether events carry [`Changes`].
     lists_changes: bool,
+    /// Whether an invalid edit leaves its object's last good version in place.
+    keeps_last_good: bool,
     /// Whether the first complete store awaits its event.
     completed: bool,
     /// `None` until the first event.
@@ -87,6 +90,11 @@ impl Publisher {
     /// Makes every event carry what [`Event::take_changes`] returns.
     pub fn listing_changes(self) -> Self {
         Self { lists_changes: true, ..self }
+    }
+
+    /// For a gateway. See [`Discards`].
+    pub fn keeping_last_good(self) -> Self {
+        Self { keeps_last_good: true, ..self }
     }
 
     /// Starts from a complete view that an earlier process held, whose last change was at `changed`. A [`Log`](super::Log)
@@ -141,7 +149,9 @@ impl Publisher {
             return staged.apply(updates, |key| self.store.get(key));
         }
         has_room(&self.store, updates)?;
+        let updates = &*if self.keeps_last_good { discards::sift(&mut self.store, updates) } else { updates.into() };
         self.history.follow(updates, &self.store).inspect_err(|_| self.seen_behind += 1)?;
+        self.store.discards.reach(self.history.evidence.revisions.any);
         let seq = self.next_seq();
         self.pending.extend(updates.iter().filter_map(|update| self.store.apply(Entry::new(update), seq)));
         Ok(())
@@ -189,7 +199,8 @@ impl Publisher {
 
     /// Takes a complete view, unless it could go back in time. Typha stays in sync after it loses the API server.
     pub(crate) fn consider(&mut self, Offer { store: mut offered, revisions }: Offer) -> Result<(), Rejection> {
-        let mut resync = self.history.admit(&self.store, &offered, revisions).inspect_err(|_| {
+        let admit = |offered: &Store| self.history.admit(&self.store, offered, revisions);
+        let mut resync = discards::with_kept(&self.store, &mut offered, admit).inspect_err(|_| {
             self.seen_behind += 1;
             self.staged = Some(Offer::default());
         })?;
@@ -208,6 +219,7 @@ impl Publisher {
             self.pending.extend(changes);
             self.unordered = self.pending.len();
         }
+        self.store.discards = Discards::starting_at(self.history.evidence.revisions.any);
         self.resync = Some(resync);
         Ok(())
     }

@@ -5,7 +5,14 @@ use std::{borrow::Borrow, cmp::Ordering, collections::BTreeMap, ops::Bound};
 use imbl::{OrdSet, Vector};
 use serval_scope::{Key, Rank};
 
-use crate::{Entry, content::Summary, keys::KeyFormat, limits::MAX_TOMBSTONE_BYTES, message::UpdateType};
+use super::Discards;
+use crate::{
+    Entry,
+    content::Summary,
+    keys::KeyFormat,
+    limits::MAX_TOMBSTONE_BYTES,
+    message::{Update, UpdateType},
+};
 
 pub(super) type Change = (Entry, UpdateType);
 
@@ -24,6 +31,7 @@ pub struct Store {
     horizon: u64,
     /// `None` while the store is only being staged.
     summary: Option<Box<Summary>>,
+    pub(super) discards: Discards,
 }
 
 /// `created` and `changed` are sequence numbers of batches. A tombstone's `changed` is its deletion.
@@ -36,7 +44,7 @@ struct Slot {
 
 /// A store's entries at one moment. It shares the store's tree, so taking one holds up no update.
 #[derive(Debug, Clone, Default)]
-pub struct Frozen(OrdSet<Slot>);
+pub struct Frozen(OrdSet<Slot>, Discards);
 
 impl Frozen {
     pub fn get(&self, key: &[u8]) -> Option<&Entry> {
@@ -47,6 +55,10 @@ impl Frozen {
     pub fn under<'a>(&'a self, prefix: &'a [u8]) -> impl Iterator<Item = &'a Entry> {
         let later = self.0.range::<_, [u8]>((Bound::Included(prefix), Bound::Unbounded));
         later.map(|slot| &slot.entry).take_while(move |entry| entry.key().starts_with(prefix))
+    }
+
+    pub fn discards(&self) -> &Discards {
+        &self.1
     }
 
     pub(super) fn into_changes(self) -> Vec<Change> {
@@ -78,7 +90,7 @@ impl Store {
     }
 
     pub fn freeze(&self) -> Frozen {
-        Frozen(self.slots.clone())
+        Frozen(self.slots.clone(), self.discards.clone())
     }
 
     pub(super) fn horizon(&self) -> u64 {
@@ -131,6 +143,15 @@ impl Store {
             (true, false) => UpdateType::Deleted,
         };
         Some((entry, kind))
+    }
+
+    /// Takes the revision of an update whose value is held already. No reader is told.
+    pub(super) fn redate(&mut self, update: &Update<'_>) {
+        if let Some(old) = self.slots.get(update.key).filter(|slot| slot.entry.value() == update.value) {
+            let slot = Slot { entry: Entry::new(update), ..*old };
+            self.bytes = self.bytes + slot.entry.size() - old.entry.size();
+            self.slots.insert(slot);
+        }
     }
 
     fn bury(&mut self, tombstone: Slot) {

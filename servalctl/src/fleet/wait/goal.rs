@@ -4,17 +4,21 @@
 //!
 //! - A *mark* that is written now must have arrived. That shows a live Typha, and covers ServiceAccounts.
 //! - For the kinds that people write, the replica must have the newest write, and no object that is gone. A write that
-//!   changed nothing that Typha passes on is not waited for.
+//!   changed nothing that Typha passes on is not waited for. The replica must also have every object, or have been told
+//!   that Typha discards it.
 //! - Pods and their like are too many to list. Each of those watches must have passed the mark, or be standing still.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
-use serval_explain::{Progress, Watch};
-use serval_fleet::{endpoints::Endpoint, storage};
+use serval_explain::{Holding, Progress, Watch};
+use serval_fleet::{discarded::Reading, endpoints::Endpoint, storage};
 use serval_k8s::{
     api::{Api, Failure},
     calico::HostEndpoint,
@@ -29,6 +33,9 @@ const UNLISTED: [&str; 4] = ["Pod", "EndpointSlice", "Namespace", "Node"];
 /// Writes whose history is read in one look at one kind, and earlier versions that are read for each.
 const MAX_TRACED: usize = 64;
 const MAX_VERSIONS: u32 = 16;
+/// Missing objects of one kind that a look names, and how often each is read again.
+const MAX_MISSING: usize = 8;
+const RECHECK: Duration = Duration::from_secs(2);
 
 pub struct Goal {
     mark: u64,
@@ -42,6 +49,15 @@ struct List {
     version: u64,
     /// By `name` or `namespace/name`: the last write that may matter. Zero is one that needs no waiting for.
     objects: HashMap<String, Write>,
+    /// The same objects as they were listed, but for those that have turned out to be none of Typha's business.
+    listed: BTreeMap<String, Listed>,
+}
+
+struct Listed {
+    version: u64,
+    reading: Reading,
+    /// When it was last found to be in the API, and no staged deletion.
+    checked: Option<Instant>,
 }
 
 struct Write {
@@ -75,6 +91,16 @@ impl Goal {
         Ok(Self { mark, lists, endpoints: endpoints.into_iter().map(Endpoint::of).collect() })
     }
 
+    /// The objects of the goal that a replica knows Typha to discard. They will never arrive.
+    pub fn discarded(&self, progress: &Progress) -> Vec<String> {
+        let mut all = Vec::new();
+        for (list, watch) in self.lists.iter().filter_map(|list| Some((list, progress.watches.get(list.name())?))) {
+            let is_discarded = |(name, listed): &(&String, &Listed)| matches!(list.holding(watch, name, listed), Holding::Discarded(revision) if revision >= listed.version);
+            all.extend(list.listed.iter().filter(is_discarded).map(|(name, _)| list.key(name).to_string()));
+        }
+        all
+    }
+
     /// What a replica lacks, if anything. `earlier` is how it stood a moment ago.
     pub async fn lack(
         &mut self,
@@ -86,6 +112,18 @@ impl Goal {
             return Ok(Some("Typha has not passed the latest writes on to it".to_owned()));
         }
         let (watches, empty) = (&standing.progress.watches, Watch::default());
+        let mut missing = Vec::new();
+        for list in &mut self.lists {
+            missing.extend(list.missing(api, watches.get(list.name()).unwrap_or(&empty)).await?);
+        }
+        match &missing[..] {
+            [] => {}
+            [key] => return Ok(Some(format!("{key} has not reached it, and never will if Typha finds it invalid"))),
+            keys => {
+                let keys = keys.join(", ");
+                return Ok(Some(format!("{keys} have not reached it, and never will if Typha finds them invalid")));
+            }
+        }
         for list in &mut self.lists {
             if let Some(lack) = list.lack(api, watches.get(list.name()).unwrap_or(&empty)).await? {
                 return Ok(Some(lack));
@@ -120,12 +158,15 @@ fn content(kind: Kind, object: &Object) -> Option<(&Value, BTreeMap<String, Stri
 
 impl List {
     fn new<'m>(kind: Kind, version: &str, objects: impl Iterator<Item = &'m ObjectMeta>) -> Result<Self> {
-        let entry = |metadata: &ObjectMeta| {
+        let mut list = Self { kind, version: number(Some(version))?, objects: HashMap::new(), listed: BTreeMap::new() };
+        for metadata in objects {
             let name = Vec::from_iter([&metadata.namespace, &metadata.name].into_iter().filter_map(Option::as_deref))
                 .join("/");
-            Ok((name, Write { version: number(metadata.resource_version.as_deref())?, is_traced: false }))
-        };
-        Ok(Self { kind, version: number(Some(version))?, objects: objects.map(entry).collect::<Result<_>>()? })
+            let version = number(metadata.resource_version.as_deref())?;
+            list.objects.insert(name.clone(), Write { version, is_traced: false });
+            list.listed.insert(name, Listed { version, reading: Reading::of(metadata), checked: None });
+        }
+        Ok(list)
     }
 
     /// The kind, as Typha's keys have it.
@@ -138,13 +179,43 @@ impl List {
             .map_or_else(|| self.kind.named(name), |(namespace, name)| self.kind.within(namespace, name))
     }
 
+    fn holding(&self, watch: &Watch, name: &str, listed: &Listed) -> Holding {
+        watch.holding(name, listed.reading.alias(), |other| self.objects.contains_key(other))
+    }
+
+    /// The objects that the replica has no valid version of, and no word that the listed version is discarded. Typha's
+    /// snapshot just lacks an invalid object, however old that is.
+    async fn missing(&mut self, api: &Api, watch: &Watch) -> Result<Vec<String>> {
+        let is_missing = |(name, listed): &(&String, &Listed)| match self.holding(watch, name, listed) {
+            Holding::Value => false,
+            Holding::Discarded(revision) => revision < listed.version,
+            Holding::Nothing => true,
+        };
+        let suspects =
+            Vec::from_iter(self.listed.iter().filter(is_missing).map(|(name, it)| (name.clone(), it.checked)));
+        let mut missing = Vec::new();
+        for (name, checked) in suspects {
+            let key = self.key(&name);
+            if checked.is_none_or(|checked| checked.elapsed() >= RECHECK) {
+                let found = api.look_up(&key).await.with_context(|| format!("cannot read {key}"))?;
+                if found.is_none_or(|object| content(self.kind, &object).is_none()) {
+                    self.listed.remove(&name);
+                    continue;
+                }
+                self.listed.entry(name).and_modify(|listed| listed.checked = Some(Instant::now()));
+            }
+            missing.push(key.to_string());
+            if missing.len() == MAX_MISSING {
+                break;
+            }
+        }
+        Ok(missing)
+    }
+
     async fn lack(&mut self, api: &Api, watch: &Watch) -> Result<Option<String>> {
         // Calico 3.30 can have a policy under its name with the tier in front, or without.
-        let is_listed = |name: &String| {
-            let (namespace, own) = name.split_at(name.find('/').map_or(0, |slash| slash + 1));
-            let other = own.strip_prefix("default.").map_or_else(|| format!("default.{own}"), str::to_owned);
-            self.objects.contains_key(name) || self.objects.contains_key(&format!("{namespace}{other}"))
-        };
+        let is_listed =
+            |name: &String| self.objects.contains_key(name) || self.objects.contains_key(&Watch::respelled(name));
         if let Some((name, _)) =
             watch.objects.iter().find(|(name, version)| **version <= self.version && !is_listed(name))
         {

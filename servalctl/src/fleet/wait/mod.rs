@@ -56,7 +56,7 @@ impl Wait {
         let mut watch = begun.map_err(|_| late().context("cannot read what the API server holds"))??;
         let finished = timeout_at(started + self.timeout, self.follow(&mut watch, started)).await;
 
-        let Watch { tally, failures, .. } = &watch;
+        let Watch { tally, failures, discarded, .. } = &watch;
         let (behind, gone) = (tally.behind(), tally.gone());
         let mut lines = vec![format!("{} after {:.1} s.", summary(tally), started.elapsed().as_secs_f64())];
         for reason in BTreeSet::from_iter(behind.values()) {
@@ -71,7 +71,12 @@ impl Wait {
             .iter()
             .cloned()
             .chain((!missed.is_empty()).then(|| format!("still waiting for {}", named(&missed))));
-        let outcome = finished.map_err(|_| anyhow!("{}: {}", late(), printable(&Vec::from_iter(causes).join("; "))));
+        let timed_out = finished.err().map(|_| format!("{}: {}", late(), Vec::from_iter(causes).join("; ")));
+        let discarded = Vec::from_iter(discarded.iter().map(String::as_str));
+        let invalid = (!discarded.is_empty())
+            .then(|| format!("Typha discards what is invalid, so mend or delete {}", named(&discarded)));
+        let reasons = Vec::from_iter(timed_out.into_iter().chain(invalid));
+        let outcome = if reasons.is_empty() { Ok(()) } else { Err(anyhow!(printable(&reasons.join("; ")))) };
         self.format.conclude(json!({"delivered": tally.delivered(), "behind": behind, "gone": gone}), outcome)
     }
 
@@ -92,7 +97,16 @@ impl Wait {
         let tally = Tally::new(names(expected), self.selector.as_ref().map(|_| names(others)));
         let replicas = Vec::from_iter(inspector.replicas.iter().map(|replica| replica.name.as_str()));
         let failures = vec![format!("not every replica has answered ({})", named(&replicas))];
-        Ok(Watch { api, inspector, goal, followers, tally, failures, advanced: Instant::now() })
+        Ok(Watch {
+            api,
+            inspector,
+            goal,
+            followers,
+            tally,
+            failures,
+            discarded: BTreeSet::new(),
+            advanced: Instant::now(),
+        })
     }
 
     /// Returns when nothing is left to wait for. Any failure is tried again.

@@ -1,6 +1,9 @@
 //! The looks at the replicas.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
 
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
@@ -33,6 +36,8 @@ pub struct Watch<'a> {
     pub tally: Tally,
     /// Why the last look did not cover every replica. Before the first look, that is the reason.
     pub failures: Vec<String>,
+    /// The objects of the goal that Typha discards.
+    pub discarded: BTreeSet<String>,
     /// When a replica last reached the goal. Its hosts are about to confirm then.
     pub advanced: Instant,
 }
@@ -56,10 +61,11 @@ pub async fn look_ahead(inspector: &Inspector<'_>, pause: Duration, until: Insta
 impl Watch<'_> {
     pub async fn look(&mut self) -> Result<()> {
         self.inspector.find_replicas().await?;
-        let Self { api, inspector, goal, followers, tally, advanced, .. } = self;
+        let Self { api, inspector, goal, followers, tally, discarded, advanced, .. } = self;
         followers.retain(|name, _| inspector.replicas.iter().any(|replica| replica.name == *name));
         for follower in followers.values_mut() {
             let Some((standing, earlier)) = follower.early.take() else { continue };
+            discarded.extend(goal.discarded(&standing.progress));
             match goal.lack(api, &standing, Some(&earlier)).await? {
                 None => follower.moment = Some(standing.moment),
                 Some(lack) => follower.lack = Some((standing.progress, lack)),
@@ -74,6 +80,7 @@ impl Watch<'_> {
                 Ok(standing) => (goal.lack(api, &standing, follower.lack.as_ref().map(|it| &it.0)).await?, standing),
                 Err(failure) => (Some(failure.message), Standing::default()),
             };
+            discarded.extend(goal.discarded(&standing.progress));
             if lack.is_none() {
                 (follower.moment, *advanced) = (Some(standing.moment), Instant::now());
             }
@@ -102,6 +109,10 @@ impl Watch<'_> {
         tally.note(followers.values().map(|it| (&it.receipts[..], it.lack.as_ref().map(|(_, lack)| &**lack))));
         // A pod on a node that has died is listed for ever. It matters only while it may still have a host.
         failures.extend(overdue.into_iter().filter(|_| !tally.gone().is_empty()));
+        // With no host to be behind, an object that never arrives must still be named.
+        if tally.behind().is_empty() && followers.values().all(|it| it.moment.is_none()) {
+            failures.extend(followers.values().find_map(|it| Some(it.lack.as_ref()?.1.clone())));
+        }
         self.failures = failures;
         Ok(())
     }

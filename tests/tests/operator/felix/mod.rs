@@ -6,6 +6,7 @@ mod explaining;
 mod faults;
 mod groups;
 mod harmless;
+mod invalid;
 mod ipv6;
 mod lockout;
 mod migration;

@@ -58,10 +58,10 @@ fn a_port_is_shut_within_a_second_of_wait_returning_and_a_stalled_host_is_named(
         stage.ctl(&["wait"]);
     }
 
+    stage.world.suspend_admission();
     let invalid = json!({"tier": "default", "selector": "role == "});
     site::create(&stage, "GlobalNetworkPolicy", "default.typo", invalid);
-    let output = stage.servalctl(&["wait", "--timeout=3s"]).output().unwrap();
-    assert_has(&String::from_utf8_lossy(&output.stdout), "GlobalNetworkPolicy default.typo has not reached it");
+    assert_has(&run(&mut stage.servalctl(&["wait"])).unwrap_err(), "mend or delete GlobalNetworkPolicy default.typo");
     stage.world.delete(&format!("/apis/{V1}/globalnetworkpolicies/default.typo"));
     run(&mut stage.servalctl(&["wait"])).unwrap();
 }

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use serval_tests::{
     installed::world::{items, repository, text},
     network::GATEWAY,
+    process::run,
 };
 
 use super::{on_each_calico, site};
@@ -82,7 +83,10 @@ impl Trial {
     /// shows that it has finished with the first.
     fn settle(&mut self) {
         self.mark();
-        self.stage.ctl(&["wait"]);
+        // Some of the objects are invalid. `wait` names those once the hosts have all others.
+        if let Err(error) = run(&mut self.stage.servalctl(&["wait"])) {
+            assert!(error.contains("Typha discards") && !error.contains("timed out"), "{error}");
+        }
         for _ in 0..2 {
             let port = self.mark();
             for metal in &mut self.network.metals {
@@ -93,7 +97,7 @@ impl Trial {
         }
     }
 
-    /// Writes policies that only log. They also follow any that Typha finds invalid, which `wait` would wait for.
+    /// Writes policies that only log.
     fn mark(&mut self) -> String {
         self.marks += 1;
         let rule = json!({"action": "Log", "protocol": "SCTP", "destination": {"ports": [self.marks]}});
@@ -142,6 +146,7 @@ on_each_calico!(explain_agrees_with_the_firewall);
 
 fn explain_agrees_with_the_firewall(version: &'static str) {
     let stage = site::bare_cluster(version);
+    stage.world.suspend_admission();
     let _typha = site::typha(&stage, version, 5473);
     stage.declare(site::ADDRESS);
     let gateway = stage.replica(site::ADDRESS).set("TYPHA_ENDPOINT", "127.0.0.1:5473").set("SCOPE", "host").start();

@@ -1,0 +1,126 @@
+//! The objects whose latest version Typha has found invalid, and whose last good version a gateway keeps.
+//!
+//! Typha sends such a version as an empty value that is typed New or Updated. It sends that once: a snapshot just lacks
+//! the key, as it lacks a deleted one. So all that is known here ends with a resync.
+
+use std::{borrow::Cow, sync::Arc};
+
+use imbl::OrdMap;
+use serval_scope::Key;
+
+use super::Store;
+use crate::{
+    Entry,
+    keys::KeyFormat,
+    limits::MAX_DISCARDS_NOTED,
+    message::{Update, UpdateType},
+};
+
+/// A clone shares its memory.
+#[derive(Debug, Clone, Default)]
+pub struct Discards {
+    /// The revision that was discarded, by key.
+    revisions: OrdMap<Arc<[u8]>, u64>,
+    latest: u64,
+    attentive_since: Option<u64>,
+}
+
+/// What becomes of a key whose latest version is invalid.
+#[derive(PartialEq)]
+enum Fate {
+    Kept,
+    /// A staged policy shuts nothing.
+    Dropped,
+}
+
+/// `None` for a key of no policy, tier, network set or HostEndpoint. An empty setting, for one, is not invalid.
+fn fate(key: &[u8]) -> Option<Fate> {
+    let is_staged = || key.starts_with(b"/calico/v1/policy/Staged") || key.windows(7).any(|part| part == b"staged:");
+    match Key::parse(key) {
+        Key::Policy if is_staged() => Some(Fate::Dropped),
+        Key::Policy | Key::NetworkSet | Key::HostEndpoint(_) => Some(Fate::Kept),
+        Key::Common if key.starts_with(b"/calico/v1/policy/tier/") => Some(Fate::Kept),
+        _ => None,
+    }
+}
+
+fn is_discard(update: &Update<'_>) -> bool {
+    update.value.is_empty() && matches!(update.kind, UpdateType::New | UpdateType::Updated)
+}
+
+impl Discards {
+    /// Each key with the revision that was discarded.
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], u64)> {
+        self.revisions.iter().map(|(key, revision)| (&**key, *revision))
+    }
+
+    /// The highest revision that the view has seen, of any kind.
+    pub fn latest(&self) -> u64 {
+        self.latest
+    }
+
+    /// The first revision that came after the last resync. An earlier write may have been discarded unseen.
+    pub fn attentive_since(&self) -> Option<u64> {
+        self.attentive_since
+    }
+
+    /// After a resync whose view has seen `latest`.
+    pub(super) fn starting_at(latest: u64) -> Self {
+        Self { latest, ..Self::default() }
+    }
+
+    pub(super) fn reach(&mut self, latest: u64) {
+        if latest > self.latest {
+            self.attentive_since.get_or_insert(latest);
+        }
+        self.latest = latest;
+    }
+}
+
+/// Notes what `updates` discard and mend, and returns them without those that would take a last good version away.
+pub(super) fn sift<'u, 'b>(store: &mut Store, updates: &'u [Update<'b>]) -> Cow<'u, [Update<'b>]> {
+    if store.discards.revisions.is_empty() && !updates.iter().any(is_discard) {
+        return updates.into();
+    }
+    let mut passed = Vec::with_capacity(updates.len());
+    for update in updates {
+        let fate = is_discard(update).then(|| fate(update.key)).flatten();
+        let is_noted = store.discards.revisions.contains_key(update.key);
+        if fate.is_some() {
+            // The store's own limit bounds the keys that it holds.
+            let is_held =
+                || store.get(update.key).is_some() || passed.iter().any(|it: &Update<'_>| it.key == update.key);
+            if is_noted || store.discards.revisions.len() < MAX_DISCARDS_NOTED || fate == Some(Fate::Kept) && is_held()
+            {
+                store.discards.revisions.insert(update.key.into(), update.own_revision().unwrap_or(0));
+            }
+        } else if is_noted {
+            store.discards.revisions.remove(update.key);
+            // An edit that is taken back changes nothing, and only the revision shows that it has come.
+            store.redate(update);
+        }
+        if fate != Some(Fate::Kept) {
+            passed.push(*update);
+        }
+    }
+    passed.into()
+}
+
+/// Runs `judge` on `offered` as if that had the versions which `held` keeps. Their absence is no sign of its age.
+pub(super) fn with_kept<T>(held: &Store, offered: &mut Store, judge: impl FnOnce(&Store) -> T) -> T {
+    let format = offered.key_format();
+    let fits = |key: &[u8]| KeyFormat::of(key).zip(format).is_none_or(|(ours, theirs)| ours == theirs);
+    let lacking = held.discards.iter().map(|(key, _)| key).filter(|key| offered.get(key).is_none() && fits(key));
+    let lent: Vec<&Entry> = lacking.filter_map(|key| held.get(key)).collect();
+    for entry in &lent {
+        offered.apply((*entry).clone(), 0);
+    }
+    let ruling = judge(offered);
+    for entry in lent {
+        offered.apply(entry.deletion(), 0);
+    }
+    ruling
+}
+
+#[cfg(test)]
+mod tests;
