@@ -39,8 +39,13 @@ struct Desk {
 
 impl Desk {
     fn new(scope: &str) -> Self {
+        Self::with_flags(scope, &[])
+    }
+
+    /// `flags` go to the API server.
+    fn with_flags(scope: &str, flags: &[&str]) -> Self {
         network::become_cluster();
-        let stage = Stage::new(calico::CALICO_3_32, &[]);
+        let stage = Stage::new(calico::CALICO_3_32, flags);
         stage.world.declare(json!({"endpoint": format!("https://{ADDRESS}"), "scaling": {"maxReplicas": 1}}));
         let gateway = stage.replica(ADDRESS).set("SCOPE", scope).start();
         stage.world.run_pods("serval", GATEWAY);
@@ -233,6 +238,23 @@ fn a_discarded_edit_leaves_the_last_good_version_and_is_named_until_it_is_taken_
     desk.pass_on(&write("role == 'db'"), KEY, allowing(5432));
     printed(desk.wait(&[]), 0);
     eventually("status no longer names it", || !is_named());
+}
+
+#[needs::test(install, crds, root)]
+fn wait_names_an_object_that_never_came_after_later_writes_and_compaction() {
+    let desk = Desk::with_flags("cluster", &["--etcd-compaction-interval=1s"]);
+    let world = &desk.stage.world;
+    let [lost, later] = ["lost", "db"].map(|name| {
+        world.apply(vec![object(V1, "GlobalNetworkPolicy", None, name, json!({"spec": {}}))]);
+        world.get(&format!("{POLICIES}/{name}"))
+    });
+    desk.pass_on(&later, KEY, allowing(5432));
+    let version = text(&lost["metadata"]["resourceVersion"]);
+    let history = format!("{POLICIES}?resourceVersionMatch=Exact&resourceVersion={version}");
+    eventually("the write is compacted", || world.try_send("GET", &history, &Value::Null).0 == 410);
+    desk.times_out("GlobalNetworkPolicy lost has not reached it");
+    world.delete(&format!("{POLICIES}/lost"));
+    printed(desk.wait(&[]), 0);
 }
 
 /// Run it with release builds. It prints the figures of `docs/performance.md`.

@@ -27,7 +27,8 @@ impl Cases {
 
     fn tokens(&mut self, depth: usize) -> Vec<String> {
         let label = match self.one_in(30) {
-            true => "x".repeat(self.pick(&[512, 513])),
+            // The limit is 512, and Typha puts five characters in front of a namespace's label.
+            true => "x".repeat(self.pick(&[500, 513])),
             false => self.pick(&["a", "role", "a.b/c-d_E9", "in", "has", "all", "not", "contains"]).to_owned(),
         };
         let label = label.as_str();
@@ -96,9 +97,6 @@ impl Cases {
                 end[field] = json!([self.mostly(good, odd)]);
             }
         }
-        if self.one_in(8) {
-            end["nets"] = json!([self.mostly(json!(["10.0.0.0/8", "fd00::1"]), json!(["10.0.0.0/33", "office"]))]);
-        }
         end
     }
 
@@ -128,6 +126,11 @@ impl Cases {
             if self.one_in(2) {
                 rule[end] = self.end(may_have_ports);
             }
+        }
+        // Only here, since Typha 3.30 can crash on a destination that is no address.
+        if self.one_in(8) {
+            rule["source"]["nets"] =
+                json!([self.mostly(json!(["10.0.0.0/8", "fd00::1"]), json!(["10.0.0.0/33", "office"]))]);
         }
         rule
     }

@@ -60,7 +60,14 @@ fn exactly_the_selectors_that_cannot_be_parsed_are_refused() {
     let (world, mut cases) = (lax_world(), Cases::new());
     let nested = |open: usize, close: usize| format!("{}has(a){}", "(".repeat(open), ")".repeat(close));
     let long = format!("a in {{{}}}", "'host.example.com', ".repeat(1000));
-    let fixed = [nested(30, 30), nested(30, 29), nested(29, 30), long.clone() + " &", long];
+    let fixed = [
+        nested(30, 30),
+        nested(30, 29),
+        nested(29, 30),
+        long.clone() + " &",
+        long,
+        format!("has({})", "x".repeat(512)),
+    ];
     let mut refused = 0;
     for selector in fixed.into_iter().chain((0..1500).map(|_| cases.selector(2))) {
         let refusal = refusal(&world, V1, POLICY, &json!({"selector": selector})).unwrap();
@@ -188,9 +195,9 @@ fn compare_with_typha(version: &str, crds: calico::Crds) {
         ("TYPHA_LOGSEVERITYSCREEN", "error"),
     ]);
     let _typha = Process::spawn("calico-typha", &mut command).unwrap();
-    // Until Typha is in sync it sends each invalid object as an empty value, which no relay's client would be sent.
     let connect = || TcpStream::connect(("127.0.0.1", port)).ok();
     let mut client = Host::on(wait_for("Typha listens", connect), felix());
+    // Until Typha is in sync, it sends each invalid object as a new key with no value.
     client.view.takes_any_type = true;
     client.read_until(|client| client.view.in_sync);
 
