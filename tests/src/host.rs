@@ -49,6 +49,8 @@ pub struct View {
     /// The key of every other update so far.
     pub updates: Vec<String>,
     pub in_sync: bool,
+    /// Turns that check off, for a client of Typha itself.
+    pub takes_any_type: bool,
 }
 
 impl Sink for View {
@@ -58,7 +60,12 @@ impl Sink for View {
             let is_added = key.contains("Serval");
             let content = if is_added { &mut self.added } else { &mut self.content };
             let held = content.remove(&key).is_some();
-            assert_eq!((update.kind != UpdateType::New, update.kind == UpdateType::Deleted), (held, value.is_empty()));
+            if !self.takes_any_type {
+                assert_eq!(
+                    (update.kind != UpdateType::New, update.kind == UpdateType::Deleted),
+                    (held, value.is_empty())
+                );
+            }
             content.extend((!value.is_empty()).then(|| (key.clone(), value)));
             self.updates.extend((!is_added).then_some(key));
         }

@@ -44,4 +44,4 @@ pub use cluster::Cluster;
 pub use exposure::Defaults;
 pub use policy::PolicyName;
 pub use question::{Connection, HostFacts, Protocol, Question};
-pub use revisions::{Progress, Watch, object_of};
+pub use revisions::{Holding, Progress, Watch, object_of};

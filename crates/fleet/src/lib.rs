@@ -4,6 +4,7 @@
 
 pub mod account;
 pub mod departure;
+pub mod discarded;
 pub mod endpoint_edits;
 pub mod endpoint_patch;
 pub mod endpoints;
