@@ -2,6 +2,7 @@
 
 mod freshness;
 mod loadtest;
+mod netfilter;
 mod record;
 mod replicas;
 mod scope;
