@@ -23,6 +23,7 @@ cp -a %{root}/. %{buildroot}
 /usr/bin/serval-agent
 /usr/lib/systemd/system/serval-agent.service
 /usr/lib/systemd/system/serval-felix.service
+/usr/lib/systemd/system/serval-netfilter.service
 /usr/lib/systemd/system/calico-felix.service.d
 /usr/share/bash-completion/completions/serval-agent
 /usr/share/fish/vendor_completions.d/serval-agent.fish

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use serval_netfilter::{Backend, Reading};
+use serval_netfilter::{Backend, FelixRules, Reading, STAMP_KEY};
 use tokio::time::{error::Elapsed, sleep};
 
 use crate::{calico, machine, netfilter, say, settings};
@@ -18,10 +18,12 @@ pub const EVERY_INTERFACE: &str = "*";
 const IPTABLES: [&str; 6] =
     ["iptables-legacy", "iptables-nft", "iptables", "ip6tables-legacy", "ip6tables-nft", "ip6tables"];
 const NFT_TABLES: [&str; 3] = ["ip calico", "ip6 calico", "arp calico-arp"];
-const CHAIN_PREFIX: &str = "cali-";
+pub const CHAIN_PREFIX: &str = "cali-";
 /// Felix's rules in chains that are not its own carry this.
-const RULE_MARK: &str = "-m comment --comment \"cali:";
-const SET_PREFIXES: [&str; 2] = ["cali4", "cali6"];
+pub const RULE_MARK: &str = "-m comment --comment \"cali:";
+pub const SET_PREFIXES: [&str; 2] = ["cali4", "cali6"];
+/// The stamp on rules that a boot restored from a file, until Felix has brought them up to date.
+const RESTORED: &str = "0";
 const POLL_EVERY: Duration = Duration::from_millis(50);
 
 pub const NO_TOOLS: &str = "this host lacks iptables or ipset, without which Felix cannot write a firewall";
@@ -32,7 +34,8 @@ pub fn has_tools() -> bool {
     has("ipset") && ["iptables-restore", "iptables-nft-restore", "iptables-legacy-restore"].into_iter().any(has)
 }
 
-fn felix_tables(listed: &str) -> impl Iterator<Item = &str> {
+/// Felix's tables among those that `nft list tables` printed.
+pub fn felix_tables(listed: &str) -> impl Iterator<Item = &str> {
     listed.lines().filter_map(|line| line.strip_prefix("table ")).filter(|name| NFT_TABLES.contains(name))
 }
 
@@ -52,7 +55,8 @@ fn hooked(reading: &Reading) -> BTreeSet<Backend> {
 /// `serval-agent await-rules`.
 pub async fn await_rules(settings: settings::AwaitRules) -> Result<()> {
     let (started, limit) = (Instant::now(), settings.rules_timeout);
-    while !netfilter::read_directly().await?.felix.iter().any(|rules| rules.is_hooked && !rules.ipv6) {
+    let are_written = |rules: &FelixRules| rules.is_hooked && !rules.ipv6 && !rules.stamps.contains(RESTORED);
+    while !netfilter::read_directly().await?.felix.iter().any(are_written) {
         ensure!(started.elapsed() < limit, "Felix has written no rules within {limit:?}");
         sleep(POLL_EVERY).await;
     }
@@ -68,13 +72,31 @@ pub async fn await_rules(settings: settings::AwaitRules) -> Result<()> {
 pub async fn keep_dataplane(settings: settings::KeepDataplane) -> Result<()> {
     let backends = hooked(&netfilter::read_directly().await?);
     let path = settings.dataplane_file;
+    let is_first_start = !path.exists();
     let text = pins(&backends) + &calico::variable_for_felix().await.unwrap_or_default();
     fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
     if let (Some(backend), 1) = (backends.first(), backends.len()) {
         let name = backend.name();
         say(&format!("Felix's rules are in {name}, where they stay until the next boot, whatever its settings say."));
+        if is_first_start {
+            stamp_as_restored(*backend).await.context("cannot mark the restored rules")?;
+        }
     }
     Ok(())
+}
+
+/// Rules that are there before Felix first starts were saved in an earlier boot, and may allow what policy now denies.
+/// This adds a rule that does nothing to one of their chains. Felix removes it with its first write, which `await-rules`
+/// can then wait for.
+async fn stamp_as_restored(backend: Backend) -> Result<()> {
+    let stamp = format!("{STAMP_KEY}={RESTORED}");
+    if backend == Backend::Native {
+        let rule = format!("add rule ip calico filter-cali-INPUT counter comment \"{stamp}\"");
+        return machine::run("nft", &[&rule], "").await.map(drop);
+    }
+    // A system with one back end may have only the plain name.
+    let program = if machine::program(backend.name()).is_some() { backend.name() } else { "iptables" };
+    machine::run(program, &["--wait", "-A", "cali-INPUT", "-m", "comment", "--comment", &stamp], "").await.map(drop)
 }
 
 /// The variables that keep Felix in `backends`. Where its rules are on both sides of a choice, its settings decide.

@@ -12,7 +12,7 @@ use serval_enrollment::printable;
 use crate::{
     calico, certificate, directions,
     felix::{self, overrides},
-    firewall, keys, machine, output, policy,
+    firewall, keys, machine, netfilter, output, policy,
     profile::{self, Profile},
     say,
     settings::Host,
@@ -35,6 +35,7 @@ pub async fn run(host: Host) -> Result<()> {
     if firewall::remove().await.context("cannot remove Felix's rules")? {
         say("Removed Felix's rules and sets. No Calico policy protects this host now.");
     }
+    netfilter::remove_felixs_lines().context("cannot take Felix's rules out of the saved firewall")?;
     if profile.counted_connections == Some(false) && machine::counts_connections() {
         let setting = machine::CONNTRACK_ACCOUNTING;
         fs::write(setting, "0").with_context(|| format!("cannot turn {setting} off again"))?;
@@ -66,6 +67,9 @@ async fn stop_services(state: &State) -> Result<()> {
                 say(&format!("Stopped and disabled {unit}."));
             }
         }
+        if systemd::is_installed(systemd::NETFILTER).await {
+            systemd::stop(systemd::NETFILTER).await?;
+        }
     }
     if let Some(id) = felix::program::running() {
         bail!("Felix is still running, as process {id}: stop it, and run this again");
@@ -81,6 +85,7 @@ fn files(state: &State, kubeconfig: &Path, profile: &Profile) -> Vec<PathBuf> {
         felix::env::FILE,
         felix::env::KUBECONFIG,
         felix::env::PROXY,
+        netfilter::IP_SETS,
         overrides::LAST_GOOD,
         state::KEY_FORMAT,
         status::SOCKET,

@@ -7,6 +7,8 @@ use anyhow::Result;
 use crate::{felix, machine, state::State};
 
 pub const AGENT: &str = "serval-agent.service";
+/// The agent's unit pulls it in, so it is never enabled.
+pub const NETFILTER: &str = "serval-netfilter.service";
 /// Serval's unit for a bare binary, and that of Calico's package. A host uses one.
 pub const FELIX: [&str; 2] = ["serval-felix.service", "calico-felix.service"];
 
@@ -32,6 +34,10 @@ pub async fn commands_to_start() -> String {
         if keeps_calicos { ("calico-felix", "serval-felix") } else { ("serval-felix", "calico-felix") };
     let first = if is_enabled(other).await { format!("systemctl disable --now {other} && ") } else { String::new() };
     format!("{first}systemctl enable serval-agent {wanted} && systemctl restart serval-agent {wanted}")
+}
+
+pub async fn stop(unit: &str) -> Result<()> {
+    machine::run("systemctl", &["stop", unit], "").await.map(drop)
 }
 
 pub async fn stop_and_disable(unit: &str) -> Result<()> {

@@ -7,6 +7,7 @@ pub mod host;
 pub mod http;
 pub mod installed;
 pub mod memory_cap;
+pub mod netfilter;
 pub mod network;
 pub mod nginx;
 pub mod openssl;

@@ -57,3 +57,40 @@ async fn exchange(mut stream: UnixStream) -> Result<Reading> {
     ensure!(!answer.is_empty(), "it closed the connection without an answer");
     serde_json::from_slice::<Answer>(&answer).context("its answer is malformed")?.map_err(|error| anyhow!(error))
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use tokio::{io::AsyncWriteExt, net::UnixListener};
+
+    use super::*;
+    use crate::settings::{Cli, Command};
+
+    #[tokio::test]
+    async fn the_outcome_says_whether_it_is_absent_down_late_or_failed() {
+        let dir = tempfile::TempDir::new().unwrap();
+        // Longer than a socket's address can be.
+        let folder = dir.path().join("long".repeat(30)).display().to_string();
+        let cli = Cli::parse_from(["", "netfilter", "--state-dir", &folder, "--runtime-dir", &folder]);
+        let Command::Netfilter(settings) = cli.command else { panic!("{cli:?}") };
+        let state = State::at(&settings.host).unwrap();
+        let outcome = async || ask(&state).await.map_err(|error| format!("{error:#}"));
+        assert_eq!(outcome().await, Ok(None));
+
+        let folder = File::open(state.open_runtime().unwrap()).unwrap();
+        let listener = UnixListener::bind(short_path(&folder, SOCKET)).unwrap();
+        let answered = async |answer: Answer| {
+            let server = async {
+                let (mut stream, _) = listener.accept().await.unwrap();
+                assert_eq!(stream.read_u8().await.unwrap(), REQUEST);
+                stream.write_all(&serde_json::to_vec(&answer).unwrap()).await.unwrap();
+            };
+            tokio::join!(outcome(), server).0
+        };
+        assert_eq!(answered(Ok(Reading::default())).await, Ok(Some(Reading::default())));
+        assert_eq!(answered(Err("why".into())).await.unwrap_err(), "serval-netfilter failed: why");
+        assert_eq!(outcome().await.unwrap_err(), "serval-netfilter does not answer within 5s");
+        drop(listener);
+        assert!(outcome().await.unwrap_err().starts_with("serval-netfilter is down"));
+    }
+}

@@ -4,6 +4,8 @@
 //! an [`Answer`] in JSON, and ends with the connection.
 
 mod client;
+mod ip_sets;
+mod saved;
 mod server;
 
 use std::{
@@ -15,7 +17,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 pub use client::ask;
+pub use ip_sets::FILE as IP_SETS;
 use rustix::thread::CapabilitySet;
+pub use saved::remove_felixs_lines;
 use serval_netfilter::{Reader, Reading, Sockets};
 pub use server::serve;
 use tokio::task::spawn_blocking;

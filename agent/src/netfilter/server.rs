@@ -1,6 +1,7 @@
 //! `serval-agent netfilter`.
 
 use std::{
+    convert::Infallible,
     fs::{self, File, Permissions},
     io::{self, IoSliceMut},
     mem::MaybeUninit,
@@ -21,7 +22,7 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
-use super::{Answer, MAX_LENT, REQUEST, SOCKET, ensure_capability, read, short_path};
+use super::{Answer, MAX_LENT, REQUEST, SOCKET, ensure_capability, ip_sets::Remembered, read, short_path};
 use crate::{settings, state::State};
 
 /// The agent and a few commands. Further connections wait in the kernel's queue.
@@ -30,6 +31,8 @@ const MAX_CLIENTS: usize = 8;
 const CLIENT_DEADLINE: Duration = Duration::from_secs(2);
 /// After a failure to accept, which would otherwise repeat at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// Between two looks at Felix's IP sets, and so between two writes of their list.
+const REMEMBER_EVERY: Duration = Duration::from_secs(10);
 /// Held while the process lives.
 const LOCK: &str = "netfilter.lock";
 
@@ -42,6 +45,10 @@ pub async fn serve(settings: settings::Netfilter) -> Result<()> {
     let folder = state.open_runtime()?;
     let lock = File::create(folder.join(LOCK)).with_context(|| format!("cannot write in {}", folder.display()))?;
     lock.try_lock().with_context(|| format!("another `serval-agent netfilter` serves {}", folder.display()))?;
+    let mut remembered = Remembered::load(&state);
+    if let Err(error) = remembered.create_missing().await {
+        warn!("saved rules that name Felix's IP sets may not load: {error:#}");
+    }
     let socket = folder.join(SOCKET);
     let listener = listen(folder).with_context(|| format!("cannot listen on {}", socket.display()))?;
     info!(socket = %socket.display(), "listening");
@@ -49,6 +56,32 @@ pub async fn serve(settings: settings::Netfilter) -> Result<()> {
         warn!(%error, "cannot tell systemd that the unit is ready");
     }
 
+    tokio::select! {
+        never = accept(listener) => match never {},
+        never = remember(&mut remembered) => match never {},
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    // Rules are often saved just before a reboot.
+    if let Err(error) = remembered.update().await {
+        warn!("cannot remember Felix's IP sets: {error:#}");
+    }
+    Ok(())
+}
+
+async fn remember(remembered: &mut Remembered) -> Infallible {
+    let mut had_failed = false;
+    loop {
+        sleep(REMEMBER_EVERY).await;
+        let outcome = remembered.update().await;
+        if let (Err(error), false) = (&outcome, had_failed) {
+            warn!("cannot remember Felix's IP sets: {error:#}");
+        }
+        had_failed = outcome.is_err();
+    }
+}
+
+async fn accept(listener: UnixListener) -> Infallible {
     let mut clients = JoinSet::new();
     loop {
         tokio::select! {
@@ -60,11 +93,8 @@ pub async fn serve(settings: settings::Netfilter) -> Result<()> {
                 }
             },
             Some(_) = clients.join_next() => {}
-            _ = terminate.recv() => break,
-            _ = interrupt.recv() => break,
         }
     }
-    Ok(())
 }
 
 /// It replaces an earlier process's socket in one step, because a missing file means that none was ever started.

@@ -1,9 +1,9 @@
 //! Chains with Felix's names and shape, whole and damaged. The `operator` suite reads those of real Felix.
 
-use std::{collections::BTreeSet, fs, process::Command};
+use std::{collections::BTreeSet, fs};
 
 use serval_netfilter::{Backend, FelixRules};
-use serval_tests::{network::sh, process::run};
+use serval_tests::{network::sh, process::run, tools};
 
 use crate::Kernel;
 
@@ -150,7 +150,7 @@ fn felix_is_kept_in_the_back_end_that_has_its_hooked_rules() {
     let kernel = Kernel::new();
     let file = tempfile::NamedTempFile::new().unwrap();
     let kept = || {
-        let mut command: Command = serval_tests::tools::serval("serval-agent");
+        let mut command = tools::serval("serval-agent");
         run(command.arg("keep-dataplane").arg("--dataplane-file").arg(file.path())).unwrap();
         fs::read_to_string(&file).unwrap()
     };

@@ -1,6 +1,7 @@
 //! Reading the kernel's firewall, as real iptables-legacy, iptables-nft and nft write it.
 
 mod felix;
+mod saved;
 mod service;
 mod translations;
 

@@ -2,19 +2,15 @@
 
 use std::{
     fs::{self, File},
-    io::{IoSlice, Read},
-    mem::MaybeUninit,
-    os::{
-        fd::{AsFd, BorrowedFd},
-        unix::net::UnixStream,
-    },
+    os::{fd::AsFd, unix::net::UnixStream},
     path::PathBuf,
     process::Command,
 };
 
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serval_netfilter::{Backend, Reading, Sockets};
 use serval_tests::{
+    netfilter::{self, answer, ask, ask_with},
+    network::sh,
     process::{Process, run},
     tools,
 };
@@ -33,6 +29,8 @@ impl Service {
         for folder in ["state", "etc"] {
             fs::create_dir(dir.path().join(folder)).unwrap();
         }
+        // Debian's iptables is found through these links.
+        sh(&format!("if test -d /etc/alternatives; then cp -a /etc/alternatives {}/etc; fi", dir.path().display()));
         Self { dir }
     }
 
@@ -42,8 +40,7 @@ impl Service {
 
     /// Runs one of the agent's commands with only `capabilities`, such as `,+net_admin`.
     pub fn command(&self, capabilities: &str, verb: &str) -> Command {
-        // Debian's programs are found through /etc/alternatives.
-        let script = "cp -a /etc/alternatives etc || true; mount --bind etc /etc; exec \"$0\" \"$@\"";
+        let script = "mount --bind etc /etc; exec \"$0\" \"$@\"";
         let mut command = Command::new("unshare");
         command.current_dir(&self.dir).args(["--mount", "sh", "-ec", script]);
         command.arg(tools::program("setpriv")).arg(format!("--bounding-set=-all{capabilities}"));
@@ -59,23 +56,8 @@ impl Service {
     }
 
     fn socket(&self) -> PathBuf {
-        fs::read_dir(self.path("run")).unwrap().next().unwrap().unwrap().path().join("netfilter.sock")
+        netfilter::socket(&self.path("run"))
     }
-
-    fn ask(&self, version: u8, lent: &[BorrowedFd]) -> Result<Reading, String> {
-        let stream = UnixStream::connect(self.socket()).unwrap();
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(100))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        assert!(control.push(SendAncillaryMessage::ScmRights(lent)));
-        sendmsg(&stream, &[IoSlice::new(&[version])], &mut control, SendFlags::empty()).unwrap();
-        answer(stream)
-    }
-}
-
-fn answer(mut stream: UnixStream) -> Result<Reading, String> {
-    let mut answer = String::new();
-    stream.read_to_string(&mut answer).unwrap();
-    serde_json::from_str(&answer).unwrap()
 }
 
 #[needs::test(root, sandbox, "setpriv", "iptables-legacy", "iptables-nft")]
@@ -89,14 +71,14 @@ fn it_reads_both_back_ends_and_keeps_no_lent_socket() {
     let status = fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
     assert!(status.contains("CapEff:\t0000000000001000"), "{status}");
 
-    let reading = service.ask(1, &Sockets::open().unwrap().lend()).unwrap();
+    let reading = ask(&service.socket()).unwrap();
     let found: Vec<_> = reading.felix.iter().map(|rules| (rules.backend, rules.ipv6)).collect();
     assert_eq!(found, [(Backend::Legacy, false), (Backend::Legacy, true), (Backend::Nft, false)]);
     assert_eq!(reading, kernel.read());
     let descriptors = || fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap().count();
     let before = descriptors();
     for _ in 0..50 {
-        service.ask(1, &Sockets::open().unwrap().lend()).unwrap();
+        ask(&service.socket()).unwrap();
     }
     assert!(descriptors() < before + 10);
 }
@@ -110,12 +92,12 @@ fn bad_requests_get_a_reason_and_idle_clients_lose_their_place() {
     let file = File::open("/dev/null").unwrap();
     let backwards: Vec<_> = sockets.lend().into_iter().rev().collect();
     for lent in [&[][..], &[file.as_fd()], &backwards, &[sockets.lend()[0]; 100]] {
-        assert_eq!(service.ask(1, lent).unwrap_err(), "a UDP socket must be lent for each IP version");
+        assert_eq!(ask_with(&service.socket(), 1, lent).unwrap_err(), "a UDP socket must be lent for each IP version");
     }
-    assert!(service.ask(2, &sockets.lend()).unwrap_err().contains("not of this version"));
+    assert!(ask_with(&service.socket(), 2, &sockets.lend()).unwrap_err().contains("not of this version"));
 
     let idle: Vec<_> = (0..8).map(|_| UnixStream::connect(service.socket()).unwrap()).collect();
-    assert_eq!(service.ask(1, &sockets.lend()), Ok(Reading::default()));
+    assert_eq!(ask(&service.socket()), Ok(Reading::default()));
     for stream in idle {
         assert!(answer(stream).unwrap_err().starts_with("no request came"));
     }
@@ -129,8 +111,8 @@ fn only_one_runs_it_needs_its_capability_and_its_socket_outlives_it() {
     let mut process = service.start();
     assert!(run(&mut service.command(",+net_admin", "netfilter")).unwrap_err().contains("another"));
     process.signal(rustix::process::Signal::TERM).unwrap();
-    serval_tests::process::eventually("it has stopped", || !process.is_running());
+    assert!(process.wait().unwrap().success());
     assert_eq!(UnixStream::connect(service.socket()).unwrap_err().kind(), std::io::ErrorKind::ConnectionRefused);
     let _process = service.start();
-    assert_eq!(service.ask(1, &Sockets::open().unwrap().lend()), Ok(Reading::default()));
+    assert_eq!(ask(&service.socket()), Ok(Reading::default()));
 }

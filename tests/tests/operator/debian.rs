@@ -1,8 +1,12 @@
 //! A bare Debian with systemd, under runc, in the network of the thread that boots it.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::Command,
+};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use serval_tests::{
     installed::world::repository,
     network::sh,
@@ -14,6 +18,19 @@ use tempfile::TempDir;
 pub fn package(extension: &str) -> String {
     let built = sh(&format!("cd {}; scripts/packages", repository().display()));
     built.lines().find(|path| path.ends_with(extension)).unwrap().to_owned()
+}
+
+/// A root file system. It is made once, and kept in the target folder.
+fn root_archive(release: &str, packages: &str) -> PathBuf {
+    let archive = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("debian-{release}-{packages}.tar"));
+    let turn = File::create(archive.with_extension("lock")).unwrap();
+    turn.lock().unwrap();
+    if !archive.exists() {
+        let unfinished = archive.with_extension("unfinished.tar");
+        sh(&format!("mmdebstrap --quiet --variant=essential --include={packages} {release} {}", unfinished.display()));
+        fs::rename(unfinished, &archive).unwrap();
+    }
+    archive
 }
 
 pub struct Debian {
@@ -30,11 +47,14 @@ impl Debian {
     }
 
     pub fn with_packages(packages: &str, owns_network: bool) -> Self {
+        Self::release("bookworm", packages, owns_network)
+    }
+
+    /// `release` is a code name, such as `trixie`.
+    pub fn release(release: &str, packages: &str, owns_network: bool) -> Self {
         let dir = TempDir::new().unwrap();
-        sh(&format!(
-            "mmdebstrap --quiet --variant=essential --include={packages} bookworm {}/root",
-            dir.path().display()
-        ));
+        let archive = root_archive(release, packages);
+        sh(&format!("cd {}; mkdir root; tar -C root --numeric-owner -xf {}", dir.path().display(), archive.display()));
         let usual = "CHOWN DAC_OVERRIDE FOWNER KILL MKNOD SETGID SETPCAP SETUID SYS_ADMIN SYS_CHROOT SYS_PTRACE";
         let network = ["NET_ADMIN", "NET_RAW"].into_iter().filter(|_| owns_network);
         let capabilities: Vec<_> = usual.split(' ').chain(network).map(|name| format!("CAP_{name}")).collect();
@@ -89,6 +109,12 @@ impl Debian {
     /// Where one of its files is on this machine.
     pub fn path(&self, path: &str) -> PathBuf {
         self.dir.path().join("root").join(path)
+    }
+
+    /// As [`Self::path`], also for a file that lasts only while it runs.
+    pub fn running_path(&self, path: &str) -> PathBuf {
+        let state: Value = serde_json::from_str(&sh(&format!("runc state {}", self.name))).unwrap();
+        format!("/proc/{}/root/{path}", state["pid"]).into()
     }
 
     /// It runs in the network of the calling thread.

@@ -72,6 +72,7 @@ fn the_deb_installs_and_runs_under_systemd() {
 
     debian.sh("dpkg -i agent.deb; systemctl is-active serval-agent");
     debian.sh("dpkg -r serval-agent; ! systemctl is-active serval-agent");
+    assert_eq!(debian.sh("systemctl is-active serval-netfilter || true"), "inactive\n");
     assert!(inside("etc/serval/kubeconfig.token").exists());
 }
 

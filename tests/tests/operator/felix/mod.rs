@@ -10,6 +10,7 @@ mod ipv6;
 mod lockout;
 mod migration;
 mod provisioning;
+mod saved;
 mod scopes;
 mod systemd;
 mod waiting;

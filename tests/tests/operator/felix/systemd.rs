@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// Stands for whatever brings a real host's interfaces up.
-const NETWORK: &str = "[Unit]\nDefaultDependencies=no\nAfter=network-pre.target\n\
+pub const NETWORK: &str = "[Unit]\nDefaultDependencies=no\nAfter=network-pre.target\n\
     [Service]\nType=oneshot\nExecStart=/usr/sbin/ip link set eth0 up\n[Install]\nWantedBy=multi-user.target\n";
 
 /// Stands for the unit of Calico's package, which its installation enables.

@@ -1,0 +1,39 @@
+//! A client of `serval-agent netfilter`, which can also send what the agent never would.
+
+use std::{
+    fs,
+    io::{IoSlice, Read},
+    mem::MaybeUninit,
+    os::{fd::BorrowedFd, unix::net::UnixStream},
+    path::{Path, PathBuf},
+};
+
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use serval_netfilter::{Reading, Sockets};
+
+/// The socket of the one host whose `--runtime-dir` this is.
+pub fn socket(runtime: &Path) -> PathBuf {
+    let mut sockets = fs::read_dir(runtime).unwrap().map(|folder| folder.unwrap().path().join("netfilter.sock"));
+    sockets.find(|socket| socket.exists()).unwrap()
+}
+
+/// It lends sockets of this thread's network.
+pub fn ask(socket: &Path) -> Result<Reading, String> {
+    ask_with(socket, 1, &Sockets::open().unwrap().lend())
+}
+
+/// `lent` has at most 100 descriptors.
+pub fn ask_with(socket: &Path, version: u8, lent: &[BorrowedFd]) -> Result<Reading, String> {
+    let stream = UnixStream::connect(socket).unwrap();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(100))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(control.push(SendAncillaryMessage::ScmRights(lent)));
+    sendmsg(&stream, &[IoSlice::new(&[version])], &mut control, SendFlags::empty()).unwrap();
+    answer(stream)
+}
+
+pub fn answer(mut stream: UnixStream) -> Result<Reading, String> {
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).unwrap();
+    serde_json::from_str(&answer).unwrap()
+}
