@@ -3,7 +3,11 @@
 use std::collections::BTreeSet;
 
 use serval_netfilter::{Backend, FelixRules, Reader, STAMP_KEY, Sockets};
-use serval_tests::{network::sh, process::wait_for};
+use serval_tests::{
+    network::sh,
+    process::{run, wait_for},
+    tools,
+};
 
 use crate::world::{Host, Way, World};
 
@@ -103,6 +107,13 @@ fn felixs_rules_are_read(version: &str) {
         let damaged = read(host).remove(0);
         assert_eq!(damaged.defects, ["filter INPUT does not lead to cali-INPUT"]);
         assert!(damaged.is_hooked && damaged.interfaces.is_empty(), "{damaged:?}");
+
+        // As at a boot that has restored these rules. The next Felix must take the mark off them.
+        let mut before = tools::serval("serval-agent");
+        before.arg("keep-dataplane").arg("--dataplane-file").arg(world.site.cluster.dir().join(backend.name()));
+        host.machine.inside(|| run(&mut before)).unwrap();
+        assert!(read(host)[0].stamps.contains("0"));
+        wait_until_whole(host, *backend, &interfaces, &[STAMP]);
     }
 }
 

@@ -46,6 +46,8 @@ impl Host {
     /// Its next kernel has no rule and no set, and its interface is down until the unit `test-network` runs.
     fn cut_power(&mut self) {
         self.debian.cut_power();
+        // Every boot of a container has the same id, so its journal would mix them up.
+        network::sh(&format!("rm -rf {}", self.debian.path("var/log/journal").display()));
         self.machine.unplug();
         self.machine = metal::machine();
         self.machine.inside(|| network::sh("ip link set eth0 down"));
@@ -156,8 +158,9 @@ fn a_host_with_saved_rules_boots_upgrades_and_leaves(release: &str, backend: Bac
     eventually("Felix has removed the former sets", || !host.sh("ipset list -name").contains("0n:"));
     let felix = host.reading().felix;
     assert_eq!(felix.iter().map(|rules| (rules.backend, rules.defects.len())).collect::<Vec<_>>(), [(backend, 0); 2]);
-    let log = host.sh("journalctl -b -u serval-felix");
-    assert!(log.contains("Felix's rules are in the kernel") && !log.to_lowercase().contains("panic"), "{log}");
+    let log = host.sh("journalctl -u serval-felix");
+    let has_crashed = ["[PANIC]", "[FATAL]", "panic:"].iter().any(|sign| log.contains(sign));
+    assert!(log.contains("Felix's rules are in the kernel") && !has_crashed, "{log}");
     assert_eq!(host.sh(MODES), "755\n711\n700\n700\n");
     host.sh(ASK_THE_BUS);
 
