@@ -182,6 +182,15 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               description: Typha discards 3 further objects as invalid. Mend or delete what `servalctl status` names.
+  # A host that boots is open until Felix has written its rules.
+  - interval: 5s
+    input_series:
+      - {series: 'serval_hosts_opened{instance="a"}', values: 0x10 1 0x10 2x30}
+    promql_expr_test:
+      - {eval_time: 70s, expr: 'ALERTS{alertname="ServalHostOpened"}', exp_samples: []}
+      - eval_time: 140s
+        expr: count(ALERTS{alertname="ServalHostOpened", alertstate="firing"})
+        exp_samples: [{value: 1}]
   # Felix is down for 5 s when it restarts, which is no cause for an alert.
   - interval: 5s
     input_series:

@@ -178,6 +178,14 @@ groups:
           description: >-
             {{ $value }} hosts report {{ $labels.fault }}. `servalctl hosts` names them, and `serval-agent doctor` says
             what to do on each.
+      - alert: ServalHostOpened
+        expr: sum(serval_hosts_opened) > 0
+        for: 10s
+        labels: {severity: critical}
+        annotations:
+          description: >-
+            {{ $value }} hosts are more open than they were. `servalctl hosts --state Opened` names them, and what is
+            uncovered on each.
       - alert: ServalAgentNotEnforcing
         expr: serval_agent_faults == 1
         for: 10s

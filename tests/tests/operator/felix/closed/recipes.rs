@@ -130,24 +130,17 @@ fn the_way_out_of_a_lock_out_works(mut lab: Lab) {
     lab.restart_agent();
     assert!(!lab.metal.reaches(moved) && lab.metal.host.status()["faults"][0]["name"] == "NoPolicy");
 
-    // The units' part is played by hand. The host's plain `iptables` need not be the one that Felix uses.
-    let [(_, steps), (_, afterwards)] = &blocks("troubleshooting.md", "A host is locked out")[..] else { panic!() };
-    let follow = |lab: &mut Lab, script: &str| {
-        lab.metal.felix.take_if(|_| script.contains("systemctl stop serval-felix"));
-        let script = script
-            .replace("systemctl", "true")
-            .replace("/var/lib/serval", &lab.metal.host.path("state").display().to_string());
-        let mut shell = Command::new("/bin/sh");
-        let agent = lab.metal.host.command(&[]);
-        let folder = std::path::Path::new(agent.get_program()).parent().unwrap().display().to_string();
-        shell.envs(agent.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        lab.metal
-            .machine
-            .inside(|| run(shell.env("PATH", format!("{folder}:/usr/sbin:/usr/bin")).args(["-ec", &script])))
-            .unwrap();
-    };
-    follow(&mut lab, steps);
-    follow(&mut lab, afterwards);
+    // The units' part is played by hand.
+    lab.metal.felix = None;
+    let [(_, steps)] = &blocks("troubleshooting.md", "A host is locked out")[..] else { panic!() };
+    let (agent, mut shell) = (lab.metal.host.command(&[]), Command::new("/bin/sh"));
+    let folder = std::path::Path::new(agent.get_program()).parent().unwrap().display();
+    shell.envs(agent.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    shell.env("PATH", format!("{folder}:/usr/sbin:/usr/bin")).args(["-c", &steps.replace("systemctl", "true")]);
+    lab.metal.machine.inside(|| run(&mut shell)).unwrap();
+    assert!(!scan(FOUR).contains(&SERVICES[2]));
+    lab.restart_agent();
     lab.until_open(FOUR, &[SSH, SERVICES[1]]);
-    assert!(lab.metal.reaches(moved) && !lab.metal.rules().contains("-A OUTPUT -p tcp"));
+    listen(&SERVICES[..1]);
+    assert!(lab.metal.reaches(moved) && !lab.metal.reaches((moved.ip(), SERVICES[0]).into()));
 }
