@@ -113,29 +113,39 @@ impl Inquiry<'_> {
         let is_arriving = direction == Direction::Ingress && !is_to_itself;
         let translations = Vec::from_iter(translations.filter(|it| is_arriving && may_translate(it, packet)));
 
+        let leaves = |packet: &Packet<'_>| self.leaves(endpoints, additions.as_ref(), &failsafes, packet);
         let mut sides = Vec::new();
         for candidate in candidates {
-            let Some(endpoint) = candidate else {
-                let detail = "no HostEndpoint covers the connection's interface, so nothing is filtered".to_owned();
-                sides.push(Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail));
-                continue;
-            };
-            let policies = self.cluster.policies_at(endpoint, endpoints, additions.as_ref())?;
+            let policies =
+                candidate.map(|it| self.cluster.policies_at(it, endpoints, additions.as_ref())).transpose()?;
             let through = |route: Route<'_>| {
+                let Some((endpoint, policies)) = candidate.zip(policies.as_ref()) else {
+                    let detail = "no HostEndpoint covers the connection's interface, so nothing is filtered".to_owned();
+                    return Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail);
+                };
                 let firewall =
-                    self.firewall(endpoint, self.in_force(&policies).collect(), &failsafes, additions.as_ref());
+                    self.firewall(endpoint, self.in_force(policies).collect(), &failsafes, additions.as_ref());
                 Side { endpoint: Some(endpoint.name.clone()), ..Side::through(firewall, direction, packet, route) }
             };
             let mut side = through(Route::Direct);
+            let untranslated = side.verdict;
             for translation in &translations {
-                self.translate(&mut side, translation, network, packet, through)?;
+                let verdict = |route: Route<'_>| match (route, through(route).verdict) {
+                    (Route::Forwarded(after), arrives) => Ok(arrives.and(leaves(after)?)),
+                    (_, verdict) => Ok(verdict),
+                };
+                // A translation may have conditions that were not reported, so a verdict must hold both ways.
+                for (way, verdict) in self.translate(translation, network, packet, verdict)? {
+                    let detail = format!("it is {untranslated}, but {verdict} if a NAT rule {way}");
+                    match verdict == untranslated {
+                        true => side
+                            .steps
+                            .push(Step { detail: format!("the same holds if a NAT rule {way}"), ..Step::default() }),
+                        false => side.doubt(detail, false),
+                    }
+                }
             }
             sides.push(side);
-        }
-        if !translations.is_empty()
-            && let Some(cause) = self.why_forwarding_may_drop(endpoints, additions.as_ref())?
-        {
-            sides.iter_mut().for_each(|side| side.doubt(cause.clone(), true));
         }
         if sides.iter().all(|side| side.verdict == sides[0].verdict) {
             return Ok(sides.swap_remove(0));
@@ -145,15 +155,14 @@ impl Inquiry<'_> {
         Ok(Side::unknown(format!("it depends on the interface, and is {}", listed(each))))
     }
 
-    /// A translation may have conditions that were not reported, so the verdict stands only if it is the same both ways.
+    /// Each thing that a translation may do with the packet, in words, and its verdict.
     fn translate(
         &self,
-        side: &mut Side,
         translation: &Translation,
         network: Option<&Network>,
         packet: &Packet<'_>,
-        through: impl Fn(Route<'_>) -> Side,
-    ) -> Result<(), Unreadable> {
+        verdict: impl Fn(Route<'_>) -> Result<Verdict, Unreadable>,
+    ) -> Result<Vec<(String, Verdict)>, Unreadable> {
         let address = translation.to_address;
         let members = self.cluster.members(address, packet.is_ipv6)?;
         let ports = translation.to_ports.map(|(first, last)| first..=last).or(packet.destination.ports.clone());
@@ -165,41 +174,40 @@ impl Inquiry<'_> {
             (may_be_own, Route::Redirected(&after), "redirects"),
             (!address.is_some_and(is_own), Route::Forwarded(&after), "forwards"),
         ];
-        for (_, route, verb) in routes.into_iter().filter(|(is_possible, ..)| *is_possible) {
-            let translated = through(route);
-            let target = address.map_or("another address".to_owned(), |address| address.to_string());
-            let port = translation.to_ports.filter(|(first, last)| first == last).map(|it| format!(" port {}", it.0));
-            let detail = format!(
-                "a NAT rule may apply, with which the host {verb} it to {target}{}, and then it is {}",
-                port.unwrap_or_default(),
-                translated.verdict
-            );
-            match translated.verdict == side.verdict {
-                true => side.steps.push(Step { detail, ..Step::default() }),
-                false => side.doubt(detail, false),
-            }
-        }
-        Ok(())
+        let target = address.map_or("another address".to_owned(), |address| address.to_string());
+        let port = translation.to_ports.filter(|(first, last)| first == last).map(|it| format!(" port {}", it.0));
+        let possible = routes.into_iter().filter(|(is_possible, ..)| *is_possible);
+        let port = port.unwrap_or_default();
+        possible.map(|(_, route, verb)| Ok((format!("{verb} it to {target}{port}"), verdict(route)?))).collect()
     }
 
-    /// A forwarded packet also meets the policies of the interface by which it leaves, which is not known.
-    fn why_forwarding_may_drop(
+    /// The verdict for a forwarded packet on its way out, which may be by any interface.
+    fn leaves(
         &self,
         endpoints: &[Endpoint],
         additions: Option<&Additions>,
-    ) -> Result<Option<String>, Unreadable> {
-        for endpoint in endpoints {
-            let policies = self.cluster.policies_with(endpoint, additions)?;
-            let forwarding =
-                || self.in_force(&policies).filter(|it| it.stage() == Stage::Normal && it.applies_on_forward());
-            // With no rule that allows it out, Felix holds a translated packet to the rules for the host's own traffic.
-            let is_let_out = forwarding().any(Policy::is_added);
-            let is_in_the_way = |it: &&Policy| !it.is_added() && (it.governs(Direction::Egress) || !is_let_out);
-            if let Some(policy) = forwarding().find(is_in_the_way) {
-                return Ok(Some(format!("the policy {} may drop it on its way out of the host", policy.key.name)));
-            }
+        failsafes: &[Vec<Failsafe>; 2],
+        packet: &Packet<'_>,
+    ) -> Result<Verdict, Unreadable> {
+        let is_all_covered = endpoints.iter().any(Endpoint::is_on_every_interface);
+        let mut verdicts = Vec::from_iter((!is_all_covered).then_some(Verdict::Allowed));
+        for endpoint in endpoints.iter().filter(|endpoint| endpoint.interface != "lo") {
+            let mut policies = self.cluster.policies_with(endpoint, additions)?;
+            policies.retain(|policy| policy.stage() == Stage::Normal);
+            let through = |route| {
+                let firewall = self.firewall(endpoint, self.in_force(&policies).collect(), failsafes, additions);
+                Side::through(firewall, Direction::Egress, packet, route)
+            };
+            let side = through(Route::Forwarded(packet));
+            let is_decided = side.verdict != Verdict::Allowed
+                || side.steps.iter().any(|step| step.action.as_deref() == Some("allow"))
+                || !policies.iter().any(Policy::applies_on_forward);
+            // Felix may hold a translated packet that no rule has allowed out to the rules for the host's own traffic.
+            let is_sure = is_decided || through(Route::Direct).verdict == Verdict::Allowed;
+            verdicts.push(if is_sure { side.verdict } else { Verdict::Unknown });
         }
-        Ok(None)
+        verdicts.dedup();
+        Ok(if let [verdict] = verdicts[..] { verdict } else { Verdict::Unknown })
     }
 
     /// The HostEndpoints that may be the one for the connection's interface. `None` stands for an open interface.

@@ -160,10 +160,14 @@ impl Enroll {
     /// Finds what would go wrong before anything is made, and what is to become of each host's endpoint.
     async fn plan(&self, api: &Api, hosts: &[Host]) -> Result<Vec<Step>> {
         let checks = stream::iter(hosts).map(async |host| check(api, &host.name).await.with_context(|| host.place()));
-        checks.buffered(PARALLEL).try_collect::<()>().await?;
+        let are_enrolled: Vec<bool> = checks.buffered(PARALLEL).try_collect().await?;
         let if_bare = if self.no_endpoint { IfBare::MakeNone } else { IfBare::CoverAll };
         let neighbours = Neighbours::find(api, hosts, if_bare).await?;
-        let steps = hosts.iter().map(|host| neighbours.step(host, if_bare).with_context(|| host.place()));
+        let steps = hosts.iter().zip(are_enrolled).map(|(host, is_enrolled)| {
+            // A host that has lost its endpoint keeps its rules. Asking for a new string must not give it an open one.
+            let if_bare = if is_enrolled && !host.describes_endpoint() { IfBare::MakeNone } else { if_bare };
+            neighbours.step(host, if_bare).with_context(|| host.place())
+        });
         let steps = steps.collect::<Result<Vec<_>>>()?;
         if !self.update {
             report::refuse_differences(hosts, &steps, self.format)?;
@@ -203,11 +207,12 @@ impl Enroll {
     }
 }
 
-async fn check(api: &Api, name: &str) -> Result<()> {
+/// Returns whether the host is enrolled already.
+async fn check(api: &Api, name: &str) -> Result<bool> {
     let is_node = api.get::<MetadataOnly>(&kinds::NODE.named(name)).await?.is_some();
     ensure!(!is_node, "the cluster has a Node of that name, whose policy the host would take for its own");
-    if let Some(account) = Account::find(api, name).await? {
-        ensure!(account.is_a_hosts(), "its ServiceAccount exists and was not made by enroll: revoke it first");
-    }
-    Ok(())
+    let account = Account::find(api, name).await?;
+    let is_foreign = account.as_ref().is_some_and(|account| !account.is_a_hosts());
+    ensure!(!is_foreign, "its ServiceAccount exists and was not made by enroll: revoke it first");
+    Ok(account.is_some())
 }

@@ -27,7 +27,8 @@ fn a_host_whose_endpoint_is_deleted_keeps_its_rules(version: &'static str) {
         let watch = Watch::start(&lab.metal.machine, SERVICES[1]);
         lab.delete_endpoint();
         eventually("the host has heard", || lab.row()["faults"].to_string().contains("NoHostEndpoint"));
-        // Neither later policy nor a restart of either program changes what it has.
+        lab.stage.enroll(&[HOST]);
+        // Neither a new string, nor later policy, nor a restart of either program changes what it has.
         lab.allow(&SERVICES[1..], false);
         assert!(!lab.try_ctl(&["wait", "--timeout=2s"]).status.success());
         watch.was_never_open();

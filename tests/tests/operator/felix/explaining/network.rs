@@ -103,7 +103,7 @@ impl Network {
                  ip route add 10.0.0.0/8 via {NODE_ADDRESS}"
             ));
             metal.machine.inside(|| (know_neighbours("eth0"), echo(host)));
-            metal.run(&["join", &stage.enroll(&[&host.name()])]).unwrap();
+            metal.run(&["join", &stage.enroll(&[&host.name(), "--no-endpoint"])]).unwrap();
         }
         let pods = Self::make_node(stage, &metals[2]);
         let agents = metals.iter().map(Metal::agent).collect();
@@ -112,7 +112,7 @@ impl Network {
     }
 
     fn make_node(stage: &Stage, node: &Metal) -> Vec<Machine> {
-        node.run(&["join", &stage.enroll(&["node"])]).unwrap();
+        node.run(&["join", &stage.enroll(&["node", "--no-endpoint"])]).unwrap();
         let as_on_a_node = ["ROUTESYNCDISABLED", "IPFORWARDING", "IPTABLESNATOUTGOINGINTERFACEFILTER"];
         fs::write(
             node.host.path("etc/felix.override.env"),
