@@ -47,6 +47,8 @@ struct Awaited {
 pub struct Checker {
     health: Arc<Health>,
     stamps: Stamps,
+    /// Whether the last reading had the stamp that was then the latest.
+    is_current: bool,
     awaited: Option<Awaited>,
     confirmed: u64,
     logged: Option<Vec<Finding>>,
@@ -54,12 +56,21 @@ pub struct Checker {
 
 impl Checker {
     pub fn new(health: Arc<Health>) -> Self {
-        Self { health, stamps: Stamps::new(Instant::now()), awaited: None, confirmed: 0, logged: None }
+        Self {
+            health,
+            stamps: Stamps::new(Instant::now()),
+            is_current: false,
+            awaited: None,
+            confirmed: 0,
+            logged: None,
+        }
     }
 
     pub async fn run(mut self) -> Infallible {
         let health = self.health.clone();
         let (mut passed, mut stored) = (health.local.hub(SyncerType::Felix).passed(), health.policy.findings());
+        // Felix may never write a stamp, so only news is a reason to look often, and only for a while.
+        let (mut probed, mut stirred) = (Instant::now(), Instant::now());
         loop {
             let probes = *passed.borrow_and_update();
             if probes > self.awaited.map_or(self.confirmed, |awaited| awaited.probes) {
@@ -71,16 +82,16 @@ impl Checker {
             let findings = health.look();
             self.confirm(&findings);
             self.log(findings);
-            let pause = match (is_writing, self.awaited) {
-                (true, Some(_)) => WHEN_AWAITED,
-                (true, None) => WHEN_PENDING,
-                (false, _) => LOOK_EVERY,
+            let pause = match is_writing {
+                true if self.awaited.is_some() && probed.elapsed() < PATIENCE => WHEN_AWAITED,
+                true if stirred.elapsed() < PATIENCE => WHEN_PENDING,
+                _ => LOOK_EVERY,
             };
             tokio::select! {
                 () = sleep(pause) => {}
-                () = health.sessions.changed.notified() => {}
-                _ = passed.changed() => {}
-                _ = stored.changed() => {}
+                () = health.sessions.changed.notified() => stirred = Instant::now(),
+                _ = stored.changed() => stirred = Instant::now(),
+                _ = passed.changed() => (probed, stirred) = (Instant::now(), Instant::now()),
             }
         }
     }
@@ -103,6 +114,7 @@ impl Checker {
         let now = Instant::now();
         let expected = Expected { reading: &reading, filters_ipv6: felix::env::filters_ipv6(state) };
         let has_stamp = expected.has_stamp(&policy.wanted().stamp);
+        self.is_current = has_stamp;
         let mut outdated_since = None;
         if let Presence::InSync { since } = sessions.presence(now) {
             if has_stamp {
@@ -121,16 +133,15 @@ impl Checker {
             outdated_since = pending.map(|pending| pending.max(lost)).or((!has_stamp).then_some(lost));
         }
         *self.health.kernel() = Kernel::Read { reading, outdated_since };
-        let expects_rules = policy.rules().additions.is_some();
-        let is_recent = |since: Instant| now < since + PATIENCE;
-        expects_rules && outdated_since.is_some_and(is_recent) && (self.awaited.is_some() || self.health.covers_any())
+        outdated_since.is_some() && policy.rules().additions.is_some()
     }
 
     fn confirm(&mut self, findings: &[Finding]) {
         let Health { policy, local, .. } = &*self.health;
         let is_hindered = policy.is_orphan() || findings.iter().any(|finding| HINDRANCES.contains(&finding.fault));
         let has_nothing_to_show = policy.rules().additions.is_none() || matches!(*self.health.kernel(), Kernel::Unread);
-        let is_done = |awaited: &mut Awaited| has_nothing_to_show || self.stamps.has_settled(awaited.version);
+        let is_done =
+            |awaited: &mut Awaited| has_nothing_to_show || self.is_current && self.stamps.has_settled(awaited.version);
         if let Some(awaited) = self.awaited.take_if(|awaited| !is_hindered && is_done(awaited)) {
             self.confirmed = awaited.probes;
             local.hub(SyncerType::Felix).confirm(awaited.probes);

@@ -164,11 +164,6 @@ impl Health {
         lock(&self.memory.kernel)
     }
 
-    /// Whether any HostEndpoint has an interface here, so that Felix has rules to write.
-    fn covers_any(&self) -> bool {
-        self.policy.view().is_some_and(|view| !coverage(&view, &self.policy.wanted().host).1.interfaces.is_empty())
-    }
-
     fn felix(&self, now: Instant) -> Vec<Finding> {
         let presence = self.sessions.presence(now);
         let keeps_exiting = self.sessions.keeps_exiting(now);

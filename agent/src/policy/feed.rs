@@ -112,7 +112,11 @@ impl Feed {
 impl Editor for Feed {
     fn edit(&mut self, upstream: &Publisher, mut event: Option<Event>) -> Option<Event> {
         let latest = View::of(upstream)?;
-        let wanted = self.policy.wanted();
+        let mut wanted = self.policy.wanted();
+        // A stray client with another name must not take the agent's rules from the host's own Felix.
+        if !self.basis.iter().chain([&latest]).any(|view| view.has_endpoint(&wanted.host)) {
+            wanted.host.clone_from(&self.policy.host);
+        }
         let is_renamed = wanted.host != self.wanted.host;
         self.wanted = wanted;
         let changes = event.as_mut().and_then(Event::take_changes).map(Changes::into_entries).unwrap_or_default();
