@@ -43,7 +43,8 @@ pub async fn run(host: Host) -> Result<()> {
 
     let runtime = state.runtime_folder();
     unless_absent(fs::remove_dir_all(runtime)).with_context(|| format!("cannot remove {}", runtime.display()))?;
-    for file in files {
+    // The services may have written more as they stopped.
+    for file in self::files(&state, &host.kubeconfig, &profile) {
         unless_absent(fs::remove_file(&file)).with_context(|| format!("cannot remove {}", file.display()))?;
     }
     match &profile.enrolled {

@@ -103,16 +103,17 @@ fn felixs_rules_are_read(version: &str) {
         // Felix would mend the damage.
         host.felix.signal(rustix::process::Signal::KILL).unwrap();
         host.felix.wait().unwrap();
-        host.machine.inside(|| sh(unhook));
-        let damaged = read(host).remove(0);
-        assert_eq!(damaged.defects, ["filter INPUT does not lead to cali-INPUT"]);
-        assert!(damaged.is_hooked && damaged.interfaces.is_empty(), "{damaged:?}");
 
         // As at a boot that has restored these rules. The next Felix must take the mark off them.
         let mut before = tools::serval("serval-agent");
         before.arg("keep-dataplane").arg("--dataplane-file").arg(world.site.cluster.dir().join(backend.name()));
         host.machine.inside(|| run(&mut before)).unwrap();
         assert!(read(host)[0].stamps.contains("0"));
+
+        host.machine.inside(|| sh(unhook));
+        let damaged = read(host).remove(0);
+        assert_eq!(damaged.defects, ["filter INPUT does not lead to cali-INPUT"]);
+        assert!(damaged.is_hooked && damaged.interfaces.is_empty(), "{damaged:?}");
         wait_until_whole(host, *backend, &interfaces, &[STAMP]);
     }
 }
