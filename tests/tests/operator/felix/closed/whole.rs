@@ -44,8 +44,8 @@ fn a_host_that_was_given_no_interface_is_closed_on_all(version: &'static str) {
             false => lab.join(&["--address", FOUR, "--deny"]),
             true => {
                 lab.stage.ctl(&["revoke", HOST, "--delete-endpoint"]);
-                lab.metal.felix = None;
-                lab.agent = None;
+                // What `leave` does itself under systemd.
+                (lab.metal.felix, lab.metal.netfilter, lab.agent) = (None, None, None);
                 lab.metal.run(&["leave"]).unwrap();
                 let string = lab.stage.group(&["create", "db", "--cidr=192.0.2.0/24", "--label=role=db", "--deny"]);
                 lab.metal.run(&["join", &string, "--hostname", HOST]).unwrap();
