@@ -256,7 +256,7 @@ impl Trial {
                 self.lab.metal.until("Felix is back", |metal| !metal.report(&["status"]).0.contains("Felix"));
                 self.assert_shut();
                 self.compare_explain();
-                self.lab.stage.enroll(&[&[HOST, "--label=role=db", "--skip-joined"][..], &ENROLL].concat());
+                self.lab.stage.ctl(&[&["enroll", HOST, "--label=role=db", "--skip-joined"][..], &ENROLL].concat());
             }
             Thing::InvalidEdit => {
                 // With the profile, only the policy keeps the host shut.
@@ -299,14 +299,14 @@ fn whatever_happens_a_scan_finds_only_what_policy_allows() {
     trial.own_firewall();
     trial.settle();
 
-    let mut round = Vec::new();
+    let (mut round, started) = (Vec::new(), Instant::now());
     for step in 0..setting("STEPS", "500").parse::<usize>().unwrap() {
         if round.is_empty() {
             round = ROUND.to_vec();
             trial.random.shuffle(&mut round);
         }
         let thing = round.pop().unwrap();
-        println!("step {step}: {thing:?}");
+        println!("step {step} at {:.0?}: {thing:?}", started.elapsed());
         trial.perform(thing);
         trial.settle();
         trial.compare_explain();

@@ -45,7 +45,7 @@ fn upgrade(version: &'static str, has_units: bool) {
     assert!(!lab.metal.sh("iptables-nft-save").contains("cali"));
 
     // A playbook that runs again cuts nothing. The command that is meant to does.
-    lab.stage.enroll(&[HOST, "--address", FOUR, "--label=role=db", "--deny", "--update", "--skip-joined"]);
+    lab.stage.ctl(&["enroll", HOST, "--address", FOUR, "--label=role=db", "--deny", "--update", "--skip-joined"]);
     lab.stage.ctl(&["wait"]);
     assert!(scan(FOUR).contains(&PUBLISHED));
     lab.stage.ctl(&["close", HOST]);
