@@ -25,6 +25,7 @@ pub const VARIABLES: [&str; 2] = ["FELIX_FAILSAFEINBOUNDHOSTPORTS", "FELIX_FAILS
 /// Of the gateway's addresses, or the proxy's, that are held open at one time.
 pub const MAX_SERVERS: usize = 16;
 
+const SYSTEMD_RESOLVED: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
 const DNS_PORT: u16 = 53;
 /// In legacy mode nothing adds rules for DHCP, or follows the resolvers.
 const LEGACY_DEFAULTS: [&str; 2] = ["tcp:22,udp:68", "udp:53,udp:67"];
@@ -127,8 +128,9 @@ impl Failsafes {
         let needed = agent.iter().chain(self.destinations()).map(|server| ("tcp", *server)).chain(resolvers);
         let mut inbound = self.inbound.clone();
         let mut outbound = self.outbound.clone();
-        // A resolver on the host itself asks servers that no file here names.
-        if !self.resolvers.is_empty() && self.resolvers.iter().all(IpAddr::is_loopback) {
+        // A resolver on the host itself asks servers that no file here names. Only systemd's lists them.
+        let has_named_servers = !self.resolvers.iter().all(IpAddr::is_loopback);
+        if self.resolvers.iter().any(|ip| ip.is_loopback() && !(*ip == SYSTEMD_RESOLVED && has_named_servers)) {
             let anywhere = ["udp", "tcp"].map(|protocol| format!("{protocol}:{DNS_PORT}"));
             outbound.extend(anywhere.into_iter().filter(|entry| !self.outbound.contains(entry)));
         }
@@ -250,6 +252,7 @@ mod tests {
         assert_eq!(values("udp:53,53,443", &stub), ["", "udp:53,53,443"]);
         assert_eq!(values("none", &stub)[1], "tcp:192.0.2.1/32:443,udp:192.0.2.53/32:53,tcp:192.0.2.53/32:53");
         assert_eq!(values("443", &["127.0.0.1"])[1], "443,udp:53,tcp:53");
+        assert_eq!(values("443", &["127.0.0.1", "192.0.2.53"])[1], "443,udp:53,tcp:53");
     }
 
     #[test]

@@ -67,7 +67,7 @@ pub struct Host {
     #[arg(long, env = "SERVAL_KUBECONFIG", value_name = "FILE", default_value = "/etc/serval/kubeconfig")]
     pub kubeconfig: PathBuf,
 
-    /// Where Felix connects. The agent adds the port to Felix's failsafe lists, so that no policy can close it.
+    /// Where Felix connects. No policy can close this port.
     #[arg(long, env = "SERVAL_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:5473", value_parser = loopback)]
     pub listen: SocketAddr,
 

@@ -115,8 +115,9 @@ impl Checker {
         let expected = Expected { reading: &reading, filters_ipv6: felix::env::filters_ipv6(state) };
         let has_stamp = expected.has_stamp(&policy.wanted().stamp);
         self.is_current = has_stamp;
-        let mut outdated_since = None;
+        let (mut outdated_since, mut is_abandoned) = (None, !has_stamp || self.stamps.lacks(version));
         if let Presence::InSync { since } = sessions.presence(now) {
+            is_abandoned = false;
             if has_stamp {
                 self.stamps.seen(since);
             }
@@ -132,7 +133,7 @@ impl Checker {
             let lost = earlier.filter(|_| has_rules).unwrap_or(now);
             outdated_since = pending.map(|pending| pending.max(lost)).or((!has_stamp).then_some(lost));
         }
-        *self.health.kernel() = Kernel::Read { reading, outdated_since };
+        *self.health.kernel() = Kernel::Read { reading, outdated_since, is_abandoned };
         outdated_since.is_some() && policy.rules().additions.is_some()
     }
 

@@ -24,6 +24,8 @@ pub enum Kernel {
         reading: Reading,
         /// Since when Felix has had a stamp that the kernel lacks.
         outdated_since: Option<Instant>,
+        /// Whether the rules may have changed since a Felix last wrote them, while none is there to write them.
+        is_abandoned: bool,
     },
 }
 
@@ -79,6 +81,10 @@ impl Kernel {
         if let Self::Read { reading, .. } = self { Some(reading) } else { None }
     }
 
+    pub fn is_abandoned(&self) -> bool {
+        matches!(self, Self::Read { is_abandoned: true, .. })
+    }
+
     pub fn findings(&self, coverage: &Coverage, filters_ipv6: bool, now: Instant) -> Vec<Finding> {
         let (reading, outdated_since) = match self {
             Self::Unread => return Vec::new(),
@@ -86,7 +92,7 @@ impl Kernel {
                 let detail = format!("nothing checks the kernel's rules, which stay as they are: {cause}");
                 return vec![Finding { fault: Fault::Unchecked, detail }];
             }
-            Self::Read { reading, outdated_since } => (reading, outdated_since),
+            Self::Read { reading, outdated_since, .. } => (reading, outdated_since),
         };
         let expected = Expected { reading, filters_ipv6 };
         let is_late = outdated_since.is_some_and(|since| now >= since + PATIENCE) && !coverage.interfaces.is_empty();

@@ -87,6 +87,10 @@ impl Health {
                 None => self.inspect(&view, &mut report, &mut exposure, now),
             },
         };
+        if report.network.is_none() {
+            // The host may have rules from earlier.
+            report.diverges = findings.first().map(|finding| finding.detail.clone());
+        }
         findings.extend(
             self.settings_problem.borrow().clone().map(|detail| Finding { fault: Fault::SettingsOutdated, detail }),
         );
@@ -133,9 +137,11 @@ impl Health {
             has_unfiltered_ipv6,
         };
         (*exposure, report.uncovered) = ways.exposure();
+        let is_abandoned = kernel.is_abandoned() && !coverage.interfaces.is_empty();
+        let is_outdated = is_abandoned || findings.iter().any(|finding| finding.fault == Fault::RulesOutdated);
         match findings.iter().find(|finding| finding.fault == Fault::RulesMissing) {
             Some(_) => (*exposure, report.uncovered) = (Exposure::Open, vec!["interface *".to_owned()]),
-            None if expected.is_none() => *exposure = Exposure::Unchecked,
+            None if expected.is_none() || is_outdated => *exposure = Exposure::Unchecked,
             None => {}
         }
         if kernel.reading().map_or(is_forwarding, |reading| reading.has_more_translations) {
@@ -144,7 +150,8 @@ impl Health {
         }
         let is_diverging = |it: &&Finding| DIVERGING.contains(&it.fault) || it.detail == ORPHAN;
         let keeps = (!view.kept.is_empty()).then(|| "it keeps the last good version of an invalid object".to_owned());
-        report.diverges = findings.iter().find(is_diverging).map(|finding| finding.detail.clone()).or(keeps);
+        let unwritten = is_abandoned.then(|| "no Felix has written its latest rules".to_owned());
+        report.diverges = findings.iter().find(is_diverging).map(|it| it.detail.clone()).or(unwritten).or(keeps);
         let mut network = report::network(&interfaces, &coverage, translations);
         network.has_unfiltered_ipv6 = has_unfiltered_ipv6;
         report.network = Some(network);

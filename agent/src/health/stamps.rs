@@ -39,10 +39,15 @@ impl Stamps {
     /// Whether to issue a stamp now, for the rules' `version`. Somebody may be waiting for the version `awaited`.
     pub fn issue(&mut self, version: u64, awaited: Option<u64>, now: Instant) -> bool {
         let is_wanted = awaited.is_some_and(|awaited| !self.has_settled(awaited))
-            || version > self.version && now >= self.issued + SPACING;
+            || self.lacks(version) && now >= self.issued + SPACING;
         let Some(felix) = self.written_by.take_if(|_| is_wanted) else { return false };
         (self.previous, self.version, self.issued) = (Some((self.version, felix)), version, now);
         true
+    }
+
+    /// Whether `version` came after the current stamp.
+    pub fn lacks(&self, version: u64) -> bool {
+        version > self.version
     }
 
     pub fn has_settled(&self, version: u64) -> bool {

@@ -72,7 +72,7 @@ impl Feed {
         }
         let mut kept = self.kept.clone();
         let changes = if self.is_orphan { basis.changes_to(&latest) } else { changes };
-        let changes = kept.filter(changes, basis, &latest, format);
+        let changes = kept.filter(changes, basis, &latest, format, &self.wanted.host);
         let latest = latest.keeping(kept.entries());
         let was_orphan = self.is_orphan;
         self.is_orphan = basis.has_endpoint(&self.wanted.host) && !latest.has_endpoint(&self.wanted.host);

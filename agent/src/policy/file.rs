@@ -160,7 +160,7 @@ fn decode(bytes: &[u8]) -> Result<Stored> {
     }
     ensure!(stored.dating.is_some(), DAMAGED);
     if !rest.is_empty() {
-        warn!(bytes = rest.len(), "the stored copy ends in a torn write, so it has the state from before that");
+        warn!(bytes = rest.len(), "the stored copy's end is torn or damaged, so it has the state from before that");
     }
     Ok(stored)
 }

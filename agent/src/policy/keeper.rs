@@ -164,10 +164,15 @@ impl Keeper {
         let mut bytes = 0;
         let appended = self.journal.take().zip(self.unwritten.keys()).and_then(|(mut journal, keys)| {
             bytes = journal.append(&self.path, &record, keys).ok()?;
-            Some(journal).filter(|journal| !journal.is_long())
+            Some(journal)
         });
-        let outcome = appended
-            .map_or_else(|| Journal::create(&self.path, &record).inspect(|journal| bytes += journal.length()), Ok);
+        let mut create = || Journal::create(&self.path, &record).inspect(|journal| bytes += journal.length());
+        let outcome = match appended {
+            // A disk that has no room for a second copy may still take appends.
+            Some(journal) if journal.is_long() => create().or(Ok(journal)),
+            Some(journal) => Ok(journal),
+            None => create(),
+        };
         let mut condition = self.policy.condition();
         condition.bytes_written += bytes;
         match outcome {

@@ -13,10 +13,12 @@ use super::View;
 #[derive(Debug, Clone, Default)]
 pub struct Kept(BTreeMap<Box<[u8]>, Entry>);
 
-/// Whether a key can leave a scope because a policy has. It then has to stay with that policy.
-fn is_companion(key: &[u8]) -> bool {
+/// Whether a key can leave a scope because a policy has or, `with_rules`, because the host's own endpoint has. It then
+/// has to stay with that.
+fn is_companion(key: &[u8], with_rules: bool) -> bool {
     let key = Key::parse(key);
-    key.rank(None) == Rank::Member || matches!(key, Key::ProfileLabels(_))
+    let rank = key.rank(None);
+    rank == Rank::Member || with_rules && rank == Rank::Rules || matches!(key, Key::ProfileLabels(_))
 }
 
 impl Kept {
@@ -35,6 +37,7 @@ impl Kept {
         before: &View,
         after: &View,
         format: Option<KeyFormat>,
+        host: &str,
     ) -> Vec<Entry> {
         let is_deleted = |entry: &Entry| entry.value().is_empty() && after.get(entry.key()).is_none();
         let has_new_beacon = changes.iter().any(|entry| entry.key() == Beacon::KEY);
@@ -43,14 +46,21 @@ impl Kept {
         }
         let discarded = after.discarded();
         // Felix takes two spellings for one policy, and would lose it with the deletion of either.
-        let is_invalid = |key: &[u8]| discarded.names(key) && KeyFormat::of(key).is_none_or(|own| Some(own) == format);
-        let loses_one = changes.iter().any(|entry| is_deleted(entry) && is_invalid(entry.key()));
-        let keeps_companions = loses_one && after.evidence.revisions.of_scope;
+        let fits = |key: &[u8]| KeyFormat::of(key).is_none_or(|own| Some(own) == format);
+        let is_invalid = |key: &[u8]| discarded.names(key) && fits(key);
+        // `Some` if any of the keys is of an invalid object, with whether one is of the host's own endpoint.
+        let among = |keys: &mut dyn Iterator<Item = &[u8]>| {
+            keys.filter(|key| is_invalid(key)).map(|key| Key::parse(key).rank(Some(host)) == Rank::OwnEndpoint).max()
+        };
+        let must_stay = |key: &[u8], invalid: Option<bool>| {
+            is_invalid(key) || invalid.is_some_and(|with_rules| is_companion(key, with_rules) && fits(key))
+        };
+        let lost = among(&mut changes.iter().filter(|entry| is_deleted(entry)).map(Entry::key));
+        let lost = lost.filter(|_| after.evidence.revisions.of_scope);
 
         let mut passed = Vec::with_capacity(changes.len());
         for change in changes {
-            let stays =
-                is_deleted(&change) && (is_invalid(change.key()) || keeps_companions && is_companion(change.key()));
+            let stays = is_deleted(&change) && must_stay(change.key(), lost);
             match before.get(change.key()).filter(|_| stays) {
                 Some(last) => _ = self.0.insert(last.key().into(), last.clone()),
                 None => {
@@ -60,8 +70,8 @@ impl Kept {
             }
         }
         if has_new_beacon || passed.iter().any(|entry| KeyFormat::of(entry.key()).is_some()) {
-            let keeps_any = self.0.keys().any(|key| is_invalid(key));
-            let ended = self.0.extract_if(.., |key, _| !(is_invalid(key) || keeps_any && is_companion(key)));
+            let held = among(&mut self.0.keys().map(|key| &**key));
+            let ended = self.0.extract_if(.., |key, _| !must_stay(key, held));
             let mut ended = Vec::from_iter(ended.map(|(_, entry)| entry.deletion()));
             ended.sort_by_key(|entry| Key::parse(entry.key()).rank(None).position(true));
             passed.extend(ended);
@@ -86,7 +96,7 @@ mod tests {
         let (mut kept, mut held) = (Kept::default(), View::holding(&[(POLICY, "good"), (OTHER, "good")]));
         let mut step = |pairs: &[(&str, &str)]| {
             let latest = View::holding(pairs);
-            let passed = kept.filter(held.changes_to(&latest), &held, &latest, Some(KeyFormat::Modern));
+            let passed = kept.filter(held.changes_to(&latest), &held, &latest, Some(KeyFormat::Modern), "db-1");
             held = latest.keeping(kept.entries());
             let passed = passed.iter().filter(|entry| entry.key() != Beacon::KEY);
             Vec::from_iter(passed.map(|it| format!("{}={}", it.key().escape_ascii(), it.value().escape_ascii())))

@@ -97,6 +97,10 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+fn new_stamp() -> String {
+    format!("{:016x}", rand::random::<u64>())
+}
+
 impl Policy {
     pub fn new(state: &State, host: &str) -> Self {
         let opened = state.open_runtime().and_then(|folder| Marker::open(&folder.join(marker::FILE)));
@@ -122,7 +126,7 @@ impl Policy {
             standing: watch::Sender::new(if floor.is_some() { Standing::Withheld } else { Standing::Unknown }),
             progress: Mutex::new(progress),
             condition: Mutex::default(),
-            wanted: Mutex::new(Wanted { host: host.to_owned(), stamp: "0".to_owned(), ..Wanted::default() }),
+            wanted: Mutex::new(Wanted { host: host.to_owned(), stamp: new_stamp(), ..Wanted::default() }),
             look_due: Notify::new(),
             findings: watch::Sender::default(),
         }
@@ -269,7 +273,7 @@ impl Policy {
     }
 
     pub fn restamp(&self) {
-        lock(&self.wanted).stamp = format!("{:016x}", rand::random::<u64>());
+        lock(&self.wanted).stamp = new_stamp();
     }
 
     fn release(&self, progress: &mut Progress) {

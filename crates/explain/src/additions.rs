@@ -18,6 +18,8 @@ use crate::{
 /// The HostEndpoint that takes loopback out of one on `*`. No object of Kubernetes can have a capital in its name.
 pub const LOOPBACK_ENDPOINT: &str = "Serval-loopback";
 const LOOPBACK_LABEL: &str = "serval/loopback";
+/// Felix takes this value and Kubernetes does not, so no label that a user sets can earn loopback's rules.
+const LOOPBACK_VALUE: &str = "-own";
 /// Every pod has both of these labels.
 const NO_POD: &str = "!(has(projectcalico.org/namespace) && has(projectcalico.org/orchestrator))";
 const VRRP: u8 = 112;
@@ -89,7 +91,7 @@ impl Additions {
             ]);
         }
         if self.frees_loopback {
-            let loopback = format!("has({LOOPBACK_LABEL})");
+            let loopback = format!("{LOOPBACK_LABEL} == '{LOOPBACK_VALUE}'");
             // An interface with no preDNAT policy of its own would get those of `*`.
             let early = json!({
                 "pre_dnat": true, "apply_on_forward": true, "types": ["ingress"], "inbound_rules": [{"action": "allow"}],
@@ -99,7 +101,7 @@ impl Additions {
                 policy(first, "loopback-early", 1, &loopback, early),
                 (
                     format!("/calico/v1/host/{}/endpoint/{LOOPBACK_ENDPOINT}", self.host),
-                    json!({"name": "lo", "labels": {LOOPBACK_LABEL: "true"}}),
+                    json!({"name": "lo", "labels": {LOOPBACK_LABEL: LOOPBACK_VALUE}}),
                 ),
             ]);
         }
@@ -124,7 +126,7 @@ impl Additions {
             policy.insert(field.to_owned(), [self.spared(direction, is_untracked), own].concat().into());
         }
         let selector = policy.get("selector").and_then(Value::as_str).filter(|text| !text.trim().is_empty());
-        let selector = format!("({}) && !has({LOOPBACK_LABEL})", selector.unwrap_or("all()"));
+        let selector = format!("({}) && {LOOPBACK_LABEL} != '{LOOPBACK_VALUE}'", selector.unwrap_or("all()"));
         policy.insert("selector".to_owned(), selector.into());
         Some(Value::Object(policy).to_string())
     }

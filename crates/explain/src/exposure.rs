@@ -6,9 +6,10 @@ use crate::{
     packet::{Direction, End, Packet},
 };
 
-/// From the ranges for documentation, and near both ends of the ports, where no policy that names anything has them.
+/// From the ranges for documentation, where no policy that names anything has them.
 const STRANGERS: [(&str, &str); 2] = [("203.0.113.251", "203.0.113.252"), ("2001:db8:fffb::1", "2001:db8:fffc::1")];
-const PORTS: [u16; 2] = [4, 65_533];
+/// No rule can name the port 0. Any one of these may be in a range that a rule allows by name, but hardly two.
+const PORTS: [u16; 3] = [0, 4, 65_533];
 
 /// What one HostEndpoint does with a stranger's connection that no rule names.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -24,14 +25,14 @@ impl Cluster<'_> {
         let endpoints = self.endpoints_of(host).unwrap_or_default();
         let of_endpoint = |endpoint| {
             let policies = self.policies_at(endpoint, &endpoints, Some(additions));
-            let passes = |is_forwarded: bool, (source, destination): (&str, &str), port: u16| {
+            let passes = |is_forwarded: bool, (source, destination): (&str, &str), protocol, port: u16| {
                 let Ok(policies) = &policies else { return true };
                 let is_ipv6 = source.contains(':');
                 let own = endpoint.addresses().find(|address| address.is_ipv6() == is_ipv6);
                 let end = |address, port| End { address, ports: Some(port..=port), members: &[] };
                 let packet = Packet {
                     is_ipv6,
-                    protocol: Protocol::TCP,
+                    protocol,
                     icmp: None,
                     source: end(source.parse().ok(), 50_001),
                     destination: end(own.filter(|_| !is_forwarded).or(destination.parse().ok()), port),
@@ -48,10 +49,35 @@ impl Cluster<'_> {
                 firewall.follow(Direction::Ingress, &packet, route).0 != Verdict::Denied
             };
             let lets_in = |is_forwarded| {
-                STRANGERS.into_iter().any(|pair| PORTS.into_iter().all(|port| passes(is_forwarded, pair, port)))
+                let mut probes = STRANGERS.into_iter().flat_map(|pair| [(pair, Protocol::TCP), (pair, Protocol::UDP)]);
+                probes.any(|(pair, protocol)| {
+                    PORTS.into_iter().filter(|port| passes(is_forwarded, pair, protocol, *port)).count() > 1
+                })
             };
             Defaults { endpoint: endpoint.name.clone(), admits: lets_in(false), forwards: lets_in(true) }
         };
         endpoints.iter().map(of_endpoint).collect()
     }
+}
+
+#[test]
+fn a_host_admits_strangers_unless_each_allow_names_something() {
+    let admits = |rules: &str| {
+        let endpoint = br#"{"name": "*"}"#;
+        let policy = format!(r#"{{"tier": "default", "selector": "all()", "inbound_rules": [{rules}]}}"#);
+        let entries = [
+            (&b"/calico/v1/host/db/endpoint/db"[..], &endpoint[..]),
+            (b"/calico/v1/policy/tier/default/metadata", b"{}"),
+            (b"/calico/v1/policy/tier/default/policy/default.db", policy.as_bytes()),
+        ];
+        let additions = Additions::new("db", &Default::default(), [&endpoint[..]].into_iter());
+        Cluster::read(entries.into_iter()).defaults_of("db", &additions)[0].admits
+    };
+    let rule =
+        |action: &str, ports: &str| format!(r#"{{"action": "{action}", "protocol": "tcp", "dst_ports": [{ports}]}}"#);
+    let (deny_udp, allow) = (r#"{"action": "deny", "protocol": "udp"}"#, r#"{"action": "allow"}"#);
+    assert!(!admits(&rule("allow", "5432")) && !admits(&rule("allow", r#""60000:65535""#)));
+    assert!(admits(&rule("allow", r#""1:65535""#)));
+    assert!(admits(&format!("{}, {deny_udp}, {allow}", rule("deny", r#""1:1023""#))));
+    assert!(admits(&format!(r#"{{"action": "deny", "protocol": "tcp"}}, {allow}"#)));
 }

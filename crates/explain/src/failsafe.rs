@@ -10,6 +10,9 @@ use crate::{
     packet::{Direction, End, Match, Packet},
 };
 
+/// Linux takes the ports of its own connections from within this range.
+const EPHEMERAL_PORTS: &str = "32768:65535";
+
 /// The names of Felix's two settings: inbound, then outbound.
 pub const SETTINGS: [&str; 2] = ["FailsafeInboundHostPorts", "FailsafeOutboundHostPorts"];
 /// Their defaults in Calico 3.30 to 3.33.
@@ -58,6 +61,9 @@ impl Failsafe {
         rule[if as_reply { "src_ports" } else { "dst_ports" }] = json!([self.port]);
         if let Some(network) = self.network {
             rule[if direction == Direction::Ingress { "src_nets" } else { "dst_nets" }] = json!([network.trunc()]);
+        } else if as_reply && direction == Direction::Ingress {
+            // Anybody can claim a source port, so this must lead to no service.
+            rule["dst_ports"] = json!([EPHEMERAL_PORTS]);
         }
         rule
     }

@@ -114,6 +114,10 @@ impl Sightings {
         });
         // The question has room for few reports. An address that many hosts claim is ambiguous with two of them.
         let addresses = Vec::from_iter(hosts.iter().filter_map(|name| name.parse::<IpAddr>().ok()));
+        let lists_one = |row: &Row| {
+            facts(row).network.is_some_and(|network| addresses.iter().any(|it| network.addresses.contains_key(it)))
+        };
+        rows.sort_by_cached_key(|row| !hosts.contains(&row.host) && !lists_one(row));
         let mut claims = [0; 2];
         rows.retain(|row| {
             let network = facts(row).network.unwrap_or_default();

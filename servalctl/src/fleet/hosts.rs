@@ -23,7 +23,7 @@ use super::{
 };
 
 /// Besides the names of faults.
-const STATES: [&str; 12] = [
+const STATES: [&str; 13] = [
     "Connected",
     "Gone",
     "NeverJoined",
@@ -35,6 +35,7 @@ const STATES: [&str; 12] = [
     "Open",
     "PartlyClosed",
     "Closed",
+    "NotClosed",
     "Opened",
 ];
 
@@ -71,7 +72,7 @@ pub struct Hosts {
     #[arg(long, short = 'l', env = "SERVAL_SELECTOR", value_parser = Selector::parse)]
     selector: Option<Selector>,
 
-    /// Only the hosts that have one of these as their state, their presence, their exposure or a fault, such as Gone or PartlyClosed.
+    /// Only the hosts that have one of these as their state, their presence, their exposure or a fault, such as Gone or NotClosed.
     #[arg(long, env = "SERVAL_STATE", value_name = "NAME", value_delimiter = ',', value_parser = state)]
     state: Vec<&'static str>,
 

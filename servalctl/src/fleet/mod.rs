@@ -25,7 +25,7 @@ use std::io::{ErrorKind, Write};
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
-use serval_k8s::{api::Api, kinds, runtime};
+use serval_k8s::{api::Api, kinds, object::Object, runtime};
 use serval_plan::{names, site};
 
 /// Hosts at a time. kube-controller-manager's rate limit is the bound on a long list, not this.
@@ -135,4 +135,13 @@ pub fn print(text: &str) -> Result<()> {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
     }
+}
+
+/// Why a HostEndpoint is not put on `*` unasked in legacy mode, where the agent cannot add the rules that spare loopback.
+const LEGACY_LOOPBACK: &str = "in legacy mode, policy on '*' also filters the host's traffic to itself";
+
+async fn is_in_legacy_mode(api: &Api) -> Result<bool> {
+    let resource = api.get::<Object>(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await;
+    let resource = resource.context("cannot tell whether hosts use the gateway")?;
+    Ok(resource.is_some_and(|it| it.data["spec"]["typhaEndpoint"].as_str().is_some_and(|typha| !typha.is_empty())))
 }

@@ -202,6 +202,7 @@ impl Row {
             .iter()
             .map(String::as_str)
             .chain([self.state.name(), &presence])
+            .chain((self.exposure != Some("closed")).then_some("NotClosed"))
             .chain(self.has_opened().then_some("Opened"));
         names.any(|name| name.eq_ignore_ascii_case(state))
             || self.exposure.is_some_and(|name| name.replace('-', "").eq_ignore_ascii_case(state))

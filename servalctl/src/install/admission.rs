@@ -16,6 +16,9 @@ const MAX_SHOWN: usize = 400;
 const PAIRED_DEPTH: usize = 12;
 
 const NAME: &str = r"'^[a-zA-Z0-9_.-]{1,128}$'";
+const METADATA: &str = "projectcalico.org/metadata";
+/// JSON's tokens between braces. A pattern cannot check their order.
+const JSON_OBJECT: &str = r#"r'^\s*(null|[{]("([^"\\]|\\.)*"|[-+.0-9eE]|true|false|null|[\[\]{}:,\s])*[}])\s*$'"#;
 const PORT_NUMBER: &str = "0*[1-9][0-9]{0,4}";
 
 /// One way to be invalid.
@@ -32,14 +35,28 @@ pub fn objects() -> Vec<Object> {
     [policies, endpoints].concat()
 }
 
-fn policy(name: &str, plural: &str, shared: Vec<(&str, String)>, checks: Vec<Check>) -> [Object; 2] {
+/// Calico keeps a part of an object's metadata in this annotation, and skips the object unless it is JSON.
+fn annotation_of(object: &str) -> String {
+    format!("dyn({object}).metadata.?annotations[?'{METADATA}'].orValue('null')")
+}
+
+fn policy(name: &str, plural: &str, shared: Vec<(&str, String)>, mut checks: Vec<Check>) -> [Object; 2] {
+    checks.push(Check {
+        name: "badMetadata",
+        faults: format!("[{}].map(v, !v.matches({JSON_OBJECT}), ['{METADATA}', v])", annotation_of("object")),
+        complaint: "is not an object in JSON",
+    });
     let spec = ("spec", "dyn(object).?spec.orValue({})".to_owned());
     let variables = [spec].into_iter().chain(shared).chain(checks.iter().map(|it| (it.name, it.faults.clone())));
     let variables = variables.map(|(name, expression)| json!({"name": name, "expression": expression}));
     let rule =
         json!({"apiGroups": CALICO, "apiVersions": ["*"], "operations": ["CREATE", "UPDATE"], "resources": [plural]});
     // An object that is invalid already can still lose a finalizer, or get an annotation.
-    let is_new = "oldObject == null || dyn(object).?spec.orValue({}) != dyn(oldObject).?spec.orValue({})";
+    let is_new = format!(
+        "oldObject == null || dyn(object).?spec.orValue({{}}) != dyn(oldObject).?spec.orValue({{}}) || {} != {}",
+        annotation_of("object"),
+        annotation_of("oldObject")
+    );
     let policy = json!({
         // A check that cannot be made must not keep anybody from writing policy.
         "failurePolicy": "Ignore",

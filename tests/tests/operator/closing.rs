@@ -126,6 +126,11 @@ fn enroll_covers_the_whole_host_and_a_repeat_cuts_nothing() {
     cluster.run("enroll lb-1 --no-floating --allow --no-router --update");
     assert_eq!(cluster.brief("lb-1"), "* allow");
     assert!(cluster.stored("lb-1")["spec"]["expectedIPs"].is_null());
+
+    cluster.stage.world.declare(json!({"typhaEndpoint": "192.0.2.1:5473"}));
+    cluster.run("enroll old --address=192.0.2.30");
+    assert_has(&cluster.run("close old").1, "in legacy mode");
+    assert_eq!(cluster.brief("old"), " deny serval/forwarding=closed");
 }
 
 #[needs::test(install, crds)]

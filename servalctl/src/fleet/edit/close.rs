@@ -10,7 +10,7 @@ use super::{
     plan::{Edit, Plan},
     untracked::{self, Untracked},
 };
-use crate::fleet::{output::list, router::Router};
+use crate::fleet::{LEGACY_LOOPBACK, is_in_legacy_mode, output::list, router::Router};
 
 #[derive(Debug, clap::Args)]
 pub struct Close {
@@ -40,7 +40,13 @@ impl Close {
             Vec::from_iter(hosts.into_iter().map(|(host, stored)| close(host, stored, self.router.given())));
         let is_partial = |plan: &&mut Plan| !plan.edits.iter().any(|edit| edit.stored.covers_all_interfaces());
         let partial = Vec::from_iter(plans.iter_mut().filter(is_partial));
-        if !self.keep_interfaces && !partial.is_empty() {
+        if self.keep_interfaces || partial.is_empty() {
+            return Ok(plans);
+        }
+        if is_in_legacy_mode(api).await? {
+            let warning = format!("interfaces without a HostEndpoint stay open, because {LEGACY_LOOPBACK}");
+            partial.into_iter().for_each(|plan| plan.warnings.push(warning.clone()));
+        } else {
             let policies = untracked::all(api).await;
             let policies =
                 policies.context("cannot look for policies with doNotTrack; --keep-interfaces needs none")?;

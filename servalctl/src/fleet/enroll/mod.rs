@@ -121,7 +121,7 @@ impl Enroll {
         }
         let api = &super::connect().await?;
         let target = &self.target.find(api).await?;
-        let steps = self.plan(api, &hosts).await.context("nothing was made")?;
+        let steps = self.plan(api, &hosts, target.legacy.is_some()).await.context("nothing was made")?;
         let kind = if steps.iter().any(Step::writes) { Some(endpoints::writable(api).await?) } else { None };
 
         // After a failure no host is begun, and those under way are finished or undone.
@@ -158,17 +158,33 @@ impl Enroll {
     }
 
     /// Finds what would go wrong before anything is made, and what is to become of each host's endpoint.
-    async fn plan(&self, api: &Api, hosts: &[Host]) -> Result<Vec<Step>> {
+    async fn plan(&self, api: &Api, hosts: &[Host], is_legacy: bool) -> Result<Vec<Step>> {
         let checks = stream::iter(hosts).map(async |host| check(api, &host.name).await.with_context(|| host.place()));
         let are_enrolled: Vec<bool> = checks.buffered(PARALLEL).try_collect().await?;
         let if_bare = if self.no_endpoint { IfBare::MakeNone } else { IfBare::CoverAll };
         let neighbours = Neighbours::find(api, hosts, if_bare).await?;
-        let steps = hosts.iter().zip(are_enrolled).map(|(host, is_enrolled)| {
+        let steps = hosts.iter().zip(&are_enrolled).map(|(host, &is_enrolled)| {
             // A host that has lost its endpoint keeps its rules. Asking for a new string must not give it an open one.
             let if_bare = if is_enrolled && !host.describes_endpoint() { IfBare::MakeNone } else { if_bare };
             neighbours.step(host, if_bare).with_context(|| host.place())
         });
-        let steps = steps.collect::<Result<Vec<_>>>()?;
+        let mut steps = steps.collect::<Result<Vec<_>>>()?;
+        for ((host, step), is_enrolled) in hosts.iter().zip(&mut steps).zip(are_enrolled) {
+            let Step::Create(endpoint) = step else { continue };
+            if is_enrolled && host.deny.is_none() {
+                ensure!(
+                    !has_joined(api, &host.name).await?,
+                    "{}: it has joined and has no HostEndpoint, so it may be closed, and a new one would open it: \
+                     give --deny or --allow",
+                    host.place()
+                );
+            }
+            if is_legacy && host.interface.is_none() && !endpoint.addresses.is_empty() {
+                endpoint.interface = None;
+            } else if is_legacy && endpoint.covers_all_interfaces() {
+                eprintln!("Warning: {}: {}.", host.place(), super::LEGACY_LOOPBACK);
+            }
+        }
         if !self.update {
             report::refuse_differences(hosts, &steps, self.format)?;
         }
@@ -205,6 +221,11 @@ impl Enroll {
         }
         made
     }
+}
+
+async fn has_joined(api: &Api, name: &str) -> Result<bool> {
+    let account = Account::require(api, name).await?;
+    Ok(account.credentials().await?.current().is_some() && !account.awaits_join().await?)
 }
 
 /// Returns whether the host is enrolled already.

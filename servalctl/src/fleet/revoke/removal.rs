@@ -11,13 +11,13 @@ use serval_fleet::{departure, endpoints};
 use serval_k8s::{
     api::{Api, Failure},
     calico::HostEndpoint,
-    kinds::{self, Kind},
-    object::{Object, annotation},
+    kinds::Kind,
+    object::annotation,
 };
 use serval_plan::names;
 
 use super::Outcome;
-use crate::fleet::{Location, PARALLEL};
+use crate::fleet::{Location, PARALLEL, is_in_legacy_mode};
 
 /// On a HostEndpoint. Once its account is gone, nothing else tells a revoked host from one that is off and has the
 /// shared identity.
@@ -101,10 +101,7 @@ impl Removal {
 
     /// Those of `hosts` that get no more policy. A dry run has closed no tunnel, so it does not wait for that.
     async fn cut_off(&self, api: &Api, hosts: BTreeSet<String>, dry_run: bool) -> Result<BTreeSet<String>> {
-        let resource = api.get::<Object>(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await;
-        let resource = resource.context("cannot tell whether hosts use the gateway")?;
-        let is_legacy = |it: Object| it.data["spec"]["typhaEndpoint"].as_str().is_some_and(|typha| !typha.is_empty());
-        ensure!(!resource.is_some_and(is_legacy), "in legacy mode a revoked host stays connected to Typha");
+        ensure!(!is_in_legacy_mode(api).await?, "in legacy mode a revoked host stays connected to Typha");
         if dry_run {
             return Ok(hosts);
         }

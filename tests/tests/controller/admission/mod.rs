@@ -131,6 +131,12 @@ fn a_refusal_names_the_field_and_the_value_and_an_invalid_object_can_still_be_an
     world.send("PATCH", &path, json!({"metadata": {"annotations": {"a": "b"}, "finalizers": []}}));
     assert_eq!(world.try_send("PATCH", &path, &json!({"spec": {"order": 1}})).0, 422);
     world.send("PATCH", &path, json!({"spec": {"selector": "role == 'db'"}}));
+
+    let own = r#"{"uid":"a","creationTimestamp":null,"generation":1,"annotations":{"b":"{\"c\": \"é\"}\n"}}"#;
+    for (metadata, code) in [(own, 200), ("{uid: a}", 422), (&own[..20], 422), ("", 422), ("{}", 200)] {
+        let patch = json!({"metadata": {"annotations": {"projectcalico.org/metadata": metadata}}});
+        assert_eq!(world.try_send("PATCH", &path, &patch).0, code, "{metadata}");
+    }
 }
 
 /// Returns the bindings that it has deleted.

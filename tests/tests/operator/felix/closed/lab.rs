@@ -13,7 +13,7 @@ use std::{
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use serval_tests::{
-    gateway::Gateway,
+    gateway::{Gateway, Setup},
     installed::{calico::V1, world::text},
     network::{GATEWAY, Machine, sh},
     process::Process,
@@ -111,6 +111,11 @@ impl Lab {
         self.agent = None;
         self.agent = Some(self.metal.agent());
         self.metal.supervise();
+    }
+
+    pub fn set_scope(&mut self, scope: &str) {
+        self.gateway.setup = std::mem::replace(&mut self.gateway.setup, Setup::new()).set("SCOPE", scope);
+        self.gateway.restart();
     }
 
     pub fn stop_gateway(&self) {

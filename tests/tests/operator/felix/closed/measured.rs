@@ -6,7 +6,7 @@ use rustix::process::Signal;
 use serval_tests::process::eventually;
 
 use super::{
-    lab::{FOUR, Lab, SERVICES, SSH, scan},
+    lab::{FOUR, HOST, Lab, SERVICES, SSH, scan},
     on_each_firewall,
 };
 
@@ -115,4 +115,17 @@ fn a_native_rule_that_felix_cannot_read_fails_wait(version: &'static str) {
     let is_enforced = scan(FOUR) == [SSH, SERVICES[1]];
     assert_eq!(waiting.wait().unwrap().success(), is_enforced);
     assert_eq!(lab.row()["state"] == "InSync", is_enforced);
+}
+
+#[needs::test(calico)]
+fn a_host_is_not_called_closed_before_felix_has_closed_it() {
+    let mut lab = Lab::new("3.32", "nft");
+    lab.join(&[]);
+    lab.until_listed("InSync", "open");
+    lab.metal.felix = None;
+    lab.stage.ctl(&["close", HOST]);
+    eventually("the host has heard", || lab.row()["exposure"] == "unchecked");
+    assert!(scan(FOUR).contains(&SERVICES[0]));
+    assert_eq!(lab.verdict(FOUR, SERVICES[0]), "unknown");
+    lab.until_listed("InSync", "closed");
 }

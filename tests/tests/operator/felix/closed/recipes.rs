@@ -74,11 +74,14 @@ fn the_way_to_default_deny_admits_hosts_alone(mut lab: Lab) {
         "spec": {"nodeName": "node", "containers": [{"name": "c", "image": "c"}]},
     });
     let set = json!({"metadata": {"labels": labels("web")}, "spec": {"nets": ["192.0.2.1/32"]}});
+    let node = json!({"node": "node", "interfaceName": "*", "expectedIPs": ["192.0.2.1"]});
+    let node = json!({"metadata": {"labels": {"role": "web"}}, "spec": node});
     lab.stage.world.apply(vec![
         object("v1", "Namespace", None, "team", json!({})),
         object("v1", "ServiceAccount", Some("team"), "default", json!({})),
         object("v1", "Pod", Some("team"), "db", pod),
         object(V1, "NetworkSet", Some("team"), "intruder", set),
+        object(V1, "HostEndpoint", None, "node-auto-hep", node),
     ]);
 
     let mut staged = String::new();

@@ -1,10 +1,11 @@
 //! Removal never opens a host.
 
+use serde_json::json;
 use serval_tests::process::eventually;
 
 use super::lab::{FOUR, HOST, Lab, SERVICES, SSH, scan};
 use crate::{
-    felix::{metal::Watch, on_each_calico},
+    felix::{metal::Watch, on_each_calico, site},
     stage::assert_has,
 };
 
@@ -17,16 +18,17 @@ on_each_calico!(a_host_whose_endpoint_is_deleted_keeps_its_rules);
 fn a_host_whose_endpoint_is_deleted_keeps_its_rules(version: &'static str) {
     let mut lab = Lab::new(version, "nft");
     lab.allow(&SERVICES[..1], false);
-    lab.join(&["--interface=*", "--deny"]);
+    // The agent's own endpoint for loopback has a label of this name.
+    lab.join(&["--interface=*", "--deny", "--label=serval/loopback=true"]);
     for scope in ["cluster", "host"] {
-        lab.gateway.setup =
-            std::mem::replace(&mut lab.gateway.setup, serval_tests::gateway::Setup::new()).set("SCOPE", scope);
-        lab.gateway.restart();
+        lab.set_scope(scope);
         is_shut(&mut lab);
         lab.stage.ctl(&["wait", "--include-gone"]);
         let watch = Watch::start(&lab.metal.machine, SERVICES[1]);
         lab.delete_endpoint();
         eventually("the host has heard", || lab.row()["faults"].to_string().contains("NoHostEndpoint"));
+        let repeated = lab.try_ctl(&["enroll", HOST, "--label=role=db", "--update"]);
+        assert_has(&String::from_utf8_lossy(&repeated.stderr), "give --deny or --allow");
         lab.stage.enroll(&[HOST]);
         // Neither a new string, nor later policy, nor a restart of either program changes what it has.
         lab.allow(&SERVICES[1..], false);
@@ -52,7 +54,32 @@ fn a_host_whose_endpoint_is_deleted_keeps_its_rules(version: &'static str) {
         lab.until_listed("InSync", "closed");
         watch.was_never_open();
         lab.allow(&SERVICES[..1], false);
+        lab.join(&["--deny"]);
     }
+}
+
+#[needs::test(calico)]
+fn a_scoped_host_keeps_the_policies_of_an_invalid_endpoint_across_a_resync() {
+    let mut lab = Lab::new("3.32", "nft");
+    lab.set_scope("host");
+    lab.allow(&SERVICES[..1], false);
+    lab.join(&["--deny"]);
+    lab.until_open(FOUR, &[SSH, SERVICES[0]]);
+    lab.stage.world.suspend_admission();
+    site::patch(&lab.stage, "hostendpoints", HOST, json!({"interfaceName": "eth*"}));
+    eventually("it is named", || {
+        String::from_utf8_lossy(&lab.try_ctl(&["status"]).stdout).contains("HostEndpoint db-1")
+    });
+    lab.gateway.restart();
+    eventually("the agent keeps it", || lab.row()["report"].to_string().contains("last good version"));
+    lab.stop_gateway();
+    lab.power_cycle();
+    lab.until_open(FOUR, &[SSH, SERVICES[0]]);
+
+    lab.gateway.start_again();
+    lab.allow(&SERVICES[2..], false);
+    site::patch(&lab.stage, "hostendpoints", HOST, json!({"interfaceName": "*"}));
+    lab.until_open(FOUR, &[SSH, SERVICES[2]]);
 }
 
 fn revocations(version: &'static str, count: usize) {

@@ -87,10 +87,14 @@ fn what_a_named_interface_leaves_uncovered_is_named(version: &'static str) {
     assert_eq!(lab.verdict(FOUR, SERVICES[1]), "allowed");
     assert!(lab.metal.run(&["doctor"]).is_err() && !lab.try_ctl(&["wait", "--timeout=2s"]).status.success());
 
+    lab.stage.enroll(&["away", "--deny"]);
+    let not_closed = |lab: &Lab| [HOST, "away"].map(|it| lab.stage.ctl(&["hosts", "--state=NotClosed"]).contains(it));
+    assert_eq!(not_closed(&lab), [true, true]);
     lab.stage.ctl(&["close", "-l", "role=db"]);
     lab.stage.ctl(&["wait"]);
     assert_eq!([FOUR, &second].map(scan), [[SSH]; 2]);
     lab.until_listed("InSync", "closed");
+    assert_eq!(not_closed(&lab), [false, true]);
 }
 
 #[needs::test(calico)]
