@@ -515,7 +515,9 @@ spec:
   matchConditions:
   - expression: >-
       oldObject == null || dyn(object).?spec.orValue({}) !=
-      dyn(oldObject).?spec.orValue({})
+      dyn(oldObject).?spec.orValue({}) ||
+      dyn(object).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null') !=
+      dyn(oldObject).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null')
     name: the-spec-is-new
   matchConstraints:
     resourceRules:
@@ -546,6 +548,8 @@ spec:
     messageExpression: "string([variables.badCodes[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not from 0 to 255, so Typha would discard this object')[0])"
   - expression: size(variables.badHints) == 0
     messageExpression: "string([variables.badHints[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not AssumeNeededOnEveryNode, given once, so Typha would discard this object')[0])"
+  - expression: size(variables.badMetadata) == 0
+    messageExpression: "string([variables.badMetadata[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not an object in JSON, so Typha would discard this object')[0])"
   variables:
   - expression: dyn(object).?spec.orValue({})
     name: spec
@@ -618,6 +622,8 @@ spec:
     name: badCodes
   - expression: "[variables.spec.?performanceHints.orValue([]).map(h, string(h))].map(l, size(l) > 1 || l.exists(h, h != 'AssumeNeededOnEveryNode'), ['spec.performanceHints', l.join(', ')])"
     name: badHints
+  - expression: "[dyn(object).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null')].map(v, !v.matches(r'^\\s*(null|[{](\"([^\"\\\\]|\\\\.)*\"|[-+.0-9eE]|true|false|null|[\\[\\]{}:,\\s])*[}])\\s*$'), ['projectcalico.org/metadata', v])"
+    name: badMetadata
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
@@ -641,7 +647,9 @@ spec:
   matchConditions:
   - expression: >-
       oldObject == null || dyn(object).?spec.orValue({}) !=
-      dyn(oldObject).?spec.orValue({})
+      dyn(oldObject).?spec.orValue({}) ||
+      dyn(object).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null') !=
+      dyn(oldObject).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null')
     name: the-spec-is-new
   matchConstraints:
     resourceRules:
@@ -666,6 +674,8 @@ spec:
     messageExpression: "string([variables.badProtocols[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not TCP, UDP or SCTP, so Typha would discard this object')[0])"
   - expression: size(variables.badPorts) == 0
     messageExpression: "string([variables.badPorts[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not a port from 1 to 65535, so Typha would discard this object')[0])"
+  - expression: size(variables.badMetadata) == 0
+    messageExpression: "string([variables.badMetadata[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not an object in JSON, so Typha would discard this object')[0])"
   variables:
   - expression: dyn(object).?spec.orValue({})
     name: spec
@@ -687,6 +697,8 @@ spec:
       variables.spec.?ports.orValue([]).map(i, string(i.port)).map(v, int(v) < 1 ||
       int(v) > 65535, ['spec.ports[*].port', v])
     name: badPorts
+  - expression: "[dyn(object).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null')].map(v, !v.matches(r'^\\s*(null|[{](\"([^\"\\\\]|\\\\.)*\"|[-+.0-9eE]|true|false|null|[\\[\\]{}:,\\s])*[}])\\s*$'), ['projectcalico.org/metadata', v])"
+    name: badMetadata
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -469,7 +469,7 @@ spec:
   failurePolicy: "Ignore"
   matchConditions:
     -
-      expression: "oldObject == null || dyn(object).?spec.orValue({}) != dyn(oldObject).?spec.orValue({})"
+      expression: "oldObject == null || dyn(object).?spec.orValue({}) != dyn(oldObject).?spec.orValue({}) || dyn(object).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null') != dyn(oldObject).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null')"
       name: "the-spec-is-new"
   matchConstraints:
     resourceRules:
@@ -503,6 +503,9 @@ spec:
     -
       expression: "size(variables.badHints) == 0"
       messageExpression: "string([variables.badHints[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not AssumeNeededOnEveryNode, given once, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badMetadata) == 0"
+      messageExpression: "string([variables.badMetadata[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not an object in JSON, so Typha would discard this object')[0])"
   variables:
     -
       expression: "dyn(object).?spec.orValue({})"
@@ -549,6 +552,9 @@ spec:
     -
       expression: "[variables.spec.?performanceHints.orValue([]).map(h, string(h))].map(l, size(l) > 1 || l.exists(h, h != 'AssumeNeededOnEveryNode'), ['spec.performanceHints', l.join(', ')])"
       name: "badHints"
+    -
+      expression: "[dyn(object).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null')].map(v, !v.matches(r'^\\s*(null|[{](\"([^\"\\\\]|\\\\.)*\"|[-+.0-9eE]|true|false|null|[\\[\\]{}:,\\s])*[}])\\s*$'), ['projectcalico.org/metadata', v])"
+      name: "badMetadata"
 ---
 apiVersion: "admissionregistration.k8s.io/v1"
 kind: "ValidatingAdmissionPolicyBinding"
@@ -570,7 +576,7 @@ spec:
   failurePolicy: "Ignore"
   matchConditions:
     -
-      expression: "oldObject == null || dyn(object).?spec.orValue({}) != dyn(oldObject).?spec.orValue({})"
+      expression: "oldObject == null || dyn(object).?spec.orValue({}) != dyn(oldObject).?spec.orValue({}) || dyn(object).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null') != dyn(oldObject).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null')"
       name: "the-spec-is-new"
   matchConstraints:
     resourceRules:
@@ -595,6 +601,9 @@ spec:
     -
       expression: "size(variables.badPorts) == 0"
       messageExpression: "string([variables.badPorts[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not a port from 1 to 65535, so Typha would discard this object')[0])"
+    -
+      expression: "size(variables.badMetadata) == 0"
+      messageExpression: "string([variables.badMetadata[0]].map(f, f[0] + ': ' + strings.quote(size(f[1]) > 400 ? f[1].substring(0, 400) + '...' : f[1]) + ' is not an object in JSON, so Typha would discard this object')[0])"
   variables:
     -
       expression: "dyn(object).?spec.orValue({})"
@@ -614,6 +623,9 @@ spec:
     -
       expression: "variables.spec.?ports.orValue([]).map(i, string(i.port)).map(v, int(v) < 1 || int(v) > 65535, ['spec.ports[*].port', v])"
       name: "badPorts"
+    -
+      expression: "[dyn(object).metadata.?annotations[?'projectcalico.org/metadata'].orValue('null')].map(v, !v.matches(r'^\\s*(null|[{](\"([^\"\\\\]|\\\\.)*\"|[-+.0-9eE]|true|false|null|[\\[\\]{}:,\\s])*[}])\\s*$'), ['projectcalico.org/metadata', v])"
+      name: "badMetadata"
 ---
 apiVersion: "admissionregistration.k8s.io/v1"
 kind: "ValidatingAdmissionPolicyBinding"

@@ -191,8 +191,8 @@ impl Watch {
             thread::sleep(Duration::from_millis(10));
             machine.is_open(port)
         };
-        let probes =
-            thread::spawn(move || std::iter::repeat_with(probe).take_while(|_| !stopped.load(Relaxed)).collect());
+        let goes_on = move |count: &usize| *count < 3 || !stopped.load(Relaxed);
+        let probes = thread::spawn(move || (0..).take_while(goes_on).map(|_| probe()).collect());
         Self { stop, probes }
     }
 
@@ -200,6 +200,6 @@ impl Watch {
     pub fn was_never_open(self) {
         self.stop.store(true, Relaxed);
         let probes = self.probes.join().unwrap();
-        assert!(probes.len() > 2 && !probes.contains(&true), "a denied port was open: {probes:?}");
+        assert!(!probes.contains(&true), "a denied port was open: {probes:?}");
     }
 }
