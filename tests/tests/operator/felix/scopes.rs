@@ -15,10 +15,8 @@ use super::{
 /// The rules without their counters, the agent's stamp and the hashes that depend on it, and the sets' members in order.
 /// The set of the host's own addresses changes when the kernel has checked its link-local one.
 fn firewall(metal: &Metal) -> String {
-    metal.sh(
-        "{ iptables-legacy-save; iptables-nft-save; } | grep '^-A' | sed -E 's/(cali:|serval-stamp=)[^\" ]*//g'
-        ipset save | grep '^add' | grep -v this-host | sort",
-    )
+    metal.sh("{ iptables-legacy-save; iptables-nft-save; } | grep '^-A' | sed -E 's/(cali:|serval-stamp=)[^\" ]*//g'
+        ipset save | grep '^add' | grep -v this-host | sort")
 }
 
 on_each_calico!(switching_the_scope_drops_no_felix_and_changes_no_firewall);

@@ -73,7 +73,6 @@ fn a_closed_host_keeps_its_neighbours_its_loopback_and_its_tunnel(mut lab: Lab) 
     assert_has(&lab.explain("192.0.2.1", "db-1", SSH).to_string(), "Serval.essentials");
 
     // Nor can the policies that come before connection tracking and before NAT take any of that away.
-    lab.join(&["--interface=*", "--update"]);
     site::create(&lab.stage, "HostEndpoint", "card", json!({"node": "db-1", "interfaceName": "eth0"}));
     let deny = json!([{"action": "Deny"}]);
     for (name, mut spec) in [

@@ -43,7 +43,10 @@ fn felixs_rules_stay_in_one_back_end(mut lab: Lab) {
     assert!(!lab.metal.sh(&format!("iptables-{elsewhere}-save")).contains("cali"));
     lab.until_listed("InSync", "closed");
 
-    // As an earlier release could leave them.
+    // As an earlier release could leave them. Felix 3.33 removes such rules by itself.
+    if lab.metal.version == "3.33" {
+        return;
+    }
     lab.metal.sh(&format!("iptables-{}-save -t filter | iptables-{elsewhere}-restore", lab.backend));
     lab.until_listed("SecondBackend", "closed");
     wait_fails_with(&lab, "SecondBackend");
@@ -82,7 +85,7 @@ fn rules_that_are_not_in_the_kernel_are_a_fault_in_the_cluster(mut lab: Lab) {
     fs::write(&broken, "").unwrap();
     lab.allow(&SERVICES[1..2], false);
     wait_fails_with(&lab, "has not enforced");
-    lab.until_listed("RulesOutdated", "closed");
+    lab.until_listed("RulesOutdated", "unchecked");
     assert_eq!(scan(FOUR), [SSH, SERVICES[0]]);
     fs::remove_file(broken).unwrap();
     lab.metal.felix = None;

@@ -1,6 +1,6 @@
 //! Cards, addresses and containers that come later are closed too, or are named.
 
-use serval_tests::network::sh;
+use serval_tests::{network::sh, process::eventually};
 
 use super::{
     lab::{FOUR, HOST, Lab, PUBLISHED, SERVICES, SSH, scan},
@@ -48,7 +48,8 @@ fn a_host_that_was_given_no_interface_is_closed_on_all(version: &'static str) {
                 (lab.metal.felix, lab.metal.netfilter, lab.agent) = (None, None, None);
                 lab.metal.run(&["leave"]).unwrap();
                 let string = lab.stage.group(&["create", "db", "--cidr=192.0.2.0/24", "--label=role=db", "--deny"]);
-                lab.metal.run(&["join", &string, "--hostname", HOST]).unwrap();
+                // The name is free after the controller's next roll call.
+                eventually("the host has joined", || lab.metal.run(&["join", &string, "--hostname", HOST]).is_ok());
                 lab.restart_agent();
             }
         }
@@ -114,7 +115,7 @@ fn a_floating_address_is_shut_and_its_standby_is_healthy() {
     lab.sh(&format!("ip address add {FLOATING}/24 dev eth0"));
     assert_eq!(scan(FLOATING), [SSH]);
     lab.metal.until("the address is known", |metal| metal.run(&["status"]).is_ok());
-    serval_tests::process::eventually("the report has it", || lab.row()["report"].to_string().contains(FLOATING));
+    eventually("the report has it", || lab.row()["report"].to_string().contains(FLOATING));
     assert_eq!(lab.verdict(FLOATING, SERVICES[0]), "denied");
 }
 
