@@ -71,7 +71,7 @@ fn a_host_admits_strangers_unless_each_allow_names_something() {
             (b"/calico/v1/policy/tier/default/policy/default.db", policy.as_bytes()),
         ];
         let additions = Additions::new("db", &Default::default(), [&endpoint[..]].into_iter());
-        Cluster::read(entries.into_iter()).defaults_of("db", &additions)[0].admits
+        Cluster::read(entries).defaults_of("db", &additions)[0].admits
     };
     let rule =
         |action: &str, ports: &str| format!(r#"{{"action": "{action}", "protocol": "tcp", "dst_ports": [{ports}]}}"#);

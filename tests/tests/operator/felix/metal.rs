@@ -141,7 +141,12 @@ impl Metal {
             let mut before = self.host.command(&["keep-dataplane", &format!("--dataplane-file={}", kept.display())]);
             self.machine.inside(|| run(&mut self.mounted(before.envs(self.host.felix_env())))).ok();
             let kept = fs::read_to_string(kept).ok().filter(|_| self.has_units).unwrap_or_default();
-            let mut command = self.mounted(felix_command(self.version).envs(self.host.felix_env()));
+            let mut felix = felix_command(self.version);
+            if self.program.is_none() {
+                // Choosing the back end is the agent's job.
+                felix.env_remove("FELIX_IPTABLESBACKEND");
+            }
+            let mut command = self.mounted(felix.envs(self.host.felix_env()));
             command.envs(kept.lines().filter_map(|line| line.split_once('=')));
             self.felix = Some(self.machine.inside(|| Process::spawn("calico-felix", &mut command).unwrap()));
             self.felix_starts += 1;
