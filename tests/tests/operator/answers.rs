@@ -142,7 +142,10 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     assert_has(&late, "Gone: off.");
     thread::spawn(move || while stalled.step().is_ok() {});
     let report: Value = serde_json::from_slice(&desk.wait(&["--json"]).stdout).unwrap();
-    assert_eq!(report, json!({"delivered": 2, "behind": {}, "gone": ["off"], "error": null}));
+    assert_eq!(
+        report,
+        json!({"delivered": 2, "behind": {}, "gone": ["off"], "unchecked": ["db-1", "web-1"], "error": null})
+    );
     assert_has(&printed(desk.wait(&["-l", "role=dbs"]), 1), "the selector matches no HostEndpoint");
 
     let explain =
@@ -160,8 +163,10 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     let answer: Value = explain("--from web-1 --to db-1 --port 5432 --staged --json", 3).parse().unwrap();
     assert_eq!([&answer["allowed"], &answer["egress"]["verdict"]], [&json!(false), &json!("allowed")]);
     let listed = stage.ctl(&["policies", "db-1"]);
-    let kinds = Vec::from_iter(listed.lines().filter_map(|line| line.split_whitespace().nth(5)));
-    assert_eq!(kinds, ["KIND", "GlobalNetworkPolicy", "StagedGlobalNetworkPolicy", "Profile"]);
+    assert_has(&listed, "Serval.essentials");
+    let users = listed.lines().filter(|line| !line.contains("Serval"));
+    let kinds = Vec::from_iter(users.filter_map(|line| line.split_whitespace().nth(5)));
+    assert_eq!(kinds, ["KIND", "GlobalNetworkPolicy", "StagedGlobalNetworkPolicy", "Profile"], "{listed}");
     let governed: Value = stage.ctl(&["hosts", "--policy=staged:db", "--json"]).parse().unwrap();
     assert_eq!(Vec::from_iter(items(&governed["hosts"]).iter().map(|row| text(&row["host"]))), ["db-1", "off"]);
     assert_has(&run(&mut stage.servalctl(&["hosts", "--policy=dc"])).unwrap_err(), "did you mean db?");
@@ -206,7 +211,7 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     desk.gateway.process.signal(rustix::process::Signal::STOP).unwrap();
     desk.times_out("not every replica has answered (serval-");
     let own = |args: &str, code| printed(hosts[0].command(&["explain"]).args(args.split(' ')).output().unwrap(), code);
-    assert_has(&own("--from 203.0.113.1 --to db-1 --port 22", 0), "it is a failsafe port");
+    assert_has(&own("--from 203.0.113.1 --to db-1 --port 22", 0), "Serval.essentials");
     assert_has(&own("--from 203.0.113.1 --to 203.0.113.2 --port 22", 1), "a host answers only for itself");
     eventually("the copy is on disk", || hosts[0].path("state/policy").exists());
     drop(agents);

@@ -56,15 +56,18 @@ fn felixs_rules_stay_in_one_back_end(mut lab: Lab) {
 on_each_firewall!(rules_that_are_not_in_the_kernel_are_a_fault_in_the_cluster);
 
 fn rules_that_are_not_in_the_kernel_are_a_fault_in_the_cluster(mut lab: Lab) {
-    // Felix then leaves a flush unmended for long enough to be seen.
+    // Felix then does not find out by itself that its rules are not there.
     let overrides = lab.metal.host.path("etc/felix.override.env");
     fs::write(&overrides, fs::read_to_string(&overrides).unwrap() + "FELIX_IPTABLESREFRESHINTERVAL=0\n").unwrap();
     lab.allow(&SERVICES[..1], false);
     lab.join(&["--interface=*", "--deny"]);
     lab.until_listed("InSync", "closed");
+    // A Felix that is stopped cannot mend a flush before it has been seen.
+    lab.metal.felix.as_ref().unwrap().signal(Signal::STOP).unwrap();
+    lab.sh("iptables -F INPUT");
     eventually("the flush is named", || {
-        lab.sh("iptables -F INPUT");
-        lab.row()["state"] == "RulesMissing" && lab.row()["exposure"] == "open"
+        let row = lab.row();
+        row["faults"].to_string().contains("RulesMissing") && row["exposure"] == "open"
     });
     lab.gateway.wait_for_metric("hosts_opened", 1);
     lab.metal.felix = None;
