@@ -65,7 +65,7 @@ fn hosts_are_listed_across_replicas() {
         Some(list()).filter(|listed| listed[1]["state"] == "InSync" && listed[1]["felixVersion"].is_string())
     });
     let enforcing: Vec<_> = items(&listed).iter().map(|row| text(&row["enforcing"])).collect();
-    assert_eq!(enforcing, ["no", "yes", "unknown", "no"]);
+    assert_eq!(enforcing, ["no", "unchecked", "unknown", "no"]);
     let brief: Vec<_> = items(&listed).iter().map(|row| [&row["state"], &row["replica"]].map(text)).collect();
     let (one, two) = (pods[0].as_str(), pods[1].as_str());
     assert_eq!(brief, [["NoHostEndpoint", two], ["InSync", one], ["NotConnected", ""], ["WrongIdentity", one]]);
