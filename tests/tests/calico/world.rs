@@ -151,6 +151,10 @@ impl World {
         write_kubeconfig(&kubeconfig, &self.endpoint, &self.gateway.setup.pki.ca_path(), &self.site.host_token)
             .unwrap();
         let agent = (way == Way::Tunnel).then(|| {
+            // The agent turns these into rules of its own.
+            let lists = overrides.iter().filter(|(name, _)| name.starts_with("FELIX_FAILSAFE"));
+            let lists = String::from_iter(lists.map(|(name, list)| format!("{name}={list}\n")));
+            fs::write(kubeconfig.with_file_name("felix.override.env"), lists).unwrap();
             let mut command = Agent::command(&kubeconfig, &state);
             machine.inside(|| Agent::start(command.args(["--listen", "127.0.0.1:5473", "--hostname", &name]), &state))
         });

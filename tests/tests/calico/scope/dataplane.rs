@@ -72,6 +72,18 @@ struct Item {
     content: Vec<u8>,
 }
 
+/// The part of a policy that is compared for the agent's own. Its outbound rules carry a stamp, which differs by agent.
+#[derive(Message)]
+struct Inbound {
+    #[prost(bytes, repeated, tag = "1")]
+    rules: Vec<Vec<u8>>,
+}
+
+fn without_stamp(Item { id, content }: Item) -> Item {
+    let has_stamp = String::from_utf8_lossy(&id).contains("Serval.essentials");
+    Item { id, content: if has_stamp { Inbound::decode(&*content).unwrap().encode_to_vec() } else { content } }
+}
+
 #[derive(Message)]
 struct EndpointUpdate {
     #[prost(bytes, tag = "1")]
@@ -143,7 +155,7 @@ impl State {
         let endpoint = message.endpoint.map(|EndpointUpdate { id, content }| Item { id, content });
         for (table, item, removed) in [
             (&mut self.profiles, message.profile, message.profile_removed),
-            (&mut self.policies, message.policy, message.policy_removed),
+            (&mut self.policies, message.policy.map(without_stamp), message.policy_removed),
             (&mut self.endpoints, endpoint, message.endpoint_removed),
             (&mut self.pools, message.pool, message.pool_removed),
         ] {

@@ -71,7 +71,9 @@ impl Pair {
     /// The rules, the members of the sets, and Felix's routes, without the machine's own addresses.
     fn kernel(&self) -> Vec<String> {
         // Left to itself, iptables-save lists the tables in the order in which they were first used.
-        let script = "for table in raw mangle nat filter; do iptables-legacy-save -t $table; iptables-nft-save -t $table; done | sed '/^#/d; s/ \\[[0-9:]*\\]$//'
+        let script =
+            "for table in raw mangle nat filter; do iptables-legacy-save -t $table; iptables-nft-save -t $table; done |
+            sed '/^#/d; s/ \\[[0-9:]*\\]$//' | sed -E 's/(cali:|serval-stamp=)[^\" ]*//g'
             ipset save | grep '^add' | grep -v this-host | sort
             ip route show table all | grep -v 'dev eth\\|dev lo' | sort";
         self.enforcing.machine.inside(|| sh(script)).lines().map(str::to_owned).collect()
