@@ -76,6 +76,7 @@ fn json_has_the_faults_and_the_replica() {
     assert_eq!(json!(fields), json!(["FelixDown", "no", ["FelixDown", "AddressMissing"], "replica-0"]));
     let absent = json!({
         "host": "b", "state": "NotConnected", "enforcing": "unknown", "presence": "NeverJoined", "labels": {}, "addresses": [],
+        "exposure": null, "uncovered": [],
     });
     assert_eq!(rows[1], absent);
 }
