@@ -96,7 +96,7 @@ fn turn(settings: &Settings, calico: &Calico, gateway: &gateway::Gateway, dir: &
             })
             .with_context(|| format!("Felix's sets do not hold its group and one in {APPS} of {pods} pods"))
     };
-    agent.wait_for(|log| log.contains("the host is enforcing").then_some(()))?;
+    agent.wait_for(|log| log.contains("the host has no fault").then_some(()))?;
     firewall_is_current()?;
     let at_start = gateway.metric("stream_sent_bytes_total")?;
     calico.churn(settings.rate.get(), settings.churn)?;
