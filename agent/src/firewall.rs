@@ -48,7 +48,7 @@ async fn list(program: &str, arguments: &[&str]) -> Result<Option<String>> {
 }
 
 /// The back ends in which packets are led to Felix's chains.
-fn hooked(reading: &Reading) -> BTreeSet<Backend> {
+pub fn hooked(reading: &Reading) -> BTreeSet<Backend> {
     reading.felix.iter().filter(|rules| rules.is_hooked).map(|rules| rules.backend).collect()
 }
 

@@ -9,7 +9,7 @@ use serval_netfilter::{Backend, Reading};
 
 use super::overrides::Overrides;
 use crate::{
-    machine,
+    firewall, machine,
     state::{self, State},
 };
 
@@ -37,8 +37,8 @@ pub fn keep(state: &State, name: &str) {
 
 /// Keeps to the back end that has Felix's rules, if only one has.
 pub fn follow(state: &State, reading: &Reading) {
-    let has = |backend| reading.felix.iter().any(|rules| rules.backend == backend && rules.is_hooked);
-    match (has(Backend::Legacy), has(Backend::Nft)) {
+    let hooked = firewall::hooked(reading);
+    match (hooked.contains(&Backend::Legacy), hooked.contains(&Backend::Nft)) {
         (true, false) => keep(state, LEGACY),
         (false, true) => keep(state, NFT),
         _ => {}

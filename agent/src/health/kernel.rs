@@ -1,14 +1,12 @@
 //! What the kernel's rules say of the host, against what Felix was given.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
-use serval_netfilter::{FelixRules, Reading};
+use serval_netfilter::{Backend, FelixRules, Reading};
 use serval_protocol::health::Fault;
 
 use super::{Coverage, Finding};
+use crate::firewall;
 
 /// For Felix to write what it has been given.
 pub const PATIENCE: Duration = Duration::from_secs(8);
@@ -69,8 +67,7 @@ impl Expected<'_> {
     }
 
     pub fn second_backend(&self) -> Option<Finding> {
-        let hooked = self.reading.felix.iter().filter(|rules| rules.is_hooked);
-        let names = Vec::from_iter(BTreeSet::from_iter(hooked.map(|rules| rules.backend.name())));
+        let names = Vec::from_iter(firewall::hooked(self.reading).into_iter().map(Backend::name));
         let detail = format!("Felix has rules in {}, and only one set follows policy", names.join(" and "));
         (names.len() > 1).then_some(Finding { fault: Fault::SecondBackend, detail })
     }

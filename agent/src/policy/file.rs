@@ -154,9 +154,8 @@ fn decode(bytes: &[u8]) -> Result<Stored> {
         return stored.apply(frame, version).map(|()| stored);
     }
     let mut hash = blake3::hash(&bytes[..bytes.len() - rest.len()]);
-    while let Some((frame, next)) = next_record(&mut rest, &mut hash).map(|frame| (frame, rest)) {
+    while let Some(frame) = next_record(&mut rest, &mut hash) {
         stored.apply(frame, version)?;
-        rest = next;
     }
     ensure!(stored.dating.is_some(), DAMAGED);
     if !rest.is_empty() {

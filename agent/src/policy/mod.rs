@@ -71,7 +71,6 @@ struct Progress {
     /// The gateway's view. It is ahead of that one while it has no endpoint for the host.
     streamed: Option<View>,
     rules: Arc<Rules>,
-    has_endpoint: bool,
     is_orphan: bool,
     /// The stored copy says that the host's last endpoint is gone, and no gateway has said otherwise yet.
     was_orphan: bool,
@@ -230,7 +229,6 @@ impl Policy {
             self.look_due.notify_one();
         }
         (progress.streamed, progress.rules) = (Some(streamed), rules.clone());
-        progress.has_endpoint = rules.additions.is_some();
         if has_moved {
             progress.latest = Some((basis.clone(), machine::uptime()));
             progress.note();
@@ -367,7 +365,7 @@ impl Progress {
 
     /// Whether the firewall has an endpoint that the gateway's view lacks. The agent's own is then older, or has none.
     fn would_open(&self) -> bool {
-        self.is_orphan || !self.has_endpoint && self.floor.is_some_and(|floor| floor.has_endpoint)
+        self.is_orphan || self.rules.additions.is_none() && self.floor.is_some_and(|floor| floor.has_endpoint)
     }
 
     /// `contact` is the uptime at which the store is last known to have matched Typha's. There is one only once the
@@ -384,7 +382,7 @@ impl Progress {
                 digest: view.digest,
                 evidence: view.evidence,
                 changed: *changed,
-                has_endpoint: self.has_endpoint,
+                has_endpoint: self.rules.additions.is_some(),
             })
         {
             warn!(%error, "cannot note what Felix was given");

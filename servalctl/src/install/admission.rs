@@ -6,7 +6,7 @@
 //! The expressions use only what CEL has in Kubernetes 1.31, and never two opening braces in a row, which are Helm's.
 
 use serde_json::{Value, json};
-use serval_k8s::{kinds, object::Object};
+use serval_k8s::{calico::METADATA_ANNOTATION, kinds, object::Object};
 
 use super::rbac::CALICO;
 
@@ -16,7 +16,6 @@ const MAX_SHOWN: usize = 400;
 const PAIRED_DEPTH: usize = 12;
 
 const NAME: &str = r"'^[a-zA-Z0-9_.-]{1,128}$'";
-const METADATA: &str = "projectcalico.org/metadata";
 /// JSON's tokens between braces. A pattern cannot check their order.
 const JSON_OBJECT: &str = r#"r'^\s*(null|[{]("([^"\\]|\\.)*"|[-+.0-9eE]|true|false|null|[\[\]{}:,\s])*[}])\s*$'"#;
 const PORT_NUMBER: &str = "0*[1-9][0-9]{0,4}";
@@ -37,13 +36,16 @@ pub fn objects() -> Vec<Object> {
 
 /// Calico keeps a part of an object's metadata in this annotation, and skips the object unless it is JSON.
 fn annotation_of(object: &str) -> String {
-    format!("dyn({object}).metadata.?annotations[?'{METADATA}'].orValue('null')")
+    format!("dyn({object}).metadata.?annotations[?'{METADATA_ANNOTATION}'].orValue('null')")
 }
 
 fn policy(name: &str, plural: &str, shared: Vec<(&str, String)>, mut checks: Vec<Check>) -> [Object; 2] {
     checks.push(Check {
         name: "badMetadata",
-        faults: format!("[{}].map(v, !v.matches({JSON_OBJECT}), ['{METADATA}', v])", annotation_of("object")),
+        faults: format!(
+            "[{}].map(v, !v.matches({JSON_OBJECT}), ['{METADATA_ANNOTATION}', v])",
+            annotation_of("object")
+        ),
         complaint: "is not an object in JSON",
     });
     let spec = ("spec", "dyn(object).?spec.orValue({})".to_owned());
