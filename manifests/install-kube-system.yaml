@@ -1666,10 +1666,10 @@ spec:
         - /usr/bin/serval-controller
         env:
         - name: SERVAL_IMAGE
-          value: localhost/serval:0.1.0
+          value: localhost/serval:0.3.0
         - name: SERVAL_TYPHA_NAMESPACE
           value: kube-system
-        image: localhost/serval:0.1.0
+        image: localhost/serval:0.3.0
         livenessProbe:
           httpGet:
             path: /liveness

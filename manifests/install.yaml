@@ -1711,12 +1711,12 @@ spec:
         - /usr/bin/serval-controller
         env:
         - name: SERVAL_IMAGE
-          value: localhost/serval:0.1.0
+          value: localhost/serval:0.3.0
         - name: SERVAL_TYPHA_NAMESPACE
           value: calico-system
         - name: SERVAL_OPERATOR_NAMESPACE
           value: tigera-operator
-        image: localhost/serval:0.1.0
+        image: localhost/serval:0.3.0
         livenessProbe:
           httpGet:
             path: /liveness

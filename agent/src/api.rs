@@ -7,11 +7,12 @@ use http::{Method, Request, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Limited};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_files::Files;
 use serval_kubeconfig::Access;
+use serval_net::{Proxy, Stream, dial, tunnel};
 use serval_protocol::websocket::Transport;
-use serval_relay::{Connection, Proxy, Stream, dial, tunnel};
+use serval_relay::Connection;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::client::TlsStream;
 

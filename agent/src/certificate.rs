@@ -6,12 +6,13 @@ use anyhow::{Context, Result, bail};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{Method, StatusCode};
 use serde_json::{Value, json};
+use serval_backoff::Backoff;
+use serval_cli::printable;
 use serval_enrollment::{
     LegacyTypha,
     certificate::{CLIENT_NAME, HOST_LABEL, OPERATOR_LABEL, REQUEST_PREFIX, SIGNER},
-    host_as_label, printable,
+    host_as_label,
 };
-use serval_relay::Backoff;
 use serval_tls::KeyPair;
 use tokio::time::sleep;
 use tracing::{info, warn};

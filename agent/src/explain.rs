@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use serval_cli::Exit;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_explain::{Answer, Cluster, HostFacts, Question};
 
 use crate::{

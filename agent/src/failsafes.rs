@@ -8,9 +8,9 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+pub use serval_calico::failsafe::split;
+use serval_calico::failsafe::{AGENT_DEFAULTS, Failsafe, SETTINGS};
 use serval_enrollment::LegacyTypha;
-pub use serval_explain::failsafe::split;
-use serval_explain::failsafe::{AGENT_DEFAULTS, Failsafe, SETTINGS};
 
 use crate::{
     api::{Api, Hop},

@@ -12,10 +12,12 @@ use std::{
 use anyhow::{Context, Result};
 use http::{HeaderValue, Uri};
 use rustls::{ClientConfig, pki_types::ServerName};
+use serval_backoff::Backoff;
 use serval_files::Live;
 use serval_kubeconfig::Access;
+use serval_net::{Proxy, dial, tunnel};
 use serval_protocol::websocket::Transport;
-use serval_relay::{Backoff, Connection, Proxy, Upstream, dial, tunnel};
+use serval_relay::{Connection, Upstream};
 
 /// At its ceiling, 10,000 hosts make about 500 attempts a second, which one core can greet.
 pub const BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(30));

@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use serval_enrollment::printable;
+use serval_cli::printable;
 
 use crate::{
     calico, certificate, directions,

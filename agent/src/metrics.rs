@@ -11,6 +11,7 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 use serval_listing::Exposure;
+use serval_net::{status_page::Page, tunnel::Refused};
 use serval_protocol::{
     client::ClientError,
     freshness::Grounds,
@@ -18,7 +19,7 @@ use serval_protocol::{
     limits::STALE_AFTER,
     message::SyncerType,
 };
-use serval_relay::{Report, status_page::Page, tunnel::Refused};
+use serval_relay::Report;
 
 use crate::{api, policy::Policy};
 

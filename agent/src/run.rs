@@ -206,7 +206,7 @@ async fn serve_metrics(metrics: Arc<Metrics>, address: SocketAddr, mut bound: Re
         }
         bound = bind("--health-listen", address).await;
     };
-    let mut server = serval_relay::status_page::Server::default();
+    let mut server = serval_net::status_page::Server::default();
     loop {
         let metrics = metrics.clone();
         server.answer(felix::listener::accept(&listener).await, move |path| metrics.page(path));

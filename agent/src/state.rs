@@ -12,7 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serval_protocol::keys::KeyFormat;
+use serval_calico::KeyFormat;
 
 use crate::settings::Host;
 

@@ -11,10 +11,10 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use http::{StatusCode, Uri};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_listing::Exposure;
+use serval_net::status_page::{self, Page};
 use serval_protocol::health::Fault;
-use serval_relay::status_page::{self, Page};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{UnixListener, UnixStream},

@@ -4,7 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use serval_scope::{Index, Selector, Step};
+use serval_scope::{Index, Step};
+
+use serval_calico::{Selector};
 
 const KEYS: [&str; 7] = [
     "/calico/v1/host/h/endpoint/e",

@@ -1,9 +1,11 @@
-//! The health port: `/liveness`, `/readiness`, `/metrics`, and `/load` for the other replicas.
+//! The health port: `/liveness`, `/readiness`, `/metrics`, `/load` for the other replicas, and `/replica` for the controller.
 
 use std::{convert::Infallible, sync::Arc};
 
 use http::StatusCode;
-use serval_relay::status_page::{self, Page};
+use serde::Serialize;
+use serval_listing::ReplicaInfo;
+use serval_net::status_page::{self, Page};
 use tokio::net::TcpListener;
 
 use crate::{balance::LoadMeter, health::Health, listener, metrics::Metrics};
@@ -11,6 +13,7 @@ use crate::{balance::LoadMeter, health::Health, listener, metrics::Metrics};
 pub struct HealthPort {
     pub health: Arc<Health>,
     pub load: LoadMeter,
+    pub replica: ReplicaInfo,
     pub metrics: Arc<Metrics>,
     /// Brings up to date the metrics that no event sets.
     pub before_scrape: Box<dyn Fn() + Send + Sync>,
@@ -31,7 +34,8 @@ impl HealthPort {
         match path {
             "/liveness" => Some(probe(self.health.liveness())),
             "/readiness" => Some(probe(self.health.readiness())),
-            "/load" => serde_json::to_string(&self.load.read()).ok().map(|json| Page::Text(StatusCode::OK, json)),
+            "/load" => json(&self.load.read()),
+            "/replica" => json(&self.replica),
             "/metrics" => {
                 (self.before_scrape)();
                 Some(Page::Metrics(self.metrics.render()))
@@ -39,6 +43,10 @@ impl HealthPort {
             _ => None,
         }
     }
+}
+
+fn json(body: &impl Serialize) -> Option<Page> {
+    serde_json::to_string(body).ok().map(|json| Page::Text(StatusCode::OK, json))
 }
 
 fn probe(outcome: Result<(), String>) -> Page {

@@ -5,6 +5,7 @@
 use std::{convert::Infallible, sync::Arc, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use serval_listing::ReplicaInfo;
 use serval_protocol::{
     feed::Ceilings,
     limits::STALE_AFTER,
@@ -137,7 +138,8 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         services.spawn(balance::run(serving.peers, load.clone(), mailboxes.clone(), metrics.clone()));
     }
     let before_scrape = refresher(keys.clone(), typha, targets.clone(), connections.clone(), metrics.clone());
-    let port = HealthPort { health: health.clone(), load, metrics: metrics.clone(), before_scrape };
+    let replica = ReplicaInfo { io_driver: choice.driver.to_owned(), io_driver_reason: choice.reason.to_owned() };
+    let port = HealthPort { health: health.clone(), load, replica, metrics: metrics.clone(), before_scrape };
     services.spawn(port.serve(TcpListener::from_std(health_listener)?));
 
     let routes = Routes::new(

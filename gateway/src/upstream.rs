@@ -7,14 +7,16 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use rustls::{ClientConfig, pki_types::ServerName};
+use serval_backoff::Backoff;
 use serval_files::Live;
+use serval_net::{Stream, dial};
 use serval_protocol::{
     feed::{Answer, Event, Origin, Publisher},
     freshness::Grounds,
     message::SyncerType,
     websocket::Transport,
 };
-use serval_relay::{Audience, Backoff, Connection, Report, Stream, Upstream, dial};
+use serval_relay::{Audience, Connection, Report, Upstream};
 use serval_tls::{Bundle, KeyPair, Peer, Verifier};
 use tracing::warn;
 

@@ -11,10 +11,13 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use serval_enrollment::{Directions, Trust, printable};
+use serval_backoff::Backoff;
+use serval_cli::printable;
+use serval_enrollment::{Directions, Trust};
 use serval_listing::HostReport;
+use serval_net::tunnel::Refused;
 use serval_protocol::message::SyncerType;
-use serval_relay::{Backoff, Local, tunnel::Refused};
+use serval_relay::Local;
 use tokio::{sync::watch, time::sleep};
 use tracing::{info, warn};
 

@@ -7,7 +7,7 @@ mod stream;
 
 use anyhow::{Error, Result, anyhow};
 use serde_json::json;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_listing::Exposure;
 
 use crate::{

@@ -1,7 +1,7 @@
 //! The checks up to a verified TLS connection. None of them sends the token.
 
 use serval_kubeconfig::Access;
-use serval_relay::dial;
+use serval_net::dial;
 use serval_tls::Verifier;
 
 use super::{Check, OrRemedy, fault};

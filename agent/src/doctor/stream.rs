@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use rustls::pki_types::ServerName;
 use serval_enrollment::{LegacyTypha, certificate::SERVER_NAME};
+use serval_net::{dial, tunnel::Refused};
 use serval_protocol::{
     client::{ClientError, ClientSession, MaskSource, Sink},
     feed::{Publisher, Rejection},
@@ -12,7 +13,7 @@ use serval_protocol::{
     message::{ClientHello, SyncStatus, SyncerType, Update},
     websocket::Transport,
 };
-use serval_relay::{Connection, dial, now, tunnel::Refused};
+use serval_relay::{Connection, now};
 use serval_tls::{Bundle, Peer, Verifier};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},

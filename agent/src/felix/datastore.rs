@@ -9,7 +9,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header::CONTENT_T
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
-use serval_relay::Stream;
+use serval_net::Stream;
 use tokio::time::timeout;
 
 use super::sessions::Sessions;

@@ -5,7 +5,7 @@ use std::{fs, path};
 use anyhow::{Context, Result};
 use serde_json::json;
 use serval_enrollment::certificate::SERVER_NAME;
-use serval_relay::PROXY_VARIABLES;
+use serval_net::PROXY_VARIABLES;
 
 use super::{
     backend, datastore, host_settings,

@@ -10,11 +10,12 @@ use std::{
 };
 
 use rustls::server::Acceptor;
+use serval_net::Stream;
 use serval_protocol::{
     message::SyncerType,
     server::{Close, Notice, Timers},
 };
-use serval_relay::{Local, Order, Stream};
+use serval_relay::{Local, Order};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::{Notify, Semaphore, mpsc},

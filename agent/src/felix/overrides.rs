@@ -7,7 +7,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail, ensure};
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_files::Files;
 
 use crate::{failsafes, state::State};

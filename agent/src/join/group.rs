@@ -13,7 +13,8 @@ use anyhow::{Context, Result, bail, ensure};
 use http::{Method, StatusCode};
 use rand::seq::IteratorRandom;
 use serde_json::{Value, json};
-use serval_enrollment::{Claim, ClaimKey, GroupString, Reason, Verdict, printable};
+use serval_cli::printable;
+use serval_enrollment::{Claim, ClaimKey, GroupString, Reason, Verdict};
 use tokio::time::{Instant, sleep};
 
 use super::install::Entrance;

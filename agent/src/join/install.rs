@@ -8,7 +8,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use http::{Method, StatusCode, Uri};
 use serde_json::json;
-use serval_enrollment::{Contents, Envelope, printable};
+use serval_cli::printable;
+use serval_enrollment::{Contents, Envelope};
 use serval_files::Files;
 use serval_kubeconfig::Access;
 

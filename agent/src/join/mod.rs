@@ -8,7 +8,7 @@ use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 use serval_enrollment::{GroupString, JoinString};
-use serval_relay::Proxy;
+use serval_net::Proxy;
 
 use self::install::Entrance;
 use crate::settings::Join;

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, bail, ensure};
 use http::{Method, StatusCode};
 use serde_json::json;
-use serval_enrollment::{Envelope, JoinString, printable};
+use serval_cli::printable;
+use serval_enrollment::{Envelope, JoinString};
 
 use super::install::Entrance;
 use crate::{api, directions::Notes, profile::Profile, rotation, settings::Host};

@@ -1,7 +1,9 @@
 //! Tells a change that can alter this host's firewall from the rest of a cluster's churn.
 
-use serval_protocol::{Entry, freshness::Beacon};
-use serval_scope::{HostId, Index, Key, Rank};
+use serval_beacon::Beacon;
+use serval_calico::{Key, Rank};
+use serval_protocol::Entry;
+use serval_scope::{HostId, Index};
 
 use super::View;
 

@@ -2,12 +2,12 @@
 
 use std::{sync::Arc, time::Instant};
 
+use serval_calico::KeyFormat;
 use serval_explain::Additions;
 use serval_netfilter::STAMP_KEY;
 use serval_protocol::{
     Entry,
     feed::{Changes, Event, Publisher},
-    keys::KeyFormat,
     message::Update,
 };
 use serval_relay::Editor;

@@ -19,7 +19,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_protocol::{
     Entry,
     content::Digest,

@@ -5,8 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use serval_protocol::{Entry, freshness::Beacon, keys::KeyFormat};
-use serval_scope::{Key, Rank};
+use serval_beacon::Beacon;
+use serval_calico::KeyFormat;
+use serval_calico::{Key, Rank};
+use serval_protocol::Entry;
 
 use super::View;
 

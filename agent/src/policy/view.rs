@@ -4,13 +4,14 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use serde::Deserialize;
 use serde_json::Value;
+use serval_beacon::Beacon;
+use serval_calico::key;
 use serval_enrollment::{Directions, clone_label, discarded_label, floating_label};
 use serval_protocol::{
     Entry,
     content::Digest,
     feed::{Frozen, Publisher},
-    freshness::{Beacon, Evidence},
-    keys,
+    freshness::Evidence,
 };
 
 const CONFIGURATION: &str = "/calico/v1/config/";
@@ -48,7 +49,7 @@ impl Discarded {
 /// Whether a key says what this host's endpoints do, as against who their peers are.
 pub fn is_rule(key: &[u8], host: &str) -> bool {
     let starts = |prefix: &&str| key.starts_with(prefix.as_bytes());
-    let of_host = key.strip_prefix(keys::HOST_PREFIX).and_then(|rest| rest.strip_prefix(host.as_bytes()));
+    let of_host = key.strip_prefix(key::HOST_PREFIX).and_then(|rest| rest.strip_prefix(host.as_bytes()));
     of_host.is_some_and(|rest| rest.starts_with(b"/"))
         || [POLICIES, PROFILES, CONFIGURATION].iter().any(starts) && !OF_ACCOUNTS.iter().any(starts)
 }
@@ -139,7 +140,7 @@ impl View {
 
     /// ClusterInformation's `datastoreReady`. Felix programs nothing unless it is true.
     pub fn datastore_ready(&self) -> Option<bool> {
-        self.entries.get(keys::READY).map(|entry| entry.value() == b"true")
+        self.entries.get(key::READY).map(|entry| entry.value() == b"true")
     }
 
     /// Felix's settings for the whole cluster, by name.

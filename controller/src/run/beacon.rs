@@ -7,6 +7,8 @@ use std::{
 };
 
 use serde_json::{Map, Value, json};
+use serval_beacon::Beacon;
+use serval_beacon::{BEACON_INTERVAL, SECOND_BEACON_AFTER};
 use serval_enrollment::{CLONE_LABEL_PREFIX, DISCARDED_LABEL_PREFIX, Directions, clone_label};
 use serval_fleet::discarded::{self, Discarded};
 use serval_k8s::{
@@ -15,10 +17,6 @@ use serval_k8s::{
     object::{MetadataOnly, label},
 };
 use serval_plan::names;
-use serval_protocol::{
-    freshness::Beacon,
-    limits::{BEACON_INTERVAL, SECOND_BEACON_AFTER},
-};
 use tokio::{sync::watch, time::sleep};
 use tracing::warn;
 

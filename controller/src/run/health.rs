@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use http::StatusCode;
-use serval_relay::status_page::{self, Page};
+use serval_net::status_page::{self, Page};
 use tokio::{net::TcpListener, time::sleep};
 
 use super::{metrics::Metrics, retry};

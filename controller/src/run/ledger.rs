@@ -6,8 +6,8 @@ use std::{
 };
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::FieldsV1;
+use serval_backoff::Backoff;
 use serval_k8s::object::Object;
-use serval_relay::Backoff;
 
 use super::retry;
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use serval_relay::Backoff;
+use serval_backoff::Backoff;
 
 pub const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);

@@ -11,9 +11,10 @@ use k8s_openapi::{
         certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition},
     },
 };
+use serval_cli::printable;
 use serval_enrollment::{
     certificate::{CLIENT_NAME, HOST_LABEL, OPERATOR_LABEL, REQUEST_PREFIX},
-    host_as_label, printable,
+    host_as_label,
 };
 use serval_k8s::{
     Editable,

@@ -5,11 +5,13 @@
 mod logging;
 mod manual;
 mod settings;
+mod text;
 
 use std::process::ExitCode;
 
 pub use logging::Logging;
 pub use settings::{duration, parse};
+pub use text::printable;
 
 /// JSON for a terminal, in ASCII alone: JSON itself lets C1 controls and direction marks through.
 pub fn ascii_json(value: &serde_json::Value) -> String {

@@ -6,14 +6,12 @@
 //! The policies' keys are in the older format, which every Felix reads.
 
 use serde_json::{Map, Value, json};
+use serval_calico::{ADDED_TIERS, Key, Labels, value};
 use serval_enrollment::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL};
-use serval_scope::{ADDED_TIERS, Key, Labels, value};
 
-use crate::{
-    cluster::parse,
-    failsafe::{self, Failsafe},
-    packet::Direction,
-};
+use crate::{cluster::parse, packet::Direction};
+
+use serval_calico::failsafe::{self, Failsafe};
 
 /// The HostEndpoint that takes loopback out of one on `*`. No object of Kubernetes can have a capital in its name.
 pub const LOOPBACK_ENDPOINT: &str = "Serval-loopback";
@@ -134,7 +132,7 @@ impl Additions {
     /// The rules that pass packets on, past a doNotTrack or preDNAT policy. The first kind meets replies too.
     pub(crate) fn spared(&self, direction: Direction, with_replies: bool) -> Vec<Value> {
         let answered = self.failsafes[direction.opposite() as usize].iter().filter(|_| with_replies);
-        let replies = answered.map(|failsafe| failsafe.rule("next-tier", direction, true));
+        let replies = answered.map(|failsafe| crate::failsafe::rule(failsafe, "next-tier", direction, true));
         self.essentials(direction, "next-tier").into_iter().chain(replies).collect()
     }
 
@@ -150,7 +148,11 @@ impl Additions {
             dhcp.into_iter().chain(neighbours).chain(floating.into_iter().filter(|_| self.has_floating_address));
         let mut rules = Vec::from_iter(fixed);
         rules.iter_mut().for_each(|rule| rule["action"] = json!(action));
-        rules.extend(self.failsafes[direction as usize].iter().map(|failsafe| failsafe.rule(action, direction, false)));
+        rules.extend(
+            self.failsafes[direction as usize]
+                .iter()
+                .map(|failsafe| crate::failsafe::rule(failsafe, action, direction, false)),
+        );
         rules
     }
 }

@@ -5,7 +5,8 @@ use std::{borrow::Cow, collections::HashMap, net::IpAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
-use serval_scope::{Key, Labels, limits::MAX_VALUE_BYTES, value};
+use serval_calico::limits::MAX_VALUE_BYTES;
+use serval_calico::{Key, Labels, value};
 
 use crate::endpoint::host_in;
 

@@ -5,12 +5,13 @@ use std::net::IpAddr;
 use crate::{
     Additions, Answer, Cause, Cluster, Connection, HostFacts, Protocol, Question, Refusal, Side, Stage, Step, Verdict,
     endpoint::{Endpoint, Unreadable},
-    failsafe::Failsafe,
     firewall::{Firewall, Route},
     packet::{Direction, EPHEMERAL_PORTS, End, Packet},
     peer::{Peer, Role, listed},
     policy::{Policy, TieBreak},
 };
+
+use serval_calico::failsafe::Failsafe;
 
 const IPIP: Protocol = Protocol(4);
 const VXLAN_PORT: u16 = 4789;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::Deserialize;
-use serval_scope::{Key, Labels, Selector, value};
+use serval_calico::{Key, Labels, Selector, value};
 
 use crate::{
     Cluster, Protocol,

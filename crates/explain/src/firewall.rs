@@ -7,11 +7,12 @@ use crate::{
     Additions, Cause, Cluster, Protocol, Stage, Step, Verdict,
     cluster::parse,
     endpoint::Endpoint,
-    failsafe::Failsafe,
     packet::{Direction, Match, Packet},
     policy::Policy,
     rule::{self, Action, Rule},
 };
+
+use serval_calico::failsafe::Failsafe;
 
 /// Past this many steps, only those that decide something are kept.
 const MAX_STEPS: usize = 64;
@@ -155,7 +156,7 @@ impl<'w> Walk<'w> {
         let (serving, remote) =
             (if as_reply { source } else { destination }, if is_inbound { source } else { destination });
         let list = &self.firewall.failsafes[usize::from(is_inbound == as_reply)];
-        Match::any(list.iter().map(|failsafe| failsafe.covers(&self.packet, serving, remote)))
+        Match::any(list.iter().map(|failsafe| crate::failsafe::covers(failsafe, &self.packet, serving, remote)))
     }
 
     /// Returns whether a policy of this stage allows the packet.

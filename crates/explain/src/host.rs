@@ -9,12 +9,13 @@ use crate::{
     additions::LOOPBACK_ENDPOINT,
     connection::Inquiry,
     endpoint::{Endpoint, Unreadable, host_in},
-    failsafe::{self, Failsafe},
     firewall::Route,
     packet::{Direction, End, Packet},
     peer::{Peer, listed},
     policy::Policy,
 };
+
+use serval_calico::failsafe::{self, Failsafe};
 
 const NON_CLUSTER_HOST: (&str, &str) = ("hostendpoint.projectcalico.org/type", "nonclusterhost");
 

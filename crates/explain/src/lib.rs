@@ -27,7 +27,7 @@ mod cluster;
 mod connection;
 mod endpoint;
 mod exposure;
-pub mod failsafe;
+mod failsafe;
 mod firewall;
 mod host;
 mod packet;

@@ -4,7 +4,7 @@ use std::{cmp::Ordering, collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::Value;
-use serval_scope::{ADDED_TIERS, Selector};
+use serval_calico::{ADDED_TIERS, Selector};
 
 use crate::{
     Cluster, Stage,

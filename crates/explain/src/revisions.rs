@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serval_scope::Key;
+use serval_calico::Key;
 
 use crate::{cluster::unescape, endpoint::name_in, policy::PolicyKey};
 

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Map, Value};
-use serval_scope::Selector;
+use serval_calico::Selector;
 
 use crate::{
     Cluster, Protocol,

@@ -104,7 +104,7 @@ impl Viewer {
                 Ok(answer) => survey.answers.push((name.clone(), answer)),
                 Err(_) if *is_overdue => {}
                 Err(failure) => {
-                    let message = serval_enrollment::printable(&format!("cannot ask {name}: {failure}"));
+                    let message = serval_cli::printable(&format!("cannot ask {name}: {failure}"));
                     survey.failures.push(Failure { message, ..failure });
                 }
             }

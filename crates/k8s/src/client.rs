@@ -7,7 +7,7 @@ use kube::{
     Client, Config,
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
-use serval_relay::Proxy;
+use serval_net::Proxy;
 
 use crate::proxied;
 

@@ -20,7 +20,7 @@ use kube::{
     Client, Config,
     client::{Body, ConfigExt, retry::RetryPolicy},
 };
-use serval_relay::{Proxy, Stream};
+use serval_net::{Proxy, Stream};
 use tower::{BoxError, ServiceBuilder, retry::RetryLayer};
 
 pub fn client(config: &Config, proxy: Proxy) -> kube::Result<Client> {

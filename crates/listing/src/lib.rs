@@ -55,6 +55,15 @@ pub struct Connection {
     pub report: Option<HostReport>,
 }
 
+/// The JSON of `GET /replica` on the health port: what stays the same for as long as a process runs.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ReplicaInfo {
+    pub io_driver: String,
+    /// Why the replica runs that driver.
+    pub io_driver_reason: String,
+}
+
 /// The keys that one host gets.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]

@@ -20,7 +20,6 @@ pub mod feed;
 pub mod freshness;
 mod gob;
 pub mod health;
-pub mod keys;
 pub mod limits;
 pub mod message;
 pub mod server;

@@ -124,12 +124,6 @@ pub const OLDER_VIEW_WAIT: Duration = Duration::from_secs(300);
 /// only by its absence.
 pub const MAX_DISCARDS_NOTED: usize = 4096;
 
-/// The time between two beacons. Each is an update to every host and every node.
-pub const BEACON_INTERVAL: Duration = Duration::from_secs(30);
-
-/// The time between the first two beacons of a run. A restore is followed only from the second.
-pub const SECOND_BEACON_AFTER: Duration = Duration::from_secs(10);
-
 /// A gateway whose beacon has stood still for this long looks for another Typha. It allows for one lost beacon.
 pub const BEACON_OVERDUE: Duration = Duration::from_secs(65);
 

@@ -15,10 +15,12 @@ use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
 use crate::{
-    Audience, Backoff, Hub, Report,
+    Audience, Hub, Report,
     hub::HostReport,
     link::{Link, LinkError, Upstream},
 };
+
+use serval_backoff::Backoff;
 
 /// Waits until the hub is opened, then follows `upstream` for ever.
 ///
@@ -32,7 +34,7 @@ pub async fn follow<A: Audience>(
     hub.shared.follows.store(true, Relaxed);
     hub.shared.opened.notified().await;
     let syncer = hello.syncer.name();
-    Follower { hub, upstream, syncer, failover: Failover::new(hello, backoff.0, Instant::now()) }.run().await
+    Follower { hub, upstream, syncer, failover: Failover::new(hello, backoff, Instant::now()) }.run().await
 }
 
 struct Follower<'u, A: Audience, U> {

@@ -13,7 +13,9 @@ use tokio::{
     time::{timeout, timeout_at},
 };
 
-use crate::{Stream, now, tunnel::Refused};
+use crate::now;
+
+use serval_net::{Stream, tunnel::Refused};
 
 const READ_SIZE: usize = 64 * 1024;
 /// Felix's own limit on a write.

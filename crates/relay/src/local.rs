@@ -22,7 +22,9 @@ use tokio::{
     time::sleep_until,
 };
 
-use crate::{Audience, Hub, HubHandle, Report, Stream, now};
+use crate::{Audience, Hub, HubHandle, Report, now};
+
+use serval_net::Stream;
 
 const WRITE_SIZE: usize = 64 * 1024;
 const READ_SIZE: usize = 4096;

@@ -92,16 +92,9 @@
 
 mod fallback;
 mod index;
-mod key;
-mod labels;
 pub mod limits;
 mod reading;
 mod rules;
-mod selector;
-pub mod value;
 
 pub use fallback::Fallback;
 pub use index::{Class, Counts, HostId, Hosts, Index, Part, Record, Run, Step};
-pub use key::{ADDED_TIERS, Key, Rank};
-pub use labels::Labels;
-pub use selector::{Selector, SelectorError};

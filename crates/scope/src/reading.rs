@@ -1,8 +1,12 @@
 //! What one key with its value means for scopes. This is the table of who needs what.
 
 use crate::{
-    Fallback, Key, Labels,
+    Fallback,
     rules::{Query, Rules, Target},
+};
+
+use serval_calico::{
+    Key, Labels,
     value::{self, Endpoint},
 };
 

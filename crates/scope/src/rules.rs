@@ -2,7 +2,9 @@
 
 use serde_json::{Map, Value};
 
-use crate::{Fallback, Selector, value};
+use crate::Fallback;
+
+use serval_calico::{Selector, value};
 
 /// Fields of a policy that neither say where it applies nor refer to a key, other than a tier, which every host gets.
 const PLAIN_POLICY_FIELDS: &[&str] = &[

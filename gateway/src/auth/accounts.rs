@@ -3,6 +3,7 @@
 use std::{
     collections::HashSet,
     convert::Infallible,
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
@@ -12,7 +13,7 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
-use serval_relay::Backoff;
+use serval_backoff::Backoff;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
@@ -71,11 +72,16 @@ impl Auth {
                 }
             };
             let Err::<Infallible, anyhow::Error>(error) = watching.await;
-            metrics.account_watch_up.set(0);
+            self.set_watching(false, metrics);
             let namespace = &self.hosts_namespace;
             warn!(namespace, error = format!("{error:#}"), "cannot watch service accounts; a revocation may be slow");
             sleep(backoff.pause(None)).await;
         }
+    }
+
+    fn set_watching(&self, is_watching: bool, metrics: &Metrics) {
+        self.is_watching_accounts.store(is_watching, Relaxed);
+        metrics.account_watch_up.set(is_watching.into());
     }
 
     /// Revokes what went while nothing was watching, and returns the version to watch from.
@@ -112,7 +118,7 @@ impl Auth {
             format!("watch=true&allowWatchBookmarks=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={from}");
         let ((mut body, _reservation), mut unread) =
             (self.get(api, &query, "PartialObjectMetadata").await?, Vec::new());
-        metrics.account_watch_up.set(1);
+        self.set_watching(true, metrics);
         while let Some(frame) = timeout(Duration::from_secs(WATCH_SECONDS) + REQUEST_TIMEOUT, body.frame()).await? {
             unread.extend(frame?.into_data().unwrap_or_default());
             ensure!(unread.len() <= MAX_BYTES, "an event is over {MAX_BYTES} bytes");

@@ -12,7 +12,11 @@ mod review;
 mod static_tokens;
 mod token;
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use cache::Verdicts;
@@ -55,6 +59,8 @@ pub struct Auth {
     outage_grace: Duration,
     hosts_namespace: String,
     grants: Grants,
+    /// Whether the deletion of a host's account would show at once.
+    is_watching_accounts: AtomicBool,
 }
 
 impl Auth {
@@ -83,6 +89,7 @@ impl Auth {
             outage_grace: settings.outage_grace,
             hosts_namespace: settings.hosts_namespace,
             grants: Grants::new(Remembered::new(settings.outage_grace, budget.credentials().min(MAX_REMEMBERED))),
+            is_watching_accounts: false.into(),
         })
     }
 
@@ -92,7 +99,7 @@ impl Auth {
         tokio::select! {
             never = self.follow_token_file() => never,
             never = self.review_again(&api) => never,
-            never = self.renew_remembered(&metrics) => never,
+            never = self.renew_remembered() => never,
             never = self.watch_accounts(&api, &metrics) => never,
         }
     }

@@ -1,6 +1,6 @@
 //! Lets a known host back into the tunnel while the API server cannot be asked about it.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tokio::time::sleep;
 
@@ -10,7 +10,7 @@ use super::{
     identity::{Caller, Right},
     token::digest,
 };
-use crate::{backend::Backend, metrics::Metrics};
+use crate::backend::Backend;
 
 /// The longest time between two renewals, and so the most by which a grace can fall short.
 const RENEWAL: Duration = Duration::from_secs(30);
@@ -51,10 +51,10 @@ impl Auth {
 
     /// A tunnel can stay open for hours between reviews. Its credential counts as good for as long as the watch on
     /// the accounts would have shown a deletion.
-    pub(super) async fn renew_remembered(&self, metrics: &Metrics) -> Infallible {
+    pub(super) async fn renew_remembered(&self) -> Infallible {
         loop {
             sleep((self.outage_grace / 4).clamp(Duration::from_secs(1), RENEWAL)).await;
-            self.grants.renew(metrics.account_watch_up.get() == 1);
+            self.grants.renew(self.is_watching_accounts.load(Relaxed));
         }
     }
 }

@@ -25,7 +25,7 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
 use serval_files::Live;
-use serval_relay::{Stream, dial};
+use serval_net::{Stream, dial};
 use socket2::SockRef;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 

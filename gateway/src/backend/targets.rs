@@ -7,7 +7,7 @@ use http::{HeaderValue, Uri};
 use rustls::{ClientConfig, pki_types::ServerName};
 use serval_files::{Files, Live};
 use serval_kubeconfig::Access;
-use serval_relay::Proxy;
+use serval_net::Proxy;
 use serval_tls::{Bundle, KeyPair, Verifier};
 
 use crate::{

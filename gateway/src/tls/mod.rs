@@ -79,7 +79,7 @@ fn live(name: &'static str, [cert, key]: Paths, clients: Clients, metrics: Arc<M
             }
             Clients::Anyone(tickets) => {
                 let mut config = serval_tls::server_config(&keys, None);
-                config.alpn_protocols = [serval_relay::tunnel::ALPN, HTTP2, HTTP1].map(<[u8]>::to_vec).into();
+                config.alpn_protocols = [serval_net::tunnel::ALPN, HTTP2, HTTP1].map(<[u8]>::to_vec).into();
                 // Every handshake, resumed or not, gives the ticket for the next.
                 (config.ticketer, config.send_tls13_tickets) = (tickets.clone(), 1);
                 config

@@ -10,7 +10,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::Value;
 use serval_files::Files;
 use serval_kubeconfig::Access;
-use serval_relay::{Proxy, dial};
+use serval_net::{Proxy, dial};
 use tokio::{runtime::Runtime, task::JoinHandle};
 
 const KEEPALIVE: Duration = Duration::from_secs(30);

@@ -7,13 +7,15 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use serval_backoff::Backoff;
+use serval_net::tunnel::Refused;
 use serval_protocol::{
     client::{ClientSession, MaskSource},
     health::Faults,
     message::ClientHello,
     websocket::Transport,
 };
-use serval_relay::{Backoff, now, tunnel::Refused};
+use serval_relay::now;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     sync::{Notify, SemaphorePermit},

@@ -9,8 +9,8 @@ use anyhow::{Context, Result};
 use http::{HeaderValue, Uri};
 use rand::seq::IndexedRandom;
 use rustls::{ClientConfig, client::Resumption, pki_types::ServerName};
+use serval_net::{Proxy, Stream, dial, tunnel};
 use serval_protocol::websocket::Transport;
-use serval_relay::{Proxy, Stream, dial, tunnel};
 use serval_tls::{Bundle, Verifier};
 use tokio_util::io::{InspectReader, InspectWriter};
 

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result};
 use serde_json::json;
 use serval_cli::Exit;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_explain::{Answer, Connection, HostFacts, PolicyName, Question};
 use serval_fleet::storage;
 use serval_k8s::{

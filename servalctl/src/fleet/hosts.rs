@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anyhow::{Result, bail, ensure};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_explain::PolicyHosts;
 use serval_fleet::{account, replicas};
 use serval_k8s::api::Api;

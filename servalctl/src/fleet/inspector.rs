@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_fleet::replicas::{self, Replica, Survey, Viewer};
 use serval_k8s::api::{Api, Failure};
 

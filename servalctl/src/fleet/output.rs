@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use anyhow::Result;
 use serde::Serialize;
 use serde_json::Value;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_fleet::{
     endpoint_edits::{is_automatic, is_setting},
     endpoints::Endpoint,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_fleet::{account::Role, discarded::Discarded, endpoints, replicas};
 use serval_k8s::{
     api::Api,

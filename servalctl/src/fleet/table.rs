@@ -1,7 +1,7 @@
 //! Output that holds text from hosts, none of which may reach a terminal as a command.
 
 pub use serval_cli::ascii_json as json;
-use serval_enrollment::printable;
+use serval_cli::printable;
 
 /// One long name must not push every other row's columns off the screen.
 const MAX_PADDING: usize = 64;

@@ -6,8 +6,9 @@ use std::{
     time::Instant,
 };
 
+use serval_beacon::BEACON_INTERVAL;
 use serval_loadtest::cluster::ADMIN_TOKEN;
-use serval_protocol::limits::{BEACON_INTERVAL, BEACON_OVERDUE};
+use serval_protocol::limits::BEACON_OVERDUE;
 use serval_tests::{
     agent::Agent,
     cluster::write_kubeconfig,

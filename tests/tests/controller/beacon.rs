@@ -1,7 +1,7 @@
 //! The label by which gateways and agents date a view.
 
 use serde_json::{Value, json};
-use serval_protocol::freshness::Beacon;
+use serval_beacon::Beacon;
 use serval_tests::process::eventually;
 
 use crate::world::World;

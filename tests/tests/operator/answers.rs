@@ -155,7 +155,7 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     assert_has(&allowed, "Warning: db-1 is not enforcing its policy: AddressMissing.");
     assert_has(&explain("--from 198.51.100.2 --to off --port 80", 3), "Warning: off is not connected");
     assert_has(&explain("--from web-1 --to db-1 --port 80 --staged", 0), "policy db (staged), rule 1");
-    let (_, sample) = include_str!("../../../docs/policy.md").split_once("$ servalctl explain ").unwrap();
+    let (_, sample) = include_str!("../../../docs/guide/policy.md").split_once("$ servalctl explain ").unwrap();
     let mut sample = sample.lines().take_while(|line| *line != "```");
     let denied = explain(sample.next().unwrap(), 3);
     sample.for_each(|line| assert_has(&denied, line));

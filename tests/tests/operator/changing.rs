@@ -4,8 +4,8 @@ use std::{fs, net::SocketAddr, process::Command};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
+use serval_beacon::Beacon;
 use serval_enrollment::Directions;
-use serval_protocol::freshness::Beacon;
 use serval_tests::{
     installed::{
         calico,

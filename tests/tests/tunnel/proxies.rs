@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use fastrand::Rng;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
-use serval_relay::Proxy;
+use serval_net::Proxy;
 use serval_tests::{
     agent::Agent,
     cluster::write_kubeconfig,

@@ -30,7 +30,7 @@ fn policy_arrives(mut gateway: Gateway, as_agent: impl Fn(Command) -> Command) {
     client.converge(&[READY, ALLOW]);
     write(&link, &[DENY]);
     client.converge(&[READY, ALLOW, DENY]);
-    let key = str::from_utf8(serval_protocol::freshness::Beacon::KEY).unwrap();
+    let key = str::from_utf8(serval_beacon::Beacon::KEY).unwrap();
     let beacon = (key, r#"{"pcsa.serval/beacon":"130-100"}"#);
     link.send_at("/12", &[beacon]);
     client.converge(&[READY, ALLOW, DENY, beacon]);

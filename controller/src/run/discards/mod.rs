@@ -146,10 +146,7 @@ impl Search<'_> {
         }
         let answer = self.ask_in_turn(replicas).await;
         if let Some(error) = answer.as_ref().err().filter(|_| !self.is_failing) {
-            warn!(
-                "cannot find out which objects Typha discards: {}",
-                serval_enrollment::printable(&format!("{error:#}"))
-            );
+            warn!("cannot find out which objects Typha discards: {}", serval_cli::printable(&format!("{error:#}")));
         }
         self.is_failing = answer.is_err();
         answer.ok()

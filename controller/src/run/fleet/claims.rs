@@ -11,7 +11,8 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serde_json::json;
-use serval_enrollment::{Claim, Contents, Reason, Refusal, Sealer, Verdict, printable};
+use serval_cli::printable;
+use serval_enrollment::{Claim, Contents, Reason, Refusal, Sealer, Verdict};
 use serval_fleet::{
     account::{Account, Credentials},
     endpoints::Endpoint,

@@ -3,23 +3,22 @@
 //! The caller owns the connections, the clock and the randomness. It tells a [`Failover`] what became of each
 //! connection, and is told how long to pause and whether to run a [`Search`].
 
-mod backoff;
 mod opening;
 mod search;
 
 use std::time::{Duration, Instant};
 
-pub use backoff::Backoff;
 pub use opening::Opening;
 pub use search::{Search, Verdict};
+use serval_backoff::Backoff;
 
 use crate::{
     client::{ClientError, ClientSession},
     feed::Publisher,
-    freshness::Beacon,
     limits::STABLE_AFTER,
     message::{ClientHello, SyncStatus},
 };
+use serval_beacon::Beacon;
 
 /// Each refusal of an older view can cost a snapshot, and they may go on for ever. The ceiling leaves time to follow a
 /// restore within 90 s.
@@ -128,14 +127,14 @@ impl Failover {
         }
     }
 
-    /// There is no connection any more. Returns the pause before the next dial; `random` is for [`Backoff::pause`].
+    /// There is no connection any more. Returns the pause before the next dial; `random` is for [`Backoff::pause_by`].
     pub fn lost(&mut self, loss: Loss, publisher: &mut Publisher, now: Instant, random: u32) -> Duration {
         // An unfinished resync is of no more use.
         publisher.begin_resync();
         if self.synced.take().is_some_and(|since| loss == Loss::Moved || since + STABLE_AFTER <= now) {
             self.backoff.reset();
         }
-        let pause = self.backoff.pause(loss.retry_after(), random);
-        if loss == Loss::OlderView { pause.max(self.after_older_views.pause(None, random)) } else { pause }
+        let pause = self.backoff.pause_by(loss.retry_after(), random);
+        if loss == Loss::OlderView { pause.max(self.after_older_views.pause_by(None, random)) } else { pause }
     }
 }

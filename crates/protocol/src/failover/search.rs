@@ -4,13 +4,14 @@
 
 use std::time::{Duration, Instant};
 
-use super::{backoff::Backoff, opening::Opening};
+use super::opening::Opening;
 use crate::{
     client::{ClientSession, Sink},
     feed::{Frozen, Offer, Publisher, Rejection},
-    freshness::Beacon,
     message::{SyncStatus, Update},
 };
+use serval_backoff::Backoff;
+use serval_beacon::Beacon;
 
 /// The caller pauses, dials, and reads with this as the sink until there is a [`Verdict`]. It repeats that until a
 /// server is fresh, and then calls [`Self::hand_over`].
@@ -52,13 +53,13 @@ impl Search {
         Self { probe: Some(Probe { held, overdue, offer: Offer::default(), is_later: None }), ..self }
     }
 
-    /// How long to wait before the next dial, the first one too. The arguments are those of [`Backoff::pause`].
+    /// How long to wait before the next dial, the first one too. The arguments are those of [`Backoff::pause_by`].
     pub fn pause(&mut self, asked: Option<Duration>, random: u32) -> Duration {
         if let Some(probe) = &mut self.probe {
             probe.offer = Offer::default();
             probe.is_later = None;
         }
-        self.backoff.pause(asked, random)
+        self.backoff.pause_by(asked, random)
     }
 
     pub fn opening(&self) -> &Opening {

@@ -15,11 +15,11 @@ use crate::{
     chunks::{Compressor, MIN_FOR_ZSTD},
     content::{Digest, EntryId},
     freshness::Revisions,
-    keys::KeyFormat,
     limits::TARGET_MESSAGE,
     message::{self, Compression, Message},
     websocket::{self, Transport},
 };
+use serval_calico::KeyFormat;
 
 /// A point in a feed's history. No difference leads from one epoch into another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -6,15 +6,15 @@
 use std::{borrow::Cow, sync::Arc};
 
 use imbl::OrdMap;
-use serval_scope::Key;
+use serval_calico::Key;
 
 use super::Store;
 use crate::{
     Entry,
-    keys::KeyFormat,
     limits::MAX_DISCARDS_NOTED,
     message::{Update, UpdateType},
 };
+use serval_calico::KeyFormat;
 
 /// A clone shares its memory.
 #[derive(Debug, Clone, Default)]

@@ -15,11 +15,13 @@ use super::{
 use crate::{
     Entry, Now,
     content::{Digest, EntryId, Summary},
-    freshness::{Beacon, Evidence, History, Resync, Revisions},
-    keys::{self, KeyFormat},
+    freshness::{Evidence, History, Resync, Revisions},
     limits::{BEACON_OVERDUE, MAX_SKETCH_SYMBOLS, MAX_STORE_BYTES, STORE_BYTES_PER_SYMBOL},
     message::{Compression, Held, Update, UpdateType},
 };
+use serval_beacon::Beacon;
+use serval_calico::KeyFormat;
+use serval_calico::key;
 
 /// Why what an upstream sent is not taken. The store stays as it was, and the connection must end.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -248,7 +250,7 @@ impl Publisher {
         let head = Head {
             position,
             key_format,
-            has_ready_key: self.store.get(keys::READY).is_some(),
+            has_ready_key: self.store.get(key::READY).is_some(),
             horizon: self.store.horizon(),
             digest: self.summary()?.digest(),
             revisions: self.history.evidence.revisions,

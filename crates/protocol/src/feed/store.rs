@@ -3,16 +3,16 @@
 use std::{borrow::Borrow, cmp::Ordering, collections::BTreeMap, ops::Bound};
 
 use imbl::{OrdSet, Vector};
-use serval_scope::{Key, Rank};
+use serval_calico::{Key, Rank};
 
 use super::Discards;
 use crate::{
     Entry,
     content::Summary,
-    keys::KeyFormat,
     limits::MAX_TOMBSTONE_BYTES,
     message::{Update, UpdateType},
 };
+use serval_calico::KeyFormat;
 
 pub(super) type Change = (Entry, UpdateType);
 

@@ -1,7 +1,8 @@
 //! What is known of a view's age without its content. It is small enough to send and to store.
 
-use super::Beacon;
-use crate::{keys::KeyFormat, message::Update};
+use crate::message::Update;
+use serval_beacon::Beacon;
+use serval_calico::KeyFormat;
 
 /// The highest revisions that a view has seen, those of deleted keys included. Zero stands for none.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{
-    Beacon, Evidence, Revisions,
+    Evidence, Revisions,
     deletions::Deletions,
     signs::{self, Comparison, Sign},
 };
@@ -14,10 +14,11 @@ use crate::{
     Entry,
     content::{Digest, Summary},
     feed::{Rejection, Store},
-    keys,
     limits::{BEACON_LEAD, BEACON_SETTLES, LARGE_DELETION_PARTS, OLDER_VIEW_WAIT},
     message::Update,
 };
+use serval_beacon::Beacon;
+use serval_calico::key;
 
 /// Why an offered view was taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -73,7 +74,7 @@ pub(crate) struct History {
 impl Evidence {
     pub(crate) fn of(store: &Store, revisions: Revisions) -> Self {
         let beacon = store.get(Beacon::KEY).and_then(|labels| Beacon::in_labels(labels.value()));
-        Self { beacon, revisions, before_run: 0, has_ready_key: store.get(keys::READY).is_some() }
+        Self { beacon, revisions, before_run: 0, has_ready_key: store.get(key::READY).is_some() }
     }
 
     fn is_of_another_run(self, beacon: Option<Beacon>) -> bool {
@@ -91,7 +92,7 @@ impl History {
         self.check_trailing(updates, store)?;
         for update in updates {
             self.evidence.revisions.note(update);
-            if update.key == keys::READY {
+            if update.key == key::READY {
                 self.evidence.has_ready_key = !update.value.is_empty();
             } else if update.value.is_empty()
                 && let Some(deleted) = store.get(update.key)

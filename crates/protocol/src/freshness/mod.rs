@@ -1,13 +1,11 @@
 //! Evidence, carried in the content, of how new a view is. `docs/protocol.md` gives the rules that order two views.
 
-mod beacon;
 mod deletions;
 mod evidence;
 mod history;
 mod relevance;
 mod signs;
 
-pub use beacon::Beacon;
 pub use evidence::{Evidence, Revisions};
 pub(crate) use history::History;
 pub use history::{Grounds, Resync};

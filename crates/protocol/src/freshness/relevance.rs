@@ -1,6 +1,8 @@
 //! Tells a key that was written or deleted from one that only entered or left a host's scope.
 
-use serval_scope::{HostId, Index, Key, Rank};
+use serval_scope::{HostId, Index};
+
+use serval_calico::{Key, Rank};
 
 use crate::{Entry, feed::Store};
 

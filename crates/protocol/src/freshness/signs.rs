@@ -1,13 +1,14 @@
 //! What revisions say against a view that an upstream offers.
 
-use super::{Beacon, Evidence, Revisions, deletions::Deletions, relevance::Relevance};
+use super::{Evidence, Revisions, deletions::Deletions, relevance::Relevance};
 use crate::{
     Entry,
     feed::{Rejection, Store},
-    keys::KeyFormat,
     message::{Update, UpdateType},
     text::text,
 };
+use serval_beacon::Beacon;
+use serval_calico::KeyFormat;
 
 /// Each names the key that shows it.
 #[derive(Debug)]

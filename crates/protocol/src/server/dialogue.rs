@@ -13,11 +13,12 @@ use super::{
     timers::Timers,
 };
 use crate::{
-    Now, WireError, keys,
+    Now, WireError,
     limits::{EARLY_PING_PARTS, REFUSAL_HOLD, RESTART_HOLD, STALE_AFTER},
     message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, Timestamp, Update, UpdateType},
     websocket::{self, Transport},
 };
+use serval_calico::key;
 
 /// All of a session but its decoders, so that it can act on a message that borrows from them.
 #[derive(Debug)]
@@ -274,7 +275,7 @@ impl Dialogue {
     pub(super) fn tell_to_exit(&mut self, reason: Close, now: Now) {
         let has_ready_key = self.reader.as_ref().is_some_and(|reader| reader.has_ready_key);
         let kind = if has_ready_key { UpdateType::Updated } else { UpdateType::New };
-        self.send(&Message::Updates(vec![Update { key: keys::READY, value: b"false", kind, ..Update::default() }]));
+        self.send(&Message::Updates(vec![Update { key: key::READY, value: b"false", kind, ..Update::default() }]));
         (self.phase, self.expires) = (Phase::AwaitExit(reason), now.instant + RESTART_HOLD);
     }
 

@@ -21,11 +21,11 @@ use crate::{
         scoped::{Ask, Holding},
     },
     freshness::Revisions,
-    keys::KeyFormat,
     limits::STALE_AFTER,
     message::{ClientHello, Compression, Message, SyncerType},
     websocket::Transport,
 };
+use serval_calico::KeyFormat;
 
 /// How long a client waits before it asks a busy or stale feed again.
 const RETRY: Duration = Duration::from_secs(1);

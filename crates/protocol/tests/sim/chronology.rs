@@ -7,12 +7,14 @@ use std::{
 };
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
+use serval_beacon::Beacon;
+use serval_beacon::{BEACON_INTERVAL, SECOND_BEACON_AFTER};
 use serval_protocol::{
     Entry, Now,
     content::Digest,
     failover::Loss,
-    freshness::{Beacon, Evidence, Grounds},
-    limits::{BEACON_INTERVAL, OLDER_VIEW_WAIT, SECOND_BEACON_AFTER},
+    freshness::{Evidence, Grounds},
+    limits::OLDER_VIEW_WAIT,
     message::ClientHello,
     websocket::Transport::Raw,
 };

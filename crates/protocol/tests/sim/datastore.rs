@@ -5,10 +5,10 @@ use std::{
     time::{Duration, UNIX_EPOCH},
 };
 
+use serval_beacon::Beacon;
 use serval_protocol::{
     Now,
     feed::{Publisher, Rejection},
-    freshness::Beacon,
     message::{Update, string_revision},
 };
 

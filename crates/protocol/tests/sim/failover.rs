@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use serval_backoff::Backoff;
 use serval_protocol::{
-    failover::{Backoff, Failover, Loss, Verdict},
+    failover::{Failover, Loss, Verdict},
     limits::{STABLE_AFTER, STALE_AFTER},
     message::ClientHello,
     websocket::Transport::{Raw, WebSocket},
@@ -58,7 +59,7 @@ impl Host {
 
 #[test]
 fn a_pause_is_from_a_quarter_to_all_of_the_step_and_never_shorter_than_asked() {
-    let pause = |asked, random| Backoff::new(4 * SECOND, 8 * SECOND).pause(asked, random).as_secs();
+    let pause = |asked, random| Backoff::new(4 * SECOND, 8 * SECOND).pause_by(asked, random).as_secs();
     assert_eq!([pause(None, 0), pause(None, LONGEST)], [1, 4]);
     assert_eq!([pause(Some(20 * SECOND), 0), pause(Some(20 * SECOND), LONGEST)], [20, 30]);
     assert_eq!(pause(Some(SECOND), LONGEST), 4);

@@ -5,10 +5,10 @@
 use std::time::{Duration, Instant};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
+use serval_calico::KeyFormat;
 use serval_protocol::{
     failover::Loss,
     feed::Publisher,
-    keys::KeyFormat,
     limits::OLDER_VIEW_WAIT,
     message::{Update, string_revision},
     server::Close,

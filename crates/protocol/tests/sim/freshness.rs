@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use serval_beacon::BEACON_INTERVAL;
+use serval_beacon::Beacon;
 use serval_protocol::{
     feed::Rejection,
-    freshness::{Beacon, Evidence, Grounds},
-    limits::{BEACON_INTERVAL, BEACON_OVERDUE, OLDER_VIEW_WAIT},
+    freshness::{Evidence, Grounds},
+    limits::{BEACON_OVERDUE, OLDER_VIEW_WAIT},
     websocket::Transport::WebSocket,
 };
 

@@ -1,9 +1,9 @@
 //! Guarantee 6: a change of policy-key format never reaches Felix as a difference.
 
+use serval_calico::KeyFormat;
 use serval_protocol::{
     client::ClientError,
     feed::Publisher,
-    keys::KeyFormat,
     message::{ClientHello, UpdateType},
     server::Close,
     websocket::Transport::{Raw, WebSocket},

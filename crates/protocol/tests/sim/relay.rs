@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
+use serval_backoff::Backoff;
 use serval_protocol::{
     Now,
     client::{ClientSession, Sink},
-    failover::{Backoff, Failover, Loss, Opening, Search, Verdict},
+    failover::{Failover, Loss, Opening, Search, Verdict},
     feed::Publisher,
     message::{ClientHello, SyncStatus, SyncerType},
     server::Close,

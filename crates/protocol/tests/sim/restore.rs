@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use serval_calico::KeyFormat;
 use serval_protocol::{
     feed::Publisher,
-    keys::KeyFormat,
     limits::STALE_AFTER,
     websocket::Transport::{Raw, WebSocket},
 };

@@ -5,16 +5,11 @@
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
+use serval_beacon::BEACON_INTERVAL;
+use serval_beacon::Beacon;
 use serval_protocol::{
-    Now,
-    client::ClientError,
-    failover::Loss,
-    feed::Publisher,
-    freshness::Beacon,
-    limits::{BEACON_INTERVAL, LINGER_INTERVAL},
-    message::ClientHello,
-    server::Close,
-    websocket::Transport::Raw,
+    Now, client::ClientError, failover::Loss, feed::Publisher, limits::LINGER_INTERVAL, message::ClientHello,
+    server::Close, websocket::Transport::Raw,
 };
 use serval_scope::Index;
 

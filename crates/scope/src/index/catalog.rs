@@ -11,7 +11,8 @@ use super::{
     GroupId, ItemId, Record,
     terms::{Fact, Postings, Term, Terms},
 };
-use crate::{Fallback, Labels, Rank, reading::Content};
+use crate::{Fallback, reading::Content};
+use serval_calico::{Labels, Rank};
 
 pub(super) type ProfileId = u32;
 /// Sorted.

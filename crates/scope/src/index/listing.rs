@@ -4,7 +4,8 @@ use hashbrown::HashSet;
 use roaring::RoaringBitmap;
 
 use super::{EVERY_HOST, GroupId, HostId, Index, ItemId, Record, groups::Kind, union};
-use crate::{Fallback, Rank};
+use crate::Fallback;
+use serval_calico::Rank;
 
 /// A part of a scope. No key is in two parts, so their digests add up to that of the scope.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -123,7 +123,7 @@ impl<R: Record> Index<R> {
     }
 
     /// Takes updates whose order means nothing, such as a first snapshot or the difference after a reconnect, as one
-    /// change. The keys that changed go out in the order of [`Rank::position`](crate::Rank::position).
+    /// change. The keys that changed go out in the order of [`Rank::position`](serval_calico::Rank::position).
     #[must_use = "the hosts have not been sent these runs"]
     pub fn apply_difference(&mut self, records: impl IntoIterator<Item = R>) -> Vec<Run<R>> {
         join_neighbours(self.update(records))

@@ -11,10 +11,10 @@ use super::{
     groups::{Kind, Search},
 };
 use crate::{
-    Selector,
     limits::{MAX_WORK_PER_POLICY, MIN_ENDPOINTS_CHARGED},
     rules::Query,
 };
+use serval_calico::Selector;
 
 /// Recording a match takes about as long as this many tests.
 const WORK_PER_MATCH: u64 = 3;

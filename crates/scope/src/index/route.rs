@@ -4,7 +4,7 @@ use hashbrown::HashMap;
 use roaring::RoaringBitmap;
 
 use super::{EVERY_HOST, GroupId, Hosts, Index, ItemId, Record, Run, Step, union};
-use crate::Rank;
+use serval_calico::Rank;
 
 /// The owner of a key gets it by other rules than the hosts around it, and so needs a copy of that key's run without
 /// it. Such runs hold the keys of at most this many owners. More would make the copies longer, and fewer would make

@@ -10,9 +10,9 @@ use super::{
     catalog::{Catalog, Facts},
     terms::{Fact, Postings, Term},
 };
-use crate::{
+use crate::rules::{Query, Target};
+use serval_calico::{
     Selector,
-    rules::{Query, Target},
     selector::{Node, Test},
 };
 

@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use hashbrown::{DefaultHashBuilder, HashMap, hash_map::Entry};
 use roaring::RoaringBitmap;
 
-use crate::Labels;
+use serval_calico::Labels;
 
 /// Something that can be true of a key.
 #[derive(Debug, Clone, Copy, Hash)]

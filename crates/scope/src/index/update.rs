@@ -6,10 +6,10 @@ use roaring::RoaringBitmap;
 
 use super::{Index, ItemId, Record, Run, catalog::Facts};
 use crate::{
-    Key,
     reading::{self, Reading},
     rules::Rules,
 };
+use serval_calico::Key;
 
 /// What is left to do once all records of a change are in the catalog.
 #[derive(Default)]

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use serde_json::json;
-use serval_enrollment::{JoinString, Trust, printable};
+use serval_cli::printable;
+use serval_enrollment::{JoinString, Trust};
 use serval_k8s::{
     api::{Api, Verb},
     kinds::{self, Key},

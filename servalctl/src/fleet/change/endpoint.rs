@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
-use serval_enrollment::{Directions, printable};
+use serval_cli::printable;
+use serval_enrollment::Directions;
 use serval_k8s::api::Api;
 use serval_plan::address::Address;
 

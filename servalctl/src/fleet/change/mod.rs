@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
-use serval_enrollment::{Directions, printable};
+use serval_cli::printable;
+use serval_enrollment::Directions;
 use serval_k8s::{
     api::Api,
     kinds,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_fleet::{
     endpoint_patch,
     endpoints::{self, Endpoint},

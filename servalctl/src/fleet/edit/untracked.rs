@@ -3,9 +3,9 @@
 use anyhow::Result;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
+use serval_calico::Selector;
 use serval_fleet::{endpoints::Endpoint, storage};
 use serval_k8s::{api::Api, kinds};
-use serval_scope::Selector;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]

@@ -5,7 +5,8 @@ use std::io::Write;
 use anyhow::{Context, Error, Result, bail};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
-use serval_enrollment::{JoinString, printable};
+use serval_cli::printable;
+use serval_enrollment::JoinString;
 
 use super::{endpoint::Step, identity::Credential};
 use crate::fleet::{

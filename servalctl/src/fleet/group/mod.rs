@@ -6,7 +6,7 @@ mod string;
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_fleet::group::{BAD_NAME, HostGroup, Spec};
 use serval_k8s::{
     api::{Api, Failure, Verb},

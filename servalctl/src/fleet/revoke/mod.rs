@@ -8,7 +8,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::json;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_fleet::{
     account::{self, Account, Role},
     endpoints,

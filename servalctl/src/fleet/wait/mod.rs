@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
 use serde_json::json;
-use serval_enrollment::printable;
+use serval_cli::printable;
 use serval_k8s::api::Api;
 use tokio::time::{Instant, sleep, timeout_at};
 

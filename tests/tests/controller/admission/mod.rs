@@ -7,7 +7,7 @@ use std::net::TcpStream;
 use cases::Cases;
 use http::Method;
 use serde_json::{Value, json};
-use serval_scope::Selector;
+use serval_calico::Selector;
 use serval_tests::{
     host::{Host, felix},
     process::{Process, eventually, free_port, wait_for},

@@ -2,7 +2,9 @@
 
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Instant};
 
-use serval_scope::{Class, Counts, Fallback, HostId, Index, Key, Part, Rank, Step};
+use serval_scope::{Class, Counts, Fallback, HostId, Index, Part, Step};
+
+use serval_calico::{Key, Rank};
 
 use super::{
     chunks::{Chunk, Chunks, Numbered},
@@ -11,10 +13,11 @@ use super::{
 };
 use crate::{
     feed::{Answer, Ceilings, Changes, Delivery, Head, Position, ledger::Ledger, pinned::Pinned, store::Change},
-    freshness::{Beacon, Revisions},
+    freshness::Revisions,
     limits::{FIRST_SKETCH_SYMBOLS, MAX_SKETCH_SYMBOLS, MERGED_LEASE, SCOPE_KEYS_PER_SYMBOL},
     message::{Compression, UpdateType},
 };
+use serval_beacon::Beacon;
 
 /// A part of a scope, by [`Rank`].
 type Ranked = [Vec<Arc<Chunk>>; 4];

@@ -9,7 +9,8 @@ use super::{
     plain::{Plain, RULES},
     world::{ALWAYS, Entry, HOSTS, Keys, Kind, Name, World},
 };
-use crate::{Fallback, HostId, Index, Key, Part, Run, Step};
+use crate::{Fallback, HostId, Index, Part, Run, Step};
+use serval_calico::Key;
 
 /// `SERVAL_SCOPE_SEEDS=1000` makes a longer run.
 fn seeds() -> std::ops::Range<u64> {

@@ -33,7 +33,7 @@ impl Labels {
     }
 
     /// The labels come from one value, whose limit keeps every offset within 32 bits.
-    pub(crate) fn new(labels: &BTreeMap<String, String>) -> Self {
+    pub fn new(labels: &BTreeMap<String, String>) -> Self {
         let mut text = String::with_capacity(labels.iter().map(|(name, value)| name.len() + value.len()).sum());
         let append = |(name, value): (&String, &String)| {
             let start = text.len();

@@ -14,10 +14,10 @@ pub use parse::SelectorError;
 
 /// A parsed selector. Two that differ only in spelling, such as in blanks or quotes, are equal.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Selector(pub(crate) Node);
+pub struct Selector(pub Node);
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Node {
+pub enum Node {
     All,
     /// True if the label is there and passes the test.
     Label(Box<str>, Test),
@@ -27,7 +27,7 @@ pub(crate) enum Node {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Test {
+pub enum Test {
     Present,
     /// Sorted, with no value twice.
     In(Box<[Box<str>]>),
@@ -50,11 +50,11 @@ impl Selector {
     }
 
     /// Selects what `self` does and `other` does not.
-    pub(crate) fn without(self, other: Self) -> Self {
+    pub fn without(self, other: Self) -> Self {
         Self(Node::And([self.0, Node::Not(other.0.into())].into()))
     }
 
-    pub(crate) fn tests(&self) -> u64 {
+    pub fn tests(&self) -> u64 {
         self.0.tests()
     }
 }

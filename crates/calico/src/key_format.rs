@@ -1,10 +1,6 @@
-//! The little that a relay must know about Calico's keys. What a host needs is the business of [`serval_scope`].
+//! The two spellings of policies' keys.
 
-/// Felix exits, with its rules in place, when this key's value becomes `false`.
-pub const READY: &[u8] = b"/calico/v1/Ready";
-
-/// Endpoints and each host's own settings live under this prefix.
-pub const HOST_PREFIX: &[u8] = b"/calico/v1/host/";
+use crate::key::ADDED_TIERS;
 
 /// How a Typha spells policy keys. Its hello does not say.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,7 +19,7 @@ impl KeyFormat {
             b"profile" => None,
             b"tier" => {
                 let tier = parts.next()?;
-                let is_added = serval_scope::ADDED_TIERS.iter().any(|added| added.as_bytes() == tier);
+                let is_added = ADDED_TIERS.iter().any(|added| added.as_bytes() == tier);
                 (parts.next()? == b"policy" && !is_added).then_some(Self::Legacy)
             }
             _ => Some(Self::Modern),

@@ -5,10 +5,16 @@ use std::{io, sync::Arc, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use rand::seq::SliceRandom;
 use rustls::{ClientConfig, pki_types::ServerName};
-use tokio::net::{TcpStream, lookup_host};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, lookup_host},
+};
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use crate::Stream;
+/// A connection of any kind.
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin + Send> Stream for S {}
 
 /// The deadline of each stage: resolving, connecting to one address, the handshake, the upgrade.
 pub const STAGE_TIMEOUT: Duration = Duration::from_secs(10);

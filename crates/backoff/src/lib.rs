@@ -1,25 +1,37 @@
 //! Pauses between attempts.
 
+#![forbid(unsafe_code)]
+
 use std::time::Duration;
 
-use serval_protocol::failover;
-
-/// The protocol's [`failover::Backoff`], with this thread's random numbers.
+/// Doubles up to a ceiling. Each pause is random, so hosts that failed together do not retry together.
 #[derive(Debug, Clone)]
-pub struct Backoff(pub(crate) failover::Backoff);
+pub struct Backoff {
+    first: Duration,
+    ceiling: Duration,
+    next: Duration,
+}
 
 impl Backoff {
     pub const fn new(first: Duration, ceiling: Duration) -> Self {
-        Self(failover::Backoff::new(first, ceiling))
+        Self { first, ceiling, next: first }
     }
 
     pub fn reset(&mut self) {
-        self.0.reset();
+        self.next = self.first;
     }
 
     /// The next pause, which is never shorter than what the server `asked` for.
     pub fn pause(&mut self, asked: Option<Duration>) -> Duration {
-        self.0.pause(asked, rand::random())
+        self.pause_by(asked, rand::random())
+    }
+
+    /// As [`Self::pause`], for a caller that draws `random` itself: anew for each pause, and from all of its range.
+    pub fn pause_by(&mut self, asked: Option<Duration>, random: u32) -> Duration {
+        let fraction = f64::from(random) / f64::from(u32::MAX);
+        let own = self.next.mul_f64(0.25 + 0.75 * fraction);
+        self.next = (self.next * 2).min(self.ceiling);
+        asked.map_or(own, |asked| asked.mul_f64(1.0 + 0.5 * fraction).max(own))
     }
 }
 

@@ -1,6 +1,14 @@
 //! A label on one ServiceAccount that the controller keeps rewriting. Typha passes it on as a profile's label.
 
+#![forbid(unsafe_code)]
+
 use std::{fmt, time::Duration};
+
+/// The time between two beacons. Each is an update to every host and every node.
+pub const BEACON_INTERVAL: Duration = Duration::from_secs(30);
+
+/// The time between the first two beacons of a run. A restore is followed only from the second.
+pub const SECOND_BEACON_AFTER: Duration = Duration::from_secs(10);
 
 /// Both times are in seconds since 1970 by the writer's clock, except that they never fall.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -75,7 +75,7 @@ pub fn slice_service(value: &[u8]) -> Option<String> {
 }
 
 /// Whether a HostEndpoint has only fields that refer to no other key, besides those in [`Endpoint`].
-pub(crate) fn is_plain_host_endpoint(value: &[u8]) -> bool {
+pub fn is_plain_host_endpoint(value: &[u8]) -> bool {
     const KNOWN: [&str; 7] =
         ["name", "expected_ipv4_addrs", "expected_ipv6_addrs", "labels", "profile_ids", "ports", "qosControls"];
     object::<BTreeMap<String, IgnoredAny>>(value)
@@ -83,7 +83,7 @@ pub(crate) fn is_plain_host_endpoint(value: &[u8]) -> bool {
 }
 
 /// serde_json refuses to build more than 128 levels, and skips what it does not build without recursion.
-pub(crate) fn object<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
+pub fn object<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
     // serde would also fill a struct from a list.
     if value.len() > MAX_VALUE_BYTES || !value.trim_ascii_start().starts_with(b"{") {
         return None;

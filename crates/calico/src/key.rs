@@ -5,13 +5,18 @@ use std::borrow::Cow;
 const V1: &str = "/calico/v1/";
 const V3: &str = "/calico/resources/v3/projectcalico.org/";
 
+/// Felix exits, with its rules in place, when this key's value becomes `false`.
+pub const READY: &[u8] = b"/calico/v1/Ready";
+
+/// Endpoints and each host's own settings live under this prefix.
+pub const HOST_PREFIX: &[u8] = b"/calico/v1/host/";
+
 /// The first and the last tier, which an agent adds for its own host. No object of Kubernetes can have these names, and
 /// the second sorts after those of other tiers that have no order.
 pub const ADDED_TIERS: [&str; 2] = ["Serval", "zz_Serval"];
 
 /// The shape of a key. Names are unescaped, as Felix compares them.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Key<'a> {
     /// What every Felix needs: the ready flag, global settings, pools, tiers, the default BGP configuration, and the
     /// addresses from which a node tunnels. A host's own settings can turn tunnels on, which no gateway can see.
