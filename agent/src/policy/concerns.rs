@@ -17,7 +17,7 @@ pub struct Concerns {
 
 fn is_member(key: &[u8], host: &str) -> bool {
     let key = Key::parse(key);
-    key.rank(Some(host)) == Rank::Member || key == Key::Unneeded
+    key.rank(Some(host)) == Rank::Member || key.is_unneeded()
 }
 
 impl Concerns {

@@ -1,16 +1,15 @@
-//! Calico's model, as Felix's syncer carries it: keys, selectors, values and failsafes. No other crate spells them.
+//! Calico's model, without I/O: the keys and values of Felix's syncer, selectors, failsafes, and the choice of API group.
 
 #![forbid(unsafe_code)]
 
+pub mod api;
 pub mod failsafe;
 pub mod key;
-mod key_format;
 mod labels;
 pub mod limits;
 pub mod selector;
 pub mod value;
 
-pub use key::{ADDED_TIERS, Key, Rank};
-pub use key_format::KeyFormat;
+pub use key::{ADDED_TIERS, Key, KeyFormat, PolicyName, Rank};
 pub use labels::Labels;
 pub use selector::{Selector, SelectorError};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ipnet::IpNet;
 use serde::{
     Deserialize,
     de::{DeserializeOwned, IgnoredAny},
@@ -42,6 +43,34 @@ impl Endpoint {
             port_names: json.ports.into_iter().flatten().filter_map(|port| port.name).collect(),
         })
     }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Tier {
+    pub order: Option<f64>,
+    default_action: String,
+}
+
+impl Tier {
+    /// Whether its end passes on what no rule has decided, and does not drop it.
+    pub fn passes(&self) -> bool {
+        self.default_action == "Pass"
+    }
+}
+
+/// An IPPool. A mode is empty, `always` or `cross-subnet`.
+#[derive(Debug, Deserialize)]
+pub struct IpPool {
+    pub cidr: IpNet,
+    #[serde(default)]
+    pub masquerade: bool,
+    #[serde(default)]
+    pub disabled: bool,
+    #[serde(default)]
+    pub ipip_mode: String,
+    #[serde(default)]
+    pub vxlan_mode: String,
 }
 
 /// The labels that a profile hands down, from its resource. `None` if the value is unreadable.

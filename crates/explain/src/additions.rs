@@ -6,7 +6,7 @@
 //! The policies' keys are in the older format, which every Felix reads.
 
 use serde_json::{Map, Value, json};
-use serval_calico::{ADDED_TIERS, Key, Labels, value};
+use serval_calico::{ADDED_TIERS, Key, Labels, key, value};
 use serval_enrollment::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL};
 
 use crate::{cluster::parse, packet::Direction};
@@ -55,11 +55,11 @@ impl Additions {
     /// Each comes after those that it refers to. Felix writes `stamp`, a name and a value, into the kernel as a comment.
     pub fn entries(&self, stamp: Option<(&str, &str)>) -> Vec<(String, String)> {
         let [first, last] = ADDED_TIERS;
-        let tier = |name: &str, value: Value| (format!("/calico/v1/policy/tier/{name}/metadata"), value);
+        let tier = |name: &str, value: Value| (key::tier(name), value);
         let policy = |tier: &str, name: &str, order: u8, selector: &str, mut value: Value| {
             (value["tier"], value["order"]) = (json!(tier), json!(order));
             value["selector"] = json!(format!("{selector} && {NO_POD}"));
-            (format!("/calico/v1/policy/tier/{tier}/policy/Serval.{name}"), value)
+            (key::legacy_policy(tier, &format!("Serval.{name}")), value)
         };
         let both = |inbound: &str, outbound: &str| json!({"inbound_rules": [{"action": inbound}], "outbound_rules": [{"action": outbound}]});
 
@@ -98,7 +98,7 @@ impl Additions {
                 policy(first, "loopback", 1, &loopback, both("allow", "allow")),
                 policy(first, "loopback-early", 1, &loopback, early),
                 (
-                    format!("/calico/v1/host/{}/endpoint/{LOOPBACK_ENDPOINT}", self.host),
+                    key::host_endpoints_prefix(&self.host) + LOOPBACK_ENDPOINT,
                     json!({"name": "lo", "labels": {LOOPBACK_LABEL: LOOPBACK_VALUE}}),
                 ),
             ]);
@@ -110,10 +110,10 @@ impl Additions {
     /// any tier of ordinary policies. `None` for any other key.
     pub fn sparing(&self, key: &[u8], value: &[u8]) -> Option<String> {
         let has = |field: &[u8]| memchr::memmem::find(value, field).is_some();
-        if !key.starts_with(b"/calico/v1/policy/") || !(has(b"\"untracked\"") || has(b"\"pre_dnat\"")) {
+        if !key.starts_with(key::POLICY_PREFIX.as_bytes()) || !(has(b"\"untracked\"") || has(b"\"pre_dnat\"")) {
             return None;
         }
-        let mut policy: Map<String, Value> = parse(value).filter(|_| Key::parse(key) == Key::Policy)?;
+        let mut policy: Map<String, Value> = parse(value).filter(|_| matches!(Key::parse(key), Key::Policy(_)))?;
         let is_untracked = policy.get("untracked") == Some(&Value::Bool(true));
         if !is_untracked && policy.get("pre_dnat") != Some(&Value::Bool(true)) {
             return None;

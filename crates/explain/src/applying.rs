@@ -3,15 +3,14 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+use serval_calico::PolicyName;
 
 use crate::{
-    Cluster, HostFacts, PolicyName, Refusal, Stage,
-    cluster::unescape,
-    endpoint::host_in,
+    Cluster, HostFacts, Refusal, Stage,
     host::added_endpoints,
     packet::Direction,
     peer::suggest,
-    policy::{Policy, PolicyKey, selector_of},
+    policy::{Policy, selector_of},
 };
 
 /// What applies to one HostEndpoint.
@@ -54,10 +53,10 @@ pub struct PolicyHosts {
 impl Applied {
     fn of(policy: &Policy) -> Self {
         let rules = |direction| policy.governs(direction).then(|| policy.rules(direction).len());
-        let passes = policy.tier.as_ref().is_some_and(|tier| tier.default_action == "Pass");
+        let passes = policy.tier.as_ref().is_some_and(|tier| tier.passes());
         Self {
-            name: policy.key.name.clone(),
-            staged: policy.key.is_staged,
+            name: policy.name.clone(),
+            staged: policy.is_staged,
             stage: policy.stage(),
             tier: policy.tier_name.clone(),
             tier_drops: policy.stage() == Stage::Normal && !passes,
@@ -72,7 +71,7 @@ impl Cluster<'_> {
     pub fn policies_of_host(&self, host: &str, facts: Option<&HostFacts>) -> Result<Vec<EndpointPolicies>, Refusal> {
         let endpoints = self.endpoints_of(host)?;
         if endpoints.is_empty() {
-            let hint = suggest(host, self.host_endpoints.iter().map(|(key, _)| unescape(host_in(key))));
+            let hint = suggest(host, self.host_endpoints.keys().map(ToString::to_string));
             return Err(Refusal(format!("no HostEndpoint has the node {host:?}, so no policy applies to it{hint}")));
         }
         let additions = self.additions(host, facts);
@@ -89,28 +88,28 @@ impl Cluster<'_> {
     /// staged one, unless it starts with `staged:`.
     pub fn hosts_of_policy(&self, given: &str) -> Result<Vec<PolicyHosts>, Refusal> {
         let name = given.trim_start_matches("staged:");
-        let all = Vec::from_iter(self.policies.iter().map(|pair| (PolicyKey::parse(pair.0), *pair)));
-        let eligible = || all.iter().filter(|(key, _)| key.is_staged || name == given);
-        let mut named = Vec::from_iter(eligible().filter(|(key, _)| key.name.to_string() == name));
+        let all = Vec::from_iter(self.policies.iter().map(|(key, pair)| (key.name(), key.is_staged(), *pair)));
+        let eligible = || all.iter().filter(|(_, is_staged, _)| *is_staged || name == given);
+        let mut named = Vec::from_iter(eligible().filter(|(named, ..)| named.to_string() == name));
         if named.is_empty() {
             named.extend(
-                eligible().filter(|(key, _)| key.name.name.split_once('.').is_some_and(|(_, own)| own == name)),
+                eligible().filter(|(named, ..)| named.name.split_once('.').is_some_and(|(_, own)| own == name)),
             );
         }
-        let names = BTreeSet::from_iter(named.iter().map(|(key, _)| key.name.to_string()));
+        let names = BTreeSet::from_iter(named.iter().map(|(named, ..)| named.to_string()));
         if names.len() != 1 {
             let (fault, near) = match names.len() {
-                0 => ("is unknown to Typha", all.iter().map(|(key, _)| key.name.to_string()).collect()),
+                0 => ("is unknown to Typha", all.iter().map(|(named, ..)| named.to_string()).collect()),
                 _ => ("is ambiguous", names),
             };
             return Err(Refusal(format!("the policy {given:?} {fault}{}", suggest(name, near))));
         }
-        let endpoints = self.host_endpoints.iter().map(|pair| self.endpoint(*pair)).collect::<Result<Vec<_>, _>>()?;
-        let hosts_of = |(key, pair): &(PolicyKey, _)| {
+        let endpoints = self.all_host_endpoints().map(|pair| self.endpoint(pair)).collect::<Result<Vec<_>, _>>()?;
+        let hosts_of = |(name, staged, pair): &(PolicyName, bool, _)| {
             let selector = selector_of(*pair)?;
             let selected = endpoints.iter().filter(|endpoint| endpoint.is_selected_by(&selector));
             let hosts = selected.map(|endpoint| endpoint.host.clone()).collect();
-            Ok(PolicyHosts { name: key.name.clone(), staged: key.is_staged, hosts })
+            Ok(PolicyHosts { name: name.clone(), staged: *staged, hosts })
         };
         named.into_iter().map(hosts_of).collect()
     }

@@ -1,17 +1,19 @@
 //! Typha's keys, sorted by kind. Values are parsed only when a question needs them.
 
-use std::{borrow::Cow, collections::HashMap, net::IpAddr};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+};
 
-use ipnet::IpNet;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use serval_calico::limits::MAX_VALUE_BYTES;
-use serval_calico::{Key, Labels, value};
-
-use crate::endpoint::host_in;
-
-const V1: &str = "/calico/v1/";
-const SERVICES: &str = "/calico/resources/v3/projectcalico.org/kubernetesservice/";
+use serval_calico::{
+    Key, Labels,
+    key::PolicyKey,
+    value::{self, IpPool, Tier},
+};
 
 /// A key with its value.
 pub(crate) type Pair<'a> = (&'a str, &'a [u8]);
@@ -19,10 +21,11 @@ pub(crate) type Pair<'a> = (&'a str, &'a [u8]);
 /// The keys of Felix's syncer at one moment.
 #[derive(Default)]
 pub struct Cluster<'a> {
-    pub(crate) host_endpoints: Vec<Pair<'a>>,
+    /// By host.
+    pub(crate) host_endpoints: BTreeMap<Cow<'a, str>, Vec<Pair<'a>>>,
     pub(crate) pods: Vec<Pair<'a>>,
     pub(crate) network_sets: Vec<Pair<'a>>,
-    pub(crate) policies: Vec<Pair<'a>>,
+    pub(crate) policies: Vec<(PolicyKey<'a>, Pair<'a>)>,
     /// Keys among the policies that have no known shape.
     pub(crate) strange_policies: Vec<&'a str>,
     pub(crate) profile_rules: HashMap<Cow<'a, str>, &'a [u8]>,
@@ -30,24 +33,12 @@ pub struct Cluster<'a> {
     slices: Vec<&'a [u8]>,
     services: Vec<Pair<'a>>,
     nodes: HashMap<Cow<'a, str>, &'a [u8]>,
-    /// Settings, tiers and pools, by their keys without [`V1`].
-    common: HashMap<&'a str, &'a [u8]>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct Tier {
-    pub(crate) order: Option<f64>,
-    pub(crate) default_action: String,
-}
-
-#[derive(Debug, Deserialize)]
-pub(crate) struct Pool {
-    pub(crate) cidr: IpNet,
-    #[serde(default)]
-    pub(crate) masquerade: bool,
-    #[serde(default)]
-    pub(crate) disabled: bool,
+    tiers: HashMap<Cow<'a, str>, &'a [u8]>,
+    pools: Vec<&'a [u8]>,
+    /// By host and name. Those of the whole cluster have no host.
+    settings: HashMap<(Option<Cow<'a, str>>, &'a str), &'a [u8]>,
+    /// Whether Felix waits, with the rules that it has.
+    pub(crate) is_locked: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -73,15 +64,22 @@ pub(crate) fn parse<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
     serde_json::from_slice(Some(value).filter(|value| value.len() <= MAX_VALUE_BYTES)?).ok()
 }
 
-/// Undoes what Calico does to a name in a key.
-pub(crate) fn unescape(name: &str) -> String {
-    name.replace("%2f", "/").replace("%25", "%")
+/// The host and the name in the key of a HostEndpoint or a pod. A network set has a name alone.
+pub(crate) fn host_and_name(key: &str) -> (Cow<'_, str>, Cow<'_, str>) {
+    match Key::parse(key.as_bytes()) {
+        Key::HostEndpoint { host, name } | Key::Workload { node: host, name } => (host.unescaped(), name.unescaped()),
+        Key::NetworkSet(name) => ("".into(), name.unescaped()),
+        _ => Default::default(),
+    }
 }
 
 /// Those of `pairs` whose value has a JSON string that starts with `text`. That spares parsing 100,000 pods.
-pub(crate) fn mentioning<'p, 'a>(pairs: &'p [Pair<'a>], text: &str) -> impl Iterator<Item = Pair<'a>> + use<'p, 'a> {
+pub(crate) fn mentioning<'a>(
+    pairs: impl IntoIterator<Item = Pair<'a>>,
+    text: String,
+) -> impl Iterator<Item = Pair<'a>> {
     let finder = memchr::memmem::Finder::new(&format!("\"{text}")).into_owned();
-    pairs.iter().copied().filter(move |(_, value)| finder.find(value).is_some())
+    pairs.into_iter().filter(move |(_, value)| finder.find(value).is_some())
 }
 
 impl<'a> Cluster<'a> {
@@ -90,42 +88,50 @@ impl<'a> Cluster<'a> {
         for (bytes, value) in entries {
             let Ok(key) = str::from_utf8(bytes) else { continue };
             match Key::parse(bytes) {
-                Key::HostEndpoint(_) => cluster.host_endpoints.push((key, value)),
-                Key::Workload => cluster.pods.push((key, value)),
-                Key::NetworkSet => cluster.network_sets.push((key, value)),
-                Key::Policy => cluster.policies.push((key, value)),
-                Key::UnknownPolicy => cluster.strange_policies.push(key),
-                Key::ProfileRules(name) => _ = cluster.profile_rules.insert(name, value),
-                Key::ProfileLabels(name) => _ = cluster.profile_labels.insert(name, value),
-                Key::EndpointSlice => cluster.slices.push(value),
-                Key::Node(name) => _ = cluster.nodes.insert(name, value),
-                Key::Common | Key::HostSetting(_) => {
-                    cluster.common.extend(key.strip_prefix(V1).map(|key| (key, value)))
+                Key::HostEndpoint { host, .. } => {
+                    cluster.host_endpoints.entry(host.unescaped()).or_default().push((key, value))
                 }
-                _ => cluster.services.extend(key.strip_prefix(SERVICES).map(|name| (name, value))),
+                Key::Workload { .. } => cluster.pods.push((key, value)),
+                Key::NetworkSet(_) => cluster.network_sets.push((key, value)),
+                Key::Policy(policy) => cluster.policies.push((policy, (key, value))),
+                Key::UnknownPolicy => cluster.strange_policies.push(key),
+                Key::ProfileRules(name) => _ = cluster.profile_rules.insert(name.unescaped(), value),
+                Key::ProfileLabels(name) => _ = cluster.profile_labels.insert(name.unescaped(), value),
+                Key::EndpointSlice => cluster.slices.push(value),
+                Key::Service(name) => cluster.services.push((name, value)),
+                Key::Node(name) => _ = cluster.nodes.insert(name.unescaped(), value),
+                Key::Tier(name) => _ = cluster.tiers.insert(name.unescaped(), value),
+                Key::Pool => cluster.pools.push(value),
+                Key::GlobalSetting(name) => _ = cluster.settings.insert((None, name), value),
+                Key::HostSetting { host, name } => _ = cluster.settings.insert((Some(host.unescaped()), name), value),
+                Key::Ready => cluster.is_locked = value != b"true",
+                Key::Routing | Key::OtherUnneeded | Key::Unknown => {}
             }
         }
         cluster
     }
 
     /// One of Felix's settings, as the cluster has it for this host.
-    pub(crate) fn setting(&self, host: &str, name: &str) -> Option<&'a str> {
-        let keys = [format!("host/{host}/config/{name}"), format!("config/{name}")];
-        str::from_utf8(keys.iter().find_map(|key| self.common.get(&**key))?).ok()
-    }
-
-    /// Whether Felix waits, with the rules that it has.
-    pub(crate) fn is_locked(&self) -> bool {
-        self.common.get("Ready").is_some_and(|value| *value != b"true")
+    pub(crate) fn setting(&self, host: &str, name: &str) -> Option<String> {
+        let value = [Some(host.into()), None].into_iter().find_map(|host| self.settings.get(&(host, name)))?;
+        String::from_utf8(value.to_vec()).ok()
     }
 
     pub(crate) fn tier(&self, name: &str) -> Option<Tier> {
-        parse(self.common.get(&*format!("policy/tier/{name}/metadata"))?)
+        parse(self.tiers.get(name)?)
     }
 
-    pub(crate) fn pools(&self) -> Vec<Pool> {
-        let pools = self.common.iter().filter(|(key, _)| key.starts_with("ipam/"));
-        pools.filter_map(|(_, value)| parse(value)).collect()
+    pub(crate) fn pools(&self) -> Vec<IpPool> {
+        self.pools.iter().filter_map(|value| parse(value)).collect()
+    }
+
+    /// The keys and values of one host's HostEndpoints.
+    pub(crate) fn pairs_of(&self, host: &str) -> impl Iterator<Item = Pair<'a>> {
+        self.host_endpoints.get(host).into_iter().flatten().copied()
+    }
+
+    pub(crate) fn all_host_endpoints(&self) -> impl Iterator<Item = Pair<'a>> {
+        self.host_endpoints.values().flatten().copied()
     }
 
     /// A profile that does not exist hands down none. `None` if it is unreadable.
@@ -157,15 +163,16 @@ impl<'a> Cluster<'a> {
                 || has_port("port") && outer.any(|it| *it == address)
                 || is_a_node && has_port("nodePort")
         };
-        let with_node_ports = mentioning(if is_a_node { &self.services } else { &[] }, "nodePort");
-        mentioning(&self.services, &address).chain(with_node_ports).find(takes_it).map(|(name, _)| name)
+        let services = || self.services.iter().copied();
+        let with_node_ports = mentioning(services().filter(|_| is_a_node), "nodePort".into());
+        mentioning(services(), address.clone()).chain(with_node_ports).find(takes_it).map(|(name, _)| name)
     }
 
     /// Those with a HostEndpoint that lists no address. A Node's addresses are known all the same.
-    pub(crate) fn hosts_without_addresses(&self) -> impl Iterator<Item = &'a str> {
-        let lists_none = |value| memchr::memmem::find(value, b"_addrs\":[\"").is_none();
-        let hosts = self.host_endpoints.iter().filter(move |(_, value)| lists_none(value)).map(|(key, _)| host_in(key));
-        hosts.filter(|host| !self.nodes.contains_key(*host))
+    pub(crate) fn hosts_without_addresses(&self) -> impl Iterator<Item = &str> {
+        let lists_none = |(_, value): &Pair<'_>| memchr::memmem::find(value, b"_addrs\":[\"").is_none();
+        let hosts = self.host_endpoints.iter().filter(move |(_, pairs)| pairs.iter().any(lists_none));
+        hosts.map(|(host, _)| &**host).filter(|host| !self.nodes.contains_key(*host))
     }
 
     pub(crate) fn node_names(&self) -> impl Iterator<Item = &str> {

@@ -154,7 +154,7 @@ impl Inquiry<'_> {
 
     fn warnings(&self) -> Vec<String> {
         let locked = "Calico's datastore is locked, so each Felix keeps the rules that it had before";
-        let mut warnings = Vec::from_iter(self.cluster.is_locked().then(|| locked.to_owned()));
+        let mut warnings = Vec::from_iter(self.cluster.is_locked.then(|| locked.to_owned()));
         let mut strangers = [&self.from, &self.to].into_iter().filter(|peer| matches!(peer.role, Role::Stranger));
         let is_elsewhere = |host: &&str| ![self.from.host(), self.to.host()].contains(&Some(host));
         if let Some(address) = strangers.find_map(|peer| peer.addresses.first())
@@ -201,7 +201,8 @@ impl Inquiry<'_> {
     fn arrival(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> Arrival {
         let Some((pod, source)) = self.from.pod().zip(source) else { return Arrival::Unchanged };
         let pools = self.cluster.pools();
-        let spares_nodes = self.cluster.setting(&pod.host, "NATOutgoingExclusions") == Some("IPPoolsAndHostIPs");
+        let spares_nodes =
+            self.cluster.setting(&pod.host, "NATOutgoingExclusions").as_deref() == Some("IPPoolsAndHostIPs");
         if !pools.iter().any(|pool| pool.masquerade && pool.cidr.contains(&source))
             || destination.is_some_and(|address| pools.iter().any(|pool| pool.cidr.contains(&address)))
             || self.is_for_a_node() && spares_nodes
@@ -280,7 +281,7 @@ impl Inquiry<'_> {
             if let Some(policy) =
                 self.in_force(&self.cluster.policies_of(&endpoint)?).find(|it| it.applies_on_forward())
             {
-                let detail = format!("the policy {} also applies to what the node {node} forwards", policy.key.name);
+                let detail = format!("the policy {} also applies to what the node {node} forwards", policy.name);
                 side.doubt(detail, policy.stage() == Stage::Normal);
             }
         }
@@ -295,12 +296,11 @@ impl Inquiry<'_> {
     /// where it selects other endpoints.
     pub(crate) fn in_force<'p>(&self, policies: &'p [Policy]) -> impl Iterator<Item = &'p Policy> {
         let Question { connection: Connection { staged, .. }, staged_deletions, .. } = self.question;
-        policies.iter().filter(move |policy| match policy.key.is_staged {
+        policies.iter().filter(move |policy| match policy.is_staged {
             true => *staged && !policy.is_ignored(),
             false => {
                 !*staged
-                    || !(staged_deletions.iter().any(|name| policy.key.is_named(name))
-                        || self.cluster.has_staged(&policy.key))
+                    || !(staged_deletions.iter().any(|name| policy.is_named(name)) || self.cluster.has_staged(policy))
             }
         })
     }

@@ -8,7 +8,7 @@ use serval_calico::{Key, Labels, Selector, value};
 
 use crate::{
     Cluster, Protocol,
-    cluster::{Pair, mentioning, parse, unescape},
+    cluster::{Pair, host_and_name, mentioning, parse},
     rule::WireProtocol,
 };
 
@@ -53,16 +53,6 @@ struct Fields {
 #[error("the value of {0} cannot be read")]
 pub(crate) struct Unreadable(pub(crate) String);
 
-/// The host or node in the key of a HostEndpoint or a pod, as it is spelt there.
-pub(crate) fn host_in(key: &str) -> &str {
-    key.split('/').nth(4).unwrap_or_default()
-}
-
-/// The name in the key of a HostEndpoint, a pod or a network set, as it is spelt there.
-pub(crate) fn name_in(key: &str) -> &str {
-    key.split('/').nth(7).or_else(|| key.rsplit('/').next()).unwrap_or_default()
-}
-
 impl Endpoint {
     pub(crate) fn is_on_every_interface(&self) -> bool {
         self.interface == "*"
@@ -96,15 +86,16 @@ impl Cluster<'_> {
             let addresses = [fields.expected_ipv4_addrs, fields.expected_ipv6_addrs].into_iter().flatten().flatten();
             // Felix takes a pod's network for its first address.
             let own = [fields.ipv4_nets, fields.ipv6_nets].into_iter().flatten().flatten().map(|net| net.addr());
+            let (host, name) = host_and_name(key);
             Some(Endpoint {
                 kind: match Key::parse(key.as_bytes()) {
-                    Key::HostEndpoint(_) => "HostEndpoint",
-                    Key::Workload => "pod",
-                    _ if key.contains("%2f") => "NetworkSet",
+                    Key::HostEndpoint { .. } => "HostEndpoint",
+                    Key::Workload { .. } => "pod",
+                    _ if name.contains('/') => "NetworkSet",
                     _ => "GlobalNetworkSet",
                 },
-                name: unescape(name_in(key)),
-                host: unescape(host_in(key)),
+                name: name.into(),
+                host: host.into(),
                 interface: fields.name.unwrap_or_default(),
                 networks: addresses.chain(own).map(IpNet::from).chain(fields.nets.into_iter().flatten()).collect(),
                 inherited: basics.profiles.iter().map(|name| self.labels_of_profile(name)).collect::<Option<_>>()?,
@@ -118,15 +109,18 @@ impl Cluster<'_> {
 
     /// A host's HostEndpoints in the order of their names, because the first one wins an interface.
     pub(crate) fn endpoints_of(&self, host: &str) -> Result<Vec<Endpoint>, Unreadable> {
-        let own = self.host_endpoints.iter().filter(|(key, _)| host_in(key) == host);
-        let mut endpoints = own.map(|pair| self.endpoint(*pair)).collect::<Result<Vec<_>, _>>()?;
+        let mut endpoints = self.pairs_of(host).map(|pair| self.endpoint(pair)).collect::<Result<Vec<_>, _>>()?;
         endpoints.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(endpoints)
     }
 
     /// Those of `pairs`, which are HostEndpoints or pods, that have this address.
-    pub(crate) fn owners(&self, pairs: &[Pair<'_>], address: IpAddr) -> Result<Vec<Endpoint>, Unreadable> {
-        let likely = mentioning(pairs, &address.to_string()).map(|pair| self.endpoint(pair));
+    pub(crate) fn owners<'p>(
+        &self,
+        pairs: impl Iterator<Item = Pair<'p>>,
+        address: IpAddr,
+    ) -> Result<Vec<Endpoint>, Unreadable> {
+        let likely = mentioning(pairs, address.to_string()).map(|pair| self.endpoint(pair));
         likely.filter(|read| read.as_ref().map_or(true, |endpoint| endpoint.has(address))).collect()
     }
 
@@ -136,8 +130,8 @@ impl Cluster<'_> {
         match address {
             Some(address) => {
                 members.retain(|set| set.has(address));
-                members.extend(self.owners(&self.host_endpoints, address)?);
-                members.extend(self.owners(&self.pods, address)?);
+                members.extend(self.owners(self.all_host_endpoints(), address)?);
+                members.extend(self.owners(self.pods.iter().copied(), address)?);
             }
             None => members.retain(|set| set.addresses().any(|first| first.is_ipv6() == is_ipv6)),
         }

@@ -40,7 +40,7 @@ impl Cluster<'_> {
                 let firewall = Firewall {
                     cluster: self,
                     endpoint,
-                    policies: policies.iter().filter(|policy| !policy.key.is_staged).collect(),
+                    policies: policies.iter().filter(|policy| !policy.is_staged).collect(),
                     failsafes: &Default::default(),
                     additions: Some(additions),
                     drops_invalid: false,

@@ -166,8 +166,8 @@ impl<'w> Walk<'w> {
             // The agent's own tiers are in every answer, so they are shown only where they decide.
             let shown = if tier[0].is_added() { self.steps.len() } else { usize::MAX };
             for policy in tier {
-                let staged = if policy.key.is_staged { " (staged)" } else { "" };
-                self.place.policy = Some(format!("{}{staged}", policy.key.name));
+                let staged = if policy.is_staged { " (staged)" } else { "" };
+                self.place.policy = Some(format!("{}{staged}", policy.name));
                 if let Some(field) = policy.strange_field() {
                     self.give_up(&format!("its field {field} is not understood"))?;
                 }
@@ -181,7 +181,7 @@ impl<'w> Walk<'w> {
                 }
             }
             self.place.policy = None;
-            let passes = tier[0].tier.as_ref().is_some_and(|tier| tier.default_action == "Pass");
+            let passes = tier[0].tier.as_ref().is_some_and(|tier| tier.passes());
             if self.place.stage == Stage::Normal && !passes {
                 let missing = if tier[0].tier.is_none() { ", which does not exist," } else { "" };
                 self.note(

@@ -8,29 +8,29 @@ use crate::{
     Additions, Cause, Cluster, HostFacts, Side, Stage, Step, Verdict,
     additions::LOOPBACK_ENDPOINT,
     connection::Inquiry,
-    endpoint::{Endpoint, Unreadable, host_in},
+    endpoint::{Endpoint, Unreadable},
     firewall::Route,
     packet::{Direction, End, Packet},
     peer::{Peer, listed},
     policy::Policy,
 };
 
-use serval_calico::failsafe::{self, Failsafe};
-
-const NON_CLUSTER_HOST: (&str, &str) = ("hostendpoint.projectcalico.org/type", "nonclusterhost");
+use serval_calico::{
+    api::NON_CLUSTER_HOST_LABEL,
+    failsafe::{self, Failsafe},
+};
 
 impl Cluster<'_> {
     /// What the agent of `host` adds. One that has said nothing is taken to be current, and to have the cluster's lists.
     pub(crate) fn additions(&self, host: &str, facts: Option<&HostFacts>) -> Option<Additions> {
-        let own = || self.host_endpoints.iter().filter(|(key, _)| host_in(key) == host);
-        let is_labelled = |pair: &_| self.endpoint(*pair).is_ok_and(|it| it.has_label(NON_CLUSTER_HOST));
-        let adds = facts.map_or_else(|| own().any(is_labelled), |facts| facts.adds_rules);
+        let is_labelled = |pair| self.endpoint(pair).is_ok_and(|it| it.has_label(NON_CLUSTER_HOST_LABEL));
+        let adds = facts.map_or_else(|| self.pairs_of(host).any(is_labelled), |facts| facts.adds_rules);
         let lists = || self.failsafe_lists(host, facts, failsafe::AGENT_DEFAULTS);
-        adds.then(|| Additions::new(host, &lists(), own().map(|(_, value)| *value)))
+        adds.then(|| Additions::new(host, &lists(), self.pairs_of(host).map(|(_, value)| value)))
     }
 
     fn failsafe_lists(&self, host: &str, facts: Option<&HostFacts>, defaults: [&str; 2]) -> [String; 2] {
-        let of_cluster = |at: usize| self.setting(host, failsafe::SETTINGS[at]).unwrap_or(defaults[at]).to_owned();
+        let of_cluster = |at: usize| self.setting(host, failsafe::SETTINGS[at]).unwrap_or_else(|| defaults[at].into());
         facts.and_then(|facts| facts.failsafes.clone()).unwrap_or_else(|| [0, 1].map(of_cluster))
     }
 

@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use crate::{
     Cluster, HostFacts, Party, Question, Refusal,
-    cluster::unescape,
-    endpoint::{Endpoint, Unreadable, host_in, name_in},
+    cluster::host_and_name,
+    endpoint::{Endpoint, Unreadable},
 };
 
 /// Of the candidates for a name, or of a peer's addresses.
@@ -91,8 +91,9 @@ impl Cluster<'_> {
             let address = address.to_canonical();
             return Ok(Peer { role: self.owner(address, question)?, addresses: vec![address] });
         }
-        let escaped = name.replace('/', "%2f");
-        if let Some(pair) = self.pods.iter().find(|(key, _)| name.contains('/') && name_in(key) == escaped) {
+        let is_named =
+            |key: &str| name.split_once('/').is_some_and(|(_, own)| key.contains(own)) && host_and_name(key).1 == name;
+        if let Some(pair) = self.pods.iter().find(|(key, _)| is_named(key)) {
             let pod = self.endpoint(*pair)?;
             return Ok(Peer { addresses: pod.addresses().collect(), role: Role::Pod(pod.into()) });
         }
@@ -114,8 +115,9 @@ impl Cluster<'_> {
     }
 
     fn owner(&self, address: IpAddr, question: &Question) -> Result<Role, Refusal> {
-        let mut pods = self.owners(&self.pods, address)?;
-        let mut hosts = BTreeSet::from_iter(self.owners(&self.host_endpoints, address)?.into_iter().map(|it| it.host));
+        let mut pods = self.owners(self.pods.iter().copied(), address)?;
+        let mut hosts =
+            BTreeSet::from_iter(self.owners(self.all_host_endpoints(), address)?.into_iter().map(|it| it.host));
         let claiming = question.hosts.iter().filter(|(_, facts)| facts.addresses().any(|(own, _)| *own == address));
         let claiming = BTreeSet::from_iter(claiming.map(|(name, _)| name.clone()));
         // A host's word counts for an address that nothing lists, and to tell which of several has a floating one.
@@ -138,11 +140,11 @@ impl Cluster<'_> {
     }
 
     fn unknown(&self, given: &str, question: &Question) -> Refusal {
-        let hosts = self.host_endpoints.iter().map(|(key, _)| unescape(host_in(key)));
+        let hosts = self.host_endpoints.keys().map(ToString::to_string);
         let mut names = Vec::from_iter(hosts.chain(self.node_names().map(str::to_owned)));
-        names.extend(self.pods.iter().map(|(key, _)| unescape(name_in(key))));
-        let hint = match self.host_endpoints.iter().find(|(key, _)| name_in(key) == given) {
-            Some((key, _)) => format!("; it is a HostEndpoint of {}", host_in(key)),
+        names.extend(self.pods.iter().map(|(key, _)| host_and_name(key).1.into_owned()));
+        let hint = match self.all_host_endpoints().map(|(key, _)| host_and_name(key)).find(|(_, name)| name == given) {
+            Some((host, _)) => format!("; it is a HostEndpoint of {host}"),
             None if question.own_host.is_some() => format!(" that this host knows of{}", suggest(given, names)),
             None => suggest(given, names),
         };

@@ -1,82 +1,21 @@
-//! Policies: their names in either key format, whom they select, and their order.
+//! Policies: whom they select, and their order.
 
-use std::{cmp::Ordering, collections::BTreeMap, fmt};
+use std::{cmp::Ordering, collections::BTreeMap};
 
-use serde::{Deserialize, Serialize, de::IgnoredAny};
+use serde::{Deserialize, de::IgnoredAny};
 use serde_json::Value;
-use serval_calico::{ADDED_TIERS, Selector};
+use serval_calico::{
+    ADDED_TIERS, PolicyName, Selector,
+    key::{PolicyKey, without_default_tier},
+    value::Tier,
+};
 
 use crate::{
     Cluster, Stage,
-    cluster::{Pair, Tier, parse, unescape},
+    cluster::{Pair, parse},
     endpoint::{Endpoint, Unreadable},
     packet::Direction,
 };
-
-pub(crate) const GLOBAL: &str = "GlobalNetworkPolicy";
-pub(crate) const NAMESPACED: &str = "NetworkPolicy";
-pub(crate) const KUBERNETES: &str = "KubernetesNetworkPolicy";
-
-/// A staged policy has the name of the policy that it would replace.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PolicyName {
-    /// Without `Staged`.
-    pub kind: String,
-    /// Empty for a global policy.
-    pub namespace: String,
-    pub name: String,
-}
-
-impl fmt::Display for PolicyName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let slash = if self.namespace.is_empty() { "" } else { "/" };
-        write!(f, "{}{slash}{}", self.namespace, self.name)
-    }
-}
-
-/// All that a policy's key says.
-#[derive(Debug, Clone)]
-pub(crate) struct PolicyKey {
-    pub(crate) name: PolicyName,
-    pub(crate) is_staged: bool,
-    /// The tier and the whole name, in the format of Calico 3.31 and earlier.
-    legacy: Option<(String, String)>,
-}
-
-impl PolicyKey {
-    /// `key` has the shape of a policy's.
-    pub(crate) fn parse(key: &str) -> Self {
-        let part = |at: usize| unescape(key.split('/').nth(at).unwrap_or_default());
-        if part(4) != "tier" {
-            let kind = part(4);
-            let name = PolicyName { kind: kind.trim_start_matches("Staged").into(), namespace: part(5), name: part(6) };
-            return Self { is_staged: name.kind != kind, name, legacy: None };
-        }
-        let whole = part(7);
-        let (namespace, marked) = whole.split_once('/').unwrap_or(("", &whole));
-        let name = marked.trim_start_matches("staged:");
-        let (kind, own) = match name.strip_prefix("knp.default.") {
-            Some(own) => (KUBERNETES, own),
-            None if name.starts_with("kanp.") || name.starts_with("kbanp.") => ("KubernetesAdminNetworkPolicy", name),
-            None => (if namespace.is_empty() { GLOBAL } else { NAMESPACED }, name),
-        };
-        Self {
-            name: PolicyName { kind: kind.into(), namespace: namespace.into(), name: own.into() },
-            is_staged: name != marked,
-            legacy: Some((part(5), whole.replacen("staged:", "", 1))),
-        }
-    }
-
-    /// In the older format, a policy of the default tier is the same with that tier in front of its name or without.
-    fn own_name<'n>(&self, name: &'n PolicyName) -> &'n str {
-        name.name.strip_prefix("default.").filter(|_| self.legacy.is_some()).unwrap_or(&name.name)
-    }
-
-    pub(crate) fn is_named(&self, other: &PolicyName) -> bool {
-        (&self.name.kind, &self.name.namespace) == (&other.kind, &other.namespace)
-            && self.own_name(&self.name) == self.own_name(other)
-    }
-}
 
 /// What is read of every policy. The rules are read only of those that apply.
 #[derive(Deserialize)]
@@ -109,7 +48,10 @@ impl Body {
 
 #[derive(Debug)]
 pub(crate) struct Policy {
-    pub(crate) key: PolicyKey,
+    pub(crate) name: PolicyName,
+    pub(crate) is_staged: bool,
+    /// Only a key in the format of Calico 3.31 and earlier has one.
+    legacy_name: Option<String>,
     pub(crate) tier_name: String,
     /// `None` if it does not exist.
     pub(crate) tier: Option<Tier>,
@@ -134,6 +76,15 @@ impl Policy {
         }
     }
 
+    fn own_name<'n>(&self, name: &'n PolicyName) -> &'n str {
+        if self.legacy_name.is_some() { without_default_tier(&name.name) } else { &name.name }
+    }
+
+    pub(crate) fn is_named(&self, other: &PolicyName) -> bool {
+        (&self.name.kind, &self.name.namespace) == (&other.kind, &other.namespace)
+            && self.own_name(&self.name) == self.own_name(other)
+    }
+
     pub(crate) fn order(&self) -> Option<f64> {
         self.body.order
     }
@@ -148,7 +99,7 @@ impl Policy {
     }
 
     pub(crate) fn has_legacy_key(&self) -> bool {
-        self.key.legacy.is_some() && !self.is_added()
+        self.legacy_name.is_some() && !self.is_added()
     }
 
     /// Whether it is one of the agent's own.
@@ -183,9 +134,9 @@ impl Policy {
     pub(crate) fn compare(&self, other: &Self, tie_break: TieBreak) -> Ordering {
         let number = |order: Option<f64>| order.unwrap_or(f64::INFINITY);
         let tier_order = |policy: &Self| number(policy.tier.as_ref().and_then(|tier| tier.order));
-        let name = |policy: &Self| match (&policy.key, tie_break) {
-            (PolicyKey { legacy: Some((_, whole)), .. }, TieBreak::LegacyName) => whole.clone(),
-            (PolicyKey { name: PolicyName { kind, namespace, name }, .. }, _) => format!("{name}/{namespace}/{kind}"),
+        let name = |policy: &Self| match (&policy.legacy_name, &policy.name, tie_break) {
+            (Some(whole), _, TieBreak::LegacyName) => whole.clone(),
+            (_, PolicyName { kind, namespace, name }, _) => format!("{name}/{namespace}/{kind}"),
         };
         (self.tier.is_none().cmp(&other.tier.is_none()))
             .then(tier_order(self).total_cmp(&tier_order(other)))
@@ -207,13 +158,19 @@ impl Cluster<'_> {
             return Err(Unreadable((*key).to_owned()));
         }
         let mut policies = Vec::new();
-        for &(key, value) in &self.policies {
+        for &(parts, (key, value)) in &self.policies {
             if endpoint.is_selected_by(&selector_of((key, value))?) {
                 let body = parse::<Body>(value).ok_or_else(|| Unreadable(key.to_owned()))?;
-                let key = PolicyKey::parse(key);
-                let named = key.legacy.as_ref().map_or(&body.tier, |(tier, _)| tier);
-                let tier_name = if named.is_empty() { "default".to_owned() } else { named.clone() };
-                policies.push(Policy { tier: self.tier(&tier_name), tier_name, key, body });
+                let named = parts.tier().unwrap_or_else(|| body.tier.clone());
+                let tier_name = if named.is_empty() { "default".to_owned() } else { named };
+                policies.push(Policy {
+                    name: parts.name(),
+                    is_staged: parts.is_staged(),
+                    legacy_name: parts.legacy_name(),
+                    tier: self.tier(&tier_name),
+                    tier_name,
+                    body,
+                });
             }
         }
         Policy::sort(&mut policies);
@@ -221,11 +178,12 @@ impl Cluster<'_> {
     }
 
     /// Whether a staged policy would take the place of this one.
-    pub(crate) fn has_staged(&self, enforced: &PolicyKey) -> bool {
-        let is_it = |(key, value): &Pair<'_>| {
-            let key = PolicyKey::parse(key);
-            key.is_staged && enforced.is_named(&key.name) && parse::<Body>(value).is_none_or(|body| !body.is_ignored())
+    pub(crate) fn has_staged(&self, enforced: &Policy) -> bool {
+        let is_it = |(parts, (_, value)): &(PolicyKey<'_>, Pair<'_>)| {
+            parts.is_staged()
+                && enforced.is_named(&parts.name())
+                && parse::<Body>(value).is_none_or(|body| !body.is_ignored())
         };
-        self.policies.iter().filter(|(key, _)| key.ends_with(enforced.own_name(&enforced.name))).any(is_it)
+        self.policies.iter().filter(|(_, (key, _))| key.ends_with(enforced.own_name(&enforced.name))).any(is_it)
     }
 }

@@ -3,9 +3,8 @@
 use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr};
 
 use serde::{Deserialize, Serialize};
+use serval_calico::PolicyName;
 use serval_listing::{HostReport, Network};
-
-use crate::PolicyName;
 
 /// An IP protocol's number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,9 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use serval_calico::Key;
-
-use crate::{cluster::unescape, endpoint::name_in, policy::PolicyKey};
+use serval_calico::{Key, key};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -49,15 +47,13 @@ impl Watch {
             Some(revision) => Some(Holding::Discarded(*revision)),
             None => self.objects.contains_key(name).then_some(Holding::Value),
         };
-        let respelled = || Some(Self::respelled(name)).filter(|other| !is_taken(other)).and_then(|other| under(&other));
+        let respelled = || Some(key::respelled(name)).filter(|other| !is_taken(other)).and_then(|other| under(&other));
         alias.and_then(under).or_else(|| under(name)).or_else(respelled).unwrap_or(Holding::Nothing)
     }
 
     /// `name` or `namespace/name` with the default tier in front if it lacks that, and otherwise without.
     pub fn respelled(name: &str) -> String {
-        let (namespace, own) = name.split_at(name.find('/').map_or(0, |slash| slash + 1));
-        own.strip_prefix("default.")
-            .map_or_else(|| format!("{namespace}default.{own}"), |own| format!("{namespace}{own}"))
+        key::respelled(name)
     }
 }
 
@@ -69,14 +65,14 @@ impl Progress {
     ) -> Self {
         let mut progress = Self::default();
         for (key, revision) in keys {
-            let Some((kind, name)) = object_of(key) else { continue };
+            let Some((kind, name)) = Key::parse(key).object() else { continue };
             let watch = progress.watches.entry(kind).or_default();
             watch.highest = watch.highest.max(revision);
             watch.keys += 1;
             watch.objects.extend(name.map(|name| (name, revision)));
         }
         for (key, revision) in discarded {
-            let Some((kind, Some(name))) = object_of(key) else { continue };
+            let Some((kind, Some(name))) = Key::parse(key).object() else { continue };
             let watch = progress.watches.entry(kind).or_default();
             watch.highest = watch.highest.max(revision);
             watch.discarded.insert(name, revision);
@@ -85,23 +81,7 @@ impl Progress {
     }
 }
 
-/// The kind that a key comes from, and the name if people write that kind.
+/// See [`Key::object`].
 pub fn object_of(key: &[u8]) -> Option<(String, Option<String>)> {
-    let text = str::from_utf8(key).ok()?;
-    let (kind, name) = match Key::parse(key) {
-        Key::Policy => {
-            let PolicyKey { name, is_staged, .. } = PolicyKey::parse(text);
-            return Some((format!("{}{}", if is_staged { "Staged" } else { "" }, name.kind), Some(name.to_string())));
-        }
-        Key::HostEndpoint(_) => ("HostEndpoint", Some(unescape(name_in(text)))),
-        Key::NetworkSet if text.contains("%2f") => ("NetworkSet", Some(unescape(name_in(text)))),
-        Key::NetworkSet => ("GlobalNetworkSet", Some(unescape(name_in(text)))),
-        Key::Common if text.ends_with("/metadata") => ("Tier", Some(text.split('/').nth(5)?.to_owned())),
-        Key::Workload => ("Pod", None),
-        Key::EndpointSlice => ("EndpointSlice", None),
-        Key::ProfileLabels(name) if name.starts_with("kns.") => ("Namespace", None),
-        Key::Node(_) => ("Node", None),
-        _ => return None,
-    };
-    Some((kind.to_owned(), name))
+    Key::parse(key).object()
 }

@@ -28,14 +28,14 @@
 //!
 //! | Keys | Which hosts need them |
 //! |---|---|
-//! | [`Key::Common`], Nodes, keys of an unknown shape, and the keys that the caller names | All hosts. |
+//! | The ready flag, global settings, pools, tiers, what routing needs, Nodes, keys of an unknown shape, and the keys that the caller names | All hosts. |
 //! | A host's settings and HostEndpoints | That host. |
 //! | A policy | Hosts with a HostEndpoint that it selects, or all hosts if it has the hint `AssumeNeededOnEveryNode`. |
 //! | The rules of a profile | Hosts with a HostEndpoint that names the profile. |
 //! | HostEndpoints, pods and network sets | Hosts that need a rule which selects them, or which names one of their ports. |
 //! | An endpoint slice | Hosts that need a rule which names its Service. |
 //! | The labels of a profile | Hosts that need an endpoint or a network set which names the profile. |
-//! | [`Key::Unneeded`] | No host. |
+//! | [Unneeded](serval_calico::Key::is_unneeded) keys | No host. |
 //!
 //! A host that has the name of a Node needs everything. A pod that gives a host's name as its node is like any other
 //! pod.
@@ -44,7 +44,7 @@
 //!
 //! Felix may program the firewall after any update. So the [`Run`]s of a change come in three phases:
 //!
-//! 1. Unchanged keys that enter the scope, by rising [`Rank`]. None has an effect yet.
+//! 1. Unchanged keys that enter the scope, by rising [`Rank`](serval_calico::Rank). None has an effect yet.
 //! 2. The keys that changed upstream: new and updated ones by rising rank, and then deletions by falling rank.
 //! 3. Unchanged keys that leave the scope, by falling rank. None has an effect any more.
 //!
@@ -83,7 +83,7 @@
 //! A scope gives the firewall that the whole stream would give, with these exceptions:
 //!
 //! - Felix's flow logs lack the names of peers that are outside the scope, and its metrics count only what is inside.
-//! - Features that read [`Key::Unneeded`] keys, such as the BPF dataplane and WireGuard, do not work on a scope.
+//! - Features that read unneeded keys, such as the BPF dataplane and WireGuard, do not work on a scope.
 //! - Felix programs chains for a pod that claims the host as its node only from the policies that are in the scope.
 //! - When one [`Index::apply_difference`] changes several keys, a host passes through mixtures of the old and the new
 //!   values, as it does on the whole stream. Such a mixture may call for a key that neither the old nor the new scope has.

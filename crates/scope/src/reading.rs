@@ -1,5 +1,7 @@
 //! What one key with its value means for scopes. This is the table of who needs what.
 
+use std::borrow::Cow;
+
 use crate::{
     Fallback,
     rules::{Query, Rules, Target},
@@ -36,9 +38,9 @@ pub(crate) struct Reading {
 }
 
 /// The name of the host that needs a key whatever its value is.
-pub(crate) fn owner<'k>(key: &'k Key<'_>) -> Option<&'k str> {
+pub(crate) fn owner<'k>(key: &Key<'k>) -> Option<Cow<'k, str>> {
     match key {
-        Key::HostEndpoint(host) | Key::HostSetting(host) | Key::Node(host) => Some(host),
+        Key::HostEndpoint { host, .. } | Key::HostSetting { host, .. } | Key::Node(host) => Some(host.unescaped()),
         _ => None,
     }
 }
@@ -60,11 +62,11 @@ impl Reading {
     fn read(key: &Key<'_>, value: &[u8]) -> Self {
         let common = Self { common: true, ..Self::default() };
         match key {
-            Key::Common => common,
+            Key::Ready | Key::GlobalSetting(_) | Key::Pool | Key::Tier(_) | Key::Routing => common,
             Key::Node(_) => Self { owner_fallback: Some(Fallback::HostIsNode), ..common },
-            Key::HostSetting(_) | Key::Unneeded => Self::default(),
-            Key::Workload | Key::NetworkSet => Self::of_endpoint(value),
-            Key::HostEndpoint(_) => {
+            Key::HostSetting { .. } | Key::Service(_) | Key::OtherUnneeded => Self::default(),
+            Key::Workload { .. } | Key::NetworkSet(_) => Self::of_endpoint(value),
+            Key::HostEndpoint { .. } => {
                 let reading = Self::of_endpoint(value);
                 let owner_fallback = match reading.content {
                     Content::Endpoint(_) => (!value::is_plain_host_endpoint(value)).then_some(Fallback::UnknownField),
@@ -76,13 +78,13 @@ impl Reading {
                 Some(service) => Self { content: Content::Slice(service), ..Self::default() },
                 None => Self { fallback: Some(Fallback::UnreadableValue), ..common },
             },
-            Key::Policy => Self::of_rules(Rules::of_policy(value)),
-            Key::ProfileRules(name) => Self::of_rules(Rules::of_profile(name, value)),
+            Key::Policy(_) => Self::of_rules(Rules::of_policy(value)),
+            Key::ProfileRules(name) => Self::of_rules(Rules::of_profile(&name.unescaped(), value)),
             Key::ProfileLabels(name) => match value::profile_labels(value) {
                 Some(labels) => {
-                    let rules =
-                        Rules { target: Target::Profile(name.to_string()), queries: Vec::new(), fallback: None };
-                    Self { content: Content::Profile(name.to_string(), labels), ..Self::of_rules(rules) }
+                    let name = name.unescaped().into_owned();
+                    let rules = Rules { target: Target::Profile(name.clone()), queries: Vec::new(), fallback: None };
+                    Self { content: Content::Profile(name, labels), ..Self::of_rules(rules) }
                 }
                 // Any endpoint that names the profile might now match any selector.
                 None => Self::for_every_host(Query::Everything, Fallback::UnreadableValue),

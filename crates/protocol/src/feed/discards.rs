@@ -35,11 +35,9 @@ enum Fate {
 
 /// `None` for a key of no policy, tier, network set or HostEndpoint. An empty setting, for one, is not invalid.
 fn fate(key: &[u8]) -> Option<Fate> {
-    let is_staged = || key.starts_with(b"/calico/v1/policy/Staged") || key.windows(7).any(|part| part == b"staged:");
     match Key::parse(key) {
-        Key::Policy if is_staged() => Some(Fate::Dropped),
-        Key::Policy | Key::NetworkSet | Key::HostEndpoint(_) => Some(Fate::Kept),
-        Key::Common if key.starts_with(b"/calico/v1/policy/tier/") => Some(Fate::Kept),
+        Key::Policy(policy) if policy.is_staged() => Some(Fate::Dropped),
+        Key::Policy(_) | Key::Tier(_) | Key::NetworkSet(_) | Key::HostEndpoint { .. } => Some(Fate::Kept),
         _ => None,
     }
 }

@@ -216,7 +216,7 @@ impl Backlog {
 pub(super) fn order_as_difference(changes: &mut [Change], host: Option<&str>) {
     changes.sort_by_cached_key(|(entry, kind)| {
         let rank = match Key::parse(entry.key()) {
-            Key::HostEndpoint(_) if host.is_none() => Rank::OwnEndpoint,
+            Key::HostEndpoint { .. } if host.is_none() => Rank::OwnEndpoint,
             key => key.rank(host),
         };
         rank.position(*kind == UpdateType::Deleted)

@@ -81,12 +81,12 @@ impl<R: Record> Index<R> {
 
     fn add_item(&mut self, key: &Key<'_>, record: R) -> ItemId {
         let id = self.catalog.add(record, key.rank(None));
-        if let Key::HostEndpoint(_) = key {
+        if let Key::HostEndpoint { .. } = key {
             self.host_endpoints.insert(id);
         }
         if let Some(name) = reading::owner(key) {
-            self.owned.entry_ref(name).or_default().push(id);
-            self.owners.extend(self.hosts_by_name.get(name).map(|&host| (id, host)));
+            self.owned.entry_ref(&*name).or_default().push(id);
+            self.owners.extend(self.hosts_by_name.get(&*name).map(|&host| (id, host)));
         }
         id
     }
@@ -109,11 +109,11 @@ impl<R: Record> Index<R> {
     fn remove_item(&mut self, id: ItemId) {
         let record = self.catalog.remove(id);
         if let Some(name) = reading::owner(&Key::parse(record.key()))
-            && let Some(owned) = self.owned.get_mut(name)
+            && let Some(owned) = self.owned.get_mut(&*name)
         {
             owned.retain(|other| *other != id);
             if owned.is_empty() {
-                self.owned.remove(name);
+                self.owned.remove(&*name);
             }
             self.owners.remove(&id);
             self.host_endpoints.remove(id);

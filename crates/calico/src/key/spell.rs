@@ -1,0 +1,48 @@
+//! The keys and prefixes that Serval looks up or writes. The name of a host or of an object needs no escaping.
+
+/// Every key of a policy, a tier, an endpoint, a network set or a setting starts so.
+pub const V1_PREFIX: &str = "/calico/v1/";
+pub(super) const V3_PREFIX: &str = "/calico/resources/v3/projectcalico.org/";
+
+/// Felix exits, with its rules in place, when this key's value becomes `false`.
+pub const READY: &[u8] = b"/calico/v1/Ready";
+/// Endpoints and each host's own settings live under this prefix.
+pub const HOST_PREFIX: &[u8] = b"/calico/v1/host/";
+/// A setting's name follows.
+pub const GLOBAL_SETTINGS_PREFIX: &str = "/calico/v1/config/";
+pub const POOL_PREFIXES: [&str; 2] = ["/calico/v1/ipam/v4/pool/", "/calico/v1/ipam/v6/pool/"];
+/// Policies, tiers, the rules of profiles, and the older copy of their labels.
+pub const POLICY_PREFIX: &str = "/calico/v1/policy/";
+pub const PROFILE_LABELS_PREFIX: &str = "/calico/resources/v3/projectcalico.org/profiles/";
+/// Calico makes a profile for each ServiceAccount, whose keys start in one of these ways.
+pub const ACCOUNT_PREFIXES: [&str; 2] =
+    ["/calico/v1/policy/profile/ksa.", "/calico/resources/v3/projectcalico.org/profiles/ksa."];
+
+/// The two keys with a ServiceAccount's labels: the older copy, which is a bare map, and the profile's resource.
+pub fn account_labels(namespace: &str, name: &str) -> [String; 2] {
+    let [older, resource] = ACCOUNT_PREFIXES;
+    [format!("{older}{namespace}.{name}/labels"), format!("{resource}{namespace}.{name}")]
+}
+
+pub fn host_prefix(host: &str) -> String {
+    format!("{V1_PREFIX}host/{host}/")
+}
+
+/// A setting's name follows.
+pub fn host_settings_prefix(host: &str) -> String {
+    host_prefix(host) + "config/"
+}
+
+/// A HostEndpoint's name follows.
+pub fn host_endpoints_prefix(host: &str) -> String {
+    host_prefix(host) + "endpoint/"
+}
+
+pub fn tier(name: &str) -> String {
+    format!("{POLICY_PREFIX}tier/{name}/metadata")
+}
+
+/// A global policy's key in the older format, which every Felix reads.
+pub fn legacy_policy(tier: &str, name: &str) -> String {
+    format!("{POLICY_PREFIX}tier/{tier}/policy/{name}")
+}
