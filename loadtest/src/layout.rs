@@ -7,7 +7,7 @@ use std::{collections::HashMap, net::Ipv4Addr, ops::Range};
 use anyhow::Result;
 
 use crate::{
-    fleet::{Catalog, Fleet},
+    fleet::{KeyCatalog, SimulatedFleet},
     progress,
 };
 
@@ -159,7 +159,7 @@ impl Layout {
     }
 
     /// The hosts that hold all the endpoints and policies that they need, no others, and no value but the true one.
-    pub fn holding_scope(&self, fleet: &Fleet, catalog: &Catalog, truth: &Truth) -> usize {
+    pub fn holding_scope(&self, fleet: &SimulatedFleet, catalog: &KeyCatalog, truth: &Truth) -> usize {
         let mut sizes = HashMap::<Subject, usize>::new();
         truth.keys().filter_map(|key| Subject::of(key)).for_each(|subject| *sizes.entry(subject).or_default() += 1);
         let sizes = Vec::from_iter(sizes);
@@ -179,7 +179,7 @@ impl Layout {
     }
 
     /// Fails unless every host comes to hold its scope of `truth`.
-    pub fn check_scopes(&self, fleet: &Fleet, catalog: &Catalog, truth: impl Fn() -> Truth) -> Result<()> {
+    pub fn check_scopes(&self, fleet: &SimulatedFleet, catalog: &KeyCatalog, truth: impl Fn() -> Truth) -> Result<()> {
         let holding = || fleet.synced().map(|_| self.holding_scope(fleet, catalog, &truth()) as u64);
         progress::wait("hosts with their scope", fleet.hosts() as u64, holding, |_| {})
     }

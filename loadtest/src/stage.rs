@@ -15,12 +15,12 @@ use tempfile::TempDir;
 use crate::{
     cluster::write_kubeconfig,
     figures::Figures,
-    fleet::{Fleet, Plan, Target},
+    fleet::{FleetPlan, FleetTarget, SimulatedFleet},
     gateway::{self, Gateway},
     machine::{Cores, make_room_for},
     pki::Pki,
     progress::{self, Progress},
-    typha::Typha,
+    typha::SyntheticTypha,
     workload::Workload,
 };
 
@@ -61,7 +61,7 @@ pub struct Size {
 
 pub struct Stage {
     pub workload: Workload,
-    pub typha: Typha,
+    pub typha: SyntheticTypha,
     pub pki: Pki,
     pub token: String,
     /// Of the first keys and values.
@@ -77,7 +77,7 @@ impl Stage {
         let (pki, mut workload) = (Pki::new(dir.path())?, Workload::new(settings.keys.get(), settings.seed));
         let (token, content) = (gateway::prepare(&pki, dir.path())?, workload.initial());
         let raw_bytes = content.iter().map(|entry| entry.key().len() + entry.value().len()).sum();
-        let typha = Typha::start(&pki, content)?;
+        let typha = SyntheticTypha::start(&pki, content)?;
         Ok(Self { workload, typha, pki, token, raw_bytes, dir, settings: settings.clone(), cores })
     }
 
@@ -102,17 +102,21 @@ impl Stage {
         write_kubeconfig(&path, &format!("https://{}", gateway.https), &self.pki.ca_path(), &self.token).map(|()| path)
     }
 
-    pub fn target(&self, addresses: impl IntoIterator<Item = SocketAddr>) -> Result<Target> {
-        Target::tunnel(addresses, self.pki.bundle()?, &self.token)
+    pub fn target(&self, addresses: impl IntoIterator<Item = SocketAddr>) -> Result<FleetTarget> {
+        FleetTarget::tunnel(addresses, self.pki.bundle()?, &self.token)
     }
 
     /// Hosts that come back when they are closed. They start with the content, so they join by a resume.
-    pub fn agents(&self, hosts: NonZeroUsize) -> Plan {
-        Plan { held: Some(self.workload.content.clone()), reconnects: true, ..Plan::new(hosts.get()) }
+    pub fn agents(&self, hosts: NonZeroUsize) -> FleetPlan {
+        FleetPlan { held: Some(self.workload.content.clone()), reconnects: true, ..FleetPlan::new(hosts.get()) }
     }
 
     /// Returns when every host is in sync.
-    pub fn fleet<'g>(&self, gateways: impl IntoIterator<Item = &'g Gateway>, plan: Plan) -> Result<Fleet> {
+    pub fn fleet<'g>(
+        &self,
+        gateways: impl IntoIterator<Item = &'g Gateway>,
+        plan: FleetPlan,
+    ) -> Result<SimulatedFleet> {
         let (gateways, hosts): (Vec<_>, _) = (gateways.into_iter().collect(), plan.hosts);
         let fleet = self.joining_fleet(&gateways, plan)?;
         let joined = Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced());
@@ -120,12 +124,16 @@ impl Stage {
     }
 
     /// Returns at once.
-    pub(crate) fn joining_fleet(&self, gateways: &[&Gateway], plan: Plan) -> Result<Fleet> {
+    pub(crate) fn joining_fleet(&self, gateways: &[&Gateway], plan: FleetPlan) -> Result<SimulatedFleet> {
         let hosts = plan.hosts;
         make_room_for(hosts)?;
         let limit = gateways.iter().map(|gateway| gateway.metric("connection_limit")).sum::<Result<f64>>()?;
         ensure!(hosts as f64 <= limit, "the descriptor limit (ulimit -Hn) lets the gateway take only {limit} hosts");
-        Fleet::start(self.target(gateways.iter().map(|gateway| gateway.https))?, self.workload.catalog.clone(), plan)
+        SimulatedFleet::start(
+            self.target(gateways.iter().map(|gateway| gateway.https))?,
+            self.workload.catalog.clone(),
+            plan,
+        )
     }
 
     /// Makes one change, and returns at once. Its latency counts from `due`.
@@ -142,7 +150,7 @@ impl Stage {
     }
 
     /// Waits until every host has had the last change, and returns how many hold exactly the right content.
-    pub fn settle(&mut self, fleet: &Fleet) -> Result<usize> {
+    pub fn settle(&mut self, fleet: &SimulatedFleet) -> Result<usize> {
         let hosts = fleet.hosts() as u64;
         progress::wait("hosts in sync", hosts, || fleet.synced(), |_| {})?;
         self.change(Instant::now());

@@ -30,13 +30,13 @@ use crate::pki::Pki;
 type Change = (Vec<Entry>, Option<oneshot::Sender<()>>);
 
 /// It has a thread of its own, so that a busy fleet does not delay it. It stops when dropped.
-pub struct Typha {
+pub struct SyntheticTypha {
     pub address: SocketAddr,
     changes: mpsc::UnboundedSender<Change>,
     connections: Arc<AtomicU64>,
 }
 
-impl Typha {
+impl SyntheticTypha {
     /// Presents `typha-server`, and requires `typha-client`.
     pub fn start(pki: &Pki, content: Vec<Entry>) -> Result<Self> {
         let verifier = Verifier::peer(pki.bundle()?, Peer::common_name("typha-client"));

@@ -11,13 +11,13 @@ use serval_protocol::{
     message::{Update, UpdateType, string_revision},
 };
 
-use crate::fleet::{Catalog, DUE_PREFIX, fingerprint, micros};
+use crate::fleet::{DUE_PREFIX, KeyCatalog, fingerprint, micros};
 
 /// Keys that do not exist at the start, for changes to create.
 const SPARE_KEYS: usize = 64;
 
 pub struct Workload {
-    pub catalog: Arc<Catalog>,
+    pub catalog: Arc<KeyCatalog>,
     /// The fingerprint of each key's current value.
     pub content: Vec<u32>,
     /// When the last timed change was due.

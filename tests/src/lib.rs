@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod cluster;
+pub mod debian;
 pub mod gateway;
 pub mod host;
 pub mod http;

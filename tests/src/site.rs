@@ -8,7 +8,7 @@ use std::{
 use serde_json::json;
 
 use crate::{
-    cluster::{self, Cluster},
+    cluster::{self, LocalCluster},
     gateway::Setup,
 };
 
@@ -17,7 +17,7 @@ pub const HOST_ACCOUNT: &str = "tigera-noncluster-host";
 pub const HOST_USER: &str = "system:serviceaccount:serval-hosts:tigera-noncluster-host";
 
 pub struct Site {
-    pub cluster: Cluster,
+    pub cluster: LocalCluster,
     pub host_token: String,
 }
 

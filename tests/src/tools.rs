@@ -54,7 +54,7 @@ pub fn data(name: &str) -> PathBuf {
 
 #[track_caller]
 fn under(variable: &str, relative: &str) -> PathBuf {
-    let Some(root) = env::var_os(variable) else { panic!("this test needs {variable}: see docs/testing.md") };
+    let Some(root) = env::var_os(variable) else { panic!("this test needs {variable}: see docs/internals/testing.md") };
     let path = Path::new(&root).join(relative);
     assert!(path.is_file(), "{variable} is set, but {} does not exist", path.display());
     path

@@ -16,12 +16,12 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 #[test]
 fn the_page_of_settings_is_what_the_programs_print() {
     let mut page = "# Settings\n\nA flag wins over its variable. An empty variable counts as unset, and one that is a typo of a real one \
-                    stops the start.\nThis page is [generated](testing.md) from the programs' help.\n"
+                    stops the start.\nThis page is [generated](../internals/testing.md) from the programs' help.\n"
         .to_owned();
     for program in ["serval-gateway", "serval-agent", "serval-controller", "servalctl"] {
         page += &run(tools::serval(program).arg("--help-markdown")).unwrap();
     }
-    let path = format!("{ROOT}/docs/settings.md");
+    let path = format!("{ROOT}/docs/reference/settings.md");
     if env::var_os("UPDATE").is_some() {
         fs::write(&path, &page).unwrap();
     }
@@ -37,7 +37,7 @@ fn every_metric_is_in_the_manual() {
     agent.felix(felix()).converge(&[]);
 
     let (manual, pages) = (
-        fs::read_to_string(format!("{ROOT}/docs/metrics.md")).unwrap(),
+        fs::read_to_string(format!("{ROOT}/docs/reference/metrics.md")).unwrap(),
         [gateway.health, health].map(|port| get(port, "/metrics").unwrap().1).concat(),
     );
     let types: Vec<_> = pages.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' ')).collect();
@@ -50,10 +50,9 @@ fn every_metric_is_in_the_manual() {
 
 #[test]
 fn every_link_leads_somewhere() {
-    let pages = fs::read_dir(format!("{ROOT}/docs")).unwrap().map(|file| file.unwrap().path());
-    for page in
-        pages.filter(|path| path.extension().is_some_and(|end| end == "md")).chain([Path::new(ROOT).join("README.md")])
-    {
+    let folders = ["", "docs", "docs/guide", "docs/reference", "docs/internals"];
+    let files = folders.iter().flat_map(|folder| fs::read_dir(Path::new(ROOT).join(folder)).unwrap());
+    for page in files.map(|file| file.unwrap().path()).filter(|path| path.extension().is_some_and(|end| end == "md")) {
         let text = fs::read_to_string(&page).unwrap();
         for link in
             text.split("](").skip(1).filter_map(|rest| rest.split(')').next()).filter(|link| !link.contains("://"))

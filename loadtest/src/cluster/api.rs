@@ -16,14 +16,14 @@ use tokio::{runtime::Runtime, task::JoinHandle};
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
 /// One HTTP/2 connection, on a thread of its own. A handshake for each request would be the bottleneck.
-pub struct Api {
+pub struct ApiClient {
     runtime: Runtime,
     sender: SendRequest<String>,
     server: Uri,
     authorization: Option<HeaderValue>,
 }
 
-impl Api {
+impl ApiClient {
     pub fn connect(kubeconfig: &Path) -> Result<Self> {
         let Access { server, server_name, mut tls, authorization, .. } =
             Access::from_kubeconfig(&mut Files::default(), &[kubeconfig.to_owned()])?;

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::process::Process;
-pub use api::Api;
+pub use api::ApiClient;
 
 pub const ADMIN_TOKEN: &str = "admin-token";
 pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
@@ -86,8 +86,8 @@ pub fn are_established(list: &str) -> bool {
     list["items"].as_array().is_some_and(|crds| crds.iter().all(is_served))
 }
 
-pub struct Cluster {
-    pub api: Api,
+pub struct LocalCluster {
+    pub api: ApiClient,
     /// The administrator's.
     pub kubeconfig: PathBuf,
     pub url: String,
@@ -105,16 +105,16 @@ fn required(name: &str) -> Result<PathBuf> {
 }
 
 /// Starts the API server, and connects once it is ready.
-fn serve(command: &mut Command, dir: &Path, kubeconfig: &Path) -> Result<(Process, Api)> {
+fn serve(command: &mut Command, dir: &Path, kubeconfig: &Path) -> Result<(Process, ApiClient)> {
     let api_server = Process::start(command, dir)?;
-    let ready = |api: &Api| {
+    let ready = |api: &ApiClient| {
         ["/readyz", "/api/v1/namespaces/default"].iter().all(|path| api.call(Method::GET, path, Value::Null).is_ok())
     };
-    let api = api_server.wait_for(|_| Api::connect(kubeconfig).ok().filter(ready))?;
+    let api = api_server.wait_for(|_| ApiClient::connect(kubeconfig).ok().filter(ready))?;
     Ok((api_server, api))
 }
 
-impl Cluster {
+impl LocalCluster {
     /// Keeps its files in a new folder in `dir`.
     pub fn start(dir: &Path) -> Result<Self> {
         let dir = dir.join("cluster");

@@ -15,7 +15,7 @@ pub fn fingerprint(value: &[u8]) -> u32 {
 
 /// Every key and value so far.
 #[derive(Debug, Default)]
-pub struct Catalog {
+pub struct KeyCatalog {
     index: RwLock<Index>,
     /// Whether hosts add what they are sent, because nobody here knows what the Typha holds.
     pub(super) learns: bool,
@@ -29,7 +29,7 @@ pub(super) struct Index {
     latest: Vec<u32>,
 }
 
-impl Catalog {
+impl KeyCatalog {
     pub fn learning() -> Self {
         Self { learns: true, ..Self::default() }
     }

@@ -18,14 +18,14 @@ use std::{
 
 use anyhow::{Result, bail};
 use catalog::Mirror;
-pub use catalog::{Catalog, fingerprint};
+pub use catalog::{KeyCatalog, fingerprint};
 use host::Host;
 pub use host::Order;
 use serval_protocol::{
     content::Digest,
     message::{ClientHello, Compression, SyncerType},
 };
-pub use target::Target;
+pub use target::FleetTarget;
 use timing::Timing;
 pub use timing::{DUE_LABEL, DUE_PREFIX, Latencies, Latency, micros};
 use tokio::{runtime::Runtime, sync::Semaphore};
@@ -33,7 +33,7 @@ use tokio::{runtime::Runtime, sync::Semaphore};
 use crate::progress;
 
 #[derive(Debug, Clone)]
-pub struct Plan {
+pub struct FleetPlan {
     pub hosts: usize,
     /// Hosts that are between their first packet and their first InSync at any time.
     pub joining: usize,
@@ -44,7 +44,7 @@ pub struct Plan {
     pub compression: Compression,
 }
 
-impl Plan {
+impl FleetPlan {
     pub fn new(hosts: usize) -> Self {
         Self { hosts, joining: 1000, held: None, reconnects: false, compression: Compression::Zstd }
     }
@@ -56,16 +56,16 @@ impl Plan {
 }
 
 /// Dropping it closes every connection.
-pub struct Fleet {
+pub struct SimulatedFleet {
     _runtime: Runtime,
     shared: Arc<Shared>,
     hosts: Vec<Arc<Host>>,
 }
 
 struct Shared {
-    target: Target,
-    plan: Plan,
-    catalog: Arc<Catalog>,
+    target: FleetTarget,
+    plan: FleetPlan,
+    catalog: Arc<KeyCatalog>,
     mirror: Mutex<Mirror>,
     joining: Semaphore,
     synced: AtomicU64,
@@ -94,18 +94,23 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Fleet {
-    pub fn start(target: Target, catalog: Arc<Catalog>, plan: Plan) -> Result<Self> {
+impl SimulatedFleet {
+    pub fn start(target: FleetTarget, catalog: Arc<KeyCatalog>, plan: FleetPlan) -> Result<Self> {
         // Whatever makes the changes shares the hosts' cores, and must not wait for them.
         Self::start_with_niceness(target, catalog, plan, 5)
     }
 
     /// A few hosts that time the server alone: they go ahead of other fleets, however far behind those are.
-    pub fn probes(target: Target, catalog: Arc<Catalog>, plan: Plan) -> Result<Self> {
+    pub fn probes(target: FleetTarget, catalog: Arc<KeyCatalog>, plan: FleetPlan) -> Result<Self> {
         Self::start_with_niceness(target, catalog, plan, 0)
     }
 
-    fn start_with_niceness(target: Target, catalog: Arc<Catalog>, plan: Plan, niceness: i32) -> Result<Self> {
+    fn start_with_niceness(
+        target: FleetTarget,
+        catalog: Arc<KeyCatalog>,
+        plan: FleetPlan,
+        niceness: i32,
+    ) -> Result<Self> {
         // On Linux this is per thread.
         let give_way = move || _ = rustix::process::nice(niceness);
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -126,7 +131,7 @@ impl Fleet {
         self.hosts.len()
     }
 
-    pub fn target(&self) -> &Target {
+    pub fn target(&self) -> &FleetTarget {
         &self.shared.target
     }
 

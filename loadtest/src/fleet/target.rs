@@ -28,7 +28,7 @@ pub(super) struct OwnTls {
     config: Arc<ClientConfig>,
 }
 
-pub struct Target {
+pub struct FleetTarget {
     /// Each connection goes to one of them at random, as through a Service.
     servers: Mutex<Vec<Uri>>,
     trust: Mutex<Arc<Trust>>,
@@ -36,7 +36,7 @@ pub struct Target {
     authorizations: Vec<HeaderValue>,
 }
 
-impl Target {
+impl FleetTarget {
     pub fn new(
         server: Uri,
         server_name: ServerName<'static>,

@@ -13,7 +13,7 @@ use serval_tls::{Bundle, KeyPair, Peer, Verifier};
 
 use crate::{
     figures::Figures,
-    fleet::{Fleet, Plan, Target},
+    fleet::{FleetPlan, FleetTarget, SimulatedFleet},
     gateway::{self, logged_address},
     process::Process,
     progress,
@@ -61,11 +61,11 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let verifier =
         Verifier::peer(Bundle::from_pem(&file("FELIX_TYPHACAFILE")?)?, Peer::common_name(value("FELIX_TYPHACN")?));
     let keys = KeyPair::from_pem(&file("FELIX_TYPHACERTFILE")?, &file("FELIX_TYPHAKEYFILE")?)?;
-    let target = Target::direct([address], serval_tls::client_config(verifier, Some(&keys)))?;
-    let felix = Fleet::start(
+    let target = FleetTarget::direct([address], serval_tls::client_config(verifier, Some(&keys)))?;
+    let felix = SimulatedFleet::start(
         target,
         stage.workload.catalog.clone(),
-        Plan { compression: Compression::Snappy, ..Plan::new(1) },
+        FleetPlan { compression: Compression::Snappy, ..FleetPlan::new(1) },
     )?;
     stage.settle(&felix)?;
 

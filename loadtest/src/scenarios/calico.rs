@@ -20,8 +20,8 @@ use serval_tls::{KeyPair, Peer, Verifier};
 use tempfile::TempDir;
 
 use crate::{
-    cluster::{Cluster, free_ports, write_kubeconfig},
-    fleet::{Catalog, Fleet, Plan, Target},
+    cluster::{LocalCluster, free_ports, write_kubeconfig},
+    fleet::{FleetPlan, FleetTarget, KeyCatalog, SimulatedFleet},
     gateway::{self, Gateway},
     layout::{self, APPS, GROUP, Layout, NAMESPACES, NODES, Policy, Shape},
     machine::Cores,
@@ -54,7 +54,7 @@ pub struct Settings {
 }
 
 pub struct Calico {
-    pub cluster: Cluster,
+    pub cluster: LocalCluster,
     pub layout: Layout,
     pub pki: Pki,
     pub cores: Cores,
@@ -116,8 +116,8 @@ fn pod(number: usize) -> Creation {
 }
 
 /// Hosts that Typha serves itself.
-pub fn felix(hosts: usize) -> Plan {
-    Plan { compression: Compression::Snappy, reconnects: true, ..Plan::new(hosts) }
+pub fn felix(hosts: usize) -> FleetPlan {
+    FleetPlan { compression: Compression::Snappy, reconnects: true, ..FleetPlan::new(hosts) }
 }
 
 impl Calico {
@@ -125,7 +125,7 @@ impl Calico {
         let (typha, endpoints) = (settings.calico_bin.join("3.32/calico-typha"), settings.endpoints.get());
         ensure!(typha.is_file(), "CALICO_BIN: there is no {}", typha.display());
         let (dir, cores) = (tempfile::tempdir()?, Cores::split(1)?);
-        let (cluster, pki) = (Cluster::start(dir.path())?, Pki::new(dir.path())?);
+        let (cluster, pki) = (LocalCluster::start(dir.path())?, Pki::new(dir.path())?);
         cluster.install_crds(&settings.crds)?;
 
         let (layout, pods) = (Layout::new(endpoints, Shape::Groups), settings.pods.get());
@@ -201,14 +201,14 @@ impl Calico {
     }
 
     /// One more client, straight from Typha, which says what the content must be.
-    pub fn witness(&self, typha: SocketAddr, catalog: Arc<Catalog>) -> Result<Fleet> {
-        let witness = Fleet::start(self.target(typha)?, catalog, felix(1))?;
+    pub fn witness(&self, typha: SocketAddr, catalog: Arc<KeyCatalog>) -> Result<SimulatedFleet> {
+        let witness = SimulatedFleet::start(self.target(typha)?, catalog, felix(1))?;
         progress::wait("Typha's sync", 1, || witness.synced(), |_| {}).map(|()| witness)
     }
 
     /// As an agent connects.
-    pub fn tunnel(&self, gateway: &Gateway) -> Result<Target> {
-        Target::tunnel([gateway.https], self.pki.bundle()?, &self.token)
+    pub fn tunnel(&self, gateway: &Gateway) -> Result<FleetTarget> {
+        FleetTarget::tunnel([gateway.https], self.pki.bundle()?, &self.token)
     }
 
     /// For a real agent, which keeps files of its own in `dir` too.
@@ -218,8 +218,8 @@ impl Calico {
     }
 
     /// As Felix connects.
-    pub fn target(&self, typha: SocketAddr) -> Result<Target> {
+    pub fn target(&self, typha: SocketAddr) -> Result<FleetTarget> {
         let verifier = Verifier::peer(self.pki.bundle()?, Peer::common_name("typha-server"));
-        Target::direct([typha], serval_tls::client_config(verifier, Some(&self.client_keys)))
+        FleetTarget::direct([typha], serval_tls::client_config(verifier, Some(&self.client_keys)))
     }
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use crate::{
     figures::Figures,
-    fleet::{Fleet, Plan},
+    fleet::{FleetPlan, SimulatedFleet},
     gateway::Gateway,
     progress::{self, Progress},
     stage::{self, Stage},
@@ -48,7 +48,7 @@ pub struct Settings {
 struct Run {
     stage: Stage,
     gateway: Gateway,
-    fleet: Fleet,
+    fleet: SimulatedFleet,
     figures: Figures,
     cores_at_rest: f64,
 }
@@ -58,7 +58,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let mut gateway = stage.gateway()?;
     let mut figures = stage.figures(hosts, &gateway)?;
     let (rss_kib_before, cpu, started) = (gateway.usage.rss_kib()?, gateway.usage.cpu()?, Instant::now());
-    let fleet = stage.fleet([&gateway], Plan { joining: settings.joining.get(), ..Plan::new(hosts) })?;
+    let fleet = stage.fleet([&gateway], FleetPlan { joining: settings.joining.get(), ..FleetPlan::new(hosts) })?;
     let (totals, join_ms) = (fleet.totals(), (gateway.usage.cpu()? - cpu).as_secs_f64() * 1000.0);
     figures.data("join_seconds", started.elapsed().as_secs_f64());
     figures.data("join_retries", totals.retries);

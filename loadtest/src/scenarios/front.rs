@@ -16,9 +16,9 @@ use serval_tls::Verifier;
 
 use super::median;
 use crate::{
-    cluster::{Api, Cluster},
+    cluster::{ApiClient, LocalCluster},
     figures::Figures,
-    fleet::{Fleet, Latencies},
+    fleet::{Latencies, SimulatedFleet},
     gateway::Gateway,
     machine::make_room_for,
     progress::Progress,
@@ -46,7 +46,7 @@ type Tls = BufReader<StreamOwned<ClientConnection, TcpStream>>;
 
 pub fn run(settings: &Settings) -> Result<Figures> {
     let (mut stage, hosts) = (Stage::new(&settings.size.stage)?, settings.size.hosts.get());
-    let (cluster, receiver) = (Cluster::start(stage.dir.path())?, start_receiver()?);
+    let (cluster, receiver) = (LocalCluster::start(stage.dir.path())?, start_receiver()?);
     cluster.kubectl(&["create", "serviceaccount", "host"])?;
     cluster.kubectl(&[
         "create",
@@ -114,10 +114,10 @@ pub fn run(settings: &Settings) -> Result<Figures> {
 fn requests_during_broadcasts(
     stage: &mut Stage,
     gateway: &Gateway,
-    fleet: &Fleet,
+    fleet: &SimulatedFleet,
     figures: &mut Figures,
 ) -> Result<()> {
-    let (api, mut p99s) = (Api::connect(&stage.kubeconfig(gateway)?)?, [Vec::new(), Vec::new()]);
+    let (api, mut p99s) = (ApiClient::connect(&stage.kubeconfig(gateway)?)?, [Vec::new(), Vec::new()]);
     let probe = || {
         let (mut latencies, end) = (Latencies::default(), Instant::now() + PHASE);
         while Instant::now() < end {

@@ -11,9 +11,9 @@ use http::Method;
 use serde_json::{Value, json};
 
 use crate::{
-    cluster::Cluster,
+    cluster::LocalCluster,
     figures::Figures,
-    fleet::{Fleet, Plan},
+    fleet::{FleetPlan, SimulatedFleet},
     machine::make_room_for,
     progress::{self, Progress},
     stage::{Size, Stage},
@@ -39,7 +39,7 @@ pub struct Settings {
 pub fn run(Settings { replicas, rest, size }: &Settings) -> Result<Figures> {
     let (stage, hosts) = (Stage::new(&size.stage)?, size.hosts.get());
     make_room_for(hosts)?;
-    let cluster = Cluster::start(stage.dir.path())?;
+    let cluster = LocalCluster::start(stage.dir.path())?;
     cluster.kubectl(&["create", "namespace", "serval-hosts"])?;
     cluster.kubectl(&[
         "create",
@@ -57,8 +57,11 @@ pub fn run(Settings { replicas, rest, size }: &Settings) -> Result<Figures> {
     };
     let gateways = (0..replicas.get()).map(replica).collect::<Result<Vec<_>>>()?;
     let target = stage.target(gateways.iter().map(|gateway| gateway.https))?.with_tokens(&tokens)?;
-    let fleet =
-        Fleet::start(target, stage.workload.catalog.clone(), Plan { joining: 100, ..stage.agents(size.hosts) })?;
+    let fleet = SimulatedFleet::start(
+        target,
+        stage.workload.catalog.clone(),
+        FleetPlan { joining: 100, ..stage.agents(size.hosts) },
+    )?;
     Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
     let mut figures = stage.figures(hosts, &gateways[0])?;
 
@@ -94,7 +97,7 @@ pub fn run(Settings { replicas, rest, size }: &Settings) -> Result<Figures> {
     Ok(figures)
 }
 
-fn make_accounts(cluster: &Cluster, hosts: usize) -> Result<Vec<String>> {
+fn make_accounts(cluster: &LocalCluster, hosts: usize) -> Result<Vec<String>> {
     let (api, mut tokens, mut progress) = (&cluster.api, Vec::new(), Progress::new("accounts", hosts as u64));
     for names in Vec::from_iter((0..hosts).map(|number| format!("host-{number}"))).chunks(WRITES_AT_ONCE) {
         api.finish(names.iter().map(|name| api.spawn(Method::POST, ACCOUNTS, json!({"metadata": {"name": name}}))))?;

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::{
     figures::Figures,
-    fleet::{Fleet, Latencies, Order, Plan},
+    fleet::{FleetPlan, Latencies, Order, SimulatedFleet},
     stage::{self, Stage},
 };
 
@@ -46,7 +46,8 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let (fleet, mut figures) =
         (stage.fleet([&gateway], stage.agents(settings.hosts))?, stage.figures(hosts, &gateway)?);
     // Decoding a million updates a second fills the hosts' cores, and their latency is then their own.
-    let probes = Fleet::probes(stage.target([gateway.https])?, stage.workload.catalog.clone(), stage.agents(PROBES))?;
+    let probes =
+        SimulatedFleet::probes(stage.target([gateway.https])?, stage.workload.catalog.clone(), stage.agents(PROBES))?;
     stage.settle(&probes)?;
     let (mut plain, mut building, mut added, mut joined) = (Latencies::default(), Latencies::default(), Vec::new(), 0);
     for round in 1..=settings.rounds.get() {
@@ -59,7 +60,8 @@ pub fn run(settings: &Settings) -> Result<Figures> {
         // The joiner reads only afterwards. It shares the hosts' cores, so its decoding would be what delays them.
         let (before, started) = (gateway.metric(SNAPSHOTS)?, Instant::now());
         stage.flow(settings.rate.get(), settings.burst_time / 5);
-        let joiner = Fleet::start(stage.target([gateway.https])?, stage.workload.catalog.clone(), Plan::new(1))?;
+        let joiner =
+            SimulatedFleet::start(stage.target([gateway.https])?, stage.workload.catalog.clone(), FleetPlan::new(1))?;
         joiner.order([0], Order::Stall);
         stage.flow(settings.rate.get(), settings.burst_time * 4 / 5);
         while gateway.metric(SNAPSHOTS)? == before {

@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::side_by_side::SideBySide;
 use crate::{
     figures::{Figures, rounded},
-    fleet::Plan,
+    fleet::FleetPlan,
     machine::make_room_for,
     stage::{self, Stage},
 };
@@ -57,7 +57,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let other = settings.against.as_ref().map_or(second.driver()?, |build| build.display().to_string());
     figures.row("The second gateway", other);
 
-    let plan = Plan { reconnects: true, ..Plan::new(hosts) };
+    let plan = FleetPlan { reconnects: true, ..FleetPlan::new(hosts) };
     let mut both = SideBySide::join([first, second], |gateway| stage.joining_fleet(&[gateway], plan.clone()))?;
     let at_rest = both.cores_at_rest(settings.rest)?;
     let [first, second] = at_rest.map(rounded);

@@ -18,9 +18,9 @@ use serval_files::Files;
 use serval_kubeconfig::Access;
 
 use crate::{
-    cluster::Api,
+    cluster::ApiClient,
     figures::Figures,
-    fleet::{Catalog, DUE_LABEL, Fleet, Latencies, Plan, Target, micros},
+    fleet::{DUE_LABEL, FleetPlan, FleetTarget, KeyCatalog, Latencies, SimulatedFleet, micros},
     machine::make_room_for,
     progress::Progress,
 };
@@ -77,14 +77,15 @@ struct Part {
 }
 
 pub fn run(settings: &Settings) -> Result<Figures> {
-    let (hosts, catalog) = (settings.hosts.get(), Arc::new(Catalog::learning()));
+    let (hosts, catalog) = (settings.hosts.get(), Arc::new(KeyCatalog::learning()));
     make_room_for(hosts)?;
     let access = Access::from_kubeconfig(&mut Files::default(), std::slice::from_ref(&settings.kubeconfig))
         .context("--kubeconfig")?;
     let token = access.authorization.context("--kubeconfig: the user has no token")?;
-    let admin = settings.admin_kubeconfig.as_deref().map(Api::connect).transpose().context("--admin-kubeconfig")?;
-    let target = Target::new(access.server, access.server_name, access.tls, Some(token));
-    let fleet = Fleet::start(target, catalog, Plan { reconnects: true, ..Plan::new(hosts) })?;
+    let admin =
+        settings.admin_kubeconfig.as_deref().map(ApiClient::connect).transpose().context("--admin-kubeconfig")?;
+    let target = FleetTarget::new(access.server, access.server_name, access.tls, Some(token));
+    let fleet = SimulatedFleet::start(target, catalog, FleetPlan { reconnects: true, ..FleetPlan::new(hosts) })?;
     Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
 
     let started = Instant::now();
@@ -110,7 +111,11 @@ pub fn run(settings: &Settings) -> Result<Figures> {
 }
 
 /// Waits until `due`, and starts a change to the object at `path` that hosts will time from then.
-pub(super) fn patch(api: &Api, path: &str, due: Instant) -> (tokio::task::JoinHandle<Result<String>>, SystemTime) {
+pub(super) fn patch(
+    api: &ApiClient,
+    path: &str,
+    due: Instant,
+) -> (tokio::task::JoinHandle<Result<String>>, SystemTime) {
     sleep(due.saturating_duration_since(Instant::now()));
     let due = SystemTime::now() - due.elapsed();
     (api.spawn(Method::PATCH, path, json!({"metadata": {"labels": {DUE_LABEL: micros(due).to_string()}}})), due)

@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use crate::{
     cluster::free_ports,
     figures::Figures,
-    fleet::{Fleet, Totals},
+    fleet::{SimulatedFleet, Totals},
     gateway::Gateway,
     stage::{Size, Stage},
 };
@@ -26,7 +26,7 @@ struct Run {
     /// Of every replica that there may be.
     health: Vec<SocketAddr>,
     replicas: Vec<Gateway>,
-    fleet: Fleet,
+    fleet: SimulatedFleet,
 }
 
 fn replica(stage: &Stage, health: &[SocketAddr], number: usize) -> Result<Gateway> {

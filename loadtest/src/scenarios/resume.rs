@@ -5,7 +5,7 @@ use serval_protocol::message::Compression;
 
 use crate::{
     figures::{Figures, rounded},
-    fleet::{Plan, Totals},
+    fleet::{FleetPlan, Totals},
     gateway::Gateway,
     stage::{Settings, Stage},
 };
@@ -22,10 +22,10 @@ pub fn run(settings: &Settings) -> Result<Figures> {
         stage.typha.change_and_wait(changes)?;
         // It has never seen the host, nor any content but the present one.
         let gateway = stage.gateway()?;
-        let (resume, is_right) = join(&stage, &gateway, Plan { held: Some(held), ..Plan::new(1) })?;
+        let (resume, is_right) = join(&stage, &gateway, FleetPlan { held: Some(held), ..FleetPlan::new(1) })?;
         right += usize::from(is_right);
         let [snappy, zstd] = [Compression::Snappy, Compression::Zstd].map(|compression| {
-            join(&stage, &gateway, Plan { compression, ..Plan::new(1) }).map(|(totals, _)| totals.join_bytes)
+            join(&stage, &gateway, FleetPlan { compression, ..FleetPlan::new(1) }).map(|(totals, _)| totals.join_bytes)
         });
         let (snappy, zstd, bytes) = (snappy?, zstd?, resume.join_bytes);
         if percent == 0.0 {
@@ -43,7 +43,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     Ok(figures)
 }
 
-fn join(stage: &Stage, gateway: &Gateway, plan: Plan) -> Result<(Totals, bool)> {
+fn join(stage: &Stage, gateway: &Gateway, plan: FleetPlan) -> Result<(Totals, bool)> {
     let fleet = stage.fleet([gateway], plan)?;
     Ok((fleet.totals(), fleet.holding(&stage.workload.content) == 1))
 }

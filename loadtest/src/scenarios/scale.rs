@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{median, rounds::Rounds};
 use crate::{
     figures::{Figures, rounded},
-    fleet::{Fleet, Plan},
+    fleet::{FleetPlan, SimulatedFleet},
     gateway::Gateway,
     progress,
     stage::{self, Stage},
@@ -88,7 +88,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
 fn measure(stage: &mut Stage, gateway: &Gateway, hosts: usize, settings: &Settings) -> Result<Costs> {
     let (further, mut usage) = (hosts - FIRST_HOSTS, gateway.usage.clone());
     // As many at once as came first, so that the memory of handshakes is part of the fixed cost at every size.
-    let plan = |hosts| Plan { joining: FIRST_HOSTS, reconnects: true, ..Plan::new(hosts) };
+    let plan = |hosts| FleetPlan { joining: FIRST_HOSTS, reconnects: true, ..FleetPlan::new(hosts) };
     let first = stage.fleet([gateway], plan(FIRST_HOSTS))?;
     let (fixed_cores, fixed_kib) = (usage.cores_over(settings.rounds.rest / 2)?, usage.rss_kib()? as f64);
 
@@ -98,7 +98,7 @@ fn measure(stage: &mut Stage, gateway: &Gateway, hosts: usize, settings: &Settin
     let change = |stage: &mut Stage| {
         let started = Instant::now();
         stage.change(started);
-        let reached = |fleet: &Fleet| fleet.reached(stage.workload.last_due);
+        let reached = |fleet: &SimulatedFleet| fleet.reached(stage.workload.last_due);
         progress::wait("an update", hosts as u64, || Ok(reached(&first)? + reached(&fleet)?), |_| {})?;
         sleep(SPACING.saturating_sub(started.elapsed()));
         anyhow::Ok(())

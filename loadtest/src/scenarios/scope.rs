@@ -17,13 +17,13 @@ use super::{
 use crate::{
     estate::Estate,
     figures::Figures,
-    fleet::{Catalog, Fleet, Plan, Target},
+    fleet::{FleetPlan, FleetTarget, KeyCatalog, SimulatedFleet},
     gateway::{self, Gateway},
     layout::{Layout, Shape},
     machine::{Cores, make_room_for},
     pki::Pki,
     progress::{self, Progress},
-    typha::Typha,
+    typha::SyntheticTypha,
 };
 
 /// Hosts that time the gateway alone. They join last, and so are the last to be sent a change.
@@ -74,9 +74,9 @@ struct Run<'s> {
     settings: &'s Settings,
     is_scoped: bool,
     estate: Estate,
-    typha: Typha,
+    typha: SyntheticTypha,
     gateway: Gateway,
-    catalog: Arc<Catalog>,
+    catalog: Arc<KeyCatalog>,
     cores_at_rest: f64,
     cells: Vec<Cell>,
 }
@@ -99,21 +99,25 @@ fn turn(settings: &Settings, scope: &str, program: &Path, cores: &Cores) -> Resu
     let token = gateway::prepare(&pki, dir.path())?;
     let layout = Layout::new(settings.hosts.get(), settings.shape);
     let (estate, content) = Estate::new(layout, settings.pods.get(), settings.policies);
-    let typha = Typha::start(&pki, content)?;
+    let typha = SyntheticTypha::start(&pki, content)?;
     let mut command = gateway::command(program, dir.path(), typha.address);
     command.env("SERVAL_THREADS", "1").env("SERVAL_SCOPE", scope);
     let gateway = cores.for_server(|| Gateway::start(&mut command, dir.path()))?;
     let https = gateway.https;
-    let (is_scoped, catalog) = (scope == "host", Arc::new(Catalog::learning()));
+    let (is_scoped, catalog) = (scope == "host", Arc::new(KeyCatalog::learning()));
     let mut run = Run { settings, is_scoped, estate, typha, gateway, catalog, cores_at_rest: 0.0, cells: Vec::new() };
-    run.measure(|| Target::tunnel([https], pki.bundle()?, &token)).map_err(|error| run.gateway.explain(error))?;
+    run.measure(|| FleetTarget::tunnel([https], pki.bundle()?, &token)).map_err(|error| run.gateway.explain(error))?;
     Ok(run.cells)
 }
 
 impl Run<'_> {
-    fn measure(&mut self, target: impl Fn() -> Result<Target>) -> Result<()> {
+    fn measure(&mut self, target: impl Fn() -> Result<FleetTarget>) -> Result<()> {
         let (hosts, cpu) = (self.settings.hosts.get(), self.gateway.usage.cpu()?);
-        let fleet = Fleet::start(target()?, self.catalog.clone(), Plan { reconnects: true, ..Plan::new(hosts) })?;
+        let fleet = SimulatedFleet::start(
+            target()?,
+            self.catalog.clone(),
+            FleetPlan { reconnects: true, ..FleetPlan::new(hosts) },
+        )?;
         Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
         let joining = (self.gateway.usage.cpu()? - cpu).as_secs_f64();
         self.cells.extend([
@@ -123,7 +127,7 @@ impl Run<'_> {
         self.cores_at_rest = self.gateway.usage.cores_over(self.settings.rounds.rest)?;
         self.cells.push(("cores_at_rest", "CPU at rest, cores", self.cores_at_rest));
 
-        let probes = Fleet::probes(target()?, self.catalog.clone(), Plan::new(hosts.min(PROBES)))?;
+        let probes = SimulatedFleet::probes(target()?, self.catalog.clone(), FleetPlan::new(hosts.min(PROBES)))?;
         progress::wait("probes in sync", probes.hosts() as u64, || probes.synced(), |_| {})?;
         self.edit(&fleet, &probes)?;
         drop(probes);
@@ -145,7 +149,7 @@ impl Run<'_> {
     }
 
     /// Changes a host's endpoint, and waits until each of `fleets` has the change where it should.
-    fn change(&mut self, host: usize, fleets: &[&Fleet]) -> Result<()> {
+    fn change(&mut self, host: usize, fleets: &[&SimulatedFleet]) -> Result<()> {
         let (due, layout) = (SystemTime::now(), &self.estate.layout);
         let concerned = if self.is_scoped { layout.concerned_with(host) } else { 0..layout.hosts };
         self.typha.change(vec![self.estate.host(host, Some(due))]);
@@ -155,7 +159,7 @@ impl Run<'_> {
         })
     }
 
-    fn edit(&mut self, fleet: &Fleet, probes: &Fleet) -> Result<()> {
+    fn edit(&mut self, fleet: &SimulatedFleet, probes: &SimulatedFleet) -> Result<()> {
         for _ in 0..EDITS {
             self.typha.change(vec![self.estate.edit_policy_of_all()]);
             sleep(BEHIND_EDIT);
@@ -167,7 +171,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn change_singly(&mut self, fleet: &Fleet) -> Result<()> {
+    fn change_singly(&mut self, fleet: &SimulatedFleet) -> Result<()> {
         let layout = self.estate.layout.clone();
         // One change to a group costs too little to tell from the pings, so every group gets one in each interval.
         let side_by_side = if self.is_scoped && layout.shape != Shape::SelectAll { layout.groups() as u32 } else { 1 };
@@ -183,7 +187,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn churn(&mut self, fleet: &Fleet) -> Result<()> {
+    fn churn(&mut self, fleet: &SimulatedFleet) -> Result<()> {
         let (rate, sent) = (self.settings.rate.get(), self.gateway.metric("stream_sent_bytes_total")?);
         let pods = ((self.settings.churn.as_secs_f64() * f64::from(rate)) as u32).max(1);
         let (started, wall) = (Instant::now(), SystemTime::now());
@@ -204,7 +208,7 @@ impl Run<'_> {
         Ok(())
     }
 
-    fn check(&self, fleet: &Fleet) -> Result<()> {
+    fn check(&self, fleet: &SimulatedFleet) -> Result<()> {
         let Estate { layout, truth, .. } = &self.estate;
         if self.is_scoped {
             return layout.check_scopes(fleet, &self.catalog, || truth.clone());

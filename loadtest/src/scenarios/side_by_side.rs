@@ -13,7 +13,7 @@ use anyhow::{Error, Result};
 use super::median;
 use crate::{
     figures::{Figures, rounded},
-    fleet::Fleet,
+    fleet::SimulatedFleet,
     gateway::Gateway,
     progress::{self, Progress},
 };
@@ -22,7 +22,7 @@ use crate::{
 const RECONNECTS: usize = 500;
 
 pub struct SideBySide {
-    pub fleets: [Fleet; 2],
+    pub fleets: [SimulatedFleet; 2],
     pub gateways: [Gateway; 2],
 }
 
@@ -40,10 +40,10 @@ struct Sample {
 
 impl SideBySide {
     /// The fleets join together. The kernel finds a later socket sooner, which would favour one gateway by 2%.
-    pub fn join(gateways: [Gateway; 2], start: impl Fn(&Gateway) -> Result<Fleet>) -> Result<Self> {
+    pub fn join(gateways: [Gateway; 2], start: impl Fn(&Gateway) -> Result<SimulatedFleet>) -> Result<Self> {
         let fleets = [start(&gateways[0])?, start(&gateways[1])?];
         let joined = Progress::new("hosts in sync", fleets.iter().map(|fleet| fleet.hosts() as u64).sum())
-            .follow(|| fleets.iter().map(Fleet::synced).sum());
+            .follow(|| fleets.iter().map(SimulatedFleet::synced).sum());
         let both = Self { fleets, gateways };
         joined.map_err(|error| both.explain(error)).map(|()| both)
     }
@@ -101,14 +101,14 @@ impl SideBySide {
         &mut self,
         count: NonZeroU32,
         units: usize,
-        mut work: impl FnMut(&[Fleet; 2], usize) -> Result<()>,
+        mut work: impl FnMut(&[SimulatedFleet; 2], usize) -> Result<()>,
     ) -> Result<Samples> {
         let sample = |number| self.sample(units, |fleets| work(fleets, number));
         (0..count.get() as usize).map(sample).collect::<Result<_>>().map(|run| Samples(vec![run]))
     }
 
     /// `work` gives both gateways `units` to do at the same time.
-    fn sample(&mut self, units: usize, work: impl FnOnce(&[Fleet; 2]) -> Result<()>) -> Result<Sample> {
+    fn sample(&mut self, units: usize, work: impl FnOnce(&[SimulatedFleet; 2]) -> Result<()>) -> Result<Sample> {
         let (before, started) = (self.cpu()?, Instant::now());
         work(&self.fleets)?;
         let (after, each) = (self.cpu()?, |time: Duration| time.as_secs_f64() * 1e6 / units as f64);

@@ -10,7 +10,7 @@ use anyhow::Result;
 use super::{median, stragglers};
 use crate::{
     figures::{Figures, rounded},
-    fleet::{Fleet, Order},
+    fleet::{Order, SimulatedFleet},
     progress,
     stage::{Size, Stage},
     usage,
@@ -95,7 +95,7 @@ pub fn run(Settings { rate, step, stragglers, size }: &Settings) -> Result<Figur
 }
 
 /// Returns when the hosts that still read have had it all.
-fn fill(stage: &mut Stage, fleet: &Fleet, stalled: usize) -> Result<()> {
+fn fill(stage: &mut Stage, fleet: &SimulatedFleet, stalled: usize) -> Result<()> {
     for _ in 0..FILLING {
         stage.typha.change(vec![stage.workload.noise(50_000)]);
         stage.change(Instant::now());

@@ -13,7 +13,7 @@ use serval_protocol::limits::MAX_LOG_BYTES;
 
 use crate::{
     figures::Figures,
-    fleet::{Fleet, Latencies, Order},
+    fleet::{Latencies, Order, SimulatedFleet},
     gateway,
     stage::{Size, Stage},
 };
@@ -34,7 +34,8 @@ pub fn run(size: &Size, rate: u32, calm: Duration) -> Result<Figures> {
     // Otherwise it would simply close them.
     let gateway = stage.gateway_with(|command| _ = command.env("SERVAL_PONG_TIMEOUT", "1h"))?;
     let stragglers = stage.fleet([&gateway], stage.agents(size.hosts))?;
-    let probes = Fleet::probes(stage.target([gateway.https])?, stage.workload.catalog.clone(), stage.agents(PROBES))?;
+    let probes =
+        SimulatedFleet::probes(stage.target([gateway.https])?, stage.workload.catalog.clone(), stage.agents(PROBES))?;
     let mut figures = stage.figures(hosts, &gateway)?;
     stage.settle(&probes)?;
 
@@ -70,7 +71,7 @@ pub fn run(size: &Size, rate: u32, calm: Duration) -> Result<Figures> {
     Ok(figures)
 }
 
-fn stall_one_by_one(stage: &mut Stage, fleet: &Fleet) -> Result<()> {
+fn stall_one_by_one(stage: &mut Stage, fleet: &SimulatedFleet) -> Result<()> {
     for host in 0..fleet.hosts() {
         fleet.order([host], Order::Stall);
         stage.typha.change_and_wait(vec![stage.workload.noise(STEP_BYTES)])?;
@@ -89,7 +90,7 @@ fn stall_one_by_one(stage: &mut Stage, fleet: &Fleet) -> Result<()> {
     Ok(())
 }
 
-fn flow_until_caught_up(stage: &mut Stage, fleet: &Fleet, rate: u32) -> Result<()> {
+fn flow_until_caught_up(stage: &mut Stage, fleet: &SimulatedFleet, rate: u32) -> Result<()> {
     let started = Instant::now();
     loop {
         stage.flow(rate, Duration::from_secs(1));

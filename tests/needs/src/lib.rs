@@ -10,7 +10,7 @@ use proc_macro::{TokenStream, TokenTree};
 
 use need::Need;
 
-/// Takes the place of `#[test]`, as in `#[needs::test(calico, "nginx")]`. `docs/testing.md` lists the needs.
+/// Takes the place of `#[test]`, as in `#[needs::test(calico, "nginx")]`. `docs/internals/testing.md` lists the needs.
 ///
 /// When a need is not met, the runner gets `<name>::cannot_run_here` instead, which is ignored with the reason and
 /// fails if it is run all the same. With `CI` set, only an unset variable excuses a test.

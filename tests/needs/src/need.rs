@@ -34,7 +34,7 @@ impl Need {
                 programs("conntrack ipset iptables-legacy"),
             ],
             _ if word.starts_with('"') => vec![programs(word.trim_matches('"'))],
-            _ => panic!("`{word}` is not a need: see docs/testing.md"),
+            _ => panic!("`{word}` is not a need: see docs/internals/testing.md"),
         };
         parts.into_iter().flatten().collect()
     }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use crate::{
-    cluster::{self, Cluster, write_kubeconfig},
+    cluster::{self, LocalCluster, write_kubeconfig},
     process::{PATIENCE, Process, eventually, free_port, wait_for},
     tools,
 };
@@ -35,7 +35,7 @@ pub fn repository() -> &'static Path {
 
 pub struct World {
     _helpers: Vec<Process>,
-    pub cluster: Cluster,
+    pub cluster: LocalCluster,
     proxy: SocketAddr,
     /// Typha's.
     pub namespace: &'static str,
@@ -76,7 +76,7 @@ impl World {
     /// No Typha yet. `flags` go to the API server.
     pub fn start(namespace: &'static str, crds: &[Crds], flags: &[&str]) -> Self {
         let file = if namespace == "kube-system" { "install-kube-system.yaml" } else { "install.yaml" };
-        let install = |cluster: &Cluster| cluster.apply_file(&repository().join("manifests").join(file)).unwrap();
+        let install = |cluster: &LocalCluster| cluster.apply_file(&repository().join("manifests").join(file)).unwrap();
         Self::installed_by(namespace, crds, flags, install)
     }
 
@@ -84,7 +84,7 @@ impl World {
         namespace: &'static str,
         crds: &[Crds],
         flags: &[&str],
-        install: impl FnOnce(&Cluster),
+        install: impl FnOnce(&LocalCluster),
     ) -> Self {
         let audit = TempDir::new().unwrap();
         let rules = json!([{"level": "Metadata", "users": [CONTROLLER_USER]}]);

@@ -2,9 +2,7 @@
 
 use serde_json::{Value, json};
 use serval_beacon::Beacon;
-use serval_tests::process::eventually;
-
-use crate::world::World;
+use serval_tests::{installed::world::World, process::eventually};
 
 const ACCOUNT: &str = "/api/v1/namespaces/serval-system/serviceaccounts/serval-beacon";
 

@@ -3,14 +3,17 @@
 use std::process::Command;
 
 use serde_json::{Value, json};
-use serval_tests::{process::run, tools};
+use serval_tests::{
+    installed::{
+        calico,
+        world::{World, container, items, repository},
+    },
+    process::run,
+    tools,
+};
 use tempfile::TempDir;
 
-use crate::{
-    calico,
-    printing::servalctl,
-    world::{World, items, repository},
-};
+use crate::printing::servalctl;
 
 fn helm(args: &[&str]) -> Command {
     let mut command = Command::new(tools::program("helm"));
@@ -98,7 +101,7 @@ fn helm_installs_upgrades_and_uninstalls_without_losing_the_ca_or_an_identity() 
     world.install_crds(vec![]);
     let string = ctl(&group).unwrap();
     let deployment = "/apis/apps/v1/namespaces/serval-system/deployments/serval-controller";
-    assert_eq!(crate::world::container(&world.get(deployment))["image"], "example.com/serval:2");
+    assert_eq!(container(&world.get(deployment))["image"], "example.com/serval:2");
     assert_eq!(precious(), before);
 
     release(admin, &["uninstall", "serval"]);

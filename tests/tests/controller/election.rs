@@ -4,11 +4,12 @@ use std::{collections::BTreeSet, time::Instant};
 
 use rustix::process::Signal;
 use serde_json::json;
-use serval_tests::process::eventually;
-
-use crate::{
-    http,
-    world::{Controller, World, is_write},
+use serval_tests::{
+    installed::{
+        http,
+        world::{Controller, World, is_write},
+    },
+    process::eventually,
 };
 
 fn leads(controller: &Controller) -> bool {

@@ -1,11 +1,10 @@
 //! The TLSRoute, the Service's settings and a serving Secret of the user's own.
 
 use serde_json::{Value, json};
-
-use crate::{
+use serval_tests::installed::{
     calico::{self, minimal_crd, object},
     keys::Pair,
-    world::{RESOURCE, World, items},
+    world::{RESOURCE, World, container, is_write, items},
 };
 
 fn gateway(mode: &str) -> Value {
@@ -88,7 +87,7 @@ fn own_settings(world: &World) {
     world.healthy();
 
     let deployment = world.child("deployments", "serval");
-    let container = crate::world::container(&deployment);
+    let container = container(&deployment);
     assert_eq!(container["resources"], json!({"requests": {"cpu": "1"}, "limits": {"memory": "1Gi"}}));
     assert_eq!(container["securityContext"]["seccompProfile"], seccomp);
     assert_eq!(deployment["spec"]["template"]["spec"]["volumes"][0]["secret"]["secretName"], "mine");
@@ -97,7 +96,7 @@ fn own_settings(world: &World) {
     assert_eq!(service["spec"]["type"], "LoadBalancer");
     assert_eq!(service["metadata"]["annotations"]["example.com/internal"], "true");
     // The server rewrote 1000m as 1, which must not look like an edit.
-    assert_eq!(world.requests_at_rest(crate::world::is_write), [] as [Value; 0]);
+    assert_eq!(world.requests_at_rest(is_write), [] as [Value; 0]);
 
     world.declare(json!({}));
     world.until(&world.path("services", "serval"), "it is plain again", |service| {

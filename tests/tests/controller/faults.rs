@@ -3,14 +3,15 @@
 use std::net::TcpListener;
 
 use serde_json::{Value, json};
-use serval_tests::process::eventually;
-
-use crate::{
-    calico::{self, V1, object},
-    http,
-    keys::Pair,
-    sandbox::Subnet,
-    world::{LEGACY, RESOURCE, World, is_write, items, text},
+use serval_tests::{
+    installed::{
+        calico::{self, V1, object},
+        http,
+        keys::Pair,
+        sandbox::Subnet,
+        world::{LEGACY, RESOURCE, World, is_write, items, text},
+    },
+    process::eventually,
 };
 
 #[needs::test(install)]

@@ -7,15 +7,16 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use serval_tests::process::{Process, eventually, free_port, run};
+use serval_tests::{
+    installed::{
+        sandbox::Sandbox,
+        world::{container, items, repository, text},
+    },
+    process::{Process, eventually, free_port, run},
+};
 use tempfile::TempDir;
 
-use crate::{
-    pod::Stage,
-    printing::servalctl,
-    sandbox::Sandbox,
-    world::{container, items, repository, text},
-};
+use crate::{pod::Stage, printing::servalctl};
 
 /// What CRI-O and podman mean by RuntimeDefault. It comes with buildah.
 const RUNTIME_DEFAULT: &str = "/usr/share/containers/seccomp.json";

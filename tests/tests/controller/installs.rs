@@ -1,8 +1,7 @@
 //! Each way of installing Calico, and what the gateway takes from it.
 
 use serde_json::{Value, json};
-
-use crate::{
+use serval_tests::installed::{
     calico::{self, V3, config_map},
     keys::Pair,
     world::{LEGACY, RESOURCE, World, items, text, variables},

@@ -2,13 +2,12 @@
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-
-use crate::{
+use serval_tests::installed::{
     calico::{self, V1},
     http,
-    keys::Pair,
+    keys::{Pair, decode},
     sandbox::Subnet,
-    world::{LEGACY, RESOURCE, World, container, is_write, items, text, variables},
+    world::{LEGACY, RESOURCE, World, container, is_routine, is_write, items, text, variables},
 };
 
 const TIGERA_STATUS: &str = "/apis/operator.tigera.io/v1/tigerastatuses/non-cluster-hosts";
@@ -67,7 +66,7 @@ fn apply_flip_flip_back_and_delete_give_exactly_the_expected_objects() {
     assert!(http::metric(controller.health, "serval_controller_reconciles_total", "success") >= 1.0);
 
     // At rest it neither writes nor polls: only the Lease, the beacon and the open watches are left.
-    let is_work = |request: &Value| !crate::world::is_routine(request) && request["verb"] != "watch";
+    let is_work = |request: &Value| !is_routine(request) && request["verb"] != "watch";
     assert_eq!(world.requests_at_rest(is_work), [] as [Value; 0]);
 
     // A new controller finds nothing to change.
@@ -136,7 +135,7 @@ fn check_gateway(world: &World) {
     let peers = &world.child("services", "serval-peers")["spec"];
     assert_eq!((&peers["clusterIP"], &peers["selector"]), (&json!("None"), &json!({"k8s-app": "serval"})));
     assert_eq!(env["SERVAL_TICKET_SECRET_PATH"], "/etc/serval/tickets/secret");
-    let tickets = crate::keys::decode(&world.child("secrets", "serval-ticket-secret")["data"]["secret"]);
+    let tickets = decode(&world.child("secrets", "serval-ticket-secret")["data"]["secret"]);
     assert!(tickets.len() == 64 && tickets.bytes().all(|byte| byte.is_ascii_hexdigit()));
     // The API server's own check of the restricted standard.
     let mut pod = calico::object("v1", "Pod", None, "probe", json!({"spec": template["spec"]}));

@@ -1,20 +1,18 @@
-//! The controller and `servalctl` against a real API server and controller manager, holding only the shipped RBAC.
+//! The install and the controller, on a real API server and controller manager with only the shipped RBAC.
 
 mod admission;
-mod aggregated;
 mod beacon;
 mod chart;
 mod election;
 mod exposure;
 mod faults;
-mod felix;
 mod image;
 mod installs;
 mod lifecycle;
+mod monitoring;
 mod pod;
 mod printing;
 mod rights;
 mod scaling;
+mod signer;
 mod validation;
-
-use serval_tests::installed::{calico, http, keys, sandbox, world};

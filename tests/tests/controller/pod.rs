@@ -5,60 +5,32 @@ use std::{
     fs,
     io::{BufRead, BufReader, Write},
     net::{Ipv4Addr, SocketAddr, TcpListener},
-    path::{Path, PathBuf},
+    path::Path,
     thread,
 };
 
 use serde_json::{Value, json};
-use serval_loadtest::{pki::Pki, typha::Typha, workload::Workload};
+use serval_loadtest::{pki::Pki, typha::SyntheticTypha, workload::Workload};
 use serval_tests::{
-    cluster::write_kubeconfig,
+    installed::{
+        calico::{self, config_map},
+        http,
+        keys::Pair,
+        pod::{TYPHA_HOST, gateway_binary, host_kubeconfig, synced_agent},
+        sandbox::{Sandbox, Subnet},
+        world::{RESOURCE, World, container, items, text},
+    },
     process::{Process, eventually, run},
     tools,
 };
 
-use crate::{
-    calico::{self, config_map},
-    http,
-    keys::{Pair, decode},
-    sandbox::{Sandbox, Subnet},
-    world::{RESOURCE, World, container, items, loopback, text},
-};
-
-pub const TYPHA_HOST: &str = "calico-typha.calico-system.svc.cluster.local";
 const KEYS: usize = 100;
-
-pub fn gateway_binary() -> PathBuf {
-    tools::serval("serval-gateway").get_program().into()
-}
-
-/// A host's kubeconfig, from the token and the CA that the manual says to use.
-pub fn host_kubeconfig(world: &World, endpoint: &str) -> PathBuf {
-    let path = "/api/v1/namespaces/serval-hosts/secrets/tigera-noncluster-host";
-    let token =
-        decode(&world.until(path, "it holds a token", |secret| secret["data"]["token"].is_string())["data"]["token"]);
-    let [ca, kubeconfig] = ["serval-ca.crt", "host.kubeconfig"].map(|name| world.cluster.dir().join(name));
-    fs::write(&ca, text(&world.child("configmaps", "serval-ca-bundle")["data"]["ca.crt"])).unwrap();
-    write_kubeconfig(&kubeconfig, endpoint, &ca, &token).unwrap();
-    kubeconfig
-}
-
-/// An agent whose tunnel is in sync, and where it serves Felix and then its metrics.
-pub fn synced_agent(world: &World, kubeconfig: &Path) -> (Process, [SocketAddr; 2]) {
-    let (listen, health) = (loopback(), loopback());
-    let mut command = tools::serval("serval-agent");
-    command.args(["run", "--plaintext", "--listen", &listen.to_string(), "--health-listen", &health.to_string()]);
-    command.arg("--kubeconfig").arg(kubeconfig).arg("--state-dir").arg(world.cluster.dir().join("agent"));
-    let agent = Process::spawn("serval-agent", &mut command).unwrap();
-    eventually("the agent is in sync", || http::get(health, "/readiness").is_some_and(|(code, _)| code == 200));
-    (agent, [listen, health])
-}
 
 /// A cluster with a Typha and a log receiver that answer, and a NonClusterHost whose endpoint is the pod's address.
 pub struct Stage {
     pub world: World,
     pub subnet: Subnet,
-    typha: Typha,
+    typha: SyntheticTypha,
     receiver: SocketAddr,
 }
 
@@ -66,7 +38,7 @@ impl Stage {
     pub fn new() -> Self {
         let world = World::start("calico-system", &[calico::CALICO_3_32], &[]);
         let pki = Pki::new(world.cluster.dir()).unwrap();
-        let typha = Typha::start(&pki, Workload::new(KEYS, 1).initial()).unwrap();
+        let typha = SyntheticTypha::start(&pki, Workload::new(KEYS, 1).initial()).unwrap();
         let read = |path: &Path| fs::read_to_string(path).unwrap();
         let client = pki.issue("typha-client", &[]).unwrap();
         world.apply(calico::operator_typha(&world.ca, ("TYPHA_CLIENTCN", "typha-client")));

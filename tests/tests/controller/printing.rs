@@ -3,14 +3,16 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use serval_tests::{process::run, tools};
-use tempfile::{NamedTempFile, TempDir};
-
-use crate::{
-    calico::{self, V1},
-    keys::Pair,
-    world::{World, list, repository, resource},
+use serval_tests::{
+    installed::{
+        calico::{self, V1},
+        keys::Pair,
+        world::{World, container, list, repository, resource},
+    },
+    process::run,
+    tools,
 };
+use tempfile::{NamedTempFile, TempDir};
 
 pub fn servalctl(args: &[&str]) -> Result<String, String> {
     run(tools::serval("servalctl").args(args))
@@ -90,7 +92,7 @@ fn rendered_objects_apply_and_equal_the_controllers() {
     world.cluster.apply(&servalctl(&["manifests", "--image", image]).unwrap()).unwrap();
     world.cluster.apply(&servalctl(&["seccomp", "manifests", "--image", image]).unwrap()).unwrap();
     let controller = world.get("/apis/apps/v1/namespaces/serval-system/deployments/serval-controller");
-    assert_eq!(crate::world::container(&controller)["image"], image);
+    assert_eq!(container(&controller)["image"], image);
 
     let input = file(&resource(json!({})).to_string());
     let render = || {
@@ -102,7 +104,7 @@ fn rendered_objects_apply_and_equal_the_controllers() {
     world.cluster.apply(&rendered).unwrap();
     assert_eq!(render(), rendered, "the keys in the cluster are kept");
     let deployment = world.child("deployments", "serval");
-    assert_eq!(crate::world::container(&deployment)["image"], image);
+    assert_eq!(container(&deployment)["image"], image);
 
     // Handed over, the same objects stay, and the pods do not roll.
     let _controller = world.controller();

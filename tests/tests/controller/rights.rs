@@ -3,13 +3,16 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use serval_tests::{cluster::write_kubeconfig, process::run};
-
-use crate::{
-    keys::decode,
-    printing::servalctl,
-    world::{World, text},
+use serval_tests::{
+    cluster::write_kubeconfig,
+    installed::{
+        keys::decode,
+        world::{World, items, list, text},
+    },
+    process::run,
 };
+
+use crate::printing::servalctl;
 
 /// Each request is `verb resource[.group][/subresource] [name] [@namespace]`.
 fn check(world: &World, kubeconfig: &Path, allowed: &[&str], denied: &[&str]) {
@@ -26,7 +29,7 @@ fn check(world: &World, kubeconfig: &Path, allowed: &[&str], denied: &[&str]) {
         json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview", "spec": {"resourceAttributes": attributes}})
     };
     let file = world.cluster.dir().join("reviews.json");
-    std::fs::write(&file, crate::world::list(requests().map(review).collect())).unwrap();
+    std::fs::write(&file, list(requests().map(review).collect())).unwrap();
     let mut kubectl = world.cluster.kubectl_command(kubeconfig).unwrap();
     let verdicts =
         run(kubectl.args(["create", "--validate=false", "-o", "jsonpath={.status.allowed} ", "-f"]).arg(file)).unwrap();
@@ -221,8 +224,5 @@ fn controller(world: &World) {
     check(world, &world.kubeconfig("serval-system", "serval-controller"), &allowed, &denied);
     let declared = world.get("/api/v1/namespaces?labelSelector=app.kubernetes.io/part-of%3Dserval");
     let name = |namespace: &Value| text(&namespace["metadata"]["name"]).to_owned();
-    assert_eq!(
-        crate::world::items(&declared["items"]).iter().map(name).collect::<Vec<_>>(),
-        ["serval-hosts", "serval-system"]
-    );
+    assert_eq!(items(&declared["items"]).iter().map(name).collect::<Vec<_>>(), ["serval-hosts", "serval-system"]);
 }

@@ -3,10 +3,9 @@
 use std::{ops::Range, thread};
 
 use serde_json::{Value, json};
-
-use crate::{
+use serval_tests::installed::{
     calico::{self, V1},
-    world::{LEGACY, RESOURCE, World, is_write},
+    world::{Controller, LEGACY, RESOURCE, World, is_write},
 };
 
 const HOSTS: &str = "/apis/crd.projectcalico.org/v1/hostendpoints";
@@ -83,7 +82,7 @@ fn replicas_follow_the_labelled_hosts() {
 #[ignore = "slow: creates 10,000 HostEndpoints"]
 fn ten_thousand_hosts() {
     let world = World::operator();
-    let report = |controller: &crate::world::Controller, when: &str| {
+    let report = |controller: &Controller, when: &str| {
         let peak = controller.peak_kib();
         println!("{when}: the peak is {peak} KiB");
         assert!(peak < 64 * 1024, "{when}");

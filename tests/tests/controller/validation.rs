@@ -1,13 +1,15 @@
 //! What the CRD refuses at apply. `servalctl render` must refuse the same, with no API server to ask.
 
 use serde_json::{Value, json};
-use serval_tests::tools;
-
-use crate::{
-    calico,
-    printing::render_offline,
-    world::{RESOURCE, World, resource, text},
+use serval_tests::{
+    installed::{
+        calico,
+        world::{RESOURCE, World, repository, resource, text},
+    },
+    tools,
 };
+
+use crate::printing::render_offline;
 
 fn refused() -> Vec<(Value, &'static str)> {
     let route = json!({"parentRefs": [{"name": "edge"}]});
@@ -105,7 +107,7 @@ fn the_crd_keeps_upstreams_fields_and_can_replace_upstreams() {
 
     // Upstream's CRD admits an endpoint that ours would not.
     world.declare(json!({"endpoint": "https://hosts.example.com/path"}));
-    let install = crate::world::repository().join("manifests/install.yaml");
+    let install = repository().join("manifests/install.yaml");
     world.cluster.kubectl(&["apply", "-f", install.to_str().unwrap()]).unwrap();
     let _controller = world.controller();
     world.degraded("ResourceValidationError", "endpoint must be https://host[:port]");

@@ -1,4 +1,4 @@
-//! Chains with Felix's names and shape, whole and damaged. The `operator` suite reads those of real Felix.
+//! Chains with Felix's names and shape, whole and damaged. The `calico` suite reads those of real Felix.
 
 use std::{collections::BTreeSet, fs};
 

@@ -1,4 +1,4 @@
-//! Rules that were saved on a joined host, at a boot and after `leave`. The `operator` suite does this under systemd.
+//! Rules that were saved on a joined host, at a boot and after `leave`. The `calico` suite does this under systemd.
 
 use std::{fs, os::unix::fs::MetadataExt, process::Command};
 

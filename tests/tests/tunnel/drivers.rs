@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fs, net::TcpStream, sync::Arc, thread};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serval_loadtest::{
-    fleet::{Fleet, Plan, Target},
+    fleet::{FleetPlan, FleetTarget, SimulatedFleet},
     machine::make_room_for,
 };
 use serval_tests::{
@@ -69,10 +69,10 @@ fn on_io_uring_the_kernel_shows_sends_and_receives_going_through_the_ring() {
     });
 }
 
-fn fleet(gateway: &Gateway, hosts: usize) -> Fleet {
+fn fleet(gateway: &Gateway, hosts: usize) -> SimulatedFleet {
     make_room_for(hosts).unwrap();
-    let target = Target::tunnel([gateway.https], gateway.setup.pki.bundle().unwrap(), TOKEN).unwrap();
-    Fleet::start(target, Arc::default(), Plan { joining: 50, ..Plan::new(hosts) }).unwrap()
+    let target = FleetTarget::tunnel([gateway.https], gateway.setup.pki.bundle().unwrap(), TOKEN).unwrap();
+    SimulatedFleet::start(target, Arc::default(), FleetPlan { joining: 50, ..FleetPlan::new(hosts) }).unwrap()
 }
 
 fn a_soft_limit_of_1024_is_raised(setup: Setup) {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use serval_loadtest::{
-    fleet::{Fleet, Plan, Target},
+    fleet::{FleetPlan, FleetTarget, SimulatedFleet},
     workload::Workload,
 };
 use serval_tests::{
@@ -63,8 +63,8 @@ fn the_fleet_notices_a_wrong_value_and_a_key_that_typha_never_had() {
     let entry = workload.initial().remove(0);
     let [key, value] = [entry.key(), entry.value()].map(|bytes| str::from_utf8(bytes).unwrap());
     let link = gateway.typha().serve(&[(key, value)]);
-    let target = Target::tunnel([gateway.https], gateway.setup.pki.bundle().unwrap(), TOKEN).unwrap();
-    let fleet = Fleet::start(target, workload.catalog.clone(), Plan::new(3)).unwrap();
+    let target = FleetTarget::tunnel([gateway.https], gateway.setup.pki.bundle().unwrap(), TOKEN).unwrap();
+    let fleet = SimulatedFleet::start(target, workload.catalog.clone(), FleetPlan::new(3)).unwrap();
     eventually("all hold the content", || fleet.holding(&workload.content) == 3);
 
     link.send(&[(key, "wrong")]);

@@ -1,10 +1,8 @@
 //! The gateway and the agent as processes, with no cluster.
 
-mod agent;
 mod bad_input;
 mod certificates;
 mod drivers;
-mod faults;
 mod freshness;
 mod go;
 mod loadtest;
@@ -12,9 +10,9 @@ mod middleboxes;
 mod origins;
 mod proxies;
 mod released;
+mod reports;
 mod scopes;
 mod stalls;
-mod stored;
 mod streams;
 
 /// Makes a test of each function for each driver. The function takes a setup with that driver.

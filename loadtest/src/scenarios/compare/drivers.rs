@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{Calico, Settings};
 use crate::{
     figures::Figures,
-    fleet::{Catalog, Fleet, Plan},
+    fleet::{FleetPlan, KeyCatalog, SimulatedFleet},
     machine::{make_room_for, room},
     scenarios::{
         remote::patch,
@@ -42,11 +42,11 @@ impl Drivers {
 
     /// The drivers take turns at starting and joining first, which is worth about 1%. So the rounds are even in number.
     fn run(&mut self, calico: &Calico, program: &Path, settings: &Settings, round: usize) -> Result<()> {
-        let ((_typha, address), catalog) = (calico.start_typha()?, Arc::new(Catalog::learning()));
+        let ((_typha, address), catalog) = (calico.start_typha()?, Arc::new(KeyCatalog::learning()));
         let witness = calico.witness(address, catalog.clone())?;
         let start = |turn: usize| calico.start_gateway(program, NAMES[(turn + round) % 2], "cluster", address);
         let mut both = SideBySide::join([start(0)?, start(1)?], |gateway| {
-            Fleet::start(calico.tunnel(gateway)?, catalog.clone(), Plan::new(self.hosts))
+            SimulatedFleet::start(calico.tunnel(gateway)?, catalog.clone(), FleetPlan::new(self.hosts))
         })?;
         if round % 2 == 1 {
             both.swap();

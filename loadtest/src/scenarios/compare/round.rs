@@ -15,7 +15,7 @@ use serval_protocol::message::{self, Message, ServerHello, SyncStatus, Update};
 
 use super::{Calico, Server, Settings};
 use crate::{
-    fleet::{Catalog, DUE_LABEL, Fleet, Plan, Target, micros},
+    fleet::{DUE_LABEL, FleetPlan, FleetTarget, KeyCatalog, SimulatedFleet, micros},
     gateway::logged_address,
     layout::{Layout, Truth},
     machine::Ticks,
@@ -57,7 +57,7 @@ pub struct Outcome {
 struct Run<'c> {
     calico: &'c Calico,
     settings: &'c Settings,
-    fleet: Fleet,
+    fleet: SimulatedFleet,
     usage: Usage,
     /// Where a bare baseline takes what it broadcasts.
     feed: Option<UnixStream>,
@@ -68,9 +68,9 @@ struct Run<'c> {
 }
 
 pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outcome> {
-    let (catalog, dir, hosts) = (Arc::new(Catalog::learning()), calico.dir.path(), settings.hosts.get());
+    let (catalog, dir, hosts) = (Arc::new(KeyCatalog::learning()), calico.dir.path(), settings.hosts.get());
     let witness = |typha| calico.witness(typha, catalog.clone());
-    let measure = |usage, target, plan, witness: Option<Fleet>, feed| {
+    let measure = |usage, target, plan, witness: Option<SimulatedFleet>, feed| {
         let mut run = Run::join(calico, settings, usage, (target, catalog.clone(), plan), feed)?;
         run.is_scoped = matches!(server, Server::Gateway { is_scoped: true, .. });
         run.measure()?;
@@ -95,7 +95,7 @@ pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outc
             let gateway =
                 calico.start_gateway(program, driver, if *is_scoped { "host" } else { "cluster" }, address)?;
             let target = calico.tunnel(&gateway)?;
-            let plan = Plan { reconnects: true, ..Plan::new(hosts) };
+            let plan = FleetPlan { reconnects: true, ..FleetPlan::new(hosts) };
             measure(gateway.usage.clone(), target, plan, Some(witness(address)?), None)
                 .map_err(|error| gateway.explain(error))
         }
@@ -117,7 +117,7 @@ pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outc
 }
 
 /// Fails unless every host comes to hold what the witness does.
-pub fn check(fleet: &Fleet, witness: &Fleet) -> Result<()> {
+pub fn check(fleet: &SimulatedFleet, witness: &SimulatedFleet) -> Result<()> {
     let holding = || Ok(fleet.holding(&witness.content()) as u64);
     progress::wait("hosts with Typha's content", fleet.hosts() as u64, holding, |_| {})
 }
@@ -131,11 +131,11 @@ impl<'c> Run<'c> {
         calico: &'c Calico,
         settings: &'c Settings,
         mut usage: Usage,
-        (target, catalog, plan): (Target, Arc<Catalog>, Plan),
+        (target, catalog, plan): (FleetTarget, Arc<KeyCatalog>, FleetPlan),
         feed: Option<UnixStream>,
     ) -> Result<Self> {
         let (hosts, rss, cpu, kernel) = (plan.hosts, usage.rss_kib()?, usage.cpu()?, usage::kernel_tcp_bytes()?);
-        let (fleet, mut peak) = (Fleet::start(target, catalog, plan)?, kernel);
+        let (fleet, mut peak) = (SimulatedFleet::start(target, catalog, plan)?, kernel);
         Progress::new("hosts in sync", hosts as u64).follow(|| {
             peak = peak.max(usage::kernel_tcp_bytes()?);
             fleet.synced()

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use http::Method;
 use serde_json::{Value, json};
-use serval_loadtest::cluster::Api;
+use serval_loadtest::cluster::ApiClient;
 
 pub const HOST: &str = "metal";
 pub const INTERFACES: [(&str, &str); 2] = [("eth0", "10.1.0.1"), ("eth1", "10.1.0.2")];
@@ -76,18 +76,18 @@ impl Object {
         format!("{}/{}", self.collection, self.body["metadata"]["name"].as_str().unwrap())
     }
 
-    fn stored(&self, api: &Api) -> Option<Value> {
+    fn stored(&self, api: &ApiClient) -> Option<Value> {
         api.call(Method::GET, &self.path(), Value::Null).ok().map(|text| serde_json::from_str(&text).unwrap())
     }
 
     /// Says what it did.
-    fn delete(&self, api: &Api) -> String {
+    fn delete(&self, api: &ApiClient) -> String {
         api.call(Method::DELETE, &(self.path() + "?gracePeriodSeconds=0"), Value::Null).unwrap();
         format!("deleting {}", self.path())
     }
 
     /// Says what it did.
-    pub fn write(&self, api: &Api) -> String {
+    pub fn write(&self, api: &ApiClient) -> String {
         let written = match self.stored(api) {
             None => api.call(Method::POST, &self.collection, self.body.clone()),
             // Of a pod, only the labels can change.
@@ -118,7 +118,7 @@ pub fn kernel_marker(address: &str) -> Object {
 
 /// Creates or deletes a policy that denies a crowd and allows all else. The crowd is denied without that policy too, so
 /// only a wrong order lets it through.
-pub fn toggle_guard(api: &Api) -> String {
+pub fn toggle_guard(api: &ApiClient) -> String {
     let rules = json!([{"action": "Deny", "source": {"selector": "has(mob)"}}, {"action": "Allow"}]);
     let spec =
         json!({"tier": "default", "order": 0, "selector": "has(marked)", "types": ["Ingress"], "ingress": rules});
@@ -134,7 +134,7 @@ impl Changes {
     }
 
     /// Makes what never goes away, and a first lot of everything else.
-    pub fn populate(&mut self, api: &Api) {
+    pub fn populate(&mut self, api: &ApiClient) {
         let pool =
             |name, cidr, mode: &str| calico("IPPool", None, name, json!({}), json!({"cidr": cidr, mode: "Always"}));
         let mut lasting = vec![pool("ipip", "10.3.0.0/16", "ipipMode"), pool("vxlan", "10.20.0.0/16", "vxlanMode")];
@@ -158,7 +158,7 @@ impl Changes {
     }
 
     /// Creates, changes or deletes one object, and says what it did.
-    pub fn make(&mut self, api: &Api) -> String {
+    pub fn make(&mut self, api: &ApiClient) -> String {
         let (object, may_go) = match self.0.usize(..100) {
             0..28 => (self.policy(), true),
             28..31 => (self.kubernetes_policy(), true),
@@ -306,7 +306,7 @@ impl Changes {
         self.endpoint(&name, &name, ("eth0", &address(OTHER_HOSTS, number)))
     }
 
-    fn pod(&mut self, api: &Api) -> Object {
+    fn pod(&mut self, api: &ApiClient) -> Object {
         let number = self.0.usize(..PEERS_OF_A_KIND);
         let (within, address) = (format!("/api/v1/namespaces/ns-{}", number % 3), address(PODS, number) + "/32");
         let has_spare = api.call(Method::GET, &format!("{within}/serviceaccounts/spare"), Value::Null).is_ok();

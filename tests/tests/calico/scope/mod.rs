@@ -17,7 +17,7 @@ use std::{
 
 use changes::{Changes, HOST};
 use dataplane::{Driver, State};
-use serval_loadtest::cluster::Api;
+use serval_loadtest::cluster::ApiClient;
 use serval_tests::{
     gateway::Gateway,
     network::sh,
@@ -134,7 +134,7 @@ impl Trial {
     }
 
     /// Typha watches each kind by itself, so a marker that followed at once could overtake the change.
-    fn change(&mut self, make: impl FnOnce(&Api) -> String) -> String {
+    fn change(&mut self, make: impl FnOnce(&ApiClient) -> String) -> String {
         let received = || self.world.gateway.metric("updates_received_total");
         let (before, what) = (received(), make(&self.world.site.cluster.api));
         within(NO_UPDATE, || received() > before);
@@ -142,7 +142,7 @@ impl Trial {
     }
 
     /// The scoped hosts get the change as a difference, from a replica that has never seen them.
-    fn change_during_restart(&mut self, make: impl FnOnce(&Api) -> String) -> String {
+    fn change_during_restart(&mut self, make: impl FnOnce(&ApiClient) -> String) -> String {
         self.scoping.process.signal(rustix::process::Signal::KILL).unwrap();
         self.scoping.process.wait().unwrap();
         let what = self.change(make);
@@ -196,7 +196,7 @@ fn the_firewall_is_the_same(version: &str) {
         let before = trial.whole.driver.state.clone();
         [&mut trial.whole, &mut trial.scoped].into_iter().for_each(|pair| pair.driver.passing.clear());
         let is_scripted = GUARD_STEPS.contains(&(step % (2 * INTERVAL)));
-        let make = |api: &Api| if is_scripted { changes::toggle_guard(api) } else { changes.make(api) };
+        let make = |api: &ApiClient| if is_scripted { changes::toggle_guard(api) } else { changes.make(api) };
         let what = match step % INTERVAL == INTERVAL / 2 {
             true => trial.change_during_restart(make),
             false => trial.change(make),

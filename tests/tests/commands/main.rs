@@ -1,0 +1,11 @@
+//! `servalctl` manages hosts, and the agent follows, on a real API server with the shipped RBAC.
+
+mod answers;
+mod changing;
+mod closing;
+mod enrollment;
+mod groups;
+mod listing;
+mod networks;
+mod repeating;
+mod revoking;
