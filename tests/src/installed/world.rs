@@ -28,6 +28,13 @@ pub const RESOURCE: &str = "/apis/operator.tigera.io/v1/nonclusterhosts/tigera-s
 pub const ENDPOINT: &str = "https://hosts.example.com";
 pub const LEGACY: &str = "calico-typha-noncluster-host";
 const CONTROLLER_USER: &str = "system:serviceaccount:serval-system:serval-controller";
+/// That of the beacon, of the search for discarded objects, and of a write that keeps failing. The one longer period is
+/// the hour after which the controller plans again for no reason, as it does at every start.
+const LONGEST_PERIOD: Duration = Duration::from_secs(30);
+/// Without a request for so long, a burst is over.
+const LULL: Duration = Duration::from_secs(4);
+/// For a busy machine.
+const MARGIN: Duration = Duration::from_secs(5);
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
@@ -339,15 +346,25 @@ impl World {
         log.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
     }
 
-    /// The requests for which `counts` holds, over five seconds once they have died down.
+    /// The requests for which `counts` holds, once they have died down, for longer than any period of the controller.
     pub fn requests_at_rest(&self, counts: impl Fn(&Value) -> bool) -> Vec<Value> {
+        self.requests_after_a_lull(LONGEST_PERIOD + MARGIN - LULL, counts)
+    }
+
+    /// Waits until the controller has done all that it has been given reason to.
+    #[track_caller]
+    pub fn settle(&self) {
+        assert_eq!(self.requests_after_a_lull(MARGIN, is_write), [] as [Value; 0]);
+    }
+
+    fn requests_after_a_lull(&self, watched: Duration, counts: impl Fn(&Value) -> bool) -> Vec<Value> {
         let counted = || self.requests().into_iter().filter(&counts).collect::<Vec<_>>();
         let quiet = wait_for("the controller rests", || {
             let before = counted().len();
-            thread::sleep(Duration::from_secs(4));
+            thread::sleep(LULL);
             (counted().len() == before).then_some(before)
         });
-        thread::sleep(Duration::from_secs(5));
+        thread::sleep(watched);
         counted().split_off(quiet)
     }
 

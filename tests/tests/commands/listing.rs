@@ -8,7 +8,7 @@ use serval_tests::{
     installed::{
         calico::{self, V1},
         stage::{Stage, assert_has},
-        world::{items, text},
+        world::{is_write, items, text},
     },
     network::{self, GATEWAY},
     process::{eventually, run, wait_for},
@@ -95,6 +95,12 @@ fn hosts_are_listed_across_replicas() {
         json!({text(&down["state"]): 1, "NoHostEndpoint": 1, "NotConnected": 1, "WrongIdentity": 1})
     );
     assert_eq!(status["identities"], json!({"enrolled": 3, "waitingToJoin": 0, "waitingToRotate": 0}));
+
+    // The controller keeps asking the replicas about their hosts, and writes only what has changed.
+    eventually("the controller has recorded the connected hosts", || {
+        world.get("/api/v1/namespaces/serval-system/configmaps").to_string().matches(":null").count() == agents.len()
+    });
+    assert_eq!(world.requests_at_rest(is_write), [] as [Value; 0]);
 
     // A host has no right to the list, by either way.
     let kubeconfig = hosts[0].path("etc/kubeconfig");

@@ -62,7 +62,7 @@ fn only_one_writes_and_the_other_takes_over() {
     // A leader that was frozen past its lease must not act on what it finds when it wakes.
     let third = standby(&world);
     // Nothing can hold back a write that was on its way already.
-    assert_eq!(world.requests_at_rest(is_write).len(), 0);
+    world.settle();
     second.process.signal(Signal::STOP).unwrap();
     eventually("the third leads", || leads(&third));
     let frozen_at = world.requests().len();

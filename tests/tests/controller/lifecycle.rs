@@ -211,7 +211,7 @@ fn children_are_restored_and_keys_are_renewed() {
     let (path, deployment) = (world.path("secrets", "serval-typha-client-certs"), world.path("deployments", "serval"));
     let (kept, due) = (world.ca.issue("typha-client", &[], 40), world.ca.issue("typha-client", &[], 20));
     world.send("PATCH", &path, json!({"data": kept.data()}));
-    world.requests_at_rest(is_write);
+    world.settle();
     assert_eq!(world.get(&path)["data"], kept.data());
     let template = world.get(&deployment)["spec"]["template"].clone();
     world.send("PATCH", &path, json!({"data": due.data()}));
@@ -230,6 +230,6 @@ fn children_are_restored_and_keys_are_renewed() {
     // Orphans are the user's to keep.
     world.delete(&format!("{RESOURCE}?propagationPolicy=Orphan"));
     world.until(RESOURCE, "it is gone", Value::is_null);
-    world.requests_at_rest(is_write);
+    world.settle();
     world.has_exactly(&GATEWAY_OBJECTS);
 }

@@ -10,7 +10,7 @@ use serval_tests::{
         calico::{self, V1, object},
         keys::{Pair, decode},
         stage::{Host, Stage, assert_has},
-        world::{LEGACY, is_write, items, text},
+        world::{LEGACY, items, text},
     },
     process::{Process, eventually},
 };
@@ -107,7 +107,7 @@ fn a_host_gets_its_own_certificate_and_no_other() {
     world.apply(vec![object("operator.tigera.io/v1", "Installation", None, "default", enterprise)]);
     world.condition("SignerEnabled", "False", "Enterprise");
     let theirs = ask(&stage, "db-1", "db-1", CLIENT, &[]);
-    assert_eq!(world.requests_at_rest(is_write), [] as [Value; 0]);
+    world.settle();
     assert_eq!(world.get(&theirs)["status"], json!({}));
 
     // Without the right, the review fails.
