@@ -11,50 +11,50 @@ use clap::{ArgAction, Args, Parser, Subcommand, builder::BoolishValueParser};
 /// The host's end of Serval's tunnel.
 #[derive(Debug, Parser)]
 #[command(name = "serval-agent", version, propagate_version = true)]
-pub struct Cli {
+pub struct AgentCli {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: AgentCommand,
 }
 
 #[derive(Debug, Subcommand)]
-pub enum Command {
+pub enum AgentCommand {
     /// Trade a join string for this host's credential, and write the kubeconfig and Felix's settings. It can be repeated.
-    Join(Join),
+    Join(JoinSettings),
 
     /// Hold the tunnel to the gateway, and serve Felix on loopback.
-    Run(Run),
+    Run(RunSettings),
 
     /// Say how the running agent is doing. The exit code is 1 unless it is in sync and the host is enforcing.
-    Status(Status),
+    Status(StatusSettings),
 
     /// Check each step between this host and its policy, and say what to do about the first that fails.
-    Doctor(OnHost),
+    Doctor(ReportSettings),
 
     /// Say whether this host's firewall allows a connection, and why. It needs no gateway.
     ///
     /// The exit code is 0 if the connection is allowed, 3 if it is denied, and 4 if that cannot be known.
-    Explain(Explain),
+    Explain(ExplainSettings),
 
     /// Work out Felix's failsafe ports again. A running agent does this itself, except in legacy mode.
-    Failsafes(OnHost),
+    Failsafes(ReportSettings),
 
     /// Fetch the credential that `servalctl rotate` made, without waiting for the running agent to.
-    Rotate(OnHost),
+    Rotate(ReportSettings),
 
     /// Stop the agent and Felix, and remove the credential, the stored policy, and Felix's rules and sets.
-    Leave(OnHost),
+    Leave(ReportSettings),
 
     /// Start Felix from whichever of Calico's binaries is installed. serval-felix.service runs this.
-    Felix(Felix),
+    Felix(FelixSettings),
 
     /// Read the kernel's firewall for the agent, which has no right to. serval-netfilter.service runs this.
-    Netfilter(Netfilter),
+    Netfilter(NetfilterSettings),
 
     /// Write the variables that keep Felix's rules in iptables or nftables, and name Calico's API group. The units run this.
-    KeepDataplane(KeepDataplane),
+    KeepDataplane(KeepDataplaneSettings),
 
     /// Wait until Felix's rules are in the kernel. The unit serval-felix runs this.
-    AwaitRules(AwaitRules),
+    AwaitRules(AwaitRulesSettings),
 
     /// Print completions for a shell.
     Completions { shell: clap_complete::Shell },
@@ -62,7 +62,7 @@ pub enum Command {
 
 /// What all commands must agree on.
 #[derive(Debug, Clone, Args)]
-pub struct Host {
+pub struct HostSettings {
     /// A kubeconfig with the gateway's address and CA, and this host's token.
     #[arg(long, env = "SERVAL_KUBECONFIG", value_name = "FILE", default_value = "/etc/serval/kubeconfig")]
     pub kubeconfig: PathBuf,
@@ -90,7 +90,7 @@ pub struct Host {
 }
 
 #[derive(Debug, Args)]
-pub struct Join {
+pub struct JoinSettings {
     /// What `servalctl enroll` or `servalctl group create` printed, or - to read it from standard input, where other
     /// users cannot see it.
     #[arg(env = "SERVAL_JOIN_STRING", hide_env_values = true)]
@@ -110,13 +110,13 @@ pub struct Join {
     pub timeout: Duration,
 
     #[command(flatten)]
-    pub on: OnHost,
+    pub on: ReportSettings,
 }
 
 #[derive(Debug, Args)]
-pub struct Run {
+pub struct RunSettings {
     #[command(flatten)]
-    pub host: Host,
+    pub host: HostSettings,
 
     /// Serve /liveness, /readiness, /enforcing and /metrics here. Off unless set.
     #[arg(long, env = "SERVAL_HEALTH_LISTEN", value_name = "IP:PORT")]
@@ -132,59 +132,59 @@ pub struct Run {
 }
 
 #[derive(Debug, Args)]
-pub struct OnHost {
+pub struct ReportSettings {
     /// Print JSON.
     #[arg(long, env = "SERVAL_REPORT_JSON")]
     pub json: bool,
 
     #[command(flatten)]
-    pub host: Host,
+    pub host: HostSettings,
 }
 
 #[derive(Debug, Args)]
-pub struct Explain {
+pub struct ExplainSettings {
     #[command(flatten)]
     pub connection: serval_explain::Connection,
 
     #[command(flatten)]
-    pub on: OnHost,
+    pub on: ReportSettings,
 }
 
 #[derive(Debug, Args)]
-pub struct Status {
+pub struct StatusSettings {
     /// Print JSON.
     #[arg(long, env = "SERVAL_JSON")]
     pub json: bool,
 
     #[command(flatten)]
-    pub host: Host,
+    pub host: HostSettings,
 }
 
 #[derive(Debug, Args)]
-pub struct Felix {
+pub struct FelixSettings {
     /// Calico's binary [default: the first of calico-felix, calico-node and calico in PATH]
     #[arg(long, env = "SERVAL_FELIX_PROGRAM", value_name = "FILE")]
     pub program: Option<PathBuf>,
 }
 
 #[derive(Debug, Args)]
-pub struct Netfilter {
+pub struct NetfilterSettings {
     #[command(flatten)]
-    pub host: Host,
+    pub host: HostSettings,
 
     #[command(flatten)]
     pub logging: serval_cli::Logging,
 }
 
 #[derive(Debug, Args)]
-pub struct KeepDataplane {
+pub struct KeepDataplaneSettings {
     /// The file of variables to write, for Felix's unit to read after felix.env.
     #[arg(long, env = "SERVAL_DATAPLANE_FILE", value_name = "FILE", default_value = "/run/serval-dataplane.env")]
     pub dataplane_file: PathBuf,
 }
 
 #[derive(Debug, Args)]
-pub struct AwaitRules {
+pub struct AwaitRulesSettings {
     /// How long to wait.
     #[arg(long, env = "SERVAL_RULES_TIMEOUT", value_name = "DURATION", default_value = "15s")]
     #[arg(value_parser = serval_cli::duration)]
@@ -194,4 +194,19 @@ pub struct AwaitRules {
 fn loopback(text: &str) -> Result<SocketAddr, &'static str> {
     let address: SocketAddr = text.parse().map_err(|_| "it must be IP:port, because Felix takes no name")?;
     if address.ip().is_loopback() { Ok(address) } else { Err("it must be a loopback address") }
+}
+
+#[cfg(test)]
+impl HostSettings {
+    /// With every file in `folder`.
+    pub fn within(folder: &std::path::Path) -> Self {
+        Self {
+            kubeconfig: folder.join("kubeconfig"),
+            listen: ([127, 0, 0, 1], 5473).into(),
+            plaintext: false,
+            state_dir: Some(folder.to_owned()),
+            runtime_dir: Some(folder.to_owned()),
+            hostname: None,
+        }
+    }
 }

@@ -16,18 +16,18 @@ use tokio::{
     time::timeout,
 };
 
-use super::{Answer, MAX_LENT, REQUEST, SOCKET, short_path};
-use crate::state::State;
+use super::exchange::{MAX_LENT, REQUEST, ReadingOrError, socket_in};
+use crate::files::StateDir;
 
 const DEADLINE: Duration = Duration::from_secs(5);
 /// Above the largest reading, which has about 2.5 MiB.
 const MAX_ANSWER_BYTES: u64 = 8 * 1024 * 1024;
 
 /// `None` if no `serval-agent netfilter` was started in this boot. An error says whether it is down, late or failed.
-pub async fn ask(state: &State) -> Result<Option<Reading>> {
+pub async fn ask(state: &StateDir) -> Result<Option<Reading>> {
     let connect = async {
         let folder = File::open(state.runtime_folder())?;
-        UnixStream::connect(short_path(&folder, SOCKET)).await
+        UnixStream::connect(socket_in(&folder)).await
     };
     let late = || format!("serval-netfilter does not answer within {DEADLINE:?}");
     let stream = match connect.await {
@@ -55,31 +55,30 @@ async fn exchange(mut stream: UnixStream) -> Result<Reading> {
     let mut answer = Vec::new();
     (&mut stream).take(MAX_ANSWER_BYTES).read_to_end(&mut answer).await?;
     ensure!(!answer.is_empty(), "it closed the connection without an answer");
-    serde_json::from_slice::<Answer>(&answer).context("its answer is malformed")?.map_err(|error| anyhow!(error))
+    serde_json::from_slice::<ReadingOrError>(&answer)
+        .context("its answer is malformed")?
+        .map_err(|error| anyhow!(error))
 }
 
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
     use tokio::{io::AsyncWriteExt, net::UnixListener};
 
     use super::*;
-    use crate::settings::{Cli, Command};
+    use crate::settings::HostSettings;
 
     #[tokio::test]
     async fn the_outcome_says_whether_it_is_absent_down_late_or_failed() {
         let dir = tempfile::TempDir::new().unwrap();
         // Longer than a socket's address can be.
-        let folder = dir.path().join("long".repeat(30)).display().to_string();
-        let cli = Cli::parse_from(["", "netfilter", "--state-dir", &folder, "--runtime-dir", &folder]);
-        let Command::Netfilter(settings) = cli.command else { panic!("{cli:?}") };
-        let state = State::at(&settings.host).unwrap();
+        let folder = dir.path().join("long".repeat(30));
+        let state = StateDir::at(&HostSettings::within(&folder)).unwrap();
         let outcome = async || ask(&state).await.map_err(|error| format!("{error:#}"));
         assert_eq!(outcome().await, Ok(None));
 
         let folder = File::open(state.open_runtime().unwrap()).unwrap();
-        let listener = UnixListener::bind(short_path(&folder, SOCKET)).unwrap();
-        let answered = async |answer: Answer| {
+        let listener = UnixListener::bind(socket_in(&folder)).unwrap();
+        let answered = async |answer: ReadingOrError| {
             let server = async {
                 let (mut stream, _) = listener.accept().await.unwrap();
                 assert_eq!(stream.read_u8().await.unwrap(), REQUEST);

@@ -11,14 +11,11 @@ use anyhow::{Context, Result};
 use tokio::time::timeout;
 use tracing::{info, warn};
 
-use super::saved;
 use crate::{
-    machine,
-    state::{self, State},
+    files::{self, StateDir, StateFile},
+    machine::{program, saved_firewall},
 };
 
-/// In the state folder. It has a folder of its own, which is all of that folder that the unit can see.
-pub const FILE: &str = "netfilter/ip-sets";
 /// The file's first line. Each other line is a set, the most recently seen last.
 const FORMAT: &str = "# serval-ip-sets 1";
 /// Felix removes ten unused sets a second, so this many are gone a minute after a boot. Older ones are forgotten.
@@ -84,15 +81,15 @@ impl fmt::Display for IpSet {
 }
 
 /// The sets that Felix has been seen to have, for rules that are saved somewhere unusual.
-pub struct Remembered {
+pub struct KnownIpSets {
     path: PathBuf,
     sets: Vec<IpSet>,
 }
 
-impl Remembered {
+impl KnownIpSets {
     /// A file that is damaged or in another format counts as empty, and is replaced.
-    pub fn load(state: &State) -> Self {
-        let path = state.path(FILE);
+    pub fn load(state: &StateDir) -> Self {
+        let path = state.path(StateFile::IpSets);
         let text = serval_files::Files::default().text(&path).unwrap_or_default();
         let mut lines = text.lines();
         let count = if lines.next() == Some(FORMAT) { MAX_REMEMBERED } else { 0 };
@@ -102,8 +99,8 @@ impl Remembered {
     /// Creates, empty, each missing set that is remembered or that the usual save files name.
     pub async fn create_missing(&self) -> Result<()> {
         let mut wanted = BTreeMap::new();
-        for path in saved::files() {
-            match saved::read(&path) {
+        for path in saved_firewall::paths() {
+            match saved_firewall::read(&path) {
                 Ok(bytes) => self.add_named(&String::from_utf8_lossy(&bytes), &mut wanted),
                 Err(error) => warn!("{error:#}"),
             }
@@ -131,7 +128,7 @@ impl Remembered {
                 return;
             }
             wanted.extend(IpSet::created_by(line).map(|set| (set.name.clone(), set)));
-            for set in saved::sets_matched_by(line).filter_map(IpSet::named) {
+            for set in saved_firewall::sets_matched_by(line).filter_map(IpSet::named) {
                 let seen = || self.sets.iter().find(|seen| seen.name == set.name).unwrap_or(&set).clone();
                 wanted.entry(set.name.clone()).or_insert_with(seen);
             }
@@ -141,8 +138,8 @@ impl Remembered {
     /// Looks at the kernel's sets, and writes the file if one is new.
     pub async fn update(&mut self) -> Result<()> {
         if let Some(sets) = with_present(&self.sets, present().await?) {
-            self.path.parent().map_or(Ok(()), state::create_folder)?;
-            state::replace(
+            self.path.parent().map_or(Ok(()), files::create_folder)?;
+            files::replace(
                 &self.path,
                 &format!("{FORMAT}\n{}", sets.iter().map(IpSet::to_string).collect::<String>()),
             )?;
@@ -169,7 +166,7 @@ async fn present() -> Result<BTreeSet<IpSet>> {
 }
 
 async fn ipset(arguments: &[&str], input: &str) -> Result<String> {
-    let ended = timeout(IPSET_DEADLINE, machine::run("ipset", arguments, input)).await;
+    let ended = timeout(IPSET_DEADLINE, program::run("ipset", arguments, input)).await;
     ended.with_context(|| format!("ipset did not end within {IPSET_DEADLINE:?}"))?
 }
 

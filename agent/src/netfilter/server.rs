@@ -16,51 +16,49 @@ use serval_netfilter::{Reading, Sockets};
 use tokio::{
     io::{AsyncWriteExt, Interest},
     net::{UnixListener, UnixStream},
-    signal::unix::{SignalKind, signal},
-    task::JoinSet,
     time::{sleep, timeout},
 };
 use tracing::{debug, info, warn};
 
-use super::{Answer, MAX_LENT, REQUEST, SOCKET, ensure_capability, ip_sets::Remembered, read, short_path};
-use crate::{settings, state::State};
+use super::{
+    exchange::{MAX_LENT, REQUEST, ReadingOrError, socket_in},
+    ip_sets::KnownIpSets,
+};
+use crate::{
+    files::{self, RuntimeFile, StateDir},
+    machine::{firewall, service},
+    settings::NetfilterSettings,
+};
 
 /// The agent and a few commands. Further connections wait in the kernel's queue.
 const MAX_CLIENTS: usize = 8;
 /// For a client to send its request, and again to take the answer. It is then dropped.
 const CLIENT_DEADLINE: Duration = Duration::from_secs(2);
-/// After a failure to accept, which would otherwise repeat at once.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// Between two looks at Felix's IP sets, and so between two writes of their list.
 const REMEMBER_EVERY: Duration = Duration::from_secs(10);
-/// Held while the process lives.
-const LOCK: &str = "netfilter.lock";
 
-pub async fn serve(settings: settings::Netfilter) -> Result<()> {
+pub async fn serve(settings: NetfilterSettings) -> Result<()> {
     settings.logging.init();
-    ensure_capability()?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let state = State::at(&settings.host)?;
+    firewall::ensure_capability()?;
+    let stop_signal = service::stop_signal()?;
+    let state = StateDir::at(&settings.host)?;
     let folder = state.open_runtime()?;
-    let lock = File::create(folder.join(LOCK)).with_context(|| format!("cannot write in {}", folder.display()))?;
+    let lock = File::create(state.runtime_path(RuntimeFile::NetfilterLock))
+        .with_context(|| format!("cannot write in {}", folder.display()))?;
     lock.try_lock().with_context(|| format!("another `serval-agent netfilter` serves {}", folder.display()))?;
-    let mut remembered = Remembered::load(&state);
+    let mut remembered = KnownIpSets::load(&state);
     if let Err(error) = remembered.create_missing().await {
         warn!("saved rules that name Felix's IP sets may not load: {error:#}");
     }
-    let socket = folder.join(SOCKET);
+    let socket = state.runtime_path(RuntimeFile::NetfilterSocket);
     let listener = listen(folder).with_context(|| format!("cannot listen on {}", socket.display()))?;
     info!(socket = %socket.display(), "listening");
-    if let Err(error) = sd_notify::notify(&[sd_notify::NotifyState::Ready]) {
-        warn!(%error, "cannot tell systemd that the unit is ready");
-    }
+    service::notify_ready();
 
     tokio::select! {
-        never = accept(listener) => match never {},
+        never = service::serve_each(MAX_CLIENTS, || listener.accept(), answer) => match never {},
         never = remember(&mut remembered) => match never {},
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = stop_signal => {}
     }
     // Rules are often saved just before a reboot.
     if let Err(error) = remembered.update().await {
@@ -69,7 +67,7 @@ pub async fn serve(settings: settings::Netfilter) -> Result<()> {
     Ok(())
 }
 
-async fn remember(remembered: &mut Remembered) -> Infallible {
+async fn remember(remembered: &mut KnownIpSets) -> Infallible {
     let mut had_failed = false;
     loop {
         sleep(REMEMBER_EVERY).await;
@@ -81,27 +79,11 @@ async fn remember(remembered: &mut Remembered) -> Infallible {
     }
 }
 
-async fn accept(listener: UnixListener) -> Infallible {
-    let mut clients = JoinSet::new();
-    loop {
-        tokio::select! {
-            accepted = listener.accept(), if clients.len() < MAX_CLIENTS => match accepted {
-                Ok((stream, _)) => _ = clients.spawn(answer(stream)),
-                Err(error) => {
-                    warn!(%error, "cannot accept a connection");
-                    sleep(ACCEPT_PAUSE).await;
-                }
-            },
-            Some(_) = clients.join_next() => {}
-        }
-    }
-}
-
 /// It replaces an earlier process's socket in one step, because a missing file means that none was ever started.
 fn listen(folder: &Path) -> io::Result<UnixListener> {
     let folder = File::open(folder)?;
-    let socket = short_path(&folder, SOCKET);
-    let unfinished = crate::state::unfinished(&socket);
+    let socket = socket_in(&folder);
+    let unfinished = files::unfinished(&socket);
     let _ = fs::remove_file(&unfinished);
     let listener = UnixListener::bind(&unfinished)?;
     fs::set_permissions(&unfinished, Permissions::from_mode(0o600))?;
@@ -110,7 +92,7 @@ fn listen(folder: &Path) -> io::Result<UnixListener> {
 }
 
 async fn answer(mut stream: UnixStream) {
-    let answer: Answer = reading_for(&stream).await.map_err(|error| format!("{error:#}"));
+    let answer: ReadingOrError = reading_for(&stream).await.map_err(|error| format!("{error:#}"));
     if let Err(error) = &answer {
         debug!(%error, "gave no reading");
     }
@@ -124,7 +106,7 @@ async fn reading_for(stream: &UnixStream) -> Result<Reading> {
     let request = timeout(CLIENT_DEADLINE, stream.async_io(Interest::READABLE, || receive(stream))).await;
     let (version, lent) = request.with_context(|| format!("no request came within {CLIENT_DEADLINE:?}"))??;
     ensure!(version == REQUEST, "the request is not of this version: restart serval-netfilter and serval-agent");
-    read(Sockets::from_lent(lent)?).await
+    firewall::read_through(Sockets::from_lent(lent)?).await
 }
 
 /// The request's one byte and its descriptors. The kernel closes those that find no room.

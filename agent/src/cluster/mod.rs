@@ -1,0 +1,4 @@
+//! Single requests to the cluster.
+
+pub mod api;
+pub mod calico;

@@ -1,0 +1,71 @@
+//! The two commands that Felix's units run around its start.
+
+use std::{
+    fs,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, ensure};
+use serval_netfilter::{Backend, FelixRules, STAMP_KEY};
+use tokio::time::sleep;
+
+use super::output;
+use crate::{
+    cluster::calico,
+    config::backend,
+    machine::{firewall, program},
+    settings::{AwaitRulesSettings, KeepDataplaneSettings},
+};
+
+/// The stamp on rules that a boot restored from a file, until Felix has brought them up to date.
+const RESTORED: &str = "0";
+const POLL_EVERY: Duration = Duration::from_millis(50);
+
+/// `serval-agent await-rules`.
+pub async fn await_rules(settings: AwaitRulesSettings) -> Result<()> {
+    let (started, limit) = (Instant::now(), settings.rules_timeout);
+    let are_written = |rules: &FelixRules| rules.is_hooked && !rules.ipv6 && !rules.stamps.contains(RESTORED);
+    while !firewall::read().await?.felix.iter().any(are_written) {
+        ensure!(started.elapsed() < limit, "Felix has written no rules within {limit:?}");
+        sleep(POLL_EVERY).await;
+    }
+    output::print("Felix's rules are in the kernel.");
+    Ok(())
+}
+
+/// `serval-agent keep-dataplane`.
+///
+/// A Felix that changes between iptables and nftables removes the old rules while it writes the new, which opens the host
+/// for a moment. Felix 3.30 leaves the old ones to deny for ever. So a change waits for a boot, when there are none.
+/// Between the two back ends of iptables, Felix before 3.33 leaves the old rules too.
+pub async fn keep(settings: KeepDataplaneSettings) -> Result<()> {
+    let backends = firewall::hooked(&firewall::read().await?);
+    let path = settings.dataplane_file;
+    let is_first_start = !path.exists();
+    let text = backend::pins(&backends) + &calico::variable_for_felix().await.unwrap_or_default();
+    fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
+    if let (Some(backend), 1) = (backends.first(), backends.len()) {
+        let name = backend.name();
+        output::print(&format!(
+            "Felix's rules are in {name}, where they stay until the next boot, whatever its settings say."
+        ));
+        if is_first_start {
+            stamp_as_restored(*backend).await.context("cannot mark the restored rules")?;
+        }
+    }
+    Ok(())
+}
+
+/// Rules that are there before Felix first starts were saved in an earlier boot, and may allow what policy now denies.
+/// This adds a rule that does nothing to one of their chains. Felix removes it with its first write, which `await-rules`
+/// can then wait for.
+async fn stamp_as_restored(backend: Backend) -> Result<()> {
+    let stamp = format!("{STAMP_KEY}={RESTORED}");
+    if backend == Backend::Native {
+        let rule = format!("add rule ip calico filter-cali-INPUT counter comment \"{stamp}\"");
+        return program::run("nft", &[&rule], "").await.map(drop);
+    }
+    // A system with one back end may have only the plain name.
+    let program = if program::find(backend.name()).is_some() { backend.name() } else { "iptables" };
+    program::run(program, &["--wait", "-A", "cali-INPUT", "-m", "comment", "--comment", &stamp], "").await.map(drop)
+}

@@ -1,0 +1,112 @@
+//! The checks of the policy stream, on a connection of the doctor's own.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serval_net::tunnel::Refused;
+use serval_protocol::{
+    client::{ClientError, ClientSession, MaskSource, Sink},
+    feed::{Publisher, Rejection},
+    limits::STALE_AFTER,
+    message::{ClientHello, SyncStatus, SyncerType, Update},
+    websocket::Transport,
+};
+use serval_relay::{Connection, now};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    check::{CheckResult, OrRemedy, fault},
+    rights::{MEND_RIGHTS, SEE_GATEWAY},
+};
+use crate::{cluster::api::ApiClient, config::certificate::DirectTypha, machine::clock, store::view::StoreView};
+
+/// Without an update. Pings do not count: a gateway that has no store sends those for ever.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// For the largest snapshot on a slow line.
+const DEADLINE: Duration = Duration::from_secs(300);
+const READ_SIZE: usize = 64 * 1024;
+
+pub async fn tunnel(api: &ApiClient) -> CheckResult<(Connection, String)> {
+    let opened = api.open_tunnel().await;
+    let remedy = match opened.as_ref().err().and_then(|error| error.downcast_ref::<Refused>()) {
+        Some(refused) if refused.status == 403 => MEND_RIGHTS,
+        Some(refused) if refused.status.is_server_error() || refused.status == 429 => SEE_GATEWAY,
+        _ => "Have whatever stands before the gateway pass WebSocket upgrades on /typha, or pass TLS through.",
+    };
+    Ok((opened.or_remedy(remedy)?, "the WebSocket upgrade works".into()))
+}
+
+pub async fn typha(typha: &DirectTypha) -> CheckResult<(Connection, String)> {
+    const RENEW: &str = "Start serval-agent, which renews it. Its log says what the signer answers.";
+    let expiry = typha.expiry().or_remedy(RENEW)?;
+    if expiry < clock::now() {
+        return fault(format!("this host's certificate expired on {}", clock::date(expiry)), RENEW);
+    }
+    let remedy = "Check with `servalctl status` that Typha is up, then spec.typhaEndpoint.";
+    let connection = typha.connect().await.or_remedy(remedy)?;
+    Ok((connection, format!("reached, with a certificate that lasts until {}", clock::date(expiry))))
+}
+
+/// A host may read no HostEndpoint from the API, but its own are in the stream.
+#[derive(Default)]
+struct SnapshotReader {
+    publisher: Publisher,
+    updates: usize,
+}
+
+impl Sink for SnapshotReader {
+    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
+        self.updates += updates.len();
+        self.publisher.updates(updates)
+    }
+
+    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection> {
+        self.publisher.status(status)
+    }
+}
+
+pub async fn sync(connection: Connection, name: &str) -> CheckResult<(StoreView, String)> {
+    let mut reader = SnapshotReader::default();
+    reader.publisher.begin_resync();
+    let view = read_snapshot(connection, name, &mut reader).await.and_then(|()| {
+        reader.publisher.flush(now().instant);
+        StoreView::of(&reader.publisher).context("the stream held no complete store")
+    });
+    let remedy = match view.as_ref().err().and_then(|error| error.downcast_ref()) {
+        Some(ClientError::Forbidden(_)) => {
+            "Give the agent the enrolled name with --hostname, or enroll the host again."
+        }
+        _ => "The gateway has no current policy to give: see `servalctl status`, and that calico-typha is ready.",
+    };
+    Ok((view.or_remedy(remedy)?, format!("in sync after {} updates", reader.updates)))
+}
+
+async fn read_snapshot(connection: Connection, name: &str, reader: &mut SnapshotReader) -> Result<()> {
+    let Connection { mut stream, transport, received: mut buffer } = connection;
+    let mask = (transport == Transport::WebSocket).then_some(rand::random as MaskSource);
+    let mut session = ClientSession::new(ClientHello::relay(name, "serval-doctor", SyncerType::Felix), mask, now());
+    let (started, mut progress) = (Instant::now(), Instant::now());
+    buffer.reserve(READ_SIZE);
+    loop {
+        let before = reader.updates;
+        session.receive(&mut buffer, now(), reader)?;
+        if session.status() == SyncStatus::InSync {
+            let age = session.contact().map(|contact| contact.elapsed()).unwrap_or_default();
+            ensure!(age <= STALE_AFTER, "the gateway last heard from Typha {} s ago", age.as_secs());
+            return Ok(());
+        }
+        progress = if reader.updates > before { Instant::now() } else { progress };
+        buffer.clear();
+        let exchange = async {
+            stream.write_all(&session.take_output()).await?;
+            stream.flush().await?;
+            stream.read_buf(&mut buffer).await
+        };
+        let read = timeout_at((progress + PATIENCE).min(started + DEADLINE), exchange).await;
+        let late = |_| anyhow!("not in sync after {} updates in {} s", reader.updates, started.elapsed().as_secs());
+        ensure!(read.map_err(late)?? > 0, "the server closed the connection");
+    }
+}

@@ -1,0 +1,173 @@
+//! Reads the kernel again and again, and tells the gateway when a change has been both enforced and stored.
+
+use std::{
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serval_protocol::{health::Fault, message::SyncerType};
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::{host::HostHealth, stamps::Stamps};
+use crate::{
+    config::backend,
+    daemon::felix::sessions::FelixPresence,
+    enforcement::{
+        finding::Finding,
+        kernel::{KernelRules, KernelState, WRITE_PATIENCE},
+    },
+    machine::systemd,
+    netfilter,
+};
+
+/// Besides whenever the rules change, or a Felix comes or goes.
+const LOOK_EVERY: Duration = Duration::from_secs(3);
+/// While Felix is writing rules: with `servalctl wait` waiting for them, and without.
+const WHEN_AWAITED: Duration = Duration::from_millis(40);
+const WHEN_PENDING: Duration = Duration::from_millis(300);
+/// For the disk, in one look.
+const STORE_PATIENCE: Duration = Duration::from_secs(2);
+/// With one of these, the host has not enforced a change, whatever Felix has done.
+const HINDRANCES: [Fault; 6] = [
+    Fault::InterfaceMissing,
+    Fault::RulesMissing,
+    Fault::SecondBackend,
+    Fault::RulesOutdated,
+    Fault::AddressUncovered,
+    Fault::Unchecked,
+];
+
+/// Probes that Felix has passed, and the version of the rules that has all that came before them.
+#[derive(Clone, Copy)]
+struct AwaitedProbes {
+    probes: u64,
+    version: u64,
+}
+
+pub struct KernelChecker {
+    health: Arc<HostHealth>,
+    stamps: Stamps,
+    /// Whether the last reading had the stamp that was then the latest.
+    is_current: bool,
+    awaited: Option<AwaitedProbes>,
+    confirmed: u64,
+    logged: Option<Vec<Finding>>,
+}
+
+impl KernelChecker {
+    pub fn new(health: Arc<HostHealth>) -> Self {
+        Self {
+            health,
+            stamps: Stamps::new(Instant::now()),
+            is_current: false,
+            awaited: None,
+            confirmed: 0,
+            logged: None,
+        }
+    }
+
+    pub async fn run(mut self) -> Infallible {
+        let health = self.health.clone();
+        let (mut passed, mut stored) = (health.local.hub(SyncerType::Felix).passed(), health.policy.findings());
+        // Felix may never write a stamp, so only news is a reason to look often, and only for a while.
+        let (mut probed, mut stirred) = (Instant::now(), Instant::now());
+        loop {
+            let probes = *passed.borrow_and_update();
+            if probes > self.awaited.map_or(self.confirmed, |awaited| awaited.probes) {
+                let found = timeout(STORE_PATIENCE, health.policy.store_now()).await.unwrap_or_default();
+                self.awaited =
+                    found.is_stored.then_some(AwaitedProbes { probes, version: found.version }).or(self.awaited);
+            }
+            let version = stored.borrow_and_update().version;
+            let is_writing = self.read(version).await;
+            let findings = health.look();
+            self.confirm(&findings);
+            self.log(findings);
+            let pause = match is_writing {
+                true if self.awaited.is_some() && probed.elapsed() < WRITE_PATIENCE => WHEN_AWAITED,
+                true if stirred.elapsed() < WRITE_PATIENCE => WHEN_PENDING,
+                _ => LOOK_EVERY,
+            };
+            tokio::select! {
+                () = sleep(pause) => {}
+                () = health.sessions.changed.notified() => stirred = Instant::now(),
+                _ = stored.changed() => stirred = Instant::now(),
+                _ = passed.changed() => (probed, stirred) = (Instant::now(), Instant::now()),
+            }
+        }
+    }
+
+    /// Returns whether Felix is about to write a stamp.
+    async fn read(&mut self, version: u64) -> bool {
+        let HostHealth { state, policy, sessions, local, .. } = &*self.health;
+        let reading = match netfilter::ask(state).await {
+            Ok(Some(reading)) => reading,
+            unread => {
+                *self.health.kernel() = match unread {
+                    Err(error) => KernelState::Unreadable(format!("{error:#}")),
+                    _ if systemd::manages(state) => {
+                        KernelState::Unreadable("serval-netfilter has not started".to_owned())
+                    }
+                    _ => KernelState::Unread,
+                };
+                return false;
+            }
+        };
+        backend::follow(state, &reading);
+        let now = Instant::now();
+        let rules = KernelRules::new(reading, state);
+        let has_stamp = rules.has_stamp(&policy.wanted().stamp);
+        self.is_current = has_stamp;
+        let (mut outdated_since, mut is_abandoned) = (None, !has_stamp || self.stamps.lacks(version));
+        if let FelixPresence::InSync { since } = sessions.presence(now) {
+            is_abandoned = false;
+            if has_stamp {
+                self.stamps.seen(since);
+            }
+            if has_stamp && self.stamps.issue(version, self.awaited.map(|awaited| awaited.version), now) {
+                policy.restamp();
+                local.hub(SyncerType::Felix).edit();
+            }
+            // A host with no rules that can carry a stamp gets its time from when it has some.
+            let has_rules = rules.reading.felix.iter().any(|rules| !rules.interfaces.is_empty());
+            let earlier = if let KernelState::Read { outdated_since, .. } = *self.health.kernel() {
+                outdated_since
+            } else {
+                None
+            };
+            let pending = self.stamps.pending_since().map(|issued| issued.max(since));
+            let lost = earlier.filter(|_| has_rules).unwrap_or(now);
+            outdated_since = pending.map(|pending| pending.max(lost)).or((!has_stamp).then_some(lost));
+        }
+        *self.health.kernel() = KernelState::Read { rules, outdated_since, is_abandoned };
+        outdated_since.is_some() && policy.rules().additions.is_some()
+    }
+
+    fn confirm(&mut self, findings: &[Finding]) {
+        let HostHealth { policy, local, .. } = &*self.health;
+        let is_hindered = policy.is_orphan() || findings.iter().any(|finding| HINDRANCES.contains(&finding.fault));
+        let has_nothing_to_show =
+            policy.rules().additions.is_none() || matches!(*self.health.kernel(), KernelState::Unread);
+        let is_done = |awaited: &mut AwaitedProbes| {
+            has_nothing_to_show || self.is_current && self.stamps.has_settled(awaited.version)
+        };
+        if let Some(awaited) = self.awaited.take_if(|awaited| !is_hindered && is_done(awaited)) {
+            self.confirmed = awaited.probes;
+            local.hub(SyncerType::Felix).confirm(awaited.probes);
+        }
+    }
+
+    fn log(&mut self, findings: Vec<Finding>) {
+        if self.logged.as_ref() != Some(&findings) {
+            for Finding { fault, detail } in &findings {
+                warn!(fault = fault.name(), detail, "the host is not enforcing its policy");
+            }
+            if findings.is_empty() {
+                info!("the host has no fault");
+            }
+            self.logged = Some(findings);
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! `serval-agent run`: the running agent.
+
+mod directions;
+mod felix;
+mod felix_settings;
+mod gateway;
+mod health;
+mod health_port;
+mod metrics;
+mod policy;
+pub mod side_settings;
+mod status_socket;
+mod sync_state;
+mod tunnel;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, anyhow};
+use serval_cli::Exit;
+use serval_protocol::message::SyncerType;
+use tokio::{task::JoinSet, time::timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use self::{
+    directions::DirectionsFollower,
+    felix::{listener::FelixListener, sessions::FelixSessions},
+    felix_settings::SettingsUpdater,
+    gateway::GatewayDialer,
+    health::{
+        checker::KernelChecker,
+        host::{HealthMemory, HostHealth},
+    },
+    health_port::HealthPort,
+    metrics::AgentMetrics,
+    policy::{copy_writer::CopyWriter, state::HostPolicy},
+    status_socket::StatusSource,
+    sync_state::SyncState,
+};
+use crate::{
+    config::{backend, certificate::DirectTypha, felix_env, keys, profile::HostProfile, rotation},
+    files::{StateDir, StateFile},
+    machine::{firewall, service},
+    settings::{HostSettings, RunSettings},
+    status::schema::AgentStatus,
+    store::copy,
+};
+
+type Services = JoinSet<Infallible>;
+
+/// For the last write of the stored copy.
+const STOP_DEADLINE: Duration = Duration::from_secs(30);
+
+pub async fn run(mut settings: RunSettings) -> Result<()> {
+    settings.logging.init();
+    let stop_signal = service::stop_signal()?;
+    let kubeconfig = &settings.host.kubeconfig.clone();
+    let gateway = Arc::new(GatewayDialer::new(kubeconfig.clone()));
+    let state = StateDir::at(&settings.host).context("--state-dir")?;
+    // Nothing on the side may keep the stored copy from Felix, and so leave the host open at a boot.
+    let has_copy = state.path(StateFile::StoredCopy).exists();
+    let mut problem = side_settings::problem();
+    if let Some(problem) = problem.as_ref().filter(|_| !has_copy) {
+        eprintln!("serval-agent: {}", Vec::from_iter(problem.split_whitespace()).join(" "));
+        return Exit::with(2);
+    }
+    let server = match gateway.server() {
+        Ok(server) => server.to_string(),
+        // Each attempt at a tunnel reports it.
+        Err(_) if has_copy => "unknown".to_owned(),
+        Err(error) => return Err(error),
+    };
+    let profile = match HostProfile::load_whole(kubeconfig) {
+        Ok(profile) => profile,
+        Err(error) if has_copy => {
+            problem = Some(format!("{error:#}; join the host again"));
+            settings.host.hostname = settings.host.hostname.or_else(|| Some(copy::read(&state).ok()??.host));
+            HostProfile::default()
+        }
+        Err(_) => HostProfile::load(kubeconfig)?,
+    };
+    let status = AgentStatus::new(&profile.name(&settings.host), &server);
+    if let Ok(reading) = firewall::read().await {
+        backend::follow(&state, &reading);
+    }
+    let mut services = Services::new();
+    let stop = CancellationToken::new();
+    let copy_writer = match profile.mode.direct_typha(&state) {
+        None => {
+            let copy_writer = serve_felix(&settings, &profile, &gateway, status, problem, &mut services).await?;
+            Some(tokio::spawn(copy_writer.run(stop.clone())))
+        }
+        Some(typha) => keep_certificate(&settings, &profile, typha, status, &mut services).map(|()| None)?,
+    };
+    if profile.enrolled.is_some() {
+        services.spawn(rotation::follow(kubeconfig.clone(), settings.rotation_check));
+    }
+    // systemd starts Felix only now, when its settings are on disk.
+    service::notify_ready();
+
+    let outcome = tokio::select! {
+        Some(Err(error)) = services.join_next() => Err(anyhow!(error)).context("an internal task failed"),
+        () = stop_signal => Ok(()),
+    };
+    // The store stands still from here on, so the last copy is all that Felix can have.
+    services.shutdown().await;
+    stop.cancel();
+    if let Some(copy_writer) = copy_writer
+        && timeout(STOP_DEADLINE, copy_writer).await.is_err()
+    {
+        warn!("the stored copy was not written within {STOP_DEADLINE:?}, so the earlier one stays");
+    }
+    outcome
+}
+
+async fn serve_felix(
+    settings: &RunSettings,
+    profile: &HostProfile,
+    gateway: &Arc<GatewayDialer>,
+    status: AgentStatus,
+    side_problem: Option<String>,
+    services: &mut Services,
+) -> Result<CopyWriter> {
+    // Before the state is touched, so that a second agent started by mistake changes nothing.
+    let listener = service::bind("--listen", settings.host.listen).await?;
+    let host = HostSettings { listen: listener.local_addr()?, ..settings.host.clone() };
+    let name = status.host.clone();
+    let server = status.server.clone();
+    let state = StateDir::open(&host).context("--state-dir")?;
+    felix_env::share_proxy(&state);
+    let tls = (!host.plaintext).then(|| keys::load_or_create(&state, host.listen.ip())).transpose()?;
+
+    let policy = Arc::new(HostPolicy::new(&state, &name));
+    let sync = Arc::new(SyncState::new(policy.clone()));
+    let metrics = Arc::new(AgentMetrics::new());
+    let (local, mut hubs) = tunnel::local(&state, policy.clone(), sync.clone(), metrics.clone());
+    let local = Arc::new(local);
+    let health_port = match settings.health_listen {
+        Some(address) => Some(HealthPort::bind(address, state.path(StateFile::StoredCopy).exists()).await?),
+        None => None,
+    };
+    let sessions = Arc::new(FelixSessions::new(&state));
+    let mut updater = SettingsUpdater::new(
+        state.clone(),
+        host.clone(),
+        profile.clone(),
+        policy.clone(),
+        sessions.clone(),
+        local.clone(),
+        side_problem,
+    );
+    // Before there is a store, so that no Felix ever gets one without the agent's own way.
+    updater.start().context("--state-dir")?;
+    let copy_writer = policy::restore(&policy, &state, &mut hubs[SyncerType::Felix as usize]).await;
+    tunnel::follow(hubs, gateway, &name, &state, services);
+
+    let may_write = profile.enrolled.is_some();
+    let follower =
+        DirectionsFollower::new(host.kubeconfig.clone(), may_write, gateway.clone(), policy.clone(), local.clone());
+    let health = Arc::new(HostHealth {
+        state: state.clone(),
+        policy: policy.clone(),
+        sessions: sessions.clone(),
+        settings_problem: updater.problem(),
+        position: follower.report(),
+        local: local.clone(),
+        metrics: metrics.clone(),
+        sync,
+        memory: HealthMemory::new(&state),
+    });
+    // Before the tunnel opens, so that the gateway never lists this host without its faults.
+    health.look();
+    services.spawn(updater.run(follower.other_hops()));
+    services.spawn(follower.run());
+    services.spawn(KernelChecker::new(health.clone()).run());
+    services.spawn(status_socket::serve(&state, status, StatusSource::Tunnel(health.clone())));
+    if let Some(port) = health_port {
+        services.spawn(port.serve(health));
+    }
+    let env_file = state.path(StateFile::FelixEnv);
+    info!(listen = %host.listen, gateway = %server, felix_env = %env_file.display(), "listening");
+    services.spawn(FelixListener { local, tls, policy, sessions, metrics }.run(listener));
+    Ok(copy_writer)
+}
+
+fn keep_certificate(
+    RunSettings { host, health_listen, .. }: &RunSettings,
+    profile: &HostProfile,
+    direct: DirectTypha,
+    status: AgentStatus,
+    services: &mut Services,
+) -> Result<()> {
+    let state = StateDir::open(host).context("--state-dir")?;
+    felix_env::share_proxy(&state);
+    if let Some(problem) = felix_env::write(&state, host, profile).context("--state-dir")? {
+        warn!("{problem}");
+    }
+    // Felix gets newer policy without the agent from here on, so a copy from before would take it back.
+    let _ = std::fs::remove_file(state.path(StateFile::StoredCopy));
+    info!(typha = direct.typha.host, "legacy mode: Felix reaches Typha itself, and the agent renews its certificate");
+    if health_listen.is_some() {
+        warn!("--health-listen does nothing in legacy mode, where there is no tunnel");
+    }
+    services.spawn(direct.clone().renew(host.kubeconfig.clone(), status.host.clone()));
+    services.spawn(status_socket::serve(&state, status, StatusSource::Certificate(direct)));
+    Ok(())
+}

@@ -1,0 +1,356 @@
+//! What the agent knows of the policy that Felix has and may have, shared by the feed, the copy's writer and the rest.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result};
+use parking_lot::{Mutex, MutexGuard};
+use serval_explain::Additions;
+use serval_protocol::{Entry, content::Digest, freshness::Evidence};
+use serval_relay::{Hub, LocalAudience, Report, Standing};
+use tokio::sync::{Notify, watch};
+use tracing::{info, warn};
+
+use super::{
+    copy_state::{ChangedKeys, CopyCondition, CopyProgress},
+    served_note::{ServedNote, ServedStore},
+};
+use crate::{
+    config::failsafes::FailsafeInputs,
+    files::{RuntimeFile, StateDir},
+    machine::clock,
+    store::{copy::StoredCopy, view::StoreView},
+};
+
+/// What the agent adds for Felix. A change to the host's endpoints or policies makes a new one.
+#[derive(Debug, Default, PartialEq)]
+pub struct OwnRules {
+    /// Inbound and outbound, in Felix's spelling.
+    pub failsafes: [String; 2],
+    /// `None` for a host that has no HostEndpoint.
+    pub additions: Option<Additions>,
+}
+
+/// What the rest of the agent wants Felix to have.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct FeedInputs {
+    /// The name under which Felix looks for its HostEndpoints.
+    pub host: String,
+    pub failsafe_inputs: FailsafeInputs,
+    /// It shows in the kernel once Felix has written what came before it.
+    pub stamp: String,
+}
+
+pub struct HostPolicy {
+    pub host: String,
+    standing: watch::Sender<Standing>,
+    progress: Mutex<PolicyState>,
+    wanted: Mutex<FeedInputs>,
+    condition: Mutex<CopyCondition>,
+    /// For the copy's writer.
+    pub(super) look_due: Notify,
+    pub(super) findings: watch::Sender<CopyProgress>,
+}
+
+#[derive(Default)]
+pub(super) struct PolicyState {
+    /// What Felix's store is made from, and the uptime at its last change.
+    pub(super) latest: Option<(StoreView, Duration)>,
+    /// The gateway's view. It is ahead of that one while it has no endpoint for the host.
+    streamed: Option<StoreView>,
+    rules: Arc<OwnRules>,
+    is_orphan: bool,
+    /// The stored copy says that the host's last endpoint is gone, and no gateway has said otherwise yet.
+    pub(super) was_orphan: bool,
+    /// Since the copy's writer last looked.
+    changed: ChangedKeys,
+    /// How often the copy's writer has been asked to look at once.
+    pub(super) requests: u64,
+    /// What Felix may hold from an earlier agent. The store is withheld until it is known to be no older.
+    floor: Option<ServedStore>,
+    served_note: Option<ServedNote>,
+    /// Whether a Felix has connected in this boot. Until then the firewall has nothing to go back from.
+    has_served: bool,
+    has_tunnel: bool,
+    /// How many have come into sync.
+    tunnels: u64,
+    /// The store is the copy from disk, and no gateway has confirmed it yet.
+    is_unconfirmed: bool,
+    /// Why the copy on disk was not taken.
+    pub(super) damage: Option<String>,
+}
+
+fn new_stamp() -> String {
+    format!("{:016x}", rand::random::<u64>())
+}
+
+impl HostPolicy {
+    pub fn new(state: &StateDir, host: &str) -> Self {
+        let opened = state.prepare(RuntimeFile::ServedNote).and_then(|path| ServedNote::open(&path));
+        let (served_note, floor) = match opened {
+            Ok((served_note, served)) => (Some(served_note), served),
+            Err(error) => {
+                warn!("{error:#}; nothing shows what Felix holds, so it gets only what a gateway confirms");
+                let unknown = ServedStore {
+                    digest: Digest([0; 32]),
+                    evidence: Evidence::default(),
+                    changed: clock::uptime(),
+                    has_endpoint: false,
+                };
+                (None, Some(unknown))
+            }
+        };
+        let progress = PolicyState { floor, served_note, has_served: floor.is_some(), ..PolicyState::default() };
+        Self {
+            host: host.to_owned(),
+            standing: watch::Sender::new(if floor.is_some() { Standing::Withheld } else { Standing::Unknown }),
+            progress: Mutex::new(progress),
+            condition: Mutex::default(),
+            wanted: Mutex::new(FeedInputs { host: host.to_owned(), stamp: new_stamp(), ..FeedInputs::default() }),
+            look_due: Notify::new(),
+            findings: watch::Sender::default(),
+        }
+    }
+
+    /// What an earlier agent gave Felix in this boot, by its own note.
+    pub(super) fn noted(&self) -> Option<ServedStore> {
+        let progress = self.progress();
+        progress.floor.filter(|_| progress.served_note.is_some())
+    }
+
+    pub(super) async fn restore_from(&self, stored: StoredCopy, hub: &mut Hub<LocalAudience>) -> Result<()> {
+        // The clock can be far off at boot. A copy that is taken for newer than it is only makes the agent warier.
+        let by_clock = clock::since(stored.written);
+        let floor = self.progress().floor;
+        let changed = floor.map_or(clock::uptime().saturating_sub(by_clock), |floor| floor.changed);
+        let age = clock::uptime().saturating_sub(changed);
+        let keys = stored.entries.len();
+        if self.noted().is_none() {
+            hub.publisher.succeed(stored.digest, stored.evidence);
+        }
+        hub.restore(stored.entries.into_values(), Instant::now().checked_sub(age).unwrap_or_else(Instant::now)).await;
+        let (view, _) =
+            self.progress().latest.take().context("its policy keys are in another format than Felix last got")?;
+        self.condition().written = Some(stored.written);
+
+        let mut progress = self.progress();
+        progress.latest = Some((view, changed));
+        (progress.is_unconfirmed, progress.was_orphan) = (true, stored.is_orphan);
+        let written = clock::date(stored.written);
+        if floor.is_none() || progress.has_reached_floor(None) {
+            self.release(&mut progress);
+            info!(keys, written, "serving the stored copy, which is stale until a gateway confirms it");
+        } else {
+            info!(keys, written, "the stored copy is older than what Felix has, so Felix keeps its rules");
+        }
+        Ok(())
+    }
+
+    /// Takes the reports of the hub for Felix.
+    pub fn record(&self, report: Report<'_>) {
+        let mut progress = self.progress();
+        let had_tunnel = progress.has_tunnel;
+        match report {
+            Report::InSync { contact } => {
+                progress.has_tunnel = true;
+                progress.tunnels += u64::from(!had_tunnel);
+                progress.is_unconfirmed &= contact.is_none();
+                progress.was_orphan &= contact.is_none();
+                let contact = contact.map(|contact| clock::uptime().saturating_sub(contact.elapsed()));
+                if progress.has_reached_floor(contact) {
+                    self.release(&mut progress);
+                }
+            }
+            Report::Lost(_) => progress.has_tunnel = false,
+            _ => {}
+        }
+        if progress.has_tunnel != had_tunnel {
+            self.look_due.notify_one();
+        }
+    }
+
+    /// To be called before Felix can be sent anything of `basis`. With no `changes`, any key may have changed.
+    pub(super) fn advance(
+        &self,
+        streamed: StoreView,
+        basis: &StoreView,
+        changes: Option<&[Entry]>,
+        is_orphan: bool,
+        rules: &Arc<OwnRules>,
+    ) {
+        let mut progress = self.progress();
+        let keys = |entries: &[Entry]| Vec::from_iter(entries.iter().map(|entry| Box::from(entry.key())));
+        let was_kept = progress.latest.as_ref().map(|(view, _)| keys(&view.kept));
+        let is_kept = keys(&basis.kept);
+        let has_moved = changes.is_none_or(|changes| !changes.is_empty()) || was_kept.as_ref() != Some(&is_kept);
+        if was_kept.as_ref() != Some(&is_kept) {
+            // Felix sees no change in these, but they have left the stream.
+            progress.changed.add(Some(is_kept.into_iter()));
+        }
+        progress.changed.add(changes.map(|changes| keys(changes).into_iter()));
+        if std::mem::replace(&mut progress.is_orphan, is_orphan) != is_orphan {
+            self.look_due.notify_one();
+        }
+        (progress.streamed, progress.rules) = (Some(streamed), rules.clone());
+        if has_moved {
+            progress.latest = Some((basis.clone(), clock::uptime()));
+            progress.note();
+        }
+    }
+
+    /// What Felix may be given now, how that differs from the last call's, and whether the host's last endpoint is gone.
+    pub(super) fn take_changes(&self) -> Option<(StoreView, ChangedKeys, bool)> {
+        let mut progress = self.progress();
+        let view = progress.view()?;
+        Some((
+            view,
+            std::mem::replace(&mut progress.changed, ChangedKeys::none()),
+            progress.is_orphan || progress.was_orphan,
+        ))
+    }
+
+    /// Has the copy's writer look at once, and returns what it found.
+    pub async fn store_now(&self) -> CopyProgress {
+        let request = {
+            let mut progress = self.progress();
+            progress.requests += 1;
+            progress.requests
+        };
+        self.look_due.notify_one();
+        self.findings().wait_for(|found| found.request >= request).await.map(|found| *found).unwrap_or_default()
+    }
+
+    pub fn findings(&self) -> watch::Receiver<CopyProgress> {
+        self.findings.subscribe()
+    }
+
+    pub fn wanted(&self) -> FeedInputs {
+        self.wanted.lock().clone()
+    }
+
+    /// Returns whether that is a change. Felix gets this and the next two once the hub has been told to edit.
+    pub fn set_failsafe_inputs(&self, failsafe_inputs: FailsafeInputs) -> bool {
+        std::mem::replace(&mut self.wanted.lock().failsafe_inputs, failsafe_inputs.clone()) != failsafe_inputs
+    }
+
+    pub fn restamp(&self) {
+        self.wanted.lock().stamp = new_stamp();
+    }
+
+    fn release(&self, progress: &mut PolicyState) {
+        progress.floor = None;
+        progress.note();
+        self.standing.send_replace(Standing::NotOlder);
+    }
+
+    /// To be called before a Felix is sent anything.
+    pub fn felix_connected(&self, name: &str) {
+        // Felix's own name decides which endpoints it programs, and that need not be the agent's.
+        name.clone_into(&mut self.wanted.lock().host);
+        let mut progress = self.progress();
+        progress.has_served = true;
+        progress.note();
+    }
+
+    /// From here on the firewall comes from this store, so a Felix that restarts need not wait for a fresher one.
+    pub fn felix_in_sync(&self) {
+        self.standing.send_replace(Standing::NotOlder);
+    }
+
+    pub fn standing(&self) -> watch::Receiver<Standing> {
+        self.standing.subscribe()
+    }
+
+    /// What Felix may be given now.
+    pub fn view(&self) -> Option<StoreView> {
+        self.progress().view()
+    }
+
+    /// What the gateway has sent, for what it says to the agent itself.
+    pub fn streamed(&self) -> Option<StoreView> {
+        self.progress().streamed.clone()
+    }
+
+    pub fn rules(&self) -> Arc<OwnRules> {
+        self.progress().rules.clone()
+    }
+
+    /// Whether the host's last HostEndpoint is gone, so that it keeps the rules that it had.
+    pub fn is_orphan(&self) -> bool {
+        let progress = self.progress();
+        progress.is_orphan || progress.was_orphan
+    }
+
+    /// Why there is no [`Self::view`], and what that means for the host.
+    pub fn why_none(&self) -> String {
+        let progress = self.progress();
+        let cause = match (&progress.latest, &progress.damage) {
+            (Some(_), _) if progress.would_open() => "the host's last HostEndpoint is gone",
+            (Some(_), _) => "what the agent has may be older than the firewall",
+            (None, Some(damage)) => damage,
+            (None, None) => "there is no stored copy",
+        };
+        match progress.floor.is_some() && progress.served_note.is_some() {
+            true => format!("{cause}; the host keeps its rules until a gateway gives current policy"),
+            false => format!("{cause}; the host is unprotected until a gateway answers, unless it has older rules"),
+        }
+    }
+
+    pub fn has_tunnel(&self) -> bool {
+        self.progress().has_tunnel
+    }
+
+    /// The number of the tunnel that is in sync, if there is one.
+    pub fn tunnel(&self) -> Option<u64> {
+        let progress = self.progress();
+        progress.has_tunnel.then_some(progress.tunnels)
+    }
+
+    /// Whether Felix is given the copy from disk, which no gateway has confirmed yet.
+    pub fn is_unconfirmed(&self) -> bool {
+        let progress = self.progress();
+        progress.is_unconfirmed && progress.floor.is_none()
+    }
+
+    pub fn condition(&self) -> MutexGuard<'_, CopyCondition> {
+        self.condition.lock()
+    }
+
+    pub(super) fn progress(&self) -> MutexGuard<'_, PolicyState> {
+        self.progress.lock()
+    }
+}
+
+impl PolicyState {
+    fn view(&self) -> Option<StoreView> {
+        self.latest.as_ref().filter(|_| self.floor.is_none()).map(|(view, _)| view.clone())
+    }
+
+    /// Whether the firewall has an endpoint that the gateway's view lacks. The agent's own is then older, or has none.
+    fn would_open(&self) -> bool {
+        self.is_orphan || self.rules.additions.is_none() && self.floor.is_some_and(|floor| floor.has_endpoint)
+    }
+
+    /// `contact` is the uptime at which the store is last known to have matched Typha's. There is one only once the
+    /// publisher has taken a view, which it checks against the floor's evidence. The time matters where there is none.
+    fn has_reached_floor(&self, contact: Option<Duration>) -> bool {
+        let (Some(floor), Some((view, _))) = (self.floor, &self.latest) else { return false };
+        view.digest == floor.digest || contact.is_some_and(|contact| contact >= floor.changed) && !self.would_open()
+    }
+
+    fn note(&self) {
+        if let (Some(served_note), Some((view, changed)), None, true) =
+            (&self.served_note, &self.latest, self.floor, self.has_served)
+            && let Err(error) = served_note.record(ServedStore {
+                digest: view.digest,
+                evidence: view.evidence,
+                changed: *changed,
+                has_endpoint: self.rules.additions.is_some(),
+            })
+        {
+            warn!(%error, "cannot note what Felix was given");
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The socket on which the running agent answers commands. Only the state folder's owner can reach it.
+
+use std::{convert::Infallible, fs, path::Path, sync::Arc};
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use http::{StatusCode, Uri};
+use serval_explain::HostFacts;
+use serval_net::status_page::{self, Page};
+use serval_protocol::message::SyncerType;
+use tokio::net::UnixListener;
+use tracing::warn;
+
+use super::health::{
+    host::{DIVERGING, HostHealth},
+    report,
+};
+use crate::{
+    config::certificate::DirectTypha,
+    files::StateDir,
+    machine::{clock, service},
+    status::schema::{AgentStatus, CopyStatus, EXPLAIN_PATH, NamedFault},
+};
+
+/// With these, an answer fits into what a command reads.
+const MAX_FAULTS: usize = 16;
+const MAX_UNCOVERED: usize = 64;
+const MAX_DETAIL_CHARS: usize = 500;
+
+/// What the answers are about.
+#[derive(Clone)]
+pub enum StatusSource {
+    Tunnel(Arc<HostHealth>),
+    Certificate(DirectTypha),
+}
+
+/// `identity` has the fields that never change. An agent that cannot have the socket still serves Felix.
+pub fn serve(
+    state: &StateDir,
+    identity: AgentStatus,
+    source: StatusSource,
+) -> impl Future<Output = Infallible> + use<> {
+    let bind = |path: &Path| {
+        let _ = fs::remove_file(path);
+        UnixListener::bind(path)
+    };
+    let [usual, spare] = state.status_sockets();
+    let listener = bind(&usual).or_else(|error| bind(&spare).map_err(|_| error)).inspect_err(|error| {
+        warn!(%error, "cannot listen on {}, so `serval-agent status` will not work", usual.display());
+    });
+    async move {
+        let Ok(listener) = listener else { return std::future::pending().await };
+        let mut server = status_page::Server::default();
+        loop {
+            let stream = service::next_connection(|| listener.accept()).await;
+            let (identity, source) = (identity.clone(), source.clone());
+            server.answer_later(stream, move |path| page(path.to_owned(), identity.clone(), source.clone()));
+        }
+    }
+}
+
+async fn page(path: String, identity: AgentStatus, source: StatusSource) -> Option<Page> {
+    let text = match (path.strip_prefix(EXPLAIN_PATH), source) {
+        (Some(question), StatusSource::Tunnel(health)) => explain(&health, question).await?,
+        (Some(_), StatusSource::Certificate(_)) => return None,
+        (None, StatusSource::Tunnel(health)) => serde_json::to_string(&of_tunnel(identity, &health)).ok()?,
+        (None, StatusSource::Certificate(typha)) => serde_json::to_string(&of_certificate(identity, &typha)).ok()?,
+    };
+    Some(Page::Text(StatusCode::OK, text))
+}
+
+fn of_tunnel(identity: AgentStatus, health: &HostHealth) -> AgentStatus {
+    let findings = health.look();
+    let (in_sync, state) = health.sync.readiness();
+    let copy = health.policy.condition().clone();
+    let faults = findings.iter().take(MAX_FAULTS).map(|finding| NamedFault {
+        name: finding.fault.name().to_owned(),
+        detail: finding.detail.chars().take(MAX_DETAIL_CHARS).collect(),
+    });
+    let position = health.report();
+    AgentStatus {
+        server: position.endpoint.and_then(|url| Some(url.parse::<Uri>().ok()?.to_string())).unwrap_or(identity.server),
+        not_following: position.stuck,
+        ready: in_sync && findings.is_empty(),
+        in_sync,
+        state,
+        keys: health.sync.keys(),
+        clients: Some(health.sessions.clients()),
+        staleness_seconds: health.sync.staleness(SyncerType::Felix).map(|staleness| staleness.as_secs() as f64),
+        enforcing: Some(findings.is_empty()),
+        faults: faults.collect(),
+        exposure: position.firewall.map(|state| state.exposure),
+        uncovered: report::abridged(&position.uncovered, MAX_UNCOVERED),
+        diverges: position.diverges,
+        stored_copy: Some(CopyStatus { written: copy.written, failure: copy.failure }),
+        ..identity
+    }
+}
+
+fn of_certificate(identity: AgentStatus, typha: &DirectTypha) -> AgentStatus {
+    let (ready, state) = match typha.expiry() {
+        Ok(until) if until > clock::now() => (true, format!("the certificate lasts until {}", clock::date(until))),
+        Ok(until) => (false, format!("the certificate expired on {}", clock::date(until))),
+        Err(error) => (false, format!("there is no certificate: {error:#}")),
+    };
+    AgentStatus { ready, in_sync: ready, state: format!("legacy mode; {state}"), ..identity }
+}
+
+/// A large store takes a while to read, and Felix's updates must not wait for that.
+async fn explain(health: &HostHealth, question: &str) -> Option<String> {
+    let question = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(question).ok()?).ok()?;
+    let has_other_rules = health.look().iter().any(|finding| DIVERGING.contains(&finding.fault));
+    let (view, host) = (health.policy.view(), health.policy.wanted().host);
+    let mut facts = HostFacts::from(health.report());
+    // What the host keeps is in its own view.
+    facts.diverges.take_if(|_| !has_other_rules);
+    let work = move || view.ok_or("the agent has no policy yet")?.explain(&host, facts, question);
+    serde_json::to_string(&tokio::task::spawn_blocking(work).await.ok()?).ok()
+}

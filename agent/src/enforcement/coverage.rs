@@ -1,0 +1,181 @@
+//! Matches HostEndpoints to interfaces as Felix does. Felix itself only logs one that matches none.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serval_netfilter::Link;
+use serval_protocol::health::Fault;
+
+use super::finding::Finding;
+use crate::{
+    machine::{
+        firewall::EVERY_INTERFACE,
+        network::{self, Interfaces, LOOPBACK},
+    },
+    store::view::{HostEndpoint, StoreView},
+};
+
+/// Of the host's interfaces, in a message.
+const MAX_NAMED: usize = 8;
+
+#[derive(Debug, Default)]
+pub struct Coverage {
+    /// Each interface that policy applies to, with the name of its HostEndpoint.
+    pub interfaces: BTreeMap<String, String>,
+    /// Those on which packets can arrive unfiltered, with their addresses.
+    pub uncovered: Interfaces,
+    pub findings: Vec<Finding>,
+}
+
+impl Coverage {
+    pub fn of(host: &str, endpoints: &BTreeMap<String, HostEndpoint>, interfaces: &Interfaces, links: &[Link]) -> Self {
+        let mut coverage = Self::default();
+        if endpoints.is_empty() {
+            coverage.find(
+                Fault::NoHostEndpoint,
+                format!("no valid HostEndpoint has the node {host}, so no policy applies here"),
+            );
+        }
+        let addresses: BTreeSet<_> = interfaces.values().flatten().collect();
+        // In the order of their names, because the first one wins an interface.
+        for (name, endpoint) in endpoints {
+            coverage.place(name, endpoint, interfaces, links);
+            let missing: Vec<_> = endpoint
+                .addresses()
+                .filter(|ip| !addresses.contains(ip) && !endpoint.floats(**ip))
+                .map(|ip| ip.to_string())
+                .collect();
+            if !missing.is_empty() {
+                let detail =
+                    format!("the HostEndpoint {name} expects {}, which this host does not have", missing.join(", "));
+                coverage.find(Fault::AddressMissing, detail);
+            }
+        }
+        if !coverage.interfaces.contains_key(EVERY_INTERFACE) {
+            coverage.find_uncovered(endpoints, interfaces, links);
+        }
+        coverage.findings.sort_by_key(|finding| finding.fault);
+        coverage
+    }
+
+    /// Whether it makes no difference on which interface a packet arrives.
+    pub fn is_uniform(&self) -> bool {
+        self.interfaces.keys().all(|interface| interface == EVERY_INTERFACE || interface == LOOPBACK)
+    }
+
+    fn find_uncovered(&mut self, endpoints: &BTreeMap<String, HostEndpoint>, interfaces: &Interfaces, links: &[Link]) {
+        let takes_packets = |link: &&Link| link.is_up && link.master.is_none() && link.name != LOOPBACK;
+        let open = links.iter().filter(takes_packets).filter(|link| !self.interfaces.contains_key(&link.name));
+        self.uncovered =
+            open.map(|link| (link.name.clone(), interfaces.get(&link.name).cloned().unwrap_or_default())).collect();
+        for (name, endpoint) in endpoints {
+            let place = |address| Some((address, self.uncovered.iter().find(|(_, all)| all.contains(address))?.0));
+            if let Some((address, interface)) = endpoint.addresses().find_map(place) {
+                let detail = format!(
+                    "the HostEndpoint {name} lists {address}, which is on {interface}, and nothing covers {interface}"
+                );
+                self.find(Fault::AddressUncovered, detail);
+            }
+        }
+    }
+
+    fn place(&mut self, name: &str, endpoint: &HostEndpoint, interfaces: &Interfaces, links: &[Link]) {
+        if let Some(master) =
+            links.iter().find(|link| link.name == endpoint.interface).and_then(|link| link.master.as_ref())
+        {
+            let port = &endpoint.interface;
+            let detail =
+                format!("the HostEndpoint {name} is for {port}, and protects nothing: its packets arrive on {master}");
+            return self.find(Fault::InterfaceMissing, detail);
+        }
+        let matching = interfaces.iter().filter(|(interface, addresses)| match endpoint.interface.as_str() {
+            "" => endpoint.addresses().any(|address| addresses.contains(address)),
+            wanted => wanted == *interface,
+        });
+        let mut matching: Vec<&str> = matching.map(|(interface, _)| interface.as_str()).collect();
+        if endpoint.interface == EVERY_INTERFACE {
+            matching.push(EVERY_INTERFACE);
+        }
+        for interface in &matching {
+            self.interfaces.entry((*interface).to_owned()).or_insert_with(|| name.to_owned());
+        }
+        let Some(first) = matching.first() else {
+            let wanted = match endpoint.interface.as_str() {
+                "" => "an interface with its addresses".to_owned(),
+                interface => format!("the interface {interface}"),
+            };
+            let present = interfaces.keys().take(MAX_NAMED).cloned().collect::<Vec<_>>().join(", ");
+            let detail =
+                format!("the HostEndpoint {name} is for {wanted}, and protects nothing; this host has {present}");
+            return self.find(Fault::InterfaceMissing, detail);
+        };
+        if matching.iter().all(|interface| self.interfaces[*interface] != name) {
+            let detail =
+                format!("the HostEndpoint {name} has no effect, because {} has {first}", self.interfaces[*first]);
+            self.find(Fault::EndpointShadowed, detail);
+        }
+    }
+
+    fn find(&mut self, fault: Fault, detail: String) {
+        self.findings.push(Finding { fault, detail });
+    }
+}
+
+/// This machine's interfaces, and which of them have a HostEndpoint.
+pub fn of_machine(view: &StoreView, host: &str) -> (Interfaces, Coverage) {
+    match network::interfaces().and_then(|interfaces| Ok((interfaces, serval_netfilter::links()?))) {
+        Ok((interfaces, links)) => {
+            let coverage = Coverage::of(host, &view.endpoints(host), &interfaces, &links);
+            (interfaces, coverage)
+        }
+        Err(error) => {
+            let findings = vec![Finding { fault: Fault::InterfaceMissing, detail: format!("{error:#}") }];
+            (Default::default(), Coverage { findings, ..Coverage::default() })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each endpoint is a name, an interface and addresses.
+    fn coverage(endpoints: &[(&str, &str, &[&str])]) -> (Vec<String>, Vec<Fault>) {
+        let parse = |addresses: &[&str]| addresses.iter().map(|address| address.parse().unwrap()).collect::<Vec<_>>();
+        let host = [("eth0", &["192.0.2.7", "2001:db8::7"][..]), ("eth1", &[]), ("port", &[])];
+        let host = host.map(|(name, addresses)| (name.to_owned(), parse(addresses).into_iter().collect())).into();
+        let endpoints = endpoints.iter().map(|(name, interface, addresses)| {
+            let endpoint = HostEndpoint {
+                interface: interface.to_string(),
+                expected_ipv4_addrs: parse(addresses),
+                ..Default::default()
+            };
+            (name.to_string(), endpoint)
+        });
+        let link =
+            |name: &str, master: Option<&str>| Link { name: name.into(), is_up: true, master: master.map(Into::into) };
+        let links = [link("eth0", None), link("eth1", None), link("port", Some("eth1"))];
+        let Coverage { interfaces, findings, .. } = Coverage::of("db-1", &endpoints.collect(), &host, &links);
+        (interfaces.into_keys().collect(), findings.iter().map(|finding| finding.fault).collect())
+    }
+
+    #[test]
+    fn an_endpoint_matches_by_name_or_else_by_address() {
+        let all = coverage(&[("a", "eth1", &[]), ("b", "", &["2001:db8::7"]), ("c", "*", &["192.0.2.7"])]);
+        assert_eq!(all, (vec!["*".to_owned(), "eth0".to_owned(), "eth1".to_owned()], vec![]));
+    }
+
+    #[test]
+    fn each_mismatch_has_its_fault() {
+        assert_eq!(coverage(&[]).1, [Fault::NoHostEndpoint]);
+        assert_eq!(
+            coverage(&[("a", "ens5", &["192.0.2.7"])]),
+            (vec![], vec![Fault::InterfaceMissing, Fault::AddressUncovered])
+        );
+        assert_eq!(coverage(&[("a", "eth1", &["192.0.2.7"])]).1, [Fault::AddressUncovered]);
+        assert_eq!(coverage(&[("a", "port", &[])]), (vec![], vec![Fault::InterfaceMissing]));
+        assert_eq!(coverage(&[("a", "", &["192.0.2.8"])]).1, [Fault::InterfaceMissing, Fault::AddressMissing]);
+        assert_eq!(coverage(&[("a", "eth0", &["192.0.2.7", "192.0.2.8"])]).1, [Fault::AddressMissing]);
+        assert_eq!(coverage(&[("a", "", &["192.0.2.7"]), ("b", "eth0", &[])]).1, [Fault::EndpointShadowed]);
+        assert_eq!(coverage(&[("a", "*", &[]), ("b", "*", &[])]).1, [Fault::EndpointShadowed]);
+    }
+}

@@ -1,0 +1,79 @@
+//! The requests on the socket, and the JSON of the status. A command may be one release newer than the running agent.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serval_listing::Exposure;
+
+use crate::machine::clock;
+
+/// The question follows, as JSON in base64. Any other path gets the status.
+pub const EXPLAIN_PATH: &str = "/explain/";
+/// Of an answer.
+pub const MAX_STATUS_BYTES: usize = 1024 * 1024;
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AgentStatus {
+    pub version: String,
+    pub host: String,
+    pub server: String,
+    pub started: i64,
+    /// In sync, and with no fault.
+    pub ready: bool,
+    /// Whether the store is current or, in legacy mode, the certificate valid.
+    pub in_sync: bool,
+    /// `in_sync` in words.
+    pub state: String,
+    pub keys: Option<u64>,
+    /// Felix and the like. Absent in legacy mode, where they go to Typha.
+    pub clients: Option<u64>,
+    pub staleness_seconds: Option<f64>,
+    /// Absent in legacy mode, where the agent cannot tell.
+    pub enforcing: Option<bool>,
+    /// The gravest first.
+    pub faults: Vec<NamedFault>,
+    /// Absent in legacy mode.
+    pub exposure: Option<Exposure>,
+    /// What strangers can reach although no policy names it.
+    pub uncovered: Vec<String>,
+    /// Why the firewall is not the one that the cluster's policy describes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub diverges: Option<String>,
+    pub stored_copy: Option<CopyStatus>,
+    /// Why the host has not followed the cluster to a new endpoint or CA.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_following: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NamedFault {
+    pub name: String,
+    pub detail: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct CopyStatus {
+    /// In seconds since 1970. Absent while there is none.
+    pub written: Option<i64>,
+    /// Why it cannot be replaced.
+    pub failure: Option<String>,
+}
+
+impl fmt::Display for CopyStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.written.map(clock::date), &self.failure) {
+            (Some(date), None) => write!(f, "written on {date}"),
+            (Some(date), Some(why)) => write!(f, "the copy is old, from {date}: {why}"),
+            (None, None) => write!(f, "none yet"),
+            (None, Some(why)) => write!(f, "none, so a boot without the gateway leaves this host unprotected: {why}"),
+        }
+    }
+}
+
+impl AgentStatus {
+    pub fn new(host: &str, server: &str) -> Self {
+        let version = env!("CARGO_PKG_VERSION").to_owned();
+        Self { version, host: host.to_owned(), server: server.to_owned(), started: clock::now(), ..Self::default() }
+    }
+}
