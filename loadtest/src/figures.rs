@@ -81,3 +81,8 @@ impl fmt::Display for Figures {
         self.rows.iter().try_for_each(|(label, text)| writeln!(f, "  {label:<width$}   {}", text.trim_end()))
     }
 }
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    (values[values.len() / 2] + values[(values.len() - 1) / 2]) / 2.0
+}

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, anyhow};
 use crate::{pki::Pki, process::Process, usage::Usage};
 
 /// It is killed when dropped.
-pub struct Gateway {
+pub struct GatewayProcess {
     process: Process,
     pub https: SocketAddr,
     pub health: SocketAddr,
@@ -60,7 +60,7 @@ pub fn command(program: &Path, dir: &Path, typha: SocketAddr) -> Command {
     command
 }
 
-impl Gateway {
+impl GatewayProcess {
     /// Returns when the gateway is ready. Its log goes into `dir`.
     pub fn start(command: &mut Command, dir: &Path) -> Result<Self> {
         let process = Process::start(command, dir)?;

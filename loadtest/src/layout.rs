@@ -18,10 +18,10 @@ pub const NAMESPACES: usize = 100;
 pub const NODES: usize = 100;
 
 /// The fingerprint of each key's value.
-pub type Truth = HashMap<Box<[u8]>, u32>;
+pub type ExpectedValues = HashMap<Box<[u8]>, u32>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Shape {
+pub enum PolicyShape {
     /// Each host needs 160 hosts and one pod in 500.
     Groups,
     /// Each host also has a policy of its own, so that no two have the same needs.
@@ -31,15 +31,15 @@ pub enum Shape {
 }
 
 #[derive(Debug, Clone)]
-pub struct Layout {
+pub struct PolicyLayout {
     /// Each has one HostEndpoint.
     pub hosts: usize,
-    pub shape: Shape,
+    pub shape: PolicyShape,
     /// How often the policy on all hosts has been edited. After each edit it names another app.
     pub edits: usize,
 }
 
-pub struct Policy {
+pub struct LayoutPolicy {
     pub name: String,
     pub selector: String,
     pub source: Option<String>,
@@ -93,8 +93,8 @@ fn pods_of(app: usize) -> String {
     format!("pcns.team == 'team-{}' && app == 'app-{}'", app % NAMESPACES, app % APPS)
 }
 
-impl Layout {
-    pub fn new(hosts: usize, shape: Shape) -> Self {
+impl PolicyLayout {
+    pub fn new(hosts: usize, shape: PolicyShape) -> Self {
         Self { hosts, shape, edits: 0 }
     }
 
@@ -111,12 +111,12 @@ impl Layout {
     /// The hosts that need the endpoint of `host`.
     pub fn concerned_with(&self, host: usize) -> Range<usize> {
         let first = host / GROUP * GROUP;
-        if self.shape == Shape::SelectAll { 0..self.hosts } else { first..self.hosts.min(first + GROUP) }
+        if self.shape == PolicyShape::SelectAll { 0..self.hosts } else { first..self.hosts.min(first + GROUP) }
     }
 
     /// What the hosts need, and then policies for pods until there are `total`.
-    pub fn policies(&self, total: usize) -> Vec<Policy> {
-        let policy = |name: String, selector: String, source: String, number: usize| Policy {
+    pub fn policies(&self, total: usize) -> Vec<LayoutPolicy> {
+        let policy = |name: String, selector: String, source: String, number: usize| LayoutPolicy {
             name: format!("default.{name}"),
             selector,
             source: Some(source),
@@ -128,7 +128,7 @@ impl Layout {
             policies.push(policy(format!("group-{group}-hosts"), role(), role(), group));
             policies.push(policy(format!("group-{group}-pods"), role(), pods_of(group), group));
         }
-        for host in (0..self.hosts).filter(|_| self.shape == Shape::OwnPolicy) {
+        for host in (0..self.hosts).filter(|_| self.shape == PolicyShape::OwnPolicy) {
             let (own, peer) = (format!("name == 'host-{host}'"), format!("name == 'host-{}'", host ^ 1));
             policies.push(policy(format!("own-{host}"), own, peer, host));
         }
@@ -137,9 +137,10 @@ impl Layout {
         policies
     }
 
-    pub fn policy_of_all(&self) -> Policy {
-        let source = if self.shape == Shape::SelectAll { Some("all()".into()) } else { self.watched().map(pods_of) };
-        Policy { name: "default.everyone".into(), selector: "has(role)".into(), source, port: 22 + self.edits }
+    pub fn policy_of_all(&self) -> LayoutPolicy {
+        let source =
+            if self.shape == PolicyShape::SelectAll { Some("all()".into()) } else { self.watched().map(pods_of) };
+        LayoutPolicy { name: "default.everyone".into(), selector: "has(role)".into(), source, port: 22 + self.edits }
     }
 
     /// The app that the policy on all hosts names.
@@ -149,7 +150,7 @@ impl Layout {
 
     fn needs(&self, host: usize, subject: Subject) -> bool {
         match subject {
-            Subject::HostIn(_) | Subject::PodOf(_) if self.shape == Shape::SelectAll => true,
+            Subject::HostIn(_) | Subject::PodOf(_) if self.shape == PolicyShape::SelectAll => true,
             Subject::HostIn(group) | Subject::PolicyOfGroup(group) => group == host / GROUP,
             Subject::PodOf(app) => app == host / GROUP % APPS || Some(app) == self.watched(),
             Subject::PolicyOfHost(owner) => owner == host,
@@ -159,7 +160,7 @@ impl Layout {
     }
 
     /// The hosts that hold all the endpoints and policies that they need, no others, and no value but the true one.
-    pub fn holding_scope(&self, fleet: &SimulatedFleet, catalog: &KeyCatalog, truth: &Truth) -> usize {
+    pub fn holding_scope(&self, fleet: &SimulatedFleet, catalog: &KeyCatalog, truth: &ExpectedValues) -> usize {
         let mut sizes = HashMap::<Subject, usize>::new();
         truth.keys().filter_map(|key| Subject::of(key)).for_each(|subject| *sizes.entry(subject).or_default() += 1);
         let sizes = Vec::from_iter(sizes);
@@ -179,7 +180,12 @@ impl Layout {
     }
 
     /// Fails unless every host comes to hold its scope of `truth`.
-    pub fn check_scopes(&self, fleet: &SimulatedFleet, catalog: &KeyCatalog, truth: impl Fn() -> Truth) -> Result<()> {
+    pub fn check_scopes(
+        &self,
+        fleet: &SimulatedFleet,
+        catalog: &KeyCatalog,
+        truth: impl Fn() -> ExpectedValues,
+    ) -> Result<()> {
         let holding = || fleet.synced().map(|_| self.holding_scope(fleet, catalog, &truth()) as u64);
         progress::wait("hosts with their scope", fleet.hosts() as u64, holding, |_| {})
     }

@@ -3,7 +3,6 @@
 #![forbid(unsafe_code)]
 
 pub mod cluster;
-pub mod estate;
 pub mod figures;
 pub mod fleet;
 pub mod gateway;
@@ -13,7 +12,8 @@ pub mod pki;
 pub mod process;
 mod progress;
 pub mod scenarios;
-pub mod stage;
+pub mod synthetic_cluster;
+pub mod testbed;
 pub mod typha;
 pub mod usage;
 pub mod workload;

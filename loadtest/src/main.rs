@@ -9,7 +9,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// Runs a fleet of hosts against real gateway processes, checks what every host ends with, and reports the cost.
 #[derive(Debug, Parser)]
 #[command(name = "serval-loadtest", version, propagate_version = true)]
-struct Cli {
+struct LoadtestCli {
     #[command(subcommand)]
     scenario: Scenario,
 
@@ -19,7 +19,7 @@ struct Cli {
 }
 
 fn main() -> std::process::ExitCode {
-    serval_cli::run(|Cli { scenario, json }| {
+    serval_cli::run(|LoadtestCli { scenario, json }| {
         let figures = scenario.run()?;
         let text = if json { format!("{:#}", figures.to_json()) } else { figures.to_string() };
         writeln!(std::io::stdout(), "{text}")?;

@@ -16,7 +16,7 @@ pub struct Pki {
 
 /// A certificate and its key, on disk and loaded.
 #[derive(Debug, Clone)]
-pub struct Issued {
+pub struct IssuedFiles {
     pub cert: PathBuf,
     pub key: PathBuf,
     pub keys: KeyPair,
@@ -43,7 +43,7 @@ impl Pki {
     }
 
     /// `hosts` are names or addresses.
-    pub fn issue(&self, common_name: &str, hosts: &[&str]) -> Result<Issued> {
+    pub fn issue(&self, common_name: &str, hosts: &[&str]) -> Result<IssuedFiles> {
         let mut params = CertificateParams::new(hosts.iter().map(ToString::to_string).collect::<Vec<_>>())?;
         params.distinguished_name.push(DnType::CommonName, common_name);
         let key = rcgen::KeyPair::generate_for(&PKCS_RSA_SHA256)?;
@@ -51,6 +51,6 @@ impl Pki {
         let (cert, key) = (self.dir.join(format!("{common_name}.crt")), self.dir.join(format!("{common_name}.key")));
         fs::write(&cert, &cert_pem)?;
         fs::write(&key, &key_pem)?;
-        Ok(Issued { cert, key, keys: KeyPair::from_pem(&cert_pem, &key_pem)? })
+        Ok(IssuedFiles { cert, key, keys: KeyPair::from_pem(&cert_pem, &key_pem)? })
     }
 }

@@ -12,13 +12,13 @@ use anyhow::{Result, ensure};
 const STALL: Duration = Duration::from_secs(120);
 
 /// One line that is rewritten on a terminal, and repeated now and then in a log.
-pub struct Progress {
+pub struct ProgressLine {
     label: &'static str,
     total: u64,
     shown: Option<Instant>,
 }
 
-impl Progress {
+impl ProgressLine {
     pub fn new(label: &'static str, total: u64) -> Self {
         Self { label, total, shown: None }
     }

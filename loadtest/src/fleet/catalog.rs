@@ -16,13 +16,13 @@ pub fn fingerprint(value: &[u8]) -> u32 {
 /// Every key and value so far.
 #[derive(Debug, Default)]
 pub struct KeyCatalog {
-    index: RwLock<Index>,
+    index: RwLock<KeyIndex>,
     /// Whether hosts add what they are sent, because nobody here knows what the Typha holds.
     pub(super) learns: bool,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Index {
+pub(super) struct KeyIndex {
     numbers: HashMap<Box<[u8]>, u32>,
     entries: HashMap<(u32, u32), Entry>,
     /// The fingerprint that was last recorded, by number. It spares most look-ups in `entries`.
@@ -54,12 +54,12 @@ impl KeyCatalog {
         keys
     }
 
-    pub(super) fn index(&self) -> RwLockReadGuard<'_, Index> {
+    pub(super) fn index(&self) -> RwLockReadGuard<'_, KeyIndex> {
         self.index.read().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Index {
+impl KeyIndex {
     pub(super) fn number(&self, key: &[u8]) -> Option<usize> {
         self.numbers.get(key).map(|&number| number as usize)
     }
@@ -79,13 +79,13 @@ impl Index {
 
 /// One summary for the whole fleet. Hosts hold nearly the same, so moving it from one to the next is cheap.
 #[derive(Debug, Default)]
-pub(super) struct Mirror {
+pub(super) struct SharedSummary {
     content: Vec<u32>,
     summary: Summary,
 }
 
-impl Mirror {
-    pub(super) fn of(&mut self, content: &[u32], index: &Index) -> &Summary {
+impl SharedSummary {
+    pub(super) fn of(&mut self, content: &[u32], index: &KeyIndex) -> &Summary {
         if self.content != content {
             self.content.resize(content.len().max(self.content.len()), 0);
             for (number, old) in self.content.iter_mut().enumerate() {

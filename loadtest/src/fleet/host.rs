@@ -23,10 +23,11 @@ use tokio::{
 };
 
 use super::{
-    Shared, lock,
+    lock::lock,
     meter::Meter,
+    state::FleetState,
     target::OwnTls,
-    view::{Checker, View},
+    view::{CheckingSink, HeldContent},
 };
 
 const READ_SIZE: usize = 16 * 1024;
@@ -36,7 +37,7 @@ const BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from
 const ATTEMPTS: usize = 12;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Order {
+pub enum HostOrder {
     /// Stop reading. The host is timed no more.
     Stall,
     Read,
@@ -45,15 +46,15 @@ pub enum Order {
     Reconnect,
 }
 
-pub(super) struct Host {
+pub(super) struct SimulatedHost {
     number: usize,
-    view: Mutex<View>,
-    order: Mutex<Order>,
+    view: Mutex<HeldContent>,
+    order: Mutex<HostOrder>,
     ordered: Notify,
 }
 
 /// What lasts from one connection to the next.
-struct Life<'s> {
+struct AcrossConnections<'s> {
     tls: OwnTls,
     /// Until the first InSync.
     joining: Option<SemaphorePermit<'s>>,
@@ -61,12 +62,17 @@ struct Life<'s> {
     away_since: Option<Instant>,
 }
 
-impl Host {
+impl SimulatedHost {
     pub(super) fn new(number: usize, held: Option<Vec<u32>>) -> Self {
-        Self { number, view: Mutex::new(View::new(held)), order: Mutex::new(Order::Time), ordered: Notify::new() }
+        Self {
+            number,
+            view: Mutex::new(HeldContent::new(held)),
+            order: Mutex::new(HostOrder::Time),
+            ordered: Notify::new(),
+        }
     }
 
-    pub(super) fn order(&self, order: Order) {
+    pub(super) fn order(&self, order: HostOrder) {
         *lock(&self.order) = order;
         self.ordered.notify_one();
     }
@@ -75,7 +81,7 @@ impl Host {
         lock(&self.view).content.clone()
     }
 
-    pub(super) fn work_out_digest(&self, shared: &Shared) {
+    pub(super) fn work_out_digest(&self, shared: &FleetState) {
         lock(&self.view).work_out_digest(shared);
     }
 
@@ -89,14 +95,15 @@ impl Host {
         view.in_sync && check(self.number, &view.content)
     }
 
-    pub(super) async fn run(self: Arc<Self>, shared: Arc<Shared>) {
+    pub(super) async fn run(self: Arc<Self>, shared: Arc<FleetState>) {
         let Err(error) = self.live(&shared).await;
         lock(&shared.failure).get_or_insert(format!("host {}: {error:#}", self.number));
     }
 
-    async fn live(&self, shared: &Shared) -> Result<Infallible> {
+    async fn live(&self, shared: &FleetState) -> Result<Infallible> {
         let joining = Some(shared.joining.acquire().await?);
-        let mut life = Life { tls: shared.target.tls_for_one_host(), joining, away_since: Some(Instant::now()) };
+        let mut life =
+            AcrossConnections { tls: shared.target.tls_for_one_host(), joining, away_since: Some(Instant::now()) };
         let (mut backoff, mut failures) = (BACKOFF, 0);
         loop {
             let Err(error) = self.follow(shared, &mut life).await;
@@ -115,7 +122,7 @@ impl Host {
         }
     }
 
-    async fn follow(&self, shared: &Shared, life: &mut Life<'_>) -> Result<Infallible> {
+    async fn follow(&self, shared: &FleetState, life: &mut AcrossConnections<'_>) -> Result<Infallible> {
         let meter = Meter::new();
         let mask = (shared.target.transport() == Transport::WebSocket).then_some(rand::random as MaskSource);
         let held = lock(&self.view).begin(shared, mask.is_some());
@@ -129,7 +136,7 @@ impl Host {
         loop {
             {
                 let view = &mut *lock(&self.view);
-                session.receive(&mut buffer, now(), &mut Checker { shared, view })?;
+                session.receive(&mut buffer, now(), &mut CheckingSink { shared, view })?;
                 ensure!(view.fault.is_none());
                 if let Some(since) = life.away_since.take_if(|_| view.in_sync) {
                     let mut totals = lock(&shared.totals);
@@ -169,11 +176,11 @@ impl Host {
     async fn obey(&self) -> Result<()> {
         loop {
             let order = *lock(&self.order);
-            lock(&self.view).timed = matches!(order, Order::Time | Order::Reconnect);
+            lock(&self.view).timed = matches!(order, HostOrder::Time | HostOrder::Reconnect);
             match order {
-                Order::Stall => self.ordered.notified().await,
-                Order::Read | Order::Time => return Ok(()),
-                Order::Reconnect => bail!("it was told to connect again"),
+                HostOrder::Stall => self.ordered.notified().await,
+                HostOrder::Read | HostOrder::Time => return Ok(()),
+                HostOrder::Reconnect => bail!("it was told to connect again"),
             }
         }
     }

@@ -2,11 +2,11 @@
 
 use std::sync::Mutex;
 
-use super::lock;
+use super::lock::lock;
 
-pub(super) struct Meter(Mutex<State>);
+pub(super) struct Meter(Mutex<MeterState>);
 
-enum State {
+enum MeterState {
     /// Everything that was received, which is a handshake, an answer, and what TLS read ahead.
     Opening(Vec<u8>),
     Counting(u64),
@@ -14,18 +14,18 @@ enum State {
 
 impl Meter {
     pub(super) fn new() -> Self {
-        Self(Mutex::new(State::Opening(Vec::new())))
+        Self(Mutex::new(MeterState::Opening(Vec::new())))
     }
 
     pub(super) fn received(&self, wire: &[u8]) {
         match &mut *lock(&self.0) {
-            State::Opening(all) => all.extend_from_slice(wire),
-            State::Counting(bytes) => *bytes += wire.len() as u64,
+            MeterState::Opening(all) => all.extend_from_slice(wire),
+            MeterState::Counting(bytes) => *bytes += wire.len() as u64,
         }
     }
 
     pub(super) fn sent(&self, wire: &[u8]) {
-        if let State::Counting(bytes) = &mut *lock(&self.0) {
+        if let MeterState::Counting(bytes) = &mut *lock(&self.0) {
             *bytes += wire.len() as u64;
         }
     }
@@ -33,15 +33,15 @@ impl Meter {
     /// The upgrade is over. `early` is the stream's plaintext that went with the request or came behind the answer.
     pub(super) fn start(&self, early: usize) {
         let state = &mut *lock(&self.0);
-        if let State::Opening(all) = state {
-            *state = State::Counting((early + unfinished_record(all).len()) as u64);
+        if let MeterState::Opening(all) = state {
+            *state = MeterState::Counting((early + unfinished_record(all).len()) as u64);
         }
     }
 
     pub(super) fn bytes(&self) -> u64 {
         match *lock(&self.0) {
-            State::Opening(_) => 0,
-            State::Counting(bytes) => bytes,
+            MeterState::Opening(_) => 0,
+            MeterState::Counting(bytes) => bytes,
         }
     }
 }

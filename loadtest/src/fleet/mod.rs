@@ -2,96 +2,39 @@
 
 mod catalog;
 mod host;
+mod lock;
 mod meter;
+mod state;
 mod target;
 mod timing;
 mod view;
 
 use std::{
     ops::Range,
-    sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::SystemTime,
 };
 
 use anyhow::{Result, bail};
-use catalog::Mirror;
-pub use catalog::{KeyCatalog, fingerprint};
-use host::Host;
-pub use host::Order;
-use serval_protocol::{
-    content::Digest,
-    message::{ClientHello, Compression, SyncerType},
-};
-pub use target::FleetTarget;
-use timing::Timing;
-pub use timing::{DUE_LABEL, DUE_PREFIX, Latencies, Latency, micros};
+use host::SimulatedHost;
+use lock::lock;
+use serval_protocol::content::Digest;
+use state::FleetState;
 use tokio::{runtime::Runtime, sync::Semaphore};
 
 use crate::progress;
 
-#[derive(Debug, Clone)]
-pub struct FleetPlan {
-    pub hosts: usize,
-    /// Hosts that are between their first packet and their first InSync at any time.
-    pub joining: usize,
-    /// What each host holds at the start, by [`fingerprint`].
-    pub held: Option<Vec<u32>>,
-    /// Whether a host that loses its connection comes back. Otherwise that fails the run.
-    pub reconnects: bool,
-    pub compression: Compression,
-}
-
-impl FleetPlan {
-    pub fn new(hosts: usize) -> Self {
-        Self { hosts, joining: 1000, held: None, reconnects: false, compression: Compression::Zstd }
-    }
-
-    fn hello(&self, number: usize) -> ClientHello {
-        let hello = ClientHello::agent(&format!("host-{number}"), "serval-loadtest", SyncerType::Felix);
-        ClientHello { compression: vec![self.compression], ..hello }
-    }
-}
+pub use catalog::{KeyCatalog, fingerprint};
+pub use host::HostOrder;
+pub use state::{FleetPlan, JoinTotals};
+pub use target::FleetTarget;
+pub use timing::{DUE_LABEL, DUE_PREFIX, Latencies, Latency, micros};
 
 /// Dropping it closes every connection.
 pub struct SimulatedFleet {
     _runtime: Runtime,
-    shared: Arc<Shared>,
-    hosts: Vec<Arc<Host>>,
-}
-
-struct Shared {
-    target: FleetTarget,
-    plan: FleetPlan,
-    catalog: Arc<KeyCatalog>,
-    mirror: Mutex<Mirror>,
-    joining: Semaphore,
-    synced: AtomicU64,
-    totals: Mutex<Totals>,
-    timing: Mutex<Timing>,
-    /// What each host says of itself on each connection, as an agent does.
-    report: Mutex<Option<String>>,
-    /// The first host's failure.
-    failure: Mutex<Option<String>>,
-}
-
-/// Over all hosts, since they started.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Totals {
-    /// Connections that failed before they were in sync.
-    pub retries: u64,
-    pub snapshots: u64,
-    pub resumes: u64,
-    /// On the wire, both ways, from the upgrade to InSync.
-    pub join_bytes: u64,
-    /// The longest that a host went from losing a connection to being in sync again.
-    pub longest_gap_seconds: f64,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    shared: Arc<FleetState>,
+    hosts: Vec<Arc<SimulatedHost>>,
 }
 
 impl SimulatedFleet {
@@ -118,11 +61,12 @@ impl SimulatedFleet {
             .on_thread_start(give_way)
             .enable_all()
             .build()?;
-        let hosts: Vec<_> = (0..plan.hosts).map(|number| Arc::new(Host::new(number, plan.held.clone()))).collect();
+        let hosts: Vec<_> =
+            (0..plan.hosts).map(|number| Arc::new(SimulatedHost::new(number, plan.held.clone()))).collect();
         let (mirror, synced, totals, timing, report, failure) = Default::default();
         let joining = Semaphore::new(plan.joining);
         let shared =
-            Arc::new(Shared { target, plan, catalog, mirror, joining, synced, totals, timing, report, failure });
+            Arc::new(FleetState { target, plan, catalog, mirror, joining, synced, totals, timing, report, failure });
         hosts.iter().for_each(|host| _ = runtime.spawn(host.clone().run(shared.clone())));
         Ok(Self { _runtime: runtime, shared, hosts })
     }
@@ -157,11 +101,11 @@ impl SimulatedFleet {
         self.check().map(|()| lock(&self.shared.timing).reached(due))
     }
 
-    pub fn totals(&self) -> Totals {
+    pub fn totals(&self) -> JoinTotals {
         *lock(&self.shared.totals)
     }
 
-    pub fn order(&self, hosts: impl IntoIterator<Item = usize>, order: Order) {
+    pub fn order(&self, hosts: impl IntoIterator<Item = usize>, order: HostOrder) {
         hosts.into_iter().for_each(|number| self.hosts[number].order(order));
     }
 
@@ -177,7 +121,7 @@ impl SimulatedFleet {
     pub fn reconnect(&self, hosts: Range<usize>) -> Result<()> {
         let joins = || self.check().map(|()| self.totals()).map(|totals| totals.resumes + totals.snapshots);
         let (before, count) = (joins()?, hosts.len());
-        self.order(hosts, Order::Reconnect);
+        self.order(hosts, HostOrder::Reconnect);
         progress::wait("reconnects", count as u64, || Ok(joins()? - before), |_| {})
     }
 

@@ -14,24 +14,24 @@ use serval_protocol::websocket::Transport;
 use serval_tls::{Bundle, Verifier};
 use tokio_util::io::{InspectReader, InspectWriter};
 
-use super::{lock, meter::Meter};
+use super::{lock::lock, meter::Meter};
 
 /// What hosts check the server with.
-struct Trust {
+struct ServerTrust {
     server_name: ServerName<'static>,
     tls: ClientConfig,
 }
 
 /// One host's copy of that, with its own session cache.
 pub(super) struct OwnTls {
-    source: Arc<Trust>,
+    source: Arc<ServerTrust>,
     config: Arc<ClientConfig>,
 }
 
 pub struct FleetTarget {
     /// Each connection goes to one of them at random, as through a Service.
     servers: Mutex<Vec<Uri>>,
-    trust: Mutex<Arc<Trust>>,
+    trust: Mutex<Arc<ServerTrust>>,
     /// Hosts take these in turn. With none, they speak Typha's protocol straight after the handshake.
     authorizations: Vec<HeaderValue>,
 }
@@ -45,7 +45,7 @@ impl FleetTarget {
     ) -> Self {
         Self {
             servers: Mutex::new(vec![server]),
-            trust: Mutex::new(Arc::new(Trust { server_name, tls })),
+            trust: Mutex::new(Arc::new(ServerTrust { server_name, tls })),
             authorizations: authorization.into_iter().collect(),
         }
     }
@@ -77,7 +77,7 @@ impl FleetTarget {
     /// For new connections, as when agents have followed a new endpoint or a new CA.
     pub fn redirect(&self, server: Uri, server_name: ServerName<'static>, tls: ClientConfig) {
         let mut servers = lock(&self.servers);
-        (*servers, *lock(&self.trust)) = (vec![server], Arc::new(Trust { server_name, tls }));
+        (*servers, *lock(&self.trust)) = (vec![server], Arc::new(ServerTrust { server_name, tls }));
     }
 
     pub(super) fn transport(&self) -> Transport {

@@ -10,11 +10,11 @@ use serval_protocol::{
     message::{Held, SyncStatus, Update, UpdateType},
 };
 
-use super::{Shared, fingerprint, lock};
+use super::{catalog::fingerprint, lock::lock, state::FleetState};
 
 /// Fingerprints by key number.
 #[derive(Debug)]
-pub(super) struct View {
+pub(super) struct HeldContent {
     /// What the current connection has sent.
     pub(super) content: Vec<u32>,
     /// The last complete content, until the current connection is in sync.
@@ -28,7 +28,7 @@ pub(super) struct View {
     pub(super) fault: Option<String>,
 }
 
-impl View {
+impl HeldContent {
     pub(super) fn new(held: Option<Vec<u32>>) -> Self {
         // Long ago, so that no gateway waits for Typha's next ping.
         let changed = Instant::now().checked_sub(serval_protocol::limits::STALE_AFTER).unwrap_or_else(Instant::now);
@@ -44,13 +44,13 @@ impl View {
         }
     }
 
-    pub(super) fn work_out_digest(&mut self, shared: &Shared) {
+    pub(super) fn work_out_digest(&mut self, shared: &FleetState) {
         let index = shared.catalog.index();
         self.digest = self.in_sync.then(|| lock(&shared.mirror).of(&self.content, &index).digest());
     }
 
     /// Starts a connection, and returns what to resume from.
-    pub(super) fn begin(&mut self, shared: &Shared, may_resume: bool) -> Option<Held> {
+    pub(super) fn begin(&mut self, shared: &FleetState, may_resume: bool) -> Option<Held> {
         let index = shared.catalog.index();
         let content = std::mem::replace(&mut self.content, vec![0; index.keys()]);
         if std::mem::take(&mut self.in_sync) {
@@ -71,12 +71,12 @@ impl View {
     }
 }
 
-pub(super) struct Checker<'a> {
-    pub(super) shared: &'a Shared,
-    pub(super) view: &'a mut View,
+pub(super) struct CheckingSink<'a> {
+    pub(super) shared: &'a FleetState,
+    pub(super) view: &'a mut HeldContent,
 }
 
-impl Sink for Checker<'_> {
+impl Sink for CheckingSink<'_> {
     fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
         let (view, catalog) = (&mut *self.view, &self.shared.catalog);
         let mut index = catalog.index();

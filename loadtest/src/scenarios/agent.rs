@@ -17,7 +17,7 @@ use crate::{
     gateway::{self, logged_address},
     process::Process,
     progress,
-    stage::{self, Stage},
+    testbed::{self, Testbed},
     usage::Usage,
 };
 
@@ -25,7 +25,7 @@ const CHANGES_A_SECOND: u32 = 20;
 const MIB: f64 = 1024.0 * 1024.0;
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct AgentArgs {
     /// How long to wait first. Where no connections are tracked, an agent pings a new Felix often for up to 62s.
     #[arg(long, env = "SERVAL_LOADTEST_WARM_UP", default_value = "65s", value_parser = serval_cli::duration)]
     warm_up: Duration,
@@ -39,16 +39,16 @@ pub struct Settings {
     churn: Option<Duration>,
 
     #[command(flatten)]
-    stage: stage::Settings,
+    testbed: testbed::TestbedArgs,
 }
 
-pub fn run(settings: &Settings) -> Result<Figures> {
-    let mut stage = Stage::new(&settings.stage)?;
-    let (first, state) = (stage.gateway()?, stage.dir.path().join("agent"));
+pub fn run(settings: &AgentArgs) -> Result<Figures> {
+    let mut testbed = Testbed::new(&settings.testbed)?;
+    let (first, state) = (testbed.gateway()?, testbed.dir.path().join("agent"));
     let mut command = Command::new(gateway::find("serval-agent", None)?);
-    command.env_clear().args(["run", "--listen", "127.0.0.1:0", "--kubeconfig"]).arg(stage.kubeconfig(&first)?);
-    command.env("SERVAL_RUNTIME_DIR", stage.dir.path().join("run"));
-    let agent = Process::start(command.arg("--state-dir").arg(&state), stage.dir.path())?;
+    command.env_clear().args(["run", "--listen", "127.0.0.1:0", "--kubeconfig"]).arg(testbed.kubeconfig(&first)?);
+    command.env("SERVAL_RUNTIME_DIR", testbed.dir.path().join("run"));
+    let agent = Process::start(command.arg("--state-dir").arg(&state), testbed.dir.path())?;
     let address = agent.wait_for(|log| logged_address(log, "listen"))?;
 
     // A stand-in for Felix, with the settings that the agent wrote.
@@ -64,19 +64,19 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let target = FleetTarget::direct([address], serval_tls::client_config(verifier, Some(&keys)))?;
     let felix = SimulatedFleet::start(
         target,
-        stage.workload.catalog.clone(),
+        testbed.workload.catalog.clone(),
         FleetPlan { compression: Compression::Snappy, ..FleetPlan::new(1) },
     )?;
-    stage.settle(&felix)?;
+    testbed.settle(&felix)?;
 
     // So that its memory is that of an agent that has been through a resume.
     let port = first.https.port().to_string();
     drop(first);
-    stage.flow(100, Duration::from_secs(1));
-    let second = stage.gateway_with(|command| _ = command.env("SERVAL_PORT", port))?;
+    testbed.flow(100, Duration::from_secs(1));
+    let second = testbed.gateway_with(|command| _ = command.env("SERVAL_PORT", port))?;
     progress::wait("the agent's resume", 1, || Ok(second.metric("streams_synced_total")? as u64), |_| {})?;
-    let (mut figures, mut usage) = (stage.figures(1, &second)?, Usage::of(agent.id()));
-    figures.converged(stage.settle(&felix)?, 1);
+    let (mut figures, mut usage) = (testbed.figures(1, &second)?, Usage::of(agent.id()));
+    figures.converged(testbed.settle(&felix)?, 1);
 
     sleep(settings.warm_up);
     eprintln!("{:<16} {:?}", "resting", settings.rest);
@@ -87,8 +87,8 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     if let Some(time) = settings.churn {
         eprintln!("{:<16} {time:?}", "changing");
         let before = usage.disk_bytes_written()?;
-        stage.flow(CHANGES_A_SECOND, time);
-        figures.require(stage.settle(&felix)? == 1, "the stand-in for Felix missed a change".to_owned());
+        testbed.flow(CHANGES_A_SECOND, time);
+        figures.require(testbed.settle(&felix)? == 1, "the stand-in for Felix missed a change".to_owned());
         let written = (usage.disk_bytes_written()? - before) as f64 / MIB;
         figures.add("written_mib", "What it wrote to disk during the changes", written, "MiB");
     }

@@ -22,20 +22,19 @@ use tempfile::TempDir;
 use crate::{
     cluster::{LocalCluster, free_ports, write_kubeconfig},
     fleet::{FleetPlan, FleetTarget, KeyCatalog, SimulatedFleet},
-    gateway::{self, Gateway},
-    layout::{self, APPS, GROUP, Layout, NAMESPACES, NODES, Policy, Shape},
+    gateway::{self, GatewayProcess},
+    layout::{self, APPS, GROUP, LayoutPolicy, NAMESPACES, NODES, PolicyLayout, PolicyShape},
     machine::Cores,
     pki::Pki,
     process::Process,
-    progress::{self, Progress},
+    progress::{self, ProgressLine},
 };
 
 const CALICO: &str = "/apis/crd.projectcalico.org/v1";
 const WRITES_AT_ONCE: usize = 50;
 
 #[derive(Debug, clap::Args)]
-#[group(id = "cluster")]
-pub struct Settings {
+pub struct CalicoArgs {
     /// HostEndpoints in the cluster, in groups of 160. There is a policy for every 50.
     #[arg(long, env = "SERVAL_LOADTEST_ENDPOINTS", default_value = "10000")]
     pub endpoints: NonZeroUsize,
@@ -53,9 +52,9 @@ pub struct Settings {
     crds: PathBuf,
 }
 
-pub struct Calico {
+pub struct CalicoCluster {
     pub cluster: LocalCluster,
-    pub layout: Layout,
+    pub layout: PolicyLayout,
     pub pki: Pki,
     pub cores: Cores,
     pub dir: TempDir,
@@ -82,7 +81,7 @@ fn endpoint(number: usize) -> Creation {
     calico_object("HostEndpoint", "hostendpoints", json!({"name": name, "labels": labels}), spec)
 }
 
-fn policy(Policy { name, selector, source, port }: Policy) -> Creation {
+fn policy(LayoutPolicy { name, selector, source, port }: LayoutPolicy) -> Creation {
     let source = json!({"selector": source.unwrap_or_default()});
     let rule = json!({"action": "Allow", "protocol": "TCP", "source": source, "destination": {"ports": [port]}});
     let spec = json!({"tier": "default", "selector": selector, "types": ["Ingress"], "ingress": [rule]});
@@ -120,19 +119,19 @@ pub fn felix(hosts: usize) -> FleetPlan {
     FleetPlan { compression: Compression::Snappy, reconnects: true, ..FleetPlan::new(hosts) }
 }
 
-impl Calico {
-    pub fn start(settings: &Settings) -> Result<Self> {
+impl CalicoCluster {
+    pub fn start(settings: &CalicoArgs) -> Result<Self> {
         let (typha, endpoints) = (settings.calico_bin.join("3.32/calico-typha"), settings.endpoints.get());
         ensure!(typha.is_file(), "CALICO_BIN: there is no {}", typha.display());
         let (dir, cores) = (tempfile::tempdir()?, Cores::split(1)?);
         let (cluster, pki) = (LocalCluster::start(dir.path())?, Pki::new(dir.path())?);
         cluster.install_crds(&settings.crds)?;
 
-        let (layout, pods) = (Layout::new(endpoints, Shape::Groups), settings.pods.get());
+        let (layout, pods) = (PolicyLayout::new(endpoints, PolicyShape::Groups), settings.pods.get());
         let mut objects = Vec::from_iter((0..NAMESPACES).map(namespace).chain((0..NAMESPACES).map(account)));
         objects.extend((0..NODES).map(node).chain((0..endpoints).map(endpoint)).chain((0..pods).map(pod)));
         objects.extend(layout.policies(endpoints.div_ceil(50)).into_iter().map(policy));
-        let (mut progress, mut done) = (Progress::new("objects", objects.len() as u64), 0);
+        let (mut progress, mut done) = (ProgressLine::new("objects", objects.len() as u64), 0);
         for some in objects.chunks(WRITES_AT_ONCE) {
             let create = |(path, object): &Creation| cluster.api.spawn(Method::POST, path, object.clone());
             done += cluster.api.finish(some.iter().map(create))?.len() as u64;
@@ -194,10 +193,16 @@ impl Calico {
     }
 
     /// One worker on the server's core.
-    pub fn start_gateway(&self, program: &Path, driver: &str, scope: &str, typha: SocketAddr) -> Result<Gateway> {
+    pub fn start_gateway(
+        &self,
+        program: &Path,
+        driver: &str,
+        scope: &str,
+        typha: SocketAddr,
+    ) -> Result<GatewayProcess> {
         let mut command = gateway::command(program, self.dir.path(), typha);
         command.env("SERVAL_IO", driver).env("SERVAL_SCOPE", scope).env("SERVAL_THREADS", "1");
-        self.cores.for_server(|| Gateway::start(&mut command, self.dir.path()))
+        self.cores.for_server(|| GatewayProcess::start(&mut command, self.dir.path()))
     }
 
     /// One more client, straight from Typha, which says what the content must be.
@@ -207,12 +212,12 @@ impl Calico {
     }
 
     /// As an agent connects.
-    pub fn tunnel(&self, gateway: &Gateway) -> Result<FleetTarget> {
+    pub fn tunnel(&self, gateway: &GatewayProcess) -> Result<FleetTarget> {
         FleetTarget::tunnel([gateway.https], self.pki.bundle()?, &self.token)
     }
 
     /// For a real agent, which keeps files of its own in `dir` too.
-    pub fn kubeconfig(&self, gateway: &Gateway, dir: &Path) -> Result<PathBuf> {
+    pub fn kubeconfig(&self, gateway: &GatewayProcess, dir: &Path) -> Result<PathBuf> {
         let path = dir.join("host.kubeconfig");
         write_kubeconfig(&path, &format!("https://{}", gateway.https), &self.pki.ca_path(), &self.token).map(|()| path)
     }

@@ -2,8 +2,7 @@
 
 use serde_json::json;
 
-use super::median;
-use crate::figures::{Figures, rounded};
+use crate::figures::{Figures, median, rounded};
 
 /// The values of `SERVAL_SCOPE`.
 pub const SCOPES: [&str; 2] = ["cluster", "host"];

@@ -10,13 +10,13 @@ use anyhow::Result;
 use crate::{
     figures::Figures,
     fleet::{FleetPlan, SimulatedFleet},
-    gateway::Gateway,
-    progress::{self, Progress},
-    stage::{self, Stage},
+    gateway::GatewayProcess,
+    progress::{self, ProgressLine},
+    testbed::{self, Testbed},
 };
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct FanoutArgs {
     /// Hosts, each with a tunnel of its own.
     #[arg(long, alias = "clients", env = "SERVAL_LOADTEST_HOSTS", default_value = "1000")]
     hosts: NonZeroUsize,
@@ -42,36 +42,36 @@ pub struct Settings {
     rate: NonZeroU32,
 
     #[command(flatten)]
-    stage: stage::Settings,
+    testbed: testbed::TestbedArgs,
 }
 
-struct Run {
-    stage: Stage,
-    gateway: Gateway,
+struct FanoutRun {
+    testbed: Testbed,
+    gateway: GatewayProcess,
     fleet: SimulatedFleet,
     figures: Figures,
     cores_at_rest: f64,
 }
 
-pub fn run(settings: &Settings) -> Result<Figures> {
-    let (stage, hosts) = (Stage::new(&settings.stage)?, settings.hosts.get());
-    let mut gateway = stage.gateway()?;
-    let mut figures = stage.figures(hosts, &gateway)?;
+pub fn run(settings: &FanoutArgs) -> Result<Figures> {
+    let (testbed, hosts) = (Testbed::new(&settings.testbed)?, settings.hosts.get());
+    let mut gateway = testbed.gateway()?;
+    let mut figures = testbed.figures(hosts, &gateway)?;
     let (rss_kib_before, cpu, started) = (gateway.usage.rss_kib()?, gateway.usage.cpu()?, Instant::now());
-    let fleet = stage.fleet([&gateway], FleetPlan { joining: settings.joining.get(), ..FleetPlan::new(hosts) })?;
+    let fleet = testbed.fleet([&gateway], FleetPlan { joining: settings.joining.get(), ..FleetPlan::new(hosts) })?;
     let (totals, join_ms) = (fleet.totals(), (gateway.usage.cpu()? - cpu).as_secs_f64() * 1000.0);
     figures.data("join_seconds", started.elapsed().as_secs_f64());
     figures.data("join_retries", totals.retries);
     figures.add("cpu_ms_per_join", "CPU per join", join_ms / hosts as f64, "ms");
     figures.add("kb_per_join", "Bytes per join", totals.join_bytes as f64 / 1000.0 / hosts as f64, "kB");
 
-    let mut run = Run { stage, gateway, fleet, figures, cores_at_rest: 0.0 };
+    let mut run = FanoutRun { testbed, gateway, fleet, figures, cores_at_rest: 0.0 };
     run.measure(settings, rss_kib_before).map_err(|error| run.gateway.explain(error))?;
     Ok(run.figures)
 }
 
-impl Run {
-    fn measure(&mut self, settings: &Settings, rss_kib_before: u64) -> Result<()> {
+impl FanoutRun {
+    fn measure(&mut self, settings: &FanoutArgs, rss_kib_before: u64) -> Result<()> {
         eprintln!("{:<16} {:?}", "resting", settings.rest);
         let hosts = self.fleet.hosts();
         self.cores_at_rest = self.gateway.usage.cores_over(settings.rest)?;
@@ -83,7 +83,7 @@ impl Run {
 
         self.update("single", settings.updates.get(), None)?;
         self.update("burst", settings.burst.get(), Some(settings.rate.get()))?;
-        let Self { stage, gateway, fleet, figures, .. } = self;
+        let Self { testbed, gateway, fleet, figures, .. } = self;
         figures.add(
             "peak_rss_mib",
             "Peak memory, joining included",
@@ -95,27 +95,27 @@ impl Run {
         let workers: Vec<u64> = workers.take_while(|streams| *streams > 0.0).map(|streams| streams as u64).collect();
         figures.row("Hosts on each worker", format!("{workers:?}"));
         figures.data("hosts_by_worker", workers);
-        let upstreams = stage.typha.connections();
+        let upstreams = testbed.typha.connections();
         figures.add("upstream_connections", "Connections to Typha", upstreams as f64, "");
         figures.require(upstreams == 1, format!("the gateway made {upstreams} connections to Typha"));
-        figures.converged(fleet.holding(&stage.workload.content), hosts);
+        figures.converged(fleet.holding(&testbed.workload.content), hosts);
         Ok(())
     }
 
     /// With no `rate`, each change waits until every host has the one before.
     fn update(&mut self, name: &str, changes: u32, rate: Option<u32>) -> Result<()> {
-        let Self { stage, gateway, fleet, figures, cores_at_rest } = self;
-        let mut progress = Progress::new(if rate.is_some() { "burst" } else { "single updates" }, changes.into());
+        let Self { testbed, gateway, fleet, figures, cores_at_rest } = self;
+        let mut progress = ProgressLine::new(if rate.is_some() { "burst" } else { "single updates" }, changes.into());
         let started = Instant::now();
         let ((), busy) = gateway.usage.cpu_during(*cores_at_rest, || {
             for number in 1..=changes {
-                stage
+                testbed
                     .change(rate.map_or_else(Instant::now, |rate| started + Duration::from_secs(number.into()) / rate));
                 if rate.is_none() || number == changes {
                     progress::wait(
                         "an update",
                         fleet.hosts() as u64,
-                        || fleet.reached(stage.workload.last_due),
+                        || fleet.reached(testbed.workload.last_due),
                         |_| {},
                     )?;
                 }

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::thread::UnshareFlags;
 
 use super::{
-    calico::{self, Calico},
+    calico::{self, CalicoCluster},
     columns::{Cell, Columns, SCOPES},
 };
 use crate::{
@@ -27,9 +27,9 @@ use crate::{
 const SETTLE: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct FelixArgs {
     #[command(flatten)]
-    cluster: calico::Settings,
+    cluster: calico::CalicoArgs,
 
     /// New pods a second. The oldest ends as each starts.
     #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "20")]
@@ -50,13 +50,13 @@ fn shell(script: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-pub fn run(settings: &Settings) -> Result<Figures> {
+pub fn run(settings: &FelixArgs) -> Result<Figures> {
     // Felix rewrites the firewall. All that this thread starts from here on is in the new namespace.
     #[expect(deprecated, reason = "it is unsound only for a descriptor table")]
     rustix::thread::unshare(UnshareFlags::NEWNET).context("making a network namespace, which needs root")?;
     shell("ip link set lo up; ip link add eth0 up type veth peer name peer0")?;
     shell(&format!("ip link set peer0 up; ip address add {}/32 dev eth0", host_address(0)))?;
-    let (calico, mut columns) = (Calico::start(&settings.cluster)?, Columns::default());
+    let (calico, mut columns) = (CalicoCluster::start(&settings.cluster)?, Columns::default());
     let (_typha, address) = calico.start_typha()?;
     let program = gateway::find("serval-gateway", None)?;
     for round in 0..settings.rounds.get() {
@@ -68,11 +68,16 @@ pub fn run(settings: &Settings) -> Result<Figures> {
             columns.add(scope, cells.map_err(|error| gateway.explain(error)).context(SCOPES[scope])?);
         }
     }
-    let calico::Settings { endpoints, pods, .. } = settings.cluster;
+    let calico::CalicoArgs { endpoints, pods, .. } = settings.cluster;
     Ok(columns.report(format!("One host of {endpoints}, {pods} pods; medians of {} rounds", settings.rounds)))
 }
 
-fn turn(settings: &Settings, calico: &Calico, gateway: &gateway::Gateway, dir: &Path) -> Result<Vec<Cell>> {
+fn turn(
+    settings: &FelixArgs,
+    calico: &CalicoCluster,
+    gateway: &gateway::GatewayProcess,
+    dir: &Path,
+) -> Result<Vec<Cell>> {
     let mut command = Command::new(gateway::find("serval-agent", None)?);
     command.env_clear().env("SERVAL_RUNTIME_DIR", dir.join("run")).env("SERVAL_STATE_DIR", dir.join("state"));
     command.args(["run", "--listen", "127.0.0.1:0", "--hostname", "host-0", "--kubeconfig"]);

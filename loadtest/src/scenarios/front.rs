@@ -14,22 +14,21 @@ use rustls::{ClientConnection, StreamOwned};
 use serde_json::Value;
 use serval_tls::Verifier;
 
-use super::median;
 use crate::{
     cluster::{ApiClient, LocalCluster},
-    figures::Figures,
+    figures::{Figures, median},
     fleet::{Latencies, SimulatedFleet},
-    gateway::Gateway,
+    gateway::GatewayProcess,
     machine::make_room_for,
-    progress::Progress,
-    stage::{Size, Stage},
+    progress::ProgressLine,
+    testbed::{FleetSizeArgs, Testbed},
 };
 
 static BLOCK: [u8; 50_000] = [b'\n'; 50_000];
 const PHASE: Duration = Duration::from_secs(4);
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct FrontArgs {
     /// Idle watches, each on a connection of its own.
     #[arg(long, env = "SERVAL_LOADTEST_WATCHES", default_value_t = 2000)]
     watches: u64,
@@ -39,14 +38,14 @@ pub struct Settings {
     uploads: u32,
 
     #[command(flatten)]
-    size: Size,
+    size: FleetSizeArgs,
 }
 
 type Tls = BufReader<StreamOwned<ClientConnection, TcpStream>>;
 
-pub fn run(settings: &Settings) -> Result<Figures> {
-    let (mut stage, hosts) = (Stage::new(&settings.size.stage)?, settings.size.hosts.get());
-    let (cluster, receiver) = (LocalCluster::start(stage.dir.path())?, start_receiver()?);
+pub fn run(settings: &FrontArgs) -> Result<Figures> {
+    let (mut testbed, hosts) = (Testbed::new(&settings.size.testbed)?, settings.size.hosts.get());
+    let (cluster, receiver) = (LocalCluster::start(testbed.dir.path())?, start_receiver()?);
     cluster.kubectl(&["create", "serviceaccount", "host"])?;
     cluster.kubectl(&[
         "create",
@@ -55,26 +54,26 @@ pub fn run(settings: &Settings) -> Result<Figures> {
         "--clusterrole=cluster-admin",
         "--serviceaccount=default:host",
     ])?;
-    stage.token = cluster.kubectl(&["create", "token", "host"])?;
-    let gateway = stage.gateway_with(|command| {
+    testbed.token = cluster.kubectl(&["create", "token", "host"])?;
+    let gateway = testbed.gateway_with(|command| {
         command.env("KUBECONFIG", &cluster.kubeconfig).env("SERVAL_INGESTION_ENDPOINT", format!("http://{receiver}"));
     })?;
     let (fleet, mut figures) =
-        (stage.fleet([&gateway], stage.agents(settings.size.hosts))?, stage.figures(hosts, &gateway)?);
+        (testbed.fleet([&gateway], testbed.agents(settings.size.hosts))?, testbed.figures(hosts, &gateway)?);
     figures.add(
         "reviews",
         "Reviews to open every tunnel",
         cluster.api.requests(&["tokenreviews", "subjectaccessreviews"])?,
         "by the API server's count",
     );
-    requests_during_broadcasts(&mut stage, &gateway, &fleet, &mut figures)?;
+    requests_during_broadcasts(&mut testbed, &gateway, &fleet, &mut figures)?;
 
     make_room_for(hosts + settings.watches as usize + 2 * settings.uploads as usize)?;
     let (before, mut progress, mut watches) =
-        (gateway.usage.rss_kib()?, Progress::new("watches", settings.watches), Vec::new());
+        (gateway.usage.rss_kib()?, ProgressLine::new("watches", settings.watches), Vec::new());
     for number in 1..=settings.watches {
         let path = "GET /api/v1/namespaces/default/configmaps?watch=true&resourceVersion=0";
-        expect(watches.push_mut(request(&stage, gateway.https, path, 0)?), "200")?;
+        expect(watches.push_mut(request(&testbed, gateway.https, path, 0)?), "200")?;
         progress.show(number);
     }
     let with_watches = gateway.usage.rss_kib()?;
@@ -86,7 +85,8 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     );
 
     let upload = |_| {
-        let mut stream = request(&stage, gateway.https, "POST /ingestion/api/v1/flows/logs/bulk", 1000 * BLOCK.len())?;
+        let mut stream =
+            request(&testbed, gateway.https, "POST /ingestion/api/v1/flows/logs/bulk", 1000 * BLOCK.len())?;
         Ok(thread::spawn(move || {
             (0..1000).try_for_each(|_| stream.get_mut().write_all(&BLOCK))?;
             expect(&mut stream, "201")
@@ -95,7 +95,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     let (uploads, mut peak) = ((0..settings.uploads).map(upload).collect::<Result<Vec<_>>>()?, with_watches);
     fleet.take_latencies();
     while uploads.iter().any(|upload| !upload.is_finished()) {
-        stage.flow(2, Duration::from_millis(500));
+        testbed.flow(2, Duration::from_millis(500));
         peak = peak.max(gateway.usage.rss_kib()?);
     }
     uploads.into_iter().try_for_each(|upload| upload.join().ok().context("an upload crashed")?)?;
@@ -107,17 +107,17 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     );
     figures.row("Policy updates meanwhile", "2 a second".to_owned());
     figures.latency("latency", fleet.take_latencies().summary());
-    figures.converged(stage.settle(&fleet)?, hosts);
+    figures.converged(testbed.settle(&fleet)?, hosts);
     Ok(figures)
 }
 
 fn requests_during_broadcasts(
-    stage: &mut Stage,
-    gateway: &Gateway,
+    testbed: &mut Testbed,
+    gateway: &GatewayProcess,
     fleet: &SimulatedFleet,
     figures: &mut Figures,
 ) -> Result<()> {
-    let (api, mut p99s) = (ApiClient::connect(&stage.kubeconfig(gateway)?)?, [Vec::new(), Vec::new()]);
+    let (api, mut p99s) = (ApiClient::connect(&testbed.kubeconfig(gateway)?)?, [Vec::new(), Vec::new()]);
     let probe = || {
         let (mut latencies, end) = (Latencies::default(), Instant::now() + PHASE);
         while Instant::now() < end {
@@ -133,12 +133,12 @@ fn requests_during_broadcasts(
             let probing = scope.spawn(probe);
             // Fast enough that one broadcast follows another without a gap.
             if round % 2 == 1 {
-                stage.flow(20, PHASE);
+                testbed.flow(20, PHASE);
             }
             probing.join().ok().context("the probe crashed")
         });
         p99s[round % 2].push(p99??);
-        stage.settle(fleet)?;
+        testbed.settle(fleet)?;
     }
     let [idle, busy] = p99s.map(median);
     figures.add("version_p99_ms_idle", "p99 of GET /version, idle", idle, "ms");
@@ -146,12 +146,12 @@ fn requests_during_broadcasts(
     Ok(())
 }
 
-fn request(stage: &Stage, gateway: SocketAddr, method_and_path: &str, length: usize) -> Result<Tls> {
-    let config = Arc::new(serval_tls::client_config(Verifier::host_name(stage.pki.bundle()?), None));
+fn request(testbed: &Testbed, gateway: SocketAddr, method_and_path: &str, length: usize) -> Result<Tls> {
+    let config = Arc::new(serval_tls::client_config(Verifier::host_name(testbed.pki.bundle()?), None));
     let tcp = TcpStream::connect(gateway)?;
     tcp.set_nodelay(true).and(tcp.set_read_timeout(Some(Duration::from_secs(120))))?;
     let mut stream = StreamOwned::new(ClientConnection::new(config, gateway.ip().into())?, tcp);
-    let token = &stage.token;
+    let token = &testbed.token;
     stream.write_all(format!("{method_and_path} HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}\r\n\r\n").as_bytes())?;
     Ok(BufReader::with_capacity(512, stream))
 }

@@ -15,15 +15,15 @@ use crate::{
     figures::Figures,
     fleet::{FleetPlan, SimulatedFleet},
     machine::make_room_for,
-    progress::{self, Progress},
-    stage::{Size, Stage},
+    progress::{self, ProgressLine},
+    testbed::{FleetSizeArgs, Testbed},
 };
 
 const ACCOUNTS: &str = "/api/v1/namespaces/serval-hosts/serviceaccounts";
 const WRITES_AT_ONCE: usize = 50;
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct IdentitiesArgs {
     /// The controller runs seven for 10,000 hosts.
     #[arg(long, env = "SERVAL_LOADTEST_REPLICAS", default_value = "7")]
     replicas: NonZeroUsize,
@@ -33,13 +33,13 @@ pub struct Settings {
     rest: Duration,
 
     #[command(flatten)]
-    size: Size,
+    size: FleetSizeArgs,
 }
 
-pub fn run(Settings { replicas, rest, size }: &Settings) -> Result<Figures> {
-    let (stage, hosts) = (Stage::new(&size.stage)?, size.hosts.get());
+pub fn run(IdentitiesArgs { replicas, rest, size }: &IdentitiesArgs) -> Result<Figures> {
+    let (testbed, hosts) = (Testbed::new(&size.testbed)?, size.hosts.get());
     make_room_for(hosts)?;
-    let cluster = LocalCluster::start(stage.dir.path())?;
+    let cluster = LocalCluster::start(testbed.dir.path())?;
     cluster.kubectl(&["create", "namespace", "serval-hosts"])?;
     cluster.kubectl(&[
         "create",
@@ -51,19 +51,19 @@ pub fn run(Settings { replicas, rest, size }: &Settings) -> Result<Figures> {
     let tokens = make_accounts(&cluster, hosts)?;
     // Reviews of open tunnels would start after half an hour. Here they run at their full pace from the start.
     let replica = |_| {
-        stage.gateway_with(|command| {
+        testbed.gateway_with(|command| {
             _ = command.env("KUBECONFIG", &cluster.kubeconfig).env("SERVAL_HOST_REVIEW_INTERVAL", "31s")
         })
     };
     let gateways = (0..replicas.get()).map(replica).collect::<Result<Vec<_>>>()?;
-    let target = stage.target(gateways.iter().map(|gateway| gateway.https))?.with_tokens(&tokens)?;
+    let target = testbed.target(gateways.iter().map(|gateway| gateway.https))?.with_tokens(&tokens)?;
     let fleet = SimulatedFleet::start(
         target,
-        stage.workload.catalog.clone(),
-        FleetPlan { joining: 100, ..stage.agents(size.hosts) },
+        testbed.workload.catalog.clone(),
+        FleetPlan { joining: 100, ..testbed.agents(size.hosts) },
     )?;
-    Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
-    let mut figures = stage.figures(hosts, &gateways[0])?;
+    ProgressLine::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
+    let mut figures = testbed.figures(hosts, &gateways[0])?;
 
     eprintln!("{:<16} {rest:?}, after the first reviews have expired", "resting");
     sleep(Duration::from_secs(32));
@@ -77,7 +77,7 @@ pub fn run(Settings { replicas, rest, size }: &Settings) -> Result<Figures> {
         (count()? - before) / rest.as_secs_f64(),
         "a second, by the API server's count",
     );
-    figures.converged(fleet.holding(&stage.workload.content), hosts);
+    figures.converged(fleet.holding(&testbed.workload.content), hosts);
 
     let started = Instant::now();
     cluster.api.call(Method::DELETE, &format!("{ACCOUNTS}/host-0"), Value::Null)?;
@@ -98,7 +98,7 @@ pub fn run(Settings { replicas, rest, size }: &Settings) -> Result<Figures> {
 }
 
 fn make_accounts(cluster: &LocalCluster, hosts: usize) -> Result<Vec<String>> {
-    let (api, mut tokens, mut progress) = (&cluster.api, Vec::new(), Progress::new("accounts", hosts as u64));
+    let (api, mut tokens, mut progress) = (&cluster.api, Vec::new(), ProgressLine::new("accounts", hosts as u64));
     for names in Vec::from_iter((0..hosts).map(|number| format!("host-{number}"))).chunks(WRITES_AT_ONCE) {
         api.finish(names.iter().map(|name| api.spawn(Method::POST, ACCOUNTS, json!({"metadata": {"name": name}}))))?;
         let mint = |name| api.spawn(Method::POST, &format!("{ACCOUNTS}/{name}/token"), json!({"spec": {}}));

@@ -9,8 +9,8 @@ use anyhow::{Result, ensure};
 
 use crate::{
     figures::Figures,
-    fleet::{FleetPlan, Latencies, Order, SimulatedFleet},
-    stage::{self, Stage},
+    fleet::{FleetPlan, HostOrder, Latencies, SimulatedFleet},
+    testbed::{self, Testbed},
 };
 
 const PROBES: NonZeroUsize = NonZeroUsize::new(10).unwrap();
@@ -19,7 +19,7 @@ const SNAPSHOTS: &str = r#"catchups_built_total{syncer="felix",kind="snapshot""#
 const BUILD_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct LargeArgs {
     /// Hosts, each with a tunnel of its own.
     #[arg(long, env = "SERVAL_LOADTEST_HOSTS", default_value = "1000")]
     hosts: NonZeroUsize,
@@ -37,42 +37,48 @@ pub struct Settings {
     rounds: NonZeroUsize,
 
     #[command(flatten)]
-    stage: stage::Settings,
+    testbed: testbed::TestbedArgs,
 }
 
-pub fn run(settings: &Settings) -> Result<Figures> {
-    let (mut stage, hosts) = (Stage::new(&settings.stage)?, settings.hosts.get());
-    let gateway = stage.gateway()?;
+pub fn run(settings: &LargeArgs) -> Result<Figures> {
+    let (mut testbed, hosts) = (Testbed::new(&settings.testbed)?, settings.hosts.get());
+    let gateway = testbed.gateway()?;
     let (fleet, mut figures) =
-        (stage.fleet([&gateway], stage.agents(settings.hosts))?, stage.figures(hosts, &gateway)?);
+        (testbed.fleet([&gateway], testbed.agents(settings.hosts))?, testbed.figures(hosts, &gateway)?);
     // Decoding a million updates a second fills the hosts' cores, and their latency is then their own.
-    let probes =
-        SimulatedFleet::probes(stage.target([gateway.https])?, stage.workload.catalog.clone(), stage.agents(PROBES))?;
-    stage.settle(&probes)?;
+    let probes = SimulatedFleet::probes(
+        testbed.target([gateway.https])?,
+        testbed.workload.catalog.clone(),
+        testbed.agents(PROBES),
+    )?;
+    testbed.settle(&probes)?;
     let (mut plain, mut building, mut added, mut joined) = (Latencies::default(), Latencies::default(), Vec::new(), 0);
     for round in 1..=settings.rounds.get() {
         eprintln!("round {round} of {}", settings.rounds);
         probes.take_latencies();
-        stage.flow(settings.rate.get(), settings.burst_time);
-        stage.settle(&fleet).and_then(|_| stage.settle(&probes))?;
+        testbed.flow(settings.rate.get(), settings.burst_time);
+        testbed.settle(&fleet).and_then(|_| testbed.settle(&probes))?;
         let without = probes.take_latencies();
 
         // The joiner reads only afterwards. It shares the hosts' cores, so its decoding would be what delays them.
         let (before, started) = (gateway.metric(SNAPSHOTS)?, Instant::now());
-        stage.flow(settings.rate.get(), settings.burst_time / 5);
-        let joiner =
-            SimulatedFleet::start(stage.target([gateway.https])?, stage.workload.catalog.clone(), FleetPlan::new(1))?;
-        joiner.order([0], Order::Stall);
-        stage.flow(settings.rate.get(), settings.burst_time * 4 / 5);
+        testbed.flow(settings.rate.get(), settings.burst_time / 5);
+        let joiner = SimulatedFleet::start(
+            testbed.target([gateway.https])?,
+            testbed.workload.catalog.clone(),
+            FleetPlan::new(1),
+        )?;
+        joiner.order([0], HostOrder::Stall);
+        testbed.flow(settings.rate.get(), settings.burst_time * 4 / 5);
         while gateway.metric(SNAPSHOTS)? == before {
             ensure!(started.elapsed() < settings.burst_time + BUILD_TIME, "no snapshot was built in {BUILD_TIME:?}");
-            stage.flow(settings.rate.get(), Duration::from_millis(500));
+            testbed.flow(settings.rate.get(), Duration::from_millis(500));
         }
-        stage.settle(&fleet).and_then(|_| stage.settle(&probes))?;
+        testbed.settle(&fleet).and_then(|_| testbed.settle(&probes))?;
         let with = probes.take_latencies();
-        joiner.order([0], Order::Read);
-        joined += stage.settle(&joiner)?;
-        stage.settle(&fleet).and_then(|_| stage.settle(&probes))?;
+        joiner.order([0], HostOrder::Read);
+        joined += testbed.settle(&joiner)?;
+        testbed.settle(&fleet).and_then(|_| testbed.settle(&probes))?;
 
         added.push(with.summary().max_ms - without.summary().max_ms);
         plain.add(&without);
@@ -87,10 +93,10 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     figures.data("snapshot_delay_ms", added);
     figures.row("The whole fleet, with its own decoding", String::new());
     figures.latency("fleet_latency", fleet.take_latencies().summary());
-    let right = stage.settle(&fleet)? + stage.settle(&probes)? + joined;
+    let right = testbed.settle(&fleet)? + testbed.settle(&probes)? + joined;
     figures.converged(right, hosts + PROBES.get() + settings.rounds.get());
     let peak = gateway.usage.peak_rss_kib()? as f64 * 1024.0;
     figures.add("peak_rss_mib", "Peak RSS", peak / 1024.0 / 1024.0, "MiB");
-    figures.add("peak_rss_over_raw", "  Over the bytes of keys and values", peak / stage.raw_bytes as f64, "times");
+    figures.add("peak_rss_over_raw", "  Over the bytes of keys and values", peak / testbed.raw_bytes as f64, "times");
     Ok(figures)
 }

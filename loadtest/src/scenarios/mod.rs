@@ -23,44 +23,44 @@ mod stragglers;
 
 use anyhow::Result;
 
-use crate::{figures::Figures, stage};
+use crate::{figures::Figures, testbed};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Scenario {
     /// Hosts join, rest and get updates. Every host's content is then checked.
-    Fanout(fanout::Settings),
+    Fanout(fanout::FanoutArgs),
     /// Two drivers, or two builds of the gateway, side by side.
-    Pair(pair::Settings),
+    Pair(pair::PairArgs),
     /// What each host costs at several sizes of fleet, in interleaved rounds.
-    Scale(scale::Settings),
+    Scale(scale::ScaleArgs),
     /// The bytes that a resume on a fresh replica moves, as more and more keys have changed.
-    Resume(stage::Settings),
+    Resume(testbed::TestbedArgs),
     /// Of three replicas one is killed, then all are rolled, with changes flowing.
-    Failover(stage::Size),
+    Failover(testbed::FleetSizeArgs),
     /// Two replicas become four.
-    Rebalance(stage::Size),
+    Rebalance(testbed::FleetSizeArgs),
     /// A tenth of the hosts stop reading. With `--stragglers`, all do, and then read again at once.
-    Stall(stall::Settings),
+    Stall(stall::StallArgs),
     /// Keys and connections come and go for a long time.
-    Soak(soak::Settings),
+    Soak(soak::SoakArgs),
     /// A burst of updates on a large store, with a snapshot built in the middle of it.
-    Large(large::Settings),
+    Large(large::LargeArgs),
     /// The memory and idle CPU of a real agent.
-    Agent(agent::Settings),
+    Agent(agent::AgentArgs),
     /// Token reviews, watches and uploads, against a real API server.
-    Front(front::Settings),
+    Front(front::FrontArgs),
     /// The API server's load from hosts with accounts of their own, and the time to revoke one.
-    Identities(identities::Settings),
+    Identities(identities::IdentitiesArgs),
     /// Real Typha against the gateway on each driver and with scopes, in interleaved rounds.
-    Compare(compare::Settings),
+    Compare(compare::CompareArgs),
     /// The whole stream against the scoped stream, on a synthetic cluster with pods, in interleaved rounds.
-    Scope(scope::Settings),
+    Scope(scope::ScopeArgs),
     /// The same two streams for one real agent and real Felix, behind real Typha. It needs root.
-    Felix(felix::Settings),
+    Felix(felix::FelixArgs),
     /// Hosts against a deployed gateway. Run it on several machines, and merge their reports.
-    Remote(remote::Settings),
+    Remote(remote::RemoteArgs),
     /// One report from several of `remote --json`.
-    Merge(remote::Merge),
+    Merge(remote::MergeArgs),
 }
 
 impl Scenario {
@@ -85,9 +85,4 @@ impl Scenario {
             Self::Merge(reports) => remote::merge(reports),
         }
     }
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    (values[values.len() / 2] + values[(values.len() - 1) / 2]) / 2.0
 }

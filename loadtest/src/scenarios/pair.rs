@@ -13,13 +13,13 @@ use crate::{
     figures::{Figures, rounded},
     fleet::FleetPlan,
     machine::make_room_for,
-    stage::{self, Stage},
+    testbed::{self, Testbed},
 };
 
 const NAMES: [&str; 2] = ["the first", "the second"];
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct PairArgs {
     /// Hosts of each gateway.
     #[arg(long, env = "SERVAL_LOADTEST_HOSTS", default_value = "9000")]
     hosts: NonZeroUsize,
@@ -41,36 +41,36 @@ pub struct Settings {
     rest: Duration,
 
     #[command(flatten)]
-    stage: stage::Settings,
+    testbed: testbed::TestbedArgs,
 }
 
-pub fn run(settings: &Settings) -> Result<Figures> {
+pub fn run(settings: &PairArgs) -> Result<Figures> {
     let hosts = settings.hosts.get();
     make_room_for(2 * hosts)?;
-    let mut stage = Stage::new(&settings.stage)?;
-    let first = stage.gateway()?;
+    let mut testbed = Testbed::new(&settings.testbed)?;
+    let first = testbed.gateway()?;
     let second = match &settings.against {
-        Some(build) => stage.gateway_from(build, |_| {})?,
-        None => stage.gateway_with(|command| _ = command.env("SERVAL_IO", "epoll"))?,
+        Some(build) => testbed.gateway_from(build, |_| {})?,
+        None => testbed.gateway_with(|command| _ = command.env("SERVAL_IO", "epoll"))?,
     };
-    let mut figures = stage.figures(hosts, &first)?;
+    let mut figures = testbed.figures(hosts, &first)?;
     let other = settings.against.as_ref().map_or(second.driver()?, |build| build.display().to_string());
     figures.row("The second gateway", other);
 
     let plan = FleetPlan { reconnects: true, ..FleetPlan::new(hosts) };
-    let mut both = SideBySide::join([first, second], |gateway| stage.joining_fleet(&[gateway], plan.clone()))?;
+    let mut both = SideBySide::join([first, second], |gateway| testbed.joining_fleet(&[gateway], plan.clone()))?;
     let at_rest = both.cores_at_rest(settings.rest)?;
     let [first, second] = at_rest.map(rounded);
     figures.row("CPU at rest", format!("the first {first} cores, the second {second} cores"));
     figures.data("cores_at_rest", at_rest);
     let change = |_| {
-        stage.change(Instant::now());
-        Ok(stage.workload.last_due)
+        testbed.change(Instant::now());
+        Ok(testbed.workload.last_due)
     };
     let updates = both.updates(settings.samples, settings.spacing, change)?;
     updates.report(&mut figures, "cpu_us_per_update", "CPU per delivered update", NAMES);
     both.reconnects(settings.samples)?.report(&mut figures, "cpu_us_per_reconnect", "CPU per reconnect", NAMES);
-    let right = both.fleets.iter().map(|fleet| stage.settle(fleet)).sum::<Result<_>>()?;
+    let right = both.fleets.iter().map(|fleet| testbed.settle(fleet)).sum::<Result<_>>()?;
     figures.converged(right, 2 * hosts);
     Ok(figures)
 }

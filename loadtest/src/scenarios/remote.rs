@@ -22,14 +22,14 @@ use crate::{
     figures::Figures,
     fleet::{DUE_LABEL, FleetPlan, FleetTarget, KeyCatalog, Latencies, SimulatedFleet, micros},
     machine::make_room_for,
-    progress::Progress,
+    progress::ProgressLine,
 };
 
 /// How long hosts get to agree once the time is up, in tries a second apart. The cluster may still be changing.
 const TRIES_TO_AGREE: usize = 10;
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct RemoteArgs {
     /// A host's kubeconfig.
     #[arg(long, env = "SERVAL_KUBECONFIG", value_name = "FILE")]
     kubeconfig: PathBuf,
@@ -57,7 +57,7 @@ pub struct Settings {
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Merge {
+pub struct MergeArgs {
     /// What `remote --json` printed on each machine.
     #[arg(required = true, value_name = "FILE")]
     reports: Vec<PathBuf>,
@@ -65,7 +65,7 @@ pub struct Merge {
 
 /// What adds up over machines.
 #[derive(Default, Serialize, Deserialize)]
-struct Part {
+struct MachineTotals {
     machines: usize,
     hosts: usize,
     /// Hosts that hold the same as their machine's first.
@@ -76,7 +76,7 @@ struct Part {
     latencies: Latencies,
 }
 
-pub fn run(settings: &Settings) -> Result<Figures> {
+pub fn run(settings: &RemoteArgs) -> Result<Figures> {
     let (hosts, catalog) = (settings.hosts.get(), Arc::new(KeyCatalog::learning()));
     make_room_for(hosts)?;
     let access = Access::from_kubeconfig(&mut Files::default(), std::slice::from_ref(&settings.kubeconfig))
@@ -86,7 +86,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
         settings.admin_kubeconfig.as_deref().map(ApiClient::connect).transpose().context("--admin-kubeconfig")?;
     let target = FleetTarget::new(access.server, access.server_name, access.tls, Some(token));
     let fleet = SimulatedFleet::start(target, catalog, FleetPlan { reconnects: true, ..FleetPlan::new(hosts) })?;
-    Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
+    ProgressLine::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
 
     let started = Instant::now();
     if let Some((api, path)) = admin.as_ref().zip(settings.patch.as_deref()) {
@@ -107,7 +107,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     fleet.synced()?;
     let (reconnects, digests) =
         (fleet.totals().resumes + fleet.totals().snapshots - hosts as u64, [format!("{:?}", fleet.digest())].into());
-    Ok(Part { machines: 1, hosts, agreeing, reconnects, digests, latencies: fleet.take_latencies() }.report())
+    Ok(MachineTotals { machines: 1, hosts, agreeing, reconnects, digests, latencies: fleet.take_latencies() }.report())
 }
 
 /// Waits until `due`, and starts a change to the object at `path` that hosts will time from then.
@@ -121,15 +121,15 @@ pub(super) fn patch(
     (api.spawn(Method::PATCH, path, json!({"metadata": {"labels": {DUE_LABEL: micros(due).to_string()}}})), due)
 }
 
-pub fn merge(Merge { reports }: &Merge) -> Result<Figures> {
+pub fn merge(MergeArgs { reports }: &MergeArgs) -> Result<Figures> {
     #[derive(Deserialize)]
-    struct Report {
-        part: Part,
+    struct PrintedReport {
+        part: MachineTotals,
     }
-    let mut all = Part::default();
+    let mut all = MachineTotals::default();
     for path in reports {
         let read = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
-        let Report { part } =
+        let PrintedReport { part } =
             read().with_context(|| format!("{} is not a report of `remote --json`", path.display()))?;
         ensure!(part.agreeing <= part.hosts, "{} counts more hosts than it has", path.display());
         (all.machines, all.hosts) = (all.machines + part.machines, all.hosts + part.hosts);
@@ -140,7 +140,7 @@ pub fn merge(Merge { reports }: &Merge) -> Result<Figures> {
     Ok(all.report())
 }
 
-impl Part {
+impl MachineTotals {
     fn report(self) -> Figures {
         let mut figures = Figures::new(format!("{} hosts; machines: {}", self.hosts, self.machines));
         figures.converged(self.agreeing, self.hosts);

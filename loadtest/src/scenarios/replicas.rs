@@ -10,9 +10,9 @@ use anyhow::{Result, ensure};
 use crate::{
     cluster::free_ports,
     figures::Figures,
-    fleet::{SimulatedFleet, Totals},
-    gateway::Gateway,
-    stage::{Size, Stage},
+    fleet::{JoinTotals, SimulatedFleet},
+    gateway::GatewayProcess,
+    testbed::{FleetSizeArgs, Testbed},
 };
 
 /// Changes a second, throughout.
@@ -21,30 +21,30 @@ const LIMIT: Duration = Duration::from_secs(300);
 /// How long nothing must move.
 const QUIET: Duration = Duration::from_secs(30);
 
-struct Run {
-    stage: Stage,
+struct ReplicasRun {
+    testbed: Testbed,
     /// Of every replica that there may be.
     health: Vec<SocketAddr>,
-    replicas: Vec<Gateway>,
+    replicas: Vec<GatewayProcess>,
     fleet: SimulatedFleet,
 }
 
-fn replica(stage: &Stage, health: &[SocketAddr], number: usize) -> Result<Gateway> {
+fn replica(testbed: &Testbed, health: &[SocketAddr], number: usize) -> Result<GatewayProcess> {
     let peers: Vec<_> = health.iter().map(ToString::to_string).collect();
-    stage.gateway_with(|command| {
+    testbed.gateway_with(|command| {
         command.env("SERVAL_HEALTH_PORT", health[number].port().to_string()).env("SERVAL_PEERS", peers.join(","));
         command.env("SERVAL_DRAIN_TIMEOUT", "10s");
     })
 }
 
-impl Run {
-    fn start(size: &Size, replicas: usize) -> Result<(Self, Figures)> {
-        let stage = Stage::new(&size.stage)?;
+impl ReplicasRun {
+    fn start(size: &FleetSizeArgs, replicas: usize) -> Result<(Self, Figures)> {
+        let testbed = Testbed::new(&size.testbed)?;
         let health = free_ports::<4>()?.map(|port| (Ipv4Addr::LOCALHOST, port).into()).to_vec();
-        let replicas = (0..replicas).map(|number| replica(&stage, &health, number)).collect::<Result<Vec<_>>>()?;
+        let replicas = (0..replicas).map(|number| replica(&testbed, &health, number)).collect::<Result<Vec<_>>>()?;
         let (fleet, figures) =
-            (stage.fleet(&replicas, stage.agents(size.hosts))?, stage.figures(size.hosts.get(), &replicas[0])?);
-        Ok((Self { stage, health, replicas, fleet }, figures))
+            (testbed.fleet(&replicas, testbed.agents(size.hosts))?, testbed.figures(size.hosts.get(), &replicas[0])?);
+        Ok((Self { testbed, health, replicas, fleet }, figures))
     }
 
     fn publish_addresses(&self) -> Result<()> {
@@ -52,7 +52,7 @@ impl Run {
     }
 
     fn add(&mut self, number: usize) -> Result<()> {
-        self.replicas.push(replica(&self.stage, &self.health, number)?);
+        self.replicas.push(replica(&self.testbed, &self.health, number)?);
         self.publish_addresses()
     }
 
@@ -61,7 +61,7 @@ impl Run {
         eprintln!("waiting until {what}");
         let started = Instant::now();
         loop {
-            self.stage.flow(RATE, Duration::from_millis(500));
+            self.testbed.flow(RATE, Duration::from_millis(500));
             if self.fleet.synced()? == self.fleet.hosts() as u64 && done(self)? {
                 return Ok(started.elapsed());
             }
@@ -73,7 +73,7 @@ impl Run {
         self.replicas.iter().map(|replica| Ok(replica.metric("streams")? as usize)).collect()
     }
 
-    fn report_moves(&self, figures: &mut Figures, key: &str, label: &str, before: Totals) {
+    fn report_moves(&self, figures: &mut Figures, key: &str, label: &str, before: JoinTotals) {
         let now = self.fleet.totals();
         let (resumes, snapshots) = (now.resumes - before.resumes, now.snapshots - before.snapshots);
         figures.add(&format!("{key}_resumes"), label, resumes as f64, "hosts resumed");
@@ -89,14 +89,14 @@ impl Run {
             self.fleet.totals().longest_gap_seconds,
             "s",
         );
-        figures.converged(self.stage.settle(&self.fleet)?, self.fleet.hosts());
+        figures.converged(self.testbed.settle(&self.fleet)?, self.fleet.hosts());
         Ok(figures)
     }
 }
 
-pub fn failover(size: &Size) -> Result<Figures> {
-    let ((mut run, mut figures), hosts) = (Run::start(size, 3)?, size.hosts.get());
-    let all_are_back = |run: &Run| Ok(run.loads()?.iter().sum::<usize>() == hosts);
+pub fn failover(size: &FleetSizeArgs) -> Result<Figures> {
+    let ((mut run, mut figures), hosts) = (ReplicasRun::start(size, 3)?, size.hosts.get());
+    let all_are_back = |run: &ReplicasRun| Ok(run.loads()?.iter().sum::<usize>() == hosts);
     let before = run.fleet.totals();
     drop(run.replicas.pop());
     run.publish_addresses()?;
@@ -115,10 +115,11 @@ pub fn failover(size: &Size) -> Result<Figures> {
     run.finish(figures)
 }
 
-pub fn rebalance(size: &Size) -> Result<Figures> {
-    let ((mut run, mut figures), mean) = (Run::start(size, 2)?, size.hosts.get() as f64 / 4.0);
-    let spread =
-        |run: &Run| anyhow::Ok(run.loads()?.iter().map(|&load| (load as f64 / mean - 1.0).abs()).fold(0.0, f64::max));
+pub fn rebalance(size: &FleetSizeArgs) -> Result<Figures> {
+    let ((mut run, mut figures), mean) = (ReplicasRun::start(size, 2)?, size.hosts.get() as f64 / 4.0);
+    let spread = |run: &ReplicasRun| {
+        anyhow::Ok(run.loads()?.iter().map(|&load| (load as f64 / mean - 1.0).abs()).fold(0.0, f64::max))
+    };
     let before = run.fleet.totals();
     (2..4).try_for_each(|number| run.add(number))?;
     let took = run.until("each replica is within 20% of the mean", |run| Ok(spread(run)? <= 0.2))?;
@@ -126,7 +127,7 @@ pub fn rebalance(size: &Size) -> Result<Figures> {
 
     let mut last = (0, Instant::now());
     let quiet = run.until("nothing moves", |run| {
-        let Totals { resumes, snapshots, .. } = run.fleet.totals();
+        let JoinTotals { resumes, snapshots, .. } = run.fleet.totals();
         if last.0 != resumes + snapshots {
             last = (resumes + snapshots, Instant::now());
         }

@@ -5,27 +5,28 @@ use serval_protocol::message::Compression;
 
 use crate::{
     figures::{Figures, rounded},
-    fleet::{FleetPlan, Totals},
-    gateway::Gateway,
-    stage::{Settings, Stage},
+    fleet::{FleetPlan, JoinTotals},
+    gateway::GatewayProcess,
+    testbed::{Testbed, TestbedArgs},
 };
 
 /// Percentages of the keys.
 const CHANGED: [f64; 7] = [0.0, 0.1, 1.0, 3.0, 10.0, 30.0, 100.0];
 
-pub fn run(settings: &Settings) -> Result<Figures> {
-    let mut stage = Stage::new(settings)?;
-    let (mut figures, mut right) = (stage.figures(1, &stage.gateway()?)?, 0);
+pub fn run(settings: &TestbedArgs) -> Result<Figures> {
+    let mut testbed = Testbed::new(settings)?;
+    let (mut figures, mut right) = (testbed.figures(1, &testbed.gateway()?)?, 0);
     for percent in CHANGED {
-        let held = stage.workload.content.clone();
-        let changes = stage.workload.change_distinct((settings.keys.get() as f64 * percent / 100.0) as usize);
-        stage.typha.change_and_wait(changes)?;
+        let held = testbed.workload.content.clone();
+        let changes = testbed.workload.change_distinct((settings.keys.get() as f64 * percent / 100.0) as usize);
+        testbed.typha.change_and_wait(changes)?;
         // It has never seen the host, nor any content but the present one.
-        let gateway = stage.gateway()?;
-        let (resume, is_right) = join(&stage, &gateway, FleetPlan { held: Some(held), ..FleetPlan::new(1) })?;
+        let gateway = testbed.gateway()?;
+        let (resume, is_right) = join(&testbed, &gateway, FleetPlan { held: Some(held), ..FleetPlan::new(1) })?;
         right += usize::from(is_right);
         let [snappy, zstd] = [Compression::Snappy, Compression::Zstd].map(|compression| {
-            join(&stage, &gateway, FleetPlan { compression, ..FleetPlan::new(1) }).map(|(totals, _)| totals.join_bytes)
+            join(&testbed, &gateway, FleetPlan { compression, ..FleetPlan::new(1) })
+                .map(|(totals, _)| totals.join_bytes)
         });
         let (snappy, zstd, bytes) = (snappy?, zstd?, resume.join_bytes);
         if percent == 0.0 {
@@ -43,7 +44,7 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     Ok(figures)
 }
 
-fn join(stage: &Stage, gateway: &Gateway, plan: FleetPlan) -> Result<(Totals, bool)> {
-    let fleet = stage.fleet([gateway], plan)?;
-    Ok((fleet.totals(), fleet.holding(&stage.workload.content) == 1))
+fn join(testbed: &Testbed, gateway: &GatewayProcess, plan: FleetPlan) -> Result<(JoinTotals, bool)> {
+    let fleet = testbed.fleet([gateway], plan)?;
+    Ok((fleet.totals(), fleet.holding(&testbed.workload.content) == 1))
 }

@@ -9,13 +9,13 @@ use std::{
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::{median, rounds::Rounds};
+use super::rounds::Rounds;
 use crate::{
-    figures::{Figures, rounded},
+    figures::{Figures, median, rounded},
     fleet::{FleetPlan, SimulatedFleet},
-    gateway::Gateway,
+    gateway::GatewayProcess,
     progress,
-    stage::{self, Stage},
+    testbed::{self, Testbed},
 };
 
 /// These join first. What the gateway uses then is its fixed cost: code, a snapshot and a worker's buffers.
@@ -25,7 +25,7 @@ const RECONNECTS: usize = 1000;
 const SPACING: Duration = Duration::from_millis(500);
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct ScaleArgs {
     /// The sizes of fleet. Ratios are to the first.
     #[arg(
         long,
@@ -40,7 +40,7 @@ pub struct Settings {
     rounds: Rounds,
 
     #[command(flatten)]
-    stage: stage::Settings,
+    testbed: testbed::TestbedArgs,
 }
 
 const ROWS: [(&str, &str, &str); 7] = [
@@ -55,18 +55,18 @@ const ROWS: [(&str, &str, &str); 7] = [
 
 type Costs = [f64; ROWS.len()];
 
-pub fn run(settings: &Settings) -> Result<Figures> {
+pub fn run(settings: &ScaleArgs) -> Result<Figures> {
     ensure!(settings.sizes.iter().all(|size| size.get() > FIRST_HOSTS), "--sizes: each must be over {FIRST_HOSTS}");
     let cases: Vec<usize> = settings.sizes.iter().map(|size| size.get()).collect();
-    let (mut stage, mut costs) = (Stage::new(&settings.stage)?, vec![Vec::new(); cases.len()]);
+    let (mut testbed, mut costs) = (Testbed::new(&settings.testbed)?, vec![Vec::new(); cases.len()]);
     for (round, case) in settings.rounds.turns(cases.len()) {
-        let (hosts, gateway) = (cases[case], stage.gateway()?);
+        let (hosts, gateway) = (cases[case], testbed.gateway()?);
         eprintln!("round {} of {}: {hosts} hosts", round + 1, settings.rounds.count);
-        costs[case].push(measure(&mut stage, &gateway, hosts, settings).map_err(|e| gateway.explain(e))?);
+        costs[case].push(measure(&mut testbed, &gateway, hosts, settings).map_err(|e| gateway.explain(e))?);
     }
 
     let mut figures =
-        Figures::new(format!("{} keys; medians of {} rounds", settings.stage.keys, settings.rounds.count));
+        Figures::new(format!("{} keys; medians of {} rounds", settings.testbed.keys, settings.rounds.count));
     for (row, (key, label, unit)) in ROWS.into_iter().enumerate() {
         figures.row(label, unit.to_owned());
         let mut by_case = Vec::new();
@@ -85,29 +85,29 @@ pub fn run(settings: &Settings) -> Result<Figures> {
 }
 
 /// In the order of [`ROWS`].
-fn measure(stage: &mut Stage, gateway: &Gateway, hosts: usize, settings: &Settings) -> Result<Costs> {
+fn measure(testbed: &mut Testbed, gateway: &GatewayProcess, hosts: usize, settings: &ScaleArgs) -> Result<Costs> {
     let (further, mut usage) = (hosts - FIRST_HOSTS, gateway.usage.clone());
     // As many at once as came first, so that the memory of handshakes is part of the fixed cost at every size.
     let plan = |hosts| FleetPlan { joining: FIRST_HOSTS, reconnects: true, ..FleetPlan::new(hosts) };
-    let first = stage.fleet([gateway], plan(FIRST_HOSTS))?;
+    let first = testbed.fleet([gateway], plan(FIRST_HOSTS))?;
     let (fixed_cores, fixed_kib) = (usage.cores_over(settings.rounds.rest / 2)?, usage.rss_kib()? as f64);
 
-    let (fleet, joining) = usage.cpu_during(fixed_cores, || stage.fleet([gateway], plan(further)))?;
+    let (fleet, joining) = usage.cpu_during(fixed_cores, || testbed.fleet([gateway], plan(further)))?;
     let (cores, kib) = (usage.cores_over(settings.rounds.rest)?, usage.rss_kib()? as f64);
 
-    let change = |stage: &mut Stage| {
+    let change = |testbed: &mut Testbed| {
         let started = Instant::now();
-        stage.change(started);
-        let reached = |fleet: &SimulatedFleet| fleet.reached(stage.workload.last_due);
+        testbed.change(started);
+        let reached = |fleet: &SimulatedFleet| fleet.reached(testbed.workload.last_due);
         progress::wait("an update", hosts as u64, || Ok(reached(&first)? + reached(&fleet)?), |_| {})?;
         sleep(SPACING.saturating_sub(started.elapsed()));
         anyhow::Ok(())
     };
     let ((), updating) =
-        usage.cpu_during(cores, || (0..settings.rounds.updates.get()).try_for_each(|_| change(stage)))?;
+        usage.cpu_during(cores, || (0..settings.rounds.updates.get()).try_for_each(|_| change(testbed)))?;
     let some = further.min(RECONNECTS);
     let ((), reconnecting) = usage.cpu_during(cores, || fleet.reconnect(0..some))?;
-    let right = first.holding(&stage.workload.content) + fleet.holding(&stage.workload.content);
+    let right = first.holding(&testbed.workload.content) + fleet.holding(&testbed.workload.content);
     ensure!(right == hosts, "{} of {hosts} hosts ended with the wrong content", hosts - right);
     Ok([
         fixed_kib / 1024.0,

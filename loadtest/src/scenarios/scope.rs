@@ -15,14 +15,14 @@ use super::{
     rounds::Rounds,
 };
 use crate::{
-    estate::Estate,
     figures::Figures,
     fleet::{FleetPlan, FleetTarget, KeyCatalog, SimulatedFleet},
-    gateway::{self, Gateway},
-    layout::{Layout, Shape},
+    gateway::{self, GatewayProcess},
+    layout::{PolicyLayout, PolicyShape},
     machine::{Cores, make_room_for},
     pki::Pki,
-    progress::{self, Progress},
+    progress::{self, ProgressLine},
+    synthetic_cluster::SyntheticCluster,
     typha::SyntheticTypha,
 };
 
@@ -33,7 +33,7 @@ const EDITS: usize = 3;
 const BEHIND_EDIT: Duration = Duration::from_millis(5);
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct ScopeArgs {
     /// Hosts, each with a tunnel and a HostEndpoint of its own.
     #[arg(long, env = "SERVAL_LOADTEST_HOSTS", default_value = "10000")]
     hosts: NonZeroUsize,
@@ -48,7 +48,7 @@ pub struct Settings {
 
     /// What the hosts' policies select.
     #[arg(long, env = "SERVAL_LOADTEST_SHAPE", default_value = "groups")]
-    shape: Shape,
+    shape: PolicyShape,
 
     /// New pods a second. The oldest ends as each starts, so there are twice as many changes.
     #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "20")]
@@ -70,19 +70,19 @@ pub struct Settings {
     rounds: Rounds,
 }
 
-struct Run<'s> {
-    settings: &'s Settings,
+struct ScopeRun<'s> {
+    settings: &'s ScopeArgs,
     is_scoped: bool,
-    estate: Estate,
+    cluster: SyntheticCluster,
     typha: SyntheticTypha,
-    gateway: Gateway,
+    gateway: GatewayProcess,
     catalog: Arc<KeyCatalog>,
     cores_at_rest: f64,
     cells: Vec<Cell>,
 }
 
-pub fn run(settings: &Settings) -> Result<Figures> {
-    let Settings { hosts, pods, policies, shape, rounds, .. } = settings;
+pub fn run(settings: &ScopeArgs) -> Result<Figures> {
+    let ScopeArgs { hosts, pods, policies, shape, rounds, .. } = settings;
     make_room_for(hosts.get() + PROBES)?;
     let (program, cores, mut columns) = (gateway::find("serval-gateway", None)?, Cores::split(1)?, Columns::default());
     for (round, scope) in rounds.turns(SCOPES.len()).filter(|(_, scope)| *scope == 1 || !settings.only_scoped) {
@@ -93,24 +93,25 @@ pub fn run(settings: &Settings) -> Result<Figures> {
     Ok(columns.report(format!("{size}; the shape {shape:?}; medians of {} rounds", rounds.count)))
 }
 
-fn turn(settings: &Settings, scope: &str, program: &Path, cores: &Cores) -> Result<Vec<Cell>> {
+fn turn(settings: &ScopeArgs, scope: &str, program: &Path, cores: &Cores) -> Result<Vec<Cell>> {
     let dir = tempfile::tempdir()?;
     let pki = Pki::new(dir.path())?;
     let token = gateway::prepare(&pki, dir.path())?;
-    let layout = Layout::new(settings.hosts.get(), settings.shape);
-    let (estate, content) = Estate::new(layout, settings.pods.get(), settings.policies);
+    let layout = PolicyLayout::new(settings.hosts.get(), settings.shape);
+    let (cluster, content) = SyntheticCluster::new(layout, settings.pods.get(), settings.policies);
     let typha = SyntheticTypha::start(&pki, content)?;
     let mut command = gateway::command(program, dir.path(), typha.address);
     command.env("SERVAL_THREADS", "1").env("SERVAL_SCOPE", scope);
-    let gateway = cores.for_server(|| Gateway::start(&mut command, dir.path()))?;
+    let gateway = cores.for_server(|| GatewayProcess::start(&mut command, dir.path()))?;
     let https = gateway.https;
     let (is_scoped, catalog) = (scope == "host", Arc::new(KeyCatalog::learning()));
-    let mut run = Run { settings, is_scoped, estate, typha, gateway, catalog, cores_at_rest: 0.0, cells: Vec::new() };
+    let mut run =
+        ScopeRun { settings, is_scoped, cluster, typha, gateway, catalog, cores_at_rest: 0.0, cells: Vec::new() };
     run.measure(|| FleetTarget::tunnel([https], pki.bundle()?, &token)).map_err(|error| run.gateway.explain(error))?;
     Ok(run.cells)
 }
 
-impl Run<'_> {
+impl ScopeRun<'_> {
     fn measure(&mut self, target: impl Fn() -> Result<FleetTarget>) -> Result<()> {
         let (hosts, cpu) = (self.settings.hosts.get(), self.gateway.usage.cpu()?);
         let fleet = SimulatedFleet::start(
@@ -118,7 +119,7 @@ impl Run<'_> {
             self.catalog.clone(),
             FleetPlan { reconnects: true, ..FleetPlan::new(hosts) },
         )?;
-        Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
+        ProgressLine::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
         let joining = (self.gateway.usage.cpu()? - cpu).as_secs_f64();
         self.cells.extend([
             ("kb_per_join", "Bytes for a first join, kB", fleet.totals().join_bytes as f64 / 1e3 / hosts as f64),
@@ -150,9 +151,9 @@ impl Run<'_> {
 
     /// Changes a host's endpoint, and waits until each of `fleets` has the change where it should.
     fn change(&mut self, host: usize, fleets: &[&SimulatedFleet]) -> Result<()> {
-        let (due, layout) = (SystemTime::now(), &self.estate.layout);
+        let (due, layout) = (SystemTime::now(), &self.cluster.layout);
         let concerned = if self.is_scoped { layout.concerned_with(host) } else { 0..layout.hosts };
-        self.typha.change(vec![self.estate.host(host, Some(due))]);
+        self.typha.change(vec![self.cluster.host(host, Some(due))]);
         fleets.iter().try_for_each(|fleet| {
             let hosts = concerned.end.min(fleet.hosts()).saturating_sub(concerned.start);
             progress::wait("an update", hosts as u64, || fleet.reached(due), |_| {})
@@ -161,7 +162,7 @@ impl Run<'_> {
 
     fn edit(&mut self, fleet: &SimulatedFleet, probes: &SimulatedFleet) -> Result<()> {
         for _ in 0..EDITS {
-            self.typha.change(vec![self.estate.edit_policy_of_all()]);
+            self.typha.change(vec![self.cluster.edit_policy_of_all()]);
             sleep(BEHIND_EDIT);
             self.change(0, &[probes, fleet])?;
             sleep(2 * self.settings.spacing);
@@ -172,9 +173,10 @@ impl Run<'_> {
     }
 
     fn change_singly(&mut self, fleet: &SimulatedFleet) -> Result<()> {
-        let layout = self.estate.layout.clone();
+        let layout = self.cluster.layout.clone();
         // One change to a group costs too little to tell from the pings, so every group gets one in each interval.
-        let side_by_side = if self.is_scoped && layout.shape != Shape::SelectAll { layout.groups() as u32 } else { 1 };
+        let side_by_side =
+            if self.is_scoped && layout.shape != PolicyShape::SelectAll { layout.groups() as u32 } else { 1 };
         let (changes, spacing) = (self.settings.rounds.updates.get() * side_by_side, self.settings.spacing);
         let started = Instant::now();
         let ((), cpu) = self.gateway.usage.clone().cpu_during(self.cores_at_rest, || {
@@ -195,7 +197,7 @@ impl Run<'_> {
         let ((), cpu) = self.gateway.usage.clone().cpu_during(self.cores_at_rest, || {
             for after in (0..pods).map(|pod| Duration::from_secs(pod.into()) / rate) {
                 sleep(after.saturating_sub(started.elapsed()));
-                self.typha.change(self.estate.replace_pod(wall + after));
+                self.typha.change(self.cluster.replace_pod(wall + after));
             }
             self.change(0, &[fleet])
         })?;
@@ -209,7 +211,7 @@ impl Run<'_> {
     }
 
     fn check(&self, fleet: &SimulatedFleet) -> Result<()> {
-        let Estate { layout, truth, .. } = &self.estate;
+        let SyntheticCluster { layout, truth, .. } = &self.cluster;
         if self.is_scoped {
             return layout.check_scopes(fleet, &self.catalog, || truth.clone());
         }

@@ -10,12 +10,11 @@ use std::{
 
 use anyhow::{Error, Result};
 
-use super::median;
 use crate::{
-    figures::{Figures, rounded},
+    figures::{Figures, median, rounded},
     fleet::SimulatedFleet,
-    gateway::Gateway,
-    progress::{self, Progress},
+    gateway::GatewayProcess,
+    progress::{self, ProgressLine},
 };
 
 /// Hosts of each gateway that reconnect in one sample.
@@ -23,7 +22,7 @@ const RECONNECTS: usize = 500;
 
 pub struct SideBySide {
     pub fleets: [SimulatedFleet; 2],
-    pub gateways: [Gateway; 2],
+    pub gateways: [GatewayProcess; 2],
 }
 
 /// A list for each pair of processes.
@@ -40,9 +39,12 @@ struct Sample {
 
 impl SideBySide {
     /// The fleets join together. The kernel finds a later socket sooner, which would favour one gateway by 2%.
-    pub fn join(gateways: [Gateway; 2], start: impl Fn(&Gateway) -> Result<SimulatedFleet>) -> Result<Self> {
+    pub fn join(
+        gateways: [GatewayProcess; 2],
+        start: impl Fn(&GatewayProcess) -> Result<SimulatedFleet>,
+    ) -> Result<Self> {
         let fleets = [start(&gateways[0])?, start(&gateways[1])?];
-        let joined = Progress::new("hosts in sync", fleets.iter().map(|fleet| fleet.hosts() as u64).sum())
+        let joined = ProgressLine::new("hosts in sync", fleets.iter().map(|fleet| fleet.hosts() as u64).sum())
             .follow(|| fleets.iter().map(SimulatedFleet::synced).sum());
         let both = Self { fleets, gateways };
         joined.map_err(|error| both.explain(error)).map(|()| both)

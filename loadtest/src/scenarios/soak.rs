@@ -6,15 +6,15 @@ use anyhow::Result;
 
 use crate::{
     figures::{Figures, rounded},
-    fleet::Order,
-    progress::Progress,
-    stage::{Size, Stage},
+    fleet::HostOrder,
+    progress::ProgressLine,
+    testbed::{FleetSizeArgs, Testbed},
 };
 
 const SAMPLES: u64 = 20;
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct SoakArgs {
     /// How long it runs.
     #[arg(long, env = "SERVAL_LOADTEST_TIME", default_value = "20m", value_parser = serval_cli::duration)]
     time: Duration,
@@ -28,20 +28,21 @@ pub struct Settings {
     reconnects: usize,
 
     #[command(flatten)]
-    size: Size,
+    size: FleetSizeArgs,
 }
 
-pub fn run(Settings { time, rate, reconnects, size }: &Settings) -> Result<Figures> {
-    let (mut stage, hosts) = (Stage::new(&size.stage)?, size.hosts.get());
-    let gateway = stage.gateway()?;
-    let (fleet, mut figures) = (stage.fleet([&gateway], stage.agents(size.hosts))?, stage.figures(hosts, &gateway)?);
-    let (mut rss, mut turn, mut progress) = (Vec::new(), (0..hosts).cycle(), Progress::new("samples", SAMPLES));
+pub fn run(SoakArgs { time, rate, reconnects, size }: &SoakArgs) -> Result<Figures> {
+    let (mut testbed, hosts) = (Testbed::new(&size.testbed)?, size.hosts.get());
+    let gateway = testbed.gateway()?;
+    let (fleet, mut figures) =
+        (testbed.fleet([&gateway], testbed.agents(size.hosts))?, testbed.figures(hosts, &gateway)?);
+    let (mut rss, mut turn, mut progress) = (Vec::new(), (0..hosts).cycle(), ProgressLine::new("samples", SAMPLES));
     for sample in 1..=SAMPLES {
         for _ in 0..time.as_secs().div_ceil(SAMPLES) {
-            fleet.order(turn.by_ref().take(*reconnects), Order::Reconnect);
-            let mut changes: Vec<_> = (0..rate.get()).map(|_| stage.workload.change()).collect();
-            changes.extend(stage.workload.replace_key());
-            stage.typha.change(changes);
+            fleet.order(turn.by_ref().take(*reconnects), HostOrder::Reconnect);
+            let mut changes: Vec<_> = (0..rate.get()).map(|_| testbed.workload.change()).collect();
+            changes.extend(testbed.workload.replace_key());
+            testbed.typha.change(changes);
             std::thread::sleep(Duration::from_secs(1));
             fleet.synced()?;
         }
@@ -52,7 +53,7 @@ pub fn run(Settings { time, rate, reconnects, size }: &Settings) -> Result<Figur
     figures.row("RSS over time", Vec::from_iter(rss.iter().copied().map(rounded)).join(", ") + " MiB");
     figures.data("rss_mib", rss);
     figures.add("rss_growth_percent", "RSS at the end, over that after a quarter", 100.0 * (end / quarter - 1.0), "%");
-    figures.converged(stage.settle(&fleet)?, hosts);
+    figures.converged(testbed.settle(&fleet)?, hosts);
     figures.add(
         "reconnects",
         "Reconnects",

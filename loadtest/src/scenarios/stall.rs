@@ -7,12 +7,12 @@ use std::{
 
 use anyhow::Result;
 
-use super::{median, stragglers};
+use super::stragglers;
 use crate::{
-    figures::{Figures, rounded},
-    fleet::{Order, SimulatedFleet},
+    figures::{Figures, median, rounded},
+    fleet::{HostOrder, SimulatedFleet},
     progress,
-    stage::{Size, Stage},
+    testbed::{FleetSizeArgs, Testbed},
     usage,
 };
 
@@ -22,7 +22,7 @@ const SAMPLES: u32 = 8;
 const FILLING: usize = 6;
 
 #[derive(Debug, clap::Args)]
-pub struct Settings {
+pub struct StallArgs {
     /// Changes a second. Much more than this, and one core of hosts is what is measured.
     #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "4")]
     rate: NonZeroU32,
@@ -37,35 +37,36 @@ pub struct Settings {
     stragglers: bool,
 
     #[command(flatten)]
-    size: Size,
+    size: FleetSizeArgs,
 }
 
-pub fn run(Settings { rate, step, stragglers, size }: &Settings) -> Result<Figures> {
+pub fn run(StallArgs { rate, step, stragglers, size }: &StallArgs) -> Result<Figures> {
     if *stragglers {
         return stragglers::run(size, rate.get(), *step);
     }
-    let (mut stage, hosts) = (Stage::new(&size.stage)?, size.hosts.get());
+    let (mut testbed, hosts) = (Testbed::new(&size.testbed)?, size.hosts.get());
     // Otherwise it would simply close them.
-    let gateway = stage.gateway_with(|command| _ = command.env("SERVAL_PONG_TIMEOUT", "1h"))?;
-    let (fleet, mut figures) = (stage.fleet([&gateway], stage.agents(size.hosts))?, stage.figures(hosts, &gateway)?);
+    let gateway = testbed.gateway_with(|command| _ = command.env("SERVAL_PONG_TIMEOUT", "1h"))?;
+    let (fleet, mut figures) =
+        (testbed.fleet([&gateway], testbed.agents(size.hosts))?, testbed.figures(hosts, &gateway)?);
     let tenth = |round: usize| (round..hosts).step_by(10);
 
     let (mut p99s, mut full) = ([Vec::new(), Vec::new()], Vec::new());
     for round in 0..ROUNDS {
-        for (order, p99s) in [Order::Time, Order::Stall].into_iter().zip(&mut p99s) {
+        for (order, p99s) in [HostOrder::Time, HostOrder::Stall].into_iter().zip(&mut p99s) {
             eprintln!("round {} of {ROUNDS}: {order:?}", round + 1);
             fleet.order(tenth(round), order);
-            if order == Order::Stall {
-                fill(&mut stage, &fleet, tenth(round).count())?;
+            if order == HostOrder::Stall {
+                fill(&mut testbed, &fleet, tenth(round).count())?;
                 full.push(usage::send_queue_bytes(gateway.https.port())? as f64 / 1024.0 / tenth(round).count() as f64);
             }
             fleet.take_latencies();
-            stage.flow(rate.get(), *step);
+            testbed.flow(rate.get(), *step);
             p99s.push(fleet.take_latencies().summary().p99_ms);
         }
-        fleet.order(tenth(round), Order::Read);
-        stage.settle(&fleet)?;
-        fleet.order(tenth(round), Order::Time);
+        fleet.order(tenth(round), HostOrder::Read);
+        testbed.settle(&fleet)?;
+        fleet.order(tenth(round), HostOrder::Time);
     }
     let [without, with] = p99s.map(median);
     figures.add("p99_ms_without_stalls", "p99 latency with nobody stalled", without, "ms");
@@ -74,11 +75,11 @@ pub fn run(Settings { rate, step, stragglers, size }: &Settings) -> Result<Figur
     figures.add("p99_ratio", "  Ratio", with / without, "");
 
     eprintln!("a long stall");
-    fleet.order(tenth(ROUNDS), Order::Stall);
-    fill(&mut stage, &fleet, tenth(ROUNDS).count())?;
+    fleet.order(tenth(ROUNDS), HostOrder::Stall);
+    fill(&mut testbed, &fleet, tenth(ROUNDS).count())?;
     let (mut rss, mut queued) = (Vec::new(), Vec::new());
     for _ in 0..SAMPLES {
-        stage.flow(rate.get(), *step);
+        testbed.flow(rate.get(), *step);
         rss.push(gateway.usage.rss_kib()? as f64 / 1024.0);
         queued.push(usage::send_queue_bytes(gateway.https.port())? as f64 / 1024.0 / 1024.0);
     }
@@ -89,20 +90,20 @@ pub fn run(Settings { rate, step, stragglers, size }: &Settings) -> Result<Figur
         );
         figures.data(key, samples);
     }
-    fleet.order(tenth(ROUNDS), Order::Read);
-    figures.converged(stage.settle(&fleet)?, hosts);
+    fleet.order(tenth(ROUNDS), HostOrder::Read);
+    figures.converged(testbed.settle(&fleet)?, hosts);
     Ok(figures)
 }
 
 /// Returns when the hosts that still read have had it all.
-fn fill(stage: &mut Stage, fleet: &SimulatedFleet, stalled: usize) -> Result<()> {
+fn fill(testbed: &mut Testbed, fleet: &SimulatedFleet, stalled: usize) -> Result<()> {
     for _ in 0..FILLING {
-        stage.typha.change(vec![stage.workload.noise(50_000)]);
-        stage.change(Instant::now());
+        testbed.typha.change(vec![testbed.workload.noise(50_000)]);
+        testbed.change(Instant::now());
         progress::wait(
             "an update",
             (fleet.hosts() - stalled) as u64,
-            || fleet.reached(stage.workload.last_due),
+            || fleet.reached(testbed.workload.last_due),
             |_| {},
         )?;
     }

@@ -13,9 +13,9 @@ use serval_protocol::limits::MAX_LOG_BYTES;
 
 use crate::{
     figures::Figures,
-    fleet::{Latencies, Order, SimulatedFleet},
+    fleet::{HostOrder, Latencies, SimulatedFleet},
     gateway,
-    stage::{Size, Stage},
+    testbed::{FleetSizeArgs, Testbed},
 };
 
 const PROBES: NonZeroUsize = NonZeroUsize::new(10).unwrap();
@@ -29,22 +29,25 @@ const LIVENESS_PAUSE: Duration = Duration::from_millis(10);
 const MAX_CATCH_UP: Duration = Duration::from_secs(600);
 
 /// There are `rate` changes a second, for the time `calm` before the release and then until all have caught up.
-pub fn run(size: &Size, rate: u32, calm: Duration) -> Result<Figures> {
-    let (mut stage, hosts) = (Stage::new(&size.stage)?, size.hosts.get());
+pub fn run(size: &FleetSizeArgs, rate: u32, calm: Duration) -> Result<Figures> {
+    let (mut testbed, hosts) = (Testbed::new(&size.testbed)?, size.hosts.get());
     // Otherwise it would simply close them.
-    let gateway = stage.gateway_with(|command| _ = command.env("SERVAL_PONG_TIMEOUT", "1h"))?;
-    let stragglers = stage.fleet([&gateway], stage.agents(size.hosts))?;
-    let probes =
-        SimulatedFleet::probes(stage.target([gateway.https])?, stage.workload.catalog.clone(), stage.agents(PROBES))?;
-    let mut figures = stage.figures(hosts, &gateway)?;
-    stage.settle(&probes)?;
+    let gateway = testbed.gateway_with(|command| _ = command.env("SERVAL_PONG_TIMEOUT", "1h"))?;
+    let stragglers = testbed.fleet([&gateway], testbed.agents(size.hosts))?;
+    let probes = SimulatedFleet::probes(
+        testbed.target([gateway.https])?,
+        testbed.workload.catalog.clone(),
+        testbed.agents(PROBES),
+    )?;
+    let mut figures = testbed.figures(hosts, &gateway)?;
+    testbed.settle(&probes)?;
 
     eprintln!("the hosts stall");
-    stall_one_by_one(&mut stage, &stragglers)?;
-    stage.settle(&probes)?;
+    stall_one_by_one(&mut testbed, &stragglers)?;
+    testbed.settle(&probes)?;
     probes.take_latencies();
     let calm_liveness = time_liveness(gateway.health, || {
-        stage.flow(rate, calm);
+        testbed.flow(rate, calm);
         Ok(())
     })?;
     let calm_latency = probes.take_latencies();
@@ -52,12 +55,12 @@ pub fn run(size: &Size, rate: u32, calm: Duration) -> Result<Figures> {
     eprintln!("they read again");
     let (backlogs, released) = (gateway.metric(BACKLOGS)?, Instant::now());
     let liveness = time_liveness(gateway.health, || {
-        stragglers.order(0..hosts, Order::Read);
-        flow_until_caught_up(&mut stage, &stragglers, rate)
+        stragglers.order(0..hosts, HostOrder::Read);
+        flow_until_caught_up(&mut testbed, &stragglers, rate)
     })?;
     figures.add("catch_up_seconds", "Until all had caught up", released.elapsed().as_secs_f64(), "s");
     figures.add("backlogs_built", "  Backlogs that were merged", gateway.metric(BACKLOGS)? - backlogs, "");
-    let right = stage.settle(&probes)? + stage.settle(&stragglers)?;
+    let right = testbed.settle(&probes)? + testbed.settle(&stragglers)?;
     for (key, label, latencies) in [
         ("calm_latency", "Updates to 10 other hosts, before the release", calm_latency),
         ("release_latency", "The same during the release", probes.take_latencies()),
@@ -71,31 +74,31 @@ pub fn run(size: &Size, rate: u32, calm: Duration) -> Result<Figures> {
     Ok(figures)
 }
 
-fn stall_one_by_one(stage: &mut Stage, fleet: &SimulatedFleet) -> Result<()> {
+fn stall_one_by_one(testbed: &mut Testbed, fleet: &SimulatedFleet) -> Result<()> {
     for host in 0..fleet.hosts() {
-        fleet.order([host], Order::Stall);
-        stage.typha.change_and_wait(vec![stage.workload.noise(STEP_BYTES)])?;
+        fleet.order([host], HostOrder::Stall);
+        testbed.typha.change_and_wait(vec![testbed.workload.noise(STEP_BYTES)])?;
         sleep(STEP_PAUSE);
     }
     // Small changes fill the sockets, so that the hosts' positions stay as far apart as their stalls were.
     for _ in 0..4 * FILLING_BYTES / STEP_BYTES {
-        stage.typha.change_and_wait(vec![stage.workload.noise(STEP_BYTES)])?;
+        testbed.typha.change_and_wait(vec![testbed.workload.noise(STEP_BYTES)])?;
         sleep(STEP_PAUSE / 4);
     }
     // The log holds each change in three encodings, so this is half as much again as it takes.
     for _ in 0..MAX_LOG_BYTES / FILLING_BYTES / 2 {
-        stage.typha.change_and_wait(vec![stage.workload.noise(FILLING_BYTES)])?;
+        testbed.typha.change_and_wait(vec![testbed.workload.noise(FILLING_BYTES)])?;
         sleep(STEP_PAUSE / 4);
     }
     Ok(())
 }
 
-fn flow_until_caught_up(stage: &mut Stage, fleet: &SimulatedFleet, rate: u32) -> Result<()> {
+fn flow_until_caught_up(testbed: &mut Testbed, fleet: &SimulatedFleet, rate: u32) -> Result<()> {
     let started = Instant::now();
     loop {
-        stage.flow(rate, Duration::from_secs(1));
+        testbed.flow(rate, Duration::from_secs(1));
         sleep(Duration::from_millis(200));
-        if fleet.reached(stage.workload.last_due)? == fleet.hosts() as u64 {
+        if fleet.reached(testbed.workload.last_due)? == fleet.hosts() as u64 {
             return Ok(());
         }
         ensure!(started.elapsed() < MAX_CATCH_UP, "the hosts did not catch up in {MAX_CATCH_UP:?}");

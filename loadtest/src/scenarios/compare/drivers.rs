@@ -4,12 +4,13 @@ use std::{path::Path, sync::Arc, time::Instant};
 
 use anyhow::Result;
 
-use super::{Calico, Settings};
+use super::args::CompareArgs;
 use crate::{
     figures::Figures,
     fleet::{FleetPlan, KeyCatalog, SimulatedFleet},
     machine::{make_room_for, room},
     scenarios::{
+        calico::CalicoCluster,
         remote::patch,
         side_by_side::{Samples, SideBySide},
     },
@@ -20,15 +21,15 @@ pub const NAMES: [&str; 2] = ["uring", "epoll"];
 const OTHER_CONNECTIONS: usize = 64;
 
 /// Over all rounds, in the order of [`NAMES`].
-pub struct Drivers {
+pub struct DriverComparison {
     /// Of each gateway. One process holds both fleets, so there may be fewer than in the other rows.
     hosts: usize,
     with_pings: Samples,
     less_rest: Samples,
 }
 
-impl Drivers {
-    pub fn measure(calico: &Calico, program: &Path, settings: &Settings) -> Result<Self> {
+impl DriverComparison {
+    pub fn measure(calico: &CalicoCluster, program: &Path, settings: &CompareArgs) -> Result<Self> {
         let hosts = settings.hosts.get().min(room().saturating_sub(OTHER_CONNECTIONS) / 2).max(1);
         make_room_for(2 * hosts)?;
         let mut drivers = Self { hosts, with_pings: Samples::default(), less_rest: Samples::default() };
@@ -41,7 +42,7 @@ impl Drivers {
     }
 
     /// The drivers take turns at starting and joining first, which is worth about 1%. So the rounds are even in number.
-    fn run(&mut self, calico: &Calico, program: &Path, settings: &Settings, round: usize) -> Result<()> {
+    fn run(&mut self, calico: &CalicoCluster, program: &Path, settings: &CompareArgs, round: usize) -> Result<()> {
         let ((_typha, address), catalog) = (calico.start_typha()?, Arc::new(KeyCatalog::learning()));
         let witness = calico.witness(address, catalog.clone())?;
         let start = |turn: usize| calico.start_gateway(program, NAMES[(turn + round) % 2], "cluster", address);
@@ -56,7 +57,7 @@ impl Drivers {
             .map_err(|error| both.explain(error))
     }
 
-    fn sample(&mut self, both: &mut SideBySide, calico: &Calico, settings: &Settings) -> Result<()> {
+    fn sample(&mut self, both: &mut SideBySide, calico: &CalicoCluster, settings: &CompareArgs) -> Result<()> {
         let at_rest = both.cores_at_rest(settings.rounds.rest)?;
         let change = |number| {
             let (write, due) = patch(&calico.cluster.api, &calico.endpoint_path(number), Instant::now());

@@ -13,15 +13,18 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serval_protocol::message::{self, Message, ServerHello, SyncStatus, Update};
 
-use super::{Calico, Server, Settings};
+use super::{args::CompareArgs, server::ComparedServer};
 use crate::{
     fleet::{DUE_LABEL, FleetPlan, FleetTarget, KeyCatalog, SimulatedFleet, micros},
     gateway::logged_address,
-    layout::{Layout, Truth},
+    layout::{ExpectedValues, PolicyLayout},
     machine::Ticks,
     process::Process,
-    progress::{self, Progress},
-    scenarios::{calico::felix, remote::patch},
+    progress::{self, ProgressLine},
+    scenarios::{
+        calico::{CalicoCluster, felix},
+        remote::patch,
+    },
     usage::{self, Usage},
 };
 
@@ -35,7 +38,7 @@ const SATURATED: f64 = 0.9;
 
 /// A bare baseline has no store, so it has only some of these.
 #[derive(Debug, Clone, Default, Serialize)]
-pub struct Outcome {
+pub struct RoundFigures {
     pub rss_kib_per_host: Option<f64>,
     pub peak_rss_mib: Option<f64>,
     pub peak_kernel_mib: Option<f64>,
@@ -54,9 +57,9 @@ pub struct Outcome {
     pub clients_limited: [bool; 2],
 }
 
-struct Run<'c> {
-    calico: &'c Calico,
-    settings: &'c Settings,
+struct Round<'c> {
+    calico: &'c CalicoCluster,
+    settings: &'c CompareArgs,
     fleet: SimulatedFleet,
     usage: Usage,
     /// Where a bare baseline takes what it broadcasts.
@@ -64,20 +67,21 @@ struct Run<'c> {
     is_scoped: bool,
     /// Changes so far.
     made: usize,
-    outcome: Outcome,
+    outcome: RoundFigures,
 }
 
-pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outcome> {
+pub fn run(calico: &CalicoCluster, server: &ComparedServer, settings: &CompareArgs) -> Result<RoundFigures> {
     let (catalog, dir, hosts) = (Arc::new(KeyCatalog::learning()), calico.dir.path(), settings.hosts.get());
     let witness = |typha| calico.witness(typha, catalog.clone());
     let measure = |usage, target, plan, witness: Option<SimulatedFleet>, feed| {
-        let mut run = Run::join(calico, settings, usage, (target, catalog.clone(), plan), feed)?;
-        run.is_scoped = matches!(server, Server::Gateway { is_scoped: true, .. });
+        let mut run = Round::join(calico, settings, usage, (target, catalog.clone(), plan), feed)?;
+        run.is_scoped = matches!(server, ComparedServer::Gateway { is_scoped: true, .. });
         run.measure()?;
         match witness {
             Some(witness) if run.is_scoped => {
-                let truth =
-                    || Truth::from_iter(catalog.keys().into_iter().zip(witness.content()).filter(|it| it.1 != 0));
+                let truth = || {
+                    ExpectedValues::from_iter(catalog.keys().into_iter().zip(witness.content()).filter(|it| it.1 != 0))
+                };
                 calico.layout.check_scopes(&run.fleet, &catalog, truth)?;
             }
             Some(witness) => check(&run.fleet, &witness)?,
@@ -86,11 +90,11 @@ pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outc
         anyhow::Ok(run.outcome)
     };
     match server {
-        Server::Typha => {
+        ComparedServer::Typha => {
             let (typha, address) = calico.cores.for_server(|| calico.start_typha())?;
             measure(Usage::of(typha.id()), calico.target(address)?, felix(hosts), Some(witness(address)?), None)
         }
-        Server::Gateway { program, driver, is_scoped } => {
+        ComparedServer::Gateway { program, driver, is_scoped } => {
             let (_typha, address) = calico.start_typha()?;
             let gateway =
                 calico.start_gateway(program, driver, if *is_scoped { "host" } else { "cluster" }, address)?;
@@ -99,7 +103,7 @@ pub fn run(calico: &Calico, server: &Server, settings: &Settings) -> Result<Outc
             measure(gateway.usage.clone(), target, plan, Some(witness(address)?), None)
                 .map_err(|error| gateway.explain(error))
         }
-        Server::Bare(program) => {
+        ComparedServer::Bare(program) => {
             let socket = tempfile::tempdir_in(dir)?;
             let (listener, mut command) = (UnixListener::bind(socket.path().join("feed"))?, Command::new(program));
             command.args([dir.join("typha-server.crt"), dir.join("typha-server.key"), socket.path().join("feed")]);
@@ -126,21 +130,21 @@ fn send(feed: &mut UnixStream, bytes: &[u8]) -> Result<()> {
     Ok(feed.write_all(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat())?)
 }
 
-impl<'c> Run<'c> {
+impl<'c> Round<'c> {
     fn join(
-        calico: &'c Calico,
-        settings: &'c Settings,
+        calico: &'c CalicoCluster,
+        settings: &'c CompareArgs,
         mut usage: Usage,
         (target, catalog, plan): (FleetTarget, Arc<KeyCatalog>, FleetPlan),
         feed: Option<UnixStream>,
     ) -> Result<Self> {
         let (hosts, rss, cpu, kernel) = (plan.hosts, usage.rss_kib()?, usage.cpu()?, usage::kernel_tcp_bytes()?);
         let (fleet, mut peak) = (SimulatedFleet::start(target, catalog, plan)?, kernel);
-        Progress::new("hosts in sync", hosts as u64).follow(|| {
+        ProgressLine::new("hosts in sync", hosts as u64).follow(|| {
             peak = peak.max(usage::kernel_tcp_bytes()?);
             fleet.synced()
         })?;
-        let mut outcome = Outcome::default();
+        let mut outcome = RoundFigures::default();
         if feed.is_none() {
             outcome.cpu_ms_per_join = Some((usage.cpu()? - cpu).as_secs_f64() * 1000.0 / hosts as f64);
             outcome.kb_per_join = Some(fleet.totals().join_bytes as f64 / 1000.0 / hosts as f64);
@@ -192,8 +196,8 @@ impl<'c> Run<'c> {
     }
 
     /// Of the hosts that are connected.
-    fn layout(&self) -> Layout {
-        Layout { hosts: self.calico.layout.hosts.min(self.fleet.hosts()), ..self.calico.layout.clone() }
+    fn layout(&self) -> PolicyLayout {
+        PolicyLayout { hosts: self.calico.layout.hosts.min(self.fleet.hosts()), ..self.calico.layout.clone() }
     }
 
     /// How many hosts get a change to the endpoint of `host`.

@@ -2,66 +2,73 @@
 
 use serde_json::{Map, json};
 
-use super::round::Outcome;
-use crate::{
-    figures::{Figures, rounded},
-    scenarios::median,
-};
+use super::round::RoundFigures;
+use crate::figures::{Figures, median, rounded};
 
-struct Row {
+struct ComparedFigure {
     label: &'static str,
     unit: &'static str,
-    of: fn(&Outcome) -> Option<f64>,
+    of: fn(&RoundFigures) -> Option<f64>,
     /// Whether the chart shows it.
     headline: bool,
 }
 
-const UPDATE: Row =
-    Row { label: "CPU per delivered update", unit: "µs", of: |o| o.cpu_us_per_update, headline: false };
+const UPDATE: ComparedFigure =
+    ComparedFigure { label: "CPU per delivered update", unit: "µs", of: |o| o.cpu_us_per_update, headline: false };
 
-const ROWS: [Row; 13] = [
-    Row { label: "RSS per host at rest", unit: "KiB", of: |o| o.rss_kib_per_host, headline: true },
-    Row { label: "Peak RSS", unit: "MiB", of: |o| o.peak_rss_mib, headline: true },
-    Row { label: "Peak kernel TCP memory, both ends", unit: "MiB", of: |o| o.peak_kernel_mib, headline: false },
-    Row { label: "CPU at rest", unit: "cores", of: |o| o.cores_at_rest, headline: true },
+const ROWS: [ComparedFigure; 13] = [
+    ComparedFigure { label: "RSS per host at rest", unit: "KiB", of: |o| o.rss_kib_per_host, headline: true },
+    ComparedFigure { label: "Peak RSS", unit: "MiB", of: |o| o.peak_rss_mib, headline: true },
+    ComparedFigure {
+        label: "Peak kernel TCP memory, both ends",
+        unit: "MiB",
+        of: |o| o.peak_kernel_mib,
+        headline: false,
+    },
+    ComparedFigure { label: "CPU at rest", unit: "cores", of: |o| o.cores_at_rest, headline: true },
     UPDATE,
-    Row { label: "CPU for one change, whole fleet", unit: "ms", of: |o| o.cpu_ms_per_change, headline: true },
-    Row { label: "CPU for a new pod, whole fleet", unit: "ms", of: |o| o.cpu_ms_per_pod, headline: false },
-    Row { label: "Bytes for a first join", unit: "kB", of: |o| o.kb_per_join, headline: true },
-    Row {
+    ComparedFigure {
+        label: "CPU for one change, whole fleet",
+        unit: "ms",
+        of: |o| o.cpu_ms_per_change,
+        headline: true,
+    },
+    ComparedFigure { label: "CPU for a new pod, whole fleet", unit: "ms", of: |o| o.cpu_ms_per_pod, headline: false },
+    ComparedFigure { label: "Bytes for a first join", unit: "kB", of: |o| o.kb_per_join, headline: true },
+    ComparedFigure {
         label: "System calls per delivered update, pings included",
         unit: "",
         of: |o| o.syscalls_per_update,
         headline: false,
     },
-    Row { label: "p99 latency, one at a time", unit: "ms", of: |o| o.single_p99_ms, headline: false },
-    Row { label: "p99 latency at 50 updates a second", unit: "ms", of: |o| o.burst_p99_ms, headline: true },
-    Row { label: "CPU per first join", unit: "ms", of: |o| o.cpu_ms_per_join, headline: true },
-    Row { label: "CPU per reconnect", unit: "ms", of: |o| o.cpu_ms_per_reconnect, headline: true },
+    ComparedFigure { label: "p99 latency, one at a time", unit: "ms", of: |o| o.single_p99_ms, headline: false },
+    ComparedFigure { label: "p99 latency at 50 updates a second", unit: "ms", of: |o| o.burst_p99_ms, headline: true },
+    ComparedFigure { label: "CPU per first join", unit: "ms", of: |o| o.cpu_ms_per_join, headline: true },
+    ComparedFigure { label: "CPU per reconnect", unit: "ms", of: |o| o.cpu_ms_per_reconnect, headline: true },
 ];
 
 /// Typha, then the gateways with the scoped one last, then the baselines.
-pub struct Table {
-    servers: Vec<(String, Vec<Outcome>)>,
+pub struct ComparisonTable {
+    servers: Vec<(String, Vec<RoundFigures>)>,
     gateways: usize,
 }
 
-impl Table {
+impl ComparisonTable {
     pub fn new(names: impl Iterator<Item = String>, gateways: usize) -> Self {
         Self { servers: names.map(|name| (name, Vec::new())).collect(), gateways }
     }
 
-    pub fn add(&mut self, server: usize, outcome: Outcome) {
+    pub fn add(&mut self, server: usize, outcome: RoundFigures) {
         self.servers[server].1.push(outcome);
     }
 
     /// The least, the median and the most.
-    fn spread(&self, server: usize, row: &Row) -> Option<[f64; 3]> {
+    fn spread(&self, server: usize, row: &ComparedFigure) -> Option<[f64; 3]> {
         let values: Vec<f64> = self.servers.get(server)?.1.iter().filter_map(row.of).collect();
         Some([values.iter().copied().reduce(f64::min)?, median(values.clone()), values.into_iter().reduce(f64::max)?])
     }
 
-    fn ratio(&self, row: &Row, over: usize, under: usize) -> Option<f64> {
+    fn ratio(&self, row: &ComparedFigure, over: usize, under: usize) -> Option<f64> {
         Some(self.spread(over, row)?[1] / self.spread(under, row)?[1])
     }
 

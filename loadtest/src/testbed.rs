@@ -16,17 +16,16 @@ use crate::{
     cluster::write_kubeconfig,
     figures::Figures,
     fleet::{FleetPlan, FleetTarget, SimulatedFleet},
-    gateway::{self, Gateway},
+    gateway::{self, GatewayProcess},
     machine::{Cores, make_room_for},
     pki::Pki,
-    progress::{self, Progress},
+    progress::{self, ProgressLine},
     typha::SyntheticTypha,
     workload::Workload,
 };
 
 #[derive(Debug, Clone, clap::Args)]
-#[group(id = "stage")]
-pub struct Settings {
+pub struct TestbedArgs {
     /// Keys in the snapshot.
     #[arg(long, env = "SERVAL_LOADTEST_KEYS", default_value = "10000")]
     pub keys: NonZeroUsize,
@@ -50,16 +49,16 @@ pub struct Settings {
 
 /// The size of a scenario that is about a whole fleet.
 #[derive(Debug, clap::Args)]
-pub struct Size {
+pub struct FleetSizeArgs {
     /// Hosts, each with a tunnel of its own.
     #[arg(long, env = "SERVAL_LOADTEST_HOSTS", default_value = "10000")]
     pub hosts: NonZeroUsize,
 
     #[command(flatten)]
-    pub stage: Settings,
+    pub testbed: TestbedArgs,
 }
 
-pub struct Stage {
+pub struct Testbed {
     pub workload: Workload,
     pub typha: SyntheticTypha,
     pub pki: Pki,
@@ -67,12 +66,12 @@ pub struct Stage {
     /// Of the first keys and values.
     pub raw_bytes: usize,
     pub dir: TempDir,
-    settings: Settings,
+    settings: TestbedArgs,
     cores: Cores,
 }
 
-impl Stage {
-    pub fn new(settings: &Settings) -> Result<Self> {
+impl Testbed {
+    pub fn new(settings: &TestbedArgs) -> Result<Self> {
         let (dir, cores) = (tempfile::tempdir()?, Cores::split(settings.threads.get())?);
         let (pki, mut workload) = (Pki::new(dir.path())?, Workload::new(settings.keys.get(), settings.seed));
         let (token, content) = (gateway::prepare(&pki, dir.path())?, workload.initial());
@@ -81,23 +80,23 @@ impl Stage {
         Ok(Self { workload, typha, pki, token, raw_bytes, dir, settings: settings.clone(), cores })
     }
 
-    pub fn gateway(&self) -> Result<Gateway> {
+    pub fn gateway(&self) -> Result<GatewayProcess> {
         self.gateway_with(|_| {})
     }
 
-    pub fn gateway_with(&self, adjust: impl FnOnce(&mut Command)) -> Result<Gateway> {
+    pub fn gateway_with(&self, adjust: impl FnOnce(&mut Command)) -> Result<GatewayProcess> {
         self.gateway_from(&gateway::find("serval-gateway", self.settings.gateway.as_deref())?, adjust)
     }
 
-    pub fn gateway_from(&self, program: &Path, adjust: impl FnOnce(&mut Command)) -> Result<Gateway> {
-        let Settings { io, threads, .. } = &self.settings;
+    pub fn gateway_from(&self, program: &Path, adjust: impl FnOnce(&mut Command)) -> Result<GatewayProcess> {
+        let TestbedArgs { io, threads, .. } = &self.settings;
         let mut command = gateway::command(program, self.dir.path(), self.typha.address);
         adjust(command.env("SERVAL_IO", io).env("SERVAL_THREADS", threads.to_string()));
-        self.cores.for_server(|| Gateway::start(&mut command, self.dir.path()))
+        self.cores.for_server(|| GatewayProcess::start(&mut command, self.dir.path()))
     }
 
     /// A host's kubeconfig.
-    pub fn kubeconfig(&self, gateway: &Gateway) -> Result<PathBuf> {
+    pub fn kubeconfig(&self, gateway: &GatewayProcess) -> Result<PathBuf> {
         let path = self.dir.path().join("kubeconfig");
         write_kubeconfig(&path, &format!("https://{}", gateway.https), &self.pki.ca_path(), &self.token).map(|()| path)
     }
@@ -114,17 +113,17 @@ impl Stage {
     /// Returns when every host is in sync.
     pub fn fleet<'g>(
         &self,
-        gateways: impl IntoIterator<Item = &'g Gateway>,
+        gateways: impl IntoIterator<Item = &'g GatewayProcess>,
         plan: FleetPlan,
     ) -> Result<SimulatedFleet> {
         let (gateways, hosts): (Vec<_>, _) = (gateways.into_iter().collect(), plan.hosts);
         let fleet = self.joining_fleet(&gateways, plan)?;
-        let joined = Progress::new("hosts in sync", hosts as u64).follow(|| fleet.synced());
+        let joined = ProgressLine::new("hosts in sync", hosts as u64).follow(|| fleet.synced());
         joined.map_err(|error| gateways[0].explain(error)).map(|()| fleet)
     }
 
     /// Returns at once.
-    pub(crate) fn joining_fleet(&self, gateways: &[&Gateway], plan: FleetPlan) -> Result<SimulatedFleet> {
+    pub(crate) fn joining_fleet(&self, gateways: &[&GatewayProcess], plan: FleetPlan) -> Result<SimulatedFleet> {
         let hosts = plan.hosts;
         make_room_for(hosts)?;
         let limit = gateways.iter().map(|gateway| gateway.metric("connection_limit")).sum::<Result<f64>>()?;
@@ -159,8 +158,8 @@ impl Stage {
     }
 
     /// Starts a report with what was run.
-    pub fn figures(&self, hosts: usize, gateway: &Gateway) -> Result<Figures> {
-        let (Settings { keys, threads, .. }, driver) = (&self.settings, gateway.driver()?);
+    pub fn figures(&self, hosts: usize, gateway: &GatewayProcess) -> Result<Figures> {
+        let (TestbedArgs { keys, threads, .. }, driver) = (&self.settings, gateway.driver()?);
         let cores = if self.cores.are_apart() { "on cores of their own" } else { "sharing cores with the hosts" };
         let megabytes = self.raw_bytes as f64 / 1e6;
         let title =

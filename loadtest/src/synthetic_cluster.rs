@@ -1,4 +1,4 @@
-//! The keys and values that Typha would send for a [`Layout`], with pods, namespaces and nodes.
+//! The keys and values that Typha would send for a [`PolicyLayout`], with pods, namespaces and nodes.
 
 use std::{ops::Range, time::SystemTime};
 
@@ -10,26 +10,26 @@ use serval_protocol::{
 
 use crate::{
     fleet::{DUE_PREFIX, fingerprint, micros},
-    layout::{self, GROUP, Layout, NAMESPACES, NODES, Policy, Truth},
+    layout::{self, ExpectedValues, GROUP, LayoutPolicy, NAMESPACES, NODES, PolicyLayout},
 };
 
 const V1: &str = "/calico/v1";
 const V3: &str = "/calico/resources/v3/projectcalico.org";
 
-pub struct Estate {
-    pub layout: Layout,
-    pub truth: Truth,
+pub struct SyntheticCluster {
+    pub layout: PolicyLayout,
+    pub truth: ExpectedValues,
     pods: Range<usize>,
     revision: u64,
 }
 
-impl Estate {
+impl SyntheticCluster {
     /// Also returns its first content.
-    pub fn new(layout: Layout, pods: usize, policies: usize) -> (Self, Vec<Entry>) {
-        let mut estate = Self { layout: layout.clone(), truth: Truth::new(), pods: 0..pods, revision: 0 };
+    pub fn new(layout: PolicyLayout, pods: usize, policies: usize) -> (Self, Vec<Entry>) {
+        let mut cluster = Self { layout: layout.clone(), truth: ExpectedValues::new(), pods: 0..pods, revision: 0 };
         let mut content = vec![
-            estate.set(format!("{V1}/Ready"), "true", None),
-            estate.set(
+            cluster.set(format!("{V1}/Ready"), "true", None),
+            cluster.set(
                 format!("{V1}/policy/tier/default/metadata"),
                 r#"{"order":1000000,"defaultAction":"Deny"}"#,
                 None,
@@ -37,18 +37,18 @@ impl Estate {
         ];
         for node in 0..NODES {
             let spec = json!({"bgp": {"ipv4Address": format!("{}/16", layout::node_address(node))}});
-            content.push(estate.resource("Node", "nodes", &format!("node-{node}"), spec));
+            content.push(cluster.resource("Node", "nodes", &format!("node-{node}"), spec));
         }
         for team in (0..NAMESPACES).map(|number| format!("team-{number}")) {
-            content.extend(estate.profile(&format!("kns.{team}"), json!({"pcns.team": team})));
+            content.extend(cluster.profile(&format!("kns.{team}"), json!({"pcns.team": team})));
             content.extend(
-                estate.profile(&format!("ksa.{team}.default"), json!({"pcsa.projectcalico.org/name": "default"})),
+                cluster.profile(&format!("ksa.{team}.default"), json!({"pcsa.projectcalico.org/name": "default"})),
             );
         }
-        content.extend((0..layout.hosts).map(|host| estate.host(host, None)));
-        content.extend((0..pods).map(|pod| estate.pod(pod, true, None)));
-        content.extend(layout.policies(policies).into_iter().map(|policy| estate.policy(policy)));
-        (estate, content)
+        content.extend((0..layout.hosts).map(|host| cluster.host(host, None)));
+        content.extend((0..pods).map(|pod| cluster.pod(pod, true, None)));
+        content.extend(layout.policies(policies).into_iter().map(|policy| cluster.policy(policy)));
+        (cluster, content)
     }
 
     /// A new value for a host's endpoint.
@@ -97,7 +97,7 @@ impl Estate {
         self.set(key, &if exists { value.to_string() } else { String::new() }, due)
     }
 
-    fn policy(&mut self, Policy { name, selector, source, port }: Policy) -> Entry {
+    fn policy(&mut self, LayoutPolicy { name, selector, source, port }: LayoutPolicy) -> Entry {
         let source = source.unwrap_or_default();
         let rule = json!({"action": "allow", "protocol": "tcp", "src_selector": source, "dst_ports": [port]});
         let value = json!({"tier": "default", "selector": selector, "types": ["ingress"], "inbound_rules": [rule]});

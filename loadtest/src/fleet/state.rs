@@ -1,0 +1,63 @@
+//! What a fleet was asked to do, and what its hosts share.
+
+use std::sync::{Arc, Mutex, atomic::AtomicU64};
+
+use serval_protocol::message::{ClientHello, Compression, SyncerType};
+use tokio::sync::Semaphore;
+
+use super::{
+    catalog::{KeyCatalog, SharedSummary},
+    target::FleetTarget,
+    timing::Timing,
+};
+
+#[derive(Debug, Clone)]
+pub struct FleetPlan {
+    pub hosts: usize,
+    /// Hosts that are between their first packet and their first InSync at any time.
+    pub joining: usize,
+    /// What each host holds at the start, by [`fingerprint`].
+    pub held: Option<Vec<u32>>,
+    /// Whether a host that loses its connection comes back. Otherwise that fails the run.
+    pub reconnects: bool,
+    pub compression: Compression,
+}
+
+impl FleetPlan {
+    pub fn new(hosts: usize) -> Self {
+        Self { hosts, joining: 1000, held: None, reconnects: false, compression: Compression::Zstd }
+    }
+
+    pub(super) fn hello(&self, number: usize) -> ClientHello {
+        let hello = ClientHello::agent(&format!("host-{number}"), "serval-loadtest", SyncerType::Felix);
+        ClientHello { compression: vec![self.compression], ..hello }
+    }
+}
+
+pub(super) struct FleetState {
+    pub(super) target: FleetTarget,
+    pub(super) plan: FleetPlan,
+    pub(super) catalog: Arc<KeyCatalog>,
+    pub(super) mirror: Mutex<SharedSummary>,
+    pub(super) joining: Semaphore,
+    pub(super) synced: AtomicU64,
+    pub(super) totals: Mutex<JoinTotals>,
+    pub(super) timing: Mutex<Timing>,
+    /// What each host says of itself on each connection, as an agent does.
+    pub(super) report: Mutex<Option<String>>,
+    /// The first host's failure.
+    pub(super) failure: Mutex<Option<String>>,
+}
+
+/// Over all hosts, since they started.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct JoinTotals {
+    /// Connections that failed before they were in sync.
+    pub retries: u64,
+    pub snapshots: u64,
+    pub resumes: u64,
+    /// On the wire, both ways, from the upgrade to InSync.
+    pub join_bytes: u64,
+    /// The longest that a host went from losing a connection to being in sync again.
+    pub longest_gap_seconds: f64,
+}
