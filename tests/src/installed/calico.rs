@@ -1,14 +1,12 @@
 //! What a cluster holds before Serval arrives: CRDs, and Typha as each kind of install runs it.
 
-use std::io::Write;
-
 use serde_json::{Value, json};
 
-use super::{keys::Pair, world::World};
+use super::keys::Pair;
 
 /// A file of real CRDs, and the few of them that the controller needs, for when that file is absent.
 pub struct Crds {
-    file: &'static str,
+    pub(super) file: &'static str,
     api_version: &'static str,
     /// Kind, plural and scope.
     kinds: &'static [(&'static str, &'static str, &'static str)],
@@ -39,15 +37,9 @@ pub const GATEWAY_API: Crds = Crds {
 };
 
 impl Crds {
-    pub fn install(&self, world: &World) {
-        if std::env::var_os("SERVAL_TEST_DATA").is_some() {
-            return world.cluster.install_crds(&crate::tools::data(self.file)).unwrap();
-        }
-        // The test runner captures `eprintln!`, and would hide this line when the test passes.
-        let notice = format!("SERVAL_TEST_DATA is not set, so minimal CRDs stand in for {}\n", self.file);
-        std::io::stderr().write_all(notice.as_bytes()).unwrap();
-        let minimal = self.kinds.iter().map(|(kind, plural, scope)| minimal_crd(self.api_version, kind, plural, scope));
-        world.install_crds(minimal.collect());
+    /// For when the file is absent. They accept any field.
+    pub(super) fn stand_ins(&self) -> Vec<Value> {
+        self.kinds.iter().map(|(kind, plural, scope)| minimal_crd(self.api_version, kind, plural, scope)).collect()
     }
 }
 

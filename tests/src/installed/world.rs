@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeSet,
     fs,
+    io::Write,
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     process::Command,
@@ -388,6 +389,18 @@ impl World {
         let is_it = |event: &Value| event["reason"] == reason && text(&event["note"]).contains(in_note);
         let events = "/apis/events.k8s.io/v1/namespaces/default/events";
         self.until(events, &format!("there is an event {reason}"), |all| items(&all["items"]).iter().any(is_it));
+    }
+}
+
+impl Crds {
+    pub fn install(&self, world: &World) {
+        if std::env::var_os("SERVAL_TEST_DATA").is_some() {
+            return world.cluster.install_crds(&tools::data(self.file)).unwrap();
+        }
+        // The test runner captures `eprintln!`, and would hide this line when the test passes.
+        let notice = format!("SERVAL_TEST_DATA is not set, so minimal CRDs stand in for {}\n", self.file);
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
+        world.install_crds(self.stand_ins());
     }
 }
 
