@@ -1,4 +1,4 @@
-//! The commands that install and operate Serval. The package `serval-controller` has the binary.
+//! The commands that install and operate Serval.
 //!
 //! [`install`] prints everything that never changes, and [`render`] prints what the controller would write. [`fleet`]
 //! is what an administrator does to hosts.

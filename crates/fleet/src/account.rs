@@ -64,7 +64,7 @@ impl Role {
         match self {
             Self::Host => "host",
             Self::Credential => "credential",
-            Self::Join => names::JOIN_ROLE,
+            Self::Join => "join",
             Self::Rotation => "rotation",
             Self::Vacancy => "vacancy",
         }
@@ -72,6 +72,10 @@ impl Role {
 
     pub fn selector(self) -> String {
         format!("{}={}", names::ROLE_LABEL, self.name())
+    }
+
+    pub fn is_role_of(self, metadata: &ObjectMeta) -> bool {
+        label(metadata, names::ROLE_LABEL) == Some(self.name())
     }
 
     /// The label that names the host.
@@ -140,7 +144,7 @@ impl<'a> Account<'a> {
 
     /// Whether `enroll` or a group made it.
     pub fn is_a_hosts(&self) -> bool {
-        label(&self.metadata, names::ROLE_LABEL) == Some(Role::Host.name())
+        Role::Host.is_role_of(&self.metadata)
     }
 
     pub async fn delete(&self) -> Result<()> {
@@ -198,9 +202,7 @@ impl<'a> Account<'a> {
                 continue;
             };
             match self.api.get::<MetadataOnly>(&kinds::CONFIG_MAP.within(HOSTS_NAMESPACE, &owner.name)).await? {
-                Some(owner) if label(&owner.metadata, names::ROLE_LABEL) == Some(Role::Vacancy.name()) => {
-                    credentials.replaced.push(secret)
-                }
+                Some(owner) if Role::Vacancy.is_role_of(&owner.metadata) => credentials.replaced.push(secret),
                 Some(_) => credentials.rotating = Some(secret),
                 // The host has moved on, and the garbage collector has not come yet.
                 None => self.remove(kinds::SECRET, &secret.metadata).await?,

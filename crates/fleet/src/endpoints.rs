@@ -62,6 +62,11 @@ impl Endpoint {
         self.labels.get(name).is_some_and(|found| found == value)
     }
 
+    /// Whether it is that of `host`, as a member of `group`.
+    pub fn is_of_member(&self, host: &str, group: &str) -> bool {
+        self.node == host && self.labels.get(names::GROUP_LABEL).is_some_and(|own| own == group)
+    }
+
     /// The object to create, with that label.
     pub fn object(&self) -> HostEndpoint {
         let mut labels = self.labels.clone();

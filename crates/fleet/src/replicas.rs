@@ -1,8 +1,7 @@
 //! Asks every replica of the gateway, through the API server's pod proxy.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use http::HeaderValue;
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
@@ -12,6 +11,7 @@ use serval_k8s::{
     kinds,
 };
 use serval_plan::names;
+use tokio::sync::Mutex;
 
 use crate::tokens;
 
@@ -24,28 +24,10 @@ pub struct Replica {
     pub is_overdue: bool,
 }
 
-/// Replicas that are shutting down still hold hosts, so they count too.
-pub async fn running(api: &Api, namespace: &str) -> Result<Vec<Replica>> {
-    let mut replicas = Vec::new();
-    let note = |pod: Pod| {
-        let is_running = pod.status.and_then(|status| status.phase).is_some_and(|phase| phase == "Running");
-        let is_overdue = pod.metadata.deletion_timestamp.is_some_and(|end| end.0 < Timestamp::now());
-        replicas.extend(pod.metadata.name.filter(|_| is_running).map(|name| Replica { name, is_overdue }));
-    };
-    api.list(kinds::POD, Some(namespace), &format!("k8s-app={}", names::GATEWAY), note).await?;
-    Ok(replicas)
-}
-
-/// The right to ask replicas. The pod proxy checks no certificate, and the caller may have no token, so what goes to
-/// them is a token with this one right.
-pub struct Viewer {
-    authorization: HeaderValue,
-}
-
 pub struct Survey<T> {
     /// The answer of each replica that gave one, under its pod's name.
     pub answers: Vec<(String, T)>,
-    /// Why each other replica gave no answer.
+    /// Why each other replica gave no answer. A message may hold what the replica said, unescaped.
     pub failures: Vec<Failure>,
 }
 
@@ -55,69 +37,106 @@ impl<T> Default for Survey<T> {
     }
 }
 
-impl Viewer {
-    /// Its token lasts for `lifetime`, or for ten minutes if that is longer or the cluster allows no more.
-    pub async fn new(api: &Api, lifetime: Duration) -> Result<Self> {
-        Self::of(api, names::VIEWER, lifetime).await
+/// The pod proxy checks no certificate, and the caller may have no token. So what goes to the replicas is a token with
+/// the one right to ask them.
+pub struct ReplicaClient {
+    api: Api,
+    namespace: String,
+    account: &'static str,
+    token_lifetime: Duration,
+    /// The header that holds the token, and when that was issued.
+    token: Mutex<Option<(HeaderValue, Instant)>>,
+}
+
+impl ReplicaClient {
+    /// One that may ask who is connected.
+    pub fn viewer(api: &Api, namespace: &str) -> Self {
+        Self {
+            api: api.clone(),
+            namespace: namespace.to_owned(),
+            account: names::VIEWER,
+            token_lifetime: tokens::SHORTEST_LIFETIME,
+            token: Mutex::default(),
+        }
     }
 
-    /// One that may also ask about policy, for ten minutes.
-    pub async fn inspector(api: &Api) -> Result<Self> {
-        Self::of(api, names::INSPECTOR, Duration::ZERO).await
+    /// One that may also ask about policy.
+    pub fn inspector(api: &Api, namespace: &str) -> Self {
+        Self { account: names::INSPECTOR, ..Self::viewer(api, namespace) }
     }
 
-    async fn of(api: &Api, account: &str, lifetime: Duration) -> Result<Self> {
-        let account = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, account);
-        let (token, _) = tokens::request(api, &account, lifetime).await.context("cannot get a token to ask with")?;
-        let mut authorization = HeaderValue::try_from(format!("Bearer {token}"))?;
-        authorization.set_sensitive(true);
-        Ok(Self { authorization })
+    pub fn with_token_lifetime(self, token_lifetime: Duration) -> Self {
+        Self { token_lifetime, ..self }
+    }
+
+    /// Replicas that are shutting down still hold hosts, so they count too.
+    pub async fn running(&self) -> Result<Vec<Replica>, Failure> {
+        let mut replicas = Vec::new();
+        let note = |pod: Pod| {
+            let is_running = pod.status.and_then(|status| status.phase).is_some_and(|phase| phase == "Running");
+            let is_overdue = pod.metadata.deletion_timestamp.is_some_and(|end| end.0 < Timestamp::now());
+            replicas.extend(pod.metadata.name.filter(|_| is_running).map(|name| Replica { name, is_overdue }));
+        };
+        self.api.list(kinds::POD, Some(&self.namespace), &format!("k8s-app={}", names::GATEWAY), note).await?;
+        Ok(replicas)
+    }
+
+    /// A token is replaced when half of its life is over, or a replica has refused it.
+    pub async fn authorization(&self) -> Result<HeaderValue, Failure> {
+        let mut kept = self.token.lock().await;
+        if let Some((header, _)) = kept.as_ref().filter(|(_, issued)| issued.elapsed() < self.token_lifetime / 2) {
+            return Ok(header.clone());
+        }
+        let account = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, self.account);
+        let issued = tokens::request(&self.api, &account, self.token_lifetime).await;
+        let header = issued.and_then(|(token, _)| Ok(HeaderValue::try_from(format!("Bearer {token}"))?));
+        let mut header = header.map_err(|error| Failure {
+            code: error.downcast_ref::<Failure>().and_then(|failure| failure.code),
+            message: format!("cannot get a token to ask with: {error:#}"),
+        })?;
+        header.set_sensitive(true);
+        *kept = Some((header.clone(), Instant::now()));
+        Ok(header)
     }
 
     /// Gets `path` from one replica.
-    pub async fn get<T: DeserializeOwned>(
-        &self,
-        api: &Api,
-        namespace: &str,
-        pod: &str,
-        path: &str,
-    ) -> Result<T, Failure> {
-        let uri = format!("/api/v1/namespaces/{namespace}/pods/https:{pod}:{}/proxy{path}", names::GATEWAY_PORT);
-        let request = http::Request::get(uri).header("serval-authorization", &self.authorization).body(Vec::new());
-        api.exchange(request.map_err(|error| Failure { code: None, message: error.to_string() })?).await
+    pub async fn get<T: DeserializeOwned>(&self, pod: &str, path: &str) -> Result<T, Failure> {
+        self.get_with(&self.authorization().await?, pod, path).await
     }
 
-    /// Gets `path` from each replica.
-    pub async fn ask<T: DeserializeOwned>(
-        &self,
-        api: &Api,
-        namespace: &str,
-        replicas: &[Replica],
-        path: &str,
-    ) -> Survey<T> {
+    async fn get_with<T: DeserializeOwned>(&self, token: &HeaderValue, pod: &str, path: &str) -> Result<T, Failure> {
+        let uri = format!("/api/v1/namespaces/{}/pods/https:{pod}:{}/proxy{path}", self.namespace, names::GATEWAY_PORT);
+        let request = http::Request::get(uri).header("serval-authorization", token).body(Vec::new());
+        let answer = self.api.exchange(request.map_err(|it| Failure { code: None, message: it.to_string() })?).await;
+        if matches!(answer, Err(Failure { code: Some(401), .. })) {
+            self.token.lock().await.take();
+        }
+        answer
+    }
+
+    /// Gets `path` from each of `replicas`.
+    pub async fn ask<T: DeserializeOwned>(&self, replicas: &[Replica], path: &str) -> Result<Survey<T>, Failure> {
         let mut survey = Survey::default();
-        let answers =
-            stream::iter(replicas).map(async |replica| (replica, self.get(api, namespace, &replica.name, path).await));
+        if replicas.is_empty() {
+            return Ok(survey);
+        }
+        let token = self.authorization().await?;
+        let answers = stream::iter(replicas).map(async |it| (it, self.get_with(&token, &it.name, path).await));
         let mut answers = answers.buffered(PARALLEL);
         while let Some((Replica { name, is_overdue }, answer)) = answers.next().await {
             match answer {
                 Ok(answer) => survey.answers.push((name.clone(), answer)),
                 Err(_) if *is_overdue => {}
                 Err(failure) => {
-                    let message = serval_cli::printable(&format!("cannot ask {name}: {failure}"));
-                    survey.failures.push(Failure { message, ..failure });
+                    survey.failures.push(Failure { message: format!("cannot ask {name}: {failure}"), ..failure })
                 }
             }
         }
-        survey
+        Ok(survey)
     }
-}
 
-/// Gets `path` from each replica that is running.
-pub async fn survey<T: DeserializeOwned>(api: &Api, namespace: &str, path: &str) -> Result<Survey<T>> {
-    let replicas = running(api, namespace).await?;
-    if replicas.is_empty() {
-        return Ok(Survey::default());
+    /// Gets `path` from each replica that is running.
+    pub async fn survey<T: DeserializeOwned>(&self, path: &str) -> Result<Survey<T>, Failure> {
+        self.ask(&self.running().await?, path).await
     }
-    Ok(Viewer::new(api, Duration::ZERO).await?.ask(api, namespace, &replicas, path).await)
 }

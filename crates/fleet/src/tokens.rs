@@ -18,6 +18,8 @@ use serval_k8s::{
 };
 use tokio::time::{Instant, sleep};
 
+/// Kubernetes issues no token for less.
+pub const SHORTEST_LIFETIME: Duration = Duration::from_secs(600);
 /// For kube-controller-manager to fill in a token. It does about ten a second.
 const TOKEN_DEADLINE: Duration = Duration::from_secs(60);
 /// The API server checks a token against its cache of Secrets, which may not have a recent one's token yet.
@@ -102,9 +104,8 @@ async fn is_accepted(api: &Api, token: &str) -> Result<bool> {
 
 /// A token that expires, and when, in seconds since 1970. The cluster may shorten `lifetime`.
 pub async fn request(api: &Api, account: &Key, lifetime: Duration) -> Result<(String, i64)> {
-    // Kubernetes issues none for less than ten minutes.
-    let spec =
-        TokenRequestSpec { expiration_seconds: Some(lifetime.as_secs().max(600).try_into()?), ..Default::default() };
+    let expiration_seconds = Some(lifetime.max(SHORTEST_LIFETIME).as_secs().try_into()?);
+    let spec = TokenRequestSpec { expiration_seconds, ..Default::default() };
     let answer = api.write(Verb::Token, account, &TokenRequest { spec, ..Default::default() }).await?;
     let issued = object::parse::<TokenRequest>(&answer)?.status.context("the API server issued no token")?;
     Ok((issued.token, issued.expiration_timestamp.0.as_second()))

@@ -30,7 +30,6 @@ pub const HOST_LABEL: &str = "serval/host";
 pub const ROLE_LABEL: &str = "serval/role";
 /// On the ConfigMap that stands until a machine has joined with a host's newest credential: the host.
 pub const AWAITED_LABEL: &str = "serval/awaits";
-pub const JOIN_ROLE: &str = "join";
 /// On a join's envelope and a group's ServiceAccount: the endpoint and the CAs in the string that was last printed.
 pub const LEADS_TO: &str = "serval/leads-to";
 /// On a join's envelope.

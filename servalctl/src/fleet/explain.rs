@@ -50,8 +50,8 @@ fn facts(row: &Row) -> HostFacts {
 }
 
 /// What a host has reported of itself, if it is connected.
-pub async fn facts_of(inspector: &Inspector<'_>, host: &str) -> Option<HostFacts> {
-    Sightings::of(inspector, vec![host.to_owned()]).await.rows.iter().rfind(|row| row.host == host).map(facts)
+pub async fn facts_of(inspector: &Inspector, host: &str) -> Result<Option<HostFacts>> {
+    Ok(Sightings::of(inspector, vec![host.to_owned()]).await?.rows.iter().rfind(|row| row.host == host).map(facts))
 }
 
 impl Explain {
@@ -60,12 +60,12 @@ impl Explain {
             tokio::try_join!(Inspector::new(api, &self.location), self.staged_deletions(api))?;
         let question = Question { staged_deletions, ..Question::new(self.connection.clone()) };
         let given = [&self.connection.from, &self.connection.to].map(|name| name.trim().to_ascii_lowercase());
-        let mut sightings = Sightings::of(&inspector, given.into()).await;
+        let mut sightings = Sightings::of(&inspector, given.into()).await?;
         let mut answer = sightings.answer(&inspector, &question).await?;
         // An address may turn out to be a host's.
         let hosts = Vec::from_iter([&answer.from, &answer.to].into_iter().filter_map(|party| party.host.clone()));
         if hosts.iter().any(|host| !sightings.asked.contains(host)) {
-            sightings = Sightings::of(&inspector, [&sightings.asked[..], &hosts].concat()).await;
+            sightings = Sightings::of(&inspector, [&sightings.asked[..], &hosts].concat()).await?;
             answer = sightings.answer(&inspector, &question).await?;
         }
         answer.warnings.extend(hosts.iter().flat_map(|host| sightings.warnings(host)));
@@ -102,9 +102,9 @@ impl Explain {
 }
 
 impl Sightings {
-    async fn of(inspector: &Inspector<'_>, hosts: Vec<String>) -> Self {
+    async fn of(inspector: &Inspector, hosts: Vec<String>) -> Result<Self> {
         let survey: Survey =
-            inspector.ask_all("/hosts", &Vec::from_iter(hosts.iter().map(|host| ("host", &**host)))).await;
+            inspector.ask_all("/hosts", &Vec::from_iter(hosts.iter().map(|host| ("host", &**host)))).await?;
         let mut rows = roster::merge(&survey, &Default::default());
         // One host cannot speak for another.
         rows.retain(|row| {
@@ -126,11 +126,11 @@ impl Sightings {
             let claim = addresses.iter().position(may_have).and_then(|at| claims.get_mut(at));
             hosts.contains(&row.host) || claim.is_some_and(|count| std::mem::replace(count, *count + 1) < 2)
         });
-        Self { asked: hosts, rows, is_complete: survey.failures.is_empty() }
+        Ok(Self { asked: hosts, rows, is_complete: survey.failures.is_empty() })
     }
 
     /// It asks the replica of one of the hosts, whose store is the one that this host follows.
-    async fn answer(&self, inspector: &Inspector<'_>, question: &Question) -> Result<Answer> {
+    async fn answer(&self, inspector: &Inspector, question: &Question) -> Result<Answer> {
         let hosts = self.rows.iter().map(|row| (row.host.clone(), facts(row))).collect();
         let question = json!(Question { hosts, ..question.clone() }).to_string();
         let replica = self.rows.last().and_then(|row| row.replica.as_deref());

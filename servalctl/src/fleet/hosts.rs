@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use serval_cli::printable;
 use serval_explain::PolicyHosts;
-use serval_fleet::{account, replicas};
+use serval_fleet::{account, replicas::ReplicaClient};
 use serval_k8s::api::Api;
 use serval_plan::names;
 use serval_protocol::health::Fault;
@@ -96,7 +96,8 @@ fn state(given: &str) -> Result<&'static str, String> {
 
 impl Hosts {
     pub async fn run(&self, api: &Api) -> Result<()> {
-        let survey = async { replicas::survey(api, &self.location.namespace(api).await?, "/hosts").await };
+        let survey =
+            async { Ok(ReplicaClient::viewer(api, &self.location.namespace(api).await?).survey("/hosts").await?) };
         let (survey, register, governed) = tokio::try_join!(survey, register::read(api), self.governed(api))?;
         let mut rows = roster::merge(&survey, &register);
         let (named, bare) = (HashSet::<&String>::from_iter(&self.hosts), Entry::default());
@@ -111,7 +112,7 @@ impl Hosts {
                     .is_none_or(|selector| register.get(&row.host).unwrap_or(&bare).matches(selector))
                 && (self.state.is_empty() || self.state.iter().any(|state| row.is_in(state)))
         });
-        let failures = Vec::from_iter(survey.failures.into_iter().map(|failure| failure.message));
+        let failures = Vec::from_iter(survey.failures.iter().map(|failure| printable(&failure.message)));
         super::print(&match self.json {
             true => table::json(&json!({"hosts": rows, "errors": failures})),
             false => table::of(COLUMNS, rows.iter().map(cells)),

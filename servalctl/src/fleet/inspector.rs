@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serval_cli::printable;
-use serval_fleet::replicas::{self, Replica, Survey, Viewer};
+use serval_fleet::replicas::{Replica, ReplicaClient, Survey};
 use serval_k8s::api::{Api, Failure};
 
 use super::Location;
@@ -11,10 +11,8 @@ use super::Location;
 /// The status with which a replica says that a question cannot be answered by any replica.
 const UNANSWERABLE: u16 = 422;
 
-pub struct Inspector<'a> {
-    api: &'a Api,
-    namespace: String,
-    viewer: Viewer,
+pub struct Inspector {
+    client: ReplicaClient,
     /// Never empty.
     pub replicas: Vec<Replica>,
 }
@@ -23,18 +21,23 @@ fn path(route: &str, parameters: &[(&str, &str)]) -> String {
     format!("{route}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(parameters).finish())
 }
 
-impl<'a> Inspector<'a> {
-    pub async fn new(api: &'a Api, location: &Location) -> Result<Self> {
-        let (namespace, viewer) = tokio::try_join!(location.namespace(api), Viewer::inspector(api))?;
-        let mut inspector = Self { api, namespace, viewer, replicas: Vec::new() };
-        inspector.find_replicas().await.map(|()| inspector)
+impl Inspector {
+    pub async fn new(api: &Api, location: &Location) -> Result<Self> {
+        let client = ReplicaClient::inspector(api, &location.namespace(api).await?);
+        let (authorization, replicas) = tokio::join!(client.authorization(), Self::running(&client));
+        authorization?;
+        Ok(Self { replicas: replicas?, client })
     }
 
     pub async fn find_replicas(&mut self) -> Result<()> {
-        let running = replicas::running(self.api, &self.namespace).await?;
-        ensure!(!running.is_empty(), "no replica of the gateway is running: see `servalctl status`");
-        self.replicas = running;
+        self.replicas = Self::running(&self.client).await?;
         Ok(())
+    }
+
+    async fn running(client: &ReplicaClient) -> Result<Vec<Replica>> {
+        let running = client.running().await?;
+        ensure!(!running.is_empty(), "no replica of the gateway is running: see `servalctl status`");
+        Ok(running)
     }
 
     pub async fn ask<T: DeserializeOwned>(
@@ -43,11 +46,11 @@ impl<'a> Inspector<'a> {
         route: &str,
         parameters: &[(&str, &str)],
     ) -> Result<T, Failure> {
-        self.viewer.get(self.api, &self.namespace, replica, &path(route, parameters)).await
+        self.client.get(replica, &path(route, parameters)).await
     }
 
-    pub async fn ask_all<T: DeserializeOwned>(&self, route: &str, parameters: &[(&str, &str)]) -> Survey<T> {
-        self.viewer.ask(self.api, &self.namespace, &self.replicas, &path(route, parameters)).await
+    pub async fn ask_all<T: DeserializeOwned>(&self, route: &str, parameters: &[(&str, &str)]) -> Result<Survey<T>> {
+        Ok(self.client.ask(&self.replicas, &path(route, parameters)).await?)
     }
 
     /// The answer of the first replica that gives one, starting with `preferred`.
@@ -71,6 +74,5 @@ impl<'a> Inspector<'a> {
 }
 
 pub fn unanswered(replica: &str, failure: &Failure) -> String {
-    let hint = if failure.code == Some(404) { " (is it older than servalctl?)" } else { "" };
-    printable(&format!("cannot ask {replica}: {failure}{hint}"))
+    printable(&format!("cannot ask {replica}: {failure}"))
 }

@@ -26,7 +26,7 @@ pub struct Policies {
 impl Policies {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let inspector = Inspector::new(api, &self.location).await?;
-        let facts = explain::facts_of(&inspector, &self.host).await.map(|facts| json!(facts).to_string());
+        let facts = explain::facts_of(&inspector, &self.host).await?.map(|facts| json!(facts).to_string());
         let parameters =
             Vec::from_iter([("host", &*self.host)].into_iter().chain(facts.as_deref().map(|it| ("facts", it))));
         let endpoints: Vec<EndpointPolicies> = inspector.ask_any(None, "/policies", &parameters).await?;

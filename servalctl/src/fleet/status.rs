@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use serval_cli::printable;
-use serval_fleet::{account::Role, discarded::Discarded, endpoints, replicas};
+use serval_fleet::{account::Role, discarded::Discarded, endpoints, replicas::ReplicaClient};
 use serval_k8s::{
     api::Api,
     kinds::{self, Kind},
@@ -102,7 +102,7 @@ impl Summary {
         // In legacy mode nobody knows who is connected.
         let (mut rows, mut need, mut not_ready) = (Vec::new(), Need::default(), Laggards::new());
         if status.mode == Some(Mode::Gateway) {
-            let survey = replicas::survey(api, &namespace, "/hosts").await?;
+            let survey = ReplicaClient::viewer(api, &namespace).survey("/hosts").await?;
             match endpoints::all_cached(api).await {
                 // An identity that has neither an endpoint nor a connection is no problem.
                 Ok(endpoints) => rows = roster::merge(&survey, &register::of(endpoints, Default::default())),

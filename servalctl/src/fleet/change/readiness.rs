@@ -6,7 +6,7 @@ use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serval_enrollment::{Directions, Trust};
-use serval_fleet::{account::Role, replicas};
+use serval_fleet::{account::Role, replicas::ReplicaClient};
 use serval_k8s::{api::Api, kinds, object::annotation};
 use serval_listing::HostReport;
 use serval_plan::names;
@@ -67,7 +67,7 @@ impl Need {
     }
 
     pub async fn ask(&self, api: &Api, namespace: &str) -> Result<Laggards> {
-        self.laggards(api, &replicas::survey(api, namespace, "/hosts").await?).await
+        self.laggards(api, &ReplicaClient::viewer(api, namespace).survey("/hosts").await?).await
     }
 
     pub async fn laggards(&self, api: &Api, survey: &Survey) -> Result<Laggards> {
@@ -103,7 +103,7 @@ impl Need {
             let lack = match (&row.connection, row.presence) {
                 (Some(connection), _) if connection.syncer != "felix" => None,
                 (Some(connection), _) => match &connection.report {
-                    None => Some("it has an older agent, or none".to_owned()),
+                    None => Some("no agent has reported on it".to_owned()),
                     Some(report) => self.lack(report).map(|lack| match &report.stuck {
                         Some(cause) => format!("{lack}: {cause}"),
                         None => lack,

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, stream};
 use serde_json::json;
-use serval_fleet::{departure, endpoints};
+use serval_fleet::{departure, endpoints, replicas::ReplicaClient};
 use serval_k8s::{
     api::{Api, Failure},
     calico::HostEndpoint,
@@ -68,7 +68,7 @@ impl Removal {
         let cut_off = if self.force || hosts.is_empty() { Ok(hosts) } else { self.cut_off(api, hosts, dry_run).await };
 
         let delete = async |host: &String| match &cut_off {
-            Err(doubt) => Err(kept(host, &format!("{doubt:#}"))),
+            Err(doubt) => Err(kept(host, &serval_cli::printable(&format!("{doubt:#}")))),
             Ok(hosts) if !hosts.contains(host) => Err(kept(host, "it is still connected to the gateway")),
             Ok(_) if dry_run => Ok(true),
             Ok(_) => endpoints::delete(api, kind, host, |found| found.node == *host).await,
@@ -105,7 +105,10 @@ impl Removal {
         if dry_run {
             return Ok(hosts);
         }
-        let departed = async { departure::wait(api, &self.location.namespace(api).await?, &hosts, self.timeout).await };
+        let departed = async {
+            let replicas = ReplicaClient::viewer(api, &self.location.namespace(api).await?);
+            departure::wait(&replicas, &hosts, self.timeout).await
+        };
         departed.await.context("cannot tell whether it is still connected")
     }
 }

@@ -21,8 +21,6 @@ const PATIENT_AFTER: Duration = Duration::from_secs(5);
 /// For the look that is taken before the goal is known. A slower replica gets an ordinary one.
 const LOOK_AHEAD: Duration = Duration::from_secs(2);
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
-/// Half of the life of the token that asks the replicas.
-const TOKEN_RENEWAL: Duration = Duration::from_secs(300);
 /// Hosts that are named for one reason. The JSON has all of them.
 const MAX_NAMED: usize = 20;
 
@@ -119,7 +117,7 @@ impl Wait {
 
     /// Returns when nothing is left to wait for. Any failure is tried again.
     async fn follow(&self, watch: &mut Watch<'_>, started: Instant) {
-        let (mut shown, mut renewed) = (started, started);
+        let mut shown = started;
         loop {
             if let Err(error) = watch.look().await {
                 watch.failures = vec![format!("{error:#}")];
@@ -137,11 +135,6 @@ impl Wait {
                 shown = Instant::now();
             }
             sleep(PAUSES[usize::from(watch.advanced.elapsed() >= PATIENT_AFTER)]).await;
-            if renewed.elapsed() >= TOKEN_RENEWAL
-                && let Ok(inspector) = Inspector::new(watch.api, &self.location).await
-            {
-                (watch.inspector, renewed) = (inspector, Instant::now());
-            }
         }
     }
 }

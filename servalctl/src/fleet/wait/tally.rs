@@ -40,7 +40,6 @@ impl Tally {
         // A replica lists a tunnel that its agent has replaced for a while. Another machine with the name must confirm too.
         for (receipt, lack) in all.filter(|(receipt, _)| !self.confirmed.contains(&machine(receipt))) {
             let reason = lack.unwrap_or(match receipt.reach {
-                Reach::OldAgent => "its agent is too old to say what Felix has",
                 Reach::Agent => {
                     "its Felix has not taken everything from the agent, or it has not enforced and stored that"
                 }

@@ -30,7 +30,7 @@ pub struct Follower {
 
 pub struct Watch<'a> {
     pub api: &'a Api,
-    pub inspector: Inspector<'a>,
+    pub inspector: Inspector,
     pub goal: Goal,
     pub followers: HashMap<String, Follower>,
     pub tally: Tally,
@@ -43,7 +43,7 @@ pub struct Watch<'a> {
 }
 
 /// The API server can take seconds to list the goal. A replica that turns out to have it has probed its hosts by then.
-pub async fn look_ahead(inspector: &Inspector<'_>, pause: Duration, until: Instant) -> HashMap<String, Follower> {
+pub async fn look_ahead(inspector: &Inspector, pause: Duration, until: Instant) -> HashMap<String, Follower> {
     let look = async |replica: &str| {
         let earlier: Standing<Progress> = inspector.ask(replica, "/progress", &[]).await?;
         sleep(pause).await;

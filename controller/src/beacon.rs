@@ -1,0 +1,123 @@
+//! Writes the beacon, by which gateways and agents tell how new a view of the cluster is.
+
+use std::{
+    collections::BTreeSet,
+    convert::Infallible,
+    time::{Instant, SystemTime},
+};
+
+use serde_json::{Map, Value, json};
+use serval_beacon::Beacon;
+use serval_beacon::{BEACON_INTERVAL, SECOND_BEACON_AFTER};
+use serval_enrollment::{CLONE_LABEL_PREFIX, DISCARDED_LABEL_PREFIX, Directions, clone_label};
+use serval_fleet::discarded::{self, Discarded};
+use serval_k8s::{
+    api::{Api, Failure},
+    kinds::{self, Key},
+    object::{MetadataOnly, label},
+};
+use serval_plan::names;
+use tokio::{sync::watch, time::sleep};
+use tracing::warn;
+
+use crate::retry;
+
+/// Hosts that are told at one time that their credential is on several machines. Every host is sent these labels.
+const MAX_CLONES_TOLD: usize = 64;
+
+/// What the beacon's account tells hosts in its other labels.
+pub struct News {
+    /// The hosts whose credential is on more than one machine.
+    pub cloned: watch::Receiver<BTreeSet<String>>,
+    /// The objects that Typha discards. While that is not known, what the account says of them stays.
+    pub discarded: watch::Receiver<Option<Discarded>>,
+    /// The announcement of the directions.
+    pub directions: watch::Receiver<Option<String>>,
+}
+
+impl News {
+    fn labels(&mut self) -> Vec<(String, Value)> {
+        let cloned = self.cloned.borrow_and_update();
+        let cloned = cloned.iter().take(MAX_CLONES_TOLD).map(|host| (clone_label(host), "true".into()));
+        let directions = self.directions.borrow_and_update().clone();
+        cloned.chain(directions.map(|hash| (Directions::LABEL.to_owned(), hash.into()))).collect()
+    }
+}
+
+/// Writes for as long as a gateway `is_wanted`. Each of the `interruptions` may have been a restore of the datastore,
+/// and so starts a new run.
+pub async fn run(
+    api: Api,
+    mut is_wanted: watch::Receiver<bool>,
+    mut interruptions: watch::Receiver<()>,
+    mut news: News,
+) -> Infallible {
+    let key = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::BEACON);
+    let mut writer = Writer { api, key, last: None, is_unbroken: false };
+    let mut backoff = retry::backoff();
+    interruptions.mark_unchanged();
+    loop {
+        if is_wanted.wait_for(|is_wanted| *is_wanted).await.is_err() {
+            return std::future::pending().await;
+        }
+        let discarded = news.discarded.borrow_and_update().clone();
+        let pause = match writer.write(news.labels(), discarded).await {
+            Ok(beacon) => {
+                backoff.reset();
+                if beacon.time == beacon.since { SECOND_BEACON_AFTER } else { BEACON_INTERVAL }
+            }
+            Err(failure) => {
+                warn!("cannot write the beacon on {}: {failure}", writer.key);
+                backoff.pause(None)
+            }
+        };
+        tokio::select! {
+            () = sleep(pause) => {}
+            Ok(()) = interruptions.changed() => writer.is_unbroken = false,
+            Ok(()) = news.cloned.changed() => {}
+            Ok(()) = news.discarded.changed() => {}
+            Ok(()) = news.directions.changed() => {}
+        }
+    }
+}
+
+struct Writer {
+    api: Api,
+    key: Key,
+    /// The last beacon that was sent, and when.
+    last: Option<(Beacon, Instant)>,
+    /// Whether it was stored, and the datastore cannot have been restored since.
+    is_unbroken: bool,
+}
+
+impl Writer {
+    async fn write(&mut self, news: Vec<(String, Value)>, discarded: Option<Discarded>) -> Result<Beacon, Failure> {
+        let was_unbroken = std::mem::take(&mut self.is_unbroken);
+        let missing = || Failure { code: Some(404), message: "it is missing; apply the install again".to_owned() };
+        let account: MetadataOnly = self.api.get(&self.key).await?.ok_or_else(missing)?;
+        let stored = label(&account.metadata, Beacon::LABEL).and_then(Beacon::parse);
+        let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let beacon = match self.last {
+            Some((last, sent)) if was_unbroken && stored == Some(last) => last.next(sent.elapsed(), clock),
+            last => Beacon::first(stored.map(|stored| stored.time).max(last.map(|(last, _)| last.time)), clock),
+        };
+        self.last = Some((beacon, Instant::now()));
+        let is_replaced = |name: &str| {
+            name.starts_with(CLONE_LABEL_PREFIX) || discarded.is_some() && name.starts_with(DISCARDED_LABEL_PREFIX)
+        };
+        let old = account.metadata.labels.into_iter().flatten().filter(|(name, _)| is_replaced(name));
+        let mut labels = Map::from_iter(old.map(|(name, _)| (name, Value::Null)));
+        labels.extend(news);
+        labels.extend(discarded.iter().flat_map(|list| &list.objects).map(|named| (named.label(), "true".into())));
+        labels.insert(Beacon::LABEL.to_owned(), beacon.to_string().into());
+        // The version keeps a leader that has been replaced from writing an earlier beacon over a later one.
+        let mut metadata = json!({"resourceVersion": account.metadata.resource_version, "labels": labels});
+        if let Some(list) = discarded {
+            let text = (!list.objects.is_empty()).then(|| json!(list).to_string());
+            metadata["annotations"] = json!({discarded::ANNOTATION: text});
+        }
+        self.api.merge(&self.key, &json!({"metadata": metadata})).await?;
+        self.is_unbroken = true;
+        Ok(beacon)
+    }
+}

@@ -1,3 +1,0 @@
-fn main() -> std::process::ExitCode {
-    serval_cli::run(serval_controller::run::main)
-}

@@ -1,0 +1,46 @@
+//! Removes the hosts of ephemeral groups that are gone.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, stream};
+use serval_fleet::{departure, endpoints};
+use serval_k8s::kinds;
+use serval_plan::names;
+use tracing::info;
+
+use super::{context::FleetContext, expiry::Member};
+
+const PARALLEL: usize = 8;
+/// For the tunnel of a host that came back just now to close. The next survey waits for this.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Each of `leaving` is a host with its group. One may have come back since the survey, and would be left open if it
+/// saw its endpoint go. So the identity goes first, and the endpoint only once no replica lists the host. An endpoint
+/// that stays counts as a member of its own, and is removed when the group's time has passed again.
+pub async fn remove(fleet: &FleetContext<'_>, leaving: &[&(String, Member)]) -> Result<()> {
+    if leaving.is_empty() {
+        return Ok(());
+    }
+    let kind = fleet.writable_endpoints()?;
+    let revocations = stream::iter(leaving).map(async |(_, Member { host, uid })| {
+        if uid.is_some() {
+            fleet.leader.api.delete(&kinds::SERVICE_ACCOUNT.within(names::HOSTS_NAMESPACE, host), uid.clone()).await?;
+        }
+        anyhow::Ok(host.clone())
+    });
+    let revocations: Vec<_> = revocations.buffer_unordered(PARALLEL).collect().await;
+    let revoked = BTreeSet::from_iter(revocations.iter().flatten().cloned());
+    let gone = departure::wait(&fleet.leader.replicas, &revoked, PATIENCE).await;
+    let gone = gone.context("cannot tell whether it has come back")?;
+
+    let deletions = stream::iter(leaving.iter().filter(|(_, member)| gone.contains(&member.host)));
+    let deletions = deletions.map(async |(group, Member { host, .. })| {
+        endpoints::delete(fleet.leader.api, kind, host, |found| found.is_of_member(host, group)).await?;
+        fleet.leader.metrics.group_hosts_removed.inc();
+        info!("removed {host} from the group {group}, since it is gone");
+        anyhow::Ok(())
+    });
+    let deletions: Vec<_> = deletions.buffer_unordered(PARALLEL).collect().await;
+    revocations.into_iter().map(|revocation| revocation.map(drop)).chain(deletions).collect()
+}

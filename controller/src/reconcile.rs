@@ -1,0 +1,248 @@
+//! The leader's main loop. A pass reads the cache, plans, and hands the difference to the writer; it never waits.
+
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use k8s_openapi::api::apps::v1::Deployment;
+use serval_enrollment::Directions;
+use serval_k8s::{
+    kinds::{self, Key},
+    object::{self, MetadataOnly, Object},
+};
+use serval_plan::{
+    Inputs, Plan, Problem, ReadError, Reason, names,
+    resource::{Mode, ValidSpec},
+    scaling::{Rule, Settling},
+};
+use time::OffsetDateTime;
+use tokio::{
+    sync::watch,
+    time::{sleep, sleep_until},
+};
+use tracing::warn;
+
+use crate::{
+    cache::Cache,
+    context::LeaderContext,
+    drivers::Drivers,
+    joins::PendingJoin,
+    ownership, signer,
+    status::{self, Observed},
+    writer::Writer,
+};
+
+/// Changes come in bursts, and one pass serves a whole burst.
+const PACE: Duration = Duration::from_millis(50);
+/// Certificates age without any event. Such a pass reads only the cache.
+const LONGEST_REST: Duration = Duration::from_secs(3600);
+
+/// What a pass hands to the loops that run beside it.
+#[derive(Default)]
+pub struct PassOutputs {
+    pub joins: watch::Sender<Vec<Arc<PendingJoin>>>,
+    pub requests: watch::Sender<Option<signer::Queue>>,
+    pub has_gateway: watch::Sender<bool>,
+    pub directions: watch::Sender<Option<String>>,
+}
+
+pub struct Reconciler<'a> {
+    context: &'a LeaderContext<'a>,
+    cache: &'a Cache,
+    outputs: &'a PassOutputs,
+    writer: Writer,
+    drivers: Drivers,
+    settling: Settling,
+    /// The problems that have had their event.
+    announced: Vec<Problem>,
+    lacks_crd: bool,
+    /// The last count that succeeded.
+    hosts: u64,
+}
+
+impl<'a> Reconciler<'a> {
+    pub fn new(context: &'a LeaderContext<'a>, outputs: &'a PassOutputs) -> Self {
+        Self {
+            context,
+            cache: &context.cache,
+            outputs,
+            writer: Writer::new(context.api.clone()),
+            drivers: Drivers::new(context.cache.changed.clone()),
+            settling: Settling::default(),
+            announced: Vec::new(),
+            lacks_crd: false,
+            hosts: 0,
+        }
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            let started = Instant::now();
+            let result = self.pass(started);
+            self.context.metrics.reconciled(result, started.elapsed());
+            let wake_at = self.writer.outcome.wake_at.unwrap_or(started + LONGEST_REST).min(started + LONGEST_REST);
+            tokio::select! {
+                () = self.cache.changed.notified() => {}
+                () = sleep_until(wake_at.into()) => {}
+                finished = self.writer.next() => self.writer.record(finished),
+            }
+            let mut pause = std::pin::pin!(sleep(PACE));
+            loop {
+                tokio::select! {
+                    () = &mut pause => break,
+                    finished = self.writer.next() => self.writer.record(finished),
+                }
+            }
+        }
+    }
+
+    /// Returns the result as the metrics name it.
+    fn pass(&mut self, now: Instant) -> &'static str {
+        let key = kinds::NON_CLUSTER_HOST.named(names::RESOURCE);
+        let found = self.cache.get(&key);
+        let lacked_crd = mem::replace(&mut self.lacks_crd, found == Err(ReadError::Unserved));
+        if self.lacks_crd && !lacked_crd {
+            warn!("the NonClusterHost CRD is missing: apply the output of `servalctl manifests`");
+        }
+        // While the resource is being deleted, its children are the garbage collector's to delete or to orphan.
+        let is_leaving = |parent: &Arc<Object>| parent.metadata.deletion_timestamp.is_some();
+        let Some(parent) = found.ok().filter(|parent| !parent.as_ref().is_some_and(is_leaving)) else {
+            self.writer.outcome.wake_at = None;
+            self.settling = Settling::default();
+            return "waiting";
+        };
+        let parent = parent.as_deref();
+        self.writer.begin(parent);
+
+        let (resource, mut plan) = match parent.map(ValidSpec::new).transpose() {
+            Ok(resource) => {
+                let plan =
+                    serval_plan::plan(resource.as_ref(), self.cache, self.context.site, OffsetDateTime::now_utc());
+                (resource, plan)
+            }
+            Err(error) => {
+                (None, Plan { problems: vec![Reason::ResourceValidationError.because(error)], ..Plan::default() })
+            }
+        };
+        // A spec that is not valid leaves a running gateway as it is.
+        self.outputs
+            .has_gateway
+            .send_replace(resource.as_ref().map_or(parent.is_some(), |spec| spec.mode() == Mode::Gateway));
+        let tigera_status = self.plan_tigera_status(parent.is_some(), &mut plan);
+        self.write_children(parent, &mut plan);
+        self.hand_over(&mut plan);
+        let observed = self.observe_and_scale(resource.as_ref(), &mut plan, now);
+        plan.problems.extend(self.writer.outcome.problems.drain(..).chain(observed.problem()));
+        plan.problems.sort();
+        plan.problems.dedup();
+        self.context.metrics.observe(plan.hosts, !plan.problems.is_empty());
+
+        // A plan for a spec that is not valid reads nothing, while the other loops go on with their watches.
+        if !plan.reading && resource.is_some() == parent.is_some() {
+            self.cache.sweep();
+        }
+        // Status tells of a generation only once it has been acted on.
+        if plan.reading || self.writer.outcome.unsettled {
+            return "waiting";
+        }
+        self.announce(&plan.problems);
+        if let Some(parent) = parent {
+            let status = status::of(parent, &plan, &observed);
+            if let Some((key, stored)) = tigera_status {
+                self.writer.publish(&key, &stored, &status::for_tigera(&status));
+            }
+            self.writer.publish(&key, parent, &status);
+        }
+        if plan.problems.is_empty() { "success" } else { "degraded" }
+    }
+
+    fn hand_over(&mut self, plan: &mut Plan) {
+        // A plan that could not find these out leaves the last answer standing.
+        self.context.calico.send_if_modified(|old| plan.calico.is_some_and(|new| old.replace(new) != Some(new)));
+        self.hosts = plan.hosts.map_or(self.hosts, i64::unsigned_abs);
+        let announcement = plan.directions.as_ref().map(|hash| Directions::announcement(hash, self.hosts));
+        self.outputs.directions.send_if_modified(|old| announcement.is_some_and(|new| old.replace(new) != *old));
+        let joins =
+            plan.attempt(self.cache.joins().map_err(|error| error.obstacle("join strings"))).unwrap_or_default();
+        self.outputs.joins.send_if_modified(|old| mem::replace(old, joins) != *old);
+        let mut requests = None;
+        if plan.signs {
+            let waiting =
+                plan.attempt(self.cache.waiting_requests().map_err(|error| error.obstacle("certificate requests")));
+            let ca = self.cache.get(&serval_plan::ca_key()).ok().flatten();
+            requests = ca.zip(waiting).map(|(ca, names)| signer::Queue { ca, names });
+        }
+        self.outputs.requests.send_if_modified(|old| mem::replace(old, requests) != *old);
+    }
+
+    /// Returns the TigeraStatus once it exists and is ours.
+    fn plan_tigera_status(&self, is_wanted: bool, plan: &mut Plan) -> Option<(Key, Arc<Object>)> {
+        let key = kinds::TIGERA_STATUS.named(names::TIGERA_STATUS);
+        let found = self.cache.get(&key);
+        match found {
+            Err(ReadError::Unserved) => {}
+            _ if is_wanted => plan.want(key.clone(), &MetadataOnly::default()),
+            _ => plan.remove(key.clone()),
+        }
+        Some((key, found.ok()?.filter(|stored| ownership::other_owner(stored).is_none())?))
+    }
+
+    fn write_children(&mut self, parent: Option<&Object>, plan: &mut Plan) {
+        for mut child in mem::take(&mut plan.children) {
+            let found = self.cache.get(&child.key).map_err(|error| error.obstacle(&child.key));
+            let Some(stored) = plan.attempt(found) else { continue };
+            if let Some(stored) = &stored {
+                if parent.is_none() && !ownership::has_parent(stored) {
+                    continue;
+                }
+                if let Some(owner) = ownership::other_owner(stored) {
+                    let problem = Reason::ResourceOwnedElsewhere.because(format!("{} {owner}", child.key));
+                    plan.problems.extend(parent.map(|_| problem));
+                    continue;
+                }
+            }
+            if let Some(object) = &mut child.object {
+                // These outlive the resource, so that deleting and applying it again locks no host out.
+                let is_kept = [serval_plan::ca_key(), serval_plan::directions_key()].contains(&child.key);
+                ownership::stamp(object, parent.filter(|_| !is_kept));
+            }
+            self.writer.converge(child, stored.as_deref());
+        }
+    }
+
+    fn observe_and_scale(&mut self, resource: Option<&ValidSpec>, plan: &mut Plan, now: Instant) -> Observed {
+        let mode = resource.map(ValidSpec::mode);
+        let namespace = &self.context.site.typha_namespace;
+        let mut observed = Observed { mode, ..Observed::default() };
+        let mut settling = mem::take(&mut self.settling);
+        if let Some(resource) = resource {
+            let key = kinds::DEPLOYMENT.within(namespace, resource.mode().workload());
+            let found = plan.attempt(self.cache.get(&key).map_err(|error| error.obstacle(&key))).flatten();
+            let ours = found.filter(|stored| ownership::other_owner(stored).is_none());
+            let read = ours.map(|stored| object::parse::<Deployment>(&stored)).transpose();
+            observed.deployment = plan.attempt(read.map_err(|error| ReadError::from(error).obstacle(&key))).flatten();
+            if let (Some(stored), Some(rule)) = (&observed.deployment, Rule::of(resource)) {
+                let current = stored.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
+                let (replicas, due) = settling.decide(&rule, plan.hosts, current.into(), now);
+                self.writer.scale(&key, stored, replicas);
+                self.writer.outcome.wake(due);
+                self.settling = settling;
+            }
+            if resource.typha_endpoint.is_none() {
+                let pods = self.cache.replicas(namespace).map_err(|error| error.obstacle("the gateway's pods"));
+                observed.replicas = plan.attempt(pods).unwrap_or_default();
+            }
+        }
+        observed.drivers = self.drivers.of(&observed.replicas);
+        observed
+    }
+
+    fn announce(&mut self, problems: &[Problem]) {
+        for problem in problems.iter().filter(|problem| !self.announced.contains(problem)) {
+            self.writer.event("Warning", &format!("{:?}", problem.reason), problem.message.clone());
+        }
+        self.announced = problems.to_vec();
+    }
+}
