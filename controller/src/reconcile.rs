@@ -14,7 +14,7 @@ use serval_k8s::{
 };
 use serval_plan::{
     Inputs, Plan, Problem, ReadError, Reason, names,
-    resource::{Mode, ValidSpec},
+    resource::ValidSpec,
     scaling::{Rule, Settling},
 };
 use time::OffsetDateTime;
@@ -129,7 +129,7 @@ impl<'a> Reconciler<'a> {
         // A spec that is not valid leaves a running gateway as it is.
         self.outputs
             .has_gateway
-            .send_replace(resource.as_ref().map_or(parent.is_some(), |spec| spec.mode() == Mode::Gateway));
+            .send_replace(resource.as_ref().map_or(parent.is_some(), |spec| spec.mode.has_gateway()));
         let tigera_status = self.plan_tigera_status(parent.is_some(), &mut plan);
         self.write_children(parent, &mut plan);
         self.hand_over(&mut plan);
@@ -213,12 +213,12 @@ impl<'a> Reconciler<'a> {
     }
 
     fn observe_and_scale(&mut self, resource: Option<&ValidSpec>, plan: &mut Plan, now: Instant) -> Observed {
-        let mode = resource.map(ValidSpec::mode);
+        let mode = resource.map(|resource| resource.mode);
         let namespace = &self.context.site.typha_namespace;
         let mut observed = Observed { mode, ..Observed::default() };
         let mut settling = mem::take(&mut self.settling);
         if let Some(resource) = resource {
-            let key = kinds::DEPLOYMENT.within(namespace, resource.mode().workload());
+            let key = kinds::DEPLOYMENT.within(namespace, resource.mode.workload());
             let found = plan.attempt(self.cache.get(&key).map_err(|error| error.obstacle(&key))).flatten();
             let ours = found.filter(|stored| ownership::other_owner(stored).is_none());
             let read = ours.map(|stored| object::parse::<Deployment>(&stored)).transpose();
@@ -230,7 +230,7 @@ impl<'a> Reconciler<'a> {
                 self.writer.outcome.wake(due);
                 self.settling = settling;
             }
-            if resource.typha_endpoint.is_none() {
+            if resource.mode.has_gateway() {
                 let pods = self.cache.replicas(namespace).map_err(|error| error.obstacle("the gateway's pods"));
                 observed.replicas = plan.attempt(pods).unwrap_or_default();
             }

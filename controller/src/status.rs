@@ -8,7 +8,8 @@ use serde::Serialize;
 use serval_k8s::object::Object;
 use serval_plan::{
     Plan, Problem, Reason,
-    resource::{Condition, IoDriver, Mode, Status},
+    mode::Mode,
+    resource::{Condition, IoDriver, Status},
 };
 
 use crate::summaries::Replica;

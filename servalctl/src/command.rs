@@ -9,10 +9,11 @@ use serval_k8s::api::{self, Choice};
 use serval_plan::site::Site;
 
 use crate::{
-    fleet::{self, output::Format, print, table},
+    fleet,
     install::{Install, chart::Chart, seccomp},
+    output::{Format, print},
     render::Render,
-    yaml,
+    table, yaml,
 };
 
 /// Installs and operates Serval.

@@ -10,7 +10,7 @@ use std::{
     sync::Arc,
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 use serval_k8s::{
@@ -22,7 +22,7 @@ use serval_plan::{Inputs, Plan, ReadError, Reason, names, resource::ValidSpec, s
 use time::OffsetDateTime;
 
 use self::snapshot::Snapshot;
-use crate::yaml;
+use crate::{cluster::valid, yaml};
 
 /// Room for a dump of ten thousand HostEndpoints.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -128,7 +128,7 @@ impl Render {
             if !plan.storing {
                 let has_route =
                     plan.children.iter().any(|c| c.object.is_some() && kinds::TLS_ROUTES.contains(&c.key.kind));
-                let wants_route = resource.spec.route.is_some() && resource.typha_endpoint.is_none();
+                let wants_route = resource.spec.route.is_some() && resource.mode.has_gateway();
                 ensure!(
                     has_route == wants_route,
                     "the TLSRoute CRD is missing: install Gateway API, or unset spec.route"
@@ -183,7 +183,7 @@ fn read(path: &Path) -> Result<Vec<Object>> {
 fn resource(given: &[Object]) -> Result<ValidSpec> {
     let found: Vec<_> = given.iter().filter(|object| kinds::NON_CLUSTER_HOST.is_kind_of(object)).collect();
     let [resource] = found[..] else { bail!("expected one NonClusterHost in the files, found {}", found.len()) };
-    let checked = ValidSpec::new(resource).map_err(|error| anyhow!("the NonClusterHost is invalid: {error}"))?;
+    let checked = valid(resource)?;
     match resource.data.get("spec").and_then(|spec| unknown_field(spec, &json!(checked.spec))) {
         Some(path) => bail!("the NonClusterHost has the unknown field spec{path}"),
         None => Ok(checked),

@@ -4,10 +4,8 @@ use std::{fmt, str::FromStr};
 
 use anyhow::{Context, Error, Result, ensure};
 use aws_lc_rs::digest::{SHA256, digest};
-use base64::{
-    Engine,
-    prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD},
-};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use pem::{EncodeConfig, LineEnding, Pem};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -59,10 +57,8 @@ impl GroupString {
 }
 
 pub(crate) fn pem(authorities: &[Vec<u8>]) -> Option<String> {
-    let block = |der: &Vec<u8>| {
-        let lines: String = der.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
-        format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
-    };
+    let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
+    let block = |der: &Vec<u8>| pem::encode_config(&Pem::new("CERTIFICATE", &der[..]), config);
     (!authorities.is_empty()).then(|| authorities.iter().map(block).collect())
 }
 

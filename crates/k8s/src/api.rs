@@ -211,16 +211,6 @@ impl Api {
         Ok(count)
     }
 
-    /// The first of these versions of a cluster-scoped kind that the cluster has.
-    pub async fn first_served(&self, versions: [Kind; 2]) -> Result<Option<Kind>, Failure> {
-        for kind in versions {
-            if self.serves(kind).await? {
-                return Ok(Some(kind));
-            }
-        }
-        Ok(None)
-    }
-
     /// Whether the cluster has this kind. Anybody may ask that.
     pub async fn serves(&self, kind: Kind) -> Result<bool, Failure> {
         match self.send(Method::GET, format!("/apis/{}", kind.api_version), "application/json", None).await {

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod address;
+pub mod mode;
 pub mod names;
 pub mod pki;
 mod plan;

@@ -11,6 +11,7 @@ use serval_k8s::object::Object;
 
 use crate::{
     address::{Address, is_dns_name},
+    mode::Mode,
     names,
 };
 
@@ -344,12 +345,6 @@ impl Status {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, JsonSchema, Serialize, Deserialize)]
-pub enum Mode {
-    Gateway,
-    Legacy,
-}
-
 #[derive(Debug, Clone, PartialEq, JsonSchema, Serialize, Deserialize)]
 pub struct IoDriver {
     /// uring, epoll, or unknown for replicas that the controller cannot reach.
@@ -391,6 +386,7 @@ impl Condition {
 #[derive(Debug, Clone)]
 pub struct ValidSpec {
     pub spec: Spec,
+    pub mode: Mode,
     pub endpoint: Address,
     pub typha_endpoint: Option<Address>,
     pub log_receiver: Option<Address>,
@@ -453,29 +449,15 @@ impl ValidSpec {
         if let Some(name) = referenced.into_iter().find(|name| !is_dns_name(name)) {
             return Err(format!("{name:?} is not a valid object name"));
         }
-        Ok(Self { spec, endpoint, typha_endpoint, log_receiver })
+        Ok(Self { spec, mode: Mode::of(resource), endpoint, typha_endpoint, log_receiver })
     }
 
     /// `additionalNames`, as a certificate names them.
     pub fn additional_hosts(&self) -> impl Iterator<Item = String> {
         self.spec.additional_names.iter().flatten().filter_map(|name| host_of(name))
     }
-
-    pub fn mode(&self) -> Mode {
-        if self.typha_endpoint.is_some() { Mode::Legacy } else { Mode::Gateway }
-    }
 }
 
 fn host_of(name: &str) -> Option<String> {
     name.parse::<IpAddr>().ok().map(|ip| ip.to_string()).or_else(|| is_dns_name(name).then(|| name.to_owned()))
-}
-
-impl Mode {
-    /// The name of the mode's Deployment and Service.
-    pub fn workload(self) -> &'static str {
-        match self {
-            Self::Gateway => names::GATEWAY,
-            Self::Legacy => names::LEGACY,
-        }
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::resource::{MAX_REPLICAS, Mode, ValidSpec};
+use crate::resource::{MAX_REPLICAS, ValidSpec};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Rule {
@@ -16,14 +16,10 @@ impl Rule {
     /// `None` when scaling is off.
     pub fn of(resource: &ValidSpec) -> Option<Self> {
         let scaling = resource.spec.scaling.clone().unwrap_or_default();
-        let capacity = match resource.mode() {
-            Mode::Gateway => 2000,
-            Mode::Legacy => 200,
-        };
         scaling.enabled.unwrap_or(true).then(|| Self {
             min: scaling.min_replicas.unwrap_or(1).into(),
             max: scaling.max_replicas.unwrap_or(MAX_REPLICAS).into(),
-            hosts_per_replica: scaling.hosts_per_replica.unwrap_or(capacity).into(),
+            hosts_per_replica: scaling.hosts_per_replica.unwrap_or(resource.mode.default_hosts_per_replica()).into(),
             settle: Duration::from_secs(scaling.settle_seconds.unwrap_or(300).unsigned_abs().into()),
         })
     }

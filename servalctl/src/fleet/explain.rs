@@ -15,11 +15,12 @@ use serval_k8s::{
 };
 
 use super::{
-    Location,
+    host_rows::{self, Row, Survey},
     inspector::Inspector,
-    output::Format,
-    print,
-    roster::{self, Row, Survey},
+};
+use crate::{
+    cluster::Location,
+    output::{Format, print},
     table,
 };
 
@@ -105,7 +106,7 @@ impl Sightings {
     async fn of(inspector: &Inspector, hosts: Vec<String>) -> Result<Self> {
         let survey: Survey =
             inspector.ask_all("/hosts", &Vec::from_iter(hosts.iter().map(|host| ("host", &**host)))).await?;
-        let mut rows = roster::merge(&survey, &Default::default());
+        let mut rows = host_rows::merge(&survey, &Default::default());
         // One host cannot speak for another.
         rows.retain(|row| {
             row.connection

@@ -7,18 +7,20 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use serval_cli::printable;
 use serval_explain::PolicyHosts;
-use serval_fleet::{account, replicas::ReplicaClient};
+use serval_fleet::{account, endpoints, replicas::ReplicaClient};
 use serval_k8s::api::Api;
 use serval_plan::names;
 use serval_protocol::health::Fault;
 
 use super::{
-    Location,
+    host_rows::{self, Row},
     inspector::Inspector,
-    output::list,
-    register::{self, Entry},
-    roster::{self, Row},
     selector::Selector,
+    stored_hosts::{self, Entry},
+};
+use crate::{
+    cluster::Location,
+    output::{list, print},
     table,
 };
 
@@ -98,8 +100,9 @@ impl Hosts {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let survey =
             async { Ok(ReplicaClient::viewer(api, &self.location.namespace(api).await?).survey("/hosts").await?) };
-        let (survey, register, governed) = tokio::try_join!(survey, register::read(api), self.governed(api))?;
-        let mut rows = roster::merge(&survey, &register);
+        let (survey, stored, governed) =
+            tokio::try_join!(survey, stored_hosts::read(api, endpoints::all_cached(api)), self.governed(api))?;
+        let mut rows = host_rows::merge(&survey, &stored);
         let (named, bare) = (HashSet::<&String>::from_iter(&self.hosts), Entry::default());
         let known = HashSet::<&String>::from_iter(rows.iter().map(|row| &row.host));
         let unknown = Vec::from_iter(self.hosts.iter().filter(|host| !known.contains(host)));
@@ -109,11 +112,11 @@ impl Hosts {
                 && self
                     .selector
                     .as_ref()
-                    .is_none_or(|selector| register.get(&row.host).unwrap_or(&bare).matches(selector))
+                    .is_none_or(|selector| stored.get(&row.host).unwrap_or(&bare).matches(selector))
                 && (self.state.is_empty() || self.state.iter().any(|state| row.is_in(state)))
         });
         let failures = Vec::from_iter(survey.failures.iter().map(|failure| printable(&failure.message)));
-        super::print(&match self.json {
+        print(&match self.json {
             true => table::json(&json!({"hosts": rows, "errors": failures})),
             false => table::of(COLUMNS, rows.iter().map(cells)),
         })?;
@@ -184,7 +187,7 @@ fn a_row_shows_every_fault_and_the_scope_as_text() {
         scope: Some(serval_listing::Scope { keys: 212, class: "c0ffee".into(), fallbacks: vec!["unknown_key".into()] }),
         ..Default::default()
     };
-    let rows = roster::tests::rows(vec![vec![connection]], &["db-1", "db-2"]);
+    let rows = host_rows::tests::rows(vec![vec![connection]], &["db-1", "db-2"]);
     let printed = table::of(COLUMNS, rows.iter().map(cells));
     let lines: Vec<_> = printed.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     assert_eq!(

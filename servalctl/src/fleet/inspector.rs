@@ -6,7 +6,7 @@ use serval_cli::printable;
 use serval_fleet::replicas::{Replica, ReplicaClient, Survey};
 use serval_k8s::api::{Api, Failure};
 
-use super::Location;
+use crate::cluster::Location;
 
 /// The status with which a replica says that a question cannot be answered by any replica.
 const UNANSWERABLE: u16 = 422;

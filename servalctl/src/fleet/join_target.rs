@@ -2,19 +2,19 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use serval_enrollment::{JoinString, LegacyTypha, Trust};
 use serval_files::Files;
 use serval_k8s::{
     api::{self, Api},
     kinds,
-    object::{Object, config_text, secret_text},
+    object::{config_text, secret_text},
 };
 use serval_listing::HostReport;
-use serval_plan::{address::Address, names, resource::ValidSpec};
+use serval_plan::{address::Address, mode::Mode, names};
 
-use super::{Location, change};
+use crate::cluster::{self, Location};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Where hosts join")]
@@ -43,6 +43,7 @@ fn server(url: &str) -> Result<String, &'static str> {
 pub struct JoinTarget {
     pub server: String,
     pub authorities: Vec<Vec<u8>>,
+    pub mode: Mode,
     pub legacy: Option<LegacyTypha>,
 }
 
@@ -57,9 +58,8 @@ impl JoinTarget {
 impl Settings {
     pub async fn find(&self, api: &Api) -> Result<JoinTarget> {
         let namespace = self.location.namespace(api).await?;
-        let resource = api.get::<Object>(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await?;
-        let resource = resource.map(|resource| ValidSpec::new(&resource)).transpose();
-        let resource = resource.map_err(|error| anyhow!("the NonClusterHost is invalid: {error}"))?;
+        let resource = cluster::resource(api).await?.as_ref().map(cluster::valid).transpose()?;
+        let mode = resource.as_ref().map(|resource| resource.mode).unwrap_or_default();
         let bundle = async |file: &str| {
             let key = kinds::CONFIG_MAP.within(&namespace, names::CA_BUNDLE);
             let missing = || format!("{key} does not exist yet: `servalctl status` says why");
@@ -79,7 +79,7 @@ impl Settings {
 
         let serving_secret = resource.and_then(|resource| resource.spec.serving_secret_name);
         // During a change of the CA, a string pins both.
-        let directions = change::directions(api).await.ok().flatten().map(|(directions, _)| directions);
+        let directions = cluster::directions(api).await.ok().flatten().map(|(directions, _)| directions);
         let both = directions.filter(|directions| directions.is_changing).map(|directions| directions.authorities.0);
         let authorities = match (&self.ca_file, api_server, serving_secret) {
             _ if self.public_ca => Vec::new(),
@@ -95,7 +95,7 @@ impl Settings {
         };
         let most = JoinString::MAX_AUTHORITIES;
         ensure!(authorities.len() <= most, "a join string pins at most {most} CAs: give --ca-file or --public-ca");
-        Ok(JoinTarget { server: server.trim_end_matches('/').to_owned(), authorities, legacy })
+        Ok(JoinTarget { server: server.trim_end_matches('/').to_owned(), authorities, mode, legacy })
     }
 }
 

@@ -5,31 +5,24 @@ mod edit;
 mod enroll;
 mod explain;
 mod group;
+mod host_rows;
 mod hosts;
 mod inspector;
 mod join_target;
 mod list;
-pub(crate) mod output;
 mod policies;
-mod register;
 mod revoke;
-mod roster;
 mod rotate;
 mod router;
 mod selector;
 mod status;
-pub(crate) mod table;
+mod stored_hosts;
 mod wait;
 
-use std::io::{ErrorKind, Write};
+use anyhow::Result;
+use serval_k8s::runtime;
 
-use anyhow::{Context, Result};
-use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
-use serval_k8s::{api::Api, kinds, object::Object, runtime};
-use serval_plan::{names, site};
-
-/// Hosts at a time. kube-controller-manager's rate limit is the bound on a long list, not this.
-const PARALLEL: usize = 8;
+use crate::cluster::connect;
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -102,46 +95,4 @@ impl Command {
             }
         })
     }
-}
-
-async fn connect() -> Result<Api> {
-    Api::connect_with_retries(names::CLI).await
-}
-
-#[derive(Debug, clap::Args)]
-struct Location {
-    /// Where Typha runs, and so the gateway [default: where the install put the gateway's service account]
-    #[arg(long, env = "SERVAL_TYPHA_NAMESPACE", value_parser = site::name)]
-    typha_namespace: Option<String>,
-}
-
-impl Location {
-    async fn namespace(&self, api: &Api) -> Result<String> {
-        if let Some(namespace) = &self.typha_namespace {
-            return Ok(namespace.clone());
-        }
-        let key = kinds::CLUSTER_ROLE_BINDING.named(names::GATEWAY);
-        let binding = api.get(&key).await.context("cannot find the gateway's namespace; give --typha-namespace")?;
-        let binding: ClusterRoleBinding =
-            binding.context("Serval is not installed here: apply the output of `servalctl manifests`")?;
-        let namespace = binding.subjects.into_iter().flatten().next().and_then(|account| account.namespace);
-        namespace.with_context(|| format!("{key} names no service account; give --typha-namespace"))
-    }
-}
-
-/// Writes to standard output. A reader that has left is no fault.
-pub fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
-    }
-}
-
-/// Why a HostEndpoint is not put on `*` unasked in legacy mode, where the agent cannot add the rules that spare loopback.
-const LEGACY_LOOPBACK: &str = "in legacy mode, policy on '*' also filters the host's traffic to itself";
-
-async fn is_in_legacy_mode(api: &Api) -> Result<bool> {
-    let resource = api.get::<Object>(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await;
-    let resource = resource.context("cannot tell whether hosts use the gateway")?;
-    Ok(resource.is_some_and(|it| it.data["spec"]["typhaEndpoint"].as_str().is_some_and(|typha| !typha.is_empty())))
 }

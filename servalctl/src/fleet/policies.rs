@@ -6,7 +6,12 @@ use serval_explain::{Applied, EndpointPolicies};
 use serval_fleet::account;
 use serval_k8s::api::Api;
 
-use super::{Location, explain, inspector::Inspector, output::Format, print, table};
+use super::{explain, inspector::Inspector};
+use crate::{
+    cluster::Location,
+    output::{Format, print},
+    table,
+};
 
 const COLUMNS: [&str; 9] = ["ENDPOINT", "STAGE", "TIER", "TIER-END", "ORDER", "KIND", "NAME", "INGRESS", "EGRESS"];
 

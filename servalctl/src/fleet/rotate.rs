@@ -15,7 +15,8 @@ use serval_k8s::{
 };
 use serval_plan::names::HOSTS_NAMESPACE;
 
-use super::{PARALLEL, output::Format, register};
+use super::stored_hosts;
+use crate::{cluster::PARALLEL, output::Format};
 
 #[derive(Debug, clap::Args)]
 pub struct Rotate {
@@ -35,7 +36,7 @@ impl Rotate {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let mut hosts = self.hosts.clone();
         if self.all {
-            hosts.extend(register::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await?);
+            hosts.extend(stored_hosts::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await?);
         }
         hosts.sort();
         hosts.dedup();

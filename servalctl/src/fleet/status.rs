@@ -10,18 +10,22 @@ use serval_fleet::{account::Role, discarded::Discarded, endpoints, replicas::Rep
 use serval_k8s::{
     api::Api,
     kinds::{self, Kind},
-    object::Object,
 };
 use serval_plan::{
+    mode::Mode,
     names,
-    resource::{self, Condition, Mode},
+    resource::{self, Condition},
     rotation,
 };
 
 use super::{
-    Location,
     change::{self, Laggards, Need},
-    register, roster, table,
+    host_rows, stored_hosts,
+};
+use crate::{
+    cluster::{self, Location},
+    output::print,
+    table,
 };
 
 #[derive(Debug, clap::Args)]
@@ -79,7 +83,7 @@ struct Identities {
 impl Status {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let summary = Summary::gather(api, self.location.namespace(api).await?).await?;
-        super::print(&if self.json { table::json(&json!(summary)) } else { summary.text() })?;
+        print(&if self.json { table::json(&json!(summary)) } else { summary.text() })?;
         ensure!(summary.problems.is_empty(), "the install needs attention");
         Ok(())
     }
@@ -87,7 +91,7 @@ impl Status {
 
 impl Summary {
     async fn gather(api: &Api, namespace: String) -> Result<Self> {
-        let resource = api.get::<Object>(&kinds::NON_CLUSTER_HOST.named(names::RESOURCE)).await?;
+        let resource = cluster::resource(api).await?;
         let resource = resource.context("Serval is installed, but there is no NonClusterHost: apply one")?;
         let status = resource::Status::of(&resource);
         let mut problems = install_problems(resource.metadata.generation, &status);
@@ -99,20 +103,23 @@ impl Summary {
             waiting_to_rotate: count(kinds::CONFIG_MAP, Role::Rotation).await?,
         };
 
-        // In legacy mode nobody knows who is connected.
         let (mut rows, mut need, mut not_ready) = (Vec::new(), Need::default(), Laggards::new());
-        if status.mode == Some(Mode::Gateway) {
+        if status.mode.is_some_and(Mode::has_gateway) {
             let survey = ReplicaClient::viewer(api, &namespace).survey("/hosts").await?;
-            match endpoints::all_cached(api).await {
+            let endpoints = endpoints::all_cached(api).await.inspect_err(|error| problems.push(format!("{error:#}")));
+            if let Ok(endpoints) = &endpoints {
                 // An identity that has neither an endpoint nor a connection is no problem.
-                Ok(endpoints) => rows = roster::merge(&survey, &register::of(endpoints, Default::default())),
-                Err(error) => problems.push(format!("{error:#}")),
+                rows = host_rows::merge(&survey, &stored_hosts::of(endpoints.clone(), Default::default()));
             }
             let directions =
-                register::if_allowed(change::directions(api).await.context("cannot tell what is changing"));
+                stored_hosts::if_allowed(cluster::directions(api).await.context("cannot tell what is changing"));
             match directions.map(|found| found.map(|(directions, _)| Need::of(&directions)).unwrap_or_default()) {
                 Ok(found) if found == need => {}
-                Ok(found) => (not_ready, need) = (register::if_allowed(found.laggards(api, &survey).await)?, found),
+                Ok(found) => {
+                    not_ready =
+                        stored_hosts::if_allowed(async { found.laggards(api, &survey, endpoints?).await }.await)?;
+                    need = found;
+                }
                 Err(error) => problems.push(format!("{error:#}")),
             }
             for row in &rows {
@@ -120,12 +127,12 @@ impl Summary {
                     not_ready.entry(row.host.clone()).or_insert_with(|| cause.clone());
                 }
             }
-            match register::if_allowed(Discarded::load(api).await) {
+            match stored_hosts::if_allowed(Discarded::load(api).await) {
                 Ok(discarded) => problems.extend(discarded.problems()),
                 Err(error) => problems.push(format!("{error:#}")),
             }
             problems.extend(survey.failures.into_iter().map(|failure| failure.message));
-            problems.extend(roster::problems(&rows));
+            problems.extend(host_rows::problems(&rows));
         }
         let connections = || rows.iter().filter_map(|row| row.connection.as_ref());
         Ok(Self {

@@ -67,6 +67,10 @@ fn policy(name: &str, plural: &str, shared: Vec<(&str, String)>, mut checks: Vec
         "variables": Vec::from_iter(variables),
         "validations": Vec::from_iter(checks.iter().map(validation)),
     });
+    with_binding(name, policy)
+}
+
+pub fn with_binding(name: &str, policy: Value) -> [Object; 2] {
     let binding = json!({"policyName": name, "validationActions": ["Deny"]});
     [(kinds::ADMISSION_POLICY, policy), (kinds::ADMISSION_BINDING, binding)]
         .map(|(kind, spec)| kind.named(name).object(&json!({"spec": spec})))

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use serval_plan::names;
 
 use super::Install;
-use crate::fleet::output::Format;
+use crate::output::Format;
 
 /// A flag of `manifests`, a value for it that occurs nowhere else, and what the template has in its place.
 const VALUES: [(&str, &str, &str); 5] = [

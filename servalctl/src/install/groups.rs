@@ -11,15 +11,17 @@ use serval_k8s::{
 };
 use serval_plan::names::{self, GROUPS_NAMESPACE, HOSTS_NAMESPACE, SYSTEM_NAMESPACE};
 
-use super::rbac::{self, CALICO, READ, on, rule};
+use super::{
+    admission,
+    rbac::{self, CALICO, READ, on, rule},
+};
 
 pub(super) const CLAIMS: &str = "serval-group-claims";
 const CONTROLLER: &str = "serval-controller-groups";
 
 /// The policy comes before the rights that it bounds. The CRDs come last, since the controller starts on them.
 pub fn objects() -> Vec<Object> {
-    let mut objects = vec![super::namespace(GROUPS_NAMESPACE)];
-    objects.extend(claim_policy());
+    let mut objects = Vec::from(claim_policy());
     let may_claim = vec![on(kinds::HOST_CLAIM, &["create", "get", "delete"])];
     objects.extend(rbac::grant(strings(), CLAIMS, None, may_claim));
 
@@ -71,9 +73,7 @@ fn claim_policy() -> [Object; 2] {
             {"expression": format!("object == null || !({})", extras.join(" || ")), "message": "a claim has no metadata but its name"},
         ],
     });
-    let binding = json!({"policyName": CLAIMS, "validationActions": ["Deny"]});
-    [(kinds::ADMISSION_POLICY, policy), (kinds::ADMISSION_BINDING, binding)]
-        .map(|(kind, spec)| kind.named(CLAIMS).object(&json!({"spec": spec})))
+    admission::with_binding(CLAIMS, policy)
 }
 
 fn claim_crd() -> Object {

@@ -61,7 +61,10 @@ impl Install {
         if !self.no_controller {
             objects.extend(rbac::controller(&self.site));
             objects.push(controller(&self.site));
-            objects.extend(self.host_groups.then(groups::objects).into_iter().flatten());
+            if self.host_groups {
+                objects.push(namespace(names::GROUPS_NAMESPACE));
+                objects.extend(groups::objects());
+            }
         }
         for object in &mut objects {
             object.metadata.labels.get_or_insert_default().insert("app.kubernetes.io/part-of".into(), "serval".into());

@@ -32,17 +32,13 @@ pub use self::{
     keys::ca_key,
     outcome::{Child, Obstacle, Plan, Problem, Reason},
 };
-use crate::{
-    names,
-    resource::{Mode, ValidSpec},
-    site::Site,
-};
+use crate::{mode::Mode, names, resource::ValidSpec, site::Site};
 
 /// What should exist for `resource`, or when there is none.
 pub fn plan(resource: Option<&ValidSpec>, inputs: &dyn Inputs, site: &Site, now: OffsetDateTime) -> Plan {
     let cluster = ClusterView { inputs, site, now };
     let mut plan = Plan::default();
-    let mode = resource.map(ValidSpec::mode);
+    let mode = resource.map(|resource| resource.mode);
     if mode != Some(Mode::Gateway) {
         gateway::remove(&cluster, &mut plan);
     }
@@ -53,7 +49,7 @@ pub fn plan(resource: Option<&ValidSpec>, inputs: &dyn Inputs, site: &Site, now:
         plan.remove(cluster.key(kinds::CONFIG_MAP, names::CA_BUNDLE));
         return plan;
     };
-    match resource.mode() {
+    match resource.mode {
         Mode::Gateway => gateway::add(&cluster, resource, &mut plan),
         Mode::Legacy => legacy::add(&cluster, resource, &mut plan),
     }

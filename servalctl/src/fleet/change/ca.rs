@@ -12,16 +12,23 @@ use serval_k8s::{
 };
 use serval_plan::{
     address::Address,
+    mode::GatewayFeature,
     names,
     pki::{self, Certificates, Keypair},
-    resource::{Mode, OWN_SECRETS},
+    resource::{OWN_SECRETS, Status, ValidSpec},
     rotation::{CONDITION, REMEDY, Rotation, Stage},
     site,
 };
 use time::OffsetDateTime;
 
-use super::{Gate, Laggards, Need};
-use crate::fleet::{Location, output::Format};
+use super::{
+    gate::Gate,
+    readiness::{Laggards, Need},
+};
+use crate::{
+    cluster::{self, Location},
+    output::Format,
+};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Ca {
@@ -79,9 +86,13 @@ struct Change<'a> {
 impl Ca {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let (Self::Rotate { common, .. } | Self::Advance { common, .. } | Self::Undo { common, .. }) = self;
-        let (namespace, (rotation, record)) = (common.location.namespace(api).await?, super::rotation(api).await?);
+        let namespace = common.location.namespace(api).await?;
+        let record = api.get::<Secret>(&Rotation::key()).await?;
+        let rotation = record.as_ref().map(Rotation::of).transpose();
+        let rotation = rotation.with_context(|| format!("cannot use {}", Rotation::key()))?.unwrap_or_default();
         let before = rotation.stage;
-        let mut change = Change { api, namespace, rotation, record, left_behind: Laggards::new() };
+        let mut change =
+            Change { api, namespace, rotation, record: record.unwrap_or_default(), left_behind: Laggards::new() };
         let outcome = match self {
             Self::Rotate { to_secret, public_ca, .. } => change.start(to_secret.as_deref(), *public_ca).await,
             Self::Advance { gate, .. } => change.advance(gate).await,
@@ -97,10 +108,10 @@ impl Change<'_> {
     async fn start(&mut self, to_secret: Option<&str>, is_public: bool) -> Result<String> {
         let stage = self.rotation.stage;
         ensure!(stage == Stage::Done, "a change is under way ({}): advance it, or undo it", stage.meaning());
-        let (resource, _) = super::resource(self.api).await?;
-        ensure!(resource.mode() == Mode::Gateway, "hosts in legacy mode cannot follow a change of the CA");
+        let (resource, _) = self.resource().await?;
+        resource.mode.require(GatewayFeature::CaChange)?;
         let (directions, _) =
-            super::directions(self.api).await?.context("see `servalctl status`: no gateway is rendered")?;
+            cluster::directions(self.api).await?.context("see `servalctl status`: no gateway is rendered")?;
         let (now, serving) = (OffsetDateTime::now_utc(), resource.spec.serving_secret_name.as_deref());
 
         let own = self.api.get::<Secret>(&serval_plan::ca_key()).await?.filter(|_| serving.is_none());
@@ -174,7 +185,7 @@ impl Change<'_> {
     async fn advance(&mut self, gate: &Gate) -> Result<String> {
         ensure!(self.rotation.stage != Stage::Done, "no change is under way: `servalctl ca rotate` starts one");
         self.await_rollout(gate).await?;
-        let (directions, _) = super::directions(self.api).await?.unwrap_or_default();
+        let (directions, _) = cluster::directions(self.api).await?.unwrap_or_default();
         let need = Need { left: Vec::new(), ..Need::of(&directions) };
         self.left_behind = gate.await_hosts(self.api, &self.namespace, &need).await?;
         if self.rotation.stage == Stage::TrustBoth {
@@ -190,7 +201,7 @@ impl Change<'_> {
             store(self.api, &key, &Secret { data: new.to_secret().data, ..stored }).await?;
         }
         let mut message = "Hosts now drop the old CA. The change is done.".to_owned();
-        if super::resource(self.api).await?.0.spec.serving_secret_name != secret_name {
+        if self.resource().await?.0.spec.serving_secret_name != secret_name {
             let key = kinds::NON_CLUSTER_HOST.named(names::RESOURCE);
             self.api.merge(&key, &json!({"spec": {"servingSecretName": secret_name}})).await?;
             let value = secret_name.as_deref().unwrap_or("unset");
@@ -207,7 +218,7 @@ impl Change<'_> {
         let message = match self.rotation.stage {
             Stage::Done => bail!("no change is under way, and one that is done cannot be undone: start another"),
             Stage::ServeNew => {
-                let supplied = super::resource(self.api).await?.0.spec.serving_secret_name;
+                let supplied = self.resource().await?.0.spec.serving_secret_name;
                 let own = self.api.get::<Secret>(&serval_plan::ca_key()).await?;
                 let is_new = |own: &Secret| secret_text(own, "tls.crt") == secret_text(&self.record, "tls.crt");
                 let is_in_place = match &self.rotation.secret_name {
@@ -234,7 +245,7 @@ impl Change<'_> {
     /// Until every replica serves as the stage says. While the controller has a problem, it may have rendered nothing.
     async fn await_rollout(&self, gate: &Gate) -> Result<()> {
         let obstacle = async || {
-            let (_, status) = super::resource(self.api).await?;
+            let (_, status) = self.resource().await?;
             let find = |kind: &str| status.conditions.iter().find(|condition| condition.r#type == kind);
             let is_rendered = find(CONDITION).is_some_and(|found| found.reason == self.rotation.stage.name());
             let is_done = is_rendered && find("Progressing").is_some_and(|found| found.status == "False");
@@ -251,6 +262,11 @@ impl Change<'_> {
             return Ok(());
         }
         passed
+    }
+
+    async fn resource(&self) -> Result<(ValidSpec, Status)> {
+        let stored = cluster::resource(self.api).await?.context("there is no NonClusterHost")?;
+        Ok((cluster::valid(&stored)?, Status::of(&stored)))
     }
 
     async fn save(&mut self, new_ca: Option<&Keypair>) -> Result<()> {

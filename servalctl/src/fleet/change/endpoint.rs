@@ -7,9 +7,12 @@ use serval_enrollment::Directions;
 use serval_k8s::api::Api;
 use serval_plan::address::Address;
 
-use super::{Gate, Laggards, Need};
-use crate::fleet::{
-    Location,
+use super::{
+    gate::Gate,
+    readiness::{Laggards, Need},
+};
+use crate::{
+    cluster::{self, Location},
     output::{Format, list},
 };
 
@@ -45,7 +48,7 @@ impl Endpoint {
 impl Drop {
     async fn run(&self, api: &Api) -> Result<Laggards> {
         let read =
-            async || super::directions(api).await?.context("the controller has written no directions for hosts yet");
+            async || cluster::directions(api).await?.context("the controller has written no directions for hosts yet");
         let (Directions { former, endpoint, .. }, _) = read().await?;
         let is_meant = |url: &&String| {
             Directions::is_same(url, &self.endpoint)

@@ -6,14 +6,18 @@ use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serval_enrollment::{Directions, Trust};
-use serval_fleet::{account::Role, replicas::ReplicaClient};
+use serval_fleet::{
+    account::Role,
+    endpoints::{self, Endpoint},
+    replicas::ReplicaClient,
+};
 use serval_k8s::{api::Api, kinds, object::annotation};
 use serval_listing::HostReport;
 use serval_plan::names;
 
 use crate::fleet::{
-    register::{self, Register},
-    roster::{self, Presence, Survey},
+    host_rows::{self, Presence, Survey},
+    stored_hosts::{self, Register},
 };
 
 /// `--json` has all of them.
@@ -67,11 +71,12 @@ impl Need {
     }
 
     pub async fn ask(&self, api: &Api, namespace: &str) -> Result<Laggards> {
-        self.laggards(api, &ReplicaClient::viewer(api, namespace).survey("/hosts").await?).await
+        let survey = ReplicaClient::viewer(api, namespace).survey("/hosts").await?;
+        self.laggards(api, &survey, endpoints::all_cached(api).await?).await
     }
 
-    pub async fn laggards(&self, api: &Api, survey: &Survey) -> Result<Laggards> {
-        let mut laggards = self.among_hosts(survey, &register::read(api).await?);
+    pub async fn laggards(&self, api: &Api, survey: &Survey, endpoints: Vec<Endpoint>) -> Result<Laggards> {
+        let mut laggards = self.among_hosts(survey, &stored_hosts::read(api, async { Ok(endpoints) }).await?);
         let mut note = |name: String, stored: &ObjectMeta, remedy: String| {
             let printed = annotation(stored, names::LEADS_TO).and_then(|text| serde_json::from_str(text).ok());
             let lack = printed
@@ -97,9 +102,9 @@ impl Need {
         Ok(laggards)
     }
 
-    fn among_hosts(&self, survey: &Survey, register: &Register) -> Laggards {
+    fn among_hosts(&self, survey: &Survey, stored: &Register) -> Laggards {
         let mut laggards = Laggards::new();
-        for row in roster::merge(survey, register) {
+        for row in host_rows::merge(survey, stored) {
             let lack = match (&row.connection, row.presence) {
                 (Some(connection), _) if connection.syncer != "felix" => None,
                 (Some(connection), _) => match &connection.report {

@@ -9,7 +9,7 @@ use serval_fleet::{
 };
 use serval_k8s::{api::Api, kinds};
 
-use crate::fleet::{register, selector::Selector};
+use crate::fleet::{selector::Selector, stored_hosts};
 
 #[derive(Debug, clap::Args)]
 pub struct Choice {
@@ -34,10 +34,10 @@ impl Choice {
         all.sort_by(|one, other| one.name.cmp(&other.name));
 
         let Some(selector) = &self.selector else {
-            let register = register::of(all, HashSet::new());
+            let stored = stored_hosts::of(all, HashSet::new());
             let mut chosen = BTreeMap::new();
             for name in names {
-                match register.get(name) {
+                match stored.get(name) {
                     Some(entry) => _ = chosen.insert(name.clone(), entry.endpoints.clone()),
                     None if nodes.contains(name) => bail!("{name} is a Node of the cluster, and not a host"),
                     None => ensure!(self.ignore_not_found, "{name} has no HostEndpoint: `servalctl enroll` makes one"),
@@ -45,16 +45,15 @@ impl Choice {
             }
             return Ok(chosen);
         };
-        let enrolled = register::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await;
-        let mut register = register::of(all, enrolled.context("cannot tell which hosts are enrolled")?);
-        // `!key` would otherwise select every host that has no endpoint.
-        register.retain(|_, entry| entry.is_a_host() && !entry.endpoints.is_empty() && entry.matches(selector));
-        if register.is_empty() {
+        let enrolled = stored_hosts::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await;
+        let mut stored = stored_hosts::of(all, enrolled.context("cannot tell which hosts are enrolled")?);
+        stored.retain(|_, entry| entry.is_selected_by(selector));
+        if stored.is_empty() {
             // An earlier run of the same command may have moved every host out of the selector.
             let may_be_done = edited.iter().any(|key| selector.tests(key));
             ensure!(self.ignore_not_found || may_be_done, "the selector selects no host");
             eprintln!("Warning: the selector selects no host.");
         }
-        Ok(register.into_iter().map(|(host, entry)| (host, entry.endpoints)).collect())
+        Ok(stored.into_iter().map(|(host, entry)| (host, entry.endpoints)).collect())
     }
 }

@@ -10,7 +10,7 @@ use super::{
     plan::{Edit, Plan},
     untracked::{self, Untracked},
 };
-use crate::fleet::{LEGACY_LOOPBACK, is_in_legacy_mode, output::list, router::Router};
+use crate::{cluster, fleet::router::Router, output::list};
 
 #[derive(Debug, clap::Args)]
 pub struct Close {
@@ -43,8 +43,8 @@ impl Close {
         if self.keep_interfaces || partial.is_empty() {
             return Ok(plans);
         }
-        if is_in_legacy_mode(api).await? {
-            let warning = format!("interfaces without a HostEndpoint stay open, because {LEGACY_LOOPBACK}");
+        if let Some(objection) = cluster::mode(api).await?.objection_to_all_interfaces() {
+            let warning = format!("interfaces without a HostEndpoint stay open, because {objection}");
             partial.into_iter().for_each(|plan| plan.warnings.push(warning.clone()));
         } else {
             let policies = untracked::all(api).await;

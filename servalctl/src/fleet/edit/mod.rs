@@ -17,7 +17,7 @@ use self::{
     plan::{Plan, Report},
 };
 pub use self::{close::Close, label::Label};
-use super::{connect, output::Format};
+use crate::{cluster::connect, output::Format};
 
 /// The flags that all three commands have.
 #[derive(Debug, clap::Args)]

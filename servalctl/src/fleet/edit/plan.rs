@@ -10,8 +10,8 @@ use serval_fleet::{
 };
 use serval_k8s::{api::Api, kinds::Kind};
 
-use crate::fleet::{
-    PARALLEL,
+use crate::{
+    cluster::PARALLEL,
     output::{Difference, Format, list},
 };
 

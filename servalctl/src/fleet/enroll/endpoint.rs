@@ -14,8 +14,8 @@ use serval_k8s::{
     kinds::{self, Kind},
 };
 
-use crate::fleet::{
-    list::Host,
+use crate::{
+    fleet::list::Host,
     output::{Difference, list},
 };
 

@@ -69,11 +69,11 @@ async fn join_string(
     ttl: Duration,
 ) -> Result<JoinString> {
     let name = format!("join-{:016x}", rand::random::<u64>());
-    let visitor = account.add(kinds::SERVICE_ACCOUNT, &name, Role::Join, &MetadataOnly::default()).await?;
-    let visitor = kinds::SERVICE_ACCOUNT.at(&visitor.metadata);
-    let (token, expires) = tokens::request(account.api, &visitor, ttl).await?;
+    let temporary = account.add(kinds::SERVICE_ACCOUNT, &name, Role::Join, &MetadataOnly::default()).await?;
+    let temporary = kinds::SERVICE_ACCOUNT.at(&temporary.metadata);
+    let (token, expires) = tokens::request(account.api, &temporary, ttl).await?;
     // By the API server's clock, where it was asked for more than the string is to last.
-    let expires = expires - 600i64.saturating_sub_unsigned(ttl.as_secs()).max(0);
+    let expires = expires - i64::try_from(tokens::SHORTEST_LIFETIME.as_secs().saturating_sub(ttl.as_secs()))?;
 
     let envelope = Envelope::to(&token);
     let mut body = account::sealed(&envelope, contents)?;
@@ -82,7 +82,7 @@ async fn join_string(
         (names::LEADS_TO, &target.leads_to()),
     ]);
     let stored = account.add(kinds::CONFIG_MAP, envelope.name(), Role::Join, &body).await?;
-    account::tie_to(account.api, &visitor, &stored.metadata).await?;
+    account::tie_to(account.api, &temporary, &stored.metadata).await?;
     let (server, authorities) = (target.server.clone(), target.authorities.clone());
     Ok(JoinString { server, host: account.host.to_owned(), expires, authorities, token })
 }

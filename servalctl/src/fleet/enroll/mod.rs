@@ -17,6 +17,7 @@ use serval_k8s::{
     kinds::{self, Kind},
     object::MetadataOnly,
 };
+use serval_plan::mode::Mode;
 
 use self::{
     endpoint::{IfBare, Neighbours, Step},
@@ -24,11 +25,13 @@ use self::{
     report::{Enrolled, Report},
 };
 use super::{
-    PARALLEL,
     join_target::{self, JoinTarget},
     list::{self, Host, LabelColumn, Reading},
-    output::Format,
     router::Router,
+};
+use crate::{
+    cluster::{self, PARALLEL},
+    output::Format,
 };
 
 #[derive(Debug, clap::Args)]
@@ -119,9 +122,9 @@ impl Enroll {
         if self.dry_run {
             return report::print_as_read(&hosts, self.format);
         }
-        let api = &super::connect().await?;
+        let api = &cluster::connect().await?;
         let target = &self.target.find(api).await?;
-        let steps = self.plan(api, &hosts, target.legacy.is_some()).await.context("nothing was made")?;
+        let steps = self.plan(api, &hosts, target.mode).await.context("nothing was made")?;
         let kind = if steps.iter().any(Step::writes) { Some(endpoints::writable(api).await?) } else { None };
 
         // After a failure no host is begun, and those under way are finished or undone.
@@ -158,31 +161,20 @@ impl Enroll {
     }
 
     /// Finds what would go wrong before anything is made, and what is to become of each host's endpoint.
-    async fn plan(&self, api: &Api, hosts: &[Host], is_legacy: bool) -> Result<Vec<Step>> {
-        let checks = stream::iter(hosts).map(async |host| check(api, &host.name).await.with_context(|| host.place()));
-        let are_enrolled: Vec<bool> = checks.buffered(PARALLEL).try_collect().await?;
+    async fn plan(&self, api: &Api, hosts: &[Host], mode: Mode) -> Result<Vec<Step>> {
         let if_bare = if self.no_endpoint { IfBare::MakeNone } else { IfBare::CoverAll };
         let neighbours = Neighbours::find(api, hosts, if_bare).await?;
-        let steps = hosts.iter().zip(&are_enrolled).map(|(host, &is_enrolled)| {
-            // A host that has lost its endpoint keeps its rules. Asking for a new string must not give it an open one.
-            let if_bare = if is_enrolled && !host.describes_endpoint() { IfBare::MakeNone } else { if_bare };
-            neighbours.step(host, if_bare).with_context(|| host.place())
-        });
-        let mut steps = steps.collect::<Result<Vec<_>>>()?;
-        for ((host, step), is_enrolled) in hosts.iter().zip(&mut steps).zip(are_enrolled) {
-            let Step::Create(endpoint) = step else { continue };
-            if is_enrolled && host.deny.is_none() {
-                ensure!(
-                    !has_joined(api, &host.name).await?,
-                    "{}: it has joined and has no HostEndpoint, so it may be closed, and a new one would open it: \
-                     give --deny or --allow",
-                    host.place()
-                );
-            }
-            if is_legacy && host.interface.is_none() && !endpoint.addresses.is_empty() {
+        let check =
+            async |host: &Host| check(api, host, neighbours.step(host, if_bare)).await.with_context(|| host.place());
+        let mut steps: Vec<Step> = stream::iter(hosts).map(check).buffered(PARALLEL).try_collect().await?;
+        for (host, step) in hosts.iter().zip(&mut steps) {
+            let (Step::Create(endpoint), Some(objection)) = (step, mode.objection_to_all_interfaces()) else {
+                continue;
+            };
+            if host.interface.is_none() && !endpoint.addresses.is_empty() {
                 endpoint.interface = None;
-            } else if is_legacy && endpoint.covers_all_interfaces() {
-                eprintln!("Warning: {}: {}.", host.place(), super::LEGACY_LOOPBACK);
+            } else if endpoint.covers_all_interfaces() {
+                eprintln!("Warning: {}: {objection}.", host.place());
             }
         }
         if !self.update {
@@ -223,17 +215,20 @@ impl Enroll {
     }
 }
 
-async fn has_joined(api: &Api, name: &str) -> Result<bool> {
-    let account = Account::require(api, name).await?;
-    Ok(account.credentials().await?.current().is_some() && !account.awaits_join().await?)
-}
-
-/// Returns whether the host is enrolled already.
-async fn check(api: &Api, name: &str) -> Result<bool> {
-    let is_node = api.get::<MetadataOnly>(&kinds::NODE.named(name)).await?.is_some();
+/// Refuses a name that is taken. Returns `step`, unless that would open a host that has lost its endpoint, and so has
+/// kept its rules.
+async fn check(api: &Api, host: &Host, step: Result<Step>) -> Result<Step> {
+    let is_node = api.get::<MetadataOnly>(&kinds::NODE.named(&host.name)).await?.is_some();
     ensure!(!is_node, "the cluster has a Node of that name, whose policy the host would take for its own");
-    let account = Account::find(api, name).await?;
-    let is_foreign = account.as_ref().is_some_and(|account| !account.is_a_hosts());
-    ensure!(!is_foreign, "its ServiceAccount exists and was not made by enroll: revoke it first");
-    Ok(account.is_some())
+    let Some(account) = Account::find(api, &host.name).await? else { return step };
+    ensure!(account.is_a_hosts(), "its ServiceAccount exists and was not made by enroll: revoke it first");
+    if !host.describes_endpoint() {
+        return Ok(Step::None);
+    }
+    let would_open = matches!(step, Ok(Step::Create(_))) && host.deny.is_none();
+    ensure!(
+        !(would_open && account.credentials().await?.current().is_some() && !account.awaits_join().await?),
+        "it has joined and has no HostEndpoint, so it may be closed, and a new one would open it: give --deny or --allow"
+    );
+    step
 }

@@ -9,10 +9,10 @@ use serval_cli::printable;
 use serval_enrollment::JoinString;
 
 use super::{endpoint::Step, identity::Credential};
-use crate::fleet::{
-    list::{self, Host},
-    output::{Format, list},
-    print, table,
+use crate::{
+    fleet::list::{self, Host},
+    output::{Format, list, print},
+    table,
 };
 
 pub struct Enrolled {

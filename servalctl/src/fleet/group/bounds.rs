@@ -7,10 +7,9 @@ use k8s_openapi::jiff::Timestamp;
 use serval_fleet::group::{SHORTEST_REMOVAL, Spec};
 use serval_plan::site;
 
-use crate::fleet::{
-    list,
+use crate::{
+    fleet::{list, router::Router},
     output::{self, Difference},
-    router::Router,
 };
 
 #[derive(Debug, clap::Args)]

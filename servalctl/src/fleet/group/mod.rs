@@ -12,15 +12,15 @@ use serval_k8s::{
     api::{Api, Failure, Verb},
     kinds, object,
 };
-use serval_plan::{address::is_dns_name, names};
+use serval_plan::{address::is_dns_name, mode::GatewayFeature, names};
 
 use self::bounds::Bounds;
-use super::{
-    connect, join_target,
-    output::{Format, list},
-    print, table,
+use super::join_target;
+use crate::{
+    cluster::connect,
+    output::{Format, list, print},
+    table, yaml,
 };
-use crate::yaml;
 
 const NOT_INSTALLED: &str = "groups are not installed: apply the output of `servalctl manifests --host-groups`";
 
@@ -161,7 +161,7 @@ impl Named {
 
     async fn target(&self, api: &Api) -> Result<join_target::JoinTarget> {
         let target = self.target.find(api).await?;
-        ensure!(target.legacy.is_none(), "groups need the gateway, and the NonClusterHost is in legacy mode");
+        target.mode.require(GatewayFeature::Groups)?;
         Ok(target)
     }
 

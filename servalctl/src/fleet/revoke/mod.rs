@@ -6,7 +6,6 @@ use std::{collections::BTreeSet, path::PathBuf};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use futures_util::{StreamExt, stream};
-use serde::Serialize;
 use serde_json::json;
 use serval_cli::printable;
 use serval_fleet::{
@@ -15,13 +14,15 @@ use serval_fleet::{
 };
 use serval_k8s::{api::Api, kinds};
 
-use self::removal::Removal;
+use self::removal::{Outcome, Removal};
 use super::{
-    PARALLEL,
     list::{Host, Reading},
-    output::{Format, list},
-    register::{self, Register},
     selector::Selector,
+    stored_hosts::{self, Register},
+};
+use crate::{
+    cluster::PARALLEL,
+    output::{Format, list},
 };
 
 #[derive(Debug, clap::Args)]
@@ -59,25 +60,12 @@ pub struct Revoke {
     format: Format,
 }
 
-/// What became of one host, or would.
-#[derive(Default, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Outcome {
-    host: String,
-    revoked: bool,
-    endpoint_deleted: bool,
-    /// Policy on other endpoints still admits the host by these.
-    endpoints_left: Vec<String>,
-    #[serde(skip)]
-    failure: Option<Error>,
-}
-
 impl Revoke {
     pub async fn run(&self, api: &Api) -> Result<()> {
-        let (hosts, register) = self.choose(api).await?;
+        let (hosts, stored) = self.choose(api).await?;
         // Whatever else fails, every host that can be cut off is.
         let revocations = stream::iter(hosts).map(async |host| {
-            let left = register.get(&host).into_iter().flat_map(|entry| &entry.endpoints).map(|it| it.name.clone());
+            let left = stored.get(&host).into_iter().flat_map(|entry| &entry.endpoints).map(|it| it.name.clone());
             let mut outcome = Outcome { endpoints_left: left.collect(), host, ..Outcome::default() };
             outcome.failure = self.revoke(api, &mut outcome).await.err();
             outcome
@@ -105,16 +93,13 @@ impl Revoke {
 
     async fn choose(&self, api: &Api) -> Result<(BTreeSet<String>, Register)> {
         if let Some(selector) = &self.selector {
-            let enrolled = register::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await?;
-            let register = register::of(endpoints::all(api).await?, enrolled);
-            let chosen = register.iter().filter(|(_, entry)| {
-                let has_something = entry.is_enrolled || self.delete_endpoint && entry.is_a_host();
-                // `!key` would otherwise select every host that has no endpoint.
-                has_something && !entry.endpoints.is_empty() && entry.matches(selector)
-            });
+            let enrolled = stored_hosts::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await?;
+            let stored = stored_hosts::of(endpoints::all(api).await?, enrolled);
+            let chosen =
+                stored.iter().filter(|(_, it)| it.is_selected_by(selector) && (it.is_enrolled || self.delete_endpoint));
             let chosen = BTreeSet::from_iter(chosen.map(|(host, _)| host.clone()));
             ensure!(self.ignore_not_found || !chosen.is_empty(), "the selector selects no enrolled host");
-            return Ok((chosen, register));
+            return Ok((chosen, stored));
         }
         let mut hosts = BTreeSet::from_iter(self.hosts.iter().cloned());
         if let Some(path) = &self.file {
@@ -124,7 +109,7 @@ impl Revoke {
         let endpoints = endpoints::all(api).await;
         let endpoints =
             endpoints.inspect_err(|error| eprintln!("Warning: cannot tell which HostEndpoints stay: {error:#}."));
-        Ok((hosts, register::of(endpoints.unwrap_or_default(), Default::default())))
+        Ok((hosts, stored_hosts::of(endpoints.unwrap_or_default(), Default::default())))
     }
 
     async fn revoke(&self, api: &Api, outcome: &mut Outcome) -> Result<()> {

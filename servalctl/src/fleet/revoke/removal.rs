@@ -4,8 +4,9 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use futures_util::{StreamExt, stream};
+use serde::Serialize;
 use serde_json::json;
 use serval_fleet::{departure, endpoints, replicas::ReplicaClient};
 use serval_k8s::{
@@ -14,10 +15,9 @@ use serval_k8s::{
     kinds::Kind,
     object::annotation,
 };
-use serval_plan::names;
+use serval_plan::{mode::GatewayFeature, names};
 
-use super::Outcome;
-use crate::fleet::{Location, PARALLEL, is_in_legacy_mode};
+use crate::cluster::{self, Location, PARALLEL};
 
 /// On a HostEndpoint. Once its account is gone, nothing else tells a revoked host from one that is off and has the
 /// shared identity.
@@ -36,6 +36,19 @@ pub struct Removal {
 
     #[command(flatten)]
     location: Location,
+}
+
+/// What became of one host, or would.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Outcome {
+    pub host: String,
+    pub revoked: bool,
+    pub endpoint_deleted: bool,
+    /// Policy on other endpoints still admits the host by these.
+    pub endpoints_left: Vec<String>,
+    #[serde(skip)]
+    pub failure: Option<Error>,
 }
 
 pub async fn mark_revoked(api: &Api, outcomes: &[Outcome]) -> Result<()> {
@@ -101,7 +114,7 @@ impl Removal {
 
     /// Those of `hosts` that get no more policy. A dry run has closed no tunnel, so it does not wait for that.
     async fn cut_off(&self, api: &Api, hosts: BTreeSet<String>, dry_run: bool) -> Result<BTreeSet<String>> {
-        ensure!(!is_in_legacy_mode(api).await?, "in legacy mode a revoked host stays connected to Typha");
+        cluster::mode(api).await?.require(GatewayFeature::Disconnection)?;
         if dry_run {
             return Ok(hosts);
         }

@@ -13,7 +13,8 @@ use serval_k8s::api::Api;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use self::{goal::Goal, tally::Tally, watch::Watch};
-use super::{Location, inspector::Inspector, output::Format, register, selector::Selector};
+use super::{inspector::Inspector, selector::Selector, stored_hosts};
+use crate::{cluster::Location, output::Format};
 
 /// Between two looks at the replicas: at first, and once no replica has reached the goal for [`PATIENT_AFTER`].
 const PAUSES: [Duration; 2] = [Duration::from_millis(150), Duration::from_millis(750)];
@@ -94,7 +95,7 @@ impl Wait {
             Ok((inspector, followers))
         };
         let ((inspector, followers), mut goal) = tokio::try_join!(ahead, Goal::now(api))?;
-        let mut hosts = register::of(std::mem::take(&mut goal.endpoints), Default::default());
+        let mut hosts = stored_hosts::of(std::mem::take(&mut goal.endpoints), Default::default());
         let selected =
             hosts.extract_if(.., |_, entry| self.selector.as_ref().is_none_or(|selector| entry.matches(selector)));
         let (expected, others): (Vec<_>, Vec<_>) = selected.partition(|(_, entry)| entry.is_a_host());

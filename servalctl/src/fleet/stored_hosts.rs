@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result};
 use serval_fleet::{
     account::Role,
-    endpoints::{self, Endpoint},
+    endpoints::Endpoint,
     inventory::{self, Record},
 };
 use serval_k8s::{
@@ -46,6 +46,11 @@ impl Entry {
         }
     }
 
+    /// For a command that changes hosts. `!key` must not select every host that has no endpoint.
+    pub fn is_selected_by(&self, selector: &Selector) -> bool {
+        self.is_a_host() && !self.endpoints.is_empty() && self.matches(selector)
+    }
+
     /// Those of all its endpoints, except the one that every host has.
     pub fn labels(&self) -> BTreeMap<String, String> {
         let all = self.endpoints.iter().flat_map(|endpoint| endpoint.labels.clone());
@@ -58,14 +63,14 @@ impl Entry {
 }
 
 pub fn of(endpoints: Vec<Endpoint>, enrolled: HashSet<String>) -> Register {
-    let mut register = Register::new();
+    let mut stored = Register::new();
     for endpoint in endpoints {
-        register.entry(endpoint.node.clone()).or_default().endpoints.push(endpoint);
+        stored.entry(endpoint.node.clone()).or_default().endpoints.push(endpoint);
     }
     for host in enrolled {
-        register.entry(host).or_default().is_enrolled = true;
+        stored.entry(host).or_default().is_enrolled = true;
     }
-    register
+    stored
 }
 
 /// The hosts that have an object of this kind and role.
@@ -76,23 +81,23 @@ pub async fn hosts_with(api: &Api, kind: Kind, role: Role) -> Result<HashSet<Str
     Ok(hosts)
 }
 
-/// All of it. Somebody who may read only the endpoints gets those, with a warning.
-pub async fn read(api: &Api) -> Result<Register> {
+/// Adds all the rest to `endpoints`. Somebody who may read only the endpoints gets those, with a warning.
+pub async fn read(api: &Api, endpoints: impl Future<Output = Result<Vec<Endpoint>>>) -> Result<Register> {
     let (endpoints, enrolled, awaited, pages) = tokio::join!(
-        endpoints::all_cached(api),
+        endpoints,
         hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host),
         hosts_with(api, kinds::CONFIG_MAP, Role::Vacancy),
         inventory::load(api),
     );
-    let mut register = of(endpoints?, if_allowed(enrolled.context("cannot tell which hosts are enrolled"))?);
+    let mut stored = of(endpoints?, if_allowed(enrolled.context("cannot tell which hosts are enrolled"))?);
     let awaited = if_allowed(awaited.context("cannot tell which hosts have joined"))?;
     let pages = if_allowed(pages.context("cannot tell since when hosts have been gone"))?;
     let mut records: BTreeMap<_, _> = pages.into_iter().flatten().collect();
-    for (host, entry) in &mut register {
+    for (host, entry) in &mut stored {
         entry.awaits_join = awaited.contains(host);
         entry.record = records.remove(host);
     }
-    Ok(register)
+    Ok(stored)
 }
 
 /// A lack of rights becomes a warning.

@@ -5,7 +5,7 @@ use serval_listing::TunnelId;
 use serval_plan::names;
 
 use super::*;
-use crate::fleet::register;
+use crate::fleet::stored_hosts;
 
 fn account(name: &str) -> Option<String> {
     Some(format!("system:serviceaccount:serval-hosts:{name}"))
@@ -23,16 +23,16 @@ fn host(name: &str, faults: Option<&[&str]>) -> Connection {
     }
 }
 
-pub fn register(labelled: &[&str]) -> Register {
+pub fn stored(labelled: &[&str]) -> Register {
     let labels = BTreeMap::from([(names::HOST_SELECTOR.0.to_owned(), names::HOST_SELECTOR.1.to_owned())]);
     let endpoint = |node: &&str| Endpoint { node: node.to_string(), labels: labels.clone(), ..Endpoint::default() };
-    register::of(labelled.iter().map(endpoint).collect(), HashSet::new())
+    stored_hosts::of(labelled.iter().map(endpoint).collect(), HashSet::new())
 }
 
 pub fn rows(replicas: Vec<Vec<Connection>>, labelled: &[&str]) -> Vec<Row> {
     let listing = |(number, hosts)| (format!("replica-{number}"), Listing { replica: String::new(), hosts });
     let survey = Survey { answers: replicas.into_iter().enumerate().map(listing).collect(), failures: vec![] };
-    merge(&survey, &register(labelled))
+    merge(&survey, &stored(labelled))
 }
 
 fn brief(rows: &[Row]) -> Vec<String> {
@@ -125,15 +125,15 @@ fn problems_name_each_unhealthy_state_and_fault_with_a_few_hosts() {
 #[test]
 fn a_host_is_unknown_while_a_replica_is_silent() {
     let survey = Survey { answers: vec![], failures: vec![Failure { code: None, message: "silent".into() }] };
-    let mut register = register(&["a"]);
-    register.entry("a-node".into()).or_default().endpoints.push(Endpoint::default());
-    let rows = merge(&survey, &register);
+    let mut stored = stored(&["a"]);
+    stored.entry("a-node".into()).or_default().endpoints.push(Endpoint::default());
+    let rows = merge(&survey, &stored);
     assert_eq!((problems(&rows), rows[0].presence), (vec!["Unknown: 1 host (a)".to_owned()], Presence::Unknown));
 }
 
 #[test]
 fn a_host_that_is_gone_is_told_from_one_that_never_joined() {
-    let mut register = register(&["a", "b", "c", "d"]);
+    let mut stored = stored(&["a", "b", "c", "d"]);
     for (host, awaits_join, record) in [
         ("a", true, None),
         ("b", false, None),
@@ -141,12 +141,12 @@ fn a_host_that_is_gone_is_told_from_one_that_never_joined() {
         ("d", false, Some(Record::Connected)),
         ("e", true, None),
     ] {
-        let entry = register.entry(host.into()).or_default();
+        let entry = stored.entry(host.into()).or_default();
         (entry.is_enrolled, entry.awaits_join, entry.record) = (true, awaits_join, record);
     }
     let describe = |row: &Row| format!("{} {} {:?}", row.state.name(), row.presence.name(), row.gone_since);
     assert_eq!(
-        Vec::from_iter(merge(&Survey::default(), &register).iter().map(describe)),
+        Vec::from_iter(merge(&Survey::default(), &stored).iter().map(describe)),
         [
             "NotConnected NeverJoined None",
             "NotConnected Gone None",

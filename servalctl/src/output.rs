@@ -1,8 +1,11 @@
 //! What the commands' reports have in common.
 
-use std::fmt::{self, Display};
+use std::{
+    fmt::{self, Display},
+    io::{ErrorKind, Write},
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Serialize;
 use serde_json::Value;
 use serval_cli::printable;
@@ -11,7 +14,15 @@ use serval_fleet::{
     endpoints::Endpoint,
 };
 
-use super::{print, table};
+use crate::table;
+
+/// Writes to standard output. A reader that has left is no fault.
+pub fn print(text: &str) -> Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
+}
 
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub struct Format {

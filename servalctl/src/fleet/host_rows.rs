@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer};
 use serval_fleet::inventory::Record;
 use serval_listing::{Connection, Exposure, Listing};
 
-use super::register::{Entry, Register};
+use super::stored_hosts::{Entry, Register};
 
 pub type Survey = serval_fleet::replicas::Survey<Listing>;
 
@@ -228,12 +228,12 @@ fn bounded(faults: &[String]) -> Vec<String> {
 }
 
 /// The rows, by host.
-pub fn merge(survey: &Survey, register: &Register) -> Vec<Row> {
+pub fn merge(survey: &Survey, stored: &Register) -> Vec<Row> {
     let present = Vec::from_iter(current_connections(survey).filter_map(|(_, connection)| connection.presence()));
     let (cloned, unknown) = (serval_listing::cloned(present.iter()), Entry::default());
     let row = |(replica, connection): (&str, &Connection)| {
         let is_cloned = connection.enrolled().is_some_and(|host| cloned.contains(host));
-        Row::connected(replica, connection, register.get(&connection.hostname).unwrap_or(&unknown), is_cloned)
+        Row::connected(replica, connection, stored.get(&connection.hostname).unwrap_or(&unknown), is_cloned)
     };
     let mut rows = Vec::from_iter(current_connections(survey).map(row));
     let present: HashSet<_> =
@@ -243,7 +243,7 @@ pub fn merge(survey: &Survey, register: &Register) -> Vec<Row> {
         HashSet::<&str>::from_iter(current_connections(survey).filter_map(|(_, connection)| connection.enrolled()));
     let is_missed = |host: &str, entry: &Entry| !entry.endpoints.is_empty() || !in_use.contains(host);
     let absent =
-        register.iter().filter(|(host, entry)| entry.is_a_host() && !present.contains(*host) && is_missed(host, entry));
+        stored.iter().filter(|(host, entry)| entry.is_a_host() && !present.contains(*host) && is_missed(host, entry));
     rows.extend(absent.map(|(host, entry)| Row::absent(host, entry, survey.failures.is_empty())));
     rows.sort_by(|a, b| (&a.host, &a.state).cmp(&(&b.host, &b.state)));
     rows
