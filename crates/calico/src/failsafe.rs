@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use crate::Protocol;
+
 /// The names of Felix's two settings: inbound, then outbound.
 pub const SETTINGS: [&str; 2] = ["FailsafeInboundHostPorts", "FailsafeOutboundHostPorts"];
 /// Their defaults in Calico 3.30 to 3.33.
@@ -23,8 +25,8 @@ pub fn split(list: &str) -> Vec<String> {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Failsafe {
-    /// `tcp` or `udp`.
-    pub protocol: &'static str,
+    /// TCP or UDP.
+    pub protocol: Protocol,
     /// Of the other end.
     pub network: Option<IpNet>,
     pub port: u16,
@@ -41,7 +43,7 @@ impl Failsafe {
             text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
         };
         Some(Self {
-            protocol: ["tcp", "udp"].into_iter().find(|known| *known == protocol)?,
+            protocol: Some(protocol).filter(|name| ["tcp", "udp"].contains(name))?.parse().ok()?,
             network: network.map_or(Some(None), |text| read_network(text).map(Some))?,
             port: port.parse().ok()?,
         })

@@ -7,9 +7,14 @@ pub mod failsafe;
 pub mod key;
 mod labels;
 pub mod limits;
+pub mod policy;
+mod protocol;
+pub mod rule;
 pub mod selector;
 pub mod value;
 
 pub use key::{ADDED_TIERS, Key, KeyFormat, PolicyName, Rank};
 pub use labels::Labels;
+pub use policy::Direction;
+pub use protocol::Protocol;
 pub use selector::{Selector, SelectorError};

@@ -1,48 +1,112 @@
-//! Reads the values that selectors and rules refer to. Nothing is validated, because Felix decides what is valid.
+//! The values that selectors and rules refer to. Nothing is validated, because Felix decides what is valid.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use serde::{
-    Deserialize,
+    Deserialize, Deserializer,
     de::{DeserializeOwned, IgnoredAny},
 };
+use serde_json::Value;
 
-use crate::{Labels, limits::MAX_VALUE_BYTES};
+use crate::{Labels, Protocol, limits::MAX_VALUE_BYTES};
 
 /// Go writes `null` for an empty map or list.
 type LabelMap = Option<BTreeMap<String, String>>;
 
-/// What a rule can ask about a HostEndpoint, a pod or a network set.
+/// As much of an [`EndpointValue`] as says which rules refer to it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Endpoint {
+pub struct EndpointSummary {
     pub labels: Labels,
     /// In the order in which their labels are inherited.
     pub profiles: Vec<String>,
     pub port_names: Vec<String>,
 }
 
-impl Endpoint {
+impl EndpointSummary {
     /// `None` if the value is unreadable.
     pub fn parse(value: &[u8]) -> Option<Self> {
         #[derive(Deserialize)]
-        struct Json {
+        struct EndpointJson {
             labels: LabelMap,
             profile_ids: Option<Vec<String>>,
-            ports: Option<Vec<Port>>,
+            ports: Option<Vec<PortName>>,
         }
         #[derive(Deserialize)]
-        struct Port {
+        struct PortName {
             name: Option<String>,
         }
-        let json: Json = object(value)?;
+        let json: EndpointJson = object(value)?;
         Some(Self {
             labels: Labels::new(&json.labels.unwrap_or_default()),
             profiles: json.profile_ids.unwrap_or_default(),
             port_names: json.ports.into_iter().flatten().filter_map(|port| port.name).collect(),
         })
     }
+}
+
+/// A HostEndpoint, a pod or a network set.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub struct EndpointValue {
+    /// Empty for a HostEndpoint whose addresses say which interface is meant.
+    #[serde(rename = "name", deserialize_with = "or_empty")]
+    pub interface: String,
+    #[serde(deserialize_with = "or_empty")]
+    pub labels: BTreeMap<String, String>,
+    /// In the order in which their labels are inherited.
+    #[serde(rename = "profile_ids", deserialize_with = "or_empty")]
+    pub profiles: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
+    pub ports: Vec<NamedPort>,
+    expected_ipv4_addrs: Option<Vec<IpAddr>>,
+    expected_ipv6_addrs: Option<Vec<IpAddr>>,
+    ipv4_nets: Option<Vec<IpNet>>,
+    ipv6_nets: Option<Vec<IpNet>>,
+    nets: Option<Vec<IpNet>>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+pub struct NamedPort {
+    pub name: String,
+    pub protocol: Protocol,
+    pub port: u16,
+}
+
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(field: D) -> Result<T, D::Error> {
+    Option::deserialize(field).map(Option::unwrap_or_default)
+}
+
+impl EndpointValue {
+    /// A HostEndpoint's expectedIPs.
+    pub fn addresses(&self) -> impl Iterator<Item = &IpAddr> {
+        [&self.expected_ipv4_addrs, &self.expected_ipv6_addrs].into_iter().flatten().flatten()
+    }
+
+    /// What a selector that selects it stands for. Felix takes a pod's network for its first address.
+    pub fn networks(&self) -> impl Iterator<Item = IpNet> {
+        let of_pod = [&self.ipv4_nets, &self.ipv6_nets].into_iter().flatten().flatten().map(IpNet::addr);
+        self.addresses().copied().chain(of_pod).map(IpNet::from).chain(self.nets.iter().flatten().copied())
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct EndpointSlice {
+    pub endpoints: Option<Vec<SliceEndpoint>>,
+    pub ports: Option<Vec<SlicePort>>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct SliceEndpoint {
+    pub addresses: Vec<String>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct SlicePort {
+    pub port: Option<u16>,
+    pub protocol: Option<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -76,34 +140,58 @@ pub struct IpPool {
 /// The labels that a profile hands down, from its resource. `None` if the value is unreadable.
 pub fn profile_labels(value: &[u8]) -> Option<Labels> {
     #[derive(Deserialize)]
-    struct Json {
-        spec: Option<Spec>,
+    struct ProfileJson {
+        spec: Option<ProfileSpec>,
     }
     #[derive(Deserialize)]
-    struct Spec {
+    struct ProfileSpec {
         #[serde(rename = "labelsToApply")]
         labels: LabelMap,
     }
-    Some(Labels::new(&object::<Json>(value)?.spec.and_then(|spec| spec.labels).unwrap_or_default()))
+    Some(Labels::new(&object::<ProfileJson>(value)?.spec.and_then(|spec| spec.labels).unwrap_or_default()))
 }
 
 /// The Service of an endpoint slice, as `namespace/name`. `None` if the value is unreadable.
 pub fn slice_service(value: &[u8]) -> Option<String> {
     #[derive(Deserialize)]
-    struct Json {
-        metadata: Metadata,
+    struct SliceJson {
+        metadata: SliceMetadata,
     }
     #[derive(Deserialize)]
-    struct Metadata {
+    struct SliceMetadata {
         namespace: Option<String>,
         labels: LabelMap,
     }
-    let Metadata { namespace, labels } = object::<Json>(value)?.metadata;
+    let SliceMetadata { namespace, labels } = object::<SliceJson>(value)?.metadata;
     let name = labels.and_then(|mut labels| labels.remove("kubernetes.io/service-name"));
     Some(format!("{}/{}", namespace.unwrap_or_default(), name.unwrap_or_default()))
 }
 
-/// Whether a HostEndpoint has only fields that refer to no other key, besides those in [`Endpoint`].
+/// A Node's own addresses, the one that Calico uses first.
+pub fn node_addresses(value: &[u8]) -> Vec<IpAddr> {
+    let node = object::<Value>(value).unwrap_or_default();
+    let (bgp, listed) = (&node["spec"]["bgp"], node["spec"]["addresses"].as_array());
+    let listed = listed.into_iter().flatten().map(|entry| &entry["address"]);
+    let mut addresses = Vec::new();
+    for text in [&bgp["ipv4Address"], &bgp["ipv6Address"]].into_iter().chain(listed) {
+        let address = text.as_str().and_then(|text| text.split('/').next()?.parse().ok());
+        addresses.extend(address.filter(|address| !addresses.contains(address)));
+    }
+    addresses
+}
+
+/// Whether a Service takes the traffic for this address and port.
+pub fn service_takes(value: &[u8], address: &str, port: Option<u16>, is_a_node: bool) -> bool {
+    let service = object::<Value>(value).unwrap_or_default();
+    let each = |path| service.pointer(path).and_then(Value::as_array).into_iter().flatten();
+    let has_port = |field| port.is_some_and(|port| each("/spec/ports").any(|it| it[field] == port));
+    let mut outer = each("/spec/externalIPs").chain(each("/status/loadBalancer/ingress").map(|it| &it["ip"]));
+    each("/spec/clusterIPs").any(|it| *it == address)
+        || has_port("port") && outer.any(|it| *it == address)
+        || is_a_node && has_port("nodePort")
+}
+
+/// Whether a HostEndpoint has only fields that refer to no other key, besides those in [`EndpointSummary`].
 pub fn is_plain_host_endpoint(value: &[u8]) -> bool {
     const KNOWN: [&str; 7] =
         ["name", "expected_ipv4_addrs", "expected_ipv6_addrs", "labels", "profile_ids", "ports", "qosControls"];
@@ -111,6 +199,8 @@ pub fn is_plain_host_endpoint(value: &[u8]) -> bool {
         .is_some_and(|fields| fields.keys().all(|name| KNOWN.contains(&&**name)))
 }
 
+/// `None` if the value is too long, or has another shape.
+///
 /// serde_json refuses to build more than 128 levels, and skips what it does not build without recursion.
 pub fn object<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
     // serde would also fill a struct from a list.
@@ -126,8 +216,8 @@ mod tests {
 
     #[test]
     fn null_is_empty_and_escapes_are_read() {
-        let empty = Endpoint::parse(br#"{"labels":null,"profile_ids":null,"mac":null}"#).unwrap();
-        assert_eq!(empty, Endpoint { labels: Labels::default(), profiles: vec![], port_names: vec![] });
+        let empty = EndpointSummary::parse(br#"{"labels":null,"profile_ids":null,"mac":null}"#).unwrap();
+        assert_eq!(empty, EndpointSummary { labels: Labels::default(), profiles: vec![], port_names: vec![] });
         let labels = profile_labels(br#"{"spec":{"labelsToApply":{"a\u002fb":"\u0026"}}}"#).unwrap();
         assert_eq!(labels.get("a/b"), Some("&"));
     }
@@ -135,17 +225,17 @@ mod tests {
     #[test]
     fn what_is_no_such_object_is_unreadable() {
         for value in ["null", "[null,null,null]", "{", "{} {}", r#"{"labels":{"a":1}}"#, r#"{"ports":7}"#] {
-            assert_eq!(Endpoint::parse(value.as_bytes()), None, "{value}");
+            assert_eq!(EndpointSummary::parse(value.as_bytes()), None, "{value}");
         }
     }
 
     #[test]
     fn the_limit_on_length_is_exact_and_depth_takes_no_stack() {
         let padded = |length: usize| "{}".to_owned() + &" ".repeat(length - 2);
-        assert!(Endpoint::parse(padded(MAX_VALUE_BYTES).as_bytes()).is_some());
-        assert!(Endpoint::parse(padded(MAX_VALUE_BYTES + 1).as_bytes()).is_none());
+        assert!(EndpointSummary::parse(padded(MAX_VALUE_BYTES).as_bytes()).is_some());
+        assert!(EndpointSummary::parse(padded(MAX_VALUE_BYTES + 1).as_bytes()).is_none());
         let deep = format!(r#"{{"x":{}{}}}"#, "[".repeat(500_000), "]".repeat(500_000));
-        assert!(Endpoint::parse(deep.as_bytes()).is_some());
-        assert!(object::<serde_json::Value>(deep.as_bytes()).is_none());
+        assert!(EndpointSummary::parse(deep.as_bytes()).is_some());
+        assert!(object::<Value>(deep.as_bytes()).is_none());
     }
 }

@@ -5,13 +5,15 @@
 //!
 //! The policies' keys are in the older format, which every Felix reads.
 
-use serde_json::{Map, Value, json};
-use serval_calico::{ADDED_TIERS, Key, Labels, key, value};
+use serde_json::{Value, json};
+use serval_calico::{
+    ADDED_TIERS, Direction, Key, Labels,
+    failsafe::{self, Failsafe},
+    key,
+    policy::amend_early,
+    value::{self, EndpointSummary},
+};
 use serval_enrollment::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL};
-
-use crate::{cluster::parse, packet::Direction};
-
-use serval_calico::failsafe::{self, Failsafe};
 
 /// The HostEndpoint that takes loopback out of one on `*`. No object of Kubernetes can have a capital in its name.
 pub const LOOPBACK_ENDPOINT: &str = "Serval-loopback";
@@ -38,7 +40,7 @@ pub struct Additions {
 impl Additions {
     /// `failsafes` are in Felix's spelling, and `endpoints` are the values of the host's own HostEndpoints.
     pub fn new<'v>(host: &str, failsafes: &[String; 2], endpoints: impl Iterator<Item = &'v [u8]>) -> Self {
-        let read = |value| Some((parse::<Value>(value)?["name"].take(), value::Endpoint::parse(value)?.labels));
+        let read = |value| Some((value::object::<Value>(value)?["name"].take(), EndpointSummary::parse(value)?.labels));
         let endpoints: Vec<(Value, Labels)> = endpoints.filter_map(read).collect();
         let is_for = |interface: &str| endpoints.iter().any(|(name, _)| name == interface);
         let labels = || endpoints.iter().flat_map(|(_, labels)| labels.iter());
@@ -109,24 +111,11 @@ impl Additions {
     /// The value that a doNotTrack or preDNAT policy must have to leave the essentials and loopback alone. Those run before
     /// any tier of ordinary policies. `None` for any other key.
     pub fn sparing(&self, key: &[u8], value: &[u8]) -> Option<String> {
-        let has = |field: &[u8]| memchr::memmem::find(value, field).is_some();
-        if !key.starts_with(key::POLICY_PREFIX.as_bytes()) || !(has(b"\"untracked\"") || has(b"\"pre_dnat\"")) {
+        if !key.starts_with(key::POLICY_PREFIX.as_bytes()) || !matches!(Key::parse(key), Key::Policy(_)) {
             return None;
         }
-        let mut policy: Map<String, Value> = parse(value).filter(|_| matches!(Key::parse(key), Key::Policy(_)))?;
-        let is_untracked = policy.get("untracked") == Some(&Value::Bool(true));
-        if !is_untracked && policy.get("pre_dnat") != Some(&Value::Bool(true)) {
-            return None;
-        }
-        let lists = [("inbound_rules", Direction::Ingress), ("outbound_rules", Direction::Egress)];
-        for (field, direction) in lists.into_iter().take(1 + usize::from(is_untracked)) {
-            let own = policy.get(field).and_then(Value::as_array).cloned().unwrap_or_default();
-            policy.insert(field.to_owned(), [self.spared(direction, is_untracked), own].concat().into());
-        }
-        let selector = policy.get("selector").and_then(Value::as_str).filter(|text| !text.trim().is_empty());
-        let selector = format!("({}) && {LOOPBACK_LABEL} != '{LOOPBACK_VALUE}'", selector.unwrap_or("all()"));
-        policy.insert("selector".to_owned(), selector.into());
-        Some(Value::Object(policy).to_string())
+        let not_loopback = format!("{LOOPBACK_LABEL} != '{LOOPBACK_VALUE}'");
+        amend_early(value, &not_loopback, |direction, is_untracked| self.spared(direction, is_untracked))
     }
 
     /// The rules that pass packets on, past a doNotTrack or preDNAT policy. The first kind meets replies too.

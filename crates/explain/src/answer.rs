@@ -89,6 +89,25 @@ pub struct Side {
     pub steps: Vec<Step>,
 }
 
+impl Side {
+    pub(crate) fn of_one_step(verdict: Verdict, cause: Cause, detail: String) -> Self {
+        let action = Some(if verdict == Verdict::Allowed { "allow" } else { "unknown" }.to_owned());
+        Self { verdict, endpoint: None, steps: vec![Step { cause, action, detail, ..Step::default() }] }
+    }
+
+    pub(crate) fn unknown(detail: impl ToString) -> Self {
+        Self::of_one_step(Verdict::Unknown, Cause::Other, detail.to_string())
+    }
+
+    /// Adds something that could change any verdict, or with `can_only_drop` any but a denial.
+    pub(crate) fn doubt(&mut self, detail: String, can_only_drop: bool) {
+        if !(can_only_drop && self.verdict == Verdict::Denied) {
+            self.steps.extend(Self::unknown(detail).steps);
+            self.verdict = Verdict::Unknown;
+        }
+    }
+}
+
 /// The kinds of policy, in the order in which a packet meets them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Stage {

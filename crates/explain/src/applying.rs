@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use serval_calico::PolicyName;
+use serval_calico::{Direction, PolicyName};
 
 use crate::{
     Cluster, HostFacts, Refusal, Stage,
     host::added_endpoints,
-    packet::Direction,
     peer::suggest,
     policy::{Policy, selector_of},
 };
@@ -52,7 +51,7 @@ pub struct PolicyHosts {
 
 impl Applied {
     fn of(policy: &Policy) -> Self {
-        let rules = |direction| policy.governs(direction).then(|| policy.rules(direction).len());
+        let rules = |direction| policy.value.governs(direction).then(|| policy.value.rules(direction).len());
         let passes = policy.tier.as_ref().is_some_and(|tier| tier.passes());
         Self {
             name: policy.name.clone(),
@@ -60,7 +59,7 @@ impl Applied {
             stage: policy.stage(),
             tier: policy.tier_name.clone(),
             tier_drops: policy.stage() == Stage::Normal && !passes,
-            order: policy.order(),
+            order: policy.value.order,
             ingress_rules: rules(Direction::Ingress),
             egress_rules: rules(Direction::Egress),
         }

@@ -6,13 +6,10 @@ use std::{
     net::IpAddr,
 };
 
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
-use serval_calico::limits::MAX_VALUE_BYTES;
 use serval_calico::{
     Key, Labels,
     key::PolicyKey,
-    value::{self, IpPool, Tier},
+    value::{self, EndpointSlice, IpPool, Tier},
 };
 
 /// A key with its value.
@@ -39,29 +36,6 @@ pub struct Cluster<'a> {
     settings: HashMap<(Option<Cow<'a, str>>, &'a str), &'a [u8]>,
     /// Whether Felix waits, with the rules that it has.
     pub(crate) is_locked: bool,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub(crate) struct Slice {
-    pub(crate) endpoints: Option<Vec<SliceEndpoint>>,
-    pub(crate) ports: Option<Vec<SlicePort>>,
-}
-
-#[derive(Debug, Deserialize)]
-pub(crate) struct SliceEndpoint {
-    pub(crate) addresses: Vec<String>,
-}
-
-#[derive(Debug, Deserialize)]
-pub(crate) struct SlicePort {
-    pub(crate) port: Option<u16>,
-    pub(crate) protocol: Option<String>,
-}
-
-/// `None` if the value is too long, or has another shape.
-pub(crate) fn parse<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
-    serde_json::from_slice(Some(value).filter(|value| value.len() <= MAX_VALUE_BYTES)?).ok()
 }
 
 /// The host and the name in the key of a HostEndpoint or a pod. A network set has a name alone.
@@ -118,11 +92,11 @@ impl<'a> Cluster<'a> {
     }
 
     pub(crate) fn tier(&self, name: &str) -> Option<Tier> {
-        parse(self.tiers.get(name)?)
+        value::object(self.tiers.get(name)?)
     }
 
     pub(crate) fn pools(&self) -> Vec<IpPool> {
-        self.pools.iter().filter_map(|value| parse(value)).collect()
+        self.pools.iter().filter_map(|value| value::object(value)).collect()
     }
 
     /// The keys and values of one host's HostEndpoints.
@@ -140,29 +114,21 @@ impl<'a> Cluster<'a> {
     }
 
     /// The slices of the Service `namespace/name` that list `address`, or with `None` all of them.
-    pub(crate) fn slices_of(&self, service: &str, address: Option<IpAddr>) -> Vec<Slice> {
+    pub(crate) fn slices_of(&self, service: &str, address: Option<IpAddr>) -> Vec<EndpointSlice> {
         let name = memchr::memmem::Finder::new(service.rsplit('/').next().unwrap_or_default());
         let is_its =
             |value: &&&[u8]| name.find(value).is_some() && value::slice_service(value).as_deref() == Some(service);
-        let lists_it = |slice: &Slice| {
+        let lists_it = |slice: &EndpointSlice| {
             let mut listed = slice.endpoints.iter().flatten().flat_map(|endpoint| &endpoint.addresses);
             listed.any(|listed| address.is_none() || listed.parse().ok() == address)
         };
-        self.slices.iter().filter(is_its).filter_map(|value| parse(value)).filter(lists_it).collect()
+        self.slices.iter().filter(is_its).filter_map(|value| value::object(value)).filter(lists_it).collect()
     }
 
     /// The Service that takes traffic for this address and port, as `namespace/name`.
     pub(crate) fn service_at(&self, address: IpAddr, port: Option<u16>, is_a_node: bool) -> Option<&'a str> {
         let address = address.to_string();
-        let takes_it = |(_, value): &Pair<'_>| {
-            let service = parse::<Value>(value).unwrap_or_default();
-            let each = |path| service.pointer(path).and_then(Value::as_array).into_iter().flatten();
-            let has_port = |field| port.is_some_and(|port| each("/spec/ports").any(|it| it[field] == port));
-            let mut outer = each("/spec/externalIPs").chain(each("/status/loadBalancer/ingress").map(|it| &it["ip"]));
-            each("/spec/clusterIPs").any(|it| *it == address)
-                || has_port("port") && outer.any(|it| *it == address)
-                || is_a_node && has_port("nodePort")
-        };
+        let takes_it = |(_, value): &Pair<'_>| value::service_takes(value, &address, port, is_a_node);
         let services = || self.services.iter().copied();
         let with_node_ports = mentioning(services().filter(|_| is_a_node), "nodePort".into());
         mentioning(services(), address.clone()).chain(with_node_ports).find(takes_it).map(|(name, _)| name)
@@ -181,14 +147,6 @@ impl<'a> Cluster<'a> {
 
     /// A Node's own addresses, the one that Calico uses first. `None` if there is no such Node.
     pub(crate) fn node_addresses(&self, name: &str) -> Option<Vec<IpAddr>> {
-        let node = parse::<Value>(self.nodes.get(name)?).unwrap_or_default();
-        let (bgp, listed) = (&node["spec"]["bgp"], node["spec"]["addresses"].as_array());
-        let listed = listed.into_iter().flatten().map(|entry| &entry["address"]);
-        let mut addresses = Vec::new();
-        for text in [&bgp["ipv4Address"], &bgp["ipv6Address"]].into_iter().chain(listed) {
-            let address = text.as_str().and_then(|text| text.split('/').next()?.parse().ok());
-            addresses.extend(address.filter(|address| !addresses.contains(address)));
-        }
-        Some(addresses)
+        Some(value::node_addresses(self.nodes.get(name)?))
     }
 }

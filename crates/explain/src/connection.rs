@@ -2,16 +2,16 @@
 
 use std::net::IpAddr;
 
+use serval_calico::{Direction, Protocol, failsafe::Failsafe};
+
 use crate::{
-    Additions, Answer, Cause, Cluster, Connection, HostFacts, Protocol, Question, Refusal, Side, Stage, Step, Verdict,
+    Additions, Answer, Cause, Cluster, Connection, HostFacts, Question, Refusal, Side, Stage, Verdict,
     endpoint::{Endpoint, Unreadable},
     firewall::{Firewall, Route},
-    packet::{Direction, EPHEMERAL_PORTS, End, Packet},
+    packet::{EPHEMERAL_PORTS, End, Packet},
     peer::{Peer, Role, listed},
-    policy::{Policy, TieBreak},
+    policy::Policy,
 };
-
-use serval_calico::failsafe::Failsafe;
 
 const IPIP: Protocol = Protocol(4);
 const VXLAN_PORT: u16 = 4789;
@@ -33,43 +33,6 @@ enum Arrival {
     Masqueraded(IpAddr),
     /// With the reason.
     Unknown(String),
-}
-
-impl Side {
-    pub(crate) fn through(
-        mut firewall: Firewall<'_>,
-        direction: Direction,
-        packet: &Packet<'_>,
-        route: Route<'_>,
-    ) -> Self {
-        let (verdict, steps) = firewall.follow(direction, packet, route);
-        let mut side = Self { verdict, endpoint: None, steps };
-        if firewall.policies.iter().any(|policy| policy.has_legacy_key()) {
-            firewall.policies.sort_by(|a, b| a.compare(b, TieBreak::LegacyName));
-            if firewall.follow(direction, packet, route).0 != verdict {
-                let detail = "two policies have the same order, and Felix's version decides which comes first";
-                side.doubt(detail.to_owned(), false);
-            }
-        }
-        side
-    }
-
-    pub(crate) fn of_one_step(verdict: Verdict, cause: Cause, detail: String) -> Self {
-        let action = Some(if verdict == Verdict::Allowed { "allow" } else { "unknown" }.to_owned());
-        Self { verdict, endpoint: None, steps: vec![Step { cause, action, detail, ..Step::default() }] }
-    }
-
-    pub(crate) fn unknown(detail: impl ToString) -> Self {
-        Self::of_one_step(Verdict::Unknown, Cause::Other, detail.to_string())
-    }
-
-    /// Adds something that could change any verdict, or with `can_only_drop` any but a denial.
-    pub(crate) fn doubt(&mut self, detail: String, can_only_drop: bool) {
-        if !(can_only_drop && self.verdict == Verdict::Denied) {
-            self.steps.extend(Self::unknown(detail).steps);
-            self.verdict = Verdict::Unknown;
-        }
-    }
 }
 
 impl Cluster<'_> {
@@ -279,7 +242,7 @@ impl Inquiry<'_> {
         }
         for endpoint in self.cluster.endpoints_of(node)? {
             if let Some(policy) =
-                self.in_force(&self.cluster.policies_of(&endpoint)?).find(|it| it.applies_on_forward())
+                self.in_force(&self.cluster.policies_of(&endpoint)?).find(|it| it.value.apply_on_forward)
             {
                 let detail = format!("the policy {} also applies to what the node {node} forwards", policy.name);
                 side.doubt(detail, policy.stage() == Stage::Normal);
@@ -297,7 +260,7 @@ impl Inquiry<'_> {
     pub(crate) fn in_force<'p>(&self, policies: &'p [Policy]) -> impl Iterator<Item = &'p Policy> {
         let Question { connection: Connection { staged, .. }, staged_deletions, .. } = self.question;
         policies.iter().filter(move |policy| match policy.is_staged {
-            true => *staged && !policy.is_ignored(),
+            true => *staged && !policy.value.is_ignored(),
             false => {
                 !*staged
                     || !(staged_deletions.iter().any(|name| policy.is_named(name)) || self.cluster.has_staged(policy))

@@ -3,13 +3,14 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use serde::Deserialize;
-use serval_calico::{Key, Labels, Selector, value};
+use serval_calico::{
+    Key, Labels, Protocol, Selector,
+    value::{EndpointValue, NamedPort, object},
+};
 
 use crate::{
-    Cluster, Protocol,
-    cluster::{Pair, host_and_name, mentioning, parse},
-    rule::WireProtocol,
+    Cluster,
+    cluster::{Pair, host_and_name, mentioning},
 };
 
 #[derive(Debug, Clone)]
@@ -27,25 +28,6 @@ pub(crate) struct Endpoint {
     ports: Vec<NamedPort>,
     labels: Labels,
     inherited: Vec<Labels>,
-}
-
-#[derive(Debug, Clone, Deserialize)]
-struct NamedPort {
-    name: String,
-    protocol: WireProtocol,
-    port: u16,
-}
-
-/// The fields of all three kinds. Go writes `null` for an empty list.
-#[derive(Deserialize)]
-struct Fields {
-    name: Option<String>,
-    expected_ipv4_addrs: Option<Vec<IpAddr>>,
-    expected_ipv6_addrs: Option<Vec<IpAddr>>,
-    ipv4_nets: Option<Vec<IpNet>>,
-    ipv6_nets: Option<Vec<IpNet>>,
-    nets: Option<Vec<IpNet>>,
-    ports: Option<Vec<NamedPort>>,
 }
 
 /// A key whose value cannot be read, and on which an answer depends.
@@ -75,17 +57,14 @@ impl Endpoint {
     }
 
     pub(crate) fn ports_named(&self, name: &str, protocol: Protocol) -> impl Iterator<Item = u16> {
-        self.ports.iter().filter(move |port| port.name == name && port.protocol.0 == protocol).map(|port| port.port)
+        self.ports.iter().filter(move |port| port.name == name && port.protocol == protocol).map(|port| port.port)
     }
 }
 
 impl Cluster<'_> {
     pub(crate) fn endpoint(&self, (key, value): Pair<'_>) -> Result<Endpoint, Unreadable> {
         let read = || {
-            let (basics, fields) = (value::Endpoint::parse(value)?, parse::<Fields>(value)?);
-            let addresses = [fields.expected_ipv4_addrs, fields.expected_ipv6_addrs].into_iter().flatten().flatten();
-            // Felix takes a pod's network for its first address.
-            let own = [fields.ipv4_nets, fields.ipv6_nets].into_iter().flatten().flatten().map(|net| net.addr());
+            let value = object::<EndpointValue>(value)?;
             let (host, name) = host_and_name(key);
             Some(Endpoint {
                 kind: match Key::parse(key.as_bytes()) {
@@ -96,12 +75,12 @@ impl Cluster<'_> {
                 },
                 name: name.into(),
                 host: host.into(),
-                interface: fields.name.unwrap_or_default(),
-                networks: addresses.chain(own).map(IpNet::from).chain(fields.nets.into_iter().flatten()).collect(),
-                inherited: basics.profiles.iter().map(|name| self.labels_of_profile(name)).collect::<Option<_>>()?,
-                profiles: basics.profiles,
-                ports: fields.ports.unwrap_or_default(),
-                labels: basics.labels,
+                networks: value.networks().collect(),
+                inherited: value.profiles.iter().map(|name| self.labels_of_profile(name)).collect::<Option<_>>()?,
+                labels: Labels::new(&value.labels),
+                interface: value.interface,
+                profiles: value.profiles,
+                ports: value.ports,
             })
         };
         read().ok_or_else(|| Unreadable(key.to_owned()))

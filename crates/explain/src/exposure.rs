@@ -1,9 +1,11 @@
 //! Whether a host's endpoints let in what no rule names.
 
+use serval_calico::{Direction, Protocol};
+
 use crate::{
-    Additions, Cluster, Protocol, Verdict,
+    Additions, Cluster, Verdict,
     firewall::{Firewall, Route},
-    packet::{Direction, End, Packet},
+    packet::{End, Packet},
 };
 
 /// From the ranges for documentation, where no policy that names anything has them.

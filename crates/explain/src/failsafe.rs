@@ -1,19 +1,16 @@
 //! What a failsafe port does to a packet.
 
 use serde_json::{Value, json};
-use serval_calico::failsafe::Failsafe;
+use serval_calico::{Direction, failsafe::Failsafe};
 
-use crate::{
-    Protocol,
-    packet::{Direction, End, Match, Packet},
-};
+use crate::packet::{End, Match, Packet};
 
 /// Linux takes the ports of its own connections from within this range.
 const EPHEMERAL_PORTS: &str = "32768:65535";
 
 /// A policy's rule for the packets that go to its port or, `as_reply`, come from there.
 pub fn rule(failsafe: &Failsafe, action: &str, direction: Direction, as_reply: bool) -> Value {
-    let mut rule = json!({"action": action, "protocol": failsafe.protocol});
+    let mut rule = json!({"action": action, "protocol": failsafe.protocol.to_string().to_lowercase()});
     rule[if as_reply { "src_ports" } else { "dst_ports" }] = json!([failsafe.port]);
     if let Some(network) = failsafe.network {
         rule[if direction == Direction::Ingress { "src_nets" } else { "dst_nets" }] = json!([network.trunc()]);
@@ -32,7 +29,7 @@ pub fn covers(failsafe: &Failsafe, packet: &Packet<'_>, serving: &End<'_>, remot
         None => Match::Yes,
     };
     Match::all([
-        (failsafe.protocol.parse::<Protocol>().is_ok_and(|own| own == packet.protocol)).into(),
+        (failsafe.protocol == packet.protocol).into(),
         serving.has_port_in(&(failsafe.port..=failsafe.port)),
         is_near,
     ])

@@ -1,18 +1,15 @@
 //! The way of a connection through one endpoint's rules, in the order in which Felix writes them.
 
-use serde::Deserialize;
 use serde_json::Value;
+use serval_calico::{Direction, Protocol, failsafe::Failsafe, policy::ProfileRules, rule::Action, value::object};
 
 use crate::{
-    Additions, Cause, Cluster, Protocol, Stage, Step, Verdict,
-    cluster::parse,
+    Additions, Cause, Cluster, Side, Stage, Step, Verdict,
     endpoint::Endpoint,
-    packet::{Direction, Match, Packet},
-    policy::Policy,
-    rule::{self, Action, Rule},
+    packet::{Match, Packet},
+    policy::{Policy, TieBreak},
+    rule,
 };
-
-use serval_calico::failsafe::Failsafe;
 
 /// Past this many steps, only those that decide something are kept.
 const MAX_STEPS: usize = 64;
@@ -51,6 +48,26 @@ struct Walk<'w> {
     /// Where the walk is.
     place: Step,
     steps: Vec<Step>,
+}
+
+impl Side {
+    pub(crate) fn through(
+        mut firewall: Firewall<'_>,
+        direction: Direction,
+        packet: &Packet<'_>,
+        route: Route<'_>,
+    ) -> Self {
+        let (verdict, steps) = firewall.follow(direction, packet, route);
+        let mut side = Self { verdict, endpoint: None, steps };
+        if firewall.policies.iter().any(|policy| policy.has_legacy_key()) {
+            firewall.policies.sort_by(|a, b| a.compare(b, TieBreak::LegacyName));
+            if firewall.follow(direction, packet, route).0 != verdict {
+                let detail = "two policies have the same order, and Felix's version decides which comes first";
+                side.doubt(detail.to_owned(), false);
+            }
+        }
+        side
+    }
 }
 
 impl Firewall<'_> {
@@ -145,8 +162,8 @@ impl<'w> Walk<'w> {
     fn is_spared(&mut self) -> Flow<bool> {
         let Some(additions) = self.firewall.additions.filter(|_| !self.policies().is_empty()) else { return Ok(false) };
         let rules = additions.spared(self.direction, self.place.stage == Stage::Untracked);
-        let rules = rules.iter().filter_map(|rule| Rule::parse(rule).ok());
-        self.decide(Match::any(rules.map(|rule| rule.matches(&self.packet, self.firewall.cluster))))
+        let rules = rules.iter().filter_map(|rule| rule::parse(rule).ok());
+        self.decide(Match::any(rules.map(|rule| rule::matches(&rule, &self.packet, self.firewall.cluster))))
     }
 
     /// Whether the packet goes to a failsafe port or, `as_reply`, comes from one of the other direction.
@@ -168,10 +185,10 @@ impl<'w> Walk<'w> {
             for policy in tier {
                 let staged = if policy.is_staged { " (staged)" } else { "" };
                 self.place.policy = Some(format!("{}{staged}", policy.name));
-                if let Some(field) = policy.strange_field() {
+                if let Some(field) = policy.value.unknown_field() {
                     self.give_up(&format!("its field {field} is not understood"))?;
                 }
-                match self.rules(policy.rules(self.direction))? {
+                match self.rules(policy.value.rules(self.direction))? {
                     Some(Action::Pass) => {
                         self.steps.truncate(shown);
                         continue 'tiers;
@@ -198,12 +215,6 @@ impl<'w> Walk<'w> {
     }
 
     fn profiles(&mut self) -> Flow {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct Profile {
-            inbound_rules: Option<Vec<Value>>,
-            outbound_rules: Option<Vec<Value>>,
-        }
         self.enter(Stage::Normal);
         for name in &self.firewall.endpoint.profiles {
             self.place.profile = Some(name.clone());
@@ -211,15 +222,14 @@ impl<'w> Walk<'w> {
                 self.note(Cause::Other, Some("deny"), "it does not exist, so Felix drops everything");
                 return Err(Verdict::Denied);
             };
-            let Some(profile) = parse::<Profile>(value) else { return self.give_up("it is not understood") };
-            let rules =
-                if self.direction == Direction::Ingress { profile.inbound_rules } else { profile.outbound_rules };
-            let rules = rules.unwrap_or_default();
+            let profile = object::<ProfileRules>(value).filter(|profile| !profile.has_unknown_field());
+            let Some(profile) = profile else { return self.give_up("it is not understood") };
+            let rules = profile.rules(self.direction);
             // What a Pass does there depends on marks that earlier tiers leave behind.
-            if rules.iter().any(|rule| Rule::parse(rule).is_ok_and(|rule| rule.action == Action::Pass)) {
+            if rules.iter().any(|rule| rule::parse(rule).is_ok_and(|rule| rule.action == Action::Pass)) {
                 self.give_up("it has a Pass rule")?;
             }
-            if self.rules(&rules)?.is_some() {
+            if self.rules(rules)?.is_some() {
                 return Ok(());
             }
         }
@@ -233,14 +243,14 @@ impl<'w> Walk<'w> {
         let mut decided = None;
         for (index, json) in rules.iter().enumerate() {
             self.place.rule = Some(index + 1);
-            let rule = Rule::parse(json).or_else(|cause| self.give_up(&cause))?;
-            let found = rule.matches(&self.packet, self.firewall.cluster);
+            let rule = rule::parse(json).or_else(|cause| self.give_up(&cause))?;
+            let found = rule::matches(&rule, &self.packet, self.firewall.cluster);
             // Whether a packet is logged changes nothing.
             if found == Match::Yes || (rule.action != Action::Log && self.decide(found)?) {
                 self.note(
                     Cause::Rule,
                     Some(rule.action.name()),
-                    &(rule::describe(json) + &rule.selected(&self.packet)),
+                    &(rule::describe(json) + &rule::selected(&rule, &self.packet)),
                 );
                 decided = Some(rule.action).filter(|action| *action != Action::Log);
             }
@@ -278,9 +288,9 @@ impl<'w> Walk<'w> {
     /// Those of the stage and the direction that the walk is in.
     fn policies(&self) -> Vec<&'w Policy> {
         let is_for_route =
-            |policy: &Policy| !self.is_forwarded() || policy.stage() != Stage::Normal || policy.applies_on_forward();
+            |policy: &Policy| !self.is_forwarded() || policy.stage() != Stage::Normal || policy.value.apply_on_forward;
         let applies = |policy: &&Policy| {
-            policy.stage() == self.place.stage && policy.governs(self.direction) && is_for_route(policy)
+            policy.stage() == self.place.stage && policy.value.governs(self.direction) && is_for_route(policy)
         };
         self.firewall.policies.iter().copied().filter(applies).collect()
     }

@@ -2,6 +2,11 @@
 
 use std::net::IpAddr;
 
+use serval_calico::{
+    Direction,
+    api::NON_CLUSTER_HOST_LABEL,
+    failsafe::{self, Failsafe},
+};
 use serval_listing::{Network, Translation};
 
 use crate::{
@@ -10,14 +15,9 @@ use crate::{
     connection::Inquiry,
     endpoint::{Endpoint, Unreadable},
     firewall::Route,
-    packet::{Direction, End, Packet},
+    packet::{End, Packet},
     peer::{Peer, listed},
     policy::Policy,
-};
-
-use serval_calico::{
-    api::NON_CLUSTER_HOST_LABEL,
-    failsafe::{self, Failsafe},
 };
 
 impl Cluster<'_> {
@@ -43,7 +43,8 @@ impl Cluster<'_> {
     ) -> Result<Vec<Policy>, Unreadable> {
         let mut policies = self.policies_with(endpoint, additions)?;
         // An interface that has no preDNAT policy of its own, not even a staged one, gets those of `*`.
-        let is_pre_dnat = |policy: &Policy| policy.stage() == Stage::PreDnat && policy.governs(Direction::Ingress);
+        let is_pre_dnat =
+            |policy: &Policy| policy.stage() == Stage::PreDnat && policy.value.governs(Direction::Ingress);
         let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
         if let Some(everywhere) = everywhere.filter(|_| !policies.iter().any(is_pre_dnat)) {
             policies.extend(self.policies_of(everywhere)?.into_iter().filter(is_pre_dnat));
@@ -202,7 +203,7 @@ impl Inquiry<'_> {
             let side = through(Route::Forwarded(packet));
             let is_decided = side.verdict != Verdict::Allowed
                 || side.steps.iter().any(|step| step.action.as_deref() == Some("allow"))
-                || !policies.iter().any(Policy::applies_on_forward);
+                || !policies.iter().any(|policy| policy.value.apply_on_forward);
             // Felix may hold a translated packet that no rule has allowed out to the rules for the host's own traffic.
             let is_sure = is_decided || through(Route::Direct).verdict == Verdict::Allowed;
             verdicts.push(if is_sure { side.verdict } else { Verdict::Unknown });

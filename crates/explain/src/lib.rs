@@ -42,6 +42,6 @@ pub use answer::{Answer, Cause, Party, Refusal, Side, Stage, Step, Verdict};
 pub use applying::{Applied, EndpointPolicies, PolicyHosts};
 pub use cluster::Cluster;
 pub use exposure::Defaults;
-pub use question::{Connection, HostFacts, Protocol, Question};
+pub use question::{Connection, HostFacts, Question};
 pub use revisions::{Holding, Progress, Watch, object_of};
-pub use serval_calico::PolicyName;
+pub use serval_calico::{PolicyName, Protocol};

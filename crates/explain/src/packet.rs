@@ -2,25 +2,15 @@
 
 use std::{net::IpAddr, ops::RangeInclusive};
 
-use crate::{Protocol, endpoint::Endpoint};
+use serval_calico::Protocol;
+
+use crate::endpoint::Endpoint;
 
 /// What Linux picks a source port from, unless it is told otherwise.
 pub(crate) const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 
 const UNKNOWN_PORT: &str = "it depends on the sender's port: give --source-port";
 pub(crate) const UNKNOWN_ADDRESS: &str = "it depends on an address that no HostEndpoint lists in its expectedIPs";
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Ingress,
-    Egress,
-}
-
-impl Direction {
-    pub(crate) fn opposite(self) -> Self {
-        if self == Self::Ingress { Self::Egress } else { Self::Ingress }
-    }
-}
 
 #[derive(Debug, Clone)]
 pub(crate) struct Packet<'m> {

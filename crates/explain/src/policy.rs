@@ -1,50 +1,19 @@
 //! Policies: whom they select, and their order.
 
-use std::{cmp::Ordering, collections::BTreeMap};
+use std::cmp::Ordering;
 
-use serde::{Deserialize, de::IgnoredAny};
-use serde_json::Value;
 use serval_calico::{
     ADDED_TIERS, PolicyName, Selector,
     key::{PolicyKey, without_default_tier},
-    value::Tier,
+    policy::PolicyValue,
+    value::{Tier, object},
 };
 
 use crate::{
     Cluster, Stage,
-    cluster::{Pair, parse},
+    cluster::Pair,
     endpoint::{Endpoint, Unreadable},
-    packet::Direction,
 };
-
-/// What is read of every policy. The rules are read only of those that apply.
-#[derive(Deserialize)]
-struct Head {
-    #[serde(default)]
-    selector: String,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-struct Body {
-    tier: String,
-    order: Option<f64>,
-    inbound_rules: Option<Vec<Value>>,
-    outbound_rules: Option<Vec<Value>>,
-    untracked: bool,
-    pre_dnat: bool,
-    apply_on_forward: bool,
-    types: Option<Vec<String>>,
-    staged_action: String,
-    #[serde(flatten)]
-    others: BTreeMap<String, IgnoredAny>,
-}
-
-impl Body {
-    fn is_ignored(&self) -> bool {
-        self.staged_action == "Ignore"
-    }
-}
 
 #[derive(Debug)]
 pub(crate) struct Policy {
@@ -55,7 +24,7 @@ pub(crate) struct Policy {
     pub(crate) tier_name: String,
     /// `None` if it does not exist.
     pub(crate) tier: Option<Tier>,
-    body: Body,
+    pub(crate) value: PolicyValue,
 }
 
 /// How policies of equal order are sorted.
@@ -69,9 +38,9 @@ pub(crate) enum TieBreak {
 
 impl Policy {
     pub(crate) fn stage(&self) -> Stage {
-        match self.body {
-            Body { untracked: true, .. } => Stage::Untracked,
-            Body { pre_dnat: true, .. } => Stage::PreDnat,
+        match self.value {
+            PolicyValue { untracked: true, .. } => Stage::Untracked,
+            PolicyValue { pre_dnat: true, .. } => Stage::PreDnat,
             _ => Stage::Normal,
         }
     }
@@ -83,19 +52,6 @@ impl Policy {
     pub(crate) fn is_named(&self, other: &PolicyName) -> bool {
         (&self.name.kind, &self.name.namespace) == (&other.kind, &other.namespace)
             && self.own_name(&self.name) == self.own_name(other)
-    }
-
-    pub(crate) fn order(&self) -> Option<f64> {
-        self.body.order
-    }
-
-    pub(crate) fn applies_on_forward(&self) -> bool {
-        self.body.apply_on_forward
-    }
-
-    /// Whether it is a staged policy that is not meant to be enforced.
-    pub(crate) fn is_ignored(&self) -> bool {
-        self.body.is_ignored()
     }
 
     pub(crate) fn has_legacy_key(&self) -> bool {
@@ -112,24 +68,6 @@ impl Policy {
         policies.sort_by(|a, b| a.stage().cmp(&b.stage()).then_with(|| a.compare(b, TieBreak::NameNamespaceKind)));
     }
 
-    pub(crate) fn governs(&self, direction: Direction) -> bool {
-        let name = if direction == Direction::Ingress { "ingress" } else { "egress" };
-        let types = self.body.types.as_deref().unwrap_or_default();
-        (types.is_empty() || types.iter().any(|listed| listed.eq_ignore_ascii_case(name)))
-            && (self.stage() != Stage::PreDnat || direction == Direction::Ingress)
-    }
-
-    pub(crate) fn rules(&self, direction: Direction) -> &[Value] {
-        let Body { inbound_rules, outbound_rules, .. } = &self.body;
-        if direction == Direction::Ingress { inbound_rules } else { outbound_rules }.as_deref().unwrap_or_default()
-    }
-
-    /// A field that is not understood, and might change what the policy does.
-    pub(crate) fn strange_field(&self) -> Option<&str> {
-        const INERT: [&str; 4] = ["selector", "namespace", "annotations", "performance_hints"];
-        self.body.others.keys().map(String::as_str).find(|field| !INERT.contains(field))
-    }
-
     /// A tier that does not exist comes last, and so does whatever has no order.
     pub(crate) fn compare(&self, other: &Self, tie_break: TieBreak) -> Ordering {
         let number = |order: Option<f64>| order.unwrap_or(f64::INFINITY);
@@ -141,13 +79,13 @@ impl Policy {
         (self.tier.is_none().cmp(&other.tier.is_none()))
             .then(tier_order(self).total_cmp(&tier_order(other)))
             .then_with(|| self.tier_name.cmp(&other.tier_name))
-            .then(number(self.order()).total_cmp(&number(other.order())))
+            .then(number(self.value.order).total_cmp(&number(other.value.order)))
             .then_with(|| name(self).cmp(&name(other)))
     }
 }
 
 pub(crate) fn selector_of((key, value): Pair<'_>) -> Result<Selector, Unreadable> {
-    let selector = parse::<Head>(value).and_then(|head| Selector::parse(&head.selector).ok());
+    let selector = PolicyValue::selector_in(value).and_then(|text| Selector::parse(&text).ok());
     selector.ok_or_else(|| Unreadable(key.to_owned()))
 }
 
@@ -160,8 +98,8 @@ impl Cluster<'_> {
         let mut policies = Vec::new();
         for &(parts, (key, value)) in &self.policies {
             if endpoint.is_selected_by(&selector_of((key, value))?) {
-                let body = parse::<Body>(value).ok_or_else(|| Unreadable(key.to_owned()))?;
-                let named = parts.tier().unwrap_or_else(|| body.tier.clone());
+                let value = object::<PolicyValue>(value).ok_or_else(|| Unreadable(key.to_owned()))?;
+                let named = parts.tier().unwrap_or_else(|| value.tier.clone());
                 let tier_name = if named.is_empty() { "default".to_owned() } else { named };
                 policies.push(Policy {
                     name: parts.name(),
@@ -169,7 +107,7 @@ impl Cluster<'_> {
                     legacy_name: parts.legacy_name(),
                     tier: self.tier(&tier_name),
                     tier_name,
-                    body,
+                    value,
                 });
             }
         }
@@ -182,7 +120,7 @@ impl Cluster<'_> {
         let is_it = |(parts, (_, value)): &(PolicyKey<'_>, Pair<'_>)| {
             parts.is_staged()
                 && enforced.is_named(&parts.name())
-                && parse::<Body>(value).is_none_or(|body| !body.is_ignored())
+                && object::<PolicyValue>(value).is_none_or(|staged| !staged.is_ignored())
         };
         self.policies.iter().filter(|(_, (key, _))| key.ends_with(enforced.own_name(&enforced.name))).any(is_it)
     }

@@ -9,7 +9,7 @@ use crate::{
 
 use serval_calico::{
     Key, Labels,
-    value::{self, Endpoint},
+    value::{self, EndpointSummary},
 };
 
 /// What a [`Query`] can find a key by.
@@ -17,7 +17,7 @@ use serval_calico::{
 pub(crate) enum Content {
     #[default]
     Opaque,
-    Endpoint(Endpoint),
+    Endpoint(EndpointSummary),
     /// An endpoint slice of this Service.
     Slice(String),
     /// The name and the labels of a profile.
@@ -95,7 +95,7 @@ impl Reading {
     }
 
     fn of_endpoint(value: &[u8]) -> Self {
-        match Endpoint::parse(value) {
+        match EndpointSummary::parse(value) {
             Some(endpoint) => Self { content: Content::Endpoint(endpoint), ..Self::default() },
             // If Felix can read it, any rule might select it, and it might name any profile.
             None => Self::for_every_host(Query::AllProfileLabels, Fallback::UnreadableValue),

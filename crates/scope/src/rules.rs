@@ -1,50 +1,14 @@
 //! Reads policies and the rules of profiles: which hosts they apply to, and which other keys they refer to.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
+use serval_calico::{
+    Direction, Selector,
+    policy::{NEEDED_EVERYWHERE, PolicyValue, ProfileRules},
+    rule::{PortMatch, References},
+    value,
+};
 
 use crate::Fallback;
-
-use serval_calico::{Selector, value};
-
-/// Fields of a policy that neither say where it applies nor refer to a key, other than a tier, which every host gets.
-const PLAIN_POLICY_FIELDS: &[&str] = &[
-    "namespace",
-    "tier",
-    "order",
-    "untracked",
-    "pre_dnat",
-    "apply_on_forward",
-    "types",
-    "annotations",
-    "staged_action",
-];
-
-/// Fields of a rule that refer to no key, with or without a leading `!`. Typha has already folded the `orig_` fields into
-/// the selectors, and Felix ignores tags.
-const PLAIN_RULE_FIELDS: &[&str] = &[
-    "action",
-    "ip_version",
-    "protocol",
-    "icmp_type",
-    "icmp_code",
-    "http",
-    "log_prefix",
-    "metadata",
-    "src_net",
-    "src_nets",
-    "src_tag",
-    "dst_net",
-    "dst_nets",
-    "dst_tag",
-    "orig_src_selector",
-    "orig_src_namespace_selector",
-    "orig_src_service_acct_names",
-    "orig_src_service_acct_selector",
-    "orig_dst_selector",
-    "orig_dst_namespace_selector",
-    "orig_dst_service_acct_names",
-    "orig_dst_service_acct_selector",
-];
 
 /// A set of keys that rules refer to. An endpoint in it brings the labels of its profiles along.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -80,8 +44,6 @@ pub(crate) struct Rules {
     pub(crate) fallback: Option<Fallback>,
 }
 
-type Object = Map<String, Value>;
-
 impl Rules {
     /// Stands in for a value that is not understood.
     pub(crate) fn fallback(target: Target, queries: &[Query], reason: Fallback) -> Self {
@@ -89,61 +51,43 @@ impl Rules {
     }
 
     pub(crate) fn of_policy(value: &[u8]) -> Self {
-        let read = |policy| {
-            let mut rules = Self { target: Target::Selected(Selector::ALL), queries: Vec::new(), fallback: None };
-            rules.read_policy(policy).map(|()| rules).ok_or(Fallback::UnknownField)
-        };
-        let rules = value::object(value).ok_or(Fallback::UnreadableValue).and_then(read);
-        rules.unwrap_or_else(|reason| Self::fallback(Target::EveryHost, &[Query::Everything], reason))
+        let everything = |reason| Self::fallback(Target::EveryHost, &[Query::Everything], reason);
+        let Some(policy) = value::object::<PolicyValue>(value) else { return everything(Fallback::UnreadableValue) };
+        if policy.unknown_field().is_some() {
+            return everything(Fallback::UnknownField);
+        }
+        let mut rules = Self { target: Target::EveryHost, queries: Vec::new(), fallback: None };
+        rules.target = rules.selector(&policy.selector).map_or(Target::EveryHost, Target::Selected);
+        for hint in policy.performance_hints.iter().flatten() {
+            rules.target = Target::EveryHost;
+            if hint != NEEDED_EVERYWHERE {
+                rules.fallback = Some(Fallback::UnknownField);
+            }
+        }
+        rules.read_lists(|direction| policy.rules(direction));
+        rules
     }
 
     pub(crate) fn of_profile(name: &str, value: &[u8]) -> Self {
         let mut rules = Self { target: Target::Profile(name.into()), queries: Vec::new(), fallback: None };
-        match value::object::<Object>(value) {
-            Some(mut profile) => {
-                rules.read_lists(&mut profile);
-                if !profile.is_empty() {
-                    rules.need_everything(Fallback::UnknownField);
-                }
-            }
+        match value::object::<ProfileRules>(value) {
+            Some(profile) if profile.has_unknown_field() => rules.need_everything(Fallback::UnknownField),
+            Some(profile) => rules.read_lists(|direction| profile.rules(direction)),
             None => rules.need_everything(Fallback::UnreadableValue),
         }
         rules
     }
 
-    /// Like the other readers, it takes out the fields that it knows, and returns `None` if it does not understand.
-    fn read_policy(&mut self, mut policy: Object) -> Option<()> {
-        self.target = self.selector(&take_text(&mut policy, "selector")?).map_or(Target::EveryHost, Target::Selected);
-        for hint in take_list(&mut policy, "performance_hints")? {
-            self.target = Target::EveryHost;
-            if hint != "AssumeNeededOnEveryNode" {
-                self.fallback = Some(Fallback::UnknownField);
-            }
-        }
-        self.read_lists(&mut policy);
-        policy.keys().all(|field| PLAIN_POLICY_FIELDS.contains(&&**field)).then_some(())
-    }
-
-    fn read_lists(&mut self, object: &mut Object) {
-        let lists = ["inbound_rules", "outbound_rules"].map(|field| take_list(object, field));
-        let understood =
-            lists.into_iter().try_for_each(|list| list?.into_iter().try_for_each(|rule| self.read_rule(rule)));
-        if understood.is_none() {
-            self.need_everything(Fallback::UnknownField);
+    fn read_lists<'v>(&mut self, list: impl Fn(Direction) -> &'v [Value]) {
+        for rule in [Direction::Ingress, Direction::Egress].into_iter().flat_map(list) {
+            let Ok(ends) = References::of(rule) else { return self.need_everything(Fallback::UnknownField) };
+            ends.into_iter().for_each(|end| self.read_end(end));
         }
     }
 
-    fn read_rule(&mut self, rule: Value) -> Option<()> {
-        let Value::Object(mut rule) = rule else { return None };
-        self.read_side(&mut rule, "src")?;
-        self.read_side(&mut rule, "dst")?;
-        rule.keys().all(|field| PLAIN_RULE_FIELDS.contains(&field.strip_prefix('!').unwrap_or(field))).then_some(())
-    }
-
-    fn read_side(&mut self, rule: &mut Object, side: &str) -> Option<()> {
-        let wanted = take_text(rule, &format!("{side}_selector"))?;
-        let unwanted = take_text(rule, &format!("!{side}_selector"))?;
-        let selector = match (&*wanted, &*unwanted) {
+    fn read_end(&mut self, end: References<'_>) {
+        let [wanted, unwanted] = end.selectors;
+        let selector = match (wanted, unwanted) {
             ("", "") => None,
             // A lone negation becomes an IP set of its own, which the packet must not be in.
             (only, "") | ("", only) => Some(self.selector(only).unwrap_or(Selector::ALL)),
@@ -157,25 +101,14 @@ impl Rules {
         };
         self.queries.extend(selector.map(Query::Selected));
 
-        for field in [format!("{side}_ports"), format!("!{side}_ports")] {
-            for port in take_list(rule, &field)? {
-                match port {
-                    // With a selector, Felix looks for the name only among what that selects.
-                    Value::String(name) if wanted.is_empty() && !is_numeric(&name) => {
-                        self.queries.push(Query::Port(name))
-                    }
-                    Value::String(_) | Value::Number(_) => {}
-                    _ => return None,
-                }
+        let service = end.service();
+        for port in end.ports.into_iter().flatten() {
+            // With a selector, Felix looks for the name only among what that selects.
+            if let (PortMatch::Named(name), "") = (port, wanted) {
+                self.queries.push(Query::Port(name));
             }
         }
-
-        let service = take_text(rule, &format!("{side}_service"))?;
-        let namespace = take_text(rule, &format!("{side}_service_ns"))?;
-        if !service.is_empty() {
-            self.queries.push(Query::Service(format!("{namespace}/{service}")));
-        }
-        Some(())
+        self.queries.extend(service.map(Query::Service));
     }
 
     fn selector(&mut self, text: &str) -> Option<Selector> {
@@ -190,29 +123,6 @@ impl Rules {
         self.queries = vec![Query::Everything];
         self.fallback = Some(reason);
     }
-}
-
-/// A field that is absent or `null` is empty. `None` means that it has another type.
-fn take_text(object: &mut Object, field: &str) -> Option<String> {
-    match object.remove(field) {
-        None | Some(Value::Null) => Some(String::new()),
-        Some(Value::String(text)) => Some(text),
-        Some(_) => None,
-    }
-}
-
-/// As [`take_text`], for a list.
-fn take_list(object: &mut Object, field: &str) -> Option<Vec<Value>> {
-    match object.remove(field) {
-        None | Some(Value::Null) => Some(Vec::new()),
-        Some(Value::Array(list)) => Some(list),
-        Some(_) => None,
-    }
-}
-
-/// Whether a port is a number or a range, and not a name.
-fn is_numeric(port: &str) -> bool {
-    port.splitn(2, ':').all(|part| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
 #[cfg(test)]
