@@ -9,7 +9,7 @@ use crate::{
     Cluster, HostFacts, Refusal, Stage,
     host::added_endpoints,
     peer::suggest,
-    policy::{Policy, selector_of},
+    policy::{ApplyingPolicy, selector_of},
 };
 
 /// What applies to one HostEndpoint.
@@ -50,7 +50,7 @@ pub struct PolicyHosts {
 }
 
 impl Applied {
-    fn of(policy: &Policy) -> Self {
+    fn of(policy: &ApplyingPolicy) -> Self {
         let rules = |direction| policy.value.governs(direction).then(|| policy.value.rules(direction).len());
         let passes = policy.tier.as_ref().is_some_and(|tier| tier.passes());
         Self {

@@ -6,29 +6,29 @@ use serval_calico::{Direction, Protocol, failsafe::Failsafe};
 
 use crate::{
     Additions, Answer, Cause, Cluster, Connection, HostFacts, Question, Refusal, Side, Stage, Verdict,
-    endpoint::{Endpoint, Unreadable},
-    firewall::{Firewall, Route},
-    packet::{EPHEMERAL_PORTS, End, Packet},
-    peer::{Peer, Role, listed},
-    policy::Policy,
+    endpoint::{LabelledEndpoint, Unreadable},
+    firewall::{Firewall, PacketPath},
+    packet::{EPHEMERAL_PORTS, Packet, PacketEnd},
+    peer::{PeerRole, ResolvedPeer, listed},
+    policy::ApplyingPolicy,
 };
 
 const IPIP: Protocol = Protocol(4);
 const VXLAN_PORT: u16 = 4789;
 
 /// A question whose peers are known.
-pub(crate) struct Inquiry<'i> {
+pub(crate) struct ResolvedQuestion<'i> {
     pub(crate) cluster: &'i Cluster<'i>,
     pub(crate) question: &'i Question,
-    from: Peer,
-    to: Peer,
+    from: ResolvedPeer,
+    to: ResolvedPeer,
     pub(crate) is_ipv6: bool,
     protocol: Protocol,
     icmp: Option<(u8, u8)>,
 }
 
 /// The address from which traffic arrives.
-enum Arrival {
+enum ArrivingSource {
     Unchanged,
     Masqueraded(IpAddr),
     /// With the reason.
@@ -54,7 +54,7 @@ impl Cluster<'_> {
         let (sources, destinations) =
             (from.candidates(&connection.from, is_ipv6)?, to.candidates(&connection.to, is_ipv6)?);
 
-        let inquiry = Inquiry { cluster: self, question, from, to, is_ipv6, protocol, icmp };
+        let inquiry = ResolvedQuestion { cluster: self, question, from, to, is_ipv6, protocol, icmp };
         let pairs =
             sources.iter().flat_map(|source| destinations.iter().map(move |destination| (*source, *destination)));
         let mut answers = pairs.map(|(source, destination)| inquiry.between(source, destination)).collect::<Vec<_>>();
@@ -69,19 +69,20 @@ impl Cluster<'_> {
     }
 }
 
-impl Inquiry<'_> {
+impl ResolvedQuestion<'_> {
     fn between(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> Answer {
         let Connection { port, staged, .. } = self.question.connection;
-        let is_asked = |peer: &Peer| self.question.own_host.as_deref().is_none_or(|own| peer.host() == Some(own));
+        let is_asked =
+            |peer: &ResolvedPeer| self.question.own_host.as_deref().is_none_or(|own| peer.host() == Some(own));
         let arrival = self.arrival(source, destination);
         let mut egress = is_asked(&self.from).then(|| self.side(Direction::Egress, source, destination));
         let mut ingress = is_asked(&self.to).then(|| match &arrival {
-            Arrival::Unchanged => self.side(Direction::Ingress, source, destination),
-            Arrival::Masqueraded(address) => self.side(Direction::Ingress, Some(*address), destination),
-            Arrival::Unknown(_) if matches!(self.to.role, Role::Stranger) => {
+            ArrivingSource::Unchanged => self.side(Direction::Ingress, source, destination),
+            ArrivingSource::Masqueraded(address) => self.side(Direction::Ingress, Some(*address), destination),
+            ArrivingSource::Unknown(_) if matches!(self.to.role, PeerRole::Stranger) => {
                 self.side(Direction::Ingress, source, destination)
             }
-            Arrival::Unknown(cause) => Side::unknown(cause),
+            ArrivingSource::Unknown(cause) => Side::unknown(cause),
         });
         if let Some(service) =
             destination.and_then(|address| self.cluster.service_at(address, port, self.is_for_a_node()))
@@ -91,7 +92,7 @@ impl Inquiry<'_> {
             }
         }
         let verdict = egress.iter().chain(&ingress).fold(Verdict::Allowed, |verdict, side| verdict.and(side.verdict));
-        let masqueraded_as = if let Arrival::Masqueraded(address) = arrival { Some(address) } else { None };
+        let masqueraded_as = if let ArrivingSource::Masqueraded(address) = arrival { Some(address) } else { None };
         Answer {
             allowed: verdict == Verdict::Allowed,
             verdict,
@@ -118,7 +119,7 @@ impl Inquiry<'_> {
     fn warnings(&self) -> Vec<String> {
         let locked = "Calico's datastore is locked, so each Felix keeps the rules that it had before";
         let mut warnings = Vec::from_iter(self.cluster.is_locked.then(|| locked.to_owned()));
-        let mut strangers = [&self.from, &self.to].into_iter().filter(|peer| matches!(peer.role, Role::Stranger));
+        let mut strangers = [&self.from, &self.to].into_iter().filter(|peer| matches!(peer.role, PeerRole::Stranger));
         let is_elsewhere = |host: &&str| ![self.from.host(), self.to.host()].contains(&Some(host));
         if let Some(address) = strangers.find_map(|peer| peer.addresses.first())
             && let Some(host) = self.cluster.hosts_without_addresses().find(is_elsewhere)
@@ -139,7 +140,7 @@ impl Inquiry<'_> {
             )
         }));
         for (peer, address) in [&self.from, &self.to].into_iter().zip(addresses) {
-            let Role::Host(name, endpoints) = &peer.role else { continue };
+            let PeerRole::Host(name, endpoints) = &peer.role else { continue };
             if !endpoints.is_empty() && !address.is_some_and(|address| endpoints.iter().any(|it| it.has(address))) {
                 notes.push(format!(
                     "no HostEndpoint of {name} lists its address, so no rule can select {name} by its labels"
@@ -161,8 +162,8 @@ impl Inquiry<'_> {
     }
 
     /// A node masquerades what leaves a pool that has `natOutgoing` for an address in no pool.
-    fn arrival(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> Arrival {
-        let Some((pod, source)) = self.from.pod().zip(source) else { return Arrival::Unchanged };
+    fn arrival(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> ArrivingSource {
+        let Some((pod, source)) = self.from.pod().zip(source) else { return ArrivingSource::Unchanged };
         let pools = self.cluster.pools();
         let spares_nodes =
             self.cluster.setting(&pod.host, "NATOutgoingExclusions").as_deref() == Some("IPPoolsAndHostIPs");
@@ -171,10 +172,12 @@ impl Inquiry<'_> {
             || self.is_for_a_node() && spares_nodes
             || self.to.host() == Some(&pod.host)
         {
-            return Arrival::Unchanged;
+            return ArrivingSource::Unchanged;
         }
         if destination.is_none() && pools.iter().any(|pool| pool.disabled) {
-            return Arrival::Unknown("whether the pod is masqueraded depends on the receiver's address".to_owned());
+            return ArrivingSource::Unknown(
+                "whether the pod is masqueraded depends on the receiver's address".to_owned(),
+            );
         }
         let chosen = self.cluster.setting(&pod.host, "NATOutgoingAddress").and_then(|text| text.parse().ok());
         let mut addresses = chosen.into_iter().chain(self.cluster.node_addresses(&pod.host).into_iter().flatten());
@@ -182,7 +185,7 @@ impl Inquiry<'_> {
             || format!("the pod's traffic is masqueraded, and the address of its node {} is not known", pod.host);
         addresses
             .find(|address| address.is_ipv6() == self.is_ipv6)
-            .map_or_else(|| Arrival::Unknown(unknown()), Arrival::Masqueraded)
+            .map_or_else(|| ArrivingSource::Unknown(unknown()), ArrivingSource::Masqueraded)
     }
 
     fn side(&self, direction: Direction, source: Option<IpAddr>, destination: Option<IpAddr>) -> Side {
@@ -197,15 +200,15 @@ impl Inquiry<'_> {
                 is_ipv6: self.is_ipv6,
                 protocol: self.protocol,
                 icmp: self.icmp,
-                source: End { address: source, ports: source_ports, members: &of_source },
-                destination: End { address: destination, ports, members: &of_destination },
+                source: PacketEnd { address: source, ports: source_ports, members: &of_source },
+                destination: PacketEnd { address: destination, ports, members: &of_destination },
             };
             let (own, other) =
                 if direction == Direction::Egress { (&self.from, &self.to) } else { (&self.to, &self.from) };
             match &own.role {
-                Role::Host(name, endpoints) => self.at_host(name, endpoints, other, direction, &packet),
-                Role::Pod(pod) => self.at_pod(pod, other, direction, &packet),
-                Role::Stranger => {
+                PeerRole::Host(name, endpoints) => self.at_host(name, endpoints, other, direction, &packet),
+                PeerRole::Pod(pod) => self.at_pod(pod, other, direction, &packet),
+                PeerRole::Stranger => {
                     let may_own = |facts: &HostFacts| {
                         facts
                             .network
@@ -227,15 +230,16 @@ impl Inquiry<'_> {
 
     fn at_pod(
         &self,
-        pod: &Endpoint,
-        other: &Peer,
+        pod: &LabelledEndpoint,
+        other: &ResolvedPeer,
         direction: Direction,
         packet: &Packet<'_>,
     ) -> Result<Side, Unreadable> {
         let policies = self.cluster.policies_of(pod)?;
         let normal = self.in_force(&policies).filter(|policy| policy.stage() == Stage::Normal).collect();
         let failsafes = Default::default();
-        let mut side = Side::through(self.firewall(pod, normal, &failsafes, None), direction, packet, Route::Direct);
+        let mut side =
+            Side::through(self.firewall(pod, normal, &failsafes, None), direction, packet, PacketPath::Direct);
         let node = &pod.host;
         if other.host() == Some(node) {
             side.doubt(format!("the pod runs on {node}, and that node's own settings decide such traffic"), false);
@@ -257,7 +261,7 @@ impl Inquiry<'_> {
 
     /// Those of `policies` that the question takes to be enforced. A staged policy replaces the one of its name, even
     /// where it selects other endpoints.
-    pub(crate) fn in_force<'p>(&self, policies: &'p [Policy]) -> impl Iterator<Item = &'p Policy> {
+    pub(crate) fn in_force<'p>(&self, policies: &'p [ApplyingPolicy]) -> impl Iterator<Item = &'p ApplyingPolicy> {
         let Question { connection: Connection { staged, .. }, staged_deletions, .. } = self.question;
         policies.iter().filter(move |policy| match policy.is_staged {
             true => *staged && !policy.value.is_ignored(),
@@ -270,8 +274,8 @@ impl Inquiry<'_> {
 
     pub(crate) fn firewall<'f>(
         &'f self,
-        endpoint: &'f Endpoint,
-        policies: Vec<&'f Policy>,
+        endpoint: &'f LabelledEndpoint,
+        policies: Vec<&'f ApplyingPolicy>,
         failsafes: &'f [Vec<Failsafe>; 2],
         additions: Option<&'f Additions>,
     ) -> Firewall<'f> {

@@ -14,7 +14,7 @@ use crate::{
 };
 
 #[derive(Debug, Clone)]
-pub(crate) struct Endpoint {
+pub(crate) struct LabelledEndpoint {
     /// `HostEndpoint`, `pod`, `NetworkSet` or `GlobalNetworkSet`.
     pub(crate) kind: &'static str,
     /// A HostEndpoint's name, or a pod's as `namespace/name`.
@@ -35,7 +35,7 @@ pub(crate) struct Endpoint {
 #[error("the value of {0} cannot be read")]
 pub(crate) struct Unreadable(pub(crate) String);
 
-impl Endpoint {
+impl LabelledEndpoint {
     pub(crate) fn is_on_every_interface(&self) -> bool {
         self.interface == "*"
     }
@@ -62,11 +62,11 @@ impl Endpoint {
 }
 
 impl Cluster<'_> {
-    pub(crate) fn endpoint(&self, (key, value): Pair<'_>) -> Result<Endpoint, Unreadable> {
+    pub(crate) fn endpoint(&self, (key, value): Pair<'_>) -> Result<LabelledEndpoint, Unreadable> {
         let read = || {
             let value = object::<EndpointValue>(value)?;
             let (host, name) = host_and_name(key);
-            Some(Endpoint {
+            Some(LabelledEndpoint {
                 kind: match Key::parse(key.as_bytes()) {
                     Key::HostEndpoint { .. } => "HostEndpoint",
                     Key::Workload { .. } => "pod",
@@ -87,7 +87,7 @@ impl Cluster<'_> {
     }
 
     /// A host's HostEndpoints in the order of their names, because the first one wins an interface.
-    pub(crate) fn endpoints_of(&self, host: &str) -> Result<Vec<Endpoint>, Unreadable> {
+    pub(crate) fn endpoints_of(&self, host: &str) -> Result<Vec<LabelledEndpoint>, Unreadable> {
         let mut endpoints = self.pairs_of(host).map(|pair| self.endpoint(pair)).collect::<Result<Vec<_>, _>>()?;
         endpoints.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(endpoints)
@@ -98,13 +98,13 @@ impl Cluster<'_> {
         &self,
         pairs: impl Iterator<Item = Pair<'p>>,
         address: IpAddr,
-    ) -> Result<Vec<Endpoint>, Unreadable> {
+    ) -> Result<Vec<LabelledEndpoint>, Unreadable> {
         let likely = mentioning(pairs, address.to_string()).map(|pair| self.endpoint(pair));
         likely.filter(|read| read.as_ref().map_or(true, |endpoint| endpoint.has(address))).collect()
     }
 
     /// All that can put an address into a selector's set. For an address that is not known, those are the network sets.
-    pub(crate) fn members(&self, address: Option<IpAddr>, is_ipv6: bool) -> Result<Vec<Endpoint>, Unreadable> {
+    pub(crate) fn members(&self, address: Option<IpAddr>, is_ipv6: bool) -> Result<Vec<LabelledEndpoint>, Unreadable> {
         let mut members = self.network_sets.iter().map(|pair| self.endpoint(*pair)).collect::<Result<Vec<_>, _>>()?;
         match address {
             Some(address) => {

@@ -4,8 +4,8 @@ use serval_calico::{Direction, Protocol};
 
 use crate::{
     Additions, Cluster, Verdict,
-    firewall::{Firewall, Route},
-    packet::{End, Packet},
+    firewall::{Firewall, PacketPath},
+    packet::{Packet, PacketEnd},
 };
 
 /// From the ranges for documentation, where no policy that names anything has them.
@@ -31,7 +31,7 @@ impl Cluster<'_> {
                 let Ok(policies) = &policies else { return true };
                 let is_ipv6 = source.contains(':');
                 let own = endpoint.addresses().find(|address| address.is_ipv6() == is_ipv6);
-                let end = |address, port| End { address, ports: Some(port..=port), members: &[] };
+                let end = |address, port| PacketEnd { address, ports: Some(port..=port), members: &[] };
                 let packet = Packet {
                     is_ipv6,
                     protocol,
@@ -47,7 +47,7 @@ impl Cluster<'_> {
                     additions: Some(additions),
                     drops_invalid: false,
                 };
-                let route = if is_forwarded { Route::Forwarded(&packet) } else { Route::Direct };
+                let route = if is_forwarded { PacketPath::Forwarded(&packet) } else { PacketPath::Direct };
                 firewall.follow(Direction::Ingress, &packet, route).0 != Verdict::Denied
             };
             let lets_in = |is_forwarded| {

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use serval_calico::{Direction, failsafe::Failsafe};
 
-use crate::packet::{End, Match, Packet};
+use crate::packet::{Match, Packet, PacketEnd};
 
 /// Linux takes the ports of its own connections from within this range.
 const EPHEMERAL_PORTS: &str = "32768:65535";
@@ -22,7 +22,7 @@ pub fn rule(failsafe: &Failsafe, action: &str, direction: Direction, as_reply: b
 }
 
 /// Whether `serving` has its port, and `remote` is in its network.
-pub fn covers(failsafe: &Failsafe, packet: &Packet<'_>, serving: &End<'_>, remote: &End<'_>) -> Match {
+pub fn covers(failsafe: &Failsafe, packet: &Packet<'_>, serving: &PacketEnd<'_>, remote: &PacketEnd<'_>) -> Match {
     let is_near = match failsafe.network {
         Some(network) if network.addr().is_ipv6() != packet.is_ipv6 => Match::No,
         Some(network) => remote.is_in(&network),

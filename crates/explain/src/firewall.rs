@@ -5,9 +5,9 @@ use serval_calico::{Direction, Protocol, failsafe::Failsafe, policy::ProfileRule
 
 use crate::{
     Additions, Cause, Cluster, Side, Stage, Step, Verdict,
-    endpoint::Endpoint,
+    endpoint::LabelledEndpoint,
     packet::{Match, Packet},
-    policy::{Policy, TieBreak},
+    policy::{ApplyingPolicy, TieBreak},
     rule,
 };
 
@@ -17,9 +17,9 @@ const MAX_STEPS: usize = 64;
 /// What one endpoint enforces.
 pub(crate) struct Firewall<'f> {
     pub(crate) cluster: &'f Cluster<'f>,
-    pub(crate) endpoint: &'f Endpoint,
+    pub(crate) endpoint: &'f LabelledEndpoint,
     /// Each stage's are in order.
-    pub(crate) policies: Vec<&'f Policy>,
+    pub(crate) policies: Vec<&'f ApplyingPolicy>,
     /// Inbound, then outbound. A pod has none.
     pub(crate) failsafes: &'f [Vec<Failsafe>; 2],
     pub(crate) additions: Option<&'f Additions>,
@@ -29,7 +29,7 @@ pub(crate) struct Firewall<'f> {
 
 /// Where an arriving packet goes. Each packet in here is the one that translation makes of it.
 #[derive(Clone, Copy)]
-pub(crate) enum Route<'r> {
+pub(crate) enum PacketPath<'r> {
     Direct,
     /// To the host itself.
     Redirected(&'r Packet<'r>),
@@ -44,7 +44,7 @@ struct Walk<'w> {
     firewall: &'w Firewall<'w>,
     direction: Direction,
     packet: Packet<'w>,
-    route: Route<'w>,
+    route: PacketPath<'w>,
     /// Where the walk is.
     place: Step,
     steps: Vec<Step>,
@@ -55,7 +55,7 @@ impl Side {
         mut firewall: Firewall<'_>,
         direction: Direction,
         packet: &Packet<'_>,
-        route: Route<'_>,
+        route: PacketPath<'_>,
     ) -> Self {
         let (verdict, steps) = firewall.follow(direction, packet, route);
         let mut side = Self { verdict, endpoint: None, steps };
@@ -72,7 +72,12 @@ impl Side {
 
 impl Firewall<'_> {
     /// A connection works if its first packet passes, and its reply does too.
-    pub(crate) fn follow(&self, direction: Direction, packet: &Packet<'_>, route: Route<'_>) -> (Verdict, Vec<Step>) {
+    pub(crate) fn follow(
+        &self,
+        direction: Direction,
+        packet: &Packet<'_>,
+        route: PacketPath<'_>,
+    ) -> (Verdict, Vec<Step>) {
         let mut walk =
             Walk { firewall: self, direction, packet: packet.clone(), route, place: Step::default(), steps: vec![] };
         (walk.connection().err().unwrap_or(Verdict::Allowed), walk.steps)
@@ -85,7 +90,7 @@ impl<'w> Walk<'w> {
         if !is_first_untracked {
             self.tracked()?;
         }
-        if !matches!(self.route, Route::Direct) {
+        if !matches!(self.route, PacketPath::Direct) {
             return match self.firewall.policies.iter().any(|policy| policy.stage() == Stage::Untracked) {
                 true => self.give_up("a doNotTrack policy may keep it, or its reply, from being translated"),
                 false => Ok(()),
@@ -143,7 +148,7 @@ impl<'w> Walk<'w> {
         if !is_failsafe && !self.is_spared()? && self.tiers()? {
             return Ok(());
         }
-        if let Route::Redirected(translated) | Route::Forwarded(translated) = self.route {
+        if let PacketPath::Redirected(translated) | PacketPath::Forwarded(translated) = self.route {
             self.packet = translated.clone();
         }
         self.enter(Stage::Normal);
@@ -155,7 +160,7 @@ impl<'w> Walk<'w> {
     }
 
     fn is_forwarded(&self) -> bool {
-        matches!(self.route, Route::Forwarded(_))
+        matches!(self.route, PacketPath::Forwarded(_))
     }
 
     /// Whether the agent has the doNotTrack or preDNAT policies pass the packet on.
@@ -286,10 +291,11 @@ impl<'w> Walk<'w> {
     }
 
     /// Those of the stage and the direction that the walk is in.
-    fn policies(&self) -> Vec<&'w Policy> {
-        let is_for_route =
-            |policy: &Policy| !self.is_forwarded() || policy.stage() != Stage::Normal || policy.value.apply_on_forward;
-        let applies = |policy: &&Policy| {
+    fn policies(&self) -> Vec<&'w ApplyingPolicy> {
+        let is_for_route = |policy: &ApplyingPolicy| {
+            !self.is_forwarded() || policy.stage() != Stage::Normal || policy.value.apply_on_forward
+        };
+        let applies = |policy: &&ApplyingPolicy| {
             policy.stage() == self.place.stage && policy.value.governs(self.direction) && is_for_route(policy)
         };
         self.firewall.policies.iter().copied().filter(applies).collect()

@@ -12,12 +12,12 @@ use serval_listing::{Network, Translation};
 use crate::{
     Additions, Cause, Cluster, HostFacts, Side, Stage, Step, Verdict,
     additions::LOOPBACK_ENDPOINT,
-    connection::Inquiry,
-    endpoint::{Endpoint, Unreadable},
-    firewall::Route,
-    packet::{End, Packet},
-    peer::{Peer, listed},
-    policy::Policy,
+    connection::ResolvedQuestion,
+    endpoint::{LabelledEndpoint, Unreadable},
+    firewall::PacketPath,
+    packet::{Packet, PacketEnd},
+    peer::{ResolvedPeer, listed},
+    policy::ApplyingPolicy,
 };
 
 impl Cluster<'_> {
@@ -37,14 +37,14 @@ impl Cluster<'_> {
     /// All that selects one of a host's `endpoints`, staged policies too, in the order in which a packet meets them.
     pub(crate) fn policies_at(
         &self,
-        endpoint: &Endpoint,
-        endpoints: &[Endpoint],
+        endpoint: &LabelledEndpoint,
+        endpoints: &[LabelledEndpoint],
         additions: Option<&Additions>,
-    ) -> Result<Vec<Policy>, Unreadable> {
+    ) -> Result<Vec<ApplyingPolicy>, Unreadable> {
         let mut policies = self.policies_with(endpoint, additions)?;
         // An interface that has no preDNAT policy of its own, not even a staged one, gets those of `*`.
         let is_pre_dnat =
-            |policy: &Policy| policy.stage() == Stage::PreDnat && policy.value.governs(Direction::Ingress);
+            |policy: &ApplyingPolicy| policy.stage() == Stage::PreDnat && policy.value.governs(Direction::Ingress);
         let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
         if let Some(everywhere) = everywhere.filter(|_| !policies.iter().any(is_pre_dnat)) {
             policies.extend(self.policies_of(everywhere)?.into_iter().filter(is_pre_dnat));
@@ -55,15 +55,15 @@ impl Cluster<'_> {
     /// The policies of one HostEndpoint, with those that the agent adds.
     pub(crate) fn policies_with(
         &self,
-        endpoint: &Endpoint,
+        endpoint: &LabelledEndpoint,
         additions: Option<&Additions>,
-    ) -> Result<Vec<Policy>, Unreadable> {
+    ) -> Result<Vec<ApplyingPolicy>, Unreadable> {
         let mut policies = if endpoint.name == LOOPBACK_ENDPOINT { Vec::new() } else { self.policies_of(endpoint)? };
         // Felix has no untracked rules for `*`.
         policies.retain(|policy| policy.stage() != Stage::Untracked || !endpoint.is_on_every_interface());
         if let Some(additions) = additions {
             policies.extend(read_added(additions, |added| added.policies_of(endpoint))?);
-            Policy::sort(&mut policies);
+            ApplyingPolicy::sort(&mut policies);
         }
         Ok(policies)
     }
@@ -75,16 +75,16 @@ fn read_added<T>(additions: &Additions, read: impl FnOnce(&Cluster<'_>) -> T) ->
 }
 
 /// The endpoint for loopback, if the agent adds one.
-pub(crate) fn added_endpoints(host: &str, additions: Option<&Additions>) -> Result<Vec<Endpoint>, Unreadable> {
+pub(crate) fn added_endpoints(host: &str, additions: Option<&Additions>) -> Result<Vec<LabelledEndpoint>, Unreadable> {
     additions.map_or(Ok(Vec::new()), |additions| read_added(additions, |added| added.endpoints_of(host)))
 }
 
-impl Inquiry<'_> {
+impl ResolvedQuestion<'_> {
     pub(crate) fn at_host(
         &self,
         host: &str,
-        endpoints: &[Endpoint],
-        other: &Peer,
+        endpoints: &[LabelledEndpoint],
+        other: &ResolvedPeer,
         direction: Direction,
         packet: &Packet<'_>,
     ) -> Result<Side, Unreadable> {
@@ -120,7 +120,7 @@ impl Inquiry<'_> {
         for candidate in candidates {
             let policies =
                 candidate.map(|it| self.cluster.policies_at(it, endpoints, additions.as_ref())).transpose()?;
-            let through = |route: Route<'_>| {
+            let through = |route: PacketPath<'_>| {
                 let Some((endpoint, policies)) = candidate.zip(policies.as_ref()) else {
                     let detail = "no HostEndpoint covers the connection's interface, so nothing is filtered".to_owned();
                     return Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail);
@@ -129,11 +129,11 @@ impl Inquiry<'_> {
                     self.firewall(endpoint, self.in_force(policies).collect(), &failsafes, additions.as_ref());
                 Side { endpoint: Some(endpoint.name.clone()), ..Side::through(firewall, direction, packet, route) }
             };
-            let mut side = through(Route::Direct);
+            let mut side = through(PacketPath::Direct);
             let untranslated = side.verdict;
             for translation in &translations {
-                let verdict = |route: Route<'_>| match (route, through(route).verdict) {
-                    (Route::Forwarded(after), arrives) => Ok(arrives.and(leaves(after)?)),
+                let verdict = |route: PacketPath<'_>| match (route, through(route).verdict) {
+                    (PacketPath::Forwarded(after), arrives) => Ok(arrives.and(leaves(after)?)),
                     (_, verdict) => Ok(verdict),
                 };
                 // A translation may have conditions that were not reported, so a verdict must hold both ways.
@@ -163,18 +163,18 @@ impl Inquiry<'_> {
         translation: &Translation,
         network: Option<&Network>,
         packet: &Packet<'_>,
-        verdict: impl Fn(Route<'_>) -> Result<Verdict, Unreadable>,
+        verdict: impl Fn(PacketPath<'_>) -> Result<Verdict, Unreadable>,
     ) -> Result<Vec<(String, Verdict)>, Unreadable> {
         let address = translation.to_address;
         let members = self.cluster.members(address, packet.is_ipv6)?;
         let ports = translation.to_ports.map(|(first, last)| first..=last).or(packet.destination.ports.clone());
-        let after = Packet { destination: End { address, ports, members: &members }, ..packet.clone() };
+        let after = Packet { destination: PacketEnd { address, ports, members: &members }, ..packet.clone() };
         let is_own =
             |address: IpAddr| address.is_loopback() || network.is_some_and(|it| it.addresses.contains_key(&address));
         let may_be_own = address.is_none_or(|it| is_own(it) || network.is_some_and(|all| all.may_have_unlisted(it)));
         let routes = [
-            (may_be_own, Route::Redirected(&after), "redirects"),
-            (!address.is_some_and(is_own), Route::Forwarded(&after), "forwards"),
+            (may_be_own, PacketPath::Redirected(&after), "redirects"),
+            (!address.is_some_and(is_own), PacketPath::Forwarded(&after), "forwards"),
         ];
         let target = address.map_or("another address".to_owned(), |address| address.to_string());
         let port = translation.to_ports.filter(|(first, last)| first == last).map(|it| format!(" port {}", it.0));
@@ -186,12 +186,12 @@ impl Inquiry<'_> {
     /// The verdict for a forwarded packet on its way out, which may be by any interface.
     fn leaves(
         &self,
-        endpoints: &[Endpoint],
+        endpoints: &[LabelledEndpoint],
         additions: Option<&Additions>,
         failsafes: &[Vec<Failsafe>; 2],
         packet: &Packet<'_>,
     ) -> Result<Verdict, Unreadable> {
-        let is_all_covered = endpoints.iter().any(Endpoint::is_on_every_interface);
+        let is_all_covered = endpoints.iter().any(LabelledEndpoint::is_on_every_interface);
         let mut verdicts = Vec::from_iter((!is_all_covered).then_some(Verdict::Allowed));
         for endpoint in endpoints.iter().filter(|endpoint| endpoint.interface != "lo") {
             let mut policies = self.cluster.policies_with(endpoint, additions)?;
@@ -200,12 +200,12 @@ impl Inquiry<'_> {
                 let firewall = self.firewall(endpoint, self.in_force(&policies).collect(), failsafes, additions);
                 Side::through(firewall, Direction::Egress, packet, route)
             };
-            let side = through(Route::Forwarded(packet));
+            let side = through(PacketPath::Forwarded(packet));
             let is_decided = side.verdict != Verdict::Allowed
                 || side.steps.iter().any(|step| step.action.as_deref() == Some("allow"))
                 || !policies.iter().any(|policy| policy.value.apply_on_forward);
             // Felix may hold a translated packet that no rule has allowed out to the rules for the host's own traffic.
-            let is_sure = is_decided || through(Route::Direct).verdict == Verdict::Allowed;
+            let is_sure = is_decided || through(PacketPath::Direct).verdict == Verdict::Allowed;
             verdicts.push(if is_sure { side.verdict } else { Verdict::Unknown });
         }
         verdicts.dedup();
@@ -217,15 +217,15 @@ impl Inquiry<'_> {
     /// A host takes a packet for any of its addresses on any interface, so the way to the peer counts too.
     fn filters<'e>(
         &self,
-        endpoints: &'e [Endpoint],
+        endpoints: &'e [LabelledEndpoint],
         network: Option<&Network>,
-        own: &End<'_>,
-        peer: &End<'_>,
-    ) -> Vec<Option<&'e Endpoint>> {
+        own: &PacketEnd<'_>,
+        peer: &PacketEnd<'_>,
+    ) -> Vec<Option<&'e LabelledEndpoint>> {
         let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
         let specific =
             || endpoints.iter().filter(|endpoint| !endpoint.is_on_every_interface() && endpoint.interface != "lo");
-        let winner = |of: &'e Endpoint| {
+        let winner = |of: &'e LabelledEndpoint| {
             specific().find(|it| it.name == of.name || !of.interface.is_empty() && it.interface == of.interface)
         };
         if let Some(network) = network {
@@ -245,7 +245,8 @@ impl Inquiry<'_> {
         if let Some(listing) = specific().find(|endpoint| own.address.is_some_and(|address| endpoint.has(address))) {
             return vec![winner(listing)];
         }
-        let lists_others = |endpoint: &Endpoint| endpoint.addresses().any(|other| other.is_ipv6() == self.is_ipv6);
+        let lists_others =
+            |endpoint: &LabelledEndpoint| endpoint.addresses().any(|other| other.is_ipv6() == self.is_ipv6);
         let mut possible = Vec::from_iter(specific().filter(|endpoint| !lists_others(endpoint)).map(winner));
         if possible.is_empty() || everywhere.is_some() {
             possible.push(everywhere);
@@ -267,7 +268,7 @@ impl Inquiry<'_> {
 }
 
 fn may_translate(translation: &Translation, packet: &Packet<'_>) -> bool {
-    let End { address, ports, .. } = &packet.destination;
+    let PacketEnd { address, ports, .. } = &packet.destination;
     let overlaps = |(first, last)| ports.as_ref().is_some_and(|ports| first <= *ports.end() && *ports.start() <= last);
     translation.ipv6 == packet.is_ipv6
         && translation.protocol.is_none_or(|protocol| protocol == packet.protocol.0)

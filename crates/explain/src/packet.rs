@@ -4,7 +4,7 @@ use std::{net::IpAddr, ops::RangeInclusive};
 
 use serval_calico::Protocol;
 
-use crate::endpoint::Endpoint;
+use crate::endpoint::LabelledEndpoint;
 
 /// What Linux picks a source port from, unless it is told otherwise.
 pub(crate) const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
@@ -18,17 +18,17 @@ pub(crate) struct Packet<'m> {
     pub(crate) protocol: Protocol,
     /// The type and the code.
     pub(crate) icmp: Option<(u8, u8)>,
-    pub(crate) source: End<'m>,
-    pub(crate) destination: End<'m>,
+    pub(crate) source: PacketEnd<'m>,
+    pub(crate) destination: PacketEnd<'m>,
 }
 
 #[derive(Debug, Clone)]
-pub(crate) struct End<'m> {
+pub(crate) struct PacketEnd<'m> {
     pub(crate) address: Option<IpAddr>,
     /// The port is one of these. `None` for a protocol that has no ports.
     pub(crate) ports: Option<RangeInclusive<u16>>,
     /// See [`Cluster::members`](crate::Cluster::members).
-    pub(crate) members: &'m [Endpoint],
+    pub(crate) members: &'m [LabelledEndpoint],
 }
 
 impl Packet<'_> {
@@ -88,7 +88,7 @@ impl Match {
     }
 }
 
-impl End<'_> {
+impl PacketEnd<'_> {
     pub(crate) fn has_port_in(&self, range: &RangeInclusive<u16>) -> Match {
         match &self.ports {
             Some(own) if range.contains(own.start()) && range.contains(own.end()) => Match::Yes,

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 use crate::{
     Cluster, HostFacts, Party, Question, Refusal,
     cluster::host_and_name,
-    endpoint::{Endpoint, Unreadable},
+    endpoint::{LabelledEndpoint, Unreadable},
 };
 
 /// Of the candidates for a name, or of a peer's addresses.
@@ -14,16 +14,16 @@ pub(crate) const MAX_NAMED: usize = 8;
 const MAX_PEER_BYTES: usize = 63 + 1 + 253;
 
 #[derive(Debug)]
-pub(crate) struct Peer {
-    pub(crate) role: Role,
+pub(crate) struct ResolvedPeer {
+    pub(crate) role: PeerRole,
     pub(crate) addresses: Vec<IpAddr>,
 }
 
 #[derive(Debug)]
-pub(crate) enum Role {
+pub(crate) enum PeerRole {
     /// A host or a Node, with its HostEndpoints.
-    Host(String, Vec<Endpoint>),
-    Pod(Box<Endpoint>),
+    Host(String, Vec<LabelledEndpoint>),
+    Pod(Box<LabelledEndpoint>),
     Stranger,
 }
 
@@ -49,13 +49,13 @@ pub(crate) fn suggest(given: &str, names: impl IntoIterator<Item = String>) -> S
     if near.is_empty() { String::new() } else { format!("; did you mean {}?", listed(near.into_iter().map(|it| it.1))) }
 }
 
-impl Peer {
+impl ResolvedPeer {
     pub(crate) fn host(&self) -> Option<&str> {
-        if let Role::Host(name, _) = &self.role { Some(name) } else { None }
+        if let PeerRole::Host(name, _) = &self.role { Some(name) } else { None }
     }
 
-    pub(crate) fn pod(&self) -> Option<&Endpoint> {
-        if let Role::Pod(pod) = &self.role { Some(pod) } else { None }
+    pub(crate) fn pod(&self) -> Option<&LabelledEndpoint> {
+        if let PeerRole::Pod(pod) = &self.role { Some(pod) } else { None }
     }
 
     pub(crate) fn party(&self, address: Option<IpAddr>) -> Party {
@@ -82,20 +82,20 @@ impl Peer {
 }
 
 impl Cluster<'_> {
-    pub(crate) fn peer(&self, given: &str, question: &Question) -> Result<Peer, Refusal> {
+    pub(crate) fn peer(&self, given: &str, question: &Question) -> Result<ResolvedPeer, Refusal> {
         if given.len() > MAX_PEER_BYTES {
             return Err(Refusal(format!("a peer's name is over {MAX_PEER_BYTES} bytes")));
         }
         let name = given.trim().trim_end_matches('.').to_ascii_lowercase();
         if let Ok(address) = name.trim_matches(['[', ']']).parse::<IpAddr>() {
             let address = address.to_canonical();
-            return Ok(Peer { role: self.owner(address, question)?, addresses: vec![address] });
+            return Ok(ResolvedPeer { role: self.owner(address, question)?, addresses: vec![address] });
         }
         let is_named =
             |key: &str| name.split_once('/').is_some_and(|(_, own)| key.contains(own)) && host_and_name(key).1 == name;
         if let Some(pair) = self.pods.iter().find(|(key, _)| is_named(key)) {
             let pod = self.endpoint(*pair)?;
-            return Ok(Peer { addresses: pod.addresses().collect(), role: Role::Pod(pod.into()) });
+            return Ok(ResolvedPeer { addresses: pod.addresses().collect(), role: PeerRole::Pod(pod.into()) });
         }
         let (endpoints, facts) = (self.endpoints_of(&name)?, question.hosts.get(&name));
         let as_node = self.node_addresses(&name);
@@ -105,16 +105,16 @@ impl Cluster<'_> {
         // The first of these that has any.
         let own = || facts.into_iter().flat_map(HostFacts::addresses);
         let sources: [BTreeSet<IpAddr>; 4] = [
-            endpoints.iter().flat_map(Endpoint::addresses).collect(),
+            endpoints.iter().flat_map(LabelledEndpoint::addresses).collect(),
             own().filter(|(_, endpoint)| endpoint.is_some()).map(|(address, _)| *address).collect(),
             own().map(|(address, _)| *address).collect(),
             as_node.into_iter().flatten().collect(),
         ];
         let addresses = sources.into_iter().find(|addresses| !addresses.is_empty()).into_iter().flatten().collect();
-        Ok(Peer { role: Role::Host(name, endpoints), addresses })
+        Ok(ResolvedPeer { role: PeerRole::Host(name, endpoints), addresses })
     }
 
-    fn owner(&self, address: IpAddr, question: &Question) -> Result<Role, Refusal> {
+    fn owner(&self, address: IpAddr, question: &Question) -> Result<PeerRole, Refusal> {
         let mut pods = self.owners(self.pods.iter().copied(), address)?;
         let mut hosts =
             BTreeSet::from_iter(self.owners(self.all_host_endpoints(), address)?.into_iter().map(|it| it.host));
@@ -133,9 +133,9 @@ impl Cluster<'_> {
             return Err(Refusal(format!("{address} is ambiguous, so give one of those that have it: {all}")));
         }
         Ok(match (hosts.pop_first(), pods.pop()) {
-            (Some(host), _) => Role::Host(host.clone(), self.endpoints_of(&host)?),
-            (_, Some(pod)) => Role::Pod(pod.into()),
-            _ => Role::Stranger,
+            (Some(host), _) => PeerRole::Host(host.clone(), self.endpoints_of(&host)?),
+            (_, Some(pod)) => PeerRole::Pod(pod.into()),
+            _ => PeerRole::Stranger,
         })
     }
 

@@ -12,11 +12,11 @@ use serval_calico::{
 use crate::{
     Cluster, Stage,
     cluster::Pair,
-    endpoint::{Endpoint, Unreadable},
+    endpoint::{LabelledEndpoint, Unreadable},
 };
 
 #[derive(Debug)]
-pub(crate) struct Policy {
+pub(crate) struct ApplyingPolicy {
     pub(crate) name: PolicyName,
     pub(crate) is_staged: bool,
     /// Only a key in the format of Calico 3.31 and earlier has one.
@@ -36,7 +36,7 @@ pub(crate) enum TieBreak {
     LegacyName,
 }
 
-impl Policy {
+impl ApplyingPolicy {
     pub(crate) fn stage(&self) -> Stage {
         match self.value {
             PolicyValue { untracked: true, .. } => Stage::Untracked,
@@ -91,7 +91,7 @@ pub(crate) fn selector_of((key, value): Pair<'_>) -> Result<Selector, Unreadable
 
 impl Cluster<'_> {
     /// The policies that select an endpoint, staged ones too, in the order in which a packet meets them.
-    pub(crate) fn policies_of(&self, endpoint: &Endpoint) -> Result<Vec<Policy>, Unreadable> {
+    pub(crate) fn policies_of(&self, endpoint: &LabelledEndpoint) -> Result<Vec<ApplyingPolicy>, Unreadable> {
         if let Some(key) = self.strange_policies.first() {
             return Err(Unreadable((*key).to_owned()));
         }
@@ -101,7 +101,7 @@ impl Cluster<'_> {
                 let value = object::<PolicyValue>(value).ok_or_else(|| Unreadable(key.to_owned()))?;
                 let named = parts.tier().unwrap_or_else(|| value.tier.clone());
                 let tier_name = if named.is_empty() { "default".to_owned() } else { named };
-                policies.push(Policy {
+                policies.push(ApplyingPolicy {
                     name: parts.name(),
                     is_staged: parts.is_staged(),
                     legacy_name: parts.legacy_name(),
@@ -111,12 +111,12 @@ impl Cluster<'_> {
                 });
             }
         }
-        Policy::sort(&mut policies);
+        ApplyingPolicy::sort(&mut policies);
         Ok(policies)
     }
 
     /// Whether a staged policy would take the place of this one.
-    pub(crate) fn has_staged(&self, enforced: &Policy) -> bool {
+    pub(crate) fn has_staged(&self, enforced: &ApplyingPolicy) -> bool {
         let is_it = |(parts, (_, value)): &(PolicyKey<'_>, Pair<'_>)| {
             parts.is_staged()
                 && enforced.is_named(&parts.name())

@@ -9,8 +9,8 @@ use serval_calico::{
 
 use crate::{
     Cluster,
-    endpoint::Endpoint,
-    packet::{End, Match, Packet, UNKNOWN_ADDRESS},
+    endpoint::LabelledEndpoint,
+    packet::{Match, Packet, PacketEnd, UNKNOWN_ADDRESS},
     peer::listed,
 };
 
@@ -84,7 +84,7 @@ pub(crate) fn selected(rule: &PolicyRule, packet: &Packet<'_>) -> String {
 }
 
 fn on_services(rule: &PolicyRule, packet: &Packet<'_>, cluster: &Cluster<'_>) -> Match {
-    let certain = |end: &End<'_>, found| match found {
+    let certain = |end: &PacketEnd<'_>, found| match found {
         Match::Yes if end.address.is_none() => Match::Unknown(UNKNOWN_ADDRESS),
         found => found,
     };
@@ -111,13 +111,13 @@ fn is_for_version(criteria: &Criteria, is_ipv6: bool) -> bool {
     criteria.nets.iter().all(|nets| nets.is_empty() || of_version(nets, is_ipv6).next().is_some())
 }
 
-fn on_nets(criteria: &Criteria, end: &End<'_>, is_ipv6: bool) -> (Match, bool) {
+fn on_nets(criteria: &Criteria, end: &PacketEnd<'_>, is_ipv6: bool) -> (Match, bool) {
     let tests = Vec::from_iter(of_version(&criteria.nets[0], is_ipv6).map(|net| end.is_in(net)));
     let is_long = tests.len() > 1;
     (if tests.is_empty() { Match::Yes } else { Match::any(tests) }, is_long)
 }
 
-fn on_ports(criteria: &Criteria, end: &End<'_>, protocol: Protocol) -> (Match, bool) {
+fn on_ports(criteria: &Criteria, end: &PacketEnd<'_>, protocol: Protocol) -> (Match, bool) {
     let ports = &criteria.ports[0];
     let slots = |port: &PortMatch| match port {
         PortMatch::Range(range) => range.len().min(2),
@@ -128,7 +128,7 @@ fn on_ports(criteria: &Criteria, end: &End<'_>, protocol: Protocol) -> (Match, b
 }
 
 /// A name stands for the ports of the endpoints that have the address, and that the positive selector selects.
-fn has_any_port(criteria: &Criteria, ports: &[PortMatch], end: &End<'_>, protocol: Protocol) -> Match {
+fn has_any_port(criteria: &Criteria, ports: &[PortMatch], end: &PacketEnd<'_>, protocol: Protocol) -> Match {
     Match::any(ports.iter().map(|port| match port {
         PortMatch::Range(range) => end.has_port_in(range),
         PortMatch::Named(name) => {
@@ -140,14 +140,14 @@ fn has_any_port(criteria: &Criteria, ports: &[PortMatch], end: &End<'_>, protoco
     }))
 }
 
-fn selects(criteria: &Criteria, member: &Endpoint) -> bool {
+fn selects(criteria: &Criteria, member: &LabelledEndpoint) -> bool {
     let [wanted, unwanted] = criteria.selector.each_ref().map(|it| it.as_ref().map(|it| member.is_selected_by(it)));
     wanted == Some(true) && unwanted != Some(true)
 }
 
 /// With both selectors, one member must pass both. A negated one alone must select no member that has the address.
-fn on_selectors(criteria: &Criteria, end: &End<'_>) -> Match {
-    let any = |is_in: &dyn Fn(&Endpoint) -> bool| match end.members.iter().any(is_in) {
+fn on_selectors(criteria: &Criteria, end: &PacketEnd<'_>) -> Match {
+    let any = |is_in: &dyn Fn(&LabelledEndpoint) -> bool| match end.members.iter().any(is_in) {
         true if end.address.is_none() => Match::Unknown(UNKNOWN_ADDRESS),
         found => found.into(),
     };
@@ -158,7 +158,7 @@ fn on_selectors(criteria: &Criteria, end: &End<'_>) -> Match {
     }
 }
 
-fn on_negations(criteria: &Criteria, end: &End<'_>, packet: &Packet<'_>) -> Match {
+fn on_negations(criteria: &Criteria, end: &PacketEnd<'_>, packet: &Packet<'_>) -> Match {
     let nets = of_version(&criteria.nets[1], packet.is_ipv6).map(|net| end.is_in(net));
     !Match::any(nets.chain([has_any_port(criteria, &criteria.ports[1], end, packet.protocol)]))
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use crate::{
     Backend, FelixRules,
-    ruleset::{Action, Chain, Hook, Rule, Table},
+    ruleset::{Chain, Hook, KernelAction, KernelRule, KernelTable},
 };
 
 /// The first few say enough, and a flush causes hundreds.
@@ -42,11 +42,11 @@ pub fn owns(backend: Backend, chain: &str) -> bool {
     }
 }
 
-pub fn judge(tables: &[&Table]) -> Vec<FelixRules> {
+pub fn judge(tables: &[&KernelTable]) -> Vec<FelixRules> {
     let mut all = Vec::new();
     for backend in [Backend::Legacy, Backend::Nft, Backend::Native] {
         for ipv6 in [false, true] {
-            let is_here = |table: &&Table| table.backend == Some(backend) && table.ipv6 == ipv6;
+            let is_here = |table: &&KernelTable| table.backend == Some(backend) && table.ipv6 == ipv6;
             let tables: Vec<_> = tables.iter().copied().filter(is_here).collect();
             if tables.iter().flat_map(|table| table.chains.keys()).any(|chain| owns(backend, chain)) {
                 all.push(judge_one(backend, ipv6, &tables));
@@ -56,7 +56,7 @@ pub fn judge(tables: &[&Table]) -> Vec<FelixRules> {
     all
 }
 
-fn judge_one(backend: Backend, ipv6: bool, tables: &[&Table]) -> FelixRules {
+fn judge_one(backend: Backend, ipv6: bool, tables: &[&KernelTable]) -> FelixRules {
     let mut rules = FelixRules {
         backend,
         ipv6,
@@ -65,7 +65,7 @@ fn judge_one(backend: Backend, ipv6: bool, tables: &[&Table]) -> FelixRules {
         interfaces: BTreeSet::new(),
         stamps: BTreeSet::new(),
     };
-    let absent = Table { backend: Some(backend), ipv6, name: String::new(), chains: Default::default() };
+    let absent = KernelTable { backend: Some(backend), ipv6, name: String::new(), chains: Default::default() };
     for (name, hooks) in LAYERS {
         let is_native = backend == Backend::Native;
         let table = tables.iter().copied().find(|table| is_native || table.name == name).unwrap_or(&absent);
@@ -103,7 +103,7 @@ fn starts_with_any(name: &str, prefixes: &[&str]) -> bool {
 /// One of iptables' tables. In nftables mode Felix keeps all of them in one table, and prefixes their chains' names.
 struct Layer<'a> {
     name: &'static str,
-    table: &'a Table,
+    table: &'a KernelTable,
     prefix: String,
 }
 
@@ -139,7 +139,7 @@ impl<'a> Layer<'a> {
         let chain = self.base_chain(hook);
         let rules = chain.map_or(&[][..], |chain| &chain.rules);
         let target = format!("{PREFIX}{}", hook.name());
-        let is_hook = |rule: &Rule| {
+        let is_hook = |rule: &KernelRule| {
             rule.matches_all() && rule.target().and_then(|chain| self.own_name(chain)) == Some(target.as_str())
         };
         let accepts = chain.and_then(|chain| chain.base).is_some_and(|base| base.accepts);
@@ -153,17 +153,17 @@ impl<'a> Layer<'a> {
     }
 
     /// Whether any of one chain's `rules` is foreign and may accept. `return_accepts` says what leaving that chain does.
-    fn may_accept(&self, rules: impl Iterator<Item = &'a Rule>, return_accepts: bool) -> bool {
+    fn may_accept(&self, rules: impl Iterator<Item = &'a KernelRule>, return_accepts: bool) -> bool {
         let mut targets = Vec::new();
         for rule in rules.filter(|rule| !rule.is_felixs) {
             match rule.action {
-                Action::Accept => return true,
-                Action::Return | Action::Goto(_) if return_accepts => return true,
+                KernelAction::Accept => return true,
+                KernelAction::Return | KernelAction::Goto(_) if return_accepts => return true,
                 _ => targets.extend(rule.target()),
             }
         }
         let mut led_to = self.table.reachable(targets).into_values().flat_map(Chain::live_rules);
-        led_to.any(|rule| !rule.is_felixs && rule.action == Action::Accept)
+        led_to.any(|rule| !rule.is_felixs && rule.action == KernelAction::Accept)
     }
 
     fn chain_defect(&self, name: &str, chain: &'a Chain, hooks: &[Hook]) -> Option<String> {
@@ -178,7 +178,8 @@ impl<'a> Layer<'a> {
         if !self.is_filter() {
             return None;
         }
-        if starts_with_any(name, &[FROM_ENDPOINT, TO_ENDPOINT]) && !(last.matches_all() && last.action == Action::Drop)
+        if starts_with_any(name, &[FROM_ENDPOINT, TO_ENDPOINT])
+            && !(last.matches_all() && last.action == KernelAction::Drop)
         {
             return Some(format!("{} has lost its final drop", self.describe(name)));
         }
@@ -189,7 +190,7 @@ impl<'a> Layer<'a> {
     /// A group of staged policies is empty by right. Only the jump to a group that enforces is followed by a return.
     fn emptied_group(&self, chain: &'a Chain) -> Option<&'a str> {
         chain.rules.iter().zip(chain.rules.iter().skip(1)).find_map(|(jump, next)| {
-            let target = jump.target().filter(|_| next.action == Action::Return)?;
+            let target = jump.target().filter(|_| next.action == KernelAction::Return)?;
             let group = self.own_name(target).filter(|name| starts_with_any(name, &GROUPS))?;
             self.table.chains.get(target)?.rules.is_empty().then_some(group)
         })
@@ -212,9 +213,9 @@ impl<'a> Layer<'a> {
     fn follow(&self, chain: &'a Chain, interface: &str, seen: &mut HashSet<&'a str>, depth: usize) -> Way<'a> {
         for rule in chain.rules.iter().filter(|rule| rule.matches_all_from(interface)) {
             let target = match &rule.action {
-                Action::Continue => continue,
-                Action::Return => return Way::Returned,
-                Action::Jump(target) | Action::Goto(target) if depth < MAX_DEPTH => target,
+                KernelAction::Continue => continue,
+                KernelAction::Return => return Way::Returned,
+                KernelAction::Jump(target) | KernelAction::Goto(target) if depth < MAX_DEPTH => target,
                 _ => return Way::Decided,
             };
             if let Some(endpoint) = self.endpoint(target) {
@@ -223,7 +224,7 @@ impl<'a> Layer<'a> {
             // A chain that was seen has returned, and would again.
             let next = self.table.chains.get(target).filter(|_| seen.insert(target));
             match next.map_or(Way::Returned, |next| self.follow(next, interface, seen, depth + 1)) {
-                Way::Returned if matches!(rule.action, Action::Jump(_)) => {}
+                Way::Returned if matches!(rule.action, KernelAction::Jump(_)) => {}
                 way => return way,
             }
         }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     bytes::{malformed, text, u32_at},
     netlink::{Attributes, Netlink},
-    retried,
+    retry::retried,
 };
 
 /// The size of `struct ifinfomsg`.

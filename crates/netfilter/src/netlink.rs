@@ -10,7 +10,7 @@ use rustix::net::{
 
 use crate::{
     bytes::{self, array, malformed, u16_at, u32_at},
-    changed,
+    retry::changed,
 };
 
 const HEADER: usize = 16;

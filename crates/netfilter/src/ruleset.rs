@@ -20,7 +20,7 @@ pub const EVERY_PORT: Ports = (0, u16::MAX);
 
 /// One table's chains, as the packets of one IP version see them.
 #[derive(Debug)]
-pub struct Table {
+pub struct KernelTable {
     /// `None` for a table that Felix never writes to.
     pub backend: Option<Backend>,
     pub ipv6: bool,
@@ -32,7 +32,7 @@ pub struct Table {
 pub struct Chain {
     /// `None` unless the kernel hands packets to this chain.
     pub base: Option<Base>,
-    pub rules: Vec<Rule>,
+    pub rules: Vec<KernelRule>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -69,7 +69,7 @@ impl Hook {
 }
 
 #[derive(Debug, Clone)]
-pub struct Rule {
+pub struct KernelRule {
     /// How the incoming interface's name must start. A whole name ends with a NUL.
     pub interface: Vec<u8>,
     /// Whether it has any condition besides `interface`.
@@ -78,11 +78,11 @@ pub struct Rule {
     pub destinations: Vec<Destination>,
     pub is_felixs: bool,
     pub stamps: Vec<String>,
-    pub action: Action,
+    pub action: KernelAction,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Action {
+pub enum KernelAction {
     /// The packet goes on to the next rule.
     Continue,
     Accept,
@@ -126,7 +126,7 @@ impl Destination {
     }
 }
 
-impl Default for Rule {
+impl Default for KernelRule {
     fn default() -> Self {
         Self {
             interface: Vec::new(),
@@ -134,12 +134,12 @@ impl Default for Rule {
             destinations: vec![Destination::default()],
             is_felixs: false,
             stamps: Vec::new(),
-            action: Action::Continue,
+            action: KernelAction::Continue,
         }
     }
 }
 
-impl Rule {
+impl KernelRule {
     /// Adds the condition that a packet is bound for one of `alternatives`.
     pub fn require(&mut self, alternatives: &[Destination]) {
         self.is_conditional = true;
@@ -176,7 +176,7 @@ impl Rule {
     /// The chain that it jumps or goes to.
     pub fn target(&self) -> Option<&str> {
         match &self.action {
-            Action::Jump(chain) | Action::Goto(chain) => Some(chain),
+            KernelAction::Jump(chain) | KernelAction::Goto(chain) => Some(chain),
             _ => None,
         }
     }
@@ -184,8 +184,10 @@ impl Rule {
 
 impl Chain {
     /// Its rules, up to the first that no packet gets past.
-    pub fn live_rules(&self) -> &[Rule] {
-        let ends = |rule: &Rule| rule.matches_all() && !matches!(rule.action, Action::Continue | Action::Jump(_));
+    pub fn live_rules(&self) -> &[KernelRule] {
+        let ends = |rule: &KernelRule| {
+            rule.matches_all() && !matches!(rule.action, KernelAction::Continue | KernelAction::Jump(_))
+        };
         self.rules.split_inclusive(ends).next().unwrap_or_default()
     }
 
@@ -195,7 +197,7 @@ impl Chain {
     }
 }
 
-impl Table {
+impl KernelTable {
     pub fn base_chains(&self) -> impl Iterator<Item = &str> {
         self.chains.iter().filter(|(_, chain)| chain.base.is_some()).map(|(name, _)| name.as_str())
     }
@@ -208,7 +210,7 @@ impl Table {
             if let Some(chain) = self.chains.get(name)
                 && reached.insert(name, chain).is_none()
             {
-                waiting.extend(chain.live_rules().iter().filter_map(Rule::target));
+                waiting.extend(chain.live_rules().iter().filter_map(KernelRule::target));
             }
         }
         reached

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use serval_listing::Translation;
 
-use crate::ruleset::{Action, Destination, Table};
+use crate::ruleset::{Destination, KernelAction, KernelTable};
 
 /// The lowest in their order are kept.
 const MAX_TRANSLATIONS: usize = 1024;
@@ -13,22 +13,22 @@ const MAX_TRANSLATIONS: usize = 1024;
 const MAX_STEPS: usize = 500_000;
 
 /// The translations, and whether any were left out.
-pub fn find(tables: &[&Table]) -> (Vec<Translation>, bool) {
-    let mut search = Search::default();
+pub fn find(tables: &[&KernelTable]) -> (Vec<Translation>, bool) {
+    let mut search = TranslationFinder::default();
     let is_finished = tables.iter().all(|table| search.follow(table).is_some());
     (search.found.into_iter().collect(), search.has_more || !is_finished)
 }
 
 #[derive(Default)]
-struct Search {
+struct TranslationFinder {
     found: BTreeSet<Translation>,
     has_more: bool,
     steps: usize,
 }
 
-impl Search {
+impl TranslationFinder {
     /// `None` if it ran out of steps.
-    fn follow(&mut self, table: &Table) -> Option<()> {
+    fn follow(&mut self, table: &KernelTable) -> Option<()> {
         let starts = table.chains.iter().filter(|(_, chain)| chain.translates_arrivals());
         let mut waiting: Vec<_> = starts.map(|(name, _)| (name.as_str(), Destination::default())).collect();
         let mut seen = HashSet::new();
@@ -41,7 +41,7 @@ impl Search {
                     continue;
                 }
                 for destination in rule.destinations.iter().filter_map(|own| own.intersection(so_far)) {
-                    if let Action::Translate { to_address, to_ports } = rule.action {
+                    if let KernelAction::Translate { to_address, to_ports } = rule.action {
                         let Destination { protocol, address, ports } = destination;
                         self.add(Translation { ipv6: table.ipv6, protocol, address, ports, to_address, to_ports });
                     } else if let Some(target) = rule.target()

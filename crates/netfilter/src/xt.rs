@@ -2,7 +2,7 @@
 
 use crate::{
     bytes::{address_at, port_at, u16_at, u32_at},
-    ruleset::{Action, Destination, EVERY_PORT, Ports, Rule},
+    ruleset::{Destination, EVERY_PORT, KernelAction, KernelRule, Ports},
 };
 
 /// In the flags of the TCP, UDP and SCTP matches.
@@ -19,7 +19,7 @@ pub struct Extension<'a> {
 }
 
 impl Extension<'_> {
-    pub fn add_as_match(&self, rule: &mut Rule) {
+    pub fn add_as_match(&self, rule: &mut KernelRule) {
         if self.name == b"comment" {
             return rule.add_comment(self.data);
         }
@@ -29,18 +29,18 @@ impl Extension<'_> {
         }
     }
 
-    pub fn add_as_target(&self, rule: &mut Rule, ipv6: bool) {
+    pub fn add_as_target(&self, rule: &mut KernelRule, ipv6: bool) {
         rule.action = match self.name {
-            b"REJECT" => Action::Drop,
-            b"DNAT" | b"REDIRECT" | b"NETMAP" => {
-                self.translation(ipv6).unwrap_or(Action::Translate { to_address: None, to_ports: Some(EVERY_PORT) })
-            }
+            b"REJECT" => KernelAction::Drop,
+            b"DNAT" | b"REDIRECT" | b"NETMAP" => self
+                .translation(ipv6)
+                .unwrap_or(KernelAction::Translate { to_address: None, to_ports: Some(EVERY_PORT) }),
             // A program decides, and it may accept.
             b"NFQUEUE" => {
                 rule.is_conditional = true;
-                Action::Accept
+                KernelAction::Accept
             }
-            _ => Action::Continue,
+            _ => KernelAction::Continue,
         };
     }
 
@@ -62,14 +62,14 @@ impl Extension<'_> {
         }
     }
 
-    fn translation(&self, ipv6: bool) -> Option<Action> {
+    fn translation(&self, ipv6: bool) -> Option<KernelAction> {
         // struct nf_nat_ipv4_multi_range_compat, else struct nf_nat_range or its extension.
         let [flags, first, last, ports] = if !ipv6 && self.revision == 0 { [4, 8, 12, 16] } else { [0, 4, 20, 36] };
         let flags = u32_at(self.data, flags)?;
         let address = address_at(self.data, first, ipv6)?;
         let is_one = flags & MAPS_ADDRESSES != 0 && address == address_at(self.data, last, ipv6)?;
         let ports = (port_at(self.data, ports)?, port_at(self.data, ports + 2)?);
-        Some(Action::Translate {
+        Some(KernelAction::Translate {
             to_address: (is_one && self.name != b"REDIRECT").then_some(address),
             to_ports: (flags & MAPS_PORTS != 0).then_some(ports),
         })

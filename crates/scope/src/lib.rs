@@ -93,8 +93,12 @@
 mod fallback;
 mod index;
 pub mod limits;
-mod reading;
-mod rules;
+mod meaning;
+mod needs;
 
 pub use fallback::Fallback;
-pub use index::{Class, Counts, HostId, Hosts, Index, Part, Record, Run, Step};
+pub use index::{
+    Index,
+    listing::{Class, Counts, Part},
+    run::{HostId, Hosts, Record, Run, Step},
+};

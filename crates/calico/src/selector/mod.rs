@@ -8,36 +8,18 @@
 //!      | label ("in" | "not in") "{" [string {"," string} [","]] "}" )
 //! ```
 
+mod expression;
 mod parse;
 
+pub use expression::{Expression, LabelTest};
 pub use parse::SelectorError;
 
 /// A parsed selector. Two that differ only in spelling, such as in blanks or quotes, are equal.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Selector(pub Node);
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Node {
-    All,
-    /// True if the label is there and passes the test.
-    Label(Box<str>, Test),
-    Not(Box<Node>),
-    And(Box<[Node]>),
-    Or(Box<[Node]>),
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Test {
-    Present,
-    /// Sorted, with no value twice.
-    In(Box<[Box<str>]>),
-    Contains(Box<str>),
-    StartsWith(Box<str>),
-    EndsWith(Box<str>),
-}
+pub struct Selector(pub Expression);
 
 impl Selector {
-    pub const ALL: Self = Self(Node::All);
+    pub const ALL: Self = Self(Expression::All);
 
     /// A text that is empty or blank selects everything.
     pub fn parse(text: &str) -> Result<Self, SelectorError> {
@@ -51,43 +33,11 @@ impl Selector {
 
     /// Selects what `self` does and `other` does not.
     pub fn without(self, other: Self) -> Self {
-        Self(Node::And([self.0, Node::Not(other.0.into())].into()))
+        Self(Expression::And([self.0, Expression::Not(other.0.into())].into()))
     }
 
     pub fn tests(&self) -> u64 {
         self.0.tests()
-    }
-}
-
-impl Node {
-    fn matches<'a>(&self, label: &impl Fn(&str) -> Option<&'a str>) -> bool {
-        match self {
-            Self::All => true,
-            Self::Label(name, test) => label(name).is_some_and(|value| test.passes(value)),
-            Self::Not(node) => !node.matches(label),
-            Self::And(nodes) => nodes.iter().all(|node| node.matches(label)),
-            Self::Or(nodes) => nodes.iter().any(|node| node.matches(label)),
-        }
-    }
-
-    fn tests(&self) -> u64 {
-        match self {
-            Self::All | Self::Label(..) => 1,
-            Self::Not(node) => node.tests(),
-            Self::And(nodes) | Self::Or(nodes) => nodes.iter().map(Self::tests).sum(),
-        }
-    }
-}
-
-impl Test {
-    fn passes(&self, value: &str) -> bool {
-        match self {
-            Self::Present => true,
-            Self::In(values) => values.binary_search_by(|other| (**other).cmp(value)).is_ok(),
-            Self::Contains(part) => value.contains(&**part),
-            Self::StartsWith(start) => value.starts_with(&**start),
-            Self::EndsWith(end) => value.ends_with(&**end),
-        }
     }
 }
 

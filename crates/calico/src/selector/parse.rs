@@ -1,6 +1,6 @@
 //! Reads a selector in one pass, by recursive descent to a limited depth.
 
-use super::{Node, Test};
+use super::expression::{Expression, LabelTest};
 use crate::limits::{MAX_LABEL_BYTES, MAX_SELECTOR_BYTES, MAX_SELECTOR_DEPTH, MAX_SELECTOR_TESTS};
 
 /// Why a text was not taken as a selector. It never quotes the text.
@@ -23,12 +23,12 @@ type Parsed<T> = Result<T, SelectorError>;
 
 const BLANKS: [char; 2] = [' ', '\t'];
 
-pub(super) fn parse(text: &str) -> Parsed<Node> {
+pub(super) fn parse(text: &str) -> Parsed<Expression> {
     if text.len() > MAX_SELECTOR_BYTES {
         return Err(SelectorError::TooLong);
     }
     let mut parser = Parser { length: text.len(), rest: text.trim_start_matches(BLANKS), tests: 0 };
-    let node = if parser.rest.is_empty() { Node::All } else { parser.or(0)? };
+    let node = if parser.rest.is_empty() { Expression::All } else { parser.or(0)? };
     if parser.rest.is_empty() { Ok(node) } else { Err(parser.expected("the end")) }
 }
 
@@ -40,16 +40,16 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    fn or(&mut self, depth: usize) -> Parsed<Node> {
-        self.chain("||", Node::Or, |parser| parser.chain("&&", Node::And, |parser| parser.term(depth)))
+    fn or(&mut self, depth: usize) -> Parsed<Expression> {
+        self.chain("||", Expression::Or, |parser| parser.chain("&&", Expression::And, |parser| parser.term(depth)))
     }
 
     fn chain(
         &mut self,
         operator: &str,
-        join: fn(Box<[Node]>) -> Node,
-        operand: impl Fn(&mut Self) -> Parsed<Node>,
-    ) -> Parsed<Node> {
+        join: fn(Box<[Expression]>) -> Expression,
+        operand: impl Fn(&mut Self) -> Parsed<Expression>,
+    ) -> Parsed<Expression> {
         let mut nodes = vec![operand(self)?];
         while self.take(operator) {
             nodes.push(operand(self)?);
@@ -57,7 +57,7 @@ impl<'a> Parser<'a> {
         Ok(if nodes.len() == 1 { nodes.remove(0) } else { join(nodes.into()) })
     }
 
-    fn term(&mut self, depth: usize) -> Parsed<Node> {
+    fn term(&mut self, depth: usize) -> Parsed<Expression> {
         let mut negated = false;
         while self.take("!") {
             negated = !negated;
@@ -74,15 +74,15 @@ impl<'a> Parser<'a> {
         Ok(if negated { not(node) } else { node })
     }
 
-    fn test(&mut self) -> Parsed<Node> {
+    fn test(&mut self) -> Parsed<Expression> {
         self.tests += 1;
         if self.tests > MAX_SELECTOR_TESTS {
             return Err(SelectorError::TooManyTests);
         }
         let node = if self.take("all(") || self.take("global(") {
-            Node::All
+            Expression::All
         } else if self.take("has(") {
-            Node::Label(self.label()?, Test::Present)
+            Expression::Label(self.label()?, LabelTest::Present)
         } else {
             return self.comparison();
         };
@@ -90,23 +90,23 @@ impl<'a> Parser<'a> {
         Ok(node)
     }
 
-    fn comparison(&mut self) -> Parsed<Node> {
+    fn comparison(&mut self) -> Parsed<Expression> {
         let label = self.label()?;
         let negated = self.rest.starts_with("!=") || self.rest.starts_with("not");
         let test = if self.take("==") || self.take("!=") {
-            Test::In([self.string()?].into())
+            LabelTest::In([self.string()?].into())
         } else if self.take_words(&["in"]) || self.take_words(&["not", "in"]) {
-            Test::In(self.set()?)
+            LabelTest::In(self.set()?)
         } else if self.take_words(&["contains"]) {
-            Test::Contains(self.string()?)
+            LabelTest::Contains(self.string()?)
         } else if self.take_words(&["starts", "with"]) {
-            Test::StartsWith(self.string()?)
+            LabelTest::StartsWith(self.string()?)
         } else if self.take_words(&["ends", "with"]) {
-            Test::EndsWith(self.string()?)
+            LabelTest::EndsWith(self.string()?)
         } else {
             return Err(self.expected("an operator"));
         };
-        let node = Node::Label(label, test);
+        let node = Expression::Label(label, test);
         Ok(if negated { not(node) } else { node })
     }
 
@@ -171,10 +171,10 @@ impl<'a> Parser<'a> {
     }
 }
 
-fn not(node: Node) -> Node {
+fn not(node: Expression) -> Expression {
     match node {
-        Node::Not(inner) => *inner,
-        node => Node::Not(node.into()),
+        Expression::Not(inner) => *inner,
+        node => Expression::Not(node.into()),
     }
 }
 

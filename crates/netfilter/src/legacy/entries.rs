@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use crate::{
     bytes::{address_at, address_length, array, text, u16_at, until_nul},
-    ruleset::{Action, Base, Chain, Destination, Hook, Rule},
+    ruleset::{Base, Chain, Destination, Hook, KernelAction, KernelRule},
     xt::Extension,
 };
 
@@ -22,7 +22,7 @@ const ACCEPT: i32 = -2;
 const RETURN: i32 = -5;
 
 /// What differs between the entries of the two IP versions. The numbers are offsets.
-struct Layout {
+struct EntryLayout {
     ipv6: bool,
     flags: usize,
     /// The flag that makes a jump a goto.
@@ -32,11 +32,16 @@ struct Layout {
     matches: usize,
 }
 
-const IPV4: Layout = Layout { ipv6: false, flags: 82, goto: 2, offsets: 88, matches: 112 };
-const IPV6: Layout =
-    Layout { ipv6: true, flags: 131, goto: 4, offsets: 140, matches: 164usize.next_multiple_of(align_of::<u64>()) };
+const IPV4: EntryLayout = EntryLayout { ipv6: false, flags: 82, goto: 2, offsets: 88, matches: 112 };
+const IPV6: EntryLayout = EntryLayout {
+    ipv6: true,
+    flags: 131,
+    goto: 4,
+    offsets: 140,
+    matches: 164usize.next_multiple_of(align_of::<u64>()),
+};
 
-struct Entry<'a> {
+struct RuleEntry<'a> {
     offset: usize,
     /// All that comes before the target.
     conditions: &'a [u8],
@@ -47,8 +52,8 @@ struct Entry<'a> {
 pub fn parse(table: &[u8], starts: &[(usize, Hook)], ipv6: bool, is_nat: bool) -> Option<BTreeMap<String, Chain>> {
     let layout = if ipv6 { &IPV6 } else { &IPV4 };
     let entries = split(table, layout)?;
-    let is_heading = |entry: &Entry| entry.target.name == b"ERROR";
-    let hook = |entry: &Entry| starts.iter().find(|(offset, _)| *offset == entry.offset).map(|(_, hook)| *hook);
+    let is_heading = |entry: &RuleEntry| entry.target.name == b"ERROR";
+    let hook = |entry: &RuleEntry| starts.iter().find(|(offset, _)| *offset == entry.offset).map(|(_, hook)| *hook);
     let pairs = entries.iter().zip(entries.iter().skip(1));
     let names: HashMap<_, _> = pairs
         .filter(|(heading, _)| is_heading(heading))
@@ -62,7 +67,7 @@ pub fn parse(table: &[u8], starts: &[(usize, Hook)], ipv6: bool, is_nat: bool) -
             continue;
         }
         let mut rules = run.iter().map(|entry| rule(entry, layout, &names)).collect::<Option<Vec<_>>>()?;
-        let accepts = rules.pop()?.action == Action::Accept;
+        let accepts = rules.pop()?.action == KernelAction::Accept;
         let base = hook(first).map(|hook| Base { hook, is_nat, accepts });
         let name = base.map(|base| base.hook.name().to_owned()).or_else(|| names.get(&first.offset).cloned())?;
         chains.insert(name, Chain { base, rules });
@@ -70,13 +75,13 @@ pub fn parse(table: &[u8], starts: &[(usize, Hook)], ipv6: bool, is_nat: bool) -
     Some(chains)
 }
 
-fn split<'a>(table: &'a [u8], layout: &Layout) -> Option<Vec<Entry<'a>>> {
+fn split<'a>(table: &'a [u8], layout: &EntryLayout) -> Option<Vec<RuleEntry<'a>>> {
     let mut entries = Vec::new();
     let mut rest = table;
     while !rest.is_empty() {
         let (entry, after) = rest.split_at_checked(u16_at(rest, layout.offsets + 2)?.into())?;
         let (conditions, target) = entry.split_at_checked(u16_at(entry, layout.offsets)?.into())?;
-        entries.push(Entry { offset: table.len() - rest.len(), conditions, target: extension(target)?.0 });
+        entries.push(RuleEntry { offset: table.len() - rest.len(), conditions, target: extension(target)?.0 });
         rest = after;
     }
     Some(entries)
@@ -89,7 +94,7 @@ fn extension(bytes: &[u8]) -> Option<(Extension<'_>, &[u8])> {
     Some((Extension { name: until_nul(name), revision: (*revision).into(), data }, rest))
 }
 
-fn rule(entry: &Entry, layout: &Layout, names: &HashMap<usize, String>) -> Option<Rule> {
+fn rule(entry: &RuleEntry, layout: &EntryLayout, names: &HashMap<usize, String>) -> Option<KernelRule> {
     let (header, mut matches) = entry.conditions.split_at_checked(layout.matches)?;
     let mut rule = from_header(header, layout)?;
     while !matches.is_empty() {
@@ -102,26 +107,26 @@ fn rule(entry: &Entry, layout: &Layout, names: &HashMap<usize, String>) -> Optio
         return Some(rule);
     }
     rule.action = match i32::from_ne_bytes(array(entry.target.data, 0)?) {
-        DROP => Action::Drop,
-        ACCEPT => Action::Accept,
-        RETURN => Action::Return,
+        DROP => KernelAction::Drop,
+        ACCEPT => KernelAction::Accept,
+        RETURN => KernelAction::Return,
         offset @ 0.. => match names.get(&(offset as usize)).cloned() {
-            Some(chain) if header.get(layout.flags)? & layout.goto != 0 => Action::Goto(chain),
-            Some(chain) => Action::Jump(chain),
+            Some(chain) if header.get(layout.flags)? & layout.goto != 0 => KernelAction::Goto(chain),
+            Some(chain) => KernelAction::Jump(chain),
             // A rule without a target jumps to the next entry.
-            None => Action::Continue,
+            None => KernelAction::Continue,
         },
         // It queues the packet for a program, which may accept it.
         _ => {
             rule.is_conditional = true;
-            Action::Accept
+            KernelAction::Accept
         }
     };
     Some(rule)
 }
 
 /// The header has the source and destination, their masks, the two interfaces, their masks, and the protocol.
-fn from_header(header: &[u8], layout: &Layout) -> Option<Rule> {
+fn from_header(header: &[u8], layout: &EntryLayout) -> Option<KernelRule> {
     let length = address_length(layout.ipv6);
     let address_masks = header.get(2 * length..4 * length)?;
     let interface = |index: usize| array::<INTERFACE_BYTES>(header, 4 * length + index * INTERFACE_BYTES);
@@ -130,7 +135,7 @@ fn from_header(header: &[u8], layout: &Layout) -> Option<Rule> {
     let is_set = |mask: &[u8]| mask.iter().any(|byte| *byte != 0);
 
     let is_conditional = is_set(address_masks) || is_set(&interface(3)?) || flags & !layout.goto != 0 || negations != 0;
-    let mut rule = Rule { is_conditional, ..Rule::default() };
+    let mut rule = KernelRule { is_conditional, ..KernelRule::default() };
     if negations & NOT_INTERFACE == 0 {
         let significant = interface(0)?.into_iter().zip(interface(2)?).take_while(|(_, mask)| *mask != 0);
         rule.interface = significant.map(|(byte, _)| byte).collect();
@@ -166,7 +171,7 @@ mod tests {
         let mine = 2 * verdict(0).len() + heading.len();
         let table = [verdict(mine as i32), verdict(ACCEPT), heading, entry("DNAT", &[1; 20]), verdict(RETURN)].concat();
         let parse = |table: &[u8]| parse(table, &[(0, Hook::Prerouting)], false, true);
-        assert_eq!(parse(&table).unwrap()["PREROUTING"].rules[0].action, Action::Jump("mine".into()));
+        assert_eq!(parse(&table).unwrap()["PREROUTING"].rules[0].action, KernelAction::Jump("mine".into()));
         assert!(parse(&table[..table.len() - 1]).is_none());
         for at in 0..table.len() {
             parse(&table[..at]);

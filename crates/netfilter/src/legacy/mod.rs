@@ -15,13 +15,13 @@ use rustix::{
         sockopt::{socket_domain, socket_type},
     },
 };
-use sockopt::Query;
+use sockopt::SocketOption;
 
 use crate::{
     Backend,
     bytes::{malformed, u32_at},
-    changed, retried,
-    ruleset::{Hook, Table},
+    retry::{changed, retried},
+    ruleset::{Hook, KernelTable},
 };
 
 const TABLES: [&str; 4] = ["filter", "mangle", "nat", "raw"];
@@ -78,7 +78,7 @@ impl Sockets {
     }
 }
 
-pub fn tables(sockets: &Sockets) -> io::Result<Vec<Table>> {
+pub fn tables(sockets: &Sockets) -> io::Result<Vec<KernelTable>> {
     let mut tables = Vec::new();
     for (socket, ipv6) in sockets.lend().into_iter().zip([false, true]) {
         // Asking for any other table would create it.
@@ -94,7 +94,7 @@ pub fn tables(sockets: &Sockets) -> io::Result<Vec<Table>> {
     Ok(tables)
 }
 
-fn table(socket: BorrowedFd<'_>, ipv6: bool, name: &str) -> io::Result<Table> {
+fn table(socket: BorrowedFd<'_>, ipv6: bool, name: &str) -> io::Result<KernelTable> {
     let ask = |query, mut question: Vec<u8>, length| {
         question.resize(length, 0);
         match sockopt::get(socket, ipv6, query, &mut question) {
@@ -103,7 +103,7 @@ fn table(socket: BorrowedFd<'_>, ipv6: bool, name: &str) -> io::Result<Table> {
             outcome => outcome.map(|()| question),
         }
     };
-    let info = ask(Query::Info, name.into(), INFO_BYTES)?;
+    let info = ask(SocketOption::Info, name.into(), INFO_BYTES)?;
     let number = |at| u32_at(&info, at).ok_or_else(malformed);
     let size = number(INFO_SIZE)?;
     if size as usize > MAX_TABLE_BYTES {
@@ -112,9 +112,9 @@ fn table(socket: BorrowedFd<'_>, ipv6: bool, name: &str) -> io::Result<Table> {
     let mut question = Vec::from(name);
     question.resize(NAME_BYTES, 0);
     question.extend(size.to_ne_bytes());
-    let answer = ask(Query::Entries, question, ENTRIES + size as usize)?;
+    let answer = ask(SocketOption::Entries, question, ENTRIES + size as usize)?;
     // Another table of the same size may have its chains elsewhere.
-    if ask(Query::Info, name.into(), INFO_BYTES)? != info {
+    if ask(SocketOption::Info, name.into(), INFO_BYTES)? != info {
         return Err(changed());
     }
 
@@ -125,5 +125,5 @@ fn table(socket: BorrowedFd<'_>, ipv6: bool, name: &str) -> io::Result<Table> {
         }
     }
     let chains = entries::parse(&answer[ENTRIES..], &starts, ipv6, name == "nat").ok_or_else(malformed)?;
-    Ok(Table { backend: Some(Backend::Legacy), ipv6, name: name.to_owned(), chains })
+    Ok(KernelTable { backend: Some(Backend::Legacy), ipv6, name: name.to_owned(), chains })
 }

@@ -10,7 +10,7 @@ use std::{
 
 /// The numbers are the same for IPv4 and IPv6.
 #[derive(Clone, Copy)]
-pub enum Query {
+pub enum SocketOption {
     /// `IPT_SO_GET_INFO`
     Info = 64,
     /// `IPT_SO_GET_ENTRIES`
@@ -18,7 +18,7 @@ pub enum Query {
 }
 
 /// `buffer` holds the question, and then the answer.
-pub fn get(socket: BorrowedFd<'_>, ipv6: bool, query: Query, buffer: &mut [u8]) -> io::Result<()> {
+pub fn get(socket: BorrowedFd<'_>, ipv6: bool, query: SocketOption, buffer: &mut [u8]) -> io::Result<()> {
     let level = if ipv6 { libc::IPPROTO_IPV6 } else { libc::IPPROTO_IP };
     let mut length = libc::socklen_t::try_from(buffer.len()).map_err(io::Error::other)?;
     // SAFETY: The socket is open while it is borrowed. `buffer` is valid for reads and writes of `length` bytes, and any

@@ -6,14 +6,14 @@
 use std::{collections::BTreeSet, io};
 
 use super::{
-    IPV4, IPV6,
-    registers::{Field, Registers},
+    message::{IPV4, IPV6},
+    registers::{PacketField, Registers},
     sets::{Element, Sets},
 };
 use crate::{
     bytes::{address_at, address_length, port_at, text},
     netlink::Attributes,
-    ruleset::{Action, Destination, EVERY_PORT, MAX_ALTERNATIVES, Ports, Rule},
+    ruleset::{Destination, EVERY_PORT, KernelAction, KernelRule, MAX_ALTERNATIVES, Ports},
     xt::Extension,
 };
 
@@ -29,12 +29,12 @@ const REGISTERS_BYTES: usize = 64;
 /// One way through a rule. A map splits a rule into a branch for each of its elements.
 #[derive(Clone, Default)]
 struct Branch {
-    rule: Rule,
+    rule: KernelRule,
     registers: Registers,
 }
 
 /// With `reads_sets`, the elements of sets narrow the rule. Maps of verdicts are read in any case.
-pub fn parse(rule: Attributes, ipv6: bool, sets: &mut Sets, reads_sets: bool) -> io::Result<Vec<Rule>> {
+pub fn parse(rule: Attributes, ipv6: bool, sets: &mut Sets, reads_sets: bool) -> io::Result<Vec<KernelRule>> {
     let mut first = Branch::default();
     first.rule.add_comment(comment(rule.nested(RULE_USER_DATA).0).unwrap_or_default());
     let mut branches = vec![first];
@@ -84,16 +84,16 @@ impl Branch {
             b"match" => return extension().add_as_match(&mut self.rule),
             b"target" => return extension().add_as_target(&mut self.rule, ipv6),
             b"redir" => {
-                self.rule.action = Action::Translate { to_address: None, to_ports: self.ports(data, 1) };
+                self.rule.action = KernelAction::Translate { to_address: None, to_ports: self.ports(data, 1) };
                 Some(())
             }
             b"reject" => {
-                self.rule.action = Action::Drop;
+                self.rule.action = KernelAction::Drop;
                 Some(())
             }
             // A program decides, and it may accept.
             b"queue" => {
-                self.rule.action = Action::Accept;
+                self.rule.action = KernelAction::Accept;
                 None
             }
             _ => {
@@ -108,11 +108,11 @@ impl Branch {
     fn meta(&mut self, data: Attributes, ipv6: bool) -> Option<()> {
         let register = data.number(1)?;
         match data.number(2).map(u32::cast_signed) {
-            Some(libc::NFT_META_IIFNAME) => self.registers.load(register, Field::Interface),
-            Some(libc::NFT_META_L4PROTO) => self.registers.load(register, Field::Protocol),
+            Some(libc::NFT_META_IIFNAME) => self.registers.load(register, PacketField::Interface),
+            Some(libc::NFT_META_L4PROTO) => self.registers.load(register, PacketField::Protocol),
             Some(libc::NFT_META_NFPROTO) => self.registers.set(register, &[if ipv6 { IPV6 } else { IPV4 }]),
             // No key is longer than an interface's name.
-            _ => self.registers.forget(register, Field::Interface.length()),
+            _ => self.registers.forget(register, PacketField::Interface.length()),
         }
         Some(())
     }
@@ -123,9 +123,11 @@ impl Branch {
         const TRANSPORT: u32 = 2;
         let register = data.number(1)?;
         match (data.number(2)?, data.number(3)?, data.number(4)?, ipv6) {
-            (NETWORK, 9, 1, false) | (NETWORK, 6, 1, true) => self.registers.load(register, Field::Protocol),
-            (NETWORK, 16, 4, false) | (NETWORK, 24, 16, true) => self.registers.load(register, Field::Address { ipv6 }),
-            (TRANSPORT, 2, 2, _) => self.registers.load(register, Field::Port),
+            (NETWORK, 9, 1, false) | (NETWORK, 6, 1, true) => self.registers.load(register, PacketField::Protocol),
+            (NETWORK, 16, 4, false) | (NETWORK, 24, 16, true) => {
+                self.registers.load(register, PacketField::Address { ipv6 })
+            }
+            (TRANSPORT, 2, 2, _) => self.registers.load(register, PacketField::Port),
             (_, _, length, _) => self.registers.forget(register, length as usize),
         }
         Some(())
@@ -138,12 +140,12 @@ impl Branch {
         }
         let verdict = data.nested(VERDICT);
         self.rule.action = match verdict.number(1).map(u32::cast_signed) {
-            Some(libc::NFT_CONTINUE | libc::NFT_BREAK) => Action::Continue,
-            Some(libc::NFT_JUMP) => Action::Jump(text(verdict.name(2))),
-            Some(libc::NFT_GOTO) => Action::Goto(text(verdict.name(2))),
-            Some(libc::NFT_RETURN) => Action::Return,
-            Some(libc::NF_DROP) => Action::Drop,
-            _ => Action::Accept,
+            Some(libc::NFT_CONTINUE | libc::NFT_BREAK) => KernelAction::Continue,
+            Some(libc::NFT_JUMP) => KernelAction::Jump(text(verdict.name(2))),
+            Some(libc::NFT_GOTO) => KernelAction::Goto(text(verdict.name(2))),
+            Some(libc::NFT_RETURN) => KernelAction::Return,
+            Some(libc::NF_DROP) => KernelAction::Drop,
+            _ => KernelAction::Accept,
         };
     }
 
@@ -164,15 +166,15 @@ impl Branch {
             return Some(());
         }
         let destination = match (self.registers.field(register)?, operator) {
-            (Field::Interface, libc::NFT_CMP_EQ) if self.rule.interface.is_empty() => {
+            (PacketField::Interface, libc::NFT_CMP_EQ) if self.rule.interface.is_empty() => {
                 self.rule.interface = value.to_vec();
                 return Some(());
             }
             (field, libc::NFT_CMP_EQ) => field.between(value, value),
-            (Field::Port, libc::NFT_CMP_LT | libc::NFT_CMP_LTE) => {
+            (PacketField::Port, libc::NFT_CMP_LT | libc::NFT_CMP_LTE) => {
                 Destination::ports((0, port_at(value, 0)?.checked_sub((operator == libc::NFT_CMP_LT).into())?))
             }
-            (Field::Port, libc::NFT_CMP_GT | libc::NFT_CMP_GTE) => {
+            (PacketField::Port, libc::NFT_CMP_GT | libc::NFT_CMP_GTE) => {
                 Destination::ports((port_at(value, 0)?.checked_add((operator == libc::NFT_CMP_GT).into())?, u16::MAX))
             }
             _ => return None,
@@ -198,7 +200,7 @@ impl Branch {
             |register: Option<u32>| address_at(&self.registers.constant(register?, address_length(ipv6))?, 0, ipv6);
         let last = address(data.number(4).or(data.number(3)));
         let to_address = address(data.number(3)).filter(|first| Some(*first) == last);
-        self.rule.action = Action::Translate { to_address, to_ports: self.ports(data, 5) };
+        self.rule.action = KernelAction::Translate { to_address, to_ports: self.ports(data, 5) };
         Some(())
     }
 
@@ -217,7 +219,7 @@ impl Branch {
         let output = data.number(3);
         let is_negated = data.number(5).unwrap_or(0) != 0;
         let may_narrow =
-            self.registers.fields(key, REGISTERS_BYTES).iter().any(|(_, field)| *field != Field::Interface);
+            self.registers.fields(key, REGISTERS_BYTES).iter().any(|(_, field)| *field != PacketField::Interface);
         let is_wanted = output == Some(VERDICT_REGISTER) || (reads_sets && (output.is_some() || may_narrow));
         let set = if is_wanted && !is_negated { sets.get(data.name(1))? } else { None };
         let Some(set) = set else { return Ok(self.with_unknown(output)) };
@@ -262,8 +264,9 @@ impl Branch {
     /// After a lookup whose data could be anything.
     fn with_unknown(mut self, output: Option<u32>) -> Vec<Self> {
         if output == Some(VERDICT_REGISTER) {
-            let actions = [Action::Accept, Action::Translate { to_address: None, to_ports: Some(EVERY_PORT) }];
-            return actions.map(|action| Self { rule: Rule { action, ..self.rule.clone() }, ..self }).into();
+            let actions =
+                [KernelAction::Accept, KernelAction::Translate { to_address: None, to_ports: Some(EVERY_PORT) }];
+            return actions.map(|action| Self { rule: KernelRule { action, ..self.rule.clone() }, ..self }).into();
         }
         if let Some(register) = output {
             self.registers.forget(register, REGISTERS_BYTES);

@@ -1,6 +1,7 @@
 //! Fetches the tables of nf_tables: those of iptables-nft, of Felix's nftables mode, and any other that has NAT rules.
 
 mod expressions;
+mod message;
 mod registers;
 mod sets;
 
@@ -9,24 +10,21 @@ use std::{
     io,
 };
 
+use message::{ANY_FAMILY, INET, IPV4, IPV6, open, request};
 use rustix::{io::Errno, net::netlink::NETFILTER};
 use sets::Sets;
 
 use crate::{
     Backend,
     bytes::{malformed, text},
-    changed, felix,
-    netlink::{Attributes, Netlink, push_text},
-    ruleset::{Base, Chain, Hook, Rule, Table},
+    felix,
+    netlink::{Attributes, Netlink},
+    retry::changed,
+    ruleset::{Base, Chain, Hook, KernelRule, KernelTable},
 };
 
 /// One of Felix's rules takes about 700 bytes, so some 190,000 fit. With more in a table, the reading fails.
 const MAX_DUMP_BYTES: usize = 128 * 1024 * 1024;
-
-const ANY_FAMILY: u8 = 0;
-const INET: u8 = 1;
-const IPV4: u8 = 2;
-const IPV6: u8 = 10;
 
 const GET_TABLE: u16 = 0xa01;
 const GET_CHAIN: u16 = 0xa04;
@@ -47,10 +45,10 @@ const RULE_CHAIN: u16 = 2;
 
 /// The last tables that were read.
 #[derive(Debug)]
-pub struct Cache {
+pub struct NftTables {
     netlink: Netlink,
     version: Option<Version>,
-    tables: Vec<Table>,
+    tables: Vec<KernelTable>,
 }
 
 /// It differs after any change to the rules.
@@ -69,14 +67,14 @@ struct Dumped<'a> {
     rules: Vec<Vec<u8>>,
 }
 
-impl Default for Cache {
+impl Default for NftTables {
     fn default() -> Self {
         Self { netlink: Netlink::new(Some(NETFILTER)), version: None, tables: Vec::new() }
     }
 }
 
-impl Cache {
-    pub fn tables(&self) -> &[Table] {
+impl NftTables {
+    pub fn tables(&self) -> &[KernelTable] {
         &self.tables
     }
 
@@ -104,26 +102,11 @@ fn is_unsupported(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::PROTONOSUPPORT | Errno::OPNOTSUPP | Errno::INVAL))
 }
 
-/// A request's body: `struct nfgenmsg`, and `names` as the attributes 1, 2 and so on.
-fn request(family: u8, names: &[&[u8]]) -> Vec<u8> {
-    let mut body = vec![family, 0, 0, 0];
-    for (kind, name) in (1..).zip(names) {
-        push_text(&mut body, kind, name);
-    }
-    body
-}
-
-/// An answer's family and attributes.
-fn open(message: &[u8]) -> io::Result<(u8, Attributes<'_>)> {
-    let ([family, ..], attributes) = message.split_first_chunk::<4>().ok_or_else(malformed)?;
-    Ok((*family, Attributes(attributes)))
-}
-
 fn generation(netlink: &mut Netlink) -> io::Result<u32> {
     open(&netlink.get(GET_GENERATION, &request(ANY_FAMILY, &[]))?)?.1.number(GENERATION_ID).ok_or_else(malformed)
 }
 
-fn fetch(netlink: &mut Netlink, version: &Version) -> io::Result<Vec<Table>> {
+fn fetch(netlink: &mut Netlink, version: &Version) -> io::Result<Vec<KernelTable>> {
     let is_current = |netlink: &mut Netlink| Ok::<_, io::Error>(generation(netlink)? == version.generation);
     let chain_messages = netlink.dump(GET_CHAIN, &request(ANY_FAMILY, &[]), MAX_DUMP_BYTES)?;
     let mut chains: HashMap<_, Vec<_>> = HashMap::new();
@@ -190,7 +173,7 @@ impl Dumped<'_> {
         Chain { base, rules: Vec::new() }
     }
 
-    fn parse(&self, ipv6: bool, sets: &mut Sets) -> io::Result<Table> {
+    fn parse(&self, ipv6: bool, sets: &mut Sets) -> io::Result<KernelTable> {
         let mut chains: BTreeMap<_, _> =
             self.chains.iter().map(|chain| (text(chain.name(CHAIN_NAME)), self.empty_chain(*chain))).collect();
         let mut unparsed: BTreeMap<_, Vec<_>> = BTreeMap::new();
@@ -200,7 +183,7 @@ impl Dumped<'_> {
                 unparsed.entry(text(rule.name(RULE_CHAIN))).or_default().push(rule);
             }
         }
-        let mut parse = |rules: Vec<Attributes>, reads_sets| -> io::Result<Vec<Rule>> {
+        let mut parse = |rules: Vec<Attributes>, reads_sets| -> io::Result<Vec<KernelRule>> {
             let mut parsed = Vec::new();
             for rule in rules {
                 parsed.extend(expressions::parse(rule, ipv6, sets, reads_sets)?);
@@ -214,13 +197,13 @@ impl Dumped<'_> {
         while let Some(name) = waiting.pop() {
             if let Some(rules) = unparsed.remove(&name) {
                 let rules = parse(rules, true)?;
-                waiting.extend(rules.iter().filter_map(Rule::target).map(str::to_owned));
+                waiting.extend(rules.iter().filter_map(KernelRule::target).map(str::to_owned));
                 chains.entry(name).or_default().rules = rules;
             }
         }
         for (name, rules) in unparsed {
             chains.entry(name).or_default().rules = parse(rules, false)?;
         }
-        Ok(Table { backend: self.backend(), ipv6, name: text(self.attributes.name(TABLE)), chains })
+        Ok(KernelTable { backend: self.backend(), ipv6, name: text(self.attributes.name(TABLE)), chains })
     }
 }

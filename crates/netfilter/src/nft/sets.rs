@@ -2,10 +2,10 @@
 
 use std::{collections::HashMap, io, rc::Rc};
 
-use super::{open, request};
+use super::message::{open, request};
 use crate::{
-    changed,
     netlink::{Attributes, Netlink},
+    retry::changed,
 };
 
 /// For one set, of which an element takes some 20 to 100 bytes. A larger set counts as unknown.

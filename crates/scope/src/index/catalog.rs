@@ -4,16 +4,18 @@ use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use roaring::RoaringBitmap;
+use serval_calico::{Labels, Rank};
 use slab::Slab;
 use smallvec::SmallVec;
 
 use super::{
-    GroupId, ItemId, Record,
-    terms::{Fact, Postings, Term, Terms},
+    run::Record,
+    terms::{Fact, Postings, Term, TermHasher},
 };
-use crate::{Fallback, reading::Content};
-use serval_calico::{Labels, Rank};
+use crate::{Fallback, meaning::Findable};
 
+pub(super) type ItemId = u32;
+pub(super) type GroupId = u32;
 pub(super) type ProfileId = u32;
 /// Sorted.
 pub(super) type GroupIds = SmallVec<[GroupId; 4]>;
@@ -31,7 +33,7 @@ pub(super) struct Item<R> {
     pub(super) owner_fallback: Option<Fallback>,
 }
 
-/// A [`Content`] whose profiles are given by number.
+/// A [`Findable`] whose profiles are given by number.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Facts {
     Deleted,
@@ -59,7 +61,7 @@ impl<R> Item<R> {
 
 /// A profile that exists, or that an endpoint names.
 #[derive(Debug)]
-pub(super) struct Profile {
+pub(super) struct KnownProfile {
     pub(super) name: String,
     /// The term of the endpoints that name it.
     pub(super) named: Term,
@@ -72,20 +74,20 @@ pub(super) struct Profile {
 }
 
 #[derive(Debug)]
-pub(super) struct Catalog<R> {
+pub(super) struct KeyCatalog<R> {
     items: Slab<Item<R>>,
     by_key: HashTable<ItemId>,
     hasher: DefaultHashBuilder,
-    profiles: Slab<Profile>,
+    profiles: Slab<KnownProfile>,
     profiles_by_name: HashMap<String, ProfileId>,
-    pub(super) terms: Terms,
+    pub(super) terms: TermHasher,
     /// Items, under their own terms. Inherited labels are not copied to each endpoint.
     pub(super) items_by_term: Postings,
     /// Profiles, under the terms of their labels.
     pub(super) profiles_by_term: Postings,
 }
 
-impl<R: Record> Catalog<R> {
+impl<R: Record> KeyCatalog<R> {
     pub(super) fn new() -> Self {
         Self {
             items: Slab::new(),
@@ -93,7 +95,7 @@ impl<R: Record> Catalog<R> {
             hasher: DefaultHashBuilder::default(),
             profiles: Slab::new(),
             profiles_by_name: HashMap::new(),
-            terms: Terms::default(),
+            terms: TermHasher::default(),
             items_by_term: Postings::default(),
             profiles_by_term: Postings::default(),
         }
@@ -111,11 +113,11 @@ impl<R: Record> Catalog<R> {
         &mut self.items[id as usize]
     }
 
-    pub(super) fn profile(&self, id: ProfileId) -> &Profile {
+    pub(super) fn profile(&self, id: ProfileId) -> &KnownProfile {
         &self.profiles[id as usize]
     }
 
-    pub(super) fn profile_mut(&mut self, id: ProfileId) -> &mut Profile {
+    pub(super) fn profile_mut(&mut self, id: ProfileId) -> &mut KnownProfile {
         &mut self.profiles[id as usize]
     }
 
@@ -144,12 +146,12 @@ impl<R: Record> Catalog<R> {
     }
 
     /// The result holds on to its profiles, and must go to [`Self::replace_facts`].
-    pub(super) fn facts(&mut self, content: Content) -> Facts {
+    pub(super) fn facts(&mut self, content: Findable) -> Facts {
         match content {
-            Content::Opaque => Facts::Opaque,
-            Content::Slice(service) => Facts::Slice(service),
-            Content::Profile(name, labels) => Facts::ProfileLabels(self.refer_to_profile(name), labels),
-            Content::Endpoint(endpoint) => Facts::Endpoint {
+            Findable::Opaque => Facts::Opaque,
+            Findable::Slice(service) => Facts::Slice(service),
+            Findable::Profile(name, labels) => Facts::ProfileLabels(self.refer_to_profile(name), labels),
+            Findable::Endpoint(endpoint) => Facts::Endpoint {
                 labels: endpoint.labels,
                 profiles: endpoint.profiles.into_iter().map(|name| self.refer_to_profile(name)).collect(),
                 port_names: endpoint.port_names.into(),
@@ -213,7 +215,7 @@ impl<R: Record> Catalog<R> {
 
     fn refer_to_profile(&mut self, name: String) -> ProfileId {
         let id = *self.profiles_by_name.entry(name).or_insert_with_key(|name| {
-            self.profiles.insert(Profile {
+            self.profiles.insert(KnownProfile {
                 name: name.clone(),
                 named: self.terms.of(Fact::NamesProfile(name)),
                 item: None,

@@ -2,10 +2,16 @@
 
 use hashbrown::HashSet;
 use roaring::RoaringBitmap;
-
-use super::{EVERY_HOST, GroupId, HostId, Index, ItemId, Record, groups::Kind, union};
-use crate::Fallback;
 use serval_calico::Rank;
+
+use super::{
+    EVERY_HOST, Index,
+    catalog::{GroupId, ItemId},
+    groups::GroupKind,
+    run::{HostId, Record},
+    terms::union,
+};
+use crate::Fallback;
 
 /// A part of a scope. No key is in two parts, so their digests add up to that of the scope.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -136,7 +142,7 @@ impl<R: Record> Index<R> {
             found.extend(reasons.into_iter().flatten().map(|reason| (item.record.key(), reason)));
         }
         for id in groups {
-            if let Kind::Rules { item, too_much_work: true, .. } = self.group(id).kind {
+            if let GroupKind::Rules { item, too_much_work: true, .. } = self.group(id).kind {
                 found.push((self.catalog.item(item).record.key(), Fallback::TooMuchWork));
             }
         }

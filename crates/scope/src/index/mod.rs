@@ -3,10 +3,11 @@
 mod catalog;
 mod groups;
 mod holders;
-mod listing;
+pub(crate) mod listing;
+mod membership;
 mod queries;
 mod route;
-mod run;
+pub(crate) mod run;
 mod search;
 mod targets;
 mod terms;
@@ -17,22 +18,17 @@ mod update;
 use std::{hash::RandomState, sync::Arc};
 
 use hashbrown::{HashMap, HashSet};
-pub use listing::{Class, Counts, Part};
-use roaring::{MultiOps, RoaringBitmap};
-pub use run::{HostId, Hosts, Record, Run, Step};
+use roaring::RoaringBitmap;
 use slab::Slab;
 use smallvec::SmallVec;
 
 use self::{
-    catalog::Catalog,
-    groups::{Group, Journal},
-    targets::Ruleset,
+    catalog::{GroupId, ItemId, KeyCatalog},
+    groups::{ChangeJournal, KeyGroup, Ruleset},
+    run::{HostId, Record, Run},
     terms::Postings,
 };
-use crate::{limits::MAX_WORK, rules::Query};
-
-type ItemId = u32;
-type GroupId = u32;
+use crate::{limits::MAX_WORK, needs::KeyQuery};
 
 /// The number of a host that stands for all of them. What it holds is the base, which no real host needs to list.
 const EVERY_HOST: u32 = 0;
@@ -40,13 +36,13 @@ const EVERY_HOST: u32 = 0;
 /// The keys of Felix's syncer, the hosts that are attached, and which host needs which key.
 #[derive(Debug)]
 pub struct Index<R> {
-    catalog: Catalog<R>,
+    catalog: KeyCatalog<R>,
     always: HashSet<Vec<u8>>,
     host_endpoints: RoaringBitmap,
     /// The items that have a fallback.
     doubted: RoaringBitmap,
 
-    hosts: Slab<Host>,
+    hosts: Slab<AttachedHost>,
     hosts_by_name: HashMap<String, u32>,
     attached: RoaringBitmap,
     /// The items that a name owns, whether or not a host of that name is attached.
@@ -56,24 +52,24 @@ pub struct Index<R> {
 
     rulesets: HashMap<ItemId, Ruleset>,
     rulesets_by_anchor: Postings,
-    answers: HashMap<Arc<Query>, GroupId>,
+    answers: HashMap<Arc<KeyQuery>, GroupId>,
     answers_by_anchor: Postings,
     work: u64,
     max_work: u64,
     /// The group whose rules were last tried again, after they had taken too much work.
     retried: GroupId,
 
-    groups: Slab<Group>,
+    groups: Slab<KeyGroup>,
     /// The groups that a host may hold without a reason.
     lingering: RoaringBitmap,
     groups_made: u64,
     random: RandomState,
     /// Empty between calls.
-    journal: Journal<R>,
+    journal: ChangeJournal<R>,
 }
 
 #[derive(Debug, Default)]
-struct Host {
+struct AttachedHost {
     name: String,
     attachments: usize,
     groups: RoaringBitmap,
@@ -86,11 +82,11 @@ impl<R: Record> Index<R> {
     /// An empty index. The keys in `always` go to every host, together with whatever they refer to.
     pub fn new<'a>(always: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let mut index = Self {
-            catalog: Catalog::new(),
+            catalog: KeyCatalog::new(),
             always: always.into_iter().map(Vec::from).collect(),
             host_endpoints: RoaringBitmap::new(),
             doubted: RoaringBitmap::new(),
-            hosts: Slab::from_iter([(EVERY_HOST as usize, Host::default())]),
+            hosts: Slab::from_iter([(EVERY_HOST as usize, AttachedHost::default())]),
             hosts_by_name: HashMap::new(),
             attached: RoaringBitmap::new(),
             owned: HashMap::new(),
@@ -106,9 +102,9 @@ impl<R: Record> Index<R> {
             lingering: RoaringBitmap::new(),
             groups_made: 0,
             random: RandomState::new(),
-            journal: Journal::default(),
+            journal: ChangeJournal::default(),
         };
-        let base = index.answer(&Query::Common);
+        let base = index.answer(&KeyQuery::Common);
         index.hold(base, &RoaringBitmap::from([EVERY_HOST]));
         index.finish();
         index
@@ -162,7 +158,8 @@ impl<R: Record> Index<R> {
             self.hosts[host as usize].attachments += 1;
             return HostId(host);
         }
-        let host = self.hosts.insert(Host { name: name.into(), attachments: 1, ..Host::default() }) as u32;
+        let host =
+            self.hosts.insert(AttachedHost { name: name.into(), attachments: 1, ..AttachedHost::default() }) as u32;
         self.hosts_by_name.insert(name.into(), host);
         self.attached.insert(host);
         self.owners.extend(self.owned.get(name).into_iter().flatten().map(|&item| (item, host)));
@@ -194,12 +191,6 @@ impl<R: Record> Index<R> {
     fn own_keys(&self, host: u32) -> &[ItemId] {
         self.owned.get(&self.hosts[host as usize].name).map_or(&[], |items| items)
     }
-}
-
-fn union<'a>(sets: impl Iterator<Item = &'a RoaringBitmap>) -> RoaringBitmap {
-    let sets: SmallVec<[&RoaringBitmap; 8]> = sets.collect();
-    // The library's union of many sets works on a bitmap of 8 KiB, which a few small sets do not repay.
-    if sets.spilled() { sets.union() } else { sets.into_iter().fold(RoaringBitmap::new(), |all, set| all | set) }
 }
 
 /// Makes one run of consecutive runs for the same hosts.

@@ -4,27 +4,28 @@ use std::sync::Arc;
 
 use hashbrown::HashSet;
 use roaring::RoaringBitmap;
+use serval_calico::Selector;
 
 use super::{
-    GroupId, Index, ItemId, Record,
-    catalog::Facts,
-    groups::{Kind, Search},
+    Index,
+    catalog::{Facts, GroupId, ItemId},
+    groups::{ActiveQuery, GroupKind},
+    run::Record,
 };
 use crate::{
     limits::{MAX_WORK_PER_POLICY, MIN_ENDPOINTS_CHARGED},
-    rules::Query,
+    needs::KeyQuery,
 };
-use serval_calico::Selector;
 
 /// Recording a match takes about as long as this many tests.
 const WORK_PER_MATCH: u64 = 3;
 
 /// What stands in for any queries that would take too much work.
-const WIDEST: [Query; 2] = [Query::Selected(Selector::ALL), Query::AllSlices];
+const WIDEST: [KeyQuery; 2] = [KeyQuery::Selected(Selector::ALL), KeyQuery::AllSlices];
 
 impl<R: Record> Index<R> {
     /// The group that answers a query. It is made if need be, whatever work that takes.
-    pub(super) fn answer(&mut self, query: &Query) -> GroupId {
+    pub(super) fn answer(&mut self, query: &KeyQuery) -> GroupId {
         self.answers.get(query).copied().unwrap_or_else(|| {
             let (search, candidates) = self.plan(Arc::new(query.clone()));
             self.start_search(search, &candidates)
@@ -32,7 +33,7 @@ impl<R: Record> Index<R> {
     }
 
     /// Makes a group of rules need the answers to these queries, or with `None` the widest answers, and no others.
-    pub(super) fn set_needs(&mut self, id: GroupId, queries: Option<&[Query]>) {
+    pub(super) fn set_needs(&mut self, id: GroupId, queries: Option<&[KeyQuery]>) {
         let answers = queries.and_then(|queries| self.answer_within_limits(queries));
         let too_much_work = answers.is_none();
         let new = answers.unwrap_or_else(|| WIDEST.iter().map(|query| self.answer(query)).collect());
@@ -44,12 +45,12 @@ impl<R: Record> Index<R> {
         for group in &old - &new {
             self.let_go(group, &hosts);
         }
-        if let Kind::Rules { item, .. } = self.group(id).kind {
-            self.group_mut(id).kind = Kind::Rules { item, needs: new, too_much_work };
+        if let GroupKind::Rules { item, .. } = self.group(id).kind {
+            self.group_mut(id).kind = GroupKind::Rules { item, needs: new, too_much_work };
         }
     }
 
-    fn answer_within_limits(&mut self, queries: &[Query]) -> Option<RoaringBitmap> {
+    fn answer_within_limits(&mut self, queries: &[KeyQuery]) -> Option<RoaringBitmap> {
         let mut allowed = MAX_WORK_PER_POLICY.min(self.max_work.saturating_sub(self.work));
         let mut groups = RoaringBitmap::new();
         let mut plans = Vec::new();
@@ -68,30 +69,30 @@ impl<R: Record> Index<R> {
     }
 
     /// Chooses anchors for a query, and returns the items that it must be tried on.
-    fn plan(&self, query: Arc<Query>) -> (Search, RoaringBitmap) {
+    fn plan(&self, query: Arc<KeyQuery>) -> (ActiveQuery, RoaringBitmap) {
         let anchors = self.catalog.query_anchors(&query);
         let candidates = self.catalog.candidates(&anchors);
         // Finding the candidates visits profiles, even those that no endpoint names.
         let profiles = self.catalog.profiles_by_term.any(anchors.iter().copied());
         let charged = candidates.len().max(profiles.len()).max(MIN_ENDPOINTS_CHARGED);
         let work = match &*query {
-            Query::Selected(selector) if *selector != Selector::ALL => charged * (selector.tests() + WORK_PER_MATCH),
-            Query::Port(_) | Query::Service(_) => charged * (1 + WORK_PER_MATCH),
+            KeyQuery::Selected(selector) if *selector != Selector::ALL => charged * (selector.tests() + WORK_PER_MATCH),
+            KeyQuery::Port(_) | KeyQuery::Service(_) => charged * (1 + WORK_PER_MATCH),
             // There is one of each of the others, and the fallbacks rely on them.
             _ => 0,
         };
-        (Search { query, anchors, work, tries_left: charged / 2 }, candidates)
+        (ActiveQuery { query, anchors, work, tries_left: charged / 2 }, candidates)
     }
 
-    fn start_search(&mut self, search: Search, candidates: &RoaringBitmap) -> GroupId {
+    fn start_search(&mut self, search: ActiveQuery, candidates: &RoaringBitmap) -> GroupId {
         let members = candidates.iter().filter(|&item| self.catalog.answers(&search.query, item)).collect();
-        let id = self.add_group(Kind::Answer(search), members);
+        let id = self.add_group(GroupKind::Answer(search), members);
         self.file_search(id);
         id
     }
 
     fn file_search(&mut self, id: GroupId) {
-        if let Kind::Answer(search) = &self.groups[id as usize].kind {
+        if let GroupKind::Answer(search) = &self.groups[id as usize].kind {
             self.answers.insert(search.query.clone(), id);
             self.answers_by_anchor.insert(&search.anchors, id);
             self.work += search.work;
@@ -100,7 +101,7 @@ impl<R: Record> Index<R> {
 
     /// The group gets no more members. This does nothing to a group that is stopped already.
     pub(super) fn stop_search(&mut self, id: GroupId) {
-        if let Kind::Answer(search) = &self.groups[id as usize].kind
+        if let GroupKind::Answer(search) = &self.groups[id as usize].kind
             && self.answers.get(&search.query) == Some(&id)
         {
             self.answers.remove(&search.query);
@@ -137,7 +138,7 @@ impl<R: Record> Index<R> {
     /// Plans a search again from time to time, because the endpoints that it must be tried on can multiply. Returns
     /// false if it has outgrown the limits and was stopped.
     fn count_try(&mut self, id: GroupId) -> bool {
-        let Kind::Answer(search) = &mut self.group_mut(id).kind else { return true };
+        let GroupKind::Answer(search) = &mut self.group_mut(id).kind else { return true };
         search.tries_left -= 1;
         if search.tries_left > 0 {
             return true;
@@ -148,7 +149,7 @@ impl<R: Record> Index<R> {
         let allowed = MAX_WORK_PER_POLICY.min(self.max_work.saturating_sub(self.work));
         let fits = search.work <= allowed.max(old_work);
         if fits {
-            self.group_mut(id).kind = Kind::Answer(search);
+            self.group_mut(id).kind = GroupKind::Answer(search);
             self.file_search(id);
         }
         fits
@@ -157,7 +158,7 @@ impl<R: Record> Index<R> {
     /// A stopped group is out of date, so it cannot linger.
     fn replace_with_widest(&mut self, stopped: &RoaringBitmap) {
         let users = self.groups.iter().filter_map(|(id, group)| match &group.kind {
-            Kind::Rules { needs, .. } if !needs.is_disjoint(stopped) => Some(id as GroupId),
+            GroupKind::Rules { needs, .. } if !needs.is_disjoint(stopped) => Some(id as GroupId),
             _ => None,
         });
         for id in users.collect::<Vec<_>>() {
@@ -171,7 +172,7 @@ impl<R: Record> Index<R> {
     /// Takes an item out of every group that it is in for a query's sake.
     pub(super) fn leave_answers(&mut self, item: ItemId) {
         for group in self.catalog.item(item).groups.clone() {
-            if matches!(self.group(group).kind, Kind::Answer(_)) {
+            if matches!(self.group(group).kind, GroupKind::Answer(_)) {
                 self.leave(item, group);
             }
         }

@@ -2,9 +2,14 @@
 
 use hashbrown::HashMap;
 use roaring::RoaringBitmap;
-
-use super::{EVERY_HOST, GroupId, Hosts, Index, ItemId, Record, Run, Step, union};
 use serval_calico::Rank;
+
+use super::{
+    EVERY_HOST, Index,
+    catalog::{GroupId, ItemId},
+    run::{Hosts, Record, Run, Step},
+    terms::union,
+};
 
 /// The owner of a key gets it by other rules than the hosts around it, and so needs a copy of that key's run without
 /// it. Such runs hold the keys of at most this many owners. More would make the copies longer, and fewer would make
@@ -13,7 +18,7 @@ const OWNED_KEYS_PER_RUN: usize = 32;
 
 /// The parts of a change, in the order in which they are sent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Phase {
+enum ChangePhase {
     /// Keys that the host will need. None has an effect yet.
     Enter,
     /// What changed upstream.
@@ -23,10 +28,10 @@ enum Phase {
 }
 
 /// A phase, and a [`Rank::position`] within it.
-type Stage = (Phase, u8);
+type SendOrder = (ChangePhase, u8);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Edit {
+enum KeyEdit {
     Unchanged,
     Created,
     Updated,
@@ -38,7 +43,7 @@ enum Edit {
 struct Signature<'a> {
     old_groups: &'a [GroupId],
     new_groups: &'a [GroupId],
-    edit: Edit,
+    edit: KeyEdit,
     rank: Rank,
     owned: bool,
 }
@@ -51,7 +56,7 @@ struct Versions<'a, R> {
 }
 
 #[derive(Debug, Clone, Copy)]
-enum Action {
+enum StepKind {
     Add,
     Update,
     RemoveOld,
@@ -71,16 +76,16 @@ impl<R: Record> Index<R> {
             let stage = |phase, deletion| (phase, rank.position(deletion));
             // A key that changed enters or leaves as a part of the change. A profile's labels are the exception, because
             // they must be there, and up to date, for as long as any endpoint that names the profile.
-            let is_outside_change = edit == Edit::Unchanged || edit == Edit::Updated && rank == Rank::Context;
+            let is_outside_change = edit == KeyEdit::Unchanged || edit == KeyEdit::Updated && rank == Rank::Context;
             let (enter, leave, removal) = match is_outside_change {
-                true => (Phase::Enter, Phase::Leave, Action::RemoveNew),
-                false => (Phase::Change, Phase::Change, Action::RemoveOld),
+                true => (ChangePhase::Enter, ChangePhase::Leave, StepKind::RemoveNew),
+                false => (ChangePhase::Change, ChangePhase::Change, StepKind::RemoveOld),
             };
-            runs.add(stage(enter, false), &new - &old, &items, Action::Add);
+            runs.add(stage(enter, false), &new - &old, &items, StepKind::Add);
             runs.add(stage(leave, true), &old - &new, &items, removal);
-            if edit == Edit::Updated {
+            if edit == KeyEdit::Updated {
                 let updated = if is_outside_change { old } else { old & new };
-                runs.add(stage(Phase::Change, false), updated, &items, Action::Update);
+                runs.add(stage(ChangePhase::Change, false), updated, &items, StepKind::Update);
             }
             if signature.owned {
                 runs.add_for_owners(edit, rank, &items);
@@ -111,14 +116,14 @@ impl<R: Record> Index<R> {
         let item = self.catalog.item(id);
         let new = item.exists().then_some(&item.record);
         let (old, old_groups, edit) = match self.journal.items.get(&id) {
-            None => (&item.record, &item.groups, Edit::Unchanged),
+            None => (&item.record, &item.groups, KeyEdit::Unchanged),
             Some(before) => {
                 let edit = match (&before.record, new) {
                     (None, None) => return None,
-                    (None, Some(_)) => Edit::Created,
-                    (Some(_), None) => Edit::Deleted,
-                    (Some(old), Some(new)) if old.value() == new.value() => Edit::Unchanged,
-                    (Some(_), Some(_)) => Edit::Updated,
+                    (None, Some(_)) => KeyEdit::Created,
+                    (Some(_), None) => KeyEdit::Deleted,
+                    (Some(old), Some(new)) if old.value() == new.value() => KeyEdit::Unchanged,
+                    (Some(_), Some(_)) => KeyEdit::Updated,
                 };
                 (before.record.as_ref().unwrap_or(&item.record), &before.groups, edit)
             }
@@ -140,14 +145,14 @@ impl<R: Record> Index<R> {
 }
 
 struct Runs<R> {
-    list: Vec<(Stage, Run<R>)>,
+    list: Vec<(SendOrder, Run<R>)>,
     /// The last run with a given stage and outline of its hosts, which steps for the same hosts can join.
-    recent: HashMap<(Stage, u64, Option<u32>, Option<u32>), usize>,
+    recent: HashMap<(SendOrder, u64, Option<u32>, Option<u32>), usize>,
 }
 
 impl<R: Record> Runs<R> {
     /// Sends items to those of the hosts that do not own them.
-    fn add(&mut self, stage: Stage, hosts: RoaringBitmap, items: &[Versions<'_, R>], action: Action) {
+    fn add(&mut self, stage: SendOrder, hosts: RoaringBitmap, items: &[Versions<'_, R>], action: StepKind) {
         if hosts.is_empty() {
             return;
         }
@@ -167,21 +172,21 @@ impl<R: Record> Runs<R> {
     }
 
     /// A host holds its own keys for as long as they exist.
-    fn add_for_owners(&mut self, edit: Edit, rank: Rank, items: &[Versions<'_, R>]) {
+    fn add_for_owners(&mut self, edit: KeyEdit, rank: Rank, items: &[Versions<'_, R>]) {
         let action = match edit {
-            Edit::Unchanged => return,
-            Edit::Created => Action::Add,
-            Edit::Updated => Action::Update,
-            Edit::Deleted => Action::RemoveOld,
+            KeyEdit::Unchanged => return,
+            KeyEdit::Created => StepKind::Add,
+            KeyEdit::Updated => StepKind::Update,
+            KeyEdit::Deleted => StepKind::RemoveOld,
         };
         let rank = if rank == Rank::Member { Rank::OwnEndpoint } else { rank };
-        let stage = (Phase::Change, rank.position(edit == Edit::Deleted));
+        let stage = (ChangePhase::Change, rank.position(edit == KeyEdit::Deleted));
         for item in items {
             self.push(stage, item.owner.into_iter().collect(), vec![item.step(action)]);
         }
     }
 
-    fn push(&mut self, stage: Stage, hosts: RoaringBitmap, mut steps: Vec<Step<R>>) {
+    fn push(&mut self, stage: SendOrder, hosts: RoaringBitmap, mut steps: Vec<Step<R>>) {
         if hosts.is_empty() || steps.is_empty() {
             return;
         }
@@ -198,12 +203,12 @@ impl<R: Record> Runs<R> {
 }
 
 impl<R: Record> Versions<'_, R> {
-    fn step(&self, action: Action) -> Step<R> {
+    fn step(&self, action: StepKind) -> Step<R> {
         match action {
-            Action::Add => Step::Add(self.new.clone()),
-            Action::Update => Step::Update { old: self.old.clone(), new: self.new.clone() },
-            Action::RemoveOld => Step::Remove { old: self.old.clone(), cause: Some(self.new.clone()) },
-            Action::RemoveNew => Step::Remove { old: self.new.clone(), cause: None },
+            StepKind::Add => Step::Add(self.new.clone()),
+            StepKind::Update => Step::Update { old: self.old.clone(), new: self.new.clone() },
+            StepKind::RemoveOld => Step::Remove { old: self.old.clone(), cause: Some(self.new.clone()) },
+            StepKind::RemoveNew => Step::Remove { old: self.new.clone(), cause: None },
         }
     }
 }

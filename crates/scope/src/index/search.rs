@@ -4,42 +4,42 @@
 //! those items, and an item is tried only against the questions that are filed under its terms.
 
 use roaring::RoaringBitmap;
-
-use super::{
-    ItemId, Record,
-    catalog::{Catalog, Facts},
-    terms::{Fact, Postings, Term},
-};
-use crate::rules::{Query, Target};
 use serval_calico::{
     Selector,
-    selector::{Node, Test},
+    selector::{Expression, LabelTest},
 };
+
+use super::{
+    catalog::{Facts, ItemId, KeyCatalog},
+    run::Record,
+    terms::{Fact, Postings, Term},
+};
+use crate::needs::{Audience, KeyQuery};
 
 /// How many of the profiles that hand down a label are looked at, to estimate how many endpoints inherit it.
 const SAMPLED_PROFILES: u64 = 16;
 
-impl<R: Record> Catalog<R> {
-    pub(super) fn answers(&self, query: &Query, id: ItemId) -> bool {
+impl<R: Record> KeyCatalog<R> {
+    pub(super) fn answers(&self, query: &KeyQuery, id: ItemId) -> bool {
         let item = self.item(id);
         match (query, &item.facts) {
             (_, Facts::Deleted) => false,
-            (Query::Selected(selector), _) => self.selects(selector, id),
-            (Query::Port(name), Facts::Endpoint { port_names, .. }) => port_names.contains(name),
-            (Query::Service(wanted), Facts::Slice(service)) => wanted == service,
-            (Query::Common, _) => item.common,
-            (Query::AllSlices, Facts::Slice(_)) | (Query::AllProfileLabels, Facts::ProfileLabels(..)) => true,
-            (Query::Everything, _) => true,
+            (KeyQuery::Selected(selector), _) => self.selects(selector, id),
+            (KeyQuery::Port(name), Facts::Endpoint { port_names, .. }) => port_names.contains(name),
+            (KeyQuery::Service(wanted), Facts::Slice(service)) => wanted == service,
+            (KeyQuery::Common, _) => item.common,
+            (KeyQuery::AllSlices, Facts::Slice(_)) | (KeyQuery::AllProfileLabels, Facts::ProfileLabels(..)) => true,
+            (KeyQuery::Everything, _) => true,
             _ => false,
         }
     }
 
     /// Whether a HostEndpoint makes its host one of the target's.
-    pub(super) fn is_targeted(&self, target: &Target, id: ItemId) -> bool {
+    pub(super) fn is_targeted(&self, target: &Audience, id: ItemId) -> bool {
         match target {
-            Target::EveryHost => false,
-            Target::Selected(selector) => self.selects(selector, id),
-            Target::Profile(name) => self.item(id).facts.profiles().iter().any(|&id| self.profile(id).name == *name),
+            Audience::EveryHost => false,
+            Audience::Selected(selector) => self.selects(selector, id),
+            Audience::Profile(name) => self.item(id).facts.profiles().iter().any(|&id| self.profile(id).name == *name),
         }
     }
 
@@ -64,24 +64,24 @@ impl<R: Record> Catalog<R> {
         questions.any(self.own_terms(id).iter().chain(inherited).copied())
     }
 
-    pub(super) fn query_anchors(&self, query: &Query) -> Vec<Term> {
+    pub(super) fn query_anchors(&self, query: &KeyQuery) -> Vec<Term> {
         let fact = match query {
-            Query::Selected(selector) => return self.selector_anchors(selector, None),
-            Query::Port(name) => Fact::HasPort(name),
-            Query::Service(service) => Fact::BelongsToService(service),
-            Query::Common => Fact::IsCommon,
-            Query::AllSlices => Fact::IsSlice,
-            Query::AllProfileLabels => Fact::IsProfileLabels,
-            Query::Everything => Fact::Exists,
+            KeyQuery::Selected(selector) => return self.selector_anchors(selector, None),
+            KeyQuery::Port(name) => Fact::HasPort(name),
+            KeyQuery::Service(service) => Fact::BelongsToService(service),
+            KeyQuery::Common => Fact::IsCommon,
+            KeyQuery::AllSlices => Fact::IsSlice,
+            KeyQuery::AllProfileLabels => Fact::IsProfileLabels,
+            KeyQuery::Everything => Fact::Exists,
         };
         vec![self.terms.of(fact)]
     }
 
-    pub(super) fn target_anchors(&self, target: &Target, host_endpoints: &RoaringBitmap) -> Vec<Term> {
+    pub(super) fn target_anchors(&self, target: &Audience, host_endpoints: &RoaringBitmap) -> Vec<Term> {
         match target {
-            Target::EveryHost => Vec::new(),
-            Target::Selected(selector) => self.selector_anchors(selector, Some(host_endpoints)),
-            Target::Profile(name) => vec![self.terms.of(Fact::NamesProfile(name))],
+            Audience::EveryHost => Vec::new(),
+            Audience::Selected(selector) => self.selector_anchors(selector, Some(host_endpoints)),
+            Audience::Profile(name) => vec![self.terms.of(Fact::NamesProfile(name))],
         }
     }
 
@@ -95,19 +95,19 @@ impl<R: Record> Catalog<R> {
     }
 
     /// `None` if an endpoint might match without having any particular label.
-    fn node_anchors(&self, node: &Node, among: Option<&RoaringBitmap>) -> Option<Vec<Term>> {
+    fn node_anchors(&self, node: &Expression, among: Option<&RoaringBitmap>) -> Option<Vec<Term>> {
         match node {
-            Node::All | Node::Not(_) => None,
-            Node::Label(name, Test::In(values)) => {
+            Expression::All | Expression::Not(_) => None,
+            Expression::Label(name, LabelTest::In(values)) => {
                 Some(values.iter().map(|value| self.terms.of(Fact::LabelIs(name, value))).collect())
             }
-            Node::Label(name, _) => Some(vec![self.terms.of(Fact::HasLabel(name))]),
-            Node::Or(nodes) => nodes.iter().try_fold(Vec::new(), |mut anchors, node| {
+            Expression::Label(name, _) => Some(vec![self.terms.of(Fact::HasLabel(name))]),
+            Expression::Or(nodes) => nodes.iter().try_fold(Vec::new(), |mut anchors, node| {
                 anchors.append(&mut self.node_anchors(node, among)?);
                 Some(anchors)
             }),
             // The last wins a tie. Typha puts the test for a policy's namespace last, and no host is in a namespace.
-            Node::And(nodes) => (nodes.iter().rev().filter_map(|node| self.node_anchors(node, among)))
+            Expression::And(nodes) => (nodes.iter().rev().filter_map(|node| self.node_anchors(node, among)))
                 .min_by_key(|anchors| anchors.iter().map(|&term| self.estimate(term, among)).sum::<u64>()),
         }
     }

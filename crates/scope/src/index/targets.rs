@@ -2,25 +2,21 @@
 
 use roaring::RoaringBitmap;
 
-use super::{EVERY_HOST, GroupId, Index, ItemId, Record, groups::Kind, terms::Term};
+use super::{
+    EVERY_HOST, Index,
+    catalog::{GroupId, ItemId},
+    groups::{GroupKind, Ruleset},
+    run::Record,
+    terms::Term,
+};
 use crate::{
     limits::RETRIES_PER_RELEASE,
-    rules::{Query, Rules, Target},
+    needs::{Audience, KeyQuery, Needs},
 };
-
-/// A policy, or a key of a profile.
-#[derive(Debug)]
-pub(super) struct Ruleset {
-    rules: Rules,
-    /// Those of its target.
-    anchors: Vec<Term>,
-    /// `None` while no host holds it, and then its queries cost nothing.
-    pub(super) group: Option<GroupId>,
-}
 
 impl<R: Record> Index<R> {
     /// Takes an item's new rules. The catalog must be up to date.
-    pub(super) fn replace_rules(&mut self, item: ItemId, rules: Option<Rules>) {
+    pub(super) fn replace_rules(&mut self, item: ItemId, rules: Option<Needs>) {
         if self.rulesets.get(&item).map(|ruleset| &ruleset.rules) == rules.as_ref() {
             return;
         }
@@ -49,8 +45,8 @@ impl<R: Record> Index<R> {
         }
     }
 
-    fn targeted_hosts(&self, target: &Target, anchors: &[Term]) -> RoaringBitmap {
-        if *target == Target::EveryHost {
+    fn targeted_hosts(&self, target: &Audience, anchors: &[Term]) -> RoaringBitmap {
+        if *target == Audience::EveryHost {
             return RoaringBitmap::from([EVERY_HOST]);
         }
         let endpoints = self.catalog.candidates(anchors) & &self.host_endpoints;
@@ -70,14 +66,14 @@ impl<R: Record> Index<R> {
         }
         let new: RoaringBitmap = targeting.iter().map(|item| self.rules_group(item)).collect();
         let is_targeting = |&id: &GroupId| {
-            matches!(self.group(id).kind, Kind::Rules { .. }) && self.group(id).holders.has_reason(host)
+            matches!(self.group(id).kind, GroupKind::Rules { .. }) && self.group(id).holders.has_reason(host)
         };
         let old: RoaringBitmap = self.hosts[host as usize].groups.iter().filter(is_targeting).collect();
         let mut gained = &new - &old;
         let mut lost = &old - &new;
         if std::mem::replace(&mut self.hosts[host as usize].needs_everything, needs_everything) != needs_everything {
             let changed = if needs_everything { &mut gained } else { &mut lost };
-            changed.insert(self.answer(&Query::Everything));
+            changed.insert(self.answer(&KeyQuery::Everything));
         }
 
         let hosts = RoaringBitmap::from([host]);
@@ -92,7 +88,7 @@ impl<R: Record> Index<R> {
     /// Other rules may have left room for those that took too much work. Such rules take turns.
     pub(super) fn retry_widened(&mut self) {
         let widened = self.groups.iter().filter_map(|(id, group)| match group.kind {
-            Kind::Rules { item, too_much_work: true, .. } if !group.holders.all().is_empty() => {
+            GroupKind::Rules { item, too_much_work: true, .. } if !group.holders.all().is_empty() => {
                 Some((id as GroupId, item))
             }
             _ => None,
@@ -114,7 +110,7 @@ impl<R: Record> Index<R> {
             return group;
         }
         let queries = ruleset.rules.queries.clone();
-        let kind = Kind::Rules { item, needs: RoaringBitmap::new(), too_much_work: false };
+        let kind = GroupKind::Rules { item, needs: RoaringBitmap::new(), too_much_work: false };
         let group = self.add_group(kind, RoaringBitmap::from([item]));
         self.set_needs(group, Some(&queries));
         self.rulesets.entry(item).and_modify(|ruleset| ruleset.group = Some(group));

@@ -3,9 +3,9 @@
 use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashMap, hash_map::Entry};
-use roaring::RoaringBitmap;
-
+use roaring::{MultiOps, RoaringBitmap};
 use serval_calico::Labels;
+use smallvec::SmallVec;
 
 /// Something that can be true of a key.
 #[derive(Debug, Clone, Copy, Hash)]
@@ -28,9 +28,9 @@ pub(super) struct Term(u64);
 
 /// Makes terms, with a random seed.
 #[derive(Debug, Default)]
-pub(super) struct Terms(DefaultHashBuilder);
+pub(super) struct TermHasher(DefaultHashBuilder);
 
-impl Terms {
+impl TermHasher {
     pub(super) fn of(&self, fact: Fact<'_>) -> Term {
         Term(self.0.hash_one(fact))
     }
@@ -38,6 +38,12 @@ impl Terms {
     pub(super) fn of_labels(&self, labels: &Labels) -> impl Iterator<Item = Term> {
         labels.iter().flat_map(|(name, value)| [self.of(Fact::HasLabel(name)), self.of(Fact::LabelIs(name, value))])
     }
+}
+
+pub(super) fn union<'a>(sets: impl Iterator<Item = &'a RoaringBitmap>) -> RoaringBitmap {
+    let sets: SmallVec<[&RoaringBitmap; 8]> = sets.collect();
+    // The library's union of many sets works on a bitmap of 8 KiB, which a few small sets do not repay.
+    if sets.spilled() { sets.union() } else { sets.into_iter().fold(RoaringBitmap::new(), |all, set| all | set) }
 }
 
 /// Numbers, filed under terms.
@@ -68,7 +74,7 @@ impl Postings {
 
     /// Those under any of the terms.
     pub(super) fn any(&self, terms: impl IntoIterator<Item = Term>) -> RoaringBitmap {
-        super::union(terms.into_iter().filter_map(|term| self.get(term)))
+        union(terms.into_iter().filter_map(|term| self.get(term)))
     }
 
     #[cfg(test)]

@@ -3,19 +3,23 @@
 use std::collections::BTreeMap;
 
 use roaring::RoaringBitmap;
-
-use super::{Index, ItemId, Record, Run, catalog::Facts};
-use crate::{
-    reading::{self, Reading},
-    rules::Rules,
-};
 use serval_calico::Key;
+
+use super::{
+    Index,
+    catalog::{Facts, ItemId},
+    run::{Record, Run},
+};
+use crate::{
+    meaning::{self, KeyMeaning},
+    needs::Needs,
+};
 
 /// What is left to do once all records of a change are in the catalog.
 #[derive(Default)]
 struct Pending {
     items: RoaringBitmap,
-    rules: BTreeMap<ItemId, Option<Rules>>,
+    rules: BTreeMap<ItemId, Option<Needs>>,
     hosts: RoaringBitmap,
 }
 
@@ -52,30 +56,30 @@ impl<R: Record> Index<R> {
 
         let exists = !record.value().is_empty();
         let always = self.always.contains(record.key());
-        let reading = if exists { Reading::new(&key, record.value(), always) } else { Reading::default() };
-        let facts = if exists { self.catalog.facts(reading.content) } else { Facts::Deleted };
+        let meaning = if exists { KeyMeaning::new(&key, record.value(), always) } else { KeyMeaning::default() };
+        let facts = if exists { self.catalog.facts(meaning.content) } else { Facts::Deleted };
         // A group counts the profiles that its members name.
         if facts.profiles() != self.catalog.item(id).facts.profiles() {
             self.leave_answers(id);
         }
-        self.catalog.replace_facts(id, facts, reading.common, &mut pending.items);
+        self.catalog.replace_facts(id, facts, meaning.common, &mut pending.items);
 
-        if reading.rules.is_some() || self.rulesets.contains_key(&id) {
-            pending.rules.insert(id, reading.rules);
+        if meaning.rules.is_some() || self.rulesets.contains_key(&id) {
+            pending.rules.insert(id, meaning.rules);
         } else {
             pending.rules.remove(&id);
         }
-        if reading.fallback.or(reading.owner_fallback).is_some() {
+        if meaning.fallback.or(meaning.owner_fallback).is_some() {
             self.doubted.insert(id);
         } else {
             self.doubted.remove(id);
         }
         let item = self.catalog.item_mut(id);
-        if item.owner_fallback != reading.owner_fallback {
+        if item.owner_fallback != meaning.owner_fallback {
             pending.hosts.extend(self.owners.get(&id));
         }
-        item.fallback = reading.fallback;
-        item.owner_fallback = reading.owner_fallback;
+        item.fallback = meaning.fallback;
+        item.owner_fallback = meaning.owner_fallback;
         item.record = record;
     }
 
@@ -84,7 +88,7 @@ impl<R: Record> Index<R> {
         if let Key::HostEndpoint { .. } = key {
             self.host_endpoints.insert(id);
         }
-        if let Some(name) = reading::owner(key) {
+        if let Some(name) = meaning::owner(key) {
             self.owned.entry_ref(&*name).or_default().push(id);
             self.owners.extend(self.hosts_by_name.get(&*name).map(|&host| (id, host)));
         }
@@ -108,7 +112,7 @@ impl<R: Record> Index<R> {
 
     fn remove_item(&mut self, id: ItemId) {
         let record = self.catalog.remove(id);
-        if let Some(name) = reading::owner(&Key::parse(record.key()))
+        if let Some(name) = meaning::owner(&Key::parse(record.key()))
             && let Some(owned) = self.owned.get_mut(&*name)
         {
             owned.retain(|other| *other != id);

@@ -5,12 +5,13 @@ use std::{
     rc::Rc,
 };
 
+use serval_calico::Key;
+
 use super::{
     plain::{Plain, RULES},
     world::{ALWAYS, Entry, HOSTS, Keys, Kind, Name, World},
 };
 use crate::{Fallback, HostId, Index, Part, Run, Step};
-use serval_calico::Key;
 
 /// `SERVAL_SCOPE_SEEDS=1000` makes a longer run.
 fn seeds() -> std::ops::Range<u64> {

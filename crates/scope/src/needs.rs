@@ -12,7 +12,7 @@ use crate::Fallback;
 
 /// A set of keys that rules refer to. An endpoint in it brings the labels of its profiles along.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Query {
+pub(crate) enum KeyQuery {
     /// The endpoints and network sets that a selector selects.
     Selected(Selector),
     /// The endpoints that have a port of this name.
@@ -28,7 +28,7 @@ pub(crate) enum Query {
 
 /// The hosts that need a key for its own sake.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Target {
+pub(crate) enum Audience {
     EveryHost,
     /// Those with a HostEndpoint that this selects.
     Selected(Selector),
@@ -38,28 +38,28 @@ pub(crate) enum Target {
 
 /// Who needs a key, and what else they then need.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Rules {
-    pub(crate) target: Target,
-    pub(crate) queries: Vec<Query>,
+pub(crate) struct Needs {
+    pub(crate) target: Audience,
+    pub(crate) queries: Vec<KeyQuery>,
     pub(crate) fallback: Option<Fallback>,
 }
 
-impl Rules {
+impl Needs {
     /// Stands in for a value that is not understood.
-    pub(crate) fn fallback(target: Target, queries: &[Query], reason: Fallback) -> Self {
+    pub(crate) fn fallback(target: Audience, queries: &[KeyQuery], reason: Fallback) -> Self {
         Self { target, queries: queries.into(), fallback: Some(reason) }
     }
 
     pub(crate) fn of_policy(value: &[u8]) -> Self {
-        let everything = |reason| Self::fallback(Target::EveryHost, &[Query::Everything], reason);
+        let everything = |reason| Self::fallback(Audience::EveryHost, &[KeyQuery::Everything], reason);
         let Some(policy) = value::object::<PolicyValue>(value) else { return everything(Fallback::UnreadableValue) };
         if policy.unknown_field().is_some() {
             return everything(Fallback::UnknownField);
         }
-        let mut rules = Self { target: Target::EveryHost, queries: Vec::new(), fallback: None };
-        rules.target = rules.selector(&policy.selector).map_or(Target::EveryHost, Target::Selected);
+        let mut rules = Self { target: Audience::EveryHost, queries: Vec::new(), fallback: None };
+        rules.target = rules.selector(&policy.selector).map_or(Audience::EveryHost, Audience::Selected);
         for hint in policy.performance_hints.iter().flatten() {
-            rules.target = Target::EveryHost;
+            rules.target = Audience::EveryHost;
             if hint != NEEDED_EVERYWHERE {
                 rules.fallback = Some(Fallback::UnknownField);
             }
@@ -69,7 +69,7 @@ impl Rules {
     }
 
     pub(crate) fn of_profile(name: &str, value: &[u8]) -> Self {
-        let mut rules = Self { target: Target::Profile(name.into()), queries: Vec::new(), fallback: None };
+        let mut rules = Self { target: Audience::Profile(name.into()), queries: Vec::new(), fallback: None };
         match value::object::<ProfileRules>(value) {
             Some(profile) if profile.has_unknown_field() => rules.need_everything(Fallback::UnknownField),
             Some(profile) => rules.read_lists(|direction| profile.rules(direction)),
@@ -99,16 +99,16 @@ impl Rules {
                 })
             }
         };
-        self.queries.extend(selector.map(Query::Selected));
+        self.queries.extend(selector.map(KeyQuery::Selected));
 
         let service = end.service();
         for port in end.ports.into_iter().flatten() {
             // With a selector, Felix looks for the name only among what that selects.
             if let (PortMatch::Named(name), "") = (port, wanted) {
-                self.queries.push(Query::Port(name));
+                self.queries.push(KeyQuery::Port(name));
             }
         }
-        self.queries.extend(service.map(Query::Service));
+        self.queries.extend(service.map(KeyQuery::Service));
     }
 
     fn selector(&mut self, text: &str) -> Option<Selector> {
@@ -120,7 +120,7 @@ impl Rules {
     }
 
     fn need_everything(&mut self, reason: Fallback) {
-        self.queries = vec![Query::Everything];
+        self.queries = vec![KeyQuery::Everything];
         self.fallback = Some(reason);
     }
 }
@@ -129,21 +129,21 @@ impl Rules {
 mod tests {
     use super::*;
 
-    fn of_rule(rule: &str) -> (Vec<Query>, Option<Fallback>) {
-        let rules = Rules::of_policy(format!(r#"{{"selector":"has(a)","outbound_rules":[{rule}]}}"#).as_bytes());
-        assert_eq!(rules.target, Target::Selected(Selector::parse("has(a)").unwrap()));
+    fn of_rule(rule: &str) -> (Vec<KeyQuery>, Option<Fallback>) {
+        let rules = Needs::of_policy(format!(r#"{{"selector":"has(a)","outbound_rules":[{rule}]}}"#).as_bytes());
+        assert_eq!(rules.target, Audience::Selected(Selector::parse("has(a)").unwrap()));
         (rules.queries, rules.fallback)
     }
 
     #[test]
     fn only_a_name_is_a_named_port() {
-        let names = ["80a", "8-9"].map(|name| Query::Port(name.into()));
+        let names = ["80a", "8-9"].map(|name| KeyQuery::Port(name.into()));
         assert_eq!(of_rule(r#"{"dst_ports":[80,"80","80:90","80a"],"!dst_ports":["8-9"]}"#), (names.into(), None));
     }
 
     #[test]
     fn an_unreadable_negation_takes_nothing_away() {
-        let wanted = Query::Selected(Selector::parse("has(b)").unwrap());
+        let wanted = KeyQuery::Selected(Selector::parse("has(b)").unwrap());
         let read = of_rule(r#"{"src_selector":"has(b)","!src_selector":"("}"#);
         assert_eq!(read, (vec![wanted], Some(Fallback::UnreadableSelector)));
     }
@@ -158,13 +158,30 @@ mod tests {
             r#"{"src_selector":["all()"]}"#,
             r#"{"src_ports":[{"name":"a"}]}"#,
         ] {
-            assert_eq!(of_rule(rule), (vec![Query::Everything], Some(Fallback::UnknownField)), "{rule}");
+            assert_eq!(of_rule(rule), (vec![KeyQuery::Everything], Some(Fallback::UnknownField)), "{rule}");
+        }
+    }
+
+    #[test]
+    fn only_a_value_that_may_refer_to_a_key_must_be_readable() {
+        assert_eq!(of_rule(r#"{"action":"reject","protocol":"later","src_nets":[null]}"#), (vec![], None));
+    }
+
+    #[test]
+    fn a_policy_that_is_not_understood_gives_every_host_everything() {
+        for (policy, reason) in [
+            (r#"{"selector":"has(a)","namespace_selector":"all()"}"#, Fallback::UnknownField),
+            (r#"{"selector":["has(a)"]}"#, Fallback::UnreadableValue),
+            (r#"{"selector":"has(a)","inbound_rules":{}}"#, Fallback::UnreadableValue),
+        ] {
+            let everything = Needs::fallback(Audience::EveryHost, &[KeyQuery::Everything], reason);
+            assert_eq!(Needs::of_policy(policy.as_bytes()), everything, "{policy}");
         }
     }
 
     #[test]
     fn an_unknown_hint_sends_the_policy_to_every_host() {
-        let rules = Rules::of_policy(br#"{"selector":"has(a)","performance_hints":["Later"]}"#);
-        assert_eq!(rules, Rules::fallback(Target::EveryHost, &[], Fallback::UnknownField));
+        let rules = Needs::of_policy(br#"{"selector":"has(a)","performance_hints":["Later"]}"#);
+        assert_eq!(rules, Needs::fallback(Audience::EveryHost, &[], Fallback::UnknownField));
     }
 }

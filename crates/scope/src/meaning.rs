@@ -2,19 +2,19 @@
 
 use std::borrow::Cow;
 
-use crate::{
-    Fallback,
-    rules::{Query, Rules, Target},
-};
-
 use serval_calico::{
     Key, Labels,
     value::{self, EndpointSummary},
 };
 
-/// What a [`Query`] can find a key by.
+use crate::{
+    Fallback,
+    needs::{Audience, KeyQuery, Needs},
+};
+
+/// What a [`KeyQuery`] can find a key by.
 #[derive(Debug, Default)]
-pub(crate) enum Content {
+pub(crate) enum Findable {
     #[default]
     Opaque,
     Endpoint(EndpointSummary),
@@ -26,11 +26,11 @@ pub(crate) enum Content {
 
 /// The default is a key that no host needs.
 #[derive(Debug, Default)]
-pub(crate) struct Reading {
-    pub(crate) content: Content,
+pub(crate) struct KeyMeaning {
+    pub(crate) content: Findable,
     /// Whether every host needs the key.
     pub(crate) common: bool,
-    pub(crate) rules: Option<Rules>,
+    pub(crate) rules: Option<Needs>,
     /// Why the hosts that get the key get more than they may need.
     pub(crate) fallback: Option<Fallback>,
     /// Why the host that owns the key gets everything.
@@ -45,18 +45,18 @@ pub(crate) fn owner<'k>(key: &Key<'k>) -> Option<Cow<'k, str>> {
     }
 }
 
-impl Reading {
+impl KeyMeaning {
     /// With `always`, the key goes to every host, and so does all that it refers to.
     pub(crate) fn new(key: &Key<'_>, value: &[u8], always: bool) -> Self {
-        let mut reading = Self::read(key, value);
-        reading.common |= always;
-        if let Some(rules) = &mut reading.rules {
-            reading.fallback = rules.fallback;
+        let mut meaning = Self::read(key, value);
+        meaning.common |= always;
+        if let Some(rules) = &mut meaning.rules {
+            meaning.fallback = rules.fallback;
             if always {
-                rules.target = Target::EveryHost;
+                rules.target = Audience::EveryHost;
             }
         }
-        reading
+        meaning
     }
 
     fn read(key: &Key<'_>, value: &[u8]) -> Self {
@@ -67,46 +67,46 @@ impl Reading {
             Key::HostSetting { .. } | Key::Service(_) | Key::OtherUnneeded => Self::default(),
             Key::Workload { .. } | Key::NetworkSet(_) => Self::of_endpoint(value),
             Key::HostEndpoint { .. } => {
-                let reading = Self::of_endpoint(value);
-                let owner_fallback = match reading.content {
-                    Content::Endpoint(_) => (!value::is_plain_host_endpoint(value)).then_some(Fallback::UnknownField),
+                let meaning = Self::of_endpoint(value);
+                let owner_fallback = match meaning.content {
+                    Findable::Endpoint(_) => (!value::is_plain_host_endpoint(value)).then_some(Fallback::UnknownField),
                     _ => Some(Fallback::UnreadableValue),
                 };
-                Self { owner_fallback, ..reading }
+                Self { owner_fallback, ..meaning }
             }
             Key::EndpointSlice => match value::slice_service(value) {
-                Some(service) => Self { content: Content::Slice(service), ..Self::default() },
+                Some(service) => Self { content: Findable::Slice(service), ..Self::default() },
                 None => Self { fallback: Some(Fallback::UnreadableValue), ..common },
             },
-            Key::Policy(_) => Self::of_rules(Rules::of_policy(value)),
-            Key::ProfileRules(name) => Self::of_rules(Rules::of_profile(&name.unescaped(), value)),
+            Key::Policy(_) => Self::of_rules(Needs::of_policy(value)),
+            Key::ProfileRules(name) => Self::of_rules(Needs::of_profile(&name.unescaped(), value)),
             Key::ProfileLabels(name) => match value::profile_labels(value) {
                 Some(labels) => {
                     let name = name.unescaped().into_owned();
-                    let rules = Rules { target: Target::Profile(name.clone()), queries: Vec::new(), fallback: None };
-                    Self { content: Content::Profile(name, labels), ..Self::of_rules(rules) }
+                    let rules = Needs { target: Audience::Profile(name.clone()), queries: Vec::new(), fallback: None };
+                    Self { content: Findable::Profile(name, labels), ..Self::of_rules(rules) }
                 }
                 // Any endpoint that names the profile might now match any selector.
-                None => Self::for_every_host(Query::Everything, Fallback::UnreadableValue),
+                None => Self::for_every_host(KeyQuery::Everything, Fallback::UnreadableValue),
             },
-            Key::UnknownPolicy => Self::for_every_host(Query::Everything, Fallback::UnknownKey),
+            Key::UnknownPolicy => Self::for_every_host(KeyQuery::Everything, Fallback::UnknownKey),
             Key::Unknown => Self { fallback: Some(Fallback::UnknownKey), ..common },
         }
     }
 
     fn of_endpoint(value: &[u8]) -> Self {
         match EndpointSummary::parse(value) {
-            Some(endpoint) => Self { content: Content::Endpoint(endpoint), ..Self::default() },
+            Some(endpoint) => Self { content: Findable::Endpoint(endpoint), ..Self::default() },
             // If Felix can read it, any rule might select it, and it might name any profile.
-            None => Self::for_every_host(Query::AllProfileLabels, Fallback::UnreadableValue),
+            None => Self::for_every_host(KeyQuery::AllProfileLabels, Fallback::UnreadableValue),
         }
     }
 
-    fn of_rules(rules: Rules) -> Self {
+    fn of_rules(rules: Needs) -> Self {
         Self { rules: Some(rules), ..Self::default() }
     }
 
-    fn for_every_host(query: Query, reason: Fallback) -> Self {
-        Self::of_rules(Rules::fallback(Target::EveryHost, &[query], reason))
+    fn for_every_host(query: KeyQuery, reason: Fallback) -> Self {
+        Self::of_rules(Needs::fallback(Audience::EveryHost, &[query], reason))
     }
 }

@@ -1,0 +1,28 @@
+//! The header that every message of nf_tables has.
+
+use std::io;
+
+use crate::{
+    bytes::malformed,
+    netlink::{Attributes, push_text},
+};
+
+pub const ANY_FAMILY: u8 = 0;
+pub const INET: u8 = 1;
+pub const IPV4: u8 = 2;
+pub const IPV6: u8 = 10;
+
+/// A request's body: `struct nfgenmsg`, and `names` as the attributes 1, 2 and so on.
+pub fn request(family: u8, names: &[&[u8]]) -> Vec<u8> {
+    let mut body = vec![family, 0, 0, 0];
+    for (kind, name) in (1..).zip(names) {
+        push_text(&mut body, kind, name);
+    }
+    body
+}
+
+/// An answer's family and attributes.
+pub fn open(message: &[u8]) -> io::Result<(u8, Attributes<'_>)> {
+    let ([family, ..], attributes) = message.split_first_chunk::<4>().ok_or_else(malformed)?;
+    Ok((*family, Attributes(attributes)))
+}
