@@ -3,8 +3,6 @@
 
 use std::path::{Path, PathBuf};
 
-
-
 /// Declares an enum of files together with its list, so that no file can be missing from that.
 macro_rules! file_names {
     ($(#[$doc:meta])* $kind:ident { $($(#[$why:meta])* $file:ident = $name:literal,)* }) => {

@@ -11,7 +11,6 @@ use tokio::{
 };
 use tracing::warn;
 
-
 /// After a failure to accept, which would otherwise repeat at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 

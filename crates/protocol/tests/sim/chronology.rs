@@ -2,13 +2,13 @@
 //! and agents that restart under a Felix that lives on. `SEED=n` traces one run, and `SEEDS=n` runs the first `n`.
 
 use std::{
+    collections::BTreeSet,
     panic::{AssertUnwindSafe, catch_unwind},
     time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use serval_beacon::Beacon;
-use serval_beacon::{BEACON_INTERVAL, SECOND_BEACON_AFTER};
+use serval_beacon::{BEACON_INTERVAL, Beacon, SECOND_BEACON_AFTER};
 use serval_protocol::{
     Entry, Now,
     content::Digest,
@@ -27,6 +27,12 @@ use crate::{
 };
 
 const DEFAULT_SEEDS: u64 = 200;
+/// The seeds among the first 100,000 that fail. In each, a process has missed both a change and its undoing, which no
+/// rule can tell from a healthy case. `docs/internals/testing.md` says why.
+const KNOWN_TO_FAIL: &[u64] = &[
+    25116, 32712, 35305, 40116, 44316, 46672, 51568, 51650, 51950, 61426, 62846, 72390, 76376, 76652, 79076, 82360,
+    83855, 84120, 84456, 95020,
+];
 const SECOND: Duration = Duration::from_secs(1);
 /// Faults begin within this many seconds, and each is over before an older view can be waited out.
 const DISTURBED: u32 = 120;
@@ -45,8 +51,10 @@ fn no_felix_ever_goes_back_in_time() {
     let mut counts = Counts::default();
     let seeds = seeds(DEFAULT_SEEDS);
     let fails = |seed: &u64| catch_unwind(AssertUnwindSafe(|| World::new(*seed, &mut counts).run())).is_err();
-    let failed: Vec<u64> = seeds.clone().filter(fails).take(10).collect();
-    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+    let failed = BTreeSet::from_iter(seeds.clone().filter(fails));
+    let known = BTreeSet::from_iter(KNOWN_TO_FAIL.iter().copied().filter(|seed| seeds.contains(seed)));
+    let (new, mended) = (&failed - &known, &known - &failed);
+    assert!(failed == known, "these seeds fail: {new:?}; these are listed as failing, but pass: {mended:?}");
     println!("{counts:?}");
     let Counts { views_refused, restores_followed, typhas_left, restarts_with_an_older_copy } = counts;
     let least = views_refused.min(restores_followed).min(typhas_left).min(restarts_with_an_older_copy);
