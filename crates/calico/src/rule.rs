@@ -1,4 +1,4 @@
-//! One rule of a policy or a profile. `Field::named` lists every field, and a rule with any other is not understood.
+//! One rule of a policy or a profile. `RuleField::named` lists every field, and a rule with any other is not understood.
 
 use std::ops::RangeInclusive;
 
@@ -22,7 +22,7 @@ pub enum RuleError {
 
 /// The number is 0 for a packet's source, and 1 for its destination.
 #[derive(Clone, Copy)]
-enum Field {
+enum RuleField {
     Action,
     IpVersion,
     Protocol,
@@ -38,7 +38,7 @@ enum Field {
     Inert,
 }
 
-impl Field {
+impl RuleField {
     /// Also says whether the name is the negated one.
     fn named(name: &str) -> Option<(Self, bool)> {
         let bare = name.strip_prefix('!').unwrap_or(name);
@@ -69,11 +69,11 @@ impl Field {
 /// Hands `read` each field that is not `null`, with 1 if it is negated and 0 if not. `None` means an unreadable value.
 fn read_fields<'v>(
     rule: &'v Value,
-    mut read: impl FnMut(Field, usize, &'v Value) -> Option<()>,
+    mut read: impl FnMut(RuleField, usize, &'v Value) -> Option<()>,
 ) -> Result<(), RuleError> {
     for (name, value) in rule.as_object().ok_or(RuleError::NoObject)? {
         let fault = || RuleError::Field(name.clone());
-        let (field, is_negated) = Field::named(name).ok_or_else(fault)?;
+        let (field, is_negated) = RuleField::named(name).ok_or_else(fault)?;
         if !value.is_null() {
             read(field, is_negated.into(), value).ok_or_else(fault)?;
         }
@@ -84,7 +84,7 @@ fn read_fields<'v>(
 /// The fields that say which packets a rule matches, as Felix gets them.
 pub fn conditions(rule: &Value) -> impl Iterator<Item = (&String, &Value)> {
     let fields = rule.as_object().into_iter().flatten();
-    fields.filter(|(name, _)| !matches!(Field::named(name), Some((Field::Action | Field::Inert, _))))
+    fields.filter(|(name, _)| !matches!(RuleField::named(name), Some((RuleField::Action | RuleField::Inert, _))))
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
@@ -141,14 +141,18 @@ impl<'v> References<'v> {
         let mut ends = <[Self; 2]>::default();
         read_fields(rule, |field, not, value| {
             match field {
-                Field::Selector(end) => ends[end].selectors[not] = value.as_str()?,
-                Field::Ports(end) => {
+                RuleField::Selector(end) => ends[end].selectors[not] = value.as_str()?,
+                RuleField::Ports(end) => {
                     ends[end].ports[not] = value.as_array()?.iter().map(PortMatch::read).collect::<Option<_>>()?
                 }
-                Field::Service(end) => ends[end].service_name = value.as_str()?,
-                Field::ServiceNamespace(end) => ends[end].service_namespace = value.as_str()?,
-                Field::Action | Field::IpVersion | Field::Protocol | Field::IcmpType | Field::IcmpCode => {}
-                Field::Net(_) | Field::Nets(_) | Field::Inert => {}
+                RuleField::Service(end) => ends[end].service_name = value.as_str()?,
+                RuleField::ServiceNamespace(end) => ends[end].service_namespace = value.as_str()?,
+                RuleField::Action
+                | RuleField::IpVersion
+                | RuleField::Protocol
+                | RuleField::IcmpType
+                | RuleField::IcmpCode => {}
+                RuleField::Net(_) | RuleField::Nets(_) | RuleField::Inert => {}
             }
             Some(())
         })?;
@@ -199,18 +203,18 @@ impl PolicyRule {
         let mut nets = <[[Vec<IpNet>; 2]; 2]>::default();
         read_fields(json, |field, not, value| {
             match field {
-                Field::Action => rule.action = Action::deserialize(value).ok()?,
-                Field::IpVersion => rule.is_ipv6 = Some(u8::deserialize(value).ok()? == 6),
-                Field::Protocol => rule.protocol[not] = Some(Protocol::deserialize(value).ok()?),
-                Field::IcmpType => rule.icmp_type[not] = Some(u8::deserialize(value).ok()?),
-                Field::IcmpCode => rule.icmp_code[not] = Some(u8::deserialize(value).ok()?),
-                Field::Net(end) => nets[end][not].push(IpNet::deserialize(value).ok()?),
-                Field::Nets(end) => nets[end][not].extend(Vec::<IpNet>::deserialize(value).ok()?),
-                Field::Selector(_)
-                | Field::Ports(_)
-                | Field::Service(_)
-                | Field::ServiceNamespace(_)
-                | Field::Inert => {}
+                RuleField::Action => rule.action = Action::deserialize(value).ok()?,
+                RuleField::IpVersion => rule.is_ipv6 = Some(u8::deserialize(value).ok()? == 6),
+                RuleField::Protocol => rule.protocol[not] = Some(Protocol::deserialize(value).ok()?),
+                RuleField::IcmpType => rule.icmp_type[not] = Some(u8::deserialize(value).ok()?),
+                RuleField::IcmpCode => rule.icmp_code[not] = Some(u8::deserialize(value).ok()?),
+                RuleField::Net(end) => nets[end][not].push(IpNet::deserialize(value).ok()?),
+                RuleField::Nets(end) => nets[end][not].extend(Vec::<IpNet>::deserialize(value).ok()?),
+                RuleField::Selector(_)
+                | RuleField::Ports(_)
+                | RuleField::Service(_)
+                | RuleField::ServiceNamespace(_)
+                | RuleField::Inert => {}
             }
             Some(())
         })?;

@@ -17,14 +17,14 @@ type LabelMap = Option<BTreeMap<String, String>>;
 /// As much of an [`EndpointValue`] as says which rules refer to it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct EndpointSummary {
+pub struct EndpointOutline {
     pub labels: Labels,
     /// In the order in which their labels are inherited.
     pub profiles: Vec<String>,
     pub port_names: Vec<String>,
 }
 
-impl EndpointSummary {
+impl EndpointOutline {
     /// `None` if the value is unreadable.
     pub fn parse(value: &[u8]) -> Option<Self> {
         #[derive(Deserialize)]
@@ -191,7 +191,7 @@ pub fn service_takes(value: &[u8], address: &str, port: Option<u16>, is_a_node: 
         || is_a_node && has_port("nodePort")
 }
 
-/// Whether a HostEndpoint has only fields that refer to no other key, besides those in [`EndpointSummary`].
+/// Whether a HostEndpoint has only fields that refer to no other key, besides those in [`EndpointOutline`].
 pub fn is_plain_host_endpoint(value: &[u8]) -> bool {
     const KNOWN: [&str; 7] =
         ["name", "expected_ipv4_addrs", "expected_ipv6_addrs", "labels", "profile_ids", "ports", "qosControls"];
@@ -216,8 +216,8 @@ mod tests {
 
     #[test]
     fn null_is_empty_and_escapes_are_read() {
-        let empty = EndpointSummary::parse(br#"{"labels":null,"profile_ids":null,"mac":null}"#).unwrap();
-        assert_eq!(empty, EndpointSummary { labels: Labels::default(), profiles: vec![], port_names: vec![] });
+        let empty = EndpointOutline::parse(br#"{"labels":null,"profile_ids":null,"mac":null}"#).unwrap();
+        assert_eq!(empty, EndpointOutline { labels: Labels::default(), profiles: vec![], port_names: vec![] });
         let labels = profile_labels(br#"{"spec":{"labelsToApply":{"a\u002fb":"\u0026"}}}"#).unwrap();
         assert_eq!(labels.get("a/b"), Some("&"));
     }
@@ -225,17 +225,17 @@ mod tests {
     #[test]
     fn what_is_no_such_object_is_unreadable() {
         for value in ["null", "[null,null,null]", "{", "{} {}", r#"{"labels":{"a":1}}"#, r#"{"ports":7}"#] {
-            assert_eq!(EndpointSummary::parse(value.as_bytes()), None, "{value}");
+            assert_eq!(EndpointOutline::parse(value.as_bytes()), None, "{value}");
         }
     }
 
     #[test]
     fn the_limit_on_length_is_exact_and_depth_takes_no_stack() {
         let padded = |length: usize| "{}".to_owned() + &" ".repeat(length - 2);
-        assert!(EndpointSummary::parse(padded(MAX_VALUE_BYTES).as_bytes()).is_some());
-        assert!(EndpointSummary::parse(padded(MAX_VALUE_BYTES + 1).as_bytes()).is_none());
+        assert!(EndpointOutline::parse(padded(MAX_VALUE_BYTES).as_bytes()).is_some());
+        assert!(EndpointOutline::parse(padded(MAX_VALUE_BYTES + 1).as_bytes()).is_none());
         let deep = format!(r#"{{"x":{}{}}}"#, "[".repeat(500_000), "]".repeat(500_000));
-        assert!(EndpointSummary::parse(deep.as_bytes()).is_some());
+        assert!(EndpointOutline::parse(deep.as_bytes()).is_some());
         assert!(object::<Value>(deep.as_bytes()).is_none());
     }
 }

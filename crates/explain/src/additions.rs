@@ -11,7 +11,7 @@ use serval_calico::{
     failsafe::{self, Failsafe},
     key,
     policy::amend_early,
-    value::{self, EndpointSummary},
+    value::{self, EndpointOutline},
 };
 use serval_enrollment::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL};
 
@@ -40,7 +40,7 @@ pub struct Additions {
 impl Additions {
     /// `failsafes` are in Felix's spelling, and `endpoints` are the values of the host's own HostEndpoints.
     pub fn new<'v>(host: &str, failsafes: &[String; 2], endpoints: impl Iterator<Item = &'v [u8]>) -> Self {
-        let read = |value| Some((value::object::<Value>(value)?["name"].take(), EndpointSummary::parse(value)?.labels));
+        let read = |value| Some((value::object::<Value>(value)?["name"].take(), EndpointOutline::parse(value)?.labels));
         let endpoints: Vec<(Value, Labels)> = endpoints.filter_map(read).collect();
         let is_for = |interface: &str| endpoints.iter().any(|(name, _)| name == interface);
         let labels = || endpoints.iter().flat_map(|(_, labels)| labels.iter());

@@ -4,12 +4,12 @@ use std::borrow::Cow;
 
 use serval_calico::{
     Key, Labels,
-    value::{self, EndpointSummary},
+    value::{self, EndpointOutline},
 };
 
 use crate::{
     Fallback,
-    needs::{Audience, KeyQuery, Needs},
+    needs::{KeyQuery, Needs, Recipients},
 };
 
 /// What a [`KeyQuery`] can find a key by.
@@ -17,7 +17,7 @@ use crate::{
 pub(crate) enum Findable {
     #[default]
     Opaque,
-    Endpoint(EndpointSummary),
+    Endpoint(EndpointOutline),
     /// An endpoint slice of this Service.
     Slice(String),
     /// The name and the labels of a profile.
@@ -53,7 +53,7 @@ impl KeyMeaning {
         if let Some(rules) = &mut meaning.rules {
             meaning.fallback = rules.fallback;
             if always {
-                rules.target = Audience::EveryHost;
+                rules.target = Recipients::EveryHost;
             }
         }
         meaning
@@ -83,7 +83,8 @@ impl KeyMeaning {
             Key::ProfileLabels(name) => match value::profile_labels(value) {
                 Some(labels) => {
                     let name = name.unescaped().into_owned();
-                    let rules = Needs { target: Audience::Profile(name.clone()), queries: Vec::new(), fallback: None };
+                    let rules =
+                        Needs { target: Recipients::Profile(name.clone()), queries: Vec::new(), fallback: None };
                     Self { content: Findable::Profile(name, labels), ..Self::of_rules(rules) }
                 }
                 // Any endpoint that names the profile might now match any selector.
@@ -95,7 +96,7 @@ impl KeyMeaning {
     }
 
     fn of_endpoint(value: &[u8]) -> Self {
-        match EndpointSummary::parse(value) {
+        match EndpointOutline::parse(value) {
             Some(endpoint) => Self { content: Findable::Endpoint(endpoint), ..Self::default() },
             // If Felix can read it, any rule might select it, and it might name any profile.
             None => Self::for_every_host(KeyQuery::AllProfileLabels, Fallback::UnreadableValue),
@@ -107,6 +108,6 @@ impl KeyMeaning {
     }
 
     fn for_every_host(query: KeyQuery, reason: Fallback) -> Self {
-        Self::of_rules(Needs::fallback(Audience::EveryHost, &[query], reason))
+        Self::of_rules(Needs::fallback(Recipients::EveryHost, &[query], reason))
     }
 }

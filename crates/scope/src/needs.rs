@@ -28,7 +28,7 @@ pub(crate) enum KeyQuery {
 
 /// The hosts that need a key for its own sake.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Audience {
+pub(crate) enum Recipients {
     EveryHost,
     /// Those with a HostEndpoint that this selects.
     Selected(Selector),
@@ -39,27 +39,27 @@ pub(crate) enum Audience {
 /// Who needs a key, and what else they then need.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Needs {
-    pub(crate) target: Audience,
+    pub(crate) target: Recipients,
     pub(crate) queries: Vec<KeyQuery>,
     pub(crate) fallback: Option<Fallback>,
 }
 
 impl Needs {
     /// Stands in for a value that is not understood.
-    pub(crate) fn fallback(target: Audience, queries: &[KeyQuery], reason: Fallback) -> Self {
+    pub(crate) fn fallback(target: Recipients, queries: &[KeyQuery], reason: Fallback) -> Self {
         Self { target, queries: queries.into(), fallback: Some(reason) }
     }
 
     pub(crate) fn of_policy(value: &[u8]) -> Self {
-        let everything = |reason| Self::fallback(Audience::EveryHost, &[KeyQuery::Everything], reason);
+        let everything = |reason| Self::fallback(Recipients::EveryHost, &[KeyQuery::Everything], reason);
         let Some(policy) = value::object::<PolicyValue>(value) else { return everything(Fallback::UnreadableValue) };
         if policy.unknown_field().is_some() {
             return everything(Fallback::UnknownField);
         }
-        let mut rules = Self { target: Audience::EveryHost, queries: Vec::new(), fallback: None };
-        rules.target = rules.selector(&policy.selector).map_or(Audience::EveryHost, Audience::Selected);
+        let mut rules = Self { target: Recipients::EveryHost, queries: Vec::new(), fallback: None };
+        rules.target = rules.selector(&policy.selector).map_or(Recipients::EveryHost, Recipients::Selected);
         for hint in policy.performance_hints.iter().flatten() {
-            rules.target = Audience::EveryHost;
+            rules.target = Recipients::EveryHost;
             if hint != NEEDED_EVERYWHERE {
                 rules.fallback = Some(Fallback::UnknownField);
             }
@@ -69,7 +69,7 @@ impl Needs {
     }
 
     pub(crate) fn of_profile(name: &str, value: &[u8]) -> Self {
-        let mut rules = Self { target: Audience::Profile(name.into()), queries: Vec::new(), fallback: None };
+        let mut rules = Self { target: Recipients::Profile(name.into()), queries: Vec::new(), fallback: None };
         match value::object::<ProfileRules>(value) {
             Some(profile) if profile.has_unknown_field() => rules.need_everything(Fallback::UnknownField),
             Some(profile) => rules.read_lists(|direction| profile.rules(direction)),
@@ -131,7 +131,7 @@ mod tests {
 
     fn of_rule(rule: &str) -> (Vec<KeyQuery>, Option<Fallback>) {
         let rules = Needs::of_policy(format!(r#"{{"selector":"has(a)","outbound_rules":[{rule}]}}"#).as_bytes());
-        assert_eq!(rules.target, Audience::Selected(Selector::parse("has(a)").unwrap()));
+        assert_eq!(rules.target, Recipients::Selected(Selector::parse("has(a)").unwrap()));
         (rules.queries, rules.fallback)
     }
 
@@ -174,7 +174,7 @@ mod tests {
             (r#"{"selector":["has(a)"]}"#, Fallback::UnreadableValue),
             (r#"{"selector":"has(a)","inbound_rules":{}}"#, Fallback::UnreadableValue),
         ] {
-            let everything = Needs::fallback(Audience::EveryHost, &[KeyQuery::Everything], reason);
+            let everything = Needs::fallback(Recipients::EveryHost, &[KeyQuery::Everything], reason);
             assert_eq!(Needs::of_policy(policy.as_bytes()), everything, "{policy}");
         }
     }
@@ -182,6 +182,6 @@ mod tests {
     #[test]
     fn an_unknown_hint_sends_the_policy_to_every_host() {
         let rules = Needs::of_policy(br#"{"selector":"has(a)","performance_hints":["Later"]}"#);
-        assert_eq!(rules, Needs::fallback(Audience::EveryHost, &[], Fallback::UnknownField));
+        assert_eq!(rules, Needs::fallback(Recipients::EveryHost, &[], Fallback::UnknownField));
     }
 }

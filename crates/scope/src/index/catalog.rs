@@ -74,7 +74,7 @@ pub(super) struct KnownProfile {
 }
 
 #[derive(Debug)]
-pub(super) struct KeyCatalog<R> {
+pub(super) struct ItemCatalog<R> {
     items: Slab<Item<R>>,
     by_key: HashTable<ItemId>,
     hasher: DefaultHashBuilder,
@@ -87,7 +87,7 @@ pub(super) struct KeyCatalog<R> {
     pub(super) profiles_by_term: Postings,
 }
 
-impl<R: Record> KeyCatalog<R> {
+impl<R: Record> ItemCatalog<R> {
     pub(super) fn new() -> Self {
         Self {
             items: Slab::new(),

@@ -23,7 +23,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use self::{
-    catalog::{GroupId, ItemId, KeyCatalog},
+    catalog::{GroupId, ItemCatalog, ItemId},
     groups::{ChangeJournal, KeyGroup, Ruleset},
     run::{HostId, Record, Run},
     terms::Postings,
@@ -36,7 +36,7 @@ const EVERY_HOST: u32 = 0;
 /// The keys of Felix's syncer, the hosts that are attached, and which host needs which key.
 #[derive(Debug)]
 pub struct Index<R> {
-    catalog: KeyCatalog<R>,
+    catalog: ItemCatalog<R>,
     always: HashSet<Vec<u8>>,
     host_endpoints: RoaringBitmap,
     /// The items that have a fallback.
@@ -82,7 +82,7 @@ impl<R: Record> Index<R> {
     /// An empty index. The keys in `always` go to every host, together with whatever they refer to.
     pub fn new<'a>(always: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let mut index = Self {
-            catalog: KeyCatalog::new(),
+            catalog: ItemCatalog::new(),
             always: always.into_iter().map(Vec::from).collect(),
             host_endpoints: RoaringBitmap::new(),
             doubted: RoaringBitmap::new(),

@@ -10,16 +10,16 @@ use serval_calico::{
 };
 
 use super::{
-    catalog::{Facts, ItemId, KeyCatalog},
+    catalog::{Facts, ItemCatalog, ItemId},
     run::Record,
     terms::{Fact, Postings, Term},
 };
-use crate::needs::{Audience, KeyQuery};
+use crate::needs::{KeyQuery, Recipients};
 
 /// How many of the profiles that hand down a label are looked at, to estimate how many endpoints inherit it.
 const SAMPLED_PROFILES: u64 = 16;
 
-impl<R: Record> KeyCatalog<R> {
+impl<R: Record> ItemCatalog<R> {
     pub(super) fn answers(&self, query: &KeyQuery, id: ItemId) -> bool {
         let item = self.item(id);
         match (query, &item.facts) {
@@ -35,11 +35,13 @@ impl<R: Record> KeyCatalog<R> {
     }
 
     /// Whether a HostEndpoint makes its host one of the target's.
-    pub(super) fn is_targeted(&self, target: &Audience, id: ItemId) -> bool {
+    pub(super) fn is_targeted(&self, target: &Recipients, id: ItemId) -> bool {
         match target {
-            Audience::EveryHost => false,
-            Audience::Selected(selector) => self.selects(selector, id),
-            Audience::Profile(name) => self.item(id).facts.profiles().iter().any(|&id| self.profile(id).name == *name),
+            Recipients::EveryHost => false,
+            Recipients::Selected(selector) => self.selects(selector, id),
+            Recipients::Profile(name) => {
+                self.item(id).facts.profiles().iter().any(|&id| self.profile(id).name == *name)
+            }
         }
     }
 
@@ -77,11 +79,11 @@ impl<R: Record> KeyCatalog<R> {
         vec![self.terms.of(fact)]
     }
 
-    pub(super) fn target_anchors(&self, target: &Audience, host_endpoints: &RoaringBitmap) -> Vec<Term> {
+    pub(super) fn target_anchors(&self, target: &Recipients, host_endpoints: &RoaringBitmap) -> Vec<Term> {
         match target {
-            Audience::EveryHost => Vec::new(),
-            Audience::Selected(selector) => self.selector_anchors(selector, Some(host_endpoints)),
-            Audience::Profile(name) => vec![self.terms.of(Fact::NamesProfile(name))],
+            Recipients::EveryHost => Vec::new(),
+            Recipients::Selected(selector) => self.selector_anchors(selector, Some(host_endpoints)),
+            Recipients::Profile(name) => vec![self.terms.of(Fact::NamesProfile(name))],
         }
     }
 

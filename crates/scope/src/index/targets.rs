@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     limits::RETRIES_PER_RELEASE,
-    needs::{Audience, KeyQuery, Needs},
+    needs::{KeyQuery, Needs, Recipients},
 };
 
 impl<R: Record> Index<R> {
@@ -45,8 +45,8 @@ impl<R: Record> Index<R> {
         }
     }
 
-    fn targeted_hosts(&self, target: &Audience, anchors: &[Term]) -> RoaringBitmap {
-        if *target == Audience::EveryHost {
+    fn targeted_hosts(&self, target: &Recipients, anchors: &[Term]) -> RoaringBitmap {
+        if *target == Recipients::EveryHost {
             return RoaringBitmap::from([EVERY_HOST]);
         }
         let endpoints = self.catalog.candidates(anchors) & &self.host_endpoints;
