@@ -61,8 +61,8 @@ pub struct Answer {
     /// The address from which a pod's traffic arrives, if it is masqueraded.
     pub masqueraded_as: Option<IpAddr>,
     /// At the sender. `None` if a host has answered for its other side alone.
-    pub egress: Option<Side>,
-    pub ingress: Option<Side>,
+    pub egress: Option<SideExplanation>,
+    pub ingress: Option<SideExplanation>,
     /// What the verdict assumes, and what it leaves out.
     pub notes: Vec<String>,
     /// Why a real firewall may not follow the policy just now.
@@ -82,21 +82,21 @@ pub struct Party {
 
 /// The way through one party's firewall.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Side {
+pub struct SideExplanation {
     pub verdict: Verdict,
     /// The HostEndpoint that filters the connection.
     pub endpoint: Option<String>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<FirewallStep>,
 }
 
-impl Side {
-    pub(crate) fn of_one_step(verdict: Verdict, cause: Cause, detail: String) -> Self {
+impl SideExplanation {
+    pub(crate) fn of_one_step(verdict: Verdict, cause: StepCause, detail: String) -> Self {
         let action = Some(if verdict == Verdict::Allowed { "allow" } else { "unknown" }.to_owned());
-        Self { verdict, endpoint: None, steps: vec![Step { cause, action, detail, ..Step::default() }] }
+        Self { verdict, endpoint: None, steps: vec![FirewallStep { cause, action, detail, ..FirewallStep::default() }] }
     }
 
     pub(crate) fn unknown(detail: impl ToString) -> Self {
-        Self::of_one_step(Verdict::Unknown, Cause::Other, detail.to_string())
+        Self::of_one_step(Verdict::Unknown, StepCause::Other, detail.to_string())
     }
 
     /// Adds something that could change any verdict, or with `can_only_drop` any but a denial.
@@ -110,7 +110,7 @@ impl Side {
 
 /// The kinds of policy, in the order in which a packet meets them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Stage {
+pub enum PolicyStage {
     #[serde(rename = "doNotTrack")]
     Untracked,
     #[serde(rename = "preDNAT")]
@@ -120,7 +120,7 @@ pub enum Stage {
     Normal,
 }
 
-impl fmt::Display for Stage {
+impl fmt::Display for PolicyStage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Untracked => "doNotTrack",
@@ -133,7 +133,7 @@ impl fmt::Display for Stage {
 /// What a step is about.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Cause {
+pub enum StepCause {
     Rule,
     /// A policy or a profile of which no rule matches.
     NoMatch,
@@ -149,9 +149,9 @@ pub enum Cause {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Step {
-    pub cause: Cause,
-    pub stage: Stage,
+pub struct FirewallStep {
+    pub cause: StepCause,
+    pub stage: PolicyStage,
     /// Whether it is about the answer to the first packet.
     pub reply: bool,
     pub tier: Option<String>,
@@ -164,11 +164,11 @@ pub struct Step {
     pub detail: String,
 }
 
-impl fmt::Display for Step {
+impl fmt::Display for FirewallStep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = [
             self.reply.then(|| "the reply".to_owned()),
-            (self.stage != Stage::Normal).then(|| self.stage.to_string()),
+            (self.stage != PolicyStage::Normal).then(|| self.stage.to_string()),
             self.tier.as_ref().map(|name| format!("tier {name}")),
             self.policy.as_ref().map(|name| format!("policy {name}")),
             self.profile.as_ref().map(|name| format!("profile {name}")),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serval_calico::{Direction, PolicyName};
 
 use crate::{
-    Cluster, HostFacts, Refusal, Stage,
+    Cluster, HostFacts, PolicyStage, Refusal,
     host::added_endpoints,
     peer::suggest,
     policy::{ApplyingPolicy, selector_of},
@@ -30,7 +30,7 @@ pub struct Applied {
     #[serde(flatten)]
     pub name: PolicyName,
     pub staged: bool,
-    pub stage: Stage,
+    pub stage: PolicyStage,
     pub tier: String,
     /// Whether the end of the tier drops what no rule has decided.
     pub tier_drops: bool,
@@ -58,7 +58,7 @@ impl Applied {
             staged: policy.is_staged,
             stage: policy.stage(),
             tier: policy.tier_name.clone(),
-            tier_drops: policy.stage() == Stage::Normal && !passes,
+            tier_drops: policy.stage() == PolicyStage::Normal && !passes,
             order: policy.value.order,
             ingress_rules: rules(Direction::Ingress),
             egress_rules: rules(Direction::Egress),

@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use serval_calico::{Direction, Protocol, failsafe::Failsafe};
 
 use crate::{
-    Additions, Answer, Cause, Cluster, Connection, HostFacts, Question, Refusal, Side, Stage, Verdict,
+    Additions, Answer, Cluster, Connection, HostFacts, PolicyStage, Question, Refusal, SideExplanation, StepCause,
+    Verdict,
     endpoint::{LabelledEndpoint, Unreadable},
     firewall::{Firewall, PacketPath},
     packet::{EPHEMERAL_PORTS, Packet, PacketEnd},
@@ -82,13 +83,15 @@ impl ResolvedQuestion<'_> {
             ArrivingSource::Unknown(_) if matches!(self.to.role, PeerRole::Stranger) => {
                 self.side(Direction::Ingress, source, destination)
             }
-            ArrivingSource::Unknown(cause) => Side::unknown(cause),
+            ArrivingSource::Unknown(cause) => SideExplanation::unknown(cause),
         });
         if let Some(service) =
             destination.and_then(|address| self.cluster.service_at(address, port, self.is_for_a_node()))
         {
             for side in egress.iter_mut().chain(&mut ingress) {
-                *side = Side::unknown(format!("the Service {service} takes this traffic: ask about one of its pods"));
+                *side = SideExplanation::unknown(format!(
+                    "the Service {service} takes this traffic: ask about one of its pods"
+                ));
             }
         }
         let verdict = egress.iter().chain(&ingress).fold(Verdict::Allowed, |verdict, side| verdict.and(side.verdict));
@@ -188,7 +191,7 @@ impl ResolvedQuestion<'_> {
             .map_or_else(|| ArrivingSource::Unknown(unknown()), ArrivingSource::Masqueraded)
     }
 
-    fn side(&self, direction: Direction, source: Option<IpAddr>, destination: Option<IpAddr>) -> Side {
+    fn side(&self, direction: Direction, source: Option<IpAddr>, destination: Option<IpAddr>) -> SideExplanation {
         let work_out = || {
             let members = [source, destination].map(|address| self.cluster.members(address, self.is_ipv6));
             let [of_source, of_destination] = [members[0].clone()?, members[1].clone()?];
@@ -216,16 +219,16 @@ impl ResolvedQuestion<'_> {
                             .is_some_and(|it| own.addresses.iter().any(|ip| it.may_have_unlisted(*ip)))
                     };
                     if let Some((host, _)) = self.question.hosts.iter().find(|(_, facts)| may_own(facts)) {
-                        return Ok(Side::unknown(format!(
+                        return Ok(SideExplanation::unknown(format!(
                             "it may be an address of {host}, which has too many to list"
                         )));
                     }
                     let detail = "no HostEndpoint or pod has this address, so Calico does not filter here".to_owned();
-                    Ok(Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail))
+                    Ok(SideExplanation::of_one_step(Verdict::Allowed, StepCause::NoEndpoint, detail))
                 }
             }
         };
-        work_out().unwrap_or_else(Side::unknown)
+        work_out().unwrap_or_else(SideExplanation::unknown)
     }
 
     fn at_pod(
@@ -234,12 +237,16 @@ impl ResolvedQuestion<'_> {
         other: &ResolvedPeer,
         direction: Direction,
         packet: &Packet<'_>,
-    ) -> Result<Side, Unreadable> {
+    ) -> Result<SideExplanation, Unreadable> {
         let policies = self.cluster.policies_of(pod)?;
-        let normal = self.in_force(&policies).filter(|policy| policy.stage() == Stage::Normal).collect();
+        let normal = self.in_force(&policies).filter(|policy| policy.stage() == PolicyStage::Normal).collect();
         let failsafes = Default::default();
-        let mut side =
-            Side::through(self.firewall(pod, normal, &failsafes, None), direction, packet, PacketPath::Direct);
+        let mut side = SideExplanation::through(
+            self.firewall(pod, normal, &failsafes, None),
+            direction,
+            packet,
+            PacketPath::Direct,
+        );
         let node = &pod.host;
         if other.host() == Some(node) {
             side.doubt(format!("the pod runs on {node}, and that node's own settings decide such traffic"), false);
@@ -249,7 +256,7 @@ impl ResolvedQuestion<'_> {
                 self.in_force(&self.cluster.policies_of(&endpoint)?).find(|it| it.value.apply_on_forward)
             {
                 let detail = format!("the policy {} also applies to what the node {node} forwards", policy.name);
-                side.doubt(detail, policy.stage() == Stage::Normal);
+                side.doubt(detail, policy.stage() == PolicyStage::Normal);
             }
         }
         let is_vxlan = self.protocol == Protocol::UDP && self.question.connection.port == Some(VXLAN_PORT);

@@ -4,7 +4,7 @@ use serde_json::Value;
 use serval_calico::{Direction, Protocol, failsafe::Failsafe, policy::ProfileRules, rule::Action, value::object};
 
 use crate::{
-    Additions, Cause, Cluster, Side, Stage, Step, Verdict,
+    Additions, Cluster, FirewallStep, PolicyStage, SideExplanation, StepCause, Verdict,
     endpoint::LabelledEndpoint,
     packet::{Match, Packet},
     policy::{ApplyingPolicy, TieBreak},
@@ -46,11 +46,11 @@ struct Walk<'w> {
     packet: Packet<'w>,
     route: PacketPath<'w>,
     /// Where the walk is.
-    place: Step,
-    steps: Vec<Step>,
+    place: FirewallStep,
+    steps: Vec<FirewallStep>,
 }
 
-impl Side {
+impl SideExplanation {
     pub(crate) fn through(
         mut firewall: Firewall<'_>,
         direction: Direction,
@@ -77,9 +77,15 @@ impl Firewall<'_> {
         direction: Direction,
         packet: &Packet<'_>,
         route: PacketPath<'_>,
-    ) -> (Verdict, Vec<Step>) {
-        let mut walk =
-            Walk { firewall: self, direction, packet: packet.clone(), route, place: Step::default(), steps: vec![] };
+    ) -> (Verdict, Vec<FirewallStep>) {
+        let mut walk = Walk {
+            firewall: self,
+            direction,
+            packet: packet.clone(),
+            route,
+            place: FirewallStep::default(),
+            steps: vec![],
+        };
         (walk.connection().err().unwrap_or(Verdict::Allowed), walk.steps)
     }
 }
@@ -91,7 +97,7 @@ impl<'w> Walk<'w> {
             self.tracked()?;
         }
         if !matches!(self.route, PacketPath::Direct) {
-            return match self.firewall.policies.iter().any(|policy| policy.stage() == Stage::Untracked) {
+            return match self.firewall.policies.iter().any(|policy| policy.stage() == PolicyStage::Untracked) {
                 true => self.give_up("a doNotTrack policy may keep it, or its reply, from being translated"),
                 false => Ok(()),
             };
@@ -100,7 +106,7 @@ impl<'w> Walk<'w> {
         (self.packet, self.direction, self.place.reply) = (reply, self.direction.opposite(), true);
         let before_reply = self.steps.len();
         let is_reply_untracked = self.untracked()?;
-        self.enter(Stage::Normal);
+        self.enter(PolicyStage::Normal);
         let protocol = self.packet.protocol;
         let has_handshake = [Protocol::TCP, Protocol::SCTP].contains(&protocol);
         match (is_first_untracked, is_reply_untracked) {
@@ -117,7 +123,7 @@ impl<'w> Walk<'w> {
             (true, false) if !self.firewall.drops_invalid => self.tracked()?,
             _ => {
                 let detail = "a doNotTrack policy allows one direction alone, so the other is dropped as invalid";
-                self.note(Cause::ConnectionTracking, Some("deny"), detail);
+                self.note(StepCause::ConnectionTracking, Some("deny"), detail);
                 return Err(Verdict::Denied);
             }
         }
@@ -126,7 +132,7 @@ impl<'w> Walk<'w> {
 
     /// Returns whether a doNotTrack policy allows the packet. Failsafes and their replies skip those policies.
     fn untracked(&mut self) -> Flow<bool> {
-        self.enter(Stage::Untracked);
+        self.enter(PolicyStage::Untracked);
         if self.policies().is_empty() {
             return Ok(false);
         }
@@ -136,7 +142,7 @@ impl<'w> Walk<'w> {
 
     /// Goes on if the packet is allowed as the first of a connection.
     fn tracked(&mut self) -> Flow {
-        self.enter(Stage::Normal);
+        self.enter(PolicyStage::Normal);
         if let Some((kind, _)) = self.packet.icmp.filter(|_| self.packet.reply().is_none() && !self.place.reply)
             // The kernel lets neighbour discovery and multicast reports pass untracked.
             && !(self.packet.is_ipv6 && matches!(kind, 130..=136 | 143))
@@ -144,16 +150,16 @@ impl<'w> Walk<'w> {
             self.give_up("this type of ICMP opens no connection, and passes only as a part of one that exists")?;
         }
         let is_failsafe = self.decide(self.failsafe(false))?;
-        self.enter(Stage::PreDnat);
+        self.enter(PolicyStage::PreDnat);
         if !is_failsafe && !self.is_spared()? && self.tiers()? {
             return Ok(());
         }
         if let PacketPath::Redirected(translated) | PacketPath::Forwarded(translated) = self.route {
             self.packet = translated.clone();
         }
-        self.enter(Stage::Normal);
+        self.enter(PolicyStage::Normal);
         if !self.is_forwarded() && self.decide(self.failsafe(false))? {
-            self.note(Cause::Failsafe, Some("allow"), "it is a failsafe port, which no policy can close");
+            self.note(StepCause::Failsafe, Some("allow"), "it is a failsafe port, which no policy can close");
             return Ok(());
         }
         if self.tiers()? || self.is_forwarded() { Ok(()) } else { self.profiles() }
@@ -166,7 +172,7 @@ impl<'w> Walk<'w> {
     /// Whether the agent has the doNotTrack or preDNAT policies pass the packet on.
     fn is_spared(&mut self) -> Flow<bool> {
         let Some(additions) = self.firewall.additions.filter(|_| !self.policies().is_empty()) else { return Ok(false) };
-        let rules = additions.spared(self.direction, self.place.stage == Stage::Untracked);
+        let rules = additions.spared(self.direction, self.place.stage == PolicyStage::Untracked);
         let rules = rules.iter().filter_map(|rule| rule::parse(rule).ok());
         self.decide(Match::any(rules.map(|rule| rule::matches(&rule, &self.packet, self.firewall.cluster))))
     }
@@ -204,27 +210,27 @@ impl<'w> Walk<'w> {
             }
             self.place.policy = None;
             let passes = tier[0].tier.as_ref().is_some_and(|tier| tier.passes());
-            if self.place.stage == Stage::Normal && !passes {
+            if self.place.stage == PolicyStage::Normal && !passes {
                 let missing = if tier[0].tier.is_none() { ", which does not exist," } else { "" };
                 self.note(
-                    Cause::EndOfTier,
+                    StepCause::EndOfTier,
                     Some("deny"),
                     &format!("no rule of the tier{missing} decides, so its end drops"),
                 );
                 return Err(Verdict::Denied);
             }
-            self.note(Cause::EndOfTier, Some("pass"), "no rule of the tier decides, and its end passes");
+            self.note(StepCause::EndOfTier, Some("pass"), "no rule of the tier decides, and its end passes");
             self.steps.truncate(shown);
         }
         Ok(false)
     }
 
     fn profiles(&mut self) -> Flow {
-        self.enter(Stage::Normal);
+        self.enter(PolicyStage::Normal);
         for name in &self.firewall.endpoint.profiles {
             self.place.profile = Some(name.clone());
             let Some(value) = self.firewall.cluster.profile_rules.get(&**name) else {
-                self.note(Cause::Other, Some("deny"), "it does not exist, so Felix drops everything");
+                self.note(StepCause::Other, Some("deny"), "it does not exist, so Felix drops everything");
                 return Err(Verdict::Denied);
             };
             let profile = object::<ProfileRules>(value).filter(|profile| !profile.has_unknown_field());
@@ -239,7 +245,7 @@ impl<'w> Walk<'w> {
             }
         }
         self.place.profile = None;
-        self.note(Cause::EndOfProfiles, Some("deny"), "no policy and no profile allows it");
+        self.note(StepCause::EndOfProfiles, Some("deny"), "no policy and no profile allows it");
         Err(Verdict::Denied)
     }
 
@@ -253,7 +259,7 @@ impl<'w> Walk<'w> {
             // Whether a packet is logged changes nothing.
             if found == Match::Yes || (rule.action != Action::Log && self.decide(found)?) {
                 self.note(
-                    Cause::Rule,
+                    StepCause::Rule,
                     Some(rule.action.name()),
                     &(rule::describe(json) + &rule::selected(&rule, &self.packet)),
                 );
@@ -265,13 +271,13 @@ impl<'w> Walk<'w> {
         }
         self.place.rule = None;
         if decided.is_none() {
-            self.note(Cause::NoMatch, None, "no rule decides");
+            self.note(StepCause::NoMatch, None, "no rule decides");
         }
         if decided == Some(Action::Deny) { Err(Verdict::Denied) } else { Ok(decided) }
     }
 
-    fn enter(&mut self, stage: Stage) {
-        self.place = Step { stage, reply: self.place.reply, ..Step::default() };
+    fn enter(&mut self, stage: PolicyStage) {
+        self.place = FirewallStep { stage, reply: self.place.reply, ..FirewallStep::default() };
     }
 
     fn decide(&mut self, found: Match) -> Flow<bool> {
@@ -279,21 +285,21 @@ impl<'w> Walk<'w> {
     }
 
     fn give_up<T>(&mut self, cause: &str) -> Flow<T> {
-        self.note(Cause::Other, Some("unknown"), cause);
+        self.note(StepCause::Other, Some("unknown"), cause);
         Err(Verdict::Unknown)
     }
 
-    fn note(&mut self, cause: Cause, action: Option<&str>, detail: &str) {
+    fn note(&mut self, cause: StepCause, action: Option<&str>, detail: &str) {
         if self.steps.len() < MAX_STEPS || matches!(action, Some("allow" | "deny" | "unknown")) {
             let (action, detail) = (action.map(str::to_owned), detail.to_owned());
-            self.steps.push(Step { cause, action, detail, ..self.place.clone() });
+            self.steps.push(FirewallStep { cause, action, detail, ..self.place.clone() });
         }
     }
 
     /// Those of the stage and the direction that the walk is in.
     fn policies(&self) -> Vec<&'w ApplyingPolicy> {
         let is_for_route = |policy: &ApplyingPolicy| {
-            !self.is_forwarded() || policy.stage() != Stage::Normal || policy.value.apply_on_forward
+            !self.is_forwarded() || policy.stage() != PolicyStage::Normal || policy.value.apply_on_forward
         };
         let applies = |policy: &&ApplyingPolicy| {
             policy.stage() == self.place.stage && policy.value.governs(self.direction) && is_for_route(policy)

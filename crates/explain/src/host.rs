@@ -10,7 +10,7 @@ use serval_calico::{
 use serval_listing::{Network, Translation};
 
 use crate::{
-    Additions, Cause, Cluster, HostFacts, Side, Stage, Step, Verdict,
+    Additions, Cluster, FirewallStep, HostFacts, PolicyStage, SideExplanation, StepCause, Verdict,
     additions::LOOPBACK_ENDPOINT,
     connection::ResolvedQuestion,
     endpoint::{LabelledEndpoint, Unreadable},
@@ -43,8 +43,9 @@ impl Cluster<'_> {
     ) -> Result<Vec<ApplyingPolicy>, Unreadable> {
         let mut policies = self.policies_with(endpoint, additions)?;
         // An interface that has no preDNAT policy of its own, not even a staged one, gets those of `*`.
-        let is_pre_dnat =
-            |policy: &ApplyingPolicy| policy.stage() == Stage::PreDnat && policy.value.governs(Direction::Ingress);
+        let is_pre_dnat = |policy: &ApplyingPolicy| {
+            policy.stage() == PolicyStage::PreDnat && policy.value.governs(Direction::Ingress)
+        };
         let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
         if let Some(everywhere) = everywhere.filter(|_| !policies.iter().any(is_pre_dnat)) {
             policies.extend(self.policies_of(everywhere)?.into_iter().filter(is_pre_dnat));
@@ -60,7 +61,7 @@ impl Cluster<'_> {
     ) -> Result<Vec<ApplyingPolicy>, Unreadable> {
         let mut policies = if endpoint.name == LOOPBACK_ENDPOINT { Vec::new() } else { self.policies_of(endpoint)? };
         // Felix has no untracked rules for `*`.
-        policies.retain(|policy| policy.stage() != Stage::Untracked || !endpoint.is_on_every_interface());
+        policies.retain(|policy| policy.stage() != PolicyStage::Untracked || !endpoint.is_on_every_interface());
         if let Some(additions) = additions {
             policies.extend(read_added(additions, |added| added.policies_of(endpoint))?);
             ApplyingPolicy::sort(&mut policies);
@@ -87,17 +88,17 @@ impl ResolvedQuestion<'_> {
         other: &ResolvedPeer,
         direction: Direction,
         packet: &Packet<'_>,
-    ) -> Result<Side, Unreadable> {
+    ) -> Result<SideExplanation, Unreadable> {
         let facts = self.question.hosts.get(host);
         if other.pod().is_some_and(|pod| pod.host == host) {
-            return Ok(Side::unknown("a node's own settings decide its traffic with its pods"));
+            return Ok(SideExplanation::unknown("a node's own settings decide its traffic with its pods"));
         }
         if let Some(cause) = facts.and_then(|facts| facts.diverges.as_ref()) {
-            return Ok(Side::unknown(format!("its firewall is not the one that policy describes: {cause}")));
+            return Ok(SideExplanation::unknown(format!("its firewall is not the one that policy describes: {cause}")));
         }
         let additions = self.cluster.additions(host, facts);
         let Some(failsafes) = self.felixs_failsafes(host, additions.is_some()) else {
-            return Ok(Side::unknown("its failsafe ports are malformed"));
+            return Ok(SideExplanation::unknown("its failsafe ports are malformed"));
         };
         let network = facts.and_then(|facts| facts.network.as_ref());
         let added = added_endpoints(host, additions.as_ref())?;
@@ -123,11 +124,14 @@ impl ResolvedQuestion<'_> {
             let through = |route: PacketPath<'_>| {
                 let Some((endpoint, policies)) = candidate.zip(policies.as_ref()) else {
                     let detail = "no HostEndpoint covers the connection's interface, so nothing is filtered".to_owned();
-                    return Side::of_one_step(Verdict::Allowed, Cause::NoEndpoint, detail);
+                    return SideExplanation::of_one_step(Verdict::Allowed, StepCause::NoEndpoint, detail);
                 };
                 let firewall =
                     self.firewall(endpoint, self.in_force(policies).collect(), &failsafes, additions.as_ref());
-                Side { endpoint: Some(endpoint.name.clone()), ..Side::through(firewall, direction, packet, route) }
+                SideExplanation {
+                    endpoint: Some(endpoint.name.clone()),
+                    ..SideExplanation::through(firewall, direction, packet, route)
+                }
             };
             let mut side = through(PacketPath::Direct);
             let untranslated = side.verdict;
@@ -140,9 +144,10 @@ impl ResolvedQuestion<'_> {
                 for (way, verdict) in self.translate(translation, network, packet, verdict)? {
                     let detail = format!("it is {untranslated}, but {verdict} if a NAT rule {way}");
                     match verdict == untranslated {
-                        true => side
-                            .steps
-                            .push(Step { detail: format!("the same holds if a NAT rule {way}"), ..Step::default() }),
+                        true => side.steps.push(FirewallStep {
+                            detail: format!("the same holds if a NAT rule {way}"),
+                            ..FirewallStep::default()
+                        }),
                         false => side.doubt(detail, false),
                     }
                 }
@@ -154,7 +159,7 @@ impl ResolvedQuestion<'_> {
         }
         let each =
             sides.iter().map(|side| format!("{} through {}", side.verdict, side.endpoint.as_deref().unwrap_or("none")));
-        Ok(Side::unknown(format!("it depends on the interface, and is {}", listed(each))))
+        Ok(SideExplanation::unknown(format!("it depends on the interface, and is {}", listed(each))))
     }
 
     /// Each thing that a translation may do with the packet, in words, and its verdict.
@@ -195,10 +200,10 @@ impl ResolvedQuestion<'_> {
         let mut verdicts = Vec::from_iter((!is_all_covered).then_some(Verdict::Allowed));
         for endpoint in endpoints.iter().filter(|endpoint| endpoint.interface != "lo") {
             let mut policies = self.cluster.policies_with(endpoint, additions)?;
-            policies.retain(|policy| policy.stage() == Stage::Normal);
+            policies.retain(|policy| policy.stage() == PolicyStage::Normal);
             let through = |route| {
                 let firewall = self.firewall(endpoint, self.in_force(&policies).collect(), failsafes, additions);
-                Side::through(firewall, Direction::Egress, packet, route)
+                SideExplanation::through(firewall, Direction::Egress, packet, route)
             };
             let side = through(PacketPath::Forwarded(packet));
             let is_decided = side.verdict != Verdict::Allowed

@@ -38,7 +38,7 @@ mod revisions;
 mod rule;
 
 pub use additions::Additions;
-pub use answer::{Answer, Cause, Party, Refusal, Side, Stage, Step, Verdict};
+pub use answer::{Answer, FirewallStep, Party, PolicyStage, Refusal, SideExplanation, StepCause, Verdict};
 pub use applying::{Applied, EndpointPolicies, PolicyHosts};
 pub use cluster::Cluster;
 pub use exposure::Defaults;

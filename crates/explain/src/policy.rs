@@ -10,7 +10,7 @@ use serval_calico::{
 };
 
 use crate::{
-    Cluster, Stage,
+    Cluster, PolicyStage,
     cluster::Pair,
     endpoint::{LabelledEndpoint, Unreadable},
 };
@@ -37,11 +37,11 @@ pub(crate) enum TieBreak {
 }
 
 impl ApplyingPolicy {
-    pub(crate) fn stage(&self) -> Stage {
+    pub(crate) fn stage(&self) -> PolicyStage {
         match self.value {
-            PolicyValue { untracked: true, .. } => Stage::Untracked,
-            PolicyValue { pre_dnat: true, .. } => Stage::PreDnat,
-            _ => Stage::Normal,
+            PolicyValue { untracked: true, .. } => PolicyStage::Untracked,
+            PolicyValue { pre_dnat: true, .. } => PolicyStage::PreDnat,
+            _ => PolicyStage::Normal,
         }
     }
 
