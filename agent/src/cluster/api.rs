@@ -1,10 +1,11 @@
 //! Single requests to the Kubernetes API: through the gateway or, in legacy mode, straight to the API server.
 
-use std::{net::SocketAddr, path::Path, pin::pin, sync::Arc, time::Duration};
+use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use http::{Method, Request, StatusCode, Uri, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
 use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use serval_cli::printable;
@@ -70,9 +71,13 @@ impl ApiClient {
         dial::tls(stream, self.access.server_name.clone(), Arc::new(self.access.tls.clone())).await
     }
 
+    pub fn token(&self) -> Result<&HeaderValue> {
+        self.access.authorization.as_ref().context("the kubeconfig has no token")
+    }
+
     /// A tunnel that has not been greeted yet.
     pub async fn open_tunnel(&self) -> Result<Connection> {
-        let authorization = self.access.authorization.as_ref().context("the kubeconfig has no token")?;
+        let authorization = self.token()?;
         let mut stream = self.connect().await?;
         let received = tunnel::upgrade(&mut stream, &self.access.server, authorization).await?;
         Ok(Connection { stream: Box::new(stream), transport: Transport::WebSocket, received })
@@ -119,10 +124,9 @@ impl ApiClient {
             .body(if body.is_null() { String::new() } else { body.to_string() })?;
         request.headers_mut().extend(self.access.authorization.clone().map(|value| (header::AUTHORIZATION, value)));
 
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(self.connect().await?)).await?;
-        let mut answer = pin!(async {
-            let (head, body) = sender.send_request(request).await?.into_parts();
+        let stream = self.connect().await?;
+        let answer = async {
+            let (head, body) = send_on(stream, request).await?.into_parts();
             let date =
                 head.headers.get(header::DATE).and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
             let answer = |body| ApiResponse { status: head.status, date: date.map(clock::seconds), body };
@@ -138,15 +142,16 @@ impl ApiClient {
                 }
             }
             anyhow::Ok(answer(serde_json::from_slice(&bytes).unwrap_or_default()))
-        });
-        let driven = async {
-            tokio::select! {
-                answer = &mut answer => answer,
-                _ = connection => answer.await,
-            }
         };
-        timeout(DEADLINE, driven).await.map_err(|_| anyhow!("no answer from {server} within {DEADLINE:?}"))?
+        timeout(DEADLINE, answer).await.map_err(|_| anyhow!("no answer from {server} within {DEADLINE:?}"))?
     }
+}
+
+/// Makes the one request of a connection, which ends when the response is dropped.
+pub async fn send_on(stream: impl Stream + 'static, request: Request<String>) -> Result<Response<Incoming>> {
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    Ok(sender.send_request(request).await?)
 }
 
 impl ApiResponse {

@@ -1,4 +1,6 @@
 //! Single requests to the cluster.
 
-pub mod api;
+mod api;
 pub mod calico;
+
+pub use api::{ApiClient, ApiResponse, Hop, send_on};

@@ -7,13 +7,13 @@ use serval_netfilter::Reading;
 
 use super::output;
 use crate::{
-    config::{failsafes::FailsafeInputs, overrides::Overrides, profile::HostProfile},
-    enforcement::{coverage, host_network},
+    config::{FailsafeInputs, HostProfile, Overrides},
+    enforcement::Coverage,
     files::StateDir,
     machine::{clock, firewall},
     settings::ExplainSettings,
-    status::{client, schema::AgentStatus},
-    store::{copy, view::StoreView},
+    status::{AgentStatus, client},
+    store::{StoreView, copy},
 };
 
 pub async fn run(ExplainSettings { connection, on }: ExplainSettings) -> Result<()> {
@@ -31,8 +31,7 @@ pub async fn run(ExplainSettings { connection, on }: ExplainSettings) -> Result<
             let stored = copy::read_for(&state, &name).context("the stored copy is unusable")?;
             let stored = stored.and_then(|stored| Some((stored.written, stored.into_view()?)));
             let (written, view) = stored.context("no agent runs here, and there is no stored copy; are you root?")?;
-            let overrides = Overrides::load(&on.host.kubeconfig, &state);
-            let inputs = FailsafeInputs::new(profile.failsafes.as_ref(), overrides.failsafes(), started.listen);
+            let inputs = profile.failsafe_inputs(&Overrides::load(&on.host.kubeconfig, &state), started.listen);
             let reading = firewall::read().await;
             let stored = format!("no agent runs, so this is the policy that was stored on {}", clock::date(written));
             let unread = reading.as_ref().err().map(|error| format!("this host's NAT rules are unknown: {error:#}"));
@@ -54,8 +53,7 @@ pub async fn run(ExplainSettings { connection, on }: ExplainSettings) -> Result<
 
 /// What a running agent would know of the host. With no `reading` of the kernel, the host may have any NAT rule.
 fn facts(view: &StoreView, host: &str, inputs: &FailsafeInputs, reading: Option<&Reading>) -> HostFacts {
-    let (interfaces, coverage) = coverage::of_machine(view, host);
-    let network = host_network::describe(&interfaces, &coverage, host_network::translations(reading, true));
+    let network = Coverage::of_machine(view, host).network(reading, true);
     HostFacts { failsafes: Some(inputs.lists(view, host)), adds_rules: true, diverges: None, network: Some(network) }
 }
 

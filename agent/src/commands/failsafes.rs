@@ -4,8 +4,8 @@ use anyhow::{Result, bail};
 
 use super::output::Output;
 use crate::{
-    cluster::api::ApiClient,
-    config::{felix_env, profile::HostProfile},
+    cluster::ApiClient,
+    config::{HostProfile, felix_env},
     files::{StateDir, StateFile},
     settings::HostSettings,
 };

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 
 use super::output::Output;
 use crate::{
-    config::{profile::HostProfile, rotation},
+    config::{HostProfile, rotation},
     settings::HostSettings,
 };
 

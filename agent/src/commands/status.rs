@@ -10,10 +10,7 @@ use crate::{
     files::StateDir,
     machine::{clock, felix_process},
     settings::StatusSettings,
-    status::{
-        client,
-        schema::{AgentStatus, CopyStatus, NamedFault},
-    },
+    status::{AgentStatus, CopyStatus, NamedFault, client},
 };
 
 pub async fn run(settings: StatusSettings) -> Result<()> {

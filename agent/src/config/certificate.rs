@@ -23,7 +23,7 @@ use tracing::{info, warn};
 
 use super::keys;
 use crate::{
-    cluster::api::ApiClient,
+    cluster::ApiClient,
     files::{StateDir, StateFile},
     machine::clock,
 };

@@ -8,15 +8,15 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use serval_calico::failsafe::{AGENT_DEFAULTS, Failsafe, SETTINGS};
+use serval_calico::{
+    api::{CONFIG_ANNOTATION_PREFIX, METADATA_ANNOTATION},
+    failsafe::{AGENT_DEFAULTS, Failsafe, SETTINGS},
+};
 
 use crate::{
-    cluster::{
-        api::{ApiClient, Hop},
-        calico::{self, Storage},
-    },
-    machine::network::{self, LOOPBACK},
-    store::view::StoreView,
+    cluster::{ApiClient, Hop, calico},
+    machine::{LOOPBACK, network},
+    store::StoreView,
 };
 
 pub use serval_calico::failsafe::split;
@@ -54,10 +54,6 @@ pub struct FailsafeInputs {
 }
 
 impl FailsafeInputs {
-    pub fn new(failsafes: Option<&Failsafes>, overridden: [Option<Vec<String>>; 2], agent: SocketAddr) -> Self {
-        Self { failsafes: failsafes.cloned().unwrap_or_default(), overridden, agent: Some(agent) }
-    }
-
     /// Inbound and outbound, in Felix's spelling. Loopback is free, unless the operator has an endpoint for it.
     pub fn lists(&self, view: &StoreView, host: &str) -> [String; 2] {
         let filters_loopback = view.endpoints(host).values().any(|endpoint| endpoint.interface == LOOPBACK);
@@ -81,7 +77,7 @@ impl FailsafeInputs {
 impl Failsafes {
     /// What they should be now, by the Kubernetes API. `defaults` are for a cluster that sets no lists.
     pub async fn find(api: &ApiClient, hostname: &str, defaults: [&str; 2]) -> Result<Self> {
-        let (mut layers, storage) = (Vec::new(), Storage::find(api).await?);
+        let (mut layers, storage) = (Vec::new(), calico::find(api).await?);
         for name in [&format!("node.{hostname}"), "default"] {
             layers.extend(
                 calico::configuration(api, storage, name)
@@ -185,8 +181,8 @@ fn effective(layers: &[Value], direction: &str, default: &str) -> Result<Vec<Str
         let annotations = &layer["metadata"]["annotations"];
         // Calico's API server keeps an object's own metadata in this annotation.
         let wrapped: Value =
-            annotations["projectcalico.org/metadata"].as_str().and_then(|json| json.parse().ok()).unwrap_or_default();
-        let key = format!("config.projectcalico.org/Failsafe{direction}HostPorts");
+            annotations[METADATA_ANNOTATION].as_str().and_then(|json| json.parse().ok()).unwrap_or_default();
+        let key = format!("{CONFIG_ANNOTATION_PREFIX}Failsafe{direction}HostPorts");
         let annotated = wrapped["annotations"][&key].as_str().or(annotations[&key].as_str()).map(split);
         annotated.or_else(|| {
             Some(layer["spec"][format!("failsafe{direction}HostPorts")].as_array()?.iter().map(spell).collect())

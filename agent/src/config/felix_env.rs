@@ -6,14 +6,7 @@ use anyhow::Result;
 use serde_json::json;
 use serval_net::PROXY_VARIABLES;
 
-use super::{
-    backend,
-    failsafes::{self, FailsafeInputs},
-    fixed_settings,
-    mode::PolicySource,
-    overrides::Overrides,
-    profile::HostProfile,
-};
+use super::{backend, failsafes, fixed_settings, mode::PolicySource, overrides::Overrides, profile::HostProfile};
 use crate::{
     files::{self, StateDir, StateFile},
     settings::HostSettings,
@@ -48,8 +41,7 @@ impl FelixEnv {
         let is_decided = |name: &str| failsafes::VARIABLES.contains(&name) || name == backend::VARIABLE;
         variables.retain(|(name, _)| is_decided(name) || !overrides.values.contains_key(&name.to_ascii_uppercase()));
         variables.push((backend::VARIABLE, iptables.to_owned()));
-        let inputs = FailsafeInputs::new(profile.failsafes.as_ref(), overrides.failsafes(), host.listen);
-        if let Some(lists) = profile.mode.felix_failsafes(&inputs) {
+        if let Some(lists) = profile.mode.felix_failsafes(&profile.failsafe_inputs(overrides, host.listen)) {
             variables.retain(|(name, _)| !failsafes::VARIABLES.contains(name));
             variables.extend(failsafes::VARIABLES.into_iter().zip(lists));
         }

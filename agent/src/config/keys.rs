@@ -20,14 +20,14 @@ const FELIX_CN: &str = "felix";
 const ADVICE: &str = "SERVAL_STATE_DIR (restart the agent to make new keys)";
 
 /// The listener's TLS settings. Both admit only Felix's certificate.
-pub struct ListenerTls {
+pub struct LoopbackTls {
     pub stream: Live<ServerConfig>,
     /// `None` after an upgrade on a disk that cannot be written, where `felix.env` stays as it was too.
     pub datastore: Option<Live<ServerConfig>>,
 }
 
 /// Makes the keys if any is missing or damaged. `address` is where the agent listens.
-pub fn load_or_create(state: &StateDir, address: IpAddr) -> Result<ListenerTls> {
+pub fn load_or_create(state: &StateDir, address: IpAddr) -> Result<LoopbackTls> {
     let is_new = load(state, StateFile::AgentCert, StateFile::AgentKey).is_err()
         || load(state, StateFile::FelixCert, StateFile::FelixKey).is_err();
     if is_new {
@@ -46,7 +46,7 @@ pub fn load_or_create(state: &StateDir, address: IpAddr) -> Result<ListenerTls> 
             None
         }
     };
-    Ok(ListenerTls { stream: load(state, StateFile::AgentCert, StateFile::AgentKey)?, datastore })
+    Ok(LoopbackTls { stream: load(state, StateFile::AgentCert, StateFile::AgentKey)?, datastore })
 }
 
 fn load(state: &StateDir, certificate: StateFile, key: StateFile) -> Result<Live<ServerConfig>> {

@@ -1,14 +1,24 @@
 //! How this host is set up: its credential, its mode, its failsafes, and Felix's keys and settings.
 
 pub mod backend;
-pub mod certificate;
-pub mod failsafes;
+mod certificate;
+mod failsafes;
 pub mod felix_env;
 mod fixed_settings;
 pub mod keys;
-pub mod mode;
-pub mod overrides;
+mod mode;
+mod overrides;
 pub mod profile;
 pub mod rotation;
-pub mod stored_directions;
-pub mod written_env;
+mod stored_directions;
+mod written_env;
+
+pub use certificate::DirectTypha;
+pub use failsafes::{FailsafeInputs, Failsafes, MAX_SERVERS};
+pub use felix_env::{FINGERPRINT_LENGTH, FelixEnv, SETTINGS_PREFIX};
+pub use keys::LoopbackTls;
+pub use mode::HostMode;
+pub use overrides::Overrides;
+pub use profile::{HostProfile, Membership};
+pub use stored_directions::StoredDirections;
+pub use written_env::WrittenEnv;

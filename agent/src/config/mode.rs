@@ -17,7 +17,7 @@ use super::{
     written_env::WrittenEnv,
 };
 use crate::{
-    cluster::api::{ApiClient, Hop},
+    cluster::{ApiClient, Hop},
     files::{StateDir, StateFile},
     settings::HostSettings,
 };

@@ -70,11 +70,6 @@ impl Overrides {
         Ok(overrides)
     }
 
-    /// The operator's inbound and outbound lists.
-    pub fn failsafes(&self) -> [Option<Vec<String>>; 2] {
-        failsafes::VARIABLES.map(|name| self.value(name).map(failsafes::split))
-    }
-
     /// The operator's value, unless it is empty.
     pub fn value(&self, name: &str) -> Option<&str> {
         self.values.get(name).map(|(_, value)| value.as_str()).filter(|value| !value.is_empty())

@@ -2,13 +2,18 @@
 
 use std::{
     io::ErrorKind,
+    net::SocketAddr,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::{failsafes::Failsafes, mode::HostMode};
+use super::{
+    failsafes::{self, FailsafeInputs, Failsafes},
+    mode::HostMode,
+    overrides::Overrides,
+};
 use crate::{
     files::{self, KubeconfigFile},
     machine::clock,
@@ -67,6 +72,12 @@ impl HostProfile {
 
     pub fn save(&self, kubeconfig: &Path) -> Result<()> {
         files::replace(&KubeconfigFile::Profile.beside(kubeconfig), &(serde_json::to_string_pretty(self)? + "\n"))
+    }
+
+    /// For an agent that listens on `agent`.
+    pub fn failsafe_inputs(&self, overrides: &Overrides, agent: SocketAddr) -> FailsafeInputs {
+        let overridden = failsafes::VARIABLES.map(|name| overrides.value(name).map(failsafes::split));
+        FailsafeInputs { failsafes: self.failsafes.clone().unwrap_or_default(), overridden, agent: Some(agent) }
     }
 
     /// `None` leaves it to Felix.

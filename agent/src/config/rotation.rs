@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::{
-    cluster::api::ApiClient,
+    cluster::ApiClient,
     files::{self, KubeconfigFile},
 };
 

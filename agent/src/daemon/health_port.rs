@@ -9,17 +9,17 @@ use serval_protocol::health::Fault;
 use tokio::{net::TcpListener, time::sleep};
 use tracing::warn;
 
-use super::health::host::HostHealth;
+use super::{health::HostHealth, running_agent::RunningAgent};
 use crate::machine::service;
 
 const BIND_PAUSE: Duration = Duration::from_secs(1);
 
-pub struct HealthPort {
+pub struct HealthListener {
     address: SocketAddr,
     bound: Result<TcpListener>,
 }
 
-impl HealthPort {
+impl HealthListener {
     /// At a boot, the address may come up only after Felix has written its rules. So it `can_wait` for a stored copy.
     pub async fn bind(address: SocketAddr, can_wait: bool) -> Result<Self> {
         match service::bind("--health-listen", address).await {
@@ -48,17 +48,16 @@ impl HealthPort {
 }
 
 fn page(health: &HostHealth, path: &str) -> Option<Page> {
+    let RunningAgent { policy, sessions, sync, metrics, .. } = &*health.agent;
     let (is_well, text) = match path {
         "/liveness" => (true, "ok".to_owned()),
-        "/readiness" => health.sync.readiness(),
+        "/readiness" => sync.readiness(),
         "/enforcing" => {
             let faults = health.faults();
             let names = Vec::from_iter(Fault::ALL.iter().filter(|it| faults.contains(**it)).map(|it| it.name()));
             if names.is_empty() { (true, "enforcing".to_owned()) } else { (false, names.join(", ")) }
         }
-        "/metrics" => {
-            return health.metrics.render(&health.sync, &health.policy, health.sessions.clients()).map(Page::Metrics);
-        }
+        "/metrics" => return metrics.render(sync, policy, sessions.clients()).map(Page::Metrics),
         _ => return None,
     };
     Some(Page::Text(if is_well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, text))

@@ -15,7 +15,7 @@ use serval_protocol::{
 use serval_relay::Report;
 
 use super::{
-    policy::state::HostPolicy,
+    policy::HostPolicy,
     sync_state::{self, SyncState},
 };
 

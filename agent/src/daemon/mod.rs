@@ -2,16 +2,17 @@
 
 mod directions;
 mod felix;
+mod felix_sessions;
 mod felix_settings;
 mod gateway;
 mod health;
 mod health_port;
 mod metrics;
 mod policy;
+mod running_agent;
 pub mod side_settings;
 mod status_socket;
 mod sync_state;
-mod tunnel;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -24,25 +25,21 @@ use tracing::{info, warn};
 
 use self::{
     directions::DirectionsFollower,
-    felix::{listener::FelixListener, sessions::FelixSessions},
+    felix::FelixListener,
     felix_settings::SettingsUpdater,
     gateway::GatewayDialer,
-    health::{
-        checker::KernelChecker,
-        host::{HealthMemory, HostHealth},
-    },
-    health_port::HealthPort,
-    metrics::AgentMetrics,
-    policy::{copy_writer::CopyWriter, state::HostPolicy},
+    health::{HostHealth, KernelChecker},
+    health_port::HealthListener,
+    policy::CopyWriter,
+    running_agent::RunningAgent,
     status_socket::StatusSource,
-    sync_state::SyncState,
 };
 use crate::{
-    config::{backend, certificate::DirectTypha, felix_env, keys, profile::HostProfile, rotation},
+    config::{DirectTypha, HostProfile, backend, felix_env, keys, rotation},
     files::{StateDir, StateFile},
     machine::{firewall, service},
     settings::{HostSettings, RunSettings},
-    status::schema::AgentStatus,
+    status::AgentStatus,
     store::copy,
 };
 
@@ -55,7 +52,7 @@ pub async fn run(mut settings: RunSettings) -> Result<()> {
     settings.logging.init();
     let stop_signal = service::stop_signal()?;
     let kubeconfig = &settings.host.kubeconfig.clone();
-    let gateway = Arc::new(GatewayDialer::new(kubeconfig.clone()));
+    let gateway = GatewayDialer::new(kubeconfig.clone());
     let state = StateDir::at(&settings.host).context("--state-dir")?;
     // Nothing on the side may keep the stored copy from Felix, and so leave the host open at a boot.
     let has_copy = state.path(StateFile::StoredCopy).exists();
@@ -87,7 +84,7 @@ pub async fn run(mut settings: RunSettings) -> Result<()> {
     let stop = CancellationToken::new();
     let copy_writer = match profile.mode.direct_typha(&state) {
         None => {
-            let copy_writer = serve_felix(&settings, &profile, &gateway, status, problem, &mut services).await?;
+            let copy_writer = serve_felix(&settings, &profile, gateway, status, problem, &mut services).await?;
             Some(tokio::spawn(copy_writer.run(stop.clone())))
         }
         Some(typha) => keep_certificate(&settings, &profile, typha, status, &mut services).map(|()| None)?,
@@ -116,7 +113,7 @@ pub async fn run(mut settings: RunSettings) -> Result<()> {
 async fn serve_felix(
     settings: &RunSettings,
     profile: &HostProfile,
-    gateway: &Arc<GatewayDialer>,
+    gateway: GatewayDialer,
     status: AgentStatus,
     side_problem: Option<String>,
     services: &mut Services,
@@ -124,62 +121,35 @@ async fn serve_felix(
     // Before the state is touched, so that a second agent started by mistake changes nothing.
     let listener = service::bind("--listen", settings.host.listen).await?;
     let host = HostSettings { listen: listener.local_addr()?, ..settings.host.clone() };
-    let name = status.host.clone();
-    let server = status.server.clone();
     let state = StateDir::open(&host).context("--state-dir")?;
     felix_env::share_proxy(&state);
     let tls = (!host.plaintext).then(|| keys::load_or_create(&state, host.listen.ip())).transpose()?;
 
-    let policy = Arc::new(HostPolicy::new(&state, &name));
-    let sync = Arc::new(SyncState::new(policy.clone()));
-    let metrics = Arc::new(AgentMetrics::new());
-    let (local, mut hubs) = tunnel::local(&state, policy.clone(), sync.clone(), metrics.clone());
-    let local = Arc::new(local);
     let health_port = match settings.health_listen {
-        Some(address) => Some(HealthPort::bind(address, state.path(StateFile::StoredCopy).exists()).await?),
+        Some(address) => Some(HealthListener::bind(address, state.path(StateFile::StoredCopy).exists()).await?),
         None => None,
     };
-    let sessions = Arc::new(FelixSessions::new(&state));
-    let mut updater = SettingsUpdater::new(
-        state.clone(),
-        host.clone(),
-        profile.clone(),
-        policy.clone(),
-        sessions.clone(),
-        local.clone(),
-        side_problem,
-    );
+    let (agent, mut hubs) = RunningAgent::new(state.clone(), host, &status.host, gateway);
     // Before there is a store, so that no Felix ever gets one without the agent's own way.
-    updater.start().context("--state-dir")?;
-    let copy_writer = policy::restore(&policy, &state, &mut hubs[SyncerType::Felix as usize]).await;
-    tunnel::follow(hubs, gateway, &name, &state, services);
-
-    let may_write = profile.enrolled.is_some();
-    let follower =
-        DirectionsFollower::new(host.kubeconfig.clone(), may_write, gateway.clone(), policy.clone(), local.clone());
-    let health = Arc::new(HostHealth {
-        state: state.clone(),
-        policy: policy.clone(),
-        sessions: sessions.clone(),
-        settings_problem: updater.problem(),
-        position: follower.report(),
-        local: local.clone(),
-        metrics: metrics.clone(),
-        sync,
-        memory: HealthMemory::new(&state),
-    });
+    let updater = SettingsUpdater::start(agent.clone(), profile.clone(), side_problem).context("--state-dir")?;
+    let copy_writer = policy::restore(&agent.policy, &state, &mut hubs[SyncerType::Felix as usize]).await;
+    let follower = DirectionsFollower::new(agent.clone(), profile.enrolled.is_some());
+    let health = Arc::new(HostHealth::new(agent.clone()));
     // Before the tunnel opens, so that the gateway never lists this host without its faults.
     health.look();
-    services.spawn(updater.run(follower.other_hops()));
+    for (hub, syncer) in hubs.into_iter().zip(SyncerType::ALL) {
+        services.spawn(agent.clone().follow(hub, syncer));
+    }
+    services.spawn(updater.run());
     services.spawn(follower.run());
     services.spawn(KernelChecker::new(health.clone()).run());
-    services.spawn(status_socket::serve(&state, status, StatusSource::Tunnel(health.clone())));
+    services.spawn(status_socket::serve(&state, status.clone(), StatusSource::Tunnel(health.clone())));
     if let Some(port) = health_port {
         services.spawn(port.serve(health));
     }
     let env_file = state.path(StateFile::FelixEnv);
-    info!(listen = %host.listen, gateway = %server, felix_env = %env_file.display(), "listening");
-    services.spawn(FelixListener { local, tls, policy, sessions, metrics }.run(listener));
+    info!(listen = %agent.host.listen, gateway = %status.server, felix_env = %env_file.display(), "listening");
+    services.spawn(FelixListener { agent, tls }.run(listener));
     Ok(copy_writer)
 }
 

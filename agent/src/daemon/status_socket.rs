@@ -10,15 +10,12 @@ use serval_protocol::message::SyncerType;
 use tokio::net::UnixListener;
 use tracing::warn;
 
-use super::health::{
-    host::{DIVERGING, HostHealth},
-    report,
-};
+use super::health::{DIVERGING, HostHealth, report};
 use crate::{
-    config::certificate::DirectTypha,
+    config::DirectTypha,
     files::StateDir,
     machine::{clock, service},
-    status::schema::{AgentStatus, CopyStatus, EXPLAIN_PATH, NamedFault},
+    status::{AgentStatus, CopyStatus, EXPLAIN_PATH, NamedFault},
 };
 
 /// With these, an answer fits into what a command reads.
@@ -70,8 +67,8 @@ async fn page(path: String, identity: AgentStatus, source: StatusSource) -> Opti
 
 fn of_tunnel(identity: AgentStatus, health: &HostHealth) -> AgentStatus {
     let findings = health.look();
-    let (in_sync, state) = health.sync.readiness();
-    let copy = health.policy.condition().clone();
+    let (in_sync, state) = health.agent.sync.readiness();
+    let copy = health.agent.policy.condition().clone();
     let faults = findings.iter().take(MAX_FAULTS).map(|finding| NamedFault {
         name: finding.fault.name().to_owned(),
         detail: finding.detail.chars().take(MAX_DETAIL_CHARS).collect(),
@@ -83,9 +80,9 @@ fn of_tunnel(identity: AgentStatus, health: &HostHealth) -> AgentStatus {
         ready: in_sync && findings.is_empty(),
         in_sync,
         state,
-        keys: health.sync.keys(),
-        clients: Some(health.sessions.clients()),
-        staleness_seconds: health.sync.staleness(SyncerType::Felix).map(|staleness| staleness.as_secs() as f64),
+        keys: health.agent.sync.keys(),
+        clients: Some(health.agent.sessions.clients()),
+        staleness_seconds: health.agent.sync.staleness(SyncerType::Felix).map(|staleness| staleness.as_secs() as f64),
         enforcing: Some(findings.is_empty()),
         faults: faults.collect(),
         exposure: position.firewall.map(|state| state.exposure),
@@ -109,7 +106,7 @@ fn of_certificate(identity: AgentStatus, typha: &DirectTypha) -> AgentStatus {
 async fn explain(health: &HostHealth, question: &str) -> Option<String> {
     let question = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(question).ok()?).ok()?;
     let has_other_rules = health.look().iter().any(|finding| DIVERGING.contains(&finding.fault));
-    let (view, host) = (health.policy.view(), health.policy.wanted().host);
+    let (view, host) = (health.agent.policy.view(), health.agent.policy.wanted().host);
     let mut facts = HostFacts::from(health.report());
     // What the host keeps is in its own view.
     facts.diverges.take_if(|_| !has_other_rules);

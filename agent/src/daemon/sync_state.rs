@@ -10,7 +10,7 @@ use serval_net::tunnel::Refused;
 use serval_protocol::{client::ClientError, limits::STALE_AFTER, message::SyncerType};
 use serval_relay::Report;
 
-use super::policy::state::HostPolicy;
+use super::policy::HostPolicy;
 use crate::machine::clock;
 
 pub struct SyncState {

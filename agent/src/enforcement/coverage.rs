@@ -2,16 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serval_netfilter::Link;
+use serval_calico::value::EndpointValue;
+use serval_enrollment::floating_label;
+use serval_listing::{Network, Translation};
+use serval_netfilter::{Link, Reading};
 use serval_protocol::health::Fault;
 
 use super::finding::Finding;
 use crate::{
-    machine::{
-        firewall::EVERY_INTERFACE,
-        network::{self, Interfaces, LOOPBACK},
-    },
-    store::view::{HostEndpoint, StoreView},
+    machine::{EVERY_INTERFACE, Interfaces, LOOPBACK, network},
+    store::StoreView,
 };
 
 /// Of the host's interfaces, in a message.
@@ -19,6 +19,8 @@ const MAX_NAMED: usize = 8;
 
 #[derive(Debug, Default)]
 pub struct Coverage {
+    /// Every interface of the machine, with its addresses.
+    pub addresses: Interfaces,
     /// Each interface that policy applies to, with the name of its HostEndpoint.
     pub interfaces: BTreeMap<String, String>,
     /// Those on which packets can arrive unfiltered, with their addresses.
@@ -27,8 +29,19 @@ pub struct Coverage {
 }
 
 impl Coverage {
-    pub fn of(host: &str, endpoints: &BTreeMap<String, HostEndpoint>, interfaces: &Interfaces, links: &[Link]) -> Self {
-        let mut coverage = Self::default();
+    /// Which of this machine's interfaces have a HostEndpoint.
+    pub fn of_machine(view: &StoreView, host: &str) -> Self {
+        match network::interfaces().and_then(|interfaces| Ok((interfaces, serval_netfilter::links()?))) {
+            Ok((interfaces, links)) => Self::of(host, &view.endpoints(host), &interfaces, &links),
+            Err(error) => {
+                let findings = vec![Finding { fault: Fault::InterfaceMissing, detail: format!("{error:#}") }];
+                Self { findings, ..Self::default() }
+            }
+        }
+    }
+
+    fn of(host: &str, endpoints: &BTreeMap<String, EndpointValue>, interfaces: &Interfaces, links: &[Link]) -> Self {
+        let mut coverage = Self { addresses: interfaces.clone(), ..Self::default() };
         if endpoints.is_empty() {
             coverage.find(
                 Fault::NoHostEndpoint,
@@ -39,9 +52,10 @@ impl Coverage {
         // In the order of their names, because the first one wins an interface.
         for (name, endpoint) in endpoints {
             coverage.place(name, endpoint, interfaces, links);
+            // An address with that label is declared to move between hosts.
             let missing: Vec<_> = endpoint
                 .addresses()
-                .filter(|ip| !addresses.contains(ip) && !endpoint.floats(**ip))
+                .filter(|ip| !addresses.contains(ip) && !endpoint.labels.contains_key(&floating_label(**ip)))
                 .map(|ip| ip.to_string())
                 .collect();
             if !missing.is_empty() {
@@ -57,12 +71,28 @@ impl Coverage {
         coverage
     }
 
-    /// Whether it makes no difference on which interface a packet arrives.
-    pub fn is_uniform(&self) -> bool {
-        self.interfaces.keys().all(|interface| interface == EVERY_INTERFACE || interface == LOOPBACK)
+    /// The ways into this host. NAT rules that may exist and are not in `reading` stand as one that can do anything.
+    pub fn network(&self, reading: Option<&Reading>, may_have_nat: bool) -> Network {
+        let mut translations = reading.map(|reading| reading.translations.clone()).unwrap_or_default();
+        if reading.map_or(may_have_nat, |reading| reading.has_more_translations) {
+            let any = |ipv6| Translation { ipv6, to_ports: Some((0, u16::MAX)), ..Translation::default() };
+            translations.extend([false, true].map(any));
+        }
+        let endpoint = |interface: &String| self.interfaces.get(interface).cloned();
+        let addresses = self.addresses.iter().flat_map(|(name, all)| all.iter().map(|ip| (*ip, endpoint(name))));
+        let routes =
+            || network::routes().map(|all| BTreeSet::from_iter(all.iter().map(|(to, name)| (*to, endpoint(name)))));
+        // With no endpoint for a single interface, the way makes no difference.
+        let is_uniform = self.interfaces.keys().all(|interface| interface == EVERY_INTERFACE || interface == LOOPBACK);
+        Network {
+            addresses: addresses.filter(|(address, _)| !network::is_local(address)).collect(),
+            routes: if is_uniform { Some(Vec::new()) } else { routes().map(Vec::from_iter) },
+            translations,
+            ..Network::default()
+        }
     }
 
-    fn find_uncovered(&mut self, endpoints: &BTreeMap<String, HostEndpoint>, interfaces: &Interfaces, links: &[Link]) {
+    fn find_uncovered(&mut self, endpoints: &BTreeMap<String, EndpointValue>, interfaces: &Interfaces, links: &[Link]) {
         let takes_packets = |link: &&Link| link.is_up && link.master.is_none() && link.name != LOOPBACK;
         let open = links.iter().filter(takes_packets).filter(|link| !self.interfaces.contains_key(&link.name));
         self.uncovered =
@@ -78,7 +108,7 @@ impl Coverage {
         }
     }
 
-    fn place(&mut self, name: &str, endpoint: &HostEndpoint, interfaces: &Interfaces, links: &[Link]) {
+    fn place(&mut self, name: &str, endpoint: &EndpointValue, interfaces: &Interfaces, links: &[Link]) {
         if let Some(master) =
             links.iter().find(|link| link.name == endpoint.interface).and_then(|link| link.master.as_ref())
         {
@@ -120,20 +150,6 @@ impl Coverage {
     }
 }
 
-/// This machine's interfaces, and which of them have a HostEndpoint.
-pub fn of_machine(view: &StoreView, host: &str) -> (Interfaces, Coverage) {
-    match network::interfaces().and_then(|interfaces| Ok((interfaces, serval_netfilter::links()?))) {
-        Ok((interfaces, links)) => {
-            let coverage = Coverage::of(host, &view.endpoints(host), &interfaces, &links);
-            (interfaces, coverage)
-        }
-        Err(error) => {
-            let findings = vec![Finding { fault: Fault::InterfaceMissing, detail: format!("{error:#}") }];
-            (Default::default(), Coverage { findings, ..Coverage::default() })
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -144,11 +160,8 @@ mod tests {
         let host = [("eth0", &["192.0.2.7", "2001:db8::7"][..]), ("eth1", &[]), ("port", &[])];
         let host = host.map(|(name, addresses)| (name.to_owned(), parse(addresses).into_iter().collect())).into();
         let endpoints = endpoints.iter().map(|(name, interface, addresses)| {
-            let endpoint = HostEndpoint {
-                interface: interface.to_string(),
-                expected_ipv4_addrs: parse(addresses),
-                ..Default::default()
-            };
+            let endpoint = serde_json::json!({"name": interface, "expected_ipv4_addrs": addresses});
+            let endpoint = serde_json::from_value(endpoint).unwrap();
             (name.to_string(), endpoint)
         });
         let link =

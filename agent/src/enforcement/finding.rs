@@ -2,7 +2,7 @@
 
 use serval_protocol::health::Fault;
 
-use crate::store::view::StoreView;
+use crate::store::StoreView;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Finding {

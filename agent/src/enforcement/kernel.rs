@@ -7,7 +7,7 @@ use serval_protocol::health::Fault;
 
 use super::{coverage::Coverage, finding::Finding};
 use crate::{
-    config::written_env::WrittenEnv,
+    config::WrittenEnv,
     files::StateDir,
     machine::{firewall, network},
 };

@@ -1,6 +1,9 @@
 //! Compares this machine with its policy, for the running agent and for commands alike.
 
-pub mod coverage;
+mod coverage;
 pub mod finding;
-pub mod host_network;
-pub mod kernel;
+mod kernel;
+
+pub use coverage::Coverage;
+pub use finding::Finding;
+pub use kernel::{KernelRules, KernelState, WRITE_PATIENCE};

@@ -13,6 +13,7 @@ macro_rules! file_names {
         }
 
         impl $kind {
+            #[allow(dead_code, reason = "the runtime folder is removed whole")]
             pub const ALL: &[Self] = &[$(Self::$file),*];
 
             pub fn name(self) -> &'static str {
@@ -55,31 +56,19 @@ file_names! {
     }
 }
 
-/// A file in the runtime folder. It lasts for one boot, as a Felix that outlives the agent can.
-#[derive(Debug, Clone, Copy)]
-pub enum RuntimeFile {
-    ServedNote,
-    /// The fingerprint of the settings that Felix was started with.
-    FelixSettings,
-    IptablesBackend,
-    /// For a state folder that cannot be written.
-    SpareStatusSocket,
-    /// It outlives `serval-agent netfilter`, to say that one was started in this boot.
-    NetfilterSocket,
-    /// Held while that process lives.
-    NetfilterLock,
-}
-
-impl RuntimeFile {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::ServedNote => "served-1",
-            Self::FelixSettings => "felix-settings",
-            Self::IptablesBackend => "iptables-backend",
-            Self::SpareStatusSocket => StateFile::StatusSocket.name(),
-            Self::NetfilterSocket => "netfilter.sock",
-            Self::NetfilterLock => "netfilter.lock",
-        }
+file_names! {
+    /// A file in the runtime folder. It lasts for one boot, as a Felix that outlives the agent can.
+    RuntimeFile {
+        ServedNote = "served-1",
+        /// The fingerprint of the settings that Felix was started with.
+        FelixSettings = "felix-settings",
+        IptablesBackend = "iptables-backend",
+        /// For a state folder that cannot be written.
+        SpareStatusSocket = "agent.sock",
+        /// It outlives `serval-agent netfilter`, to say that one was started in this boot.
+        NetfilterSocket = "netfilter.sock",
+        /// Held while that process lives.
+        NetfilterLock = "netfilter.lock",
     }
 }
 

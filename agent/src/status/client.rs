@@ -6,13 +6,12 @@ use anyhow::{Context, Result, anyhow, ensure};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{Request, header};
 use http_body_util::{BodyExt, Limited};
-use hyper_util::rt::TokioIo;
 use serde::de::DeserializeOwned;
 use serval_explain::{Answer, Question};
 use tokio::{net::UnixStream, time::timeout};
 
 use super::schema::{AgentStatus, EXPLAIN_PATH, MAX_STATUS_BYTES};
-use crate::files::StateDir;
+use crate::{cluster::send_on, files::StateDir};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 
@@ -32,10 +31,8 @@ async fn get<T: DeserializeOwned>(state: &StateDir, path: &str) -> Result<T> {
             Ok(stream) => stream,
             Err(error) => UnixStream::connect(&spare).await.map_err(|_| error)?,
         };
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
-        let response =
-            sender.send_request(Request::get(path).header(header::HOST, "localhost").body(String::new())?).await?;
+        let request = Request::get(path).header(header::HOST, "localhost").body(String::new())?;
+        let response = send_on(stream, request).await?;
         ensure!(response.status().is_success(), "it answered {}", response.status());
         Limited::new(response.into_body(), MAX_STATUS_BYTES).collect().await.map_err(|error| anyhow!(error))
     };

@@ -1,4 +1,6 @@
 //! What a running agent tells commands on its socket, and how they ask.
 
 pub mod client;
-pub mod schema;
+mod schema;
+
+pub use schema::{AgentStatus, CopyStatus, EXPLAIN_PATH, NamedFault};

@@ -151,16 +151,16 @@ fn decode(bytes: &[u8]) -> Result<StoredCopy> {
     let (version, mut rest) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_first_chunk).context(DAMAGED)?;
     let version = u32::from_le_bytes(*version);
     ensure!((2..=VERSION).contains(&version), "it has format version {version}, and this agent reads 2 to {VERSION}");
-    let mut stored = StoredCopy::empty();
     if version == 2 {
         let (frame, checksum) = rest.split_last_chunk::<{ blake3::OUT_LEN }>().context(DAMAGED)?;
         ensure!(blake3::hash(&bytes[..bytes.len() - checksum.len()]) == *checksum, DAMAGED);
-        return stored.apply(frame, version).map(|()| stored);
+        return StoredCopy::decode_record(frame, version, BTreeMap::new());
     }
     let mut hash = blake3::hash(&bytes[..bytes.len() - rest.len()]);
-    stored.apply(next_record(&mut rest, &mut hash).context(DAMAGED)?, version)?;
+    let first = next_record(&mut rest, &mut hash).context(DAMAGED)?;
+    let mut stored = StoredCopy::decode_record(first, version, BTreeMap::new())?;
     while let Some(frame) = next_record(&mut rest, &mut hash) {
-        stored.apply(frame, version)?;
+        stored = StoredCopy::decode_record(frame, version, stored.entries)?;
     }
     if !rest.is_empty() {
         warn!(bytes = rest.len(), "the stored copy's end is torn or damaged, so it has the state from before that");
@@ -179,37 +179,24 @@ fn next_record<'b>(rest: &mut &'b [u8], hash: &mut blake3::Hash) -> Option<&'b [
 }
 
 impl StoredCopy {
-    fn empty() -> Self {
-        Self {
-            host: String::new(),
-            written: 0,
-            digest: Digest([0; 32]),
-            evidence: Evidence::default(),
-            is_orphan: false,
-            kept: Vec::new(),
-            entries: BTreeMap::new(),
-        }
-    }
-
-    fn apply(&mut self, frame: &[u8], version: u32) -> Result<()> {
+    /// The state that a record leads to from the `entries` before it.
+    fn decode_record(frame: &[u8], version: u32, mut entries: BTreeMap<Box<[u8]>, Entry>) -> Result<Self> {
         let mut body = BufReader::new(zstd::Decoder::new(frame)?.take(MAX_STORE_BYTES as u64));
-        self.host = String::from_utf8_lossy(&read_string(&mut body)?).into_owned();
-        self.written = i64::from_le_bytes(read_array(&mut body)?);
-        self.digest = Digest(read_array(&mut body)?);
-        self.evidence = Evidence::from_bytes(read_array(&mut body)?);
-        if version > 2 {
-            self.is_orphan = read_array(&mut body)? == [1];
-            let kept = u64::from_le_bytes(read_array(&mut body)?);
-            self.kept = (0..kept).map(|_| read_entry(&mut body)).collect::<io::Result<_>>()?;
-        }
+        let host = String::from_utf8_lossy(&read_string(&mut body)?).into_owned();
+        let written = i64::from_le_bytes(read_array(&mut body)?);
+        let digest = Digest(read_array(&mut body)?);
+        let evidence = Evidence::from_bytes(read_array(&mut body)?);
+        let is_orphan = version > 2 && read_array(&mut body)? == [1];
+        let kept = if version > 2 { u64::from_le_bytes(read_array(&mut body)?) } else { 0 };
+        let kept = (0..kept).map(|_| read_entry(&mut body)).collect::<io::Result<_>>()?;
         while !body.fill_buf()?.is_empty() {
             let entry = read_entry(&mut body)?;
             match entry.value() {
-                [] => self.entries.remove(entry.key()),
-                _ => self.entries.insert(entry.key().into(), entry),
+                [] => entries.remove(entry.key()),
+                _ => entries.insert(entry.key().into(), entry),
             };
         }
-        Ok(())
+        Ok(Self { host, written, digest, evidence, is_orphan, kept, entries })
     }
 
     /// With the kept entries, and judged by no upstream.

@@ -2,3 +2,6 @@
 
 pub mod copy;
 pub mod view;
+
+pub use copy::{CopyFile, RecordHeader, StoredCopy};
+pub use view::StoreView;

@@ -1,12 +1,16 @@
 //! The store at one moment, and the few of Calico's keys that the agent reads itself.
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use serde::Deserialize;
 use serde_json::Value;
 use serval_beacon::Beacon;
-use serval_calico::key;
-use serval_enrollment::{Directions, clone_label, discarded_label, floating_label};
+use serval_calico::{
+    Key,
+    api::ACCOUNT_LABEL_PREFIX,
+    key,
+    value::{self, EndpointValue, IpPool},
+};
+use serval_enrollment::{Directions, clone_label, discarded_label};
 use serval_explain::{Answer, Cluster, HostFacts, Question};
 use serval_protocol::{
     Entry,
@@ -14,15 +18,6 @@ use serval_protocol::{
     feed::{Frozen, Publisher},
     freshness::Evidence,
 };
-
-const CONFIGURATION: &str = "/calico/v1/config/";
-const POOLS: [&str; 2] = ["/calico/v1/ipam/v4/pool/", "/calico/v1/ipam/v6/pool/"];
-/// Policies, tiers and profiles.
-const POLICIES: &str = "/calico/v1/policy/";
-const PROFILES: &str = "/calico/resources/v3/projectcalico.org/profiles/";
-/// Calico makes a profile for each ServiceAccount. Those are many, and are for pods.
-const OF_ACCOUNTS: [&str; 2] =
-    ["/calico/v1/policy/profile/ksa.", "/calico/resources/v3/projectcalico.org/profiles/ksa."];
 
 #[derive(Debug, Clone)]
 pub struct StoreView {
@@ -42,53 +37,22 @@ pub struct DiscardedObjects(Value);
 
 impl DiscardedObjects {
     pub fn names(&self, key: &[u8]) -> bool {
-        let Some((kind, Some(name))) = serval_explain::object_of(key) else { return false };
-        !kind.starts_with("Staged") && self.0.get(format!("pcsa.{}", discarded_label(&kind, &name))).is_some()
+        let Some((kind, Some(name))) = Key::parse(key).object() else { return false };
+        !kind.starts_with("Staged")
+            && self.0.get(format!("{ACCOUNT_LABEL_PREFIX}{}", discarded_label(&kind, &name))).is_some()
     }
 }
+
+/// Policies, tiers, profiles and the cluster's settings.
+const RULE_PREFIXES: [&str; 3] = [key::POLICY_PREFIX, key::PROFILE_LABELS_PREFIX, key::GLOBAL_SETTINGS_PREFIX];
 
 /// Whether a key says what this host's endpoints do, as against who their peers are.
 pub fn is_rule(key: &[u8], host: &str) -> bool {
     let starts = |prefix: &&str| key.starts_with(prefix.as_bytes());
     let of_host = key.strip_prefix(key::HOST_PREFIX).and_then(|rest| rest.strip_prefix(host.as_bytes()));
+    // The profiles of ServiceAccounts are many, and are for pods.
     of_host.is_some_and(|rest| rest.starts_with(b"/"))
-        || [POLICIES, PROFILES, CONFIGURATION].iter().any(starts) && !OF_ACCOUNTS.iter().any(starts)
-}
-
-/// A HostEndpoint as Typha sends it.
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct HostEndpoint {
-    /// Empty where the addresses say which interface is meant.
-    #[serde(rename = "name")]
-    pub interface: String,
-    pub expected_ipv4_addrs: Vec<IpAddr>,
-    pub expected_ipv6_addrs: Vec<IpAddr>,
-    pub labels: Option<BTreeMap<String, String>>,
-}
-
-/// An IPPool as Typha sends it. A mode is empty, `always` or `cross-subnet`.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct IpPool {
-    pub cidr: String,
-    pub ipip_mode: String,
-    pub vxlan_mode: String,
-}
-
-impl HostEndpoint {
-    fn prefix(host: &str) -> String {
-        format!("/calico/v1/host/{host}/endpoint/")
-    }
-
-    /// Whether the address is declared to move between hosts.
-    pub fn floats(&self, address: IpAddr) -> bool {
-        self.labels.as_ref().is_some_and(|labels| labels.contains_key(&floating_label(address)))
-    }
-
-    pub fn addresses(&self) -> impl Iterator<Item = &IpAddr> {
-        self.expected_ipv4_addrs.iter().chain(&self.expected_ipv6_addrs)
-    }
+        || RULE_PREFIXES.iter().any(starts) && !key::ACCOUNT_PREFIXES.iter().any(starts)
 }
 
 impl StoreView {
@@ -146,21 +110,21 @@ impl StoreView {
 
     /// Felix's settings for the whole cluster, by name.
     pub fn cluster_settings(&self) -> BTreeMap<String, String> {
-        self.named(CONFIGURATION, |value| String::from_utf8(value.to_vec()).ok())
+        self.named(key::GLOBAL_SETTINGS_PREFIX, |value| String::from_utf8(value.to_vec()).ok())
     }
 
     /// Felix's settings for one host, which beat the cluster's.
     pub fn host_settings(&self, host: &str) -> BTreeMap<String, String> {
-        self.named(&format!("/calico/v1/host/{host}/config/"), |value| String::from_utf8(value.to_vec()).ok())
+        self.named(&key::host_settings_prefix(host), |value| String::from_utf8(value.to_vec()).ok())
     }
 
     /// It leaves out one that does not parse, as Felix does.
-    pub fn endpoints(&self, host: &str) -> BTreeMap<String, HostEndpoint> {
-        self.named(&HostEndpoint::prefix(host), |value| serde_json::from_slice(value).ok())
+    pub fn endpoints(&self, host: &str) -> BTreeMap<String, EndpointValue> {
+        self.named(&key::host_endpoints_prefix(host), value::object)
     }
 
     pub fn endpoint_values(&self, host: &str) -> impl Iterator<Item = &[u8]> {
-        self.entries.under(HostEndpoint::prefix(host)).map(Entry::value)
+        self.entries.under(key::host_endpoints_prefix(host)).map(Entry::value)
     }
 
     pub fn has_endpoint(&self, host: &str) -> bool {
@@ -168,13 +132,13 @@ impl StoreView {
     }
 
     pub fn policies(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.under(POLICIES)
+        self.entries.under(key::POLICY_PREFIX)
     }
 
     /// The keys for which [`is_rule`] holds.
     pub fn rules(&self, host: &str) -> impl Iterator<Item = &Entry> {
-        let prefixes = [POLICIES, PROFILES, CONFIGURATION].map(str::to_owned).into_iter();
-        let all = prefixes.chain([format!("/calico/v1/host/{host}/")]).flat_map(|prefix| self.entries.under(prefix));
+        let prefixes = RULE_PREFIXES.map(str::to_owned).into_iter();
+        let all = prefixes.chain([key::host_prefix(host)]).flat_map(|prefix| self.entries.under(prefix));
         all.filter(move |entry| is_rule(entry.key(), host))
     }
 
@@ -193,7 +157,7 @@ impl StoreView {
     }
 
     fn beacon_label(&self, name: &str) -> Option<String> {
-        self.beacon_labels()?[format!("pcsa.{name}")].as_str().map(str::to_owned)
+        self.beacon_labels()?[format!("{ACCOUNT_LABEL_PREFIX}{name}")].as_str().map(str::to_owned)
     }
 
     fn beacon_labels(&self) -> Option<Value> {
@@ -209,7 +173,7 @@ impl StoreView {
     }
 
     pub fn pools(&self) -> impl Iterator<Item = IpPool> {
-        POOLS.iter().flat_map(|prefix| self.named(prefix, |value| serde_json::from_slice(value).ok()).into_values())
+        key::POOL_PREFIXES.iter().flat_map(|prefix| self.named(prefix, value::object).into_values())
     }
 
     fn named<T>(&self, prefix: &str, parse: impl Fn(&[u8]) -> Option<T>) -> BTreeMap<String, T> {

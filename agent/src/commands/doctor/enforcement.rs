@@ -7,14 +7,10 @@ use tokio::time::sleep;
 
 use super::check::{CheckResult, OrRemedy, fault};
 use crate::{
-    enforcement::{
-        coverage::Coverage,
-        finding::{self, Finding},
-        kernel::KernelRules,
-    },
+    enforcement::{Coverage, Finding, KernelRules, finding},
     files::StateDir,
     machine::{felix_process, firewall, systemd},
-    status::{client, schema::AgentStatus},
+    status::{AgentStatus, client},
 };
 
 /// How long the agent and Felix get to come up. The doctor is often run the moment that they have been started.

@@ -12,9 +12,9 @@ use serval_listing::Exposure;
 use self::check::{CheckResult, Checklist, OrRemedy, fault};
 use super::output::Output;
 use crate::{
-    cluster::api::ApiClient,
-    config::profile::HostProfile,
-    enforcement::{coverage, finding},
+    cluster::ApiClient,
+    config::HostProfile,
+    enforcement::{Coverage, finding},
     files::StateDir,
     machine::systemd,
     settings::HostSettings,
@@ -47,7 +47,7 @@ pub async fn run(host: HostSettings, out: &mut Output) -> Result<()> {
         "datastore",
         finding::datastore(&view).map_or(Ok("ready".into()), |finding| enforcement::fail(&finding, &name)),
     )?;
-    let (_, coverage) = coverage::of_machine(&view, &name);
+    let coverage = Coverage::of_machine(&view, &name);
     checks.report("HostEndpoint", enforcement::interfaces(&coverage, &name))?;
     checks.report("failsafes", failsafes(&api, &profile, &name).await)?;
 

@@ -5,7 +5,7 @@ use serval_net::dial;
 use serval_tls::Verifier;
 
 use super::check::{CheckResult, OrRemedy, fault};
-use crate::{cluster::api::ApiClient, machine::clock};
+use crate::{cluster::ApiClient, machine::clock};
 
 /// Beyond this, new certificates and tokens start to look invalid.
 const MAX_SKEW_SECONDS: i64 = 300;

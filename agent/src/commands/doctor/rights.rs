@@ -5,10 +5,7 @@ use http::{Method, StatusCode};
 use serde_json::json;
 
 use super::check::{CheckResult, OrRemedy, fault};
-use crate::cluster::{
-    api::ApiClient,
-    calico::{self, Storage},
-};
+use crate::cluster::{ApiClient, calico};
 
 pub const MEND_RIGHTS: &str = "Apply the output of `servalctl manifests` again: it holds the hosts' roles.";
 pub const SEE_GATEWAY: &str = "The fault is in the cluster: see `servalctl status` and the gateway's log.";
@@ -33,12 +30,12 @@ pub async fn token(api: &ApiClient, name: &str) -> CheckResult {
 
 /// Felix loops for ever on a 403, and is content with a 404.
 pub async fn felix_reads(api: &ApiClient, name: &str) -> CheckResult {
-    let storage = Storage::find(api).await.or_remedy(SEE_GATEWAY)?;
+    let storage = calico::find(api).await.or_remedy(SEE_GATEWAY)?;
     calico::configuration(api, storage, "default")
         .await
         .context("reading Felix's configuration")
         .or_remedy(MEND_RIGHTS)?;
-    let calico = format!("/apis/{}", storage.groups()[0]);
+    let calico = format!("/apis/{}", storage.stored);
     for path in [
         format!("{calico}/clusterinformations/default"),
         format!("{calico}/ippools?limit=1"),

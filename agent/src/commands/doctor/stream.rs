@@ -21,7 +21,7 @@ use super::{
     check::{CheckResult, OrRemedy, fault},
     rights::{MEND_RIGHTS, SEE_GATEWAY},
 };
-use crate::{cluster::api::ApiClient, config::certificate::DirectTypha, machine::clock, store::view::StoreView};
+use crate::{cluster::ApiClient, config::DirectTypha, machine::clock, store::StoreView};
 
 /// Without an update. Pings do not count: a gateway that has no store sends those for ever.
 const PATIENCE: Duration = Duration::from_secs(10);

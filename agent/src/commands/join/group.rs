@@ -18,46 +18,43 @@ use serval_cli::printable;
 use serval_enrollment::{Claim, ClaimKey, GroupString, Reason, Verdict};
 use tokio::time::{Instant, sleep};
 
-use super::install::JoinServer;
+use super::install::JoinAttempt;
 use crate::{
-    cluster::api::{ApiClient, ApiResponse},
-    commands::output::Output,
-    config::profile::{HostProfile, Membership},
+    cluster::{ApiClient, ApiResponse},
+    config::{HostProfile, Membership},
     files::{self, KubeconfigFile},
     machine::network,
-    settings::HostSettings,
 };
 
 /// Between two looks at a claim, or two attempts to post one.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(300), Duration::from_secs(8));
 
-pub async fn run(
-    join: &GroupString,
-    target: &JoinServer,
-    mut host: HostSettings,
-    given: &[IpAddr],
-    patience: Duration,
-    out: &mut Output,
-) -> Result<()> {
-    let name = host.hostname.take().unwrap_or_else(serval_relay::hostname).trim_end_matches('.').to_ascii_lowercase();
-    let key_file = path::absolute(KubeconfigFile::ClaimKey.beside(&host.kubeconfig)).context("--kubeconfig")?;
-    let earlier = target.earlier(&name, &host).and_then(|profile| profile.group);
+pub async fn run(join: &GroupString, mut attempt: JoinAttempt<'_>, given: &[IpAddr], patience: Duration) -> Result<()> {
+    let name = attempt.host.hostname.take().unwrap_or_else(serval_relay::hostname);
+    let name = name.trim_end_matches('.').to_ascii_lowercase();
+    let key_file = path::absolute(KubeconfigFile::ClaimKey.beside(&attempt.host.kubeconfig)).context("--kubeconfig")?;
+    let earlier = attempt.earlier(&name).and_then(|profile| profile.group);
     if let Some(earlier) = earlier.filter(|earlier| earlier.name == join.group && !key_file.exists())
-        && target.accepts(&host).await?
+        && attempt.accepts().await?
     {
         let wanted = BTreeSet::from_iter(given.iter().map(ToString::to_string));
         if !wanted.is_empty() && wanted != earlier.addresses.iter().cloned().collect() {
             let joined = printable(&earlier.addresses.join(", "));
-            out.say(&format!(
+            attempt.out.say(&format!(
                 "Warning: it joined with the addresses {joined}. Only `servalctl enroll --update` changes those."
             ));
         }
-        target.announce_no_change(&name, out);
+        attempt.announce_no_change(&name);
         return Ok(());
     }
 
-    let claims =
-        ClaimClient { api: target.with(&join.token)?, target, group: &join.group, deadline: Instant::now() + patience };
+    let deadline = Instant::now() + patience;
+    let claims = ClaimClient {
+        api: attempt.with(&join.token)?,
+        unreachable: attempt.unreachable(),
+        group: &join.group,
+        deadline,
+    };
     // A string that is refused is found out before anything is written.
     claims.send(Method::GET, &claims.any_name(), &Value::Null).await?;
     let addresses = if given.is_empty() { own_addresses()? } else { given.to_vec() };
@@ -81,17 +78,10 @@ pub async fn run(
         bail!("{}", printable(&refusal.message));
     }
     let membership = Membership { name: join.group.clone(), addresses: verdict.addresses.clone() };
-    target
-        .install(
-            &name,
-            HostProfile { group: Some(membership), ..HostProfile::default() },
-            &stored.key.open(&verdict)?,
-            &host,
-            out,
-        )
-        .await?;
+    let origin = HostProfile { group: Some(membership), ..HostProfile::default() };
+    attempt.install(&name, origin, &stored.key.open(&verdict)?).await?;
     fs::remove_file(&stored.path).with_context(|| format!("cannot remove {}", stored.path.display()))?;
-    target.announce(&name, &host, out).await
+    attempt.announce(&name).await
 }
 
 /// Those by which another machine could know this one.
@@ -133,7 +123,8 @@ impl StoredKey {
 
 struct ClaimClient<'a> {
     api: ApiClient,
-    target: &'a JoinServer,
+    /// What to say if the server does not answer.
+    unreachable: String,
     group: &'a str,
     deadline: Instant,
 }
@@ -147,7 +138,7 @@ impl ClaimClient<'_> {
     async fn send(&self, method: Method, name: &str, body: &Value) -> Result<ApiResponse> {
         let path = format!("{}/{name}", Claim::PATH);
         let answer = self.api.send(method, path.trim_end_matches('/'), body).await;
-        let answer = answer.with_context(|| self.target.unreachable())?;
+        let answer = answer.with_context(|| self.unreachable.clone())?;
         match answer.status {
             StatusCode::UNAUTHORIZED => {
                 bail!(

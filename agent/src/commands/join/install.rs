@@ -14,29 +14,25 @@ use serval_files::Files;
 use serval_kubeconfig::Access;
 
 use crate::{
-    cluster::api::ApiClient,
+    cluster::ApiClient,
     commands::output::Output,
-    config::{
-        felix_env,
-        mode::HostMode,
-        profile::{self, HostProfile},
-        rotation,
-        stored_directions::StoredDirections,
-    },
+    config::{HostMode, HostProfile, StoredDirections, felix_env, profile, rotation},
     files::{self, KubeconfigFile, StateDir, StateFile},
     machine::{network, systemd},
     settings::HostSettings,
 };
 
-/// The way to the server that a join string names.
-pub struct JoinServer {
+/// One run of `join`: the way to the server that its string names, the host, and where to report.
+pub struct JoinAttempt<'o> {
     pub server: String,
     /// PEM.
     pub authorities: Option<String>,
     pub proxy: Option<String>,
+    pub host: HostSettings,
+    pub out: &'o mut Output,
 }
 
-impl JoinServer {
+impl JoinAttempt<'_> {
     pub fn with(&self, token: &str) -> Result<ApiClient> {
         ApiClient::new(Access::with_token(&self.server, self.authorities.clone(), token, self.proxy.clone())?)
     }
@@ -46,18 +42,19 @@ impl JoinServer {
     }
 
     /// This host's profile, if it has joined this server under `name`. It may have moved to another endpoint since.
-    pub fn earlier(&self, name: &str, host: &HostSettings) -> Option<HostProfile> {
-        let is_same = ApiClient::load(&host.kubeconfig)
+    pub fn earlier(&self, name: &str) -> Option<HostProfile> {
+        let kubeconfig = &self.host.kubeconfig;
+        let is_same = ApiClient::load(kubeconfig)
             .is_ok_and(|api| self.server.parse().is_ok_and(|it: Uri| it == api.access.server))
-            || StoredDirections::load(&host.kubeconfig).has_left(&self.server);
-        HostProfile::load(&host.kubeconfig).ok().filter(|profile| is_same && profile.enrolled.as_deref() == Some(name))
+            || StoredDirections::load(kubeconfig).has_left(&self.server);
+        HostProfile::load(kubeconfig).ok().filter(|profile| is_same && profile.enrolled.as_deref() == Some(name))
     }
 
     /// Whether the server still accepts the credential of a host that has an [`Self::earlier`] profile.
-    pub async fn accepts(&self, host: &HostSettings) -> Result<bool> {
-        let token = Files::default().text(&KubeconfigFile::Token.beside(&host.kubeconfig))?;
+    pub async fn accepts(&self) -> Result<bool> {
+        let token = Files::default().text(&KubeconfigFile::Token.beside(&self.host.kubeconfig))?;
         // The string's endpoint and CAs may be gone by now.
-        self.confirm_credential(&ApiClient::load(&host.kubeconfig)?, token.trim()).await
+        self.confirm_credential(&ApiClient::load(&self.host.kubeconfig)?, token.trim()).await
     }
 
     /// Tells the cluster that a machine has this credential, which ends the host's earlier ones. Returns whether the
@@ -73,14 +70,8 @@ impl JoinServer {
 
     /// Writes the kubeconfig, the keys and Felix's settings. `origin` has the profile's group or envelope. Returns a
     /// client with the new credential.
-    pub async fn install(
-        &self,
-        name: &str,
-        origin: HostProfile,
-        contents: &Contents,
-        host: &HostSettings,
-        out: &mut Output,
-    ) -> Result<ApiClient> {
+    pub async fn install(&mut self, name: &str, origin: HostProfile, contents: &Contents) -> Result<ApiClient> {
+        let host = &self.host;
         let api = self.with(&contents.token)?;
         let mode = HostMode::of(contents);
         let failsafes = mode.find_failsafes(&api, name).await?;
@@ -88,7 +79,7 @@ impl JoinServer {
         let earlier = HostProfile::load(&host.kubeconfig).unwrap_or_default();
         let profile = HostProfile {
             enrolled: Some(name.to_owned()),
-            group: origin.group.or_else(|| self.earlier(name, host)?.group),
+            group: origin.group.or_else(|| self.earlier(name)?.group),
             envelope: origin.envelope,
             failsafes: Some(failsafes),
             mode,
@@ -100,7 +91,7 @@ impl JoinServer {
         files::create_folder(kubeconfig.parent().unwrap_or(&kubeconfig)).context("--kubeconfig")?;
         let state = StateDir::open(host).context("--state-dir")?;
         write_keys(&state, host)?;
-        keep_foreign(&kubeconfig, out)?;
+        keep_foreign(&kubeconfig, self.out)?;
         let _ = fs::remove_file(KubeconfigFile::Directions.beside(&kubeconfig));
         let token_file = KubeconfigFile::Token.beside(&kubeconfig);
         files::replace(&token_file, &contents.token)?;
@@ -108,33 +99,32 @@ impl JoinServer {
         let text = serval_kubeconfig::print(&self.server, self.authorities.clone(), &token_file, self.proxy.as_deref());
         files::replace(&kubeconfig, &text)?;
         if let Some(problem) = felix_env::write(&state, host, &profile)? {
-            out.say(&format!("Warning: {}.", printable(&problem)));
+            self.out.say(&format!("Warning: {}.", printable(&problem)));
         }
         Ok(api)
     }
 
-    pub async fn announce(&self, name: &str, host: &HostSettings, out: &mut Output) -> Result<()> {
-        self.record(name, true, out);
-        out.say(&format!("Joined {} as {}.", printable(&self.server), printable(name)));
-        let env_file = StateDir::at(host)?.path(StateFile::FelixEnv);
-        out.say(&format!("Wrote {} and {}.", path::absolute(&host.kubeconfig)?.display(), env_file.display()));
-        out.say(&format!("Next: {}", systemd::commands_to_start().await));
+    pub async fn announce(&mut self, name: &str) -> Result<()> {
+        let (server, name) = self.record(name, true);
+        self.out.say(&format!("Joined {server} as {name}."));
+        let env_file = StateDir::at(&self.host)?.path(StateFile::FelixEnv);
+        let kubeconfig = path::absolute(&self.host.kubeconfig)?;
+        self.out.say(&format!("Wrote {} and {}.", kubeconfig.display(), env_file.display()));
+        self.out.say(&format!("Next: {}", systemd::commands_to_start().await));
         Ok(())
     }
 
-    pub fn announce_no_change(&self, name: &str, out: &mut Output) {
-        self.record(name, false, out);
-        out.say(&format!(
-            "This host has joined {} as {} already, and keeps its credential.",
-            printable(&self.server),
-            printable(name)
-        ));
+    pub fn announce_no_change(&mut self, name: &str) {
+        let (server, name) = self.record(name, false);
+        self.out.say(&format!("This host has joined {server} as {name} already, and keeps its credential."));
     }
 
-    fn record(&self, name: &str, changed: bool, out: &mut Output) {
-        out.record("host", printable(name));
-        out.record("server", printable(&self.server));
-        out.record("changed", changed);
+    /// Returns the server and the name as they are printed.
+    fn record(&mut self, name: &str, changed: bool) -> (String, String) {
+        self.out.record("host", printable(name));
+        self.out.record("server", printable(&self.server));
+        self.out.record("changed", changed);
+        (printable(&self.server), printable(name))
     }
 }
 

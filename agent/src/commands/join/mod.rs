@@ -10,25 +10,24 @@ use anyhow::{Context, Result, ensure};
 use serval_enrollment::{GroupString, JoinString};
 use serval_net::Proxy;
 
-use self::install::JoinServer;
+use self::install::JoinAttempt;
 use super::output::Output;
 use crate::settings::JoinSettings;
 
 pub async fn run(JoinSettings { string, proxy, address, timeout, on }: JoinSettings, out: &mut Output) -> Result<()> {
     let string = read(string)?;
-    let target = |server: &str, authorities| {
+    let attempt = |server: &str, authorities| {
         // It goes into the kubeconfig, since neither the service nor Felix has this shell's environment.
         let proxy = Proxy::choose(proxy.as_deref(), &server.parse().context("the join string's server")?)?.secret_url();
-        anyhow::Ok(JoinServer { server: server.to_owned(), authorities, proxy })
+        anyhow::Ok(JoinAttempt { server: server.to_owned(), authorities, proxy, host: on.host, out })
     };
     if GroupString::is_meant(&string) {
         let join: GroupString = string.parse()?;
-        return group::run(&join, &target(&join.server, join.authorities_pem())?, on.host, &address, timeout, out)
-            .await;
+        return group::run(&join, attempt(&join.server, join.authorities_pem())?, &address, timeout).await;
     }
     let join: JoinString = string.parse()?;
     ensure!(address.is_empty(), "--address is for a group's string: give this host's addresses to `servalctl enroll`");
-    single::run(&join, &target(&join.server, join.authorities_pem())?, &on.host, out).await
+    single::run(&join, attempt(&join.server, join.authorities_pem())?).await
 }
 
 fn read(argument: String) -> Result<String> {

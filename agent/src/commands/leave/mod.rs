@@ -13,7 +13,7 @@ use serval_cli::printable;
 
 use super::output::Output;
 use crate::{
-    config::profile::HostProfile,
+    config::HostProfile,
     files::{self, KubeconfigFile, StateDir, StateFile},
     machine::{felix_process, network, saved_firewall, systemd},
     settings::HostSettings,

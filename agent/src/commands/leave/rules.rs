@@ -3,10 +3,7 @@
 use anyhow::{Result, bail};
 use tokio::time::error::Elapsed;
 
-use crate::machine::{
-    firewall::{self, CHAIN_PREFIX, RULE_MARK, SET_PREFIXES},
-    program,
-};
+use crate::machine::{CHAIN_PREFIX, RULE_MARK, SET_PREFIXES, firewall, program};
 
 /// Felix may have used either backend, and the plain names lead to only one of them.
 const IPTABLES: [&str; 6] =

@@ -11,7 +11,7 @@ use serval_tls::Bundle;
 use tracing::warn;
 
 use crate::{
-    cluster::api::{ApiClient, Hop},
+    cluster::{ApiClient, Hop},
     config::profile,
     files::{self, KubeconfigFile},
 };

@@ -4,7 +4,7 @@ mod endpoint;
 
 use std::{
     convert::Infallible,
-    path::PathBuf,
+    path::Path,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -16,13 +16,12 @@ use serval_enrollment::{Directions, Trust};
 use serval_listing::HostReport;
 use serval_net::tunnel::Refused;
 use serval_protocol::message::SyncerType;
-use serval_relay::Local;
-use tokio::{sync::watch, time::sleep};
+use tokio::time::sleep;
 use tracing::{info, warn};
 
 use self::endpoint::{TrustedCas, TrustedEndpoint};
-use super::{gateway::GatewayDialer, policy::state::HostPolicy};
-use crate::{cluster::api::Hop, config::stored_directions::StoredDirections};
+use super::running_agent::RunningAgent;
+use crate::config::StoredDirections;
 
 /// For news in the stream, which costs no request.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -47,54 +46,25 @@ struct DirectionsNews {
 }
 
 pub struct DirectionsFollower {
-    kubeconfig: PathBuf,
+    agent: Arc<RunningAgent>,
     /// A kubeconfig that `join` did not write is somebody else's to change.
     may_write: bool,
-    gateway: Arc<GatewayDialer>,
-    policy: Arc<HostPolicy>,
-    local: Arc<Local>,
     /// What was new when it last asked, and when that was.
     asked: Option<(DirectionsNews, Instant)>,
     cut_off_since: Option<Instant>,
     /// Whether the host's public CAs alone have accepted the certificate that the cluster is changing to.
     public_works: bool,
-    report: watch::Sender<HostReport>,
-    other_hops: watch::Sender<Vec<Hop>>,
 }
 
 impl DirectionsFollower {
-    pub fn new(
-        kubeconfig: PathBuf,
-        may_write: bool,
-        gateway: Arc<GatewayDialer>,
-        policy: Arc<HostPolicy>,
-        local: Arc<Local>,
-    ) -> Self {
-        let (asked, cut_off_since, public_works, report, other_hops) = Default::default();
-        let follower = Self {
-            kubeconfig,
-            may_write,
-            gateway,
-            policy,
-            local,
-            asked,
-            cut_off_since,
-            public_works,
-            report,
-            other_hops,
-        };
+    pub fn new(agent: Arc<RunningAgent>, may_write: bool) -> Self {
+        let follower = Self { agent, may_write, asked: None, cut_off_since: None, public_works: false };
         follower.tell(None);
         follower
     }
 
-    /// Where this host stands.
-    pub fn report(&self) -> watch::Receiver<HostReport> {
-        self.report.subscribe()
-    }
-
-    /// What the failsafes must hold open besides the kubeconfig's endpoint: the next one, and the last.
-    pub fn other_hops(&self) -> watch::Receiver<Vec<Hop>> {
-        self.other_hops.subscribe()
+    fn kubeconfig(&self) -> &Path {
+        &self.agent.host.kubeconfig
     }
 
     pub async fn run(mut self) -> Infallible {
@@ -124,37 +94,31 @@ impl DirectionsFollower {
     }
 
     fn news(&self) -> DirectionsNews {
-        DirectionsNews {
-            announced: self.policy.streamed().and_then(|view| view.announced_directions()),
-            tunnel: self.policy.tunnel(),
-        }
+        let announced = self.agent.policy.streamed().and_then(|view| view.announced_directions());
+        DirectionsNews { announced, tunnel: self.agent.policy.tunnel() }
     }
 
     fn tell(&self, stuck: Option<String>) {
-        if let Some(cause) = stuck.as_ref().filter(|_| self.report.borrow().stuck != stuck) {
+        if let Some(cause) = stuck.as_ref().filter(|_| self.agent.position.lock().stuck != stuck) {
             warn!("this host keeps its endpoint and its CAs: {cause}");
         }
-        let current = TrustedEndpoint::load(&self.kubeconfig).ok();
-        let trusts = current.as_ref().filter(|_| !self.gateway.is_fronted()).map(|current| {
+        let current = TrustedEndpoint::load(self.kubeconfig()).ok();
+        let trusts = current.as_ref().filter(|_| !self.agent.gateway.is_fronted()).map(|current| {
             let public = self.public_works.then(|| Trust::PUBLIC.to_owned());
             current.trust.pinned.fingerprints().into_iter().chain(public).collect()
         });
-        self.report.send_replace(HostReport {
-            endpoint: current.map(|it| it.server),
-            trusts,
-            stuck,
-            ..HostReport::default()
-        });
+        let endpoint = current.map(|it| it.server);
+        *self.agent.position.lock() = HostReport { endpoint, trusts, stuck, ..HostReport::default() };
     }
 
     async fn follow(&mut self) -> Result<()> {
         // The tunnel reports a kubeconfig that cannot be read.
-        let Ok(mut current) = TrustedEndpoint::load(&self.kubeconfig) else { return Ok(()) };
-        let mut notes = StoredDirections::load(&self.kubeconfig);
+        let Ok(mut current) = TrustedEndpoint::load(self.kubeconfig()) else { return Ok(()) };
+        let mut notes = StoredDirections::load(self.kubeconfig());
         let refreshed = self.refresh(&current, &mut notes).await.context("cannot get the cluster's directions");
         let Some(directions) = notes.directions.clone() else { return refreshed };
         let server = directions.server_for(&current.server).to_owned();
-        let is_fronted = self.gateway.is_fronted();
+        let is_fronted = self.agent.gateway.is_fronted();
         let trust = if is_fronted { current.trust.clone() } else { current.trust.under(&directions) };
         self.hold_open(&current, [Some(server.as_str()), notes.fallback(&server), notes.fallback(&current.server)]);
         // Only the tunnel's own handshake tells whether something in front ends TLS.
@@ -170,7 +134,7 @@ impl DirectionsFollower {
             if next == current || failed.contains(&next) {
                 continue;
             }
-            match next.try_out(&self.kubeconfig).await {
+            match next.try_out(self.kubeconfig()).await {
                 Ok(()) => self.keep(&mut current, next, &mut notes).await?,
                 Err(error) => {
                     let what = if next.trust == current.trust { "" } else { " with the cluster's CAs" };
@@ -182,7 +146,7 @@ impl DirectionsFollower {
         self.fall_back(&mut current, &mut notes).await?;
         self.public_works &= directions.tries_public();
         if directions.tries_public() && !is_fronted && !self.public_works {
-            let tried = current.with(&current.server, &TrustedCas::PUBLIC).try_out(&self.kubeconfig).await;
+            let tried = current.with(&current.server, &TrustedCas::PUBLIC).try_out(self.kubeconfig()).await;
             tried.context("the gateway does not work with this host's public CAs alone")?;
             self.public_works = true;
         }
@@ -199,10 +163,10 @@ impl DirectionsFollower {
             return Ok(());
         }
         sleep(spread.unwrap_or_default().mul_f64(rand::random())).await;
-        match endpoint::fetch_directions(&current.api(&self.kubeconfig)?).await? {
+        match endpoint::fetch_directions(&current.api(self.kubeconfig())?).await? {
             Some(directions) => {
                 notes.directions = Some(directions);
-                notes.save(&self.kubeconfig)?;
+                notes.save(self.kubeconfig())?;
             }
             None if hash.is_some() => bail!("hosts may not read them: apply the output of `servalctl manifests`"),
             None => {}
@@ -215,7 +179,7 @@ impl DirectionsFollower {
         let others = servers.into_iter().flatten().filter(|server| *server != current.server);
         let mut hops = Vec::from_iter(others.filter_map(|server| current.first_hop_to(server).ok()));
         hops.dedup();
-        self.other_hops.send_if_modified(|old| std::mem::replace(old, hops) != *old);
+        self.agent.other_hops.send_if_modified(|old| std::mem::replace(old, hops) != *old);
     }
 
     /// It asks only for a tunnel, since that can be had while the API server is down.
@@ -225,9 +189,9 @@ impl DirectionsFollower {
         };
         let last = current.with(last, &current.trust);
         // A gateway that asks for patience has been reached.
-        if let Err(error) = current.api(&self.kubeconfig)?.open_tunnel().await
+        if let Err(error) = current.api(self.kubeconfig())?.open_tunnel().await
             && error.downcast_ref::<Refused>().is_none_or(|refused| refused.retry_after.is_none())
-            && last.api(&self.kubeconfig)?.open_tunnel().await.is_ok()
+            && last.api(self.kubeconfig())?.open_tunnel().await.is_ok()
         {
             let cause = anyhow!("{} has stopped working: {error:#}", current.server);
             return self.keep(current, last, notes).await.and(Err(cause));
@@ -244,9 +208,9 @@ impl DirectionsFollower {
         let moves = next.server != current.server;
         if moves {
             notes.leave(&current.server);
-            notes.save(&self.kubeconfig)?;
+            notes.save(self.kubeconfig())?;
         }
-        next.save(&self.kubeconfig, current)?;
+        next.save(self.kubeconfig(), current)?;
         info!(endpoint = next.server, cas = ?next.trust.pinned.fingerprints(), "wrote a new kubeconfig");
         *current = next;
         // The old endpoint is dropped once no host reports it, so no tunnel may still depend on it by then.
@@ -254,7 +218,7 @@ impl DirectionsFollower {
             self.cut_off_since = None;
             self.hold_open(current, [notes.fallback(&current.server), None, None]);
             sleep(RELOAD).await;
-            SyncerType::ALL.iter().for_each(|syncer| self.local.hub(*syncer).reconnect());
+            SyncerType::ALL.iter().for_each(|syncer| self.agent.local.hub(*syncer).reconnect());
         }
         Ok(())
     }

@@ -9,27 +9,30 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header::CONTENT_T
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
+use serval_calico::{
+    api::{CONFIG_ANNOTATION_PREFIX, V1_GROUP, V3_GROUP},
+    value::IpPool,
+};
 use serval_net::Stream;
 use tokio::time::timeout;
 
-use super::sessions::FelixSessions;
 use crate::{
-    config::felix_env::{FINGERPRINT_LENGTH, SETTINGS_PREFIX},
-    daemon::policy::state::HostPolicy,
-    store::view::{IpPool, StoreView},
+    config::{FINGERPRINT_LENGTH, SETTINGS_PREFIX},
+    daemon::running_agent::RunningAgent,
+    store::StoreView,
 };
 
 /// A connection serves one request, within this time.
 const LIFETIME: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 16 * 1024;
 
-pub async fn serve(stream: impl Stream + 'static, policy: &HostPolicy, sessions: &FelixSessions) {
+pub async fn serve(stream: impl Stream + 'static, agent: &RunningAgent) {
     let service = service_fn(|request: Request<Incoming>| {
         let (fingerprint, path) = split_fingerprint(request.uri().path());
         if let Some(fingerprint) = fingerprint {
-            sessions.started_with(fingerprint);
+            agent.sessions.started_with(fingerprint);
         }
-        let found = answer(path, policy.view().as_ref()).filter(|_| request.method() == Method::GET);
+        let found = answer(path, agent.policy.view().as_ref()).filter(|_| request.method() == Method::GET);
         std::future::ready(Ok::<_, Infallible>(respond(found)))
     });
     let mut builder = http1::Builder::new();
@@ -61,7 +64,7 @@ fn answer(path: &str, view: Option<&StoreView>) -> Option<Value> {
         ["version"] => Some(json!({"gitVersion": concat!("serval-agent-", env!("CARGO_PKG_VERSION"))})),
         ["api"] => Some(json!({"kind": "APIVersions", "versions": ["v1"]})),
         ["apis"] => Some(json!({"apiVersion": "v1", "kind": "APIGroupList", "groups": []})),
-        ["apis", group @ ("crd.projectcalico.org" | "projectcalico.org"), version, ref resource @ ..] => {
+        ["apis", group @ (V1_GROUP | V3_GROUP), version, ref resource @ ..] => {
             calico_object(&format!("{group}/{version}"), resource, view)
         }
         _ => None,
@@ -72,7 +75,7 @@ fn calico_object(api_version: &str, resource: &[&str], view: Option<&StoreView>)
     let object = |kind: &str, name: &str, settings: BTreeMap<String, String>, spec: Value| {
         // Calico takes these annotations as settings, spelt as the stream spells them.
         let annotations: BTreeMap<_, _> =
-            settings.into_iter().map(|(name, value)| (format!("config.projectcalico.org/{name}"), value)).collect();
+            settings.into_iter().map(|(name, value)| (format!("{CONFIG_ANNOTATION_PREFIX}{name}"), value)).collect();
         let metadata = json!({"name": name, "resourceVersion": "1", "annotations": annotations});
         json!({"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec})
     };

@@ -10,7 +10,7 @@ use serval_protocol::{
     message::SyncerType,
     server::{Close, Notice, Timers},
 };
-use serval_relay::{Local, Order};
+use serval_relay::Order;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::{Notify, mpsc},
@@ -19,23 +19,16 @@ use tokio::{
 use tokio_rustls::LazyConfigAcceptor;
 use tracing::{info, warn};
 
-use super::{datastore, sessions::FelixSessions, tracking};
-use crate::{
-    config::keys::ListenerTls,
-    daemon::{metrics::AgentMetrics, policy::state::HostPolicy},
-    machine::service,
-};
+use super::{datastore, tracking};
+use crate::{config::LoopbackTls, daemon::running_agent::RunningAgent, machine::service};
 
 /// A host has one Felix, and three more clients with all of calico-node. Past this, accepting pauses.
 const MAX_CLIENTS: usize = 64;
 const MAX_ORDERS: usize = 4;
 
 pub struct FelixListener {
-    pub local: Arc<Local>,
-    pub tls: Option<ListenerTls>,
-    pub policy: Arc<HostPolicy>,
-    pub sessions: Arc<FelixSessions>,
-    pub metrics: Arc<AgentMetrics>,
+    pub agent: Arc<RunningAgent>,
+    pub tls: Option<LoopbackTls>,
 }
 
 /// What a connection is for.
@@ -59,13 +52,13 @@ impl FelixListener {
         let greeted = timeout(Timers::default().hello_timeout, self.greet(stream)).await;
         let outcome = match greeted.unwrap_or_else(|late| Err(late.into())) {
             Ok(ConnectionPurpose::Datastore(stream)) => {
-                return datastore::serve(stream, &self.policy, &self.sessions).await;
+                return datastore::serve(stream, &self.agent).await;
             }
             Ok(ConnectionPurpose::Stream(stream)) => self.stream(stream, id).await,
             Err(error) => Err(error),
         };
         let reason = outcome.as_ref().map_or("connection", Close::label);
-        self.metrics.clients_closed.get_or_create(&[("reason", reason)]).inc();
+        self.agent.metrics.clients_closed.get_or_create(&[("reason", reason)]).inc();
         match outcome {
             Ok(close) if close.is_routine() => info!(id, reason, "a client left: {close}"),
             Ok(close) => warn!(id, reason, "closed a client: {close}"),
@@ -108,16 +101,18 @@ impl FelixListener {
         };
         let bridge = async {
             felix_in_sync.notified().await;
-            tracking::bridge(&orders, || SyncerType::ALL.iter().for_each(|syncer| self.local.hub(*syncer).heartbeat()))
-                .await;
+            tracking::bridge(&orders, || {
+                SyncerType::ALL.iter().for_each(|syncer| self.agent.local.hub(*syncer).heartbeat())
+            })
+            .await;
             std::future::pending().await
         };
-        self.sessions.client_came();
+        self.agent.sessions.client_came();
         let outcome = tokio::select! {
-            outcome = self.local.serve_with_orders(stream, id, on_notice, received) => outcome,
+            outcome = self.agent.local.serve_with_orders(stream, id, on_notice, received) => outcome,
             never = bridge => never,
         };
-        self.sessions.left(id, outcome.as_ref().is_ok_and(Close::is_ordered_restart), Instant::now());
+        self.agent.sessions.left(id, outcome.as_ref().is_ok_and(Close::is_ordered_restart), Instant::now());
         outcome
     }
 
@@ -126,19 +121,19 @@ impl FelixListener {
             Notice::Hello(hello) => {
                 info!(id, syncer = hello.syncer.name(), version = hello.version, "a client connected");
                 if hello.syncer == SyncerType::Felix {
-                    self.policy.felix_connected(&hello.hostname);
-                    self.local.hub(SyncerType::Felix).edit();
-                    self.sessions.connected(id, orders.clone(), Instant::now());
+                    self.agent.policy.felix_connected(&hello.hostname);
+                    self.agent.local.hub(SyncerType::Felix).edit();
+                    self.agent.sessions.connected(id, orders.clone(), Instant::now());
                 }
             }
             Notice::InSync(syncer) => {
                 info!(id, "a client is in sync");
                 if syncer == SyncerType::Felix {
-                    self.policy.felix_in_sync();
-                    self.sessions.in_sync(id, Instant::now());
+                    self.agent.policy.felix_in_sync();
+                    self.agent.sessions.in_sync(id, Instant::now());
                 }
             }
-            Notice::Pong(..) => self.sessions.heard(id, Instant::now()),
+            Notice::Pong(..) => self.agent.sessions.heard(id, Instant::now()),
             _ => {}
         }
     }

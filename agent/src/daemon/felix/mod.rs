@@ -1,6 +1,7 @@
 //! The port on which Felix is served.
 
 mod datastore;
-pub mod listener;
-pub mod sessions;
+mod listener;
 mod tracking;
+
+pub use listener::FelixListener;

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::config::failsafes::MAX_SERVERS;
+use crate::config::MAX_SERVERS;
 
 /// A name that answers with a few of its addresses at a time would otherwise lose its way at each lookup.
 const KEPT_FOR: Duration = Duration::from_secs(300);

@@ -4,22 +4,19 @@
 //! exit through the stream. Felix leaves its rules in place, and its service starts it again.
 
 mod addresses;
-mod rate_limit;
 mod restarts;
 
 use std::{
     convert::Infallible,
     net::SocketAddr,
-    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
 use serval_protocol::message::SyncerType;
-use serval_relay::Local;
 use tokio::{
-    sync::{mpsc, watch},
+    sync::mpsc,
     time::{sleep, timeout},
 };
 use tracing::{debug, info, warn};
@@ -28,22 +25,12 @@ use self::{
     addresses::RecentAddresses,
     restarts::{RestartDecision, RestartPacer},
 };
-use super::{
-    felix::sessions::{FelixPresence, FelixSessions},
-    policy::state::HostPolicy,
-};
+use super::{felix_sessions::FelixPresence, running_agent::RunningAgent};
 use crate::{
-    cluster::api::{ApiClient, Hop},
-    config::{
-        backend,
-        failsafes::{FailsafeInputs, Failsafes, MAX_SERVERS},
-        felix_env::FelixEnv,
-        overrides::Overrides,
-        profile::HostProfile,
-    },
-    files::{StateDir, StateFile},
+    cluster::ApiClient,
+    config::{Failsafes, FelixEnv, HostProfile, MAX_SERVERS, Overrides, backend},
+    files::StateFile,
     machine::network,
-    settings::HostSettings,
 };
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -52,66 +39,31 @@ const LOOKUP_EVERY: Duration = Duration::from_secs(30);
 const LOOKUP_WHEN_CUT_OFF: Duration = Duration::from_secs(10);
 
 pub struct SettingsUpdater {
-    state: StateDir,
-    /// Its `listen` is the address that the agent has.
-    host: HostSettings,
+    agent: Arc<RunningAgent>,
     profile: HostProfile,
-    policy: Arc<HostPolicy>,
-    sessions: Arc<FelixSessions>,
     addresses: RecentAddresses,
-    local: Arc<Local>,
     /// What is wrong with a file or a variable that the agent does without.
     side_problem: Option<String>,
     restarts: RestartPacer,
-    /// Why Felix does not have the settings that it should, if the agent cannot mend that.
-    problem: watch::Sender<Option<String>>,
 }
 
 impl SettingsUpdater {
-    pub fn new(
-        state: StateDir,
-        host: HostSettings,
-        profile: HostProfile,
-        policy: Arc<HostPolicy>,
-        sessions: Arc<FelixSessions>,
-        local: Arc<Local>,
-        side_problem: Option<String>,
-    ) -> Self {
-        let known = profile.failsafes.as_ref().map_or(&[][..], |failsafes| &failsafes.servers);
-        Self {
-            addresses: RecentAddresses::new(known, Instant::now()),
-            local,
-            side_problem,
-            restarts: RestartPacer::new(),
-            problem: watch::Sender::new(None),
-            state,
-            host,
-            profile,
-            policy,
-            sessions,
-        }
-    }
-
-    pub fn problem(&self) -> watch::Receiver<Option<String>> {
-        self.problem.subscribe()
-    }
-
     /// Writes the file for the first time. It fails only if Felix would have no settings at all.
-    pub fn start(&mut self) -> Result<()> {
-        match self.look() {
-            Err(error) if !self.state.path(StateFile::FelixEnv).exists() => Err(error),
-            outcome => {
-                self.report(outcome);
-                Ok(())
-            }
+    pub fn start(agent: Arc<RunningAgent>, profile: HostProfile, side_problem: Option<String>) -> Result<Self> {
+        let known = profile.failsafes.as_ref().map_or(&[][..], |failsafes| &failsafes.servers);
+        let addresses = RecentAddresses::new(known, Instant::now());
+        let mut updater = Self { agent, profile, addresses, side_problem, restarts: RestartPacer::default() };
+        match updater.look() {
+            Err(error) if !updater.agent.state.path(StateFile::FelixEnv).exists() => return Err(error),
+            outcome => updater.report(outcome),
         }
+        Ok(updater)
     }
 
-    /// `others` are the names to look up besides the kubeconfig's.
-    pub async fn run(mut self, others: watch::Receiver<Vec<Hop>>) -> Infallible {
+    pub async fn run(mut self) -> Infallible {
         let (answers, mut answered) = mpsc::channel(1);
         // A lookup can take long.
-        let lookups = look_up(self.host.kubeconfig.clone(), self.policy.clone(), others, answers);
+        let lookups = look_up(self.agent.clone(), answers);
         let looks = async {
             loop {
                 if let Ok(Some(servers)) = timeout(LOOK_EVERY, answered.recv()).await {
@@ -129,53 +81,46 @@ impl SettingsUpdater {
 
     fn report(&self, outcome: Result<Option<String>>) {
         let problem = outcome.unwrap_or_else(|error| Some(format!("{error:#}"))).or(self.side_problem.clone());
-        if *self.problem.borrow() != problem {
-            if let Some(problem) = &problem {
-                warn!("Felix's settings are outdated: {problem}");
-            }
-            self.problem.send_replace(problem);
+        let before = std::mem::replace(&mut *self.agent.settings_problem.lock(), problem.clone());
+        if let Some(problem) = problem.filter(|problem| before.as_ref() != Some(problem)) {
+            warn!("Felix's settings are outdated: {problem}");
         }
     }
 
     /// Returns what the operator has to mend, if anything.
     fn look(&mut self) -> Result<Option<String>> {
-        let now = Instant::now();
-        let presence = self.sessions.presence(now);
         self.update_failsafes();
-        let overrides = Overrides::load(&self.host.kubeconfig, &self.state);
-        if self.policy.set_failsafe_inputs(FailsafeInputs::new(
-            self.profile.failsafes.as_ref(),
-            overrides.failsafes(),
-            self.host.listen,
-        )) {
-            self.local.hub(SyncerType::Felix).edit();
+        let RunningAgent { state, host, policy, local, sessions, .. } = &*self.agent;
+        let now = Instant::now();
+        let presence = sessions.presence(now);
+        let overrides = Overrides::load(&host.kubeconfig, state);
+        if policy.set_failsafe_inputs(self.profile.failsafe_inputs(&overrides, host.listen)) {
+            local.hub(SyncerType::Felix).edit();
         }
-        let iptables = backend::chosen(&self.state, &overrides);
+        let iptables = backend::chosen(state, &overrides);
         if presence != FelixPresence::Absent {
-            backend::keep(&self.state, iptables);
+            backend::keep(state, iptables);
         }
-        let settings = FelixEnv::new(&self.state, &self.host, &self.profile, &overrides, iptables)?;
-        settings.write(&self.state)?;
+        let wanted = FelixEnv::new(state, host, &self.profile, &overrides, iptables)?;
+        wanted.write(state)?;
 
-        if !settings.are_traceable() && presence == FelixPresence::Absent {
+        if !wanted.are_traceable() && presence == FelixPresence::Absent {
             // The next Felix will not show its settings, so it is taken to have these.
-            self.sessions.started_with(&settings.fingerprint);
+            sessions.started_with(&wanted.fingerprint);
         }
-        match (self.sessions.fingerprint(), presence) {
-            (Some(running), _) if running == settings.fingerprint => self.restarts.succeeded(),
-            (Some(_), FelixPresence::InSync { since }) => {
-                match self.restarts.judge(&settings.fingerprint, since, now) {
-                    RestartDecision::Wait => {}
-                    RestartDecision::Restart => {
-                        info!("Felix's settings have changed; it restarts with its rules in place");
-                        self.sessions.restart();
-                    }
-                    RestartDecision::DidNotHelp => {
-                        let path = self.state.path(StateFile::FelixEnv);
-                        return Ok(Some(format!("Felix restarted without reading {} again", path.display())));
-                    }
+        match (sessions.fingerprint(), presence) {
+            (Some(running), _) if running == wanted.fingerprint => self.restarts.succeeded(),
+            (Some(_), FelixPresence::InSync { since }) => match self.restarts.judge(&wanted.fingerprint, since, now) {
+                RestartDecision::Wait => {}
+                RestartDecision::Restart => {
+                    info!("Felix's settings have changed; it restarts with its rules in place");
+                    sessions.restart();
                 }
-            }
+                RestartDecision::DidNotHelp => {
+                    let path = state.path(StateFile::FelixEnv);
+                    return Ok(Some(format!("Felix restarted without reading {} again", path.display())));
+                }
+            },
             _ => {}
         }
         Ok(overrides.problem)
@@ -184,8 +129,8 @@ impl SettingsUpdater {
     fn update_failsafes(&mut self) {
         let known = self.profile.failsafes.as_ref();
         let mut failsafes = known.cloned().unwrap_or_default();
-        if let Some(view) = self.policy.view() {
-            failsafes = failsafes.with_lists_of(&view, &self.profile.name(&self.host));
+        if let Some(view) = self.agent.policy.view() {
+            failsafes = failsafes.with_lists_of(&view, &self.profile.name(&self.agent.host));
         }
         failsafes.servers = self.addresses.all();
         // Early in a boot the host may know of no DNS server yet.
@@ -201,25 +146,21 @@ impl SettingsUpdater {
 
     /// For a boot with no DNS. The file is read again, since `join` may have replaced it.
     fn remember(&self, failsafes: &Failsafes) -> Result<()> {
-        let mut profile = HostProfile::load(&self.host.kubeconfig)?;
-        if profile.enrolled != self.profile.enrolled || profile.mode != self.profile.mode || self.side_problem.is_some()
-        {
+        let mut profile = HostProfile::load(&self.agent.host.kubeconfig)?;
+        let is_same = profile.enrolled == self.profile.enrolled && profile.mode == self.profile.mode;
+        if !is_same || self.side_problem.is_some() {
             return Ok(());
         }
         profile.failsafes = Some(failsafes.clone());
-        profile.save(&self.host.kubeconfig).context("the new failsafes last only until the agent stops")
+        profile.save(&self.agent.host.kubeconfig).context("the new failsafes last only until the agent stops")
     }
 }
 
-async fn look_up(
-    kubeconfig: PathBuf,
-    policy: Arc<HostPolicy>,
-    mut others: watch::Receiver<Vec<Hop>>,
-    answers: mpsc::Sender<Vec<SocketAddr>>,
-) -> Infallible {
+async fn look_up(agent: Arc<RunningAgent>, answers: mpsc::Sender<Vec<SocketAddr>>) -> Infallible {
+    let mut others = agent.other_hops.subscribe();
     loop {
         let mut hops = others.borrow_and_update().clone();
-        if let Ok(api) = ApiClient::load(&kubeconfig) {
+        if let Ok(api) = ApiClient::load(&agent.host.kubeconfig) {
             hops.insert(0, api.first_hop());
             let mut servers = Vec::new();
             for hop in &hops {
@@ -232,7 +173,7 @@ async fn look_up(
         }
         let rest = async {
             sleep(LOOKUP_WHEN_CUT_OFF.mul_f64(rand::random_range(0.7..1.3))).await;
-            if policy.has_tunnel() {
+            if agent.policy.has_tunnel() {
                 sleep(LOOKUP_EVERY - LOOKUP_WHEN_CUT_OFF).await;
             }
         };

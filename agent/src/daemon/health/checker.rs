@@ -13,11 +13,8 @@ use tracing::{info, warn};
 use super::{host::HostHealth, stamps::Stamps};
 use crate::{
     config::backend,
-    daemon::felix::sessions::FelixPresence,
-    enforcement::{
-        finding::Finding,
-        kernel::{KernelRules, KernelState, WRITE_PATIENCE},
-    },
+    daemon::{felix_sessions::FelixPresence, running_agent::RunningAgent},
+    enforcement::{Finding, KernelRules, KernelState, WRITE_PATIENCE},
     machine::systemd,
     netfilter,
 };
@@ -70,13 +67,14 @@ impl KernelChecker {
 
     pub async fn run(mut self) -> Infallible {
         let health = self.health.clone();
-        let (mut passed, mut stored) = (health.local.hub(SyncerType::Felix).passed(), health.policy.findings());
+        let (mut passed, mut stored) =
+            (health.agent.local.hub(SyncerType::Felix).passed(), health.agent.policy.findings());
         // Felix may never write a stamp, so only news is a reason to look often, and only for a while.
         let (mut probed, mut stirred) = (Instant::now(), Instant::now());
         loop {
             let probes = *passed.borrow_and_update();
             if probes > self.awaited.map_or(self.confirmed, |awaited| awaited.probes) {
-                let found = timeout(STORE_PATIENCE, health.policy.store_now()).await.unwrap_or_default();
+                let found = timeout(STORE_PATIENCE, health.agent.policy.store_now()).await.unwrap_or_default();
                 self.awaited =
                     found.is_stored.then_some(AwaitedProbes { probes, version: found.version }).or(self.awaited);
             }
@@ -92,7 +90,7 @@ impl KernelChecker {
             };
             tokio::select! {
                 () = sleep(pause) => {}
-                () = health.sessions.changed.notified() => stirred = Instant::now(),
+                () = health.agent.sessions.changed.notified() => stirred = Instant::now(),
                 _ = stored.changed() => stirred = Instant::now(),
                 _ = passed.changed() => (probed, stirred) = (Instant::now(), Instant::now()),
             }
@@ -101,11 +99,11 @@ impl KernelChecker {
 
     /// Returns whether Felix is about to write a stamp.
     async fn read(&mut self, version: u64) -> bool {
-        let HostHealth { state, policy, sessions, local, .. } = &*self.health;
+        let RunningAgent { state, policy, sessions, local, .. } = &*self.health.agent;
         let reading = match netfilter::ask(state).await {
             Ok(Some(reading)) => reading,
             unread => {
-                *self.health.kernel() = match unread {
+                *self.health.kernel.lock() = match unread {
                     Err(error) => KernelState::Unreadable(format!("{error:#}")),
                     _ if systemd::manages(state) => {
                         KernelState::Unreadable("serval-netfilter has not started".to_owned())
@@ -132,7 +130,7 @@ impl KernelChecker {
             }
             // A host with no rules that can carry a stamp gets its time from when it has some.
             let has_rules = rules.reading.felix.iter().any(|rules| !rules.interfaces.is_empty());
-            let earlier = if let KernelState::Read { outdated_since, .. } = *self.health.kernel() {
+            let earlier = if let KernelState::Read { outdated_since, .. } = *self.health.kernel.lock() {
                 outdated_since
             } else {
                 None
@@ -141,15 +139,15 @@ impl KernelChecker {
             let lost = earlier.filter(|_| has_rules).unwrap_or(now);
             outdated_since = pending.map(|pending| pending.max(lost)).or((!has_stamp).then_some(lost));
         }
-        *self.health.kernel() = KernelState::Read { rules, outdated_since, is_abandoned };
+        *self.health.kernel.lock() = KernelState::Read { rules, outdated_since, is_abandoned };
         outdated_since.is_some() && policy.rules().additions.is_some()
     }
 
     fn confirm(&mut self, findings: &[Finding]) {
-        let HostHealth { policy, local, .. } = &*self.health;
+        let RunningAgent { policy, local, .. } = &*self.health.agent;
         let is_hindered = policy.is_orphan() || findings.iter().any(|finding| HINDRANCES.contains(&finding.fault));
         let has_nothing_to_show =
-            policy.rules().additions.is_none() || matches!(*self.health.kernel(), KernelState::Unread);
+            policy.rules().additions.is_none() || matches!(*self.health.kernel.lock(), KernelState::Unread);
         let is_done = |awaited: &mut AwaitedProbes| {
             has_nothing_to_show || self.is_current && self.stamps.has_settled(awaited.version)
         };

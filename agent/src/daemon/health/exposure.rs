@@ -6,13 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serval_explain::{Defaults, Protocol};
+use serval_calico::Protocol;
+use serval_explain::Defaults;
 use serval_listing::{Exposure, Translation};
 
 use crate::{
-    enforcement::coverage::Coverage,
+    enforcement::Coverage,
     files::{StateDir, StateFile},
-    machine::network::{self, LOOPBACK},
+    machine::{LOOPBACK, network},
 };
 
 /// After this long, a host that is more open than before is taken to be meant so.

@@ -1,7 +1,10 @@
 //! Whether the host is enforcing the cluster's policy, and if not, why.
 
-pub mod checker;
+mod checker;
 mod exposure;
-pub mod host;
+mod host;
 pub mod report;
 mod stamps;
+
+pub use checker::KernelChecker;
+pub use host::{DIVERGING, HostHealth};

@@ -19,10 +19,7 @@ use super::{
 };
 use crate::{
     machine::clock,
-    store::{
-        copy::{CopyFile, RecordHeader},
-        view::StoreView,
-    },
+    store::{CopyFile, RecordHeader, StoreView},
 };
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);

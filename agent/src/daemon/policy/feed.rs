@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     files::StateDir,
-    store::view::{self, StoreView},
+    store::{StoreView, view},
 };
 
 pub struct FelixFeed {

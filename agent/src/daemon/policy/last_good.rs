@@ -9,7 +9,7 @@ use serval_beacon::Beacon;
 use serval_calico::{Key, KeyFormat, Rank};
 use serval_protocol::Entry;
 
-use crate::store::view::StoreView;
+use crate::store::StoreView;
 
 #[derive(Debug, Clone, Default)]
 pub struct LastGoodObjects(BTreeMap<Box<[u8]>, Entry>);

@@ -1,23 +1,22 @@
 //! The policy that Felix may be given: from the tunnel, or from the copy on disk, but never older than its firewall.
 
-pub mod copy_state;
-pub mod copy_writer;
+mod copy_state;
+mod copy_writer;
 mod feed;
 mod last_good;
 mod relevance;
 mod served_note;
-pub mod state;
+mod state;
+
+pub use copy_writer::CopyWriter;
+pub use state::{HostPolicy, OwnRules};
 
 use std::sync::Arc;
 
 use serval_relay::{Hub, LocalAudience};
 use tracing::warn;
 
-use self::{
-    copy_writer::{CopyContent, CopyWriter},
-    feed::FelixFeed,
-    state::HostPolicy,
-};
+use self::{copy_writer::CopyContent, feed::FelixFeed};
 use crate::{
     files::{StateDir, StateFile},
     store::copy,
@@ -41,9 +40,6 @@ pub async fn restore(policy: &Arc<HostPolicy>, state: &StateDir, hub: &mut Hub<L
         warn!("{}", policy.why_none());
     }
     let progress = policy.progress();
-    CopyWriter::new(
-        policy.clone(),
-        path,
-        progress.latest.as_ref().map(|(view, _)| CopyContent::of(view, progress.was_orphan)),
-    )
+    let on_disk = progress.latest.as_ref().map(|(view, _)| CopyContent::of(view, progress.was_orphan));
+    CopyWriter::new(policy.clone(), path, on_disk)
 }

@@ -1,11 +1,11 @@
 //! Tells a change that can alter this host's firewall from the rest of a cluster's churn.
 
 use serval_beacon::Beacon;
-use serval_calico::{Key, Rank};
+use serval_calico::{Key, Rank, key};
 use serval_protocol::Entry;
 use serval_scope::{HostId, Index};
 
-use crate::store::view::StoreView;
+use crate::store::StoreView;
 
 /// It holds the rules and the host's own keys. Pods and their like are tried one at a time, since there can be many.
 pub struct RelevanceFilter {
@@ -55,8 +55,8 @@ impl RelevanceFilter {
 
 /// Serval's own labels, which change twice a minute and with every `servalctl wait`.
 fn is_bookkeeping(key: &[u8]) -> bool {
-    let inspector = format!("/ksa.serval-system.{}", serval_enrollment::INSPECTOR_ACCOUNT);
-    Beacon::KEYS.contains(&key) || key.ends_with(inspector.as_bytes())
+    let [_, inspector] = key::account_labels("serval-system", serval_enrollment::INSPECTOR_ACCOUNT);
+    Beacon::KEYS.contains(&key) || key == inspector.as_bytes()
 }
 
 #[test]

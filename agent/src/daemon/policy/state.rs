@@ -18,10 +18,10 @@ use super::{
     served_note::{ServedNote, ServedStore},
 };
 use crate::{
-    config::failsafes::FailsafeInputs,
+    config::FailsafeInputs,
     files::{RuntimeFile, StateDir},
     machine::clock,
-    store::{copy::StoredCopy, view::StoreView},
+    store::{StoreView, StoredCopy},
 };
 
 /// What the agent adds for Felix. A change to the host's endpoints or policies makes a new one.

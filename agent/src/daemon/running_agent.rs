@@ -1,0 +1,109 @@
+//! What the tasks of an agent that serves Felix share, and the tunnels that fill its stores.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use serval_backoff::Backoff;
+use serval_listing::HostReport;
+use serval_protocol::{
+    feed::Publisher,
+    message::{ClientHello, SyncerType},
+};
+use serval_relay::{Hub, Local, LocalAudience};
+use tokio::sync::watch;
+
+use super::{
+    felix_sessions::FelixSessions, gateway::GatewayDialer, metrics::AgentMetrics, policy::HostPolicy,
+    sync_state::SyncState,
+};
+use crate::{
+    cluster::Hop,
+    files::StateDir,
+    machine::{clock, network},
+    settings::HostSettings,
+};
+
+/// At its ceiling, 10,000 hosts make about 500 attempts a second, which one core can greet.
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(30));
+/// Felix is on loopback and rarely behind. If it is, it gets its backlog merged.
+const LOG_BYTES: usize = 1024 * 1024;
+
+pub struct RunningAgent {
+    pub state: StateDir,
+    /// Its `listen` is the address that the agent has.
+    pub host: HostSettings,
+    pub gateway: GatewayDialer,
+    pub policy: Arc<HostPolicy>,
+    /// What serves clients.
+    pub local: Local,
+    pub sessions: FelixSessions,
+    pub sync: Arc<SyncState>,
+    pub metrics: Arc<AgentMetrics>,
+    /// Why Felix does not have the settings that it should, if the agent cannot mend that.
+    pub settings_problem: Mutex<Option<String>>,
+    /// The endpoint and the CAs that the host has.
+    pub position: Mutex<HostReport>,
+    /// What the failsafes must hold open besides the kubeconfig's endpoint: the next one, and the last.
+    pub other_hops: watch::Sender<Vec<Hop>>,
+}
+
+impl RunningAgent {
+    /// With a hub for each syncer type, in the order of [`SyncerType::ALL`].
+    pub fn new(
+        state: StateDir,
+        host: HostSettings,
+        name: &str,
+        gateway: GatewayDialer,
+    ) -> (Arc<Self>, Vec<Hub<LocalAudience>>) {
+        let policy = Arc::new(HostPolicy::new(&state, name));
+        let sync = Arc::new(SyncState::new(policy.clone()));
+        let metrics = Arc::new(AgentMetrics::new());
+        let served_before = state.key_format();
+        let publisher = |syncer| match syncer {
+            SyncerType::Felix => Publisher::new(served_before).for_host(name).listing_changes(),
+            _ => Publisher::default().for_host(name),
+        };
+        let observers = (sync.clone(), metrics.clone(), policy.clone());
+        let (local, hubs) = Local::new(publisher, LOG_BYTES, move |syncer, report| {
+            let (sync, metrics, policy) = &observers;
+            sync.record(syncer, report);
+            metrics.record(syncer, report);
+            if syncer == SyncerType::Felix {
+                policy.record(report);
+            }
+        });
+        local.open(SyncerType::Felix);
+        let local = local.with_standing(policy.standing()).for_host(name);
+        let sessions = FelixSessions::new(&state);
+        let (settings_problem, position, other_hops) = Default::default();
+        let agent = Self {
+            state,
+            host,
+            gateway,
+            policy,
+            local,
+            sessions,
+            sync,
+            metrics,
+            settings_problem,
+            position,
+            other_hops,
+        };
+        (Arc::new(agent), hubs)
+    }
+
+    /// Follows the gateway into `hub`.
+    pub async fn follow(self: Arc<Self>, hub: Hub<LocalAudience>, syncer: SyncerType) -> Infallible {
+        let hello = ClientHello::agent(&self.policy.host, "serval-agent", syncer);
+        let hello = ClientHello { connection_id: tunnel_id(&self.state), ..hello };
+        serval_relay::follow(hub, &self.gateway, hello, BACKOFF).await
+    }
+}
+
+/// The upper half names this agent in this boot, and the lower half is the uptime in tenths of a second. So a listing
+/// can tell a tunnel that the agent has replaced, even by restarting, from another machine with the same name.
+fn tunnel_id(state: &StateDir) -> u64 {
+    let agent = blake3::keyed_hash(network::boot_id().as_bytes(), state.id().as_bytes());
+    let agent = u32::from_le_bytes(agent.as_bytes().as_chunks().0[0]).max(1);
+    u64::from(agent) << 32 | u64::from((clock::uptime().as_millis() / 100) as u32)
+}
