@@ -13,6 +13,8 @@ mod running_agent;
 pub mod side_settings;
 mod status_socket;
 mod sync_state;
+#[cfg(test)]
+mod tests;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
