@@ -7,8 +7,7 @@ use std::{
 };
 
 use serde_json::{Map, Value, json};
-use serval_beacon::Beacon;
-use serval_beacon::{BEACON_INTERVAL, SECOND_BEACON_AFTER};
+use serval_beacon::{BEACON_INTERVAL, Beacon, SECOND_BEACON_AFTER};
 use serval_enrollment::{CLONE_LABEL_PREFIX, DISCARDED_LABEL_PREFIX, Directions, clone_label};
 use serval_fleet::discarded::{self, Discarded};
 use serval_k8s::{

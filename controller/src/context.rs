@@ -1,7 +1,8 @@
 //! What the leader's loops share, for one term.
 
+use serval_calico::api::CalicoApi;
 use serval_fleet::replicas::ReplicaClient;
-use serval_k8s::{api::Api, calico::CalicoApi};
+use serval_k8s::api::Api;
 use serval_plan::site::Site;
 use tokio::sync::watch;
 

@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{FieldsV1, ManagedFieldsEntry, ObjectMeta, OwnerReference};
 use serde_json::Value;
+use serval_calico::api::METADATA_ANNOTATION;
 use serval_k8s::{
-    calico::METADATA_ANNOTATION,
     kinds,
     object::{Object, annotation, label},
 };

@@ -11,6 +11,7 @@ use k8s_openapi::{
         certificates::v1::{CertificateSigningRequest, CertificateSigningRequestCondition},
     },
 };
+use serval_calico::api::CalicoApi;
 use serval_cli::printable;
 use serval_enrollment::{
     certificate::{CLIENT_NAME, HOST_LABEL, OPERATOR_LABEL, REQUEST_PREFIX},
@@ -19,7 +20,7 @@ use serval_enrollment::{
 use serval_k8s::{
     Editable,
     api::{Api, Verb},
-    calico::{CalicoApi, HostEndpoint},
+    calico::HostEndpoint,
     kinds::{self, Kind},
     object::{self, Object, label},
 };
@@ -72,7 +73,7 @@ pub async fn run(
             && let Ok(secret) = object::parse(&ca)
             && let Ok(ca) = Keypair::from_secret(&secret, OffsetDateTime::now_utc())
         {
-            let endpoints = calico.borrow().map(|calico| calico.stored(kinds::HOST_ENDPOINTS));
+            let endpoints = calico.borrow().map(|calico| kinds::stored(calico, kinds::HOST_ENDPOINTS));
             let answers = stream::iter(&names).map(async |name| (name, answer(&api, &ca, endpoints, name).await));
             let mut answers = answers.buffer_unordered(PARALLEL);
             while let Some((name, outcome)) = answers.next().await {

@@ -13,6 +13,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
+use serval_calico::api::V1;
 use serval_k8s::{
     kinds::{self, Key, Kind},
     object::{self, Object, label},
@@ -62,9 +63,8 @@ impl Layers {
 
     /// Offline, Calico's API is taken to be the public one unless the files show the other.
     fn serves_offline(&self, kind: Kind) -> Result<(), ReadError> {
-        let has_v1 =
-            || self.given.iter().flat_map(|object| &object.types).any(|types| types.api_version == kinds::CALICO_V1);
-        if kind.api_version != kinds::CALICO_V1 || has_v1() { Ok(()) } else { Err(ReadError::Unserved) }
+        let has_v1 = || self.given.iter().flat_map(|object| &object.types).any(|types| types.api_version == V1);
+        if kind.api_version != V1 || has_v1() { Ok(()) } else { Err(ReadError::Unserved) }
     }
 }
 

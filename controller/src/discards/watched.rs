@@ -4,11 +4,9 @@ use std::time::Instant;
 
 use kube::core::NotUsed;
 use serde::Deserialize;
+use serval_calico::api::CalicoApi;
 use serval_explain::Progress;
-use serval_k8s::{
-    calico::CalicoApi,
-    kinds::{self, Kind},
-};
+use serval_k8s::kinds::{self, Kind};
 use serval_plan::ReadError;
 
 use super::findings::{Doubt, Findings, Objects};
@@ -55,8 +53,9 @@ impl<'a> CalicoWatches<'a> {
     }
 
     pub fn has_endpoints(&self, calico: Option<CalicoApi>) -> bool {
-        calico
-            .is_some_and(|it| self.cache.endpoints(it.stored(kinds::HOST_ENDPOINTS), |all| !all.is_empty()) == Ok(true))
+        calico.is_some_and(|it| {
+            self.cache.endpoints(kinds::stored(it, kinds::HOST_ENDPOINTS), |all| !all.is_empty()) == Ok(true)
+        })
     }
 
     /// Compares every kind that can be read with what a replica has. What is known of another kind stays as it is.
@@ -64,7 +63,7 @@ impl<'a> CalicoWatches<'a> {
         let Some(calico) = calico else { return Doubt::None };
         let mut doubt = Doubt::None;
         for versions in kinds::RULES.into_iter().chain(kinds::STAGED_POLICIES).chain([kinds::HOST_ENDPOINTS]) {
-            let kind = calico.stored(versions);
+            let kind = kinds::stored(calico, versions);
             let mut weigh = |objects: &Objects| findings.weigh(kind.name, objects, progress, Instant::now());
             doubt = doubt.max(match self.read(kind, &mut weigh) {
                 Err(ReadError::Unserved) => weigh(&Objects::new()),

@@ -100,7 +100,7 @@ impl<'a> FleetWatches<'a> {
     }
 
     pub fn hosts<V>(&self, view: impl FnOnce(&AccountSummaries, &EndpointSummaries) -> V) -> Result<V, ReadError> {
-        let kind = self.leader.calico.borrow().ok_or(ReadError::Pending)?.stored(kinds::HOST_ENDPOINTS);
+        let kind = kinds::stored(self.leader.calico.borrow().ok_or(ReadError::Pending)?, kinds::HOST_ENDPOINTS);
         let query = WatchQuery::all(kinds::SERVICE_ACCOUNT, Some(names::HOSTS_NAMESPACE), PAGE);
         self.identities.read(query, |identities| self.leader.cache.endpoints(kind, |all| view(identities, all)))?
     }

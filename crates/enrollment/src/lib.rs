@@ -47,7 +47,7 @@ pub const DISCARDED_LABEL_PREFIX: &str = "serval/discarded-";
 /// the default tier in front or without, so that does not count.
 pub fn discarded_label(kind: &str, name: &str) -> String {
     let (namespace, own) = name.split_once('/').unwrap_or(("", name));
-    let own = own.strip_prefix("default.").unwrap_or(own);
+    let own = serval_calico::key::without_default_tier(own);
     format!("{DISCARDED_LABEL_PREFIX}{}", short_hash(format!("{kind}/{namespace}/{own}").as_bytes()))
 }
 

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
+use serval_calico::api::METADATA_ANNOTATION;
 use serval_k8s::{
     api::Api,
-    calico::METADATA_ANNOTATION,
     kinds,
     object::{MetadataOnly, annotation},
 };

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, net::IpAddr};
 
+use serval_calico::api::OWN_PREFIX;
 use serval_enrollment::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL, FORWARDING_OPEN, floating_label};
 use serval_plan::names;
 
@@ -12,7 +13,7 @@ pub const ALL_INTERFACES: &str = "*";
 
 /// Whether Calico or Serval sets this label by itself.
 pub fn is_automatic(label: &str) -> bool {
-    label == names::HOST_SELECTOR.0 || label == names::GROUP_LABEL || label.starts_with("projectcalico.org/")
+    label == names::HOST_SELECTOR.0 || label == names::GROUP_LABEL || label.starts_with(OWN_PREFIX)
 }
 
 /// Whether this label is a setting that the host's agent acts on.

@@ -4,11 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value, json};
-use serval_k8s::{
-    api::Api,
-    calico::{HostEndpoint, METADATA_ANNOTATION},
-    kinds::Kind,
-};
+use serval_calico::api::METADATA_ANNOTATION;
+use serval_k8s::{api::Api, calico::HostEndpoint, kinds::Kind};
 
 use crate::{endpoint_edits::is_automatic, endpoints::Endpoint};
 

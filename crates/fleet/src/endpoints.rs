@@ -5,9 +5,10 @@ use std::{collections::BTreeMap, net::IpAddr};
 use anyhow::{Context, Result, ensure};
 use kube::api::ObjectMeta;
 use serde::Deserialize;
+use serval_calico::api::{CalicoApi, OWN_PREFIX};
 use serval_k8s::{
     api::Api,
-    calico::{CalicoApi, HostEndpoint, HostEndpointSpec},
+    calico::{HostEndpoint, HostEndpointSpec},
     kinds::{self, Kind},
     object::annotation,
 };
@@ -27,7 +28,7 @@ pub async fn writable(api: &Api) -> Result<Kind> {
 
 pub fn writable_in(calico: CalicoApi) -> Result<Kind> {
     ensure!(!calico.is_migrating, "Calico is migrating its datastore, and could lose a change: try again afterwards");
-    Ok(calico.written(kinds::HOST_ENDPOINTS))
+    Ok(kinds::written(calico, kinds::HOST_ENDPOINTS))
 }
 
 /// What matters of one HostEndpoint.
@@ -84,7 +85,7 @@ impl Endpoint {
 
 /// Every HostEndpoint, those of Nodes too. It reads Calico's storage, which stays up while Calico's API server is down.
 pub async fn all(api: &Api) -> Result<Vec<Endpoint>> {
-    let kind = storage::find(api).await?.stored(kinds::HOST_ENDPOINTS);
+    let kind = kinds::stored(storage::find(api).await?, kinds::HOST_ENDPOINTS);
     let mut endpoints = Vec::new();
     api.list(kind, None, "", |stored| endpoints.push(Endpoint::of(stored))).await?;
     Ok(endpoints)
@@ -92,7 +93,7 @@ pub async fn all(api: &Api) -> Result<Vec<Endpoint>> {
 
 /// The same, for a command that only shows them. It is faster, and may miss a change that was made a moment ago.
 pub async fn all_cached(api: &Api) -> Result<Vec<Endpoint>> {
-    let kind = storage::find(api).await?.stored(kinds::HOST_ENDPOINTS);
+    let kind = kinds::stored(storage::find(api).await?, kinds::HOST_ENDPOINTS);
     Ok(api.list_cached(kind).await?.into_iter().map(Endpoint::of).collect())
 }
 
@@ -140,8 +141,7 @@ impl Node {
             "IPv4WireguardInterfaceAddr",
             "IPv6WireguardInterfaceAddr",
         ];
-        let calicos =
-            CALICOS.iter().filter_map(|name| annotation(&self.metadata, &format!("projectcalico.org/{name}")));
+        let calicos = CALICOS.iter().filter_map(|name| annotation(&self.metadata, &format!("{OWN_PREFIX}{name}")));
         let all = self.status.addresses.iter().map(|entry| entry.address.as_str()).chain(calicos);
         all.filter_map(|address| address.split('/').next()?.parse().ok()).collect()
     }

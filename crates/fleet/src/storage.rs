@@ -1,11 +1,12 @@
-//! Asks the API server which of Calico's API groups is in use. [`Signs`] has the rule.
+//! Asks the API server which of Calico's API groups is in use. [`StorageSigns`] has the rule.
 
 use anyhow::{Context, Result};
 use k8s_openapi::{api::apps::v1::Deployment, kube_aggregator::pkg::apis::apiregistration::v1::APIService};
 use serde::de::DeserializeOwned;
+use serval_calico::api::{CalicoApi, GROUP_VARIABLE, StorageSigns, V3_REGISTRATION};
 use serval_k8s::{
     api::{Api, Failure},
-    calico::{self, CalicoApi, ClusterInformation, Signs},
+    calico::{self, ClusterInformation},
     kinds::{self, Key},
 };
 use serval_plan::names;
@@ -16,9 +17,9 @@ const TYPHA_NAMESPACES: [&str; 2] = ["calico-system", "kube-system"];
 
 pub async fn find(api: &Api) -> Result<CalicoApi> {
     let [v1, v3] = kinds::HOST_ENDPOINTS;
-    let registration = kinds::API_SERVICE.named(calico::V3_REGISTRATION);
+    let registration = kinds::API_SERVICE.named(V3_REGISTRATION);
     let (has_v1, has_v3) = tokio::join!(api.serves(v1), api.serves(v3));
-    let mut signs = Signs { has_v1: has_v1?, ..Signs::default() };
+    let mut signs = StorageSigns { has_v1: has_v1?, ..StorageSigns::default() };
     // Only an aggregated API can fail by itself.
     signs.has_v3 = if signs.has_v1 { has_v3.clone().unwrap_or(true) } else { has_v3.clone()? };
     if signs.has_v1 && signs.has_v3 {
@@ -37,7 +38,7 @@ pub async fn find(api: &Api) -> Result<CalicoApi> {
                 typha.and_then(|typha| typha.spec?.template.spec).into_iter().flat_map(|pod| pod.containers);
             let mut variables = containers.flat_map(|container| container.env.unwrap_or_default());
             signs.typha_group =
-                signs.typha_group.or(variables.find(|it| it.name == calico::GROUP_VARIABLE).and_then(|it| it.value));
+                signs.typha_group.or(variables.find(|it| it.name == GROUP_VARIABLE).and_then(|it| it.value));
         }
     }
     signs.decide().context(NO_CRD)

@@ -14,6 +14,7 @@ use k8s_openapi::{
 };
 use kube::api::{ApiResource, GroupVersionKind, TypeMeta};
 use serde::Serialize;
+use serval_calico::api::{CalicoApi, V1, V3};
 
 use crate::object::{self, Object};
 
@@ -64,10 +65,7 @@ pub const INSTALLATION: Kind = kind("operator.tigera.io/v1", "Installation", "in
 pub const NON_CLUSTER_HOST: Kind = kind("operator.tigera.io/v1", "NonClusterHost", "nonclusterhosts");
 pub const TIGERA_STATUS: Kind = kind("operator.tigera.io/v1", "TigeraStatus", "tigerastatuses");
 
-pub const CALICO_V1: &str = "crd.projectcalico.org/v1";
-pub const CALICO_V3: &str = "projectcalico.org/v3";
-
-/// Calico's kinds, each in both groups. [`CalicoApi`](crate::calico::CalicoApi) picks one.
+/// Calico's kinds, each in both groups. [`stored`] and [`written`] pick one.
 pub const CLUSTER_INFORMATIONS: [Kind; 2] = calico("ClusterInformation", "clusterinformations");
 pub const GLOBAL_POLICIES: [Kind; 2] = calico("GlobalNetworkPolicy", "globalnetworkpolicies");
 pub const HOST_ENDPOINTS: [Kind; 2] = calico("HostEndpoint", "hostendpoints");
@@ -88,7 +86,15 @@ pub const STAGED_POLICIES: [[Kind; 2]; 3] = [
 ];
 
 const fn calico(name: &'static str, plural: &'static str) -> [Kind; 2] {
-    [kind(CALICO_V1, name, plural), kind(CALICO_V3, name, plural)]
+    [kind(V1, name, plural), kind(V3, name, plural)]
+}
+
+pub fn stored(calico: CalicoApi, versions: [Kind; 2]) -> Kind {
+    Kind { api_version: calico.stored, ..versions[0] }
+}
+
+pub fn written(calico: CalicoApi, versions: [Kind; 2]) -> Kind {
+    Kind { api_version: calico.written, ..versions[0] }
 }
 
 pub const GATEWAY: Kind = kind("gateway.networking.k8s.io/v1", "Gateway", "gateways");

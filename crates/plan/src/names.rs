@@ -24,7 +24,7 @@ pub const INSPECTOR: &str = serval_enrollment::INSPECTOR_ACCOUNT;
 pub use serval_enrollment::{HOSTS_NAMESPACE, host_account};
 /// The account that hosts may share, and the roles of every host.
 pub const HOST_IDENTITY: &str = serval_enrollment::SHARED_ACCOUNT;
-pub const HOST_SELECTOR: (&str, &str) = ("hostendpoint.projectcalico.org/type", "nonclusterhost");
+pub const HOST_SELECTOR: (&str, &str) = serval_calico::api::NON_CLUSTER_HOST_LABEL;
 /// On what `enroll` makes: whose it is, and what it is to that host.
 pub const HOST_LABEL: &str = "serval/host";
 pub const ROLE_LABEL: &str = "serval/role";

@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use serde_json::json;
-use serval_cli::Exit;
-use serval_cli::printable;
-use serval_explain::{Answer, Connection, HostFacts, PolicyName, Question};
+use serval_calico::PolicyName;
+use serval_cli::{Exit, printable};
+use serval_explain::{Answer, Connection, HostFacts, Question};
 use serval_fleet::storage;
 use serval_k8s::{
     api::{Api, Failure},
@@ -85,7 +85,7 @@ impl Explain {
         }
         let calico = storage::find(api).await?;
         for versions in kinds::STAGED_POLICIES {
-            let kind = calico.stored(versions);
+            let kind = kinds::stored(calico, versions);
             let note = |policy: Object| {
                 names.extend((policy.data["spec"]["stagedAction"] == "Delete").then(|| PolicyName {
                     kind: kind.name.trim_start_matches("Staged").to_owned(),

@@ -6,7 +6,8 @@
 //! The expressions use only what CEL has in Kubernetes 1.31, and never two opening braces in a row, which are Helm's.
 
 use serde_json::{Value, json};
-use serval_k8s::{calico::METADATA_ANNOTATION, kinds, object::Object};
+use serval_calico::api::METADATA_ANNOTATION;
+use serval_k8s::{kinds, object::Object};
 
 use super::rbac::CALICO;
 

@@ -5,6 +5,7 @@ use k8s_openapi::api::{
     rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject},
 };
 use kube::api::ObjectMeta;
+use serval_calico::api::{V1_GROUP, V3_GROUP};
 use serval_enrollment::{
     Directions,
     certificate::{CLIENT_NAME, SIGNER},
@@ -21,7 +22,7 @@ use serval_plan::{
 };
 
 const RBAC: &str = "rbac.authorization.k8s.io";
-pub(super) const CALICO: &[&str] = &["crd.projectcalico.org", "projectcalico.org"];
+pub(super) const CALICO: &[&str] = &[V1_GROUP, V3_GROUP];
 pub(super) const READ: &[&str] = &["get", "list", "watch"];
 /// A server-side apply that creates is checked against the object's name, so even `create` can be limited by name.
 const APPLY: &[&str] = &["get", "list", "watch", "create", "patch", "delete"];
@@ -261,7 +262,7 @@ fn beside_typha() -> Vec<PolicyRule> {
         only(rule(CALICO, &["networkpolicies"], &["get", "list", "watch", "update", "delete"]), &policies),
         // Calico's API server checks these too, beside `get` on the tier.
         only(
-            rule(&["projectcalico.org"], &["tier.networkpolicies"], &["get", "create", "update", "delete"]),
+            rule(&[V3_GROUP], &["tier.networkpolicies"], &["get", "create", "update", "delete"]),
             &names::TIERS.map(|tier| format!("{tier}.*")),
         ),
     ]

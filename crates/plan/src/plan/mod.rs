@@ -22,7 +22,8 @@ mod typha;
 mod upstream;
 pub mod workload;
 
-use serval_k8s::{calico::CalicoApi, kinds};
+use serval_calico::api::CalicoApi;
+use serval_k8s::kinds;
 use time::OffsetDateTime;
 
 use self::inputs::ClusterView;

@@ -1,8 +1,8 @@
 //! What a plan holds: the objects that should exist, and why any are left out.
 
 use serde::Serialize;
+use serval_calico::api::CalicoApi;
 use serval_k8s::{
-    calico::CalicoApi,
     kinds::{Key, Kind},
     object::Object,
 };

@@ -99,8 +99,8 @@ fn locate(cluster: &ClusterView) -> Result<Option<Place>, Obstacle> {
         Err(ReadError::Unserved) => return Ok(None),
         Err(error) => return Err(error.obstacle("Calico's policies")),
     };
-    let has_tier = cluster.has(&api.stored(kinds::TIERS).named(preferred))?;
-    let (stored_as, write_as) = (api.stored(kinds::POLICIES), api.written(kinds::POLICIES));
+    let has_tier = cluster.has(&kinds::stored(api, kinds::TIERS).named(preferred))?;
+    let (stored_as, write_as) = (kinds::stored(api, kinds::POLICIES), kinds::written(api, kinds::POLICIES));
     Ok(Some(Place { stored_as, write_as, tier: if has_tier { preferred } else { fallback } }))
 }
 

@@ -1,8 +1,9 @@
-//! Which of Calico's API groups a plan reads and writes. [`Signs`] has the rule.
+//! Which of Calico's API groups a plan reads and writes. [`StorageSigns`] has the rule.
 
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
+use serval_calico::api::{CalicoApi, GROUP_VARIABLE, StorageSigns, V3_REGISTRATION};
 use serval_k8s::{
-    calico::{self, CalicoApi, ClusterInformation, Signs},
+    calico::{self, ClusterInformation},
     kinds::{self, Kind},
 };
 
@@ -20,27 +21,28 @@ pub fn read<T>(
     read: impl Fn(Kind) -> Result<T, ReadError>,
 ) -> Result<Result<(CalicoApi, T), ReadError>, Obstacle> {
     let signs = signs(cluster)?;
-    let attempt = |signs: &Signs| {
+    let attempt = |signs: &StorageSigns| {
         let api = signs.decide().ok_or(ReadError::Unserved)?;
-        read(api.stored(versions)).map(|answer| (api, answer))
+        read(kinds::stored(api, versions)).map(|answer| (api, answer))
     };
     Ok(match attempt(&signs) {
-        Err(ReadError::Unserved) => attempt(&Signs { has_v1: false, has_v3: true, ..signs }),
+        Err(ReadError::Unserved) => attempt(&StorageSigns { has_v1: false, has_v3: true, ..signs }),
         outcome => outcome,
     })
 }
 
 /// It takes the v1 group to exist.
-fn signs(cluster: &ClusterView) -> Result<Signs, Obstacle> {
-    let registration = cluster.find::<APIService>(&kinds::API_SERVICE.named(calico::V3_REGISTRATION))?;
+fn signs(cluster: &ClusterView) -> Result<StorageSigns, Obstacle> {
+    let registration = cluster.find::<APIService>(&kinds::API_SERVICE.named(V3_REGISTRATION))?;
     let is_aggregated = registration.as_ref().is_some_and(calico::is_aggregated);
-    let mut signs = Signs { has_v1: true, has_v3: registration.is_some(), is_aggregated, ..Signs::default() };
+    let mut signs =
+        StorageSigns { has_v1: true, has_v3: registration.is_some(), is_aggregated, ..StorageSigns::default() };
     if signs.has_two_stores() {
         for (kind, is_ready) in kinds::CLUSTER_INFORMATIONS.into_iter().zip(&mut signs.is_ready) {
             *is_ready = cluster.find::<ClusterInformation>(&kind.named("default"))?.and_then(|it| it.is_ready());
         }
         if cluster.has(&cluster.key(kinds::DEPLOYMENT, names::TYPHA))? {
-            signs.typha_group = Typha::find(cluster)?.variable(cluster, calico::GROUP_VARIABLE)?;
+            signs.typha_group = Typha::find(cluster)?.variable(cluster, GROUP_VARIABLE)?;
         }
     }
     Ok(signs)

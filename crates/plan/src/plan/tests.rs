@@ -401,7 +401,7 @@ fn the_plan_moves_to_calicos_v3_crds_when_they_are_unlocked() {
             cluster.store(kind.named("default"), &json!({"spec": {"datastoreReady": is_ready}}));
         }
         let plan = cluster.plan(&json!({}));
-        assert_eq!(plan.calico.unwrap().written(kinds::HOST_ENDPOINTS), kinds::HOST_ENDPOINTS[group]);
+        assert_eq!(kinds::written(plan.calico.unwrap(), kinds::HOST_ENDPOINTS), kinds::HOST_ENDPOINTS[group]);
         assert_eq!(child(&plan, kinds::POLICIES[group], "default.serval").unwrap().write_as, kinds::POLICIES[group]);
     }
 }

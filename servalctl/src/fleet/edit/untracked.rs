@@ -3,7 +3,7 @@
 use anyhow::Result;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
-use serval_calico::Selector;
+use serval_calico::{Selector, api::ACCOUNT_LABEL_PREFIX};
 use serval_fleet::{endpoints::Endpoint, storage};
 use serval_k8s::{api::Api, kinds};
 
@@ -30,7 +30,7 @@ pub struct Untracked {
 }
 
 pub async fn all(api: &Api) -> Result<Vec<Untracked>> {
-    let kind = storage::find(api).await?.stored(kinds::GLOBAL_POLICIES);
+    let kind = kinds::stored(storage::find(api).await?, kinds::GLOBAL_POLICIES);
     let mut policies = Vec::new();
     let note = |Stored { metadata, spec }| {
         policies.extend(spec.do_not_track.then(|| Untracked::new(metadata.name.unwrap_or_default(), &spec.selector)))
@@ -41,7 +41,7 @@ pub async fn all(api: &Api) -> Result<Vec<Untracked>> {
 
 impl Untracked {
     pub fn new(name: String, selector: &str) -> Self {
-        let tests_profiles = ["pcns.", "pcsa."].iter().any(|prefix| selector.contains(prefix));
+        let tests_profiles = ["pcns.", ACCOUNT_LABEL_PREFIX].iter().any(|prefix| selector.contains(prefix));
         Self { name, selector: Selector::parse(selector).ok(), tests_profiles }
     }
 

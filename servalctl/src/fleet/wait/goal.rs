@@ -17,6 +17,7 @@ use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
+use serval_calico::key::respelled;
 use serval_explain::{Holding, Progress, Watch};
 use serval_fleet::{discarded::Reading, endpoints::Endpoint, storage};
 use serval_k8s::{
@@ -73,7 +74,8 @@ fn number(version: Option<&str>) -> Result<u64> {
 impl Goal {
     pub async fn now(api: &Api) -> Result<Self> {
         let calico = storage::find(api).await?;
-        let kinds = kinds::RULES.into_iter().chain(kinds::STAGED_POLICIES).map(|versions| calico.stored(versions));
+        let kinds =
+            kinds::RULES.into_iter().chain(kinds::STAGED_POLICIES).map(|versions| kinds::stored(calico, versions));
         let read = async |kind| match api.list_now::<MetadataOnly>(kind, true).await {
             Err(Failure { code: Some(404), .. }) => Ok(None),
             listed => {
@@ -81,7 +83,7 @@ impl Goal {
                 List::new(kind, &version, objects.iter().map(|object| &object.metadata)).map(Some)
             }
         };
-        let of_hosts = calico.stored(kinds::HOST_ENDPOINTS);
+        let of_hosts = kinds::stored(calico, kinds::HOST_ENDPOINTS);
         let endpoints =
             async { api.list_now::<HostEndpoint>(of_hosts, false).await.context("cannot list hostendpoints") };
         let others = try_join_all(kinds.chain([kinds::KUBERNETES_POLICY]).map(read));
@@ -213,9 +215,7 @@ impl List {
     }
 
     async fn lack(&mut self, api: &Api, watch: &Watch) -> Result<Option<String>> {
-        // Calico 3.30 can have a policy under its name with the tier in front, or without.
-        let is_listed =
-            |name: &String| self.objects.contains_key(name) || self.objects.contains_key(&Watch::respelled(name));
+        let is_listed = |name: &String| self.objects.contains_key(name) || self.objects.contains_key(&respelled(name));
         if let Some((name, _)) =
             watch.objects.iter().find(|(name, version)| **version <= self.version && !is_listed(name))
         {
