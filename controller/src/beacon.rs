@@ -9,10 +9,10 @@ use std::{
 use serde_json::{Map, Value, json};
 use serval_beacon::{BEACON_INTERVAL, Beacon, SECOND_BEACON_AFTER};
 use serval_enrollment::{CLONE_LABEL_PREFIX, DISCARDED_LABEL_PREFIX, Directions, clone_label};
-use serval_fleet::discarded::{self, Discarded};
+use serval_fleet::discarded::{self, DiscardedList};
 use serval_k8s::{
-    api::{Api, Failure},
-    kinds::{self, Key},
+    api::{Api, ApiFailure},
+    kinds::{self, ObjectKey},
     object::{MetadataOnly, label},
 };
 use serval_plan::names;
@@ -25,16 +25,16 @@ use crate::retry;
 const MAX_CLONES_TOLD: usize = 64;
 
 /// What the beacon's account tells hosts in its other labels.
-pub struct News {
+pub struct BeaconLabels {
     /// The hosts whose credential is on more than one machine.
     pub cloned: watch::Receiver<BTreeSet<String>>,
     /// The objects that Typha discards. While that is not known, what the account says of them stays.
-    pub discarded: watch::Receiver<Option<Discarded>>,
+    pub discarded: watch::Receiver<Option<DiscardedList>>,
     /// The announcement of the directions.
     pub directions: watch::Receiver<Option<String>>,
 }
 
-impl News {
+impl BeaconLabels {
     fn labels(&mut self) -> Vec<(String, Value)> {
         let cloned = self.cloned.borrow_and_update();
         let cloned = cloned.iter().take(MAX_CLONES_TOLD).map(|host| (clone_label(host), "true".into()));
@@ -49,10 +49,10 @@ pub async fn run(
     api: Api,
     mut is_wanted: watch::Receiver<bool>,
     mut interruptions: watch::Receiver<()>,
-    mut news: News,
+    mut news: BeaconLabels,
 ) -> Infallible {
     let key = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::BEACON);
-    let mut writer = Writer { api, key, last: None, is_unbroken: false };
+    let mut writer = BeaconWriter { api, key, last: None, is_unbroken: false };
     let mut backoff = retry::backoff();
     interruptions.mark_unchanged();
     loop {
@@ -80,19 +80,23 @@ pub async fn run(
     }
 }
 
-struct Writer {
+struct BeaconWriter {
     api: Api,
-    key: Key,
+    key: ObjectKey,
     /// The last beacon that was sent, and when.
     last: Option<(Beacon, Instant)>,
     /// Whether it was stored, and the datastore cannot have been restored since.
     is_unbroken: bool,
 }
 
-impl Writer {
-    async fn write(&mut self, news: Vec<(String, Value)>, discarded: Option<Discarded>) -> Result<Beacon, Failure> {
+impl BeaconWriter {
+    async fn write(
+        &mut self,
+        news: Vec<(String, Value)>,
+        discarded: Option<DiscardedList>,
+    ) -> Result<Beacon, ApiFailure> {
         let was_unbroken = std::mem::take(&mut self.is_unbroken);
-        let missing = || Failure { code: Some(404), message: "it is missing; apply the install again".to_owned() };
+        let missing = || ApiFailure { code: Some(404), message: "it is missing; apply the install again".to_owned() };
         let account: MetadataOnly = self.api.get(&self.key).await?.ok_or_else(missing)?;
         let stored = label(&account.metadata, Beacon::LABEL).and_then(Beacon::parse);
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();

@@ -7,9 +7,9 @@ use std::{sync::Arc, time::Duration};
 
 use kube::{Client, api::PartialObjectMeta};
 use serval_enrollment::certificate::SIGNER;
-use serval_fleet::account::Role;
+use serval_fleet::account::ObjectRole;
 use serval_k8s::{
-    kinds::{self, Key, Kind},
+    kinds::{self, Kind, ObjectKey},
     object::{self, Object},
 };
 use serval_plan::{Inputs, ReadError, names};
@@ -22,7 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::{
     joins::PendingJoin,
     signer,
-    summaries::{EndpointSummaries, EndpointSummary, Replica},
+    summaries::{EndpointSummaries, EndpointSummary, ReplicaSummary},
     watch::{WatchQuery, WatchSource, follow_apis},
     watches::Watches,
 };
@@ -30,11 +30,11 @@ use crate::{
 /// Hosts join in thousands. Their count, joins and requests are acted on this often at most.
 const HOSTS_PACE: Duration = Duration::from_secs(1);
 
-pub struct Cache {
+pub struct ClusterCache {
     pub source: WatchSource,
     objects: Watches<Object, Arc<Object>>,
     endpoints: Watches<Object, EndpointSummary>,
-    replicas: Watches<Object, Replica>,
+    replicas: Watches<Object, ReplicaSummary>,
     joins: Watches<PartialObjectMeta, Arc<PendingJoin>>,
     /// The uid of each certificate request that has no answer.
     requests: Watches<Object, Option<String>>,
@@ -46,7 +46,7 @@ pub struct Cache {
     _tasks: [AbortOnDropHandle<()>; 3],
 }
 
-impl Cache {
+impl ClusterCache {
     pub fn new(client: Client) -> Self {
         let [changed, hosts_changed, claims_changed, discards_changed] = [(); 4].map(|()| Arc::new(Notify::new()));
         let (tell_apis_changed, apis_changed) = watch::channel(());
@@ -65,7 +65,7 @@ impl Cache {
                 &[&hosts_changed, &claims_changed, &discards_changed],
                 EndpointSummary::of,
             ),
-            replicas: Watches::new(&source, &[&changed, &discards_changed], Replica::of),
+            replicas: Watches::new(&source, &[&changed, &discards_changed], ReplicaSummary::of),
             joins: Watches::new(&source, &[&hosts_changed], join),
             requests: Watches::new(&source, &[&hosts_changed], request),
             source,
@@ -80,14 +80,14 @@ impl Cache {
         self.endpoints.read(WatchQuery::all(kind, None, 200), view)
     }
 
-    pub fn replicas(&self, namespace: &str) -> Result<Vec<Replica>, ReadError> {
+    pub fn replicas(&self, namespace: &str) -> Result<Vec<ReplicaSummary>, ReadError> {
         let labels = Some(format!("k8s-app={}", names::GATEWAY));
         let query = WatchQuery { labels, ..WatchQuery::all(kinds::POD, Some(namespace), 50) };
         self.replicas.read(query, |replicas| replicas.values().cloned().collect())
     }
 
     pub fn joins(&self) -> Result<Vec<Arc<PendingJoin>>, ReadError> {
-        let labels = Some(Role::Join.selector());
+        let labels = Some(ObjectRole::Join.selector());
         let query = WatchQuery { labels, ..WatchQuery::all(kinds::CONFIG_MAP, Some(names::HOSTS_NAMESPACE), 500) };
         self.joins.read(query, |joins| joins.values().cloned().collect())
     }
@@ -110,8 +110,8 @@ impl Cache {
     }
 }
 
-impl Inputs for Cache {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, ReadError> {
+impl Inputs for ClusterCache {
+    fn get(&self, key: &ObjectKey) -> Result<Option<Arc<Object>>, ReadError> {
         self.objects.read(WatchQuery::one(key), |objects| objects.get(&key.name).cloned())
     }
 

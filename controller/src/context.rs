@@ -6,13 +6,13 @@ use serval_k8s::api::Api;
 use serval_plan::site::Site;
 use tokio::sync::watch;
 
-use crate::{cache::Cache, metrics::Metrics};
+use crate::{cache::ClusterCache, metrics::Metrics};
 
 pub struct LeaderContext<'a> {
     pub api: &'a Api,
     pub metrics: &'a Metrics,
     pub site: &'a Site,
-    pub cache: Cache,
+    pub cache: ClusterCache,
     pub replicas: ReplicaClient,
     /// Where Calico's objects are. `None` until a plan has found that out.
     pub calico: watch::Sender<Option<CalicoApi>>,

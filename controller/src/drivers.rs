@@ -22,7 +22,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use crate::{retry, summaries::Replica};
+use crate::{retry, summaries::ReplicaSummary};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 /// What a replica says goes into the status.
@@ -35,40 +35,40 @@ struct ContainerRun {
     started: Option<Timestamp>,
 }
 
-struct Inquiry {
+struct DriverQuery {
     answer: Arc<Mutex<Option<ReplicaInfo>>>,
     _task: AbortOnDropHandle<()>,
 }
 
-pub struct Drivers {
-    inquiries: HashMap<ContainerRun, Inquiry>,
+pub struct ReplicaDrivers {
+    queries: HashMap<ContainerRun, DriverQuery>,
     changed: Arc<Notify>,
 }
 
-impl Drivers {
+impl ReplicaDrivers {
     pub fn new(changed: Arc<Notify>) -> Self {
-        Self { inquiries: HashMap::new(), changed }
+        Self { queries: HashMap::new(), changed }
     }
 
     /// The tally over running pods. `None` while one is being asked for the first time.
-    pub fn of(&mut self, replicas: &[Replica]) -> Option<Vec<IoDriver>> {
-        let mut before = std::mem::take(&mut self.inquiries);
+    pub fn of(&mut self, replicas: &[ReplicaSummary]) -> Option<Vec<IoDriver>> {
+        let mut before = std::mem::take(&mut self.queries);
         for replica in replicas {
             let (Some(running), Some(ip)) = (&replica.container.running, replica.ip) else { continue };
             let run =
                 ContainerRun { pod_uid: replica.uid.clone(), started: running.started_at.as_ref().map(|at| at.0) };
-            let inquiry = before.remove(&run).unwrap_or_else(|| self.inquire(ip));
-            self.inquiries.insert(run, inquiry);
+            let query = before.remove(&run).unwrap_or_else(|| self.inquire(ip));
+            self.queries.insert(run, query);
         }
         let mut tally = BTreeMap::new();
-        for inquiry in self.inquiries.values() {
-            let info = inquiry.answer.lock().unwrap().clone()?;
+        for query in self.queries.values() {
+            let info = query.answer.lock().unwrap().clone()?;
             *tally.entry((info.io_driver, info.io_driver_reason)).or_insert(0) += 1;
         }
         Some(tally.into_iter().map(|((driver, reason), replicas)| IoDriver { driver, reason, replicas }).collect())
     }
 
-    fn inquire(&self, ip: IpAddr) -> Inquiry {
+    fn inquire(&self, ip: IpAddr) -> DriverQuery {
         let answer = Arc::new(Mutex::new(None));
         let (slot, changed) = (answer.clone(), self.changed.clone());
         let task = tokio::spawn(async move {
@@ -91,7 +91,7 @@ impl Drivers {
                 sleep(backoff.pause(None)).await;
             }
         });
-        Inquiry { answer, _task: AbortOnDropHandle::new(task) }
+        DriverQuery { answer, _task: AbortOnDropHandle::new(task) }
     }
 }
 

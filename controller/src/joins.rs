@@ -4,7 +4,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
-use serval_fleet::account::Role;
+use serval_fleet::account::ObjectRole;
 use serval_k8s::{api::Api, kinds, object::annotation};
 use serval_plan::names;
 use tokio::{sync::watch, time::timeout};
@@ -25,7 +25,7 @@ impl PendingJoin {
     /// An envelope that names no time has expired.
     pub fn of(envelope: ObjectMeta) -> Self {
         Self {
-            host: Role::Join.host_of(&envelope).unwrap_or_default().to_owned(),
+            host: ObjectRole::Join.host_of(&envelope).unwrap_or_default().to_owned(),
             expires: annotation(&envelope, names::EXPIRES).and_then(|time| time.parse().ok()).unwrap_or_default(),
             name: envelope.name.unwrap_or_default(),
             uid: envelope.uid,

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use serval_fleet::{discarded::Discarded, replicas::ReplicaClient};
+use serval_fleet::{discarded::DiscardedList, replicas::ReplicaClient};
 use serval_k8s::api::Api;
 use serval_plan::site::Site;
 use tokio::sync::watch;
 
 use crate::{
     beacon,
-    cache::Cache,
+    cache::ClusterCache,
     context::LeaderContext,
     discards, fleet, joins,
     metrics::Metrics,
@@ -21,13 +21,13 @@ use crate::{
 const TOKEN_LIFETIME: Duration = Duration::from_secs(3600);
 
 pub async fn run(api: &Api, metrics: &Metrics, site: &Site, interruptions: watch::Receiver<()>) {
-    let cache = Cache::new(api.client.clone());
+    let cache = ClusterCache::new(api.client.clone());
     let replicas = ReplicaClient::viewer(api, &site.typha_namespace).with_token_lifetime(TOKEN_LIFETIME);
     let context = LeaderContext { api, metrics, site, cache, replicas, calico: watch::Sender::default() };
     let outputs = PassOutputs::default();
     let cloned = watch::Sender::default();
     let discarded = watch::Sender::default();
-    let news = beacon::News {
+    let news = beacon::BeaconLabels {
         cloned: cloned.subscribe(),
         discarded: discarded.subscribe(),
         directions: outputs.directions.subscribe(),
@@ -38,7 +38,7 @@ pub async fn run(api: &Api, metrics: &Metrics, site: &Site, interruptions: watch
             tokio::select! {
                 _ = fleet::run(&context, &cloned) => {}
                 _ = discards::run(&context, &discarded) => {}
-                _ = has_gateway.wait_for(|has_gateway| !has_gateway) => metrics.discarded(&Discarded::default()),
+                _ = has_gateway.wait_for(|has_gateway| !has_gateway) => metrics.discarded(&DiscardedList::default()),
             }
         }
     };

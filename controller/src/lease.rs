@@ -10,8 +10,8 @@ use k8s_openapi::{
 use prometheus_client::metrics::gauge::Gauge;
 use serval_k8s::{
     Editable,
-    api::{Api, Failure, Verb},
-    kinds::{self, Key},
+    api::{Api, ApiFailure, Verb},
+    kinds::{self, ObjectKey},
 };
 use serval_plan::names;
 use tokio::{
@@ -34,12 +34,12 @@ fn period() -> Duration {
     PERIOD.mul_f64(rand::random_range(0.75..=1.0))
 }
 
-pub struct Lease {
+pub struct LeaderElection {
     api: Api,
     /// Whether the last look at the Lease worked.
     pub is_reachable: watch::Sender<bool>,
     gauge: Gauge,
-    key: Key,
+    key: ObjectKey,
     identity: String,
     /// The lease's spec as last read.
     seen: Option<LeaseSpec>,
@@ -52,7 +52,7 @@ pub struct Lease {
     interrupted: watch::Sender<()>,
 }
 
-impl Lease {
+impl LeaderElection {
     pub fn new(api: Api, gauge: Gauge) -> Self {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let identity = format!("{}_{:016x}", host.trim(), rand::random::<u64>());
@@ -125,9 +125,9 @@ impl Lease {
     }
 
     /// Takes or renews the lease. False when another process has it.
-    async fn claim(&mut self) -> Result<bool, Failure> {
+    async fn claim(&mut self) -> Result<bool, ApiFailure> {
         let claimed = self.try_claim().await;
-        let is_reachable = matches!(claimed, Ok(_) | Err(Failure { code: Some(409), .. }));
+        let is_reachable = matches!(claimed, Ok(_) | Err(ApiFailure { code: Some(409), .. }));
         self.is_reachable.send_replace(is_reachable);
         self.gauge.set(is_reachable.into());
         if let (Err(failure), false) = (&claimed, is_reachable) {
@@ -136,11 +136,11 @@ impl Lease {
         claimed
     }
 
-    async fn read(&self) -> Result<Option<Editable<coordination::Lease>>, Failure> {
+    async fn read(&self) -> Result<Option<Editable<coordination::Lease>>, ApiFailure> {
         self.api.get(&self.key).await
     }
 
-    async fn try_claim(&mut self) -> Result<bool, Failure> {
+    async fn try_claim(&mut self) -> Result<bool, ApiFailure> {
         let written = self.written.take();
         let stored = self.read().await?;
         let verb = if stored.is_some() { Verb::Replace } else { Verb::Create };

@@ -33,14 +33,14 @@ use serval_k8s::{api::Api, runtime};
 use serval_plan::{names, site::Site};
 use tracing::{info, warn};
 
-use self::{lease::Lease, metrics::Metrics};
+use self::{lease::LeaderElection, metrics::Metrics};
 
 /// Turns the NonClusterHost tigera-secure into a running gateway, and scales it with the number of hosts.
 ///
 /// It reaches the cluster through KUBECONFIG or ~/.kube/config, else as the pod that it runs in.
 #[derive(Debug, clap::Parser)]
 #[command(name = "serval-controller", version)]
-struct Settings {
+struct ControllerSettings {
     #[command(flatten)]
     site: Site,
 
@@ -57,20 +57,20 @@ struct Settings {
 }
 
 fn main() -> ExitCode {
-    serval_cli::run(|mut settings: Settings| {
+    serval_cli::run(|mut settings: ControllerSettings| {
         settings.logging.init();
         settings.site.detect_domain(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default());
         runtime::block_on(serve(settings))
     })
 }
 
-async fn serve(settings: Settings) -> Result<()> {
+async fn serve(settings: ControllerSettings) -> Result<()> {
     let stop = runtime::stopped()?;
     let metrics = Arc::new(Metrics::default());
     let counted = metrics.clone();
     let api = Api::connect(names::CONTROLLER).await?.reporting_to(move |write| counted.wrote(write));
     let listener = health::bind(settings.host, settings.health_port).await?;
-    let mut lease = Lease::new(api.clone(), metrics.reaches_lease.clone());
+    let mut lease = LeaderElection::new(api.clone(), metrics.reaches_lease.clone());
     tokio::spawn(health::serve(listener, metrics.clone(), lease.is_reachable.subscribe()));
 
     let lead = async {

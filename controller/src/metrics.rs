@@ -12,7 +12,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-use serval_fleet::discarded::Discarded;
+use serval_fleet::discarded::DiscardedList;
 use serval_k8s::api::{Verb, WriteReport};
 
 type Labels<const N: usize> = [(&'static str, &'static str); N];
@@ -96,7 +96,7 @@ impl Metrics {
     }
 
     /// The series with no kind and no name counts those that are not named.
-    pub fn discarded(&self, list: &Discarded) {
+    pub fn discarded(&self, list: &DiscardedList) {
         self.discarded.clear();
         let named = list.objects.iter().map(|named| (&*named.kind, &*named.name, 1));
         for (kind, name, count) in named.chain([("", "", list.more as i64)]) {

@@ -9,13 +9,13 @@ use std::{
 use k8s_openapi::api::apps::v1::Deployment;
 use serval_enrollment::Directions;
 use serval_k8s::{
-    kinds::{self, Key},
+    kinds::{self, ObjectKey},
     object::{self, MetadataOnly, Object},
 };
 use serval_plan::{
-    Inputs, Plan, Problem, ReadError, Reason, names,
+    Inputs, Plan, Problem, ProblemReason, ReadError, names,
     resource::ValidSpec,
-    scaling::{Rule, Settling},
+    scaling::{ScalingRule, Settling},
 };
 use time::OffsetDateTime;
 use tokio::{
@@ -25,13 +25,13 @@ use tokio::{
 use tracing::warn;
 
 use crate::{
-    cache::Cache,
+    cache::ClusterCache,
     context::LeaderContext,
-    drivers::Drivers,
+    drivers::ReplicaDrivers,
     joins::PendingJoin,
     ownership, signer,
-    status::{self, Observed},
-    writer::Writer,
+    status::{self, ObservedWorkload},
+    writer::ObjectWriter,
 };
 
 /// Changes come in bursts, and one pass serves a whole burst.
@@ -43,17 +43,17 @@ const LONGEST_REST: Duration = Duration::from_secs(3600);
 #[derive(Default)]
 pub struct PassOutputs {
     pub joins: watch::Sender<Vec<Arc<PendingJoin>>>,
-    pub requests: watch::Sender<Option<signer::Queue>>,
+    pub requests: watch::Sender<Option<signer::SigningQueue>>,
     pub has_gateway: watch::Sender<bool>,
     pub directions: watch::Sender<Option<String>>,
 }
 
 pub struct Reconciler<'a> {
     context: &'a LeaderContext<'a>,
-    cache: &'a Cache,
+    cache: &'a ClusterCache,
     outputs: &'a PassOutputs,
-    writer: Writer,
-    drivers: Drivers,
+    writer: ObjectWriter,
+    drivers: ReplicaDrivers,
     settling: Settling,
     /// The problems that have had their event.
     announced: Vec<Problem>,
@@ -68,8 +68,8 @@ impl<'a> Reconciler<'a> {
             context,
             cache: &context.cache,
             outputs,
-            writer: Writer::new(context.api.clone()),
-            drivers: Drivers::new(context.cache.changed.clone()),
+            writer: ObjectWriter::new(context.api.clone()),
+            drivers: ReplicaDrivers::new(context.cache.changed.clone()),
             settling: Settling::default(),
             announced: Vec::new(),
             lacks_crd: false,
@@ -122,9 +122,10 @@ impl<'a> Reconciler<'a> {
                     serval_plan::plan(resource.as_ref(), self.cache, self.context.site, OffsetDateTime::now_utc());
                 (resource, plan)
             }
-            Err(error) => {
-                (None, Plan { problems: vec![Reason::ResourceValidationError.because(error)], ..Plan::default() })
-            }
+            Err(error) => (
+                None,
+                Plan { problems: vec![ProblemReason::ResourceValidationError.because(error)], ..Plan::default() },
+            ),
         };
         // A spec that is not valid leaves a running gateway as it is.
         self.outputs
@@ -172,13 +173,13 @@ impl<'a> Reconciler<'a> {
             let waiting =
                 plan.attempt(self.cache.waiting_requests().map_err(|error| error.obstacle("certificate requests")));
             let ca = self.cache.get(&serval_plan::ca_key()).ok().flatten();
-            requests = ca.zip(waiting).map(|(ca, names)| signer::Queue { ca, names });
+            requests = ca.zip(waiting).map(|(ca, names)| signer::SigningQueue { ca, names });
         }
         self.outputs.requests.send_if_modified(|old| mem::replace(old, requests) != *old);
     }
 
     /// Returns the TigeraStatus once it exists and is ours.
-    fn plan_tigera_status(&self, is_wanted: bool, plan: &mut Plan) -> Option<(Key, Arc<Object>)> {
+    fn plan_tigera_status(&self, is_wanted: bool, plan: &mut Plan) -> Option<(ObjectKey, Arc<Object>)> {
         let key = kinds::TIGERA_STATUS.named(names::TIGERA_STATUS);
         let found = self.cache.get(&key);
         match found {
@@ -198,7 +199,7 @@ impl<'a> Reconciler<'a> {
                     continue;
                 }
                 if let Some(owner) = ownership::other_owner(stored) {
-                    let problem = Reason::ResourceOwnedElsewhere.because(format!("{} {owner}", child.key));
+                    let problem = ProblemReason::ResourceOwnedElsewhere.because(format!("{} {owner}", child.key));
                     plan.problems.extend(parent.map(|_| problem));
                     continue;
                 }
@@ -212,10 +213,10 @@ impl<'a> Reconciler<'a> {
         }
     }
 
-    fn observe_and_scale(&mut self, resource: Option<&ValidSpec>, plan: &mut Plan, now: Instant) -> Observed {
+    fn observe_and_scale(&mut self, resource: Option<&ValidSpec>, plan: &mut Plan, now: Instant) -> ObservedWorkload {
         let mode = resource.map(|resource| resource.mode);
         let namespace = &self.context.site.typha_namespace;
-        let mut observed = Observed { mode, ..Observed::default() };
+        let mut observed = ObservedWorkload { mode, ..ObservedWorkload::default() };
         let mut settling = mem::take(&mut self.settling);
         if let Some(resource) = resource {
             let key = kinds::DEPLOYMENT.within(namespace, resource.mode.workload());
@@ -223,7 +224,7 @@ impl<'a> Reconciler<'a> {
             let ours = found.filter(|stored| ownership::other_owner(stored).is_none());
             let read = ours.map(|stored| object::parse::<Deployment>(&stored)).transpose();
             observed.deployment = plan.attempt(read.map_err(|error| ReadError::from(error).obstacle(&key))).flatten();
-            if let (Some(stored), Some(rule)) = (&observed.deployment, Rule::of(resource)) {
+            if let (Some(stored), Some(rule)) = (&observed.deployment, ScalingRule::of(resource)) {
                 let current = stored.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
                 let (replicas, due) = settling.decide(&rule, plan.hosts, current.into(), now);
                 self.writer.scale(&key, stored, replicas);

@@ -40,7 +40,7 @@ const LIFETIME: time::Duration = time::Duration::hours(24);
 
 /// The requests that wait for an answer.
 #[derive(Clone, PartialEq)]
-pub struct Queue {
+pub struct SigningQueue {
     /// The Secret of the CA that signs them.
     pub ca: Arc<Object>,
     pub names: Vec<String>,
@@ -61,7 +61,7 @@ fn has(request: &CertificateSigningRequest, condition: &str) -> bool {
 /// The queue is `None` while the requests are not ours to answer.
 pub async fn run(
     api: Api,
-    mut queue: watch::Receiver<Option<Queue>>,
+    mut queue: watch::Receiver<Option<SigningQueue>>,
     calico: watch::Receiver<Option<CalicoApi>>,
 ) -> Infallible {
     let mut backoff = retry::backoff();
@@ -69,7 +69,7 @@ pub async fn run(
         let waiting = queue.borrow_and_update().clone();
         let mut failed = false;
         // A CA that cannot be used is in the status already.
-        if let Some(Queue { ca, names }) = waiting
+        if let Some(SigningQueue { ca, names }) = waiting
             && let Ok(secret) = object::parse(&ca)
             && let Ok(ca) = Keypair::from_secret(&secret, OffsetDateTime::now_utc())
         {

@@ -7,12 +7,12 @@ use k8s_openapi::{
 use serde::Serialize;
 use serval_k8s::object::Object;
 use serval_plan::{
-    Plan, Problem, Reason,
+    Plan, Problem, ProblemReason,
     mode::Mode,
-    resource::{Condition, IoDriver, Status},
+    resource::{IoDriver, NonClusterHostStatus, StatusCondition},
 };
 
-use crate::summaries::Replica;
+use crate::summaries::ReplicaSummary;
 
 /// The rest are in the events and the log.
 const MAX_PROBLEMS_SHOWN: usize = 8;
@@ -22,16 +22,16 @@ const MAX_DETAIL_CHARS: usize = 400;
 const TIGERA_CONDITIONS: usize = 3;
 
 #[derive(Default)]
-pub struct Observed {
+pub struct ObservedWorkload {
     /// `None` when the spec is invalid.
     pub mode: Option<Mode>,
     pub deployment: Option<Deployment>,
-    pub replicas: Vec<Replica>,
+    pub replicas: Vec<ReplicaSummary>,
     /// `None` while a replica is being asked for the first time.
     pub drivers: Option<Vec<IoDriver>>,
 }
 
-impl Observed {
+impl ObservedWorkload {
     /// The replicas that the Deployment asks for. `None` without a Deployment.
     fn wanted(&self) -> Option<i64> {
         Some(self.deployment.as_ref()?.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(0).into())
@@ -74,12 +74,12 @@ impl Observed {
         let [name, reason, message] =
             [&deployment.metadata.name, reason, message].map(|text| text.as_deref().unwrap_or_default());
         let detail: String = message.chars().take(MAX_DETAIL_CHARS).collect();
-        Some(Reason::ResourceNotReady.because(format!("a replica of {name} cannot start ({reason}): {detail}")))
+        Some(ProblemReason::ResourceNotReady.because(format!("a replica of {name} cannot start ({reason}): {detail}")))
     }
 }
 
-pub fn of(parent: &Object, plan: &Plan, observed: &Observed) -> Status {
-    let before = Status::of(parent);
+pub fn of(parent: &Object, plan: &Plan, observed: &ObservedWorkload) -> NonClusterHostStatus {
+    let before = NonClusterHostStatus::of(parent);
     let wanted = observed.wanted();
     let available = observed.count(|status| status.available_replicas);
     let replicas = match available.zip(wanted) {
@@ -97,12 +97,12 @@ pub fn of(parent: &Object, plan: &Plan, observed: &Observed) -> Status {
     let is_available = available > Some(0);
     let degraded = plan.problems.first().map_or("AsExpected".to_owned(), |problem| format!("{:?}", problem.reason));
     let mut conditions = vec![
-        Condition::new("Available", Some(is_available), reason(is_available), replicas),
+        StatusCondition::new("Available", Some(is_available), reason(is_available), replicas),
         match progress {
-            Some(message) => Condition::new("Progressing", Some(true), "ResourceNotReady", message),
-            None => Condition::new("Progressing", Some(false), "AsExpected", ""),
+            Some(message) => StatusCondition::new("Progressing", Some(true), "ResourceNotReady", message),
+            None => StatusCondition::new("Progressing", Some(false), "AsExpected", ""),
         },
-        Condition::new("Degraded", Some(!messages.is_empty()), &degraded, messages.join("\n")),
+        StatusCondition::new("Degraded", Some(!messages.is_empty()), &degraded, messages.join("\n")),
     ];
     conditions.extend_from_slice(&plan.conditions);
 
@@ -114,7 +114,7 @@ pub fn of(parent: &Object, plan: &Plan, observed: &Observed) -> Status {
             unchanged.map_or_else(|| format!("{:.0}", Timestamp::now()), |old| old.last_transition_time.clone());
         condition.observed_generation = generation.unwrap_or_default();
     }
-    Status {
+    NonClusterHostStatus {
         observed_generation: generation,
         mode: observed.mode,
         hosts: plan.hosts,
@@ -128,9 +128,9 @@ pub fn of(parent: &Object, plan: &Plan, observed: &Observed) -> Status {
 /// The status of a TigeraStatus.
 #[derive(Serialize)]
 pub struct TigeraStatus<'a> {
-    conditions: &'a [Condition],
+    conditions: &'a [StatusCondition],
 }
 
-pub fn for_tigera(status: &Status) -> TigeraStatus<'_> {
+pub fn for_tigera(status: &NonClusterHostStatus) -> TigeraStatus<'_> {
     TigeraStatus { conditions: &status.conditions[..TIGERA_CONDITIONS] }
 }

@@ -5,13 +5,13 @@ use std::{collections::BTreeMap, net::IpAddr};
 use k8s_openapi::api::core::v1::{ContainerState, PodStatus};
 use kube::api::ObjectMeta;
 use serde::Deserialize;
-use serval_fleet::{discarded::Reading, endpoints::Endpoint};
+use serval_fleet::{discarded::TyphaNaming, endpoints::EndpointConfig};
 use serval_k8s::object::{self, Object, label};
 use serval_plan::names;
 
 /// One of the gateway's pods.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Replica {
+pub struct ReplicaSummary {
     pub name: String,
     pub uid: String,
     pub ip: Option<IpAddr>,
@@ -23,7 +23,7 @@ pub struct Replica {
     pub container: ContainerState,
 }
 
-impl Replica {
+impl ReplicaSummary {
     pub fn of(pod: Object) -> Self {
         let status = pod.data.get("status").and_then(|status| PodStatus::deserialize(status).ok()).unwrap_or_default();
         let gateway =
@@ -41,17 +41,17 @@ impl Replica {
 
 /// An object that people write for Typha.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Written {
+pub struct WrittenObject {
     pub version: u64,
     /// Whether it is a staged deletion, which Typha never passes on.
     pub is_withheld: bool,
-    pub reading: Reading,
+    pub naming: TyphaNaming,
 }
 
-impl Written {
+impl WrittenObject {
     pub fn of(metadata: &ObjectMeta, is_withheld: bool) -> Self {
         let version = metadata.resource_version.as_ref().and_then(|text| text.parse().ok()).unwrap_or(u64::MAX);
-        Self { version, is_withheld, reading: Reading::of(metadata) }
+        Self { version, is_withheld, naming: TyphaNaming::of(metadata) }
     }
 }
 
@@ -63,7 +63,7 @@ pub struct EndpointSummary {
     /// Whether the API server sees that label too, so that `kubectl -l` gives the same count.
     pub is_counted: bool,
     pub group: Option<Box<str>>,
-    pub written: Written,
+    pub written: WrittenObject,
 }
 
 /// By the HostEndpoint's name.
@@ -71,11 +71,11 @@ pub type EndpointSummaries = BTreeMap<String, EndpointSummary>;
 
 impl EndpointSummary {
     pub fn of(stored: Object) -> Self {
-        let mut written = Written::of(&stored.metadata, false);
+        let mut written = WrittenObject::of(&stored.metadata, false);
         if stored.data["spec"]["node"].as_str().is_none_or(str::is_empty) {
-            written.reading = Reading::Broken;
+            written.naming = TyphaNaming::Broken;
         }
-        let endpoint = Endpoint::of(object::parse(&stored).unwrap_or_default());
+        let endpoint = EndpointConfig::of(object::parse(&stored).unwrap_or_default());
         Self {
             is_labelled: endpoint.is_labelled(),
             is_counted: label(&stored.metadata, names::HOST_SELECTOR.0) == Some(names::HOST_SELECTOR.1),

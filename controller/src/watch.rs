@@ -17,8 +17,8 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 use serval_k8s::{
-    api::Failure,
-    kinds::{Key, Kind},
+    api::ApiFailure,
+    kinds::{Kind, ObjectKey},
     object::Object,
 };
 use serval_plan::ReadError;
@@ -75,7 +75,7 @@ impl WatchQuery {
     }
 
     /// By name, so that RBAC can grant exactly this object.
-    pub fn one(key: &Key) -> Self {
+    pub fn one(key: &ObjectKey) -> Self {
         Self {
             fields: Some(format!("metadata.name={}", key.name)),
             ..Self::all(key.kind, key.namespace.as_deref(), 500)
@@ -200,7 +200,7 @@ impl<K: Watchable, T: Clone + PartialEq> Watcher<K, T> {
 
 fn read_error(error: &watcher::Error) -> Option<ReadError> {
     let failure = match error {
-        watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) => Failure::from(error),
+        watcher::Error::InitialListFailed(error) | watcher::Error::WatchStartFailed(error) => ApiFailure::from(error),
         _ => return None,
     };
     Some(failure.into())

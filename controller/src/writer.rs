@@ -18,11 +18,11 @@ use k8s_openapi::{
 };
 use serde::Serialize;
 use serval_k8s::{
-    api::{Api, Failure, Verb},
-    kinds::{self, Key, Kind},
+    api::{Api, ApiFailure, Verb},
+    kinds::{self, Kind, ObjectKey},
     object::{self, Object},
 };
-use serval_plan::{Child, Problem, Reason, names};
+use serval_plan::{Child, Problem, ProblemReason, names};
 use tracing::{info, warn};
 
 use crate::{
@@ -36,15 +36,15 @@ const MAX_IN_FLIGHT: usize = 64;
 const MAX_NOTE_BYTES: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Part {
+enum Subresource {
     Object,
     Scale,
     Status,
 }
 
 /// One write that may be needed.
-struct Write {
-    slot: (Key, Part),
+struct PlannedWrite {
+    slot: (ObjectKey, Subresource),
     verb: Verb,
     write_as: Kind,
     /// `None` for a deletion.
@@ -52,34 +52,34 @@ struct Write {
     version: Version,
 }
 
-pub struct Finished(Option<(Write, Result<Object, Failure>)>);
+pub struct FinishedWrite(Option<(PlannedWrite, Result<Object, ApiFailure>)>);
 
 /// What one pass found out.
 #[derive(Default)]
-pub struct Outcome {
+pub struct PassOutcome {
     pub problems: Vec<Problem>,
     /// Some write's result is not known yet, and is due at once.
     pub unsettled: bool,
     pub wake_at: Option<Instant>,
 }
 
-impl Outcome {
+impl PassOutcome {
     pub fn wake(&mut self, at: Option<Instant>) {
         self.wake_at = self.wake_at.into_iter().chain(at).min();
     }
 }
 
-pub struct Writer {
+pub struct ObjectWriter {
     api: Api,
-    histories: HashMap<(Key, Part), WriteHistory>,
-    in_flight: FuturesUnordered<BoxFuture<'static, Finished>>,
+    histories: HashMap<(ObjectKey, Subresource), WriteHistory>,
+    in_flight: FuturesUnordered<BoxFuture<'static, FinishedWrite>>,
     /// The NonClusterHost's uid.
     parent: Option<String>,
     generation: Option<i64>,
-    pub outcome: Outcome,
+    pub outcome: PassOutcome,
 }
 
-impl Writer {
+impl ObjectWriter {
     pub fn new(api: Api) -> Self {
         Self {
             api,
@@ -87,7 +87,7 @@ impl Writer {
             in_flight: FuturesUnordered::new(),
             parent: None,
             generation: None,
-            outcome: Outcome::default(),
+            outcome: PassOutcome::default(),
         }
     }
 
@@ -104,13 +104,13 @@ impl Writer {
         }
         self.parent = uid;
         self.generation = generation;
-        self.outcome = Outcome::default();
+        self.outcome = PassOutcome::default();
     }
 
     /// Brings `stored`, which is ours, to what the plan wants.
     pub fn converge(&mut self, Child { key, write_as, object }: Child, stored: Option<&Object>) {
         let is_policy = kinds::POLICIES.contains(&key.kind);
-        let slot = (key, Part::Object);
+        let slot = (key, Subresource::Object);
         let entry = self.histories.entry(slot.clone()).or_default();
         let (verb, is_done) = match (&object, stored) {
             // A finalizer is at work, and the watch will tell when it is done.
@@ -126,14 +126,14 @@ impl Writer {
             }
         };
         let version = stored.and_then(|stored| stored.metadata.resource_version.clone());
-        self.submit(Write { slot, verb, write_as, wanted: object, version }, is_done);
+        self.submit(PlannedWrite { slot, verb, write_as, wanted: object, version }, is_done);
     }
 
-    pub fn scale(&mut self, key: &Key, stored: &Deployment, replicas: i64) {
+    pub fn scale(&mut self, key: &ObjectKey, stored: &Deployment, replicas: i64) {
         let replicas = i32::try_from(replicas).ok();
         let metadata = ObjectMeta { uid: stored.metadata.uid.clone(), ..Default::default() };
-        let write = Write {
-            slot: (key.clone(), Part::Scale),
+        let write = PlannedWrite {
+            slot: (key.clone(), Subresource::Scale),
             verb: Verb::Scale,
             write_as: key.kind,
             wanted: Some(object::untyped(&Scale { metadata, spec: Some(ScaleSpec { replicas }), status: None })),
@@ -142,13 +142,13 @@ impl Writer {
         self.submit(write, stored.spec.as_ref().and_then(|spec| spec.replicas) == replicas);
     }
 
-    pub fn publish(&mut self, key: &Key, stored: &Object, status: &impl Serialize) {
+    pub fn publish(&mut self, key: &ObjectKey, stored: &Object, status: &impl Serialize) {
         let status = object::to_json(status);
         let is_done = stored.data.get("status") == Some(&status);
         let mut body = key.object(stored);
         body.data["status"] = status;
-        let write = Write {
-            slot: (key.clone(), Part::Status),
+        let write = PlannedWrite {
+            slot: (key.clone(), Subresource::Status),
             verb: Verb::Status,
             write_as: key.kind,
             wanted: Some(body),
@@ -157,7 +157,7 @@ impl Writer {
         self.submit(write, is_done);
     }
 
-    fn submit(&mut self, write: Write, is_done: bool) {
+    fn submit(&mut self, write: PlannedWrite, is_done: bool) {
         let now = Instant::now();
         let (key, part) = &write.slot;
         let entry = self.histories.entry(write.slot.clone()).or_default();
@@ -174,14 +174,18 @@ impl Writer {
         }
         if let Some((damage, _)) = contest {
             let (what, remedy) = match (part, damage) {
-                (Part::Scale, _) => ("scaling", "stop it, or set spec.scaling.enabled to false"),
+                (Subresource::Scale, _) => ("scaling", "stop it, or set spec.scaling.enabled to false"),
                 (_, Damage::Edited) => ("changing", "stop it, and make the change in the NonClusterHost"),
                 (_, Damage::Deleted) => ("deleting", "find it in the audit log and stop it"),
             };
             let message = format!("something keeps {what} {key}: {remedy}");
-            self.outcome.problems.push(Reason::ResourceKeepsChanging.because(message));
+            self.outcome.problems.push(ProblemReason::ResourceKeepsChanging.because(message));
         }
-        let reason = if *part == Part::Scale { Reason::ResourceScalingError } else { Reason::ResourceUpdateError };
+        let reason = if *part == Subresource::Scale {
+            ProblemReason::ResourceScalingError
+        } else {
+            ProblemReason::ResourceUpdateError
+        };
         self.outcome.problems.extend(entry.error.iter().map(|error| reason.because(error)));
 
         let is_due = is_known && !is_done && paused.is_none();
@@ -192,28 +196,28 @@ impl Writer {
             let api = self.api.clone();
             self.in_flight.push(Box::pin(async move {
                 let answer = send(&api, &write).await;
-                Finished(Some((write, answer)))
+                FinishedWrite(Some((write, answer)))
             }));
         }
     }
 
     /// Drives the writes in flight until one ends.
-    pub async fn next(&mut self) -> Finished {
+    pub async fn next(&mut self) -> FinishedWrite {
         match self.in_flight.next().await {
             Some(finished) => finished,
             None => std::future::pending().await,
         }
     }
 
-    pub fn record(&mut self, finished: Finished) {
-        let Some((Write { slot, verb, wanted, version, .. }, answer)) = finished.0 else { return };
+    pub fn record(&mut self, finished: FinishedWrite) {
+        let Some((PlannedWrite { slot, verb, wanted, version, .. }, answer)) = finished.0 else { return };
         let now = Instant::now();
         let entry = self.histories.entry(slot.clone()).or_default();
         entry.in_flight = false;
         let (key, part) = slot;
         let stored = match answer {
             Ok(stored) => stored,
-            Err(Failure { code, message }) => {
+            Err(ApiFailure { code, message }) => {
                 let action = match verb {
                     Verb::Delete => "delete",
                     Verb::Scale => "scale",
@@ -238,7 +242,7 @@ impl Writer {
         }
         let repaired = match &before {
             Some(_) if version.is_none() => Some(Damage::Deleted),
-            Some(_) if part != Part::Status && before == entry.wanted => Some(Damage::Edited),
+            Some(_) if part != Subresource::Status && before == entry.wanted => Some(Damage::Edited),
             _ => None,
         };
         let is_new = version.is_none();
@@ -291,13 +295,13 @@ impl Writer {
         let sent = async move { api.write(Verb::Create, &key, &body).await };
         self.in_flight.push(Box::pin(sent.map(|answer| {
             answer.err().inspect(|failure| warn!("cannot write an event: {}", failure.message));
-            Finished(None)
+            FinishedWrite(None)
         })));
     }
 }
 
-async fn send(api: &Api, write: &Write) -> Result<Object, Failure> {
-    let key = Key { kind: write.write_as, ..write.slot.0.clone() };
+async fn send(api: &Api, write: &PlannedWrite) -> Result<Object, ApiFailure> {
+    let key = ObjectKey { kind: write.write_as, ..write.slot.0.clone() };
     let Some(mut body) = write.wanted.clone() else {
         return api
             .write(Verb::Delete, &key, &Preconditions { resource_version: write.version.clone(), uid: None })
@@ -312,7 +316,7 @@ async fn send(api: &Api, write: &Write) -> Result<Object, Failure> {
     match api.write(write.verb, &key, &body).await {
         // Apply cannot undo an edit to a list's key, such as a port's number: it would add a second port of that name.
         // A merge patch replaces the list.
-        Err(Failure { code: Some(422), .. }) if write.verb == Verb::Apply && write.version.is_some() => {
+        Err(ApiFailure { code: Some(422), .. }) if write.verb == Verb::Apply && write.version.is_some() => {
             let merged = api.write(Verb::Merge, &key, &body).await?;
             body.metadata.resource_version = merged.metadata.resource_version;
             api.write(Verb::Apply, &key, &body).await

@@ -5,13 +5,13 @@ use std::{path::PathBuf, process::ExitCode};
 use anyhow::Result;
 use clap::CommandFactory;
 use serde_json::{Value, json};
-use serval_k8s::api::{self, Choice};
+use serval_k8s::api::{self, ClusterChoice};
 use serval_plan::site::Site;
 
 use crate::{
     fleet,
     install::{Install, chart::Chart, seccomp},
-    output::{Format, print},
+    output::{OutputFormat, print},
     render::Render,
     table, yaml,
 };
@@ -36,7 +36,7 @@ struct Cli {
 #[derive(clap::Subcommand)]
 enum Command {
     #[command(flatten)]
-    Fleet(fleet::Command),
+    Fleet(fleet::FleetCommand),
 
     /// Print the install: namespaces, the CRD, identities with their rights, and the controller.
     Manifests {
@@ -44,7 +44,7 @@ enum Command {
         install: Install,
 
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
 
     /// Write the install as a Helm chart.
@@ -59,7 +59,7 @@ enum Command {
         render: Render,
 
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
 
     /// Handle the seccomp profile that lets the gateway use io_uring.
@@ -73,7 +73,7 @@ enum Command {
 #[derive(clap::Subcommand)]
 enum Seccomp {
     /// Print the profile, which is always JSON.
-    Profile(Format),
+    Profile(OutputFormat),
 
     /// Print a DaemonSet that puts the profile on every node, as serval/serval.json.
     Manifests {
@@ -85,7 +85,7 @@ enum Seccomp {
         site: Site,
 
         #[command(flatten)]
-        format: Format,
+        format: OutputFormat,
     },
 
     /// Write the profile into a folder, as serval.json.
@@ -100,7 +100,7 @@ enum Seccomp {
 
 pub fn main() -> ExitCode {
     serval_cli::run(|Cli { kubeconfig, context, command }| {
-        api::choose(Choice { kubeconfig, context });
+        api::choose(ClusterChoice { kubeconfig, context });
         match command {
             Command::Fleet(command) => command.run(),
             Command::Completions { shell } => {
@@ -122,7 +122,7 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn print_objects(objects: Vec<Value>, format: Format) -> Result<()> {
+fn print_objects(objects: Vec<Value>, format: OutputFormat) -> Result<()> {
     print(&match format.json {
         true => table::json(&json!({"apiVersion": "v1", "kind": "List", "items": objects})),
         false => yaml::print(&objects)?,

@@ -11,7 +11,7 @@ use serde_json::Value;
 use serval_cli::printable;
 use serval_fleet::{
     endpoint_edits::{is_automatic, is_setting},
-    endpoints::Endpoint,
+    endpoints::EndpointConfig,
 };
 
 use crate::table;
@@ -25,14 +25,14 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 #[derive(Debug, Clone, Copy, clap::Args)]
-pub struct Format {
+pub struct OutputFormat {
     /// Print JSON.
     // Not SERVAL_JSON, which a script may export for `hosts` and `status` while it pipes a join string from `enroll`.
     #[arg(long, env = "SERVAL_REPORT_JSON")]
     pub json: bool,
 }
 
-impl Format {
+impl OutputFormat {
     /// Prints a line for people, unless JSON is wanted.
     pub fn say(self, line: &str) -> Result<()> {
         if self.json { Ok(()) } else { print(&format!("{}\n", printable(line))) }
@@ -56,13 +56,13 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
 
 /// One field in which a stored object is not as a command gives it.
 #[derive(Debug, PartialEq, Serialize)]
-pub struct Difference {
+pub struct FieldChange {
     field: &'static str,
     stored: String,
     given: String,
 }
 
-impl Difference {
+impl FieldChange {
     /// Both have the same fields, in the same order.
     pub fn between<const N: usize>(
         stored: [(&'static str, String); N],
@@ -72,8 +72,8 @@ impl Difference {
         all.filter(|difference| difference.stored != difference.given).collect()
     }
 
-    pub fn between_endpoints(stored: &Endpoint, wanted: &Endpoint) -> Vec<Self> {
-        let fields = |endpoint: &Endpoint| {
+    pub fn between_endpoints(stored: &EndpointConfig, wanted: &EndpointConfig) -> Vec<Self> {
+        let fields = |endpoint: &EndpointConfig| {
             let labels = endpoint.labels.iter().filter(|(name, _)| !is_automatic(name) && !is_setting(name));
             [
                 ("interface", list(&endpoint.interface)),
@@ -88,7 +88,7 @@ impl Difference {
     }
 }
 
-impl Display for Difference {
+impl Display for FieldChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: {} -> {}", self.field, self.stored, self.given)
     }

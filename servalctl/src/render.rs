@@ -15,11 +15,13 @@ use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 use serval_calico::api::V1;
 use serval_k8s::{
-    kinds::{self, Key, Kind},
+    kinds::{self, Kind, ObjectKey},
     object::{self, Object, label},
     runtime,
 };
-use serval_plan::{Inputs, Plan, ReadError, Reason, names, resource::ValidSpec, scaling::Rule, site::Site};
+use serval_plan::{
+    Inputs, Plan, ProblemReason, ReadError, names, resource::ValidSpec, scaling::ScalingRule, site::Site,
+};
 use time::OffsetDateTime;
 
 use self::snapshot::Snapshot;
@@ -51,13 +53,13 @@ pub struct Render {
 
 /// The given objects, then the cluster's, with this run's own on top.
 struct Layers {
-    made: RefCell<HashMap<Key, Arc<Object>>>,
+    made: RefCell<HashMap<ObjectKey, Arc<Object>>>,
     given: Vec<Object>,
     cluster: Option<Snapshot>,
 }
 
 impl Layers {
-    fn secret(&self, key: &Key) -> Option<Secret> {
+    fn secret(&self, key: &ObjectKey) -> Option<Secret> {
         object::parse(self.get(key).ok()??.as_ref()).ok()
     }
 
@@ -69,7 +71,7 @@ impl Layers {
 }
 
 impl Inputs for Layers {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, ReadError> {
+    fn get(&self, key: &ObjectKey) -> Result<Option<Arc<Object>>, ReadError> {
         let given = || self.given.iter().rfind(|object| key.is(object)).cloned().map(Arc::new);
         match (self.made.borrow().get(key).cloned().or_else(given), &self.cluster) {
             (Some(object), _) => Ok(Some(object)),
@@ -116,7 +118,7 @@ impl Render {
         loop {
             let mut plan = serval_plan::plan(Some(resource), layers, &self.site, OffsetDateTime::now_utc());
             // Whether a Gateway accepts the route is known only after this output is applied.
-            plan.problems.retain(|problem| problem.reason != Reason::RouteNotAccepted);
+            plan.problems.retain(|problem| problem.reason != ProblemReason::RouteNotAccepted);
             if let Some(cluster) = layers.cluster.as_ref().filter(|_| plan.reading) {
                 cluster.fetch().await;
                 continue;
@@ -154,7 +156,7 @@ impl Render {
     }
 
     fn finish(&self, resource: &ValidSpec, ca: Option<Object>, plan: Plan) -> Vec<Value> {
-        let replicas = Rule::of(resource).zip(plan.hosts).map(|(rule, hosts)| rule.replicas(hosts));
+        let replicas = ScalingRule::of(resource).zip(plan.hosts).map(|(rule, hosts)| rule.replicas(hosts));
         let mut objects: Vec<_> =
             ca.into_iter().chain(plan.children.into_iter().filter_map(|child| child.object)).collect();
         objects.retain(|object| !(self.no_secrets && kinds::SECRET.is_kind_of(object)));

@@ -6,9 +6,9 @@ use std::{
 };
 
 use serval_explain::{Holding, Progress, Watch};
-use serval_fleet::discarded::{Discarded, MAX_NAMED, Named, Reading};
+use serval_fleet::discarded::{DiscardedList, DiscardedObject, MAX_NAMED, TyphaNaming};
 
-use crate::summaries::Written;
+use crate::summaries::WrittenObject;
 
 /// How long an object must be missing before it is named, unless Typha has said that it discards it. Typha's watches,
 /// and the controller's, overtake each other.
@@ -19,7 +19,7 @@ const MENDED_FOR: Duration = Duration::from_secs(2);
 const UNCHANGED_AFTER: Duration = Duration::from_secs(10);
 
 /// Those of one kind, by `name` or `namespace/name`.
-pub type Objects = BTreeMap<String, Written>;
+pub type Objects = BTreeMap<String, WrittenObject>;
 
 /// Why another look is needed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +35,7 @@ pub enum Doubt {
 
 /// What one look shows of one object.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Sign {
+enum Evidence {
     Discarded,
     Missing,
     Held,
@@ -43,18 +43,18 @@ enum Sign {
 }
 
 #[derive(Default)]
-struct OfKind {
-    named: BTreeMap<String, Named>,
+struct KindFindings {
+    named: BTreeMap<String, DiscardedObject>,
     /// The objects that are in doubt, each with its version, its sign, and since when it has had both.
-    open: BTreeMap<String, (u64, Sign, Instant)>,
+    open: BTreeMap<String, (u64, Evidence, Instant)>,
 }
 
 /// It holds less than the watches do.
 #[derive(Default)]
-pub struct Findings(BTreeMap<String, OfKind>);
+pub struct DiscardFindings(BTreeMap<String, KindFindings>);
 
-impl Findings {
-    pub fn new(inherited: Discarded) -> Self {
+impl DiscardFindings {
+    pub fn new(inherited: DiscardedList) -> Self {
         let mut findings = Self::default();
         for named in inherited.objects {
             findings.0.entry(named.kind.clone()).or_default().named.insert(named.name.clone(), named);
@@ -64,7 +64,7 @@ impl Findings {
 
     /// Takes all objects of one kind, and the answer of a replica if one gave any.
     pub fn weigh(&mut self, kind: &str, objects: &Objects, progress: Option<&Progress>, now: Instant) -> Doubt {
-        let OfKind { named, open } = self.0.entry(kind.to_owned()).or_default();
+        let KindFindings { named, open } = self.0.entry(kind.to_owned()).or_default();
         named.retain(|name, _| objects.get(name).is_some_and(|written| !written.is_withheld));
         let earlier = std::mem::take(open);
         let Some(progress) = progress else { return Doubt::None };
@@ -72,42 +72,44 @@ impl Findings {
         let watch = progress.watches.get(kind).unwrap_or(&empty);
         let mut doubt = Doubt::None;
         for (name, written) in objects.iter().filter(|(_, written)| !written.is_withheld) {
-            let holding = watch.holding(name, written.reading.alias(), |other| objects.contains_key(other));
-            let sign = sign(written, holding, named.get(name), watch, progress);
-            let same = earlier.get(name).filter(|(version, old, _)| (*version, *old) == (written.version, sign));
+            let holding = watch.holding(name, written.naming.alias(), |other| objects.contains_key(other));
+            let evidence = evidence(written, holding, named.get(name), watch, progress);
+            let same = earlier.get(name).filter(|(version, old, _)| (*version, *old) == (written.version, evidence));
             let since = same.map_or(now, |(.., since)| *since);
-            let found = || Named {
+            let found = || DiscardedObject {
                 kind: kind.to_owned(),
                 name: name.clone(),
-                alias: written.reading.alias().map(str::to_owned),
+                alias: written.naming.alias().map(str::to_owned),
                 version: written.version,
             };
-            let left = match (sign, named.contains_key(name)) {
-                (Sign::Discarded | Sign::Missing, true) | (Sign::Held, false) => Doubt::None,
-                (Sign::Missing, false) if now < since + MISSING_FOR => Doubt::Confirming,
-                (Sign::Discarded | Sign::Missing, false) => {
+            let left = match (evidence, named.contains_key(name)) {
+                (Evidence::Discarded | Evidence::Missing, true) | (Evidence::Held, false) => Doubt::None,
+                (Evidence::Missing, false) if now < since + MISSING_FOR => Doubt::Confirming,
+                (Evidence::Discarded | Evidence::Missing, false) => {
                     named.insert(name.clone(), found());
                     Doubt::None
                 }
-                (Sign::Held, true) if now < since + MENDED_FOR => Doubt::Confirming,
-                (Sign::Held, true) => {
+                (Evidence::Held, true) if now < since + MENDED_FOR => Doubt::Confirming,
+                (Evidence::Held, true) => {
                     named.remove(name);
                     Doubt::None
                 }
                 // Typha passes no write on that changes nothing, so this is how most objects may stay.
-                (Sign::Unknown, false) if holding == Holding::Value => {
+                (Evidence::Unknown, false) if holding == Holding::Value => {
                     if now < since + UNCHANGED_AFTER {
                         Doubt::Lagging
                     } else {
                         Doubt::None
                     }
                 }
-                (Sign::Unknown, _) if same.is_some() && progress.latest < written.version => Doubt::NeedsLaterWrite,
-                (Sign::Unknown, _) if same.is_some() && progress.attentive_since.is_none() => Doubt::NeedsLaterWrite,
-                (Sign::Unknown, _) => Doubt::Lagging,
+                (Evidence::Unknown, _) if same.is_some() && progress.latest < written.version => Doubt::NeedsLaterWrite,
+                (Evidence::Unknown, _) if same.is_some() && progress.attentive_since.is_none() => {
+                    Doubt::NeedsLaterWrite
+                }
+                (Evidence::Unknown, _) => Doubt::Lagging,
             };
-            if left != Doubt::None || sign == Sign::Unknown {
-                open.insert(name.clone(), (written.version, sign, since));
+            if left != Doubt::None || evidence == Evidence::Unknown {
+                open.insert(name.clone(), (written.version, evidence, since));
             }
             doubt = doubt.max(left);
         }
@@ -115,34 +117,40 @@ impl Findings {
     }
 
     /// Those that can open a host come first, so that no tenant crowds them out. Then the oldest do, to keep their labels.
-    pub fn list(&self) -> Discarded {
+    pub fn list(&self) -> DiscardedList {
         let mut all = Vec::from_iter(self.0.values().flat_map(|of_kind| of_kind.named.values()));
         all.sort_by_key(|named| (named.kind.starts_with("Staged"), named.name.contains('/'), named.version));
-        Discarded {
+        DiscardedList {
             more: all.len().saturating_sub(MAX_NAMED),
             objects: all.into_iter().take(MAX_NAMED).cloned().collect(),
         }
     }
 }
 
-fn sign(written: &Written, holding: Holding, named: Option<&Named>, watch: &Watch, progress: &Progress) -> Sign {
+fn evidence(
+    written: &WrittenObject,
+    holding: Holding,
+    named: Option<&DiscardedObject>,
+    watch: &Watch,
+    progress: &Progress,
+) -> Evidence {
     // A watch keeps its order.
     let has_passed = watch.highest >= written.version;
     match holding {
-        Holding::Discarded(revision) if revision >= written.version => Sign::Discarded,
-        Holding::Discarded(_) => Sign::Unknown,
-        Holding::Nothing if has_passed || written.reading == Reading::Broken => Sign::Missing,
+        Holding::Discarded(revision) if revision >= written.version => Evidence::Discarded,
+        Holding::Discarded(_) => Evidence::Unknown,
+        Holding::Nothing if has_passed || written.naming == TyphaNaming::Broken => Evidence::Missing,
         // Typha would have said so if it had discarded a write that came later than this.
-        Holding::Nothing if progress.attentive_since.is_some_and(|since| written.version < since) => Sign::Missing,
-        Holding::Nothing => Sign::Unknown,
-        Holding::Value if has_passed => Sign::Held,
+        Holding::Nothing if progress.attentive_since.is_some_and(|since| written.version < since) => Evidence::Missing,
+        Holding::Nothing => Evidence::Unknown,
+        Holding::Value if has_passed => Evidence::Held,
         // An edit that is taken back during a reconnect leaves the replica with its old revision.
         Holding::Value
             if named.is_some_and(|it| it.version != written.version && progress.latest > written.version) =>
         {
-            Sign::Held
+            Evidence::Held
         }
-        Holding::Value => Sign::Unknown,
+        Holding::Value => Evidence::Unknown,
     }
 }
 

@@ -9,15 +9,15 @@ use std::{
 };
 
 use serval_explain::Progress;
-use serval_fleet::discarded::Discarded;
+use serval_fleet::discarded::DiscardedList;
 use tokio::{sync::watch, time::sleep};
 use tracing::{info, warn};
 
 use self::{
-    findings::{Doubt, Findings},
+    findings::{DiscardFindings, Doubt},
     watched::CalicoWatches,
 };
-use crate::{context::LeaderContext, retry, summaries::Replica};
+use crate::{context::LeaderContext, retry, summaries::ReplicaSummary};
 
 /// The least time between two looks. It also lets a write reach the replicas first.
 const PACE: Duration = Duration::from_secs(1);
@@ -30,24 +30,24 @@ const AT_REST: Duration = Duration::from_secs(30);
 const MAX_ASKED: usize = 3;
 
 /// `discarded` is `None` until the list of an earlier leader has been read. Each value that is sent has a beacon written.
-pub async fn run(context: &LeaderContext<'_>, discarded: &watch::Sender<Option<Discarded>>) -> Infallible {
-    Search { context, discarded, turn: 0, is_failing: false }.run().await
+pub async fn run(context: &LeaderContext<'_>, discarded: &watch::Sender<Option<DiscardedList>>) -> Infallible {
+    DiscardSearch { context, discarded, turn: 0, is_failing: false }.run().await
 }
 
-struct Search<'a> {
+struct DiscardSearch<'a> {
     context: &'a LeaderContext<'a>,
-    discarded: &'a watch::Sender<Option<Discarded>>,
+    discarded: &'a watch::Sender<Option<DiscardedList>>,
     /// Replicas take turns, so that one whose Typha lags holds nothing up. The one that has shown something confirms it.
     turn: usize,
     /// Whether the last look failed, so that a lasting failure is logged once.
     is_failing: bool,
 }
 
-impl Search<'_> {
+impl DiscardSearch<'_> {
     async fn run(mut self) -> Infallible {
         let inherited = self.inherit().await;
         self.publish(inherited.clone());
-        let mut findings = Findings::new(inherited);
+        let mut findings = DiscardFindings::new(inherited);
         let cache = &self.context.cache;
         let watched = CalicoWatches::new(cache);
         let mut calico = self.context.calico.subscribe();
@@ -89,10 +89,10 @@ impl Search<'_> {
         }
     }
 
-    async fn inherit(&self) -> Discarded {
+    async fn inherit(&self) -> DiscardedList {
         let mut backoff = retry::backoff();
         loop {
-            match Discarded::load(self.context.api).await {
+            match DiscardedList::load(self.context.api).await {
                 Ok(list) => return list,
                 Err(error) => warn!("{error:#}"),
             }
@@ -100,7 +100,7 @@ impl Search<'_> {
         }
     }
 
-    fn publish(&self, list: Discarded) {
+    fn publish(&self, list: DiscardedList) {
         self.context.metrics.discarded(&list);
         self.discarded.send_if_modified(|old| {
             let was = old.as_ref().map_or(&[][..], |old| &old.objects);
@@ -116,7 +116,7 @@ impl Search<'_> {
         });
     }
 
-    async fn ask(&mut self, replicas: &[Replica]) -> Option<Progress> {
+    async fn ask(&mut self, replicas: &[ReplicaSummary]) -> Option<Progress> {
         let mut failure = None;
         for _ in 0..replicas.len().min(MAX_ASKED) {
             let replica = &replicas[self.turn % replicas.len()].name;

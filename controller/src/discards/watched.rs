@@ -9,10 +9,10 @@ use serval_explain::Progress;
 use serval_k8s::kinds::{self, Kind};
 use serval_plan::ReadError;
 
-use super::findings::{Doubt, Findings, Objects};
+use super::findings::{DiscardFindings, Doubt, Objects};
 use crate::{
-    cache::Cache,
-    summaries::Written,
+    cache::ClusterCache,
+    summaries::WrittenObject,
     watch::{WatchQuery, Watchable},
     watches::Watches,
 };
@@ -32,14 +32,14 @@ type RuleObject = kube::core::Object<Option<StagedSpec>, NotUsed>;
 impl Watchable for RuleObject {}
 
 pub struct CalicoWatches<'a> {
-    cache: &'a Cache,
-    rules: Watches<RuleObject, Written>,
+    cache: &'a ClusterCache,
+    rules: Watches<RuleObject, WrittenObject>,
 }
 
 impl<'a> CalicoWatches<'a> {
-    pub fn new(cache: &'a Cache) -> Self {
+    pub fn new(cache: &'a ClusterCache) -> Self {
         let keep = |RuleObject { metadata, spec, .. }| {
-            Written::of(&metadata, spec.is_some_and(|spec| spec.staged_action == "Delete"))
+            WrittenObject::of(&metadata, spec.is_some_and(|spec| spec.staged_action == "Delete"))
         };
         Self { cache, rules: Watches::new(&cache.source, &[&cache.discards_changed], keep) }
     }
@@ -59,7 +59,12 @@ impl<'a> CalicoWatches<'a> {
     }
 
     /// Compares every kind that can be read with what a replica has. What is known of another kind stays as it is.
-    pub fn weigh(&self, calico: Option<CalicoApi>, findings: &mut Findings, progress: Option<&Progress>) -> Doubt {
+    pub fn weigh(
+        &self,
+        calico: Option<CalicoApi>,
+        findings: &mut DiscardFindings,
+        progress: Option<&Progress>,
+    ) -> Doubt {
         let Some(calico) = calico else { return Doubt::None };
         let mut doubt = Doubt::None;
         for versions in kinds::RULES.into_iter().chain(kinds::STAGED_POLICIES).chain([kinds::HOST_ENDPOINTS]) {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, net::IpAddr};
 
 use serval_enrollment::{Claim, Reason, Refusal};
-use serval_fleet::endpoints::Endpoint;
+use serval_fleet::endpoints::EndpointConfig;
 
 use super::{
     context::LastSurvey,
@@ -41,13 +41,13 @@ pub enum ClaimDecision {
 }
 
 /// Anyone with the group's string can read a claim's key. So a repeat must ask for the same addresses too.
-pub fn fingerprint(claim: &Claim, endpoint: &Endpoint) -> String {
+pub fn fingerprint(claim: &Claim, endpoint: &EndpointConfig) -> String {
     let text = format!("{} {:?}", claim.public_key, endpoint.addresses);
     blake3::hash(text.as_bytes()).to_hex()[..32].to_owned()
 }
 
 impl ExistingHosts<'_> {
-    pub fn judge(&self, group: &str, max_hosts: u32, wanted: &Endpoint, fingerprint: &str) -> ClaimDecision {
+    pub fn judge(&self, group: &str, max_hosts: u32, wanted: &EndpointConfig, fingerprint: &str) -> ClaimDecision {
         let name = &wanted.node;
         let stored = self.identities.get(name).map(|found| (found.group.as_deref(), found.claim.as_deref()));
         let promised = self.reserved.get(name).map(|found| (Some(&*found.group), Some(&*found.fingerprint)));
@@ -144,7 +144,7 @@ mod tests {
         let (identities, endpoints, nodes) =
             (identities.into(), endpoints.into(), [("node".into(), [ip(5)].into())].into());
         let judge = |last_survey: &LastSurvey, group, max_hosts, host: &str, last, fingerprint| {
-            let wanted = Endpoint { node: host.into(), addresses: vec![ip(last)], ..Endpoint::default() };
+            let wanted = EndpointConfig { node: host.into(), addresses: vec![ip(last)], ..EndpointConfig::default() };
             let existing = ExistingHosts {
                 identities: &identities,
                 endpoints: &endpoints,

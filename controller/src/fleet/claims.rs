@@ -13,12 +13,12 @@ use serde_json::json;
 use serval_cli::printable;
 use serval_enrollment::{Claim, Contents, Reason, Refusal, Sealer, Verdict};
 use serval_fleet::{
-    account::{Account, Credentials},
-    endpoints::Endpoint,
+    account::{Credentials, HostAccount},
+    endpoints::EndpointConfig,
     tokens,
 };
 use serval_k8s::{
-    api::{Failure, Verb},
+    api::{ApiFailure, Verb},
     calico::HostEndpoint,
     kinds,
     object::{annotation, text_map},
@@ -45,7 +45,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 /// What is to be done with one claim.
 enum ClaimWork {
-    Grant { endpoint: Box<Endpoint>, fingerprint: String, sealer: Sealer, is_repeat: bool },
+    Grant { endpoint: Box<EndpointConfig>, fingerprint: String, sealer: Sealer, is_repeat: bool },
     Refuse(Refusal),
     Delete,
 }
@@ -179,7 +179,7 @@ impl ClaimWork {
         let answer = json!({"metadata": {"uid": uid}, "status": verdict});
         let was_written = match fleet.leader.api.write(Verb::MergeStatus, &key, &answer).await {
             // The machine has given up. It gets the same answer if it claims again.
-            Ok(_) | Err(Failure { code: Some(404 | 409 | 422), .. }) => true,
+            Ok(_) | Err(ApiFailure { code: Some(404 | 409 | 422), .. }) => true,
             Err(failure) => {
                 warn!("cannot answer {key}: {failure}");
                 sleep(FAILURE_PAUSE).await;
@@ -197,7 +197,7 @@ impl ClaimWork {
 async fn grant(
     fleet: &FleetContext<'_>,
     group: &str,
-    endpoint: &Endpoint,
+    endpoint: &EndpointConfig,
     fingerprint: &str,
     sealer: Sealer,
 ) -> Result<Verdict> {
@@ -208,12 +208,12 @@ async fn grant(
         annotations: text_map([(names::CLAIM_ANNOTATION, fingerprint)]),
         ..Default::default()
     };
-    let (account, is_new) = match Account::create(api, host, metadata).await {
+    let (account, is_new) = match HostAccount::create(api, host, metadata).await {
         Ok(account) => (account, true),
         Err(error) => {
             let is_ours =
-                |found: &Account<'_>| annotation(&found.metadata, names::CLAIM_ANNOTATION) == Some(fingerprint);
-            (Account::find(api, host).await?.filter(is_ours).ok_or(error)?, false)
+                |found: &HostAccount<'_>| annotation(&found.metadata, names::CLAIM_ANNOTATION) == Some(fingerprint);
+            (HostAccount::find(api, host).await?.filter(is_ours).ok_or(error)?, false)
         }
     };
     let made = async {
@@ -232,7 +232,7 @@ async fn grant(
         // Last, because it is the one object that the account does not take with it.
         let key = kind.named(host);
         if let Err(failure) = api.write(Verb::Create, &key, &key.object(&endpoint.object())).await {
-            let stored = api.get::<HostEndpoint>(&key).await?.map(Endpoint::of);
+            let stored = api.get::<HostEndpoint>(&key).await?.map(EndpointConfig::of);
             let stored = stored.ok_or(failure).context("cannot make its HostEndpoint")?;
             ensure!(stored.is_of_member(host, group), "{key} has just been made for another host");
         }

@@ -10,8 +10,8 @@ use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use serval_fleet::{
-    group::Status,
-    inventory::{self, Page, Record},
+    group::HostGroupStatus,
+    inventory::{self, InventoryPage, LastSeen},
     replicas::Survey,
 };
 use serval_k8s::kinds;
@@ -37,7 +37,7 @@ const MAX_REMOVALS: usize = 200;
 struct PresenceCheck<'a> {
     fleet: &'a FleetContext<'a>,
     /// The inventory as it is stored. `None` until it has been read.
-    pages: Option<Vec<Page>>,
+    pages: Option<Vec<InventoryPage>>,
     clocks: AbsenceClocks,
     last: Instant,
     /// What has been logged and still holds, so that a lasting failure is logged once.
@@ -176,12 +176,12 @@ impl PresenceCheck<'_> {
             unread => unread.insert(inventory::load(self.fleet.leader.api).await?),
         };
         let now = Timestamp::now().as_second();
-        let mut pages = vec![Page::new(); inventory::PAGES];
+        let mut pages = vec![InventoryPage::new(); inventory::PAGES];
         for host in hosts {
             let page = inventory::page_of(host);
             let record = match stored[page].get(host) {
-                _ if connected.contains(host) => Some(Record::Connected),
-                Some(Record::Connected) => Some(Record::GoneSince(now)),
+                _ if connected.contains(host) => Some(LastSeen::Connected),
+                Some(LastSeen::Connected) => Some(LastSeen::GoneSince(now)),
                 other => other.copied(),
             };
             pages[page].extend(record.map(|record| (host.clone(), record)));
@@ -197,7 +197,7 @@ impl PresenceCheck<'_> {
 
     async fn publish(&self, groups: &Groups, sizes: &BTreeMap<String, usize>, findings: &ExpiryFindings) -> Result<()> {
         for (name, group) in groups {
-            let status = Status {
+            let status = HostGroupStatus {
                 hosts: Some(sizes.get(name).map_or(0, |size| *size as u32)),
                 removal_paused: findings.paused.get(name).map(|why| (*why).to_owned()),
             };

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::PartialObjectMeta;
 use serval_enrollment::Claim;
-use serval_fleet::{account::Role, endpoints::Node, group::HostGroup};
+use serval_fleet::{account::ObjectRole, endpoints::StoredNode, group::HostGroup};
 use serval_k8s::{
     kinds,
     object::{self, Object, annotation, label},
@@ -54,12 +54,12 @@ pub struct FleetWatches<'a> {
 impl<'a> FleetWatches<'a> {
     pub fn new(leader: &'a LeaderContext<'a>) -> Self {
         let identity = |PartialObjectMeta { metadata, .. }: PartialObjectMeta| AccountSummary {
-            is_a_hosts: Role::Host.is_role_of(&metadata),
+            is_a_hosts: ObjectRole::Host.is_role_of(&metadata),
             group: label(&metadata, names::GROUP_LABEL).map(Box::from),
             claim: annotation(&metadata, names::CLAIM_ANNOTATION).map(Box::from),
             uid: metadata.uid.unwrap_or_default(),
         };
-        let node = |node: Object| object::parse::<Node>(&node).unwrap_or_default().addresses().into();
+        let node = |node: Object| object::parse::<StoredNode>(&node).unwrap_or_default().addresses().into();
         let claim = |mut stored: Object| ClaimSummary {
             uid: stored.metadata.uid.unwrap_or_default(),
             created: stored.metadata.creation_timestamp.map(|time| time.0).unwrap_or_default(),

@@ -9,7 +9,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serval_enrollment::{Contents, Envelope, host_as_label};
 use serval_k8s::{
     api::{Api, Verb},
-    kinds::{self, Key, Kind},
+    kinds::{self, Kind, ObjectKey},
     object::{self, MetadataOnly, annotation, label, text_map},
 };
 use serval_plan::{
@@ -34,7 +34,7 @@ pub fn host_name(given: &str) -> Result<String, String> {
 }
 
 /// Makes Kubernetes delete the object at `key` together with a ConfigMap, such as an envelope.
-pub async fn tie_to(api: &Api, key: &Key, config_map: &ObjectMeta) -> Result<()> {
+pub async fn tie_to(api: &Api, key: &ObjectKey, config_map: &ObjectMeta) -> Result<()> {
     let metadata = ObjectMeta { owner_references: kinds::CONFIG_MAP.as_owner(config_map), ..Default::default() };
     api.write(Verb::Merge, key, &MetadataOnly { metadata }).await?;
     Ok(())
@@ -47,7 +47,7 @@ pub fn sealed(envelope: &Envelope, contents: &Contents) -> Result<ConfigMap> {
 
 /// What an object is to its host: the value of the label [`names::ROLE_LABEL`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum ObjectRole {
     Host,
     Credential,
     /// A join string's envelope, and its temporary account.
@@ -56,17 +56,17 @@ pub enum Role {
     Rotation,
     /// An empty ConfigMap that stands for as long as no machine has joined with a new credential. It owns the
     /// credentials that the new one replaces. Unlike the join's envelope it never expires, or they would too.
-    Vacancy,
+    JoinMarker,
 }
 
-impl Role {
+impl ObjectRole {
     pub fn name(self) -> &'static str {
         match self {
             Self::Host => "host",
             Self::Credential => "credential",
             Self::Join => "join",
             Self::Rotation => "rotation",
-            Self::Vacancy => "vacancy",
+            Self::JoinMarker => "vacancy",
         }
     }
 
@@ -80,7 +80,7 @@ impl Role {
 
     /// The label that names the host.
     pub fn host_label(self) -> &'static str {
-        if self == Self::Vacancy { names::AWAITED_LABEL } else { names::HOST_LABEL }
+        if self == Self::JoinMarker { names::AWAITED_LABEL } else { names::HOST_LABEL }
     }
 
     /// The host whose object this is.
@@ -118,13 +118,13 @@ impl Credentials {
     }
 }
 
-pub struct Account<'a> {
+pub struct HostAccount<'a> {
     pub api: &'a Api,
     pub host: &'a str,
     pub metadata: ObjectMeta,
 }
 
-impl<'a> Account<'a> {
+impl<'a> HostAccount<'a> {
     pub async fn find(api: &'a Api, host: &'a str) -> Result<Option<Self>> {
         let key = kinds::SERVICE_ACCOUNT.within(HOSTS_NAMESPACE, host);
         Ok(api.get(&key).await?.map(|MetadataOnly { metadata }| Self { api, host, metadata }))
@@ -137,14 +137,14 @@ impl<'a> Account<'a> {
     /// `metadata` holds any further labels and annotations.
     pub async fn create(api: &'a Api, host: &'a str, mut metadata: ObjectMeta) -> Result<Self> {
         let key = kinds::SERVICE_ACCOUNT.within(HOSTS_NAMESPACE, host);
-        Role::Host.mark(&mut metadata, host, api.manager());
+        ObjectRole::Host.mark(&mut metadata, host, api.manager());
         let account = ServiceAccount { metadata, automount_service_account_token: Some(false), ..Default::default() };
         Ok(Self { api, host, metadata: api.write(Verb::Create, &key, &key.object(&account)).await?.metadata })
     }
 
     /// Whether `enroll` or a group made it.
     pub fn is_a_hosts(&self) -> bool {
-        Role::Host.is_role_of(&self.metadata)
+        ObjectRole::Host.is_role_of(&self.metadata)
     }
 
     pub async fn delete(&self) -> Result<()> {
@@ -156,7 +156,7 @@ impl<'a> Account<'a> {
     }
 
     /// Creates an object that lives no longer than the account.
-    pub async fn add(&self, kind: Kind, name: &str, role: Role, body: &impl Serialize) -> Result<object::Object> {
+    pub async fn add(&self, kind: Kind, name: &str, role: ObjectRole, body: &impl Serialize) -> Result<object::Object> {
         let key = kind.within(HOSTS_NAMESPACE, name);
         let mut object = key.object(body);
         role.mark(&mut object.metadata, self.host, self.api.manager());
@@ -164,14 +164,14 @@ impl<'a> Account<'a> {
         Ok(self.api.write(Verb::Create, &key, &object).await?)
     }
 
-    async fn parts<T: DeserializeOwned>(&self, kind: Kind, role: Role) -> Result<Vec<T>> {
+    async fn parts<T: DeserializeOwned>(&self, kind: Kind, role: ObjectRole) -> Result<Vec<T>> {
         let selector = format!("{}={},{}", role.host_label(), host_as_label(self.host), role.selector());
         let mut found = Vec::new();
         self.api.list(kind, Some(HOSTS_NAMESPACE), &selector, |object| found.push(object)).await?;
         Ok(found)
     }
 
-    async fn remove_parts(&self, kind: Kind, role: Role, except: Option<&ObjectMeta>) -> Result<()> {
+    async fn remove_parts(&self, kind: Kind, role: ObjectRole, except: Option<&ObjectMeta>) -> Result<()> {
         for MetadataOnly { metadata } in self.parts(kind, role).await? {
             if except.is_none_or(|kept| kept.uid != metadata.uid) {
                 self.remove(kind, &metadata).await?;
@@ -182,19 +182,19 @@ impl<'a> Account<'a> {
 
     /// Makes every join string of this host worthless, without waiting for the garbage collector.
     pub async fn cancel_joins(&self) -> Result<()> {
-        self.remove_parts(kinds::CONFIG_MAP, Role::Join, None).await?;
-        self.remove_parts(kinds::SERVICE_ACCOUNT, Role::Join, None).await
+        self.remove_parts(kinds::CONFIG_MAP, ObjectRole::Join, None).await?;
+        self.remove_parts(kinds::SERVICE_ACCOUNT, ObjectRole::Join, None).await
     }
 
     /// Whether no machine has joined with the newest credential, or a join string is yet to be used.
     pub async fn awaits_join(&self) -> Result<bool> {
         let has = async |role| anyhow::Ok(!self.parts::<MetadataOnly>(kinds::CONFIG_MAP, role).await?.is_empty());
-        Ok(has(Role::Vacancy).await? || has(Role::Join).await?)
+        Ok(has(ObjectRole::JoinMarker).await? || has(ObjectRole::Join).await?)
     }
 
     pub async fn credentials(&self) -> Result<Credentials> {
         let mut credentials = Credentials::default();
-        let secrets = self.parts::<Secret>(kinds::SECRET, Role::Credential).await?;
+        let secrets = self.parts::<Secret>(kinds::SECRET, ObjectRole::Credential).await?;
         for secret in secrets.into_iter().filter(|secret| tokens::is_for(secret, &self.metadata)) {
             let owner = secret.metadata.owner_references.iter().flatten().next();
             let Some(owner) = owner.filter(|owner| owner.kind == kinds::CONFIG_MAP.name) else {
@@ -202,7 +202,7 @@ impl<'a> Account<'a> {
                 continue;
             };
             match self.api.get::<MetadataOnly>(&kinds::CONFIG_MAP.within(HOSTS_NAMESPACE, &owner.name)).await? {
-                Some(owner) if Role::Vacancy.is_role_of(&owner.metadata) => credentials.replaced.push(secret),
+                Some(owner) if ObjectRole::JoinMarker.is_role_of(&owner.metadata) => credentials.replaced.push(secret),
                 Some(_) => credentials.rotating = Some(secret),
                 // The host has moved on, and the garbage collector has not come yet.
                 None => self.remove(kinds::SECRET, &secret.metadata).await?,
@@ -216,7 +216,7 @@ impl<'a> Account<'a> {
         let (name, mut secret) = tokens::lasting(&self.metadata);
         let annotations = secret.metadata.annotations.get_or_insert_default();
         annotations.extend(claim.map(|claim| (names::CLAIM_ANNOTATION.to_owned(), claim.to_owned())));
-        Ok(object::parse(&self.add(kinds::SECRET, &name, Role::Credential, &secret).await?)?)
+        Ok(object::parse(&self.add(kinds::SECRET, &name, ObjectRole::Credential, &secret).await?)?)
     }
 
     /// Makes a credential, and returns its token. All of `earlier` end when a machine joins with it.
@@ -227,15 +227,16 @@ impl<'a> Account<'a> {
             Err(error) => return self.remove(kinds::SECRET, &secret.metadata).await.and(Err(error)),
         };
         let name = Envelope::vacancy_name(&token);
-        let vacancy = self.add(kinds::CONFIG_MAP, &name, Role::Vacancy, &MetadataOnly::default()).await?.metadata;
+        let marker =
+            self.add(kinds::CONFIG_MAP, &name, ObjectRole::JoinMarker, &MetadataOnly::default()).await?.metadata;
         let earlier = Vec::from_iter(earlier.lasting.into_iter().chain(earlier.rotating).chain(earlier.replaced));
         for old in &earlier {
-            tie_to(self.api, &kinds::SECRET.at(&old.metadata), &vacancy).await?;
+            tie_to(self.api, &kinds::SECRET.at(&old.metadata), &marker).await?;
         }
         if !earlier.is_empty() {
             // These own nothing any more.
-            self.remove_parts(kinds::CONFIG_MAP, Role::Vacancy, Some(&vacancy)).await?;
-            self.remove_parts(kinds::CONFIG_MAP, Role::Rotation, None).await?;
+            self.remove_parts(kinds::CONFIG_MAP, ObjectRole::JoinMarker, Some(&marker)).await?;
+            self.remove_parts(kinds::CONFIG_MAP, ObjectRole::Rotation, None).await?;
         }
         Ok(token)
     }

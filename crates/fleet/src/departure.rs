@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Result;
-use serval_k8s::api::Failure;
+use serval_k8s::api::ApiFailure;
 use serval_listing::Roll;
 
 use crate::replicas::ReplicaClient;
@@ -43,7 +43,7 @@ pub async fn wait(replicas: &ReplicaClient, hosts: &BTreeSet<String>, patience: 
 }
 
 /// With no replica nobody is connected, and one that starts later refuses a revoked host.
-async fn connected(replicas: &ReplicaClient) -> Result<BTreeSet<String>, Failure> {
+async fn connected(replicas: &ReplicaClient) -> Result<BTreeSet<String>, ApiFailure> {
     let survey = replicas.survey::<Roll>("/presence").await?;
     match survey.failures.into_iter().next() {
         Some(failure) => Err(failure),

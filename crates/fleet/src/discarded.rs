@@ -11,39 +11,39 @@ use serval_k8s::{
 };
 use serval_plan::names;
 
-/// Holds [`Discarded`] as JSON. Hosts get only the labels, which are hashes.
+/// Holds [`DiscardedList`] as JSON. Hosts get only the labels, which are hashes.
 pub const ANNOTATION: &str = "serval/discarded";
 /// Objects that are named at one time. Every host is sent a label for each with every beacon.
 pub const MAX_NAMED: usize = 64;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Discarded {
-    pub objects: Vec<Named>,
+pub struct DiscardedList {
+    pub objects: Vec<DiscardedObject>,
     /// How many more there are.
     pub more: usize,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Named {
+pub struct DiscardedObject {
     pub kind: String,
     /// `name` or `namespace/name`.
     pub name: String,
-    /// See [`Reading::Renamed`].
+    /// See [`TyphaNaming::Renamed`].
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alias: Option<String>,
     /// The resource version that was found to be discarded first.
     pub version: u64,
 }
 
-impl Named {
+impl DiscardedObject {
     pub fn label(&self) -> String {
         serval_enrollment::discarded_label(&self.kind, self.alias.as_ref().unwrap_or(&self.name))
     }
 }
 
-impl Discarded {
+impl DiscardedList {
     /// An annotation that cannot be read counts as empty, and the controller replaces it.
     pub async fn load(api: &Api) -> Result<Self> {
         let key = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::BEACON);
@@ -58,7 +58,7 @@ impl Discarded {
 
     /// One line for each.
     pub fn problems(&self) -> impl Iterator<Item = String> {
-        let named = self.objects.iter().map(|Named { kind, name, .. }| {
+        let named = self.objects.iter().map(|DiscardedObject { kind, name, .. }| {
             format!("{kind} {name} is invalid, so Typha discards it: mend or delete it. Typha's log says what is wrong")
         });
         named.chain((self.more > 0).then(|| format!("Typha discards {} more objects", self.more)))
@@ -67,7 +67,7 @@ impl Discarded {
 
 /// What Typha makes of the annotation in which Calico's own clients keep an object's metadata.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Reading {
+pub enum TyphaNaming {
     Plain,
     /// The annotation gives the object another `name` or `namespace/name` in Typha's keys.
     Renamed(String),
@@ -75,7 +75,7 @@ pub enum Reading {
     Broken,
 }
 
-impl Reading {
+impl TyphaNaming {
     pub fn of(metadata: &ObjectMeta) -> Self {
         /// Kubernetes's limit.
         const MAX_NAME_BYTES: usize = 253;

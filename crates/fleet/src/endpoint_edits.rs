@@ -6,7 +6,7 @@ use serval_calico::api::OWN_PREFIX;
 use serval_enrollment::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL, FORWARDING_OPEN, floating_label};
 use serval_plan::names;
 
-use crate::endpoints::{ALLOW_PROFILE, Endpoint};
+use crate::endpoints::{ALLOW_PROFILE, EndpointConfig};
 
 /// The interface's name that stands for all of a host's interfaces, later ones included.
 pub const ALL_INTERFACES: &str = "*";
@@ -21,7 +21,7 @@ pub fn is_setting(label: &str) -> bool {
     label == FORWARDING_LABEL || label.starts_with(FLOATING_LABEL_PREFIX)
 }
 
-impl Endpoint {
+impl EndpointConfig {
     pub fn covers_all_interfaces(&self) -> bool {
         self.interface.as_deref() == Some(ALL_INTERFACES)
     }

@@ -33,7 +33,7 @@ pub fn writable_in(calico: CalicoApi) -> Result<Kind> {
 
 /// What matters of one HostEndpoint.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Endpoint {
+pub struct EndpointConfig {
     pub name: String,
     /// The host's name.
     pub node: String,
@@ -43,7 +43,7 @@ pub struct Endpoint {
     pub profiles: Vec<String>,
 }
 
-impl Endpoint {
+impl EndpointConfig {
     pub fn of(stored: HostEndpoint) -> Self {
         let labels = stored.labels();
         let HostEndpointSpec { node, interface_name, expected_ips, profiles } = stored.spec;
@@ -84,25 +84,25 @@ impl Endpoint {
 }
 
 /// Every HostEndpoint, those of Nodes too. It reads Calico's storage, which stays up while Calico's API server is down.
-pub async fn all(api: &Api) -> Result<Vec<Endpoint>> {
+pub async fn all(api: &Api) -> Result<Vec<EndpointConfig>> {
     let kind = kinds::stored(storage::find(api).await?, kinds::HOST_ENDPOINTS);
     let mut endpoints = Vec::new();
-    api.list(kind, None, "", |stored| endpoints.push(Endpoint::of(stored))).await?;
+    api.list(kind, None, "", |stored| endpoints.push(EndpointConfig::of(stored))).await?;
     Ok(endpoints)
 }
 
 /// The same, for a command that only shows them. It is faster, and may miss a change that was made a moment ago.
-pub async fn all_cached(api: &Api) -> Result<Vec<Endpoint>> {
+pub async fn all_cached(api: &Api) -> Result<Vec<EndpointConfig>> {
     let kind = kinds::stored(storage::find(api).await?, kinds::HOST_ENDPOINTS);
-    Ok(api.list_cached(kind).await?.into_iter().map(Endpoint::of).collect())
+    Ok(api.list_cached(kind).await?.into_iter().map(EndpointConfig::of).collect())
 }
 
 /// Deletes the HostEndpoint `name` if `is_meant` holds for it as it is now. Returns whether it did.
-pub async fn delete(api: &Api, kind: Kind, name: &str, is_meant: impl Fn(&Endpoint) -> bool) -> Result<bool> {
+pub async fn delete(api: &Api, kind: Kind, name: &str, is_meant: impl Fn(&EndpointConfig) -> bool) -> Result<bool> {
     let key = kind.named(name);
     let Some(stored) = api.get::<HostEndpoint>(&key).await? else { return Ok(false) };
     let uid = stored.metadata.uid.clone();
-    if !is_meant(&Endpoint::of(stored)) {
+    if !is_meant(&EndpointConfig::of(stored)) {
         return Ok(false);
     }
     api.delete(&key, uid).await?;
@@ -112,7 +112,7 @@ pub async fn delete(api: &Api, kind: Kind, name: &str, is_meant: impl Fn(&Endpoi
 /// What matters of one Node.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Node {
+pub struct StoredNode {
     pub metadata: ObjectMeta,
     status: NodeStatus,
 }
@@ -129,7 +129,7 @@ struct NodeAddress {
     address: String,
 }
 
-impl Node {
+impl StoredNode {
     /// Those that the kubelet reports, and those that Calico has found or made.
     pub fn addresses(&self) -> Vec<IpAddr> {
         const CALICOS: [&str; 7] = [

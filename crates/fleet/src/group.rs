@@ -14,7 +14,7 @@ use wildmatch::WildMatch;
 use crate::{
     account::host_name,
     endpoint_edits::ALL_INTERFACES,
-    endpoints::{ALLOW_PROFILE, Endpoint},
+    endpoints::{ALLOW_PROFILE, EndpointConfig},
 };
 
 pub const DEFAULT_MAX_HOSTS: u32 = 1000;
@@ -32,7 +32,7 @@ pub const BAD_NAME: &str = "a group's name must be up to 63 lower-case letters, 
     group = "serval.internal",
     version = "v1",
     kind = "HostGroup",
-    status = "Status",
+    status = "HostGroupStatus",
     derive = "PartialEq",
     doc = "HostGroup lets machines enroll themselves, within bounds. It holds no secret.",
     validation = Rule::new(NAME_RULE).message(BAD_NAME),
@@ -43,7 +43,7 @@ pub const BAD_NAME: &str = "a group's name must be up to 63 lower-case letters, 
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
-pub struct Spec {
+pub struct HostGroupSpec {
     /// The ranges in which a host's addresses must lie.
     #[schemars(length(min = 1, max = 64), inner(length(max = 43)))]
     #[x_kube(validation = Rule::new("self.all(range, isCIDR(range))").message("each must be a range such as 10.0.0.0/24"))]
@@ -85,7 +85,7 @@ pub struct Spec {
 
 #[derive(Debug, Clone, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Status {
+pub struct HostGroupStatus {
     /// How many hosts the group has.
     pub hosts: Option<u32>,
 
@@ -93,7 +93,7 @@ pub struct Status {
     pub removal_paused: Option<String>,
 }
 
-impl Spec {
+impl HostGroupSpec {
     pub fn max_hosts(&self) -> u32 {
         self.max_hosts.unwrap_or(DEFAULT_MAX_HOSTS)
     }
@@ -125,7 +125,7 @@ impl Spec {
     }
 
     /// The HostEndpoint that a claim would get, if it is within the bounds. Others may have its name or addresses.
-    pub fn bound(&self, group: &str, claim: &Claim, now: Timestamp) -> Result<Endpoint, Refusal> {
+    pub fn bound(&self, group: &str, claim: &Claim, now: Timestamp) -> Result<EndpointConfig, Refusal> {
         if self.has_expired(now) {
             let when = self.expires.as_deref().unwrap_or_default();
             return Err(Reason::Expired.because(format!("the group {group} expired on {when}")));
@@ -138,7 +138,7 @@ impl Spec {
         }
         let mut labels = self.labels.clone().unwrap_or_default();
         labels.insert(names::GROUP_LABEL.to_owned(), group.to_owned());
-        let mut endpoint = Endpoint {
+        let mut endpoint = EndpointConfig {
             addresses: self.addresses(group, claim).map_err(|error| Reason::OutOfBounds.because(error))?,
             node: name.clone(),
             name,
@@ -182,7 +182,7 @@ impl Spec {
 mod tests {
     use super::*;
 
-    fn bound(spec: &Spec, host: &str, addresses: &str, needs_all: bool) -> String {
+    fn bound(spec: &HostGroupSpec, host: &str, addresses: &str, needs_all: bool) -> String {
         let addresses = addresses.split(' ').map(str::to_owned).collect();
         let claim = Claim { host: host.into(), addresses, needs_all, public_key: String::new() };
         match spec.bound("web", &claim, "2027-01-01T00:00:00Z".parse().unwrap()) {
@@ -202,7 +202,8 @@ mod tests {
             (Some(vec![]), Some(true), Some("open")),
             (None, Some(true), Some("open")),
         ] {
-            let spec = Spec { cidrs: vec!["10.0.0.0/24".into()], profiles, router, ..Spec::default() };
+            let spec =
+                HostGroupSpec { cidrs: vec!["10.0.0.0/24".into()], profiles, router, ..HostGroupSpec::default() };
             let endpoint = spec.bound("web", &claim, Timestamp::UNIX_EPOCH).unwrap();
             assert_eq!((endpoint.covers_all_interfaces(), endpoint.forwarding()), (true, forwarding), "{spec:?}");
         }
@@ -211,7 +212,7 @@ mod tests {
     #[test]
     fn a_claim_gets_only_what_is_within_the_bounds() {
         let cidrs = vec!["10.0.0.0/24".into(), "::/0".into()];
-        let mut spec = Spec { cidrs, name_pattern: Some("web-*".into()), ..Spec::default() };
+        let mut spec = HostGroupSpec { cidrs, name_pattern: Some("web-*".into()), ..HostGroupSpec::default() };
         let many = Vec::from_iter((0..9).map(|last| format!("10.0.0.{last}"))).join(" ");
         for (host, addresses, needs_all, outcome) in [
             ("WEB-1.", "172.17.0.1 10.0.0.7 10.0.0.7", false, "web-1 [10.0.0.7]"),

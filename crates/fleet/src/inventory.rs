@@ -11,7 +11,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use serde::{Deserialize, Serialize};
 use serval_k8s::{
     api::{Api, Verb},
-    kinds::{self, Key},
+    kinds::{self, ObjectKey},
     object::{config_text, text_map},
 };
 use serval_plan::names;
@@ -24,20 +24,20 @@ const VERSION: &str = "1";
 /// In JSON, `null` or the time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(untagged)]
-pub enum Record {
+pub enum LastSeen {
     Connected,
     /// In seconds since 1970.
     GoneSince(i64),
 }
 
 /// By host.
-pub type Page = BTreeMap<String, Record>;
+pub type InventoryPage = BTreeMap<String, LastSeen>;
 
 pub fn page_name(page: usize) -> String {
     format!("serval-inventory-{page}")
 }
 
-fn key(page: usize) -> Key {
+fn key(page: usize) -> ObjectKey {
     kinds::CONFIG_MAP.within(names::SYSTEM_NAMESPACE, &page_name(page))
 }
 
@@ -47,21 +47,21 @@ pub fn page_of(host: &str) -> usize {
 }
 
 /// Every page, in order. One that has never been written is empty.
-pub async fn load(api: &Api) -> Result<Vec<Page>> {
+pub async fn load(api: &Api) -> Result<Vec<InventoryPage>> {
     let read = async |page| {
-        let Some(stored) = api.get::<ConfigMap>(&key(page)).await? else { return Ok(Page::new()) };
+        let Some(stored) = api.get::<ConfigMap>(&key(page)).await? else { return Ok(InventoryPage::new()) };
         parse(&stored).with_context(|| format!("cannot read {}", key(page)))
     };
     try_join_all((0..PAGES).map(read)).await
 }
 
-fn parse(stored: &ConfigMap) -> Result<Page> {
+fn parse(stored: &ConfigMap) -> Result<InventoryPage> {
     let version = config_text(stored, "version").unwrap_or_default();
     ensure!(version == VERSION, "it has the version {version:?}, and not {VERSION}; deleting it loses only its times");
     Ok(serde_json::from_str(config_text(stored, "hosts").unwrap_or_default())?)
 }
 
-pub async fn store(api: &Api, page: usize, records: &Page) -> Result<()> {
+pub async fn store(api: &Api, page: usize, records: &InventoryPage) -> Result<()> {
     let data = text_map([("version", VERSION), ("hosts", &serde_json::to_string(records)?)]);
     api.write(Verb::Apply, &key(page), &key(page).object(&ConfigMap { data, ..Default::default() })).await?;
     Ok(())
@@ -77,7 +77,7 @@ mod tests {
             data: text_map([("version", version), ("hosts", r#"{"a":null,"b":1800000000}"#)]),
             ..Default::default()
         };
-        let records = [("a".into(), Record::Connected), ("b".into(), Record::GoneSince(1_800_000_000))].into();
+        let records = [("a".into(), LastSeen::Connected), ("b".into(), LastSeen::GoneSince(1_800_000_000))].into();
         assert_eq!(parse(&page("1")).unwrap(), records);
         assert!(parse(&page("2")).unwrap_err().to_string().contains("the version \"2\""));
     }

@@ -7,7 +7,7 @@ use http::HeaderValue;
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use serde::de::DeserializeOwned;
 use serval_k8s::{
-    api::{Api, Failure},
+    api::{Api, ApiFailure},
     kinds,
 };
 use serval_plan::names;
@@ -18,7 +18,7 @@ use crate::tokens;
 pub const PARALLEL: usize = 8;
 
 /// A pod of the gateway that is running.
-pub struct Replica {
+pub struct ReplicaPod {
     pub name: String,
     /// Whether its time to shut down is over. Such a pod stays listed while its node is lost.
     pub is_overdue: bool,
@@ -28,7 +28,7 @@ pub struct Survey<T> {
     /// The answer of each replica that gave one, under its pod's name.
     pub answers: Vec<(String, T)>,
     /// Why each other replica gave no answer. A message may hold what the replica said, unescaped.
-    pub failures: Vec<Failure>,
+    pub failures: Vec<ApiFailure>,
 }
 
 impl<T> Default for Survey<T> {
@@ -70,19 +70,19 @@ impl ReplicaClient {
     }
 
     /// Replicas that are shutting down still hold hosts, so they count too.
-    pub async fn running(&self) -> Result<Vec<Replica>, Failure> {
+    pub async fn running(&self) -> Result<Vec<ReplicaPod>, ApiFailure> {
         let mut replicas = Vec::new();
         let note = |pod: Pod| {
             let is_running = pod.status.and_then(|status| status.phase).is_some_and(|phase| phase == "Running");
             let is_overdue = pod.metadata.deletion_timestamp.is_some_and(|end| end.0 < Timestamp::now());
-            replicas.extend(pod.metadata.name.filter(|_| is_running).map(|name| Replica { name, is_overdue }));
+            replicas.extend(pod.metadata.name.filter(|_| is_running).map(|name| ReplicaPod { name, is_overdue }));
         };
         self.api.list(kinds::POD, Some(&self.namespace), &format!("k8s-app={}", names::GATEWAY), note).await?;
         Ok(replicas)
     }
 
     /// A token is replaced when half of its life is over, or a replica has refused it.
-    pub async fn authorization(&self) -> Result<HeaderValue, Failure> {
+    pub async fn authorization(&self) -> Result<HeaderValue, ApiFailure> {
         let mut kept = self.token.lock().await;
         if let Some((header, _)) = kept.as_ref().filter(|(_, issued)| issued.elapsed() < self.token_lifetime / 2) {
             return Ok(header.clone());
@@ -90,8 +90,8 @@ impl ReplicaClient {
         let account = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, self.account);
         let issued = tokens::request(&self.api, &account, self.token_lifetime).await;
         let header = issued.and_then(|(token, _)| Ok(HeaderValue::try_from(format!("Bearer {token}"))?));
-        let mut header = header.map_err(|error| Failure {
-            code: error.downcast_ref::<Failure>().and_then(|failure| failure.code),
+        let mut header = header.map_err(|error| ApiFailure {
+            code: error.downcast_ref::<ApiFailure>().and_then(|failure| failure.code),
             message: format!("cannot get a token to ask with: {error:#}"),
         })?;
         header.set_sensitive(true);
@@ -100,22 +100,22 @@ impl ReplicaClient {
     }
 
     /// Gets `path` from one replica.
-    pub async fn get<T: DeserializeOwned>(&self, pod: &str, path: &str) -> Result<T, Failure> {
+    pub async fn get<T: DeserializeOwned>(&self, pod: &str, path: &str) -> Result<T, ApiFailure> {
         self.get_with(&self.authorization().await?, pod, path).await
     }
 
-    async fn get_with<T: DeserializeOwned>(&self, token: &HeaderValue, pod: &str, path: &str) -> Result<T, Failure> {
+    async fn get_with<T: DeserializeOwned>(&self, token: &HeaderValue, pod: &str, path: &str) -> Result<T, ApiFailure> {
         let uri = format!("/api/v1/namespaces/{}/pods/https:{pod}:{}/proxy{path}", self.namespace, names::GATEWAY_PORT);
         let request = http::Request::get(uri).header("serval-authorization", token).body(Vec::new());
-        let answer = self.api.exchange(request.map_err(|it| Failure { code: None, message: it.to_string() })?).await;
-        if matches!(answer, Err(Failure { code: Some(401), .. })) {
+        let answer = self.api.exchange(request.map_err(|it| ApiFailure { code: None, message: it.to_string() })?).await;
+        if matches!(answer, Err(ApiFailure { code: Some(401), .. })) {
             self.token.lock().await.take();
         }
         answer
     }
 
     /// Gets `path` from each of `replicas`.
-    pub async fn ask<T: DeserializeOwned>(&self, replicas: &[Replica], path: &str) -> Result<Survey<T>, Failure> {
+    pub async fn ask<T: DeserializeOwned>(&self, replicas: &[ReplicaPod], path: &str) -> Result<Survey<T>, ApiFailure> {
         let mut survey = Survey::default();
         if replicas.is_empty() {
             return Ok(survey);
@@ -123,12 +123,12 @@ impl ReplicaClient {
         let token = self.authorization().await?;
         let answers = stream::iter(replicas).map(async |it| (it, self.get_with(&token, &it.name, path).await));
         let mut answers = answers.buffered(PARALLEL);
-        while let Some((Replica { name, is_overdue }, answer)) = answers.next().await {
+        while let Some((ReplicaPod { name, is_overdue }, answer)) = answers.next().await {
             match answer {
                 Ok(answer) => survey.answers.push((name.clone(), answer)),
                 Err(_) if *is_overdue => {}
                 Err(failure) => {
-                    survey.failures.push(Failure { message: format!("cannot ask {name}: {failure}"), ..failure })
+                    survey.failures.push(ApiFailure { message: format!("cannot ask {name}: {failure}"), ..failure })
                 }
             }
         }
@@ -136,7 +136,7 @@ impl ReplicaClient {
     }
 
     /// Gets `path` from each replica that is running.
-    pub async fn survey<T: DeserializeOwned>(&self, path: &str) -> Result<Survey<T>, Failure> {
+    pub async fn survey<T: DeserializeOwned>(&self, path: &str) -> Result<Survey<T>, ApiFailure> {
         self.ask(&self.running().await?, path).await
     }
 }

@@ -5,9 +5,9 @@ use k8s_openapi::{api::apps::v1::Deployment, kube_aggregator::pkg::apis::apiregi
 use serde::de::DeserializeOwned;
 use serval_calico::api::{CalicoApi, GROUP_VARIABLE, StorageSigns, V3_REGISTRATION};
 use serval_k8s::{
-    api::{Api, Failure},
+    api::{Api, ApiFailure},
     calico::{self, ClusterInformation},
-    kinds::{self, Key},
+    kinds::{self, ObjectKey},
 };
 use serval_plan::names;
 
@@ -45,9 +45,9 @@ pub async fn find(api: &Api) -> Result<CalicoApi> {
 }
 
 /// `None` also for somebody who may not read it.
-async fn if_allowed<T: DeserializeOwned>(api: &Api, key: &Key) -> Result<Option<T>, Failure> {
+async fn if_allowed<T: DeserializeOwned>(api: &Api, key: &ObjectKey) -> Result<Option<T>, ApiFailure> {
     match api.get(key).await {
-        Err(Failure { code: Some(403), .. }) => Ok(None),
+        Err(ApiFailure { code: Some(403), .. }) => Ok(None),
         found => found,
     }
 }

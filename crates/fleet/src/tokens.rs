@@ -12,8 +12,8 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use serval_k8s::{
-    api::{Api, Failure, Verb},
-    kinds::{self, Key},
+    api::{Api, ApiFailure, Verb},
+    kinds::{self, ObjectKey},
     object::{self, annotation, secret_text, text_map},
 };
 use tokio::time::{Instant, sleep};
@@ -97,13 +97,13 @@ async fn is_accepted(api: &Api, token: &str) -> Result<bool> {
     match api.write(Verb::Create, &kinds::TOKEN_REVIEW.named(""), &review).await {
         Ok(answer) => Ok(answer.data["status"]["authenticated"] == true),
         // The manual names this right as optional. `join` tries the token before it writes anything.
-        Err(Failure { code: Some(403), .. }) => Ok(true),
+        Err(ApiFailure { code: Some(403), .. }) => Ok(true),
         Err(failure) => Err(failure).context("cannot check the token"),
     }
 }
 
 /// A token that expires, and when, in seconds since 1970. The cluster may shorten `lifetime`.
-pub async fn request(api: &Api, account: &Key, lifetime: Duration) -> Result<(String, i64)> {
+pub async fn request(api: &Api, account: &ObjectKey, lifetime: Duration) -> Result<(String, i64)> {
     let expiration_seconds = Some(lifetime.max(SHORTEST_LIFETIME).as_secs().try_into()?);
     let spec = TokenRequestSpec { expiration_seconds, ..Default::default() };
     let answer = api.write(Verb::Token, account, &TokenRequest { spec, ..Default::default() }).await?;

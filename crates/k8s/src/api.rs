@@ -19,10 +19,10 @@ use kube::{
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-pub use crate::client::{Choice, choose, config};
+pub use crate::client::{ClusterChoice, choose, config};
 use crate::{
     client,
-    kinds::{Key, Kind},
+    kinds::{Kind, ObjectKey},
     object::{self, MetadataOnly, Object},
 };
 
@@ -50,21 +50,21 @@ pub enum Verb {
 }
 
 #[derive(Debug, Clone)]
-pub struct Failure {
+pub struct ApiFailure {
     /// The HTTP status, if there was an answer.
     pub code: Option<u16>,
     pub message: String,
 }
 
-impl fmt::Display for Failure {
+impl fmt::Display for ApiFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
     }
 }
 
-impl std::error::Error for Failure {}
+impl std::error::Error for ApiFailure {}
 
-impl From<&kube::Error> for Failure {
+impl From<&kube::Error> for ApiFailure {
     fn from(error: &kube::Error) -> Self {
         let (code, mut message) = match error {
             kube::Error::Api(status) => (Some(status.code), status.message.clone()),
@@ -81,7 +81,7 @@ impl From<&kube::Error> for Failure {
 
 /// One page of a list.
 #[derive(Deserialize)]
-struct Page<T> {
+struct ListPage<T> {
     #[serde(default)]
     metadata: ListMeta,
     items: Option<Vec<T>>,
@@ -124,10 +124,10 @@ impl Api {
     }
 
     /// Like [`Self::get`], but as a list by name, so that a 404 means that the cluster lacks the whole kind.
-    pub async fn look_up(&self, key: &Key) -> Result<Option<Object>, Failure> {
+    pub async fn look_up(&self, key: &ObjectKey) -> Result<Option<Object>, ApiFailure> {
         let params = ListParams::default().fields(&format!("metadata.name={}", key.name));
         let request = Request::new(collection(key)).list(&params).map_err(unanswered)?;
-        Ok(self.exchange::<Page<Object>>(request).await?.items.and_then(|mut items| items.pop()))
+        Ok(self.exchange::<ListPage<Object>>(request).await?.items.and_then(|mut items| items.pop()))
     }
 
     /// Visits each object that has these labels, holding one page at a time.
@@ -137,15 +137,15 @@ impl Api {
         namespace: Option<&str>,
         labels: &str,
         visit: impl FnMut(T),
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ApiFailure> {
         self.list_as("application/json", kind, namespace, labels, visit).await
     }
 
     /// Every object of a cluster-scoped kind, from the API server's cache. That can be a moment behind, and is several
     /// times as fast for custom resources. The cache has no pages, so the answer may take longer than others.
-    pub async fn list_cached<T: DeserializeOwned>(&self, kind: Kind) -> Result<Vec<T>, Failure> {
+    pub async fn list_cached<T: DeserializeOwned>(&self, kind: Kind) -> Result<Vec<T>, ApiFailure> {
         let request = http::Request::get(collection(&kind.named("")) + "?resourceVersion=0").body(Vec::new());
-        let page: Page<T> = self.exchange_within(WHOLE_LIST_DEADLINE, request.map_err(unanswered)?).await?;
+        let page: ListPage<T> = self.exchange_within(WHOLE_LIST_DEADLINE, request.map_err(unanswered)?).await?;
         Ok(page.items.unwrap_or_default())
     }
 
@@ -155,18 +155,18 @@ impl Api {
         &self,
         kind: Kind,
         only_metadata: bool,
-    ) -> Result<(Vec<T>, String), Failure> {
+    ) -> Result<(Vec<T>, String), ApiFailure> {
         let accept = if only_metadata { METADATA_LIST } else { "application/json" };
         let request = http::Request::get(collection(&kind.named(""))).header(ACCEPT, accept).body(Vec::new());
-        let page: Page<T> = self.exchange_within(WHOLE_LIST_DEADLINE, request.map_err(unanswered)?).await?;
+        let page: ListPage<T> = self.exchange_within(WHOLE_LIST_DEADLINE, request.map_err(unanswered)?).await?;
         Ok((page.items.unwrap_or_default(), page.metadata.resource_version.unwrap_or_default()))
     }
 
     /// An object as it was at a resource version. It fails with a 410 once etcd has forgotten that, after five minutes.
-    pub async fn get_as_of(&self, key: &Key, version: u64) -> Result<Option<Object>, Failure> {
+    pub async fn get_as_of(&self, key: &ObjectKey, version: u64) -> Result<Option<Object>, ApiFailure> {
         let query =
             format!("?fieldSelector=metadata.name%3D{}&resourceVersion={version}&resourceVersionMatch=Exact", key.name);
-        let page: Page<Object> =
+        let page: ListPage<Object> =
             read(self.send(Method::GET, collection(key) + &query, "application/json", None).await?)?;
         Ok(page.items.and_then(|mut items| items.pop()))
     }
@@ -178,7 +178,7 @@ impl Api {
         namespace: Option<&str>,
         labels: &str,
         mut visit: impl FnMut(ObjectMeta),
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ApiFailure> {
         self.list_as(METADATA_LIST, kind, namespace, labels, |found: MetadataOnly| visit(found.metadata)).await
     }
 
@@ -189,13 +189,13 @@ impl Api {
         namespace: Option<&str>,
         labels: &str,
         mut visit: impl FnMut(T),
-    ) -> Result<(), Failure> {
+    ) -> Result<(), ApiFailure> {
         let collection = Request::new(DynamicObject::url_path(&kind.api_resource(), namespace));
         let mut params = ListParams::default().labels(labels).limit(PAGE);
         loop {
             let mut request = collection.list(&params).map_err(unanswered)?;
             request.headers_mut().insert(ACCEPT, HeaderValue::from_static(accept));
-            let page: Page<T> = self.exchange(request).await?;
+            let page: ListPage<T> = self.exchange(request).await?;
             page.items.into_iter().flatten().for_each(&mut visit);
             match page.metadata.continue_.as_deref() {
                 None | Some("") => return Ok(()),
@@ -205,51 +205,51 @@ impl Api {
     }
 
     /// How many objects have these labels.
-    pub async fn count(&self, kind: Kind, namespace: Option<&str>, labels: &str) -> Result<i64, Failure> {
+    pub async fn count(&self, kind: Kind, namespace: Option<&str>, labels: &str) -> Result<i64, ApiFailure> {
         let mut count = 0;
         self.list_metadata(kind, namespace, labels, |_| count += 1).await?;
         Ok(count)
     }
 
     /// Whether the cluster has this kind. Anybody may ask that.
-    pub async fn serves(&self, kind: Kind) -> Result<bool, Failure> {
+    pub async fn serves(&self, kind: Kind) -> Result<bool, ApiFailure> {
         match self.send(Method::GET, format!("/apis/{}", kind.api_version), "application/json", None).await {
-            Err(Failure { code: Some(404), .. }) => Ok(false),
+            Err(ApiFailure { code: Some(404), .. }) => Ok(false),
             found => Ok(found?["resources"].as_array().into_iter().flatten().any(|it| it["name"] == kind.plural)),
         }
     }
 
     /// Deletes the object with this uid unless it is gone, and never a later one of its name.
-    pub async fn delete(&self, key: &Key, uid: Option<String>) -> Result<(), Failure> {
+    pub async fn delete(&self, key: &ObjectKey, uid: Option<String>) -> Result<(), ApiFailure> {
         match self.write(Verb::Delete, key, &Preconditions { uid, resource_version: None }).await {
-            Ok(_) | Err(Failure { code: Some(404), .. }) => Ok(()),
+            Ok(_) | Err(ApiFailure { code: Some(404), .. }) => Ok(()),
             Err(failure) => Err(failure),
         }
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Failure> {
+    pub async fn get<T: DeserializeOwned>(&self, key: &ObjectKey) -> Result<Option<T>, ApiFailure> {
         match self.send(Method::GET, format!("{}/{}", collection(key), key.name), "application/json", None).await {
-            Err(Failure { code: Some(404), .. }) => Ok(None),
+            Err(ApiFailure { code: Some(404), .. }) => Ok(None),
             found => read(found?).map(Some),
         }
     }
 
     /// Returns what the server answers, which is mostly the object. For a deletion, `body` is the preconditions.
-    pub async fn write(&self, verb: Verb, key: &Key, body: &impl Serialize) -> Result<Object, Failure> {
+    pub async fn write(&self, verb: Verb, key: &ObjectKey, body: &impl Serialize) -> Result<Object, ApiFailure> {
         read(self.write_json(verb, key, &object::to_json(body)).await?)
     }
 
     /// As [`Verb::Merge`], but a null in `patch` removes its field.
-    pub async fn merge(&self, key: &Key, patch: &Value) -> Result<Object, Failure> {
+    pub async fn merge(&self, key: &ObjectKey, patch: &Value) -> Result<Object, ApiFailure> {
         read(self.write_json(Verb::Merge, key, patch).await?)
     }
 
     /// The same for [`Verb::MergeStatus`].
-    pub async fn merge_status(&self, key: &Key, patch: &Value) -> Result<Object, Failure> {
+    pub async fn merge_status(&self, key: &ObjectKey, patch: &Value) -> Result<Object, ApiFailure> {
         read(self.write_json(Verb::MergeStatus, key, patch).await?)
     }
 
-    async fn write_json(&self, verb: Verb, key: &Key, body: &Value) -> Result<Value, Failure> {
+    async fn write_json(&self, verb: Verb, key: &ObjectKey, body: &Value) -> Result<Value, ApiFailure> {
         let (name, deletion) = (&key.name, json!({"preconditions": body, "propagationPolicy": "Background"}));
         let (method, path, content_type, body) = match verb {
             Verb::Apply => (Method::PATCH, format!("/{name}?force=true&"), "application/apply-patch+yaml", body),
@@ -268,7 +268,7 @@ impl Api {
         let answer = self.send(method, path, content_type, Some(body)).await;
         let result = match &answer {
             Ok(_) => "success",
-            Err(Failure { code: Some(409), .. }) => "conflict",
+            Err(ApiFailure { code: Some(409), .. }) => "conflict",
             Err(_) if started.elapsed() >= DEADLINE => "timeout",
             Err(_) => "error",
         };
@@ -282,14 +282,14 @@ impl Api {
         path: String,
         content_type: &str,
         body: Option<&Value>,
-    ) -> Result<Value, Failure> {
+    ) -> Result<Value, ApiFailure> {
         let body = body.map(Value::to_string).unwrap_or_default().into_bytes();
         let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body);
         self.exchange(request.map_err(unanswered)?).await
     }
 
     /// Any request, with a JSON answer.
-    pub async fn exchange<T: DeserializeOwned>(&self, request: http::Request<Vec<u8>>) -> Result<T, Failure> {
+    pub async fn exchange<T: DeserializeOwned>(&self, request: http::Request<Vec<u8>>) -> Result<T, ApiFailure> {
         self.exchange_within(DEADLINE, request).await
     }
 
@@ -297,22 +297,22 @@ impl Api {
         &self,
         deadline: Duration,
         request: http::Request<Vec<u8>>,
-    ) -> Result<T, Failure> {
+    ) -> Result<T, ApiFailure> {
         match tokio::time::timeout(deadline, self.client.request(request)).await {
-            Ok(answer) => answer.map_err(|error| Failure::from(&error)),
+            Ok(answer) => answer.map_err(|error| ApiFailure::from(&error)),
             Err(_) => Err(unanswered(format!("no answer within {deadline:?}"))),
         }
     }
 }
 
-fn read<T: DeserializeOwned>(answer: Value) -> Result<T, Failure> {
-    serde_json::from_value(answer).map_err(|error| Failure::from(&kube::Error::SerdeError(error)))
+fn read<T: DeserializeOwned>(answer: Value) -> Result<T, ApiFailure> {
+    serde_json::from_value(answer).map_err(|error| ApiFailure::from(&kube::Error::SerdeError(error)))
 }
 
-fn unanswered(cause: impl ToString) -> Failure {
-    Failure { code: None, message: cause.to_string() }
+fn unanswered(cause: impl ToString) -> ApiFailure {
+    ApiFailure { code: None, message: cause.to_string() }
 }
 
-fn collection(key: &Key) -> String {
+fn collection(key: &ObjectKey) -> String {
     DynamicObject::url_path(&key.kind.api_resource(), key.namespace.as_deref())
 }

@@ -13,15 +13,15 @@ use crate::proxied;
 
 /// What kubectl's `--kubeconfig` and `--context` say.
 #[derive(Debug, Default)]
-pub struct Choice {
+pub struct ClusterChoice {
     pub kubeconfig: Option<PathBuf>,
     pub context: Option<String>,
 }
 
-static CHOICE: OnceLock<Choice> = OnceLock::new();
+static CHOICE: OnceLock<ClusterChoice> = OnceLock::new();
 
 /// Sets the cluster for the whole process, as `KUBECONFIG` does. Only the first call counts.
-pub fn choose(choice: Choice) {
+pub fn choose(choice: ClusterChoice) {
     let _ = CHOICE.set(choice);
 }
 
@@ -39,7 +39,7 @@ pub(crate) async fn new(retries: bool, connect_timeout: Duration) -> Result<Clie
 }
 
 async fn locate() -> Result<(Config, Proxy)> {
-    let Choice { kubeconfig, context } = CHOICE.get_or_init(Choice::default);
+    let ClusterChoice { kubeconfig, context } = CHOICE.get_or_init(ClusterChoice::default);
     let mut document = match kubeconfig.as_ref().map_or_else(Kubeconfig::read, Kubeconfig::read_from).map_err(unquoted)
     {
         Ok(document) => document,

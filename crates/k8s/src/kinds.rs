@@ -106,17 +106,17 @@ pub const TLS_ROUTES: [Kind; 3] = [
 ];
 
 impl Kind {
-    pub fn named(self, name: &str) -> Key {
-        Key { kind: self, namespace: None, name: name.to_owned() }
+    pub fn named(self, name: &str) -> ObjectKey {
+        ObjectKey { kind: self, namespace: None, name: name.to_owned() }
     }
 
-    pub fn within(self, namespace: &str, name: &str) -> Key {
-        Key { namespace: Some(namespace.to_owned()), ..self.named(name) }
+    pub fn within(self, namespace: &str, name: &str) -> ObjectKey {
+        ObjectKey { namespace: Some(namespace.to_owned()), ..self.named(name) }
     }
 
     /// The address of the stored object that has this metadata.
-    pub fn at(self, metadata: &ObjectMeta) -> Key {
-        Key { namespace: metadata.namespace.clone(), ..self.named(metadata.name.as_deref().unwrap_or_default()) }
+    pub fn at(self, metadata: &ObjectMeta) -> ObjectKey {
+        ObjectKey { namespace: metadata.namespace.clone(), ..self.named(metadata.name.as_deref().unwrap_or_default()) }
     }
 
     /// What makes Kubernetes delete an object together with `owner`.
@@ -147,13 +147,13 @@ impl Kind {
 
 /// The address of one object.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct ObjectKey {
     pub kind: Kind,
     pub namespace: Option<String>,
     pub name: String,
 }
 
-impl Key {
+impl ObjectKey {
     /// Adds this address to `body`, which holds the rest of the object.
     pub fn object(&self, body: &impl Serialize) -> Object {
         let mut object = object::untyped(body);
@@ -171,7 +171,7 @@ impl Key {
     }
 }
 
-impl fmt::Display for Key {
+impl fmt::Display for ObjectKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.namespace {
             Some(namespace) => write!(f, "{} {namespace}/{}", self.kind.name, self.name),

@@ -29,7 +29,7 @@ pub fn client(config: &Config, proxy: Proxy) -> kube::Result<Client> {
         let way = way.clone();
         Box::pin(async move {
             let stream = way.0.open(&server, &way.1).await.map_err(|error| io::Error::other(format!("{error:#}")))?;
-            io::Result::Ok(Link(TokioIo::new(stream)))
+            io::Result::Ok(ProxiedConnection(TokioIo::new(stream)))
         })
     });
     let connector = config.rustls_https_connector_with_connector(connector)?;
@@ -43,21 +43,21 @@ pub fn client(config: &Config, proxy: Proxy) -> kube::Result<Client> {
     Ok(Client::new(service, config.default_namespace.clone()))
 }
 
-struct Link(TokioIo<Box<dyn Stream>>);
+struct ProxiedConnection(TokioIo<Box<dyn Stream>>);
 
-impl Connection for Link {
+impl Connection for ProxiedConnection {
     fn connected(&self) -> Connected {
         Connected::new()
     }
 }
 
-impl Read for Link {
+impl Read for ProxiedConnection {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_read(cx, out)
     }
 }
 
-impl Write for Link {
+impl Write for ProxiedConnection {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(cx, bytes)
     }

@@ -15,4 +15,6 @@ pub mod rotation;
 pub mod scaling;
 pub mod site;
 
-pub use plan::{Child, Inputs, Obstacle, Plan, Problem, ReadError, Reason, ca_key, directions_key, plan, workload};
+pub use plan::{
+    Child, Inputs, Obstacle, Plan, Problem, ProblemReason, ReadError, ca_key, directions_key, plan, workload,
+};

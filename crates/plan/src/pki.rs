@@ -26,14 +26,14 @@ const BACKDATE: Duration = Duration::days(1);
 
 /// Who a certificate is for.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Identity {
+pub struct CertificateSubject {
     pub common_name: Option<String>,
     /// DNS names and IP addresses.
     pub hosts: Vec<String>,
     pub uris: Vec<String>,
 }
 
-impl Identity {
+impl CertificateSubject {
     pub fn covers(&self, host: &str) -> bool {
         let wildcard = host.split_once('.').map(|(_, parent)| format!("*.{parent}"));
         self.hosts.iter().any(|name| name == host || Some(name) == wildcard.as_ref())
@@ -61,10 +61,11 @@ impl Certificates {
         self.each().next().expect("checked by parse")
     }
 
-    pub fn identity(&self) -> Identity {
+    pub fn identity(&self) -> CertificateSubject {
         let leaf = self.leaf();
         let common_name = leaf.subject().iter_common_name().next().and_then(|name| name.as_str().ok());
-        let mut identity = Identity { common_name: common_name.map(str::to_owned), ..Identity::default() };
+        let mut identity =
+            CertificateSubject { common_name: common_name.map(str::to_owned), ..CertificateSubject::default() };
         for name in leaf.subject_alternative_name().ok().flatten().iter().flat_map(|names| &names.value.general_names) {
             match *name {
                 GeneralName::DNSName(name) => identity.hosts.push(name.to_ascii_lowercase()),
@@ -163,7 +164,7 @@ impl Keypair {
     }
 
     /// Issues a P-256 keypair for both ends of TLS.
-    pub fn issue(&self, identity: &Identity, now: OffsetDateTime) -> Result<Self> {
+    pub fn issue(&self, identity: &CertificateSubject, now: OffsetDateTime) -> Result<Self> {
         let mut params = params(identity.common_name.as_deref(), now, LEAF_LIFETIME);
         params.subject_alt_names = CertificateParams::new(identity.hosts.clone())?.subject_alt_names;
         for uri in &identity.uris {
@@ -198,7 +199,7 @@ impl Keypair {
     }
 
     /// Whether `pair` is this CA's, for exactly `identity`, and not yet due for renewal.
-    pub fn still_backs(&self, pair: &Self, identity: &Identity, now: OffsetDateTime) -> bool {
+    pub fn still_backs(&self, pair: &Self, identity: &CertificateSubject, now: OffsetDateTime) -> bool {
         signed(&self.chain.leaf(), &pair.chain.leaf())
             && pair.chain.identity() == *identity
             && pair.chain.expiry() - now > RENEW_WITH
@@ -255,9 +256,9 @@ fn params(common_name: Option<&str>, now: OffsetDateTime, lifetime: Duration) ->
 mod tests {
     use super::*;
 
-    fn identity() -> Identity {
+    fn identity() -> CertificateSubject {
         let hosts = ["a.example", "192.0.2.1", "2001:db8::1"].map(String::from).to_vec();
-        Identity { common_name: Some("a".into()), hosts, uris: vec!["spiffe://example/a".into()] }
+        CertificateSubject { common_name: Some("a".into()), hosts, uris: vec!["spiffe://example/a".into()] }
     }
 
     #[test]
@@ -267,7 +268,7 @@ mod tests {
         let pair = ca.issue(&identity(), now).unwrap();
         assert!(ca.still_backs(&pair, &identity(), now + Duration::days(334)));
         assert!(!ca.still_backs(&pair, &identity(), now + Duration::days(336)));
-        assert!(!ca.still_backs(&pair, &Identity { hosts: vec![], ..identity() }, now));
+        assert!(!ca.still_backs(&pair, &CertificateSubject { hosts: vec![], ..identity() }, now));
         assert!(!Keypair::new_ca(now).unwrap().still_backs(&pair, &identity(), now));
     }
 
@@ -291,7 +292,7 @@ mod tests {
 
     #[test]
     fn a_wildcard_covers_one_label() {
-        let identity = Identity { hosts: vec!["*.example.com".into()], ..Identity::default() };
+        let identity = CertificateSubject { hosts: vec!["*.example.com".into()], ..CertificateSubject::default() };
         assert!(identity.covers("a.example.com"));
         assert!(!identity.covers("a.b.example.com") && !identity.covers("example.com"));
     }

@@ -76,7 +76,7 @@ fn is_quantity() -> Rule {
     group = "operator.tigera.io",
     version = "v1",
     kind = "NonClusterHost",
-    status = "Status",
+    status = "NonClusterHostStatus",
     doc = "NonClusterHost runs the entrypoint for hosts outside the cluster. The only instance is named tigera-secure.",
     validation = Rule::new("self.metadata.name == 'tigera-secure'").message(ONE_INSTANCE),
     printcolumn(name = "Mode", type_ = "string", json_path = ".status.mode"),
@@ -90,7 +90,7 @@ fn is_quantity() -> Rule {
 #[x_kube(validation = Rule::new(r"!has(self.route) || !self.endpoint.matches(r'^https://(\[|[0-9.]+([:/]|$))')")
     .message(ROUTE_NEEDS_NAME))]
 #[serde(rename_all = "camelCase")]
-pub struct Spec {
+pub struct NonClusterHostSpec {
     /// Where hosts reach the gateway, as https://host[:port]. The host goes into the serving certificate. When it
     /// changes, hosts move over, and the old one is served until `servalctl endpoint drop` drops it.
     #[schemars(pattern("^https://.+$"), length(max = 268))]
@@ -114,7 +114,7 @@ pub struct Spec {
 
     /// What the gateway sends to a host. With Host, it sends only what can change that host's firewall. With Cluster,
     /// the default, it sends all of Calico's data. Legacy mode always sends all of it.
-    pub scope: Option<Scope>,
+    pub scope: Option<HostScoping>,
 
     /// How the replicas follow the number of hosts.
     pub scaling: Option<Scaling>,
@@ -129,7 +129,7 @@ pub struct Spec {
     pub seccomp_profile: Option<SeccompProfile>,
 
     /// Exposes the gateway through a Gateway API TLSRoute, in passthrough.
-    pub route: Option<Route>,
+    pub route: Option<RouteSettings>,
 
     /// A TLS Secret in Typha's namespace to serve with, instead of a certificate from Serval's CA.
     #[schemars(pattern(NAME), length(max = 253))]
@@ -147,7 +147,7 @@ pub struct Spec {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, JsonSchema, Serialize, Deserialize)]
-pub enum Scope {
+pub enum HostScoping {
     Cluster,
     Host,
 }
@@ -266,7 +266,7 @@ pub enum SeccompType {
 
 #[derive(Debug, Clone, JsonSchema, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Route {
+pub struct RouteSettings {
     /// The Gateways to attach to. Each needs a TLS listener in Passthrough mode.
     #[schemars(length(min = 1, max = MAX_PARENTS))]
     pub parent_refs: Vec<ParentRef>,
@@ -318,7 +318,7 @@ pub enum LogLevel {
 /// What the controller last saw.
 #[derive(Debug, Clone, Default, KubeSchema, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Status {
+pub struct NonClusterHostStatus {
     pub observed_generation: Option<i64>,
     pub mode: Option<Mode>,
 
@@ -335,10 +335,10 @@ pub struct Status {
     /// the CA is being changed, CARotation; in legacy mode also SignerEnabled.
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     #[serde(default)]
-    pub conditions: Vec<Condition>,
+    pub conditions: Vec<StatusCondition>,
 }
 
-impl Status {
+impl NonClusterHostStatus {
     /// The status that a NonClusterHost has. It is empty if there is none that can be read.
     pub fn of(resource: &Object) -> Self {
         resource.data.get("status").and_then(|status| Self::deserialize(status).ok()).unwrap_or_default()
@@ -356,7 +356,7 @@ pub struct IoDriver {
 
 #[derive(Debug, Clone, PartialEq, JsonSchema, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Condition {
+pub struct StatusCondition {
     pub r#type: String,
     /// True, False or Unknown.
     pub status: String,
@@ -367,7 +367,7 @@ pub struct Condition {
     pub last_transition_time: String,
 }
 
-impl Condition {
+impl StatusCondition {
     /// The generation and the time are filled in when it is published.
     pub fn new(kind: &str, holds: Option<bool>, reason: &str, message: impl Into<String>) -> Self {
         let status = holds.map_or("Unknown", |holds| if holds { "True" } else { "False" });
@@ -385,7 +385,7 @@ impl Condition {
 /// A spec that passed every check, with its addresses parsed.
 #[derive(Debug, Clone)]
 pub struct ValidSpec {
-    pub spec: Spec,
+    pub spec: NonClusterHostSpec,
     pub mode: Mode,
     pub endpoint: Address,
     pub typha_endpoint: Option<Address>,
@@ -398,7 +398,7 @@ impl ValidSpec {
         let require = |holds: bool, message: &str| if holds { Ok(()) } else { Err(message.to_owned()) };
         require(resource.metadata.name.as_deref() == Some(names::RESOURCE), ONE_INSTANCE)?;
         let spec = resource.data.get("spec").filter(|spec| spec.is_object()).ok_or("spec.endpoint is required")?;
-        let spec = Spec::deserialize(spec).map_err(|error| format!("spec: {error}"))?;
+        let spec = NonClusterHostSpec::deserialize(spec).map_err(|error| format!("spec: {error}"))?;
 
         let endpoint = Address::of_endpoint(&spec.endpoint).ok_or(BAD_ENDPOINT)?;
         let typha_endpoint = spec.typha_endpoint.as_deref().filter(|address| !address.is_empty());

@@ -5,7 +5,7 @@ use k8s_openapi::{ByteString, api::core::v1::Secret};
 use serde::{Deserialize, Serialize};
 use serval_enrollment::Trust;
 use serval_k8s::{
-    kinds::{self, Key},
+    kinds::{self, ObjectKey},
     object::secret_text,
 };
 
@@ -23,7 +23,7 @@ const KEY: &str = "rotation";
 const MAX_RETIRED: usize = 32;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stage {
+pub enum RotationStage {
     /// Hosts learn the new CA, and the gateway serves with the old.
     TrustBoth,
     ServeNew,
@@ -32,7 +32,7 @@ pub enum Stage {
     Done,
 }
 
-impl Stage {
+impl RotationStage {
     pub fn name(self) -> String {
         format!("{self:?}")
     }
@@ -49,7 +49,7 @@ impl Stage {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Rotation {
-    pub stage: Stage,
+    pub stage: RotationStage,
     /// The user's own Secret that the gateway moves to. Without it, the record's Secret holds a new CA.
     pub secret_name: Option<String>,
     pub old: Trust,
@@ -64,20 +64,20 @@ pub struct Rotation {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredRotation {
     version: u32,
     #[serde(flatten)]
     rotation: Rotation,
 }
 
 impl Rotation {
-    pub fn key() -> Key {
+    pub fn key() -> ObjectKey {
         kinds::SECRET.within(names::SYSTEM_NAMESPACE, names::CA_ROTATION)
     }
 
     pub fn of(secret: &Secret) -> Result<Self> {
         let text = secret_text(secret, KEY).with_context(|| format!("it has no {KEY}"))?;
-        let Stored { version, rotation } = serde_json::from_str(&text)?;
+        let StoredRotation { version, rotation } = serde_json::from_str(&text)?;
         ensure!(version == VERSION, "it has the version {version}, which needs a newer Serval");
         Ok(rotation)
     }
@@ -85,9 +85,9 @@ impl Rotation {
     /// Puts this into a Secret, which keeps the key of a new CA only while that is not in its place.
     pub fn write_to(&self, secret: &mut Secret, new_ca: Option<&Keypair>) {
         let data = secret.data.get_or_insert_default();
-        data.retain(|_, _| self.stage != Stage::Done);
+        data.retain(|_, _| self.stage != RotationStage::Done);
         data.extend(new_ca.and_then(|ca| ca.to_secret().data).unwrap_or_default());
-        let text = serde_json::json!(Stored { version: VERSION, rotation: self.clone() }).to_string();
+        let text = serde_json::json!(StoredRotation { version: VERSION, rotation: self.clone() }).to_string();
         data.insert(KEY.to_owned(), ByteString(text.into_bytes()));
     }
 
@@ -117,6 +117,9 @@ fn a_record_of_the_first_version_opens_whole() {
         Rotation::of(&Secret { string_data: Some([(KEY.to_owned(), text)].into()), ..Secret::default() })
     };
     let (secret_name, new) = (Some("own".to_owned()), Trust(vec![b"a".to_vec()]));
-    assert_eq!(stored(1).unwrap(), Rotation { stage: Stage::ServeNew, secret_name, new, ..Rotation::default() });
+    assert_eq!(
+        stored(1).unwrap(),
+        Rotation { stage: RotationStage::ServeNew, secret_name, new, ..Rotation::default() }
+    );
     assert!(stored(2).unwrap_err().to_string().contains("the version 2"));
 }

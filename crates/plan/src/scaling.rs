@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 use crate::resource::{MAX_REPLICAS, ValidSpec};
 
 #[derive(Debug, Clone, Copy)]
-pub struct Rule {
+pub struct ScalingRule {
     min: i64,
     max: i64,
     hosts_per_replica: i64,
     settle: Duration,
 }
 
-impl Rule {
+impl ScalingRule {
     /// `None` when scaling is off.
     pub fn of(resource: &ValidSpec) -> Option<Self> {
         let scaling = resource.spec.scaling.clone().unwrap_or_default();
@@ -44,7 +44,13 @@ pub struct Settling {
 
 impl Settling {
     /// The replicas to run now, and when to ask again. While `hosts` is unknown only the bounds apply.
-    pub fn decide(&mut self, rule: &Rule, hosts: Option<i64>, current: i64, now: Instant) -> (i64, Option<Instant>) {
+    pub fn decide(
+        &mut self,
+        rule: &ScalingRule,
+        hosts: Option<i64>,
+        current: i64,
+        now: Instant,
+    ) -> (i64, Option<Instant>) {
         let current = current.clamp(rule.min, rule.max);
         let needed = hosts.map_or(current, |hosts| rule.replicas(hosts));
         if needed >= current {
@@ -64,20 +70,21 @@ impl Settling {
 mod tests {
     use super::*;
 
-    const RULE: Rule = Rule { min: 1, max: 1000, hosts_per_replica: 2000, settle: Duration::from_secs(300) };
+    const RULE: ScalingRule =
+        ScalingRule { min: 1, max: 1000, hosts_per_replica: 2000, settle: Duration::from_secs(300) };
 
     #[test]
     fn the_formula() {
         for (hosts, replicas) in [(0, 1), (2, 1), (3, 2), (4, 2), (5, 3), (3999, 3), (4000, 4), (10_000, 7)] {
             assert_eq!(RULE.replicas(hosts), replicas, "{hosts} hosts");
         }
-        assert_eq!(Rule { hosts_per_replica: 200, ..RULE }.replicas(10_000), 52);
-        assert_eq!(Rule { min: 2, max: 4, ..RULE }.replicas(0), 2);
-        assert_eq!(Rule { min: 2, max: 4, ..RULE }.replicas(10_000), 4);
+        assert_eq!(ScalingRule { hosts_per_replica: 200, ..RULE }.replicas(10_000), 52);
+        assert_eq!(ScalingRule { min: 2, max: 4, ..RULE }.replicas(0), 2);
+        assert_eq!(ScalingRule { min: 2, max: 4, ..RULE }.replicas(10_000), 4);
     }
 
     /// Runs `(second, hosts, expected replicas)` steps, obeying each decision.
-    fn follow(rule: Rule, mut replicas: i64, steps: &[(u64, Option<i64>, i64)]) {
+    fn follow(rule: ScalingRule, mut replicas: i64, steps: &[(u64, Option<i64>, i64)]) {
         let (start, mut settling) = (Instant::now(), Settling::default());
         for &(second, hosts, expected) in steps {
             replicas = settling.decide(&rule, hosts, replicas, start + Duration::from_secs(second)).0;
@@ -103,7 +110,7 @@ mod tests {
 
     #[test]
     fn bounds_apply_at_once() {
-        follow(Rule { max: 4, ..RULE }, 7, &[(0, None, 4)]);
-        follow(Rule { min: 2, ..RULE }, 1, &[(0, None, 2)]);
+        follow(ScalingRule { max: 4, ..RULE }, 7, &[(0, None, 4)]);
+        follow(ScalingRule { min: 2, ..RULE }, 1, &[(0, None, 2)]);
     }
 }

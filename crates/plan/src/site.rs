@@ -71,7 +71,7 @@ mod tests {
     use clap::Parser;
 
     #[derive(Parser)]
-    struct Settings {
+    struct SiteFlags {
         #[command(flatten)]
         site: super::Site,
     }
@@ -84,7 +84,7 @@ mod tests {
             (&["test"], "search example.com", "cluster.local"),
             (&["test", "--cluster-domain=mine"], pod, "mine"),
         ] {
-            let mut site = Settings::parse_from(flags).site;
+            let mut site = SiteFlags::parse_from(flags).site;
             site.detect_domain(resolv_conf);
             assert_eq!(site.domain(), expected);
         }

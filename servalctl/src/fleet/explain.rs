@@ -9,18 +9,18 @@ use serval_cli::{Exit, printable};
 use serval_explain::{Answer, Connection, HostFacts, Question};
 use serval_fleet::storage;
 use serval_k8s::{
-    api::{Api, Failure},
+    api::{Api, ApiFailure},
     kinds,
     object::Object,
 };
 
 use super::{
-    host_rows::{self, Row, Survey},
+    host_rows::{self, HostRow, Survey},
     inspector::Inspector,
 };
 use crate::{
     cluster::Location,
-    output::{Format, print},
+    output::{OutputFormat, print},
     table,
 };
 
@@ -28,48 +28,48 @@ use crate::{
 const BEHIND_SECONDS: f64 = 1.0;
 
 #[derive(Debug, clap::Args)]
-pub struct Explain {
+pub struct ExplainCommand {
     #[command(flatten)]
     connection: Connection,
 
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 
     #[command(flatten)]
     location: Location,
 }
 
 /// What the replicas say of some hosts.
-struct Sightings {
+struct HostReports {
     asked: Vec<String>,
-    rows: Vec<Row>,
+    rows: Vec<HostRow>,
     is_complete: bool,
 }
 
-fn facts(row: &Row) -> HostFacts {
+fn facts(row: &HostRow) -> HostFacts {
     row.connection.as_ref().and_then(|it| it.report.clone()).map(HostFacts::from).unwrap_or_default()
 }
 
 /// What a host has reported of itself, if it is connected.
 pub async fn facts_of(inspector: &Inspector, host: &str) -> Result<Option<HostFacts>> {
-    Ok(Sightings::of(inspector, vec![host.to_owned()]).await?.rows.iter().rfind(|row| row.host == host).map(facts))
+    Ok(HostReports::of(inspector, vec![host.to_owned()]).await?.rows.iter().rfind(|row| row.host == host).map(facts))
 }
 
-impl Explain {
+impl ExplainCommand {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let (inspector, staged_deletions) =
             tokio::try_join!(Inspector::new(api, &self.location), self.staged_deletions(api))?;
         let question = Question { staged_deletions, ..Question::new(self.connection.clone()) };
         let given = [&self.connection.from, &self.connection.to].map(|name| name.trim().to_ascii_lowercase());
-        let mut sightings = Sightings::of(&inspector, given.into()).await?;
-        let mut answer = sightings.answer(&inspector, &question).await?;
+        let mut reports = HostReports::of(&inspector, given.into()).await?;
+        let mut answer = reports.answer(&inspector, &question).await?;
         // An address may turn out to be a host's.
         let hosts = Vec::from_iter([&answer.from, &answer.to].into_iter().filter_map(|party| party.host.clone()));
-        if hosts.iter().any(|host| !sightings.asked.contains(host)) {
-            sightings = Sightings::of(&inspector, [&sightings.asked[..], &hosts].concat()).await?;
-            answer = sightings.answer(&inspector, &question).await?;
+        if hosts.iter().any(|host| !reports.asked.contains(host)) {
+            reports = HostReports::of(&inspector, [&reports.asked[..], &hosts].concat()).await?;
+            answer = reports.answer(&inspector, &question).await?;
         }
-        answer.warnings.extend(hosts.iter().flat_map(|host| sightings.warnings(host)));
+        answer.warnings.extend(hosts.iter().flat_map(|host| reports.warnings(host)));
         answer.warnings.dedup();
         print(&match self.format.json {
             true => table::json(&json!(answer)),
@@ -94,7 +94,7 @@ impl Explain {
                 }));
             };
             match api.list(kind, None, "", note).await {
-                Err(Failure { code: Some(404), .. }) => {}
+                Err(ApiFailure { code: Some(404), .. }) => {}
                 listed => listed.context("cannot tell which deletions are staged")?,
             }
         }
@@ -102,7 +102,7 @@ impl Explain {
     }
 }
 
-impl Sightings {
+impl HostReports {
     async fn of(inspector: &Inspector, hosts: Vec<String>) -> Result<Self> {
         let survey: Survey =
             inspector.ask_all("/hosts", &Vec::from_iter(hosts.iter().map(|host| ("host", &**host)))).await?;
@@ -115,7 +115,7 @@ impl Sightings {
         });
         // The question has room for few reports. An address that many hosts claim is ambiguous with two of them.
         let addresses = Vec::from_iter(hosts.iter().filter_map(|name| name.parse::<IpAddr>().ok()));
-        let lists_one = |row: &Row| {
+        let lists_one = |row: &HostRow| {
             facts(row).network.is_some_and(|network| addresses.iter().any(|it| network.addresses.contains_key(it)))
         };
         rows.sort_by_cached_key(|row| !hosts.contains(&row.host) && !lists_one(row));
@@ -144,7 +144,7 @@ impl Sightings {
             let state = if self.is_complete { "is not connected" } else { "is on no replica that answered" };
             return vec![format!("{host} {state}, so it may have older rules, or none")];
         }
-        let warning = |row: &Row| {
+        let warning = |row: &HostRow| {
             let connection = row.connection.as_ref()?;
             match row.faults() {
                 [_, ..] => Some(format!("{host} is not enforcing its policy: {}", row.faults().join(", "))),

@@ -7,10 +7,10 @@ use std::{
 
 use k8s_openapi::jiff::Timestamp;
 use serde::{Serialize, Serializer};
-use serval_fleet::inventory::Record;
+use serval_fleet::inventory::LastSeen;
 use serval_listing::{Connection, Exposure, Listing};
 
-use super::stored_hosts::{Entry, Register};
+use super::stored_hosts::{StoredHost, StoredHosts};
 
 pub type Survey = serval_fleet::replicas::Survey<Listing>;
 
@@ -90,7 +90,7 @@ impl Enforcing {
 
 /// Whether a host is there, and if not, whether it ever was.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-pub enum Presence {
+pub enum HostPresence {
     Connected,
     Gone,
     NeverJoined,
@@ -98,7 +98,7 @@ pub enum Presence {
     Unknown,
 }
 
-impl Presence {
+impl HostPresence {
     pub fn name(self) -> String {
         format!("{self:?}")
     }
@@ -107,14 +107,14 @@ impl Presence {
 /// One connection, or one host that has none.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Row {
+pub struct HostRow {
     pub host: String,
     pub state: HostState,
     pub enforcing: Enforcing,
     /// `None` unless its agent says.
     pub exposure: Option<&'static str>,
     pub uncovered: Vec<String>,
-    pub presence: Presence,
+    pub presence: HostPresence,
     /// `None` also if the controller has not seen the host go.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gone_since: Option<String>,
@@ -126,8 +126,8 @@ pub struct Row {
     pub connection: Option<Connection>,
 }
 
-impl Row {
-    fn connected(replica: &str, connection: &Connection, entry: &Entry, is_cloned: bool) -> Self {
+impl HostRow {
+    fn connected(replica: &str, connection: &Connection, entry: &StoredHost, is_cloned: bool) -> Self {
         let faults = connection.faults.as_deref().map(bounded);
         let has_endpoint = !entry.endpoints.is_empty();
         let is_another_host = connection.enrolled().is_some_and(|name| name != connection.hostname);
@@ -154,7 +154,7 @@ impl Row {
             enforcing,
             exposure: exposure.map(Exposure::name),
             uncovered: connection.report.as_ref().map(|report| report.uncovered.clone()).unwrap_or_default(),
-            presence: Presence::Connected,
+            presence: HostPresence::Connected,
             gone_since: None,
             labels: entry.labels(),
             addresses: entry.addresses(),
@@ -163,20 +163,20 @@ impl Row {
         }
     }
 
-    fn absent(host: &str, entry: &Entry, have_all_answered: bool) -> Self {
+    fn absent(host: &str, entry: &StoredHost, have_all_answered: bool) -> Self {
         let state = match have_all_answered {
             _ if entry.endpoints.is_empty() => HostState::NoHostEndpoint,
             true => HostState::NotConnected,
             false => HostState::Unknown,
         };
         let presence = match entry.record {
-            None if entry.awaits_join => Presence::NeverJoined,
-            _ if !have_all_answered => Presence::Unknown,
-            None if !entry.is_enrolled => Presence::NeverJoined,
-            _ => Presence::Gone,
+            None if entry.awaits_join => HostPresence::NeverJoined,
+            _ if !have_all_answered => HostPresence::Unknown,
+            None if !entry.is_enrolled => HostPresence::NeverJoined,
+            _ => HostPresence::Gone,
         };
         let since = match entry.record {
-            Some(Record::GoneSince(since)) if presence == Presence::Gone => Timestamp::from_second(since).ok(),
+            Some(LastSeen::GoneSince(since)) if presence == HostPresence::Gone => Timestamp::from_second(since).ok(),
             _ => None,
         };
         Self {
@@ -228,12 +228,12 @@ fn bounded(faults: &[String]) -> Vec<String> {
 }
 
 /// The rows, by host.
-pub fn merge(survey: &Survey, stored: &Register) -> Vec<Row> {
+pub fn merge(survey: &Survey, stored: &StoredHosts) -> Vec<HostRow> {
     let present = Vec::from_iter(current_connections(survey).filter_map(|(_, connection)| connection.presence()));
-    let (cloned, unknown) = (serval_listing::cloned(present.iter()), Entry::default());
+    let (cloned, unknown) = (serval_listing::cloned(present.iter()), StoredHost::default());
     let row = |(replica, connection): (&str, &Connection)| {
         let is_cloned = connection.enrolled().is_some_and(|host| cloned.contains(host));
-        Row::connected(replica, connection, stored.get(&connection.hostname).unwrap_or(&unknown), is_cloned)
+        HostRow::connected(replica, connection, stored.get(&connection.hostname).unwrap_or(&unknown), is_cloned)
     };
     let mut rows = Vec::from_iter(current_connections(survey).map(row));
     let present: HashSet<_> =
@@ -241,10 +241,10 @@ pub fn merge(survey: &Survey, stored: &Register) -> Vec<Row> {
     // An identity that has no endpoint has nothing to be missed under, if it is connected under another name.
     let in_use =
         HashSet::<&str>::from_iter(current_connections(survey).filter_map(|(_, connection)| connection.enrolled()));
-    let is_missed = |host: &str, entry: &Entry| !entry.endpoints.is_empty() || !in_use.contains(host);
+    let is_missed = |host: &str, entry: &StoredHost| !entry.endpoints.is_empty() || !in_use.contains(host);
     let absent =
         stored.iter().filter(|(host, entry)| entry.is_a_host() && !present.contains(*host) && is_missed(host, entry));
-    rows.extend(absent.map(|(host, entry)| Row::absent(host, entry, survey.failures.is_empty())));
+    rows.extend(absent.map(|(host, entry)| HostRow::absent(host, entry, survey.failures.is_empty())));
     rows.sort_by(|a, b| (&a.host, &a.state).cmp(&(&b.host, &b.state)));
     rows
 }
@@ -282,7 +282,7 @@ fn current_connections(survey: &Survey) -> impl Iterator<Item = (&str, &Connecti
 }
 
 /// One line for each unhealthy state and each fault, with the hosts that have it.
-pub fn problems(rows: &[Row]) -> Vec<String> {
+pub fn problems(rows: &[HostRow]) -> Vec<String> {
     let mut affected = BTreeMap::<&str, BTreeSet<&str>>::new();
     for row in rows.iter().filter(|row| !row.state.is_healthy()) {
         for name in row.faults().iter().map(String::as_str).chain([row.state.name()]) {

@@ -13,10 +13,10 @@ use serval_plan::names;
 use serval_protocol::health::Fault;
 
 use super::{
-    host_rows::{self, Row},
+    host_rows::{self, HostRow},
     inspector::Inspector,
-    selector::Selector,
-    stored_hosts::{self, Entry},
+    selector::LabelSelector,
+    stored_hosts::{self, StoredHost},
 };
 use crate::{
     cluster::Location,
@@ -65,14 +65,14 @@ const COLUMNS: [&str; 18] = [
 const SINCE: usize = 7;
 
 #[derive(Debug, clap::Args)]
-pub struct Hosts {
+pub struct HostsCommand {
     /// Only these hosts. One that is not known is an error.
     #[arg(value_name = "HOST", value_parser = account::host_name)]
     hosts: Vec<String>,
 
     /// Only the hosts whose HostEndpoint has these labels, as in `kubectl -l`.
-    #[arg(long, short = 'l', env = "SERVAL_SELECTOR", value_parser = Selector::parse)]
-    selector: Option<Selector>,
+    #[arg(long, short = 'l', env = "SERVAL_SELECTOR", value_parser = LabelSelector::parse)]
+    selector: Option<LabelSelector>,
 
     /// Only the hosts that have one of these as their state, their presence, their exposure or a fault, such as Gone or NotClosed.
     #[arg(long, env = "SERVAL_STATE", value_name = "NAME", value_delimiter = ',', value_parser = state)]
@@ -96,14 +96,14 @@ fn state(given: &str) -> Result<&'static str, String> {
     all.clone().find(|name| name.eq_ignore_ascii_case(&plain)).ok_or_else(|| format!("expected one of {}", list(all)))
 }
 
-impl Hosts {
+impl HostsCommand {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let survey =
             async { Ok(ReplicaClient::viewer(api, &self.location.namespace(api).await?).survey("/hosts").await?) };
         let (survey, stored, governed) =
             tokio::try_join!(survey, stored_hosts::read(api, endpoints::all_cached(api)), self.governed(api))?;
         let mut rows = host_rows::merge(&survey, &stored);
-        let (named, bare) = (HashSet::<&String>::from_iter(&self.hosts), Entry::default());
+        let (named, bare) = (HashSet::<&String>::from_iter(&self.hosts), StoredHost::default());
         let known = HashSet::<&String>::from_iter(rows.iter().map(|row| &row.host));
         let unknown = Vec::from_iter(self.hosts.iter().filter(|host| !known.contains(host)));
         rows.retain(|row| {
@@ -140,7 +140,7 @@ impl Hosts {
     }
 }
 
-fn cells(row: &Row) -> [String; COLUMNS.len()] {
+fn cells(row: &HostRow) -> [String; COLUMNS.len()] {
     let mut cells: [String; COLUMNS.len()] = Default::default();
     cells[SINCE] = row.gone_since.clone().unwrap_or_default();
     let (summary, rest) = cells.split_at_mut(3);

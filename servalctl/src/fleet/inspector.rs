@@ -3,8 +3,8 @@
 use anyhow::{Result, anyhow, bail, ensure};
 use serde::de::DeserializeOwned;
 use serval_cli::printable;
-use serval_fleet::replicas::{Replica, ReplicaClient, Survey};
-use serval_k8s::api::{Api, Failure};
+use serval_fleet::replicas::{ReplicaClient, ReplicaPod, Survey};
+use serval_k8s::api::{Api, ApiFailure};
 
 use crate::cluster::Location;
 
@@ -14,7 +14,7 @@ const UNANSWERABLE: u16 = 422;
 pub struct Inspector {
     client: ReplicaClient,
     /// Never empty.
-    pub replicas: Vec<Replica>,
+    pub replicas: Vec<ReplicaPod>,
 }
 
 fn path(route: &str, parameters: &[(&str, &str)]) -> String {
@@ -34,7 +34,7 @@ impl Inspector {
         Ok(())
     }
 
-    async fn running(client: &ReplicaClient) -> Result<Vec<Replica>> {
+    async fn running(client: &ReplicaClient) -> Result<Vec<ReplicaPod>> {
         let running = client.running().await?;
         ensure!(!running.is_empty(), "no replica of the gateway is running: see `servalctl status`");
         Ok(running)
@@ -45,7 +45,7 @@ impl Inspector {
         replica: &str,
         route: &str,
         parameters: &[(&str, &str)],
-    ) -> Result<T, Failure> {
+    ) -> Result<T, ApiFailure> {
         self.client.get(replica, &path(route, parameters)).await
     }
 
@@ -65,7 +65,7 @@ impl Inspector {
         for replica in preferred.into_iter().chain(others) {
             match self.ask(replica, route, parameters).await {
                 Ok(answer) => return Ok(answer),
-                Err(Failure { code: Some(UNANSWERABLE), message }) => bail!(printable(&message)),
+                Err(ApiFailure { code: Some(UNANSWERABLE), message }) => bail!(printable(&message)),
                 Err(failure) => failures.push(unanswered(replica, &failure)),
             }
         }
@@ -73,6 +73,6 @@ impl Inspector {
     }
 }
 
-pub fn unanswered(replica: &str, failure: &Failure) -> String {
+pub fn unanswered(replica: &str, failure: &ApiFailure) -> String {
     printable(&format!("cannot ask {replica}: {failure}"))
 }

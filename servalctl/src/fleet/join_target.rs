@@ -18,7 +18,7 @@ use crate::cluster::{self, Location};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Where hosts join")]
-pub struct Settings {
+pub struct JoinFlags {
     /// The address that hosts use [default: spec.endpoint; in legacy mode, this kubeconfig's API server]
     #[arg(long, env = "SERVAL_SERVER", value_name = "URL", value_parser = server)]
     server: Option<String>,
@@ -55,7 +55,7 @@ impl JoinTarget {
     }
 }
 
-impl Settings {
+impl JoinFlags {
     pub async fn find(&self, api: &Api) -> Result<JoinTarget> {
         let namespace = self.location.namespace(api).await?;
         let resource = cluster::resource(api).await?.as_ref().map(cluster::valid).transpose()?;

@@ -33,7 +33,7 @@ const SPELLINGS: [&[&str]; 7] = [
 
 /// What is given for one host. A field that is empty says nothing.
 #[derive(Debug, Clone, Default, Serialize)]
-pub struct Host {
+pub struct GivenHost {
     #[serde(rename = "host")]
     pub name: String,
     pub interface: Option<String>,
@@ -46,7 +46,7 @@ pub struct Host {
     pub row: Option<u64>,
 }
 
-impl Host {
+impl GivenHost {
     /// Whether something is given that only an endpoint can hold.
     pub fn needs_endpoint(&self) -> bool {
         self.interface.is_some()
@@ -101,22 +101,22 @@ pub fn label_column(text: &str) -> Result<LabelColumn, String> {
 }
 
 /// How a list is read.
-pub struct Reading<'a> {
+pub struct ListReader<'a> {
     /// It fills in what a row leaves empty.
-    pub defaults: Host,
+    pub defaults: GivenHost,
     pub label_columns: &'a [LabelColumn],
     /// Whether a row that only says no to deny is meant to open an endpoint that exists.
     pub may_update: bool,
 }
 
-impl Reading<'_> {
+impl ListReader<'_> {
     /// `-` is standard input.
-    pub fn file(&self, path: &Path) -> Result<Vec<Host>> {
+    pub fn file(&self, path: &Path) -> Result<Vec<GivenHost>> {
         let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
         Files::default().parse(path, |text| parse(text, self))
     }
 
-    pub fn checked(&self, mut host: Host) -> Result<Host, String> {
+    pub fn checked(&self, mut host: GivenHost) -> Result<GivenHost, String> {
         if host.interface.is_none()
             && host.addresses.is_empty()
             && !self.may_update
@@ -182,13 +182,13 @@ fn is_name_character(c: char) -> bool {
     c.is_ascii_alphanumeric() || "-_.".contains(c)
 }
 
-struct Row {
+struct ListRow {
     number: u64,
     cells: Vec<String>,
 }
 
 /// Without empty rows, comments, and empty cells at the end.
-fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
+fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = ListRow> {
     let mut reader = csv::ReaderBuilder::new();
     let records = reader.delimiter(delimiter).has_headers(false).flexible(true).from_reader(text.as_bytes());
     // Text that is in memory and is UTF-8 gives a flexible reader nothing to fail on.
@@ -199,7 +199,7 @@ fn rows(text: &str, delimiter: u8) -> impl Iterator<Item = Row> {
         // A record's position is that of the empty lines before it.
         let start = record.position()?;
         let skipped = text.as_bytes()[start.byte() as usize..].iter().take_while(|byte| **byte == b'\n').count();
-        (!cells[0].starts_with('#')).then_some(Row { number: start.line() + skipped as u64, cells })
+        (!cells[0].starts_with('#')).then_some(ListRow { number: start.line() + skipped as u64, cells })
     })
 }
 
@@ -209,12 +209,12 @@ fn plain(cell: &str) -> String {
 }
 
 /// Which of [`COLUMNS`] each cell names, if one of them names the host's.
-fn header(row: &Row) -> Option<Vec<Option<usize>>> {
+fn header(row: &ListRow) -> Option<Vec<Option<usize>>> {
     let column = |cell: &String| SPELLINGS.iter().position(|spellings| spellings.contains(&plain(cell).as_str()));
     Some(row.cells.iter().map(column).collect::<Vec<_>>()).filter(|columns| columns.contains(&Some(0)))
 }
 
-fn parse(text: &str, reading: &Reading<'_>) -> Result<Vec<Host>> {
+fn parse(text: &str, reading: &ListReader<'_>) -> Result<Vec<GivenHost>> {
     ensure!(!text.starts_with("PK\u{3}\u{4}") && !text.contains('\0'), "it is not text: save the sheet as CSV");
     let headers = DELIMITERS.into_iter().flat_map(|delimiter| {
         let candidates = rows(text, delimiter).take(MAX_ROWS_ABOVE_HEADER).enumerate();
@@ -250,7 +250,7 @@ fn parse(text: &str, reading: &Reading<'_>) -> Result<Vec<Host>> {
 
     let (mut hosts, mut seen) = (Vec::new(), HashMap::new());
     // Lists that were joined repeat their header.
-    let is_host = |row: &Row| row.number > after && (columns.len() == 1 || header(row).as_ref() != Some(&columns));
+    let is_host = |row: &ListRow| row.number > after && (columns.len() == 1 || header(row).as_ref() != Some(&columns));
     for row in rows(text, delimiter).filter(is_host) {
         let host = host(&row, &columns, &labelled, reading).map_err(|error| anyhow!("row {}: {error}", row.number))?;
         if let Some(first) = seen.insert(host.name.clone(), row.number) {
@@ -264,11 +264,11 @@ fn parse(text: &str, reading: &Reading<'_>) -> Result<Vec<Host>> {
 }
 
 fn host(
-    row: &Row,
+    row: &ListRow,
     columns: &[Option<usize>],
     labelled: &[(usize, &str)],
-    reading: &Reading<'_>,
-) -> Result<Host, String> {
+    reading: &ListReader<'_>,
+) -> Result<GivenHost, String> {
     let defaults = &reading.defaults;
     if row.cells.len() > columns.len() {
         return Err(
@@ -299,7 +299,7 @@ fn host(
         let value = row.cells.get(*position).filter(|cell| !["", "-"].contains(&cell.as_str()));
         labels.extend(value.map(|value| free_label(&format!("{key}={value}"))).transpose()?);
     }
-    let host = Host {
+    let host = GivenHost {
         name: host_name(cell(0).ok_or("it names no host")?)?,
         interface: cell(1).map(interface).transpose()?.or(defaults.interface.clone()),
         addresses: words(2).map(address).collect::<Result<_, _>>()?,
@@ -325,7 +325,7 @@ mod tests {
     }
 
     fn read_with(text: &str, label_columns: &[LabelColumn]) -> Result<Vec<String>, String> {
-        let reading = Reading { defaults: Host::default(), label_columns, may_update: false };
+        let reading = ListReader { defaults: GivenHost::default(), label_columns, may_update: false };
         let hosts = parse(&serval_files::decode(text.as_bytes()), &reading).map_err(|error| error.to_string())?;
         Ok(hosts.iter().map(|host| host.cells()[..5].join("|")).collect())
     }
@@ -346,7 +346,7 @@ mod tests {
 
     #[test]
     fn an_empty_cell_says_nothing_of_routing_or_floating_addresses() {
-        let reading = Reading { defaults: Host::default(), label_columns: &[], may_update: false };
+        let reading = ListReader { defaults: GivenHost::default(), label_columns: &[], may_update: false };
         let text = "Host;Router;Floating IP\na;YES;::ffff:192.0.2.9, 2001:db8::9\nb;no;None\nc;;-\n";
         let read =
             parse(text, &reading).unwrap().into_iter().map(|host| format!("{:?} {:?}", host.router, host.floating));

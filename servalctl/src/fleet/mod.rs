@@ -25,22 +25,22 @@ use serval_k8s::runtime;
 use crate::cluster::connect;
 
 #[derive(Debug, clap::Subcommand)]
-pub enum Command {
+pub enum FleetCommand {
     /// Give a host an identity of its own, and print the string that it joins with.
     Enroll(Box<enroll::Enroll>),
 
     /// Manage groups, through which machines enroll themselves.
     #[command(subcommand)]
-    Group(group::Group),
+    Group(group::GroupCommand),
 
     /// Close hosts all over: on every interface, and for what they forward, they drop whatever no policy allows.
-    Close(edit::Close),
+    Close(edit::CloseCommand),
 
     /// Open hosts, so that they pass whatever no policy selects.
-    Open(edit::Open),
+    Open(edit::OpenCommand),
 
     /// Set or remove labels of hosts, and leave their other labels alone.
-    Label(edit::Label),
+    Label(edit::LabelCommand),
 
     /// Delete hosts' identities, which closes their tunnels and fails their requests.
     Revoke(revoke::Revoke),
@@ -49,15 +49,15 @@ pub enum Command {
     Rotate(rotate::Rotate),
 
     /// List the hosts that are connected to any replica, and those that should be.
-    Hosts(hosts::Hosts),
+    Hosts(hosts::HostsCommand),
 
     /// Sum up the install. The exit code is 1 if it is unavailable or degraded, or if any host is unhealthy.
-    Status(status::Status),
+    Status(status::StatusCommand),
 
     /// Say whether policy allows a connection, and why.
     ///
     /// The exit code is 0 if the connection is allowed, 3 if it is denied, and 4 if that cannot be known.
-    Explain(explain::Explain),
+    Explain(explain::ExplainCommand),
 
     /// List the policies that apply to a host, in the order in which a packet meets them.
     Policies(policies::Policies),
@@ -67,14 +67,14 @@ pub enum Command {
 
     /// Change the CA that hosts trust, in stages, under a running fleet.
     #[command(subcommand)]
-    Ca(change::Ca),
+    Ca(change::CaCommand),
 
     /// Manage the endpoints that spec.endpoint has had.
     #[command(subcommand)]
-    Endpoint(change::Endpoint),
+    Endpoint(change::EndpointCommand),
 }
 
-impl Command {
+impl FleetCommand {
     pub fn run(self) -> Result<()> {
         runtime::block_on(async {
             match self {

@@ -9,7 +9,7 @@ use serval_k8s::api::Api;
 use super::{explain, inspector::Inspector};
 use crate::{
     cluster::Location,
-    output::{Format, print},
+    output::{OutputFormat, print},
     table,
 };
 
@@ -22,7 +22,7 @@ pub struct Policies {
     host: String,
 
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 
     #[command(flatten)]
     location: Location,

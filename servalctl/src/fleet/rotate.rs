@@ -5,7 +5,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 use serval_enrollment::{Contents, Envelope};
 use serval_fleet::{
-    account::{self, Account, Role},
+    account::{self, HostAccount, ObjectRole},
     tokens,
 };
 use serval_k8s::{
@@ -16,7 +16,7 @@ use serval_k8s::{
 use serval_plan::names::HOSTS_NAMESPACE;
 
 use super::stored_hosts;
-use crate::{cluster::PARALLEL, output::Format};
+use crate::{cluster::PARALLEL, output::OutputFormat};
 
 #[derive(Debug, clap::Args)]
 pub struct Rotate {
@@ -29,19 +29,19 @@ pub struct Rotate {
     all: bool,
 
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 impl Rotate {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let mut hosts = self.hosts.clone();
         if self.all {
-            hosts.extend(stored_hosts::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await?);
+            hosts.extend(stored_hosts::hosts_with(api, kinds::SERVICE_ACCOUNT, ObjectRole::Host).await?);
         }
         hosts.sort();
         hosts.dedup();
         let rotations = stream::iter(&hosts).map(async |host| {
-            rotate(&Account::require(api, host).await?).await.with_context(|| format!("cannot rotate {host}"))?;
+            rotate(&HostAccount::require(api, host).await?).await.with_context(|| format!("cannot rotate {host}"))?;
             self.format.say(&format!("{host} has a new credential to fetch.")).map(|()| host)
         });
         // One host that cannot be rotated does not keep the others from it.
@@ -57,7 +57,7 @@ impl Rotate {
     }
 }
 
-async fn rotate(account: &Account<'_>) -> Result<()> {
+async fn rotate(account: &HostAccount<'_>) -> Result<()> {
     let (api, credentials) = (account.api, account.credentials().await?);
     ensure!(
         credentials.replaced.is_empty(),
@@ -72,7 +72,10 @@ async fn rotate(account: &Account<'_>) -> Result<()> {
         Some(MetadataOnly { metadata }) => metadata,
         None if new.is_some() => bail!("it has just fetched the last credential: run this again for another"),
         None => {
-            account.add(kinds::CONFIG_MAP, envelope.name(), Role::Rotation, &MetadataOnly::default()).await?.metadata
+            account
+                .add(kinds::CONFIG_MAP, envelope.name(), ObjectRole::Rotation, &MetadataOnly::default())
+                .await?
+                .metadata
         }
     };
     account::tie_to(api, &kinds::SECRET.at(&old.metadata), &stored).await?;

@@ -2,7 +2,7 @@
 
 #[derive(Debug, Clone, Copy, clap::Args)]
 #[group(skip)]
-pub struct Router {
+pub struct RouterFlags {
     /// Mark the host as a router, which goes on forwarding when it is closed.
     #[arg(long, env = "SERVAL_ROUTER")]
     router: bool,
@@ -12,7 +12,7 @@ pub struct Router {
     no_router: bool,
 }
 
-impl Router {
+impl RouterFlags {
     /// `None` if neither flag is given.
     pub fn given(self) -> Option<bool> {
         (self.router || self.no_router).then_some(self.router)

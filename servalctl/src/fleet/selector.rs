@@ -7,9 +7,9 @@ use kube::core::{Expression, SelectorExt};
 use super::list;
 
 #[derive(Debug, Clone)]
-pub struct Selector(Vec<Expression>);
+pub struct LabelSelector(Vec<Expression>);
 
-impl Selector {
+impl LabelSelector {
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut depth = 0;
         let terms = text.split(|c| {
@@ -70,7 +70,7 @@ fn term(text: &str) -> Option<Expression> {
 #[test]
 fn kubectls_forms_select_and_anything_else_is_an_error() {
     let labels = [("role", "db"), ("example.com/zone", "a")].map(|(name, value)| (name.into(), value.into())).into();
-    let matches = |text| Selector::parse(text).map(|selector| selector.matches(&labels));
+    let matches = |text| LabelSelector::parse(text).map(|selector| selector.matches(&labels));
     for text in ["role=db", "role == 'db'", "role,!x", "x!=y", "role in (web, db), example.com/zone notin (b,c)"] {
         assert_eq!(matches(text), Ok(true), "{text}");
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use serde_json::json;
 use serval_cli::printable;
-use serval_fleet::{account::Role, discarded::Discarded, endpoints, replicas::ReplicaClient};
+use serval_fleet::{account::ObjectRole, discarded::DiscardedList, endpoints, replicas::ReplicaClient};
 use serval_k8s::{
     api::Api,
     kinds::{self, Kind},
@@ -14,12 +14,12 @@ use serval_k8s::{
 use serval_plan::{
     mode::Mode,
     names,
-    resource::{self, Condition},
+    resource::{NonClusterHostStatus, StatusCondition},
     rotation,
 };
 
 use super::{
-    change::{self, Laggards, Need},
+    change::{self, NotReady, Requirement},
     host_rows, stored_hosts,
 };
 use crate::{
@@ -29,7 +29,7 @@ use crate::{
 };
 
 #[derive(Debug, clap::Args)]
-pub struct Status {
+pub struct StatusCommand {
     /// Print JSON.
     #[arg(long, env = "SERVAL_JSON")]
     json: bool,
@@ -39,11 +39,11 @@ pub struct Status {
 }
 
 /// How many there are of each name.
-type Tally = BTreeMap<String, i64>;
+type Counts = BTreeMap<String, i64>;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Summary {
+struct InstallSummary {
     mode: Option<Mode>,
     endpoint: Option<String>,
     /// They are served until they are dropped.
@@ -53,16 +53,16 @@ struct Summary {
     #[serde(skip_serializing_if = "Option::is_none")]
     ca_rotation: Option<String>,
     /// Whom the next step of either change would strand, and who could not follow the last.
-    #[serde(skip_serializing_if = "Laggards::is_empty")]
-    not_ready: Laggards,
+    #[serde(skip_serializing_if = "NotReady::is_empty")]
+    not_ready: NotReady,
     namespace: String,
     replicas: Replicas,
-    drivers: Tally,
+    drivers: Counts,
     identities: Identities,
     host_endpoints: Option<i64>,
-    hosts: Tally,
-    felix_versions: Tally,
-    agent_versions: Tally,
+    hosts: Counts,
+    felix_versions: Counts,
+    agent_versions: Counts,
     problems: Vec<String>,
 }
 
@@ -80,30 +80,30 @@ struct Identities {
     waiting_to_rotate: i64,
 }
 
-impl Status {
+impl StatusCommand {
     pub async fn run(&self, api: &Api) -> Result<()> {
-        let summary = Summary::gather(api, self.location.namespace(api).await?).await?;
+        let summary = InstallSummary::gather(api, self.location.namespace(api).await?).await?;
         print(&if self.json { table::json(&json!(summary)) } else { summary.text() })?;
         ensure!(summary.problems.is_empty(), "the install needs attention");
         Ok(())
     }
 }
 
-impl Summary {
+impl InstallSummary {
     async fn gather(api: &Api, namespace: String) -> Result<Self> {
         let resource = cluster::resource(api).await?;
         let resource = resource.context("Serval is installed, but there is no NonClusterHost: apply one")?;
-        let status = resource::Status::of(&resource);
+        let status = NonClusterHostStatus::of(&resource);
         let mut problems = install_problems(resource.metadata.generation, &status);
         let count =
-            async |kind: Kind, role: Role| api.count(kind, Some(names::HOSTS_NAMESPACE), &role.selector()).await;
+            async |kind: Kind, role: ObjectRole| api.count(kind, Some(names::HOSTS_NAMESPACE), &role.selector()).await;
         let identities = Identities {
-            enrolled: count(kinds::SERVICE_ACCOUNT, Role::Host).await?,
-            waiting_to_join: count(kinds::CONFIG_MAP, Role::Join).await?,
-            waiting_to_rotate: count(kinds::CONFIG_MAP, Role::Rotation).await?,
+            enrolled: count(kinds::SERVICE_ACCOUNT, ObjectRole::Host).await?,
+            waiting_to_join: count(kinds::CONFIG_MAP, ObjectRole::Join).await?,
+            waiting_to_rotate: count(kinds::CONFIG_MAP, ObjectRole::Rotation).await?,
         };
 
-        let (mut rows, mut need, mut not_ready) = (Vec::new(), Need::default(), Laggards::new());
+        let (mut rows, mut need, mut not_ready) = (Vec::new(), Requirement::default(), NotReady::new());
         if status.mode.is_some_and(Mode::has_gateway) {
             let survey = ReplicaClient::viewer(api, &namespace).survey("/hosts").await?;
             let endpoints = endpoints::all_cached(api).await.inspect_err(|error| problems.push(format!("{error:#}")));
@@ -113,11 +113,12 @@ impl Summary {
             }
             let directions =
                 stored_hosts::if_allowed(cluster::directions(api).await.context("cannot tell what is changing"));
-            match directions.map(|found| found.map(|(directions, _)| Need::of(&directions)).unwrap_or_default()) {
+            match directions.map(|found| found.map(|(directions, _)| Requirement::of(&directions)).unwrap_or_default())
+            {
                 Ok(found) if found == need => {}
                 Ok(found) => {
                     not_ready =
-                        stored_hosts::if_allowed(async { found.laggards(api, &survey, endpoints?).await }.await)?;
+                        stored_hosts::if_allowed(async { found.not_ready(api, &survey, endpoints?).await }.await)?;
                     need = found;
                 }
                 Err(error) => problems.push(format!("{error:#}")),
@@ -127,7 +128,7 @@ impl Summary {
                     not_ready.entry(row.host.clone()).or_insert_with(|| cause.clone());
                 }
             }
-            match stored_hosts::if_allowed(Discarded::load(api).await) {
+            match stored_hosts::if_allowed(DiscardedList::load(api).await) {
                 Ok(discarded) => problems.extend(discarded.problems()),
                 Err(error) => problems.push(format!("{error:#}")),
             }
@@ -184,25 +185,25 @@ impl Summary {
     }
 }
 
-fn install_problems(generation: Option<i64>, status: &resource::Status) -> Vec<String> {
+fn install_problems(generation: Option<i64>, status: &NonClusterHostStatus) -> Vec<String> {
     if status.observed_generation != generation {
         return vec!["the controller has not acted on the NonClusterHost: see its pod in serval-system".into()];
     }
-    let is_bad = |condition: &&Condition| {
+    let is_bad = |condition: &&StatusCondition| {
         matches!((condition.r#type.as_str(), condition.status.as_str()), ("Available", "False") | ("Degraded", "True"))
     };
     status.conditions.iter().filter(is_bad).flat_map(|condition| condition.message.lines()).map(str::to_owned).collect()
 }
 
-fn tally<'a>(names: impl Iterator<Item = &'a str>) -> Tally {
-    let mut counts = Tally::new();
+fn tally<'a>(names: impl Iterator<Item = &'a str>) -> Counts {
+    let mut counts = Counts::new();
     for name in names {
         *counts.entry(name.to_owned()).or_default() += 1;
     }
     counts
 }
 
-fn describe(tally: &Tally) -> String {
+fn describe(tally: &Counts) -> String {
     let counts: Vec<_> = tally.iter().map(|(name, count)| format!("{name}: {count}")).collect();
     or_dash((!counts.is_empty()).then(|| counts.join(", ")))
 }

@@ -7,39 +7,39 @@ use std::{
 
 use anyhow::{Context, Result};
 use serval_fleet::{
-    account::Role,
-    endpoints::Endpoint,
-    inventory::{self, Record},
+    account::ObjectRole,
+    endpoints::EndpointConfig,
+    inventory::{self, LastSeen},
 };
 use serval_k8s::{
-    api::{Api, Failure},
+    api::{Api, ApiFailure},
     kinds::{self, Kind},
 };
 use serval_plan::names;
 
-use super::selector::Selector;
+use super::selector::LabelSelector;
 
 /// By host. A Node that has a HostEndpoint is in it too.
-pub type Register = BTreeMap<String, Entry>;
+pub type StoredHosts = BTreeMap<String, StoredHost>;
 
 #[derive(Debug, Clone, Default)]
-pub struct Entry {
-    pub endpoints: Vec<Endpoint>,
+pub struct StoredHost {
+    pub endpoints: Vec<EndpointConfig>,
     pub is_enrolled: bool,
     /// Whether it has a credential that no machine has joined with.
     pub awaits_join: bool,
     /// `None` if the controller has never seen it connected.
-    pub record: Option<Record>,
+    pub record: Option<LastSeen>,
 }
 
-impl Entry {
+impl StoredHost {
     /// Whether it is a host outside the cluster.
     pub fn is_a_host(&self) -> bool {
-        self.is_enrolled || self.endpoints.iter().any(Endpoint::is_labelled)
+        self.is_enrolled || self.endpoints.iter().any(EndpointConfig::is_labelled)
     }
 
     /// A host with no endpoint has no labels.
-    pub fn matches(&self, selector: &Selector) -> bool {
+    pub fn matches(&self, selector: &LabelSelector) -> bool {
         match &self.endpoints[..] {
             [] => selector.matches(&BTreeMap::new()),
             endpoints => endpoints.iter().any(|endpoint| selector.matches(&endpoint.labels)),
@@ -47,7 +47,7 @@ impl Entry {
     }
 
     /// For a command that changes hosts. `!key` must not select every host that has no endpoint.
-    pub fn is_selected_by(&self, selector: &Selector) -> bool {
+    pub fn is_selected_by(&self, selector: &LabelSelector) -> bool {
         self.is_a_host() && !self.endpoints.is_empty() && self.matches(selector)
     }
 
@@ -62,8 +62,8 @@ impl Entry {
     }
 }
 
-pub fn of(endpoints: Vec<Endpoint>, enrolled: HashSet<String>) -> Register {
-    let mut stored = Register::new();
+pub fn of(endpoints: Vec<EndpointConfig>, enrolled: HashSet<String>) -> StoredHosts {
+    let mut stored = StoredHosts::new();
     for endpoint in endpoints {
         stored.entry(endpoint.node.clone()).or_default().endpoints.push(endpoint);
     }
@@ -74,7 +74,7 @@ pub fn of(endpoints: Vec<Endpoint>, enrolled: HashSet<String>) -> Register {
 }
 
 /// The hosts that have an object of this kind and role.
-pub async fn hosts_with(api: &Api, kind: Kind, role: Role) -> Result<HashSet<String>, Failure> {
+pub async fn hosts_with(api: &Api, kind: Kind, role: ObjectRole) -> Result<HashSet<String>, ApiFailure> {
     let mut hosts = HashSet::new();
     let note = |metadata| hosts.extend(role.host_of(&metadata).map(str::to_owned));
     api.list_metadata(kind, Some(names::HOSTS_NAMESPACE), &role.selector(), note).await?;
@@ -82,11 +82,11 @@ pub async fn hosts_with(api: &Api, kind: Kind, role: Role) -> Result<HashSet<Str
 }
 
 /// Adds all the rest to `endpoints`. Somebody who may read only the endpoints gets those, with a warning.
-pub async fn read(api: &Api, endpoints: impl Future<Output = Result<Vec<Endpoint>>>) -> Result<Register> {
+pub async fn read(api: &Api, endpoints: impl Future<Output = Result<Vec<EndpointConfig>>>) -> Result<StoredHosts> {
     let (endpoints, enrolled, awaited, pages) = tokio::join!(
         endpoints,
-        hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host),
-        hosts_with(api, kinds::CONFIG_MAP, Role::Vacancy),
+        hosts_with(api, kinds::SERVICE_ACCOUNT, ObjectRole::Host),
+        hosts_with(api, kinds::CONFIG_MAP, ObjectRole::JoinMarker),
         inventory::load(api),
     );
     let mut stored = of(endpoints?, if_allowed(enrolled.context("cannot tell which hosts are enrolled"))?);
@@ -103,7 +103,7 @@ pub async fn read(api: &Api, endpoints: impl Future<Output = Result<Vec<Endpoint
 /// A lack of rights becomes a warning.
 pub fn if_allowed<T: Default>(read: Result<T>) -> Result<T> {
     match read {
-        Err(error) if error.downcast_ref::<Failure>().is_some_and(|failure| failure.code == Some(403)) => {
+        Err(error) if error.downcast_ref::<ApiFailure>().is_some_and(|failure| failure.code == Some(403)) => {
             eprintln!("Warning: {error:#}.");
             Ok(T::default())
         }

@@ -22,7 +22,7 @@ const JSON_OBJECT: &str = r#"r'^\s*(null|[{]("([^"\\]|\\.)*"|[-+.0-9eE]|true|fal
 const PORT_NUMBER: &str = "0*[1-9][0-9]{0,4}";
 
 /// One way to be invalid.
-struct Check {
+struct ValidityCheck {
     name: &'static str,
     /// A list with `[field, value]` for each place that is wrong.
     faults: String,
@@ -40,8 +40,8 @@ fn annotation_of(object: &str) -> String {
     format!("dyn({object}).metadata.?annotations[?'{METADATA_ANNOTATION}'].orValue('null')")
 }
 
-fn policy(name: &str, plural: &str, shared: Vec<(&str, String)>, mut checks: Vec<Check>) -> [Object; 2] {
-    checks.push(Check {
+fn policy(name: &str, plural: &str, shared: Vec<(&str, String)>, mut checks: Vec<ValidityCheck>) -> [Object; 2] {
+    checks.push(ValidityCheck {
         name: "badMetadata",
         faults: format!(
             "[{}].map(v, !v.matches({JSON_OBJECT}), ['{METADATA_ANNOTATION}', v])",
@@ -77,7 +77,7 @@ pub fn with_binding(name: &str, policy: Value) -> [Object; 2] {
         .map(|(kind, spec)| kind.named(name).object(&json!({"spec": spec})))
 }
 
-fn validation(Check { name, complaint, .. }: &Check) -> Value {
+fn validation(ValidityCheck { name, complaint, .. }: &ValidityCheck) -> Value {
     let shown = format!("size(f[1]) > {MAX_SHOWN} ? f[1].substring(0, {MAX_SHOWN}) + '...' : f[1]");
     let text = format!("f[0] + ': ' + strings.quote({shown}) + ' {complaint}, so Typha would discard this object'");
     json!({
@@ -146,7 +146,7 @@ fn ports(is_bad: &str) -> String {
     format!("({}).filter(f, size(f) > 1)", joined(lists))
 }
 
-fn policy_checks() -> Vec<Check> {
+fn policy_checks() -> Vec<ValidityCheck> {
     let form = "variables.forms[size(variables.narrowing.filter(s, s != '' && !(s in variables.unreadable)))]";
     let own = format!("[['spec.selector', variables.forms[0]]].filter(f, {form} in variables.unreadable)");
     let of_rules = "variables.selectors.filter(f, f[1] in variables.unreadable)";
@@ -173,12 +173,12 @@ fn policy_checks() -> Vec<Check> {
         |fields, most: u8| format!("({}).filter(f, int(f[1]) < 0 || int(f[1]) > {most})", values("rules", fields));
     let hints = "[variables.spec.?performanceHints.orValue([]).map(h, string(h))]";
     vec![
-        Check {
+        ValidityCheck {
             name: "badSelectors",
             faults: format!("{own} + {of_rules} + {blank}"),
             complaint: "is not a valid selector",
         },
-        Check {
+        ValidityCheck {
             name: "badProtocols",
             faults: format!(
                 "({}).filter(f, !f[1].lowerAscii().matches({protocol}))",
@@ -186,32 +186,32 @@ fn policy_checks() -> Vec<Check> {
             ),
             complaint: "is not TCP, UDP, SCTP, ICMP, ICMPv6, UDPLite or a number from 1 to 255",
         },
-        Check {
+        ValidityCheck {
             name: "badPorts",
             faults: ports(&format!("!({is_numbers} || {is_name})")),
             complaint: "is not a port from 1 to 65535, a range such as 80:90, or the name of a port",
         },
-        Check {
+        ValidityCheck {
             name: "strayPorts",
             faults: ports(lacks_protocol),
             complaint: "is in a rule whose protocol is not TCP, UDP or SCTP",
         },
-        Check {
+        ValidityCheck {
             name: "badVersions",
             faults: format!("{}.filter(f, !(f[1] in ['4', '6']))", values("rules", &["ipVersion"])),
             complaint: "is not 4 or 6",
         },
-        Check {
+        ValidityCheck {
             name: "badTypes",
             faults: outside(&["icmp.type", "notICMP.type"], 254),
             complaint: "is not from 0 to 254",
         },
-        Check {
+        ValidityCheck {
             name: "badCodes",
             faults: outside(&["icmp.code", "notICMP.code"], 255),
             complaint: "is not from 0 to 255",
         },
-        Check {
+        ValidityCheck {
             name: "badHints",
             faults: format!(
                 "{hints}.map(l, size(l) > 1 || l.exists(h, h != 'AssumeNeededOnEveryNode'), ['spec.performanceHints', l.join(', ')])"
@@ -221,7 +221,7 @@ fn policy_checks() -> Vec<Check> {
     ]
 }
 
-fn endpoint_checks() -> Vec<Check> {
+fn endpoint_checks() -> Vec<ValidityCheck> {
     let one = |field: &str, is_bad: &str| {
         format!("[string(variables.spec.?{field}.orValue(''))].map(v, {is_bad}, ['spec.{field}', v])")
     };
@@ -232,23 +232,23 @@ fn endpoint_checks() -> Vec<Check> {
     };
     let is_no_name = format!("!v.matches({NAME})");
     vec![
-        Check { name: "badNodes", faults: one("node", "v == ''"), complaint: "names no host" },
-        Check {
+        ValidityCheck { name: "badNodes", faults: one("node", "v == ''"), complaint: "names no host" },
+        ValidityCheck {
             name: "badInterfaces",
             faults: one("interfaceName", "!v.matches('^([*]|[a-zA-Z0-9_.-]{0,15})$')"),
             complaint: "is not * or the name of an interface, of up to 15 letters, digits, dots, dashes and underscores",
         },
-        Check {
+        ValidityCheck {
             name: "badNames",
             faults: joined([each("profiles", "", &is_no_name), each("ports", ".name", &is_no_name)]),
             complaint: "is not a name of up to 128 letters, digits, dots, dashes and underscores",
         },
-        Check {
+        ValidityCheck {
             name: "badProtocols",
             faults: each("ports", ".protocol", "!(v.lowerAscii() in ['tcp', 'udp', 'sctp'])"),
             complaint: "is not TCP, UDP or SCTP",
         },
-        Check {
+        ValidityCheck {
             name: "badPorts",
             faults: each("ports", ".port", "int(v) < 1 || int(v) > 65535"),
             complaint: "is not a port from 1 to 65535",

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use serval_plan::names;
 
 use super::Install;
-use crate::output::Format;
+use crate::output::OutputFormat;
 
 /// A flag of `manifests`, a value for it that occurs nowhere else, and what the template has in its place.
 const VALUES: [(&str, &str, &str); 5] = [
@@ -43,7 +43,7 @@ pub struct Chart {
     folder: PathBuf,
 
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 #[derive(Parser)]

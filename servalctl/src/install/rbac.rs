@@ -51,13 +51,13 @@ pub(super) fn on(kind: Kind, verbs: &[&str]) -> PolicyRule {
 }
 
 /// A service account, with roles that carry its name.
-struct Identity<'a> {
+struct AccountGrants<'a> {
     namespace: &'a str,
     name: &'a str,
     objects: Vec<Object>,
 }
 
-impl<'a> Identity<'a> {
+impl<'a> AccountGrants<'a> {
     fn new(namespace: &'a str, name: &'a str) -> Self {
         let account = kinds::SERVICE_ACCOUNT.within(namespace, name).object(&MetadataOnly::default());
         Self { namespace, name, objects: vec![account] }
@@ -130,7 +130,7 @@ pub fn host() -> Vec<Object> {
     let envelopes = on(kinds::CONFIG_MAP, &["get", "delete"]);
     let directions = only(on(kinds::CONFIG_MAP, &["get"]), &[Directions::NAME]);
     let hosts = accounts_of(HOSTS_NAMESPACE);
-    let mut objects = Identity::new(HOSTS_NAMESPACE, HOST_IDENTITY)
+    let mut objects = AccountGrants::new(HOSTS_NAMESPACE, HOST_IDENTITY)
         .grant_to(hosts.clone(), HOST_IDENTITY, None, everywhere)
         .grant_to(hosts.clone(), Directions::NAME, Some(SYSTEM_NAMESPACE), vec![directions])
         .grant_to(hosts, "serval-envelopes", Some(HOSTS_NAMESPACE), vec![envelopes])
@@ -162,13 +162,16 @@ pub fn gateway(site: &Site, impersonate_anyone: bool) -> Vec<Object> {
     }
     // A deleted account is a revoked host.
     let hosts = vec![accounts, on(kinds::SERVICE_ACCOUNT, &["list", "watch"])];
-    Identity::new(&site.typha_namespace, GATEWAY).grant(None, everywhere).grant(Some(HOSTS_NAMESPACE), hosts).objects
+    AccountGrants::new(&site.typha_namespace, GATEWAY)
+        .grant(None, everywhere)
+        .grant(Some(HOSTS_NAMESPACE), hosts)
+        .objects
 }
 
 pub fn viewer() -> Vec<Object> {
     let asking = |name, routes: &[&str]| {
         let right = only(rule(&["operator.tigera.io"], routes, &["get"]), &[names::RESOURCE]);
-        Identity::new(SYSTEM_NAMESPACE, name).grant(None, vec![right]).objects
+        AccountGrants::new(SYSTEM_NAMESPACE, name).grant(None, vec![right]).objects
     };
     let (hosts, policy) = ("nonclusterhosts/hosts", "nonclusterhosts/policy");
     [asking(names::VIEWER, &[hosts]), asking(names::INSPECTOR, &[hosts, policy])].concat()
@@ -225,7 +228,7 @@ pub fn controller(site: &Site) -> Vec<Object> {
         on(kinds::CONFIG_MAP, &["list", "watch", "delete"]),
         on(kinds::SERVICE_ACCOUNT, &["list", "watch"]),
     ];
-    let mut identity = Identity::new(SYSTEM_NAMESPACE, CONTROLLER)
+    let mut identity = AccountGrants::new(SYSTEM_NAMESPACE, CONTROLLER)
         .grant(None, everywhere)
         .grant(Some(SYSTEM_NAMESPACE), at_home)
         .grant(Some(HOSTS_NAMESPACE), among_hosts)
@@ -238,7 +241,7 @@ pub fn controller(site: &Site) -> Vec<Object> {
         ];
         identity = identity.grant(Some(namespace), rules);
     }
-    identity.objects.extend(Identity::new(SYSTEM_NAMESPACE, names::BEACON).objects);
+    identity.objects.extend(AccountGrants::new(SYSTEM_NAMESPACE, names::BEACON).objects);
     identity.objects
 }
 

@@ -5,8 +5,8 @@ use std::{cell::RefCell, collections::HashMap, hash::Hash, sync::Arc};
 use anyhow::Result;
 use futures_util::future::join_all;
 use serval_k8s::{
-    api::{Api, Failure},
-    kinds::{Key, Kind},
+    api::{Api, ApiFailure},
+    kinds::{Kind, ObjectKey},
     object::Object,
 };
 use serval_plan::{Inputs, ReadError, names};
@@ -19,7 +19,7 @@ impl<Q: Clone + Eq + Hash, A: Clone> Answers<Q, A> {
         self.0.borrow_mut().entry(question.clone()).or_insert(Err(ReadError::Pending)).clone()
     }
 
-    async fn fill(&self, ask: impl AsyncFn(&Q) -> Result<A, Failure>) {
+    async fn fill(&self, ask: impl AsyncFn(&Q) -> Result<A, ApiFailure>) {
         let mut answers = self.0.take();
         let open = answers.iter_mut().filter(|(_, answer)| matches!(answer, Err(ReadError::Pending)));
         // Side by side, so that a server that hangs costs one deadline and not one for each question.
@@ -30,7 +30,7 @@ impl<Q: Clone + Eq + Hash, A: Clone> Answers<Q, A> {
 
 pub struct Snapshot {
     api: Api,
-    objects: Answers<Key, Option<Arc<Object>>>,
+    objects: Answers<ObjectKey, Option<Arc<Object>>>,
     host_counts: Answers<Kind, i64>,
 }
 
@@ -51,7 +51,7 @@ impl Snapshot {
 }
 
 impl Inputs for Snapshot {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, ReadError> {
+    fn get(&self, key: &ObjectKey) -> Result<Option<Arc<Object>>, ReadError> {
         self.objects.get(key)
     }
 

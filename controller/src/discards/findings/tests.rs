@@ -3,7 +3,7 @@ use super::*;
 const KIND: &str = "GlobalNetworkPolicy";
 
 struct Scenario {
-    findings: Findings,
+    findings: DiscardFindings,
     objects: Objects,
     progress: Progress,
     now: Instant,
@@ -12,11 +12,11 @@ struct Scenario {
 impl Scenario {
     fn new() -> Self {
         let progress = Progress { latest: 5, attentive_since: Some(5), ..Progress::default() };
-        Self { findings: Findings::default(), objects: Objects::new(), progress, now: Instant::now() }
+        Self { findings: DiscardFindings::default(), objects: Objects::new(), progress, now: Instant::now() }
     }
 
-    fn write(&mut self, name: &str, version: u64) -> &mut Written {
-        let written = Written { version, is_withheld: false, reading: Reading::Plain };
+    fn write(&mut self, name: &str, version: u64) -> &mut WrittenObject {
+        let written = WrittenObject { version, is_withheld: false, naming: TyphaNaming::Plain };
         self.objects.entry(name.to_owned()).insert_entry(written).into_mut()
     }
 
@@ -62,7 +62,7 @@ fn no_valid_object_is_named() {
     scenario.write("team/bare", 2);
     scenario.hold("team/default.bare", 2);
     scenario.write("staged-deletion", 3).is_withheld = true;
-    scenario.write("copy", 4).reading = Reading::Renamed("original".into());
+    scenario.write("copy", 4).naming = TyphaNaming::Renamed("original".into());
     scenario.hold("original", 4);
     scenario.write("annotated", 9);
     scenario.hold("annotated", 4);
@@ -91,7 +91,7 @@ fn an_edit_is_named_at_once_and_until_a_replica_has_the_mended_version() {
     scenario.discard("db", 7);
     assert_eq!((scenario.look(), scenario.named()), (Doubt::None, vec!["db".into()]));
 
-    scenario.findings = Findings::new(scenario.findings.list());
+    scenario.findings = DiscardFindings::new(scenario.findings.list());
     scenario.findings.weigh(KIND, &scenario.objects, None, scenario.now);
     scenario.progress = Progress { latest: 8, ..lagging };
     assert_eq!(scenario.settled(), ["db"]);
@@ -110,7 +110,7 @@ fn what_a_snapshot_lacks_is_named_until_it_is_deleted() {
     scenario.write("default.db", 6);
     scenario.write("db", 2);
     scenario.hold("db", 2);
-    scenario.write("nowhere", 9).reading = Reading::Broken;
+    scenario.write("nowhere", 9).naming = TyphaNaming::Broken;
     assert_eq!((scenario.settled(), scenario.look()), (vec!["nowhere".into()], Doubt::NeedsLaterWrite));
     scenario.progress.attentive_since = Some(7);
     assert_eq!(scenario.settled(), ["default.db", "nowhere"]);

@@ -5,24 +5,24 @@
 use k8s_openapi::api::core::v1::ConfigMap;
 use serval_enrollment::Directions;
 use serval_k8s::{
-    kinds::{self, Key},
+    kinds::{self, ObjectKey},
     object::{config_text, text_map},
 };
 
 use super::{
     inputs::ClusterView,
-    outcome::{Obstacle, Plan, Reason},
+    outcome::{Obstacle, Plan, ProblemReason},
 };
 use crate::{address::Address, names, resource::ValidSpec};
 
 /// With the endpoint and the additional names, that makes the sixteen that a TLSRoute can have.
 const MAX_FORMER: usize = 8;
 
-pub fn key() -> Key {
+pub fn key() -> ObjectKey {
     kinds::CONFIG_MAP.within(names::SYSTEM_NAMESPACE, Directions::NAME)
 }
 
-pub struct Endpoints {
+pub struct ServedEndpoints {
     stored: Option<Directions>,
     current: String,
     former: Vec<String>,
@@ -30,11 +30,11 @@ pub struct Endpoints {
     pub hosts: Vec<String>,
 }
 
-impl Endpoints {
+impl ServedEndpoints {
     pub fn find(cluster: &ClusterView, resource: &ValidSpec) -> Result<Self, Obstacle> {
         let unusable = |error| {
             let advice = "restore it, or delete it once spec.additionalNames has every name that hosts use";
-            Reason::ResourceValidationError.obstacle(format!("cannot use {}: {error:#}; {advice}", key()))
+            ProblemReason::ResourceValidationError.obstacle(format!("cannot use {}: {error:#}; {advice}", key()))
         };
         let parse = |map: ConfigMap| Directions::parse(config_text(&map, Directions::KEY).unwrap_or_default());
         let stored = cluster.find(&key())?.map(parse).transpose().map_err(unusable)?;
@@ -43,7 +43,7 @@ impl Endpoints {
         let former = Vec::from_iter(earlier.filter(|url| !Directions::is_same(url, &current)).cloned());
         if former.len() > MAX_FORMER {
             let message = format!("at most {MAX_FORMER} former endpoints are served: see `servalctl endpoint drop`");
-            return Err(Reason::ResourceValidationError.obstacle(message));
+            return Err(ProblemReason::ResourceValidationError.obstacle(message));
         }
         let mut hosts = vec![resource.endpoint.host.clone()];
         let further = former.iter().filter_map(|url| Some(Address::of_endpoint(url)?.host));

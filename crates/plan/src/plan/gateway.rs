@@ -15,20 +15,20 @@ use serval_k8s::kinds;
 
 use super::{
     container_config::ContainerConfig,
-    directions::Endpoints,
+    directions::ServedEndpoints,
     inputs::ClusterView,
     keys,
-    logs::{self, Receiver},
+    logs::{self, LogTarget},
     operator::{self, Installation},
-    outcome::{Obstacle, Plan, Reason},
+    outcome::{Obstacle, Plan, ProblemReason},
     policy, route,
-    serving::{Authorities, Serving},
+    serving::{ServingCas, ServingCertificate},
     upstream::{TyphaCredentials, reach_typha},
     workload,
 };
 use crate::{
     names::{self, GATEWAY},
-    resource::{Scope, Spec, TrustedProxies, ValidSpec},
+    resource::{HostScoping, NonClusterHostSpec, TrustedProxies, ValidSpec},
 };
 
 pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
@@ -50,7 +50,7 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
     plan.want(cluster.key(kinds::SERVICE, GATEWAY), &service);
     plan.want(cluster.key(kinds::SERVICE, names::PEERS), &peers_service());
     plan.want(cluster.key(kinds::DISRUPTION_BUDGET, GATEWAY), &disruption_budget());
-    let endpoints = plan.attempt(Endpoints::find(cluster, resource));
+    let endpoints = plan.attempt(ServedEndpoints::find(cluster, resource));
     if let Some(endpoints) = &endpoints {
         route::add(cluster, resource, &endpoints.hosts, plan);
     }
@@ -66,7 +66,7 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
 
     // Each step runs even if another fails, so that status names everything that needs mending.
     let mut config = ContainerConfig::default();
-    let authorities = Authorities::find(cluster, plan);
+    let authorities = ServingCas::find(cluster, plan);
     let authorities = plan.attempt(authorities);
     let serving = authorities.as_ref().zip(endpoints).and_then(|(authorities, endpoints)| {
         let serving = authorities.serve(cluster, resource, &endpoints.hosts, plan);
@@ -80,7 +80,7 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
         );
         Some(serving)
     });
-    let own_cas = authorities.as_ref().and_then(Authorities::own_pem);
+    let own_cas = authorities.as_ref().and_then(ServingCas::own_pem);
     let upstream = reach_typha(cluster, own_cas.as_deref(), &mut config, plan);
     let upstream = plan.attempt(upstream);
     let tickets = keys::ticket_secret(cluster, plan);
@@ -123,16 +123,16 @@ fn disruption_budget() -> PodDisruptionBudget {
 
 fn configure_options(
     cluster: &ClusterView,
-    spec: &Spec,
-    receiver: &Receiver,
-    serving: &Serving,
+    spec: &NonClusterHostSpec,
+    receiver: &LogTarget,
+    serving: &ServingCertificate,
     upstream: Option<&TyphaCredentials>,
     config: &mut ContainerConfig,
 ) -> Result<(), Obstacle> {
     config.set("SERVAL_LOG_LEVEL", format!("{:?}", spec.log_level.unwrap_or_default()));
     config.set("SERVAL_PORT", names::GATEWAY_PORT);
     config.set("SERVAL_HEALTH_PORT", names::HEALTH_PORT);
-    if spec.scope == Some(Scope::Host) {
+    if spec.scope == Some(HostScoping::Host) {
         config.set("SERVAL_SCOPE", "host");
     }
     let TrustedProxies { proxy_protocol, forwarded_for } = spec.trusted_proxies.clone().unwrap_or_default();
@@ -144,13 +144,17 @@ fn configure_options(
     }
     if spec.accept_tigera_tokens == Some(true) {
         let message = "acceptTigeraTokens needs the operator's CA, and Typha has no TLS here: unset it";
-        let upstream = upstream.ok_or_else(|| Reason::ResourceValidationError.obstacle(message))?;
+        let upstream = upstream.ok_or_else(|| ProblemReason::ResourceValidationError.obstacle(message))?;
         upstream.trust(config, "SERVAL_TIGERA_ISSUER_CA_BUNDLE_PATH");
     }
     receiver.configure(cluster, serving.issued(), upstream, config)
 }
 
-fn deployment(cluster: &ClusterView, spec: &Spec, config: ContainerConfig) -> Result<Deployment, Obstacle> {
+fn deployment(
+    cluster: &ClusterView,
+    spec: &NonClusterHostSpec,
+    config: ContainerConfig,
+) -> Result<Deployment, Obstacle> {
     let installation = Installation::find(cluster)?.spec;
     let mut node_selector = installation.control_plane_node_selector;
     node_selector.insert(workload::LINUX.0.into(), workload::LINUX.1.into());

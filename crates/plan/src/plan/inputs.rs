@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serval_k8s::{
-    api::Failure,
-    kinds::{Key, Kind},
+    api::ApiFailure,
+    kinds::{Kind, ObjectKey},
     object::{self, Object},
 };
 use time::OffsetDateTime;
 
-use super::outcome::{Obstacle, Reason};
+use super::outcome::{Obstacle, ProblemReason};
 use crate::site::Site;
 
 /// The cluster, as far as it is known.
 pub trait Inputs {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, ReadError>;
+    fn get(&self, key: &ObjectKey) -> Result<Option<Arc<Object>>, ReadError>;
 
     /// How many objects of this kind carry the label of a non-cluster host.
     fn count_hosts(&self, kind: Kind) -> Result<i64, ReadError>;
@@ -31,8 +31,8 @@ pub enum ReadError {
 }
 
 /// For the failure of a list.
-impl From<Failure> for ReadError {
-    fn from(failure: Failure) -> Self {
+impl From<ApiFailure> for ReadError {
+    fn from(failure: ApiFailure) -> Self {
         if failure.code == Some(404) { Self::Unserved } else { Self::Failed(failure.message) }
     }
 }
@@ -48,8 +48,8 @@ impl ReadError {
     pub fn obstacle(self, what: impl std::fmt::Display) -> Obstacle {
         match self {
             Self::Pending => Obstacle::Reading,
-            Self::Unserved => Reason::ResourceNotFound.obstacle(format!("cannot read {what}: install its CRD")),
-            Self::Failed(error) => Reason::ResourceReadError.obstacle(format!("cannot read {what}: {error}")),
+            Self::Unserved => ProblemReason::ResourceNotFound.obstacle(format!("cannot read {what}: install its CRD")),
+            Self::Failed(error) => ProblemReason::ResourceReadError.obstacle(format!("cannot read {what}: {error}")),
         }
     }
 }
@@ -69,12 +69,12 @@ pub struct ClusterView<'a> {
 
 impl ClusterView<'_> {
     /// An address in Typha's namespace.
-    pub fn key(&self, kind: Kind, name: &str) -> Key {
+    pub fn key(&self, kind: Kind, name: &str) -> ObjectKey {
         kind.within(&self.site.typha_namespace, name)
     }
 
     /// An object that may be absent, as may its whole kind.
-    pub fn find<T: DeserializeOwned>(&self, key: &Key) -> Result<Option<T>, Obstacle> {
+    pub fn find<T: DeserializeOwned>(&self, key: &ObjectKey) -> Result<Option<T>, Obstacle> {
         let found = match self.inputs.get(key) {
             Ok(Some(found)) => object::parse(&found).map(Some).map_err(ReadError::from),
             Ok(None) | Err(ReadError::Unserved) => Ok(None),
@@ -83,11 +83,12 @@ impl ClusterView<'_> {
         found.map_err(|error| error.obstacle(key))
     }
 
-    pub fn has(&self, key: &Key) -> Result<bool, Obstacle> {
+    pub fn has(&self, key: &ObjectKey) -> Result<bool, Obstacle> {
         Ok(self.find::<IgnoredAny>(key)?.is_some())
     }
 
-    pub fn require<T: DeserializeOwned>(&self, key: &Key, remedy: &str) -> Result<T, Obstacle> {
-        self.find(key)?.ok_or_else(|| Reason::ResourceNotFound.obstacle(format!("{key} does not exist: {remedy}")))
+    pub fn require<T: DeserializeOwned>(&self, key: &ObjectKey, remedy: &str) -> Result<T, Obstacle> {
+        self.find(key)?
+            .ok_or_else(|| ProblemReason::ResourceNotFound.obstacle(format!("{key} does not exist: {remedy}")))
     }
 }

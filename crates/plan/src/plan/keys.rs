@@ -8,18 +8,18 @@ use k8s_openapi::{
     api::core::v1::{ConfigMap, Secret},
 };
 use serval_k8s::{
-    kinds::{self, Key},
+    kinds::{self, ObjectKey},
     object::{config_text, secret_text},
 };
 
 use super::{
     inputs::ClusterView,
-    outcome::{Obstacle, Plan, Reason},
-    typha::Tls,
+    outcome::{Obstacle, Plan, ProblemReason},
+    typha::TyphaTls,
 };
 use crate::{
     names,
-    pki::{Identity, Keypair},
+    pki::{CertificateSubject, Keypair},
     rotation,
 };
 
@@ -28,15 +28,16 @@ const CLIENT_SECRETS: [&str; 2] = ["node-certs", "typha-client"];
 
 pub const TICKET_KEY: &str = "secret";
 
-pub fn ca_key() -> Key {
+pub fn ca_key() -> ObjectKey {
     kinds::SECRET.within(names::SYSTEM_NAMESPACE, names::CA_SECRET)
 }
 
 /// Made once, and rewritten only by `servalctl ca`, since every host trusts it.
 pub fn own_ca(cluster: &ClusterView, plan: &mut Plan) -> Result<Keypair, Obstacle> {
     let key = ca_key();
-    let remedy =
-        |cause: String| Reason::CertificateError.obstacle(format!("cannot use {key}: {cause}; {}", rotation::REMEDY));
+    let remedy = |cause: String| {
+        ProblemReason::CertificateError.obstacle(format!("cannot use {key}: {cause}; {}", rotation::REMEDY))
+    };
     let Some(secret) = cluster.find::<Secret>(&key)? else {
         let bundle = cluster.key(kinds::CONFIG_MAP, names::CA_BUNDLE);
         if cluster.find::<ConfigMap>(&bundle)?.is_some_and(|stored| config_text(&stored, names::CA_KEY).is_some()) {
@@ -54,7 +55,7 @@ pub fn issued(
     cluster: &ClusterView,
     name: &str,
     ca: &Keypair,
-    identity: &Identity,
+    identity: &CertificateSubject,
     plan: &mut Plan,
 ) -> Result<Keypair, Obstacle> {
     let key = cluster.key(kinds::SECRET, name);
@@ -63,7 +64,7 @@ pub fn issued(
         plan.want(key, &pair.to_secret());
         return Ok(pair);
     }
-    let cannot = |error| Reason::CertificateError.obstacle(format!("the CA cannot issue {key}: {error:#}"));
+    let cannot = |error| ProblemReason::CertificateError.obstacle(format!("the CA cannot issue {key}: {error:#}"));
     let pair = ca.issue(identity, cluster.now).map_err(cannot)?;
     plan.want(key, &pair.to_secret());
     Err(Obstacle::Storing)
@@ -86,17 +87,19 @@ pub fn supplied(cluster: &ClusterView, name: &str, field: &str) -> Result<Keypai
     let secret = cluster.require::<Secret>(&key, &format!("create it with tls.crt and tls.key, or unset {field}"))?;
     let pair = Keypair::from_secret(&secret, cluster.now).map_err(|error| unusable(&key, &error))?;
     if ["tls.crt", "tls.key"].iter().any(|file| secret_text(&secret, file).is_none()) {
-        return Err(Reason::CertificateError.obstacle(format!("cannot use {key}: it must hold tls.crt and tls.key")));
+        return Err(
+            ProblemReason::CertificateError.obstacle(format!("cannot use {key}: it must hold tls.crt and tls.key"))
+        );
     }
     Ok(pair)
 }
 
-fn unusable(key: &Key, error: &anyhow::Error) -> Obstacle {
-    Reason::CertificateError.obstacle(format!("cannot use {key}: {error:#}; replace it"))
+fn unusable(key: &ObjectKey, error: &anyhow::Error) -> Obstacle {
+    ProblemReason::CertificateError.obstacle(format!("cannot use {key}: {error:#}; replace it"))
 }
 
 /// The gateway's keypair towards Typha: its own where the operator's CA can issue one, else a copy of the nodes'.
-pub fn typha_client(cluster: &ClusterView, tls: &Tls, plan: &mut Plan) -> Result<Keypair, Obstacle> {
+pub fn typha_client(cluster: &ClusterView, tls: &TyphaTls, plan: &mut Plan) -> Result<Keypair, Obstacle> {
     if let Some(namespace) = cluster.site.operator_namespace()
         && let Some(secret) = cluster.find::<Secret>(&kinds::SECRET.within(namespace, names::OPERATOR_CA_SECRET))?
         && let Ok(ca) = Keypair::from_secret(&secret, cluster.now)
@@ -113,7 +116,7 @@ pub fn typha_client(cluster: &ClusterView, tls: &Tls, plan: &mut Plan) -> Result
             Err(cause) => causes.push(format!("{name}: {cause}")),
         }
     }
-    Err(Reason::CertificateError.obstacle(format!(
+    Err(ProblemReason::CertificateError.obstacle(format!(
         "no client keypair for Typha ({}): create the TLS Secret {}/typha-client with a certificate for {} from a CA \
          that Typha trusts",
         causes.join("; "),
@@ -122,7 +125,7 @@ pub fn typha_client(cluster: &ClusterView, tls: &Tls, plan: &mut Plan) -> Result
     )))
 }
 
-fn accepted(cluster: &ClusterView, secret: &Secret, tls: &Tls) -> Result<Keypair, String> {
+fn accepted(cluster: &ClusterView, secret: &Secret, tls: &TyphaTls) -> Result<Keypair, String> {
     let pair = Keypair::from_secret(secret, cluster.now).map_err(|error| format!("{error:#}"))?;
     let (has, needs) = (pair.chain.identity(), &tls.client);
     let same_name = needs.common_name.is_some() && has.common_name == needs.common_name;
@@ -140,14 +143,19 @@ fn copy(cluster: &ClusterView, pair: Keypair, plan: &mut Plan) -> Result<Keypair
     if is_stored { Ok(pair) } else { Err(Obstacle::Storing) }
 }
 
-fn describe(identity: &Identity) -> String {
+fn describe(identity: &CertificateSubject) -> String {
     let names = identity.common_name.iter().map(|name| format!("CN {name}"));
     let names: Vec<_> = names.chain(identity.uris.iter().map(|uri| format!("URI {uri}"))).collect();
     if names.is_empty() { "no CN and no URI".into() } else { names.join(" or ") }
 }
 
 /// The DNS names of a Service in Typha's namespace, and the hosts by which it is reached from outside.
-pub fn service_identity(cluster: &ClusterView, common_name: &str, service: &str, outside: &[String]) -> Identity {
+pub fn service_identity(
+    cluster: &ClusterView,
+    common_name: &str,
+    service: &str,
+    outside: &[String],
+) -> CertificateSubject {
     let namespace = &cluster.site.typha_namespace;
     let mut hosts = vec![service.to_owned(), format!("{service}.{namespace}"), format!("{service}.{namespace}.svc")];
     hosts.push(cluster.site.service_host(service));
@@ -156,7 +164,7 @@ pub fn service_identity(cluster: &ClusterView, common_name: &str, service: &str,
             hosts.push(host.clone());
         }
     }
-    Identity { common_name: Some(common_name.to_owned()), hosts, uris: vec![] }
+    CertificateSubject { common_name: Some(common_name.to_owned()), hosts, uris: vec![] }
 }
 
 /// The two bundles stay apart, so that a certificate from Serval's CA never passes for the cluster's Typha.

@@ -15,13 +15,13 @@ use super::{
     operator::{self, Installation},
     outcome::{Obstacle, Plan},
     policy,
-    typha::{TLS_VARIABLES, Typha},
+    typha::{TLS_VARIABLES, TyphaDeployment},
     workload,
 };
 use crate::{
     address::Address,
     names::{self, LEGACY},
-    resource::{Condition, ValidSpec},
+    resource::{StatusCondition, ValidSpec},
 };
 
 /// The operator's, up to v1.42. It is mounted and never written.
@@ -43,10 +43,10 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
             true => ("ServalSigner", "the controller signs the certificates of enrolled hosts"),
             false => ("TigeraSigner", "Calico Enterprise's operator signs hosts' certificates"),
         };
-        plan.conditions.push(Condition::new("SignerEnabled", Some(plan.signs), reason, message));
+        plan.conditions.push(StatusCondition::new("SignerEnabled", Some(plan.signs), reason, message));
     }
     let Some(api_server) = plan.attempt(operator::api_override(cluster)) else { return };
-    let Some(typha) = plan.attempt(Typha::find(cluster)) else { return };
+    let Some(typha) = plan.attempt(TyphaDeployment::find(cluster)) else { return };
 
     let metrics_port = annotation(&typha.template.metadata, "prometheus.io/port");
     let rules = policy::legacy(cluster, api_server.as_ref(), metrics_port.and_then(|port| port.parse().ok()));
@@ -63,7 +63,7 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
 fn configure(
     cluster: &ClusterView,
     resource: &ValidSpec,
-    typha: &Typha,
+    typha: &TyphaDeployment,
     api_server: Option<&Address>,
     plan: &mut Plan,
 ) -> Result<ContainerConfig, Obstacle> {
@@ -99,7 +99,7 @@ fn configure(
 fn copy(
     cluster: &ClusterView,
     resource: &ValidSpec,
-    typha: &Typha,
+    typha: &TyphaDeployment,
     config: ContainerConfig,
 ) -> Result<Value, Obstacle> {
     // The cluster Typha's own keys stay out of this pod, with whatever provisions them.

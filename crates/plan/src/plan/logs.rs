@@ -6,28 +6,28 @@ use super::{
     container_config::ContainerConfig,
     inputs::ClusterView,
     keys,
-    outcome::{Obstacle, Reason},
+    outcome::{Obstacle, ProblemReason},
     upstream::TyphaCredentials,
 };
 use crate::{
     address::Address,
     names,
     pki::{Certificates, Keypair},
-    resource::{Condition, LogReceiver, ValidSpec},
+    resource::{LogReceiver, StatusCondition, ValidSpec},
 };
 
 const FLUENT_BIT_SERVICE: &str = "calico-fluent-bit-http-input";
 const CA_VARIABLE: &str = "SERVAL_INGESTION_CA_BUNDLE_PATH";
 const CLIENT_VARIABLES: [&str; 2] = ["SERVAL_INGESTION_CLIENT_CERT_PATH", "SERVAL_INGESTION_CLIENT_KEY_PATH"];
 
-pub struct Receiver {
+pub struct LogTarget {
     /// The URL and its address. `None` when logs are off.
     target: Option<(String, Address)>,
     pub has_fluent_bit: bool,
     configured: Option<LogReceiver>,
 }
 
-pub fn receiver(cluster: &ClusterView, resource: &ValidSpec) -> Result<Receiver, Obstacle> {
+pub fn receiver(cluster: &ClusterView, resource: &ValidSpec) -> Result<LogTarget, Obstacle> {
     let has_fluent_bit = cluster.has(&cluster.key(kinds::SERVICE, FLUENT_BIT_SERVICE))?;
     let configured = resource.spec.log_receiver.clone();
     let fluent_bit = has_fluent_bit.then(|| {
@@ -35,20 +35,20 @@ pub fn receiver(cluster: &ClusterView, resource: &ValidSpec) -> Result<Receiver,
         (format!("https://{host}:{port}"), Address { host, port })
     });
     let target = configured.as_ref().map(|receiver| receiver.url.clone()).zip(resource.log_receiver.clone());
-    Ok(Receiver { target: target.or(fluent_bit), has_fluent_bit, configured })
+    Ok(LogTarget { target: target.or(fluent_bit), has_fluent_bit, configured })
 }
 
-impl Receiver {
+impl LogTarget {
     pub fn address(&self) -> Option<&Address> {
         self.target.as_ref().map(|(_, address)| address)
     }
 
-    pub fn condition(&self) -> Condition {
+    pub fn condition(&self) -> StatusCondition {
         let (reason, message) = match &self.target {
             Some((url, _)) => ("ReceiverSet", format!("logs go to {url}")),
             None => ("NoReceiver", "logs are off: set spec.logReceiver to relay them".to_owned()),
         };
-        Condition::new("LogsEnabled", Some(self.target.is_some()), reason, message)
+        StatusCondition::new("LogsEnabled", Some(self.target.is_some()), reason, message)
     }
 
     /// `issued` is the serving keypair, if Serval's CA issued it.
@@ -73,7 +73,8 @@ impl Receiver {
             let key = cluster.key(kinds::CONFIG_MAP, name);
             let map = cluster.require(&key, "create it with ca.crt, or unset spec.logReceiver.caConfigMapName")?;
             let pem = config_text(&map, names::CA_KEY).unwrap_or_default();
-            let unusable = |error| Reason::CertificateError.obstacle(format!("cannot use ca.crt of {key}: {error:#}"));
+            let unusable =
+                |error| ProblemReason::CertificateError.obstacle(format!("cannot use ca.crt of {key}: {error:#}"));
             Certificates::parse(pem).map_err(unusable)?;
             config.bundle("log-ca", name, names::CA_KEY, pem, CA_VARIABLE);
         }

@@ -31,7 +31,7 @@ pub use self::{
     directions::key as directions_key,
     inputs::{Inputs, ReadError},
     keys::ca_key,
-    outcome::{Child, Obstacle, Plan, Problem, Reason},
+    outcome::{Child, Obstacle, Plan, Problem, ProblemReason},
 };
 use crate::{mode::Mode, names, resource::ValidSpec, site::Site};
 
@@ -65,5 +65,6 @@ fn count_hosts(cluster: &ClusterView) -> Result<(CalicoApi, i64), Obstacle> {
         Err(ReadError::Unserved) => "the HostEndpoint CRD is missing; install Calico's CRDs".to_owned(),
         Err(ReadError::Failed(error)) => error,
     };
-    Err(Reason::ResourceScalingError.obstacle(format!("cannot count hosts, so the replicas stay as they are: {cause}")))
+    Err(ProblemReason::ResourceScalingError
+        .obstacle(format!("cannot count hosts, so the replicas stay as they are: {cause}")))
 }

@@ -8,7 +8,7 @@ use serval_k8s::{kinds, object::config_text};
 
 use super::{
     inputs::ClusterView,
-    outcome::{Obstacle, Reason},
+    outcome::{Obstacle, ProblemReason},
 };
 use crate::{address::Address, names};
 
@@ -66,6 +66,6 @@ pub fn api_override(cluster: &ClusterView) -> Result<Option<Address>, Obstacle> 
         format!("{host}:{port}")
     };
     let invalid =
-        || Reason::ResourceValidationError.obstacle(format!("{key} gives pods the invalid address {authority}"));
+        || ProblemReason::ResourceValidationError.obstacle(format!("{key} gives pods the invalid address {authority}"));
     Address::parse(&authority, None).map(Some).ok_or_else(invalid)
 }

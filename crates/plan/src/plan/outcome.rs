@@ -3,15 +3,15 @@
 use serde::Serialize;
 use serval_calico::api::CalicoApi;
 use serval_k8s::{
-    kinds::{Key, Kind},
+    kinds::{Kind, ObjectKey},
     object::Object,
 };
 
-use crate::resource::Condition;
+use crate::resource::StatusCondition;
 
 /// The reasons of a Degraded condition. Where the operator has one with the same meaning, the name is its.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Reason {
+pub enum ProblemReason {
     ResourceValidationError,
     ResourceOwnedElsewhere,
     ResourceNotFound,
@@ -27,7 +27,7 @@ pub enum Reason {
 /// Something that a person must mend. They sort with causes before their likely effects.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Problem {
-    pub reason: Reason,
+    pub reason: ProblemReason,
     pub message: String,
 }
 
@@ -41,7 +41,7 @@ pub enum Obstacle {
     Problem(Problem),
 }
 
-impl Reason {
+impl ProblemReason {
     pub fn because(self, message: impl Into<String>) -> Problem {
         Problem { reason: self, message: message.into() }
     }
@@ -53,7 +53,7 @@ impl Reason {
 
 #[derive(Debug, Clone)]
 pub struct Child {
-    pub key: Key,
+    pub key: ObjectKey,
     /// Differs from the key's kind for a policy, which is read from Calico's storage but written through its API.
     pub write_as: Kind,
     /// `None` when the object should not exist.
@@ -65,7 +65,7 @@ pub struct Plan {
     pub children: Vec<Child>,
     pub problems: Vec<Problem>,
     /// The conditions beyond Available, Progressing and Degraded.
-    pub conditions: Vec<Condition>,
+    pub conditions: Vec<StatusCondition>,
     pub hosts: Option<i64>,
     /// Where HostEndpoints are read and written.
     pub calico: Option<CalicoApi>,
@@ -92,11 +92,11 @@ impl Plan {
         None
     }
 
-    pub fn want(&mut self, key: Key, body: &impl Serialize) {
+    pub fn want(&mut self, key: ObjectKey, body: &impl Serialize) {
         self.children.push(Child { object: Some(key.object(body)), write_as: key.kind, key });
     }
 
-    pub fn remove(&mut self, key: Key) {
+    pub fn remove(&mut self, key: ObjectKey) {
         self.children.push(Child { object: None, write_as: key.kind, key });
     }
 }

@@ -4,16 +4,16 @@ use std::net::IpAddr;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{self as meta, ObjectMeta};
 use serde::{Deserialize, Serialize};
-use serval_k8s::kinds::{self, Key};
+use serval_k8s::kinds::{self, ObjectKey};
 
 use super::{
     inputs::{ClusterView, ReadError, first_served},
-    outcome::{Obstacle, Plan, Reason},
+    outcome::{Obstacle, Plan, ProblemReason},
     workload,
 };
 use crate::{
     names,
-    resource::{Condition, ParentRef, ValidSpec},
+    resource::{ParentRef, StatusCondition, ValidSpec},
 };
 
 const CONDITION: &str = "RouteAccepted";
@@ -36,11 +36,11 @@ struct RouteSpec {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct RouteRule {
-    backend_refs: [Backend; 1],
+    backend_refs: [BackendRef; 1],
 }
 
 #[derive(Serialize)]
-struct Backend {
+struct BackendRef {
     name: &'static str,
     port: u16,
 }
@@ -64,12 +64,12 @@ struct RouteStatus {
 struct ParentStatus {
     parent_ref: ParentRef,
     #[serde(default)]
-    conditions: Vec<meta::Condition>,
+    conditions: Vec<meta::StatusCondition>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Gateway {
+struct StoredGateway {
     spec: GatewaySpec,
 }
 
@@ -93,7 +93,7 @@ struct ListenerTls {
 }
 
 /// The route's address in the newest version served. `None` without the CRD.
-fn locate(cluster: &ClusterView) -> Result<Option<Key>, Obstacle> {
+fn locate(cluster: &ClusterView) -> Result<Option<ObjectKey>, Obstacle> {
     match first_served(&kinds::TLS_ROUTES, |kind| cluster.inputs.get(&cluster.key(kind, names::GATEWAY))) {
         Ok((kind, _)) => Ok(Some(cluster.key(kind, names::GATEWAY))),
         Err(ReadError::Unserved) => Ok(None),
@@ -119,19 +119,19 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, hosts: &[String], plan: 
         let spec = RouteSpec {
             parent_refs: route.parent_refs.iter().map(|parent| with_namespace(cluster, parent)).collect(),
             hostnames: hosts.iter().filter(|host| host.parse::<IpAddr>().is_err()).cloned().collect(),
-            rules: [RouteRule { backend_refs: [Backend { name: names::GATEWAY, port: names::SERVICE_PORT }] }],
+            rules: [RouteRule { backend_refs: [BackendRef { name: names::GATEWAY, port: names::SERVICE_PORT }] }],
         };
         plan.want(key.clone(), &TlsRoute { metadata: workload::metadata(names::GATEWAY), spec });
         let stored: StoredRoute = cluster.find(&key)?.unwrap_or_default();
         let verdicts = route.parent_refs.iter().map(|parent| verdict(cluster, parent, &stored));
         let verdicts = verdicts.collect::<Result<Vec<_>, _>>()?;
         let worst = ["False", "Unknown"].iter().find_map(|status| verdicts.iter().find(|v| v.status == *status));
-        let accepted = || Condition::new(CONDITION, Some(true), "Accepted", "every Gateway accepts the route");
+        let accepted = || StatusCondition::new(CONDITION, Some(true), "Accepted", "every Gateway accepts the route");
         Ok(worst.cloned().unwrap_or_else(accepted))
     });
     if let Some(verdict) = plan.attempt(verdict) {
         if verdict.status == "False" {
-            plan.problems.push(Reason::RouteNotAccepted.because(&verdict.message));
+            plan.problems.push(ProblemReason::RouteNotAccepted.because(&verdict.message));
         }
         plan.conditions.push(verdict);
     }
@@ -145,14 +145,14 @@ fn with_namespace(cluster: &ClusterView, parent: &ParentRef) -> ParentRef {
     ParentRef { namespace: Some(namespace(cluster, parent).to_owned()), ..parent.clone() }
 }
 
-fn refused(reason: &str, message: String) -> Condition {
-    Condition::new(CONDITION, Some(false), reason, message)
+fn refused(reason: &str, message: String) -> StatusCondition {
+    StatusCondition::new(CONDITION, Some(false), reason, message)
 }
 
 /// One Gateway's view of the route. A Gateway that is missing reports nothing, so we look for ourselves.
-fn verdict(cluster: &ClusterView, parent: &ParentRef, route: &StoredRoute) -> Result<Condition, Obstacle> {
+fn verdict(cluster: &ClusterView, parent: &ParentRef, route: &StoredRoute) -> Result<StatusCondition, Obstacle> {
     let key = kinds::GATEWAY.within(namespace(cluster, parent), &parent.name);
-    let Some(gateway) = cluster.find::<Gateway>(&key)? else {
+    let Some(gateway) = cluster.find::<StoredGateway>(&key)? else {
         return Ok(refused("GatewayNotFound", format!("{key} does not exist: create it, or change spec.route")));
     };
     let section = parent.section_name.as_deref();
@@ -169,12 +169,12 @@ fn verdict(cluster: &ClusterView, parent: &ParentRef, route: &StoredRoute) -> Re
     let parent = with_namespace(cluster, parent);
     let reports = route.status.parents.iter().filter(|report| with_namespace(cluster, &report.parent_ref) == parent);
     let is_current =
-        |c: &&meta::Condition| c.observed_generation.is_none_or(|seen| Some(seen) == route.metadata.generation);
+        |c: &&meta::StatusCondition| c.observed_generation.is_none_or(|seen| Some(seen) == route.metadata.generation);
     let conditions: Vec<_> = reports.flat_map(|report| &report.conditions).filter(is_current).collect();
     let find = |kind: &str, status: &str| conditions.iter().find(|c| c.type_ == kind && c.status == status);
     Ok(match find("Accepted", "False").or(find("ResolvedRefs", "False")) {
         Some(refusal) => refused(&refusal.reason, format!("{key} refuses the route: {}", refusal.message)),
-        None if find("Accepted", "True").is_some() => Condition::new(CONDITION, Some(true), "Accepted", ""),
-        None => Condition::new(CONDITION, None, "Pending", format!("waiting for {key} to accept the route")),
+        None if find("Accepted", "True").is_some() => StatusCondition::new(CONDITION, Some(true), "Accepted", ""),
+        None => StatusCondition::new(CONDITION, None, "Pending", format!("waiting for {key} to accept the route")),
     })
 }

@@ -7,16 +7,16 @@ use serval_k8s::kinds;
 use super::{
     inputs::ClusterView,
     keys,
-    outcome::{Obstacle, Plan, Reason},
+    outcome::{Obstacle, Plan, ProblemReason},
 };
 use crate::{
     names::{self, GATEWAY, SERVING_SECRET},
     pki::{self, Certificates, Keypair},
-    resource::{Condition, ValidSpec},
-    rotation::{self, Rotation, Stage},
+    resource::{StatusCondition, ValidSpec},
+    rotation::{self, Rotation, RotationStage},
 };
 
-pub struct Authorities {
+pub struct ServingCas {
     /// `None` if it cannot be used, which the plan then says.
     own: Option<Keypair>,
     rotation: Rotation,
@@ -24,31 +24,32 @@ pub struct Authorities {
     next: Option<Keypair>,
 }
 
-pub struct Serving {
+pub struct ServingCertificate {
     pub secret: String,
     pub pair: Keypair,
     /// The part of the directions that is about CAs.
     pub trust: Directions,
 }
 
-impl Serving {
+impl ServingCertificate {
     /// The pair, if Serval's CA issued it.
     pub fn issued(&self) -> Option<&Keypair> {
         (self.secret == SERVING_SECRET).then_some(&self.pair)
     }
 }
 
-impl Authorities {
+impl ServingCas {
     pub fn find(cluster: &ClusterView, plan: &mut Plan) -> Result<Self, Obstacle> {
         let own = keys::own_ca(cluster, plan);
         let own = plan.attempt(own);
         let Some(secret) = cluster.find::<Secret>(&Rotation::key())? else {
             return Ok(Self { own, rotation: Rotation::default(), next: None });
         };
-        let unusable =
-            |error| Reason::CertificateError.obstacle(format!("cannot use {}: {error:#}; restore it", Rotation::key()));
+        let unusable = |error| {
+            ProblemReason::CertificateError.obstacle(format!("cannot use {}: {error:#}; restore it", Rotation::key()))
+        };
         let rotation = Rotation::of(&secret).map_err(unusable)?;
-        let has_next = rotation.stage != Stage::Done && rotation.secret_name.is_none();
+        let has_next = rotation.stage != RotationStage::Done && rotation.secret_name.is_none();
         let next = has_next.then(|| Keypair::from_secret(&secret, cluster.now)).transpose().map_err(unusable)?;
         Ok(Self { own, rotation, next })
     }
@@ -62,9 +63,10 @@ impl Authorities {
         )
     }
 
-    pub fn condition(&self) -> Option<Condition> {
+    pub fn condition(&self) -> Option<StatusCondition> {
         let stage = self.rotation.stage;
-        (stage != Stage::Done).then(|| Condition::new(rotation::CONDITION, Some(true), &stage.name(), stage.meaning()))
+        (stage != RotationStage::Done)
+            .then(|| StatusCondition::new(rotation::CONDITION, Some(true), &stage.name(), stage.meaning()))
     }
 
     /// `None` while there is no CA to issue with. `hosts` are the names to serve, the current one first.
@@ -74,22 +76,22 @@ impl Authorities {
         resource: &ValidSpec,
         hosts: &[String],
         plan: &mut Plan,
-    ) -> Result<Option<Serving>, Obstacle> {
+    ) -> Result<Option<ServingCertificate>, Obstacle> {
         let Rotation { stage, secret_name, old, new, retired, .. } = &self.rotation;
         let (supplied, ca) = match stage {
-            Stage::ServeNew => (secret_name, &self.next),
+            RotationStage::ServeNew => (secret_name, &self.next),
             _ => (&resource.spec.serving_secret_name, &self.own),
         };
         let (pair, pins) = match (supplied, ca) {
             (Some(name), _) => self.supplied(cluster, name, hosts, plan)?,
             (None, Some(ca)) => (self.issued(cluster, ca, hosts, plan)?, ca.chain.as_trust()),
             // The certificate of a CA that is lost lasts long enough to tell the hosts of the next.
-            (None, None) if *stage == Stage::TrustBoth => {
+            (None, None) if *stage == RotationStage::TrustBoth => {
                 (keys::supplied(cluster, SERVING_SECRET, "the change of the CA")?, Trust::default())
             }
             (None, None) => return Ok(None),
         };
-        let is_changing = *stage != Stage::Done;
+        let is_changing = *stage != RotationStage::Done;
         let authorities = if is_changing { old.and(new) } else { pins };
         let trust = Directions {
             authorities,
@@ -97,10 +99,10 @@ impl Authorities {
             is_changing,
             leaves_public: self.rotation.old_is_public,
             goes_public: self.rotation.new_is_public,
-            serves_new: *stage == Stage::ServeNew,
+            serves_new: *stage == RotationStage::ServeNew,
             ..Directions::default()
         };
-        Ok(Some(Serving { secret: supplied.as_deref().unwrap_or(SERVING_SECRET).to_owned(), pair, trust }))
+        Ok(Some(ServingCertificate { secret: supplied.as_deref().unwrap_or(SERVING_SECRET).to_owned(), pair, trust }))
     }
 
     fn issued(
@@ -110,8 +112,9 @@ impl Authorities {
         hosts: &[String],
         plan: &mut Plan,
     ) -> Result<Keypair, Obstacle> {
-        let bridge = self.rotation.bridge.as_deref().filter(|_| self.rotation.stage != Stage::TrustBoth);
-        let damaged = |error| Reason::CertificateError.obstacle(format!("cannot use {}: {error:#}", Rotation::key()));
+        let bridge = self.rotation.bridge.as_deref().filter(|_| self.rotation.stage != RotationStage::TrustBoth);
+        let damaged =
+            |error| ProblemReason::CertificateError.obstacle(format!("cannot use {}: {error:#}", Rotation::key()));
         let ca = ca.followed_by(bridge.unwrap_or_default()).map_err(damaged)?;
         keys::issued(cluster, SERVING_SECRET, &ca, &keys::service_identity(cluster, GATEWAY, GATEWAY, hosts), plan)
     }
@@ -124,8 +127,9 @@ impl Authorities {
         plan: &mut Plan,
     ) -> Result<(Keypair, Trust), Obstacle> {
         let pair = keys::supplied(cluster, name, "spec.servingSecretName")?;
-        let problem =
-            |what: String| Reason::CertificateError.because(format!("the certificate in the Secret {name} {what}"));
+        let problem = |what: String| {
+            ProblemReason::CertificateError.because(format!("the certificate in the Secret {name} {what}"))
+        };
         let identity = pair.chain.identity();
         if let Some(host) = hosts.first().filter(|host| !identity.covers(host)) {
             return Err(Obstacle::Problem(problem(format!("does not name {host}: issue one that does"))));
@@ -135,12 +139,12 @@ impl Authorities {
         plan.problems.extend(unnamed.map(|host| problem(format!("does not name {host}: {advice}"))));
 
         let taught = Certificates::parse(&self.rotation.new.pem().unwrap_or_default());
-        if self.rotation.stage == Stage::ServeNew && !taught.is_ok_and(|taught| taught.vouch_for(&pair.chain)) {
+        if self.rotation.stage == RotationStage::ServeNew && !taught.is_ok_and(|taught| taught.vouch_for(&pair.chain)) {
             let what = "is not from the CA that hosts have learnt: run `servalctl ca undo`";
             return Err(Obstacle::Problem(problem(what.to_owned())));
         }
         // A change that is undone goes back to that pair, and a lost CA could not issue it again.
-        if self.rotation.stage == Stage::Done {
+        if self.rotation.stage == RotationStage::Done {
             plan.remove(cluster.key(kinds::SECRET, names::SERVING_SECRET));
         }
         let secret = cluster.find::<Secret>(&cluster.key(kinds::SECRET, name))?;

@@ -10,7 +10,7 @@ use serval_k8s::{
 use super::{
     inputs::{ClusterView, ReadError},
     outcome::Obstacle,
-    typha::Typha,
+    typha::TyphaDeployment,
 };
 use crate::names;
 
@@ -42,7 +42,7 @@ fn signs(cluster: &ClusterView) -> Result<StorageSigns, Obstacle> {
             *is_ready = cluster.find::<ClusterInformation>(&kind.named("default"))?.and_then(|it| it.is_ready());
         }
         if cluster.has(&cluster.key(kinds::DEPLOYMENT, names::TYPHA))? {
-            signs.typha_group = Typha::find(cluster)?.variable(cluster, GROUP_VARIABLE)?;
+            signs.typha_group = TyphaDeployment::find(cluster)?.variable(cluster, GROUP_VARIABLE)?;
         }
     }
     Ok(signs)

@@ -6,12 +6,12 @@ use clap::Parser;
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::Secret};
 use serde_json::{Value, json};
 use serval_k8s::{
-    kinds::{Key, Kind},
+    kinds::{Kind, ObjectKey},
     object::{self, Object},
 };
 
 use super::*;
-use crate::pki::{Identity, Keypair};
+use crate::pki::{CertificateSubject, Keypair};
 
 const NAMESPACE: &str = "calico-system";
 
@@ -23,13 +23,13 @@ struct Settings {
 
 /// A cluster with a Typha that has no TLS, and with five hosts.
 struct FakeCluster {
-    objects: HashMap<Key, Arc<Object>>,
+    objects: HashMap<ObjectKey, Arc<Object>>,
     unreadable: HashMap<Kind, ReadError>,
     now: OffsetDateTime,
 }
 
 impl Inputs for FakeCluster {
-    fn get(&self, key: &Key) -> Result<Option<Arc<Object>>, ReadError> {
+    fn get(&self, key: &ObjectKey) -> Result<Option<Arc<Object>>, ReadError> {
         self.unreadable.get(&key.kind).cloned().map_or(Ok(self.objects.get(key).cloned()), Err)
     }
 
@@ -46,7 +46,7 @@ impl FakeCluster {
         cluster
     }
 
-    fn store(&mut self, key: Key, body: &impl serde::Serialize) {
+    fn store(&mut self, key: ObjectKey, body: &impl serde::Serialize) {
         self.objects.insert(key.clone(), Arc::new(key.object(body)));
     }
 
@@ -111,7 +111,7 @@ fn gateway_variable(plan: &Plan, name: &str) -> Option<String> {
     container.env?.into_iter().find(|variable| variable.name == name)?.value
 }
 
-fn reasons(plan: &Plan) -> Vec<Reason> {
+fn reasons(plan: &Plan) -> Vec<ProblemReason> {
     plan.problems.iter().map(|problem| problem.reason).collect()
 }
 
@@ -161,7 +161,7 @@ fn an_input_that_cannot_be_read_leaves_the_deployment_as_it_is() {
     let mut cluster = FakeCluster::new();
     cluster.settle(&json!({}));
     for (error, expected) in
-        [(ReadError::Pending, vec![]), (ReadError::Failed("refused".into()), vec![Reason::ResourceReadError])]
+        [(ReadError::Pending, vec![]), (ReadError::Failed("refused".into()), vec![ProblemReason::ResourceReadError])]
     {
         cluster.unreadable.insert(kinds::DEPLOYMENT, error.clone());
         let plan = cluster.plan(&json!({}));
@@ -185,7 +185,7 @@ fn hosts_that_cannot_be_counted_are_not_zero() {
     assert_eq!(cluster.plan(&json!({})).hosts, Some(5));
     cluster.unreadable.insert(v3, ReadError::Unserved);
     let plan = cluster.plan(&json!({}));
-    assert_eq!((plan.hosts, reasons(&plan)), (None, vec![Reason::ResourceScalingError]));
+    assert_eq!((plan.hosts, reasons(&plan)), (None, vec![ProblemReason::ResourceScalingError]));
 }
 
 #[test]
@@ -196,7 +196,7 @@ fn without_a_resource_everything_goes_but_the_ca_and_the_directions() {
         let removal = plan(None, &cluster, &site(), cluster.now);
         assert_eq!(wanted(&removal), [""; 0]);
         let (kept, is_removed) =
-            ([ca_key(), directions_key()], |key: &Key| removal.children.iter().any(|it| it.key == *key));
+            ([ca_key(), directions_key()], |key: &ObjectKey| removal.children.iter().any(|it| it.key == *key));
         assert!(made.children.iter().all(|made| kept.contains(&made.key) || is_removed(&made.key)));
         assert!(!kept.iter().any(is_removed));
     }
@@ -206,7 +206,7 @@ fn without_a_resource_everything_goes_but_the_ca_and_the_directions() {
 fn typhas_tls_is_read_through_references_and_projected_volumes() {
     let mut cluster = FakeCluster::new();
     let ca = Keypair::new_ca(cluster.now).unwrap();
-    let named = |name: &str| Identity { common_name: Some(name.into()), ..Identity::default() };
+    let named = |name: &str| CertificateSubject { common_name: Some(name.into()), ..CertificateSubject::default() };
     let server = ca.issue(&named("our-typha"), cluster.now).unwrap();
     cluster.store(kinds::SECRET.within("tigera-operator", names::OPERATOR_CA_SECRET), &ca.to_secret());
     cluster.store(kinds::SECRET.within(NAMESPACE, "keys"), &server.to_secret());
@@ -353,7 +353,7 @@ fn a_former_endpoint_stays_in_the_certificate_and_the_route() {
 
     for number in 0..8 {
         let plan = cluster.settle(&json!({"endpoint": format!("https://name-{number}.example")}));
-        assert_eq!(reasons(&plan), Vec::from_iter((number == 7).then_some(Reason::ResourceValidationError)));
+        assert_eq!(reasons(&plan), Vec::from_iter((number == 7).then_some(ProblemReason::ResourceValidationError)));
     }
 }
 

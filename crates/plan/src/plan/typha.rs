@@ -14,14 +14,14 @@ use serval_k8s::{
 
 use super::{
     inputs::ClusterView,
-    outcome::{Obstacle, Reason},
+    outcome::{Obstacle, ProblemReason},
 };
 use crate::{
     names,
-    pki::{Certificates, Identity},
+    pki::{CertificateSubject, Certificates},
 };
 
-pub struct Typha {
+pub struct TyphaDeployment {
     replicas: Option<i32>,
     pub template: PodTemplate,
     /// The index of Typha's container.
@@ -50,16 +50,16 @@ pub struct PodTemplate {
 }
 
 /// Typha's side of mutual TLS.
-pub struct Tls {
+pub struct TyphaTls {
     /// The bundle that Typha checks clients against. It vouches for Typha too.
     pub bundle_pem: String,
     pub bundle: Certificates,
     /// A client must have this CN or this URI.
-    pub client: Identity,
-    pub server: Identity,
+    pub client: CertificateSubject,
+    pub server: CertificateSubject,
 }
 
-impl Typha {
+impl TyphaDeployment {
     pub fn find(cluster: &ClusterView) -> Result<Self, Obstacle> {
         let remedy = "enable Typha (calico-typha.yaml, or typha_enabled in kubespray); if it runs in another \
                       namespace, install Serval with --typha-namespace";
@@ -67,7 +67,7 @@ impl Typha {
         let DeploymentSpec { replicas, template } = deployment.spec;
         let containers = &template.spec.containers;
         if containers.is_empty() {
-            return Err(Reason::ResourceValidationError.obstacle("Typha's Deployment has no container"));
+            return Err(ProblemReason::ResourceValidationError.obstacle("Typha's Deployment has no container"));
         }
         let container = containers.iter().position(|container| container.name == names::TYPHA).unwrap_or(0);
         Ok(Self { replicas, template, container })
@@ -97,16 +97,16 @@ impl Typha {
             value = entry.value.clone();
             let source = entry.value_from.clone().unwrap_or_default();
             if let Some(map) = &source.config_map_key_ref {
-                value = value.or(Holder::ConfigMap(&map.name).read(cluster, &map.key)?);
+                value = value.or(ValueSource::ConfigMap(&map.name).read(cluster, &map.key)?);
             }
             if let Some(secret) = &source.secret_key_ref {
-                value = value.or(Holder::Secret(&secret.name).read(cluster, &secret.key)?);
+                value = value.or(ValueSource::Secret(&secret.name).read(cluster, &secret.key)?);
             }
         } else {
             for source in self.container().env_from.iter().flatten() {
                 let Some(key) = name.strip_prefix(source.prefix.as_deref().unwrap_or_default()) else { continue };
-                let map = source.config_map_ref.iter().map(|map| Holder::ConfigMap(&map.name));
-                for holder in map.chain(source.secret_ref.iter().map(|secret| Holder::Secret(&secret.name))) {
+                let map = source.config_map_ref.iter().map(|map| ValueSource::ConfigMap(&map.name));
+                for holder in map.chain(source.secret_ref.iter().map(|secret| ValueSource::Secret(&secret.name))) {
                     value = holder.read(cluster, key)?.or(value);
                 }
             }
@@ -145,15 +145,15 @@ impl Typha {
     }
 
     /// `None` only when Typha has none of its TLS settings, which is how Typha itself decides.
-    pub fn tls(&self, cluster: &ClusterView) -> Result<Option<Tls>, Obstacle> {
+    pub fn tls(&self, cluster: &ClusterView) -> Result<Option<TyphaTls>, Obstacle> {
         let [ca_file, cert_file, key_file, common_name, uri] = TLS_VARIABLES.map(|name| self.variable(cluster, name));
         let (ca_file, cert_file, key_file) = (ca_file?, cert_file?, key_file?);
-        let client = Identity { common_name: common_name?, uris: uri?.into_iter().collect(), hosts: vec![] };
-        let (ca_file, cert_file) = match (ca_file, cert_file, key_file, client != Identity::default()) {
+        let client = CertificateSubject { common_name: common_name?, uris: uri?.into_iter().collect(), hosts: vec![] };
+        let (ca_file, cert_file) = match (ca_file, cert_file, key_file, client != CertificateSubject::default()) {
             (None, None, None, false) => return Ok(None),
             (Some(ca_file), Some(cert_file), Some(_), true) => (ca_file, cert_file),
             _ => {
-                return Err(Reason::ResourceValidationError.obstacle(
+                return Err(ProblemReason::ResourceValidationError.obstacle(
                     "Typha's TLS settings are incomplete: set TYPHA_CAFILE, TYPHA_SERVERCERTFILE, TYPHA_SERVERKEYFILE \
                      and TYPHA_CLIENTCN or TYPHA_CLIENTURISAN in its Deployment",
                 ));
@@ -163,12 +163,12 @@ impl Typha {
         let bundle_pem = match self.volume_of(&ca_file) {
             // Kubespray mounts the cluster's CA from the node, and every namespace has a copy of that.
             Some((_, volume)) if volume.host_path.is_some() => {
-                Holder::ConfigMap("kube-root-ca.crt").read(cluster, names::CA_KEY)?
+                ValueSource::ConfigMap("kube-root-ca.crt").read(cluster, names::CA_KEY)?
             }
             _ => self.file(cluster, &ca_file)?,
         };
         let unusable = |cause: &str| {
-            Reason::CertificateError.obstacle(format!(
+            ProblemReason::CertificateError.obstacle(format!(
                 "cannot use Typha's CA bundle {ca_file}: {cause}; mount it from a ConfigMap or a Secret"
             ))
         };
@@ -177,9 +177,9 @@ impl Typha {
 
         // Under certificateManagement the certificate exists only inside Typha's pod, with the stock name.
         let server = self.file(cluster, &cert_file)?.and_then(|pem| Certificates::parse(&pem).ok());
-        let stock = || Identity { common_name: Some("typha-server".into()), ..Identity::default() };
+        let stock = || CertificateSubject { common_name: Some("typha-server".into()), ..CertificateSubject::default() };
         let server = server.map(|chain| chain.identity()).filter(|id| id.common_name.is_some() || !id.uris.is_empty());
-        Ok(Some(Tls { bundle_pem, bundle, client, server: server.unwrap_or_else(stock) }))
+        Ok(Some(TyphaTls { bundle_pem, bundle, client, server: server.unwrap_or_else(stock) }))
     }
 }
 
@@ -188,12 +188,12 @@ pub const TLS_VARIABLES: [&str; 5] =
     ["TYPHA_CAFILE", "TYPHA_SERVERCERTFILE", "TYPHA_SERVERKEYFILE", "TYPHA_CLIENTCN", "TYPHA_CLIENTURISAN"];
 
 /// A ConfigMap or a Secret in Typha's namespace, by name.
-enum Holder<'a> {
+enum ValueSource<'a> {
     ConfigMap(&'a str),
     Secret(&'a str),
 }
 
-impl Holder<'_> {
+impl ValueSource<'_> {
     fn read(&self, cluster: &ClusterView, key: &str) -> Result<Option<String>, Obstacle> {
         Ok(match self {
             Self::ConfigMap("") | Self::Secret("") => None,
@@ -209,15 +209,15 @@ impl Holder<'_> {
 }
 
 /// Whatever supplies a volume's files, each with its list of keys and paths if it has one.
-fn holders(volume: &Volume) -> Vec<(Holder<'_>, Option<&[KeyToPath]>)> {
+fn holders(volume: &Volume) -> Vec<(ValueSource<'_>, Option<&[KeyToPath]>)> {
     let mut found = Vec::new();
     for source in volume.projected.iter().flat_map(|projected| &projected.sources).flatten() {
-        found.extend(source.config_map.iter().map(|map| (Holder::ConfigMap(&map.name), map.items.as_deref())));
-        found.extend(source.secret.iter().map(|secret| (Holder::Secret(&secret.name), secret.items.as_deref())));
+        found.extend(source.config_map.iter().map(|map| (ValueSource::ConfigMap(&map.name), map.items.as_deref())));
+        found.extend(source.secret.iter().map(|secret| (ValueSource::Secret(&secret.name), secret.items.as_deref())));
     }
-    found.extend(volume.config_map.iter().map(|map| (Holder::ConfigMap(&map.name), map.items.as_deref())));
+    found.extend(volume.config_map.iter().map(|map| (ValueSource::ConfigMap(&map.name), map.items.as_deref())));
     if let Some(secret) = &volume.secret {
-        found.push((Holder::Secret(secret.secret_name.as_deref().unwrap_or_default()), secret.items.as_deref()));
+        found.push((ValueSource::Secret(secret.secret_name.as_deref().unwrap_or_default()), secret.items.as_deref()));
     }
     found
 }

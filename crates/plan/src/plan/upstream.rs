@@ -6,14 +6,14 @@ use super::{
     container_config::ContainerConfig,
     inputs::ClusterView,
     keys,
-    outcome::{Obstacle, Plan, Reason},
-    typha::{Tls, Typha},
+    outcome::{Obstacle, Plan, ProblemReason},
+    typha::{TyphaDeployment, TyphaTls},
 };
 use crate::{names, pki::Keypair};
 
 /// What the gateway holds towards a Typha that has TLS.
 pub struct TyphaCredentials {
-    tls: Tls,
+    tls: TyphaTls,
     client: Keypair,
 }
 
@@ -34,11 +34,12 @@ pub fn reach_typha(
     config: &mut ContainerConfig,
     plan: &mut Plan,
 ) -> Result<Option<TyphaCredentials>, Obstacle> {
-    let typha = Typha::find(cluster)?;
+    let typha = TyphaDeployment::find(cluster)?;
     if typha.is_scaled_to_zero() {
-        plan.problems.push(Reason::ResourceNotReady.because("calico-typha has no replicas: scale it to at least 1"));
+        plan.problems
+            .push(ProblemReason::ResourceNotReady.because("calico-typha has no replicas: scale it to at least 1"));
     }
-    config.set("SERVAL_TYPHA_ENDPOINT", Typha::endpoint(cluster)?);
+    config.set("SERVAL_TYPHA_ENDPOINT", TyphaDeployment::endpoint(cluster)?);
     let tls = typha.tls(cluster)?;
     let bundle = tls.as_ref().map(|tls| tls.bundle_pem.as_str());
     let published = own_cas.map_or(Ok(()), |own| keys::publish_bundle(cluster, own, bundle, plan));

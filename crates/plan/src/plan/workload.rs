@@ -20,7 +20,7 @@ use serval_k8s::object::text_map;
 
 use crate::{
     names,
-    resource::{self, Amounts, Resources, Spec},
+    resource::{self, Amounts, NonClusterHostSpec, Resources},
 };
 
 /// The time that a replica has to shed its hosts.
@@ -61,7 +61,7 @@ pub fn deployment(app: &str, max_unavailable: i32, annotations: BTreeMap<String,
     Deployment { metadata: metadata(app), spec: Some(spec), status: None }
 }
 
-pub(super) fn service(app: &str, spec: &Spec, port_name: &str, port: u16, target_port: u16) -> Service {
+pub(super) fn service(app: &str, spec: &NonClusterHostSpec, port_name: &str, port: u16, target_port: u16) -> Service {
     let wanted = spec.service.clone().unwrap_or_default();
     let port = ServicePort { target_port: Some(IntOrString::Int(target_port.into())), ..service_port(port_name, port) };
     let spec = ServiceSpec {

@@ -7,7 +7,7 @@ use serval_cli::printable;
 use serval_enrollment::{JoinString, Trust};
 use serval_k8s::{
     api::{Api, Verb},
-    kinds::{self, Key},
+    kinds::{self, ObjectKey},
     object::{config_text, secret_text},
 };
 use serval_plan::{
@@ -15,23 +15,23 @@ use serval_plan::{
     mode::GatewayFeature,
     names,
     pki::{self, Certificates, Keypair},
-    resource::{OWN_SECRETS, Status, ValidSpec},
-    rotation::{CONDITION, REMEDY, Rotation, Stage},
+    resource::{NonClusterHostStatus, OWN_SECRETS, ValidSpec},
+    rotation::{CONDITION, REMEDY, Rotation, RotationStage},
     site,
 };
 use time::OffsetDateTime;
 
 use super::{
-    gate::Gate,
-    readiness::{Laggards, Need},
+    gate::ReadinessGate,
+    readiness::{NotReady, Requirement},
 };
 use crate::{
     cluster::{self, Location},
-    output::Format,
+    output::OutputFormat,
 };
 
 #[derive(Debug, clap::Subcommand)]
-pub enum Ca {
+pub enum CaCommand {
     /// Start the change: hosts learn to trust a new CA beside the old one.
     Rotate {
         /// Move to this TLS Secret in Typha's namespace, and not to a new CA of Serval's own.
@@ -43,47 +43,47 @@ pub enum Ca {
         public_ca: bool,
 
         #[command(flatten)]
-        common: Common,
+        common: CaFlags,
     },
 
     /// Go to the next stage once every host is ready: first serve with the new CA, and then drop the old one.
     Advance {
         #[command(flatten)]
-        gate: Gate,
+        gate: ReadinessGate,
 
         #[command(flatten)]
-        common: Common,
+        common: CaFlags,
     },
 
     /// Go back one stage: serve with the old CA again, and then drop the new one.
     Undo {
         #[command(flatten)]
-        gate: Gate,
+        gate: ReadinessGate,
 
         #[command(flatten)]
-        common: Common,
+        common: CaFlags,
     },
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Common {
+pub struct CaFlags {
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 
     #[command(flatten)]
     location: Location,
 }
 
-struct Change<'a> {
+struct CaChange<'a> {
     api: &'a Api,
     namespace: String,
     rotation: Rotation,
     /// As it was read. A write fails if somebody else has changed it since.
     record: Secret,
-    left_behind: Laggards,
+    left_behind: NotReady,
 }
 
-impl Ca {
+impl CaCommand {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let (Self::Rotate { common, .. } | Self::Advance { common, .. } | Self::Undo { common, .. }) = self;
         let namespace = common.location.namespace(api).await?;
@@ -92,7 +92,7 @@ impl Ca {
         let rotation = rotation.with_context(|| format!("cannot use {}", Rotation::key()))?.unwrap_or_default();
         let before = rotation.stage;
         let mut change =
-            Change { api, namespace, rotation, record: record.unwrap_or_default(), left_behind: Laggards::new() };
+            CaChange { api, namespace, rotation, record: record.unwrap_or_default(), left_behind: NotReady::new() };
         let outcome = match self {
             Self::Rotate { to_secret, public_ca, .. } => change.start(to_secret.as_deref(), *public_ca).await,
             Self::Advance { gate, .. } => change.advance(gate).await,
@@ -104,10 +104,10 @@ impl Ca {
     }
 }
 
-impl Change<'_> {
+impl CaChange<'_> {
     async fn start(&mut self, to_secret: Option<&str>, is_public: bool) -> Result<String> {
         let stage = self.rotation.stage;
-        ensure!(stage == Stage::Done, "a change is under way ({}): advance it, or undo it", stage.meaning());
+        ensure!(stage == RotationStage::Done, "a change is under way ({}): advance it, or undo it", stage.meaning());
         let (resource, _) = self.resource().await?;
         resource.mode.require(GatewayFeature::CaChange)?;
         let (directions, _) =
@@ -150,7 +150,7 @@ impl Change<'_> {
         let most = JoinString::MAX_AUTHORITIES;
         ensure!(old.and(&new).0.len() <= most, "the old and the new CAs are more than the {most} that a host pins");
         self.rotation = Rotation {
-            stage: Stage::TrustBoth,
+            stage: RotationStage::TrustBoth,
             secret_name: to_secret.map(str::to_owned),
             old,
             new,
@@ -182,14 +182,14 @@ impl Change<'_> {
         Ok(bundle.with_context(|| format!("cannot use {key}"))?.as_trust())
     }
 
-    async fn advance(&mut self, gate: &Gate) -> Result<String> {
-        ensure!(self.rotation.stage != Stage::Done, "no change is under way: `servalctl ca rotate` starts one");
+    async fn advance(&mut self, gate: &ReadinessGate) -> Result<String> {
+        ensure!(self.rotation.stage != RotationStage::Done, "no change is under way: `servalctl ca rotate` starts one");
         self.await_rollout(gate).await?;
         let (directions, _) = cluster::directions(self.api).await?.unwrap_or_default();
-        let need = Need { left: Vec::new(), ..Need::of(&directions) };
+        let need = Requirement { left: Vec::new(), ..Requirement::of(&directions) };
         self.left_behind = gate.await_hosts(self.api, &self.namespace, &need).await?;
-        if self.rotation.stage == Stage::TrustBoth {
-            self.rotation.stage = Stage::ServeNew;
+        if self.rotation.stage == RotationStage::TrustBoth {
+            self.rotation.stage = RotationStage::ServeNew;
             self.save(None).await?;
             return Ok("The gateway now moves to the new CA. Next, and for good: servalctl ca advance".into());
         }
@@ -214,10 +214,12 @@ impl Change<'_> {
         self.save(None).await.map(|()| message)
     }
 
-    async fn undo(&mut self, gate: &Gate) -> Result<String> {
+    async fn undo(&mut self, gate: &ReadinessGate) -> Result<String> {
         let message = match self.rotation.stage {
-            Stage::Done => bail!("no change is under way, and one that is done cannot be undone: start another"),
-            Stage::ServeNew => {
+            RotationStage::Done => {
+                bail!("no change is under way, and one that is done cannot be undone: start another")
+            }
+            RotationStage::ServeNew => {
                 let supplied = self.resource().await?.0.spec.serving_secret_name;
                 let own = self.api.get::<Secret>(&serval_plan::ca_key()).await?;
                 let is_new = |own: &Secret| secret_text(own, "tls.crt") == secret_text(&self.record, "tls.crt");
@@ -230,10 +232,10 @@ impl Change<'_> {
                     supplied.is_some() || own.is_some() || self.rotation.secret_name.is_some(),
                     "the old CA has vanished, so nothing can be served with it again: advance the change"
                 );
-                self.rotation.stage = Stage::TrustBoth;
+                self.rotation.stage = RotationStage::TrustBoth;
                 "The gateway now goes back to the old CA. To drop the new one too: servalctl ca undo"
             }
-            Stage::TrustBoth => {
+            RotationStage::TrustBoth => {
                 self.await_rollout(gate).await?;
                 self.rotation.cancel();
                 "Hosts now drop the new CA. The change is undone."
@@ -243,7 +245,7 @@ impl Change<'_> {
     }
 
     /// Until every replica serves as the stage says. While the controller has a problem, it may have rendered nothing.
-    async fn await_rollout(&self, gate: &Gate) -> Result<()> {
+    async fn await_rollout(&self, gate: &ReadinessGate) -> Result<()> {
         let obstacle = async || {
             let (_, status) = self.resource().await?;
             let find = |kind: &str| status.conditions.iter().find(|condition| condition.r#type == kind);
@@ -264,9 +266,9 @@ impl Change<'_> {
         passed
     }
 
-    async fn resource(&self) -> Result<(ValidSpec, Status)> {
+    async fn resource(&self) -> Result<(ValidSpec, NonClusterHostStatus)> {
         let stored = cluster::resource(self.api).await?.context("there is no NonClusterHost")?;
-        Ok((cluster::valid(&stored)?, Status::of(&stored)))
+        Ok((cluster::valid(&stored)?, NonClusterHostStatus::of(&stored)))
     }
 
     async fn save(&mut self, new_ca: Option<&Keypair>) -> Result<()> {
@@ -275,7 +277,7 @@ impl Change<'_> {
     }
 }
 
-async fn store(api: &Api, key: &Key, secret: &Secret) -> Result<()> {
+async fn store(api: &Api, key: &ObjectKey, secret: &Secret) -> Result<()> {
     let verb = if secret.metadata.resource_version.is_some() { Verb::Replace } else { Verb::Create };
     api.write(verb, key, &key.object(secret)).await.map(drop).with_context(|| format!("cannot write {key}"))
 }

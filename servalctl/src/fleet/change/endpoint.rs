@@ -8,16 +8,16 @@ use serval_k8s::api::Api;
 use serval_plan::address::Address;
 
 use super::{
-    gate::Gate,
-    readiness::{Laggards, Need},
+    gate::ReadinessGate,
+    readiness::{NotReady, Requirement},
 };
 use crate::{
     cluster::{self, Location},
-    output::{Format, list},
+    output::{OutputFormat, list},
 };
 
 #[derive(Debug, clap::Subcommand)]
-pub enum Endpoint {
+pub enum EndpointCommand {
     /// Stop serving an endpoint that spec.endpoint had, once no host uses it.
     Drop(Drop),
 }
@@ -28,16 +28,16 @@ pub struct Drop {
     endpoint: String,
 
     #[command(flatten)]
-    gate: Gate,
+    gate: ReadinessGate,
 
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 
     #[command(flatten)]
     location: Location,
 }
 
-impl Endpoint {
+impl EndpointCommand {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let Self::Drop(drop) = self;
         let outcome = drop.run(api).await;
@@ -46,7 +46,7 @@ impl Endpoint {
 }
 
 impl Drop {
-    async fn run(&self, api: &Api) -> Result<Laggards> {
+    async fn run(&self, api: &Api) -> Result<NotReady> {
         let read =
             async || cluster::directions(api).await?.context("the controller has written no directions for hosts yet");
         let (Directions { former, endpoint, .. }, _) = read().await?;
@@ -58,8 +58,8 @@ impl Drop {
         let (given, known) = (printable(&self.endpoint), printable(&list(&former)));
         ensure!(!left.is_empty(), "{given} is not among the former endpoints ({known}); the current one is {endpoint}");
 
-        let need = Need { left, ..Need::default() };
-        let laggards = self.gate.await_hosts(api, &self.location.namespace(api).await?, &need).await?;
+        let need = Requirement { left, ..Requirement::default() };
+        let not_ready = self.gate.await_hosts(api, &self.location.namespace(api).await?, &need).await?;
         let (mut directions, map) = read().await?;
         directions.former.retain(|url| !need.left.contains(url));
         let metadata = json!({"resourceVersion": map.metadata.resource_version});
@@ -68,6 +68,6 @@ impl Drop {
             &json!({"metadata": metadata, "data": {Directions::KEY: directions.text()}}),
         )
         .await?;
-        self.format.say(&format!("Dropped {}.", list(&need.left))).map(|()| laggards)
+        self.format.say(&format!("Dropped {}.", list(&need.left))).map(|()| not_ready)
     }
 }

@@ -6,7 +6,7 @@ mod gate;
 mod readiness;
 
 pub use self::{
-    ca::Ca,
-    endpoint::Endpoint,
-    readiness::{Laggards, Need, describe},
+    ca::CaCommand,
+    endpoint::EndpointCommand,
+    readiness::{NotReady, Requirement, describe},
 };

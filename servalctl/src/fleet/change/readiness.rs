@@ -7,8 +7,8 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serval_enrollment::{Directions, Trust};
 use serval_fleet::{
-    account::Role,
-    endpoints::{self, Endpoint},
+    account::ObjectRole,
+    endpoints::{self, EndpointConfig},
     replicas::ReplicaClient,
 };
 use serval_k8s::{api::Api, kinds, object::annotation};
@@ -16,19 +16,19 @@ use serval_listing::HostReport;
 use serval_plan::names;
 
 use crate::fleet::{
-    host_rows::{self, Presence, Survey},
-    stored_hosts::{self, Register},
+    host_rows::{self, HostPresence, Survey},
+    stored_hosts::{self, StoredHosts},
 };
 
 /// `--json` has all of them.
 const MAX_NAMED: usize = 20;
 
 /// Why each is not ready, by name.
-pub type Laggards = BTreeMap<String, String>;
+pub type NotReady = BTreeMap<String, String>;
 
 /// What every host must have done.
 #[derive(Debug, Default, PartialEq)]
-pub struct Need {
+pub struct Requirement {
     /// The fingerprints of the CAs that it must trust.
     pub trusted: Vec<String>,
     /// Whether it must have seen its public CAs accept the gateway.
@@ -39,7 +39,7 @@ pub struct Need {
     pub left: Vec<String>,
 }
 
-impl Need {
+impl Requirement {
     /// For whatever is under way.
     pub fn of(directions: &Directions) -> Self {
         let trusted = if directions.is_changing { directions.authorities.fingerprints() } else { Vec::new() };
@@ -70,28 +70,29 @@ impl Need {
         (self.tried_public && !has_tried).then(|| "it cannot do without the pinned CAs".to_owned())
     }
 
-    pub async fn ask(&self, api: &Api, namespace: &str) -> Result<Laggards> {
+    pub async fn ask(&self, api: &Api, namespace: &str) -> Result<NotReady> {
         let survey = ReplicaClient::viewer(api, namespace).survey("/hosts").await?;
-        self.laggards(api, &survey, endpoints::all_cached(api).await?).await
+        self.not_ready(api, &survey, endpoints::all_cached(api).await?).await
     }
 
-    pub async fn laggards(&self, api: &Api, survey: &Survey, endpoints: Vec<Endpoint>) -> Result<Laggards> {
-        let mut laggards = self.among_hosts(survey, &stored_hosts::read(api, async { Ok(endpoints) }).await?);
+    pub async fn not_ready(&self, api: &Api, survey: &Survey, endpoints: Vec<EndpointConfig>) -> Result<NotReady> {
+        let mut not_ready = self.among_hosts(survey, &stored_hosts::read(api, async { Ok(endpoints) }).await?);
         let mut note = |name: String, stored: &ObjectMeta, remedy: String| {
             let printed = annotation(stored, names::LEADS_TO).and_then(|text| serde_json::from_str(text).ok());
             let lack = printed
                 .map_or(Some("an older servalctl printed it".to_owned()), |printed| self.lack_of_string(printed));
-            laggards.extend(lack.map(|lack| (name, format!("{lack}; {remedy}"))));
+            not_ready.extend(lack.map(|lack| (name, format!("{lack}; {remedy}"))));
         };
         let of_host = |envelope: ObjectMeta| {
             let expires = annotation(&envelope, names::EXPIRES).and_then(|text| text.parse::<Timestamp>().ok());
             if expires.is_some_and(|expires| expires < Timestamp::now()) {
                 return;
             }
-            let host = Role::Join.host_of(&envelope).unwrap_or_default();
+            let host = ObjectRole::Join.host_of(&envelope).unwrap_or_default();
             note(format!("the join string of {host}"), &envelope, format!("use it, or run `servalctl enroll {host}`"));
         };
-        api.list_metadata(kinds::CONFIG_MAP, Some(names::HOSTS_NAMESPACE), &Role::Join.selector(), of_host).await?;
+        api.list_metadata(kinds::CONFIG_MAP, Some(names::HOSTS_NAMESPACE), &ObjectRole::Join.selector(), of_host)
+            .await?;
         let of_group = |account: ObjectMeta| {
             if let Some(group) = account.name.as_ref().filter(|_| account.owner_references.is_some()) {
                 let remedy = format!("give new machines what `servalctl group string {group}` prints now");
@@ -99,11 +100,11 @@ impl Need {
             }
         };
         api.list_metadata(kinds::SERVICE_ACCOUNT, Some(names::GROUPS_NAMESPACE), "", of_group).await?;
-        Ok(laggards)
+        Ok(not_ready)
     }
 
-    fn among_hosts(&self, survey: &Survey, stored: &Register) -> Laggards {
-        let mut laggards = Laggards::new();
+    fn among_hosts(&self, survey: &Survey, stored: &StoredHosts) -> NotReady {
+        let mut not_ready = NotReady::new();
         for row in host_rows::merge(survey, stored) {
             let lack = match (&row.connection, row.presence) {
                 (Some(connection), _) if connection.syncer != "felix" => None,
@@ -115,20 +116,20 @@ impl Need {
                     }),
                 },
                 // It has no kubeconfig yet. Its join string is judged by itself.
-                (None, Presence::NeverJoined) => None,
+                (None, HostPresence::NeverJoined) => None,
                 (None, _) => Some("it is not connected".to_owned()),
             };
-            laggards.extend(lack.map(|lack| (row.host, lack)));
+            not_ready.extend(lack.map(|lack| (row.host, lack)));
         }
-        laggards.extend(survey.failures.first().map(|failure| ("a replica".to_owned(), failure.message.clone())));
-        laggards
+        not_ready.extend(survey.failures.first().map(|failure| ("a replica".to_owned(), failure.message.clone())));
+        not_ready
     }
 }
 
 /// One line for each, up to a limit.
-pub fn describe(laggards: &Laggards) -> Vec<String> {
-    let lines = laggards.iter().take(MAX_NAMED).map(|(name, why)| format!("{name}: {why}"));
-    let more = laggards.len().checked_sub(MAX_NAMED).filter(|more| *more > 0);
+pub fn describe(not_ready: &NotReady) -> Vec<String> {
+    let lines = not_ready.iter().take(MAX_NAMED).map(|(name, why)| format!("{name}: {why}"));
+    let more = not_ready.len().checked_sub(MAX_NAMED).filter(|more| *more > 0);
     lines.chain(more.map(|more| format!("and {more} more, which `servalctl status --json` lists"))).collect()
 }
 
@@ -137,7 +138,7 @@ fn a_string_holds_a_change_up_only_if_the_change_would_break_it() {
     for (pins, leaves_public, is_ready) in
         [("old", false, false), ("old new", false, true), ("front", false, true), ("", false, true), ("", true, false)]
     {
-        let need = Need { trusted: vec!["old".into(), "new".into()], leaves_public, ..Need::default() };
+        let need = Requirement { trusted: vec!["old".into(), "new".into()], leaves_public, ..Requirement::default() };
         let trusts = Some(pins.split_whitespace().map(str::to_owned).collect());
         let printed = HostReport { endpoint: Some("https://a".into()), trusts, ..HostReport::default() };
         assert_eq!(need.lack_of_string(printed).is_none(), is_ready, "{pins:?} {leaves_public}");

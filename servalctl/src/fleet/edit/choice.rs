@@ -4,27 +4,32 @@ use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
 use serval_fleet::{
-    account::Role,
-    endpoints::{self, Endpoint},
+    account::ObjectRole,
+    endpoints::{self, EndpointConfig},
 };
 use serval_k8s::{api::Api, kinds};
 
-use crate::fleet::{selector::Selector, stored_hosts};
+use crate::fleet::{selector::LabelSelector, stored_hosts};
 
 #[derive(Debug, clap::Args)]
-pub struct Choice {
+pub struct HostChoice {
     /// The hosts that have a HostEndpoint with these labels, as in `kubectl -l`.
-    #[arg(long, short = 'l', env = "SERVAL_EDIT_SELECTOR", value_parser = Selector::parse)]
-    selector: Option<Selector>,
+    #[arg(long, short = 'l', env = "SERVAL_EDIT_SELECTOR", value_parser = LabelSelector::parse)]
+    selector: Option<LabelSelector>,
 
     /// Succeed even if a host has no HostEndpoint, or the selector selects no host.
     #[arg(long, env = "SERVAL_IGNORE_NOT_FOUND")]
     ignore_not_found: bool,
 }
 
-impl Choice {
+impl HostChoice {
     /// Each host's endpoints, in the order of their names. `edited` has the keys of the labels that the command changes.
-    pub async fn find(&self, api: &Api, names: &[String], edited: &[&str]) -> Result<BTreeMap<String, Vec<Endpoint>>> {
+    pub async fn find(
+        &self,
+        api: &Api,
+        names: &[String],
+        edited: &[&str],
+    ) -> Result<BTreeMap<String, Vec<EndpointConfig>>> {
         ensure!(names.is_empty() == self.selector.is_some(), "give either the hosts' names or a selector with -l");
         let mut nodes = HashSet::new();
         let listed = api.list_metadata(kinds::NODE, None, "", |node| nodes.extend(node.name)).await;
@@ -45,7 +50,7 @@ impl Choice {
             }
             return Ok(chosen);
         };
-        let enrolled = stored_hosts::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await;
+        let enrolled = stored_hosts::hosts_with(api, kinds::SERVICE_ACCOUNT, ObjectRole::Host).await;
         let mut stored = stored_hosts::of(all, enrolled.context("cannot tell which hosts are enrolled")?);
         stored.retain(|_, entry| entry.is_selected_by(selector));
         if stored.is_empty() {

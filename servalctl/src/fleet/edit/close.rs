@@ -2,43 +2,43 @@
 
 use anyhow::{Context, Result};
 use serval_enrollment::FORWARDING_LABEL;
-use serval_fleet::{account, endpoint_edits::ALL_INTERFACES, endpoints::Endpoint};
+use serval_fleet::{account, endpoint_edits::ALL_INTERFACES, endpoints::EndpointConfig};
 use serval_k8s::api::Api;
 
 use super::{
-    Editing,
-    plan::{Edit, Plan},
+    EditFlags,
+    plan::{EndpointEdit, HostEdits},
     untracked::{self, Untracked},
 };
-use crate::{cluster, fleet::router::Router, output::list};
+use crate::{cluster, fleet::router::RouterFlags, output::list};
 
 #[derive(Debug, clap::Args)]
-pub struct Close {
+pub struct CloseCommand {
     /// The hosts' names.
     #[arg(value_name = "HOST", value_parser = account::host_name)]
     hosts: Vec<String>,
 
     #[command(flatten)]
-    router: Router,
+    router: RouterFlags,
 
     /// Leave each HostEndpoint on its interface. The host's other interfaces then stay open.
     #[arg(long, env = "SERVAL_KEEP_INTERFACES")]
     keep_interfaces: bool,
 
     #[command(flatten)]
-    editing: Editing,
+    editing: EditFlags,
 }
 
-impl Close {
+impl CloseCommand {
     pub async fn run(&self) -> Result<()> {
         self.editing.run(async |api| self.plan(api).await).await
     }
 
-    async fn plan(&self, api: &Api) -> Result<Vec<Plan>> {
+    async fn plan(&self, api: &Api) -> Result<Vec<HostEdits>> {
         let hosts = self.editing.choice.find(api, &self.hosts, &[FORWARDING_LABEL]).await?;
         let mut plans =
             Vec::from_iter(hosts.into_iter().map(|(host, stored)| close(host, stored, self.router.given())));
-        let is_partial = |plan: &&mut Plan| !plan.edits.iter().any(|edit| edit.stored.covers_all_interfaces());
+        let is_partial = |plan: &&mut HostEdits| !plan.edits.iter().any(|edit| edit.stored.covers_all_interfaces());
         let partial = Vec::from_iter(plans.iter_mut().filter(is_partial));
         if self.keep_interfaces || partial.is_empty() {
             return Ok(plans);
@@ -56,14 +56,14 @@ impl Close {
     }
 }
 
-fn close(host: String, stored: Vec<Endpoint>, router: Option<bool>) -> Plan {
+fn close(host: String, stored: Vec<EndpointConfig>, router: Option<bool>) -> HostEdits {
     // One endpoint with closed forwarding would cut what a router forwards.
-    let is_router = router.unwrap_or_else(|| stored.iter().any(Endpoint::is_router));
-    let mut plan = Plan::new(host, stored, |endpoint| {
+    let is_router = router.unwrap_or_else(|| stored.iter().any(EndpointConfig::is_router));
+    let mut plan = HostEdits::new(host, stored, |endpoint| {
         endpoint.set_router(is_router);
         endpoint.close();
     });
-    for Edit { wanted, .. } in plan.edits.iter().filter(|edit| !edit.wanted.profiles.is_empty()) {
+    for EndpointEdit { wanted, .. } in plan.edits.iter().filter(|edit| !edit.wanted.profiles.is_empty()) {
         let profiles = list(&wanted.profiles);
         plan.warnings
             .push(format!("the HostEndpoint {} keeps profiles that may allow traffic: {profiles}", wanted.name));
@@ -72,9 +72,9 @@ fn close(host: String, stored: Vec<Endpoint>, router: Option<bool>) -> Plan {
 }
 
 /// Widens the endpoint that has the host's name, or else the first. The others keep their own interfaces.
-fn cover_all_interfaces(plan: &mut Plan, policies: &[Untracked]) {
+fn cover_all_interfaces(plan: &mut HostEdits, policies: &[Untracked]) {
     let position = plan.edits.iter().position(|edit| edit.stored.name == plan.host).unwrap_or(0);
-    let Some(Edit { wanted, .. }) = plan.edits.get_mut(position) else { return };
+    let Some(EndpointEdit { wanted, .. }) = plan.edits.get_mut(position) else { return };
     match policies.iter().find(|policy| policy.may_select(wanted)) {
         None => wanted.interface = Some(ALL_INTERFACES.into()),
         Some(policy) => plan.warnings.push(format!(
@@ -89,9 +89,9 @@ fn cover_all_interfaces(plan: &mut Plan, policies: &[Untracked]) {
 mod tests {
     use super::*;
 
-    fn endpoint(name: &str, interface: &str) -> Endpoint {
+    fn endpoint(name: &str, interface: &str) -> EndpointConfig {
         let labels = [("role".into(), "db".into())].into();
-        Endpoint { name: name.into(), interface: Some(interface.into()), labels, ..Endpoint::default() }
+        EndpointConfig { name: name.into(), interface: Some(interface.into()), labels, ..EndpointConfig::default() }
     }
 
     #[test]

@@ -6,31 +6,31 @@ use serde::Serialize;
 use serval_cli::printable;
 use serval_fleet::{
     endpoint_patch,
-    endpoints::{self, Endpoint},
+    endpoints::{self, EndpointConfig},
 };
 use serval_k8s::{api::Api, kinds::Kind};
 
 use crate::{
     cluster::PARALLEL,
-    output::{Difference, Format, list},
+    output::{FieldChange, OutputFormat, list},
 };
 
-pub struct Plan {
+pub struct HostEdits {
     pub host: String,
-    pub edits: Vec<Edit>,
+    pub edits: Vec<EndpointEdit>,
     /// What the command leaves undone on this host, and why.
     pub warnings: Vec<String>,
 }
 
-pub struct Edit {
-    pub stored: Endpoint,
-    pub wanted: Endpoint,
+pub struct EndpointEdit {
+    pub stored: EndpointConfig,
+    pub wanted: EndpointConfig,
 }
 
 /// What has changed, or in a dry run would.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct EditReport {
     pub changed: bool,
     pub dry_run: bool,
     pub hosts: Vec<HostOutcome>,
@@ -49,21 +49,21 @@ pub struct HostOutcome {
 #[derive(Serialize)]
 struct EndpointOutcome {
     name: String,
-    differences: Vec<Difference>,
+    differences: Vec<FieldChange>,
 }
 
-impl Plan {
+impl HostEdits {
     /// Applies `change` to each of the host's endpoints.
-    pub fn new(host: String, stored: Vec<Endpoint>, change: impl Fn(&mut Endpoint)) -> Self {
-        let edit = |stored: Endpoint| {
+    pub fn new(host: String, stored: Vec<EndpointConfig>, change: impl Fn(&mut EndpointConfig)) -> Self {
+        let edit = |stored: EndpointConfig| {
             let mut wanted = stored.clone();
             change(&mut wanted);
-            Edit { stored, wanted }
+            EndpointEdit { stored, wanted }
         };
         Self { host, edits: stored.into_iter().map(edit).collect(), warnings: Vec::new() }
     }
 
-    fn writes(&self) -> impl Iterator<Item = &Edit> {
+    fn writes(&self) -> impl Iterator<Item = &EndpointEdit> {
         self.edits.iter().filter(|edit| edit.stored != edit.wanted)
     }
 
@@ -71,23 +71,23 @@ impl Plan {
     async fn carry_out(self, api: &Api, kind: Option<Kind>) -> HostOutcome {
         let mut endpoints = Vec::new();
         let mut error = None;
-        for Edit { stored, wanted } in self.writes() {
+        for EndpointEdit { stored, wanted } in self.writes() {
             if let Some(kind) = kind
                 && let Err(failure) = endpoint_patch::apply(api, kind, stored, wanted).await
             {
                 error.get_or_insert(format!("{failure:#}"));
                 continue;
             }
-            let differences = Difference::between_endpoints(stored, wanted);
+            let differences = FieldChange::between_endpoints(stored, wanted);
             endpoints.push(EndpointOutcome { name: stored.name.clone(), differences });
         }
         HostOutcome { host: self.host, changed: !endpoints.is_empty(), endpoints, warnings: self.warnings, error }
     }
 }
 
-impl Report {
+impl EditReport {
     /// A host that cannot be changed does not keep the others from it.
-    pub async fn carry_out(&mut self, api: &Api, plans: Vec<Plan>, format: Format) -> Result<()> {
+    pub async fn carry_out(&mut self, api: &Api, plans: Vec<HostEdits>, format: OutputFormat) -> Result<()> {
         let writes = !self.dry_run && plans.iter().any(|plan| plan.writes().next().is_some());
         let kind = if writes { Some(endpoints::writable(api).await?) } else { None };
         let mut outcomes = stream::iter(plans).map(|plan| plan.carry_out(api, kind)).buffered(PARALLEL);
@@ -107,7 +107,7 @@ impl Report {
 }
 
 impl HostOutcome {
-    fn tell(&self, format: Format, dry_run: bool) -> Result<()> {
+    fn tell(&self, format: OutputFormat, dry_run: bool) -> Result<()> {
         let host = &self.host;
         let verb = if dry_run { "would change" } else { "changed" };
         for EndpointOutcome { name, differences } in &self.endpoints {

@@ -4,19 +4,19 @@ use anyhow::Result;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
 use serval_calico::{Selector, api::ACCOUNT_LABEL_PREFIX};
-use serval_fleet::{endpoints::Endpoint, storage};
+use serval_fleet::{endpoints::EndpointConfig, storage};
 use serval_k8s::{api::Api, kinds};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Stored {
+struct GlobalPolicy {
     metadata: ObjectMeta,
-    spec: Spec,
+    spec: TrackingSpec,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Spec {
+struct TrackingSpec {
     do_not_track: bool,
     selector: String,
 }
@@ -32,7 +32,7 @@ pub struct Untracked {
 pub async fn all(api: &Api) -> Result<Vec<Untracked>> {
     let kind = kinds::stored(storage::find(api).await?, kinds::GLOBAL_POLICIES);
     let mut policies = Vec::new();
-    let note = |Stored { metadata, spec }| {
+    let note = |GlobalPolicy { metadata, spec }| {
         policies.extend(spec.do_not_track.then(|| Untracked::new(metadata.name.unwrap_or_default(), &spec.selector)))
     };
     api.list(kind, None, "", note).await?;
@@ -46,7 +46,7 @@ impl Untracked {
     }
 
     /// True also where that cannot be told, since a policy that stops applying may open the host.
-    pub fn may_select(&self, endpoint: &Endpoint) -> bool {
+    pub fn may_select(&self, endpoint: &EndpointConfig) -> bool {
         let matches = |selector: &Selector| selector.matches(|key| endpoint.labels.get(key).map(String::as_str));
         self.tests_profiles && !endpoint.profiles.is_empty() || self.selector.as_ref().is_none_or(matches)
     }

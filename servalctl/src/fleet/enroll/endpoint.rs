@@ -7,27 +7,27 @@ use anyhow::{Context, Result, bail, ensure};
 use serval_fleet::{
     endpoint_edits::{ALL_INTERFACES, is_automatic, is_setting},
     endpoint_patch,
-    endpoints::{self, ALLOW_PROFILE, Endpoint, Node},
+    endpoints::{self, ALLOW_PROFILE, EndpointConfig, StoredNode},
 };
 use serval_k8s::{
-    api::{Api, Failure, Verb},
+    api::{Api, ApiFailure, Verb},
     kinds::{self, Kind},
 };
 
 use crate::{
-    fleet::list::Host,
-    output::{Difference, list},
+    fleet::list::GivenHost,
+    output::{FieldChange, list},
 };
 
 #[derive(Debug, PartialEq)]
-pub enum Step {
+pub enum EndpointChange {
     /// Nothing was said of an endpoint, and the host has one or is to get none.
     None,
-    Create(Endpoint),
-    Keep(Endpoint),
+    Create(EndpointConfig),
+    Keep(EndpointConfig),
     Update {
-        stored: Endpoint,
-        wanted: Endpoint,
+        stored: EndpointConfig,
+        wanted: EndpointConfig,
     },
 }
 
@@ -41,14 +41,14 @@ pub enum IfBare {
 /// The cluster's endpoints and Nodes, as far as the hosts to be enrolled need them.
 #[derive(Default)]
 pub struct Neighbours {
-    by_host: HashMap<String, Vec<Endpoint>>,
+    by_host: HashMap<String, Vec<EndpointConfig>>,
     /// The host of each endpoint, by the endpoint's name.
     hosts: HashMap<String, String>,
-    holders: HashMap<IpAddr, Vec<Holder>>,
+    holders: HashMap<IpAddr, Vec<AddressHolder>>,
 }
 
 /// Who has an address.
-struct Holder {
+struct AddressHolder {
     /// A host's or a Node's name.
     name: String,
     /// The object or the row that says so.
@@ -57,18 +57,18 @@ struct Holder {
 }
 
 impl Neighbours {
-    pub async fn find(api: &Api, hosts: &[Host], if_bare: IfBare) -> Result<Self> {
-        if if_bare == IfBare::MakeNone && !hosts.iter().any(Host::describes_endpoint) {
+    pub async fn find(api: &Api, hosts: &[GivenHost], if_bare: IfBare) -> Result<Self> {
+        if if_bare == IfBare::MakeNone && !hosts.iter().any(GivenHost::describes_endpoint) {
             return Ok(Self::default());
         }
         let mut neighbours = Self::of(endpoints::all(api).await?);
         if hosts.iter().any(|host| host.all_addresses().next().is_some()) {
-            let note = |node: Node| {
+            let note = |node: StoredNode| {
                 let name = node.metadata.name.clone().unwrap_or_default();
                 neighbours.note(node.addresses(), &[], &name, &format!("the Node {name}"));
             };
             match api.list(kinds::NODE, None, "", note).await {
-                Err(Failure { code: Some(403), .. }) => {
+                Err(ApiFailure { code: Some(403), .. }) => {
                     eprintln!("Warning: you may not list Nodes, so their addresses are not checked.")
                 }
                 listed => listed?,
@@ -77,7 +77,7 @@ impl Neighbours {
         Ok(neighbours)
     }
 
-    fn of(endpoints: Vec<Endpoint>) -> Self {
+    fn of(endpoints: Vec<EndpointConfig>) -> Self {
         let mut neighbours = Self::default();
         for endpoint in endpoints {
             let source = format!("the HostEndpoint {}", endpoint.name);
@@ -95,14 +95,15 @@ impl Neighbours {
 
     fn note(&mut self, all: impl IntoIterator<Item = IpAddr>, floating: &[IpAddr], name: &str, source: &str) {
         for address in all {
-            let holder = Holder { name: name.into(), source: source.into(), is_floating: floating.contains(&address) };
+            let holder =
+                AddressHolder { name: name.into(), source: source.into(), is_floating: floating.contains(&address) };
             self.holders.entry(address).or_default().push(holder);
         }
     }
 
     /// A line for each address of `hosts` that another has too, unless it floats on both. Policy on other endpoints
     /// takes the two for each other.
-    pub fn taken_addresses(mut self, hosts: &[Host], steps: &[Step]) -> Vec<String> {
+    pub fn taken_addresses(mut self, hosts: &[GivenHost], steps: &[EndpointChange]) -> Vec<String> {
         let changing =
             Vec::from_iter(hosts.iter().zip(steps).filter_map(|(host, step)| Some((host, step.endpoint()?))));
         // A list may make an address float on all its holders at once.
@@ -116,8 +117,9 @@ impl Neighbours {
         for (host, endpoint) in changing {
             let floating = endpoint.floating_addresses();
             for address in host.all_addresses() {
-                let clashes =
-                    |other: &&Holder| other.name != host.name && !(other.is_floating && floating.contains(&address));
+                let clashes = |other: &&AddressHolder| {
+                    other.name != host.name && !(other.is_floating && floating.contains(&address))
+                };
                 if let Some(other) = self.holders.get(&address).into_iter().flatten().find(clashes) {
                     warnings.push(format!("{}: the address {address} is also that of {}", host.place(), other.source));
                 }
@@ -127,7 +129,7 @@ impl Neighbours {
         warnings
     }
 
-    pub fn step(&self, host: &Host, if_bare: IfBare) -> Result<Step> {
+    pub fn step(&self, host: &GivenHost, if_bare: IfBare) -> Result<EndpointChange> {
         let name = &host.name;
         let its_own = self.by_host.get(name).map_or(&[][..], Vec::as_slice);
         let is_left_alone = match its_own {
@@ -135,11 +137,11 @@ impl Neighbours {
             _ => !host.describes_endpoint(),
         };
         if is_left_alone {
-            return Ok(Step::None);
+            return Ok(EndpointChange::None);
         }
         // A second endpoint for an interface would shadow the first, or open what the first closes.
         let overlapping = Vec::from_iter(its_own.iter().filter(|stored| may_overlap(host, stored)));
-        let is_exact = |stored: &&Endpoint| host.interface.is_some() && stored.interface == host.interface;
+        let is_exact = |stored: &&EndpointConfig| host.interface.is_some() && stored.interface == host.interface;
         let named = its_own.iter().find(|stored| stored.name == *name);
         let stored = match (its_own.iter().find(is_exact).or(named), &overlapping[..]) {
             (Some(stored), _) | (None, &[stored]) => stored,
@@ -147,14 +149,14 @@ impl Neighbours {
                 if let Some(other) = self.hosts.get(name) {
                     bail!("the HostEndpoint {name} exists and is for the node {other:?}");
                 }
-                let blank = Endpoint {
+                let blank = EndpointConfig {
                     name: name.clone(),
                     node: name.clone(),
                     interface: Some(ALL_INTERFACES.into()),
                     profiles: vec![ALLOW_PROFILE.into()],
-                    ..Endpoint::default()
+                    ..EndpointConfig::default()
                 };
-                return Ok(Step::Create(changed(&blank, host)));
+                return Ok(EndpointChange::Create(changed(&blank, host)));
             }
             (None, several) => {
                 bail!("it has the HostEndpoints {}: give the interface of one", list(several.iter().map(|it| &it.name)))
@@ -166,18 +168,22 @@ impl Neighbours {
             "the HostEndpoint {} would have neither an interface nor an address: give one",
             stored.name
         );
-        Ok(if wanted == *stored { Step::Keep(wanted) } else { Step::Update { stored: stored.clone(), wanted } })
+        Ok(if wanted == *stored {
+            EndpointChange::Keep(wanted)
+        } else {
+            EndpointChange::Update { stored: stored.clone(), wanted }
+        })
     }
 }
 
 /// Only two interfaces that both have a name are known to differ.
-fn may_overlap(host: &Host, stored: &Endpoint) -> bool {
+fn may_overlap(host: &GivenHost, stored: &EndpointConfig) -> bool {
     let names = host.interface.as_deref().zip(stored.interface.as_deref());
     names.is_none_or(|(one, other)| one == other || [one, other].contains(&ALL_INTERFACES))
 }
 
 /// `stored` with whatever `host` gives.
-fn changed(stored: &Endpoint, host: &Host) -> Endpoint {
+fn changed(stored: &EndpointConfig, host: &GivenHost) -> EndpointConfig {
     let mut wanted = stored.clone();
     wanted.interface = host.interface.clone().or(wanted.interface);
     let fixed = Some(&host.addresses[..]).filter(|given| !given.is_empty());
@@ -198,22 +204,22 @@ fn changed(stored: &Endpoint, host: &Host) -> Endpoint {
     wanted
 }
 
-impl Step {
+impl EndpointChange {
     pub fn writes(&self) -> bool {
         matches!(self, Self::Create(_) | Self::Update { .. })
     }
 
     /// The endpoint as it is to be.
-    pub fn endpoint(&self) -> Option<&Endpoint> {
+    pub fn endpoint(&self) -> Option<&EndpointConfig> {
         match self {
             Self::None => None,
             Self::Create(endpoint) | Self::Keep(endpoint) | Self::Update { wanted: endpoint, .. } => Some(endpoint),
         }
     }
 
-    pub fn differences(&self) -> Vec<Difference> {
+    pub fn differences(&self) -> Vec<FieldChange> {
         let Self::Update { stored, wanted } = self else { return Vec::new() };
-        Difference::between_endpoints(stored, wanted)
+        FieldChange::between_endpoints(stored, wanted)
     }
 
     pub async fn take(&self, api: &Api, kind: Kind) -> Result<()> {
@@ -237,8 +243,8 @@ mod tests {
 
     use super::*;
 
-    fn stored(name: &str, interface: &str) -> Endpoint {
-        Endpoint {
+    fn stored(name: &str, interface: &str) -> EndpointConfig {
+        EndpointConfig {
             name: name.into(),
             node: "web-1".into(),
             interface: Some(interface.to_owned()).filter(|name| !name.is_empty()),
@@ -248,28 +254,28 @@ mod tests {
         }
     }
 
-    fn step(endpoints: Vec<Endpoint>, host: Host) -> String {
-        match Neighbours::of(endpoints).step(&Host { name: "web-1".into(), ..host }, IfBare::CoverAll) {
-            Ok(Step::Create(endpoint)) => format!("create {}", endpoint.name),
+    fn step(endpoints: Vec<EndpointConfig>, host: GivenHost) -> String {
+        match Neighbours::of(endpoints).step(&GivenHost { name: "web-1".into(), ..host }, IfBare::CoverAll) {
+            Ok(EndpointChange::Create(endpoint)) => format!("create {}", endpoint.name),
             Ok(step) => format!("{} {}", list(step.endpoint().map(|it| &it.name)), list(step.differences())),
             Err(error) => error.to_string(),
         }
     }
 
-    fn on(interface: &str) -> Host {
-        Host { interface: Some(interface.into()), ..Host::default() }
+    fn on(interface: &str) -> GivenHost {
+        GivenHost { interface: Some(interface.into()), ..GivenHost::default() }
     }
 
     #[test]
     fn only_what_is_given_is_compared() {
         let own = || vec![stored("web-1", "eth0")];
         let addresses = vec![[192, 0, 2, 2].into(), [192, 0, 2, 1].into()];
-        assert_eq!(step(own(), Host::default()), "none none");
-        assert_eq!(step(own(), Host { addresses, deny: Some(true), ..on("eth0") }), "web-1 none");
+        assert_eq!(step(own(), GivenHost::default()), "none none");
+        assert_eq!(step(own(), GivenHost { addresses, deny: Some(true), ..on("eth0") }), "web-1 none");
         assert_eq!(step(own(), on("eth1")), "web-1 interface: eth0 -> eth1");
         let labels = [("zone".into(), "a".into())].into();
         assert_eq!(
-            step(own(), Host { labels, deny: Some(false), ..Host::default() }),
+            step(own(), GivenHost { labels, deny: Some(false), ..GivenHost::default() }),
             "web-1 labels: role=web -> zone=a, profiles: none -> projectcalico-default-allow"
         );
     }
@@ -285,36 +291,42 @@ mod tests {
     }
 
     /// How the endpoint that `host` leads to differs from `before`, which it replaces.
-    fn apply(before: &mut Endpoint, host: Host) -> String {
+    fn apply(before: &mut EndpointConfig, host: GivenHost) -> String {
         let after = changed(before, &host);
-        list(Difference::between_endpoints(&std::mem::replace(before, after.clone()), &after))
+        list(FieldChange::between_endpoints(&std::mem::replace(before, after.clone()), &after))
     }
 
     #[test]
     fn a_new_endpoint_covers_every_interface_unless_none_is_wanted() {
-        let made = |host: Host, if_bare| {
+        let made = |host: GivenHost, if_bare| {
             let step = Neighbours::default().step(&host, if_bare).unwrap();
             step.endpoint()
                 .map(|it| format!("{} {} {}", list(&it.interface), list(&it.profiles), list(it.forwarding())))
         };
-        let denied = || Host { deny: Some(true), ..Host::default() };
-        assert_eq!(made(Host::default(), IfBare::CoverAll).unwrap(), "* projectcalico-default-allow none");
-        assert_eq!(made(Host { deny: Some(false), router: Some(false), ..Host::default() }, IfBare::MakeNone), None);
+        let denied = || GivenHost { deny: Some(true), ..GivenHost::default() };
+        assert_eq!(made(GivenHost::default(), IfBare::CoverAll).unwrap(), "* projectcalico-default-allow none");
+        assert_eq!(
+            made(GivenHost { deny: Some(false), router: Some(false), ..GivenHost::default() }, IfBare::MakeNone),
+            None
+        );
         assert_eq!(made(denied(), IfBare::MakeNone).unwrap(), "* none closed");
-        assert_eq!(made(Host { router: Some(true), ..denied() }, IfBare::CoverAll).unwrap(), "* none open");
-        assert_eq!(made(Host { deny: Some(true), ..on("eth0") }, IfBare::CoverAll).unwrap(), "eth0 none closed");
+        assert_eq!(made(GivenHost { router: Some(true), ..denied() }, IfBare::CoverAll).unwrap(), "* none open");
+        assert_eq!(made(GivenHost { deny: Some(true), ..on("eth0") }, IfBare::CoverAll).unwrap(), "eth0 none closed");
     }
 
     #[test]
     fn forwarding_closes_only_when_the_profile_goes_or_a_router_ends() {
         let endpoint = &mut stored("web-1", "eth0");
-        let given = |deny, router| Host { deny, router, ..Host::default() };
+        let given = |deny, router| GivenHost { deny, router, ..GivenHost::default() };
         for (host, difference) in [
             (given(Some(true), None), "none"),
             (given(Some(true), Some(false)), "none"),
             (given(Some(false), None), "profiles: none -> projectcalico-default-allow"),
             (given(Some(true), None), "profiles: projectcalico-default-allow -> none, forwarding: none -> closed"),
-            (Host { labels: [("role".into(), "db".into())].into(), ..Host::default() }, "labels: role=web -> role=db"),
+            (
+                GivenHost { labels: [("role".into(), "db".into())].into(), ..GivenHost::default() },
+                "labels: role=web -> role=db",
+            ),
             (given(Some(false), None), "profiles: none -> projectcalico-default-allow, forwarding: closed -> none"),
             (given(None, Some(true)), "forwarding: none -> open"),
             (given(Some(true), None), "profiles: projectcalico-default-allow -> none"),
@@ -329,9 +341,9 @@ mod tests {
         }
     }
 
-    fn with_addresses(fixed: &[u8], floating: Option<&[u8]>) -> Host {
+    fn with_addresses(fixed: &[u8], floating: Option<&[u8]>) -> GivenHost {
         let addresses = |lasts: &[u8]| lasts.iter().map(|last| IpAddr::from([192, 0, 2, *last])).collect();
-        Host { addresses: addresses(fixed), floating: floating.map(addresses), ..Host::default() }
+        GivenHost { addresses: addresses(fixed), floating: floating.map(addresses), ..GivenHost::default() }
     }
 
     #[test]
@@ -344,7 +356,10 @@ mod tests {
             ),
             (with_addresses(&[1, 2], Some(&[2, 9])), "none"),
             (with_addresses(&[3], None), "addresses: 192.0.2.1 -> 192.0.2.3"),
-            (Host { labels: [("role".into(), "db".into())].into(), ..Host::default() }, "labels: role=web -> role=db"),
+            (
+                GivenHost { labels: [("role".into(), "db".into())].into(), ..GivenHost::default() },
+                "labels: role=web -> role=db",
+            ),
             (with_addresses(&[], Some(&[9])), "floating: 192.0.2.2, 192.0.2.9 -> 192.0.2.9"),
             (with_addresses(&[9], None), "addresses: 192.0.2.3 -> none"),
         ] {
@@ -357,8 +372,9 @@ mod tests {
 
     #[test]
     fn an_address_is_taken_unless_it_floats_on_both_hosts() {
-        let warnings = |hosts: &[(&str, Host)]| {
-            let hosts = Vec::from_iter(hosts.iter().map(|(name, host)| Host { name: (*name).into(), ..host.clone() }));
+        let warnings = |hosts: &[(&str, GivenHost)]| {
+            let hosts =
+                Vec::from_iter(hosts.iter().map(|(name, host)| GivenHost { name: (*name).into(), ..host.clone() }));
             let neighbours = Neighbours::of(vec![stored("web-1", "*")]);
             let steps = Vec::from_iter(hosts.iter().map(|host| neighbours.step(host, IfBare::CoverAll).unwrap()));
             list(neighbours.taken_addresses(&hosts, &steps))

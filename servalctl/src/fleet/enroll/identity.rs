@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 use serval_enrollment::{Contents, Envelope, JoinString};
 use serval_fleet::{
-    account::{self, Account, Credentials, Role},
+    account::{self, Credentials, HostAccount, ObjectRole},
     tokens,
 };
 use serval_k8s::{
@@ -18,7 +18,7 @@ use serval_plan::names;
 
 use crate::fleet::join_target::JoinTarget;
 
-pub struct Terms {
+pub struct JoinOptions {
     pub ttl: Duration,
     pub skip_joined: bool,
     pub new_credential: bool,
@@ -36,17 +36,17 @@ pub enum Credential {
 
 /// There is no join string for a host that is left alone.
 pub async fn invite(
-    account: &Account<'_>,
+    account: &HostAccount<'_>,
     is_new: bool,
     target: &JoinTarget,
-    terms: Terms,
+    options: JoinOptions,
 ) -> Result<(Credential, Option<JoinString>)> {
     let earlier = if is_new { Credentials::default() } else { account.credentials().await? };
     let mut working = None;
-    if let Some(secret) = earlier.current().filter(|_| !terms.new_credential) {
+    if let Some(secret) = earlier.current().filter(|_| !options.new_credential) {
         working = tokens::working(account.api, secret).await?;
     }
-    if terms.skip_joined && working.is_some() && !account.awaits_join().await? {
+    if options.skip_joined && working.is_some() && !account.awaits_join().await? {
         return Ok((Credential::Kept, None));
     }
     if !is_new {
@@ -58,18 +58,18 @@ pub async fn invite(
         None => (Credential::Replaced, account.replace_credentials(earlier).await?),
     };
     let contents = Contents { token, legacy: target.legacy.clone() };
-    Ok((credential, Some(join_string(account, target, &contents, terms.ttl).await?)))
+    Ok((credential, Some(join_string(account, target, &contents, options.ttl).await?)))
 }
 
 /// The string's token is that of a temporary account, so it can never ask for anything as the host.
 async fn join_string(
-    account: &Account<'_>,
+    account: &HostAccount<'_>,
     target: &JoinTarget,
     contents: &Contents,
     ttl: Duration,
 ) -> Result<JoinString> {
     let name = format!("join-{:016x}", rand::random::<u64>());
-    let temporary = account.add(kinds::SERVICE_ACCOUNT, &name, Role::Join, &MetadataOnly::default()).await?;
+    let temporary = account.add(kinds::SERVICE_ACCOUNT, &name, ObjectRole::Join, &MetadataOnly::default()).await?;
     let temporary = kinds::SERVICE_ACCOUNT.at(&temporary.metadata);
     let (token, expires) = tokens::request(account.api, &temporary, ttl).await?;
     // By the API server's clock, where it was asked for more than the string is to last.
@@ -81,7 +81,7 @@ async fn join_string(
         (names::EXPIRES, &Timestamp::from_second(expires)?.to_string()),
         (names::LEADS_TO, &target.leads_to()),
     ]);
-    let stored = account.add(kinds::CONFIG_MAP, envelope.name(), Role::Join, &body).await?;
+    let stored = account.add(kinds::CONFIG_MAP, envelope.name(), ObjectRole::Join, &body).await?;
     account::tie_to(account.api, &temporary, &stored.metadata).await?;
     let (server, authorities) = (target.server.clone(), target.authorities.clone());
     Ok(JoinString { server, host: account.host.to_owned(), expires, authorities, token })

@@ -9,7 +9,7 @@ use std::{cell::Cell, net::IpAddr, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serval_fleet::{
-    account::{self, Account},
+    account::{self, HostAccount},
     endpoints,
 };
 use serval_k8s::{
@@ -20,18 +20,18 @@ use serval_k8s::{
 use serval_plan::mode::Mode;
 
 use self::{
-    endpoint::{IfBare, Neighbours, Step},
-    identity::Terms,
-    report::{Enrolled, Report},
+    endpoint::{EndpointChange, IfBare, Neighbours},
+    identity::JoinOptions,
+    report::{EnrollReport, Enrolled},
 };
 use super::{
     join_target::{self, JoinTarget},
-    list::{self, Host, LabelColumn, Reading},
-    router::Router,
+    list::{self, GivenHost, LabelColumn, ListReader},
+    router::RouterFlags,
 };
 use crate::{
     cluster::{self, PARALLEL},
-    output::Format,
+    output::OutputFormat,
 };
 
 #[derive(Debug, clap::Args)]
@@ -82,7 +82,7 @@ pub struct Enroll {
     allow: bool,
 
     #[command(flatten)]
-    router: Router,
+    router: RouterFlags,
 
     /// Make no HostEndpoint, because you make the host's own. In a list, for the rows that give only a name.
     #[arg(long, env = "SERVAL_NO_ENDPOINT")]
@@ -110,10 +110,10 @@ pub struct Enroll {
     dry_run: bool,
 
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 
     #[command(flatten)]
-    target: join_target::Settings,
+    target: join_target::JoinFlags,
 }
 
 impl Enroll {
@@ -125,11 +125,11 @@ impl Enroll {
         let api = &cluster::connect().await?;
         let target = &self.target.find(api).await?;
         let steps = self.plan(api, &hosts, target.mode).await.context("nothing was made")?;
-        let kind = if steps.iter().any(Step::writes) { Some(endpoints::writable(api).await?) } else { None };
+        let kind = if steps.iter().any(EndpointChange::writes) { Some(endpoints::writable(api).await?) } else { None };
 
         // After a failure no host is begun, and those under way are finished or undone.
         let (stopped, mut failure) = (Cell::new(false), None);
-        let mut report = Report::new(self.format, self.file.as_ref().map(|_| hosts.len()));
+        let mut report = EnrollReport::new(self.format, self.file.as_ref().map(|_| hosts.len()));
         let begun = stream::iter(hosts.iter().zip(steps)).take_while(|_| std::future::ready(!stopped.get()));
         let results = begun.map(async |(host, step)| (host, self.enroll(api, target, kind, host, step).await));
         let mut results = results.buffered(PARALLEL);
@@ -142,8 +142,8 @@ impl Enroll {
         report.finish(failure)
     }
 
-    fn hosts(&self) -> Result<Vec<Host>> {
-        let defaults = Host {
+    fn hosts(&self) -> Result<Vec<GivenHost>> {
+        let defaults = GivenHost {
             name: self.host.clone().unwrap_or_default(),
             interface: self.interface.clone(),
             addresses: self.address.clone(),
@@ -153,7 +153,7 @@ impl Enroll {
             floating: (self.no_floating || !self.floating.is_empty()).then(|| self.floating.clone()),
             row: None,
         };
-        let reading = Reading { defaults, label_columns: &self.label_column, may_update: self.update };
+        let reading = ListReader { defaults, label_columns: &self.label_column, may_update: self.update };
         match &self.file {
             Some(path) => reading.file(path).context("nothing was made"),
             None => Ok(vec![reading.checked(reading.defaults.clone()).map_err(|error| anyhow!(error))?]),
@@ -161,14 +161,15 @@ impl Enroll {
     }
 
     /// Finds what would go wrong before anything is made, and what is to become of each host's endpoint.
-    async fn plan(&self, api: &Api, hosts: &[Host], mode: Mode) -> Result<Vec<Step>> {
+    async fn plan(&self, api: &Api, hosts: &[GivenHost], mode: Mode) -> Result<Vec<EndpointChange>> {
         let if_bare = if self.no_endpoint { IfBare::MakeNone } else { IfBare::CoverAll };
         let neighbours = Neighbours::find(api, hosts, if_bare).await?;
-        let check =
-            async |host: &Host| check(api, host, neighbours.step(host, if_bare)).await.with_context(|| host.place());
-        let mut steps: Vec<Step> = stream::iter(hosts).map(check).buffered(PARALLEL).try_collect().await?;
+        let check = async |host: &GivenHost| {
+            check(api, host, neighbours.step(host, if_bare)).await.with_context(|| host.place())
+        };
+        let mut steps: Vec<EndpointChange> = stream::iter(hosts).map(check).buffered(PARALLEL).try_collect().await?;
         for (host, step) in hosts.iter().zip(&mut steps) {
-            let (Step::Create(endpoint), Some(objection)) = (step, mode.objection_to_all_interfaces()) else {
+            let (EndpointChange::Create(endpoint), Some(objection)) = (step, mode.objection_to_all_interfaces()) else {
                 continue;
             };
             if host.interface.is_none() && !endpoint.addresses.is_empty() {
@@ -191,16 +192,17 @@ impl Enroll {
         api: &Api,
         target: &JoinTarget,
         kind: Option<Kind>,
-        host: &Host,
-        step: Step,
+        host: &GivenHost,
+        step: EndpointChange,
     ) -> Result<Enrolled> {
-        let (account, is_new) = match Account::find(api, &host.name).await? {
+        let (account, is_new) = match HostAccount::find(api, &host.name).await? {
             Some(account) => (account, false),
-            None => (Account::create(api, &host.name, Default::default()).await?, true),
+            None => (HostAccount::create(api, &host.name, Default::default()).await?, true),
         };
         let made = async {
-            let terms = Terms { ttl: self.ttl, skip_joined: self.skip_joined, new_credential: self.new_credential };
-            let (credential, join) = identity::invite(&account, is_new, target, terms).await?;
+            let options =
+                JoinOptions { ttl: self.ttl, skip_joined: self.skip_joined, new_credential: self.new_credential };
+            let (credential, join) = identity::invite(&account, is_new, target, options).await?;
             // Last, because it is the one object that the account does not take with it.
             if let Some(kind) = kind {
                 step.take(api, kind).await?;
@@ -217,15 +219,15 @@ impl Enroll {
 
 /// Refuses a name that is taken. Returns `step`, unless that would open a host that has lost its endpoint, and so has
 /// kept its rules.
-async fn check(api: &Api, host: &Host, step: Result<Step>) -> Result<Step> {
+async fn check(api: &Api, host: &GivenHost, step: Result<EndpointChange>) -> Result<EndpointChange> {
     let is_node = api.get::<MetadataOnly>(&kinds::NODE.named(&host.name)).await?.is_some();
     ensure!(!is_node, "the cluster has a Node of that name, whose policy the host would take for its own");
-    let Some(account) = Account::find(api, &host.name).await? else { return step };
+    let Some(account) = HostAccount::find(api, &host.name).await? else { return step };
     ensure!(account.is_a_hosts(), "its ServiceAccount exists and was not made by enroll: revoke it first");
     if !host.describes_endpoint() {
-        return Ok(Step::None);
+        return Ok(EndpointChange::None);
     }
-    let would_open = matches!(step, Ok(Step::Create(_))) && host.deny.is_none();
+    let would_open = matches!(step, Ok(EndpointChange::Create(_))) && host.deny.is_none();
     ensure!(
         !(would_open && account.credentials().await?.current().is_some() && !account.awaits_join().await?),
         "it has joined and has no HostEndpoint, so it may be closed, and a new one would open it: give --deny or --allow"

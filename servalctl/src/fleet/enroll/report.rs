@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use serval_cli::printable;
 use serval_enrollment::JoinString;
 
-use super::{endpoint::Step, identity::Credential};
+use super::{endpoint::EndpointChange, identity::Credential};
 use crate::{
-    fleet::list::{self, Host},
-    output::{Format, list, print},
+    fleet::list::{self, GivenHost},
+    output::{OutputFormat, list, print},
     table,
 };
 
@@ -20,27 +20,28 @@ pub struct Enrolled {
     pub credential: Credential,
     /// `None` for a host that had joined, and was left alone.
     pub join: Option<JoinString>,
-    pub step: Step,
+    pub step: EndpointChange,
 }
 
-pub struct Report {
-    format: Format,
+pub struct EnrollReport {
+    format: OutputFormat,
     /// How many hosts the list has. `None` for a single host.
     total: Option<usize>,
     done: Vec<Value>,
 }
 
-pub fn print_as_read(hosts: &[Host], format: Format) -> Result<()> {
+pub fn print_as_read(hosts: &[GivenHost], format: OutputFormat) -> Result<()> {
     if format.json {
         return print(&table::json(&json!({"hosts": hosts})));
     }
-    print(&table::of(list::COLUMNS, hosts.iter().map(Host::cells)))
+    print(&table::of(list::COLUMNS, hosts.iter().map(GivenHost::cells)))
 }
 
 /// Fails if any host's endpoint differs from what was given, and says how each does.
-pub fn refuse_differences(hosts: &[Host], steps: &[Step], format: Format) -> Result<()> {
-    let differing = Vec::from_iter(hosts.iter().zip(steps).filter(|(_, step)| matches!(step, Step::Update { .. })));
-    let describe = |(host, step): &(&Host, &Step)| {
+pub fn refuse_differences(hosts: &[GivenHost], steps: &[EndpointChange], format: OutputFormat) -> Result<()> {
+    let differing =
+        Vec::from_iter(hosts.iter().zip(steps).filter(|(_, step)| matches!(step, EndpointChange::Update { .. })));
+    let describe = |(host, step): &(&GivenHost, &EndpointChange)| {
         let name = list(step.endpoint().map(|endpoint| &endpoint.name));
         printable(&format!("{}: the HostEndpoint {name} differs ({})", host.place(), list(step.differences())))
     };
@@ -55,19 +56,19 @@ pub fn refuse_differences(hosts: &[Host], steps: &[Step], format: Format) -> Res
         }
     };
     if format.json {
-        let entry = |(host, step): &(&Host, &Step)| json!({"host": host.name, "changed": false, "endpoint": endpoint(step, "differs")});
+        let entry = |(host, step): &(&GivenHost, &EndpointChange)| json!({"host": host.name, "changed": false, "endpoint": endpoint(step, "differs")});
         print(&table::json(&json!({"hosts": Vec::from_iter(differing.iter().map(entry)), "error": error})))?;
     }
     bail!(error)
 }
 
 /// `if_different` is the outcome for an endpoint that is not as given.
-fn endpoint(step: &Step, if_different: &str) -> Value {
+fn endpoint(step: &EndpointChange, if_different: &str) -> Value {
     let outcome = match step {
-        Step::None => return Value::Null,
-        Step::Create(_) => "created",
-        Step::Keep(_) => "unchanged",
-        Step::Update { .. } => if_different,
+        EndpointChange::None => return Value::Null,
+        EndpointChange::Create(_) => "created",
+        EndpointChange::Keep(_) => "unchanged",
+        EndpointChange::Update { .. } => if_different,
     };
     json!({"name": step.endpoint().map(|it| &it.name), "outcome": outcome, "differences": step.differences()})
 }
@@ -75,8 +76,8 @@ fn endpoint(step: &Step, if_different: &str) -> Value {
 impl Enrolled {
     fn summary(&self) -> String {
         let endpoint = match &self.step {
-            Step::None => "made no HostEndpoint, and left any that it has as it is".to_owned(),
-            Step::Create(new) => {
+            EndpointChange::None => "made no HostEndpoint, and left any that it has as it is".to_owned(),
+            EndpointChange::Create(new) => {
                 let interface =
                     if new.covers_all_interfaces() { "every interface".into() } else { list(&new.interface) };
                 let effect = match (new.has_allow_profile(), new.is_router()) {
@@ -86,8 +87,8 @@ impl Enrolled {
                 };
                 format!("its new HostEndpoint covers {interface} and {effect}")
             }
-            Step::Keep(stored) => format!("its HostEndpoint {} is as given", stored.name),
-            Step::Update { stored, .. } => {
+            EndpointChange::Keep(stored) => format!("its HostEndpoint {} is as given", stored.name),
+            EndpointChange::Update { stored, .. } => {
                 format!("changed its HostEndpoint {} ({})", stored.name, list(self.step.differences()))
             }
         };
@@ -96,8 +97,8 @@ impl Enrolled {
     }
 }
 
-impl Report {
-    pub fn new(format: Format, total: Option<usize>) -> Self {
+impl EnrollReport {
+    pub fn new(format: OutputFormat, total: Option<usize>) -> Self {
         Self { format, total, done: Vec::new() }
     }
 

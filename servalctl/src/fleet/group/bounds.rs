@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
-use serval_fleet::group::{SHORTEST_REMOVAL, Spec};
+use serval_fleet::group::{HostGroupSpec, SHORTEST_REMOVAL};
 use serval_plan::site;
 
 use crate::{
-    fleet::{list, router::Router},
-    output::{self, Difference},
+    fleet::{list, router::RouterFlags},
+    output::{self, FieldChange},
 };
 
 #[derive(Debug, clap::Args)]
@@ -51,7 +51,7 @@ pub struct Bounds {
     deny: bool,
 
     #[command(flatten)]
-    router: Router,
+    router: RouterFlags,
 }
 
 fn range(text: &str) -> Result<IpNet, String> {
@@ -98,9 +98,9 @@ fn go_duration(time: Duration) -> String {
 impl Bounds {
     /// `spec` with whatever these flags give. A time from now differs at every run, so it counts against a stored one
     /// only if that `is_renewed`.
-    pub fn applied_to(&self, spec: Spec, is_renewed: bool) -> Spec {
+    pub fn applied_to(&self, spec: HostGroupSpec, is_renewed: bool) -> HostGroupSpec {
         let expires = self.expires.filter(|given| !given.is_from_now || is_renewed || spec.expires.is_none());
-        Spec {
+        HostGroupSpec {
             cidrs: self.cidr.iter().map(ToString::to_string).collect(),
             name_pattern: self.name_pattern.clone().or(spec.name_pattern),
             max_hosts: self.max_hosts.or(spec.max_hosts),
@@ -114,8 +114,8 @@ impl Bounds {
     }
 }
 
-pub fn differences(stored: &Spec, given: &Spec) -> Vec<Difference> {
-    let fields = |spec: &Spec| {
+pub fn differences(stored: &HostGroupSpec, given: &HostGroupSpec) -> Vec<FieldChange> {
+    let fields = |spec: &HostGroupSpec| {
         [
             ("cidrs", output::list(std::collections::BTreeSet::from_iter(&spec.cidrs))),
             ("namePattern", spec.name_pattern().to_owned()),
@@ -128,5 +128,5 @@ pub fn differences(stored: &Spec, given: &Spec) -> Vec<Difference> {
             ("router", spec.is_router().to_string()),
         ]
     };
-    Difference::between(fields(stored), fields(given))
+    FieldChange::between(fields(stored), fields(given))
 }

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use serval_cli::printable;
-use serval_fleet::group::{BAD_NAME, HostGroup, Spec};
+use serval_fleet::group::{BAD_NAME, HostGroup, HostGroupSpec};
 use serval_k8s::{
-    api::{Api, Failure, Verb},
+    api::{Api, ApiFailure, Verb},
     kinds, object,
 };
 use serval_plan::{address::is_dns_name, mode::GatewayFeature, names};
@@ -18,34 +18,34 @@ use self::bounds::Bounds;
 use super::join_target;
 use crate::{
     cluster::connect,
-    output::{Format, list, print},
+    output::{OutputFormat, list, print},
     table, yaml,
 };
 
 const NOT_INSTALLED: &str = "groups are not installed: apply the output of `servalctl manifests --host-groups`";
 
 #[derive(Debug, clap::Subcommand)]
-pub enum Group {
+pub enum GroupCommand {
     /// Make a group, and print the string with which any number of machines can join it.
     ///
     /// For a group that exists and is as given, it prints the same string again.
-    Create(Box<Create>),
+    Create(Box<CreateGroup>),
 
     /// Print a group's string, and make one if the group was applied from a file and has none yet.
-    String(Named),
+    String(NamedGroup),
 
     /// Replace a group's string. The old one stops working at once, and hosts that have joined stay.
-    Rotate(Named),
+    Rotate(NamedGroup),
 
     /// List the groups.
-    List(Format),
+    List(OutputFormat),
 
     /// Delete a group, so that no more machines can join. Its hosts stay, and are no longer removed when they are gone.
-    Delete(Delete),
+    Delete(DeleteGroup),
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Create {
+pub struct CreateGroup {
     #[command(flatten)]
     bounds: Bounds,
 
@@ -58,24 +58,24 @@ pub struct Create {
     dry_run: bool,
 
     #[command(flatten)]
-    named: Named,
+    named: NamedGroup,
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Named {
+pub struct NamedGroup {
     /// The group's name.
     #[arg(value_parser = name)]
     name: String,
 
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 
     #[command(flatten)]
-    target: join_target::Settings,
+    target: join_target::JoinFlags,
 }
 
 #[derive(Debug, clap::Args)]
-pub struct Delete {
+pub struct DeleteGroup {
     /// The group's name.
     #[arg(value_parser = name)]
     name: String,
@@ -85,7 +85,7 @@ pub struct Delete {
     ignore_not_found: bool,
 
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 fn name(text: &str) -> Result<String, &'static str> {
@@ -98,7 +98,7 @@ fn name(text: &str) -> Result<String, &'static str> {
     }
 }
 
-impl Group {
+impl GroupCommand {
     pub async fn run(self) -> Result<()> {
         match self {
             Self::Create(create) => create.run().await,
@@ -110,7 +110,7 @@ impl Group {
     }
 }
 
-fn explain(failure: Failure) -> anyhow::Error {
+fn explain(failure: ApiFailure) -> anyhow::Error {
     if failure.code == Some(404) { anyhow::anyhow!(NOT_INSTALLED) } else { failure.into() }
 }
 
@@ -119,11 +119,11 @@ async fn find(api: &Api, name: &str) -> Result<Option<HostGroup>> {
     Ok(found.as_ref().map(object::parse).transpose()?)
 }
 
-impl Create {
+impl CreateGroup {
     async fn run(&self) -> Result<()> {
-        let Named { name, format, .. } = &self.named;
+        let NamedGroup { name, format, .. } = &self.named;
         let key = kinds::HOST_GROUP.named(name);
-        let fresh = HostGroup::new(name, self.bounds.applied_to(Spec::default(), true));
+        let fresh = HostGroup::new(name, self.bounds.applied_to(HostGroupSpec::default(), true));
         if self.dry_run {
             let object = object::to_json(&fresh);
             return print(&if format.json { table::json(&object) } else { yaml::print(&[object])? });
@@ -150,7 +150,7 @@ impl Create {
     }
 }
 
-impl Named {
+impl NamedGroup {
     async fn run(&self, replace: bool) -> Result<()> {
         let (api, name) = (&connect().await?, &self.name);
         let group = find(api, name).await?.with_context(|| format!("there is no group {name}"))?;
@@ -174,7 +174,7 @@ impl Named {
     }
 }
 
-impl Delete {
+impl DeleteGroup {
     async fn run(&self, api: &Api) -> Result<()> {
         let name = &self.name;
         let found = find(api, name).await?;
@@ -196,7 +196,7 @@ impl Delete {
     }
 }
 
-async fn print_all(api: &Api, format: Format) -> Result<()> {
+async fn print_all(api: &Api, format: OutputFormat) -> Result<()> {
     let mut groups = Vec::<HostGroup>::new();
     api.list(kinds::HOST_GROUP, None, "", |group| groups.push(group)).await.map_err(explain)?;
     let name = |group: &HostGroup| group.metadata.name.clone().unwrap_or_default();

@@ -1,6 +1,6 @@
 use serde_json::json;
-use serval_fleet::endpoints::Endpoint;
-use serval_k8s::api::Failure;
+use serval_fleet::endpoints::EndpointConfig;
+use serval_k8s::api::ApiFailure;
 use serval_listing::TunnelId;
 use serval_plan::names;
 
@@ -23,19 +23,20 @@ fn host(name: &str, faults: Option<&[&str]>) -> Connection {
     }
 }
 
-pub fn stored(labelled: &[&str]) -> Register {
+pub fn stored(labelled: &[&str]) -> StoredHosts {
     let labels = BTreeMap::from([(names::HOST_SELECTOR.0.to_owned(), names::HOST_SELECTOR.1.to_owned())]);
-    let endpoint = |node: &&str| Endpoint { node: node.to_string(), labels: labels.clone(), ..Endpoint::default() };
+    let endpoint =
+        |node: &&str| EndpointConfig { node: node.to_string(), labels: labels.clone(), ..EndpointConfig::default() };
     stored_hosts::of(labelled.iter().map(endpoint).collect(), HashSet::new())
 }
 
-pub fn rows(replicas: Vec<Vec<Connection>>, labelled: &[&str]) -> Vec<Row> {
+pub fn rows(replicas: Vec<Vec<Connection>>, labelled: &[&str]) -> Vec<HostRow> {
     let listing = |(number, hosts)| (format!("replica-{number}"), Listing { replica: String::new(), hosts });
     let survey = Survey { answers: replicas.into_iter().enumerate().map(listing).collect(), failures: vec![] };
     merge(&survey, &stored(labelled))
 }
 
-fn brief(rows: &[Row]) -> Vec<String> {
+fn brief(rows: &[HostRow]) -> Vec<String> {
     rows.iter().map(|row| format!("{} {} {}", row.host, row.state.name(), row.enforcing.name())).collect()
 }
 
@@ -124,11 +125,11 @@ fn problems_name_each_unhealthy_state_and_fault_with_a_few_hosts() {
 
 #[test]
 fn a_host_is_unknown_while_a_replica_is_silent() {
-    let survey = Survey { answers: vec![], failures: vec![Failure { code: None, message: "silent".into() }] };
+    let survey = Survey { answers: vec![], failures: vec![ApiFailure { code: None, message: "silent".into() }] };
     let mut stored = stored(&["a"]);
-    stored.entry("a-node".into()).or_default().endpoints.push(Endpoint::default());
+    stored.entry("a-node".into()).or_default().endpoints.push(EndpointConfig::default());
     let rows = merge(&survey, &stored);
-    assert_eq!((problems(&rows), rows[0].presence), (vec!["Unknown: 1 host (a)".to_owned()], Presence::Unknown));
+    assert_eq!((problems(&rows), rows[0].presence), (vec!["Unknown: 1 host (a)".to_owned()], HostPresence::Unknown));
 }
 
 #[test]
@@ -137,14 +138,14 @@ fn a_host_that_is_gone_is_told_from_one_that_never_joined() {
     for (host, awaits_join, record) in [
         ("a", true, None),
         ("b", false, None),
-        ("c", true, Some(Record::GoneSince(60))),
-        ("d", false, Some(Record::Connected)),
+        ("c", true, Some(LastSeen::GoneSince(60))),
+        ("d", false, Some(LastSeen::Connected)),
         ("e", true, None),
     ] {
         let entry = stored.entry(host.into()).or_default();
         (entry.is_enrolled, entry.awaits_join, entry.record) = (true, awaits_join, record);
     }
-    let describe = |row: &Row| format!("{} {} {:?}", row.state.name(), row.presence.name(), row.gone_since);
+    let describe = |row: &HostRow| format!("{} {} {:?}", row.state.name(), row.presence.name(), row.gone_since);
     assert_eq!(
         Vec::from_iter(merge(&Survey::default(), &stored).iter().map(describe)),
         [

@@ -9,20 +9,20 @@ use futures_util::{StreamExt, stream};
 use serde_json::json;
 use serval_cli::printable;
 use serval_fleet::{
-    account::{self, Account, Role},
+    account::{self, HostAccount, ObjectRole},
     endpoints,
 };
 use serval_k8s::{api::Api, kinds};
 
-use self::removal::{Outcome, Removal};
+use self::removal::{EndpointRemoval, Revocation};
 use super::{
-    list::{Host, Reading},
-    selector::Selector,
-    stored_hosts::{self, Register},
+    list::{GivenHost, ListReader},
+    selector::LabelSelector,
+    stored_hosts::{self, StoredHosts},
 };
 use crate::{
     cluster::PARALLEL,
-    output::{Format, list},
+    output::{OutputFormat, list},
 };
 
 #[derive(Debug, clap::Args)]
@@ -37,8 +37,8 @@ pub struct Revoke {
     file: Option<PathBuf>,
 
     /// The hosts whose HostEndpoint has these labels, as in `kubectl -l`.
-    #[arg(long, short = 'l', group = "which", env = "SERVAL_REVOKE_SELECTOR", value_parser = Selector::parse)]
-    selector: Option<Selector>,
+    #[arg(long, short = 'l', group = "which", env = "SERVAL_REVOKE_SELECTOR", value_parser = LabelSelector::parse)]
+    selector: Option<LabelSelector>,
 
     /// Also delete the HostEndpoint of the same name, so that policy on other endpoints stops matching the host. It is
     /// deleted once the host has lost its tunnel, so that the host keeps its firewall.
@@ -46,7 +46,7 @@ pub struct Revoke {
     delete_endpoint: bool,
 
     #[command(flatten)]
-    removal: Removal,
+    removal: EndpointRemoval,
 
     /// Succeed even if a host is not enrolled, or the selector selects none.
     #[arg(long, env = "SERVAL_IGNORE_NOT_FOUND")]
@@ -57,7 +57,7 @@ pub struct Revoke {
     dry_run: bool,
 
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 }
 
 impl Revoke {
@@ -66,7 +66,7 @@ impl Revoke {
         // Whatever else fails, every host that can be cut off is.
         let revocations = stream::iter(hosts).map(async |host| {
             let left = stored.get(&host).into_iter().flat_map(|entry| &entry.endpoints).map(|it| it.name.clone());
-            let mut outcome = Outcome { endpoints_left: left.collect(), host, ..Outcome::default() };
+            let mut outcome = Revocation { endpoints_left: left.collect(), host, ..Revocation::default() };
             outcome.failure = self.revoke(api, &mut outcome).await.err();
             outcome
         });
@@ -91,9 +91,9 @@ impl Revoke {
         self.format.conclude(json!({"hosts": outcomes, "dryRun": self.dry_run}), result)
     }
 
-    async fn choose(&self, api: &Api) -> Result<(BTreeSet<String>, Register)> {
+    async fn choose(&self, api: &Api) -> Result<(BTreeSet<String>, StoredHosts)> {
         if let Some(selector) = &self.selector {
-            let enrolled = stored_hosts::hosts_with(api, kinds::SERVICE_ACCOUNT, Role::Host).await?;
+            let enrolled = stored_hosts::hosts_with(api, kinds::SERVICE_ACCOUNT, ObjectRole::Host).await?;
             let stored = stored_hosts::of(endpoints::all(api).await?, enrolled);
             let chosen =
                 stored.iter().filter(|(_, it)| it.is_selected_by(selector) && (it.is_enrolled || self.delete_endpoint));
@@ -103,7 +103,7 @@ impl Revoke {
         }
         let mut hosts = BTreeSet::from_iter(self.hosts.iter().cloned());
         if let Some(path) = &self.file {
-            let reading = Reading { defaults: Host::default(), label_columns: &[], may_update: true };
+            let reading = ListReader { defaults: GivenHost::default(), label_columns: &[], may_update: true };
             hosts.extend(reading.file(path).context("nothing was revoked")?.into_iter().map(|host| host.name));
         }
         let endpoints = endpoints::all(api).await;
@@ -112,9 +112,9 @@ impl Revoke {
         Ok((hosts, stored_hosts::of(endpoints.unwrap_or_default(), Default::default())))
     }
 
-    async fn revoke(&self, api: &Api, outcome: &mut Outcome) -> Result<()> {
+    async fn revoke(&self, api: &Api, outcome: &mut Revocation) -> Result<()> {
         let host = &outcome.host;
-        let Some(account) = Account::find(api, host).await? else { return Ok(()) };
+        let Some(account) = HostAccount::find(api, host).await? else { return Ok(()) };
         if self.dry_run {
             outcome.revoked = true;
             return Ok(());
@@ -124,14 +124,14 @@ impl Revoke {
         account.cancel_joins().await
     }
 
-    fn not_found(&self, Outcome { host, revoked, endpoint_deleted, .. }: &Outcome) -> Option<Error> {
+    fn not_found(&self, Revocation { host, revoked, endpoint_deleted, .. }: &Revocation) -> Option<Error> {
         (!(*revoked || *endpoint_deleted || self.ignore_not_found)).then(|| match self.delete_endpoint {
             true => anyhow!("{host} has no identity and no HostEndpoint of its name"),
             false => anyhow!(account::not_enrolled(host)),
         })
     }
 
-    fn tell(&self, Outcome { host, revoked, endpoint_deleted, endpoints_left, .. }: &Outcome) -> Result<()> {
+    fn tell(&self, Revocation { host, revoked, endpoint_deleted, endpoints_left, .. }: &Revocation) -> Result<()> {
         let [revoke, delete] = if self.dry_run { ["Would revoke", "Would delete"] } else { ["Revoked", "Deleted"] };
         if *revoked {
             self.format.say(&format!("{revoke} {host}."))?;

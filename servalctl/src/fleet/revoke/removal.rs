@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 use serval_fleet::{departure, endpoints, replicas::ReplicaClient};
 use serval_k8s::{
-    api::{Api, Failure},
+    api::{Api, ApiFailure},
     calico::HostEndpoint,
     kinds::Kind,
     object::annotation,
@@ -24,7 +24,7 @@ use crate::cluster::{self, Location, PARALLEL};
 const REVOKED_ANNOTATION: &str = "serval/revoked";
 
 #[derive(Debug, clap::Args)]
-pub struct Removal {
+pub struct EndpointRemoval {
     /// How long --delete-endpoint waits for the hosts' tunnels to close.
     #[arg(long, env = "SERVAL_REVOKE_TIMEOUT", value_name = "DURATION", default_value = "30s")]
     #[arg(value_parser = serval_cli::duration)]
@@ -41,7 +41,7 @@ pub struct Removal {
 /// What became of one host, or would.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Outcome {
+pub struct Revocation {
     pub host: String,
     pub revoked: bool,
     pub endpoint_deleted: bool,
@@ -51,7 +51,7 @@ pub struct Outcome {
     pub failure: Option<Error>,
 }
 
-pub async fn mark_revoked(api: &Api, outcomes: &[Outcome]) -> Result<()> {
+pub async fn mark_revoked(api: &Api, outcomes: &[Revocation]) -> Result<()> {
     let unmarked = Vec::from_iter(outcomes.iter().filter(|it| it.revoked && it.endpoints_left.contains(&it.host)));
     if unmarked.is_empty() {
         return Ok(());
@@ -60,12 +60,12 @@ pub async fn mark_revoked(api: &Api, outcomes: &[Outcome]) -> Result<()> {
     let patch = json!({"metadata": {"annotations": {REVOKED_ANNOTATION: "true"}}});
     let marks =
         stream::iter(unmarked).map(async |outcome| api.merge(&kind.named(&outcome.host), &patch).await.map(drop));
-    Ok(marks.buffered(PARALLEL).fold(Ok(()), async |all: Result<(), Failure>, one| all.and(one)).await?)
+    Ok(marks.buffered(PARALLEL).fold(Ok(()), async |all: Result<(), ApiFailure>, one| all.and(one)).await?)
 }
 
-impl Removal {
+impl EndpointRemoval {
     /// Notes in each outcome what became of the endpoint that has the host's name.
-    pub async fn run(&self, api: &Api, outcomes: &mut [Outcome], dry_run: bool) -> Result<()> {
+    pub async fn run(&self, api: &Api, outcomes: &mut [Revocation], dry_run: bool) -> Result<()> {
         let kind = endpoints::writable(api).await?;
         // A host whose revocation failed still gets policy.
         let candidates = outcomes.iter_mut().filter(|outcome| outcome.revoked || outcome.failure.is_none());
@@ -99,7 +99,7 @@ impl Removal {
     }
 
     /// Whether the host has an endpoint of its name. It fails if the host may come back with another identity.
-    async fn is_due(&self, api: &Api, kind: Kind, Outcome { host, revoked, .. }: &Outcome) -> Result<bool> {
+    async fn is_due(&self, api: &Api, kind: Kind, Revocation { host, revoked, .. }: &Revocation) -> Result<bool> {
         let stored = api.get::<HostEndpoint>(&kind.named(host)).await?;
         let Some(stored) = stored.filter(|stored| stored.spec.node == *host) else { return Ok(false) };
         let had_own_identity = *revoked

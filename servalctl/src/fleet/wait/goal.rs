@@ -19,11 +19,11 @@ use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 use serval_calico::key::respelled;
 use serval_explain::{Holding, Progress, Watch};
-use serval_fleet::{discarded::Reading, endpoints::Endpoint, storage};
+use serval_fleet::{discarded::TyphaNaming, endpoints::EndpointConfig, storage};
 use serval_k8s::{
-    api::{Api, Failure},
+    api::{Api, ApiFailure},
     calico::HostEndpoint,
-    kinds::{self, Key, Kind},
+    kinds::{self, Kind, ObjectKey},
     object::{self, MetadataOnly, Object},
 };
 use serval_listing::Standing;
@@ -38,30 +38,30 @@ const MAX_VERSIONS: u32 = 16;
 const MAX_MISSING: usize = 8;
 const RECHECK: Duration = Duration::from_secs(2);
 
-pub struct Goal {
+pub struct WaitGoal {
     mark: u64,
-    lists: Vec<List>,
-    pub endpoints: Vec<Endpoint>,
+    lists: Vec<KindListing>,
+    pub endpoints: Vec<EndpointConfig>,
 }
 
 /// The objects of one kind.
-struct List {
+struct KindListing {
     kind: Kind,
     version: u64,
     /// By `name` or `namespace/name`: the last write that may matter. Zero is one that needs no waiting for.
-    objects: HashMap<String, Write>,
+    objects: HashMap<String, LastWrite>,
     /// The same objects as they were listed, but for those that have turned out to be none of Typha's business.
     listed: BTreeMap<String, Listed>,
 }
 
 struct Listed {
     version: u64,
-    reading: Reading,
+    naming: TyphaNaming,
     /// When it was last found to be in the API, and no staged deletion.
     checked: Option<Instant>,
 }
 
-struct Write {
+struct LastWrite {
     version: u64,
     /// Whether `version` is known to have changed the object's content.
     is_traced: bool,
@@ -71,16 +71,16 @@ fn number(version: Option<&str>) -> Result<u64> {
     version.and_then(|text| text.parse().ok()).context("the API server's resource versions are not numbers")
 }
 
-impl Goal {
+impl WaitGoal {
     pub async fn now(api: &Api) -> Result<Self> {
         let calico = storage::find(api).await?;
         let kinds =
             kinds::RULES.into_iter().chain(kinds::STAGED_POLICIES).map(|versions| kinds::stored(calico, versions));
         let read = async |kind| match api.list_now::<MetadataOnly>(kind, true).await {
-            Err(Failure { code: Some(404), .. }) => Ok(None),
+            Err(ApiFailure { code: Some(404), .. }) => Ok(None),
             listed => {
                 let (objects, version) = listed.with_context(|| format!("cannot list {}", kind.plural))?;
-                List::new(kind, &version, objects.iter().map(|object| &object.metadata)).map(Some)
+                KindListing::new(kind, &version, objects.iter().map(|object| &object.metadata)).map(Some)
             }
         };
         let of_hosts = kinds::stored(calico, kinds::HOST_ENDPOINTS);
@@ -88,9 +88,9 @@ impl Goal {
             async { api.list_now::<HostEndpoint>(of_hosts, false).await.context("cannot list hostendpoints") };
         let others = try_join_all(kinds.chain([kinds::KUBERNETES_POLICY]).map(read));
         let (mark, (endpoints, version), others) = tokio::try_join!(mark(api), endpoints, others)?;
-        let own = List::new(of_hosts, &version, endpoints.iter().map(|endpoint| &endpoint.metadata))?;
+        let own = KindListing::new(of_hosts, &version, endpoints.iter().map(|endpoint| &endpoint.metadata))?;
         let lists = others.into_iter().flatten().chain([own]).collect();
-        Ok(Self { mark, lists, endpoints: endpoints.into_iter().map(Endpoint::of).collect() })
+        Ok(Self { mark, lists, endpoints: endpoints.into_iter().map(EndpointConfig::of).collect() })
     }
 
     /// The objects of the goal that a replica knows Typha to discard. They will never arrive.
@@ -158,15 +158,15 @@ fn content(kind: Kind, object: &Object) -> Option<(&Value, BTreeMap<String, Stri
     (object.data["spec"]["stagedAction"] != "Delete").then(|| (&object.data["spec"], labels.unwrap_or_default()))
 }
 
-impl List {
+impl KindListing {
     fn new<'m>(kind: Kind, version: &str, objects: impl Iterator<Item = &'m ObjectMeta>) -> Result<Self> {
         let mut list = Self { kind, version: number(Some(version))?, objects: HashMap::new(), listed: BTreeMap::new() };
         for metadata in objects {
             let name = Vec::from_iter([&metadata.namespace, &metadata.name].into_iter().filter_map(Option::as_deref))
                 .join("/");
             let version = number(metadata.resource_version.as_deref())?;
-            list.objects.insert(name.clone(), Write { version, is_traced: false });
-            list.listed.insert(name, Listed { version, reading: Reading::of(metadata), checked: None });
+            list.objects.insert(name.clone(), LastWrite { version, is_traced: false });
+            list.listed.insert(name, Listed { version, naming: TyphaNaming::of(metadata), checked: None });
         }
         Ok(list)
     }
@@ -176,13 +176,13 @@ impl List {
         if self.kind == kinds::KUBERNETES_POLICY { "KubernetesNetworkPolicy" } else { self.kind.name }
     }
 
-    fn key(&self, name: &str) -> Key {
+    fn key(&self, name: &str) -> ObjectKey {
         name.split_once('/')
             .map_or_else(|| self.kind.named(name), |(namespace, name)| self.kind.within(namespace, name))
     }
 
     fn holding(&self, watch: &Watch, name: &str, listed: &Listed) -> Holding {
-        watch.holding(name, listed.reading.alias(), |other| self.objects.contains_key(other))
+        watch.holding(name, listed.naming.alias(), |other| self.objects.contains_key(other))
     }
 
     /// The objects that the replica has no valid version of, and no word that the listed version is discarded. Typha's
@@ -257,9 +257,9 @@ impl List {
             Ok(version)
         };
         match walk.await {
-            Ok(version) => _ = self.objects.insert(name, Write { version, is_traced: true }),
+            Ok(version) => _ = self.objects.insert(name, LastWrite { version, is_traced: true }),
             // A Typha that has passed the mark on is not five minutes behind, so it has these writes.
-            Err(Failure { code: Some(410), .. }) => {
+            Err(ApiFailure { code: Some(410), .. }) => {
                 self.objects.entry(name).and_modify(|write| write.version = 0);
                 self.objects.values_mut().filter(|write| write.version <= version).for_each(|write| write.version = 0);
             }

@@ -1,4 +1,4 @@
-//! `servalctl wait`. It waits until each replica has the [`Goal`], and then has that replica probe its hosts.
+//! `servalctl wait`. It waits until each replica has the [`WaitGoal`], and then has that replica probe its hosts.
 
 mod goal;
 mod tally;
@@ -12,9 +12,9 @@ use serval_cli::printable;
 use serval_k8s::api::Api;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use self::{goal::Goal, tally::Tally, watch::Watch};
-use super::{inspector::Inspector, selector::Selector, stored_hosts};
-use crate::{cluster::Location, output::Format};
+use self::{goal::WaitGoal, tally::Confirmations, watch::WaitState};
+use super::{inspector::Inspector, selector::LabelSelector, stored_hosts};
+use crate::{cluster::Location, output::OutputFormat};
 
 /// Between two looks at the replicas: at first, and once no replica has reached the goal for [`PATIENT_AFTER`].
 const PAUSES: [Duration; 2] = [Duration::from_millis(150), Duration::from_millis(750)];
@@ -28,8 +28,8 @@ const MAX_NAMED: usize = 20;
 #[derive(Debug, clap::Args)]
 pub struct Wait {
     /// Only the hosts whose HostEndpoint has these labels, as in `kubectl -l`.
-    #[arg(long, short = 'l', env = "SERVAL_SELECTOR", value_parser = Selector::parse)]
-    selector: Option<Selector>,
+    #[arg(long, short = 'l', env = "SERVAL_SELECTOR", value_parser = LabelSelector::parse)]
+    selector: Option<LabelSelector>,
 
     /// How long to wait before failing.
     #[arg(long, env = "SERVAL_WAIT_TIMEOUT", value_name = "DURATION", default_value = "2m")]
@@ -41,7 +41,7 @@ pub struct Wait {
     include_gone: bool,
 
     #[command(flatten)]
-    format: Format,
+    format: OutputFormat,
 
     #[command(flatten)]
     location: Location,
@@ -55,7 +55,7 @@ impl Wait {
         let mut watch = begun.map_err(|_| late().context("cannot read what the API server holds"))??;
         let finished = timeout_at(started + self.timeout, self.follow(&mut watch, started)).await;
 
-        let Watch { tally, failures, discarded, .. } = &watch;
+        let WaitState { tally, failures, discarded, .. } = &watch;
         let (behind, gone) = (tally.behind(), tally.gone());
         let mut lines = vec![format!("{} after {:.1} s.", summary(tally), started.elapsed().as_secs_f64())];
         for reason in BTreeSet::from_iter(behind.values()) {
@@ -87,28 +87,28 @@ impl Wait {
         )
     }
 
-    async fn begin<'a>(&self, api: &'a Api) -> Result<Watch<'a>> {
+    async fn begin<'a>(&self, api: &'a Api) -> Result<WaitState<'a>> {
         let ahead = async {
             let inspector = Inspector::new(api, &self.location).await?;
             let until = Instant::now() + LOOK_AHEAD.min(self.timeout / 8);
-            let followers = watch::look_ahead(&inspector, PAUSES[0], until).await;
-            Ok((inspector, followers))
+            let states = watch::look_ahead(&inspector, PAUSES[0], until).await;
+            Ok((inspector, states))
         };
-        let ((inspector, followers), mut goal) = tokio::try_join!(ahead, Goal::now(api))?;
+        let ((inspector, states), mut goal) = tokio::try_join!(ahead, WaitGoal::now(api))?;
         let mut hosts = stored_hosts::of(std::mem::take(&mut goal.endpoints), Default::default());
         let selected =
             hosts.extract_if(.., |_, entry| self.selector.as_ref().is_none_or(|selector| entry.matches(selector)));
         let (expected, others): (Vec<_>, Vec<_>) = selected.partition(|(_, entry)| entry.is_a_host());
         ensure!(self.selector.is_none() || expected.len() + others.len() > 0, "the selector matches no HostEndpoint");
         let names = |hosts: Vec<(String, _)>| hosts.into_iter().map(|(host, _)| host).collect();
-        let tally = Tally::new(names(expected), self.selector.as_ref().map(|_| names(others)));
+        let tally = Confirmations::new(names(expected), self.selector.as_ref().map(|_| names(others)));
         let replicas = Vec::from_iter(inspector.replicas.iter().map(|replica| replica.name.as_str()));
         let failures = vec![format!("not every replica has answered ({})", named(&replicas))];
-        Ok(Watch {
+        Ok(WaitState {
             api,
             inspector,
             goal,
-            followers,
+            states,
             tally,
             failures,
             discarded: BTreeSet::new(),
@@ -117,7 +117,7 @@ impl Wait {
     }
 
     /// Returns when nothing is left to wait for. Any failure is tried again.
-    async fn follow(&self, watch: &mut Watch<'_>, started: Instant) {
+    async fn follow(&self, watch: &mut WaitState<'_>, started: Instant) {
         let mut shown = started;
         loop {
             if let Err(error) = watch.look().await {
@@ -140,7 +140,7 @@ impl Wait {
     }
 }
 
-fn summary(tally: &Tally) -> String {
+fn summary(tally: &Confirmations) -> String {
     format!("{} of {} connected hosts have everything", tally.delivered(), tally.delivered() + tally.behind().len())
 }
 

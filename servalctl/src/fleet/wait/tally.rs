@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use serval_listing::{Reach, Receipt};
 
 /// A host that has been seen connected must confirm, even if it leaves meanwhile.
-pub struct Tally {
+pub struct Confirmations {
     /// The selected hosts that are labelled as outside the cluster.
     expected: BTreeSet<String>,
     /// The other hosts that count if they are connected. With `None`, any does.
@@ -18,7 +18,7 @@ pub struct Tally {
     seen: BTreeMap<String, Option<String>>,
 }
 
-impl Tally {
+impl Confirmations {
     pub fn new(expected: BTreeSet<String>, optional: Option<BTreeSet<String>>) -> Self {
         Self { expected, optional, confirmed: HashSet::new(), unchecked: BTreeSet::new(), seen: BTreeMap::new() }
     }
@@ -74,7 +74,7 @@ impl Tally {
 fn a_host_that_leaves_stays_behind_and_a_replaced_tunnel_holds_nobody_up() {
     let receipt =
         |host: &str, agent, reach| Receipt { host: host.into(), agent: Some(agent), reach, ..Receipt::default() };
-    let mut tally = Tally::new(["left", "moved", "off", "twins"].map(String::from).into(), Some([].into()));
+    let mut tally = Confirmations::new(["left", "moved", "off", "twins"].map(String::from).into(), Some([].into()));
     let mut look = |receipts: &[Receipt]| {
         tally.note([(receipts, None)].into_iter());
         (tally.delivered(), tally.behind().into_keys().collect::<Vec<_>>().join(" "), tally.gone().join(" "))

@@ -8,17 +8,17 @@ use std::{
 use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use serval_explain::Progress;
-use serval_fleet::replicas::{self, Replica};
-use serval_k8s::api::{Api, Failure};
+use serval_fleet::replicas::{self, ReplicaPod};
+use serval_k8s::api::{Api, ApiFailure};
 use serval_listing::{Delivery, Receipt, Standing};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{goal::Goal, tally::Tally};
+use super::{goal::WaitGoal, tally::Confirmations};
 use crate::fleet::inspector::{Inspector, unanswered};
 
 /// What is known of one replica.
 #[derive(Default)]
-pub struct Follower {
+pub struct ReplicaState {
     /// A moment at which it had the goal.
     moment: Option<String>,
     /// Until then: how it stood at the last look, and what it lacked.
@@ -28,12 +28,12 @@ pub struct Follower {
     receipts: Vec<Receipt>,
 }
 
-pub struct Watch<'a> {
+pub struct WaitState<'a> {
     pub api: &'a Api,
     pub inspector: Inspector,
-    pub goal: Goal,
-    pub followers: HashMap<String, Follower>,
-    pub tally: Tally,
+    pub goal: WaitGoal,
+    pub states: HashMap<String, ReplicaState>,
+    pub tally: Confirmations,
     /// Why the last look did not cover every replica. Before the first look, that is the reason.
     pub failures: Vec<String>,
     /// The objects of the goal that Typha discards.
@@ -43,7 +43,7 @@ pub struct Watch<'a> {
 }
 
 /// The API server can take seconds to list the goal. A replica that turns out to have it has probed its hosts by then.
-pub async fn look_ahead(inspector: &Inspector, pause: Duration, until: Instant) -> HashMap<String, Follower> {
+pub async fn look_ahead(inspector: &Inspector, pause: Duration, until: Instant) -> HashMap<String, ReplicaState> {
     let look = async |replica: &str| {
         let earlier: Standing<Progress> = inspector.ask(replica, "/progress", &[]).await?;
         sleep(pause).await;
@@ -51,67 +51,67 @@ pub async fn look_ahead(inspector: &Inspector, pause: Duration, until: Instant) 
         inspector.ask::<Delivery>(replica, "/delivery", &[("moment", &standing.moment)]).await?;
         Ok((standing, earlier.progress))
     };
-    let ask = async |replica: &Replica| timeout_at(until, look(&replica.name)).await.ok().transpose();
+    let ask = async |replica: &ReplicaPod| timeout_at(until, look(&replica.name)).await.ok().transpose();
     let looks = of_each(inspector.replicas.iter().collect(), ask).await.into_iter();
     looks
-        .map(|(it, early)| (it.name.clone(), Follower { early: early.ok().flatten(), ..Follower::default() }))
+        .map(|(it, early)| (it.name.clone(), ReplicaState { early: early.ok().flatten(), ..ReplicaState::default() }))
         .collect()
 }
 
-impl Watch<'_> {
+impl WaitState<'_> {
     pub async fn look(&mut self) -> Result<()> {
         self.inspector.find_replicas().await?;
-        let Self { api, inspector, goal, followers, tally, discarded, advanced, .. } = self;
-        followers.retain(|name, _| inspector.replicas.iter().any(|replica| replica.name == *name));
-        for follower in followers.values_mut() {
-            let Some((standing, earlier)) = follower.early.take() else { continue };
+        let Self { api, inspector, goal, states, tally, discarded, advanced, .. } = self;
+        states.retain(|name, _| inspector.replicas.iter().any(|replica| replica.name == *name));
+        for state in states.values_mut() {
+            let Some((standing, earlier)) = state.early.take() else { continue };
             discarded.extend(goal.discarded(&standing.progress));
             match goal.lack(api, &standing, Some(&earlier)).await? {
-                None => follower.moment = Some(standing.moment),
-                Some(lack) => follower.lack = Some((standing.progress, lack)),
+                None => state.moment = Some(standing.moment),
+                Some(lack) => state.lack = Some((standing.progress, lack)),
             }
         }
-        let lacking =
-            inspector.replicas.iter().filter(|it| followers.get(&it.name).is_none_or(|it| it.moment.is_none()));
-        let ask = async |replica: &Replica| inspector.ask::<Standing<Progress>>(&replica.name, "/progress", &[]).await;
+        let lacking = inspector.replicas.iter().filter(|it| states.get(&it.name).is_none_or(|it| it.moment.is_none()));
+        let ask =
+            async |replica: &ReplicaPod| inspector.ask::<Standing<Progress>>(&replica.name, "/progress", &[]).await;
         for (replica, standing) in of_each(lacking.collect(), ask).await {
-            let follower = followers.entry(replica.name.clone()).or_default();
+            let state = states.entry(replica.name.clone()).or_default();
             let (lack, standing) = match standing {
-                Ok(standing) => (goal.lack(api, &standing, follower.lack.as_ref().map(|it| &it.0)).await?, standing),
+                Ok(standing) => (goal.lack(api, &standing, state.lack.as_ref().map(|it| &it.0)).await?, standing),
                 Err(failure) => (Some(failure.message), Standing::default()),
             };
             discarded.extend(goal.discarded(&standing.progress));
             if lack.is_none() {
-                (follower.moment, *advanced) = (Some(standing.moment), Instant::now());
+                (state.moment, *advanced) = (Some(standing.moment), Instant::now());
             }
-            follower.lack =
+            state.lack =
                 lack.map(|lack| (standing.progress, format!("the replica {} is behind: {lack}", replica.name)));
         }
 
-        let ask = async |replica: &Replica| {
-            let moment = followers[&replica.name].moment.as_deref().unwrap_or_default();
+        let ask = async |replica: &ReplicaPod| {
+            let moment = states[&replica.name].moment.as_deref().unwrap_or_default();
             inspector.ask::<Delivery>(&replica.name, "/delivery", &[("moment", moment)]).await
         };
         let (mut failures, mut overdue) = (Vec::new(), Vec::new());
         for (replica, delivery) in of_each(inspector.replicas.iter().collect(), ask).await {
-            let follower = followers.entry(replica.name.clone()).or_default();
-            follower.receipts.clear();
+            let state = states.entry(replica.name.clone()).or_default();
+            state.receipts.clear();
             match delivery {
                 Ok(Delivery { knows_moment, hosts }) => {
-                    follower.receipts = hosts;
+                    state.receipts = hosts;
                     // Its process may have restarted.
-                    follower.moment.take_if(|_| !knows_moment);
+                    state.moment.take_if(|_| !knows_moment);
                 }
                 Err(failure) if replica.is_overdue => overdue.push(unanswered(&replica.name, &failure)),
                 Err(failure) => failures.push(unanswered(&replica.name, &failure)),
             }
         }
-        tally.note(followers.values().map(|it| (&it.receipts[..], it.lack.as_ref().map(|(_, lack)| &**lack))));
+        tally.note(states.values().map(|it| (&it.receipts[..], it.lack.as_ref().map(|(_, lack)| &**lack))));
         // A pod on a node that has died is listed for ever. It matters only while it may still have a host.
         failures.extend(overdue.into_iter().filter(|_| !tally.gone().is_empty()));
         // With no host to be behind, an object that never arrives must still be named.
-        if tally.behind().is_empty() && followers.values().all(|it| it.moment.is_none()) {
-            failures.extend(followers.values().find_map(|it| Some(it.lack.as_ref()?.1.clone())));
+        if tally.behind().is_empty() && states.values().all(|it| it.moment.is_none()) {
+            failures.extend(states.values().find_map(|it| Some(it.lack.as_ref()?.1.clone())));
         }
         self.failures = failures;
         Ok(())
@@ -119,9 +119,9 @@ impl Watch<'_> {
 }
 
 async fn of_each<T>(
-    replicas: Vec<&Replica>,
-    ask: impl AsyncFn(&Replica) -> Result<T, Failure>,
-) -> Vec<(&Replica, Result<T, Failure>)> {
+    replicas: Vec<&ReplicaPod>,
+    ask: impl AsyncFn(&ReplicaPod) -> Result<T, ApiFailure>,
+) -> Vec<(&ReplicaPod, Result<T, ApiFailure>)> {
     stream::iter(replicas)
         .map(async |replica| (replica, ask(replica).await))
         .buffered(replicas::PARALLEL)
