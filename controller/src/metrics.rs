@@ -10,7 +10,7 @@ use prometheus_client::{
         gauge::Gauge,
         histogram::{Histogram, exponential_buckets},
     },
-    registry::Registry,
+    registry::{Metric, Registry},
 };
 use serval_fleet::discarded::DiscardedList;
 use serval_k8s::api::{Verb, WriteReport};
@@ -26,7 +26,7 @@ pub struct Metrics {
     hosts: Family<Labels<0>, Gauge>,
     discarded: Family<[(&'static str, String); 2], Gauge>,
     claims: Family<Labels<1>, Counter>,
-    pub group_hosts_removed: Counter,
+    pub removals: Counter,
     reconciles: Family<Labels<1>, Counter>,
     reconcile_seconds: Histogram,
     writes: Family<Labels<3>, Counter>,
@@ -37,43 +37,34 @@ fn histogram() -> Histogram {
     Histogram::new(exponential_buckets(0.001, 4.0, 8))
 }
 
+fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
 impl Default for Metrics {
     fn default() -> Self {
-        let mut metrics = Self {
-            registry: Registry::with_prefix("serval_controller"),
-            leader: Gauge::default(),
-            reaches_lease: Gauge::default(),
-            degraded: Gauge::default(),
-            hosts: Family::default(),
-            discarded: Family::default(),
-            claims: Family::default(),
-            group_hosts_removed: Counter::default(),
-            reconciles: Family::default(),
-            reconcile_seconds: histogram(),
-            writes: Family::default(),
-            write_seconds: Family::new_with_constructor(histogram),
-        };
-        let registry = &mut metrics.registry;
-        registry.register("leader", "Whether this process holds the Lease", metrics.leader.clone());
-        registry.register(
-            "lease_reachable",
-            "Whether the last look at the Lease worked",
-            metrics.reaches_lease.clone(),
-        );
-        registry.register("degraded", "Whether the last pass found something to mend", metrics.degraded.clone());
-        registry.register("hosts", "Labelled HostEndpoints", metrics.hosts.clone());
-        registry.register("discarded_objects", "Objects in the API that Typha discards", metrics.discarded.clone());
-        registry.register("group_claims", "Machines' claims on groups, by result", metrics.claims.clone());
-        registry.register(
-            "group_hosts_removed",
-            "Hosts of ephemeral groups that were removed",
-            metrics.group_hosts_removed.clone(),
-        );
-        registry.register("reconciles", "Passes, by result", metrics.reconciles.clone());
-        registry.register("reconcile_duration_seconds", "The time of one pass", metrics.reconcile_seconds.clone());
-        registry.register("writes", "Writes to the API server, by kind, verb and result", metrics.writes.clone());
-        registry.register("write_duration_seconds", "The time of one write, by kind", metrics.write_seconds.clone());
-        metrics
+        let mut registry = Registry::with_prefix("serval_controller");
+        let to = &mut registry;
+        Self {
+            leader: add(to, "leader", "Whether this process holds the Lease", Gauge::default()),
+            reaches_lease: add(to, "lease_reachable", "Whether the last look at the Lease worked", Gauge::default()),
+            degraded: add(to, "degraded", "Whether the last pass found something to mend", Gauge::default()),
+            hosts: add(to, "hosts", "Labelled HostEndpoints", Family::default()),
+            discarded: add(to, "discarded_objects", "Objects in the API that Typha discards", Family::default()),
+            claims: add(to, "group_claims", "Machines' claims on groups, by result", Family::default()),
+            removals: add(to, "group_hosts_removed", "Hosts of ephemeral groups that were removed", Counter::default()),
+            reconciles: add(to, "reconciles", "Passes, by result", Family::default()),
+            reconcile_seconds: add(to, "reconcile_duration_seconds", "The time of one pass", histogram()),
+            writes: add(to, "writes", "Writes to the API server, by kind, verb and result", Family::default()),
+            write_seconds: add(
+                to,
+                "write_duration_seconds",
+                "The time of one write, by kind",
+                Family::new_with_constructor(histogram),
+            ),
+            registry,
+        }
     }
 }
 

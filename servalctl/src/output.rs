@@ -5,7 +5,7 @@ use std::{
     io::{ErrorKind, Write},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Error, Result};
 use serde::Serialize;
 use serde_json::Value;
 use serval_cli::printable;
@@ -46,6 +46,14 @@ impl OutputFormat {
         }
         outcome
     }
+}
+
+/// Fails with the first of `failures`, and prints the others.
+pub fn first_failure(failures: Vec<Error>) -> Result<()> {
+    for further in failures.iter().skip(1) {
+        eprintln!("{further:#}");
+    }
+    failures.into_iter().next().map_or(Ok(()), Err)
 }
 
 /// The items with commas between them, or `none`.

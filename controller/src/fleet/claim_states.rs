@@ -72,24 +72,16 @@ impl ClaimStates {
         self.0.values().flat_map(|tracked| &tracked.reservation).map(|(it, _)| (&it.host, it)).collect()
     }
 
-    pub fn begin_grant(&mut self, name: &str, uid: &str, reservation: HostReservation, now: Instant) {
-        let tracked = self.enter(name, uid, ClaimState::Granting { host: reservation.host.clone() });
-        tracked.reservation = Some((reservation, now + RESERVATION_LIFETIME));
-    }
-
-    pub fn begin_refusal(&mut self, name: &str, uid: &str) {
-        self.enter(name, uid, ClaimState::Refusing);
-    }
-
-    pub fn begin_deletion(&mut self, name: &str, uid: &str) {
-        self.enter(name, uid, ClaimState::Deleting);
-    }
-
-    fn enter(&mut self, name: &str, uid: &str, state: ClaimState) -> &mut TrackedClaim {
+    /// A claim that `is_stale` is deleted. Any other is granted if it comes with a reservation, and else refused.
+    pub fn begin(&mut self, name: &str, uid: &str, is_stale: bool, reservation: Option<HostReservation>, now: Instant) {
         let tracked = self.0.entry(uid.to_owned()).or_default();
         tracked.name = name.to_owned();
-        tracked.state = state;
-        tracked
+        tracked.state = match &reservation {
+            _ if is_stale => ClaimState::Deleting,
+            Some(reservation) => ClaimState::Granting { host: reservation.host.clone() },
+            None => ClaimState::Refusing,
+        };
+        tracked.reservation = reservation.map(|it| (it, now + RESERVATION_LIFETIME)).or(tracked.reservation.take());
     }
 
     pub fn finish(&mut self, FinishedWork { uid, was_granted, was_written }: FinishedWork) {
@@ -129,7 +121,7 @@ fn a_claim_is_answered_once_and_its_reservation_outlasts_it() {
     let (mut states, now) = (ClaimStates::default(), Instant::now());
     for (was_granted, was_written) in [(false, false), (true, false), (true, true)] {
         assert!(states.may_begin("web.0", "uid", false));
-        states.begin_grant("web.0", "uid", HostReservation { host: "a".into(), ..HostReservation::default() }, now);
+        states.begin("web.0", "uid", false, Some(HostReservation { host: "a".into(), ..Default::default() }), now);
         assert!(states.is_granting("a") && !states.may_begin("web.0", "later", false));
         states.finish(FinishedWork { uid: "uid".into(), was_granted, was_written });
         assert_eq!(states.reservations().len(), usize::from(was_granted));

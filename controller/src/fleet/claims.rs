@@ -84,19 +84,16 @@ fn take_up(fleet: &FleetContext<'_>, states: &mut ClaimStates, name: &str, store
         // A claim waits while the cluster cannot be read.
         false => judge(fleet, states, group, stored.claim.as_ref()?, age).ok()??,
     };
-    match &work {
-        ClaimWork::Grant { endpoint, fingerprint, .. } => {
-            let reservation = HostReservation {
-                host: endpoint.node.clone(),
-                group: group.to_owned(),
-                fingerprint: fingerprint.clone(),
-                addresses: endpoint.addresses.clone(),
-            };
-            states.begin_grant(name, &stored.uid, reservation, Instant::now());
-        }
-        ClaimWork::Refuse(_) => states.begin_refusal(name, &stored.uid),
-        ClaimWork::Delete => states.begin_deletion(name, &stored.uid),
-    }
+    let reservation = match &work {
+        ClaimWork::Grant { endpoint, fingerprint, .. } => Some(HostReservation {
+            host: endpoint.node.clone(),
+            group: group.to_owned(),
+            fingerprint: fingerprint.clone(),
+            addresses: endpoint.addresses.clone(),
+        }),
+        _ => None,
+    };
+    states.begin(name, &stored.uid, is_stale, reservation, Instant::now());
     Some(work)
 }
 

@@ -37,7 +37,7 @@ pub async fn remove(fleet: &FleetContext<'_>, leaving: &[&(String, Member)]) -> 
     let deletions = stream::iter(leaving.iter().filter(|(_, member)| gone.contains(&member.host)));
     let deletions = deletions.map(async |(group, Member { host, .. })| {
         endpoints::delete(fleet.leader.api, kind, host, |found| found.is_of_member(host, group)).await?;
-        fleet.leader.metrics.group_hosts_removed.inc();
+        fleet.leader.metrics.removals.inc();
         info!("removed {host} from the group {group}, since it is gone");
         anyhow::Ok(())
     });

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::PartialObjectMeta;
 use serval_enrollment::Claim;
-use serval_fleet::{account::ObjectRole, endpoints::StoredNode, group::HostGroup};
+use serval_fleet::{account::ObjectRole, endpoints, group::HostGroup};
 use serval_k8s::{
     kinds,
     object::{self, Object, annotation, label},
@@ -59,7 +59,7 @@ impl<'a> FleetWatches<'a> {
             claim: annotation(&metadata, names::CLAIM_ANNOTATION).map(Box::from),
             uid: metadata.uid.unwrap_or_default(),
         };
-        let node = |node: Object| object::parse::<StoredNode>(&node).unwrap_or_default().addresses().into();
+        let node = |node: Object| endpoints::addresses_of(&object::parse(&node).unwrap_or_default()).into();
         let claim = |mut stored: Object| ClaimSummary {
             uid: stored.metadata.uid.unwrap_or_default(),
             created: stored.metadata.creation_timestamp.map(|time| time.0).unwrap_or_default(),

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result, ensure};
+use k8s_openapi::api::core::v1::Node;
 use kube::api::ObjectMeta;
-use serde::Deserialize;
 use serval_calico::api::{CalicoApi, OWN_PREFIX};
 use serval_k8s::{
     api::Api,
@@ -109,40 +109,19 @@ pub async fn delete(api: &Api, kind: Kind, name: &str, is_meant: impl Fn(&Endpoi
     Ok(true)
 }
 
-/// What matters of one Node.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct StoredNode {
-    pub metadata: ObjectMeta,
-    status: NodeStatus,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-struct NodeStatus {
-    addresses: Vec<NodeAddress>,
-}
-
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-struct NodeAddress {
-    address: String,
-}
-
-impl StoredNode {
-    /// Those that the kubelet reports, and those that Calico has found or made.
-    pub fn addresses(&self) -> Vec<IpAddr> {
-        const CALICOS: [&str; 7] = [
-            "IPv4Address",
-            "IPv6Address",
-            "IPv4IPIPTunnelAddr",
-            "IPv4VXLANTunnelAddr",
-            "IPv6VXLANTunnelAddr",
-            "IPv4WireguardInterfaceAddr",
-            "IPv6WireguardInterfaceAddr",
-        ];
-        let calicos = CALICOS.iter().filter_map(|name| annotation(&self.metadata, &format!("{OWN_PREFIX}{name}")));
-        let all = self.status.addresses.iter().map(|entry| entry.address.as_str()).chain(calicos);
-        all.filter_map(|address| address.split('/').next()?.parse().ok()).collect()
-    }
+/// Those that the kubelet reports, and those that Calico has found or made.
+pub fn addresses_of(node: &Node) -> Vec<IpAddr> {
+    const CALICOS: [&str; 7] = [
+        "IPv4Address",
+        "IPv6Address",
+        "IPv4IPIPTunnelAddr",
+        "IPv4VXLANTunnelAddr",
+        "IPv6VXLANTunnelAddr",
+        "IPv4WireguardInterfaceAddr",
+        "IPv6WireguardInterfaceAddr",
+    ];
+    let calicos = CALICOS.iter().filter_map(|name| annotation(&node.metadata, &format!("{OWN_PREFIX}{name}")));
+    let reported = node.status.iter().flat_map(|status| &status.addresses).flatten();
+    let all = reported.map(|entry| entry.address.as_str()).chain(calicos);
+    all.filter_map(|address| address.split('/').next()?.parse().ok()).collect()
 }

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use serval_calico::api::{CalicoApi, GROUP_VARIABLE, StorageSigns, V3_REGISTRATION};
 use serval_k8s::{
     api::{Api, ApiFailure},
-    calico::{self, ClusterInformation},
+    calico,
     kinds::{self, ObjectKey},
 };
 use serval_plan::names;
@@ -29,8 +29,7 @@ pub async fn find(api: &Api) -> Result<CalicoApi> {
             return signs.decide().context(NO_CRD);
         }
         for (kind, is_ready) in kinds::CLUSTER_INFORMATIONS.into_iter().zip(&mut signs.is_ready) {
-            *is_ready =
-                if_allowed::<ClusterInformation>(api, &kind.named("default")).await?.and_then(|it| it.is_ready());
+            *is_ready = if_allowed(api, &kind.named("default")).await?.and_then(calico::is_datastore_ready);
         }
         for namespace in TYPHA_NAMESPACES {
             let typha = if_allowed::<Deployment>(api, &kinds::DEPLOYMENT.within(namespace, names::TYPHA)).await?;

@@ -1,7 +1,6 @@
 //! Single requests to the API server. Each has a deadline, and each write can be reported.
 
 use std::{
-    fmt,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -49,20 +48,13 @@ pub enum Verb {
     Delete,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiFailure {
     /// The HTTP status, if there was an answer.
     pub code: Option<u16>,
     pub message: String,
 }
-
-impl fmt::Display for ApiFailure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl std::error::Error for ApiFailure {}
 
 impl From<&kube::Error> for ApiFailure {
     fn from(error: &kube::Error) -> Self {

@@ -8,23 +8,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serval_calico::api::METADATA_ANNOTATION;
 
-use crate::object::annotation;
+use crate::object::{Object, annotation};
 
 /// Whether Calico's own API server stands behind it, and no CRDs.
 pub fn is_aggregated(registration: &APIService) -> bool {
     registration.spec.as_ref().is_some_and(|spec| spec.service.is_some())
 }
 
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct ClusterInformation {
-    spec: Value,
-}
-
-impl ClusterInformation {
-    pub fn is_ready(&self) -> Option<bool> {
-        self.spec["datastoreReady"].as_bool()
-    }
+pub fn is_datastore_ready(cluster_information: Object) -> Option<bool> {
+    cluster_information.data["spec"]["datastoreReady"].as_bool()
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -80,6 +80,3 @@ pub const HEALTH_PORT: u16 = 8080;
 pub const TYPHA_PORT: u16 = 5473;
 pub const TYPHA_HEALTH_PORT: u16 = 9098;
 pub const FLUENT_BIT_PORT: u16 = 9880;
-
-/// The image's user and group.
-pub const USER: u32 = 10001;

@@ -170,14 +170,9 @@ impl Keypair {
         for uri in &identity.uris {
             params.subject_alt_names.push(SanType::URI(uri.as_str().try_into()?));
         }
-        params.is_ca = IsCa::ExplicitNoCa;
-        params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        params.use_authority_key_identifier_extension = true;
         let key = rcgen::KeyPair::generate()?;
-        let issuer = Issuer::from_ca_cert_der(&self.chain.0[0], self.key()?)?;
-        // The CA's own chain follows, in case it is an intermediate.
-        let pair = Self::new(params.signed_by(&key, &issuer)?.pem() + &self.chain_pem, key.serialize_pem())?;
+        let pair = Self::new(self.sign_leaf(params, &key)?, key.serialize_pem())?;
         // Otherwise the pair would be judged unfit, and issued again, for ever.
         ensure!(self.still_backs(&pair, identity, now), "what it signs does not verify against its certificate");
         Ok(pair)
@@ -190,12 +185,17 @@ impl Keypair {
         params.not_before = now - Duration::minutes(5);
         // The default follows from the key, which a host keeps.
         params.serial_number = Some(rand::random::<[u8; 16]>().to_vec().into());
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+        self.sign_leaf(params, &request.0.public_key)
+    }
+
+    /// The CA's own chain follows the certificate, in case it is an intermediate.
+    fn sign_leaf(&self, mut params: CertificateParams, key: &impl PublicKeyData) -> Result<String> {
         params.is_ca = IsCa::ExplicitNoCa;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         params.use_authority_key_identifier_extension = true;
         let issuer = Issuer::from_ca_cert_der(&self.chain.0[0], self.key()?)?;
-        Ok(params.signed_by(&request.0.public_key, &issuer)?.pem() + &self.chain_pem)
+        Ok(params.signed_by(key, &issuer)?.pem() + &self.chain_pem)
     }
 
     /// Whether `pair` is this CA's, for exactly `identity`, and not yet due for renewal.

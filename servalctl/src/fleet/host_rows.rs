@@ -78,13 +78,8 @@ pub enum Enforcing {
 }
 
 impl Enforcing {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Yes => "yes",
-            Self::No => "no",
-            Self::Unchecked => "unchecked",
-            Self::Unknown => "unknown",
-        }
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
     }
 }
 

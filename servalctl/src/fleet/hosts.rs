@@ -61,8 +61,6 @@ const COLUMNS: [&str; 18] = [
     "EXPOSURE",
     "UNCOVERED",
 ];
-/// That column has the time at which a host connected, or at which it went.
-const SINCE: usize = 7;
 
 #[derive(Debug, clap::Args)]
 pub struct HostsCommand {
@@ -141,41 +139,31 @@ impl HostsCommand {
 }
 
 fn cells(row: &HostRow) -> [String; COLUMNS.len()] {
-    let mut cells: [String; COLUMNS.len()] = Default::default();
-    cells[SINCE] = row.gone_since.clone().unwrap_or_default();
-    let (summary, rest) = cells.split_at_mut(3);
-    let (details, inventory) = rest.split_at_mut(10);
-    let addresses = Vec::from_iter(row.addresses.iter().map(ToString::to_string));
-    let labels = Vec::from_iter(row.labels.iter().map(|(name, value)| format!("{name}={value}")));
-    inventory.clone_from_slice(&[
+    let stream = row.connection.as_ref();
+    let scope = stream.and_then(|it| it.scope.as_ref());
+    let other_syncer = stream.filter(|it| it.syncer != "felix");
+    let identity = stream.map(|it| it.identity.as_deref().unwrap_or("(certificate)")).unwrap_or_default();
+    let connected_since = stream.and_then(|it| Timestamp::from_second(it.connected_since).ok());
+    [
+        other_syncer.map_or(row.host.clone(), |it| format!("{} ({})", row.host, it.syncer)),
+        row.state.name().to_owned(),
+        row.enforcing.name(),
+        names::host_account(identity).unwrap_or(identity).to_owned(),
+        stream.and_then(|it| it.felix_version.clone()).unwrap_or_default(),
+        stream.and_then(|it| it.agent_version.clone()).unwrap_or_default(),
+        row.replica.clone().unwrap_or_default(),
+        connected_since.map(|since| since.to_string()).or(row.gone_since.clone()).unwrap_or_default(),
+        stream.map(|it| format!("{:.1}s", it.lag_seconds)).unwrap_or_default(),
+        row.faults().join(","),
+        stream.map(|_| scope.map_or("all".to_owned(), |scope| scope.keys.to_string())).unwrap_or_default(),
+        scope.map(|scope| scope.class.clone()).unwrap_or_default(),
+        scope.map(|scope| scope.fallbacks.join(",")).unwrap_or_default(),
         row.presence.name(),
-        addresses.join(","),
-        labels.join(","),
+        Vec::from_iter(row.addresses.iter().map(ToString::to_string)).join(","),
+        Vec::from_iter(row.labels.iter().map(|(name, value)| format!("{name}={value}"))).join(","),
         row.exposure.unwrap_or("unknown").to_owned(),
         row.uncovered.join(", "),
-    ]);
-    let host = match &row.connection {
-        Some(connection) if connection.syncer != "felix" => format!("{} ({})", row.host, connection.syncer),
-        _ => row.host.clone(),
-    };
-    summary.clone_from_slice(&[host, row.state.name().to_owned(), row.enforcing.name().to_owned()]);
-    if let Some(connection) = &row.connection {
-        let identity = connection.identity.as_deref().unwrap_or("(certificate)");
-        let scope = connection.scope.as_ref();
-        details.clone_from_slice(&[
-            names::host_account(identity).unwrap_or(identity).to_owned(),
-            connection.felix_version.clone().unwrap_or_default(),
-            connection.agent_version.clone().unwrap_or_default(),
-            row.replica.clone().unwrap_or_default(),
-            Timestamp::from_second(connection.connected_since).map(|since| since.to_string()).unwrap_or_default(),
-            format!("{:.1}s", connection.lag_seconds),
-            row.faults().join(","),
-            scope.map_or_else(|| "all".to_owned(), |scope| scope.keys.to_string()),
-            scope.map(|scope| scope.class.clone()).unwrap_or_default(),
-            scope.map(|scope| scope.fallbacks.join(",")).unwrap_or_default(),
-        ]);
-    }
-    cells
+    ]
 }
 
 #[test]

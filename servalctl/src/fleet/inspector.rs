@@ -24,20 +24,16 @@ fn path(route: &str, parameters: &[(&str, &str)]) -> String {
 impl Inspector {
     pub async fn new(api: &Api, location: &Location) -> Result<Self> {
         let client = ReplicaClient::inspector(api, &location.namespace(api).await?);
-        let (authorization, replicas) = tokio::join!(client.authorization(), Self::running(&client));
-        authorization?;
-        Ok(Self { replicas: replicas?, client })
+        client.authorization().await?;
+        let mut inspector = Self { client, replicas: Vec::new() };
+        inspector.find_replicas().await.map(|()| inspector)
     }
 
     pub async fn find_replicas(&mut self) -> Result<()> {
-        self.replicas = Self::running(&self.client).await?;
-        Ok(())
-    }
-
-    async fn running(client: &ReplicaClient) -> Result<Vec<ReplicaPod>> {
-        let running = client.running().await?;
+        let running = self.client.running().await?;
         ensure!(!running.is_empty(), "no replica of the gateway is running: see `servalctl status`");
-        Ok(running)
+        self.replicas = running;
+        Ok(())
     }
 
     pub async fn ask<T: DeserializeOwned>(

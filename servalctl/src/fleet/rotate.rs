@@ -16,7 +16,10 @@ use serval_k8s::{
 use serval_plan::names::HOSTS_NAMESPACE;
 
 use super::stored_hosts;
-use crate::{cluster::PARALLEL, output::OutputFormat};
+use crate::{
+    cluster::PARALLEL,
+    output::{OutputFormat, first_failure},
+};
 
 #[derive(Debug, clap::Args)]
 pub struct Rotate {
@@ -45,15 +48,10 @@ impl Rotate {
             self.format.say(&format!("{host} has a new credential to fetch.")).map(|()| host)
         });
         // One host that cannot be rotated does not keep the others from it.
-        let (mut rotations, mut rotated, mut outcome) = (rotations.buffered(PARALLEL), Vec::new(), Ok(()));
-        while let Some(result) = rotations.next().await {
-            match result {
-                Ok(host) => rotated.push(json!({"host": host})),
-                Err(error) if outcome.is_err() => eprintln!("{error:#}"),
-                Err(error) => outcome = Err(error),
-            }
-        }
-        self.format.conclude(json!({"hosts": rotated}), outcome)
+        let results: Vec<_> = rotations.buffered(PARALLEL).collect().await;
+        let rotated = Vec::from_iter(results.iter().flatten().map(|host| json!({"host": host})));
+        let failures = results.into_iter().filter_map(Result::err).collect();
+        self.format.conclude(json!({"hosts": rotated}), first_failure(failures))
     }
 }
 

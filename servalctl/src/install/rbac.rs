@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::{
     core::v1::Secret,
-    rbac::v1::{ClusterRole, ClusterRoleBinding, PolicyRule, Role, RoleBinding, RoleRef, Subject},
+    rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject},
 };
 use kube::api::ObjectMeta;
 use serval_calico::api::{V1_GROUP, V3_GROUP};
@@ -50,29 +50,11 @@ pub(super) fn on(kind: Kind, verbs: &[&str]) -> PolicyRule {
     rule(&[kind.group()], &[kind.plural], verbs)
 }
 
-/// A service account, with roles that carry its name.
-struct AccountGrants<'a> {
-    namespace: &'a str,
-    name: &'a str,
-    objects: Vec<Object>,
-}
-
-impl<'a> AccountGrants<'a> {
-    fn new(namespace: &'a str, name: &'a str) -> Self {
-        let account = kinds::SERVICE_ACCOUNT.within(namespace, name).object(&MetadataOnly::default());
-        Self { namespace, name, objects: vec![account] }
-    }
-
-    /// Grants `rules` in one namespace, or in the whole cluster.
-    fn grant(self, namespace: Option<&str>, rules: Vec<PolicyRule>) -> Self {
-        let (subject, name) = (account(self.namespace, self.name), self.name);
-        self.grant_to(subject, name, namespace, rules)
-    }
-
-    fn grant_to(mut self, subject: Subject, name: &str, namespace: Option<&str>, rules: Vec<PolicyRule>) -> Self {
-        self.objects.extend(grant(subject, name, namespace, rules));
-        self
-    }
+/// A service account, and for each of `grants` a role with its name: in one namespace, or in the whole cluster.
+fn identity(namespace: &str, name: &str, grants: Vec<(Option<&str>, Vec<PolicyRule>)>) -> Vec<Object> {
+    let mut objects = vec![kinds::SERVICE_ACCOUNT.within(namespace, name).object(&MetadataOnly::default())];
+    objects.extend(grants.into_iter().flat_map(|(within, rules)| grant(account(namespace, name), name, within, rules)));
+    objects
 }
 
 pub(super) fn account(namespace: &str, name: &str) -> Subject {
@@ -88,28 +70,17 @@ pub(super) fn accounts_of(namespace: &str) -> Subject {
 
 /// A role and its binding, both called `name`, in one namespace or in the whole cluster.
 pub(super) fn grant(subject: Subject, name: &str, namespace: Option<&str>, rules: Vec<PolicyRule>) -> [Object; 2] {
-    let role = if namespace.is_some() { kinds::ROLE } else { kinds::CLUSTER_ROLE };
+    let (role, binding) = match namespace {
+        Some(_) => (kinds::ROLE, kinds::ROLE_BINDING),
+        None => (kinds::CLUSTER_ROLE, kinds::CLUSTER_ROLE_BINDING),
+    };
+    let key = |kind: Kind| namespace.map_or(kind.named(name), |namespace| kind.within(namespace, name));
+    // The cluster's kinds have the same fields as a namespace's.
     let role_ref = RoleRef { api_group: RBAC.into(), kind: role.name.into(), name: name.into() };
-    let rules = Some(rules);
-    let subjects = Some(vec![subject]);
-    match namespace {
-        Some(namespace) => [
-            role.within(namespace, name).object(&Role { rules, ..Default::default() }),
-            kinds::ROLE_BINDING.within(namespace, name).object(&RoleBinding {
-                role_ref,
-                subjects,
-                ..Default::default()
-            }),
-        ],
-        None => [
-            role.named(name).object(&ClusterRole { rules, ..Default::default() }),
-            kinds::CLUSTER_ROLE_BINDING.named(name).object(&ClusterRoleBinding {
-                role_ref,
-                subjects,
-                ..Default::default()
-            }),
-        ],
-    }
+    [
+        key(role).object(&Role { rules: Some(rules), ..Default::default() }),
+        key(binding).object(&RoleBinding { role_ref, subjects: Some(vec![subject]), ..Default::default() }),
+    ]
 }
 
 /// A host writes no HostEndpoint, not even its own: its labels are its access to the rest of the fleet.
@@ -130,12 +101,16 @@ pub fn host() -> Vec<Object> {
     let envelopes = on(kinds::CONFIG_MAP, &["get", "delete"]);
     let directions = only(on(kinds::CONFIG_MAP, &["get"]), &[Directions::NAME]);
     let hosts = accounts_of(HOSTS_NAMESPACE);
-    let mut objects = AccountGrants::new(HOSTS_NAMESPACE, HOST_IDENTITY)
-        .grant_to(hosts.clone(), HOST_IDENTITY, None, everywhere)
-        .grant_to(hosts.clone(), Directions::NAME, Some(SYSTEM_NAMESPACE), vec![directions])
-        .grant_to(hosts, "serval-envelopes", Some(HOSTS_NAMESPACE), vec![envelopes])
-        .grant(Some(HOSTS_NAMESPACE), vec![own_tokens])
-        .objects;
+    let mut objects = identity(HOSTS_NAMESPACE, HOST_IDENTITY, Vec::new());
+    objects.extend(grant(hosts.clone(), HOST_IDENTITY, None, everywhere));
+    objects.extend(grant(hosts.clone(), Directions::NAME, Some(SYSTEM_NAMESPACE), vec![directions]));
+    objects.extend(grant(hosts, "serval-envelopes", Some(HOSTS_NAMESPACE), vec![envelopes]));
+    objects.extend(grant(
+        account(HOSTS_NAMESPACE, HOST_IDENTITY),
+        HOST_IDENTITY,
+        Some(HOSTS_NAMESPACE),
+        vec![own_tokens],
+    ));
     let annotations = text_map([("kubernetes.io/service-account.name", HOST_IDENTITY)]);
     let token = Secret {
         metadata: ObjectMeta { annotations, ..Default::default() },
@@ -162,16 +137,13 @@ pub fn gateway(site: &Site, impersonate_anyone: bool) -> Vec<Object> {
     }
     // A deleted account is a revoked host.
     let hosts = vec![accounts, on(kinds::SERVICE_ACCOUNT, &["list", "watch"])];
-    AccountGrants::new(&site.typha_namespace, GATEWAY)
-        .grant(None, everywhere)
-        .grant(Some(HOSTS_NAMESPACE), hosts)
-        .objects
+    identity(&site.typha_namespace, GATEWAY, vec![(None, everywhere), (Some(HOSTS_NAMESPACE), hosts)])
 }
 
 pub fn viewer() -> Vec<Object> {
     let asking = |name, routes: &[&str]| {
         let right = only(rule(&["operator.tigera.io"], routes, &["get"]), &[names::RESOURCE]);
-        AccountGrants::new(SYSTEM_NAMESPACE, name).grant(None, vec![right]).objects
+        identity(SYSTEM_NAMESPACE, name, vec![(None, vec![right])])
     };
     let (hosts, policy) = ("nonclusterhosts/hosts", "nonclusterhosts/policy");
     [asking(names::VIEWER, &[hosts]), asking(names::INSPECTOR, &[hosts, policy])].concat()
@@ -228,21 +200,21 @@ pub fn controller(site: &Site) -> Vec<Object> {
         on(kinds::CONFIG_MAP, &["list", "watch", "delete"]),
         on(kinds::SERVICE_ACCOUNT, &["list", "watch"]),
     ];
-    let mut identity = AccountGrants::new(SYSTEM_NAMESPACE, CONTROLLER)
-        .grant(None, everywhere)
-        .grant(Some(SYSTEM_NAMESPACE), at_home)
-        .grant(Some(HOSTS_NAMESPACE), among_hosts)
-        .grant(Some("default"), vec![on(kinds::EVENT, &["create"])])
-        .grant(Some(&site.typha_namespace), beside_typha());
+    let mut grants = vec![
+        (None, everywhere),
+        (Some(SYSTEM_NAMESPACE), at_home),
+        (Some(HOSTS_NAMESPACE), among_hosts),
+        (Some("default"), vec![on(kinds::EVENT, &["create"])]),
+        (Some(site.typha_namespace.as_str()), beside_typha()),
+    ];
     if let Some(namespace) = site.operator_namespace() {
         let rules = vec![
             only(on(kinds::SECRET, READ), &[names::OPERATOR_CA_SECRET]),
             only(on(kinds::CONFIG_MAP, READ), &[names::API_ENDPOINT_CONFIG_MAP]),
         ];
-        identity = identity.grant(Some(namespace), rules);
+        grants.push((Some(namespace), rules));
     }
-    identity.objects.extend(AccountGrants::new(SYSTEM_NAMESPACE, names::BEACON).objects);
-    identity.objects
+    [identity(SYSTEM_NAMESPACE, CONTROLLER, grants), identity(SYSTEM_NAMESPACE, names::BEACON, Vec::new())].concat()
 }
 
 fn beside_typha() -> Vec<PolicyRule> {

@@ -64,7 +64,7 @@ struct RouteStatus {
 struct ParentStatus {
     parent_ref: ParentRef,
     #[serde(default)]
-    conditions: Vec<meta::StatusCondition>,
+    conditions: Vec<meta::Condition>,
 }
 
 #[derive(Default, Deserialize)]
@@ -109,7 +109,7 @@ pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
 
 pub fn add(cluster: &ClusterView, resource: &ValidSpec, hosts: &[String], plan: &mut Plan) {
     let Some(route) = &resource.spec.route else { return remove(cluster, plan) };
-    let verdict = locate(cluster).and_then(|key| {
+    let acceptance = locate(cluster).and_then(|key| {
         let Some(key) = key else {
             return Ok(refused(
                 "CRDNotFound",
@@ -123,17 +123,17 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, hosts: &[String], plan: 
         };
         plan.want(key.clone(), &TlsRoute { metadata: workload::metadata(names::GATEWAY), spec });
         let stored: StoredRoute = cluster.find(&key)?.unwrap_or_default();
-        let verdicts = route.parent_refs.iter().map(|parent| verdict(cluster, parent, &stored));
-        let verdicts = verdicts.collect::<Result<Vec<_>, _>>()?;
-        let worst = ["False", "Unknown"].iter().find_map(|status| verdicts.iter().find(|v| v.status == *status));
+        let reports = route.parent_refs.iter().map(|parent| acceptance(cluster, parent, &stored));
+        let reports = reports.collect::<Result<Vec<_>, _>>()?;
+        let worst = ["False", "Unknown"].iter().find_map(|status| reports.iter().find(|v| v.status == *status));
         let accepted = || StatusCondition::new(CONDITION, Some(true), "Accepted", "every Gateway accepts the route");
         Ok(worst.cloned().unwrap_or_else(accepted))
     });
-    if let Some(verdict) = plan.attempt(verdict) {
-        if verdict.status == "False" {
-            plan.problems.push(ProblemReason::RouteNotAccepted.because(&verdict.message));
+    if let Some(acceptance) = plan.attempt(acceptance) {
+        if acceptance.status == "False" {
+            plan.problems.push(ProblemReason::RouteNotAccepted.because(&acceptance.message));
         }
-        plan.conditions.push(verdict);
+        plan.conditions.push(acceptance);
     }
 }
 
@@ -150,7 +150,7 @@ fn refused(reason: &str, message: String) -> StatusCondition {
 }
 
 /// One Gateway's view of the route. A Gateway that is missing reports nothing, so we look for ourselves.
-fn verdict(cluster: &ClusterView, parent: &ParentRef, route: &StoredRoute) -> Result<StatusCondition, Obstacle> {
+fn acceptance(cluster: &ClusterView, parent: &ParentRef, route: &StoredRoute) -> Result<StatusCondition, Obstacle> {
     let key = kinds::GATEWAY.within(namespace(cluster, parent), &parent.name);
     let Some(gateway) = cluster.find::<StoredGateway>(&key)? else {
         return Ok(refused("GatewayNotFound", format!("{key} does not exist: create it, or change spec.route")));
@@ -169,7 +169,7 @@ fn verdict(cluster: &ClusterView, parent: &ParentRef, route: &StoredRoute) -> Re
     let parent = with_namespace(cluster, parent);
     let reports = route.status.parents.iter().filter(|report| with_namespace(cluster, &report.parent_ref) == parent);
     let is_current =
-        |c: &&meta::StatusCondition| c.observed_generation.is_none_or(|seen| Some(seen) == route.metadata.generation);
+        |c: &&meta::Condition| c.observed_generation.is_none_or(|seen| Some(seen) == route.metadata.generation);
     let conditions: Vec<_> = reports.flat_map(|report| &report.conditions).filter(is_current).collect();
     let find = |kind: &str, status: &str| conditions.iter().find(|c| c.type_ == kind && c.status == status);
     Ok(match find("Accepted", "False").or(find("ResolvedRefs", "False")) {

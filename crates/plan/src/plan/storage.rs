@@ -3,7 +3,7 @@
 use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 use serval_calico::api::{CalicoApi, GROUP_VARIABLE, StorageSigns, V3_REGISTRATION};
 use serval_k8s::{
-    calico::{self, ClusterInformation},
+    calico,
     kinds::{self, Kind},
 };
 
@@ -39,7 +39,7 @@ fn signs(cluster: &ClusterView) -> Result<StorageSigns, Obstacle> {
         StorageSigns { has_v1: true, has_v3: registration.is_some(), is_aggregated, ..StorageSigns::default() };
     if signs.has_two_stores() {
         for (kind, is_ready) in kinds::CLUSTER_INFORMATIONS.into_iter().zip(&mut signs.is_ready) {
-            *is_ready = cluster.find::<ClusterInformation>(&kind.named("default"))?.and_then(|it| it.is_ready());
+            *is_ready = cluster.find(&kind.named("default"))?.and_then(calico::is_datastore_ready);
         }
         if cluster.has(&cluster.key(kinds::DEPLOYMENT, names::TYPHA))? {
             signs.typha_group = TyphaDeployment::find(cluster)?.variable(cluster, GROUP_VARIABLE)?;

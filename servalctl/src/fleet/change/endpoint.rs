@@ -19,47 +19,43 @@ use crate::{
 #[derive(Debug, clap::Subcommand)]
 pub enum EndpointCommand {
     /// Stop serving an endpoint that spec.endpoint had, once no host uses it.
-    Drop(Drop),
-}
+    Drop {
+        /// Its URL or its name.
+        endpoint: String,
 
-#[derive(Debug, clap::Args)]
-pub struct Drop {
-    /// Its URL or its name.
-    endpoint: String,
+        #[command(flatten)]
+        gate: ReadinessGate,
 
-    #[command(flatten)]
-    gate: ReadinessGate,
+        #[command(flatten)]
+        format: OutputFormat,
 
-    #[command(flatten)]
-    format: OutputFormat,
-
-    #[command(flatten)]
-    location: Location,
+        #[command(flatten)]
+        location: Location,
+    },
 }
 
 impl EndpointCommand {
     pub async fn run(&self, api: &Api) -> Result<()> {
-        let Self::Drop(drop) = self;
-        let outcome = drop.run(api).await;
-        drop.format.conclude(json!({"leftBehind": outcome.as_ref().ok()}), outcome.map(|_| ()))
+        let Self::Drop { format, .. } = self;
+        let outcome = self.drop(api).await;
+        format.conclude(json!({"leftBehind": outcome.as_ref().ok()}), outcome.map(|_| ()))
     }
-}
 
-impl Drop {
-    async fn run(&self, api: &Api) -> Result<NotReady> {
+    async fn drop(&self, api: &Api) -> Result<NotReady> {
+        let Self::Drop { endpoint: given, gate, format, location } = self;
         let read =
             async || cluster::directions(api).await?.context("the controller has written no directions for hosts yet");
         let (Directions { former, endpoint, .. }, _) = read().await?;
         let is_meant = |url: &&String| {
-            Directions::is_same(url, &self.endpoint)
-                || Address::of_endpoint(url).is_some_and(|address| address.host.eq_ignore_ascii_case(&self.endpoint))
+            Directions::is_same(url, given)
+                || Address::of_endpoint(url).is_some_and(|address| address.host.eq_ignore_ascii_case(given))
         };
         let left = Vec::from_iter(former.iter().filter(is_meant).cloned());
-        let (given, known) = (printable(&self.endpoint), printable(&list(&former)));
+        let (given, known) = (printable(given), printable(&list(&former)));
         ensure!(!left.is_empty(), "{given} is not among the former endpoints ({known}); the current one is {endpoint}");
 
         let need = Requirement { left, ..Requirement::default() };
-        let not_ready = self.gate.await_hosts(api, &self.location.namespace(api).await?, &need).await?;
+        let not_ready = gate.await_hosts(api, &location.namespace(api).await?, &need).await?;
         let (mut directions, map) = read().await?;
         directions.former.retain(|url| !need.left.contains(url));
         let metadata = json!({"resourceVersion": map.metadata.resource_version});
@@ -68,6 +64,6 @@ impl Drop {
             &json!({"metadata": metadata, "data": {Directions::KEY: directions.text()}}),
         )
         .await?;
-        self.format.say(&format!("Dropped {}.", list(&need.left))).map(|()| not_ready)
+        format.say(&format!("Dropped {}.", list(&need.left))).map(|()| not_ready)
     }
 }

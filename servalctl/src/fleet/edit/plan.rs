@@ -12,7 +12,7 @@ use serval_k8s::{api::Api, kinds::Kind};
 
 use crate::{
     cluster::PARALLEL,
-    output::{FieldChange, OutputFormat, list},
+    output::{FieldChange, OutputFormat, first_failure, list},
 };
 
 pub struct HostEdits {
@@ -97,12 +97,8 @@ impl EditReport {
             self.changed |= outcome.changed;
             self.hosts.push(outcome);
         }
-        let mut failures = self.hosts.iter().filter_map(|it| Some(format!("{}: {}", it.host, it.error.as_ref()?)));
-        let Some(first) = failures.next() else { return told };
-        for further in failures {
-            eprintln!("{}", printable(&further));
-        }
-        Err(anyhow::anyhow!(printable(&first)))
+        let failures = self.hosts.iter().filter_map(|it| Some(format!("{}: {}", it.host, it.error.as_ref()?)));
+        first_failure(failures.map(|failure| anyhow::anyhow!(printable(&failure))).collect()).and(told)
     }
 }
 

@@ -1,20 +1,15 @@
 //! The policies with `doNotTrack`. Felix ignores those on an endpoint that covers every interface.
 
 use anyhow::Result;
-use kube::api::ObjectMeta;
+use kube::core::{NotUsed, Object};
 use serde::Deserialize;
 use serval_calico::{Selector, api::ACCOUNT_LABEL_PREFIX};
 use serval_fleet::{endpoints::EndpointConfig, storage};
 use serval_k8s::{api::Api, kinds};
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct GlobalPolicy {
-    metadata: ObjectMeta,
-    spec: TrackingSpec,
-}
+type GlobalPolicy = Object<Option<TrackingSpec>, NotUsed>;
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct TrackingSpec {
     do_not_track: bool,
@@ -32,7 +27,8 @@ pub struct Untracked {
 pub async fn all(api: &Api) -> Result<Vec<Untracked>> {
     let kind = kinds::stored(storage::find(api).await?, kinds::GLOBAL_POLICIES);
     let mut policies = Vec::new();
-    let note = |GlobalPolicy { metadata, spec }| {
+    let note = |GlobalPolicy { metadata, spec, .. }| {
+        let spec = spec.unwrap_or_default();
         policies.extend(spec.do_not_track.then(|| Untracked::new(metadata.name.unwrap_or_default(), &spec.selector)))
     };
     api.list(kind, None, "", note).await?;

@@ -4,10 +4,11 @@
 use std::{collections::HashMap, net::IpAddr};
 
 use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::core::v1::Node;
 use serval_fleet::{
     endpoint_edits::{ALL_INTERFACES, is_automatic, is_setting},
     endpoint_patch,
-    endpoints::{self, ALLOW_PROFILE, EndpointConfig, StoredNode},
+    endpoints::{self, ALLOW_PROFILE, EndpointConfig},
 };
 use serval_k8s::{
     api::{Api, ApiFailure, Verb},
@@ -63,9 +64,9 @@ impl Neighbours {
         }
         let mut neighbours = Self::of(endpoints::all(api).await?);
         if hosts.iter().any(|host| host.all_addresses().next().is_some()) {
-            let note = |node: StoredNode| {
+            let note = |node: Node| {
                 let name = node.metadata.name.clone().unwrap_or_default();
-                neighbours.note(node.addresses(), &[], &name, &format!("the Node {name}"));
+                neighbours.note(endpoints::addresses_of(&node), &[], &name, &format!("the Node {name}"));
             };
             match api.list(kinds::NODE, None, "", note).await {
                 Err(ApiFailure { code: Some(403), .. }) => {

@@ -134,13 +134,10 @@ impl EnrollReport {
 
     pub fn finish(self, failure: Option<Error>) -> Result<()> {
         let done = self.done.len();
-        if self.format.json {
-            let error = failure.as_ref().map(|error| format!("{error:#}"));
-            print(&table::json(&json!({"hosts": self.done, "error": error})))?;
-        }
-        match failure {
-            Some(error) if done > 0 => bail!("{error:#}; {done} hosts are enrolled, and the list can be given again"),
-            failure => failure.map_or(Ok(()), Err),
+        let outcome = self.format.conclude(json!({"hosts": self.done}), failure.map_or(Ok(()), Err));
+        match outcome {
+            Err(error) if done > 0 => bail!("{error:#}; {done} hosts are enrolled, and the list can be given again"),
+            outcome => outcome,
         }
     }
 }

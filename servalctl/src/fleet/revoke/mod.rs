@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     cluster::PARALLEL,
-    output::{OutputFormat, list},
+    output::{OutputFormat, first_failure, list},
 };
 
 #[derive(Debug, clap::Args)]
@@ -84,11 +84,7 @@ impl Revoke {
             failures.extend(outcome.failure.take().or_else(|| self.not_found(outcome)));
             failures.extend(self.tell(outcome).err());
         }
-        for further in failures.iter().skip(1) {
-            eprintln!("{further:#}");
-        }
-        let result = failures.into_iter().next().map_or(Ok(()), Err);
-        self.format.conclude(json!({"hosts": outcomes, "dryRun": self.dry_run}), result)
+        self.format.conclude(json!({"hosts": outcomes, "dryRun": self.dry_run}), first_failure(failures))
     }
 
     async fn choose(&self, api: &Api) -> Result<(BTreeSet<String>, StoredHosts)> {
