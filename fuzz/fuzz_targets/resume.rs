@@ -8,7 +8,7 @@ use serval_protocol::{
     Entry, Now,
     client::ClientSession,
     content::{Digest, SYMBOL_BYTES, Summary},
-    feed::Publisher,
+    feed::{Publisher, Reception},
     message::{self, ClientHello, Message, ServerHello, SyncStatus, SyncerType, Update},
 };
 
@@ -25,7 +25,7 @@ fn updates(pairs: &Pairs) -> Vec<Update<'_>> {
 fn holding(pairs: &Pairs, now: Now) -> Publisher {
     let mut publisher = Publisher::default();
     publisher.begin_resync();
-    publisher.apply(&updates(pairs)).and_then(|()| publisher.complete_resync()).expect("it is small");
+    publisher.apply(&updates(pairs)).and_then(|()| publisher.complete_resync(now)).expect("it is small");
     publisher.flush(now.instant);
     publisher
 }
@@ -59,7 +59,7 @@ libfuzzer_sys::fuzz_target!(|input: (Pairs, Pairs, Pairs, u8, Option<[u8; 32]>, 
     }
     let hello = ClientHello { held: host.held(now.instant), ..ClientHello::agent("", "", SyncerType::Felix) };
     host.begin_resync();
-    let outcome = ClientSession::new(hello, None, now).receive(&mut stream, now, &mut host);
+    let outcome = ClientSession::new(hello, None, now).receive(&mut stream, now, &mut Reception::new(&mut host, now));
     host.flush(now.instant);
     assert_eq!(host.digest(), if outcome.is_ok() { Some(digest) } else { before });
     assert!(outcome.is_ok() || wrong_digest.is_some() || !extra.is_empty() || !noise.is_empty());

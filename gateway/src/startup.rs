@@ -12,7 +12,7 @@ use serval_protocol::{
     message::{ClientHello, SyncerType},
     server::Timers,
 };
-use serval_relay::Hub;
+use serval_relay::{Hub, Uplink};
 use tokio::{
     net::TcpListener,
     signal::unix::{Signal, SignalKind, signal},
@@ -207,7 +207,9 @@ fn follow_typha(
         let hub = hub.with_ceilings(ceilings);
         let hello = ClientHello::relay(&serval_relay::hostname(), "serval-gateway", syncer);
         let typha = typha.clone();
-        services.spawn(async move { serval_relay::follow(hub, &*typha, hello, upstream::BACKOFF).await });
+        services.spawn(
+            async move { serval_relay::follow(hub, &*typha, hello, upstream::BACKOFF, Uplink::default()).await },
+        );
         handle
     });
     handles[SyncerType::Felix as usize].open();

@@ -11,7 +11,7 @@ use serval_backoff::Backoff;
 use serval_files::Live;
 use serval_net::{Stream, dial};
 use serval_protocol::{
-    feed::{Answer, Event, Origin, Publisher},
+    feed::{Answer, Event, Origin, Publisher, Received},
     freshness::Grounds,
     message::SyncerType,
     websocket::Transport,
@@ -149,12 +149,6 @@ impl Audience for Workers {
                 metrics.upstream_in_sync.get_or_create(&syncer).set(1);
                 metrics.upstream_last_contact_timestamp_seconds.get_or_create(&syncer).set(now as i64);
             }
-            Report::Behind => _ = metrics.upstream_behind.get_or_create(&syncer).inc(),
-            Report::Resynced(resync) => {
-                metrics.restores_followed.inc_by((resync.grounds == Grounds::Restored).into());
-                metrics.older_views_taken.inc_by((resync.grounds == Grounds::WaitedOut).into());
-                metrics.large_deletions.inc_by(resync.is_large_deletion().into());
-            }
             Report::BeaconOverdue(is_overdue) if self.syncer == SyncerType::Felix => {
                 metrics.beacon_overdue.set(is_overdue.into());
             }
@@ -163,9 +157,17 @@ impl Audience for Workers {
                 metrics.upstream_in_sync.get_or_create(&syncer).set(0);
                 metrics.upstream_failures.get_or_create(&syncer).inc();
             }
-            Report::Received(count) => {
-                self.unchanged = if self.in_sync { count } else { 0 };
-                metrics.updates_received.get_or_create(&syncer).inc_by(count as u64);
+            Report::Received(Received { updates, is_behind, resync, .. }) => {
+                self.unchanged = if self.in_sync { updates } else { 0 };
+                metrics.updates_received.get_or_create(&syncer).inc_by(updates as u64);
+                if is_behind {
+                    metrics.upstream_behind.get_or_create(&syncer).inc();
+                }
+                if let Some(resync) = resync {
+                    metrics.restores_followed.inc_by((resync.grounds == Grounds::Restored).into());
+                    metrics.older_views_taken.inc_by((resync.grounds == Grounds::WaitedOut).into());
+                    metrics.large_deletions.inc_by(resync.is_large_deletion().into());
+                }
             }
             Report::Changed(publisher, event) => {
                 metrics.store_keys.get_or_create(&syncer).set(publisher.store().map_or(0, |store| store.len() as i64));

@@ -1,6 +1,7 @@
 //! The JSON of `GET /progress` and `GET /delivery`, by which `servalctl wait` follows a change to the hosts.
 
 use serde::{Deserialize, Serialize};
+use serval_report::Reach;
 
 /// How far one replica's store has come. `P` has the details.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -39,16 +40,4 @@ pub struct Receipt {
     /// Nothing reads its kernel, so [`Reach::Felix`] says only that Felix has been given everything.
     #[serde(rename = "u", skip_serializing_if = "std::ops::Not::not")]
     pub unchecked: bool,
-}
-
-/// How far all that a replica had at some moment has got.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Reach {
-    #[default]
-    Replica,
-    /// An agent has it that has never reported its health, so it is too old to speak for its Felix.
-    OldAgent,
-    Agent,
-    Felix,
 }

@@ -6,14 +6,11 @@
 
 mod delivery;
 mod presence;
-mod report;
-mod translation;
 
-pub use delivery::{Delivery, Reach, Receipt, Standing};
+pub use delivery::{Delivery, Receipt, Standing};
 pub use presence::{Presence, Roll, cloned};
-pub use report::{Exposure, FirewallState, HostReport, Network};
 use serde::{Deserialize, Serialize};
-pub use translation::Translation;
+pub use serval_report::HostReport;
 
 /// Who is connected to one replica.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -43,14 +40,14 @@ pub struct Connection {
     pub last_heard: i64,
     pub in_sync: bool,
     pub lag_seconds: f64,
-    /// The names of what keeps the host from enforcing its policy, the gravest first. `None` if the client has not
-    /// said: it is a Felix with no agent, or an older agent.
+    /// The names of what keeps the host from enforcing its policy, the gravest first. `None` until an agent has
+    /// said.
     pub faults: Option<Vec<String>>,
-    /// `None` for a Felix with no agent, and for an older agent.
+    /// `None` for a Felix with no agent.
     pub tunnel: Option<TunnelId>,
     /// `None` for a stream that carries all of Typha's data.
     pub scope: Option<Scope>,
-    /// `None` for a Felix with no agent, and for an older agent.
+    /// `None` for a Felix with no agent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub report: Option<HostReport>,
 }
@@ -85,8 +82,9 @@ pub struct TunnelId {
 }
 
 impl TunnelId {
-    /// From the connection id in an agent's hello, which older agents leave at zero.
+    /// From the connection id in an agent's hello. Zero stands for none.
     pub fn from_connection_id(id: u64) -> Option<Self> {
         (id != 0).then_some(Self { agent: (id >> 32) as u32, serial: id as u32 })
     }
 }
+pub use serval_report::{Exposure, FirewallState, Network, Reach, Translation};

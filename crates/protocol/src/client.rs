@@ -1,16 +1,19 @@
 //! The client's side of a Typha connection.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use serval_report::{HostQuestion, HostReply, HostReport};
+
+pub use crate::sink::Sink;
 use crate::{
-    Now, WireError,
+    Now, Rejection, WireError,
     codec::Decoder,
-    content::{Digest, EntryId},
-    feed::{Publisher, Rejection},
-    freshness::Revisions,
-    health::Faults,
-    limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, SKETCH_GROWTH, STALE_AFTER},
-    message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Timestamp, Update},
+    content::Digest,
+    limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, STALE_AFTER},
+    message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Timestamp},
     websocket::{self, Deframer, Event, FORBIDDEN, GOING_AWAY, RESTARTING},
 };
 
@@ -42,53 +45,11 @@ pub enum ClientError {
     Forbidden(String),
 }
 
-/// Takes what a session receives.
-pub trait Sink {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection>;
-    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection>;
-
-    /// A sketch of the content that the hello said is held. Only a sink that resumes needs this and the next.
-    fn sketch(&mut self, _symbols: usize) -> Option<Vec<u8>> {
-        None
-    }
-
-    /// The updates so far were a difference from that content.
-    fn resumed(&mut self, _removed: &[EntryId], _digest: Digest) -> Result<(), Rejection> {
-        Err(Rejection::Mismatch)
-    }
-
-    /// What the server's view has seen. `InSync` follows.
-    fn revisions(&mut self, _revisions: Revisions) {}
-}
-
-impl Sink for Publisher {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
-        self.apply(updates)
-    }
-
-    /// A later fall from `InSync` changes nothing: the updates still build on a complete view.
-    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection> {
-        if status == SyncStatus::InSync { self.complete_resync() } else { Ok(()) }
-    }
-
-    fn sketch(&mut self, symbols: usize) -> Option<Vec<u8>> {
-        self.summary().map(|summary| summary.sketch(symbols))
-    }
-
-    fn resumed(&mut self, removed: &[EntryId], digest: Digest) -> Result<(), Rejection> {
-        self.resume(removed, digest)
-    }
-
-    fn revisions(&mut self, revisions: Revisions) {
-        self.state_revisions(revisions);
-    }
-}
-
 /// Gives each WebSocket frame its mask.
 pub type MaskSource = fn() -> [u8; 4];
 
 impl ClientHello {
-    /// The hello of a client that feeds a [`Publisher`]: it takes either key format, and snappy.
+    /// The hello of a client that feeds a [`Publisher`](crate::feed::Publisher): it takes either key format, and snappy.
     pub fn relay(hostname: &str, info: &str, syncer: SyncerType) -> Self {
         Self {
             hostname: hostname.to_owned(),
@@ -134,16 +95,14 @@ struct Dialogue {
     output: Vec<u8>,
     /// How many more sketches the server may ask for. `None` unless a resume is under way.
     sketches_left: Option<u8>,
-    /// The length of the last sketch that was asked for.
-    last_sketch: usize,
     started: Instant,
     last_heard: Instant,
     /// The server's last in-sync contact with Typha, by its own account.
     server_contact: Option<Instant>,
     /// When the session began or, until it is in sync, when updates last came.
     last_progress: Option<Instant>,
-    /// The server's latest probe, until the caller has taken it.
-    probe: Option<Timestamp>,
+    /// The server's latest question, until the caller has taken it.
+    question: Option<(Timestamp, HostQuestion)>,
 }
 
 impl ClientSession {
@@ -158,12 +117,11 @@ impl ClientSession {
             status: SyncStatus::default(),
             output: Vec::new(),
             sketches_left: hello.held.and_then(|held| held.digest).map(|_| MAX_SKETCHES),
-            last_sketch: 0,
             started: now.instant,
             last_heard: now.instant,
             server_contact: None,
             last_progress: Some(now.instant),
-            probe: None,
+            question: None,
         };
         let mut preamble = Vec::new();
         message::client_preamble(&mut preamble);
@@ -227,35 +185,21 @@ impl ClientSession {
         server.as_ref().is_some_and(|hello| hello.extended) && server_contact.unwrap_or(*started) + STALE_AFTER < now
     }
 
-    /// Tells a gateway which Felix is behind this client. Returns false, and sends nothing, before the stream flows.
-    pub fn report_felix(&mut self, version: &str) -> bool {
-        self.report(&Message::FelixVersion(version.to_owned()))
+    /// Returns false, and sends nothing, unless the server is a gateway and the stream flows.
+    pub fn report(&mut self, report: Arc<HostReport>) -> bool {
+        self.tell_gateway(&Message::Report(report))
     }
 
-    /// As [`Self::report_felix`], with what keeps the host from enforcing policy. The version may be empty.
-    pub fn report_health(&mut self, felix_version: &str, faults: Faults) -> bool {
-        self.report(&Message::Health { felix_version: felix_version.to_owned(), faults })
+    /// The latest question since the last call, and when it was asked. [`Self::reply`] needs that time.
+    pub fn take_question(&mut self) -> Option<(Timestamp, HostQuestion)> {
+        self.dialogue.question.take()
     }
 
-    /// As [`Self::report_health`], with text that the gateway shows in its listing.
-    pub fn report_all(&mut self, felix_version: &str, faults: Faults, report: &str) -> bool {
-        self.report(&Message::HealthReport {
-            felix_version: felix_version.to_owned(),
-            faults,
-            report: report.to_owned(),
-        })
+    pub fn reply(&mut self, asked: Timestamp, reply: HostReply) {
+        self.tell_gateway(&Message::Reply { asked, reply });
     }
 
-    /// A probe that has come since the last call. Give it to [`Self::confirm`] once Felix has all that came before it.
-    pub fn take_probe(&mut self) -> Option<Timestamp> {
-        self.dialogue.probe.take()
-    }
-
-    pub fn confirm(&mut self, probe: Timestamp) {
-        self.report(&Message::Passed(probe));
-    }
-
-    fn report(&mut self, message: &Message<'_>) -> bool {
+    fn tell_gateway(&mut self, message: &Message<'_>) -> bool {
         let ready = self.status() == SyncStatus::InSync && self.server_hello().is_some_and(|hello| hello.extended);
         if ready {
             self.dialogue.send_after(Vec::new(), message);
@@ -314,8 +258,8 @@ impl Dialogue {
                 self.note_age(age, now);
                 self.send_after(Vec::new(), &Message::Pong { ping: time, pong: now.wall.into() });
             }
-            (Message::Probe { time, age }, true) => {
-                self.probe = Some(time);
+            (Message::Question { time, age, question }, true) => {
+                self.question = Some((time, question));
                 self.handle(Message::Ping { time, age }, now, sink)?;
             }
             (Message::SketchWanted(symbols), true) if self.sketches_left.is_some() => {
@@ -338,10 +282,7 @@ impl Dialogue {
             let _ = sink.resumed(&[], Digest([0; 32]));
             return Err(ClientError::EndlessResume);
         };
-        // A sketch that is not a full step longer than the last is the server's longest. An older gateway asks yet again
-        // if its store has grown meanwhile, and never comes to a snapshot.
-        let is_longest = symbols / SKETCH_GROWTH < std::mem::replace(&mut self.last_sketch, symbols);
-        self.sketches_left = Some(if is_longest { 0 } else { left - 1 });
+        self.sketches_left = Some(left - 1);
         self.send_after(Vec::new(), &Message::Sketch(&sink.sketch(symbols).ok_or(Rejection::Mismatch)?));
         Ok(())
     }

@@ -47,6 +47,11 @@ impl Entry {
         Update { key, value, revision, v3_resource_version, ttl_nanos: cursor.int().expect(INTACT), kind }
     }
 
+    /// The resource version of its last write, if it has one that is a number.
+    pub fn revision(&self) -> Option<u64> {
+        self.as_update(UpdateType::Unknown).own_revision().filter(|revision| *revision != 0)
+    }
+
     /// About what it takes in memory, with the slot that holds it.
     pub(crate) fn size(&self) -> usize {
         self.0.len() + 64

@@ -1,5 +1,7 @@
 //! Bytes that break the wire format.
 
+use crate::limits::MAX_STORE_BYTES;
+
 /// Always the peer's fault, and always the end of its connection.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -23,5 +25,30 @@ pub enum WireError {
 impl WireError {
     pub(crate) fn unknown(what: &'static str, name: &[u8]) -> Self {
         Self::Unknown { what, name: crate::text::text(name).into() }
+    }
+}
+
+/// Why what an upstream sent is not taken. The store stays as it was, and the connection must end.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Rejection {
+    #[error("the upstream's keys and values are over the limit of {MAX_STORE_BYTES} bytes")]
+    StoreFull,
+    #[error("the upstream is behind: it has an earlier revision of {0}")]
+    Behind(String),
+    #[error("the difference does not lead to the upstream's digest, so a snapshot comes next")]
+    Mismatch,
+    #[error("the upstream may be behind: it differs in {0}, and nothing shows that it is the newer")]
+    MayBeBehind(String),
+    #[error("the upstream is behind: its beacon is {0} s earlier")]
+    EarlierBeacon(u64),
+    #[error("the upstream is in sync but lacks the datastore's Ready key, so it has lost its data")]
+    NoReadyKey,
+}
+
+impl Rejection {
+    /// Whether a view was refused because it could take clients back in time.
+    pub fn is_of_older_view(&self) -> bool {
+        !matches!(self, Self::StoreFull | Self::Mismatch)
     }
 }

@@ -19,17 +19,18 @@ pub mod failover;
 pub mod feed;
 pub mod freshness;
 mod gob;
-pub mod health;
 pub mod limits;
 pub mod message;
 pub mod server;
+mod sink;
+mod store;
 mod text;
 pub mod websocket;
 
 use std::time::{Duration, Instant, SystemTime};
 
 pub use entry::Entry;
-pub use error::WireError;
+pub use error::{Rejection, WireError};
 
 /// The caller's reading of both clocks. Deadlines use `instant`; `wall` goes into pings and pongs, and shows
 /// up a beacon from the future.
@@ -37,6 +38,11 @@ pub use error::WireError;
 pub struct Now {
     pub instant: Instant,
     pub wall: SystemTime,
+}
+
+#[cfg(test)]
+fn now() -> Now {
+    Now { instant: Instant::now(), wall: SystemTime::now() }
 }
 
 impl std::ops::AddAssign<Duration> for Now {

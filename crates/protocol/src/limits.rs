@@ -24,9 +24,6 @@ pub const MAX_SERVER_MESSAGE: usize = 256 * MIB;
 /// Updates in one message: 100 times Typha's largest. It bounds what a small message can make us allocate.
 pub const MAX_UPDATES_PER_MESSAGE: usize = 100_000;
 
-/// What an agent may report of its host besides its faults. A longer report is ignored.
-pub const MAX_REPORT_BYTES: usize = 4 * KIB;
-
 /// Strings in one list of a hello, or of a host's faults.
 pub const MAX_LIST: usize = 32;
 
@@ -112,9 +109,6 @@ pub const STALE_AFTER: Duration = Duration::from_secs(30);
 /// A connection that is in sync for less than this does not reset the backoff, unless the server asked it to move.
 /// A store that has changed within this time starts no search for a fresher replica.
 pub const STABLE_AFTER: Duration = Duration::from_secs(10);
-
-/// No longer used: the number of refusals does not decide whether an older view is taken.
-pub const MAX_UPSTREAMS_PASSED_OVER: u8 = 3;
 
 /// Where no beacon can tell, a view that may be older is refused for this long, and then taken. After a restore of
 /// etcd every view looks older, so the wait has to end.

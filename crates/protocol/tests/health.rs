@@ -1,15 +1,18 @@
-//! A host's faults on the wire, between an agent and a gateway of the same version or of different ones.
+//! A host's report on the wire.
 
 use serval_protocol::{
     WireError,
     codec::Decoder,
-    health::{Fault, Faults},
     limits::MAX_LIST,
     message::{self, Message},
 };
+use serval_report::{Fault, Faults, HostReport, MAX_REPORT_BYTES};
 
 fn health(felix_version: &str, faults: &[Fault]) -> Message<'static> {
-    Message::Health { felix_version: felix_version.to_owned(), faults: faults.iter().copied().collect() }
+    let felix_version = Some(felix_version.to_owned()).filter(|version| !version.is_empty());
+    Message::Report(
+        HostReport { felix_version, faults: Some(faults.iter().copied().collect()), ..Default::default() }.into(),
+    )
 }
 
 fn encoded(message: &Message<'_>) -> Vec<u8> {
@@ -24,8 +27,7 @@ fn decoded(stream: &[u8]) -> Result<Option<Message<'static>>, WireError> {
     let mut decoder = Decoder::from_client();
     decoder.push(stream);
     decoder.next(|message| match message {
-        Message::Health { felix_version, faults } => Message::Health { felix_version, faults },
-        Message::FelixVersion(version) => Message::FelixVersion(version),
+        Message::Report(report) => Message::Report(report),
         other => panic!("{other:?}"),
     })
 }
@@ -54,7 +56,7 @@ fn report_listing(count: u8, names: &[&[u8]]) -> Vec<u8> {
 #[test]
 fn a_report_comes_back_as_it_was_sent() {
     let each_alone = Fault::ALL.iter().map(|&fault| health("v3.32.0", &[fault]));
-    let others = [health("", &[]), health("v3.32.0", Fault::ALL), Message::FelixVersion("v3.30.0".to_owned())];
+    let others = [health("", &[]), health("v3.32.0", Fault::ALL), Message::Report(Default::default())];
     for report in each_alone.chain(others) {
         assert_eq!(decoded(&encoded(&report)), Ok(Some(report)));
     }
@@ -96,14 +98,18 @@ fn a_version_is_cut_to_the_length_of_a_name() {
     assert_eq!(decoded(&encoded(&report)), Ok(Some(health(&"v".repeat(253), &[]))));
 }
 
-/// Version 0.1.0 knows the message by its name, and only the field `Version` in it. With the other two fields renamed,
-/// this decoder knows no more than that one does.
 #[test]
-fn a_gateway_from_before_faults_reads_a_report_as_felixs_version() {
-    let report = health("v3.32.0", Fault::ALL);
-    assert_eq!(report.name(), "serval.FelixVersion");
-    let mut stream = encoded(&report);
-    overwrite(&mut stream, b"Checked", b"Strange");
-    overwrite(&mut stream, b"Faults", b"Newish");
-    assert_eq!(decoded(&stream), Ok(Some(Message::FelixVersion("v3.32.0".to_owned()))));
+fn details_that_are_too_long_or_unreadable_leave_the_faults_as_they_are() {
+    let down = Some(Faults::from_iter([Fault::FelixDown]));
+    let stuck = |length| {
+        Message::Report(HostReport { faults: down, stuck: Some("x".repeat(length)), ..Default::default() }.into())
+    };
+    let longest = MAX_REPORT_BYTES - r#"{"stuck":""}"#.len();
+    assert_eq!(decoded(&encoded(&stuck(longest))), Ok(Some(stuck(longest))));
+
+    let mut unreadable = encoded(&stuck(1));
+    overwrite(&mut unreadable, br#""x""#, b"123");
+    for stream in [encoded(&stuck(longest + 1)), unreadable] {
+        assert_eq!(decoded(&stream), Ok(Some(health("", &[Fault::FelixDown]))));
+    }
 }

@@ -1,22 +1,20 @@
 //! Keeps a hub's store in step with an upstream. This does the dialling and waiting that a [`Failover`] decides on.
 
-use std::{convert::Infallible, sync::atomic::Ordering::Relaxed, time::Instant};
+use std::{convert::Infallible, time::Instant};
 
 use serval_protocol::{
-    client::{ClientError, Sink},
-    content::{Digest, EntryId},
+    client::ClientError,
     failover::{Failover, Search, Verdict},
-    feed::{Publisher, Rejection},
-    freshness::{Grounds, Resync, Revisions},
+    feed::Reception,
+    freshness::{Grounds, Resync},
     limits::{BEACON_OVERDUE, OLDER_VIEW_WAIT},
-    message::{ClientHello, SyncStatus, Update},
+    message::{ClientHello, SyncStatus},
 };
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
 use crate::{
-    Audience, Hub, Report,
-    hub::HostReport,
+    Audience, Hub, Report, Uplink,
     link::{Link, LinkError, Upstream},
 };
 
@@ -30,16 +28,17 @@ pub async fn follow<A: Audience>(
     upstream: &impl Upstream,
     hello: ClientHello,
     backoff: Backoff,
+    mut uplink: Uplink,
 ) -> Infallible {
-    hub.shared.follows.store(true, Relaxed);
-    hub.shared.opened.notified().await;
+    uplink.during(hub.shared.opened.notified()).await;
     let syncer = hello.syncer.name();
-    Follower { hub, upstream, syncer, failover: Failover::new(hello, backoff, Instant::now()) }.run().await
+    Follower { hub, upstream, uplink, syncer, failover: Failover::new(hello, backoff, Instant::now()) }.run().await
 }
 
 struct Follower<'u, A: Audience, U> {
     hub: Hub<A>,
     upstream: &'u U,
+    uplink: Uplink,
     /// The name of the syncer type, for the log.
     syncer: &'static str,
     failover: Failover,
@@ -59,15 +58,14 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
                 Some(reason) => info!(syncer, reason, retry_in = ?pause, "moving to another replica"),
                 None => warn!(syncer, error = format!("{cause:#}"), retry_in = ?pause, "no upstream connection"),
             }
-            let shared = self.hub.shared.clone();
-            let _ = self.hub.attend(timeout(pause, shared.moved.notified())).await;
+            let _ = self.hub.attend(timeout(pause, self.uplink.until_reconnect())).await;
         }
     }
 
     async fn connect_and_stream(&mut self) -> Result<Infallible, LinkError> {
-        self.hub.shared.move_due.store(false, Relaxed);
+        self.uplink.dialling();
         let opening = self.failover.opening(&self.hub.publisher, Instant::now());
-        let mut link = self.hub.attend(Link::open(self.upstream, &opening)).await?;
+        let mut link = self.hub.attend(self.uplink.during(Link::open(self.upstream, &opening))).await?;
         let mut found_by = None;
         loop {
             let (better, search) = self.stream(link, found_by).await?;
@@ -84,25 +82,15 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
     /// Returns a better link, if this one's server goes stale and a search finds one.
     async fn stream(&mut self, mut link: Link, mut found_by: Option<Search>) -> Result<(Link, Search), LinkError> {
         self.failover.connected(&mut self.hub.publisher);
-        let shared = self.hub.shared.clone();
+        self.uplink.connected();
         let mut greeted = false;
-        let mut reported = HostReport::default();
         let mut search = None;
-        // The server's open probe, and its number among all that have come.
-        let mut probe = None;
         loop {
             self.take_in(&mut link, &mut greeted, found_by.take()).await?;
-            if shared.move_due.swap(false, Relaxed) {
+            if self.uplink.take_reconnect() {
                 return Err(LinkError::Session(ClientError::Moved("the endpoint has changed".to_owned())));
             }
-            if let Some(time) = link.session.take_probe() {
-                shared.probes.send_modify(|count| *count += 1);
-                probe = Some((time, *shared.probes.borrow()));
-            }
-            if let Some((time, _)) = probe.take_if(|(_, number)| *number <= shared.confirmed.load(Relaxed)) {
-                link.session.confirm(time);
-            }
-            self.speak(&mut link, &mut reported);
+            self.uplink.speak(&mut link.session);
             let now = Instant::now();
             let is_overdue = self.failover.overdue_beacon(&self.hub.publisher, now).is_some();
             self.hub.audience.report(Report::BeaconOverdue(is_overdue));
@@ -121,32 +109,13 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
             }
             let exchange = async {
                 tokio::select! {
-                    outcome = link.exchange(shared.news.notified()) => outcome.map(|()| None),
+                    outcome = link.exchange(self.uplink.news()) => outcome.map(|()| None),
                     Some(better) = async { Some(search.as_mut()?.await) } => Ok(Some(better)),
                 }
             };
             if let Some(better) = self.hub.attend(exchange).await? {
                 return Ok(better);
             }
-        }
-    }
-
-    /// Tells a gateway what has changed since `reported`.
-    fn speak(&self, link: &mut Link, reported: &mut HostReport) {
-        let host = self.hub.shared.host();
-        let is_sent = match (&host.felix_version, host.faults) {
-            _ if *host == *reported => false,
-            (version, Some(faults)) => {
-                link.session.report_all(version.as_deref().unwrap_or_default(), faults, &host.text)
-            }
-            (Some(version), None) => link.session.report_felix(version),
-            (None, None) => false,
-        };
-        if is_sent {
-            reported.clone_from(&host);
-        }
-        if self.hub.shared.heartbeat_due.swap(false, Relaxed) {
-            link.session.heartbeat();
         }
     }
 
@@ -159,24 +128,15 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
     ) -> Result<(), LinkError> {
         let hub = &mut self.hub;
         let syncer = self.syncer;
-        let seen_behind = hub.publisher.seen_behind();
-        hub.publisher.set_clock(crate::now());
-        let handed = found_by.map_or(Ok(()), |search| search.hand_over(&mut hub.publisher));
-        let mut sink = Counting { publisher: &mut hub.publisher, updates: 0, resumed: false };
-        let outcome =
-            handed.map_err(|rejection| LinkError::Session(rejection.into())).and_then(|()| link.receive(&mut sink));
-        let Counting { updates, resumed, .. } = sink;
-        hub.audience.report(Report::Received(updates));
-        if resumed {
-            hub.audience.report(Report::Resumed);
-        }
-        if hub.publisher.seen_behind() > seen_behind {
-            hub.audience.report(Report::Behind);
-        }
-        if let Some(resync) = hub.publisher.take_resync() {
+        let mut reception = Reception::new(&mut hub.publisher, crate::now());
+        let handed = found_by.map_or(Ok(()), |search| search.hand_over(&mut reception));
+        let handed = handed.map_err(|rejection| LinkError::Session(rejection.into()));
+        let outcome = handed.and_then(|()| link.receive(&mut reception));
+        let received = reception.received;
+        if let Some(resync) = received.resync {
             warn_of(resync, syncer);
-            hub.audience.report(Report::Resynced(resync));
         }
+        hub.audience.report(Report::Received(received));
         hub.flush().await;
         outcome?;
         if let Some(server) = link.session.server_hello().filter(|_| !std::mem::replace(greeted, true)) {
@@ -234,34 +194,5 @@ async fn try_replica(upstream: &impl Upstream, search: &mut Search) -> Result<(L
             return Ok((link, verdict));
         }
         link.exchange(std::future::pending()).await?;
-    }
-}
-
-struct Counting<'p> {
-    publisher: &'p mut Publisher,
-    updates: usize,
-    resumed: bool,
-}
-
-impl Sink for Counting<'_> {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
-        self.updates += updates.len();
-        self.publisher.updates(updates)
-    }
-
-    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection> {
-        self.publisher.status(status)
-    }
-
-    fn sketch(&mut self, symbols: usize) -> Option<Vec<u8>> {
-        self.publisher.sketch(symbols)
-    }
-
-    fn resumed(&mut self, removed: &[EntryId], digest: Digest) -> Result<(), Rejection> {
-        self.publisher.resumed(removed, digest).inspect(|()| self.resumed = true)
-    }
-
-    fn revisions(&mut self, revisions: Revisions) {
-        self.publisher.revisions(revisions);
     }
 }

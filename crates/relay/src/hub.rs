@@ -5,22 +5,22 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     pin::pin,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering},
+        Arc,
+        atomic::{AtomicI64, Ordering},
     },
     time::{Duration, Instant},
 };
 
 use serval_protocol::{
     Entry,
-    feed::{Answer, Catchups, Ceilings, Delivery, Event, Frozen, Job, Origin, Publisher, Step, Want},
-    freshness::Resync,
-    health::Faults,
+    feed::{
+        Answer, Catchups, Ceilings, Delivery, Event, Frozen, Job, Origin, Publication, Publisher, Received, Step, Want,
+    },
     limits::MAX_MERGES_WAITING,
     message::ServerHello,
 };
 use tokio::{
-    sync::{Notify, mpsc, oneshot, watch},
+    sync::{Notify, mpsc, oneshot},
     task::JoinSet,
 };
 
@@ -44,7 +44,7 @@ pub trait Audience: Send + 'static {
 pub trait Editor: Send + 'static {
     /// Takes each event of `upstream`, or with `None` looks for changes of its own. Returns the event for clients.
     fn edit(&mut self, upstream: &Publisher, event: Option<Event>) -> Option<Event>;
-    fn served(&self) -> &Publisher;
+    fn served(&self) -> &Publication;
 }
 
 /// What happened, for metrics and health.
@@ -56,21 +56,15 @@ pub enum Report<'a> {
     InSync {
         contact: Option<Instant>,
     },
-    /// A difference took the place of a snapshot.
-    Resumed,
-    /// The upstream's view was refused, because it could go back in time.
-    Behind,
     /// A stale upstream was left for a fresh one.
     LeftStale,
     /// A connection ended, or an attempt at one failed.
     Lost(&'a anyhow::Error),
-    /// This many updates came from the upstream.
-    Received(usize),
+    /// There was a read from the upstream.
+    Received(Received),
     /// The store changed. The event is not published yet.
     Changed(&'a Publisher, &'a Event),
     Built(&'a Want, &'a Delivery),
-    /// A complete view was taken.
-    Resynced(Resync),
     /// Whether Typha's beacon has stood still for so long that others are being tried.
     BeaconOverdue(bool),
 }
@@ -88,32 +82,10 @@ pub struct HubHandle<T> {
 #[derive(Debug)]
 pub(crate) struct Shared {
     pub(crate) opened: Notify,
-    pub(crate) follows: AtomicBool,
     /// Milliseconds from `started`. Every ping of every worker reads it, so it is no lock.
     contact: AtomicI64,
     started: Instant,
-    host: Mutex<HostReport>,
-    /// There is something to say upstream.
-    pub(crate) news: Notify,
-    pub(crate) heartbeat_due: AtomicBool,
-    /// The way upstream has changed since the link was opened.
-    pub(crate) move_due: AtomicBool,
-    pub(crate) moved: Notify,
-    /// How many probes have come from upstream.
-    pub(crate) probes: watch::Sender<u64>,
-    /// How many of those Felix has passed.
-    pub(crate) passed: watch::Sender<u64>,
-    /// How many of those the upstream may be told of.
-    pub(crate) confirmed: AtomicU64,
     edit_due: Notify,
-}
-
-/// What an agent tells its gateway.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct HostReport {
-    pub(crate) felix_version: Option<String>,
-    pub(crate) faults: Option<Faults>,
-    pub(crate) text: String,
 }
 
 const NEVER: i64 = i64::MIN;
@@ -130,60 +102,12 @@ impl Shared {
         let millis = |later: Instant, earlier| later.saturating_duration_since(earlier).as_millis() as i64;
         self.contact.fetch_max(millis(at, self.started) - millis(self.started, at), Ordering::Release);
     }
-
-    pub(crate) fn host(&self) -> MutexGuard<'_, HostReport> {
-        self.host.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl<T> HubHandle<T> {
     /// The last moment at which the store is known to have matched Typha's.
     pub fn contact(&self) -> Option<Instant> {
         self.shared.contact()
-    }
-
-    /// Whether the hub has an upstream, and is not itself where the content comes from.
-    pub fn follows(&self) -> bool {
-        self.shared.follows.load(Ordering::Relaxed)
-    }
-
-    /// It is passed on to the upstream, if that is a gateway.
-    pub fn set_felix_version(&self, version: &str) {
-        self.shared.host().felix_version = Some(version.to_owned());
-        self.shared.news.notify_one();
-    }
-
-    /// They are passed on to the upstream, if that is a gateway, now and on every later connection.
-    pub fn set_faults(&self, faults: Faults) {
-        if self.shared.host().faults.replace(faults) != Some(faults) {
-            self.shared.news.notify_one();
-        }
-    }
-
-    /// It goes along with the faults.
-    pub fn set_report(&self, text: &str) {
-        if std::mem::replace(&mut self.shared.host().text, text.to_owned()) != text {
-            self.shared.news.notify_one();
-        }
-    }
-
-    pub(crate) fn probes(&self) -> watch::Receiver<u64> {
-        self.shared.probes.subscribe()
-    }
-
-    pub(crate) fn note_passed(&self, probes: u64) {
-        self.shared.passed.send_modify(|passed| *passed = probes.max(*passed));
-    }
-
-    /// How many of the upstream's probes Felix has passed. The upstream hears of them only through [`Self::confirm`].
-    pub fn passed(&self) -> watch::Receiver<u64> {
-        self.shared.passed.subscribe()
-    }
-
-    /// All that came before this many probes has taken effect.
-    pub fn confirm(&self, probes: u64) {
-        self.shared.confirmed.fetch_max(probes, Ordering::Relaxed);
-        self.shared.news.notify_one();
     }
 
     /// Has the hub's [`Editor`] look for changes of its own.
@@ -196,19 +120,6 @@ impl<T> HubHandle<T> {
         let (reply, frozen) = oneshot::channel();
         self.freezes.send(reply).await.ok()?;
         frozen.await.ok()?
-    }
-
-    /// Has the tunnel, if there is one, send a packet.
-    pub fn heartbeat(&self) {
-        self.shared.heartbeat_due.store(true, Ordering::Relaxed);
-        self.shared.news.notify_one();
-    }
-
-    /// Has the hub connect to its upstream anew, and soon.
-    pub fn reconnect(&self) {
-        self.shared.move_due.store(true, Ordering::Relaxed);
-        self.shared.news.notify_one();
-        self.shared.moved.notify_waiters();
     }
 
     /// Lets the hub connect to its upstream, if it has not yet.
@@ -245,17 +156,8 @@ impl<A: Audience> Hub<A> {
         let (sender, requests) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
             opened: Notify::new(),
-            follows: false.into(),
             contact: NEVER.into(),
             started: Instant::now(),
-            host: Mutex::default(),
-            news: Notify::new(),
-            heartbeat_due: false.into(),
-            move_due: false.into(),
-            moved: Notify::new(),
-            probes: watch::Sender::new(0),
-            passed: watch::Sender::new(0),
-            confirmed: 0.into(),
             edit_due: Notify::new(),
         });
         let (freezer, freezes) = mpsc::channel(1);
@@ -336,7 +238,7 @@ impl<A: Audience> Hub<A> {
 
     async fn request(&mut self, want: Want, ticket: A::Ticket) {
         let has_sketch = matches!(want.from, Origin::Sketch(_));
-        let served = self.editor.as_ref().map_or(&self.publisher, |editor| editor.served());
+        let served = self.editor.as_ref().map_or(self.publisher.publication(), |editor| editor.served());
         match self.catchups.request(served, want.clone(), ticket, Instant::now()) {
             Step::Answer(ticket, Answer::Busy)
                 if !self.catchups.has_free_builder() && self.waiting.len() < MAX_MERGES_WAITING =>

@@ -5,17 +5,21 @@
 #![forbid(unsafe_code)]
 
 mod follow;
+mod gate;
 mod hub;
 mod link;
 mod local;
+mod uplink;
 
 use std::time::{Instant, SystemTime};
 
 pub use follow::follow;
+pub use gate::{FelixGate, GateEvent, ServedView};
 pub use hub::{Audience, Editor, Hub, HubHandle, Report};
 pub use link::{Connection, Upstream};
-pub use local::{Local, LocalAudience, Order, Standing};
+pub use local::{Local, LocalAudience, Order};
 use serval_protocol::Now;
+pub use uplink::{PendingReply, Uplink, UplinkCommand};
 
 pub fn now() -> Now {
     Now { instant: Instant::now(), wall: SystemTime::now() }

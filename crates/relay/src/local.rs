@@ -7,7 +7,7 @@ use std::{
         Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use serval_protocol::{
@@ -16,33 +16,19 @@ use serval_protocol::{
     server::{Close, Flow, Notice, ServerSession, Source, Timers},
     websocket::Transport,
 };
+use serval_report::{HostQuestion, HostReply};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     sync::{mpsc, oneshot, watch},
     time::sleep_until,
 };
 
-use crate::{Audience, Hub, HubHandle, Report, now};
+use crate::{Audience, FelixGate, Hub, HubHandle, Report, now};
 
 use serval_net::Stream;
 
 const WRITE_SIZE: usize = 64 * 1024;
 const READ_SIZE: usize = 4096;
-/// A Felix that starts while the store is stale waits this long for InSync, with its old rules in place.
-const STALE_HOLD: Duration = Duration::from_secs(60);
-
-/// How the store for Felix stands to the rules that the host has.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum Standing {
-    /// It may be older. Clients get only pings.
-    Withheld,
-    /// Nothing is known of those rules. A new client waits a while for InSync if the store is stale. One that
-    /// redials holds what another process gave it, and gets nothing until the store has matched Typha's since then.
-    #[default]
-    Unknown,
-    /// It is at least as new, so a client gets it at once, even if it is stale.
-    NotOlder,
-}
 
 /// What the caller can have done to one client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,12 +85,14 @@ impl Audience for LocalAudience {
 pub struct Local {
     shared: Arc<Shared>,
     hubs: Vec<HubHandle<oneshot::Sender<Answer>>>,
-    standing: watch::Receiver<Standing>,
-    /// What clients read in place of a log that is withheld.
-    empty: Log,
-    started: Instant,
-    /// The name of the host that the stores are for.
+    /// The name of the host that the stores are for. `None` where the content comes from here, as in a stand-in for Typha.
     host: Option<Box<str>>,
+    gate: watch::Receiver<FelixGate>,
+    /// What a Felix reads while the gate does not admit it.
+    empty: Log,
+    /// The numbers of the latest question for Felix, and of the latest that a Felix has read.
+    asked: watch::Sender<u64>,
+    read: watch::Sender<u64>,
 }
 
 impl Local {
@@ -123,27 +111,31 @@ impl Local {
             (hub.with_ceilings(ceilings), handle)
         };
         let (running, hubs) = SyncerType::ALL.into_iter().map(hub).unzip();
-        (
-            Self {
-                shared,
-                hubs,
-                standing: watch::channel(Standing::Unknown).1,
-                empty: Log::default(),
-                started: Instant::now(),
-                host: None,
-            },
-            running,
-        )
+        let local = Self {
+            shared,
+            hubs,
+            host: None,
+            gate: watch::channel(FelixGate::Open).1,
+            empty: Log::default(),
+            asked: watch::Sender::new(0),
+            read: watch::Sender::new(0),
+        };
+        (local, running)
     }
 
-    /// Serves Felix as `standing` allows. It must not return to [`Standing::Withheld`] once it has left that.
-    pub fn with_standing(self, standing: watch::Receiver<Standing>) -> Self {
-        Self { standing, ..self }
+    /// For an agent, whose hubs follow a gateway.
+    pub fn for_host(self, host: &str, gate: watch::Receiver<FelixGate>) -> Self {
+        Self { host: Some(host.into()), gate, ..self }
     }
 
-    /// A Felix with another name gets nothing of this host's scope. It would miss its endpoints there, and open them.
-    pub fn for_host(self, host: &str) -> Self {
-        Self { host: Some(host.into()), ..self }
+    /// Returns a number that [`Self::read_by_felix`] reaches once a Felix has read all that has been published.
+    pub fn ask_felix(&self) -> u64 {
+        self.asked.send_modify(|asked| *asked += 1);
+        *self.asked.borrow()
+    }
+
+    pub fn read_by_felix(&self) -> watch::Receiver<u64> {
+        self.read.subscribe()
     }
 
     pub fn hub(&self, syncer: SyncerType) -> &HubHandle<oneshot::Sender<Answer>> {
@@ -169,21 +161,25 @@ impl Local {
         mut orders: mpsc::Receiver<Order>,
     ) -> io::Result<Close> {
         let (mut reader, mut writer) = tokio::io::split(stream);
-        let mut standing = self.standing.clone();
-        let stale_hold = if *standing.borrow_and_update() == Standing::Unknown { STALE_HOLD } else { Duration::ZERO };
-        let mut session = ServerSession::new(id, Transport::Raw, Timers { stale_hold, ..Timers::default() }, now());
+        let mut gate = self.gate.clone();
+        let timers = Timers { stale_hold: gate.borrow_and_update().stale_hold(), ..Timers::default() };
+        let mut session = ServerSession::new(id, Transport::Raw, timers, now());
         let mut restart_due = false;
-        let has_redialled = AtomicBool::new(false);
-        let has_other_name = AtomicBool::new(false);
+        let has_hosts_name = AtomicBool::new(true);
         let on_notice = |notice: Notice<'_>| {
             if let Notice::Hello(hello) = notice {
-                has_redialled.store(hello.is_redial() && !hello.stages_resyncs, Relaxed);
-                has_other_name.store(self.host.as_deref().is_some_and(|host| host != hello.hostname), Relaxed);
+                has_hosts_name.store(self.host.as_deref().is_none_or(|host| host == hello.hostname), Relaxed);
             }
             on_notice(notice);
         };
+        let view = || {
+            let logs = self.shared.logs();
+            let is_scope = logs[SyncerType::Felix as usize].is_of_scope();
+            let is_admitted = self.gate.borrow().admits(has_hosts_name.load(Relaxed), is_scope);
+            View { local: self, logs, is_admitted, on_notice: &on_notice, answer: Cell::new(None) }
+        };
         let mut changed = self.shared.changed.subscribe();
-        let mut probes = self.hub(SyncerType::Felix).probes();
+        let mut asked = self.asked.subscribe();
         let (mut input, mut output, mut written) = (vec![0; READ_SIZE], Vec::new(), 0);
         let (mut answer, mut flushed) = (None, true);
         loop {
@@ -191,12 +187,10 @@ impl Local {
             if written == output.len() {
                 (output, written) = (Vec::new(), 0);
                 restart_due = restart_due && !session.restart_client(now());
-                if let (number @ 1.., Some(SyncerType::Felix)) = (*probes.borrow_and_update(), session.syncer()) {
-                    session.probe(number);
+                if let (number @ 1.., Some(SyncerType::Felix)) = (*asked.borrow_and_update(), session.syncer()) {
+                    session.ask(number, HostQuestion::InForce);
                 }
-                let mut view = self.view(&on_notice);
-                view.is_held_back = has_redialled.load(Relaxed) && self.may_be_older()
-                    || has_other_name.load(Relaxed) && view.logs[SyncerType::Felix as usize].is_of_scope();
+                let view = view();
                 let _: Flow = session.transmit(&view, now(), &mut output, WRITE_SIZE);
                 answer = view.answer.take().or(answer);
             }
@@ -216,7 +210,7 @@ impl Local {
                     None => flushed = true,
                 },
                 count = reader.read(&mut input) => match count {
-                    Ok(count @ 1..) => _ = session.receive(&mut input[..count], now(), &self.view(&on_notice)),
+                    Ok(count @ 1..) => _ = session.receive(&mut input[..count], now(), &view()),
                     Err(error) if !is_hang_up(&error) => return Err(error),
                     _ => session.close(Close::ByClient),
                 },
@@ -229,21 +223,11 @@ impl Local {
                     Order::Restart => restart_due = true,
                 },
                 _ = changed.changed() => {}
-                Ok(()) = probes.changed() => {}
-                Ok(()) = standing.changed() => {}
+                Ok(()) = asked.changed() => {}
+                Ok(()) = gate.changed() => {}
                 () = sleep_until(session.deadline().into()) => session.tick(now()),
             }
         }
-    }
-
-    /// Whether the store for Felix may be older than what an earlier process served, which left no note of that.
-    fn may_be_older(&self) -> bool {
-        let hub = self.hub(SyncerType::Felix);
-        *self.standing.borrow() == Standing::Unknown && hub.follows() && hub.contact() < Some(self.started)
-    }
-
-    fn view<'a, F>(&'a self, on_notice: &'a F) -> View<'a, F> {
-        View { local: self, logs: self.shared.logs(), on_notice, answer: Cell::new(None), is_held_back: false }
     }
 }
 
@@ -256,13 +240,12 @@ struct View<'a, F> {
     logs: MutexGuard<'a, Logs>,
     on_notice: &'a F,
     answer: Cell<Option<oneshot::Receiver<Answer>>>,
-    is_held_back: bool,
+    is_admitted: bool,
 }
 
 impl<F: Fn(Notice<'_>)> Source for View<'_, F> {
     fn log(&self, syncer: SyncerType) -> &Log {
-        let is_withheld = self.is_held_back || *self.local.standing.borrow() == Standing::Withheld;
-        if is_withheld && syncer == SyncerType::Felix { &self.local.empty } else { &self.logs[syncer as usize] }
+        if self.is_admitted || syncer != SyncerType::Felix { &self.logs[syncer as usize] } else { &self.local.empty }
     }
 
     fn request(&self, syncer: SyncerType, want: Want) {
@@ -272,7 +255,7 @@ impl<F: Fn(Notice<'_>)> Source for View<'_, F> {
     }
 
     fn is_relay(&self) -> bool {
-        self.local.hubs.iter().any(HubHandle::follows)
+        self.local.host.is_some()
     }
 
     fn contact(&self, syncer: SyncerType) -> Option<Instant> {
@@ -280,12 +263,10 @@ impl<F: Fn(Notice<'_>)> Source for View<'_, F> {
     }
 
     fn notice(&self, notice: Notice<'_>) {
-        if let Notice::Hello(hello) = notice {
-            self.local.open(hello.syncer);
-            self.local.hubs[hello.syncer as usize].set_felix_version(&hello.version);
-        }
-        if let Notice::Passed(probes) = notice {
-            self.local.hub(SyncerType::Felix).note_passed(probes);
+        match notice {
+            Notice::Hello(hello) => self.local.open(hello.syncer),
+            Notice::Reply(number, HostReply::InForce) => self.local.read.send_modify(|read| *read = number.max(*read)),
+            _ => {}
         }
         (self.on_notice)(notice);
     }

@@ -2,12 +2,11 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Instant};
 
-use serval_listing::{FirewallState, HostReport};
 use serval_protocol::{
-    health::{Fault, Faults},
     message::{ClientHello, SyncerType},
     websocket::Transport,
 };
+use serval_report::{Fault, HostReport};
 use tracing::debug;
 
 use crate::{auth::Lease, connection_limit::Place, metrics::Metrics};
@@ -30,14 +29,8 @@ pub struct Greeting {
     pub syncer: SyncerType,
     kind: Kind,
     pub connection_id: u64,
-    /// What an agent has said of its Felix.
-    felix_version: Option<Box<str>>,
     /// What an agent has last said of its host.
-    pub faults: Option<Faults>,
-    /// What else it has said, as JSON that is read only for a listing.
-    pub report: Option<Box<str>>,
-    /// The part of that which the metrics count.
-    pub firewall: Option<FirewallState>,
+    pub report: Option<Arc<HostReport>>,
 }
 
 /// An agent, or a Felix by the newest policy keys that it reads.
@@ -71,15 +64,12 @@ impl Greeting {
             syncer: hello.syncer,
             kind,
             connection_id: hello.connection_id,
-            felix_version: None,
-            faults: None,
             report: None,
-            firewall: None,
         }
     }
 
     pub fn felix_version(&self) -> Option<&str> {
-        if self.kind == Kind::Agent { self.felix_version.as_deref() } else { Some(&self.version) }
+        if self.kind == Kind::Agent { self.report.as_ref()?.felix_version.as_deref() } else { Some(&self.version) }
     }
 }
 
@@ -114,44 +104,24 @@ impl Client {
         self.count(metrics, 1);
     }
 
-    pub fn set_felix_version(&mut self, version: &str, metrics: &Metrics) {
-        // Every report of an agent's health repeats the version.
-        if self.greeting.as_ref().is_some_and(|greeting| greeting.felix_version.as_deref() == Some(version)) {
-            return;
-        }
+    pub fn set_report(&mut self, report: &Arc<HostReport>, metrics: &Metrics) {
         self.count(metrics, -1);
-        if let Some(greeting) = &mut self.greeting {
-            greeting.felix_version = Some(version.into());
+        if let Some(greeting) = &mut self.greeting
+            && greeting.report.replace(report.clone()).and_then(|before| before.faults) != report.faults
+        {
+            let names = Vec::from_iter(report.faults.unwrap_or_default().iter().map(Fault::name));
+            debug!(peer = %self.peer, host = &*greeting.hostname, faults = names.join(","), "a host's faults changed");
         }
         self.count(metrics, 1);
     }
 
-    pub fn set_faults(&mut self, faults: Faults, metrics: &Metrics) {
-        let Some(greeting) = &mut self.greeting else { return };
-        let before = greeting.faults.replace(faults).unwrap_or_default();
-        if before != faults {
-            metrics.faults_changed(before, faults);
-            let names = Vec::from_iter(faults.iter().map(Fault::name));
-            debug!(peer = %self.peer, host = &*greeting.hostname, faults = names.join(","), "a host's faults changed");
-        }
-    }
-
-    pub fn set_report(&mut self, text: &str, metrics: &Metrics) {
-        let Some(greeting) = self.greeting.as_mut().filter(|greeting| greeting.report.as_deref() != Some(text)) else {
-            return;
-        };
-        greeting.report = Some(text.into());
-        metrics.count_firewall(std::mem::replace(&mut greeting.firewall, HostReport::firewall_in(text)), -1);
-        metrics.count_firewall(greeting.firewall, 1);
+    pub fn report(&self) -> Option<&Arc<HostReport>> {
+        self.greeting.as_ref()?.report.as_ref()
     }
 
     /// Takes the client out of the gauges.
     pub fn leave(&self, metrics: &Metrics) {
         self.count(metrics, -1);
-        metrics.count_firewall(self.greeting.as_ref().and_then(|greeting| greeting.firewall), -1);
-        if let Some(faults) = self.greeting.as_ref().and_then(|greeting| greeting.faults) {
-            metrics.faults_changed(faults, Faults::default());
-        }
     }
 
     fn count(&self, metrics: &Metrics, change: i64) {
@@ -161,6 +131,9 @@ impl Client {
         metrics.streams.get_or_create(&labels).inc_by(change);
         if greeting.syncer == SyncerType::Felix {
             metrics.hosts.get_or_create(&[("felix", minor_version(greeting.felix_version()))]).inc_by(change);
+        }
+        if let Some(report) = &greeting.report {
+            metrics.count_report(report, change);
         }
     }
 }

@@ -100,7 +100,7 @@ impl EventLoop {
             Mail::List(wanted, reply) => {
                 _ = reply.send(listing::list(&mut fanout.table, &fanout.feeds, &wanted, now.instant))
             }
-            Mail::Probe(number, reply) => _ = reply.send(listing::probe(&mut fanout.table, number)),
+            Mail::AskInForce(number, reply) => _ = reply.send(listing::ask_in_force(&mut fanout.table, number)),
         }
     }
 

@@ -155,9 +155,7 @@ impl Source for View<'_> {
                     scopes.unscoped.borrow_mut().insert(self.ticket.key);
                 }
             }
-            Notice::FelixVersion(version) => self.client.borrow_mut().set_felix_version(version, metrics),
-            Notice::Report(text) => self.client.borrow_mut().set_report(text, metrics),
-            Notice::Health(faults) => self.client.borrow_mut().set_faults(faults, metrics),
+            Notice::Report(report) => self.client.borrow_mut().set_report(report, metrics),
             _ => {}
         }
     }

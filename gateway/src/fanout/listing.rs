@@ -2,32 +2,30 @@
 
 use std::time::{Instant, SystemTime};
 
-use serval_listing::{Connection, Exposure, HostReport, Reach, Receipt, TunnelId};
-use serval_protocol::{message::SyncerType, server, websocket::Transport};
+use serval_listing::{Connection, Receipt, TunnelId};
+use serval_protocol::{message::SyncerType, websocket::Transport};
+use serval_report::{Exposure, Fault, HostQuestion, Reach};
 
 use super::{client::Client, feeds::Feeds, mail::Listed, stream::Stream, table::Table};
 
 /// `wanted` are hosts' names, or addresses that they may have.
 pub fn list(table: &mut Table, feeds: &Feeds, wanted: &[String], now: Instant) -> Vec<Listed> {
     let addresses = Vec::from_iter(wanted.iter().filter_map(|name| name.parse().ok()));
-    let claims_one = |client: &Client| {
-        let report = client.greeting.as_ref().and_then(|greeting| greeting.report.as_deref());
-        addresses.iter().any(|address| report.is_some_and(|text| HostReport::may_claim(text, *address)))
-    };
+    let claims_one =
+        |client: &Client| client.report().is_some_and(|report| addresses.iter().any(|it| report.may_claim(*it)));
     let is_wanted = |client: &Client| {
         wanted.is_empty() || wanted.iter().any(|name| Some(&**name) == host_of(client)) || claims_one(client)
     };
-    let listed =
-        |stream: &mut Stream| Some((describe(stream, feeds, now)?, stream.client.greeting.as_ref()?.report.clone()));
+    let listed = |stream: &mut Stream| Some((describe(stream, feeds, now)?, stream.client.report().cloned()));
     table.streams().filter(|stream| is_wanted(&stream.client)).filter_map(listed).collect()
 }
 
-/// The probes go out as a broadcast does, so one that begins meanwhile shares their sends and does not wait for them.
-pub fn probe(table: &mut Table, number: Option<u64>) -> Vec<Receipt> {
+/// The questions go out as a broadcast does, so one that begins meanwhile shares their sends and does not wait for them.
+pub fn ask_in_force(table: &mut Table, number: Option<u64>) -> Vec<Receipt> {
     let (mut receipts, mut is_any_due) = (Vec::with_capacity(table.len()), false);
     for stream in table.streams().filter(|stream| stream.session.syncer() == Some(SyncerType::Felix)) {
-        is_any_due |= number.is_some_and(|number| stream.session.probe(number));
-        receipts.extend(receipt(&stream.client, number.map_or(server::Reach::Server, |it| stream.session.reach(it))));
+        is_any_due |= number.is_some_and(|number| stream.session.ask(number, HostQuestion::InForce));
+        receipts.extend(receipt(&stream.client, number.map_or(Reach::Replica, |it| stream.session.reach(it))));
     }
     if is_any_due {
         table.sweep();
@@ -47,22 +45,16 @@ fn tunnel_of(client: &Client) -> Option<TunnelId> {
     TunnelId::from_connection_id(client.greeting.as_ref()?.connection_id).filter(|_| is_agents_tunnel)
 }
 
-fn receipt(client: &Client, reach: server::Reach) -> Option<Receipt> {
-    let greeting = client.greeting.as_ref()?;
-    let reach = match reach {
-        server::Reach::Server => Reach::Replica,
-        server::Reach::Agent if greeting.report.is_none() => Reach::OldAgent,
-        server::Reach::Agent => Reach::Agent,
-        server::Reach::Felix => Reach::Felix,
-    };
-    let gravest = greeting.faults.and_then(|faults| faults.iter().next()).map(|fault| fault.name());
-    let hindrance = gravest.or(greeting.firewall.filter(|state| state.unstored).map(|_| "StoredCopyOld"));
+fn receipt(client: &Client, reach: Reach) -> Option<Receipt> {
+    let firewall = client.report().and_then(|report| report.firewall);
+    let gravest = client.report().and_then(|report| report.faults?.iter().next()).map(Fault::name);
+    let hindrance = gravest.or(firewall.filter(|state| state.unstored).map(|_| "StoredCopyOld"));
     Some(Receipt {
         host: host_of(client)?.to_owned(),
         agent: tunnel_of(client).map(|tunnel| tunnel.agent),
         reach,
         fault: hindrance.filter(|_| reach != Reach::Felix).map(str::to_owned),
-        unchecked: greeting.firewall.is_none_or(|state| state.exposure == Exposure::Unchecked),
+        unchecked: firewall.is_none_or(|state| state.exposure == Exposure::Unchecked),
     })
 }
 
@@ -85,7 +77,7 @@ fn describe(stream: &mut Stream, feeds: &Feeds, now: Instant) -> Option<Connecti
         last_heard: ago(stream.session.silence(now)),
         in_sync: stream.session.is_in_sync(),
         lag_seconds: lag.as_secs_f64(),
-        faults: greeting.faults.map(|faults| faults.iter().map(|fault| fault.name().to_owned()).collect()),
+        faults: client.report().and_then(|report| Some(report.faults?.iter().map(|it| it.name().to_owned()).collect())),
         tunnel: tunnel_of(client),
         scope: feeds.scopes_of(client).map(|_| Default::default()),
         report: None,

@@ -11,6 +11,7 @@ use serval_protocol::{
     message::SyncerType,
     websocket::Transport,
 };
+use serval_report::HostReport;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{auth::Lease, connection_limit::Place, driver::Key, tls::TlsStream};
@@ -31,13 +32,13 @@ pub enum Mail {
         within: Duration,
     },
     List(Wanted, oneshot::Sender<Vec<Listed>>),
-    Probe(Option<u64>, oneshot::Sender<Vec<Receipt>>),
+    AskInForce(Option<u64>, oneshot::Sender<Vec<Receipt>>),
 }
 
 /// The names of the hosts to list. With none, all are.
 pub type Wanted = Arc<[String]>;
-/// A stream, and its agent's report. That is parsed later, so that a worker's streams do not wait for it.
-pub type Listed = (Connection, Option<Box<str>>);
+/// A stream, and its agent's report. That is copied later, so that a worker's streams do not wait for it.
+pub type Listed = (Connection, Option<Arc<HostReport>>);
 
 /// Names a stream to a hub.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -104,9 +105,9 @@ impl Mailboxes {
         self.ask_all(|reply| Mail::List(wanted.clone(), reply)).await
     }
 
-    /// Probes every stream of Felix's data that has not had the probe with this number, and says how far each is.
-    pub async fn probe(&self, number: Option<u64>) -> Vec<Receipt> {
-        self.ask_all(|reply| Mail::Probe(number, reply)).await
+    /// Asks every stream of Felix's data that has not had the question with this number, and says how far each is.
+    pub async fn ask_in_force(&self, number: Option<u64>) -> Vec<Receipt> {
+        self.ask_all(|reply| Mail::AskInForce(number, reply)).await
     }
 
     async fn ask_all<T>(&self, mail: impl Fn(oneshot::Sender<Vec<T>>) -> Mail) -> Vec<T> {

@@ -6,6 +6,7 @@
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
+        Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
         mpsc,
     },
@@ -18,11 +19,7 @@ use serde::Serialize;
 use serval_enrollment::INSPECTOR_ACCOUNT;
 use serval_explain::{Cluster, HostFacts, Progress, Question, Refusal};
 use serval_listing::{Connection, Delivery, Listing, Roll, Standing};
-use serval_protocol::{
-    Entry,
-    feed::Frozen,
-    message::{SyncerType, UpdateType},
-};
+use serval_protocol::{Entry, feed::Frozen, message::SyncerType};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::{failure::Failure, route::Query};
@@ -113,10 +110,12 @@ impl Queries {
     }
 
     async fn list(&self, wanted: Vec<String>) -> Listing {
-        let listed = self.mailboxes.list(wanted.into()).await.into_iter().map(|(connection, report)| Connection {
-            report: report.and_then(|text| serde_json::from_str(&text).ok()),
-            ..connection
-        });
+        let listed = self
+            .mailboxes
+            .list(wanted.into())
+            .await
+            .into_iter()
+            .map(|(connection, report)| Connection { report: report.map(Arc::unwrap_or_clone), ..connection });
         let mut listing = Listing { replica: serval_relay::hostname(), hosts: listed.collect() };
         if let Some(scopes) = &self.scopes {
             scopes.describe(&mut listing.hosts).await;
@@ -128,13 +127,13 @@ impl Queries {
         let read = |store: &Frozen| {
             let mark =
                 store.get(format!("/calico/v1/policy/profile/ksa.serval-system.{INSPECTOR_ACCOUNT}/labels").as_bytes());
-            Ok((mark.map_or(0, revision), progress(store, b"")))
+            Ok((mark.and_then(Entry::revision).unwrap_or(0), progress(store, b"")))
         };
         let (mark, progress) = self.about_store(read).await?;
         if let Some(scopes) = &self.scopes {
             scopes.flush().await;
         }
-        // Every worker has now been sent that store, so a probe that follows comes behind all of it.
+        // Every worker has now been sent that store, so a question that follows comes behind all of it.
         let moment = format!("{:x}-{}", self.process, self.moments.fetch_add(1, Relaxed) + 1);
         self.paced(move || Ok(json(&Standing { moment, mark, progress }))).await
     }
@@ -143,7 +142,7 @@ impl Queries {
         let number = moment.and_then(|moment| moment.strip_prefix(&format!("{:x}-", self.process))?.parse().ok());
         let number = number.filter(|number| (1..=self.moments.load(Relaxed)).contains(number));
         let _place = self.places.try_acquire().map_err(|_| too_many())?;
-        let hosts = self.mailboxes.probe(number).await;
+        let hosts = self.mailboxes.ask_in_force(number).await;
         self.paced(move || Ok(json(&Delivery { knows_moment: number.is_some(), hosts }))).await
     }
 
@@ -172,14 +171,10 @@ impl Queries {
     }
 }
 
-fn revision(entry: &Entry) -> u64 {
-    entry.as_update(UpdateType::Unknown).own_revision().unwrap_or(0)
-}
-
 /// That of the keys which start with `prefix`.
 fn progress(store: &Frozen, prefix: &[u8]) -> Progress {
     let discards = store.discards();
-    let held = store.under(prefix).map(|entry| (entry.key(), revision(entry)));
+    let held = store.under(prefix).map(|entry| (entry.key(), entry.revision().unwrap_or(0)));
     Progress {
         latest: discards.latest(),
         attentive_since: discards.attentive_since(),

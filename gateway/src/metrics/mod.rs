@@ -13,8 +13,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-use serval_listing::FirewallState;
-use serval_protocol::health::{Fault, Faults};
+use serval_report::{Fault, FirewallState, HostReport};
 use typha::Summaries;
 pub use typha::{Sample, Summary};
 
@@ -204,18 +203,12 @@ impl Metrics {
         warn_if!(is_news, %peer, reason, "closed a connection: {why}");
     }
 
-    /// Moves one stream from the gauges of the faults `before` to those of the faults `after`.
-    pub fn faults_changed(&self, before: Faults, after: Faults) {
-        for &fault in Fault::ALL {
-            let change = i64::from(after.contains(fault)) - i64::from(before.contains(fault));
-            if change != 0 {
-                self.host_faults.get_or_create(&[("fault", fault.name())]).inc_by(change);
-            }
+    /// Adds a stream with this report to the gauges, or with a `change` of -1 takes it out.
+    pub fn count_report(&self, report: &HostReport, change: i64) {
+        for fault in report.faults.unwrap_or_default().iter() {
+            self.host_faults.get_or_create(&[("fault", fault.name())]).inc_by(change);
         }
-    }
-
-    pub fn count_firewall(&self, state: Option<FirewallState>, change: i64) {
-        if let Some(FirewallState { exposure, opened, .. }) = state {
+        if let Some(FirewallState { exposure, opened, .. }) = report.firewall {
             self.host_exposure.get_or_create(&[("exposure", exposure.name())]).inc_by(change);
             self.hosts_opened.inc_by(change * i64::from(opened));
         }

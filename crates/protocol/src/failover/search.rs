@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::opening::Opening;
 use crate::{
+    Rejection,
     client::{ClientSession, Sink},
-    feed::{Frozen, Offer, Publisher, Rejection},
+    feed::{Frozen, Offer, Reception},
     message::{SyncStatus, Update},
 };
 use serval_backoff::Backoff;
@@ -76,9 +77,9 @@ impl Search {
         Some(if is_fresh { Verdict::Fresh } else { Verdict::Stale })
     }
 
-    /// Gives `publisher` what the fresh server has sent so far. Call it after [`Failover::connected`](super::Failover::connected).
-    pub fn hand_over(self, publisher: &mut Publisher) -> Result<(), Rejection> {
-        self.probe.map_or(Ok(()), |probe| publisher.consider(probe.offer))
+    /// Gives a publisher what the fresh server has sent so far. Call it after [`Failover::connected`](super::Failover::connected).
+    pub fn hand_over(self, reception: &mut Reception<'_>) -> Result<(), Rejection> {
+        self.probe.map_or(Ok(()), |probe| reception.consider(probe.offer))
     }
 }
 

@@ -7,19 +7,19 @@ use std::{
 };
 
 use super::{
-    Ceilings, Delivery, Event, Position, Publisher,
+    Ceilings, Delivery, Event, Position, Publication,
     delivery::Head,
     ledger::{Ledger, Pruning},
     log::Kind,
     pinned::Pinned,
     snapshots::Snapshots,
-    store::{Backlog, Frozen, order_as_difference},
 };
 use crate::{
     Entry,
     content::{Difference, Undecoded},
     limits::{MAX_MERGES_BUILDING, MERGED_LEASE, TARGET_MESSAGE},
     message::{Compression, UpdateType},
+    store::{Backlog, Frozen, order_as_difference},
 };
 
 /// What a session needs and cannot get from its log.
@@ -152,8 +152,8 @@ impl<T> Catchups<T> {
         std::mem::take(&mut self.has_abandoned)
     }
 
-    pub fn request(&mut self, publisher: &Publisher, want: Want, asker: T, now: Instant) -> Step<T> {
-        let Some((store, head)) = publisher.sealed() else { return Step::Answer(asker, Answer::Busy) };
+    pub fn request(&mut self, served: &Publication, want: Want, asker: T, now: Instant) -> Step<T> {
+        let Some((store, head)) = served.sealed() else { return Step::Answer(asker, Answer::Busy) };
         self.release(&head, now);
         if let Some(delivery) = self.reusable(&want, head.position, now) {
             return Step::Answer(asker, Answer::Ready(delivery));
@@ -171,13 +171,13 @@ impl<T> Catchups<T> {
                 Some(backlog) => Material::Backlog(backlog),
                 None => return Step::Answer(asker, Answer::TooFarBehind),
             },
-            Origin::Sketch(sketch) => match publisher.summary().map(|summary| summary.difference_from(sketch)) {
+            Origin::Sketch(sketch) => match store.summary().map(|summary| summary.difference_from(sketch)) {
                 Some(Ok(difference)) => Material::Difference(difference),
                 Some(Err(undecoded)) => return Step::Answer(asker, Answer::Undecoded(undecoded)),
                 None => return Step::Answer(asker, Answer::Busy),
             },
         };
-        let job = Job { want, material, host: publisher.host(), to: head, created: now };
+        let job = Job { want, material, host: served.host.clone(), to: head, created: now };
         if let Material::Difference(difference) = &job.material {
             match difference.added.iter().map(Entry::size).sum::<usize>() {
                 // Quicker than a hand-over to another thread, and a socket takes it whole.

@@ -10,12 +10,13 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{ledger::Charge, store::Change};
+use super::charge::Charge;
+use crate::store::Change;
 use crate::{
     chunks::{Compressor, MIN_FOR_ZSTD},
     content::{Digest, EntryId},
-    freshness::Revisions,
     limits::TARGET_MESSAGE,
+    message::Revisions,
     message::{self, Compression, Message},
     websocket::{self, Transport},
 };

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use super::Delivery;
+use super::{Delivery, charge::Charge};
 
 #[derive(Debug, Default)]
 pub(super) struct Ledger {
@@ -16,13 +16,6 @@ pub(super) struct Ledger {
     /// Each with its sequence number, in that order.
     entries: VecDeque<(u64, Weak<Delivery>)>,
     pruning: Pruning,
-}
-
-/// A delivery's part of a ledger's bytes, which it gives back when it is dropped or abandoned.
-#[derive(Debug)]
-pub(super) struct Charge {
-    total: Arc<AtomicUsize>,
-    bytes: AtomicUsize,
 }
 
 /// Has a collection of weak references cleared of its dead ones whenever it has doubled.
@@ -45,9 +38,7 @@ impl Ledger {
 
     /// Counts a delivery that is never abandoned itself, because it is a part of others.
     pub(super) fn charge(&self, delivery: &Delivery) {
-        let bytes = delivery.footprint();
-        self.bytes.fetch_add(bytes, Relaxed);
-        delivery.set_charge(Charge { total: self.bytes.clone(), bytes: bytes.into() });
+        delivery.set_charge(Charge::new(self.bytes.clone(), delivery.footprint()));
     }
 
     /// Of the deliveries that are alive and not abandoned.
@@ -69,18 +60,6 @@ impl Ledger {
             self.entries.pop_front();
         }
         any
-    }
-}
-
-impl Charge {
-    pub(super) fn give_back(&self) {
-        self.total.fetch_sub(self.bytes.swap(0, Relaxed), Relaxed);
-    }
-}
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.give_back();
     }
 }
 

@@ -2,24 +2,28 @@
 
 mod catchup;
 mod ceilings;
+mod charge;
 mod delivery;
-mod discards;
+mod last_good;
 mod ledger;
 mod log;
 mod offer;
 mod pinned;
+mod publication;
 mod publisher;
+mod reception;
 pub mod scoped;
 mod snapshots;
 mod spans;
-mod store;
 
 pub use catchup::{Answer, Catchups, Job, Origin, Step, Want};
 pub use ceilings::Ceilings;
 pub(crate) use delivery::Head;
 pub use delivery::{Delivery, Position};
-pub use discards::Discards;
 pub use log::{Changes, Event, Log};
 pub(crate) use offer::Offer;
-pub use publisher::{Publisher, Rejection};
-pub use store::{Frozen, Store};
+pub use publication::Publication;
+pub use publisher::Publisher;
+pub use reception::{Received, Reception};
+
+pub use crate::store::{Discards, Frozen, Store};

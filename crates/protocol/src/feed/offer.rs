@@ -1,7 +1,6 @@
 //! A view that an upstream is sending, kept apart from the store until it is complete and has been judged.
 
-use super::{Rejection, Store};
-use crate::{Entry, freshness::Revisions, limits::MAX_STORE_BYTES, message::Update};
+use crate::{Entry, Rejection, limits::MAX_STORE_BYTES, message::Revisions, message::Update, store::Store};
 
 #[derive(Debug, Default)]
 pub(crate) struct Offer {

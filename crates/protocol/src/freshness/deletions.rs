@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::{
-    relevance::Relevance,
-    signs::{is_policy, revision},
-};
-use crate::{Entry, feed::Store, limits::MAX_DELETIONS_REMEMBERED};
+use serval_calico::KeyFormat;
+
+use super::relevance::Relevance;
+use crate::{Entry, limits::MAX_DELETIONS_REMEMBERED, store::Store};
 
 /// Each key with the revision that it had. Policies are kept apart, so that pods do not crowd them out.
 #[derive(Debug, Default)]
@@ -20,7 +19,7 @@ pub(super) struct Deletions {
 impl Deletions {
     /// A revision above `seen` is left over from before a restore, and the datastore will hand it out again.
     pub(super) fn push(&mut self, deleted: &Entry, seen: u64) {
-        let Some(revision) = revision(deleted).filter(|written| *written <= seen) else { return };
+        let Some(revision) = deleted.revision().filter(|written| *written <= seen) else { return };
         let list = if is_policy(deleted.key()) { &mut self.policies } else { &mut self.others };
         if list.len() == MAX_DELETIONS_REMEMBERED {
             list.pop_front();
@@ -58,7 +57,11 @@ fn returned<'k>(
 ) -> Option<&'k [u8]> {
     let found = deleted.find(|(key, last)| {
         let entry = offered.get(key).filter(|_| held.get(key).is_none());
-        entry.is_some_and(|entry| revision(entry).is_some_and(|at| at <= *last) && relevance.counts(entry))
+        entry.is_some_and(|entry| entry.revision().is_some_and(|at| at <= *last) && relevance.counts(entry))
     });
     found.map(|(key, _)| key)
+}
+
+pub(super) fn is_policy(key: &[u8]) -> bool {
+    KeyFormat::of(key).is_some()
 }

@@ -1,38 +1,7 @@
 //! What is known of a view's age without its content. It is small enough to send and to store.
 
-use crate::message::Update;
+use crate::message::Revisions;
 use serval_beacon::Beacon;
-use serval_calico::KeyFormat;
-
-/// The highest revisions that a view has seen, those of deleted keys included. Zero stands for none.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Revisions {
-    pub any: u64,
-    /// Typha watches each kind separately, so another kind's revision says little about policies.
-    pub policies: u64,
-    /// Whether the view is one host's scope. The revisions are then those of the store that it was cut from, and a key
-    /// can come and go without being written.
-    pub of_scope: bool,
-}
-
-impl Revisions {
-    pub(crate) fn note(&mut self, update: &Update<'_>) {
-        let Some(revision) = update.own_revision() else { return };
-        self.any = self.any.max(revision);
-        if revision > self.policies && KeyFormat::of(update.key).is_some() {
-            self.policies = revision;
-        }
-    }
-
-    /// What has been seen once the view with `other` has taken the place of this one.
-    pub(super) fn joined(self, other: Self) -> Self {
-        Self { any: self.any.max(other.any), policies: self.policies.max(other.policies), ..other }
-    }
-
-    pub(super) fn capped(self, ceiling: u64) -> Self {
-        Self { any: self.any.min(ceiling), policies: self.policies.min(ceiling), ..self }
-    }
-}
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]

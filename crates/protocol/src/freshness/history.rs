@@ -1,21 +1,18 @@
 //! What a relay remembers of the age of its view, and the ruling on each view that is offered in its place.
 
-use std::{
-    sync::Arc,
-    time::{Instant, SystemTime},
-};
+use std::time::{Instant, SystemTime};
 
 use super::{
-    Evidence, Revisions,
+    Evidence,
     deletions::Deletions,
     signs::{self, Comparison, Sign},
 };
 use crate::{
-    Entry,
+    Entry, Now, Rejection,
     content::{Digest, Summary},
-    feed::{Rejection, Store},
     limits::{BEACON_LEAD, BEACON_SETTLES, LARGE_DELETION_PARTS, OLDER_VIEW_WAIT},
-    message::Update,
+    message::{Revisions, Update},
+    store::Store,
 };
 use serval_beacon::Beacon;
 use serval_calico::key;
@@ -54,15 +51,20 @@ enum Ruling {
     RefuseForNow(Rejection),
 }
 
+/// The view that an offer is compared with.
+#[derive(Debug, Clone, Copy, Default)]
+enum Baseline {
+    #[default]
+    Store,
+    /// An earlier process held a view with this undated digest. The store, if there is one, is another and may be older.
+    Lost(Digest),
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct History {
-    pub(crate) evidence: Evidence,
-    /// The undated digest of the view that `evidence` is of, if that is not the store but one that is lost.
-    pub(crate) lost_view: Option<Digest>,
-    /// The one host that the view is for, in an agent.
-    pub(crate) host: Option<Arc<str>>,
-    pub(crate) now: Option<Instant>,
-    pub(crate) wall: Option<SystemTime>,
+    baseline: Baseline,
+    /// That of the baseline.
+    evidence: Evidence,
     deletions: Deletions,
     /// How far the upstream has come, while that is less far than the held view. Equal content does not make it as
     /// new: it may still have a change to send that a later one undid.
@@ -72,7 +74,7 @@ pub(crate) struct History {
 }
 
 impl Evidence {
-    pub(crate) fn of(store: &Store, revisions: Revisions) -> Self {
+    fn of(store: &Store, revisions: Revisions) -> Self {
         let beacon = store.get(Beacon::KEY).and_then(|labels| Beacon::in_labels(labels.value()));
         Self { beacon, revisions, before_run: 0, has_ready_key: store.get(key::READY).is_some() }
     }
@@ -83,6 +85,25 @@ impl Evidence {
 }
 
 impl History {
+    pub(crate) fn evidence(&self) -> Evidence {
+        self.evidence
+    }
+
+    /// An earlier process held a view with this digest and this evidence.
+    pub(crate) fn succeed(&mut self, undated_digest: Digest, evidence: Evidence, held: &Store) {
+        let is_held = held.undated_digest() == Some(undated_digest);
+        self.baseline = if is_held { Baseline::Store } else { Baseline::Lost(undated_digest) };
+        self.evidence = evidence;
+    }
+
+    /// The store is now a `copy` that an earlier process left, whose keys have these `revisions`.
+    pub(crate) fn restored(&mut self, copy: &Store, revisions: Revisions) {
+        match self.baseline {
+            Baseline::Store => self.evidence = Evidence::of(copy, revisions),
+            Baseline::Lost(lost) => self.succeed(lost, self.evidence, copy),
+        }
+    }
+
     /// Takes note of updates that are about to be applied to `store`, unless they may be from its past.
     pub(crate) fn follow(&mut self, updates: &[Update<'_>], store: &Store) -> Result<(), Rejection> {
         let before = self.evidence;
@@ -131,22 +152,30 @@ impl History {
     }
 
     /// Decides whether `offered`, which has seen `reached`, may replace `held`. If so, the evidence becomes its own.
-    pub(crate) fn admit(&mut self, held: &Store, offered: &Store, reached: Revisions) -> Result<Resync, Rejection> {
+    /// An agent names its `host`.
+    pub(crate) fn admit(
+        &mut self,
+        held: &Store,
+        offered: &Store,
+        reached: Revisions,
+        host: Option<&str>,
+        now: Now,
+    ) -> Result<Resync, Rejection> {
         let ours = self.evidence;
         let theirs = Evidence::of(offered, reached);
         let comparison = Comparison { held: ours, reached };
-        let sign = match self.lost_view {
-            None => comparison.of_stores(held, offered, &self.deletions, self.host.as_deref()),
-            Some(lost) => comparison
+        let sign = match self.baseline {
+            Baseline::Store => comparison.of_stores(held, offered, &self.deletions, host),
+            Baseline::Lost(lost) => comparison
                 .of_lost_view(theirs.beacon)
                 .filter(|_| offered.entries().collect::<Summary>().undated_digest(offered) != lost),
         };
         let is_another_run = ours.is_of_another_run(theirs.beacon);
         // What was seen before a restore says nothing of the revisions that follow it.
         let ceiling = if sign.is_some() || is_another_run { reached.any } else { u64::MAX };
-        let grounds = match self.rule(theirs, sign) {
+        let grounds = match self.rule(theirs, sign, now.wall) {
             Ruling::Take(grounds) => grounds,
-            Ruling::RefuseForNow(_) if self.has_waited() => Grounds::WaitedOut,
+            Ruling::RefuseForNow(_) if self.has_waited(now.instant) => Grounds::WaitedOut,
             Ruling::Refuse(rejection) | Ruling::RefuseForNow(rejection) => return Err(rejection),
         };
         if grounds != Grounds::NotOlder || is_another_run || signs::formats_differ(held, offered) {
@@ -163,12 +192,12 @@ impl History {
         };
         self.evidence = Evidence { revisions, before_run, ..theirs };
         self.trailing = (reached.any < revisions.any).then_some(reached);
-        self.lost_view = None;
+        self.baseline = Baseline::Store;
         self.waiting_since = None;
         Ok(Resync { grounds, keys_before: held.len(), keys_deleted: 0 })
     }
 
-    fn rule(&self, offered: Evidence, sign: Option<Sign>) -> Ruling {
+    fn rule(&self, offered: Evidence, sign: Option<Sign>, wall: SystemTime) -> Ruling {
         let held = self.evidence;
         if held.has_ready_key && !offered.has_ready_key {
             return Ruling::Refuse(Rejection::NoReadyKey);
@@ -178,7 +207,7 @@ impl History {
         };
         let Some(lead) = theirs.time.checked_sub(ours.time) else {
             let rejection = Rejection::EarlierBeacon(ours.time - theirs.time);
-            return if self.is_from_the_future(ours) {
+            return if is_from_the_future(ours, wall) {
                 Ruling::RefuseForNow(rejection)
             } else {
                 Ruling::Refuse(rejection)
@@ -197,20 +226,26 @@ impl History {
         }
     }
 
-    /// A writer whose clock was far ahead must not shut out every beacon that follows the mending of that clock.
-    fn is_from_the_future(&self, beacon: Beacon) -> bool {
-        let clock = self.wall.map(|wall| wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
-        clock.is_some_and(|clock| beacon.time > (clock + BEACON_LEAD).as_secs())
+    fn has_waited(&mut self, now: Instant) -> bool {
+        *self.waiting_since.get_or_insert(now) + OLDER_VIEW_WAIT <= now
     }
+}
 
-    fn has_waited(&mut self) -> bool {
-        self.now.is_some_and(|now| *self.waiting_since.get_or_insert(now) + OLDER_VIEW_WAIT <= now)
+/// A writer whose clock was far ahead must not shut out every beacon that follows the mending of that clock.
+fn is_from_the_future(beacon: Beacon, wall: SystemTime) -> bool {
+    beacon.time > (wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default() + BEACON_LEAD).as_secs()
+}
+
+impl Store {
+    /// Its digest without the beacon, which stands still in a cluster at rest. `None` while it is only being staged.
+    pub fn undated_digest(&self) -> Option<Digest> {
+        self.summary().map(|summary| summary.undated_digest(self))
     }
 }
 
 impl Summary {
     /// The digest of `store`, which this is the summary of, without the keys that each beacon changes.
-    pub(crate) fn undated_digest(&self, store: &Store) -> Digest {
+    fn undated_digest(&self, store: &Store) -> Digest {
         self.digest_after(Beacon::KEYS.into_iter().filter_map(|key| store.get(key)), std::iter::empty())
     }
 }

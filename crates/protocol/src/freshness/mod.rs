@@ -6,6 +6,6 @@ mod history;
 mod relevance;
 mod signs;
 
-pub use evidence::{Evidence, Revisions};
+pub use evidence::Evidence;
 pub(crate) use history::History;
 pub use history::{Grounds, Resync};

@@ -4,7 +4,7 @@ use serval_scope::{HostId, Index};
 
 use serval_calico::{Key, Rank};
 
-use crate::{Entry, feed::Store};
+use crate::{Entry, store::Store};
 
 /// Judges the keys that only one of two views has.
 ///

@@ -1,14 +1,17 @@
 //! What revisions say against a view that an upstream offers.
 
-use super::{Evidence, Revisions, deletions::Deletions, relevance::Relevance};
+use super::{
+    Evidence,
+    deletions::{Deletions, is_policy},
+    relevance::Relevance,
+};
 use crate::{
-    Entry,
-    feed::{Rejection, Store},
-    message::{Update, UpdateType},
+    Entry, Rejection,
+    message::{Revisions, Update},
+    store::Store,
     text::text,
 };
 use serval_beacon::Beacon;
-use serval_calico::KeyFormat;
 
 /// Each names the key that shows it.
 #[derive(Debug)]
@@ -26,15 +29,6 @@ impl From<Sign> for Rejection {
             Sign::Unsure(key) => Self::MayBeBehind(key),
         }
     }
-}
-
-/// Zero stands for none, as in [`Revisions`].
-pub(super) fn revision(entry: &Entry) -> Option<u64> {
-    entry.as_update(UpdateType::Unknown).own_revision().filter(|revision| *revision != 0)
-}
-
-pub(super) fn is_policy(key: &[u8]) -> bool {
-    KeyFormat::of(key).is_some()
 }
 
 /// Whether the two spell their policy keys differently, so that keys come and go with no change in the cluster.
@@ -67,9 +61,9 @@ impl Comparison {
         }
         // One write can yield several keys, and Typhas of two versions need not derive the same ones.
         let latest = Some(self.held.revisions.any);
-        let shared_write = latest.filter(|_| held.entries().any(|entry| revision(entry) == latest));
+        let shared_write = latest.filter(|_| held.entries().any(|entry| entry.revision() == latest));
         let may_be_stale = |theirs: &Entry| {
-            let written = revision(theirs).filter(|written| Some(*written) != shared_write);
+            let written = theirs.revision().filter(|written| Some(*written) != shared_write);
             self.has_seen_less() || written.is_some_and(|written| self.was_passed(theirs.key(), written))
         };
         let is_content = |entry: &&Entry| !Beacon::KEYS.contains(&entry.key());
@@ -77,7 +71,7 @@ impl Comparison {
             let is_unsure = match offered.get(ours.key()) {
                 None => unsure.is_none() && self.may_predate(ours) && relevance.counts(ours),
                 Some(theirs) if theirs.value() == ours.value() => false,
-                Some(theirs) => match self.written(ours).zip(revision(theirs)) {
+                Some(theirs) => match self.written(ours).zip(theirs.revision()) {
                     Some((ours, theirs)) if theirs == ours => false,
                     Some((written, theirs)) if theirs < written => {
                         if written > self.held.before_run && !self.may_have_changed_back(ours.key()) {
@@ -104,7 +98,7 @@ impl Comparison {
     fn has_passed(self, held: &Store, offered: &Store) -> bool {
         held.entries().any(|ours| {
             let changed = offered.get(ours.key()).filter(|theirs| theirs.value() != ours.value());
-            changed.and_then(revision).is_some_and(|written| written > self.held.revisions.any)
+            changed.and_then(Entry::revision).is_some_and(|written| written > self.held.revisions.any)
         })
     }
 
@@ -138,7 +132,7 @@ impl Comparison {
 
     /// The revision of a held entry. One above all that the view has seen is left over from before a restore.
     fn written(self, ours: &Entry) -> Option<u64> {
-        revision(ours).filter(|written| *written <= self.held.revisions.any)
+        ours.revision().filter(|written| *written <= self.held.revisions.any)
     }
 
     /// Whether an upstream that lacks `ours` may be from before its writing, and not from after its deletion.

@@ -2,17 +2,18 @@
 
 use std::time::Duration;
 
+use serval_report::{Fault, Faults, HostQuestion, HostReply, HostReport};
+
 use super::{
-    ClientHello, Compression, EXTENSION, Held, Message, PACKAGE, ServerHello, SyncStatus, SyncerType, Timestamp,
-    Update, UpdateType,
+    ClientHello, Compression, Held, Message, Revisions, ServerHello, SyncStatus, SyncerType, Timestamp, Update,
+    UpdateType,
+    kinds::{EXTENSION, PACKAGE},
 };
 use crate::{
     WireError,
     digest::Digest,
-    freshness::Revisions,
     gob::{Field, Reader, Stop, TypeId},
-    health::{Fault, Faults},
-    limits::{MAX_LIST, MAX_REPORT_BYTES, MAX_SKETCH_SYMBOLS, MAX_UPDATES_PER_MESSAGE},
+    limits::{MAX_LIST, MAX_SKETCH_SYMBOLS, MAX_UPDATES_PER_MESSAGE},
     text::text,
 };
 
@@ -51,7 +52,7 @@ fn extension<'a>(reader: &mut Reader<'a, '_>, name: &[u8], id: TypeId) -> Result
         },
         b"Sketch" => Message::Sketch(one_field(reader, id, Field::Symbols, Reader::bytes)?),
         b"Resumed" => resumed(reader, id)?,
-        b"FelixVersion" => health(reader, id)?,
+        b"FelixVersion" => report(reader, id)?,
         _ => return Err(WireError::unknown("message", name).into()),
     })
 }
@@ -100,28 +101,25 @@ fn resumed(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, 
     Ok(Message::Resumed { removed: ids.iter().copied().map(u64::from_le_bytes).collect(), digest: digest(after)? })
 }
 
-fn health(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
-    let mut felix_version = String::new();
-    let mut checked = false;
+fn report(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
+    let mut felix_version = None;
+    let mut is_checked = false;
     let mut faults = Faults::default();
-    let mut report = None;
+    let mut details: &[u8] = &[];
     reader.fields(id, |reader, field, id| {
         match field {
-            Field::Version => felix_version = text(reader.string(id)?),
-            Field::ServalReport => report = Some(reader.string(id)?).filter(|bytes| bytes.len() <= MAX_REPORT_BYTES),
-            Field::Checked => checked = reader.bool(id)?,
+            Field::Version => felix_version = Some(text(reader.string(id)?)),
+            Field::Checked => is_checked = reader.bool(id)?,
             Field::Faults => {
                 faults = reader.list(id, MAX_LIST, Reader::string)?.into_iter().map(Fault::named).collect()
             }
+            Field::ServalReport => details = reader.string(id)?,
             _ => reader.skip(id)?,
         }
         Ok(())
     })?;
-    Ok(match report.and_then(|bytes| String::from_utf8(bytes.to_vec()).ok()) {
-        _ if !checked => Message::FelixVersion(felix_version),
-        Some(report) => Message::HealthReport { felix_version, faults, report },
-        None => Message::Health { felix_version, faults },
-    })
+    let faults = is_checked.then_some(faults);
+    Ok(Message::Report(HostReport { felix_version, faults, ..HostReport::from_details(details) }.into()))
 }
 
 fn status(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
@@ -144,25 +142,28 @@ fn status(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, S
 }
 
 fn ping(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
-    let (mut sent, mut since, mut is_probe) = Default::default();
+    let (mut sent, mut since, mut question) = Default::default();
     reader.fields(id, |reader, field, id| match field {
-        Field::ServalProbe => reader.bool(id).map(|is_so| is_probe = is_so),
+        Field::ServalProbe => reader.bool(id).map(|is_so| question = is_so.then_some(HostQuestion::InForce)),
         Field::Timestamp => time(reader, id).map(|time| sent = time),
         Field::ServalAge => age(reader, id).map(|age| since = age),
         _ => reader.skip(id),
     })?;
-    Ok(if is_probe { Message::Probe { time: sent, age: since } } else { Message::Ping { time: sent, age: since } })
+    Ok(match question {
+        Some(question) => Message::Question { time: sent, age: since, question },
+        None => Message::Ping { time: sent, age: since },
+    })
 }
 
 fn pong(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
-    let (mut ping, mut pong, mut has_passed) = Default::default();
+    let (mut ping, mut pong, mut reply) = Default::default();
     reader.fields(id, |reader, field, id| match field {
-        Field::ServalPassed => reader.bool(id).map(|is_so| has_passed = is_so),
+        Field::ServalPassed => reader.bool(id).map(|is_so| reply = is_so.then_some(HostReply::InForce)),
         Field::PingTimestamp => time(reader, id).map(|time| ping = time),
         Field::PongTimestamp => time(reader, id).map(|time| pong = time),
         _ => reader.skip(id),
     })?;
-    Ok(if has_passed { Message::Passed(ping) } else { Message::Pong { ping, pong } })
+    Ok(reply.map_or(Message::Pong { ping, pong }, |reply| Message::Reply { asked: ping, reply }))
 }
 
 fn update<'a>(reader: &mut Reader<'a, '_>, id: TypeId) -> Result<Update<'a>, Stop> {

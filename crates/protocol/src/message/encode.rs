@@ -5,13 +5,15 @@
 
 use std::time::Duration;
 
-use super::{EXTENSION, Message, PACKAGE, SyncStatus, Update};
-use crate::{
-    gob::{
-        BOOL, BYTES, Cursor, Field, INT, INTERFACE, STRING, TypeId, UINT,
-        writer::{self, Definition, Fields},
-    },
-    health::Faults,
+use serval_report::{Fault, HostQuestion, HostReply};
+
+use super::{
+    Message, SyncStatus, Update,
+    kinds::{EXTENSION, PACKAGE},
+};
+use crate::gob::{
+    BOOL, BYTES, Cursor, Field, INT, INTERFACE, STRING, TypeId, UINT,
+    writer::{self, Definition, Fields},
 };
 
 const ENVELOPE: TypeId = 64;
@@ -30,7 +32,7 @@ const KVS: TypeId = 76;
 const SKETCH_WANTED: TypeId = 77;
 const SKETCH: TypeId = 78;
 const RESUMED: TypeId = 79;
-const FELIX_VERSION: TypeId = 80;
+const REPORT: TypeId = 80;
 
 const BOTH_TYPES: &[(TypeId, Definition)] =
     &[(ENVELOPE, Definition::Struct(&[(Field::Message, INTERFACE)])), (TIME, Definition::GobEncoder)];
@@ -61,7 +63,7 @@ const CLIENT_TYPES: &[(TypeId, Definition)] = &[
     ),
     (SKETCH, Definition::Struct(&[(Field::Symbols, BYTES)])),
     (
-        FELIX_VERSION,
+        REPORT,
         Definition::Struct(&[
             (Field::Version, STRING),
             (Field::Checked, BOOL),
@@ -206,25 +208,22 @@ impl Message<'_> {
             Self::Resumed { removed, digest } => envelope(out, name, RESUMED, |fields| {
                 fields.bytes(Vec::from_iter(removed.iter().flat_map(|id| id.to_le_bytes()))).bytes(digest.0);
             }),
-            Self::FelixVersion(version) => envelope(out, name, FELIX_VERSION, |fields| _ = fields.bytes(version)),
-            Self::Health { felix_version, faults } => health(out, name, felix_version, *faults, ""),
-            Self::HealthReport { felix_version, faults, report } => health(out, name, felix_version, *faults, report),
-            Self::Probe { time, age: since } => {
+            Self::Report(report) => envelope(out, name, REPORT, |fields| {
+                let faults = Vec::from_iter(report.faults.unwrap_or_default().iter().map(Fault::name));
+                fields
+                    .bytes(report.felix_version.as_deref().unwrap_or_default())
+                    .uint(report.faults.is_some())
+                    .list(&faults, |out, name| writer::bytes(out, name.as_bytes()))
+                    .bytes(report.details());
+            }),
+            Self::Question { time, age: since, question: HostQuestion::InForce } => {
                 envelope(out, name, PING, |fields| _ = fields.bytes(time.encode()).uint(age(*since)).uint(true))
             }
-            Self::Passed(ping) => {
-                envelope(out, name, PONG, |fields| _ = fields.bytes(ping.encode()).bytes(ping.encode()).uint(true));
+            Self::Reply { asked, reply: HostReply::InForce } => {
+                envelope(out, name, PONG, |fields| _ = fields.bytes(asked.encode()).bytes(asked.encode()).uint(true));
             }
         }
     }
-}
-
-fn health(out: &mut Vec<u8>, name: &str, felix_version: &str, faults: Faults, report: &str) {
-    envelope(out, name, FELIX_VERSION, |fields| {
-        let names = Vec::from_iter(faults.iter().map(|fault| fault.name()));
-        let write_name = |out: &mut Vec<u8>, name: &&str| writer::bytes(out, name.as_bytes());
-        fields.bytes(felix_version).uint(true).list(&names, write_name).bytes(report);
-    });
 }
 
 /// The updates in what [`Message::encode`] wrote for one or more of them, without their count.

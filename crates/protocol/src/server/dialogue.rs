@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     close::Close,
-    probe::Probes,
+    questions::Questions,
     reader::{ClientKind, Reader},
     source::{Notice, Source},
     timers::Timers,
@@ -19,6 +19,7 @@ use crate::{
     websocket::{self, Transport},
 };
 use serval_calico::key;
+use serval_report::HostReply;
 
 /// All of a session but its decoders, so that it can act on a message that borrows from them.
 #[derive(Debug)]
@@ -44,8 +45,8 @@ pub(super) struct Dialogue {
     age_is_outdated: bool,
     pub(super) bytes_since_ping: usize,
     pub(super) pings_since_ping: u8,
-    /// `None` until somebody has waited for this client.
-    pub(super) probes: Option<Box<Probes>>,
+    /// `None` until somebody has a question for this client.
+    pub(super) questions: Option<Box<Questions>>,
 }
 
 #[derive(Debug)]
@@ -77,7 +78,7 @@ impl Dialogue {
             age_is_outdated: false,
             bytes_since_ping: 0,
             pings_since_ping: 0,
-            probes: None,
+            questions: None,
         }
     }
 
@@ -92,25 +93,20 @@ impl Dialogue {
                 if let Some((reader, round_trip)) = self.reader.as_ref().zip(Timestamp::from(now.wall).since(ping)) {
                     source.notice(Notice::Pong(reader.syncer, round_trip.min(self.timers.pong_timeout)));
                 }
-                let is_felixs = self.reader.as_ref().is_some_and(|reader| reader.client == ClientKind::Felix);
-                self.note_answer(ping, is_felixs, source);
+                if let Some(questions) = &mut self.questions {
+                    questions.received(ping);
+                }
+                // A Felix with no agent can say no more than that it has read.
+                if self.reader.as_ref().is_some_and(|reader| reader.client == ClientKind::Felix) {
+                    self.take_reply(ping, &HostReply::InForce, source);
+                }
             }
-            (Message::Passed(ping), Phase::Streaming) => self.note_answer(ping, true, source),
-            (Message::HealthReport { felix_version, faults, report }, Phase::Streaming) => {
-                source.notice(Notice::Report(&report));
-                self.handle(Message::Health { felix_version, faults }, now, source)?;
-            }
+            (Message::Reply { asked, reply }, Phase::Streaming) => self.take_reply(asked, &reply, source),
+            (Message::Report(report), Phase::Streaming) => source.notice(Notice::Report(&report)),
             (Message::Sketch(sketch), Phase::Streaming) => {
                 if let Some(reader) = &mut self.reader {
                     reader.take_sketch(sketch)?;
                 }
-            }
-            (Message::FelixVersion(version), Phase::Streaming) => source.notice(Notice::FelixVersion(&version)),
-            (Message::Health { felix_version, faults }, Phase::Streaming) => {
-                if !felix_version.is_empty() {
-                    source.notice(Notice::FelixVersion(&felix_version));
-                }
-                source.notice(Notice::Health(faults));
             }
             (_, Phase::Refusing(_)) | (Message::Pong { .. }, Phase::AwaitExit(_)) => {}
             (message, _) => return Err(WireError::Unexpected(message.name()).into()),
@@ -118,25 +114,25 @@ impl Dialogue {
         Ok(())
     }
 
-    fn note_answer(&mut self, ping: Timestamp, is_felixs: bool, source: &impl Source) {
-        if let Some(number) = self.probes.as_mut().and_then(|probes| probes.answered(ping, is_felixs)) {
-            source.notice(Notice::Passed(number));
+    fn take_reply(&mut self, asked: Timestamp, reply: &HostReply, source: &impl Source) {
+        if let Some(number) = self.questions.as_mut().and_then(|questions| questions.replied(asked)) {
+            source.notice(Notice::Reply(number, reply));
         }
     }
 
-    pub(super) fn is_probe_due(&self) -> bool {
-        self.probes.as_ref().is_some_and(|probes| probes.is_due())
+    pub(super) fn is_question_due(&self) -> bool {
+        self.questions.as_ref().is_some_and(|questions| questions.is_due())
     }
 
-    /// Sends the probe that is due, unless the client still lacks something. Returns whether it did.
-    pub(super) fn send_probe(&mut self, source: &impl Source, now: Now) -> bool {
+    /// Sends the question that is due, unless the client still lacks something. Returns whether it did.
+    pub(super) fn send_question(&mut self, source: &impl Source, now: Now) -> bool {
         if !self.reader.as_ref().is_some_and(|reader| reader.has_all(source)) {
             return false;
         }
         // An ordinary ping with the same time could have gone ahead of the data.
         let time = Timestamp::from(now.wall + Duration::from_nanos(1));
-        self.probes.get_or_insert_default().sent(time);
-        self.send(&Message::Probe { time, age: self.age(source, now.instant) });
+        let Some(question) = self.questions.as_mut().and_then(|questions| questions.send(time)) else { return false };
+        self.send(&Message::Question { time, age: self.age(source, now.instant), question });
         true
     }
 

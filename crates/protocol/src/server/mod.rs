@@ -3,7 +3,7 @@
 mod close;
 mod cursor;
 mod dialogue;
-mod probe;
+mod questions;
 mod reader;
 mod reading;
 mod resume;
@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 
 pub use close::{Close, WrongName};
 use dialogue::{Dialogue, Phase};
-pub use probe::Reach;
 use reader::{Next, Reader};
+use serval_report::{HostQuestion, Reach};
 pub use source::{Notice, Source};
 pub use timers::Timers;
 
@@ -93,7 +93,7 @@ impl ServerSession {
             Ok(()) => {
                 let joining = dialogue.reader.as_ref().is_some_and(|reader| !reader.is_in_sync());
                 return joining
-                    || dialogue.is_probe_due()
+                    || dialogue.is_question_due()
                     || !dialogue.private.is_empty()
                     || dialogue.websocket_ping.is_some();
             }
@@ -146,15 +146,15 @@ impl ServerSession {
         (dialogue.bytes_since_ping, dialogue.pings_since_ping, dialogue.ping_due) = (0, 0, true);
     }
 
-    /// Finds out when the client's Felix has all that the source has now. Each new `number` must be higher than the
-    /// last, and none zero. Returns whether there is now something to transmit.
-    pub fn probe(&mut self, number: u64) -> bool {
-        self.dialogue.probes.get_or_insert_default().want(number)
+    /// Puts a question behind all that the source has now. Each new `number` must be higher than the last, and none
+    /// zero. The reply is a [`Notice::Reply`]. Returns whether there is now something to transmit.
+    pub fn ask(&mut self, number: u64, question: HostQuestion) -> bool {
+        self.dialogue.questions.get_or_insert_default().ask(number, question)
     }
 
-    /// How far all that came before that probe has got.
+    /// How far all that came before that question has got.
     pub fn reach(&self, number: u64) -> Reach {
-        self.dialogue.probes.as_ref().map_or(Reach::Server, |probes| probes.reach(number))
+        self.dialogue.questions.as_ref().map_or(Reach::Replica, |questions| questions.reach(number))
     }
 
     /// Why the session has ended. A caller whose socket is full closes it without another transmit.
@@ -239,7 +239,7 @@ impl ServerSession {
                     dialogue.start_ping(now.instant)
                 }
                 Next::Idle => {
-                    if !(dialogue.is_probe_due() && dialogue.send_probe(source, now)) {
+                    if !(dialogue.is_question_due() && dialogue.send_question(source, now)) {
                         return Flow::Idle;
                     }
                 }

@@ -20,8 +20,8 @@ use crate::{
         Answer, Delivery, Head, Log, Origin, Position, Want,
         scoped::{Ask, Holding},
     },
-    freshness::Revisions,
     limits::STALE_AFTER,
+    message::Revisions,
     message::{ClientHello, Compression, Message, SyncerType},
     websocket::Transport,
 };

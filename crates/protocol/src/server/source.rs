@@ -1,6 +1,11 @@
 //! What a server session needs from whoever runs it.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serval_report::{HostReply, HostReport};
 
 use super::Close;
 use crate::{
@@ -8,7 +13,6 @@ use crate::{
         Delivery, Log, Want,
         scoped::{Ask, Scope},
     },
-    health::Faults,
     message::{ClientHello, SyncerType},
 };
 
@@ -57,14 +61,10 @@ pub enum Notice<'a> {
         resumed: bool,
     },
     InSync(SyncerType),
-    /// An agent has said which Felix it serves.
-    FelixVersion(&'a str),
     /// The round trip of a ping.
     Pong(SyncerType, Duration),
-    /// An agent has said what keeps its host from enforcing policy. This replaces what it said before.
-    Health(Faults),
-    /// What else an agent has said of its host.
-    Report(&'a str),
-    /// Felix has read all that came before the probe with this number.
-    Passed(u64),
+    /// What an agent says of its host. This replaces what it said before.
+    Report(&'a Arc<HostReport>),
+    /// The reply to the question with this number.
+    Reply(u64, &'a HostReply),
 }

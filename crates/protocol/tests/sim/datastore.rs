@@ -7,8 +7,10 @@ use std::{
 
 use serval_beacon::Beacon;
 use serval_protocol::{
-    Now,
-    feed::{Publisher, Rejection},
+    Now, Rejection,
+    client::Sink,
+    feed::Publisher,
+    message::SyncStatus,
     message::{Update, string_revision},
 };
 
@@ -82,10 +84,9 @@ impl Datastore {
 
     /// As a whole new connection.
     pub fn offer(&self, rig: &mut Rig) -> Result<(), Rejection> {
-        rig.publisher.set_clock(rig.now);
         rig.publisher.begin_resync();
         self.send(&mut rig.publisher);
-        let outcome = rig.publisher.complete_resync();
+        let outcome = rig.read(|sink| sink.status(SyncStatus::InSync));
         rig.flush();
         outcome
     }

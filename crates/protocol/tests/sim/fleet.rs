@@ -143,7 +143,7 @@ impl<'c> World<'c> {
             &Vec::from_iter((0..BALLAST).map(|n| (format!("/ballast/{n}"), "ballast ".repeat(500), 0))),
         );
         Self::give(&mut rig, &self.state(version, format));
-        rig.publisher.complete_resync().unwrap();
+        rig.publisher.complete_resync(rig.now).unwrap();
         rig.flush();
         Typha { rig, version, behind_until: self.now.instant, format }
     }
@@ -178,8 +178,7 @@ impl<'c> World<'c> {
             self.assert_complete(&model.content);
             assert!(agent.rig.contact.unwrap() + 21 * SECOND >= self.now.instant, "a sound host looks stale");
         }
-        self.counts.typhas_seen_behind +=
-            self.gateways.iter().map(|relay| relay.rig.publisher.seen_behind()).sum::<u64>();
+        self.counts.typhas_seen_behind += self.gateways.iter().map(|relay| relay.rig.views_refused).sum::<u64>();
     }
 
     fn disturb(&mut self) {

@@ -43,7 +43,7 @@ fn following(first: &Datastore, later: &[&Datastore]) -> Rig {
 fn taken(offered: &Datastore, rig: &mut Rig) -> Grounds {
     offered.offer(rig).unwrap();
     assert!(offered.is(&stored(&rig.publisher)));
-    rig.publisher.take_resync().unwrap().grounds
+    rig.resync.take().unwrap().grounds
 }
 
 #[track_caller]
@@ -240,7 +240,7 @@ fn a_view_without_the_ready_key_is_never_taken_and_a_large_deletion_is_reported(
     for (deleted, is_large) in [(2, false), (3, true)] {
         let mut rig = following(&full, &[]);
         (0..deleted).fold(full.clone(), |state, number| state.with(&format!("/{number}"), "")).offer(&mut rig).unwrap();
-        assert_eq!(rig.publisher.take_resync().unwrap().is_large_deletion(), is_large);
+        assert_eq!(rig.resync.take().unwrap().is_large_deletion(), is_large);
     }
 }
 
@@ -323,5 +323,5 @@ fn refusals_that_never_end_are_spaced_out() {
     typhas = [Datastore::default().typha(gateway.rig.now)];
     gateway.server_ended(0, serval_protocol::failover::Loss::Failed);
     run(&mut gateway, &mut typhas, &[], &mut state, 600 * SECOND);
-    assert!((40..120).contains(&gateway.rig.publisher.seen_behind()));
+    assert!((40..120).contains(&gateway.rig.views_refused));
 }

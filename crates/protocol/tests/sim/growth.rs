@@ -1,9 +1,8 @@
 //! Resumes that are too far behind for any sketch, against a store that keeps growing.
 
 use serval_protocol::{
-    client::ClientSession,
-    content::SYMBOL_BYTES,
-    limits::{FIRST_SKETCH_SYMBOLS, MAX_CLIENT_BYTES_PER_PING, SKETCH_GROWTH, STORE_BYTES_PER_SYMBOL},
+    client::{ClientError, ClientSession},
+    limits::{FIRST_SKETCH_SYMBOLS, MAX_SKETCHES, STORE_BYTES_PER_SYMBOL},
     message::{self, ClientHello, Message, ServerHello},
     websocket::Transport::WebSocket,
 };
@@ -33,7 +32,7 @@ fn a_host_that_is_far_behind_a_growing_store_gets_a_snapshot_on_its_first_connec
         for round_trip in 0..60 {
             gateway.upstream(&[(&format!("/grown/{round_trip}"), &"v".repeat(STORE_BYTES_PER_SYMBOL))]);
             gateway.settle_hub();
-            gateway.pump_into(client, 1 << 16, &mut host.publisher);
+            host.read(|sink| gateway.pump_into(client, 1 << 16, sink));
         }
         gateway.feed(client, &mut host);
         host.flush();
@@ -42,27 +41,23 @@ fn a_host_that_is_far_behind_a_growing_store_gets_a_snapshot_on_its_first_connec
     }
 }
 
-/// An older gateway asks again whenever its longest sketch has grown, and would never come to a snapshot.
 #[test]
-fn a_host_that_is_asked_for_ever_longer_sketches_comes_back_for_a_snapshot() {
-    for first_ceiling in [1200, 3072, 4400] {
-        let mut host = holding(&ballast(1));
-        host.publisher.begin_resync();
-        let hello = ClientHello { held: host.publisher.held(host.now.instant), ..agent() };
-        let (mut session, mut stream) = (ClientSession::new(hello, None, host.now), Vec::new());
-        message::server_preamble(&mut stream);
-        let greeting = ServerHello { supports_node_resource_updates: true, extended: true, ..ServerHello::default() };
-        Message::ServerHello(greeting).encode(&mut stream);
-
-        let (mut asked, mut sent) = (0, 0);
-        while session.receive(&mut stream, host.now, &mut host.publisher).is_ok() {
-            sent += asked * SYMBOL_BYTES;
-            assert!(sent < MAX_CLIENT_BYTES_PER_PING, "the gateway would close it as a flood");
-            asked = (asked * SKETCH_GROWTH).clamp(FIRST_SKETCH_SYMBOLS, first_ceiling.max(asked + 1));
-            stream.clear();
-            Message::SketchWanted(asked).encode(&mut stream);
-        }
-        assert!(asked > first_ceiling, "it gave up before the longest sketch");
-        assert_eq!(host.publisher.held(host.now.instant).unwrap().digest, None);
+fn a_host_that_is_asked_for_sketches_without_end_comes_back_for_a_snapshot() {
+    let mut host = holding(&ballast(1));
+    host.publisher.begin_resync();
+    let now = host.now;
+    let mut session = ClientSession::new(ClientHello { held: host.publisher.held(now.instant), ..agent() }, None, now);
+    let mut stream = Vec::new();
+    message::server_preamble(&mut stream);
+    let greeting = ServerHello { supports_node_resource_updates: true, extended: true, ..ServerHello::default() };
+    Message::ServerHello(greeting).encode(&mut stream);
+    for _ in 0..MAX_SKETCHES {
+        Message::SketchWanted(FIRST_SKETCH_SYMBOLS).encode(&mut stream);
     }
+    assert_eq!(host.read(|sink| session.receive(&mut stream, now, sink)), Ok(()));
+
+    stream.clear();
+    Message::SketchWanted(FIRST_SKETCH_SYMBOLS).encode(&mut stream);
+    assert_eq!(host.read(|sink| session.receive(&mut stream, now, sink)), Err(ClientError::EndlessResume));
+    assert_eq!(host.publisher.held(now.instant).unwrap().digest, None);
 }

@@ -55,7 +55,7 @@ fn until_there_is_a_store_a_client_gets_a_hello_and_pings_and_nothing_else() {
     }
     assert_eq!((&rig.clients[0].model.seen, &rig.clients[0].closed), (&vec![], &None));
 
-    rig.publisher.complete_resync().unwrap();
+    rig.publisher.complete_resync(rig.now).unwrap();
     rig.flush();
     rig.settle();
     assert_eq!(rig.clients[0].model.at_in_sync, Some(content(&[("a", "1")])));

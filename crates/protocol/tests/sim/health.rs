@@ -1,32 +1,73 @@
 //! What an agent tells its gateway of the host, and what it can have done to its Felix.
 
 use serval_protocol::{
-    health::{Fault, Faults},
     limits::RESTART_HOLD,
     message::{ClientHello, UpdateType},
     server::Close,
     websocket::Transport::{Raw, WebSocket},
 };
+use serval_report::{Fault, Faults, HostQuestion, HostReply, HostReport, Reach};
 
-use crate::rig::{HostReport, Rig, Seen, agent, felix};
+use crate::rig::{Rig, Seen, agent, felix};
 
 const READY: &str = "/calico/v1/Ready";
 
 #[test]
-fn a_hosts_faults_reach_the_gateway_once_the_stream_flows() {
+fn a_hosts_report_reaches_the_gateway_once_the_stream_flows() {
     let mut gateway = Rig::holding(&[("a", "1")]);
     let client = gateway.join(agent(), WebSocket);
-    let down = Faults::from_iter([Fault::FelixDown]);
-    assert!(!gateway.clients[client].session.report_health("", down));
+    let down = HostReport { faults: Some(Faults::from_iter([Fault::FelixDown])), ..HostReport::default() };
+    assert!(!gateway.clients[client].session.report(down.clone().into()));
     gateway.settle();
     assert_eq!(gateway.reports.take(), []);
 
-    assert!(gateway.clients[client].session.report_health("", down));
-    assert!(gateway.clients[client].session.report_health("v3.32.0", Faults::default()));
+    let sound = HostReport { felix_version: Some("v3.32.0".into()), faults: Some(Faults::default()), ..down.clone() };
+    for report in [&down, &sound] {
+        assert!(gateway.clients[client].session.report(report.clone().into()));
+    }
     gateway.settle();
-    let version = HostReport::FelixVersion("v3.32.0".to_owned());
-    assert_eq!(gateway.reports.take(), [HostReport::Health(down), version, HostReport::Health(Faults::default())]);
+    assert_eq!(gateway.reports.take(), [down, sound]);
     assert_eq!(gateway.clients[client].closed, None);
+}
+
+#[test]
+fn a_question_follows_the_updates_and_only_its_own_reply_counts() {
+    let mut gateway = Rig::holding(&[("a", "1")]);
+    let client = gateway.join(agent(), WebSocket);
+    assert!(gateway.clients[client].server.ask(1, HostQuestion::InForce));
+    assert_eq!(gateway.clients[client].server.reach(1), Reach::Replica);
+    while gateway.clients[client].model.at_in_sync.is_none() {
+        assert_eq!(gateway.clients[client].session.take_question(), None);
+        gateway.pump(client, 1);
+        gateway.settle_hub();
+    }
+    gateway.settle();
+    let (first, question) = gateway.clients[client].session.take_question().unwrap();
+    assert_eq!((question, gateway.clients[client].server.reach(1)), (HostQuestion::InForce, Reach::Agent));
+
+    // Later questions wait for the reply, and then go out as one.
+    gateway.clients[client].server.ask(2, HostQuestion::InForce);
+    gateway.clients[client].server.ask(3, HostQuestion::InForce);
+    gateway.pass(1);
+    assert_eq!(gateway.clients[client].session.take_question(), None);
+    for _ in 0..2 {
+        gateway.clients[client].session.reply(first, HostReply::InForce);
+        gateway.settle();
+    }
+    assert_eq!([1, 3].map(|number| gateway.clients[client].server.reach(number)), [Reach::Felix, Reach::Agent]);
+    let (second, _) = gateway.clients[client].session.take_question().unwrap();
+    gateway.clients[client].session.reply(second, HostReply::InForce);
+    gateway.settle();
+    assert_eq!(gateway.replies.take(), [(1, HostReply::InForce), (3, HostReply::InForce)]);
+}
+
+#[test]
+fn a_felix_with_no_agent_replies_by_its_pong() {
+    let mut gateway = Rig::holding(&[("a", "1")]);
+    let client = gateway.join(felix(), Raw);
+    gateway.clients[client].server.ask(1, HostQuestion::InForce);
+    gateway.settle();
+    assert_eq!(gateway.replies.take(), [(1, HostReply::InForce)]);
 }
 
 #[test]
@@ -36,7 +77,7 @@ fn a_typha_is_told_of_no_faults() {
     let client = typha.join(agent(), Raw);
     typha.settle();
     let client = &mut typha.clients[client];
-    assert!(client.server.is_in_sync() && !client.session.report_health("v3.32.0", Faults::default()));
+    assert!(client.server.is_in_sync() && !client.session.report(Default::default()));
     assert!(client.session.take_output().is_empty());
 }
 

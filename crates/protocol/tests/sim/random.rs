@@ -51,7 +51,7 @@ fn run(rng: &mut StdRng) -> usize {
             (0..50, Some(rest)) => match rest.pop() {
                 Some::<(String, String)>((key, value)) => rig.upstream(&[(&key, &value)]),
                 None => {
-                    rig.publisher.complete_resync().unwrap();
+                    rig.publisher.complete_resync(rig.now).unwrap();
                     rig.flush();
                     views.push(truth.clone());
                     unsent = None;

@@ -158,8 +158,7 @@ impl Relay {
     fn pump_upstream(&mut self, servers: &mut [&mut Rig], size: usize) -> bool {
         let Some(link) = &mut self.link else { return false };
         let now = self.rig.now.instant;
-        self.rig.publisher.set_clock(self.rig.now);
-        let moved = link.pump(servers, size, self.cut_until, &mut self.rig.publisher);
+        let moved = self.rig.read(|sink| link.pump(servers, size, self.cut_until, sink));
         self.rig.flush();
         let session = link.session(servers);
         self.rig.contact = self.rig.contact.max(session.contact());
@@ -190,7 +189,7 @@ impl Relay {
                 self.link = Some(link);
                 self.failover.connected(&mut self.rig.publisher);
                 self.stale_replicas_left += 1;
-                if search.hand_over(&mut self.rig.publisher).is_err() {
+                if self.rig.read(|sink| search.hand_over(sink)).is_err() {
                     self.close_links(servers);
                     self.lose(Loss::OlderView);
                 }

@@ -7,17 +7,18 @@ use std::{
 };
 
 use serval_protocol::{
-    Entry, Now,
+    Entry, Now, Rejection,
     client::{ClientError, ClientSession, MaskSource, Sink},
     feed::{
-        Answer, Catchups, Event, Job, Log, Origin, Publisher, Rejection, Step, Want,
+        Answer, Catchups, Event, Job, Log, Origin, Publisher, Reception, Step, Want,
         scoped::{Ask, Scope},
     },
-    health::Faults,
+    freshness::Resync,
     message::{ClientHello, SyncStatus, SyncerType, Update, UpdateType},
     server::{Close, Flow, Notice, ServerSession, Source, Timers},
     websocket::Transport,
 };
+use serval_report::{HostReply, HostReport};
 
 use crate::scoping::Scoping;
 
@@ -116,12 +117,6 @@ pub struct Client {
     hostname: String,
 }
 
-#[derive(Debug, PartialEq)]
-pub enum HostReport {
-    FelixVersion(String),
-    Health(Faults),
-}
-
 enum Mail {
     Event(Event),
     Answer(usize, Answer),
@@ -142,6 +137,11 @@ pub struct Rig {
     pub backlogs_built: usize,
     /// What agents have said of their hosts, in order.
     pub reports: RefCell<Vec<HostReport>>,
+    pub replies: RefCell<Vec<(u64, HostReply)>>,
+    /// How many of the upstream's views could have gone back in time.
+    pub views_refused: u64,
+    /// The last view that was taken from the upstream.
+    pub resync: Option<Resync>,
     /// `None` unless each client gets only its scope.
     pub scoping: Option<Scoping>,
     catchups: Catchups<usize>,
@@ -156,6 +156,7 @@ struct View<'a> {
     log: &'a Log,
     requests: &'a RefCell<VecDeque<(Want, usize)>>,
     reports: &'a RefCell<Vec<HostReport>>,
+    replies: &'a RefCell<Vec<(u64, HostReply)>>,
     contact: Option<Instant>,
     is_relay: bool,
     hostname: &'a str,
@@ -191,8 +192,8 @@ impl Source for View<'_> {
 
     fn notice(&self, notice: Notice<'_>) {
         match notice {
-            Notice::FelixVersion(version) => self.reports.borrow_mut().push(HostReport::FelixVersion(version.into())),
-            Notice::Health(faults) => self.reports.borrow_mut().push(HostReport::Health(faults)),
+            Notice::Report(report) => self.reports.borrow_mut().push(HostReport::clone(report)),
+            Notice::Reply(number, reply) => self.replies.borrow_mut().push((number, reply.clone())),
             _ => {}
         }
     }
@@ -212,6 +213,9 @@ impl Rig {
             snapshots_built: 0,
             backlogs_built: 0,
             reports: RefCell::default(),
+            replies: RefCell::default(),
+            views_refused: 0,
+            resync: None,
             scoping: None,
             catchups: Catchups::default(),
             jobs: VecDeque::new(),
@@ -244,6 +248,15 @@ impl Rig {
         self.flush();
     }
 
+    /// One read from the upstream.
+    pub fn read<T>(&mut self, read: impl FnOnce(&mut Reception<'_>) -> T) -> T {
+        let mut reception = Reception::new(&mut self.publisher, self.now);
+        let output = read(&mut reception);
+        self.views_refused += u64::from(reception.received.is_behind);
+        self.resync = reception.received.resync.or(self.resync);
+        output
+    }
+
     pub fn flush(&mut self) {
         let Some(mut event) = self.publisher.flush(self.now.instant) else { return };
         if let Some((scoping, changes)) = self.scoping.as_mut().zip(event.take_changes()) {
@@ -266,7 +279,7 @@ impl Rig {
     pub fn resync(&mut self, content: &Content) {
         self.publisher.begin_resync();
         content.iter().for_each(|(key, value)| self.upstream(&[(key, value)]));
-        self.publisher.complete_resync().unwrap();
+        self.publisher.complete_resync(self.now).unwrap();
         self.flush();
     }
 
@@ -295,7 +308,7 @@ impl Rig {
     pub fn answer_request(&mut self) -> bool {
         let Some((want, client)) = self.requests.get_mut().pop_front() else { return false };
         self.sketches_compared += usize::from(matches!(want.from, Origin::Sketch(_)));
-        match self.catchups.request(&self.publisher, want, client, self.now.instant) {
+        match self.catchups.request(self.publisher.publication(), want, client, self.now.instant) {
             Step::Answer(client, answer) => self.mail.push_back(Mail::Answer(client, answer)),
             Step::Build(job) => self.jobs.push_back(job),
             Step::Wait => {}
@@ -335,6 +348,7 @@ impl Rig {
             log: &self.log,
             requests: &self.requests,
             reports: &self.reports,
+            replies: &self.replies,
             contact: self.contact,
             is_relay: self.is_relay,
             hostname: &client.hostname,
@@ -365,7 +379,7 @@ impl Rig {
 
     /// Runs one client until nothing moves, with the store of `host` in the place of its model.
     pub fn feed(&mut self, client: usize, host: &mut Rig) {
-        while self.pump_into(client, 1 << 16, &mut host.publisher) | self.settle_hub() {
+        while host.read(|sink| self.pump_into(client, 1 << 16, sink)) | self.settle_hub() {
             host.flush();
         }
     }

@@ -306,7 +306,7 @@ impl<'c> World<'c> {
             let is_scoped = self.gateways[agent.server().unwrap()].rig.scoping.is_some();
             assert_eq!(held, if is_scoped { scope(name, &whole) } else { whole.clone() });
             self.counts.narrow_scopes += usize::from(held.len() * 2 < whole.len());
-            self.counts.views_refused += agent.rig.publisher.seen_behind() as usize;
+            self.counts.views_refused += agent.rig.views_refused as usize;
         }
         self.gateways.iter().for_each(|gateway| self.counts.add(&gateway.rig));
     }

@@ -31,7 +31,7 @@ impl Audience for Recorder {
 /// The store after `batches` batches, each of which adds a key.
 async fn fill<A: Audience>(hub: &mut Hub<A>, batches: usize) {
     hub.publisher.begin_resync();
-    hub.publisher.complete_resync().unwrap();
+    hub.publisher.complete_resync(crate::now()).unwrap();
     for batch in 0..batches {
         let key = batch.to_string();
         hub.publisher.apply(&[Update { key: key.as_bytes(), value: b"1", ..Update::default() }]).unwrap();

@@ -1,7 +1,10 @@
 use std::time::Duration;
 
 use super::*;
-use crate::{feed::Log, message::Update};
+use crate::{
+    feed::{Log, Publisher},
+    message::Update,
+};
 
 const KIB: usize = 1024;
 
@@ -17,7 +20,7 @@ impl Feed {
         let (catchups, log) = (Catchups::new(ceilings), Log::with_ceiling(ceilings.log));
         let mut feed = Self { publisher: Publisher::default(), catchups, log, now: Instant::now() };
         feed.publisher.begin_resync();
-        feed.publisher.complete_resync().unwrap();
+        feed.publisher.complete_resync(crate::now()).unwrap();
         feed.log.apply(feed.publisher.flush(feed.now).unwrap());
         feed
     }
@@ -33,7 +36,7 @@ impl Feed {
     }
 
     fn request(&mut self, from: Origin) -> Step<()> {
-        self.catchups.request(&self.publisher, Want { from, compression: Compression::None }, (), self.now)
+        self.catchups.request(self.publisher.publication(), Want { from, compression: Compression::None }, (), self.now)
     }
 
     /// `None` if the answer is not a delivery.

@@ -6,9 +6,10 @@ use super::chunks::Chunk;
 use crate::{
     Entry,
     content::{Difference, Digest, PartSummary, Undecoded},
-    feed::{Answer, Delivery, Head, store::order_as_difference},
+    feed::{Answer, Delivery, Head},
     limits::TARGET_MESSAGE,
     message::{Compression, UpdateType},
+    store::order_as_difference,
 };
 
 /// Encoding or hashing this much takes about a millisecond.

@@ -196,7 +196,7 @@ fn the_hosts_of_a_narrow_run_go_ahead_of_those_that_wait_for_a_wide_one() {
     let mut scoper = Scoper::new(Ceilings::default());
     let mut log = RunLog::with_ceiling(1 << 20);
     publisher.begin_resync();
-    publisher.complete_resync().unwrap();
+    publisher.complete_resync(crate::now()).unwrap();
     let mut change = |scoper: &mut Scoper<usize>, log: &mut RunLog, key: &str| {
         publisher.apply(&[Update { key: key.as_bytes(), value: b"{}", ..Update::default() }]).unwrap();
         let changes = publisher.flush(std::time::Instant::now()).unwrap().take_changes().unwrap();

@@ -12,10 +12,11 @@ use super::{
     log::{Routed, Run, Seating},
 };
 use crate::{
-    feed::{Answer, Ceilings, Changes, Delivery, Head, Position, ledger::Ledger, pinned::Pinned, store::Change},
-    freshness::Revisions,
+    feed::{Answer, Ceilings, Changes, Delivery, Head, Position, ledger::Ledger, pinned::Pinned},
     limits::{FIRST_SKETCH_SYMBOLS, MAX_SKETCH_SYMBOLS, MERGED_LEASE, SCOPE_KEYS_PER_SYMBOL},
+    message::Revisions,
     message::{Compression, UpdateType},
+    store::Change,
 };
 use serval_beacon::Beacon;
 

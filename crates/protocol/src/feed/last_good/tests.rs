@@ -26,7 +26,7 @@ impl Gateway {
         for (key, revision) in content {
             self.send(&[(key, "good", New)], *revision);
         }
-        self.0.complete_resync().unwrap();
+        self.0.complete_resync(crate::now()).unwrap();
         self.0.flush(Instant::now());
     }
 

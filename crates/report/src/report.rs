@@ -1,15 +1,26 @@
-//! What an agent says of its host, besides its faults. All of it is the host's own claim.
+//! What an agent says of its host. All of it is the host's own claim.
 
 use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::Translation;
+use crate::{Faults, Translation};
 
+/// The longest [`HostReport::details`]. A gateway ignores longer ones.
+pub const MAX_REPORT_BYTES: usize = 4096;
+
+/// Each report replaces the one before. Its JSON lacks the first two fields, which the stream and a listing both carry
+/// beside that JSON.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct HostReport {
+    /// `None` until a Felix has connected.
+    #[serde(skip)]
+    pub felix_version: Option<String>,
+    /// What keeps the host from enforcing its policy. `None` until the agent has looked.
+    #[serde(skip)]
+    pub faults: Option<Faults>,
     /// The inbound and outbound ports that no policy can close, in the spelling of Felix's failsafes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failsafes: Option<[String; 2]>,
@@ -97,18 +108,20 @@ pub struct Network {
 }
 
 impl HostReport {
-    /// Reads no more of a report than this part.
-    pub fn firewall_in(text: &str) -> Option<FirewallState> {
-        #[derive(Deserialize)]
-        struct Part {
-            firewall: Option<FirewallState>,
-        }
-        serde_json::from_str::<Part>(text).ok()?.firewall
+    /// Its JSON, as the stream carries it.
+    pub fn details(&self) -> String {
+        serde_json::to_string(self).expect("the keys of its maps are text, so it is always JSON")
     }
 
-    /// Whether a report's text may claim `address`. It spares parsing those of a whole fleet.
-    pub fn may_claim(text: &str, address: IpAddr) -> bool {
-        text.contains(&format!("\"{address}\":")) || text.contains("\"otherAddresses\"")
+    /// Details that are too long or unreadable count as absent.
+    pub fn from_details(json: &[u8]) -> Self {
+        let json = Some(json).filter(|json| json.len() <= MAX_REPORT_BYTES);
+        json.and_then(|json| serde_json::from_slice(json).ok()).unwrap_or_default()
+    }
+
+    /// Whether the host has said that it has `address`, or that it may have.
+    pub fn may_claim(&self, address: IpAddr) -> bool {
+        self.network.as_ref().is_some_and(|it| it.addresses.contains_key(&address) || it.may_have_unlisted(address))
     }
 }
 

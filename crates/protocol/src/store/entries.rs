@@ -14,7 +14,7 @@ use crate::{
 };
 use serval_calico::KeyFormat;
 
-pub(super) type Change = (Entry, UpdateType);
+pub(crate) type Change = (Entry, UpdateType);
 
 /// A key exists if and only if its value is not empty. Content is key and value alone.
 #[derive(Debug, Default)]
@@ -31,7 +31,7 @@ pub struct Store {
     horizon: u64,
     /// `None` while the store is only being staged.
     summary: Option<Box<Summary>>,
-    pub(super) discards: Discards,
+    pub(crate) discards: Discards,
 }
 
 /// `created` and `changed` are sequence numbers of batches. A tombstone's `changed` is its deletion.
@@ -66,7 +66,7 @@ impl Frozen {
         &self.1
     }
 
-    pub(super) fn into_changes(self) -> Vec<Change> {
+    pub(crate) fn into_changes(self) -> Vec<Change> {
         self.0.iter().map(|slot| (slot.entry.clone(), UpdateType::New)).collect()
     }
 }
@@ -98,16 +98,16 @@ impl Store {
         Frozen(self.slots.clone(), self.discards.clone())
     }
 
-    pub(super) fn horizon(&self) -> u64 {
+    pub(crate) fn horizon(&self) -> u64 {
         self.horizon
     }
 
-    pub(super) fn summary(&self) -> Option<&Summary> {
+    pub(crate) fn summary(&self) -> Option<&Summary> {
         self.summary.as_deref()
     }
 
     /// Keeps a summary from here on.
-    pub(super) fn summarize(&mut self) {
+    pub(crate) fn summarize(&mut self) {
         self.summary = Some(Box::new(self.entries().collect()));
     }
 
@@ -117,7 +117,7 @@ impl Store {
     }
 
     /// Applies an entry as part of batch `seq`. Returns the change, typed from what was here, if there is one.
-    pub(super) fn apply(&mut self, entry: Entry, seq: u64) -> Option<Change> {
+    pub(crate) fn apply(&mut self, entry: Entry, seq: u64) -> Option<Change> {
         let old = self.slots.get(entry.key());
         if old.map_or(&[][..], |slot| slot.entry.value()) == entry.value() {
             return None;
@@ -151,7 +151,7 @@ impl Store {
     }
 
     /// Takes the revision of an update whose value is held already. No reader is told.
-    pub(super) fn redate(&mut self, update: &Update<'_>) {
+    pub(crate) fn redate(&mut self, update: &Update<'_>) {
         if let Some(old) = self.slots.get(update.key).filter(|slot| slot.entry.value() == update.value) {
             let slot = Slot { entry: Entry::new(update), ..*old };
             self.bytes = self.bytes + slot.entry.size() - old.entry.size();
@@ -174,21 +174,31 @@ impl Store {
     }
 
     /// Takes on the content of `other` as batch `seq`, and returns the difference.
-    pub(super) fn become_like(&mut self, other: &Self, seq: u64) -> Vec<Change> {
+    pub(crate) fn become_like(&mut self, other: &Self, seq: u64) -> Vec<Change> {
         let gone = self.entries().filter(|entry| other.get(entry.key()).is_none());
         let gone: Vec<Entry> = gone.map(Entry::deletion).collect();
         other.entries().cloned().chain(gone).filter_map(|entry| self.apply(entry, seq)).collect()
     }
 
     /// What a reader at `seq` lacks, or `None` if that is too long ago to tell.
-    pub(super) fn backlog_since(&self, seq: u64) -> Option<Backlog> {
+    pub(crate) fn backlog_since(&self, seq: u64) -> Option<Backlog> {
         (seq >= self.horizon).then(|| Backlog { slots: self.slots.clone(), tombstones: self.tombstones.clone(), seq })
+    }
+}
+
+impl FromIterator<Entry> for Store {
+    fn from_iter<I: IntoIterator<Item = Entry>>(entries: I) -> Self {
+        let mut store = Self::default();
+        for entry in entries {
+            store.apply(entry, 0);
+        }
+        store
     }
 }
 
 /// The changes after `seq`, not yet picked out. Like [`Frozen`], it shares the store's memory and costs nothing to take.
 #[derive(Debug)]
-pub(super) struct Backlog {
+pub(crate) struct Backlog {
     slots: OrdSet<Slot>,
     tombstones: Vector<Slot>,
     seq: u64,
@@ -196,7 +206,7 @@ pub(super) struct Backlog {
 
 impl Backlog {
     /// This reads the whole store, so it belongs on a thread that nobody else waits for.
-    pub(super) fn into_changes(self) -> Vec<Change> {
+    pub(crate) fn into_changes(self) -> Vec<Change> {
         let seq = self.seq;
         let deleted = self.tombstones.iter().filter(|slot| slot.created <= seq && seq < slot.changed);
         let mut held: BTreeMap<&[u8], &Entry> = deleted.map(|slot| (slot.entry.key(), &slot.entry)).collect();
@@ -213,7 +223,7 @@ impl Backlog {
 /// Felix applies updates as they come, so what is referred to must arrive first and leave last.
 ///
 /// A host's own endpoints refer to the most. With no `host`, any HostEndpoint may be the reader's own.
-pub(super) fn order_as_difference(changes: &mut [Change], host: Option<&str>) {
+pub(crate) fn order_as_difference(changes: &mut [Change], host: Option<&str>) {
     changes.sort_by_cached_key(|(entry, kind)| {
         let rank = match Key::parse(entry.key()) {
             Key::HostEndpoint { .. } if host.is_none() => Rank::OwnEndpoint,

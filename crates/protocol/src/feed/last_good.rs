@@ -1,29 +1,19 @@
-//! The objects whose latest version Typha has found invalid, and whose last good version a gateway keeps.
+//! How a gateway keeps the last good version of an object that Typha has found invalid.
 //!
 //! Typha sends such a version as an empty value that is typed New or Updated. It sends that once: a snapshot just lacks
 //! the key, as it lacks a deleted one. So all that is known here ends with a resync.
 
-use std::{borrow::Cow, sync::Arc};
+use std::borrow::Cow;
 
-use imbl::OrdMap;
 use serval_calico::Key;
 
-use super::Store;
 use crate::{
     Entry,
     limits::MAX_DISCARDS_NOTED,
     message::{Update, UpdateType},
+    store::Store,
 };
 use serval_calico::KeyFormat;
-
-/// A clone shares its memory.
-#[derive(Debug, Clone, Default)]
-pub struct Discards {
-    /// The revision that was discarded, by key.
-    revisions: OrdMap<Arc<[u8]>, u64>,
-    latest: u64,
-    attentive_since: Option<u64>,
-}
 
 /// What becomes of a key whose latest version is invalid.
 #[derive(PartialEq)]
@@ -44,35 +34,6 @@ fn fate(key: &[u8]) -> Option<Fate> {
 
 fn is_discard(update: &Update<'_>) -> bool {
     update.value.is_empty() && matches!(update.kind, UpdateType::New | UpdateType::Updated)
-}
-
-impl Discards {
-    /// Each key with the revision that was discarded.
-    pub fn iter(&self) -> impl Iterator<Item = (&[u8], u64)> {
-        self.revisions.iter().map(|(key, revision)| (&**key, *revision))
-    }
-
-    /// The highest revision that the view has seen, of any kind.
-    pub fn latest(&self) -> u64 {
-        self.latest
-    }
-
-    /// The first revision that came after the last resync. An earlier write may have been discarded unseen.
-    pub fn attentive_since(&self) -> Option<u64> {
-        self.attentive_since
-    }
-
-    /// After a resync whose view has seen `latest`.
-    pub(super) fn starting_at(latest: u64) -> Self {
-        Self { latest, ..Self::default() }
-    }
-
-    pub(super) fn reach(&mut self, latest: u64) {
-        if latest > self.latest {
-            self.attentive_since.get_or_insert(latest);
-        }
-        self.latest = latest;
-    }
 }
 
 /// Notes what `updates` discard and mend, and returns them without those that would take a last good version away.

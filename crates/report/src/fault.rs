@@ -1,4 +1,4 @@
-//! What an agent says of its host: the reasons why the host is not enforcing the cluster's policy.
+//! The reasons why a host is not enforcing the cluster's policy.
 
 macro_rules! faults {
     ($($(#[doc = $meaning:literal])+ $name:ident,)*) => {
@@ -62,7 +62,8 @@ faults! {
 }
 
 impl Fault {
-    pub(crate) fn named(name: &[u8]) -> Self {
+    /// The fault with this name on the wire.
+    pub fn named(name: &[u8]) -> Self {
         Self::ALL.iter().copied().find(|fault| fault.name().as_bytes() == name).unwrap_or(Self::Other)
     }
 }

@@ -1,0 +1,118 @@
+//! What a host has to say to its gateway, on whichever connection it has.
+
+use std::{future::pending, pin::Pin, sync::Arc};
+
+use serval_protocol::{client::ClientSession, message::Timestamp};
+use serval_report::{HostQuestion, HostReply, HostReport};
+use tokio::sync::mpsc;
+
+#[derive(Debug, Clone)]
+pub enum UplinkCommand {
+    /// It goes to the gateway now, and on every later connection.
+    Report(Arc<HostReport>),
+    /// Has the tunnel, if there is one, send a packet.
+    Heartbeat,
+    /// The way to the gateway has changed, so the tunnel is opened anew, and soon.
+    Reconnect,
+}
+
+/// It is dropped if another question comes first, or the connection ends.
+pub type PendingReply = Pin<Box<dyn Future<Output = HostReply> + Send>>;
+type Responder = Box<dyn Fn(HostQuestion) -> PendingReply + Send + Sync>;
+
+/// The end that [`follow`](crate::follow) takes. The default has no host behind it, and says nothing.
+#[derive(Default)]
+pub struct Uplink {
+    /// It is read whenever the follower waits, except for a write, which has a deadline. So few commands ever queue.
+    commands: Option<mpsc::UnboundedReceiver<UplinkCommand>>,
+    responder: Option<Responder>,
+    report: Option<Arc<HostReport>>,
+    due: Due,
+}
+
+/// What the current connection is owed.
+#[derive(Default)]
+struct Due {
+    report: bool,
+    heartbeat: bool,
+    reconnect: bool,
+    /// Each with the time of its question.
+    pending_reply: Option<(Timestamp, PendingReply)>,
+    reply: Option<(Timestamp, HostReply)>,
+}
+
+impl Uplink {
+    pub fn new(commands: mpsc::UnboundedReceiver<UplinkCommand>) -> Self {
+        Self { commands: Some(commands), ..Self::default() }
+    }
+
+    /// `responder` gets each question once all that came before it has been published.
+    pub fn answering(self, responder: impl Fn(HostQuestion) -> PendingReply + Send + Sync + 'static) -> Self {
+        Self { responder: Some(Box::new(responder)), ..self }
+    }
+
+    /// A dial starts, by the way that is right now.
+    pub(crate) fn dialling(&mut self) {
+        self.due.reconnect = false;
+    }
+
+    /// There is a new connection, which has been told nothing and has asked nothing.
+    pub(crate) fn connected(&mut self) {
+        self.due = Due { report: true, reconnect: self.due.reconnect, ..Due::default() };
+    }
+
+    pub(crate) fn take_reconnect(&mut self) -> bool {
+        std::mem::take(&mut self.due.reconnect)
+    }
+
+    /// Takes the session's question, and gives the session what is due.
+    pub(crate) fn speak(&mut self, session: &mut ClientSession) {
+        if let Some(((asked, question), responder)) = session.take_question().zip(self.responder.as_ref()) {
+            self.due.pending_reply = Some((asked, responder(question)));
+        }
+        // The report goes first, so that a reply never arrives beside faults that it has outlived.
+        if let Some(report) = self.report.as_ref().filter(|_| self.due.report) {
+            self.due.report = !session.report(report.clone());
+        }
+        if let Some((asked, reply)) = self.due.reply.take() {
+            session.reply(asked, reply);
+        }
+        if std::mem::take(&mut self.due.heartbeat) {
+            session.heartbeat();
+        }
+    }
+
+    /// Returns when something may have become due. It can be cancelled.
+    pub(crate) async fn news(&mut self) {
+        let Self { commands, due, report, .. } = self;
+        tokio::select! {
+            biased;
+            Some(command) = async { commands.as_mut()?.recv().await } => match command {
+                UplinkCommand::Report(new) => due.report |= report.replace(new.clone()) != Some(new),
+                UplinkCommand::Heartbeat => due.heartbeat = true,
+                UplinkCommand::Reconnect => due.reconnect = true,
+            },
+            Some(reply) = async { Some(due.pending_reply.as_mut()?.1.as_mut().await) } => {
+                due.reply = due.pending_reply.take().map(|(asked, _)| (asked, reply));
+            }
+            else => pending().await,
+        }
+    }
+
+    pub(crate) async fn until_reconnect(&mut self) {
+        while !self.due.reconnect {
+            self.news().await;
+        }
+    }
+
+    /// Waits for `work`, and takes commands meanwhile.
+    pub(crate) async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        loop {
+            tokio::select! {
+                output = &mut work => return output,
+                () = self.news() => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! What a host says to its gateway: a report whenever it changes, and a reply to each question.
+
+#![forbid(unsafe_code)]
+
+mod fault;
+mod question;
+mod report;
+mod translation;
+
+pub use fault::{Fault, Faults};
+pub use question::{HostQuestion, HostReply, Reach};
+pub use report::{Exposure, FirewallState, HostReport, MAX_REPORT_BYTES, Network};
+pub use translation::Translation;
