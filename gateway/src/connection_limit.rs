@@ -38,7 +38,7 @@ struct Ledger {
     displacements: Counter,
 }
 
-/// One connection's entry in the ledger, which ends on drop.
+/// One connection's place, which ends on drop.
 pub struct Place {
     ledger: Arc<Mutex<Ledger>>,
     /// It is locked before the ledger.

@@ -154,9 +154,9 @@ impl Scoping {
     }
 
     async fn ask(&mut self, ticket: Ticket, host: &str, ask: Ask) {
-        if let Some(seating) = self.scoper.attach(ticket, host, ask.compression) {
-            self.metrics.scope_keys.observe(seating.keys() as f64);
-            self.mailboxes.seat(ticket, seating).await;
+        if let Some(subscription) = self.scoper.attach(ticket, host, ask.compression) {
+            self.metrics.scope_keys.observe(subscription.keys() as f64);
+            self.mailboxes.subscribe(ticket, subscription).await;
         }
         match self.scoper.request(host, ask, Instant::now()) {
             Some(job) if job.is_quick() => self.answer(ticket, job.run()).await,

@@ -10,7 +10,7 @@ use serval_protocol::{
     Now,
     feed::{
         self, Answer,
-        scoped::{Routed, Seating},
+        scoped::{Routed, Subscription},
     },
     message::SyncerType,
     server::{Close, Flow, ServerSession, Timers},
@@ -101,9 +101,9 @@ impl Fanout {
         }
     }
 
-    pub(super) fn seat(&mut self, ticket: Ticket, seating: Seating) {
+    pub(super) fn subscribe(&mut self, ticket: Ticket, subscription: Subscription) {
         if let (Some(scopes), Some(_)) = (&mut self.feeds.scopes, self.table.holder(ticket)) {
-            scopes.log.seat(ticket.key, seating);
+            scopes.log.subscribe(ticket.key, subscription);
         }
     }
 

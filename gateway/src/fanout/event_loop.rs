@@ -86,7 +86,7 @@ impl EventLoop {
         match mail {
             Mail::Event(syncer, event) => fanout.publish(syncer, event),
             Mail::Routed(routed) => fanout.route(routed),
-            Mail::Seat(ticket, seating) => fanout.seat(ticket, seating),
+            Mail::Subscribe(ticket, subscription) => fanout.subscribe(ticket, subscription),
             Mail::Answer(ticket, answer) => fanout.answer(ticket, answer),
             Mail::Reclaim => fanout.table.sweep(),
             Mail::Arrival(arrival) => {

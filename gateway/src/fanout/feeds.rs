@@ -114,9 +114,9 @@ impl Source for View<'_> {
 
     #[inline]
     fn scope(&self) -> Option<Scope<'_>> {
-        // A seat says so without a look at the client, whose memory a send has no other need of.
+        // A subscription says so without a look at the client, whose memory a send has no other need of.
         let scope = self.feeds.scopes.as_ref()?.log.scope(self.ticket.key);
-        (scope.is_seated() || scopes::is_scoped(&self.client.borrow())).then_some(scope)
+        (scope.is_subscribed() || scopes::is_scoped(&self.client.borrow())).then_some(scope)
     }
 
     fn request_scope(&self, ask: Ask) {

@@ -6,7 +6,7 @@ use serval_listing::{Connection, Receipt};
 use serval_protocol::{
     feed::{
         Answer, Event,
-        scoped::{Routed, Seating},
+        scoped::{Routed, Subscription},
     },
     message::SyncerType,
     websocket::Transport,
@@ -22,7 +22,7 @@ const MAILBOX: usize = 1024;
 pub enum Mail {
     Event(SyncerType, Event),
     Routed(Routed),
-    Seat(Ticket, Seating),
+    Subscribe(Ticket, Subscription),
     Answer(Ticket, Answer),
     /// A hub has taken back memory that stalled streams may hold.
     Reclaim,
@@ -78,8 +78,8 @@ impl Mailboxes {
         self.send_to_all(|| Mail::Routed(routed.clone())).await;
     }
 
-    pub async fn seat(&self, ticket: Ticket, seating: Seating) {
-        let _ = self.0[ticket.worker].send(Mail::Seat(ticket, seating)).await;
+    pub async fn subscribe(&self, ticket: Ticket, subscription: Subscription) {
+        let _ = self.0[ticket.worker].send(Mail::Subscribe(ticket, subscription)).await;
     }
 
     pub async fn answer(&self, ticket: Ticket, answer: Answer) {

@@ -87,7 +87,7 @@ impl Scopes {
 
     pub(super) fn leave(&mut self, ticket: Ticket, client: &Client) {
         self.unscoped.get_mut().remove(&ticket.key);
-        self.log.unseat(ticket.key);
+        self.log.unsubscribe(ticket.key);
         if is_scoped(client) {
             self.handle.send(ScopeRequest::Leave(ticket, client.place.clone()));
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serval_beacon::BEACON_INTERVAL;
 use serval_beacon::Beacon;
 use serval_protocol::{
-    feed::Rejection,
+    Rejection,
     freshness::{Evidence, Grounds},
     limits::{BEACON_OVERDUE, OLDER_VIEW_WAIT},
     websocket::Transport::WebSocket,

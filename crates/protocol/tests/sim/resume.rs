@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use serval_protocol::{
-    Entry, WireError,
+    Entry, Rejection, WireError,
     client::ClientError,
     content::{SYMBOL_BYTES, Summary},
-    feed::{Publisher, Rejection},
+    feed::Publisher,
     limits::{FIRST_SKETCH_SYMBOLS, STALE_AFTER},
     message::{ClientHello, Message, Update},
     server::Close,

@@ -5,7 +5,7 @@ use std::{cell::RefCell, collections::VecDeque, time::Instant};
 use serval_protocol::{
     feed::{
         Answer, Ceilings, Changes,
-        scoped::{Ask, Holding, Routed, RunLog, ScopeJob, Scoper, Seating},
+        scoped::{Ask, Holding, Routed, RunLog, ScopeJob, Scoper, Subscription},
     },
     limits::LINGER_INTERVAL,
 };
@@ -14,7 +14,7 @@ use crate::rig::Client;
 
 enum Mail {
     Routed(Routed),
-    Seat(usize, Seating),
+    Subscribe(usize, Subscription),
     Answer(usize, Answer),
 }
 
@@ -54,7 +54,7 @@ impl Scoping {
     /// Takes one thing from each queue, so that changes come between a request and its answer.
     pub fn step(&mut self, clients: &mut [Client], now: Instant) -> bool {
         for client in self.attached.extract_if(.., |client| clients[*client].closed.is_some()) {
-            self.log.unseat(client);
+            self.log.unsubscribe(client);
             self.scoper.detach(&client);
         }
         if self.next_tick <= now {
@@ -64,7 +64,9 @@ impl Scoping {
         let is_busy = !(self.mail.is_empty() && self.jobs.is_empty() && self.asks.get_mut().is_empty());
         match self.mail.pop_front() {
             Some(Mail::Routed(routed)) => _ = self.log.apply(routed, drop),
-            Some(Mail::Seat(client, seating)) if clients[client].closed.is_none() => self.log.seat(client, seating),
+            Some(Mail::Subscribe(client, subscription)) if clients[client].closed.is_none() => {
+                self.log.subscribe(client, subscription)
+            }
             Some(Mail::Answer(client, answer)) => clients[client].server.answer(answer),
             _ => {}
         }
@@ -75,9 +77,9 @@ impl Scoping {
         }
         if let Some((client, host, ask)) = self.asks.get_mut().pop_front() {
             self.sketches_compared += usize::from(matches!(ask.holding, Holding::Sketch(_)));
-            if let Some(seating) = self.scoper.attach(client, &host, ask.compression) {
+            if let Some(subscription) = self.scoper.attach(client, &host, ask.compression) {
                 self.attached.push(client);
-                self.mail.push_back(Mail::Seat(client, seating));
+                self.mail.push_back(Mail::Subscribe(client, subscription));
             }
             match self.scoper.request(&host, ask, now) {
                 Some(job) => self.jobs.push_back((client, job)),

@@ -31,13 +31,13 @@ pub struct Routed {
 
 /// Ties a client to its host. It must reach the client's run log in the same order as the runs.
 #[derive(Debug, Clone, Copy)]
-pub struct Seating {
+pub struct Subscription {
     pub(super) host: HostId,
     pub(super) keys: usize,
     pub(super) longest_sketch: usize,
 }
 
-/// The caller gives each client a small number, which it may use again after [`RunLog::unseat`].
+/// The caller gives each client a small number, which it may use again after [`RunLog::unsubscribe`].
 #[derive(Debug)]
 pub struct RunLog {
     /// `None` until there is a complete store.
@@ -49,13 +49,13 @@ pub struct RunLog {
     oversize: (Range<u64>, usize),
     ceiling: usize,
     /// By the client's number.
-    seats: Vec<Option<Seat>>,
+    subscribers: Vec<Option<Subscriber>>,
     /// By the host's number. A host has several clients while it reconnects.
     clients: Vec<SmallVec<[u32; 4]>>,
 }
 
 #[derive(Debug)]
-struct Seat {
+struct Subscriber {
     host: HostId,
     longest_sketch: u32,
     /// The newest run for this host, or zero.
@@ -69,10 +69,10 @@ struct Seat {
 pub struct Scope<'a> {
     log: &'a RunLog,
     /// `None` until its first request has been taken up.
-    seat: Option<&'a Seat>,
+    subscriber: Option<&'a Subscriber>,
 }
 
-impl Seating {
+impl Subscription {
     /// The size of the host's scope.
     pub fn keys(&self) -> usize {
         self.keys
@@ -92,8 +92,8 @@ impl Run {
 impl RunLog {
     /// Keeps `ceiling` bytes of runs.
     pub fn with_ceiling(ceiling: usize) -> Self {
-        let (runs, seats, clients) = Default::default();
-        Self { head: None, runs, bytes: 0, oversize: (0..0, 0), ceiling, seats, clients }
+        let (runs, subscribers, clients) = Default::default();
+        Self { head: None, runs, bytes: 0, oversize: (0..0, 0), ceiling, subscribers, clients }
     }
 
     /// Returns whether every client needs a turn, as after a run for a large part of them. Calls `wake` for the clients
@@ -106,10 +106,10 @@ impl RunLog {
             let is_wide = run.hosts.len() > NARROW_RUN_HOSTS.max(self.clients.len() / WIDE_RUN_PARTS);
             concerns_many |= is_wide;
             for &client in run.hosts.iter().filter_map(|host| self.clients.get(host.index())).flatten() {
-                let Some(seat) = &mut self.seats[client as usize] else { continue };
-                seat.last = seq;
-                if seat.first_due.get() == 0 {
-                    seat.first_due.set(seq);
+                let Some(subscriber) = &mut self.subscribers[client as usize] else { continue };
+                subscriber.last = seq;
+                if subscriber.first_due.get() == 0 {
+                    subscriber.first_due.set(seq);
                 }
                 if !is_wide {
                     wake(client as usize);
@@ -137,51 +137,55 @@ impl RunLog {
         }
     }
 
-    pub fn seat(&mut self, client: usize, Seating { host, longest_sketch, .. }: Seating) {
-        self.unseat(client);
-        self.seats.resize_with(self.seats.len().max(client + 1), || None);
+    pub fn subscribe(&mut self, client: usize, Subscription { host, longest_sketch, .. }: Subscription) {
+        self.unsubscribe(client);
+        self.subscribers.resize_with(self.subscribers.len().max(client + 1), || None);
         self.clients.resize_with(self.clients.len().max(host.index() + 1), SmallVec::new);
-        self.seats[client] = Some(Seat { host, longest_sketch: longest_sketch as u32, last: 0, first_due: 0.into() });
+        self.subscribers[client] =
+            Some(Subscriber { host, longest_sketch: longest_sketch as u32, last: 0, first_due: 0.into() });
         self.clients[host.index()].push(client as u32);
     }
 
-    pub fn unseat(&mut self, client: usize) {
-        if let Some(seat) = self.seats.get_mut(client).and_then(Option::take) {
-            self.clients[seat.host.index()].retain(|other| *other as usize != client);
+    pub fn unsubscribe(&mut self, client: usize) {
+        if let Some(subscriber) = self.subscribers.get_mut(client).and_then(Option::take) {
+            self.clients[subscriber.host.index()].retain(|other| *other as usize != client);
         }
     }
 
     pub fn scope(&self, client: usize) -> Scope<'_> {
-        Scope { log: self, seat: self.seats.get(client).and_then(Option::as_ref) }
+        Scope { log: self, subscriber: self.subscribers.get(client).and_then(Option::as_ref) }
     }
 }
 
 impl<'a> Scope<'a> {
-    pub fn is_seated(self) -> bool {
-        self.seat.is_some()
+    pub fn is_subscribed(self) -> bool {
+        self.subscriber.is_some()
     }
 
     pub(crate) fn head(self) -> Option<(&'a Head, Position)> {
         let head = self.log.head.as_ref()?;
-        Some((head, Position { seq: self.seat.map_or(0, |seat| seat.last), ..head.position }))
+        Some((head, Position { seq: self.subscriber.map_or(0, |subscriber| subscriber.last), ..head.position }))
     }
 
     /// The client's first run after `seq`. `None` if there is none, or if the log may have dropped it.
     pub(crate) fn after(self, seq: u64) -> Option<&'a Arc<Delivery>> {
-        let (seat, runs) = (self.seat?, &self.log.runs);
-        let start = seat.first_due.get().max(seq + 1).checked_sub(runs.front()?.seq())?;
+        let (subscriber, runs) = (self.subscriber?, &self.log.runs);
+        let start = subscriber.first_due.get().max(seq + 1).checked_sub(runs.front()?.seq())?;
         let mut later = runs.range(usize::try_from(start).ok()?.min(runs.len())..);
-        later.find(|run| run.hosts.contains(seat.host)).map(|run| &run.delivery).filter(|next| !next.is_abandoned())
+        later
+            .find(|run| run.hosts.contains(subscriber.host))
+            .map(|run| &run.delivery)
+            .filter(|next| !next.is_abandoned())
     }
 
     pub(crate) fn caught_up(self) {
-        if let Some(seat) = self.seat {
-            seat.first_due.set(0);
+        if let Some(subscriber) = self.subscriber {
+            subscriber.first_due.set(0);
         }
     }
 
     pub(crate) fn longest_sketch(self) -> usize {
-        self.seat.map_or(0, |seat| seat.longest_sketch as usize)
+        self.subscriber.map_or(0, |subscriber| subscriber.longest_sketch as usize)
     }
 }
 
@@ -205,7 +209,7 @@ fn the_hosts_of_a_narrow_run_go_ahead_of_those_that_wait_for_a_wide_one() {
     };
     change(&mut scoper, &mut log, "/first");
     for client in 0..=NARROW_RUN_HOSTS {
-        log.seat(client, scoper.attach(client, &format!("host-{client}"), Compression::None).unwrap());
+        log.subscribe(client, scoper.attach(client, &format!("host-{client}"), Compression::None).unwrap());
     }
     assert_eq!(change(&mut scoper, &mut log, "/for/everyone"), (true, vec![]));
     assert_eq!(change(&mut scoper, &mut log, "/calico/v1/host/host-7/endpoint/eth0"), (false, vec![7]));

@@ -10,5 +10,5 @@ mod log;
 mod scoper;
 
 pub use job::{Ask, Holding, ScopeJob};
-pub use log::{Routed, RunLog, Scope, Seating};
+pub use log::{Routed, RunLog, Scope, Subscription};
 pub use scoper::{Description, Scoper};

@@ -9,7 +9,7 @@ use serval_calico::{Key, Rank};
 use super::{
     chunks::{Chunk, Chunks, Numbered},
     job::{Ask, ScopeJob},
-    log::{Routed, Run, Seating},
+    log::{Routed, Run, Subscription},
 };
 use crate::{
     feed::{Answer, Ceilings, Changes, Delivery, Head, Position, ledger::Ledger, pinned::Pinned},
@@ -115,13 +115,13 @@ impl<T: Eq + Hash> Scoper<T> {
     }
 
     /// Starts to follow the scope of `host` for a client, unless that has been done.
-    pub fn attach(&mut self, client: T, host: &str, compression: Compression) -> Option<Seating> {
+    pub fn attach(&mut self, client: T, host: &str, compression: Compression) -> Option<Subscription> {
         let std::collections::hash_map::Entry::Vacant(vacant) = self.clients.entry(client) else { return None };
         let host = vacant.insert((self.index.attach(host), compression)).0;
         self.readers[compression as usize] += 1;
         let keys = self.index.size(host)?;
         let longest_sketch = (keys / SCOPE_KEYS_PER_SYMBOL).clamp(FIRST_SKETCH_SYMBOLS, MAX_SKETCH_SYMBOLS);
-        Some(Seating { host, keys, longest_sketch })
+        Some(Subscription { host, keys, longest_sketch })
     }
 
     pub fn detach(&mut self, client: &T) {
