@@ -81,7 +81,7 @@ async fn publish(mut hub: Hub<LocalAudience>, mut changes: mpsc::UnboundedReceiv
     hub.publisher.begin_resync();
     while let Some((entries, tell)) = hub.attend(changes.recv()).await {
         hub.publisher.apply(&Vec::from_iter(entries.iter().map(|entry| entry.as_update(UpdateType::Unknown))))?;
-        hub.publisher.complete_resync()?;
+        hub.publisher.complete_resync(serval_relay::now())?;
         hub.flush().await;
         tell.into_iter().for_each(|tell| _ = tell.send(()));
     }

@@ -7,9 +7,8 @@ use std::{
 };
 
 use serval_protocol::{
-    Now,
+    Now, Rejection,
     client::{ClientSession, Sink},
-    feed::Rejection,
     message::{ClientHello, SyncStatus, SyncerType, Update, UpdateType},
 };
 use tungstenite::{Message, WebSocket, client::IntoClientRequest};

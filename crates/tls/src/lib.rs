@@ -6,25 +6,18 @@ mod blocks;
 mod bundle;
 mod keypair;
 mod peer;
+mod provider;
 mod verifier;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 pub use blocks::certificates;
 pub use bundle::Bundle;
 pub use keypair::KeyPair;
 pub use peer::Peer;
-use rustls::{
-    CipherSuite, ClientConfig, ServerConfig, client::Resumption, crypto::CryptoProvider, server::NoServerSessionStorage,
-};
+use provider::PROVIDER;
+use rustls::{ClientConfig, ServerConfig, client::Resumption, server::NoServerSessionStorage};
 pub use verifier::{Verifier, explain};
-
-static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
-    // As in Go. Processors have instructions for its SHA-256, and none for the SHA-384 that goes with AES-256.
-    provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
-    provider.into()
-});
 
 const VERSIONS: &str = "aws-lc-rs supports TLS 1.2 and 1.3";
 

@@ -15,7 +15,7 @@ use rustix::{
     net::{RecvFlags, SendFlags, recv, send},
 };
 
-use super::{Driver, Event, Key, Transfer, slot};
+use super::interface::{Driver, Event, Key, Transfer, discard_on_close, slot};
 
 const EVENTS_PER_POLL: usize = 256;
 const READ_SIZE: usize = 4096;
@@ -76,7 +76,7 @@ impl Driver for Epoll {
     }
 
     fn discard_on_close(&mut self, key: Key) {
-        super::discard_on_close(self.socket(key).ok());
+        discard_on_close(self.socket(key).ok());
     }
 
     fn await_writable(&mut self, key: Key) -> io::Result<()> {

@@ -16,6 +16,7 @@ use std::{
 
 use http::{HeaderValue, Response, StatusCode, header};
 use serde::Serialize;
+use serval_calico::key;
 use serval_enrollment::INSPECTOR_ACCOUNT;
 use serval_explain::{Cluster, HostFacts, Progress, Question, Refusal};
 use serval_listing::{Connection, Delivery, Listing, Roll, Standing};
@@ -101,7 +102,7 @@ impl Queries {
                 _ => return Err(bad_request("give either a host or a policy".to_owned())),
             },
             Query::Progress => self.progress().await?,
-            Query::Revisions => self.about_store(|store| Ok(json(&progress(store, b"/calico/v1/")))).await?,
+            Query::Revisions => self.about_store(|store| Ok(json(&progress(store, key::V1_PREFIX.as_bytes())))).await?,
             Query::Delivery => self.delivery(all("moment").next()).await?,
         };
         let mut response = Response::new(body);
@@ -125,8 +126,8 @@ impl Queries {
 
     async fn progress(&self) -> Result<String, Failure> {
         let read = |store: &Frozen| {
-            let mark =
-                store.get(format!("/calico/v1/policy/profile/ksa.serval-system.{INSPECTOR_ACCOUNT}/labels").as_bytes());
+            let [labels, _] = key::account_labels("serval-system", INSPECTOR_ACCOUNT);
+            let mark = store.get(labels.as_bytes());
             Ok((mark.and_then(Entry::revision).unwrap_or(0), progress(store, b"")))
         };
         let (mark, progress) = self.about_store(read).await?;

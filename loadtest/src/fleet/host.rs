@@ -11,11 +11,11 @@ use serval_backoff::Backoff;
 use serval_net::tunnel::Refused;
 use serval_protocol::{
     client::{ClientSession, MaskSource},
-    health::Faults,
     message::ClientHello,
     websocket::Transport,
 };
 use serval_relay::now;
+use serval_report::{HostQuestion, HostReply};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     sync::{Notify, SemaphorePermit},
@@ -149,12 +149,12 @@ impl SimulatedHost {
                 }
             }
             // A simulated host is its own Felix.
-            if let Some(probe) = session.take_probe() {
-                session.confirm(probe);
+            if let Some((asked, HostQuestion::InForce)) = session.take_question() {
+                session.reply(asked, HostReply::InForce);
             }
             if !has_reported {
                 let report = lock(&shared.report).clone();
-                has_reported = report.is_none_or(|report| session.report_all("", Faults::default(), &report));
+                has_reported = report.is_none_or(|report| session.report(report));
             }
             if let output @ [_, ..] = &session.take_output()[..] {
                 stream.write_all(output).await?;

@@ -80,8 +80,8 @@ impl SimulatedFleet {
     }
 
     /// For new connections.
-    pub fn set_report(&self, report: &str) {
-        *lock(&self.shared.report) = Some(report.to_owned());
+    pub fn set_report(&self, report: serval_report::HostReport) {
+        *lock(&self.shared.report) = Some(report.into());
     }
 
     fn check(&self) -> Result<()> {

@@ -44,9 +44,9 @@ pub(super) struct FleetState {
     pub(super) totals: Mutex<JoinTotals>,
     pub(super) timing: Mutex<Timing>,
     /// What each host says of itself on each connection, as an agent does.
-    pub(super) report: Mutex<Option<String>>,
+    pub(super) report: Mutex<Option<std::sync::Arc<serval_report::HostReport>>>,
     /// The first host's failure.
-    pub(super) failure: Mutex<Option<String>>,
+    pub(super) failure: Mutex<Option<std::sync::Arc<serval_report::HostReport>>>,
 }
 
 /// Over all hosts, since they started.

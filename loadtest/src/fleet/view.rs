@@ -3,10 +3,9 @@
 use std::time::Instant;
 
 use serval_protocol::{
-    Entry,
+    Entry, Rejection,
     client::Sink,
     content::{Digest, EntryId},
-    feed::Rejection,
     message::{Held, SyncStatus, Update, UpdateType},
 };
 

@@ -54,7 +54,12 @@ impl Position {
             Self { server: directions.server_for(&self.server).to_owned(), trust: directions.trust_for(&self.trust) };
         let (server, name, tls) = self.target();
         fleet.target().redirect(server, name, tls);
-        fleet.set_report(&json!({"endpoint": self.server, "trusts": self.trust.fingerprints()}).to_string());
+        fleet.set_report(serval_report::HostReport {
+            faults: Some(Default::default()),
+            endpoint: Some(self.server.to_string()),
+            trusts: Some(self.trust.fingerprints()),
+            ..Default::default()
+        });
     }
 }
 

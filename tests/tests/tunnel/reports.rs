@@ -2,10 +2,8 @@
 
 use serde_json::{Value, json};
 use serval_loadtest::gateway::get;
-use serval_protocol::{
-    health::Fault,
-    message::{ClientHello, SyncerType},
-};
+use serval_protocol::message::{ClientHello, SyncerType};
+use serval_report::{Fault, HostReport};
 use serval_tests::{
     gateway::{Gateway, Setup, TOKEN},
     host::{Host, felix},
@@ -33,7 +31,9 @@ fn join(gateway: &Gateway, hello: ClientHello) -> Host {
 }
 
 fn report(host: &mut Host, felix_version: &str, faults: &[Fault]) {
-    assert!(host.session.report_health(felix_version, faults.iter().copied().collect()));
+    let faults = Some(faults.iter().copied().collect());
+    let report = HostReport { felix_version: Some(felix_version.into()), faults, ..HostReport::default() };
+    assert!(host.session.report(report.into()));
     let message = tungstenite::Message::binary(host.session.take_output());
     host.tunnel().send(message).unwrap();
 }

@@ -166,7 +166,7 @@ impl<'c> World<'c> {
             let state = self.history.iter().rposition(|(_, state)| state.is(&content));
             let Evidence { beacon, revisions, .. } = publisher.evidence();
             let beacon = beacon.map(|beacon| beacon.time % 10_000);
-            format!("{state:?} on {:?} x{} r{} b{beacon:?}", relay.server(), publisher.seen_behind(), revisions.any)
+            format!("{state:?} on {:?} x{} r{} b{beacon:?}", relay.server(), relay.rig.views_refused, revisions.any)
         };
         let typhas = Vec::from_iter(self.typhas.iter().map(|typha| typha.state));
         let gateways = Vec::from_iter(self.gateways.iter().map(describe));
@@ -336,11 +336,11 @@ impl<'c> World<'c> {
 impl Counts {
     /// One read of `relay`. Returns whether anything moved.
     fn step(&mut self, relay: &mut Relay, servers: &mut [&mut Rig], size: usize) -> bool {
-        let refused = relay.rig.publisher.seen_behind();
+        let refused = relay.rig.views_refused;
         relay.dial(servers);
         let moved = relay.pump(servers, size) | relay.rig.settle_hub();
-        let resync = relay.rig.publisher.take_resync();
-        self.views_refused += relay.rig.publisher.seen_behind() - refused;
+        let resync = relay.rig.resync.take();
+        self.views_refused += relay.rig.views_refused - refused;
         self.restores_followed += u64::from(resync.is_some_and(|resync| resync.grounds == Grounds::Restored));
         moved
     }

@@ -19,7 +19,7 @@ use rustix::{
     net::{SendFlags, Shutdown, shutdown},
 };
 
-use super::{Driver, Event, Key, Transfer, slot};
+use super::interface::{Driver, Event, Key, Transfer, discard_on_close, slot};
 
 /// With the buffer ring these lock 24 KiB, so two workers fit where `ulimit -l` is 64 KiB. A full submission queue
 /// is submitted early, and the kernel keeps what overflows the completion queue.
@@ -224,7 +224,7 @@ impl Driver for Uring {
     }
 
     fn discard_on_close(&mut self, key: Key) {
-        super::discard_on_close(slot(&mut self.sockets, key).descriptor.as_ref());
+        discard_on_close(slot(&mut self.sockets, key).descriptor.as_ref());
     }
 
     fn await_writable(&mut self, key: Key) -> io::Result<()> {

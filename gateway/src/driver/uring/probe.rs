@@ -4,7 +4,6 @@ use std::{fmt, io, os::unix::net::UnixStream, time::Duration};
 
 use rustix::io::Errno;
 
-use super::Uring;
 use crate::driver::{Driver, Event, Transfer};
 
 #[derive(Debug)]
@@ -53,7 +52,7 @@ impl fmt::Display for Unavailable {
 
 /// Seccomp can allow the set-up and refuse the rest, and old kernels refuse only the kind of receive. So one byte
 /// makes the whole trip.
-pub(super) fn exercise(ring: &mut Uring) -> Result<(), Unavailable> {
+pub(super) fn exercise(ring: &mut impl Driver) -> Result<(), Unavailable> {
     let mut received = None;
     let mut trip = || -> io::Result<()> {
         ring.start()?;
