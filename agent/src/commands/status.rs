@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use serval_cli::printable;
-use serval_listing::Exposure;
-use serval_protocol::health::Fault;
+use serval_report::Exposure;
+use serval_report::Fault;
 
 use super::output;
 use crate::{

@@ -5,7 +5,7 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::Result;
 use http::StatusCode;
 use serval_net::status_page::{self, Page};
-use serval_protocol::health::Fault;
+use serval_report::Fault;
 use tokio::{net::TcpListener, time::sleep};
 use tracing::warn;
 

@@ -6,13 +6,10 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::{Metric, Registry},
 };
-use serval_listing::Exposure;
-use serval_protocol::{
-    freshness::Grounds,
-    health::{Fault, Faults},
-    message::SyncerType,
-};
+use serval_protocol::{feed::Received, freshness::Grounds, message::SyncerType};
 use serval_relay::Report;
+use serval_report::Exposure;
+use serval_report::{Fault, Faults};
 
 use super::{
     policy::HostPolicy,
@@ -99,16 +96,14 @@ impl AgentMetrics {
                     self.beacon.set(publisher.evidence().beacon.map_or(0, |beacon| beacon.time as i64));
                 }
             }
-            Report::Resumed => count("resumed"),
             Report::LeftStale => count("left_stale"),
-            Report::Behind => count("behind"),
-            Report::Resynced(resync) => {
-                match resync.grounds {
-                    Grounds::Restored => count("restored"),
-                    Grounds::WaitedOut => _ = self.older_views_taken.inc(),
-                    _ => {}
-                }
-                self.large_deletions.inc_by(resync.is_large_deletion().into());
+            Report::Received(Received { is_resumed, is_behind, resync, .. }) => {
+                let grounds = resync.map(|resync| resync.grounds);
+                let events =
+                    [("resumed", is_resumed), ("behind", is_behind), ("restored", grounds == Some(Grounds::Restored))];
+                events.into_iter().filter(|(_, is_so)| *is_so).for_each(|(event, _)| count(event));
+                self.older_views_taken.inc_by((grounds == Some(Grounds::WaitedOut)).into());
+                self.large_deletions.inc_by(resync.is_some_and(|resync| resync.is_large_deletion()).into());
             }
             _ => {}
         }

@@ -134,13 +134,13 @@ async fn serve_felix(
     let (agent, mut hubs) = RunningAgent::new(state.clone(), host, &status.host, gateway);
     // Before there is a store, so that no Felix ever gets one without the agent's own way.
     let updater = SettingsUpdater::start(agent.clone(), profile.clone(), side_problem).context("--state-dir")?;
-    let copy_writer = policy::restore(&agent.policy, &state, &mut hubs[SyncerType::Felix as usize]).await;
+    let copy_writer = policy::restore(&agent.policy, &state, &mut hubs[SyncerType::Felix as usize].0).await;
     let follower = DirectionsFollower::new(agent.clone(), profile.enrolled.is_some());
     let health = Arc::new(HostHealth::new(agent.clone()));
     // Before the tunnel opens, so that the gateway never lists this host without its faults.
     health.look();
-    for (hub, syncer) in hubs.into_iter().zip(SyncerType::ALL) {
-        services.spawn(agent.clone().follow(hub, syncer));
+    for ((hub, uplink), syncer) in hubs.into_iter().zip(SyncerType::ALL) {
+        services.spawn(agent.clone().follow(hub, uplink, syncer));
     }
     services.spawn(updater.run());
     services.spawn(follower.run());

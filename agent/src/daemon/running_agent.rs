@@ -4,13 +4,13 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use serval_backoff::Backoff;
-use serval_listing::HostReport;
 use serval_protocol::{
     feed::Publisher,
     message::{ClientHello, SyncerType},
 };
-use serval_relay::{Hub, Local, LocalAudience};
-use tokio::sync::watch;
+use serval_relay::{Hub, Local, LocalAudience, PendingReply, Uplink, UplinkCommand};
+use serval_report::{HostQuestion, HostReply, HostReport};
+use tokio::sync::{mpsc, watch};
 
 use super::{
     felix_sessions::FelixSessions, gateway::GatewayDialer, metrics::AgentMetrics, policy::HostPolicy,
@@ -43,18 +43,24 @@ pub struct RunningAgent {
     pub settings_problem: Mutex<Option<String>>,
     /// The endpoint and the CAs that the host has.
     pub position: Mutex<HostReport>,
+    /// That of the last Felix that connected.
+    pub felix_version: Mutex<Option<String>>,
+    /// Of the questions that Felix has been asked, the latest before which everything is in the kernel and on disk.
+    pub in_force: watch::Sender<u64>,
+    /// In the order of [`SyncerType::ALL`].
+    uplinks: Vec<mpsc::UnboundedSender<UplinkCommand>>,
     /// What the failsafes must hold open besides the kubeconfig's endpoint: the next one, and the last.
     pub other_hops: watch::Sender<Vec<Hop>>,
 }
 
 impl RunningAgent {
-    /// With a hub for each syncer type, in the order of [`SyncerType::ALL`].
+    /// With a hub and an uplink for each syncer type, in the order of [`SyncerType::ALL`].
     pub fn new(
         state: StateDir,
         host: HostSettings,
         name: &str,
         gateway: GatewayDialer,
-    ) -> (Arc<Self>, Vec<Hub<LocalAudience>>) {
+    ) -> (Arc<Self>, Vec<(Hub<LocalAudience>, Uplink)>) {
         let policy = Arc::new(HostPolicy::new(&state, name));
         let sync = Arc::new(SyncState::new(policy.clone()));
         let metrics = Arc::new(AgentMetrics::new());
@@ -73,9 +79,9 @@ impl RunningAgent {
             }
         });
         local.open(SyncerType::Felix);
-        let local = local.with_standing(policy.standing()).for_host(name);
+        let local = local.for_host(name, policy.gate());
         let sessions = FelixSessions::new(&state);
-        let (settings_problem, position, other_hops) = Default::default();
+        let (uplinks, commands): (_, Vec<_>) = hubs.iter().map(|_| mpsc::unbounded_channel()).unzip();
         let agent = Self {
             state,
             host,
@@ -85,18 +91,46 @@ impl RunningAgent {
             sessions,
             sync,
             metrics,
-            settings_problem,
-            position,
-            other_hops,
+            settings_problem: Mutex::default(),
+            position: Mutex::default(),
+            felix_version: Mutex::default(),
+            in_force: watch::Sender::default(),
+            uplinks,
+            other_hops: watch::Sender::default(),
         };
-        (Arc::new(agent), hubs)
+        (Arc::new(agent), hubs.into_iter().zip(commands.into_iter().map(Uplink::new)).collect())
     }
 
     /// Follows the gateway into `hub`.
-    pub async fn follow(self: Arc<Self>, hub: Hub<LocalAudience>, syncer: SyncerType) -> Infallible {
+    pub async fn follow(self: Arc<Self>, hub: Hub<LocalAudience>, uplink: Uplink, syncer: SyncerType) -> Infallible {
         let hello = ClientHello::agent(&self.policy.host, "serval-agent", syncer);
         let hello = ClientHello { connection_id: tunnel_id(&self.state), ..hello };
-        serval_relay::follow(hub, &self.gateway, hello, BACKOFF).await
+        let agent = self.clone();
+        let uplink = uplink.answering(move |question| agent.reply(question));
+        serval_relay::follow(hub, &self.gateway, hello, BACKOFF, uplink).await
+    }
+
+    fn reply(&self, question: HostQuestion) -> PendingReply {
+        match question {
+            HostQuestion::InForce => {
+                let number = self.local.ask_felix();
+                let mut in_force = self.in_force.subscribe();
+                Box::pin(async move {
+                    in_force.wait_for(|reached| *reached >= number).await.expect("the follower keeps the agent alive");
+                    HostReply::InForce
+                })
+            }
+        }
+    }
+
+    /// A report goes only to the tunnel of Felix's data, and any other command to every tunnel.
+    pub fn tell_gateway(&self, command: &UplinkCommand) {
+        for (uplink, syncer) in self.uplinks.iter().zip(SyncerType::ALL) {
+            if syncer == SyncerType::Felix || !matches!(command, UplinkCommand::Report(_)) {
+                // A follower is gone only while the process ends.
+                let _ = uplink.send(command.clone());
+            }
+        }
     }
 }
 

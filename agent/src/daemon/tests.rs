@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use serval_calico::KeyFormat;
 use serval_protocol::message::SyncerType;
-use serval_relay::Standing;
+use serval_relay::FelixGate;
 use tempfile::TempDir;
 
 use super::{felix_settings::SettingsUpdater, gateway::GatewayDialer, policy, running_agent::RunningAgent};
@@ -40,7 +40,7 @@ async fn start(host: &HostSettings, state: &StateDir) -> std::sync::Arc<RunningA
     let gateway = GatewayDialer::new(host.kubeconfig.clone());
     let (agent, mut hubs) = RunningAgent::new(state.clone(), host.clone(), &profile.name(host), gateway);
     SettingsUpdater::start(agent.clone(), profile, None).unwrap();
-    policy::restore(&agent.policy, state, &mut hubs[SyncerType::Felix as usize]).await;
+    policy::restore(&agent.policy, state, &mut hubs[SyncerType::Felix as usize].0).await;
     agent
 }
 
@@ -68,7 +68,7 @@ async fn a_felix_that_a_release_started_can_reach_this_agent() {
 
 #[tokio::test]
 async fn a_running_felix_gets_the_released_copy_only_if_that_is_what_it_holds() {
-    for (holds_the_copy, standing) in [(true, Standing::NotOlder), (false, Standing::Withheld)] {
+    for holds_the_copy in [true, false] {
         let (_folder, host, state) = host_of("6d77dc5");
         unpack("6d77dc5-runtime", state.open_runtime().unwrap());
         let path = state.runtime_path(RuntimeFile::ServedNote);
@@ -80,7 +80,8 @@ async fn a_running_felix_gets_the_released_copy_only_if_that_is_what_it_holds() 
         let env = fs::read_to_string(state.path(StateFile::FelixEnv)).unwrap();
 
         let agent = start(&host, &state).await;
-        assert_eq!((agent.policy.view().is_some(), *agent.policy.standing().borrow()), (holds_the_copy, standing));
+        assert_eq!(agent.policy.view().is_some(), holds_the_copy);
+        assert_eq!(matches!(*agent.policy.gate().borrow(), FelixGate::Behind(_)), !holds_the_copy);
         assert!(env.ends_with(&format!("/settings/{}\n", agent.sessions.fingerprint().unwrap())));
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serval_calico::value::EndpointValue;
 use serval_enrollment::floating_label;
-use serval_listing::{Network, Translation};
 use serval_netfilter::{Link, Reading};
-use serval_protocol::health::Fault;
+use serval_report::Fault;
+use serval_report::{Network, Translation};
 
 use super::finding::Finding;
 use crate::{

@@ -1,6 +1,6 @@
 //! One reason why the host is not enforcing its policy, and what to do about it.
 
-use serval_protocol::health::Fault;
+use serval_report::Fault;
 
 use crate::store::StoreView;
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serval_netfilter::{Backend, FelixRules, Reading};
-use serval_protocol::health::Fault;
+use serval_report::Fault;
 
 use super::{coverage::Coverage, finding::Finding};
 use crate::{

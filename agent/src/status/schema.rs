@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use serval_listing::Exposure;
+use serval_report::Exposure;
 
 use crate::machine::clock;
 

@@ -7,7 +7,7 @@ use serval_calico::{
     api::NON_CLUSTER_HOST_LABEL,
     failsafe::{self, Failsafe},
 };
-use serval_listing::{Network, Translation};
+use serval_report::{Network, Translation};
 
 use crate::{
     Additions, Cluster, FirewallStep, HostFacts, PolicyStage, SideExplanation, StepCause, Verdict,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 use serval_calico::{PolicyName, Protocol};
-use serval_listing::{HostReport, Network};
+use serval_report::{HostReport, Network};
 
 /// The connection, as a person gives it. The doc comments are the help text.
 #[derive(Debug, Clone, PartialEq, clap::Args, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ mod presence;
 pub use delivery::{Delivery, Receipt, Standing};
 pub use presence::{Presence, Roll, cloned};
 use serde::{Deserialize, Serialize};
-pub use serval_report::HostReport;
+use serval_report::HostReport;
 
 /// Who is connected to one replica.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -87,4 +87,3 @@ impl TunnelId {
         (id != 0).then_some(Self { agent: (id >> 32) as u32, serial: id as u32 })
     }
 }
-pub use serval_report::{Exposure, FirewallState, Network, Reach, Translation};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use serval_listing::Translation;
+use serval_report::Translation;
 
 /// The key of the comment `serval-stamp=V`. In nftables mode Felix may cut a V of more than 40 digits short.
 pub const STAMP_KEY: &str = "serval-stamp";

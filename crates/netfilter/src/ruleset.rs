@@ -91,7 +91,7 @@ pub enum KernelAction {
     Return,
     Jump(String),
     Goto(String),
-    /// The fields mean what they do in [`serval_listing::Translation`].
+    /// The fields mean what they do in [`serval_report::Translation`].
     Translate {
         to_address: Option<IpAddr>,
         to_ports: Option<Ports>,

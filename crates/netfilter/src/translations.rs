@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use serval_listing::Translation;
+use serval_report::Translation;
 
 use crate::ruleset::{Destination, KernelAction, KernelTable};
 

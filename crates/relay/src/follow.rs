@@ -87,10 +87,7 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
         let mut search = None;
         loop {
             self.take_in(&mut link, &mut greeted, found_by.take()).await?;
-            if self.uplink.take_reconnect() {
-                return Err(LinkError::Session(ClientError::Moved("the endpoint has changed".to_owned())));
-            }
-            self.uplink.speak(&mut link.session);
+            self.uplink.speak(&mut link.session).map_err(LinkError::Session)?;
             let now = Instant::now();
             let is_overdue = self.failover.overdue_beacon(&self.hub.publisher, now).is_some();
             self.hub.audience.report(Report::BeaconOverdue(is_overdue));

@@ -12,13 +12,14 @@ use serval_protocol::content::Digest;
 const STALE_HOLD: Duration = Duration::from_secs(60);
 
 /// A gate only ever moves to [`Self::Open`]. Its times are the machine's uptime.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum FelixGate {
     /// An earlier agent gave Felix this view in this boot, and the store may be older. Felix gets only pings.
     Behind(ServedView),
     /// Nothing can show what an earlier agent gave Felix before this time. Felix gets only pings.
     Unknowable(Duration),
     /// No agent has given Felix anything in this boot. Felix gets the store, but waits a while for InSync if it is stale.
+    #[default]
     Unserved,
     /// The store is at least as new as the firewall, so Felix gets it at once, even if it is stale.
     Open,
@@ -56,13 +57,13 @@ impl FelixGate {
     pub fn after(self, event: GateEvent) -> Self {
         let opens = match (self, event) {
             (Self::Unserved, GateEvent::Restored(_) | GateEvent::FelixInSync) => true,
-            (Self::Behind(served), GateEvent::Restored(view)) => view.digest == served.digest,
-            (Self::Behind(served), GateEvent::Synced { view, contact, is_orphan }) => {
-                let is_current = contact >= Some(served.changed);
-                view.digest == served.digest || is_current && !is_orphan && !self.would_open_host(view)
+            (Self::Behind(served), GateEvent::Restored(view) | GateEvent::Synced { view, .. })
+                if view.digest == served.digest =>
+            {
+                true
             }
-            (Self::Unknowable(until), GateEvent::Synced { contact, is_orphan, .. }) => {
-                contact >= Some(until) && !is_orphan
+            (Self::Behind(_) | Self::Unknowable(_), GateEvent::Synced { view, contact, is_orphan }) => {
+                contact >= self.shut_until() && !is_orphan && !self.would_open_host(view)
             }
             _ => false,
         };
@@ -74,8 +75,16 @@ impl FelixGate {
         matches!(self, Self::Behind(served) if served.has_endpoint && !view.has_endpoint)
     }
 
+    /// The time at or after which a gateway's view must have matched Typha's. `None` unless the gate is shut.
+    pub fn shut_until(self) -> Option<Duration> {
+        match self {
+            Self::Behind(ServedView { changed, .. }) | Self::Unknowable(changed) => Some(changed),
+            Self::Unserved | Self::Open => None,
+        }
+    }
+
     pub fn is_shut(self) -> bool {
-        matches!(self, Self::Behind(_) | Self::Unknowable(_))
+        self.shut_until().is_some()
     }
 
     /// Whether one Felix may read the store now. One that has another name than the host gets nothing of the host's

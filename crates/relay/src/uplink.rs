@@ -1,8 +1,16 @@
 //! What a host has to say to its gateway, on whichever connection it has.
 
-use std::{future::pending, pin::Pin, sync::Arc};
+use std::{
+    future::pending,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Waker},
+};
 
-use serval_protocol::{client::ClientSession, message::Timestamp};
+use serval_protocol::{
+    client::{ClientError, ClientSession},
+    message::Timestamp,
+};
 use serval_report::{HostQuestion, HostReply, HostReport};
 use tokio::sync::mpsc;
 
@@ -16,14 +24,14 @@ pub enum UplinkCommand {
     Reconnect,
 }
 
-/// It is dropped if another question comes first, or the connection ends.
+/// It is dropped if another question comes first, or another connection.
 pub type PendingReply = Pin<Box<dyn Future<Output = HostReply> + Send>>;
 type Responder = Box<dyn Fn(HostQuestion) -> PendingReply + Send + Sync>;
 
 /// The end that [`follow`](crate::follow) takes. The default has no host behind it, and says nothing.
 #[derive(Default)]
 pub struct Uplink {
-    /// It is read whenever the follower waits, except for a write, which has a deadline. So few commands ever queue.
+    /// It is emptied after each read and whenever the follower waits, except for a write, which has a deadline.
     commands: Option<mpsc::UnboundedReceiver<UplinkCommand>>,
     responder: Option<Responder>,
     report: Option<Arc<HostReport>>,
@@ -53,6 +61,7 @@ impl Uplink {
 
     /// A dial starts, by the way that is right now.
     pub(crate) fn dialling(&mut self) {
+        self.take_news();
         self.due.reconnect = false;
     }
 
@@ -61,12 +70,12 @@ impl Uplink {
         self.due = Due { report: true, reconnect: self.due.reconnect, ..Due::default() };
     }
 
-    pub(crate) fn take_reconnect(&mut self) -> bool {
-        std::mem::take(&mut self.due.reconnect)
-    }
-
-    /// Takes the session's question, and gives the session what is due.
-    pub(crate) fn speak(&mut self, session: &mut ClientSession) {
+    /// Takes the session's question, and gives the session what is due. Fails if the connection must make way for a new one.
+    pub(crate) fn speak(&mut self, session: &mut ClientSession) -> Result<(), ClientError> {
+        self.take_news();
+        if std::mem::take(&mut self.due.reconnect) {
+            return Err(ClientError::Moved("the endpoint has changed".to_owned()));
+        }
         if let Some(((asked, question), responder)) = session.take_question().zip(self.responder.as_ref()) {
             self.due.pending_reply = Some((asked, responder(question)));
         }
@@ -80,6 +89,12 @@ impl Uplink {
         if std::mem::take(&mut self.due.heartbeat) {
             session.heartbeat();
         }
+        Ok(())
+    }
+
+    /// A socket that always has bytes would otherwise keep the news waiting.
+    fn take_news(&mut self) {
+        while pin!(self.news()).poll(&mut Context::from_waker(Waker::noop())).is_ready() {}
     }
 
     /// Returns when something may have become due. It can be cancelled.
@@ -107,7 +122,7 @@ impl Uplink {
 
     /// Waits for `work`, and takes commands meanwhile.
     pub(crate) async fn during<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let mut work = std::pin::pin!(work);
+        let mut work = pin!(work);
         loop {
             tokio::select! {
                 output = &mut work => return output,
@@ -115,4 +130,22 @@ impl Uplink {
             }
         }
     }
+}
+
+#[test]
+fn commands_that_have_queued_are_taken_without_a_wait_and_only_the_latest_report_is_kept() {
+    let (commands, received) = mpsc::unbounded_channel();
+    let mut uplink = Uplink::new(received);
+    commands.send(UplinkCommand::Reconnect).unwrap();
+    uplink.dialling();
+    uplink.connected();
+    let mut session = ClientSession::new(Default::default(), None, crate::now());
+    for stuck in ["first", "latest"] {
+        let report = HostReport { stuck: Some(stuck.to_owned()), ..HostReport::default() };
+        commands.send(UplinkCommand::Report(report.into())).unwrap();
+    }
+    assert_eq!(uplink.speak(&mut session), Ok(()), "the dial has used the new way already");
+    assert_eq!(uplink.report.as_ref().unwrap().stuck.as_deref(), Some("latest"));
+    commands.send(UplinkCommand::Reconnect).unwrap();
+    assert!(matches!(uplink.speak(&mut session), Err(ClientError::Moved(_))));
 }

@@ -4,7 +4,7 @@ use std::{
     io::{Read, Write},
     mem::MaybeUninit,
     os::{
-        fd::AsRawFd,
+        fd::{AsRawFd, OwnedFd},
         unix::{fs::MetadataExt, net::UnixStream},
     },
     time::{Duration, Instant},

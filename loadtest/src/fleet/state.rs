@@ -46,7 +46,7 @@ pub(super) struct FleetState {
     /// What each host says of itself on each connection, as an agent does.
     pub(super) report: Mutex<Option<std::sync::Arc<serval_report::HostReport>>>,
     /// The first host's failure.
-    pub(super) failure: Mutex<Option<std::sync::Arc<serval_report::HostReport>>>,
+    pub(super) failure: Mutex<Option<String>>,
 }
 
 /// Over all hosts, since they started.

@@ -8,7 +8,8 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use serval_fleet::inventory::LastSeen;
-use serval_listing::{Connection, Exposure, Listing};
+use serval_listing::{Connection, Listing};
+use serval_report::Exposure;
 
 use super::stored_hosts::{StoredHost, StoredHosts};
 

@@ -10,7 +10,7 @@ use serval_explain::PolicyHosts;
 use serval_fleet::{account, endpoints, replicas::ReplicaClient};
 use serval_k8s::api::Api;
 use serval_plan::names;
-use serval_protocol::health::Fault;
+use serval_report::Fault;
 
 use super::{
     host_rows::{self, HostRow},

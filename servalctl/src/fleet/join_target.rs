@@ -11,8 +11,8 @@ use serval_k8s::{
     kinds,
     object::{config_text, secret_text},
 };
-use serval_listing::HostReport;
 use serval_plan::{address::Address, mode::Mode, names};
+use serval_report::HostReport;
 
 use crate::cluster::{self, Location};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use serval_listing::Translation;
+use serval_report::Translation;
 use serval_tests::network::sh;
 
 use crate::Kernel;

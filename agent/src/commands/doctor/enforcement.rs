@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use serval_protocol::health::Fault;
+use serval_report::Fault;
 use tokio::time::sleep;
 
 use super::check::{CheckResult, OrRemedy, fault};

@@ -7,7 +7,7 @@ mod rights;
 mod stream;
 
 use anyhow::Result;
-use serval_listing::Exposure;
+use serval_report::Exposure;
 
 use self::check::{CheckResult, Checklist, OrRemedy, fault};
 use super::output::Output;

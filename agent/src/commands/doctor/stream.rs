@@ -5,10 +5,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use serval_net::tunnel::Refused;
 use serval_protocol::{
-    client::{ClientError, ClientSession, MaskSource, Sink},
-    feed::{Publisher, Rejection},
+    client::{ClientError, ClientSession, MaskSource},
+    feed::{Publisher, Reception},
     limits::STALE_AFTER,
-    message::{ClientHello, SyncStatus, SyncerType, Update},
+    message::{ClientHello, SyncStatus, SyncerType},
     websocket::Transport,
 };
 use serval_relay::{Connection, now};
@@ -51,54 +51,39 @@ pub async fn typha(typha: &DirectTypha) -> CheckResult<(Connection, String)> {
 }
 
 /// A host may read no HostEndpoint from the API, but its own are in the stream.
-#[derive(Default)]
-struct SnapshotReader {
-    publisher: Publisher,
-    updates: usize,
-}
-
-impl Sink for SnapshotReader {
-    fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
-        self.updates += updates.len();
-        self.publisher.updates(updates)
-    }
-
-    fn status(&mut self, status: SyncStatus) -> Result<(), Rejection> {
-        self.publisher.status(status)
-    }
-}
-
 pub async fn sync(connection: Connection, name: &str) -> CheckResult<(StoreView, String)> {
-    let mut reader = SnapshotReader::default();
-    reader.publisher.begin_resync();
-    let view = read_snapshot(connection, name, &mut reader).await.and_then(|()| {
-        reader.publisher.flush(now().instant);
-        StoreView::of(&reader.publisher).context("the stream held no complete store")
-    });
+    let view = read_snapshot(connection, name).await;
     let remedy = match view.as_ref().err().and_then(|error| error.downcast_ref()) {
         Some(ClientError::Forbidden(_)) => {
             "Give the agent the enrolled name with --hostname, or enroll the host again."
         }
         _ => "The gateway has no current policy to give: see `servalctl status`, and that calico-typha is ready.",
     };
-    Ok((view.or_remedy(remedy)?, format!("in sync after {} updates", reader.updates)))
+    let (view, updates) = view.or_remedy(remedy)?;
+    Ok((view, format!("in sync after {updates} updates")))
 }
 
-async fn read_snapshot(connection: Connection, name: &str, reader: &mut SnapshotReader) -> Result<()> {
+/// With the number of updates that it took.
+async fn read_snapshot(connection: Connection, name: &str) -> Result<(StoreView, usize)> {
+    let mut publisher = Publisher::default();
+    let mut updates = 0;
     let Connection { mut stream, transport, received: mut buffer } = connection;
     let mask = (transport == Transport::WebSocket).then_some(rand::random as MaskSource);
     let mut session = ClientSession::new(ClientHello::relay(name, "serval-doctor", SyncerType::Felix), mask, now());
     let (started, mut progress) = (Instant::now(), Instant::now());
     buffer.reserve(READ_SIZE);
     loop {
-        let before = reader.updates;
-        session.receive(&mut buffer, now(), reader)?;
+        let mut reception = Reception::new(&mut publisher, now());
+        session.receive(&mut buffer, now(), &mut reception)?;
+        let received = reception.received.updates;
+        updates += received;
         if session.status() == SyncStatus::InSync {
             let age = session.contact().map(|contact| contact.elapsed()).unwrap_or_default();
             ensure!(age <= STALE_AFTER, "the gateway last heard from Typha {} s ago", age.as_secs());
-            return Ok(());
+            publisher.flush(now().instant);
+            return Ok((StoreView::of(&publisher).context("the stream held no complete store")?, updates));
         }
-        progress = if reader.updates > before { Instant::now() } else { progress };
+        progress = if received > 0 { Instant::now() } else { progress };
         buffer.clear();
         let exchange = async {
             stream.write_all(&session.take_output()).await?;
@@ -106,7 +91,7 @@ async fn read_snapshot(connection: Connection, name: &str, reader: &mut Snapshot
             stream.read_buf(&mut buffer).await
         };
         let read = timeout_at((progress + PATIENCE).min(started + DEADLINE), exchange).await;
-        let late = |_| anyhow!("not in sync after {} updates in {} s", reader.updates, started.elapsed().as_secs());
+        let late = |_| anyhow!("not in sync after {updates} updates in {} s", started.elapsed().as_secs());
         ensure!(read.map_err(late)?? > 0, "the server closed the connection");
     }
 }

@@ -13,9 +13,9 @@ use anyhow::{Context, Result, anyhow, bail};
 use serval_backoff::Backoff;
 use serval_cli::printable;
 use serval_enrollment::{Directions, Trust};
-use serval_listing::HostReport;
 use serval_net::tunnel::Refused;
-use serval_protocol::message::SyncerType;
+use serval_relay::UplinkCommand;
+use serval_report::HostReport;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -218,7 +218,7 @@ impl DirectionsFollower {
             self.cut_off_since = None;
             self.hold_open(current, [notes.fallback(&current.server), None, None]);
             sleep(RELOAD).await;
-            SyncerType::ALL.iter().for_each(|syncer| self.agent.local.hub(*syncer).reconnect());
+            self.agent.tell_gateway(&UplinkCommand::Reconnect);
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use serval_protocol::{
     message::SyncerType,
     server::{Close, Notice, Timers},
 };
-use serval_relay::Order;
+use serval_relay::{Order, UplinkCommand};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::{Notify, mpsc},
@@ -101,10 +101,7 @@ impl FelixListener {
         };
         let bridge = async {
             felix_in_sync.notified().await;
-            tracking::bridge(&orders, || {
-                SyncerType::ALL.iter().for_each(|syncer| self.agent.local.hub(*syncer).heartbeat())
-            })
-            .await;
+            tracking::bridge(&orders, || self.agent.tell_gateway(&UplinkCommand::Heartbeat)).await;
             std::future::pending().await
         };
         self.agent.sessions.client_came();
@@ -121,6 +118,7 @@ impl FelixListener {
             Notice::Hello(hello) => {
                 info!(id, syncer = hello.syncer.name(), version = hello.version, "a client connected");
                 if hello.syncer == SyncerType::Felix {
+                    *self.agent.felix_version.lock() = Some(hello.version.clone());
                     self.agent.policy.felix_connected(&hello.hostname);
                     self.agent.local.hub(SyncerType::Felix).edit();
                     self.agent.sessions.connected(id, orders.clone(), Instant::now());

@@ -6,7 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serval_protocol::{health::Fault, message::SyncerType};
+use serval_protocol::message::SyncerType;
+use serval_report::Fault;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
@@ -36,10 +37,10 @@ const HINDRANCES: [Fault; 6] = [
     Fault::Unchecked,
 ];
 
-/// Probes that Felix has passed, and the version of the rules that has all that came before them.
+/// A question that Felix has read, and the version of the rules that has all that came before it.
 #[derive(Clone, Copy)]
-struct AwaitedProbes {
-    probes: u64,
+struct AwaitedQuestion {
+    question: u64,
     version: u64,
 }
 
@@ -48,35 +49,26 @@ pub struct KernelChecker {
     stamps: Stamps,
     /// Whether the last reading had the stamp that was then the latest.
     is_current: bool,
-    awaited: Option<AwaitedProbes>,
-    confirmed: u64,
+    awaited: Option<AwaitedQuestion>,
     logged: Option<Vec<Finding>>,
 }
 
 impl KernelChecker {
     pub fn new(health: Arc<HostHealth>) -> Self {
-        Self {
-            health,
-            stamps: Stamps::new(Instant::now()),
-            is_current: false,
-            awaited: None,
-            confirmed: 0,
-            logged: None,
-        }
+        Self { health, stamps: Stamps::new(Instant::now()), is_current: false, awaited: None, logged: None }
     }
 
     pub async fn run(mut self) -> Infallible {
         let health = self.health.clone();
-        let (mut passed, mut stored) =
-            (health.agent.local.hub(SyncerType::Felix).passed(), health.agent.policy.findings());
+        let (mut read, mut stored) = (health.agent.local.read_by_felix(), health.agent.policy.findings());
         // Felix may never write a stamp, so only news is a reason to look often, and only for a while.
-        let (mut probed, mut stirred) = (Instant::now(), Instant::now());
+        let (mut asked, mut stirred) = (Instant::now(), Instant::now());
         loop {
-            let probes = *passed.borrow_and_update();
-            if probes > self.awaited.map_or(self.confirmed, |awaited| awaited.probes) {
+            let question = *read.borrow_and_update();
+            if question > self.awaited.map_or(*health.agent.in_force.borrow(), |awaited| awaited.question) {
                 let found = timeout(STORE_PATIENCE, health.agent.policy.store_now()).await.unwrap_or_default();
                 self.awaited =
-                    found.is_stored.then_some(AwaitedProbes { probes, version: found.version }).or(self.awaited);
+                    found.is_stored.then_some(AwaitedQuestion { question, version: found.version }).or(self.awaited);
             }
             let version = stored.borrow_and_update().version;
             let is_writing = self.read(version).await;
@@ -84,7 +76,7 @@ impl KernelChecker {
             self.confirm(&findings);
             self.log(findings);
             let pause = match is_writing {
-                true if self.awaited.is_some() && probed.elapsed() < WRITE_PATIENCE => WHEN_AWAITED,
+                true if self.awaited.is_some() && asked.elapsed() < WRITE_PATIENCE => WHEN_AWAITED,
                 true if stirred.elapsed() < WRITE_PATIENCE => WHEN_PENDING,
                 _ => LOOK_EVERY,
             };
@@ -92,7 +84,7 @@ impl KernelChecker {
                 () = sleep(pause) => {}
                 () = health.agent.sessions.changed.notified() => stirred = Instant::now(),
                 _ = stored.changed() => stirred = Instant::now(),
-                _ = passed.changed() => (probed, stirred) = (Instant::now(), Instant::now()),
+                _ = read.changed() => (asked, stirred) = (Instant::now(), Instant::now()),
             }
         }
     }
@@ -144,16 +136,15 @@ impl KernelChecker {
     }
 
     fn confirm(&mut self, findings: &[Finding]) {
-        let RunningAgent { policy, local, .. } = &*self.health.agent;
+        let RunningAgent { policy, in_force, .. } = &*self.health.agent;
         let is_hindered = policy.is_orphan() || findings.iter().any(|finding| HINDRANCES.contains(&finding.fault));
         let has_nothing_to_show =
             policy.rules().additions.is_none() || matches!(*self.health.kernel.lock(), KernelState::Unread);
-        let is_done = |awaited: &mut AwaitedProbes| {
+        let is_done = |awaited: &mut AwaitedQuestion| {
             has_nothing_to_show || self.is_current && self.stamps.has_settled(awaited.version)
         };
         if let Some(awaited) = self.awaited.take_if(|awaited| !is_hindered && is_done(awaited)) {
-            self.confirmed = awaited.probes;
-            local.hub(SyncerType::Felix).confirm(awaited.probes);
+            in_force.send_replace(awaited.question);
         }
     }
 

@@ -8,7 +8,7 @@ use std::{
 
 use serval_calico::Protocol;
 use serval_explain::Defaults;
-use serval_listing::{Exposure, Translation};
+use serval_report::{Exposure, Translation};
 
 use crate::{
     enforcement::Coverage,

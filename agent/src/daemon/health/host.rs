@@ -4,11 +4,9 @@ use std::{sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 use serval_explain::{Cluster, Defaults};
-use serval_listing::{Exposure, FirewallState, HostReport, Network};
-use serval_protocol::{
-    health::{Fault, Faults},
-    message::SyncerType,
-};
+use serval_relay::UplinkCommand;
+use serval_report::{Exposure, FirewallState, HostReport, Network};
+use serval_report::{Fault, Faults};
 
 use super::{
     exposure::{ExposureHistory, InboundPaths},
@@ -30,8 +28,8 @@ pub struct HostHealth {
     history: Mutex<ExposureHistory>,
     /// With the rules that they were worked out from.
     defaults: Mutex<(Arc<OwnRules>, Vec<Defaults>)>,
-    /// Those of the last look, with nothing left out.
-    last: Mutex<(Faults, HostReport)>,
+    /// That of the last look, with nothing left out.
+    last: Mutex<HostReport>,
 }
 
 impl HostHealth {
@@ -42,7 +40,7 @@ impl HostHealth {
 
     /// What is wrong now, the gravest first. It is passed on to the gateway and the metrics.
     pub fn look(&self) -> Vec<Finding> {
-        let RunningAgent { state, policy, local, metrics, settings_problem, position, .. } = &*self.agent;
+        let RunningAgent { state, policy, metrics, settings_problem, position, felix_version, .. } = &*self.agent;
         let mut report = position.lock().clone();
         let mut exposure = Exposure::Unchecked;
         report.failsafes = Some(policy.rules().failsafes.clone());
@@ -65,21 +63,22 @@ impl HostHealth {
         report.firewall = Some(FirewallState { exposure, opened, unstored: policy.condition().failure.is_some() });
 
         let faults = findings.iter().map(|finding| finding.fault).collect();
-        local.hub(SyncerType::Felix).set_report(&report::encode(report.clone()));
-        local.hub(SyncerType::Felix).set_faults(faults);
+        report.faults = Some(faults);
+        report.felix_version = felix_version.lock().clone();
+        self.agent.tell_gateway(&UplinkCommand::Report(report::fitted(report.clone()).into()));
         metrics.set_health(faults, exposure);
-        *self.last.lock() = (faults, report);
+        *self.last.lock() = report;
         findings
     }
 
     /// That of the last look, with nothing left out.
     pub fn report(&self) -> HostReport {
-        self.last.lock().1.clone()
+        self.last.lock().clone()
     }
 
     /// Those of the last look.
     pub fn faults(&self) -> Faults {
-        self.last.lock().0
+        self.last.lock().faults.unwrap_or_default()
     }
 
     fn inspect(&self, view: &StoreView, report: &mut HostReport, exposure: &mut Exposure) -> Vec<Finding> {

@@ -3,25 +3,24 @@
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
-use serval_listing::{HostReport, Network, Translation};
-use serval_protocol::limits::MAX_REPORT_BYTES;
+use serval_report::MAX_REPORT_BYTES;
+use serval_report::{HostReport, Network, Translation};
 
 /// Of each list, before the limit on bytes has its say.
 const MAX_LISTED: usize = 32;
 
 /// What is left out is covered by something wider, so that nobody takes it for absent.
-pub fn encode(mut report: HostReport) -> String {
+pub fn fitted(mut report: HostReport) -> HostReport {
     let uncovered = std::mem::take(&mut report.uncovered);
     for most in [MAX_LISTED, 16, 8, 4, 2, 0] {
         report.uncovered = abridged(&uncovered, most);
         report.network.iter_mut().for_each(|network| shorten(network, most));
-        let text = serde_json::to_string(&report).unwrap_or_default();
-        if text.len() <= MAX_REPORT_BYTES {
-            return text;
+        if report.details().len() <= MAX_REPORT_BYTES {
+            return report;
         }
     }
     let diverges = Some("its failsafe ports are too many to report".to_owned());
-    serde_json::to_string(&HostReport { failsafes: None, diverges, ..report }).unwrap_or_default()
+    HostReport { failsafes: None, diverges, ..report }
 }
 
 pub fn abridged(items: &[String], most: usize) -> Vec<String> {
@@ -77,10 +76,9 @@ fn hundreds_of_everything_fit_and_nothing_is_taken_for_absent() {
         ..Network::default()
     };
     let uncovered = (0..600).map(|n| format!("interface veth{n}")).collect();
-    let text = encode(HostReport { network: Some(network), uncovered, ..HostReport::default() });
-    assert!(text.len() <= MAX_REPORT_BYTES);
+    let report = fitted(HostReport { network: Some(network), uncovered, ..HostReport::default() });
+    assert!(report.details().len() <= MAX_REPORT_BYTES);
 
-    let report: HostReport = serde_json::from_str(&text).unwrap();
     let network = report.network.unwrap();
     assert_eq!(*report.uncovered.last().unwrap(), format!("{} more", 601 - report.uncovered.len()));
     assert!(addresses.iter().all(|it| network.addresses.contains_key(it) || network.may_have_unlisted(*it)));

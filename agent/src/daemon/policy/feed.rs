@@ -7,7 +7,7 @@ use serval_explain::Additions;
 use serval_netfilter::STAMP_KEY;
 use serval_protocol::{
     Entry,
-    feed::{Changes, Event, Publisher},
+    feed::{Changes, Event, Publication, Publisher},
     message::Update,
 };
 use serval_relay::Editor;
@@ -25,7 +25,7 @@ use crate::{
 pub struct FelixFeed {
     policy: Arc<HostPolicy>,
     state: StateDir,
-    served: Publisher,
+    served: Publication,
     /// What `served` is made from. It stays behind the gateway's view while that has no endpoint for the host.
     basis: Option<StoreView>,
     is_orphan: bool,
@@ -43,7 +43,7 @@ fn entry(key: &[u8], value: &str) -> Entry {
 impl FelixFeed {
     /// `kept` are the stored copy's.
     pub(super) fn new(policy: Arc<HostPolicy>, state: StateDir, kept: Vec<Entry>) -> Self {
-        let served = Publisher::new(state.key_format()).for_host(&policy.host);
+        let served = Publication::new(state.key_format()).for_host(&policy.host);
         Self {
             policy,
             state,
@@ -136,18 +136,18 @@ impl Editor for FelixFeed {
             let respared = policies.filter(|it| self.spared(it).value() != it.value());
             let changes =
                 Vec::from_iter(added.chain(changes.iter().chain(respared).map(|it| self.spared(it))).chain(dropped));
-            self.served.derive(changes, basis.evidence);
+            self.served.apply(changes);
         } else {
-            let whole = Vec::from_iter(basis.entries().map(|it| self.spared(it)).chain(self.added.iter().cloned()));
-            self.served.derive_whole(whole, basis.evidence);
+            let whole = basis.entries().map(|it| self.spared(it)).chain(self.added.iter().cloned()).collect();
+            self.served.replace(whole);
         }
         let format = self.served.last_format();
-        let event = self.served.flush(Instant::now());
+        let event = self.served.flush(basis.evidence.revisions, Instant::now());
         self.record_format(format);
         event
     }
 
-    fn served(&self) -> &Publisher {
+    fn served(&self) -> &Publication {
         &self.served
     }
 }

@@ -24,8 +24,8 @@ use crate::{
 
 /// Starts `hub` from the copy on disk, if there is a sound one. The hub must pass its reports to [`HostPolicy::record`].
 pub async fn restore(policy: &Arc<HostPolicy>, state: &StateDir, hub: &mut Hub<LocalAudience>) -> CopyWriter {
-    if let Some(served) = policy.noted() {
-        hub.publisher.succeed(served.digest, served.evidence);
+    if let Some((digest, evidence)) = policy.noted {
+        hub.publisher.succeed(digest, evidence);
     }
     let path = state.path(StateFile::StoredCopy);
     let mut stored = copy::read_for(state, &policy.host);
@@ -40,6 +40,6 @@ pub async fn restore(policy: &Arc<HostPolicy>, state: &StateDir, hub: &mut Hub<L
         warn!("{}", policy.why_none());
     }
     let progress = policy.progress();
-    let on_disk = progress.latest.as_ref().map(|(view, _)| CopyContent::of(view, progress.was_orphan));
+    let on_disk = progress.latest.as_ref().map(|(view, _)| CopyContent::of(view, progress.has_lost_endpoint()));
     CopyWriter::new(policy.clone(), path, on_disk)
 }

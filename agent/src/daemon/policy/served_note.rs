@@ -12,21 +12,13 @@ use std::{
 
 use anyhow::{Context, Result};
 use serval_protocol::{content::Digest, freshness::Evidence};
+use serval_relay::ServedView;
 
 use crate::machine::network;
 
 /// The note has the boot's id, the digest, the evidence, the uptime in milliseconds, and
 /// a byte that is 1 if the host has a HostEndpoint. A note that ends before that byte reads as 0.
 const LENGTH: usize = 32 + 32 + Evidence::BYTES + 8 + 1;
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct ServedStore {
-    pub digest: Digest,
-    pub evidence: Evidence,
-    /// The machine's uptime when the store last changed.
-    pub changed: Duration,
-    pub has_endpoint: bool,
-}
 
 pub struct ServedNote {
     file: File,
@@ -35,7 +27,7 @@ pub struct ServedNote {
 
 impl ServedNote {
     /// Also returns what an earlier agent noted in this boot.
-    pub fn open(path: &Path) -> Result<(Self, Option<ServedStore>)> {
+    pub fn open(path: &Path) -> Result<(Self, Option<(ServedView, Evidence)>)> {
         let mut note = [0; LENGTH];
         let opened = OpenOptions::new().read(true).write(true).create(true).truncate(false).mode(0o600).open(path);
         let opened = opened.and_then(|file| {
@@ -49,25 +41,23 @@ impl ServedNote {
         Ok((opened, served))
     }
 
-    fn parse(&self, note: &[u8]) -> Option<ServedStore> {
+    fn parse(&self, note: &[u8]) -> Option<(ServedView, Evidence)> {
         let (digest, rest) = note.strip_prefix(self.boot.as_bytes())?.split_first_chunk()?;
         let (evidence, rest) = rest.split_first_chunk()?;
         let (millis, rest) = rest.split_first_chunk()?;
         let changed = Duration::from_millis(u64::from_le_bytes(*millis));
-        Some(ServedStore {
-            digest: Digest(*digest),
-            evidence: Evidence::from_bytes(*evidence),
-            changed,
-            has_endpoint: rest == [1],
-        })
+        Some((
+            ServedView { digest: Digest(*digest), changed, has_endpoint: rest == [1] },
+            Evidence::from_bytes(*evidence),
+        ))
     }
 
-    pub fn record(&self, served: ServedStore) -> std::io::Result<()> {
+    pub fn record(&self, served: ServedView, evidence: Evidence) -> std::io::Result<()> {
         let millis = served.changed.as_millis() as u64;
         let note = [
             &self.boot.as_bytes()[..],
             &served.digest.0,
-            &served.evidence.to_bytes(),
+            &evidence.to_bytes(),
             &millis.to_le_bytes(),
             &[served.has_endpoint.into()],
         ];

@@ -9,13 +9,13 @@ use anyhow::{Context, Result};
 use parking_lot::{Mutex, MutexGuard};
 use serval_explain::Additions;
 use serval_protocol::{Entry, content::Digest, freshness::Evidence};
-use serval_relay::{Hub, LocalAudience, Report, Standing};
+use serval_relay::{FelixGate, GateEvent, Hub, LocalAudience, Report, ServedView};
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
 use super::{
     copy_state::{ChangedKeys, CopyCondition, CopyProgress},
-    served_note::{ServedNote, ServedStore},
+    served_note::ServedNote,
 };
 use crate::{
     config::FailsafeInputs,
@@ -45,7 +45,8 @@ pub struct FeedInputs {
 
 pub struct HostPolicy {
     pub host: String,
-    standing: watch::Sender<Standing>,
+    /// What an earlier agent gave Felix in this boot, by its own note: the digest and the evidence of its age.
+    pub(super) noted: Option<(Digest, Evidence)>,
     progress: Mutex<PolicyState>,
     wanted: Mutex<FeedInputs>,
     condition: Mutex<CopyCondition>,
@@ -62,24 +63,29 @@ pub(super) struct PolicyState {
     streamed: Option<StoreView>,
     rules: Arc<OwnRules>,
     is_orphan: bool,
-    /// The stored copy says that the host's last endpoint is gone, and no gateway has said otherwise yet.
-    pub(super) was_orphan: bool,
+    source: StoreSource,
     /// Since the copy's writer last looked.
     changed: ChangedKeys,
     /// How often the copy's writer has been asked to look at once.
     pub(super) requests: u64,
-    /// What Felix may hold from an earlier agent. The store is withheld until it is known to be no older.
-    floor: Option<ServedStore>,
+    gate: watch::Sender<FelixGate>,
     served_note: Option<ServedNote>,
     /// Whether a Felix has connected in this boot. Until then the firewall has nothing to go back from.
     has_served: bool,
     has_tunnel: bool,
     /// How many have come into sync.
     tunnels: u64,
-    /// The store is the copy from disk, and no gateway has confirmed it yet.
-    is_unconfirmed: bool,
     /// Why the copy on disk was not taken.
     pub(super) damage: Option<String>,
+}
+
+/// On whose word the store stands.
+#[derive(Default)]
+enum StoreSource {
+    /// The copy from disk, which no gateway has confirmed yet. It says whether the host's last endpoint was gone.
+    Disk { is_orphan: bool },
+    #[default]
+    Gateway,
 }
 
 fn new_stamp() -> String {
@@ -89,23 +95,20 @@ fn new_stamp() -> String {
 impl HostPolicy {
     pub fn new(state: &StateDir, host: &str) -> Self {
         let opened = state.prepare(RuntimeFile::ServedNote).and_then(|path| ServedNote::open(&path));
-        let (served_note, floor) = match opened {
-            Ok((served_note, served)) => (Some(served_note), served),
+        let (served_note, earlier, gate) = match opened {
+            Ok((note, earlier @ Some((served, _)))) => (Some(note), earlier, FelixGate::Behind(served)),
+            Ok((note, None)) => (Some(note), None, FelixGate::Unserved),
             Err(error) => {
                 warn!("{error:#}; nothing shows what Felix holds, so it gets only what a gateway confirms");
-                let unknown = ServedStore {
-                    digest: Digest([0; 32]),
-                    evidence: Evidence::default(),
-                    changed: clock::uptime(),
-                    has_endpoint: false,
-                };
-                (None, Some(unknown))
+                (None, None, FelixGate::Unknowable(clock::uptime()))
             }
         };
-        let progress = PolicyState { floor, served_note, has_served: floor.is_some(), ..PolicyState::default() };
+        let has_served = gate.is_shut();
+        let progress =
+            PolicyState { gate: watch::Sender::new(gate), served_note, has_served, ..PolicyState::default() };
         Self {
             host: host.to_owned(),
-            standing: watch::Sender::new(if floor.is_some() { Standing::Withheld } else { Standing::Unknown }),
+            noted: earlier.map(|(served, evidence)| (served.digest, evidence)),
             progress: Mutex::new(progress),
             condition: Mutex::default(),
             wanted: Mutex::new(FeedInputs { host: host.to_owned(), stamp: new_stamp(), ..FeedInputs::default() }),
@@ -114,20 +117,13 @@ impl HostPolicy {
         }
     }
 
-    /// What an earlier agent gave Felix in this boot, by its own note.
-    pub(super) fn noted(&self) -> Option<ServedStore> {
-        let progress = self.progress();
-        progress.floor.filter(|_| progress.served_note.is_some())
-    }
-
     pub(super) async fn restore_from(&self, stored: StoredCopy, hub: &mut Hub<LocalAudience>) -> Result<()> {
         // The clock can be far off at boot. A copy that is taken for newer than it is only makes the agent warier.
-        let by_clock = clock::since(stored.written);
-        let floor = self.progress().floor;
-        let changed = floor.map_or(clock::uptime().saturating_sub(by_clock), |floor| floor.changed);
+        let by_clock = clock::uptime().saturating_sub(clock::since(stored.written));
+        let changed = self.progress().gate().shut_until().unwrap_or(by_clock);
         let age = clock::uptime().saturating_sub(changed);
         let keys = stored.entries.len();
-        if self.noted().is_none() {
+        if self.noted.is_none() {
             hub.publisher.succeed(stored.digest, stored.evidence);
         }
         hub.restore(stored.entries.into_values(), Instant::now().checked_sub(age).unwrap_or_else(Instant::now)).await;
@@ -137,10 +133,10 @@ impl HostPolicy {
 
         let mut progress = self.progress();
         progress.latest = Some((view, changed));
-        (progress.is_unconfirmed, progress.was_orphan) = (true, stored.is_orphan);
+        progress.source = StoreSource::Disk { is_orphan: stored.is_orphan };
+        progress.tell_gate(GateEvent::Restored);
         let written = clock::date(stored.written);
-        if floor.is_none() || progress.has_reached_floor(None) {
-            self.release(&mut progress);
+        if !progress.gate().is_shut() {
             info!(keys, written, "serving the stored copy, which is stale until a gateway confirms it");
         } else {
             info!(keys, written, "the stored copy is older than what Felix has, so Felix keeps its rules");
@@ -156,12 +152,11 @@ impl HostPolicy {
             Report::InSync { contact } => {
                 progress.has_tunnel = true;
                 progress.tunnels += u64::from(!had_tunnel);
-                progress.is_unconfirmed &= contact.is_none();
-                progress.was_orphan &= contact.is_none();
-                let contact = contact.map(|contact| clock::uptime().saturating_sub(contact.elapsed()));
-                if progress.has_reached_floor(contact) {
-                    self.release(&mut progress);
+                if contact.is_some() {
+                    progress.source = StoreSource::Gateway;
                 }
+                let contact = contact.map(|contact| clock::uptime().saturating_sub(contact.elapsed()));
+                progress.tell_gate(|view| GateEvent::Synced { view, contact, is_orphan: progress.is_orphan });
             }
             Report::Lost(_) => progress.has_tunnel = false,
             _ => {}
@@ -204,11 +199,7 @@ impl HostPolicy {
     pub(super) fn take_changes(&self) -> Option<(StoreView, ChangedKeys, bool)> {
         let mut progress = self.progress();
         let view = progress.view()?;
-        Some((
-            view,
-            std::mem::replace(&mut progress.changed, ChangedKeys::none()),
-            progress.is_orphan || progress.was_orphan,
-        ))
+        Some((view, std::mem::replace(&mut progress.changed, ChangedKeys::none()), progress.has_lost_endpoint()))
     }
 
     /// Has the copy's writer look at once, and returns what it found.
@@ -239,12 +230,6 @@ impl HostPolicy {
         self.wanted.lock().stamp = new_stamp();
     }
 
-    fn release(&self, progress: &mut PolicyState) {
-        progress.floor = None;
-        progress.note();
-        self.standing.send_replace(Standing::NotOlder);
-    }
-
     /// To be called before a Felix is sent anything.
     pub fn felix_connected(&self, name: &str) {
         // Felix's own name decides which endpoints it programs, and that need not be the agent's.
@@ -254,13 +239,12 @@ impl HostPolicy {
         progress.note();
     }
 
-    /// From here on the firewall comes from this store, so a Felix that restarts need not wait for a fresher one.
     pub fn felix_in_sync(&self) {
-        self.standing.send_replace(Standing::NotOlder);
+        self.progress().tell_gate(|_| GateEvent::FelixInSync);
     }
 
-    pub fn standing(&self) -> watch::Receiver<Standing> {
-        self.standing.subscribe()
+    pub fn gate(&self) -> watch::Receiver<FelixGate> {
+        self.progress().gate.subscribe()
     }
 
     /// What Felix may be given now.
@@ -279,8 +263,7 @@ impl HostPolicy {
 
     /// Whether the host's last HostEndpoint is gone, so that it keeps the rules that it had.
     pub fn is_orphan(&self) -> bool {
-        let progress = self.progress();
-        progress.is_orphan || progress.was_orphan
+        self.progress().has_lost_endpoint()
     }
 
     /// Why there is no [`Self::view`], and what that means for the host.
@@ -292,7 +275,7 @@ impl HostPolicy {
             (None, Some(damage)) => damage,
             (None, None) => "there is no stored copy",
         };
-        match progress.floor.is_some() && progress.served_note.is_some() {
+        match matches!(progress.gate(), FelixGate::Behind(_)) {
             true => format!("{cause}; the host keeps its rules until a gateway gives current policy"),
             false => format!("{cause}; the host is unprotected until a gateway answers, unless it has older rules"),
         }
@@ -311,7 +294,7 @@ impl HostPolicy {
     /// Whether Felix is given the copy from disk, which no gateway has confirmed yet.
     pub fn is_unconfirmed(&self) -> bool {
         let progress = self.progress();
-        progress.is_unconfirmed && progress.floor.is_none()
+        matches!(progress.source, StoreSource::Disk { .. }) && !progress.gate().is_shut()
     }
 
     pub fn condition(&self) -> MutexGuard<'_, CopyCondition> {
@@ -324,31 +307,43 @@ impl HostPolicy {
 }
 
 impl PolicyState {
+    fn gate(&self) -> FelixGate {
+        *self.gate.borrow()
+    }
+
     fn view(&self) -> Option<StoreView> {
-        self.latest.as_ref().filter(|_| self.floor.is_none()).map(|(view, _)| view.clone())
+        self.latest.as_ref().filter(|_| !self.gate().is_shut()).map(|(view, _)| view.clone())
+    }
+
+    pub(super) fn has_lost_endpoint(&self) -> bool {
+        self.is_orphan || matches!(self.source, StoreSource::Disk { is_orphan: true })
     }
 
     /// Whether the firewall has an endpoint that the gateway's view lacks. The agent's own is then older, or has none.
     fn would_open(&self) -> bool {
-        self.is_orphan || self.rules.additions.is_none() && self.floor.is_some_and(|floor| floor.has_endpoint)
+        self.is_orphan || self.served().is_some_and(|(view, _)| self.gate().would_open_host(view))
     }
 
-    /// `contact` is the uptime at which the store is last known to have matched Typha's. There is one only once the
-    /// publisher has taken a view, which it checks against the floor's evidence. The time matters where there is none.
-    fn has_reached_floor(&self, contact: Option<Duration>) -> bool {
-        let (Some(floor), Some((view, _))) = (self.floor, &self.latest) else { return false };
-        view.digest == floor.digest || contact.is_some_and(|contact| contact >= floor.changed) && !self.would_open()
+    /// The latest view, as the gate and the note take it.
+    fn served(&self) -> Option<(ServedView, Evidence)> {
+        let (view, changed) = self.latest.as_ref()?;
+        let has_endpoint = self.rules.additions.is_some();
+        Some((ServedView { digest: view.digest, changed: *changed, has_endpoint }, view.evidence))
+    }
+
+    fn tell_gate(&self, event: impl FnOnce(ServedView) -> GateEvent) {
+        let Some((view, _)) = self.served() else { return };
+        let after = self.gate().after(event(view));
+        if self.gate.send_if_modified(|gate| std::mem::replace(gate, after) != after) {
+            self.note();
+        }
     }
 
     fn note(&self) {
-        if let (Some(served_note), Some((view, changed)), None, true) =
-            (&self.served_note, &self.latest, self.floor, self.has_served)
-            && let Err(error) = served_note.record(ServedStore {
-                digest: view.digest,
-                evidence: view.evidence,
-                changed: *changed,
-                has_endpoint: self.rules.additions.is_some(),
-            })
+        if self.has_served
+            && !self.gate().is_shut()
+            && let Some((note, (view, evidence))) = self.served_note.as_ref().zip(self.served())
+            && let Err(error) = note.record(view, evidence)
         {
             warn!(%error, "cannot note what Felix was given");
         }

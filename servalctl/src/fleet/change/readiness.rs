@@ -12,8 +12,8 @@ use serval_fleet::{
     replicas::ReplicaClient,
 };
 use serval_k8s::{api::Api, kinds, object::annotation};
-use serval_listing::HostReport;
 use serval_plan::names;
+use serval_report::HostReport;
 
 use crate::fleet::{
     host_rows::{self, HostPresence, Survey},
