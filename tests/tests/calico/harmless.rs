@@ -116,7 +116,9 @@ fn joining_and_leaving_leave_the_host_as_it_was(version: &'static str) {
     assert_eq!(changes(&metal).into_iter().filter(|line| !line.contains(ACCOUNTING)).collect::<Vec<_>>(), [""; 0]);
     assert!(carries_tunnels(&metal));
     assert_has(&metal.sh("ip6tables-legacy-save; ip6tables-nft-save"), "cali-fh-any-interface");
-    assert!(!metal.sh("ss -Hltnp").contains("calico"), "Felix listens on a port");
+    // This suite's own process is called calico too.
+    let (listening, own) = (metal.sh("ss -Hltnp"), format!("pid={},", std::process::id()));
+    assert!(!listening.lines().any(|line| line.contains("calico") && !line.contains(&own)), "{listening}");
     let log = metal.felix.as_ref().unwrap().log();
     assert!(!log.contains("Replacing invalid value") && metal.felix_starts == 1, "{log}");
 
