@@ -35,7 +35,7 @@ pub enum Doubt {
 
 /// What one look shows of one object.
 #[derive(Debug, Clone, Copy, PartialEq)]
-enum Evidence {
+enum ObjectSign {
     Discarded,
     Missing,
     Held,
@@ -46,7 +46,7 @@ enum Evidence {
 struct KindFindings {
     named: BTreeMap<String, DiscardedObject>,
     /// The objects that are in doubt, each with its version, its sign, and since when it has had both.
-    open: BTreeMap<String, (u64, Evidence, Instant)>,
+    open: BTreeMap<String, (u64, ObjectSign, Instant)>,
 }
 
 /// It holds less than the watches do.
@@ -73,8 +73,8 @@ impl DiscardFindings {
         let mut doubt = Doubt::None;
         for (name, written) in objects.iter().filter(|(_, written)| !written.is_withheld) {
             let holding = watch.holding(name, written.naming.alias(), |other| objects.contains_key(other));
-            let evidence = evidence(written, holding, named.get(name), watch, progress);
-            let same = earlier.get(name).filter(|(version, old, _)| (*version, *old) == (written.version, evidence));
+            let sign = sign(written, holding, named.get(name), watch, progress);
+            let same = earlier.get(name).filter(|(version, old, _)| (*version, *old) == (written.version, sign));
             let since = same.map_or(now, |(.., since)| *since);
             let found = || DiscardedObject {
                 kind: kind.to_owned(),
@@ -82,34 +82,32 @@ impl DiscardFindings {
                 alias: written.naming.alias().map(str::to_owned),
                 version: written.version,
             };
-            let left = match (evidence, named.contains_key(name)) {
-                (Evidence::Discarded | Evidence::Missing, true) | (Evidence::Held, false) => Doubt::None,
-                (Evidence::Missing, false) if now < since + MISSING_FOR => Doubt::Confirming,
-                (Evidence::Discarded | Evidence::Missing, false) => {
+            let cannot_tell = progress.latest < written.version || progress.attentive_since.is_none();
+            let left = match (sign, named.contains_key(name)) {
+                (ObjectSign::Discarded | ObjectSign::Missing, true) | (ObjectSign::Held, false) => Doubt::None,
+                (ObjectSign::Missing, false) if now < since + MISSING_FOR => Doubt::Confirming,
+                (ObjectSign::Discarded | ObjectSign::Missing, false) => {
                     named.insert(name.clone(), found());
                     Doubt::None
                 }
-                (Evidence::Held, true) if now < since + MENDED_FOR => Doubt::Confirming,
-                (Evidence::Held, true) => {
+                (ObjectSign::Held, true) if now < since + MENDED_FOR => Doubt::Confirming,
+                (ObjectSign::Held, true) => {
                     named.remove(name);
                     Doubt::None
                 }
                 // Typha passes no write on that changes nothing, so this is how most objects may stay.
-                (Evidence::Unknown, false) if holding == Holding::Value => {
+                (ObjectSign::Unknown, false) if holding == Holding::Value => {
                     if now < since + UNCHANGED_AFTER {
                         Doubt::Lagging
                     } else {
                         Doubt::None
                     }
                 }
-                (Evidence::Unknown, _) if same.is_some() && progress.latest < written.version => Doubt::NeedsLaterWrite,
-                (Evidence::Unknown, _) if same.is_some() && progress.attentive_since.is_none() => {
-                    Doubt::NeedsLaterWrite
-                }
-                (Evidence::Unknown, _) => Doubt::Lagging,
+                (ObjectSign::Unknown, _) if same.is_some() && cannot_tell => Doubt::NeedsLaterWrite,
+                (ObjectSign::Unknown, _) => Doubt::Lagging,
             };
-            if left != Doubt::None || evidence == Evidence::Unknown {
-                open.insert(name.clone(), (written.version, evidence, since));
+            if left != Doubt::None || sign == ObjectSign::Unknown {
+                open.insert(name.clone(), (written.version, sign, since));
             }
             doubt = doubt.max(left);
         }
@@ -127,30 +125,32 @@ impl DiscardFindings {
     }
 }
 
-fn evidence(
+fn sign(
     written: &WrittenObject,
     holding: Holding,
     named: Option<&DiscardedObject>,
     watch: &Watch,
     progress: &Progress,
-) -> Evidence {
+) -> ObjectSign {
     // A watch keeps its order.
     let has_passed = watch.highest >= written.version;
     match holding {
-        Holding::Discarded(revision) if revision >= written.version => Evidence::Discarded,
-        Holding::Discarded(_) => Evidence::Unknown,
-        Holding::Nothing if has_passed || written.naming == TyphaNaming::Broken => Evidence::Missing,
+        Holding::Discarded(revision) if revision >= written.version => ObjectSign::Discarded,
+        Holding::Discarded(_) => ObjectSign::Unknown,
+        Holding::Nothing if has_passed || written.naming == TyphaNaming::Broken => ObjectSign::Missing,
         // Typha would have said so if it had discarded a write that came later than this.
-        Holding::Nothing if progress.attentive_since.is_some_and(|since| written.version < since) => Evidence::Missing,
-        Holding::Nothing => Evidence::Unknown,
-        Holding::Value if has_passed => Evidence::Held,
+        Holding::Nothing if progress.attentive_since.is_some_and(|since| written.version < since) => {
+            ObjectSign::Missing
+        }
+        Holding::Nothing => ObjectSign::Unknown,
+        Holding::Value if has_passed => ObjectSign::Held,
         // An edit that is taken back during a reconnect leaves the replica with its old revision.
         Holding::Value
             if named.is_some_and(|it| it.version != written.version && progress.latest > written.version) =>
         {
-            Evidence::Held
+            ObjectSign::Held
         }
-        Holding::Value => Evidence::Unknown,
+        Holding::Value => ObjectSign::Unknown,
     }
 }
 

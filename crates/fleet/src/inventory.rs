@@ -55,7 +55,7 @@ pub async fn load(api: &Api) -> Result<Vec<InventoryPage>> {
     try_join_all((0..PAGES).map(read)).await
 }
 
-fn parse(stored: &ConfigMap) -> Result<InventoryPage> {
+pub fn parse(stored: &ConfigMap) -> Result<InventoryPage> {
     let version = config_text(stored, "version").unwrap_or_default();
     ensure!(version == VERSION, "it has the version {version:?}, and not {VERSION}; deleting it loses only its times");
     Ok(serde_json::from_str(config_text(stored, "hosts").unwrap_or_default())?)
@@ -70,17 +70,6 @@ pub async fn store(api: &Api, page: usize, records: &InventoryPage) -> Result<()
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_page_of_the_first_version_opens_whole() {
-        let page = |version| ConfigMap {
-            data: text_map([("version", version), ("hosts", r#"{"a":null,"b":1800000000}"#)]),
-            ..Default::default()
-        };
-        let records = [("a".into(), LastSeen::Connected), ("b".into(), LastSeen::GoneSince(1_800_000_000))].into();
-        assert_eq!(parse(&page("1")).unwrap(), records);
-        assert!(parse(&page("2")).unwrap_err().to_string().contains("the version \"2\""));
-    }
 
     #[test]
     fn numbered_names_spread_over_the_pages() {

@@ -33,12 +33,12 @@ struct PolicySpec<'a> {
 pub struct PolicyRules {
     selector: String,
     types: &'static [&'static str],
-    ingress: Vec<PolicyRule>,
-    egress: Option<Vec<PolicyRule>>,
+    ingress: Vec<AllowRule>,
+    egress: Option<Vec<AllowRule>>,
 }
 
 #[derive(Serialize)]
-struct PolicyRule {
+struct AllowRule {
     action: &'static str,
     protocol: &'static str,
     source: Option<EntityRule>,
@@ -118,7 +118,7 @@ pub fn gateway(cluster: &ClusterView, api_server: Option<&Address>, log_receiver
 /// The operator owns fluent-bit's own policy, so the gateway's admission is a separate one.
 pub fn fluent_bit() -> PolicyRules {
     let source = EntityRule { selector: Some(app(names::GATEWAY)), ..EntityRule::default() };
-    let rule = PolicyRule { source: Some(source), ..allow("TCP", on_ports(&[names::FLUENT_BIT_PORT])) };
+    let rule = AllowRule { source: Some(source), ..allow("TCP", on_ports(&[names::FLUENT_BIT_PORT])) };
     PolicyRules { selector: app("calico-fluent-bit"), types: &["Ingress"], ingress: vec![rule], egress: None }
 }
 
@@ -127,12 +127,12 @@ pub fn legacy(cluster: &ClusterView, api_server: Option<&Address>, metrics_port:
     two_way(names::LEGACY, &ports, to_control_plane(cluster, api_server))
 }
 
-fn two_way(name: &str, ports: &[u16], egress: Vec<PolicyRule>) -> PolicyRules {
+fn two_way(name: &str, ports: &[u16], egress: Vec<AllowRule>) -> PolicyRules {
     let ingress = vec![allow("TCP", on_ports(ports))];
     PolicyRules { selector: app(name), types: &["Ingress", "Egress"], ingress, egress: Some(egress) }
 }
 
-fn to_control_plane(cluster: &ClusterView, api_server: Option<&Address>) -> Vec<PolicyRule> {
+fn to_control_plane(cluster: &ClusterView, api_server: Option<&Address>) -> Vec<AllowRule> {
     let mut rules = Vec::new();
     for protocol in ["UDP", "TCP"] {
         // To any address: NodeLocal DNS listens on one that each cluster picks, and is not a pod.
@@ -173,8 +173,8 @@ fn on_ports(ports: &[u16]) -> EntityRule {
     EntityRule { ports: Some(ports.to_vec()), ..EntityRule::default() }
 }
 
-fn allow(protocol: &'static str, destination: EntityRule) -> PolicyRule {
-    PolicyRule { action: "Allow", protocol, source: None, destination }
+fn allow(protocol: &'static str, destination: EntityRule) -> AllowRule {
+    AllowRule { action: "Allow", protocol, source: None, destination }
 }
 
 fn app(name: &str) -> String {
