@@ -4,9 +4,9 @@ use std::fmt;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use crate::fleet::Latency;
+use crate::fleet::Latencies;
 
 /// CPU and memory are a gateway process's, with the kernel's work on its behalf.
 #[derive(Debug, Default)]
@@ -21,6 +21,10 @@ pub struct Figures {
 pub fn rounded(value: f64) -> String {
     let decimals = if value.fract() == 0.0 { 0.0 } else { (2.0 - value.abs().log10().floor()).clamp(0.0, 5.0) };
     format!("{value:.*}", decimals as usize)
+}
+
+fn listed(values: &[f64]) -> String {
+    Vec::from_iter(values.iter().copied().map(rounded)).join(", ")
 }
 
 impl Figures {
@@ -47,10 +51,22 @@ impl Figures {
         self.row(label, format!("{} {unit}", rounded(value)));
     }
 
-    pub fn latency(&mut self, key: &str, latency: Latency) {
-        let Latency { p50_ms, p90_ms, p99_ms, max_ms, .. } = latency;
-        self.data(key, latency);
-        self.row("  Latency p50, p90, p99, max", format!("{p50_ms:.1}, {p90_ms:.1}, {p99_ms:.1}, {max_ms:.1} ms"));
+    /// Memory over time.
+    pub fn mebibytes(&mut self, key: &str, label: &str, samples: &[f64]) {
+        self.row(label, format!("{} MiB", listed(samples)));
+        self.data(key, samples);
+    }
+
+    /// For people alone: the median of some rounds, a remark on it, and each round.
+    pub fn rounds(&mut self, label: &str, values: &[f64], remark: &str) {
+        self.row(label, format!("{:>8}  {remark:<28}({})", rounded(median(values.to_vec())), listed(values)));
+    }
+
+    pub fn latency(&mut self, key: &str, label: &str, latencies: &Latencies) {
+        let [p50, p90, p99, max] = [50, 90, 99, 100].map(|percent| latencies.percentile_ms(percent));
+        let samples = latencies.samples();
+        self.data(key, json!({"samples": samples, "p50_ms": p50, "p90_ms": p90, "p99_ms": p99, "max_ms": max}));
+        self.row(label, format!("p50 {p50:.1}, p90 {p90:.1}, p99 {p99:.1}, max {max:.1} ms"));
     }
 
     /// Fails the run unless every host has the right content.

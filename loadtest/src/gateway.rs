@@ -1,17 +1,15 @@
 //! A real gateway process on loopback.
 
 use std::{
-    env, fs,
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
-    path::{Path, PathBuf},
     process::Command,
     time::Duration,
 };
 
 use anyhow::{Context, Result, anyhow};
 
-use crate::{pki::Pki, process::Process, usage::Usage};
+use crate::{process::Process, usage::Usage};
 
 /// It is killed when dropped.
 pub struct GatewayProcess {
@@ -21,49 +19,10 @@ pub struct GatewayProcess {
     pub usage: Usage,
 }
 
-/// `path`, or else the program `name` beside this one, or else the one in `PATH`.
-pub fn find(name: &str, path: Option<&Path>) -> Result<PathBuf> {
-    let beside = env::current_exe().ok().map(|exe| exe.with_file_name(name));
-    let in_path: Vec<PathBuf> =
-        env::split_paths(&env::var_os("PATH").unwrap_or_default()).map(|dir| dir.join(name)).collect();
-    let found = path.map(Path::to_owned).or_else(|| beside.into_iter().chain(in_path).find(|path| path.is_file()));
-    found.with_context(|| format!("{name} is neither beside this program nor in PATH; build or install it"))
-}
-
-/// Writes the files that [`command`] names into `dir`, which is that of `pki`. Returns the hosts' token.
-pub fn prepare(pki: &Pki, dir: &Path) -> Result<String> {
-    let [token, secret] = [(); 2].map(|()| format!("{:032x}", rand::random::<u128>()));
-    pki.issue("gateway", &["127.0.0.1"])?;
-    pki.issue("typha-client", &[])?;
-    fs::write(dir.join("tokens.csv"), format!("{token},loadtest,1\n"))?;
-    fs::write(dir.join("ticket-secret"), secret)?;
-    Ok(token)
-}
-
-/// A command for a gateway on free loopback ports, with mTLS to `typha`, and nothing from this environment.
-pub fn command(program: &Path, dir: &Path, typha: SocketAddr) -> Command {
-    let files = [
-        ("SERVAL_SERVER_CERT_PATH", "gateway.crt"),
-        ("SERVAL_SERVER_KEY_PATH", "gateway.key"),
-        ("SERVAL_TYPHA_CLIENT_CERT_PATH", "typha-client.crt"),
-        ("SERVAL_TYPHA_CLIENT_KEY_PATH", "typha-client.key"),
-        ("SERVAL_TYPHA_CA_BUNDLE_PATH", "ca.crt"),
-        ("SERVAL_TOKEN_FILE", "tokens.csv"),
-        ("SERVAL_TICKET_SECRET_PATH", "ticket-secret"),
-    ];
-    let mut command = Command::new(program);
-    command
-        .env_clear()
-        .envs([("SERVAL_HOST", "127.0.0.1"), ("SERVAL_PORT", "0"), ("SERVAL_HEALTH_PORT", "0")])
-        .envs(files.map(|(variable, file)| (variable, dir.join(file))))
-        .env("SERVAL_TYPHA_ENDPOINT", typha.to_string());
-    command
-}
-
 impl GatewayProcess {
-    /// Returns when the gateway is ready. Its log goes into `dir`.
-    pub fn start(command: &mut Command, dir: &Path) -> Result<Self> {
-        let process = Process::start(command, dir)?;
+    /// Returns when the gateway is ready.
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let process = Process::start(command)?;
         let (https, health) = process.wait_for(|log| {
             let addresses = logged_address(log, "https").zip(logged_address(log, "health"));
             addresses.filter(|(_, health)| get(*health, "/readiness").is_ok_and(|(status, _)| status == 200))

@@ -2,12 +2,12 @@
 //!
 //! Hosts come in groups. One policy of a group names the group's hosts, and another names the pods of one app.
 
-use std::{collections::HashMap, net::Ipv4Addr, ops::Range};
+use std::{collections::HashMap, net::Ipv4Addr};
 
 use anyhow::Result;
 
 use crate::{
-    fleet::{KeyCatalog, SimulatedFleet},
+    fleet::{ExpectedValues, SimulatedFleet},
     progress,
 };
 
@@ -16,9 +16,6 @@ pub const GROUP: usize = 160;
 pub const APPS: usize = 500;
 pub const NAMESPACES: usize = 100;
 pub const NODES: usize = 100;
-
-/// The fingerprint of each key's value.
-pub type ExpectedValues = HashMap<Box<[u8]>, u32>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum PolicyShape {
@@ -37,6 +34,8 @@ pub struct PolicyLayout {
     pub shape: PolicyShape,
     /// How often the policy on all hosts has been edited. After each edit it names another app.
     pub edits: usize,
+    /// Whether each host is sent only what it needs. Otherwise it is sent everything.
+    pub is_scoped: bool,
 }
 
 pub struct LayoutPolicy {
@@ -95,11 +94,11 @@ fn pods_of(app: usize) -> String {
 
 impl PolicyLayout {
     pub fn new(hosts: usize, shape: PolicyShape) -> Self {
-        Self { hosts, shape, edits: 0 }
+        Self { hosts, shape, edits: 0, is_scoped: false }
     }
 
     /// Those that are full, and at least one.
-    pub fn groups(&self) -> usize {
+    fn groups(&self) -> usize {
         (self.hosts / GROUP).max(1)
     }
 
@@ -108,10 +107,20 @@ impl PolicyLayout {
         (change % self.groups() * GROUP + change / self.groups() % GROUP) % self.hosts
     }
 
-    /// The hosts that need the endpoint of `host`.
-    pub fn concerned_with(&self, host: usize) -> Range<usize> {
-        let first = host / GROUP * GROUP;
-        if self.shape == PolicyShape::SelectAll { 0..self.hosts } else { first..self.hosts.min(first + GROUP) }
+    fn changes_concern_all(&self) -> bool {
+        !self.is_scoped || self.shape == PolicyShape::SelectAll
+    }
+
+    /// Sets of hosts that a change concerns. A change to one group costs too little to tell from the pings, so each
+    /// group gets one in the time in which the whole stream gets one. For a host the spacing is the same.
+    pub fn audiences(&self) -> u32 {
+        if self.changes_concern_all() { 1 } else { self.groups() as u32 }
+    }
+
+    /// How many hosts of `fleet` get a change to the endpoint of `host`.
+    pub fn concerned(&self, host: usize, fleet: &SimulatedFleet) -> usize {
+        let in_group = self.hosts.min(fleet.hosts()).saturating_sub(host / GROUP * GROUP).min(GROUP);
+        if self.changes_concern_all() { fleet.hosts() } else { in_group }
     }
 
     /// What the hosts need, and then policies for pods until there are `total`.
@@ -160,11 +169,11 @@ impl PolicyLayout {
     }
 
     /// The hosts that hold all the endpoints and policies that they need, no others, and no value but the true one.
-    pub fn holding_scope(&self, fleet: &SimulatedFleet, catalog: &KeyCatalog, truth: &ExpectedValues) -> usize {
+    fn holding_scope(&self, fleet: &SimulatedFleet, truth: &ExpectedValues) -> usize {
         let mut sizes = HashMap::<Subject, usize>::new();
         truth.keys().filter_map(|key| Subject::of(key)).for_each(|subject| *sizes.entry(subject).or_default() += 1);
         let sizes = Vec::from_iter(sizes);
-        let keys = catalog.keys();
+        let keys = fleet.catalog().keys();
         let by_number = Vec::from_iter(keys.iter().map(|key| (Subject::of(key), truth.get(key).copied())));
         fleet.count(|host, content| {
             let mut due: usize = sizes.iter().filter(|(it, _)| self.needs(host, *it)).map(|(_, size)| size).sum();
@@ -179,14 +188,17 @@ impl PolicyLayout {
         })
     }
 
-    /// Fails unless every host comes to hold its scope of `truth`.
-    pub fn check_scopes(
-        &self,
-        fleet: &SimulatedFleet,
-        catalog: &KeyCatalog,
-        truth: impl Fn() -> ExpectedValues,
-    ) -> Result<()> {
-        let holding = || fleet.synced().map(|_| self.holding_scope(fleet, catalog, &truth()) as u64);
-        progress::wait("hosts with their scope", fleet.hosts() as u64, holding, |_| {})
+    /// Fails unless every host comes to hold what it should of `truth`.
+    pub fn check(&self, fleet: &SimulatedFleet, truth: impl Fn() -> ExpectedValues) -> Result<()> {
+        let holding =
+            || if self.is_scoped { self.holding_scope(fleet, &truth()) } else { holding_all(fleet, &truth()) };
+        let count = || fleet.synced().map(|_| holding() as u64);
+        progress::wait("hosts with the right content", fleet.hosts() as u64, count)
     }
+}
+
+fn holding_all(fleet: &SimulatedFleet, truth: &ExpectedValues) -> usize {
+    let content = Vec::from_iter(fleet.catalog().keys().iter().map(|key| truth.get(key).copied().unwrap_or(0)));
+    let is_complete = content.iter().filter(|value| **value != 0).count() == truth.len();
+    if is_complete { fleet.holding(&content) } else { 0 }
 }

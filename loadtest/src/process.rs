@@ -1,8 +1,8 @@
 //! A child that logs into a file and is killed when dropped. The test suites use it too.
 
 use std::{
-    fs,
-    path::Path,
+    env, fs,
+    path::PathBuf,
     process::{Child, Command, ExitStatus, Stdio},
     sync::{Mutex, MutexGuard, PoisonError},
     thread,
@@ -17,6 +17,12 @@ use tempfile::NamedTempFile;
 pub const PATIENCE: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
+/// Finds a program in the folder `first`, or else in `PATH`.
+pub(crate) fn find_program(name: &str, first: Option<PathBuf>) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    first.into_iter().chain(env::split_paths(&path)).map(|dir| dir.join(name)).find(|path| path.is_file())
+}
+
 /// A child process. If a panic drops it, it prints the end of its log.
 pub struct Process {
     name: String,
@@ -25,20 +31,16 @@ pub struct Process {
 }
 
 impl Process {
-    /// Its log goes into `dir`.
-    pub fn start(command: &mut Command, dir: &Path) -> Result<Self> {
-        Self::with_log(command.get_program().display().to_string(), command, NamedTempFile::new_in(dir)?)
+    pub fn start(command: &mut Command) -> Result<Self> {
+        Self::spawn(&command.get_program().display().to_string(), command)
     }
 
-    /// Messages call it `name`, and its log is a temporary file.
+    /// Messages call it `name`.
     pub fn spawn(name: &str, command: &mut Command) -> Result<Self> {
-        Self::with_log(name.to_owned(), command, NamedTempFile::new()?)
-    }
-
-    fn with_log(name: String, command: &mut Command, log: NamedTempFile) -> Result<Self> {
+        let log = NamedTempFile::new()?;
         let file = log.reopen()?;
         let spawned = command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file).spawn();
-        Ok(Self { child: Mutex::new(spawned.with_context(|| format!("cannot start {name}"))?), name, log })
+        Ok(Self { child: Mutex::new(spawned.with_context(|| format!("cannot start {name}"))?), name: name.into(), log })
     }
 
     fn child(&self) -> MutexGuard<'_, Child> {

@@ -33,17 +33,16 @@ impl ProgressLine {
     }
 
     /// Shows `count` until it reaches the total.
-    pub fn follow(mut self, count: impl FnMut() -> Result<u64>) -> Result<()> {
-        wait(self.label, self.total, count, |done| self.show(done))
+    pub fn follow(mut self, mut count: impl FnMut() -> Result<u64>) -> Result<()> {
+        wait(self.label, self.total, || count().inspect(|&done| self.show(done)))
     }
 }
 
 /// Polls `count` until it reaches `total`.
-pub fn wait(what: &str, total: u64, mut count: impl FnMut() -> Result<u64>, mut show: impl FnMut(u64)) -> Result<()> {
+pub fn wait(what: &str, total: u64, mut count: impl FnMut() -> Result<u64>) -> Result<()> {
     let (mut last, mut moved) = (0, Instant::now());
     loop {
         let done = count()?;
-        show(done);
         if done >= total {
             return Ok(());
         }

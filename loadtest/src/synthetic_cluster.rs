@@ -9,8 +9,8 @@ use serval_protocol::{
 };
 
 use crate::{
-    fleet::{DUE_PREFIX, fingerprint, micros},
-    layout::{self, ExpectedValues, GROUP, LayoutPolicy, NAMESPACES, NODES, PolicyLayout},
+    fleet::{DUE_PREFIX, ExpectedValues, fingerprint, micros},
+    layout::{self, GROUP, LayoutPolicy, NAMESPACES, NODES, PolicyLayout},
 };
 
 const V1: &str = "/calico/v1";
@@ -26,7 +26,7 @@ pub struct SyntheticCluster {
 impl SyntheticCluster {
     /// Also returns its first content.
     pub fn new(layout: PolicyLayout, pods: usize, policies: usize) -> (Self, Vec<Entry>) {
-        let mut cluster = Self { layout: layout.clone(), truth: ExpectedValues::new(), pods: 0..pods, revision: 0 };
+        let mut cluster = Self { layout: layout.clone(), truth: ExpectedValues::default(), pods: 0..pods, revision: 0 };
         let mut content = vec![
             cluster.set(format!("{V1}/Ready"), "true", None),
             cluster.set(

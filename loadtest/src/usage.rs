@@ -14,6 +14,8 @@ use rustix::process::Signal;
 
 use crate::process::Process;
 
+pub const MIB: f64 = 1024.0 * 1024.0;
+
 #[derive(Clone)]
 pub struct Usage {
     pid: u32,
@@ -26,25 +28,29 @@ impl Usage {
         Self { pid, threads: HashMap::new() }
     }
 
-    pub fn rss_kib(&self) -> Result<u64> {
+    pub fn rss_kib(&self) -> Result<f64> {
         self.field("status", "VmRSS:")
     }
 
-    /// Its RSS without its code and other files.
-    pub fn anonymous_kib(&self) -> Result<u64> {
-        self.field("status", "RssAnon:")
+    pub fn rss_mib(&self) -> Result<f64> {
+        Ok(self.rss_kib()? / 1024.0)
     }
 
-    pub fn peak_rss_kib(&self) -> Result<u64> {
-        self.field("status", "VmHWM:")
+    /// Its RSS without its code and other files.
+    pub fn anonymous_mib(&self) -> Result<f64> {
+        Ok(self.field("status", "RssAnon:")? / 1024.0)
+    }
+
+    pub fn peak_rss_mib(&self) -> Result<f64> {
+        Ok(self.field("status", "VmHWM:")? / 1024.0)
     }
 
     /// What it has caused to be sent to storage, in whole pages.
-    pub fn disk_bytes_written(&self) -> Result<u64> {
+    pub fn disk_bytes_written(&self) -> Result<f64> {
         self.field("io", "write_bytes:")
     }
 
-    fn field(&self, file: &str, name: &str) -> Result<u64> {
+    fn field(&self, file: &str, name: &str) -> Result<f64> {
         let status = fs::read_to_string(format!("/proc/{}/{file}", self.pid))?;
         let field = status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
         Ok(field.context("the process has ended")?.parse()?)
@@ -80,7 +86,7 @@ impl Usage {
         const EVENT: &str = "raw_syscalls:sys_enter";
         let mut command = Command::new("perf");
         command.args(["stat", "-x,", "-e", EVENT, "-p", &self.pid.to_string()]);
-        let Ok(perf) = Process::start(&mut command, &std::env::temp_dir()) else { return work().map(|()| None) };
+        let Ok(perf) = Process::start(&mut command) else { return work().map(|()| None) };
         // It gives no sign of having attached.
         sleep(Duration::from_millis(500));
         work()?;

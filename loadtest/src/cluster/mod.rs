@@ -14,17 +14,15 @@ use http::Method;
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::process::Process;
-pub use api::ApiClient;
+use crate::process::{Process, find_program};
+pub use api::{ApiClient, Creation};
 
 pub const ADMIN_TOKEN: &str = "admin-token";
-pub const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 
 /// Finds a program in `KUBEBUILDER_ASSETS` or `PATH`.
 pub fn program(name: &str) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let dirs = env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from).into_iter().chain(env::split_paths(&path));
-    dirs.map(|dir| dir.join(name)).find(|path| path.is_file())
+    find_program(name, env::var_os("KUBEBUILDER_ASSETS").map(PathBuf::from))
 }
 
 /// Loopback ports that nothing listens on, below those that outgoing connections take.
@@ -46,26 +44,21 @@ pub fn write_kubeconfig(path: &Path, server: &str, ca: &Path, token: &str) -> Re
     Ok(fs::write(path, config.to_string())?)
 }
 
-/// Commands for etcd and the API server, which listens on the last of `ports`. It writes `admin.kubeconfig` in `dir`.
-pub fn commands([etcd, api_server]: [PathBuf; 2], dir: &Path, [client, peer, port]: [u16; 3]) -> Result<[Command; 2]> {
+/// Commands for etcd and the API server, which listens on the last of `ports`.
+fn commands(dir: &Path, [client, peer, port]: [u16; 3]) -> Result<[Command; 2]> {
     let key = rcgen::KeyPair::generate()?;
     fs::write(dir.join("sa.key"), key.serialize_pem())?;
     fs::write(dir.join("sa.pub"), key.public_key_pem())?;
     fs::write(dir.join("tokens.csv"), format!("{ADMIN_TOKEN},admin,admin,system:masters\n"))?;
-    write_kubeconfig(
-        &dir.join("admin.kubeconfig"),
-        &format!("https://127.0.0.1:{port}"),
-        &dir.join("apiserver.crt"),
-        ADMIN_TOKEN,
-    )?;
 
     let [client, peer] = [client, peer].map(|port| format!("http://127.0.0.1:{port}"));
-    let (mut etcd, mut api_server) = (Command::new(etcd), Command::new(api_server));
+    let mut etcd = Command::new(required("etcd")?);
     etcd.current_dir(dir)
         .args(["--unsafe-no-fsync", "--logger=zap", "--log-level=error"])
         .args(["--listen-client-urls", &client, "--advertise-client-urls", &client])
         .args(["--listen-peer-urls", &peer, "--initial-advertise-peer-urls", &peer])
         .arg(format!("--initial-cluster=default={peer}"));
+    let mut api_server = Command::new(required("kube-apiserver")?);
     api_server
         .current_dir(dir)
         .args([format!("--etcd-servers={client}"), format!("--secure-port={port}")])
@@ -79,7 +72,7 @@ pub fn commands([etcd, api_server]: [PathBuf; 2], dir: &Path, [client, peer, por
 /// Whether every CRD in this answer from [`CRDS`] is served.
 ///
 /// A new CRD's conditions are null for a moment, and both `kubectl wait` and a JSONPath filter fail on that.
-pub fn are_established(list: &str) -> bool {
+fn are_established(list: &str) -> bool {
     let is_met = |condition: &Value| condition["type"] == "Established" && condition["status"] == "True";
     let is_served = |crd: &Value| crd["status"]["conditions"].as_array().is_some_and(|all| all.iter().any(is_met));
     let list: Value = serde_json::from_str(list).unwrap_or_default();
@@ -95,9 +88,8 @@ pub struct LocalCluster {
     api_command: Command,
     etcd: Option<Process>,
     etcd_command: Command,
-    dir: PathBuf,
     /// Comes last, so that the folder outlives the processes.
-    _temporary: Option<TempDir>,
+    dir: TempDir,
 }
 
 fn required(name: &str) -> Result<PathBuf> {
@@ -105,8 +97,8 @@ fn required(name: &str) -> Result<PathBuf> {
 }
 
 /// Starts the API server, and connects once it is ready.
-fn serve(command: &mut Command, dir: &Path, kubeconfig: &Path) -> Result<(Process, ApiClient)> {
-    let api_server = Process::start(command, dir)?;
+fn serve(command: &mut Command, kubeconfig: &Path) -> Result<(Process, ApiClient)> {
+    let api_server = Process::start(command)?;
     let ready = |api: &ApiClient| {
         ["/readyz", "/api/v1/namespaces/default"].iter().all(|path| api.call(Method::GET, path, Value::Null).is_ok())
     };
@@ -115,36 +107,24 @@ fn serve(command: &mut Command, dir: &Path, kubeconfig: &Path) -> Result<(Proces
 }
 
 impl LocalCluster {
-    /// Keeps its files in a new folder in `dir`.
-    pub fn start(dir: &Path) -> Result<Self> {
-        let dir = dir.join("cluster");
-        fs::create_dir(&dir)?;
-        Self::start_in(dir, None, free_ports()?, &[])
-    }
-
     /// Keeps its files in a temporary folder. The API server gets `flags`, and listens on the last of `ports`.
     pub fn temporary(ports: [u16; 3], flags: &[&str]) -> Result<Self> {
         let dir = TempDir::new()?;
-        Self::start_in(dir.path().to_owned(), Some(dir), ports, flags)
+        let url = format!("https://127.0.0.1:{}", ports[2]);
+        let kubeconfig = dir.path().join("admin.kubeconfig");
+        write_kubeconfig(&kubeconfig, &url, &dir.path().join("apiserver.crt"), ADMIN_TOKEN)?;
+        let [mut etcd_command, mut api_command] = commands(dir.path(), ports)?;
+        let etcd = Some(Process::start(&mut etcd_command)?);
+        let (api_server, api) = serve(api_command.args(flags), &kubeconfig)?;
+        Ok(Self { api, kubeconfig, url, api_server: Some(api_server), api_command, etcd, etcd_command, dir })
     }
 
-    fn start_in(dir: PathBuf, temporary: Option<TempDir>, ports: [u16; 3], flags: &[&str]) -> Result<Self> {
-        let [mut etcd_command, mut api_command] =
-            commands([required("etcd")?, required("kube-apiserver")?], &dir, ports)?;
-        let etcd = Process::start(&mut etcd_command, &dir)?;
-        let kubeconfig = dir.join("admin.kubeconfig");
-        let (api_server, api) = serve(api_command.args(flags), &dir, &kubeconfig)?;
-        Ok(Self {
-            api,
-            kubeconfig,
-            url: format!("https://127.0.0.1:{}", ports[2]),
-            api_server: Some(api_server),
-            api_command,
-            etcd: Some(etcd),
-            etcd_command,
-            dir,
-            _temporary: temporary,
-        })
+    /// A cluster in which every service account may do everything.
+    pub fn for_hosts() -> Result<Self> {
+        let cluster = Self::temporary(free_ports()?, &[])?;
+        let rights = ["--clusterrole=cluster-admin", "--group=system:serviceaccounts"];
+        cluster.kubectl(&[["create", "clusterrolebinding", "hosts"].as_slice(), &rights].concat())?;
+        Ok(cluster)
     }
 
     pub fn stop_api_server(&mut self) {
@@ -152,7 +132,7 @@ impl LocalCluster {
     }
 
     pub fn start_api_server(&mut self) -> Result<()> {
-        let (api_server, api) = serve(&mut self.api_command, &self.dir, &self.kubeconfig)?;
+        let (api_server, api) = serve(&mut self.api_command, &self.kubeconfig)?;
         self.api_server = Some(api_server);
         self.api = api;
         Ok(())
@@ -163,17 +143,17 @@ impl LocalCluster {
         self.stop_api_server();
         self.etcd = None;
         work();
-        self.etcd = Some(Process::start(&mut self.etcd_command, &self.dir)?);
+        self.etcd = Some(Process::start(&mut self.etcd_command)?);
         self.start_api_server()
     }
 
     /// The folder of the cluster's files. It holds `sa.key`, which signs tokens.
     pub fn dir(&self) -> &Path {
-        &self.dir
+        self.dir.path()
     }
 
     pub fn ca(&self) -> PathBuf {
-        self.dir.join("apiserver.crt")
+        self.dir().join("apiserver.crt")
     }
 
     /// Applies a file of CRDs and waits until every CRD is served.
@@ -187,19 +167,15 @@ impl LocalCluster {
     /// A command for kubectl with any kubeconfig.
     pub fn kubectl_command(&self, kubeconfig: &Path) -> Result<Command> {
         let mut command = Command::new(required("kubectl")?);
-        command.env_clear().env("KUBECONFIG", kubeconfig).env("HOME", self.dir.join("home"));
+        command.env_clear().env("KUBECONFIG", kubeconfig).env("HOME", self.dir().join("home"));
         Ok(command)
     }
 
     /// Runs kubectl as the administrator, and returns its output without the space around it.
     pub fn kubectl(&self, arguments: &[&str]) -> Result<String> {
         let output = self.kubectl_command(&self.kubeconfig)?.args(arguments).output()?;
-        ensure!(
-            output.status.success(),
-            "kubectl {}: {}",
-            arguments.join(" "),
-            String::from_utf8_lossy(&output.stderr)
-        );
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "kubectl {}: {complaint}", arguments.join(" "));
         Ok(String::from_utf8(output.stdout)?.trim().to_owned())
     }
 

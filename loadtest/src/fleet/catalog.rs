@@ -8,6 +8,9 @@ use std::{
 use foldhash::{HashMap, fast::FixedState};
 use serval_protocol::{Entry, content::Summary};
 
+/// The fingerprint of each key's value.
+pub type ExpectedValues = HashMap<Box<[u8]>, u32>;
+
 /// Zero for a key that does not exist.
 pub fn fingerprint(value: &[u8]) -> u32 {
     if value.is_empty() { 0 } else { (FixedState::default().hash_one(value) as u32).max(1) }
@@ -91,11 +94,13 @@ impl SharedSummary {
             for (number, old) in self.content.iter_mut().enumerate() {
                 let new = content.get(number).copied().unwrap_or(0);
                 if *old != new {
-                    index
-                        .entry(number, std::mem::replace(old, new))
-                        .into_iter()
-                        .for_each(|entry| self.summary.remove(entry));
-                    index.entry(number, new).into_iter().for_each(|entry| self.summary.add(entry));
+                    if let Some(entry) = index.entry(number, *old) {
+                        self.summary.remove(entry);
+                    }
+                    if let Some(entry) = index.entry(number, new) {
+                        self.summary.add(entry);
+                    }
+                    *old = new;
                 }
             }
         }

@@ -22,13 +22,13 @@ use serval_protocol::content::Digest;
 use state::FleetState;
 use tokio::{runtime::Runtime, sync::Semaphore};
 
-use crate::progress;
+use crate::progress::{self, ProgressLine};
 
-pub use catalog::{KeyCatalog, fingerprint};
+pub use catalog::{ExpectedValues, KeyCatalog, fingerprint};
 pub use host::HostOrder;
 pub use state::{FleetPlan, JoinTotals};
 pub use target::FleetTarget;
-pub use timing::{DUE_LABEL, DUE_PREFIX, Latencies, Latency, micros};
+pub use timing::{DUE_LABEL, DUE_PREFIX, Latencies, micros};
 
 /// Dropping it closes every connection.
 pub struct SimulatedFleet {
@@ -40,20 +40,7 @@ pub struct SimulatedFleet {
 impl SimulatedFleet {
     pub fn start(target: FleetTarget, catalog: Arc<KeyCatalog>, plan: FleetPlan) -> Result<Self> {
         // Whatever makes the changes shares the hosts' cores, and must not wait for them.
-        Self::start_with_niceness(target, catalog, plan, 5)
-    }
-
-    /// A few hosts that time the server alone: they go ahead of other fleets, however far behind those are.
-    pub fn probes(target: FleetTarget, catalog: Arc<KeyCatalog>, plan: FleetPlan) -> Result<Self> {
-        Self::start_with_niceness(target, catalog, plan, 0)
-    }
-
-    fn start_with_niceness(
-        target: FleetTarget,
-        catalog: Arc<KeyCatalog>,
-        plan: FleetPlan,
-        niceness: i32,
-    ) -> Result<Self> {
+        let niceness = if plan.are_probes { 0 } else { 5 };
         // On Linux this is per thread.
         let give_way = move || _ = rustix::process::nice(niceness);
         let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -73,6 +60,10 @@ impl SimulatedFleet {
 
     pub fn hosts(&self) -> usize {
         self.hosts.len()
+    }
+
+    pub fn catalog(&self) -> Arc<KeyCatalog> {
+        self.shared.catalog.clone()
     }
 
     pub fn target(&self) -> &FleetTarget {
@@ -101,6 +92,22 @@ impl SimulatedFleet {
         self.check().map(|()| lock(&self.shared.timing).reached(due))
     }
 
+    /// Waits until every host is in sync, and shows how many are.
+    pub fn wait_until_synced(&self) -> Result<()> {
+        ProgressLine::new("hosts in sync", self.hosts() as u64).follow(|| self.synced())
+    }
+
+    /// Waits until this many hosts have the change that was due then.
+    pub fn wait_for_change(&self, due: SystemTime, hosts: usize) -> Result<()> {
+        progress::wait("an update", hosts as u64, || self.reached(due))
+    }
+
+    /// How often a host has come back, once all have joined.
+    pub fn reconnects(&self) -> u64 {
+        let JoinTotals { resumes, snapshots, .. } = self.totals();
+        (resumes + snapshots).saturating_sub(self.hosts() as u64)
+    }
+
     pub fn totals(&self) -> JoinTotals {
         *lock(&self.shared.totals)
     }
@@ -119,10 +126,13 @@ impl SimulatedFleet {
 
     /// Has these hosts connect again, and returns when they are in sync.
     pub fn reconnect(&self, hosts: Range<usize>) -> Result<()> {
-        let joins = || self.check().map(|()| self.totals()).map(|totals| totals.resumes + totals.snapshots);
-        let (before, count) = (joins()?, hosts.len());
+        let (before, count) = (self.reconnects(), hosts.len());
         self.order(hosts, HostOrder::Reconnect);
-        progress::wait("reconnects", count as u64, || Ok(joins()? - before), |_| {})
+        progress::wait("reconnects", count as u64, || self.check().map(|()| self.reconnects() - before))
+    }
+
+    pub fn reconnect_by_tenths(&self) -> Result<()> {
+        (0..10).try_for_each(|tenth| self.reconnect(self.hosts() * tenth / 10..self.hosts() * (tenth + 1) / 10))
     }
 
     /// The latencies since the last call.
@@ -133,6 +143,11 @@ impl SimulatedFleet {
     /// What the first host holds.
     pub fn content(&self) -> Vec<u32> {
         self.hosts[0].content()
+    }
+
+    /// The same, by key.
+    pub fn values(&self) -> ExpectedValues {
+        self.shared.catalog.keys().into_iter().zip(self.content()).filter(|(_, value)| *value != 0).collect()
     }
 
     /// Of what the first host holds.

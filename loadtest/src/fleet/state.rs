@@ -21,11 +21,22 @@ pub struct FleetPlan {
     /// Whether a host that loses its connection comes back. Otherwise that fails the run.
     pub reconnects: bool,
     pub compression: Compression,
+    /// Whether these few hosts time the server alone: they go ahead of other fleets, however far behind those are.
+    pub are_probes: bool,
 }
 
 impl FleetPlan {
     pub fn new(hosts: usize) -> Self {
-        Self { hosts, joining: 1000, held: None, reconnects: false, compression: Compression::Zstd }
+        Self { hosts, joining: 1000, held: None, reconnects: false, compression: Compression::Zstd, are_probes: false }
+    }
+
+    pub fn reconnecting(hosts: usize) -> Self {
+        Self { reconnects: true, ..Self::new(hosts) }
+    }
+
+    /// Hosts that Typha serves itself.
+    pub fn felixes(hosts: usize) -> Self {
+        Self { compression: Compression::Snappy, ..Self::reconnecting(hosts) }
     }
 
     pub(super) fn hello(&self, number: usize) -> ClientHello {

@@ -30,15 +30,6 @@ fn due(update: &Update<'_>) -> Option<u64> {
 #[serde(from = "Vec<(u64, u64)>", into = "Vec<(u64, u64)>")]
 pub struct Latencies(Histogram<u64>);
 
-#[derive(Debug, Clone, Copy, Serialize)]
-pub struct Latency {
-    pub samples: u64,
-    pub p50_ms: f64,
-    pub p90_ms: f64,
-    pub p99_ms: f64,
-    pub max_ms: f64,
-}
-
 impl Default for Latencies {
     fn default() -> Self {
         Self(Histogram::new_with_max(3_600_000_000, 3).expect("an hour in three digits is a valid range"))
@@ -54,10 +45,13 @@ impl Latencies {
         other.0.iter_recorded().for_each(|step| self.record(step.value_iterated_to(), step.count_at_value()));
     }
 
-    pub fn summary(&self) -> Latency {
-        let [p50_ms, p90_ms, p99_ms, max_ms] =
-            [0.5, 0.9, 0.99, 1.0].map(|q| self.0.value_at_quantile(q) as f64 / 1000.0);
-        Latency { samples: self.0.len(), p50_ms, p90_ms, p99_ms, max_ms }
+    pub fn samples(&self) -> u64 {
+        self.0.len()
+    }
+
+    /// The 100th is the longest.
+    pub fn percentile_ms(&self, percent: u8) -> f64 {
+        self.0.value_at_percentile(percent.into()) as f64 / 1000.0
     }
 }
 

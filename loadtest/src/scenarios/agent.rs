@@ -1,28 +1,19 @@
 //! What a real agent costs its host.
 
-use std::{
-    fs,
-    process::Command,
-    thread::sleep,
-    time::{Duration, Instant},
-};
+use std::{fs, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
-use serval_protocol::message::Compression;
 use serval_tls::{Bundle, KeyPair, Peer, Verifier};
 
 use crate::{
     figures::Figures,
     fleet::{FleetPlan, FleetTarget, SimulatedFleet},
-    gateway::{self, logged_address},
-    process::Process,
     progress,
     testbed::{self, Testbed},
-    usage::Usage,
+    usage::{MIB, Usage},
 };
 
 const CHANGES_A_SECOND: u32 = 20;
-const MIB: f64 = 1024.0 * 1024.0;
 
 #[derive(Debug, clap::Args)]
 pub struct AgentArgs {
@@ -44,12 +35,9 @@ pub struct AgentArgs {
 
 pub fn run(settings: &AgentArgs) -> Result<Figures> {
     let mut testbed = Testbed::new(&settings.testbed)?;
-    let (first, state) = (testbed.gateway()?, testbed.dir.path().join("agent"));
-    let mut command = Command::new(gateway::find("serval-agent", None)?);
-    command.env_clear().args(["run", "--listen", "127.0.0.1:0", "--kubeconfig"]).arg(testbed.kubeconfig(&first)?);
-    command.env("SERVAL_RUNTIME_DIR", testbed.dir.path().join("run"));
-    let agent = Process::start(command.arg("--state-dir").arg(&state), testbed.dir.path())?;
-    let address = agent.wait_for(|log| logged_address(log, "listen"))?;
+    let first = testbed.gateway(&[])?;
+    let (agent, address) = testbed.launcher.agent(&first, testbed.launcher.dir.path())?;
+    let state = testbed.launcher.dir.path().join("state");
 
     // A stand-in for Felix, with the settings that the agent wrote.
     let variables = fs::read_to_string(state.join("felix.env"))?;
@@ -62,38 +50,33 @@ pub fn run(settings: &AgentArgs) -> Result<Figures> {
         Verifier::peer(Bundle::from_pem(&file("FELIX_TYPHACAFILE")?)?, Peer::common_name(value("FELIX_TYPHACN")?));
     let keys = KeyPair::from_pem(&file("FELIX_TYPHACERTFILE")?, &file("FELIX_TYPHAKEYFILE")?)?;
     let target = FleetTarget::direct([address], serval_tls::client_config(verifier, Some(&keys)))?;
-    let felix = SimulatedFleet::start(
-        target,
-        testbed.workload.catalog.clone(),
-        FleetPlan { compression: Compression::Snappy, ..FleetPlan::new(1) },
-    )?;
+    let plan = FleetPlan { reconnects: false, ..FleetPlan::felixes(1) };
+    let felix = SimulatedFleet::start(target, testbed.workload.catalog.clone(), plan)?;
     testbed.settle(&felix)?;
 
     // So that its memory is that of an agent that has been through a resume.
     let port = first.https.port().to_string();
     drop(first);
     testbed.flow(100, Duration::from_secs(1));
-    let second = testbed.gateway_with(|command| _ = command.env("SERVAL_PORT", port))?;
-    progress::wait("the agent's resume", 1, || Ok(second.metric("streams_synced_total")? as u64), |_| {})?;
+    let second = testbed.gateway(&[("SERVAL_PORT", &port)])?;
+    progress::wait("the agent's resume", 1, || Ok(second.metric("streams_synced_total")? as u64))?;
     let (mut figures, mut usage) = (testbed.figures(1, &second)?, Usage::of(agent.id()));
     figures.converged(testbed.settle(&felix)?, 1);
 
     sleep(settings.warm_up);
     eprintln!("{:<16} {:?}", "resting", settings.rest);
-    let (cpu, started) = (usage.cpu()?, Instant::now());
-    sleep(settings.rest);
-    let percent = 100.0 * (usage.cpu()? - cpu).div_duration_f64(started.elapsed());
+    let percent = 100.0 * usage.cores_over(settings.rest)?;
     figures.add("idle_cpu_percent", "The agent's CPU at rest", percent, "% of a core");
     if let Some(time) = settings.churn {
         eprintln!("{:<16} {time:?}", "changing");
         let before = usage.disk_bytes_written()?;
         testbed.flow(CHANGES_A_SECOND, time);
         figures.require(testbed.settle(&felix)? == 1, "the stand-in for Felix missed a change".to_owned());
-        let written = (usage.disk_bytes_written()? - before) as f64 / MIB;
+        let written = (usage.disk_bytes_written()? - before) / MIB;
         figures.add("written_mib", "What it wrote to disk during the changes", written, "MiB");
     }
     figures.add("copy_mib", "Its stored copy", fs::metadata(state.join("policy"))?.len() as f64 / MIB, "MiB");
-    figures.add("rss_mib", "Its RSS", usage.rss_kib()? as f64 / 1024.0, "MiB");
-    figures.add("peak_rss_mib", "Its peak RSS", usage.peak_rss_kib()? as f64 / 1024.0, "MiB");
+    figures.add("rss_mib", "Its RSS", usage.rss_mib()?, "MiB");
+    figures.add("peak_rss_mib", "Its peak RSS", usage.peak_rss_mib()?, "MiB");
     Ok(figures)
 }

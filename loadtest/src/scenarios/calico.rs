@@ -5,33 +5,28 @@ use std::{
     net::{Ipv4Addr, SocketAddr, TcpStream},
     num::NonZeroUsize,
     ops::Range,
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::Command,
     sync::Arc,
-    thread::sleep,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Result, ensure};
 use http::Method;
 use serde_json::{Value, json};
-use serval_protocol::message::Compression;
 use serval_tls::{KeyPair, Peer, Verifier};
-use tempfile::TempDir;
 
 use crate::{
-    cluster::{LocalCluster, free_ports, write_kubeconfig},
+    cluster::{Creation, LocalCluster, free_ports},
     fleet::{FleetPlan, FleetTarget, KeyCatalog, SimulatedFleet},
-    gateway::{self, GatewayProcess},
+    launcher::Launcher,
     layout::{self, APPS, GROUP, LayoutPolicy, NAMESPACES, NODES, PolicyLayout, PolicyShape},
-    machine::Cores,
-    pki::Pki,
+    pace::{interval, paced, steps_in},
     process::Process,
-    progress::{self, ProgressLine},
 };
 
 const CALICO: &str = "/apis/crd.projectcalico.org/v1";
-const WRITES_AT_ONCE: usize = 50;
+const PODS_A_SECOND: u32 = 20;
 
 #[derive(Debug, clap::Args)]
 pub struct CalicoArgs {
@@ -55,18 +50,12 @@ pub struct CalicoArgs {
 pub struct CalicoCluster {
     pub cluster: LocalCluster,
     pub layout: PolicyLayout,
-    pub pki: Pki,
-    pub cores: Cores,
-    pub dir: TempDir,
-    token: String,
+    pub launcher: Launcher,
     pods: usize,
     oldest_pod: Cell<usize>,
     typha: PathBuf,
     client_keys: KeyPair,
 }
-
-/// The path of a collection, and an object to create there.
-type Creation = (String, Value);
 
 fn calico_object(kind: &str, plural: &str, metadata: Value, spec: Value) -> Creation {
     let object = json!({"apiVersion": "crd.projectcalico.org/v1", "kind": kind, "metadata": metadata, "spec": spec});
@@ -114,33 +103,22 @@ fn pod(number: usize) -> Creation {
     (format!("/api/v1/namespaces/{team}/pods"), pod)
 }
 
-/// Hosts that Typha serves itself.
-pub fn felix(hosts: usize) -> FleetPlan {
-    FleetPlan { compression: Compression::Snappy, reconnects: true, ..FleetPlan::new(hosts) }
-}
-
 impl CalicoCluster {
     pub fn start(settings: &CalicoArgs) -> Result<Self> {
         let (typha, endpoints) = (settings.calico_bin.join("3.32/calico-typha"), settings.endpoints.get());
         ensure!(typha.is_file(), "CALICO_BIN: there is no {}", typha.display());
-        let (dir, cores) = (tempfile::tempdir()?, Cores::split(1)?);
-        let (cluster, pki) = (LocalCluster::start(dir.path())?, Pki::new(dir.path())?);
+        let launcher = Launcher::new(None, "auto", 1)?;
+        let cluster = LocalCluster::temporary(free_ports()?, &[])?;
         cluster.install_crds(&settings.crds)?;
 
         let (layout, pods) = (PolicyLayout::new(endpoints, PolicyShape::Groups), settings.pods.get());
         let mut objects = Vec::from_iter((0..NAMESPACES).map(namespace).chain((0..NAMESPACES).map(account)));
         objects.extend((0..NODES).map(node).chain((0..endpoints).map(endpoint)).chain((0..pods).map(pod)));
         objects.extend(layout.policies(endpoints.div_ceil(50)).into_iter().map(policy));
-        let (mut progress, mut done) = (ProgressLine::new("objects", objects.len() as u64), 0);
-        for some in objects.chunks(WRITES_AT_ONCE) {
-            let create = |(path, object): &Creation| cluster.api.spawn(Method::POST, path, object.clone());
-            done += cluster.api.finish(some.iter().map(create))?.len() as u64;
-            progress.show(done);
-        }
-        let token = gateway::prepare(&pki, dir.path())?;
-        pki.issue("typha-server", &[])?;
-        let client_keys = pki.issue("typha-client", &[])?.keys;
-        Ok(Self { cluster, layout, pki, token, cores, dir, pods, oldest_pod: Cell::new(0), typha, client_keys })
+        cluster.api.create_all("objects", &objects)?;
+        launcher.pki.issue("typha-server", &[])?;
+        let client_keys = launcher.pki.issue("typha-client", &[])?.keys;
+        Ok(Self { cluster, layout, launcher, pods, oldest_pod: Cell::new(0), typha, client_keys })
     }
 
     pub fn endpoint_path(&self, number: usize) -> String {
@@ -156,12 +134,11 @@ impl CalicoCluster {
         self.pods().filter(|pod| pod % APPS == 0).map(layout::pod_address).collect()
     }
 
-    /// Starts `rate` pods a second, and ends the oldest as each starts. Returns how many it started.
-    pub fn churn(&self, rate: u32, time: Duration) -> Result<u32> {
-        let (api, started, mut writes) = (&self.cluster.api, Instant::now(), Vec::new());
-        let count = ((time.as_secs_f64() * f64::from(rate)) as u32).max(1);
-        for number in 0..count {
-            sleep((Duration::from_secs(number.into()) / rate).saturating_sub(started.elapsed()));
+    /// Starts [`PODS_A_SECOND`], and ends the oldest as each starts. Returns how many it started.
+    pub fn churn(&self, time: Duration) -> Result<u32> {
+        let (api, count) = (&self.cluster.api, steps_in(time, PODS_A_SECOND));
+        let mut writes = Vec::new();
+        for _ in paced(0..count, interval(PODS_A_SECOND)) {
             let ((path, new), [team, _, name]) = (pod(self.pods().end), layout::pod_names(self.pods().start));
             let oldest = format!("/api/v1/namespaces/{team}/pods/{name}?gracePeriodSeconds=0");
             writes.extend([api.spawn(Method::POST, &path, new), api.spawn(Method::DELETE, &oldest, Value::Null)]);
@@ -186,45 +163,22 @@ impl CalicoCluster {
         ];
         command.env_clear().env("KUBECONFIG", &self.cluster.kubeconfig);
         command.envs(settings.map(|(name, value)| (format!("TYPHA_{name}"), value)));
-        command.envs(files.map(|(name, file)| (format!("TYPHA_{name}"), self.dir.path().join(file))));
-        let (process, address) = (Process::start(&mut command, self.dir.path())?, (Ipv4Addr::LOCALHOST, port).into());
+        command.envs(files.map(|(name, file)| (format!("TYPHA_{name}"), self.launcher.dir.path().join(file))));
+        let (process, address) = (Process::start(&mut command)?, (Ipv4Addr::LOCALHOST, port).into());
         process.wait_for(|_| TcpStream::connect(address).ok())?;
         Ok((process, address))
     }
 
-    /// One worker on the server's core.
-    pub fn start_gateway(
-        &self,
-        program: &Path,
-        driver: &str,
-        scope: &str,
-        typha: SocketAddr,
-    ) -> Result<GatewayProcess> {
-        let mut command = gateway::command(program, self.dir.path(), typha);
-        command.env("SERVAL_IO", driver).env("SERVAL_SCOPE", scope).env("SERVAL_THREADS", "1");
-        self.cores.for_server(|| GatewayProcess::start(&mut command, self.dir.path()))
-    }
-
     /// One more client, straight from Typha, which says what the content must be.
-    pub fn witness(&self, typha: SocketAddr, catalog: Arc<KeyCatalog>) -> Result<SimulatedFleet> {
-        let witness = SimulatedFleet::start(self.target(typha)?, catalog, felix(1))?;
-        progress::wait("Typha's sync", 1, || witness.synced(), |_| {}).map(|()| witness)
-    }
-
-    /// As an agent connects.
-    pub fn tunnel(&self, gateway: &GatewayProcess) -> Result<FleetTarget> {
-        FleetTarget::tunnel([gateway.https], self.pki.bundle()?, &self.token)
-    }
-
-    /// For a real agent, which keeps files of its own in `dir` too.
-    pub fn kubeconfig(&self, gateway: &GatewayProcess, dir: &Path) -> Result<PathBuf> {
-        let path = dir.join("host.kubeconfig");
-        write_kubeconfig(&path, &format!("https://{}", gateway.https), &self.pki.ca_path(), &self.token).map(|()| path)
+    pub fn witness(&self, typha: SocketAddr) -> Result<SimulatedFleet> {
+        let catalog = Arc::new(KeyCatalog::learning());
+        let witness = SimulatedFleet::start(self.target(typha)?, catalog, FleetPlan::felixes(1))?;
+        witness.wait_until_synced().map(|()| witness)
     }
 
     /// As Felix connects.
     pub fn target(&self, typha: SocketAddr) -> Result<FleetTarget> {
-        let verifier = Verifier::peer(self.pki.bundle()?, Peer::common_name("typha-server"));
+        let verifier = Verifier::peer(self.launcher.pki.bundle()?, Peer::common_name("typha-server"));
         FleetTarget::direct([typha], serval_tls::client_config(verifier, Some(&self.client_keys)))
     }
 }

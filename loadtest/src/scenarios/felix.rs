@@ -1,23 +1,17 @@
 //! What the whole stream and the scoped stream cost one real host: real Typha, the gateway, the agent and real Felix.
 
-use std::{
-    num::{NonZeroU32, NonZeroUsize},
-    path::Path,
-    process::Command,
-    thread::sleep,
-    time::Duration,
-};
+use std::{num::NonZeroUsize, path::Path, process::Command, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::UnshareFlags;
 
 use super::{
     calico::{self, CalicoCluster},
-    columns::{Cell, Columns, SCOPES},
+    rounds::{Cell, RoundsTable, SCOPES},
 };
 use crate::{
     figures::Figures,
-    gateway::{self, logged_address},
+    gateway::GatewayProcess,
     layout::{APPS, GROUP, host_address},
     process::Process,
     usage::Usage,
@@ -31,11 +25,7 @@ pub struct FelixArgs {
     #[command(flatten)]
     cluster: calico::CalicoArgs,
 
-    /// New pods a second. The oldest ends as each starts.
-    #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "20")]
-    rate: NonZeroU32,
-
-    /// How long pods come and go. At 20 a second, the host's app gets a new one every 25s.
+    /// How long 20 pods a second start, and as many end. The host's app gets a new one every 25s.
     #[arg(long, env = "SERVAL_LOADTEST_CHURN", default_value = "50s", value_parser = serval_cli::duration)]
     churn: Duration,
 
@@ -56,55 +46,39 @@ pub fn run(settings: &FelixArgs) -> Result<Figures> {
     rustix::thread::unshare(UnshareFlags::NEWNET).context("making a network namespace, which needs root")?;
     shell("ip link set lo up; ip link add eth0 up type veth peer name peer0")?;
     shell(&format!("ip link set peer0 up; ip address add {}/32 dev eth0", host_address(0)))?;
-    let (calico, mut columns) = (CalicoCluster::start(&settings.cluster)?, Columns::default());
+    let calico = CalicoCluster::start(&settings.cluster)?;
     let (_typha, address) = calico.start_typha()?;
-    let program = gateway::find("serval-gateway", None)?;
-    for round in 0..settings.rounds.get() {
-        for scope in [round % 2, (round + 1) % 2] {
-            eprintln!("round {} of {}: {}", round + 1, settings.rounds, SCOPES[scope]);
-            let gateway = calico.start_gateway(&program, "auto", SCOPES[scope], address)?;
-            let dir = tempfile::tempdir_in(&calico.dir)?;
-            let cells = turn(settings, &calico, &gateway, dir.path());
-            columns.add(scope, cells.map_err(|error| gateway.explain(error)).context(SCOPES[scope])?);
-        }
-    }
+    let table = RoundsTable::measure(&SCOPES, settings.rounds, |scope| {
+        let gateway = calico.launcher.gateway(address, &[("SERVAL_SCOPE", SCOPES[scope])])?;
+        turn(settings, &calico, &gateway).map_err(|error| gateway.explain(error))
+    })?;
     let calico::CalicoArgs { endpoints, pods, .. } = settings.cluster;
-    Ok(columns.report(format!("One host of {endpoints}, {pods} pods; medians of {} rounds", settings.rounds)))
+    Ok(table.report(format!("One host of {endpoints}, {pods} pods; medians of {} rounds", settings.rounds)))
 }
 
-fn turn(
-    settings: &FelixArgs,
-    calico: &CalicoCluster,
-    gateway: &gateway::GatewayProcess,
-    dir: &Path,
-) -> Result<Vec<Cell>> {
-    let mut command = Command::new(gateway::find("serval-agent", None)?);
-    command.env_clear().env("SERVAL_RUNTIME_DIR", dir.join("run")).env("SERVAL_STATE_DIR", dir.join("state"));
-    command.args(["run", "--listen", "127.0.0.1:0", "--hostname", "host-0", "--kubeconfig"]);
-    let agent = Process::start(command.arg(calico.kubeconfig(gateway, dir)?), dir)?;
-    agent.wait_for(|log| logged_address(log, "listen"))?;
-    let mut felix =
-        Process::start(&mut felix_command(&settings.cluster.calico_bin, &dir.join("state/felix.env")), dir)?;
+fn turn(settings: &FelixArgs, calico: &CalicoCluster, gateway: &GatewayProcess) -> Result<Vec<Cell>> {
+    let dir = tempfile::tempdir()?;
+    let (agent, _) = calico.launcher.agent(gateway, dir.path())?;
+    let variables = dir.path().join("state/felix.env");
+    let mut felix = Process::start(&mut felix_command(&settings.cluster.calico_bin, &variables))?;
 
     // Its sets hold its group, and the pods of its app. The last Felix's sets are still there, so wait for a new pod.
     let firewall_is_current = || {
         let (wanted, pods) = (calico.pods_of_first_app(), calico.pods().len());
-        felix
-            .wait_for(|_| {
-                let sets = shell("ipset save").ok()?;
-                let members = Vec::from_iter(
-                    sets.lines().filter_map(|line| line.strip_prefix("add cali40s:")?.split(' ').nth(1)),
-                );
-                let has_all = wanted.iter().all(|pod| members.contains(&pod.to_string().as_str()));
-                let size = calico.layout.hosts.min(GROUP) + wanted.len();
-                (has_all && members.len() == size).then_some(())
-            })
-            .with_context(|| format!("Felix's sets do not hold its group and one in {APPS} of {pods} pods"))
+        let size = calico.layout.hosts.min(GROUP) + wanted.len();
+        let current = felix.wait_for(|_| {
+            let sets = shell("ipset save").ok()?;
+            let members = sets.lines().filter_map(|line| line.strip_prefix("add cali40s:")?.split(' ').nth(1));
+            let members = Vec::from_iter(members);
+            let has_all = wanted.iter().all(|pod| members.contains(&pod.to_string().as_str()));
+            (has_all && members.len() == size).then_some(())
+        });
+        current.with_context(|| format!("Felix's sets do not hold its group and one in {APPS} of {pods} pods"))
     };
-    agent.wait_for(|log| log.contains("the host has no fault").then_some(()))?;
+    agent.wait_for_output("the host has no fault")?;
     firewall_is_current()?;
     let at_start = gateway.metric("stream_sent_bytes_total")?;
-    calico.churn(settings.rate.get(), settings.churn)?;
+    calico.churn(settings.churn)?;
     firewall_is_current()?;
     sleep(SETTLE);
     ensure!(
@@ -112,17 +86,13 @@ fn turn(
         "Felix exited: {}",
         felix.log().lines().rfind(|line| !line.contains("[INFO]")).unwrap_or_default()
     );
-    let mib = |kib: u64| kib as f64 / 1024.0;
+    let in_churn = gateway.metric("stream_sent_bytes_total")? - at_start;
     Ok(vec![
         ("kb_to_start", "Bytes to start, kB", at_start / 1e3),
-        (
-            "kb_in_churn",
-            "Bytes while pods come and go, kB",
-            (gateway.metric("stream_sent_bytes_total")? - at_start) / 1e3,
-        ),
-        ("felix_anonymous_mib", "Felix's anonymous memory, MiB", mib(Usage::of(felix.id()).anonymous_kib()?)),
-        ("felix_rss_mib", "Felix's RSS, with its code, MiB", mib(Usage::of(felix.id()).rss_kib()?)),
-        ("agent_rss_mib", "The agent's RSS, MiB", mib(Usage::of(agent.id()).rss_kib()?)),
+        ("kb_in_churn", "Bytes while pods come and go, kB", in_churn / 1e3),
+        ("felix_anonymous_mib", "Felix's anonymous memory, MiB", Usage::of(felix.id()).anonymous_mib()?),
+        ("felix_rss_mib", "Felix's RSS, with its code, MiB", Usage::of(felix.id()).rss_mib()?),
+        ("agent_rss_mib", "The agent's RSS, MiB", Usage::of(agent.id()).rss_mib()?),
     ])
 }
 

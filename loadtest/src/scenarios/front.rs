@@ -5,7 +5,7 @@ use std::{
     net::{SocketAddr, TcpListener, TcpStream},
     sync::Arc,
     thread::{self, sleep},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -17,9 +17,10 @@ use serval_tls::Verifier;
 use crate::{
     cluster::{ApiClient, LocalCluster},
     figures::{Figures, median},
-    fleet::{Latencies, SimulatedFleet},
+    fleet::SimulatedFleet,
     gateway::GatewayProcess,
     machine::make_room_for,
+    pace::time_requests,
     progress::ProgressLine,
     testbed::{FleetSizeArgs, Testbed},
 };
@@ -45,44 +46,30 @@ type Tls = BufReader<StreamOwned<ClientConnection, TcpStream>>;
 
 pub fn run(settings: &FrontArgs) -> Result<Figures> {
     let (mut testbed, hosts) = (Testbed::new(&settings.size.testbed)?, settings.size.hosts.get());
-    let (cluster, receiver) = (LocalCluster::start(testbed.dir.path())?, start_receiver()?);
+    let cluster = LocalCluster::for_hosts()?;
     cluster.kubectl(&["create", "serviceaccount", "host"])?;
-    cluster.kubectl(&[
-        "create",
-        "clusterrolebinding",
-        "host",
-        "--clusterrole=cluster-admin",
-        "--serviceaccount=default:host",
-    ])?;
-    testbed.token = cluster.kubectl(&["create", "token", "host"])?;
-    let gateway = testbed.gateway_with(|command| {
-        command.env("KUBECONFIG", &cluster.kubeconfig).env("SERVAL_INGESTION_ENDPOINT", format!("http://{receiver}"));
-    })?;
-    let (fleet, mut figures) =
-        (testbed.fleet([&gateway], testbed.agents(settings.size.hosts))?, testbed.figures(hosts, &gateway)?);
-    figures.add(
-        "reviews",
-        "Reviews to open every tunnel",
-        cluster.api.requests(&["tokenreviews", "subjectaccessreviews"])?,
-        "by the API server's count",
-    );
+    testbed.launcher.tokens = vec![cluster.token("default", "host")?];
+    let kubeconfig = cluster.kubeconfig.display().to_string();
+    let receiver = format!("http://{}", start_receiver()?);
+    let gateway = testbed.gateway(&[("KUBECONFIG", &kubeconfig), ("SERVAL_INGESTION_ENDPOINT", &receiver)])?;
+    let fleet = testbed.fleet(&[&gateway], testbed.agents(hosts))?;
+    let mut figures = testbed.figures(hosts, &gateway)?;
+    let reviews = cluster.api.requests(&["tokenreviews", "subjectaccessreviews"])?;
+    figures.add("reviews", "Reviews to open every tunnel", reviews, "by the API server's count");
     requests_during_broadcasts(&mut testbed, &gateway, &fleet, &mut figures)?;
 
     make_room_for(hosts + settings.watches as usize + 2 * settings.uploads as usize)?;
-    let (before, mut progress, mut watches) =
-        (gateway.usage.rss_kib()?, ProgressLine::new("watches", settings.watches), Vec::new());
+    let before = gateway.usage.rss_kib()?;
+    let mut progress = ProgressLine::new("watches", settings.watches);
+    let mut watches = Vec::new();
     for number in 1..=settings.watches {
         let path = "GET /api/v1/namespaces/default/configmaps?watch=true&resourceVersion=0";
         expect(watches.push_mut(request(&testbed, gateway.https, path, 0)?), "200")?;
         progress.show(number);
     }
     let with_watches = gateway.usage.rss_kib()?;
-    figures.add(
-        "kib_per_watch",
-        "Memory per idle watch",
-        with_watches.saturating_sub(before) as f64 / settings.watches.max(1) as f64,
-        "KiB",
-    );
+    let per_watch = (with_watches - before).max(0.0) / settings.watches.max(1) as f64;
+    figures.add("kib_per_watch", "Memory per idle watch", per_watch, "KiB");
 
     let upload = |_| {
         let mut stream =
@@ -99,14 +86,9 @@ pub fn run(settings: &FrontArgs) -> Result<Figures> {
         peak = peak.max(gateway.usage.rss_kib()?);
     }
     uploads.into_iter().try_for_each(|upload| upload.join().ok().context("an upload crashed")?)?;
-    figures.add(
-        "kib_per_upload",
-        "Memory per upload under way",
-        (peak - with_watches) as f64 / f64::from(settings.uploads.max(1)),
-        "KiB",
-    );
-    figures.row("Policy updates meanwhile", "2 a second".to_owned());
-    figures.latency("latency", fleet.take_latencies().summary());
+    let per_upload = (peak - with_watches) / f64::from(settings.uploads.max(1));
+    figures.add("kib_per_upload", "Memory per upload under way", per_upload, "KiB");
+    figures.latency("latency", "Policy updates meanwhile, 2 a second", &fleet.take_latencies());
     figures.converged(testbed.settle(&fleet)?, hosts);
     Ok(figures)
 }
@@ -117,27 +99,20 @@ fn requests_during_broadcasts(
     fleet: &SimulatedFleet,
     figures: &mut Figures,
 ) -> Result<()> {
-    let (api, mut p99s) = (ApiClient::connect(&testbed.kubeconfig(gateway)?)?, [Vec::new(), Vec::new()]);
-    let probe = || {
-        let (mut latencies, end) = (Latencies::default(), Instant::now() + PHASE);
-        while Instant::now() < end {
-            let started = Instant::now();
-            api.call(Method::GET, "/version", Value::Null)?;
-            latencies.record(started.elapsed().as_micros() as u64, 1);
-            sleep(Duration::from_millis(10));
-        }
-        anyhow::Ok(latencies.summary().p99_ms)
-    };
+    let api = ApiClient::connect(&testbed.launcher.kubeconfig(gateway, testbed.launcher.dir.path())?)?;
+    let ask_version = || api.call(Method::GET, "/version", Value::Null).map(drop);
+    let mut p99s = [Vec::new(), Vec::new()];
     for round in 0..6 {
-        let p99 = thread::scope(|scope| {
-            let probing = scope.spawn(probe);
+        let latencies = time_requests(ask_version, || {
             // Fast enough that one broadcast follows another without a gap.
             if round % 2 == 1 {
-                testbed.flow(20, PHASE);
+                testbed.flow(20, PHASE)
+            } else {
+                sleep(PHASE)
             }
-            probing.join().ok().context("the probe crashed")
-        });
-        p99s[round % 2].push(p99??);
+            Ok(())
+        })?;
+        p99s[round % 2].push(latencies.percentile_ms(99));
         testbed.settle(fleet)?;
     }
     let [idle, busy] = p99s.map(median);
@@ -147,11 +122,11 @@ fn requests_during_broadcasts(
 }
 
 fn request(testbed: &Testbed, gateway: SocketAddr, method_and_path: &str, length: usize) -> Result<Tls> {
-    let config = Arc::new(serval_tls::client_config(Verifier::host_name(testbed.pki.bundle()?), None));
+    let config = Arc::new(serval_tls::client_config(Verifier::host_name(testbed.launcher.pki.bundle()?), None));
     let tcp = TcpStream::connect(gateway)?;
     tcp.set_nodelay(true).and(tcp.set_read_timeout(Some(Duration::from_secs(120))))?;
     let mut stream = StreamOwned::new(ClientConnection::new(config, gateway.ip().into())?, tcp);
-    let token = &testbed.token;
+    let token = &testbed.launcher.tokens[0];
     stream.write_all(format!("{method_and_path} HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}\r\n\r\n").as_bytes())?;
     Ok(BufReader::with_capacity(512, stream))
 }

@@ -10,10 +10,10 @@ use anyhow::{Result, ensure};
 use crate::{
     figures::Figures,
     fleet::{FleetPlan, HostOrder, Latencies, SimulatedFleet},
-    testbed::{self, Testbed},
+    testbed::{self, PROBES, Testbed},
+    usage::MIB,
 };
 
-const PROBES: NonZeroUsize = NonZeroUsize::new(10).unwrap();
 const SNAPSHOTS: &str = r#"catchups_built_total{syncer="felix",kind="snapshot""#;
 /// Less than the gateway waits for a joiner that does not read.
 const BUILD_TIME: Duration = Duration::from_secs(30);
@@ -42,17 +42,14 @@ pub struct LargeArgs {
 
 pub fn run(settings: &LargeArgs) -> Result<Figures> {
     let (mut testbed, hosts) = (Testbed::new(&settings.testbed)?, settings.hosts.get());
-    let gateway = testbed.gateway()?;
-    let (fleet, mut figures) =
-        (testbed.fleet([&gateway], testbed.agents(settings.hosts))?, testbed.figures(hosts, &gateway)?);
+    let gateway = testbed.gateway(&[])?;
+    let fleet = testbed.fleet(&[&gateway], testbed.agents(hosts))?;
+    let mut figures = testbed.figures(hosts, &gateway)?;
     // Decoding a million updates a second fills the hosts' cores, and their latency is then their own.
-    let probes = SimulatedFleet::probes(
-        testbed.target([gateway.https])?,
-        testbed.workload.catalog.clone(),
-        testbed.agents(PROBES),
-    )?;
-    testbed.settle(&probes)?;
-    let (mut plain, mut building, mut added, mut joined) = (Latencies::default(), Latencies::default(), Vec::new(), 0);
+    let probes = testbed.probes(&gateway)?;
+    let [mut plain, mut building] = <[Latencies; 2]>::default();
+    let mut added = Vec::new();
+    let mut joined = 0;
     for round in 1..=settings.rounds.get() {
         eprintln!("round {round} of {}", settings.rounds);
         probes.take_latencies();
@@ -63,11 +60,7 @@ pub fn run(settings: &LargeArgs) -> Result<Figures> {
         // The joiner reads only afterwards. It shares the hosts' cores, so its decoding would be what delays them.
         let (before, started) = (gateway.metric(SNAPSHOTS)?, Instant::now());
         testbed.flow(settings.rate.get(), settings.burst_time / 5);
-        let joiner = SimulatedFleet::start(
-            testbed.target([gateway.https])?,
-            testbed.workload.catalog.clone(),
-            FleetPlan::new(1),
-        )?;
+        let joiner = SimulatedFleet::start(testbed.launcher.target(&[&gateway])?, fleet.catalog(), FleetPlan::new(1))?;
         joiner.order([0], HostOrder::Stall);
         testbed.flow(settings.rate.get(), settings.burst_time * 4 / 5);
         while gateway.metric(SNAPSHOTS)? == before {
@@ -80,23 +73,21 @@ pub fn run(settings: &LargeArgs) -> Result<Figures> {
         joined += testbed.settle(&joiner)?;
         testbed.settle(&fleet).and_then(|_| testbed.settle(&probes))?;
 
-        added.push(with.summary().max_ms - without.summary().max_ms);
+        added.push(with.percentile_ms(100) - without.percentile_ms(100));
         plain.add(&without);
         building.add(&with);
     }
     let pace = format!("{} of {:?}, at {} changes a second", settings.rounds, settings.burst_time, settings.rate);
     figures.row(&format!("Bursts, timed by {PROBES} more hosts"), pace);
-    figures.latency("burst_latency", plain.summary());
-    figures.row("As many while a snapshot is built", String::new());
-    figures.latency("snapshot_latency", building.summary());
+    figures.latency("burst_latency", "  Latency", &plain);
+    figures.latency("snapshot_latency", "  In as many while a snapshot is built", &building);
     figures.row("  The slowest update is slower by, each round", format!("{added:.1?} ms"));
     figures.data("snapshot_delay_ms", added);
-    figures.row("The whole fleet, with its own decoding", String::new());
-    figures.latency("fleet_latency", fleet.take_latencies().summary());
+    figures.latency("fleet_latency", "The whole fleet, with its own decoding", &fleet.take_latencies());
     let right = testbed.settle(&fleet)? + testbed.settle(&probes)? + joined;
-    figures.converged(right, hosts + PROBES.get() + settings.rounds.get());
-    let peak = gateway.usage.peak_rss_kib()? as f64 * 1024.0;
-    figures.add("peak_rss_mib", "Peak RSS", peak / 1024.0 / 1024.0, "MiB");
+    figures.converged(right, hosts + PROBES + settings.rounds.get());
+    let peak = gateway.usage.peak_rss_mib()? * MIB;
+    figures.add("peak_rss_mib", "Peak RSS", peak / MIB, "MiB");
     figures.add("peak_rss_over_raw", "  Over the bytes of keys and values", peak / testbed.raw_bytes as f64, "times");
     Ok(figures)
 }

@@ -2,7 +2,6 @@
 
 mod agent;
 mod calico;
-mod columns;
 mod compare;
 mod fanout;
 mod felix;

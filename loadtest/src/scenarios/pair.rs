@@ -3,7 +3,7 @@
 use std::{
     num::{NonZeroU32, NonZeroUsize},
     path::PathBuf,
-    time::{Duration, Instant},
+    time::{Duration, SystemTime},
 };
 
 use anyhow::Result;
@@ -48,26 +48,22 @@ pub fn run(settings: &PairArgs) -> Result<Figures> {
     let hosts = settings.hosts.get();
     make_room_for(2 * hosts)?;
     let mut testbed = Testbed::new(&settings.testbed)?;
-    let first = testbed.gateway()?;
+    let first = testbed.gateway(&[])?;
     let second = match &settings.against {
-        Some(build) => testbed.gateway_from(build, |_| {})?,
-        None => testbed.gateway_with(|command| _ = command.env("SERVAL_IO", "epoll"))?,
+        Some(build) => testbed.launcher.gateway_from(build, testbed.typha.address, &[])?,
+        None => testbed.gateway(&[("SERVAL_IO", "epoll")])?,
     };
     let mut figures = testbed.figures(hosts, &first)?;
     let other = settings.against.as_ref().map_or(second.driver()?, |build| build.display().to_string());
     figures.row("The second gateway", other);
 
-    let plan = FleetPlan { reconnects: true, ..FleetPlan::new(hosts) };
+    let plan = FleetPlan::reconnecting(hosts);
     let mut both = SideBySide::join([first, second], |gateway| testbed.joining_fleet(&[gateway], plan.clone()))?;
     let at_rest = both.cores_at_rest(settings.rest)?;
     let [first, second] = at_rest.map(rounded);
     figures.row("CPU at rest", format!("the first {first} cores, the second {second} cores"));
     figures.data("cores_at_rest", at_rest);
-    let change = |_| {
-        testbed.change(Instant::now());
-        Ok(testbed.workload.last_due)
-    };
-    let updates = both.updates(settings.samples, settings.spacing, change)?;
+    let updates = both.updates(settings.samples, settings.spacing, |_| Ok(testbed.change(SystemTime::now())))?;
     updates.report(&mut figures, "cpu_us_per_update", "CPU per delivered update", NAMES);
     both.reconnects(settings.samples)?.report(&mut figures, "cpu_us_per_reconnect", "CPU per reconnect", NAMES);
     let right = both.fleets.iter().map(|fleet| testbed.settle(fleet)).sum::<Result<_>>()?;

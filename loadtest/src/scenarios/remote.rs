@@ -7,22 +7,20 @@ use std::{
     path::PathBuf,
     sync::Arc,
     thread::sleep,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, ensure};
-use http::Method;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use serval_files::Files;
 use serval_kubeconfig::Access;
 
 use crate::{
     cluster::ApiClient,
     figures::Figures,
-    fleet::{DUE_LABEL, FleetPlan, FleetTarget, KeyCatalog, Latencies, SimulatedFleet, micros},
+    fleet::{FleetPlan, FleetTarget, KeyCatalog, Latencies, SimulatedFleet},
     machine::make_room_for,
-    progress::ProgressLine,
+    pace::{interval, paced, steps_in},
 };
 
 /// How long hosts get to agree once the time is up, in tries a second apart. The cluster may still be changing.
@@ -85,15 +83,13 @@ pub fn run(settings: &RemoteArgs) -> Result<Figures> {
     let admin =
         settings.admin_kubeconfig.as_deref().map(ApiClient::connect).transpose().context("--admin-kubeconfig")?;
     let target = FleetTarget::new(access.server, access.server_name, access.tls, Some(token));
-    let fleet = SimulatedFleet::start(target, catalog, FleetPlan { reconnects: true, ..FleetPlan::new(hosts) })?;
-    ProgressLine::new("hosts in sync", hosts as u64).follow(|| fleet.synced())?;
+    let fleet = SimulatedFleet::start(target, catalog, FleetPlan::reconnecting(hosts))?;
+    fleet.wait_until_synced()?;
 
     let started = Instant::now();
     if let Some((api, path)) = admin.as_ref().zip(settings.patch.as_deref()) {
-        let dues = (0..)
-            .map(|number| Duration::from_secs(number) / settings.rate.get())
-            .take_while(|due| *due < settings.time);
-        api.finish(dues.map(|due| patch(api, path, started + due).0))?;
+        let rate = settings.rate.get();
+        api.finish(paced(0..steps_in(settings.time, rate), interval(rate)).map(|due| api.mark_due(path, due)))?;
     }
     sleep(settings.time.saturating_sub(started.elapsed()));
     let mut agreeing = 0;
@@ -105,20 +101,9 @@ pub fn run(settings: &RemoteArgs) -> Result<Figures> {
         }
     }
     fleet.synced()?;
-    let (reconnects, digests) =
-        (fleet.totals().resumes + fleet.totals().snapshots - hosts as u64, [format!("{:?}", fleet.digest())].into());
+    let reconnects = fleet.reconnects();
+    let digests = [format!("{:?}", fleet.digest())].into();
     Ok(MachineTotals { machines: 1, hosts, agreeing, reconnects, digests, latencies: fleet.take_latencies() }.report())
-}
-
-/// Waits until `due`, and starts a change to the object at `path` that hosts will time from then.
-pub(super) fn patch(
-    api: &ApiClient,
-    path: &str,
-    due: Instant,
-) -> (tokio::task::JoinHandle<Result<String>>, SystemTime) {
-    sleep(due.saturating_duration_since(Instant::now()));
-    let due = SystemTime::now() - due.elapsed();
-    (api.spawn(Method::PATCH, path, json!({"metadata": {"labels": {DUE_LABEL: micros(due).to_string()}}})), due)
 }
 
 pub fn merge(MergeArgs { reports }: &MergeArgs) -> Result<Figures> {
@@ -146,9 +131,8 @@ impl MachineTotals {
         figures.converged(self.agreeing, self.hosts);
         figures.add("contents", "Different contents at the end", self.digests.len() as f64, "");
         figures.add("reconnects", "Reconnects", self.reconnects as f64, "");
-        let latency = self.latencies.summary();
-        figures.add("timed_updates", "Timed updates", latency.samples as f64, "");
-        figures.latency("latency", latency);
+        figures.add("timed_updates", "Timed updates", self.latencies.samples() as f64, "");
+        figures.latency("latency", "  Latency", &self.latencies);
         figures.data("part", self);
         figures
     }

@@ -1,9 +1,6 @@
 //! Replicas that are killed, rolled and added under a fleet. Hosts pick among those that are ready, as through a Service.
 
-use std::{
-    net::{Ipv4Addr, SocketAddr},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
@@ -24,27 +21,26 @@ const QUIET: Duration = Duration::from_secs(30);
 struct ReplicasRun {
     testbed: Testbed,
     /// Of every replica that there may be.
-    health: Vec<SocketAddr>,
+    health_ports: [u16; 4],
     replicas: Vec<GatewayProcess>,
     fleet: SimulatedFleet,
 }
 
-fn replica(testbed: &Testbed, health: &[SocketAddr], number: usize) -> Result<GatewayProcess> {
-    let peers: Vec<_> = health.iter().map(ToString::to_string).collect();
-    testbed.gateway_with(|command| {
-        command.env("SERVAL_HEALTH_PORT", health[number].port().to_string()).env("SERVAL_PEERS", peers.join(","));
-        command.env("SERVAL_DRAIN_TIMEOUT", "10s");
-    })
+fn replica(testbed: &Testbed, health_ports: [u16; 4], number: usize) -> Result<GatewayProcess> {
+    let port = health_ports[number].to_string();
+    let peers = health_ports.map(|port| format!("127.0.0.1:{port}")).join(",");
+    testbed.gateway(&[("SERVAL_HEALTH_PORT", &port), ("SERVAL_PEERS", &peers), ("SERVAL_DRAIN_TIMEOUT", "10s")])
 }
 
 impl ReplicasRun {
     fn start(size: &FleetSizeArgs, replicas: usize) -> Result<(Self, Figures)> {
         let testbed = Testbed::new(&size.testbed)?;
-        let health = free_ports::<4>()?.map(|port| (Ipv4Addr::LOCALHOST, port).into()).to_vec();
-        let replicas = (0..replicas).map(|number| replica(&testbed, &health, number)).collect::<Result<Vec<_>>>()?;
-        let (fleet, figures) =
-            (testbed.fleet(&replicas, testbed.agents(size.hosts))?, testbed.figures(size.hosts.get(), &replicas[0])?);
-        Ok((Self { testbed, health, replicas, fleet }, figures))
+        let health_ports = free_ports()?;
+        let replicas =
+            (0..replicas).map(|number| replica(&testbed, health_ports, number)).collect::<Result<Vec<_>>>()?;
+        let fleet = testbed.fleet(&Vec::from_iter(&replicas), testbed.agents(size.hosts.get()))?;
+        let figures = testbed.figures(fleet.hosts(), &replicas[0])?;
+        Ok((Self { testbed, health_ports, replicas, fleet }, figures))
     }
 
     fn publish_addresses(&self) -> Result<()> {
@@ -52,7 +48,7 @@ impl ReplicasRun {
     }
 
     fn add(&mut self, number: usize) -> Result<()> {
-        self.replicas.push(replica(&self.testbed, &self.health, number)?);
+        self.replicas.push(replica(&self.testbed, self.health_ports, number)?);
         self.publish_addresses()
     }
 
@@ -83,12 +79,8 @@ impl ReplicasRun {
     }
 
     fn finish(mut self, mut figures: Figures) -> Result<Figures> {
-        figures.add(
-            "longest_gap_seconds",
-            "Longest time without a tunnel",
-            self.fleet.totals().longest_gap_seconds,
-            "s",
-        );
+        let gap = self.fleet.totals().longest_gap_seconds;
+        figures.add("longest_gap_seconds", "Longest time without a tunnel", gap, "s");
         figures.converged(self.testbed.settle(&self.fleet)?, self.fleet.hosts());
         Ok(figures)
     }
@@ -125,20 +117,16 @@ pub fn rebalance(size: &FleetSizeArgs) -> Result<Figures> {
     let took = run.until("each replica is within 20% of the mean", |run| Ok(spread(run)? <= 0.2))?;
     figures.add("seconds_to_balance", "Within 20% of the mean after", took.as_secs_f64(), "s");
 
-    let mut last = (0, Instant::now());
+    let mut last = (run.fleet.reconnects(), Instant::now());
     let quiet = run.until("nothing moves", |run| {
-        let JoinTotals { resumes, snapshots, .. } = run.fleet.totals();
-        if last.0 != resumes + snapshots {
-            last = (resumes + snapshots, Instant::now());
+        let moves = run.fleet.reconnects();
+        if last.0 != moves {
+            last = (moves, Instant::now());
         }
         Ok(last.1.elapsed() >= QUIET)
     })?;
-    figures.add(
-        "seconds_to_rest",
-        &format!("The last move before {QUIET:?} of rest"),
-        (took + quiet - QUIET).as_secs_f64(),
-        "s",
-    );
+    let last_move = (took + quiet - QUIET).as_secs_f64();
+    figures.add("seconds_to_rest", &format!("The last move before {QUIET:?} of rest"), last_move, "s");
     figures.row("Hosts on each replica", format!("{:?}", run.loads()?));
     figures.add("spread_percent", "Furthest from the mean", 100.0 * spread(&run)?, "%");
     run.report_moves(&mut figures, "moved", "Moved", before);

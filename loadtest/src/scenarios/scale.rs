@@ -3,18 +3,17 @@
 use std::{
     num::NonZeroUsize,
     thread::sleep,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use super::rounds::Rounds;
+use super::rounds::{Cell, Rounds, RoundsTable};
 use crate::{
-    figures::{Figures, median, rounded},
-    fleet::{FleetPlan, SimulatedFleet},
+    figures::{Figures, median},
+    fleet::FleetPlan,
     gateway::GatewayProcess,
-    progress,
     testbed::{self, Testbed},
 };
 
@@ -43,79 +42,63 @@ pub struct ScaleArgs {
     testbed: testbed::TestbedArgs,
 }
 
-const ROWS: [(&str, &str, &str); 7] = [
-    ("fixed_rss_mib", "RSS with the first hosts", "MiB"),
-    ("fixed_cores", "CPU at rest with the first hosts", "cores"),
-    ("rss_kib_per_host", "RSS for each further host", "KiB"),
-    ("cpu_us_per_host_second", "CPU at rest for each further host", "µs a second"),
-    ("cpu_us_per_update", "CPU per delivered update", "µs"),
-    ("cpu_ms_per_join", "CPU per first join", "ms"),
-    ("cpu_ms_per_reconnect", "CPU per reconnect", "ms"),
-];
-
-type Costs = [f64; ROWS.len()];
-
 pub fn run(settings: &ScaleArgs) -> Result<Figures> {
     ensure!(settings.sizes.iter().all(|size| size.get() > FIRST_HOSTS), "--sizes: each must be over {FIRST_HOSTS}");
-    let cases: Vec<usize> = settings.sizes.iter().map(|size| size.get()).collect();
-    let (mut testbed, mut costs) = (Testbed::new(&settings.testbed)?, vec![Vec::new(); cases.len()]);
-    for (round, case) in settings.rounds.turns(cases.len()) {
-        let (hosts, gateway) = (cases[case], testbed.gateway()?);
-        eprintln!("round {} of {}: {hosts} hosts", round + 1, settings.rounds.count);
-        costs[case].push(measure(&mut testbed, &gateway, hosts, settings).map_err(|e| gateway.explain(e))?);
-    }
+    let Rounds { count: rounds, .. } = settings.rounds;
+    let mut testbed = Testbed::new(&settings.testbed)?;
+    let names = Vec::from_iter(settings.sizes.iter().map(|hosts| format!("{hosts} hosts")));
+    let table = RoundsTable::measure(&names, rounds, |case| {
+        let gateway = testbed.gateway(&[])?;
+        measure(&mut testbed, &gateway, settings.sizes[case].get(), &settings.rounds).map_err(|e| gateway.explain(e))
+    })?;
 
-    let mut figures =
-        Figures::new(format!("{} keys; medians of {} rounds", settings.testbed.keys, settings.rounds.count));
-    for (row, (key, label, unit)) in ROWS.into_iter().enumerate() {
-        figures.row(label, unit.to_owned());
+    let mut figures = Figures::new(format!("{} keys; medians of {rounds} rounds", settings.testbed.keys));
+    for (key, label) in table.rows() {
+        figures.row(label, String::new());
         let mut by_case = Vec::new();
-        for (hosts, rounds) in cases.iter().zip(&costs) {
-            let values: Vec<f64> = rounds.iter().map(|costs| costs[row]).collect();
+        for (case, hosts) in settings.sizes.iter().enumerate() {
+            let values = table.values(key, case);
             // Within a round, because the machine's speed drifts from one to the next.
-            let ratio = median(values.iter().zip(&costs[0]).map(|(value, first)| value / first[row]).collect());
-            let (middle, each) = (median(values.clone()), Vec::from_iter(values.iter().copied().map(rounded)));
-            let text = format!("{:>8}  {ratio:.2} of the first  ({})", rounded(middle), each.join(", "));
-            figures.row(&format!("  {hosts} hosts"), text);
-            by_case.push(json!({"hosts": hosts, "median": middle, "ratio": ratio, "rounds": values}));
+            let ratio = median(values.iter().zip(table.values(key, 0)).map(|(value, first)| value / first).collect());
+            figures.rounds(&format!("  {hosts} hosts"), &values, &format!("{ratio:.2} of the first"));
+            by_case.push(json!({"hosts": hosts, "median": median(values.clone()), "ratio": ratio, "rounds": values}));
         }
         figures.data(key, by_case);
     }
     Ok(figures)
 }
 
-/// In the order of [`ROWS`].
-fn measure(testbed: &mut Testbed, gateway: &GatewayProcess, hosts: usize, settings: &ScaleArgs) -> Result<Costs> {
+fn measure(testbed: &mut Testbed, gateway: &GatewayProcess, hosts: usize, rounds: &Rounds) -> Result<Vec<Cell>> {
     let (further, mut usage) = (hosts - FIRST_HOSTS, gateway.usage.clone());
     // As many at once as came first, so that the memory of handshakes is part of the fixed cost at every size.
-    let plan = |hosts| FleetPlan { joining: FIRST_HOSTS, reconnects: true, ..FleetPlan::new(hosts) };
-    let first = testbed.fleet([gateway], plan(FIRST_HOSTS))?;
-    let (fixed_cores, fixed_kib) = (usage.cores_over(settings.rounds.rest / 2)?, usage.rss_kib()? as f64);
+    let plan = |hosts| FleetPlan { joining: FIRST_HOSTS, ..FleetPlan::reconnecting(hosts) };
+    let first = testbed.fleet(&[gateway], plan(FIRST_HOSTS))?;
+    let (fixed_cores, fixed_kib) = (usage.cores_over(rounds.rest / 2)?, usage.rss_kib()?);
 
-    let (fleet, joining) = usage.cpu_during(fixed_cores, || testbed.fleet([gateway], plan(further)))?;
-    let (cores, kib) = (usage.cores_over(settings.rounds.rest)?, usage.rss_kib()? as f64);
+    let (fleet, joining) = usage.cpu_during(fixed_cores, || testbed.fleet(&[gateway], plan(further)))?;
+    let (cores, kib) = (usage.cores_over(rounds.rest)?, usage.rss_kib()?);
 
-    let change = |testbed: &mut Testbed| {
-        let started = Instant::now();
-        testbed.change(started);
-        let reached = |fleet: &SimulatedFleet| fleet.reached(testbed.workload.last_due);
-        progress::wait("an update", hosts as u64, || Ok(reached(&first)? + reached(&fleet)?), |_| {})?;
+    let change = |_| {
+        let (started, due) = (Instant::now(), testbed.change(SystemTime::now()));
+        first.wait_for_change(due, FIRST_HOSTS)?;
+        fleet.wait_for_change(due, further)?;
         sleep(SPACING.saturating_sub(started.elapsed()));
-        anyhow::Ok(())
+        Ok(())
     };
-    let ((), updating) =
-        usage.cpu_during(cores, || (0..settings.rounds.updates.get()).try_for_each(|_| change(testbed)))?;
+    let ((), updating) = usage.cpu_during(cores, || (0..rounds.updates.get()).try_for_each(change))?;
     let some = further.min(RECONNECTS);
     let ((), reconnecting) = usage.cpu_during(cores, || fleet.reconnect(0..some))?;
     let right = first.holding(&testbed.workload.content) + fleet.holding(&testbed.workload.content);
     ensure!(right == hosts, "{} of {hosts} hosts ended with the wrong content", hosts - right);
-    Ok([
-        fixed_kib / 1024.0,
-        fixed_cores,
-        (kib - fixed_kib) / further as f64,
-        (cores - fixed_cores) * 1e6 / further as f64,
-        updating * 1e6 / hosts as f64 / f64::from(settings.rounds.updates.get()),
-        joining * 1e3 / further as f64,
-        reconnecting * 1e3 / some as f64,
+    let delivered = hosts as f64 * f64::from(rounds.updates.get());
+    let further = further as f64;
+    Ok(vec![
+        ("fixed_rss_mib", "RSS with the first hosts, MiB", fixed_kib / 1024.0),
+        ("fixed_cores", "CPU at rest with the first hosts, cores", fixed_cores),
+        ("rss_kib_per_host", "RSS for each further host, KiB", (kib - fixed_kib) / further),
+        ("cpu_us_per_host_second", "CPU at rest for each further host, µs/s", (cores - fixed_cores) * 1e6 / further),
+        ("cpu_us_per_update", "CPU per delivered update, µs", updating * 1e6 / delivered),
+        ("cpu_ms_per_join", "CPU per first join, ms", joining * 1e3 / further),
+        ("cpu_ms_per_reconnect", "CPU per reconnect, ms", reconnecting * 1e3 / some as f64),
     ])
 }

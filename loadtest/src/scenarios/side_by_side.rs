@@ -80,7 +80,7 @@ impl SideBySide {
         self.samples(count, hosts, |fleets, number| {
             let (started, due) = (Instant::now(), change(number)?);
             let reached = || fleets.iter().map(|fleet| fleet.reached(due)).sum();
-            progress::wait("an update", 2 * hosts as u64, reached, |_| {})?;
+            progress::wait("an update", 2 * hosts as u64, reached)?;
             sleep(spacing.saturating_sub(started.elapsed()));
             Ok(())
         })

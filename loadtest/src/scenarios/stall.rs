@@ -2,18 +2,17 @@
 
 use std::{
     num::NonZeroU32,
-    time::{Duration, Instant},
+    time::{Duration, SystemTime},
 };
 
 use anyhow::Result;
 
 use super::stragglers;
 use crate::{
-    figures::{Figures, median, rounded},
+    figures::{Figures, median},
     fleet::{HostOrder, SimulatedFleet},
-    progress,
     testbed::{FleetSizeArgs, Testbed},
-    usage,
+    usage::{self, MIB},
 };
 
 const ROUNDS: usize = 3;
@@ -41,14 +40,14 @@ pub struct StallArgs {
 }
 
 pub fn run(StallArgs { rate, step, stragglers, size }: &StallArgs) -> Result<Figures> {
-    if *stragglers {
-        return stragglers::run(size, rate.get(), *step);
-    }
     let (mut testbed, hosts) = (Testbed::new(&size.testbed)?, size.hosts.get());
     // Otherwise it would simply close them.
-    let gateway = testbed.gateway_with(|command| _ = command.env("SERVAL_PONG_TIMEOUT", "1h"))?;
-    let (fleet, mut figures) =
-        (testbed.fleet([&gateway], testbed.agents(size.hosts))?, testbed.figures(hosts, &gateway)?);
+    let gateway = testbed.gateway(&[("SERVAL_PONG_TIMEOUT", "1h")])?;
+    let fleet = testbed.fleet(&[&gateway], testbed.agents(hosts))?;
+    if *stragglers {
+        return stragglers::run(&mut testbed, &gateway, &fleet, rate.get(), *step);
+    }
+    let mut figures = testbed.figures(hosts, &gateway)?;
     let tenth = |round: usize| (round..hosts).step_by(10);
 
     let (mut p99s, mut full) = ([Vec::new(), Vec::new()], Vec::new());
@@ -62,7 +61,7 @@ pub fn run(StallArgs { rate, step, stragglers, size }: &StallArgs) -> Result<Fig
             }
             fleet.take_latencies();
             testbed.flow(rate.get(), *step);
-            p99s.push(fleet.take_latencies().summary().p99_ms);
+            p99s.push(fleet.take_latencies().percentile_ms(99));
         }
         fleet.order(tenth(round), HostOrder::Read);
         testbed.settle(&fleet)?;
@@ -80,16 +79,11 @@ pub fn run(StallArgs { rate, step, stragglers, size }: &StallArgs) -> Result<Fig
     let (mut rss, mut queued) = (Vec::new(), Vec::new());
     for _ in 0..SAMPLES {
         testbed.flow(rate.get(), *step);
-        rss.push(gateway.usage.rss_kib()? as f64 / 1024.0);
-        queued.push(usage::send_queue_bytes(gateway.https.port())? as f64 / 1024.0 / 1024.0);
+        rss.push(gateway.usage.rss_mib()?);
+        queued.push(usage::send_queue_bytes(gateway.https.port())? as f64 / MIB);
     }
-    for (key, label, samples) in [("rss_mib", "RSS", rss), ("send_queues_mib", "Kernel send queues", queued)] {
-        figures.row(
-            &format!("{label}, every {step:?}"),
-            Vec::from_iter(samples.iter().copied().map(rounded)).join(", ") + " MiB",
-        );
-        figures.data(key, samples);
-    }
+    figures.mebibytes("rss_mib", &format!("RSS, every {step:?}"), &rss);
+    figures.mebibytes("send_queues_mib", &format!("Kernel send queues, every {step:?}"), &queued);
     fleet.order(tenth(ROUNDS), HostOrder::Read);
     figures.converged(testbed.settle(&fleet)?, hosts);
     Ok(figures)
@@ -99,13 +93,7 @@ pub fn run(StallArgs { rate, step, stragglers, size }: &StallArgs) -> Result<Fig
 fn fill(testbed: &mut Testbed, fleet: &SimulatedFleet, stalled: usize) -> Result<()> {
     for _ in 0..FILLING {
         testbed.typha.change(vec![testbed.workload.noise(50_000)]);
-        testbed.change(Instant::now());
-        progress::wait(
-            "an update",
-            (fleet.hosts() - stalled) as u64,
-            || fleet.reached(testbed.workload.last_due),
-            |_| {},
-        )?;
+        fleet.wait_for_change(testbed.change(SystemTime::now()), fleet.hosts() - stalled)?;
     }
     Ok(())
 }

@@ -1,52 +1,51 @@
 //! What it costs the other hosts, and `/liveness`, when many stalled hosts read again at once.
 
 use std::{
-    net::SocketAddr,
-    num::NonZeroUsize,
-    sync::mpsc::{self, RecvTimeoutError},
-    thread::{self, sleep},
+    thread::sleep,
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use serval_protocol::limits::MAX_LOG_BYTES;
 
 use crate::{
     figures::Figures,
-    fleet::{HostOrder, Latencies, SimulatedFleet},
-    gateway,
-    testbed::{FleetSizeArgs, Testbed},
+    fleet::{HostOrder, SimulatedFleet},
+    gateway::{self, GatewayProcess},
+    pace::time_requests,
+    testbed::{PROBES, Testbed},
 };
 
-const PROBES: NonZeroUsize = NonZeroUsize::new(10).unwrap();
 const BACKLOGS: &str = r#"catchups_built_total{syncer="felix",kind="backlog""#;
 /// Between one host's stall and the next, a change of this size and a pause give each a position of its own.
 const STEP_BYTES: usize = 2000;
 const STEP_PAUSE: Duration = Duration::from_millis(20);
 /// The size of the changes that fill the stalled hosts' sockets, and then push their positions out of the log.
 const FILLING_BYTES: usize = 50_000;
-const LIVENESS_PAUSE: Duration = Duration::from_millis(10);
 const MAX_CATCH_UP: Duration = Duration::from_secs(600);
 
 /// There are `rate` changes a second, for the time `calm` before the release and then until all have caught up.
-pub fn run(size: &FleetSizeArgs, rate: u32, calm: Duration) -> Result<Figures> {
-    let (mut testbed, hosts) = (Testbed::new(&size.testbed)?, size.hosts.get());
-    // Otherwise it would simply close them.
-    let gateway = testbed.gateway_with(|command| _ = command.env("SERVAL_PONG_TIMEOUT", "1h"))?;
-    let stragglers = testbed.fleet([&gateway], testbed.agents(size.hosts))?;
-    let probes = SimulatedFleet::probes(
-        testbed.target([gateway.https])?,
-        testbed.workload.catalog.clone(),
-        testbed.agents(PROBES),
-    )?;
-    let mut figures = testbed.figures(hosts, &gateway)?;
-    testbed.settle(&probes)?;
+pub fn run(
+    testbed: &mut Testbed,
+    gateway: &GatewayProcess,
+    stragglers: &SimulatedFleet,
+    rate: u32,
+    calm: Duration,
+) -> Result<Figures> {
+    let hosts = stragglers.hosts();
+    let mut figures = testbed.figures(hosts, gateway)?;
+    let probes = testbed.probes(gateway)?;
+    let ask_liveness = || {
+        let (status, why) = gateway::get(gateway.health, "/liveness")?;
+        ensure!(status == 200, "the gateway is not live: {why}");
+        Ok(())
+    };
 
     eprintln!("the hosts stall");
-    stall_one_by_one(&mut testbed, &stragglers)?;
+    stall_one_by_one(testbed, stragglers)?;
     testbed.settle(&probes)?;
     probes.take_latencies();
-    let calm_liveness = time_liveness(gateway.health, || {
+    let calm_liveness = time_requests(ask_liveness, || {
         testbed.flow(rate, calm);
         Ok(())
     })?;
@@ -54,23 +53,18 @@ pub fn run(size: &FleetSizeArgs, rate: u32, calm: Duration) -> Result<Figures> {
 
     eprintln!("they read again");
     let (backlogs, released) = (gateway.metric(BACKLOGS)?, Instant::now());
-    let liveness = time_liveness(gateway.health, || {
+    let liveness = time_requests(ask_liveness, || {
         stragglers.order(0..hosts, HostOrder::Read);
-        flow_until_caught_up(&mut testbed, &stragglers, rate)
+        flow_until_caught_up(testbed, stragglers, rate)
     })?;
     figures.add("catch_up_seconds", "Until all had caught up", released.elapsed().as_secs_f64(), "s");
     figures.add("backlogs_built", "  Backlogs that were merged", gateway.metric(BACKLOGS)? - backlogs, "");
-    let right = testbed.settle(&probes)? + testbed.settle(&stragglers)?;
-    for (key, label, latencies) in [
-        ("calm_latency", "Updates to 10 other hosts, before the release", calm_latency),
-        ("release_latency", "The same during the release", probes.take_latencies()),
-        ("calm_liveness", "/liveness before the release", calm_liveness),
-        ("release_liveness", "The same during the release", liveness),
-    ] {
-        figures.row(label, String::new());
-        figures.latency(key, latencies.summary());
-    }
-    figures.converged(right, hosts + PROBES.get());
+    let right = testbed.settle(&probes)? + testbed.settle(stragglers)?;
+    figures.latency("calm_latency", "Updates to 10 other hosts, before the release", &calm_latency);
+    figures.latency("release_latency", "The same during the release", &probes.take_latencies());
+    figures.latency("calm_liveness", "/liveness before the release", &calm_liveness);
+    figures.latency("release_liveness", "The same during the release", &liveness);
+    figures.converged(right, hosts + PROBES);
     Ok(figures)
 }
 
@@ -103,22 +97,4 @@ fn flow_until_caught_up(testbed: &mut Testbed, fleet: &SimulatedFleet, rate: u32
         }
         ensure!(started.elapsed() < MAX_CATCH_UP, "the hosts did not catch up in {MAX_CATCH_UP:?}");
     }
-}
-
-/// Asks for `/liveness` again and again while `work` runs.
-fn time_liveness(health: SocketAddr, work: impl FnOnce() -> Result<()>) -> Result<Latencies> {
-    let (working, ended) = mpsc::channel::<()>();
-    let asker = thread::spawn(move || {
-        let mut latencies = Latencies::default();
-        while ended.recv_timeout(LIVENESS_PAUSE) == Err(RecvTimeoutError::Timeout) {
-            let asked = Instant::now();
-            let (status, why) = gateway::get(health, "/liveness")?;
-            ensure!(status == 200, "the gateway is not live: {why}");
-            latencies.record(asked.elapsed().as_micros() as u64, 1);
-        }
-        Ok(latencies)
-    });
-    work()?;
-    drop(working);
-    asker.join().map_err(|_| anyhow!("the thread that asks for /liveness crashed"))?
 }

@@ -4,68 +4,62 @@ mod args;
 mod chart;
 mod drivers;
 mod round;
-mod server;
-mod table;
 
-use std::fs;
+use std::{collections::BTreeSet, fs};
 
 use anyhow::{Context, Result};
 pub use args::CompareArgs;
-use drivers::DriverComparison;
-use server::ComparedServer;
-use table::ComparisonTable;
+use round::ComparedServer;
 
 use super::{
-    calico::{self, CalicoCluster},
-    rounds::Rounds,
+    calico::{CalicoArgs, CalicoCluster},
+    rounds::RoundsTable,
 };
-use crate::{figures::Figures, gateway, machine::make_room_for};
+use crate::{figures::Figures, machine::make_room_for};
 
 pub fn run(settings: &CompareArgs) -> Result<Figures> {
-    make_room_for(settings.hosts.get())?;
-    let program = gateway::find("serval-gateway", None)?;
-    let gateway = |driver: &String, is_scoped| ComparedServer::Gateway {
-        program: program.clone(),
-        driver: driver.clone(),
-        is_scoped,
-    };
-    let whole = settings.drivers.iter().map(|driver| gateway(driver, false));
-    let gateways = whole.chain(settings.drivers.first().map(|driver| gateway(driver, true)));
-    let servers: Vec<_> = [ComparedServer::Typha]
-        .into_iter()
-        .chain(gateways)
-        .chain(settings.baselines.iter().cloned().map(ComparedServer::Bare))
-        .collect();
-    let (calico, mut table) = (
-        CalicoCluster::start(&settings.cluster)?,
-        ComparisonTable::new(servers.iter().map(ComparedServer::name), settings.drivers.len() + 1),
-    );
-    for (round, number) in settings.rounds.turns(servers.len()) {
-        let name = servers[number].name();
-        eprintln!("round {} of {}: {name}", round + 1, settings.rounds.count);
-        let outcome = round::run(&calico, &servers[number], settings).context(name)?;
-        eprintln!("{outcome:.3?}");
-        table.add(number, outcome);
-    }
-    let cores =
-        if calico.cores.are_apart() { "the server on one core, all else on the others" } else { "all on one core" };
-    let CompareArgs {
-        hosts,
-        cluster: calico::CalicoArgs { endpoints, pods, .. },
-        rounds: Rounds { count: rounds, .. },
-        ..
-    } = settings;
-    let title = format!("{hosts} hosts, {endpoints} HostEndpoints, {pods} pods; medians of {rounds} rounds; {cores}");
+    let CompareArgs { hosts, rounds, drivers, .. } = settings;
+    make_room_for(hosts.get())?;
+    let mut servers = vec![ComparedServer::Typha];
+    servers.extend(drivers.iter().map(|driver| ComparedServer::Gateway { driver, scope: "cluster" }));
+    let scoped = servers.len();
+    servers.push(ComparedServer::Gateway { driver: &drivers[0], scope: "host" });
+    servers.extend(settings.baselines.iter().map(|program| ComparedServer::Bare(program)));
+    let names = Vec::from_iter(servers.iter().map(ComparedServer::name));
+
+    let calico = CalicoCluster::start(&settings.cluster)?;
+    let mut limited_by_hosts = BTreeSet::new();
+    let table = RoundsTable::measure(&names, rounds.count, |server| {
+        let outcome = round::run(&calico, &servers[server], settings)?;
+        eprintln!("{:.3?}", Vec::from_iter(outcome.cells.iter().map(|(key, _, value)| (key, value))));
+        limited_by_hosts.extend(outcome.limited_by_hosts.iter().map(|pace| format!("{} {pace}", names[server])));
+        Ok(outcome.cells)
+    })?;
     if let Some(path) = &settings.svg {
-        fs::write(path, chart::draw(&format!("{hosts} hosts"), &table.gains()))
-            .with_context(|| path.display().to_string())?;
+        let chart = chart::draw(&format!("{hosts} hosts"), |key| table.ratio(key, 0, scoped));
+        fs::write(path, chart).with_context(|| path.display().to_string())?;
     }
-    let mut figures = table.report(title);
-    if drivers::NAMES.iter().all(|name| settings.drivers.iter().any(|driver| driver == name)) {
-        match DriverComparison::measure(&calico, &program, settings) {
-            Ok(drivers) => drivers.report(&mut figures),
-            Err(error) => figures.require(false, format!("side by side: {error:#}")),
+
+    let are_apart = calico.launcher.cores.are_apart();
+    let cores = if are_apart { "the server on one core, all else on the others" } else { "all on one core" };
+    let CalicoArgs { endpoints, pods, .. } = settings.cluster;
+    let size = format!("{hosts} hosts, {endpoints} HostEndpoints, {pods} pods");
+    let mut figures = table.report(format!("{size}; medians of {} rounds; {cores}", rounds.count));
+    for (server, name) in names.iter().enumerate().skip(2) {
+        let role = if server == scoped + 1 { ", the floor" } else { "" };
+        let label = format!("CPU per update, {} over {name}{role}", names[1]);
+        if let Some(ratio) = table.ratio("cpu_us_per_update", 1, server) {
+            figures.add(&format!("cpu_per_update_over_{name}"), &label, ratio, "");
         }
+    }
+    let limited = Vec::from_iter(limited_by_hosts);
+    figures.row("The hosts were the bottleneck", if limited.is_empty() { "never".into() } else { limited.join(", ") });
+    figures.data("limited_by_hosts", limited);
+
+    if drivers::NAMES.iter().all(|name| drivers.iter().any(|driver| driver == name))
+        && let Err(error) = drivers::compare(&calico, settings, &mut figures)
+    {
+        figures.require(false, format!("side by side: {error:#}"));
     }
     Ok(figures)
 }
