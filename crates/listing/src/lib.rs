@@ -47,7 +47,7 @@ pub struct Connection {
     pub tunnel: Option<TunnelId>,
     /// `None` for a stream that carries all of Typha's data.
     pub scope: Option<Scope>,
-    /// `None` for a Felix with no agent.
+    /// `None` for a Felix with no agent, and until an agent has given [details](HostReport::has_details).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub report: Option<HostReport>,
 }

@@ -113,3 +113,15 @@ fn details_that_are_too_long_or_unreadable_leave_the_faults_as_they_are() {
         assert_eq!(decoded(&stream), Ok(Some(health("", &[Fault::FelixDown]))));
     }
 }
+
+#[test]
+fn a_version_and_faults_are_no_details() {
+    let has_details = |json: &str| {
+        let details = HostReport::from_details(json.as_bytes());
+        HostReport { felix_version: Some("v3.32.0".into()), faults: Some(Faults::default()), ..details }.has_details()
+    };
+    assert!(has_details(r#"{"trusts":[]}"#));
+    for json in ["", "{}", r#"{"trusts":1}"#] {
+        assert!(!has_details(json), "{json}");
+    }
+}

@@ -119,6 +119,11 @@ impl HostReport {
         json.and_then(|json| serde_json::from_slice(json).ok()).unwrap_or_default()
     }
 
+    /// False for a report of only a version and faults, and for one whose details counted as absent.
+    pub fn has_details(&self) -> bool {
+        *self != Self { felix_version: self.felix_version.clone(), faults: self.faults, ..Self::default() }
+    }
+
     /// Whether the host has said that it has `address`, or that it may have.
     pub fn may_claim(&self, address: IpAddr) -> bool {
         self.network.as_ref().is_some_and(|it| it.addresses.contains_key(&address) || it.may_have_unlisted(address))

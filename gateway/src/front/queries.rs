@@ -111,12 +111,10 @@ impl Queries {
     }
 
     async fn list(&self, wanted: Vec<String>) -> Listing {
-        let listed = self
-            .mailboxes
-            .list(wanted.into())
-            .await
-            .into_iter()
-            .map(|(connection, report)| Connection { report: report.map(Arc::unwrap_or_clone), ..connection });
+        let listed = self.mailboxes.list(wanted.into()).await.into_iter().map(|(connection, report)| {
+            let report = report.filter(|report| report.has_details()).map(Arc::unwrap_or_clone);
+            Connection { report, ..connection }
+        });
         let mut listing = Listing { replica: serval_relay::hostname(), hosts: listed.collect() };
         if let Some(scopes) = &self.scopes {
             scopes.describe(&mut listing.hosts).await;
