@@ -3,13 +3,10 @@
 //! One identity may hold every place. At the limit a few spare connections are still accepted, to find out whose they
 //! are, and one that belongs to another identity displaces a connection of the identity that holds the most.
 
-use std::{
-    collections::HashMap,
-    num::NonZeroUsize,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::HashMap, num::NonZeroUsize, sync::Arc};
 
 use anyhow::{Result, ensure};
+use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use slab::Slab;
@@ -53,10 +50,6 @@ enum Standing {
     Held { user: Arc<str>, key: usize },
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl ConnectionLimit {
     /// As many as are `wanted`, if the descriptor limit has room for them.
     pub fn new(wanted: NonZeroUsize, workers: usize, displacements: Counter) -> Result<Self> {
@@ -68,7 +61,7 @@ impl ConnectionLimit {
 
     /// `None` if the spare connections are all in use too.
     pub fn take(&self) -> Option<Arc<Place>> {
-        let mut ledger = lock(&self.ledger);
+        let mut ledger = self.ledger.lock();
         if ledger.open >= ledger.limit + ledger.spare {
             return None;
         }
@@ -78,21 +71,21 @@ impl ConnectionLimit {
     }
 
     pub fn free(&self) -> usize {
-        let ledger = lock(&self.ledger);
+        let ledger = self.ledger.lock();
         ledger.limit - ledger.placed
     }
 
     pub fn used(&self) -> usize {
-        lock(&self.ledger).open
+        self.ledger.lock().open
     }
 
     pub fn limit(&self) -> usize {
-        lock(&self.ledger).limit
+        self.ledger.lock().limit
     }
 
     /// Whether a connection that was displaced is still open.
     pub fn has_displaced(&self) -> bool {
-        lock(&self.ledger).leaving > 0
+        self.ledger.lock().leaving > 0
     }
 }
 
@@ -131,16 +124,16 @@ impl Ledger {
 impl Place {
     /// Whether the connection is beyond the limit, and must [claim](Self::claim) a place or close.
     pub fn is_spare(&self) -> bool {
-        matches!(*lock(&self.standing), Standing::Spare)
+        matches!(*self.standing.lock(), Standing::Spare)
     }
 
     /// Counts the connection as this user's, and finds a place for it if it is a spare one. False if there is none.
     pub fn claim(&self, user: &str) -> bool {
-        let mut standing = lock(&self.standing);
+        let mut standing = self.standing.lock();
         if matches!(&*standing, Standing::Held { user: holder, .. } if **holder == *user) {
             return !self.is_displaced();
         }
-        let mut ledger = lock(&self.ledger);
+        let mut ledger = self.ledger.lock();
         let has_place = match *standing {
             Standing::Spare => ledger.take_free() || ledger.displace_for(user),
             _ => !self.is_displaced(),
@@ -166,8 +159,8 @@ impl Place {
 
 impl Drop for Place {
     fn drop(&mut self) {
-        let standing = lock(&self.standing);
-        let mut ledger = lock(&self.ledger);
+        let standing = self.standing.lock();
+        let mut ledger = self.ledger.lock();
         ledger.open -= 1;
         if self.displaced.is_cancelled() {
             ledger.leaving -= 1;
@@ -212,6 +205,6 @@ mod tests {
 
         drop(open);
         assert_eq!((limit.used(), limit.free(), limit.has_displaced()), (0, 100, false));
-        assert!(lock(&limit.ledger).holders.is_empty());
+        assert!(limit.ledger.lock().holders.is_empty());
     }
 }

@@ -5,10 +5,10 @@ use std::{
     convert::Infallible,
     hash::{BuildHasher, Hash, RandomState},
     net::IpAddr,
-    sync::{Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tracing::warn;
 
 /// The time between two summaries.
@@ -48,14 +48,10 @@ struct Tally {
 }
 
 impl Refusals {
-    fn tallies(&self) -> MutexGuard<'_, BTreeMap<Refused, Tally>> {
-        self.tallies.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Whether to log this refusal in full. If not, it is counted for the next summary.
     pub fn is_news(&self, kind: Refused, peer: IpAddr, details: impl Hash) -> bool {
         let hash = self.hasher.hash_one((peer, details));
-        let mut tallies = self.tallies();
+        let mut tallies = self.tallies.lock();
         let tally = tallies.entry(kind).or_insert(Tally { logged: Vec::new(), count: 0, last_peer: peer });
         let is_news = tally.logged.len() < IN_FULL && !tally.logged.contains(&hash);
         if is_news {
@@ -69,7 +65,7 @@ impl Refusals {
 
     /// Logs what was left out, and starts a new period.
     pub fn summarize(&self) {
-        let tallies = std::mem::take(&mut *self.tallies());
+        let tallies = std::mem::take(&mut *self.tallies.lock());
         for (kind, Tally { count, last_peer, .. }) in tallies.into_iter().filter(|(_, tally)| tally.count > 0) {
             match kind {
                 Refused::Connection { reason } => {
@@ -108,7 +104,8 @@ mod tests {
         for _period in 0..2 {
             assert_eq!((0..2000).filter(|host| refuse(401, *host)).count(), IN_FULL);
             assert_eq!([refuse(403, 0), refuse(403, 0)], [true, false]);
-            let tallies = Vec::from_iter(refusals.tallies().values().map(|tally| (tally.logged.len(), tally.count)));
+            let tallies =
+                Vec::from_iter(refusals.tallies.lock().values().map(|tally| (tally.logged.len(), tally.count)));
             assert_eq!(tallies, [(IN_FULL, 2000 - IN_FULL as u64), (1, 1)]);
             refusals.summarize();
         }

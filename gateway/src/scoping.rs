@@ -51,7 +51,7 @@ pub struct Intake {
 
 impl Intake {
     pub async fn send(&self, changes: Changes) {
-        self.handle.unrouted().push_back(Instant::now());
+        self.handle.unrouted.lock().push_back(Instant::now());
         // The thread is gone only while the process ends.
         let _ = self.batches.send(changes).await;
     }
@@ -131,7 +131,7 @@ impl Scoping {
     async fn apply(&mut self, changes: Changes) {
         let routed = self.scoper.apply(changes);
         self.publish(routed).await;
-        let came = self.handle.unrouted().pop_front();
+        let came = self.handle.unrouted.lock().pop_front();
         self.metrics.scope_delay_seconds.observe(came.map_or(0.0, |came| came.elapsed().as_secs_f64()));
         self.health.set_has_store();
     }

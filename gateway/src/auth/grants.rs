@@ -3,12 +3,13 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError, Weak,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{
@@ -102,13 +103,9 @@ impl Grants {
         Self { table: Mutex::new(table), revocations: watch::Sender::default() }
     }
 
-    fn table(&self) -> MutexGuard<'_, GrantTable> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub(super) fn hold(&self, token: &str, caller: Caller, is_hosts_own: bool) -> Arc<Grant> {
         let key = caller.key;
-        let mut table = self.table();
+        let mut table = self.table.lock();
         let known = table.held.get(&key).and_then(|(grant, _)| grant.upgrade());
         known.filter(|grant| !grant.is_revoked() && grant.caller == caller).unwrap_or_else(|| {
             // The account may have gone while its right was being reviewed.
@@ -134,7 +131,7 @@ impl Grants {
 
     /// Every grant that is in use, with when it was last reviewed.
     pub(super) fn held(&self) -> Vec<(Arc<Grant>, Instant)> {
-        let (mut table, mut held, now) = (self.table(), Vec::new(), Instant::now());
+        let (mut table, mut held, now) = (self.table.lock(), Vec::new(), Instant::now());
         table.deleted.retain(|_, until| now < *until);
         table.held.retain(|_, (grant, reviewed)| {
             let grant = grant.upgrade().filter(|grant| !grant.is_revoked());
@@ -144,13 +141,13 @@ impl Grants {
     }
 
     pub(super) fn reviewed(&self, grant: &Grant) {
-        self.table().held.entry(grant.caller.key).and_modify(|(_, reviewed)| *reviewed = Instant::now());
+        self.table.lock().held.entry(grant.caller.key).and_modify(|(_, reviewed)| *reviewed = Instant::now());
     }
 
     /// The API server has accepted this credential for the tunnel.
     pub(super) fn confirm(&self, grant: &Grant) {
         grant.in_doubt.store(false, SeqCst);
-        let mut table = self.table();
+        let mut table = self.table.lock();
         if !grant.is_revoked() {
             table.remembered.accept(&grant.caller, Instant::now());
         }
@@ -158,22 +155,22 @@ impl Grants {
 
     /// If `is_watching`, every credential that has something open and is not in doubt counts as accepted now.
     pub(super) fn renew(&self, is_watching: bool) {
-        let GrantTable { held, remembered, .. } = &mut *self.table();
+        let GrantTable { held, remembered, .. } = &mut *self.table.lock();
         let open = |key: &Digest| held.get(key).and_then(|(grant, _)| grant.upgrade());
         remembered.renew(Instant::now(), |key| is_watching && open(key).is_some_and(|grant| !grant.is_in_doubt()));
     }
 
     pub(super) fn recall(&self, key: &Digest) -> Option<Caller> {
-        self.table().remembered.recall(key, Instant::now())
+        self.table.lock().remembered.recall(key, Instant::now())
     }
 
     pub(super) fn forget(&self, key: &Digest) {
-        self.table().remembered.forget(key);
+        self.table.lock().remembered.forget(key);
     }
 
     /// Every caller that has something open or is remembered. One may be listed twice.
     pub(super) fn known(&self) -> Vec<Caller> {
-        let table = self.table();
+        let table = self.table.lock();
         let held = table.held.values().filter_map(|(grant, _)| Some(grant.upgrade()?.caller.clone()));
         held.chain(table.remembered.callers().cloned()).collect()
     }
@@ -192,7 +189,7 @@ impl Grants {
     }
 
     pub(super) fn account_deleted(&self, uid: &str, remember: Duration) {
-        let mut table = self.table();
+        let mut table = self.table.lock();
         table.deleted.insert(uid.to_owned(), Instant::now() + remember);
         table.remembered.forget_account(uid);
         let held = table.held.values().filter_map(|(grant, _)| grant.upgrade());
@@ -200,7 +197,7 @@ impl Grants {
     }
 
     pub(super) fn is_deleted(&self, identity: &Identity) -> bool {
-        self.table().deleted.contains_key(&identity.uid)
+        self.table.lock().deleted.contains_key(&identity.uid)
     }
 }
 

@@ -5,7 +5,7 @@ use std::{
     io,
     pin::Pin,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     task::{Context, Poll},
@@ -24,6 +24,7 @@ use hyper_util::{
     },
     rt::{TokioExecutor, TokioIo, TokioTimer},
 };
+use parking_lot::Mutex;
 use serval_files::Live;
 use serval_net::{Stream, dial};
 use socket2::SockRef;
@@ -128,7 +129,7 @@ impl Backend {
     }
 
     fn reserve(&self, target: Arc<Target>) -> Reservation {
-        let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut pool = self.pool.lock();
         if !Arc::ptr_eq(&pool.connector.target, &target) {
             *pool = Pool::new(target);
         }

@@ -104,7 +104,7 @@ impl Source for View<'_> {
     fn contact(&self, syncer: SyncerType) -> Option<Instant> {
         let contact = self.feeds.hubs[syncer as usize].contact()?;
         let scopes = self.feeds.scopes_of(&self.client.borrow());
-        let waiting_since = scopes.and_then(|scopes| scopes.handle.unrouted().front().copied());
+        let waiting_since = scopes.and_then(|scopes| scopes.handle.unrouted.lock().front().copied());
         Some(waiting_since.map_or(contact, |since| since.min(contact)))
     }
 

@@ -3,10 +3,11 @@
 use std::{
     cell::RefCell,
     collections::{BTreeSet, VecDeque},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     time::Instant,
 };
 
+use parking_lot::Mutex;
 use serval_listing::{Connection, Scope};
 use serval_protocol::{
     feed::scoped::{Ask, RunLog},
@@ -36,17 +37,13 @@ pub struct ScopeHandle {
     /// A stream has one request and its leave here at most.
     requests: mpsc::UnboundedSender<ScopeRequest>,
     /// When each batch came that the workers have yet to be told of.
-    unrouted: Arc<Mutex<VecDeque<Instant>>>,
+    pub unrouted: Arc<Mutex<VecDeque<Instant>>>,
 }
 
 impl ScopeHandle {
     pub fn new() -> (Self, mpsc::UnboundedReceiver<ScopeRequest>) {
         let (requests, received) = mpsc::unbounded_channel();
         (Self { requests, unrouted: Arc::default() }, received)
-    }
-
-    pub fn unrouted(&self) -> MutexGuard<'_, VecDeque<Instant>> {
-        self.unrouted.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(super) fn send(&self, request: ScopeRequest) {

@@ -4,11 +4,12 @@ use std::{
     io,
     net::SocketAddr,
     pin::Pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     time::{Instant, sleep_until},
@@ -81,50 +82,46 @@ impl Activity {
         Arc::new(Self { peer, proxies, place, header_timeout, progress: Mutex::new(progress) })
     }
 
-    fn progress(&self) -> MutexGuard<'_, HttpProgress> {
-        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn request_began(&self) {
-        let mut progress = self.progress();
+        let mut progress = self.progress.lock();
         (progress.requests, progress.head_since) = (progress.requests + 1, None);
     }
 
     pub fn request_ended(&self) {
-        let mut progress = self.progress();
+        let mut progress = self.progress.lock();
         (progress.requests, progress.idle_since) = (progress.requests - 1, Instant::now());
     }
 
     pub fn has_requests(&self) -> bool {
-        self.progress().requests > 0
+        self.progress.lock().requests > 0
     }
 
     /// It only frees the connection's place among the unauthenticated. Each request still needs its own token.
     pub fn set_authenticated(&self) {
-        self.progress().unauthenticated = None;
+        self.progress.lock().unauthenticated = None;
     }
 
     pub fn is_authenticated(&self) -> bool {
-        self.progress().unauthenticated.is_none()
+        self.progress.lock().unauthenticated.is_none()
     }
 
     pub fn is_over_limit(&self) -> bool {
-        self.progress().unauthenticated.as_ref().is_some_and(|(permit, _)| permit.is_over_limit())
+        self.progress.lock().unauthenticated.as_ref().is_some_and(|(permit, _)| permit.is_over_limit())
     }
 
     /// Whether the connection may stay open for further requests.
     pub fn keep_alive(&self, share: &Share) -> bool {
-        let kept = &mut self.progress().kept;
+        let kept = &mut self.progress.lock().kept;
         *kept = kept.take().or_else(|| share.reserve(IDLE_BYTES));
         kept.is_some()
     }
 
     pub fn set_upgraded(&self, lease: Lease, peer: SocketAddr) {
-        self.progress().upgraded = Some((lease, peer));
+        self.progress.lock().upgraded = Some((lease, peer));
     }
 
     pub fn take_upgraded(&self) -> Option<(Lease, SocketAddr)> {
-        self.progress().upgraded.take()
+        self.progress.lock().upgraded.take()
     }
 
     /// Returns when the connection has had its time.
@@ -141,7 +138,7 @@ impl Activity {
     }
 
     fn deadline(&self) -> Option<(Instant, Overdue)> {
-        match &*self.progress() {
+        match &*self.progress.lock() {
             HttpProgress { unauthenticated: Some((_, deadline)), .. } => Some((*deadline, Overdue::Authentication)),
             HttpProgress { requests: 1.., .. } => None,
             HttpProgress { head_since: Some(since), .. } => Some((*since + self.header_timeout, Overdue::Head)),
@@ -160,7 +157,7 @@ pub struct Watched {
 impl AsyncRead for Watched {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut self.stream).poll_read(cx, out))?;
-        let mut progress = self.activity.progress();
+        let mut progress = self.activity.progress.lock();
         if progress.requests == 0 {
             progress.head_since.get_or_insert_with(Instant::now);
         }
@@ -170,7 +167,7 @@ impl AsyncRead for Watched {
 
 impl AsyncWrite for Watched {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        if self.activity.progress().upgraded.is_some() {
+        if self.activity.progress.lock().upgraded.is_some() {
             self.stream.hold_output();
         }
         Pin::new(&mut self.stream).poll_write(cx, bytes)

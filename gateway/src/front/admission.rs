@@ -1,11 +1,8 @@
 //! Limits on what unauthenticated connections, and any one identity, can hold.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
@@ -71,10 +68,6 @@ pub struct Slot {
     _tracked: TaskTrackerToken,
 }
 
-fn lock(counts: &Counts) -> MutexGuard<'_, HashMap<String, usize>> {
-    counts.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl InFlight {
     pub fn new(limit: usize) -> Self {
         Self { counts: Arc::default(), tracker: TaskTracker::new(), limit }
@@ -87,7 +80,7 @@ impl InFlight {
     }
 
     pub fn take(&self, user: &str) -> Option<Slot> {
-        let mut counts = lock(&self.counts);
+        let mut counts = self.counts.lock();
         let count = Some(counts.entry(user.to_owned()).or_default()).filter(|count| **count < self.limit)?;
         *count += 1;
         Some(Slot {
@@ -101,7 +94,7 @@ impl InFlight {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        let mut counts = lock(&self.counts);
+        let mut counts = self.counts.lock();
         match counts.get_mut(&self.user) {
             Some(count @ 2..) => *count -= 1,
             _ => _ = counts.remove(&self.user),

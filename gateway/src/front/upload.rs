@@ -2,7 +2,7 @@
 
 use std::{
     pin::{Pin, pin},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -12,6 +12,7 @@ use bytes::Bytes;
 use http::{Request, Response, StatusCode, request::Parts};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
+use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use super::failure::Failure;
@@ -70,7 +71,7 @@ impl Upload {
         let limited = Limited { progress: Arc::new(Mutex::new(progress)), max_bytes: self.max_bytes };
         let mut sending = pin!(backend.send(Request::from_parts(head, limited.clone().boxed_unsync())));
         let outcome = loop {
-            let (deadline, awaits_client) = self.deadline(&limited.lock());
+            let (deadline, awaits_client) = self.deadline(&limited.progress.lock());
             match (deadline <= Instant::now(), awaits_client) {
                 (true, true) => {
                     break Err(Failure::new(StatusCode::REQUEST_TIMEOUT, "the request's body paused for too long"));
@@ -83,7 +84,7 @@ impl Upload {
                 break sent.map_err(|error| self.unavailable(&error));
             }
         };
-        let mut progress = limited.lock();
+        let mut progress = limited.progress.lock();
         // An answer ends the upload, so a body that never ends holds nothing.
         progress.body = None;
         progress.reader.take().into_iter().for_each(std::task::Waker::wake);
@@ -107,19 +108,13 @@ fn too_large(limit: u64) -> Failure {
     Failure::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the request's body is over the limit of {limit} bytes"))
 }
 
-impl Limited {
-    fn lock(&self) -> MutexGuard<'_, Progress> {
-        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 /// An error breaks off the request to the backend, which so never takes a part for the whole.
 impl Body for Limited {
     type Data = Bytes;
     type Error = BoxError;
 
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        let progress = &mut *self.lock();
+        let progress = &mut *self.progress.lock();
         let Some(body) = &mut progress.body else {
             return Poll::Ready((!progress.complete).then(|| Err("the request is over".into())));
         };
@@ -154,10 +149,10 @@ impl Body for Limited {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.lock().complete
+        self.progress.lock().complete
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.lock().body.as_ref().map(Incoming::size_hint).unwrap_or_default()
+        self.progress.lock().body.as_ref().map(Incoming::size_hint).unwrap_or_default()
     }
 }

@@ -5,9 +5,9 @@
 use std::{
     collections::VecDeque,
     fmt::{self, Write},
-    sync::{Mutex, PoisonError},
 };
 
+use parking_lot::Mutex;
 use serval_protocol::message::SyncerType;
 
 use super::Metrics;
@@ -50,7 +50,7 @@ pub struct Summaries(Mutex<[[Window; SyncerType::ALL.len()]; NAMES.len()]>);
 
 impl Summaries {
     pub fn observe(&self, samples: impl IntoIterator<Item = Sample>) {
-        let mut windows = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut windows = self.0.lock();
         for (summary, syncer, value) in samples {
             let window = &mut windows[summary as usize][syncer as usize];
             if window.latest.len() == WINDOW {
@@ -62,7 +62,7 @@ impl Summaries {
     }
 
     fn render(&self, out: &mut String) -> fmt::Result {
-        for (name, windows) in NAMES.iter().zip(&*self.0.lock().unwrap_or_else(PoisonError::into_inner)) {
+        for (name, windows) in NAMES.iter().zip(&*self.0.lock()) {
             writeln!(out, "# TYPE typha_{name} summary")?;
             for (syncer, window) in SyncerType::ALL.iter().zip(windows).filter(|(_, window)| window.count > 0) {
                 let (syncer, mut sorted) = (syncer.name(), Vec::from(window.latest.clone()));

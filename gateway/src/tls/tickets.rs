@@ -2,18 +2,14 @@
 //!
 //! Each day has its own key, derived from one secret, so replicas rotate together without talking to each other.
 
-use std::{
-    fmt,
-    path::PathBuf,
-    sync::{Arc, Mutex, PoisonError},
-    time::SystemTime,
-};
+use std::{fmt, path::PathBuf, sync::Arc, time::SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aws_lc_rs::{
     aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
     hmac, rand,
 };
+use parking_lot::Mutex;
 use rustls::server::ProducesTickets;
 use serval_files::Live;
 
@@ -51,7 +47,7 @@ impl Tickets {
 
     fn key(&self, day: u64) -> Option<Arc<LessSafeKey>> {
         let secret = self.0.get();
-        let mut days = secret.days.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut days = secret.days.lock();
         let place = &mut days[(day % (LIFETIME_DAYS + 2)) as usize];
         if place.as_ref().is_none_or(|(known, _)| *known != day) {
             let bytes = hmac::sign(&secret.root, &[&b"serval session ticket"[..], &day.to_be_bytes()].concat());
