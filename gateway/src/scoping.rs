@@ -155,7 +155,7 @@ impl Scoping {
 
     async fn ask(&mut self, ticket: Ticket, host: &str, ask: Ask) {
         if let Some(subscription) = self.scoper.attach(ticket, host, ask.compression) {
-            self.metrics.scope_keys.observe(subscription.keys() as f64);
+            self.metrics.scope_keys.observe(subscription.keys as f64);
             self.mailboxes.subscribe(ticket, subscription).await;
         }
         match self.scoper.request(host, ask, Instant::now()) {

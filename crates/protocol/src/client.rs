@@ -19,7 +19,6 @@ use crate::{
 
 /// Why a session ended. Each is the server's doing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum ClientError {
     #[error(transparent)]
     Wire(#[from] WireError),

@@ -4,7 +4,6 @@ use crate::limits::MAX_STORE_BYTES;
 
 /// Always the peer's fault, and always the end of its connection.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum WireError {
     #[error("malformed gob: {0}")]
     Gob(&'static str),
@@ -30,7 +29,6 @@ impl WireError {
 
 /// Why what an upstream sent is not taken. The store stays as it was, and the connection must end.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Rejection {
     #[error("the upstream's keys and values are over the limit of {MAX_STORE_BYTES} bytes")]
     StoreFull,

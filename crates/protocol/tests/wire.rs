@@ -46,7 +46,7 @@ fn typhas_stream_decodes_as_go_decodes_it_at_every_split() {
                 Message::Updates(updates) => updates.iter().for_each(|update| {
                     let [key, value] = [update.key, update.value].map(String::from_utf8_lossy);
                     writeln!(listing, "{} {key} {value}", update.kind as u8).unwrap();
-                    revisions += usize::from(update.numeric_revision().is_some());
+                    revisions += usize::from(update.own_revision().is_some());
                 }),
                 Message::SyncStatus(status) => writeln!(listing, "status {}", status as u8).unwrap(),
                 Message::DecoderRestart(Compression::Snappy) => restarts += 1,

@@ -4,7 +4,6 @@ macro_rules! faults {
     ($($(#[doc = $meaning:literal])+ $name:ident,)*) => {
         /// One such reason. They are declared with the gravest first.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-        #[non_exhaustive]
         pub enum Fault {
             $($(#[doc = $meaning])+ $name,)*
         }

@@ -175,8 +175,8 @@ fn progress(store: &Frozen, prefix: &[u8]) -> Progress {
     let discards = store.discards();
     let held = store.under(prefix).map(|entry| (entry.key(), entry.revision().unwrap_or(0)));
     Progress {
-        latest: discards.latest(),
-        attentive_since: discards.attentive_since(),
+        latest: discards.latest,
+        attentive_since: discards.attentive_since,
         ..Progress::of(held, discards.iter())
     }
 }

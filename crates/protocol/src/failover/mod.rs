@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 pub use opening::Opening;
 pub use search::{Search, Verdict};
 use serval_backoff::Backoff;
+use serval_beacon::Beacon;
 
 use crate::{
     client::{ClientError, ClientSession},
@@ -18,7 +19,6 @@ use crate::{
     limits::STABLE_AFTER,
     message::{ClientHello, SyncStatus},
 };
-use serval_beacon::Beacon;
 
 /// Each refusal of an older view can cost a snapshot, and they may go on for ever. The ceiling leaves time to follow a
 /// restore within 90 s.
@@ -28,7 +28,6 @@ const AMONG_TYPHAS: Backoff = Backoff::new(Duration::from_millis(500), Duration:
 
 /// Why a connection ended, or an attempt at one failed, as far as that decides the pause.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Loss {
     /// The server asked for a new connection, because it is shutting down or another has more room.
     Moved,

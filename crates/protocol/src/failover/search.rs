@@ -4,6 +4,9 @@
 
 use std::time::{Duration, Instant};
 
+use serval_backoff::Backoff;
+use serval_beacon::Beacon;
+
 use super::opening::Opening;
 use crate::{
     Rejection,
@@ -11,8 +14,6 @@ use crate::{
     feed::{Frozen, Offer, Reception},
     message::{SyncStatus, Update},
 };
-use serval_backoff::Backoff;
-use serval_beacon::Beacon;
 
 /// The caller pauses, dials, and reads with this as the sink until there is a [`Verdict`]. It repeats that until a
 /// server is fresh, and then calls [`Self::hand_over`].

@@ -4,7 +4,6 @@ use crate::limits::{MAX_LOG_BYTES, MAX_MERGED_BYTES, MAX_PINNED_BYTES, MAX_SNAPS
 
 /// Each is in bytes, and holds for all the threads that serve the feed together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Ceilings {
     /// See [`MAX_LOG_BYTES`]. Give the same number to [`Log::with_ceiling`](super::Log::with_ceiling).
     pub log: usize,

@@ -9,18 +9,17 @@ use std::{
 };
 
 use bytes::Bytes;
+use serval_calico::KeyFormat;
 
 use super::charge::Charge;
-use crate::store::Change;
 use crate::{
     chunks::{Compressor, MIN_FOR_ZSTD},
     content::{Digest, EntryId},
     limits::TARGET_MESSAGE,
-    message::Revisions,
-    message::{self, Compression, Message},
+    message::{self, Compression, Message, Revisions},
+    store::Change,
     websocket::{self, Transport},
 };
-use serval_calico::KeyFormat;
 
 /// A point in a feed's history. No difference leads from one epoch into another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use serval_calico::Key;
+use serval_calico::{Key, KeyFormat};
 
 use crate::{
     Entry,
@@ -13,7 +13,6 @@ use crate::{
     message::{Update, UpdateType},
     store::Store,
 };
-use serval_calico::KeyFormat;
 
 /// What becomes of a key whose latest version is invalid.
 #[derive(PartialEq)]

@@ -94,14 +94,10 @@ impl Log {
                 while self.batches.len() > 1
                     && (self.bytes > self.ceiling || self.batches[0].created() + MAX_LOG_AGE < created)
                 {
-                    self.drop_oldest();
+                    self.bytes -= self.batches.pop_front().map_or(0, |oldest| oldest.footprint());
                 }
             }
         }
-    }
-
-    fn drop_oldest(&mut self) {
-        self.bytes -= self.batches.pop_front().map_or(0, |batch| batch.footprint());
     }
 
     pub fn position(&self) -> Option<Position> {

@@ -1,6 +1,11 @@
 //! A view that an upstream is sending, kept apart from the store until it is complete and has been judged.
 
-use crate::{Entry, Rejection, limits::MAX_STORE_BYTES, message::Revisions, message::Update, store::Store};
+use crate::{
+    Entry, Rejection,
+    limits::MAX_STORE_BYTES,
+    message::{Revisions, Update},
+    store::Store,
+};
 
 #[derive(Debug, Default)]
 pub(crate) struct Offer {

@@ -109,7 +109,7 @@ impl Publication {
             position: Position { epoch, seq },
             key_format,
             has_ready_key: self.store.get(key::READY).is_some(),
-            horizon: self.store.horizon(),
+            horizon: self.store.horizon,
             digest: self.store.summary()?.digest(),
             revisions,
             longest_sketch: MAX_SKETCH_SYMBOLS.min(self.store.bytes() / STORE_BYTES_PER_SYMBOL),

@@ -156,7 +156,7 @@ impl Publisher {
         self.upstream = UpstreamState::Streaming;
         self.needs_snapshot = false;
         let deleted = self.publication.replace(offered);
-        self.publication.store.discards = Discards::starting_at(self.evidence().revisions.any);
+        self.publication.store.discards = Discards { latest: self.evidence().revisions.any, ..Discards::default() };
         Ok(Resync { keys_deleted: if revisions.of_scope { 0 } else { deleted }, ..resync })
     }
 

@@ -1,10 +1,10 @@
 //! What is known of a view's age without its content. It is small enough to send and to store.
 
-use crate::message::Revisions;
 use serval_beacon::Beacon;
 
+use crate::message::Revisions;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Evidence {
     pub beacon: Option<Beacon>,
     pub revisions: Revisions,

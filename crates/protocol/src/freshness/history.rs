@@ -2,6 +2,9 @@
 
 use std::time::{Instant, SystemTime};
 
+use serval_beacon::Beacon;
+use serval_calico::key;
+
 use super::{
     Evidence,
     deletions::Deletions,
@@ -14,12 +17,9 @@ use crate::{
     message::{Revisions, Update},
     store::Store,
 };
-use serval_beacon::Beacon;
-use serval_calico::key;
 
 /// Why an offered view was taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Grounds {
     /// The evidence shows it to be at least as new.
     NotOlder,
@@ -31,7 +31,6 @@ pub enum Grounds {
 
 /// A complete view that took the place of another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Resync {
     pub grounds: Grounds,
     pub keys_before: usize,
@@ -168,7 +167,7 @@ impl History {
             Baseline::Store => comparison.of_stores(held, offered, &self.deletions, host),
             Baseline::Lost(lost) => comparison
                 .of_lost_view(theirs.beacon)
-                .filter(|_| offered.entries().collect::<Summary>().undated_digest(offered) != lost),
+                .filter(|_| undated_digest(offered, &offered.entries().collect()) != lost),
         };
         let is_another_run = ours.is_of_another_run(theirs.beacon);
         // What was seen before a restore says nothing of the revisions that follow it.
@@ -239,13 +238,11 @@ fn is_from_the_future(beacon: Beacon, wall: SystemTime) -> bool {
 impl Store {
     /// Its digest without the beacon, which stands still in a cluster at rest. `None` while it is only being staged.
     pub fn undated_digest(&self) -> Option<Digest> {
-        self.summary().map(|summary| summary.undated_digest(self))
+        self.summary().map(|summary| undated_digest(self, summary))
     }
 }
 
-impl Summary {
-    /// The digest of `store`, which this is the summary of, without the keys that each beacon changes.
-    fn undated_digest(&self, store: &Store) -> Digest {
-        self.digest_after(Beacon::KEYS.into_iter().filter_map(|key| store.get(key)), std::iter::empty())
-    }
+/// The digest of `store`, which has this `summary`, without the keys that each beacon changes.
+fn undated_digest(store: &Store, summary: &Summary) -> Digest {
+    summary.digest_after(Beacon::KEYS.into_iter().filter_map(|key| store.get(key)), std::iter::empty())
 }

@@ -1,8 +1,7 @@
 //! Tells a key that was written or deleted from one that only entered or left a host's scope.
 
-use serval_scope::{HostId, Index};
-
 use serval_calico::{Key, Rank};
+use serval_scope::{HostId, Index};
 
 use crate::{Entry, store::Store};
 

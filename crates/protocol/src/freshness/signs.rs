@@ -1,5 +1,7 @@
 //! What revisions say against a view that an upstream offers.
 
+use serval_beacon::Beacon;
+
 use super::{
     Evidence,
     deletions::{Deletions, is_policy},
@@ -11,7 +13,6 @@ use crate::{
     store::Store,
     text::text,
 };
-use serval_beacon::Beacon;
 
 /// Each names the key that shows it.
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serval_calico::KeyFormat;
+use serval_calico::{KeyFormat, key};
 use serval_report::{HostQuestion, HostReply, HostReport};
 
 use super::Timestamp;
@@ -18,7 +18,6 @@ pub(super) const PACKAGE: &[u8] = b"github.com/projectcalico/typha/pkg/syncproto
 pub(super) const EXTENSION: &str = "serval.";
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Message<'a> {
     ClientHello(ClientHello),
     ServerHello(ServerHello),
@@ -143,26 +142,19 @@ pub struct Update<'a> {
 }
 
 impl Update<'_> {
-    /// The revision, if it is a string of digits, as Kubernetes's resource versions are in practice.
-    pub fn numeric_revision(&self) -> Option<u64> {
-        self.revision_text()?.parse().ok()
-    }
-
-    /// As [`Self::numeric_revision`]. A profile has `NAMESPACES/ACCOUNTS`, of which one part is its own.
+    /// The revision, if it is a string of digits, as Kubernetes's resource versions are in practice. A profile has
+    /// `NAMESPACES/ACCOUNTS`, of which one part is its own.
     pub fn own_revision(&self) -> Option<u64> {
-        let text = self.revision_text()?;
+        let mut cursor = Cursor(self.revision);
+        let (_name, id, _length, _field) = (cursor.bytes(), cursor.type_id().ok()?, cursor.uint(), cursor.uint());
+        let text = str::from_utf8(cursor.bytes().ok().filter(|_| id == STRING)?).ok()?;
+        let is_of_account = || key::ACCOUNT_PREFIXES.iter().any(|prefix| self.key.starts_with(prefix.as_bytes()));
         let own = match text.split_once('/') {
-            Some((_, accounts)) if self.key.windows(5).any(|part| part == b"/ksa.") => accounts,
+            Some((_, accounts)) if is_of_account() => accounts,
             Some((namespaces, _)) => namespaces,
             None => text,
         };
         own.parse().ok()
-    }
-
-    fn revision_text(&self) -> Option<&str> {
-        let mut cursor = Cursor(self.revision);
-        let (_name, id, _length, _field) = (cursor.bytes(), cursor.type_id().ok()?, cursor.uint(), cursor.uint());
-        str::from_utf8(cursor.bytes().ok().filter(|_| id == STRING)?).ok()
     }
 }
 
@@ -242,7 +234,6 @@ impl SyncerType {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
 pub enum Compression {
     #[default]
     None,

@@ -6,7 +6,6 @@ use crate::{
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Close {
     #[error("the client closed the connection")]
     ByClient,

@@ -5,6 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use serval_calico::key;
+use serval_report::HostReply;
+
 use super::{
     close::Close,
     questions::Questions,
@@ -18,8 +21,6 @@ use crate::{
     message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, Timestamp, Update, UpdateType},
     websocket::{self, Transport},
 };
-use serval_calico::key;
-use serval_report::HostReply;
 
 /// All of a session but its decoders, so that it can act on a message that borrows from them.
 #[derive(Debug)]

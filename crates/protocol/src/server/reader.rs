@@ -5,6 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use serval_calico::KeyFormat;
+
 use super::{
     close::Close,
     cursor::SendCursor,
@@ -21,11 +23,9 @@ use crate::{
         scoped::{Ask, Holding},
     },
     limits::STALE_AFTER,
-    message::Revisions,
-    message::{ClientHello, Compression, Message, SyncerType},
+    message::{ClientHello, Compression, Message, Revisions, SyncerType},
     websocket::Transport,
 };
-use serval_calico::KeyFormat;
 
 /// How long a client waits before it asks a busy or stale feed again.
 const RETRY: Duration = Duration::from_secs(1);

@@ -47,7 +47,6 @@ pub trait Source {
 }
 
 #[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
 pub enum Notice<'a> {
     /// Also the cue to open that syncer's upstream.
     Hello(&'a ClientHello),

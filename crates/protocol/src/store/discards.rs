@@ -9,29 +9,16 @@ use imbl::OrdMap;
 pub struct Discards {
     /// The revision that was discarded, by key.
     pub(crate) revisions: OrdMap<Arc<[u8]>, u64>,
-    latest: u64,
-    attentive_since: Option<u64>,
+    /// The highest revision that the view has seen, of any kind.
+    pub latest: u64,
+    /// The first revision that came after the last resync. An earlier write may have been discarded unseen.
+    pub attentive_since: Option<u64>,
 }
 
 impl Discards {
     /// Each key with the revision that was discarded.
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], u64)> {
         self.revisions.iter().map(|(key, revision)| (&**key, *revision))
-    }
-
-    /// The highest revision that the view has seen, of any kind.
-    pub fn latest(&self) -> u64 {
-        self.latest
-    }
-
-    /// The first revision that came after the last resync. An earlier write may have been discarded unseen.
-    pub fn attentive_since(&self) -> Option<u64> {
-        self.attentive_since
-    }
-
-    /// After a resync whose view has seen `latest`.
-    pub(crate) fn starting_at(latest: u64) -> Self {
-        Self { latest, ..Self::default() }
     }
 
     pub(crate) fn reach(&mut self, latest: u64) {

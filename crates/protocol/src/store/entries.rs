@@ -3,7 +3,7 @@
 use std::{borrow::Borrow, cmp::Ordering, collections::BTreeMap, ops::Bound};
 
 use imbl::{OrdSet, Vector};
-use serval_calico::{Key, Rank};
+use serval_calico::{Key, KeyFormat, Rank};
 
 use super::Discards;
 use crate::{
@@ -12,7 +12,6 @@ use crate::{
     limits::MAX_TOMBSTONE_BYTES,
     message::{Update, UpdateType},
 };
-use serval_calico::KeyFormat;
 
 pub(crate) type Change = (Entry, UpdateType);
 
@@ -28,7 +27,7 @@ pub struct Store {
     tombstones: Vector<Slot>,
     tombstone_bytes: usize,
     /// The earliest point whose later deletions are all remembered.
-    horizon: u64,
+    pub(crate) horizon: u64,
     /// `None` while the store is only being staged.
     summary: Option<Box<Summary>>,
     pub(crate) discards: Discards,
@@ -96,10 +95,6 @@ impl Store {
 
     pub fn freeze(&self) -> Frozen {
         Frozen(self.slots.clone(), self.discards.clone())
-    }
-
-    pub(crate) fn horizon(&self) -> u64 {
-        self.horizon
     }
 
     pub(crate) fn summary(&self) -> Option<&Summary> {

@@ -96,7 +96,7 @@ fn a_deletion_or_a_valid_edit_ends_it() {
 #[test]
 fn a_typha_that_lacks_the_kept_key_is_taken_at_once() {
     let mut gateway = Gateway::holding(&[(POLICY, 1), (OTHER, 2)]);
-    let attentive_since = |gateway: &Gateway| gateway.0.store().unwrap().freeze().discards().attentive_since();
+    let attentive_since = |gateway: &Gateway| gateway.0.store().unwrap().freeze().discards().attentive_since;
     gateway.send(&[(POLICY, "", Updated)], 3);
     gateway.send(&[(OTHER, "other", Updated)], 4);
     gateway.send(&[(OTHER, "good", Updated)], 5);

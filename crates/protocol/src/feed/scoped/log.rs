@@ -33,7 +33,8 @@ pub struct Routed {
 #[derive(Debug, Clone, Copy)]
 pub struct Subscription {
     pub(super) host: HostId,
-    pub(super) keys: usize,
+    /// The size of the host's scope.
+    pub keys: usize,
     pub(super) longest_sketch: usize,
 }
 
@@ -70,13 +71,6 @@ pub struct Scope<'a> {
     log: &'a RunLog,
     /// `None` until its first request has been taken up.
     subscriber: Option<&'a Subscriber>,
-}
-
-impl Subscription {
-    /// The size of the host's scope.
-    pub fn keys(&self) -> usize {
-        self.keys
-    }
 }
 
 impl Run {

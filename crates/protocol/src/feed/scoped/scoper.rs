@@ -2,9 +2,9 @@
 
 use std::{collections::HashMap, hash::Hash, sync::Arc, time::Instant};
 
-use serval_scope::{Class, Counts, Fallback, HostId, Index, Part, Step};
-
+use serval_beacon::Beacon;
 use serval_calico::{Key, Rank};
+use serval_scope::{Class, Counts, Fallback, HostId, Index, Part, Step};
 
 use super::{
     chunks::{Chunk, Chunks, Numbered},
@@ -14,11 +14,9 @@ use super::{
 use crate::{
     feed::{Answer, Ceilings, Changes, Delivery, Head, Position, ledger::Ledger, pinned::Pinned},
     limits::{FIRST_SKETCH_SYMBOLS, MAX_SKETCH_SYMBOLS, MERGED_LEASE, SCOPE_KEYS_PER_SYMBOL},
-    message::Revisions,
-    message::{Compression, UpdateType},
+    message::{Compression, Revisions, UpdateType},
     store::Change,
 };
-use serval_beacon::Beacon;
 
 /// A part of a scope, by [`Rank`].
 type Ranked = [Vec<Arc<Chunk>>; 4];
@@ -45,7 +43,6 @@ pub struct Scoper<T> {
 
 /// One host's scope, for people.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Description {
     pub keys: usize,
     pub class: Class,
