@@ -52,16 +52,11 @@ pub(crate) struct User {
     pub(crate) exec: Option<IgnoredAny>,
 }
 
-pub(crate) struct Selected {
-    pub(crate) cluster: Cluster,
-    pub(crate) user: User,
-}
-
 pub(crate) fn names(paths: &[PathBuf]) -> String {
     paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>().join(":")
 }
 
-pub(crate) fn select(files: &mut Files, paths: &[PathBuf]) -> Result<Selected> {
+pub(crate) fn select(files: &mut Files, paths: &[PathBuf]) -> Result<(Cluster, User)> {
     let mut merged = Document::default();
     for path in paths {
         let mut document = files.parse(path, parse)?;
@@ -91,7 +86,7 @@ impl Document {
         }
     }
 
-    fn select(self) -> Result<Selected> {
+    fn select(self) -> Result<(Cluster, User)> {
         let name = match (self.current_context, self.contexts.as_deref()) {
             (Some(name), _) => name,
             (None, Some([only])) => only.name.clone(),
@@ -99,10 +94,7 @@ impl Document {
             (None, _) => bail!("there are several contexts and no current-context"),
         };
         let context = find(self.contexts, "context", Some(name))?;
-        Ok(Selected {
-            cluster: find(self.clusters, "cluster", context.cluster)?,
-            user: find(self.users, "user", context.user)?,
-        })
+        Ok((find(self.clusters, "cluster", context.cluster)?, find(self.users, "user", context.user)?))
     }
 }
 

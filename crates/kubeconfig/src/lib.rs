@@ -13,7 +13,7 @@ use base64::{
     Engine,
     prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD},
 };
-use document::{Cluster, Selected, User};
+use document::{Cluster, User};
 use http::{HeaderValue, Uri};
 use rustls::{ClientConfig, pki_types::ServerName};
 use serval_files::Files;
@@ -37,7 +37,7 @@ pub struct Access {
 impl Access {
     /// The current context of one or more kubeconfigs. The first to give a name wins, as in kubectl.
     pub fn from_kubeconfig(files: &mut Files, paths: &[PathBuf]) -> Result<Self> {
-        let Selected { cluster, user } = document::select(files, paths)?;
+        let (cluster, user) = document::select(files, paths)?;
         Self::new(files, &cluster, &user).with_context(|| document::names(paths))
     }
 
@@ -57,11 +57,8 @@ impl Access {
             certificate_authority: Some(Path::new(SERVICE_ACCOUNT).join("ca.crt")),
             ..Cluster::default()
         };
-        Self::new(
-            files,
-            &cluster,
-            &User { token_file: Some(Path::new(SERVICE_ACCOUNT).join("token")), ..User::default() },
-        )
+        let user = User { token_file: Some(Path::new(SERVICE_ACCOUNT).join("token")), ..User::default() };
+        Self::new(files, &cluster, &user)
     }
 
     /// Whether this process is a pod with a service account token.
@@ -119,7 +116,7 @@ pub struct Server {
 
 impl Server {
     pub fn from_kubeconfig(files: &mut Files, path: &Path) -> Result<Self> {
-        let Selected { cluster, .. } = document::select(files, &[path.to_owned()])?;
+        let (cluster, _) = document::select(files, &[path.to_owned()])?;
         Ok(Self {
             url: server(given(&cluster.server).unwrap_or_default())?.to_string().trim_end_matches('/').to_owned(),
             authority: embedded(files, &cluster.certificate_authority_data, &cluster.certificate_authority)?,

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderValue, StatusCode, Uri};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_rustls::client::TlsStream;
@@ -74,18 +75,18 @@ async fn open(stream: &mut impl Stream, server: &Uri, authorization: &HeaderValu
 /// Asks an HTTP proxy for a connection to `host` and `port`.
 pub(crate) async fn connect_through(
     proxy: &mut impl Stream,
-    (host, port): (&str, u16),
-    authorization: Option<&HeaderValue>,
+    host: &str,
+    port: u16,
+    credentials: Option<&(Vec<u8>, Vec<u8>)>,
 ) -> Result<()> {
-    let credentials = match authorization {
-        Some(value) => format!("Proxy-Authorization: {}\r\n", value.to_str()?),
-        None => String::new(),
-    };
-    let request = format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n{credentials}\r\n");
+    let mut request = format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n");
+    if let Some((user, password)) = credentials {
+        let basic = BASE64_STANDARD.encode([&user[..], b":", password].concat());
+        request += &format!("Proxy-Authorization: Basic {basic}\r\n");
+    }
+    request += "\r\n";
     // Flattened, so that a proxy's 403 is not taken for the gateway's.
-    let exchange =
-        async { exchange(proxy, request.as_bytes(), StatusCode::OK).await.map_err(|e| anyhow::anyhow!("{e:#}")) };
-    stage(|| format!("asking the proxy for {host}:{port}"), exchange).await.map(drop)
+    exchange(proxy, request.as_bytes(), StatusCode::OK).await.map(drop).map_err(|error| anyhow!("{error:#}"))
 }
 
 struct Answer {

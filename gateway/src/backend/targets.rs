@@ -72,7 +72,7 @@ fn follow(load: impl Fn(&mut Files) -> Result<Access> + Send + Sync + 'static) -
     Live::new("the credential for the API server", move |files| {
         let Access { server, server_name, mut tls, authorization, proxy_url } = load(files)?;
         tls.alpn_protocols = vec![HTTP2.to_vec(), HTTP1.to_vec()];
-        let proxy = proxy_url.map(|url| Proxy::from_url(&url, &server)).transpose()?.unwrap_or_default();
+        let proxy = proxy_url.as_deref().map(Proxy::from_url).transpose()?.unwrap_or_default();
         proxy.check_plain()?;
         Ok(Target { base: server, tls: Some((server_name, Arc::new(tls))), proxy, authorization })
     })

@@ -12,8 +12,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail};
-use base64::{Engine, prelude::BASE64_STANDARD};
-use http::{HeaderValue, Uri};
+use http::Uri;
 use rustls::{ClientConfig, pki_types::ServerName};
 use serval_tls::{Bundle, Verifier};
 use tokio::net::TcpStream;
@@ -35,16 +34,11 @@ pub struct Proxy(Option<ProxyUrl>);
 
 impl Proxy {
     /// A kubeconfig's `proxy-url`, which holds for any server.
-    pub fn from_url(url: &str, _server: &Uri) -> Result<Self> {
+    pub fn from_url(url: &str) -> Result<Self> {
         Ok(Self(Some(ProxyUrl::parse(url).context("the proxy-url cannot be used")?)))
     }
 
-    /// `HTTPS_PROXY` and `NO_PROXY`.
-    pub fn from_environment(server: &Uri) -> Result<Self> {
-        Self::from_variables(|name| env::var(name).ok(), server)
-    }
-
-    /// As [`Self::from_environment`], with the values of [`PROXY_VARIABLES`] from elsewhere.
+    /// The choice that these values of [`PROXY_VARIABLES`] make.
     pub fn from_variables(value_of: impl Fn(&str) -> Option<String>, server: &Uri) -> Result<Self> {
         let first = |names: &[&'static str]| {
             names.iter().find_map(|name| Some((*name, value_of(name).filter(|value| !value.is_empty())?)))
@@ -59,7 +53,7 @@ impl Proxy {
 
     /// A kubeconfig's `proxy-url` if it has one, and else the environment's choice.
     pub fn choose(url: Option<&str>, server: &Uri) -> Result<Self> {
-        url.map_or_else(|| Self::from_environment(server), |url| Self::from_url(url, server))
+        url.map_or_else(|| Self::from_variables(|name| env::var(name).ok(), server), Self::from_url)
     }
 
     /// The proxy's own host and port.
@@ -118,12 +112,9 @@ async fn secure(proxy: &ProxyUrl, servers: &ClientConfig) -> Result<TlsStream<Tc
 
 async fn ask(proxy: &ProxyUrl, stream: &mut impl Stream, server: &Uri) -> Result<()> {
     let (host, port) = host_and_port(server);
+    let name = || format!("asking the proxy for {host}:{port}");
     if proxy.scheme != Scheme::Socks5 {
-        let basic = |(user, password): &(Vec<u8>, Vec<u8>)| {
-            HeaderValue::try_from(format!("Basic {}", BASE64_STANDARD.encode([&user[..], b":", password].concat())))
-        };
-        let authorization = proxy.credentials.as_ref().map(basic).transpose()?;
-        return tunnel::connect_through(stream, (host, port), authorization.as_ref()).await;
+        return dial::stage(name, tunnel::connect_through(stream, host, port, proxy.credentials.as_ref())).await;
     }
     let target = (host.trim_matches(['[', ']']), port);
     let exchange = async {
@@ -135,7 +126,7 @@ async fn ask(proxy: &ProxyUrl, stream: &mut impl Stream, server: &Uri) -> Result
             }
         }
     };
-    dial::stage(|| format!("asking the proxy for {host}:{port}"), exchange).await.map(drop)
+    dial::stage(name, exchange).await.map(drop)
 }
 
 fn host_and_port(uri: &Uri) -> (&str, u16) {
