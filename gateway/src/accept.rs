@@ -12,8 +12,8 @@ use tracing::debug;
 
 use crate::{
     connection_limit::{ConnectionLimit, Place},
-    fanout::{Arrival, Mailboxes},
-    front::{self, Activity, Router, UnauthenticatedLimit, UnauthenticatedPermit, Upgraded},
+    fanout::{Arrival, Mail, Mailboxes},
+    front::{self, Activity, Router, UnauthenticatedLimit, UnauthenticatedPermit},
     listener,
     metrics::Metrics,
     origin::Trusted,
@@ -67,25 +67,20 @@ impl Acceptor {
         place: Arc<Place>,
         unauthenticated: UnauthenticatedPermit,
     ) {
-        let deadline = Instant::now() + unauthenticated.patience();
+        let deadline = Instant::now() + unauthenticated.patience;
         let Some(peer) = self.client_of(&mut tcp, peer, deadline).await else { return };
         let Some(stream) = self.handshake(tcp, peer, port, deadline).await else { return };
         let arrival = match port {
             Port::Https => {
-                let activity = Activity::new(
-                    peer,
-                    self.forwarded_for_from.clone(),
-                    place.clone(),
-                    unauthenticated,
-                    self.header_timeout,
-                );
+                let proxies = self.forwarded_for_from.clone();
+                let activity = Activity::new(peer, proxies, place.clone(), unauthenticated, self.header_timeout);
                 let upgraded = tokio::select! {
                     biased;
                     upgraded = front::serve(&self.router, stream, activity) => upgraded,
                     () = place.displacement() => None,
                 };
-                let Some(Upgraded { stream, early, lease, peer }) = upgraded else { return };
-                Arrival { stream, early, transport: Transport::WebSocket, peer, lease: Some(lease), place }
+                let Some(arrival) = upgraded else { return };
+                arrival
             }
             Port::Direct if self.draining.is_cancelled() => return self.metrics.rejected("draining"),
             Port::Direct if !place.claim(DIRECT_CLIENTS) => {
@@ -93,7 +88,7 @@ impl Acceptor {
             }
             Port::Direct => Arrival { stream, early: Vec::new(), transport: Transport::Raw, peer, lease: None, place },
         };
-        self.mailboxes.hand_over(self.worker, arrival).await;
+        self.mailboxes.send(self.worker, Mail::Arrival(Box::new(arrival))).await;
     }
 
     /// The address in a trusted balancer's PROXY header, and else `peer`. It counts and logs a failure.

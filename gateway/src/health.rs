@@ -17,7 +17,7 @@ pub struct Health {
     heartbeats: Box<[AtomicU64]>,
     streams: Box<[AtomicUsize]>,
     has_store: AtomicBool,
-    draining: CancellationToken,
+    pub draining: CancellationToken,
 }
 
 impl Health {

@@ -8,15 +8,15 @@ use serval_listing::ReplicaInfo;
 use serval_net::status_page::{self, Page};
 use tokio::net::TcpListener;
 
-use crate::{balance::LoadMeter, health::Health, listener, metrics::Metrics};
+use crate::{backend::Targets, balance::LoadMeter, listener, metrics::Metrics, tls::ServerKeys, upstream::Typha};
 
 pub struct HealthPort {
-    pub health: Arc<Health>,
     pub load: LoadMeter,
     pub replica: ReplicaInfo,
     pub metrics: Arc<Metrics>,
-    /// Brings up to date the metrics that no event sets.
-    pub before_scrape: Box<dyn Fn() + Send + Sync>,
+    pub keys: Arc<ServerKeys>,
+    pub typha: Arc<Typha>,
+    pub targets: Targets,
 }
 
 impl HealthPort {
@@ -32,12 +32,16 @@ impl HealthPort {
 
     fn page(&self, path: &str) -> Option<Page> {
         match path {
-            "/liveness" => Some(probe(self.health.liveness())),
-            "/readiness" => Some(probe(self.health.readiness())),
+            "/liveness" => Some(probe(self.load.health.liveness())),
+            "/readiness" => Some(probe(self.load.health.readiness())),
             "/load" => json(&self.load.read()),
             "/replica" => json(&self.replica),
             "/metrics" => {
-                (self.before_scrape)();
+                // Keys are reloaded on use, and a quiet gateway's expiry metrics must follow too.
+                self.keys.refresh();
+                self.typha.refresh_keys();
+                self.targets.refresh_keys();
+                self.metrics.connections.set(self.load.connections.used() as i64);
                 Some(Page::Metrics(self.metrics.render()))
             }
             _ => None,

@@ -26,7 +26,7 @@ use tokio::{
 use tracing::warn;
 
 use crate::{
-    fanout::{Mailboxes, ScopeHandle, ScopeRequest, Ticket},
+    fanout::{Mail, Mailboxes, ScopeHandle, ScopeRequest, Ticket},
     health::Health,
     metrics::Metrics,
 };
@@ -46,7 +46,7 @@ const FALLBACKS_LOGGED: usize = 8;
 #[derive(Clone)]
 pub struct Intake {
     batches: mpsc::Sender<Changes>,
-    handle: ScopeHandle,
+    pub handle: ScopeHandle,
 }
 
 impl Intake {
@@ -54,10 +54,6 @@ impl Intake {
         self.handle.unrouted.lock().push_back(Instant::now());
         // The thread is gone only while the process ends.
         let _ = self.batches.send(changes).await;
-    }
-
-    pub fn handle(&self) -> ScopeHandle {
-        self.handle.clone()
     }
 }
 
@@ -123,7 +119,7 @@ impl Scoping {
                 _ = counts.tick() => self.count(),
             }
             if self.scoper.take_abandoned() {
-                self.mailboxes.reclaim().await;
+                self.mailboxes.send_to_all(|| Mail::Reclaim).await;
             }
         }
     }
@@ -138,7 +134,7 @@ impl Scoping {
 
     async fn publish(&self, routed: Option<Routed>) {
         if let Some(routed) = routed {
-            self.mailboxes.route(&routed).await;
+            self.mailboxes.send_to_all(|| Mail::Routed(routed.clone())).await;
         }
     }
 
@@ -156,7 +152,7 @@ impl Scoping {
     async fn ask(&mut self, ticket: Ticket, host: &str, ask: Ask) {
         if let Some(subscription) = self.scoper.attach(ticket, host, ask.compression) {
             self.metrics.scope_keys.observe(subscription.keys as f64);
-            self.mailboxes.subscribe(ticket, subscription).await;
+            self.mailboxes.send(ticket.worker, Mail::Subscribe(ticket, subscription)).await;
         }
         match self.scoper.request(host, ask, Instant::now()) {
             Some(job) if job.is_quick() => self.answer(ticket, job.run()).await,
@@ -167,7 +163,7 @@ impl Scoping {
 
     async fn answer(&mut self, ticket: Ticket, answer: Answer) {
         self.scoper.answered(&answer);
-        self.mailboxes.answer(ticket, answer).await;
+        self.mailboxes.send(ticket.worker, Mail::Answer(ticket, answer)).await;
     }
 
     fn describe(&self, host: &str) -> Option<Scope> {

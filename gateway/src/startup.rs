@@ -37,11 +37,11 @@ use crate::{
     memory::Budget,
     metrics::Metrics,
     origin::Trusted,
-    scoping::{self, Intake},
+    scoping,
     settings::{Limits, Scope, Settings},
     tls::{HandshakePacer, ServerKeys},
     upstream::{self, Typha, Workers},
-    worker::Worker,
+    worker,
 };
 
 /// On a core that it shares with a busy worker, a snapshot gets a quarter of the time.
@@ -119,7 +119,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         services.spawn(thread);
         scoping = Some(intake);
     }
-    let scopes = scoping.as_ref().map(Intake::handle);
+    let scopes = scoping.as_ref().map(|intake| intake.handle.clone());
     let hubs = follow_typha(&mut services, &typha, ceilings, |syncer| {
         let scoping = scoping.clone().filter(|_| syncer == SyncerType::Felix);
         Workers::new(syncer, mailboxes.clone(), scoping, metrics.clone(), health.clone())
@@ -132,25 +132,18 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         hubs: hubs.clone(),
         connections: connections.clone(),
         health: health.clone(),
-        draining: draining.clone(),
     };
     if !serving.peers.is_empty() {
         services.spawn(balance::run(serving.peers, load.clone(), mailboxes.clone(), metrics.clone()));
     }
-    let before_scrape = refresher(keys.clone(), typha, targets.clone(), connections.clone(), metrics.clone());
     let replica = ReplicaInfo { io_driver: choice.driver.to_owned(), io_driver_reason: choice.reason.to_owned() };
-    let port = HealthPort { health: health.clone(), load, replica, metrics: metrics.clone(), before_scrape };
+    let port =
+        HealthPort { load, replica, metrics: metrics.clone(), keys: keys.clone(), typha, targets: targets.clone() };
     services.spawn(port.serve(TcpListener::from_std(health_listener)?));
 
-    let routes = Routes::new(
-        auth.clone(),
-        targets,
-        extras,
-        (&limits, budget),
-        Queries::new(hubs.clone(), mailboxes.clone(), scopes.clone(), give_way)?,
-        draining.clone(),
-        metrics.clone(),
-    );
+    let queries = Queries::new(hubs.clone(), mailboxes.clone(), scopes.clone(), give_way)?;
+    let routes =
+        Routes::new(auth.clone(), targets, extras, (&limits, budget), queries, draining.clone(), metrics.clone());
     let routes = Arc::new(routes);
     let unauthenticated = UnauthenticatedLimit::new(limits.max_unauthenticated.get() as usize, limits.header_timeout);
     let mut workers = WorkerOutcomes::new();
@@ -173,9 +166,11 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         let fanout = Fanout::new(index, driver, feeds, timers);
         let drain = Drain::new(draining.clone(), limits.drain_timeout);
         let event_loop = EventLoop::new(fanout, inbox, drain, auth.revocations(), connections.clone(), health.clone());
-        let worker = Worker { https, direct: direct.pop(), acceptor, event_loop };
+        let direct = direct.pop();
         let (done, outcome) = oneshot::channel();
-        thread::Builder::new().name(format!("worker-{index}")).spawn(|| done.send(worker.run()))?;
+        thread::Builder::new()
+            .name(format!("worker-{index}"))
+            .spawn(|| done.send(worker::run(https, direct, acceptor, event_loop)))?;
         workers.spawn(outcome);
     }
     let outcome = supervise(services, workers, signals, &draining).await;
@@ -214,22 +209,6 @@ fn follow_typha(
     });
     handles[SyncerType::Felix as usize].open();
     Arc::new(handles)
-}
-
-/// What runs before a scrape. Keys are reloaded on use, and a quiet gateway's expiry metrics must follow too.
-fn refresher(
-    keys: Arc<ServerKeys>,
-    typha: Arc<Typha>,
-    targets: Targets,
-    connections: ConnectionLimit,
-    metrics: Arc<Metrics>,
-) -> Box<dyn Fn() + Send + Sync> {
-    Box::new(move || {
-        keys.refresh();
-        typha.refresh_keys();
-        targets.refresh_keys();
-        metrics.connections.set(connections.used() as i64);
-    })
 }
 
 /// Returns when every worker has drained, when anything has failed, or at a second signal.

@@ -21,7 +21,7 @@ use serval_tls::{Bundle, KeyPair, Peer, Verifier};
 use tracing::warn;
 
 use crate::{
-    fanout::{Mailboxes, Ticket},
+    fanout::{Mail, Mailboxes, Ticket},
     health::Health,
     metrics::{Metrics, Summary},
     scoping::Intake,
@@ -122,7 +122,7 @@ impl Audience for Workers {
 
     async fn publish(&mut self, mut event: Event) {
         let changes = event.take_changes();
-        self.mailboxes.publish(self.syncer, &event).await;
+        self.mailboxes.send_to_all(|| Mail::Event(self.syncer, event.clone())).await;
         match self.scoping.as_ref().zip(changes) {
             Some((scoping, changes)) => scoping.send(changes).await,
             None if self.syncer == SyncerType::Felix => self.health.set_has_store(),
@@ -131,11 +131,11 @@ impl Audience for Workers {
     }
 
     async fn answer(&mut self, ticket: Ticket, answer: Answer) {
-        self.mailboxes.answer(ticket, answer).await;
+        self.mailboxes.send(ticket.worker, Mail::Answer(ticket, answer)).await;
     }
 
     async fn reclaim(&mut self) {
-        self.mailboxes.reclaim().await;
+        self.mailboxes.send_to_all(|| Mail::Reclaim).await;
     }
 
     fn report(&mut self, report: Report<'_>) {

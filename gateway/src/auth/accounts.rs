@@ -7,9 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use http::{Request, header};
-use http_body_util::{BodyExt, Empty, Limited};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -22,7 +22,7 @@ use super::{
     identity::{Caller, service_account},
 };
 use crate::{
-    backend::{Backend, Reservation},
+    backend::{Backend, Reservation, read_body},
     metrics::Metrics,
 };
 
@@ -116,8 +116,8 @@ impl Auth {
         let from = utf8_percent_encode(&version, NON_ALPHANUMERIC);
         let query =
             format!("watch=true&allowWatchBookmarks=true&timeoutSeconds={WATCH_SECONDS}&resourceVersion={from}");
-        let ((mut body, _reservation), mut unread) =
-            (self.get(api, &query, "PartialObjectMetadata").await?, Vec::new());
+        let (mut body, _reservation) = self.get(api, &query, "PartialObjectMetadata").await?;
+        let mut unread = Vec::new();
         self.set_watching(true, metrics);
         while let Some(frame) = timeout(Duration::from_secs(WATCH_SECONDS) + REQUEST_TIMEOUT, body.frame()).await? {
             unread.extend(frame?.into_data().unwrap_or_default());
@@ -138,10 +138,9 @@ impl Auth {
 
     async fn get(&self, api: &Backend, query: &str, kind: &str) -> Result<(Incoming, Reservation)> {
         let request = Request::get(format!("/api/v1/namespaces/{}/serviceaccounts?{query}", self.hosts_namespace))
-            .header(header::ACCEPT, format!("application/json;as={kind};g=meta.k8s.io;v=v1"))
-            .header(header::USER_AGENT, super::review::USER_AGENT)
-            .body(Empty::new().map_err(Into::into).boxed_unsync())?;
-        let (response, reservation) = timeout(REQUEST_TIMEOUT, api.send(request)).await.context("no answer")??;
+            .header(header::ACCEPT, format!("application/json;as={kind};g=meta.k8s.io;v=v1"));
+        let (response, reservation) =
+            timeout(REQUEST_TIMEOUT, api.ask(request, String::new())).await.context("no answer")??;
         let (status, body) = (response.status(), response.into_body());
         ensure!(status.is_success(), "{status}: {}", read(body).await.unwrap_or_default().message);
         Ok((body, reservation))
@@ -149,7 +148,5 @@ impl Auth {
 }
 
 async fn read(body: Incoming) -> Result<Object> {
-    let bytes =
-        timeout(REQUEST_TIMEOUT, Limited::new(body, MAX_BYTES).collect()).await?.map_err(|error| anyhow!(error))?;
-    Ok(serde_json::from_slice(&bytes.to_bytes())?)
+    Ok(serde_json::from_slice(&timeout(REQUEST_TIMEOUT, read_body(body, MAX_BYTES)).await??)?)
 }

@@ -3,20 +3,21 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail};
-use http::{Method, Request, StatusCode, header};
-use http_body_util::{BodyExt, Full, Limited};
+use http::{Request, StatusCode, header, request::Builder};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::identity::{Identity, Right, service_account};
-use crate::{backend::Backend, metrics::Metrics};
+use crate::{
+    backend::{Backend, read_body},
+    metrics::Metrics,
+};
 
 /// Reviews under way at once, over all workers. It is what a flood of unknown tokens can cost the API server.
 const MAX_IN_FLIGHT: usize = 64;
 /// For the wait and the review together. Then the caller gets a 503.
 const TIMEOUT: Duration = Duration::from_secs(5);
-pub const USER_AGENT: &str = concat!("serval-gateway/", env!("CARGO_PKG_VERSION"));
 const MAX_RESPONSE: usize = 1024 * 1024;
 /// A TokenReview says "not authenticated" also when it could not find out. These mark that case.
 const PASSING_FAULTS: [&str; 5] =
@@ -91,7 +92,7 @@ impl Reviewer {
     pub async fn service_account(&self, api: &Backend, user: &str) -> Result<Option<Identity>> {
         let Some((namespace, name)) = service_account(user) else { return Ok(None) };
         let path = format!("/api/v1/namespaces/{namespace}/serviceaccounts/{name}");
-        let identity = self.call::<Value>(api, Method::GET, &path, String::new()).await.map(|account| {
+        let identity = self.call::<Value>(api, Request::get(path), String::new()).await.map(|account| {
             let mut identity = Identity::new(user, account?["metadata"]["uid"].as_str()?, Vec::new());
             identity.groups = identity.implied_groups();
             Some(identity)
@@ -106,31 +107,18 @@ impl Reviewer {
     }
 
     async fn create<T: DeserializeOwned + Default>(&self, api: &Backend, path: &str, review: Value) -> Result<T> {
-        let reviewed: Option<Reviewed<T>> = self.call(api, Method::POST, path, review.to_string()).await?;
+        let reviewed: Option<Reviewed<T>> = self.call(api, Request::post(path), review.to_string()).await?;
         Ok(reviewed.with_context(|| format!("the API server does not serve {path}"))?.status)
     }
 
     /// `None` for a 404.
-    async fn call<T: DeserializeOwned>(
-        &self,
-        api: &Backend,
-        method: Method,
-        path: &str,
-        body: String,
-    ) -> Result<Option<T>> {
-        let request = Request::builder()
-            .method(method)
-            .uri(path)
-            .header(header::CONTENT_TYPE, "application/json")
-            .header(header::ACCEPT, "application/json")
-            .header(header::USER_AGENT, USER_AGENT)
-            .body(Full::from(body).map_err(Into::into).boxed_unsync())?;
+    async fn call<T: DeserializeOwned>(&self, api: &Backend, head: Builder, body: String) -> Result<Option<T>> {
+        let head = head.header(header::CONTENT_TYPE, "application/json").header(header::ACCEPT, "application/json");
         let exchange = async {
             let _permit = self.in_flight.acquire().await?;
-            let (response, _reservation) = api.send(request).await?;
+            let (response, _reservation) = api.ask(head, body).await?;
             let status = response.status();
-            let body =
-                Limited::new(response.into_body(), MAX_RESPONSE).collect().await.map_err(|e| anyhow!(e))?.to_bytes();
+            let body = read_body(response.into_body(), MAX_RESPONSE).await?;
             match status {
                 StatusCode::NOT_FOUND => Ok(None),
                 _ if status.is_success() => Ok(Some(serde_json::from_slice(&body)?)),
@@ -140,9 +128,7 @@ impl Reviewer {
                 }
             }
         };
-        tokio::time::timeout(TIMEOUT, exchange)
-            .await
-            .map_err(|_| anyhow!("no answer from the API server in {TIMEOUT:?}"))?
+        timeout(TIMEOUT, exchange).await.map_err(|_| anyhow!("no answer from the API server in {TIMEOUT:?}"))?
     }
 }
 

@@ -3,5 +3,5 @@
 mod pool;
 mod targets;
 
-pub use pool::{Backend, Body, BoxError, CallersToken, Reservation};
+pub use pool::{Backend, Body, BoxError, CallersToken, Reservation, read_body};
 pub use targets::Targets;

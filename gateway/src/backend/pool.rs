@@ -12,10 +12,14 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use bytes::Bytes;
-use http::{Request, Response, Uri, header::AUTHORIZATION};
-use http_body_util::combinators::UnsyncBoxBody;
+use http::{
+    Request, Response, Uri,
+    header::{AUTHORIZATION, USER_AGENT},
+    request::Builder,
+};
+use http_body_util::{BodyExt, Limited, combinators::UnsyncBoxBody};
 use hyper::{body::Incoming, rt::ReadBufCursor};
 use hyper_util::{
     client::legacy::{
@@ -128,6 +132,12 @@ impl Backend {
         Ok((reservation.pooled.client.request(request).await?, reservation))
     }
 
+    /// Sends a request of the gateway's own to the API server.
+    pub async fn ask(&self, head: Builder, body: String) -> Result<(Response<Incoming>, Reservation)> {
+        let head = head.header(USER_AGENT, concat!("serval-gateway/", env!("CARGO_PKG_VERSION")));
+        self.send(head.body(body.map_err(Into::into).boxed_unsync())?).await
+    }
+
     fn reserve(&self, target: Arc<Target>) -> Reservation {
         let mut pool = self.pool.lock();
         if !Arc::ptr_eq(&pool.connector.target, &target) {
@@ -140,6 +150,11 @@ impl Backend {
             pool.clients.push_mut(pooled).reserve().expect("a new client has every place free")
         })
     }
+}
+
+/// A whole body, of at most `limit` bytes.
+pub async fn read_body(body: Incoming, limit: usize) -> Result<Bytes> {
+    Ok(Limited::new(body, limit).collect().await.map_err(|error| anyhow!(error))?.to_bytes())
 }
 
 /// The extension of a request that has its caller's `Authorization`, and must not get the gateway's.

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serval_protocol::{limits::STALE_AFTER, message::SyncerType};
-use tokio_util::sync::CancellationToken;
 
 use crate::{connection_limit::ConnectionLimit, fanout::Hubs, health::Health};
 
@@ -25,13 +24,12 @@ pub struct LoadMeter {
     pub hubs: Hubs,
     pub connections: ConnectionLimit,
     pub health: Arc<Health>,
-    pub draining: CancellationToken,
 }
 
 impl LoadMeter {
     pub fn read(&self) -> Load {
         let fresh = self.hubs[SyncerType::Felix as usize].contact().is_some_and(|at| at.elapsed() <= STALE_AFTER);
-        let open = fresh && !self.draining.is_cancelled();
+        let open = fresh && !self.health.draining.is_cancelled();
         let room = if open { self.connections.free() } else { 0 };
         Load { replica: self.replica, streams: self.health.streams(), room }
     }

@@ -11,7 +11,10 @@ use plan::Plan;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::{fanout::Mailboxes, metrics::Metrics};
+use crate::{
+    fanout::{Mail, Mailboxes},
+    metrics::Metrics,
+};
 
 /// The hosts of a round are shed over its first half, so they have landed when the next one counts them.
 const ROUND: Duration = Duration::from_secs(5);
@@ -33,9 +36,10 @@ pub async fn run(
         if plan.has_given_up() && !had_given_up {
             warn!("stopped rebalancing until the replicas change: the load balancer sends shed hosts back");
         }
-        if count > 0 && !meter.draining.is_cancelled() {
+        if count > 0 && !meter.health.draining.is_cancelled() {
             info!(count, streams = own.streams, "shedding hosts to replicas with more room");
-            mailboxes.shed(count as f64 / own.streams as f64, ROUND / 2).await;
+            let share = count as f64 / own.streams as f64;
+            mailboxes.send_to_all(|| Mail::Shed { share, within: ROUND / 2 }).await;
         }
     }
 }

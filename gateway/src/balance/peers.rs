@@ -2,9 +2,8 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use http::{Request, header};
-use http_body_util::{BodyExt, Limited};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::{
@@ -16,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
 use super::load::Load;
+use crate::backend::read_body;
 
 /// Peers that are asked in a round. Beyond it, each replica looks at its own part of the fleet.
 const MAX_PEERS: usize = 32;
@@ -52,6 +52,5 @@ async fn ask(address: SocketAddr) -> Result<Load> {
     let request = Request::get("/load").header(header::HOST, address.to_string()).body(String::new())?;
     let response = sender.send_request(request).await?;
     ensure!(response.status().is_success(), "it answered {}", response.status());
-    let body = Limited::new(response.into_body(), MAX_BODY).collect().await.map_err(|error| anyhow!(error))?;
-    Ok(serde_json::from_slice(&body.to_bytes())?)
+    Ok(serde_json::from_slice(&read_body(response.into_body(), MAX_BODY).await?)?)
 }

@@ -148,7 +148,15 @@ impl Fanout {
             unsent: parts.unsent,
             turn: Turn::Idle,
             ticket: Ticket { worker: self.worker, key, id },
-            client: Box::new(Client { peer, transport, lease, since: now.instant, greeting: None, place }),
+            client: Box::new(Client {
+                peer,
+                transport,
+                lease,
+                since: now.instant,
+                greeting: None,
+                report: None,
+                place,
+            }),
         };
         stream.session.align_pings(self.started + self.timers.ping_offset((key / PING_GROUP) as u64));
         self.feeds.metrics.streams_opened.inc();

@@ -18,6 +18,8 @@ pub struct Client {
     pub lease: Option<Lease>,
     pub since: Instant,
     pub greeting: Option<Greeting>,
+    /// What an agent has last said of its host.
+    pub report: Option<Arc<HostReport>>,
     pub place: Arc<Place>,
 }
 
@@ -27,50 +29,9 @@ pub struct Greeting {
     pub hostname: Box<str>,
     pub version: Box<str>,
     pub syncer: SyncerType,
-    kind: Kind,
+    is_agent: bool,
+    reads_modern_keys: bool,
     pub connection_id: u64,
-    /// What an agent has last said of its host.
-    pub report: Option<Arc<HostReport>>,
-}
-
-/// An agent, or a Felix by the newest policy keys that it reads.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Kind {
-    Agent,
-    ModernFelix,
-    LegacyFelix,
-}
-
-impl Kind {
-    fn label(self) -> &'static str {
-        match self {
-            Self::Agent => "agent",
-            Self::ModernFelix => "modern",
-            Self::LegacyFelix => "legacy",
-        }
-    }
-}
-
-impl Greeting {
-    fn new(hello: &ClientHello) -> Self {
-        let kind = match (hello.stages_resyncs, hello.supports_modern_policy_keys) {
-            (true, _) => Kind::Agent,
-            (false, true) => Kind::ModernFelix,
-            (false, false) => Kind::LegacyFelix,
-        };
-        Self {
-            hostname: hello.hostname.as_str().into(),
-            version: hello.version.as_str().into(),
-            syncer: hello.syncer,
-            kind,
-            connection_id: hello.connection_id,
-            report: None,
-        }
-    }
-
-    pub fn felix_version(&self) -> Option<&str> {
-        if self.kind == Kind::Agent { self.report.as_ref()?.felix_version.as_deref() } else { Some(&self.version) }
-    }
 }
 
 /// `3.N` for N below 100, so that hosts cannot make up labels without end.
@@ -86,7 +47,15 @@ impl Client {
     }
 
     pub fn is_agent(&self) -> bool {
-        self.greeting.as_ref().is_some_and(|greeting| greeting.kind == Kind::Agent)
+        self.greeting.as_ref().is_some_and(|greeting| greeting.is_agent)
+    }
+
+    pub fn felix_version(&self) -> Option<&str> {
+        if self.is_agent() {
+            self.report.as_ref()?.felix_version.as_deref()
+        } else {
+            Some(&self.greeting.as_ref()?.version)
+        }
     }
 
     pub fn is_revoked(&self) -> bool {
@@ -100,39 +69,38 @@ impl Client {
     /// Keeps what the hello says, and adds the client to the gauges.
     pub fn greet(&mut self, hello: &ClientHello, metrics: &Metrics) {
         debug!(peer = %self.peer, host = hello.hostname, version = hello.version, "a stream opened");
-        self.greeting = Some(Greeting::new(hello));
+        self.greeting = Some(Greeting {
+            hostname: hello.hostname.as_str().into(),
+            version: hello.version.as_str().into(),
+            syncer: hello.syncer,
+            is_agent: hello.stages_resyncs,
+            reads_modern_keys: hello.supports_modern_policy_keys,
+            connection_id: hello.connection_id,
+        });
         self.count(metrics, 1);
     }
 
     pub fn set_report(&mut self, report: &Arc<HostReport>, metrics: &Metrics) {
         self.count(metrics, -1);
-        if let Some(greeting) = &mut self.greeting
-            && greeting.report.replace(report.clone()).and_then(|before| before.faults) != report.faults
-        {
+        let before = self.report.replace(report.clone()).and_then(|before| before.faults);
+        if let Some(greeting) = self.greeting.as_ref().filter(|_| before != report.faults) {
             let names = Vec::from_iter(report.faults.unwrap_or_default().iter().map(Fault::name));
             debug!(peer = %self.peer, host = &*greeting.hostname, faults = names.join(","), "a host's faults changed");
         }
         self.count(metrics, 1);
     }
 
-    pub fn report(&self) -> Option<&Arc<HostReport>> {
-        self.greeting.as_ref()?.report.as_ref()
-    }
-
-    /// Takes the client out of the gauges.
-    pub fn leave(&self, metrics: &Metrics) {
-        self.count(metrics, -1);
-    }
-
-    fn count(&self, metrics: &Metrics, change: i64) {
+    /// Adds the client to the gauges, or with a `change` of -1 takes it out.
+    pub fn count(&self, metrics: &Metrics, change: i64) {
         let Some(greeting) = &self.greeting else { return };
-        let labels =
-            [("listener", self.listener()), ("client", greeting.kind.label()), ("syncer", greeting.syncer.name())];
+        let felix = if greeting.reads_modern_keys { "modern" } else { "legacy" };
+        let client = if greeting.is_agent { "agent" } else { felix };
+        let labels = [("listener", self.listener()), ("client", client), ("syncer", greeting.syncer.name())];
         metrics.streams.get_or_create(&labels).inc_by(change);
         if greeting.syncer == SyncerType::Felix {
-            metrics.hosts.get_or_create(&[("felix", minor_version(greeting.felix_version()))]).inc_by(change);
+            metrics.hosts.get_or_create(&[("felix", minor_version(self.felix_version()))]).inc_by(change);
         }
-        if let Some(report) = &greeting.report {
+        if let Some(report) = &self.report {
             metrics.count_report(report, change);
         }
     }

@@ -9,7 +9,12 @@ use tokio::{
     time::MissedTickBehavior,
 };
 
-use super::{broadcast::Fanout, drain::Drain, listing, mail::Mail, pace::TICK, shedding::Shedding};
+use super::{
+    broadcast::Fanout,
+    listing,
+    mail::Mail,
+    pace::{Drain, Shedding, TICK},
+};
 use crate::{connection_limit::ConnectionLimit, driver::watch_descriptor, health::Health};
 
 /// After input that needed no answer, more of the kind is let gather for this long. Waking for each pong would cost

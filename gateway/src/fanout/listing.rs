@@ -12,11 +12,11 @@ use super::{client::Client, feeds::Feeds, mail::Listed, stream::Stream, table::T
 pub fn list(table: &mut Table, feeds: &Feeds, wanted: &[String], now: Instant) -> Vec<Listed> {
     let addresses = Vec::from_iter(wanted.iter().filter_map(|name| name.parse().ok()));
     let claims_one =
-        |client: &Client| client.report().is_some_and(|report| addresses.iter().any(|it| report.may_claim(*it)));
+        |client: &Client| client.report.as_ref().is_some_and(|report| addresses.iter().any(|it| report.may_claim(*it)));
     let is_wanted = |client: &Client| {
         wanted.is_empty() || wanted.iter().any(|name| Some(&**name) == host_of(client)) || claims_one(client)
     };
-    let listed = |stream: &mut Stream| Some((describe(stream, feeds, now)?, stream.client.report().cloned()));
+    let listed = |stream: &mut Stream| Some((describe(stream, feeds, now)?, stream.client.report.clone()));
     table.streams().filter(|stream| is_wanted(&stream.client)).filter_map(listed).collect()
 }
 
@@ -46,8 +46,9 @@ fn tunnel_of(client: &Client) -> Option<TunnelId> {
 }
 
 fn receipt(client: &Client, reach: Reach) -> Option<Receipt> {
-    let firewall = client.report().and_then(|report| report.firewall);
-    let gravest = client.report().and_then(|report| report.faults?.iter().next()).map(Fault::name);
+    let report = client.report.as_ref();
+    let firewall = report.and_then(|report| report.firewall);
+    let gravest = report.and_then(|report| report.faults?.iter().next()).map(Fault::name);
     let hindrance = gravest.or(firewall.filter(|state| state.unstored).map(|_| "StoredCopyOld"));
     Some(Receipt {
         host: host_of(client)?.to_owned(),
@@ -63,6 +64,7 @@ fn describe(stream: &mut Stream, feeds: &Feeds, now: Instant) -> Option<Connecti
     let lag = stream.session.lag(&feeds.view(stream.ticket, &mut stream.client), now);
     let client = &stream.client;
     let greeting = client.greeting.as_ref()?;
+    let faults = client.report.as_ref().and_then(|report| report.faults);
     let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let ago = |time| clock.saturating_sub(time).as_secs().cast_signed();
     Some(Connection {
@@ -72,12 +74,12 @@ fn describe(stream: &mut Stream, feeds: &Feeds, now: Instant) -> Option<Connecti
         listener: client.listener().to_owned(),
         syncer: greeting.syncer.name().to_owned(),
         agent_version: client.is_agent().then(|| greeting.version.to_string()),
-        felix_version: greeting.felix_version().map(str::to_owned),
+        felix_version: client.felix_version().map(str::to_owned),
         connected_since: ago(client.since.elapsed()),
         last_heard: ago(stream.session.silence(now)),
         in_sync: stream.session.is_in_sync(),
         lag_seconds: lag.as_secs_f64(),
-        faults: client.report().and_then(|report| Some(report.faults?.iter().map(|it| it.name().to_owned()).collect())),
+        faults: faults.map(|faults| faults.iter().map(|fault| fault.name().to_owned()).collect()),
         tunnel: tunnel_of(client),
         scope: feeds.scopes_of(client).map(|_| Default::default()),
         report: None,

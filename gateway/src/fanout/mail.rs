@@ -26,24 +26,26 @@ pub enum Mail {
     Answer(Ticket, Answer),
     /// A hub has taken back memory that stalled streams may hold.
     Reclaim,
+    /// A connection for the worker's driver. It is closed if that worker has drained.
     Arrival(Box<Arrival>),
+    /// The worker sends this share of its streams to other replicas.
     Shed {
         share: f64,
         within: Duration,
     },
-    List(Wanted, oneshot::Sender<Vec<Listed>>),
+    /// Asks for the streams of these hosts that are past their hello. With no names, it asks for all.
+    List(Arc<[String]>, oneshot::Sender<Vec<Listed>>),
+    /// Asks every stream of Felix's data that has not had the question with this number, and says how far each is.
     AskInForce(Option<u64>, oneshot::Sender<Vec<Receipt>>),
 }
 
-/// The names of the hosts to list. With none, all are.
-pub type Wanted = Arc<[String]>;
 /// A stream, and its agent's report. That is copied later, so that a worker's streams do not wait for it.
 pub type Listed = (Connection, Option<Arc<HostReport>>);
 
 /// Names a stream to a hub.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Ticket {
-    pub(super) worker: usize,
+    pub worker: usize,
     pub(super) key: Key,
     pub(super) id: u64,
 }
@@ -70,47 +72,18 @@ impl Mailboxes {
         (Self(senders.into()), inboxes)
     }
 
-    pub async fn publish(&self, syncer: SyncerType, event: &Event) {
-        self.send_to_all(|| Mail::Event(syncer, event.clone())).await;
+    pub async fn send(&self, worker: usize, mail: Mail) {
+        let _ = self.0[worker].send(mail).await;
     }
 
-    pub async fn route(&self, routed: &Routed) {
-        self.send_to_all(|| Mail::Routed(routed.clone())).await;
+    pub async fn send_to_all(&self, mail: impl Fn() -> Mail) {
+        for mailbox in &*self.0 {
+            let _ = mailbox.send(mail()).await;
+        }
     }
 
-    pub async fn subscribe(&self, ticket: Ticket, subscription: Subscription) {
-        let _ = self.0[ticket.worker].send(Mail::Subscribe(ticket, subscription)).await;
-    }
-
-    pub async fn answer(&self, ticket: Ticket, answer: Answer) {
-        let _ = self.0[ticket.worker].send(Mail::Answer(ticket, answer)).await;
-    }
-
-    pub async fn reclaim(&self) {
-        self.send_to_all(|| Mail::Reclaim).await;
-    }
-
-    /// Gives a connection to a worker's driver, or closes it if that worker has drained.
-    pub async fn hand_over(&self, worker: usize, arrival: Arrival) {
-        let _ = self.0[worker].send(Mail::Arrival(Box::new(arrival))).await;
-    }
-
-    /// Has each worker send this share of its streams to other replicas.
-    pub async fn shed(&self, share: f64, within: Duration) {
-        self.send_to_all(|| Mail::Shed { share, within }).await;
-    }
-
-    /// Every such stream that is past its hello.
-    pub async fn list(&self, wanted: Wanted) -> Vec<Listed> {
-        self.ask_all(|reply| Mail::List(wanted.clone(), reply)).await
-    }
-
-    /// Asks every stream of Felix's data that has not had the question with this number, and says how far each is.
-    pub async fn ask_in_force(&self, number: Option<u64>) -> Vec<Receipt> {
-        self.ask_all(|reply| Mail::AskInForce(number, reply)).await
-    }
-
-    async fn ask_all<T>(&self, mail: impl Fn(oneshot::Sender<Vec<T>>) -> Mail) -> Vec<T> {
+    /// Joins what the workers reply.
+    pub async fn ask_all<T>(&self, mail: impl Fn(oneshot::Sender<Vec<T>>) -> Mail) -> Vec<T> {
         let mut all = Vec::new();
         for mailbox in &*self.0 {
             let (reply, answered) = oneshot::channel();
@@ -119,11 +92,5 @@ impl Mailboxes {
             all.extend(answered.await.unwrap_or_default());
         }
         all
-    }
-
-    async fn send_to_all(&self, mail: impl Fn() -> Mail) {
-        for mailbox in &*self.0 {
-            let _ = mailbox.send(mail()).await;
-        }
     }
 }

@@ -3,7 +3,6 @@
 mod admission;
 mod broadcast;
 mod client;
-mod drain;
 mod event_loop;
 mod feeds;
 mod listing;
@@ -11,13 +10,12 @@ mod mail;
 mod pace;
 mod schedule;
 mod scopes;
-mod shedding;
 mod stream;
 mod table;
 
 pub use broadcast::Fanout;
-pub use drain::Drain;
 pub use event_loop::EventLoop;
 pub use feeds::{Feeds, Hubs};
-pub use mail::{Arrival, Mailboxes, Ticket};
+pub use mail::{Arrival, Mail, Mailboxes, Ticket};
+pub use pace::Drain;
 pub use scopes::{ScopeHandle, ScopeRequest};

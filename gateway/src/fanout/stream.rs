@@ -123,7 +123,7 @@ impl Stream {
             End::Panic => ("internal", "a bug in the gateway".to_owned()),
         };
         metrics.streams_closed.get_or_create(&[("reason", reason)]).inc();
-        self.client.leave(metrics);
+        self.client.count(metrics, -1);
         let (Client { peer, greeting, .. }, user) = (&*self.client, self.client.user());
         let (host, version) = greeting.as_ref().map(|greeting| (&*greeting.hostname, &*greeting.version)).unzip();
         match end {

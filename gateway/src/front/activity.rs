@@ -70,7 +70,7 @@ impl Activity {
         header_timeout: Duration,
     ) -> Arc<Self> {
         let now = Instant::now();
-        let deadline = now + permit.patience();
+        let deadline = now + permit.patience;
         let progress = HttpProgress {
             unauthenticated: Some((permit, deadline)),
             requests: 0,

@@ -24,7 +24,7 @@ pub struct UnauthenticatedLimit {
 pub struct UnauthenticatedPermit {
     within: Option<OwnedSemaphorePermit>,
     _place: Option<OwnedSemaphorePermit>,
-    patience: Duration,
+    pub patience: Duration,
 }
 
 impl UnauthenticatedLimit {
@@ -44,10 +44,6 @@ impl UnauthenticatedLimit {
 impl UnauthenticatedPermit {
     pub fn is_over_limit(&self) -> bool {
         self.within.is_none()
-    }
-
-    pub fn patience(&self) -> Duration {
-        self.patience
     }
 }
 

@@ -1,6 +1,6 @@
 //! One HTTPS connection, from its handshake to its close or its upgrade.
 
-use std::{convert::Infallible, future::poll_fn, net::SocketAddr, pin::Pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, future::poll_fn, pin::Pin, sync::Arc, time::Duration};
 
 use http::{Request, StatusCode};
 use hyper::{
@@ -9,6 +9,7 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use serval_protocol::websocket::Transport;
 use tokio::{io::AsyncWriteExt, time::timeout};
 use tracing::debug;
 
@@ -18,7 +19,7 @@ use super::{
     router::Router,
 };
 use crate::{
-    auth::Lease,
+    fanout::Arrival,
     metrics::Metrics,
     tls::{HTTP2, TlsStream},
 };
@@ -38,17 +39,8 @@ const GRACE: Duration = Duration::from_secs(11);
 /// Closing with input unread resets the connection, and the client may then never see why it was refused.
 const LINGER: Duration = Duration::from_secs(2);
 
-/// A connection that was answered with a 101, and is a tunnel from here on.
-pub struct Upgraded {
-    pub stream: TlsStream,
-    /// What was decrypted beyond the request.
-    pub early: Vec<u8>,
-    pub lease: Lease,
-    pub peer: SocketAddr,
-}
-
-/// Answers requests until the connection ends or is upgraded.
-pub async fn serve(router: &Arc<Router>, stream: TlsStream, activity: Arc<Activity>) -> Option<Upgraded> {
+/// Answers requests until the connection ends or is upgraded to a tunnel.
+pub async fn serve(router: &Arc<Router>, stream: TlsStream, activity: Arc<Activity>) -> Option<Arrival> {
     if stream.alpn() == Some(HTTP2) {
         Box::pin(serve_http2(router, stream, &activity)).await;
         None
@@ -57,7 +49,7 @@ pub async fn serve(router: &Arc<Router>, stream: TlsStream, activity: Arc<Activi
     }
 }
 
-async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Activity>) -> Option<Upgraded> {
+async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Activity>) -> Option<Arrival> {
     let service = service_fn(|request: Request<Incoming>| {
         let answer = router.clone().answer(request, activity.clone());
         Box::pin(async { Ok::<_, Infallible>(answer.await) })
@@ -91,7 +83,9 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
     match (ended, overdue, activity.take_upgraded()) {
         (Ok(()), None, Some((lease, peer))) => {
             // A copy, because `read_buf` pins hyper's whole buffer.
-            return Some(Upgraded { stream, early: read_buf[..].to_vec(), lease, peer });
+            let early = read_buf[..].to_vec();
+            let place = activity.place.clone();
+            return Some(Arrival { stream, early, transport: Transport::WebSocket, peer, lease: Some(lease), place });
         }
         (Err(error), ..) if error.is_parse() => {
             let reason = if error.is_parse_too_large() { "head_too_large" } else { "bad_http" };

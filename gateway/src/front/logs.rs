@@ -2,7 +2,6 @@
 
 use anyhow::anyhow;
 use http::{HeaderValue, Method, Request, Response, StatusCode, Uri, header};
-use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
@@ -11,7 +10,7 @@ use super::{
     route::LogRoute,
     upload::{Forwarded, Upload},
 };
-use crate::backend::Backend;
+use crate::backend::{Backend, read_body};
 
 /// How much of the receiver's answer is read.
 const MAX_ANSWER: usize = 4096;
@@ -35,8 +34,8 @@ pub async fn forward(
         upload.forward(receiver, head, request.into_body()).await?;
     let status = response.status();
     // Reading it to its end frees the connection for the next batch.
-    let answer = timeout(upload.max_pause, Limited::new(response.into_body(), MAX_ANSWER).collect()).await;
-    let answer = answer.ok().and_then(Result::ok).map(|body| body.to_bytes()).unwrap_or_default();
+    let answer = timeout(upload.max_pause, read_body(response.into_body(), MAX_ANSWER)).await;
+    let answer = answer.ok().and_then(Result::ok).unwrap_or_default();
     let answer = String::from_utf8_lossy(&answer);
     match status.as_u16() {
         200..300 if complete => {

@@ -15,6 +15,6 @@ mod upload;
 
 pub use activity::Activity;
 pub use admission::{UnauthenticatedLimit, UnauthenticatedPermit};
-pub use connection::{Upgraded, serve};
+pub use connection::serve;
 pub use queries::Queries;
 pub use router::{Router, Routes};

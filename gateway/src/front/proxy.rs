@@ -38,27 +38,19 @@ pub struct Proxy {
     pub allowed_extras: Vec<String>,
 }
 
-/// How a request comes to run as its caller.
-#[derive(Clone, Copy)]
-pub enum Acting<'a> {
-    /// By impersonation.
-    As(&'a Identity),
-    /// With the caller's own token. That is for groups' strings, so that the gateway has no right to act as a group.
-    WithToken(&'a Identity, &'a str),
-}
-
 impl Proxy {
-    fn headers_for(&self, acting: Acting<'_>) -> Result<HeaderMap, Failure> {
-        let (Acting::As(identity) | Acting::WithToken(identity, _)) = acting;
+    /// A request runs as its caller by impersonation, or else with the caller's own `token`. That is for groups'
+    /// strings, so that the gateway has no right to act as a group.
+    fn headers_for(&self, identity: &Identity, token: Option<&str>) -> Result<HeaderMap, Failure> {
         if identity.is_master() {
             let message =
                 format!("User {:?} is in system:masters, which the gateway never impersonates", identity.name);
             return Err(Failure::new(StatusCode::FORBIDDEN, message));
         }
         let mut headers = HeaderMap::new();
-        match acting {
-            Acting::As(_) => self.impersonate(identity, &mut headers)?,
-            Acting::WithToken(_, token) => {
+        match token {
+            None => self.impersonate(identity, &mut headers)?,
+            Some(token) => {
                 let value = HeaderValue::try_from(format!("Bearer {token}"));
                 let mut value = value.map_err(|_| unsendable("its token"))?;
                 value.set_sensitive(true);
@@ -72,10 +64,11 @@ impl Proxy {
         &self,
         api: &Backend,
         request: Request<Incoming>,
-        acting: Acting<'_>,
+        identity: &Identity,
+        callers_token: Option<&str>,
         address: IpAddr,
     ) -> Result<Forwarded, Failure> {
-        let caller = self.headers_for(acting)?;
+        let caller = self.headers_for(identity, callers_token)?;
         let (mut head, body) = request.into_parts();
         if head.headers.contains_key(header::UPGRADE) || head.method == Method::CONNECT {
             let message =
@@ -93,18 +86,17 @@ impl Proxy {
         });
         // These come last, so that nothing the caller sent can remove them.
         head.headers.insert("x-forwarded-for", exact(&address.to_string())?);
-        let has_callers_token = matches!(acting, Acting::WithToken(..));
         head.headers.extend(caller);
         head.uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
         head.version = Version::HTTP_11;
         head.extensions.clear();
-        if has_callers_token {
+        if callers_token.is_some() {
             head.extensions.insert(CallersToken);
         }
 
         let mut forwarded = self.upload.forward(api, head, body).await?;
         match forwarded.response.status() {
-            StatusCode::UNAUTHORIZED if !has_callers_token => {
+            StatusCode::UNAUTHORIZED if callers_token.is_none() => {
                 Err(self.upload.unavailable(&anyhow!("it refused the gateway's own credential")))
             }
             StatusCode::SWITCHING_PROTOCOLS => {
@@ -178,8 +170,8 @@ mod tests {
             assert_eq!(refusal.unwrap_err().status, StatusCode::FORBIDDEN, "{name:?} in {group:?}");
         }
         let master = Identity::new("admin", "", vec!["system:masters".to_owned()]);
-        for acting in [Acting::As(&master), Acting::WithToken(&master, "token")] {
-            assert_eq!(proxy.headers_for(acting).unwrap_err().status, StatusCode::FORBIDDEN);
+        for token in [None, Some("token")] {
+            assert_eq!(proxy.headers_for(&master, token).unwrap_err().status, StatusCode::FORBIDDEN);
         }
     }
 }

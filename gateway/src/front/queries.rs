@@ -24,7 +24,7 @@ use serval_protocol::{Entry, feed::Frozen, message::SyncerType};
 use tokio::sync::{Semaphore, oneshot};
 
 use super::{failure::Failure, route::Query};
-use crate::fanout::{Hubs, Mailboxes, ScopeHandle};
+use crate::fanout::{Hubs, Mail, Mailboxes, ScopeHandle};
 
 /// Questions about policy that are being answered or wait. One more gets a 429.
 const MAX_OPEN: usize = 16;
@@ -80,7 +80,7 @@ impl Queries {
         let body = match query {
             Query::Hosts => json(&self.list(all("host").take(MAX_WANTED).collect()).await),
             Query::Presence => {
-                let listed = self.mailboxes.list([].into()).await;
+                let listed = self.mailboxes.ask_all(|reply| Mail::List([].into(), reply)).await;
                 json(&Roll { hosts: listed.iter().filter_map(|(connection, _)| connection.presence()).collect() })
             }
             Query::Explain => {
@@ -110,8 +110,9 @@ impl Queries {
         Ok(response)
     }
 
-    async fn list(&self, wanted: Vec<String>) -> Listing {
-        let listed = self.mailboxes.list(wanted.into()).await.into_iter().map(|(connection, report)| {
+    async fn list(&self, wanted: Arc<[String]>) -> Listing {
+        let listed = self.mailboxes.ask_all(|reply| Mail::List(wanted.clone(), reply)).await;
+        let listed = listed.into_iter().map(|(connection, report)| {
             let report = report.filter(|report| report.has_details()).map(Arc::unwrap_or_clone);
             Connection { report, ..connection }
         });
@@ -141,7 +142,7 @@ impl Queries {
         let number = moment.and_then(|moment| moment.strip_prefix(&format!("{:x}-", self.process))?.parse().ok());
         let number = number.filter(|number| (1..=self.moments.load(Relaxed)).contains(number));
         let _place = self.places.try_acquire().map_err(|_| too_many())?;
-        let hosts = self.mailboxes.ask_in_force(number).await;
+        let hosts = self.mailboxes.ask_all(|reply| Mail::AskInForce(number, reply)).await;
         self.paced(move || Ok(json(&Delivery { knows_moment: number.is_some(), hosts }))).await
     }
 

@@ -64,19 +64,19 @@ impl Route {
         if !path.starts_with('/') || path.contains("//") || path.split('/').any(is_ambiguous) {
             return Self::Ambiguous;
         }
-        match path.split('/').nth(1) {
-            _ if path.strip_prefix(Claim::PATH).is_some_and(|rest| rest.is_empty() || rest.starts_with('/')) => {
-                Self::Claims
-            }
-            Some("api" | "apis" | "version" | "openapi") => Self::Api,
-            _ if path == "/typha" => Self::Tunnel,
-            _ if path == "/hosts" => Self::Query(Query::Hosts),
-            _ if path == "/presence" => Self::Query(Query::Presence),
-            _ if path == "/explain" => Self::Query(Query::Explain),
-            _ if path == "/policies" => Self::Query(Query::Policies),
-            _ if path == "/progress" => Self::Query(Query::Progress),
-            _ if path == "/revisions" => Self::Query(Query::Revisions),
-            _ if path == "/delivery" => Self::Query(Query::Delivery),
+        let is_under =
+            |root: &str| path.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+        match path {
+            "/typha" => Self::Tunnel,
+            "/hosts" => Self::Query(Query::Hosts),
+            "/presence" => Self::Query(Query::Presence),
+            "/explain" => Self::Query(Query::Explain),
+            "/policies" => Self::Query(Query::Policies),
+            "/progress" => Self::Query(Query::Progress),
+            "/revisions" => Self::Query(Query::Revisions),
+            "/delivery" => Self::Query(Query::Delivery),
+            _ if is_under(Claim::PATH) => Self::Claims,
+            _ if ["/api", "/apis", "/version", "/openapi"].into_iter().any(is_under) => Self::Api,
             _ => LOG_ROUTES.iter().find(|route| route.path == path).map_or(Self::Unknown, Self::Logs),
         }
     }

@@ -16,7 +16,7 @@ use super::{
     exchange::{Exchange, Reply},
     failure::Failure,
     logs,
-    proxy::{Acting, Proxy},
+    proxy::Proxy,
     queries::Queries,
     route::Route,
     tunnel,
@@ -153,15 +153,15 @@ impl Router {
                 self.enter(&caller, if is_claim { Right::CLAIM } else { Right::TUNNEL }, exchange).await?;
                 reserve(&memory.api, exchange)?;
                 // It outlives the request's headers.
-                let token = &token.to_owned();
-                let acting = if is_claim {
-                    Acting::WithToken(&caller.identity, token)
+                let token = token.to_owned();
+                let (proxy, callers_token) = if is_claim {
+                    (claims, Some(&*token))
                 } else {
-                    exchange.revocation = Some(Box::pin(auth.lease(token, caller.clone()).revocation()));
-                    Acting::As(&caller.identity)
+                    exchange.revocation = Some(Box::pin(auth.lease(&token, caller.clone()).revocation()));
+                    (proxy, None)
                 };
-                let proxy = if is_claim { claims } else { proxy };
-                let forwarded = proxy.forward(api, request, acting, exchange.peer.ip()).await?;
+                let forwarded =
+                    proxy.forward(api, request, &caller.identity, callers_token, exchange.peer.ip()).await?;
                 exchange.reservation = Some(forwarded.reservation);
                 Ok(forwarded.response.map(|body| body.map_err(Into::into).boxed_unsync()))
             }

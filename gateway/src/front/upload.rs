@@ -71,13 +71,13 @@ impl Upload {
         let limited = Limited { progress: Arc::new(Mutex::new(progress)), max_bytes: self.max_bytes };
         let mut sending = pin!(backend.send(Request::from_parts(head, limited.clone().boxed_unsync())));
         let outcome = loop {
-            let (deadline, awaits_client) = self.deadline(&limited.progress.lock());
-            match (deadline <= Instant::now(), awaits_client) {
-                (true, true) => {
-                    break Err(Failure::new(StatusCode::REQUEST_TIMEOUT, "the request's body paused for too long"));
-                }
-                (true, false) => break Err(self.unavailable(&anyhow!("it did not answer in {BACKEND_PATIENCE:?}"))),
-                (false, _) => {}
+            let Progress { last_moved, awaits_client, .. } = *limited.progress.lock();
+            let deadline = last_moved + if awaits_client { self.max_pause } else { BACKEND_PATIENCE };
+            if deadline <= Instant::now() {
+                break Err(match awaits_client {
+                    true => Failure::new(StatusCode::REQUEST_TIMEOUT, "the request's body paused for too long"),
+                    false => self.unavailable(&anyhow!("it did not answer in {BACKEND_PATIENCE:?}")),
+                });
             }
             // The side that is waited for can change meanwhile, and the deadline with it.
             if let Ok(sent) = timeout_at(deadline.min(Instant::now() + self.max_pause), &mut sending).await {
@@ -92,11 +92,6 @@ impl Upload {
             (Some(failure), _) | (_, Err(failure)) => Err(failure),
             (None, Ok((response, reservation))) => Ok(Forwarded { response, reservation, complete: progress.complete }),
         }
-    }
-
-    fn deadline(&self, progress: &Progress) -> (Instant, bool) {
-        let patience = if progress.awaits_client { self.max_pause } else { BACKEND_PATIENCE };
-        (progress.last_moved + patience, progress.awaits_client)
     }
 
     pub fn unavailable(&self, cause: &anyhow::Error) -> Failure {

@@ -85,16 +85,12 @@ pub(super) fn render(metrics: &Metrics, out: &mut String) -> fmt::Result {
         writeln!(out, "# TYPE typha_connections_{name} unknown\ntypha_connections_{name} {value}")?;
     }
     type Syncer = (&'static str, &'static str);
-    let mut by_syncer = |name: &str, kind: &str, value: &dyn Fn(Syncer) -> Option<i64>| {
+    let mut by_syncer = |name: &str, kind: &str, value: &dyn Fn(Syncer) -> Option<i64>| -> fmt::Result {
         writeln!(out, "# TYPE typha_{name} {kind}")?;
-        SyncerType::ALL.iter().try_for_each(|syncer| {
-            writeln!(
-                out,
-                "typha_{name}{{syncer=\"{}\"}} {}",
-                syncer.name(),
-                value(("syncer", syncer.name())).unwrap_or(0)
-            )
-        })
+        for syncer in SyncerType::ALL.map(SyncerType::name) {
+            writeln!(out, "typha_{name}{{syncer=\"{syncer}\"}} {}", value(("syncer", syncer)).unwrap_or(0))?;
+        }
+        Ok(())
     };
     by_syncer("connections_grace_used", "unknown", &|syncer| {
         Some(metrics.catchups_built.get(&[syncer, ("kind", "backlog")])?.get() as i64)

@@ -46,12 +46,8 @@ impl ServerKeys {
             ("SERVAL_SERVER_CERT_PATH", serving.server_cert_path.clone()),
             ("SERVAL_SERVER_KEY_PATH", serving.server_key_path.clone()),
         ];
-        let https = live(
-            "server",
-            own.clone(),
-            Clients::Anyone(Arc::new(Tickets::new(serving.ticket_secret_path.clone())?)),
-            metrics.clone(),
-        )?;
+        let tickets = Arc::new(Tickets::new(serving.ticket_secret_path.clone())?);
+        let https = live("server", own.clone(), Clients::Anyone(tickets), metrics.clone())?;
         let (Some(_), Some(bundle)) = (direct.direct_port, direct.direct_ca_bundle_path.clone()) else {
             return Ok(Self { https, direct: None });
         };
