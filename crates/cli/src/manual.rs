@@ -1,4 +1,4 @@
-//! A program's settings as Markdown, for `docs/settings.md`.
+//! A program's settings as Markdown, for `docs/reference/settings.md`.
 
 use clap::{Arg, Command};
 

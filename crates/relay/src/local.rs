@@ -104,8 +104,7 @@ impl Local {
     ) -> (Self, Vec<Hub<LocalAudience>>) {
         let logs = Mutex::new(SyncerType::ALL.map(|_| Log::with_ceiling(log_ceiling)));
         let shared = Arc::new(Shared { logs, changed: watch::Sender::new(()), on_report: Box::new(on_report) });
-        let mut ceilings = Ceilings::default();
-        ceilings.log = log_ceiling;
+        let ceilings = Ceilings { log: log_ceiling, ..Ceilings::default() };
         let hub = |syncer| {
             let (hub, handle) = Hub::new(publisher(syncer), LocalAudience { syncer, shared: shared.clone() });
             (hub.with_ceilings(ceilings), handle)

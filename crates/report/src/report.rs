@@ -9,6 +9,8 @@ use crate::{Faults, Translation};
 
 /// The longest [`HostReport::details`]. A gateway ignores longer ones.
 pub const MAX_REPORT_BYTES: usize = 4096;
+/// The longest list in them. An empty item takes 3 bytes of JSON and 20 times that in memory, where a gateway keeps it.
+const MAX_REPORT_ITEMS: usize = 64;
 
 /// Each report replaces the one before. Its JSON lacks the first two fields, which the stream and a listing both carry
 /// beside that JSON.
@@ -116,7 +118,20 @@ impl HostReport {
     /// Details that are too long or unreadable count as absent.
     pub fn from_details(json: &[u8]) -> Self {
         let json = Some(json).filter(|json| json.len() <= MAX_REPORT_BYTES);
-        json.and_then(|json| serde_json::from_slice(json).ok()).unwrap_or_default()
+        let report = json.and_then(|json| serde_json::from_slice::<Self>(json).ok());
+        report.filter(|report| report.longest_list() <= MAX_REPORT_ITEMS).unwrap_or_default()
+    }
+
+    fn longest_list(&self) -> usize {
+        let of_network = self.network.iter().flat_map(|it| {
+            [
+                it.addresses.len(),
+                it.other_addresses.len(),
+                it.routes.as_ref().map_or(0, Vec::len),
+                it.translations.len(),
+            ]
+        });
+        of_network.chain([self.uncovered.len(), self.trusts.as_ref().map_or(0, Vec::len)]).max().unwrap_or(0)
     }
 
     /// False for a report of only a version and faults, and for one whose details counted as absent.
@@ -135,4 +150,11 @@ impl Network {
     pub fn may_have_unlisted(&self, address: IpAddr) -> bool {
         !self.addresses.contains_key(&address) && self.other_addresses.iter().any(|range| range.contains(&address))
     }
+}
+
+#[test]
+fn details_that_would_take_much_memory_count_as_absent() {
+    let listing = |count| format!(r#"{{"network":{{"translations":[{}]}}}}"#, vec!["{}"; count].join(","));
+    assert!(HostReport::from_details(listing(MAX_REPORT_ITEMS).as_bytes()).has_details());
+    assert!(!HostReport::from_details(listing(MAX_REPORT_ITEMS + 1).as_bytes()).has_details());
 }

@@ -1,7 +1,7 @@
 //! What a store holds, in forms that two stores can compare without sharing any history.
 //!
 //! A [`Digest`] says whether they hold the same. A sketch, whose size follows the difference and not the store, says
-//! which entries differ. Both are part of the tunnel's protocol: `docs/protocol.md` defines them.
+//! which entries differ. Both are part of the tunnel's protocol: `docs/internals/protocol.md` defines them.
 
 mod lattice;
 mod part;

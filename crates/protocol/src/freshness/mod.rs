@@ -1,4 +1,4 @@
-//! Evidence, carried in the content, of how new a view is. `docs/protocol.md` gives the rules that order two views.
+//! Evidence, carried in the content, of how new a view is. `docs/internals/ordering.md` gives the rules that order two views.
 
 mod deletions;
 mod evidence;
