@@ -30,13 +30,13 @@ const ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(GATEWAY), 8449)
 const POLICIES: &str = "/apis/crd.projectcalico.org/v1/globalnetworkpolicies";
 const KEY: &str = "/calico/v1/policy/GlobalNetworkPolicy//db";
 
-struct Desk {
+struct PolicySite {
     link: Link,
     gateway: Gateway,
     stage: Stage,
 }
 
-impl Desk {
+impl PolicySite {
     fn new(scope: &str) -> Self {
         Self::with_flags(scope, &[])
     }
@@ -48,14 +48,14 @@ impl Desk {
         stage.world.declare(json!({"endpoint": format!("https://{ADDRESS}"), "scaling": {"maxReplicas": 1}}));
         let gateway = stage.replica(ADDRESS).set("SCOPE", scope).start();
         stage.world.run_pods("serval", GATEWAY);
-        let desk = Self { link: gateway.typha().serve(&[("/calico/v1/Ready", "true")]), gateway, stage };
+        let site = Self { link: gateway.typha().serve(&[("/calico/v1/Ready", "true")]), gateway, stage };
         let own = "/calico/v1/policy/NetworkPolicy/calico-system/default.serval";
-        desk.pass_on(
-            &desk.stage.world.child("networkpolicies", "default.serval"),
+        site.pass_on(
+            &site.stage.world.child("networkpolicies", "default.serval"),
             own,
             json!({"selector": "has(k8s-app)"}),
         );
-        desk
+        site
     }
 
     fn pass_on(&self, stored: &Value, key: &str, value: Value) {
@@ -98,15 +98,15 @@ fn allowing(port: u16) -> Value {
 
 #[needs::test(install, crds, root)]
 fn an_operator_asks_why_what_and_whether_it_has_arrived() {
-    let desk = Desk::new("host");
-    let (stage, world) = (&desk.stage, &desk.stage.world);
+    let site = PolicySite::new("host");
+    let (stage, world) = (&site.stage, &site.stage.world);
     let hosts = [("db-1", "db", 1), ("web-1", "web", 2), ("off", "db", 3)].map(|(name, role, number)| {
         let address = format!("198.51.100.{number}");
         let host = stage.joined(&[name, "--interface=*", "--address", &address, "--label", &format!("role={role}")]);
         let profiles = ["projectcalico-default-allow"];
         let value =
             json!({"name": "*", "expected_ipv4_addrs": [address], "labels": {"role": role}, "profile_ids": profiles});
-        desk.pass_on(
+        site.pass_on(
             &world.get(&format!("{ENDPOINTS}/{name}")),
             &format!("/calico/v1/host/{name}/endpoint/{name}"),
             value,
@@ -123,29 +123,29 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     };
     let all = json!([{"action": "allow"}]);
     let profile = json!({"inbound_rules": all, "outbound_rules": all}).to_string();
-    desk.link.send(&[("/calico/v1/policy/profile/projectcalico-default-allow/rules", &profile)]);
+    site.link.send(&[("/calico/v1/policy/profile/projectcalico-default-allow/rules", &profile)]);
     let tier = json!({"order": 1_000_000, "defaultAction": "Deny"});
     world.apply(vec![object(V1, "Tier", None, "default", json!({"spec": tier}))]);
-    desk.pass_on(&world.get(&format!("/apis/{V1}/tiers/default")), "/calico/v1/policy/tier/default/metadata", tier);
-    desk.pass_on(&policy(1), KEY, allowing(5432));
+    site.pass_on(&world.get(&format!("/apis/{V1}/tiers/default")), "/calico/v1/policy/tier/default/metadata", tier);
+    site.pass_on(&policy(1), KEY, allowing(5432));
     let staged_key = KEY.replace("Global", "StagedGlobal");
-    desk.pass_on(&staged("Set"), &staged_key, allowing(80));
+    site.pass_on(&staged("Set"), &staged_key, allowing(80));
     let agents = [hosts[0].agent(&[]), hosts[1].agent(&[])];
 
     // Only a Felix that reads confirms. The change is none of web-1's business, and it confirms all the same.
     let [mut stalled, mut reading] = agents.each_ref().map(|agent| agent.felix(felix()));
     [&mut stalled, &mut reading].into_iter().for_each(|felix| felix.read_until(|felix| felix.view.in_sync));
     thread::spawn(move || while reading.step().is_ok() {});
-    assert_has(&printed(desk.wait(&["-l", "role=web"]), 0), "1 of 1 connected hosts have everything");
-    let late = desk.times_out("Behind: db-1: its Felix has not taken everything from the agent");
+    assert_has(&printed(site.wait(&["-l", "role=web"]), 0), "1 of 1 connected hosts have everything");
+    let late = site.times_out("Behind: db-1: its Felix has not taken everything from the agent");
     assert_has(&late, "Gone: off.");
     thread::spawn(move || while stalled.step().is_ok() {});
-    let report: Value = serde_json::from_slice(&desk.wait(&["--json"]).stdout).unwrap();
+    let report: Value = serde_json::from_slice(&site.wait(&["--json"]).stdout).unwrap();
     assert_eq!(
         report,
         json!({"delivered": 2, "behind": {}, "gone": ["off"], "unchecked": ["db-1", "web-1"], "error": null})
     );
-    assert_has(&printed(desk.wait(&["-l", "role=dbs"]), 1), "the selector matches no HostEndpoint");
+    assert_has(&printed(site.wait(&["-l", "role=dbs"]), 1), "the selector matches no HostEndpoint");
 
     let explain =
         |args: &str, code| printed(stage.servalctl(&["explain"]).args(args.split(' ')).output().unwrap(), code);
@@ -172,7 +172,7 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
 
     // A host may not ask a replica, and nor may the controller's viewer.
     let kubeconfig = hosts[0].path("etc/kubeconfig");
-    let viewer = desk
+    let viewer = site
         .gateway
         .setup
         .file("viewer", &std::fs::read_to_string(&kubeconfig).unwrap().replace("kubeconfig.token", "viewer"));
@@ -192,23 +192,23 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
 
     // The mark overtakes a write and a deletion, but a write that changes nothing holds nobody up.
     let edited = policy(2);
-    desk.times_out("GlobalNetworkPolicy db has not reached it");
-    desk.pass_on(
+    site.times_out("GlobalNetworkPolicy db has not reached it");
+    site.pass_on(
         &edited,
         KEY,
         json!({"selector": "role == 'db'", "inbound_rules": [{"action": "allow", "moon": "full"}]}),
     );
     world.send("PATCH", &format!("{POLICIES}/db"), json!({"metadata": {"labels": {"note": "x"}}}));
     staged("Delete");
-    desk.link.send(&[(&staged_key, "")]);
-    printed(desk.wait(&[]), 0);
+    site.link.send(&[(&staged_key, "")]);
+    printed(site.wait(&[]), 0);
     assert_has(&explain("--from web-1 --to db-1 --port 80", 4), "its field moon is not understood");
     explain("--from web-1 --to db-1 --port 80 --staged", 0);
     world.delete(&format!("{POLICIES}/db"));
-    desk.times_out("the deletion of GlobalNetworkPolicy db has not reached it");
+    site.times_out("the deletion of GlobalNetworkPolicy db has not reached it");
 
-    desk.gateway.process.signal(rustix::process::Signal::STOP).unwrap();
-    desk.times_out("not every replica has answered (serval-");
+    site.gateway.process.signal(rustix::process::Signal::STOP).unwrap();
+    site.times_out("not every replica has answered (serval-");
     let own = |args: &str, code| printed(hosts[0].command(&["explain"]).args(args.split(' ')).output().unwrap(), code);
     assert_has(&own("--from 203.0.113.1 --to db-1 --port 22", 0), "Serval.essentials");
     assert_has(&own("--from 203.0.113.1 --to 203.0.113.2 --port 22", 1), "a host answers only for itself");
@@ -222,8 +222,8 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
 
 #[needs::test(install, crds, root)]
 fn a_discarded_edit_leaves_the_last_good_version_and_is_named_until_it_is_taken_back() {
-    let desk = Desk::new("cluster");
-    let (stage, world) = (&desk.stage, &desk.stage.world);
+    let site = PolicySite::new("cluster");
+    let (stage, world) = (&site.stage, &site.stage.world);
     world.suspend_admission();
     let write = |selector: &str| {
         world.apply(vec![object(V1, "GlobalNetworkPolicy", None, "db", json!({"spec": {"selector": selector}}))]);
@@ -233,32 +233,32 @@ fn a_discarded_edit_leaves_the_last_good_version_and_is_named_until_it_is_taken_
         let printed = stage.servalctl(&["status"]).output().unwrap().stdout;
         String::from_utf8_lossy(&printed).contains("GlobalNetworkPolicy db is invalid")
     };
-    desk.pass_on(&write("role == 'db'"), KEY, allowing(5432));
-    desk.link.discard_at(text(&write("role = 'db'")["metadata"]["resourceVersion"]), KEY);
+    site.pass_on(&write("role == 'db'"), KEY, allowing(5432));
+    site.link.discard_at(text(&write("role = 'db'")["metadata"]["resourceVersion"]), KEY);
     eventually("status names it", is_named);
-    assert_has(&printed(desk.wait(&[]), 1), "mend or delete GlobalNetworkPolicy db");
-    assert_eq!(desk.gateway.metric("updates_skipped_total{syncer=\"felix\"}"), 1);
+    assert_has(&printed(site.wait(&[]), 1), "mend or delete GlobalNetworkPolicy db");
+    assert_eq!(site.gateway.metric("updates_skipped_total{syncer=\"felix\"}"), 1);
 
-    desk.pass_on(&write("role == 'db'"), KEY, allowing(5432));
-    printed(desk.wait(&[]), 0);
+    site.pass_on(&write("role == 'db'"), KEY, allowing(5432));
+    printed(site.wait(&[]), 0);
     eventually("status no longer names it", || !is_named());
 }
 
 #[needs::test(install, crds, root)]
 fn wait_names_an_object_that_never_came_after_later_writes_and_compaction() {
-    let desk = Desk::with_flags("cluster", &["--etcd-compaction-interval=1s"]);
-    let world = &desk.stage.world;
+    let site = PolicySite::with_flags("cluster", &["--etcd-compaction-interval=1s"]);
+    let world = &site.stage.world;
     let [lost, later] = ["lost", "db"].map(|name| {
         world.apply(vec![object(V1, "GlobalNetworkPolicy", None, name, json!({"spec": {}}))]);
         world.get(&format!("{POLICIES}/{name}"))
     });
-    desk.pass_on(&later, KEY, allowing(5432));
+    site.pass_on(&later, KEY, allowing(5432));
     let version = text(&lost["metadata"]["resourceVersion"]);
     let history = format!("{POLICIES}?resourceVersionMatch=Exact&resourceVersion={version}");
     eventually("the write is compacted", || world.try_send("GET", &history, &Value::Null).0 == 410);
-    desk.times_out("GlobalNetworkPolicy lost has not reached it");
+    site.times_out("GlobalNetworkPolicy lost has not reached it");
     world.delete(&format!("{POLICIES}/lost"));
-    printed(desk.wait(&[]), 0);
+    printed(site.wait(&[]), 0);
 }
 
 /// Run it with release builds. It prints the figures of `docs/reference/performance.md`.
@@ -267,22 +267,22 @@ fn wait_names_an_object_that_never_came_after_later_writes_and_compaction() {
 fn ten_thousand_hosts_and_a_hundred_thousand_pods() {
     const HOSTS: usize = 10_000;
     serval_loadtest::machine::make_room_for(HOSTS).unwrap();
-    let desk = Desk::new("host");
-    let (stage, api) = (&desk.stage, &desk.stage.world.cluster.api);
+    let site = PolicySite::new("host");
+    let (stage, api) = (&site.stage, &site.stage.world.cluster.api);
     let address = |first: u8, number: usize| std::net::Ipv4Addr::from((u32::from(first) << 24) + number as u32);
     for page in Vec::from_iter(0..HOSTS).chunks(50) {
         let create =
             |host| api.spawn(Method::POST, ENDPOINTS, calico::host_endpoint(V1, &format!("host-{host}"), true));
         for (host, stored) in page.iter().zip(api.finish(page.iter().map(create)).unwrap()) {
             let value = json!({"name": "eth0", "expected_ipv4_addrs": [address(172, *host)], "labels": {"role": "db"}});
-            desk.pass_on(&stored.parse().unwrap(), &format!("/calico/v1/host/host-{host}/endpoint/host-{host}"), value);
+            site.pass_on(&stored.parse().unwrap(), &format!("/calico/v1/host/host-{host}/endpoint/host-{host}"), value);
         }
     }
     for pod in 0..100_000 {
         let labels = json!({"app": format!("app-{}", pod % 500), "projectcalico.org/namespace": "team", "projectcalico.org/orchestrator": "k8s"});
         let ports = json!([{"name": "http", "protocol": "tcp", "port": 8080}]);
         let value = json!({"state": "active", "name": "cali0", "profile_ids": ["kns.team"], "ipv4_nets": [format!("{}/32", address(10, pod))], "labels": labels, "ports": ports});
-        desk.link.send_at(
+        site.link.send_at(
             "1",
             &[(
                 &format!("/calico/v1/host/node-{}/workload/k8s/team%2fpod-{pod}/endpoint/eth0", pod % 100),
@@ -297,7 +297,7 @@ fn ten_thousand_hosts_and_a_hundred_thousand_pods() {
             object(V1, "GlobalNetworkPolicy", None, &format!("p{number}"), json!({"spec": {}})),
         );
         let value = json!({"selector": format!("app == 'app-{number}'"), "outbound_rules": [{"action": "allow"}]});
-        desk.pass_on(
+        site.pass_on(
             &stored.unwrap().parse().unwrap(),
             &format!("/calico/v1/policy/GlobalNetworkPolicy//p{number}"),
             value,
@@ -320,9 +320,9 @@ fn ten_thousand_hosts_and_a_hundred_thousand_pods() {
         // In every other turn the change comes late, so that the command's own start is no part of the figure.
         let delay = Duration::from_secs(turn % 2 * 4);
         let (output, delivered) = thread::scope(|scope| {
-            let waiting = scope.spawn(|| (desk.wait(&[]), Instant::now()));
+            let waiting = scope.spawn(|| (site.wait(&[]), Instant::now()));
             thread::sleep(delay);
-            desk.pass_on(&stored, KEY, value);
+            site.pass_on(&stored, KEY, value);
             eventually("every host has it", || fleet.reached(due).unwrap() == HOSTS as u64);
             let delivered = Instant::now();
             (waiting.join().unwrap(), delivered)

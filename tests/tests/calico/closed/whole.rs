@@ -48,7 +48,7 @@ fn a_host_that_was_given_no_interface_is_closed_on_all(version: &'static str) {
                 (lab.metal.felix, lab.metal.netfilter, lab.agent) = (None, None, None);
                 lab.metal.run(&["leave"]).unwrap();
                 let string = lab.stage.group(&["create", "db", "--cidr=192.0.2.0/24", "--label=role=db", "--deny"]);
-                // The name is free after the controller's next roll call.
+                // The name is free once the controller has next asked who is connected.
                 eventually("the host has joined", || lab.metal.run(&["join", &string, "--hostname", HOST]).is_ok());
                 lab.restart_agent();
             }
