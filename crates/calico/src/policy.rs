@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 
-use crate::value::object;
+use crate::value::{object, or_empty};
 
 /// The performance hint that asks for a policy on every host.
 pub const NEEDED_EVERYWHERE: &str = "AssumeNeededOnEveryNode";
@@ -27,6 +27,7 @@ impl Direction {
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct PolicyValue {
+    #[serde(deserialize_with = "or_empty")]
     pub selector: String,
     /// Empty for the default tier, and where the key names the tier.
     pub tier: String,

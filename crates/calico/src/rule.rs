@@ -119,6 +119,10 @@ pub enum PortMatch {
 impl PortMatch {
     fn read(port: &Value) -> Option<Self> {
         let Some(text) = port.as_str() else { return u16::deserialize(port).ok().map(|port| Self::Range(port..=port)) };
+        // No name has a plus, and Calico does not take one for a sign, as `parse` would.
+        if text.contains('+') {
+            return None;
+        }
         let (first, last) = text.split_once(':').unwrap_or((text, text));
         let range = first.parse().ok().zip(last.parse().ok());
         Some(range.map_or_else(|| Self::Named(text.into()), |(first, last)| Self::Range(first..=last)))

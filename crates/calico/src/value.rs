@@ -74,7 +74,8 @@ pub struct NamedPort {
     pub port: u16,
 }
 
-fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(field: D) -> Result<T, D::Error> {
+/// Go writes `null` for an empty map or list, and reads it as the empty value of any type.
+pub(crate) fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(field: D) -> Result<T, D::Error> {
     Option::deserialize(field).map(Option::unwrap_or_default)
 }
 
@@ -131,9 +132,9 @@ pub struct IpPool {
     pub masquerade: bool,
     #[serde(default)]
     pub disabled: bool,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub ipip_mode: String,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "or_empty")]
     pub vxlan_mode: String,
 }
 
@@ -220,6 +221,7 @@ mod tests {
         assert_eq!(empty, EndpointOutline { labels: Labels::default(), profiles: vec![], port_names: vec![] });
         let labels = profile_labels(br#"{"spec":{"labelsToApply":{"a\u002fb":"\u0026"}}}"#).unwrap();
         assert_eq!(labels.get("a/b"), Some("&"));
+        assert!(object::<IpPool>(br#"{"cidr":"10.0.0.0/8","ipip_mode":null,"vxlan_mode":null}"#).is_some());
     }
 
     #[test]

@@ -157,6 +157,7 @@ mod tests {
             r#"{"Src_Selector":"all()"}"#,
             r#"{"src_selector":["all()"]}"#,
             r#"{"src_ports":[{"name":"a"}]}"#,
+            r#"{"src_ports":["+80"]}"#,
         ] {
             assert_eq!(of_rule(rule), (vec![KeyQuery::Everything], Some(Fallback::UnknownField)), "{rule}");
         }
@@ -177,6 +178,11 @@ mod tests {
             let everything = Needs::fallback(Recipients::EveryHost, &[KeyQuery::Everything], reason);
             assert_eq!(Needs::of_policy(policy.as_bytes()), everything, "{policy}");
         }
+    }
+
+    #[test]
+    fn a_null_selector_is_an_empty_one() {
+        assert_eq!(Needs::of_policy(br#"{"selector":null}"#), Needs::of_policy(br#"{"selector":"all()"}"#));
     }
 
     #[test]

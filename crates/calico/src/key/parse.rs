@@ -191,6 +191,7 @@ mod tests {
             ("policy/tier/t/policy/team%2fstaged:t.db", "StagedNetworkPolicy", Some("team/t.db")),
             ("policy/tier/default/policy/team%2fknp.default.db", "KubernetesNetworkPolicy", Some("team/db")),
             ("policy/tier/t/policy/t.db", "GlobalNetworkPolicy", Some("t.db")),
+            ("policy/tier/t/policy/t.staged:db", "GlobalNetworkPolicy", Some("t.staged:db")),
             ("policy/tier/t/metadata", "Tier", Some("t")),
             ("netset/team%2foffice", "NetworkSet", Some("team/office")),
             ("netset/office", "GlobalNetworkSet", Some("office")),

@@ -56,7 +56,7 @@ pub enum PolicyKey<'a> {
 impl PolicyKey<'_> {
     pub fn is_staged(self) -> bool {
         match self {
-            Self::Legacy { name, .. } => name.0.contains(STAGED_MARK),
+            Self::Legacy { name, .. } => split_namespace(&name.unescaped()).1.starts_with(STAGED_MARK),
             Self::Modern { kind, .. } => kind.starts_with("Staged"),
         }
     }
@@ -68,7 +68,8 @@ impl PolicyKey<'_> {
 
     /// The whole name in the older format, by which Felix sorted policies of equal order until Calico 3.32.
     pub fn legacy_name(self) -> Option<String> {
-        if let Self::Legacy { name, .. } = self { Some(name.unescaped().replacen(STAGED_MARK, "", 1)) } else { None }
+        let Self::Legacy { name, .. } = self else { return None };
+        Some(name.unescaped().replacen(STAGED_MARK, "", usize::from(self.is_staged())))
     }
 
     pub fn name(self) -> PolicyName {
@@ -77,7 +78,7 @@ impl PolicyKey<'_> {
             return PolicyName { kind, namespace: namespace.unescaped().into(), name: name.unescaped().into() };
         }
         let whole = self.legacy_name().unwrap_or_default();
-        let (namespace, name) = whole.split_once('/').unwrap_or(("", &whole));
+        let (namespace, name) = split_namespace(&whole);
         let (kind, name) = match name.strip_prefix("knp.default.") {
             Some(own) => ("KubernetesNetworkPolicy", own),
             None if name.starts_with("kanp.") || name.starts_with("kbanp.") => ("KubernetesAdminNetworkPolicy", name),
@@ -86,6 +87,10 @@ impl PolicyKey<'_> {
         };
         PolicyName { kind: kind.into(), namespace: namespace.into(), name: name.into() }
     }
+}
+
+fn split_namespace(name: &str) -> (&str, &str) {
+    name.split_once('/').unwrap_or(("", name))
 }
 
 /// A staged policy has the name of the policy that it would replace.
