@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 /// Names with their values, in two allocations however many there are.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(from = "Option<BTreeMap<String, String>>")]
 pub struct Labels {
     text: Box<str>,
     /// Where each name starts, where its value starts and where that ends, in the order of the names.
@@ -31,9 +32,12 @@ impl Labels {
         let [name, value, end] = bounds.map(|at| at as usize);
         (&self.text[name..value], &self.text[value..end])
     }
+}
 
-    /// The labels come from one value, whose limit keeps every offset within 32 bits.
-    pub fn new(labels: &BTreeMap<String, String>) -> Self {
+/// The labels come from one value, whose limit keeps every offset within 32 bits. Go writes `null` for none.
+impl From<Option<BTreeMap<String, String>>> for Labels {
+    fn from(labels: Option<BTreeMap<String, String>>) -> Self {
+        let labels = labels.unwrap_or_default();
         let mut text = String::with_capacity(labels.iter().map(|(name, value)| name.len() + value.len()).sum());
         let append = |(name, value): (&String, &String)| {
             let start = text.len();
@@ -51,7 +55,7 @@ mod tests {
     use super::*;
 
     fn labels(pairs: &[(&str, &str)]) -> Labels {
-        Labels::new(&pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect())
+        Labels::from(Some(pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect()))
     }
 
     #[test]

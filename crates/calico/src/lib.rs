@@ -6,7 +6,6 @@ pub mod api;
 pub mod failsafe;
 pub mod key;
 mod labels;
-pub mod limits;
 pub mod policy;
 mod protocol;
 pub mod rule;

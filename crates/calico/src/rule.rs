@@ -1,4 +1,4 @@
-//! One rule of a policy or a profile. `RuleField::named` lists every field, and a rule with any other is not understood.
+//! One rule of a policy or a profile. A rule with any field that is not named here is not understood.
 
 use std::ops::RangeInclusive;
 
@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::{Protocol, Selector, SelectorError};
+use crate::{Protocol, Selector, SelectorError, value::or_empty};
 
 /// Why a rule is not understood.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -17,78 +17,28 @@ pub enum RuleError {
     #[error("its field {0} is not understood")]
     Field(String),
     #[error("a selector is not understood: {0}")]
-    Selector(#[from] SelectorError),
+    Selector(SelectorError),
 }
 
-/// The number is 0 for a packet's source, and 1 for its destination.
-#[derive(Clone, Copy)]
-enum RuleField {
-    Action,
-    IpVersion,
-    Protocol,
-    IcmpType,
-    IcmpCode,
-    Net(usize),
-    Nets(usize),
-    Selector(usize),
-    Ports(usize),
-    Service(usize),
-    ServiceNamespace(usize),
-    /// Typha has folded the `orig_` fields into the selectors, Felix ignores tags, and only Istio's proxy matches on HTTP.
-    Inert,
-}
-
-impl RuleField {
-    /// Also says whether the name is the negated one.
-    fn named(name: &str) -> Option<(Self, bool)> {
-        let bare = name.strip_prefix('!').unwrap_or(name);
-        let is_negated = bare != name;
-        let end = usize::from(bare.starts_with("dst_"));
-        let field = match bare {
-            "action" if !is_negated => Self::Action,
-            "ip_version" if !is_negated => Self::IpVersion,
-            "protocol" => Self::Protocol,
-            "icmp_type" => Self::IcmpType,
-            "icmp_code" => Self::IcmpCode,
-            "src_net" | "dst_net" => Self::Net(end),
-            "src_nets" | "dst_nets" => Self::Nets(end),
-            "src_selector" | "dst_selector" => Self::Selector(end),
-            "src_ports" | "dst_ports" => Self::Ports(end),
-            "src_service" | "dst_service" if !is_negated => Self::Service(end),
-            "src_service_ns" | "dst_service_ns" if !is_negated => Self::ServiceNamespace(end),
-            "http" | "metadata" | "log_prefix" | "src_tag" | "dst_tag" => Self::Inert,
-            _ => match bare.strip_prefix("orig_src_").or(bare.strip_prefix("orig_dst_"))? {
-                "selector" | "namespace_selector" | "service_acct_names" | "service_acct_selector" => Self::Inert,
-                _ => return None,
-            },
-        };
-        Some((field, is_negated))
+/// Typha has folded the `orig_` fields into the selectors, Felix ignores tags, and only Istio's proxy matches on HTTP.
+fn is_inert(field: &str) -> bool {
+    match field.strip_prefix("orig_src_").or(field.strip_prefix("orig_dst_")) {
+        Some(rest) => ["selector", "namespace_selector", "service_acct_names", "service_acct_selector"].contains(&rest),
+        None => ["http", "metadata", "log_prefix", "src_tag", "dst_tag"].contains(&field),
     }
-}
-
-/// Hands `read` each field that is not `null`, with 1 if it is negated and 0 if not. `None` means an unreadable value.
-fn read_fields<'v>(
-    rule: &'v Value,
-    mut read: impl FnMut(RuleField, usize, &'v Value) -> Option<()>,
-) -> Result<(), RuleError> {
-    for (name, value) in rule.as_object().ok_or(RuleError::NoObject)? {
-        let fault = || RuleError::Field(name.clone());
-        let (field, is_negated) = RuleField::named(name).ok_or_else(fault)?;
-        if !value.is_null() {
-            read(field, is_negated.into(), value).ok_or_else(fault)?;
-        }
-    }
-    Ok(())
 }
 
 /// The fields that say which packets a rule matches, as Felix gets them.
 pub fn conditions(rule: &Value) -> impl Iterator<Item = (&String, &Value)> {
-    let fields = rule.as_object().into_iter().flatten();
-    fields.filter(|(name, _)| !matches!(RuleField::named(name), Some((RuleField::Action | RuleField::Inert, _))))
+    rule.as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(name, _)| *name != "action" && !is_inert(name.trim_start_matches('!')))
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Action {
     #[default]
     #[serde(alias = "")]
@@ -97,17 +47,6 @@ pub enum Action {
     #[serde(alias = "next-tier")]
     Pass,
     Log,
-}
-
-impl Action {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Allow => "allow",
-            Self::Deny => "deny",
-            Self::Pass => "pass",
-            Self::Log => "log",
-        }
-    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -129,46 +68,6 @@ impl PortMatch {
     }
 }
 
-/// The fields of one end of a rule that can refer to other keys. The second of each pair is the negated one.
-#[derive(Debug, Default)]
-pub struct References<'v> {
-    /// Empty where there is none.
-    pub selectors: [&'v str; 2],
-    pub ports: [Vec<PortMatch>; 2],
-    service_name: &'v str,
-    service_namespace: &'v str,
-}
-
-impl<'v> References<'v> {
-    /// Those of the source, and those of the destination. The values of the other fields are not looked at.
-    pub fn of(rule: &'v Value) -> Result<[Self; 2], RuleError> {
-        let mut ends = <[Self; 2]>::default();
-        read_fields(rule, |field, not, value| {
-            match field {
-                RuleField::Selector(end) => ends[end].selectors[not] = value.as_str()?,
-                RuleField::Ports(end) => {
-                    ends[end].ports[not] = value.as_array()?.iter().map(PortMatch::read).collect::<Option<_>>()?
-                }
-                RuleField::Service(end) => ends[end].service_name = value.as_str()?,
-                RuleField::ServiceNamespace(end) => ends[end].service_namespace = value.as_str()?,
-                RuleField::Action
-                | RuleField::IpVersion
-                | RuleField::Protocol
-                | RuleField::IcmpType
-                | RuleField::IcmpCode => {}
-                RuleField::Net(_) | RuleField::Nets(_) | RuleField::Inert => {}
-            }
-            Some(())
-        })?;
-        Ok(ends)
-    }
-
-    /// As `namespace/name`.
-    pub fn service(&self) -> Option<String> {
-        (!self.service_name.is_empty()).then(|| format!("{}/{}", self.service_namespace, self.service_name))
-    }
-}
-
 /// The second of each pair is the negated one.
 #[derive(Debug, Default)]
 pub struct PolicyRule {
@@ -179,6 +78,8 @@ pub struct PolicyRule {
     pub icmp_code: [Option<u8>; 2],
     pub source: Criteria,
     pub destination: Criteria,
+    /// The first field that [`Self::parse_leniently`] left out.
+    left_out: Option<String>,
 }
 
 /// What a rule asks of one end of a packet. The second of each pair is the negated one.
@@ -187,48 +88,93 @@ pub struct Criteria {
     pub nets: [Vec<IpNet>; 2],
     pub selector: [Option<Selector>; 2],
     pub ports: [Vec<PortMatch>; 2],
-    /// As `namespace/name`.
-    pub service: Option<String>,
-}
-
-impl Criteria {
-    fn new(references: References<'_>, nets: [Vec<IpNet>; 2]) -> Result<Self, SelectorError> {
-        let [wanted, unwanted] =
-            references.selectors.map(|text| (!text.is_empty()).then(|| Selector::parse(text)).transpose());
-        Ok(Self { nets, selector: [wanted?, unwanted?], service: references.service(), ports: references.ports })
-    }
+    /// Why a selector is unreadable. It is left out, and all endpoints stand in unless the positive one is readable.
+    pub selector_error: Option<SelectorError>,
+    service_name: String,
+    service_namespace: String,
 }
 
 impl PolicyRule {
     pub fn parse(json: &Value) -> Result<Self, RuleError> {
+        let rule = Self::parse_leniently(json)?;
+        match (&rule.left_out, rule.source.selector_error.or(rule.destination.selector_error)) {
+            (Some(field), _) => Err(RuleError::Field(field.clone())),
+            (None, Some(error)) => Err(RuleError::Selector(error)),
+            (None, None) => Ok(rule),
+        }
+    }
+
+    /// Enough to tell which keys the rule may refer to, and not what it does. It bears with an unreadable selector, and
+    /// leaves out an unreadable value that refers to no key.
+    pub fn parse_leniently(json: &Value) -> Result<Self, RuleError> {
+        let mut rule = Self::default();
+        for (name, value) in json.as_object().ok_or(RuleError::NoObject)? {
+            let bare = name.strip_prefix('!').unwrap_or(name);
+            let not = usize::from(bare != name);
+            match rule.read_plain(bare, not, value) {
+                Ok(true) => {}
+                Ok(false) => {
+                    rule.end_of(bare).read_reference(bare, not, value).ok_or_else(|| RuleError::Field(name.clone()))?
+                }
+                Err(_) => _ = rule.left_out.get_or_insert_with(|| name.clone()),
+            }
+        }
         // Felix goes by the protocol's name here, and not by its number.
         let implied = [("icmp", false), ("icmpv6", true)].into_iter().find(|(name, _)| json["protocol"] == *name);
-        let mut rule = Self::default();
-        let mut nets = <[[Vec<IpNet>; 2]; 2]>::default();
-        read_fields(json, |field, not, value| {
-            match field {
-                RuleField::Action => rule.action = Action::deserialize(value).ok()?,
-                RuleField::IpVersion => rule.is_ipv6 = Some(u8::deserialize(value).ok()? == 6),
-                RuleField::Protocol => rule.protocol[not] = Some(Protocol::deserialize(value).ok()?),
-                RuleField::IcmpType => rule.icmp_type[not] = Some(u8::deserialize(value).ok()?),
-                RuleField::IcmpCode => rule.icmp_code[not] = Some(u8::deserialize(value).ok()?),
-                RuleField::Net(end) => nets[end][not].push(IpNet::deserialize(value).ok()?),
-                RuleField::Nets(end) => nets[end][not].extend(Vec::<IpNet>::deserialize(value).ok()?),
-                RuleField::Selector(_)
-                | RuleField::Ports(_)
-                | RuleField::Service(_)
-                | RuleField::ServiceNamespace(_)
-                | RuleField::Inert => {}
+        rule.is_ipv6 = rule.is_ipv6.or(implied.map(|(_, is_ipv6)| is_ipv6));
+        Ok(rule)
+    }
+
+    /// Returns whether the field is one that refers to no key. `not` is 1 if it is negated, and otherwise 0.
+    fn read_plain(&mut self, field: &str, not: usize, value: &Value) -> serde_json::Result<bool> {
+        match (field, not) {
+            ("action", 0) => self.action = or_empty(value)?,
+            ("ip_version", 0) => self.is_ipv6 = Option::<u8>::deserialize(value)?.map(|version| version == 6),
+            ("protocol", _) => self.protocol[not] = Option::deserialize(value)?,
+            ("icmp_type", _) => self.icmp_type[not] = Option::deserialize(value)?,
+            ("icmp_code", _) => self.icmp_code[not] = Option::deserialize(value)?,
+            ("src_net" | "dst_net", _) => self.end_of(field).nets[not].extend(Option::<IpNet>::deserialize(value)?),
+            ("src_nets" | "dst_nets", _) => self.end_of(field).nets[not].append(&mut or_empty(value)?),
+            _ => return Ok(is_inert(field)),
+        }
+        Ok(true)
+    }
+
+    fn end_of(&mut self, field: &str) -> &mut Criteria {
+        if field.starts_with("dst_") { &mut self.destination } else { &mut self.source }
+    }
+}
+
+impl Criteria {
+    /// As `namespace/name`.
+    pub fn service(&self) -> Option<String> {
+        (!self.service_name.is_empty()).then(|| format!("{}/{}", self.service_namespace, self.service_name))
+    }
+
+    /// `None` if the field is unknown, or its value is unreadable.
+    fn read_reference(&mut self, field: &str, not: usize, value: &Value) -> Option<()> {
+        let text = || if value.is_null() { Some("") } else { value.as_str() };
+        match (field, not) {
+            ("src_selector" | "dst_selector", _) => self.read_selector(not, text()?),
+            ("src_ports" | "dst_ports", _) if value.is_null() => {}
+            ("src_ports" | "dst_ports", _) => {
+                self.ports[not] = value.as_array()?.iter().map(PortMatch::read).collect::<Option<_>>()?
             }
-            Some(())
-        })?;
-        let [source, destination] = References::of(json)?;
-        let [source_nets, destination_nets] = nets;
-        Ok(Self {
-            is_ipv6: rule.is_ipv6.or(implied.map(|(_, is_ipv6)| is_ipv6)),
-            source: Criteria::new(source, source_nets)?,
-            destination: Criteria::new(destination, destination_nets)?,
-            ..rule
-        })
+            ("src_service" | "dst_service", 0) => self.service_name = text()?.into(),
+            ("src_service_ns" | "dst_service_ns", 0) => self.service_namespace = text()?.into(),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn read_selector(&mut self, not: usize, text: &str) {
+        match Selector::parse(text) {
+            _ if text.is_empty() => {}
+            Ok(selector) => self.selector[not] = Some(selector),
+            Err(error) => {
+                self.selector_error.get_or_insert(error);
+                self.selector[0].get_or_insert(Selector::All);
+            }
+        }
     }
 }

@@ -9,41 +9,26 @@ use serde::{
 };
 use serde_json::Value;
 
-use crate::{Labels, Protocol, limits::MAX_VALUE_BYTES};
+use crate::{Labels, Protocol};
 
-/// Go writes `null` for an empty map or list.
-type LabelMap = Option<BTreeMap<String, String>>;
+/// The longest value that is parsed. Kubernetes stores objects of up to 1.5 MiB. A longer value counts as unreadable.
+const MAX_VALUE_BYTES: usize = 4 << 20;
 
 /// As much of an [`EndpointValue`] as says which rules refer to it.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
 pub struct EndpointOutline {
     pub labels: Labels,
     /// In the order in which their labels are inherited.
+    #[serde(rename = "profile_ids", deserialize_with = "or_empty")]
     pub profiles: Vec<String>,
-    pub port_names: Vec<String>,
+    #[serde(deserialize_with = "or_empty")]
+    pub ports: Vec<PortOutline>,
 }
 
-impl EndpointOutline {
-    /// `None` if the value is unreadable.
-    pub fn parse(value: &[u8]) -> Option<Self> {
-        #[derive(Deserialize)]
-        struct EndpointJson {
-            labels: LabelMap,
-            profile_ids: Option<Vec<String>>,
-            ports: Option<Vec<PortName>>,
-        }
-        #[derive(Deserialize)]
-        struct PortName {
-            name: Option<String>,
-        }
-        let json: EndpointJson = object(value)?;
-        Some(Self {
-            labels: Labels::new(&json.labels.unwrap_or_default()),
-            profiles: json.profile_ids.unwrap_or_default(),
-            port_names: json.ports.into_iter().flatten().filter_map(|port| port.name).collect(),
-        })
-    }
+#[derive(Debug, PartialEq, Eq, Deserialize)]
+pub struct PortOutline {
+    pub name: Option<String>,
 }
 
 /// A HostEndpoint, a pod or a network set.
@@ -146,10 +131,10 @@ pub fn profile_labels(value: &[u8]) -> Option<Labels> {
     }
     #[derive(Deserialize)]
     struct ProfileSpec {
-        #[serde(rename = "labelsToApply")]
-        labels: LabelMap,
+        #[serde(default, rename = "labelsToApply")]
+        labels: Labels,
     }
-    Some(Labels::new(&object::<ProfileJson>(value)?.spec.and_then(|spec| spec.labels).unwrap_or_default()))
+    Some(object::<ProfileJson>(value)?.spec.map(|spec| spec.labels).unwrap_or_default())
 }
 
 /// The Service of an endpoint slice, as `namespace/name`. `None` if the value is unreadable.
@@ -161,7 +146,7 @@ pub fn slice_service(value: &[u8]) -> Option<String> {
     #[derive(Deserialize)]
     struct SliceMetadata {
         namespace: Option<String>,
-        labels: LabelMap,
+        labels: Option<BTreeMap<String, String>>,
     }
     let SliceMetadata { namespace, labels } = object::<SliceJson>(value)?.metadata;
     let name = labels.and_then(|mut labels| labels.remove("kubernetes.io/service-name"));
@@ -217,8 +202,8 @@ mod tests {
 
     #[test]
     fn null_is_empty_and_escapes_are_read() {
-        let empty = EndpointOutline::parse(br#"{"labels":null,"profile_ids":null,"mac":null}"#).unwrap();
-        assert_eq!(empty, EndpointOutline { labels: Labels::default(), profiles: vec![], port_names: vec![] });
+        let empty = object::<EndpointOutline>(br#"{"labels":null,"profile_ids":null,"mac":null}"#).unwrap();
+        assert_eq!(empty, EndpointOutline { labels: Labels::default(), profiles: vec![], ports: vec![] });
         let labels = profile_labels(br#"{"spec":{"labelsToApply":{"a\u002fb":"\u0026"}}}"#).unwrap();
         assert_eq!(labels.get("a/b"), Some("&"));
         assert!(object::<IpPool>(br#"{"cidr":"10.0.0.0/8","ipip_mode":null,"vxlan_mode":null}"#).is_some());
@@ -227,17 +212,17 @@ mod tests {
     #[test]
     fn what_is_no_such_object_is_unreadable() {
         for value in ["null", "[null,null,null]", "{", "{} {}", r#"{"labels":{"a":1}}"#, r#"{"ports":7}"#] {
-            assert_eq!(EndpointOutline::parse(value.as_bytes()), None, "{value}");
+            assert_eq!(object::<EndpointOutline>(value.as_bytes()), None, "{value}");
         }
     }
 
     #[test]
     fn the_limit_on_length_is_exact_and_depth_takes_no_stack() {
         let padded = |length: usize| "{}".to_owned() + &" ".repeat(length - 2);
-        assert!(EndpointOutline::parse(padded(MAX_VALUE_BYTES).as_bytes()).is_some());
-        assert!(EndpointOutline::parse(padded(MAX_VALUE_BYTES + 1).as_bytes()).is_none());
+        assert!(object::<EndpointOutline>(padded(MAX_VALUE_BYTES).as_bytes()).is_some());
+        assert!(object::<EndpointOutline>(padded(MAX_VALUE_BYTES + 1).as_bytes()).is_none());
         let deep = format!(r#"{{"x":{}{}}}"#, "[".repeat(500_000), "]".repeat(500_000));
-        assert!(EndpointOutline::parse(deep.as_bytes()).is_some());
+        assert!(object::<EndpointOutline>(deep.as_bytes()).is_some());
         assert!(object::<Value>(deep.as_bytes()).is_none());
     }
 }

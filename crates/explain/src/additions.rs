@@ -11,7 +11,7 @@ use serval_calico::{
     failsafe::{self, Failsafe},
     key,
     policy::amend_early,
-    value::{self, EndpointOutline},
+    value::{EndpointOutline, object},
 };
 use serval_enrollment::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL};
 
@@ -26,6 +26,8 @@ const VRRP: u8 = 112;
 const IGMP: u8 = 2;
 /// Multicast listeners' queries and reports, and the discovery of routers and neighbours.
 const NEIGHBOUR_TYPES: [u8; 8] = [130, 131, 132, 133, 134, 135, 136, 143];
+/// Linux takes the ports of its own connections from within this range.
+const EPHEMERAL_PORTS: &str = "32768:65535";
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Additions {
@@ -40,7 +42,7 @@ pub struct Additions {
 impl Additions {
     /// `failsafes` are in Felix's spelling, and `endpoints` are the values of the host's own HostEndpoints.
     pub fn new<'v>(host: &str, failsafes: &[String; 2], endpoints: impl Iterator<Item = &'v [u8]>) -> Self {
-        let read = |value| Some((value::object::<Value>(value)?["name"].take(), EndpointOutline::parse(value)?.labels));
+        let read = |value| Some((object::<Value>(value)?["name"].take(), object::<EndpointOutline>(value)?.labels));
         let endpoints: Vec<(Value, Labels)> = endpoints.filter_map(read).collect();
         let is_for = |interface: &str| endpoints.iter().any(|(name, _)| name == interface);
         let labels = || endpoints.iter().flat_map(|(_, labels)| labels.iter());
@@ -121,7 +123,7 @@ impl Additions {
     /// The rules that pass packets on, past a doNotTrack or preDNAT policy. The first kind meets replies too.
     pub(crate) fn spared(&self, direction: Direction, with_replies: bool) -> Vec<Value> {
         let answered = self.failsafes[direction.opposite() as usize].iter().filter(|_| with_replies);
-        let replies = answered.map(|failsafe| crate::failsafe::rule(failsafe, "next-tier", direction, true));
+        let replies = answered.map(|failsafe| failsafe_rule(failsafe, "next-tier", direction, true));
         self.essentials(direction, "next-tier").into_iter().chain(replies).collect()
     }
 
@@ -133,15 +135,23 @@ impl Additions {
         });
         let neighbours = NEIGHBOUR_TYPES.map(|kind| json!({"ip_version": 6, "protocol": "icmpv6", "icmp_type": kind}));
         let floating = [json!({"protocol": VRRP}), json!({"ip_version": 4, "protocol": IGMP})];
-        let fixed =
-            dhcp.into_iter().chain(neighbours).chain(floating.into_iter().filter(|_| self.has_floating_address));
-        let mut rules = Vec::from_iter(fixed);
+        let mut rules = [&dhcp[..], &neighbours, if self.has_floating_address { &floating } else { &[] }].concat();
         rules.iter_mut().for_each(|rule| rule["action"] = json!(action));
-        rules.extend(
-            self.failsafes[direction as usize]
-                .iter()
-                .map(|failsafe| crate::failsafe::rule(failsafe, action, direction, false)),
-        );
+        let failsafes = self.failsafes[direction as usize].iter();
+        rules.extend(failsafes.map(|failsafe| failsafe_rule(failsafe, action, direction, false)));
         rules
     }
+}
+
+/// A policy's rule for the packets that go to a failsafe's port or, `as_reply`, come from there.
+fn failsafe_rule(failsafe: &Failsafe, action: &str, direction: Direction, as_reply: bool) -> Value {
+    let mut rule = json!({"action": action, "protocol": failsafe.protocol.to_string().to_lowercase()});
+    rule[if as_reply { "src_ports" } else { "dst_ports" }] = json!([failsafe.port]);
+    if let Some(network) = failsafe.network {
+        rule[if direction == Direction::Ingress { "src_nets" } else { "dst_nets" }] = json!([network.trunc()]);
+    } else if as_reply && direction == Direction::Ingress {
+        // Anybody can claim a source port, so this must lead to no service.
+        rule["dst_ports"] = json!([EPHEMERAL_PORTS]);
+    }
+    rule
 }

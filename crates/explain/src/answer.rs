@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 #[error("{0}")]
 pub struct Refusal(pub(crate) String);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "camelCase")]
+#[strum(serialize_all = "lowercase")]
 pub enum Verdict {
     Allowed,
     Denied,
@@ -34,16 +35,6 @@ impl Verdict {
             (Self::Allowed, Self::Allowed) => Self::Allowed,
             _ => Self::Unknown,
         }
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Allowed => "allowed",
-            Self::Denied => "denied",
-            Self::Unknown => "unknown",
-        })
     }
 }
 
@@ -90,17 +81,18 @@ pub struct SideExplanation {
 }
 
 impl SideExplanation {
-    pub(crate) fn of_one_step(verdict: Verdict, cause: StepCause, detail: String) -> Self {
-        let action = Some(if verdict == Verdict::Allowed { "allow" } else { "unknown" }.to_owned());
-        Self { verdict, endpoint: None, steps: vec![FirewallStep { cause, action, detail, ..FirewallStep::default() }] }
+    /// Calico does not filter here.
+    pub(crate) fn unfiltered(detail: &str) -> Self {
+        let step = FirewallStep { cause: StepCause::NoEndpoint, ..FirewallStep::new(Some("allow"), detail) };
+        Self { verdict: Verdict::Allowed, endpoint: None, steps: vec![step] }
     }
 
     pub(crate) fn unknown(detail: impl ToString) -> Self {
-        Self::of_one_step(Verdict::Unknown, StepCause::Other, detail.to_string())
+        Self { verdict: Verdict::Unknown, endpoint: None, steps: vec![FirewallStep::new(Some("unknown"), detail)] }
     }
 
     /// Adds something that could change any verdict, or with `can_only_drop` any but a denial.
-    pub(crate) fn doubt(&mut self, detail: String, can_only_drop: bool) {
+    pub(crate) fn doubt(&mut self, detail: impl ToString, can_only_drop: bool) {
         if !(can_only_drop && self.verdict == Verdict::Denied) {
             self.steps.extend(Self::unknown(detail).steps);
             self.verdict = Verdict::Unknown;
@@ -109,25 +101,18 @@ impl SideExplanation {
 }
 
 /// The kinds of policy, in the order in which a packet meets them.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display)]
 pub enum PolicyStage {
     #[serde(rename = "doNotTrack")]
+    #[strum(to_string = "doNotTrack")]
     Untracked,
     #[serde(rename = "preDNAT")]
+    #[strum(to_string = "preDNAT")]
     PreDnat,
     #[default]
     #[serde(rename = "normal")]
+    #[strum(to_string = "normal")]
     Normal,
-}
-
-impl fmt::Display for PolicyStage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Untracked => "doNotTrack",
-            Self::PreDnat => "preDNAT",
-            Self::Normal => "normal",
-        })
-    }
 }
 
 /// What a step is about.
@@ -162,6 +147,12 @@ pub struct FirewallStep {
     /// `allow`, `deny`, `pass`, `log` or `unknown`. `None` where the packet merely goes on.
     pub action: Option<String>,
     pub detail: String,
+}
+
+impl FirewallStep {
+    pub(crate) fn new(action: Option<&str>, detail: impl ToString) -> Self {
+        Self { action: action.map(str::to_owned), detail: detail.to_string(), ..Self::default() }
+    }
 }
 
 impl fmt::Display for FirewallStep {

@@ -52,13 +52,12 @@ pub struct PolicyHosts {
 impl Applied {
     fn of(policy: &ApplyingPolicy) -> Self {
         let rules = |direction| policy.value.governs(direction).then(|| policy.value.rules(direction).len());
-        let passes = policy.tier.as_ref().is_some_and(|tier| tier.passes());
         Self {
             name: policy.name.clone(),
             staged: policy.is_staged,
             stage: policy.stage(),
             tier: policy.tier_name.clone(),
-            tier_drops: policy.stage() == PolicyStage::Normal && !passes,
+            tier_drops: policy.tier_drops(),
             order: policy.value.order,
             ingress_rules: rules(Direction::Ingress),
             egress_rules: rules(Direction::Egress),

@@ -38,22 +38,10 @@ pub struct Cluster<'a> {
     pub(crate) is_locked: bool,
 }
 
-/// The host and the name in the key of a HostEndpoint or a pod. A network set has a name alone.
-pub(crate) fn host_and_name(key: &str) -> (Cow<'_, str>, Cow<'_, str>) {
-    match Key::parse(key.as_bytes()) {
-        Key::HostEndpoint { host, name } | Key::Workload { node: host, name } => (host.unescaped(), name.unescaped()),
-        Key::NetworkSet(name) => ("".into(), name.unescaped()),
-        _ => Default::default(),
-    }
-}
-
 /// Those of `pairs` whose value has a JSON string that starts with `text`. That spares parsing 100,000 pods.
-pub(crate) fn mentioning<'a>(
-    pairs: impl IntoIterator<Item = Pair<'a>>,
-    text: String,
-) -> impl Iterator<Item = Pair<'a>> {
+pub(crate) fn mentioning<'a>(pairs: impl Iterator<Item = Pair<'a>>, text: String) -> impl Iterator<Item = Pair<'a>> {
     let finder = memchr::memmem::Finder::new(&format!("\"{text}")).into_owned();
-    pairs.into_iter().filter(move |(_, value)| finder.find(value).is_some())
+    pairs.filter(move |(_, value)| finder.find(value).is_some())
 }
 
 impl<'a> Cluster<'a> {

@@ -2,11 +2,10 @@
 
 use std::net::IpAddr;
 
-use serval_calico::{Direction, Protocol, failsafe::Failsafe};
+use serval_calico::{Direction, Protocol};
 
 use crate::{
-    Additions, Answer, Cluster, Connection, HostFacts, PolicyStage, Question, Refusal, SideExplanation, StepCause,
-    Verdict,
+    Additions, Answer, Cluster, Connection, PolicyStage, Question, Refusal, SideExplanation, Verdict,
     endpoint::{LabelledEndpoint, Unreadable},
     firewall::{Firewall, PacketPath},
     packet::{EPHEMERAL_PORTS, Packet, PacketEnd},
@@ -26,14 +25,6 @@ pub(crate) struct ResolvedQuestion<'i> {
     pub(crate) is_ipv6: bool,
     protocol: Protocol,
     icmp: Option<(u8, u8)>,
-}
-
-/// The address from which traffic arrives.
-enum ArrivingSource {
-    Unchanged,
-    Masqueraded(IpAddr),
-    /// With the reason.
-    Unknown(String),
 }
 
 impl Cluster<'_> {
@@ -75,27 +66,24 @@ impl ResolvedQuestion<'_> {
         let Connection { port, staged, .. } = self.question.connection;
         let is_asked =
             |peer: &ResolvedPeer| self.question.own_host.as_deref().is_none_or(|own| peer.host() == Some(own));
-        let arrival = self.arrival(source, destination);
-        let mut egress = is_asked(&self.from).then(|| self.side(Direction::Egress, source, destination));
-        let mut ingress = is_asked(&self.to).then(|| match &arrival {
-            ArrivingSource::Unchanged => self.side(Direction::Ingress, source, destination),
-            ArrivingSource::Masqueraded(address) => self.side(Direction::Ingress, Some(*address), destination),
-            ArrivingSource::Unknown(_) if matches!(self.to.role, PeerRole::Stranger) => {
-                self.side(Direction::Ingress, source, destination)
+        let masquerade = self.masquerade(source, destination);
+        let masqueraded_as = masquerade.clone().ok().flatten();
+        let service = destination.and_then(|address| self.cluster.service_at(address, port, self.is_for_a_node()));
+        let side = |direction| {
+            if let Some(service) = service {
+                let detail = format!("the Service {service} takes this traffic: ask about one of its pods");
+                return SideExplanation::unknown(detail);
             }
-            ArrivingSource::Unknown(cause) => SideExplanation::unknown(cause),
-        });
-        if let Some(service) =
-            destination.and_then(|address| self.cluster.service_at(address, port, self.is_for_a_node()))
-        {
-            for side in egress.iter_mut().chain(&mut ingress) {
-                *side = SideExplanation::unknown(format!(
-                    "the Service {service} takes this traffic: ask about one of its pods"
-                ));
-            }
-        }
+            let source = match &masquerade {
+                _ if direction == Direction::Egress => source,
+                Err(cause) if !matches!(self.to.role, PeerRole::Stranger) => return SideExplanation::unknown(cause),
+                _ => masqueraded_as.or(source),
+            };
+            self.side(direction, source, destination).unwrap_or_else(SideExplanation::unknown)
+        };
+        let egress = is_asked(&self.from).then(|| side(Direction::Egress));
+        let ingress = is_asked(&self.to).then(|| side(Direction::Ingress));
         let verdict = egress.iter().chain(&ingress).fold(Verdict::Allowed, |verdict, side| verdict.and(side.verdict));
-        let masqueraded_as = if let ArrivingSource::Masqueraded(address) = arrival { Some(address) } else { None };
         Answer {
             allowed: verdict == Verdict::Allowed,
             verdict,
@@ -164,9 +152,11 @@ impl ResolvedQuestion<'_> {
         notes
     }
 
+    /// The address from which the traffic arrives if it is masqueraded. The error says why that is not known.
+    ///
     /// A node masquerades what leaves a pool that has `natOutgoing` for an address in no pool.
-    fn arrival(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> ArrivingSource {
-        let Some((pod, source)) = self.from.pod().zip(source) else { return ArrivingSource::Unchanged };
+    fn masquerade(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> Result<Option<IpAddr>, String> {
+        let Some((pod, source)) = self.from.pod().zip(source) else { return Ok(None) };
         let pools = self.cluster.pools();
         let spares_nodes =
             self.cluster.setting(&pod.host, "NATOutgoingExclusions").as_deref() == Some("IPPoolsAndHostIPs");
@@ -175,60 +165,58 @@ impl ResolvedQuestion<'_> {
             || self.is_for_a_node() && spares_nodes
             || self.to.host() == Some(&pod.host)
         {
-            return ArrivingSource::Unchanged;
+            return Ok(None);
         }
         if destination.is_none() && pools.iter().any(|pool| pool.disabled) {
-            return ArrivingSource::Unknown(
-                "whether the pod is masqueraded depends on the receiver's address".to_owned(),
-            );
+            return Err("whether the pod is masqueraded depends on the receiver's address".to_owned());
         }
         let chosen = self.cluster.setting(&pod.host, "NATOutgoingAddress").and_then(|text| text.parse().ok());
         let mut addresses = chosen.into_iter().chain(self.cluster.node_addresses(&pod.host).into_iter().flatten());
-        let unknown =
-            || format!("the pod's traffic is masqueraded, and the address of its node {} is not known", pod.host);
-        addresses
-            .find(|address| address.is_ipv6() == self.is_ipv6)
-            .map_or_else(|| ArrivingSource::Unknown(unknown()), ArrivingSource::Masqueraded)
+        match addresses.find(|address| address.is_ipv6() == self.is_ipv6) {
+            Some(address) => Ok(Some(address)),
+            None => {
+                Err(format!("the pod's traffic is masqueraded, and the address of its node {} is not known", pod.host))
+            }
+        }
     }
 
-    fn side(&self, direction: Direction, source: Option<IpAddr>, destination: Option<IpAddr>) -> SideExplanation {
-        let work_out = || {
-            let members = [source, destination].map(|address| self.cluster.members(address, self.is_ipv6));
-            let [of_source, of_destination] = [members[0].clone()?, members[1].clone()?];
-            let Connection { port, source_port, .. } = self.question.connection;
-            let has_ports = self.protocol.has_ports();
-            let source_ports = has_ports.then(|| source_port.map_or(EPHEMERAL_PORTS, |port| port..=port));
-            let ports = port.filter(|_| has_ports).map(|port| port..=port);
-            let packet = Packet {
-                is_ipv6: self.is_ipv6,
-                protocol: self.protocol,
-                icmp: self.icmp,
-                source: PacketEnd { address: source, ports: source_ports, members: &of_source },
-                destination: PacketEnd { address: destination, ports, members: &of_destination },
-            };
-            let (own, other) =
-                if direction == Direction::Egress { (&self.from, &self.to) } else { (&self.to, &self.from) };
-            match &own.role {
-                PeerRole::Host(name, endpoints) => self.at_host(name, endpoints, other, direction, &packet),
-                PeerRole::Pod(pod) => self.at_pod(pod, other, direction, &packet),
-                PeerRole::Stranger => {
-                    let may_own = |facts: &HostFacts| {
-                        facts
-                            .network
-                            .as_ref()
-                            .is_some_and(|it| own.addresses.iter().any(|ip| it.may_have_unlisted(*ip)))
-                    };
-                    if let Some((host, _)) = self.question.hosts.iter().find(|(_, facts)| may_own(facts)) {
-                        return Ok(SideExplanation::unknown(format!(
-                            "it may be an address of {host}, which has too many to list"
-                        )));
-                    }
-                    let detail = "no HostEndpoint or pod has this address, so Calico does not filter here".to_owned();
-                    Ok(SideExplanation::of_one_step(Verdict::Allowed, StepCause::NoEndpoint, detail))
-                }
-            }
+    fn side(
+        &self,
+        direction: Direction,
+        source: Option<IpAddr>,
+        destination: Option<IpAddr>,
+    ) -> Result<SideExplanation, Unreadable> {
+        let of_source = self.cluster.members(source, self.is_ipv6)?;
+        let of_destination = self.cluster.members(destination, self.is_ipv6)?;
+        let Connection { port, source_port, .. } = self.question.connection;
+        let has_ports = self.protocol.has_ports();
+        let source_ports = has_ports.then(|| source_port.map_or(EPHEMERAL_PORTS, |port| port..=port));
+        let ports = port.filter(|_| has_ports).map(|port| port..=port);
+        let packet = Packet {
+            is_ipv6: self.is_ipv6,
+            protocol: self.protocol,
+            icmp: self.icmp,
+            source: PacketEnd { address: source, ports: source_ports, members: &of_source },
+            destination: PacketEnd { address: destination, ports, members: &of_destination },
         };
-        work_out().unwrap_or_else(SideExplanation::unknown)
+        let (own, other) = if direction == Direction::Egress { (&self.from, &self.to) } else { (&self.to, &self.from) };
+        match &own.role {
+            PeerRole::Host(name, endpoints) => self.at_host(name, endpoints, other, direction, &packet),
+            PeerRole::Pod(pod) => self.at_pod(pod, other, direction, &packet),
+            PeerRole::Stranger => Ok(self.at_stranger(own)),
+        }
+    }
+
+    fn at_stranger(&self, stranger: &ResolvedPeer) -> SideExplanation {
+        let mut networks = self.question.hosts.iter().filter_map(|(host, facts)| Some((host, facts.network.as_ref()?)));
+        match networks.find(|(_, network)| stranger.addresses.iter().any(|ip| network.may_have_unlisted(*ip))) {
+            Some((host, _)) => {
+                SideExplanation::unknown(format!("it may be an address of {host}, which has too many to list"))
+            }
+            None => {
+                SideExplanation::unfiltered("no HostEndpoint or pod has this address, so Calico does not filter here")
+            }
+        }
     }
 
     fn at_pod(
@@ -238,56 +226,48 @@ impl ResolvedQuestion<'_> {
         direction: Direction,
         packet: &Packet<'_>,
     ) -> Result<SideExplanation, Unreadable> {
-        let policies = self.cluster.policies_of(pod)?;
-        let normal = self.in_force(&policies).filter(|policy| policy.stage() == PolicyStage::Normal).collect();
-        let failsafes = Default::default();
-        let mut side = SideExplanation::through(
-            self.firewall(pod, normal, &failsafes, None),
-            direction,
-            packet,
-            PacketPath::Direct,
-        );
+        let mut policies = self.cluster.policies_of(pod)?;
+        policies.retain(|policy| policy.stage() == PolicyStage::Normal);
+        let mut side = self.firewall(pod, &policies, None).explain(direction, packet, PacketPath::Direct);
         let node = &pod.host;
         if other.host() == Some(node) {
             side.doubt(format!("the pod runs on {node}, and that node's own settings decide such traffic"), false);
         }
         for endpoint in self.cluster.endpoints_of(node)? {
-            if let Some(policy) =
-                self.in_force(&self.cluster.policies_of(&endpoint)?).find(|it| it.value.apply_on_forward)
-            {
+            let policies = self.cluster.policies_of(&endpoint)?;
+            if let Some(policy) = policies.iter().find(|it| it.value.apply_on_forward && self.is_in_force(it)) {
                 let detail = format!("the policy {} also applies to what the node {node} forwards", policy.name);
                 side.doubt(detail, policy.stage() == PolicyStage::Normal);
             }
         }
         let is_vxlan = self.protocol == Protocol::UDP && self.question.connection.port == Some(VXLAN_PORT);
         if direction == Direction::Egress && (is_vxlan || self.protocol == IPIP) {
-            side.doubt("a node drops its pods' own tunnel packets, unless its settings allow them".to_owned(), true);
+            side.doubt("a node drops its pods' own tunnel packets, unless its settings allow them", true);
         }
         Ok(side)
     }
 
-    /// Those of `policies` that the question takes to be enforced. A staged policy replaces the one of its name, even
-    /// where it selects other endpoints.
-    pub(crate) fn in_force<'p>(&self, policies: &'p [ApplyingPolicy]) -> impl Iterator<Item = &'p ApplyingPolicy> {
-        let Question { connection: Connection { staged, .. }, staged_deletions, .. } = self.question;
-        policies.iter().filter(move |policy| match policy.is_staged {
-            true => *staged && !policy.value.is_ignored(),
-            false => {
-                !*staged
-                    || !(staged_deletions.iter().any(|name| policy.is_named(name)) || self.cluster.has_staged(policy))
-            }
-        })
+    /// Whether the question takes a policy to be enforced. A staged policy replaces the one of its name, even where it
+    /// selects other endpoints.
+    fn is_in_force(&self, policy: &ApplyingPolicy) -> bool {
+        let is_deleted = || self.question.staged_deletions.iter().any(|name| policy.is_named(name));
+        match (self.question.connection.staged, policy.is_staged) {
+            (false, is_staged) => !is_staged,
+            (true, true) => !policy.value.is_ignored(),
+            (true, false) => !is_deleted() && !self.cluster.has_staged(policy),
+        }
     }
 
+    /// It has those of `policies` that are in force, and no failsafes.
     pub(crate) fn firewall<'f>(
         &'f self,
         endpoint: &'f LabelledEndpoint,
-        policies: Vec<&'f ApplyingPolicy>,
-        failsafes: &'f [Vec<Failsafe>; 2],
+        policies: &'f [ApplyingPolicy],
         additions: Option<&'f Additions>,
     ) -> Firewall<'f> {
+        let policies = policies.iter().filter(|policy| self.is_in_force(policy)).collect();
         let check_is_off = self.cluster.setting(&endpoint.host, "DisableConntrackInvalidCheck");
         let drops_invalid = additions.is_none() && check_is_off.is_none_or(|value| value.eq_ignore_ascii_case("false"));
-        Firewall { cluster: self.cluster, endpoint, policies, failsafes, additions, drops_invalid }
+        Firewall { cluster: self.cluster, endpoint, policies, failsafes: Default::default(), additions, drops_invalid }
     }
 }

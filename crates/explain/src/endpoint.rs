@@ -1,6 +1,6 @@
 //! A HostEndpoint, a pod or a network set, with the labels that it inherits.
 
-use std::net::IpAddr;
+use std::{borrow::Cow, net::IpAddr};
 
 use ipnet::IpNet;
 use serval_calico::{
@@ -10,7 +10,7 @@ use serval_calico::{
 
 use crate::{
     Cluster,
-    cluster::{Pair, host_and_name, mentioning},
+    cluster::{Pair, mentioning},
 };
 
 #[derive(Debug, Clone)]
@@ -34,6 +34,17 @@ pub(crate) struct LabelledEndpoint {
 #[derive(Debug, Clone, thiserror::Error)]
 #[error("the value of {0} cannot be read")]
 pub(crate) struct Unreadable(pub(crate) String);
+
+/// The kind, the host and the name in a key, as a [`LabelledEndpoint`] has them.
+pub(crate) fn identify(key: &str) -> (&'static str, Cow<'_, str>, Cow<'_, str>) {
+    match Key::parse(key.as_bytes()) {
+        Key::HostEndpoint { host, name } => ("HostEndpoint", host.unescaped(), name.unescaped()),
+        Key::Workload { node, name } => ("pod", node.unescaped(), name.unescaped()),
+        Key::NetworkSet(name) if name.unescaped().contains('/') => ("NetworkSet", "".into(), name.unescaped()),
+        Key::NetworkSet(name) => ("GlobalNetworkSet", "".into(), name.unescaped()),
+        _ => Default::default(),
+    }
+}
 
 impl LabelledEndpoint {
     pub(crate) fn is_on_every_interface(&self) -> bool {
@@ -63,27 +74,21 @@ impl LabelledEndpoint {
 
 impl Cluster<'_> {
     pub(crate) fn endpoint(&self, (key, value): Pair<'_>) -> Result<LabelledEndpoint, Unreadable> {
-        let read = || {
-            let value = object::<EndpointValue>(value)?;
-            let (host, name) = host_and_name(key);
-            Some(LabelledEndpoint {
-                kind: match Key::parse(key.as_bytes()) {
-                    Key::HostEndpoint { .. } => "HostEndpoint",
-                    Key::Workload { .. } => "pod",
-                    _ if name.contains('/') => "NetworkSet",
-                    _ => "GlobalNetworkSet",
-                },
-                name: name.into(),
-                host: host.into(),
-                networks: value.networks().collect(),
-                inherited: value.profiles.iter().map(|name| self.labels_of_profile(name)).collect::<Option<_>>()?,
-                labels: Labels::new(&value.labels),
-                interface: value.interface,
-                profiles: value.profiles,
-                ports: value.ports,
-            })
-        };
-        read().ok_or_else(|| Unreadable(key.to_owned()))
+        let unreadable = || Unreadable(key.to_owned());
+        let value = object::<EndpointValue>(value).ok_or_else(unreadable)?;
+        let inherited = value.profiles.iter().map(|name| self.labels_of_profile(name).ok_or_else(unreadable));
+        let (kind, host, name) = identify(key);
+        Ok(LabelledEndpoint {
+            kind,
+            name: name.into(),
+            host: host.into(),
+            networks: value.networks().collect(),
+            inherited: inherited.collect::<Result<_, _>>()?,
+            labels: Some(value.labels).into(),
+            interface: value.interface,
+            profiles: value.profiles,
+            ports: value.ports,
+        })
     }
 
     /// A host's HostEndpoints in the order of their names, because the first one wins an interface.
@@ -93,13 +98,10 @@ impl Cluster<'_> {
         Ok(endpoints)
     }
 
-    /// Those of `pairs`, which are HostEndpoints or pods, that have this address.
-    pub(crate) fn owners<'p>(
-        &self,
-        pairs: impl Iterator<Item = Pair<'p>>,
-        address: IpAddr,
-    ) -> Result<Vec<LabelledEndpoint>, Unreadable> {
-        let likely = mentioning(pairs, address.to_string()).map(|pair| self.endpoint(pair));
+    /// The HostEndpoints and then the pods that have this address.
+    pub(crate) fn owners(&self, address: IpAddr) -> Result<Vec<LabelledEndpoint>, Unreadable> {
+        let all = self.all_host_endpoints().chain(self.pods.iter().copied());
+        let likely = mentioning(all, address.to_string()).map(|pair| self.endpoint(pair));
         likely.filter(|read| read.as_ref().map_or(true, |endpoint| endpoint.has(address))).collect()
     }
 
@@ -109,8 +111,7 @@ impl Cluster<'_> {
         match address {
             Some(address) => {
                 members.retain(|set| set.has(address));
-                members.extend(self.owners(self.all_host_endpoints(), address)?);
-                members.extend(self.owners(self.pods.iter().copied(), address)?);
+                members.extend(self.owners(address)?);
             }
             None => members.retain(|set| set.addresses().any(|first| first.is_ipv6() == is_ipv6)),
         }

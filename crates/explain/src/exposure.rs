@@ -43,12 +43,12 @@ impl Cluster<'_> {
                     cluster: self,
                     endpoint,
                     policies: policies.iter().filter(|policy| !policy.is_staged).collect(),
-                    failsafes: &Default::default(),
+                    failsafes: Default::default(),
                     additions: Some(additions),
                     drops_invalid: false,
                 };
                 let route = if is_forwarded { PacketPath::Forwarded(&packet) } else { PacketPath::Direct };
-                firewall.follow(Direction::Ingress, &packet, route).0 != Verdict::Denied
+                firewall.follow(Direction::Ingress, &packet, route).verdict != Verdict::Denied
             };
             let lets_in = |is_forwarded| {
                 let mut probes = STRANGERS.into_iter().flat_map(|pair| [(pair, Protocol::TCP), (pair, Protocol::UDP)]);

@@ -15,13 +15,14 @@ use crate::{
 const MAX_STEPS: usize = 64;
 
 /// What one endpoint enforces.
+#[derive(Clone)]
 pub(crate) struct Firewall<'f> {
     pub(crate) cluster: &'f Cluster<'f>,
     pub(crate) endpoint: &'f LabelledEndpoint,
     /// Each stage's are in order.
     pub(crate) policies: Vec<&'f ApplyingPolicy>,
     /// Inbound, then outbound. A pod has none.
-    pub(crate) failsafes: &'f [Vec<Failsafe>; 2],
+    pub(crate) failsafes: [Vec<Failsafe>; 2],
     pub(crate) additions: Option<&'f Additions>,
     /// Whether a packet that belongs to no tracked connection is dropped.
     pub(crate) drops_invalid: bool,
@@ -50,43 +51,26 @@ struct Walk<'w> {
     steps: Vec<FirewallStep>,
 }
 
-impl SideExplanation {
-    pub(crate) fn through(
-        mut firewall: Firewall<'_>,
-        direction: Direction,
-        packet: &Packet<'_>,
-        route: PacketPath<'_>,
-    ) -> Self {
-        let (verdict, steps) = firewall.follow(direction, packet, route);
-        let mut side = Self { verdict, endpoint: None, steps };
-        if firewall.policies.iter().any(|policy| policy.has_legacy_key()) {
-            firewall.policies.sort_by(|a, b| a.compare(b, TieBreak::LegacyName));
-            if firewall.follow(direction, packet, route).0 != verdict {
-                let detail = "two policies have the same order, and Felix's version decides which comes first";
-                side.doubt(detail.to_owned(), false);
+impl Firewall<'_> {
+    /// As [`Self::follow`], but the verdict must hold however Felix breaks a tie between policies.
+    pub(crate) fn explain(&self, direction: Direction, packet: &Packet<'_>, route: PacketPath<'_>) -> SideExplanation {
+        let mut side = self.follow(direction, packet, route);
+        if self.policies.iter().any(|policy| policy.has_legacy_key()) {
+            let mut older = self.clone();
+            older.policies.sort_by(|a, b| a.compare(b, TieBreak::LegacyName));
+            if older.follow(direction, packet, route).verdict != side.verdict {
+                side.doubt("two policies have the same order, and Felix's version decides which comes first", false);
             }
         }
         side
     }
-}
 
-impl Firewall<'_> {
     /// A connection works if its first packet passes, and its reply does too.
-    pub(crate) fn follow(
-        &self,
-        direction: Direction,
-        packet: &Packet<'_>,
-        route: PacketPath<'_>,
-    ) -> (Verdict, Vec<FirewallStep>) {
-        let mut walk = Walk {
-            firewall: self,
-            direction,
-            packet: packet.clone(),
-            route,
-            place: FirewallStep::default(),
-            steps: vec![],
-        };
-        (walk.connection().err().unwrap_or(Verdict::Allowed), walk.steps)
+    pub(crate) fn follow(&self, direction: Direction, packet: &Packet<'_>, route: PacketPath<'_>) -> SideExplanation {
+        let place = FirewallStep::default();
+        let mut walk = Walk { firewall: self, direction, packet: packet.clone(), route, place, steps: Vec::new() };
+        let verdict = walk.connection().err().unwrap_or(Verdict::Allowed);
+        SideExplanation { verdict, endpoint: None, steps: walk.steps }
     }
 }
 
@@ -123,8 +107,7 @@ impl<'w> Walk<'w> {
             (true, false) if !self.firewall.drops_invalid => self.tracked()?,
             _ => {
                 let detail = "a doNotTrack policy allows one direction alone, so the other is dropped as invalid";
-                self.note(StepCause::ConnectionTracking, Some("deny"), detail);
-                return Err(Verdict::Denied);
+                return self.deny(StepCause::ConnectionTracking, detail);
             }
         }
         Ok(())
@@ -181,10 +164,16 @@ impl<'w> Walk<'w> {
     fn failsafe(&self, as_reply: bool) -> Match {
         let Packet { source, destination, .. } = &self.packet;
         let is_inbound = self.direction == Direction::Ingress;
-        let (serving, remote) =
-            (if as_reply { source } else { destination }, if is_inbound { source } else { destination });
-        let list = &self.firewall.failsafes[usize::from(is_inbound == as_reply)];
-        Match::any(list.iter().map(|failsafe| crate::failsafe::covers(failsafe, &self.packet, serving, remote)))
+        let serving = if as_reply { source } else { destination };
+        let remote = if is_inbound { source } else { destination };
+        Match::any(self.firewall.failsafes[usize::from(is_inbound == as_reply)].iter().map(|failsafe| {
+            let is_near = match failsafe.network {
+                Some(network) if network.addr().is_ipv6() != self.packet.is_ipv6 => Match::No,
+                Some(network) => remote.is_in(&network),
+                None => Match::Yes,
+            };
+            Match::all([(failsafe.protocol == self.packet.protocol).into(), serving.has_port(failsafe.port), is_near])
+        }))
     }
 
     /// Returns whether a policy of this stage allows the packet.
@@ -209,15 +198,10 @@ impl<'w> Walk<'w> {
                 }
             }
             self.place.policy = None;
-            let passes = tier[0].tier.as_ref().is_some_and(|tier| tier.passes());
-            if self.place.stage == PolicyStage::Normal && !passes {
+            if tier[0].tier_drops() {
                 let missing = if tier[0].tier.is_none() { ", which does not exist," } else { "" };
-                self.note(
-                    StepCause::EndOfTier,
-                    Some("deny"),
-                    &format!("no rule of the tier{missing} decides, so its end drops"),
-                );
-                return Err(Verdict::Denied);
+                return self
+                    .deny(StepCause::EndOfTier, &format!("no rule of the tier{missing} decides, so its end drops"));
             }
             self.note(StepCause::EndOfTier, Some("pass"), "no rule of the tier decides, and its end passes");
             self.steps.truncate(shown);
@@ -230,8 +214,7 @@ impl<'w> Walk<'w> {
         for name in &self.firewall.endpoint.profiles {
             self.place.profile = Some(name.clone());
             let Some(value) = self.firewall.cluster.profile_rules.get(&**name) else {
-                self.note(StepCause::Other, Some("deny"), "it does not exist, so Felix drops everything");
-                return Err(Verdict::Denied);
+                return self.deny(StepCause::Other, "it does not exist, so Felix drops everything");
             };
             let profile = object::<ProfileRules>(value).filter(|profile| !profile.has_unknown_field());
             let Some(profile) = profile else { return self.give_up("it is not understood") };
@@ -245,35 +228,30 @@ impl<'w> Walk<'w> {
             }
         }
         self.place.profile = None;
-        self.note(StepCause::EndOfProfiles, Some("deny"), "no policy and no profile allows it");
-        Err(Verdict::Denied)
+        self.deny(StepCause::EndOfProfiles, "no policy and no profile allows it")
     }
 
     /// Goes on with Allow or Pass, or with `None` if no rule decides.
     fn rules(&mut self, rules: &[Value]) -> Flow<Option<Action>> {
-        let mut decided = None;
         for (index, json) in rules.iter().enumerate() {
             self.place.rule = Some(index + 1);
             let rule = rule::parse(json).or_else(|cause| self.give_up(&cause))?;
             let found = rule::matches(&rule, &self.packet, self.firewall.cluster);
             // Whether a packet is logged changes nothing.
             if found == Match::Yes || (rule.action != Action::Log && self.decide(found)?) {
-                self.note(
-                    StepCause::Rule,
-                    Some(rule.action.name()),
-                    &(rule::describe(json) + &rule::selected(&rule, &self.packet)),
-                );
-                decided = Some(rule.action).filter(|action| *action != Action::Log);
-            }
-            if decided.is_some() {
-                break;
+                let detail = rule::describe(json) + &rule::selected(&rule, &self.packet);
+                self.note(StepCause::Rule, Some(rule.action.into()), &detail);
+                self.place.rule = None;
+                match rule.action {
+                    Action::Log => {}
+                    Action::Deny => return Err(Verdict::Denied),
+                    action => return Ok(Some(action)),
+                }
             }
         }
         self.place.rule = None;
-        if decided.is_none() {
-            self.note(StepCause::NoMatch, None, "no rule decides");
-        }
-        if decided == Some(Action::Deny) { Err(Verdict::Denied) } else { Ok(decided) }
+        self.note(StepCause::NoMatch, None, "no rule decides");
+        Ok(None)
     }
 
     fn enter(&mut self, stage: PolicyStage) {
@@ -282,6 +260,11 @@ impl<'w> Walk<'w> {
 
     fn decide(&mut self, found: Match) -> Flow<bool> {
         if let Match::Unknown(cause) = found { self.give_up(cause) } else { Ok(found == Match::Yes) }
+    }
+
+    fn deny<T>(&mut self, cause: StepCause, detail: &str) -> Flow<T> {
+        self.note(cause, Some("deny"), detail);
+        Err(Verdict::Denied)
     }
 
     fn give_up<T>(&mut self, cause: &str) -> Flow<T> {
@@ -298,11 +281,11 @@ impl<'w> Walk<'w> {
 
     /// Those of the stage and the direction that the walk is in.
     fn policies(&self) -> Vec<&'w ApplyingPolicy> {
-        let is_for_route = |policy: &ApplyingPolicy| {
-            !self.is_forwarded() || policy.stage() != PolicyStage::Normal || policy.value.apply_on_forward
-        };
+        let only_forwarding = self.is_forwarded() && self.place.stage == PolicyStage::Normal;
         let applies = |policy: &&ApplyingPolicy| {
-            policy.stage() == self.place.stage && policy.value.governs(self.direction) && is_for_route(policy)
+            policy.stage() == self.place.stage
+                && policy.value.governs(self.direction)
+                && (policy.value.apply_on_forward || !only_forwarding)
         };
         self.firewall.policies.iter().copied().filter(applies).collect()
     }

@@ -10,11 +10,11 @@ use serval_calico::{
 use serval_report::{Network, Translation};
 
 use crate::{
-    Additions, Cluster, FirewallStep, HostFacts, PolicyStage, SideExplanation, StepCause, Verdict,
+    Additions, Cluster, FirewallStep, HostFacts, PolicyStage, SideExplanation, Verdict,
     additions::LOOPBACK_ENDPOINT,
     connection::ResolvedQuestion,
     endpoint::{LabelledEndpoint, Unreadable},
-    firewall::PacketPath,
+    firewall::{Firewall, PacketPath},
     packet::{Packet, PacketEnd},
     peer::{ResolvedPeer, listed},
     policy::ApplyingPolicy,
@@ -32,6 +32,13 @@ impl Cluster<'_> {
     fn failsafe_lists(&self, host: &str, facts: Option<&HostFacts>, defaults: [&str; 2]) -> [String; 2] {
         let of_cluster = |at: usize| self.setting(host, failsafe::SETTINGS[at]).unwrap_or_else(|| defaults[at].into());
         facts.and_then(|facts| facts.failsafes.clone()).unwrap_or_else(|| [0, 1].map(of_cluster))
+    }
+
+    /// `None` if a list is malformed.
+    fn felixs_failsafes(&self, host: &str, facts: Option<&HostFacts>) -> Option<[Vec<Failsafe>; 2]> {
+        let parse = |list: String| failsafe::split(&list).iter().map(|entry| Failsafe::parse(entry)).collect();
+        let [inbound, outbound]: [Option<_>; 2] = self.failsafe_lists(host, facts, failsafe::DEFAULTS).map(parse);
+        Some([inbound?, outbound?])
     }
 
     /// All that selects one of a host's `endpoints`, staged policies too, in the order in which a packet meets them.
@@ -80,6 +87,15 @@ pub(crate) fn added_endpoints(host: &str, additions: Option<&Additions>) -> Resu
     additions.map_or(Ok(Vec::new()), |additions| read_added(additions, |added| added.endpoints_of(host)))
 }
 
+/// What decides a question at one host, whichever interface the connection uses.
+struct HostSide<'h> {
+    asked: &'h ResolvedQuestion<'h>,
+    endpoints: &'h [LabelledEndpoint],
+    network: Option<&'h Network>,
+    additions: Option<&'h Additions>,
+    failsafes: [Vec<Failsafe>; 2],
+}
+
 impl ResolvedQuestion<'_> {
     pub(crate) fn at_host(
         &self,
@@ -97,11 +113,15 @@ impl ResolvedQuestion<'_> {
             return Ok(SideExplanation::unknown(format!("its firewall is not the one that policy describes: {cause}")));
         }
         let additions = self.cluster.additions(host, facts);
-        let Some(failsafes) = self.felixs_failsafes(host, additions.is_some()) else {
+        // An agent that adds rules gives Felix no failsafes.
+        let failsafes =
+            if additions.is_some() { Some(Default::default()) } else { self.cluster.felixs_failsafes(host, facts) };
+        let Some(failsafes) = failsafes else {
             return Ok(SideExplanation::unknown("its failsafe ports are malformed"));
         };
         let network = facts.and_then(|facts| facts.network.as_ref());
-        let added = added_endpoints(host, additions.as_ref())?;
+        let at = HostSide { asked: self, endpoints, network, additions: additions.as_ref(), failsafes };
+        let added = added_endpoints(host, at.additions)?;
         let is_to_itself = other.host() == Some(host);
         let candidates = match (is_to_itself, direction) {
             _ if self.is_ipv6 && network.is_some_and(|network| network.has_unfiltered_ipv6) => vec![None],
@@ -109,51 +129,15 @@ impl ResolvedQuestion<'_> {
                 let named = |interface| endpoints.iter().chain(&added).find(|it| it.interface == interface);
                 vec![named("lo").or(named("*"))]
             }
-            (_, Direction::Egress) => self.filters(endpoints, network, &packet.source, &packet.destination),
-            (_, Direction::Ingress) => self.filters(endpoints, network, &packet.destination, &packet.source),
+            (_, Direction::Egress) => at.filters(&packet.source, &packet.destination),
+            (_, Direction::Ingress) => at.filters(&packet.destination, &packet.source),
         };
         let translations = network.iter().flat_map(|network| &network.translations);
         let is_arriving = direction == Direction::Ingress && !is_to_itself;
         let translations = Vec::from_iter(translations.filter(|it| is_arriving && may_translate(it, packet)));
 
-        let leaves = |packet: &Packet<'_>| self.leaves(endpoints, additions.as_ref(), &failsafes, packet);
-        let mut sides = Vec::new();
-        for candidate in candidates {
-            let policies =
-                candidate.map(|it| self.cluster.policies_at(it, endpoints, additions.as_ref())).transpose()?;
-            let through = |route: PacketPath<'_>| {
-                let Some((endpoint, policies)) = candidate.zip(policies.as_ref()) else {
-                    let detail = "no HostEndpoint covers the connection's interface, so nothing is filtered".to_owned();
-                    return SideExplanation::of_one_step(Verdict::Allowed, StepCause::NoEndpoint, detail);
-                };
-                let firewall =
-                    self.firewall(endpoint, self.in_force(policies).collect(), &failsafes, additions.as_ref());
-                SideExplanation {
-                    endpoint: Some(endpoint.name.clone()),
-                    ..SideExplanation::through(firewall, direction, packet, route)
-                }
-            };
-            let mut side = through(PacketPath::Direct);
-            let untranslated = side.verdict;
-            for translation in &translations {
-                let verdict = |route: PacketPath<'_>| match (route, through(route).verdict) {
-                    (PacketPath::Forwarded(after), arrives) => Ok(arrives.and(leaves(after)?)),
-                    (_, verdict) => Ok(verdict),
-                };
-                // A translation may have conditions that were not reported, so a verdict must hold both ways.
-                for (way, verdict) in self.translate(translation, network, packet, verdict)? {
-                    let detail = format!("it is {untranslated}, but {verdict} if a NAT rule {way}");
-                    match verdict == untranslated {
-                        true => side.steps.push(FirewallStep {
-                            detail: format!("the same holds if a NAT rule {way}"),
-                            ..FirewallStep::default()
-                        }),
-                        false => side.doubt(detail, false),
-                    }
-                }
-            }
-            sides.push(side);
-        }
+        let sides = candidates.into_iter().map(|endpoint| at.through(endpoint, direction, packet, &translations));
+        let mut sides = sides.collect::<Result<Vec<_>, _>>()?;
         if sides.iter().all(|side| side.verdict == sides[0].verdict) {
             return Ok(sides.swap_remove(0));
         }
@@ -161,50 +145,65 @@ impl ResolvedQuestion<'_> {
             sides.iter().map(|side| format!("{} through {}", side.verdict, side.endpoint.as_deref().unwrap_or("none")));
         Ok(SideExplanation::unknown(format!("it depends on the interface, and is {}", listed(each))))
     }
+}
 
-    /// Each thing that a translation may do with the packet, in words, and its verdict.
-    fn translate(
+impl<'h> HostSide<'h> {
+    fn firewall<'f>(&'f self, endpoint: &'f LabelledEndpoint, policies: &'f [ApplyingPolicy]) -> Firewall<'f> {
+        Firewall { failsafes: self.failsafes.clone(), ..self.asked.firewall(endpoint, policies, self.additions) }
+    }
+
+    /// The way through one HostEndpoint, or with `None` through an open interface.
+    fn through(
         &self,
-        translation: &Translation,
-        network: Option<&Network>,
+        endpoint: Option<&LabelledEndpoint>,
+        direction: Direction,
         packet: &Packet<'_>,
-        verdict: impl Fn(PacketPath<'_>) -> Result<Verdict, Unreadable>,
-    ) -> Result<Vec<(String, Verdict)>, Unreadable> {
-        let address = translation.to_address;
-        let members = self.cluster.members(address, packet.is_ipv6)?;
-        let ports = translation.to_ports.map(|(first, last)| first..=last).or(packet.destination.ports.clone());
-        let after = Packet { destination: PacketEnd { address, ports, members: &members }, ..packet.clone() };
-        let is_own =
-            |address: IpAddr| address.is_loopback() || network.is_some_and(|it| it.addresses.contains_key(&address));
-        let may_be_own = address.is_none_or(|it| is_own(it) || network.is_some_and(|all| all.may_have_unlisted(it)));
-        let routes = [
-            (may_be_own, PacketPath::Redirected(&after), "redirects"),
-            (!address.is_some_and(is_own), PacketPath::Forwarded(&after), "forwards"),
-        ];
-        let target = address.map_or("another address".to_owned(), |address| address.to_string());
-        let port = translation.to_ports.filter(|(first, last)| first == last).map(|it| format!(" port {}", it.0));
-        let possible = routes.into_iter().filter(|(is_possible, ..)| *is_possible);
-        let port = port.unwrap_or_default();
-        possible.map(|(_, route, verb)| Ok((format!("{verb} it to {target}{port}"), verdict(route)?))).collect()
+        translations: &[&Translation],
+    ) -> Result<SideExplanation, Unreadable> {
+        let cluster = self.asked.cluster;
+        let policies = endpoint.map_or(Ok(Vec::new()), |it| cluster.policies_at(it, self.endpoints, self.additions))?;
+        let explain = |route: PacketPath<'_>| match endpoint {
+            Some(endpoint) => self.firewall(endpoint, &policies).explain(direction, packet, route),
+            None => {
+                SideExplanation::unfiltered("no HostEndpoint covers the connection's interface, so nothing is filtered")
+            }
+        };
+        let mut side = explain(PacketPath::Direct);
+        side.endpoint = endpoint.map(|endpoint| endpoint.name.clone());
+        let untranslated = side.verdict;
+        let is_own = |ip: IpAddr| ip.is_loopback() || self.network.is_some_and(|it| it.addresses.contains_key(&ip));
+        for &&Translation { to_address: address, to_ports, .. } in translations {
+            let members = cluster.members(address, packet.is_ipv6)?;
+            let ports = to_ports.map(|(first, last)| first..=last).or(packet.destination.ports.clone());
+            let after = Packet { destination: PacketEnd { address, ports, members: &members }, ..packet.clone() };
+            let target = address.map_or("another address".to_owned(), |address| address.to_string());
+            let port = to_ports.filter(|(first, last)| first == last).map(|(port, _)| format!(" port {port}"));
+            // A translation may have conditions that were not reported, so a verdict must hold both ways.
+            let mut compare = |verb: &str, verdict: Verdict| {
+                let way = format!("if a NAT rule {verb} it to {target}{}", port.as_deref().unwrap_or_default());
+                match verdict == untranslated {
+                    true => side.steps.push(FirewallStep::new(None, format!("the same holds {way}"))),
+                    false => side.doubt(format!("it is {untranslated}, but {verdict} {way}"), false),
+                }
+            };
+            if address.is_none_or(|ip| is_own(ip) || self.network.is_some_and(|it| it.may_have_unlisted(ip))) {
+                compare("redirects", explain(PacketPath::Redirected(&after)).verdict);
+            }
+            if !address.is_some_and(is_own) {
+                compare("forwards", explain(PacketPath::Forwarded(&after)).verdict.and(self.leaves(&after)?));
+            }
+        }
+        Ok(side)
     }
 
     /// The verdict for a forwarded packet on its way out, which may be by any interface.
-    fn leaves(
-        &self,
-        endpoints: &[LabelledEndpoint],
-        additions: Option<&Additions>,
-        failsafes: &[Vec<Failsafe>; 2],
-        packet: &Packet<'_>,
-    ) -> Result<Verdict, Unreadable> {
-        let is_all_covered = endpoints.iter().any(LabelledEndpoint::is_on_every_interface);
+    fn leaves(&self, packet: &Packet<'_>) -> Result<Verdict, Unreadable> {
+        let is_all_covered = self.endpoints.iter().any(LabelledEndpoint::is_on_every_interface);
         let mut verdicts = Vec::from_iter((!is_all_covered).then_some(Verdict::Allowed));
-        for endpoint in endpoints.iter().filter(|endpoint| endpoint.interface != "lo") {
-            let mut policies = self.cluster.policies_with(endpoint, additions)?;
+        for endpoint in self.endpoints.iter().filter(|endpoint| endpoint.interface != "lo") {
+            let mut policies = self.asked.cluster.policies_with(endpoint, self.additions)?;
             policies.retain(|policy| policy.stage() == PolicyStage::Normal);
-            let through = |route| {
-                let firewall = self.firewall(endpoint, self.in_force(&policies).collect(), failsafes, additions);
-                SideExplanation::through(firewall, Direction::Egress, packet, route)
-            };
+            let through = |route| self.firewall(endpoint, &policies).explain(Direction::Egress, packet, route);
             let side = through(PacketPath::Forwarded(packet));
             let is_decided = side.verdict != Verdict::Allowed
                 || side.steps.iter().any(|step| step.action.as_deref() == Some("allow"))
@@ -220,17 +219,12 @@ impl ResolvedQuestion<'_> {
     /// The HostEndpoints that may be the one for the connection's interface. `None` stands for an open interface.
     ///
     /// A host takes a packet for any of its addresses on any interface, so the way to the peer counts too.
-    fn filters<'e>(
-        &self,
-        endpoints: &'e [LabelledEndpoint],
-        network: Option<&Network>,
-        own: &PacketEnd<'_>,
-        peer: &PacketEnd<'_>,
-    ) -> Vec<Option<&'e LabelledEndpoint>> {
+    fn filters(&self, own: &PacketEnd<'_>, peer: &PacketEnd<'_>) -> Vec<Option<&'h LabelledEndpoint>> {
+        let &Self { asked, endpoints, network, .. } = self;
         let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
         let specific =
             || endpoints.iter().filter(|endpoint| !endpoint.is_on_every_interface() && endpoint.interface != "lo");
-        let winner = |of: &'e LabelledEndpoint| {
+        let winner = |of: &'h LabelledEndpoint| {
             specific().find(|it| it.name == of.name || !of.interface.is_empty() && it.interface == of.interface)
         };
         if let Some(network) = network {
@@ -240,7 +234,7 @@ impl ResolvedQuestion<'_> {
                 return specific().map(winner).chain([everywhere]).collect();
             };
             let leads_there = |route: &ipnet::IpNet| {
-                peer.address.map_or(route.addr().is_ipv6() == self.is_ipv6, |address| route.contains(&address))
+                peer.address.map_or(route.addr().is_ipv6() == asked.is_ipv6, |address| route.contains(&address))
             };
             let ways = routes.iter().filter(|(route, _)| leads_there(route));
             let longest = ways.clone().map(|(route, _)| route.prefix_len()).max();
@@ -251,24 +245,12 @@ impl ResolvedQuestion<'_> {
             return vec![winner(listing)];
         }
         let lists_others =
-            |endpoint: &LabelledEndpoint| endpoint.addresses().any(|other| other.is_ipv6() == self.is_ipv6);
+            |endpoint: &LabelledEndpoint| endpoint.addresses().any(|other| other.is_ipv6() == asked.is_ipv6);
         let mut possible = Vec::from_iter(specific().filter(|endpoint| !lists_others(endpoint)).map(winner));
         if possible.is_empty() || everywhere.is_some() {
             possible.push(everywhere);
         }
         possible
-    }
-
-    /// `None` if a list is malformed.
-    fn felixs_failsafes(&self, host: &str, has_additions: bool) -> Option<[Vec<Failsafe>; 2]> {
-        if has_additions {
-            return Some(Default::default());
-        }
-        let [inbound, outbound] = self
-            .cluster
-            .failsafe_lists(host, self.question.hosts.get(host), failsafe::DEFAULTS)
-            .map(|text| failsafe::split(&text).iter().map(|entry| Failsafe::parse(entry)).collect::<Option<_>>());
-        Some([inbound?, outbound?])
     }
 }
 

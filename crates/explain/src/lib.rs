@@ -27,7 +27,6 @@ mod cluster;
 mod connection;
 mod endpoint;
 mod exposure;
-mod failsafe;
 mod firewall;
 mod host;
 mod packet;

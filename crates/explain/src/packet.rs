@@ -32,20 +32,15 @@ pub(crate) struct PacketEnd<'m> {
 }
 
 impl Packet<'_> {
-    /// The type of the ICMP packet that answers one of type `request`. `None` if that type asks for nothing.
-    pub(crate) fn icmp_reply(request: u8, is_ipv6: bool) -> Option<u8> {
-        match (is_ipv6, request) {
-            (false, 8) => Some(0),
-            (false, 13 | 15 | 17) | (true, 128 | 139) => Some(request + 1),
-            _ => None,
-        }
-    }
-
-    /// The answer to it, if there is one.
+    /// The answer to it. `None` for a type of ICMP that asks for nothing.
     pub(crate) fn reply(&self) -> Option<Self> {
-        let icmp = match self.icmp {
-            Some((kind, code)) => Some((Self::icmp_reply(kind, self.is_ipv6)?, code)),
-            None => None,
+        let icmp = match (self.is_ipv6, self.icmp) {
+            (_, None) => None,
+            (false, Some((8, code))) => Some((0, code)),
+            (false, Some((kind @ (13 | 15 | 17), code))) | (true, Some((kind @ (128 | 139), code))) => {
+                Some((kind + 1, code))
+            }
+            _ => return None,
         };
         Some(Self { icmp, source: self.destination.clone(), destination: self.source.clone(), ..*self })
     }
@@ -89,6 +84,10 @@ impl Match {
 }
 
 impl PacketEnd<'_> {
+    pub(crate) fn has_port(&self, port: u16) -> Match {
+        self.has_port_in(&(port..=port))
+    }
+
     pub(crate) fn has_port_in(&self, range: &RangeInclusive<u16>) -> Match {
         match &self.ports {
             Some(own) if range.contains(own.start()) && range.contains(own.end()) => Match::Yes,

@@ -4,8 +4,7 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 use crate::{
     Cluster, HostFacts, Party, Question, Refusal,
-    cluster::host_and_name,
-    endpoint::{LabelledEndpoint, Unreadable},
+    endpoint::{LabelledEndpoint, Unreadable, identify},
 };
 
 /// Of the candidates for a name, or of a peer's addresses.
@@ -92,7 +91,7 @@ impl Cluster<'_> {
             return Ok(ResolvedPeer { role: self.owner(address, question)?, addresses: vec![address] });
         }
         let is_named =
-            |key: &str| name.split_once('/').is_some_and(|(_, own)| key.contains(own)) && host_and_name(key).1 == name;
+            |key: &str| name.split_once('/').is_some_and(|(_, own)| key.contains(own)) && identify(key).2 == name;
         if let Some(pair) = self.pods.iter().find(|(key, _)| is_named(key)) {
             let pod = self.endpoint(*pair)?;
             return Ok(ResolvedPeer { addresses: pod.addresses().collect(), role: PeerRole::Pod(pod.into()) });
@@ -115,9 +114,9 @@ impl Cluster<'_> {
     }
 
     fn owner(&self, address: IpAddr, question: &Question) -> Result<PeerRole, Refusal> {
-        let mut pods = self.owners(self.pods.iter().copied(), address)?;
-        let mut hosts =
-            BTreeSet::from_iter(self.owners(self.all_host_endpoints(), address)?.into_iter().map(|it| it.host));
+        let (mut pods, endpoints): (Vec<_>, Vec<_>) =
+            self.owners(address)?.into_iter().partition(|it| it.kind == "pod");
+        let mut hosts = BTreeSet::from_iter(endpoints.into_iter().map(|endpoint| endpoint.host));
         let claiming = question.hosts.iter().filter(|(_, facts)| facts.addresses().any(|(own, _)| *own == address));
         let claiming = BTreeSet::from_iter(claiming.map(|(name, _)| name.clone()));
         // A host's word counts for an address that nothing lists, and to tell which of several has a floating one.
@@ -142,9 +141,9 @@ impl Cluster<'_> {
     fn unknown(&self, given: &str, question: &Question) -> Refusal {
         let hosts = self.host_endpoints.keys().map(ToString::to_string);
         let mut names = Vec::from_iter(hosts.chain(self.node_names().map(str::to_owned)));
-        names.extend(self.pods.iter().map(|(key, _)| host_and_name(key).1.into_owned()));
-        let hint = match self.all_host_endpoints().map(|(key, _)| host_and_name(key)).find(|(_, name)| name == given) {
-            Some((host, _)) => format!("; it is a HostEndpoint of {host}"),
+        names.extend(self.pods.iter().map(|(key, _)| identify(key).2.into_owned()));
+        let hint = match self.all_host_endpoints().map(|(key, _)| identify(key)).find(|(.., name)| name == given) {
+            Some((_, host, _)) => format!("; it is a HostEndpoint of {host}"),
             None if question.own_host.is_some() => format!(" that this host knows of{}", suggest(given, names)),
             None => suggest(given, names),
         };

@@ -45,6 +45,11 @@ impl ApplyingPolicy {
         }
     }
 
+    /// Whether the end of its tier drops what no rule has decided.
+    pub(crate) fn tier_drops(&self) -> bool {
+        self.stage() == PolicyStage::Normal && !self.tier.as_ref().is_some_and(Tier::passes)
+    }
+
     fn own_name<'n>(&self, name: &'n PolicyName) -> &'n str {
         if self.legacy_name.is_some() { without_default_tier(&name.name) } else { &name.name }
     }

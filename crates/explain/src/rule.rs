@@ -88,15 +88,13 @@ fn on_services(rule: &PolicyRule, packet: &Packet<'_>, cluster: &Cluster<'_>) ->
         Match::Yes if end.address.is_none() => Match::Unknown(UNKNOWN_ADDRESS),
         found => found,
     };
-    let from =
-        rule.source.service.as_ref().map(|service| {
-            certain(&packet.source, (!cluster.slices_of(service, packet.source.address).is_empty()).into())
-        });
-    let to = rule.destination.service.as_ref().map(|service| {
-        let slices = cluster.slices_of(service, packet.destination.address);
+    let is_listed = |service: String| !cluster.slices_of(&service, packet.source.address).is_empty();
+    let from = rule.source.service().map(|service| certain(&packet.source, is_listed(service).into()));
+    let to = rule.destination.service().map(|service| {
+        let slices = cluster.slices_of(&service, packet.destination.address);
         let ports = slices.iter().flat_map(|slice| slice.ports.iter().flatten());
         let ports = ports.filter(|port| port.protocol.as_deref().unwrap_or("TCP").parse() == Ok(packet.protocol));
-        let tests = ports.filter_map(|port| port.port).map(|port| packet.destination.has_port_in(&(port..=port)));
+        let tests = ports.filter_map(|port| port.port).map(|port| packet.destination.has_port(port));
         certain(&packet.destination, Match::any(tests))
     });
     Match::all(from.into_iter().chain(to))
@@ -135,7 +133,7 @@ fn has_any_port(criteria: &Criteria, ports: &[PortMatch], end: &PacketEnd<'_>, p
             let owners =
                 end.members.iter().filter(|member| criteria.selector[0].is_none() || selects(criteria, member));
             let numbers = owners.flat_map(|owner| owner.ports_named(name, protocol));
-            Match::any(numbers.map(|number| end.has_port_in(&(number..=number))))
+            Match::any(numbers.map(|number| end.has_port(number)))
         }
     }))
 }

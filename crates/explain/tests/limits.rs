@@ -130,6 +130,17 @@ fn traffic_that_a_service_takes_is_unknown() {
 }
 
 #[test]
+fn a_masqueraded_pod_is_unknown_to_a_host_while_its_nodes_address_is() {
+    let more = [
+        ("/calico/v1/host/n/workload/k8s/team%2fweb/endpoint/eth0", json!({"ipv4_nets": ["10.0.0.1/32"]})),
+        ("/calico/v1/ipam/v4/pool/10.0.0.0-8", json!({"cidr": "10.0.0.0/8", "masquerade": true, "ipip_mode": null})),
+        (POLICY, json!({"selector": "all()", "inbound_rules": [{}], "outbound_rules": [{}]})),
+    ];
+    check(&more, &Question::tcp("team/web", "db", 80), Some(Verdict::Unknown), "its node n is not known");
+    check(&more, &Question::tcp("team/web", "198.51.100.1", 80), Some(Verdict::Allowed), "");
+}
+
+#[test]
 fn an_address_that_may_be_a_hosts_gets_a_warning() {
     let (question, warning) = (Question::tcp("198.51.100.1", "db", 80), "lists no expectedIPs, such as web");
     let web = |endpoint| [("/calico/v1/host/web/endpoint/web", endpoint)];

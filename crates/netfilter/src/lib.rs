@@ -37,7 +37,7 @@ impl Reader {
             |what: &'static str| move |error: io::Error| io::Error::new(error.kind(), format!("{what}: {error}"));
         retried(|| self.nft.refresh()).map_err(named("nf_tables"))?;
         let legacy = legacy::tables(sockets).map_err(named("iptables-legacy"))?;
-        let tables: Vec<_> = legacy.iter().chain(self.nft.tables()).collect();
+        let tables: Vec<_> = legacy.iter().chain(&self.nft.tables).collect();
         let (translations, has_more_translations) = translations::find(&tables);
         Ok(Reading { felix: felix::judge(&tables), translations, has_more_translations })
     }

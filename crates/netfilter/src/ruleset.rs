@@ -43,7 +43,9 @@ pub struct Base {
     pub accepts: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// In the order of the kernel's numbers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::VariantArray, strum::IntoStaticStr)]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum Hook {
     Prerouting,
     Input,
@@ -53,18 +55,9 @@ pub enum Hook {
 }
 
 impl Hook {
-    /// In the order of the kernel's numbers.
-    pub const ALL: [Self; 5] = [Self::Prerouting, Self::Input, Self::Forward, Self::Output, Self::Postrouting];
-
     /// What iptables calls its chain.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Prerouting => "PREROUTING",
-            Self::Input => "INPUT",
-            Self::Forward => "FORWARD",
-            Self::Output => "OUTPUT",
-            Self::Postrouting => "POSTROUTING",
-        }
+        self.into()
     }
 }
 

@@ -14,28 +14,20 @@ const MAX_STEPS: usize = 500_000;
 
 /// The translations, and whether any were left out.
 pub fn find(tables: &[&KernelTable]) -> (Vec<Translation>, bool) {
-    let mut search = TranslationFinder::default();
-    let is_finished = tables.iter().all(|table| search.follow(table).is_some());
-    (search.found.into_iter().collect(), search.has_more || !is_finished)
-}
-
-#[derive(Default)]
-struct TranslationFinder {
-    found: BTreeSet<Translation>,
-    has_more: bool,
-    steps: usize,
-}
-
-impl TranslationFinder {
-    /// `None` if it ran out of steps.
-    fn follow(&mut self, table: &KernelTable) -> Option<()> {
+    let mut found = BTreeSet::new();
+    let mut has_more = false;
+    let mut steps = 0;
+    for table in tables {
         let starts = table.chains.iter().filter(|(_, chain)| chain.translates_arrivals());
         let mut waiting: Vec<_> = starts.map(|(name, _)| (name.as_str(), Destination::default())).collect();
         let mut seen = HashSet::new();
         while let Some((name, so_far)) = waiting.pop() {
             let Some(chain) = table.chains.get(name) else { continue };
             for rule in chain.live_rules() {
-                self.steps = Some(self.steps + rule.destinations.len().max(1)).filter(|steps| *steps <= MAX_STEPS)?;
+                steps += rule.destinations.len().max(1);
+                if steps > MAX_STEPS {
+                    return (found.into_iter().collect(), true);
+                }
                 // Nothing arrives on loopback but what the host itself sent.
                 if rule.interface.starts_with(b"lo\0") {
                     continue;
@@ -43,7 +35,11 @@ impl TranslationFinder {
                 for destination in rule.destinations.iter().filter_map(|own| own.intersection(so_far)) {
                     if let KernelAction::Translate { to_address, to_ports } = rule.action {
                         let Destination { protocol, address, ports } = destination;
-                        self.add(Translation { ipv6: table.ipv6, protocol, address, ports, to_address, to_ports });
+                        found.insert(Translation { ipv6: table.ipv6, protocol, address, ports, to_address, to_ports });
+                        if found.len() > MAX_TRANSLATIONS {
+                            found.pop_last();
+                            has_more = true;
+                        }
                     } else if let Some(target) = rule.target()
                         && seen.insert((target, destination))
                     {
@@ -52,14 +48,6 @@ impl TranslationFinder {
                 }
             }
         }
-        Some(())
     }
-
-    fn add(&mut self, translation: Translation) {
-        self.found.insert(translation);
-        if self.found.len() > MAX_TRANSLATIONS {
-            self.found.pop_last();
-            self.has_more = true;
-        }
-    }
+    (found.into_iter().collect(), has_more)
 }

@@ -1,7 +1,10 @@
 //! Why a scope is wider than the rules call for.
 
+use strum::{IntoStaticStr, VariantArray};
+
 /// Why a key widens the scope of some hosts.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, thiserror::Error)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, thiserror::Error, VariantArray, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Fallback {
     /// The key goes to every host. If it lies among the policies, every host gets everything.
@@ -29,24 +32,19 @@ pub enum Fallback {
 }
 
 impl Fallback {
-    pub const ALL: &[Self] = &[
-        Self::UnknownKey,
-        Self::UnreadableValue,
-        Self::UnknownField,
-        Self::UnreadableSelector,
-        Self::TooMuchWork,
-        Self::HostIsNode,
-    ];
+    pub const ALL: &[Self] = Self::VARIANTS;
 
     /// A name that suits a metric's label.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::UnknownKey => "unknown_key",
-            Self::UnreadableValue => "unreadable_value",
-            Self::UnknownField => "unknown_field",
-            Self::UnreadableSelector => "unreadable_selector",
-            Self::TooMuchWork => "too_much_work",
-            Self::HostIsNode => "host_is_node",
-        }
+        self.into()
     }
+}
+
+#[test]
+fn the_names_are_those_of_the_metrics_label() {
+    let names = Vec::from_iter(Fallback::ALL.iter().map(|reason| reason.name()));
+    assert_eq!(
+        names.join(" "),
+        "unknown_key unreadable_value unknown_field unreadable_selector too_much_work host_is_node"
+    );
 }

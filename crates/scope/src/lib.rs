@@ -72,7 +72,7 @@
 //!
 //! # Limits
 //!
-//! [`limits`] bounds the length of a value, the size and depth of a selector, and the work that all selectors may take.
+//! [`serval_calico`] bounds the length of a value and the size of a selector, and [`limits`] the work of all selectors.
 //! The caller must bound the number of keys and of hosts. A change that moves a large part of the cluster into a scope
 //! takes time in proportion to that part, and a change to a profile takes time in proportion to its labels times its
 //! endpoints. So the index belongs on a thread of its own.

@@ -4,7 +4,7 @@ use serde_json::Value;
 use serval_calico::{
     Direction, Selector,
     policy::{NEEDED_EVERYWHERE, PolicyValue, ProfileRules},
-    rule::{PortMatch, References},
+    rule::{Criteria, PolicyRule, PortMatch},
     value,
 };
 
@@ -45,6 +45,10 @@ pub(crate) struct Needs {
 }
 
 impl Needs {
+    pub(crate) fn nothing_else(target: Recipients) -> Self {
+        Self { target, queries: Vec::new(), fallback: None }
+    }
+
     /// Stands in for a value that is not understood.
     pub(crate) fn fallback(target: Recipients, queries: &[KeyQuery], reason: Fallback) -> Self {
         Self { target, queries: queries.into(), fallback: Some(reason) }
@@ -56,8 +60,10 @@ impl Needs {
         if policy.unknown_field().is_some() {
             return everything(Fallback::UnknownField);
         }
-        let mut rules = Self { target: Recipients::EveryHost, queries: Vec::new(), fallback: None };
-        rules.target = rules.selector(&policy.selector).map_or(Recipients::EveryHost, Recipients::Selected);
+        let mut rules = match Selector::parse(&policy.selector) {
+            Ok(selector) => Self::nothing_else(Recipients::Selected(selector)),
+            Err(_) => Self::fallback(Recipients::EveryHost, &[], Fallback::UnreadableSelector),
+        };
         for hint in policy.performance_hints.iter().flatten() {
             rules.target = Recipients::EveryHost;
             if hint != NEEDED_EVERYWHERE {
@@ -69,7 +75,7 @@ impl Needs {
     }
 
     pub(crate) fn of_profile(name: &str, value: &[u8]) -> Self {
-        let mut rules = Self { target: Recipients::Profile(name.into()), queries: Vec::new(), fallback: None };
+        let mut rules = Self::nothing_else(Recipients::Profile(name.into()));
         match value::object::<ProfileRules>(value) {
             Some(profile) if profile.has_unknown_field() => rules.need_everything(Fallback::UnknownField),
             Some(profile) => rules.read_lists(|direction| profile.rules(direction)),
@@ -80,43 +86,31 @@ impl Needs {
 
     fn read_lists<'v>(&mut self, list: impl Fn(Direction) -> &'v [Value]) {
         for rule in [Direction::Ingress, Direction::Egress].into_iter().flat_map(list) {
-            let Ok(ends) = References::of(rule) else { return self.need_everything(Fallback::UnknownField) };
-            ends.into_iter().for_each(|end| self.read_end(end));
+            let Ok(rule) = PolicyRule::parse_leniently(rule) else {
+                return self.need_everything(Fallback::UnknownField);
+            };
+            self.read_end(rule.source);
+            self.read_end(rule.destination);
         }
     }
 
-    fn read_end(&mut self, end: References<'_>) {
-        let [wanted, unwanted] = end.selectors;
-        let selector = match (wanted, unwanted) {
-            ("", "") => None,
+    fn read_end(&mut self, end: Criteria) {
+        self.fallback = self.fallback.or(end.selector_error.map(|_| Fallback::UnreadableSelector));
+        let service = end.service();
+        // With a selector, Felix looks for a port's name only among what that selects.
+        let takes_any_port = end.selector[0].is_none();
+        let selector = match end.selector {
+            [Some(wanted), Some(unwanted)] => Some(wanted.without(unwanted)),
             // A lone negation becomes an IP set of its own, which the packet must not be in.
-            (only, "") | ("", only) => Some(self.selector(only).unwrap_or(Selector::ALL)),
-            (wanted, unwanted) => {
-                let wanted = self.selector(wanted).unwrap_or(Selector::ALL);
-                Some(match self.selector(unwanted) {
-                    Some(unwanted) => wanted.without(unwanted),
-                    None => wanted,
-                })
-            }
+            [wanted, unwanted] => wanted.or(unwanted),
         };
         self.queries.extend(selector.map(KeyQuery::Selected));
-
-        let service = end.service();
         for port in end.ports.into_iter().flatten() {
-            // With a selector, Felix looks for the name only among what that selects.
-            if let (PortMatch::Named(name), "") = (port, wanted) {
+            if takes_any_port && let PortMatch::Named(name) = port {
                 self.queries.push(KeyQuery::Port(name));
             }
         }
         self.queries.extend(service.map(KeyQuery::Service));
-    }
-
-    fn selector(&mut self, text: &str) -> Option<Selector> {
-        let selector = Selector::parse(text).ok();
-        if selector.is_none() {
-            self.fallback.get_or_insert(Fallback::UnreadableSelector);
-        }
-        selector
     }
 
     fn need_everything(&mut self, reason: Fallback) {
@@ -146,6 +140,23 @@ mod tests {
         let wanted = KeyQuery::Selected(Selector::parse("has(b)").unwrap());
         let read = of_rule(r#"{"src_selector":"has(b)","!src_selector":"("}"#);
         assert_eq!(read, (vec![wanted], Some(Fallback::UnreadableSelector)));
+    }
+
+    #[test]
+    fn any_other_unreadable_selector_selects_everything() {
+        let without_b = Selector::All.without(Selector::parse("has(b)").unwrap());
+        for (rule, selector) in [
+            (r#"{"dst_selector":"("}"#, Selector::All),
+            (r#"{"!dst_selector":"(","dst_selector":"","dst_ports":["web"]}"#, Selector::All),
+            (r#"{"!dst_selector":"(","dst_selector":"("}"#, Selector::All),
+            (r#"{"!dst_selector":"has(b)","dst_selector":"("}"#, without_b),
+        ] {
+            assert_eq!(
+                of_rule(rule),
+                (vec![KeyQuery::Selected(selector)], Some(Fallback::UnreadableSelector)),
+                "{rule}"
+            );
+        }
     }
 
     #[test]

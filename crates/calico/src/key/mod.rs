@@ -1,11 +1,9 @@
 //! The keys of Felix's syncer: what one names, where it belongs in a safe order, and how to spell one.
 
-mod name;
 mod parse;
 mod policy;
 mod spell;
 
-pub use name::EscapedName;
 pub use parse::{Key, Rank};
 pub use policy::{ADDED_TIERS, KeyFormat, PolicyKey, PolicyName, respelled, without_default_tier};
 pub use spell::*;

@@ -1,9 +1,8 @@
 //! What a key names, and where it belongs in a safe order.
 
 use super::{
-    name::EscapedName,
     policy::PolicyKey,
-    spell::{V1_PREFIX, V3_PREFIX},
+    spell::{EscapedName, V1_PREFIX, V3_PREFIX},
 };
 
 /// What a key names. It borrows every name, so parsing allocates nothing.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{name::EscapedName, spell::POLICY_PREFIX};
+use super::spell::{EscapedName, POLICY_PREFIX};
 
 /// The first and the last tier, which an agent adds for its own host. No object of Kubernetes can have these names, and
 /// the second sorts after those of other tiers that have no order.

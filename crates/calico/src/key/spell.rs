@@ -1,5 +1,7 @@
 //! The keys and prefixes that Serval looks up or writes. The name of a host or of an object needs no escaping.
 
+use std::borrow::Cow;
+
 /// Every key of a policy, a tier, an endpoint, a network set or a setting starts so.
 pub const V1_PREFIX: &str = "/calico/v1/";
 pub(super) const V3_PREFIX: &str = "/calico/resources/v3/projectcalico.org/";
@@ -45,4 +47,28 @@ pub fn tier(name: &str) -> String {
 /// A global policy's key in the older format, which every Felix reads.
 pub fn legacy_policy(tier: &str, name: &str) -> String {
     format!("{POLICY_PREFIX}tier/{tier}/policy/{name}")
+}
+
+/// A name as a key spells it, with `%2f` for a slash and `%25` for a percent sign. Felix compares the unescaped name.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct EscapedName<'a>(pub(super) &'a str);
+
+impl<'a> EscapedName<'a> {
+    pub fn unescaped(self) -> Cow<'a, str> {
+        if self.0.contains('%') { self.0.replace("%2f", "/").replace("%25", "%").into() } else { self.0.into() }
+    }
+
+    pub fn is(self, name: &str) -> bool {
+        self.unescaped() == name
+    }
+
+    /// Whether it is `namespace/name`.
+    pub(super) fn has_namespace(self) -> bool {
+        self.0.contains("%2f")
+    }
+}
+
+#[test]
+fn names_are_unescaped_once() {
+    assert_eq!(EscapedName("a%2fb%252f").unescaped(), "a/b%2f");
 }

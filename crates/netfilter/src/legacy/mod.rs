@@ -16,6 +16,7 @@ use rustix::{
     },
 };
 use sockopt::SocketOption;
+use strum::VariantArray;
 
 use crate::{
     Backend,
@@ -119,7 +120,7 @@ fn table(socket: BorrowedFd<'_>, ipv6: bool, name: &str) -> io::Result<KernelTab
     }
 
     let mut starts = Vec::new();
-    for (index, hook) in Hook::ALL.into_iter().enumerate() {
+    for (index, hook) in Hook::VARIANTS.iter().copied().enumerate() {
         if number(NAME_BYTES)? & (1 << index) != 0 {
             starts.push((number(INFO_STARTS + 4 * index)? as usize, hook));
         }

@@ -231,8 +231,7 @@ impl Branch {
                 all.intersection(field.between(first, last))
             })
         };
-        let with = |register, data: &[u8], destination| {
-            let mut branch = self.clone();
+        let with = |mut branch: Self, register, data: &[u8], destination| {
             branch.rule.require(&[destination]);
             branch.assign(register, Attributes(data));
             branch
@@ -240,17 +239,14 @@ impl Branch {
         let is_followed = !set.is_dynamic && set.elements.len() <= room;
         Ok(match output {
             Some(register) if is_followed => {
-                let branch = |element: &Element| Some(with(register, &element.data, destination(element)?));
+                let branch =
+                    |element: &Element| Some(with(self.clone(), register, &element.data, destination(element)?));
                 set.elements.iter().filter_map(branch).collect()
             }
             Some(VERDICT_REGISTER) => {
                 let verdicts: BTreeSet<_> = set.elements.iter().map(|element| &element.data).collect();
                 self.rule.destinations = vec![Destination::default()];
-                let branch = |verdict: &Vec<u8>| {
-                    let mut branch = self.clone();
-                    branch.assign(VERDICT_REGISTER, Attributes(verdict));
-                    branch
-                };
+                let branch = |verdict: &Vec<u8>| with(self.clone(), VERDICT_REGISTER, verdict, Destination::default());
                 verdicts.into_iter().map(branch).collect()
             }
             None if is_followed => {

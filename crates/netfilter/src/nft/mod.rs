@@ -13,6 +13,7 @@ use std::{
 use message::{ANY_FAMILY, INET, IPV4, IPV6, open, request};
 use rustix::{io::Errno, net::netlink::NETFILTER};
 use sets::Sets;
+use strum::VariantArray;
 
 use crate::{
     Backend,
@@ -48,7 +49,7 @@ const RULE_CHAIN: u16 = 2;
 pub struct NftTables {
     netlink: Netlink,
     version: Option<Version>,
-    tables: Vec<KernelTable>,
+    pub tables: Vec<KernelTable>,
 }
 
 /// It differs after any change to the rules.
@@ -74,10 +75,6 @@ impl Default for NftTables {
 }
 
 impl NftTables {
-    pub fn tables(&self) -> &[KernelTable] {
-        &self.tables
-    }
-
     pub fn refresh(&mut self) -> io::Result<()> {
         let netlink = &mut self.netlink;
         let generation = match generation(netlink) {
@@ -138,7 +135,7 @@ fn fetch(netlink: &mut Netlink, version: &Version) -> io::Result<Vec<KernelTable
                 tables.push(dumped.parse(ipv6, &mut sets)?);
             }
         }
-        if sets.need_same_generation() && !is_current(netlink)? {
+        if sets.need_same_generation && !is_current(netlink)? {
             return Err(changed());
         }
     }
@@ -164,7 +161,7 @@ impl Dumped<'_> {
 
     fn empty_chain(&self, chain: Attributes) -> Chain {
         let is_awake = self.attributes.number(TABLE_FLAGS).unwrap_or(0) & DORMANT == 0;
-        let hook = chain.nested(CHAIN_HOOK).number(HOOK_NUMBER).and_then(|number| Hook::ALL.get(number as usize));
+        let hook = chain.nested(CHAIN_HOOK).number(HOOK_NUMBER).and_then(|number| Hook::VARIANTS.get(number as usize));
         let base = hook.filter(|_| is_awake).map(|&hook| Base {
             hook,
             is_nat: chain.name(CHAIN_TYPE) == b"nat",

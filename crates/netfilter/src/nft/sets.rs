@@ -50,18 +50,14 @@ pub struct Sets<'a> {
     family: u8,
     table: &'a [u8],
     fetched: HashMap<Vec<u8>, Option<Rc<Set>>>,
-    has_anonymous: bool,
+    /// Whether a set was fetched whose name another rule's set can have in the next generation.
+    pub need_same_generation: bool,
     looked_up_elements: usize,
 }
 
 impl<'a> Sets<'a> {
     pub fn new(netlink: &'a mut Netlink, family: u8, table: &'a [u8]) -> Self {
-        Self { netlink, family, table, fetched: HashMap::new(), has_anonymous: false, looked_up_elements: 0 }
-    }
-
-    /// Whether a set was fetched whose name another rule's set can have in the next generation.
-    pub fn need_same_generation(&self) -> bool {
-        self.has_anonymous
+        Self { netlink, family, table, fetched: HashMap::new(), need_same_generation: false, looked_up_elements: 0 }
     }
 
     /// `None` if it is too large.
@@ -87,7 +83,7 @@ impl<'a> Sets<'a> {
         let description = self.netlink.get(GET_SET, &request)?;
         let (_, description) = open(&description)?;
         let flags = description.number(SET_FLAGS).unwrap_or(0);
-        self.has_anonymous |= flags & ANONYMOUS != 0;
+        self.need_same_generation |= flags & ANONYMOUS != 0;
 
         let mut elements = Vec::new();
         let mut ends = Vec::new();

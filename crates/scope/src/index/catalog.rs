@@ -4,7 +4,7 @@ use std::hash::BuildHasher;
 
 use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
 use roaring::RoaringBitmap;
-use serval_calico::{Labels, Rank};
+use serval_calico::Rank;
 use slab::Slab;
 use smallvec::SmallVec;
 
@@ -12,11 +12,13 @@ use super::{
     run::Record,
     terms::{Fact, Postings, Term, TermHasher},
 };
-use crate::{Fallback, meaning::Findable};
+use crate::{
+    Fallback,
+    meaning::{Facts, ProfileId},
+};
 
 pub(super) type ItemId = u32;
 pub(super) type GroupId = u32;
-pub(super) type ProfileId = u32;
 /// Sorted.
 pub(super) type GroupIds = SmallVec<[GroupId; 4]>;
 
@@ -31,26 +33,6 @@ pub(super) struct Item<R> {
     pub(super) common: bool,
     pub(super) fallback: Option<Fallback>,
     pub(super) owner_fallback: Option<Fallback>,
-}
-
-/// A [`Findable`] whose profiles are given by number.
-#[derive(Debug, PartialEq, Eq)]
-pub(super) enum Facts {
-    Deleted,
-    Opaque,
-    Endpoint { labels: Labels, profiles: SmallVec<[ProfileId; 2]>, port_names: Box<[String]> },
-    Slice(String),
-    ProfileLabels(ProfileId, Labels),
-}
-
-impl Facts {
-    /// The profiles whose labels must go wherever this key goes.
-    pub(super) fn profiles(&self) -> &[ProfileId] {
-        match self {
-            Self::Endpoint { profiles, .. } => profiles,
-            _ => &[],
-        }
-    }
 }
 
 impl<R> Item<R> {
@@ -145,20 +127,6 @@ impl<R: Record> ItemCatalog<R> {
         record
     }
 
-    /// The result holds on to its profiles, and must go to [`Self::replace_facts`].
-    pub(super) fn facts(&mut self, content: Findable) -> Facts {
-        match content {
-            Findable::Opaque => Facts::Opaque,
-            Findable::Slice(service) => Facts::Slice(service),
-            Findable::Profile(name, labels) => Facts::ProfileLabels(self.refer_to_profile(name), labels),
-            Findable::Endpoint(endpoint) => Facts::Endpoint {
-                labels: endpoint.labels,
-                profiles: endpoint.profiles.into_iter().map(|name| self.refer_to_profile(name)).collect(),
-                port_names: endpoint.port_names.into(),
-            },
-        }
-    }
-
     /// Adds to `affected` each item that a question might now answer differently for.
     pub(super) fn replace_facts(&mut self, id: ItemId, facts: Facts, common: bool, affected: &mut RoaringBitmap) {
         let item = self.item(id);
@@ -213,7 +181,8 @@ impl<R: Record> ItemCatalog<R> {
         terms
     }
 
-    fn refer_to_profile(&mut self, name: String) -> ProfileId {
+    /// The number holds on to the profile, and must go to [`Self::replace_facts`].
+    pub(super) fn refer_to_profile(&mut self, name: String) -> ProfileId {
         let id = *self.profiles_by_name.entry(name).or_insert_with_key(|name| {
             self.profiles.insert(KnownProfile {
                 name: name.clone(),

@@ -8,12 +8,13 @@ use serval_calico::Selector;
 
 use super::{
     Index,
-    catalog::{Facts, GroupId, ItemId},
+    catalog::{GroupId, ItemId},
     groups::{ActiveQuery, GroupKind},
     run::Record,
 };
 use crate::{
     limits::{MAX_WORK_PER_POLICY, MIN_ENDPOINTS_CHARGED},
+    meaning::Facts,
     needs::KeyQuery,
 };
 
@@ -21,7 +22,7 @@ use crate::{
 const WORK_PER_MATCH: u64 = 3;
 
 /// What stands in for any queries that would take too much work.
-const WIDEST: [KeyQuery; 2] = [KeyQuery::Selected(Selector::ALL), KeyQuery::AllSlices];
+const WIDEST: [KeyQuery; 2] = [KeyQuery::Selected(Selector::All), KeyQuery::AllSlices];
 
 impl<R: Record> Index<R> {
     /// The group that answers a query. It is made if need be, whatever work that takes.
@@ -76,7 +77,7 @@ impl<R: Record> Index<R> {
         let profiles = self.catalog.profiles_by_term.any(anchors.iter().copied());
         let charged = candidates.len().max(profiles.len()).max(MIN_ENDPOINTS_CHARGED);
         let work = match &*query {
-            KeyQuery::Selected(selector) if *selector != Selector::ALL => charged * (selector.tests() + WORK_PER_MATCH),
+            KeyQuery::Selected(selector) if *selector != Selector::All => charged * (selector.tests() + WORK_PER_MATCH),
             KeyQuery::Port(_) | KeyQuery::Service(_) => charged * (1 + WORK_PER_MATCH),
             // There is one of each of the others, and the fallbacks rely on them.
             _ => 0,

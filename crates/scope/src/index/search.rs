@@ -4,17 +4,17 @@
 //! those items, and an item is tried only against the questions that are filed under its terms.
 
 use roaring::RoaringBitmap;
-use serval_calico::{
-    Selector,
-    selector::{Expression, LabelTest},
-};
+use serval_calico::selector::{LabelTest, Selector};
 
 use super::{
-    catalog::{Facts, ItemCatalog, ItemId},
+    catalog::{ItemCatalog, ItemId},
     run::Record,
     terms::{Fact, Postings, Term},
 };
-use crate::needs::{KeyQuery, Recipients};
+use crate::{
+    meaning::Facts,
+    needs::{KeyQuery, Recipients},
+};
 
 /// How many of the profiles that hand down a label are looked at, to estimate how many endpoints inherit it.
 const SAMPLED_PROFILES: u64 = 16;
@@ -89,7 +89,7 @@ impl<R: Record> ItemCatalog<R> {
 
     /// Where there is a choice, it takes the anchors that the fewest items have, of all items or of those `among`.
     fn selector_anchors(&self, selector: &Selector, among: Option<&RoaringBitmap>) -> Vec<Term> {
-        let anchors = self.node_anchors(&selector.0, among);
+        let anchors = self.node_anchors(selector, among);
         let mut anchors = anchors.unwrap_or_else(|| vec![self.terms.of(Fact::IsEndpoint)]);
         anchors.sort_unstable();
         anchors.dedup();
@@ -97,19 +97,19 @@ impl<R: Record> ItemCatalog<R> {
     }
 
     /// `None` if an endpoint might match without having any particular label.
-    fn node_anchors(&self, node: &Expression, among: Option<&RoaringBitmap>) -> Option<Vec<Term>> {
+    fn node_anchors(&self, node: &Selector, among: Option<&RoaringBitmap>) -> Option<Vec<Term>> {
         match node {
-            Expression::All | Expression::Not(_) => None,
-            Expression::Label(name, LabelTest::In(values)) => {
+            Selector::All | Selector::Not(_) => None,
+            Selector::Label(name, LabelTest::In(values)) => {
                 Some(values.iter().map(|value| self.terms.of(Fact::LabelIs(name, value))).collect())
             }
-            Expression::Label(name, _) => Some(vec![self.terms.of(Fact::HasLabel(name))]),
-            Expression::Or(nodes) => nodes.iter().try_fold(Vec::new(), |mut anchors, node| {
+            Selector::Label(name, _) => Some(vec![self.terms.of(Fact::HasLabel(name))]),
+            Selector::Or(nodes) => nodes.iter().try_fold(Vec::new(), |mut anchors, node| {
                 anchors.append(&mut self.node_anchors(node, among)?);
                 Some(anchors)
             }),
             // The last wins a tie. Typha puts the test for a policy's namespace last, and no host is in a namespace.
-            Expression::And(nodes) => (nodes.iter().rev().filter_map(|node| self.node_anchors(node, among)))
+            Selector::And(nodes) => (nodes.iter().rev().filter_map(|node| self.node_anchors(node, among)))
                 .min_by_key(|anchors| anchors.iter().map(|&term| self.estimate(term, among)).sum::<u64>()),
         }
     }

@@ -7,7 +7,7 @@ use serval_calico::Key;
 
 use super::{
     Index,
-    catalog::{Facts, ItemId},
+    catalog::ItemId,
     run::{Record, Run},
 };
 use crate::{
@@ -54,15 +54,13 @@ impl<R: Record> Index<R> {
         let id = known.unwrap_or_else(|| self.add_item(&key, record.clone()));
         self.note_item(id);
 
-        let exists = !record.value().is_empty();
         let always = self.always.contains(record.key());
-        let meaning = if exists { KeyMeaning::new(&key, record.value(), always) } else { KeyMeaning::default() };
-        let facts = if exists { self.catalog.facts(meaning.content) } else { Facts::Deleted };
+        let meaning = KeyMeaning::new(&key, record.value(), always, |name| self.catalog.refer_to_profile(name));
         // A group counts the profiles that its members name.
-        if facts.profiles() != self.catalog.item(id).facts.profiles() {
+        if meaning.facts.profiles() != self.catalog.item(id).facts.profiles() {
             self.leave_answers(id);
         }
-        self.catalog.replace_facts(id, facts, meaning.common, &mut pending.items);
+        self.catalog.replace_facts(id, meaning.facts, meaning.common, &mut pending.items);
 
         if meaning.rules.is_some() || self.rulesets.contains_key(&id) {
             pending.rules.insert(id, meaning.rules);

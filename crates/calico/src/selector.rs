@@ -1,0 +1,337 @@
+//! Calico's label selectors.
+//!
+//! ```text
+//! or   = and {"||" and}
+//! and  = term {"&&" term}
+//! term = {"!"} ( "(" or ")" | "all()" | "global()" | "has(" label ")"
+//!      | label ("==" | "!=" | "contains" | "starts with" | "ends with") string
+//!      | label ("in" | "not in") "{" [string {"," string} [","]] "}" )
+//! ```
+//!
+//! A selector that passes a limit is refused. A scope then takes it to select everything.
+
+/// The longest selector, which has room for a set of a thousand host names.
+const MAX_SELECTOR_BYTES: usize = 64 << 10;
+/// How deep a selector's parentheses may nest, which bounds all recursion. Typha adds a few levels to what a person
+/// wrote.
+const MAX_SELECTOR_DEPTH: usize = 32;
+/// The most tests in a selector. `has(a)` is one test, and so is `a in {...}`, whatever the size of the set.
+const MAX_SELECTOR_TESTS: usize = 512;
+/// The longest name of a label in a selector. This limit is Calico's.
+const MAX_LABEL_BYTES: usize = 512;
+
+/// A parsed selector. Two that differ only in spelling, such as in blanks or quotes, are equal.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Selector {
+    All,
+    /// True if the label is there and passes the test.
+    Label(Box<str>, LabelTest),
+    Not(Box<Selector>),
+    And(Box<[Selector]>),
+    Or(Box<[Selector]>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum LabelTest {
+    Present,
+    /// Sorted, with no value twice.
+    In(Box<[Box<str>]>),
+    Contains(Box<str>),
+    StartsWith(Box<str>),
+    EndsWith(Box<str>),
+}
+
+impl Selector {
+    /// A text that is empty or blank selects everything.
+    pub fn parse(text: &str) -> Result<Self, SelectorError> {
+        if text.len() > MAX_SELECTOR_BYTES {
+            return Err(SelectorError::TooLong);
+        }
+        let mut parser = Parser { length: text.len(), rest: text.trim_start_matches(BLANKS), tests: 0 };
+        let node = if parser.rest.is_empty() { Self::All } else { parser.or(0)? };
+        if parser.rest.is_empty() { Ok(node) } else { Err(parser.expected("the end")) }
+    }
+
+    /// Whether it selects an endpoint whose labels `label` looks up by name.
+    pub fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str> + Copy) -> bool {
+        match self {
+            Self::All => true,
+            Self::Label(name, test) => label(name).is_some_and(|value| test.passes(value)),
+            Self::Not(node) => !node.matches(label),
+            Self::And(nodes) => nodes.iter().all(|node| node.matches(label)),
+            Self::Or(nodes) => nodes.iter().any(|node| node.matches(label)),
+        }
+    }
+
+    /// Selects what `self` does and `other` does not.
+    pub fn without(self, other: Self) -> Self {
+        Self::And([self, Self::Not(other.into())].into())
+    }
+
+    pub fn tests(&self) -> u64 {
+        match self {
+            Self::All | Self::Label(..) => 1,
+            Self::Not(node) => node.tests(),
+            Self::And(nodes) | Self::Or(nodes) => nodes.iter().map(Self::tests).sum(),
+        }
+    }
+}
+
+impl LabelTest {
+    fn passes(&self, value: &str) -> bool {
+        match self {
+            Self::Present => true,
+            Self::In(values) => values.binary_search_by(|other| (**other).cmp(value)).is_ok(),
+            Self::Contains(part) => value.contains(&**part),
+            Self::StartsWith(start) => value.starts_with(&**start),
+            Self::EndsWith(end) => value.ends_with(&**end),
+        }
+    }
+}
+
+/// Why a text was not taken as a selector. It never quotes the text.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SelectorError {
+    #[error("expected {expected} at byte {at}")]
+    Syntax { expected: &'static str, at: usize },
+    #[error("a label's name is longer than {MAX_LABEL_BYTES} bytes")]
+    LabelTooLong,
+    #[error("the selector is longer than {MAX_SELECTOR_BYTES} bytes")]
+    TooLong,
+    #[error("the selector nests more than {MAX_SELECTOR_DEPTH} parentheses")]
+    TooDeep,
+    #[error("the selector has more than {MAX_SELECTOR_TESTS} tests")]
+    TooManyTests,
+}
+
+type Parsed<T> = Result<T, SelectorError>;
+
+const BLANKS: [char; 2] = [' ', '\t'];
+
+/// Reads a selector in one pass, by recursive descent to a limited depth.
+struct Parser<'a> {
+    length: usize,
+    /// Never starts with a blank.
+    rest: &'a str,
+    tests: usize,
+}
+
+impl<'a> Parser<'a> {
+    fn or(&mut self, depth: usize) -> Parsed<Selector> {
+        self.chain("||", Selector::Or, |parser| parser.chain("&&", Selector::And, |parser| parser.term(depth)))
+    }
+
+    fn chain(
+        &mut self,
+        operator: &str,
+        join: fn(Box<[Selector]>) -> Selector,
+        operand: impl Fn(&mut Self) -> Parsed<Selector>,
+    ) -> Parsed<Selector> {
+        let mut nodes = vec![operand(self)?];
+        while self.take(operator) {
+            nodes.push(operand(self)?);
+        }
+        Ok(if nodes.len() == 1 { nodes.remove(0) } else { join(nodes.into()) })
+    }
+
+    fn term(&mut self, depth: usize) -> Parsed<Selector> {
+        let mut negated = false;
+        while self.take("!") {
+            negated = !negated;
+        }
+        let node = if !self.take("(") {
+            self.test()?
+        } else if depth < MAX_SELECTOR_DEPTH {
+            let node = self.or(depth + 1)?;
+            self.require(")")?;
+            node
+        } else {
+            return Err(SelectorError::TooDeep);
+        };
+        Ok(if negated { not(node) } else { node })
+    }
+
+    fn test(&mut self) -> Parsed<Selector> {
+        self.tests += 1;
+        if self.tests > MAX_SELECTOR_TESTS {
+            return Err(SelectorError::TooManyTests);
+        }
+        let node = if self.take("all(") || self.take("global(") {
+            Selector::All
+        } else if self.take("has(") {
+            Selector::Label(self.label()?, LabelTest::Present)
+        } else {
+            return self.comparison();
+        };
+        self.require(")")?;
+        Ok(node)
+    }
+
+    fn comparison(&mut self) -> Parsed<Selector> {
+        let label = self.label()?;
+        let negated = self.rest.starts_with("!=") || self.rest.starts_with("not");
+        let test = if self.take("==") || self.take("!=") {
+            LabelTest::In([self.string()?].into())
+        } else if self.take_words(&["in"]) || self.take_words(&["not", "in"]) {
+            LabelTest::In(self.set()?)
+        } else if self.take_words(&["contains"]) {
+            LabelTest::Contains(self.string()?)
+        } else if self.take_words(&["starts", "with"]) {
+            LabelTest::StartsWith(self.string()?)
+        } else if self.take_words(&["ends", "with"]) {
+            LabelTest::EndsWith(self.string()?)
+        } else {
+            return Err(self.expected("an operator"));
+        };
+        let node = Selector::Label(label, test);
+        Ok(if negated { not(node) } else { node })
+    }
+
+    fn set(&mut self) -> Parsed<Box<[Box<str>]>> {
+        self.require("{")?;
+        let mut values = Vec::new();
+        while self.rest.starts_with(['\'', '"']) {
+            values.push(self.string()?);
+            if !self.take(",") {
+                break;
+            }
+        }
+        self.require("}")?;
+        values.sort_unstable();
+        values.dedup();
+        Ok(values.into())
+    }
+
+    fn label(&mut self) -> Parsed<Box<str>> {
+        let (label, rest) = self.rest.split_at(self.rest.find(|c| !is_in_label(c)).unwrap_or(self.rest.len()));
+        match label.len() {
+            0 => Err(self.expected("a label")),
+            1..=MAX_LABEL_BYTES => {
+                self.advance_to(rest);
+                Ok(label.into())
+            }
+            _ => Err(SelectorError::LabelTooLong),
+        }
+    }
+
+    fn string(&mut self) -> Parsed<Box<str>> {
+        let quoted = ['\'', '"'].into_iter().find_map(|quote| self.rest.strip_prefix(quote)?.split_once(quote));
+        let (value, rest) = quoted.ok_or(self.expected("a string in quotes"))?;
+        self.advance_to(rest);
+        Ok(value.into())
+    }
+
+    /// The blanks between the words may be left out.
+    fn take_words(&mut self, words: &[&str]) -> bool {
+        let rest = words.iter().try_fold(self.rest, |rest, word| rest.trim_start_matches(BLANKS).strip_prefix(word));
+        let Some(rest) = rest.filter(|rest| !rest.starts_with(is_in_label)) else { return false };
+        self.advance_to(rest);
+        true
+    }
+
+    fn take(&mut self, symbol: &str) -> bool {
+        let Some(rest) = self.rest.strip_prefix(symbol) else { return false };
+        self.advance_to(rest);
+        true
+    }
+
+    fn require(&mut self, symbol: &'static str) -> Parsed<()> {
+        if self.take(symbol) { Ok(()) } else { Err(self.expected(symbol)) }
+    }
+
+    fn advance_to(&mut self, rest: &'a str) {
+        self.rest = rest.trim_start_matches(BLANKS);
+    }
+
+    fn expected(&self, expected: &'static str) -> SelectorError {
+        SelectorError::Syntax { expected, at: self.length - self.rest.len() }
+    }
+}
+
+fn not(node: Selector) -> Selector {
+    match node {
+        Selector::Not(inner) => *inner,
+        node => Selector::Not(node.into()),
+    }
+}
+
+fn is_in_label(c: char) -> bool {
+    c.is_ascii_alphanumeric() || matches!(c, '_' | '.' | '/' | '-')
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn selects(text: &str) -> bool {
+        let labels = [("role", "web-1"), ("in", "it's"), ("has", ""), ("a.b/c_d-e", "é")];
+        let selector = Selector::parse(text).unwrap_or_else(|error| panic!("{text}: {error}"));
+        selector.matches(|name| labels.iter().find(|label| label.0 == name).map(|label| label.1))
+    }
+
+    #[test]
+    fn each_operator_on_a_label_that_is_there() {
+        for (yes, no) in [
+            ("role == 'web-1'", "role == 'Web-1'"),
+            ("role != 'web'", "role != \"web-1\""),
+            ("role contains 'b-'", "role contains 'x'"),
+            ("role starts with 'web'", "role startswith '1'"),
+            ("role endswith'1'", "role ends \t with 'web'"),
+            ("role in {'z', 'web-1', 'a',}", "role in {}"),
+            ("role notin{}", "role not in {'web-1'}"),
+            ("has( a.b/c_d-e )", "has(Role)"),
+            ("in in {\"it's\"}", "has != ''"),
+        ] {
+            assert!(selects(yes), "{yes}");
+            assert!(!selects(no), "{no}");
+        }
+    }
+
+    #[test]
+    fn only_the_negative_operators_pass_a_missing_label() {
+        assert!(selects("x != 'a' && x not in {'a'}"));
+        assert!(!selects("x == '' || x in {''} || x contains '' || x starts with '' || x ends with '' || has(x)"));
+    }
+
+    #[test]
+    fn precedence_and_the_selectors_that_are_always_true() {
+        for text in ["", " \t", "all( )", "global()", "! !all()", "all() || all() && !all()", "!has(x) && has(role)"] {
+            assert!(selects(text), "{text}");
+        }
+        assert!(!selects("(all() || all()) && !all()"));
+    }
+
+    #[test]
+    fn an_error_says_what_was_expected_and_where() {
+        for (text, message) in [
+            ("a", "expected an operator at byte 1"),
+            ("has (a)", "expected an operator at byte 4"),
+            ("a inside {}", "expected an operator at byte 2"),
+            ("a == b", "expected a string in quotes at byte 5"),
+            ("a == 'b", "expected a string in quotes at byte 5"),
+            ("a in {,}", "expected } at byte 6"),
+            ("a in 'b'", "expected { at byte 5"),
+            ("(all()", "expected ) at byte 6"),
+            ("()", "expected a label at byte 1"),
+            ("all() &&", "expected a label at byte 8"),
+            ("all()\n", "expected the end at byte 5"),
+            ("é == ''", "expected a label at byte 0"),
+        ] {
+            assert_eq!(Selector::parse(text).unwrap_err().to_string(), message, "{text}");
+        }
+    }
+
+    #[test]
+    fn each_limit_is_exact() {
+        let check = |limit: usize, text: &dyn Fn(usize) -> String, error| {
+            assert!(Selector::parse(&text(limit)).is_ok(), "{error}");
+            assert_eq!(Selector::parse(&text(limit + 1)), Err(error));
+        };
+        check(MAX_SELECTOR_BYTES, &|n| "!".repeat(n - 5) + "all()", SelectorError::TooLong);
+        check(MAX_SELECTOR_DEPTH, &|n| "!(".repeat(n) + "all()" + &")".repeat(n), SelectorError::TooDeep);
+        check(MAX_SELECTOR_TESTS, &|n| vec!["has(a)"; n].join("||"), SelectorError::TooManyTests);
+        check(MAX_LABEL_BYTES, &|n| "a".repeat(n) + "==''", SelectorError::LabelTooLong);
+        assert_eq!(Selector::parse(&"(".repeat(MAX_SELECTOR_BYTES)), Err(SelectorError::TooDeep));
+    }
+}
