@@ -88,7 +88,7 @@ pub struct Criteria {
     pub nets: [Vec<IpNet>; 2],
     pub selector: [Option<Selector>; 2],
     pub ports: [Vec<PortMatch>; 2],
-    /// Why a selector is unreadable. It is left out, and all endpoints stand in unless the positive one is readable.
+    /// Why a selector is unreadable. A positive or a lone one then counts as `all()`, and any other is left out.
     pub selector_error: Option<SelectorError>,
     service_name: String,
     service_namespace: String,

@@ -42,5 +42,4 @@ pub use applying::{Applied, EndpointPolicies, PolicyHosts};
 pub use cluster::Cluster;
 pub use exposure::Defaults;
 pub use question::{Connection, HostFacts, Question};
-pub use revisions::{Holding, Progress, Watch, object_of};
-pub use serval_calico::{PolicyName, Protocol};
+pub use revisions::{Holding, Progress, Watch};

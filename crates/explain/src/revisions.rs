@@ -50,11 +50,6 @@ impl Watch {
         let respelled = || Some(key::respelled(name)).filter(|other| !is_taken(other)).and_then(|other| under(&other));
         alias.and_then(under).or_else(|| under(name)).or_else(respelled).unwrap_or(Holding::Nothing)
     }
-
-    /// `name` or `namespace/name` with the default tier in front if it lacks that, and otherwise without.
-    pub fn respelled(name: &str) -> String {
-        key::respelled(name)
-    }
 }
 
 impl Progress {
@@ -79,9 +74,4 @@ impl Progress {
         }
         progress
     }
-}
-
-/// See [`Key::object`].
-pub fn object_of(key: &[u8]) -> Option<(String, Option<String>)> {
-    Key::parse(key).object()
 }

@@ -1,7 +1,8 @@
 //! What has no verdict, and what the recorded cases never meet.
 
 use serde_json::{Value, json};
-use serval_explain::{Cluster, PolicyName, Question, Verdict};
+use serval_calico::PolicyName;
+use serval_explain::{Cluster, Question, Verdict};
 
 const DB: &str = "/calico/v1/host/db/endpoint/db";
 const POLICY: &str = "/calico/v1/policy/GlobalNetworkPolicy//p";
