@@ -22,8 +22,6 @@ use crate::{
 
 /// Hosts that time the gateway alone.
 pub const PROBES: usize = 10;
-/// Picks the changes.
-const SEED: u64 = 1;
 
 #[derive(Debug, Clone, clap::Args)]
 pub struct TestbedArgs {
@@ -42,6 +40,10 @@ pub struct TestbedArgs {
     /// The gateway's binary. By default the one beside this program, or in PATH.
     #[arg(long, env = "SERVAL_LOADTEST_GATEWAY", value_name = "FILE")]
     gateway: Option<PathBuf>,
+
+    /// Picks the changes.
+    #[arg(long, env = "SERVAL_LOADTEST_SEED", default_value_t = 1)]
+    seed: u64,
 }
 
 /// The size of a scenario that is about a whole fleet.
@@ -67,7 +69,7 @@ pub struct Testbed {
 impl Testbed {
     pub fn new(settings: &TestbedArgs) -> Result<Self> {
         let launcher = Launcher::new(settings.gateway.clone(), &settings.io, settings.threads.get())?;
-        let mut workload = Workload::new(settings.keys.get(), SEED);
+        let mut workload = Workload::new(settings.keys.get(), settings.seed);
         let content = workload.initial();
         let raw_bytes = content.iter().map(|entry| entry.key().len() + entry.value().len()).sum();
         let typha = SyntheticTypha::start(&launcher.pki, content)?;

@@ -26,7 +26,6 @@ use crate::{
 };
 
 const CALICO: &str = "/apis/crd.projectcalico.org/v1";
-const PODS_A_SECOND: u32 = 20;
 
 #[derive(Debug, clap::Args)]
 pub struct CalicoArgs {
@@ -134,11 +133,11 @@ impl CalicoCluster {
         self.pods().filter(|pod| pod % APPS == 0).map(layout::pod_address).collect()
     }
 
-    /// Starts [`PODS_A_SECOND`], and ends the oldest as each starts. Returns how many it started.
-    pub fn churn(&self, time: Duration) -> Result<u32> {
-        let (api, count) = (&self.cluster.api, steps_in(time, PODS_A_SECOND));
+    /// Starts `rate` pods a second, and ends the oldest as each starts. Returns how many it started.
+    pub fn churn(&self, rate: u32, time: Duration) -> Result<u32> {
+        let (api, count) = (&self.cluster.api, steps_in(time, rate));
         let mut writes = Vec::new();
-        for _ in paced(0..count, interval(PODS_A_SECOND)) {
+        for _ in paced(0..count, interval(rate)) {
             let ((path, new), [team, _, name]) = (pod(self.pods().end), layout::pod_names(self.pods().start));
             let oldest = format!("/api/v1/namespaces/{team}/pods/{name}?gracePeriodSeconds=0");
             writes.extend([api.spawn(Method::POST, &path, new), api.spawn(Method::DELETE, &oldest, Value::Null)]);

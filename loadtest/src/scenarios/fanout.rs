@@ -19,8 +19,12 @@ use crate::{
 #[derive(Debug, clap::Args)]
 pub struct FanoutArgs {
     /// Hosts, each with a tunnel of its own.
-    #[arg(long, env = "SERVAL_LOADTEST_HOSTS", default_value = "1000")]
+    #[arg(long, alias = "clients", env = "SERVAL_LOADTEST_HOSTS", default_value = "1000")]
     hosts: NonZeroUsize,
+
+    /// Hosts that join at once.
+    #[arg(long, env = "SERVAL_LOADTEST_JOINING", default_value = "1000")]
+    joining: NonZeroUsize,
 
     /// How long the hosts rest. It takes 10s for each to be pinged once.
     #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "10s", value_parser = serval_cli::duration)]
@@ -53,7 +57,8 @@ fn measure(testbed: &mut Testbed, gateway: &GatewayProcess, settings: &FanoutArg
     let mut figures = testbed.figures(hosts, gateway)?;
     let mut usage = gateway.usage.clone();
     let (rss_kib_before, started) = (usage.rss_kib()?, Instant::now());
-    let (fleet, joining) = usage.cpu_during(0.0, || testbed.fleet(&[gateway], FleetPlan::new(hosts)))?;
+    let plan = FleetPlan { joining: settings.joining.get(), ..FleetPlan::new(hosts) };
+    let (fleet, joining) = usage.cpu_during(0.0, || testbed.fleet(&[gateway], plan))?;
     figures.data("join_seconds", started.elapsed().as_secs_f64());
     figures.data("join_retries", fleet.totals().retries);
     figures.add("cpu_ms_per_join", "CPU per join", joining * 1e3 / hosts as f64, "ms");

@@ -1,6 +1,12 @@
 //! What the whole stream and the scoped stream cost one real host: real Typha, the gateway, the agent and real Felix.
 
-use std::{num::NonZeroUsize, path::Path, process::Command, thread::sleep, time::Duration};
+use std::{
+    num::{NonZeroU32, NonZeroUsize},
+    path::Path,
+    process::Command,
+    thread::sleep,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use rustix::thread::UnshareFlags;
@@ -25,7 +31,11 @@ pub struct FelixArgs {
     #[command(flatten)]
     cluster: calico::CalicoArgs,
 
-    /// How long 20 pods a second start, and as many end. The host's app gets a new one every 25s.
+    /// New pods a second. The oldest ends as each starts.
+    #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "20")]
+    rate: NonZeroU32,
+
+    /// How long pods come and go. At 20 a second, the host's app gets a new one every 25s.
     #[arg(long, env = "SERVAL_LOADTEST_CHURN", default_value = "50s", value_parser = serval_cli::duration)]
     churn: Duration,
 
@@ -78,7 +88,7 @@ fn turn(settings: &FelixArgs, calico: &CalicoCluster, gateway: &GatewayProcess) 
     agent.wait_for_output("the host has no fault")?;
     firewall_is_current()?;
     let at_start = gateway.metric("stream_sent_bytes_total")?;
-    calico.churn(settings.churn)?;
+    calico.churn(settings.rate.get(), settings.churn)?;
     firewall_is_current()?;
     sleep(SETTLE);
     ensure!(

@@ -1,6 +1,7 @@
 //! What hosts with accounts of their own cost a real API server at rest, and how soon one is cut off.
 
 use std::{
+    num::NonZeroUsize,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -19,11 +20,13 @@ use crate::{
 };
 
 const ACCOUNTS: &str = "/api/v1/namespaces/serval-hosts/serviceaccounts";
-/// As many as the controller runs for 10,000 hosts.
-const REPLICAS: usize = 7;
 
 #[derive(Debug, clap::Args)]
 pub struct IdentitiesArgs {
+    /// The controller runs seven for 10,000 hosts.
+    #[arg(long, env = "SERVAL_LOADTEST_REPLICAS", default_value = "7")]
+    replicas: NonZeroUsize,
+
     /// How long the hosts rest.
     #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "60s", value_parser = serval_cli::duration)]
     rest: Duration,
@@ -32,7 +35,7 @@ pub struct IdentitiesArgs {
     size: FleetSizeArgs,
 }
 
-pub fn run(IdentitiesArgs { rest, size }: &IdentitiesArgs) -> Result<Figures> {
+pub fn run(IdentitiesArgs { replicas, rest, size }: &IdentitiesArgs) -> Result<Figures> {
     let (mut testbed, hosts) = (Testbed::new(&size.testbed)?, size.hosts.get());
     make_room_for(hosts)?;
     let cluster = LocalCluster::for_hosts()?;
@@ -40,7 +43,7 @@ pub fn run(IdentitiesArgs { rest, size }: &IdentitiesArgs) -> Result<Figures> {
     let kubeconfig = cluster.kubeconfig.display().to_string();
     // Reviews of open tunnels would start after half an hour. Here they run at their full pace from the start.
     let replica = |_| testbed.gateway(&[("KUBECONFIG", &kubeconfig), ("SERVAL_HOST_REVIEW_INTERVAL", "31s")]);
-    let gateways = (0..REPLICAS).map(replica).collect::<Result<Vec<_>>>()?;
+    let gateways = (0..replicas.get()).map(replica).collect::<Result<Vec<_>>>()?;
     let fleet = testbed.fleet(&Vec::from_iter(&gateways), FleetPlan { joining: 100, ..testbed.agents(hosts) })?;
     let mut figures = testbed.figures(hosts, &gateways[0])?;
 
@@ -50,7 +53,7 @@ pub fn run(IdentitiesArgs { rest, size }: &IdentitiesArgs) -> Result<Figures> {
     let before = count()?;
     sleep(*rest);
     let rate = (count()? - before) / rest.as_secs_f64();
-    let label = format!("Requests at rest, from {REPLICAS} replicas");
+    let label = format!("Requests at rest, from {replicas} replicas");
     figures.add("requests_per_second", &label, rate, "a second, by the API server's count");
     figures.converged(fleet.holding(&testbed.workload.content), hosts);
 

@@ -1,6 +1,6 @@
 //! Whether memory creeps while keys and connections come and go.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 use anyhow::Result;
 
@@ -12,9 +12,6 @@ use crate::{
 };
 
 const SAMPLES: u64 = 20;
-/// In the burst of each second. Each burst also deletes a key, and makes one that never existed before.
-const CHANGES: usize = 20;
-const RECONNECTS_A_SECOND: usize = 50;
 
 #[derive(Debug, clap::Args)]
 pub struct SoakArgs {
@@ -22,11 +19,19 @@ pub struct SoakArgs {
     #[arg(long, env = "SERVAL_LOADTEST_TIME", default_value = "20m", value_parser = serval_cli::duration)]
     time: Duration,
 
+    /// Changes in the burst of each second. Each burst also deletes a key, and makes one that never existed before.
+    #[arg(long, env = "SERVAL_LOADTEST_RATE", default_value = "20")]
+    rate: NonZeroU32,
+
+    /// Hosts that reconnect each second.
+    #[arg(long, env = "SERVAL_LOADTEST_RECONNECTS", default_value_t = 50)]
+    reconnects: usize,
+
     #[command(flatten)]
     size: FleetSizeArgs,
 }
 
-pub fn run(SoakArgs { time, size }: &SoakArgs) -> Result<Figures> {
+pub fn run(SoakArgs { time, rate, reconnects, size }: &SoakArgs) -> Result<Figures> {
     let (mut testbed, hosts) = (Testbed::new(&size.testbed)?, size.hosts.get());
     let gateway = testbed.gateway(&[])?;
     let fleet = testbed.fleet(&[&gateway], testbed.agents(hosts))?;
@@ -34,8 +39,8 @@ pub fn run(SoakArgs { time, size }: &SoakArgs) -> Result<Figures> {
     let (mut rss, mut turn, mut progress) = (Vec::new(), (0..hosts).cycle(), ProgressLine::new("samples", SAMPLES));
     for sample in 1..=SAMPLES {
         for _ in 0..time.as_secs().div_ceil(SAMPLES) {
-            fleet.order(turn.by_ref().take(RECONNECTS_A_SECOND), HostOrder::Reconnect);
-            let mut changes: Vec<_> = (0..CHANGES).map(|_| testbed.workload.change()).collect();
+            fleet.order(turn.by_ref().take(*reconnects), HostOrder::Reconnect);
+            let mut changes: Vec<_> = (0..rate.get()).map(|_| testbed.workload.change()).collect();
             changes.extend(testbed.workload.replace_key());
             testbed.typha.change(changes);
             std::thread::sleep(Duration::from_secs(1));

@@ -27,6 +27,7 @@ use crate::{
 };
 
 const RATE: u32 = 50;
+const PODS_A_SECOND: u32 = 20;
 /// Changes over which system calls are counted. Counting slows the server, so these are not timed.
 /// They come first, and warm it up.
 const COUNTED_CHANGES: u32 = 2;
@@ -168,7 +169,7 @@ impl Round<'_> {
         let (_, p99) = self.timed(fleet, "at 50 a second", |round| round.burst(fleet))?;
         self.add("burst_p99_ms", "p99 latency at 50 updates a second, ms", p99);
         let (pods, cpu) = self.usage.clone().cpu_during(self.cores_at_rest, || {
-            let pods = self.calico.churn(self.settings.churn)?;
+            let pods = self.calico.churn(PODS_A_SECOND, self.settings.churn)?;
             // A host that has this change has had the pods.
             self.change_singly(fleet, 1).map(|()| pods)
         })?;
