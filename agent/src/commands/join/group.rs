@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
+    fmt, fs,
     io::ErrorKind,
     net::IpAddr,
     path::{self, Path, PathBuf},
@@ -15,7 +15,7 @@ use rand::seq::IteratorRandom;
 use serde_json::{Value, json};
 use serval_backoff::Backoff;
 use serval_cli::printable;
-use serval_enrollment::{Claim, ClaimKey, GroupString, Reason, Verdict};
+use serval_enrollment::{Claim, ClaimKey, Reason, Verdict};
 use tokio::time::{Instant, sleep};
 
 use super::install::JoinAttempt;
@@ -29,12 +29,18 @@ use crate::{
 /// Between two looks at a claim, or two attempts to post one.
 const BACKOFF: Backoff = Backoff::new(Duration::from_millis(300), Duration::from_secs(8));
 
-pub async fn run(join: &GroupString, mut attempt: JoinAttempt<'_>, given: &[IpAddr], patience: Duration) -> Result<()> {
+pub async fn run(
+    group: &str,
+    token: &str,
+    mut attempt: JoinAttempt<'_>,
+    given: &[IpAddr],
+    patience: Duration,
+) -> Result<()> {
     let name = attempt.host.hostname.take().unwrap_or_else(serval_relay::hostname);
     let name = name.trim_end_matches('.').to_ascii_lowercase();
     let key_file = path::absolute(KubeconfigFile::ClaimKey.beside(&attempt.host.kubeconfig)).context("--kubeconfig")?;
     let earlier = attempt.earlier(&name).and_then(|profile| profile.group);
-    if let Some(earlier) = earlier.filter(|earlier| earlier.name == join.group && !key_file.exists())
+    if let Some(earlier) = earlier.filter(|earlier| earlier.name == group && !key_file.exists())
         && attempt.accepts().await?
     {
         let wanted = BTreeSet::from_iter(given.iter().map(ToString::to_string));
@@ -49,12 +55,7 @@ pub async fn run(join: &GroupString, mut attempt: JoinAttempt<'_>, given: &[IpAd
     }
 
     let deadline = Instant::now() + patience;
-    let claims = ClaimClient {
-        api: attempt.with(&join.token)?,
-        unreachable: attempt.unreachable(),
-        group: &join.group,
-        deadline,
-    };
+    let claims = ClaimClient { api: attempt.with(token)?, unreachable: attempt.unreachable(), group, deadline };
     // A string that is refused is found out before anything is written.
     claims.send(Method::GET, &claims.any_name(), &Value::Null).await?;
     let addresses = if given.is_empty() { own_addresses()? } else { given.to_vec() };
@@ -70,14 +71,19 @@ pub async fn run(join: &GroupString, mut attempt: JoinAttempt<'_>, given: &[IpAd
         needs_all: !given.is_empty(),
         public_key: stored.key.public()?,
     };
-    let verdict = claims.settle(&claim).await?;
+    let verdict = claims.settle(&claim).await.inspect_err(|error| {
+        // After any other failure the claim may still be granted, and the next run needs the key.
+        if error.is::<StringRefused>() {
+            stored.take_back();
+        }
+    })?;
     if let Some(refusal) = &verdict.refusal {
         if refusal.reason != Reason::Failed {
             stored.take_back();
         }
         bail!("{}", printable(&refusal.message));
     }
-    let membership = Membership { name: join.group.clone(), addresses: verdict.addresses.clone() };
+    let membership = Membership { name: group.to_owned(), addresses: verdict.addresses.clone() };
     let origin = HostProfile { group: Some(membership), ..HostProfile::default() };
     attempt.install(&name, origin, &stored.key.open(&verdict)?).await?;
     fs::remove_file(&stored.path).with_context(|| format!("cannot remove {}", stored.path.display()))?;
@@ -121,6 +127,16 @@ impl StoredKey {
     }
 }
 
+/// The server does not take the group's string, and why. It can start to refuse it at any request.
+#[derive(Debug)]
+struct StringRefused(String);
+
+impl fmt::Display for StringRefused {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.0)
+    }
+}
+
 struct ClaimClient<'a> {
     api: ApiClient,
     /// What to say if the server does not answer.
@@ -134,21 +150,22 @@ impl ClaimClient<'_> {
         format!("{}.{}", self.group, Claim::SLOTS.chars().choose(&mut rand::rng()).unwrap_or_default())
     }
 
-    /// An empty `name` is the collection. It fails if the server refuses the string.
+    /// An empty `name` is the collection. It fails with [`StringRefused`] if the server refuses the string.
     async fn send(&self, method: Method, name: &str, body: &Value) -> Result<ApiResponse> {
         let path = format!("{}/{name}", Claim::PATH);
         let answer = self.api.send(method, path.trim_end_matches('/'), body).await;
         let answer = answer.with_context(|| self.unreachable.clone())?;
         match answer.status {
             StatusCode::UNAUTHORIZED => {
-                bail!(
-                    "the group {} was deleted, or `servalctl group rotate` has replaced this string",
-                    printable(self.group)
-                )
+                let group = printable(self.group);
+                let why =
+                    format!("the group {group} was deleted, or `servalctl group rotate` has replaced this string");
+                bail!(StringRefused(why))
             }
-            StatusCode::FORBIDDEN => Err(answer
-                .failure()
-                .context("groups need an install with --host-groups, and a gateway that knows them")),
+            StatusCode::FORBIDDEN => {
+                let why = "groups need an install with --host-groups, and a gateway that knows them";
+                Err(answer.failure().context(StringRefused(why.to_owned())))
+            }
             _ => Ok(answer),
         }
     }
@@ -196,5 +213,62 @@ impl ClaimClient<'_> {
         ensure!(Instant::now() < self.deadline, "{why} (--timeout): see `servalctl status`, and run this again");
         sleep(backoff.pause(None)).await;
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serval_net::status_page::{Page, Server};
+    use tokio::net::TcpListener;
+    use tokio_rustls::TlsAcceptor;
+
+    use super::*;
+    use crate::{commands::output::Output, settings::HostSettings};
+
+    /// Joins through a server that answers with these statuses, and then with the last again. Returns the error, and
+    /// whether the host's folder is still empty.
+    async fn join_answered_with(statuses: &'static [u16]) -> (String, bool) {
+        let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        let keys = serval_tls::KeyPair::from_pem(&made.cert.pem(), &made.signing_key.serialize_pem()).unwrap();
+        let acceptor = TlsAcceptor::from(Arc::new(serval_tls::server_config(&keys, None)));
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let server = format!("https://{}", listener.local_addr().unwrap());
+        tokio::spawn(async move {
+            let mut pages = Server::default();
+            for status in statuses.iter().chain(statuses.last().into_iter().cycle()) {
+                let stream = acceptor.accept(listener.accept().await.unwrap().0).await.unwrap();
+                pages.answer(stream, move |_| Some(Page::Text(StatusCode::from_u16(*status).unwrap(), "{}".into())));
+            }
+        });
+
+        let folder = tempfile::tempdir().unwrap();
+        let host = HostSettings::within(&folder.path().join("serval"));
+        let outcome = Output::of(false, async |out| {
+            let attempt = JoinAttempt { server, authorities: Some(made.cert.pem()), proxy: None, host, out };
+            run("db", "token", attempt, &[[192, 0, 2, 7].into()], Duration::from_secs(60)).await
+        });
+        let error = format!("{:#}", outcome.await.unwrap_err());
+        (error, fs::read_dir(folder.path()).unwrap().next().is_none())
+    }
+
+    #[tokio::test]
+    async fn a_refused_string_leaves_nothing_whenever_the_refusal_comes() {
+        for (statuses, cause) in [
+            (&[401][..], "the group db was deleted"),
+            (&[404, 401], "the group db was deleted"),
+            (&[404, 201, 200, 401], "the group db was deleted"),
+            (&[404, 403], "--host-groups"),
+        ] {
+            let (error, is_empty) = join_answered_with(statuses).await;
+            assert!(error.contains(cause) && is_empty, "{statuses:?}: {error}");
+        }
+    }
+
+    #[tokio::test]
+    async fn the_key_of_a_claim_that_may_have_been_granted_stays() {
+        let (error, is_empty) = join_answered_with(&[404, 201, 500]).await;
+        assert!(error.contains("answered 500") && !is_empty, "{error}");
     }
 }

@@ -23,7 +23,8 @@ pub async fn run(JoinSettings { string, proxy, address, timeout, on }: JoinSetti
     };
     if GroupString::is_meant(&string) {
         let join: GroupString = string.parse()?;
-        return group::run(&join, attempt(&join.server, join.authorities_pem())?, &address, timeout).await;
+        let attempt = attempt(&join.server, join.authorities_pem())?;
+        return group::run(&join.group, &join.token, attempt, &address, timeout).await;
     }
     let join: JoinString = string.parse()?;
     ensure!(address.is_empty(), "--address is for a group's string: give this host's addresses to `servalctl enroll`");
