@@ -7,18 +7,12 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 use serval_protocol::{feed::Received, freshness::Grounds, message::SyncerType};
-use serval_relay::Report;
-use serval_report::Exposure;
-use serval_report::{Fault, Faults};
+use serval_relay::{Local, Report};
+use serval_report::{Exposure, Fault, Faults};
 
-use super::{
-    policy::HostPolicy,
-    sync_state::{self, SyncState},
-};
+use super::policy::{HostPolicy, is_refusal};
 
 type Label = [(&'static str, &'static str); 1];
-
-const FELIX: Label = [("syncer", "felix")];
 
 pub struct AgentMetrics {
     clients: Gauge,
@@ -79,20 +73,19 @@ impl AgentMetrics {
     }
 
     pub fn record(&self, syncer: SyncerType, report: Report<'_>) {
-        let syncer = [("syncer", syncer.name())];
+        let label = [("syncer", syncer.name())];
         let count = |event| _ = self.events.get_or_create(&[("event", event)]).inc();
         match report {
-            Report::InSync { .. } => _ = self.in_sync.get_or_create(&syncer).set(1),
+            Report::InSync { .. } => _ = self.in_sync.get_or_create(&label).set(1),
             Report::Lost(error) => {
-                self.failures
-                    .get_or_create(&[("reason", if sync_state::is_refusal(error) { "refused" } else { "outage" })])
-                    .inc();
-                self.in_sync.get_or_create(&syncer).set(0);
+                let reason = if is_refusal(error) { "refused" } else { "outage" };
+                self.failures.get_or_create(&[("reason", reason)]).inc();
+                self.in_sync.get_or_create(&label).set(0);
             }
             Report::Changed(publisher, _) => {
-                self.store_keys.get_or_create(&syncer).set(publisher.store().map_or(0, |store| store.len() as i64));
-                self.store_digest.get_or_create(&syncer).set(publisher.digest().map_or(0, |digest| digest.short()));
-                if syncer == FELIX {
+                self.store_keys.get_or_create(&label).set(publisher.store().map_or(0, |store| store.len() as i64));
+                self.store_digest.get_or_create(&label).set(publisher.digest().map_or(0, |digest| digest.short()));
+                if syncer == SyncerType::Felix {
                     self.beacon.set(publisher.evidence().beacon.map_or(0, |beacon| beacon.time as i64));
                 }
             }
@@ -120,15 +113,16 @@ impl AgentMetrics {
     }
 
     /// Sets the gauges that no event sets, and prints all.
-    pub fn render(&self, sync: &SyncState, policy: &HostPolicy, clients: u64) -> Option<String> {
+    pub fn render(&self, policy: &HostPolicy, local: &Local, clients: u64) -> Option<String> {
         for syncer in SyncerType::ALL {
-            if let Some(staleness) = sync.staleness(syncer) {
+            let since_contact = local.hub(syncer).contact().map(|contact| contact.elapsed());
+            if let Some(staleness) = if syncer == SyncerType::Felix { policy.staleness() } else { since_contact } {
                 self.staleness.get_or_create(&[("syncer", syncer.name())]).set(staleness.as_secs() as i64);
             }
         }
         self.clients.set(clients as i64);
-        self.refused.set(sync.is_refused().into());
-        self.copy_unconfirmed.set(policy.is_unconfirmed().into());
+        self.refused.set(policy.tunnel().is_refused.into());
+        self.copy_unconfirmed.set(policy.unconfirmed_copy().is_some().into());
         let copy = policy.condition().clone();
         self.copy_failing.set(copy.failure.is_some().into());
         self.copy_bytes.inner().store(copy.bytes_written, Relaxed);

@@ -12,7 +12,6 @@ mod policy;
 mod running_agent;
 pub mod side_settings;
 mod status_socket;
-mod sync_state;
 #[cfg(test)]
 mod tests;
 
@@ -27,11 +26,9 @@ use tracing::{info, warn};
 
 use self::{
     directions::DirectionsFollower,
-    felix::FelixListener,
     felix_settings::SettingsUpdater,
     gateway::GatewayDialer,
     health::{HostHealth, KernelChecker},
-    health_port::HealthListener,
     policy::CopyWriter,
     running_agent::RunningAgent,
     status_socket::StatusSource,
@@ -128,7 +125,10 @@ async fn serve_felix(
     let tls = (!host.plaintext).then(|| keys::load_or_create(&state, host.listen.ip())).transpose()?;
 
     let health_port = match settings.health_listen {
-        Some(address) => Some(HealthListener::bind(address, state.path(StateFile::StoredCopy).exists()).await?),
+        Some(address) => match service::bind("--health-listen", address).await {
+            Err(error) if !state.path(StateFile::StoredCopy).exists() => return Err(error),
+            bound => Some((address, bound)),
+        },
         None => None,
     };
     let (agent, mut hubs) = RunningAgent::new(state.clone(), host, &status.host, gateway);
@@ -146,12 +146,12 @@ async fn serve_felix(
     services.spawn(follower.run());
     services.spawn(KernelChecker::new(health.clone()).run());
     services.spawn(status_socket::serve(&state, status.clone(), StatusSource::Tunnel(health.clone())));
-    if let Some(port) = health_port {
-        services.spawn(port.serve(health));
+    if let Some((address, bound)) = health_port {
+        services.spawn(health_port::serve(address, bound, health));
     }
     let env_file = state.path(StateFile::FelixEnv);
     info!(listen = %agent.host.listen, gateway = %status.server, felix_env = %env_file.display(), "listening");
-    services.spawn(FelixListener { agent, tls }.run(listener));
+    services.spawn(felix::listener::run(listener, agent, tls));
     Ok(copy_writer)
 }
 

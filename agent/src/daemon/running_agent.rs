@@ -12,10 +12,7 @@ use serval_relay::{Hub, Local, LocalAudience, PendingReply, Uplink, UplinkComman
 use serval_report::{HostQuestion, HostReply, HostReport};
 use tokio::sync::{mpsc, watch};
 
-use super::{
-    felix_sessions::FelixSessions, gateway::GatewayDialer, metrics::AgentMetrics, policy::HostPolicy,
-    sync_state::SyncState,
-};
+use super::{felix_sessions::FelixSessions, gateway::GatewayDialer, metrics::AgentMetrics, policy::HostPolicy};
 use crate::{
     cluster::Hop,
     files::StateDir,
@@ -37,14 +34,11 @@ pub struct RunningAgent {
     /// What serves clients.
     pub local: Local,
     pub sessions: FelixSessions,
-    pub sync: Arc<SyncState>,
     pub metrics: Arc<AgentMetrics>,
     /// Why Felix does not have the settings that it should, if the agent cannot mend that.
     pub settings_problem: Mutex<Option<String>>,
-    /// The endpoint and the CAs that the host has.
-    pub position: Mutex<HostReport>,
-    /// That of the last Felix that connected.
-    pub felix_version: Mutex<Option<String>>,
+    /// What each report starts from: the host's endpoint and CAs, and the version of the last Felix that connected.
+    pub base_report: Mutex<HostReport>,
     /// Of the questions that Felix has been asked, the latest before which everything is in the kernel and on disk.
     pub in_force: watch::Sender<u64>,
     /// In the order of [`SyncerType::ALL`].
@@ -62,38 +56,33 @@ impl RunningAgent {
         gateway: GatewayDialer,
     ) -> (Arc<Self>, Vec<(Hub<LocalAudience>, Uplink)>) {
         let policy = Arc::new(HostPolicy::new(&state, name));
-        let sync = Arc::new(SyncState::new(policy.clone()));
         let metrics = Arc::new(AgentMetrics::new());
         let served_before = state.key_format();
         let publisher = |syncer| match syncer {
             SyncerType::Felix => Publisher::new(served_before).for_host(name).listing_changes(),
             _ => Publisher::default().for_host(name),
         };
-        let observers = (sync.clone(), metrics.clone(), policy.clone());
+        let observers = (metrics.clone(), policy.clone());
         let (local, hubs) = Local::new(publisher, LOG_BYTES, move |syncer, report| {
-            let (sync, metrics, policy) = &observers;
-            sync.record(syncer, report);
+            let (metrics, policy) = &observers;
             metrics.record(syncer, report);
             if syncer == SyncerType::Felix {
                 policy.record(report);
             }
         });
-        local.open(SyncerType::Felix);
+        local.hub(SyncerType::Felix).open();
         let local = local.for_host(name, policy.gate());
-        let sessions = FelixSessions::new(&state);
         let (uplinks, commands): (_, Vec<_>) = hubs.iter().map(|_| mpsc::unbounded_channel()).unzip();
         let agent = Self {
+            sessions: FelixSessions::new(&state),
             state,
             host,
             gateway,
             policy,
             local,
-            sessions,
-            sync,
             metrics,
             settings_problem: Mutex::default(),
-            position: Mutex::default(),
-            felix_version: Mutex::default(),
+            base_report: Mutex::default(),
             in_force: watch::Sender::default(),
             uplinks,
             other_hops: watch::Sender::default(),
@@ -121,6 +110,11 @@ impl RunningAgent {
                 })
             }
         }
+    }
+
+    /// Has the feed act on what has changed among its inputs.
+    pub fn refresh_feed(&self) {
+        self.local.hub(SyncerType::Felix).edit();
     }
 
     /// A report goes only to the tunnel of Felix's data, and any other command to every tunnel.

@@ -6,7 +6,6 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{StatusCode, Uri};
 use serval_explain::HostFacts;
 use serval_net::status_page::{self, Page};
-use serval_protocol::message::SyncerType;
 use tokio::net::UnixListener;
 use tracing::warn;
 
@@ -67,8 +66,9 @@ async fn page(path: String, identity: AgentStatus, source: StatusSource) -> Opti
 
 fn of_tunnel(identity: AgentStatus, health: &HostHealth) -> AgentStatus {
     let findings = health.look();
-    let (in_sync, state) = health.agent.sync.readiness();
-    let copy = health.agent.policy.condition().clone();
+    let policy = &health.agent.policy;
+    let (in_sync, state) = policy.tunnel().readiness(policy.unconfirmed_copy());
+    let copy = policy.condition().clone();
     let faults = findings.iter().take(MAX_FAULTS).map(|finding| NamedFault {
         name: finding.fault.name().to_owned(),
         detail: finding.detail.chars().take(MAX_DETAIL_CHARS).collect(),
@@ -80,9 +80,9 @@ fn of_tunnel(identity: AgentStatus, health: &HostHealth) -> AgentStatus {
         ready: in_sync && findings.is_empty(),
         in_sync,
         state,
-        keys: health.agent.sync.keys(),
+        keys: policy.tunnel().keys,
         clients: Some(health.agent.sessions.clients()),
-        staleness_seconds: health.agent.sync.staleness(SyncerType::Felix).map(|staleness| staleness.as_secs() as f64),
+        staleness_seconds: policy.staleness().map(|staleness| staleness.as_secs() as f64),
         enforcing: Some(findings.is_empty()),
         faults: faults.collect(),
         exposure: position.firewall.map(|state| state.exposure),

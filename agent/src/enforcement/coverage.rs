@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serval_calico::value::EndpointValue;
 use serval_enrollment::floating_label;
 use serval_netfilter::{Link, Reading};
-use serval_report::Fault;
-use serval_report::{Network, Translation};
+use serval_report::{Fault, Network, Translation};
 
 use super::finding::Finding;
 use crate::{

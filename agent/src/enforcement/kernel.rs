@@ -87,6 +87,10 @@ impl KernelState {
         if let Self::Read { rules, .. } = self { Some(rules) } else { None }
     }
 
+    pub fn outdated_since(&self) -> Option<Instant> {
+        if let Self::Read { outdated_since, .. } = self { *outdated_since } else { None }
+    }
+
     pub fn is_abandoned(&self) -> bool {
         matches!(self, Self::Read { is_abandoned: true, .. })
     }

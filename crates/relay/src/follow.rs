@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, time::Instant};
 
+use serval_backoff::Backoff;
 use serval_protocol::{
     client::ClientError,
     failover::{Failover, Search, Verdict},
@@ -17,8 +18,6 @@ use crate::{
     Audience, Hub, Report, Uplink,
     link::{Link, LinkError, Upstream},
 };
-
-use serval_backoff::Backoff;
 
 /// Waits until the hub is opened, then follows `upstream` for ever.
 ///

@@ -3,6 +3,7 @@
 use std::{io::ErrorKind, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
+use serval_net::{Stream, tunnel::Refused};
 use serval_protocol::{
     client::{ClientError, ClientSession, MaskSource, Sink},
     failover::{Loss, Opening},
@@ -14,8 +15,6 @@ use tokio::{
 };
 
 use crate::now;
-
-use serval_net::{Stream, tunnel::Refused};
 
 const READ_SIZE: usize = 64 * 1024;
 /// Felix's own limit on a write.

@@ -10,6 +10,7 @@ use std::{
     time::Instant,
 };
 
+use serval_net::Stream;
 use serval_protocol::{
     feed::{Answer, Ceilings, Event, Log, Publisher, Want},
     message::SyncerType,
@@ -24,8 +25,6 @@ use tokio::{
 };
 
 use crate::{Audience, FelixGate, Hub, HubHandle, Report, now};
-
-use serval_net::Stream;
 
 const WRITE_SIZE: usize = 64 * 1024;
 const READ_SIZE: usize = 4096;
@@ -139,11 +138,6 @@ impl Local {
 
     pub fn hub(&self, syncer: SyncerType) -> &HubHandle<oneshot::Sender<Answer>> {
         &self.hubs[syncer as usize]
-    }
-
-    /// Opens a syncer's upstream before any client asks for it.
-    pub fn open(&self, syncer: SyncerType) {
-        self.hubs[syncer as usize].open();
     }
 
     /// Speaks Typha's protocol on `stream` until the session ends.
@@ -263,7 +257,7 @@ impl<F: Fn(Notice<'_>)> Source for View<'_, F> {
 
     fn notice(&self, notice: Notice<'_>) {
         match notice {
-            Notice::Hello(hello) => self.local.open(hello.syncer),
+            Notice::Hello(hello) => self.local.hub(hello.syncer).open(),
             Notice::Reply(number, HostReply::InForce) => self.local.read.send_modify(|read| *read = number.max(*read)),
             _ => {}
         }

@@ -15,7 +15,6 @@ use serval_cli::printable;
 use serval_enrollment::{Directions, Trust};
 use serval_net::tunnel::Refused;
 use serval_relay::UplinkCommand;
-use serval_report::HostReport;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -42,6 +41,7 @@ const MAX_CAUSE_CHARS: usize = 300;
 struct DirectionsNews {
     /// The hash of the directions, and the time over which to spread requests.
     announced: Option<(String, Duration)>,
+    /// The number of the tunnel that is in sync.
     tunnel: Option<u64>,
 }
 
@@ -95,20 +95,22 @@ impl DirectionsFollower {
 
     fn news(&self) -> DirectionsNews {
         let announced = self.agent.policy.streamed().and_then(|view| view.announced_directions());
-        DirectionsNews { announced, tunnel: self.agent.policy.tunnel() }
+        let tunnel = self.agent.policy.tunnel();
+        DirectionsNews { announced, tunnel: tunnel.is_in_sync.then_some(tunnel.count) }
     }
 
     fn tell(&self, stuck: Option<String>) {
-        if let Some(cause) = stuck.as_ref().filter(|_| self.agent.position.lock().stuck != stuck) {
+        let current = TrustedEndpoint::load(self.kubeconfig()).ok();
+        let mut report = self.agent.base_report.lock();
+        if let Some(cause) = stuck.as_ref().filter(|_| report.stuck != stuck) {
             warn!("this host keeps its endpoint and its CAs: {cause}");
         }
-        let current = TrustedEndpoint::load(self.kubeconfig()).ok();
-        let trusts = current.as_ref().filter(|_| !self.agent.gateway.is_fronted()).map(|current| {
+        report.trusts = current.as_ref().filter(|_| !self.agent.gateway.is_fronted()).map(|current| {
             let public = self.public_works.then(|| Trust::PUBLIC.to_owned());
             current.trust.pinned.fingerprints().into_iter().chain(public).collect()
         });
-        let endpoint = current.map(|it| it.server);
-        *self.agent.position.lock() = HostReport { endpoint, trusts, stuck, ..HostReport::default() };
+        report.endpoint = current.map(|it| it.server);
+        report.stuck = stuck;
     }
 
     async fn follow(&mut self) -> Result<()> {

@@ -1,7 +1,5 @@
 //! The port on which Felix is served.
 
 mod datastore;
-mod listener;
+pub mod listener;
 mod tracking;
-
-pub use listener::FelixListener;

@@ -14,7 +14,6 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serval_protocol::message::SyncerType;
 use tokio::{
     sync::mpsc,
     time::{sleep, timeout},
@@ -90,12 +89,12 @@ impl SettingsUpdater {
     /// Returns what the operator has to mend, if anything.
     fn look(&mut self) -> Result<Option<String>> {
         self.update_failsafes();
-        let RunningAgent { state, host, policy, local, sessions, .. } = &*self.agent;
+        let RunningAgent { state, host, policy, sessions, .. } = &*self.agent;
         let now = Instant::now();
         let presence = sessions.presence(now);
         let overrides = Overrides::load(&host.kubeconfig, state);
         if policy.set_failsafe_inputs(self.profile.failsafe_inputs(&overrides, host.listen)) {
-            local.hub(SyncerType::Felix).edit();
+            self.agent.refresh_feed();
         }
         let iptables = backend::chosen(state, &overrides);
         if presence != FelixPresence::Absent {
@@ -173,7 +172,7 @@ async fn look_up(agent: Arc<RunningAgent>, answers: mpsc::Sender<Vec<SocketAddr>
         }
         let rest = async {
             sleep(LOOKUP_WHEN_CUT_OFF.mul_f64(rand::random_range(0.7..1.3))).await;
-            if agent.policy.has_tunnel() {
+            if agent.policy.tunnel().is_in_sync {
                 sleep(LOOKUP_EVERY - LOOKUP_WHEN_CUT_OFF).await;
             }
         };

@@ -6,7 +6,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serval_protocol::message::SyncerType;
 use serval_report::Fault;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -91,7 +90,7 @@ impl KernelChecker {
 
     /// Returns whether Felix is about to write a stamp.
     async fn read(&mut self, version: u64) -> bool {
-        let RunningAgent { state, policy, sessions, local, .. } = &*self.health.agent;
+        let RunningAgent { state, policy, sessions, .. } = &*self.health.agent;
         let reading = match netfilter::ask(state).await {
             Ok(Some(reading)) => reading,
             unread => {
@@ -118,15 +117,11 @@ impl KernelChecker {
             }
             if has_stamp && self.stamps.issue(version, self.awaited.map(|awaited| awaited.version), now) {
                 policy.restamp();
-                local.hub(SyncerType::Felix).edit();
+                self.health.agent.refresh_feed();
             }
             // A host with no rules that can carry a stamp gets its time from when it has some.
             let has_rules = rules.reading.felix.iter().any(|rules| !rules.interfaces.is_empty());
-            let earlier = if let KernelState::Read { outdated_since, .. } = *self.health.kernel.lock() {
-                outdated_since
-            } else {
-                None
-            };
+            let earlier = self.health.kernel.lock().outdated_since();
             let pending = self.stamps.pending_since().map(|issued| issued.max(since));
             let lost = earlier.filter(|_| has_rules).unwrap_or(now);
             outdated_since = pending.map(|pending| pending.max(lost)).or((!has_stamp).then_some(lost));

@@ -5,8 +5,7 @@ use std::{sync::Arc, time::Instant};
 use parking_lot::Mutex;
 use serval_explain::{Cluster, Defaults};
 use serval_relay::UplinkCommand;
-use serval_report::{Exposure, FirewallState, HostReport, Network};
-use serval_report::{Fault, Faults};
+use serval_report::{Exposure, Fault, FirewallState, HostReport, Network};
 
 use super::{
     exposure::{ExposureHistory, InboundPaths},
@@ -40,8 +39,8 @@ impl HostHealth {
 
     /// What is wrong now, the gravest first. It is passed on to the gateway and the metrics.
     pub fn look(&self) -> Vec<Finding> {
-        let RunningAgent { state, policy, metrics, settings_problem, position, felix_version, .. } = &*self.agent;
-        let mut report = position.lock().clone();
+        let RunningAgent { state, policy, metrics, settings_problem, base_report, .. } = &*self.agent;
+        let mut report = base_report.lock().clone();
         let mut exposure = Exposure::Unchecked;
         report.failsafes = Some(policy.rules().failsafes.clone());
         let mut findings = match policy.view() {
@@ -64,7 +63,6 @@ impl HostHealth {
 
         let faults = findings.iter().map(|finding| finding.fault).collect();
         report.faults = Some(faults);
-        report.felix_version = felix_version.lock().clone();
         self.agent.tell_gateway(&UplinkCommand::Report(report::fitted(report.clone()).into()));
         metrics.set_health(faults, exposure);
         *self.last.lock() = report;
@@ -74,11 +72,6 @@ impl HostHealth {
     /// That of the last look, with nothing left out.
     pub fn report(&self) -> HostReport {
         self.last.lock().clone()
-    }
-
-    /// Those of the last look.
-    pub fn faults(&self) -> Faults {
-        self.last.lock().faults.unwrap_or_default()
     }
 
     fn inspect(&self, view: &StoreView, report: &mut HostReport, exposure: &mut Exposure) -> Vec<Finding> {

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
-use serval_report::MAX_REPORT_BYTES;
-use serval_report::{HostReport, Network, Translation};
+use serval_report::{HostReport, MAX_REPORT_BYTES, Network, Translation};
 
 /// Of each list, before the limit on bytes has its say.
 const MAX_LISTED: usize = 32;

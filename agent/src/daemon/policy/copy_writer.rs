@@ -26,6 +26,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// For a change that cannot alter this host's firewall.
 const ROUTINE: Duration = Duration::from_secs(600);
 const RETRY: Duration = Duration::from_secs(10);
+
 /// What tells two stored states apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct CopyContent {
@@ -102,7 +103,9 @@ impl CopyWriter {
         let is_due = match self.failed {
             Some(failed) => failed.elapsed() >= RETRY,
             // Nothing newer may come for a long time once the tunnel is lost.
-            None => !self.findings.is_stored || !self.policy.has_tunnel() || self.last_write.elapsed() >= ROUTINE,
+            None => {
+                !self.findings.is_stored || !self.policy.tunnel().is_in_sync || self.last_write.elapsed() >= ROUTINE
+            }
         };
         // Felix would program nothing from a datastore that is not ready, so the copy from before that stays.
         if differs && (is_due || is_last) && view.datastore_ready().unwrap_or(self.on_disk.is_none()) {

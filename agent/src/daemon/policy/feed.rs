@@ -43,11 +43,10 @@ fn entry(key: &[u8], value: &str) -> Entry {
 impl FelixFeed {
     /// `kept` are the stored copy's.
     pub(super) fn new(policy: Arc<HostPolicy>, state: StateDir, kept: Vec<Entry>) -> Self {
-        let served = Publication::new(state.key_format()).for_host(&policy.host);
         Self {
+            served: Publication::new(state.key_format()).for_host(&policy.host),
             policy,
             state,
-            served,
             basis: None,
             is_orphan: false,
             kept: LastGoodObjects::new(kept),

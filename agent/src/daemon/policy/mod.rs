@@ -7,9 +7,11 @@ mod last_good;
 mod relevance;
 mod served_note;
 mod state;
+mod tunnel_state;
 
 pub use copy_writer::CopyWriter;
 pub use state::{HostPolicy, OwnRules};
+pub use tunnel_state::is_refusal;
 
 use std::sync::Arc;
 

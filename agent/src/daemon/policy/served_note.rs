@@ -46,10 +46,8 @@ impl ServedNote {
         let (evidence, rest) = rest.split_first_chunk()?;
         let (millis, rest) = rest.split_first_chunk()?;
         let changed = Duration::from_millis(u64::from_le_bytes(*millis));
-        Some((
-            ServedView { digest: Digest(*digest), changed, has_endpoint: rest == [1] },
-            Evidence::from_bytes(*evidence),
-        ))
+        let served = ServedView { digest: Digest(*digest), changed, has_endpoint: rest == [1] };
+        Some((served, Evidence::from_bytes(*evidence)))
     }
 
     pub fn record(&self, served: ServedView, evidence: Evidence) -> std::io::Result<()> {

@@ -16,6 +16,7 @@ use tracing::{info, warn};
 use super::{
     copy_state::{ChangedKeys, CopyCondition, CopyProgress},
     served_note::ServedNote,
+    tunnel_state::TunnelState,
 };
 use crate::{
     config::FailsafeInputs,
@@ -72,9 +73,7 @@ pub(super) struct PolicyState {
     served_note: Option<ServedNote>,
     /// Whether a Felix has connected in this boot. Until then the firewall has nothing to go back from.
     has_served: bool,
-    has_tunnel: bool,
-    /// How many have come into sync.
-    tunnels: u64,
+    tunnel: TunnelState,
     /// Why the copy on disk was not taken.
     pub(super) damage: Option<String>,
 }
@@ -147,21 +146,16 @@ impl HostPolicy {
     /// Takes the reports of the hub for Felix.
     pub fn record(&self, report: Report<'_>) {
         let mut progress = self.progress();
-        let had_tunnel = progress.has_tunnel;
-        match report {
-            Report::InSync { contact } => {
-                progress.has_tunnel = true;
-                progress.tunnels += u64::from(!had_tunnel);
-                if contact.is_some() {
-                    progress.source = StoreSource::Gateway;
-                }
-                let contact = contact.map(|contact| clock::uptime().saturating_sub(contact.elapsed()));
-                progress.tell_gate(|view| GateEvent::Synced { view, contact, is_orphan: progress.is_orphan });
+        let was_in_sync = progress.tunnel.is_in_sync;
+        progress.tunnel.record(report);
+        if let Report::InSync { contact } = report {
+            if contact.is_some() {
+                progress.source = StoreSource::Gateway;
             }
-            Report::Lost(_) => progress.has_tunnel = false,
-            _ => {}
+            let contact = contact.map(|contact| clock::uptime().saturating_sub(contact.elapsed()));
+            progress.tell_gate(|view| GateEvent::Synced { view, contact, is_orphan: progress.is_orphan });
         }
-        if progress.has_tunnel != had_tunnel {
+        if progress.tunnel.is_in_sync != was_in_sync {
             self.look_due.notify_one();
         }
     }
@@ -281,20 +275,20 @@ impl HostPolicy {
         }
     }
 
-    pub fn has_tunnel(&self) -> bool {
-        self.progress().has_tunnel
+    pub fn tunnel(&self) -> TunnelState {
+        self.progress().tunnel.clone()
     }
 
-    /// The number of the tunnel that is in sync, if there is one.
-    pub fn tunnel(&self) -> Option<u64> {
+    /// When the copy that Felix is served from was written, while no gateway has confirmed it.
+    pub fn unconfirmed_copy(&self) -> Option<i64> {
+        let written = self.condition().written;
         let progress = self.progress();
-        progress.has_tunnel.then_some(progress.tunnels)
+        written.filter(|_| matches!(progress.source, StoreSource::Disk { .. }) && !progress.gate().is_shut())
     }
 
-    /// Whether Felix is given the copy from disk, which no gateway has confirmed yet.
-    pub fn is_unconfirmed(&self) -> bool {
-        let progress = self.progress();
-        matches!(progress.source, StoreSource::Disk { .. }) && !progress.gate().is_shut()
+    /// The time since the store was known to match Typha's.
+    pub fn staleness(&self) -> Option<Duration> {
+        self.tunnel().contact.map(|contact| contact.elapsed()).or(self.unconfirmed_copy().map(clock::since))
     }
 
     pub fn condition(&self) -> MutexGuard<'_, CopyCondition> {
