@@ -25,7 +25,14 @@ pub enum AgentCommand {
     Run(RunSettings),
 
     /// Say how the running agent is doing. The exit code is 1 unless it is in sync and the host is enforcing.
-    Status(StatusSettings),
+    Status {
+        /// Print JSON.
+        #[arg(long, env = "SERVAL_JSON")]
+        json: bool,
+
+        #[command(flatten)]
+        host: HostSettings,
+    },
 
     /// Check each step between this host and its policy, and say what to do about the first that fails.
     Doctor(ReportSettings),
@@ -33,7 +40,13 @@ pub enum AgentCommand {
     /// Say whether this host's firewall allows a connection, and why. It needs no gateway.
     ///
     /// The exit code is 0 if the connection is allowed, 3 if it is denied, and 4 if that cannot be known.
-    Explain(ExplainSettings),
+    Explain {
+        #[command(flatten)]
+        connection: serval_explain::Connection,
+
+        #[command(flatten)]
+        on: ReportSettings,
+    },
 
     /// Work out Felix's failsafe ports again. A running agent does this itself, except in legacy mode.
     Failsafes(ReportSettings),
@@ -45,16 +58,35 @@ pub enum AgentCommand {
     Leave(ReportSettings),
 
     /// Start Felix from whichever of Calico's binaries is installed. serval-felix.service runs this.
-    Felix(FelixSettings),
+    Felix {
+        /// Calico's binary [default: the first of calico-felix, calico-node and calico in PATH]
+        #[arg(long, env = "SERVAL_FELIX_PROGRAM", value_name = "FILE")]
+        program: Option<PathBuf>,
+    },
 
     /// Read the kernel's firewall for the agent, which has no right to. serval-netfilter.service runs this.
-    Netfilter(NetfilterSettings),
+    Netfilter {
+        #[command(flatten)]
+        host: HostSettings,
+
+        #[command(flatten)]
+        logging: serval_cli::Logging,
+    },
 
     /// Write the variables that keep Felix's rules in iptables or nftables, and name Calico's API group. The units run this.
-    KeepDataplane(KeepDataplaneSettings),
+    KeepDataplane {
+        /// The file of variables to write, for Felix's unit to read after felix.env.
+        #[arg(long, env = "SERVAL_DATAPLANE_FILE", value_name = "FILE", default_value = "/run/serval-dataplane.env")]
+        dataplane_file: PathBuf,
+    },
 
     /// Wait until Felix's rules are in the kernel. The unit serval-felix runs this.
-    AwaitRules(AwaitRulesSettings),
+    AwaitRules {
+        /// How long to wait.
+        #[arg(long, env = "SERVAL_RULES_TIMEOUT", value_name = "DURATION", default_value = "15s")]
+        #[arg(value_parser = serval_cli::duration)]
+        rules_timeout: Duration,
+    },
 
     /// Print completions for a shell.
     Completions { shell: clap_complete::Shell },
@@ -139,56 +171,6 @@ pub struct ReportSettings {
 
     #[command(flatten)]
     pub host: HostSettings,
-}
-
-#[derive(Debug, Args)]
-pub struct ExplainSettings {
-    #[command(flatten)]
-    pub connection: serval_explain::Connection,
-
-    #[command(flatten)]
-    pub on: ReportSettings,
-}
-
-#[derive(Debug, Args)]
-pub struct StatusSettings {
-    /// Print JSON.
-    #[arg(long, env = "SERVAL_JSON")]
-    pub json: bool,
-
-    #[command(flatten)]
-    pub host: HostSettings,
-}
-
-#[derive(Debug, Args)]
-pub struct FelixSettings {
-    /// Calico's binary [default: the first of calico-felix, calico-node and calico in PATH]
-    #[arg(long, env = "SERVAL_FELIX_PROGRAM", value_name = "FILE")]
-    pub program: Option<PathBuf>,
-}
-
-#[derive(Debug, Args)]
-pub struct NetfilterSettings {
-    #[command(flatten)]
-    pub host: HostSettings,
-
-    #[command(flatten)]
-    pub logging: serval_cli::Logging,
-}
-
-#[derive(Debug, Args)]
-pub struct KeepDataplaneSettings {
-    /// The file of variables to write, for Felix's unit to read after felix.env.
-    #[arg(long, env = "SERVAL_DATAPLANE_FILE", value_name = "FILE", default_value = "/run/serval-dataplane.env")]
-    pub dataplane_file: PathBuf,
-}
-
-#[derive(Debug, Args)]
-pub struct AwaitRulesSettings {
-    /// How long to wait.
-    #[arg(long, env = "SERVAL_RULES_TIMEOUT", value_name = "DURATION", default_value = "15s")]
-    #[arg(value_parser = serval_cli::duration)]
-    pub rules_timeout: Duration,
 }
 
 fn loopback(text: &str) -> Result<SocketAddr, &'static str> {

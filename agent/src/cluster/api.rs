@@ -58,10 +58,6 @@ impl ApiClient {
         Ok(Self { access, proxy })
     }
 
-    pub fn proxy_hop(&self) -> Option<Hop> {
-        Hop::of_proxy(&self.proxy)
-    }
-
     pub fn first_hop(&self) -> Hop {
         Hop::first(&self.proxy, &self.access.server)
     }
@@ -175,16 +171,11 @@ impl ApiResponse {
 impl Hop {
     /// On the way to `server`.
     pub fn first(proxy: &Proxy, server: &Uri) -> Self {
-        Self::of_proxy(proxy).unwrap_or_else(|| Self::of(server))
-    }
-
-    fn of_proxy(proxy: &Proxy) -> Option<Self> {
-        proxy.address().map(|(host, port)| Self { host: host.to_owned(), port })
-    }
-
-    fn of(uri: &Uri) -> Self {
-        let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
-        Self { host: uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned(), port }
+        if let Some((host, port)) = proxy.address() {
+            return Self { host: host.to_owned(), port };
+        }
+        let port = server.port_u16().unwrap_or(if server.scheme_str() == Some("http") { 80 } else { 443 });
+        Self { host: server.host().unwrap_or_default().trim_matches(['[', ']']).to_owned(), port }
     }
 
     /// Sorted, so IPv4 comes first, and never empty.

@@ -2,26 +2,26 @@
 
 use anyhow::{Context, Result, anyhow};
 use serval_cli::{Exit, printable};
-use serval_explain::{HostFacts, Question};
+use serval_explain::{Connection, HostFacts, Question};
 use serval_netfilter::Reading;
 
 use super::output;
 use crate::{
-    config::{FailsafeInputs, HostProfile, Overrides},
+    config::{FailsafeInputs, HostProfile, Overrides, felix_env},
     enforcement::Coverage,
     files::StateDir,
     machine::{clock, firewall},
-    settings::ExplainSettings,
+    settings::ReportSettings,
     status::{AgentStatus, client},
-    store::{StoreView, copy},
+    store::{StoreView, StoredCopy, copy},
 };
 
-pub async fn run(ExplainSettings { connection, on }: ExplainSettings) -> Result<()> {
+pub async fn run(connection: Connection, on: ReportSettings) -> Result<()> {
     let state = StateDir::at(&on.host)?;
     let profile = HostProfile::load(&on.host.kubeconfig)?;
     profile.mode.ensure_agent_has_policy()?;
     let running = client::status(&state).await.ok();
-    let started = profile.mode.as_started(&state, on.host.clone());
+    let started = felix_env::as_started(&state, &profile, on.host.clone());
     let name = running.as_ref().map_or_else(|| profile.name(&started), |status| status.host.clone());
     let question = Question::new(connection);
 
@@ -29,8 +29,9 @@ pub async fn run(ExplainSettings { connection, on }: ExplainSettings) -> Result<
         Some(status) => (client::explain(&state, &question).await?, warnings(status)),
         None => {
             let stored = copy::read_for(&state, &name).context("the stored copy is unusable")?;
-            let stored = stored.and_then(|stored| Some((stored.written, stored.into_view()?)));
-            let (written, view) = stored.context("no agent runs here, and there is no stored copy; are you root?")?;
+            let absent = "no agent runs here, and there is no stored copy; are you root?";
+            let StoredCopy { written, entries, kept, .. } = stored.context(absent)?;
+            let view = StoreView::of_entries(entries.into_values()).context(absent)?.keeping(kept);
             let inputs = profile.failsafe_inputs(&Overrides::load(&on.host.kubeconfig, &state), started.listen);
             let reading = firewall::read().await;
             let stored = format!("no agent runs, so this is the policy that was stored on {}", clock::date(written));

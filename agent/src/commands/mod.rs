@@ -1,14 +1,12 @@
 //! The commands. Each does its work and exits, except the two that start a service.
 
-mod dataplane;
 mod doctor;
 mod explain;
-mod failsafes;
+mod felix_unit;
 mod join;
 mod leave;
 mod output;
-mod rotate;
-mod start_felix;
+mod refresh;
 mod status;
 
 use anyhow::Result;
@@ -20,17 +18,17 @@ use crate::settings::{AgentCli, AgentCommand};
 pub async fn run(command: AgentCommand) -> Result<()> {
     match command {
         AgentCommand::Run(settings) => crate::daemon::run(settings).await,
-        AgentCommand::Netfilter(settings) => crate::netfilter::serve(settings).await,
+        AgentCommand::Netfilter { host, logging } => crate::netfilter::serve(host, logging).await,
         AgentCommand::Join(settings) => Output::of(settings.on.json, async |out| join::run(settings, out).await).await,
         AgentCommand::Doctor(on) => Output::of(on.json, async |out| doctor::run(on.host, out).await).await,
-        AgentCommand::Failsafes(on) => Output::of(on.json, async |out| failsafes::run(on.host, out).await).await,
+        AgentCommand::Failsafes(on) => Output::of(on.json, async |out| refresh::failsafes(on.host, out).await).await,
         AgentCommand::Leave(on) => Output::of(on.json, async |out| leave::run(on.host, out).await).await,
-        AgentCommand::Rotate(on) => Output::of(on.json, async |out| rotate::run(on.host, out).await).await,
-        AgentCommand::Status(settings) => status::run(settings).await,
-        AgentCommand::Explain(settings) => explain::run(settings).await,
-        AgentCommand::Felix(settings) => start_felix::run(settings),
-        AgentCommand::KeepDataplane(settings) => dataplane::keep(settings).await,
-        AgentCommand::AwaitRules(settings) => dataplane::await_rules(settings).await,
+        AgentCommand::Rotate(on) => Output::of(on.json, async |out| refresh::rotate(on.host, out).await).await,
+        AgentCommand::Status { json, host } => status::run(&host, json).await,
+        AgentCommand::Explain { connection, on } => explain::run(connection, on).await,
+        AgentCommand::Felix { program } => felix_unit::start(program),
+        AgentCommand::KeepDataplane { dataplane_file } => felix_unit::keep_dataplane(&dataplane_file).await,
+        AgentCommand::AwaitRules { rules_timeout } => felix_unit::await_rules(rules_timeout).await,
         AgentCommand::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut AgentCli::command(), "serval-agent", &mut script);

@@ -2,28 +2,26 @@
 
 use anyhow::{Result, ensure};
 use serval_cli::printable;
-use serval_report::Exposure;
-use serval_report::Fault;
+use serval_report::{Exposure, Fault};
 
 use super::output;
 use crate::{
     files::StateDir,
     machine::{clock, felix_process},
-    settings::StatusSettings,
+    settings::HostSettings,
     status::{AgentStatus, CopyStatus, NamedFault, client},
 };
 
-pub async fn run(settings: StatusSettings) -> Result<()> {
-    let mut status = client::status(&StateDir::at(&settings.host)?).await?;
+pub async fn run(host: &HostSettings, as_json: bool) -> Result<()> {
+    let mut status = client::status(&StateDir::at(host)?).await?;
     // In legacy mode the agent never meets Felix, and its confinement hides other processes from it.
     if status.enforcing.is_none() && felix_process::running().is_none() {
-        status
-            .faults
-            .push(NamedFault { name: Fault::FelixDown.name().to_owned(), detail: "no Felix is running".to_owned() });
+        let name = Fault::FelixDown.name().to_owned();
+        status.faults.push(NamedFault { name, detail: "no Felix is running".to_owned() });
         status.enforcing = Some(false);
         status.ready = false;
     }
-    match settings.json {
+    match as_json {
         true => output::print(&serde_json::to_string_pretty(&status)?),
         false => print_lines(&status),
     }

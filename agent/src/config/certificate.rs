@@ -124,22 +124,19 @@ impl DirectTypha {
 
     /// Felix reads the files at each connection, so it needs no restart.
     pub async fn renew(self, kubeconfig: PathBuf, host: String) -> Infallible {
-        let Self { typha, state } = self;
+        let Self { typha, state } = &self;
         let (margin, mut backoff) = (rand::random_range(RENEW_WITH_SECONDS), BACKOFF);
         loop {
-            let is_due = || !load(&state).is_ok_and(|pair| pair.not_after() - clock::now() > margin);
-            if !is_due() {
+            if self.expiry().is_ok_and(|expiry| expiry - clock::now() > margin) {
                 backoff.reset();
                 sleep(LOOK_EVERY).await;
                 continue;
             }
             let renewed = async {
                 // The key stays, so that one rename replaces the pair.
-                let kept = fs::read_to_string(state.path(StateFile::TyphaKey))
-                    .ok()
-                    .and_then(|pem| rcgen::KeyPair::from_pem(&pem).ok());
-                let key = kept.map_or_else(rcgen::KeyPair::generate, Ok)?;
-                request(&ApiClient::load(&kubeconfig)?, &host, &typha, key).await?.save(&state)
+                let kept = fs::read_to_string(state.path(StateFile::TyphaKey)).unwrap_or_default();
+                let key = rcgen::KeyPair::from_pem(&kept).or_else(|_| rcgen::KeyPair::generate())?;
+                request(&ApiClient::load(&kubeconfig)?, &host, typha, key).await?.save(state)
             };
             match renewed.await {
                 Ok(()) => info!("renewed the certificate for Typha"),

@@ -15,7 +15,7 @@ use serval_calico::{
 
 use crate::{
     cluster::{ApiClient, Hop, calico},
-    machine::{LOOPBACK, network},
+    machine::network::{self, LOOPBACK},
     store::StoreView,
 };
 
@@ -79,11 +79,8 @@ impl Failsafes {
     pub async fn find(api: &ApiClient, hostname: &str, defaults: [&str; 2]) -> Result<Self> {
         let (mut layers, storage) = (Vec::new(), calico::find(api).await?);
         for name in [&format!("node.{hostname}"), "default"] {
-            layers.extend(
-                calico::configuration(api, storage, name)
-                    .await
-                    .with_context(|| format!("cannot read FelixConfiguration {name}"))?,
-            );
+            let layer = calico::configuration(api, storage, name).await;
+            layers.extend(layer.with_context(|| format!("cannot read FelixConfiguration {name}"))?);
         }
         Ok(Self {
             inbound: effective(&layers, "Inbound", defaults[0])?,

@@ -6,9 +6,12 @@ use anyhow::Result;
 use serde_json::json;
 use serval_net::PROXY_VARIABLES;
 
-use super::{backend, failsafes, fixed_settings, mode::PolicySource, overrides::Overrides, profile::HostProfile};
+use super::{
+    backend, failsafes, fixed_settings::FIXED, mode::PolicySource, overrides::Overrides, profile::HostProfile,
+};
 use crate::{
     files::{self, StateDir, StateFile},
+    machine::network,
     settings::HostSettings,
 };
 
@@ -36,7 +39,9 @@ impl FelixEnv {
     ) -> Result<Self> {
         let source = profile.mode.policy_source(host, profile.failsafes.as_ref())?;
         let mut variables = connection(state, &source, profile.given_name(host));
-        variables.extend(fixed_settings::variables().map(|(name, value)| (name, value.to_owned())));
+        variables.extend(FIXED.iter().map(|(name, value)| (*name, value.to_string())));
+        // A cluster without IPv6 turns this off, which would leave the host open on its IPv6 addresses.
+        variables.push(("FELIX_IPV6SUPPORT", network::has_ipv6().to_string()));
         // The operator has a say in these, but the agent has the last word.
         let is_decided = |name: &str| failsafes::VARIABLES.contains(&name) || name == backend::VARIABLE;
         variables.retain(|(name, _)| is_decided(name) || !overrides.values.contains_key(&name.to_ascii_uppercase()));
@@ -88,6 +93,29 @@ pub fn write(state: &StateDir, host: &HostSettings, profile: &HostProfile) -> Re
     let overrides = Overrides::load(&host.kubeconfig, state);
     FelixEnv::new(state, host, profile, &overrides, backend::chosen(state, &overrides))?.write(state)?;
     Ok(overrides.problem)
+}
+
+/// A variable's value in the file as it is now.
+fn written(state: &StateDir, name: &str) -> Option<String> {
+    let text = fs::read_to_string(state.path(StateFile::FelixEnv)).ok()?;
+    text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.trim_matches('"').to_owned()))
+}
+
+/// Whether the file has Felix filter IPv6, and does not leave that to the cluster.
+pub fn filters_ipv6(state: &StateDir) -> bool {
+    written(state, "FELIX_IPV6SUPPORT").as_deref() == Some("true")
+}
+
+/// `host`, with the address, name and TLS that a running agent was started with, if the file leads to an agent.
+pub fn as_started(state: &StateDir, profile: &HostProfile, mut host: HostSettings) -> HostSettings {
+    if profile.mode.direct_typha(state).is_none()
+        && let Some(address) = written(state, "FELIX_TYPHAADDR").and_then(|address| address.parse().ok())
+    {
+        host.listen = address;
+        host.plaintext = written(state, "FELIX_TYPHACN").is_none();
+        host.hostname = host.hostname.or(written(state, "FELIX_FELIXHOSTNAME"));
+    }
+    host
 }
 
 /// Passes this process's proxy on to a Felix that reads the API itself.

@@ -3,9 +3,7 @@
 //! Felix assumes that it owns a cluster node, and a host inherits the cluster's FelixConfiguration. A variable beats
 //! both Felix's default and the cluster's value.
 
-use crate::machine::network;
-
-const FIXED: &[(&str, &str)] = &[
+pub const FIXED: &[(&str, &str)] = &[
     // With no Node, WireGuard makes Felix panic. While it is off, Felix deletes any device that has its name.
     ("FELIX_WIREGUARDENABLED", "false"),
     ("FELIX_WIREGUARDENABLEDV6", "false"),
@@ -68,10 +66,3 @@ const FIXED: &[(&str, &str)] = &[
     ("FELIX_FLOWLOGSGOLDMANESERVER", "none"),
     ("FELIX_FLOWLOGSLOCALREPORTER", "Disabled"),
 ];
-
-pub fn variables() -> impl Iterator<Item = (&'static str, &'static str)> {
-    FIXED.iter().copied().chain([
-        // A cluster without IPv6 turns this off, which would leave the host open on its IPv6 addresses.
-        ("FELIX_IPV6SUPPORT", if network::has_ipv6() { "true" } else { "false" }),
-    ])
-}

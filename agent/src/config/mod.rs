@@ -11,7 +11,6 @@ mod overrides;
 pub mod profile;
 pub mod rotation;
 mod stored_directions;
-mod written_env;
 
 pub use certificate::DirectTypha;
 pub use failsafes::{FailsafeInputs, Failsafes, MAX_SERVERS};
@@ -21,4 +20,3 @@ pub use mode::HostMode;
 pub use overrides::Overrides;
 pub use profile::{HostProfile, Membership};
 pub use stored_directions::StoredDirections;
-pub use written_env::WrittenEnv;

@@ -14,7 +14,6 @@ use super::{
     certificate::{self, DirectTypha},
     failsafes::{self, FailsafeInputs, Failsafes},
     keys,
-    written_env::WrittenEnv,
 };
 use crate::{
     cluster::{ApiClient, Hop},
@@ -71,11 +70,6 @@ impl HostMode {
         })
     }
 
-    /// `host`, with the address, name and TLS that a running agent was started with, as far as `felix.env` has them.
-    pub fn as_started(&self, state: &StateDir, host: HostSettings) -> HostSettings {
-        if self.0.is_some() { host } else { WrittenEnv::read(state).agent_settings(host) }
-    }
-
     /// `host.listen` is where the agent listens.
     pub fn policy_source(&self, host: &HostSettings, failsafes: Option<&Failsafes>) -> Result<PolicySource> {
         if self.0.is_none() {
@@ -95,10 +89,8 @@ impl HostMode {
     pub async fn find_failsafes(&self, api: &ApiClient, name: &str) -> Result<Failsafes> {
         let Some(typha) = &self.0 else { return Failsafes::find(api, name, AGENT_DEFAULTS).await };
         let found = Failsafes::find(api, name, LEGACY_DEFAULTS).await?;
-        Ok(Failsafes {
-            typha: failsafes::addresses_of(Hop { host: typha.host.clone(), port: typha.port }).await?,
-            ..found
-        })
+        let typha = failsafes::addresses_of(Hop { host: typha.host.clone(), port: typha.port }).await?;
+        Ok(Failsafes { typha, ..found })
     }
 
     /// Felix's own failsafes, where there is no stream to put them into.

@@ -131,7 +131,7 @@ impl RunningAgent {
 /// The upper half names this agent in this boot, and the lower half is the uptime in tenths of a second. So a listing
 /// can tell a tunnel that the agent has replaced, even by restarting, from another machine with the same name.
 fn tunnel_id(state: &StateDir) -> u64 {
-    let agent = blake3::keyed_hash(network::boot_id().as_bytes(), state.id().as_bytes());
+    let agent = blake3::keyed_hash(network::boot_id().as_bytes(), state.id.as_bytes());
     let agent = u32::from_le_bytes(agent.as_bytes().as_chunks().0[0]).max(1);
     u64::from(agent) << 32 | u64::from((clock::uptime().as_millis() / 100) as u32)
 }

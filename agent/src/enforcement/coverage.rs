@@ -9,10 +9,12 @@ use serval_report::{Fault, Network, Translation};
 
 use super::finding::Finding;
 use crate::{
-    machine::{EVERY_INTERFACE, Interfaces, LOOPBACK, network},
+    machine::network::{self, Interfaces, LOOPBACK},
     store::StoreView,
 };
 
+/// A HostEndpoint's name for every interface.
+const EVERY_INTERFACE: &str = "*";
 /// Of the host's interfaces, in a message.
 const MAX_NAMED: usize = 8;
 

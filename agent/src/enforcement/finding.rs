@@ -12,42 +12,42 @@ pub struct Finding {
 
 /// `fault` is a name, as a running agent of any version gives it.
 pub fn remedy(fault: &str, host: &str) -> String {
-    match Fault::ALL.iter().find(|known| known.name() == fault) {
-        Some(Fault::DatastoreNotReady) => {
+    match Fault::named(fault.as_bytes()) {
+        Fault::DatastoreNotReady => {
             "See `kubectl get clusterinformations.crd.projectcalico.org default -o yaml`: Calico sets datastoreReady to \
              false while it migrates its data."
                 .to_owned()
         }
-        Some(Fault::NoHostEndpoint) => {
+        Fault::NoHostEndpoint => {
             format!("Run `servalctl enroll {host} --deny` or `serval-agent leave`, or give --hostname if this host has another name.")
         }
-        Some(Fault::InterfaceMissing) => {
+        Fault::InterfaceMissing => {
             "Set the HostEndpoint's spec.interfaceName to one of this host's interfaces, or to '*'.".to_owned()
         }
-        Some(Fault::AddressMissing) => {
+        Fault::AddressMissing => {
             "Set the HostEndpoint's spec.expectedIPs to this host's addresses: other endpoints' rules know it by them."
                 .to_owned()
         }
-        Some(Fault::AddressUncovered) => {
+        Fault::AddressUncovered => {
             format!("Set the HostEndpoint's spec.interfaceName to '*', as `servalctl close {host}` does.")
         }
-        Some(Fault::RulesMissing | Fault::RulesOutdated) => {
+        Fault::RulesMissing | Fault::RulesOutdated => {
             "See `journalctl -u serval-felix`. A Felix that runs puts back within 10 s what another program has removed.".to_owned()
         }
-        Some(Fault::SecondBackend) => "Reboot, which removes the older set.".to_owned(),
-        Some(Fault::Unchecked) => "Run `systemctl restart serval-netfilter`, or start `serval-agent netfilter`.".to_owned(),
-        Some(Fault::EndpointShadowed) => "Delete one of the two HostEndpoints, or give it another interface.".to_owned(),
-        Some(Fault::NoFirewallTools) => "Install the packages iptables and ipset.".to_owned(),
-        Some(Fault::FelixDown) => {
+        Fault::SecondBackend => "Reboot, which removes the older set.".to_owned(),
+        Fault::Unchecked => "Run `systemctl restart serval-netfilter`, or start `serval-agent netfilter`.".to_owned(),
+        Fault::EndpointShadowed => "Delete one of the two HostEndpoints, or give it another interface.".to_owned(),
+        Fault::NoFirewallTools => "Install the packages iptables and ipset.".to_owned(),
+        Fault::FelixDown => {
             "Run `systemctl enable --now serval-felix`. If it does not stay up, see `journalctl -u serval-felix`.".to_owned()
         }
-        Some(Fault::FelixRestarting | Fault::FelixBehind) => {
+        Fault::FelixRestarting | Fault::FelixBehind => {
             "See why in `journalctl -u serval-felix -u calico-felix -u serval-agent`.".to_owned()
         }
-        Some(Fault::SettingsOutdated) => {
+        Fault::SettingsOutdated => {
             "Mend what is named above. Felix's service must read felix.env each time that it starts.".to_owned()
         }
-        Some(Fault::SharedCredential) => format!(
+        Fault::SharedCredential => format!(
             "Join the copy under a name of its own. Then run `servalctl enroll {host} --new-credential`, and join the real {host} with that."
         ),
         _ => "The agent tries the gateway again within 30 s; else see `journalctl -u serval-agent`.".to_owned(),

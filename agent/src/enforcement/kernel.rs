@@ -7,7 +7,7 @@ use serval_report::Fault;
 
 use super::{coverage::Coverage, finding::Finding};
 use crate::{
-    config::WrittenEnv,
+    config::felix_env,
     files::StateDir,
     machine::{firewall, network},
 };
@@ -40,7 +40,7 @@ pub struct KernelRules {
 
 impl KernelRules {
     pub fn new(reading: Reading, state: &StateDir) -> Self {
-        Self { reading, filters_ipv6: WrittenEnv::read(state).filters_ipv6() }
+        Self { reading, filters_ipv6: felix_env::filters_ipv6(state) }
     }
 
     fn versions(&self) -> impl Iterator<Item = bool> {
@@ -60,7 +60,7 @@ impl KernelRules {
     }
 
     /// The first way in which a packet gets past the rules that `coverage` calls for.
-    pub fn gap(&self, coverage: &Coverage) -> Option<String> {
+    pub fn gap(&self, coverage: &Coverage) -> Option<Finding> {
         let of_version = |is_ipv6| {
             let version = if is_ipv6 { "IPv6" } else { "IPv4" };
             let gap = |rules: &FelixRules| {
@@ -72,7 +72,8 @@ impl KernelRules {
             let gaps: Option<Vec<_>> = self.hooked(is_ipv6).map(gap).collect();
             gaps.map(|gaps| gaps.into_iter().next().unwrap_or(format!("no {version} packet is led to Felix's rules")))
         };
-        self.versions().filter(|_| !coverage.interfaces.is_empty()).find_map(of_version)
+        let detail = self.versions().filter(|_| !coverage.interfaces.is_empty()).find_map(of_version)?;
+        Some(Finding { fault: Fault::RulesMissing, detail })
     }
 
     pub fn second_backend(&self) -> Option<Finding> {
@@ -106,11 +107,8 @@ impl KernelState {
         };
         let is_late =
             outdated_since.is_some_and(|since| now >= since + WRITE_PATIENCE) && !coverage.interfaces.is_empty();
-        let late = || {
-            let detail = format!("Felix has not written a change that it was given over {WRITE_PATIENCE:?} ago");
-            is_late.then_some(Finding { fault: Fault::RulesOutdated, detail })
-        };
-        let missing = rules.gap(coverage).map(|detail| Finding { fault: Fault::RulesMissing, detail });
-        missing.or_else(late).into_iter().chain(rules.second_backend()).collect()
+        let detail = format!("Felix has not written a change that it was given over {WRITE_PATIENCE:?} ago");
+        let late = is_late.then_some(Finding { fault: Fault::RulesOutdated, detail });
+        rules.gap(coverage).or(late).into_iter().chain(rules.second_backend()).collect()
     }
 }

@@ -12,11 +12,8 @@ use anyhow::{Context, Result};
 use super::names::unfinished;
 
 pub fn create_folder(dir: &Path) -> Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(dir)
-        .with_context(|| format!("cannot create {}", dir.display()))
+    let created = DirBuilder::new().recursive(true).mode(0o700).create(dir);
+    created.with_context(|| format!("cannot create {}", dir.display()))
 }
 
 /// Replaces a file whole or not at all, readable by its owner alone. On return it would survive a power cut.

@@ -21,7 +21,9 @@ const SYSTEM_RUNTIME: &str = "/run/serval";
 #[derive(Debug, Clone)]
 pub struct StateDir {
     folder: PathBuf,
-    runtime: PathBuf,
+    pub runtime: PathBuf,
+    /// Tells this agent from another one on the same machine.
+    pub id: String,
 }
 
 impl StateDir {
@@ -33,17 +35,13 @@ impl StateDir {
         let folder: PathBuf = path::absolute(folder)?.components().collect();
         let system = rustix::process::geteuid().is_root().then(|| SYSTEM_RUNTIME.into());
         let base = path::absolute(host.runtime_dir.clone().or(system).unwrap_or_else(|| folder.clone()))?;
-        Ok(Self { runtime: base.join(id(&folder)), folder })
+        let id = blake3::hash(folder.as_os_str().as_bytes()).to_hex()[..8].to_owned();
+        Ok(Self { runtime: base.join(&id), folder, id })
     }
 
     pub fn open(host: &HostSettings) -> Result<Self> {
         let state = Self::at(host)?;
         create_folder(&state.folder).map(|()| state)
-    }
-
-    /// Tells this agent from another one on the same machine.
-    pub fn id(&self) -> String {
-        id(&self.folder)
     }
 
     /// Whether it is the folder that the packaged units use.
@@ -53,10 +51,6 @@ impl StateDir {
 
     pub fn path(&self, file: StateFile) -> PathBuf {
         self.folder.join(file.name())
-    }
-
-    pub fn runtime_folder(&self) -> &Path {
-        &self.runtime
     }
 
     pub fn runtime_path(&self, file: RuntimeFile) -> PathBuf {
@@ -69,7 +63,7 @@ impl StateDir {
     }
 
     pub fn open_runtime(&self) -> Result<&Path> {
-        create_folder(&self.runtime).context("--runtime-dir").map(|()| self.runtime_folder())
+        create_folder(&self.runtime).context("--runtime-dir").map(|()| self.runtime.as_path())
     }
 
     /// Where to write `file`, in a runtime folder that exists.
@@ -89,10 +83,6 @@ impl StateDir {
     pub fn set_key_format(&self, format: KeyFormat) -> Result<()> {
         self.write(StateFile::KeyFormat, &format!("{}\n", format.name()))
     }
-}
-
-fn id(folder: &Path) -> String {
-    blake3::hash(folder.as_os_str().as_bytes()).to_hex()[..8].to_owned()
 }
 
 fn default_dir() -> Option<PathBuf> {

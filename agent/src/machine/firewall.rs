@@ -10,19 +10,21 @@ use tokio::task::spawn_blocking;
 
 use super::program;
 
-/// A HostEndpoint's name for every interface.
-pub const EVERY_INTERFACE: &str = "*";
 const NFT_TABLES: [&str; 3] = ["ip calico", "ip6 calico", "arp calico-arp"];
 pub const CHAIN_PREFIX: &str = "cali-";
 /// Felix's rules in chains that are not its own carry this.
 pub const RULE_MARK: &str = "-m comment --comment \"cali:";
-pub const SET_PREFIXES: [&str; 2] = ["cali4", "cali6"];
+const SET_PREFIXES: [&str; 2] = ["cali4", "cali6"];
 pub const NO_TOOLS: &str = "this host lacks iptables or ipset, without which Felix cannot write a firewall";
 
 /// Felix runs these programs even when it writes nftables, and panics without them.
 pub fn has_tools() -> bool {
     let has = |name| program::find(name).is_some();
     has("ipset") && ["iptables-restore", "iptables-nft-restore", "iptables-legacy-restore"].into_iter().any(has)
+}
+
+pub fn is_felixs_set(name: &str) -> bool {
+    SET_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// Felix's tables among those that `nft list tables` printed.

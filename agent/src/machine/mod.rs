@@ -8,6 +8,3 @@ pub mod program;
 pub mod saved_firewall;
 pub mod service;
 pub mod systemd;
-
-pub use firewall::{CHAIN_PREFIX, EVERY_INTERFACE, RULE_MARK, SET_PREFIXES};
-pub use network::{Interfaces, LOOPBACK};

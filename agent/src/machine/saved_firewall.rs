@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 
 use super::{
-    firewall::{self, CHAIN_PREFIX, RULE_MARK, SET_PREFIXES},
+    firewall::{self, CHAIN_PREFIX, RULE_MARK, is_felixs_set},
     network,
 };
 use crate::files;
@@ -71,10 +71,6 @@ pub fn sets_matched_by(line: &str) -> impl Iterator<Item = &str> {
 fn words_after<'a>(line: &'a str, options: &[&str]) -> impl Iterator<Item = &'a str> {
     let words = line.split('"').step_by(2).flat_map(str::split_ascii_whitespace);
     words.clone().zip(words.skip(1)).filter_map(|(option, value)| options.contains(&option).then_some(value))
-}
-
-fn is_felixs_set(name: &str) -> bool {
-    SET_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
 }
 
 /// Takes Felix's lines out of each file, for `leave`. Nothing would create their sets at the next boot, or update them.

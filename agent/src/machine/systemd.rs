@@ -2,8 +2,6 @@
 
 use std::path::Path;
 
-use anyhow::Result;
-
 use super::{felix_process, program};
 use crate::files::StateDir;
 
@@ -35,12 +33,4 @@ pub async fn commands_to_start() -> String {
         if keeps_calicos { ("calico-felix", "serval-felix") } else { ("serval-felix", "calico-felix") };
     let first = if is_enabled(other).await { format!("systemctl disable --now {other} && ") } else { String::new() };
     format!("{first}systemctl enable serval-agent {wanted} && systemctl restart serval-agent {wanted}")
-}
-
-pub async fn stop(unit: &str) -> Result<()> {
-    program::run("systemctl", &["stop", unit], "").await.map(drop)
-}
-
-pub async fn stop_and_disable(unit: &str) -> Result<()> {
-    program::run("systemctl", &["disable", "--now", unit], "").await.map(drop)
 }

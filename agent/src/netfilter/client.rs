@@ -26,7 +26,7 @@ const MAX_ANSWER_BYTES: u64 = 8 * 1024 * 1024;
 /// `None` if no `serval-agent netfilter` was started in this boot. An error says whether it is down, late or failed.
 pub async fn ask(state: &StateDir) -> Result<Option<Reading>> {
     let connect = async {
-        let folder = File::open(state.runtime_folder())?;
+        let folder = File::open(&state.runtime)?;
         UnixStream::connect(socket_in(&folder)).await
     };
     let late = || format!("serval-netfilter does not answer within {DEADLINE:?}");

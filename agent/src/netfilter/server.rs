@@ -27,7 +27,7 @@ use super::{
 use crate::{
     files::{self, RuntimeFile, StateDir},
     machine::{firewall, service},
-    settings::NetfilterSettings,
+    settings::HostSettings,
 };
 
 /// The agent and a few commands. Further connections wait in the kernel's queue.
@@ -37,11 +37,11 @@ const CLIENT_DEADLINE: Duration = Duration::from_secs(2);
 /// Between two looks at Felix's IP sets, and so between two writes of their list.
 const REMEMBER_EVERY: Duration = Duration::from_secs(10);
 
-pub async fn serve(settings: NetfilterSettings) -> Result<()> {
-    settings.logging.init();
+pub async fn serve(host: HostSettings, logging: serval_cli::Logging) -> Result<()> {
+    logging.init();
     firewall::ensure_capability()?;
     let stop_signal = service::stop_signal()?;
-    let state = StateDir::at(&settings.host)?;
+    let state = StateDir::at(&host)?;
     let folder = state.open_runtime()?;
     let lock = File::create(state.runtime_path(RuntimeFile::NetfilterLock))
         .with_context(|| format!("cannot write in {}", folder.display()))?;

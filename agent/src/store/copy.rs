@@ -5,7 +5,7 @@
 //! of the previous record's hash and that frame. The first one's hash starts from that of the magic and the version.
 //!
 //! A frame holds the host's name, the time of writing, the view's digest and its evidence, one byte that is 1 if the
-//! cluster has no HostEndpoint for the host any more, the number of [kept](View::kept) entries, all of those, and then the
+//! cluster has no HostEndpoint for the host any more, the number of [kept](StoreView::kept) entries, all of those, and then the
 //! record's own entries. An entry is its key, value, two revisions and TTL.
 //!
 //! In version 2, the version is followed by one bare frame and the hash of all that came before. That frame lacks the byte
@@ -63,14 +63,14 @@ pub struct RecordHeader<'r> {
 pub struct CopyFile {
     hash: blake3::Hash,
     first: u64,
-    length: u64,
+    pub length: u64,
 }
 
 impl CopyFile {
     /// Replaces the file in one step.
     pub fn create(path: &Path, record: &RecordHeader<'_>) -> Result<Self> {
         let head = [MAGIC, &VERSION.to_le_bytes()].concat();
-        let (bytes, hash) = record.encode(blake3::hash(&head), record.view.streamed().map(as_update))?;
+        let (bytes, hash) = record.encode(blake3::hash(&head), record.view.streamed.under("").map(as_update))?;
         let length = (head.len() + bytes.len()) as u64;
         files::replace_bytes(path, &[head, bytes].concat()).map(|()| Self { hash, first: length, length })
     }
@@ -83,17 +83,13 @@ impl CopyFile {
         keys: impl Iterator<Item = &'k [u8]>,
     ) -> Result<u64> {
         let keys = Vec::from_iter(keys);
-        let latest = |key| record.view.get_streamed(key).map_or(Update { key, ..Update::default() }, as_update);
+        let latest = |key| record.view.streamed.get(key).map_or(Update { key, ..Update::default() }, as_update);
         let (bytes, hash) = record.encode(self.hash, keys.iter().copied().map(latest))?;
         let mut file = OpenOptions::new().append(true).open(path)?;
         ensure!(file.metadata()?.len() == self.length, "another program has changed it");
         file.write_all(&bytes).and_then(|()| file.sync_data())?;
         (self.hash, self.length) = (hash, self.length + bytes.len() as u64);
         Ok(bytes.len() as u64)
-    }
-
-    pub fn length(&self) -> u64 {
-        self.length
     }
 
     pub fn is_long(&self) -> bool {
@@ -199,11 +195,6 @@ impl StoredCopy {
         Ok(Self { host, written, digest, evidence, is_orphan, kept, entries })
     }
 
-    /// With the kept entries, and judged by no upstream.
-    pub fn into_view(self) -> Option<StoreView> {
-        StoreView::of_entries(self.entries.into_values()).map(|view| view.keeping(self.kept))
-    }
-
     /// Another host's copy may lack this one's HostEndpoint, and Felix would then remove every rule.
     fn of_host(self, host: &str) -> Result<Self> {
         ensure!(self.host == host, "it was written for the host {}", printable(&self.host));
@@ -269,10 +260,10 @@ mod tests {
         let record =
             |at: usize| RecordHeader { host: "db-1", written: at as i64, view: &views[at], is_orphan: at == 2 };
         let mut journal = CopyFile::create(&path, &record(0)).unwrap();
-        let mut ends = vec![journal.length() as usize];
+        let mut ends = vec![journal.length as usize];
         for (at, keys) in [(1, [b"/a", b"/b"]), (2, [b"/a", b"/c"])] {
             journal.append(&path, &record(at), keys.into_iter().map(|key| &key[..])).unwrap();
-            ends.push(journal.length() as usize);
+            ends.push(journal.length as usize);
         }
         (std::fs::read(path).unwrap(), views.into_iter().zip(ends).collect())
     }
@@ -285,7 +276,7 @@ mod tests {
         let (stored, view) = (decode(bytes).unwrap(), &states[at].0);
         assert_eq!((stored.written, stored.is_orphan), (at as i64, at == 2));
         assert_eq!((stored.digest, stored.evidence), (view.digest, view.evidence));
-        assert_eq!(updates(stored.entries.values()), updates(view.streamed()));
+        assert_eq!(updates(stored.entries.values()), updates(view.streamed.under("")));
         assert_eq!(updates(stored.kept.iter()), updates(view.kept.iter()));
     }
 

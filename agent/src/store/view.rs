@@ -22,7 +22,7 @@ use serval_protocol::{
 #[derive(Debug, Clone)]
 pub struct StoreView {
     /// As the gateway has sent them.
-    streamed: Frozen,
+    pub streamed: Frozen,
     /// The last good versions of invalid objects, which the gateway no longer sends.
     pub kept: Arc<[Entry]>,
     /// Both together.
@@ -30,17 +30,6 @@ pub struct StoreView {
     /// Of what was streamed. It leaves out the beacon, so that a cluster at rest causes no write.
     pub digest: Digest,
     pub evidence: Evidence,
-}
-
-/// The objects that the controller says Typha has discarded.
-pub struct DiscardedObjects(Value);
-
-impl DiscardedObjects {
-    pub fn names(&self, key: &[u8]) -> bool {
-        let Some((kind, Some(name))) = Key::parse(key).object() else { return false };
-        !kind.starts_with("Staged")
-            && self.0.get(format!("{ACCOUNT_LABEL_PREFIX}{}", discarded_label(&kind, &name))).is_some()
-    }
 }
 
 /// Policies, tiers, profiles and the cluster's settings.
@@ -80,23 +69,15 @@ impl StoreView {
         Self { kept: kept.into(), ..self }
     }
 
-    pub fn streamed(&self) -> impl Iterator<Item = &Entry> {
-        self.streamed.under("")
-    }
-
-    pub fn get_streamed(&self, key: &[u8]) -> Option<&Entry> {
-        self.streamed.get(key)
-    }
-
     pub fn get(&self, key: &[u8]) -> Option<&Entry> {
         self.entries.get(key)
     }
 
     /// What leads from this view's streamed entries to those of `other`, in no safe order.
     pub fn changes_to(&self, other: &Self) -> Vec<Entry> {
-        let is_new = |entry: &&Entry| self.get_streamed(entry.key()).is_none_or(|old| old.value() != entry.value());
-        let gone = self.streamed().filter(|entry| other.get_streamed(entry.key()).is_none());
-        other.streamed().filter(is_new).cloned().chain(gone.map(Entry::deletion)).collect()
+        let is_new = |entry: &&Entry| self.streamed.get(entry.key()).is_none_or(|old| old.value() != entry.value());
+        let gone = self.streamed.under("").filter(|entry| other.streamed.get(entry.key()).is_none());
+        other.streamed.under("").filter(is_new).cloned().chain(gone.map(Entry::deletion)).collect()
     }
 
     pub fn entries(&self) -> impl Iterator<Item = &Entry> {
@@ -142,8 +123,14 @@ impl StoreView {
         all.filter(move |entry| is_rule(entry.key(), host))
     }
 
-    pub fn discarded(&self) -> DiscardedObjects {
-        DiscardedObjects(self.beacon_labels().unwrap_or_default())
+    /// Returns a test of whether the controller says that Typha has discarded a key's object.
+    pub fn discarded(&self) -> impl Fn(&[u8]) -> bool + use<> {
+        let labels = self.beacon_labels().unwrap_or_default();
+        move |key| {
+            let Some((kind, Some(name))) = Key::parse(key).object() else { return false };
+            let label = format!("{ACCOUNT_LABEL_PREFIX}{}", discarded_label(&kind, &name));
+            !kind.starts_with("Staged") && labels.get(label).is_some()
+        }
     }
 
     /// Whether the controller says that more than one machine uses this host's credential.

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use serval_report::Fault;
 use tokio::time::sleep;
 
 use super::check::{CheckResult, OrRemedy, fault};
@@ -68,13 +67,11 @@ pub async fn firewall(state: &StateDir, coverage: &Coverage) -> CheckResult {
         if let Some(finding) = rules.second_backend() {
             return fail(&finding, "");
         }
-        let Some(gap) = rules.gap(coverage) else {
-            return Ok("Felix's rules are in the kernel".into());
-        };
-        if started.elapsed() >= PATIENCE {
-            return fail(&Finding { fault: Fault::RulesMissing, detail: gap }, "");
+        match rules.gap(coverage) {
+            None => return Ok("Felix's rules are in the kernel".into()),
+            Some(finding) if started.elapsed() >= PATIENCE => return fail(&finding, ""),
+            Some(_) => sleep(POLL_EVERY).await,
         }
-        sleep(POLL_EVERY).await;
     }
 }
 

@@ -19,7 +19,7 @@ pub async fn name(api: &ApiClient) -> CheckResult {
 
 pub async fn route(api: &ApiClient) -> CheckResult {
     let hop = api.first_hop();
-    let remedy = match api.proxy_hop() {
+    let remedy = match api.proxy.address() {
         Some(_) => "Check that the proxy runs, and the proxy-url in the kubeconfig or HTTPS_PROXY.",
         None => {
             "Check with `servalctl status` that the gateway is up, then its load balancer and the firewalls between. If this \
@@ -31,11 +31,11 @@ pub async fn route(api: &ApiClient) -> CheckResult {
 }
 
 pub async fn proxy(api: &ApiClient) -> CheckResult {
-    let Some(hop) = api.proxy_hop() else { return Ok("none".into()) };
+    let Some((host, _)) = api.proxy.address() else { return Ok("none".into()) };
     let remedy =
         "Have the proxy allow CONNECT to the gateway. A 407 means that its URL needs the right user and password.";
     api.proxy.open(&api.access.server, &api.access.tls).await.or_remedy(remedy)?;
-    Ok(format!("{} passes connections on", hop.host))
+    Ok(format!("{host} passes connections on"))
 }
 
 /// Asks without checking the certificate and so without the token: even a refusal carries the date.
@@ -46,16 +46,12 @@ pub async fn clock(api: &ApiClient) -> CheckResult {
     let Some(date) = stranger.get("/version").await.ok().and_then(|answer| answer.date) else {
         return Ok("not compared, since the server gave no date".into());
     };
-    match clock::now() - date {
-        skew if skew.abs() <= MAX_SKEW_SECONDS => Ok(format!("within {} s of the server's", skew.abs() + 1)),
-        skew => {
-            let way = if skew > 0 { "ahead of" } else { "behind" };
-            fault(
-                format!("this host's clock is {} s {way} the server's", skew.abs()),
-                "Set it: `timedatectl set-ntp true`.",
-            )
-        }
+    let skew = clock::now() - date;
+    if skew.abs() <= MAX_SKEW_SECONDS {
+        return Ok(format!("within {} s of the server's", skew.abs() + 1));
     }
+    let way = if skew > 0 { "ahead of" } else { "behind" };
+    fault(format!("this host's clock is {} s {way} the server's", skew.abs()), "Set it: `timedatectl set-ntp true`.")
 }
 
 pub async fn certificate(api: &ApiClient) -> CheckResult {

@@ -31,22 +31,16 @@ pub async fn token(api: &ApiClient, name: &str) -> CheckResult {
 /// Felix loops for ever on a 403, and is content with a 404.
 pub async fn felix_reads(api: &ApiClient, name: &str) -> CheckResult {
     let storage = calico::find(api).await.or_remedy(SEE_GATEWAY)?;
-    calico::configuration(api, storage, "default")
-        .await
-        .context("reading Felix's configuration")
-        .or_remedy(MEND_RIGHTS)?;
+    let configuration = calico::configuration(api, storage, "default").await;
+    configuration.context("reading Felix's configuration").or_remedy(MEND_RIGHTS)?;
     let calico = format!("/apis/{}", storage.stored);
     for path in [
         format!("{calico}/clusterinformations/default"),
         format!("{calico}/ippools?limit=1"),
         format!("/api/v1/nodes/{name}"),
     ] {
-        api.get(&path)
-            .await
-            .or_remedy(SEE_GATEWAY)?
-            .found()
-            .with_context(|| format!("reading {path}"))
-            .or_remedy(MEND_RIGHTS)?;
+        let answer = api.get(&path).await.or_remedy(SEE_GATEWAY)?;
+        answer.found().with_context(|| format!("reading {path}")).or_remedy(MEND_RIGHTS)?;
     }
     Ok("enough for Felix to start".into())
 }

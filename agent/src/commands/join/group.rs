@@ -50,8 +50,7 @@ pub async fn run(
                 "Warning: it joined with the addresses {joined}. Only `servalctl enroll --update` changes those."
             ));
         }
-        attempt.announce_no_change(&name);
-        return Ok(());
+        return attempt.announce(&name, false).await;
     }
 
     let deadline = Instant::now() + patience;
@@ -87,7 +86,7 @@ pub async fn run(
     let origin = HostProfile { group: Some(membership), ..HostProfile::default() };
     attempt.install(&name, origin, &stored.key.open(&verdict)?).await?;
     fs::remove_file(&stored.path).with_context(|| format!("cannot remove {}", stored.path.display()))?;
-    attempt.announce(&name).await
+    attempt.announce(&name, true).await
 }
 
 /// Those by which another machine could know this one.

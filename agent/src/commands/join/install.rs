@@ -104,27 +104,22 @@ impl JoinAttempt<'_> {
         Ok(api)
     }
 
-    pub async fn announce(&mut self, name: &str) -> Result<()> {
-        let (server, name) = self.record(name, true);
+    /// Says that the host has joined: in this run if that has `changed` it, else in an earlier one.
+    pub async fn announce(&mut self, name: &str, changed: bool) -> Result<()> {
+        let (server, name) = (printable(&self.server), printable(name));
+        self.out.record("host", name.as_str());
+        self.out.record("server", server.as_str());
+        self.out.record("changed", changed);
+        if !changed {
+            self.out.say(&format!("This host has joined {server} as {name} already, and keeps its credential."));
+            return Ok(());
+        }
         self.out.say(&format!("Joined {server} as {name}."));
         let env_file = StateDir::at(&self.host)?.path(StateFile::FelixEnv);
         let kubeconfig = path::absolute(&self.host.kubeconfig)?;
         self.out.say(&format!("Wrote {} and {}.", kubeconfig.display(), env_file.display()));
         self.out.say(&format!("Next: {}", systemd::commands_to_start().await));
         Ok(())
-    }
-
-    pub fn announce_no_change(&mut self, name: &str) {
-        let (server, name) = self.record(name, false);
-        self.out.say(&format!("This host has joined {server} as {name} already, and keeps its credential."));
-    }
-
-    /// Returns the server and the name as they are printed.
-    fn record(&mut self, name: &str, changed: bool) -> (String, String) {
-        self.out.record("host", printable(name));
-        self.out.record("server", printable(&self.server));
-        self.out.record("changed", changed);
-        (printable(&self.server), printable(name))
     }
 }
 

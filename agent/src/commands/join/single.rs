@@ -29,8 +29,7 @@ pub async fn run(join: &JoinString, mut attempt: JoinAttempt<'_>) -> Result<()> 
         attempt.earlier(&join.host).is_some_and(|earlier| earlier.envelope.as_deref() == Some(envelope.name()));
     let is_dropped = answer.is_err() && StoredDirections::load(&attempt.host.kubeconfig).has_left(&attempt.server);
     if (has_expired || is_spent || is_dropped) && has_joined && attempt.accepts().await? {
-        attempt.announce_no_change(&join.host);
-        return Ok(());
+        return attempt.announce(&join.host, false).await;
     }
     let again = format!("run `servalctl enroll {name}` for a new one");
     ensure!(!has_expired, "the join string expired on {}: {again}", clock::date(join.expires));
@@ -45,5 +44,5 @@ pub async fn run(join: &JoinString, mut attempt: JoinAttempt<'_>) -> Result<()> 
     let spent = api.send(Method::DELETE, &rotation::path(envelope.name()), &json!({})).await;
     let spent = spent.and_then(ApiResponse::found).context(unspent)?;
     ensure!(spent.is_some(), "someone else used the join string meanwhile: revoke {name} and enroll it again");
-    attempt.announce(&join.host).await
+    attempt.announce(&join.host, true).await
 }

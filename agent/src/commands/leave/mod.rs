@@ -15,7 +15,7 @@ use super::output::Output;
 use crate::{
     config::HostProfile,
     files::{self, KubeconfigFile, StateDir, StateFile},
-    machine::{felix_process, network, saved_firewall, systemd},
+    machine::{felix_process, network, program, saved_firewall, systemd},
     settings::HostSettings,
     status::client,
 };
@@ -44,7 +44,7 @@ pub async fn run(host: HostSettings, out: &mut Output) -> Result<()> {
         fs::write(setting, "0").with_context(|| format!("cannot turn {setting} off again"))?;
     }
 
-    let runtime = state.runtime_folder();
+    let runtime = &state.runtime;
     unless_absent(fs::remove_dir_all(runtime)).with_context(|| format!("cannot remove {}", runtime.display()))?;
     // The services may have written more as they stopped.
     for file in existing_files(&state, &host.kubeconfig, &profile) {
@@ -67,12 +67,12 @@ async fn stop_services(state: &StateDir, out: &mut Output) -> Result<()> {
     if systemd::manages(state) {
         for unit in systemd::FELIX.into_iter().chain([systemd::AGENT]) {
             if systemd::is_installed(unit).await {
-                systemd::stop_and_disable(unit).await?;
+                program::run("systemctl", &["disable", "--now", unit], "").await?;
                 out.say(&format!("Stopped and disabled {unit}."));
             }
         }
         if systemd::is_installed(systemd::NETFILTER).await {
-            systemd::stop(systemd::NETFILTER).await?;
+            program::run("systemctl", &["stop", systemd::NETFILTER], "").await?;
         }
     }
     if let Some(id) = felix_process::running() {

@@ -3,7 +3,10 @@
 use anyhow::{Result, bail};
 use tokio::time::error::Elapsed;
 
-use crate::machine::{CHAIN_PREFIX, RULE_MARK, SET_PREFIXES, firewall, program};
+use crate::machine::{
+    firewall::{self, CHAIN_PREFIX, RULE_MARK},
+    program,
+};
 
 /// Felix may have used either backend, and the plain names lead to only one of them.
 const IPTABLES: [&str; 6] =
@@ -50,7 +53,7 @@ async fn remove_from_iptables() -> Result<bool> {
         apply(&format!("{program}-restore"), &["--noflush", "--wait"], removal(&saved)).await?;
     }
     let sets = list("ipset", &["list", "-name"]).await?.unwrap_or_default();
-    let sets = sets.lines().filter(|name| SET_PREFIXES.iter().any(|prefix| name.starts_with(prefix)));
+    let sets = sets.lines().filter(|name| firewall::is_felixs_set(name));
     apply("ipset", &["restore"], sets.map(|name| format!("destroy {name}\n")).collect()).await?;
     Ok(found)
 }

@@ -13,7 +13,7 @@ use serval_report::{Exposure, Translation};
 use crate::{
     enforcement::Coverage,
     files::{StateDir, StateFile},
-    machine::{LOOPBACK, network},
+    machine::network::{self, LOOPBACK},
 };
 
 /// After this long, a host that is more open than before is taken to be meant so.

@@ -122,7 +122,7 @@ impl CopyWriter {
             bytes = journal.append(&self.path, &record, keys).ok()?;
             Some(journal)
         });
-        let mut create = || CopyFile::create(&self.path, &record).inspect(|journal| bytes += journal.length());
+        let mut create = || CopyFile::create(&self.path, &record).inspect(|journal| bytes += journal.length);
         let outcome = match appended {
             // A disk that has no room for a second copy may still take appends.
             Some(journal) if journal.is_long() => create().or(Ok(journal)),

@@ -45,10 +45,10 @@ impl LastGoodObjects {
         if self.0.is_empty() && !changes.iter().any(is_deleted) {
             return changes;
         }
-        let discarded = after.discarded();
+        let is_discarded = after.discarded();
         // Felix takes two spellings for one policy, and would lose it with the deletion of either.
         let fits = |key: &[u8]| KeyFormat::of(key).is_none_or(|own| Some(own) == format);
-        let is_invalid = |key: &[u8]| discarded.names(key) && fits(key);
+        let is_invalid = |key: &[u8]| is_discarded(key) && fits(key);
         // `Some` if any of the keys is of an invalid object, with whether one is of the host's own endpoint.
         let among = |keys: &mut dyn Iterator<Item = &[u8]>| {
             keys.filter(|key| is_invalid(key)).map(|key| Key::parse(key).rank(Some(host)) == Rank::OwnEndpoint).max()

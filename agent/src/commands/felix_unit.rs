@@ -1,7 +1,10 @@
-//! The two commands that Felix's units run around its start.
+//! The commands that Felix's units run: before its start, for it, and after it.
 
 use std::{
-    fs,
+    env, fs,
+    os::unix::process::CommandExt,
+    path::{Path, PathBuf},
+    process::Command,
     time::{Duration, Instant},
 };
 
@@ -13,17 +16,30 @@ use super::output;
 use crate::{
     cluster::calico,
     config::backend,
-    machine::{firewall, program},
-    settings::{AwaitRulesSettings, KeepDataplaneSettings},
+    machine::{felix_process, firewall, program},
 };
 
 /// The stamp on rules that a boot restored from a file, until Felix has brought them up to date.
 const RESTORED: &str = "0";
 const POLL_EVERY: Duration = Duration::from_millis(50);
 
+/// `serval-agent felix`, which replaces this process with Felix.
+pub fn start(program: Option<PathBuf>) -> Result<()> {
+    ensure!(
+        env::var_os("FELIX_TYPHAADDR").is_some(),
+        "Felix's settings are not in the environment: run `serval-agent join`, and start serval-felix.service"
+    );
+    ensure!(firewall::has_tools(), "{}: install both", firewall::NO_TOOLS);
+    let program = program
+        .or_else(felix_process::installed)
+        .context("none of calico-felix, calico-node and calico is installed: see hosts.md")?;
+    let error = Command::new(&program).args(felix_process::arguments(&program).unwrap_or_default()).exec();
+    Err(error).with_context(|| format!("cannot run {}", program.display()))
+}
+
 /// `serval-agent await-rules`.
-pub async fn await_rules(settings: AwaitRulesSettings) -> Result<()> {
-    let (started, limit) = (Instant::now(), settings.rules_timeout);
+pub async fn await_rules(limit: Duration) -> Result<()> {
+    let started = Instant::now();
     let are_written = |rules: &FelixRules| rules.is_hooked && !rules.ipv6 && !rules.stamps.contains(RESTORED);
     while !firewall::read().await?.felix.iter().any(are_written) {
         ensure!(started.elapsed() < limit, "Felix has written no rules within {limit:?}");
@@ -38,12 +54,11 @@ pub async fn await_rules(settings: AwaitRulesSettings) -> Result<()> {
 /// A Felix that changes between iptables and nftables removes the old rules while it writes the new, which opens the host
 /// for a moment. Felix 3.30 leaves the old ones to deny for ever. So a change waits for a boot, when there are none.
 /// Between the two back ends of iptables, Felix before 3.33 leaves the old rules too.
-pub async fn keep(settings: KeepDataplaneSettings) -> Result<()> {
+pub async fn keep_dataplane(path: &Path) -> Result<()> {
     let backends = firewall::hooked(&firewall::read().await?);
-    let path = settings.dataplane_file;
     let is_first_start = !path.exists();
     let text = backend::pins(&backends) + &calico::variable_for_felix().await.unwrap_or_default();
-    fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
+    fs::write(path, text).with_context(|| format!("cannot write {}", path.display()))?;
     if let (Some(backend), 1) = (backends.first(), backends.len()) {
         let name = backend.name();
         output::print(&format!(
