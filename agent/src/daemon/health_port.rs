@@ -42,7 +42,7 @@ fn page(health: &HostHealth, path: &str) -> Option<Page> {
             let names = Vec::from_iter(health.report().faults.unwrap_or_default().iter().map(Fault::name));
             if names.is_empty() { (true, "enforcing".to_owned()) } else { (false, names.join(", ")) }
         }
-        "/metrics" => return metrics.render(policy, local, sessions.clients()).map(Page::Metrics),
+        "/metrics" => return metrics.render(policy, local, &health.report(), sessions.clients()).map(Page::Metrics),
         _ => return None,
     };
     Some(Page::Text(if is_well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, text))

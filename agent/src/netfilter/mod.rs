@@ -1,9 +1,8 @@
 //! The kernel's firewall, for an agent that has no right to read it. `serval-agent netfilter` has, and answers on a socket.
 
-mod client;
 mod exchange;
 mod ip_sets;
 mod server;
 
-pub use client::ask;
+pub use exchange::ask;
 pub use server::serve;

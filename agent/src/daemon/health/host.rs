@@ -37,9 +37,9 @@ impl HostHealth {
         Self { agent, kernel: Mutex::default(), history, defaults: Mutex::default(), last: Mutex::default() }
     }
 
-    /// What is wrong now, the gravest first. It is passed on to the gateway and the metrics.
+    /// What is wrong now, the gravest first. It is passed on to the gateway.
     pub fn look(&self) -> Vec<Finding> {
-        let RunningAgent { state, policy, metrics, settings_problem, base_report, .. } = &*self.agent;
+        let RunningAgent { state, policy, settings_problem, base_report, .. } = &*self.agent;
         let mut report = base_report.lock().clone();
         let mut exposure = Exposure::Unchecked;
         report.failsafes = Some(policy.rules().failsafes.clone());
@@ -61,10 +61,8 @@ impl HostHealth {
         let opened = self.history.lock().note(exposure, state, Instant::now());
         report.firewall = Some(FirewallState { exposure, opened, unstored: policy.condition().failure.is_some() });
 
-        let faults = findings.iter().map(|finding| finding.fault).collect();
-        report.faults = Some(faults);
+        report.faults = Some(findings.iter().map(|finding| finding.fault).collect());
         self.agent.tell_gateway(&UplinkCommand::Report(report::fitted(report.clone()).into()));
-        metrics.set_health(faults, exposure);
         *self.last.lock() = report;
         findings
     }

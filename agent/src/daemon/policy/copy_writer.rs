@@ -29,14 +29,14 @@ const RETRY: Duration = Duration::from_secs(10);
 
 /// What tells two stored states apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct CopyContent {
+struct CopyContent {
     digest: Digest,
     kept: usize,
     is_orphan: bool,
 }
 
 impl CopyContent {
-    pub(super) fn of(view: &StoreView, is_orphan: bool) -> Self {
+    fn of(view: &StoreView, is_orphan: bool) -> Self {
         Self { digest: view.digest, kept: view.kept.len(), is_orphan }
     }
 }
@@ -55,11 +55,13 @@ pub struct CopyWriter {
 }
 
 impl CopyWriter {
-    pub(super) fn new(policy: Arc<HostPolicy>, path: PathBuf, on_disk: Option<CopyContent>) -> Self {
+    /// What `policy` holds at this point came from the file.
+    pub(super) fn new(policy: Arc<HostPolicy>, path: PathBuf) -> Self {
+        let restored = policy.progress().latest.clone();
         Self {
+            on_disk: restored.map(|(view, _)| CopyContent::of(&view, policy.is_orphan())),
             policy,
             path,
-            on_disk,
             journal: None,
             relevance: None,
             unwritten: ChangedKeys::All,

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use serval_relay::{Hub, LocalAudience};
 use tracing::warn;
 
-use self::{copy_writer::CopyContent, feed::FelixFeed};
+use self::feed::FelixFeed;
 use crate::{
     files::{StateDir, StateFile},
     store::copy,
@@ -41,7 +41,5 @@ pub async fn restore(policy: &Arc<HostPolicy>, state: &StateDir, hub: &mut Hub<L
         policy.progress().damage = Some(format!("the stored copy {} is unusable: {error:#}", path.display()));
         warn!("{}", policy.why_none());
     }
-    let progress = policy.progress();
-    let on_disk = progress.latest.as_ref().map(|(view, _)| CopyContent::of(view, progress.has_lost_endpoint()));
-    CopyWriter::new(policy.clone(), path, on_disk)
+    CopyWriter::new(policy.clone(), path)
 }

@@ -309,7 +309,7 @@ impl PolicyState {
         self.latest.as_ref().filter(|_| !self.gate().is_shut()).map(|(view, _)| view.clone())
     }
 
-    pub(super) fn has_lost_endpoint(&self) -> bool {
+    fn has_lost_endpoint(&self) -> bool {
         self.is_orphan || matches!(self.source, StoreSource::Disk { is_orphan: true })
     }
 
