@@ -9,7 +9,7 @@
 //! - Pods and their like are too many to list. Each of those watches must have passed the mark, or be standing still.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     time::{Duration, Instant},
 };
 
@@ -214,11 +214,17 @@ impl KindListing {
         Ok(missing)
     }
 
+    /// An object that the replica still has, although it was gone when the list was made.
+    fn undeleted<'w>(&self, watch: &'w Watch) -> Option<&'w String> {
+        let aliases = HashSet::<&str>::from_iter(self.listed.values().filter_map(|listed| listed.naming.alias()));
+        let is_listed = |name: &str| {
+            self.objects.contains_key(name) || aliases.contains(name) || self.objects.contains_key(&respelled(name))
+        };
+        watch.objects.iter().find(|(name, version)| **version <= self.version && !is_listed(name)).map(|(name, _)| name)
+    }
+
     async fn lack(&mut self, api: &Api, watch: &Watch) -> Result<Option<String>> {
-        let is_listed = |name: &String| self.objects.contains_key(name) || self.objects.contains_key(&respelled(name));
-        if let Some((name, _)) =
-            watch.objects.iter().find(|(name, version)| **version <= self.version && !is_listed(name))
-        {
+        if let Some(name) = self.undeleted(watch) {
             return Ok(Some(format!("the deletion of {} has not reached it", self.key(name))));
         }
         // A watch keeps its order, so the replica has every write up to the highest that it has.
@@ -267,4 +273,19 @@ impl KindListing {
         }
         Ok(())
     }
+}
+
+#[test]
+fn an_object_that_typha_knows_by_another_name_is_not_taken_for_a_deleted_one() {
+    let renamed = ObjectMeta {
+        name: Some("copy".into()),
+        resource_version: Some("5".into()),
+        annotations: object::text_map([(serval_calico::api::METADATA_ANNOTATION, r#"{"name": "original"}"#)]),
+        ..Default::default()
+    };
+    let list = KindListing::new(kinds::GLOBAL_POLICIES[0], "9", [&renamed].into_iter()).unwrap();
+    let mut watch = Watch { objects: [("original".into(), 5), ("later".into(), 10)].into(), ..Watch::default() };
+    assert_eq!(list.undeleted(&watch), None);
+    watch.objects.insert("gone".into(), 6);
+    assert_eq!(list.undeleted(&watch).unwrap(), "gone");
 }
