@@ -1,7 +1,6 @@
 //! Writes the beacon, by which gateways and agents tell how new a view of the cluster is.
 
 use std::{
-    collections::BTreeSet,
     convert::Infallible,
     time::{Instant, SystemTime},
 };
@@ -19,48 +18,29 @@ use serval_plan::names;
 use tokio::{sync::watch, time::sleep};
 use tracing::warn;
 
-use crate::retry;
+use crate::{context::LeaderContext, retry};
 
 /// Hosts that are told at one time that their credential is on several machines. Every host is sent these labels.
 const MAX_CLONES_TOLD: usize = 64;
 
-/// What the beacon's account tells hosts in its other labels.
-pub struct BeaconLabels {
-    /// The hosts whose credential is on more than one machine.
-    pub cloned: watch::Receiver<BTreeSet<String>>,
-    /// The objects that Typha discards. While that is not known, what the account says of them stays.
-    pub discarded: watch::Receiver<Option<DiscardedList>>,
-    /// The announcement of the directions.
-    pub directions: watch::Receiver<Option<String>>,
-}
-
-impl BeaconLabels {
-    fn labels(&mut self) -> Vec<(String, Value)> {
-        let cloned = self.cloned.borrow_and_update();
-        let cloned = cloned.iter().take(MAX_CLONES_TOLD).map(|host| (clone_label(host), "true".into()));
-        let directions = self.directions.borrow_and_update().clone();
-        cloned.chain(directions.map(|hash| (Directions::LABEL.to_owned(), hash.into()))).collect()
-    }
-}
-
-/// Writes for as long as a gateway `is_wanted`. Each of the `interruptions` may have been a restore of the datastore,
-/// and so starts a new run.
-pub async fn run(
-    api: Api,
-    mut is_wanted: watch::Receiver<bool>,
-    mut interruptions: watch::Receiver<()>,
-    mut news: BeaconLabels,
-) -> Infallible {
+/// Writes for as long as there is a gateway. Each of the `interruptions` may have been a restore of the datastore, and
+/// so starts a new run.
+pub async fn run(context: &LeaderContext<'_>, mut interruptions: watch::Receiver<()>) -> Infallible {
+    let mut has_gateway = context.outputs.has_gateway.subscribe();
+    let mut cloned = context.outputs.cloned.subscribe();
+    let mut discarded = context.outputs.discarded.subscribe();
+    let mut directions = context.outputs.directions.subscribe();
     let key = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::BEACON);
-    let mut writer = BeaconWriter { api, key, last: None, is_unbroken: false };
+    let mut writer = BeaconWriter { api: context.api.clone(), key, last: None, is_unbroken: false };
     let mut backoff = retry::backoff();
     interruptions.mark_unchanged();
     loop {
-        if is_wanted.wait_for(|is_wanted| *is_wanted).await.is_err() {
-            return std::future::pending().await;
-        }
-        let discarded = news.discarded.borrow_and_update().clone();
-        let pause = match writer.write(news.labels(), discarded).await {
+        let _ = has_gateway.wait_for(|has_gateway| *has_gateway).await;
+        let clone = |host: &String| (clone_label(host), "true".into());
+        let mut news = Map::from_iter(cloned.borrow_and_update().iter().take(MAX_CLONES_TOLD).map(clone));
+        news.extend(directions.borrow_and_update().clone().map(|hash| (Directions::LABEL.to_owned(), hash.into())));
+        let list = discarded.borrow_and_update().clone();
+        let pause = match writer.write(news, list).await {
             Ok(beacon) => {
                 backoff.reset();
                 if beacon.time == beacon.since { SECOND_BEACON_AFTER } else { BEACON_INTERVAL }
@@ -73,9 +53,9 @@ pub async fn run(
         tokio::select! {
             () = sleep(pause) => {}
             Ok(()) = interruptions.changed() => writer.is_unbroken = false,
-            Ok(()) = news.cloned.changed() => {}
-            Ok(()) = news.discarded.changed() => {}
-            Ok(()) = news.directions.changed() => {}
+            Ok(()) = cloned.changed() => {}
+            Ok(()) = discarded.changed() => {}
+            Ok(()) = directions.changed() => {}
         }
     }
 }
@@ -92,7 +72,7 @@ struct BeaconWriter {
 impl BeaconWriter {
     async fn write(
         &mut self,
-        news: Vec<(String, Value)>,
+        news: Map<String, Value>,
         discarded: Option<DiscardedList>,
     ) -> Result<Beacon, ApiFailure> {
         let was_unbroken = std::mem::take(&mut self.is_unbroken);

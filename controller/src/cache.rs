@@ -23,8 +23,7 @@ use crate::{
     joins::PendingJoin,
     signer,
     summaries::{EndpointSummaries, EndpointSummary, ReplicaSummary},
-    watch::{WatchQuery, WatchSource, follow_apis},
-    watches::Watches,
+    watch::{WatchQuery, WatchSource, Watches, follow_apis},
 };
 
 /// Hosts join in thousands. Their count, joins and requests are acted on this often at most.

@@ -33,6 +33,7 @@ pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>, reaches_lease: 
         };
         let metrics = metrics.clone();
         let is_ready = *reaches_lease.borrow();
+        metrics.reaches_lease.set(is_ready.into());
         server.answer(socket, move |path| page(path, &metrics, is_ready));
     }
 }

@@ -10,10 +10,10 @@ use tokio::sync::watch;
 use crate::{
     beacon,
     cache::ClusterCache,
-    context::LeaderContext,
+    context::{LeaderContext, LoopOutputs},
     discards, fleet, joins,
     metrics::Metrics,
-    reconcile::{PassOutputs, Reconciler},
+    reconcile::Reconciler,
     signer,
 };
 
@@ -23,30 +23,23 @@ const TOKEN_LIFETIME: Duration = Duration::from_secs(3600);
 pub async fn run(api: &Api, metrics: &Metrics, site: &Site, interruptions: watch::Receiver<()>) {
     let cache = ClusterCache::new(api.client.clone());
     let replicas = ReplicaClient::viewer(api, &site.typha_namespace).with_token_lifetime(TOKEN_LIFETIME);
-    let context = LeaderContext { api, metrics, site, cache, replicas, calico: watch::Sender::default() };
-    let outputs = PassOutputs::default();
-    let cloned = watch::Sender::default();
-    let discarded = watch::Sender::default();
-    let news = beacon::BeaconLabels {
-        cloned: cloned.subscribe(),
-        discarded: discarded.subscribe(),
-        directions: outputs.directions.subscribe(),
-    };
+    let context = LeaderContext { api, metrics, site, cache, replicas, outputs: LoopOutputs::default() };
+    let outputs = &context.outputs;
     let mut has_gateway = outputs.has_gateway.subscribe();
     let beside_gateway = async {
         while has_gateway.wait_for(|has_gateway| *has_gateway).await.is_ok() {
             tokio::select! {
-                _ = fleet::run(&context, &cloned) => {}
-                _ = discards::run(&context, &discarded) => {}
+                _ = fleet::run(&context) => {}
+                _ = discards::run(&context) => {}
                 _ = has_gateway.wait_for(|has_gateway| !has_gateway) => metrics.discarded(&DiscardedList::default()),
             }
         }
     };
     tokio::join!(
-        beacon::run(api.clone(), outputs.has_gateway.subscribe(), interruptions, news),
+        beacon::run(&context, interruptions),
         beside_gateway,
         joins::run(api.clone(), outputs.joins.subscribe()),
-        signer::run(api.clone(), outputs.requests.subscribe(), context.calico.subscribe()),
-        Reconciler::new(&context, &outputs).run(),
+        signer::run(api.clone(), outputs.requests.subscribe(), outputs.calico.subscribe()),
+        Reconciler::new(&context).run(),
     );
 }

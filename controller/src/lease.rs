@@ -7,7 +7,6 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::MicroTime,
     jiff::Timestamp,
 };
-use prometheus_client::metrics::gauge::Gauge;
 use serval_k8s::{
     Editable,
     api::{Api, ApiFailure, Verb},
@@ -38,7 +37,6 @@ pub struct LeaderElection {
     api: Api,
     /// Whether the last look at the Lease worked.
     pub is_reachable: watch::Sender<bool>,
-    gauge: Gauge,
     key: ObjectKey,
     identity: String,
     /// The lease's spec as last read.
@@ -53,7 +51,7 @@ pub struct LeaderElection {
 }
 
 impl LeaderElection {
-    pub fn new(api: Api, gauge: Gauge) -> Self {
+    pub fn new(api: Api) -> Self {
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
         let identity = format!("{}_{:016x}", host.trim(), rand::random::<u64>());
         info!("campaigning as {identity}");
@@ -61,7 +59,6 @@ impl LeaderElection {
         Self {
             api,
             is_reachable: watch::Sender::default(),
-            gauge,
             key,
             identity,
             seen: None,
@@ -129,7 +126,6 @@ impl LeaderElection {
         let claimed = self.try_claim().await;
         let is_reachable = matches!(claimed, Ok(_) | Err(ApiFailure { code: Some(409), .. }));
         self.is_reachable.send_replace(is_reachable);
-        self.gauge.set(is_reachable.into());
         if let (Err(failure), false) = (&claimed, is_reachable) {
             warn!("cannot claim {}: {}", self.key, failure.message);
         }

@@ -22,7 +22,6 @@ mod signer;
 mod status;
 mod summaries;
 mod watch;
-mod watches;
 mod write_history;
 mod writer;
 
@@ -70,7 +69,7 @@ async fn serve(settings: ControllerSettings) -> Result<()> {
     let counted = metrics.clone();
     let api = Api::connect(names::CONTROLLER).await?.reporting_to(move |write| counted.wrote(write));
     let listener = health::bind(settings.host, settings.health_port).await?;
-    let mut lease = LeaderElection::new(api.clone(), metrics.reaches_lease.clone());
+    let mut lease = LeaderElection::new(api.clone());
     tokio::spawn(health::serve(listener, metrics.clone(), lease.is_reachable.subscribe()));
 
     let lead = async {

@@ -18,17 +18,13 @@ use serval_plan::{
     scaling::{ScalingRule, Settling},
 };
 use time::OffsetDateTime;
-use tokio::{
-    sync::watch,
-    time::{sleep, sleep_until},
-};
+use tokio::time::{sleep, sleep_until};
 use tracing::warn;
 
 use crate::{
     cache::ClusterCache,
     context::LeaderContext,
     drivers::ReplicaDrivers,
-    joins::PendingJoin,
     ownership, signer,
     status::{self, ObservedWorkload},
     writer::ObjectWriter,
@@ -39,19 +35,9 @@ const PACE: Duration = Duration::from_millis(50);
 /// Certificates age without any event. Such a pass reads only the cache.
 const LONGEST_REST: Duration = Duration::from_secs(3600);
 
-/// What a pass hands to the loops that run beside it.
-#[derive(Default)]
-pub struct PassOutputs {
-    pub joins: watch::Sender<Vec<Arc<PendingJoin>>>,
-    pub requests: watch::Sender<Option<signer::SigningQueue>>,
-    pub has_gateway: watch::Sender<bool>,
-    pub directions: watch::Sender<Option<String>>,
-}
-
 pub struct Reconciler<'a> {
     context: &'a LeaderContext<'a>,
     cache: &'a ClusterCache,
-    outputs: &'a PassOutputs,
     writer: ObjectWriter,
     drivers: ReplicaDrivers,
     settling: Settling,
@@ -63,11 +49,10 @@ pub struct Reconciler<'a> {
 }
 
 impl<'a> Reconciler<'a> {
-    pub fn new(context: &'a LeaderContext<'a>, outputs: &'a PassOutputs) -> Self {
+    pub fn new(context: &'a LeaderContext<'a>) -> Self {
         Self {
             context,
             cache: &context.cache,
-            outputs,
             writer: ObjectWriter::new(context.api.clone()),
             drivers: ReplicaDrivers::new(context.cache.changed.clone()),
             settling: Settling::default(),
@@ -116,32 +101,28 @@ impl<'a> Reconciler<'a> {
         let parent = parent.as_deref();
         self.writer.begin(parent);
 
-        let (resource, mut plan) = match parent.map(ValidSpec::new).transpose() {
-            Ok(resource) => {
-                let plan =
-                    serval_plan::plan(resource.as_ref(), self.cache, self.context.site, OffsetDateTime::now_utc());
-                (resource, plan)
+        let checked = parent.map(ValidSpec::new).transpose();
+        let mut plan = match &checked {
+            Ok(spec) => serval_plan::plan(spec.as_ref(), self.cache, self.context.site, OffsetDateTime::now_utc()),
+            Err(error) => {
+                Plan { problems: vec![ProblemReason::ResourceValidationError.because(error)], ..Plan::default() }
             }
-            Err(error) => (
-                None,
-                Plan { problems: vec![ProblemReason::ResourceValidationError.because(error)], ..Plan::default() },
-            ),
         };
+        let resource = checked.as_ref().ok().and_then(Option::as_ref);
         // A spec that is not valid leaves a running gateway as it is.
-        self.outputs
-            .has_gateway
-            .send_replace(resource.as_ref().map_or(parent.is_some(), |spec| spec.mode.has_gateway()));
+        let has_gateway = resource.map_or(parent.is_some(), |spec| spec.mode.has_gateway());
+        self.context.outputs.has_gateway.send_replace(has_gateway);
         let tigera_status = self.plan_tigera_status(parent.is_some(), &mut plan);
         self.write_children(parent, &mut plan);
         self.hand_over(&mut plan);
-        let observed = self.observe_and_scale(resource.as_ref(), &mut plan, now);
+        let observed = self.observe_and_scale(resource, &mut plan, now);
         plan.problems.extend(self.writer.outcome.problems.drain(..).chain(observed.problem()));
         plan.problems.sort();
         plan.problems.dedup();
         self.context.metrics.observe(plan.hosts, !plan.problems.is_empty());
 
-        // A plan for a spec that is not valid reads nothing, while the other loops go on with their watches.
-        if !plan.reading && resource.is_some() == parent.is_some() {
+        // A plan that did not get as far as the hosts has not read their watch, which the other loops go on with.
+        if !plan.reading && (parent.is_none() || plan.calico.is_some()) {
             self.cache.sweep();
         }
         // Status tells of a generation only once it has been acted on.
@@ -160,22 +141,21 @@ impl<'a> Reconciler<'a> {
     }
 
     fn hand_over(&mut self, plan: &mut Plan) {
+        let outputs = &self.context.outputs;
         // A plan that could not find these out leaves the last answer standing.
-        self.context.calico.send_if_modified(|old| plan.calico.is_some_and(|new| old.replace(new) != Some(new)));
+        outputs.calico.send_if_modified(|old| plan.calico.is_some_and(|new| old.replace(new) != Some(new)));
         self.hosts = plan.hosts.map_or(self.hosts, i64::unsigned_abs);
         let announcement = plan.directions.as_ref().map(|hash| Directions::announcement(hash, self.hosts));
-        self.outputs.directions.send_if_modified(|old| announcement.is_some_and(|new| old.replace(new) != *old));
-        let joins =
-            plan.attempt(self.cache.joins().map_err(|error| error.obstacle("join strings"))).unwrap_or_default();
-        self.outputs.joins.send_if_modified(|old| mem::replace(old, joins) != *old);
+        outputs.directions.send_if_modified(|old| announcement.is_some_and(|new| old.replace(new) != *old));
+        let joins = plan.read("join strings", self.cache.joins()).unwrap_or_default();
+        outputs.joins.send_if_modified(|old| mem::replace(old, joins) != *old);
         let mut requests = None;
         if plan.signs {
-            let waiting =
-                plan.attempt(self.cache.waiting_requests().map_err(|error| error.obstacle("certificate requests")));
+            let waiting = plan.read("certificate requests", self.cache.waiting_requests());
             let ca = self.cache.get(&serval_plan::ca_key()).ok().flatten();
             requests = ca.zip(waiting).map(|(ca, names)| signer::SigningQueue { ca, names });
         }
-        self.outputs.requests.send_if_modified(|old| mem::replace(old, requests) != *old);
+        outputs.requests.send_if_modified(|old| mem::replace(old, requests) != *old);
     }
 
     /// Returns the TigeraStatus once it exists and is ours.
@@ -192,8 +172,7 @@ impl<'a> Reconciler<'a> {
 
     fn write_children(&mut self, parent: Option<&Object>, plan: &mut Plan) {
         for mut child in mem::take(&mut plan.children) {
-            let found = self.cache.get(&child.key).map_err(|error| error.obstacle(&child.key));
-            let Some(stored) = plan.attempt(found) else { continue };
+            let Some(stored) = plan.read(&child.key, self.cache.get(&child.key)) else { continue };
             if let Some(stored) = &stored {
                 if parent.is_none() && !ownership::has_parent(stored) {
                     continue;
@@ -220,10 +199,10 @@ impl<'a> Reconciler<'a> {
         let mut settling = mem::take(&mut self.settling);
         if let Some(resource) = resource {
             let key = kinds::DEPLOYMENT.within(namespace, resource.mode.workload());
-            let found = plan.attempt(self.cache.get(&key).map_err(|error| error.obstacle(&key))).flatten();
+            let found = plan.read(&key, self.cache.get(&key)).flatten();
             let ours = found.filter(|stored| ownership::other_owner(stored).is_none());
             let read = ours.map(|stored| object::parse::<Deployment>(&stored)).transpose();
-            observed.deployment = plan.attempt(read.map_err(|error| ReadError::from(error).obstacle(&key))).flatten();
+            observed.deployment = plan.read(&key, read.map_err(ReadError::from)).flatten();
             if let (Some(stored), Some(rule)) = (&observed.deployment, ScalingRule::of(resource)) {
                 let current = stored.spec.as_ref().and_then(|spec| spec.replicas).unwrap_or(1);
                 let (replicas, due) = settling.decide(&rule, plan.hosts, current.into(), now);
@@ -232,8 +211,7 @@ impl<'a> Reconciler<'a> {
                 self.settling = settling;
             }
             if resource.mode.has_gateway() {
-                let pods = self.cache.replicas(namespace).map_err(|error| error.obstacle("the gateway's pods"));
-                observed.replicas = plan.attempt(pods).unwrap_or_default();
+                observed.replicas = plan.read("the gateway's pods", self.cache.replicas(namespace)).unwrap_or_default();
             }
         }
         observed.drivers = self.drivers.of(&observed.replicas);

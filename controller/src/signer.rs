@@ -3,7 +3,6 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use futures_util::{StreamExt, stream};
 use k8s_openapi::{
     ByteString,
     api::{
@@ -17,6 +16,7 @@ use serval_enrollment::{
     certificate::{CLIENT_NAME, HOST_LABEL, OPERATOR_LABEL, REQUEST_PREFIX},
     host_as_label,
 };
+use serval_fleet::parallel;
 use serval_k8s::{
     Editable,
     api::{Api, Verb},
@@ -34,7 +34,6 @@ use tracing::{info, warn};
 
 use crate::retry;
 
-const PARALLEL: usize = 8;
 /// Nothing can revoke a certificate, so this is how long a revoked host keeps its stream.
 const LIFETIME: time::Duration = time::Duration::hours(24);
 
@@ -74,11 +73,11 @@ pub async fn run(
             && let Ok(ca) = Keypair::from_secret(&secret, OffsetDateTime::now_utc())
         {
             let endpoints = calico.borrow().map(|calico| kinds::stored(calico, kinds::HOST_ENDPOINTS));
-            let answers = stream::iter(&names).map(async |name| (name, answer(&api, &ca, endpoints, name).await));
-            let mut answers = answers.buffer_unordered(PARALLEL);
-            while let Some((name, outcome)) = answers.next().await {
-                failed |= outcome.inspect_err(|error| warn!("cannot answer {}: {error:#}", printable(name))).is_err();
-            }
+            let try_answer = async |name: &String| {
+                let outcome = answer(&api, &ca, endpoints, name).await;
+                outcome.inspect_err(|error| warn!("cannot answer {}: {error:#}", printable(name)))
+            };
+            failed = parallel::each(&names, try_answer).await.iter().any(Result::is_err);
         }
         if !failed {
             backoff.reset();

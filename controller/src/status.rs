@@ -4,7 +4,7 @@ use k8s_openapi::{
     api::apps::v1::{Deployment, DeploymentCondition, DeploymentStatus},
     jiff::Timestamp,
 };
-use serde::Serialize;
+use serde_json::{Value, json};
 use serval_k8s::object::Object;
 use serval_plan::{
     Plan, Problem, ProblemReason,
@@ -126,11 +126,6 @@ pub fn of(parent: &Object, plan: &Plan, observed: &ObservedWorkload) -> NonClust
 }
 
 /// The status of a TigeraStatus.
-#[derive(Serialize)]
-pub struct TigeraStatus<'a> {
-    conditions: &'a [StatusCondition],
-}
-
-pub fn for_tigera(status: &NonClusterHostStatus) -> TigeraStatus<'_> {
-    TigeraStatus { conditions: &status.conditions[..TIGERA_CONDITIONS] }
+pub fn for_tigera(status: &NonClusterHostStatus) -> Value {
+    json!({"conditions": status.conditions[..TIGERA_CONDITIONS]})
 }

@@ -1,8 +1,10 @@
-//! One watch: it lists, follows the changes, and lists again after any failure.
+//! Watches. Each starts when it is first read, lists, follows the changes, and lists again after any failure.
 
 use std::{
-    collections::BTreeMap,
+    cell::RefCell,
+    collections::{BTreeMap, HashMap},
     fmt::Debug,
+    mem,
     pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
@@ -26,6 +28,7 @@ use tokio::{
     sync::{Notify, watch},
     time::{sleep, timeout},
 };
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, warn};
 
 use crate::retry;
@@ -38,7 +41,7 @@ const UNSERVED_TRIES: u32 = 3;
 const CRD_BURST: Duration = Duration::from_millis(500);
 
 /// What is kept of each watched object, by name, or why that is not known.
-pub type Contents<T> = Arc<Mutex<Result<BTreeMap<String, T>, ReadError>>>;
+type Contents<T> = Arc<Mutex<Result<BTreeMap<String, T>, ReadError>>>;
 
 /// A type as which objects of any kind can be read.
 pub trait Watchable:
@@ -94,14 +97,60 @@ impl WatchQuery {
     }
 }
 
+struct RunningWatch<T> {
+    contents: Contents<T>,
+    was_read: bool,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// The running watches of one sort, each of which reads objects as a `K` and keeps a `T` of each.
+pub struct Watches<K, T> {
+    source: WatchSource,
+    listeners: Vec<Arc<Notify>>,
+    keep: fn(K) -> T,
+    running: RefCell<HashMap<WatchQuery, RunningWatch<T>>>,
+}
+
+impl<K: Watchable, T: Clone + PartialEq + Send + 'static> Watches<K, T> {
+    pub fn new(source: &WatchSource, listeners: &[&Arc<Notify>], keep: fn(K) -> T) -> Self {
+        let listeners = listeners.iter().copied().cloned().collect();
+        Self { source: source.clone(), listeners, keep, running: RefCell::default() }
+    }
+
+    pub fn read<V>(&self, query: WatchQuery, view: impl FnOnce(&BTreeMap<String, T>) -> V) -> Result<V, ReadError> {
+        let mut running = self.running.borrow_mut();
+        let watch = running.entry(query).or_insert_with_key(|query| self.start(query.clone()));
+        watch.was_read = true;
+        let contents = watch.contents.lock().unwrap();
+        contents.as_ref().map(view).map_err(ReadError::clone)
+    }
+
+    fn start(&self, query: WatchQuery) -> RunningWatch<T> {
+        let contents = Arc::new(Mutex::new(Err(ReadError::Pending)));
+        let watcher = Watcher {
+            source: self.source.clone(),
+            query,
+            keep: self.keep,
+            contents: contents.clone(),
+            listeners: self.listeners.clone(),
+        };
+        RunningWatch { contents, was_read: true, _task: AbortOnDropHandle::new(tokio::spawn(watcher.follow())) }
+    }
+
+    /// Ends the watches that were not read since the last call.
+    pub fn sweep(&self) {
+        self.running.borrow_mut().retain(|_, watch| mem::take(&mut watch.was_read));
+    }
+}
+
 /// The writing end of one watch.
-pub struct Watcher<K, T> {
-    pub source: WatchSource,
-    pub query: WatchQuery,
-    pub keep: fn(K) -> T,
-    pub contents: Contents<T>,
+struct Watcher<K, T> {
+    source: WatchSource,
+    query: WatchQuery,
+    keep: fn(K) -> T,
+    contents: Contents<T>,
     /// Told whenever a read would give another answer.
-    pub listeners: Vec<Arc<Notify>>,
+    listeners: Vec<Arc<Notify>>,
 }
 
 impl<K: Watchable, T: Clone + PartialEq> Watcher<K, T> {
@@ -117,7 +166,7 @@ impl<K: Watchable, T: Clone + PartialEq> Watcher<K, T> {
     }
 
     /// Holds what `keep` makes of each object, and never ends while the cache lives.
-    pub async fn follow(mut self) {
+    async fn follow(mut self) {
         let mut backoff = retry::backoff();
         let mut failures = 0;
         loop {

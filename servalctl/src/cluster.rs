@@ -10,9 +10,6 @@ use serval_k8s::{
 };
 use serval_plan::{mode::Mode, names, resource::ValidSpec, site};
 
-/// Hosts at a time. kube-controller-manager's rate limit is the bound on a long list, not this.
-pub const PARALLEL: usize = 8;
-
 pub async fn connect() -> Result<Api> {
     Api::connect_with_retries(names::CLI).await
 }

@@ -38,6 +38,11 @@ impl OutputFormat {
         if self.json { Ok(()) } else { print(&format!("{}\n", printable(line))) }
     }
 
+    /// Prints `result` if JSON is wanted, and else `text`.
+    pub fn show(self, result: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        print(&if self.json { table::json(&serde_json::json!(result)) } else { text() })
+    }
+
     /// Prints `result` if JSON is wanted, with the error of `outcome`, and returns that.
     pub fn conclude(self, mut result: Value, outcome: Result<()>) -> Result<()> {
         if self.json {
@@ -60,6 +65,14 @@ pub fn first_failure(failures: Vec<Error>) -> Result<()> {
 pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     let items = Vec::from_iter(items.into_iter().map(|item| item.to_string()));
     if items.is_empty() { "none".to_owned() } else { items.join(", ") }
+}
+
+/// The first `most` items with commas between them, and how many more there are.
+pub fn first_of(items: &[&str], most: usize) -> String {
+    match items.split_at_checked(most) {
+        Some((first, more @ [_, ..])) => format!("{} and {} more", first.join(", "), more.len()),
+        _ => items.join(", "),
+    }
 }
 
 /// One field in which a stored object is not as a command gives it.

@@ -3,8 +3,6 @@
 mod snapshot;
 
 use std::{
-    cell::RefCell,
-    collections::HashMap,
     io::Read,
     path::{Path, PathBuf},
     sync::Arc,
@@ -51,9 +49,9 @@ pub struct Render {
     site: Site,
 }
 
-/// The given objects, then the cluster's, with this run's own on top.
+/// The given objects, then the cluster's.
 struct Layers {
-    made: RefCell<HashMap<ObjectKey, Arc<Object>>>,
+    /// The later of two counts. This run's own are added at the end.
     given: Vec<Object>,
     cluster: Option<Snapshot>,
 }
@@ -72,9 +70,8 @@ impl Layers {
 
 impl Inputs for Layers {
     fn get(&self, key: &ObjectKey) -> Result<Option<Arc<Object>>, ReadError> {
-        let given = || self.given.iter().rfind(|object| key.is(object)).cloned().map(Arc::new);
-        match (self.made.borrow().get(key).cloned().or_else(given), &self.cluster) {
-            (Some(object), _) => Ok(Some(object)),
+        match (self.given.iter().rfind(|object| key.is(object)), &self.cluster) {
+            (Some(object), _) => Ok(Some(Arc::new(object.clone()))),
             (None, Some(cluster)) => cluster.get(key),
             (None, None) => self.serves_offline(key.kind).map(|()| None),
         }
@@ -102,8 +99,8 @@ impl Render {
                 true => None,
                 false => Some(Snapshot::connect().await.context("without --offline, Typha is read from a cluster")?),
             };
-            let layers = Layers { made: RefCell::default(), given, cluster };
-            let plan = self.settle(&resource, &layers).await?;
+            let mut layers = Layers { given, cluster };
+            let plan = self.settle(&resource, &mut layers).await?;
             // The plan never rewrites the CA, but output without it would have the next apply prune it.
             let ca = layers.secret(&serval_plan::ca_key()).map(|Secret { type_, data, string_data, .. }| {
                 serval_plan::ca_key().object(&Secret { type_, data, string_data, ..Default::default() })
@@ -113,10 +110,10 @@ impl Render {
     }
 
     /// Plans again, as if each new key had been stored, until nothing waits for one.
-    async fn settle(&self, resource: &ValidSpec, layers: &Layers) -> Result<Plan> {
+    async fn settle(&self, resource: &ValidSpec, layers: &mut Layers) -> Result<Plan> {
         let mut rounds = 0;
         loop {
-            let mut plan = serval_plan::plan(Some(resource), layers, &self.site, OffsetDateTime::now_utc());
+            let mut plan = serval_plan::plan(Some(resource), &*layers, &self.site, OffsetDateTime::now_utc());
             // Whether a Gateway accepts the route is known only after this output is applied.
             plan.problems.retain(|problem| problem.reason != ProblemReason::RouteNotAccepted);
             if let Some(cluster) = layers.cluster.as_ref().filter(|_| plan.reading) {
@@ -150,7 +147,7 @@ impl Render {
                     "{} must be made or renewed: run without --no-secrets",
                     child.key
                 );
-                layers.made.borrow_mut().insert(child.key, Arc::new(object));
+                layers.given.push(object);
             }
         }
     }

@@ -1,23 +1,29 @@
 //! Finds the objects that are in the API and that Typha discards, by comparing watches with what a replica has.
 
 mod findings;
-mod watched;
 
 use std::{
     convert::Infallible,
     time::{Duration, Instant},
 };
 
+use kube::core::NotUsed;
+use serde::Deserialize;
+use serval_calico::api::CalicoApi;
 use serval_explain::Progress;
 use serval_fleet::discarded::DiscardedList;
-use tokio::{sync::watch, time::sleep};
+use serval_k8s::kinds::{self, Kind};
+use serval_plan::ReadError;
+use tokio::time::sleep;
 use tracing::{info, warn};
 
-use self::{
-    findings::{DiscardFindings, Doubt},
-    watched::CalicoWatches,
+use self::findings::{DiscardFindings, Doubt, Objects};
+use crate::{
+    context::LeaderContext,
+    retry,
+    summaries::{EndpointSummary, ReplicaSummary, WrittenObject},
+    watch::{WatchQuery, Watchable, Watches},
 };
-use crate::{context::LeaderContext, retry, summaries::ReplicaSummary};
 
 /// The least time between two looks. It also lets a write reach the replicas first.
 const PACE: Duration = Duration::from_secs(1);
@@ -28,15 +34,31 @@ const UNANSWERED: u32 = 8;
 const AT_REST: Duration = Duration::from_secs(30);
 /// Replicas that are tried in one look.
 const MAX_ASKED: usize = 3;
+/// Objects in one page of a list. A tenant can make each as large as etcd allows.
+const PAGE: u32 = 20;
 
-/// `discarded` is `None` until the list of an earlier leader has been read. Each value that is sent has a beacon written.
-pub async fn run(context: &LeaderContext<'_>, discarded: &watch::Sender<Option<DiscardedList>>) -> Infallible {
-    DiscardSearch { context, discarded, turn: 0, is_failing: false }.run().await
+/// All that is read of a spec.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct StagedSpec {
+    staged_action: String,
+}
+
+type RuleObject = kube::core::Object<Option<StagedSpec>, NotUsed>;
+
+impl Watchable for RuleObject {}
+
+pub async fn run(context: &LeaderContext<'_>) -> Infallible {
+    let keep = |RuleObject { metadata, spec, .. }| {
+        WrittenObject::of(&metadata, spec.is_some_and(|spec| spec.staged_action == "Delete"))
+    };
+    let rules = Watches::new(&context.cache.source, &[&context.cache.discards_changed], keep);
+    DiscardSearch { context, rules, turn: 0, is_failing: false }.run().await
 }
 
 struct DiscardSearch<'a> {
     context: &'a LeaderContext<'a>,
-    discarded: &'a watch::Sender<Option<DiscardedList>>,
+    rules: Watches<RuleObject, WrittenObject>,
     /// Replicas take turns, so that one whose Typha lags holds nothing up. The one that has shown something confirms it.
     turn: usize,
     /// Whether the last look failed, so that a lasting failure is logged once.
@@ -49,8 +71,7 @@ impl DiscardSearch<'_> {
         self.publish(inherited.clone());
         let mut findings = DiscardFindings::new(inherited);
         let cache = &self.context.cache;
-        let watched = CalicoWatches::new(cache);
-        let mut calico = self.context.calico.subscribe();
+        let mut calico = self.context.outputs.calico.subscribe();
         let (mut looks, mut has_prompted) = (0, false);
         loop {
             let started = Instant::now();
@@ -58,11 +79,11 @@ impl DiscardSearch<'_> {
             replicas.retain(|replica| replica.is_running);
             let progress = self.ask(&replicas).await;
             let group = *calico.borrow_and_update();
-            let doubt = watched.weigh(group, &mut findings, progress.as_ref());
+            let doubt = self.weigh(group, &mut findings, progress.as_ref());
             self.publish(findings.list());
             self.turn += usize::from(doubt != Doubt::Confirming);
             if doubt == Doubt::NeedsLaterWrite && !std::mem::replace(&mut has_prompted, true) {
-                self.discarded.send_modify(|_| {});
+                self.context.outputs.discarded.send_modify(|_| {});
             }
             let spent = match progress {
                 None if replicas.is_empty() => MAX_LOOKS,
@@ -79,7 +100,7 @@ impl DiscardSearch<'_> {
                 () = cache.discards_changed.notified() => true,
                 Ok(()) = calico.changed() => true,
                 () = async {}, if looks < MAX_LOOKS => false,
-                () = sleep(AT_REST), if watched.has_endpoints(group) => false,
+                () = sleep(AT_REST), if self.has_endpoints(group) => false,
             };
             if has_changed {
                 has_prompted &= looks < MAX_LOOKS;
@@ -102,7 +123,7 @@ impl DiscardSearch<'_> {
 
     fn publish(&self, list: DiscardedList) {
         self.context.metrics.discarded(&list);
-        self.discarded.send_if_modified(|old| {
+        self.context.outputs.discarded.send_if_modified(|old| {
             let was = old.as_ref().map_or(&[][..], |old| &old.objects);
             for named in list.objects.iter().filter(|named| !was.contains(named)) {
                 warn!("{} {} is invalid, so Typha discards it", named.kind, named.name);
@@ -133,5 +154,35 @@ impl DiscardSearch<'_> {
             warn!("cannot find out which objects Typha discards: {}", serval_cli::printable(&failure));
         }
         None
+    }
+
+    fn read<V>(&self, kind: Kind, view: impl FnOnce(&Objects) -> V) -> Result<V, ReadError> {
+        if !kinds::HOST_ENDPOINTS.contains(&kind) {
+            return self.rules.read(WatchQuery::all(kind, None, PAGE), view);
+        }
+        let written = |(name, endpoint): (&String, &EndpointSummary)| (name.clone(), endpoint.written.clone());
+        self.context.cache.endpoints(kind, |all| view(&all.iter().map(written).collect()))
+    }
+
+    fn has_endpoints(&self, calico: Option<CalicoApi>) -> bool {
+        let kind = calico.map(|calico| kinds::stored(calico, kinds::HOST_ENDPOINTS));
+        kind.is_some_and(|kind| self.context.cache.endpoints(kind, |all| !all.is_empty()) == Ok(true))
+    }
+
+    /// Compares every kind that can be read with what a replica has. What is known of another kind stays as it is.
+    fn weigh(&self, calico: Option<CalicoApi>, findings: &mut DiscardFindings, progress: Option<&Progress>) -> Doubt {
+        let Some(calico) = calico else { return Doubt::None };
+        let mut doubt = Doubt::None;
+        for versions in kinds::RULES.into_iter().chain(kinds::STAGED_POLICIES).chain([kinds::HOST_ENDPOINTS]) {
+            let kind = kinds::stored(calico, versions);
+            let mut weigh = |objects: &Objects| findings.weigh(kind.name, objects, progress, Instant::now());
+            doubt = doubt.max(match self.read(kind, &mut weigh) {
+                Err(ReadError::Unserved) => weigh(&Objects::new()),
+                weighed => weighed.unwrap_or(Doubt::None),
+            });
+        }
+        // After a migration, this ends the watches of the other API group.
+        self.rules.sweep();
+        doubt
     }
 }

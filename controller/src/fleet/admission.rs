@@ -5,10 +5,7 @@ use std::{collections::HashMap, net::IpAddr};
 use serval_enrollment::{Claim, Reason, Refusal};
 use serval_fleet::endpoints::EndpointConfig;
 
-use super::{
-    context::LastSurvey,
-    watched::{AccountSummaries, Nodes},
-};
+use super::context::{AccountSummaries, LastSurvey, Nodes};
 use crate::summaries::EndpointSummaries;
 
 /// What a claim has been promised, until the watches show its objects.
@@ -105,7 +102,7 @@ impl ExistingHosts<'_> {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::watched::AccountSummary, *};
+    use super::{super::context::AccountSummary, *};
     use crate::summaries::EndpointSummary;
 
     fn ip(last: u8) -> IpAddr {

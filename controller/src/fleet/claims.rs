@@ -30,9 +30,8 @@ use tracing::{debug, info, warn};
 use super::{
     admission::{self, ClaimDecision, ExistingHosts, HostReservation},
     claim_states::{ClaimStates, FinishedWork},
-    context::FleetContext,
+    context::{ClaimSummary, FleetContext},
     expiry::SETTLING,
-    watched::ClaimSummary,
 };
 
 /// An answer that makes no new host keeps its place for this long, which bounds the work that a thief can cause.
@@ -54,8 +53,8 @@ pub async fn run(fleet: &FleetContext<'_>) -> Infallible {
     let mut states = ClaimStates::default();
     let mut running = FuturesUnordered::new();
     loop {
-        let claims = fleet.watches.claims().unwrap_or_default();
-        let _ = fleet.watches.hosts(|identities, endpoints| {
+        let claims = fleet.claims().unwrap_or_default();
+        let _ = fleet.hosts(|identities, endpoints| {
             states.release(|host| identities.contains_key(host) && endpoints.contains_key(host), Instant::now());
         });
         states.forget(|uid| claims.values().any(|stored| stored.uid == uid));
@@ -106,7 +105,7 @@ fn judge(
     age: Duration,
 ) -> Result<Option<ClaimWork>, ReadError> {
     let refuse = |refusal| Ok(Some(ClaimWork::Refuse(refusal)));
-    let spec = match fleet.watches.groups()?.remove(group) {
+    let spec = match fleet.groups()?.remove(group) {
         Some(Some(found)) if found.metadata.deletion_timestamp.is_none() => found.spec.clone(),
         Some(None) => {
             return refuse(Reason::Failed.because(format!("the controller cannot read the group {group}")));
@@ -122,8 +121,8 @@ fn judge(
         return refuse(Reason::OutOfBounds.because("the claim's public key is not valid"));
     };
     let fingerprint = admission::fingerprint(claim, &endpoint);
-    let decision = fleet.watches.nodes(|nodes| {
-        fleet.watches.hosts(|identities, endpoints| {
+    let decision = fleet.nodes(|nodes| {
+        fleet.hosts(|identities, endpoints| {
             let last_survey = &fleet.last_survey.borrow();
             let existing = ExistingHosts { identities, endpoints, nodes, reserved: states.reservations(), last_survey };
             existing.judge(group, spec.max_hosts(), &endpoint, &fingerprint)

@@ -14,17 +14,16 @@ use serval_fleet::{
     inventory::{self, InventoryPage, LastSeen},
     replicas::Survey,
 };
-use serval_k8s::kinds;
+use serval_k8s::{api::Verb, kinds};
 use serval_listing::Roll;
 use serval_plan::ReadError;
-use tokio::{sync::watch, time::sleep};
+use tokio::time::sleep;
 use tracing::warn;
 
 use super::{
-    context::FleetContext,
+    context::{AccountSummaries, FleetContext, Groups},
     expiry::{AbsenceClocks, Ephemeral, ExpiryFindings, Member},
     removal,
-    watched::{AccountSummaries, Groups},
 };
 use crate::summaries::EndpointSummaries;
 
@@ -52,7 +51,7 @@ struct ExpectedHosts {
     members: BTreeMap<String, Vec<Member>>,
 }
 
-pub async fn run(fleet: &FleetContext<'_>, cloned: &watch::Sender<BTreeSet<String>>) -> Infallible {
+pub async fn run(fleet: &FleetContext<'_>) -> Infallible {
     let mut check = PresenceCheck {
         fleet,
         pages: None,
@@ -61,8 +60,8 @@ pub async fn run(fleet: &FleetContext<'_>, cloned: &watch::Sender<BTreeSet<Strin
         complaints: HashSet::new(),
     };
     loop {
-        let pause = match fleet.watches.hosts(ExpectedHosts::of) {
-            Ok(expected) => check.run(expected, cloned).await,
+        let pause = match fleet.hosts(ExpectedHosts::of) {
+            Ok(expected) => check.run(expected).await,
             Err(_) => {
                 check.clocks.advance(Duration::ZERO, None, &BTreeMap::new());
                 IDLE_INTERVAL
@@ -97,7 +96,7 @@ impl ExpectedHosts {
 
 impl PresenceCheck<'_> {
     /// Returns the time until the next.
-    async fn run(&mut self, mut expected: ExpectedHosts, cloned: &watch::Sender<BTreeSet<String>>) -> Duration {
+    async fn run(&mut self, mut expected: ExpectedHosts) -> Duration {
         let has_hosts = !expected.hosts.is_empty();
         let survey = if has_hosts { self.survey().await } else { Ok(Survey::default()) };
         let survey = self.report("cannot find out who is connected", survey);
@@ -105,12 +104,13 @@ impl PresenceCheck<'_> {
         let connected = HashSet::from_iter(all().map(|presence| presence.host.clone()));
         let is_whole = survey.as_ref().is_some_and(|survey| !survey.answers.is_empty() && survey.failures.is_empty());
         let clones = BTreeSet::from_iter(serval_listing::cloned(all()).into_iter().map(str::to_owned));
+        let cloned = &self.fleet.leader.outputs.cloned;
         for host in clones.difference(&cloned.borrow()) {
             warn!("the credential of {host} is in use on more than one machine");
         }
         cloned.send_if_modified(|old| std::mem::replace(old, clones) != *old);
 
-        let groups = self.fleet.watches.groups();
+        let groups = self.fleet.groups();
         let sizes =
             expected.members.iter().map(|(group, all)| (group.clone(), all.iter().flat_map(|it| &it.uid).count()));
         let sizes = BTreeMap::from_iter(sizes);
@@ -202,7 +202,8 @@ impl PresenceCheck<'_> {
                 removal_paused: findings.paused.get(name).map(|why| (*why).to_owned()),
             };
             if group.as_ref().is_some_and(|group| group.status.as_ref() != Some(&status)) {
-                self.fleet.leader.api.merge_status(&kinds::HOST_GROUP.named(name), &json!({"status": status})).await?;
+                let key = kinds::HOST_GROUP.named(name);
+                self.fleet.leader.api.write_json(Verb::MergeStatus, &key, &json!({"status": status})).await?;
             }
         }
         Ok(())

@@ -3,15 +3,13 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result};
-use futures_util::{StreamExt, stream};
-use serval_fleet::{departure, endpoints};
+use serval_fleet::{endpoints, parallel};
 use serval_k8s::kinds;
 use serval_plan::names;
 use tracing::info;
 
 use super::{context::FleetContext, expiry::Member};
 
-const PARALLEL: usize = 8;
 /// For the tunnel of a host that came back just now to close. The next survey waits for this.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -23,24 +21,23 @@ pub async fn remove(fleet: &FleetContext<'_>, leaving: &[&(String, Member)]) -> 
         return Ok(());
     }
     let kind = fleet.writable_endpoints()?;
-    let revocations = stream::iter(leaving).map(async |(_, Member { host, uid })| {
+    let revocations = parallel::each(leaving, async |(_, Member { host, uid })| {
         if uid.is_some() {
             fleet.leader.api.delete(&kinds::SERVICE_ACCOUNT.within(names::HOSTS_NAMESPACE, host), uid.clone()).await?;
         }
         anyhow::Ok(host.clone())
     });
-    let revocations: Vec<_> = revocations.buffer_unordered(PARALLEL).collect().await;
+    let revocations = revocations.await;
     let revoked = BTreeSet::from_iter(revocations.iter().flatten().cloned());
-    let gone = departure::wait(&fleet.leader.replicas, &revoked, PATIENCE).await;
-    let gone = gone.context("cannot tell whether it has come back")?;
+    let gone =
+        fleet.leader.replicas.departed(&revoked, PATIENCE).await.context("cannot tell whether it has come back")?;
 
-    let deletions = stream::iter(leaving.iter().filter(|(_, member)| gone.contains(&member.host)));
-    let deletions = deletions.map(async |(group, Member { host, .. })| {
+    let deletions = leaving.iter().filter(|(_, member)| gone.contains(&member.host));
+    let deletions = parallel::each(deletions, async |(group, Member { host, .. })| {
         endpoints::delete(fleet.leader.api, kind, host, |found| found.is_of_member(host, group)).await?;
         fleet.leader.metrics.removals.inc();
         info!("removed {host} from the group {group}, since it is gone");
         anyhow::Ok(())
     });
-    let deletions: Vec<_> = deletions.buffer_unordered(PARALLEL).collect().await;
-    revocations.into_iter().map(|revocation| revocation.map(drop)).chain(deletions).collect()
+    revocations.into_iter().map(|revocation| revocation.map(drop)).chain(deletions.await).collect()
 }

@@ -1,6 +1,6 @@
 //! A host's ServiceAccount and what hangs off it. Everything is owned by the account, so deleting that deletes all.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use k8s_openapi::{
     api::core::v1::{ConfigMap, Secret, ServiceAccount},
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
@@ -130,21 +130,12 @@ impl<'a> HostAccount<'a> {
         Ok(api.get(&key).await?.map(|MetadataOnly { metadata }| Self { api, host, metadata }))
     }
 
-    pub async fn require(api: &'a Api, host: &'a str) -> Result<Self> {
-        Self::find(api, host).await?.with_context(|| not_enrolled(host))
-    }
-
     /// `metadata` holds any further labels and annotations.
     pub async fn create(api: &'a Api, host: &'a str, mut metadata: ObjectMeta) -> Result<Self> {
         let key = kinds::SERVICE_ACCOUNT.within(HOSTS_NAMESPACE, host);
-        ObjectRole::Host.mark(&mut metadata, host, api.manager());
+        ObjectRole::Host.mark(&mut metadata, host, api.manager);
         let account = ServiceAccount { metadata, automount_service_account_token: Some(false), ..Default::default() };
         Ok(Self { api, host, metadata: api.write(Verb::Create, &key, &key.object(&account)).await?.metadata })
-    }
-
-    /// Whether `enroll` or a group made it.
-    pub fn is_a_hosts(&self) -> bool {
-        ObjectRole::Host.is_role_of(&self.metadata)
     }
 
     pub async fn delete(&self) -> Result<()> {
@@ -159,7 +150,7 @@ impl<'a> HostAccount<'a> {
     pub async fn add(&self, kind: Kind, name: &str, role: ObjectRole, body: &impl Serialize) -> Result<object::Object> {
         let key = kind.within(HOSTS_NAMESPACE, name);
         let mut object = key.object(body);
-        role.mark(&mut object.metadata, self.host, self.api.manager());
+        role.mark(&mut object.metadata, self.host, self.api.manager);
         object.metadata.owner_references = kinds::SERVICE_ACCOUNT.as_owner(&self.metadata);
         Ok(self.api.write(Verb::Create, &key, &object).await?)
     }

@@ -3,13 +3,12 @@
 #![forbid(unsafe_code)]
 
 pub mod account;
-pub mod departure;
 pub mod discarded;
 pub mod endpoint_edits;
-pub mod endpoint_patch;
 pub mod endpoints;
 pub mod group;
 pub mod inventory;
+pub mod parallel;
 pub mod replicas;
 pub mod storage;
 pub mod tokens;

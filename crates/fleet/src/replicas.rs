@@ -1,8 +1,10 @@
 //! Asks every replica of the gateway, through the API server's pod proxy.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
 
-use futures_util::{StreamExt, stream};
 use http::HeaderValue;
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use serde::de::DeserializeOwned;
@@ -10,12 +12,14 @@ use serval_k8s::{
     api::{Api, ApiFailure},
     kinds,
 };
+use serval_listing::Roll;
 use serval_plan::names;
 use tokio::sync::Mutex;
 
-use crate::tokens;
+use crate::{parallel, tokens};
 
-pub const PARALLEL: usize = 8;
+/// Between two looks for revoked hosts. Within this time each replica has heard of a revocation.
+const DEPARTURE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A pod of the gateway that is running.
 pub struct ReplicaPod {
@@ -121,9 +125,8 @@ impl ReplicaClient {
             return Ok(survey);
         }
         let token = self.authorization().await?;
-        let answers = stream::iter(replicas).map(async |it| (it, self.get_with(&token, &it.name, path).await));
-        let mut answers = answers.buffered(PARALLEL);
-        while let Some((ReplicaPod { name, is_overdue }, answer)) = answers.next().await {
+        let answers = parallel::each(replicas, async |it| self.get_with(&token, &it.name, path).await).await;
+        for (ReplicaPod { name, is_overdue }, answer) in replicas.iter().zip(answers) {
             match answer {
                 Ok(answer) => survey.answers.push((name.clone(), answer)),
                 Err(_) if *is_overdue => {}
@@ -138,5 +141,41 @@ impl ReplicaClient {
     /// Gets `path` from each replica that is running.
     pub async fn survey<T: DeserializeOwned>(&self, path: &str) -> Result<Survey<T>, ApiFailure> {
         self.ask(&self.running().await?, path).await
+    }
+
+    /// Returns those of the revoked `hosts` that no replica lists, once that is all of them or `patience` is over. It
+    /// fails if the replicas cannot all be asked by then.
+    ///
+    /// Deleting an account and deleting an endpoint reach a replica by two ways, in either order. A host that is still
+    /// connected would be sent the deletion of its endpoint, on which Felix drops the firewall unless its agent holds it.
+    pub async fn departed(&self, hosts: &BTreeSet<String>, patience: Duration) -> Result<BTreeSet<String>, ApiFailure> {
+        let deadline = Instant::now() + patience;
+        // A host must be absent at two looks in a row, since it may be on its way from one replica to another.
+        let mut absent_before: Option<BTreeSet<String>> = None;
+        loop {
+            match self.connected().await {
+                Ok(connected) => {
+                    let absent = hosts - &connected;
+                    if let Some(gone) = absent_before.map(|before| &before & &absent)
+                        && (gone.len() == hosts.len() || Instant::now() >= deadline)
+                    {
+                        return Ok(gone);
+                    }
+                    absent_before = Some(absent);
+                }
+                Err(failure) if failure.code == Some(403) || Instant::now() >= deadline => return Err(failure),
+                Err(_) => absent_before = None,
+            }
+            tokio::time::sleep(DEPARTURE_INTERVAL).await;
+        }
+    }
+
+    /// With no replica nobody is connected, and one that starts later refuses a revoked host.
+    async fn connected(&self) -> Result<BTreeSet<String>, ApiFailure> {
+        let survey = self.survey::<Roll>("/presence").await?;
+        match survey.failures.into_iter().next() {
+            Some(failure) => Err(failure),
+            None => Ok(survey.answers.into_iter().flat_map(|(_, roll)| roll.hosts).map(|it| it.host).collect()),
+        }
     }
 }

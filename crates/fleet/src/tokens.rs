@@ -30,17 +30,18 @@ const RECENT: Duration = Duration::from_secs(300);
 const ACCOUNT_NAME: &str = "kubernetes.io/service-account.name";
 const ACCOUNT_UID: &str = "kubernetes.io/service-account.uid";
 
-/// A token Secret for an account, and a name for it. Unlike a requested token, it has no expiry for the cluster to cap.
+/// A Secret that Kubernetes fills with a token of the account. Unlike a requested token, that has no expiry for the
+/// cluster to cap.
+pub fn secret_for(account: &str) -> Secret {
+    let metadata = ObjectMeta { annotations: text_map([(ACCOUNT_NAME, account)]), ..Default::default() };
+    Secret { metadata, type_: Some("kubernetes.io/service-account-token".into()), ..Default::default() }
+}
+
+/// Such a Secret for this very account, and a name for it.
 pub fn lasting(account: &ObjectMeta) -> (String, Secret) {
     let [name, uid] = [&account.name, &account.uid].map(|text| text.as_deref().unwrap_or_default());
-    let secret = Secret {
-        metadata: ObjectMeta {
-            annotations: text_map([(ACCOUNT_NAME, name), (ACCOUNT_UID, uid)]),
-            ..Default::default()
-        },
-        type_: Some("kubernetes.io/service-account-token".into()),
-        ..Default::default()
-    };
+    let mut secret = secret_for(name);
+    secret.metadata.annotations.get_or_insert_default().insert(ACCOUNT_UID.into(), uid.into());
     // The token is a function of the Secret's name, so a name is never used twice.
     let start = name[..name.floor_char_boundary(253 - 17)].trim_end_matches('.');
     (format!("{start}-{:016x}", rand::random::<u64>()), secret)

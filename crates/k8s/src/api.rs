@@ -92,7 +92,7 @@ pub struct WriteReport {
 pub struct Api {
     pub client: Client,
     /// The field manager of every write.
-    manager: &'static str,
+    pub manager: &'static str,
     report: Arc<dyn Fn(WriteReport) + Send + Sync>,
 }
 
@@ -109,10 +109,6 @@ impl Api {
 
     pub fn reporting_to(self, report: impl Fn(WriteReport) + Send + Sync + 'static) -> Self {
         Self { report: Arc::new(report), ..self }
-    }
-
-    pub fn manager(&self) -> &'static str {
-        self.manager
     }
 
     /// Like [`Self::get`], but as a list by name, so that a 404 means that the cluster lacks the whole kind.
@@ -158,8 +154,7 @@ impl Api {
     pub async fn get_as_of(&self, key: &ObjectKey, version: u64) -> Result<Option<Object>, ApiFailure> {
         let query =
             format!("?fieldSelector=metadata.name%3D{}&resourceVersion={version}&resourceVersionMatch=Exact", key.name);
-        let page: ListPage<Object> =
-            read(self.send(Method::GET, collection(key) + &query, "application/json", None).await?)?;
+        let page: ListPage<Object> = self.fetch(collection(key) + &query).await?;
         Ok(page.items.and_then(|mut items| items.pop()))
     }
 
@@ -205,7 +200,7 @@ impl Api {
 
     /// Whether the cluster has this kind. Anybody may ask that.
     pub async fn serves(&self, kind: Kind) -> Result<bool, ApiFailure> {
-        match self.send(Method::GET, format!("/apis/{}", kind.api_version), "application/json", None).await {
+        match self.fetch::<Value>(format!("/apis/{}", kind.api_version)).await {
             Err(ApiFailure { code: Some(404), .. }) => Ok(false),
             found => Ok(found?["resources"].as_array().into_iter().flatten().any(|it| it["name"] == kind.plural)),
         }
@@ -220,28 +215,24 @@ impl Api {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, key: &ObjectKey) -> Result<Option<T>, ApiFailure> {
-        match self.send(Method::GET, format!("{}/{}", collection(key), key.name), "application/json", None).await {
+        match self.fetch(format!("{}/{}", collection(key), key.name)).await {
             Err(ApiFailure { code: Some(404), .. }) => Ok(None),
-            found => read(found?).map(Some),
+            found => found.map(Some),
         }
     }
 
     /// Returns what the server answers, which is mostly the object. For a deletion, `body` is the preconditions.
     pub async fn write(&self, verb: Verb, key: &ObjectKey, body: &impl Serialize) -> Result<Object, ApiFailure> {
-        read(self.write_json(verb, key, &object::to_json(body)).await?)
+        self.write_json(verb, key, &object::to_json(body)).await
     }
 
     /// As [`Verb::Merge`], but a null in `patch` removes its field.
     pub async fn merge(&self, key: &ObjectKey, patch: &Value) -> Result<Object, ApiFailure> {
-        read(self.write_json(Verb::Merge, key, patch).await?)
+        self.write_json(Verb::Merge, key, patch).await
     }
 
-    /// The same for [`Verb::MergeStatus`].
-    pub async fn merge_status(&self, key: &ObjectKey, patch: &Value) -> Result<Object, ApiFailure> {
-        read(self.write_json(Verb::MergeStatus, key, patch).await?)
-    }
-
-    async fn write_json(&self, verb: Verb, key: &ObjectKey, body: &Value) -> Result<Value, ApiFailure> {
+    /// As [`Self::write`], but the nulls in `body` are sent too.
+    pub async fn write_json(&self, verb: Verb, key: &ObjectKey, body: &Value) -> Result<Object, ApiFailure> {
         let (name, deletion) = (&key.name, json!({"preconditions": body, "propagationPolicy": "Background"}));
         let (method, path, content_type, body) = match verb {
             Verb::Apply => (Method::PATCH, format!("/{name}?force=true&"), "application/apply-patch+yaml", body),
@@ -257,7 +248,8 @@ impl Api {
         };
         let path = format!("{}{path}fieldManager={}", collection(key), self.manager);
         let started = Instant::now();
-        let answer = self.send(method, path, content_type, Some(body)).await;
+        let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type);
+        let answer = self.exchange(request.body(body.to_string().into_bytes()).map_err(unanswered)?).await;
         let result = match &answer {
             Ok(_) => "success",
             Err(ApiFailure { code: Some(409), .. }) => "conflict",
@@ -265,19 +257,11 @@ impl Api {
             Err(_) => "error",
         };
         (self.report)(WriteReport { kind: key.kind, verb, result, took: started.elapsed() });
-        answer
+        read(answer?)
     }
 
-    async fn send(
-        &self,
-        method: Method,
-        path: String,
-        content_type: &str,
-        body: Option<&Value>,
-    ) -> Result<Value, ApiFailure> {
-        let body = body.map(Value::to_string).unwrap_or_default().into_bytes();
-        let request = http::Request::builder().method(method).uri(path).header(CONTENT_TYPE, content_type).body(body);
-        self.exchange(request.map_err(unanswered)?).await
+    async fn fetch<T: DeserializeOwned>(&self, path: String) -> Result<T, ApiFailure> {
+        read(self.exchange(http::Request::get(path).body(Vec::new()).map_err(unanswered)?).await?)
     }
 
     /// Any request, with a JSON answer.

@@ -1,15 +1,25 @@
 //! Finds the cluster as kubectl does, and makes the client for it.
 
-use std::{path::PathBuf, sync::OnceLock, time::Duration};
+use std::{
+    io,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow};
+use http::Uri;
+use hyper_util::{
+    client::legacy::{self, connect},
+    rt::{TokioExecutor, TokioIo},
+};
 use kube::{
     Client, Config,
+    client::{Body, ConfigExt, retry::RetryPolicy},
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
-use serval_net::Proxy;
-
-use crate::proxied;
+use serval_net::{Proxy, Stream};
+use tower::{BoxError, ServiceBuilder, retry::RetryLayer};
 
 /// What kubectl's `--kubeconfig` and `--context` say.
 #[derive(Debug, Default)]
@@ -34,7 +44,7 @@ pub(crate) async fn new(retries: bool, connect_timeout: Duration) -> Result<Clie
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let (mut config, proxy) = locate().await?;
     (config.default_retry, config.connect_timeout) = (retries, Some(connect_timeout));
-    let client = if proxy.address().is_some() { proxied::client(&config, proxy) } else { Client::try_from(config) };
+    let client = if proxy.address().is_some() { proxied(&config, proxy) } else { Client::try_from(config) };
     client.context("cannot set up the cluster's client")
 }
 
@@ -70,4 +80,36 @@ fn take_proxy_url(document: &mut Kubeconfig, context: Option<&String>) -> Option
     let context = document.contexts.iter().find(|named| named.name == *name)?.context.as_ref()?;
     let cluster = document.clusters.iter_mut().find(|named| named.name == context.cluster)?.cluster.as_mut()?;
     cluster.proxy_url.replace("http://unused.invalid".to_owned()).filter(|url| !url.is_empty())
+}
+
+/// kube's client, on connections that `proxy` makes.
+fn proxied(config: &Config, proxy: Proxy) -> kube::Result<Client> {
+    let way = Arc::new((proxy, config.rustls_client_config()?));
+    let connector = tower::service_fn(move |server: Uri| {
+        let way = way.clone();
+        Box::pin(async move {
+            let stream = way.0.open(&server, &way.1).await.map_err(|error| io::Error::other(format!("{error:#}")))?;
+            io::Result::Ok(TokioIo::new(Box::new(stream) as Box<dyn ProxiedStream>))
+        })
+    });
+    let connector = config.rustls_https_connector_with_connector(connector)?;
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.default_retry.then(|| RetryLayer::new(RetryPolicy::server_retry())))
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(legacy::Client::builder(TokioExecutor::new()).build::<_, Body>(connector));
+    Ok(Client::new(service, config.default_namespace.clone()))
+}
+
+/// hyper's trait for connections can be implemented only for a type of this crate.
+trait ProxiedStream: Stream {}
+
+impl ProxiedStream for Box<dyn Stream> {}
+
+impl connect::Connection for Box<dyn ProxiedStream> {
+    fn connected(&self) -> connect::Connected {
+        connect::Connected::new()
+    }
 }

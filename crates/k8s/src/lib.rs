@@ -8,7 +8,6 @@ mod client;
 mod editable;
 pub mod kinds;
 pub mod object;
-mod proxied;
 pub mod runtime;
 
 pub use editable::Editable;

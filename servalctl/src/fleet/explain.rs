@@ -18,11 +18,7 @@ use super::{
     host_rows::{self, HostRow, Survey},
     inspector::Inspector,
 };
-use crate::{
-    cluster::Location,
-    output::{OutputFormat, print},
-    table,
-};
+use crate::{cluster::Location, output::OutputFormat};
 
 /// A host that has waited this long for a change is behind.
 const BEHIND_SECONDS: f64 = 1.0;
@@ -71,10 +67,7 @@ impl ExplainCommand {
         }
         answer.warnings.extend(hosts.iter().flat_map(|host| reports.warnings(host)));
         answer.warnings.dedup();
-        print(&match self.format.json {
-            true => table::json(&json!(answer)),
-            false => answer.lines().iter().map(|line| printable(line) + "\n").collect(),
-        })?;
+        self.format.show(&answer, || answer.lines().iter().map(|line| printable(line) + "\n").collect())?;
         Exit::with(answer.verdict.exit_code())
     }
 

@@ -12,6 +12,7 @@ use serval_listing::{Connection, Listing};
 use serval_report::Exposure;
 
 use super::stored_hosts::{StoredHost, StoredHosts};
+use crate::output::first_of;
 
 pub type Survey = serval_fleet::replicas::Survey<Listing>;
 
@@ -78,12 +79,6 @@ pub enum Enforcing {
     Unknown,
 }
 
-impl Enforcing {
-    pub fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
-    }
-}
-
 /// Whether a host is there, and if not, whether it ever was.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 pub enum HostPresence {
@@ -92,12 +87,6 @@ pub enum HostPresence {
     NeverJoined,
     /// A replica did not answer.
     Unknown,
-}
-
-impl HostPresence {
-    pub fn name(self) -> String {
-        format!("{self:?}")
-    }
 }
 
 /// One connection, or one host that has none.
@@ -192,7 +181,7 @@ impl HostRow {
 
     /// Whether its state, its presence, its exposure or one of its faults has this name, in any case.
     pub fn is_in(&self, state: &str) -> bool {
-        let presence = self.presence.name();
+        let presence = format!("{:?}", self.presence);
         let mut names = self
             .faults()
             .iter()
@@ -286,12 +275,12 @@ pub fn problems(rows: &[HostRow]) -> Vec<String> {
         }
     }
     let line = |(name, hosts): (&str, BTreeSet<&str>)| {
-        let named = Vec::from_iter(hosts.iter().copied().take(MAX_HOSTS_NAMED)).join(", ");
-        match hosts.len() {
-            1 => format!("{name}: 1 host ({named})"),
-            count @ ..=MAX_HOSTS_NAMED => format!("{name}: {count} hosts ({named})"),
-            count => format!("{name}: {count} hosts ({named} and {} more)", count - MAX_HOSTS_NAMED),
-        }
+        let noun = if hosts.len() == 1 { "host" } else { "hosts" };
+        format!(
+            "{name}: {} {noun} ({})",
+            hosts.len(),
+            first_of(&Vec::from_iter(hosts.iter().copied()), MAX_HOSTS_NAMED)
+        )
     };
     affected.into_iter().map(line).collect()
 }

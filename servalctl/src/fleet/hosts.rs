@@ -147,7 +147,7 @@ fn cells(row: &HostRow) -> [String; COLUMNS.len()] {
     [
         other_syncer.map_or(row.host.clone(), |it| format!("{} ({})", row.host, it.syncer)),
         row.state.name().to_owned(),
-        row.enforcing.name(),
+        format!("{:?}", row.enforcing).to_lowercase(),
         names::host_account(identity).unwrap_or(identity).to_owned(),
         stream.and_then(|it| it.felix_version.clone()).unwrap_or_default(),
         stream.and_then(|it| it.agent_version.clone()).unwrap_or_default(),
@@ -158,7 +158,7 @@ fn cells(row: &HostRow) -> [String; COLUMNS.len()] {
         stream.map(|_| scope.map_or("all".to_owned(), |scope| scope.keys.to_string())).unwrap_or_default(),
         scope.map(|scope| scope.class.clone()).unwrap_or_default(),
         scope.map(|scope| scope.fallbacks.join(",")).unwrap_or_default(),
-        row.presence.name(),
+        format!("{:?}", row.presence),
         Vec::from_iter(row.addresses.iter().map(ToString::to_string)).join(","),
         Vec::from_iter(row.labels.iter().map(|(name, value)| format!("{name}={value}"))).join(","),
         row.exposure.unwrap_or("unknown").to_owned(),

@@ -7,11 +7,7 @@ use serval_fleet::account;
 use serval_k8s::api::Api;
 
 use super::{explain, inspector::Inspector};
-use crate::{
-    cluster::Location,
-    output::{OutputFormat, print},
-    table,
-};
+use crate::{cluster::Location, output::OutputFormat, table};
 
 const COLUMNS: [&str; 9] = ["ENDPOINT", "STAGE", "TIER", "TIER-END", "ORDER", "KIND", "NAME", "INGRESS", "EGRESS"];
 
@@ -35,10 +31,8 @@ impl Policies {
         let parameters =
             Vec::from_iter([("host", &*self.host)].into_iter().chain(facts.as_deref().map(|it| ("facts", it))));
         let endpoints: Vec<EndpointPolicies> = inspector.ask_any(None, "/policies", &parameters).await?;
-        print(&match self.format.json {
-            true => table::json(&json!({"host": self.host, "endpoints": endpoints})),
-            false => table::of(COLUMNS, endpoints.iter().flat_map(rows)),
-        })
+        let result = json!({"host": self.host, "endpoints": endpoints});
+        self.format.show(&result, || table::of(COLUMNS, endpoints.iter().flat_map(rows)))
     }
 }
 

@@ -1,12 +1,11 @@
 //! `servalctl rotate`. It can be cut short at any step and run again.
 
 use anyhow::{Context, Result, bail, ensure};
-use futures_util::{StreamExt, stream};
 use serde_json::json;
 use serval_enrollment::{Contents, Envelope};
 use serval_fleet::{
     account::{self, HostAccount, ObjectRole},
-    tokens,
+    parallel, tokens,
 };
 use serval_k8s::{
     api::{Api, Verb},
@@ -16,10 +15,7 @@ use serval_k8s::{
 use serval_plan::names::HOSTS_NAMESPACE;
 
 use super::stored_hosts;
-use crate::{
-    cluster::PARALLEL,
-    output::{OutputFormat, first_failure},
-};
+use crate::output::{OutputFormat, first_failure};
 
 #[derive(Debug, clap::Args)]
 pub struct Rotate {
@@ -43,12 +39,13 @@ impl Rotate {
         }
         hosts.sort();
         hosts.dedup();
-        let rotations = stream::iter(&hosts).map(async |host| {
-            rotate(&HostAccount::require(api, host).await?).await.with_context(|| format!("cannot rotate {host}"))?;
+        // One host that cannot be rotated does not keep the others from it.
+        let rotations = parallel::each(&hosts, async |host| {
+            let account = HostAccount::find(api, host).await?.with_context(|| account::not_enrolled(host))?;
+            rotate(&account).await.with_context(|| format!("cannot rotate {host}"))?;
             self.format.say(&format!("{host} has a new credential to fetch.")).map(|()| host)
         });
-        // One host that cannot be rotated does not keep the others from it.
-        let results: Vec<_> = rotations.buffered(PARALLEL).collect().await;
+        let results = rotations.await;
         let rotated = Vec::from_iter(results.iter().flatten().map(|host| json!({"host": host})));
         let failures = results.into_iter().filter_map(Result::err).collect();
         self.format.conclude(json!({"hosts": rotated}), first_failure(failures))

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use serde_json::json;
 use serval_cli::printable;
 use serval_fleet::{account::ObjectRole, discarded::DiscardedList, endpoints, replicas::ReplicaClient};
 use serval_k8s::{
@@ -24,8 +23,7 @@ use super::{
 };
 use crate::{
     cluster::{self, Location},
-    output::print,
-    table,
+    output::OutputFormat,
 };
 
 #[derive(Debug, clap::Args)]
@@ -83,7 +81,7 @@ struct Identities {
 impl StatusCommand {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let summary = InstallSummary::gather(api, self.location.namespace(api).await?).await?;
-        print(&if self.json { table::json(&json!(summary)) } else { summary.text() })?;
+        OutputFormat { json: self.json }.show(&summary, || summary.text())?;
         ensure!(summary.problems.is_empty(), "the install needs attention");
         Ok(())
     }
@@ -113,15 +111,12 @@ impl InstallSummary {
             }
             let directions =
                 stored_hosts::if_allowed(cluster::directions(api).await.context("cannot tell what is changing"));
-            match directions.map(|found| found.map(|(directions, _)| Requirement::of(&directions)).unwrap_or_default())
-            {
-                Ok(found) if found == need => {}
-                Ok(found) => {
-                    not_ready =
-                        stored_hosts::if_allowed(async { found.not_ready(api, &survey, endpoints?).await }.await)?;
-                    need = found;
-                }
+            match directions {
+                Ok(found) => need = found.map(|(directions, _)| Requirement::of(&directions)).unwrap_or_default(),
                 Err(error) => problems.push(format!("{error:#}")),
+            }
+            if need != Requirement::default() {
+                not_ready = stored_hosts::if_allowed(async { need.not_ready(api, &survey, endpoints?).await }.await)?;
             }
             for row in &rows {
                 if let Some(cause) = row.connection.as_ref().and_then(|it| it.report.as_ref()?.stuck.as_ref()) {

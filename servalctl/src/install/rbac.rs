@@ -1,19 +1,15 @@
 //! The identities and their rights. All of it is static, so the controller needs no right to grant any.
 
-use k8s_openapi::api::{
-    core::v1::Secret,
-    rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject},
-};
-use kube::api::ObjectMeta;
+use k8s_openapi::api::rbac::v1::{PolicyRule, Role, RoleBinding, RoleRef, Subject};
 use serval_calico::api::{V1_GROUP, V3_GROUP};
 use serval_enrollment::{
     Directions,
     certificate::{CLIENT_NAME, SIGNER},
 };
-use serval_fleet::inventory;
+use serval_fleet::{inventory, tokens};
 use serval_k8s::{
     kinds::{self, Kind},
-    object::{MetadataOnly, Object, text_map},
+    object::{MetadataOnly, Object},
 };
 use serval_plan::{
     names::{self, CONTROLLER, GATEWAY, HOST_IDENTITY, HOSTS_NAMESPACE, SYSTEM_NAMESPACE},
@@ -111,13 +107,7 @@ pub fn host() -> Vec<Object> {
         Some(HOSTS_NAMESPACE),
         vec![own_tokens],
     ));
-    let annotations = text_map([("kubernetes.io/service-account.name", HOST_IDENTITY)]);
-    let token = Secret {
-        metadata: ObjectMeta { annotations, ..Default::default() },
-        type_: Some("kubernetes.io/service-account-token".into()),
-        ..Default::default()
-    };
-    objects.push(kinds::SECRET.within(HOSTS_NAMESPACE, HOST_IDENTITY).object(&token));
+    objects.push(kinds::SECRET.within(HOSTS_NAMESPACE, HOST_IDENTITY).object(&tokens::secret_for(HOST_IDENTITY)));
     objects
 }
 

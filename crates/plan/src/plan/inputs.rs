@@ -10,7 +10,7 @@ use serval_k8s::{
 };
 use time::OffsetDateTime;
 
-use super::outcome::{Obstacle, ProblemReason};
+use super::outcome::{Obstacle, Plan, ProblemReason};
 use crate::site::Site;
 
 /// The cluster, as far as it is known.
@@ -51,6 +51,13 @@ impl ReadError {
             Self::Unserved => ProblemReason::ResourceNotFound.obstacle(format!("cannot read {what}: install its CRD")),
             Self::Failed(error) => ProblemReason::ResourceReadError.obstacle(format!("cannot read {what}: {error}")),
         }
+    }
+}
+
+impl Plan {
+    /// As [`Self::attempt`], for the answer to a read of `what`.
+    pub fn read<T>(&mut self, what: impl std::fmt::Display, answer: Result<T, ReadError>) -> Option<T> {
+        self.attempt(answer.map_err(|error| error.obstacle(what)))
     }
 }
 

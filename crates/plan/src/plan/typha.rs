@@ -22,7 +22,7 @@ use crate::{
 };
 
 pub struct TyphaDeployment {
-    replicas: Option<i32>,
+    pub replicas: Option<i32>,
     pub template: PodTemplate,
     /// The index of Typha's container.
     container: usize,
@@ -71,10 +71,6 @@ impl TyphaDeployment {
         }
         let container = containers.iter().position(|container| container.name == names::TYPHA).unwrap_or(0);
         Ok(Self { replicas, template, container })
-    }
-
-    pub fn is_scaled_to_zero(&self) -> bool {
-        self.replicas == Some(0)
     }
 
     pub fn container(&self) -> &Container {

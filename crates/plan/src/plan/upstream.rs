@@ -35,7 +35,7 @@ pub fn reach_typha(
     plan: &mut Plan,
 ) -> Result<Option<TyphaCredentials>, Obstacle> {
     let typha = TyphaDeployment::find(cluster)?;
-    if typha.is_scaled_to_zero() {
+    if typha.replicas == Some(0) {
         plan.problems
             .push(ProblemReason::ResourceNotReady.because("calico-typha has no replicas: scale it to at least 1"));
     }

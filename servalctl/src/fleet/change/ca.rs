@@ -21,10 +21,7 @@ use serval_plan::{
 };
 use time::OffsetDateTime;
 
-use super::{
-    gate::ReadinessGate,
-    readiness::{NotReady, Requirement},
-};
+use super::readiness::{NotReady, ReadinessGate, Requirement};
 use crate::{
     cluster::{self, Location},
     output::OutputFormat,

@@ -7,10 +7,7 @@ use serval_enrollment::Directions;
 use serval_k8s::api::Api;
 use serval_plan::address::Address;
 
-use super::{
-    gate::ReadinessGate,
-    readiness::{NotReady, Requirement},
-};
+use super::readiness::{NotReady, ReadinessGate, Requirement};
 use crate::{
     cluster::{self, Location},
     output::{OutputFormat, list},
@@ -59,11 +56,8 @@ impl EndpointCommand {
         let (mut directions, map) = read().await?;
         directions.former.retain(|url| !need.left.contains(url));
         let metadata = json!({"resourceVersion": map.metadata.resource_version});
-        api.merge(
-            &serval_plan::directions_key(),
-            &json!({"metadata": metadata, "data": {Directions::KEY: directions.text()}}),
-        )
-        .await?;
+        let patch = json!({"metadata": metadata, "data": {Directions::KEY: directions.text()}});
+        api.merge(&serval_plan::directions_key(), &patch).await?;
         format.say(&format!("Dropped {}.", list(&need.left))).map(|()| not_ready)
     }
 }

@@ -2,7 +2,6 @@
 
 mod ca;
 mod endpoint;
-mod gate;
 mod readiness;
 
 pub use self::{

@@ -1,10 +1,12 @@
-//! Which hosts, and which strings that machines may yet join with, the next step of a change would strand.
+//! Which hosts, and which strings that machines may yet join with, the next step of a change would strand, and
+//! the wait until there are none.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
+use serval_cli::printable;
 use serval_enrollment::{Directions, Trust};
 use serval_fleet::{
     account::ObjectRole,
@@ -14,6 +16,7 @@ use serval_fleet::{
 use serval_k8s::{api::Api, kinds, object::annotation};
 use serval_plan::names;
 use serval_report::HostReport;
+use tokio::time::{Instant, sleep};
 
 use crate::fleet::{
     host_rows::{self, HostPresence, Survey},
@@ -22,6 +25,7 @@ use crate::fleet::{
 
 /// `--json` has all of them.
 const MAX_NAMED: usize = 20;
+const LOOK_EVERY: Duration = Duration::from_secs(2);
 
 /// Why each is not ready, by name.
 pub type NotReady = BTreeMap<String, String>;
@@ -68,11 +72,6 @@ impl Requirement {
         }
         let has_tried = trusts.iter().any(|ca| ca == Trust::PUBLIC);
         (self.tried_public && !has_tried).then(|| "it cannot do without the pinned CAs".to_owned())
-    }
-
-    pub async fn ask(&self, api: &Api, namespace: &str) -> Result<NotReady> {
-        let survey = ReplicaClient::viewer(api, namespace).survey("/hosts").await?;
-        self.not_ready(api, &survey, endpoints::all_cached(api).await?).await
     }
 
     pub async fn not_ready(&self, api: &Api, survey: &Survey, endpoints: Vec<EndpointConfig>) -> Result<NotReady> {
@@ -123,6 +122,51 @@ impl Requirement {
         }
         not_ready.extend(survey.failures.first().map(|failure| ("a replica".to_owned(), failure.message.clone())));
         not_ready
+    }
+}
+
+/// What stands before a step that hosts must be ready for.
+#[derive(Debug, clap::Args)]
+pub struct ReadinessGate {
+    /// How long to wait for hosts that are not ready.
+    #[arg(long, env = "SERVAL_READY_TIMEOUT", value_name = "DURATION", default_value = "1m")]
+    #[arg(value_parser = serval_cli::duration)]
+    timeout: Duration,
+
+    /// Go on although some hosts or join strings are not ready. They may have to be enrolled again.
+    #[arg(long, env = "SERVAL_FORCE")]
+    pub force: bool,
+}
+
+impl ReadinessGate {
+    /// Waits until `obstacle` finds none.
+    pub async fn pass(&self, obstacle: impl AsyncFn() -> Result<Option<String>>) -> Result<()> {
+        let deadline = Instant::now() + self.timeout;
+        while let Some(found) = obstacle().await? {
+            if Instant::now() + LOOK_EVERY > deadline {
+                return Err(anyhow!(found).context("nothing was changed"));
+            }
+            sleep(LOOK_EVERY).await;
+        }
+        Ok(())
+    }
+
+    pub async fn await_hosts(&self, api: &Api, namespace: &str, need: &Requirement) -> Result<NotReady> {
+        let not_ready = async || {
+            let survey = ReplicaClient::viewer(api, namespace).survey("/hosts").await?;
+            need.not_ready(api, &survey, endpoints::all_cached(api).await?).await
+        };
+        if self.force {
+            let left = not_ready().await.inspect_err(|error| eprintln!("Warning: {error:#}.")).unwrap_or_default();
+            describe(&left).iter().for_each(|line| eprintln!("Warning: left behind: {}.", printable(line)));
+            return Ok(left);
+        }
+        let obstacle = async || {
+            let lines = Vec::from_iter(describe(&not_ready().await?).iter().map(|line| printable(line)));
+            let advice = "bring them up to date, revoke them, or give --force";
+            Ok((!lines.is_empty()).then(|| format!("these are not ready ({}): {advice}", lines.join(" | "))))
+        };
+        self.pass(obstacle).await.map(|()| NotReady::new())
     }
 }
 

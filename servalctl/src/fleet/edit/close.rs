@@ -1,4 +1,4 @@
-//! `servalctl close`.
+//! `servalctl close` and `open`.
 
 use anyhow::{Context, Result};
 use serval_enrollment::FORWARDING_LABEL;
@@ -6,7 +6,7 @@ use serval_fleet::{account, endpoint_edits::ALL_INTERFACES, endpoints::EndpointC
 use serval_k8s::api::Api;
 
 use super::{
-    EditFlags,
+    flags::EditFlags,
     plan::{EndpointEdit, HostEdits},
     untracked::{self, Untracked},
 };
@@ -29,13 +29,33 @@ pub struct CloseCommand {
     editing: EditFlags,
 }
 
+#[derive(Debug, clap::Args)]
+pub struct OpenCommand {
+    /// The hosts' names.
+    #[arg(value_name = "HOST", value_parser = account::host_name)]
+    hosts: Vec<String>,
+
+    #[command(flatten)]
+    editing: EditFlags,
+}
+
+impl OpenCommand {
+    pub async fn run(&self) -> Result<()> {
+        let open = async |api: &Api| {
+            let hosts = self.editing.find(api, &self.hosts, &[FORWARDING_LABEL]).await?;
+            Ok(hosts.into_iter().map(|(host, stored)| HostEdits::new(host, stored, EndpointConfig::open)).collect())
+        };
+        self.editing.run(open).await
+    }
+}
+
 impl CloseCommand {
     pub async fn run(&self) -> Result<()> {
         self.editing.run(async |api| self.plan(api).await).await
     }
 
     async fn plan(&self, api: &Api) -> Result<Vec<HostEdits>> {
-        let hosts = self.editing.choice.find(api, &self.hosts, &[FORWARDING_LABEL]).await?;
+        let hosts = self.editing.find(api, &self.hosts, &[FORWARDING_LABEL]).await?;
         let mut plans =
             Vec::from_iter(hosts.into_iter().map(|(host, stored)| close(host, stored, self.router.given())));
         let is_partial = |plan: &&mut HostEdits| !plan.edits.iter().any(|edit| edit.stored.covers_all_interfaces());

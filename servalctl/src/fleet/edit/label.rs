@@ -10,7 +10,7 @@ use serval_fleet::{
 };
 use serval_k8s::api::Api;
 
-use super::{EditFlags, plan::HostEdits};
+use super::{flags::EditFlags, plan::HostEdits};
 use crate::fleet::list;
 
 #[derive(Debug, clap::Args)]
@@ -75,7 +75,7 @@ impl LabelCommand {
                 };
             }
         };
-        let hosts = self.editing.choice.find(api, &names, &Vec::from_iter(changes.keys().copied())).await?;
+        let hosts = self.editing.find(api, &names, &Vec::from_iter(changes.keys().copied())).await?;
         Ok(hosts.into_iter().map(|(host, stored)| HostEdits::new(host, stored, relabel)).collect())
     }
 }

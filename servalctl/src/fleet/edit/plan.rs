@@ -5,15 +5,13 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serval_cli::printable;
 use serval_fleet::{
-    endpoint_patch,
+    endpoint_edits,
     endpoints::{self, EndpointConfig},
+    parallel::PARALLEL,
 };
 use serval_k8s::{api::Api, kinds::Kind};
 
-use crate::{
-    cluster::PARALLEL,
-    output::{FieldChange, OutputFormat, first_failure, list},
-};
+use crate::output::{FieldChange, OutputFormat, first_failure, list};
 
 pub struct HostEdits {
     pub host: String,
@@ -73,7 +71,7 @@ impl HostEdits {
         let mut error = None;
         for EndpointEdit { stored, wanted } in self.writes() {
             if let Some(kind) = kind
-                && let Err(failure) = endpoint_patch::apply(api, kind, stored, wanted).await
+                && let Err(failure) = endpoint_edits::apply(api, kind, stored, wanted).await
             {
                 error.get_or_insert(format!("{failure:#}"));
                 continue;

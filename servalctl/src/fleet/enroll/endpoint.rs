@@ -6,8 +6,7 @@ use std::{collections::HashMap, net::IpAddr};
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Node;
 use serval_fleet::{
-    endpoint_edits::{ALL_INTERFACES, is_automatic, is_setting},
-    endpoint_patch,
+    endpoint_edits::{self, ALL_INTERFACES, is_automatic, is_setting},
     endpoints::{self, ALLOW_PROFILE, EndpointConfig},
 };
 use serval_k8s::{
@@ -232,7 +231,7 @@ impl EndpointChange {
                     .await
                     .context("cannot make its HostEndpoint")?;
             }
-            Self::Update { stored, wanted } => endpoint_patch::apply(api, kind, stored, wanted).await?,
+            Self::Update { stored, wanted } => endpoint_edits::apply(api, kind, stored, wanted).await?,
         }
         Ok(())
     }

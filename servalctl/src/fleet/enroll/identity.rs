@@ -18,10 +18,19 @@ use serval_plan::names;
 
 use crate::fleet::join_target::JoinTarget;
 
+#[derive(Debug, clap::Args)]
 pub struct JoinOptions {
-    pub ttl: Duration,
-    pub skip_joined: bool,
-    pub new_credential: bool,
+    /// Print no join string for a host that has joined already.
+    #[arg(long, env = "SERVAL_SKIP_JOINED")]
+    skip_joined: bool,
+
+    /// Make a new credential, for a machine that is imaged again. The old one ends when the new one has joined.
+    #[arg(long, env = "SERVAL_NEW_CREDENTIAL", conflicts_with = "skip_joined")]
+    new_credential: bool,
+
+    /// How long the join string lasts. The cluster's limit on tokens may shorten it.
+    #[arg(long, env = "SERVAL_TTL", value_name = "DURATION", default_value = "1h", value_parser = serval_cli::duration)]
+    ttl: Duration,
 }
 
 /// What became of a host's credential.
@@ -39,7 +48,7 @@ pub async fn invite(
     account: &HostAccount<'_>,
     is_new: bool,
     target: &JoinTarget,
-    options: JoinOptions,
+    options: &JoinOptions,
 ) -> Result<(Credential, Option<JoinString>)> {
     let earlier = if is_new { Credentials::default() } else { account.credentials().await? };
     let mut working = None;

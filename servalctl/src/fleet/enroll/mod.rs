@@ -4,13 +4,14 @@ mod endpoint;
 mod identity;
 mod report;
 
-use std::{cell::Cell, net::IpAddr, path::PathBuf, time::Duration};
+use std::{cell::Cell, net::IpAddr, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use serval_fleet::{
-    account::{self, HostAccount},
+    account::{self, HostAccount, ObjectRole},
     endpoints,
+    parallel::PARALLEL,
 };
 use serval_k8s::{
     api::Api,
@@ -29,10 +30,7 @@ use super::{
     list::{self, GivenHost, LabelColumn, ListReader},
     router::RouterFlags,
 };
-use crate::{
-    cluster::{self, PARALLEL},
-    output::OutputFormat,
-};
+use crate::{cluster, output::OutputFormat};
 
 #[derive(Debug, clap::Args)]
 pub struct Enroll {
@@ -93,17 +91,8 @@ pub struct Enroll {
     #[arg(long, env = "SERVAL_UPDATE")]
     update: bool,
 
-    /// Print no join string for a host that has joined already.
-    #[arg(long, env = "SERVAL_SKIP_JOINED")]
-    skip_joined: bool,
-
-    /// Make a new credential, for a machine that is imaged again. The old one ends when the new one has joined.
-    #[arg(long, env = "SERVAL_NEW_CREDENTIAL", conflicts_with = "skip_joined")]
-    new_credential: bool,
-
-    /// How long the join string lasts. The cluster's limit on tokens may shorten it.
-    #[arg(long, env = "SERVAL_TTL", value_name = "DURATION", default_value = "1h", value_parser = serval_cli::duration)]
-    ttl: Duration,
+    #[command(flatten)]
+    joining: JoinOptions,
 
     /// Print the hosts as they were read, and ask no cluster.
     #[arg(long, env = "SERVAL_DRY_RUN")]
@@ -200,16 +189,14 @@ impl Enroll {
             None => (HostAccount::create(api, &host.name, Default::default()).await?, true),
         };
         let made = async {
-            let options =
-                JoinOptions { ttl: self.ttl, skip_joined: self.skip_joined, new_credential: self.new_credential };
-            let (credential, join) = identity::invite(&account, is_new, target, options).await?;
+            let (credential, join) = identity::invite(&account, is_new, target, &self.joining).await?;
             // Last, because it is the one object that the account does not take with it.
             if let Some(kind) = kind {
                 step.take(api, kind).await?;
             }
-            anyhow::Ok((credential, join))
+            anyhow::Ok(Enrolled { host: host.name.clone(), credential, join, step })
         };
-        let made = made.await.map(|(credential, join)| Enrolled { host: host.name.clone(), credential, join, step });
+        let made = made.await;
         if made.is_err() && is_new && account.delete().await.is_err() {
             return made.with_context(|| format!("left unfinished; enroll or revoke {} to mend that", host.name));
         }
@@ -223,7 +210,8 @@ async fn check(api: &Api, host: &GivenHost, step: Result<EndpointChange>) -> Res
     let is_node = api.get::<MetadataOnly>(&kinds::NODE.named(&host.name)).await?.is_some();
     ensure!(!is_node, "the cluster has a Node of that name, whose policy the host would take for its own");
     let Some(account) = HostAccount::find(api, &host.name).await? else { return step };
-    ensure!(account.is_a_hosts(), "its ServiceAccount exists and was not made by enroll: revoke it first");
+    let is_a_hosts = ObjectRole::Host.is_role_of(&account.metadata);
+    ensure!(is_a_hosts, "its ServiceAccount exists and was not made by enroll: revoke it first");
     if !host.describes_endpoint() {
         return Ok(EndpointChange::None);
     }

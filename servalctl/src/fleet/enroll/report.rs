@@ -31,10 +31,7 @@ pub struct EnrollReport {
 }
 
 pub fn print_as_read(hosts: &[GivenHost], format: OutputFormat) -> Result<()> {
-    if format.json {
-        return print(&table::json(&json!({"hosts": hosts})));
-    }
-    print(&table::of(list::COLUMNS, hosts.iter().map(GivenHost::cells)))
+    format.show(&json!({"hosts": hosts}), || table::of(list::COLUMNS, hosts.iter().map(GivenHost::cells)))
 }
 
 /// Fails if any host's endpoint differs from what was given, and says how each does.

@@ -5,7 +5,7 @@ mod string;
 
 use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::json;
 use serval_cli::printable;
 use serval_fleet::group::{BAD_NAME, HostGroup, HostGroupSpec};
 use serval_k8s::{
@@ -205,12 +205,7 @@ async fn print_all(api: &Api, format: OutputFormat) -> Result<()> {
         Some(hosts) if hosts >= spec.max_hosts() => "Full",
         _ => "Open",
     };
-    if format.json {
-        let entry = |group: &HostGroup| -> Value {
-            json!({"group": name(group), "state": state(group), "spec": group.spec, "status": group.status})
-        };
-        return print(&table::json(&json!({"groups": Vec::from_iter(groups.iter().map(entry))})));
-    }
+    let entry = |it: &HostGroup| json!({"group": name(it), "state": state(it), "spec": it.spec, "status": it.status});
     let cells = |group: &HostGroup| {
         let (spec, status) = (&group.spec, group.status.clone().unwrap_or_default());
         let labels = Vec::from_iter(spec.labels.iter().flatten().map(|(name, value)| format!("{name}={value}")));
@@ -227,5 +222,6 @@ async fn print_all(api: &Api, format: OutputFormat) -> Result<()> {
         ]
     };
     let header = ["GROUP", "STATE", "HOSTS", "NAMES", "RANGES", "LABELS", "EXPIRES", "EPHEMERAL", "NOTE"];
-    print(&table::of(header, groups.iter().map(cells)))
+    let result = json!({"groups": Vec::from_iter(groups.iter().map(entry))});
+    format.show(&result, || table::of(header, groups.iter().map(cells)))
 }

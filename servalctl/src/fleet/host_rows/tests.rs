@@ -37,7 +37,8 @@ pub fn rows(replicas: Vec<Vec<Connection>>, labelled: &[&str]) -> Vec<HostRow> {
 }
 
 fn brief(rows: &[HostRow]) -> Vec<String> {
-    rows.iter().map(|row| format!("{} {} {}", row.host, row.state.name(), row.enforcing.name())).collect()
+    let enforcing = |row: &HostRow| format!("{:?}", row.enforcing).to_lowercase();
+    rows.iter().map(|row| format!("{} {} {}", row.host, row.state.name(), enforcing(row))).collect()
 }
 
 #[test]
@@ -145,7 +146,7 @@ fn a_host_that_is_gone_is_told_from_one_that_never_joined() {
         let entry = stored.entry(host.into()).or_default();
         (entry.is_enrolled, entry.awaits_join, entry.record) = (true, awaits_join, record);
     }
-    let describe = |row: &HostRow| format!("{} {} {:?}", row.state.name(), row.presence.name(), row.gone_since);
+    let describe = |row: &HostRow| format!("{} {:?} {:?}", row.state.name(), row.presence, row.gone_since);
     assert_eq!(
         Vec::from_iter(merge(&Survey::default(), &stored).iter().map(describe)),
         [

@@ -5,12 +5,11 @@ mod removal;
 use std::{collections::BTreeSet, path::PathBuf};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use futures_util::{StreamExt, stream};
 use serde_json::json;
 use serval_cli::printable;
 use serval_fleet::{
     account::{self, HostAccount, ObjectRole},
-    endpoints,
+    endpoints, parallel,
 };
 use serval_k8s::{api::Api, kinds};
 
@@ -20,10 +19,7 @@ use super::{
     selector::LabelSelector,
     stored_hosts::{self, StoredHosts},
 };
-use crate::{
-    cluster::PARALLEL,
-    output::{OutputFormat, first_failure, list},
-};
+use crate::output::{OutputFormat, first_failure, list};
 
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true))]
@@ -64,13 +60,13 @@ impl Revoke {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let (hosts, stored) = self.choose(api).await?;
         // Whatever else fails, every host that can be cut off is.
-        let revocations = stream::iter(hosts).map(async |host| {
+        let revocations = parallel::each(hosts, async |host| {
             let left = stored.get(&host).into_iter().flat_map(|entry| &entry.endpoints).map(|it| it.name.clone());
             let mut outcome = Revocation { endpoints_left: left.collect(), host, ..Revocation::default() };
             outcome.failure = self.revoke(api, &mut outcome).await.err();
             outcome
         });
-        let mut outcomes: Vec<_> = revocations.buffered(PARALLEL).collect().await;
+        let mut outcomes = revocations.await;
         if !self.dry_run
             && let Err(error) = removal::mark_revoked(api, &outcomes).await
         {

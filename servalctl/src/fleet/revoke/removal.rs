@@ -5,19 +5,13 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
-use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::json;
-use serval_fleet::{departure, endpoints, replicas::ReplicaClient};
-use serval_k8s::{
-    api::{Api, ApiFailure},
-    calico::HostEndpoint,
-    kinds::Kind,
-    object::annotation,
-};
+use serval_fleet::{endpoints, parallel, replicas::ReplicaClient};
+use serval_k8s::{api::Api, calico::HostEndpoint, kinds::Kind, object::annotation};
 use serval_plan::{mode::GatewayFeature, names};
 
-use crate::cluster::{self, Location, PARALLEL};
+use crate::cluster::{self, Location};
 
 /// On a HostEndpoint. Once its account is gone, nothing else tells a revoked host from one that is off and has the
 /// shared identity.
@@ -58,9 +52,8 @@ pub async fn mark_revoked(api: &Api, outcomes: &[Revocation]) -> Result<()> {
     }
     let kind = endpoints::writable(api).await?;
     let patch = json!({"metadata": {"annotations": {REVOKED_ANNOTATION: "true"}}});
-    let marks =
-        stream::iter(unmarked).map(async |outcome| api.merge(&kind.named(&outcome.host), &patch).await.map(drop));
-    Ok(marks.buffered(PARALLEL).fold(Ok(()), async |all: Result<(), ApiFailure>, one| all.and(one)).await?)
+    let marks = parallel::each(unmarked, async |outcome| api.merge(&kind.named(&outcome.host), &patch).await.map(drop));
+    marks.await.into_iter().try_for_each(|mark| Ok(mark?))
 }
 
 impl EndpointRemoval {
@@ -69,14 +62,14 @@ impl EndpointRemoval {
         let kind = endpoints::writable(api).await?;
         // A host whose revocation failed still gets policy.
         let candidates = outcomes.iter_mut().filter(|outcome| outcome.revoked || outcome.failure.is_none());
-        let checks = stream::iter(candidates).map(async |outcome| match self.is_due(api, kind, outcome).await {
+        let checks = parallel::each(candidates, async |outcome| match self.is_due(api, kind, outcome).await {
             Ok(is_due) => is_due.then_some(outcome),
             Err(error) => {
                 outcome.failure = Some(error);
                 None
             }
         });
-        let due = Vec::from_iter(checks.buffered(PARALLEL).collect::<Vec<_>>().await.into_iter().flatten());
+        let due = Vec::from_iter(checks.await.into_iter().flatten());
         let hosts = BTreeSet::from_iter(due.iter().map(|outcome| outcome.host.clone()));
         let cut_off = if self.force || hosts.is_empty() { Ok(hosts) } else { self.cut_off(api, hosts, dry_run).await };
 
@@ -86,14 +79,13 @@ impl EndpointRemoval {
             Ok(_) if dry_run => Ok(true),
             Ok(_) => endpoints::delete(api, kind, host, |found| found.node == *host).await,
         };
-        let deletions =
-            stream::iter(due).for_each_concurrent(PARALLEL, async |outcome| match delete(&outcome.host).await {
-                Ok(is_deleted) => {
-                    outcome.endpoint_deleted = is_deleted;
-                    outcome.endpoints_left.retain(|name| *name != outcome.host);
-                }
-                Err(error) => outcome.failure = Some(error),
-            });
+        let deletions = parallel::each(due, async |outcome| match delete(&outcome.host).await {
+            Ok(is_deleted) => {
+                outcome.endpoint_deleted = is_deleted;
+                outcome.endpoints_left.retain(|name| *name != outcome.host);
+            }
+            Err(error) => outcome.failure = Some(error),
+        });
         deletions.await;
         Ok(())
     }
@@ -120,7 +112,7 @@ impl EndpointRemoval {
         }
         let departed = async {
             let replicas = ReplicaClient::viewer(api, &self.location.namespace(api).await?);
-            departure::wait(&replicas, &hosts, self.timeout).await
+            anyhow::Ok(replicas.departed(&hosts, self.timeout).await?)
         };
         departed.await.context("cannot tell whether it is still connected")
     }

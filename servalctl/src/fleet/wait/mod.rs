@@ -145,6 +145,5 @@ fn summary(tally: &Confirmations) -> String {
 }
 
 fn named(hosts: &[&str]) -> String {
-    let more = hosts.len().checked_sub(MAX_NAMED).filter(|more| *more > 0).map(|more| format!(" and {more} more"));
-    hosts[..hosts.len().min(MAX_NAMED)].join(", ") + &more.unwrap_or_default()
+    crate::output::first_of(hosts, MAX_NAMED)
 }

@@ -6,9 +6,8 @@ use std::{
 };
 
 use anyhow::Result;
-use futures_util::{StreamExt, stream};
 use serval_explain::Progress;
-use serval_fleet::replicas::{self, ReplicaPod};
+use serval_fleet::{parallel, replicas::ReplicaPod};
 use serval_k8s::api::{Api, ApiFailure};
 use serval_listing::{Delivery, Receipt, Standing};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -52,7 +51,7 @@ pub async fn look_ahead(inspector: &Inspector, pause: Duration, until: Instant) 
         Ok((standing, earlier.progress))
     };
     let ask = async |replica: &ReplicaPod| timeout_at(until, look(&replica.name)).await.ok().transpose();
-    let looks = of_each(inspector.replicas.iter().collect(), ask).await.into_iter();
+    let looks = of_each(&inspector.replicas, ask).await.into_iter();
     looks
         .map(|(it, early)| (it.name.clone(), ReplicaState { early: early.ok().flatten(), ..ReplicaState::default() }))
         .collect()
@@ -74,7 +73,7 @@ impl WaitState<'_> {
         let lacking = inspector.replicas.iter().filter(|it| states.get(&it.name).is_none_or(|it| it.moment.is_none()));
         let ask =
             async |replica: &ReplicaPod| inspector.ask::<Standing<Progress>>(&replica.name, "/progress", &[]).await;
-        for (replica, standing) in of_each(lacking.collect(), ask).await {
+        for (replica, standing) in of_each(Vec::from_iter(lacking), ask).await {
             let state = states.entry(replica.name.clone()).or_default();
             let (lack, standing) = match standing {
                 Ok(standing) => (goal.lack(api, &standing, state.lack.as_ref().map(|it| &it.0)).await?, standing),
@@ -93,7 +92,7 @@ impl WaitState<'_> {
             inspector.ask::<Delivery>(&replica.name, "/delivery", &[("moment", moment)]).await
         };
         let (mut failures, mut overdue) = (Vec::new(), Vec::new());
-        for (replica, delivery) in of_each(inspector.replicas.iter().collect(), ask).await {
+        for (replica, delivery) in of_each(&inspector.replicas, ask).await {
             let state = states.entry(replica.name.clone()).or_default();
             state.receipts.clear();
             match delivery {
@@ -118,13 +117,9 @@ impl WaitState<'_> {
     }
 }
 
-async fn of_each<T>(
-    replicas: Vec<&ReplicaPod>,
+async fn of_each<'r, T>(
+    replicas: impl IntoIterator<Item = &'r ReplicaPod>,
     ask: impl AsyncFn(&ReplicaPod) -> Result<T, ApiFailure>,
-) -> Vec<(&ReplicaPod, Result<T, ApiFailure>)> {
-    stream::iter(replicas)
-        .map(async |replica| (replica, ask(replica).await))
-        .buffered(replicas::PARALLEL)
-        .collect()
-        .await
+) -> Vec<(&'r ReplicaPod, Result<T, ApiFailure>)> {
+    parallel::each(replicas, async |replica| (replica, ask(replica).await)).await
 }

@@ -1,18 +1,24 @@
-//! Which hosts a command is for. A Node is never one of them, whatever labels its endpoint has.
+//! The flags that all three commands have, and which hosts those choose. A Node is never one, whatever its labels.
 
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
 use serval_fleet::{
     account::ObjectRole,
     endpoints::{self, EndpointConfig},
 };
 use serval_k8s::{api::Api, kinds};
 
-use crate::fleet::{selector::LabelSelector, stored_hosts};
+use super::plan::{EditReport, HostEdits};
+use crate::{
+    cluster::connect,
+    fleet::{selector::LabelSelector, stored_hosts},
+    output::OutputFormat,
+};
 
 #[derive(Debug, clap::Args)]
-pub struct HostChoice {
+pub struct EditFlags {
     /// The hosts that have a HostEndpoint with these labels, as in `kubectl -l`.
     #[arg(long, short = 'l', env = "SERVAL_EDIT_SELECTOR", value_parser = LabelSelector::parse)]
     selector: Option<LabelSelector>,
@@ -20,9 +26,28 @@ pub struct HostChoice {
     /// Succeed even if a host has no HostEndpoint, or the selector selects no host.
     #[arg(long, env = "SERVAL_IGNORE_NOT_FOUND")]
     ignore_not_found: bool,
+
+    /// Say what would change, and change nothing.
+    #[arg(long, env = "SERVAL_DRY_RUN")]
+    dry_run: bool,
+
+    #[command(flatten)]
+    format: OutputFormat,
 }
 
-impl HostChoice {
+impl EditFlags {
+    /// Nothing is written until `plan` has succeeded for all hosts.
+    pub async fn run(&self, plan: impl AsyncFnOnce(&Api) -> Result<Vec<HostEdits>>) -> Result<()> {
+        let mut report = EditReport { dry_run: self.dry_run, ..EditReport::default() };
+        let outcome = async {
+            let api = connect().await?;
+            let plans = plan(&api).await.context("nothing was changed")?;
+            report.carry_out(&api, plans, self.format).await
+        };
+        let outcome = outcome.await;
+        self.format.conclude(json!(report), outcome)
+    }
+
     /// Each host's endpoints, in the order of their names. `edited` has the keys of the labels that the command changes.
     pub async fn find(
         &self,
