@@ -1,10 +1,10 @@
 //! The store, and what is built from it.
 
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use criterion::{BatchSize, Criterion};
 use serval_protocol::{
-    Entry,
+    Entry, Now,
     feed::{Answer, Catchups, Origin, Publisher, Step, Want},
     message::Compression,
 };
@@ -13,15 +13,15 @@ use crate::{updates, workload};
 
 fn holding(entries: &[Entry]) -> Publisher {
     let mut publisher = Publisher::default();
-    publisher.begin_resync();
-    publisher.apply(&updates(entries)).and_then(|()| publisher.complete_resync()).expect("it is small");
-    publisher.flush(Instant::now());
+    let now = Now { instant: Instant::now(), wall: SystemTime::now() };
+    publisher.apply(&updates(entries)).and_then(|()| publisher.complete_resync(now)).expect("it is small");
+    publisher.flush(now.instant);
     publisher
 }
 
 /// Returns the size of the answer.
 fn build(publisher: &Publisher, want: &Want) -> usize {
-    match Catchups::default().request(publisher, want.clone(), (), Instant::now()) {
+    match Catchups::default().request(publisher.publication(), want.clone(), (), Instant::now()) {
         Step::Build(job) => job.run().1.encoded_bytes(),
         Step::Answer((), Answer::Ready(delivery)) => delivery.encoded_bytes(),
         other => panic!("{other:?}"),
