@@ -97,4 +97,5 @@ fn the_firewall_is_up_before_the_network_at_a_boot_with_no_gateway() {
     assert!(has_open(&machine, &PORTS));
     let left = "systemctl is-enabled serval-agent serval-felix || true; find /etc/serval /var/lib/serval -type f";
     assert_eq!(sh(&debian, &machine, left), "disabled\ndisabled\n");
+    assert_eq!(debian.sh("systemctl list-units --failed --no-legend 'serval-*'"), "");
 }

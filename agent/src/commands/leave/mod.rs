@@ -68,6 +68,8 @@ async fn stop_services(state: &StateDir, out: &mut Output) -> Result<()> {
         for unit in systemd::FELIX.into_iter().chain([systemd::AGENT]) {
             if systemd::is_installed(unit).await {
                 program::run("systemctl", &["disable", "--now", unit], "").await?;
+                // Felix exits with 1 when it is stopped, which would leave systemd degraded. Any other unit is unloaded.
+                let _ = program::run("systemctl", &["reset-failed", unit], "").await;
                 out.say(&format!("Stopped and disabled {unit}."));
             }
         }
