@@ -21,11 +21,5 @@ use settings::AgentCli;
 
 fn main() -> std::process::ExitCode {
     daemon::side_settings::drop_if_bad();
-    serval_cli::run(|cli: AgentCli| {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let outcome = runtime.block_on(commands::run(cli.command));
-        // A name lookup that hangs must not hold up the exit.
-        runtime.shutdown_background();
-        outcome
-    })
+    serval_cli::run(|cli: AgentCli| serval_cli::block_on(commands::run(cli.command)))
 }

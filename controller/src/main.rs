@@ -28,7 +28,7 @@ mod writer;
 use std::{net::IpAddr, process::ExitCode, sync::Arc};
 
 use anyhow::Result;
-use serval_k8s::{api::Api, runtime};
+use serval_k8s::api::Api;
 use serval_plan::{names, site::Site};
 use tracing::{info, warn};
 
@@ -59,12 +59,12 @@ fn main() -> ExitCode {
     serval_cli::run(|mut settings: ControllerSettings| {
         settings.logging.init();
         settings.site.detect_domain(&std::fs::read_to_string("/etc/resolv.conf").unwrap_or_default());
-        runtime::block_on(serve(settings))
+        serval_cli::block_on(serve(settings))
     })
 }
 
 async fn serve(settings: ControllerSettings) -> Result<()> {
-    let stop = runtime::stopped()?;
+    let stop = serval_cli::stop_signal()?;
     let metrics = Arc::new(Metrics::default());
     let counted = metrics.clone();
     let api = Api::connect(names::CONTROLLER).await?.reporting_to(move |write| counted.wrote(write));

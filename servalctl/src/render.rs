@@ -15,7 +15,6 @@ use serval_calico::api::V1;
 use serval_k8s::{
     kinds::{self, Kind, ObjectKey},
     object::{self, Object, label},
-    runtime,
 };
 use serval_plan::{
     Inputs, Plan, ProblemReason, ReadError, names, resource::ValidSpec, scaling::ScalingRule, site::Site,
@@ -94,7 +93,7 @@ impl Render {
             given.extend(read(path).with_context(|| format!("cannot read {}", path.display()))?);
         }
         let resource = resource(&given)?;
-        runtime::block_on(async {
+        serval_cli::block_on(async {
             let cluster = match self.offline {
                 true => None,
                 false => Some(Snapshot::connect().await.context("without --offline, Typha is read from a cluster")?),

@@ -49,7 +49,7 @@ const STOP_DEADLINE: Duration = Duration::from_secs(30);
 
 pub async fn run(mut settings: RunSettings) -> Result<()> {
     settings.logging.init();
-    let stop_signal = service::stop_signal()?;
+    let stop_signal = serval_cli::stop_signal()?;
     let kubeconfig = &settings.host.kubeconfig.clone();
     let gateway = GatewayDialer::new(kubeconfig.clone());
     let state = StateDir::at(&settings.host).context("--state-dir")?;

@@ -40,7 +40,7 @@ const REMEMBER_EVERY: Duration = Duration::from_secs(10);
 pub async fn serve(host: HostSettings, logging: serval_cli::Logging) -> Result<()> {
     logging.init();
     firewall::ensure_capability()?;
-    let stop_signal = service::stop_signal()?;
+    let stop_signal = serval_cli::stop_signal()?;
     let state = StateDir::at(&host)?;
     let folder = state.open_runtime()?;
     let lock = File::create(state.runtime_path(RuntimeFile::NetfilterLock))

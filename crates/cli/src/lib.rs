@@ -4,12 +4,14 @@
 
 mod logging;
 mod manual;
+mod runtime;
 mod settings;
 mod text;
 
 use std::process::ExitCode;
 
 pub use logging::Logging;
+pub use runtime::{block_on, stop_signal};
 pub use settings::{duration, parse};
 pub use text::printable;
 

@@ -8,6 +8,5 @@ mod client;
 mod editable;
 pub mod kinds;
 pub mod object;
-pub mod runtime;
 
 pub use editable::Editable;

@@ -20,7 +20,6 @@ mod stored_hosts;
 mod wait;
 
 use anyhow::Result;
-use serval_k8s::runtime;
 
 use crate::cluster::connect;
 
@@ -76,7 +75,7 @@ pub enum FleetCommand {
 
 impl FleetCommand {
     pub fn run(self) -> Result<()> {
-        runtime::block_on(async {
+        serval_cli::block_on(async {
             match self {
                 Self::Enroll(enroll) => enroll.run().await,
                 Self::Group(group) => group.run().await,

@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 use serval_k8s::{
     kinds,
     object::{text_map, to_json},
-    runtime,
 };
 use serval_plan::{names, resource::SeccompProfile, site::Site, workload};
 
@@ -66,8 +65,8 @@ pub fn profile() -> String {
 /// Writes the profile into `folder`. A container that starts meanwhile sees the old file or the new, never half of one.
 pub fn install(folder: &Path, stay: bool) -> Result<()> {
     let (staged, path) = (folder.join(format!(".{FILE_NAME}.new")), folder.join(FILE_NAME));
-    runtime::block_on(async {
-        let stop = runtime::stopped()?;
+    serval_cli::block_on(async {
+        let stop = serval_cli::stop_signal()?;
         let written = fs::create_dir_all(folder).and_then(|()| fs::write(&staged, profile()));
         written
             .and_then(|()| fs::rename(&staged, &path))
