@@ -42,7 +42,7 @@ pub enum AgentCommand {
     /// The exit code is 0 if the connection is allowed, 3 if it is denied, and 4 if that cannot be known.
     Explain {
         #[command(flatten)]
-        connection: serval_explain::Connection,
+        connection: serval_explain::ConnectionArgs,
 
         #[command(flatten)]
         on: ReportSettings,

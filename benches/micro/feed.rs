@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 use criterion::{BatchSize, Criterion};
 use serval_protocol::{
     Entry, Now,
-    feed::{Answer, Catchups, Origin, Publisher, Step, Want},
+    feed::{CatchupAnswer, Catchups, CatchupStart, Publisher, CatchupPlan, CatchupRequest},
     message::Compression,
 };
 
@@ -20,10 +20,10 @@ fn holding(entries: &[Entry]) -> Publisher {
 }
 
 /// Returns the size of the answer.
-fn build(publisher: &Publisher, want: &Want) -> usize {
+fn build(publisher: &Publisher, want: &CatchupRequest) -> usize {
     match Catchups::default().request(publisher.publication(), want.clone(), (), Instant::now()) {
-        Step::Build(job) => job.run().1.encoded_bytes(),
-        Step::Answer((), Answer::Ready(delivery)) => delivery.encoded_bytes(),
+        CatchupPlan::Build(job) => job.run().1.encoded_bytes(),
+        CatchupPlan::CatchupAnswer((), CatchupAnswer::Ready(delivery)) => delivery.encoded_bytes(),
         other => panic!("{other:?}"),
     }
 }
@@ -41,7 +41,7 @@ pub fn store(criterion: &mut Criterion) {
 pub fn snapshot(criterion: &mut Criterion) {
     let (publisher, mut group) = (holding(&workload().1), criterion.benchmark_group("snapshot"));
     for compression in [Compression::Snappy, Compression::Zstd] {
-        let want = Want { from: Origin::Nothing, compression };
+        let want = CatchupRequest { from: CatchupStart::Nothing, compression };
         group.bench_function(compression.name(), |bencher| bencher.iter(|| build(&publisher, &want)));
     }
 }
@@ -54,7 +54,7 @@ pub fn resume(criterion: &mut Criterion) {
         let sketch = publisher.summary().expect("it is complete").sketch(symbols);
         publisher.apply(&updates(&workload.change_distinct(changed))).expect("it is small");
         publisher.flush(Instant::now());
-        let want = Want { from: Origin::Sketch(sketch.into()), compression: Compression::Zstd };
+        let want = CatchupRequest { from: CatchupStart::Sketch(sketch.into()), compression: Compression::Zstd };
         group.bench_function(format!("{changed} keys changed"), |bencher| bencher.iter(|| build(&publisher, &want)));
     }
 }

@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use http::StatusCode;
-use serval_net::status_page::{self, Page};
+use serval_net::status_page::{self, StatusPage};
 use tokio::{net::TcpListener, sync::watch, time::sleep};
 
 use crate::{metrics::Metrics, retry};
@@ -25,7 +25,7 @@ pub async fn bind(host: Option<IpAddr>, port: u16) -> Result<TcpListener> {
 }
 
 pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>, reaches_lease: watch::Receiver<bool>) {
-    let mut server = status_page::Server::default();
+    let mut server = status_page::StatusServer::default();
     loop {
         let Ok((socket, _)) = listener.accept().await else {
             sleep(retry::FIRST_PAUSE).await;
@@ -38,12 +38,14 @@ pub async fn serve(listener: TcpListener, metrics: Arc<Metrics>, reaches_lease: 
     }
 }
 
-fn page(path: &str, metrics: &Metrics, is_ready: bool) -> Option<Page> {
+fn page(path: &str, metrics: &Metrics, is_ready: bool) -> Option<StatusPage> {
     match path {
-        "/metrics" => Some(Page::Metrics(metrics.text())),
+        "/metrics" => Some(StatusPage::Metrics(metrics.text())),
         // A standby is ready too, or a rollout would wait for a Lease that the old pod holds.
-        "/readiness" if !is_ready => Some(Page::Text(StatusCode::SERVICE_UNAVAILABLE, "cannot reach the Lease".into())),
-        "/readiness" | "/liveness" => Some(Page::Text(StatusCode::OK, "ok".into())),
+        "/readiness" if !is_ready => {
+            Some(StatusPage::Text(StatusCode::SERVICE_UNAVAILABLE, "cannot reach the Lease".into()))
+        }
+        "/readiness" | "/liveness" => Some(StatusPage::Text(StatusCode::OK, "ok".into())),
         _ => None,
     }
 }

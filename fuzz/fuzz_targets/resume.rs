@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serval_protocol::{
     Entry, Now,
     client::ClientSession,
-    content::{Digest, SYMBOL_BYTES, Summary},
+    content::{Digest, SYMBOL_BYTES, ContentSummary},
     feed::{Publisher, Reception},
     message::{self, ClientHello, Message, ServerHello, SyncStatus, SyncerType, Update},
 };
@@ -34,7 +34,7 @@ libfuzzer_sys::fuzz_target!(|input: (Pairs, Pairs, Pairs, u8, Option<[u8; 32]>, 
     let (ours, theirs, extra, symbols, wrong_digest, noise) = input;
     let now = Now { instant: Instant::now(), wall: SystemTime::UNIX_EPOCH + Duration::from_secs(1) };
     let (gateway, mut host) = (holding(&ours, now), holding(&theirs, now));
-    let [gateways, hosts]: [&Summary; 2] = [&gateway, &host].map(|side| side.summary().expect("it is complete"));
+    let [gateways, hosts]: [&ContentSummary; 2] = [&gateway, &host].map(|side| side.summary().expect("it is complete"));
 
     // The gateway's end: whatever comes, it finds no more entries than there were symbols.
     let mut sketch = hosts.sketch(symbols.into());

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use serval_scope::{Index, Step};
+use serval_scope::{Index, ScopeChange};
 
 use serval_calico::{Selector};
 
@@ -58,9 +58,9 @@ libfuzzer_sys::fuzz_target!(|changes: Vec<(u8, u8, &[u8])>| {
     }
     for step in runs.into_iter().flat_map(|run| run.steps) {
         match step {
-            Step::Add((key, value)) => assert_eq!(held.insert(key, value), None),
-            Step::Update { old, new } => assert_eq!(held.insert(new.0, new.1), Some(old.1)),
-            Step::Remove { old: (key, value), .. } => assert_eq!(held.remove(&key), Some(value)),
+            ScopeChange::Add((key, value)) => assert_eq!(held.insert(key, value), None),
+            ScopeChange::Update { old, new } => assert_eq!(held.insert(new.0, new.1), Some(old.1)),
+            ScopeChange::Remove { old: (key, value), .. } => assert_eq!(held.remove(&key), Some(value)),
         }
     }
 

@@ -4,14 +4,14 @@
 
 use serval_protocol::{
     WireError,
-    websocket::{Deframer, Event},
+    websocket::{Deframer, FrameEvent},
 };
 
 fn deframe(mut deframer: Deframer, stream: &[u8], size: usize) -> (Vec<u8>, Result<(), WireError>) {
     let mut seen = Vec::new();
-    let mut note = |event: Event<'_>| {
+    let mut note = |event: FrameEvent<'_>| {
         match event {
-            Event::Data(data) => seen.extend(data),
+            FrameEvent::Data(data) => seen.extend(data),
             control => seen.extend(format!("{control:?}").bytes()),
         }
         Ok(())

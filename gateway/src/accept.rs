@@ -11,12 +11,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::debug;
 
 use crate::{
-    connection_limit::{ConnectionLimit, Place},
+    connection_limit::{ConnectionLimit, ConnectionPlace},
     fanout::{Arrival, Mail, Mailboxes},
-    front::{self, Activity, Router, UnauthenticatedLimit, UnauthenticatedPermit},
+    front::{self, Activity, HttpRouter, UnauthenticatedLimit, UnauthenticatedPermit},
     listener,
     metrics::Metrics,
-    origin::Trusted,
+    origin::TrustedBalancers,
     tls::{HandshakePacer, ServerKeys, TlsStream},
 };
 
@@ -24,7 +24,7 @@ use crate::{
 const DIRECT_CLIENTS: &str = "";
 
 #[derive(Clone, Copy)]
-pub enum Port {
+pub enum ListeningPort {
     Https,
     Direct,
 }
@@ -35,10 +35,10 @@ pub struct Acceptor {
     pub connections: ConnectionLimit,
     pub unauthenticated: UnauthenticatedLimit,
     pub keys: Arc<ServerKeys>,
-    pub proxy_protocol_from: Trusted,
-    pub forwarded_for_from: Trusted,
+    pub proxy_protocol_from: TrustedBalancers,
+    pub forwarded_for_from: TrustedBalancers,
     pub pacer: HandshakePacer,
-    pub router: Arc<Router>,
+    pub router: Arc<HttpRouter>,
     pub header_timeout: Duration,
     pub mailboxes: Mailboxes,
     pub draining: CancellationToken,
@@ -46,7 +46,7 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub async fn run(self: Arc<Self>, listener: TcpListener, port: Port) {
+    pub async fn run(self: Arc<Self>, listener: TcpListener, port: ListeningPort) {
         loop {
             let (tcp, peer) = listener::accept(&listener, &self.metrics).await;
             let Some(place) = self.connections.take() else {
@@ -63,15 +63,15 @@ impl Acceptor {
         self: Arc<Self>,
         mut tcp: TcpStream,
         peer: SocketAddr,
-        port: Port,
-        place: Arc<Place>,
+        port: ListeningPort,
+        place: Arc<ConnectionPlace>,
         unauthenticated: UnauthenticatedPermit,
     ) {
         let deadline = Instant::now() + unauthenticated.patience;
         let Some(peer) = self.client_of(&mut tcp, peer, deadline).await else { return };
         let Some(stream) = self.handshake(tcp, peer, port, deadline).await else { return };
         let arrival = match port {
-            Port::Https => {
+            ListeningPort::Https => {
                 let proxies = self.forwarded_for_from.clone();
                 let activity = Activity::new(peer, proxies, place.clone(), unauthenticated, self.header_timeout);
                 let upgraded = tokio::select! {
@@ -82,11 +82,13 @@ impl Acceptor {
                 let Some(arrival) = upgraded else { return };
                 arrival
             }
-            Port::Direct if self.draining.is_cancelled() => return self.metrics.rejected("draining"),
-            Port::Direct if !place.claim(DIRECT_CLIENTS) => {
+            ListeningPort::Direct if self.draining.is_cancelled() => return self.metrics.rejected("draining"),
+            ListeningPort::Direct if !place.claim(DIRECT_CLIENTS) => {
                 return self.metrics.turned_away(peer, "connection_limit", "there are too many");
             }
-            Port::Direct => Arrival { stream, early: Vec::new(), transport: Transport::Raw, peer, lease: None, place },
+            ListeningPort::Direct => {
+                Arrival { stream, early: Vec::new(), transport: Transport::Raw, peer, lease: None, place }
+            }
         };
         self.mailboxes.send(self.worker, Mail::Arrival(Box::new(arrival))).await;
     }
@@ -105,9 +107,15 @@ impl Acceptor {
     }
 
     /// Counts the outcome, and logs a failure.
-    async fn handshake(&self, tcp: TcpStream, peer: SocketAddr, port: Port, deadline: Instant) -> Option<TlsStream> {
+    async fn handshake(
+        &self,
+        tcp: TcpStream,
+        peer: SocketAddr,
+        port: ListeningPort,
+        deadline: Instant,
+    ) -> Option<TlsStream> {
         let config = match (port, &self.keys.direct) {
-            (Port::Direct, Some(direct)) => direct.get(),
+            (ListeningPort::Direct, Some(direct)) => direct.get(),
             _ => self.keys.https.get(),
         };
         let outcome = timeout_at(deadline, TlsStream::accept(tcp, config, &self.pacer)).await;

@@ -17,11 +17,11 @@ const SAFE_HOLDING: usize = 32;
 
 #[derive(Clone)]
 pub struct ConnectionLimit {
-    ledger: Arc<Mutex<Ledger>>,
+    ledger: Arc<Mutex<PlaceTable>>,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct PlaceTable {
     limit: usize,
     /// How many connections may be open beyond the limit.
     spare: usize,
@@ -36,15 +36,15 @@ struct Ledger {
 }
 
 /// One connection's place, which ends on drop.
-pub struct Place {
-    ledger: Arc<Mutex<Ledger>>,
+pub struct ConnectionPlace {
+    ledger: Arc<Mutex<PlaceTable>>,
     /// It is locked before the ledger.
-    standing: Mutex<Standing>,
+    standing: Mutex<PlaceState>,
     /// It is cancelled only while the ledger is locked.
     displaced: CancellationToken,
 }
 
-enum Standing {
+enum PlaceState {
     Spare,
     Anonymous,
     Held { user: Arc<str>, key: usize },
@@ -55,19 +55,19 @@ impl ConnectionLimit {
     pub fn new(wanted: NonZeroUsize, workers: usize, displacements: Counter) -> Result<Self> {
         let (room, reserve) = connections_that_fit(workers)?;
         let limit = room.min(wanted.get());
-        let ledger = Ledger { limit, spare: reserve / 4, displacements, ..Ledger::default() };
+        let ledger = PlaceTable { limit, spare: reserve / 4, displacements, ..PlaceTable::default() };
         Ok(Self { ledger: Arc::new(Mutex::new(ledger)) })
     }
 
     /// `None` if the spare connections are all in use too.
-    pub fn take(&self) -> Option<Arc<Place>> {
+    pub fn take(&self) -> Option<Arc<ConnectionPlace>> {
         let mut ledger = self.ledger.lock();
         if ledger.open >= ledger.limit + ledger.spare {
             return None;
         }
         ledger.open += 1;
-        let standing = Mutex::new(if ledger.take_free() { Standing::Anonymous } else { Standing::Spare });
-        Some(Arc::new(Place { ledger: self.ledger.clone(), standing, displaced: CancellationToken::new() }))
+        let standing = Mutex::new(if ledger.take_free() { PlaceState::Anonymous } else { PlaceState::Spare });
+        Some(Arc::new(ConnectionPlace { ledger: self.ledger.clone(), standing, displaced: CancellationToken::new() }))
     }
 
     pub fn free(&self) -> usize {
@@ -89,7 +89,7 @@ impl ConnectionLimit {
     }
 }
 
-impl Ledger {
+impl PlaceTable {
     fn take_free(&mut self) -> bool {
         let is_free = self.placed < self.limit;
         self.placed += usize::from(is_free);
@@ -109,8 +109,8 @@ impl Ledger {
         true
     }
 
-    fn release(&mut self, standing: &Standing) {
-        if let Standing::Held { user, key } = standing
+    fn release(&mut self, standing: &PlaceState) {
+        if let PlaceState::Held { user, key } = standing
             && let Some(held) = self.holders.get_mut(user)
         {
             held.try_remove(*key);
@@ -121,28 +121,28 @@ impl Ledger {
     }
 }
 
-impl Place {
+impl ConnectionPlace {
     /// Whether the connection is beyond the limit, and must [claim](Self::claim) a place or close.
     pub fn is_spare(&self) -> bool {
-        matches!(*self.standing.lock(), Standing::Spare)
+        matches!(*self.standing.lock(), PlaceState::Spare)
     }
 
     /// Counts the connection as this user's, and finds a place for it if it is a spare one. False if there is none.
     pub fn claim(&self, user: &str) -> bool {
         let mut standing = self.standing.lock();
-        if matches!(&*standing, Standing::Held { user: holder, .. } if **holder == *user) {
+        if matches!(&*standing, PlaceState::Held { user: holder, .. } if **holder == *user) {
             return !self.is_displaced();
         }
         let mut ledger = self.ledger.lock();
         let has_place = match *standing {
-            Standing::Spare => ledger.take_free() || ledger.displace_for(user),
+            PlaceState::Spare => ledger.take_free() || ledger.displace_for(user),
             _ => !self.is_displaced(),
         };
         if has_place {
             ledger.release(&standing);
             let user = Arc::<str>::from(user);
             let held = ledger.holders.entry(user.clone()).or_insert_with(|| Slab::with_capacity(1));
-            *standing = Standing::Held { key: held.insert(self.displaced.clone()), user };
+            *standing = PlaceState::Held { key: held.insert(self.displaced.clone()), user };
         }
         has_place
     }
@@ -157,14 +157,14 @@ impl Place {
     }
 }
 
-impl Drop for Place {
+impl Drop for ConnectionPlace {
     fn drop(&mut self) {
         let standing = self.standing.lock();
         let mut ledger = self.ledger.lock();
         ledger.open -= 1;
         if self.displaced.is_cancelled() {
             ledger.leaving -= 1;
-        } else if !matches!(*standing, Standing::Spare) {
+        } else if !matches!(*standing, PlaceState::Spare) {
             ledger.placed -= 1;
             ledger.release(&standing);
         }
@@ -195,7 +195,7 @@ mod tests {
         let limit = ConnectionLimit::new(NonZeroUsize::new(100).unwrap(), 1, Counter::default()).unwrap();
         let mut open = Vec::new();
         let mut connect = |user: &str| {
-            open.retain(|place: &Arc<Place>| !place.is_displaced());
+            open.retain(|place: &Arc<ConnectionPlace>| !place.is_displaced());
             limit.take().filter(|place| place.claim(user)).map(|place| open.push(place)).is_some()
         };
         assert_eq!((0..200).filter(|_| connect("first")).count(), 100);

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 const STUCK: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
-pub struct Health {
+pub struct ReplicaHealth {
     started: Instant,
     /// Each worker's last sign of life, in seconds since `started`.
     heartbeats: Box<[AtomicU64]>,
@@ -20,7 +20,7 @@ pub struct Health {
     pub draining: CancellationToken,
 }
 
-impl Health {
+impl ReplicaHealth {
     pub fn new(workers: usize, draining: CancellationToken) -> Self {
         Self {
             started: Instant::now(),

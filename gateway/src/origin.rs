@@ -22,9 +22,9 @@ const MAX_HOPS: usize = 16;
 
 /// The addresses of balancers that are believed.
 #[derive(Clone)]
-pub struct Trusted(Arc<[IpNet]>);
+pub struct TrustedBalancers(Arc<[IpNet]>);
 
-impl Trusted {
+impl TrustedBalancers {
     pub fn new(ranges: &[IpNet]) -> Self {
         Self(ranges.into())
     }
@@ -107,7 +107,7 @@ async fn read_v2(tcp: &mut TcpStream) -> io::Result<Option<SocketAddr>> {
 
 #[test]
 fn only_what_trusted_proxies_have_added_is_believed() {
-    let trusted = Trusted::new(&["10.0.0.0/8".parse().unwrap()]);
+    let trusted = TrustedBalancers::new(&["10.0.0.0/8".parse().unwrap()]);
     for (peer, lines, client) in [
         ("10.0.0.1:9", &["198.51.100.1, 192.0.2.7"][..], "192.0.2.7:0"),
         ("10.0.0.1:9", &["198.51.100.1", "192.0.2.7:80,10.0.0.2"], "192.0.2.7:0"),

@@ -26,7 +26,7 @@ pub(crate) use warn_if;
 
 /// Each field is a metric's label, from a closed set, which bounds the memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Refused {
+pub enum RefusalKind {
     Connection { reason: &'static str },
     Request { route: &'static str, status: u16 },
     Stream { reason: &'static str },
@@ -35,11 +35,11 @@ pub enum Refused {
 /// The refusals of this period, over all workers.
 #[derive(Default)]
 pub struct Refusals {
-    tallies: Mutex<BTreeMap<Refused, Tally>>,
+    tallies: Mutex<BTreeMap<RefusalKind, RefusalCount>>,
     hasher: RandomState,
 }
 
-struct Tally {
+struct RefusalCount {
     /// The hashes of the refusals that were logged in full.
     logged: Vec<u64>,
     /// How many others there were.
@@ -49,10 +49,10 @@ struct Tally {
 
 impl Refusals {
     /// Whether to log this refusal in full. If not, it is counted for the next summary.
-    pub fn is_news(&self, kind: Refused, peer: IpAddr, details: impl Hash) -> bool {
+    pub fn is_news(&self, kind: RefusalKind, peer: IpAddr, details: impl Hash) -> bool {
         let hash = self.hasher.hash_one((peer, details));
         let mut tallies = self.tallies.lock();
-        let tally = tallies.entry(kind).or_insert(Tally { logged: Vec::new(), count: 0, last_peer: peer });
+        let tally = tallies.entry(kind).or_insert(RefusalCount { logged: Vec::new(), count: 0, last_peer: peer });
         let is_news = tally.logged.len() < IN_FULL && !tally.logged.contains(&hash);
         if is_news {
             tally.logged.push(hash);
@@ -66,15 +66,15 @@ impl Refusals {
     /// Logs what was left out, and starts a new period.
     pub fn summarize(&self) {
         let tallies = std::mem::take(&mut *self.tallies.lock());
-        for (kind, Tally { count, last_peer, .. }) in tallies.into_iter().filter(|(_, tally)| tally.count > 0) {
+        for (kind, RefusalCount { count, last_peer, .. }) in tallies.into_iter().filter(|(_, tally)| tally.count > 0) {
             match kind {
-                Refused::Connection { reason } => {
+                RefusalKind::Connection { reason } => {
                     warn!(reason, count, %last_peer, "closed more connections in the last minute than were logged");
                 }
-                Refused::Request { route, status } => {
+                RefusalKind::Request { route, status } => {
                     warn!(route, status, count, %last_peer, "refused more requests in the last minute than were logged");
                 }
-                Refused::Stream { reason } => {
+                RefusalKind::Stream { reason } => {
                     warn!(reason, count, %last_peer, "closed more streams in the last minute than were logged");
                 }
             }
@@ -99,7 +99,7 @@ mod tests {
     fn a_fleet_of_refused_hosts_gets_a_few_lines_in_each_period_and_hides_no_other_kind() {
         let refusals = Refusals::default();
         let refuse = |status, host| {
-            refusals.is_news(Refused::Request { route: "tunnel", status }, Ipv4Addr::from_bits(host).into(), "why")
+            refusals.is_news(RefusalKind::Request { route: "tunnel", status }, Ipv4Addr::from_bits(host).into(), "why")
         };
         for _period in 0..2 {
             assert_eq!((0..2000).filter(|host| refuse(401, *host)).count(), IN_FULL);

@@ -8,11 +8,11 @@ use std::{
 };
 
 use anyhow::Result;
-use serval_listing::Scope;
+use serval_listing::ListedScope;
 use serval_protocol::{
     feed::{
-        Answer, Ceilings, Changes,
-        scoped::{Ask, Routed, Scoper},
+        CatchupAnswer, Changes, FeedCeilings,
+        scoped::{RoutedChange, ScopeQuery, Scoper},
     },
     limits::LINGER_INTERVAL,
 };
@@ -26,8 +26,8 @@ use tokio::{
 use tracing::warn;
 
 use crate::{
-    fanout::{Mail, Mailboxes, ScopeHandle, ScopeRequest, Ticket},
-    health::Health,
+    fanout::{Mail, Mailboxes, ScopeHandle, ScopeRequest, StreamId},
+    health::ReplicaHealth,
     metrics::Metrics,
 };
 
@@ -44,12 +44,12 @@ const FALLBACKS_LOGGED: usize = 8;
 
 /// The hub's way to the thread.
 #[derive(Clone)]
-pub struct Intake {
+pub struct ScopingInput {
     batches: mpsc::Sender<Changes>,
     pub handle: ScopeHandle,
 }
 
-impl Intake {
+impl ScopingInput {
     pub async fn send(&self, changes: Changes) {
         self.handle.unrouted.lock().push_back(Instant::now());
         // The thread is gone only while the process ends.
@@ -58,27 +58,27 @@ impl Intake {
 }
 
 struct Scoping {
-    scoper: Scoper<Ticket>,
+    scoper: Scoper<StreamId>,
     handle: ScopeHandle,
     mailboxes: Mailboxes,
-    health: Arc<Health>,
+    health: Arc<ReplicaHealth>,
     metrics: Arc<Metrics>,
-    builds: JoinSet<(Ticket, Answer)>,
+    builds: JoinSet<(StreamId, CatchupAnswer)>,
     /// The fallbacks as of the last count, in order.
     fallbacks: Vec<(Box<[u8]>, Fallback)>,
 }
 
 /// The future panics if the thread does. `on_builder_start` runs on each thread that encodes.
 pub fn start(
-    ceilings: Ceilings,
+    ceilings: FeedCeilings,
     mailboxes: Mailboxes,
-    health: Arc<Health>,
+    health: Arc<ReplicaHealth>,
     metrics: Arc<Metrics>,
     on_builder_start: fn(),
-) -> Result<(Intake, impl Future<Output = Infallible>)> {
+) -> Result<(ScopingInput, impl Future<Output = Infallible>)> {
     let (handle, requests) = ScopeHandle::new();
     let (sender, batches) = mpsc::channel(BATCHES_WAITING);
-    let intake = Intake { batches: sender, handle: handle.clone() };
+    let intake = ScopingInput { batches: sender, handle: handle.clone() };
     let (alive, ended) = oneshot::channel::<Infallible>();
     thread::Builder::new().name("scoper".to_owned()).spawn(move || {
         let _alive = alive;
@@ -132,7 +132,7 @@ impl Scoping {
         self.health.set_has_store();
     }
 
-    async fn publish(&self, routed: Option<Routed>) {
+    async fn publish(&self, routed: Option<RoutedChange>) {
         if let Some(routed) = routed {
             self.mailboxes.send_to_all(|| Mail::Routed(routed.clone())).await;
         }
@@ -149,7 +149,7 @@ impl Scoping {
         }
     }
 
-    async fn ask(&mut self, ticket: Ticket, host: &str, ask: Ask) {
+    async fn ask(&mut self, ticket: StreamId, host: &str, ask: ScopeQuery) {
         if let Some(subscription) = self.scoper.attach(ticket, host, ask.compression) {
             self.metrics.scope_keys.observe(subscription.keys as f64);
             self.mailboxes.send(ticket.worker, Mail::Subscribe(ticket, subscription)).await;
@@ -157,19 +157,19 @@ impl Scoping {
         match self.scoper.request(host, ask, Instant::now()) {
             Some(job) if job.is_quick() => self.answer(ticket, job.run()).await,
             Some(job) => _ = self.builds.spawn_blocking(move || (ticket, job.run())),
-            None => self.answer(ticket, Answer::Busy).await,
+            None => self.answer(ticket, CatchupAnswer::Busy).await,
         }
     }
 
-    async fn answer(&mut self, ticket: Ticket, answer: Answer) {
+    async fn answer(&mut self, ticket: StreamId, answer: CatchupAnswer) {
         self.scoper.answered(&answer);
         self.mailboxes.send(ticket.worker, Mail::Answer(ticket, answer)).await;
     }
 
-    fn describe(&self, host: &str) -> Option<Scope> {
+    fn describe(&self, host: &str) -> Option<ListedScope> {
         let found = self.scoper.describe(host)?;
         let fallbacks = found.fallbacks.iter().map(|reason| reason.name().to_owned()).collect();
-        Some(Scope { keys: found.keys, class: found.class.to_string(), fallbacks })
+        Some(ListedScope { keys: found.keys, class: found.class.to_string(), fallbacks })
     }
 
     fn count(&mut self) {

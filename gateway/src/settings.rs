@@ -17,24 +17,24 @@ use serval_cli::duration;
 #[command(name = "serval-gateway", version)]
 pub struct Settings {
     #[command(flatten)]
-    pub serving: Serving,
+    pub serving: ServingSettings,
     #[command(flatten)]
-    pub typha: Typha,
+    pub typha: TyphaSettings,
     #[command(flatten)]
-    pub direct: Direct,
+    pub direct: DirectSettings,
     #[command(flatten)]
-    pub identity: Identity,
+    pub identity: IdentitySettings,
     #[command(flatten)]
-    pub ingestion: Ingestion,
+    pub ingestion: IngestionSettings,
     #[command(flatten)]
-    pub limits: Limits,
+    pub limits: LimitSettings,
     #[command(flatten)]
     pub logging: serval_cli::Logging,
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Serving")]
-pub struct Serving {
+pub struct ServingSettings {
     /// The address of every listener. All interfaces by default.
     #[arg(long, env = "SERVAL_HOST")]
     pub host: Option<String>,
@@ -74,11 +74,11 @@ pub struct Serving {
 
     /// What carries established streams. `auto` is io_uring where the kernel and seccomp allow it.
     #[arg(long, env = "SERVAL_IO", default_value = "auto", ignore_case = true)]
-    pub io: Io,
+    pub io: IoSetting,
 
     /// What a tunnel carries: all of Typha's data, or only what can change its host's firewall.
     #[arg(long, env = "SERVAL_SCOPE", default_value = "cluster", ignore_case = true)]
-    pub scope: Scope,
+    pub scope: ScopeSetting,
 
     /// Worker threads. By default one for each core that the cgroup's CPU limit allows.
     #[arg(long, env = "SERVAL_THREADS", value_parser = clap::value_parser!(u16).range(1..=1024))]
@@ -86,21 +86,21 @@ pub struct Serving {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Io {
+pub enum IoSetting {
     Auto,
     Uring,
     Epoll,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Scope {
+pub enum ScopeSetting {
     Cluster,
     Host,
 }
 
 #[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "Typha")]
-pub struct Typha {
+pub struct TyphaSettings {
     /// Typha's address.
     #[arg(long, env = "SERVAL_TYPHA_ENDPOINT", value_name = "HOST:PORT", value_parser = host_and_port)]
     pub typha_endpoint: (String, u16),
@@ -133,7 +133,7 @@ pub struct Typha {
 
 #[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "Direct listener")]
-pub struct Direct {
+pub struct DirectSettings {
     /// Serve Typha's own protocol over mTLS on this port, for a Felix with no agent. Off unless set.
     #[arg(long, env = "SERVAL_DIRECT_PORT", requires = "direct_ca_bundle_path")]
     pub direct_port: Option<u16>,
@@ -161,7 +161,7 @@ pub struct Direct {
 
 #[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "Identity")]
-pub struct Identity {
+pub struct IdentitySettings {
     /// Static tokens, one `token,user,uid,"groups"` on each line.
     #[arg(long, env = "SERVAL_TOKEN_FILE", value_name = "FILE")]
     pub token_file: Option<PathBuf>,
@@ -217,7 +217,7 @@ pub struct Identity {
 
 #[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "Logs")]
-pub struct Ingestion {
+pub struct IngestionSettings {
     /// fluent-bit's HTTP input, or any HTTP receiver. The log routes answer 503 unless this is set.
     #[arg(long, env = "SERVAL_INGESTION_ENDPOINT", value_name = "URL", value_parser = http_url)]
     pub ingestion_endpoint: Option<Uri>,
@@ -247,7 +247,7 @@ pub struct Ingestion {
 
 #[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "Limits")]
-pub struct Limits {
+pub struct LimitSettings {
     /// Client connections. By default one for each 16 KiB of the memory budget. At most what the descriptor limit
     /// leaves room for.
     #[arg(long, env = "SERVAL_MAX_CONNECTIONS", value_name = "N")]

@@ -7,7 +7,7 @@ use std::{convert::Infallible, sync::Arc, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use serval_listing::ReplicaInfo;
 use serval_protocol::{
-    feed::Ceilings,
+    feed::FeedCeilings,
     limits::STALE_AFTER,
     message::{ClientHello, SyncerType},
     server::Timers,
@@ -30,17 +30,17 @@ use crate::{
     connection_limit::ConnectionLimit,
     driver,
     fanout::{Drain, EventLoop, Fanout, Feeds, Hubs, Mailboxes},
-    front::{Queries, Router, Routes, UnauthenticatedLimit},
-    health::Health,
+    front::{HttpRouter, Queries, Routes, UnauthenticatedLimit},
+    health::ReplicaHealth,
     health_port::HealthPort,
     listener,
     memory::Budget,
     metrics::Metrics,
-    origin::Trusted,
+    origin::TrustedBalancers,
     scoping,
-    settings::{Limits, Scope, Settings},
+    settings::{LimitSettings, ScopeSetting, Settings},
     tls::{HandshakePacer, ServerKeys},
-    upstream::{self, Typha, Workers},
+    upstream::{self, TyphaUpstream, Workers},
     worker,
 };
 
@@ -74,7 +74,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let max_connections = limits.max_connections.unwrap_or(budget.connections());
     let connections = ConnectionLimit::new(max_connections, threads, metrics.connections_displaced.clone())?;
     let keys = Arc::new(ServerKeys::new(&serving, &direct, &metrics)?);
-    let typha = Arc::new(Typha::new(typha, metrics.clone())?);
+    let typha = Arc::new(TyphaUpstream::new(typha, metrics.clone())?);
     let targets = Targets::new(identity.kubeconfig.clone(), ingestion, metrics.clone())?;
     let has_cluster = targets.api_server.is_some();
     ensure!(
@@ -109,12 +109,12 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     );
 
     let draining = CancellationToken::new();
-    let health = Arc::new(Health::new(threads, draining.clone()));
+    let health = Arc::new(ReplicaHealth::new(threads, draining.clone()));
     let (mailboxes, inboxes) = Mailboxes::new(threads);
     let mut services = Services::new();
     let ceilings = budget.feed_ceilings();
     let mut scoping = None;
-    if serving.scope == Scope::Host {
+    if serving.scope == ScopeSetting::Host {
         let (intake, thread) = scoping::start(ceilings, mailboxes.clone(), health.clone(), metrics.clone(), give_way)?;
         services.spawn(thread);
         scoping = Some(intake);
@@ -153,10 +153,10 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
             connections: connections.clone(),
             unauthenticated: unauthenticated.clone(),
             keys: keys.clone(),
-            proxy_protocol_from: Trusted::new(&serving.proxy_protocol_from),
-            forwarded_for_from: Trusted::new(&serving.forwarded_for_from),
+            proxy_protocol_from: TrustedBalancers::new(&serving.proxy_protocol_from),
+            forwarded_for_from: TrustedBalancers::new(&serving.forwarded_for_from),
             pacer: HandshakePacer::default(),
-            router: Arc::new(Router::new(routes.clone())),
+            router: Arc::new(HttpRouter::new(routes.clone())),
             header_timeout: limits.header_timeout,
             mailboxes: mailboxes.clone(),
             draining: draining.clone(),
@@ -178,7 +178,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     outcome
 }
 
-fn timers(limits: &Limits) -> Result<Timers> {
+fn timers(limits: &LimitSettings) -> Result<Timers> {
     ensure!(limits.ping_interval <= STALE_AFTER / 2, "SERVAL_PING_INTERVAL must be at most {:?}", STALE_AFTER / 2);
     ensure!(limits.ping_interval < limits.pong_timeout, "SERVAL_PONG_TIMEOUT must be over SERVAL_PING_INTERVAL");
     Ok(Timers {
@@ -192,8 +192,8 @@ fn timers(limits: &Limits) -> Result<Timers> {
 /// Starts a hub for each syncer type. Felix's connects at once, and the others when a client first asks for them.
 fn follow_typha(
     services: &mut Services,
-    typha: &Arc<Typha>,
-    ceilings: Ceilings,
+    typha: &Arc<TyphaUpstream>,
+    ceilings: FeedCeilings,
     audience: impl Fn(SyncerType) -> Workers,
 ) -> Hubs {
     let handles = SyncerType::ALL.map(|syncer| {

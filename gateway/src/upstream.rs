@@ -11,34 +11,34 @@ use serval_backoff::Backoff;
 use serval_files::Live;
 use serval_net::{Stream, dial};
 use serval_protocol::{
-    feed::{Answer, Event, Origin, Publisher, Received},
-    freshness::Grounds,
+    feed::{CatchupAnswer, CatchupStart, FeedEvent, Publisher, Received},
+    freshness::ResyncGrounds,
     message::SyncerType,
     websocket::Transport,
 };
-use serval_relay::{Audience, Connection, Report, Upstream};
-use serval_tls::{Bundle, KeyPair, Peer, Verifier};
+use serval_relay::{Audience, HubEvent, Upstream, UpstreamConnection};
+use serval_tls::{Bundle, KeyPair, PeerName, Verifier};
 use tracing::warn;
 
 use crate::{
-    fanout::{Mail, Mailboxes, Ticket},
-    health::Health,
-    metrics::{Metrics, Summary},
-    scoping::Intake,
+    fanout::{Mail, Mailboxes, StreamId},
+    health::ReplicaHealth,
+    metrics::{Metrics, TyphaSummary},
+    scoping::ScopingInput,
     settings,
 };
 
 /// There is one connection for each replica, so it can afford to retry quickly.
 pub const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(3));
 
-pub struct Typha {
+pub struct TyphaUpstream {
     host: String,
     port: u16,
     tls: Option<(ServerName<'static>, Live<ClientConfig>)>,
 }
 
-impl Typha {
-    pub fn new(settings: settings::Typha, metrics: Arc<Metrics>) -> Result<Self> {
+impl TyphaUpstream {
+    pub fn new(settings: settings::TyphaSettings, metrics: Arc<Metrics>) -> Result<Self> {
         let (host, port) = settings.typha_endpoint;
         let paths = [
             ("SERVAL_TYPHA_CA_BUNDLE_PATH", settings.typha_ca_bundle_path),
@@ -56,8 +56,8 @@ impl Typha {
             path.map(|path| (name, path)).with_context(missing)
         });
         let (ca, cert, key) = (ca?, cert?, key?);
-        let peer = Peer::new(settings.typha_server_name, settings.typha_server_uri_san);
-        let peer = peer.unwrap_or_else(|| Peer::common_name("typha-server"));
+        let peer = PeerName::new(settings.typha_server_name, settings.typha_server_uri_san);
+        let peer = peer.unwrap_or_else(|| PeerName::common_name("typha-server"));
         let config = Live::new("the keys for Typha", move |files| {
             let verifier = Verifier::peer(Bundle::load(files, ca.0, &ca.1)?, peer.clone());
             let keys = KeyPair::load(files, (cert.0, &cert.1), (key.0, &key.1))?;
@@ -75,14 +75,14 @@ impl Typha {
     }
 }
 
-impl Upstream for Typha {
-    async fn connect(&self) -> Result<Connection> {
+impl Upstream for TyphaUpstream {
+    async fn connect(&self) -> Result<UpstreamConnection> {
         let tcp = dial::tcp(&self.host, self.port).await?;
         let stream: Box<dyn Stream> = match &self.tls {
             Some((name, config)) => Box::new(dial::tls(tcp, name.clone(), config.get()).await?),
             None => Box::new(tcp),
         };
-        Ok(Connection { stream, transport: Transport::Raw, received: Vec::new() })
+        Ok(UpstreamConnection { stream, transport: Transport::Raw, received: Vec::new() })
     }
 }
 
@@ -91,9 +91,9 @@ pub struct Workers {
     syncer: SyncerType,
     mailboxes: Mailboxes,
     /// `None` unless the replica scopes this syncer's data.
-    scoping: Option<Intake>,
+    scoping: Option<ScopingInput>,
     metrics: Arc<Metrics>,
-    health: Arc<Health>,
+    health: Arc<ReplicaHealth>,
     in_sync: bool,
     /// Updates of the last read that no batch has carried.
     unchanged: usize,
@@ -103,9 +103,9 @@ impl Workers {
     pub fn new(
         syncer: SyncerType,
         mailboxes: Mailboxes,
-        scoping: Option<Intake>,
+        scoping: Option<ScopingInput>,
         metrics: Arc<Metrics>,
-        health: Arc<Health>,
+        health: Arc<ReplicaHealth>,
     ) -> Self {
         Self { syncer, mailboxes, scoping, metrics, health, in_sync: false, unchanged: 0 }
     }
@@ -118,9 +118,9 @@ impl Workers {
 }
 
 impl Audience for Workers {
-    type Ticket = Ticket;
+    type Ticket = StreamId;
 
-    async fn publish(&mut self, mut event: Event) {
+    async fn publish(&mut self, mut event: FeedEvent) {
         let changes = event.take_changes();
         self.mailboxes.send_to_all(|| Mail::Event(self.syncer, event.clone())).await;
         match self.scoping.as_ref().zip(changes) {
@@ -130,7 +130,7 @@ impl Audience for Workers {
         }
     }
 
-    async fn answer(&mut self, ticket: Ticket, answer: Answer) {
+    async fn answer(&mut self, ticket: StreamId, answer: CatchupAnswer) {
         self.mailboxes.send(ticket.worker, Mail::Answer(ticket, answer)).await;
     }
 
@@ -138,38 +138,38 @@ impl Audience for Workers {
         self.mailboxes.send_to_all(|| Mail::Reclaim).await;
     }
 
-    fn report(&mut self, report: Report<'_>) {
+    fn report(&mut self, report: HubEvent<'_>) {
         let (metrics, syncer) = (&self.metrics, [("syncer", self.syncer.name())]);
         match report {
-            Report::Connected(_) => _ = metrics.upstream_connections.get_or_create(&syncer).inc(),
-            Report::InSync { .. } => {
+            HubEvent::Connected(_) => _ = metrics.upstream_connections.get_or_create(&syncer).inc(),
+            HubEvent::InSync { .. } => {
                 self.in_sync = true;
                 metrics.updates_skipped.get_or_create(&syncer).inc_by(std::mem::take(&mut self.unchanged) as u64);
                 let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
                 metrics.upstream_in_sync.get_or_create(&syncer).set(1);
                 metrics.upstream_last_contact_timestamp_seconds.get_or_create(&syncer).set(now as i64);
             }
-            Report::BeaconOverdue(is_overdue) if self.syncer == SyncerType::Felix => {
+            HubEvent::BeaconOverdue(is_overdue) if self.syncer == SyncerType::Felix => {
                 metrics.beacon_overdue.set(is_overdue.into());
             }
-            Report::Lost(_) => {
+            HubEvent::Lost(_) => {
                 self.in_sync = false;
                 metrics.upstream_in_sync.get_or_create(&syncer).set(0);
                 metrics.upstream_failures.get_or_create(&syncer).inc();
             }
-            Report::Received(Received { updates, is_behind, resync, .. }) => {
+            HubEvent::Received(Received { updates, is_behind, resync, .. }) => {
                 self.unchanged = if self.in_sync { updates } else { 0 };
                 metrics.updates_received.get_or_create(&syncer).inc_by(updates as u64);
                 if is_behind {
                     metrics.upstream_behind.get_or_create(&syncer).inc();
                 }
                 if let Some(resync) = resync {
-                    metrics.restores_followed.inc_by((resync.grounds == Grounds::Restored).into());
-                    metrics.older_views_taken.inc_by((resync.grounds == Grounds::WaitedOut).into());
+                    metrics.restores_followed.inc_by((resync.grounds == ResyncGrounds::Restored).into());
+                    metrics.older_views_taken.inc_by((resync.grounds == ResyncGrounds::WaitedOut).into());
                     metrics.large_deletions.inc_by(resync.is_large_deletion().into());
                 }
             }
-            Report::Changed(publisher, event) => {
+            HubEvent::Changed(publisher, event) => {
                 metrics.store_keys.get_or_create(&syncer).set(publisher.store().map_or(0, |store| store.len() as i64));
                 metrics.store_digest.get_or_create(&syncer).set(publisher.digest().map_or(0, |digest| digest.short()));
                 if self.syncer == SyncerType::Felix {
@@ -177,16 +177,16 @@ impl Audience for Workers {
                 }
                 if let Some(batch) = event.batch() {
                     self.unchanged = self.unchanged.saturating_sub(batch.updates());
-                    metrics.summaries.observe([(Summary::BatchSize, self.syncer, batch.updates() as f64)]);
+                    metrics.summaries.observe([(TyphaSummary::BatchSize, self.syncer, batch.updates() as f64)]);
                 }
                 if let Some(format) = publisher.last_format().filter(|_| event.changes_key_format()) {
                     metrics.key_format_changes.inc();
                     warn!(format = format.name(), "Typha's policy key format changed; every client starts afresh");
                 }
             }
-            Report::Built(want, delivery) => {
+            HubEvent::Built(want, delivery) => {
                 metrics.catchups_built.get_or_create(&[syncer[0], ("kind", want.from.label())]).inc();
-                if want.from == Origin::Nothing {
+                if want.from == CatchupStart::Nothing {
                     for (form, bytes) in [("raw", delivery.raw_bytes()), ("compressed", delivery.encoded_bytes())] {
                         metrics.snapshot_bytes.get_or_create(&[syncer[0], ("form", form)]).set(bytes as i64);
                     }

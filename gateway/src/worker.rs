@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokio::{net::TcpListener, time::timeout};
 
 use crate::{
-    accept::{Acceptor, Port},
+    accept::{Acceptor, ListeningPort},
     fanout::EventLoop,
 };
 
@@ -23,9 +23,9 @@ pub fn run(
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let acceptor = Arc::new(acceptor);
-        tokio::spawn(acceptor.clone().run(TcpListener::from_std(https)?, Port::Https));
+        tokio::spawn(acceptor.clone().run(TcpListener::from_std(https)?, ListeningPort::Https));
         if let Some(direct) = direct {
-            tokio::spawn(acceptor.clone().run(TcpListener::from_std(direct)?, Port::Direct));
+            tokio::spawn(acceptor.clone().run(TcpListener::from_std(direct)?, ListeningPort::Direct));
         }
         // As a task, it takes turns with the requests. The main future would be polled ahead of them.
         tokio::spawn(event_loop.run()).await??;

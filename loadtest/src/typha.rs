@@ -16,8 +16,8 @@ use serval_protocol::{
     limits::MAX_LOG_BYTES,
     message::{SyncerType, UpdateType},
 };
-use serval_relay::{Hub, Local, LocalAudience};
-use serval_tls::{Peer, Verifier};
+use serval_relay::{Hub, LocalAudience, LocalServer};
+use serval_tls::{PeerName, Verifier};
 use tokio::{
     net::TcpListener,
     sync::{mpsc, oneshot},
@@ -39,7 +39,7 @@ pub struct SyntheticTypha {
 impl SyntheticTypha {
     /// Presents `typha-server`, and requires `typha-client`.
     pub fn start(pki: &Pki, content: Vec<Entry>) -> Result<Self> {
-        let verifier = Verifier::peer(pki.bundle()?, Peer::common_name("typha-client"));
+        let verifier = Verifier::peer(pki.bundle()?, PeerName::common_name("typha-client"));
         let tls = serval_tls::server_config(&pki.issue("typha-server", &[])?.keys, Some(verifier));
         let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
         listener.set_nonblocking(true)?;
@@ -52,7 +52,7 @@ impl SyntheticTypha {
             let _inside = runtime.enter();
             TcpListener::from_std(listener)?
         };
-        let (local, mut hubs) = Local::new(|_| Publisher::default(), MAX_LOG_BYTES, |_, _| {});
+        let (local, mut hubs) = LocalServer::new(|_| Publisher::default(), MAX_LOG_BYTES, |_, _| {});
         runtime.spawn(serve(listener, Arc::new(tls).into(), Arc::new(local), typha.connections.clone()));
         let hub = hubs.swap_remove(SyncerType::Felix as usize);
         thread::Builder::new().name("typha".to_owned()).spawn(move || runtime.block_on(publish(hub, receiver)))?;
@@ -88,7 +88,7 @@ async fn publish(mut hub: Hub<LocalAudience>, mut changes: mpsc::UnboundedReceiv
     Ok(())
 }
 
-async fn serve(listener: TcpListener, tls: TlsAcceptor, local: Arc<Local>, connections: Arc<AtomicU64>) {
+async fn serve(listener: TcpListener, tls: TlsAcceptor, local: Arc<LocalServer>, connections: Arc<AtomicU64>) {
     while let Ok((stream, _)) = listener.accept().await {
         let (id, tls, local) = (connections.fetch_add(1, Relaxed), tls.clone(), local.clone());
         tokio::spawn(async move {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use serval_protocol::message::ClientHello;
-use serval_tls::{Bundle, KeyPair, Peer, Verifier};
+use serval_tls::{Bundle, KeyPair, PeerName, Verifier};
 
 use crate::{gateway::listening, host::Host, http, process::Process, tools};
 
@@ -53,7 +53,8 @@ impl Agent {
             return Host::on(TcpStream::connect(address).unwrap(), hello);
         };
         let read = |variable: &str| fs::read_to_string(&self.felix_env[variable]).unwrap();
-        let verifier = Verifier::peer(Bundle::from_pem(&read("FELIX_TYPHACAFILE")).unwrap(), Peer::common_name(name));
+        let verifier =
+            Verifier::peer(Bundle::from_pem(&read("FELIX_TYPHACAFILE")).unwrap(), PeerName::common_name(name));
         let keys = KeyPair::from_pem(&read("FELIX_TYPHACERTFILE"), &read("FELIX_TYPHAKEYFILE")).unwrap();
         Host::on(http::connect_with(address, serval_tls::client_config(verifier, Some(&keys))), hello)
     }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use serval_netfilter::{Reading, Sockets};
+use serval_netfilter::{FirewallReading, Sockets};
 
 /// The socket of the one host whose `--runtime-dir` this is.
 pub fn socket(runtime: &Path) -> PathBuf {
@@ -18,12 +18,12 @@ pub fn socket(runtime: &Path) -> PathBuf {
 }
 
 /// It lends sockets of this thread's network.
-pub fn ask(socket: &Path) -> Result<Reading, String> {
+pub fn ask(socket: &Path) -> Result<FirewallReading, String> {
     ask_with(socket, 1, &Sockets::open().unwrap().lend())
 }
 
 /// `lent` has at most 100 descriptors.
-pub fn ask_with(socket: &Path, version: u8, lent: &[BorrowedFd]) -> Result<Reading, String> {
+pub fn ask_with(socket: &Path, version: u8, lent: &[BorrowedFd]) -> Result<FirewallReading, String> {
     let stream = UnixStream::connect(socket).unwrap();
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(100))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -32,7 +32,7 @@ pub fn ask_with(socket: &Path, version: u8, lent: &[BorrowedFd]) -> Result<Readi
     answer(stream)
 }
 
-pub fn answer(mut stream: UnixStream) -> Result<Reading, String> {
+pub fn answer(mut stream: UnixStream) -> Result<FirewallReading, String> {
     let mut answer = String::new();
     stream.read_to_string(&mut answer).unwrap();
     serde_json::from_str(&answer).unwrap()

@@ -8,7 +8,7 @@ use std::{
 };
 
 use rustls::{HandshakeKind, ServerConnection, StreamOwned, crypto::aws_lc_rs::Ticketer};
-use serval_tls::{Peer, Verifier};
+use serval_tls::{PeerName, Verifier};
 
 use crate::{gateway::Setup, http};
 
@@ -45,7 +45,7 @@ impl Receiver {
     /// Starts a receiver, and points the gateway at it.
     pub fn behind(setup: Setup) -> (Self, Setup) {
         let (listener, pki) = (TcpListener::bind("127.0.0.1:0").unwrap(), &setup.pki);
-        let verifier = Verifier::peer(pki.bundle().unwrap(), Peer::common_name("gateway"));
+        let verifier = Verifier::peer(pki.bundle().unwrap(), PeerName::common_name("gateway"));
         let mut config =
             serval_tls::server_config(&pki.issue("receiver", &["127.0.0.1"]).unwrap().keys, Some(verifier));
         (config.ticketer, config.send_tls13_tickets) = (Ticketer::new().unwrap(), 2);

@@ -13,7 +13,7 @@ use serval_files::Files;
 use serval_kubeconfig::Access;
 use serval_net::{Proxy, Stream, dial, tunnel};
 use serval_protocol::websocket::Transport;
-use serval_relay::Connection;
+use serval_relay::UpstreamConnection;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::client::TlsStream;
 
@@ -72,11 +72,11 @@ impl ApiClient {
     }
 
     /// A tunnel that has not been greeted yet.
-    pub async fn open_tunnel(&self) -> Result<Connection> {
+    pub async fn open_tunnel(&self) -> Result<UpstreamConnection> {
         let authorization = self.token()?;
         let mut stream = self.connect().await?;
         let received = tunnel::upgrade(&mut stream, &self.access.server, authorization).await?;
-        Ok(Connection { stream: Box::new(stream), transport: Transport::WebSocket, received })
+        Ok(UpstreamConnection { stream: Box::new(stream), transport: Transport::WebSocket, received })
     }
 
     pub async fn get(&self, path: &str) -> Result<ApiResponse> {

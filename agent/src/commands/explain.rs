@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, anyhow};
 use serval_cli::{Exit, printable};
-use serval_explain::{Connection, HostFacts, Question};
-use serval_netfilter::Reading;
+use serval_explain::{ConnectionArgs, HostFacts, Question};
+use serval_netfilter::FirewallReading;
 
 use super::output;
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
     store::{StoreView, StoredCopy, copy},
 };
 
-pub async fn run(connection: Connection, on: ReportSettings) -> Result<()> {
+pub async fn run(connection: ConnectionArgs, on: ReportSettings) -> Result<()> {
     let state = StateDir::at(&on.host)?;
     let profile = HostProfile::load(&on.host.kubeconfig)?;
     profile.mode.ensure_agent_has_policy()?;
@@ -53,7 +53,7 @@ pub async fn run(connection: Connection, on: ReportSettings) -> Result<()> {
 }
 
 /// What a running agent would know of the host. With no `reading` of the kernel, the host may have any NAT rule.
-fn facts(view: &StoreView, host: &str, inputs: &FailsafeInputs, reading: Option<&Reading>) -> HostFacts {
+fn facts(view: &StoreView, host: &str, inputs: &FailsafeInputs, reading: Option<&FirewallReading>) -> HostFacts {
     let network = Coverage::of_machine(view, host).network(reading, true);
     HostFacts { failsafes: Some(inputs.lists(view, host)), adds_rules: true, diverges: None, network: Some(network) }
 }
@@ -76,11 +76,11 @@ mod tests {
             ("/calico/v1/host/db-1/endpoint/db-1", r#"{"name": "*", "expected_ipv4_addrs": ["192.0.2.7"]}"#),
             ("/calico/v1/policy/GlobalNetworkPolicy//web", policy),
         ]);
-        let exit_code = |reading: Option<Reading>| {
+        let exit_code = |reading: Option<FirewallReading>| {
             let facts = facts(&view, "db-1", &FailsafeInputs::default(), reading.as_ref());
             view.explain("db-1", facts, Question::tcp("198.51.100.1", "db-1", 81)).unwrap().verdict.exit_code()
         };
-        let partial = Reading { has_more_translations: true, ..Reading::default() };
-        assert_eq!([Some(Reading::default()), None, Some(partial)].map(exit_code), [3, 4, 4]);
+        let partial = FirewallReading { has_more_translations: true, ..FirewallReading::default() };
+        assert_eq!([Some(FirewallReading::default()), None, Some(partial)].map(exit_code), [3, 4, 4]);
     }
 }

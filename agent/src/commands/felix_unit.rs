@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use serval_netfilter::{Backend, FelixRules, STAMP_KEY};
+use serval_netfilter::{FelixRules, FirewallBackend, STAMP_KEY};
 use tokio::time::sleep;
 
 use super::output;
@@ -74,9 +74,9 @@ pub async fn keep_dataplane(path: &Path) -> Result<()> {
 /// Rules that are there before Felix first starts were saved in an earlier boot, and may allow what policy now denies.
 /// This adds a rule that does nothing to one of their chains. Felix removes it with its first write, which `await-rules`
 /// can then wait for.
-async fn stamp_as_restored(backend: Backend) -> Result<()> {
+async fn stamp_as_restored(backend: FirewallBackend) -> Result<()> {
     let stamp = format!("{STAMP_KEY}={RESTORED}");
-    if backend == Backend::Native {
+    if backend == FirewallBackend::Native {
         let rule = format!("add rule ip calico filter-cali-INPUT counter comment \"{stamp}\"");
         return program::run("nft", &[&rule], "").await.map(drop);
     }

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, fs};
 
-use serval_netfilter::{Backend, Reading};
+use serval_netfilter::{FirewallBackend, FirewallReading};
 
 use super::overrides::Overrides;
 use crate::{
@@ -34,8 +34,8 @@ pub fn keep(state: &StateDir, name: &str) {
 }
 
 /// The one that has Felix's rules, if only one has.
-fn in_use(hooked: &BTreeSet<Backend>) -> Option<&'static str> {
-    match (hooked.contains(&Backend::Legacy), hooked.contains(&Backend::Nft)) {
+fn in_use(hooked: &BTreeSet<FirewallBackend>) -> Option<&'static str> {
+    match (hooked.contains(&FirewallBackend::Legacy), hooked.contains(&FirewallBackend::Nft)) {
         (true, false) => Some(LEGACY),
         (false, true) => Some(NFT),
         _ => None,
@@ -43,15 +43,18 @@ fn in_use(hooked: &BTreeSet<Backend>) -> Option<&'static str> {
 }
 
 /// Keeps to the one that the kernel shows to be in use.
-pub fn follow(state: &StateDir, reading: &Reading) {
+pub fn follow(state: &StateDir, reading: &FirewallReading) {
     if let Some(name) = in_use(&firewall::hooked(reading)) {
         keep(state, name);
     }
 }
 
 /// The variables that keep Felix where its rules are. Where they are on both sides of a choice, its settings decide.
-pub fn pins(hooked: &BTreeSet<Backend>) -> String {
-    let mode = match (hooked.iter().any(|backend| *backend != Backend::Native), hooked.contains(&Backend::Native)) {
+pub fn pins(hooked: &BTreeSet<FirewallBackend>) -> String {
+    let mode = match (
+        hooked.iter().any(|backend| *backend != FirewallBackend::Native),
+        hooked.contains(&FirewallBackend::Native),
+    ) {
         (true, false) => "FELIX_NFTABLESMODE=Disabled\n",
         (false, true) => "FELIX_NFTABLESMODE=Enabled\n",
         _ => "",
@@ -65,11 +68,11 @@ mod tests {
 
     #[test]
     fn only_a_choice_that_the_kernel_settles_is_pinned() {
-        let pins = |backends: &[Backend]| pins(&backends.iter().copied().collect());
+        let pins = |backends: &[FirewallBackend]| pins(&backends.iter().copied().collect());
         assert_eq!(pins(&[]), "");
-        assert_eq!(pins(&[Backend::Nft]), "FELIX_NFTABLESMODE=Disabled\nFELIX_IPTABLESBACKEND=nft\n");
-        assert_eq!(pins(&[Backend::Legacy, Backend::Nft]), "FELIX_NFTABLESMODE=Disabled\n");
-        assert_eq!(pins(&[Backend::Legacy, Backend::Native]), "FELIX_IPTABLESBACKEND=legacy\n");
-        assert_eq!(pins(&[Backend::Native]), "FELIX_NFTABLESMODE=Enabled\n");
+        assert_eq!(pins(&[FirewallBackend::Nft]), "FELIX_NFTABLESMODE=Disabled\nFELIX_IPTABLESBACKEND=nft\n");
+        assert_eq!(pins(&[FirewallBackend::Legacy, FirewallBackend::Nft]), "FELIX_NFTABLESMODE=Disabled\n");
+        assert_eq!(pins(&[FirewallBackend::Legacy, FirewallBackend::Native]), "FELIX_IPTABLESBACKEND=legacy\n");
+        assert_eq!(pins(&[FirewallBackend::Native]), "FELIX_NFTABLESMODE=Enabled\n");
     }
 }

@@ -16,8 +16,8 @@ use serval_enrollment::{
 };
 use serval_net::dial;
 use serval_protocol::websocket::Transport;
-use serval_relay::Connection;
-use serval_tls::{Bundle, KeyPair, Peer, Verifier};
+use serval_relay::UpstreamConnection;
+use serval_tls::{Bundle, KeyPair, PeerName, Verifier};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -114,12 +114,12 @@ impl DirectTypha {
     }
 
     /// A connection like Felix's.
-    pub async fn connect(&self) -> Result<Connection> {
+    pub async fn connect(&self) -> Result<UpstreamConnection> {
         let LegacyTypha { host, port, ca } = &self.typha;
-        let verifier = Verifier::peer(Bundle::from_pem(ca)?, Peer::common_name(SERVER_NAME));
+        let verifier = Verifier::peer(Bundle::from_pem(ca)?, PeerName::common_name(SERVER_NAME));
         let config = Arc::new(serval_tls::client_config(verifier, Some(&load(&self.state)?)));
         let stream = dial::tls(dial::tcp(host, *port).await?, ServerName::try_from(host.clone())?, config).await?;
-        Ok(Connection { stream: Box::new(stream), transport: Transport::Raw, received: Vec::new() })
+        Ok(UpstreamConnection { stream: Box::new(stream), transport: Transport::Raw, received: Vec::new() })
     }
 
     /// Felix reads the files at each connection, so it needs no restart.

@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+pub use serval_calico::failsafe::split;
 use serval_calico::{
     api::{CONFIG_ANNOTATION_PREFIX, METADATA_ANNOTATION},
     failsafe::{AGENT_DEFAULTS, Failsafe, SETTINGS},
@@ -18,8 +19,6 @@ use crate::{
     machine::network::{self, LOOPBACK},
     store::StoreView,
 };
-
-pub use serval_calico::failsafe::split;
 
 /// Felix's two settings: inbound, then outbound.
 pub const VARIABLES: [&str; 2] = ["FELIX_FAILSAFEINBOUNDHOSTPORTS", "FELIX_FAILSAFEOUTBOUNDHOSTPORTS"];

@@ -9,7 +9,7 @@ use rcgen::{
 };
 use rustls::ServerConfig;
 use serval_files::Live;
-use serval_tls::{Bundle, KeyPair, Peer, Verifier};
+use serval_tls::{Bundle, KeyPair, PeerName, Verifier};
 use tracing::warn;
 
 use crate::files::{StateDir, StateFile};
@@ -53,8 +53,10 @@ fn load(state: &StateDir, certificate: StateFile, key: StateFile) -> Result<Live
     let state = state.clone();
     Live::new("the keys for Felix", move |files| {
         let keys = KeyPair::load(files, (ADVICE, &state.path(certificate)), (ADVICE, &state.path(key)))?;
-        let verifier =
-            Verifier::peer(Bundle::load(files, ADVICE, &state.path(StateFile::FelixCa))?, Peer::common_name(FELIX_CN));
+        let verifier = Verifier::peer(
+            Bundle::load(files, ADVICE, &state.path(StateFile::FelixCa))?,
+            PeerName::common_name(FELIX_CN),
+        );
         Ok(serval_tls::server_config(&keys, Some(verifier)))
     })
 }

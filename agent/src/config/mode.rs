@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serval_calico::failsafe::AGENT_DEFAULTS;
-use serval_enrollment::{Contents, LegacyTypha, certificate::SERVER_NAME};
+use serval_enrollment::{EnvelopeContents, LegacyTypha, certificate::SERVER_NAME};
 
 use super::{
     certificate::{self, DirectTypha},
@@ -39,7 +39,7 @@ pub struct PolicySource {
 }
 
 impl HostMode {
-    pub fn of(contents: &Contents) -> Self {
+    pub fn of(contents: &EnvelopeContents) -> Self {
         Self(contents.legacy.clone())
     }
 

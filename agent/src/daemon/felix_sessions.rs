@@ -8,7 +8,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use serval_relay::Order;
+use serval_relay::ClientCommand;
 use tokio::sync::{Notify, mpsc};
 
 use crate::files::{self, RuntimeFile, StateDir};
@@ -54,7 +54,7 @@ struct FelixSession {
     connected: Instant,
     in_sync: Option<Instant>,
     heard: Instant,
-    orders: mpsc::Sender<Order>,
+    orders: mpsc::Sender<ClientCommand>,
 }
 
 impl FelixSessions {
@@ -91,7 +91,7 @@ impl FelixSessions {
         self.record.lock().clients
     }
 
-    pub fn connected(&self, id: u64, orders: mpsc::Sender<Order>, now: Instant) {
+    pub fn connected(&self, id: u64, orders: mpsc::Sender<ClientCommand>, now: Instant) {
         self.record.lock().live.insert(id, FelixSession { connected: now, in_sync: None, heard: now, orders });
         self.changed.notify_one();
     }
@@ -139,7 +139,7 @@ impl FelixSessions {
     pub fn restart(&self) {
         if let Some(orders) = self.record.lock().live.values().next_back().map(|session| session.orders.clone()) {
             // The queue may be full of pings. A Felix that leaves first has restarted all the same.
-            tokio::spawn(async move { orders.send(Order::Restart).await });
+            tokio::spawn(async move { orders.send(ClientCommand::Restart).await });
         }
     }
 }

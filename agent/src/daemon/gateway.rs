@@ -14,7 +14,7 @@ use serval_files::Live;
 use serval_kubeconfig::Access;
 use serval_net::tunnel;
 use serval_protocol::websocket::Transport;
-use serval_relay::{Connection, Upstream};
+use serval_relay::{Upstream, UpstreamConnection};
 
 use crate::cluster::ApiClient;
 
@@ -58,15 +58,15 @@ impl GatewayDialer {
 }
 
 impl Upstream for GatewayDialer {
-    async fn connect(&self) -> Result<Connection> {
+    async fn connect(&self) -> Result<UpstreamConnection> {
         self.connect_early(Vec::new).await
     }
 
-    async fn connect_early(&self, opening: impl FnOnce() -> Vec<u8> + Send) -> Result<Connection> {
+    async fn connect_early(&self, opening: impl FnOnce() -> Vec<u8> + Send) -> Result<UpstreamConnection> {
         let api = self.client()?;
         let mut stream = api.connect().await?;
         self.is_fronted.store(stream.get_ref().1.alpn_protocol() != Some(tunnel::ALPN), Relaxed);
         let received = tunnel::upgrade_early(&mut stream, &api.access.server, api.token()?, opening).await?;
-        Ok(Connection { stream: Box::new(stream), transport: Transport::WebSocket, received })
+        Ok(UpstreamConnection { stream: Box::new(stream), transport: Transport::WebSocket, received })
     }
 }

@@ -4,7 +4,7 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use http::StatusCode;
-use serval_net::status_page::{self, Page};
+use serval_net::status_page::{self, StatusPage};
 use serval_report::Fault;
 use tokio::{net::TcpListener, time::sleep};
 use tracing::warn;
@@ -26,14 +26,14 @@ pub async fn serve(address: SocketAddr, mut bound: Result<TcpListener>, health: 
         }
         bound = service::bind("--health-listen", address).await;
     };
-    let mut server = status_page::Server::default();
+    let mut server = status_page::StatusServer::default();
     loop {
         let health = health.clone();
         server.answer(service::next_connection(|| listener.accept()).await, move |path| page(&health, path));
     }
 }
 
-fn page(health: &HostHealth, path: &str) -> Option<Page> {
+fn page(health: &HostHealth, path: &str) -> Option<StatusPage> {
     let RunningAgent { policy, sessions, local, metrics, .. } = &*health.agent;
     let (is_well, text) = match path {
         "/liveness" => (true, "ok".to_owned()),
@@ -42,8 +42,10 @@ fn page(health: &HostHealth, path: &str) -> Option<Page> {
             let names = Vec::from_iter(health.report().faults.unwrap_or_default().iter().map(Fault::name));
             if names.is_empty() { (true, "enforcing".to_owned()) } else { (false, names.join(", ")) }
         }
-        "/metrics" => return metrics.render(policy, local, &health.report(), sessions.clients()).map(Page::Metrics),
+        "/metrics" => {
+            return metrics.render(policy, local, &health.report(), sessions.clients()).map(StatusPage::Metrics);
+        }
         _ => return None,
     };
-    Some(Page::Text(if is_well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, text))
+    Some(StatusPage::Text(if is_well { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, text))
 }

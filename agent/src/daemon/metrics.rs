@@ -5,8 +5,8 @@ use prometheus_client::{
     metrics::{counter::Counter, family::Family, gauge::Gauge},
     registry::{Metric, Registry},
 };
-use serval_protocol::{feed::Received, freshness::Grounds, message::SyncerType};
-use serval_relay::{Local, Report};
+use serval_protocol::{feed::Received, freshness::ResyncGrounds, message::SyncerType};
+use serval_relay::{HubEvent, LocalServer};
 use serval_report::{Exposure, Fault, HostReport};
 
 use super::policy::{HostPolicy, is_refusal};
@@ -53,30 +53,33 @@ impl AgentMetrics {
         }
     }
 
-    pub fn record(&self, syncer: SyncerType, report: Report<'_>) {
+    pub fn record(&self, syncer: SyncerType, report: HubEvent<'_>) {
         let label = [("syncer", syncer.name())];
         let count = |event| _ = self.events.get_or_create(&[("event", event)]).inc();
         match report {
-            Report::InSync { .. } => _ = self.in_sync.get_or_create(&label).set(1),
-            Report::Lost(error) => {
+            HubEvent::InSync { .. } => _ = self.in_sync.get_or_create(&label).set(1),
+            HubEvent::Lost(error) => {
                 let reason = if is_refusal(error) { "refused" } else { "outage" };
                 self.failures.get_or_create(&[("reason", reason)]).inc();
                 self.in_sync.get_or_create(&label).set(0);
             }
-            Report::Changed(publisher, _) => {
+            HubEvent::Changed(publisher, _) => {
                 self.store_keys.get_or_create(&label).set(publisher.store().map_or(0, |store| store.len() as i64));
                 self.store_digest.get_or_create(&label).set(publisher.digest().map_or(0, |digest| digest.short()));
                 if syncer == SyncerType::Felix {
                     self.beacon.set(publisher.evidence().beacon.map_or(0, |beacon| beacon.time as i64));
                 }
             }
-            Report::LeftStale => count("left_stale"),
-            Report::Received(Received { is_resumed, is_behind, resync, .. }) => {
+            HubEvent::LeftStale => count("left_stale"),
+            HubEvent::Received(Received { is_resumed, is_behind, resync, .. }) => {
                 let grounds = resync.map(|resync| resync.grounds);
-                let events =
-                    [("resumed", is_resumed), ("behind", is_behind), ("restored", grounds == Some(Grounds::Restored))];
+                let events = [
+                    ("resumed", is_resumed),
+                    ("behind", is_behind),
+                    ("restored", grounds == Some(ResyncGrounds::Restored)),
+                ];
                 events.into_iter().filter(|(_, is_so)| *is_so).for_each(|(event, _)| count(event));
-                self.older_views_taken.inc_by((grounds == Some(Grounds::WaitedOut)).into());
+                self.older_views_taken.inc_by((grounds == Some(ResyncGrounds::WaitedOut)).into());
                 self.large_deletions.inc_by(resync.is_some_and(|resync| resync.is_large_deletion()).into());
             }
             _ => {}
@@ -84,7 +87,13 @@ impl AgentMetrics {
     }
 
     /// `report` is that of the last look at the host.
-    pub fn render(&self, policy: &HostPolicy, local: &Local, report: &HostReport, clients: u64) -> Option<String> {
+    pub fn render(
+        &self,
+        policy: &HostPolicy,
+        local: &LocalServer,
+        report: &HostReport,
+        clients: u64,
+    ) -> Option<String> {
         let mut registry = Registry::with_prefix(PREFIX);
         let to = &mut registry;
         let faults = report.faults.unwrap_or_default();

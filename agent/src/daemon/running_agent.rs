@@ -8,7 +8,7 @@ use serval_protocol::{
     feed::Publisher,
     message::{ClientHello, SyncerType},
 };
-use serval_relay::{Hub, Local, LocalAudience, PendingReply, Uplink, UplinkCommand};
+use serval_relay::{Hub, LocalAudience, LocalServer, PendingReply, Uplink, UplinkCommand};
 use serval_report::{HostQuestion, HostReply, HostReport};
 use tokio::sync::{mpsc, watch};
 
@@ -32,7 +32,7 @@ pub struct RunningAgent {
     pub gateway: GatewayDialer,
     pub policy: Arc<HostPolicy>,
     /// What serves clients.
-    pub local: Local,
+    pub local: LocalServer,
     pub sessions: FelixSessions,
     pub metrics: Arc<AgentMetrics>,
     /// Why Felix does not have the settings that it should, if the agent cannot mend that.
@@ -63,7 +63,7 @@ impl RunningAgent {
             _ => Publisher::default().for_host(name),
         };
         let observers = (metrics.clone(), policy.clone());
-        let (local, hubs) = Local::new(publisher, LOG_BYTES, move |syncer, report| {
+        let (local, hubs) = LocalServer::new(publisher, LOG_BYTES, move |syncer, report| {
             let (metrics, policy) = &observers;
             metrics.record(syncer, report);
             if syncer == SyncerType::Felix {

@@ -5,7 +5,7 @@ use std::{convert::Infallible, fs, path::Path, sync::Arc};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{StatusCode, Uri};
 use serval_explain::HostFacts;
-use serval_net::status_page::{self, Page};
+use serval_net::status_page::{self, StatusPage};
 use tokio::net::UnixListener;
 use tracing::warn;
 
@@ -45,7 +45,7 @@ pub fn serve(
     });
     async move {
         let Ok(listener) = listener else { return std::future::pending().await };
-        let mut server = status_page::Server::default();
+        let mut server = status_page::StatusServer::default();
         loop {
             let stream = service::next_connection(|| listener.accept()).await;
             let (identity, source) = (identity.clone(), source.clone());
@@ -54,14 +54,14 @@ pub fn serve(
     }
 }
 
-async fn page(path: String, identity: AgentStatus, source: StatusSource) -> Option<Page> {
+async fn page(path: String, identity: AgentStatus, source: StatusSource) -> Option<StatusPage> {
     let text = match (path.strip_prefix(EXPLAIN_PATH), source) {
         (Some(question), StatusSource::Tunnel(health)) => explain(&health, question).await?,
         (Some(_), StatusSource::Certificate(_)) => return None,
         (None, StatusSource::Tunnel(health)) => serde_json::to_string(&of_tunnel(identity, &health)).ok()?,
         (None, StatusSource::Certificate(typha)) => serde_json::to_string(&of_certificate(identity, &typha)).ok()?,
     };
-    Some(Page::Text(StatusCode::OK, text))
+    Some(StatusPage::Text(StatusCode::OK, text))
 }
 
 fn of_tunnel(identity: AgentStatus, health: &HostHealth) -> AgentStatus {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serval_calico::value::EndpointValue;
 use serval_enrollment::floating_label;
-use serval_netfilter::{Link, Reading};
+use serval_netfilter::{FirewallReading, NetworkLink};
 use serval_report::{Fault, Network, Translation};
 
 use super::finding::Finding;
@@ -41,7 +41,12 @@ impl Coverage {
         }
     }
 
-    fn of(host: &str, endpoints: &BTreeMap<String, EndpointValue>, interfaces: &Interfaces, links: &[Link]) -> Self {
+    fn of(
+        host: &str,
+        endpoints: &BTreeMap<String, EndpointValue>,
+        interfaces: &Interfaces,
+        links: &[NetworkLink],
+    ) -> Self {
         let mut coverage = Self { addresses: interfaces.clone(), ..Self::default() };
         if endpoints.is_empty() {
             coverage.find(
@@ -73,7 +78,7 @@ impl Coverage {
     }
 
     /// The ways into this host. NAT rules that may exist and are not in `reading` stand as one that can do anything.
-    pub fn network(&self, reading: Option<&Reading>, may_have_nat: bool) -> Network {
+    pub fn network(&self, reading: Option<&FirewallReading>, may_have_nat: bool) -> Network {
         let mut translations = reading.map(|reading| reading.translations.clone()).unwrap_or_default();
         if reading.map_or(may_have_nat, |reading| reading.has_more_translations) {
             let any = |ipv6| Translation { ipv6, to_ports: Some((0, u16::MAX)), ..Translation::default() };
@@ -93,8 +98,13 @@ impl Coverage {
         }
     }
 
-    fn find_uncovered(&mut self, endpoints: &BTreeMap<String, EndpointValue>, interfaces: &Interfaces, links: &[Link]) {
-        let takes_packets = |link: &&Link| link.is_up && link.master.is_none() && link.name != LOOPBACK;
+    fn find_uncovered(
+        &mut self,
+        endpoints: &BTreeMap<String, EndpointValue>,
+        interfaces: &Interfaces,
+        links: &[NetworkLink],
+    ) {
+        let takes_packets = |link: &&NetworkLink| link.is_up && link.master.is_none() && link.name != LOOPBACK;
         let open = links.iter().filter(takes_packets).filter(|link| !self.interfaces.contains_key(&link.name));
         self.uncovered =
             open.map(|link| (link.name.clone(), interfaces.get(&link.name).cloned().unwrap_or_default())).collect();
@@ -109,7 +119,7 @@ impl Coverage {
         }
     }
 
-    fn place(&mut self, name: &str, endpoint: &EndpointValue, interfaces: &Interfaces, links: &[Link]) {
+    fn place(&mut self, name: &str, endpoint: &EndpointValue, interfaces: &Interfaces, links: &[NetworkLink]) {
         if let Some(master) =
             links.iter().find(|link| link.name == endpoint.interface).and_then(|link| link.master.as_ref())
         {
@@ -165,8 +175,11 @@ mod tests {
             let endpoint = serde_json::from_value(endpoint).unwrap();
             (name.to_string(), endpoint)
         });
-        let link =
-            |name: &str, master: Option<&str>| Link { name: name.into(), is_up: true, master: master.map(Into::into) };
+        let link = |name: &str, master: Option<&str>| NetworkLink {
+            name: name.into(),
+            is_up: true,
+            master: master.map(Into::into),
+        };
         let links = [link("eth0", None), link("eth1", None), link("port", Some("eth1"))];
         let Coverage { interfaces, findings, .. } = Coverage::of("db-1", &endpoints.collect(), &host, &links);
         (interfaces.into_keys().collect(), findings.iter().map(|finding| finding.fault).collect())

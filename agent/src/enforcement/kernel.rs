@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use serval_netfilter::{Backend, FelixRules, Reading};
+use serval_netfilter::{FelixRules, FirewallBackend, FirewallReading};
 use serval_report::Fault;
 
 use super::{coverage::Coverage, finding::Finding};
@@ -34,12 +34,12 @@ pub enum KernelState {
 /// Felix's rules for the versions of IP that it is meant to filter.
 #[derive(Debug, Clone)]
 pub struct KernelRules {
-    pub reading: Reading,
+    pub reading: FirewallReading,
     filters_ipv6: bool,
 }
 
 impl KernelRules {
-    pub fn new(reading: Reading, state: &StateDir) -> Self {
+    pub fn new(reading: FirewallReading, state: &StateDir) -> Self {
         Self { reading, filters_ipv6: felix_env::filters_ipv6(state) }
     }
 
@@ -77,7 +77,7 @@ impl KernelRules {
     }
 
     pub fn second_backend(&self) -> Option<Finding> {
-        let names = Vec::from_iter(firewall::hooked(&self.reading).into_iter().map(Backend::name));
+        let names = Vec::from_iter(firewall::hooked(&self.reading).into_iter().map(FirewallBackend::name));
         let detail = format!("Felix has rules in {}, and only one set follows policy", names.join(" and "));
         (names.len() > 1).then_some(Finding { fault: Fault::SecondBackend, detail })
     }

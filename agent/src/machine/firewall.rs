@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::LazyLock};
 use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use rustix::thread::CapabilitySet;
-use serval_netfilter::{Backend, Reader, Reading, Sockets};
+use serval_netfilter::{FirewallBackend, FirewallReader, FirewallReading, Sockets};
 use tokio::task::spawn_blocking;
 
 use super::program;
@@ -33,12 +33,12 @@ pub fn felix_tables(listed: &str) -> impl Iterator<Item = &str> {
 }
 
 /// The back ends in which packets are led to Felix's chains.
-pub fn hooked(reading: &Reading) -> BTreeSet<Backend> {
+pub fn hooked(reading: &FirewallReading) -> BTreeSet<FirewallBackend> {
     reading.felix.iter().filter(|rules| rules.is_hooked).map(|rules| rules.backend).collect()
 }
 
 /// Reads the firewall in this process.
-pub async fn read() -> Result<Reading> {
+pub async fn read() -> Result<FirewallReading> {
     ensure_capability()?;
     read_through(Sockets::open().context("cannot open a UDP socket")?).await
 }
@@ -50,8 +50,8 @@ pub fn ensure_capability() -> Result<()> {
 }
 
 /// One reading at a time. The sockets are closed when it ends.
-pub async fn read_through(sockets: Sockets) -> Result<Reading> {
-    static READER: LazyLock<Mutex<Reader>> = LazyLock::new(Mutex::default);
+pub async fn read_through(sockets: Sockets) -> Result<FirewallReading> {
+    static READER: LazyLock<Mutex<FirewallReader>> = LazyLock::new(Mutex::default);
     let reading = spawn_blocking(move || READER.lock().read(&sockets));
     reading.await?.context("cannot read the firewall")
 }

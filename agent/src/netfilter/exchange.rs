@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use serval_netfilter::{Reading, Sockets};
+use serval_netfilter::{FirewallReading, Sockets};
 use tokio::{
     io::{AsyncReadExt, Interest},
     net::UnixStream,
@@ -31,7 +31,7 @@ const DEADLINE: Duration = Duration::from_secs(5);
 /// Above the largest reading, which has about 2.5 MiB.
 const MAX_ANSWER_BYTES: u64 = 8 * 1024 * 1024;
 
-pub type ReadingOrError = Result<Reading, String>;
+pub type ReadingOrError = Result<FirewallReading, String>;
 
 /// The socket's path in the open runtime folder. It fits a socket's address, however long the folder's own path is.
 pub fn socket_in(folder: &File) -> PathBuf {
@@ -39,7 +39,7 @@ pub fn socket_in(folder: &File) -> PathBuf {
 }
 
 /// `None` if no `serval-agent netfilter` was started in this boot. An error says whether it is down, late or failed.
-pub async fn ask(state: &StateDir) -> Result<Option<Reading>> {
+pub async fn ask(state: &StateDir) -> Result<Option<FirewallReading>> {
     let connect = async {
         let folder = File::open(&state.runtime)?;
         UnixStream::connect(socket_in(&folder)).await
@@ -55,7 +55,7 @@ pub async fn ask(state: &StateDir) -> Result<Option<Reading>> {
     answer.context("serval-netfilter failed").map(Some)
 }
 
-async fn exchange(mut stream: UnixStream) -> Result<Reading> {
+async fn exchange(mut stream: UnixStream) -> Result<FirewallReading> {
     let sockets = Sockets::open().context("cannot open a UDP socket to lend")?;
     let send = || {
         let lent = sockets.lend();
@@ -101,7 +101,7 @@ mod tests {
             };
             tokio::join!(outcome(), server).0
         };
-        assert_eq!(answered(Ok(Reading::default())).await, Ok(Some(Reading::default())));
+        assert_eq!(answered(Ok(FirewallReading::default())).await, Ok(Some(FirewallReading::default())));
         assert_eq!(answered(Err("why".into())).await.unwrap_err(), "serval-netfilter failed: why");
         assert_eq!(outcome().await.unwrap_err(), "serval-netfilter does not answer within 5s");
         drop(listener);

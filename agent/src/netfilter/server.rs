@@ -12,7 +12,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
-use serval_netfilter::{Reading, Sockets};
+use serval_netfilter::{FirewallReading, Sockets};
 use tokio::{
     io::{AsyncWriteExt, Interest},
     net::{UnixListener, UnixStream},
@@ -101,7 +101,7 @@ async fn answer(mut stream: UnixStream) {
     let _ = timeout(CLIENT_DEADLINE, stream.write_all(&json)).await;
 }
 
-async fn reading_for(stream: &UnixStream) -> Result<Reading> {
+async fn reading_for(stream: &UnixStream) -> Result<FirewallReading> {
     ensure!(stream.peer_cred()?.uid() == 0, "only root may ask");
     let request = timeout(CLIENT_DEADLINE, stream.async_io(Interest::READABLE, || receive(stream))).await;
     let (version, lent) = request.with_context(|| format!("no request came within {CLIENT_DEADLINE:?}"))??;

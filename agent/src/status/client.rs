@@ -7,7 +7,7 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{Request, header};
 use http_body_util::{BodyExt, Limited};
 use serde::de::DeserializeOwned;
-use serval_explain::{Answer, Question};
+use serval_explain::{Explanation, Question};
 use tokio::{net::UnixStream, time::timeout};
 
 use super::schema::{AgentStatus, EXPLAIN_PATH, MAX_STATUS_BYTES};
@@ -20,7 +20,7 @@ pub async fn status(state: &StateDir) -> Result<AgentStatus> {
 }
 
 /// The inner error is the agent's refusal of the question.
-pub async fn explain(state: &StateDir, question: &Question) -> Result<Result<Answer, String>> {
+pub async fn explain(state: &StateDir, question: &Question) -> Result<Result<Explanation, String>> {
     get(state, &format!("{EXPLAIN_PATH}{}", BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(question)?))).await
 }
 

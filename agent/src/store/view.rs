@@ -11,22 +11,22 @@ use serval_calico::{
     value::{self, EndpointValue, IpPool},
 };
 use serval_enrollment::{Directions, clone_label, discarded_label};
-use serval_explain::{Answer, Cluster, HostFacts, Question};
+use serval_explain::{ClusterPolicy, Explanation, HostFacts, Question};
 use serval_protocol::{
     Entry,
     content::Digest,
-    feed::{Frozen, Publisher},
+    feed::{FrozenStore, Publisher},
     freshness::Evidence,
 };
 
 #[derive(Debug, Clone)]
 pub struct StoreView {
     /// As the gateway has sent them.
-    pub streamed: Frozen,
+    pub streamed: FrozenStore,
     /// The last good versions of invalid objects, which the gateway no longer sends.
     pub kept: Arc<[Entry]>,
     /// Both together.
-    entries: Frozen,
+    entries: FrozenStore,
     /// Of what was streamed. It leaves out the beacon, so that a cluster at rest causes no write.
     pub digest: Digest,
     pub evidence: Evidence,
@@ -152,10 +152,10 @@ impl StoreView {
     }
 
     /// What the firewall of `host`, whose view this is, does with a connection.
-    pub fn explain(&self, host: &str, facts: HostFacts, question: Question) -> Result<Answer, String> {
+    pub fn explain(&self, host: &str, facts: HostFacts, question: Question) -> Result<Explanation, String> {
         let question =
             Question { hosts: [(host.to_owned(), facts)].into(), own_host: Some(host.to_owned()), ..question };
-        let cluster = Cluster::read(self.entries().map(|entry| (entry.key(), entry.value())));
+        let cluster = ClusterPolicy::read(self.entries().map(|entry| (entry.key(), entry.value())));
         cluster.explain(&question).map_err(|refusal| refusal.to_string())
     }
 

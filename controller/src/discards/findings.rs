@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serval_explain::{Holding, Progress, Watch};
+use serval_explain::{HeldVersion, KindRevisions, StoreRevisions};
 use serval_fleet::discarded::{DiscardedList, DiscardedObject, MAX_NAMED, TyphaNaming};
 
 use crate::summaries::WrittenObject;
@@ -63,12 +63,12 @@ impl DiscardFindings {
     }
 
     /// Takes all objects of one kind, and the answer of a replica if one gave any.
-    pub fn weigh(&mut self, kind: &str, objects: &Objects, progress: Option<&Progress>, now: Instant) -> Doubt {
+    pub fn weigh(&mut self, kind: &str, objects: &Objects, progress: Option<&StoreRevisions>, now: Instant) -> Doubt {
         let KindFindings { named, open } = self.0.entry(kind.to_owned()).or_default();
         named.retain(|name, _| objects.get(name).is_some_and(|written| !written.is_withheld));
         let earlier = std::mem::take(open);
         let Some(progress) = progress else { return Doubt::None };
-        let empty = Watch::default();
+        let empty = KindRevisions::default();
         let watch = progress.watches.get(kind).unwrap_or(&empty);
         let mut doubt = Doubt::None;
         for (name, written) in objects.iter().filter(|(_, written)| !written.is_withheld) {
@@ -96,7 +96,7 @@ impl DiscardFindings {
                     Doubt::None
                 }
                 // Typha passes no write on that changes nothing, so this is how most objects may stay.
-                (ObjectSign::Unknown, false) if holding == Holding::Value => {
+                (ObjectSign::Unknown, false) if holding == HeldVersion::Value => {
                     if now < since + UNCHANGED_AFTER {
                         Doubt::Lagging
                     } else {
@@ -127,30 +127,30 @@ impl DiscardFindings {
 
 fn sign(
     written: &WrittenObject,
-    holding: Holding,
+    holding: HeldVersion,
     named: Option<&DiscardedObject>,
-    watch: &Watch,
-    progress: &Progress,
+    watch: &KindRevisions,
+    progress: &StoreRevisions,
 ) -> ObjectSign {
     // A watch keeps its order.
     let has_passed = watch.highest >= written.version;
     match holding {
-        Holding::Discarded(revision) if revision >= written.version => ObjectSign::Discarded,
-        Holding::Discarded(_) => ObjectSign::Unknown,
-        Holding::Nothing if has_passed || written.naming == TyphaNaming::Broken => ObjectSign::Missing,
+        HeldVersion::Discarded(revision) if revision >= written.version => ObjectSign::Discarded,
+        HeldVersion::Discarded(_) => ObjectSign::Unknown,
+        HeldVersion::Nothing if has_passed || written.naming == TyphaNaming::Broken => ObjectSign::Missing,
         // Typha would have said so if it had discarded a write that came later than this.
-        Holding::Nothing if progress.attentive_since.is_some_and(|since| written.version < since) => {
+        HeldVersion::Nothing if progress.attentive_since.is_some_and(|since| written.version < since) => {
             ObjectSign::Missing
         }
-        Holding::Nothing => ObjectSign::Unknown,
-        Holding::Value if has_passed => ObjectSign::Held,
+        HeldVersion::Nothing => ObjectSign::Unknown,
+        HeldVersion::Value if has_passed => ObjectSign::Held,
         // An edit that is taken back during a reconnect leaves the replica with its old revision.
-        Holding::Value
+        HeldVersion::Value
             if named.is_some_and(|it| it.version != written.version && progress.latest > written.version) =>
         {
             ObjectSign::Held
         }
-        Holding::Value => ObjectSign::Unknown,
+        HeldVersion::Value => ObjectSign::Unknown,
     }
 }
 

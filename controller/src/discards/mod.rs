@@ -10,7 +10,7 @@ use std::{
 use kube::core::NotUsed;
 use serde::Deserialize;
 use serval_calico::api::CalicoApi;
-use serval_explain::Progress;
+use serval_explain::StoreRevisions;
 use serval_fleet::discarded::DiscardedList;
 use serval_k8s::kinds::{self, Kind};
 use serval_plan::ReadError;
@@ -137,7 +137,7 @@ impl DiscardSearch<'_> {
         });
     }
 
-    async fn ask(&mut self, replicas: &[ReplicaSummary]) -> Option<Progress> {
+    async fn ask(&mut self, replicas: &[ReplicaSummary]) -> Option<StoreRevisions> {
         let mut failure = None;
         for _ in 0..replicas.len().min(MAX_ASKED) {
             let replica = &replicas[self.turn % replicas.len()].name;
@@ -170,7 +170,12 @@ impl DiscardSearch<'_> {
     }
 
     /// Compares every kind that can be read with what a replica has. What is known of another kind stays as it is.
-    fn weigh(&self, calico: Option<CalicoApi>, findings: &mut DiscardFindings, progress: Option<&Progress>) -> Doubt {
+    fn weigh(
+        &self,
+        calico: Option<CalicoApi>,
+        findings: &mut DiscardFindings,
+        progress: Option<&StoreRevisions>,
+    ) -> Doubt {
         let Some(calico) = calico else { return Doubt::None };
         let mut doubt = Doubt::None;
         for versions in kinds::RULES.into_iter().chain(kinds::STAGED_POLICIES).chain([kinds::HOST_ENDPOINTS]) {

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, net::IpAddr};
 
-use serval_enrollment::{Claim, Reason, Refusal};
+use serval_enrollment::{Claim, ClaimRefusal, RefusalReason};
 use serval_fleet::endpoints::EndpointConfig;
 
 use super::context::{AccountSummaries, LastSurvey, Nodes};
@@ -34,7 +34,7 @@ pub enum ClaimDecision {
     Repeat,
     /// It waits until this host, which is overdue, has been removed.
     After(String),
-    Refused(Refusal),
+    Refused(ClaimRefusal),
 }
 
 /// Anyone with the group's string can read a claim's key. So a repeat must ask for the same addresses too.
@@ -49,7 +49,7 @@ impl ExistingHosts<'_> {
         let stored = self.identities.get(name).map(|found| (found.group.as_deref(), found.claim.as_deref()));
         let promised = self.reserved.get(name).map(|found| (Some(&*found.group), Some(&*found.fingerprint)));
         let is_repeat = stored.or(promised) == Some((Some(group), Some(fingerprint)));
-        let taken = |message: String| ClaimDecision::Refused(Reason::Taken.because(message));
+        let taken = |message: String| ClaimDecision::Refused(RefusalReason::Taken.because(message));
 
         let wanted_among = |addresses: &[IpAddr]| addresses.iter().copied().find(|ip| wanted.addresses.contains(ip));
         if self.nodes.contains_key(name) {
@@ -94,7 +94,7 @@ impl ExistingHosts<'_> {
         match members.map(|(host, _)| host).find(|host| self.last_survey.overdue.contains(*host)) {
             Some(host) => ClaimDecision::After(host.clone()),
             None => ClaimDecision::Refused(
-                Reason::Full.because(format!("the group {group} is full: its limit is {max_hosts}")),
+                RefusalReason::Full.because(format!("the group {group} is full: its limit is {max_hosts}")),
             ),
         }
     }

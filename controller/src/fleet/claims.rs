@@ -11,7 +11,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 use serde_json::json;
 use serval_cli::printable;
-use serval_enrollment::{Claim, Contents, Reason, Refusal, Sealer, Verdict};
+use serval_enrollment::{Claim, ClaimAnswer, ClaimRefusal, EnvelopeContents, RefusalReason, Sealer};
 use serval_fleet::{
     account::{Credentials, HostAccount},
     endpoints::EndpointConfig,
@@ -45,7 +45,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// What is to be done with one claim.
 enum ClaimWork {
     Grant { endpoint: Box<EndpointConfig>, fingerprint: String, sealer: Sealer, is_repeat: bool },
-    Refuse(Refusal),
+    Refuse(ClaimRefusal),
     Delete,
 }
 
@@ -108,9 +108,9 @@ fn judge(
     let spec = match fleet.groups()?.remove(group) {
         Some(Some(found)) if found.metadata.deletion_timestamp.is_none() => found.spec.clone(),
         Some(None) => {
-            return refuse(Reason::Failed.because(format!("the controller cannot read the group {group}")));
+            return refuse(RefusalReason::Failed.because(format!("the controller cannot read the group {group}")));
         }
-        _ => return refuse(Reason::Deleted.because(format!("the group {group} was deleted"))),
+        _ => return refuse(RefusalReason::Deleted.because(format!("the group {group} was deleted"))),
     };
     let endpoint = match spec.bound(group, claim, Timestamp::now()) {
         Ok(endpoint) if states.is_granting(&endpoint.node) => return Ok(None),
@@ -118,7 +118,7 @@ fn judge(
         Err(refusal) => return refuse(refusal),
     };
     let Ok(sealer) = Sealer::to(claim) else {
-        return refuse(Reason::OutOfBounds.because("the claim's public key is not valid"));
+        return refuse(RefusalReason::OutOfBounds.because("the claim's public key is not valid"));
     };
     let fingerprint = admission::fingerprint(claim, &endpoint);
     let decision = fleet.nodes(|nodes| {
@@ -159,7 +159,7 @@ impl ClaimWork {
             Self::Grant { endpoint, fingerprint, sealer, is_repeat } => {
                 let granted = grant(fleet, group, &endpoint, &fingerprint, sealer).await.unwrap_or_else(|error| {
                     warn!("cannot enroll {} in the group {group}: {error:#}", endpoint.node);
-                    Reason::Failed.because(format!("the controller cannot enroll the host: {error:#}")).into()
+                    RefusalReason::Failed.because(format!("the controller cannot enroll the host: {error:#}")).into()
                 });
                 (Some(endpoint.node), granted, !is_repeat)
             }
@@ -196,7 +196,7 @@ async fn grant(
     endpoint: &EndpointConfig,
     fingerprint: &str,
     sealer: Sealer,
-) -> Result<Verdict> {
+) -> Result<ClaimAnswer> {
     let (api, host) = (fleet.leader.api, &endpoint.node);
     let kind = fleet.writable_endpoints()?;
     let metadata = ObjectMeta {
@@ -232,7 +232,10 @@ async fn grant(
             let stored = stored.ok_or(failure).context("cannot make its HostEndpoint")?;
             ensure!(stored.is_of_member(host, group), "{key} has just been made for another host");
         }
-        sealer.grant(&Contents { token, legacy: None }, endpoint.addresses.iter().map(ToString::to_string).collect())
+        sealer.grant(
+            &EnvelopeContents { token, legacy: None },
+            endpoint.addresses.iter().map(ToString::to_string).collect(),
+        )
     };
     let made = made.await;
     if made.is_err() && is_new && account.delete().await.is_err() {

@@ -15,7 +15,7 @@ use serval_fleet::{
     replicas::Survey,
 };
 use serval_k8s::{api::Verb, kinds};
-use serval_listing::Roll;
+use serval_listing::PresenceList;
 use serval_plan::ReadError;
 use tokio::time::sleep;
 use tracing::warn;
@@ -147,7 +147,7 @@ impl PresenceCheck<'_> {
         outcome.ok()
     }
 
-    async fn survey(&mut self) -> Result<Survey<Roll>> {
+    async fn survey(&mut self) -> Result<Survey<PresenceList>> {
         let survey = self.fleet.leader.replicas.survey("/presence").await?;
         self.report("a replica does not answer", survey.failures.first().cloned().map_or(Ok(()), |it| Err(it.into())));
         Ok(survey)

@@ -8,7 +8,7 @@ use aws_lc_rs::agreement::{PrivateKey, UnparsedPublicKey, X25519, agree};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::{Contents, Envelope};
+use crate::{Envelope, EnvelopeContents};
 
 /// A HostClaim's spec. All of it is the machine's own word.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,8 +25,8 @@ pub struct Claim {
 /// A HostClaim's status. It has either a refusal or a credential.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Verdict {
-    pub refusal: Option<Refusal>,
+pub struct ClaimAnswer {
+    pub refusal: Option<ClaimRefusal>,
     /// The addresses of the host's endpoint.
     pub addresses: Vec<String>,
     /// The controller's half of the key, which it uses once.
@@ -35,13 +35,13 @@ pub struct Verdict {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Refusal {
-    pub reason: Reason,
+pub struct ClaimRefusal {
+    pub reason: RefusalReason,
     pub message: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reason {
+pub enum RefusalReason {
     Deleted,
     Expired,
     Full,
@@ -53,9 +53,9 @@ pub enum Reason {
     Failed,
 }
 
-impl Reason {
-    pub fn because(self, message: impl Into<String>) -> Refusal {
-        Refusal { reason: self, message: message.into() }
+impl RefusalReason {
+    pub fn because(self, message: impl Into<String>) -> ClaimRefusal {
+        ClaimRefusal { reason: self, message: message.into() }
     }
 
     /// A metric's label.
@@ -110,7 +110,7 @@ impl ClaimKey {
         agree(&self.0, other, anyhow!("the public key is not valid"), |shared| Ok(Envelope::to(&hex::encode(shared))))
     }
 
-    pub fn open(&self, verdict: &Verdict) -> Result<Contents> {
+    pub fn open(&self, verdict: &ClaimAnswer) -> Result<EnvelopeContents> {
         let envelope = self.envelope(verdict.public_key.as_deref().unwrap_or_default())?;
         envelope.open(&json!({"data": {"sealed": verdict.sealed}}))?.context("the answer holds no credential")
     }
@@ -129,14 +129,14 @@ impl Sealer {
         Ok(Self { public_key: key.public()?, envelope: key.envelope(&claim.public_key)? })
     }
 
-    pub fn grant(self, contents: &Contents, addresses: Vec<String>) -> Result<Verdict> {
+    pub fn grant(self, contents: &EnvelopeContents, addresses: Vec<String>) -> Result<ClaimAnswer> {
         let sealed = self.envelope.seal(contents)?["sealed"].as_str().map(str::to_owned);
-        Ok(Verdict { refusal: None, addresses, public_key: Some(self.public_key), sealed })
+        Ok(ClaimAnswer { refusal: None, addresses, public_key: Some(self.public_key), sealed })
     }
 }
 
-impl From<Refusal> for Verdict {
-    fn from(refusal: Refusal) -> Self {
+impl From<ClaimRefusal> for ClaimAnswer {
+    fn from(refusal: ClaimRefusal) -> Self {
         Self { refusal: Some(refusal), ..Self::default() }
     }
 }
@@ -144,11 +144,11 @@ impl From<Refusal> for Verdict {
 #[test]
 fn only_the_machine_that_claims_opens_the_answer() {
     let [ours, theirs] = [(); 2].map(|()| ClaimKey::parse(&ClaimKey::generate().unwrap()).unwrap());
-    let contents = Contents { token: "lasting".into(), legacy: None };
+    let contents = EnvelopeContents { token: "lasting".into(), legacy: None };
     let to = |public_key| Sealer::to(&Claim { public_key, ..Claim::default() });
     let verdict = to(ours.public().unwrap()).unwrap().grant(&contents, Vec::new()).unwrap();
     assert!(ours.open(&verdict).unwrap() == contents);
-    assert!(theirs.open(&verdict).is_err() && ours.open(&Verdict::default()).is_err());
+    assert!(theirs.open(&verdict).is_err() && ours.open(&ClaimAnswer::default()).is_err());
     // With the last of these, everybody would know the shared secret.
     for bad in ["", "zz", &"00".repeat(32)] {
         assert!(to(bad.into()).is_err(), "{bad}");

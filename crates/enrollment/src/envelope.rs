@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Contents {
+pub struct EnvelopeContents {
     /// The host's lasting credential.
     pub token: String,
     pub legacy: Option<LegacyTypha>,
@@ -47,7 +47,7 @@ impl Envelope {
 
     /// The name of the ConfigMap that a machine deletes once it has joined with `token`. That ends the host's earlier
     /// credentials, which the ConfigMap owns.
-    pub fn vacancy_name(token: &str) -> String {
+    pub fn join_marker_name(token: &str) -> String {
         Self::to(&format!("vacancy {token}")).name.replace("envelope", "vacancy")
     }
 
@@ -56,14 +56,14 @@ impl Envelope {
     }
 
     /// The ConfigMap's `data`.
-    pub fn seal(&self, contents: &Contents) -> Result<Value> {
+    pub fn seal(&self, contents: &EnvelopeContents) -> Result<Value> {
         let mut bytes = serde_json::to_vec(contents)?;
         let nonce = self.key.seal_in_place_append_tag(Aad::empty(), &mut bytes).context("cannot seal the envelope")?;
         Ok(json!({"sealed": BASE64_STANDARD.encode([&nonce.as_ref()[..], &bytes].concat())}))
     }
 
     /// `None` while the ConfigMap is still empty.
-    pub fn open(&self, config_map: &Value) -> Result<Option<Contents>> {
+    pub fn open(&self, config_map: &Value) -> Result<Option<EnvelopeContents>> {
         let Some(sealed) = config_map["data"]["sealed"].as_str() else { return Ok(None) };
         let opened = BASE64_STANDARD.decode(sealed).ok().and_then(|mut bytes| {
             let (nonce, rest) = bytes.split_first_chunk_mut::<NONCE_LEN>()?;
@@ -75,7 +75,7 @@ impl Envelope {
 
 #[test]
 fn only_the_recipient_opens_an_envelope() {
-    let contents = Contents { token: "lasting".into(), legacy: None };
+    let contents = EnvelopeContents { token: "lasting".into(), legacy: None };
     let (ours, theirs) = (Envelope::to("a"), Envelope::to("b"));
     let stored = json!({"data": ours.seal(&contents).unwrap()});
     assert!(Envelope::to("a").open(&stored).unwrap() == Some(contents));

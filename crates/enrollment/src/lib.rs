@@ -8,12 +8,12 @@ mod endpoint_labels;
 mod envelope;
 mod join_string;
 
-pub use claim::{Claim, ClaimKey, Reason, Refusal, Sealer, Verdict};
+pub use claim::{Claim, ClaimAnswer, ClaimKey, ClaimRefusal, RefusalReason, Sealer};
 pub use directions::{Directions, Trust};
 pub use endpoint_labels::{
     FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL, FORWARDING_OPEN, floating_label,
 };
-pub use envelope::{Contents, Envelope, LegacyTypha};
+pub use envelope::{Envelope, EnvelopeContents, LegacyTypha};
 pub use join_string::{GroupString, JoinString};
 
 /// Where every host's identity lives.

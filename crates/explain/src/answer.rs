@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// Why a question has no answer. Each is the asker's to mend.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Refusal(pub(crate) String);
+pub struct Unanswerable(pub(crate) String);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "camelCase")]
@@ -40,7 +40,7 @@ impl Verdict {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Answer {
+pub struct Explanation {
     /// False also if the verdict is unknown.
     pub allowed: bool,
     pub verdict: Verdict,
@@ -181,7 +181,7 @@ impl fmt::Display for Party {
     }
 }
 
-impl Answer {
+impl Explanation {
     /// The lines for a person.
     pub fn lines(&self) -> Vec<String> {
         let Self { verdict, traffic, from, to, .. } = self;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serval_calico::{Direction, PolicyName};
 
 use crate::{
-    Cluster, HostFacts, PolicyStage, Refusal,
+    ClusterPolicy, HostFacts, PolicyStage, Unanswerable,
     host::added_endpoints,
     peer::suggest,
     policy::{ApplyingPolicy, selector_of},
@@ -19,14 +19,14 @@ pub struct EndpointPolicies {
     /// Empty where the endpoint's addresses say which interface is meant.
     pub interface: String,
     /// In the order in which a packet meets them.
-    pub policies: Vec<Applied>,
+    pub policies: Vec<AppliedPolicy>,
     /// They decide what no tier does.
     pub profiles: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Applied {
+pub struct AppliedPolicy {
     #[serde(flatten)]
     pub name: PolicyName,
     pub staged: bool,
@@ -49,7 +49,7 @@ pub struct PolicyHosts {
     pub hosts: BTreeSet<String>,
 }
 
-impl Applied {
+impl AppliedPolicy {
     fn of(policy: &ApplyingPolicy) -> Self {
         let rules = |direction| policy.value.governs(direction).then(|| policy.value.rules(direction).len());
         Self {
@@ -65,17 +65,23 @@ impl Applied {
     }
 }
 
-impl Cluster<'_> {
-    pub fn policies_of_host(&self, host: &str, facts: Option<&HostFacts>) -> Result<Vec<EndpointPolicies>, Refusal> {
+impl ClusterPolicy<'_> {
+    pub fn policies_of_host(
+        &self,
+        host: &str,
+        facts: Option<&HostFacts>,
+    ) -> Result<Vec<EndpointPolicies>, Unanswerable> {
         let endpoints = self.endpoints_of(host)?;
         if endpoints.is_empty() {
             let hint = suggest(host, self.host_endpoints.keys().map(ToString::to_string));
-            return Err(Refusal(format!("no HostEndpoint has the node {host:?}, so no policy applies to it{hint}")));
+            return Err(Unanswerable(format!(
+                "no HostEndpoint has the node {host:?}, so no policy applies to it{hint}"
+            )));
         }
         let additions = self.additions(host, facts);
         let mut all = Vec::new();
         for endpoint in endpoints.into_iter().chain(added_endpoints(host, additions.as_ref())?) {
-            let policies = self.policies_with(&endpoint, additions.as_ref())?.iter().map(Applied::of).collect();
+            let policies = self.policies_with(&endpoint, additions.as_ref())?.iter().map(AppliedPolicy::of).collect();
             let (interface, profiles) = (endpoint.interface, endpoint.profiles);
             all.push(EndpointPolicies { endpoint: endpoint.name, interface, policies, profiles });
         }
@@ -84,7 +90,7 @@ impl Cluster<'_> {
 
     /// `given` is `NAME` or `NAMESPACE/NAME`, with or without its tier. It stands for both the enforced policy and the
     /// staged one, unless it starts with `staged:`.
-    pub fn hosts_of_policy(&self, given: &str) -> Result<Vec<PolicyHosts>, Refusal> {
+    pub fn hosts_of_policy(&self, given: &str) -> Result<Vec<PolicyHosts>, Unanswerable> {
         let name = given.trim_start_matches("staged:");
         let all = Vec::from_iter(self.policies.iter().map(|(key, pair)| (key.name(), key.is_staged(), *pair)));
         let eligible = || all.iter().filter(|(_, is_staged, _)| *is_staged || name == given);
@@ -100,7 +106,7 @@ impl Cluster<'_> {
                 0 => ("is unknown to Typha", all.iter().map(|(named, ..)| named.to_string()).collect()),
                 _ => ("is ambiguous", names),
             };
-            return Err(Refusal(format!("the policy {given:?} {fault}{}", suggest(name, near))));
+            return Err(Unanswerable(format!("the policy {given:?} {fault}{}", suggest(name, near))));
         }
         let endpoints = self.all_host_endpoints().map(|pair| self.endpoint(pair)).collect::<Result<Vec<_>, _>>()?;
         let hosts_of = |(name, staged, pair): &(PolicyName, bool, _)| {

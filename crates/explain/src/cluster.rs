@@ -17,7 +17,7 @@ pub(crate) type Pair<'a> = (&'a str, &'a [u8]);
 
 /// The keys of Felix's syncer at one moment.
 #[derive(Default)]
-pub struct Cluster<'a> {
+pub struct ClusterPolicy<'a> {
     /// By host.
     pub(crate) host_endpoints: BTreeMap<Cow<'a, str>, Vec<Pair<'a>>>,
     pub(crate) pods: Vec<Pair<'a>>,
@@ -44,7 +44,7 @@ pub(crate) fn mentioning<'a>(pairs: impl Iterator<Item = Pair<'a>>, text: String
     pairs.filter(move |(_, value)| finder.find(value).is_some())
 }
 
-impl<'a> Cluster<'a> {
+impl<'a> ClusterPolicy<'a> {
     pub fn read(entries: impl IntoIterator<Item = (&'a [u8], &'a [u8])>) -> Self {
         let mut cluster = Self::default();
         for (bytes, value) in entries {

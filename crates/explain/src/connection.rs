@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use serval_calico::{Direction, Protocol};
 
 use crate::{
-    Additions, Answer, Cluster, Connection, PolicyStage, Question, Refusal, SideExplanation, Verdict,
+    Additions, ClusterPolicy, ConnectionArgs, Explanation, PolicyStage, Question, SideExplanation, Unanswerable,
+    Verdict,
     endpoint::{LabelledEndpoint, Unreadable},
     firewall::{Firewall, PacketPath},
     packet::{EPHEMERAL_PORTS, Packet, PacketEnd},
@@ -18,7 +19,7 @@ const VXLAN_PORT: u16 = 4789;
 
 /// A question whose peers are known.
 pub(crate) struct ResolvedQuestion<'i> {
-    pub(crate) cluster: &'i Cluster<'i>,
+    pub(crate) cluster: &'i ClusterPolicy<'i>,
     pub(crate) question: &'i Question,
     from: ResolvedPeer,
     to: ResolvedPeer,
@@ -27,15 +28,15 @@ pub(crate) struct ResolvedQuestion<'i> {
     icmp: Option<(u8, u8)>,
 }
 
-impl Cluster<'_> {
-    pub fn explain(&self, question: &Question) -> Result<Answer, Refusal> {
+impl ClusterPolicy<'_> {
+    pub fn explain(&self, question: &Question) -> Result<Explanation, Unanswerable> {
         let connection = &question.connection;
         let (from, to) = (self.peer(&connection.from, question)?, self.peer(&connection.to, question)?);
         if let Some(own) = question.own_host.as_deref().filter(|own| ![from.host(), to.host()].contains(&Some(own))) {
-            return Err(Refusal(format!("a host answers only for itself, so --from or --to must be {own}")));
+            return Err(Unanswerable(format!("a host answers only for itself, so --from or --to must be {own}")));
         }
         if connection.protocol.has_ports() && connection.port.is_none() {
-            return Err(Refusal(format!("{} needs --port", connection.protocol)));
+            return Err(Unanswerable(format!("{} needs --port", connection.protocol)));
         }
         let is_ipv6 = connection.ipv6
             || connection.protocol == Protocol::ICMPV6
@@ -52,7 +53,7 @@ impl Cluster<'_> {
         let mut answers = pairs.map(|(source, destination)| inquiry.between(source, destination)).collect::<Vec<_>>();
         if answers.iter().any(|answer| answer.verdict != answers[0].verdict) {
             let each = answers.iter().map(|answer| format!("{} to {} is {}", answer.from, answer.to, answer.verdict));
-            return Err(Refusal(format!("the peers are ambiguous, so give their addresses: {}", listed(each))));
+            return Err(Unanswerable(format!("the peers are ambiguous, so give their addresses: {}", listed(each))));
         }
         if answers.len() > 1 {
             answers[0].notes.push("the verdict is the same for the peers' other addresses".to_owned());
@@ -62,8 +63,8 @@ impl Cluster<'_> {
 }
 
 impl ResolvedQuestion<'_> {
-    fn between(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> Answer {
-        let Connection { port, staged, .. } = self.question.connection;
+    fn between(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> Explanation {
+        let ConnectionArgs { port, staged, .. } = self.question.connection;
         let is_asked =
             |peer: &ResolvedPeer| self.question.own_host.as_deref().is_none_or(|own| peer.host() == Some(own));
         let masquerade = self.masquerade(source, destination);
@@ -84,7 +85,7 @@ impl ResolvedQuestion<'_> {
         let egress = is_asked(&self.from).then(|| side(Direction::Egress));
         let ingress = is_asked(&self.to).then(|| side(Direction::Ingress));
         let verdict = egress.iter().chain(&ingress).fold(Verdict::Allowed, |verdict, side| verdict.and(side.verdict));
-        Answer {
+        Explanation {
             allowed: verdict == Verdict::Allowed,
             verdict,
             traffic: match (self.icmp, port.filter(|_| self.protocol.has_ports())) {
@@ -188,7 +189,7 @@ impl ResolvedQuestion<'_> {
     ) -> Result<SideExplanation, Unreadable> {
         let of_source = self.cluster.members(source, self.is_ipv6)?;
         let of_destination = self.cluster.members(destination, self.is_ipv6)?;
-        let Connection { port, source_port, .. } = self.question.connection;
+        let ConnectionArgs { port, source_port, .. } = self.question.connection;
         let has_ports = self.protocol.has_ports();
         let source_ports = has_ports.then(|| source_port.map_or(EPHEMERAL_PORTS, |port| port..=port));
         let ports = port.filter(|_| has_ports).map(|port| port..=port);

@@ -9,7 +9,7 @@ use serval_calico::{
 };
 
 use crate::{
-    Cluster,
+    ClusterPolicy,
     cluster::{Pair, mentioning},
 };
 
@@ -72,7 +72,7 @@ impl LabelledEndpoint {
     }
 }
 
-impl Cluster<'_> {
+impl ClusterPolicy<'_> {
     pub(crate) fn endpoint(&self, (key, value): Pair<'_>) -> Result<LabelledEndpoint, Unreadable> {
         let unreadable = || Unreadable(key.to_owned());
         let value = object::<EndpointValue>(value).ok_or_else(unreadable)?;

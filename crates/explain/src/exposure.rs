@@ -3,7 +3,7 @@
 use serval_calico::{Direction, Protocol};
 
 use crate::{
-    Additions, Cluster, Verdict,
+    Additions, ClusterPolicy, Verdict,
     firewall::{Firewall, PacketPath},
     packet::{Packet, PacketEnd},
 };
@@ -15,15 +15,15 @@ const PORTS: [u16; 3] = [0, 4, 65_533];
 
 /// What one HostEndpoint does with a stranger's connection that no rule names.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Defaults {
+pub struct EndpointExposure {
     pub endpoint: String,
     pub admits: bool,
     pub forwards: bool,
 }
 
-impl Cluster<'_> {
+impl ClusterPolicy<'_> {
     /// What cannot be worked out counts as let in.
-    pub fn defaults_of(&self, host: &str, additions: &Additions) -> Vec<Defaults> {
+    pub fn defaults_of(&self, host: &str, additions: &Additions) -> Vec<EndpointExposure> {
         let endpoints = self.endpoints_of(host).unwrap_or_default();
         let of_endpoint = |endpoint| {
             let policies = self.policies_at(endpoint, &endpoints, Some(additions));
@@ -56,7 +56,7 @@ impl Cluster<'_> {
                     PORTS.into_iter().filter(|port| passes(is_forwarded, pair, protocol, *port)).count() > 1
                 })
             };
-            Defaults { endpoint: endpoint.name.clone(), admits: lets_in(false), forwards: lets_in(true) }
+            EndpointExposure { endpoint: endpoint.name.clone(), admits: lets_in(false), forwards: lets_in(true) }
         };
         endpoints.iter().map(of_endpoint).collect()
     }
@@ -73,7 +73,7 @@ fn a_host_admits_strangers_unless_each_allow_names_something() {
             (b"/calico/v1/policy/tier/default/policy/default.db", policy.as_bytes()),
         ];
         let additions = Additions::new("db", &Default::default(), [&endpoint[..]].into_iter());
-        Cluster::read(entries).defaults_of("db", &additions)[0].admits
+        ClusterPolicy::read(entries).defaults_of("db", &additions)[0].admits
     };
     let rule =
         |action: &str, ports: &str| format!(r#"{{"action": "{action}", "protocol": "tcp", "dst_ports": [{ports}]}}"#);

@@ -4,7 +4,7 @@ use serde_json::Value;
 use serval_calico::{Direction, Protocol, failsafe::Failsafe, policy::ProfileRules, rule::Action, value::object};
 
 use crate::{
-    Additions, Cluster, FirewallStep, PolicyStage, SideExplanation, StepCause, Verdict,
+    Additions, ClusterPolicy, FirewallStep, PolicyStage, SideExplanation, StepCause, Verdict,
     endpoint::LabelledEndpoint,
     packet::{Match, Packet},
     policy::{ApplyingPolicy, TieBreak},
@@ -17,7 +17,7 @@ const MAX_STEPS: usize = 64;
 /// What one endpoint enforces.
 #[derive(Clone)]
 pub(crate) struct Firewall<'f> {
-    pub(crate) cluster: &'f Cluster<'f>,
+    pub(crate) cluster: &'f ClusterPolicy<'f>,
     pub(crate) endpoint: &'f LabelledEndpoint,
     /// Each stage's are in order.
     pub(crate) policies: Vec<&'f ApplyingPolicy>,

@@ -10,7 +10,7 @@ use serval_calico::{
 use serval_report::{Network, Translation};
 
 use crate::{
-    Additions, Cluster, FirewallStep, HostFacts, PolicyStage, SideExplanation, Verdict,
+    Additions, ClusterPolicy, FirewallStep, HostFacts, PolicyStage, SideExplanation, Verdict,
     additions::LOOPBACK_ENDPOINT,
     connection::ResolvedQuestion,
     endpoint::{LabelledEndpoint, Unreadable},
@@ -20,7 +20,7 @@ use crate::{
     policy::ApplyingPolicy,
 };
 
-impl Cluster<'_> {
+impl ClusterPolicy<'_> {
     /// What the agent of `host` adds. One that has said nothing is taken to be current, and to have the cluster's lists.
     pub(crate) fn additions(&self, host: &str, facts: Option<&HostFacts>) -> Option<Additions> {
         let is_labelled = |pair| self.endpoint(pair).is_ok_and(|it| it.has_label(NON_CLUSTER_HOST_LABEL));
@@ -77,9 +77,9 @@ impl Cluster<'_> {
     }
 }
 
-fn read_added<T>(additions: &Additions, read: impl FnOnce(&Cluster<'_>) -> T) -> T {
+fn read_added<T>(additions: &Additions, read: impl FnOnce(&ClusterPolicy<'_>) -> T) -> T {
     let entries = additions.entries(None);
-    read(&Cluster::read(entries.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes()))))
+    read(&ClusterPolicy::read(entries.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes()))))
 }
 
 /// The endpoint for loopback, if the agent adds one.

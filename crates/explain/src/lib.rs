@@ -37,9 +37,9 @@ mod revisions;
 mod rule;
 
 pub use additions::Additions;
-pub use answer::{Answer, FirewallStep, Party, PolicyStage, Refusal, SideExplanation, StepCause, Verdict};
-pub use applying::{Applied, EndpointPolicies, PolicyHosts};
-pub use cluster::Cluster;
-pub use exposure::Defaults;
-pub use question::{Connection, HostFacts, Question};
-pub use revisions::{Holding, Progress, Watch};
+pub use answer::{Explanation, FirewallStep, Party, PolicyStage, SideExplanation, StepCause, Unanswerable, Verdict};
+pub use applying::{AppliedPolicy, EndpointPolicies, PolicyHosts};
+pub use cluster::ClusterPolicy;
+pub use exposure::EndpointExposure;
+pub use question::{ConnectionArgs, HostFacts, Question};
+pub use revisions::{HeldVersion, KindRevisions, StoreRevisions};

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use crate::{
-    Cluster, HostFacts, Party, Question, Refusal,
+    ClusterPolicy, HostFacts, Party, Question, Unanswerable,
     endpoint::{LabelledEndpoint, Unreadable, identify},
 };
 
@@ -26,7 +26,7 @@ pub(crate) enum PeerRole {
     Stranger,
 }
 
-impl From<Unreadable> for Refusal {
+impl From<Unreadable> for Unanswerable {
     fn from(unreadable: Unreadable) -> Self {
         Self(unreadable.to_string())
     }
@@ -66,24 +66,24 @@ impl ResolvedPeer {
     }
 
     /// The addresses that the connection may have at this end. `None` is one that nothing lists.
-    pub(crate) fn candidates(&self, given: &str, is_ipv6: bool) -> Result<Vec<Option<IpAddr>>, Refusal> {
+    pub(crate) fn candidates(&self, given: &str, is_ipv6: bool) -> Result<Vec<Option<IpAddr>>, Unanswerable> {
         let fitting = Vec::from_iter(self.addresses.iter().copied().filter(|address| address.is_ipv6() == is_ipv6));
         match fitting.len() {
             0 if self.host().is_some() && given.parse::<IpAddr>().is_err() => Ok(vec![None]),
-            0 => Err(Refusal(format!("{given} has no IPv{} address", if is_ipv6 { 6 } else { 4 }))),
+            0 => Err(Unanswerable(format!("{given} has no IPv{} address", if is_ipv6 { 6 } else { 4 }))),
             1..=MAX_NAMED => Ok(fitting.into_iter().map(Some).collect()),
             _ => {
                 let all = listed(fitting.iter().map(IpAddr::to_string));
-                Err(Refusal(format!("{given} is ambiguous, so give one of its addresses: {all}")))
+                Err(Unanswerable(format!("{given} is ambiguous, so give one of its addresses: {all}")))
             }
         }
     }
 }
 
-impl Cluster<'_> {
-    pub(crate) fn peer(&self, given: &str, question: &Question) -> Result<ResolvedPeer, Refusal> {
+impl ClusterPolicy<'_> {
+    pub(crate) fn peer(&self, given: &str, question: &Question) -> Result<ResolvedPeer, Unanswerable> {
         if given.len() > MAX_PEER_BYTES {
-            return Err(Refusal(format!("a peer's name is over {MAX_PEER_BYTES} bytes")));
+            return Err(Unanswerable(format!("a peer's name is over {MAX_PEER_BYTES} bytes")));
         }
         let name = given.trim().trim_end_matches('.').to_ascii_lowercase();
         if let Ok(address) = name.trim_matches(['[', ']']).parse::<IpAddr>() {
@@ -113,7 +113,7 @@ impl Cluster<'_> {
         Ok(ResolvedPeer { role: PeerRole::Host(name, endpoints), addresses })
     }
 
-    fn owner(&self, address: IpAddr, question: &Question) -> Result<PeerRole, Refusal> {
+    fn owner(&self, address: IpAddr, question: &Question) -> Result<PeerRole, Unanswerable> {
         let (mut pods, endpoints): (Vec<_>, Vec<_>) =
             self.owners(address)?.into_iter().partition(|it| it.kind == "pod");
         let mut hosts = BTreeSet::from_iter(endpoints.into_iter().map(|endpoint| endpoint.host));
@@ -129,7 +129,7 @@ impl Cluster<'_> {
         hosts.extend(self.node_names().filter(is_its).map(str::to_owned));
         if pods.len() + hosts.len() > 1 {
             let all = listed(hosts.into_iter().chain(pods.into_iter().map(|pod| pod.name)));
-            return Err(Refusal(format!("{address} is ambiguous, so give one of those that have it: {all}")));
+            return Err(Unanswerable(format!("{address} is ambiguous, so give one of those that have it: {all}")));
         }
         Ok(match (hosts.pop_first(), pods.pop()) {
             (Some(host), _) => PeerRole::Host(host.clone(), self.endpoints_of(&host)?),
@@ -138,7 +138,7 @@ impl Cluster<'_> {
         })
     }
 
-    fn unknown(&self, given: &str, question: &Question) -> Refusal {
+    fn unknown(&self, given: &str, question: &Question) -> Unanswerable {
         let hosts = self.host_endpoints.keys().map(ToString::to_string);
         let mut names = Vec::from_iter(hosts.chain(self.node_names().map(str::to_owned)));
         names.extend(self.pods.iter().map(|(key, _)| identify(key).2.into_owned()));
@@ -147,6 +147,6 @@ impl Cluster<'_> {
             None if question.own_host.is_some() => format!(" that this host knows of{}", suggest(given, names)),
             None => suggest(given, names),
         };
-        Refusal(format!("the peer {given:?} is unknown: it is no IP address, and no host or namespace/pod{hint}"))
+        Unanswerable(format!("the peer {given:?} is unknown: it is no IP address, and no host or namespace/pod{hint}"))
     }
 }

@@ -10,7 +10,7 @@ use serval_calico::{
 };
 
 use crate::{
-    Cluster, PolicyStage,
+    ClusterPolicy, PolicyStage,
     cluster::Pair,
     endpoint::{LabelledEndpoint, Unreadable},
 };
@@ -94,7 +94,7 @@ pub(crate) fn selector_of((key, value): Pair<'_>) -> Result<Selector, Unreadable
     selector.ok_or_else(|| Unreadable(key.to_owned()))
 }
 
-impl Cluster<'_> {
+impl ClusterPolicy<'_> {
     /// The policies that select an endpoint, staged ones too, in the order in which a packet meets them.
     pub(crate) fn policies_of(&self, endpoint: &LabelledEndpoint) -> Result<Vec<ApplyingPolicy>, Unreadable> {
         if let Some(key) = self.strange_policies.first() {

@@ -9,7 +9,7 @@ use serval_report::{HostReport, Network};
 /// The connection, as a person gives it. The doc comments are the help text.
 #[derive(Debug, Clone, PartialEq, clap::Args, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Connection {
+pub struct ConnectionArgs {
     /// Who opens the connection: a host's name, an IP address, or namespace/pod.
     #[arg(long, env = "SERVAL_FROM", value_name = "PEER")]
     pub from: String,
@@ -55,7 +55,7 @@ pub struct Connection {
 #[serde(rename_all = "camelCase")]
 pub struct Question {
     #[serde(flatten)]
-    pub connection: Connection,
+    pub connection: ConnectionArgs,
     /// The policies whose deletion is staged. Typha passes no such object on.
     #[serde(default)]
     pub staged_deletions: Vec<PolicyName>,
@@ -94,12 +94,12 @@ impl HostFacts {
 }
 
 impl Question {
-    pub fn new(connection: Connection) -> Self {
+    pub fn new(connection: ConnectionArgs) -> Self {
         Self { connection, staged_deletions: Vec::new(), hosts: BTreeMap::new(), own_host: None }
     }
 
     pub fn tcp(from: &str, to: &str, port: u16) -> Self {
-        Self::new(Connection {
+        Self::new(ConnectionArgs {
             from: from.to_owned(),
             to: to.to_owned(),
             port: Some(port),

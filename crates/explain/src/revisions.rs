@@ -7,9 +7,9 @@ use serval_calico::{Key, key};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Progress {
+pub struct StoreRevisions {
     /// By kind. A staged policy's starts with `Staged`.
-    pub watches: BTreeMap<String, Watch>,
+    pub watches: BTreeMap<String, KindRevisions>,
     /// The highest resource version that the store has seen, of any kind.
     pub latest: u64,
     /// The first resource version that came after Typha's snapshot. An earlier write may have been discarded unseen.
@@ -18,7 +18,7 @@ pub struct Progress {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Watch {
+pub struct KindRevisions {
     /// The highest resource version of any key, or of any write in `discarded`.
     pub highest: u64,
     pub keys: usize,
@@ -32,27 +32,27 @@ pub struct Watch {
 
 /// What a store has of one object.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Holding {
+pub enum HeldVersion {
     Value,
     /// The last that Typha said of it was that it discards this resource version.
     Discarded(u64),
     Nothing,
 }
 
-impl Watch {
+impl KindRevisions {
     /// Looks for an object of the API under its `alias`, its `name`, and that name with the default tier in front or
     /// without, as Calico can have it. `is_taken` says whether a name is another object's.
-    pub fn holding(&self, name: &str, alias: Option<&str>, is_taken: impl Fn(&str) -> bool) -> Holding {
+    pub fn holding(&self, name: &str, alias: Option<&str>, is_taken: impl Fn(&str) -> bool) -> HeldVersion {
         let under = |name: &str| match self.discarded.get(name) {
-            Some(revision) => Some(Holding::Discarded(*revision)),
-            None => self.objects.contains_key(name).then_some(Holding::Value),
+            Some(revision) => Some(HeldVersion::Discarded(*revision)),
+            None => self.objects.contains_key(name).then_some(HeldVersion::Value),
         };
         let respelled = || Some(key::respelled(name)).filter(|other| !is_taken(other)).and_then(|other| under(&other));
-        alias.and_then(under).or_else(|| under(name)).or_else(respelled).unwrap_or(Holding::Nothing)
+        alias.and_then(under).or_else(|| under(name)).or_else(respelled).unwrap_or(HeldVersion::Nothing)
     }
 }
 
-impl Progress {
+impl StoreRevisions {
     /// Takes each key that is held, and each that is discarded, with its revision.
     pub fn of<'a>(
         keys: impl IntoIterator<Item = (&'a [u8], u64)>,

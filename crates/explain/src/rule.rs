@@ -8,7 +8,7 @@ use serval_calico::{
 };
 
 use crate::{
-    Cluster,
+    ClusterPolicy,
     endpoint::LabelledEndpoint,
     packet::{Match, Packet, PacketEnd, UNKNOWN_ADDRESS},
     peer::listed,
@@ -44,7 +44,7 @@ pub(crate) fn parse(rule: &Value) -> Result<PolicyRule, String> {
     Ok(parsed)
 }
 
-pub(crate) fn matches(rule: &PolicyRule, packet: &Packet<'_>, cluster: &Cluster<'_>) -> Match {
+pub(crate) fn matches(rule: &PolicyRule, packet: &Packet<'_>, cluster: &ClusterPolicy<'_>) -> Match {
     let is_icmp = |negated: usize| {
         let (kind, code) = (rule.icmp_type[negated]?, rule.icmp_code[negated]);
         Some(packet.icmp.is_some_and(|own| own.0 == kind && code.is_none_or(|code| own.1 == code)))
@@ -83,7 +83,7 @@ pub(crate) fn selected(rule: &PolicyRule, packet: &Packet<'_>) -> String {
     named.collect()
 }
 
-fn on_services(rule: &PolicyRule, packet: &Packet<'_>, cluster: &Cluster<'_>) -> Match {
+fn on_services(rule: &PolicyRule, packet: &Packet<'_>, cluster: &ClusterPolicy<'_>) -> Match {
     let certain = |end: &PacketEnd<'_>, found| match found {
         Match::Yes if end.address.is_none() => Match::Unknown(UNKNOWN_ADDRESS),
         found => found,

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use serval_calico::PolicyName;
-use serval_explain::{Cluster, Question, Verdict};
+use serval_explain::{ClusterPolicy, Question, Verdict};
 
 const DB: &str = "/calico/v1/host/db/endpoint/db";
 const POLICY: &str = "/calico/v1/policy/GlobalNetworkPolicy//p";
@@ -13,7 +13,7 @@ fn ask(more: &[(&str, Value)], question: &Question) -> (Option<Verdict>, String)
     let keys = std::collections::BTreeMap::from_iter(
         [&host].into_iter().chain(more).map(|(key, value)| (*key, value.to_string())),
     );
-    match Cluster::read(keys.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes()))).explain(question) {
+    match ClusterPolicy::read(keys.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes()))).explain(question) {
         Ok(answer) => (Some(answer.verdict), answer.lines().join("\n")),
         Err(refusal) => (None, refusal.to_string()),
     }

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serval_explain::{Cluster, Connection, HostFacts, Question, Verdict};
+use serval_explain::{ClusterPolicy, ConnectionArgs, HostFacts, Question, Verdict};
 
 #[derive(Deserialize)]
 struct Round {
     keys: BTreeMap<String, String>,
     hosts: BTreeMap<String, HostFacts>,
-    cases: Vec<(Connection, bool)>,
+    cases: Vec<(ConnectionArgs, bool)>,
 }
 
 #[test]
@@ -20,7 +20,7 @@ fn every_recorded_case_gets_the_firewalls_verdict() {
         let (mut total, mut unknown) = (0, 0);
         for round in serde_json::Deserializer::from_slice(&zstd::decode_all(file).unwrap()).into_iter() {
             let Round { keys, hosts, cases } = round.unwrap();
-            let cluster = Cluster::read(keys.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes())));
+            let cluster = ClusterPolicy::read(keys.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes())));
             for (connection, was_open) in cases {
                 let answer = cluster.explain(&Question { hosts: hosts.clone(), ..Question::new(connection) }).unwrap();
                 total += 1;

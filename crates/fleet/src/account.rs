@@ -6,7 +6,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::{Serialize, de::DeserializeOwned};
-use serval_enrollment::{Contents, Envelope, host_as_label};
+use serval_enrollment::{Envelope, EnvelopeContents, host_as_label};
 use serval_k8s::{
     api::{Api, Verb},
     kinds::{self, Kind, ObjectKey},
@@ -41,7 +41,7 @@ pub async fn tie_to(api: &Api, key: &ObjectKey, config_map: &ObjectMeta) -> Resu
 }
 
 /// A ConfigMap that holds `contents`, which only the envelope's addressee can read.
-pub fn sealed(envelope: &Envelope, contents: &Contents) -> Result<ConfigMap> {
+pub fn sealed(envelope: &Envelope, contents: &EnvelopeContents) -> Result<ConfigMap> {
     Ok(ConfigMap { data: Some(serde_json::from_value(envelope.seal(contents)?)?), ..Default::default() })
 }
 
@@ -217,7 +217,7 @@ impl<'a> HostAccount<'a> {
             Ok(token) => token,
             Err(error) => return self.remove(kinds::SECRET, &secret.metadata).await.and(Err(error)),
         };
-        let name = Envelope::vacancy_name(&token);
+        let name = Envelope::join_marker_name(&token);
         let marker =
             self.add(kinds::CONFIG_MAP, &name, ObjectRole::JoinMarker, &MetadataOnly::default()).await?.metadata;
         let earlier = Vec::from_iter(earlier.lasting.into_iter().chain(earlier.rotating).chain(earlier.replaced));

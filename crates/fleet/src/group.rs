@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serval_enrollment::{Claim, Reason, Refusal};
+use serval_enrollment::{Claim, ClaimRefusal, RefusalReason};
 use serval_plan::names;
 use wildmatch::WildMatch;
 
@@ -125,21 +125,21 @@ impl HostGroupSpec {
     }
 
     /// The HostEndpoint that a claim would get, if it is within the bounds. Others may have its name or addresses.
-    pub fn bound(&self, group: &str, claim: &Claim, now: Timestamp) -> Result<EndpointConfig, Refusal> {
+    pub fn bound(&self, group: &str, claim: &Claim, now: Timestamp) -> Result<EndpointConfig, ClaimRefusal> {
         if self.has_expired(now) {
             let when = self.expires.as_deref().unwrap_or_default();
-            return Err(Reason::Expired.because(format!("the group {group} expired on {when}")));
+            return Err(RefusalReason::Expired.because(format!("the group {group} expired on {when}")));
         }
-        let name = host_name(&claim.host).map_err(|error| Reason::OutOfBounds.because(error))?;
+        let name = host_name(&claim.host).map_err(|error| RefusalReason::OutOfBounds.because(error))?;
         let pattern = self.name_pattern();
         if !WildMatch::new(pattern).matches(&name) {
             let message = format!("the name {name} does not match {pattern}, the pattern of the group {group}");
-            return Err(Reason::OutOfBounds.because(message));
+            return Err(RefusalReason::OutOfBounds.because(message));
         }
         let mut labels = self.labels.clone().unwrap_or_default();
         labels.insert(names::GROUP_LABEL.to_owned(), group.to_owned());
         let mut endpoint = EndpointConfig {
-            addresses: self.addresses(group, claim).map_err(|error| Reason::OutOfBounds.because(error))?,
+            addresses: self.addresses(group, claim).map_err(|error| RefusalReason::OutOfBounds.because(error))?,
             node: name.clone(),
             name,
             interface: Some(self.interface().to_owned()),

@@ -12,7 +12,7 @@ use serval_k8s::{
     api::{Api, ApiFailure},
     kinds,
 };
-use serval_listing::Roll;
+use serval_listing::PresenceList;
 use serval_plan::names;
 use tokio::sync::Mutex;
 
@@ -172,7 +172,7 @@ impl ReplicaClient {
 
     /// With no replica nobody is connected, and one that starts later refuses a revoked host.
     async fn connected(&self) -> Result<BTreeSet<String>, ApiFailure> {
-        let survey = self.survey::<Roll>("/presence").await?;
+        let survey = self.survey::<PresenceList>("/presence").await?;
         match survey.failures.into_iter().next() {
             Some(failure) => Err(failure),
             None => Ok(survey.answers.into_iter().flat_map(|(_, roll)| roll.hosts).map(|it| it.host).collect()),

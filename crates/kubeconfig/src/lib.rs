@@ -107,14 +107,14 @@ impl Access {
 
 /// What a kubeconfig says of its server, as [`print`] takes it.
 #[derive(Clone)]
-pub struct Server {
+pub struct ApiServer {
     pub url: String,
     /// PEM.
     pub authority: Option<String>,
     pub proxy_url: Option<String>,
 }
 
-impl Server {
+impl ApiServer {
     pub fn from_kubeconfig(files: &mut Files, path: &Path) -> Result<Self> {
         let (cluster, _) = document::select(files, &[path.to_owned()])?;
         Ok(Self {

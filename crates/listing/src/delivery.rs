@@ -5,7 +5,7 @@ use serval_report::Reach;
 
 /// How far one replica's store has come. `P` has the details.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Standing<P> {
+pub struct ReplicaProgress<P> {
     /// Names this moment to `GET /delivery`, on this replica's process alone.
     pub moment: String,
     /// The resource version of the last label on [`INSPECTOR_ACCOUNT`](serval_enrollment::INSPECTOR_ACCOUNT), or zero.
@@ -16,7 +16,7 @@ pub struct Standing<P> {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Delivery {
+pub struct DeliveryStatus {
     /// False if no moment was given, or one of another process. No receipt then gets beyond [`Reach::Replica`].
     pub knows_moment: bool,
     pub hosts: Vec<Receipt>,

@@ -7,8 +7,8 @@
 mod delivery;
 mod presence;
 
-pub use delivery::{Delivery, Receipt, Standing};
-pub use presence::{Presence, Roll, cloned};
+pub use delivery::{DeliveryStatus, Receipt, ReplicaProgress};
+pub use presence::{Presence, PresenceList, cloned};
 use serde::{Deserialize, Serialize};
 use serval_report::HostReport;
 
@@ -17,13 +17,13 @@ use serval_report::HostReport;
 pub struct Listing {
     #[serde(default)]
     pub replica: String,
-    pub hosts: Vec<Connection>,
+    pub hosts: Vec<ListedStream>,
 }
 
 /// One stream. The name, the versions, the faults and the tunnel's id are the host's own words.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Connection {
+pub struct ListedStream {
     pub hostname: String,
     /// The authenticated user. `None` on the direct listener.
     pub identity: Option<String>,
@@ -46,7 +46,7 @@ pub struct Connection {
     /// `None` for a Felix with no agent.
     pub tunnel: Option<TunnelId>,
     /// `None` for a stream that carries all of Typha's data.
-    pub scope: Option<Scope>,
+    pub scope: Option<ListedScope>,
     /// `None` for a Felix with no agent, and until an agent has given [details](HostReport::has_details).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub report: Option<HostReport>,
@@ -64,7 +64,7 @@ pub struct ReplicaInfo {
 /// The keys that one host gets.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Scope {
+pub struct ListedScope {
     pub keys: usize,
     /// Hosts on one replica that have the same needs have the same class.
     pub class: String,

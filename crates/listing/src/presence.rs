@@ -5,13 +5,13 @@ use std::collections::{BTreeSet, HashMap};
 use serde::{Deserialize, Serialize};
 use serval_enrollment::{SHARED_ACCOUNT, host_account};
 
-use crate::Connection;
+use crate::ListedStream;
 
 /// Allows for replicas' clocks, and for a ping that was on its way.
 const OVERLAP_SECONDS: i64 = 5;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Roll {
+pub struct PresenceList {
     pub hosts: Vec<Presence>,
 }
 
@@ -32,7 +32,7 @@ pub struct Presence {
     pub last_heard: i64,
 }
 
-impl Connection {
+impl ListedStream {
     /// The enrolled host whose own credential opened it.
     pub fn enrolled(&self) -> Option<&str> {
         self.identity.as_deref().and_then(host_account).filter(|name| *name != SHARED_ACCOUNT)

@@ -15,27 +15,31 @@ const MAX_CONNECTIONS: usize = 32;
 const LIFETIME: Duration = Duration::from_secs(10);
 const MAX_HEAD: usize = 16 * 1024;
 
-pub enum Page {
+pub enum StatusPage {
     Text(StatusCode, String),
     /// OpenMetrics text.
     Metrics(String),
 }
 
 #[derive(Default)]
-pub struct Server {
+pub struct StatusServer {
     connections: VecDeque<AbortHandle>,
 }
 
-impl Server {
+impl StatusServer {
     /// Answers on a task of its own, with the page that `find` has for the request's path.
-    pub fn answer(&mut self, stream: impl Stream + 'static, find: impl Fn(&str) -> Option<Page> + Send + 'static) {
+    pub fn answer(
+        &mut self,
+        stream: impl Stream + 'static,
+        find: impl Fn(&str) -> Option<StatusPage> + Send + 'static,
+    ) {
         self.answer_later(stream, move |path| std::future::ready(find(path)));
     }
 
     /// As [`Self::answer`], for a page that takes time.
     pub fn answer_later<F>(&mut self, stream: impl Stream + 'static, find: impl Fn(&str) -> F + Send + 'static)
     where
-        F: Future<Output = Option<Page>> + Send + 'static,
+        F: Future<Output = Option<StatusPage>> + Send + 'static,
     {
         self.connections.retain(|task| !task.is_finished());
         if self.connections.len() == MAX_CONNECTIONS {
@@ -52,12 +56,12 @@ impl Server {
     }
 }
 
-fn respond(page: Option<Page>) -> Response<String> {
+fn respond(page: Option<StatusPage>) -> Response<String> {
     let (status, kind, body) = match page {
-        Some(Page::Metrics(text)) => {
+        Some(StatusPage::Metrics(text)) => {
             (StatusCode::OK, "application/openmetrics-text; version=1.0.0; charset=utf-8", text)
         }
-        Some(Page::Text(status, text)) => (status, "text/plain; charset=utf-8", text + "\n"),
+        Some(StatusPage::Text(status, text)) => (status, "text/plain; charset=utf-8", text + "\n"),
         None => (StatusCode::NOT_FOUND, "text/plain", "try /liveness, /readiness or /metrics\n".to_owned()),
     };
     let mut response = Response::new(body);

@@ -29,7 +29,7 @@ pub fn protocols() -> Vec<Vec<u8>> {
 /// An HTTP answer other than the one that opens the way.
 #[derive(Debug, thiserror::Error)]
 #[error("the answer was {status} {reason}")]
-pub struct Refused {
+pub struct TunnelRefused {
     pub status: StatusCode,
     pub retry_after: Option<Duration>,
     reason: String,
@@ -89,12 +89,12 @@ pub(crate) async fn connect_through(
     exchange(proxy, request.as_bytes(), StatusCode::OK).await.map(drop).map_err(|error| anyhow!("{error:#}"))
 }
 
-struct Answer {
+struct ResponseHead {
     accept: Option<String>,
     rest: Vec<u8>,
 }
 
-async fn exchange(stream: &mut impl Stream, request: &[u8], wanted: StatusCode) -> Result<Answer> {
+async fn exchange(stream: &mut impl Stream, request: &[u8], wanted: StatusCode) -> Result<ResponseHead> {
     stream.write_all(request).await?;
     stream.flush().await?;
     let mut received = Vec::with_capacity(1024);
@@ -107,7 +107,7 @@ async fn exchange(stream: &mut impl Stream, request: &[u8], wanted: StatusCode) 
     }
 }
 
-fn parse(received: &[u8], wanted: StatusCode) -> Result<Option<Answer>> {
+fn parse(received: &[u8], wanted: StatusCode) -> Result<Option<ResponseHead>> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut response = httparse::Response::new(&mut headers);
     let httparse::Status::Complete(length) = response.parse(received).context("the answer is not HTTP")? else {
@@ -122,7 +122,7 @@ fn parse(received: &[u8], wanted: StatusCode) -> Result<Option<Answer>> {
         let seconds = header("retry-after").and_then(|value| value.parse().ok());
         let retry_after = seconds.map(|seconds| Duration::from_secs(seconds).min(MAX_RETRY_AFTER));
         let reason = String::from_utf8_lossy(&rest[..rest.len().min(MAX_REASON)]).replace(char::is_control, " ");
-        bail!(Refused { status, retry_after, reason });
+        bail!(TunnelRefused { status, retry_after, reason });
     }
-    Ok(Some(Answer { accept: header("sec-websocket-accept"), rest: rest.to_vec() }))
+    Ok(Some(ResponseHead { accept: header("sec-websocket-accept"), rest: rest.to_vec() }))
 }

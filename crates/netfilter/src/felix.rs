@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use crate::{
-    Backend, FelixRules,
+    FelixRules, FirewallBackend,
     ruleset::{Chain, Hook, KernelAction, KernelRule, KernelTable},
 };
 
@@ -35,16 +35,16 @@ const LAYERS: [(&str, &[Hook]); 4] = [
 ];
 
 /// Whether a chain of this name is Felix's.
-pub fn owns(backend: Backend, chain: &str) -> bool {
+pub fn owns(backend: FirewallBackend, chain: &str) -> bool {
     match backend {
-        Backend::Native => chain.split_once('-').is_some_and(|(_, name)| name.starts_with(PREFIX)),
-        Backend::Legacy | Backend::Nft => chain.starts_with(PREFIX),
+        FirewallBackend::Native => chain.split_once('-').is_some_and(|(_, name)| name.starts_with(PREFIX)),
+        FirewallBackend::Legacy | FirewallBackend::Nft => chain.starts_with(PREFIX),
     }
 }
 
 pub fn judge(tables: &[&KernelTable]) -> Vec<FelixRules> {
     let mut all = Vec::new();
-    for backend in [Backend::Legacy, Backend::Nft, Backend::Native] {
+    for backend in [FirewallBackend::Legacy, FirewallBackend::Nft, FirewallBackend::Native] {
         for ipv6 in [false, true] {
             let is_here = |table: &&KernelTable| table.backend == Some(backend) && table.ipv6 == ipv6;
             let tables: Vec<_> = tables.iter().copied().filter(is_here).collect();
@@ -56,7 +56,7 @@ pub fn judge(tables: &[&KernelTable]) -> Vec<FelixRules> {
     all
 }
 
-fn judge_one(backend: Backend, ipv6: bool, tables: &[&KernelTable]) -> FelixRules {
+fn judge_one(backend: FirewallBackend, ipv6: bool, tables: &[&KernelTable]) -> FelixRules {
     let mut rules = FelixRules {
         backend,
         ipv6,
@@ -67,7 +67,7 @@ fn judge_one(backend: Backend, ipv6: bool, tables: &[&KernelTable]) -> FelixRule
     };
     let absent = KernelTable { backend: Some(backend), ipv6, name: String::new(), chains: Default::default() };
     for (name, hooks) in LAYERS {
-        let is_native = backend == Backend::Native;
+        let is_native = backend == FirewallBackend::Native;
         let table = tables.iter().copied().find(|table| is_native || table.name == name).unwrap_or(&absent);
         let layer = Layer { name, table, prefix: if is_native { format!("{name}-") } else { String::new() } };
         let reached = table.reachable(table.base_chains().filter(|chain| chain.starts_with(&layer.prefix)));

@@ -19,26 +19,26 @@ mod xt;
 use std::io;
 
 pub use legacy::Sockets;
-pub use links::{Link, links};
-pub use reading::{Backend, FelixRules, Reading, STAMP_KEY};
+pub use links::{NetworkLink, links};
+pub use reading::{FelixRules, FirewallBackend, FirewallReading, STAMP_KEY};
 use retry::retried;
 
 /// Reads the firewall of the network namespace in which it is first used. Keep it between readings: it then dumps
 /// nf_tables only after a change.
 #[derive(Debug, Default)]
-pub struct Reader {
+pub struct FirewallReader {
     nft: nft::NftTables,
 }
 
-impl Reader {
+impl FirewallReader {
     /// It takes `CAP_NET_ADMIN`, and changes nothing.
-    pub fn read(&mut self, sockets: &Sockets) -> io::Result<Reading> {
+    pub fn read(&mut self, sockets: &Sockets) -> io::Result<FirewallReading> {
         let named =
             |what: &'static str| move |error: io::Error| io::Error::new(error.kind(), format!("{what}: {error}"));
         retried(|| self.nft.refresh()).map_err(named("nf_tables"))?;
         let legacy = legacy::tables(sockets).map_err(named("iptables-legacy"))?;
         let tables: Vec<_> = legacy.iter().chain(&self.nft.tables).collect();
         let (translations, has_more_translations) = translations::find(&tables);
-        Ok(Reading { felix: felix::judge(&tables), translations, has_more_translations })
+        Ok(FirewallReading { felix: felix::judge(&tables), translations, has_more_translations })
     }
 }

@@ -17,7 +17,7 @@ const MAX_BYTES: usize = 64 * 1024 * 1024;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Link {
+pub struct NetworkLink {
     pub name: String,
     /// Whether it has been set up, with or without a carrier.
     pub is_up: bool,
@@ -26,13 +26,13 @@ pub struct Link {
 }
 
 /// The interfaces of this thread's network namespace, by name. It needs no capability.
-pub fn links() -> io::Result<Vec<Link>> {
+pub fn links() -> io::Result<Vec<NetworkLink>> {
     let mut netlink = Netlink::new(None);
     let messages = retried(|| netlink.dump(libc::RTM_GETLINK, &[0; HEADER], MAX_BYTES))?;
     parse(&messages).ok_or_else(malformed)
 }
 
-fn parse(messages: &[Vec<u8>]) -> Option<Vec<Link>> {
+fn parse(messages: &[Vec<u8>]) -> Option<Vec<NetworkLink>> {
     let mut masters = HashMap::new();
     for message in messages {
         let attributes = Attributes(message.get(HEADER..)?);
@@ -44,7 +44,7 @@ fn parse(messages: &[Vec<u8>]) -> Option<Vec<Link>> {
     for message in messages {
         let attributes = Attributes(message.get(HEADER..)?);
         let master = attributes.get(libc::IFLA_MASTER).and_then(|index| masters.get(&u32_at(index, 0)?));
-        links.push(Link {
+        links.push(NetworkLink {
             name: text(attributes.name(libc::IFLA_IFNAME)),
             is_up: u32_at(message, 8)? & libc::IFF_UP as u32 != 0,
             master: master.map(|name| text(name)),

@@ -11,7 +11,7 @@ pub const STAMP_KEY: &str = "serval-stamp";
 /// One of the places where Felix can keep its rules.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Backend {
+pub enum FirewallBackend {
     /// iptables-legacy.
     Legacy,
     /// iptables-nft.
@@ -20,7 +20,7 @@ pub enum Backend {
     Native,
 }
 
-impl Backend {
+impl FirewallBackend {
     pub fn name(self) -> &'static str {
         match self {
             Self::Legacy => "iptables-legacy",
@@ -33,7 +33,7 @@ impl Backend {
 /// The kernel's firewall at one moment.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Reading {
+pub struct FirewallReading {
     /// One for each back end and IP version that has any of Felix's chains, in that order.
     pub felix: Vec<FelixRules>,
     /// Each DNAT, REDIRECT and NETMAP that an arriving packet can reach. Sorted, without repeats, and at most 1,024.
@@ -45,7 +45,7 @@ pub struct Reading {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FelixRules {
-    pub backend: Backend,
+    pub backend: FirewallBackend,
     pub ipv6: bool,
     /// Whether some base chain of the filter table leads to Felix's chains.
     pub is_hooked: bool,

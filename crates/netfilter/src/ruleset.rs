@@ -5,7 +5,7 @@ use std::{
     net::IpAddr,
 };
 
-use crate::{Backend, STAMP_KEY, bytes::until_nul};
+use crate::{FirewallBackend, STAMP_KEY, bytes::until_nul};
 
 /// How many alternatives one rule may have. A condition that would give it more counts as not understood.
 pub const MAX_ALTERNATIVES: usize = 1024;
@@ -22,7 +22,7 @@ pub const EVERY_PORT: Ports = (0, u16::MAX);
 #[derive(Debug)]
 pub struct KernelTable {
     /// `None` for a table that Felix never writes to.
-    pub backend: Option<Backend>,
+    pub backend: Option<FirewallBackend>,
     pub ipv6: bool,
     pub name: String,
     pub chains: BTreeMap<String, Chain>,

@@ -14,7 +14,7 @@ use crate::{
     content::Digest,
     limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, STALE_AFTER},
     message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Timestamp},
-    websocket::{self, Deframer, Event, FORBIDDEN, GOING_AWAY, RESTARTING},
+    websocket::{self, Deframer, FORBIDDEN, FrameEvent, GOING_AWAY, RESTARTING},
 };
 
 /// Why a session ended. Each is the server's doing.
@@ -79,12 +79,12 @@ impl ClientHello {
 pub struct ClientSession {
     deframer: Option<Deframer>,
     decoder: Decoder,
-    dialogue: Dialogue,
+    dialogue: ClientDialogue,
 }
 
 /// All of a session but its decoders, so that it can act on a message that borrows from them.
 #[derive(Debug)]
-struct Dialogue {
+struct ClientDialogue {
     mask: Option<MaskSource>,
     syncer: SyncerType,
     may_restart: bool,
@@ -107,7 +107,7 @@ struct Dialogue {
 impl ClientSession {
     /// Starts a session, inside a WebSocket if there is a `mask`. The hello is ready in [`Self::take_output`].
     pub fn new(hello: ClientHello, mask: Option<MaskSource>, now: Now) -> Self {
-        let mut dialogue = Dialogue {
+        let mut dialogue = ClientDialogue {
             mask,
             syncer: hello.syncer,
             may_restart: hello.supports_decoder_restart,
@@ -131,26 +131,26 @@ impl ClientSession {
     /// Takes received bytes. Write [`Self::take_output`] before the next call: that is what bounds it.
     pub fn receive(&mut self, bytes: &mut [u8], now: Now, sink: &mut impl Sink) -> Result<(), ClientError> {
         let Self { deframer, decoder, dialogue } = self;
-        let mut handle = |event: Event<'_>| match event {
+        let mut handle = |event: FrameEvent<'_>| match event {
             // A call with nothing to read is no sign of life.
-            Event::Data([]) => Ok(()),
-            Event::Data(data) => {
+            FrameEvent::Data([]) => Ok(()),
+            FrameEvent::Data(data) => {
                 dialogue.last_heard = now.instant;
                 decoder.push(data);
                 while decoder.next(|message| dialogue.handle(message, now, sink))?.transpose()?.is_some() {}
                 Ok(())
             }
-            Event::Ping(payload) => {
+            FrameEvent::Ping(payload) => {
                 websocket::pong(&mut dialogue.output, payload, dialogue.mask.map(|mask| mask()));
                 Ok(())
             }
-            Event::Close(GOING_AWAY | RESTARTING, reason) => Err(ClientError::Moved(reason)),
-            Event::Close(FORBIDDEN, reason) => Err(ClientError::Forbidden(reason)),
-            Event::Close(_, reason) => Err(ClientError::Closed(reason)),
+            FrameEvent::Close(GOING_AWAY | RESTARTING, reason) => Err(ClientError::Moved(reason)),
+            FrameEvent::Close(FORBIDDEN, reason) => Err(ClientError::Forbidden(reason)),
+            FrameEvent::Close(_, reason) => Err(ClientError::Closed(reason)),
         };
         match deframer {
             Some(deframer) => deframer.feed(bytes, handle),
-            None => handle(Event::Data(bytes)),
+            None => handle(FrameEvent::Data(bytes)),
         }
     }
 
@@ -168,7 +168,7 @@ impl ClientSession {
 
     /// The last moment at which what was received is known to have been current. `None` until it is in sync.
     pub fn contact(&self) -> Option<Instant> {
-        let Dialogue { status, server, server_contact, last_heard, .. } = &self.dialogue;
+        let ClientDialogue { status, server, server_contact, last_heard, .. } = &self.dialogue;
         let contact = if server.as_ref()?.extended { *server_contact } else { Some(*last_heard) };
         contact.filter(|_| *status == SyncStatus::InSync)
     }
@@ -180,7 +180,7 @@ impl ClientSession {
 
     /// Whether the server is a relay that has been out of touch with Typha for so long that another may be better.
     pub fn server_is_stale(&self, now: Instant) -> bool {
-        let Dialogue { server, server_contact, started, .. } = &self.dialogue;
+        let ClientDialogue { server, server_contact, started, .. } = &self.dialogue;
         server.as_ref().is_some_and(|hello| hello.extended) && server_contact.unwrap_or(*started) + STALE_AFTER < now
     }
 
@@ -224,7 +224,7 @@ impl ClientSession {
     }
 }
 
-impl Dialogue {
+impl ClientDialogue {
     fn handle(&mut self, message: Message<'_>, now: Now, sink: &mut impl Sink) -> Result<(), ClientError> {
         match (message, self.server.is_some()) {
             (Message::ServerHello(hello), false) => {

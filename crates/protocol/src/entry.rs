@@ -64,7 +64,7 @@ impl Entry {
     }
 }
 
-impl serval_scope::Record for Entry {
+impl serval_scope::KeyValue for Entry {
     fn key(&self) -> &[u8] {
         self.key()
     }

@@ -33,7 +33,7 @@ pub enum Transport {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Event<'a> {
+pub enum FrameEvent<'a> {
     Data(&'a [u8]),
     Ping(&'a [u8]),
     /// The peer's code and reason, which may be zero and empty.
@@ -72,7 +72,7 @@ impl Deframer {
     pub fn feed<E: From<WireError>>(
         &mut self,
         mut input: &mut [u8],
-        mut handle: impl FnMut(Event<'_>) -> Result<(), E>,
+        mut handle: impl FnMut(FrameEvent<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
         loop {
             let Some(frame) = &mut self.frame else {
@@ -90,17 +90,17 @@ impl Deframer {
             match frame.control {
                 Some(_) => self.partial.extend_from_slice(payload),
                 None if payload.is_empty() => {}
-                None => handle(Event::Data(payload))?,
+                None => handle(FrameEvent::Data(payload))?,
             }
             if frame.remaining > 0 {
                 return Ok(());
             }
             let payload = std::mem::take(&mut self.partial);
             match self.frame.take().and_then(|frame| frame.control) {
-                Some(Control::Ping) => handle(Event::Ping(&payload))?,
+                Some(Control::Ping) => handle(FrameEvent::Ping(&payload))?,
                 Some(Control::Close) => {
                     let (code, reason) = payload.split_first_chunk().unwrap_or((&[0; 2], &[]));
-                    handle(Event::Close(u16::from_be_bytes(*code), crate::text::text(reason)))?;
+                    handle(FrameEvent::Close(u16::from_be_bytes(*code), crate::text::text(reason)))?;
                 }
                 _ => {}
             }

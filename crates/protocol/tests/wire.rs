@@ -8,7 +8,7 @@ use serval_protocol::{
     codec::Decoder,
     limits::{MAX_GOB_DEPTH, MAX_GOB_FIELDS, MAX_GOB_TYPES, MAX_UPDATES_PER_MESSAGE},
     message::{self, Compression, Message, SyncerType, Update},
-    websocket::{self, Deframer, Event},
+    websocket::{self, Deframer, FrameEvent},
 };
 
 const VERSIONS: [&str; 2] = ["3.30", "3.32"];
@@ -93,7 +93,7 @@ fn masked_frames_come_out_whole_at_every_split() {
         let (mut deframer, mut received) = (Deframer::from_client(), Vec::new());
         for part in parts {
             let fed = deframer.feed(&mut part.to_vec(), |event| match event {
-                Event::Data(data) => {
+                FrameEvent::Data(data) => {
                     received.extend_from_slice(data);
                     Ok(())
                 }

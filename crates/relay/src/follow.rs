@@ -5,9 +5,9 @@ use std::{convert::Infallible, time::Instant};
 use serval_backoff::Backoff;
 use serval_protocol::{
     client::ClientError,
-    failover::{Failover, Search, Verdict},
+    failover::{Failover, ServerFreshness, UpstreamSearch},
     feed::Reception,
-    freshness::{Grounds, Resync},
+    freshness::{Resync, ResyncGrounds},
     limits::{BEACON_OVERDUE, OLDER_VIEW_WAIT},
     message::{ClientHello, SyncStatus},
 };
@@ -15,8 +15,8 @@ use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
 use crate::{
-    Audience, Hub, Report, Uplink,
-    link::{Link, LinkError, Upstream},
+    Audience, Hub, HubEvent, Uplink,
+    link::{LinkError, Upstream, UpstreamLink},
 };
 
 /// Waits until the hub is opened, then follows `upstream` for ever.
@@ -31,10 +31,12 @@ pub async fn follow<A: Audience>(
 ) -> Infallible {
     uplink.during(hub.shared.opened.notified()).await;
     let syncer = hello.syncer.name();
-    Follower { hub, upstream, uplink, syncer, failover: Failover::new(hello, backoff, Instant::now()) }.run().await
+    UpstreamFollower { hub, upstream, uplink, syncer, failover: Failover::new(hello, backoff, Instant::now()) }
+        .run()
+        .await
 }
 
-struct Follower<'u, A: Audience, U> {
+struct UpstreamFollower<'u, A: Audience, U> {
     hub: Hub<A>,
     upstream: &'u U,
     uplink: Uplink,
@@ -43,7 +45,7 @@ struct Follower<'u, A: Audience, U> {
     failover: Failover,
 }
 
-impl<A: Audience, U: Upstream> Follower<'_, A, U> {
+impl<A: Audience, U: Upstream> UpstreamFollower<'_, A, U> {
     async fn run(mut self) -> Infallible {
         let syncer = self.syncer;
         loop {
@@ -52,7 +54,7 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
             let moved =
                 if let LinkError::Session(ClientError::Moved(reason)) = &error { Some(reason.clone()) } else { None };
             let cause = error.into_cause();
-            self.hub.audience.report(Report::Lost(&cause));
+            self.hub.audience.report(HubEvent::Lost(&cause));
             match moved {
                 Some(reason) => info!(syncer, reason, retry_in = ?pause, "moving to another replica"),
                 None => warn!(syncer, error = format!("{cause:#}"), retry_in = ?pause, "no upstream connection"),
@@ -64,7 +66,7 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
     async fn connect_and_stream(&mut self) -> Result<Infallible, LinkError> {
         self.uplink.dialling();
         let opening = self.failover.opening(&self.hub.publisher, Instant::now());
-        let mut link = self.hub.attend(self.uplink.during(Link::open(self.upstream, &opening))).await?;
+        let mut link = self.hub.attend(self.uplink.during(UpstreamLink::open(self.upstream, &opening))).await?;
         let mut found_by = None;
         loop {
             let (better, search) = self.stream(link, found_by).await?;
@@ -74,12 +76,16 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
                 Some(_) => info!(syncer = self.syncer, "leaving a Typha for one that has a later beacon"),
                 None => info!(syncer = self.syncer, "leaving a stale replica for one that is in touch with Typha"),
             }
-            self.hub.audience.report(Report::LeftStale);
+            self.hub.audience.report(HubEvent::LeftStale);
         }
     }
 
     /// Returns a better link, if this one's server goes stale and a search finds one.
-    async fn stream(&mut self, mut link: Link, mut found_by: Option<Search>) -> Result<(Link, Search), LinkError> {
+    async fn stream(
+        &mut self,
+        mut link: UpstreamLink,
+        mut found_by: Option<UpstreamSearch>,
+    ) -> Result<(UpstreamLink, UpstreamSearch), LinkError> {
         self.failover.connected(&mut self.hub.publisher);
         self.uplink.connected();
         let mut greeted = false;
@@ -89,7 +95,7 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
             self.uplink.speak(&mut link.session).map_err(LinkError::Session)?;
             let now = Instant::now();
             let is_overdue = self.failover.overdue_beacon(&self.hub.publisher, now).is_some();
-            self.hub.audience.report(Report::BeaconOverdue(is_overdue));
+            self.hub.audience.report(HubEvent::BeaconOverdue(is_overdue));
             if !self.failover.needs_search(&link.session, &self.hub.publisher, now) {
                 search = None;
             } else if search.is_none() {
@@ -118,9 +124,9 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
     /// Applies and publishes what the link has read, after what it gave to the search that it was `found_by`.
     async fn take_in(
         &mut self,
-        link: &mut Link,
+        link: &mut UpstreamLink,
         greeted: &mut bool,
-        found_by: Option<Search>,
+        found_by: Option<UpstreamSearch>,
     ) -> Result<(), LinkError> {
         let hub = &mut self.hub;
         let syncer = self.syncer;
@@ -132,19 +138,19 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
         if let Some(resync) = received.resync {
             warn_of(resync, syncer);
         }
-        hub.audience.report(Report::Received(received));
+        hub.audience.report(HubEvent::Received(received));
         hub.flush().await;
         outcome?;
         if let Some(server) = link.session.server_hello().filter(|_| !std::mem::replace(greeted, true)) {
             info!(syncer, version = server.version, "connected upstream");
-            hub.audience.report(Report::Connected(server));
+            hub.audience.report(HubEvent::Connected(server));
         }
         if link.session.status() == SyncStatus::InSync {
             // After the flush, so that nobody is told that a view is fresh before it is published.
             if let Some(contact) = link.session.contact() {
                 hub.shared.note_contact(contact);
             }
-            hub.audience.report(Report::InSync { contact: hub.shared.contact() });
+            hub.audience.report(HubEvent::InSync { contact: hub.shared.contact() });
         }
         if self.failover.received(&link.session, Instant::now()) {
             info!(syncer, keys = hub.publisher.store().map_or(0, |store| store.len()), "in sync with upstream");
@@ -155,8 +161,10 @@ impl<A: Audience, U: Upstream> Follower<'_, A, U> {
 
 fn warn_of(resync: Resync, syncer: &str) {
     match resync.grounds {
-        Grounds::Restored => warn!(syncer, "following a restore of the datastore: revisions went back, the beacon on"),
-        Grounds::WaitedOut => {
+        ResyncGrounds::Restored => {
+            warn!(syncer, "following a restore of the datastore: revisions went back, the beacon on")
+        }
+        ResyncGrounds::WaitedOut => {
             warn!(syncer, "took a view that may be older, because nothing newer was offered for {OLDER_VIEW_WAIT:?}");
         }
         _ => {}
@@ -167,13 +175,13 @@ fn warn_of(resync: Resync, syncer: &str) {
 }
 
 /// Dials until a server shows that it is fresh.
-async fn find_fresh(upstream: &impl Upstream, mut search: Search) -> (Link, Search) {
+async fn find_fresh(upstream: &impl Upstream, mut search: UpstreamSearch) -> (UpstreamLink, UpstreamSearch) {
     let mut asked = None;
     loop {
         sleep(search.pause(asked.take(), rand::random())).await;
         match try_replica(upstream, &mut search).await {
-            Ok((link, Verdict::Fresh)) => return (link, search),
-            Ok((_, Verdict::Stale)) => debug!(error = "it is stale too", "found no better upstream"),
+            Ok((link, ServerFreshness::Fresh)) => return (link, search),
+            Ok((_, ServerFreshness::Stale)) => debug!(error = "it is stale too", "found no better upstream"),
             Err(error) => {
                 asked = error.loss().retry_after();
                 debug!(error = format!("{:#}", error.into_cause()), "found no better upstream");
@@ -182,8 +190,11 @@ async fn find_fresh(upstream: &impl Upstream, mut search: Search) -> (Link, Sear
     }
 }
 
-async fn try_replica(upstream: &impl Upstream, search: &mut Search) -> Result<(Link, Verdict), LinkError> {
-    let mut link = Link::open(upstream, search.opening()).await?;
+async fn try_replica(
+    upstream: &impl Upstream,
+    search: &mut UpstreamSearch,
+) -> Result<(UpstreamLink, ServerFreshness), LinkError> {
+    let mut link = UpstreamLink::open(upstream, search.opening()).await?;
     loop {
         link.receive(search)?;
         if let Some(verdict) = search.judge(&link.session, Instant::now()) {

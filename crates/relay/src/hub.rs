@@ -14,7 +14,8 @@ use std::{
 use serval_protocol::{
     Entry,
     feed::{
-        Answer, Catchups, Ceilings, Delivery, Event, Frozen, Job, Origin, Publication, Publisher, Received, Step, Want,
+        CatchupAnswer, CatchupJob, CatchupPlan, CatchupRequest, CatchupStart, Catchups, Delivery, FeedCeilings,
+        FeedEvent, FrozenStore, Publication, Publisher, Received,
     },
     limits::MAX_MERGES_WAITING,
     message::ServerHello,
@@ -30,9 +31,9 @@ pub trait Audience: Send + 'static {
     type Ticket: Send + 'static;
 
     /// May wait, which holds the upstream back.
-    fn publish(&mut self, event: Event) -> impl Future<Output = ()> + Send;
-    fn answer(&mut self, ticket: Self::Ticket, answer: Answer) -> impl Future<Output = ()> + Send;
-    fn report(&mut self, report: Report<'_>);
+    fn publish(&mut self, event: FeedEvent) -> impl Future<Output = ()> + Send;
+    fn answer(&mut self, ticket: Self::Ticket, answer: CatchupAnswer) -> impl Future<Output = ()> + Send;
+    fn report(&mut self, report: HubEvent<'_>);
 
     /// Some deliveries have been abandoned. Sessions whose sockets are full should be made to let go of them.
     fn reclaim(&mut self) -> impl Future<Output = ()> + Send {
@@ -41,16 +42,16 @@ pub trait Audience: Send + 'static {
 }
 
 /// Makes the store that clients are served from out of the one that follows the upstream.
-pub trait Editor: Send + 'static {
+pub trait StoreEditor: Send + 'static {
     /// Takes each event of `upstream`, or with `None` looks for changes of its own. Returns the event for clients.
-    fn edit(&mut self, upstream: &Publisher, event: Option<Event>) -> Option<Event>;
+    fn edit(&mut self, upstream: &Publisher, event: Option<FeedEvent>) -> Option<FeedEvent>;
     fn served(&self) -> &Publication;
 }
 
 /// What happened, for metrics and health.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
-pub enum Report<'a> {
+pub enum HubEvent<'a> {
     Connected(&'a ServerHello),
     /// Bytes came from an upstream that is in sync. `contact` is as in [`HubHandle::contact`].
     InSync {
@@ -63,8 +64,8 @@ pub enum Report<'a> {
     /// There was a read from the upstream.
     Received(Received),
     /// The store changed. The event is not published yet.
-    Changed(&'a Publisher, &'a Event),
-    Built(&'a Want, &'a Delivery),
+    Changed(&'a Publisher, &'a FeedEvent),
+    Built(&'a CatchupRequest, &'a Delivery),
     /// Whether Typha's beacon has stood still for so long that others are being tried.
     BeaconOverdue(bool),
 }
@@ -73,14 +74,14 @@ pub enum Report<'a> {
 #[derive(Debug)]
 pub struct HubHandle<T> {
     /// Bounded by the number of sessions, each of which has one request open at most.
-    requests: mpsc::UnboundedSender<(Want, T)>,
-    freezes: mpsc::Sender<oneshot::Sender<Option<Frozen>>>,
-    shared: Arc<Shared>,
+    requests: mpsc::UnboundedSender<(CatchupRequest, T)>,
+    freezes: mpsc::Sender<oneshot::Sender<Option<FrozenStore>>>,
+    shared: Arc<HubSignals>,
 }
 
 /// What a hub and its handles both see.
 #[derive(Debug)]
-pub(crate) struct Shared {
+pub(crate) struct HubSignals {
     pub(crate) opened: Notify,
     /// Milliseconds from `started`. Every ping of every worker reads it, so it is no lock.
     contact: AtomicI64,
@@ -90,7 +91,7 @@ pub(crate) struct Shared {
 
 const NEVER: i64 = i64::MIN;
 
-impl Shared {
+impl HubSignals {
     pub(crate) fn contact(&self) -> Option<Instant> {
         let millis = Some(self.contact.load(Ordering::Acquire)).filter(|millis| *millis != NEVER)?;
         let apart = Duration::from_millis(millis.unsigned_abs());
@@ -110,13 +111,13 @@ impl<T> HubHandle<T> {
         self.shared.contact()
     }
 
-    /// Has the hub's [`Editor`] look for changes of its own.
+    /// Has the hub's [`StoreEditor`] look for changes of its own.
     pub fn edit(&self) {
         self.shared.edit_due.notify_one();
     }
 
     /// The store, all of which the audience has been given. `None` until there is one.
-    pub async fn freeze(&self) -> Option<Frozen> {
+    pub async fn freeze(&self) -> Option<FrozenStore> {
         let (reply, frozen) = oneshot::channel();
         self.freezes.send(reply).await.ok()?;
         frozen.await.ok()?
@@ -127,7 +128,7 @@ impl<T> HubHandle<T> {
         self.shared.opened.notify_one();
     }
 
-    pub fn request(&self, want: Want, ticket: T) {
+    pub fn request(&self, want: CatchupRequest, ticket: T) {
         // The hub is gone only while the process ends.
         let _ = self.requests.send((want, ticket));
     }
@@ -135,26 +136,26 @@ impl<T> HubHandle<T> {
 
 pub struct Hub<A: Audience> {
     pub publisher: Publisher,
-    editor: Option<Box<dyn Editor>>,
+    editor: Option<Box<dyn StoreEditor>>,
     pub(crate) audience: A,
-    pub(crate) shared: Arc<Shared>,
+    pub(crate) shared: Arc<HubSignals>,
     catchups: Catchups<A::Ticket>,
-    requests: mpsc::UnboundedReceiver<(Want, A::Ticket)>,
-    freezes: mpsc::Receiver<oneshot::Sender<Option<Frozen>>>,
+    requests: mpsc::UnboundedReceiver<(CatchupRequest, A::Ticket)>,
+    freezes: mpsc::Receiver<oneshot::Sender<Option<FrozenStore>>>,
     /// Requests that found every builder busy, oldest first.
-    waiting: VecDeque<(Want, A::Ticket)>,
+    waiting: VecDeque<(CatchupRequest, A::Ticket)>,
     /// A build that panicked has no delivery.
-    builds: JoinSet<(Want, Option<Arc<Delivery>>)>,
-    /// [`Job::run`], but for a test of builds that hang or panic.
-    build: fn(Job) -> (Want, Arc<Delivery>),
+    builds: JoinSet<(CatchupRequest, Option<Arc<Delivery>>)>,
+    /// [`CatchupJob::run`], but for a test of builds that hang or panic.
+    build: fn(CatchupJob) -> (CatchupRequest, Arc<Delivery>),
     /// What builds have yielded. A crowd gets it one by one, between reads of the upstream.
-    answers: VecDeque<(A::Ticket, Answer)>,
+    answers: VecDeque<(A::Ticket, CatchupAnswer)>,
 }
 
 impl<A: Audience> Hub<A> {
     pub fn new(publisher: Publisher, audience: A) -> (Self, HubHandle<A::Ticket>) {
         let (sender, requests) = mpsc::unbounded_channel();
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(HubSignals {
             opened: Notify::new(),
             contact: NEVER.into(),
             started: Instant::now(),
@@ -172,19 +173,19 @@ impl<A: Audience> Hub<A> {
             freezes,
             waiting: VecDeque::new(),
             builds: JoinSet::new(),
-            build: Job::run,
+            build: CatchupJob::run,
             answers: VecDeque::new(),
         };
         (hub, handle)
     }
 
     /// Call it before the hub runs. The audience's logs should have `ceilings.log` as theirs.
-    pub fn with_ceilings(self, ceilings: Ceilings) -> Self {
+    pub fn with_ceilings(self, ceilings: FeedCeilings) -> Self {
         Self { catchups: Catchups::new(ceilings), ..self }
     }
 
     /// Call it before the hub has a store.
-    pub fn set_editor(&mut self, editor: impl Editor) {
+    pub fn set_editor(&mut self, editor: impl StoreEditor) {
         self.editor = Some(Box::new(editor));
     }
 
@@ -200,14 +201,14 @@ impl<A: Audience> Hub<A> {
         self.publish(event).await;
     }
 
-    async fn publish(&mut self, event: Option<Event>) {
+    async fn publish(&mut self, event: Option<FeedEvent>) {
         if let Some(event) = event {
-            self.audience.report(Report::Changed(&self.publisher, &event));
+            self.audience.report(HubEvent::Changed(&self.publisher, &event));
             self.edit(Some(event)).await;
         }
     }
 
-    async fn edit(&mut self, mut event: Option<Event>) {
+    async fn edit(&mut self, mut event: Option<FeedEvent>) {
         if let Some(editor) = &mut self.editor {
             event = editor.edit(&self.publisher, event);
         }
@@ -236,22 +237,22 @@ impl<A: Audience> Hub<A> {
         }
     }
 
-    async fn request(&mut self, want: Want, ticket: A::Ticket) {
-        let has_sketch = matches!(want.from, Origin::Sketch(_));
+    async fn request(&mut self, want: CatchupRequest, ticket: A::Ticket) {
+        let has_sketch = matches!(want.from, CatchupStart::Sketch(_));
         let served = self.editor.as_ref().map_or(self.publisher.publication(), |editor| editor.served());
         match self.catchups.request(served, want.clone(), ticket, Instant::now()) {
-            Step::Answer(ticket, Answer::Busy)
+            CatchupPlan::Answer(ticket, CatchupAnswer::Busy)
                 if !self.catchups.has_free_builder() && self.waiting.len() < MAX_MERGES_WAITING =>
             {
                 self.waiting.push_back((want, ticket));
             }
-            Step::Answer(ticket, answer) => self.audience.answer(ticket, answer).await,
-            Step::Build(job) => {
+            CatchupPlan::Answer(ticket, answer) => self.audience.answer(ticket, answer).await,
+            CatchupPlan::Build(job) => {
                 let build = self.build;
                 // The job only reads what it shares with the store, so a panic leaves that whole.
                 self.builds.spawn_blocking(move || (want, catch_unwind(AssertUnwindSafe(|| build(job).1)).ok()));
             }
-            Step::Wait => {}
+            CatchupPlan::Wait => {}
         }
         self.reclaim().await;
         if has_sketch {
@@ -260,16 +261,16 @@ impl<A: Audience> Hub<A> {
         }
     }
 
-    fn built(&mut self, want: Want, delivery: Option<Arc<Delivery>>) {
+    fn built(&mut self, want: CatchupRequest, delivery: Option<Arc<Delivery>>) {
         let (tickets, answer) = match delivery {
             Some(delivery) => {
-                self.audience.report(Report::Built(&want, &delivery));
-                (self.catchups.built(want, &delivery, Instant::now()), Answer::Ready(delivery))
+                self.audience.report(HubEvent::Built(&want, &delivery));
+                (self.catchups.built(want, &delivery, Instant::now()), CatchupAnswer::Ready(delivery))
             }
             None => {
                 tracing::error!(kind = want.from.label(), "a bug kept catch-up data from being encoded");
                 // If it fails again, their best chance is another replica.
-                (self.catchups.failed(&want), Answer::TooFarBehind)
+                (self.catchups.failed(&want), CatchupAnswer::TooFarBehind)
             }
         };
         self.answers.extend(tickets.into_iter().map(|ticket| (ticket, answer.clone())));

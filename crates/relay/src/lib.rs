@@ -15,9 +15,9 @@ use std::time::{Instant, SystemTime};
 
 pub use follow::follow;
 pub use gate::{FelixGate, GateEvent, ServedView};
-pub use hub::{Audience, Editor, Hub, HubHandle, Report};
-pub use link::{Connection, Upstream};
-pub use local::{Local, LocalAudience, Order};
+pub use hub::{Audience, Hub, HubEvent, HubHandle, StoreEditor};
+pub use link::{Upstream, UpstreamConnection};
+pub use local::{ClientCommand, LocalAudience, LocalServer};
 use serval_protocol::Now;
 pub use uplink::{PendingReply, Uplink, UplinkCommand};
 

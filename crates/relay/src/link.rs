@@ -3,10 +3,10 @@
 use std::{io::ErrorKind, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
-use serval_net::{Stream, tunnel::Refused};
+use serval_net::{Stream, tunnel::TunnelRefused};
 use serval_protocol::{
     client::{ClientError, ClientSession, MaskSource, Sink},
-    failover::{Loss, Opening},
+    failover::{ConnectionLoss, PreparedHello},
     websocket::Transport,
 };
 use tokio::{
@@ -21,7 +21,7 @@ const READ_SIZE: usize = 64 * 1024;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 const MASK: MaskSource = rand::random;
 
-pub struct Connection {
+pub struct UpstreamConnection {
     pub stream: Box<dyn Stream>,
     pub transport: Transport,
     /// Bytes of the stream that were read along with the upgrade.
@@ -29,13 +29,13 @@ pub struct Connection {
 }
 
 pub trait Upstream: Send + Sync {
-    fn connect(&self) -> impl Future<Output = Result<Connection>> + Send;
+    fn connect(&self) -> impl Future<Output = Result<UpstreamConnection>> + Send;
 
     /// As [`Self::connect`]. A tunnel that can send its first bytes before it is open gets them from `opening`.
     fn connect_early(
         &self,
         _opening: impl FnOnce() -> Vec<u8> + Send,
-    ) -> impl Future<Output = Result<Connection>> + Send {
+    ) -> impl Future<Output = Result<UpstreamConnection>> + Send {
         self.connect()
     }
 }
@@ -51,15 +51,15 @@ pub(crate) enum LinkError {
 
 impl LinkError {
     /// What the failover rules go by.
-    pub(crate) fn loss(&self) -> Loss {
+    pub(crate) fn loss(&self) -> ConnectionLoss {
         match self {
             // An `Upstream` may fail in any way, so a refusal has to be looked for.
             Self::Dial(error) => {
-                let asked = error.downcast_ref::<Refused>().and_then(|refused| refused.retry_after);
-                asked.map_or(Loss::Failed, Loss::RetryAfter)
+                let asked = error.downcast_ref::<TunnelRefused>().and_then(|refused| refused.retry_after);
+                asked.map_or(ConnectionLoss::Failed, ConnectionLoss::RetryAfter)
             }
             Self::Session(error) => error.into(),
-            Self::Stream(_) => Loss::Failed,
+            Self::Stream(_) => ConnectionLoss::Failed,
         }
     }
 
@@ -72,14 +72,14 @@ impl LinkError {
     }
 }
 
-pub(crate) struct Link {
+pub(crate) struct UpstreamLink {
     pub(crate) session: ClientSession,
     stream: Box<dyn Stream>,
     unread: Vec<u8>,
 }
 
-impl Link {
-    pub(crate) async fn open(upstream: &impl Upstream, opening: &Opening) -> Result<Self, LinkError> {
+impl UpstreamLink {
+    pub(crate) async fn open(upstream: &impl Upstream, opening: &PreparedHello) -> Result<Self, LinkError> {
         let start = |transport| {
             let now = now();
             let mask = (transport == Transport::WebSocket).then_some(MASK);
@@ -87,7 +87,7 @@ impl Link {
         };
         let mut early = None;
         let connecting = upstream.connect_early(|| early.insert(start(Transport::WebSocket)).take_output());
-        let Connection { stream, transport, received } = connecting.await.map_err(LinkError::Dial)?;
+        let UpstreamConnection { stream, transport, received } = connecting.await.map_err(LinkError::Dial)?;
         let session = early.unwrap_or_else(|| start(transport));
         Ok(Self { session, stream, unread: received })
     }

@@ -12,9 +12,9 @@ use std::{
 
 use serval_net::Stream;
 use serval_protocol::{
-    feed::{Answer, Ceilings, Event, Log, Publisher, Want},
+    feed::{CatchupAnswer, CatchupRequest, FeedCeilings, FeedEvent, Log, Publisher},
     message::SyncerType,
-    server::{Close, Flow, Notice, ServerSession, Source, Timers},
+    server::{CloseReason, Notice, ServerSession, Source, Timers, Transmitted},
     websocket::Transport,
 };
 use serval_report::{HostQuestion, HostReply};
@@ -24,7 +24,7 @@ use tokio::{
     time::sleep_until,
 };
 
-use crate::{Audience, FelixGate, Hub, HubHandle, Report, now};
+use crate::{Audience, FelixGate, Hub, HubEvent, HubHandle, now};
 
 const WRITE_SIZE: usize = 64 * 1024;
 const READ_SIZE: usize = 4096;
@@ -32,47 +32,47 @@ const READ_SIZE: usize = 4096;
 /// What the caller can have done to one client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Order {
+pub enum ClientCommand {
     Ping,
     /// See [`ServerSession::restart_client`].
     Restart,
 }
 
 type Logs = [Log; SyncerType::ALL.len()];
-type OnReport = dyn Fn(SyncerType, Report<'_>) + Send + Sync;
+type OnReport = dyn Fn(SyncerType, HubEvent<'_>) + Send + Sync;
 
-struct Shared {
+struct SharedLogs {
     logs: Mutex<Logs>,
     changed: watch::Sender<()>,
     on_report: Box<OnReport>,
 }
 
-impl Shared {
+impl SharedLogs {
     fn logs(&self) -> MutexGuard<'_, Logs> {
         self.logs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// One hub's end of a [`Local`].
+/// One hub's end of a [`LocalServer`].
 pub struct LocalAudience {
     syncer: SyncerType,
-    shared: Arc<Shared>,
+    shared: Arc<SharedLogs>,
 }
 
 impl Audience for LocalAudience {
-    type Ticket = oneshot::Sender<Answer>;
+    type Ticket = oneshot::Sender<CatchupAnswer>;
 
-    async fn publish(&mut self, event: Event) {
+    async fn publish(&mut self, event: FeedEvent) {
         self.shared.logs()[self.syncer as usize].apply(event);
         self.shared.changed.send_replace(());
     }
 
-    async fn answer(&mut self, ticket: Self::Ticket, answer: Answer) {
+    async fn answer(&mut self, ticket: Self::Ticket, answer: CatchupAnswer) {
         // The client may have left.
         let _ = ticket.send(answer);
     }
 
-    fn report(&mut self, report: Report<'_>) {
+    fn report(&mut self, report: HubEvent<'_>) {
         (self.shared.on_report)(self.syncer, report);
     }
 
@@ -81,9 +81,9 @@ impl Audience for LocalAudience {
     }
 }
 
-pub struct Local {
-    shared: Arc<Shared>,
-    hubs: Vec<HubHandle<oneshot::Sender<Answer>>>,
+pub struct LocalServer {
+    shared: Arc<SharedLogs>,
+    hubs: Vec<HubHandle<oneshot::Sender<CatchupAnswer>>>,
     /// The name of the host that the stores are for. `None` where the content comes from here, as in a stand-in for Typha.
     host: Option<Box<str>>,
     gate: watch::Receiver<FelixGate>,
@@ -94,16 +94,16 @@ pub struct Local {
     read: watch::Sender<u64>,
 }
 
-impl Local {
+impl LocalServer {
     /// Returns a hub for each syncer type, in the order of [`SyncerType::ALL`], for the caller to run.
     pub fn new(
         mut publisher: impl FnMut(SyncerType) -> Publisher,
         log_ceiling: usize,
-        on_report: impl Fn(SyncerType, Report<'_>) + Send + Sync + 'static,
+        on_report: impl Fn(SyncerType, HubEvent<'_>) + Send + Sync + 'static,
     ) -> (Self, Vec<Hub<LocalAudience>>) {
         let logs = Mutex::new(SyncerType::ALL.map(|_| Log::with_ceiling(log_ceiling)));
-        let shared = Arc::new(Shared { logs, changed: watch::Sender::new(()), on_report: Box::new(on_report) });
-        let ceilings = Ceilings { log: log_ceiling, ..Ceilings::default() };
+        let shared = Arc::new(SharedLogs { logs, changed: watch::Sender::new(()), on_report: Box::new(on_report) });
+        let ceilings = FeedCeilings { log: log_ceiling, ..FeedCeilings::default() };
         let hub = |syncer| {
             let (hub, handle) = Hub::new(publisher(syncer), LocalAudience { syncer, shared: shared.clone() });
             (hub.with_ceilings(ceilings), handle)
@@ -136,12 +136,12 @@ impl Local {
         self.read.subscribe()
     }
 
-    pub fn hub(&self, syncer: SyncerType) -> &HubHandle<oneshot::Sender<Answer>> {
+    pub fn hub(&self, syncer: SyncerType) -> &HubHandle<oneshot::Sender<CatchupAnswer>> {
         &self.hubs[syncer as usize]
     }
 
     /// Speaks Typha's protocol on `stream` until the session ends.
-    pub async fn serve(&self, stream: impl Stream, id: u64, on_notice: impl Fn(Notice<'_>)) -> io::Result<Close> {
+    pub async fn serve(&self, stream: impl Stream, id: u64, on_notice: impl Fn(Notice<'_>)) -> io::Result<CloseReason> {
         self.serve_with_orders(stream, id, on_notice, mpsc::channel(1).1).await
     }
 
@@ -151,8 +151,8 @@ impl Local {
         stream: impl Stream,
         id: u64,
         on_notice: impl Fn(Notice<'_>),
-        mut orders: mpsc::Receiver<Order>,
-    ) -> io::Result<Close> {
+        mut orders: mpsc::Receiver<ClientCommand>,
+    ) -> io::Result<CloseReason> {
         let (mut reader, mut writer) = tokio::io::split(stream);
         let mut gate = self.gate.clone();
         let timers = Timers { stale_hold: gate.borrow_and_update().stale_hold(), ..Timers::default() };
@@ -169,7 +169,7 @@ impl Local {
             let logs = self.shared.logs();
             let is_scope = logs[SyncerType::Felix as usize].is_of_scope();
             let is_admitted = self.gate.borrow().admits(has_hosts_name.load(Relaxed), is_scope);
-            View { local: self, logs, is_admitted, on_notice: &on_notice, answer: Cell::new(None) }
+            LocalSource { local: self, logs, is_admitted, on_notice: &on_notice, answer: Cell::new(None) }
         };
         let mut changed = self.shared.changed.subscribe();
         let mut asked = self.asked.subscribe();
@@ -184,7 +184,7 @@ impl Local {
                     session.ask(number, HostQuestion::InForce);
                 }
                 let view = view();
-                let _: Flow = session.transmit(&view, now(), &mut output, WRITE_SIZE);
+                let _: Transmitted = session.transmit(&view, now(), &mut output, WRITE_SIZE);
                 answer = view.answer.take().or(answer);
             }
             if let Some(reason) = session.closed() {
@@ -205,15 +205,15 @@ impl Local {
                 count = reader.read(&mut input) => match count {
                     Ok(count @ 1..) => _ = session.receive(&mut input[..count], now(), &view()),
                     Err(error) if !is_hang_up(&error) => return Err(error),
-                    _ => session.close(Close::ByClient),
+                    _ => session.close(CloseReason::ByClient),
                 },
                 Some(received) = async { Some(answer.as_mut()?.await) } => {
                     answer = None;
-                    session.answer(received.unwrap_or(Answer::Busy));
+                    session.answer(received.unwrap_or(CatchupAnswer::Busy));
                 }
                 Some(order) = orders.recv() => match order {
-                    Order::Ping => session.ping(),
-                    Order::Restart => restart_due = true,
+                    ClientCommand::Ping => session.ping(),
+                    ClientCommand::Restart => restart_due = true,
                 },
                 _ = changed.changed() => {}
                 Ok(()) = asked.changed() => {}
@@ -228,20 +228,20 @@ fn is_hang_up(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
 }
 
-struct View<'a, F> {
-    local: &'a Local,
+struct LocalSource<'a, F> {
+    local: &'a LocalServer,
     logs: MutexGuard<'a, Logs>,
     on_notice: &'a F,
-    answer: Cell<Option<oneshot::Receiver<Answer>>>,
+    answer: Cell<Option<oneshot::Receiver<CatchupAnswer>>>,
     is_admitted: bool,
 }
 
-impl<F: Fn(Notice<'_>)> Source for View<'_, F> {
+impl<F: Fn(Notice<'_>)> Source for LocalSource<'_, F> {
     fn log(&self, syncer: SyncerType) -> &Log {
         if self.is_admitted || syncer != SyncerType::Felix { &self.logs[syncer as usize] } else { &self.local.empty }
     }
 
-    fn request(&self, syncer: SyncerType, want: Want) {
+    fn request(&self, syncer: SyncerType, want: CatchupRequest) {
         let (ticket, answer) = oneshot::channel();
         self.local.hubs[syncer as usize].request(want, ticket);
         self.answer.set(Some(answer));

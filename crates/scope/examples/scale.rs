@@ -13,7 +13,7 @@
 use std::{fs, process::ExitCode, sync::Arc};
 
 use serde_json::{Value, json};
-use serval_scope::{Index, Run};
+use serval_scope::{Index, SharedChanges};
 
 const PODS: usize = 250_000;
 const POLICIES: usize = 10_000;
@@ -134,7 +134,7 @@ fn measure_rate(index: &mut Index<Entry>, what: &str, changes: Vec<Entry>) {
 }
 
 fn measure_edit(index: &mut Index<Entry>, what: &str, change: Entry) {
-    let steps = |runs: &[Run<Entry>]| runs.iter().map(|run| run.steps.len()).sum::<usize>();
+    let steps = |runs: &[SharedChanges<Entry>]| runs.iter().map(|run| run.steps.len()).sum::<usize>();
     let (runs, millis) = timed(|| index.apply([change]));
     print!("{what}: {millis:.1} ms for {} steps in {} runs", steps(&runs), runs.len());
     drop(runs);

@@ -42,7 +42,7 @@
 //!
 //! # Order
 //!
-//! Felix may program the firewall after any update. So the [`Run`]s of a change come in three phases:
+//! Felix may program the firewall after any update. So the [`SharedChanges`]s of a change come in three phases:
 //!
 //! 1. Unchanged keys that enter the scope, by rising [`Rank`](serval_calico::Rank). None has an effect yet.
 //! 2. The keys that changed upstream: new and updated ones by rising rank, and then deletions by falling rank.
@@ -99,6 +99,6 @@ mod needs;
 pub use fallback::Fallback;
 pub use index::{
     Index,
-    listing::{Class, Counts, Part},
-    run::{HostId, Hosts, Record, Run, Step},
+    listing::{Class, Counts, ScopePart},
+    run::{HostId, HostSet, KeyValue, ScopeChange, SharedChanges},
 };

@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub use blocks::certificates;
 pub use bundle::Bundle;
 pub use keypair::KeyPair;
-pub use peer::Peer;
+pub use peer::PeerName;
 use provider::PROVIDER;
 use rustls::{ClientConfig, ServerConfig, client::Resumption, server::NoServerSessionStorage};
 pub use verifier::{Verifier, explain};

@@ -6,12 +6,12 @@ use x509_parser::prelude::{GeneralName, X509Certificate};
 
 /// Calico's way to name a peer: an exact CN or an exact URI SAN. With both, either will do.
 #[derive(Debug, Clone)]
-pub struct Peer {
+pub struct PeerName {
     common_name: Option<String>,
     uri_san: Option<String>,
 }
 
-impl Peer {
+impl PeerName {
     /// `None` with neither, which would admit everyone that the CA has signed.
     pub fn new(common_name: Option<String>, uri_san: Option<String>) -> Option<Self> {
         (common_name.is_some() || uri_san.is_some()).then_some(Self { common_name, uri_san })
@@ -29,7 +29,7 @@ impl Peer {
     }
 }
 
-impl fmt::Display for Peer {
+impl fmt::Display for PeerName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let common_name = self.common_name.iter().map(|name| format!("CN {name:?}"));
         let names: Vec<String> = common_name.chain(self.uri_san.iter().map(|uri| format!("URI SAN {uri:?}"))).collect();

@@ -11,21 +11,21 @@ use rustls::{
 };
 use webpki::{EndEntityCert, RawPublicKeyEntity};
 
-use crate::{Bundle, PROVIDER, Peer, blocks, bundle::Role, peer::describe};
+use crate::{Bundle, PROVIDER, PeerName, blocks, bundle::Role, peer::describe};
 
 #[derive(Debug, Clone)]
 pub struct Verifier(Check);
 
 #[derive(Debug, Clone)]
 enum Check {
-    Peer(Bundle, Peer),
+    Peer(Bundle, PeerName),
     HostName(Bundle),
     Nothing,
 }
 
 impl Verifier {
     /// Calico's check: the chain, then a CN or URI SAN, never a host name.
-    pub fn peer(bundle: Bundle, peer: Peer) -> Self {
+    pub fn peer(bundle: Bundle, peer: PeerName) -> Self {
         Self(Check::Peer(bundle, peer))
     }
 

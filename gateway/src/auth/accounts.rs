@@ -37,25 +37,25 @@ const THEIR_CACHE: Duration = Duration::from_secs(30);
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Object {
-    metadata: Metadata,
-    items: Option<Vec<Object>>,
+struct AccountObject {
+    metadata: AccountMetadata,
+    items: Option<Vec<AccountObject>>,
     /// Of a `Status`.
     message: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Metadata {
+struct AccountMetadata {
     uid: String,
     resource_version: String,
     r#continue: String,
 }
 
 #[derive(Deserialize)]
-struct Event {
+struct WatchEvent {
     r#type: String,
-    object: Object,
+    object: AccountObject,
 }
 
 impl Auth {
@@ -124,7 +124,7 @@ impl Auth {
             ensure!(unread.len() <= MAX_BYTES, "an event is over {MAX_BYTES} bytes");
             let whole = unread.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
             for event in serde_json::Deserializer::from_slice(&unread[..whole]).into_iter() {
-                let Event { r#type, object } = event?;
+                let WatchEvent { r#type, object } = event?;
                 ensure!(r#type != "ERROR", "{}", object.message);
                 if r#type == "DELETED" && !object.metadata.uid.is_empty() {
                     self.grants.account_deleted(&object.metadata.uid, self.review_cache_ttl + THEIR_CACHE);
@@ -147,6 +147,6 @@ impl Auth {
     }
 }
 
-async fn read(body: Incoming) -> Result<Object> {
+async fn read(body: Incoming) -> Result<AccountObject> {
     Ok(serde_json::from_slice(&timeout(REQUEST_TIMEOUT, read_body(body, MAX_BYTES)).await??)?)
 }

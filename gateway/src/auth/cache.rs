@@ -15,7 +15,7 @@ const MAX_ENTRIES: u64 = 200_000;
 const DENIAL_TTL: Duration = Duration::from_secs(2);
 
 /// `None` is a no. A failure to find out is not kept.
-pub struct Verdicts<K, V>(Cache<K, Option<V>>);
+pub struct ReviewCache<K, V>(Cache<K, Option<V>>);
 
 struct Lifetimes(Duration);
 
@@ -30,7 +30,7 @@ impl<K, V> Expiry<K, Option<V>> for Lifetimes {
     }
 }
 
-impl<K: Hash + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Verdicts<K, V> {
+impl<K: Hash + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> ReviewCache<K, V> {
     pub fn new(ttl: Duration) -> Self {
         Self(Cache::builder().max_capacity(MAX_ENTRIES).expire_after(Lifetimes(ttl)).build())
     }

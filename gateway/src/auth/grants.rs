@@ -14,8 +14,8 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 
 use super::{
     identity::{Caller, Identity, service_account},
-    remembered::Remembered,
-    token::Digest,
+    remembered::RememberedCredentials,
+    token::TokenDigest,
 };
 
 /// On one host's own credential. An agent has a tunnel for each of up to four syncers, and may be looking for more.
@@ -59,12 +59,12 @@ impl Grant {
 }
 
 /// One tunnel's or one request's hold on a [`Grant`].
-pub struct Lease {
+pub struct GrantHold {
     pub grant: Arc<Grant>,
     place: Option<OwnedSemaphorePermit>,
 }
 
-impl Lease {
+impl GrantHold {
     pub(super) fn new(grant: Arc<Grant>) -> Self {
         let place = grant.places.clone().and_then(|places| places.try_acquire_owned().ok());
         Self { grant, place }
@@ -91,14 +91,14 @@ pub struct Grants {
 
 struct GrantTable {
     /// With when each was last reviewed. What nothing holds any more goes at the next [`Grants::held`].
-    held: HashMap<Digest, (Weak<Grant>, Instant)>,
+    held: HashMap<TokenDigest, (Weak<Grant>, Instant)>,
     /// The uids of deleted accounts, until no cache can vouch for them any more.
     deleted: HashMap<String, Instant>,
-    remembered: Remembered,
+    remembered: RememberedCredentials,
 }
 
 impl Grants {
-    pub(super) fn new(remembered: Remembered) -> Self {
+    pub(super) fn new(remembered: RememberedCredentials) -> Self {
         let table = GrantTable { held: HashMap::new(), deleted: HashMap::new(), remembered };
         Self { table: Mutex::new(table), revocations: watch::Sender::default() }
     }
@@ -156,15 +156,15 @@ impl Grants {
     /// If `is_watching`, every credential that has something open and is not in doubt counts as accepted now.
     pub(super) fn renew(&self, is_watching: bool) {
         let GrantTable { held, remembered, .. } = &mut *self.table.lock();
-        let open = |key: &Digest| held.get(key).and_then(|(grant, _)| grant.upgrade());
+        let open = |key: &TokenDigest| held.get(key).and_then(|(grant, _)| grant.upgrade());
         remembered.renew(Instant::now(), |key| is_watching && open(key).is_some_and(|grant| !grant.is_in_doubt()));
     }
 
-    pub(super) fn recall(&self, key: &Digest) -> Option<Caller> {
+    pub(super) fn recall(&self, key: &TokenDigest) -> Option<Caller> {
         self.table.lock().remembered.recall(key, Instant::now())
     }
 
-    pub(super) fn forget(&self, key: &Digest) {
+    pub(super) fn forget(&self, key: &TokenDigest) {
         self.table.lock().remembered.forget(key);
     }
 
@@ -207,12 +207,12 @@ mod tests {
 
     #[test]
     fn only_leases_count_against_a_host_and_a_shared_credential_has_no_limit() {
-        let grants = Grants::new(Remembered::new(Duration::ZERO, 0));
+        let grants = Grants::new(RememberedCredentials::new(Duration::ZERO, 0));
         let identity = Arc::new(Identity::new("host", "1", Vec::new()));
         let caller = |token| Caller { identity: identity.clone(), key: digest(token), is_static: false };
-        let lease = |token, is_hosts_own| Lease::new(grants.hold(token, caller(token), is_hosts_own));
+        let lease = |token, is_hosts_own| GrantHold::new(grants.hold(token, caller(token), is_hosts_own));
         let mut own = Vec::from_iter((0..MAX_OPEN_PER_HOST).map(|_| lease("own", true)));
-        assert!(!own.iter().any(Lease::is_over_limit));
+        assert!(!own.iter().any(GrantHold::is_over_limit));
         assert!(lease("own", true).is_over_limit());
 
         let _under_review = grants.held();
@@ -220,6 +220,6 @@ mod tests {
         assert!(!lease("own", true).is_over_limit());
 
         let shared = Vec::from_iter((0..=MAX_OPEN_PER_HOST).map(|_| lease("shared", false)));
-        assert!(!shared.iter().any(Lease::is_over_limit));
+        assert!(!shared.iter().any(GrantHold::is_over_limit));
     }
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::Deserialize;
 
-use super::token::Digest;
+use super::token::TokenDigest;
 
 const AUTHENTICATED: &str = "system:authenticated";
 
@@ -50,7 +50,7 @@ impl Identity {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Caller {
     pub identity: Arc<Identity>,
-    pub(super) key: Digest,
+    pub(super) key: TokenDigest,
     /// Whether it is the token file that names the identity.
     pub(super) is_static: bool,
 }

@@ -12,12 +12,12 @@ use x509_parser::{
 /// What any JWT says of itself, unverified.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Unverified {
+pub struct UnverifiedJwt {
     iss: Value,
     exp: Value,
 }
 
-impl Unverified {
+impl UnverifiedJwt {
     /// It reads the claims alone, so that a token with a strange header is still known by its issuer.
     pub fn of(token: &str) -> Self {
         use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
@@ -39,7 +39,7 @@ pub struct Issuer {
 }
 
 #[derive(Deserialize)]
-struct Claims {
+struct JwtClaims {
     sub: String,
 }
 
@@ -65,13 +65,14 @@ impl Issuer {
         Ok(Self { name: name.to_owned(), keys, validation })
     }
 
-    pub fn is_named_by(&self, token: &Unverified) -> bool {
+    pub fn is_named_by(&self, token: &UnverifiedJwt) -> bool {
         token.iss == *self.name || token.iss.as_array().is_some_and(|all| all.iter().any(|iss| *iss == *self.name))
     }
 
     /// The subject of a valid token.
     pub fn verify(&self, token: &str) -> Option<String> {
-        let valid = self.keys.iter().find_map(|key| jsonwebtoken::decode::<Claims>(token, key, &self.validation).ok());
+        let valid =
+            self.keys.iter().find_map(|key| jsonwebtoken::decode::<JwtClaims>(token, key, &self.validation).ok());
         valid.map(|token| token.claims.sub)
     }
 }

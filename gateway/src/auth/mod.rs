@@ -19,20 +19,20 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use cache::Verdicts;
+use cache::ReviewCache;
 use grants::Grants;
-pub use grants::{Lease, MAX_OPEN_PER_HOST};
+pub use grants::{GrantHold, MAX_OPEN_PER_HOST};
 use identity::service_account;
 pub use identity::{Caller, Identity, Right};
-use jwt::{Issuer, Unverified};
-pub use outage::Basis;
-use remembered::Remembered;
+use jwt::{Issuer, UnverifiedJwt};
+pub use outage::AdmissionBasis;
+use remembered::RememberedCredentials;
 use review::Reviewer;
 use serval_enrollment::SHARED_ACCOUNT;
 use serval_files::Live;
 use static_tokens::StaticTokens;
 pub use token::bearer;
-use token::{Digest, digest};
+use token::{TokenDigest, digest};
 use tokio::sync::watch;
 
 use crate::{backend::Backend, memory::Budget, metrics::Metrics, settings};
@@ -52,8 +52,8 @@ pub struct Auth {
     static_tokens: Option<Live<StaticTokens>>,
     issuer: Option<Live<Issuer>>,
     reviewer: Reviewer,
-    identities: Verdicts<Digest, Arc<Identity>>,
-    rights: Verdicts<(Arc<Identity>, Right), ()>,
+    identities: ReviewCache<TokenDigest, Arc<Identity>>,
+    rights: ReviewCache<(Arc<Identity>, Right), ()>,
     review_cache_ttl: Duration,
     host_review_interval: Duration,
     outage_grace: Duration,
@@ -64,7 +64,12 @@ pub struct Auth {
 }
 
 impl Auth {
-    pub fn new(settings: settings::Identity, has_cluster: bool, budget: Budget, metrics: Arc<Metrics>) -> Result<Self> {
+    pub fn new(
+        settings: settings::IdentitySettings,
+        has_cluster: bool,
+        budget: Budget,
+        metrics: Arc<Metrics>,
+    ) -> Result<Self> {
         let static_tokens = (settings.token_file)
             .map(|path| Live::new("the token file", move |files| files.parse(&path, StaticTokens::parse)))
             .transpose()
@@ -72,8 +77,9 @@ impl Auth {
         let empty = static_tokens.as_ref().is_some_and(|tokens| tokens.get().0.is_empty());
         ensure!(has_cluster || !empty, "SERVAL_TOKEN_FILE holds no token, and there is no cluster to ask instead");
 
-        let settings::Identity { tigera_issuer_cn: cn, tigera_jwt_issuer: iss, tigera_jwt_audience: aud, .. } =
-            settings;
+        let settings::IdentitySettings {
+            tigera_issuer_cn: cn, tigera_jwt_issuer: iss, tigera_jwt_audience: aud, ..
+        } = settings;
         let issuer = settings.tigera_issuer_ca_bundle_path.map(|path| {
             ensure!(has_cluster, "a Tigera JWT's service account must exist, and there is no cluster to ask");
             Live::new("the Tigera issuer", move |files| files.parse(&path, |text| Issuer::new(text, &cn, &iss, &aud)))
@@ -82,13 +88,16 @@ impl Auth {
             static_tokens,
             issuer: issuer.transpose().context("SERVAL_TIGERA_ISSUER_CA_BUNDLE_PATH")?,
             reviewer: Reviewer::new(settings.token_audiences, metrics),
-            identities: Verdicts::new(settings.review_cache_ttl),
-            rights: Verdicts::new(settings.review_cache_ttl),
+            identities: ReviewCache::new(settings.review_cache_ttl),
+            rights: ReviewCache::new(settings.review_cache_ttl),
             review_cache_ttl: settings.review_cache_ttl,
             host_review_interval: settings.host_review_interval,
             outage_grace: settings.outage_grace,
             hosts_namespace: settings.hosts_namespace,
-            grants: Grants::new(Remembered::new(settings.outage_grace, budget.credentials().min(MAX_REMEMBERED))),
+            grants: Grants::new(RememberedCredentials::new(
+                settings.outage_grace,
+                budget.credentials().min(MAX_REMEMBERED),
+            )),
             is_watching_accounts: false.into(),
         })
     }
@@ -123,7 +132,7 @@ impl Auth {
     }
 
     /// Whose a token is, according to the token file.
-    fn listed(&self, key: &Digest) -> Option<Arc<Identity>> {
+    fn listed(&self, key: &TokenDigest) -> Option<Arc<Identity>> {
         self.static_tokens.as_ref()?.get().0.get(key).cloned()
     }
 
@@ -132,9 +141,14 @@ impl Auth {
         caller.is_static && self.listed(&caller.key).as_ref() != Some(&caller.identity)
     }
 
-    async fn review_token(&self, token: &str, key: Digest, api: Option<&Backend>) -> Result<Arc<Identity>, Denial> {
+    async fn review_token(
+        &self,
+        token: &str,
+        key: TokenDigest,
+        api: Option<&Backend>,
+    ) -> Result<Arc<Identity>, Denial> {
         const INVALID: Denial = Denial::Unauthenticated("the bearer token is not valid");
-        let (Some(api), claims) = (api, Unverified::of(token)) else { return Err(INVALID) };
+        let (Some(api), claims) = (api, UnverifiedJwt::of(token)) else { return Err(INVALID) };
         // A cached verdict must not outlive the token.
         if claims.is_expired() {
             return Err(Denial::Unauthenticated("the bearer token has expired"));
@@ -155,13 +169,13 @@ impl Auth {
     }
 
     /// For a caller with the tunnel's right, who is about to open something that may last.
-    pub fn lease(&self, token: &str, caller: Caller) -> Lease {
+    pub fn lease(&self, token: &str, caller: Caller) -> GrantHold {
         let is_hosts_own = service_account(&caller.identity.name)
             .is_some_and(|(namespace, name)| namespace == self.hosts_namespace && name != SHARED_ACCOUNT);
         let grant = self.grants.hold(token, caller, is_hosts_own);
         // The token file may have changed while the right was being reviewed.
         self.revoke_if_unlisted(&grant);
-        Lease::new(grant)
+        GrantHold::new(grant)
     }
 
     /// With no cluster, being in the token file is the right. Only `system:masters` may ask about other hosts.

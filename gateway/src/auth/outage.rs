@@ -6,7 +6,7 @@ use tokio::time::sleep;
 
 use super::{
     Auth, Denial,
-    grants::Lease,
+    grants::GrantHold,
     identity::{Caller, Right},
     token::digest,
 };
@@ -17,7 +17,7 @@ const RENEWAL: Duration = Duration::from_secs(30);
 
 /// On whose word a caller is let in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Basis {
+pub enum AdmissionBasis {
     Review,
     /// The API server could not be asked, and had accepted the credential earlier.
     Memory,
@@ -30,21 +30,21 @@ impl Auth {
         self.grants.recall(&digest(token)).filter(|caller| !self.is_unlisted(caller)).ok_or(denial)
     }
 
-    pub async fn authorize_tunnel(&self, caller: &Caller, api: Option<&Backend>) -> Result<Basis, Denial> {
+    pub async fn authorize_tunnel(&self, caller: &Caller, api: Option<&Backend>) -> Result<AdmissionBasis, Denial> {
         match self.authorize(caller, Right::TUNNEL, api).await {
             Err(Denial::Unavailable(_)) if self.grants.recall(&caller.key).as_ref() == Some(caller) => {
-                Ok(Basis::Memory)
+                Ok(AdmissionBasis::Memory)
             }
-            verdict => verdict.map(|()| Basis::Review),
+            verdict => verdict.map(|()| AdmissionBasis::Review),
         }
     }
 
     /// As [`Self::lease`]. A tunnel that is opened from memory does not extend that memory.
-    pub fn lease_tunnel(&self, token: &str, caller: Caller, basis: Basis) -> Lease {
+    pub fn lease_tunnel(&self, token: &str, caller: Caller, basis: AdmissionBasis) -> GrantHold {
         let lease = self.lease(token, caller);
         match basis {
-            Basis::Review => self.grants.confirm(&lease.grant),
-            Basis::Memory => lease.grant.doubt(),
+            AdmissionBasis::Review => self.grants.confirm(&lease.grant),
+            AdmissionBasis::Memory => lease.grant.doubt(),
         }
         lease
     }

@@ -5,16 +5,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{identity::Caller, token::Digest};
+use super::{identity::Caller, token::TokenDigest};
 
 /// Credentials that were accepted for the tunnel, each with the time at which that stops counting.
-pub struct Remembered {
+pub struct RememberedCredentials {
     grace: Duration,
     capacity: usize,
-    callers: HashMap<Digest, (Caller, Instant)>,
+    callers: HashMap<TokenDigest, (Caller, Instant)>,
 }
 
-impl Remembered {
+impl RememberedCredentials {
     pub fn new(grace: Duration, capacity: usize) -> Self {
         Self { grace, capacity, callers: HashMap::new() }
     }
@@ -26,12 +26,12 @@ impl Remembered {
         }
     }
 
-    pub fn recall(&self, key: &Digest, now: Instant) -> Option<Caller> {
+    pub fn recall(&self, key: &TokenDigest, now: Instant) -> Option<Caller> {
         self.callers.get(key).filter(|(_, until)| now < *until).map(|(caller, _)| caller.clone())
     }
 
     /// Starts the time again for the credentials that are known to be good, and drops those whose time is up.
-    pub fn renew(&mut self, now: Instant, is_good: impl Fn(&Digest) -> bool) {
+    pub fn renew(&mut self, now: Instant, is_good: impl Fn(&TokenDigest) -> bool) {
         self.callers.retain(|key, (_, until)| {
             if is_good(key) {
                 *until = now + self.grace;
@@ -40,7 +40,7 @@ impl Remembered {
         });
     }
 
-    pub fn forget(&mut self, key: &Digest) {
+    pub fn forget(&mut self, key: &TokenDigest) {
         self.callers.remove(key);
     }
 
@@ -62,7 +62,7 @@ mod tests {
     #[test]
     fn only_renewal_extends_the_time_and_a_full_table_keeps_what_it_has() {
         let start = Instant::now();
-        let mut remembered = Remembered::new(GRACE, 2);
+        let mut remembered = RememberedCredentials::new(GRACE, 2);
         let [open, closed, extra] =
             [1, 2, 3].map(|byte| Caller { identity: Default::default(), key: [byte; 32], is_static: false });
         [&open, &closed, &extra].into_iter().for_each(|caller| remembered.accept(caller, start));

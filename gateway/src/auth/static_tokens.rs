@@ -6,12 +6,12 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{
     identity::Identity,
-    token::{Digest, digest},
+    token::{TokenDigest, digest},
 };
 
 /// Keyed by digest, so the time of a look-up says nothing about a token.
 #[derive(Debug, Default)]
-pub struct StaticTokens(pub HashMap<Digest, Arc<Identity>>);
+pub struct StaticTokens(pub HashMap<TokenDigest, Arc<Identity>>);
 
 impl StaticTokens {
     /// Errors give a line number and never the line, which holds a secret.

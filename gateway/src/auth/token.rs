@@ -6,10 +6,10 @@ use http::HeaderMap;
 /// Far more than any real token, and it bounds what an unknown caller can have us send to the API server.
 const MAX_TOKEN: usize = 16 * 1024;
 
-pub type Digest = [u8; 32];
+pub type TokenDigest = [u8; 32];
 
-pub fn digest(token: &str) -> Digest {
-    let mut bytes = Digest::default();
+pub fn digest(token: &str) -> TokenDigest {
+    let mut bytes = TokenDigest::default();
     bytes.copy_from_slice(aws_lc_rs::digest::digest(&SHA256, token.as_bytes()).as_ref());
     bytes
 }

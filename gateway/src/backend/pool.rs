@@ -58,10 +58,10 @@ const STUCK: Duration = Duration::from_secs(70);
 /// One worker's connections to a target. When its files change, new requests get new connections.
 pub struct Backend {
     target: Arc<Live<Target>>,
-    pool: Mutex<Pool>,
+    pool: Mutex<ConnectionPool>,
 }
 
-struct Pool {
+struct ConnectionPool {
     connector: Connector,
     clients: Vec<Arc<PooledClient>>,
 }
@@ -108,7 +108,7 @@ impl PooledClient {
 
 impl Backend {
     pub fn new(target: Arc<Live<Target>>) -> Self {
-        Self { pool: Mutex::new(Pool::new(target.get())), target }
+        Self { pool: Mutex::new(ConnectionPool::new(target.get())), target }
     }
 
     /// Sends a request whose URI is a path. Keep the reservation until the response's body ends.
@@ -141,7 +141,7 @@ impl Backend {
     fn reserve(&self, target: Arc<Target>) -> Reservation {
         let mut pool = self.pool.lock();
         if !Arc::ptr_eq(&pool.connector.target, &target) {
-            *pool = Pool::new(target);
+            *pool = ConnectionPool::new(target);
         }
         let http2 = pool.connector.speaks_http2.load(Relaxed);
         pool.clients.retain(|pooled| http2 || !pooled.http2);
@@ -161,7 +161,7 @@ pub async fn read_body(body: Incoming, limit: usize) -> Result<Bytes> {
 #[derive(Clone, Copy)]
 pub struct CallersToken;
 
-impl Pool {
+impl ConnectionPool {
     fn new(target: Arc<Target>) -> Self {
         Self { connector: Connector { target, speaks_http2: Arc::default() }, clients: Vec::new() }
     }
@@ -175,9 +175,9 @@ struct Connector {
 }
 
 impl tower_service::Service<Uri> for Connector {
-    type Response = Link;
+    type Response = BackendConnection;
     type Error = anyhow::Error;
-    type Future = Pin<Box<dyn Future<Output = Result<Link>> + Send>>;
+    type Future = Pin<Box<dyn Future<Output = Result<BackendConnection>> + Send>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
         Poll::Ready(Ok(()))
@@ -191,34 +191,34 @@ impl tower_service::Service<Uri> for Connector {
             let _ = SockRef::from(&tcp).set_tcp_notsent_lowat(UNSENT_IN_KERNEL);
             let _ = SockRef::from(&tcp).set_tcp_user_timeout(Some(STUCK));
             let Some((name, config)) = target.tls.clone() else {
-                return Ok(Link { io: TokioIo::new(Box::new(tcp)), http2: false });
+                return Ok(BackendConnection { io: TokioIo::new(Box::new(tcp)), http2: false });
             };
             let tls = dial::tls(tcp, name, config).await?;
             let http2 = tls.get_ref().1.alpn_protocol() == Some(HTTP2);
             speaks_http2.store(http2, Relaxed);
-            Ok(Link { io: TokioIo::new(Box::new(tls)), http2 })
+            Ok(BackendConnection { io: TokioIo::new(Box::new(tls)), http2 })
         })
     }
 }
 
-struct Link {
+struct BackendConnection {
     io: TokioIo<Box<dyn Stream>>,
     http2: bool,
 }
 
-impl Connection for Link {
+impl Connection for BackendConnection {
     fn connected(&self) -> Connected {
         if self.http2 { Connected::new().negotiated_h2() } else { Connected::new() }
     }
 }
 
-impl hyper::rt::Read for Link {
+impl hyper::rt::Read for BackendConnection {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: ReadBufCursor<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.io).poll_read(cx, buf)
     }
 }
 
-impl hyper::rt::Write for Link {
+impl hyper::rt::Write for BackendConnection {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.io).poll_write(cx, buf)
     }

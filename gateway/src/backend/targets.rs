@@ -12,7 +12,7 @@ use serval_tls::{Bundle, KeyPair, Verifier};
 
 use crate::{
     metrics::Metrics,
-    settings::Ingestion,
+    settings::IngestionSettings,
     tls::{HTTP1, HTTP2},
 };
 
@@ -35,7 +35,7 @@ pub struct Targets {
 }
 
 impl Targets {
-    pub fn new(kubeconfig: Option<PathBuf>, ingestion: Ingestion, metrics: Arc<Metrics>) -> Result<Self> {
+    pub fn new(kubeconfig: Option<PathBuf>, ingestion: IngestionSettings, metrics: Arc<Metrics>) -> Result<Self> {
         Ok(Self {
             api_server: api_server(kubeconfig)?.map(Arc::new),
             log_receiver: log_receiver(ingestion, metrics)?.map(Arc::new),
@@ -78,8 +78,8 @@ fn follow(load: impl Fn(&mut Files) -> Result<Access> + Send + Sync + 'static) -
     })
 }
 
-fn log_receiver(settings: Ingestion, metrics: Arc<Metrics>) -> Result<Option<Live<Target>>> {
-    let Ingestion { ingestion_ca_bundle_path: bundle, ingestion_client_cert_path: cert, .. } = settings;
+fn log_receiver(settings: IngestionSettings, metrics: Arc<Metrics>) -> Result<Option<Live<Target>>> {
+    let IngestionSettings { ingestion_ca_bundle_path: bundle, ingestion_client_cert_path: cert, .. } = settings;
     let Some(base) = settings.ingestion_endpoint else { return Ok(None) };
     let pair = cert.zip(settings.ingestion_client_key_path);
     let secure = base.scheme_str() == Some("https");

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serval_protocol::{limits::STALE_AFTER, message::SyncerType};
 
-use crate::{connection_limit::ConnectionLimit, fanout::Hubs, health::Health};
+use crate::{connection_limit::ConnectionLimit, fanout::Hubs, health::ReplicaHealth};
 
 /// What `/load` says.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Load {
+pub struct ReplicaLoad {
     /// Random, and new for each process.
     pub replica: u32,
     pub streams: usize,
@@ -17,20 +17,20 @@ pub struct Load {
     pub room: usize,
 }
 
-/// Measures this replica's own [`Load`].
+/// Measures this replica's own [`ReplicaLoad`].
 #[derive(Clone)]
 pub struct LoadMeter {
     pub replica: u32,
     pub hubs: Hubs,
     pub connections: ConnectionLimit,
-    pub health: Arc<Health>,
+    pub health: Arc<ReplicaHealth>,
 }
 
 impl LoadMeter {
-    pub fn read(&self) -> Load {
+    pub fn read(&self) -> ReplicaLoad {
         let fresh = self.hubs[SyncerType::Felix as usize].contact().is_some_and(|at| at.elapsed() <= STALE_AFTER);
         let open = fresh && !self.health.draining.is_cancelled();
         let room = if open { self.connections.free() } else { 0 };
-        Load { replica: self.replica, streams: self.health.streams(), room }
+        ReplicaLoad { replica: self.replica, streams: self.health.streams(), room }
     }
 }

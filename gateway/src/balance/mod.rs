@@ -7,7 +7,7 @@ mod plan;
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 pub use load::LoadMeter;
-use plan::Plan;
+use plan::SheddingPlan;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -25,7 +25,7 @@ pub async fn run(
     mailboxes: Mailboxes,
     metrics: Arc<Metrics>,
 ) -> Infallible {
-    let mut plan = Plan::default();
+    let mut plan = SheddingPlan::default();
     loop {
         sleep(ROUND.mul_f64(rand::random_range(0.8..1.2))).await;
         let peers = peers::ask_all(&names, meter.replica).await;

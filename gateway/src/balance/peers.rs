@@ -14,7 +14,7 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 use tracing::debug;
 
-use super::load::Load;
+use super::load::ReplicaLoad;
 use crate::backend::read_body;
 
 /// Peers that are asked in a round. Beyond it, each replica looks at its own part of the fleet.
@@ -25,7 +25,7 @@ const MAX_HEAD: usize = 8192;
 const MAX_BODY: usize = 4096;
 
 /// The loads of those that answer, which may include the `replica` that asks.
-pub async fn ask_all(names: &[(String, u16)], replica: u32) -> Vec<Load> {
+pub async fn ask_all(names: &[(String, u16)], replica: u32) -> Vec<ReplicaLoad> {
     let mut addresses = Vec::new();
     for (host, port) in names {
         match timeout(PEER_TIMEOUT, lookup_host((host.trim_matches(['[', ']']), *port))).await {
@@ -45,7 +45,7 @@ pub async fn ask_all(names: &[(String, u16)], replica: u32) -> Vec<Load> {
     asking.join_all().await.into_iter().flatten().collect()
 }
 
-async fn ask(address: SocketAddr) -> Result<Load> {
+async fn ask(address: SocketAddr) -> Result<ReplicaLoad> {
     let stream = TokioIo::new(TcpStream::connect(address).await?);
     let (mut sender, connection) = http1::Builder::new().max_buf_size(MAX_HEAD).handshake(stream).await?;
     let _connection = AbortOnDropHandle::new(tokio::spawn(connection));

@@ -1,6 +1,6 @@
 //! How many streams a replica sheds, given what its peers carry.
 
-use super::load::Load;
+use super::load::ReplicaLoad;
 
 /// Shedding starts when some replica is this far from the mean, and stops when all are within half of it.
 const TOLERANCE: f64 = 0.15;
@@ -13,16 +13,16 @@ const PACE: f64 = 0.1;
 const PATIENCE: u8 = 4;
 
 #[derive(Debug, Default)]
-pub struct Plan {
+pub struct SheddingPlan {
     members: Vec<u32>,
     /// While shedding, the least that peers have lacked.
     best: Option<f64>,
     futile_rounds: u8,
 }
 
-impl Plan {
+impl SheddingPlan {
     /// `peers` may hold this replica too.
-    pub fn round(&mut self, own: Load, peers: &[Load]) -> usize {
+    pub fn round(&mut self, own: ReplicaLoad, peers: &[ReplicaLoad]) -> usize {
         let mut peers: Vec<_> = peers.iter().filter(|peer| peer.replica != own.replica && peer.room > 0).collect();
         peers.sort_by_key(|peer| peer.replica);
         peers.dedup_by_key(|peer| peer.replica);
@@ -61,10 +61,10 @@ mod tests {
 
     /// Runs rounds in which `balancer` places each shed host. Returns the loads, and what each round moved.
     fn run(mut streams: Vec<usize>, room: usize, mut balancer: impl FnMut(usize) -> usize) -> (Vec<usize>, Vec<usize>) {
-        let mut plans: Vec<Plan> = streams.iter().map(|_| Plan::default()).collect();
+        let mut plans: Vec<SheddingPlan> = streams.iter().map(|_| SheddingPlan::default()).collect();
         let mut round = |_| {
             let loads: Vec<_> =
-                (0..).zip(&streams).map(|(replica, &streams)| Load { replica, streams, room }).collect();
+                (0..).zip(&streams).map(|(replica, &streams)| ReplicaLoad { replica, streams, room }).collect();
             let shed: Vec<usize> = plans.iter_mut().zip(&loads).map(|(plan, own)| plan.round(*own, &loads)).collect();
             for from in (0..shed.len()).flat_map(|from| std::iter::repeat_n(from, shed[from])) {
                 streams[from] -= 1;

@@ -15,7 +15,7 @@ use rustix::{
     net::{RecvFlags, SendFlags, recv, send},
 };
 
-use super::interface::{Driver, Event, Key, Transfer, discard_on_close, slot};
+use super::interface::{Driver, SocketEvent, SocketKey, Transfer, discard_on_close, slot};
 
 const EVENTS_PER_POLL: usize = 256;
 const READ_SIZE: usize = 4096;
@@ -37,11 +37,11 @@ impl Epoll {
         Ok(Self { epoll, notifier, awaited: true, sockets: Vec::new(), unfinished: false })
     }
 
-    fn socket(&self, key: Key) -> Result<&OwnedFd, Errno> {
+    fn socket(&self, key: SocketKey) -> Result<&OwnedFd, Errno> {
         self.sockets.get(key).and_then(Option::as_ref).ok_or(Errno::BADF)
     }
 
-    fn watch(&self, key: Key, flags: EventFlags) -> Result<(), Errno> {
+    fn watch(&self, key: SocketKey, flags: EventFlags) -> Result<(), Errno> {
         epoll::modify(&self.epoll, self.socket(key)?, EventData::new_u64(key as u64), flags)
     }
 }
@@ -65,21 +65,21 @@ impl Driver for Epoll {
         Ok(())
     }
 
-    fn attach(&mut self, key: Key, socket: OwnedFd) -> io::Result<()> {
+    fn attach(&mut self, key: SocketKey, socket: OwnedFd) -> io::Result<()> {
         epoll::add(&self.epoll, &socket, EventData::new_u64(key as u64), READING)?;
         *slot(&mut self.sockets, key) = Some(socket);
         Ok(())
     }
 
-    fn detach(&mut self, key: Key) {
+    fn detach(&mut self, key: SocketKey) {
         *slot(&mut self.sockets, key) = None;
     }
 
-    fn discard_on_close(&mut self, key: Key) {
+    fn discard_on_close(&mut self, key: SocketKey) {
         discard_on_close(self.socket(key).ok());
     }
 
-    fn await_writable(&mut self, key: Key) -> io::Result<()> {
+    fn await_writable(&mut self, key: SocketKey) -> io::Result<()> {
         // A socket that the last poll reported is still on the kernel's ready list, so room that it has gives no edge.
         self.unfinished = true;
         Ok(self.watch(key, READING | EventFlags::OUT)?)
@@ -93,29 +93,29 @@ impl Driver for Epoll {
         Ok(())
     }
 
-    fn poll(&mut self, handle: &mut dyn FnMut(Key, Event<'_>)) -> io::Result<()> {
+    fn poll(&mut self, handle: &mut dyn FnMut(SocketKey, SocketEvent<'_>)) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); EVENTS_PER_POLL];
         // It does not wait, so no signal interrupts it.
         let (events, _) = epoll::wait(&self.epoll, &mut space, Some(&Timespec::default()))?;
         self.unfinished = events.len() == EVENTS_PER_POLL;
         let mut buffer = [0; READ_SIZE];
         for &epoll::Event { flags, data, .. } in &*events {
-            let key = data.u64() as Key;
+            let key = data.u64() as SocketKey;
             if flags.contains(EventFlags::OUT) {
                 self.watch(key, READING)?;
-                handle(key, Event::Writable);
+                handle(key, SocketEvent::Writable);
             }
             if flags == EventFlags::OUT {
                 continue;
             }
             match recv(self.socket(key)?, &mut buffer, RecvFlags::DONTWAIT) {
-                Ok((0, _)) => handle(key, Event::Ended(None)),
+                Ok((0, _)) => handle(key, SocketEvent::Ended(None)),
                 Ok((count, _)) => {
                     self.unfinished |= count == READ_SIZE || flags.contains(EventFlags::RDHUP);
-                    handle(key, Event::Received(&mut buffer[..count]));
+                    handle(key, SocketEvent::Received(&mut buffer[..count]));
                 }
                 Err(Errno::AGAIN) => {}
-                Err(error) => handle(key, Event::Ended(Some(error))),
+                Err(error) => handle(key, SocketEvent::Ended(Some(error))),
             }
         }
         Ok(())

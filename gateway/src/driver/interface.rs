@@ -11,10 +11,10 @@ use rustix::io::Errno;
 use tokio::io::{Interest, unix::AsyncFd};
 
 /// The caller's name for a socket: a small index, which it may use again after [`Driver::detach`].
-pub type Key = usize;
+pub type SocketKey = usize;
 
 #[derive(Debug)]
-pub enum Event<'a> {
+pub enum SocketEvent<'a> {
     Received(&'a mut [u8]),
     Writable,
     /// The peer closed the connection, or it failed.
@@ -23,14 +23,14 @@ pub enum Event<'a> {
 
 #[derive(Debug)]
 pub struct Transfer {
-    pub key: Key,
+    pub key: SocketKey,
     pub bytes: Range<usize>,
     /// How much the socket took. A full socket takes nothing, which is no error.
     pub result: Result<usize, Errno>,
 }
 
 impl Transfer {
-    pub fn new(key: Key, bytes: Range<usize>) -> Self {
+    pub fn new(key: SocketKey, bytes: Range<usize>) -> Self {
         Self { key, bytes, result: Ok(0) }
     }
 
@@ -55,22 +55,22 @@ pub trait Driver: Send {
     }
 
     /// Takes a non-blocking socket and receives from it until it is detached.
-    fn attach(&mut self, key: Key, socket: OwnedFd) -> io::Result<()>;
+    fn attach(&mut self, key: SocketKey, socket: OwnedFd) -> io::Result<()>;
 
     /// Closes the socket. No more events come for it.
-    fn detach(&mut self, key: Key);
+    fn detach(&mut self, key: SocketKey);
 
     /// Makes the socket's close a reset, which discards what the kernel has yet to send.
-    fn discard_on_close(&mut self, key: Key);
+    fn discard_on_close(&mut self, key: SocketKey);
 
-    /// Asks for one [`Event::Writable`].
-    fn await_writable(&mut self, key: Key) -> io::Result<()>;
+    /// Asks for one [`SocketEvent::Writable`].
+    fn await_writable(&mut self, key: SocketKey) -> io::Result<()>;
 
     /// Sends parts of `arena`, at most one to each socket, and never waits for a peer.
     fn send(&mut self, arena: &[u8], transfers: &mut [Transfer]) -> io::Result<()>;
 
     /// Hands over a bounded number of events, without waiting.
-    fn poll(&mut self, handle: &mut dyn FnMut(Key, Event<'_>)) -> io::Result<()>;
+    fn poll(&mut self, handle: &mut dyn FnMut(SocketKey, SocketEvent<'_>)) -> io::Result<()>;
 
     /// Whether `poll` must run again before the thread may sleep on the descriptor.
     fn is_busy(&mut self) -> bool;
@@ -92,7 +92,7 @@ pub(super) fn discard_on_close(socket: Option<&OwnedFd>) {
 }
 
 /// The entry for `key`, in a table that grows to fit.
-pub fn slot<T: Default>(table: &mut Vec<T>, key: Key) -> &mut T {
+pub fn slot<T: Default>(table: &mut Vec<T>, key: SocketKey) -> &mut T {
     if table.len() <= key {
         table.resize_with(key + 1, T::default);
     }

@@ -26,10 +26,10 @@ type NewDriver = fn() -> Box<dyn Driver>;
 macro_rules! on_each_driver {
     ($($name:ident),* $(,)?) => {
         mod on_uring {
-            $(#[needs::test(io_uring)] fn $name() { super::$name(|| super::started(super::Io::Uring)) })*
+            $(#[needs::test(io_uring)] fn $name() { super::$name(|| super::started(super::IoSetting::Uring)) })*
         }
         mod on_epoll {
-            $(#[test] fn $name() { super::$name(|| super::started(super::Io::Epoll)) })*
+            $(#[test] fn $name() { super::$name(|| super::started(super::IoSetting::Epoll)) })*
         }
     };
 }
@@ -42,13 +42,13 @@ on_each_driver!(
     no_operation_keeps_a_detached_socket_alive_though_its_peer_never_reads,
 );
 
-fn started(io: Io) -> Box<dyn Driver> {
+fn started(io: IoSetting) -> Box<dyn Driver> {
     let mut driver = choose(io, 1).unwrap().0.remove(0);
     driver.start().unwrap();
     driver
 }
 
-fn attach(driver: &mut dyn Driver, key: Key) -> UnixStream {
+fn attach(driver: &mut dyn Driver, key: SocketKey) -> UnixStream {
     let (near, far) = UnixStream::pair().unwrap();
     near.set_nonblocking(true).unwrap();
     far.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
@@ -56,7 +56,7 @@ fn attach(driver: &mut dyn Driver, key: Key) -> UnixStream {
     far
 }
 
-fn poll_until(driver: &mut dyn Driver, mut done: impl FnMut(Key, Event<'_>) -> bool) {
+fn poll_until(driver: &mut dyn Driver, mut done: impl FnMut(SocketKey, SocketEvent<'_>) -> bool) {
     let (deadline, mut finished) = (Instant::now() + Duration::from_secs(60), false);
     while !finished {
         assert!(Instant::now() < deadline, "the event never came");
@@ -66,12 +66,12 @@ fn poll_until(driver: &mut dyn Driver, mut done: impl FnMut(Key, Event<'_>) -> b
 
 fn more_input_than_there_are_buffers_arrives_whole_and_in_order(new_driver: NewDriver) {
     let mut driver = new_driver();
-    let sent = |key: Key| (0..5000).map(|i| (i * 7 + key) as u8).collect::<Vec<u8>>();
+    let sent = |key: SocketKey| (0..5000).map(|i| (i * 7 + key) as u8).collect::<Vec<u8>>();
     let mut peers: Vec<_> = (0..300).map(|key| attach(&mut *driver, key)).collect();
     peers.iter_mut().enumerate().for_each(|(key, peer)| peer.write_all(&sent(key)).unwrap());
     let (mut received, mut total) = (vec![Vec::new(); 300], 0);
     poll_until(&mut *driver, |key, event| {
-        let Event::Received(bytes) = event else { panic!("{event:?}") };
+        let SocketEvent::Received(bytes) = event else { panic!("{event:?}") };
         received[key].extend_from_slice(bytes);
         total += bytes.len();
         total == 300 * 5000
@@ -105,7 +105,7 @@ fn input_that_came_during_a_nap_rings_after_it(new_driver: NewDriver) {
         peer.write_all(b"pong").unwrap();
         driver.set_awaited(true).unwrap();
         assert!(waiter.is_woken(10));
-        poll_until(&mut *driver, |_, event| matches!(event, Event::Received(_)));
+        poll_until(&mut *driver, |_, event| matches!(event, SocketEvent::Received(_)));
     }
 }
 
@@ -116,7 +116,7 @@ fn epoll_wakes_nobody_from_a_nap_and_still_hands_over_input() {
     driver.set_awaited(false).unwrap();
     attach(&mut driver, 0).write_all(b"pong").unwrap();
     assert!(!waiter.is_woken(0));
-    poll_until(&mut driver, |_, event| matches!(event, Event::Received(bytes) if bytes == b"pong"));
+    poll_until(&mut driver, |_, event| matches!(event, SocketEvent::Received(bytes) if bytes == b"pong"));
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn epoll_does_not_sleep_on_a_socket_that_has_room_again_and_again() {
     for _ in 0..3 {
         driver.await_writable(0).unwrap();
         assert!(driver.is_busy() || waiter.is_woken(10));
-        poll_until(&mut driver, |_, event| matches!(event, Event::Writable));
+        poll_until(&mut driver, |_, event| matches!(event, SocketEvent::Writable));
         assert!(!driver.is_busy());
     }
 }
@@ -148,7 +148,7 @@ fn a_full_socket_takes_nothing_holds_up_no_other_and_says_when_it_has_room(new_d
     driver.await_writable(0).unwrap();
     driver.poll(&mut |key, event| panic!("{key}: {event:?}")).unwrap();
     full.read_exact(&mut vec![0; taken]).unwrap();
-    poll_until(&mut *driver, |key, event| key == 0 && matches!(event, Event::Writable));
+    poll_until(&mut *driver, |key, event| key == 0 && matches!(event, SocketEvent::Writable));
 }
 
 fn a_detached_socket_closes_and_its_key_starts_clean(new_driver: NewDriver) {
@@ -161,9 +161,9 @@ fn a_detached_socket_closes_and_its_key_starts_clean(new_driver: NewDriver) {
     attach(&mut *driver, 0).write_all(b"new").unwrap();
     let mut received = Vec::new();
     poll_until(&mut *driver, |_, event| match event {
-        Event::Received(bytes) => received.write(bytes).is_err(),
-        Event::Writable => panic!("an event of the old socket"),
-        Event::Ended(_) => true,
+        SocketEvent::Received(bytes) => received.write(bytes).is_err(),
+        SocketEvent::Writable => panic!("an event of the old socket"),
+        SocketEvent::Ended(_) => true,
     });
     assert_eq!(received, b"new");
     assert!(old.read(&mut [0]).map_or_else(|e| e.kind() == io::ErrorKind::ConnectionReset, |count| count == 0));

@@ -10,19 +10,19 @@ const PLACES: usize = 256;
 /// After this a joiner goes on without its place, so slow ones cannot keep the others out.
 const LEASE: Duration = Duration::from_secs(1);
 
-pub struct Admission<T, P> {
+pub struct JoinAdmission<T, P> {
     /// Bounded by the number of streams, each of which has one answer due at most.
     waiting: VecDeque<(T, P)>,
     admitted: Vec<(T, Instant)>,
 }
 
-impl<T, P> Default for Admission<T, P> {
+impl<T, P> Default for JoinAdmission<T, P> {
     fn default() -> Self {
         Self { waiting: VecDeque::new(), admitted: Vec::new() }
     }
 }
 
-impl<T: Copy, P> Admission<T, P> {
+impl<T: Copy, P> JoinAdmission<T, P> {
     pub fn push(&mut self, joiner: T, payload: P) {
         self.waiting.push_back((joiner, payload));
     }
@@ -49,7 +49,7 @@ mod tests {
 
     #[test]
     fn a_place_comes_free_when_its_joiner_is_done_or_slow() {
-        let (mut admission, now) = (Admission::default(), Instant::now());
+        let (mut admission, now) = (JoinAdmission::default(), Instant::now());
         (0..1000).for_each(|joiner| admission.push(joiner, ()));
         assert_eq!(admission.admit(now, |_| true).len(), PLACES);
         assert_eq!(admission.admit(now, |_| true), []);

@@ -9,26 +9,26 @@ use std::{
 use serval_protocol::{
     Now,
     feed::{
-        self, Answer,
-        scoped::{Routed, Subscription},
+        self, CatchupAnswer,
+        scoped::{RoutedChange, Subscription},
     },
     message::SyncerType,
-    server::{Close, Flow, ServerSession, Timers},
+    server::{CloseReason, ServerSession, Timers, Transmitted},
 };
 
 use super::{
-    admission::Admission,
+    admission::JoinAdmission,
     client::Client,
     feeds::Feeds,
-    mail::{Arrival, Ticket},
+    mail::{Arrival, StreamId},
     pace::TICK,
-    schedule::{Queue, Spent},
-    stream::{End, SEND_SIZE, Stream, Turn},
-    table::Table,
+    schedule::{SendQueue, Spent},
+    stream::{HostStream, SEND_SIZE, StreamEnd, Turn},
+    table::StreamTable,
 };
 use crate::{
-    driver::{Driver, Event, Transfer},
-    metrics::Summary,
+    driver::{Driver, SocketEvent, Transfer},
+    metrics::TyphaSummary,
 };
 
 /// Timers are looked at this often in a ping interval.
@@ -44,12 +44,12 @@ pub struct Fanout {
     pub(super) worker: usize,
     pub(super) driver: Box<dyn Driver>,
     pub(super) feeds: Feeds,
-    pub(super) table: Table,
+    pub(super) table: StreamTable,
     timers: Timers,
     arrivals: u64,
     started: Instant,
     timers_due: Instant,
-    joiners: Admission<Ticket, Answer>,
+    joiners: JoinAdmission<StreamId, CatchupAnswer>,
     /// This worker's part of the metric.
     joiners_waiting: i64,
     /// Plaintext of the one stream that is being served.
@@ -57,11 +57,11 @@ pub struct Fanout {
     /// Ciphertext of one round, with where it goes and what follows.
     arena: Vec<u8>,
     transfers: Vec<Transfer>,
-    flows: Vec<Flow>,
+    flows: Vec<Transmitted>,
 }
 
-fn contain<T>(work: impl FnOnce() -> Result<T, End>) -> Result<T, End> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(End::Panic))
+fn contain<T>(work: impl FnOnce() -> Result<T, StreamEnd>) -> Result<T, StreamEnd> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(StreamEnd::Panic))
 }
 
 impl Fanout {
@@ -70,12 +70,12 @@ impl Fanout {
             worker,
             driver,
             feeds,
-            table: Table::default(),
+            table: StreamTable::default(),
             timers,
             arrivals: 0,
             started: Instant::now(),
             timers_due: Instant::now(),
-            joiners: Admission::default(),
+            joiners: JoinAdmission::default(),
             joiners_waiting: 0,
             scratch: Vec::new(),
             arena: Vec::new(),
@@ -85,33 +85,33 @@ impl Fanout {
     }
 
     /// Adds an event to this worker's log, and gives every stream that reads it a turn.
-    pub(super) fn publish(&mut self, syncer: SyncerType, event: feed::Event) {
+    pub(super) fn publish(&mut self, syncer: SyncerType, event: feed::FeedEvent) {
         self.feeds.logs[syncer as usize].apply(event);
         match &self.feeds.scopes {
             None => self.table.sweep(),
-            Some(scopes) => scopes.unscoped.borrow().iter().for_each(|&key| self.table.wake(Queue::Urgent, key)),
+            Some(scopes) => scopes.unscoped.borrow().iter().for_each(|&key| self.table.wake(SendQueue::Urgent, key)),
         }
     }
 
     /// Adds runs to this worker's log of them, and gives a turn to the streams that they concern.
-    pub(super) fn route(&mut self, routed: Routed) {
+    pub(super) fn route(&mut self, routed: RoutedChange) {
         let Some(scopes) = &mut self.feeds.scopes else { return };
-        if scopes.log.apply(routed, |key| self.table.wake(Queue::Urgent, key)) {
+        if scopes.log.apply(routed, |key| self.table.wake(SendQueue::Urgent, key)) {
             self.table.sweep();
         }
     }
 
-    pub(super) fn subscribe(&mut self, ticket: Ticket, subscription: Subscription) {
+    pub(super) fn subscribe(&mut self, ticket: StreamId, subscription: Subscription) {
         if let (Some(scopes), Some(_)) = (&mut self.feeds.scopes, self.table.holder(ticket)) {
             scopes.log.subscribe(ticket.key, subscription);
         }
     }
 
     /// Gives a stream what it asked its hub for. An answer that takes more than one send waits for admission.
-    pub(super) fn answer(&mut self, ticket: Ticket, answer: Answer) {
+    pub(super) fn answer(&mut self, ticket: StreamId, answer: CatchupAnswer) {
         match &answer {
-            Answer::Ready(delivery) if delivery.encoded_bytes() > SEND_SIZE => self.joiners.push(ticket, answer),
-            _ => self.deliver(ticket, answer, Queue::Urgent),
+            CatchupAnswer::Ready(delivery) if delivery.encoded_bytes() > SEND_SIZE => self.joiners.push(ticket, answer),
+            _ => self.deliver(ticket, answer, SendQueue::Urgent),
         }
     }
 
@@ -142,12 +142,12 @@ impl Fanout {
         self.driver.attach(key, parts.socket)?;
         self.arrivals += 1;
         let id = (self.worker as u64) << 48 | self.arrivals;
-        let mut stream = Stream {
+        let mut stream = HostStream {
             session: ServerSession::new(id, transport, self.timers, now),
             tls: parts.tls,
             unsent: parts.unsent,
             turn: Turn::Idle,
-            ticket: Ticket { worker: self.worker, key, id },
+            ticket: StreamId { worker: self.worker, key, id },
             client: Box::new(Client {
                 peer,
                 transport,
@@ -161,7 +161,7 @@ impl Fanout {
         stream.session.align_pings(self.started + self.timers.ping_offset((key / PING_GROUP) as u64));
         self.feeds.metrics.streams_opened.inc();
         if stream.client.is_revoked() {
-            stream.session.close(Close::Revoked);
+            stream.session.close(CloseReason::Revoked);
         }
         early.extend(parts.unread);
         let received = contain(|| Ok(stream.receive_plain(&mut early, &self.feeds, now)));
@@ -175,18 +175,18 @@ impl Fanout {
         let revoked = self.table.streams().filter(|stream| stream.client.is_revoked());
         for key in Vec::from_iter(revoked.map(|stream| stream.ticket.key)) {
             let Some(stream) = self.table.get(key) else { continue };
-            stream.session.close(Close::Revoked);
+            stream.session.close(CloseReason::Revoked);
             if stream.turn == Turn::AwaitingRoom || !stream.unsent.is_empty() {
                 // The close frame could only go behind the policy that is waiting, here or in the kernel.
                 self.driver.discard_on_close(key);
-                self.table.end(key, End::Session(Close::Revoked));
+                self.table.end(key, StreamEnd::Session(CloseReason::Revoked));
             } else {
-                self.table.wake(Queue::Urgent, key);
+                self.table.wake(SendQueue::Urgent, key);
             }
         }
     }
 
-    fn deliver(&mut self, ticket: Ticket, answer: Answer, queue: Queue) {
+    fn deliver(&mut self, ticket: StreamId, answer: CatchupAnswer, queue: SendQueue) {
         if let Some(stream) = self.table.holder(ticket) {
             stream.session.answer(answer);
             self.table.wake(queue, ticket.key);
@@ -196,7 +196,7 @@ impl Fanout {
     fn admit_joiners(&mut self, now: Now) {
         let is_joining = |ticket| self.table.holder(ticket).is_some_and(|stream| stream.turn != Turn::Idle);
         for (ticket, answer) in self.joiners.admit(now.instant, is_joining) {
-            self.deliver(ticket, answer, Queue::Bulk);
+            self.deliver(ticket, answer, SendQueue::Bulk);
             self.table.exclude_from_sweeps(ticket.key);
         }
     }
@@ -207,20 +207,20 @@ impl Fanout {
         driver.poll(&mut |key, event| {
             let Some(stream) = table.get(key) else { return };
             match event {
-                Event::Received(input) => {
+                SocketEvent::Received(input) => {
                     let received = contain(|| stream.receive(input, scratch, feeds, now));
                     table.after_input(key, received);
                     any = true;
                 }
-                Event::Writable => {
+                SocketEvent::Writable => {
                     stream.turn = Turn::Idle;
                     let lag = stream.session.lag(&feeds.view(stream.ticket, &mut stream.client), now.instant);
-                    table.wake(Queue::Bulk, key);
+                    table.wake(SendQueue::Bulk, key);
                     if lag > STRAGGLER_LAG {
                         table.exclude_from_sweeps(key);
                     }
                 }
-                Event::Ended(error) => table.end(key, error.unwrap_or(rustix::io::Errno::PIPE).into()),
+                SocketEvent::Ended(error) => table.end(key, error.unwrap_or(rustix::io::Errno::PIPE).into()),
             }
         })?;
         Ok(any)
@@ -235,7 +235,7 @@ impl Fanout {
             let (Some(key), start) = (key, arena.len()) else { continue };
             let Some(stream) = table.get(key) else { continue };
             match contain(|| stream.prepare(arena, scratch, feeds, now)) {
-                Ok(Flow::Idle) if arena.len() == start => table.rest(key, Turn::Idle),
+                Ok(Transmitted::Idle) if arena.len() == start => table.rest(key, Turn::Idle),
                 Ok(flow) => {
                     transfers.push(Transfer::new(key, start..arena.len()));
                     flows.push(flow);
@@ -250,15 +250,19 @@ impl Fanout {
         let started = Instant::now();
         driver.send(arena, transfers)?;
         if let Some(syncer) = table.get(transfers[0].key).and_then(|stream| stream.session.syncer()) {
-            feeds.sample((Summary::WriteLatency, syncer, started.elapsed().as_secs_f64() / transfers.len() as f64));
+            feeds.sample((
+                TyphaSummary::WriteLatency,
+                syncer,
+                started.elapsed().as_secs_f64() / transfers.len() as f64,
+            ));
         }
         let mut total = 0;
         for (Transfer { key, bytes, result }, flow) in transfers.drain(..).zip(flows.drain(..)) {
             total += result.unwrap_or(0);
             match (result, flow) {
-                (_, Flow::Closed(close)) => table.end(key, End::Session(close)),
+                (_, Transmitted::Closed(close)) => table.end(key, StreamEnd::Session(close)),
                 (Err(error), _) => table.end(key, error.into()),
-                (Ok(sent), Flow::Idle) if sent == bytes.len() => table.rest(key, Turn::Idle),
+                (Ok(sent), Transmitted::Idle) if sent == bytes.len() => table.rest(key, Turn::Idle),
                 // Waiting for room before encrypting more means that a stalled client holds next to nothing here.
                 (Ok(sent), _) => {
                     if let Some(stream) = table.get(key) {
@@ -266,7 +270,7 @@ impl Fanout {
                     }
                     match driver.await_writable(key) {
                         Ok(()) => table.rest(key, Turn::AwaitingRoom),
-                        Err(error) => table.end(key, End::Socket(error)),
+                        Err(error) => table.end(key, StreamEnd::Socket(error)),
                     }
                 }
             }

@@ -9,18 +9,18 @@ use serval_protocol::{
 use serval_report::{Fault, HostReport};
 use tracing::debug;
 
-use crate::{auth::Lease, connection_limit::Place, metrics::Metrics};
+use crate::{auth::GrantHold, connection_limit::ConnectionPlace, metrics::Metrics};
 
 pub struct Client {
     pub peer: SocketAddr,
     pub transport: Transport,
     /// `None` on the direct listener.
-    pub lease: Option<Lease>,
+    pub lease: Option<GrantHold>,
     pub since: Instant,
     pub greeting: Option<Greeting>,
     /// What an agent has last said of its host.
     pub report: Option<Arc<HostReport>>,
-    pub place: Arc<Place>,
+    pub place: Arc<ConnectionPlace>,
 }
 
 /// What is kept of a hello.

@@ -3,7 +3,7 @@
 use std::{io, sync::Arc, time::Duration};
 
 use prometheus_client::metrics::gauge::Gauge;
-use serval_protocol::{Now, server::Close};
+use serval_protocol::{Now, server::CloseReason};
 use tokio::{
     sync::{mpsc, watch},
     time::MissedTickBehavior,
@@ -15,7 +15,7 @@ use super::{
     mail::Mail,
     pace::{Drain, Shedding, TICK},
 };
-use crate::{connection_limit::ConnectionLimit, driver::watch_descriptor, health::Health};
+use crate::{connection_limit::ConnectionLimit, driver::watch_descriptor, health::ReplicaHealth};
 
 /// After input that needed no answer, more of the kind is let gather for this long. Waking for each pong would cost
 /// as much as the pings do.
@@ -28,7 +28,7 @@ pub struct EventLoop {
     shedding: Option<Shedding>,
     revocations: watch::Receiver<()>,
     connections: ConnectionLimit,
-    health: Arc<Health>,
+    health: Arc<ReplicaHealth>,
     streams: Gauge,
 }
 
@@ -39,7 +39,7 @@ impl EventLoop {
         drain: Drain,
         revocations: watch::Receiver<()>,
         connections: ConnectionLimit,
-        health: Arc<Health>,
+        health: Arc<ReplicaHealth>,
     ) -> Self {
         let streams = fanout.feeds.metrics.worker_streams.get_or_create(&[("worker", fanout.worker)]).clone();
         Self { fanout, inbox, drain, shedding: None, revocations, connections, health, streams }
@@ -115,7 +115,7 @@ impl EventLoop {
         self.health.beat(self.fanout.worker, table.len());
         self.streams.set(table.len() as i64);
         if self.connections.has_displaced() {
-            table.close_some(usize::MAX, &Close::Rebalanced, |stream| stream.client.place.is_displaced());
+            table.close_some(usize::MAX, &CloseReason::Rebalanced, |stream| stream.client.place.is_displaced());
         }
         self.drain.tick(table, now.instant);
         if let Some(shedding) = &mut self.shedding {

@@ -8,20 +8,20 @@ use std::{
 
 use serval_protocol::{
     feed::{
-        Ceilings, Log, Want,
-        scoped::{Ask, Scope},
+        CatchupRequest, FeedCeilings, Log,
+        scoped::{ScopeQuery, ScopeView},
     },
     message::SyncerType,
-    server::{Close, Notice, Source},
+    server::{CloseReason, Notice, Source},
 };
 use serval_relay::HubHandle;
 
 use super::{
     client::Client,
-    mail::Ticket,
+    mail::StreamId,
     scopes::{self, ScopeHandle, ScopeRequest, Scopes},
 };
-use crate::metrics::{Metrics, Sample, Summary};
+use crate::metrics::{Metrics, Sample, TyphaSummary};
 
 /// One delivery in this many is timed.
 const DELIVERIES_PER_SAMPLE: u32 = 97;
@@ -29,7 +29,7 @@ const DELIVERIES_PER_SAMPLE: u32 = 97;
 const MAX_SAMPLES: usize = 512;
 
 /// The way to the hub of each syncer type, in the order of [`SyncerType::ALL`].
-pub type Hubs = Arc<[HubHandle<Ticket>; SyncerType::ALL.len()]>;
+pub type Hubs = Arc<[HubHandle<StreamId>; SyncerType::ALL.len()]>;
 
 pub struct Feeds {
     hubs: Hubs,
@@ -45,14 +45,14 @@ pub struct Feeds {
 }
 
 /// [`Feeds`] for the length of one call into one session.
-pub struct View<'a> {
+pub struct StreamSource<'a> {
     feeds: &'a Feeds,
-    ticket: Ticket,
+    ticket: StreamId,
     client: RefCell<&'a mut Client>,
 }
 
 impl Feeds {
-    pub fn new(hubs: Hubs, scopes: Option<ScopeHandle>, metrics: Arc<Metrics>, ceilings: Ceilings) -> Self {
+    pub fn new(hubs: Hubs, scopes: Option<ScopeHandle>, metrics: Arc<Metrics>, ceilings: FeedCeilings) -> Self {
         Self {
             hubs,
             metrics,
@@ -64,8 +64,8 @@ impl Feeds {
         }
     }
 
-    pub fn view<'a>(&'a self, ticket: Ticket, client: &'a mut Client) -> View<'a> {
-        View { feeds: self, ticket, client: RefCell::new(client) }
+    pub fn view<'a>(&'a self, ticket: StreamId, client: &'a mut Client) -> StreamSource<'a> {
+        StreamSource { feeds: self, ticket, client: RefCell::new(client) }
     }
 
     /// `None` unless this client gets only its scope.
@@ -84,7 +84,7 @@ impl Feeds {
     pub fn hand_over_samples(&mut self) {
         let Self { samples, metrics, .. } = self;
         let samples = samples.get_mut();
-        let pings = samples.iter().filter(|(summary, ..)| *summary == Summary::PingLatency);
+        let pings = samples.iter().filter(|(summary, ..)| *summary == TyphaSummary::PingLatency);
         pings.for_each(|(.., seconds)| metrics.ping_seconds.observe(*seconds));
         if !samples.is_empty() {
             metrics.summaries.observe(samples.drain(..));
@@ -92,12 +92,12 @@ impl Feeds {
     }
 }
 
-impl Source for View<'_> {
+impl Source for StreamSource<'_> {
     fn log(&self, syncer: SyncerType) -> &Log {
         &self.feeds.logs[syncer as usize]
     }
 
-    fn request(&self, syncer: SyncerType, want: Want) {
+    fn request(&self, syncer: SyncerType, want: CatchupRequest) {
         self.feeds.hubs[syncer as usize].request(want, self.ticket);
     }
 
@@ -108,18 +108,18 @@ impl Source for View<'_> {
         Some(waiting_since.map_or(contact, |since| since.min(contact)))
     }
 
-    fn refusal(&self) -> Option<Close> {
+    fn refusal(&self) -> Option<CloseReason> {
         self.feeds.scopes.as_ref().and_then(|_| scopes::refusal(&self.client.borrow()))
     }
 
     #[inline]
-    fn scope(&self) -> Option<Scope<'_>> {
+    fn scope(&self) -> Option<ScopeView<'_>> {
         // A subscription says so without a look at the client, whose memory a send has no other need of.
         let scope = self.feeds.scopes.as_ref()?.log.scope(self.ticket.key);
         (scope.is_subscribed() || scopes::is_scoped(&self.client.borrow())).then_some(scope)
     }
 
-    fn request_scope(&self, ask: Ask) {
+    fn request_scope(&self, ask: ScopeQuery) {
         if let Some((scopes, greeting)) = self.feeds.scopes.as_ref().zip(self.client.borrow().greeting.as_ref()) {
             scopes.handle.send(ScopeRequest::Ask(self.ticket, greeting.hostname.clone(), ask));
         }
@@ -133,18 +133,26 @@ impl Source for View<'_> {
                 if in_sync
                     && until_sample.replace(until_sample.get().checked_sub(1).unwrap_or(DELIVERIES_PER_SAMPLE)) == 0
                 {
-                    self.feeds.sample((Summary::ClientLatency, syncer, delivery.created().elapsed().as_secs_f64()));
+                    self.feeds.sample((
+                        TyphaSummary::ClientLatency,
+                        syncer,
+                        delivery.created().elapsed().as_secs_f64(),
+                    ));
                 }
             }
             Notice::Pong(syncer, round_trip) => {
-                self.feeds.sample((Summary::PingLatency, syncer, round_trip.as_secs_f64()))
+                self.feeds.sample((TyphaSummary::PingLatency, syncer, round_trip.as_secs_f64()))
             }
             Notice::Joined { resumed } => {
                 metrics.joins.get_or_create(&[("by", if resumed { "resume" } else { "snapshot" })]).inc();
             }
             Notice::InSync(syncer) => {
                 metrics.streams_synced.inc();
-                self.feeds.sample((Summary::SnapshotSend, syncer, self.client.borrow().since.elapsed().as_secs_f64()));
+                self.feeds.sample((
+                    TyphaSummary::SnapshotSend,
+                    syncer,
+                    self.client.borrow().since.elapsed().as_secs_f64(),
+                ));
             }
             Notice::Hello(hello) => {
                 self.client.borrow_mut().greet(hello, metrics);

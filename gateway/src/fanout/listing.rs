@@ -2,26 +2,26 @@
 
 use std::time::{Instant, SystemTime};
 
-use serval_listing::{Connection, Receipt, TunnelId};
+use serval_listing::{ListedStream, Receipt, TunnelId};
 use serval_protocol::{message::SyncerType, websocket::Transport};
 use serval_report::{Exposure, Fault, HostQuestion, Reach};
 
-use super::{client::Client, feeds::Feeds, mail::Listed, stream::Stream, table::Table};
+use super::{client::Client, feeds::Feeds, mail::ListedWithReport, stream::HostStream, table::StreamTable};
 
 /// `wanted` are hosts' names, or addresses that they may have.
-pub fn list(table: &mut Table, feeds: &Feeds, wanted: &[String], now: Instant) -> Vec<Listed> {
+pub fn list(table: &mut StreamTable, feeds: &Feeds, wanted: &[String], now: Instant) -> Vec<ListedWithReport> {
     let addresses = Vec::from_iter(wanted.iter().filter_map(|name| name.parse().ok()));
     let claims_one =
         |client: &Client| client.report.as_ref().is_some_and(|report| addresses.iter().any(|it| report.may_claim(*it)));
     let is_wanted = |client: &Client| {
         wanted.is_empty() || wanted.iter().any(|name| Some(&**name) == host_of(client)) || claims_one(client)
     };
-    let listed = |stream: &mut Stream| Some((describe(stream, feeds, now)?, stream.client.report.clone()));
+    let listed = |stream: &mut HostStream| Some((describe(stream, feeds, now)?, stream.client.report.clone()));
     table.streams().filter(|stream| is_wanted(&stream.client)).filter_map(listed).collect()
 }
 
 /// The questions go out as a broadcast does, so one that begins meanwhile shares their sends and does not wait for them.
-pub fn ask_in_force(table: &mut Table, number: Option<u64>) -> Vec<Receipt> {
+pub fn ask_in_force(table: &mut StreamTable, number: Option<u64>) -> Vec<Receipt> {
     let (mut receipts, mut is_any_due) = (Vec::with_capacity(table.len()), false);
     for stream in table.streams().filter(|stream| stream.session.syncer() == Some(SyncerType::Felix)) {
         is_any_due |= number.is_some_and(|number| stream.session.ask(number, HostQuestion::InForce));
@@ -60,14 +60,14 @@ fn receipt(client: &Client, reach: Reach) -> Option<Receipt> {
 }
 
 /// `None` before the hello.
-fn describe(stream: &mut Stream, feeds: &Feeds, now: Instant) -> Option<Connection> {
+fn describe(stream: &mut HostStream, feeds: &Feeds, now: Instant) -> Option<ListedStream> {
     let lag = stream.session.lag(&feeds.view(stream.ticket, &mut stream.client), now);
     let client = &stream.client;
     let greeting = client.greeting.as_ref()?;
     let faults = client.report.as_ref().and_then(|report| report.faults);
     let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let ago = |time| clock.saturating_sub(time).as_secs().cast_signed();
-    Some(Connection {
+    Some(ListedStream {
         hostname: greeting.hostname.to_string(),
         identity: client.user().map(str::to_owned),
         peer: client.peer.to_string(),

@@ -2,11 +2,11 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use serval_listing::{Connection, Receipt};
+use serval_listing::{ListedStream, Receipt};
 use serval_protocol::{
     feed::{
-        Answer, Event,
-        scoped::{Routed, Subscription},
+        CatchupAnswer, FeedEvent,
+        scoped::{RoutedChange, Subscription},
     },
     message::SyncerType,
     websocket::Transport,
@@ -14,16 +14,16 @@ use serval_protocol::{
 use serval_report::HostReport;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{auth::Lease, connection_limit::Place, driver::Key, tls::TlsStream};
+use crate::{auth::GrantHold, connection_limit::ConnectionPlace, driver::SocketKey, tls::TlsStream};
 
 /// Mail that waits for a worker. When it is full, the hubs wait and so hold Typha back.
 const MAILBOX: usize = 1024;
 
 pub enum Mail {
-    Event(SyncerType, Event),
-    Routed(Routed),
-    Subscribe(Ticket, Subscription),
-    Answer(Ticket, Answer),
+    Event(SyncerType, FeedEvent),
+    Routed(RoutedChange),
+    Subscribe(StreamId, Subscription),
+    Answer(StreamId, CatchupAnswer),
     /// A hub has taken back memory that stalled streams may hold.
     Reclaim,
     /// A connection for the worker's driver. It is closed if that worker has drained.
@@ -34,19 +34,19 @@ pub enum Mail {
         within: Duration,
     },
     /// Asks for the streams of these hosts that are past their hello. With no names, it asks for all.
-    List(Arc<[String]>, oneshot::Sender<Vec<Listed>>),
+    List(Arc<[String]>, oneshot::Sender<Vec<ListedWithReport>>),
     /// Asks every stream of Felix's data that has not had the question with this number, and says how far each is.
     AskInForce(Option<u64>, oneshot::Sender<Vec<Receipt>>),
 }
 
 /// A stream, and its agent's report. That is copied later, so that a worker's streams do not wait for it.
-pub type Listed = (Connection, Option<Arc<HostReport>>);
+pub type ListedWithReport = (ListedStream, Option<Arc<HostReport>>);
 
 /// Names a stream to a hub.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Ticket {
+pub struct StreamId {
     pub worker: usize,
-    pub(super) key: Key,
+    pub(super) key: SocketKey,
     pub(super) id: u64,
 }
 
@@ -57,8 +57,8 @@ pub struct Arrival {
     pub early: Vec<u8>,
     pub transport: Transport,
     pub peer: SocketAddr,
-    pub lease: Option<Lease>,
-    pub place: Arc<Place>,
+    pub lease: Option<GrantHold>,
+    pub place: Arc<ConnectionPlace>,
 }
 
 /// The way to every worker. A mailbox closes only when its worker has drained, so a failed send loses nothing.

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use serval_protocol::server::Close;
+use serval_protocol::server::CloseReason;
 use tokio_util::sync::CancellationToken;
 
-use super::table::Table;
+use super::table::StreamTable;
 
 /// The pace of draining, shedding and metrics.
 pub const TICK: Duration = Duration::from_millis(100);
@@ -30,11 +30,11 @@ impl Drain {
         self.deadline.is_some()
     }
 
-    pub(super) fn tick(&mut self, table: &mut Table, now: Instant) {
+    pub(super) fn tick(&mut self, table: &mut StreamTable, now: Instant) {
         if self.draining.is_cancelled() {
             let deadline = *self.deadline.get_or_insert(now + self.timeout);
             let count = share_of_this_tick(table.len(), now, deadline).max(MIN_RATE);
-            table.close_some(count, &Close::Shutdown, |_| true);
+            table.close_some(count, &CloseReason::Shutdown, |_| true);
         }
     }
 }
@@ -47,15 +47,17 @@ pub struct Shedding {
 }
 
 impl Shedding {
-    pub fn new(table: &Table, share: f64, deadline: Instant) -> Self {
+    pub fn new(table: &StreamTable, share: f64, deadline: Instant) -> Self {
         Self { left: (table.len() as f64 * share).round() as usize, deadline }
     }
 
-    pub fn tick(&mut self, table: &mut Table, now: Instant) {
+    pub fn tick(&mut self, table: &mut StreamTable, now: Instant) {
         let count = share_of_this_tick(self.left, now, self.deadline);
         self.left -= count;
         // Only an agent moves without Felix noticing.
-        table.close_some(count, &Close::Rebalanced, |stream| stream.client.is_agent() && stream.session.is_in_sync());
+        table.close_some(count, &CloseReason::Rebalanced, |stream| {
+            stream.client.is_agent() && stream.session.is_in_sync()
+        });
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::driver::{Key, slot};
+use crate::driver::{SocketKey, slot};
 
 /// Sends in one round. At about 10 µs each, a request on the same worker waits a millisecond at most.
 const ROUND_SENDS: usize = 128;
@@ -15,19 +15,19 @@ const ROUND_VISITS: usize = 1024;
 #[derive(Debug, Default)]
 pub struct Schedule {
     /// Streams with something of their own to say: a hello, a ping, a close.
-    urgent: VecDeque<Key>,
+    urgent: VecDeque<SocketKey>,
     /// Streams that are reading a snapshot or a backlog.
-    bulk: VecDeque<Key>,
+    bulk: VecDeque<SocketKey>,
     /// By key. One that a sweep has served meanwhile keeps its place, and gets no second one.
     is_in_bulk: Vec<bool>,
     /// A broadcast is a sweep over every key. A new batch only extends the sweep under way, so the busier the
     /// worker, the more batches each send carries.
-    sweep_at: Key,
+    sweep_at: SocketKey,
     sweep_left: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Queue {
+pub enum SendQueue {
     Urgent,
     Bulk,
     Sweep,
@@ -42,8 +42,8 @@ pub struct Spent {
 }
 
 impl Schedule {
-    pub fn push(&mut self, queue: Queue, key: Key) {
-        if queue != Queue::Bulk {
+    pub fn push(&mut self, queue: SendQueue, key: SocketKey) {
+        if queue != SendQueue::Bulk {
             self.urgent.push_back(key);
         } else if !std::mem::replace(slot(&mut self.is_in_bulk, key), true) {
             self.bulk.push_back(key);
@@ -65,7 +65,7 @@ impl Schedule {
     }
 
     /// The next stream of a round, or `None` at its end. Every queue gets some of every round.
-    pub fn next(&mut self, spent: Spent, keys: usize) -> Option<(Queue, Key)> {
+    pub fn next(&mut self, spent: Spent, keys: usize) -> Option<(SendQueue, SocketKey)> {
         if spent.visits >= ROUND_VISITS || spent.sends >= ROUND_SENDS || spent.bytes >= ROUND_BYTES {
             return None;
         }
@@ -73,11 +73,12 @@ impl Schedule {
         if !bulk_first && self.sweep_left > 0 && (self.urgent.is_empty() || spent.visits % 2 == 1) {
             self.sweep_left -= 1;
             self.sweep_at = if self.sweep_at + 1 < keys { self.sweep_at + 1 } else { 0 };
-            return Some((Queue::Sweep, self.sweep_at));
+            return Some((SendQueue::Sweep, self.sweep_at));
         }
         let urgent = if bulk_first { None } else { self.urgent.pop_front() };
-        let bulk = || self.bulk.pop_front().inspect(|key| self.is_in_bulk[*key] = false).map(|key| (Queue::Bulk, key));
-        urgent.map(|key| (Queue::Urgent, key)).or_else(bulk)
+        let bulk =
+            || self.bulk.pop_front().inspect(|key| self.is_in_bulk[*key] = false).map(|key| (SendQueue::Bulk, key));
+        urgent.map(|key| (SendQueue::Urgent, key)).or_else(bulk)
     }
 }
 
@@ -87,7 +88,7 @@ mod tests {
 
     use super::*;
 
-    fn round(schedule: &mut Schedule, keys: usize) -> Vec<(Queue, Key)> {
+    fn round(schedule: &mut Schedule, keys: usize) -> Vec<(SendQueue, SocketKey)> {
         (0..).map_while(|n| schedule.next(Spent { visits: n, sends: n, bytes: 0 }, keys)).collect()
     }
 
@@ -109,18 +110,20 @@ mod tests {
     fn a_key_has_one_place_in_the_bulk_queue() {
         let mut schedule = Schedule::default();
         for _ in 0..2 {
-            [7, 3, 7].into_iter().for_each(|key| schedule.push(Queue::Bulk, key));
-            assert_eq!(round(&mut schedule, 8), [(Queue::Bulk, 7), (Queue::Bulk, 3)]);
+            [7, 3, 7].into_iter().for_each(|key| schedule.push(SendQueue::Bulk, key));
+            assert_eq!(round(&mut schedule, 8), [(SendQueue::Bulk, 7), (SendQueue::Bulk, 3)]);
         }
     }
 
     #[test]
     fn no_queue_starves_another_and_joiners_yield_to_a_broadcast() {
         let mut schedule = Schedule::default();
-        (0..1000).for_each(|key| [Queue::Urgent, Queue::Bulk].into_iter().for_each(|queue| schedule.push(queue, key)));
+        (0..1000).for_each(|key| {
+            [SendQueue::Urgent, SendQueue::Bulk].into_iter().for_each(|queue| schedule.push(queue, key))
+        });
         schedule.sweep(1000);
         let served = round(&mut schedule, 1000);
         let count = |queue| served.iter().filter(|(served, _)| *served == queue).count();
-        assert_eq!([count(Queue::Bulk), count(Queue::Urgent), count(Queue::Sweep)], [1, 63, 64]);
+        assert_eq!([count(SendQueue::Bulk), count(SendQueue::Urgent), count(SendQueue::Sweep)], [1, 63, 64]);
     }
 }

@@ -8,26 +8,26 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use serval_listing::{Connection, Scope};
+use serval_listing::{ListedScope, ListedStream};
 use serval_protocol::{
-    feed::scoped::{Ask, RunLog},
+    feed::scoped::{RunLog, ScopeQuery},
     message::SyncerType,
-    server::{Close, WrongName},
+    server::{CloseReason, WrongName},
     websocket::Transport,
 };
 use tokio::sync::{mpsc, oneshot};
 
-use super::{client::Client, mail::Ticket};
-use crate::{connection_limit::Place, driver::Key};
+use super::{client::Client, mail::StreamId};
+use crate::{connection_limit::ConnectionPlace, driver::SocketKey};
 
 /// Hosts that are described at a time, between which changes get their turn.
 const DESCRIBED_AT_ONCE: usize = 128;
 
 pub enum ScopeRequest {
-    Ask(Ticket, Box<str>, Ask),
+    Ask(StreamId, Box<str>, ScopeQuery),
     /// The connection keeps its place until this is read, which bounds the queue.
-    Leave(Ticket, Arc<Place>),
-    Describe(Vec<String>, oneshot::Sender<Vec<Option<Scope>>>),
+    Leave(StreamId, Arc<ConnectionPlace>),
+    Describe(Vec<String>, oneshot::Sender<Vec<Option<ListedScope>>>),
     /// It is answered once the workers have been told of every batch that came before it.
     Flush(oneshot::Sender<()>),
 }
@@ -58,7 +58,7 @@ impl ScopeHandle {
     }
 
     /// Fills in the scopes that the workers have left blank.
-    pub async fn describe(&self, connections: &mut [Connection]) {
+    pub async fn describe(&self, connections: &mut [ListedStream]) {
         let mut scoped = Vec::from_iter(connections.iter_mut().filter(|connection| connection.scope.is_some()));
         for page in scoped.chunks_mut(DESCRIBED_AT_ONCE) {
             let (reply, described) = oneshot::channel();
@@ -74,7 +74,7 @@ pub(super) struct Scopes {
     pub(super) handle: ScopeHandle,
     pub(super) log: RunLog,
     /// The streams that read a whole log all the same. Its batches wake these, and sweep nobody else.
-    pub(super) unscoped: RefCell<BTreeSet<Key>>,
+    pub(super) unscoped: RefCell<BTreeSet<SocketKey>>,
 }
 
 impl Scopes {
@@ -82,7 +82,7 @@ impl Scopes {
         Self { handle, log: RunLog::with_ceiling(log_ceiling), unscoped: RefCell::default() }
     }
 
-    pub(super) fn leave(&mut self, ticket: Ticket, client: &Client) {
+    pub(super) fn leave(&mut self, ticket: StreamId, client: &Client) {
         self.unscoped.get_mut().remove(&ticket.key);
         self.log.unsubscribe(ticket.key);
         if is_scoped(client) {
@@ -98,11 +98,11 @@ pub(super) fn is_scoped(client: &Client) -> bool {
 }
 
 /// A scope goes by the name in the hello. This is what keeps an enrolled host to its own.
-pub(super) fn refusal(client: &Client) -> Option<Close> {
+pub(super) fn refusal(client: &Client) -> Option<CloseReason> {
     let (enrolled, greeting) = client.lease.as_ref()?.grant.host().zip(client.greeting.as_ref())?;
     if greeting.syncer != SyncerType::Felix {
-        return Some(Close::WrongSyncer);
+        return Some(CloseReason::WrongSyncer);
     }
     let names = || WrongName { enrolled: enrolled.to_owned(), claimed: greeting.hostname.to_string() };
-    (enrolled != &*greeting.hostname).then(|| Close::WrongName(Box::new(names())))
+    (enrolled != &*greeting.hostname).then(|| CloseReason::WrongName(Box::new(names())))
 }

@@ -5,15 +5,15 @@ use std::io;
 use rustix::io::Errno;
 use serval_protocol::{
     Now,
-    server::{Close, Flow, ServerSession},
+    server::{CloseReason, ServerSession, Transmitted},
 };
 use tracing::{debug, error};
 
-use super::{client::Client, feeds::Feeds, mail::Ticket};
+use super::{client::Client, feeds::Feeds, mail::StreamId};
 use crate::{
     metrics::Metrics,
-    refusals::{Refused, warn_if},
-    tls::Tls,
+    refusals::{RefusalKind, warn_if},
+    tls::TlsSession,
 };
 
 /// What one send carries at most. A socket that reports room takes this much, so little is ever left over.
@@ -23,13 +23,13 @@ const SHARES_A_SEND: usize = 1024;
 /// Only TLS's own answers can add to what is left over. Past this the client is closed.
 const MAX_UNSENT: usize = 2 * SEND_SIZE;
 
-pub struct Stream {
+pub struct HostStream {
     pub session: ServerSession,
-    pub tls: Box<Tls>,
+    pub tls: Box<TlsSession>,
     /// Ciphertext that must go out before anything else.
     pub unsent: Vec<u8>,
     pub turn: Turn,
-    pub ticket: Ticket,
+    pub ticket: StreamId,
     pub client: Box<Client>,
 }
 
@@ -45,33 +45,39 @@ pub enum Turn {
 
 /// Why a stream ended.
 #[derive(Debug)]
-pub enum End {
-    Session(Close),
+pub enum StreamEnd {
+    Session(CloseReason),
     Tls(io::Error),
     Socket(io::Error),
     /// A bug of ours, which costs this stream alone.
     Panic,
 }
 
-impl From<Errno> for End {
+impl From<Errno> for StreamEnd {
     fn from(error: Errno) -> Self {
         Self::Socket(error.into())
     }
 }
 
-impl Stream {
+impl HostStream {
     /// Takes ciphertext. Returns whether there is now something to send.
-    pub fn receive(&mut self, input: &mut [u8], scratch: &mut Vec<u8>, feeds: &Feeds, now: Now) -> Result<bool, End> {
+    pub fn receive(
+        &mut self,
+        input: &mut [u8],
+        scratch: &mut Vec<u8>,
+        feeds: &Feeds,
+        now: Now,
+    ) -> Result<bool, StreamEnd> {
         scratch.clear();
         let unopened = self.tls.unopened() + input.len();
-        self.tls.open(input, scratch, &mut self.unsent).map_err(End::Tls)?;
+        self.tls.open(input, scratch, &mut self.unsent).map_err(StreamEnd::Tls)?;
         self.session.charge(unopened.saturating_sub(self.tls.unopened() + scratch.len()));
         let due = self.receive_plain(scratch, feeds, now);
         if self.unsent.len() > MAX_UNSENT {
-            self.session.close(Close::Flood);
+            self.session.close(CloseReason::Flood);
         }
         if self.tls.peer_closed() {
-            self.session.close(Close::ByClient);
+            self.session.close(CloseReason::ByClient);
         }
         Ok(due || !self.unsent.is_empty() || self.session.closed().is_some())
     }
@@ -87,50 +93,51 @@ impl Stream {
         scratch: &mut Vec<u8>,
         feeds: &Feeds,
         now: Now,
-    ) -> Result<Flow, End> {
+    ) -> Result<Transmitted, StreamEnd> {
         let left_over = std::mem::take(&mut self.unsent);
         arena.extend_from_slice(&left_over);
         if left_over.len() > SHARES_A_SEND {
-            return Ok(Flow::More);
+            return Ok(Transmitted::More);
         }
         scratch.clear();
         let flow = self.session.transmit(&feeds.view(self.ticket, &mut self.client), now, scratch, SEND_SIZE);
         if !scratch.is_empty() {
-            self.tls.seal(scratch, arena).map_err(End::Tls)?;
+            self.tls.seal(scratch, arena).map_err(StreamEnd::Tls)?;
         }
-        if matches!(flow, Flow::Closed(_)) {
-            self.tls.close(arena).map_err(End::Tls)?;
+        if matches!(flow, Transmitted::Closed(_)) {
+            self.tls.close(arena).map_err(StreamEnd::Tls)?;
         }
         Ok(flow)
     }
 
     /// Logs and counts the end.
-    pub fn finish(mut self, end: End, metrics: &Metrics) {
+    pub fn finish(mut self, end: StreamEnd, metrics: &Metrics) {
         let end = match end {
-            End::Socket(error)
+            StreamEnd::Socket(error)
                 if matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe) =>
             {
                 // The session knows if it was already on its way out.
-                self.session.close(Close::ByClient);
-                End::Session(self.session.closed().cloned().unwrap_or(Close::ByClient))
+                self.session.close(CloseReason::ByClient);
+                StreamEnd::Session(self.session.closed().cloned().unwrap_or(CloseReason::ByClient))
             }
             end => end,
         };
         let (reason, detail) = match &end {
-            End::Session(close) => (close.label(), close.to_string()),
-            End::Tls(error) => ("tls", error.to_string()),
-            End::Socket(error) => ("socket", error.to_string()),
-            End::Panic => ("internal", "a bug in the gateway".to_owned()),
+            StreamEnd::Session(close) => (close.label(), close.to_string()),
+            StreamEnd::Tls(error) => ("tls", error.to_string()),
+            StreamEnd::Socket(error) => ("socket", error.to_string()),
+            StreamEnd::Panic => ("internal", "a bug in the gateway".to_owned()),
         };
         metrics.streams_closed.get_or_create(&[("reason", reason)]).inc();
         self.client.count(metrics, -1);
         let (Client { peer, greeting, .. }, user) = (&*self.client, self.client.user());
         let (host, version) = greeting.as_ref().map(|greeting| (&*greeting.hostname, &*greeting.version)).unzip();
         match end {
-            End::Session(close) if close.is_routine() => debug!(%peer, user, host, reason, "a stream ended"),
-            End::Panic => error!(%peer, user, host, version, reason, "closed a stream: {detail}"),
+            StreamEnd::Session(close) if close.is_routine() => debug!(%peer, user, host, reason, "a stream ended"),
+            StreamEnd::Panic => error!(%peer, user, host, version, reason, "closed a stream: {detail}"),
             _ => {
-                let is_news = metrics.refusals.is_news(Refused::Stream { reason }, peer.ip(), (user, host, &detail));
+                let is_news =
+                    metrics.refusals.is_news(RefusalKind::Stream { reason }, peer.ip(), (user, host, &detail));
                 warn_if!(is_news, %peer, user, host, version, reason, "closed a stream: {detail}");
             }
         }

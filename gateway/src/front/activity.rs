@@ -17,10 +17,10 @@ use tokio::{
 
 use super::admission::UnauthenticatedPermit;
 use crate::{
-    auth::Lease,
-    connection_limit::Place,
+    auth::GrantHold,
+    connection_limit::ConnectionPlace,
     memory::{Reserved, Share},
-    origin::Trusted,
+    origin::TrustedBalancers,
     tls::TlsStream,
 };
 
@@ -34,8 +34,8 @@ const IDLE_BYTES: u64 = 80 * 1024;
 pub struct Activity {
     pub peer: SocketAddr,
     /// Whose `X-Forwarded-For` is believed.
-    pub proxies: Trusted,
-    pub place: Arc<Place>,
+    pub proxies: TrustedBalancers,
+    pub place: Arc<ConnectionPlace>,
     header_timeout: Duration,
     progress: Mutex<HttpProgress>,
 }
@@ -50,7 +50,7 @@ struct HttpProgress {
     /// When the first byte came of a request whose head is not complete.
     head_since: Option<Instant>,
     /// Who was answered with a 101, and at which address.
-    upgraded: Option<(Lease, SocketAddr)>,
+    upgraded: Option<(GrantHold, SocketAddr)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -64,8 +64,8 @@ pub enum Overdue {
 impl Activity {
     pub fn new(
         peer: SocketAddr,
-        proxies: Trusted,
-        place: Arc<Place>,
+        proxies: TrustedBalancers,
+        place: Arc<ConnectionPlace>,
         permit: UnauthenticatedPermit,
         header_timeout: Duration,
     ) -> Arc<Self> {
@@ -116,11 +116,11 @@ impl Activity {
         kept.is_some()
     }
 
-    pub fn set_upgraded(&self, lease: Lease, peer: SocketAddr) {
+    pub fn set_upgraded(&self, lease: GrantHold, peer: SocketAddr) {
         self.progress.lock().upgraded = Some((lease, peer));
     }
 
-    pub fn take_upgraded(&self) -> Option<(Lease, SocketAddr)> {
+    pub fn take_upgraded(&self) -> Option<(GrantHold, SocketAddr)> {
         self.progress.lock().upgraded.take()
     }
 
@@ -149,12 +149,12 @@ impl Activity {
 }
 
 /// An HTTP/1 connection that tells its [`Activity`] when a request starts to arrive.
-pub struct Watched {
+pub struct WatchedConnection {
     pub stream: TlsStream,
     pub activity: Arc<Activity>,
 }
 
-impl AsyncRead for Watched {
+impl AsyncRead for WatchedConnection {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         ready!(Pin::new(&mut self.stream).poll_read(cx, out))?;
         let mut progress = self.activity.progress.lock();
@@ -165,7 +165,7 @@ impl AsyncRead for Watched {
     }
 }
 
-impl AsyncWrite for Watched {
+impl AsyncWrite for WatchedConnection {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         if self.activity.progress.lock().upgraded.is_some() {
             self.stream.hold_output();

@@ -56,7 +56,7 @@ pub struct InFlight {
     pub limit: usize,
 }
 
-pub struct Slot {
+pub struct RequestSlot {
     counts: Arc<Counts>,
     user: String,
     /// How many requests the user had in flight before this one.
@@ -75,11 +75,11 @@ impl InFlight {
         self.tracker.wait().await;
     }
 
-    pub fn take(&self, user: &str) -> Option<Slot> {
+    pub fn take(&self, user: &str) -> Option<RequestSlot> {
         let mut counts = self.counts.lock();
         let count = Some(counts.entry(user.to_owned()).or_default()).filter(|count| **count < self.limit)?;
         *count += 1;
-        Some(Slot {
+        Some(RequestSlot {
             counts: self.counts.clone(),
             user: user.to_owned(),
             earlier: *count - 1,
@@ -88,7 +88,7 @@ impl InFlight {
     }
 }
 
-impl Drop for Slot {
+impl Drop for RequestSlot {
     fn drop(&mut self) {
         let mut counts = self.counts.lock();
         match counts.get_mut(&self.user) {

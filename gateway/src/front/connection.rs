@@ -14,9 +14,9 @@ use tokio::{io::AsyncWriteExt, time::timeout};
 use tracing::debug;
 
 use super::{
-    activity::{Activity, Overdue, Watched},
-    failure::Failure,
-    router::Router,
+    activity::{Activity, Overdue, WatchedConnection},
+    failure::HttpFailure,
+    router::HttpRouter,
 };
 use crate::{
     fanout::Arrival,
@@ -40,7 +40,7 @@ const GRACE: Duration = Duration::from_secs(11);
 const LINGER: Duration = Duration::from_secs(2);
 
 /// Answers requests until the connection ends or is upgraded to a tunnel.
-pub async fn serve(router: &Arc<Router>, stream: TlsStream, activity: Arc<Activity>) -> Option<Arrival> {
+pub async fn serve(router: &Arc<HttpRouter>, stream: TlsStream, activity: Arc<Activity>) -> Option<Arrival> {
     if stream.alpn() == Some(HTTP2) {
         Box::pin(serve_http2(router, stream, &activity)).await;
         None
@@ -49,7 +49,7 @@ pub async fn serve(router: &Arc<Router>, stream: TlsStream, activity: Arc<Activi
     }
 }
 
-async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Activity>) -> Option<Arrival> {
+async fn serve_http1(router: &Arc<HttpRouter>, stream: TlsStream, activity: &Arc<Activity>) -> Option<Arrival> {
     let service = service_fn(|request: Request<Incoming>| {
         let answer = router.clone().answer(request, activity.clone());
         Box::pin(async { Ok::<_, Infallible>(answer.await) })
@@ -57,7 +57,7 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
     let mut builder = http1::Builder::new();
     builder.max_header_size(MAX_HEAD).max_buf_size(BUFFER).header_read_timeout(None);
     let mut connection =
-        builder.serve_connection(TokioIo::new(Watched { stream, activity: activity.clone() }), service);
+        builder.serve_connection(TokioIo::new(WatchedConnection { stream, activity: activity.clone() }), service);
 
     let mut overdue = None;
     let ended = loop {
@@ -109,9 +109,12 @@ async fn serve_http1(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Act
 /// Counts a connection that made no request in time, and returns its answer. hyper would close it without one.
 fn late(metrics: &Metrics, activity: &Activity) -> String {
     let (reason, failure) = if activity.is_over_limit() {
-        ("unauthenticated_limit", Failure::too_many_unauthenticated())
+        ("unauthenticated_limit", HttpFailure::too_many_unauthenticated())
     } else {
-        ("head_timeout", Failure::new(StatusCode::REQUEST_TIMEOUT, "no complete, authenticated request came in time"))
+        (
+            "head_timeout",
+            HttpFailure::new(StatusCode::REQUEST_TIMEOUT, "no complete, authenticated request came in time"),
+        )
     };
     metrics.turned_away(activity.peer, reason, &failure.message);
     let (head, body) = failure.to_response().into_parts();
@@ -121,7 +124,7 @@ fn late(metrics: &Metrics, activity: &Activity) -> String {
     format!("HTTP/1.1 {}\r\n{headers}content-length: {}\r\nconnection: close\r\n\r\n{body}", head.status, body.len())
 }
 
-async fn serve_http2(router: &Arc<Router>, stream: TlsStream, activity: &Arc<Activity>) {
+async fn serve_http2(router: &Arc<HttpRouter>, stream: TlsStream, activity: &Arc<Activity>) {
     let service = service_fn(|request: Request<Incoming>| {
         let answer = router.clone().answer(request, activity.clone());
         async { Ok::<_, Infallible>(answer.await) }

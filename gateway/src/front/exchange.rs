@@ -13,13 +13,13 @@ use http::{Method, Request, Response};
 use hyper::body::{Body as HttpBody, Frame, SizeHint};
 use tracing::info;
 
-use super::{activity::Activity, admission::Slot, route::Route};
+use super::{activity::Activity, admission::RequestSlot, route::HttpRoute};
 use crate::{
     auth::Identity,
     backend::{Body, BoxError, Reservation},
     memory::Reserved,
     metrics::Metrics,
-    refusals::{Refused, warn_if},
+    refusals::{RefusalKind, warn_if},
 };
 
 /// nginx's code for a client that left before its answer.
@@ -27,14 +27,14 @@ const CLIENT_LEFT: u16 = 499;
 const MAX_LOGGED_PATH: usize = 512;
 
 pub struct Exchange {
-    pub route: Route,
+    pub route: HttpRoute,
     /// The client, which a trusted proxy can name for each request.
     pub peer: SocketAddr,
     pub has_body: bool,
     pub identity: Option<Arc<Identity>>,
     /// Why the gateway itself refused.
     pub error: Option<String>,
-    pub slot: Option<Slot>,
+    pub slot: Option<RequestSlot>,
     pub memory: Option<Reserved>,
     pub reservation: Option<Reservation>,
     /// Ends when the caller's credential is revoked, and the response with it.
@@ -51,7 +51,7 @@ pub struct Exchange {
 impl Exchange {
     pub fn begin(request: &Request<impl HttpBody>, activity: Arc<Activity>, metrics: Arc<Metrics>) -> Self {
         let path = request.uri().path();
-        let route = Route::of(path);
+        let route = HttpRoute::of(path);
         activity.request_began();
         metrics.requests_in_flight.get_or_create(&[("route", route.class())]).inc();
         Self {
@@ -74,9 +74,9 @@ impl Exchange {
     }
 
     /// The exchange lasts as long as the response's body.
-    pub fn respond(mut self, response: Response<Body>) -> Response<Reply> {
+    pub fn respond(mut self, response: Response<Body>) -> Response<ResponseBody> {
         self.count(response.status().as_u16());
-        response.map(|body| Reply { body, exchange: Box::new(self) })
+        response.map(|body| ResponseBody { body, exchange: Box::new(self) })
     }
 
     fn count(&mut self, status: u16) -> u16 {
@@ -99,19 +99,19 @@ impl Drop for Exchange {
             None => info!(%peer, user, route, %method, path, status, duration_ms, "request"),
             Some(error) => {
                 let is_news =
-                    self.metrics.refusals.is_news(Refused::Request { route, status }, peer.ip(), (user, error));
+                    self.metrics.refusals.is_news(RefusalKind::Request { route, status }, peer.ip(), (user, error));
                 warn_if!(is_news, %peer, user, route, %method, path, status, duration_ms, error, "request");
             }
         }
     }
 }
 
-pub struct Reply {
+pub struct ResponseBody {
     body: Body,
     exchange: Box<Exchange>,
 }
 
-impl HttpBody for Reply {
+impl HttpBody for ResponseBody {
     type Data = Bytes;
     type Error = BoxError;
 

@@ -8,7 +8,7 @@ use crate::auth::Denial;
 const RETRY_AFTER_SECONDS: u32 = 2;
 
 #[derive(Debug)]
-pub struct Failure {
+pub struct HttpFailure {
     pub status: StatusCode,
     /// For the caller.
     pub message: String,
@@ -17,7 +17,7 @@ pub struct Failure {
     allow: Option<&'static str>,
 }
 
-impl Failure {
+impl HttpFailure {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
         Self { status, message: message.into(), cause: None, allow: None }
     }
@@ -71,7 +71,7 @@ impl Failure {
     }
 }
 
-impl From<Denial> for Failure {
+impl From<Denial> for HttpFailure {
     fn from(denial: Denial) -> Self {
         match denial {
             Denial::Unauthenticated(why) => Self::new(StatusCode::UNAUTHORIZED, why),

@@ -6,7 +6,7 @@ use hyper::body::Incoming;
 use tokio::time::timeout;
 
 use super::{
-    failure::Failure,
+    failure::HttpFailure,
     route::LogRoute,
     upload::{Forwarded, Upload},
 };
@@ -20,7 +20,7 @@ pub async fn forward(
     receiver: &Backend,
     route: &LogRoute,
     request: Request<Incoming>,
-) -> Result<Response<String>, Failure> {
+) -> Result<Response<String>, HttpFailure> {
     // Nothing else of the caller's request goes on, so it has no say in the tag.
     let (mut head, ()) = Request::new(()).into_parts();
     (head.method, head.uri) = (Method::POST, Uri::from_static(route.tag_path));
@@ -47,7 +47,7 @@ pub async fn forward(
         200..300 => Err(upload.unavailable(&anyhow!("it answered {status} before it had the whole batch"))),
         // The batch's own fault, which no retry would mend; or a request to slow down.
         400 | 413 | 422 | 429 => {
-            Err(Failure::new(status, format!("the log receiver refused the batch: {}", answer.trim())))
+            Err(HttpFailure::new(status, format!("the log receiver refused the batch: {}", answer.trim())))
         }
         // A sender drops its batch on any other 4xx, and these are the fault of the set-up.
         _ => Err(upload.unavailable(&anyhow!("it answered {status}: {:?}", answer.trim()))),

@@ -17,4 +17,4 @@ pub use activity::Activity;
 pub use admission::{UnauthenticatedLimit, UnauthenticatedPermit};
 pub use connection::serve;
 pub use queries::Queries;
-pub use router::{Router, Routes};
+pub use router::{HttpRouter, Routes};

@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{
-    failure::Failure,
+    failure::HttpFailure,
     upload::{Forwarded, Upload},
 };
 use crate::{
@@ -33,19 +33,19 @@ const OURS_TO_SET: [&str; 7] =
 const OURS_BY_PREFIX: [&str; 3] = ["x-remote-", "x-forwarded-", "sec-websocket-"];
 const ESCAPED_IN_A_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 
-pub struct Proxy {
+pub struct ApiProxy {
     pub upload: Upload,
     pub allowed_extras: Vec<String>,
 }
 
-impl Proxy {
+impl ApiProxy {
     /// A request runs as its caller by impersonation, or else with the caller's own `token`. That is for groups'
     /// strings, so that the gateway has no right to act as a group.
-    fn headers_for(&self, identity: &Identity, token: Option<&str>) -> Result<HeaderMap, Failure> {
+    fn headers_for(&self, identity: &Identity, token: Option<&str>) -> Result<HeaderMap, HttpFailure> {
         if identity.is_master() {
             let message =
                 format!("User {:?} is in system:masters, which the gateway never impersonates", identity.name);
-            return Err(Failure::new(StatusCode::FORBIDDEN, message));
+            return Err(HttpFailure::new(StatusCode::FORBIDDEN, message));
         }
         let mut headers = HeaderMap::new();
         match token {
@@ -67,18 +67,18 @@ impl Proxy {
         identity: &Identity,
         callers_token: Option<&str>,
         address: IpAddr,
-    ) -> Result<Forwarded, Failure> {
+    ) -> Result<Forwarded, HttpFailure> {
         let caller = self.headers_for(identity, callers_token)?;
         let (mut head, body) = request.into_parts();
         if head.headers.contains_key(header::UPGRADE) || head.method == Method::CONNECT {
             let message =
                 "the gateway does not proxy upgrades, so exec, attach and port-forward do not work through it";
-            return Err(Failure::new(StatusCode::BAD_REQUEST, message));
+            return Err(HttpFailure::new(StatusCode::BAD_REQUEST, message));
         }
         if let Some(name) = head.headers.keys().find(|name| name.as_str().starts_with("impersonate-")) {
             let message =
                 format!("impersonation is not allowed through the gateway, and the request has the header {name}");
-            return Err(Failure::new(StatusCode::FORBIDDEN, message));
+            return Err(HttpFailure::new(StatusCode::FORBIDDEN, message));
         }
         remove_hop_by_hop(&mut head.headers);
         remove(&mut head.headers, |name| {
@@ -110,7 +110,7 @@ impl Proxy {
         }
     }
 
-    fn impersonate(&self, identity: &Identity, headers: &mut HeaderMap) -> Result<(), Failure> {
+    fn impersonate(&self, identity: &Identity, headers: &mut HeaderMap) -> Result<(), HttpFailure> {
         headers.insert("impersonate-user", exact(&identity.name)?);
         if !identity.uid.is_empty() {
             headers.insert("impersonate-uid", exact(&identity.uid)?);
@@ -134,13 +134,16 @@ impl Proxy {
 }
 
 /// A value that the API server reads as it is meant. It trims spaces, and takes an empty user for the gateway itself.
-fn exact(text: &str) -> Result<HeaderValue, Failure> {
+fn exact(text: &str) -> Result<HeaderValue, HttpFailure> {
     let value = HeaderValue::from_bytes(text.as_bytes()).ok().filter(|_| !text.is_empty() && text.trim() == text);
     value.ok_or_else(|| unsendable(text))
 }
 
-fn unsendable(text: &str) -> Failure {
-    Failure::new(StatusCode::FORBIDDEN, format!("the caller's identity holds {text:?}, which a header cannot carry"))
+fn unsendable(text: &str) -> HttpFailure {
+    HttpFailure::new(
+        StatusCode::FORBIDDEN,
+        format!("the caller's identity holds {text:?}, which a header cannot carry"),
+    )
 }
 
 fn remove_hop_by_hop(headers: &mut HeaderMap) {
@@ -164,7 +167,7 @@ mod tests {
     #[test]
     fn an_identity_that_the_api_server_would_read_as_another_is_refused() {
         let upload = Upload { max_bytes: 0, max_pause: Duration::ZERO, backend: "" };
-        let proxy = Proxy { upload, allowed_extras: Vec::new() };
+        let proxy = ApiProxy { upload, allowed_extras: Vec::new() };
         for (name, group) in [("", "a"), (" ", "a"), ("admin ", "a"), ("a\nb", "a"), ("a", " system:masters")] {
             let refusal = proxy.impersonate(&Identity::new(name, "", vec![group.to_owned()]), &mut HeaderMap::new());
             assert_eq!(refusal.unwrap_err().status, StatusCode::FORBIDDEN, "{name:?} in {group:?}");

@@ -18,12 +18,12 @@ use http::{HeaderValue, Response, StatusCode, header};
 use serde::Serialize;
 use serval_calico::key;
 use serval_enrollment::INSPECTOR_ACCOUNT;
-use serval_explain::{Cluster, HostFacts, Progress, Question, Refusal};
-use serval_listing::{Connection, Delivery, Listing, Roll, Standing};
-use serval_protocol::{Entry, feed::Frozen, message::SyncerType};
+use serval_explain::{ClusterPolicy, HostFacts, Question, StoreRevisions, Unanswerable};
+use serval_listing::{DeliveryStatus, ListedStream, Listing, PresenceList, ReplicaProgress};
+use serval_protocol::{Entry, feed::FrozenStore, message::SyncerType};
 use tokio::sync::{Semaphore, oneshot};
 
-use super::{failure::Failure, route::Query};
+use super::{failure::HttpFailure, route::OperatorQuery};
 use crate::fanout::{Hubs, Mail, Mailboxes, ScopeHandle};
 
 /// Questions about policy that are being answered or wait. One more gets a 429.
@@ -71,25 +71,27 @@ impl Queries {
         })
     }
 
-    pub async fn answer(&self, query: Query, parameters: &str) -> Result<Response<String>, Failure> {
+    pub async fn answer(&self, query: OperatorQuery, parameters: &str) -> Result<Response<String>, HttpFailure> {
         let all = |name: &'static str| {
             form_urlencoded::parse(parameters.as_bytes())
                 .filter(move |(key, _)| key == name)
                 .map(|(_, value)| value.into_owned())
         };
         let body = match query {
-            Query::Hosts => json(&self.list(all("host").take(MAX_WANTED).collect()).await),
-            Query::Presence => {
+            OperatorQuery::Hosts => json(&self.list(all("host").take(MAX_WANTED).collect()).await),
+            OperatorQuery::Presence => {
                 let listed = self.mailboxes.ask_all(|reply| Mail::List([].into(), reply)).await;
-                json(&Roll { hosts: listed.iter().filter_map(|(connection, _)| connection.presence()).collect() })
+                json(&PresenceList {
+                    hosts: listed.iter().filter_map(|(connection, _)| connection.presence()).collect(),
+                })
             }
-            Query::Explain => {
+            OperatorQuery::Explain => {
                 let question = serde_json::from_str::<Question>(&all("question").next().unwrap_or_default());
                 let question =
                     question.map_err(|error| bad_request(format!("the question cannot be read: {error}")))?;
                 self.about_store(move |store| Ok(json(&cluster(store).explain(&question)?))).await?
             }
-            Query::Policies => match (all("host").next(), all("policy").next()) {
+            OperatorQuery::Policies => match (all("host").next(), all("policy").next()) {
                 (Some(host), None) => {
                     let facts = all("facts").next().map(|text| serde_json::from_str::<HostFacts>(&text)).transpose();
                     let facts = facts.map_err(|error| bad_request(format!("the facts cannot be read: {error}")))?;
@@ -101,9 +103,11 @@ impl Queries {
                 }
                 _ => return Err(bad_request("give either a host or a policy".to_owned())),
             },
-            Query::Progress => self.progress().await?,
-            Query::Revisions => self.about_store(|store| Ok(json(&progress(store, key::V1_PREFIX.as_bytes())))).await?,
-            Query::Delivery => self.delivery(all("moment").next()).await?,
+            OperatorQuery::Progress => self.progress().await?,
+            OperatorQuery::Revisions => {
+                self.about_store(|store| Ok(json(&progress(store, key::V1_PREFIX.as_bytes())))).await?
+            }
+            OperatorQuery::Delivery => self.delivery(all("moment").next()).await?,
         };
         let mut response = Response::new(body);
         response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -114,7 +118,7 @@ impl Queries {
         let listed = self.mailboxes.ask_all(|reply| Mail::List(wanted.clone(), reply)).await;
         let listed = listed.into_iter().map(|(connection, report)| {
             let report = report.filter(|report| report.has_details()).map(Arc::unwrap_or_clone);
-            Connection { report, ..connection }
+            ListedStream { report, ..connection }
         });
         let mut listing = Listing { replica: serval_relay::hostname(), hosts: listed.collect() };
         if let Some(scopes) = &self.scopes {
@@ -123,8 +127,8 @@ impl Queries {
         listing
     }
 
-    async fn progress(&self) -> Result<String, Failure> {
-        let read = |store: &Frozen| {
+    async fn progress(&self) -> Result<String, HttpFailure> {
+        let read = |store: &FrozenStore| {
             let [labels, _] = key::account_labels("serval-system", INSPECTOR_ACCOUNT);
             let mark = store.get(labels.as_bytes());
             Ok((mark.and_then(Entry::revision).unwrap_or(0), progress(store, b"")))
@@ -135,63 +139,64 @@ impl Queries {
         }
         // Every worker has now been sent that store, so a question that follows comes behind all of it.
         let moment = format!("{:x}-{}", self.process, self.moments.fetch_add(1, Relaxed) + 1);
-        self.paced(move || Ok(json(&Standing { moment, mark, progress }))).await
+        self.paced(move || Ok(json(&ReplicaProgress { moment, mark, progress }))).await
     }
 
-    async fn delivery(&self, moment: Option<String>) -> Result<String, Failure> {
+    async fn delivery(&self, moment: Option<String>) -> Result<String, HttpFailure> {
         let number = moment.and_then(|moment| moment.strip_prefix(&format!("{:x}-", self.process))?.parse().ok());
         let number = number.filter(|number| (1..=self.moments.load(Relaxed)).contains(number));
         let _place = self.places.try_acquire().map_err(|_| too_many())?;
         let hosts = self.mailboxes.ask_all(|reply| Mail::AskInForce(number, reply)).await;
-        self.paced(move || Ok(json(&Delivery { knows_moment: number.is_some(), hosts }))).await
+        self.paced(move || Ok(json(&DeliveryStatus { knows_moment: number.is_some(), hosts }))).await
     }
 
     async fn about_store<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Frozen) -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Failure> {
+        work: impl FnOnce(&FrozenStore) -> Result<T, Unanswerable> + Send + 'static,
+    ) -> Result<T, HttpFailure> {
         let _place = self.places.try_acquire().map_err(|_| too_many())?;
         let store = self.hubs[SyncerType::Felix as usize].freeze().await;
         let store =
-            store.ok_or_else(|| Failure::new(StatusCode::CONFLICT, "this replica has no policy from Typha yet"))?;
+            store.ok_or_else(|| HttpFailure::new(StatusCode::CONFLICT, "this replica has no policy from Typha yet"))?;
         self.paced(move || work(&store)).await
     }
 
     async fn paced<T: Send + 'static>(
         &self,
-        work: impl FnOnce() -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Failure> {
+        work: impl FnOnce() -> Result<T, Unanswerable> + Send + 'static,
+    ) -> Result<T, HttpFailure> {
         let (reply, answered) = oneshot::channel();
         self.jobs.try_send(Box::new(move || _ = reply.send(work()))).map_err(|_| too_many())?;
-        let failed = |_| Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "a bug in the gateway kept it from answering");
+        let failed =
+            |_| HttpFailure::new(StatusCode::INTERNAL_SERVER_ERROR, "a bug in the gateway kept it from answering");
         answered
             .await
             .map_err(failed)?
-            .map_err(|refusal| Failure::new(StatusCode::UNPROCESSABLE_ENTITY, refusal.to_string()))
+            .map_err(|refusal| HttpFailure::new(StatusCode::UNPROCESSABLE_ENTITY, refusal.to_string()))
     }
 }
 
 /// That of the keys which start with `prefix`.
-fn progress(store: &Frozen, prefix: &[u8]) -> Progress {
+fn progress(store: &FrozenStore, prefix: &[u8]) -> StoreRevisions {
     let discards = store.discards();
     let held = store.under(prefix).map(|entry| (entry.key(), entry.revision().unwrap_or(0)));
-    Progress {
+    StoreRevisions {
         latest: discards.latest,
         attentive_since: discards.attentive_since,
-        ..Progress::of(held, discards.iter())
+        ..StoreRevisions::of(held, discards.iter())
     }
 }
 
-fn cluster(store: &Frozen) -> Cluster<'_> {
-    Cluster::read(store.under(b"").map(|entry| (entry.key(), entry.value())))
+fn cluster(store: &FrozenStore) -> ClusterPolicy<'_> {
+    ClusterPolicy::read(store.under(b"").map(|entry| (entry.key(), entry.value())))
 }
 
-fn bad_request(message: String) -> Failure {
-    Failure::new(StatusCode::BAD_REQUEST, message)
+fn bad_request(message: String) -> HttpFailure {
+    HttpFailure::new(StatusCode::BAD_REQUEST, message)
 }
 
-fn too_many() -> Failure {
-    Failure::new(StatusCode::TOO_MANY_REQUESTS, format!("this replica has {MAX_OPEN} questions to answer already"))
+fn too_many() -> HttpFailure {
+    HttpFailure::new(StatusCode::TOO_MANY_REQUESTS, format!("this replica has {MAX_OPEN} questions to answer already"))
 }
 
 fn json(body: &impl Serialize) -> String {

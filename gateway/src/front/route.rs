@@ -6,9 +6,9 @@ use serval_enrollment::Claim;
 use crate::auth::Right;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Route {
+pub enum HttpRoute {
     Tunnel,
-    Query(Query),
+    Query(OperatorQuery),
     Api,
     /// The part of the API through which a machine joins a group.
     Claims,
@@ -20,7 +20,7 @@ pub enum Route {
 
 /// What an operator can ask a replica.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Query {
+pub enum OperatorQuery {
     Hosts,
     Presence,
     Explain,
@@ -30,7 +30,7 @@ pub enum Query {
     Delivery,
 }
 
-impl Query {
+impl OperatorQuery {
     pub fn right(self) -> Right {
         if matches!(self, Self::Hosts | Self::Presence | Self::Revisions) { Right::HOSTS } else { Right::POLICY }
     }
@@ -58,7 +58,7 @@ static LOG_ROUTES: [LogRoute; 3] = [
     },
 ];
 
-impl Route {
+impl HttpRoute {
     /// Nothing is normalised: what could change meaning on the way is refused.
     pub fn of(path: &str) -> Self {
         if !path.starts_with('/') || path.contains("//") || path.split('/').any(is_ambiguous) {
@@ -68,13 +68,13 @@ impl Route {
             |root: &str| path.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
         match path {
             "/typha" => Self::Tunnel,
-            "/hosts" => Self::Query(Query::Hosts),
-            "/presence" => Self::Query(Query::Presence),
-            "/explain" => Self::Query(Query::Explain),
-            "/policies" => Self::Query(Query::Policies),
-            "/progress" => Self::Query(Query::Progress),
-            "/revisions" => Self::Query(Query::Revisions),
-            "/delivery" => Self::Query(Query::Delivery),
+            "/hosts" => Self::Query(OperatorQuery::Hosts),
+            "/presence" => Self::Query(OperatorQuery::Presence),
+            "/explain" => Self::Query(OperatorQuery::Explain),
+            "/policies" => Self::Query(OperatorQuery::Policies),
+            "/progress" => Self::Query(OperatorQuery::Progress),
+            "/revisions" => Self::Query(OperatorQuery::Revisions),
+            "/delivery" => Self::Query(OperatorQuery::Delivery),
             _ if is_under(Claim::PATH) => Self::Claims,
             _ if ["/api", "/apis", "/version", "/openapi"].into_iter().any(is_under) => Self::Api,
             _ => LOG_ROUTES.iter().find(|route| route.path == path).map_or(Self::Unknown, Self::Logs),
@@ -85,7 +85,7 @@ impl Route {
     pub fn class(self) -> &'static str {
         match self {
             Self::Tunnel => "tunnel",
-            Self::Query(Query::Hosts | Query::Presence | Query::Revisions) => "hosts",
+            Self::Query(OperatorQuery::Hosts | OperatorQuery::Presence | OperatorQuery::Revisions) => "hosts",
             Self::Query(_) => "policy",
             Self::Api | Self::Claims => "api",
             Self::Logs(_) => "logs",
@@ -123,16 +123,16 @@ mod tests {
             "/ingestion/api/v1/flows/logs/bulk/../../../dns/logs/bulk",
             "*",
         ] {
-            assert_eq!(Route::of(path), Route::Ambiguous, "{path}");
+            assert_eq!(HttpRoute::of(path), HttpRoute::Ambiguous, "{path}");
         }
         for path in ["/", "/apix", "/%61pi", "/API", "/typha/", "/metrics", "/ingestion/api/v1/dns/logs/bulk/tag"] {
-            assert_eq!(Route::of(path), Route::Unknown, "{path}");
+            assert_eq!(HttpRoute::of(path), HttpRoute::Unknown, "{path}");
         }
-        assert_eq!(Route::of(&format!("{}/web.0", Claim::PATH)), Route::Claims);
-        assert_eq!(Route::of(&format!("{}x", Claim::PATH)), Route::Api);
-        assert_eq!(Route::of(&format!("{}/../hostgroups", Claim::PATH)), Route::Ambiguous);
+        assert_eq!(HttpRoute::of(&format!("{}/web.0", Claim::PATH)), HttpRoute::Claims);
+        assert_eq!(HttpRoute::of(&format!("{}x", Claim::PATH)), HttpRoute::Api);
+        assert_eq!(HttpRoute::of(&format!("{}/../hostgroups", Claim::PATH)), HttpRoute::Ambiguous);
         for path in ["/api", "/version/", "/openapi/v3/apis/apps/v1", "/apis/a.b/v1/things/system%3Anode..x"] {
-            assert_eq!(Route::of(path), Route::Api, "{path}");
+            assert_eq!(HttpRoute::of(path), HttpRoute::Api, "{path}");
         }
     }
 }

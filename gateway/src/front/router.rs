@@ -13,21 +13,21 @@ use tokio_util::sync::CancellationToken;
 use super::{
     activity::Activity,
     admission::InFlight,
-    exchange::{Exchange, Reply},
-    failure::Failure,
+    exchange::{Exchange, ResponseBody},
+    failure::HttpFailure,
     logs,
-    proxy::Proxy,
+    proxy::ApiProxy,
     queries::Queries,
-    route::Route,
+    route::HttpRoute,
     tunnel,
     upload::Upload,
 };
 use crate::{
-    auth::{self, Auth, Basis, Caller, Denial, MAX_OPEN_PER_HOST, Right},
+    auth::{self, AdmissionBasis, Auth, Caller, Denial, MAX_OPEN_PER_HOST, Right},
     backend::{Backend, Body, Targets},
     memory::{Budget, HttpShares, Share},
     metrics::Metrics,
-    settings::Limits,
+    settings::LimitSettings,
 };
 
 /// What the buffers of a request without a body hold at most, which is when its client does not read the response.
@@ -43,8 +43,8 @@ const FEW_REQUESTS: usize = 4;
 pub struct Routes {
     auth: Arc<Auth>,
     targets: Targets,
-    proxy: Proxy,
-    claims: Proxy,
+    proxy: ApiProxy,
+    claims: ApiProxy,
     log_upload: Upload,
     in_flight: InFlight,
     memory: HttpShares,
@@ -58,7 +58,7 @@ impl Routes {
         auth: Arc<Auth>,
         targets: Targets,
         allowed_extras: Vec<String>,
-        (limits, budget): (&Limits, Budget),
+        (limits, budget): (&LimitSettings, Budget),
         queries: Queries,
         draining: CancellationToken,
         metrics: Arc<Metrics>,
@@ -67,8 +67,8 @@ impl Routes {
         Self {
             auth,
             targets,
-            proxy: Proxy { upload: upload(limits.max_api_body_bytes, "the API server"), allowed_extras },
-            claims: Proxy { upload: upload(MAX_CLAIM_BYTES, "the API server"), allowed_extras: Vec::new() },
+            proxy: ApiProxy { upload: upload(limits.max_api_body_bytes, "the API server"), allowed_extras },
+            claims: ApiProxy { upload: upload(MAX_CLAIM_BYTES, "the API server"), allowed_extras: Vec::new() },
             log_upload: upload(limits.max_log_body_bytes, "the log receiver"),
             in_flight: InFlight::new(limits.max_requests_per_identity.get()),
             memory: budget.http_shares(&metrics),
@@ -80,13 +80,13 @@ impl Routes {
 }
 
 /// Answers one worker's requests, with that worker's own connections to the backends.
-pub struct Router {
+pub struct HttpRouter {
     routes: Arc<Routes>,
     api_server: Option<Backend>,
     log_receiver: Option<Backend>,
 }
 
-impl Router {
+impl HttpRouter {
     pub fn new(routes: Arc<Routes>) -> Self {
         let Targets { api_server, log_receiver } = routes.targets.clone();
         Self { routes, api_server: api_server.map(Backend::new), log_receiver: log_receiver.map(Backend::new) }
@@ -106,19 +106,19 @@ impl Router {
         self: Arc<Self>,
         request: Request<Incoming>,
         activity: Arc<Activity>,
-    ) -> impl Future<Output = Response<Reply>> {
+    ) -> impl Future<Output = Response<ResponseBody>> {
         let mut exchange = Exchange::begin(&request, activity, self.routes.metrics.clone());
         async move {
             let version = request.version();
             let mut response = self.route(request, &mut exchange).await.unwrap_or_else(|failure| {
                 let response = failure.to_response();
-                let Failure { message, cause, .. } = failure;
+                let HttpFailure { message, cause, .. } = failure;
                 exchange.error = Some(cause.map_or(message.clone(), |cause| format!("{message}: {cause}")));
                 boxed(response)
             });
             let is_last = match exchange.route {
                 // What follows a refused upgrade may be the start of a tunnel.
-                Route::Tunnel => exchange.error.is_some(),
+                HttpRoute::Tunnel => exchange.error.is_some(),
                 _ => {
                     !exchange.activity.is_authenticated()
                         || !exchange.activity.keep_alive(&self.routes.memory.keepalive)
@@ -131,25 +131,25 @@ impl Router {
         }
     }
 
-    async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, Failure> {
+    async fn route(&self, request: Request<Incoming>, exchange: &mut Exchange) -> Result<Response<Body>, HttpFailure> {
         let Routes { auth, proxy, claims, log_upload, memory, queries, .. } = &*self.routes;
         let (token, caller, basis) = self.authenticate(request.headers(), exchange).await?;
         match exchange.route {
-            Route::Tunnel => {
+            HttpRoute::Tunnel => {
                 let basis = match basis {
-                    Basis::Review => {
+                    AdmissionBasis::Review => {
                         let review = pin!(auth.authorize_tunnel(&caller, self.api_server.as_ref()));
                         self.await_review(exchange.has_body, review).await??
                     }
-                    Basis::Memory => Basis::Memory,
+                    AdmissionBasis::Memory => AdmissionBasis::Memory,
                 };
                 self.open_tunnel(&request, token, (caller, basis), exchange).map(boxed)
             }
-            Route::Api | Route::Claims => {
+            HttpRoute::Api | HttpRoute::Claims => {
                 let api = self.api_server.as_ref();
                 let api =
                     api.ok_or_else(|| unavailable("the gateway has no cluster configured, so it proxies no API"))?;
-                let is_claim = exchange.route == Route::Claims;
+                let is_claim = exchange.route == HttpRoute::Claims;
                 self.enter(&caller, if is_claim { Right::CLAIM } else { Right::TUNNEL }, exchange).await?;
                 reserve(&memory.api, exchange)?;
                 // It outlives the request's headers.
@@ -165,25 +165,26 @@ impl Router {
                 exchange.reservation = Some(forwarded.reservation);
                 Ok(forwarded.response.map(|body| body.map_err(Into::into).boxed_unsync()))
             }
-            Route::Query(_) if request.method() != Method::GET => Err(Failure::method_must_be("GET")),
-            Route::Query(query) => {
+            HttpRoute::Query(_) if request.method() != Method::GET => Err(HttpFailure::method_must_be("GET")),
+            HttpRoute::Query(query) => {
                 self.enter(&caller, query.right(), exchange).await?;
                 queries.answer(query, request.uri().query().unwrap_or_default()).await.map(boxed)
             }
-            Route::Logs(_) if request.method() != Method::POST => Err(Failure::method_must_be("POST")),
-            Route::Logs(route) => {
+            HttpRoute::Logs(_) if request.method() != Method::POST => Err(HttpFailure::method_must_be("POST")),
+            HttpRoute::Logs(route) => {
                 self.enter(&caller, route.right, exchange).await?;
                 let receiver = self.log_receiver.as_ref();
                 let receiver = receiver.ok_or_else(|| unavailable("the gateway has no log receiver configured"))?;
                 reserve(&memory.logs, exchange)?;
                 logs::forward(log_upload, receiver, route, request).await.map(boxed)
             }
-            Route::Ambiguous => {
-                Err(Failure::new(StatusCode::BAD_REQUEST, "the path has a dot segment, or an encoded or doubled slash"))
-            }
-            Route::Unknown => {
+            HttpRoute::Ambiguous => Err(HttpFailure::new(
+                StatusCode::BAD_REQUEST,
+                "the path has a dot segment, or an encoded or doubled slash",
+            )),
+            HttpRoute::Unknown => {
                 let message = "the gateway serves only /typha, /api, /apis, /version, /openapi, the log routes and those for servalctl";
-                Err(Failure::new(StatusCode::NOT_FOUND, message))
+                Err(HttpFailure::new(StatusCode::NOT_FOUND, message))
             }
         }
     }
@@ -193,18 +194,18 @@ impl Router {
         &self,
         headers: &'h HeaderMap,
         exchange: &mut Exchange,
-    ) -> Result<(&'h str, Caller, Basis), Failure> {
+    ) -> Result<(&'h str, Caller, AdmissionBasis), HttpFailure> {
         // The API server's pod proxy, which is how `servalctl` reaches each replica, keeps `Authorization` for itself.
         let relayed =
-            auth::bearer(headers, "serval-authorization").filter(|_| matches!(exchange.route, Route::Query(_)));
+            auth::bearer(headers, "serval-authorization").filter(|_| matches!(exchange.route, HttpRoute::Query(_)));
         let token = relayed.or_else(|| auth::bearer(headers, "authorization"));
         let auth = &self.routes.auth;
-        let is_tunnel = exchange.route == Route::Tunnel;
+        let is_tunnel = exchange.route == HttpRoute::Tunnel;
         let caller = async {
             let token = token.ok_or(Denial::Unauthenticated("the request needs one bearer token"))?;
             match auth.identify(token, self.api_server.as_ref()).await {
-                Ok(caller) => Ok((token, caller, Basis::Review)),
-                Err(denial) if is_tunnel => Ok((token, auth.recall(token, denial)?, Basis::Memory)),
+                Ok(caller) => Ok((token, caller, AdmissionBasis::Review)),
+                Err(denial) if is_tunnel => Ok((token, auth.recall(token, denial)?, AdmissionBasis::Memory)),
                 Err(denial) => Err(denial),
             }
         };
@@ -217,13 +218,17 @@ impl Router {
                 }
                 Ok((token, caller, basis))
             }
-            Err(_) if exchange.activity.is_over_limit() => Err(Failure::too_many_unauthenticated()),
+            Err(_) if exchange.activity.is_over_limit() => Err(HttpFailure::too_many_unauthenticated()),
             Err(denial) => Err(denial.into()),
         }
     }
 
     /// A body fills its buffers while the API server takes its time, which is long if that has hung.
-    async fn await_review<T>(&self, has_body: bool, review: Pin<&mut impl Future<Output = T>>) -> Result<T, Failure> {
+    async fn await_review<T>(
+        &self,
+        has_body: bool,
+        review: Pin<&mut impl Future<Output = T>>,
+    ) -> Result<T, HttpFailure> {
         if !has_body {
             return Ok(review.await);
         }
@@ -231,12 +236,12 @@ impl Router {
     }
 
     /// Counts the connection as the caller's. Until then, it has only the time of one that showed no credential.
-    fn claim_place(&self, caller: &Caller, activity: &Activity) -> Result<(), Failure> {
+    fn claim_place(&self, caller: &Caller, activity: &Activity) -> Result<(), HttpFailure> {
         let user = &caller.identity.name;
         if !activity.place.claim(user) {
             self.metrics().rejected("connection_limit");
             let message = format!("this replica has no free connection for the user {user:?}");
-            return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
+            return Err(HttpFailure::new(StatusCode::TOO_MANY_REQUESTS, message));
         }
         activity.set_authenticated();
         Ok(())
@@ -247,9 +252,9 @@ impl Router {
         &self,
         request: &Request<Incoming>,
         token: &str,
-        (caller, basis): (Caller, Basis),
+        (caller, basis): (Caller, AdmissionBasis),
         Exchange { activity, peer, .. }: &Exchange,
-    ) -> Result<Response<String>, Failure> {
+    ) -> Result<Response<String>, HttpFailure> {
         let Routes { auth, draining, .. } = &*self.routes;
         if draining.is_cancelled() {
             return Err(unavailable("this replica is shutting down"));
@@ -259,9 +264,9 @@ impl Router {
         let lease = auth.lease_tunnel(token, caller, basis);
         if lease.is_over_limit() {
             let message = format!("this host has {MAX_OPEN_PER_HOST} tunnels and requests open, which is the limit");
-            return Err(Failure::new(StatusCode::TOO_MANY_REQUESTS, message));
+            return Err(HttpFailure::new(StatusCode::TOO_MANY_REQUESTS, message));
         }
-        if basis == Basis::Memory {
+        if basis == AdmissionBasis::Memory {
             self.metrics().outage_admissions.inc();
         }
         activity.set_upgraded(lease, *peer);
@@ -269,7 +274,7 @@ impl Router {
     }
 
     /// Checks the right, and takes one of the identity's slots for as long as the exchange lasts.
-    async fn enter(&self, caller: &Caller, right: Right, exchange: &mut Exchange) -> Result<(), Failure> {
+    async fn enter(&self, caller: &Caller, right: Right, exchange: &mut Exchange) -> Result<(), HttpFailure> {
         let Routes { auth, in_flight, .. } = &*self.routes;
         self.await_review(exchange.has_body, pin!(auth.authorize(caller, right, self.api_server.as_ref()))).await??;
         self.claim_place(caller, &exchange.activity)?;
@@ -277,14 +282,14 @@ impl Router {
         exchange.slot = Some(in_flight.take(&identity.name).ok_or_else(|| {
             let message =
                 format!("User {:?} has {} requests in flight, which is the limit", identity.name, in_flight.limit);
-            Failure::new(StatusCode::TOO_MANY_REQUESTS, message)
+            HttpFailure::new(StatusCode::TOO_MANY_REQUESTS, message)
         })?);
         Ok(())
     }
 }
 
 /// Takes the memory that the request could come to need, for as long as the exchange lasts.
-fn reserve(share: &Share, exchange: &mut Exchange) -> Result<(), Failure> {
+fn reserve(share: &Share, exchange: &mut Exchange) -> Result<(), HttpFailure> {
     let bytes = if exchange.has_body { UPLOAD_BYTES } else { REQUEST_BYTES };
     let has_few = exchange.slot.as_ref().is_some_and(|slot| slot.earlier < FEW_REQUESTS);
     let reserved = if has_few { share.reserve(bytes) } else { share.reserve_more(bytes) };
@@ -292,12 +297,12 @@ fn reserve(share: &Share, exchange: &mut Exchange) -> Result<(), Failure> {
     Ok(())
 }
 
-fn no_memory() -> Failure {
+fn no_memory() -> HttpFailure {
     unavailable("this replica has no memory left for such requests")
 }
 
-fn unavailable(message: &str) -> Failure {
-    Failure::new(StatusCode::SERVICE_UNAVAILABLE, message)
+fn unavailable(message: &str) -> HttpFailure {
+    HttpFailure::new(StatusCode::SERVICE_UNAVAILABLE, message)
 }
 
 fn boxed(response: Response<String>) -> Response<Body> {

@@ -4,11 +4,11 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Status
 use hyper::body::Body;
 use tungstenite::handshake::server::create_response;
 
-use super::failure::Failure;
+use super::failure::HttpFailure;
 
-pub fn upgrade(request: &Request<impl Body>) -> Result<Response<String>, Failure> {
+pub fn upgrade(request: &Request<impl Body>) -> Result<Response<String>, HttpFailure> {
     if request.method() != Method::GET {
-        return Err(Failure::method_must_be("GET"));
+        return Err(HttpFailure::method_must_be("GET"));
     }
     let headers = request.headers();
     let asked = lists(headers, header::CONNECTION, "upgrade")
@@ -16,10 +16,10 @@ pub fn upgrade(request: &Request<impl Body>) -> Result<Response<String>, Failure
         && lists(headers, header::SEC_WEBSOCKET_VERSION, "13");
     if !asked || request.version() != Version::HTTP_11 {
         let message = "the tunnel takes a WebSocket upgrade, version 13, over HTTP/1.1; a proxy may have dropped it";
-        return Err(Failure::new(StatusCode::UPGRADE_REQUIRED, message));
+        return Err(HttpFailure::new(StatusCode::UPGRADE_REQUIRED, message));
     }
     if !request.body().is_end_stream() {
-        return Err(Failure::new(StatusCode::BAD_REQUEST, "an upgrade has no body"));
+        return Err(HttpFailure::new(StatusCode::BAD_REQUEST, "an upgrade has no body"));
     }
     // tungstenite looks only at the first line of each header, where middleboxes may add others.
     let mut plain = Request::new(());
@@ -31,7 +31,8 @@ pub fn upgrade(request: &Request<impl Body>) -> Result<Response<String>, Failure
     plain
         .headers_mut()
         .extend(headers.get(header::SEC_WEBSOCKET_KEY).map(|key| (header::SEC_WEBSOCKET_KEY, key.clone())));
-    let response = create_response(&plain).map_err(|error| Failure::new(StatusCode::BAD_REQUEST, error.to_string()))?;
+    let response =
+        create_response(&plain).map_err(|error| HttpFailure::new(StatusCode::BAD_REQUEST, error.to_string()))?;
     Ok(response.map(|()| String::new()))
 }
 

@@ -15,7 +15,7 @@ use hyper::body::{Body, Frame, Incoming, SizeHint};
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use super::failure::Failure;
+use super::failure::HttpFailure;
 use crate::backend::{Backend, BoxError, Reservation};
 
 /// How long a backend may neither take more of the body nor answer. The API server gives up on a request after 60 s.
@@ -36,13 +36,13 @@ pub struct Forwarded {
     pub complete: bool,
 }
 
-struct Progress {
+struct UploadProgress {
     remaining: u64,
     last_moved: Instant,
     awaits_client: bool,
     complete: bool,
     /// The client's fault, if the body failed.
-    failure: Option<Failure>,
+    failure: Option<HttpFailure>,
     /// Here, and not in [`Limited`], so that ending the request can cut it short.
     body: Option<Incoming>,
     reader: Option<std::task::Waker>,
@@ -50,16 +50,16 @@ struct Progress {
 
 #[derive(Clone)]
 struct Limited {
-    progress: Arc<Mutex<Progress>>,
+    progress: Arc<Mutex<UploadProgress>>,
     max_bytes: u64,
 }
 
 impl Upload {
-    pub async fn forward(&self, backend: &Backend, head: Parts, body: Incoming) -> Result<Forwarded, Failure> {
+    pub async fn forward(&self, backend: &Backend, head: Parts, body: Incoming) -> Result<Forwarded, HttpFailure> {
         if body.size_hint().lower() > self.max_bytes {
             return Err(too_large(self.max_bytes));
         }
-        let progress = Progress {
+        let progress = UploadProgress {
             remaining: self.max_bytes,
             last_moved: Instant::now(),
             awaits_client: false,
@@ -71,11 +71,11 @@ impl Upload {
         let limited = Limited { progress: Arc::new(Mutex::new(progress)), max_bytes: self.max_bytes };
         let mut sending = pin!(backend.send(Request::from_parts(head, limited.clone().boxed_unsync())));
         let outcome = loop {
-            let Progress { last_moved, awaits_client, .. } = *limited.progress.lock();
+            let UploadProgress { last_moved, awaits_client, .. } = *limited.progress.lock();
             let deadline = last_moved + if awaits_client { self.max_pause } else { BACKEND_PATIENCE };
             if deadline <= Instant::now() {
                 break Err(match awaits_client {
-                    true => Failure::new(StatusCode::REQUEST_TIMEOUT, "the request's body paused for too long"),
+                    true => HttpFailure::new(StatusCode::REQUEST_TIMEOUT, "the request's body paused for too long"),
                     false => self.unavailable(&anyhow!("it did not answer in {BACKEND_PATIENCE:?}")),
                 });
             }
@@ -94,13 +94,13 @@ impl Upload {
         }
     }
 
-    pub fn unavailable(&self, cause: &anyhow::Error) -> Failure {
-        Failure::unavailable(format!("{} is not available", self.backend), cause)
+    pub fn unavailable(&self, cause: &anyhow::Error) -> HttpFailure {
+        HttpFailure::unavailable(format!("{} is not available", self.backend), cause)
     }
 }
 
-fn too_large(limit: u64) -> Failure {
-    Failure::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the request's body is over the limit of {limit} bytes"))
+fn too_large(limit: u64) -> HttpFailure {
+    HttpFailure::new(StatusCode::PAYLOAD_TOO_LARGE, format!("the request's body is over the limit of {limit} bytes"))
 }
 
 /// An error breaks off the request to the backend, which so never takes a part for the whole.
@@ -137,7 +137,7 @@ impl Body for Limited {
             }
             // A shipper drops its batch on a 400, and this may have been the network.
             Poll::Ready(Some(Err(error))) => {
-                Failure::new(StatusCode::REQUEST_TIMEOUT, format!("the request's body broke off: {error}"))
+                HttpFailure::new(StatusCode::REQUEST_TIMEOUT, format!("the request's body broke off: {error}"))
             }
         };
         Poll::Ready(Some(Err(progress.failure.insert(failure).message.as_str().into())))

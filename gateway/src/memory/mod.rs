@@ -7,7 +7,7 @@ mod share;
 
 use std::num::NonZeroUsize;
 
-use serval_protocol::feed::Ceilings;
+use serval_protocol::feed::FeedCeilings;
 pub use share::{Reserved, Share};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -51,8 +51,8 @@ impl Budget {
     }
 
     /// What one syncer type may spend on hosts that are not up to date.
-    pub fn feed_ceilings(self) -> Ceilings {
-        let mut ceilings = Ceilings::default();
+    pub fn feed_ceilings(self) -> FeedCeilings {
+        let mut ceilings = FeedCeilings::default();
         for ceiling in [&mut ceilings.log, &mut ceilings.pinned, &mut ceilings.merged, &mut ceilings.snapshots] {
             *ceiling = saturating(self.bytes / 16).min(*ceiling);
         }

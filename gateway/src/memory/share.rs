@@ -15,9 +15,9 @@ use prometheus_client::metrics::{counter::Counter, gauge::Gauge};
 use crate::metrics::Metrics;
 
 #[derive(Clone)]
-pub struct Share(Arc<Account>);
+pub struct Share(Arc<ShareBalance>);
 
-struct Account {
+struct ShareBalance {
     size: u64,
     used: AtomicU64,
     reserved: Gauge,
@@ -36,7 +36,7 @@ impl Share {
         metrics.memory_share_bytes.get_or_create(&label).set(size as i64);
         let reserved = metrics.memory_reserved_bytes.get_or_create(&label).clone();
         let refusals = metrics.memory_refusals.get_or_create(&label).clone();
-        Self(Arc::new(Account { size, used: AtomicU64::new(0), reserved, refusals }))
+        Self(Arc::new(ShareBalance { size, used: AtomicU64::new(0), reserved, refusals }))
     }
 
     /// `None`, which is counted as a refusal, if the share has no room.
@@ -59,7 +59,7 @@ impl Share {
     }
 
     fn reserve_below(&self, ceiling: u64, bytes: u64) -> Option<Reserved> {
-        let Account { used, reserved, refusals, .. } = &*self.0;
+        let ShareBalance { used, reserved, refusals, .. } = &*self.0;
         if used.try_update(Relaxed, Relaxed, |used| Some(used + bytes).filter(|sum| *sum <= ceiling)).is_err() {
             refusals.inc();
             return None;

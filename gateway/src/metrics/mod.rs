@@ -15,9 +15,9 @@ use prometheus_client::{
 };
 use serval_report::{Fault, FirewallState, HostReport};
 use typha::Summaries;
-pub use typha::{Sample, Summary};
+pub use typha::{Sample, TyphaSummary};
 
-use crate::refusals::{Refusals, Refused, warn_if};
+use crate::refusals::{RefusalKind, Refusals, warn_if};
 
 pub type Labels<const N: usize> = [(&'static str, &'static str); N];
 type RouteAndStatus = (Labels<1>, [(&'static str, u16); 1]);
@@ -199,7 +199,7 @@ impl Metrics {
     /// Counts a connection that is closed before a request or a stream, and logs `why` unless that is a repeat.
     pub fn turned_away(&self, peer: SocketAddr, reason: &'static str, why: &str) {
         self.rejected(reason);
-        let is_news = self.refusals.is_news(Refused::Connection { reason }, peer.ip(), why);
+        let is_news = self.refusals.is_news(RefusalKind::Connection { reason }, peer.ip(), why);
         warn_if!(is_news, %peer, reason, "closed a connection: {why}");
     }
 

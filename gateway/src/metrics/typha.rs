@@ -16,7 +16,7 @@ use super::Metrics;
 const WINDOW: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Summary {
+pub enum TyphaSummary {
     /// From a batch's arrival until it is handed to a stream.
     ClientLatency,
     /// The time that one send takes.
@@ -36,7 +36,7 @@ const NAMES: [&str; 5] = [
     "breadcrumb_size",
 ];
 
-pub type Sample = (Summary, SyncerType, f64);
+pub type Sample = (TyphaSummary, SyncerType, f64);
 
 #[derive(Default)]
 struct Window {

@@ -11,14 +11,14 @@ use anyhow::{Context, Result};
 pub use pacer::HandshakePacer;
 use rustls::ServerConfig;
 use serval_files::Live;
-use serval_tls::{Bundle, KeyPair, Peer, Verifier};
-pub use session::Tls;
+use serval_tls::{Bundle, KeyPair, PeerName, Verifier};
+pub use session::TlsSession;
 pub use stream::TlsStream;
 use tickets::Tickets;
 
 use crate::{
     metrics::Metrics,
-    settings::{Direct, Serving},
+    settings::{DirectSettings, ServingSettings},
 };
 
 pub const HTTP2: &[u8] = b"h2";
@@ -37,11 +37,11 @@ enum Clients {
     /// A session vouches for nobody, so it may be resumed: every request brings its own token.
     Anyone(Arc<Tickets>),
     /// With a certificate from a CA in this bundle.
-    Certified(PathBuf, Peer),
+    Certified(PathBuf, PeerName),
 }
 
 impl ServerKeys {
-    pub fn new(serving: &Serving, direct: &Direct, metrics: &Arc<Metrics>) -> Result<Self> {
+    pub fn new(serving: &ServingSettings, direct: &DirectSettings, metrics: &Arc<Metrics>) -> Result<Self> {
         let own: Paths = [
             ("SERVAL_SERVER_CERT_PATH", serving.server_cert_path.clone()),
             ("SERVAL_SERVER_KEY_PATH", serving.server_key_path.clone()),
@@ -51,7 +51,7 @@ impl ServerKeys {
         let (Some(_), Some(bundle)) = (direct.direct_port, direct.direct_ca_bundle_path.clone()) else {
             return Ok(Self { https, direct: None });
         };
-        let peer = Peer::new(direct.direct_client_cn.clone(), direct.direct_client_uri_san.clone())
+        let peer = PeerName::new(direct.direct_client_cn.clone(), direct.direct_client_uri_san.clone())
             .context("SERVAL_DIRECT_PORT needs SERVAL_DIRECT_CLIENT_CN or SERVAL_DIRECT_CLIENT_URI_SAN")?;
         let paths = match direct.direct_cert_path.clone().zip(direct.direct_key_path.clone()) {
             Some((cert, key)) => [("SERVAL_DIRECT_CERT_PATH", cert), ("SERVAL_DIRECT_KEY_PATH", key)],

@@ -18,7 +18,7 @@ const FLIGHT: usize = 2048;
 /// rustls takes handshake messages of 64 KiB at most. This also covers their spread over tiny records.
 const MAX_PARTIAL: usize = 96 * 1024;
 
-pub struct Tls {
+pub struct TlsSession {
     connection: UnbufferedServerConnection,
     /// The start of a record, or of a handshake message, whose end has not arrived.
     partial: Vec<u8>,
@@ -26,13 +26,13 @@ pub struct Tls {
 }
 
 #[derive(Clone, Copy)]
-enum Write<'a> {
+enum TlsWrite<'a> {
     Nothing,
     Data(&'a [u8]),
     CloseNotify,
 }
 
-impl Tls {
+impl TlsSession {
     pub fn new(config: Arc<ServerConfig>) -> io::Result<Self> {
         let connection = UnbufferedServerConnection::new(config).map_err(invalid)?;
         Ok(Self { connection, partial: Vec::new(), peer_closed: false })
@@ -65,7 +65,7 @@ impl Tls {
             return Ok(());
         }
         if self.partial.is_empty() {
-            let used = self.drive(input, Write::Nothing, plain, wire)?;
+            let used = self.drive(input, TlsWrite::Nothing, plain, wire)?;
             self.partial.extend_from_slice(&input[used..]);
             return Ok(());
         }
@@ -73,20 +73,20 @@ impl Tls {
             return Err(invalid("a TLS handshake message is too large"));
         }
         self.partial.extend_from_slice(input);
-        self.drive_partial(Write::Nothing, plain, wire)
+        self.drive_partial(TlsWrite::Nothing, plain, wire)
     }
 
     /// Encrypts `plain` onto `wire`.
     pub fn seal(&mut self, plain: &[u8], wire: &mut Vec<u8>) -> io::Result<()> {
         // `partial` holds no whole record, so nothing is decrypted here.
-        self.drive_partial(Write::Data(plain), &mut Vec::new(), wire)
+        self.drive_partial(TlsWrite::Data(plain), &mut Vec::new(), wire)
     }
 
     pub fn close(&mut self, wire: &mut Vec<u8>) -> io::Result<()> {
-        self.drive_partial(Write::CloseNotify, &mut Vec::new(), wire)
+        self.drive_partial(TlsWrite::CloseNotify, &mut Vec::new(), wire)
     }
 
-    fn drive_partial(&mut self, write: Write<'_>, plain: &mut Vec<u8>, wire: &mut Vec<u8>) -> io::Result<()> {
+    fn drive_partial(&mut self, write: TlsWrite<'_>, plain: &mut Vec<u8>, wire: &mut Vec<u8>) -> io::Result<()> {
         let mut partial = std::mem::take(&mut self.partial);
         let used = self.drive(&mut partial, write, plain, wire)?;
         if used < partial.len() {
@@ -100,7 +100,7 @@ impl Tls {
     fn drive(
         &mut self,
         input: &mut [u8],
-        write: Write<'_>,
+        write: TlsWrite<'_>,
         plain: &mut Vec<u8>,
         wire: &mut Vec<u8>,
     ) -> io::Result<usize> {
@@ -129,16 +129,16 @@ impl Tls {
                 (Ok(ConnectionState::PeerClosed), None) => self.peer_closed = true,
                 (Ok(ConnectionState::WriteTraffic(mut traffic)), None) => {
                     match write {
-                        Write::Nothing => {}
-                        Write::Data(data) => {
+                        TlsWrite::Nothing => {}
+                        TlsWrite::Data(data) => {
                             let size = data.len() + data.len().div_ceil(RECORD_CONTENT) * RECORD_OVERHEAD;
                             append(wire, size, |room| sized(traffic.encrypt(data, room)))?;
                         }
-                        Write::CloseNotify => append(wire, 64, |room| sized(traffic.queue_close_notify(room)))?,
+                        TlsWrite::CloseNotify => append(wire, 64, |room| sized(traffic.queue_close_notify(room)))?,
                     }
                     return Ok(used);
                 }
-                (Ok(_), None) if matches!(write, Write::Data(_)) => return Err(io::ErrorKind::BrokenPipe.into()),
+                (Ok(_), None) if matches!(write, TlsWrite::Data(_)) => return Err(io::ErrorKind::BrokenPipe.into()),
                 (Ok(_), None) => return Ok(used),
             }
         }

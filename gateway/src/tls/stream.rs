@@ -16,7 +16,7 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{pacer::HandshakePacer, session::Tls};
+use super::{pacer::HandshakePacer, session::TlsSession};
 
 const READ_SIZE: usize = 17 * 1024;
 const WRITE_SIZE: usize = 32 * 1024;
@@ -27,7 +27,7 @@ const MAX_UNSENT: usize = 2 * WRITE_SIZE;
 
 pub struct TlsStream {
     tcp: TcpStream,
-    tls: Box<Tls>,
+    tls: Box<TlsSession>,
     unread: Vec<u8>,
     unsent: Vec<u8>,
     closing: bool,
@@ -36,7 +36,7 @@ pub struct TlsStream {
 
 pub struct Parts {
     pub socket: OwnedFd,
-    pub tls: Box<Tls>,
+    pub tls: Box<TlsSession>,
     /// Decrypted, and not yet read.
     pub unread: Vec<u8>,
     /// Encrypted, and not yet sent.
@@ -45,7 +45,7 @@ pub struct Parts {
 
 impl TlsStream {
     pub async fn accept(tcp: TcpStream, config: Arc<ServerConfig>, pacer: &HandshakePacer) -> io::Result<Self> {
-        let tls = Box::new(Tls::new(config)?);
+        let tls = Box::new(TlsSession::new(config)?);
         let mut stream = Self { tcp, tls, unread: Vec::new(), unsent: Vec::new(), closing: false, holding: false };
         while stream.tls.is_handshaking() {
             stream.tcp.readable().await?;

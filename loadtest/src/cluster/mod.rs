@@ -10,12 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+pub use api::{ApiClient, Creation};
 use http::Method;
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::process::{Process, find_program};
-pub use api::{ApiClient, Creation};
 
 pub const ADMIN_TOKEN: &str = "admin-token";
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";

@@ -6,7 +6,7 @@ use std::{
 };
 
 use foldhash::{HashMap, fast::FixedState};
-use serval_protocol::{Entry, content::Summary};
+use serval_protocol::{Entry, content::ContentSummary};
 
 /// The fingerprint of each key's value.
 pub type ExpectedValues = HashMap<Box<[u8]>, u32>;
@@ -84,11 +84,11 @@ impl KeyIndex {
 #[derive(Debug, Default)]
 pub(super) struct SharedSummary {
     content: Vec<u32>,
-    summary: Summary,
+    summary: ContentSummary,
 }
 
 impl SharedSummary {
-    pub(super) fn of(&mut self, content: &[u32], index: &KeyIndex) -> &Summary {
+    pub(super) fn of(&mut self, content: &[u32], index: &KeyIndex) -> &ContentSummary {
         if self.content != content {
             self.content.resize(content.len().max(self.content.len()), 0);
             for (number, old) in self.content.iter_mut().enumerate() {

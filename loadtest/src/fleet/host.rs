@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serval_backoff::Backoff;
-use serval_net::tunnel::Refused;
+use serval_net::tunnel::TunnelRefused;
 use serval_protocol::{
     client::{ClientSession, MaskSource},
     message::ClientHello,
@@ -108,7 +108,7 @@ impl SimulatedHost {
         loop {
             let Err(error) = self.follow(shared, &mut life).await;
             lock(&self.view).fault.take().map_or(Ok(()), |fault| Err(anyhow!(fault)))?;
-            let refusal = error.downcast_ref::<Refused>();
+            let refusal = error.downcast_ref::<TunnelRefused>();
             if life.away_since.is_none() {
                 shared.synced.fetch_sub(1, Relaxed);
                 (life.away_since, failures, backoff) = (Some(Instant::now()), 0, BACKOFF);

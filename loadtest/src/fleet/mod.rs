@@ -16,19 +16,18 @@ use std::{
 };
 
 use anyhow::{Result, bail};
+pub use catalog::{ExpectedValues, KeyCatalog, fingerprint};
+pub use host::HostOrder;
 use host::SimulatedHost;
 use lock::lock;
 use serval_protocol::content::Digest;
 use state::FleetState;
-use tokio::{runtime::Runtime, sync::Semaphore};
-
-use crate::progress::{self, ProgressLine};
-
-pub use catalog::{ExpectedValues, KeyCatalog, fingerprint};
-pub use host::HostOrder;
 pub use state::{FleetPlan, JoinTotals};
 pub use target::FleetTarget;
 pub use timing::{DUE_LABEL, DUE_PREFIX, Latencies, micros};
+use tokio::{runtime::Runtime, sync::Semaphore};
+
+use crate::progress::{self, ProgressLine};
 
 /// Dropping it closes every connection.
 pub struct SimulatedFleet {

@@ -6,7 +6,7 @@ use serval_protocol::{
     Entry, Rejection,
     client::Sink,
     content::{Digest, EntryId},
-    message::{Held, SyncStatus, Update, UpdateType},
+    message::{HeldView, SyncStatus, Update, UpdateType},
 };
 
 use super::{catalog::fingerprint, lock::lock, state::FleetState};
@@ -49,7 +49,7 @@ impl HeldContent {
     }
 
     /// Starts a connection, and returns what to resume from.
-    pub(super) fn begin(&mut self, shared: &FleetState, may_resume: bool) -> Option<Held> {
+    pub(super) fn begin(&mut self, shared: &FleetState, may_resume: bool) -> Option<HeldView> {
         let index = shared.catalog.index();
         let content = std::mem::replace(&mut self.content, vec![0; index.keys()]);
         if std::mem::take(&mut self.in_sync) {
@@ -58,7 +58,7 @@ impl HeldContent {
         self.resumed = false;
         let held = self.held.as_ref().filter(|_| may_resume)?;
         let digest = self.digest.unwrap_or_else(|| lock(&shared.mirror).of(held, &index).digest());
-        Some(Held { digest: Some(digest), age: self.changed.elapsed() })
+        Some(HeldView { digest: Some(digest), age: self.changed.elapsed() })
     }
 
     fn set(&mut self, number: usize, fingerprint: u32) -> u32 {

@@ -3,7 +3,7 @@
 use std::{fs, thread::sleep, time::Duration};
 
 use anyhow::{Context, Result};
-use serval_tls::{Bundle, KeyPair, Peer, Verifier};
+use serval_tls::{Bundle, KeyPair, PeerName, Verifier};
 
 use crate::{
     figures::Figures,
@@ -47,7 +47,7 @@ pub fn run(settings: &AgentArgs) -> Result<Figures> {
     };
     let file = |name| anyhow::Ok(fs::read_to_string(value(name)?)?);
     let verifier =
-        Verifier::peer(Bundle::from_pem(&file("FELIX_TYPHACAFILE")?)?, Peer::common_name(value("FELIX_TYPHACN")?));
+        Verifier::peer(Bundle::from_pem(&file("FELIX_TYPHACAFILE")?)?, PeerName::common_name(value("FELIX_TYPHACN")?));
     let keys = KeyPair::from_pem(&file("FELIX_TYPHACERTFILE")?, &file("FELIX_TYPHAKEYFILE")?)?;
     let target = FleetTarget::direct([address], serval_tls::client_config(verifier, Some(&keys)))?;
     let plan = FleetPlan { reconnects: false, ..FleetPlan::felixes(1) };

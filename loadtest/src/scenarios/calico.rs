@@ -14,7 +14,7 @@ use std::{
 use anyhow::{Result, ensure};
 use http::Method;
 use serde_json::{Value, json};
-use serval_tls::{KeyPair, Peer, Verifier};
+use serval_tls::{KeyPair, PeerName, Verifier};
 
 use crate::{
     cluster::{Creation, LocalCluster, free_ports},
@@ -177,7 +177,7 @@ impl CalicoCluster {
 
     /// As Felix connects.
     pub fn target(&self, typha: SocketAddr) -> Result<FleetTarget> {
-        let verifier = Verifier::peer(self.launcher.pki.bundle()?, Peer::common_name("typha-server"));
+        let verifier = Verifier::peer(self.launcher.pki.bundle()?, PeerName::common_name("typha-server"));
         FleetTarget::direct([typha], serval_tls::client_config(verifier, Some(&self.client_keys)))
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::json;
 use serval_calico::PolicyName;
 use serval_cli::{Exit, printable};
-use serval_explain::{Answer, Connection, HostFacts, Question};
+use serval_explain::{ConnectionArgs, Explanation, HostFacts, Question};
 use serval_fleet::storage;
 use serval_k8s::{
     api::{Api, ApiFailure},
@@ -26,7 +26,7 @@ const BEHIND_SECONDS: f64 = 1.0;
 #[derive(Debug, clap::Args)]
 pub struct ExplainCommand {
     #[command(flatten)]
-    connection: Connection,
+    connection: ConnectionArgs,
 
     #[command(flatten)]
     format: OutputFormat,
@@ -124,7 +124,7 @@ impl HostReports {
     }
 
     /// It asks the replica of one of the hosts, whose store is the one that this host follows.
-    async fn answer(&self, inspector: &Inspector, question: &Question) -> Result<Answer> {
+    async fn answer(&self, inspector: &Inspector, question: &Question) -> Result<Explanation> {
         let hosts = self.rows.iter().map(|row| (row.host.clone(), facts(row))).collect();
         let question = json!(Question { hosts, ..question.clone() }).to_string();
         let replica = self.rows.last().and_then(|row| row.replica.as_deref());

@@ -8,7 +8,7 @@ use std::{
 use k8s_openapi::jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use serval_fleet::inventory::LastSeen;
-use serval_listing::{Connection, Listing};
+use serval_listing::{ListedStream, Listing};
 use serval_report::Exposure;
 
 use super::stored_hosts::{StoredHost, StoredHosts};
@@ -108,11 +108,11 @@ pub struct HostRow {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replica: Option<String>,
     #[serde(flatten)]
-    pub connection: Option<Connection>,
+    pub connection: Option<ListedStream>,
 }
 
 impl HostRow {
-    fn connected(replica: &str, connection: &Connection, entry: &StoredHost, is_cloned: bool) -> Self {
+    fn connected(replica: &str, connection: &ListedStream, entry: &StoredHost, is_cloned: bool) -> Self {
         let faults = connection.faults.as_deref().map(bounded);
         let has_endpoint = !entry.endpoints.is_empty();
         let is_another_host = connection.enrolled().is_some_and(|name| name != connection.hostname);
@@ -144,7 +144,7 @@ impl HostRow {
             labels: entry.labels(),
             addresses: entry.addresses(),
             replica: Some(replica.to_owned()),
-            connection: Some(Connection { faults, ..connection.clone() }),
+            connection: Some(ListedStream { faults, ..connection.clone() }),
         }
     }
 
@@ -216,7 +216,7 @@ fn bounded(faults: &[String]) -> Vec<String> {
 pub fn merge(survey: &Survey, stored: &StoredHosts) -> Vec<HostRow> {
     let present = Vec::from_iter(current_connections(survey).filter_map(|(_, connection)| connection.presence()));
     let (cloned, unknown) = (serval_listing::cloned(present.iter()), StoredHost::default());
-    let row = |(replica, connection): (&str, &Connection)| {
+    let row = |(replica, connection): (&str, &ListedStream)| {
         let is_cloned = connection.enrolled().is_some_and(|host| cloned.contains(host));
         HostRow::connected(replica, connection, stored.get(&connection.hostname).unwrap_or(&unknown), is_cloned)
     };
@@ -245,15 +245,15 @@ struct TunnelSeries<'a> {
 
 impl<'a> TunnelSeries<'a> {
     /// The series of this connection, and its serial number in that.
-    fn of(connection: &'a Connection) -> Option<(Self, u32)> {
-        let Connection { identity, hostname, syncer, tunnel, .. } = connection;
+    fn of(connection: &'a ListedStream) -> Option<(Self, u32)> {
+        let ListedStream { identity, hostname, syncer, tunnel, .. } = connection;
         tunnel.map(|id| (Self { identity: identity.as_deref(), hostname, syncer, agent: id.agent }, id.serial))
     }
 }
 
 /// Each connection with its replica, except the tunnels that their agents have replaced. A replica lists such a tunnel
 /// until its pings time out.
-fn current_connections(survey: &Survey) -> impl Iterator<Item = (&str, &Connection)> {
+fn current_connections(survey: &Survey) -> impl Iterator<Item = (&str, &ListedStream)> {
     let all =
         survey.answers.iter().flat_map(|(replica, listing)| listing.hosts.iter().map(move |host| (&**replica, host)));
     let mut latest = HashMap::new();

@@ -168,11 +168,15 @@ fn cells(row: &HostRow) -> [String; COLUMNS.len()] {
 
 #[test]
 fn a_row_shows_every_fault_and_the_scope_as_text() {
-    let connection = serval_listing::Connection {
+    let connection = serval_listing::ListedStream {
         hostname: "db-1".into(),
         syncer: "felix".into(),
         faults: Some(vec!["Felix\x1b[2J".into(), "AddressMissing".into()]),
-        scope: Some(serval_listing::Scope { keys: 212, class: "c0ffee".into(), fallbacks: vec!["unknown_key".into()] }),
+        scope: Some(serval_listing::ListedScope {
+            keys: 212,
+            class: "c0ffee".into(),
+            fallbacks: vec!["unknown_key".into()],
+        }),
         ..Default::default()
     };
     let rows = host_rows::tests::rows(vec![vec![connection]], &["db-1", "db-2"]);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use serval_explain::{Applied, EndpointPolicies};
+use serval_explain::{AppliedPolicy, EndpointPolicies};
 use serval_fleet::account;
 use serval_k8s::api::Api;
 
@@ -41,7 +41,7 @@ fn rows(endpoint: &EndpointPolicies) -> Vec<[String; COLUMNS.len()]> {
         Some(1) => "1 rule".to_owned(),
         count => count.map(|count| format!("{count} rules")).unwrap_or_default(),
     };
-    let of_policy = |policy: &Applied| {
+    let of_policy = |policy: &AppliedPolicy| {
         [
             endpoint.endpoint.clone(),
             policy.stage.to_string(),

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
-use serval_enrollment::{Contents, Envelope};
+use serval_enrollment::{Envelope, EnvelopeContents};
 use serval_fleet::{
     account::{self, HostAccount, ObjectRole},
     parallel, tokens,
@@ -78,7 +78,7 @@ async fn rotate(account: &HostAccount<'_>) -> Result<()> {
         Some(new) => new.clone(),
         None => account.add_credential(None).await?,
     };
-    let contents = Contents { token: tokens::of_new(api, &new).await?, legacy: None };
+    let contents = EnvelopeContents { token: tokens::of_new(api, &new).await?, legacy: None };
     api.write(Verb::Merge, &key, &account::sealed(&envelope, &contents)?).await?;
     Ok(())
 }

@@ -6,9 +6,8 @@ mod need;
 
 use std::env;
 
-use proc_macro::{TokenStream, TokenTree};
-
 use need::Need;
+use proc_macro::{TokenStream, TokenTree};
 
 /// Takes the place of `#[test]`, as in `#[needs::test(calico, "nginx")]`. `docs/internals/testing.md` lists the needs.
 ///

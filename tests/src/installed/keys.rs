@@ -2,12 +2,13 @@
 
 use std::{fs, process::Command};
 
-use crate::{process::run, tools};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair, SanType};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use time::{Duration, OffsetDateTime};
+
+use crate::{process::run, tools};
 
 #[derive(Clone)]
 pub struct Pair {

@@ -7,7 +7,6 @@ use std::{
     process::Command,
 };
 
-use crate::{process::free_port, tools};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -15,6 +14,7 @@ use super::{
     keys::decode,
     world::{World, container, items, text, variables},
 };
+use crate::{process::free_port, tools};
 
 /// Loopback addresses that no other test has, so that pods and Services can use their real ports.
 #[derive(Clone, Copy)]

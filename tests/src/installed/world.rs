@@ -11,11 +11,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{
-    cluster::{self, LocalCluster, write_kubeconfig},
-    process::{PATIENCE, Process, eventually, free_port, wait_for},
-    tools,
-};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -23,6 +18,11 @@ use super::{
     calico::{self, Crds, object},
     http,
     keys::Pair,
+};
+use crate::{
+    cluster::{self, LocalCluster, write_kubeconfig},
+    process::{PATIENCE, Process, eventually, free_port, wait_for},
+    tools,
 };
 
 pub const RESOURCE: &str = "/apis/operator.tigera.io/v1/nonclusterhosts/tigera-secure";

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use serval_netfilter::{Backend, FelixRules, Reader, STAMP_KEY, Sockets};
+use serval_netfilter::{FelixRules, FirewallBackend, FirewallReader, STAMP_KEY, Sockets};
 use serval_tests::{
     network::sh,
     process::{run, wait_for},
@@ -12,10 +12,10 @@ use serval_tests::{
 use crate::world::{Host, Way, World};
 
 /// Each with its setting, and a command that takes the hook out of filter INPUT.
-const MODES: [(Backend, (&str, &str), &str); 3] = [
-    (Backend::Legacy, ("FELIX_IPTABLESBACKEND", "legacy"), "iptables-legacy -F INPUT"),
-    (Backend::Nft, ("FELIX_IPTABLESBACKEND", "nft"), "iptables-nft -F INPUT"),
-    (Backend::Native, ("FELIX_NFTABLESMODE", "Enabled"), "nft flush chain ip calico filter-INPUT"),
+const MODES: [(FirewallBackend, (&str, &str), &str); 3] = [
+    (FirewallBackend::Legacy, ("FELIX_IPTABLESBACKEND", "legacy"), "iptables-legacy -F INPUT"),
+    (FirewallBackend::Nft, ("FELIX_IPTABLESBACKEND", "nft"), "iptables-nft -F INPUT"),
+    (FirewallBackend::Native, ("FELIX_NFTABLESMODE", "Enabled"), "nft flush chain ip calico filter-INPUT"),
 ];
 const STAMP: &str = "0123456789abcdef0123456789abcdef01234567";
 
@@ -45,11 +45,11 @@ fn write_policies(world: &World) {
 }
 
 fn read(host: &Host) -> Vec<FelixRules> {
-    host.machine.inside(|| Reader::default().read(&Sockets::open().unwrap()).unwrap().felix)
+    host.machine.inside(|| FirewallReader::default().read(&Sockets::open().unwrap()).unwrap().felix)
 }
 
 #[track_caller]
-fn wait_until_whole(host: &mut Host, backend: Backend, interfaces: &[&str], stamps: &[&str]) {
+fn wait_until_whole(host: &mut Host, backend: FirewallBackend, interfaces: &[&str], stamps: &[&str]) {
     let set = |names: &[&str]| names.iter().map(|name| name.to_string()).collect::<BTreeSet<_>>();
     let expected = [false, true].map(|ipv6| FelixRules {
         backend,

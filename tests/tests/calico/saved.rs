@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf, sync::Arc};
 
 use rustix::process::Signal;
 use serde_json::json;
-use serval_netfilter::{Backend, Reading};
+use serval_netfilter::{FirewallBackend, FirewallReading};
 use serval_tests::{
     debian::{Debian, package},
     installed::stage::{Stage, assert_has},
@@ -61,7 +61,7 @@ impl Host {
     }
 
     /// What the packaged unit reads.
-    fn reading(&self) -> Reading {
+    fn reading(&self) -> FirewallReading {
         let runtime: PathBuf = self.debian.running_path("run/serval");
         self.machine.inside(|| netfilter::ask(&netfilter::socket(&runtime))).unwrap()
     }
@@ -100,7 +100,7 @@ fn the_unit_is_confined_and_reads_both_back_ends(host: &Host) {
     rules("-D");
 }
 
-fn a_host_with_saved_rules_boots_upgrades_and_leaves(release: &str, backend: Backend, version: &str) {
+fn a_host_with_saved_rules_boots_upgrades_and_leaves(release: &str, backend: FirewallBackend, version: &str) {
     let deb = package(".deb");
     let debian = Debian::release(release, PACKAGES, true);
     fs::copy(deb, debian.path("agent.deb")).unwrap();
@@ -198,23 +198,23 @@ fn a_host_with_saved_rules_boots_upgrades_and_leaves(release: &str, backend: Bac
 #[test]
 #[ignore = "slow, and needs CALICO_BIN, root, rpm, micromamba, mmdebstrap and runc"]
 fn debian_12_with_iptables_legacy() {
-    a_host_with_saved_rules_boots_upgrades_and_leaves("bookworm", Backend::Legacy, "3.30");
+    a_host_with_saved_rules_boots_upgrades_and_leaves("bookworm", FirewallBackend::Legacy, "3.30");
 }
 
 #[test]
 #[ignore = "slow, and needs CALICO_BIN, root, rpm, micromamba, mmdebstrap and runc"]
 fn debian_12_with_iptables_nft() {
-    a_host_with_saved_rules_boots_upgrades_and_leaves("bookworm", Backend::Nft, "3.33");
+    a_host_with_saved_rules_boots_upgrades_and_leaves("bookworm", FirewallBackend::Nft, "3.33");
 }
 
 #[test]
 #[ignore = "slow, and needs CALICO_BIN, root, rpm, micromamba, mmdebstrap and runc"]
 fn debian_13_with_iptables_legacy() {
-    a_host_with_saved_rules_boots_upgrades_and_leaves("trixie", Backend::Legacy, "3.33");
+    a_host_with_saved_rules_boots_upgrades_and_leaves("trixie", FirewallBackend::Legacy, "3.33");
 }
 
 #[test]
 #[ignore = "slow, and needs CALICO_BIN, root, rpm, micromamba, mmdebstrap and runc"]
 fn debian_13_with_iptables_nft() {
-    a_host_with_saved_rules_boots_upgrades_and_leaves("trixie", Backend::Nft, "3.32");
+    a_host_with_saved_rules_boots_upgrades_and_leaves("trixie", FirewallBackend::Nft, "3.32");
 }

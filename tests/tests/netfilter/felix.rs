@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs};
 
-use serval_netfilter::{Backend, FelixRules};
+use serval_netfilter::{FelixRules, FirewallBackend};
 use serval_tests::{network::sh, process::run, tools};
 
 use crate::Kernel;
@@ -52,7 +52,7 @@ fn names(names: &[&str]) -> BTreeSet<String> {
     names.iter().map(|name| name.to_string()).collect()
 }
 
-fn each_damage_is_named(flavour: &str, backend: Backend) {
+fn each_damage_is_named(flavour: &str, backend: FirewallBackend) {
     let every = ["*", "eth0", "eth01"];
     let ahead = "a foreign rule in filter INPUT may accept packets ahead of cali-INPUT";
     let cases: [(&str, &[&str], &[&str]); 16] = [
@@ -104,12 +104,12 @@ fn each_damage_is_named(flavour: &str, backend: Backend) {
 
 #[needs::test(root, "iptables-legacy")]
 fn each_damage_is_named_in_iptables_legacy() {
-    each_damage_is_named("legacy", Backend::Legacy);
+    each_damage_is_named("legacy", FirewallBackend::Legacy);
 }
 
 #[needs::test(root, "iptables-nft")]
 fn each_damage_is_named_in_iptables_nft() {
-    each_damage_is_named("nft", Backend::Nft);
+    each_damage_is_named("nft", FirewallBackend::Nft);
 }
 
 #[needs::test(root, "nft")]
@@ -129,7 +129,7 @@ fn nftables_mode_is_read_and_a_dormant_table_enforces_nothing() {
     }
     kernel.load("nft -f -", &(table + "}"));
     let whole = FelixRules {
-        backend: Backend::Native,
+        backend: FirewallBackend::Native,
         ipv6: false,
         is_hooked: true,
         defects: Vec::new(),

@@ -10,21 +10,21 @@ use std::{
     process::{Command, Stdio},
 };
 
-use serval_netfilter::{Link, Reader, Reading, Sockets, links};
+use serval_netfilter::{FirewallReader, FirewallReading, NetworkLink, Sockets, links};
 use serval_tests::network::{become_cluster, sh};
 
 /// The firewall of a new network namespace, which this thread is in from then on.
 struct Kernel {
-    reader: Reader,
+    reader: FirewallReader,
 }
 
 impl Kernel {
     fn new() -> Self {
         become_cluster();
-        Self { reader: Reader::default() }
+        Self { reader: FirewallReader::default() }
     }
 
-    fn read(&mut self) -> Reading {
+    fn read(&mut self) -> FirewallReading {
         self.reader.read(&Sockets::open().unwrap()).unwrap()
     }
 
@@ -41,10 +41,10 @@ impl Kernel {
 fn reading_creates_no_table() {
     let mut kernel = Kernel::new();
     let tables = "cat /proc/self/net/ip_tables_names /proc/self/net/ip6_tables_names || true; nft list tables";
-    assert_eq!(kernel.read(), Reading::default());
+    assert_eq!(kernel.read(), FirewallReading::default());
     assert_eq!(sh(tables), "");
     sh("iptables-legacy -A INPUT -j ACCEPT");
-    assert_eq!(kernel.read(), Reading::default());
+    assert_eq!(kernel.read(), FirewallReading::default());
     assert_eq!(sh(tables), "filter\n");
 }
 
@@ -52,7 +52,7 @@ fn reading_creates_no_table() {
 fn links_name_their_bridge() {
     become_cluster();
     sh("ip link add eth0 master bridge0 up type veth peer name eth1");
-    let link = |name: &str, is_up, master: Option<&str>| Link {
+    let link = |name: &str, is_up, master: Option<&str>| NetworkLink {
         name: name.to_owned(),
         is_up,
         master: master.map(str::to_owned),

@@ -7,7 +7,7 @@ use std::{
     process::Command,
 };
 
-use serval_netfilter::{Backend, Reading, Sockets};
+use serval_netfilter::{FirewallBackend, FirewallReading, Sockets};
 use serval_tests::{
     netfilter::{self, answer, ask, ask_with},
     network::sh,
@@ -73,7 +73,10 @@ fn it_reads_both_back_ends_and_keeps_no_lent_socket() {
 
     let reading = ask(&service.socket()).unwrap();
     let found: Vec<_> = reading.felix.iter().map(|rules| (rules.backend, rules.ipv6)).collect();
-    assert_eq!(found, [(Backend::Legacy, false), (Backend::Legacy, true), (Backend::Nft, false)]);
+    assert_eq!(
+        found,
+        [(FirewallBackend::Legacy, false), (FirewallBackend::Legacy, true), (FirewallBackend::Nft, false)]
+    );
     assert_eq!(reading, kernel.read());
     let descriptors = || fs::read_dir(format!("/proc/{}/fd", process.id())).unwrap().count();
     let before = descriptors();
@@ -97,7 +100,7 @@ fn bad_requests_get_a_reason_and_idle_clients_lose_their_place() {
     assert!(ask_with(&service.socket(), 2, &sockets.lend()).unwrap_err().contains("not of this version"));
 
     let idle: Vec<_> = (0..8).map(|_| UnixStream::connect(service.socket()).unwrap()).collect();
-    assert_eq!(ask(&service.socket()), Ok(Reading::default()));
+    assert_eq!(ask(&service.socket()), Ok(FirewallReading::default()));
     for stream in idle {
         assert!(answer(stream).unwrap_err().starts_with("no request came"));
     }
@@ -114,5 +117,5 @@ fn only_one_runs_it_needs_its_capability_and_its_socket_outlives_it() {
     assert!(process.wait().unwrap().success());
     assert_eq!(UnixStream::connect(service.socket()).unwrap_err().kind(), std::io::ErrorKind::ConnectionRefused);
     let _process = service.start();
-    assert_eq!(ask(&service.socket()), Ok(Reading::default()));
+    assert_eq!(ask(&service.socket()), Ok(FirewallReading::default()));
 }

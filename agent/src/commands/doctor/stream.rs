@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serval_net::tunnel::Refused;
+use serval_net::tunnel::TunnelRefused;
 use serval_protocol::{
     client::{ClientError, ClientSession, MaskSource},
     feed::{Publisher, Reception},
@@ -11,7 +11,7 @@ use serval_protocol::{
     message::{ClientHello, SyncStatus, SyncerType},
     websocket::Transport,
 };
-use serval_relay::{Connection, now};
+use serval_relay::{UpstreamConnection, now};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     time::{Instant, timeout_at},
@@ -29,9 +29,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const DEADLINE: Duration = Duration::from_secs(300);
 const READ_SIZE: usize = 64 * 1024;
 
-pub async fn tunnel(api: &ApiClient) -> CheckResult<(Connection, String)> {
+pub async fn tunnel(api: &ApiClient) -> CheckResult<(UpstreamConnection, String)> {
     let opened = api.open_tunnel().await;
-    let remedy = match opened.as_ref().err().and_then(|error| error.downcast_ref::<Refused>()) {
+    let remedy = match opened.as_ref().err().and_then(|error| error.downcast_ref::<TunnelRefused>()) {
         Some(refused) if refused.status == 403 => MEND_RIGHTS,
         Some(refused) if refused.status.is_server_error() || refused.status == 429 => SEE_GATEWAY,
         _ => "Have whatever stands before the gateway pass WebSocket upgrades on /typha, or pass TLS through.",
@@ -39,7 +39,7 @@ pub async fn tunnel(api: &ApiClient) -> CheckResult<(Connection, String)> {
     Ok((opened.or_remedy(remedy)?, "the WebSocket upgrade works".into()))
 }
 
-pub async fn typha(typha: &DirectTypha) -> CheckResult<(Connection, String)> {
+pub async fn typha(typha: &DirectTypha) -> CheckResult<(UpstreamConnection, String)> {
     const RENEW: &str = "Start serval-agent, which renews it. Its log says what the signer answers.";
     let expiry = typha.expiry().or_remedy(RENEW)?;
     if expiry < clock::now() {
@@ -51,7 +51,7 @@ pub async fn typha(typha: &DirectTypha) -> CheckResult<(Connection, String)> {
 }
 
 /// A host may read no HostEndpoint from the API, but its own are in the stream.
-pub async fn sync(connection: Connection, name: &str) -> CheckResult<(StoreView, String)> {
+pub async fn sync(connection: UpstreamConnection, name: &str) -> CheckResult<(StoreView, String)> {
     let view = read_snapshot(connection, name).await;
     let remedy = match view.as_ref().err().and_then(|error| error.downcast_ref()) {
         Some(ClientError::Forbidden(_)) => {
@@ -64,10 +64,10 @@ pub async fn sync(connection: Connection, name: &str) -> CheckResult<(StoreView,
 }
 
 /// With the number of updates that it took.
-async fn read_snapshot(connection: Connection, name: &str) -> Result<(StoreView, usize)> {
+async fn read_snapshot(connection: UpstreamConnection, name: &str) -> Result<(StoreView, usize)> {
     let mut publisher = Publisher::default();
     let mut updates = 0;
-    let Connection { mut stream, transport, received: mut buffer } = connection;
+    let UpstreamConnection { mut stream, transport, received: mut buffer } = connection;
     let mask = (transport == Transport::WebSocket).then_some(rand::random as MaskSource);
     let mut session = ClientSession::new(ClientHello::relay(name, "serval-doctor", SyncerType::Felix), mask, now());
     let (started, mut progress) = (Instant::now(), Instant::now());

@@ -15,7 +15,7 @@ use rand::seq::IteratorRandom;
 use serde_json::{Value, json};
 use serval_backoff::Backoff;
 use serval_cli::printable;
-use serval_enrollment::{Claim, ClaimKey, Reason, Verdict};
+use serval_enrollment::{Claim, ClaimAnswer, ClaimKey, RefusalReason};
 use tokio::time::{Instant, sleep};
 
 use super::install::JoinAttempt;
@@ -77,7 +77,7 @@ pub async fn run(
         }
     })?;
     if let Some(refusal) = &verdict.refusal {
-        if refusal.reason != Reason::Failed {
+        if refusal.reason != RefusalReason::Failed {
             stored.take_back();
         }
         bail!("{}", printable(&refusal.message));
@@ -170,7 +170,7 @@ impl ClaimClient<'_> {
     }
 
     /// Posts the claim, again if somebody deletes it, until it has an answer.
-    async fn settle(&self, claim: &Claim) -> Result<Verdict> {
+    async fn settle(&self, claim: &Claim) -> Result<ClaimAnswer> {
         let mut backoff = BACKOFF;
         loop {
             let name = self.any_name();
@@ -191,7 +191,7 @@ impl ClaimClient<'_> {
     }
 
     /// `None` if the claim has gone.
-    async fn await_answer(&self, name: &str, uid: &Value) -> Result<Option<Verdict>> {
+    async fn await_answer(&self, name: &str, uid: &Value) -> Result<Option<ClaimAnswer>> {
         let mut backoff = BACKOFF;
         loop {
             self.wait(&mut backoff, "the controller has not answered").await?;
@@ -219,7 +219,7 @@ impl ClaimClient<'_> {
 mod tests {
     use std::sync::Arc;
 
-    use serval_net::status_page::{Page, Server};
+    use serval_net::status_page::{StatusPage, StatusServer};
     use tokio::net::TcpListener;
     use tokio_rustls::TlsAcceptor;
 
@@ -235,10 +235,12 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let server = format!("https://{}", listener.local_addr().unwrap());
         tokio::spawn(async move {
-            let mut pages = Server::default();
+            let mut pages = StatusServer::default();
             for status in statuses.iter().chain(statuses.last().into_iter().cycle()) {
                 let stream = acceptor.accept(listener.accept().await.unwrap().0).await.unwrap();
-                pages.answer(stream, move |_| Some(Page::Text(StatusCode::from_u16(*status).unwrap(), "{}".into())));
+                pages.answer(stream, move |_| {
+                    Some(StatusPage::Text(StatusCode::from_u16(*status).unwrap(), "{}".into()))
+                });
             }
         });
 

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use http::{Method, StatusCode, Uri};
 use serde_json::json;
 use serval_cli::printable;
-use serval_enrollment::{Contents, Envelope};
+use serval_enrollment::{Envelope, EnvelopeContents};
 use serval_files::Files;
 use serval_kubeconfig::Access;
 
@@ -60,7 +60,7 @@ impl JoinAttempt<'_> {
     /// Tells the cluster that a machine has this credential, which ends the host's earlier ones. Returns whether the
     /// server accepts it.
     pub async fn confirm_credential(&self, api: &ApiClient, token: &str) -> Result<bool> {
-        let path = rotation::path(&Envelope::vacancy_name(token));
+        let path = rotation::path(&Envelope::join_marker_name(token));
         let answer = api.send(Method::DELETE, &path, &json!({})).await.with_context(|| self.unreachable())?;
         if answer.status == StatusCode::UNAUTHORIZED {
             return Ok(false);
@@ -70,7 +70,7 @@ impl JoinAttempt<'_> {
 
     /// Writes the kubeconfig, the keys and Felix's settings. `origin` has the profile's group or envelope. Returns a
     /// client with the new credential.
-    pub async fn install(&mut self, name: &str, origin: HostProfile, contents: &Contents) -> Result<ApiClient> {
+    pub async fn install(&mut self, name: &str, origin: HostProfile, contents: &EnvelopeContents) -> Result<ApiClient> {
         let host = &self.host;
         let api = self.with(&contents.token)?;
         let mode = HostMode::of(contents);

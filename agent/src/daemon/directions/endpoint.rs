@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use anyhow::{Result, ensure};
 use serval_enrollment::{Directions, Trust};
 use serval_files::Files;
-use serval_kubeconfig::{Access, Server};
+use serval_kubeconfig::{Access, ApiServer};
 use serval_net::Proxy;
 use serval_tls::Bundle;
 use tracing::warn;
@@ -60,7 +60,7 @@ pub struct TrustedEndpoint {
 
 impl TrustedEndpoint {
     pub fn load(kubeconfig: &Path) -> Result<Self> {
-        let Server { url, authority, proxy_url } = Server::from_kubeconfig(&mut Files::default(), kubeconfig)?;
+        let ApiServer { url, authority, proxy_url } = ApiServer::from_kubeconfig(&mut Files::default(), kubeconfig)?;
         let trust = authority.as_deref().map_or(Ok(TrustedCas::PUBLIC), TrustedCas::parse)?;
         Ok(Self { server: url, trust, proxy_url })
     }

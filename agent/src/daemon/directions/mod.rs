@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use serval_backoff::Backoff;
 use serval_cli::printable;
 use serval_enrollment::{Directions, Trust};
-use serval_net::tunnel::Refused;
+use serval_net::tunnel::TunnelRefused;
 use serval_relay::UplinkCommand;
 use tokio::time::sleep;
 use tracing::{info, warn};
@@ -192,7 +192,7 @@ impl DirectionsFollower {
         let last = current.with(last, &current.trust);
         // A gateway that asks for patience has been reached.
         if let Err(error) = current.api(self.kubeconfig())?.open_tunnel().await
-            && error.downcast_ref::<Refused>().is_none_or(|refused| refused.retry_after.is_none())
+            && error.downcast_ref::<TunnelRefused>().is_none_or(|refused| refused.retry_after.is_none())
             && last.api(self.kubeconfig())?.open_tunnel().await.is_ok()
         {
             let cause = anyhow!("{} has stopped working: {error:#}", current.server);

@@ -8,9 +8,9 @@ use rustls::server::Acceptor;
 use serval_net::Stream;
 use serval_protocol::{
     message::SyncerType,
-    server::{Close, Notice, Timers},
+    server::{CloseReason, Notice, Timers},
 };
-use serval_relay::{Order, UplinkCommand};
+use serval_relay::{ClientCommand, UplinkCommand};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::{Notify, mpsc},
@@ -49,7 +49,7 @@ async fn serve(stream: TcpStream, id: u64, agent: Arc<RunningAgent>, tls: Option
         Ok(ConnectionPurpose::Stream(stream)) => serve_stream(stream, id, &agent).await,
         Err(error) => Err(error),
     };
-    let reason = outcome.as_ref().map_or("connection", Close::label);
+    let reason = outcome.as_ref().map_or("connection", CloseReason::label);
     agent.metrics.clients_closed.get_or_create(&[("reason", reason)]).inc();
     match outcome {
         Ok(close) if close.is_routine() => info!(id, reason, "a client left: {close}"),
@@ -82,7 +82,7 @@ async fn greet(stream: TcpStream, tls: Option<&LoopbackTls>) -> io::Result<Conne
     })
 }
 
-async fn serve_stream(stream: impl Stream, id: u64, agent: &RunningAgent) -> io::Result<Close> {
+async fn serve_stream(stream: impl Stream, id: u64, agent: &RunningAgent) -> io::Result<CloseReason> {
     let (orders, received) = mpsc::channel(MAX_ORDERS);
     let felix_in_sync = Notify::new();
     let on_notice = |notice: Notice<'_>| {
@@ -101,11 +101,11 @@ async fn serve_stream(stream: impl Stream, id: u64, agent: &RunningAgent) -> io:
         outcome = agent.local.serve_with_orders(stream, id, on_notice, received) => outcome,
         never = bridge => never,
     };
-    agent.sessions.left(id, outcome.as_ref().is_ok_and(Close::is_ordered_restart), Instant::now());
+    agent.sessions.left(id, outcome.as_ref().is_ok_and(CloseReason::is_ordered_restart), Instant::now());
     outcome
 }
 
-fn note(notice: Notice<'_>, id: u64, orders: &mpsc::Sender<Order>, agent: &RunningAgent) {
+fn note(notice: Notice<'_>, id: u64, orders: &mpsc::Sender<ClientCommand>, agent: &RunningAgent) {
     match notice {
         Notice::Hello(hello) => {
             info!(id, syncer = hello.syncer.name(), version = hello.version, "a client connected");

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use serval_relay::Order;
+use serval_relay::ClientCommand;
 use tokio::{sync::mpsc, time::sleep};
 
 use crate::machine::network;
@@ -21,13 +21,13 @@ const AFTERWARDS: Duration = Duration::from_secs(2);
 const PINGS_PER_HEARTBEAT: u32 = 10;
 
 /// `heartbeat` makes each tunnel send a packet. Returns at once if connections are tracked already.
-pub async fn bridge(felix: &mpsc::Sender<Order>, heartbeat: impl Fn()) {
+pub async fn bridge(felix: &mpsc::Sender<ClientCommand>, heartbeat: impl Fn()) {
     if network::tracks_connections() {
         return;
     }
     let ping = async || {
         // A full queue holds a ping already.
-        let _ = felix.try_send(Order::Ping);
+        let _ = felix.try_send(ClientCommand::Ping);
         sleep(PING_EVERY).await;
     };
     let started = Instant::now();

@@ -7,7 +7,7 @@ use std::{
 };
 
 use serval_calico::Protocol;
-use serval_explain::Defaults;
+use serval_explain::EndpointExposure;
 use serval_report::{Exposure, Translation};
 
 use crate::{
@@ -22,7 +22,7 @@ const OPENED_FOR: Duration = Duration::from_secs(3600);
 /// The ways in that a host has.
 pub struct InboundPaths<'w> {
     pub coverage: &'w Coverage,
-    pub defaults: &'w [Defaults],
+    pub defaults: &'w [EndpointExposure],
     pub translations: &'w [Translation],
     pub is_forwarding: bool,
     pub has_unfiltered_ipv6: bool,
@@ -32,7 +32,7 @@ impl InboundPaths<'_> {
     /// With what a stranger reaches although no rule names it.
     pub fn exposure(&self) -> (Exposure, Vec<String>) {
         let covered = self.coverage.interfaces.iter().filter(|(interface, _)| *interface != LOOPBACK);
-        let does = |name: &String, it: fn(&Defaults) -> bool| {
+        let does = |name: &String, it: fn(&EndpointExposure) -> bool| {
             self.defaults.iter().find(|defaults| defaults.endpoint == *name).is_none_or(it)
         };
         let (admitting, shut): (Vec<_>, Vec<_>) = covered.clone().partition(|(_, name)| does(name, |it| it.admits));

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
-use serval_explain::{Cluster, Defaults};
+use serval_explain::{ClusterPolicy, EndpointExposure};
 use serval_relay::UplinkCommand;
 use serval_report::{Exposure, Fault, FirewallState, HostReport, Network};
 
@@ -26,7 +26,7 @@ pub struct HostHealth {
     pub(super) kernel: Mutex<KernelState>,
     history: Mutex<ExposureHistory>,
     /// With the rules that they were worked out from.
-    defaults: Mutex<(Arc<OwnRules>, Vec<Defaults>)>,
+    defaults: Mutex<(Arc<OwnRules>, Vec<EndpointExposure>)>,
     /// That of the last look, with nothing left out.
     last: Mutex<HostReport>,
 }
@@ -111,10 +111,10 @@ impl HostHealth {
         findings
     }
 
-    fn defaults(&self, view: &StoreView, host: &str, rules: &Arc<OwnRules>) -> Vec<Defaults> {
+    fn defaults(&self, view: &StoreView, host: &str, rules: &Arc<OwnRules>) -> Vec<EndpointExposure> {
         let mut known = self.defaults.lock();
         if !Arc::ptr_eq(&known.0, rules) {
-            let cluster = Cluster::read(view.rules(host).map(|entry| (entry.key(), entry.value())));
+            let cluster = ClusterPolicy::read(view.rules(host).map(|entry| (entry.key(), entry.value())));
             *known = (rules.clone(), rules.additions.iter().flat_map(|it| cluster.defaults_of(host, it)).collect());
         }
         known.1.clone()

@@ -7,10 +7,10 @@ use serval_explain::Additions;
 use serval_netfilter::STAMP_KEY;
 use serval_protocol::{
     Entry,
-    feed::{Changes, Event, Publication, Publisher},
+    feed::{Changes, FeedEvent, Publication, Publisher},
     message::Update,
 };
-use serval_relay::Editor;
+use serval_relay::StoreEditor;
 use tracing::{info, warn};
 
 use super::{
@@ -104,8 +104,8 @@ impl FelixFeed {
     }
 }
 
-impl Editor for FelixFeed {
-    fn edit(&mut self, upstream: &Publisher, mut event: Option<Event>) -> Option<Event> {
+impl StoreEditor for FelixFeed {
+    fn edit(&mut self, upstream: &Publisher, mut event: Option<FeedEvent>) -> Option<FeedEvent> {
         let latest = StoreView::of(upstream)?;
         let mut wanted = self.policy.wanted();
         // A stray client with another name must not take the agent's rules from the host's own Felix.
@@ -114,7 +114,7 @@ impl Editor for FelixFeed {
         }
         let is_renamed = wanted.host != self.wanted.host;
         self.wanted = wanted;
-        let changes = event.as_mut().and_then(Event::take_changes).map(Changes::into_entries).unwrap_or_default();
+        let changes = event.as_mut().and_then(FeedEvent::take_changes).map(Changes::into_entries).unwrap_or_default();
         let changes = self.follow(latest.clone(), upstream.last_format(), changes).filter(|_| !is_renamed);
         let basis = self.basis.clone()?;
 

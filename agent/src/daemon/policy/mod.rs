@@ -9,14 +9,13 @@ mod served_note;
 mod state;
 mod tunnel_state;
 
-pub use copy_writer::CopyWriter;
-pub use state::{HostPolicy, OwnRules};
-pub use tunnel_state::is_refusal;
-
 use std::sync::Arc;
 
+pub use copy_writer::CopyWriter;
 use serval_relay::{Hub, LocalAudience};
+pub use state::{HostPolicy, OwnRules};
 use tracing::warn;
+pub use tunnel_state::is_refusal;
 
 use self::feed::FelixFeed;
 use crate::{

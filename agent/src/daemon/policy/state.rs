@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use parking_lot::{Mutex, MutexGuard};
 use serval_explain::Additions;
 use serval_protocol::{Entry, content::Digest, freshness::Evidence};
-use serval_relay::{FelixGate, GateEvent, Hub, LocalAudience, Report, ServedView};
+use serval_relay::{FelixGate, GateEvent, Hub, HubEvent, LocalAudience, ServedView};
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
@@ -144,11 +144,11 @@ impl HostPolicy {
     }
 
     /// Takes the reports of the hub for Felix.
-    pub fn record(&self, report: Report<'_>) {
+    pub fn record(&self, report: HubEvent<'_>) {
         let mut progress = self.progress();
         let was_in_sync = progress.tunnel.is_in_sync;
         progress.tunnel.record(report);
-        if let Report::InSync { contact } = report {
+        if let HubEvent::InSync { contact } = report {
             if contact.is_some() {
                 progress.source = StoreSource::Gateway;
             }

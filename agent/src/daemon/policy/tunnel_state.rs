@@ -2,9 +2,9 @@
 
 use std::time::Instant;
 
-use serval_net::tunnel::Refused;
+use serval_net::tunnel::TunnelRefused;
 use serval_protocol::{client::ClientError, limits::STALE_AFTER};
-use serval_relay::Report;
+use serval_relay::HubEvent;
 
 use crate::machine::clock;
 
@@ -25,28 +25,30 @@ pub struct TunnelState {
 
 /// Whether the gateway has turned this host away, as against an outage.
 pub fn is_refusal(error: &anyhow::Error) -> bool {
-    let status = error.downcast_ref::<Refused>().map(|refused| refused.status.as_u16());
+    let status = error.downcast_ref::<TunnelRefused>().map(|refused| refused.status.as_u16());
     matches!(status, Some(401 | 403)) || matches!(error.downcast_ref(), Some(ClientError::Forbidden(_)))
 }
 
 impl TunnelState {
-    pub(super) fn record(&mut self, report: Report<'_>) {
+    pub(super) fn record(&mut self, report: HubEvent<'_>) {
         match report {
-            Report::Connected(_) => {
+            HubEvent::Connected(_) => {
                 self.failure = None;
                 self.is_refused = false;
             }
-            Report::InSync { contact } => {
+            HubEvent::InSync { contact } => {
                 self.count += u64::from(!self.is_in_sync);
                 self.is_in_sync = true;
                 self.contact = contact;
             }
-            Report::Lost(error) => {
+            HubEvent::Lost(error) => {
                 self.is_in_sync = false;
                 self.failure = Some(format!("{error:#}"));
                 self.is_refused = is_refusal(error);
             }
-            Report::Changed(publisher, _) => self.keys = Some(publisher.store().map_or(0, |store| store.len() as u64)),
+            HubEvent::Changed(publisher, _) => {
+                self.keys = Some(publisher.store().map_or(0, |store| store.len() as u64))
+            }
             _ => {}
         }
     }

@@ -5,13 +5,13 @@ const KIND: &str = "GlobalNetworkPolicy";
 struct Scenario {
     findings: DiscardFindings,
     objects: Objects,
-    progress: Progress,
+    progress: StoreRevisions,
     now: Instant,
 }
 
 impl Scenario {
     fn new() -> Self {
-        let progress = Progress { latest: 5, attentive_since: Some(5), ..Progress::default() };
+        let progress = StoreRevisions { latest: 5, attentive_since: Some(5), ..StoreRevisions::default() };
         Self { findings: DiscardFindings::default(), objects: Objects::new(), progress, now: Instant::now() }
     }
 
@@ -20,7 +20,7 @@ impl Scenario {
         self.objects.entry(name.to_owned()).insert_entry(written).into_mut()
     }
 
-    fn watch(&mut self, revision: u64) -> &mut Watch {
+    fn watch(&mut self, revision: u64) -> &mut KindRevisions {
         let watch = self.progress.watches.entry(KIND.to_owned()).or_default();
         watch.highest = watch.highest.max(revision);
         watch
@@ -93,9 +93,9 @@ fn an_edit_is_named_at_once_and_until_a_replica_has_the_mended_version() {
 
     scenario.findings = DiscardFindings::new(scenario.findings.list());
     scenario.findings.weigh(KIND, &scenario.objects, None, scenario.now);
-    scenario.progress = Progress { latest: 8, ..lagging };
+    scenario.progress = StoreRevisions { latest: 8, ..lagging };
     assert_eq!(scenario.settled(), ["db"]);
-    scenario.progress = Progress::default();
+    scenario.progress = StoreRevisions::default();
     scenario.write("db", 9);
     assert_eq!(scenario.settled(), ["db"]);
     scenario.hold("db", 9);

@@ -19,7 +19,7 @@ use sockopt::SocketOption;
 use strum::VariantArray;
 
 use crate::{
-    Backend,
+    FirewallBackend,
     bytes::{malformed, u32_at},
     retry::{changed, retried},
     ruleset::{Hook, KernelTable},
@@ -126,5 +126,5 @@ fn table(socket: BorrowedFd<'_>, ipv6: bool, name: &str) -> io::Result<KernelTab
         }
     }
     let chains = entries::parse(&answer[ENTRIES..], &starts, ipv6, name == "nat").ok_or_else(malformed)?;
-    Ok(KernelTable { backend: Some(Backend::Legacy), ipv6, name: name.to_owned(), chains })
+    Ok(KernelTable { backend: Some(FirewallBackend::Legacy), ipv6, name: name.to_owned(), chains })
 }

@@ -16,7 +16,7 @@ use sets::Sets;
 use strum::VariantArray;
 
 use crate::{
-    Backend,
+    FirewallBackend,
     bytes::{malformed, text},
     felix,
     netlink::{Attributes, Netlink},
@@ -143,10 +143,10 @@ fn fetch(netlink: &mut Netlink, version: &Version) -> io::Result<Vec<KernelTable
 }
 
 impl Dumped<'_> {
-    fn backend(&self) -> Option<Backend> {
+    fn backend(&self) -> Option<FirewallBackend> {
         match (self.family, self.attributes.name(TABLE)) {
-            (IPV4 | IPV6, b"filter" | b"mangle" | b"nat" | b"raw") => Some(Backend::Nft),
-            (IPV4 | IPV6, b"calico") => Some(Backend::Native),
+            (IPV4 | IPV6, b"filter" | b"mangle" | b"nat" | b"raw") => Some(FirewallBackend::Nft),
+            (IPV4 | IPV6, b"calico") => Some(FirewallBackend::Native),
             _ => None,
         }
     }

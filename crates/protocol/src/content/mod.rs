@@ -19,7 +19,7 @@ pub use crate::digest::{Digest, EntryId};
 
 /// The digest and the sketch of a set of entries, kept up to date at a cost that does not depend on its size.
 #[derive(Debug, Default)]
-pub struct Summary {
+pub struct ContentSummary {
     lattice: Lattice,
     sketch: Sketch,
     entries: BTreeMap<EntryId, Entry>,
@@ -27,13 +27,13 @@ pub struct Summary {
 
 /// What takes a peer's content to ours.
 #[derive(Debug, Default)]
-pub struct Difference {
+pub struct ContentDifference {
     pub added: Vec<Entry>,
     /// Entries that only the peer has, old values of changed keys among them.
     pub removed: Vec<EntryId>,
 }
 
-impl Summary {
+impl ContentSummary {
     pub fn add(&mut self, entry: &Entry) {
         let (id, lanes) = hash(entry);
         self.lattice.add(&lanes);
@@ -75,8 +75,8 @@ impl Summary {
     }
 
     /// The work is proportional to the length of `sketch`.
-    pub fn difference_from(&self, sketch: &[u8]) -> Result<Difference, Undecoded> {
-        let mut difference = Difference::default();
+    pub fn difference_from(&self, sketch: &[u8]) -> Result<ContentDifference, Undecoded> {
+        let mut difference = ContentDifference::default();
         for id in self.sketch.differing(sketch)? {
             match self.find(id) {
                 Some(entry) => difference.added.push(entry.clone()),
@@ -89,7 +89,7 @@ impl Summary {
     }
 }
 
-impl<'e> FromIterator<&'e Entry> for Summary {
+impl<'e> FromIterator<&'e Entry> for ContentSummary {
     fn from_iter<I: IntoIterator<Item = &'e Entry>>(entries: I) -> Self {
         let mut summary = Self::default();
         entries.into_iter().for_each(|entry| summary.add(entry));

@@ -1,7 +1,7 @@
 //! Digests and sketches are linear, so those of a set follow from those of its parts.
 
 use super::{
-    Difference,
+    ContentDifference,
     lattice::{Lattice, hash},
     sketch::{SYMBOL_BYTES, Sketch, Undecoded},
 };
@@ -44,7 +44,7 @@ impl PartSummary {
 
     /// As [`Summary::difference_from`](super::Summary::difference_from). Each part comes with its entries, whose order
     /// the difference keeps.
-    pub(crate) fn difference_from(parts: &[(&Self, &[Entry])], theirs: &[u8]) -> Result<Difference, Undecoded> {
+    pub(crate) fn difference_from(parts: &[(&Self, &[Entry])], theirs: &[u8]) -> Result<ContentDifference, Undecoded> {
         let symbols = MAX_SKETCH_SYMBOLS.min(theirs.len() / SYMBOL_BYTES);
         let mut ours = Sketch::empty(symbols);
         for (part, _) in parts {
@@ -57,6 +57,6 @@ impl PartSummary {
         let mut differing = ours.differing(theirs)?;
         let all = parts.iter().flat_map(|(part, entries)| part.ids.iter().zip(*entries));
         let added = all.filter(|(id, _)| differing.remove(id)).map(|(_, entry)| entry.clone()).collect();
-        Ok(Difference { added, removed: differing.into_iter().collect() })
+        Ok(ContentDifference { added, removed: differing.into_iter().collect() })
     }
 }

@@ -1,15 +1,15 @@
 //! When a relay dials its upstream again, and when it leaves one replica for another.
 //!
 //! The caller owns the connections, the clock and the randomness. It tells a [`Failover`] what became of each
-//! connection, and is told how long to pause and whether to run a [`Search`].
+//! connection, and is told how long to pause and whether to run a [`UpstreamSearch`].
 
 mod opening;
 mod search;
 
 use std::time::{Duration, Instant};
 
-pub use opening::Opening;
-pub use search::{Search, Verdict};
+pub use opening::PreparedHello;
+pub use search::{ServerFreshness, UpstreamSearch};
 use serval_backoff::Backoff;
 use serval_beacon::Beacon;
 
@@ -28,7 +28,7 @@ const AMONG_TYPHAS: Backoff = Backoff::new(Duration::from_millis(500), Duration:
 
 /// Why a connection ended, or an attempt at one failed, as far as that decides the pause.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Loss {
+pub enum ConnectionLoss {
     /// The server asked for a new connection, because it is shutting down or another has more room.
     Moved,
     /// The server turned the connection away, and asked for a pause of this length.
@@ -38,14 +38,14 @@ pub enum Loss {
     OlderView,
 }
 
-impl Loss {
+impl ConnectionLoss {
     /// The pause that the server asked for.
     pub fn retry_after(self) -> Option<Duration> {
         if let Self::RetryAfter(pause) = self { Some(pause) } else { None }
     }
 }
 
-impl From<&ClientError> for Loss {
+impl From<&ClientError> for ConnectionLoss {
     fn from(error: &ClientError) -> Self {
         match error {
             ClientError::Moved(_) => Self::Moved,
@@ -76,13 +76,16 @@ impl Failover {
     }
 
     /// What to say on the next connection.
-    pub fn opening(&self, publisher: &Publisher, now: Instant) -> Opening {
+    pub fn opening(&self, publisher: &Publisher, now: Instant) -> PreparedHello {
         let tenths = now.saturating_duration_since(self.started).as_millis() / 100;
         let connection_id = match self.hello.connection_id {
             0 => 0,
             first => first.wrapping_add(tenths as u64),
         };
-        Opening { hello: ClientHello { connection_id, held: publisher.held(now), ..self.hello.clone() }, drawn_up: now }
+        PreparedHello {
+            hello: ClientHello { connection_id, held: publisher.held(now), ..self.hello.clone() },
+            drawn_up: now,
+        }
     }
 
     /// A new connection feeds `publisher` from here on, whether it was dialled or found by a search.
@@ -118,22 +121,24 @@ impl Failover {
         publisher.overdue_beacon(now).filter(|_| self.follows_typha)
     }
 
-    pub fn search(&self, publisher: &Publisher, now: Instant) -> Search {
+    pub fn search(&self, publisher: &Publisher, now: Instant) -> UpstreamSearch {
         let opening = self.opening(publisher, now);
         match self.overdue_beacon(publisher, now).zip(publisher.store()) {
-            Some((beacon, store)) => Search::new(opening, AMONG_TYPHAS).for_later_beacon(beacon, store.freeze()),
-            None => Search::new(opening, self.backoff.clone()),
+            Some((beacon, store)) => {
+                UpstreamSearch::new(opening, AMONG_TYPHAS).for_later_beacon(beacon, store.freeze())
+            }
+            None => UpstreamSearch::new(opening, self.backoff.clone()),
         }
     }
 
     /// There is no connection any more. Returns the pause before the next dial; `random` is for [`Backoff::pause_by`].
-    pub fn lost(&mut self, loss: Loss, publisher: &mut Publisher, now: Instant, random: u32) -> Duration {
+    pub fn lost(&mut self, loss: ConnectionLoss, publisher: &mut Publisher, now: Instant, random: u32) -> Duration {
         // An unfinished resync is of no more use.
         publisher.begin_resync();
-        if self.synced.take().is_some_and(|since| loss == Loss::Moved || since + STABLE_AFTER <= now) {
+        if self.synced.take().is_some_and(|since| loss == ConnectionLoss::Moved || since + STABLE_AFTER <= now) {
             self.backoff.reset();
         }
         let pause = self.backoff.pause_by(loss.retry_after(), random);
-        if loss == Loss::OlderView { pause.max(self.after_older_views.pause_by(None, random)) } else { pause }
+        if loss == ConnectionLoss::OlderView { pause.max(self.after_older_views.pause_by(None, random)) } else { pause }
     }
 }

@@ -3,22 +3,22 @@
 use std::time::Instant;
 
 use crate::{
-    message::{ClientHello, Held},
+    message::{ClientHello, HeldView},
     websocket::Transport,
 };
 
 /// A hello that was drawn up before the dial, which takes time and decides the transport.
 #[derive(Debug, Clone)]
-pub struct Opening {
+pub struct PreparedHello {
     pub(super) hello: ClientHello,
     pub(super) drawn_up: Instant,
 }
 
-impl Opening {
+impl PreparedHello {
     /// The hello to send at `now`. Only a tunnel leads to a server that can resume from what is held.
     pub fn hello(&self, transport: Transport, now: Instant) -> ClientHello {
         let held = self.hello.held.filter(|_| transport == Transport::WebSocket);
         let waited = now.saturating_duration_since(self.drawn_up);
-        ClientHello { held: held.map(|held| Held { age: held.age + waited, ..held }), ..self.hello.clone() }
+        ClientHello { held: held.map(|held| HeldView { age: held.age + waited, ..held }), ..self.hello.clone() }
     }
 }

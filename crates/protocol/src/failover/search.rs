@@ -7,28 +7,28 @@ use std::time::{Duration, Instant};
 use serval_backoff::Backoff;
 use serval_beacon::Beacon;
 
-use super::opening::Opening;
+use super::opening::PreparedHello;
 use crate::{
     Rejection,
     client::{ClientSession, Sink},
-    feed::{Frozen, Offer, Reception},
+    feed::{FrozenStore, Offer, Reception},
     message::{SyncStatus, Update},
 };
 
-/// The caller pauses, dials, and reads with this as the sink until there is a [`Verdict`]. It repeats that until a
+/// The caller pauses, dials, and reads with this as the sink until there is a [`ServerFreshness`]. It repeats that until a
 /// server is fresh, and then calls [`Self::hand_over`].
 #[derive(Debug)]
-pub struct Search {
-    opening: Opening,
+pub struct UpstreamSearch {
+    opening: PreparedHello,
     backoff: Backoff,
     /// `None` among replicas, whose hellos say enough.
-    probe: Option<Probe>,
+    probe: Option<BeaconSearch>,
 }
 
 /// A Typha shows its beacon only in its snapshot, which is kept in case that Typha is chosen.
 #[derive(Debug)]
-struct Probe {
-    held: Frozen,
+struct BeaconSearch {
+    held: FrozenStore,
     overdue: Beacon,
     offer: Offer,
     /// Whether this Typha's beacon is later, once it has come.
@@ -37,22 +37,22 @@ struct Probe {
 
 /// What a server has shown of itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum ServerFreshness {
     /// Its connection takes the place of the stale one.
     Fresh,
     Stale,
 }
 
-impl Search {
-    pub(super) fn new(mut opening: Opening, mut backoff: Backoff) -> Self {
+impl UpstreamSearch {
+    pub(super) fn new(mut opening: PreparedHello, mut backoff: Backoff) -> Self {
         // A server that compresses sends no content until it gets an ACK, so a look at its hello costs it little.
         opening.hello.skips_ack = false;
         backoff.reset();
         Self { opening, backoff, probe: None }
     }
 
-    pub(super) fn for_later_beacon(self, overdue: Beacon, held: Frozen) -> Self {
-        Self { probe: Some(Probe { held, overdue, offer: Offer::default(), is_later: None }), ..self }
+    pub(super) fn for_later_beacon(self, overdue: Beacon, held: FrozenStore) -> Self {
+        Self { probe: Some(BeaconSearch { held, overdue, offer: Offer::default(), is_later: None }), ..self }
     }
 
     /// How long to wait before the next dial, the first one too. The arguments are those of [`Backoff::pause_by`].
@@ -64,18 +64,18 @@ impl Search {
         self.backoff.pause_by(asked, random)
     }
 
-    pub fn opening(&self) -> &Opening {
+    pub fn opening(&self) -> &PreparedHello {
         &self.opening
     }
 
     /// `None` until the server has sent enough to tell.
-    pub fn judge(&self, session: &ClientSession, now: Instant) -> Option<Verdict> {
+    pub fn judge(&self, session: &ClientSession, now: Instant) -> Option<ServerFreshness> {
         let is_fresh = match &self.probe {
             None => session.server_hello().map(|_| session.server_is_fresh(now))?,
             Some(probe) if session.status() == SyncStatus::InSync => probe.is_later == Some(true),
             Some(probe) => probe.is_later.filter(|is_later| !is_later)?,
         };
-        Some(if is_fresh { Verdict::Fresh } else { Verdict::Stale })
+        Some(if is_fresh { ServerFreshness::Fresh } else { ServerFreshness::Stale })
     }
 
     /// Gives a publisher what the fresh server has sent so far. Call it after [`Failover::connected`](super::Failover::connected).
@@ -85,9 +85,9 @@ impl Search {
 }
 
 /// No content is taken from a server that has not been chosen.
-impl Sink for Search {
+impl Sink for UpstreamSearch {
     fn updates(&mut self, updates: &[Update<'_>]) -> Result<(), Rejection> {
-        let Probe { held, overdue, offer, is_later } = self.probe.as_mut().ok_or(Rejection::Mismatch)?;
+        let BeaconSearch { held, overdue, offer, is_later } = self.probe.as_mut().ok_or(Rejection::Mismatch)?;
         if let Some(labels) = updates.iter().rfind(|update| update.key == Beacon::KEY) {
             *is_later = Some(Beacon::in_labels(labels.value).is_some_and(|beacon| beacon.time > overdue.time));
         }

@@ -7,38 +7,38 @@ use std::{
 };
 
 use super::{
-    Ceilings, Delivery, Event, Position, Publication,
-    delivery::Head,
-    ledger::{Ledger, Pruning},
-    log::Kind,
+    Delivery, FeedCeilings, FeedEvent, Position, Publication,
+    delivery::FeedHead,
+    ledger::{LiveDeliveries, Pruning},
+    log::EventKind,
     pinned::Pinned,
     snapshots::Snapshots,
 };
 use crate::{
     Entry,
-    content::{Difference, Undecoded},
+    content::{ContentDifference, Undecoded},
     limits::{MAX_MERGES_BUILDING, MERGED_LEASE, TARGET_MESSAGE},
     message::{Compression, UpdateType},
-    store::{Backlog, Frozen, order_as_difference},
+    store::{Backlog, FrozenStore, order_as_difference},
 };
 
 /// What a session needs and cannot get from its log.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Want {
-    pub from: Origin,
+pub struct CatchupRequest {
+    pub from: CatchupStart,
     pub compression: Compression,
 }
 
 /// What the client has.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Origin {
+pub enum CatchupStart {
     Nothing,
     Position(Position),
     /// Clients share a difference only if they send the same sketch, so none can spoil another's.
     Sketch(Arc<[u8]>),
 }
 
-impl Origin {
+impl CatchupStart {
     /// What a client gets from here, as a metric label.
     pub fn label(&self) -> &'static str {
         match self {
@@ -51,7 +51,7 @@ impl Origin {
 
 /// Reaches the session after every event that was published before it.
 #[derive(Debug, Clone)]
-pub enum Answer {
+pub enum CatchupAnswer {
     Ready(Arc<Delivery>),
     /// Ask again later.
     Busy,
@@ -63,36 +63,36 @@ pub enum Answer {
 
 #[derive(Debug)]
 #[expect(clippy::large_enum_variant, reason = "a step is acted on at once, and never stored")]
-pub enum Step<T> {
-    Answer(T, Answer),
+pub enum CatchupPlan<T> {
+    Answer(T, CatchupAnswer),
     /// Run this off the serving threads and give the result to [`Catchups::built`], or call [`Catchups::failed`].
-    Build(Job),
+    Build(CatchupJob),
     /// A build that is under way will answer it.
     Wait,
 }
 
 #[derive(Debug)]
-pub struct Job {
-    want: Want,
+pub struct CatchupJob {
+    want: CatchupRequest,
     material: Material,
     host: Option<Arc<str>>,
-    to: Head,
+    to: FeedHead,
     created: Instant,
 }
 
 #[derive(Debug)]
 enum Material {
-    Snapshot(Frozen),
+    Snapshot(FrozenStore),
     Backlog(Backlog),
-    Difference(Difference),
+    Difference(ContentDifference),
 }
 
-impl Job {
-    pub fn run(self) -> (Want, Arc<Delivery>) {
+impl CatchupJob {
+    pub fn run(self) -> (CatchupRequest, Arc<Delivery>) {
         let (mut changes, removed) = match self.material {
             Material::Snapshot(whole) => (whole.into_changes(), None),
             Material::Backlog(backlog) => (backlog.into_changes(), None),
-            Material::Difference(Difference { added, removed }) => {
+            Material::Difference(ContentDifference { added, removed }) => {
                 (added.into_iter().map(|entry| (entry, UpdateType::New)).collect(), Some(removed))
             }
         };
@@ -108,12 +108,12 @@ impl Job {
 /// `T` says who asked. No call does work in proportion to the store, or to the number of clients that are behind.
 #[derive(Debug)]
 pub struct Catchups<T> {
-    ceilings: Ceilings,
-    building: Vec<(Want, Vec<T>)>,
+    ceilings: FeedCeilings,
+    building: Vec<(CatchupRequest, Vec<T>)>,
     snapshots: Snapshots,
     /// The backlogs and differences that some client may still be reading.
-    merged: Ledger,
-    merged_by_want: HashMap<Want, Weak<Delivery>>,
+    merged: LiveDeliveries,
+    merged_by_want: HashMap<CatchupRequest, Weak<Delivery>>,
     pruning: Pruning,
     batches: Pinned,
     has_abandoned: bool,
@@ -121,17 +121,17 @@ pub struct Catchups<T> {
 
 impl<T> Default for Catchups<T> {
     fn default() -> Self {
-        Self::new(Ceilings::default())
+        Self::new(FeedCeilings::default())
     }
 }
 
 impl<T> Catchups<T> {
-    pub fn new(ceilings: Ceilings) -> Self {
+    pub fn new(ceilings: FeedCeilings) -> Self {
         Self {
             ceilings,
             building: Vec::new(),
             snapshots: Snapshots::default(),
-            merged: Ledger::default(),
+            merged: LiveDeliveries::default(),
             merged_by_want: HashMap::new(),
             pruning: Pruning::default(),
             batches: Pinned::default(),
@@ -140,8 +140,8 @@ impl<T> Catchups<T> {
     }
 
     /// Counts an event that is about to be published, and takes back the oldest batches if there are too many.
-    pub fn published(&mut self, event: &Event) {
-        if let Kind::Batch(batch) = &event.0 {
+    pub fn published(&mut self, event: &FeedEvent) {
+        if let EventKind::Batch(batch) = &event.0 {
             self.has_abandoned |= self.batches.enter(batch, self.ceilings);
         }
     }
@@ -152,51 +152,51 @@ impl<T> Catchups<T> {
         std::mem::take(&mut self.has_abandoned)
     }
 
-    pub fn request(&mut self, served: &Publication, want: Want, asker: T, now: Instant) -> Step<T> {
-        let Some((store, head)) = served.sealed() else { return Step::Answer(asker, Answer::Busy) };
+    pub fn request(&mut self, served: &Publication, want: CatchupRequest, asker: T, now: Instant) -> CatchupPlan<T> {
+        let Some((store, head)) = served.sealed() else { return CatchupPlan::Answer(asker, CatchupAnswer::Busy) };
         self.release(&head, now);
         if let Some(delivery) = self.reusable(&want, head.position, now) {
-            return Step::Answer(asker, Answer::Ready(delivery));
+            return CatchupPlan::Answer(asker, CatchupAnswer::Ready(delivery));
         }
         if let Some((_, askers)) = self.building.iter_mut().find(|(building, _)| *building == want) {
             askers.push(asker);
-            return Step::Wait;
+            return CatchupPlan::Wait;
         }
         let material = match &want.from {
-            Origin::Nothing => Material::Snapshot(store.freeze()),
-            Origin::Position(from) if from.epoch != head.position.epoch || !self.may_merge() => {
-                return Step::Answer(asker, Answer::Busy);
+            CatchupStart::Nothing => Material::Snapshot(store.freeze()),
+            CatchupStart::Position(from) if from.epoch != head.position.epoch || !self.may_merge() => {
+                return CatchupPlan::Answer(asker, CatchupAnswer::Busy);
             }
-            Origin::Position(from) => match store.backlog_since(from.seq) {
+            CatchupStart::Position(from) => match store.backlog_since(from.seq) {
                 Some(backlog) => Material::Backlog(backlog),
-                None => return Step::Answer(asker, Answer::TooFarBehind),
+                None => return CatchupPlan::Answer(asker, CatchupAnswer::TooFarBehind),
             },
-            Origin::Sketch(sketch) => match store.summary().map(|summary| summary.difference_from(sketch)) {
+            CatchupStart::Sketch(sketch) => match store.summary().map(|summary| summary.difference_from(sketch)) {
                 Some(Ok(difference)) => Material::Difference(difference),
-                Some(Err(undecoded)) => return Step::Answer(asker, Answer::Undecoded(undecoded)),
-                None => return Step::Answer(asker, Answer::Busy),
+                Some(Err(undecoded)) => return CatchupPlan::Answer(asker, CatchupAnswer::Undecoded(undecoded)),
+                None => return CatchupPlan::Answer(asker, CatchupAnswer::Busy),
             },
         };
-        let job = Job { want, material, host: served.host.clone(), to: head, created: now };
+        let job = CatchupJob { want, material, host: served.host.clone(), to: head, created: now };
         if let Material::Difference(difference) = &job.material {
             match difference.added.iter().map(Entry::size).sum::<usize>() {
                 // Quicker than a hand-over to another thread, and a socket takes it whole.
-                ..=TARGET_MESSAGE => return Step::Answer(asker, Answer::Ready(job.run().1)),
+                ..=TARGET_MESSAGE => return CatchupPlan::Answer(asker, CatchupAnswer::Ready(job.run().1)),
                 size if size > store.bytes() / 2 || self.merged.bytes() >= self.ceilings.merged / 2 => {
-                    return Step::Answer(asker, Answer::TooFarBehind);
+                    return CatchupPlan::Answer(asker, CatchupAnswer::TooFarBehind);
                 }
-                _ if !self.may_merge() => return Step::Answer(asker, Answer::Busy),
+                _ if !self.may_merge() => return CatchupPlan::Answer(asker, CatchupAnswer::Busy),
                 _ => {}
             }
         }
         self.building.push((job.want.clone(), vec![asker]));
-        Step::Build(job)
+        CatchupPlan::Build(job)
     }
 
     /// Records a finished job and returns who is waiting for it.
-    pub fn built(&mut self, want: Want, delivery: &Arc<Delivery>, now: Instant) -> Vec<T> {
+    pub fn built(&mut self, want: CatchupRequest, delivery: &Arc<Delivery>, now: Instant) -> Vec<T> {
         let askers = self.end_build(&want);
-        if want.from == Origin::Nothing {
+        if want.from == CatchupStart::Nothing {
             self.snapshots.add(want.compression, delivery, now);
         } else {
             self.merged.enter(delivery);
@@ -210,21 +210,21 @@ impl<T> Catchups<T> {
     }
 
     /// Records that a job will never finish, and returns who is waiting for it.
-    pub fn failed(&mut self, want: &Want) -> Vec<T> {
+    pub fn failed(&mut self, want: &CatchupRequest) -> Vec<T> {
         self.end_build(want)
     }
 
-    /// Whether another backlog or large difference may be built at once. If not, a request for one is [`Answer::Busy`].
+    /// Whether another backlog or large difference may be built at once. If not, a request for one is [`CatchupAnswer::Busy`].
     pub fn has_free_builder(&self) -> bool {
-        self.building.iter().filter(|(want, _)| want.from != Origin::Nothing).count() < MAX_MERGES_BUILDING
+        self.building.iter().filter(|(want, _)| want.from != CatchupStart::Nothing).count() < MAX_MERGES_BUILDING
     }
 
-    fn end_build(&mut self, want: &Want) -> Vec<T> {
+    fn end_build(&mut self, want: &CatchupRequest) -> Vec<T> {
         self.building.extract_if(.., |(building, _)| building == want).flat_map(|(_, askers)| askers).collect()
     }
 
     /// Takes back what leads nowhere, and what slow readers would keep from everybody else.
-    fn release(&mut self, head: &Head, now: Instant) {
+    fn release(&mut self, head: &FeedHead, now: Instant) {
         let is_full = self.merged.bytes() >= self.ceilings.merged;
         self.has_abandoned |= self.snapshots.abandon_before(head.horizon);
         self.has_abandoned |= self.merged.abandon_while(|merged, _| {
@@ -232,8 +232,8 @@ impl<T> Catchups<T> {
         });
     }
 
-    fn reusable(&self, want: &Want, head: Position, now: Instant) -> Option<Arc<Delivery>> {
-        if want.from == Origin::Nothing {
+    fn reusable(&self, want: &CatchupRequest, head: Position, now: Instant) -> Option<Arc<Delivery>> {
+        if want.from == CatchupStart::Nothing {
             return self.snapshots.reusable(want.compression, head, self.ceilings.snapshots, now);
         }
         let merged = self.merged_by_want.get(want)?.upgrade()?;

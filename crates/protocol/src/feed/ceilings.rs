@@ -4,7 +4,7 @@ use crate::limits::{MAX_LOG_BYTES, MAX_MERGED_BYTES, MAX_PINNED_BYTES, MAX_SNAPS
 
 /// Each is in bytes, and holds for all the threads that serve the feed together.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Ceilings {
+pub struct FeedCeilings {
     /// See [`MAX_LOG_BYTES`]. Give the same number to [`Log::with_ceiling`](super::Log::with_ceiling).
     pub log: usize,
     /// See [`MAX_PINNED_BYTES`].
@@ -15,7 +15,7 @@ pub struct Ceilings {
     pub snapshots: usize,
 }
 
-impl Default for Ceilings {
+impl Default for FeedCeilings {
     fn default() -> Self {
         Self { log: MAX_LOG_BYTES, pinned: MAX_PINNED_BYTES, merged: MAX_MERGED_BYTES, snapshots: MAX_SNAPSHOT_BYTES }
     }

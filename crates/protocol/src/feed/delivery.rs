@@ -30,7 +30,7 @@ pub struct Position {
 
 /// The store as of some position, as far as sessions need to know it.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Head {
+pub(crate) struct FeedHead {
     pub(crate) position: Position,
     pub(crate) key_format: Option<KeyFormat>,
     pub(crate) has_ready_key: bool,
@@ -61,7 +61,7 @@ impl Piece {
 /// A batch, a snapshot, a merged backlog or a resume's difference: whatever takes a client from one position to a later one.
 #[derive(Debug)]
 pub struct Delivery {
-    pub(crate) to: Head,
+    pub(crate) to: FeedHead,
     /// Whether any key in it is one that clients before Calico 3.32 cannot read.
     pub(crate) has_modern_keys: bool,
     pieces: [Vec<Piece>; Compression::ALL.len()],
@@ -76,7 +76,7 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    fn empty(to: Head, created: Instant) -> Self {
+    fn empty(to: FeedHead, created: Instant) -> Self {
         let (has_modern_keys, pieces, updates, raw_bytes, encoded_bytes, abandoned) = Default::default();
         Self {
             to,
@@ -92,7 +92,7 @@ impl Delivery {
         }
     }
 
-    pub(super) fn encode(changes: &[Change], to: Head, compressions: &[Compression], created: Instant) -> Self {
+    pub(super) fn encode(changes: &[Change], to: FeedHead, compressions: &[Compression], created: Instant) -> Self {
         let has_modern_keys = changes.iter().any(|(entry, _)| KeyFormat::of(entry.key()) == Some(KeyFormat::Modern));
         let mut delivery = Self { has_modern_keys, updates: changes.len(), ..Self::empty(to, created) };
         let (mut compressor, mut plain, mut rest) = (Compressor::default(), Vec::new(), changes);
@@ -134,7 +134,12 @@ impl Delivery {
     }
 
     /// One of `parts` after another, with no copy of their bytes.
-    pub(super) fn concatenate(parts: Box<[Arc<Self>]>, to: Head, compression: Compression, created: Instant) -> Self {
+    pub(super) fn concatenate(
+        parts: Box<[Arc<Self>]>,
+        to: FeedHead,
+        compression: Compression,
+        created: Instant,
+    ) -> Self {
         let mut whole = Self::empty(to, created);
         for part in &parts {
             whole.pieces[compression as usize].extend_from_slice(part.pieces(compression));

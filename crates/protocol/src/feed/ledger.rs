@@ -11,7 +11,7 @@ use std::{
 use super::{Delivery, charge::Charge};
 
 #[derive(Debug, Default)]
-pub(super) struct Ledger {
+pub(super) struct LiveDeliveries {
     bytes: Arc<AtomicUsize>,
     /// Each with its sequence number, in that order.
     entries: VecDeque<(u64, Weak<Delivery>)>,
@@ -24,7 +24,7 @@ pub(super) struct Pruning {
     survivors: usize,
 }
 
-impl Ledger {
+impl LiveDeliveries {
     pub(super) fn enter(&mut self, delivery: &Arc<Delivery>) {
         self.charge(delivery);
         let seq = delivery.position().seq;

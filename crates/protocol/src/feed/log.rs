@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use super::{Delivery, Position, delivery::Head, spans::Spans};
+use super::{Delivery, Position, delivery::FeedHead, spans::Spans};
 use crate::{
     Entry,
     limits::{MAX_LOG_AGE, MAX_LOG_BYTES},
@@ -11,7 +11,7 @@ use crate::{
 
 /// A step in a feed's history. Every log gets every event, in order.
 #[derive(Debug, Clone)]
-pub struct Event(pub(super) Kind, pub(super) Option<Box<Changes>>);
+pub struct FeedEvent(pub(super) EventKind, pub(super) Option<Box<Changes>>);
 
 /// The entries behind an event, for a [`Scoper`](super::scoped::Scoper).
 #[derive(Debug, Clone)]
@@ -19,15 +19,15 @@ pub struct Changes {
     pub(super) entries: Vec<Entry>,
     /// How many of them, from the first on, are a snapshot or a difference.
     pub(super) unordered: usize,
-    pub(super) head: Head,
+    pub(super) head: FeedHead,
     pub(super) created: Instant,
 }
 
 #[derive(Debug, Clone)]
-pub(super) enum Kind {
+pub(super) enum EventKind {
     /// A complete store that no difference leads to: the first, or one in the other key format.
     Epoch {
-        head: Head,
+        head: FeedHead,
         format_changed: Option<Instant>,
     },
     Batch(Arc<Delivery>),
@@ -40,11 +40,11 @@ impl Changes {
     }
 }
 
-impl Event {
+impl FeedEvent {
     pub fn batch(&self) -> Option<&Delivery> {
         match &self.0 {
-            Kind::Batch(batch) => Some(batch),
-            Kind::Epoch { .. } => None,
+            EventKind::Batch(batch) => Some(batch),
+            EventKind::Epoch { .. } => None,
         }
     }
 
@@ -54,14 +54,14 @@ impl Event {
     }
 
     pub fn changes_key_format(&self) -> bool {
-        matches!(self.0, Kind::Epoch { format_changed: Some(_), .. })
+        matches!(self.0, EventKind::Epoch { format_changed: Some(_), .. })
     }
 }
 
 #[derive(Debug)]
 pub struct Log {
     /// `None` until there is a complete store.
-    pub(crate) head: Option<Head>,
+    pub(crate) head: Option<FeedHead>,
     pub(crate) format_changed: Option<Instant>,
     batches: VecDeque<Arc<Delivery>>,
     spans: Spans,
@@ -81,12 +81,12 @@ impl Log {
         Self { head: None, format_changed: None, batches: VecDeque::new(), spans: Spans::default(), bytes: 0, ceiling }
     }
 
-    pub fn apply(&mut self, event: Event) {
+    pub fn apply(&mut self, event: FeedEvent) {
         match event.0 {
-            Kind::Epoch { head, format_changed } => {
+            EventKind::Epoch { head, format_changed } => {
                 *self = Self { head: Some(head), format_changed, ..Self::with_ceiling(self.ceiling) };
             }
-            Kind::Batch(batch) => {
+            EventKind::Batch(batch) => {
                 let created = batch.created();
                 self.head = Some(batch.to);
                 self.bytes += batch.footprint();

@@ -16,14 +16,14 @@ pub mod scoped;
 mod snapshots;
 mod spans;
 
-pub use catchup::{Answer, Catchups, Job, Origin, Step, Want};
-pub use ceilings::Ceilings;
-pub(crate) use delivery::Head;
+pub use catchup::{CatchupAnswer, CatchupJob, CatchupPlan, CatchupRequest, CatchupStart, Catchups};
+pub use ceilings::FeedCeilings;
+pub(crate) use delivery::FeedHead;
 pub use delivery::{Delivery, Position};
-pub use log::{Changes, Event, Log};
+pub use log::{Changes, FeedEvent, Log};
 pub(crate) use offer::Offer;
 pub use publication::Publication;
 pub use publisher::Publisher;
 pub use reception::{Received, Reception};
 
-pub use crate::store::{Discards, Frozen, Store};
+pub use crate::store::{Discards, FrozenStore, Store};

@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Instant};
 use serval_calico::{KeyFormat, key};
 
 use super::{
-    Delivery, Event, Position,
-    delivery::Head,
-    log::{Changes, Kind},
+    Delivery, FeedEvent, Position,
+    delivery::FeedHead,
+    log::{Changes, EventKind},
 };
 use crate::{
     Entry,
@@ -38,7 +38,7 @@ enum PublicationState {
     /// The first complete content awaits its event.
     Complete,
     Published {
-        head: Head,
+        head: FeedHead,
         /// When the last event was made.
         changed: Instant,
         /// Changes in the store that no event has carried yet.
@@ -91,7 +91,7 @@ impl Publication {
     }
 
     /// Seals everything since the last call into one event. `revisions` are those that the content has seen.
-    pub fn flush(&mut self, revisions: Revisions, now: Instant) -> Option<Event> {
+    pub fn flush(&mut self, revisions: Revisions, now: Instant) -> Option<FeedEvent> {
         let seq = self.next_seq();
         let (before, changes, unordered) = match &mut self.state {
             PublicationState::Empty => return None,
@@ -105,7 +105,7 @@ impl Publication {
         let format_changed = key_format.zip(self.last_format).is_some_and(|(new, old)| new != old);
         self.last_format = key_format.or(self.last_format);
         let epoch = before.map_or(0, |before| before.epoch) + u64::from(format_changed);
-        let head = Head {
+        let head = FeedHead {
             position: Position { epoch, seq },
             key_format,
             has_ready_key: self.store.get(key::READY).is_some(),
@@ -116,9 +116,9 @@ impl Publication {
         };
         self.state = PublicationState::Published { head, changed: now, pending: Vec::new(), unordered: 0 };
         let kind = if before.is_none() || format_changed {
-            Kind::Epoch { head, format_changed: format_changed.then_some(now) }
+            EventKind::Epoch { head, format_changed: format_changed.then_some(now) }
         } else {
-            Kind::Batch(Arc::new(Delivery::encode(&changes, head, &Compression::ALL, now)))
+            EventKind::Batch(Arc::new(Delivery::encode(&changes, head, &Compression::ALL, now)))
         };
         let listed = self.lists_changes.then(|| {
             let entries = match before {
@@ -127,7 +127,7 @@ impl Publication {
             };
             Box::new(Changes { entries, unordered, head, created: now })
         });
-        Some(Event(kind, listed))
+        Some(FeedEvent(kind, listed))
     }
 
     pub fn last_format(&self) -> Option<KeyFormat> {
@@ -139,12 +139,12 @@ impl Publication {
     }
 
     /// Where the last event led, and when it was made.
-    pub(super) fn last_event(&self) -> Option<(&Head, Instant)> {
+    pub(super) fn last_event(&self) -> Option<(&FeedHead, Instant)> {
         if let PublicationState::Published { head, changed, .. } = &self.state { Some((head, *changed)) } else { None }
     }
 
     /// The store and its position, unless the store is ahead of the last event.
-    pub(super) fn sealed(&self) -> Option<(&Store, Head)> {
+    pub(super) fn sealed(&self) -> Option<(&Store, FeedHead)> {
         match &self.state {
             PublicationState::Published { head, pending, .. } if pending.is_empty() => Some((&self.store, *head)),
             _ => None,

@@ -5,13 +5,13 @@ use std::{collections::BTreeSet, time::Instant};
 use serval_beacon::Beacon;
 use serval_calico::KeyFormat;
 
-use super::{Event, Offer, Publication, last_good, offer::has_room};
+use super::{FeedEvent, Offer, Publication, last_good, offer::has_room};
 use crate::{
     Entry, Now, Rejection,
-    content::{Digest, EntryId, Summary},
-    freshness::{Evidence, History, Resync},
+    content::{ContentSummary, Digest, EntryId},
+    freshness::{Evidence, Resync, ViewHistory},
     limits::BEACON_OVERDUE,
-    message::{Held, Revisions, Update, UpdateType},
+    message::{HeldView, Revisions, Update, UpdateType},
     store::{Discards, Store},
 };
 
@@ -19,7 +19,7 @@ use crate::{
 pub struct Publisher {
     publication: Publication,
     upstream: UpstreamState,
-    history: History,
+    history: ViewHistory,
     /// Whether an invalid edit leaves its object's last good version in place.
     keeps_last_good: bool,
     /// Whether a resume has failed since the last complete resync.
@@ -54,7 +54,7 @@ impl Publisher {
         Self { publication: self.publication.for_host(host), ..self }
     }
 
-    /// Makes every event carry what [`Event::take_changes`] returns.
+    /// Makes every event carry what [`FeedEvent::take_changes`] returns.
     pub fn listing_changes(mut self) -> Self {
         self.publication.lists_changes = true;
         self
@@ -70,7 +70,7 @@ impl Publisher {
     ///
     /// Returns `None`, and changes nothing, if there is a store already or the copy's policy keys are not in the format
     /// that was served last. Such a copy is older than what Felix holds, and Felix would take it as a difference.
-    pub fn restore(&mut self, entries: impl IntoIterator<Item = Entry>, changed: Instant) -> Option<Event> {
+    pub fn restore(&mut self, entries: impl IntoIterator<Item = Entry>, changed: Instant) -> Option<FeedEvent> {
         let mut revisions = Revisions::default();
         let copy =
             Store::from_iter(entries.into_iter().inspect(|it| revisions.note(&it.as_update(UpdateType::Unknown))));
@@ -161,7 +161,7 @@ impl Publisher {
     }
 
     /// Seals everything since the last call into one event. Call it after each read from the upstream.
-    pub fn flush(&mut self, now: Instant) -> Option<Event> {
+    pub fn flush(&mut self, now: Instant) -> Option<FeedEvent> {
         let Evidence { beacon, revisions, .. } = self.evidence();
         let event = self.publication.flush(revisions, now)?;
         self.beacon = beacon.map(|beacon| self.beacon.filter(|(known, _)| *known == beacon).unwrap_or((beacon, now)));
@@ -173,9 +173,9 @@ impl Publisher {
     }
 
     /// What to resume from.
-    pub fn held(&self, now: Instant) -> Option<Held> {
+    pub fn held(&self, now: Instant) -> Option<HeldView> {
         let (head, changed) = self.publication.last_event()?;
-        Some(Held {
+        Some(HeldView {
             digest: (!self.needs_snapshot).then_some(head.digest),
             age: now.saturating_duration_since(changed),
         })
@@ -187,7 +187,7 @@ impl Publisher {
     }
 
     /// `None` until there is a complete store.
-    pub fn summary(&self) -> Option<&Summary> {
+    pub fn summary(&self) -> Option<&ContentSummary> {
         self.publication.store.summary()
     }
 

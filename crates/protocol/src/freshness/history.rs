@@ -8,11 +8,11 @@ use serval_calico::key;
 use super::{
     Evidence,
     deletions::Deletions,
-    signs::{self, Comparison, Sign},
+    signs::{self, AgeSign, Comparison},
 };
 use crate::{
     Entry, Now, Rejection,
-    content::{Digest, Summary},
+    content::{ContentSummary, Digest},
     limits::{BEACON_LEAD, BEACON_SETTLES, LARGE_DELETION_PARTS, OLDER_VIEW_WAIT},
     message::{Revisions, Update},
     store::Store,
@@ -20,7 +20,7 @@ use crate::{
 
 /// Why an offered view was taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Grounds {
+pub enum ResyncGrounds {
     /// The evidence shows it to be at least as new.
     NotOlder,
     /// Its revisions went back, but it has the beacons of a run that began after the held view.
@@ -32,7 +32,7 @@ pub enum Grounds {
 /// A complete view that took the place of another.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Resync {
-    pub grounds: Grounds,
+    pub grounds: ResyncGrounds,
     pub keys_before: usize,
     /// Policy keys that only changed their spelling do not count, and nor does anything that a scope lacks.
     pub keys_deleted: usize,
@@ -44,8 +44,8 @@ impl Resync {
     }
 }
 
-enum Ruling {
-    Take(Grounds),
+enum ViewRuling {
+    Take(ResyncGrounds),
     Refuse(Rejection),
     RefuseForNow(Rejection),
 }
@@ -60,7 +60,7 @@ enum Baseline {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct History {
+pub(crate) struct ViewHistory {
     baseline: Baseline,
     /// That of the baseline.
     evidence: Evidence,
@@ -83,7 +83,7 @@ impl Evidence {
     }
 }
 
-impl History {
+impl ViewHistory {
     pub(crate) fn evidence(&self) -> Evidence {
         self.evidence
     }
@@ -173,11 +173,11 @@ impl History {
         // What was seen before a restore says nothing of the revisions that follow it.
         let ceiling = if sign.is_some() || is_another_run { reached.any } else { u64::MAX };
         let grounds = match self.rule(theirs, sign, now.wall) {
-            Ruling::Take(grounds) => grounds,
-            Ruling::RefuseForNow(_) if self.has_waited(now.instant) => Grounds::WaitedOut,
-            Ruling::Refuse(rejection) | Ruling::RefuseForNow(rejection) => return Err(rejection),
+            ViewRuling::Take(grounds) => grounds,
+            ViewRuling::RefuseForNow(_) if self.has_waited(now.instant) => ResyncGrounds::WaitedOut,
+            ViewRuling::Refuse(rejection) | ViewRuling::RefuseForNow(rejection) => return Err(rejection),
         };
-        if grounds != Grounds::NotOlder || is_another_run || signs::formats_differ(held, offered) {
+        if grounds != ResyncGrounds::NotOlder || is_another_run || signs::formats_differ(held, offered) {
             self.deletions = Deletions::default();
         } else {
             let deleted = held.entries().map(Entry::key).filter(|key| offered.get(key).is_none());
@@ -185,7 +185,7 @@ impl History {
         }
         let revisions = ours.revisions.joined(reached).capped(ceiling);
         let before_run = match grounds {
-            Grounds::Restored => reached.any,
+            ResyncGrounds::Restored => reached.any,
             _ if is_another_run => ours.revisions.any,
             _ => ours.before_run,
         };
@@ -196,32 +196,35 @@ impl History {
         Ok(Resync { grounds, keys_before: held.len(), keys_deleted: 0 })
     }
 
-    fn rule(&self, offered: Evidence, sign: Option<Sign>, wall: SystemTime) -> Ruling {
+    fn rule(&self, offered: Evidence, sign: Option<AgeSign>, wall: SystemTime) -> ViewRuling {
         let held = self.evidence;
         if held.has_ready_key && !offered.has_ready_key {
-            return Ruling::Refuse(Rejection::NoReadyKey);
+            return ViewRuling::Refuse(Rejection::NoReadyKey);
         }
         let Some((ours, theirs)) = held.beacon.zip(offered.beacon) else {
-            return sign.map_or(Ruling::Take(Grounds::NotOlder), |sign| Ruling::RefuseForNow(sign.into()));
+            return sign
+                .map_or(ViewRuling::Take(ResyncGrounds::NotOlder), |sign| ViewRuling::RefuseForNow(sign.into()));
         };
         let Some(lead) = theirs.time.checked_sub(ours.time) else {
             let rejection = Rejection::EarlierBeacon(ours.time - theirs.time);
             return if is_from_the_future(ours, wall) {
-                Ruling::RefuseForNow(rejection)
+                ViewRuling::RefuseForNow(rejection)
             } else {
-                Ruling::Refuse(rejection)
+                ViewRuling::Refuse(rejection)
             };
         };
         match sign {
-            None => Ruling::Take(Grounds::NotOlder),
+            None => ViewRuling::Take(ResyncGrounds::NotOlder),
             // A run's first beacon is not enough: after an outage, Typha's watches come back one by one.
-            Some(_) if ours.since != theirs.since && theirs.since < theirs.time => Ruling::Take(Grounds::Restored),
-            Some(Sign::Unsure(_)) if lead >= BEACON_SETTLES.as_secs() => Ruling::Take(Grounds::NotOlder),
-            // This Typha has seen a later write than the held view has, so it may be the beacon that has stopped.
-            Some(sign @ Sign::Unsure(_)) if offered.revisions.any > held.revisions.any => {
-                Ruling::RefuseForNow(sign.into())
+            Some(_) if ours.since != theirs.since && theirs.since < theirs.time => {
+                ViewRuling::Take(ResyncGrounds::Restored)
             }
-            Some(sign) => Ruling::Refuse(sign.into()),
+            Some(AgeSign::Unsure(_)) if lead >= BEACON_SETTLES.as_secs() => ViewRuling::Take(ResyncGrounds::NotOlder),
+            // This Typha has seen a later write than the held view has, so it may be the beacon that has stopped.
+            Some(sign @ AgeSign::Unsure(_)) if offered.revisions.any > held.revisions.any => {
+                ViewRuling::RefuseForNow(sign.into())
+            }
+            Some(sign) => ViewRuling::Refuse(sign.into()),
         }
     }
 
@@ -243,6 +246,6 @@ impl Store {
 }
 
 /// The digest of `store`, which has this `summary`, without the keys that each beacon changes.
-fn undated_digest(store: &Store, summary: &Summary) -> Digest {
+fn undated_digest(store: &Store, summary: &ContentSummary) -> Digest {
     summary.digest_after(Beacon::KEYS.into_iter().filter_map(|key| store.get(key)), std::iter::empty())
 }

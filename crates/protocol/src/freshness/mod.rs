@@ -7,5 +7,5 @@ mod relevance;
 mod signs;
 
 pub use evidence::Evidence;
-pub(crate) use history::History;
-pub use history::{Grounds, Resync};
+pub(crate) use history::ViewHistory;
+pub use history::{Resync, ResyncGrounds};

@@ -16,18 +16,18 @@ use crate::{
 
 /// Each names the key that shows it.
 #[derive(Debug)]
-pub(super) enum Sign {
+pub(super) enum AgeSign {
     /// The offer has a state of this key that the held view has left behind.
     Older(String),
     /// Either view may be the later one, mostly because a deletion leaves no revision.
     Unsure(String),
 }
 
-impl From<Sign> for Rejection {
-    fn from(sign: Sign) -> Self {
+impl From<AgeSign> for Rejection {
+    fn from(sign: AgeSign) -> Self {
         match sign {
-            Sign::Older(key) => Self::Behind(key),
-            Sign::Unsure(key) => Self::MayBeBehind(key),
+            AgeSign::Older(key) => Self::Behind(key),
+            AgeSign::Unsure(key) => Self::MayBeBehind(key),
         }
     }
 }
@@ -52,13 +52,13 @@ impl Comparison {
         offered: &Store,
         deletions: &Deletions,
         host: Option<&str>,
-    ) -> Option<Sign> {
+    ) -> Option<AgeSign> {
         let host = host.filter(|_| self.held.revisions.of_scope || self.reached.of_scope);
         let mut relevance = Relevance::new(host, held, offered);
         let mut unsure = deletions.undone_by(offered, held, &mut relevance);
         let is_proof = |key: &&[u8]| is_policy(key) && !relevance.is_guessing() && !self.may_have_changed_back(key);
         if let Some(policy) = unsure.filter(is_proof) {
-            return Some(Sign::Older(text(policy)));
+            return Some(AgeSign::Older(text(policy)));
         }
         // One write can yield several keys, and Typhas of two versions need not derive the same ones.
         let latest = Some(self.held.revisions.any);
@@ -76,7 +76,7 @@ impl Comparison {
                     Some((ours, theirs)) if theirs == ours => false,
                     Some((written, theirs)) if theirs < written => {
                         if written > self.held.before_run && !self.may_have_changed_back(ours.key()) {
-                            return Some(Sign::Older(text(ours.key())));
+                            return Some(AgeSign::Older(text(ours.key())));
                         }
                         true
                     }
@@ -92,7 +92,7 @@ impl Comparison {
         if unsure.is_none() {
             unsure = deletions.undated_in(offered, held, &mut relevance).filter(|_| !self.has_passed(held, offered));
         }
-        unsure.map(|key| Sign::Unsure(text(key)))
+        unsure.map(|key| AgeSign::Unsure(text(key)))
     }
 
     /// Whether `offered` has a write that `held` would have too, if it were the later view.
@@ -111,20 +111,20 @@ impl Comparison {
     }
 
     /// The same for a held view whose content is lost, and is known to differ from the offer's.
-    pub(super) fn of_lost_view(self, offered: Option<Beacon>) -> Option<Sign> {
+    pub(super) fn of_lost_view(self, offered: Option<Beacon>) -> Option<AgeSign> {
         let seen = self.held.revisions;
         let has_moved_on = seen.any == 0 || (self.reached.any > seen.any && self.reached.policies >= seen.policies);
         let has_same_beacon = offered.is_some() && offered == self.held.beacon;
-        (!has_moved_on || has_same_beacon).then(|| Sign::Unsure("what Felix was given last".to_owned()))
+        (!has_moved_on || has_same_beacon).then(|| AgeSign::Unsure("what Felix was given last".to_owned()))
     }
 
     /// The same for an update from an upstream that has yet to pass the held view, and may be replaying its past.
-    pub(super) fn of_update(self, update: &Update<'_>, held: &Store) -> Option<Sign> {
+    pub(super) fn of_update(self, update: &Update<'_>, held: &Store) -> Option<AgeSign> {
         let is_unsure = match held.get(update.key) {
             Some(ours) if update.value.is_empty() => self.may_predate(ours),
             ours => ours.map_or(&[][..], Entry::value) != update.value,
         };
-        is_unsure.then(|| Sign::Unsure(text(update.key)))
+        is_unsure.then(|| AgeSign::Unsure(text(update.key)))
     }
 
     pub(super) fn has_seen_less(self) -> bool {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serval_report::{Fault, Faults, HostQuestion, HostReply, HostReport};
 
 use super::{
-    ClientHello, Compression, Held, Message, Revisions, ServerHello, SyncStatus, SyncerType, Timestamp, Update,
+    ClientHello, Compression, HeldView, Message, Revisions, ServerHello, SyncStatus, SyncerType, Timestamp, Update,
     UpdateType,
     kinds::{EXTENSION, PACKAGE},
 };
@@ -213,7 +213,7 @@ fn client_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ClientHello, 
         }
         Ok(())
     })?;
-    hello.held = since.map(|age| Held { digest: held, age });
+    hello.held = since.map(|age| HeldView { digest: held, age });
     Ok(hello)
 }
 

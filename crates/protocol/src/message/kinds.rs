@@ -97,12 +97,12 @@ pub struct ClientHello {
     /// Our extension: the client loses nothing that follows a restart, so an extended server need not wait for an ACK.
     pub skips_ack: bool,
     /// Our extension: the client wants only the difference from this.
-    pub held: Option<Held>,
+    pub held: Option<HeldView>,
 }
 
 /// The complete view that a client has from an earlier connection.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Held {
+pub struct HeldView {
     /// `None` asks for a snapshot, though still not from a server that may be behind.
     pub digest: Option<Digest>,
     /// The time since it last changed.

@@ -9,6 +9,6 @@ pub(crate) use decode::decode;
 pub use encode::{client_preamble, server_preamble, string_revision};
 pub(crate) use encode::{enclose_updates, encoded_updates, greeting_preamble};
 pub use kinds::{
-    ClientHello, Compression, Held, Message, Revisions, ServerHello, SyncStatus, SyncerType, Update, UpdateType,
+    ClientHello, Compression, HeldView, Message, Revisions, ServerHello, SyncStatus, SyncerType, Update, UpdateType,
 };
 pub use time::Timestamp;

@@ -6,7 +6,7 @@ use crate::{
 };
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Close {
+pub enum CloseReason {
     #[error("the client closed the connection")]
     ByClient,
     #[error(transparent)]
@@ -52,7 +52,7 @@ pub struct WrongName {
     pub claimed: String,
 }
 
-impl Close {
+impl CloseReason {
     /// A metric label, from a closed set.
     pub fn label(&self) -> &'static str {
         match self {

@@ -9,9 +9,9 @@ use serval_calico::key;
 use serval_report::HostReply;
 
 use super::{
-    close::Close,
+    close::CloseReason,
     questions::Questions,
-    reader::{ClientKind, Reader},
+    reader::{ClientKind, FeedReader},
     source::{Notice, Source},
     timers::Timers,
 };
@@ -24,13 +24,13 @@ use crate::{
 
 /// All of a session but its decoders, so that it can act on a message that borrows from them.
 #[derive(Debug)]
-pub(super) struct Dialogue {
+pub(super) struct ServerDialogue {
     id: u64,
     pub(super) transport: Transport,
     pub(super) timers: Timers,
-    pub(super) phase: Phase,
+    pub(super) phase: SessionPhase,
     /// `None` before the hello.
-    pub(super) reader: Option<Reader>,
+    pub(super) reader: Option<FeedReader>,
     /// Messages for this client alone, waiting for the end of a shared piece.
     pub(super) private: Vec<u8>,
     /// The latest WebSocket ping that is not answered yet.
@@ -51,24 +51,24 @@ pub(super) struct Dialogue {
 }
 
 #[derive(Debug)]
-pub(super) enum Phase {
+pub(super) enum SessionPhase {
     AwaitHello,
     /// The client's decoder reads ahead, so nothing may follow a restart until it is acknowledged.
     AwaitAck,
     Streaming,
     /// Felix was told to exit, for this reason. It gets only pings.
-    AwaitExit(Close),
-    Refusing(Close),
-    Closed(Close),
+    AwaitExit(CloseReason),
+    Refusing(CloseReason),
+    Closed(CloseReason),
 }
 
-impl Dialogue {
+impl ServerDialogue {
     pub(super) fn new(id: u64, transport: Transport, timers: Timers, now: Now) -> Self {
         Self {
             id,
             transport,
             timers,
-            phase: Phase::AwaitHello,
+            phase: SessionPhase::AwaitHello,
             reader: None,
             private: Vec::new(),
             websocket_ping: None,
@@ -83,12 +83,12 @@ impl Dialogue {
         }
     }
 
-    pub(super) fn handle(&mut self, message: Message<'_>, now: Now, source: &impl Source) -> Result<(), Close> {
+    pub(super) fn handle(&mut self, message: Message<'_>, now: Now, source: &impl Source) -> Result<(), CloseReason> {
         match (message, &self.phase) {
-            (Message::ClientHello(hello), Phase::AwaitHello) => self.greet(&hello, now, source),
-            (Message::Ack, Phase::AwaitAck) => self.start_compressing(now),
-            (Message::Pong { ping, .. }, Phase::Streaming) => {
-                if !self.reader.as_ref().is_some_and(Reader::owes_progress) {
+            (Message::ClientHello(hello), SessionPhase::AwaitHello) => self.greet(&hello, now, source),
+            (Message::Ack, SessionPhase::AwaitAck) => self.start_compressing(now),
+            (Message::Pong { ping, .. }, SessionPhase::Streaming) => {
+                if !self.reader.as_ref().is_some_and(FeedReader::owes_progress) {
                     self.expires = now.instant + self.timers.pong_timeout;
                 }
                 if let Some((reader, round_trip)) = self.reader.as_ref().zip(Timestamp::from(now.wall).since(ping)) {
@@ -102,14 +102,14 @@ impl Dialogue {
                     self.take_reply(ping, &HostReply::InForce, source);
                 }
             }
-            (Message::Reply { asked, reply }, Phase::Streaming) => self.take_reply(asked, &reply, source),
-            (Message::Report(report), Phase::Streaming) => source.notice(Notice::Report(&report)),
-            (Message::Sketch(sketch), Phase::Streaming) => {
+            (Message::Reply { asked, reply }, SessionPhase::Streaming) => self.take_reply(asked, &reply, source),
+            (Message::Report(report), SessionPhase::Streaming) => source.notice(Notice::Report(&report)),
+            (Message::Sketch(sketch), SessionPhase::Streaming) => {
                 if let Some(reader) = &mut self.reader {
                     reader.take_sketch(sketch)?;
                 }
             }
-            (_, Phase::Refusing(_)) | (Message::Pong { .. }, Phase::AwaitExit(_)) => {}
+            (_, SessionPhase::Refusing(_)) | (Message::Pong { .. }, SessionPhase::AwaitExit(_)) => {}
             (message, _) => return Err(WireError::Unexpected(message.name()).into()),
         }
         Ok(())
@@ -140,9 +140,9 @@ impl Dialogue {
     fn greet(&mut self, hello: &ClientHello, now: Now, source: &impl Source) {
         static GREETING_PREAMBLE: LazyLock<Vec<u8>> = LazyLock::new(message::greeting_preamble);
         source.notice(Notice::Hello(hello));
-        let reader = self.reader.insert(Reader::new(hello, self.timers.stale_hold, now.instant));
+        let reader = self.reader.insert(FeedReader::new(hello, self.timers.stale_hold, now.instant));
         let is_too_old = !reader.can_read(source.log(hello.syncer));
-        if let Some(reason) = source.refusal().or(is_too_old.then_some(Close::OldClient)) {
+        if let Some(reason) = source.refusal().or(is_too_old.then_some(CloseReason::OldClient)) {
             return self.refuse(reason, now);
         }
         let extended = reader.client == ClientKind::Agent && source.is_relay();
@@ -166,11 +166,11 @@ impl Dialogue {
             Compression::None => self.start_streaming(now),
             compression => {
                 Message::DecoderRestart(compression).encode(&mut greeting);
-                (self.phase, self.expires) = (Phase::AwaitAck, now.instant + self.timers.pong_timeout);
+                (self.phase, self.expires) = (SessionPhase::AwaitAck, now.instant + self.timers.pong_timeout);
             }
         }
         self.queue(&greeting);
-        if matches!(self.phase, Phase::AwaitAck) && extended && hello.skips_ack {
+        if matches!(self.phase, SessionPhase::AwaitAck) && extended && hello.skips_ack {
             self.start_compressing(now);
         }
     }
@@ -189,7 +189,7 @@ impl Dialogue {
     }
 
     fn start_streaming(&mut self, now: Now) {
-        (self.phase, self.expires) = (Phase::Streaming, now.instant + self.timers.pong_timeout);
+        (self.phase, self.expires) = (SessionPhase::Streaming, now.instant + self.timers.pong_timeout);
         let interval = self.timers.ping_interval;
         if !self.pings_are_aligned {
             // Hosts that join together must not all be pinged together for ever.
@@ -232,11 +232,11 @@ impl Dialogue {
         self.next_ping <= now + ping_interval / EARLY_PING_PARTS
             // The gap to the next one grows, and its pong must still be in time.
             && pong_timeout / 2 >= ping_interval
-            && self.reader.as_ref().is_some_and(Reader::is_in_sync)
+            && self.reader.as_ref().is_some_and(FeedReader::is_in_sync)
     }
 
     pub(super) fn pings(&self) -> bool {
-        matches!(self.phase, Phase::Streaming | Phase::AwaitExit(_))
+        matches!(self.phase, SessionPhase::Streaming | SessionPhase::AwaitExit(_))
     }
 
     fn compression(&self) -> Compression {
@@ -264,27 +264,27 @@ impl Dialogue {
         if let Some(payload) = self.websocket_ping.take() {
             websocket::pong(out, &payload, None);
         }
-        if let (Phase::Closed(reason), Transport::WebSocket) = (&self.phase, self.transport) {
+        if let (SessionPhase::Closed(reason), Transport::WebSocket) = (&self.phase, self.transport) {
             websocket::close(out, reason.websocket_code(), &reason.to_string());
         }
     }
 
-    pub(super) fn tell_to_exit(&mut self, reason: Close, now: Now) {
+    pub(super) fn tell_to_exit(&mut self, reason: CloseReason, now: Now) {
         let has_ready_key = self.reader.as_ref().is_some_and(|reader| reader.has_ready_key);
         let kind = if has_ready_key { UpdateType::Updated } else { UpdateType::New };
         self.send(&Message::Updates(vec![Update { key: key::READY, value: b"false", kind, ..Update::default() }]));
-        (self.phase, self.expires) = (Phase::AwaitExit(reason), now.instant + RESTART_HOLD);
+        (self.phase, self.expires) = (SessionPhase::AwaitExit(reason), now.instant + RESTART_HOLD);
     }
 
-    pub(super) fn refuse(&mut self, reason: Close, now: Now) {
-        (self.phase, self.expires) = (Phase::Refusing(reason), now.instant + REFUSAL_HOLD);
+    pub(super) fn refuse(&mut self, reason: CloseReason, now: Now) {
+        (self.phase, self.expires) = (SessionPhase::Refusing(reason), now.instant + REFUSAL_HOLD);
     }
 
     /// The first reason stands, also when the client leaves while it is being refused or restarted.
-    pub(super) fn close(&mut self, reason: Close) {
-        self.phase = Phase::Closed(match &self.phase {
-            Phase::Refusing(first) | Phase::Closed(first) => first.clone(),
-            Phase::AwaitExit(first) if reason == Close::ByClient => first.clone(),
+    pub(super) fn close(&mut self, reason: CloseReason) {
+        self.phase = SessionPhase::Closed(match &self.phase {
+            SessionPhase::Refusing(first) | SessionPhase::Closed(first) => first.clone(),
+            SessionPhase::AwaitExit(first) if reason == CloseReason::ByClient => first.clone(),
             _ => reason,
         });
     }

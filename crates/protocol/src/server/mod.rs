@@ -13,9 +13,9 @@ mod timers;
 
 use std::time::{Duration, Instant};
 
-pub use close::{Close, WrongName};
-use dialogue::{Dialogue, Phase};
-use reader::{Next, Reader};
+pub use close::{CloseReason, WrongName};
+use dialogue::{ServerDialogue, SessionPhase};
+use reader::{FeedReader, ReaderAction};
 use serval_report::{HostQuestion, Reach};
 pub use source::{Notice, Source};
 pub use timers::Timers;
@@ -23,28 +23,28 @@ pub use timers::Timers;
 use crate::{
     Now, WireError,
     codec::Decoder,
-    feed::Answer,
+    feed::CatchupAnswer,
     limits::{MAX_CLIENT_BYTES_PER_PING, MAX_CLIENT_PINGS_PER_PING},
     message::{Message, SyncStatus, SyncerType},
-    websocket::{Deframer, Event, Transport},
+    websocket::{Deframer, FrameEvent, Transport},
 };
 
 /// What is left after [`ServerSession::transmit`].
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Flow {
+pub enum Transmitted {
     /// Nothing, until input, an event, an answer or the deadline.
     Idle,
     /// Call again when the socket has room.
     More,
     /// Send what was written, if the socket takes it at once, and close.
-    Closed(Close),
+    Closed(CloseReason),
 }
 
 #[derive(Debug)]
 pub struct ServerSession {
     deframer: Option<Deframer>,
     decoder: Decoder,
-    dialogue: Dialogue,
+    dialogue: ServerDialogue,
 }
 
 impl ServerSession {
@@ -52,7 +52,7 @@ impl ServerSession {
         Self {
             deframer: (transport == Transport::WebSocket).then(Deframer::from_client),
             decoder: Decoder::from_client(),
-            dialogue: Dialogue::new(id, transport, timers, now),
+            dialogue: ServerDialogue::new(id, transport, timers, now),
         }
     }
 
@@ -66,29 +66,29 @@ impl ServerSession {
     pub fn receive(&mut self, bytes: &mut [u8], now: Now, source: &impl Source) -> bool {
         self.charge(bytes.len());
         let Self { deframer, decoder, dialogue } = self;
-        if matches!(dialogue.phase, Phase::Refusing(_) | Phase::Closed(_)) {
+        if matches!(dialogue.phase, SessionPhase::Refusing(_) | SessionPhase::Closed(_)) {
             return true;
         }
-        let mut handle = |event: Event<'_>| match event {
-            Event::Data(data) => {
+        let mut handle = |event: FrameEvent<'_>| match event {
+            FrameEvent::Data(data) => {
                 decoder.push(data);
                 while decoder.next(|message| dialogue.handle(message, now, source))?.transpose()?.is_some() {}
                 Ok(())
             }
-            Event::Ping(_) if dialogue.pings_since_ping == MAX_CLIENT_PINGS_PER_PING => Err(Close::Flood),
-            Event::Ping(payload) => {
+            FrameEvent::Ping(_) if dialogue.pings_since_ping == MAX_CLIENT_PINGS_PER_PING => Err(CloseReason::Flood),
+            FrameEvent::Ping(payload) => {
                 dialogue.pings_since_ping += 1;
                 dialogue.websocket_ping = Some(payload.into());
                 Ok(())
             }
-            Event::Close(..) => Err(Close::ByClient),
+            FrameEvent::Close(..) => Err(CloseReason::ByClient),
         };
         let result = match deframer {
             Some(deframer) => deframer.feed(bytes, handle),
-            None => handle(Event::Data(bytes)),
+            None => handle(FrameEvent::Data(bytes)),
         };
         match result {
-            Err(close @ Close::Wire(WireError::Unknown { .. })) => dialogue.refuse(close, now),
+            Err(close @ CloseReason::Wire(WireError::Unknown { .. })) => dialogue.refuse(close, now),
             Err(close) => dialogue.close(close),
             Ok(()) => {
                 let joining = dialogue.reader.as_ref().is_some_and(|reader| !reader.is_in_sync());
@@ -105,26 +105,26 @@ impl ServerSession {
     pub fn charge(&mut self, bytes: usize) {
         self.dialogue.bytes_since_ping += bytes;
         if self.dialogue.bytes_since_ping > MAX_CLIENT_BYTES_PER_PING {
-            self.dialogue.close(Close::Flood);
+            self.dialogue.close(CloseReason::Flood);
         }
     }
 
-    pub fn answer(&mut self, answer: Answer) {
+    pub fn answer(&mut self, answer: CatchupAnswer) {
         if let Some(reader) = &mut self.dialogue.reader {
             reader.answer(answer);
         }
     }
 
     /// Ends the session. The next [`Self::transmit`] tells the client why.
-    pub fn close(&mut self, reason: Close) {
+    pub fn close(&mut self, reason: CloseReason) {
         self.dialogue.close(reason);
     }
 
     /// Ends the session if it is in the middle of a delivery whose memory has been taken back. A transmit notices that
     /// too, so this is for a session whose socket is full.
     pub fn release_abandoned(&mut self) {
-        if self.dialogue.reader.as_mut().is_some_and(Reader::release_abandoned) {
-            self.dialogue.close(Close::TooFarBehind);
+        if self.dialogue.reader.as_mut().is_some_and(FeedReader::release_abandoned) {
+            self.dialogue.close(CloseReason::TooFarBehind);
         }
     }
 
@@ -132,10 +132,10 @@ impl ServerSession {
     /// Returns false, and does nothing, while part of a delivery is still to be sent: Felix would program half of it.
     /// The same goes for a client that is not in sync, or is an agent.
     pub fn restart_client(&mut self, now: Now) -> bool {
-        let is_streaming = matches!(self.dialogue.phase, Phase::Streaming);
-        let may_restart = is_streaming && self.dialogue.reader.as_ref().is_some_and(Reader::may_restart);
+        let is_streaming = matches!(self.dialogue.phase, SessionPhase::Streaming);
+        let may_restart = is_streaming && self.dialogue.reader.as_ref().is_some_and(FeedReader::may_restart);
         if may_restart {
-            self.dialogue.tell_to_exit(Close::NewSettings, now);
+            self.dialogue.tell_to_exit(CloseReason::NewSettings, now);
         }
         may_restart
     }
@@ -158,8 +158,8 @@ impl ServerSession {
     }
 
     /// Why the session has ended. A caller whose socket is full closes it without another transmit.
-    pub fn closed(&self) -> Option<&Close> {
-        if let Phase::Closed(reason) = &self.dialogue.phase { Some(reason) } else { None }
+    pub fn closed(&self) -> Option<&CloseReason> {
+        if let SessionPhase::Closed(reason) = &self.dialogue.phase { Some(reason) } else { None }
     }
 
     /// `None` before the hello.
@@ -168,7 +168,7 @@ impl ServerSession {
     }
 
     pub fn is_in_sync(&self) -> bool {
-        self.dialogue.reader.as_ref().is_some_and(Reader::is_in_sync)
+        self.dialogue.reader.as_ref().is_some_and(FeedReader::is_in_sync)
     }
 
     /// How long the oldest change that the client is still to be sent has waited.
@@ -181,7 +181,7 @@ impl ServerSession {
     pub fn deadline(&self) -> Instant {
         let dialogue = &self.dialogue;
         let ping = dialogue.pings().then_some(dialogue.next_ping);
-        let reader = dialogue.reader.as_ref().and_then(Reader::deadline);
+        let reader = dialogue.reader.as_ref().and_then(FeedReader::deadline);
         [ping, reader].into_iter().flatten().fold(dialogue.expires, Instant::min)
     }
 
@@ -199,10 +199,12 @@ impl ServerSession {
         }
         if dialogue.expires <= now.instant {
             dialogue.close(match &dialogue.phase {
-                Phase::AwaitHello => Close::NoHello,
-                Phase::AwaitAck => Close::NoAck,
-                Phase::Streaming => Close::NoPong,
-                Phase::AwaitExit(reason) | Phase::Refusing(reason) | Phase::Closed(reason) => reason.clone(),
+                SessionPhase::AwaitHello => CloseReason::NoHello,
+                SessionPhase::AwaitAck => CloseReason::NoAck,
+                SessionPhase::Streaming => CloseReason::NoPong,
+                SessionPhase::AwaitExit(reason) | SessionPhase::Refusing(reason) | SessionPhase::Closed(reason) => {
+                    reason.clone()
+                }
             });
         } else if dialogue.pings() && dialogue.next_ping <= now.instant {
             dialogue.start_ping(now.instant);
@@ -210,7 +212,7 @@ impl ServerSession {
     }
 
     /// Appends what is due: about `budget` bytes at most. Call it only when everything before has been sent.
-    pub fn transmit(&mut self, source: &impl Source, now: Now, out: &mut Vec<u8>, budget: usize) -> Flow {
+    pub fn transmit(&mut self, source: &impl Source, now: Now, out: &mut Vec<u8>, budget: usize) -> Transmitted {
         let dialogue = &mut self.dialogue;
         let (start, end) = (out.len(), out.len() + budget);
         if let Some(reader) = &mut dialogue.reader {
@@ -218,45 +220,47 @@ impl ServerSession {
         }
         let mut ping_may_ride = dialogue.ping_may_ride(now.instant);
         loop {
-            if dialogue.reader.as_ref().is_none_or(Reader::at_boundary) {
+            if dialogue.reader.as_ref().is_none_or(FeedReader::at_boundary) {
                 if std::mem::take(&mut dialogue.ping_due) && dialogue.pings() {
                     dialogue.send(&Message::Ping { time: now.wall.into(), age: dialogue.age(source, now.instant) });
                 }
                 dialogue.flush_private(out);
             }
             let reader = match (&dialogue.phase, &mut dialogue.reader) {
-                (Phase::Closed(reason), _) => return Flow::Closed(reason.clone()),
-                (Phase::Streaming, Some(reader)) => reader,
-                _ => return Flow::Idle,
+                (SessionPhase::Closed(reason), _) => return Transmitted::Closed(reason.clone()),
+                (SessionPhase::Streaming, Some(reader)) => reader,
+                _ => return Transmitted::Idle,
             };
             let Some(room @ 1..) = end.checked_sub(out.len()) else {
                 // Pings queue behind a backlog, so taking a whole budget counts as life.
                 dialogue.expires = now.instant + dialogue.timers.pong_timeout;
-                return Flow::More;
+                return Transmitted::More;
             };
             match reader.next(source, dialogue.transport, now.instant, out, room) {
-                Next::Idle if out.len() > start && std::mem::take(&mut ping_may_ride) => {
+                ReaderAction::Idle if out.len() > start && std::mem::take(&mut ping_may_ride) => {
                     dialogue.start_ping(now.instant)
                 }
-                Next::Idle => {
+                ReaderAction::Idle => {
                     if !(dialogue.is_question_due() && dialogue.send_question(source, now)) {
-                        return Flow::Idle;
+                        return Transmitted::Idle;
                     }
                 }
-                Next::Progress => {}
-                Next::Send(message) => dialogue.send(&message),
-                Next::SendInSync => {
+                ReaderAction::Progress => {}
+                ReaderAction::Send(message) => dialogue.send(&message),
+                ReaderAction::SendInSync => {
                     source.notice(Notice::InSync(reader.syncer));
                     dialogue.announce_in_sync(source, now);
                 }
-                Next::Restart { reason, then_in_sync } => {
+                ReaderAction::Restart { reason, then_in_sync } => {
                     dialogue.tell_to_exit(reason, now);
                     if then_in_sync {
                         dialogue.send(&Message::SyncStatus(SyncStatus::InSync));
                     }
                 }
-                Next::Close(reason @ (Close::OldClient | Close::NoSnapshot)) => dialogue.refuse(reason, now),
-                Next::Close(reason) => dialogue.close(reason),
+                ReaderAction::Close(reason @ (CloseReason::OldClient | CloseReason::NoSnapshot)) => {
+                    dialogue.refuse(reason, now)
+                }
+                ReaderAction::Close(reason) => dialogue.close(reason),
             }
         }
     }

@@ -8,19 +8,19 @@ use std::{
 use serval_calico::KeyFormat;
 
 use super::{
-    close::Close,
+    close::CloseReason,
     cursor::SendCursor,
-    reading::Reading,
-    resume::{Resume, Step},
+    reading::ClientFeed,
+    resume::{Resume, ResumeAction},
     source::{Notice, Source},
-    stage::Stage,
+    stage::SyncStage,
 };
 use crate::{
     WireError,
     content::Undecoded,
     feed::{
-        Answer, Delivery, Head, Log, Origin, Position, Want,
-        scoped::{Ask, Holding},
+        CatchupAnswer, CatchupRequest, CatchupStart, Delivery, FeedHead, Log, Position,
+        scoped::{HeldScope, ScopeQuery},
     },
     limits::STALE_AFTER,
     message::{ClientHello, Compression, Message, Revisions, SyncerType},
@@ -31,12 +31,12 @@ use crate::{
 const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
-pub(super) struct Reader {
+pub(super) struct FeedReader {
     pub(super) client: ClientKind,
     pub(super) syncer: SyncerType,
     pub(super) compression: Compression,
     reads_modern_keys: bool,
-    stage: Stage,
+    stage: SyncStage,
     catchup: Catchup,
     /// A delivery that is partly sent.
     sending: Option<SendCursor>,
@@ -64,11 +64,11 @@ enum Catchup {
     None,
     Asked,
     RetryAt(Instant),
-    Answered(Answer),
+    Answered(CatchupAnswer),
 }
 
 /// What the session does next for its client.
-pub(super) enum Next {
+pub(super) enum ReaderAction {
     Idle,
     /// Bytes were appended, or the state moved on. Ask again.
     Progress,
@@ -77,21 +77,25 @@ pub(super) enum Next {
     /// No safe difference leads on from what a Felix holds. It must exit; with `then_in_sync` it only notices once it is
     /// in sync.
     Restart {
-        reason: Close,
+        reason: CloseReason,
         then_in_sync: bool,
     },
-    Close(Close),
+    Close(CloseReason),
 }
 
-impl Reader {
+impl FeedReader {
     pub(super) fn new(hello: &ClientHello, stale_hold: Duration, now: Instant) -> Self {
         let client = if hello.stages_resyncs { ClientKind::Agent } else { ClientKind::Felix };
         let offered = hello.compression.iter().copied().filter(|_| hello.supports_decoder_restart);
         let hold_until = (!hello.is_redial() && !stale_hold.is_zero()).then(|| now + stale_hold);
         let stage = match (client, hello.held) {
-            (ClientKind::Agent, Some(held)) => Stage::Resuming { resume: Box::new(Resume::new(held, now)), hold_until },
-            (ClientKind::Agent, None) => Stage::AwaitSnapshot { redialled: None, hold_until },
-            (ClientKind::Felix, _) => Stage::AwaitSnapshot { redialled: hello.is_redial().then_some(now), hold_until },
+            (ClientKind::Agent, Some(held)) => {
+                SyncStage::Resuming { resume: Box::new(Resume::new(held, now)), hold_until }
+            }
+            (ClientKind::Agent, None) => SyncStage::AwaitSnapshot { redialled: None, hold_until },
+            (ClientKind::Felix, _) => {
+                SyncStage::AwaitSnapshot { redialled: hello.is_redial().then_some(now), hold_until }
+            }
         };
         Self {
             client,
@@ -112,27 +116,28 @@ impl Reader {
         self.reads_modern_keys || log.head.is_none_or(|head| head.key_format != Some(KeyFormat::Modern))
     }
 
-    pub(super) fn answer(&mut self, answer: Answer) {
+    pub(super) fn answer(&mut self, answer: CatchupAnswer) {
         self.catchup = Catchup::Answered(answer);
     }
 
     pub(super) fn take_sketch(&mut self, sketch: &[u8]) -> Result<(), WireError> {
-        let taken = if let Stage::Resuming { resume, .. } = &mut self.stage { resume.receive(sketch) } else { false };
+        let taken =
+            if let SyncStage::Resuming { resume, .. } = &mut self.stage { resume.receive(sketch) } else { false };
         taken.then_some(()).ok_or(WireError::Resume("it is not the sketch that was asked for"))
     }
 
     pub(super) fn is_in_sync(&self) -> bool {
-        matches!(self.stage, Stage::InSync { .. })
+        matches!(self.stage, SyncStage::InSync { .. })
     }
 
     /// Whether the client has been sent all that there is. A store that is withheld has no head.
     pub(super) fn has_all(&self, source: &impl Source) -> bool {
-        self.is_in_sync() && Reading::of(source, self.syncer).head().is_some() && self.behind_since(source).is_none()
+        self.is_in_sync() && ClientFeed::of(source, self.syncer).head().is_some() && self.behind_since(source).is_none()
     }
 
     /// When the store first held something that the client is still to be sent.
     pub(super) fn behind_since(&self, source: &impl Source) -> Option<Instant> {
-        let reading = Reading::of(source, self.syncer);
+        let reading = ClientFeed::of(source, self.syncer);
         match (&self.sending, self.stage.position()?.seq) {
             (None, seq) if seq >= reading.head()?.1.seq => None,
             (None, seq) => Some(reading.after(seq).map_or(self.current_at, |batch| batch.created())),
@@ -142,7 +147,7 @@ impl Reader {
 
     /// Whether the client is holding something up, so that a pong is not enough to keep it.
     pub(super) fn owes_progress(&self) -> bool {
-        self.sending.is_some() || matches!(&self.stage, Stage::Resuming { resume, .. } if resume.awaits_sketch())
+        self.sending.is_some() || matches!(&self.stage, SyncStage::Resuming { resume, .. } if resume.awaits_sketch())
     }
 
     /// Whether it is a Felix that can exit now with a whole view programmed. An agent would store the order to exit.
@@ -167,7 +172,7 @@ impl Reader {
 
     /// Drops an answer that has been taken back. Returns whether the client is in the middle of such a delivery.
     pub(super) fn release_abandoned(&mut self) -> bool {
-        if matches!(&self.catchup, Catchup::Answered(Answer::Ready(delivery)) if delivery.is_abandoned()) {
+        if matches!(&self.catchup, Catchup::Answered(CatchupAnswer::Ready(delivery)) if delivery.is_abandoned()) {
             self.catchup = Catchup::None;
         }
         self.sending.as_ref().is_some_and(|cursor| cursor.delivery.is_abandoned())
@@ -190,28 +195,28 @@ impl Reader {
         now: Instant,
         out: &mut Vec<u8>,
         room: usize,
-    ) -> Next {
+    ) -> ReaderAction {
         if self.sending.is_some() {
             return self.send_more(source, transport, out, room);
         }
-        let reading = Reading::of(source, self.syncer);
-        let Some((head, newest)) = reading.head() else { return Next::Idle };
+        let reading = ClientFeed::of(source, self.syncer);
+        let Some((head, newest)) = reading.head() else { return ReaderAction::Idle };
         if self.stage.holds_other_format(reading, newest) {
             return self.leave_format(source.log(self.syncer));
         }
         let Some(Position { seq, .. }) = self.stage.position() else {
             if self.stage.has_redialled() && head.revisions.of_scope {
-                return Next::Restart { reason: Close::Redialled, then_in_sync: false };
+                return ReaderAction::Restart { reason: CloseReason::Redialled, then_in_sync: false };
             }
             return self.catch_up(source, head, newest, now);
         };
         if self.stage.finish_loading(newest, now, || is_stale(source, self.syncer, now)) {
-            return Next::SendInSync;
+            return ReaderAction::SendInSync;
         }
         if seq >= newest.seq {
             reading.caught_up();
             self.current_at = now;
-            return Next::Idle;
+            return ReaderAction::Idle;
         }
         let Some(batch) = reading.after(seq) else { return self.catch_up(source, head, newest, now) };
         self.current_at = batch.created();
@@ -223,23 +228,29 @@ impl Reader {
 
     /// Goes on with the delivery that is partly sent.
     #[inline]
-    fn send_more(&mut self, source: &impl Source, transport: Transport, out: &mut Vec<u8>, room: usize) -> Next {
+    fn send_more(
+        &mut self,
+        source: &impl Source,
+        transport: Transport,
+        out: &mut Vec<u8>,
+        room: usize,
+    ) -> ReaderAction {
         let in_sync = self.is_in_sync();
-        let Some(cursor) = &mut self.sending else { return Next::Progress };
+        let Some(cursor) = &mut self.sending else { return ReaderAction::Progress };
         if cursor.at_boundary() && cursor.delivery.is_abandoned() {
-            return Next::Close(Close::TooFarBehind);
+            return ReaderAction::Close(CloseReason::TooFarBehind);
         }
         if cursor.copy(self.compression, transport, out, room) {
             source.notice(Notice::Delivered { syncer: self.syncer, delivery: &cursor.delivery, in_sync });
             self.current_at = self.current_at.max(cursor.delivery.created());
             self.sending = None;
         }
-        Next::Progress
+        ReaderAction::Progress
     }
 
     /// Several batches as one, if this client may have them so.
     #[inline]
-    fn span_after(&mut self, reading: Reading<'_>, seq: u64) -> Option<Arc<Delivery>> {
+    fn span_after(&mut self, reading: ClientFeed<'_>, seq: u64) -> Option<Arc<Delivery>> {
         if !self.is_in_sync() || self.found_no_span {
             return None;
         }
@@ -256,7 +267,7 @@ impl Reader {
         transport: Transport,
         out: &mut Vec<u8>,
         room: usize,
-    ) -> Next {
+    ) -> ReaderAction {
         // Most batches are one small piece. Copying that out spares two atomic operations on a count that every
         // worker shares.
         match batch.pieces(self.compression) {
@@ -264,113 +275,126 @@ impl Reader {
                 self.advance(batch);
                 out.extend_from_slice(piece.bytes(transport));
                 source.notice(Notice::Delivered { syncer: self.syncer, delivery: batch, in_sync: self.is_in_sync() });
-                Next::Progress
+                ReaderAction::Progress
             }
             _ => self.start(batch.clone()),
         }
     }
 
     /// No difference leads from the keys that the client holds to those in `log`.
-    fn leave_format(&self, log: &Log) -> Next {
+    fn leave_format(&self, log: &Log) -> ReaderAction {
         match self.client {
-            _ if !self.can_read(log) => Next::Close(Close::OldClient),
-            ClientKind::Agent => Next::Close(Close::FormatChanged),
-            ClientKind::Felix => Next::Restart {
-                reason: Close::FormatChanged,
-                then_in_sync: matches!(self.stage, Stage::Loading { .. }),
+            _ if !self.can_read(log) => ReaderAction::Close(CloseReason::OldClient),
+            ClientKind::Agent => ReaderAction::Close(CloseReason::FormatChanged),
+            ClientKind::Felix => ReaderAction::Restart {
+                reason: CloseReason::FormatChanged,
+                then_in_sync: matches!(self.stage, SyncStage::Loading { .. }),
             },
         }
     }
 
-    fn catch_up(&mut self, source: &impl Source, head: &Head, newest: Position, now: Instant) -> Next {
+    fn catch_up(&mut self, source: &impl Source, head: &FeedHead, newest: Position, now: Instant) -> ReaderAction {
         match (std::mem::replace(&mut self.catchup, Catchup::None), &mut self.stage) {
-            (Catchup::Answered(Answer::Ready(delivery)), _)
+            (Catchup::Answered(CatchupAnswer::Ready(delivery)), _)
                 if delivery.position().epoch == head.position.epoch && !delivery.is_abandoned() =>
             {
                 self.join(source, delivery.position(), newest, head.revisions);
                 return self.start(delivery);
             }
-            (Catchup::Answered(Answer::Undecoded(Undecoded::TooShort)), Stage::Resuming { resume, .. }) => {
+            (Catchup::Answered(CatchupAnswer::Undecoded(Undecoded::TooShort)), SyncStage::Resuming { resume, .. }) => {
                 resume.needs_more();
             }
-            (Catchup::Answered(Answer::Undecoded(_)), _) => {
-                return Next::Close(WireError::Resume("no content has such a sketch").into());
+            (Catchup::Answered(CatchupAnswer::Undecoded(_)), _) => {
+                return ReaderAction::Close(WireError::Resume("no content has such a sketch").into());
             }
-            (Catchup::Answered(Answer::TooFarBehind), Stage::Resuming { .. }) => self.stage.give_up_resume(),
-            (Catchup::Answered(Answer::TooFarBehind), Stage::AwaitSnapshot { .. }) => {
-                return Next::Close(Close::NoSnapshot);
+            (Catchup::Answered(CatchupAnswer::TooFarBehind), SyncStage::Resuming { .. }) => self.stage.give_up_resume(),
+            (Catchup::Answered(CatchupAnswer::TooFarBehind), SyncStage::AwaitSnapshot { .. }) => {
+                return ReaderAction::Close(CloseReason::NoSnapshot);
             }
-            (Catchup::Answered(Answer::TooFarBehind), _) => return Next::Close(Close::TooFarBehind),
-            (Catchup::Answered(Answer::Busy), _) => self.catchup = Catchup::RetryAt(now + RETRY),
-            (Catchup::None | Catchup::Answered(Answer::Ready(_)), _) => return self.ask(source, head, now),
+            (Catchup::Answered(CatchupAnswer::TooFarBehind), _) => {
+                return ReaderAction::Close(CloseReason::TooFarBehind);
+            }
+            (Catchup::Answered(CatchupAnswer::Busy), _) => self.catchup = Catchup::RetryAt(now + RETRY),
+            (Catchup::None | Catchup::Answered(CatchupAnswer::Ready(_)), _) => return self.ask(source, head, now),
             (waiting @ (Catchup::Asked | Catchup::RetryAt(_)), _) => self.catchup = waiting,
         }
-        if matches!(self.catchup, Catchup::None) { Next::Progress } else { Next::Idle }
+        if matches!(self.catchup, Catchup::None) { ReaderAction::Progress } else { ReaderAction::Idle }
     }
 
-    fn ask(&mut self, source: &impl Source, head: &Head, now: Instant) -> Next {
+    fn ask(&mut self, source: &impl Source, head: &FeedHead, now: Instant) -> ReaderAction {
         let scope = source.scope();
         let from = match &mut self.stage {
-            Stage::AwaitSnapshot { .. } => Origin::Nothing,
-            Stage::Loading { position, .. } | Stage::InSync { position } => Origin::Position(*position),
-            Stage::Resuming { resume, .. } => {
+            SyncStage::AwaitSnapshot { .. } => CatchupStart::Nothing,
+            SyncStage::Loading { position, .. } | SyncStage::InSync { position } => CatchupStart::Position(*position),
+            SyncStage::Resuming { resume, .. } => {
                 let digest = scope.is_none().then_some(head.digest);
                 let longest = scope.map_or(head.longest_sketch, |scope| scope.longest_sketch());
                 match resume.step(digest, longest, contact(source, self.syncer, now), now) {
-                    Step::Same => {
+                    ResumeAction::Same => {
                         self.join(source, head.position, head.position, head.revisions);
-                        return Next::Send(Box::new(Message::Resumed { removed: Vec::new(), digest: head.digest }));
+                        return ReaderAction::Send(Box::new(Message::Resumed {
+                            removed: Vec::new(),
+                            digest: head.digest,
+                        }));
                     }
-                    Step::CompareDigest(digest) => return self.ask_for_scope(source, Holding::Digest(digest)),
-                    Step::AwaitUpstream => {
+                    ResumeAction::CompareDigest(digest) => {
+                        return self.ask_for_scope(source, HeldScope::Digest(digest));
+                    }
+                    ResumeAction::AwaitUpstream => {
                         self.catchup = Catchup::RetryAt(now + RETRY);
-                        return Next::Idle;
+                        return ReaderAction::Idle;
                     }
-                    Step::AskForSketch(symbols) => return Next::Send(Box::new(Message::SketchWanted(symbols))),
-                    Step::AwaitSketch => return Next::Idle,
-                    Step::Compare(sketch) => Origin::Sketch(sketch),
-                    Step::Snapshot => {
+                    ResumeAction::AskForSketch(symbols) => {
+                        return ReaderAction::Send(Box::new(Message::SketchWanted(symbols)));
+                    }
+                    ResumeAction::AwaitSketch => return ReaderAction::Idle,
+                    ResumeAction::Compare(sketch) => CatchupStart::Sketch(sketch),
+                    ResumeAction::Snapshot => {
                         self.stage.give_up_resume();
-                        Origin::Nothing
+                        CatchupStart::Nothing
                     }
                 }
             }
         };
         match (from, scope) {
             (from, None) => {
-                source.request(self.syncer, Want { from, compression: self.compression });
+                source.request(self.syncer, CatchupRequest { from, compression: self.compression });
                 self.catchup = Catchup::Asked;
-                Next::Idle
+                ReaderAction::Idle
             }
-            (Origin::Nothing, _) => self.ask_for_scope(source, Holding::Nothing),
-            (Origin::Sketch(sketch), _) => self.ask_for_scope(source, Holding::Sketch(sketch)),
+            (CatchupStart::Nothing, _) => self.ask_for_scope(source, HeldScope::Nothing),
+            (CatchupStart::Sketch(sketch), _) => self.ask_for_scope(source, HeldScope::Sketch(sketch)),
             // Nobody remembers what a scope held then. The client knows, and says so when it resumes.
-            (Origin::Position(_), _) => Next::Close(Close::TooFarBehind),
+            (CatchupStart::Position(_), _) => ReaderAction::Close(CloseReason::TooFarBehind),
         }
     }
 
-    fn ask_for_scope(&mut self, source: &impl Source, holding: Holding) -> Next {
-        source.request_scope(Ask { holding, compression: self.compression, stages: self.client == ClientKind::Agent });
+    fn ask_for_scope(&mut self, source: &impl Source, holding: HeldScope) -> ReaderAction {
+        source.request_scope(ScopeQuery {
+            holding,
+            compression: self.compression,
+            stages: self.client == ClientKind::Agent,
+        });
         self.catchup = Catchup::Asked;
-        Next::Idle
+        ReaderAction::Idle
     }
 
     /// Starts the client's first complete view, which leads to `position`. A client that has had one stays as it is.
     fn join(&mut self, source: &impl Source, position: Position, newest: Position, revisions: Revisions) {
         if self.stage.position().is_none() {
-            source.notice(Notice::Joined { resumed: matches!(self.stage, Stage::Resuming { .. }) });
+            source.notice(Notice::Joined { resumed: matches!(self.stage, SyncStage::Resuming { .. }) });
             self.stage.start_loading(position, newest);
             self.revisions = revisions;
         }
     }
 
-    fn start(&mut self, delivery: Arc<Delivery>) -> Next {
+    fn start(&mut self, delivery: Arc<Delivery>) -> ReaderAction {
         if !self.may_have(&delivery) {
-            return Next::Close(Close::OldClient);
+            return ReaderAction::Close(CloseReason::OldClient);
         }
         self.advance(&delivery);
         self.sending = Some(SendCursor::new(delivery));
-        Next::Progress
+        ReaderAction::Progress
     }
 
     fn may_have(&self, delivery: &Delivery) -> bool {

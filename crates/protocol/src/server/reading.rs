@@ -4,17 +4,17 @@ use std::{sync::Arc, time::Instant};
 
 use super::source::Source;
 use crate::{
-    feed::{Delivery, Head, Log, Position, scoped::Scope},
+    feed::{Delivery, FeedHead, Log, Position, scoped::ScopeView},
     message::{Compression, SyncerType},
 };
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Reading<'a> {
+pub(super) enum ClientFeed<'a> {
     Whole(&'a Log),
-    Scope(Scope<'a>),
+    Scope(ScopeView<'a>),
 }
 
-impl<'a> Reading<'a> {
+impl<'a> ClientFeed<'a> {
     #[inline]
     pub(super) fn of(source: &'a impl Source, syncer: SyncerType) -> Self {
         source.scope().map_or_else(|| Self::Whole(source.log(syncer)), Self::Scope)
@@ -22,7 +22,7 @@ impl<'a> Reading<'a> {
 
     /// The store, and the position of the last batch for this client. `None` until there is a complete store.
     #[inline]
-    pub(super) fn head(self) -> Option<(&'a Head, Position)> {
+    pub(super) fn head(self) -> Option<(&'a FeedHead, Position)> {
         match self {
             Self::Whole(log) => log.head.as_ref().map(|head| (head, head.position)),
             Self::Scope(scope) => scope.head(),

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use crate::{
     content::{Digest, SYMBOL_BYTES},
     limits::{FIRST_SKETCH_SYMBOLS, SKETCH_GROWTH, STALE_AFTER},
-    message::Held,
+    message::HeldView,
 };
 
 #[derive(Debug)]
@@ -17,19 +17,19 @@ pub(super) struct Resume {
     asked: usize,
     /// The longest sketch to ask for, as of the first request. One that followed a growing store would never be reached.
     longest: Option<usize>,
-    sketch: Sketch,
+    sketch: SketchState,
     /// Whether the digest has been sent off for comparison with that of a scope.
     is_compared: bool,
 }
 
 #[derive(Debug)]
-enum Sketch {
+enum SketchState {
     None,
     Awaited,
     Received(Arc<[u8]>),
 }
 
-pub(super) enum Step {
+pub(super) enum ResumeAction {
     /// The client holds what we hold.
     Same,
     /// Only the owner of the scope can tell whether the client holds it.
@@ -44,9 +44,9 @@ pub(super) enum Step {
 }
 
 impl Resume {
-    pub(super) fn new(held: Held, now: Instant) -> Self {
+    pub(super) fn new(held: HeldView, now: Instant) -> Self {
         let changed = now.checked_sub(held.age);
-        Self { digest: held.digest, changed, asked: 0, longest: None, sketch: Sketch::None, is_compared: false }
+        Self { digest: held.digest, changed, asked: 0, longest: None, sketch: SketchState::None, is_compared: false }
     }
 
     /// `ours` is `None` for a scope. `longest` is in symbols, and `contact` is the last in-sync contact with Typha.
@@ -56,40 +56,40 @@ impl Resume {
         longest: usize,
         contact: Option<Instant>,
         now: Instant,
-    ) -> Step {
+    ) -> ResumeAction {
         if let (None, Some(theirs), false) = (ours, self.digest, self.is_compared) {
-            return Step::CompareDigest(theirs);
+            return ResumeAction::CompareDigest(theirs);
         }
         let may_be_behind = |contact: Instant| contact + STALE_AFTER < now || Some(contact) < self.changed;
         match &self.sketch {
-            Sketch::Awaited => Step::AwaitSketch,
-            _ if ours.is_some() && self.digest == ours => Step::Same,
-            _ if contact.is_none_or(may_be_behind) => Step::AwaitUpstream,
-            _ if self.digest.is_none() => Step::Snapshot,
-            Sketch::Received(sketch) => Step::Compare(sketch.clone()),
-            Sketch::None => self.ask_for_more(longest),
+            SketchState::Awaited => ResumeAction::AwaitSketch,
+            _ if ours.is_some() && self.digest == ours => ResumeAction::Same,
+            _ if contact.is_none_or(may_be_behind) => ResumeAction::AwaitUpstream,
+            _ if self.digest.is_none() => ResumeAction::Snapshot,
+            SketchState::Received(sketch) => ResumeAction::Compare(sketch.clone()),
+            SketchState::None => self.ask_for_more(longest),
         }
     }
 
-    fn ask_for_more(&mut self, longest: usize) -> Step {
+    fn ask_for_more(&mut self, longest: usize) -> ResumeAction {
         let longest = *self.longest.get_or_insert(longest);
         if self.asked >= longest || longest < FIRST_SKETCH_SYMBOLS {
-            return Step::Snapshot;
+            return ResumeAction::Snapshot;
         }
         self.asked = (self.asked * SKETCH_GROWTH).clamp(FIRST_SKETCH_SYMBOLS, longest);
-        self.sketch = Sketch::Awaited;
-        Step::AskForSketch(self.asked)
+        self.sketch = SketchState::Awaited;
+        ResumeAction::AskForSketch(self.asked)
     }
 
     pub(super) fn awaits_sketch(&self) -> bool {
-        matches!(self.sketch, Sketch::Awaited)
+        matches!(self.sketch, SketchState::Awaited)
     }
 
     /// Whether it is the sketch that was asked for.
     pub(super) fn receive(&mut self, sketch: &[u8]) -> bool {
         let expected = self.awaits_sketch() && sketch.len() == self.asked * SYMBOL_BYTES;
         if expected {
-            self.sketch = Sketch::Received(sketch.into());
+            self.sketch = SketchState::Received(sketch.into());
         }
         expected
     }
@@ -97,6 +97,6 @@ impl Resume {
     /// The digest differs, or the sketch was too short.
     pub(super) fn needs_more(&mut self) {
         self.is_compared = true;
-        self.sketch = Sketch::None;
+        self.sketch = SketchState::None;
     }
 }

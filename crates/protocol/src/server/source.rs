@@ -7,11 +7,11 @@ use std::{
 
 use serval_report::{HostReply, HostReport};
 
-use super::Close;
+use super::CloseReason;
 use crate::{
     feed::{
-        Delivery, Log, Want,
-        scoped::{Ask, Scope},
+        CatchupRequest, Delivery, Log,
+        scoped::{ScopeQuery, ScopeView},
     },
     message::{ClientHello, SyncerType},
 };
@@ -21,7 +21,7 @@ pub trait Source {
     fn log(&self, syncer: SyncerType) -> &Log;
     /// The answer comes back through [`ServerSession::answer`](super::ServerSession::answer). A session has one
     /// request open at most.
-    fn request(&self, syncer: SyncerType, want: Want);
+    fn request(&self, syncer: SyncerType, want: CatchupRequest);
     /// False where the content comes from here, as in a stand-in for Typha. It then announces no extension.
     fn is_relay(&self) -> bool {
         true
@@ -33,17 +33,17 @@ pub trait Source {
     fn notice(&self, notice: Notice<'_>);
 
     /// Why the client, whose hello has just been noticed, gets no stream.
-    fn refusal(&self) -> Option<Close> {
+    fn refusal(&self) -> Option<CloseReason> {
         None
     }
 
     /// What the client reads in place of the log, if it gets only its scope. That must not change after the hello.
-    fn scope(&self) -> Option<Scope<'_>> {
+    fn scope(&self) -> Option<ScopeView<'_>> {
         None
     }
 
     /// As [`Self::request`], for a client that has a [`Self::scope`].
-    fn request_scope(&self, _ask: Ask) {}
+    fn request_scope(&self, _ask: ScopeQuery) {}
 }
 
 #[derive(Debug, Clone, Copy)]

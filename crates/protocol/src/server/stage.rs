@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{reading::Reading, resume::Resume};
+use super::{reading::ClientFeed, resume::Resume};
 use crate::{feed::Position, limits::REDIAL_SUSPICION};
 
 /// How often a client that is held back from InSync looks whether the view is still stale.
@@ -11,7 +11,7 @@ const STALENESS_CHECK: Duration = Duration::from_secs(1);
 /// A client only moves down this list, except that a resume can fall back to a snapshot. A `position` is where the
 /// client stands once it has all that was started.
 #[derive(Debug)]
-pub(super) enum Stage {
+pub(super) enum SyncStage {
     AwaitSnapshot {
         /// When it connected, if it is a Felix that holds keys from an earlier connection.
         redialled: Option<Instant>,
@@ -43,7 +43,7 @@ pub(super) struct StaleHold {
     check_at: Option<Instant>,
 }
 
-impl Stage {
+impl SyncStage {
     /// `None` before the client's first complete view.
     #[inline]
     pub(super) fn position(&self) -> Option<Position> {
@@ -55,7 +55,7 @@ impl Stage {
 
     /// Whether the client holds, or may hold, policy keys in another format than those at `head`.
     #[inline]
-    pub(super) fn holds_other_format(&self, reading: Reading<'_>, head: Position) -> bool {
+    pub(super) fn holds_other_format(&self, reading: ClientFeed<'_>, head: Position) -> bool {
         match self {
             Self::InSync { position } | Self::Loading { position, .. } => position.epoch != head.epoch,
             Self::AwaitSnapshot { redialled, .. } => {

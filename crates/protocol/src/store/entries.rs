@@ -8,7 +8,7 @@ use serval_calico::{Key, KeyFormat, Rank};
 use super::Discards;
 use crate::{
     Entry,
-    content::Summary,
+    content::ContentSummary,
     limits::MAX_TOMBSTONE_BYTES,
     message::{Update, UpdateType},
 };
@@ -29,7 +29,7 @@ pub struct Store {
     /// The earliest point whose later deletions are all remembered.
     pub(crate) horizon: u64,
     /// `None` while the store is only being staged.
-    summary: Option<Box<Summary>>,
+    summary: Option<Box<ContentSummary>>,
     pub(crate) discards: Discards,
 }
 
@@ -43,9 +43,9 @@ struct Slot {
 
 /// A store's entries at one moment. It shares the store's tree, so taking one holds up no update.
 #[derive(Debug, Clone, Default)]
-pub struct Frozen(OrdSet<Slot>, Discards);
+pub struct FrozenStore(OrdSet<Slot>, Discards);
 
-impl Frozen {
+impl FrozenStore {
     pub fn get(&self, key: &[u8]) -> Option<&Entry> {
         self.0.get(key).map(|slot| &slot.entry)
     }
@@ -93,11 +93,11 @@ impl Store {
         self.slots.iter().map(|slot| &slot.entry)
     }
 
-    pub fn freeze(&self) -> Frozen {
-        Frozen(self.slots.clone(), self.discards.clone())
+    pub fn freeze(&self) -> FrozenStore {
+        FrozenStore(self.slots.clone(), self.discards.clone())
     }
 
-    pub(crate) fn summary(&self) -> Option<&Summary> {
+    pub(crate) fn summary(&self) -> Option<&ContentSummary> {
         self.summary.as_deref()
     }
 
@@ -191,7 +191,7 @@ impl FromIterator<Entry> for Store {
     }
 }
 
-/// The changes after `seq`, not yet picked out. Like [`Frozen`], it shares the store's memory and costs nothing to take.
+/// The changes after `seq`, not yet picked out. Like [`FrozenStore`], it shares the store's memory and costs nothing to take.
 #[derive(Debug)]
 pub(crate) struct Backlog {
     slots: OrdSet<Slot>,

@@ -5,4 +5,4 @@ mod entries;
 
 pub use discards::Discards;
 pub(crate) use entries::{Backlog, Change, order_as_difference};
-pub use entries::{Frozen, Store};
+pub use entries::{FrozenStore, Store};

@@ -12,8 +12,8 @@ use serval_beacon::{BEACON_INTERVAL, Beacon, SECOND_BEACON_AFTER};
 use serval_protocol::{
     Entry, Now,
     content::Digest,
-    failover::Loss,
-    freshness::{Evidence, Grounds},
+    failover::ConnectionLoss,
+    freshness::{Evidence, ResyncGrounds},
     limits::OLDER_VIEW_WAIT,
     message::ClientHello,
     websocket::Transport::Raw,
@@ -224,7 +224,7 @@ impl<'c> World<'c> {
             8..10 => {
                 self.gateways[gateway].hang_up(&mut Vec::from_iter(self.typhas.iter_mut().map(|typha| &mut typha.rig)));
                 self.gateways[gateway] = Relay::gateway(self.now, self.rng.random());
-                self.hosts.iter_mut().for_each(|host| host.agent.server_ended(gateway, Loss::Failed));
+                self.hosts.iter_mut().for_each(|host| host.agent.server_ended(gateway, ConnectionLoss::Failed));
             }
             10..14 => {
                 self.gateways[gateway].hang_up(&mut Vec::from_iter(self.typhas.iter_mut().map(|typha| &mut typha.rig)));
@@ -283,7 +283,7 @@ impl<'c> World<'c> {
 
     fn restart_typha(&mut self, number: usize, state: usize) {
         self.typhas[number] = self.start_typha(state);
-        self.gateways.iter_mut().for_each(|gateway| gateway.server_ended(number, Loss::Failed));
+        self.gateways.iter_mut().for_each(|gateway| gateway.server_ended(number, ConnectionLoss::Failed));
     }
 
     fn advance_typhas(&mut self) {
@@ -341,7 +341,7 @@ impl Counts {
         let moved = relay.pump(servers, size) | relay.rig.settle_hub();
         let resync = relay.rig.resync.take();
         self.views_refused += relay.rig.views_refused - refused;
-        self.restores_followed += u64::from(resync.is_some_and(|resync| resync.grounds == Grounds::Restored));
+        self.restores_followed += u64::from(resync.is_some_and(|resync| resync.grounds == ResyncGrounds::Restored));
         moved
     }
 }

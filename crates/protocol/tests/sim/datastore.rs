@@ -10,8 +10,7 @@ use serval_protocol::{
     Now, Rejection,
     client::Sink,
     feed::Publisher,
-    message::SyncStatus,
-    message::{Update, string_revision},
+    message::{SyncStatus, Update, string_revision},
 };
 
 use crate::rig::{Content, Rig};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serval_backoff::Backoff;
 use serval_protocol::{
-    failover::{Failover, Loss, Verdict},
+    failover::{ConnectionLoss, Failover, ServerFreshness},
     limits::{STABLE_AFTER, STALE_AFTER},
     message::ClientHello,
     websocket::Transport::{Raw, WebSocket},
@@ -47,7 +47,7 @@ impl Host {
         self.failover.received(&self.gateway.clients[self.client].session, self.gateway.now.instant);
     }
 
-    fn lose(&mut self, loss: Loss) -> Duration {
+    fn lose(&mut self, loss: ConnectionLoss) -> Duration {
         self.failover.lost(loss, &mut self.rig.publisher, self.gateway.now.instant, LONGEST)
     }
 
@@ -68,14 +68,20 @@ fn a_pause_is_from_a_quarter_to_all_of_the_step_and_never_shorter_than_asked() {
 #[test]
 fn pauses_grow_until_a_connection_lasts_or_is_moved_in_sync() {
     let mut host = Host::new(agent());
-    let losses = [Loss::Failed, Loss::Moved, Loss::Failed, Loss::Failed, Loss::RetryAfter(20 * SECOND)];
+    let losses = [
+        ConnectionLoss::Failed,
+        ConnectionLoss::Moved,
+        ConnectionLoss::Failed,
+        ConnectionLoss::Failed,
+        ConnectionLoss::RetryAfter(20 * SECOND),
+    ];
     assert_eq!(losses.map(|loss| host.lose(loss).as_secs()), [1, 2, 4, 8, 30]);
 
     for (lasts, loss, pause) in [
-        (STABLE_AFTER - SECOND, Loss::Failed, 8),
-        (STABLE_AFTER, Loss::Failed, 1),
-        (Duration::ZERO, Loss::Failed, 2),
-        (Duration::ZERO, Loss::Moved, 1),
+        (STABLE_AFTER - SECOND, ConnectionLoss::Failed, 8),
+        (STABLE_AFTER, ConnectionLoss::Failed, 1),
+        (Duration::ZERO, ConnectionLoss::Failed, 2),
+        (Duration::ZERO, ConnectionLoss::Moved, 1),
     ] {
         host.connect();
         host.pass(lasts);
@@ -121,8 +127,8 @@ fn a_search_runs_while_the_replica_is_stale_and_the_store_stands_still() {
 #[test]
 fn a_search_judges_a_replica_by_its_hello_and_takes_no_content() {
     let mut host = Host::new(agent());
-    (0..3).for_each(|_| _ = host.lose(Loss::Failed));
-    for (age, verdict) in [(STALE_AFTER - SECOND, Verdict::Fresh), (2 * SECOND, Verdict::Stale)] {
+    (0..3).for_each(|_| _ = host.lose(ConnectionLoss::Failed));
+    for (age, verdict) in [(STALE_AFTER - SECOND, ServerFreshness::Fresh), (2 * SECOND, ServerFreshness::Stale)] {
         let gateway = &mut host.gateway;
         gateway.now += age;
         let now = gateway.now.instant;

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serval_calico::KeyFormat;
 use serval_protocol::{
-    failover::Loss,
+    failover::ConnectionLoss,
     feed::Publisher,
     limits::OLDER_VIEW_WAIT,
     message::{Update, string_revision},
-    server::Close,
+    server::CloseReason,
     websocket::Transport::{Raw, WebSocket},
 };
 
@@ -196,13 +196,13 @@ impl<'c> World<'c> {
             0 | 1 => {
                 let other = self.formats_change && rng.random();
                 self.typhas[typha] = self.start_typha(if other { KeyFormat::Modern } else { KeyFormat::Legacy });
-                self.gateways.iter_mut().for_each(|relay| relay.server_ended(typha, Loss::Failed));
+                self.gateways.iter_mut().for_each(|relay| relay.server_ended(typha, ConnectionLoss::Failed));
             }
             2..5 if self.typhas_lag => self.typhas[typha].behind_until = now + time,
             5 | 6 => {
                 self.gateways[gateway].hang_up(&mut rigs(&mut self.typhas, |typha| &mut typha.rig));
                 self.gateways[gateway] = Relay::gateway(self.now, rng.random());
-                let loss = if rng.random() { Loss::Moved } else { Loss::Failed };
+                let loss = if rng.random() { ConnectionLoss::Moved } else { ConnectionLoss::Failed };
                 self.agents.iter_mut().for_each(|relay| relay.server_ended(gateway, loss));
             }
             7 | 8 => self.gateways[gateway].cut_until = now + time,
@@ -233,7 +233,8 @@ impl<'c> World<'c> {
                 rig.pump(bad, 100);
                 // Guarantees 4 and 8: it is closed, and without a hello it has been sent nothing.
                 assert!(
-                    matches!(rig.clients[bad].closed, Some(Close::Wire(_))) && rig.clients[bad].model.seen.is_empty()
+                    matches!(rig.clients[bad].closed, Some(CloseReason::Wire(_)))
+                        && rig.clients[bad].model.seen.is_empty()
                 );
                 self.counts.bad_clients_closed += 1;
             }

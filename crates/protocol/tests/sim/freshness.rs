@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use serval_beacon::BEACON_INTERVAL;
-use serval_beacon::Beacon;
+use serval_beacon::{BEACON_INTERVAL, Beacon};
 use serval_protocol::{
     Rejection,
-    freshness::{Evidence, Grounds},
+    freshness::{Evidence, ResyncGrounds},
     limits::{BEACON_OVERDUE, OLDER_VIEW_WAIT},
     websocket::Transport::WebSocket,
 };
@@ -40,7 +39,7 @@ fn following(first: &Datastore, later: &[&Datastore]) -> Rig {
 }
 
 #[track_caller]
-fn taken(offered: &Datastore, rig: &mut Rig) -> Grounds {
+fn taken(offered: &Datastore, rig: &mut Rig) -> ResyncGrounds {
     offered.offer(rig).unwrap();
     assert!(offered.is(&stored(&rig.publisher)));
     rig.resync.take().unwrap().grounds
@@ -63,7 +62,7 @@ fn waited_out(offered: &Datastore, rig: &mut Rig) {
         offered.offer(rig).unwrap_err();
         rig.now += SECOND;
     }
-    assert_eq!(taken(offered, rig), Grounds::WaitedOut);
+    assert_eq!(taken(offered, rig), ResyncGrounds::WaitedOut);
 }
 
 /// A policy is created, changed or deleted.
@@ -75,7 +74,7 @@ fn changes(before: &Datastore) -> [Datastore; 3] {
 fn without_a_beacon_an_older_view_is_taken_only_after_the_stated_wait() {
     let before = Datastore::ready().with(ALLOW, "1");
     for after in changes(&before) {
-        assert_eq!(taken(&after.with(POD, "1").with(DENY, "3"), &mut following(&before, &[])), Grounds::NotOlder);
+        assert_eq!(taken(&after.with(POD, "1").with(DENY, "3"), &mut following(&before, &[])), ResyncGrounds::NotOlder);
         let mut rig = following(&after, &[]);
         // A relay that never saw the deleted policy knows of it only through some later write.
         after.with(POD, "1").send(&mut rig.publisher);
@@ -106,7 +105,7 @@ fn a_later_beacon_does_not_excuse_a_watch_of_policies_that_is_stuck() {
     // This looks exactly like the deletion of the new policy, which has to be followed in the end.
     let mut rig = following(&before, &[&created]);
     assert_eq!(stuck(160).offer(&mut rig), Err(Rejection::MayBeBehind(DENY.to_owned())));
-    assert_eq!(taken(&stuck(190), &mut rig), Grounds::NotOlder);
+    assert_eq!(taken(&stuck(190), &mut rig), ResyncGrounds::NotOlder);
 }
 
 #[test]
@@ -155,7 +154,7 @@ fn a_deleted_key_does_not_return_with_a_value_that_was_skipped() {
         for mut rig in [following(&first, &[&deleted]), resynced] {
             assert_eq!(skipped.offer(&mut rig), Err(Rejection::MayBeBehind(key.to_owned())));
             // The next beacon shows that a key which is there has been created again.
-            assert_eq!(taken(&deleted.with(key, "2").dated(beacon(160)), &mut rig), Grounds::NotOlder);
+            assert_eq!(taken(&deleted.with(key, "2").dated(beacon(160)), &mut rig), ResyncGrounds::NotOlder);
         }
     }
 }
@@ -170,7 +169,7 @@ fn an_upstream_that_missed_a_change_and_its_undoing_is_not_refused_for_ever() {
         missed.revision += 2;
         let missed = missed.with(if key == POD { "/service" } else { DENY }, "1");
         assert_eq!(missed.dated(beacon(160)).offer(&mut rig), Err(Rejection::MayBeBehind(key.to_owned())));
-        assert_eq!(taken(&missed.dated(beacon(190)), &mut rig), Grounds::NotOlder);
+        assert_eq!(taken(&missed.dated(beacon(190)), &mut rig), ResyncGrounds::NotOlder);
     }
 }
 
@@ -207,8 +206,8 @@ fn a_restore_is_followed_from_the_second_beacon_and_what_it_lost_never_returns()
         let second = restored.dated(first).dated(first.next(10 * SECOND, 160));
         restored.offer(&mut rig).unwrap_err();
         restored.dated(first).offer(&mut rig).unwrap_err();
-        assert_eq!(taken(&second, &mut rig), Grounds::Restored);
-        assert_eq!(taken(&second.with(DENY, "1"), &mut rig), Grounds::NotOlder);
+        assert_eq!(taken(&second, &mut rig), ResyncGrounds::Restored);
+        assert_eq!(taken(&second.with(DENY, "1"), &mut rig), ResyncGrounds::NotOlder);
         refused_for_ever(&lost, &mut rig);
     }
 }
@@ -321,7 +320,7 @@ fn refusals_that_never_end_are_spaced_out() {
     let mut gateway = Relay::gateway(now, 1);
     run(&mut gateway, &mut typhas, &[], &mut state, SECOND);
     typhas = [Datastore::default().typha(gateway.rig.now)];
-    gateway.server_ended(0, serval_protocol::failover::Loss::Failed);
+    gateway.server_ended(0, serval_protocol::failover::ConnectionLoss::Failed);
     run(&mut gateway, &mut typhas, &[], &mut state, 600 * SECOND);
     assert!((40..120).contains(&gateway.rig.views_refused));
 }

@@ -10,7 +10,7 @@ use serval_protocol::{
         UpdateType::{Deleted, New, Updated},
         string_revision,
     },
-    server::Close,
+    server::CloseReason,
     websocket::Transport::{Raw, WebSocket},
 };
 
@@ -118,7 +118,7 @@ fn a_client_whose_deletions_are_forgotten_is_closed_and_never_misled() {
     (0..5).for_each(|_| ["1", ""].into_iter().for_each(|value| rig.upstream(&[(&huge_key, value)])));
     rig.settle_hub();
     rig.settle();
-    assert_eq!(rig.clients[client].closed, Some(Close::TooFarBehind));
+    assert_eq!(rig.clients[client].closed, Some(CloseReason::TooFarBehind));
 }
 
 #[test]
@@ -149,7 +149,7 @@ fn a_dead_client_is_noticed_within_a_minute_and_costs_the_others_nothing() {
         rig.pass(1);
         assert_eq!(rig.clients[alive].model.content["a"], second.to_string());
     }
-    assert_eq!([&rig.clients[dead].closed, &rig.clients[alive].closed], [&Some(Close::NoPong), &None]);
+    assert_eq!([&rig.clients[dead].closed, &rig.clients[alive].closed], [&Some(CloseReason::NoPong), &None]);
     let (deadline, error) = rig.clients[dead].session.deadline();
     assert!(deadline < rig.now.instant && error == ClientError::Silent);
 }
@@ -180,7 +180,7 @@ fn nothing_follows_a_decoder_restart_until_it_is_acknowledged() {
     rig.pass(49);
     assert_eq!((&rig.clients[client].down, &rig.clients[client].closed), (&vec![], &None));
     rig.pass(1);
-    assert_eq!(rig.clients[client].closed, Some(Close::NoAck));
+    assert_eq!(rig.clients[client].closed, Some(CloseReason::NoAck));
 }
 
 #[test]
@@ -191,7 +191,7 @@ fn a_silent_client_is_closed_after_ten_seconds() {
     rig.pass(9);
     assert_eq!(rig.clients[client].closed, None);
     rig.pass(1);
-    assert_eq!(rig.clients[client].error, Some(ClientError::Closed(Close::NoHello.to_string())));
+    assert_eq!(rig.clients[client].error, Some(ClientError::Closed(CloseReason::NoHello.to_string())));
 }
 
 #[test]
@@ -252,5 +252,5 @@ fn slow_readers_of_backlogs_keep_a_laggard_waiting_for_a_minute_at_most() {
     assert_eq!(rig.clients[laggard].model.content, content(&[("a", "2")]));
     rig.clients[slow].stalled = false;
     rig.settle();
-    assert_eq!(rig.clients[slow].closed, Some(Close::TooFarBehind));
+    assert_eq!(rig.clients[slow].closed, Some(CloseReason::TooFarBehind));
 }

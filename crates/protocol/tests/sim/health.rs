@@ -3,7 +3,7 @@
 use serval_protocol::{
     limits::RESTART_HOLD,
     message::{ClientHello, UpdateType},
-    server::Close,
+    server::CloseReason,
     websocket::Transport::{Raw, WebSocket},
 };
 use serval_report::{Fault, Faults, HostQuestion, HostReply, HostReport, Reach};
@@ -108,7 +108,7 @@ fn heartbeats_do_not_stand_in_for_pongs() {
         gateway.clients[client].session.heartbeat();
         gateway.pass(1);
     }
-    assert_eq!(gateway.clients[client].closed, Some(Close::NoPong));
+    assert_eq!(gateway.clients[client].closed, Some(CloseReason::NoPong));
 }
 
 #[test]
@@ -127,12 +127,12 @@ fn a_restart_sends_felix_not_ready_and_then_nothing_until_it_leaves() {
         assert_eq!(clients[client].model.seen.last(), Some(&Seen::Update(kind, READY.to_owned())));
         assert_eq!((&*clients[client].model.content[READY], &clients[client].closed), ("false", &None));
         if leaves {
-            clients[client].server.close(Close::ByClient);
+            clients[client].server.close(CloseReason::ByClient);
             rig.settle();
         } else {
             rig.pass(1);
         }
-        assert_eq!(rig.clients[client].closed, Some(Close::NewSettings));
+        assert_eq!(rig.clients[client].closed, Some(CloseReason::NewSettings));
 
         let bystander = &rig.clients[bystander];
         assert_eq!((&*bystander.model.content["later"], &bystander.closed), ("1", &None));

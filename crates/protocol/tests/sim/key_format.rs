@@ -5,7 +5,7 @@ use serval_protocol::{
     client::ClientError,
     feed::Publisher,
     message::{ClientHello, UpdateType},
-    server::Close,
+    server::CloseReason,
     websocket::Transport::{Raw, WebSocket},
 };
 
@@ -54,12 +54,12 @@ fn a_connected_felix_is_told_to_exit_and_keeps_its_connection_until_it_does() {
         assert_eq!((&rig.clients[0].model.content, &rig.clients[0].closed), (&told_to_exit(before), &None));
         assert_eq!(
             (&rig.clients[1].model.content, &rig.clients[1].closed),
-            (&with(before), &Some(Close::FormatChanged))
+            (&with(before), &Some(CloseReason::FormatChanged))
         );
 
         let next_process = rig.join(felix(), Raw);
         rig.pass(2);
-        assert_eq!(rig.clients[0].closed, Some(Close::FormatChanged));
+        assert_eq!(rig.clients[0].closed, Some(CloseReason::FormatChanged));
         assert!(rig.clients[next_process].model.at_in_sync.as_ref().unwrap().contains_key(after));
     }
 }
@@ -69,7 +69,7 @@ fn an_old_felix_is_refused_by_name_after_a_second_with_no_hello() {
     let mut rig = serving(MODERN, &[old_felix()]);
     assert_eq!(rig.clients[0].closed, None);
     rig.pass(1);
-    assert_eq!(rig.clients[0].error, Some(ClientError::Closed(Close::OldClient.to_string())));
+    assert_eq!(rig.clients[0].error, Some(ClientError::Closed(CloseReason::OldClient.to_string())));
     assert!(rig.clients[0].session.server_hello().is_none());
 }
 
@@ -88,7 +88,7 @@ fn an_old_felix_gets_no_part_of_anything_with_a_new_key() {
 
     for (mut rig, held) in [(flipped, with(LEGACY)), (first_policy, with("no policy")), (joined_early, content(&[]))] {
         rig.pass(3);
-        assert_eq!((&rig.clients[0].model.content, &rig.clients[0].closed), (&held, &Some(Close::OldClient)));
+        assert_eq!((&rig.clients[0].model.content, &rig.clients[0].closed), (&held, &Some(CloseReason::OldClient)));
     }
 }
 

@@ -7,10 +7,10 @@ use serval_backoff::Backoff;
 use serval_protocol::{
     Now,
     client::{ClientSession, Sink},
-    failover::{Failover, Loss, Opening, Search, Verdict},
+    failover::{ConnectionLoss, Failover, PreparedHello, ServerFreshness, UpstreamSearch},
     feed::Publisher,
     message::{ClientHello, SyncStatus, SyncerType},
-    server::Close,
+    server::CloseReason,
     websocket::Transport,
 };
 
@@ -30,7 +30,7 @@ pub struct Relay {
 }
 
 struct Searching {
-    search: Search,
+    search: UpstreamSearch,
     dial_at: Instant,
     link: Option<Link>,
 }
@@ -45,7 +45,7 @@ pub struct Link {
 
 impl Link {
     /// The load balancer picks any server.
-    fn open(servers: &mut [&mut Rig], opening: &Opening, transport: Transport, rng: &mut StdRng) -> Self {
+    fn open(servers: &mut [&mut Rig], opening: &PreparedHello, transport: Transport, rng: &mut StdRng) -> Self {
         let server = rng.random_range(0..servers.len());
         let now = servers[server].now.instant;
         let client = servers[server].join(opening.hello(transport, now), transport);
@@ -76,20 +76,20 @@ impl Link {
         let closed = &server.clients[self.client].closed;
         let may_be_late = self.is_cut || self.was_paused || server.paused_until.is_some();
         // A scope has no merged backlog, so a client that falls off the log must resume.
-        let must_resume = server.scoping.is_some() && *closed == Some(Close::TooFarBehind);
-        assert!(may_be_late || must_resume || matches!(closed, None | Some(Close::FormatChanged)), "{closed:?}");
+        let must_resume = server.scoping.is_some() && *closed == Some(CloseReason::TooFarBehind);
+        assert!(may_be_late || must_resume || matches!(closed, None | Some(CloseReason::FormatChanged)), "{closed:?}");
         moved
     }
 
-    fn loss(&self, servers: &[&mut Rig]) -> Option<Loss> {
+    fn loss(&self, servers: &[&mut Rig]) -> Option<ConnectionLoss> {
         let server = &servers[self.server];
         let client = &server.clients[self.client];
         let (deadline, late) = client.session.deadline();
-        client.error.as_ref().or((deadline <= server.now.instant).then_some(&late)).map(Loss::from)
+        client.error.as_ref().or((deadline <= server.now.instant).then_some(&late)).map(ConnectionLoss::from)
     }
 
     fn close(self, servers: &mut [&mut Rig]) {
-        servers[self.server].clients[self.client].closed.get_or_insert(Close::ByClient);
+        servers[self.server].clients[self.client].closed.get_or_insert(CloseReason::ByClient);
     }
 }
 
@@ -183,7 +183,7 @@ impl Relay {
         let moved = link.pump(servers, size, self.cut_until, &mut searching.search);
         match (link.loss(servers), searching.search.judge(link.session(servers), now)) {
             (None, None) => searching.link = Some(link),
-            (None, Some(Verdict::Fresh)) => {
+            (None, Some(ServerFreshness::Fresh)) => {
                 let search = self.searching.take().unwrap().search;
                 self.close_links(servers);
                 self.link = Some(link);
@@ -191,7 +191,7 @@ impl Relay {
                 self.stale_replicas_left += 1;
                 if self.rig.read(|sink| search.hand_over(sink)).is_err() {
                     self.close_links(servers);
-                    self.lose(Loss::OlderView);
+                    self.lose(ConnectionLoss::OlderView);
                 }
                 self.rig.flush();
             }
@@ -211,12 +211,12 @@ impl Relay {
     pub fn hang_up(&mut self, servers: &mut [&mut Rig]) {
         if self.link.is_some() {
             self.close_links(servers);
-            self.lose(Loss::Failed);
+            self.lose(ConnectionLoss::Failed);
         }
     }
 
     /// The process of `server` has ended, and its connections with it.
-    pub fn server_ended(&mut self, server: usize, loss: Loss) {
+    pub fn server_ended(&mut self, server: usize, loss: ConnectionLoss) {
         if let Some(searching) = &mut self.searching {
             searching.link.take_if(|link| link.server == server);
         }
@@ -226,7 +226,7 @@ impl Relay {
         }
     }
 
-    fn lose(&mut self, loss: Loss) {
+    fn lose(&mut self, loss: ConnectionLoss) {
         let now = self.rig.now.instant;
         self.dial_at = now + self.failover.lost(loss, &mut self.rig.publisher, now, self.rng.random());
     }

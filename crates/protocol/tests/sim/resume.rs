@@ -5,11 +5,11 @@ use std::time::Duration;
 use serval_protocol::{
     Entry, Rejection, WireError,
     client::ClientError,
-    content::{SYMBOL_BYTES, Summary},
+    content::{ContentSummary, SYMBOL_BYTES},
     feed::Publisher,
     limits::{FIRST_SKETCH_SYMBOLS, STALE_AFTER},
     message::{ClientHello, Message, Update},
-    server::Close,
+    server::CloseReason,
     websocket::Transport::{Raw, WebSocket},
 };
 
@@ -73,7 +73,7 @@ fn the_digest_and_the_sketch_are_those_of_the_tunnels_protocol() {
     let entry = |key: &'static str, value: &'static str| {
         Entry::new(&Update { key: key.as_bytes(), value: value.as_bytes(), ..Update::default() })
     };
-    let summary: Summary = [entry("a", "1"), entry("bc", "23")].iter().collect();
+    let summary: ContentSummary = [entry("a", "1"), entry("bc", "23")].iter().collect();
     let sketch: String = summary.sketch(3).iter().map(|byte| format!("{byte:02x}")).collect();
     assert_eq!(
         (&*format!("{:?}", summary.digest()), &*sketch),
@@ -82,7 +82,7 @@ fn the_digest_and_the_sketch_are_those_of_the_tunnels_protocol() {
             "c13f90fb4042be1d46d42ff79fdc276425ba75e4cbd3d736c13f90fb4042be1d46d42ff7"
         )
     );
-    assert_ne!(summary.digest(), [entry("a", "1"), entry("b", "c23")].iter().collect::<Summary>().digest());
+    assert_ne!(summary.digest(), [entry("a", "1"), entry("b", "c23")].iter().collect::<ContentSummary>().digest());
 }
 
 #[test]
@@ -111,7 +111,8 @@ fn a_sketch_that_is_unasked_cut_short_or_forged_closes_its_sender_alone() {
     let (mut gateway, host) = (holding(&cluster(2)), holding(&cluster(0)));
     let bystander = gateway.join(felix(), Raw);
     // The gateway's own sketch, with one id that is in its first symbol and in none of the others.
-    let stranger: Summary = [Entry::new(&Update { key: b"x", value: b"y", ..Update::default() })].iter().collect();
+    let stranger: ContentSummary =
+        [Entry::new(&Update { key: b"x", value: b"y", ..Update::default() })].iter().collect();
     let mut forged = gateway.publisher.summary().unwrap().sketch(FIRST_SKETCH_SYMBOLS);
     forged.iter_mut().zip(stranger.sketch(1)).for_each(|(byte, other)| *byte ^= other);
 
@@ -124,7 +125,11 @@ fn a_sketch_that_is_unasked_cut_short_or_forged_closes_its_sender_alone() {
         Message::Sketch(sketch).encode(&mut gateway.clients[client].up);
         gateway.clients[client].down.clear();
         gateway.settle();
-        assert!(matches!(gateway.clients[client].closed, Some(Close::Wire(WireError::Resume(_)))), "{}", sketch.len());
+        assert!(
+            matches!(gateway.clients[client].closed, Some(CloseReason::Wire(WireError::Resume(_)))),
+            "{}",
+            sketch.len()
+        );
     }
     assert_eq!(
         (gateway.clients[bystander].model.content == cluster(2), &gateway.clients[bystander].closed),
@@ -206,7 +211,7 @@ fn a_client_that_pongs_but_never_sends_its_sketch_is_closed() {
         gateway.clients[client].down.clear();
         gateway.pass(1);
     }
-    assert_eq!(gateway.clients[client].closed, Some(Close::NoPong));
+    assert_eq!(gateway.clients[client].closed, Some(CloseReason::NoPong));
 }
 
 #[test]

@@ -10,12 +10,13 @@ use serval_protocol::{
     Entry, Now, Rejection,
     client::{ClientError, ClientSession, MaskSource, Sink},
     feed::{
-        Answer, Catchups, Event, Job, Log, Origin, Publisher, Reception, Step, Want,
-        scoped::{Ask, Scope},
+        CatchupAnswer, CatchupJob, CatchupPlan, CatchupRequest, CatchupStart, Catchups, FeedEvent, Log, Publisher,
+        Reception,
+        scoped::{ScopeQuery, ScopeView},
     },
     freshness::Resync,
     message::{ClientHello, SyncStatus, SyncerType, Update, UpdateType},
-    server::{Close, Flow, Notice, ServerSession, Source, Timers},
+    server::{CloseReason, Notice, ServerSession, Source, Timers, Transmitted},
     websocket::Transport,
 };
 use serval_report::{HostReply, HostReport};
@@ -109,7 +110,7 @@ pub struct Client {
     /// On the way to the client. The server sends only while it is empty.
     pub down: Vec<u8>,
     pub up: Vec<u8>,
-    pub closed: Option<Close>,
+    pub closed: Option<CloseReason>,
     pub error: Option<ClientError>,
     pub stalled: bool,
     /// Both ways.
@@ -118,8 +119,8 @@ pub struct Client {
 }
 
 enum Mail {
-    Event(Event),
-    Answer(usize, Answer),
+    Event(FeedEvent),
+    Answer(usize, CatchupAnswer),
 }
 
 pub struct Rig {
@@ -145,8 +146,8 @@ pub struct Rig {
     /// `None` unless each client gets only its scope.
     pub scoping: Option<Scoping>,
     catchups: Catchups<usize>,
-    jobs: VecDeque<Job>,
-    requests: RefCell<VecDeque<(Want, usize)>>,
+    jobs: VecDeque<CatchupJob>,
+    requests: RefCell<VecDeque<(CatchupRequest, usize)>>,
     mail: VecDeque<Mail>,
     log: Log,
 }
@@ -154,7 +155,7 @@ pub struct Rig {
 struct View<'a> {
     client: usize,
     log: &'a Log,
-    requests: &'a RefCell<VecDeque<(Want, usize)>>,
+    requests: &'a RefCell<VecDeque<(CatchupRequest, usize)>>,
     reports: &'a RefCell<Vec<HostReport>>,
     replies: &'a RefCell<Vec<(u64, HostReply)>>,
     contact: Option<Instant>,
@@ -168,7 +169,7 @@ impl Source for View<'_> {
         self.log
     }
 
-    fn request(&self, _: SyncerType, want: Want) {
+    fn request(&self, _: SyncerType, want: CatchupRequest) {
         let mut requests = self.requests.borrow_mut();
         assert!(requests.iter().all(|(_, client)| *client != self.client), "two requests are open");
         requests.push_back((want, self.client));
@@ -182,11 +183,11 @@ impl Source for View<'_> {
         self.contact
     }
 
-    fn scope(&self) -> Option<Scope<'_>> {
+    fn scope(&self) -> Option<ScopeView<'_>> {
         self.scoping.map(|scoping| scoping.log.scope(self.client))
     }
 
-    fn request_scope(&self, ask: Ask) {
+    fn request_scope(&self, ask: ScopeQuery) {
         self.scoping.unwrap().ask(self.client, self.hostname, ask);
     }
 
@@ -307,20 +308,21 @@ impl Rig {
 
     pub fn answer_request(&mut self) -> bool {
         let Some((want, client)) = self.requests.get_mut().pop_front() else { return false };
-        self.sketches_compared += usize::from(matches!(want.from, Origin::Sketch(_)));
+        self.sketches_compared += usize::from(matches!(want.from, CatchupStart::Sketch(_)));
         match self.catchups.request(self.publisher.publication(), want, client, self.now.instant) {
-            Step::Answer(client, answer) => self.mail.push_back(Mail::Answer(client, answer)),
-            Step::Build(job) => self.jobs.push_back(job),
-            Step::Wait => {}
+            CatchupPlan::Answer(client, answer) => self.mail.push_back(Mail::Answer(client, answer)),
+            CatchupPlan::Build(job) => self.jobs.push_back(job),
+            CatchupPlan::Wait => {}
         }
         true
     }
 
     pub fn run_job(&mut self) -> bool {
-        let Some((want, delivery)) = self.jobs.pop_front().map(Job::run) else { return false };
-        *(if want.from == Origin::Nothing { &mut self.snapshots_built } else { &mut self.backlogs_built }) += 1;
+        let Some((want, delivery)) = self.jobs.pop_front().map(CatchupJob::run) else { return false };
+        *(if want.from == CatchupStart::Nothing { &mut self.snapshots_built } else { &mut self.backlogs_built }) += 1;
         let waiting = self.catchups.built(want, &delivery, self.now.instant);
-        self.mail.extend(waiting.into_iter().map(|client| Mail::Answer(client, Answer::Ready(delivery.clone()))));
+        self.mail
+            .extend(waiting.into_iter().map(|client| Mail::Answer(client, CatchupAnswer::Ready(delivery.clone()))));
         true
     }
 
@@ -363,7 +365,7 @@ impl Rig {
             }
             if !client.down.is_empty() {
                 client.closed = client.server.closed().cloned();
-            } else if let Flow::Closed(close) = client.server.transmit(&view, self.now, &mut client.down, size) {
+            } else if let Transmitted::Closed(close) = client.server.transmit(&view, self.now, &mut client.down, size) {
                 client.closed = Some(close);
             }
         }

@@ -5,11 +5,10 @@
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use rand::{RngExt, SeedableRng, rngs::StdRng};
-use serval_beacon::BEACON_INTERVAL;
-use serval_beacon::Beacon;
+use serval_beacon::{BEACON_INTERVAL, Beacon};
 use serval_protocol::{
-    Now, client::ClientError, failover::Loss, feed::Publisher, limits::LINGER_INTERVAL, message::ClientHello,
-    server::Close, websocket::Transport::Raw,
+    Now, client::ClientError, failover::ConnectionLoss, feed::Publisher, limits::LINGER_INTERVAL, message::ClientHello,
+    server::CloseReason, websocket::Transport::Raw,
 };
 use serval_scope::Index;
 
@@ -44,7 +43,7 @@ impl Counts {
     /// Counts what a gateway has seen, at its end.
     fn add(&mut self, rig: &Rig) {
         self.resumes_by_sketch += rig.scoping.as_ref().map_or(0, |scoping| scoping.sketches_compared);
-        let fell_off = Some(ClientError::Closed(Close::TooFarBehind.to_string()));
+        let fell_off = Some(ClientError::Closed(CloseReason::TooFarBehind.to_string()));
         self.fell_off_the_log += rig.clients.iter().filter(|client| client.error == fell_off).count();
     }
 }
@@ -220,7 +219,7 @@ impl<'c> World<'c> {
                 self.gateways[either].hang_up(&mut typhas);
                 self.counts.add(&self.gateways[either].rig);
                 self.gateways[either] = self.start_gateway();
-                self.hosts.iter_mut().for_each(|host| host.agent.server_ended(either, Loss::Failed));
+                self.hosts.iter_mut().for_each(|host| host.agent.server_ended(either, ConnectionLoss::Failed));
             }
             5..9 => self.gateways[either].hang_up(&mut typhas),
             9..11 => self.gateways[either].cut_until = later,

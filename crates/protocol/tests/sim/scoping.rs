@@ -4,8 +4,8 @@ use std::{cell::RefCell, collections::VecDeque, time::Instant};
 
 use serval_protocol::{
     feed::{
-        Answer, Ceilings, Changes,
-        scoped::{Ask, Holding, Routed, RunLog, ScopeJob, Scoper, Subscription},
+        CatchupAnswer, Changes, FeedCeilings,
+        scoped::{HeldScope, RoutedChange, RunLog, ScopeJob, ScopeQuery, Scoper, Subscription},
     },
     limits::LINGER_INTERVAL,
 };
@@ -13,16 +13,16 @@ use serval_protocol::{
 use crate::rig::Client;
 
 enum Mail {
-    Routed(Routed),
+    Routed(RoutedChange),
     Subscribe(usize, Subscription),
-    Answer(usize, Answer),
+    Answer(usize, CatchupAnswer),
 }
 
 pub struct Scoping {
     pub log: RunLog,
     pub sketches_compared: usize,
     scoper: Scoper<usize>,
-    asks: RefCell<VecDeque<(usize, String, Ask)>>,
+    asks: RefCell<VecDeque<(usize, String, ScopeQuery)>>,
     jobs: VecDeque<(usize, ScopeJob)>,
     mail: VecDeque<Mail>,
     attached: Vec<usize>,
@@ -34,7 +34,7 @@ impl Scoping {
         Self {
             log: RunLog::with_ceiling(log_ceiling),
             sketches_compared: 0,
-            scoper: Scoper::new(Ceilings::default()),
+            scoper: Scoper::new(FeedCeilings::default()),
             asks: RefCell::default(),
             jobs: VecDeque::new(),
             mail: VecDeque::new(),
@@ -47,7 +47,7 @@ impl Scoping {
         self.mail.extend(self.scoper.apply(changes).map(Mail::Routed));
     }
 
-    pub fn ask(&self, client: usize, host: &str, ask: Ask) {
+    pub fn ask(&self, client: usize, host: &str, ask: ScopeQuery) {
         self.asks.borrow_mut().push_back((client, host.into(), ask));
     }
 
@@ -76,14 +76,14 @@ impl Scoping {
             self.mail.push_back(Mail::Answer(client, answer));
         }
         if let Some((client, host, ask)) = self.asks.get_mut().pop_front() {
-            self.sketches_compared += usize::from(matches!(ask.holding, Holding::Sketch(_)));
+            self.sketches_compared += usize::from(matches!(ask.holding, HeldScope::Sketch(_)));
             if let Some(subscription) = self.scoper.attach(client, &host, ask.compression) {
                 self.attached.push(client);
                 self.mail.push_back(Mail::Subscribe(client, subscription));
             }
             match self.scoper.request(&host, ask, now) {
                 Some(job) => self.jobs.push_back((client, job)),
-                None => self.mail.push_back(Mail::Answer(client, Answer::Busy)),
+                None => self.mail.push_back(Mail::Answer(client, CatchupAnswer::Busy)),
             }
         }
         is_busy

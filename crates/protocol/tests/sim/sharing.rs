@@ -4,7 +4,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serval_protocol::{
     limits::TARGET_MESSAGE,
     message::{ClientHello, UpdateType},
-    server::Close,
+    server::CloseReason,
     websocket::Transport::{Raw, WebSocket},
 };
 
@@ -72,7 +72,7 @@ fn an_old_felix_gets_the_batches_before_a_new_key_and_not_that() {
     rig.pass(2);
     for client in &rig.clients {
         assert_eq!(client.model.content, content(&[("a", "0"), ("b", "1"), ("c", "1")]));
-        assert_eq!(client.closed, Some(Close::OldClient));
+        assert_eq!(client.closed, Some(CloseReason::OldClient));
     }
 }
 

@@ -4,28 +4,28 @@ use serval_protocol::{
     feed::Position,
     limits::MAX_MERGES_BUILDING,
     message::{ClientHello, Compression, SyncerType, Update},
-    server::Close,
+    server::CloseReason,
 };
 use tokio::{io::AsyncWriteExt, task::yield_now, time::timeout};
 
 use super::*;
-use crate::Local;
+use crate::LocalServer;
 
 /// Only a test that fails waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-struct Recorder(mpsc::UnboundedSender<(usize, Answer)>);
+struct Recorder(mpsc::UnboundedSender<(usize, CatchupAnswer)>);
 
 impl Audience for Recorder {
     type Ticket = usize;
 
-    async fn publish(&mut self, _: Event) {}
+    async fn publish(&mut self, _: FeedEvent) {}
 
-    async fn answer(&mut self, ticket: usize, answer: Answer) {
+    async fn answer(&mut self, ticket: usize, answer: CatchupAnswer) {
         self.0.send((ticket, answer)).unwrap();
     }
 
-    fn report(&mut self, _: Report<'_>) {}
+    fn report(&mut self, _: HubEvent<'_>) {}
 }
 
 /// The store after `batches` batches, each of which adds a key.
@@ -39,8 +39,8 @@ async fn fill<A: Audience>(hub: &mut Hub<A>, batches: usize) {
     }
 }
 
-fn want(from: Origin) -> Want {
-    Want { from, compression: Compression::None }
+fn want(from: CatchupStart) -> CatchupRequest {
+    CatchupRequest { from, compression: Compression::None }
 }
 
 #[test]
@@ -57,17 +57,17 @@ fn stragglers_wait_in_a_bounded_line_while_others_are_answered() {
     let hold = BUILDS.write().unwrap();
     // They differ only so that no two share a build. A position that is ahead has an empty backlog.
     for ticket in 0..=IN_LINE {
-        handle.request(want(Origin::Position(Position { epoch: 0, seq: ticket as u64 })), ticket);
+        handle.request(want(CatchupStart::Position(Position { epoch: 0, seq: ticket as u64 })), ticket);
     }
-    let resume = Origin::Sketch(hub.publisher.summary().unwrap().sketch(48).into());
+    let resume = CatchupStart::Sketch(hub.publisher.summary().unwrap().sketch(48).into());
     handle.request(want(resume), usize::MAX);
-    assert!(matches!(next(&mut hub), Ok(Some((IN_LINE, Answer::Busy)))));
-    assert!(matches!(next(&mut hub), Ok(Some((usize::MAX, Answer::Ready(_))))));
+    assert!(matches!(next(&mut hub), Ok(Some((IN_LINE, CatchupAnswer::Busy)))));
+    assert!(matches!(next(&mut hub), Ok(Some((usize::MAX, CatchupAnswer::Ready(_))))));
     assert_eq!(hub.builds.len(), MAX_MERGES_BUILDING);
 
     drop(hold);
     for _ in 0..IN_LINE {
-        assert!(matches!(next(&mut hub), Ok(Some((..IN_LINE, Answer::Ready(_))))));
+        assert!(matches!(next(&mut hub), Ok(Some((..IN_LINE, CatchupAnswer::Ready(_))))));
     }
 }
 
@@ -76,7 +76,7 @@ async fn other_tasks_of_the_thread_get_a_turn_after_each_sketch() {
     let (sender, answers) = mpsc::unbounded_channel();
     let (mut hub, handle) = Hub::new(Publisher::default(), Recorder(sender));
     fill(&mut hub, 2).await;
-    let resume = want(Origin::Sketch(hub.publisher.summary().unwrap().sketch(48).into()));
+    let resume = want(CatchupStart::Sketch(hub.publisher.summary().unwrap().sketch(48).into()));
     (0..100).for_each(|ticket| handle.request(resume.clone(), ticket));
     tokio::spawn(async move { hub.attend(std::future::pending::<()>()).await });
     let neighbour = tokio::spawn(async move {
@@ -92,7 +92,7 @@ async fn other_tasks_of_the_thread_get_a_turn_after_each_sketch() {
 
 #[tokio::test]
 async fn a_panic_in_a_snapshots_build_ends_its_joiners_streams_and_the_next_joiner_is_served() {
-    let (local, mut hubs) = Local::new(|_| Publisher::default(), 1 << 20, |_, _| {});
+    let (local, mut hubs) = LocalServer::new(|_| Publisher::default(), 1 << 20, |_, _| {});
     let mut hub = hubs.swap_remove(SyncerType::Felix as usize);
     fill(&mut hub, 2).await;
     hub.build = |_| panic!("on purpose");
@@ -104,10 +104,10 @@ async fn a_panic_in_a_snapshots_build_ends_its_joiners_streams_and_the_next_join
         .await
         .unwrap();
     let ended = hub.attend(timeout(PATIENCE, local.serve(server, 0, |_| {}))).await.expect("the joiner still waits");
-    assert_eq!(ended.unwrap(), Close::NoSnapshot);
+    assert_eq!(ended.unwrap(), CloseReason::NoSnapshot);
 
-    hub.build = Job::run;
+    hub.build = CatchupJob::run;
     let (ticket, answer) = tokio::sync::oneshot::channel();
-    local.hub(SyncerType::Felix).request(want(Origin::Nothing), ticket);
-    assert!(matches!(hub.attend(timeout(PATIENCE, answer)).await, Ok(Ok(Answer::Ready(_)))));
+    local.hub(SyncerType::Felix).request(want(CatchupStart::Nothing), ticket);
+    assert!(matches!(hub.attend(timeout(PATIENCE, answer)).await, Ok(Ok(CatchupAnswer::Ready(_)))));
 }

@@ -9,7 +9,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::{
-    run::Record,
+    run::KeyValue,
     terms::{Fact, Postings, Term, TermHasher},
 };
 use crate::{
@@ -69,7 +69,7 @@ pub(super) struct ItemCatalog<R> {
     pub(super) profiles_by_term: Postings,
 }
 
-impl<R: Record> ItemCatalog<R> {
+impl<R: KeyValue> ItemCatalog<R> {
     pub(super) fn new() -> Self {
         Self {
             items: Slab::new(),

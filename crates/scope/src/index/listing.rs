@@ -8,14 +8,14 @@ use super::{
     EVERY_HOST, Index,
     catalog::{GroupId, ItemId},
     groups::GroupKind,
-    run::{HostId, Record},
+    run::{HostId, KeyValue},
     terms::union,
 };
 use crate::Fallback;
 
 /// A part of a scope. No key is in two parts, so their digests add up to that of the scope.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Part {
+pub enum ScopePart {
     /// What every host gets.
     Base,
     /// What the hosts of one class get besides.
@@ -24,7 +24,7 @@ pub enum Part {
     Own,
 }
 
-/// Hosts with the same needs have the same class, and then their [`Part::Class`] is the same at any one moment.
+/// Hosts with the same needs have the same class, and then their [`ScopePart::Class`] is the same at any one moment.
 ///
 /// It is a random fingerprint of 128 bits, and means nothing to another index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -53,7 +53,7 @@ pub struct Counts {
 }
 
 /// The methods that take a host return `None` if it is not attached.
-impl<R: Record> Index<R> {
+impl<R: KeyValue> Index<R> {
     /// The host with this name, if it is attached.
     pub fn find(&self, name: &str) -> Option<HostId> {
         self.hosts_by_name.get(name).copied().map(HostId)
@@ -74,13 +74,13 @@ impl<R: Record> Index<R> {
     ///
     /// One part after another is not a safe order. The parts must be merged by rank, and a host's own HostEndpoints,
     /// which can be in any part, must go last.
-    pub fn part(&self, host: HostId, part: Part) -> Option<Vec<&R>> {
+    pub fn part(&self, host: HostId, part: ScopePart) -> Option<Vec<&R>> {
         let own = self.checked(host)?;
         let base = self.members_for(EVERY_HOST);
         let items = match part {
-            Part::Base => base,
-            Part::Class => self.members_for(own) - base,
-            Part::Own => self.own_keys(own).iter().copied().filter(|&id| !self.shares(own, id)).collect(),
+            ScopePart::Base => base,
+            ScopePart::Class => self.members_for(own) - base,
+            ScopePart::Own => self.own_keys(own).iter().copied().filter(|&id| !self.shares(own, id)).collect(),
         };
         Some(self.in_safe_order(&items, None))
     }

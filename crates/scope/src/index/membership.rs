@@ -11,10 +11,10 @@ use super::{
     catalog::{GroupId, GroupIds, ItemId},
     groups::{Before, GroupKind, KeyGroup},
     holders::Holders,
-    run::Record,
+    run::KeyValue,
 };
 
-impl<R: Record> Index<R> {
+impl<R: KeyValue> Index<R> {
     pub(super) fn group(&self, id: GroupId) -> &KeyGroup {
         &self.groups[id as usize]
     }

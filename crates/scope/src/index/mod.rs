@@ -25,7 +25,7 @@ use smallvec::SmallVec;
 use self::{
     catalog::{GroupId, ItemCatalog, ItemId},
     groups::{ChangeJournal, KeyGroup, Ruleset},
-    run::{HostId, Record, Run},
+    run::{HostId, KeyValue, SharedChanges},
     terms::Postings,
 };
 use crate::{limits::MAX_WORK, needs::KeyQuery};
@@ -78,7 +78,7 @@ struct AttachedHost {
     needs_everything: bool,
 }
 
-impl<R: Record> Index<R> {
+impl<R: KeyValue> Index<R> {
     /// An empty index. The keys in `always` go to every host, together with whatever they refer to.
     pub fn new<'a>(always: impl IntoIterator<Item = &'a [u8]>) -> Self {
         let mut index = Self {
@@ -114,21 +114,21 @@ impl<R: Record> Index<R> {
     ///
     /// Each host passes through the same states as it would on the whole stream.
     #[must_use = "the hosts have not been sent these runs"]
-    pub fn apply(&mut self, records: impl IntoIterator<Item = R>) -> Vec<Run<R>> {
+    pub fn apply(&mut self, records: impl IntoIterator<Item = R>) -> Vec<SharedChanges<R>> {
         join_neighbours(records.into_iter().flat_map(|record| self.update([record])))
     }
 
     /// Takes updates whose order means nothing, such as a first snapshot or the difference after a reconnect, as one
     /// change. The keys that changed go out in the order of [`Rank::position`](serval_calico::Rank::position).
     #[must_use = "the hosts have not been sent these runs"]
-    pub fn apply_difference(&mut self, records: impl IntoIterator<Item = R>) -> Vec<Run<R>> {
+    pub fn apply_difference(&mut self, records: impl IntoIterator<Item = R>) -> Vec<SharedChanges<R>> {
         join_neighbours(self.update(records))
     }
 
     /// Takes from each host what it has not needed since before the previous call, and tries some of the rules that took
     /// too much work again. Call it every few seconds.
     #[must_use = "the hosts have not been sent these runs"]
-    pub fn release(&mut self) -> Vec<Run<R>> {
+    pub fn release(&mut self) -> Vec<SharedChanges<R>> {
         // All groups age first, so that the members of a policy that goes now stay for two more calls.
         let lingering = std::mem::take(&mut self.lingering);
         let due: Vec<_> = lingering.iter().map(|id| (id, self.group_mut(id).holders.age())).collect();
@@ -194,8 +194,8 @@ impl<R: Record> Index<R> {
 }
 
 /// Makes one run of consecutive runs for the same hosts.
-fn join_neighbours<R>(runs: impl IntoIterator<Item = Run<R>>) -> Vec<Run<R>> {
-    let mut joined: Vec<Run<R>> = Vec::new();
+fn join_neighbours<R>(runs: impl IntoIterator<Item = SharedChanges<R>>) -> Vec<SharedChanges<R>> {
+    let mut joined: Vec<SharedChanges<R>> = Vec::new();
     for mut run in runs {
         match joined.last_mut() {
             Some(last) if last.hosts == run.hosts => last.steps.append(&mut run.steps),

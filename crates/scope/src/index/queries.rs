@@ -10,7 +10,7 @@ use super::{
     Index,
     catalog::{GroupId, ItemId},
     groups::{ActiveQuery, GroupKind},
-    run::Record,
+    run::KeyValue,
 };
 use crate::{
     limits::{MAX_WORK_PER_POLICY, MIN_ENDPOINTS_CHARGED},
@@ -24,7 +24,7 @@ const WORK_PER_MATCH: u64 = 3;
 /// What stands in for any queries that would take too much work.
 const WIDEST: [KeyQuery; 2] = [KeyQuery::Selected(Selector::All), KeyQuery::AllSlices];
 
-impl<R: Record> Index<R> {
+impl<R: KeyValue> Index<R> {
     /// The group that answers a query. It is made if need be, whatever work that takes.
     pub(super) fn answer(&mut self, query: &KeyQuery) -> GroupId {
         self.answers.get(query).copied().unwrap_or_else(|| {

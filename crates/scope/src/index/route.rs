@@ -7,7 +7,7 @@ use serval_calico::Rank;
 use super::{
     EVERY_HOST, Index,
     catalog::{GroupId, ItemId},
-    run::{Hosts, Record, Run, Step},
+    run::{HostSet, KeyValue, ScopeChange, SharedChanges},
     terms::union,
 };
 
@@ -63,8 +63,8 @@ enum StepKind {
     RemoveNew,
 }
 
-impl<R: Record> Index<R> {
-    pub(super) fn route(&self) -> Vec<Run<R>> {
+impl<R: KeyValue> Index<R> {
+    pub(super) fn route(&self) -> Vec<SharedChanges<R>> {
         if self.attached.is_empty() {
             return Vec::new();
         }
@@ -145,12 +145,12 @@ impl<R: Record> Index<R> {
 }
 
 struct Runs<R> {
-    list: Vec<(SendOrder, Run<R>)>,
+    list: Vec<(SendOrder, SharedChanges<R>)>,
     /// The last run with a given stage and outline of its hosts, which steps for the same hosts can join.
     recent: HashMap<(SendOrder, u64, Option<u32>, Option<u32>), usize>,
 }
 
-impl<R: Record> Runs<R> {
+impl<R: KeyValue> Runs<R> {
     /// Sends items to those of the hosts that do not own them.
     fn add(&mut self, stage: SendOrder, hosts: RoaringBitmap, items: &[Versions<'_, R>], action: StepKind) {
         if hosts.is_empty() {
@@ -186,29 +186,29 @@ impl<R: Record> Runs<R> {
         }
     }
 
-    fn push(&mut self, stage: SendOrder, hosts: RoaringBitmap, mut steps: Vec<Step<R>>) {
+    fn push(&mut self, stage: SendOrder, hosts: RoaringBitmap, mut steps: Vec<ScopeChange<R>>) {
         if hosts.is_empty() || steps.is_empty() {
             return;
         }
         let place = self.recent.entry((stage, hosts.len(), hosts.min(), hosts.max())).or_insert(self.list.len());
-        let hosts = Hosts(hosts);
+        let hosts = HostSet(hosts);
         match self.list.get_mut(*place) {
             Some((_, run)) if run.hosts == hosts => run.steps.append(&mut steps),
             _ => {
                 *place = self.list.len();
-                self.list.push((stage, Run { hosts, steps }));
+                self.list.push((stage, SharedChanges { hosts, steps }));
             }
         }
     }
 }
 
-impl<R: Record> Versions<'_, R> {
-    fn step(&self, action: StepKind) -> Step<R> {
+impl<R: KeyValue> Versions<'_, R> {
+    fn step(&self, action: StepKind) -> ScopeChange<R> {
         match action {
-            StepKind::Add => Step::Add(self.new.clone()),
-            StepKind::Update => Step::Update { old: self.old.clone(), new: self.new.clone() },
-            StepKind::RemoveOld => Step::Remove { old: self.old.clone(), cause: Some(self.new.clone()) },
-            StepKind::RemoveNew => Step::Remove { old: self.new.clone(), cause: None },
+            StepKind::Add => ScopeChange::Add(self.new.clone()),
+            StepKind::Update => ScopeChange::Update { old: self.old.clone(), new: self.new.clone() },
+            StepKind::RemoveOld => ScopeChange::Remove { old: self.old.clone(), cause: Some(self.new.clone()) },
+            StepKind::RemoveNew => ScopeChange::Remove { old: self.new.clone(), cause: None },
         }
     }
 }

@@ -4,12 +4,12 @@ use roaring::RoaringBitmap;
 
 /// A key with its value. An empty value means that the key is deleted. The index keeps a clone of each record and hands
 /// out more, so clones should share their bytes.
-pub trait Record: Clone {
+pub trait KeyValue: Clone {
     fn key(&self) -> &[u8];
     fn value(&self) -> &[u8];
 }
 
-impl<K: AsRef<[u8]> + Clone, V: AsRef<[u8]> + Clone> Record for (K, V) {
+impl<K: AsRef<[u8]> + Clone, V: AsRef<[u8]> + Clone> KeyValue for (K, V) {
     fn key(&self) -> &[u8] {
         self.0.as_ref()
     }
@@ -35,16 +35,16 @@ impl HostId {
 
 /// A set of hosts.
 #[derive(Debug, Clone, Eq)]
-pub struct Hosts(pub(super) RoaringBitmap);
+pub struct HostSet(pub(super) RoaringBitmap);
 
-impl PartialEq for Hosts {
+impl PartialEq for HostSet {
     fn eq(&self, other: &Self) -> bool {
         // The library's own comparison takes one host at a time, and this takes 64.
         self.0.len() == other.0.len() && self.0.is_subset(&other.0)
     }
 }
 
-impl Hosts {
+impl HostSet {
     pub fn contains(&self, host: HostId) -> bool {
         self.0.contains(host.0)
     }
@@ -74,16 +74,16 @@ impl Hosts {
 /// A change yields a list of runs. Each host must get the runs that name it in the order of that list.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Run<R> {
+pub struct SharedChanges<R> {
     /// Never empty.
-    pub hosts: Hosts,
+    pub hosts: HostSet,
     /// Never empty.
-    pub steps: Vec<Step<R>>,
+    pub steps: Vec<ScopeChange<R>>,
 }
 
 /// One update for a host. It has the record that the host loses too, so that a digest of the scope can follow along.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Step<R> {
+pub enum ScopeChange<R> {
     /// The key is new, or has entered the scope.
     Add(R),
     Update {

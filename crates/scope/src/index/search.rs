@@ -8,7 +8,7 @@ use serval_calico::selector::{LabelTest, Selector};
 
 use super::{
     catalog::{ItemCatalog, ItemId},
-    run::Record,
+    run::KeyValue,
     terms::{Fact, Postings, Term},
 };
 use crate::{
@@ -19,7 +19,7 @@ use crate::{
 /// How many of the profiles that hand down a label are looked at, to estimate how many endpoints inherit it.
 const SAMPLED_PROFILES: u64 = 16;
 
-impl<R: Record> ItemCatalog<R> {
+impl<R: KeyValue> ItemCatalog<R> {
     pub(super) fn answers(&self, query: &KeyQuery, id: ItemId) -> bool {
         let item = self.item(id);
         match (query, &item.facts) {

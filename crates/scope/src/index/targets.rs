@@ -6,7 +6,7 @@ use super::{
     EVERY_HOST, Index,
     catalog::{GroupId, ItemId},
     groups::{GroupKind, Ruleset},
-    run::Record,
+    run::KeyValue,
     terms::Term,
 };
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     needs::{KeyQuery, Needs, Recipients},
 };
 
-impl<R: Record> Index<R> {
+impl<R: KeyValue> Index<R> {
     /// Takes an item's new rules. The catalog must be up to date.
     pub(super) fn replace_rules(&mut self, item: ItemId, rules: Option<Needs>) {
         if self.rulesets.get(&item).map(|ruleset| &ruleset.rules) == rules.as_ref() {

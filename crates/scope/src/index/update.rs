@@ -8,7 +8,7 @@ use serval_calico::Key;
 use super::{
     Index,
     catalog::ItemId,
-    run::{Record, Run},
+    run::{KeyValue, SharedChanges},
 };
 use crate::{
     meaning::{self, KeyMeaning},
@@ -23,9 +23,9 @@ struct Pending {
     hosts: RoaringBitmap,
 }
 
-impl<R: Record> Index<R> {
+impl<R: KeyValue> Index<R> {
     /// Makes one change of all the records. Of several records with one key, the last counts.
-    pub(super) fn update(&mut self, records: impl IntoIterator<Item = R>) -> Vec<Run<R>> {
+    pub(super) fn update(&mut self, records: impl IntoIterator<Item = R>) -> Vec<SharedChanges<R>> {
         let mut pending = Pending::default();
         for record in records {
             self.store(record, &mut pending);

@@ -17,14 +17,14 @@ const SIZE: usize = 1024;
 
 /// The kernel wants the entries on a page boundary, and pages are 64 KiB at most.
 #[repr(C, align(65536))]
-struct Memory {
+struct BufferMemory {
     entries: [BufRingEntry; COUNT as usize],
     buffers: [[u8; SIZE]; COUNT as usize],
 }
 
 /// The memory is never freed: the kernel tears a ring down in the background, and may write here until it is done.
 pub struct Buffers {
-    memory: NonNull<Memory>,
+    memory: NonNull<BufferMemory>,
     tail: u16,
 }
 
@@ -33,7 +33,7 @@ unsafe impl Send for Buffers {}
 
 impl Buffers {
     pub fn register(ring: &IoUring) -> io::Result<Self> {
-        let layout = Layout::new::<Memory>();
+        let layout = Layout::new::<BufferMemory>();
         // SAFETY: the layout is not empty, and all zeroes is a valid `Memory`.
         let memory = NonNull::new(unsafe { alloc_zeroed(layout) }).unwrap_or_else(|| handle_alloc_error(layout));
         // SAFETY: the memory starts with `COUNT` aligned entries, and is never freed.

@@ -11,15 +11,15 @@ use std::{
 
 use buffers::Buffers;
 use io_uring::{EnterFlags, IoUring, cqueue, opcode, squeue, types::Fd};
-use probe::Step;
-pub use probe::Unavailable;
+use probe::RingOperation;
+pub use probe::RingUnavailable;
 use rustix::{
     event::{EventfdFlags, PollFlags, eventfd},
     io::Errno,
     net::{SendFlags, Shutdown, shutdown},
 };
 
-use super::interface::{Driver, Event, Key, Transfer, discard_on_close, slot};
+use super::interface::{Driver, SocketEvent, SocketKey, Transfer, discard_on_close, slot};
 
 /// With the buffer ring these lock 24 KiB, so two workers fit where `ulimit -l` is 64 KiB. A full submission queue
 /// is submitted early, and the kernel keeps what overflows the completion queue.
@@ -75,23 +75,24 @@ fn outcome(result: i32) -> Result<usize, Errno> {
 
 impl Uring {
     /// Rings for as many workers, if one more shows that they work here.
-    pub fn probed(workers: usize) -> Result<Vec<Self>, Unavailable> {
+    pub fn probed(workers: usize) -> Result<Vec<Self>, RingUnavailable> {
         probe::exercise(&mut Self::new(8, 16)?)?;
         (0..workers).map(|_| Self::new(SUBMISSIONS, COMPLETIONS)).collect()
     }
 
-    fn new(submissions: u32, completions: u32) -> Result<Self, Unavailable> {
+    fn new(submissions: u32, completions: u32) -> Result<Self, RingUnavailable> {
         let mut builder = IoUring::builder();
         builder.setup_cqsize(completions).setup_submit_all().setup_taskrun_flag();
         // The kernel then receives only when it is asked to, for all sockets at once, on the thread that starts it.
         builder.setup_single_issuer().setup_defer_taskrun().setup_r_disabled();
-        let ring = builder.build(submissions).map_err(|error| Unavailable { step: Step::Setup, error })?;
+        let ring = builder.build(submissions).map_err(|error| RingUnavailable { step: RingOperation::Setup, error })?;
         let register = || {
             let notifier = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
             ring.submitter().register_eventfd(notifier.as_raw_fd())?;
             Ok((notifier, Buffers::register(&ring)?))
         };
-        let (notifier, buffers) = register().map_err(|error| Unavailable { step: Step::Register, error })?;
+        let (notifier, buffers) =
+            register().map_err(|error| RingUnavailable { step: RingOperation::Register, error })?;
         let (sockets, completed, sent, closing) = Default::default();
         Ok(Self { ring, buffers, notifier, sockets, completed, sent, closing, failure: None })
     }
@@ -140,12 +141,12 @@ impl Uring {
     }
 
     /// A socket that is not attached gets no valid number, and its operation fails alone.
-    fn socket(&mut self, key: Key) -> (Fd, u32) {
+    fn socket(&mut self, key: SocketKey) -> (Fd, u32) {
         let socket = slot(&mut self.sockets, key);
         (Fd(socket.descriptor.as_ref().map_or(-1, AsRawFd::as_raw_fd)), socket.generation)
     }
 
-    fn receive(&mut self, key: Key) -> io::Result<()> {
+    fn receive(&mut self, key: SocketKey) -> io::Result<()> {
         slot(&mut self.sockets, key).is_receiving = true;
         let (descriptor, generation) = self.socket(key);
         let entry = opcode::RecvMulti::new(descriptor, buffers::GROUP).build();
@@ -153,14 +154,18 @@ impl Uring {
         unsafe { self.push(&entry.user_data(tag(RECEIVE, key, generation))) }
     }
 
-    fn dispatch(&mut self, completion: &cqueue::Entry, handle: &mut dyn FnMut(Key, Event<'_>)) -> io::Result<()> {
+    fn dispatch(
+        &mut self,
+        completion: &cqueue::Entry,
+        handle: &mut dyn FnMut(SocketKey, SocketEvent<'_>),
+    ) -> io::Result<()> {
         let (operation, key, generation) = untag(completion.user_data());
         let (result, socket) = (outcome(completion.result()), slot(&mut self.sockets, key));
         let current = socket.generation == generation;
         if let Some(id) = cqueue::buffer_select(completion.flags()) {
             let read = |bytes: &mut [u8]| {
                 if current && !bytes.is_empty() {
-                    handle(key, Event::Received(bytes));
+                    handle(key, SocketEvent::Received(bytes));
                 }
             };
             // SAFETY: the id is this completion's, and each completion is dispatched once.
@@ -179,13 +184,13 @@ impl Uring {
             _ if !current => {}
             (WRITABLE, _) => {
                 socket.awaits_writable = false;
-                handle(key, Event::Writable);
+                handle(key, SocketEvent::Writable);
             }
-            (_, Ok(0)) => handle(key, Event::Ended(None)),
+            (_, Ok(0)) => handle(key, SocketEvent::Ended(None)),
             // The kernel ends a multishot receive when it runs out of buffers or of room for completions.
             (_, Ok(_) | Err(Errno::NOBUFS)) if !cqueue::more(completion.flags()) => self.receive(key)?,
             (_, Ok(_) | Err(Errno::NOBUFS)) => {}
-            (_, Err(error)) => handle(key, Event::Ended(Some(error))),
+            (_, Err(error)) => handle(key, SocketEvent::Ended(Some(error))),
         }
         Ok(())
     }
@@ -205,14 +210,14 @@ impl Driver for Uring {
         self.notifier.as_fd()
     }
 
-    fn attach(&mut self, key: Key, socket: OwnedFd) -> io::Result<()> {
+    fn attach(&mut self, key: SocketKey, socket: OwnedFd) -> io::Result<()> {
         slot(&mut self.sockets, key).descriptor = Some(socket);
         self.receive(key)
     }
 
     /// An operation in flight keeps its socket open, and a shutdown ends it. To cancel it, the kernel would search a
     /// sixteenth of all sockets.
-    fn detach(&mut self, key: Key) {
+    fn detach(&mut self, key: SocketKey) {
         let socket = slot(&mut self.sockets, key);
         let Socket { descriptor, generation, is_receiving, awaits_writable } = std::mem::take(socket);
         socket.generation = generation.wrapping_add(1);
@@ -223,11 +228,11 @@ impl Driver for Uring {
         self.closing.extend(descriptor.filter(|_| !self.ring.submission().is_empty()));
     }
 
-    fn discard_on_close(&mut self, key: Key) {
+    fn discard_on_close(&mut self, key: SocketKey) {
         discard_on_close(slot(&mut self.sockets, key).descriptor.as_ref());
     }
 
-    fn await_writable(&mut self, key: Key) -> io::Result<()> {
+    fn await_writable(&mut self, key: SocketKey) -> io::Result<()> {
         slot(&mut self.sockets, key).awaits_writable = true;
         let (descriptor, generation) = self.socket(key);
         let entry = opcode::PollAdd::new(descriptor, PollFlags::OUT.bits().into()).build();
@@ -253,7 +258,7 @@ impl Driver for Uring {
         Ok(())
     }
 
-    fn poll(&mut self, handle: &mut dyn FnMut(Key, Event<'_>)) -> io::Result<()> {
+    fn poll(&mut self, handle: &mut dyn FnMut(SocketKey, SocketEvent<'_>)) -> io::Result<()> {
         self.reap();
         for _ in 0..ENTERS_PER_POLL {
             if self.must_enter() {

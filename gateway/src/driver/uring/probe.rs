@@ -4,42 +4,42 @@ use std::{fmt, io, os::unix::net::UnixStream, time::Duration};
 
 use rustix::io::Errno;
 
-use crate::driver::{Driver, Event, Transfer};
+use crate::driver::{Driver, SocketEvent, Transfer};
 
 #[derive(Debug)]
-pub struct Unavailable {
-    pub(super) step: Step,
+pub struct RingUnavailable {
+    pub(super) step: RingOperation,
     pub(super) error: io::Error,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Step {
+pub(super) enum RingOperation {
     Setup,
     Register,
     Enter,
     Receive,
 }
 
-impl Unavailable {
+impl RingUnavailable {
     /// A metric label, from a closed set.
     pub fn label(&self) -> &'static str {
         match (Errno::from_io_error(&self.error), self.step) {
             (Some(Errno::NOMEM), _) => "memory_lock_limit",
-            (Some(Errno::INVAL), _) | (_, Step::Receive) => "kernel_too_old",
-            (_, Step::Setup) => "setup_refused",
-            (_, Step::Register) => "register_refused",
-            (_, Step::Enter) => "enter_refused",
+            (Some(Errno::INVAL), _) | (_, RingOperation::Receive) => "kernel_too_old",
+            (_, RingOperation::Setup) => "setup_refused",
+            (_, RingOperation::Register) => "register_refused",
+            (_, RingOperation::Enter) => "enter_refused",
         }
     }
 }
 
-impl fmt::Display for Unavailable {
+impl fmt::Display for RingUnavailable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let step = match self.step {
-            Step::Setup => "io_uring_setup",
-            Step::Register => "io_uring_register",
-            Step::Enter => "io_uring_enter",
-            Step::Receive => "an io_uring multishot receive",
+            RingOperation::Setup => "io_uring_setup",
+            RingOperation::Register => "io_uring_register",
+            RingOperation::Enter => "io_uring_enter",
+            RingOperation::Receive => "an io_uring multishot receive",
         };
         let cause = match self.label() {
             "memory_lock_limit" => "the locked-memory limit (ulimit -l) is too low",
@@ -52,7 +52,7 @@ impl fmt::Display for Unavailable {
 
 /// Seccomp can allow the set-up and refuse the rest, and old kernels refuse only the kind of receive. So one byte
 /// makes the whole trip.
-pub(super) fn exercise(ring: &mut impl Driver) -> Result<(), Unavailable> {
+pub(super) fn exercise(ring: &mut impl Driver) -> Result<(), RingUnavailable> {
     let mut received = None;
     let mut trip = || -> io::Result<()> {
         ring.start()?;
@@ -62,7 +62,7 @@ pub(super) fn exercise(ring: &mut impl Driver) -> Result<(), Unavailable> {
         ring.send(b"?", &mut [Transfer::new(0, 0..1)])?;
         for _ in 0..1000 {
             ring.poll(&mut |_, event| match event {
-                Event::Ended(error) => received = Some(Err(error.unwrap_or(Errno::PIPE))),
+                SocketEvent::Ended(error) => received = Some(Err(error.unwrap_or(Errno::PIPE))),
                 _ => received = Some(Ok(())),
             })?;
             if received.is_some() {
@@ -73,6 +73,8 @@ pub(super) fn exercise(ring: &mut impl Driver) -> Result<(), Unavailable> {
         (0..2).for_each(|key| ring.detach(key));
         ring.poll(&mut |_, _| {})
     };
-    trip().map_err(|error| Unavailable { step: Step::Enter, error })?;
-    received.unwrap_or(Err(Errno::TIMEDOUT)).map_err(|error| Unavailable { step: Step::Receive, error: error.into() })
+    trip().map_err(|error| RingUnavailable { step: RingOperation::Enter, error })?;
+    received
+        .unwrap_or(Err(Errno::TIMEDOUT))
+        .map_err(|error| RingUnavailable { step: RingOperation::Receive, error: error.into() })
 }

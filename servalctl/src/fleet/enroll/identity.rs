@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
-use serval_enrollment::{Contents, Envelope, JoinString};
+use serval_enrollment::{Envelope, EnvelopeContents, JoinString};
 use serval_fleet::{
     account::{self, Credentials, HostAccount, ObjectRole},
     tokens,
@@ -66,7 +66,7 @@ pub async fn invite(
         None if is_new => (Credential::Created, account.replace_credentials(earlier).await?),
         None => (Credential::Replaced, account.replace_credentials(earlier).await?),
     };
-    let contents = Contents { token, legacy: target.legacy.clone() };
+    let contents = EnvelopeContents { token, legacy: target.legacy.clone() };
     Ok((credential, Some(join_string(account, target, &contents, options.ttl).await?)))
 }
 
@@ -74,7 +74,7 @@ pub async fn invite(
 async fn join_string(
     account: &HostAccount<'_>,
     target: &JoinTarget,
-    contents: &Contents,
+    contents: &EnvelopeContents,
     ttl: Duration,
 ) -> Result<JoinString> {
     let name = format!("join-{:016x}", rand::random::<u64>());

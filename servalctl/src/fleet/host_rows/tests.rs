@@ -12,14 +12,14 @@ fn account(name: &str) -> Option<String> {
 }
 
 /// The tunnel of a host that is in sync.
-fn host(name: &str, faults: Option<&[&str]>) -> Connection {
-    Connection {
+fn host(name: &str, faults: Option<&[&str]>) -> ListedStream {
+    ListedStream {
         hostname: name.into(),
         identity: account(name),
         syncer: "felix".into(),
         in_sync: true,
         faults: faults.map(|faults| faults.iter().map(|fault| fault.to_string()).collect()),
-        ..Connection::default()
+        ..ListedStream::default()
     }
 }
 
@@ -30,7 +30,7 @@ pub fn stored(labelled: &[&str]) -> StoredHosts {
     stored_hosts::of(labelled.iter().map(endpoint).collect(), HashSet::new())
 }
 
-pub fn rows(replicas: Vec<Vec<Connection>>, labelled: &[&str]) -> Vec<HostRow> {
+pub fn rows(replicas: Vec<Vec<ListedStream>>, labelled: &[&str]) -> Vec<HostRow> {
     let listing = |(number, hosts)| (format!("replica-{number}"), Listing { replica: String::new(), hosts });
     let survey = Survey { answers: replicas.into_iter().enumerate().map(listing).collect(), failures: vec![] };
     merge(&survey, &stored(labelled))
@@ -47,9 +47,9 @@ fn a_host_enforces_only_when_its_own_agent_says_so() {
         host("a", Some(&[])),
         host("b", Some(&["InterfaceMissing", "FelixDown"])),
         host("c", None),
-        Connection { in_sync: false, ..host("d", Some(&[])) },
-        Connection { identity: account("a"), ..host("e", Some(&[])) },
-        Connection { identity: account("a"), ..host("f", Some(&["NoHostEndpoint"])) },
+        ListedStream { in_sync: false, ..host("d", Some(&[])) },
+        ListedStream { identity: account("a"), ..host("e", Some(&[])) },
+        ListedStream { identity: account("a"), ..host("f", Some(&["NoHostEndpoint"])) },
         host("g", Some(&[])),
         host("h", None),
         host("i", Some(&["NoPolicy"])),
@@ -94,8 +94,8 @@ fn faults_are_bounded_and_never_pass_for_health() {
 
 #[test]
 fn a_replaced_tunnel_is_no_row_but_a_second_machine_is() {
-    let tunnel = |agent, serial| Connection { tunnel: Some(TunnelId { agent, serial }), ..host("a", Some(&[])) };
-    let replicas = |connections: [Connection; 2]| -> Vec<_> {
+    let tunnel = |agent, serial| ListedStream { tunnel: Some(TunnelId { agent, serial }), ..host("a", Some(&[])) };
+    let replicas = |connections: [ListedStream; 2]| -> Vec<_> {
         rows(connections.map(|one| vec![one]).into(), &["a"]).into_iter().filter_map(|row| row.replica).collect()
     };
     assert_eq!(replicas([tunnel(7, 1), tunnel(7, 2)]), ["replica-1"]);
@@ -103,9 +103,9 @@ fn a_replaced_tunnel_is_no_row_but_a_second_machine_is() {
     for other in [
         tunnel(8, 2),
         host("a", None),
-        Connection { syncer: "bgp".into(), ..tunnel(7, 2) },
-        Connection { identity: account("b"), ..tunnel(7, 2) },
-        Connection { hostname: "b".into(), ..tunnel(7, 2) },
+        ListedStream { syncer: "bgp".into(), ..tunnel(7, 2) },
+        ListedStream { identity: account("b"), ..tunnel(7, 2) },
+        ListedStream { hostname: "b".into(), ..tunnel(7, 2) },
     ] {
         assert_eq!(replicas([tunnel(7, 1), other.clone()]).len(), 2, "{other:?}");
     }
@@ -114,7 +114,7 @@ fn a_replaced_tunnel_is_no_row_but_a_second_machine_is() {
 
 #[test]
 fn problems_name_each_unhealthy_state_and_fault_with_a_few_hosts() {
-    let healthy = vec![host("a", None), Connection { in_sync: false, ..host("b", Some(&[])) }];
+    let healthy = vec![host("a", None), ListedStream { in_sync: false, ..host("b", Some(&[])) }];
     assert_eq!(problems(&rows(vec![healthy.clone()], &["a", "b"])), [""; 0]);
 
     let faulty = vec![host("c", Some(&["FelixDown", "AddressMissing"])), host("d", Some(&["FelixDown"]))];

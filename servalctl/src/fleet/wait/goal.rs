@@ -18,7 +18,7 @@ use futures_util::future::try_join_all;
 use kube::api::ObjectMeta;
 use serde_json::{Value, json};
 use serval_calico::key::respelled;
-use serval_explain::{Holding, Progress, Watch};
+use serval_explain::{HeldVersion, KindRevisions, StoreRevisions};
 use serval_fleet::{discarded::TyphaNaming, endpoints::EndpointConfig, storage};
 use serval_k8s::{
     api::{Api, ApiFailure},
@@ -26,7 +26,7 @@ use serval_k8s::{
     kinds::{self, Kind, ObjectKey},
     object::{self, MetadataOnly, Object},
 };
-use serval_listing::Standing;
+use serval_listing::ReplicaProgress;
 use serval_plan::names;
 
 const MARK_LABEL: &str = "serval/mark";
@@ -94,10 +94,10 @@ impl WaitGoal {
     }
 
     /// The objects of the goal that a replica knows Typha to discard. They will never arrive.
-    pub fn discarded(&self, progress: &Progress) -> Vec<String> {
+    pub fn discarded(&self, progress: &StoreRevisions) -> Vec<String> {
         let mut all = Vec::new();
         for (list, watch) in self.lists.iter().filter_map(|list| Some((list, progress.watches.get(list.name())?))) {
-            let is_discarded = |(name, listed): &(&String, &Listed)| matches!(list.holding(watch, name, listed), Holding::Discarded(revision) if revision >= listed.version);
+            let is_discarded = |(name, listed): &(&String, &Listed)| matches!(list.holding(watch, name, listed), HeldVersion::Discarded(revision) if revision >= listed.version);
             all.extend(list.listed.iter().filter(is_discarded).map(|(name, _)| list.key(name).to_string()));
         }
         all
@@ -107,13 +107,13 @@ impl WaitGoal {
     pub async fn lack(
         &mut self,
         api: &Api,
-        standing: &Standing<Progress>,
-        earlier: Option<&Progress>,
+        standing: &ReplicaProgress<StoreRevisions>,
+        earlier: Option<&StoreRevisions>,
     ) -> Result<Option<String>> {
         if standing.mark < self.mark {
             return Ok(Some("Typha has not passed the latest writes on to it".to_owned()));
         }
-        let (watches, empty) = (&standing.progress.watches, Watch::default());
+        let (watches, empty) = (&standing.progress.watches, KindRevisions::default());
         let mut missing = Vec::new();
         for list in &mut self.lists {
             missing.extend(list.missing(api, watches.get(list.name()).unwrap_or(&empty)).await?);
@@ -181,17 +181,17 @@ impl KindListing {
             .map_or_else(|| self.kind.named(name), |(namespace, name)| self.kind.within(namespace, name))
     }
 
-    fn holding(&self, watch: &Watch, name: &str, listed: &Listed) -> Holding {
+    fn holding(&self, watch: &KindRevisions, name: &str, listed: &Listed) -> HeldVersion {
         watch.holding(name, listed.naming.alias(), |other| self.objects.contains_key(other))
     }
 
     /// The objects that the replica has no valid version of, and no word that the listed version is discarded. Typha's
     /// snapshot just lacks an invalid object, however old that is.
-    async fn missing(&mut self, api: &Api, watch: &Watch) -> Result<Vec<String>> {
+    async fn missing(&mut self, api: &Api, watch: &KindRevisions) -> Result<Vec<String>> {
         let is_missing = |(name, listed): &(&String, &Listed)| match self.holding(watch, name, listed) {
-            Holding::Value => false,
-            Holding::Discarded(revision) => revision < listed.version,
-            Holding::Nothing => true,
+            HeldVersion::Value => false,
+            HeldVersion::Discarded(revision) => revision < listed.version,
+            HeldVersion::Nothing => true,
         };
         let suspects =
             Vec::from_iter(self.listed.iter().filter(is_missing).map(|(name, it)| (name.clone(), it.checked)));
@@ -215,7 +215,7 @@ impl KindListing {
     }
 
     /// An object that the replica still has, although it was gone when the list was made.
-    fn undeleted<'w>(&self, watch: &'w Watch) -> Option<&'w String> {
+    fn undeleted<'w>(&self, watch: &'w KindRevisions) -> Option<&'w String> {
         let aliases = HashSet::<&str>::from_iter(self.listed.values().filter_map(|listed| listed.naming.alias()));
         let is_listed = |name: &str| {
             self.objects.contains_key(name) || aliases.contains(name) || self.objects.contains_key(&respelled(name))
@@ -223,7 +223,7 @@ impl KindListing {
         watch.objects.iter().find(|(name, version)| **version <= self.version && !is_listed(name)).map(|(name, _)| name)
     }
 
-    async fn lack(&mut self, api: &Api, watch: &Watch) -> Result<Option<String>> {
+    async fn lack(&mut self, api: &Api, watch: &KindRevisions) -> Result<Option<String>> {
         if let Some(name) = self.undeleted(watch) {
             return Ok(Some(format!("the deletion of {} has not reached it", self.key(name))));
         }
@@ -284,7 +284,8 @@ fn an_object_that_typha_knows_by_another_name_is_not_taken_for_a_deleted_one() {
         ..Default::default()
     };
     let list = KindListing::new(kinds::GLOBAL_POLICIES[0], "9", [&renamed].into_iter()).unwrap();
-    let mut watch = Watch { objects: [("original".into(), 5), ("later".into(), 10)].into(), ..Watch::default() };
+    let mut watch =
+        KindRevisions { objects: [("original".into(), 5), ("later".into(), 10)].into(), ..KindRevisions::default() };
     assert_eq!(list.undeleted(&watch), None);
     watch.objects.insert("gone".into(), 6);
     assert_eq!(list.undeleted(&watch).unwrap(), "gone");

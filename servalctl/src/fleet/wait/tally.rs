@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serval_listing::Receipt;
-
 use serval_report::Reach;
 
 /// A host that has been seen connected must confirm, even if it leaves meanwhile.

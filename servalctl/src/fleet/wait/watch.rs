@@ -6,10 +6,10 @@ use std::{
 };
 
 use anyhow::Result;
-use serval_explain::Progress;
+use serval_explain::StoreRevisions;
 use serval_fleet::{parallel, replicas::ReplicaPod};
 use serval_k8s::api::{Api, ApiFailure};
-use serval_listing::{Delivery, Receipt, Standing};
+use serval_listing::{DeliveryStatus, Receipt, ReplicaProgress};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{goal::WaitGoal, tally::Confirmations};
@@ -21,9 +21,9 @@ pub struct ReplicaState {
     /// A moment at which it had the goal.
     moment: Option<String>,
     /// Until then: how it stood at the last look, and what it lacked.
-    lack: Option<(Progress, String)>,
+    lack: Option<(StoreRevisions, String)>,
     /// From [`look_ahead`]: how it stood before the goal was known, and a moment before that.
-    early: Option<(Standing<Progress>, Progress)>,
+    early: Option<(ReplicaProgress<StoreRevisions>, StoreRevisions)>,
     receipts: Vec<Receipt>,
 }
 
@@ -44,10 +44,10 @@ pub struct WaitState<'a> {
 /// The API server can take seconds to list the goal. A replica that turns out to have it has probed its hosts by then.
 pub async fn look_ahead(inspector: &Inspector, pause: Duration, until: Instant) -> HashMap<String, ReplicaState> {
     let look = async |replica: &str| {
-        let earlier: Standing<Progress> = inspector.ask(replica, "/progress", &[]).await?;
+        let earlier: ReplicaProgress<StoreRevisions> = inspector.ask(replica, "/progress", &[]).await?;
         sleep(pause).await;
-        let standing: Standing<Progress> = inspector.ask(replica, "/progress", &[]).await?;
-        inspector.ask::<Delivery>(replica, "/delivery", &[("moment", &standing.moment)]).await?;
+        let standing: ReplicaProgress<StoreRevisions> = inspector.ask(replica, "/progress", &[]).await?;
+        inspector.ask::<DeliveryStatus>(replica, "/delivery", &[("moment", &standing.moment)]).await?;
         Ok((standing, earlier.progress))
     };
     let ask = async |replica: &ReplicaPod| timeout_at(until, look(&replica.name)).await.ok().transpose();
@@ -71,13 +71,14 @@ impl WaitState<'_> {
             }
         }
         let lacking = inspector.replicas.iter().filter(|it| states.get(&it.name).is_none_or(|it| it.moment.is_none()));
-        let ask =
-            async |replica: &ReplicaPod| inspector.ask::<Standing<Progress>>(&replica.name, "/progress", &[]).await;
+        let ask = async |replica: &ReplicaPod| {
+            inspector.ask::<ReplicaProgress<StoreRevisions>>(&replica.name, "/progress", &[]).await
+        };
         for (replica, standing) in of_each(Vec::from_iter(lacking), ask).await {
             let state = states.entry(replica.name.clone()).or_default();
             let (lack, standing) = match standing {
                 Ok(standing) => (goal.lack(api, &standing, state.lack.as_ref().map(|it| &it.0)).await?, standing),
-                Err(failure) => (Some(failure.message), Standing::default()),
+                Err(failure) => (Some(failure.message), ReplicaProgress::default()),
             };
             discarded.extend(goal.discarded(&standing.progress));
             if lack.is_none() {
@@ -89,14 +90,14 @@ impl WaitState<'_> {
 
         let ask = async |replica: &ReplicaPod| {
             let moment = states[&replica.name].moment.as_deref().unwrap_or_default();
-            inspector.ask::<Delivery>(&replica.name, "/delivery", &[("moment", moment)]).await
+            inspector.ask::<DeliveryStatus>(&replica.name, "/delivery", &[("moment", moment)]).await
         };
         let (mut failures, mut overdue) = (Vec::new(), Vec::new());
         for (replica, delivery) in of_each(&inspector.replicas, ask).await {
             let state = states.entry(replica.name.clone()).or_default();
             state.receipts.clear();
             match delivery {
-                Ok(Delivery { knows_moment, hosts }) => {
+                Ok(DeliveryStatus { knows_moment, hosts }) => {
                     state.receipts = hosts;
                     // Its process may have restarted.
                     state.moment.take_if(|_| !knows_moment);

@@ -16,7 +16,7 @@ struct Feed {
 }
 
 impl Feed {
-    fn new(ceilings: Ceilings) -> Self {
+    fn new(ceilings: FeedCeilings) -> Self {
         let (catchups, log) = (Catchups::new(ceilings), Log::with_ceiling(ceilings.log));
         let mut feed = Self { publisher: Publisher::default(), catchups, log, now: Instant::now() };
         feed.publisher.begin_resync();
@@ -35,37 +35,42 @@ impl Feed {
         self.log.after(self.log.position().unwrap().seq - 1).unwrap().clone()
     }
 
-    fn request(&mut self, from: Origin) -> Step<()> {
-        self.catchups.request(self.publisher.publication(), Want { from, compression: Compression::None }, (), self.now)
+    fn request(&mut self, from: CatchupStart) -> CatchupPlan<()> {
+        self.catchups.request(
+            self.publisher.publication(),
+            CatchupRequest { from, compression: Compression::None },
+            (),
+            self.now,
+        )
     }
 
     /// `None` if the answer is not a delivery.
-    fn fetch(&mut self, from: Origin) -> Option<Arc<Delivery>> {
+    fn fetch(&mut self, from: CatchupStart) -> Option<Arc<Delivery>> {
         match self.request(from) {
-            Step::Build(job) => {
+            CatchupPlan::Build(job) => {
                 let (want, delivery) = job.run();
                 self.catchups.built(want, &delivery, self.now);
                 Some(delivery)
             }
-            Step::Answer((), Answer::Ready(delivery)) => Some(delivery),
+            CatchupPlan::Answer((), CatchupAnswer::Ready(delivery)) => Some(delivery),
             _ => None,
         }
     }
 }
 
-fn small() -> Ceilings {
-    Ceilings { log: 100 * KIB, pinned: 200 * KIB, merged: 100 * KIB, snapshots: 100 * KIB }
+fn small() -> FeedCeilings {
+    FeedCeilings { log: 100 * KIB, pinned: 200 * KIB, merged: 100 * KIB, snapshots: 100 * KIB }
 }
 
 #[test]
 fn a_request_leaves_the_reading_of_the_store_to_its_job() {
-    let mut feed = Feed::new(Ceilings::default());
+    let mut feed = Feed::new(FeedCeilings::default());
     let position = feed.change("first", 10).position();
     (0..100).for_each(|key| _ = feed.change(&key.to_string(), 10));
     let holders = |feed: &Feed| feed.publisher.store().unwrap().entries().map(Entry::holders).sum::<usize>();
     let before = holders(&feed);
-    for (from, updates) in [(Origin::Position(position), 100), (Origin::Nothing, 101)] {
-        let Step::Build(job) = feed.request(from) else { panic!("no job") };
+    for (from, updates) in [(CatchupStart::Position(position), 100), (CatchupStart::Nothing, 101)] {
+        let CatchupPlan::Build(job) = feed.request(from) else { panic!("no job") };
         assert_eq!(holders(&feed), before, "the request has picked entries out of the store");
         assert_eq!(job.run().1.updates(), updates);
     }
@@ -73,12 +78,12 @@ fn a_request_leaves_the_reading_of_the_store_to_its_job() {
 
 #[test]
 fn a_backlog_is_that_of_its_moment_whatever_changes_before_it_is_built() {
-    let mut feed = Feed::new(Ceilings::default());
+    let mut feed = Feed::new(FeedCeilings::default());
     let keys = Vec::from_iter((0..500).map(|key| key.to_string()));
     keys.iter().for_each(|key| _ = feed.change(key, 10));
     let position = feed.log.position().unwrap();
     keys[..200].iter().for_each(|key| _ = feed.change(key, 0));
-    let Step::Build(job) = feed.request(Origin::Position(position)) else { panic!("no job") };
+    let CatchupPlan::Build(job) = feed.request(CatchupStart::Position(position)) else { panic!("no job") };
     keys[200..].iter().for_each(|key| _ = feed.change(key, 0));
     assert_eq!(job.run().1.updates(), 200);
 }
@@ -115,10 +120,10 @@ fn one_batch_of_any_size_can_be_read_to_its_end() {
 #[test]
 fn a_backlog_waits_at_the_ceiling_until_another_has_been_read() {
     let mut feed = Feed::new(small());
-    let [first, second] = ["a", "b"].map(|key| Origin::Position(feed.change(key, 10).position()));
+    let [first, second] = ["a", "b"].map(|key| CatchupStart::Position(feed.change(key, 10).position()));
     feed.change("c", 100 * KIB);
     let held = feed.fetch(first).unwrap();
-    assert!(matches!(feed.request(second.clone()), Step::Answer((), Answer::Busy)));
+    assert!(matches!(feed.request(second.clone()), CatchupPlan::Answer((), CatchupAnswer::Busy)));
     drop(held);
     assert!(feed.fetch(second).is_some());
 }
@@ -127,10 +132,10 @@ fn a_backlog_waits_at_the_ceiling_until_another_has_been_read() {
 fn at_the_ceiling_a_snapshot_is_replaced_only_once_nobody_reads_it() {
     let mut feed = Feed::new(small());
     let old = feed.change("a", 60 * KIB).position();
-    let held = feed.fetch(Origin::Nothing).unwrap();
+    let held = feed.fetch(CatchupStart::Nothing).unwrap();
     let new = feed.change("b", 10).position();
     feed.now += Duration::from_secs(10);
-    assert_eq!(feed.fetch(Origin::Nothing).unwrap().position(), old);
+    assert_eq!(feed.fetch(CatchupStart::Nothing).unwrap().position(), old);
     drop(held);
-    assert_eq!(feed.fetch(Origin::Nothing).unwrap().position(), new);
+    assert_eq!(feed.fetch(CatchupStart::Nothing).unwrap().position(), new);
 }

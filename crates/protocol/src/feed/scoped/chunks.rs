@@ -9,12 +9,12 @@ use std::{
     time::Instant,
 };
 
-use serval_scope::Record;
+use serval_scope::KeyValue;
 
 use crate::{
     Entry,
     content::PartSummary,
-    feed::{Delivery, Head, ledger::Ledger},
+    feed::{Delivery, FeedHead, ledger::LiveDeliveries},
     limits::{SCOPE_CACHE_AGE, TARGET_MESSAGE},
     message::{Compression, UpdateType},
 };
@@ -35,7 +35,7 @@ pub(super) struct Numbered {
     pub(super) serial: u64,
 }
 
-impl Record for Numbered {
+impl KeyValue for Numbered {
     fn key(&self) -> &[u8] {
         self.entry.key()
     }
@@ -59,7 +59,7 @@ impl Chunk {
     }
 
     /// Only its pieces are ever sent, so `head` and `now` need not be those of a later caller.
-    pub(super) fn encoded(&self, compression: Compression, head: Head, now: Instant) -> Arc<Delivery> {
+    pub(super) fn encoded(&self, compression: Compression, head: FeedHead, now: Instant) -> Arc<Delivery> {
         let encode = || {
             let changes = Vec::from_iter(self.entries.iter().map(|entry| (entry.clone(), UpdateType::New)));
             Arc::new(Delivery::encode(&changes, head, &[compression], now))
@@ -113,7 +113,7 @@ impl Chunks {
 
     /// Drops the old generation if the young one is full or has aged, and returns whether it did. What slow clients
     /// still read of it counts in `ledger` from then on.
-    pub(super) fn age(&mut self, keys: usize, ledger: &Ledger, now: Instant) -> bool {
+    pub(super) fn age(&mut self, keys: usize, ledger: &LiveDeliveries, now: Instant) -> bool {
         let has_aged = *self.young_since.get_or_insert(now) + SCOPE_CACHE_AGE <= now;
         if !has_aged && self.young_weight <= 2 * keys + SPARE_WEIGHT {
             return false;

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Instant};
 use super::chunks::Chunk;
 use crate::{
     Entry,
-    content::{Difference, Digest, PartSummary, Undecoded},
-    feed::{Answer, Delivery, Head},
+    content::{ContentDifference, Digest, PartSummary, Undecoded},
+    feed::{CatchupAnswer, Delivery, FeedHead},
     limits::TARGET_MESSAGE,
     message::{Compression, UpdateType},
     store::order_as_difference,
@@ -17,8 +17,8 @@ const QUICK_BYTES: usize = 4 * TARGET_MESSAGE;
 
 /// What a session needs before it can follow the runs of its scope.
 #[derive(Debug, Clone)]
-pub struct Ask {
-    pub holding: Holding,
+pub struct ScopeQuery {
+    pub holding: HeldScope,
     pub compression: Compression,
     /// Whether the client applies nothing before it has everything.
     pub stages: bool,
@@ -26,7 +26,7 @@ pub struct Ask {
 
 /// What the client has.
 #[derive(Debug, Clone)]
-pub enum Holding {
+pub enum HeldScope {
     Nothing,
     /// If the scope has another digest, the answer is [`Undecoded::TooShort`].
     Digest(Digest),
@@ -35,11 +35,11 @@ pub enum Holding {
 
 #[derive(Debug)]
 pub struct ScopeJob {
-    pub(super) ask: Ask,
+    pub(super) ask: ScopeQuery,
     pub(super) host: Box<str>,
     /// The scope, in a safe order.
     pub(super) chunks: Vec<Arc<Chunk>>,
-    pub(super) to: Head,
+    pub(super) to: FeedHead,
     pub(super) created: Instant,
 }
 
@@ -47,47 +47,48 @@ impl ScopeJob {
     /// Whether it can run on the scoper's thread without holding up a change.
     pub fn is_quick(&self) -> bool {
         let is_done = |chunk: &Chunk| match self.ask.holding {
-            Holding::Nothing => chunk.is_encoded(self.ask.compression),
+            HeldScope::Nothing => chunk.is_encoded(self.ask.compression),
             _ => chunk.is_summarized(),
         };
         let left: usize = self.chunks.iter().filter(|chunk| !is_done(chunk)).map(|chunk| chunk.bytes).sum();
-        left <= QUICK_BYTES && !matches!(self.ask.holding, Holding::Sketch(_))
+        left <= QUICK_BYTES && !matches!(self.ask.holding, HeldScope::Sketch(_))
     }
 
     /// Pass the answer through [`Scoper::answered`](super::Scoper::answered).
-    pub fn run(self) -> Answer {
+    pub fn run(self) -> CatchupAnswer {
         let summaries = || Vec::from_iter(self.chunks.iter().map(|chunk| chunk.summary()));
         match &self.ask.holding {
-            Holding::Nothing => self.snapshot(),
-            Holding::Digest(theirs) if *theirs == PartSummary::digest(&summaries()) => {
-                self.difference(Difference::default(), *theirs)
+            HeldScope::Nothing => self.snapshot(),
+            HeldScope::Digest(theirs) if *theirs == PartSummary::digest(&summaries()) => {
+                self.difference(ContentDifference::default(), *theirs)
             }
-            Holding::Digest(_) => Answer::Undecoded(Undecoded::TooShort),
-            Holding::Sketch(sketch) => {
+            HeldScope::Digest(_) => CatchupAnswer::Undecoded(Undecoded::TooShort),
+            HeldScope::Sketch(sketch) => {
                 let summaries = summaries();
                 let difference = PartSummary::difference_from(&summaries, sketch);
-                difference
-                    .map_or_else(Answer::Undecoded, |found| self.difference(found, PartSummary::digest(&summaries)))
+                difference.map_or_else(CatchupAnswer::Undecoded, |found| {
+                    self.difference(found, PartSummary::digest(&summaries))
+                })
             }
         }
     }
 
-    fn snapshot(&self) -> Answer {
-        let Self { ask: Ask { compression, .. }, to, created, .. } = *self;
+    fn snapshot(&self) -> CatchupAnswer {
+        let Self { ask: ScopeQuery { compression, .. }, to, created, .. } = *self;
         let parts = self.chunks.iter().map(|chunk| chunk.encoded(compression, to, created)).collect();
-        Answer::Ready(Arc::new(Delivery::concatenate(parts, to, compression, created)))
+        CatchupAnswer::Ready(Arc::new(Delivery::concatenate(parts, to, compression, created)))
     }
 
-    fn difference(&self, Difference { added, removed }: Difference, digest: Digest) -> Answer {
+    fn difference(&self, ContentDifference { added, removed }: ContentDifference, digest: Digest) -> CatchupAnswer {
         let whole: usize = self.chunks.iter().map(|chunk| chunk.bytes).sum();
         if added.iter().map(Entry::size).sum::<usize>() > TARGET_MESSAGE.max(whole / 2) {
-            return Answer::TooFarBehind;
+            return CatchupAnswer::TooFarBehind;
         }
         let mut changes = Vec::from_iter(added.into_iter().map(|entry| (entry, UpdateType::New)));
         order_as_difference(&mut changes, Some(&self.host));
         let mut delivery =
-            Delivery::encode(&changes, Head { digest, ..self.to }, &[self.ask.compression], self.created);
+            Delivery::encode(&changes, FeedHead { digest, ..self.to }, &[self.ask.compression], self.created);
         delivery.end_resume(removed, self.ask.compression);
-        Answer::Ready(Arc::new(delivery))
+        CatchupAnswer::Ready(Arc::new(delivery))
     }
 }

@@ -2,11 +2,11 @@
 
 use std::{cell::Cell, collections::VecDeque, ops::Range, sync::Arc};
 
-use serval_scope::{HostId, Hosts};
+use serval_scope::{HostId, HostSet};
 use smallvec::SmallVec;
 
 use crate::{
-    feed::{Delivery, Head, Position},
+    feed::{Delivery, FeedHead, Position},
     limits::MAX_LOG_AGE,
 };
 
@@ -17,16 +17,16 @@ const WIDE_RUN_PARTS: usize = 8;
 
 /// Updates that some hosts all get. Runs have consecutive sequence numbers.
 #[derive(Debug)]
-pub(super) struct Run {
-    pub(super) hosts: Hosts,
+pub(super) struct EncodedRun {
+    pub(super) hosts: HostSet,
     pub(super) delivery: Arc<Delivery>,
 }
 
 /// What a [`Scoper`](super::Scoper) made of one change. Every run log gets each of these, in order.
 #[derive(Debug, Clone)]
-pub struct Routed {
-    pub(super) head: Head,
-    pub(super) runs: Vec<Arc<Run>>,
+pub struct RoutedChange {
+    pub(super) head: FeedHead,
+    pub(super) runs: Vec<Arc<EncodedRun>>,
 }
 
 /// Ties a client to its host. It must reach the client's run log in the same order as the runs.
@@ -42,8 +42,8 @@ pub struct Subscription {
 #[derive(Debug)]
 pub struct RunLog {
     /// `None` until there is a complete store.
-    head: Option<Head>,
-    runs: VecDeque<Arc<Run>>,
+    head: Option<FeedHead>,
+    runs: VecDeque<Arc<EncodedRun>>,
     bytes: usize,
     /// The sequence numbers of the newest change whose runs together are larger than the ceiling, and the size of those
     /// that are left. They do not count towards `bytes`, or they would be pushed out before anybody had read them.
@@ -67,13 +67,13 @@ struct Subscriber {
 
 /// The part of a run log that concerns one client.
 #[derive(Debug, Clone, Copy)]
-pub struct Scope<'a> {
+pub struct ScopeView<'a> {
     log: &'a RunLog,
     /// `None` until its first request has been taken up.
     subscriber: Option<&'a Subscriber>,
 }
 
-impl Run {
+impl EncodedRun {
     fn seq(&self) -> u64 {
         self.delivery.position().seq
     }
@@ -92,7 +92,7 @@ impl RunLog {
 
     /// Returns whether every client needs a turn, as after a run for a large part of them. Calls `wake` for the clients
     /// of the other runs, which should go first: a change for a few hosts must not wait until a whole fleet is served.
-    pub fn apply(&mut self, routed: Routed, mut wake: impl FnMut(usize)) -> bool {
+    pub fn apply(&mut self, routed: RoutedChange, mut wake: impl FnMut(usize)) -> bool {
         let before = self.head.replace(routed.head);
         let mut concerns_many = false;
         for run in &routed.runs {
@@ -114,7 +114,7 @@ impl RunLog {
         concerns_many || before.is_none_or(|before| before.position.epoch != routed.head.position.epoch)
     }
 
-    fn push(&mut self, runs: Vec<Arc<Run>>) {
+    fn push(&mut self, runs: Vec<Arc<EncodedRun>>) {
         let Some(first) = runs.first() else { return };
         let (size, created) = (runs.iter().map(|run| run.footprint()).sum(), first.delivery.created());
         self.bytes += match size > self.ceiling {
@@ -146,17 +146,17 @@ impl RunLog {
         }
     }
 
-    pub fn scope(&self, client: usize) -> Scope<'_> {
-        Scope { log: self, subscriber: self.subscribers.get(client).and_then(Option::as_ref) }
+    pub fn scope(&self, client: usize) -> ScopeView<'_> {
+        ScopeView { log: self, subscriber: self.subscribers.get(client).and_then(Option::as_ref) }
     }
 }
 
-impl<'a> Scope<'a> {
+impl<'a> ScopeView<'a> {
     pub fn is_subscribed(self) -> bool {
         self.subscriber.is_some()
     }
 
-    pub(crate) fn head(self) -> Option<(&'a Head, Position)> {
+    pub(crate) fn head(self) -> Option<(&'a FeedHead, Position)> {
         let head = self.log.head.as_ref()?;
         Some((head, Position { seq: self.subscriber.map_or(0, |subscriber| subscriber.last), ..head.position }))
     }
@@ -186,12 +186,12 @@ impl<'a> Scope<'a> {
 #[test]
 fn the_hosts_of_a_narrow_run_go_ahead_of_those_that_wait_for_a_wide_one() {
     use crate::{
-        feed::{Ceilings, Publisher, scoped::Scoper},
+        feed::{FeedCeilings, Publisher, scoped::Scoper},
         message::{Compression, Update},
     };
 
     let mut publisher = Publisher::default().listing_changes();
-    let mut scoper = Scoper::new(Ceilings::default());
+    let mut scoper = Scoper::new(FeedCeilings::default());
     let mut log = RunLog::with_ceiling(1 << 20);
     publisher.begin_resync();
     publisher.complete_resync(crate::now()).unwrap();

@@ -4,15 +4,17 @@ use std::{collections::HashMap, hash::Hash, sync::Arc, time::Instant};
 
 use serval_beacon::Beacon;
 use serval_calico::{Key, Rank};
-use serval_scope::{Class, Counts, Fallback, HostId, Index, Part, Step};
+use serval_scope::{Class, Counts, Fallback, HostId, Index, ScopeChange, ScopePart};
 
 use super::{
     chunks::{Chunk, Chunks, Numbered},
-    job::{Ask, ScopeJob},
-    log::{Routed, Run, Subscription},
+    job::{ScopeJob, ScopeQuery},
+    log::{EncodedRun, RoutedChange, Subscription},
 };
 use crate::{
-    feed::{Answer, Ceilings, Changes, Delivery, Head, Position, ledger::Ledger, pinned::Pinned},
+    feed::{
+        CatchupAnswer, Changes, Delivery, FeedCeilings, FeedHead, Position, ledger::LiveDeliveries, pinned::Pinned,
+    },
     limits::{FIRST_SKETCH_SYMBOLS, MAX_SKETCH_SYMBOLS, MERGED_LEASE, SCOPE_KEYS_PER_SYMBOL},
     message::{Compression, Revisions, UpdateType},
     store::Change,
@@ -27,23 +29,23 @@ pub struct Scoper<T> {
     index: Index<Numbered>,
     serial: u64,
     /// Its sequence number is that of the last run. `None` until there is a complete store.
-    head: Option<Head>,
+    head: Option<FeedHead>,
     clients: HashMap<T, (HostId, Compression)>,
     /// How many clients read each compression.
     readers: [usize; Compression::ALL.len()],
     chunks: Chunks,
     /// The base, and the parts of the classes that have been asked for since the last change.
     parts: HashMap<Option<Class>, Arc<Ranked>>,
-    ceilings: Ceilings,
+    ceilings: FeedCeilings,
     runs: Pinned,
     /// The answers that some client may still be reading.
-    answers: Ledger,
+    answers: LiveDeliveries,
     has_abandoned: bool,
 }
 
 /// One host's scope, for people.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Description {
+pub struct ScopeDescription {
     pub keys: usize,
     pub class: Class,
     /// Each reason once.
@@ -51,7 +53,7 @@ pub struct Description {
 }
 
 impl<T: Eq + Hash> Scoper<T> {
-    pub fn new(ceilings: Ceilings) -> Self {
+    pub fn new(ceilings: FeedCeilings) -> Self {
         Self {
             index: Index::new(Beacon::KEYS),
             serial: 0,
@@ -62,13 +64,13 @@ impl<T: Eq + Hash> Scoper<T> {
             parts: HashMap::new(),
             ceilings,
             runs: Pinned::default(),
-            answers: Ledger::default(),
+            answers: LiveDeliveries::default(),
             has_abandoned: false,
         }
     }
 
     /// Takes the changes of each event, in order. `None` if they concern no client.
-    pub fn apply(&mut self, Changes { entries, unordered, head, created }: Changes) -> Option<Routed> {
+    pub fn apply(&mut self, Changes { entries, unordered, head, created }: Changes) -> Option<RoutedChange> {
         let mut records = entries.into_iter().map(|entry| {
             self.serial += 1;
             Numbered { entry, serial: self.serial }
@@ -78,37 +80,37 @@ impl<T: Eq + Hash> Scoper<T> {
 
         let before = self.head.map(|head| head.position);
         let position = Position { seq: before.map_or(0, |before| before.seq), ..head.position };
-        self.head = Some(Head { position, revisions: Revisions { of_scope: true, ..head.revisions }, ..head });
+        self.head = Some(FeedHead { position, revisions: Revisions { of_scope: true, ..head.revisions }, ..head });
         if before.is_some_and(|before| before.epoch == position.epoch) {
             return self.route(runs, created);
         }
         // No difference leads into another epoch, so every client starts afresh.
         self.parts.clear();
-        self.head.map(|head| Routed { head, runs: Vec::new() })
+        self.head.map(|head| RoutedChange { head, runs: Vec::new() })
     }
 
     /// Takes from each host what has lingered in its scope. Call it every
     /// [`LINGER_INTERVAL`](crate::limits::LINGER_INTERVAL).
-    pub fn tick(&mut self, now: Instant) -> Option<Routed> {
+    pub fn tick(&mut self, now: Instant) -> Option<RoutedChange> {
         self.age_chunks(now);
         let runs = self.index.release();
         self.route(runs, now)
     }
 
-    fn route(&mut self, runs: Vec<serval_scope::Run<Numbered>>, now: Instant) -> Option<Routed> {
+    fn route(&mut self, runs: Vec<serval_scope::SharedChanges<Numbered>>, now: Instant) -> Option<RoutedChange> {
         self.parts.clear();
         let mut head = self.head.filter(|_| !runs.is_empty())?;
         let compressions = Vec::from_iter(Compression::ALL.into_iter().filter(|&kind| self.readers[kind as usize] > 0));
-        let encode = |serval_scope::Run { hosts, steps, .. }| {
+        let encode = |serval_scope::SharedChanges { hosts, steps, .. }| {
             head.position.seq += 1;
             let changes = Vec::from_iter(steps.into_iter().map(as_change));
             let delivery = Arc::new(Delivery::encode(&changes, head, &compressions, now));
             self.has_abandoned |= self.runs.enter(&delivery, self.ceilings);
-            Arc::new(Run { hosts, delivery })
+            Arc::new(EncodedRun { hosts, delivery })
         };
         let runs = runs.into_iter().map(encode).collect();
         self.head = Some(head);
-        Some(Routed { head, runs })
+        Some(RoutedChange { head, runs })
     }
 
     /// Starts to follow the scope of `host` for a client, unless that has been done.
@@ -128,8 +130,8 @@ impl<T: Eq + Hash> Scoper<T> {
         }
     }
 
-    /// The work that answers a client of the attached host `name`. With `None`, the answer is [`Answer::Busy`].
-    pub fn request(&mut self, name: &str, ask: Ask, now: Instant) -> Option<ScopeJob> {
+    /// The work that answers a client of the attached host `name`. With `None`, the answer is [`CatchupAnswer::Busy`].
+    pub fn request(&mut self, name: &str, ask: ScopeQuery, now: Instant) -> Option<ScopeJob> {
         let (host, to) = self.index.find(name).zip(self.head)?;
         self.age_chunks(now);
         let ceiling = self.ceilings.snapshots;
@@ -150,8 +152,8 @@ impl<T: Eq + Hash> Scoper<T> {
                 || Arc::new(cut_by_rank(&mut self.chunks, &self.index.part(host, part).unwrap_or_default(), None));
             self.parts.entry(class).or_insert_with(cut).clone()
         };
-        let (base, class) = (shared(None, Part::Base), shared(self.index.class(host), Part::Class));
-        let own = cut_by_rank(&mut self.chunks, &self.index.part(host, Part::Own)?, Some(name));
+        let (base, class) = (shared(None, ScopePart::Base), shared(self.index.class(host), ScopePart::Class));
+        let own = cut_by_rank(&mut self.chunks, &self.index.part(host, ScopePart::Own)?, Some(name));
         Some((0..own.len()).flat_map(|rank| [&base[rank], &class[rank], &own[rank]]).flatten().cloned().collect())
     }
 
@@ -162,8 +164,8 @@ impl<T: Eq + Hash> Scoper<T> {
     }
 
     /// Counts the memory of a job's answer.
-    pub fn answered(&mut self, answer: &Answer) {
-        if let Answer::Ready(delivery) = answer {
+    pub fn answered(&mut self, answer: &CatchupAnswer) {
+        if let CatchupAnswer::Ready(delivery) = answer {
             self.answers.enter(delivery);
         }
     }
@@ -183,11 +185,11 @@ impl<T: Eq + Hash> Scoper<T> {
     }
 
     /// `None` unless the host is attached.
-    pub fn describe(&self, name: &str) -> Option<Description> {
+    pub fn describe(&self, name: &str) -> Option<ScopeDescription> {
         let host = self.index.find(name)?;
         let found = self.index.fallbacks_of(host)?;
         let fallbacks = Fallback::ALL.iter().copied().filter(|reason| found.iter().any(|(_, other)| other == reason));
-        Some(Description {
+        Some(ScopeDescription {
             keys: self.index.size(host)?,
             class: self.index.class(host)?,
             fallbacks: fallbacks.collect(),
@@ -195,13 +197,13 @@ impl<T: Eq + Hash> Scoper<T> {
     }
 }
 
-fn as_change(step: Step<Numbered>) -> Change {
+fn as_change(step: ScopeChange<Numbered>) -> Change {
     match step {
-        Step::Add(new) => (new.entry, UpdateType::New),
-        Step::Update { new, .. } => (new.entry, UpdateType::Updated),
+        ScopeChange::Add(new) => (new.entry, UpdateType::New),
+        ScopeChange::Update { new, .. } => (new.entry, UpdateType::Updated),
         // Without the revision, the host would take the key back from a replica that has yet to see the write.
-        Step::Remove { cause: Some(cause), .. } => (cause.entry.dated_deletion(), UpdateType::Deleted),
-        Step::Remove { old, cause: None } => (old.entry.deletion(), UpdateType::Deleted),
+        ScopeChange::Remove { cause: Some(cause), .. } => (cause.entry.dated_deletion(), UpdateType::Deleted),
+        ScopeChange::Remove { old, cause: None } => (old.entry.deletion(), UpdateType::Deleted),
     }
 }
 

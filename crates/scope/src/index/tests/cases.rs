@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Fallback, HostId, Index, Part, Run, Step, limits::MAX_WORK_PER_POLICY};
+use crate::{Fallback, HostId, Index, ScopeChange, ScopePart, SharedChanges, limits::MAX_WORK_PER_POLICY};
 
 type Pair = (String, String);
 
@@ -42,11 +42,11 @@ fn scope(index: &Index<Pair>, host: HostId) -> Vec<&str> {
     index.scope(host).unwrap().into_iter().map(last_part).collect()
 }
 
-fn steps(runs: &[Run<Pair>], host: HostId) -> Vec<String> {
-    let describe = |step: &Step<Pair>| match step {
-        Step::Add(new) => format!("+{}", last_part(new)),
-        Step::Update { new, .. } => format!("~{}", last_part(new)),
-        Step::Remove { old, .. } => format!("-{}", last_part(old)),
+fn steps(runs: &[SharedChanges<Pair>], host: HostId) -> Vec<String> {
+    let describe = |step: &ScopeChange<Pair>| match step {
+        ScopeChange::Add(new) => format!("+{}", last_part(new)),
+        ScopeChange::Update { new, .. } => format!("~{}", last_part(new)),
+        ScopeChange::Remove { old, .. } => format!("-{}", last_part(old)),
     };
     runs.iter().filter(|run| run.hosts.contains(host)).flat_map(|run| &run.steps).map(describe).collect()
 }
@@ -99,7 +99,7 @@ fn hosts_with_the_same_needs_share_a_class_and_their_runs() {
     let [h, i, j] = ["h", "i", "j"].map(|name| index.attach(name));
     assert_eq!(index.class(h), index.class(i));
     assert_ne!(index.class(h), index.class(j));
-    assert_eq!(index.part(i, Part::Own).unwrap(), [&host("i", "web")]);
+    assert_eq!(index.part(i, ScopePart::Own).unwrap(), [&host("i", "web")]);
     let runs = index.apply([pod("n", "a2", "a"), pod("n", "c1", "c"), pod("n", "a3", "a")]);
     let shapes: Vec<_> = runs.iter().map(|run| (run.hosts.iter().collect(), run.steps.len())).collect();
     assert_eq!(shapes, [(vec![h, i], 2)]);

@@ -5,9 +5,9 @@ mod plain;
 mod seeded;
 mod world;
 
-use super::{Index, Record};
+use super::{Index, KeyValue};
 
-impl<R: Record> Index<R> {
+impl<R: KeyValue> Index<R> {
     /// With no keys and no hosts, only the base may be left.
     fn assert_empty(&self) {
         assert!(self.catalog.is_empty() && self.rulesets_by_anchor.is_empty());

@@ -11,7 +11,7 @@ use super::{
     plain::{Plain, RULES},
     world::{ALWAYS, Entry, HOSTS, Keys, Kind, Name, World},
 };
-use crate::{Fallback, HostId, Index, Part, Run, Step};
+use crate::{Fallback, HostId, Index, ScopeChange, ScopePart, SharedChanges};
 
 /// `SERVAL_SCOPE_SEEDS=1000` makes a longer run.
 fn seeds() -> std::ops::Range<u64> {
@@ -88,7 +88,7 @@ impl Fleet {
         assert!(!self.index.is_lingering(), "{}", self.at);
     }
 
-    fn deliver_between(&mut self, runs: &[Run<Rc<Entry>>], before: &Keys) {
+    fn deliver_between(&mut self, runs: &[SharedChanges<Rc<Entry>>], before: &Keys) {
         let (after, at) = (self.world.keys.clone(), self.at.clone());
         let mut ends = BTreeMap::new();
         self.deliver(runs, |host, held| {
@@ -148,16 +148,16 @@ impl Fleet {
     }
 
     /// Each step must fit what its host holds.
-    fn deliver(&mut self, runs: &[Run<Rc<Entry>>], mut after_step: impl FnMut(Name, &Keys)) {
+    fn deliver(&mut self, runs: &[SharedChanges<Rc<Entry>>], mut after_step: impl FnMut(Name, &Keys)) {
         for run in runs {
             assert!(!run.steps.is_empty() && !run.hosts.is_empty());
             for id in run.hosts.iter() {
                 let (name, (_, held)) = self.hosts.iter_mut().find(|(_, host)| host.0 == id).unwrap();
                 for step in &run.steps {
                     let (found, expected) = match step {
-                        Step::Add(new) => (held.insert(new.key.clone(), new.clone()), None),
-                        Step::Update { old, new } => (held.insert(new.key.clone(), new.clone()), Some(old)),
-                        Step::Remove { old, .. } => (held.remove(&old.key), Some(old)),
+                        ScopeChange::Add(new) => (held.insert(new.key.clone(), new.clone()), None),
+                        ScopeChange::Update { old, new } => (held.insert(new.key.clone(), new.clone()), Some(old)),
+                        ScopeChange::Remove { old, .. } => (held.remove(&old.key), Some(old)),
                     };
                     assert_eq!(found.as_ref(), expected, "{}: {name} got {step:?}", self.at);
                     after_step(name, held);
@@ -172,7 +172,7 @@ impl Fleet {
         for (name, (id, held)) in &self.hosts {
             let scope = index.scope(*id).unwrap();
             assert!(scope.is_sorted_by_key(|entry| Key::parse(entry.key.as_bytes()).rank(Some(name))), "{at}");
-            let parts = [Part::Base, Part::Class, Part::Own].map(|part| index.part(*id, part).unwrap());
+            let parts = [ScopePart::Base, ScopePart::Class, ScopePart::Own].map(|part| index.part(*id, part).unwrap());
             assert_eq!(classes.entry(index.class(*id)).or_insert(parts[1].clone()), &parts[1], "{at}");
             for mut listing in [scope, parts.concat()] {
                 listing.sort_by_key(|entry| &entry.key);

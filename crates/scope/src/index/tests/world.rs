@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, rc::Rc};
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::Record;
+use crate::KeyValue;
 
 const V: &str = "/calico/v1";
 const R: &str = "/calico/resources/v3/projectcalico.org";
@@ -38,7 +38,7 @@ pub struct Entry {
     pub json: String,
 }
 
-impl Record for Rc<Entry> {
+impl KeyValue for Rc<Entry> {
     fn key(&self) -> &[u8] {
         self.key.as_bytes()
     }
