@@ -5,7 +5,7 @@ use std::time::{Instant, SystemTime};
 use criterion::{BatchSize, Criterion};
 use serval_protocol::{
     Entry, Now,
-    feed::{CatchupAnswer, Catchups, CatchupStart, Publisher, CatchupPlan, CatchupRequest},
+    feed::{CatchupAnswer, CatchupPlan, CatchupRequest, CatchupStart, Catchups, Publisher},
     message::Compression,
 };
 
@@ -21,7 +21,7 @@ fn holding(entries: &[Entry]) -> Publisher {
 
 /// Returns the size of the answer.
 fn build(publisher: &Publisher, want: &CatchupRequest) -> usize {
-    match Catchups::default().request(publisher.publication(), want.clone(), (), Instant::now()) {
+    match Catchups::new(Default::default()).request(publisher.publication(), want.clone(), (), Instant::now()) {
         CatchupPlan::Build(job) => job.run().1.encoded_bytes(),
         CatchupPlan::CatchupAnswer((), CatchupAnswer::Ready(delivery)) => delivery.encoded_bytes(),
         other => panic!("{other:?}"),

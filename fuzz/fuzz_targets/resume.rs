@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use serval_protocol::{
     Entry, Now,
     client::ClientSession,
-    content::{Digest, SYMBOL_BYTES, ContentSummary},
+    content::{ContentSummary, Digest, SYMBOL_BYTES},
     feed::{Publisher, Reception},
     message::{self, ClientHello, Message, ServerHello, SyncStatus, SyncerType, Update},
 };

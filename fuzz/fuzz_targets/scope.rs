@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use serval_scope::{Index, ScopeChange};
 
-use serval_calico::{Selector};
+use serval_calico::Selector;
 
 const KEYS: [&str; 7] = [
     "/calico/v1/host/h/endpoint/e",

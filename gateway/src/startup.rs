@@ -198,8 +198,7 @@ fn follow_typha(
 ) -> Hubs {
     let handles = SyncerType::ALL.map(|syncer| {
         let workers = audience(syncer);
-        let (hub, handle) = Hub::new(workers.publisher(), workers);
-        let hub = hub.with_ceilings(ceilings);
+        let (hub, handle) = Hub::new(workers.publisher(), workers, ceilings);
         let hello = ClientHello::relay(&serval_relay::hostname(), "serval-gateway", syncer);
         let typha = typha.clone();
         services.spawn(

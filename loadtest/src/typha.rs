@@ -93,7 +93,7 @@ async fn serve(listener: TcpListener, tls: TlsAcceptor, local: Arc<LocalServer>,
         let (id, tls, local) = (connections.fetch_add(1, Relaxed), tls.clone(), local.clone());
         tokio::spawn(async move {
             stream.set_nodelay(true)?;
-            local.serve(tls.accept(stream).await?, id, |_| {}).await
+            local.serve(tls.accept(stream).await?, id, |_| {}, mpsc::channel(1).1).await
         });
     }
 }

@@ -40,7 +40,8 @@ pub struct ClaimRefusal {
     pub message: String,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum RefusalReason {
     Deleted,
     Expired,
@@ -60,14 +61,7 @@ impl RefusalReason {
 
     /// A metric's label.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Deleted => "deleted",
-            Self::Expired => "expired",
-            Self::Full => "full",
-            Self::OutOfBounds => "out_of_bounds",
-            Self::Taken => "taken",
-            Self::Failed => "failed",
-        }
+        self.into()
     }
 }
 

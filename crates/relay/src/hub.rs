@@ -50,7 +50,6 @@ pub trait StoreEditor: Send + 'static {
 
 /// What happened, for metrics and health.
 #[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
 pub enum HubEvent<'a> {
     Connected(&'a ServerHello),
     /// Bytes came from an upstream that is in sync. `contact` is as in [`HubHandle::contact`].
@@ -153,7 +152,8 @@ pub struct Hub<A: Audience> {
 }
 
 impl<A: Audience> Hub<A> {
-    pub fn new(publisher: Publisher, audience: A) -> (Self, HubHandle<A::Ticket>) {
+    /// The audience's logs should have `ceilings.log` as theirs.
+    pub fn new(publisher: Publisher, audience: A, ceilings: FeedCeilings) -> (Self, HubHandle<A::Ticket>) {
         let (sender, requests) = mpsc::unbounded_channel();
         let shared = Arc::new(HubSignals {
             opened: Notify::new(),
@@ -168,7 +168,7 @@ impl<A: Audience> Hub<A> {
             editor: None,
             audience,
             shared,
-            catchups: Catchups::default(),
+            catchups: Catchups::new(ceilings),
             requests,
             freezes,
             waiting: VecDeque::new(),
@@ -177,11 +177,6 @@ impl<A: Audience> Hub<A> {
             answers: VecDeque::new(),
         };
         (hub, handle)
-    }
-
-    /// Call it before the hub runs. The audience's logs should have `ceilings.log` as theirs.
-    pub fn with_ceilings(self, ceilings: FeedCeilings) -> Self {
-        Self { catchups: Catchups::new(ceilings), ..self }
     }
 
     /// Call it before the hub has a store.

@@ -4,12 +4,13 @@ use std::{
     cell::Cell,
     io,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Instant,
 };
 
+use parking_lot::{Mutex, MutexGuard};
 use serval_net::Stream;
 use serval_protocol::{
     feed::{CatchupAnswer, CatchupRequest, FeedCeilings, FeedEvent, Log, Publisher},
@@ -31,7 +32,6 @@ const READ_SIZE: usize = 4096;
 
 /// What the caller can have done to one client.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum ClientCommand {
     Ping,
     /// See [`ServerSession::restart_client`].
@@ -47,12 +47,6 @@ struct SharedLogs {
     on_report: Box<OnReport>,
 }
 
-impl SharedLogs {
-    fn logs(&self) -> MutexGuard<'_, Logs> {
-        self.logs.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 /// One hub's end of a [`LocalServer`].
 pub struct LocalAudience {
     syncer: SyncerType,
@@ -63,7 +57,7 @@ impl Audience for LocalAudience {
     type Ticket = oneshot::Sender<CatchupAnswer>;
 
     async fn publish(&mut self, event: FeedEvent) {
-        self.shared.logs()[self.syncer as usize].apply(event);
+        self.shared.logs.lock()[self.syncer as usize].apply(event);
         self.shared.changed.send_replace(());
     }
 
@@ -104,10 +98,7 @@ impl LocalServer {
         let logs = Mutex::new(SyncerType::ALL.map(|_| Log::with_ceiling(log_ceiling)));
         let shared = Arc::new(SharedLogs { logs, changed: watch::Sender::new(()), on_report: Box::new(on_report) });
         let ceilings = FeedCeilings { log: log_ceiling, ..FeedCeilings::default() };
-        let hub = |syncer| {
-            let (hub, handle) = Hub::new(publisher(syncer), LocalAudience { syncer, shared: shared.clone() });
-            (hub.with_ceilings(ceilings), handle)
-        };
+        let hub = |syncer| Hub::new(publisher(syncer), LocalAudience { syncer, shared: shared.clone() }, ceilings);
         let (running, hubs) = SyncerType::ALL.into_iter().map(hub).unzip();
         let local = Self {
             shared,
@@ -140,13 +131,8 @@ impl LocalServer {
         &self.hubs[syncer as usize]
     }
 
-    /// Speaks Typha's protocol on `stream` until the session ends.
-    pub async fn serve(&self, stream: impl Stream, id: u64, on_notice: impl Fn(Notice<'_>)) -> io::Result<CloseReason> {
-        self.serve_with_orders(stream, id, on_notice, mpsc::channel(1).1).await
-    }
-
-    /// As [`Self::serve`], and carries out `orders` meanwhile.
-    pub async fn serve_with_orders(
+    /// Speaks Typha's protocol on `stream` until the session ends, and carries out `orders` meanwhile.
+    pub async fn serve(
         &self,
         stream: impl Stream,
         id: u64,
@@ -166,7 +152,7 @@ impl LocalServer {
             on_notice(notice);
         };
         let view = || {
-            let logs = self.shared.logs();
+            let logs = self.shared.logs.lock();
             let is_scope = logs[SyncerType::Felix as usize].is_of_scope();
             let is_admitted = self.gate.borrow().admits(has_hosts_name.load(Relaxed), is_scope);
             LocalSource { local: self, logs, is_admitted, on_notice: &on_notice, answer: Cell::new(None) }

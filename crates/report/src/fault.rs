@@ -1,27 +1,10 @@
 //! The reasons why a host is not enforcing the cluster's policy.
 
-macro_rules! faults {
-    ($($(#[doc = $meaning:literal])+ $name:ident,)*) => {
-        /// One such reason. They are declared with the gravest first.
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum Fault {
-            $($(#[doc = $meaning])+ $name,)*
-        }
+use strum::{IntoStaticStr, VariantArray};
 
-        impl Fault {
-            pub const ALL: &[Self] = &[$(Self::$name),*];
-
-            /// Its name on the wire, in metrics and in listings.
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$name => stringify!($name),)*
-                }
-            }
-        }
-    };
-}
-
-faults! {
+/// One such reason. They are declared with the gravest first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr, VariantArray)]
+pub enum Fault {
     /// The agent has no policy that it may give to Felix.
     NoPolicy,
     /// Calico's datastore is locked or not initialised, and Felix waits for it.
@@ -61,6 +44,13 @@ faults! {
 }
 
 impl Fault {
+    pub const ALL: &[Self] = Self::VARIANTS;
+
+    /// Its name on the wire, in metrics and in listings.
+    pub fn name(self) -> &'static str {
+        self.into()
+    }
+
     /// The fault with this name on the wire.
     pub fn named(name: &[u8]) -> Self {
         Self::ALL.iter().copied().find(|fault| fault.name().as_bytes() == name).unwrap_or(Self::Other)

@@ -62,8 +62,9 @@ pub struct FirewallState {
 }
 
 /// What becomes of a stranger's connection that no rule names.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "camelCase")]
+#[strum(serialize_all = "kebab-case")]
 pub enum Exposure {
     /// It is let in on every interface.
     Open,
@@ -81,12 +82,7 @@ impl Exposure {
 
     /// One word, for tables and metrics.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Open => "open",
-            Self::PartlyClosed => "partly-closed",
-            Self::Closed => "closed",
-            Self::Unchecked => "unchecked",
-        }
+        self.into()
     }
 }
 

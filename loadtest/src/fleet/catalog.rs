@@ -1,11 +1,9 @@
 //! What lets a host keep four bytes for each key, and still check and resume like an agent that keeps every value.
 
-use std::{
-    hash::BuildHasher,
-    sync::{PoisonError, RwLock, RwLockReadGuard},
-};
+use std::hash::BuildHasher;
 
 use foldhash::{HashMap, fast::FixedState};
+use parking_lot::{RwLock, RwLockReadGuard};
 use serval_protocol::{Entry, content::ContentSummary};
 
 /// The fingerprint of each key's value.
@@ -39,7 +37,7 @@ impl KeyCatalog {
 
     /// Returns the key's number, which counts keys in the order of their first record.
     pub fn record(&self, entry: &Entry) -> usize {
-        let mut index = self.index.write().unwrap_or_else(PoisonError::into_inner);
+        let mut index = self.index.write();
         let next = index.numbers.len() as u32;
         let number = *index.numbers.entry(entry.key().into()).or_insert(next);
         let (fingerprint, keys) = (fingerprint(entry.value()), index.numbers.len());
@@ -58,7 +56,7 @@ impl KeyCatalog {
     }
 
     pub(super) fn index(&self) -> RwLockReadGuard<'_, KeyIndex> {
-        self.index.read().unwrap_or_else(PoisonError::into_inner)
+        self.index.read()
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::{
     convert::Infallible,
-    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use parking_lot::Mutex;
 use serval_backoff::Backoff;
 use serval_net::tunnel::TunnelRefused;
 use serval_protocol::{
@@ -23,7 +24,6 @@ use tokio::{
 };
 
 use super::{
-    lock::lock,
     meter::Meter,
     state::FleetState,
     target::OwnTls,
@@ -73,16 +73,16 @@ impl SimulatedHost {
     }
 
     pub(super) fn order(&self, order: HostOrder) {
-        *lock(&self.order) = order;
+        *self.order.lock() = order;
         self.ordered.notify_one();
     }
 
     pub(super) fn content(&self) -> Vec<u32> {
-        lock(&self.view).content.clone()
+        self.view.lock().content.clone()
     }
 
     pub(super) fn work_out_digest(&self, shared: &FleetState) {
-        lock(&self.view).work_out_digest(shared);
+        self.view.lock().work_out_digest(shared);
     }
 
     pub(super) fn holds(&self, content: &[u32]) -> bool {
@@ -91,13 +91,13 @@ impl SimulatedHost {
     }
 
     pub(super) fn passes(&self, check: impl Fn(usize, &[u32]) -> bool) -> bool {
-        let view = lock(&self.view);
+        let view = self.view.lock();
         view.in_sync && check(self.number, &view.content)
     }
 
     pub(super) async fn run(self: Arc<Self>, shared: Arc<FleetState>) {
         let Err(error) = self.live(&shared).await;
-        lock(&shared.failure).get_or_insert(format!("host {}: {error:#}", self.number));
+        shared.failure.lock().get_or_insert(format!("host {}: {error:#}", self.number));
     }
 
     async fn live(&self, shared: &FleetState) -> Result<Infallible> {
@@ -107,7 +107,7 @@ impl SimulatedHost {
         let (mut backoff, mut failures) = (BACKOFF, 0);
         loop {
             let Err(error) = self.follow(shared, &mut life).await;
-            lock(&self.view).fault.take().map_or(Ok(()), |fault| Err(anyhow!(fault)))?;
+            self.view.lock().fault.take().map_or(Ok(()), |fault| Err(anyhow!(fault)))?;
             let refusal = error.downcast_ref::<TunnelRefused>();
             if life.away_since.is_none() {
                 shared.synced.fetch_sub(1, Relaxed);
@@ -115,7 +115,7 @@ impl SimulatedHost {
                 ensure!(shared.plan.reconnects, error);
             } else {
                 failures += 1;
-                lock(&shared.totals).retries += 1;
+                shared.totals.lock().retries += 1;
                 ensure!(failures < ATTEMPTS && refusal.is_none_or(|refused| refused.retry_after.is_some()), error);
             }
             sleep(backoff.pause(refusal.and_then(|refused| refused.retry_after))).await;
@@ -125,7 +125,7 @@ impl SimulatedHost {
     async fn follow(&self, shared: &FleetState, life: &mut AcrossConnections<'_>) -> Result<Infallible> {
         let meter = Meter::new();
         let mask = (shared.target.transport() == Transport::WebSocket).then_some(rand::random as MaskSource);
-        let held = lock(&self.view).begin(shared, mask.is_some());
+        let held = self.view.lock().begin(shared, mask.is_some());
         let hello = ClientHello { held, ..shared.plan.hello(self.number) };
         let mut session = ClientSession::new(hello, mask, now());
         let connect = shared.target.connect(self.number, &mut life.tls, &meter, || session.take_output());
@@ -135,11 +135,11 @@ impl SimulatedHost {
         let mut ordered = std::pin::pin!(self.ordered.notified());
         loop {
             {
-                let view = &mut *lock(&self.view);
+                let view = &mut *self.view.lock();
                 session.receive(&mut buffer, now(), &mut CheckingSink { shared, view })?;
                 ensure!(view.fault.is_none());
                 if let Some(since) = life.away_since.take_if(|_| view.in_sync) {
-                    let mut totals = lock(&shared.totals);
+                    let mut totals = shared.totals.lock();
                     *(if view.resumed { &mut totals.resumes } else { &mut totals.snapshots }) += 1;
                     totals.join_bytes += meter.bytes();
                     if life.joining.take().is_none() {
@@ -153,7 +153,7 @@ impl SimulatedHost {
                 session.reply(asked, HostReply::InForce);
             }
             if !has_reported {
-                let report = lock(&shared.report).clone();
+                let report = shared.report.lock().clone();
                 has_reported = report.is_none_or(|report| session.report(report));
             }
             if let output @ [_, ..] = &session.take_output()[..] {
@@ -175,8 +175,8 @@ impl SimulatedHost {
 
     async fn obey(&self) -> Result<()> {
         loop {
-            let order = *lock(&self.order);
-            lock(&self.view).timed = matches!(order, HostOrder::Time | HostOrder::Reconnect);
+            let order = *self.order.lock();
+            self.view.lock().timed = matches!(order, HostOrder::Time | HostOrder::Reconnect);
             match order {
                 HostOrder::Stall => self.ordered.notified().await,
                 HostOrder::Read | HostOrder::Time => return Ok(()),

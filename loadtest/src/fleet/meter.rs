@@ -1,8 +1,6 @@
 //! Counts a connection's bytes on the wire, both ways, from the end of its upgrade on.
 
-use std::sync::Mutex;
-
-use super::lock::lock;
+use parking_lot::Mutex;
 
 pub(super) struct Meter(Mutex<MeterState>);
 
@@ -18,28 +16,28 @@ impl Meter {
     }
 
     pub(super) fn received(&self, wire: &[u8]) {
-        match &mut *lock(&self.0) {
+        match &mut *self.0.lock() {
             MeterState::Opening(all) => all.extend_from_slice(wire),
             MeterState::Counting(bytes) => *bytes += wire.len() as u64,
         }
     }
 
     pub(super) fn sent(&self, wire: &[u8]) {
-        if let MeterState::Counting(bytes) = &mut *lock(&self.0) {
+        if let MeterState::Counting(bytes) = &mut *self.0.lock() {
             *bytes += wire.len() as u64;
         }
     }
 
     /// The upgrade is over. `early` is the stream's plaintext that went with the request or came behind the answer.
     pub(super) fn start(&self, early: usize) {
-        let state = &mut *lock(&self.0);
+        let state = &mut *self.0.lock();
         if let MeterState::Opening(all) = state {
             *state = MeterState::Counting((early + unfinished_record(all).len()) as u64);
         }
     }
 
     pub(super) fn bytes(&self) -> u64 {
-        match *lock(&self.0) {
+        match *self.0.lock() {
             MeterState::Opening(_) => 0,
             MeterState::Counting(bytes) => bytes,
         }

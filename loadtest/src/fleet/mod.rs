@@ -2,7 +2,6 @@
 
 mod catalog;
 mod host;
-mod lock;
 mod meter;
 mod state;
 mod target;
@@ -19,7 +18,6 @@ use anyhow::{Result, bail};
 pub use catalog::{ExpectedValues, KeyCatalog, fingerprint};
 pub use host::HostOrder;
 use host::SimulatedHost;
-use lock::lock;
 use serval_protocol::content::Digest;
 use state::FleetState;
 pub use state::{FleetPlan, JoinTotals};
@@ -71,11 +69,11 @@ impl SimulatedFleet {
 
     /// For new connections.
     pub fn set_report(&self, report: serval_report::HostReport) {
-        *lock(&self.shared.report) = Some(report.into());
+        *self.shared.report.lock() = Some(report.into());
     }
 
     fn check(&self) -> Result<()> {
-        match &*lock(&self.shared.failure) {
+        match &*self.shared.failure.lock() {
             Some(failure) => bail!("{failure}"),
             None => Ok(()),
         }
@@ -88,7 +86,7 @@ impl SimulatedFleet {
 
     /// Hosts that have the change that was due then, while it is the latest. Fails if any host has.
     pub fn reached(&self, due: SystemTime) -> Result<u64> {
-        self.check().map(|()| lock(&self.shared.timing).reached(due))
+        self.check().map(|()| self.shared.timing.lock().reached(due))
     }
 
     /// Waits until every host is in sync, and shows how many are.
@@ -108,7 +106,7 @@ impl SimulatedFleet {
     }
 
     pub fn totals(&self) -> JoinTotals {
-        *lock(&self.shared.totals)
+        *self.shared.totals.lock()
     }
 
     pub fn order(&self, hosts: impl IntoIterator<Item = usize>, order: HostOrder) {
@@ -136,7 +134,7 @@ impl SimulatedFleet {
 
     /// The latencies since the last call.
     pub fn take_latencies(&self) -> Latencies {
-        std::mem::take(&mut lock(&self.shared.timing).latencies)
+        std::mem::take(&mut self.shared.timing.lock().latencies)
     }
 
     /// What the first host holds.
@@ -152,7 +150,7 @@ impl SimulatedFleet {
     /// Of what the first host holds.
     pub fn digest(&self) -> Digest {
         let (content, index) = (self.content(), self.shared.catalog.index());
-        lock(&self.shared.mirror).of(&content, &index).digest()
+        self.shared.mirror.lock().of(&content, &index).digest()
     }
 
     /// Hosts that are in sync, and whose number and content pass `check`.

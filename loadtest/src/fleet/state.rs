@@ -1,7 +1,8 @@
 //! What a fleet was asked to do, and what its hosts share.
 
-use std::sync::{Arc, Mutex, atomic::AtomicU64};
+use std::sync::{Arc, atomic::AtomicU64};
 
+use parking_lot::Mutex;
 use serval_protocol::message::{ClientHello, Compression, SyncerType};
 use tokio::sync::Semaphore;
 

@@ -1,12 +1,10 @@
 //! Where hosts connect, and how they get in.
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, Mutex},
-};
+use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::{Context, Result};
 use http::{HeaderValue, Uri};
+use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use rustls::{ClientConfig, client::Resumption, pki_types::ServerName};
 use serval_net::{Proxy, Stream, dial, tunnel};
@@ -14,7 +12,7 @@ use serval_protocol::websocket::Transport;
 use serval_tls::{Bundle, Verifier};
 use tokio_util::io::{InspectReader, InspectWriter};
 
-use super::{lock::lock, meter::Meter};
+use super::meter::Meter;
 
 /// What hosts check the server with.
 struct ServerTrust {
@@ -70,14 +68,14 @@ impl FleetTarget {
     /// For new connections.
     pub fn move_to(&self, addresses: impl IntoIterator<Item = SocketAddr>) -> Result<()> {
         let servers = addresses.into_iter().map(|address| format!("https://{address}").parse());
-        *lock(&self.servers) = servers.collect::<Result<_, _>>()?;
+        *self.servers.lock() = servers.collect::<Result<_, _>>()?;
         Ok(())
     }
 
     /// For new connections, as when agents have followed a new endpoint or a new CA.
     pub fn redirect(&self, server: Uri, server_name: ServerName<'static>, tls: ClientConfig) {
-        let mut servers = lock(&self.servers);
-        (*servers, *lock(&self.trust)) = (vec![server], Arc::new(ServerTrust { server_name, tls }));
+        let mut servers = self.servers.lock();
+        (*servers, *self.trust.lock()) = (vec![server], Arc::new(ServerTrust { server_name, tls }));
     }
 
     pub(super) fn transport(&self) -> Transport {
@@ -86,7 +84,7 @@ impl FleetTarget {
 
     /// Real hosts share no session cache, and Felix has none.
     pub(super) fn tls_for_one_host(&self) -> OwnTls {
-        let source = lock(&self.trust).clone();
+        let source = self.trust.lock().clone();
         let mut tls = source.tls.clone();
         (tls.resumption, tls.alpn_protocols) = match self.transport() {
             Transport::WebSocket => (Resumption::in_memory_sessions(16), tunnel::protocols()),
@@ -103,8 +101,8 @@ impl FleetTarget {
         meter: &'b Meter,
         opening: impl FnOnce() -> Vec<u8>,
     ) -> Result<(Box<dyn Stream + 'b>, Vec<u8>)> {
-        let server = lock(&self.servers).choose(&mut rand::rng()).context("there is no server")?.clone();
-        if !Arc::ptr_eq(&tls.source, &lock(&self.trust)) {
+        let server = self.servers.lock().choose(&mut rand::rng()).context("there is no server")?.clone();
+        if !Arc::ptr_eq(&tls.source, &self.trust.lock()) {
             *tls = self.tls_for_one_host();
         }
         let tcp = InspectReader::new(Proxy::default().connect(&server).await?, |wire| meter.received(wire));

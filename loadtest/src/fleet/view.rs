@@ -9,7 +9,7 @@ use serval_protocol::{
     message::{HeldView, SyncStatus, Update, UpdateType},
 };
 
-use super::{catalog::fingerprint, lock::lock, state::FleetState};
+use super::{catalog::fingerprint, state::FleetState};
 
 /// Fingerprints by key number.
 #[derive(Debug)]
@@ -45,7 +45,7 @@ impl HeldContent {
 
     pub(super) fn work_out_digest(&mut self, shared: &FleetState) {
         let index = shared.catalog.index();
-        self.digest = self.in_sync.then(|| lock(&shared.mirror).of(&self.content, &index).digest());
+        self.digest = self.in_sync.then(|| shared.mirror.lock().of(&self.content, &index).digest());
     }
 
     /// Starts a connection, and returns what to resume from.
@@ -57,7 +57,7 @@ impl HeldContent {
         }
         self.resumed = false;
         let held = self.held.as_ref().filter(|_| may_resume)?;
-        let digest = self.digest.unwrap_or_else(|| lock(&shared.mirror).of(held, &index).digest());
+        let digest = self.digest.unwrap_or_else(|| shared.mirror.lock().of(held, &index).digest());
         Some(HeldView { digest: Some(digest), age: self.changed.elapsed() })
     }
 
@@ -107,7 +107,7 @@ impl Sink for CheckingSink<'_> {
         }
         if view.in_sync {
             view.changed = Instant::now();
-            lock(&self.shared.timing).arrived(updates, view.timed);
+            self.shared.timing.lock().arrived(updates, view.timed);
         }
         Ok(())
     }
@@ -121,7 +121,7 @@ impl Sink for CheckingSink<'_> {
 
     fn sketch(&mut self, symbols: usize) -> Option<Vec<u8>> {
         let index = self.shared.catalog.index();
-        Some(lock(&self.shared.mirror).of(self.view.held.as_ref()?, &index).sketch(symbols))
+        Some(self.shared.mirror.lock().of(self.view.held.as_ref()?, &index).sketch(symbols))
     }
 
     fn resumed(&mut self, removed: &[EntryId], digest: Digest) -> Result<(), Rejection> {
@@ -132,7 +132,7 @@ impl Sink for CheckingSink<'_> {
             return Ok(());
         }
         view.digest = None;
-        let (mut mirror, mut kept) = (lock(&self.shared.mirror), view.held.clone().ok_or(Rejection::Mismatch)?);
+        let (mut mirror, mut kept) = (self.shared.mirror.lock(), view.held.clone().ok_or(Rejection::Mismatch)?);
         let summary = mirror.of(&kept, &index);
         removed.iter().filter_map(|&id| index.number(summary.find(id)?.key())).for_each(|number| kept[number] = 0);
         view.content.iter_mut().zip(kept).for_each(|(sent, kept)| *sent = if *sent == 0 { kept } else { *sent });

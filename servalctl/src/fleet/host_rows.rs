@@ -25,7 +25,7 @@ const UNNAMED_FAULT: &str = "Other";
 /// The hosts that a problem names. `servalctl hosts` has the rest.
 const MAX_HOSTS_NAMED: usize = 3;
 
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, strum::IntoStaticStr)]
 pub enum HostState {
     InSync,
     Syncing,
@@ -44,16 +44,7 @@ pub enum HostState {
 
 impl HostState {
     pub fn name(&self) -> &str {
-        match self {
-            Self::InSync => "InSync",
-            Self::Syncing => "Syncing",
-            Self::Faulty(fault) => fault,
-            Self::NoHostEndpoint => "NoHostEndpoint",
-            Self::WrongIdentity => "WrongIdentity",
-            Self::SharedCredential => "SharedCredential",
-            Self::NotConnected => "NotConnected",
-            Self::Unknown => "Unknown",
-        }
+        if let Self::Faulty(fault) = self { fault } else { self.into() }
     }
 
     fn is_healthy(&self) -> bool {

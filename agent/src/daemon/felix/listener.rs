@@ -98,7 +98,7 @@ async fn serve_stream(stream: impl Stream, id: u64, agent: &RunningAgent) -> io:
     };
     agent.sessions.client_came();
     let outcome = tokio::select! {
-        outcome = agent.local.serve_with_orders(stream, id, on_notice, received) => outcome,
+        outcome = agent.local.serve(stream, id, on_notice, received) => outcome,
         never = bridge => never,
     };
     agent.sessions.left(id, outcome.as_ref().is_ok_and(CloseReason::is_ordered_restart), Instant::now());

@@ -119,12 +119,6 @@ pub struct Catchups<T> {
     has_abandoned: bool,
 }
 
-impl<T> Default for Catchups<T> {
-    fn default() -> Self {
-        Self::new(FeedCeilings::default())
-    }
-}
-
 impl<T> Catchups<T> {
     pub fn new(ceilings: FeedCeilings) -> Self {
         Self {

@@ -5,7 +5,8 @@ use crate::{
     websocket::{FORBIDDEN, GOING_AWAY, RESTARTING},
 };
 
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum CloseReason {
     #[error("the client closed the connection")]
     ByClient,
@@ -62,21 +63,8 @@ impl CloseReason {
             Self::Wire(WireError::Gob(_) | WireError::Snappy(_)) => "bad_gob",
             Self::Wire(WireError::Resume(_)) => "bad_resume",
             Self::Wire(WireError::Unknown { .. } | WireError::Unexpected(_)) => "bad_message",
-            Self::Flood => "flood",
-            Self::NoHello => "no_hello",
-            Self::NoAck => "no_ack",
-            Self::NoPong => "no_pong",
-            Self::TooFarBehind => "too_far_behind",
-            Self::OldClient => "old_client",
-            Self::FormatChanged => "format_changed",
-            Self::Shutdown => "shutdown",
-            Self::Rebalanced => "rebalanced",
-            Self::Revoked => "revoked",
-            Self::NewSettings => "new_settings",
             Self::NoSnapshot => "internal",
-            Self::WrongName(_) => "wrong_name",
-            Self::WrongSyncer => "wrong_syncer",
-            Self::Redialled => "redialled",
+            _ => self.into(),
         }
     }
 

@@ -218,7 +218,7 @@ impl Rig {
             views_refused: 0,
             resync: None,
             scoping: None,
-            catchups: Catchups::default(),
+            catchups: Catchups::new(Default::default()),
             jobs: VecDeque::new(),
             requests: RefCell::default(),
             mail: VecDeque::new(),

@@ -49,7 +49,7 @@ fn stragglers_wait_in_a_bounded_line_while_others_are_answered() {
     const IN_LINE: usize = MAX_MERGES_BUILDING + MAX_MERGES_WAITING;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let (sender, mut answers) = mpsc::unbounded_channel();
-    let (mut hub, handle) = Hub::new(Publisher::default(), Recorder(sender));
+    let (mut hub, handle) = Hub::new(Publisher::default(), Recorder(sender), FeedCeilings::default());
     let mut next = |hub: &mut Hub<_>| runtime.block_on(hub.attend(async { timeout(PATIENCE, answers.recv()).await }));
     hub.build = |job| BUILDS.read().map(|_| job.run()).unwrap();
     runtime.block_on(fill(&mut hub, 2));
@@ -74,7 +74,7 @@ fn stragglers_wait_in_a_bounded_line_while_others_are_answered() {
 #[tokio::test]
 async fn other_tasks_of_the_thread_get_a_turn_after_each_sketch() {
     let (sender, answers) = mpsc::unbounded_channel();
-    let (mut hub, handle) = Hub::new(Publisher::default(), Recorder(sender));
+    let (mut hub, handle) = Hub::new(Publisher::default(), Recorder(sender), FeedCeilings::default());
     fill(&mut hub, 2).await;
     let resume = want(CatchupStart::Sketch(hub.publisher.summary().unwrap().sketch(48).into()));
     (0..100).for_each(|ticket| handle.request(resume.clone(), ticket));
@@ -103,7 +103,10 @@ async fn a_panic_in_a_snapshots_build_ends_its_joiners_streams_and_the_next_join
         .write_all(&serval_protocol::client::ClientSession::new(hello, None, crate::now()).take_output())
         .await
         .unwrap();
-    let ended = hub.attend(timeout(PATIENCE, local.serve(server, 0, |_| {}))).await.expect("the joiner still waits");
+    let ended = hub
+        .attend(timeout(PATIENCE, local.serve(server, 0, |_| {}, mpsc::channel(1).1)))
+        .await
+        .expect("the joiner still waits");
     assert_eq!(ended.unwrap(), CloseReason::NoSnapshot);
 
     hub.build = CatchupJob::run;

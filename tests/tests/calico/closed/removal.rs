@@ -20,6 +20,8 @@ fn a_host_whose_endpoint_is_deleted_keeps_its_rules(version: &'static str) {
     for scope in ["cluster", "host"] {
         lab.set_scope(scope);
         is_shut(&mut lab);
+        // A Felix that redials a scope exits, and is started again only during such a wait.
+        lab.until_listed("InSync", "closed");
         lab.stage.ctl(&["wait", "--include-gone"]);
         let watch = Watch::start(&lab.metal.machine, SERVICES[1]);
         lab.delete_endpoint();
