@@ -42,7 +42,7 @@ impl PartSummary {
         sum.digest()
     }
 
-    /// As [`Summary::difference_from`](super::Summary::difference_from). Each part comes with its entries, whose order
+    /// As [`ContentSummary::difference_from`](super::ContentSummary::difference_from). Each part comes with its entries, whose order
     /// the difference keeps.
     pub(crate) fn difference_from(parts: &[(&Self, &[Entry])], theirs: &[u8]) -> Result<ContentDifference, Undecoded> {
         let symbols = MAX_SKETCH_SYMBOLS.min(theirs.len() / SYMBOL_BYTES);
