@@ -23,7 +23,7 @@ fn holding(entries: &[Entry]) -> Publisher {
 fn build(publisher: &Publisher, want: &CatchupRequest) -> usize {
     match Catchups::new(Default::default()).request(publisher.publication(), want.clone(), (), Instant::now()) {
         CatchupPlan::Build(job) => job.run().1.encoded_bytes(),
-        CatchupPlan::CatchupAnswer((), CatchupAnswer::Ready(delivery)) => delivery.encoded_bytes(),
+        CatchupPlan::Answer((), CatchupAnswer::Ready(delivery)) => delivery.encoded_bytes(),
         other => panic!("{other:?}"),
     }
 }

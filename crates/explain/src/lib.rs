@@ -4,7 +4,7 @@
 //! rules. Where the outcome rests on something that those keys do not show, the verdict is [`Verdict::Unknown`].
 //!
 //! ```
-//! use serval_explain::{Cluster, Question, Verdict};
+//! use serval_explain::{ClusterPolicy, Question, Verdict};
 //!
 //! let keys = [
 //!     ("/calico/v1/host/db-1/endpoint/db-1", r#"{"name": "eth0", "expected_ipv4_addrs": ["192.0.2.7"]}"#),
@@ -13,7 +13,7 @@
 //!         r#"{"selector": "all()", "inbound_rules": [{"action": "allow", "protocol": "tcp", "dst_ports": [5432]}]}"#,
 //!     ),
 //! ];
-//! let cluster = Cluster::read(keys.map(|(key, value)| (key.as_bytes(), value.as_bytes())));
+//! let cluster = ClusterPolicy::read(keys.map(|(key, value)| (key.as_bytes(), value.as_bytes())));
 //! let verdict = |port| cluster.explain(&Question::tcp("198.51.100.1", "db-1", port)).unwrap().verdict;
 //! assert_eq!([verdict(5432), verdict(80)], [Verdict::Allowed, Verdict::Denied]);
 //! ```

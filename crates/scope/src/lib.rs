@@ -5,7 +5,7 @@
 //! firewall, so whatever it does not understand widens a scope, for a reason that [`Fallback`] names.
 //!
 //! ```
-//! use serval_scope::{Index, Step};
+//! use serval_scope::{Index, ScopeChange};
 //!
 //! let endpoint = ("/calico/v1/host/web-1/endpoint/eth0", r#"{"labels": {"role": "web"}}"#);
 //! let policy = (
@@ -21,7 +21,7 @@
 //! let other = ("/calico/v1/netset/other", "{}");
 //! let runs = index.apply([banned, other]);
 //! assert!(runs[0].hosts.contains(host));
-//! assert_eq!(runs[0].steps, [Step::Add(banned)]);
+//! assert_eq!(runs[0].steps, [ScopeChange::Add(banned)]);
 //! ```
 //!
 //! # What a host needs
