@@ -218,6 +218,7 @@ fn the_firewall_is_the_same(version: &str) {
         }
     }
     println!("Calico {version}: {states} of {count} changes changed what Felix programs");
+    println!("{} different sets of packets were allowed", verdicts.len());
     assert!(states > count / 4 && verdicts.len() as u32 > count / INTERVAL / 2, "the changes do too little");
     assert!(narrow > count / INTERVAL / 2, "the base was large most of the time");
     for set in ["all-hosts-net", "all-vxlan-net"] {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use prost::Message;
+use serval_calico::ADDED_TIERS;
 
 use super::{changes, dataplane::State};
 
@@ -136,9 +137,12 @@ fn chains(state: &State, endpoint: &Endpoint, is_inbound: bool) -> Vec<Chain> {
         (policies.flat_map(rules).collect(), may_drop && !ids.is_empty() && tier.default_action != "Pass")
     };
     let profile = |name: &String| state.profiles.get(&Id { first: name.clone(), second: vec![] }.encode_to_vec());
-    let early = endpoint.untracked_tiers.iter().chain(&endpoint.pre_dnat_tiers).map(|tier| chain(tier, false));
+    // The agent's own rules go by protocol and network. Those are not read here, so each would match every packet.
+    let is_written = |tier: &&Tier| !ADDED_TIERS.contains(&tier.name.as_str());
+    let early = endpoint.untracked_tiers.iter().chain(&endpoint.pre_dnat_tiers).filter(is_written);
+    let early = early.map(|tier| chain(tier, false));
     let profiles = (endpoint.profiles.iter().filter_map(profile).flat_map(rules).collect(), true);
-    early.chain(endpoint.tiers.iter().map(|tier| chain(tier, true))).chain([profiles]).collect()
+    early.chain(endpoint.tiers.iter().filter(is_written).map(|tier| chain(tier, true))).chain([profiles]).collect()
 }
 
 /// Each own interface is tried with every peer's address, on every port that the changes use.
