@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use serval_scope::{Index, ScopeChange};
+use serval_scope::{FelixNeeds, Index, ScopeChange};
 
 use serval_calico::Selector;
 
@@ -44,7 +44,7 @@ fn check_selector(text: &str) {
 
 libfuzzer_sys::fuzz_target!(|changes: Vec<(u8, u8, &[u8])>| {
     let mut index = Index::new([]);
-    let host = index.attach("h");
+    let (host, _) = index.attach("h", FelixNeeds::Unstated);
     let mut held = BTreeMap::new();
     let mut runs = Vec::new();
     for (key, value, input) in changes {
@@ -68,7 +68,7 @@ libfuzzer_sys::fuzz_target!(|changes: Vec<(u8, u8, &[u8])>| {
     // history, and these few keys can reach it only with megabytes of selectors.
     let mut fresh = Index::new([]);
     assert!(fresh.apply_difference(held.clone()).is_empty());
-    let fresh_host = fresh.attach("h");
+    let (fresh_host, _) = fresh.attach("h", FelixNeeds::Unstated);
     for scope in [index.scope(host), fresh.scope(fresh_host)] {
         assert_eq!(scope.unwrap().into_iter().cloned().collect::<BTreeMap<_, _>>(), held);
     }

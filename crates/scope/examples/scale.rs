@@ -13,7 +13,7 @@
 use std::{fs, process::ExitCode, sync::Arc};
 
 use serde_json::{Value, json};
-use serval_scope::{Index, SharedChanges};
+use serval_scope::{FelixNeeds, Index, SharedChanges};
 
 const PODS: usize = 250_000;
 const POLICIES: usize = 10_000;
@@ -154,7 +154,8 @@ fn main() -> ExitCode {
     let records_mib = memory_mib("VmRSS:");
     let mut index = Index::new([]);
     println!("load: {:.0} ms", timed(|| index.apply_difference(entries.iter().cloned())).1);
-    let (hosts, millis) = timed(|| (0..HOSTS).map(|n| index.attach(&format!("host-{n}"))).collect::<Vec<_>>());
+    let (hosts, millis) =
+        timed(|| (0..HOSTS).map(|n| index.attach(&format!("host-{n}"), FelixNeeds::TunnelsOff).0).collect::<Vec<_>>());
     println!("attach all hosts: {millis:.0} ms");
     println!("memory: {} MiB for the index, besides {records_mib} MiB of records", memory_mib("VmRSS:") - records_mib);
     let (counts, millis) = timed(|| index.counts());
@@ -171,7 +172,10 @@ fn main() -> ExitCode {
     measure_edit(&mut index, "it selects all pods", fleet_policy("has(app)"));
     measure_edit(&mut index, "it selects one host", fleet_policy("name == 'host-0'"));
     println!("fallbacks: {}", index.fallbacks().len());
-    println!("detach all hosts: {:.0} ms", timed(|| hosts.iter().for_each(|&host| index.detach(host))).1);
+    println!(
+        "detach all hosts: {:.0} ms",
+        timed(|| hosts.iter().for_each(|&host| index.detach(host, FelixNeeds::TunnelsOff))).1
+    );
     println!("peak memory, records included: {} MiB", memory_mib("VmHWM:"));
     ExitCode::SUCCESS
 }

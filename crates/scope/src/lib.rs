@@ -5,7 +5,7 @@
 //! firewall, so whatever it does not understand widens a scope, for a reason that [`Fallback`] names.
 //!
 //! ```
-//! use serval_scope::{Index, ScopeChange};
+//! use serval_scope::{FelixNeeds, Index, ScopeChange};
 //!
 //! let endpoint = ("/calico/v1/host/web-1/endpoint/eth0", r#"{"labels": {"role": "web"}}"#);
 //! let policy = (
@@ -14,7 +14,7 @@
 //! );
 //! let mut index = Index::new([]);
 //! assert_eq!(index.apply_difference([endpoint, policy]), []);
-//! let host = index.attach("web-1");
+//! let (host, _) = index.attach("web-1", FelixNeeds::Unstated);
 //! assert_eq!(index.scope(host), Some(vec![&policy, &endpoint]));
 //!
 //! let banned = ("/calico/v1/netset/banned", r#"{"labels": {"banned": "yes"}}"#);
@@ -91,12 +91,14 @@
 //! The example `scale` measures the index with 250,000 pods, 10,000 policies and 10,000 hosts.
 
 mod fallback;
+mod felix;
 mod index;
 pub mod limits;
 mod meaning;
 mod needs;
 
 pub use fallback::Fallback;
+pub use felix::FelixNeeds;
 pub use index::{
     Index,
     listing::{Class, Counts, ScopePart},

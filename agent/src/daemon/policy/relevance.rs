@@ -3,7 +3,7 @@
 use serval_beacon::Beacon;
 use serval_calico::{Key, Rank, key};
 use serval_protocol::Entry;
-use serval_scope::{HostId, Index};
+use serval_scope::{FelixNeeds, HostId, Index};
 
 use crate::store::StoreView;
 
@@ -24,7 +24,7 @@ impl RelevanceFilter {
     pub fn of(view: StoreView, host: &str) -> Self {
         let mut index = Index::new([]);
         let _ = index.apply_difference(view.entries().filter(|entry| !is_member(entry.key(), host)).cloned());
-        Self { host: host.to_owned(), id: index.attach(host), index, view }
+        Self { host: host.to_owned(), id: index.attach(host, FelixNeeds::Nodes).0, index, view }
     }
 
     /// Moves on to `view`, which differs in the `changed` keys. Returns whether the host's rules or their addresses may.

@@ -1,7 +1,7 @@
 //! Tells a key that was written or deleted from one that only entered or left a host's scope.
 
 use serval_calico::{Key, Rank};
-use serval_scope::{HostId, Index};
+use serval_scope::{FelixNeeds, HostId, Index};
 
 use crate::{Entry, store::Store};
 
@@ -59,7 +59,8 @@ impl<'a> Relevance<'a> {
             // Of two values for one key, the last counts.
             let entries = self.offered.entries().chain(self.held.entries());
             let _ = index.apply_difference(entries.filter(|entry| self.is_indexed(entry, name)).cloned());
-            let host = index.attach(name);
+            // Only the keys that every kind of Felix gets are sure to be in both views.
+            let (host, _) = index.attach(name, FelixNeeds::TunnelsOff);
             (index, host)
         });
         self.index.insert(built)

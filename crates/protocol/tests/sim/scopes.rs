@@ -10,7 +10,7 @@ use serval_protocol::{
     Now, client::ClientError, failover::ConnectionLoss, feed::Publisher, limits::LINGER_INTERVAL, message::ClientHello,
     server::CloseReason, websocket::Transport::Raw,
 };
-use serval_scope::Index;
+use serval_scope::{FelixNeeds, Index};
 
 use crate::{
     datastore::{BEACON, Datastore, clock},
@@ -85,7 +85,7 @@ fn assert_closed<const HOST: usize>(content: &Content) {
 fn scope(host: &str, whole: &Content) -> Content {
     let mut index = Index::new([]);
     let _ = index.apply_difference(whole.clone());
-    let host = index.attach(host);
+    let (host, _) = index.attach(host, FelixNeeds::Unstated);
     index.scope(host).unwrap().into_iter().cloned().collect()
 }
 

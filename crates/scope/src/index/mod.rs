@@ -28,7 +28,7 @@ use self::{
     run::{HostId, KeyValue, SharedChanges},
     terms::Postings,
 };
-use crate::{limits::MAX_WORK, needs::KeyQuery};
+use crate::{FelixNeeds, limits::MAX_WORK, needs::KeyQuery};
 
 /// The number of a host that stands for all of them. What it holds is the base, which no real host needs to list.
 const EVERY_HOST: u32 = 0;
@@ -71,10 +71,11 @@ pub struct Index<R> {
 #[derive(Debug, Default)]
 struct AttachedHost {
     name: String,
-    attachments: usize,
+    /// What each of its clients says.
+    clients: SmallVec<[FelixNeeds; 8]>,
     groups: RoaringBitmap,
     class: u128,
-    /// Whether one of its own keys is a reason to hold everything.
+    /// Whether one of its own keys or clients is a reason to hold everything.
     needs_everything: bool,
 }
 
@@ -149,31 +150,46 @@ impl<R: KeyValue> Index<R> {
         !self.lingering.is_empty()
     }
 
-    /// Starts to follow the scope of the host with this name, which is the `spec.node` of its HostEndpoints. The host
+    /// Starts to follow the scope of the host with this name, which is the `spec.node` of its HostEndpoints. The client
     /// holds [`Self::scope`] as it is now, and every later run applies to that. No other host's scope changes.
     ///
-    /// A name that is attached already gets the same number, and must be detached as many times.
-    pub fn attach(&mut self, name: &str) -> HostId {
-        if let Some(&host) = self.hosts_by_name.get(name) {
-            self.hosts[host as usize].attachments += 1;
-            return HostId(host);
+    /// A name that is attached already gets the same number, and must be detached as many times. Its clients share one
+    /// scope, which is that of the client that needs most. So if the new client needs more than the earlier ones, this
+    /// returns runs, which those must be sent and the new one must not.
+    #[must_use = "the name's earlier clients have not been sent these runs"]
+    pub fn attach(&mut self, name: &str, needs: FelixNeeds) -> (HostId, Vec<SharedChanges<R>>) {
+        let known = self.hosts_by_name.get(name).copied();
+        let host = known.unwrap_or_else(|| self.add_host(name));
+        let clients = &mut self.hosts[host as usize].clients;
+        let needs_more = clients.iter().all(|&other| other < needs);
+        clients.push(needs);
+        if needs_more {
+            self.retarget_host(host);
         }
-        let host =
-            self.hosts.insert(AttachedHost { name: name.into(), attachments: 1, ..AttachedHost::default() }) as u32;
+        let runs = if needs_more && known.is_some() { self.route() } else { Vec::new() };
+        self.finish();
+        (HostId(host), runs)
+    }
+
+    fn add_host(&mut self, name: &str) -> u32 {
+        let host = self.hosts.insert(AttachedHost { name: name.into(), ..AttachedHost::default() }) as u32;
         self.hosts_by_name.insert(name.into(), host);
         self.attached.insert(host);
         self.owners.extend(self.owned.get(name).into_iter().flatten().map(|&item| (item, host)));
-        self.retarget_host(host);
-        self.finish();
-        HostId(host)
+        host
     }
 
-    /// Undoes one [`Self::attach`]. No other host's scope changes.
-    pub fn detach(&mut self, host: HostId) {
+    /// Undoes one [`Self::attach`] with these `needs`. No scope changes now: what only this client needed lingers.
+    pub fn detach(&mut self, host: HostId, needs: FelixNeeds) {
         let Some(host) = self.checked(host) else { return };
-        self.hosts[host as usize].attachments -= 1;
-        if self.hosts[host as usize].attachments > 0 {
-            return;
+        let clients = &mut self.hosts[host as usize].clients;
+        let Some(at) = clients.iter().position(|&other| other == needs) else { return };
+        clients.swap_remove(at);
+        if !clients.is_empty() {
+            if clients.iter().all(|&other| other < needs) {
+                self.retarget_host(host);
+            }
+            return self.finish();
         }
         let hosts = RoaringBitmap::from([host]);
         for group in self.hosts[host as usize].groups.clone() {

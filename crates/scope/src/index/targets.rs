@@ -10,6 +10,7 @@ use super::{
     terms::Term,
 };
 use crate::{
+    FelixNeeds,
     limits::RETRIES_PER_RELEASE,
     needs::{KeyQuery, Needs, Recipients},
 };
@@ -57,7 +58,7 @@ impl<R: KeyValue> Index<R> {
     /// Works out again what a host needs because of its own keys.
     pub(super) fn retarget_host(&mut self, host: u32) {
         let mut targeting = RoaringBitmap::new();
-        let mut needs_everything = false;
+        let mut needs_everything = self.hosts[host as usize].clients.contains(&FelixNeeds::Everything);
         for &own in self.own_keys(host) {
             needs_everything |= self.catalog.item(own).owner_fallback.is_some();
             let candidates = self.catalog.questions_about(own, &self.rulesets_by_anchor);

@@ -4,7 +4,7 @@ use std::{collections::HashMap, hash::Hash, sync::Arc, time::Instant};
 
 use serval_beacon::Beacon;
 use serval_calico::{Key, Rank};
-use serval_scope::{Class, Counts, Fallback, HostId, Index, ScopeChange, ScopePart};
+use serval_scope::{Class, Counts, Fallback, FelixNeeds, HostId, Index, ScopeChange, ScopePart};
 
 use super::{
     chunks::{Chunk, Chunks, Numbered},
@@ -116,7 +116,9 @@ impl<T: Eq + Hash> Scoper<T> {
     /// Starts to follow the scope of `host` for a client, unless that has been done.
     pub fn attach(&mut self, client: T, host: &str, compression: Compression) -> Option<Subscription> {
         let std::collections::hash_map::Entry::Vacant(vacant) = self.clients.entry(client) else { return None };
-        let host = vacant.insert((self.index.attach(host), compression)).0;
+        let (host, widened) = self.index.attach(host, FelixNeeds::Unstated);
+        debug_assert!(widened.is_empty(), "these runs must reach the name's earlier clients, and not the new one");
+        vacant.insert((host, compression));
         self.readers[compression as usize] += 1;
         let keys = self.index.size(host)?;
         let longest_sketch = (keys / SCOPE_KEYS_PER_SYMBOL).clamp(FIRST_SKETCH_SYMBOLS, MAX_SKETCH_SYMBOLS);
@@ -125,7 +127,7 @@ impl<T: Eq + Hash> Scoper<T> {
 
     pub fn detach(&mut self, client: &T) {
         if let Some((host, compression)) = self.clients.remove(client) {
-            self.index.detach(host);
+            self.index.detach(host, FelixNeeds::Unstated);
             self.readers[compression as usize] -= 1;
         }
     }

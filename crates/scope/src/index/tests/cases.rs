@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Fallback, HostId, Index, ScopeChange, ScopePart, SharedChanges, limits::MAX_WORK_PER_POLICY};
+use crate::{Fallback, FelixNeeds, HostId, Index, ScopeChange, ScopePart, SharedChanges, limits::MAX_WORK_PER_POLICY};
 
 type Pair = (String, String);
 
@@ -32,6 +32,10 @@ fn index_of(records: impl IntoIterator<Item = Pair>) -> Index<Pair> {
     let mut index = Index::new([]);
     assert_eq!(index.apply_difference(records), []);
     index
+}
+
+fn attach(index: &mut Index<Pair>, name: &str) -> HostId {
+    index.attach(name, FelixNeeds::Unstated).0
 }
 
 fn last_part(record: &Pair) -> &str {
@@ -66,7 +70,7 @@ fn two_roles() -> Index<Pair> {
 #[test]
 fn keys_enter_before_their_cause_and_leave_well_after_it() {
     let mut index = two_roles();
-    let h = index.attach("h");
+    let h = attach(&mut index, "h");
     assert_eq!(scope(&index, h), ["kns.a", "a1", "web", "h"]);
     assert_eq!(steps(&index.apply([host("h", "db")]), h), ["+kns.b", "+b1", "+db", "~h"]);
     // What lingers stays up to date.
@@ -79,14 +83,14 @@ fn keys_enter_before_their_cause_and_leave_well_after_it() {
 #[test]
 fn a_host_that_an_edited_policy_leaves_learns_nothing_of_the_edit() {
     let mut index = two_roles();
-    let h = index.attach("h");
+    let h = attach(&mut index, "h");
     assert_eq!(steps(&index.apply([policy("web", "role == 'other'", "all()")]), h), ["-web"]);
 }
 
 #[test]
 fn a_pod_that_claims_a_host_as_its_node_is_like_any_other_pod() {
     let mut index = two_roles();
-    let h = index.attach("h");
+    let h = attach(&mut index, "h");
     assert_eq!(index.apply([policy("pods", "has(app)", "all()"), pod("h", "b2", "b")]), []);
     assert_eq!(steps(&index.apply([pod("h", "a2", "a")]), h), ["+a2"]);
     assert_eq!(index.fallbacks(), []);
@@ -96,7 +100,7 @@ fn a_pod_that_claims_a_host_as_its_node_is_like_any_other_pod() {
 fn hosts_with_the_same_needs_share_a_class_and_their_runs() {
     let mut index = two_roles();
     assert_eq!(index.apply([host("i", "web"), host("j", "db")]), []);
-    let [h, i, j] = ["h", "i", "j"].map(|name| index.attach(name));
+    let [h, i, j] = ["h", "i", "j"].map(|name| attach(&mut index, name));
     assert_eq!(index.class(h), index.class(i));
     assert_ne!(index.class(h), index.class(j));
     assert_eq!(index.part(i, ScopePart::Own).unwrap(), [&host("i", "web")]);
@@ -111,7 +115,7 @@ fn hosts_with_the_same_needs_share_a_class_and_their_runs() {
 fn a_host_keeps_its_own_endpoint_when_a_selector_lets_go_of_the_whole_fleet() {
     let names: Vec<_> = (0..200).map(|n| format!("h{n}")).collect();
     let mut index = index_of(names.iter().map(|name| host(name, "web")).chain([policy("p", "", "has(role)")]));
-    let hosts: Vec<_> = names.iter().map(|name| index.attach(name)).collect();
+    let hosts: Vec<_> = names.iter().map(|name| attach(&mut index, name)).collect();
     assert_eq!(index.apply([policy("p", "", "has(other)")]).len(), 1);
     assert_eq!(index.release(), []);
     let runs = index.release();
@@ -126,12 +130,12 @@ fn a_host_keeps_its_own_endpoint_when_a_selector_lets_go_of_the_whole_fleet() {
 #[test]
 fn a_name_stays_attached_until_its_last_detachment() {
     let mut index = two_roles();
-    let h = index.attach("h");
-    assert_eq!(index.attach("h"), h);
-    index.detach(h);
+    let h = attach(&mut index, "h");
+    assert_eq!(attach(&mut index, "h"), h);
+    index.detach(h, FelixNeeds::Unstated);
     assert_eq!(index.size(h), Some(4));
-    index.detach(h);
-    index.detach(h);
+    index.detach(h, FelixNeeds::Unstated);
+    index.detach(h, FelixNeeds::Unstated);
     assert_eq!((index.size(h), index.counts().queries), (None, 0));
 }
 
@@ -152,9 +156,9 @@ fn a_fallback_names_its_key_and_reason_for_the_hosts_that_it_widens() {
         let mut index = index_of([host("h", "web"), host("i", "web"), record.clone()]);
         let expected = [(record.0.as_bytes(), reason)];
         let for_others = &expected[..usize::from(widens_others)];
-        let i = index.attach("i");
+        let i = attach(&mut index, "i");
         assert_eq!(index.fallbacks(), for_others);
-        let h = index.attach("h");
+        let h = attach(&mut index, "h");
         assert_eq!(index.fallbacks(), expected);
         assert_eq!(index.fallbacks_of(h).unwrap(), expected);
         assert_eq!(index.fallbacks_of(i).unwrap(), for_others);
@@ -165,7 +169,7 @@ fn a_fallback_names_its_key_and_reason_for_the_hosts_that_it_widens() {
 fn a_policy_that_would_take_too_much_work_gets_all_members_until_it_is_edited() {
     let pods = (0..1000).map(|n| pod("n", &n.to_string(), "a"));
     let mut index = index_of(pods.chain([host("h", "web"), v1("host/n/wireguard", json!({}))]));
-    let h = index.attach("h");
+    let h = attach(&mut index, "h");
     let tests = vec!["app starts with 'x'"; 496].join("||");
     let rules =
         (0..=MAX_WORK_PER_POLICY / (1000 * 500)).map(|n| json!({"src_selector": format!("{tests} || app == '{n}'")}));
@@ -181,7 +185,7 @@ fn a_policy_that_would_take_too_much_work_gets_all_members_until_it_is_edited() 
 fn a_selector_that_outgrows_the_limit_on_work_loses_no_member() {
     let mut index = index_of([host("h", "web"), pod("n", "b1", "b"), policy("p", "", "app == 'a'")]);
     index.max_work = 1000;
-    let h = index.attach("h");
+    let h = attach(&mut index, "h");
     let pods = |range: std::ops::Range<u32>| range.map(|n| pod("n", &n.to_string(), "a"));
     assert_eq!(steps(&index.apply(pods(0..200)), h).len(), 200);
     assert_eq!(index.fallbacks(), []);
@@ -197,7 +201,7 @@ fn policies_that_others_left_no_room_for_narrow_again_once_those_are_gone() {
     let hopeless = (0..9).map(|n| policy(&format!("hopeless-{n}"), "", &format!("has(a) || has(b) || has(n{n})")));
     let mut index = index_of(hopeless.chain([host("h", "web"), policy("first", "", "app == 'a'")]));
     index.max_work = 300;
-    index.attach("h");
+    attach(&mut index, "h");
     let _ = index.apply([policy("second", "", "app == 'b'")]);
     let is_widened = |index: &Index<Pair>| index.fallbacks().iter().any(|(key, _)| key.ends_with(b"second"));
     assert!(is_widened(&index));

@@ -11,7 +11,7 @@ use super::{
     plain::{Plain, RULES},
     world::{ALWAYS, Entry, HOSTS, Keys, Kind, Name, World},
 };
-use crate::{Fallback, HostId, Index, ScopeChange, ScopePart, SharedChanges};
+use crate::{Fallback, FelixNeeds, HostId, Index, ScopeChange, ScopePart, SharedChanges};
 
 /// `SERVAL_SCOPE_SEEDS=1000` makes a longer run.
 fn seeds() -> std::ops::Range<u64> {
@@ -53,7 +53,7 @@ impl Fleet {
         assert_eq!(fleet.index.counts().queries, 0);
         for (id, held) in fleet.hosts.into_values() {
             assert!(held.is_empty());
-            fleet.index.detach(id);
+            fleet.index.detach(id, FelixNeeds::Unstated);
         }
         fleet.index.assert_empty();
     }
@@ -61,11 +61,11 @@ impl Fleet {
     fn attach_or_detach(&mut self) {
         let name = self.world.pick(&HOSTS);
         if !self.hosts.contains_key(name) {
-            let id = self.index.attach(name);
+            let id = self.index.attach(name, FelixNeeds::Unstated).0;
             let held = self.index.scope(id).unwrap().into_iter().map(|entry| (entry.key.clone(), entry.clone()));
             self.hosts.insert(name, (id, held.collect()));
         } else if self.world.one_in(3) {
-            self.index.detach(self.hosts.remove(name).unwrap().0);
+            self.index.detach(self.hosts.remove(name).unwrap().0, FelixNeeds::Unstated);
         }
     }
 
