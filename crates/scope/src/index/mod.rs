@@ -9,6 +9,7 @@ mod queries;
 mod route;
 pub(crate) mod run;
 mod search;
+mod sharing;
 mod targets;
 mod terms;
 #[cfg(test)]
@@ -26,6 +27,7 @@ use self::{
     catalog::{GroupId, ItemCatalog, ItemId},
     groups::{ChangeJournal, KeyGroup, Ruleset},
     run::{HostId, KeyValue, SharedChanges},
+    sharing::share,
     terms::Postings,
 };
 use crate::{FelixNeeds, limits::MAX_WORK, needs::KeyQuery};
@@ -116,14 +118,14 @@ impl<R: KeyValue> Index<R> {
     /// Each host passes through the same states as it would on the whole stream.
     #[must_use = "the hosts have not been sent these runs"]
     pub fn apply(&mut self, records: impl IntoIterator<Item = R>) -> Vec<SharedChanges<R>> {
-        join_neighbours(records.into_iter().flat_map(|record| self.update([record])))
+        share(records.into_iter().flat_map(|record| self.update([record])))
     }
 
     /// Takes updates whose order means nothing, such as a first snapshot or the difference after a reconnect, as one
     /// change. The keys that changed go out in the order of [`Rank::position`](serval_calico::Rank::position).
     #[must_use = "the hosts have not been sent these runs"]
     pub fn apply_difference(&mut self, records: impl IntoIterator<Item = R>) -> Vec<SharedChanges<R>> {
-        join_neighbours(self.update(records))
+        share(self.update(records))
     }
 
     /// Takes from each host what it has not needed since before the previous call, and tries some of the rules that took
@@ -142,7 +144,7 @@ impl<R: KeyValue> Index<R> {
         self.retry_widened();
         let runs = self.route();
         self.finish();
-        join_neighbours(runs)
+        share(runs)
     }
 
     /// Whether [`Self::release`] might still have something to do.
@@ -166,7 +168,7 @@ impl<R: KeyValue> Index<R> {
         if needs_more {
             self.retarget_host(host);
         }
-        let runs = if needs_more && known.is_some() { self.route() } else { Vec::new() };
+        let runs = if needs_more && known.is_some() { share(self.route()) } else { Vec::new() };
         self.finish();
         (HostId(host), runs)
     }
@@ -207,16 +209,4 @@ impl<R: KeyValue> Index<R> {
     fn own_keys(&self, host: u32) -> &[ItemId] {
         self.owned.get(&self.hosts[host as usize].name).map_or(&[], |items| items)
     }
-}
-
-/// Makes one run of consecutive runs for the same hosts.
-fn join_neighbours<R>(runs: impl IntoIterator<Item = SharedChanges<R>>) -> Vec<SharedChanges<R>> {
-    let mut joined: Vec<SharedChanges<R>> = Vec::new();
-    for mut run in runs {
-        match joined.last_mut() {
-            Some(last) if last.hosts == run.hosts => last.steps.append(&mut run.steps),
-            _ => joined.push(run),
-        }
-    }
-    joined
 }

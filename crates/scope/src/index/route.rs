@@ -1,5 +1,7 @@
 //! Turns the journal of a change into runs: what to send to which hosts, in which order.
 
+use std::rc::Rc;
+
 use hashbrown::HashMap;
 use roaring::RoaringBitmap;
 use serval_calico::Rank;
@@ -7,14 +9,10 @@ use serval_calico::Rank;
 use super::{
     EVERY_HOST, Index,
     catalog::{GroupId, ItemId},
-    run::{HostSet, KeyValue, ScopeChange, SharedChanges},
+    run::{KeyValue, ScopeChange},
+    sharing::PlannedRun,
     terms::union,
 };
-
-/// The owner of a key gets it by other rules than the hosts around it, and so needs a copy of that key's run without
-/// it. Such runs hold the keys of at most this many owners. More would make the copies longer, and fewer would make
-/// more runs.
-const OWNED_KEYS_PER_RUN: usize = 32;
 
 /// The parts of a change, in the order in which they are sent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -64,15 +62,23 @@ enum StepKind {
 }
 
 impl<R: KeyValue> Index<R> {
-    pub(super) fn route(&self) -> Vec<SharedChanges<R>> {
+    pub(super) fn route(&self) -> Vec<PlannedRun<R>> {
         if self.attached.is_empty() {
             return Vec::new();
         }
         let mut runs = Runs { list: Vec::new(), recent: HashMap::new() };
-        for (signature, items) in self.sort_by_signature() {
+        let sorted = self.sort_by_signature();
+        let edited = sorted.iter().filter(|(signature, _)| signature.edit != KeyEdit::Unchanged);
+        let is_single_edit = edited.map(|(_, items)| items.len()).sum::<usize>() == 1;
+        for (signature, mut items) in sorted {
             let Signature { edit, rank, .. } = signature;
-            let old = self.audience(signature.old_groups.iter().map(|id| self.old_holders(*id)));
-            let new = self.audience(signature.new_groups.iter().map(|id| self.group(*id).holders.all()));
+            let mut old = self.audience(signature.old_groups.iter().map(|id| self.old_holders(*id)));
+            let mut new = self.audience(signature.new_groups.iter().map(|id| self.group(*id).holders.all()));
+            // With no other edit to come after, the owner gets its key in the same run as the hosts around it.
+            if let Some(owner) = items[0].owner.take_if(|_| is_single_edit && edit != KeyEdit::Unchanged) {
+                old.extend((edit != KeyEdit::Created).then_some(owner));
+                new.extend((edit != KeyEdit::Deleted).then_some(owner));
+            }
             let stage = |phase, deletion| (phase, rank.position(deletion));
             // A key that changed enters or leaves as a part of the change. A profile's labels are the exception, because
             // they must be there, and up to date, for as long as any endpoint that names the profile.
@@ -145,7 +151,7 @@ impl<R: KeyValue> Index<R> {
 }
 
 struct Runs<R> {
-    list: Vec<(SendOrder, SharedChanges<R>)>,
+    list: Vec<(SendOrder, PlannedRun<R>)>,
     /// The last run with a given stage and outline of its hosts, which steps for the same hosts can join.
     recent: HashMap<(SendOrder, u64, Option<u32>, Option<u32>), usize>,
 }
@@ -156,18 +162,15 @@ impl<R: KeyValue> Runs<R> {
         if hosts.is_empty() {
             return;
         }
-        let is_for_owner = |item: &&Versions<'_, R>| item.owner.is_some_and(|owner| hosts.contains(owner));
-        let owned: Vec<_> = items.iter().filter(is_for_owner).collect();
-        for items in owned.chunks(OWNED_KEYS_PER_RUN) {
-            let owners: RoaringBitmap = items.iter().filter_map(|item| item.owner).collect();
-            self.push(stage, &hosts - &owners, items.iter().map(|item| item.step(action)).collect());
-            for owner in owners {
-                let steps = items.iter().filter(|item| item.owner != Some(owner)).map(|item| item.step(action));
-                self.push(stage, RoaringBitmap::from([owner]), steps.collect());
+        let (hosts, mut steps) = (Rc::new(hosts), Vec::with_capacity(items.len()));
+        for item in items {
+            match item.owner.filter(|&owner| hosts.contains(owner)) {
+                None => steps.push(item.step(action)),
+                except => {
+                    self.list.push((stage, PlannedRun { hosts: hosts.clone(), except, steps: vec![item.step(action)] }))
+                }
             }
         }
-        let mut steps = Vec::with_capacity(items.len() - owned.len());
-        steps.extend(items.iter().filter(|item| !is_for_owner(item)).map(|item| item.step(action)));
         self.push(stage, hosts, steps);
     }
 
@@ -182,21 +185,21 @@ impl<R: KeyValue> Runs<R> {
         let rank = if rank == Rank::Member { Rank::OwnEndpoint } else { rank };
         let stage = (ChangePhase::Change, rank.position(edit == KeyEdit::Deleted));
         for item in items {
-            self.push(stage, item.owner.into_iter().collect(), vec![item.step(action)]);
+            self.push(stage, Rc::new(item.owner.into_iter().collect()), vec![item.step(action)]);
         }
     }
 
-    fn push(&mut self, stage: SendOrder, hosts: RoaringBitmap, mut steps: Vec<ScopeChange<R>>) {
+    fn push(&mut self, stage: SendOrder, hosts: Rc<RoaringBitmap>, mut steps: Vec<ScopeChange<R>>) {
         if hosts.is_empty() || steps.is_empty() {
             return;
         }
         let place = self.recent.entry((stage, hosts.len(), hosts.min(), hosts.max())).or_insert(self.list.len());
-        let hosts = HostSet(hosts);
         match self.list.get_mut(*place) {
-            Some((_, run)) if run.hosts == hosts => run.steps.append(&mut steps),
+            // The sets are of one size.
+            Some((_, run)) if run.hosts.is_subset(&hosts) => run.steps.append(&mut steps),
             _ => {
                 *place = self.list.len();
-                self.list.push((stage, SharedChanges { hosts, steps }));
+                self.list.push((stage, PlannedRun { hosts, except: None, steps }));
             }
         }
     }

@@ -40,7 +40,7 @@ pub struct HostSet(pub(super) RoaringBitmap);
 impl PartialEq for HostSet {
     fn eq(&self, other: &Self) -> bool {
         // The library's own comparison takes one host at a time, and this takes 64.
-        self.0.len() == other.0.len() && self.0.is_subset(&other.0)
+        self.len() == other.len() && self.is_subset(other)
     }
 }
 
@@ -57,10 +57,20 @@ impl HostSet {
         self.0.is_empty()
     }
 
-    /// About what it takes in memory: two bytes for each host, until a bitmap is smaller.
+    /// About what it takes in memory.
     pub fn bytes(&self) -> usize {
-        let bitmaps = self.0.max().map_or(0, |highest| (highest as usize >> 16) + 1);
-        64 + (2 * self.len()).min(bitmaps * 8192)
+        let parts = self.0.statistics();
+        let (listed, bitmaps) = (parts.n_values_array_containers as usize, parts.n_bitset_containers as usize);
+        128 + 2 * listed + 8192 * bitmaps + parts.n_bytes_run_containers as usize
+    }
+
+    pub fn is_subset(&self, other: &Self) -> bool {
+        self.0.is_subset(&other.0)
+    }
+
+    /// Keeps the hosts that are `inside` the other set, or else those that are outside it.
+    pub fn keep(&mut self, other: &Self, inside: bool) {
+        if inside { self.0 &= &other.0 } else { self.0 -= &other.0 }
     }
 
     /// By rising number.

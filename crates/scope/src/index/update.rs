@@ -5,11 +5,7 @@ use std::collections::BTreeMap;
 use roaring::RoaringBitmap;
 use serval_calico::Key;
 
-use super::{
-    Index,
-    catalog::ItemId,
-    run::{KeyValue, SharedChanges},
-};
+use super::{Index, catalog::ItemId, run::KeyValue, sharing::PlannedRun};
 use crate::{
     meaning::{self, KeyMeaning},
     needs::Needs,
@@ -25,7 +21,7 @@ struct Pending {
 
 impl<R: KeyValue> Index<R> {
     /// Makes one change of all the records. Of several records with one key, the last counts.
-    pub(super) fn update(&mut self, records: impl IntoIterator<Item = R>) -> Vec<SharedChanges<R>> {
+    pub(super) fn update(&mut self, records: impl IntoIterator<Item = R>) -> Vec<PlannedRun<R>> {
         let mut pending = Pending::default();
         for record in records {
             self.store(record, &mut pending);

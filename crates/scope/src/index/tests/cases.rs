@@ -124,7 +124,16 @@ fn a_host_keeps_its_own_endpoint_when_a_selector_lets_go_of_the_whole_fleet() {
         assert_eq!(steps(&runs, host), expected);
     }
     let made: usize = runs.iter().map(|run| run.steps.len()).sum();
-    assert!(made <= 200 * 32, "the hosts share too little: {made} steps");
+    assert!(made <= 200 * 8, "the hosts share too little: {made} steps");
+}
+
+#[test]
+fn hosts_that_admit_each_other_get_a_bulk_change_of_their_endpoints_as_one_run() {
+    let names: Vec<_> = (0..200).map(|n| format!("h{n}")).collect();
+    let mut index = index_of(names.iter().map(|name| host(name, "web")).chain([policy("p", "", "has(role)")]));
+    names.iter().for_each(|name| _ = index.attach(name, crate::FelixNeeds::Unstated));
+    let runs = index.apply(names[..120].iter().map(|name| host(name, "db")));
+    assert_eq!(Vec::from_iter(runs.iter().map(|run| (run.hosts.len(), run.steps.len()))), [(200, 120)]);
 }
 
 #[test]
