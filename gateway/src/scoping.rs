@@ -15,6 +15,7 @@ use serval_protocol::{
         scoped::{RoutedChange, ScopeQuery, Scoper},
     },
     limits::LINGER_INTERVAL,
+    message::FelixNeeds,
 };
 use serval_scope::Fallback;
 use tokio::{
@@ -140,7 +141,7 @@ impl Scoping {
 
     async fn serve(&mut self, request: ScopeRequest) {
         match request {
-            ScopeRequest::Ask(ticket, host, ask) => self.ask(ticket, &host, ask).await,
+            ScopeRequest::Ask(ticket, host, needs, ask) => self.ask(ticket, &host, needs, ask).await,
             ScopeRequest::Leave(ticket, _place) => self.scoper.detach(&ticket),
             ScopeRequest::Flush(reply) => _ = reply.send(()),
             ScopeRequest::Describe(hosts, reply) => {
@@ -149,8 +150,10 @@ impl Scoping {
         }
     }
 
-    async fn ask(&mut self, ticket: StreamId, host: &str, ask: ScopeQuery) {
-        if let Some(subscription) = self.scoper.attach(ticket, host, ask.compression) {
+    async fn ask(&mut self, ticket: StreamId, host: &str, needs: FelixNeeds, ask: ScopeQuery) {
+        if let Some((widened, subscription)) = self.scoper.attach(ticket, host, needs, ask.compression, Instant::now())
+        {
+            self.publish(widened).await;
             self.metrics.scope_keys.observe(subscription.keys as f64);
             self.mailboxes.send(ticket.worker, Mail::Subscribe(ticket, subscription)).await;
         }

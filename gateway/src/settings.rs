@@ -77,8 +77,12 @@ pub struct ServingSettings {
     pub io: IoSetting,
 
     /// What a tunnel carries: all of Typha's data, or only what can change its host's firewall.
-    #[arg(long, env = "SERVAL_SCOPE", default_value = "cluster", ignore_case = true)]
+    #[arg(long, env = "SERVAL_SCOPE", default_value = "host", ignore_case = true)]
     pub scope: ScopeSetting,
+
+    /// The hosts that get all of Typha's data whatever the scope is, by the names under which they were enrolled.
+    #[arg(long, env = "SERVAL_UNSCOPED_HOSTS", value_name = "HOST,..", value_delimiter = ',', value_parser = host_name)]
+    pub unscoped_hosts: Vec<String>,
 
     /// Worker threads. By default one for each core that the cgroup's CPU limit allows.
     #[arg(long, env = "SERVAL_THREADS", value_parser = clap::value_parser!(u16).range(1..=1024))]
@@ -305,6 +309,12 @@ fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {
     let authority = text.trim().parse::<Authority>().ok().filter(|authority| !authority.host().is_empty());
     let address = authority.and_then(|authority| Some((authority.host().to_owned(), authority.port_u16()?)));
     address.ok_or("it must be host:port, with no scheme")
+}
+
+fn host_name(text: &str) -> Result<String, &'static str> {
+    let name = text.trim();
+    let valid = !name.is_empty() && name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'.'));
+    valid.then(|| name.to_owned()).ok_or("it must be the name of a host, in lower case")
 }
 
 fn namespace(text: &str) -> Result<String, &'static str> {

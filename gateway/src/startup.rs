@@ -119,7 +119,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         services.spawn(thread);
         scoping = Some(intake);
     }
-    let scopes = scoping.as_ref().map(|intake| intake.handle.clone());
+    let scopes = scoping.as_ref().map(|intake| intake.handle.clone().exempting(&serving.unscoped_hosts));
     let hubs = follow_typha(&mut services, &typha, ceilings, |syncer| {
         let scoping = scoping.clone().filter(|_| syncer == SyncerType::Felix);
         Workers::new(syncer, mailboxes.clone(), scoping, metrics.clone(), health.clone())

@@ -37,7 +37,8 @@ pub struct Setup {
 }
 
 impl Setup {
-    /// Two workers on loopback, a static token, and [`Typha`] without TLS.
+    /// Two workers on loopback, a static token, and [`Typha`] without TLS. Every host gets the whole stream, so that a
+    /// test can use any key.
     pub fn new() -> Self {
         let dir = TempDir::new().unwrap();
         let pki = Pki::new(dir.path()).unwrap();
@@ -54,6 +55,13 @@ impl Setup {
         .set("TOKEN_FILE", tokens)
         .set("TYPHA_ENDPOINT", typha)
         .set("TYPHA_PLAINTEXT", "true")
+        .set("SCOPE", "cluster")
+    }
+
+    /// Leaves the scope to the gateway, as an install does.
+    pub fn with_default_scope(mut self) -> Self {
+        self.variables.remove("SERVAL_SCOPE");
+        self
     }
 
     /// Sets `SERVAL_<name>`.
@@ -71,6 +79,7 @@ impl Setup {
         let mut replica = Self::new();
         let uses_own_typha = self.variables["SERVAL_TYPHA_ENDPOINT"] == *self.typha.address.to_string();
         let is_own = |name: &str| name == "SERVAL_PORT" || name == "SERVAL_TYPHA_ENDPOINT" && uses_own_typha;
+        replica.variables.retain(|name, _| is_own(name));
         replica.variables.extend(self.variables.clone().into_iter().filter(|(name, _)| !is_own(name)));
         replica
     }

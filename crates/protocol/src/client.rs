@@ -13,7 +13,7 @@ use crate::{
     codec::Decoder,
     content::Digest,
     limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, STALE_AFTER},
-    message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, SyncerType, Timestamp},
+    message::{self, ClientHello, Compression, FelixNeeds, Message, ServerHello, SyncStatus, SyncerType, Timestamp},
     websocket::{self, Deframer, FORBIDDEN, FrameEvent, GOING_AWAY, RESTARTING},
 };
 
@@ -62,14 +62,17 @@ impl ClientHello {
             stages_resyncs: true,
             skips_ack: false,
             held: None,
+            needs: None,
         }
     }
 
-    /// As [`Self::relay`], for a client of the gateway: it also takes zstd, and spares a round trip.
+    /// As [`Self::relay`], for a client of the gateway: it also takes zstd, and spares a round trip. Its Felix has
+    /// the agent's own settings.
     pub fn agent(hostname: &str, info: &str, syncer: SyncerType) -> Self {
         Self {
             compression: vec![Compression::Snappy, Compression::Zstd],
             skips_ack: true,
+            needs: Some(FelixNeeds::TunnelsOff),
             ..Self::relay(hostname, info, syncer)
         }
     }

@@ -65,6 +65,9 @@ impl<A: Audience, U: Upstream> UpstreamFollower<'_, A, U> {
 
     async fn connect_and_stream(&mut self) -> Result<Infallible, LinkError> {
         self.uplink.dialling();
+        if let Some(needs) = self.uplink.needs {
+            self.failover.set_needs(needs);
+        }
         let opening = self.failover.opening(&self.hub.publisher, Instant::now());
         let mut link = self.hub.attend(self.uplink.during(UpstreamLink::open(self.upstream, &opening))).await?;
         let mut found_by = None;

@@ -9,7 +9,7 @@ use std::{
 
 use serval_protocol::{
     client::{ClientError, ClientSession},
-    message::Timestamp,
+    message::{FelixNeeds, Timestamp},
 };
 use serval_report::{HostQuestion, HostReply, HostReport};
 use tokio::sync::mpsc;
@@ -22,6 +22,8 @@ pub enum UplinkCommand {
     Heartbeat,
     /// The way to the gateway has changed, so the tunnel is opened anew, and soon.
     Reconnect,
+    /// What every hello says from here on. If that is a change, the tunnel is opened anew.
+    Needs(FelixNeeds),
 }
 
 /// It is dropped if another question comes first, or another connection.
@@ -35,6 +37,7 @@ pub struct Uplink {
     commands: Option<mpsc::UnboundedReceiver<UplinkCommand>>,
     responder: Option<Responder>,
     report: Option<Arc<HostReport>>,
+    pub(crate) needs: Option<FelixNeeds>,
     due: Due,
 }
 
@@ -74,7 +77,7 @@ impl Uplink {
     pub(crate) fn speak(&mut self, session: &mut ClientSession) -> Result<(), ClientError> {
         self.take_news();
         if std::mem::take(&mut self.due.reconnect) {
-            return Err(ClientError::Moved("the endpoint has changed".to_owned()));
+            return Err(ClientError::Moved("the endpoint, or what Felix needs, has changed".to_owned()));
         }
         if let Some(((asked, question), responder)) = session.take_question().zip(self.responder.as_ref()) {
             self.due.pending_reply = Some((asked, responder(question)));
@@ -99,13 +102,14 @@ impl Uplink {
 
     /// Returns when something may have become due. It can be cancelled.
     pub(crate) async fn news(&mut self) {
-        let Self { commands, due, report, .. } = self;
+        let Self { commands, due, report, needs, .. } = self;
         tokio::select! {
             biased;
             Some(command) = async { commands.as_mut()?.recv().await } => match command {
                 UplinkCommand::Report(new) => due.report |= report.replace(new.clone()) != Some(new),
                 UplinkCommand::Heartbeat => due.heartbeat = true,
                 UplinkCommand::Reconnect => due.reconnect = true,
+                UplinkCommand::Needs(new) => due.reconnect |= needs.replace(new) != Some(new),
             },
             Some(reply) = async { Some(due.pending_reply.as_mut()?.1.as_mut().await) } => {
                 due.reply = due.pending_reply.take().map(|(asked, _)| (asked, reply));

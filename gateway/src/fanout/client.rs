@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use serval_protocol::{
-    message::{ClientHello, SyncerType},
+    message::{ClientHello, FelixNeeds, SyncerType},
     websocket::Transport,
 };
 use serval_report::{Fault, HostReport};
@@ -32,6 +32,9 @@ pub struct Greeting {
     is_agent: bool,
     reads_modern_keys: bool,
     pub connection_id: u64,
+    pub needs: FelixNeeds,
+    /// Whether the operator has granted its host the whole stream.
+    pub is_exempt: bool,
 }
 
 /// `3.N` for N below 100, so that hosts cannot make up labels without end.
@@ -41,6 +44,14 @@ fn minor_version(version: Option<&str>) -> String {
     minor.filter(|minor: &u8| *minor < 100).map_or("unknown".to_owned(), |minor| format!("3.{minor}"))
 }
 
+impl Greeting {
+    fn count_host(&self, felix_version: Option<&str>, metrics: &Metrics, change: i64) {
+        if self.syncer == SyncerType::Felix {
+            metrics.hosts.get_or_create(&[("felix", minor_version(felix_version))]).inc_by(change);
+        }
+    }
+}
+
 impl Client {
     pub fn user(&self) -> Option<&str> {
         self.lease.as_ref().map(|lease| lease.grant.caller.identity.name.as_str())
@@ -48,6 +59,10 @@ impl Client {
 
     pub fn is_agent(&self) -> bool {
         self.greeting.as_ref().is_some_and(|greeting| greeting.is_agent)
+    }
+
+    pub fn is_exempt(&self) -> bool {
+        self.greeting.as_ref().is_some_and(|greeting| greeting.is_exempt)
     }
 
     pub fn felix_version(&self) -> Option<&str> {
@@ -66,8 +81,11 @@ impl Client {
         if self.transport == Transport::WebSocket { "tunnel" } else { "direct" }
     }
 
-    /// Keeps what the hello says, and adds the client to the gauges.
-    pub fn greet(&mut self, hello: &ClientHello, metrics: &Metrics) {
+    /// Keeps what the hello says, and adds the client to the gauges. `exempts` is asked about the name under which
+    /// the host was enrolled, if there is one.
+    pub fn greet(&mut self, hello: &ClientHello, exempts: impl FnOnce(&str) -> bool, metrics: &Metrics) {
+        let enrolled = self.lease.as_ref().and_then(|lease| lease.grant.host());
+        let is_exempt = exempts(enrolled.unwrap_or(&hello.hostname));
         debug!(peer = %self.peer, host = hello.hostname, version = hello.version, "a stream opened");
         self.greeting = Some(Greeting {
             hostname: hello.hostname.as_str().into(),
@@ -76,18 +94,32 @@ impl Client {
             is_agent: hello.stages_resyncs,
             reads_modern_keys: hello.supports_modern_policy_keys,
             connection_id: hello.connection_id,
+            needs: hello.felix_needs(),
+            is_exempt,
         });
         self.count(metrics, 1);
     }
 
+    /// Each gauge goes up before it goes down, so that no scrape misses the host.
     pub fn set_report(&mut self, report: &Arc<HostReport>, metrics: &Metrics) {
-        self.count(metrics, -1);
-        let before = self.report.replace(report.clone()).and_then(|before| before.faults);
-        if let Some(greeting) = self.greeting.as_ref().filter(|_| before != report.faults) {
+        let before = self.report.replace(report.clone());
+        let Some(greeting) = &self.greeting else { return };
+        let counted = |report: &HostReport| (report.faults, report.firewall);
+        if before.as_deref().map(counted) != Some(counted(report)) {
+            metrics.count_report(report, 1);
+            if let Some(before) = &before {
+                metrics.count_report(before, -1);
+            }
+        }
+        let version_before = before.as_ref().and_then(|before| before.felix_version.as_deref());
+        if greeting.is_agent && version_before != report.felix_version.as_deref() {
+            greeting.count_host(report.felix_version.as_deref(), metrics, 1);
+            greeting.count_host(version_before, metrics, -1);
+        }
+        if before.and_then(|before| before.faults) != report.faults {
             let names = Vec::from_iter(report.faults.unwrap_or_default().iter().map(Fault::name));
             debug!(peer = %self.peer, host = &*greeting.hostname, faults = names.join(","), "a host's faults changed");
         }
-        self.count(metrics, 1);
     }
 
     /// Adds the client to the gauges, or with a `change` of -1 takes it out.
@@ -97,9 +129,7 @@ impl Client {
         let client = if greeting.is_agent { "agent" } else { felix };
         let labels = [("listener", self.listener()), ("client", client), ("syncer", greeting.syncer.name())];
         metrics.streams.get_or_create(&labels).inc_by(change);
-        if greeting.syncer == SyncerType::Felix {
-            metrics.hosts.get_or_create(&[("felix", minor_version(self.felix_version()))]).inc_by(change);
-        }
+        greeting.count_host(self.felix_version(), metrics, change);
         if let Some(report) = &self.report {
             metrics.count_report(report, change);
         }

@@ -121,7 +121,7 @@ impl Source for StreamSource<'_> {
 
     fn request_scope(&self, ask: ScopeQuery) {
         if let Some((scopes, greeting)) = self.feeds.scopes.as_ref().zip(self.client.borrow().greeting.as_ref()) {
-            scopes.handle.send(ScopeRequest::Ask(self.ticket, greeting.hostname.clone(), ask));
+            scopes.handle.send(ScopeRequest::Ask(self.ticket, greeting.hostname.clone(), greeting.needs, ask));
         }
     }
 
@@ -155,7 +155,8 @@ impl Source for StreamSource<'_> {
                 ));
             }
             Notice::Hello(hello) => {
-                self.client.borrow_mut().greet(hello, metrics);
+                let exempts = |host: &str| self.feeds.scopes.as_ref().is_some_and(|it| it.handle.exempts(host));
+                self.client.borrow_mut().greet(hello, exempts, metrics);
                 if self.refusal().is_none() {
                     hubs[hello.syncer as usize].open();
                 }

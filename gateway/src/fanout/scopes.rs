@@ -2,7 +2,7 @@
 
 use std::{
     cell::RefCell,
-    collections::{BTreeSet, VecDeque},
+    collections::{BTreeSet, HashSet, VecDeque},
     sync::Arc,
     time::Instant,
 };
@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serval_listing::{ListedScope, ListedStream};
 use serval_protocol::{
     feed::scoped::{RunLog, ScopeQuery},
-    message::SyncerType,
+    message::{FelixNeeds, SyncerType},
     server::{CloseReason, WrongName},
     websocket::Transport,
 };
@@ -24,7 +24,7 @@ use crate::{connection_limit::ConnectionPlace, driver::SocketKey};
 const DESCRIBED_AT_ONCE: usize = 128;
 
 pub enum ScopeRequest {
-    Ask(StreamId, Box<str>, ScopeQuery),
+    Ask(StreamId, Box<str>, FelixNeeds, ScopeQuery),
     /// The connection keeps its place until this is read, which bounds the queue.
     Leave(StreamId, Arc<ConnectionPlace>),
     Describe(Vec<String>, oneshot::Sender<Vec<Option<ListedScope>>>),
@@ -38,12 +38,22 @@ pub struct ScopeHandle {
     requests: mpsc::UnboundedSender<ScopeRequest>,
     /// When each batch came that the workers have yet to be told of.
     pub unrouted: Arc<Mutex<VecDeque<Instant>>>,
+    /// The hosts to which the operator has granted the whole stream.
+    exempt: Arc<HashSet<String>>,
 }
 
 impl ScopeHandle {
     pub fn new() -> (Self, mpsc::UnboundedReceiver<ScopeRequest>) {
         let (requests, received) = mpsc::unbounded_channel();
-        (Self { requests, unrouted: Arc::default() }, received)
+        (Self { requests, unrouted: Arc::default(), exempt: Arc::default() }, received)
+    }
+
+    pub fn exempting(self, hosts: &[String]) -> Self {
+        Self { exempt: Arc::new(hosts.iter().cloned().collect()), ..self }
+    }
+
+    pub(super) fn exempts(&self, host: &str) -> bool {
+        self.exempt.contains(host)
     }
 
     pub(super) fn send(&self, request: ScopeRequest) {
@@ -94,12 +104,13 @@ impl Scopes {
 /// Whether a client that has said hello gets only its scope, on a replica that scopes.
 pub(super) fn is_scoped(client: &Client) -> bool {
     let is_felix = client.greeting.as_ref().is_some_and(|greeting| greeting.syncer == SyncerType::Felix);
-    is_felix && client.transport == Transport::WebSocket
+    is_felix && !client.is_exempt() && client.transport == Transport::WebSocket
 }
 
 /// A scope goes by the name in the hello. This is what keeps an enrolled host to its own.
 pub(super) fn refusal(client: &Client) -> Option<CloseReason> {
-    let (enrolled, greeting) = client.lease.as_ref()?.grant.host().zip(client.greeting.as_ref())?;
+    let (enrolled, greeting) =
+        client.lease.as_ref()?.grant.host().zip(client.greeting.as_ref().filter(|it| !it.is_exempt))?;
     if greeting.syncer != SyncerType::Felix {
         return Some(CloseReason::WrongSyncer);
     }

@@ -17,7 +17,7 @@ use crate::{
     client::{ClientError, ClientSession},
     feed::Publisher,
     limits::STABLE_AFTER,
-    message::{ClientHello, SyncStatus},
+    message::{ClientHello, FelixNeeds, SyncStatus},
 };
 
 /// Each refusal of an older view can cost a snapshot, and they may go on for ever. The ceiling leaves time to follow a
@@ -73,6 +73,11 @@ impl Failover {
     /// newest connection has the highest.
     pub fn new(hello: ClientHello, backoff: Backoff, now: Instant) -> Self {
         Self { hello, backoff, started: now, synced: None, follows_typha: false, after_older_views: AFTER_OLDER_VIEWS }
+    }
+
+    /// Every hello from here on says this.
+    pub fn set_needs(&mut self, needs: FelixNeeds) {
+        self.hello.needs = Some(needs);
     }
 
     /// What to say on the next connection.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serval_report::{Fault, Faults, HostQuestion, HostReply, HostReport};
+use serval_scope::FelixNeeds;
 
 use super::{
     ClientHello, Compression, HeldView, Message, Revisions, ServerHello, SyncStatus, SyncerType, Timestamp, Update,
@@ -207,6 +208,7 @@ fn client_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ClientHello, 
             Field::ClientConnID => hello.connection_id = reader.uint(id)?,
             Field::ServalStagesResyncs => hello.stages_resyncs = reader.bool(id)?,
             Field::ServalSkipsACK => hello.skips_ack = reader.bool(id)?,
+            Field::ServalNeeds => hello.needs = needs(reader.uint(id)?),
             Field::ServalDigest => held = Some(digest(reader.bytes(id)?)?),
             Field::ServalAge => since = age(reader, id)?,
             _ => reader.skip(id)?,
@@ -215,6 +217,16 @@ fn client_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ClientHello, 
     })?;
     hello.held = since.map(|age| HeldView { digest: held, age });
     Ok(hello)
+}
+
+/// A number that is not known here gets the most that a host may claim.
+fn needs(number: u64) -> Option<FelixNeeds> {
+    match number {
+        0 => None,
+        1 => Some(FelixNeeds::TunnelsOff),
+        2 => Some(FelixNeeds::Unstated),
+        _ => Some(FelixNeeds::Nodes),
+    }
 }
 
 fn server_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ServerHello, Stop> {

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use serval_report::{Fault, HostQuestion, HostReply};
+use serval_scope::FelixNeeds;
 
 use super::{
     Message, SyncStatus, Update,
@@ -54,6 +55,7 @@ const CLIENT_TYPES: &[(TypeId, Definition)] = &[
             (Field::ServalSkipsACK, BOOL),
             (Field::ServalDigest, BYTES),
             (Field::ServalAge, UINT),
+            (Field::ServalNeeds, UINT),
         ]),
     ),
     (ACK, Definition::Struct(&[])),
@@ -143,6 +145,15 @@ fn age(age: Option<Duration>) -> u64 {
     age.map_or(0, |age| u64::try_from(age.as_millis()).unwrap_or(u64::MAX).saturating_add(1))
 }
 
+fn needs(needs: Option<FelixNeeds>) -> u64 {
+    match needs {
+        None => 0,
+        Some(FelixNeeds::TunnelsOff) => 1,
+        Some(FelixNeeds::Unstated) => 2,
+        Some(_) => 3,
+    }
+}
+
 /// A string as [`Update::revision`] holds it.
 pub fn string_revision(revision: &str) -> Vec<u8> {
     let mut out = Vec::new();
@@ -175,7 +186,8 @@ impl Message<'_> {
                     .bytes(
                         hello.held.as_ref().and_then(|held| held.digest.as_ref()).map_or(&[][..], |digest| &digest.0),
                     )
-                    .uint(age(hello.held.map(|held| held.age)));
+                    .uint(age(hello.held.map(|held| held.age)))
+                    .uint(needs(hello.needs));
             }),
             Self::ServerHello(hello) => envelope(out, name, SERVER_HELLO, |fields| {
                 fields

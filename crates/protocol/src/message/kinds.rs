@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use serval_calico::{KeyFormat, key};
 use serval_report::{HostQuestion, HostReply, HostReport};
+use serval_scope::FelixNeeds;
 
 use super::Timestamp;
 use crate::{
@@ -98,6 +99,9 @@ pub struct ClientHello {
     pub skips_ack: bool,
     /// Our extension: the client wants only the difference from this.
     pub held: Option<HeldView>,
+    /// Our extension: what the client's Felix needs because of its local settings. The wire has no way to claim more
+    /// than the Nodes, which a host may read anyway.
+    pub needs: Option<FelixNeeds>,
 }
 
 /// The complete view that a client has from an earlier connection.
@@ -110,6 +114,14 @@ pub struct HeldView {
 }
 
 impl ClientHello {
+    /// The `info` of `serval-agent`.
+    pub const AGENT_INFO: &str = "serval-agent";
+
+    /// What the client's scope must allow for. An agent that does not say may have any setting in its override file.
+    pub fn felix_needs(&self) -> FelixNeeds {
+        self.needs.unwrap_or(if self.info == Self::AGENT_INFO { FelixNeeds::Nodes } else { FelixNeeds::Unstated })
+    }
+
     /// Whether the process has connected before. Felix counts from 1 in the id's low half; the high half is random.
     pub fn is_redial(&self) -> bool {
         self.connection_id as u32 > 1

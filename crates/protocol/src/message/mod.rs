@@ -11,4 +11,5 @@ pub(crate) use encode::{enclose_updates, encoded_updates, greeting_preamble};
 pub use kinds::{
     ClientHello, Compression, HeldView, Message, Revisions, ServerHello, SyncStatus, SyncerType, Update, UpdateType,
 };
+pub use serval_scope::FelixNeeds;
 pub use time::Timestamp;

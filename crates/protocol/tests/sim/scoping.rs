@@ -77,7 +77,9 @@ impl Scoping {
         }
         if let Some((client, host, ask)) = self.asks.get_mut().pop_front() {
             self.sketches_compared += usize::from(matches!(ask.holding, HeldScope::Sketch(_)));
-            if let Some(subscription) = self.scoper.attach(client, &host, ask.compression) {
+            let attached = self.scoper.attach(client, &host, Default::default(), ask.compression, now);
+            if let Some((widened, subscription)) = attached {
+                self.mail.extend(widened.map(Mail::Routed));
                 self.attached.push(client);
                 self.mail.push_back(Mail::Subscribe(client, subscription));
             }

@@ -203,7 +203,9 @@ fn the_hosts_of_a_narrow_run_go_ahead_of_those_that_wait_for_a_wide_one() {
     };
     change(&mut scoper, &mut log, "/first");
     for client in 0..=NARROW_RUN_HOSTS {
-        log.subscribe(client, scoper.attach(client, &format!("host-{client}"), Compression::None).unwrap());
+        let name = format!("host-{client}");
+        let attached = scoper.attach(client, &name, Default::default(), Compression::None, std::time::Instant::now());
+        log.subscribe(client, attached.unwrap().1);
     }
     assert_eq!(change(&mut scoper, &mut log, "/for/everyone"), (true, vec![]));
     assert_eq!(change(&mut scoper, &mut log, "/calico/v1/host/host-7/endpoint/eth0"), (false, vec![7]));

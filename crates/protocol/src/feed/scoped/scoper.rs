@@ -30,7 +30,7 @@ pub struct Scoper<T> {
     serial: u64,
     /// Its sequence number is that of the last run. `None` until there is a complete store.
     head: Option<FeedHead>,
-    clients: HashMap<T, (HostId, Compression)>,
+    clients: HashMap<T, (HostId, FelixNeeds, Compression)>,
     /// How many clients read each compression.
     readers: [usize; Compression::ALL.len()],
     chunks: Chunks,
@@ -113,21 +113,29 @@ impl<T: Eq + Hash> Scoper<T> {
         Some(RoutedChange { head, runs })
     }
 
-    /// Starts to follow the scope of `host` for a client, unless that has been done.
-    pub fn attach(&mut self, client: T, host: &str, compression: Compression) -> Option<Subscription> {
+    /// Starts to follow the scope of `host` for a client, unless that has been done. The change is for the earlier
+    /// clients of that name, if this one needs more than they do, and must go out before the subscription.
+    pub fn attach(
+        &mut self,
+        client: T,
+        host: &str,
+        needs: FelixNeeds,
+        compression: Compression,
+        now: Instant,
+    ) -> Option<(Option<RoutedChange>, Subscription)> {
         let std::collections::hash_map::Entry::Vacant(vacant) = self.clients.entry(client) else { return None };
-        let (host, widened) = self.index.attach(host, FelixNeeds::Unstated);
-        debug_assert!(widened.is_empty(), "these runs must reach the name's earlier clients, and not the new one");
-        vacant.insert((host, compression));
+        let (host, widened) = self.index.attach(host, needs);
+        vacant.insert((host, needs, compression));
+        let widened = if widened.is_empty() { None } else { self.route(widened, now) };
         self.readers[compression as usize] += 1;
         let keys = self.index.size(host)?;
         let longest_sketch = (keys / SCOPE_KEYS_PER_SYMBOL).clamp(FIRST_SKETCH_SYMBOLS, MAX_SKETCH_SYMBOLS);
-        Some(Subscription { host, keys, longest_sketch })
+        Some((widened, Subscription { host, keys, longest_sketch }))
     }
 
     pub fn detach(&mut self, client: &T) {
-        if let Some((host, compression)) = self.clients.remove(client) {
-            self.index.detach(host, FelixNeeds::Unstated);
+        if let Some((host, needs, compression)) = self.clients.remove(client) {
+            self.index.detach(host, needs);
             self.readers[compression as usize] -= 1;
         }
     }
