@@ -5,9 +5,15 @@ use std::{fs, path};
 use anyhow::Result;
 use serde_json::json;
 use serval_net::PROXY_VARIABLES;
+use serval_protocol::message::FelixNeeds;
 
 use super::{
-    backend, failsafes, fixed_settings::FIXED, mode::PolicySource, overrides::Overrides, profile::HostProfile,
+    backend, failsafes,
+    felix_needs::{OverrideNeeds, StoreSupply},
+    fixed_settings::FIXED,
+    mode::PolicySource,
+    overrides::Overrides,
+    profile::HostProfile,
 };
 use crate::{
     files::{self, StateDir, StateFile},
@@ -90,15 +96,29 @@ impl FelixEnv {
 
 /// Writes the file for a command that runs once. Returns what is wrong with the operator's overrides, if anything.
 pub fn write(state: &StateDir, host: &HostSettings, profile: &HostProfile) -> Result<Option<String>> {
-    let overrides = Overrides::load(&host.kubeconfig, state);
+    let mut overrides = Overrides::load(&host.kubeconfig, state);
+    if profile.mode.direct_typha(state).is_none() {
+        restrict(state, &mut overrides, StoreSupply { covers: FelixNeeds::TunnelsOff, view: None, host: "" });
+    }
     FelixEnv::new(state, host, profile, &overrides, backend::chosen(state, &overrides))?.write(state)?;
     Ok(overrides.problem)
 }
 
-/// A variable's value in the file as it is now.
+/// As [`StoreSupply::restrict`], by the file as it is now.
+pub fn restrict(state: &StateDir, overrides: &mut Overrides, mut supply: StoreSupply<'_>) -> OverrideNeeds {
+    if !state.path(StateFile::StoredCopy).exists() {
+        // The first store will come with the Nodes if the agent asks for them.
+        supply.covers = supply.covers.max(FelixNeeds::Nodes);
+    }
+    let has_file = state.path(StateFile::FelixEnv).exists();
+    supply.restrict(overrides, has_file.then_some(|name: &str| written(state, name)))
+}
+
+/// A variable's value in the file as it is now. Felix ignores the case of a name.
 fn written(state: &StateDir, name: &str) -> Option<String> {
     let text = fs::read_to_string(state.path(StateFile::FelixEnv)).ok()?;
-    text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.trim_matches('"').to_owned()))
+    let (_, value) = text.lines().filter_map(|line| line.split_once('=')).find(|it| it.0.eq_ignore_ascii_case(name))?;
+    Some(value.trim_matches('"').to_owned())
 }
 
 /// Whether the file has Felix filter IPv6, and does not leave that to the cluster.

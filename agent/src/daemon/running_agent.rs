@@ -37,6 +37,8 @@ pub struct RunningAgent {
     pub metrics: Arc<AgentMetrics>,
     /// Why Felix does not have the settings that it should, if the agent cannot mend that.
     pub settings_problem: Mutex<Option<String>>,
+    /// An override that calls for the whole stream.
+    pub whole_stream_setting: Mutex<Option<String>>,
     /// What each report starts from: the host's endpoint and CAs, and the version of the last Felix that connected.
     pub base_report: Mutex<HostReport>,
     /// Of the questions that Felix has been asked, the latest before which everything is in the kernel and on disk.
@@ -82,6 +84,7 @@ impl RunningAgent {
             local,
             metrics,
             settings_problem: Mutex::default(),
+            whole_stream_setting: Mutex::default(),
             base_report: Mutex::default(),
             in_force: watch::Sender::default(),
             uplinks,
@@ -92,7 +95,7 @@ impl RunningAgent {
 
     /// Follows the gateway into `hub`.
     pub async fn follow(self: Arc<Self>, hub: Hub<LocalAudience>, uplink: Uplink, syncer: SyncerType) -> Infallible {
-        let hello = ClientHello::agent(&self.policy.host, "serval-agent", syncer);
+        let hello = ClientHello::agent(&self.policy.host, ClientHello::AGENT_INFO, syncer);
         let hello = ClientHello { connection_id: tunnel_id(&self.state), ..hello };
         let agent = self.clone();
         let uplink = uplink.answering(move |question| agent.reply(question));
@@ -117,10 +120,10 @@ impl RunningAgent {
         self.local.hub(SyncerType::Felix).edit();
     }
 
-    /// A report goes only to the tunnel of Felix's data, and any other command to every tunnel.
+    /// A report and Felix's needs go only to the tunnel of Felix's data, and any other command to every tunnel.
     pub fn tell_gateway(&self, command: &UplinkCommand) {
         for (uplink, syncer) in self.uplinks.iter().zip(SyncerType::ALL) {
-            if syncer == SyncerType::Felix || !matches!(command, UplinkCommand::Report(_)) {
+            if syncer == SyncerType::Felix || !matches!(command, UplinkCommand::Report(_) | UplinkCommand::Needs(_)) {
                 // A follower is gone only while the process ends.
                 let _ = uplink.send(command.clone());
             }

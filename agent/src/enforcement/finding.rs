@@ -21,6 +21,9 @@ pub fn remedy(fault: &str, host: &str) -> String {
         Fault::NoHostEndpoint => {
             format!("Run `servalctl enroll {host} --deny` or `serval-agent leave`, or give --hostname if this host has another name.")
         }
+        Fault::ScopeTooNarrow => {
+            format!("Add {host} to spec.unscopedHosts of the NonClusterHost, or take the setting out of felix.override.env.")
+        }
         Fault::InterfaceMissing => {
             "Set the HostEndpoint's spec.interfaceName to one of this host's interfaces, or to '*'.".to_owned()
         }

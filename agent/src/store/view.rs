@@ -112,6 +112,16 @@ impl StoreView {
         self.endpoint_values(host).next().is_some()
     }
 
+    /// Whether a Node has the host's name, which gives it every key.
+    pub fn is_node(&self, host: &str) -> bool {
+        self.entries.get(key::node(host).as_bytes()).is_some()
+    }
+
+    /// Whether it has all of Typha's keys, and not only what the rules of `host` call for.
+    pub fn has_everything(&self, host: &str) -> bool {
+        !self.evidence.revisions.of_scope || self.is_node(host)
+    }
+
     pub fn policies(&self) -> impl Iterator<Item = &Entry> {
         self.entries.under(key::POLICY_PREFIX)
     }

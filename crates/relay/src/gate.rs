@@ -46,8 +46,8 @@ pub enum GateEvent {
         view: ServedView,
         /// When the gateway's view is last known to have matched Typha's.
         contact: Option<Duration>,
-        /// Whether `view` stays behind the gateway's, because that has lost the host's last HostEndpoint.
-        is_orphan: bool,
+        /// Whether `view` stays behind the gateway's, as when that has lost the host's last HostEndpoint.
+        is_held_back: bool,
     },
     /// From here on the firewall comes from the store, so a Felix that restarts need not wait for a fresher one.
     FelixInSync,
@@ -62,8 +62,8 @@ impl FelixGate {
             {
                 true
             }
-            (Self::Behind(_) | Self::Unknowable(_), GateEvent::Synced { view, contact, is_orphan }) => {
-                contact >= self.shut_until() && !is_orphan && !self.would_open_host(view)
+            (Self::Behind(_) | Self::Unknowable(_), GateEvent::Synced { view, contact, is_held_back }) => {
+                contact >= self.shut_until() && !is_held_back && !self.would_open_host(view)
             }
             _ => false,
         };
@@ -108,8 +108,8 @@ fn a_gate_opens_only_for_a_store_that_is_known_to_be_no_older_and_keeps_the_host
     let served = ServedView { digest: Digest([1; 32]), changed: at(100), has_endpoint: true };
     let other = ServedView { digest: Digest([2; 32]), ..served };
     let bare = ServedView { has_endpoint: false, ..other };
-    let synced = |view, contact: Option<u64>| Synced { view, contact: contact.map(at), is_orphan: false };
-    let orphaned = Synced { view: other, contact: Some(at(200)), is_orphan: true };
+    let synced = |view, contact: Option<u64>| Synced { view, contact: contact.map(at), is_held_back: false };
+    let orphaned = Synced { view: other, contact: Some(at(200)), is_held_back: true };
     for (gate, event, opens) in [
         (Unserved, Restored(other), true),
         (Unserved, FelixInSync, true),

@@ -11,6 +11,8 @@ pub enum Fault {
     DatastoreNotReady,
     /// No HostEndpoint has the host's name as its node. A host that had one keeps its rules.
     NoHostEndpoint,
+    /// One of Felix's settings needs the whole stream, and the gateway sends the host's scope.
+    ScopeTooNarrow,
     /// A HostEndpoint matches none of the host's interfaces.
     InterfaceMissing,
     /// The host has none of the programs with which Felix writes a firewall.

@@ -46,6 +46,9 @@ pub struct HostReport {
     pub diverges: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub network: Option<Network>,
+    /// Whether its Felix cannot work from a scope. That earns the host nothing, but names it to the operator.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub needs_whole_stream: bool,
 }
 
 /// The part of a report that a replica counts.

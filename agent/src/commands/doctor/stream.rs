@@ -8,7 +8,7 @@ use serval_protocol::{
     client::{ClientError, ClientSession, MaskSource},
     feed::{Publisher, Reception},
     limits::STALE_AFTER,
-    message::{ClientHello, SyncStatus, SyncerType},
+    message::{ClientHello, FelixNeeds, SyncStatus, SyncerType},
     websocket::Transport,
 };
 use serval_relay::{UpstreamConnection, now};
@@ -69,7 +69,10 @@ async fn read_snapshot(connection: UpstreamConnection, name: &str) -> Result<(St
     let mut updates = 0;
     let UpstreamConnection { mut stream, transport, received: mut buffer } = connection;
     let mask = (transport == Transport::WebSocket).then_some(rand::random as MaskSource);
-    let mut session = ClientSession::new(ClientHello::relay(name, "serval-doctor", SyncerType::Felix), mask, now());
+    // The agent's tunnel shares this one's scope, which must not grow for a look.
+    let needs = Some(FelixNeeds::TunnelsOff);
+    let hello = ClientHello { needs, ..ClientHello::relay(name, "serval-doctor", SyncerType::Felix) };
+    let mut session = ClientSession::new(hello, mask, now());
     let (started, mut progress) = (Instant::now(), Instant::now());
     buffer.reserve(READ_SIZE);
     loop {

@@ -4,6 +4,7 @@
 //! exit through the stream. Felix leaves its rules in place, and its service starts it again.
 
 mod addresses;
+mod needs;
 mod restarts;
 
 use std::{
@@ -22,6 +23,7 @@ use tracing::{debug, info, warn};
 
 use self::{
     addresses::RecentAddresses,
+    needs::NeedsTracker,
     restarts::{RestartDecision, RestartPacer},
 };
 use super::{felix_sessions::FelixPresence, running_agent::RunningAgent};
@@ -44,6 +46,7 @@ pub struct SettingsUpdater {
     /// What is wrong with a file or a variable that the agent does without.
     side_problem: Option<String>,
     restarts: RestartPacer,
+    needs: NeedsTracker,
 }
 
 impl SettingsUpdater {
@@ -51,7 +54,14 @@ impl SettingsUpdater {
     pub fn start(agent: Arc<RunningAgent>, profile: HostProfile, side_problem: Option<String>) -> Result<Self> {
         let known = profile.failsafes.as_ref().map_or(&[][..], |failsafes| &failsafes.servers);
         let addresses = RecentAddresses::new(known, Instant::now());
-        let mut updater = Self { agent, profile, addresses, side_problem, restarts: RestartPacer::default() };
+        let mut updater = Self {
+            agent,
+            profile,
+            addresses,
+            side_problem,
+            restarts: RestartPacer::default(),
+            needs: NeedsTracker::new(),
+        };
         match updater.look() {
             Err(error) if !updater.agent.state.path(StateFile::FelixEnv).exists() => return Err(error),
             outcome => updater.report(outcome),
@@ -92,7 +102,8 @@ impl SettingsUpdater {
         let RunningAgent { state, host, policy, sessions, .. } = &*self.agent;
         let now = Instant::now();
         let presence = sessions.presence(now);
-        let overrides = Overrides::load(&host.kubeconfig, state);
+        let mut overrides = Overrides::load(&host.kubeconfig, state);
+        let waiting = self.needs.restrict(&self.agent, &mut overrides);
         if policy.set_failsafe_inputs(self.profile.failsafe_inputs(&overrides, host.listen)) {
             self.agent.refresh_feed();
         }
@@ -106,6 +117,9 @@ impl SettingsUpdater {
         if !wanted.are_traceable() && presence == FelixPresence::Absent {
             // The next Felix will not show its settings, so it is taken to have these.
             sessions.started_with(&wanted.fingerprint);
+        }
+        if presence == FelixPresence::Absent || sessions.fingerprint().is_none_or(|it| it == wanted.fingerprint) {
+            self.needs.felix_is_current();
         }
         match (sessions.fingerprint(), presence) {
             (Some(running), _) if running == wanted.fingerprint => self.restarts.succeeded(),
@@ -122,7 +136,7 @@ impl SettingsUpdater {
             },
             _ => {}
         }
-        Ok(overrides.problem)
+        Ok(overrides.problem.or(waiting))
     }
 
     fn update_failsafes(&mut self) {

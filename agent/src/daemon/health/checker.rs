@@ -132,7 +132,9 @@ impl KernelChecker {
 
     fn confirm(&mut self, findings: &[Finding]) {
         let RunningAgent { policy, in_force, .. } = &*self.health.agent;
-        let is_hindered = policy.is_orphan() || findings.iter().any(|finding| HINDRANCES.contains(&finding.fault));
+        let is_hindered = policy.is_orphan()
+            || policy.refuses_scope()
+            || findings.iter().any(|finding| HINDRANCES.contains(&finding.fault));
         let has_nothing_to_show =
             policy.rules().additions.is_none() || matches!(*self.health.kernel.lock(), KernelState::Unread);
         let is_done = |awaited: &mut AwaitedQuestion| {

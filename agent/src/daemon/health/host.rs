@@ -57,14 +57,37 @@ impl HostHealth {
         }
         let problem = settings_problem.lock().clone();
         findings.extend(problem.map(|detail| Finding { fault: Fault::SettingsOutdated, detail }));
+        findings.extend(self.scope(&mut report));
         findings.sort_by_key(|finding| finding.fault);
         let opened = self.history.lock().note(exposure, state, Instant::now());
         report.firewall = Some(FirewallState { exposure, opened, unstored: policy.condition().failure.is_some() });
 
         report.faults = Some(findings.iter().map(|finding| finding.fault).collect());
-        self.agent.tell_gateway(&UplinkCommand::Report(report::fitted(report.clone()).into()));
-        *self.last.lock() = report;
+        let mut last = self.last.lock();
+        if *last != report {
+            self.agent.tell_gateway(&UplinkCommand::Report(report::fitted(report.clone()).into()));
+            *last = report;
+        }
         findings
+    }
+
+    /// Notes in the report whether a scope would not do, and finds a fault if the host gets one all the same.
+    fn scope(&self, report: &mut HostReport) -> Option<Finding> {
+        let RunningAgent { policy, whole_stream_setting, .. } = &*self.agent;
+        let (latest, wanted) = (policy.streamed()?, policy.wanted());
+        let variable = whole_stream_setting.lock().clone().filter(|_| !latest.is_node(&policy.host));
+        report.needs_whole_stream = variable.is_some() || wanted.host != policy.host;
+        let variable = variable.filter(|_| !latest.has_everything(&policy.host))?;
+        let outcome = match (policy.refuses_scope(), wanted.needs_everything) {
+            (true, _) => "the host keeps the rules that it had",
+            (false, true) => "Felix lacks the cluster's other pods, address blocks and Services",
+            (false, false) => "that setting stays off",
+        };
+        let detail = format!("{variable} needs the whole stream, and the gateway sends a scope, so {outcome}");
+        if policy.refuses_scope() {
+            report.diverges = Some(detail.clone());
+        }
+        Some(Finding { fault: Fault::ScopeTooNarrow, detail })
     }
 
     /// That of the last look, with nothing left out.

@@ -26,9 +26,11 @@ pub struct FelixFeed {
     policy: Arc<HostPolicy>,
     state: StateDir,
     served: Publication,
-    /// What `served` is made from. It stays behind the gateway's view while that has no endpoint for the host.
+    /// What `served` is made from. It stays behind the gateway's view while that has no endpoint for the host,
+    /// or is a scope where Felix needs the whole stream.
     basis: Option<StoreView>,
     is_orphan: bool,
+    refuses_scope: bool,
     kept: LastGoodObjects,
     wanted: FeedInputs,
     rules: Arc<OwnRules>,
@@ -49,6 +51,7 @@ impl FelixFeed {
             state,
             basis: None,
             is_orphan: false,
+            refuses_scope: false,
             kept: LastGoodObjects::new(kept),
             wanted: FeedInputs::default(),
             rules: Arc::default(),
@@ -62,20 +65,25 @@ impl FelixFeed {
             self.basis = Some(latest.keeping(self.kept.entries()));
             return None;
         };
+        let was_behind = self.is_orphan || self.refuses_scope;
+        let name = &self.policy.host;
+        self.refuses_scope = self.wanted.needs_everything && basis.has_everything(name) && !latest.has_everything(name);
+        if self.refuses_scope {
+            return Some(Vec::new());
+        }
         if self.is_orphan && !latest.has_endpoint(&self.wanted.host) && basis.has_endpoint(&self.wanted.host) {
             return Some(Vec::new());
         }
         let mut kept = self.kept.clone();
-        let changes = if self.is_orphan { basis.changes_to(&latest) } else { changes };
+        let changes = if was_behind { basis.changes_to(&latest) } else { changes };
         let changes = kept.filter(changes, basis, &latest, format, &self.wanted.host);
         let latest = latest.keeping(kept.entries());
-        let was_orphan = self.is_orphan;
         self.is_orphan = basis.has_endpoint(&self.wanted.host) && !latest.has_endpoint(&self.wanted.host);
         if self.is_orphan {
             return Some(Vec::new());
         }
         (self.basis, self.kept) = (Some(latest), kept);
-        (!was_orphan).then_some(changes)
+        (!was_behind).then_some(changes)
     }
 
     fn spared(&self, original: &Entry) -> Entry {
@@ -85,7 +93,7 @@ impl FelixFeed {
 
     /// Works the agent's own rules out again. Returns the keys that it no longer adds.
     fn add(&mut self, basis: &StoreView) -> Vec<Entry> {
-        let FeedInputs { host, failsafe_inputs, stamp } = &self.wanted;
+        let FeedInputs { host, failsafe_inputs, stamp, .. } = &self.wanted;
         let failsafes = failsafe_inputs.lists(basis, host);
         let additions = basis.has_endpoint(host).then(|| Additions::new(host, &failsafes, basis.endpoint_values(host)));
         let entries = additions.iter().flat_map(|additions| additions.entries(Some((STAMP_KEY, stamp))));
@@ -126,6 +134,7 @@ impl StoreEditor for FelixFeed {
         if !has_new_rules && *before == *self.rules {
             self.rules = before.clone();
         }
+        self.policy.progress().refuses_scope = self.refuses_scope;
         self.policy.advance(latest, &basis, changes.as_deref(), self.is_orphan, &self.rules);
 
         if let Some(changes) = &changes {

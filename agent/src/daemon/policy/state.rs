@@ -42,6 +42,8 @@ pub struct FeedInputs {
     pub failsafe_inputs: FailsafeInputs,
     /// It shows in the kernel once Felix has written what came before it.
     pub stamp: String,
+    /// Whether Felix has a setting that reads the whole stream.
+    pub needs_everything: bool,
 }
 
 pub struct HostPolicy {
@@ -64,6 +66,8 @@ pub(super) struct PolicyState {
     streamed: Option<StoreView>,
     rules: Arc<OwnRules>,
     is_orphan: bool,
+    /// Whether `latest` is the whole stream, and stays because Felix cannot do with the gateway's scope.
+    pub(super) refuses_scope: bool,
     source: StoreSource,
     /// Since the copy's writer last looked.
     changed: ChangedKeys,
@@ -153,7 +157,8 @@ impl HostPolicy {
                 progress.source = StoreSource::Gateway;
             }
             let contact = contact.map(|contact| clock::uptime().saturating_sub(contact.elapsed()));
-            progress.tell_gate(|view| GateEvent::Synced { view, contact, is_orphan: progress.is_orphan });
+            let is_held_back = progress.is_orphan || progress.refuses_scope;
+            progress.tell_gate(|view| GateEvent::Synced { view, contact, is_held_back });
         }
         if progress.tunnel.is_in_sync != was_in_sync {
             self.look_due.notify_one();
@@ -215,9 +220,14 @@ impl HostPolicy {
         self.wanted.lock().clone()
     }
 
-    /// Returns whether that is a change. Felix gets this and the next two once the hub has been told to edit.
+    /// Returns whether that is a change. Felix gets this and the next three once the hub has been told to edit.
     pub fn set_failsafe_inputs(&self, failsafe_inputs: FailsafeInputs) -> bool {
         std::mem::replace(&mut self.wanted.lock().failsafe_inputs, failsafe_inputs.clone()) != failsafe_inputs
+    }
+
+    /// Returns whether that is a change.
+    pub fn set_needs_everything(&self, is_so: bool) -> bool {
+        std::mem::replace(&mut self.wanted.lock().needs_everything, is_so) != is_so
     }
 
     pub fn restamp(&self) {
@@ -258,6 +268,11 @@ impl HostPolicy {
     /// Whether the host's last HostEndpoint is gone, so that it keeps the rules that it had.
     pub fn is_orphan(&self) -> bool {
         self.progress().has_lost_endpoint()
+    }
+
+    /// Whether the host keeps the rules that it had because the gateway sends a scope, and Felix needs more.
+    pub fn refuses_scope(&self) -> bool {
+        self.progress().refuses_scope
     }
 
     /// Why there is no [`Self::view`], and what that means for the host.

@@ -40,6 +40,10 @@ pub fn host_endpoints_prefix(host: &str) -> String {
     host_prefix(host) + "endpoint/"
 }
 
+pub fn node(name: &str) -> String {
+    format!("{V3_PREFIX}nodes/{name}")
+}
+
 pub fn tier(name: &str) -> String {
     format!("{POLICY_PREFIX}tier/{name}/metadata")
 }
