@@ -3,7 +3,7 @@
 //! Reading something starts a watch on exactly that, and a watch that nobody reads any more is ended. So every input
 //! leads back to the NonClusterHost without a list of inputs to keep, and nothing else is held in memory.
 
-use std::{sync::Arc, time::Duration};
+use std::{cell::RefCell, sync::Arc, time::Duration};
 
 use kube::{Client, api::PartialObjectMeta};
 use serval_enrollment::certificate::SIGNER;
@@ -12,7 +12,7 @@ use serval_k8s::{
     kinds::{self, Kind, ObjectKey},
     object::{self, Object},
 };
-use serval_plan::{Inputs, ReadError, names};
+use serval_plan::{HostReasons, Inputs, ReadError, names};
 use tokio::{
     sync::{Notify, watch},
     time::sleep,
@@ -37,6 +37,8 @@ pub struct ClusterCache {
     joins: Watches<PartialObjectMeta, Arc<PendingJoin>>,
     /// The uid of each certificate request that has no answer.
     requests: Watches<Object, Option<String>>,
+    /// What the replicas have said. `None` until they have been asked.
+    hosts_needing_more: RefCell<Option<HostReasons>>,
     /// Told whenever a read would give another answer.
     pub changed: Arc<Notify>,
     /// The same for what the claims, and the search for discarded objects, depend on.
@@ -67,6 +69,7 @@ impl ClusterCache {
             replicas: Watches::new(&source, &[&changed, &discards_changed], ReplicaSummary::of),
             joins: Watches::new(&source, &[&hosts_changed], join),
             requests: Watches::new(&source, &[&hosts_changed], request),
+            hosts_needing_more: RefCell::default(),
             source,
             changed,
             claims_changed,
@@ -99,6 +102,12 @@ impl ClusterCache {
         })
     }
 
+    pub fn set_hosts_needing_more(&self, hosts: Option<HostReasons>) {
+        if self.hosts_needing_more.replace(hosts.clone()) != hosts {
+            self.changed.notify_one();
+        }
+    }
+
     /// Ends the watches that were not read since the last call.
     pub fn sweep(&self) {
         self.objects.sweep();
@@ -116,6 +125,10 @@ impl Inputs for ClusterCache {
 
     fn count_hosts(&self, kind: Kind) -> Result<i64, ReadError> {
         self.endpoints(kind, |all| all.values().filter(|endpoint| endpoint.is_counted).count() as i64)
+    }
+
+    fn hosts_needing_more(&self) -> Result<HostReasons, ReadError> {
+        self.hosts_needing_more.borrow().clone().ok_or(ReadError::Pending)
     }
 }
 

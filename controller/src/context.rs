@@ -25,6 +25,7 @@ pub struct LoopOutputs {
     /// Where Calico's objects are. `None` until a plan has found that out.
     pub calico: watch::Sender<Option<CalicoApi>>,
     pub has_gateway: watch::Sender<bool>,
+    pub moves_to_scopes: watch::Sender<bool>,
     pub joins: watch::Sender<Vec<Arc<PendingJoin>>>,
     pub requests: watch::Sender<Option<SigningQueue>>,
     /// The announcement of the directions.

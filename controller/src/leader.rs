@@ -14,7 +14,7 @@ use crate::{
     discards, fleet, joins,
     metrics::Metrics,
     reconcile::Reconciler,
-    signer,
+    scope_move, signer,
 };
 
 /// A cluster may cap a token's life at an hour.
@@ -40,6 +40,7 @@ pub async fn run(api: &Api, metrics: &Metrics, site: &Site, interruptions: watch
         beside_gateway,
         joins::run(api.clone(), outputs.joins.subscribe()),
         signer::run(api.clone(), outputs.requests.subscribe(), outputs.calico.subscribe()),
+        scope_move::run(&context),
         Reconciler::new(&context).run(),
     );
 }

@@ -18,6 +18,7 @@ mod metrics;
 mod ownership;
 mod reconcile;
 mod retry;
+mod scope_move;
 mod signer;
 mod status;
 mod summaries;

@@ -144,6 +144,7 @@ impl<'a> Reconciler<'a> {
         let outputs = &self.context.outputs;
         // A plan that could not find these out leaves the last answer standing.
         outputs.calico.send_if_modified(|old| plan.calico.is_some_and(|new| old.replace(new) != Some(new)));
+        outputs.moves_to_scopes.send_if_modified(|old| mem::replace(old, plan.moves_to_scopes) != *old);
         self.hosts = plan.hosts.map_or(self.hosts, i64::unsigned_abs);
         let announcement = plan.directions.as_ref().map(|hash| Directions::announcement(hash, self.hosts));
         outputs.directions.send_if_modified(|old| announcement.is_some_and(|new| old.replace(new) != *old));

@@ -16,5 +16,6 @@ pub mod scaling;
 pub mod site;
 
 pub use plan::{
-    Child, Inputs, Obstacle, Plan, Problem, ProblemReason, ReadError, ca_key, directions_key, plan, workload,
+    Child, HostReasons, Inputs, Obstacle, Plan, Problem, ProblemReason, ReadError, ca_key, directions_key, plan,
+    workload,
 };

@@ -20,6 +20,8 @@ pub const MAX_REPLICAS: i32 = 1000;
 const MAX_PARENTS: usize = 8;
 const MAX_ADDITIONAL_NAMES: usize = 7;
 const MAX_RANGES: usize = 64;
+/// They go into one variable, which Linux limits to 128 KiB.
+const MAX_UNSCOPED_HOSTS: usize = 500;
 
 const ONE_INSTANCE: &str = "resource name must be 'tigera-secure'";
 const BAD_ENDPOINT: &str = "endpoint must be https://host[:port], with a DNS name or an IP address and no path";
@@ -30,6 +32,7 @@ const BAD_BOUNDS: &str = "minReplicas must not exceed maxReplicas";
 const ROUTE_NEEDS_NAME: &str = "route needs a DNS name in endpoint: a TLSRoute matches on the TLS server name";
 const BAD_SECCOMP: &str = "localhostProfile must be set for the type Localhost, and for no other";
 const BAD_NAMES: &str = "additionalNames must be up to 7 DNS names or IP addresses, with no scheme and no port";
+const BAD_UNSCOPED: &str = "unscopedHosts must be up to 500 names of hosts, in lower case";
 const BAD_RANGES: &str = "a list of ranges must hold up to 64, each such as 10.0.0.0/24";
 const POLICY_NEEDS_TYPE: &str = "externalTrafficPolicy needs the type NodePort or LoadBalancer";
 const RANGES_NEED_TYPE: &str = "loadBalancerSourceRanges needs the type LoadBalancer";
@@ -112,9 +115,13 @@ pub struct NonClusterHostSpec {
         .message(BAD_TYPHA_ENDPOINT))]
     pub typha_endpoint: Option<String>,
 
-    /// What the gateway sends to a host. With Host, it sends only what can change that host's firewall. With Cluster,
-    /// the default, it sends all of Calico's data. Legacy mode always sends all of it.
+    /// What the gateway sends to a host. With Host, the default, it sends only what can change that host's firewall.
+    /// With Cluster, it sends all of Calico's data. Legacy mode always sends all of it.
     pub scope: Option<HostScoping>,
+
+    /// The hosts that get all of Calico's data whatever the scope is, such as those that use BPF or WireGuard.
+    #[schemars(length(max = MAX_UNSCOPED_HOSTS), inner(pattern(NAME), length(max = 253)))]
+    pub unscoped_hosts: Option<Vec<String>>,
 
     /// How the replicas follow the number of hosts.
     pub scaling: Option<Scaling>,
@@ -418,6 +425,8 @@ impl ValidSpec {
 
         let names = spec.additional_names.as_deref().unwrap_or_default();
         require(names.len() <= MAX_ADDITIONAL_NAMES && names.iter().all(|name| host_of(name).is_some()), BAD_NAMES)?;
+        let unscoped = spec.unscoped_hosts.as_deref().unwrap_or_default();
+        require(unscoped.len() <= MAX_UNSCOPED_HOSTS && unscoped.iter().all(|name| is_dns_name(name)), BAD_UNSCOPED)?;
         let (service, proxies) =
             (spec.service.clone().unwrap_or_default(), spec.trusted_proxies.clone().unwrap_or_default());
         let kind = service.r#type.unwrap_or_default();

@@ -21,14 +21,14 @@ use super::{
     logs::{self, LogTarget},
     operator::{self, Installation},
     outcome::{Obstacle, Plan, ProblemReason},
-    policy, route,
+    policy, route, scope,
     serving::{ServingCas, ServingCertificate},
     upstream::{TyphaCredentials, reach_typha},
     workload,
 };
 use crate::{
     names::{self, GATEWAY},
-    resource::{HostScoping, NonClusterHostSpec, TrustedProxies, ValidSpec},
+    resource::{NonClusterHostSpec, TrustedProxies, ValidSpec},
 };
 
 pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
@@ -93,6 +93,7 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
     config.set("SERVAL_PEERS", format!("{}:{}", cluster.site.service_host(names::PEERS), names::HEALTH_PORT));
     config.api_server(api_server.as_ref());
     let body = configure_options(cluster, &resource.spec, &receiver, &serving, upstream.as_ref(), &mut config)
+        .and_then(|()| scope::configure(cluster, &resource.spec, &mut config, plan))
         .and_then(|()| deployment(cluster, &resource.spec, config));
     if let Some(body) = plan.attempt(body) {
         plan.want(cluster.key(kinds::DEPLOYMENT, GATEWAY), &body);
@@ -132,9 +133,6 @@ fn configure_options(
     config.set("SERVAL_LOG_LEVEL", format!("{:?}", spec.log_level.unwrap_or_default()));
     config.set("SERVAL_PORT", names::GATEWAY_PORT);
     config.set("SERVAL_HEALTH_PORT", names::HEALTH_PORT);
-    if spec.scope == Some(HostScoping::Host) {
-        config.set("SERVAL_SCOPE", "host");
-    }
     let TrustedProxies { proxy_protocol, forwarded_for } = spec.trusted_proxies.clone().unwrap_or_default();
     for (name, ranges) in [("SERVAL_PROXY_PROTOCOL_FROM", proxy_protocol), ("SERVAL_FORWARDED_FOR_FROM", forwarded_for)]
     {

@@ -1,6 +1,6 @@
 //! How a plan reads the cluster.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serval_k8s::{
@@ -13,12 +13,20 @@ use time::OffsetDateTime;
 use super::outcome::{Obstacle, Plan, ProblemReason};
 use crate::site::Site;
 
+/// Hosts by their printable names, each with words that follow the name.
+pub type HostReasons = BTreeMap<String, &'static str>;
+
 /// The cluster, as far as it is known.
 pub trait Inputs {
     fn get(&self, key: &ObjectKey) -> Result<Option<Arc<Object>>, ReadError>;
 
     /// How many objects of this kind carry the label of a non-cluster host.
     fn count_hosts(&self, kind: Kind) -> Result<i64, ReadError>;
+
+    /// The connected hosts that cannot work from a scope. Only the controller asks the replicas.
+    fn hosts_needing_more(&self) -> Result<HostReasons, ReadError> {
+        Ok(HostReasons::new())
+    }
 }
 
 /// Why there is no answer. None of these means that the object is absent.

@@ -14,6 +14,7 @@ mod operator;
 mod outcome;
 mod policy;
 mod route;
+mod scope;
 mod serving;
 mod storage;
 #[cfg(test)]
@@ -29,7 +30,7 @@ use time::OffsetDateTime;
 use self::inputs::ClusterView;
 pub use self::{
     directions::key as directions_key,
-    inputs::{Inputs, ReadError},
+    inputs::{HostReasons, Inputs, ReadError},
     keys::ca_key,
     outcome::{Child, Obstacle, Plan, Problem, ProblemReason},
 };

@@ -22,6 +22,7 @@ pub enum ProblemReason {
     ResourceScalingError,
     ResourceNotReady,
     RouteNotAccepted,
+    HostsNeedWholeStream,
 }
 
 /// Something that a person must mend. They sort with causes before their likely effects.
@@ -73,6 +74,8 @@ pub struct Plan {
     pub directions: Option<String>,
     /// Whether hosts' certificate requests are ours to answer.
     pub signs: bool,
+    /// Whether the replicas send the whole stream and the resource names no scope, so that the hosts must be looked at.
+    pub moves_to_scopes: bool,
     /// Some input is still being read, so the plan is not the whole story.
     pub reading: bool,
     /// Another plan will follow once this one's keys are stored.

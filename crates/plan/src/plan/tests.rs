@@ -25,6 +25,7 @@ struct Settings {
 struct FakeCluster {
     objects: HashMap<ObjectKey, Arc<Object>>,
     unreadable: HashMap<Kind, ReadError>,
+    needing_more: Result<HostReasons, ReadError>,
     now: OffsetDateTime,
 }
 
@@ -36,11 +37,20 @@ impl Inputs for FakeCluster {
     fn count_hosts(&self, kind: Kind) -> Result<i64, ReadError> {
         self.unreadable.get(&kind).cloned().map_or(Ok(5), Err)
     }
+
+    fn hosts_needing_more(&self) -> Result<HostReasons, ReadError> {
+        self.needing_more.clone()
+    }
 }
 
 impl FakeCluster {
     fn new() -> Self {
-        let mut cluster = Self { objects: HashMap::new(), unreadable: HashMap::new(), now: OffsetDateTime::now_utc() };
+        let mut cluster = Self {
+            objects: HashMap::new(),
+            unreadable: HashMap::new(),
+            needing_more: Ok(HostReasons::new()),
+            now: OffsetDateTime::now_utc(),
+        };
         cluster.put(kinds::SERVICE, names::TYPHA, json!({"spec": {"ports": [{"name": names::TYPHA, "port": 5474}]}}));
         cluster.put_typha(json!({"containers": [{"name": names::TYPHA}]}));
         cluster
@@ -328,10 +338,32 @@ fn a_route_is_accepted_only_by_a_current_report_of_its_gateway() {
 }
 
 #[test]
-fn only_the_scope_host_sets_the_gateways_scope() {
+fn a_resource_with_no_scope_gets_host() {
     let scope = |spec| gateway_variable(&FakeCluster::new().settle(&spec), "SERVAL_SCOPE");
-    assert_eq!(scope(json!({"scope": "Host"})).as_deref(), Some("host"));
-    assert_eq!([scope(json!({"scope": "Cluster"})), scope(json!({}))], [None, None]);
+    let scopes = [json!({}), json!({"scope": "Host"}), json!({"scope": "Cluster"})].map(|spec| scope(spec).unwrap());
+    assert_eq!(scopes, ["host", "host", "cluster"]);
+}
+
+#[test]
+fn replicas_move_to_scopes_only_once_no_host_would_lose_and_never_back() {
+    let mut cluster = FakeCluster::new();
+    let scope = |plan: &Plan| gateway_variable(plan, "SERVAL_SCOPE").unwrap();
+    cluster.settle(&json!({"scope": "Cluster"}));
+    cluster.needing_more = Err(ReadError::Pending);
+    let waiting = cluster.plan(&json!({}));
+    assert!(waiting.moves_to_scopes && child(&waiting, kinds::DEPLOYMENT, names::GATEWAY).is_none());
+
+    cluster.needing_more = Ok([("a".into(), "uses BPF"), ("b".into(), "runs BGP")].into());
+    assert_eq!(scope(&cluster.plan(&json!({"scope": "Host"}))), "host");
+    let held = cluster.settle(&json!({"unscopedHosts": ["a"]}));
+    assert_eq!((scope(&held), reasons(&held)), ("cluster".into(), vec![ProblemReason::HostsNeedWholeStream]));
+    assert!(held.problems[0].message.contains("(b runs BGP)"), "{:?}", held.problems);
+
+    let moved = cluster.settle(&json!({"unscopedHosts": ["a", "b"]}));
+    assert_eq!((scope(&moved), reasons(&moved)), ("host".into(), vec![]));
+    assert_eq!(gateway_variable(&moved, "SERVAL_UNSCOPED_HOSTS").unwrap(), "a,b");
+    let later = cluster.settle(&json!({}));
+    assert_eq!((scope(&later), later.moves_to_scopes), ("host".into(), false));
 }
 
 #[test]
