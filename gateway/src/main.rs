@@ -17,6 +17,7 @@ mod origin;
 mod refusals;
 mod scoping;
 mod settings;
+mod shared_secret;
 mod startup;
 mod tls;
 mod upstream;

@@ -56,7 +56,7 @@ pub struct ServingSettings {
     pub server_key_path: PathBuf,
 
     /// A file of at least 32 random characters, the same on every replica, so that each resumes the others' TLS
-    /// sessions. By default a replica resumes only its own.
+    /// sessions and accepts their proofs of admission. By default a replica takes only its own.
     #[arg(long, env = "SERVAL_TICKET_SECRET_PATH", value_name = "FILE")]
     pub ticket_secret_path: Option<PathBuf>,
 
@@ -186,7 +186,8 @@ pub struct IdentitySettings {
     #[arg(long, env = "SERVAL_REVIEW_CACHE_TTL", value_name = "TIME", default_value = "30s", value_parser = duration)]
     pub review_cache_ttl: Duration,
 
-    /// How often a host's own credential is reviewed while its tunnel is open. A deleted account is seen at once.
+    /// The longest that a host's own credential keeps a tunnel, or opens one with a proof, without another review. A
+    /// deleted account is seen at once.
     #[arg(long, env = "SERVAL_HOST_REVIEW_INTERVAL", value_name = "TIME", default_value = "30m", value_parser = duration)]
     pub host_review_interval: Duration,
 

@@ -82,7 +82,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         "nobody could connect: set SERVAL_TOKEN_FILE or KUBECONFIG, or run in a cluster",
     );
     let extras = identity.impersonate_extras.clone();
-    let auth = Arc::new(Auth::new(identity, has_cluster, budget, metrics.clone())?);
+    let auth = Arc::new(Auth::new(identity, serving.ticket_secret_path.clone(), has_cluster, budget, metrics.clone())?);
     let (drivers, choice) = driver::choose(serving.io, threads)?;
 
     let host = serving.host.as_deref();
@@ -124,7 +124,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         let scoping = scoping.clone().filter(|_| syncer == SyncerType::Felix);
         Workers::new(syncer, mailboxes.clone(), scoping, metrics.clone(), health.clone())
     });
-    services.spawn(auth.clone().watch_credentials(targets.api_server.clone().map(Backend::new), metrics.clone()));
+    services.spawn(auth.clone().watch_credentials(targets.api_server.clone().map(Backend::new)));
     let counted = metrics.clone();
     services.spawn(async move { counted.refusals.summarize_periodically().await });
     let load = LoadMeter {

@@ -82,7 +82,14 @@ fn now() -> Now {
 }
 
 pub fn websocket(stream: Tls, token: &str) -> WebSocket<Tls> {
+    websocket_with(stream, token, None)
+}
+
+fn websocket_with(stream: Tls, token: &str, proof: Option<&str>) -> WebSocket<Tls> {
     let mut request = "wss://gateway/typha".into_client_request().unwrap();
+    if let Some(proof) = proof {
+        request.headers_mut().insert("serval-proof", proof.parse().unwrap());
+    }
     request.headers_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
     tungstenite::client(request, stream).unwrap_or_else(|error| panic!("{error}")).0
 }
@@ -94,6 +101,14 @@ impl Host {
 
     pub fn through_tunnel(stream: Tls, token: &str, hello: ClientHello) -> Self {
         Self::new(Pipe::Tunnel(Box::new(websocket(stream, token))), hello)
+    }
+
+    /// An agent's tunnel, which has been greeted.
+    pub fn as_agent(stream: Tls, name: &str, token: &str, proof: Option<&str>) -> Self {
+        let pipe = Pipe::Tunnel(Box::new(websocket_with(stream, token, proof)));
+        let mut host = Self::new(pipe, ClientHello::relay(name, "", SyncerType::Felix));
+        host.read_until(|host| host.session.server_hello().is_some());
+        host
     }
 
     fn new(pipe: Pipe, hello: ClientHello) -> Self {

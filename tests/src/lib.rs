@@ -13,6 +13,7 @@ pub mod network;
 pub mod nginx;
 pub mod openssl;
 pub mod process;
+pub mod proofs;
 pub mod proxies;
 pub mod receiver;
 pub mod replicas;

@@ -10,10 +10,11 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use http::Uri;
+use parking_lot::Mutex;
 use serval_files::Live;
 use serval_kubeconfig::Access;
 use serval_net::tunnel;
-use serval_protocol::websocket::Transport;
+use serval_protocol::{message::AdmissionProof, websocket::Transport};
 use serval_relay::{Upstream, UpstreamConnection};
 
 use crate::cluster::ApiClient;
@@ -24,11 +25,13 @@ pub struct GatewayDialer {
     /// Empty until the kubeconfig has been sound once.
     client: OnceLock<Live<ApiClient>>,
     is_fronted: AtomicBool,
+    /// It is never stored, so a disk holds nothing that outlasts its credential.
+    proof: Mutex<Option<AdmissionProof>>,
 }
 
 impl GatewayDialer {
     pub fn new(kubeconfig: PathBuf) -> Self {
-        Self { kubeconfig, client: OnceLock::new(), is_fronted: false.into() }
+        Self { kubeconfig, client: OnceLock::new(), is_fronted: false.into(), proof: Mutex::default() }
     }
 
     /// Whether the last handshake was with something in front of the gateway, which has a certificate of its own.
@@ -66,7 +69,13 @@ impl Upstream for GatewayDialer {
         let api = self.client()?;
         let mut stream = api.connect().await?;
         self.is_fronted.store(stream.get_ref().1.alpn_protocol() != Some(tunnel::ALPN), Relaxed);
-        let received = tunnel::upgrade_early(&mut stream, &api.access.server, api.token()?, opening).await?;
+        let proof = self.proof.lock().clone();
+        let proof = proof.as_ref().map(AdmissionProof::as_str);
+        let received = tunnel::upgrade_early(&mut stream, &api.access.server, api.token()?, proof, opening).await?;
         Ok(UpstreamConnection { stream: Box::new(stream), transport: Transport::WebSocket, received })
+    }
+
+    fn keep_proof(&self, proof: AdmissionProof) {
+        *self.proof.lock() = Some(proof);
     }
 }

@@ -21,6 +21,10 @@ pub const HOSTS_NAMESPACE: &str = "serval-hosts";
 /// The account there that hosts may share.
 pub const SHARED_ACCOUNT: &str = "tigera-noncluster-host";
 
+/// On a host's account, once it has had a second credential: the name of the newest one's Secret. The gateway cannot see
+/// the older Secrets go, so it takes no proof for their tokens.
+pub const CREDENTIAL_ANNOTATION: &str = "serval/credential";
+
 /// The account in `serval-system` whose token asks replicas about policy. `servalctl wait` writes a label on it, to mark
 /// a place in Typha's stream.
 pub const INSPECTOR_ACCOUNT: &str = "serval-inspector";

@@ -6,7 +6,7 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::ObjectMeta,
 };
 use serde::{Serialize, de::DeserializeOwned};
-use serval_enrollment::{Envelope, EnvelopeContents, host_as_label};
+use serval_enrollment::{CREDENTIAL_ANNOTATION, Envelope, EnvelopeContents, host_as_label};
 use serval_k8s::{
     api::{Api, Verb},
     kinds::{self, Kind, ObjectKey},
@@ -210,6 +210,14 @@ impl<'a> HostAccount<'a> {
         Ok(object::parse(&self.add(kinds::SECRET, &name, ObjectRole::Credential, &secret).await?)?)
     }
 
+    /// Has the gateway review every other credential of this host at each new tunnel. Call it before one of those can end.
+    pub async fn announce_credential(&self, newest: &Secret) -> Result<()> {
+        let annotations = text_map([(CREDENTIAL_ANNOTATION, newest.metadata.name.as_deref().unwrap_or_default())]);
+        let metadata = ObjectMeta { annotations, ..Default::default() };
+        self.api.write(Verb::Merge, &kinds::SERVICE_ACCOUNT.at(&self.metadata), &MetadataOnly { metadata }).await?;
+        Ok(())
+    }
+
     /// Makes a credential, and returns its token. All of `earlier` end when a machine joins with it.
     pub async fn replace_credentials(&self, earlier: Credentials) -> Result<String> {
         let secret = self.add_credential(None).await?;
@@ -221,6 +229,9 @@ impl<'a> HostAccount<'a> {
         let marker =
             self.add(kinds::CONFIG_MAP, &name, ObjectRole::JoinMarker, &MetadataOnly::default()).await?.metadata;
         let earlier = Vec::from_iter(earlier.lasting.into_iter().chain(earlier.rotating).chain(earlier.replaced));
+        if !earlier.is_empty() || annotation(&self.metadata, CREDENTIAL_ANNOTATION).is_some() {
+            self.announce_credential(&secret).await?;
+        }
         for old in &earlier {
             tie_to(self.api, &kinds::SECRET.at(&old.metadata), &marker).await?;
         }

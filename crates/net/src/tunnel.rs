@@ -21,6 +21,9 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
 /// the tunnel's first bytes coming right behind the upgrade request.
 pub const ALPN: &[u8] = b"serval-tunnel";
 
+/// The header in which a client shows the proof that a gateway has given it.
+pub const PROOF_HEADER: &str = "serval-proof";
+
 /// What a tunnel's client offers in its TLS handshake.
 pub fn protocols() -> Vec<Vec<u8>> {
     vec![ALPN.to_vec(), b"http/1.1".to_vec()]
@@ -37,25 +40,34 @@ pub struct TunnelRefused {
 
 /// Opens `GET /typha` under `server`. Returns what arrived behind the answer, which starts the WebSocket stream.
 pub async fn upgrade(stream: &mut impl Stream, server: &Uri, authorization: &HeaderValue) -> Result<Vec<u8>> {
-    open(stream, server, authorization, &[]).await
+    open(stream, server, authorization, None, &[]).await
 }
 
 /// As [`upgrade`]. If TLS ends at a gateway, `opening` is called, and what it gives goes along with the request.
+/// `proof` must be fit for a header.
 pub async fn upgrade_early(
     stream: &mut TlsStream<impl Stream>,
     server: &Uri,
     authorization: &HeaderValue,
+    proof: Option<&str>,
     opening: impl FnOnce() -> Vec<u8>,
 ) -> Result<Vec<u8>> {
     let opening = if stream.get_ref().1.alpn_protocol() == Some(ALPN) { opening() } else { Vec::new() };
-    open(stream, server, authorization, &opening).await
+    open(stream, server, authorization, proof, &opening).await
 }
 
-async fn open(stream: &mut impl Stream, server: &Uri, authorization: &HeaderValue, opening: &[u8]) -> Result<Vec<u8>> {
+async fn open(
+    stream: &mut impl Stream,
+    server: &Uri,
+    authorization: &HeaderValue,
+    proof: Option<&str>,
+    opening: &[u8],
+) -> Result<Vec<u8>> {
     let key = generate_key();
+    let proof = proof.map(|proof| format!("{PROOF_HEADER}: {proof}\r\n")).unwrap_or_default();
     let request = format!(
         "GET {}/typha HTTP/1.1\r\nHost: {}\r\nUser-Agent: serval/{}\r\nAuthorization: {}\r\nConnection: Upgrade\r\n\
-         Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {key}\r\n\r\n",
+         Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {key}\r\n{proof}\r\n",
         server.path().trim_end_matches('/'),
         server.authority().context("the server has no host")?,
         env!("CARGO_PKG_VERSION"),

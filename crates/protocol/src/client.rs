@@ -13,7 +13,10 @@ use crate::{
     codec::Decoder,
     content::Digest,
     limits::{MAX_SKETCHES, SERVER_HELLO_WAIT, SERVER_SILENCE, SERVER_SYNC_WAIT, STALE_AFTER},
-    message::{self, ClientHello, Compression, FelixNeeds, Message, ServerHello, SyncStatus, SyncerType, Timestamp},
+    message::{
+        self, AdmissionProof, ClientHello, Compression, FelixNeeds, Message, ServerHello, SyncStatus, SyncerType,
+        Timestamp,
+    },
     websocket::{self, Deframer, FORBIDDEN, FrameEvent, GOING_AWAY, RESTARTING},
 };
 
@@ -105,6 +108,8 @@ struct ClientDialogue {
     last_progress: Option<Instant>,
     /// The server's latest question, until the caller has taken it.
     question: Option<(Timestamp, HostQuestion)>,
+    /// The same for the server's latest proof.
+    proof: Option<AdmissionProof>,
 }
 
 impl ClientSession {
@@ -124,6 +129,7 @@ impl ClientSession {
             server_contact: None,
             last_progress: Some(now.instant),
             question: None,
+            proof: None,
         };
         let mut preamble = Vec::new();
         message::client_preamble(&mut preamble);
@@ -197,6 +203,11 @@ impl ClientSession {
         self.dialogue.question.take()
     }
 
+    /// The latest proof since the last call. It replaces any that came before, also on another connection.
+    pub fn take_proof(&mut self) -> Option<AdmissionProof> {
+        self.dialogue.proof.take()
+    }
+
     pub fn reply(&mut self, asked: Timestamp, reply: HostReply) {
         self.tell_gateway(&Message::Reply { asked, reply });
     }
@@ -230,7 +241,7 @@ impl ClientSession {
 impl ClientDialogue {
     fn handle(&mut self, message: Message<'_>, now: Now, sink: &mut impl Sink) -> Result<(), ClientError> {
         match (message, self.server.is_some()) {
-            (Message::ServerHello(hello), false) => {
+            (Message::ServerHello(mut hello), false) => {
                 if hello.syncer != self.syncer {
                     return Err(ClientError::WrongSyncer(hello.syncer));
                 }
@@ -239,6 +250,7 @@ impl ClientDialogue {
                 }
                 self.skips_ack &= hello.extended;
                 self.note_age(hello.age, now);
+                self.proof = hello.proof.take();
                 self.server = Some(hello);
             }
             (Message::Updates(updates), true) => {
@@ -262,6 +274,10 @@ impl ClientDialogue {
             }
             (Message::Question { time, age, question }, true) => {
                 self.question = Some((time, question));
+                self.handle(Message::Ping { time, age }, now, sink)?;
+            }
+            (Message::Renewal { time, age, proof }, true) => {
+                self.proof = Some(proof);
                 self.handle(Message::Ping { time, age }, now, sink)?;
             }
             (Message::SketchWanted(symbols), true) if self.sketches_left.is_some() => {

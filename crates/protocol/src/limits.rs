@@ -26,6 +26,8 @@ pub const MAX_UPDATES_PER_MESSAGE: usize = 100_000;
 
 /// Strings in one list of a hello, or of a host's faults.
 pub const MAX_LIST: usize = 32;
+/// The bytes of a proof of admission, which usually has about 200. A longer one is ignored, and its host is reviewed.
+pub const MAX_PROOF: usize = 2048;
 
 /// gob types in one stream. Typha defines about ten.
 pub const MAX_GOB_TYPES: usize = 64;

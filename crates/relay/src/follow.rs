@@ -138,6 +138,9 @@ impl<A: Audience, U: Upstream> UpstreamFollower<'_, A, U> {
         let handed = handed.map_err(|rejection| LinkError::Session(rejection.into()));
         let outcome = handed.and_then(|()| link.receive(&mut reception));
         let received = reception.received;
+        if let Some(proof) = link.session.take_proof() {
+            self.upstream.keep_proof(proof);
+        }
         if let Some(resync) = received.resync {
             warn_of(resync, syncer);
         }

@@ -7,6 +7,7 @@ use serval_net::{Stream, tunnel::TunnelRefused};
 use serval_protocol::{
     client::{ClientError, ClientSession, MaskSource, Sink},
     failover::{ConnectionLoss, PreparedHello},
+    message::AdmissionProof,
     websocket::Transport,
 };
 use tokio::{
@@ -38,6 +39,9 @@ pub trait Upstream: Send + Sync {
     ) -> impl Future<Output = Result<UpstreamConnection>> + Send {
         self.connect()
     }
+
+    /// Takes what the server has given for later connections to show.
+    fn keep_proof(&self, _proof: AdmissionProof) {}
 }
 
 /// Why a link ended, or could not be opened.

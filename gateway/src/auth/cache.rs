@@ -35,6 +35,10 @@ impl<K: Hash + Eq + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Rev
         Self(Cache::builder().max_capacity(MAX_ENTRIES).expire_after(Lifetimes(ttl)).build())
     }
 
+    pub async fn forget(&self, key: &K) {
+        self.0.invalidate(key).await;
+    }
+
     pub fn forget_all(&self) {
         self.0.invalidate_all();
     }

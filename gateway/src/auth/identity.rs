@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use serde::Deserialize;
 
-use super::token::TokenDigest;
+use super::{clock::ClusterTime, token::TokenDigest};
 
 const AUTHENTICATED: &str = "system:authenticated";
 
@@ -35,15 +35,14 @@ impl Identity {
 
     /// The groups that the API server derives from this name alone when it is impersonated.
     pub fn implied_groups(&self) -> Vec<String> {
-        let mut groups = match service_account(&self.name) {
-            Some((namespace, _)) => {
-                vec!["system:serviceaccounts".to_owned(), format!("system:serviceaccounts:{namespace}")]
-            }
-            None => Vec::new(),
-        };
-        groups.push(AUTHENTICATED.to_owned());
-        groups
+        service_account(&self.name)
+            .map_or_else(|| vec![AUTHENTICATED.to_owned()], |(namespace, _)| groups_in(namespace))
     }
+}
+
+/// The groups that every service account of a namespace has.
+pub fn groups_in(namespace: &str) -> Vec<String> {
+    vec!["system:serviceaccounts".to_owned(), format!("system:serviceaccounts:{namespace}"), AUTHENTICATED.to_owned()]
 }
 
 /// A token that has been identified.
@@ -53,6 +52,15 @@ pub struct Caller {
     pub(super) key: TokenDigest,
     /// Whether it is the token file that names the identity.
     pub(super) is_static: bool,
+    /// When the identity was looked up. A cached verdict or a proof does not make that later.
+    pub(super) reviewed: ClusterTime,
+}
+
+impl Caller {
+    /// Whether both are one token with one identity, whenever each was reviewed.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        self.key == other.key && self.is_static == other.is_static && self.identity == other.identity
+    }
 }
 
 /// The namespace and name in a service account's user name. Both are safe to put in a path.

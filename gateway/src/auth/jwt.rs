@@ -15,6 +15,8 @@ use x509_parser::{
 pub struct UnverifiedJwt {
     iss: Value,
     exp: Value,
+    #[serde(rename = "kubernetes.io/serviceaccount/secret.name")]
+    secret: Value,
 }
 
 impl UnverifiedJwt {
@@ -24,6 +26,11 @@ impl UnverifiedJwt {
         let claims =
             token.split('.').nth(1).and_then(|part| BASE64_URL_SAFE_NO_PAD.decode(part.trim_end_matches('=')).ok());
         claims.and_then(|json| serde_json::from_slice(&json).ok()).unwrap_or_default()
+    }
+
+    /// The name of the Secret that holds the token, if it is one of those that never expire.
+    pub fn secret(&self) -> Option<&str> {
+        self.secret.as_str()
     }
 
     pub fn is_expired(&self) -> bool {

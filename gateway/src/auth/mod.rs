@@ -2,37 +2,44 @@
 
 mod accounts;
 mod cache;
+mod clock;
+mod grant;
 mod grants;
 mod identity;
 mod jwt;
 mod outage;
+mod proof;
+mod proven;
 mod recheck;
 mod remembered;
 mod review;
+mod roster;
 mod static_tokens;
+mod timetable;
 mod token;
 
-use std::{
-    convert::Infallible,
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
-};
+use std::{convert::Infallible, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use cache::ReviewCache;
+use clock::ClusterTime;
+use grant::CredentialKind;
+pub use grant::{GrantHold, MAX_OPEN_PER_HOST};
 use grants::Grants;
-pub use grants::{GrantHold, MAX_OPEN_PER_HOST};
-use identity::service_account;
 pub use identity::{Caller, Identity, Right};
+use identity::{groups_in, service_account};
 use jwt::{Issuer, UnverifiedJwt};
 pub use outage::AdmissionBasis;
+use proof::ProofKey;
 use remembered::RememberedCredentials;
 use review::Reviewer;
+use roster::AccountRoster;
 use serval_enrollment::SHARED_ACCOUNT;
 use serval_files::Live;
 use static_tokens::StaticTokens;
-pub use token::bearer;
+use timetable::ReviewTimetable;
 use token::{TokenDigest, digest};
+pub use token::{bearer, shown_proof};
 use tokio::sync::watch;
 
 use crate::{backend::Backend, memory::Budget, metrics::Metrics, settings};
@@ -52,20 +59,25 @@ pub struct Auth {
     static_tokens: Option<Live<StaticTokens>>,
     issuer: Option<Live<Issuer>>,
     reviewer: Reviewer,
-    identities: ReviewCache<TokenDigest, Arc<Identity>>,
+    /// Each with the time of its review.
+    identities: ReviewCache<TokenDigest, (Arc<Identity>, ClusterTime)>,
     rights: ReviewCache<(Arc<Identity>, Right), ()>,
     review_cache_ttl: Duration,
-    host_review_interval: Duration,
+    timetable: ReviewTimetable,
     outage_grace: Duration,
     hosts_namespace: String,
     grants: Grants,
-    /// Whether the deletion of a host's account would show at once.
-    is_watching_accounts: AtomicBool,
+    roster: AccountRoster,
+    proofs: Arc<ProofKey>,
+    /// Only the groups that all hosts have. One review of its right stands for each host that shows a proof.
+    every_host: Arc<Identity>,
+    metrics: Arc<Metrics>,
 }
 
 impl Auth {
     pub fn new(
         settings: settings::IdentitySettings,
+        shared_secret: Option<PathBuf>,
         has_cluster: bool,
         budget: Budget,
         metrics: Arc<Metrics>,
@@ -87,29 +99,39 @@ impl Auth {
         Ok(Self {
             static_tokens,
             issuer: issuer.transpose().context("SERVAL_TIGERA_ISSUER_CA_BUNDLE_PATH")?,
-            reviewer: Reviewer::new(settings.token_audiences, metrics),
+            proofs: Arc::new(ProofKey::new(shared_secret, &settings.token_audiences)?),
+            every_host: Arc::new(Identity::new("", "", groups_in(&settings.hosts_namespace))),
+            reviewer: Reviewer::new(settings.token_audiences, metrics.clone()),
             identities: ReviewCache::new(settings.review_cache_ttl),
             rights: ReviewCache::new(settings.review_cache_ttl),
             review_cache_ttl: settings.review_cache_ttl,
-            host_review_interval: settings.host_review_interval,
+            timetable: ReviewTimetable { interval: settings.host_review_interval },
             outage_grace: settings.outage_grace,
             hosts_namespace: settings.hosts_namespace,
             grants: Grants::new(RememberedCredentials::new(
                 settings.outage_grace,
                 budget.credentials().min(MAX_REMEMBERED),
             )),
-            is_watching_accounts: false.into(),
+            roster: AccountRoster::default(),
+            metrics,
         })
     }
 
     /// Finds out when a credential that is in use stops being good.
-    pub async fn watch_credentials(self: Arc<Self>, api: Option<Backend>, metrics: Arc<Metrics>) -> Infallible {
-        let Some(api) = api else { return self.follow_token_file().await };
+    pub async fn watch_credentials(self: Arc<Self>, api: Option<Backend>) -> Infallible {
+        let with_cluster = async {
+            let Some(api) = &api else { return std::future::pending().await };
+            tokio::select! {
+                never = self.review_again(CredentialKind::HostsOwn, api) => never,
+                never = self.review_again(CredentialKind::Other, api) => never,
+                never = self.renew_remembered() => never,
+                never = self.watch_accounts(api) => never,
+            }
+        };
         tokio::select! {
             never = self.follow_token_file() => never,
-            never = self.review_again(&api) => never,
-            never = self.renew_remembered() => never,
-            never = self.watch_accounts(&api, &metrics) => never,
+            never = self.tidy() => never,
+            never = with_cluster => never,
         }
     }
 
@@ -122,13 +144,13 @@ impl Auth {
     pub async fn identify(&self, token: &str, api: Option<&Backend>) -> Result<Caller, Denial> {
         let key = digest(token);
         if let Some(identity) = self.listed(&key) {
-            return Ok(Caller { identity, key, is_static: true });
+            return Ok(Caller { identity, key, is_static: true, reviewed: self.reviewer.clock.now() });
         }
-        let identity = self.review_token(token, key, api).await;
-        if let Err(Denial::Unauthenticated(_)) = identity {
-            self.grants.forget(&key);
+        let verdict = self.review_token(token, key, api).await;
+        if let Err(Denial::Unauthenticated(_)) = verdict {
+            self.grants.refuse(&key);
         }
-        Ok(Caller { identity: identity?, key, is_static: false })
+        verdict.map(|(identity, reviewed)| Caller { identity, key, is_static: false, reviewed })
     }
 
     /// Whose a token is, according to the token file.
@@ -146,7 +168,7 @@ impl Auth {
         token: &str,
         key: TokenDigest,
         api: Option<&Backend>,
-    ) -> Result<Arc<Identity>, Denial> {
+    ) -> Result<(Arc<Identity>, ClusterTime), Denial> {
         const INVALID: Denial = Denial::Unauthenticated("the bearer token is not valid");
         let (Some(api), claims) = (api, UnverifiedJwt::of(token)) else { return Err(INVALID) };
         // A cached verdict must not outlive the token.
@@ -162,20 +184,36 @@ impl Auth {
                 },
                 None => self.reviewer.token(api, token).await?,
             };
-            Ok(identity.map(Arc::new))
+            Ok(identity.map(|identity| (Arc::new(identity), self.reviewer.clock.now())))
         };
         let identity = self.identities.get(key, Box::pin(review)).await.map_err(Denial::Unavailable)?;
-        identity.filter(|identity| !self.grants.is_deleted(identity)).ok_or(INVALID)
+        identity.filter(|(identity, _)| !self.grants.is_deleted(identity)).ok_or(INVALID)
     }
 
     /// For a caller with the tunnel's right, who is about to open something that may last.
     pub fn lease(&self, token: &str, caller: Caller) -> GrantHold {
         let is_hosts_own = service_account(&caller.identity.name)
             .is_some_and(|(namespace, name)| namespace == self.hosts_namespace && name != SHARED_ACCOUNT);
-        let grant = self.grants.hold(token, caller, is_hosts_own);
+        let kind = if is_hosts_own { CredentialKind::HostsOwn } else { CredentialKind::Other };
+        let wait = self.until_review(kind, &caller);
+        let grant = self.grants.hold(token, caller, kind, wait);
         // The token file may have changed while the right was being reviewed.
         self.revoke_if_unlisted(&grant);
         GrantHold::new(grant)
+    }
+
+    /// As [`Self::lease`]. A tunnel that is opened from memory does not extend that memory.
+    pub fn lease_tunnel(&self, token: &str, caller: Caller, basis: AdmissionBasis) -> GrantHold {
+        let mut lease = self.lease(token, caller.clone());
+        match basis {
+            AdmissionBasis::Review | AdmissionBasis::Proof => self.grants.confirm(&lease.grant, &caller),
+            AdmissionBasis::Memory => self.grants.doubt(&lease.grant),
+        }
+        if lease.grant.kind == CredentialKind::HostsOwn && self.is_provable(token, &caller) {
+            let proven = if basis == AdmissionBasis::Proof { caller.reviewed } else { ClusterTime::default() };
+            lease.proofs = Some((self.proofs.clone(), proven));
+        }
+        lease
     }
 
     /// With no cluster, being in the token file is the right. Only `system:masters` may ask about other hosts.
@@ -185,11 +223,17 @@ impl Auth {
             let allowed = ![Right::HOSTS, Right::POLICY].contains(&right) || identity.is_master();
             return if allowed { Ok(()) } else { Err(Denial::Forbidden(identity.clone(), right)) };
         };
-        let verdict = self.rights.get((identity.clone(), right), Box::pin(self.reviewer.access(api, identity, right)));
-        let verdict = verdict.await.map_err(Denial::Unavailable)?;
-        if verdict.is_none() && right == Right::TUNNEL {
-            self.grants.forget(&caller.key);
+        if self.has_right(identity, right, api).await? {
+            return Ok(());
         }
-        verdict.ok_or_else(|| Denial::Forbidden(identity.clone(), right))
+        if right == Right::TUNNEL {
+            self.grants.refuse(&caller.key);
+        }
+        Err(Denial::Forbidden(identity.clone(), right))
+    }
+
+    async fn has_right(&self, identity: &Arc<Identity>, right: Right, api: &Backend) -> Result<bool, Denial> {
+        let verdict = self.rights.get((identity.clone(), right), Box::pin(self.reviewer.access(api, identity, right)));
+        verdict.await.map(|verdict| verdict.is_some()).map_err(Denial::Unavailable)
     }
 }

@@ -40,12 +40,13 @@ impl RememberedCredentials {
         });
     }
 
-    pub fn forget(&mut self, key: &TokenDigest) {
-        self.callers.remove(key);
+    pub fn contains(&self, key: &TokenDigest) -> bool {
+        self.callers.contains_key(key)
     }
 
-    pub fn forget_account(&mut self, uid: &str) {
-        self.callers.retain(|_, (caller, _)| caller.identity.uid != uid);
+    /// Returns whether it was remembered.
+    pub fn forget(&mut self, key: &TokenDigest) -> bool {
+        self.callers.remove(key).is_some()
     }
 
     pub fn callers(&self) -> impl Iterator<Item = &Caller> {
@@ -63,8 +64,12 @@ mod tests {
     fn only_renewal_extends_the_time_and_a_full_table_keeps_what_it_has() {
         let start = Instant::now();
         let mut remembered = RememberedCredentials::new(GRACE, 2);
-        let [open, closed, extra] =
-            [1, 2, 3].map(|byte| Caller { identity: Default::default(), key: [byte; 32], is_static: false });
+        let [open, closed, extra] = [1, 2, 3].map(|byte| Caller {
+            identity: Default::default(),
+            key: [byte; 32],
+            is_static: false,
+            reviewed: Default::default(),
+        });
         [&open, &closed, &extra].into_iter().for_each(|caller| remembered.accept(caller, start));
         assert_eq!(remembered.recall(&extra.key, start), None);
 

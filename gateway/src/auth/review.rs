@@ -8,7 +8,10 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::identity::{Identity, Right, service_account};
+use super::{
+    clock::ClusterClock,
+    identity::{Identity, Right, service_account},
+};
 use crate::{
     backend::{Backend, read_body},
     metrics::Metrics,
@@ -26,6 +29,7 @@ const PASSING_FAULTS: [&str; 5] =
 pub struct Reviewer {
     audiences: Vec<String>,
     in_flight: Semaphore,
+    pub clock: ClusterClock,
     metrics: Arc<Metrics>,
 }
 
@@ -54,7 +58,7 @@ struct AccessStatus {
 
 impl Reviewer {
     pub fn new(audiences: Vec<String>, metrics: Arc<Metrics>) -> Self {
-        Self { audiences, in_flight: Semaphore::new(MAX_IN_FLIGHT), metrics }
+        Self { audiences, in_flight: Semaphore::new(MAX_IN_FLIGHT), clock: ClusterClock::new(), metrics }
     }
 
     pub async fn token(&self, api: &Backend, token: &str) -> Result<Option<Identity>> {
@@ -117,6 +121,7 @@ impl Reviewer {
         let exchange = async {
             let _permit = self.in_flight.acquire().await?;
             let (response, _reservation) = api.ask(head, body).await?;
+            self.clock.follow(response.headers());
             let status = response.status();
             let body = read_body(response.into_body(), MAX_RESPONSE).await?;
             match status {

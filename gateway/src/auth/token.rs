@@ -1,7 +1,8 @@
-//! Bearer tokens: how one is found in a request, and the digest that stands for it in tables.
+//! Bearer tokens and proofs: how they are found in a request, and the digest that stands for a token in tables.
 
 use aws_lc_rs::digest::SHA256;
-use http::HeaderMap;
+use http::{HeaderMap, HeaderValue};
+use serval_net::tunnel::PROOF_HEADER;
 
 /// Far more than any real token, and it bounds what an unknown caller can have us send to the API server.
 const MAX_TOKEN: usize = 16 * 1024;
@@ -20,4 +21,8 @@ pub fn bearer<'h>(headers: &'h HeaderMap, name: &str) -> Option<&'h str> {
     let (scheme, token) = values.next()?.to_str().ok()?.trim().split_once(' ')?;
     let usable = scheme.eq_ignore_ascii_case("bearer") && token.len() <= MAX_TOKEN && values.next().is_none();
     usable.then(|| token.trim_start())
+}
+
+pub fn shown_proof(headers: &HeaderMap) -> Option<&[u8]> {
+    headers.get(PROOF_HEADER).map(HeaderValue::as_bytes)
 }

@@ -11,7 +11,7 @@ use serval_protocol::{
         CatchupRequest, FeedCeilings, Log,
         scoped::{ScopeQuery, ScopeView},
     },
-    message::SyncerType,
+    message::{AdmissionProof, SyncerType},
     server::{CloseReason, Notice, Source},
 };
 use serval_relay::HubHandle;
@@ -106,6 +106,10 @@ impl Source for StreamSource<'_> {
         let scopes = self.feeds.scopes_of(&self.client.borrow());
         let waiting_since = scopes.and_then(|scopes| scopes.handle.unrouted.lock().front().copied());
         Some(waiting_since.map_or(contact, |since| since.min(contact)))
+    }
+
+    fn take_proof(&self) -> Option<AdmissionProof> {
+        self.client.borrow_mut().lease.as_mut()?.take_proof()
     }
 
     fn refusal(&self) -> Option<CloseReason> {

@@ -6,6 +6,7 @@ use anyhow::anyhow;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, StatusCode, Uri, Version, header};
 use hyper::body::Incoming;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serval_net::tunnel::PROOF_HEADER;
 
 use super::{
     failure::HttpFailure,
@@ -28,8 +29,8 @@ const HOP_BY_HOP: [&str; 9] = [
     "upgrade",
 ];
 /// What would speak for the caller's identity or address, and what the gateway sets or answers itself.
-const OURS_TO_SET: [&str; 7] =
-    ["authorization", "host", "expect", "content-length", "forwarded", "x-real-ip", "audit-id"];
+const OURS_TO_SET: [&str; 8] =
+    ["authorization", PROOF_HEADER, "host", "expect", "content-length", "forwarded", "x-real-ip", "audit-id"];
 const OURS_BY_PREFIX: [&str; 3] = ["x-remote-", "x-forwarded-", "sec-websocket-"];
 const ESCAPED_IN_A_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
 

@@ -71,6 +71,11 @@ impl Queries {
         })
     }
 
+    /// Felix's store, if the replica has one.
+    pub async fn store(&self) -> Option<FrozenStore> {
+        self.hubs[SyncerType::Felix as usize].freeze().await
+    }
+
     pub async fn answer(&self, query: OperatorQuery, parameters: &str) -> Result<Response<String>, HttpFailure> {
         let all = |name: &'static str| {
             form_urlencoded::parse(parameters.as_bytes())
@@ -155,7 +160,7 @@ impl Queries {
         work: impl FnOnce(&FrozenStore) -> Result<T, Unanswerable> + Send + 'static,
     ) -> Result<T, HttpFailure> {
         let _place = self.places.try_acquire().map_err(|_| too_many())?;
-        let store = self.hubs[SyncerType::Felix as usize].freeze().await;
+        let store = self.store().await;
         let store =
             store.ok_or_else(|| HttpFailure::new(StatusCode::CONFLICT, "this replica has no policy from Typha yet"))?;
         self.paced(move || work(&store)).await

@@ -138,10 +138,11 @@ impl HttpRouter {
             HttpRoute::Tunnel => {
                 let basis = match basis {
                     AdmissionBasis::Review => {
-                        let review = pin!(auth.authorize_tunnel(&caller, self.api_server.as_ref()));
+                        let (api, proof) = (self.api_server.as_ref(), auth::shown_proof(request.headers()));
+                        let review = pin!(auth.authorize_tunnel(token, &caller, proof, api, queries.store()));
                         self.await_review(exchange.has_body, review).await??
                     }
-                    AdmissionBasis::Memory => AdmissionBasis::Memory,
+                    settled => settled,
                 };
                 self.open_tunnel(&request, token, (caller, basis), exchange).map(boxed)
             }
@@ -189,7 +190,7 @@ impl HttpRouter {
         }
     }
 
-    /// The caller's token, whose it is, and how that is known. Only the tunnel takes a caller from memory.
+    /// The caller's token, whose it is, and how that is known. Only the tunnel takes a proof, or a caller from memory.
     async fn authenticate<'h>(
         &self,
         headers: &'h HeaderMap,
@@ -199,13 +200,20 @@ impl HttpRouter {
         let relayed =
             auth::bearer(headers, "serval-authorization").filter(|_| matches!(exchange.route, HttpRoute::Query(_)));
         let token = relayed.or_else(|| auth::bearer(headers, "authorization"));
-        let auth = &self.routes.auth;
-        let is_tunnel = exchange.route == HttpRoute::Tunnel;
+        let Routes { auth, queries, .. } = &*self.routes;
+        let (is_tunnel, api) = (exchange.route == HttpRoute::Tunnel, self.api_server.as_ref());
         let caller = async {
             let token = token.ok_or(Denial::Unauthenticated("the request needs one bearer token"))?;
-            match auth.identify(token, self.api_server.as_ref()).await {
+            let proof = auth::shown_proof(headers).filter(|_| is_tunnel);
+            if let Some(caller) = auth.accept_proof(token, proof, api).await? {
+                return Ok((token, caller, AdmissionBasis::Proof));
+            }
+            match auth.identify(token, api).await {
                 Ok(caller) => Ok((token, caller, AdmissionBasis::Review)),
-                Err(denial) if is_tunnel => Ok((token, auth.recall(token, denial)?, AdmissionBasis::Memory)),
+                Err(denial @ Denial::Unavailable(_)) if is_tunnel => {
+                    let caller = auth.recall(token, proof, queries.store()).await;
+                    Ok((token, caller.ok_or(denial)?, AdmissionBasis::Memory))
+                }
                 Err(denial) => Err(denial),
             }
         };

@@ -176,7 +176,9 @@ metrics! {
     requests_in_flight: Family<Labels<1>, Gauge>,
     /// Requests to the API server about a caller, by kind and result.
     reviews: Family<Labels<2>, Counter>,
-    /// Tunnels that were opened for a remembered credential while the API server could not be asked.
+    /// Proofs of admission that hosts have shown, by result.
+    proofs: Family<Labels<1>, Counter>,
+    /// Tunnels that were opened for a remembered or proven credential while the API server could not be asked.
     outage_admissions: Counter,
     /// Whether the hosts' service accounts are being watched, which makes a revocation immediate.
     account_watch_up: Gauge,

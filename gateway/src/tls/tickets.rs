@@ -4,7 +4,7 @@
 
 use std::{fmt, path::PathBuf, sync::Arc, time::SystemTime};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::Result;
 use aws_lc_rs::{
     aead::{AES_256_GCM_SIV, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
     hmac, rand,
@@ -13,10 +13,11 @@ use parking_lot::Mutex;
 use rustls::server::ProducesTickets;
 use serval_files::Live;
 
+use crate::shared_secret;
+
 const DAY: u64 = 86_400;
 /// Tunnels last long, and a ticket is only of use if it outlasts one. TLS allows a week.
 const LIFETIME_DAYS: u64 = 6;
-const MIN_SECRET: usize = 32;
 
 pub struct Tickets(Live<Secret>);
 
@@ -31,18 +32,7 @@ struct Secret {
 impl Tickets {
     /// Without a file the secret is random, and tickets work on this replica alone.
     pub fn new(secret: Option<PathBuf>) -> Result<Self> {
-        let secret = Live::new("the ticket secret", move |files| {
-            let root = match &secret {
-                Some(path) => files.parse(path, |text| {
-                    ensure!(text.trim().len() >= MIN_SECRET, "it must hold at least {MIN_SECRET} random characters");
-                    Ok(hmac::Key::new(hmac::HMAC_SHA256, text.trim().as_bytes()))
-                }),
-                None => hmac::Key::generate(hmac::HMAC_SHA256, &rand::SystemRandom::new())
-                    .map_err(|_| anyhow!("no randomness")),
-            }?;
-            Ok(Secret { root, days: Mutex::default() })
-        });
-        secret.map(Self).context("SERVAL_TICKET_SECRET_PATH")
+        shared_secret::follow("the ticket secret", secret, |root| Secret { root, days: Mutex::default() }).map(Self)
     }
 
     fn key(&self, day: u64) -> Option<Arc<LessSafeKey>> {

@@ -12,7 +12,7 @@ use serval_backoff::Backoff;
 use serval_net::tunnel::TunnelRefused;
 use serval_protocol::{
     client::{ClientSession, MaskSource},
-    message::ClientHello,
+    message::{AdmissionProof, ClientHello},
     websocket::Transport,
 };
 use serval_relay::now;
@@ -56,6 +56,7 @@ pub(super) struct SimulatedHost {
 /// What lasts from one connection to the next.
 struct AcrossConnections<'s> {
     tls: OwnTls,
+    proof: Option<AdmissionProof>,
     /// Until the first InSync.
     joining: Option<SemaphorePermit<'s>>,
     /// Since when it has had no connection that is in sync. `None` while it has one.
@@ -102,8 +103,12 @@ impl SimulatedHost {
 
     async fn live(&self, shared: &FleetState) -> Result<Infallible> {
         let joining = Some(shared.joining.acquire().await?);
-        let mut life =
-            AcrossConnections { tls: shared.target.tls_for_one_host(), joining, away_since: Some(Instant::now()) };
+        let mut life = AcrossConnections {
+            tls: shared.target.tls_for_one_host(),
+            proof: None,
+            joining,
+            away_since: Some(Instant::now()),
+        };
         let (mut backoff, mut failures) = (BACKOFF, 0);
         loop {
             let Err(error) = self.follow(shared, &mut life).await;
@@ -128,7 +133,8 @@ impl SimulatedHost {
         let held = self.view.lock().begin(shared, mask.is_some());
         let hello = ClientHello { held, ..shared.plan.hello(self.number) };
         let mut session = ClientSession::new(hello, mask, now());
-        let connect = shared.target.connect(self.number, &mut life.tls, &meter, || session.take_output());
+        let connect =
+            shared.target.connect(self.number, &mut life.tls, life.proof.as_ref(), &meter, || session.take_output());
         let (mut stream, mut buffer) = Box::pin(connect).await?;
         buffer.reserve(READ_SIZE);
         let mut has_reported = false;
@@ -147,6 +153,9 @@ impl SimulatedHost {
                     }
                     shared.synced.fetch_add(1, Relaxed);
                 }
+            }
+            if let Some(proof) = session.take_proof() {
+                life.proof = Some(proof);
             }
             // A simulated host is its own Felix.
             if let Some((asked, HostQuestion::InForce)) = session.take_question() {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use rand::seq::IndexedRandom;
 use rustls::{ClientConfig, client::Resumption, pki_types::ServerName};
 use serval_net::{Proxy, Stream, dial, tunnel};
-use serval_protocol::websocket::Transport;
+use serval_protocol::{message::AdmissionProof, websocket::Transport};
 use serval_tls::{Bundle, Verifier};
 use tokio_util::io::{InspectReader, InspectWriter};
 
@@ -98,6 +98,7 @@ impl FleetTarget {
         &self,
         host: usize,
         tls: &mut OwnTls,
+        proof: Option<&AdmissionProof>,
         meter: &'b Meter,
         opening: impl FnOnce() -> Vec<u8>,
     ) -> Result<(Box<dyn Stream + 'b>, Vec<u8>)> {
@@ -114,8 +115,9 @@ impl FleetTarget {
             sent = opening.len();
             opening
         };
+        let proof = proof.map(AdmissionProof::as_str);
         let received = match self.authorizations.get(host % self.authorizations.len().max(1)) {
-            Some(authorization) => tunnel::upgrade_early(&mut stream, &server, authorization, opening).await?,
+            Some(authorization) => tunnel::upgrade_early(&mut stream, &server, authorization, proof, opening).await?,
             None => Vec::new(),
         };
         let unread = stream.get_mut().1.process_new_packets()?.plaintext_bytes_to_read();

@@ -79,6 +79,7 @@ async fn rotate(account: &HostAccount<'_>) -> Result<()> {
         None => account.add_credential(None).await?,
     };
     let contents = EnvelopeContents { token: tokens::of_new(api, &new).await?, legacy: None };
+    account.announce_credential(&new).await?;
     api.write(Verb::Merge, &key, &account::sealed(&envelope, &contents)?).await?;
     Ok(())
 }

@@ -11,7 +11,7 @@ use serval_tests::{
         stage::{ENDPOINTS, Host, Stage, assert_has},
     },
     process::{Process, eventually, run},
-    tools,
+    proofs, tools,
 };
 
 #[needs::test(install)]
@@ -119,8 +119,16 @@ fn a_credential_is_rotated_and_then_revoked() {
     let first = token();
     assert_has(&host.run(&["rotate"]).unwrap(), "no new credential");
 
+    // The gateway cannot see a Secret go, so a command that dooms one also ends its proofs.
+    let ends_proofs = |command: &[&str]| {
+        let (token, proof) = (token(), proofs::obtain(&gateway, "db-1", &token()).unwrap());
+        eventually("the proof counts", || proofs::show(&gateway, &token, &proof) == (101, "accepted"));
+        stage.ctl(command);
+        eventually("it takes a review", || proofs::show(&gateway, &token, &proof) == (101, "withdrawn"));
+    };
+
     // Twice, as after an interruption. Then the host's side is stopped before the token, and after it.
-    stage.ctl(&["rotate", "db-1"]);
+    ends_proofs(&["rotate", "db-1"]);
     stage.ctl(&["rotate", "--all"]);
     let objects = stage.objects_of("db-1");
     assert_eq!(objects.iter().filter(|name| name.starts_with("secret/")).count(), 2);
@@ -163,6 +171,7 @@ fn a_credential_is_rotated_and_then_revoked() {
     assert_ne!(token(), second);
     link.send(&[("/a", "2")]);
     client.converge(&[("/a", "2")]);
+    ends_proofs(&["enroll", "db-1", "--new-credential"]);
 
     let kubectl = |path: &str| {
         let mut command = stage.world.cluster.kubectl_command(&host.path("etc/kubeconfig")).unwrap();

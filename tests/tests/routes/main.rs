@@ -6,6 +6,7 @@ mod limits;
 mod logs;
 mod memory;
 mod outages;
+mod proofs;
 mod proxy;
 mod refusals;
 mod revocation;

@@ -6,8 +6,8 @@ use serval_report::{Fault, Faults, HostQuestion, HostReply, HostReport};
 use serval_scope::FelixNeeds;
 
 use super::{
-    ClientHello, Compression, HeldView, Message, Revisions, ServerHello, SyncStatus, SyncerType, Timestamp, Update,
-    UpdateType,
+    AdmissionProof, ClientHello, Compression, HeldView, Message, Revisions, ServerHello, SyncStatus, SyncerType,
+    Timestamp, Update, UpdateType,
     kinds::{EXTENSION, PACKAGE},
 };
 use crate::{
@@ -143,16 +143,18 @@ fn status(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, S
 }
 
 fn ping(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Stop> {
-    let (mut sent, mut since, mut question) = Default::default();
+    let (mut sent, mut since, mut question, mut proof) = Default::default();
     reader.fields(id, |reader, field, id| match field {
         Field::ServalProbe => reader.bool(id).map(|is_so| question = is_so.then_some(HostQuestion::InForce)),
+        Field::ServalProof => reader.string(id).map(|bytes| proof = AdmissionProof::new(bytes)),
         Field::Timestamp => time(reader, id).map(|time| sent = time),
         Field::ServalAge => age(reader, id).map(|age| since = age),
         _ => reader.skip(id),
     })?;
-    Ok(match question {
-        Some(question) => Message::Question { time: sent, age: since, question },
-        None => Message::Ping { time: sent, age: since },
+    Ok(match (question, proof) {
+        (Some(question), _) => Message::Question { time: sent, age: since, question },
+        (None, Some(proof)) => Message::Renewal { time: sent, age: since, proof },
+        (None, None) => Message::Ping { time: sent, age: since },
     })
 }
 
@@ -239,6 +241,7 @@ fn server_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ServerHello, 
             Field::ServerConnID => hello.connection_id = reader.uint(id)?,
             Field::ServalExtended => hello.extended = reader.bool(id)?,
             Field::ServalAge => hello.age = age(reader, id)?,
+            Field::ServalProof => hello.proof = AdmissionProof::new(reader.string(id)?),
             _ => reader.skip(id)?,
         }
         Ok(())

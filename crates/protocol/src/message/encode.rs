@@ -9,7 +9,7 @@ use serval_report::{Fault, HostQuestion, HostReply};
 use serval_scope::FelixNeeds;
 
 use super::{
-    Message, SyncStatus, Update,
+    AdmissionProof, Message, SyncStatus, Update,
     kinds::{EXTENSION, PACKAGE},
 };
 use crate::gob::{
@@ -85,6 +85,7 @@ const GREETING_TYPES: &[(TypeId, Definition)] = &[
             (Field::ServerConnID, UINT),
             (Field::ServalExtended, BOOL),
             (Field::ServalAge, UINT),
+            (Field::ServalProof, STRING),
         ]),
     ),
     (DECODER_RESTART, Definition::Struct(&[(Field::CompressionAlgorithm, STRING)])),
@@ -100,7 +101,15 @@ const STREAM_TYPES: &[(TypeId, Definition)] = &[
             (Field::ServalScoped, BOOL),
         ]),
     ),
-    (PING, Definition::Struct(&[(Field::Timestamp, TIME), (Field::ServalAge, UINT), (Field::ServalProbe, BOOL)])),
+    (
+        PING,
+        Definition::Struct(&[
+            (Field::Timestamp, TIME),
+            (Field::ServalAge, UINT),
+            (Field::ServalProbe, BOOL),
+            (Field::ServalProof, STRING),
+        ]),
+    ),
     (
         UPDATE,
         Definition::Struct(&[
@@ -196,7 +205,8 @@ impl Message<'_> {
                     .uint(hello.supports_node_resource_updates)
                     .uint(hello.connection_id)
                     .uint(hello.extended)
-                    .uint(age(hello.age));
+                    .uint(age(hello.age))
+                    .bytes(hello.proof.as_ref().map_or("", AdmissionProof::as_str));
             }),
             Self::DecoderRestart(with) => envelope(out, name, DECODER_RESTART, |fields| _ = fields.bytes(with.name())),
             Self::Ack => envelope(out, name, ACK, |_| {}),
@@ -231,6 +241,9 @@ impl Message<'_> {
             Self::Question { time, age: since, question: HostQuestion::InForce } => {
                 envelope(out, name, PING, |fields| _ = fields.bytes(time.encode()).uint(age(*since)).uint(true))
             }
+            Self::Renewal { time, age: since, proof } => envelope(out, name, PING, |fields| {
+                fields.bytes(time.encode()).uint(age(*since)).uint(false).bytes(proof.as_str());
+            }),
             Self::Reply { asked, reply: HostReply::InForce } => {
                 envelope(out, name, PONG, |fields| _ = fields.bytes(asked.encode()).bytes(asked.encode()).uint(true));
             }

@@ -6,7 +6,7 @@ use serval_calico::{KeyFormat, key};
 use serval_report::{HostQuestion, HostReply, HostReport};
 use serval_scope::FelixNeeds;
 
-use super::Timestamp;
+use super::{AdmissionProof, Timestamp};
 use crate::{
     WireError,
     digest::{Digest, EntryId},
@@ -55,6 +55,12 @@ pub enum Message<'a> {
         age: Option<Duration>,
         question: HostQuestion,
     },
+    /// A [`Self::Ping`] that also replaces the [`ServerHello::proof`]. On the wire that is one more field.
+    Renewal {
+        time: Timestamp,
+        age: Option<Duration>,
+        proof: AdmissionProof,
+    },
     /// To the question that was `asked` at this time. On the wire it is a second [`Self::Pong`] with one more field.
     Reply {
         asked: Timestamp,
@@ -71,7 +77,7 @@ impl Message<'_> {
             Self::DecoderRestart(_) => "MsgDecoderRestart",
             Self::Ack => "MsgACK",
             Self::SyncStatus(_) | Self::InSyncAt(_) => "MsgSyncStatus",
-            Self::Ping { .. } | Self::Question { .. } => "MsgPing",
+            Self::Ping { .. } | Self::Question { .. } | Self::Renewal { .. } => "MsgPing",
             Self::Pong { .. } | Self::Reply { .. } => "MsgPong",
             Self::Updates(_) => "MsgKVs",
             Self::SketchWanted(_) => "serval.SketchWanted",
@@ -138,6 +144,8 @@ pub struct ServerHello {
     pub extended: bool,
     /// Our extension: the time since the server's last in-sync contact with Typha, if it has had any.
     pub age: Option<Duration>,
+    /// Our extension: what the client may show with its token when it next opens a tunnel.
+    pub proof: Option<AdmissionProof>,
 }
 
 /// Typha's `SerializedUpdate`.

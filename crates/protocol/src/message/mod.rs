@@ -3,6 +3,7 @@
 mod decode;
 mod encode;
 mod kinds;
+mod proof;
 mod time;
 
 pub(crate) use decode::decode;
@@ -11,5 +12,6 @@ pub(crate) use encode::{enclose_updates, encoded_updates, greeting_preamble};
 pub use kinds::{
     ClientHello, Compression, HeldView, Message, Revisions, ServerHello, SyncStatus, SyncerType, Update, UpdateType,
 };
+pub use proof::AdmissionProof;
 pub use serval_scope::FelixNeeds;
 pub use time::Timestamp;

@@ -160,6 +160,7 @@ impl ServerDialogue {
             connection_id: self.id,
             extended,
             age,
+            proof: extended.then(|| source.take_proof()).flatten(),
         })
         .encode(&mut greeting);
         match self.compression() {
@@ -217,6 +218,16 @@ impl ServerDialogue {
         let agent = self.reader.as_ref().filter(|reader| reader.client == ClientKind::Agent && source.is_relay());
         let revisions = agent.map(|reader| reader.revisions);
         self.send(&revisions.map_or(Message::SyncStatus(SyncStatus::InSync), Message::InSyncAt));
+    }
+
+    /// A new proof waits for a ping, so that it costs no send of its own.
+    pub(super) fn send_ping(&mut self, source: &impl Source, now: Now) {
+        let (time, age) = (now.wall.into(), self.age(source, now.instant));
+        let is_agent = self.reader.as_ref().is_some_and(|reader| reader.client == ClientKind::Agent);
+        self.send(&match is_agent.then(|| source.take_proof()).flatten() {
+            Some(proof) => Message::Renewal { time, age, proof },
+            None => Message::Ping { time, age },
+        });
     }
 
     pub(super) fn start_ping(&mut self, now: Instant) {

@@ -222,7 +222,7 @@ impl ServerSession {
         loop {
             if dialogue.reader.as_ref().is_none_or(FeedReader::at_boundary) {
                 if std::mem::take(&mut dialogue.ping_due) && dialogue.pings() {
-                    dialogue.send(&Message::Ping { time: now.wall.into(), age: dialogue.age(source, now.instant) });
+                    dialogue.send_ping(source, now);
                 }
                 dialogue.flush_private(out);
             }

@@ -13,7 +13,7 @@ use crate::{
         CatchupRequest, Delivery, Log,
         scoped::{ScopeQuery, ScopeView},
     },
-    message::{ClientHello, SyncerType},
+    message::{AdmissionProof, ClientHello, SyncerType},
 };
 
 /// What a session reads from and reports to.
@@ -34,6 +34,11 @@ pub trait Source {
 
     /// Why the client, whose hello has just been noticed, gets no stream.
     fn refusal(&self) -> Option<CloseReason> {
+        None
+    }
+
+    /// A proof that is newer than any that the client has. Each is given once.
+    fn take_proof(&self) -> Option<AdmissionProof> {
         None
     }
 
