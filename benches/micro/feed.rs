@@ -33,7 +33,7 @@ pub fn store(criterion: &mut Criterion) {
     group.bench_function("first sync", |bencher| bencher.iter(|| holding(&entries)));
     let mut publisher = holding(&entries);
     let mut publish = |change: Entry| (publisher.apply(&updates(&[change])), publisher.flush(Instant::now()));
-    group.bench_function("one change into a batch", |bencher| {
+    group.bench_function("one change that no client reads", |bencher| {
         bencher.iter_batched(|| workload.change(), &mut publish, BatchSize::SmallInput)
     });
 }

@@ -77,7 +77,7 @@ pub fn start(
     metrics: Arc<Metrics>,
     on_builder_start: fn(),
 ) -> Result<(ScopingInput, impl Future<Output = Infallible>)> {
-    let (handle, requests) = ScopeHandle::new();
+    let (handle, requests) = ScopeHandle::new(mailboxes.workers());
     let (sender, batches) = mpsc::channel(BATCHES_WAITING);
     let intake = ScopingInput { batches: sender, handle: handle.clone() };
     let (alive, ended) = oneshot::channel::<Infallible>();
@@ -114,7 +114,7 @@ impl Scoping {
                     self.answer(ticket, answer).await;
                 }
                 _ = releases.tick() => {
-                    let routed = self.scoper.tick(Instant::now());
+                    let routed = self.scoper.tick(self.handle.first_due(), Instant::now());
                     self.publish(routed).await;
                 }
                 _ = counts.tick() => self.count(),
@@ -134,15 +134,16 @@ impl Scoping {
     }
 
     async fn publish(&self, routed: Option<RoutedChange>) {
-        if let Some(routed) = routed {
-            self.mailboxes.send_to_all(|| Mail::Routed(routed.clone())).await;
+        let Some(routed) = routed else { return };
+        for worker in (0..self.mailboxes.workers()).filter(|&worker| routed.concerns(worker)) {
+            self.mailboxes.send(worker, Mail::Routed(routed.clone())).await;
         }
     }
 
     async fn serve(&mut self, request: ScopeRequest) {
         match request {
             ScopeRequest::Ask(ticket, host, needs, ask) => self.ask(ticket, &host, needs, ask).await,
-            ScopeRequest::Leave(ticket, _place) => self.scoper.detach(&ticket),
+            ScopeRequest::Leave(ended) => ended.iter().for_each(|(ticket, _place)| self.scoper.detach(ticket)),
             ScopeRequest::Flush(reply) => _ = reply.send(()),
             ScopeRequest::Describe(hosts, reply) => {
                 _ = reply.send(hosts.iter().map(|host| self.describe(host)).collect())
@@ -151,11 +152,12 @@ impl Scoping {
     }
 
     async fn ask(&mut self, ticket: StreamId, host: &str, needs: FelixNeeds, ask: ScopeQuery) {
-        if let Some((widened, subscription)) = self.scoper.attach(ticket, host, needs, ask.compression, Instant::now())
+        if let Some((widened, subscription)) =
+            self.scoper.attach(ticket, ticket.worker, host, needs, ask.compression, Instant::now())
         {
             self.publish(widened).await;
             self.metrics.scope_keys.observe(subscription.keys as f64);
-            self.mailboxes.send(ticket.worker, Mail::Subscribe(ticket, subscription)).await;
+            self.mailboxes.leave(ticket.worker, Mail::Subscribe(ticket, subscription)).await;
         }
         match self.scoper.request(host, ask, Instant::now()) {
             Some(job) if job.is_quick() => self.answer(ticket, job.run()).await,
@@ -180,6 +182,7 @@ impl Scoping {
         metrics.scope_hosts.set(counts.hosts as i64);
         metrics.scope_classes.set(counts.classes as i64);
         metrics.scope_base_keys.set(counts.base_keys as i64);
+        metrics.scope_history_bytes.set(self.scoper.history_bytes() as i64);
         metrics.scope_selectors.set(counts.queries as i64);
 
         let found = Vec::from_iter(self.scoper.fallbacks().into_iter().map(|(key, reason)| (Box::from(key), reason)));

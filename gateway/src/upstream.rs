@@ -11,7 +11,7 @@ use serval_backoff::Backoff;
 use serval_files::Live;
 use serval_net::{Stream, dial};
 use serval_protocol::{
-    feed::{CatchupAnswer, CatchupStart, FeedEvent, Publisher, Received},
+    feed::{CatchupAnswer, CatchupStart, Delivery, FeedEvent, Publisher, Received},
     freshness::ResyncGrounds,
     message::SyncerType,
     websocket::Transport,
@@ -122,7 +122,11 @@ impl Audience for Workers {
 
     async fn publish(&mut self, mut event: FeedEvent) {
         let changes = event.take_changes();
-        self.mailboxes.send_to_all(|| Mail::Event(self.syncer, event.clone())).await;
+        let is_unread = event.batch().is_some_and(Delivery::is_unread);
+        for worker in 0..self.mailboxes.workers() {
+            let mail = Mail::Event(self.syncer, event.clone());
+            if is_unread { self.mailboxes.leave(worker, mail).await } else { self.mailboxes.send(worker, mail).await }
+        }
         match self.scoping.as_ref().zip(changes) {
             Some((scoping, changes)) => scoping.send(changes).await,
             None if self.syncer == SyncerType::Felix => self.health.set_has_store(),

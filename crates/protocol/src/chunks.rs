@@ -7,7 +7,7 @@
 
 use std::cell::RefCell;
 
-use zstd::zstd_safe::DCtx;
+use zstd::zstd_safe::{CCtx, DCtx, compress_bound};
 
 use crate::{WireError, message::Compression};
 
@@ -30,41 +30,37 @@ thread_local! {
     /// Making one asks the processor for its features, which in a virtual machine costs more than a small chunk does.
     /// It carries nothing from one chunk to the next.
     static DECOMPRESSOR: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
+    static COMPRESSOR: RefCell<CCtx<'static>> = RefCell::new(CCtx::create());
 }
 
 fn checksum(block: &[u8]) -> [u8; 4] {
     crc32c::crc32c(block).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
 }
 
-/// Keeps zstd's tables from one call to the next.
-#[derive(Default)]
-pub(crate) struct Compressor(Option<zstd::bulk::Compressor<'static>>);
-
-impl Compressor {
-    /// Appends whole gob messages, in a form that depends on nothing before them.
-    pub(crate) fn compress(&mut self, compression: Compression, plain: &[u8], out: &mut Vec<u8>) {
-        if compression == Compression::None {
-            return out.extend_from_slice(plain);
-        }
-        for block in plain.chunks(MAX_BLOCK) {
-            let compressed = self.block(compression, block).filter(|(_, body)| body.len() < block.len());
-            let (kind, body) = compressed.as_ref().map_or((UNCOMPRESSED, block), |(kind, body)| (*kind, body));
-            out.push(kind);
-            out.extend_from_slice(&(body.len() as u32 + 4).to_le_bytes()[..3]);
-            out.extend_from_slice(&checksum(block));
-            out.extend_from_slice(body);
-        }
+/// Appends whole gob messages, in a form that depends on nothing before them.
+pub(crate) fn compress(compression: Compression, plain: &[u8], out: &mut Vec<u8>) {
+    if compression == Compression::None {
+        return out.extend_from_slice(plain);
     }
+    for block in plain.chunks(MAX_BLOCK) {
+        let compressed = compress_block(compression, block).filter(|(_, body)| body.len() < block.len());
+        let (kind, body) = compressed.as_ref().map_or((UNCOMPRESSED, block), |(kind, body)| (*kind, body));
+        out.push(kind);
+        out.extend_from_slice(&(body.len() as u32 + 4).to_le_bytes()[..3]);
+        out.extend_from_slice(&checksum(block));
+        out.extend_from_slice(body);
+    }
+}
 
-    fn block(&mut self, compression: Compression, block: &[u8]) -> Option<(u8, Vec<u8>)> {
-        match (block.len(), compression) {
-            (..MIN_TO_COMPRESS, _) => None,
-            (MIN_FOR_ZSTD.., Compression::Zstd) => {
-                self.0 = self.0.take().or_else(|| zstd::bulk::Compressor::new(ZSTD_LEVEL).ok());
-                Some((ZSTD, self.0.as_mut()?.compress(block).ok()?))
-            }
-            _ => Some((COMPRESSED, snap::raw::Encoder::new().compress_vec(block).ok()?)),
+fn compress_block(compression: Compression, block: &[u8]) -> Option<(u8, Vec<u8>)> {
+    match (block.len(), compression) {
+        (..MIN_TO_COMPRESS, _) => None,
+        (MIN_FOR_ZSTD.., Compression::Zstd) => {
+            let mut body = Vec::with_capacity(compress_bound(block.len()));
+            COMPRESSOR.with_borrow_mut(|zstd| zstd.compress(&mut body, block, ZSTD_LEVEL)).ok()?;
+            Some((ZSTD, body))
         }
+        _ => Some((COMPRESSED, snap::raw::Encoder::new().compress_vec(block).ok()?)),
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::{
     WireError,
     buffer::Buffer,
-    chunks::{self, Compressor, Decompressor},
+    chunks::{self, Decompressor},
     gob::{Reader, Stop, Types},
     limits::{MAX_CLIENT_MESSAGE, MAX_SERVER_MESSAGE},
     message::{self, Compression, Message},
@@ -102,6 +102,6 @@ impl Compression {
 
     /// Appends whole gob messages, in a form that depends on nothing before them.
     pub fn compress(self, plain: &[u8], out: &mut Vec<u8>) {
-        Compressor::default().compress(self, plain, out);
+        chunks::compress(self, plain, out);
     }
 }

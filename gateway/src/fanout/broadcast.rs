@@ -23,11 +23,12 @@ use super::{
     mail::{Arrival, StreamId},
     pace::TICK,
     schedule::{SendQueue, Spent},
-    stream::{HostStream, SEND_SIZE, StreamEnd, Turn},
+    scopes::Scopes,
+    stream::{HostStream, SEND_SIZE, SHARES_A_SEND, StreamEnd, Turn},
     table::StreamTable,
 };
 use crate::{
-    driver::{Driver, SocketEvent, Transfer},
+    driver::{Driver, SocketEvent, SocketKey, Transfer},
     metrics::TyphaSummary,
 };
 
@@ -52,6 +53,8 @@ pub struct Fanout {
     joiners: JoinAdmission<StreamId, CatchupAnswer>,
     /// This worker's part of the metric.
     joiners_waiting: i64,
+    /// Streams whose greeting waits, until the next tick at most, so that it shares a send with their scope.
+    holding: Vec<SocketKey>,
     /// Plaintext of the one stream that is being served.
     scratch: Vec<u8>,
     /// Ciphertext of one round, with where it goes and what follows.
@@ -77,6 +80,7 @@ impl Fanout {
             timers_due: Instant::now(),
             joiners: JoinAdmission::default(),
             joiners_waiting: 0,
+            holding: Vec::new(),
             scratch: Vec::new(),
             arena: Vec::new(),
             transfers: Vec::new(),
@@ -127,11 +131,20 @@ impl Fanout {
     /// Acts on the streams' timers, and hands over what has been measured.
     pub(super) fn tick(&mut self, now: Now) {
         self.feeds.hand_over_samples();
+        self.feeds.scopes.iter_mut().for_each(Scopes::hand_over_ended);
+        for key in self.holding.drain(..) {
+            if self.table.get(key).is_some_and(|stream| !stream.unsent.is_empty()) {
+                self.table.wake(SendQueue::Urgent, key);
+            }
+        }
         let waiting = self.joiners.waiting() as i64;
         self.feeds.metrics.joins_waiting.inc_by(waiting - std::mem::replace(&mut self.joiners_waiting, waiting));
         if self.timers_due <= now.instant {
             self.timers_due = now.instant + (self.timers.ping_interval / TIMER_SLOTS).saturating_sub(TICK / 2);
             self.table.tick(now);
+            if let Some(scopes) = &mut self.feeds.scopes {
+                scopes.note_first_due(self.worker);
+            }
         }
     }
 
@@ -228,14 +241,21 @@ impl Fanout {
 
     /// Encrypts for a bounded number of streams, then sends to all of them at once.
     fn send_round(&mut self, now: Now) -> io::Result<()> {
-        let Self { driver, table, feeds, scratch, arena, transfers, flows, .. } = self;
+        let Self { driver, table, feeds, holding, scratch, arena, transfers, flows, .. } = self;
         arena.clear();
         for visits in 0.. {
             let Some(key) = table.next(Spent { visits, sends: transfers.len(), bytes: arena.len() }) else { break };
             let (Some(key), start) = (key, arena.len()) else { continue };
             let Some(stream) = table.get(key) else { continue };
-            match contain(|| stream.prepare(arena, scratch, feeds, now)) {
+            let prepared = contain(|| stream.prepare(arena, scratch, feeds, now));
+            let has_asked = feeds.scopes.as_ref().is_some_and(|scopes| scopes.has_asked.take());
+            match prepared {
                 Ok(Transmitted::Idle) if arena.len() == start => table.rest(key, Turn::Idle),
+                Ok(Transmitted::Idle) if has_asked && arena.len() - start <= SHARES_A_SEND => {
+                    stream.unsent = arena.drain(start..).collect();
+                    holding.push(key);
+                    table.rest(key, Turn::Idle);
+                }
                 Ok(flow) => {
                     transfers.push(Transfer::new(key, start..arena.len()));
                     flows.push(flow);

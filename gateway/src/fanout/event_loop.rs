@@ -1,18 +1,19 @@
 //! The task that gives turns to a worker's mail, its broadcast and its periodic jobs.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use prometheus_client::metrics::gauge::Gauge;
 use serval_protocol::{Now, server::CloseReason};
-use tokio::{
-    sync::{mpsc, watch},
-    time::MissedTickBehavior,
-};
+use tokio::{sync::watch, time::MissedTickBehavior};
 
 use super::{
     broadcast::Fanout,
     listing,
-    mail::Mail,
+    mail::{Inbox, Mail},
     pace::{Drain, Shedding, TICK},
 };
 use crate::{connection_limit::ConnectionLimit, driver::watch_descriptor, health::ReplicaHealth};
@@ -23,7 +24,7 @@ const NAP: Duration = Duration::from_millis(3);
 
 pub struct EventLoop {
     fanout: Fanout,
-    inbox: mpsc::Receiver<Mail>,
+    inbox: Inbox,
     drain: Drain,
     shedding: Option<Shedding>,
     revocations: watch::Receiver<()>,
@@ -35,7 +36,7 @@ pub struct EventLoop {
 impl EventLoop {
     pub fn new(
         fanout: Fanout,
-        inbox: mpsc::Receiver<Mail>,
+        inbox: Inbox,
         drain: Drain,
         revocations: watch::Receiver<()>,
         connections: ConnectionLimit,
@@ -60,11 +61,12 @@ impl EventLoop {
             tokio::select! {
                 biased;
                 _ = ticks.tick() => self.tick(serval_relay::now()),
-                Some(mail) = self.inbox.recv() => self.read_mail(mail),
+                () = self.inbox.rung() => {}
                 () = tokio::task::yield_now(), if busy => {}
                 () = async { tokio::time::sleep(NAP).await }, if !busy && naps => {}
                 ready = wake.readable(), if !busy && !naps => ready?.clear_ready(),
             }
+            self.read_mail();
             // Before every round, and not with the ticks: a change that follows a revocation must not overtake it.
             if self.revocations.has_changed().unwrap_or(false) {
                 self.revocations.mark_unchanged();
@@ -76,36 +78,28 @@ impl EventLoop {
     }
 
     /// Takes all that is waiting, so that one send carries it.
-    fn read_mail(&mut self, first: Mail) {
-        let now = serval_relay::now();
-        let waiting = self.inbox.len();
-        self.handle(first, now);
-        for _ in 0..waiting {
-            let Ok(mail) = self.inbox.try_recv() else { break };
-            self.handle(mail, now);
-        }
-    }
-
-    fn handle(&mut self, mail: Mail, now: Now) {
+    fn read_mail(&mut self) {
         let fanout = &mut self.fanout;
-        match mail {
-            Mail::Event(syncer, event) => fanout.publish(syncer, event),
-            Mail::Routed(routed) => fanout.route(routed),
-            Mail::Subscribe(ticket, subscription) => fanout.subscribe(ticket, subscription),
-            Mail::Answer(ticket, answer) => fanout.answer(ticket, answer),
-            Mail::Reclaim => fanout.table.sweep(),
-            Mail::Arrival(arrival) => {
-                if let Err(error) = fanout.adopt(*arrival, now) {
-                    tracing::error!(%error, "cannot take over a connection");
+        for mail in self.inbox.take() {
+            match mail {
+                Mail::Event(syncer, event) => fanout.publish(syncer, event),
+                Mail::Routed(routed) => fanout.route(routed),
+                Mail::Subscribe(ticket, subscription) => fanout.subscribe(ticket, subscription),
+                Mail::Answer(ticket, answer) => fanout.answer(ticket, answer),
+                Mail::Reclaim => fanout.table.sweep(),
+                Mail::Arrival(arrival) => {
+                    if let Err(error) = fanout.adopt(*arrival, serval_relay::now()) {
+                        tracing::error!(%error, "cannot take over a connection");
+                    }
                 }
+                Mail::Shed { share, within } => {
+                    self.shedding = Some(Shedding::new(&fanout.table, share, Instant::now() + within))
+                }
+                Mail::List(wanted, reply) => {
+                    _ = reply.send(listing::list(&mut fanout.table, &fanout.feeds, &wanted, Instant::now()))
+                }
+                Mail::AskInForce(number, reply) => _ = reply.send(listing::ask_in_force(&mut fanout.table, number)),
             }
-            Mail::Shed { share, within } => {
-                self.shedding = Some(Shedding::new(&fanout.table, share, now.instant + within))
-            }
-            Mail::List(wanted, reply) => {
-                _ = reply.send(listing::list(&mut fanout.table, &fanout.feeds, &wanted, now.instant))
-            }
-            Mail::AskInForce(number, reply) => _ = reply.send(listing::ask_in_force(&mut fanout.table, number)),
         }
     }
 

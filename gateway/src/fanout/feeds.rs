@@ -125,6 +125,7 @@ impl Source for StreamSource<'_> {
 
     fn request_scope(&self, ask: ScopeQuery) {
         if let Some((scopes, greeting)) = self.feeds.scopes.as_ref().zip(self.client.borrow().greeting.as_ref()) {
+            scopes.has_asked.set(true);
             scopes.handle.send(ScopeRequest::Ask(self.ticket, greeting.hostname.clone(), greeting.needs, ask));
         }
     }

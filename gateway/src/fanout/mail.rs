@@ -12,7 +12,10 @@ use serval_protocol::{
     websocket::Transport,
 };
 use serval_report::HostReport;
-use tokio::sync::{mpsc, oneshot};
+use tokio::{
+    sync::{Notify, mpsc, oneshot},
+    task::coop::cooperative,
+};
 
 use crate::{auth::GrantHold, connection_limit::ConnectionPlace, driver::SocketKey, tls::TlsStream};
 
@@ -63,22 +66,66 @@ pub struct Arrival {
 
 /// The way to every worker. A mailbox closes only when its worker has drained, so a failed send loses nothing.
 #[derive(Clone)]
-pub struct Mailboxes(Arc<[mpsc::Sender<Mail>]>);
+pub struct Mailboxes(Arc<[Mailbox]>);
+
+struct Mailbox {
+    sender: mpsc::Sender<Mail>,
+    bell: Arc<Notify>,
+}
+
+/// A worker's end of its mailbox. Mail wakes the worker only if the sender rings, so it must look before every turn.
+pub struct Inbox {
+    receiver: mpsc::Receiver<Mail>,
+    bell: Arc<Notify>,
+}
+
+impl Inbox {
+    pub(super) async fn rung(&self) {
+        cooperative(self.bell.notified()).await;
+    }
+
+    /// What is waiting now. Mail that comes meanwhile is left for the next look.
+    pub(super) fn take(&mut self) -> impl Iterator<Item = Mail> {
+        (0..self.receiver.len()).map_while(|_| self.receiver.try_recv().ok())
+    }
+}
+
+impl Mailbox {
+    async fn send(&self, mail: Mail, is_urgent: bool) {
+        let _ = self.sender.send(mail).await;
+        if is_urgent || self.sender.capacity() < MAILBOX / 2 {
+            self.bell.notify_one();
+        }
+    }
+}
 
 impl Mailboxes {
     /// Also returns each worker's own end.
-    pub fn new(workers: usize) -> (Self, Vec<mpsc::Receiver<Mail>>) {
-        let (senders, inboxes): (Vec<_>, _) = (0..workers).map(|_| mpsc::channel(MAILBOX)).unzip();
-        (Self(senders.into()), inboxes)
+    pub fn new(workers: usize) -> (Self, Vec<Inbox>) {
+        let pair = |_| {
+            let ((sender, receiver), bell) = (mpsc::channel(MAILBOX), Arc::new(Notify::new()));
+            (Mailbox { sender, bell: bell.clone() }, Inbox { receiver, bell })
+        };
+        let (mailboxes, inboxes): (Vec<_>, _) = (0..workers).map(pair).unzip();
+        (Self(mailboxes.into()), inboxes)
+    }
+
+    pub fn workers(&self) -> usize {
+        self.0.len()
     }
 
     pub async fn send(&self, worker: usize, mail: Mail) {
-        let _ = self.0[worker].send(mail).await;
+        self.0[worker].send(mail, true).await;
+    }
+
+    /// The worker reads it when it next wakes, which is within a [tick](super::pace::TICK).
+    pub async fn leave(&self, worker: usize, mail: Mail) {
+        self.0[worker].send(mail, false).await;
     }
 
     pub async fn send_to_all(&self, mail: impl Fn() -> Mail) {
         for mailbox in &*self.0 {
-            let _ = mailbox.send(mail()).await;
+            mailbox.send(mail(), true).await;
         }
     }
 
@@ -87,7 +134,7 @@ impl Mailboxes {
         let mut all = Vec::new();
         for mailbox in &*self.0 {
             let (reply, answered) = oneshot::channel();
-            let _ = mailbox.send(mail(reply)).await;
+            mailbox.send(mail(reply), true).await;
             // A worker that has drained has no streams.
             all.extend(answered.await.unwrap_or_default());
         }

@@ -1,9 +1,12 @@
 //! A worker's side of the scoped stream: who gets what, and the way to the thread that works scopes out.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::{BTreeSet, HashSet, VecDeque},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
@@ -25,8 +28,8 @@ const DESCRIBED_AT_ONCE: usize = 128;
 
 pub enum ScopeRequest {
     Ask(StreamId, Box<str>, FelixNeeds, ScopeQuery),
-    /// The connection keeps its place until this is read, which bounds the queue.
-    Leave(StreamId, Arc<ConnectionPlace>),
+    /// The connections keep their places until this is read, which bounds the queue.
+    Leave(Vec<(StreamId, Arc<ConnectionPlace>)>),
     Describe(Vec<String>, oneshot::Sender<Vec<Option<ListedScope>>>),
     /// It is answered once the workers have been told of every batch that came before it.
     Flush(oneshot::Sender<()>),
@@ -38,14 +41,17 @@ pub struct ScopeHandle {
     requests: mpsc::UnboundedSender<ScopeRequest>,
     /// When each batch came that the workers have yet to be told of.
     pub unrouted: Arc<Mutex<VecDeque<Instant>>>,
+    /// For each worker, the first run that one of its streams may lack, or zero.
+    first_due: Arc<[AtomicU64]>,
     /// The hosts to which the operator has granted the whole stream.
     exempt: Arc<HashSet<String>>,
 }
 
 impl ScopeHandle {
-    pub fn new() -> (Self, mpsc::UnboundedReceiver<ScopeRequest>) {
+    pub fn new(workers: usize) -> (Self, mpsc::UnboundedReceiver<ScopeRequest>) {
         let (requests, received) = mpsc::unbounded_channel();
-        (Self { requests, unrouted: Arc::default(), exempt: Arc::default() }, received)
+        let first_due = (0..workers).map(|_| AtomicU64::new(0)).collect();
+        (Self { requests, unrouted: Arc::default(), first_due, exempt: Arc::default() }, received)
     }
 
     pub fn exempting(self, hosts: &[String]) -> Self {
@@ -59,6 +65,11 @@ impl ScopeHandle {
     pub(super) fn send(&self, request: ScopeRequest) {
         // The thread is gone only while the process ends.
         let _ = self.requests.send(request);
+    }
+
+    /// The first run that any stream may lack, as the workers have last said.
+    pub fn first_due(&self) -> Option<u64> {
+        self.first_due.iter().map(|due| due.load(Relaxed)).filter(|&due| due != 0).min()
     }
 
     pub async fn flush(&self) {
@@ -85,19 +96,34 @@ pub(super) struct Scopes {
     pub(super) log: RunLog,
     /// The streams that read a whole log all the same. Its batches wake these, and sweep nobody else.
     pub(super) unscoped: RefCell<BTreeSet<SocketKey>>,
+    /// Whether the stream that is being served has just asked the thread for something.
+    pub(super) has_asked: Cell<bool>,
+    /// The thread hears of these once a tick, which spares it a wake-up for each.
+    ended: Vec<(StreamId, Arc<ConnectionPlace>)>,
 }
 
 impl Scopes {
     pub(super) fn new(handle: ScopeHandle, log_ceiling: usize) -> Self {
-        Self { handle, log: RunLog::with_ceiling(log_ceiling), unscoped: RefCell::default() }
+        let (unscoped, has_asked, ended) = Default::default();
+        Self { handle, log: RunLog::with_ceiling(log_ceiling), unscoped, has_asked, ended }
     }
 
     pub(super) fn leave(&mut self, ticket: StreamId, client: &Client) {
         self.unscoped.get_mut().remove(&ticket.key);
         self.log.unsubscribe(ticket.key);
         if is_scoped(client) {
-            self.handle.send(ScopeRequest::Leave(ticket, client.place.clone()));
+            self.ended.push((ticket, client.place.clone()));
         }
+    }
+
+    pub(super) fn hand_over_ended(&mut self) {
+        if !self.ended.is_empty() {
+            self.handle.send(ScopeRequest::Leave(std::mem::take(&mut self.ended)));
+        }
+    }
+
+    pub(super) fn note_first_due(&mut self, worker: usize) {
+        self.handle.first_due[worker].store(self.log.first_due().unwrap_or(0), Relaxed);
     }
 }
 

@@ -19,7 +19,7 @@ use crate::{
 /// What one send carries at most. A socket that reports room takes this much, so little is ever left over.
 pub const SEND_SIZE: usize = 32 * 1024;
 /// A left-over up to this size, such as the answer to an upgrade, goes out with what follows it.
-const SHARES_A_SEND: usize = 1024;
+pub const SHARES_A_SEND: usize = 2048;
 /// Only TLS's own answers can add to what is left over. Past this the client is closed.
 const MAX_UNSENT: usize = 2 * SEND_SIZE;
 

@@ -158,6 +158,8 @@ metrics! {
     scope_hosts: Gauge,
     /// Groups of those hosts that have the same needs.
     scope_classes: Gauge,
+    /// The memory of the updates that are kept so that the backlogs of slow hosts with a scope can be merged.
+    scope_history_bytes: Gauge,
     /// Keys that are in every scope.
     scope_base_keys: Gauge,
     /// Selectors, port names and Services that the rules of those hosts name.

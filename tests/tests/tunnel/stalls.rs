@@ -15,7 +15,7 @@ crate::on_each_driver!(
 );
 
 const HOSTS: usize = 10;
-const VALUE_BYTES: usize = 4 << 20;
+const VALUE_BYTES: usize = 8 << 20;
 
 fn hosts_that_stall_in_large_batches_are_closed_at_one_limit_for_all_workers(setup: Setup) {
     let gateway = setup.set("PONG_TIMEOUT", "1h").start();
@@ -30,7 +30,7 @@ fn hosts_that_stall_in_large_batches_are_closed_at_one_limit_for_all_workers(set
     };
     let mut hosts: Vec<Host> = (0..=HOSTS).map(join).collect();
 
-    // Snappy does not shrink it, so a batch takes over twice this in its three encodings.
+    // Snappy does not shrink it.
     let hasher = RandomState::new();
     let noise: String = (0..VALUE_BYTES / 16).map(|number| format!("{:016x}", hasher.hash_one(number))).collect();
     for stalled in 1..=HOSTS {
@@ -38,7 +38,7 @@ fn hosts_that_stall_in_large_batches_are_closed_at_one_limit_for_all_workers(set
         link.send(&[("a", &value)]);
         hosts[stalled..].iter_mut().for_each(|host| host.converge(&[("a", &value)]));
     }
-    let may_stay = (MAX_LOG_BYTES + MAX_PINNED_BYTES) / (2 * VALUE_BYTES);
+    let may_stay = (MAX_LOG_BYTES + MAX_PINNED_BYTES) / VALUE_BYTES;
     eventually("the hosts that hold the oldest batches are closed", || {
         gateway.metric(r#"streams_closed_total{reason="too_far_behind"}"#) >= (HOSTS - may_stay) as u64
     });

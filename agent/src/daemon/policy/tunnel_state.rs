@@ -1,12 +1,15 @@
 //! How the tunnel that carries Felix's data is doing.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serval_net::tunnel::TunnelRefused;
 use serval_protocol::{client::ClientError, limits::STALE_AFTER};
 use serval_relay::HubEvent;
 
 use crate::machine::clock;
+
+/// A message takes this long on a link of 50 kbit/s.
+const BETWEEN_MESSAGES: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 pub struct TunnelState {
@@ -15,6 +18,8 @@ pub struct TunnelState {
     pub count: u64,
     /// The gateway's last in-sync contact with Typha, as far as it has reached this host.
     pub contact: Option<Instant>,
+    /// When this tunnel last brought updates.
+    updated: Option<Instant>,
     /// Why there is no tunnel.
     failure: Option<String>,
     /// Whether that is the gateway's refusal.
@@ -35,7 +40,9 @@ impl TunnelState {
             HubEvent::Connected(_) => {
                 self.failure = None;
                 self.is_refused = false;
+                self.updated = None;
             }
+            HubEvent::Received(received) if received.updates > 0 => self.updated = Some(Instant::now()),
             HubEvent::InSync { contact } => {
                 self.count += u64::from(!self.is_in_sync);
                 self.is_in_sync = true;
@@ -62,7 +69,24 @@ impl TunnelState {
             (None, Some(written)) => format!("stale, with the stored copy of {}", clock::date(written)),
             (None, None) => "not in sync yet".to_owned(),
         };
-        let why = self.failure.as_deref().unwrap_or("waiting for the gateway to hear from Typha");
+        let why = match &self.failure {
+            Some(failure) => failure,
+            None if self.updated.is_some_and(|at| at.elapsed() < BETWEEN_MESSAGES) => {
+                "policy is still arriving from the gateway, which takes long on a slow link"
+            }
+            None => "waiting for the gateway to hear from Typha",
+        };
         (false, format!("{state}: {why}"))
     }
+}
+
+#[test]
+fn a_host_that_is_still_reading_its_policy_does_not_blame_typha() {
+    let mut tunnel = TunnelState::default();
+    let mut after_read = |updates| {
+        tunnel.record(HubEvent::Received(serval_protocol::feed::Received { updates, ..Default::default() }));
+        tunnel.readiness(None).1
+    };
+    assert_eq!(after_read(0), "not in sync yet: waiting for the gateway to hear from Typha");
+    assert!(after_read(200).starts_with("not in sync yet: policy is still arriving"));
 }

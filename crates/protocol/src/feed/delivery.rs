@@ -11,9 +11,9 @@ use std::{
 use bytes::Bytes;
 use serval_calico::KeyFormat;
 
-use super::charge::Charge;
+use super::{charge::Charge, readers::FeedReaders};
 use crate::{
-    chunks::{Compressor, MIN_FOR_ZSTD},
+    chunks::MIN_FOR_ZSTD,
     content::{Digest, EntryId},
     limits::TARGET_MESSAGE,
     message::{self, Compression, Message, Revisions},
@@ -92,16 +92,27 @@ impl Delivery {
         }
     }
 
+    /// A batch for a log, in the compressions that somebody reads. If it `may_join` others and is small enough for that,
+    /// it is also kept uncompressed.
+    pub(super) fn batch(changes: &[Change], to: FeedHead, readers: &FeedReaders, may_join: bool, now: Instant) -> Self {
+        let mut compressions = readers.compressions();
+        let lacks_plain = compressions.first().is_some_and(|&first| first != Compression::None);
+        if may_join && lacks_plain && message_length(changes) == changes.len() && changes[0].0.size() < TARGET_MESSAGE {
+            compressions.insert(0, Compression::None);
+        }
+        Self::encode(changes, to, &compressions, now)
+    }
+
     pub(super) fn encode(changes: &[Change], to: FeedHead, compressions: &[Compression], created: Instant) -> Self {
         let has_modern_keys = changes.iter().any(|(entry, _)| KeyFormat::of(entry.key()) == Some(KeyFormat::Modern));
         let mut delivery = Self { has_modern_keys, updates: changes.len(), ..Self::empty(to, created) };
-        let (mut compressor, mut plain, mut rest) = (Compressor::default(), Vec::new(), changes);
-        while !rest.is_empty() {
+        let (mut plain, mut rest) = (Vec::new(), changes);
+        while !rest.is_empty() && !compressions.is_empty() {
             let message;
             (message, rest) = rest.split_at(message_length(rest));
             plain.clear();
             Message::Updates(message.iter().map(|(entry, kind)| entry.as_update(*kind)).collect()).encode(&mut plain);
-            delivery.push(&plain, compressions, &mut compressor);
+            delivery.push(&plain, compressions);
         }
         delivery.pieces.iter_mut().for_each(Vec::shrink_to_fit);
         delivery
@@ -128,7 +139,7 @@ impl Delivery {
         message::enclose_updates(&mut plain, joined.updates, &updates);
         // A worker does this between two sends, so zstd's readers get snappy's chunks too.
         let compression = if is_compressed { Compression::Snappy } else { Compression::None };
-        joined.push(&plain, &[compression], &mut Compressor::default());
+        joined.push(&plain, &[compression]);
         joined.pieces[Compression::Zstd as usize] = joined.pieces(Compression::Snappy).to_vec();
         Some(joined)
     }
@@ -155,17 +166,17 @@ impl Delivery {
     pub(super) fn end_resume(&mut self, removed: Vec<EntryId>, compression: Compression) {
         let mut plain = Vec::new();
         Message::Resumed { removed, digest: self.to.digest }.encode(&mut plain);
-        self.push(&plain, &[compression], &mut Compressor::default());
+        self.push(&plain, &[compression]);
     }
 
-    fn push(&mut self, plain: &[u8], compressions: &[Compression], compressor: &mut Compressor) {
+    fn push(&mut self, plain: &[u8], compressions: &[Compression]) {
         self.raw_bytes += plain.len();
         let (mut payload, mut snappy) = (Vec::with_capacity(plain.len()), None);
         for &compression in compressions {
             let shared = snappy.take_if(|_| compression == Compression::Zstd && plain.len() < MIN_FOR_ZSTD);
             let piece = shared.unwrap_or_else(|| {
                 payload.clear();
-                compressor.compress(compression, plain, &mut payload);
+                compression.compress(plain, &mut payload);
                 let mut frame = Vec::with_capacity(payload.len() + 10);
                 websocket::binary(&mut frame, &payload, None);
                 self.encoded_bytes += frame.len();
@@ -206,6 +217,11 @@ impl Delivery {
     /// Where a client stands after it.
     pub fn position(&self) -> Position {
         self.to.position
+    }
+
+    /// Whether it is a batch that no client read when it was made, and that therefore has no encoding.
+    pub fn is_unread(&self) -> bool {
+        self.encoded_bytes == 0
     }
 
     pub fn updates(&self) -> usize {

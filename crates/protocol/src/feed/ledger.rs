@@ -41,6 +41,11 @@ impl LiveDeliveries {
         delivery.set_charge(Charge::new(self.bytes.clone(), delivery.footprint()));
     }
 
+    /// The count behind [`Self::bytes`], for a thread that makes deliveries to charge them at once.
+    pub(super) fn total(&self) -> Arc<AtomicUsize> {
+        self.bytes.clone()
+    }
+
     /// Of the deliveries that are alive and not abandoned.
     pub(super) fn bytes(&self) -> usize {
         self.bytes.load(Relaxed)

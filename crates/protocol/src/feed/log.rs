@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use super::{Delivery, Position, delivery::FeedHead, spans::Spans};
+use super::{Delivery, Position, delivery::FeedHead, readers::FeedReaders, spans::Spans};
 use crate::{
     Entry,
     limits::{MAX_LOG_AGE, MAX_LOG_BYTES},
@@ -29,6 +29,7 @@ pub(super) enum EventKind {
     Epoch {
         head: FeedHead,
         format_changed: Option<Instant>,
+        readers: FeedReaders,
     },
     Batch(Arc<Delivery>),
 }
@@ -63,8 +64,10 @@ pub struct Log {
     /// `None` until there is a complete store.
     pub(crate) head: Option<FeedHead>,
     pub(crate) format_changed: Option<Instant>,
+    /// Those of every log of this feed.
+    pub(crate) readers: FeedReaders,
     batches: VecDeque<Arc<Delivery>>,
-    spans: Spans,
+    spans: Spans<Arc<Delivery>>,
     bytes: usize,
     ceiling: usize,
 }
@@ -78,13 +81,14 @@ impl Default for Log {
 impl Log {
     /// Keeps `ceiling` bytes of batches, and always the newest.
     pub fn with_ceiling(ceiling: usize) -> Self {
-        Self { head: None, format_changed: None, batches: VecDeque::new(), spans: Spans::default(), bytes: 0, ceiling }
+        let (readers, batches, spans) = Default::default();
+        Self { head: None, format_changed: None, readers, batches, spans, bytes: 0, ceiling }
     }
 
     pub fn apply(&mut self, event: FeedEvent) {
         match event.0 {
-            EventKind::Epoch { head, format_changed } => {
-                *self = Self { head: Some(head), format_changed, ..Self::with_ceiling(self.ceiling) };
+            EventKind::Epoch { head, format_changed, readers } => {
+                *self = Self { head: Some(head), format_changed, readers, ..Self::with_ceiling(self.ceiling) };
             }
             EventKind::Batch(batch) => {
                 let created = batch.created();
@@ -117,7 +121,8 @@ impl Log {
     /// Two or more of the batches that follow `seq` as one, if enough clients lack them.
     pub(crate) fn span_after(&self, seq: u64, compression: Compression) -> Option<Arc<Delivery>> {
         let index = self.index_after(seq).filter(|index| index + 1 < self.batches.len())?;
-        self.spans.get(seq, compression, self.batches.range(index..).map(Arc::as_ref))
+        let batches = self.batches.range(index..).map(Arc::as_ref);
+        self.spans.get(seq, compression, |is_compressed| Delivery::join(batches, is_compressed).map(Arc::new))
     }
 
     fn index_after(&self, seq: u64) -> Option<usize> {

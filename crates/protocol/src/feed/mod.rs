@@ -11,6 +11,7 @@ mod offer;
 mod pinned;
 mod publication;
 mod publisher;
+mod readers;
 mod reception;
 pub mod scoped;
 mod snapshots;
@@ -24,6 +25,7 @@ pub use log::{Changes, FeedEvent, Log};
 pub(crate) use offer::Offer;
 pub use publication::Publication;
 pub use publisher::Publisher;
+pub(crate) use readers::ReaderPresence;
 pub use reception::{Received, Reception};
 
 pub use crate::store::{Discards, FrozenStore, Store};

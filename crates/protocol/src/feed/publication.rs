@@ -8,11 +8,12 @@ use super::{
     Delivery, FeedEvent, Position,
     delivery::FeedHead,
     log::{Changes, EventKind},
+    readers::FeedReaders,
 };
 use crate::{
     Entry,
     limits::{MAX_SKETCH_SYMBOLS, STORE_BYTES_PER_SYMBOL},
-    message::{Compression, Revisions, UpdateType},
+    message::{Revisions, UpdateType},
     store::{Change, Store, order_as_difference},
 };
 
@@ -27,6 +28,7 @@ pub struct Publication {
     pub(super) lists_changes: bool,
     /// The format of the last policy key seen. It outlives the policies, because a lagging client still holds them.
     last_format: Option<KeyFormat>,
+    readers: FeedReaders,
 }
 
 /// A publication only moves down this list.
@@ -116,9 +118,9 @@ impl Publication {
         };
         self.state = PublicationState::Published { head, changed: now, pending: Vec::new(), unordered: 0 };
         let kind = if before.is_none() || format_changed {
-            EventKind::Epoch { head, format_changed: format_changed.then_some(now) }
+            EventKind::Epoch { head, format_changed: format_changed.then_some(now), readers: self.readers.clone() }
         } else {
-            EventKind::Batch(Arc::new(Delivery::encode(&changes, head, &Compression::ALL, now)))
+            EventKind::Batch(Arc::new(Delivery::batch(&changes, head, &self.readers, true, now)))
         };
         let listed = self.lists_changes.then(|| {
             let entries = match before {

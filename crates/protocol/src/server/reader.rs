@@ -19,7 +19,7 @@ use crate::{
     WireError,
     content::Undecoded,
     feed::{
-        CatchupAnswer, CatchupRequest, CatchupStart, Delivery, FeedHead, Log, Position,
+        CatchupAnswer, CatchupRequest, CatchupStart, Delivery, FeedHead, Log, Position, ReaderPresence,
         scoped::{HeldScope, ScopeQuery},
     },
     limits::STALE_AFTER,
@@ -36,6 +36,8 @@ pub(super) struct FeedReader {
     pub(super) syncer: SyncerType,
     pub(super) compression: Compression,
     reads_modern_keys: bool,
+    /// Has the batches of a whole log encoded for this client. It is `None` until its first request.
+    presence: Option<ReaderPresence>,
     stage: SyncStage,
     catchup: Catchup,
     /// A delivery that is partly sent.
@@ -102,6 +104,7 @@ impl FeedReader {
             syncer: hello.syncer,
             compression: offered.max_by_key(|&compression| compression as u8).unwrap_or_default(),
             reads_modern_keys: hello.supports_modern_policy_keys,
+            presence: None,
             stage,
             catchup: Catchup::None,
             sending: None,
@@ -218,9 +221,11 @@ impl FeedReader {
             self.current_at = now;
             return ReaderAction::Idle;
         }
-        let Some(batch) = reading.after(seq) else { return self.catch_up(source, head, newest, now) };
+        // A batch from before this client came may lack its compression.
+        let batch = reading.after(seq).filter(|batch| !batch.pieces(self.compression).is_empty());
+        let Some(batch) = batch else { return self.catch_up(source, head, newest, now) };
         self.current_at = batch.created();
-        match self.span_after(reading, seq) {
+        match self.span_from(reading, batch) {
             Some(span) => self.start(span),
             None => self.send_batch(batch, source, transport, out, room),
         }
@@ -250,11 +255,11 @@ impl FeedReader {
 
     /// Several batches as one, if this client may have them so.
     #[inline]
-    fn span_after(&mut self, reading: ClientFeed<'_>, seq: u64) -> Option<Arc<Delivery>> {
+    fn span_from(&mut self, reading: ClientFeed<'_>, next: &Delivery) -> Option<Arc<Delivery>> {
         if !self.is_in_sync() || self.found_no_span {
             return None;
         }
-        let span = reading.span_after(seq, self.compression).filter(|span| self.may_have(span));
+        let span = reading.span_from(next, self.compression).filter(|span| self.may_have(span));
         self.found_no_span = span.is_none();
         span
     }
@@ -323,6 +328,9 @@ impl FeedReader {
 
     fn ask(&mut self, source: &impl Source, head: &FeedHead, now: Instant) -> ReaderAction {
         let scope = source.scope();
+        if scope.is_none() && self.presence.is_none() {
+            self.presence = Some(source.log(self.syncer).readers.enter(self.compression));
+        }
         let from = match &mut self.stage {
             SyncStage::AwaitSnapshot { .. } => CatchupStart::Nothing,
             SyncStage::Loading { position, .. } | SyncStage::InSync { position } => CatchupStart::Position(*position),
@@ -364,8 +372,9 @@ impl FeedReader {
             }
             (CatchupStart::Nothing, _) => self.ask_for_scope(source, HeldScope::Nothing),
             (CatchupStart::Sketch(sketch), _) => self.ask_for_scope(source, HeldScope::Sketch(sketch)),
-            // Nobody remembers what a scope held then. The client knows, and says so when it resumes.
-            (CatchupStart::Position(_), _) => ReaderAction::Close(CloseReason::TooFarBehind),
+            (CatchupStart::Position(from), Some(scope)) => {
+                self.ask_for_scope(source, HeldScope::Position(Position { seq: scope.first_due(from.seq) - 1, ..from }))
+            }
         }
     }
 

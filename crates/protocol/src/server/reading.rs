@@ -29,7 +29,7 @@ impl<'a> ClientFeed<'a> {
         }
     }
 
-    /// The client's next batch, if that is still there.
+    /// The next batch of a client that lacks one, if that is still there.
     #[inline]
     pub(super) fn after(self, seq: u64) -> Option<&'a Arc<Delivery>> {
         match self {
@@ -38,9 +38,13 @@ impl<'a> ClientFeed<'a> {
         }
     }
 
+    /// The client's next batch and some that follow it as one, if enough clients lack them.
     #[inline]
-    pub(super) fn span_after(self, seq: u64, compression: Compression) -> Option<Arc<Delivery>> {
-        if let Self::Whole(log) = self { log.span_after(seq, compression) } else { None }
+    pub(super) fn span_from(self, next: &Delivery, compression: Compression) -> Option<Arc<Delivery>> {
+        match self {
+            Self::Whole(log) => log.span_after(next.position().seq - 1, compression),
+            Self::Scope(scope) => scope.span_from(next.position().seq, compression),
+        }
     }
 
     /// The client has been sent every batch.

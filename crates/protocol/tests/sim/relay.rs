@@ -75,9 +75,7 @@ impl Link {
         // Guarantees 4 and 5: nothing that befalls another client or the upstream closes a connection.
         let closed = &server.clients[self.client].closed;
         let may_be_late = self.is_cut || self.was_paused || server.paused_until.is_some();
-        // A scope has no merged backlog, so a client that falls off the log must resume.
-        let must_resume = server.scoping.is_some() && *closed == Some(CloseReason::TooFarBehind);
-        assert!(may_be_late || must_resume || matches!(closed, None | Some(CloseReason::FormatChanged)), "{closed:?}");
+        assert!(may_be_late || matches!(closed, None | Some(CloseReason::FormatChanged)), "{closed:?}");
         moved
     }
 

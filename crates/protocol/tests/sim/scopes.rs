@@ -7,8 +7,8 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serval_beacon::{BEACON_INTERVAL, Beacon};
 use serval_protocol::{
-    Now, client::ClientError, failover::ConnectionLoss, feed::Publisher, limits::LINGER_INTERVAL, message::ClientHello,
-    server::CloseReason, websocket::Transport::Raw,
+    Now, failover::ConnectionLoss, feed::Publisher, limits::LINGER_INTERVAL, message::ClientHello,
+    websocket::Transport::Raw,
 };
 use serval_scope::{FelixNeeds, Index};
 
@@ -43,8 +43,7 @@ impl Counts {
     /// Counts what a gateway has seen, at its end.
     fn add(&mut self, rig: &Rig) {
         self.resumes_by_sketch += rig.scoping.as_ref().map_or(0, |scoping| scoping.sketches_compared);
-        let fell_off = Some(ClientError::Closed(CloseReason::TooFarBehind.to_string()));
-        self.fell_off_the_log += rig.clients.iter().filter(|client| client.error == fell_off).count();
+        self.fell_off_the_log += rig.scoping.as_ref().map_or(0, |scoping| scoping.backlogs_merged);
     }
 }
 
@@ -323,7 +322,7 @@ fn a_change_whose_runs_together_outgrow_the_log_reaches_every_host() {
         Vec::from_iter((0..20).map(|host| rig.join(ClientHello { hostname: format!("h{host}"), ..felix() }, Raw)));
     rig.settle();
 
-    // Each host has its own endpoint already, and so gets the others in a run of its own.
+    // Each host has its own endpoint already, and so gets other runs than the rest.
     let (key, value) = (format!("{POLICY}all"), r#"{"inbound_rules":[{"src_selector":"all()"}]}"#);
     rig.upstream(&[(&key, value)]);
     rig.settle();
@@ -331,4 +330,36 @@ fn a_change_whose_runs_together_outgrow_the_log_reaches_every_host() {
     for host in hosts {
         assert_eq!((&rig.clients[host].closed, &rig.clients[host].model.content), (&None, &whole));
     }
+}
+
+#[test]
+fn a_host_that_reads_its_scope_for_minutes_while_it_changes_converges_on_one_connection() {
+    let set = |number: usize| format!("/calico/v1/netset/{number}");
+    let mut rng = StdRng::seed_from_u64(1);
+    let mut value = || format!(r#"{{"labels":{{"a":"{:x}"}}}}"#, rng.random::<u128>());
+    let mut whole = Content::from_iter((0..4000).map(|number| (set(number), value())));
+    whole.insert(format!("{POLICY}all"), r#"{"inbound_rules":[{"src_selector":"all()"}]}"#.into());
+    whole.insert("/calico/v1/host/h0/endpoint/e".into(), "{}".into());
+    let mut rig = Rig::new(1 << 20);
+    rig.publisher = Publisher::default().listing_changes();
+    rig.scoping = Some(Scoping::new(1 << 20, rig.now.instant));
+    rig.resync(&whole);
+    let host = rig.join(ClientHello { hostname: "h0".into(), ..felix() }, Raw);
+
+    let mut seconds = 0;
+    while !rig.clients[host].server.is_in_sync() || rig.clients[host].model.content != whole {
+        // One set is replaced each second, and the host reads 1,500 bytes.
+        let (old, new, value) = (set(seconds), set(seconds + 4000), value());
+        rig.upstream(&[(&old, ""), (&new, &value)]);
+        whole.remove(&old);
+        whole.insert(new, value);
+        for _ in 0..3 {
+            rig.settle_hub();
+            rig.pump(host, 500);
+        }
+        rig.now += SECOND;
+        seconds += 1;
+        assert!(seconds < 600 && rig.clients[host].closed.is_none(), "{:?}", rig.clients[host].closed);
+    }
+    assert!(seconds > 100 && rig.scoping.unwrap().backlogs_merged > 0);
 }

@@ -21,6 +21,7 @@ enum Mail {
 pub struct Scoping {
     pub log: RunLog,
     pub sketches_compared: usize,
+    pub backlogs_merged: usize,
     scoper: Scoper<usize>,
     asks: RefCell<VecDeque<(usize, String, ScopeQuery)>>,
     jobs: VecDeque<(usize, ScopeJob)>,
@@ -34,6 +35,7 @@ impl Scoping {
         Self {
             log: RunLog::with_ceiling(log_ceiling),
             sketches_compared: 0,
+            backlogs_merged: 0,
             scoper: Scoper::new(FeedCeilings::default()),
             asks: RefCell::default(),
             jobs: VecDeque::new(),
@@ -59,7 +61,7 @@ impl Scoping {
         }
         if self.next_tick <= now {
             self.next_tick = now + LINGER_INTERVAL;
-            self.mail.extend(self.scoper.tick(now).map(Mail::Routed));
+            self.mail.extend(self.scoper.tick(self.log.first_due(), now).map(Mail::Routed));
         }
         let is_busy = !(self.mail.is_empty() && self.jobs.is_empty() && self.asks.get_mut().is_empty());
         match self.mail.pop_front() {
@@ -77,7 +79,8 @@ impl Scoping {
         }
         if let Some((client, host, ask)) = self.asks.get_mut().pop_front() {
             self.sketches_compared += usize::from(matches!(ask.holding, HeldScope::Sketch(_)));
-            let attached = self.scoper.attach(client, &host, Default::default(), ask.compression, now);
+            self.backlogs_merged += usize::from(matches!(ask.holding, HeldScope::Position(_)));
+            let attached = self.scoper.attach(client, 0, &host, Default::default(), ask.compression, now);
             if let Some((widened, subscription)) = attached {
                 self.mail.extend(widened.map(Mail::Routed));
                 self.attached.push(client);

@@ -3,7 +3,7 @@
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use serval_protocol::{
     limits::TARGET_MESSAGE,
-    message::{ClientHello, UpdateType},
+    message::{ClientHello, Update, UpdateType},
     server::CloseReason,
     websocket::Transport::{Raw, WebSocket},
 };
@@ -98,4 +98,33 @@ fn a_snapshot_holds_the_store_of_its_moment_whatever_changes_while_it_is_built()
         assert_eq!(rig.snapshots_built, round + 1);
         assert!(rig.clients.iter().all(|client| client.model.content == truth));
     }
+}
+
+#[test]
+fn a_batch_is_encoded_only_for_the_kinds_of_client_that_are_there() {
+    let mut rig = Rig::holding(&[("a", "0")]);
+    let encoded = |rig: &mut Rig, fill: &str| {
+        let value = fill.repeat(2 * TARGET_MESSAGE);
+        rig.publisher.apply(&[Update { key: b"a", value: value.as_bytes(), ..Update::default() }]).unwrap();
+        rig.publisher.flush(rig.now.instant).unwrap().batch().unwrap().encoded_bytes()
+    };
+    rig.join(agent(), Raw);
+    rig.settle();
+    let for_an_agent = encoded(&mut rig, "1");
+    assert!((1..TARGET_MESSAGE / 10).contains(&for_an_agent), "{for_an_agent}");
+    rig.clients.clear();
+    assert_eq!(encoded(&mut rig, "2"), 0);
+}
+
+#[test]
+fn a_joiner_whose_snapshot_is_older_than_a_batch_that_nobody_read_gets_that_batch_too() {
+    let mut rig = Rig::holding(&[("a", "0")]);
+    rig.join(felix(), Raw);
+    rig.settle();
+    rig.clients.clear();
+    rig.upstream(&[("b", "1")]);
+    let late = rig.join(felix(), Raw);
+    rig.settle();
+    assert_eq!((rig.snapshots_built, rig.backlogs_built), (1, 1));
+    assert_eq!(rig.clients[late].model.content, content(&[("a", "0"), ("b", "1")]));
 }

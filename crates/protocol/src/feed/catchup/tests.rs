@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::{
-    feed::{Log, Publisher},
+    feed::{Log, Publisher, ReaderPresence},
     message::Update,
 };
 
@@ -13,15 +13,17 @@ struct Feed {
     catchups: Catchups<()>,
     log: Log,
     now: Instant,
+    reader: Option<ReaderPresence>,
 }
 
 impl Feed {
     fn new(ceilings: FeedCeilings) -> Self {
         let (catchups, log) = (Catchups::new(ceilings), Log::with_ceiling(ceilings.log));
-        let mut feed = Self { publisher: Publisher::default(), catchups, log, now: Instant::now() };
+        let mut feed = Self { publisher: Publisher::default(), catchups, log, now: Instant::now(), reader: None };
         feed.publisher.begin_resync();
         feed.publisher.complete_resync(crate::now()).unwrap();
         feed.log.apply(feed.publisher.flush(feed.now).unwrap());
+        feed.reader = Some(feed.log.readers.enter(Compression::None));
         feed
     }
 

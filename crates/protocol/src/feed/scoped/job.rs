@@ -1,21 +1,27 @@
-//! A joining client's request, and the work that answers it.
+//! A client's request, and the work that answers it.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Instant,
+};
 
-use super::chunks::Chunk;
+use super::{chunks::Chunk, history::ScopeBacklog};
 use crate::{
     Entry,
-    content::{ContentDifference, Digest, PartSummary, Undecoded},
-    feed::{CatchupAnswer, Delivery, FeedHead},
-    limits::TARGET_MESSAGE,
+    content::{ContentDifference, Digest, PartSummary, SYMBOL_BYTES, Undecoded},
+    feed::{CatchupAnswer, Delivery, FeedHead, Position, charge::Charge},
+    limits::{FIRST_SKETCH_SYMBOLS, TARGET_MESSAGE},
     message::{Compression, UpdateType},
-    store::order_as_difference,
+    store::{Change, order_as_difference},
 };
 
 /// Encoding or hashing this much takes about a millisecond.
 const QUICK_BYTES: usize = 4 * TARGET_MESSAGE;
 
-/// What a session needs before it can follow the runs of its scope.
+/// What a session needs before it can follow the runs of its scope, or follow them again.
 #[derive(Debug, Clone)]
 pub struct ScopeQuery {
     pub holding: HeldScope,
@@ -31,14 +37,37 @@ pub enum HeldScope {
     /// If the scope has another digest, the answer is [`Undecoded::TooShort`].
     Digest(Digest),
     Sketch(Arc<[u8]>),
+    /// Its scope as of this position, after which the log has dropped a run.
+    Position(Position),
 }
 
 #[derive(Debug)]
 pub struct ScopeJob {
-    pub(super) ask: ScopeQuery,
+    pub(super) material: ScopeMaterial,
+    pub(super) target: AnswerTarget,
+}
+
+/// The chunks are those of the whole scope, in a safe order.
+#[derive(Debug)]
+pub(super) enum ScopeMaterial {
+    Snapshot(Vec<Arc<Chunk>>),
+    Digest(Vec<Arc<Chunk>>, Digest),
+    Sketch(Vec<Arc<Chunk>>, Arc<[u8]>),
+    /// A backlog shares no memory with others, so it is made only while the answers that are alive take under `ceiling`.
+    Backlog {
+        backlog: ScopeBacklog,
+        answers: Arc<AtomicUsize>,
+        ceiling: usize,
+    },
+    /// The answer takes no work.
+    Known(CatchupAnswer),
+}
+
+/// Whom an answer is for, and where it leads.
+#[derive(Debug)]
+pub(super) struct AnswerTarget {
     pub(super) host: Box<str>,
-    /// The scope, in a safe order.
-    pub(super) chunks: Vec<Arc<Chunk>>,
+    pub(super) compression: Compression,
     pub(super) to: FeedHead,
     pub(super) created: Instant,
 }
@@ -46,49 +75,70 @@ pub struct ScopeJob {
 impl ScopeJob {
     /// Whether it can run on the scoper's thread without holding up a change.
     pub fn is_quick(&self) -> bool {
-        let is_done = |chunk: &Chunk| match self.ask.holding {
-            HeldScope::Nothing => chunk.is_encoded(self.ask.compression),
-            _ => chunk.is_summarized(),
+        let is_small = |chunks: &[Arc<Chunk>], is_done: &dyn Fn(&Chunk) -> bool| {
+            chunks.iter().filter(|chunk| !is_done(chunk)).map(|chunk| chunk.bytes).sum::<usize>() <= QUICK_BYTES
         };
-        let left: usize = self.chunks.iter().filter(|chunk| !is_done(chunk)).map(|chunk| chunk.bytes).sum();
-        left <= QUICK_BYTES && !matches!(self.ask.holding, HeldScope::Sketch(_))
+        match &self.material {
+            ScopeMaterial::Snapshot(chunks) => is_small(chunks, &|chunk| chunk.is_encoded(self.target.compression)),
+            ScopeMaterial::Digest(chunks, _) => is_small(chunks, &Chunk::is_summarized),
+            ScopeMaterial::Sketch(chunks, sketch) => {
+                sketch.len() <= FIRST_SKETCH_SYMBOLS * SYMBOL_BYTES && is_small(chunks, &|_| false)
+            }
+            ScopeMaterial::Backlog { .. } => false,
+            ScopeMaterial::Known(_) => true,
+        }
     }
 
     /// Pass the answer through [`Scoper::answered`](super::Scoper::answered).
     pub fn run(self) -> CatchupAnswer {
-        let summaries = || Vec::from_iter(self.chunks.iter().map(|chunk| chunk.summary()));
-        match &self.ask.holding {
-            HeldScope::Nothing => self.snapshot(),
-            HeldScope::Digest(theirs) if *theirs == PartSummary::digest(&summaries()) => {
-                self.difference(ContentDifference::default(), *theirs)
+        let Self { material, target } = self;
+        match material {
+            ScopeMaterial::Snapshot(chunks) => target.snapshot(&chunks),
+            ScopeMaterial::Digest(chunks, theirs) if theirs == PartSummary::digest(&summaries(&chunks)) => {
+                target.resume(ContentDifference::default(), theirs)
             }
-            HeldScope::Digest(_) => CatchupAnswer::Undecoded(Undecoded::TooShort),
-            HeldScope::Sketch(sketch) => {
-                let summaries = summaries();
-                let difference = PartSummary::difference_from(&summaries, sketch);
-                difference.map_or_else(CatchupAnswer::Undecoded, |found| {
-                    self.difference(found, PartSummary::digest(&summaries))
-                })
+            ScopeMaterial::Digest(..) => CatchupAnswer::Undecoded(Undecoded::TooShort),
+            ScopeMaterial::Sketch(chunks, sketch) => {
+                let (summaries, whole) = (summaries(&chunks), chunks.iter().map(|chunk| chunk.bytes).sum::<usize>());
+                match PartSummary::difference_from(&summaries, &sketch) {
+                    Err(undecoded) => CatchupAnswer::Undecoded(undecoded),
+                    Ok(found) if found.added.iter().map(Entry::size).sum::<usize>() > TARGET_MESSAGE.max(whole / 2) => {
+                        CatchupAnswer::TooFarBehind
+                    }
+                    Ok(found) => target.resume(found, PartSummary::digest(&summaries)),
+                }
             }
+            ScopeMaterial::Backlog { answers, ceiling, .. } if answers.load(Relaxed) >= ceiling => CatchupAnswer::Busy,
+            ScopeMaterial::Backlog { backlog, answers, .. } => {
+                let delivery = target.difference(backlog.into_changes(), target.to);
+                delivery.set_charge(Charge::new(answers, delivery.footprint()));
+                CatchupAnswer::Ready(Arc::new(delivery))
+            }
+            ScopeMaterial::Known(answer) => answer,
         }
     }
+}
 
-    fn snapshot(&self) -> CatchupAnswer {
-        let Self { ask: ScopeQuery { compression, .. }, to, created, .. } = *self;
-        let parts = self.chunks.iter().map(|chunk| chunk.encoded(compression, to, created)).collect();
+fn summaries(chunks: &[Arc<Chunk>]) -> Vec<(&PartSummary, &[Entry])> {
+    chunks.iter().map(|chunk| chunk.summary()).collect()
+}
+
+impl AnswerTarget {
+    fn snapshot(&self, chunks: &[Arc<Chunk>]) -> CatchupAnswer {
+        let Self { compression, to, created, .. } = *self;
+        let parts = chunks.iter().map(|chunk| chunk.encoded(compression, to, created)).collect();
         CatchupAnswer::Ready(Arc::new(Delivery::concatenate(parts, to, compression, created)))
     }
 
-    fn difference(&self, ContentDifference { added, removed }: ContentDifference, digest: Digest) -> CatchupAnswer {
-        let whole: usize = self.chunks.iter().map(|chunk| chunk.bytes).sum();
-        if added.iter().map(Entry::size).sum::<usize>() > TARGET_MESSAGE.max(whole / 2) {
-            return CatchupAnswer::TooFarBehind;
-        }
-        let mut changes = Vec::from_iter(added.into_iter().map(|entry| (entry, UpdateType::New)));
-        order_as_difference(&mut changes, Some(&self.host));
-        let mut delivery =
-            Delivery::encode(&changes, FeedHead { digest, ..self.to }, &[self.ask.compression], self.created);
-        delivery.end_resume(removed, self.ask.compression);
+    fn resume(&self, ContentDifference { added, removed }: ContentDifference, digest: Digest) -> CatchupAnswer {
+        let changes = added.into_iter().map(|entry| (entry, UpdateType::New)).collect();
+        let mut delivery = self.difference(changes, FeedHead { digest, ..self.to });
+        delivery.end_resume(removed, self.compression);
         CatchupAnswer::Ready(Arc::new(delivery))
+    }
+
+    fn difference(&self, mut changes: Vec<Change>, to: FeedHead) -> Delivery {
+        order_as_difference(&mut changes, Some(&self.host));
+        Delivery::encode(&changes, to, &[self.compression], self.created)
     }
 }

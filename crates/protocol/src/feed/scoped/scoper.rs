@@ -4,20 +4,20 @@ use std::{collections::HashMap, hash::Hash, sync::Arc, time::Instant};
 
 use serval_beacon::Beacon;
 use serval_calico::{Key, Rank};
-use serval_scope::{Class, Counts, Fallback, FelixNeeds, HostId, Index, ScopeChange, ScopePart};
+use serval_scope::{Class, Counts, Fallback, FelixNeeds, HostId, Index, ScopePart, SharedChanges};
 
 use super::{
     chunks::{Chunk, Chunks, Numbered},
-    job::{ScopeJob, ScopeQuery},
-    log::{EncodedRun, RoutedChange, Subscription},
+    job::{AnswerTarget, HeldScope, ScopeJob, ScopeMaterial, ScopeQuery},
+    log::{RoutedChange, Subscription},
+    router::RunRouter,
 };
 use crate::{
     feed::{
-        CatchupAnswer, Changes, Delivery, FeedCeilings, FeedHead, Position, ledger::LiveDeliveries, pinned::Pinned,
+        CatchupAnswer, Changes, Delivery, FeedCeilings, FeedHead, Position, ReaderPresence, ledger::LiveDeliveries,
     },
     limits::{FIRST_SKETCH_SYMBOLS, MAX_SKETCH_SYMBOLS, MERGED_LEASE, SCOPE_KEYS_PER_SYMBOL},
-    message::{Compression, Revisions, UpdateType},
-    store::Change,
+    message::{Compression, Revisions},
 };
 
 /// A part of a scope, by [`Rank`].
@@ -30,17 +30,23 @@ pub struct Scoper<T> {
     serial: u64,
     /// Its sequence number is that of the last run. `None` until there is a complete store.
     head: Option<FeedHead>,
-    clients: HashMap<T, (HostId, FelixNeeds, Compression)>,
-    /// How many clients read each compression.
-    readers: [usize; Compression::ALL.len()],
+    clients: HashMap<T, AttachedClient>,
+    router: RunRouter,
     chunks: Chunks,
     /// The base, and the parts of the classes that have been asked for since the last change.
     parts: HashMap<Option<Class>, Arc<Ranked>>,
     ceilings: FeedCeilings,
-    runs: Pinned,
     /// The answers that some client may still be reading.
     answers: LiveDeliveries,
     has_abandoned: bool,
+}
+
+#[derive(Debug)]
+struct AttachedClient {
+    host: HostId,
+    needs: FelixNeeds,
+    log: u16,
+    _presence: ReaderPresence,
 }
 
 /// One host's scope, for people.
@@ -59,11 +65,10 @@ impl<T: Eq + Hash> Scoper<T> {
             serial: 0,
             head: None,
             clients: HashMap::new(),
-            readers: Default::default(),
+            router: RunRouter::default(),
             chunks: Chunks::default(),
             parts: HashMap::new(),
             ceilings,
-            runs: Pinned::default(),
             answers: LiveDeliveries::default(),
             has_abandoned: false,
         }
@@ -86,57 +91,54 @@ impl<T: Eq + Hash> Scoper<T> {
         }
         // No difference leads into another epoch, so every client starts afresh.
         self.parts.clear();
-        self.head.map(|head| RoutedChange { head, runs: Vec::new() })
+        self.head.map(|head| RoutedChange { head, runs: Arc::default(), logs: None })
     }
 
     /// Takes from each host what has lingered in its scope. Call it every
-    /// [`LINGER_INTERVAL`](crate::limits::LINGER_INTERVAL).
-    pub fn tick(&mut self, now: Instant) -> Option<RoutedChange> {
+    /// [`LINGER_INTERVAL`](crate::limits::LINGER_INTERVAL), with the least [`first_due`](super::RunLog::first_due) that
+    /// the run logs have lately given.
+    pub fn tick(&mut self, first_due: Option<u64>, now: Instant) -> Option<RoutedChange> {
         self.age_chunks(now);
+        self.router.history.trim(first_due, now);
         let runs = self.index.release();
         self.route(runs, now)
     }
 
-    fn route(&mut self, runs: Vec<serval_scope::SharedChanges<Numbered>>, now: Instant) -> Option<RoutedChange> {
+    fn route(&mut self, runs: Vec<SharedChanges<Numbered>>, now: Instant) -> Option<RoutedChange> {
         self.parts.clear();
-        let mut head = self.head.filter(|_| !runs.is_empty())?;
-        let compressions = Vec::from_iter(Compression::ALL.into_iter().filter(|&kind| self.readers[kind as usize] > 0));
-        let encode = |serval_scope::SharedChanges { hosts, steps, .. }| {
-            head.position.seq += 1;
-            let changes = Vec::from_iter(steps.into_iter().map(as_change));
-            let delivery = Arc::new(Delivery::encode(&changes, head, &compressions, now));
-            self.has_abandoned |= self.runs.enter(&delivery, self.ceilings);
-            Arc::new(EncodedRun { hosts, delivery })
-        };
-        let runs = runs.into_iter().map(encode).collect();
-        self.head = Some(head);
-        Some(RoutedChange { head, runs })
+        let head = self.head.as_mut().filter(|_| !runs.is_empty())?;
+        Some(self.router.route(runs, head, self.ceilings, now))
     }
 
-    /// Starts to follow the scope of `host` for a client, unless that has been done. The change is for the earlier
-    /// clients of that name, if this one needs more than they do, and must go out before the subscription.
+    /// Starts to follow the scope of `host` for a client of the run log with the number `log`, unless that has been done.
+    /// The change is for the earlier clients of that name, if this one needs more than they do, and must go out before
+    /// the subscription.
     pub fn attach(
         &mut self,
         client: T,
+        log: usize,
         host: &str,
         needs: FelixNeeds,
         compression: Compression,
         now: Instant,
     ) -> Option<(Option<RoutedChange>, Subscription)> {
-        let std::collections::hash_map::Entry::Vacant(vacant) = self.clients.entry(client) else { return None };
+        if self.clients.contains_key(&client) {
+            return None;
+        }
         let (host, widened) = self.index.attach(host, needs);
-        vacant.insert((host, needs, compression));
         let widened = if widened.is_empty() { None } else { self.route(widened, now) };
-        self.readers[compression as usize] += 1;
+        let log = log as u16;
+        let _presence = self.router.add_client(host, log, compression);
+        self.clients.insert(client, AttachedClient { host, needs, log, _presence });
         let keys = self.index.size(host)?;
         let longest_sketch = (keys / SCOPE_KEYS_PER_SYMBOL).clamp(FIRST_SKETCH_SYMBOLS, MAX_SKETCH_SYMBOLS);
         Some((widened, Subscription { host, keys, longest_sketch }))
     }
 
     pub fn detach(&mut self, client: &T) {
-        if let Some((host, needs, compression)) = self.clients.remove(client) {
+        if let Some(AttachedClient { host, needs, log, .. }) = self.clients.remove(client) {
             self.index.detach(host, needs);
-            self.readers[compression as usize] -= 1;
+            self.router.remove_client(host, log);
         }
     }
 
@@ -150,9 +152,22 @@ impl<T: Eq + Hash> Scoper<T> {
         if self.answers.bytes() >= ceiling {
             return None;
         }
-        let chunks =
-            if ask.stages { self.shared_chunks(host, name)? } else { self.chunks.cut(&self.index.scope(host)?) };
-        Some(ScopeJob { ask, host: name.into(), chunks, to, created: now })
+        let mut chunks = || {
+            if ask.stages { self.shared_chunks(host, name) } else { Some(self.chunks.cut(&self.index.scope(host)?)) }
+        };
+        let material = match ask.holding {
+            HeldScope::Nothing => ScopeMaterial::Snapshot(chunks()?),
+            HeldScope::Digest(digest) => ScopeMaterial::Digest(chunks()?, digest),
+            HeldScope::Sketch(sketch) => ScopeMaterial::Sketch(chunks()?, sketch),
+            // Its log is about to hear of the new epoch.
+            HeldScope::Position(from) if from.epoch != to.position.epoch => return None,
+            HeldScope::Position(from) => match self.router.history.backlog_since(host, from.seq) {
+                Some(backlog) => ScopeMaterial::Backlog { backlog, answers: self.answers.total(), ceiling },
+                None => ScopeMaterial::Known(CatchupAnswer::TooFarBehind),
+            },
+        };
+        let target = AnswerTarget { host: name.into(), compression: ask.compression, to, created: now };
+        Some(ScopeJob { material, target })
     }
 
     /// In the order of the ranks, except that an endpoint of the host's own that its class has too stays among those.
@@ -182,7 +197,12 @@ impl<T: Eq + Hash> Scoper<T> {
 
     /// As [`Catchups::take_abandoned`](crate::feed::Catchups::take_abandoned).
     pub fn take_abandoned(&mut self) -> bool {
-        std::mem::take(&mut self.has_abandoned)
+        std::mem::take(&mut self.has_abandoned) | std::mem::take(&mut self.router.has_abandoned)
+    }
+
+    /// What the runs take that are kept for slow clients.
+    pub fn history_bytes(&self) -> usize {
+        self.router.history.bytes()
     }
 
     pub fn counts(&self) -> Counts {
@@ -204,16 +224,6 @@ impl<T: Eq + Hash> Scoper<T> {
             class: self.index.class(host)?,
             fallbacks: fallbacks.collect(),
         })
-    }
-}
-
-fn as_change(step: ScopeChange<Numbered>) -> Change {
-    match step {
-        ScopeChange::Add(new) => (new.entry, UpdateType::New),
-        ScopeChange::Update { new, .. } => (new.entry, UpdateType::Updated),
-        // Without the revision, the host would take the key back from a replica that has yet to see the write.
-        ScopeChange::Remove { cause: Some(cause), .. } => (cause.entry.dated_deletion(), UpdateType::Deleted),
-        ScopeChange::Remove { old, cause: None } => (old.entry.deletion(), UpdateType::Deleted),
     }
 }
 
