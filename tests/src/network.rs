@@ -85,6 +85,12 @@ impl Machine {
     }
 }
 
+/// A script that prints the members of the IP sets that some IPv4 rule names, in order. Felix also keeps a set of the
+/// Nodes that it knows, which no rule names unless a tunnel is on.
+pub const SETS_IN_USE: &str =
+    "{ iptables-legacy-save; iptables-nft-save; } | grep -o 'match-set [^ ]*' | cut -d' ' -f2 |
+    grep -v this-host | sort -u | xargs -rn1 ipset save | sed -n '/^add/p' | sort";
+
 /// Felix with a `/run` and a `/var/lib` of its own.
 pub fn felix_command(version: &str) -> Command {
     let felix = tools::calico(version, "felix");

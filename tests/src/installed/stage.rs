@@ -62,9 +62,10 @@ impl Stage {
         self.world.child("deployments", "serval");
     }
 
-    /// A gateway with the rendered certificate and account.
+    /// A gateway with the rendered certificate and account, and the default scope.
     pub fn replica(&self, address: SocketAddr) -> Setup {
-        let (setup, pair) = (Setup::new(), Pair::of(&self.world.child("secrets", "serval-key-pair")));
+        let (setup, pair) =
+            (Setup::new().with_default_scope(), Pair::of(&self.world.child("secrets", "serval-key-pair")));
         let (cert, key) = (setup.file("tls.crt", &pair.cert), setup.file("tls.key", &pair.key));
         (setup.set("HOST", address.ip().to_string()).set("PORT", address.port().to_string()))
             .set("SERVER_CERT_PATH", cert)

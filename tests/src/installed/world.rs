@@ -173,10 +173,13 @@ impl World {
 
     /// Runs the controller with the variables and the account of its shipped Deployment.
     pub fn controller(&self) -> Controller {
+        self.controller_from(tools::serval("serval-controller"))
+    }
+
+    pub fn controller_from(&self, mut command: Command) -> Controller {
         let deployment = self.get("/apis/apps/v1/namespaces/serval-system/deployments/serval-controller");
         let pod = &deployment["spec"]["template"]["spec"];
         let health = loopback();
-        let mut command = tools::serval("serval-controller");
         command.envs(variables(&deployment)).env("SERVAL_HOST", "127.0.0.1");
         command.env("SERVAL_HEALTH_PORT", health.port().to_string()).env("SERVAL_CLUSTER_DOMAIN", "cluster.local");
         command.env("KUBECONFIG", self.kubeconfig("serval-system", text(&pod["serviceAccountName"])));

@@ -31,7 +31,7 @@ fn finds(doctor: &mut Command, check: &str, cause: &str, advice: &str) {
 fn a_host_that_gives_another_name_for_its_scope_is_told_both_names() {
     let (stage, address) = (Stage::new(CALICO_3_32, &[]), ([127, 0, 0, 1], free_port()).into());
     stage.declare(address);
-    let gateway = stage.replica(address).set("SCOPE", "host").start();
+    let gateway = stage.replica(address).start();
     let _link = gateway.typha().serve(&[("/calico/v1/Ready", "true")]);
     let (host, names) = (stage.joined(&["db-1"]), r#"enrolled as "db-1", not as "db-2""#);
     finds(&mut host.command(&["doctor", "--hostname=db-2"]), "sync", names, "--hostname");
@@ -120,7 +120,7 @@ fn each_fault_is_named_with_its_remedy() {
     host.wait_until_ready();
     assert_has(&host.run(&["status"]).unwrap_err(), "FelixDown");
     let status = host.status();
-    assert_eq!((&status["host"], &status["keys"], &status["clients"]), (&json!("db-1"), &json!(5), &json!(0)));
+    assert_eq!((&status["host"], &status["keys"], &status["clients"]), (&json!("db-1"), &json!(4), &json!(0)));
     assert_has(&run(&mut doctor()).unwrap_err(), "the Felix check failed");
 
     world.delete("/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/tigera-noncluster-host");

@@ -21,7 +21,7 @@ fn machines_join_at_once_into_enforced_policy_and_a_clone_is_told() {
     let stage = site::cluster("3.32");
     let _typha = site::typha(&stage, "3.32", 5473);
     stage.declare(ADDRESS);
-    let gateway = stage.replica(ADDRESS).set("TYPHA_ENDPOINT", "127.0.0.1:5473").set("SCOPE", "host").start();
+    let gateway = stage.replica(ADDRESS).set("TYPHA_ENDPOINT", "127.0.0.1:5473").start();
     gateway.wait_for_metric("upstream_in_sync", 1);
     stage.world.run_pods("serval", GATEWAY);
     site::allow_only(&stage, PORTS[0]);

@@ -73,9 +73,7 @@ fn wait_fails_for(stage: &Stage, object: &str) {
 on_each_calico!(an_invalid_edit_opens_no_host_and_is_named_until_it_is_mended);
 
 fn an_invalid_edit_opens_no_host_and_is_named_until_it_is_mended(version: &'static str) {
-    let (stage, _typha, mut gateway) = site::running(version);
-    gateway.setup = gateway.setup.set("SCOPE", "host");
-    gateway.restart();
+    let (stage, _typha, _gateway) = site::running(version);
     stage.world.run_pods("serval", GATEWAY);
     write(&stage, "default.db", 1, "role == 'db'", rules("Deny", PORTS[0]));
     write(&stage, "default.rest", 9, "all()", json!([{"action": "Allow"}]));

@@ -41,7 +41,7 @@ fn a_real_host_is_measured_on_both_streams() {
 
 #[needs::test(calico)]
 fn two_machines_time_one_machines_changes_and_their_reports_merge() {
-    let mut world = World::new("3.32", "auto");
+    let mut world = World::unscoped("3.32", "auto");
     world.site.cluster.apply("{apiVersion: crd.projectcalico.org/v1, kind: HostEndpoint, metadata: {name: spare}, spec: {node: spare, interfaceName: eth0}}").unwrap();
     world.run_typha("3.32");
     let remote = format!("remote --kubeconfig {}", world.gateway.kubeconfig("host", &world.site.host_token).display());

@@ -17,9 +17,7 @@ use crate::{
 
 #[needs::test(calico)]
 fn a_port_is_shut_within_a_second_of_wait_returning_and_a_stalled_host_is_named() {
-    let (stage, typha, mut gateway) = site::running("3.32");
-    gateway.setup = gateway.setup.set("SCOPE", "host");
-    gateway.restart();
+    let (stage, typha, _gateway) = site::running("3.32");
     stage.world.run_pods("serval", GATEWAY);
     site::allow_only(&stage, PORTS[0]);
     let mut metal = Metal::join("3.32", &stage.enroll(&["db-1", "--interface=eth0", "--label=role=db"]));

@@ -14,7 +14,7 @@ use std::{
 use serval_tests::{
     agent::Agent,
     cluster::write_kubeconfig,
-    gateway::Gateway,
+    gateway::{Gateway, Setup},
     network::{self, GATEWAY, Machine, felix_command},
     openssl::OpenSsl,
     process::{Process, eventually},
@@ -44,6 +44,15 @@ pub enum Way {
 impl World {
     /// `version` is that of the CRDs. Typha is not started.
     pub fn new(version: &str, driver: &str) -> Self {
+        Self::start(version, |setup| setup.with_default_scope().set("IO", driver))
+    }
+
+    /// As [`Self::new`], with a gateway that sends the whole stream.
+    pub fn unscoped(version: &str, driver: &str) -> Self {
+        Self::start(version, |setup| setup.set("SCOPE", "cluster").set("IO", driver))
+    }
+
+    fn start(version: &str, configure: impl FnOnce(Setup) -> Setup) -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let crds = tools::data(&format!("calico-{version}-crds.yaml"));
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
@@ -57,7 +66,7 @@ impl World {
         let openssl = OpenSsl::new(site.cluster.dir());
         openssl.ca("calico", "calico");
         ["typha-server", "typha-client"].iter().for_each(|name| openssl.leaf(name, name, "calico", &[]));
-        let setup = site.gateway().set("IO", driver).set("HOST", GATEWAY.to_string());
+        let setup = configure(site.gateway()).set("HOST", GATEWAY.to_string());
         setup.pki.issue("gateway", &[&GATEWAY.to_string()]).unwrap();
         // Both ports are among Felix's failsafes.
         let gateway = (setup.set("PORT", "6443").set("DIRECT_PORT", "5473").set("DIRECT_CLIENT_CN", "typha-client"))
@@ -151,10 +160,11 @@ impl World {
         write_kubeconfig(&kubeconfig, &self.endpoint, &self.gateway.setup.pki.ca_path(), &self.site.host_token)
             .unwrap();
         let agent = (way == Way::Tunnel).then(|| {
-            // The agent turns these into rules of its own.
-            let lists = overrides.iter().filter(|(name, _)| name.starts_with("FELIX_FAILSAFE"));
-            let lists = String::from_iter(lists.map(|(name, list)| format!("{name}={list}\n")));
-            fs::write(kubeconfig.with_file_name("felix.override.env"), lists).unwrap();
+            // The agent turns failsafes into rules of its own, and asks for the Nodes if tunnels may be on.
+            let prefixes = ["FELIX_FAILSAFE", "FELIX_IPINIP", "FELIX_VXLAN"];
+            let known = overrides.iter().filter(|(name, _)| prefixes.iter().any(|prefix| name.starts_with(prefix)));
+            let lines = String::from_iter(known.map(|(name, value)| format!("{name}={value}\n")));
+            fs::write(kubeconfig.with_file_name("felix.override.env"), lines).unwrap();
             let mut command = Agent::command(&kubeconfig, &state);
             machine.inside(|| Agent::start(command.args(["--listen", "127.0.0.1:5473", "--hostname", &name]), &state))
         });

@@ -34,7 +34,8 @@ fn hosts_are_listed_across_replicas() {
     assert!(!unavailable.status.success());
     assert_has(&String::from_utf8_lossy(&unavailable.stdout), "0 of 2 replicas are available");
 
-    let [first, second] = addresses.map(|address| stage.replica(address).start());
+    // A replica that sends scopes would refuse the host that gives another name.
+    let [first, second] = addresses.map(|address| stage.replica(address).set("SCOPE", "cluster").start());
     let _links = [&first, &second].map(|replica| replica.typha().serve(&STORE));
     let pods = wait_for("there are two pods", || Some(world.pods("serval")).filter(|pods| pods.len() == 2));
     let pods = [0, 1].map(|pod| text(&pods[pod]["metadata"]["name"]).to_owned());

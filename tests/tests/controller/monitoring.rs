@@ -55,9 +55,7 @@ fn queries() -> BTreeSet<String> {
 #[needs::test(install, "prometheus")]
 fn every_query_has_data_from_a_gateway_under_load() {
     let prometheus = tools::program("prometheus");
-    let (stage, mut gateway) = Stage::with_gateway();
-    gateway.setup = gateway.setup.set("SCOPE", "host");
-    gateway.restart();
+    let (stage, gateway) = Stage::with_gateway();
     let link = gateway.typha().serve(&[("/a", "0")]);
     let (host, agent_health, address) = (stage.joined(&["db-1", "--interface=*"]), loopback(), loopback());
     let _agent = host.agent(&["--health-listen", &agent_health.to_string()]);
@@ -68,7 +66,7 @@ fn every_query_has_data_from_a_gateway_under_load() {
     let mut hosts: Vec<_> = (0..HOSTS).map(|_| connect()).collect();
 
     // Some series come only from a replica that sends the whole stream.
-    let whole = stage.replica(loopback()).start();
+    let whole = stage.replica(loopback()).set("SCOPE", "cluster").start();
     let _link = whole.typha().serve(&[("/a", "0")]);
     Host::through_tunnel(https::connect(whole.https, ca.clone(), None), &token, felix()).converge(&[("/a", "0")]);
 

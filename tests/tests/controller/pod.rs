@@ -80,9 +80,10 @@ impl Stage {
             });
         }
         let kubeconfig = host_kubeconfig(world, &self.endpoint());
-        let (_agent, [_, health]) = synced_agent(world, &kubeconfig);
-        eventually("the host has every key", || {
-            http::metric(health, "serval_agent_store_keys", "felix") == KEYS as f64
+        let (_agent, _) = synced_agent(world, &kubeconfig);
+        let metric = |name, labels| http::metric((ip, 8080).into(), name, labels);
+        eventually("the replica has every key, and follows the host's scope", || {
+            metric("serval_store_keys", "felix") == KEYS as f64 && metric("serval_scope_hosts", "") == 1.0
         });
 
         let kubectl = |args: &[&str]| run(world.cluster.kubectl_command(&kubeconfig).unwrap().args(args));

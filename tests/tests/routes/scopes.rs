@@ -1,6 +1,6 @@
 //! An enrolled host cannot get more than the scope of the name that it authenticates as.
 
-use serval_protocol::message::{ClientHello, SyncerType};
+use serval_protocol::message::{ClientHello, FelixNeeds, SyncerType};
 use serval_tests::{
     host::{Host, felix},
     site::{HOSTS, Site},
@@ -11,10 +11,36 @@ const WEB: (&str, &str) = ("/calico/v1/host/web/endpoint/e", "{}");
 const DB: (&str, &str) = ("/calico/v1/host/db/endpoint/e", "{}");
 
 #[needs::test(cluster)]
+fn the_operator_can_grant_one_host_the_whole_stream_and_no_other_can_claim_that() {
+    let site = Site::start();
+    let [granted, other] = ["db", "web"].map(|name| {
+        site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, name]).unwrap();
+        site.cluster.token(HOSTS, name).unwrap()
+    });
+    let gateway = site.gateway().with_default_scope().set("UNSCOPED_HOSTS", "db,router").start();
+    let link = gateway.typha().serve(&[READY, WEB]);
+    let connect = |token: &str, name: &str, syncer| {
+        let hello = ClientHello { hostname: name.into(), syncer, needs: Some(FelixNeeds::Everything), ..felix() };
+        Host::through_tunnel(gateway.connect(), token, hello)
+    };
+    let mut whole = ["db", "another-name"].map(|name| connect(&granted, name, SyncerType::Felix));
+    whole.iter_mut().for_each(|host| host.converge(&[READY, WEB]));
+    link.send(&[DB]);
+    whole.iter_mut().for_each(|host| host.converge(&[READY, WEB, DB]));
+    let mut bgp = connect(&granted, "db", SyncerType::Bgp);
+    let _bgp_link = gateway.typha().serve(&[DB]);
+    bgp.converge(&[DB]);
+
+    connect(&other, "web", SyncerType::Felix).converge(&[READY, WEB]);
+    let end = connect(&other, "db", SyncerType::Felix).end();
+    assert!(end.contains(r#"enrolled as "web""#), "{end}");
+}
+
+#[needs::test(cluster)]
 fn an_enrolled_host_gets_its_own_scope_and_nothing_else() {
     let site = Site::start();
     site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, "web"]).unwrap();
-    let (token, gateway) = (site.cluster.token(HOSTS, "web").unwrap(), site.gateway().set("SCOPE", "host").start());
+    let (token, gateway) = (site.cluster.token(HOSTS, "web").unwrap(), site.gateway().with_default_scope().start());
     let _link = gateway.typha().serve(&[READY, WEB, DB]);
     let named = |name: &str| ClientHello { hostname: name.into(), ..felix() };
     let connect = |token: &str, hello| Host::through_tunnel(gateway.connect(), token, hello);

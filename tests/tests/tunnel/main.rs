@@ -8,6 +8,7 @@ mod go;
 mod loadtest;
 mod middleboxes;
 mod origins;
+mod overrides;
 mod proxies;
 mod released;
 mod reports;

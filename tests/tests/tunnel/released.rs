@@ -11,6 +11,7 @@ use serval_tests::{
 
 use crate::{
     freshness::{ALLOW, DENY, LATER, READY, serve, write},
+    overrides::NODE,
     scopes::{self, CLUSTER, SCOPE_UNDER_DENY, WEB},
 };
 
@@ -67,6 +68,17 @@ fn a_released_agent_converges_while_the_scope_is_switched_either_way() {
         let _link = gateway.typha().serve(&whole);
         client.converge(content);
     }
+}
+
+#[test]
+#[ignore = "needs SERVAL_RELEASED_BIN, a folder with the binaries of an earlier release"]
+fn a_released_agent_gets_the_nodes_since_it_does_not_say_whether_it_tunnels() {
+    let gateway = Setup::new().with_default_scope().start();
+    let _link = gateway.typha().serve(&[&CLUSTER[..], &[NODE]].concat());
+    let state = gateway.setup.dir.path().join("state");
+    let mut command = released_agent(Agent::command(&gateway.kubeconfig("host", TOKEN), &state));
+    let agent = Agent::start(command.args(["--hostname", "web"]), &state);
+    agent.felix(felix()).converge(&[READY, WEB, NODE]);
 }
 
 #[test]

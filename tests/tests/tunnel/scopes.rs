@@ -18,7 +18,7 @@ crate::on_each_driver!(
     what_is_not_understood_widens_the_scope_and_stops_nothing,
 );
 
-type Pair = (&'static str, &'static str);
+pub type Pair = (&'static str, &'static str);
 
 pub const READY: Pair = ("/calico/v1/Ready", "true");
 pub const WEB: Pair = ("/calico/v1/host/web/endpoint/e", r#"{"name":"*","labels":{"role":"web"}}"#);

@@ -60,7 +60,6 @@ fn a_host_whose_endpoint_is_deleted_keeps_its_rules(version: &'static str) {
 #[needs::test(calico)]
 fn a_scoped_host_keeps_the_policies_of_an_invalid_endpoint_across_a_resync() {
     let mut lab = Lab::new("3.32", "nft");
-    lab.set_scope("host");
     lab.allow(&SERVICES[..1], false);
     lab.join(&["--deny"]);
     lab.until_open(FOUR, &[SSH, SERVICES[0]]);

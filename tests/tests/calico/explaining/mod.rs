@@ -149,7 +149,7 @@ fn explain_agrees_with_the_firewall(version: &'static str) {
     stage.world.suspend_admission();
     let _typha = site::typha(&stage, version, 5473);
     stage.declare(site::ADDRESS);
-    let gateway = stage.replica(site::ADDRESS).set("TYPHA_ENDPOINT", "127.0.0.1:5473").set("SCOPE", "host").start();
+    let gateway = stage.replica(site::ADDRESS).set("TYPHA_ENDPOINT", "127.0.0.1:5473").start();
     gateway.wait_for_metric("upstream_in_sync", 1);
     stage.world.run_pods("serval", GATEWAY);
     site::create(&stage, "Tier", "mark", json!({"order": 1, "defaultAction": "Pass"}));

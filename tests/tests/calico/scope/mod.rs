@@ -20,7 +20,7 @@ use dataplane::{Driver, State};
 use serval_loadtest::cluster::ApiClient;
 use serval_tests::{
     gateway::Gateway,
-    network::sh,
+    network::{SETS_IN_USE, sh},
     process::{PATIENCE, eventually},
 };
 
@@ -74,9 +74,8 @@ impl Pair {
         let script =
             "for table in raw mangle nat filter; do iptables-legacy-save -t $table; iptables-nft-save -t $table; done |
             sed '/^#/d; s/ \\[[0-9:]*\\]$//' | sed -E 's/(cali:|serval-stamp=)[^\" ]*//g'
-            ipset save | grep '^add' | grep -v this-host | sort
             ip route show table all | grep -v 'dev eth\\|dev lo' | sort";
-        self.enforcing.machine.inside(|| sh(script)).lines().map(str::to_owned).collect()
+        self.enforcing.machine.inside(|| sh(script) + &sh(SETS_IN_USE)).lines().map(str::to_owned).collect()
     }
 }
 
@@ -102,7 +101,7 @@ fn within(limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
 
 impl Trial {
     fn start(version: &str, changes: &mut Changes) -> Self {
-        let mut world = World::new(version, "epoll");
+        let mut world = World::unscoped(version, "epoll");
         let crd = world.site.cluster.dir().join("migrations.yaml");
         fs::write(&crd, changes::MIGRATIONS_CRD).unwrap();
         world.site.cluster.install_crds(&crd).unwrap();
