@@ -271,8 +271,8 @@ spec:
                   rule: "!has(self.minReplicas) || !has(self.maxReplicas) || self.minReplicas <= self.maxReplicas"
               scope:
                 description: |-
-                  What the gateway sends to a host. With Host, it sends only what can change that host's firewall. With Cluster,
-                  the default, it sends all of Calico's data. Legacy mode always sends all of it.
+                  What the gateway sends to a host. With Host, the default, it sends only what can change that host's firewall.
+                  With Cluster, it sends all of Calico's data. Legacy mode always sends all of it.
                 enum:
                 - Cluster
                 - Host
@@ -401,6 +401,17 @@ spec:
                   rule: >-
                     self == '' ||
                     (self.matches(r'^(\[[0-9A-Fa-f.]*:[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*):(6553[0-5]|655[0-2][0-9]|65[0-4][0-9]{2}|6[0-4][0-9]{3}|[1-5][0-9]{4}|[1-9][0-9]{0,3})$') && (!self.matches('^[0-9.]+([:/]|$)') || self.matches('^(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])([.](25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])){3}([:/]|$)')) && (!self.contains('[') || isIP(self.substring(self.indexOf('[') + 1, self.indexOf(']')))))
+              unscopedHosts:
+                description: >-
+                  The hosts that get all of Calico's data whatever the scope is, such as those
+                  that use BPF or WireGuard.
+                items:
+                  maxLength: 253
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                  type: string
+                maxItems: 500
+                nullable: true
+                type: array
             required:
             - endpoint
             type: object
