@@ -69,6 +69,14 @@ impl Figures {
         self.row(label, format!("p50 {p50:.1}, p90 {p90:.1}, p99 {p99:.1}, max {max:.1} ms"));
     }
 
+    /// Takes a report of its own, which the JSON has under `key`.
+    pub fn add_part(&mut self, key: &str, part: Self) {
+        self.data(key, part.to_json());
+        self.row(&format!("[{}]", part.title), String::new());
+        self.rows.extend(part.rows.into_iter().map(|(label, text)| (format!("  {label}"), text)));
+        self.faults.extend(part.faults.iter().map(|fault| format!("{key}: {fault}")));
+    }
+
     /// Fails the run unless every host has the right content.
     pub fn converged(&mut self, right: usize, hosts: usize) {
         self.add("hosts_converged", "Hosts with the right content", right as f64, &format!("of {hosts}"));

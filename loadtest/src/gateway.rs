@@ -1,6 +1,7 @@
 //! A real gateway process on loopback.
 
 use std::{
+    fmt,
     io::{Read, Write},
     net::{SocketAddr, TcpStream},
     process::Command,
@@ -10,6 +11,25 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 
 use crate::{process::Process, usage::Usage};
+
+/// What a gateway's tunnels carry. It is displayed as the value of `SERVAL_SCOPE`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum StreamScope {
+    /// All of Typha's data.
+    Cluster,
+    /// What each host needs.
+    Host,
+}
+
+impl StreamScope {
+    pub const BOTH: [Self; 2] = [Self::Cluster, Self::Host];
+}
+
+impl fmt::Display for StreamScope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Host { "host" } else { "cluster" })
+    }
+}
 
 /// It is killed when dropped.
 pub struct GatewayProcess {

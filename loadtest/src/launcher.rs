@@ -14,7 +14,7 @@ use tempfile::TempDir;
 use crate::{
     cluster::write_kubeconfig,
     fleet::FleetTarget,
-    gateway::{GatewayProcess, logged_address},
+    gateway::{GatewayProcess, StreamScope, logged_address},
     machine::Cores,
     pki::Pki,
     process::{Process, find_program},
@@ -59,12 +59,24 @@ impl Launcher {
         })
     }
 
-    /// A gateway on free ports, with mTLS to `typha`, and nothing from this environment. `variables` override that.
-    pub fn gateway(&self, typha: SocketAddr, variables: &[(&str, &str)]) -> Result<GatewayProcess> {
-        self.gateway_from(&self.program, typha, variables)
+    /// Gives the gateways a P-256 key, as the controller does.
+    pub fn with_controllers_key(self) -> Result<Self> {
+        self.pki.issue_for(&rcgen::PKCS_ECDSA_P256_SHA256, "gateway", &["127.0.0.1"]).map(|_| self)
     }
 
-    pub fn gateway_from(&self, build: &Path, typha: SocketAddr, variables: &[(&str, &str)]) -> Result<GatewayProcess> {
+    /// A gateway on free ports, with mTLS to `typha`, and nothing from this environment. `variables` override that, and
+    /// an empty one is left unset.
+    pub fn gateway(&self, typha: SocketAddr, scope: StreamScope, variables: &[(&str, &str)]) -> Result<GatewayProcess> {
+        self.gateway_from(&self.program, typha, scope, variables)
+    }
+
+    pub fn gateway_from(
+        &self,
+        build: &Path,
+        typha: SocketAddr,
+        scope: StreamScope,
+        variables: &[(&str, &str)],
+    ) -> Result<GatewayProcess> {
         let files = [
             ("SERVAL_SERVER_CERT_PATH", "gateway.crt"),
             ("SERVAL_SERVER_KEY_PATH", "gateway.key"),
@@ -82,7 +94,13 @@ impl Launcher {
             .env("SERVAL_TYPHA_ENDPOINT", typha.to_string())
             .env("SERVAL_IO", &self.driver)
             .env("SERVAL_THREADS", self.threads.to_string())
-            .envs(variables.iter().copied());
+            .env("SERVAL_SCOPE", scope.to_string());
+        for (name, value) in variables {
+            match *value {
+                "" => command.env_remove(name),
+                value => command.env(name, value),
+            };
+        }
         self.cores.for_server(|| GatewayProcess::start(&mut command))
     }
 

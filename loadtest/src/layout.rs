@@ -2,12 +2,15 @@
 //!
 //! Hosts come in groups. One policy of a group names the group's hosts, and another names the pods of one app.
 
-use std::{collections::HashMap, net::Ipv4Addr};
+use std::{collections::HashMap, net::Ipv4Addr, ops::Range};
 
 use anyhow::Result;
+use serde_json::json;
+use serval_report::{Faults, HostReport};
 
 use crate::{
-    fleet::{ExpectedValues, SimulatedFleet},
+    fleet::{ExpectedValues, Fingerprints, FleetPlan, SimulatedFleet},
+    gateway::StreamScope,
     progress,
 };
 
@@ -34,8 +37,18 @@ pub struct PolicyLayout {
     pub shape: PolicyShape,
     /// How often the policy on all hosts has been edited. After each edit it names another app.
     pub edits: usize,
-    /// Whether each host is sent only what it needs. Otherwise it is sent everything.
-    pub is_scoped: bool,
+    /// Whether the policy on all hosts names all hosts instead.
+    pub admits_all_hosts: bool,
+    pub scope: StreamScope,
+}
+
+/// How many hosts of a fleet are right.
+#[derive(Debug, Clone, Copy)]
+pub struct Holdings {
+    /// Those that hold all the endpoints and policies that they need, and no value but the true one.
+    pub complete: usize,
+    /// Those of them that hold no other endpoint or policy.
+    pub exact: usize,
 }
 
 pub struct LayoutPolicy {
@@ -52,8 +65,11 @@ enum Subject {
     PodOf(usize),
     PolicyOfGroup(usize),
     PolicyOfHost(usize),
+    /// The first host, and the one after the last.
+    PolicyOfHosts(usize, usize),
     PolicyOfAll,
     PolicyOfPods,
+    NetworkSet,
 }
 
 impl Subject {
@@ -65,8 +81,10 @@ impl Subject {
             .or_else(|| number("%2fapp-").map(Self::PodOf))
             .or_else(|| number("default.group-").map(Self::PolicyOfGroup))
             .or_else(|| number("default.own-").map(Self::PolicyOfHost))
+            .or_else(|| Some(Self::PolicyOfHosts(number("default.from-")?, number("-until-")?)))
+            .or_else(|| key.contains("/netset/").then_some(Self::NetworkSet))
             .or_else(|| key.ends_with("default.everyone").then_some(Self::PolicyOfAll))
-            .or_else(|| key.contains("default.pods-").then_some(Self::PolicyOfPods))
+            .or_else(|| (key.contains("default.pods-") || key.contains("/tenant-")).then_some(Self::PolicyOfPods))
     }
 }
 
@@ -88,13 +106,35 @@ pub fn pod_names(pod: usize) -> [String; 3] {
     [format!("team-{}", app % NAMESPACES), format!("app-{app}"), format!("app-{app}-{pod}")]
 }
 
+/// Hosts that behave as agents with default settings do.
+pub fn agents(hosts: usize) -> FleetPlan {
+    FleetPlan { report: Some(report), ..FleetPlan::reconnecting(hosts) }
+}
+
+/// That of a sound host with one interface.
+fn report(host: usize) -> HostReport {
+    let endpoint = format!("host-{host}");
+    let details = json!({
+        "failsafes": ["tcp:22,udp:68", "udp:53,udp:67,tcp:192.0.2.10:8449"],
+        "endpoint": "https://serval.example.net:8449",
+        "trusts": ["0123456789abcdef".repeat(4)],
+        "firewall": {"exposure": "closed"},
+        "network": {
+            "addresses": {host_address(host).to_string(): endpoint, format!("fe80::1:{:x}", host as u16): endpoint},
+            "routes": [["0.0.0.0/0", endpoint], ["10.0.0.0/9", endpoint], ["fe80::/64", endpoint]],
+        },
+    });
+    let details = serde_json::from_value(details).expect("these are the details of a report");
+    HostReport { felix_version: Some("v3.32.1".into()), faults: Some(Faults::default()), ..details }
+}
+
 fn pods_of(app: usize) -> String {
     format!("pcns.team == 'team-{}' && app == 'app-{}'", app % NAMESPACES, app % APPS)
 }
 
 impl PolicyLayout {
     pub fn new(hosts: usize, shape: PolicyShape) -> Self {
-        Self { hosts, shape, edits: 0, is_scoped: false }
+        Self { hosts, shape, edits: 0, admits_all_hosts: false, scope: StreamScope::Cluster }
     }
 
     /// Those that are full, and at least one.
@@ -108,7 +148,7 @@ impl PolicyLayout {
     }
 
     fn changes_concern_all(&self) -> bool {
-        !self.is_scoped || self.shape == PolicyShape::SelectAll
+        self.scope == StreamScope::Cluster || self.admits_all_hosts || self.shape == PolicyShape::SelectAll
     }
 
     /// Sets of hosts that a change concerns. A change to one group costs too little to tell from the pings, so each
@@ -117,10 +157,14 @@ impl PolicyLayout {
         if self.changes_concern_all() { 1 } else { self.groups() as u32 }
     }
 
-    /// How many hosts of `fleet` get a change to the endpoint of `host`.
-    pub fn concerned(&self, host: usize, fleet: &SimulatedFleet) -> usize {
-        let in_group = self.hosts.min(fleet.hosts()).saturating_sub(host / GROUP * GROUP).min(GROUP);
-        if self.changes_concern_all() { fleet.hosts() } else { in_group }
+    /// The hosts of `fleet` that get a change to the endpoint of `host`.
+    pub fn concerned(&self, host: usize, fleet: &SimulatedFleet) -> Range<usize> {
+        let first = host / GROUP * GROUP;
+        if self.changes_concern_all() {
+            0..fleet.hosts()
+        } else {
+            first..self.hosts.min(fleet.hosts()).min(first + GROUP)
+        }
     }
 
     /// What the hosts need, and then policies for pods until there are `total`.
@@ -147,52 +191,68 @@ impl PolicyLayout {
     }
 
     pub fn policy_of_all(&self) -> LayoutPolicy {
-        let source =
-            if self.shape == PolicyShape::SelectAll { Some("all()".into()) } else { self.watched().map(pods_of) };
+        let source = match self.shape {
+            PolicyShape::SelectAll => Some("all()".into()),
+            _ if self.admits_all_hosts => Some("has(role)".into()),
+            _ => self.watched().map(pods_of),
+        };
         LayoutPolicy { name: "default.everyone".into(), selector: "has(role)".into(), source, port: 22 + self.edits }
     }
 
     /// The app that the policy on all hosts names.
     fn watched(&self) -> Option<usize> {
-        (self.edits > 0).then(|| APPS - 1 - self.edits % APPS)
+        (self.edits > 0 && !self.admits_all_hosts).then(|| APPS - 1 - self.edits % APPS)
     }
 
     fn needs(&self, host: usize, subject: Subject) -> bool {
         match subject {
-            Subject::HostIn(_) | Subject::PodOf(_) if self.shape == PolicyShape::SelectAll => true,
+            Subject::HostIn(_) | Subject::PodOf(_) | Subject::NetworkSet if self.shape == PolicyShape::SelectAll => {
+                true
+            }
+            Subject::HostIn(_) if self.admits_all_hosts => true,
             Subject::HostIn(group) | Subject::PolicyOfGroup(group) => group == host / GROUP,
             Subject::PodOf(app) => app == host / GROUP % APPS || Some(app) == self.watched(),
             Subject::PolicyOfHost(owner) => owner == host,
+            Subject::PolicyOfHosts(first, end) => (first..end).contains(&host),
             Subject::PolicyOfAll => true,
-            Subject::PolicyOfPods => false,
+            Subject::PolicyOfPods | Subject::NetworkSet => false,
         }
     }
 
-    /// The hosts that hold all the endpoints and policies that they need, no others, and no value but the true one.
-    fn holding_scope(&self, fleet: &SimulatedFleet, truth: &ExpectedValues) -> usize {
+    pub fn holdings(&self, fleet: &SimulatedFleet, truth: &ExpectedValues) -> Holdings {
+        if self.scope == StreamScope::Cluster {
+            let exact = holding_all(fleet, truth);
+            return Holdings { complete: exact, exact };
+        }
         let mut sizes = HashMap::<Subject, usize>::new();
         truth.keys().filter_map(|key| Subject::of(key)).for_each(|subject| *sizes.entry(subject).or_default() += 1);
         let sizes = Vec::from_iter(sizes);
         let keys = fleet.catalog().keys();
         let by_number = Vec::from_iter(keys.iter().map(|key| (Subject::of(key), truth.get(key).copied())));
-        fleet.count(|host, content| {
-            let mut due: usize = sizes.iter().filter(|(it, _)| self.needs(host, *it)).map(|(_, size)| size).sum();
-            let is_right = |(number, value): (usize, &u32)| match by_number.get(number) {
-                Some(&(subject, truth)) if truth == Some(*value) => subject.is_none_or(|subject| {
-                    due = due.wrapping_sub(1);
-                    self.needs(host, subject)
-                }),
-                _ => false,
-            };
-            content.iter().enumerate().filter(|(_, value)| **value != 0).all(is_right) && due == 0
-        })
+        let mut exact = 0;
+        let is_complete = |host, content: &Fingerprints| {
+            let due: usize = sizes.iter().filter(|(it, _)| self.needs(host, *it)).map(|(_, size)| size).sum();
+            let (mut needed, mut spare) = (0, 0);
+            for (number, value) in content.iter() {
+                let Some(&(subject, _)) = by_number.get(number).filter(|(_, truth)| *truth == Some(value)) else {
+                    return false;
+                };
+                match subject.map(|subject| self.needs(host, subject)) {
+                    Some(true) => needed += 1,
+                    Some(false) => spare += 1,
+                    None => {}
+                }
+            }
+            exact += usize::from(needed == due && spare == 0);
+            needed == due
+        };
+        let complete = fleet.count(is_complete);
+        Holdings { complete, exact }
     }
 
-    /// Fails unless every host comes to hold what it should of `truth`.
+    /// Fails unless every host comes to hold exactly what it should of `truth`.
     pub fn check(&self, fleet: &SimulatedFleet, truth: impl Fn() -> ExpectedValues) -> Result<()> {
-        let holding =
-            || if self.is_scoped { self.holding_scope(fleet, &truth()) } else { holding_all(fleet, &truth()) };
-        let count = || fleet.synced().map(|_| holding() as u64);
+        let count = || fleet.synced().map(|_| self.holdings(fleet, &truth()).exact as u64);
         progress::wait("hosts with the right content", fleet.hosts() as u64, count)
     }
 }

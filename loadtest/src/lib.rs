@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod cluster;
+mod enrollment;
 pub mod figures;
 pub mod fleet;
 pub mod gateway;

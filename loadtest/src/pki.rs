@@ -1,4 +1,4 @@
-//! Throw-away certificates. The keys are RSA-2048, like those that Calico's operator makes.
+//! Throw-away certificates. Unless asked otherwise, the keys are RSA-2048, like those that Calico's operator makes.
 
 use std::{
     fs,
@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, PKCS_RSA_SHA256};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, PKCS_RSA_SHA256, SignatureAlgorithm};
 use serval_tls::{Bundle, KeyPair};
 
 pub struct Pki {
@@ -44,9 +44,19 @@ impl Pki {
 
     /// `hosts` are names or addresses.
     pub fn issue(&self, common_name: &str, hosts: &[&str]) -> Result<IssuedFiles> {
+        self.issue_for(&PKCS_RSA_SHA256, common_name, hosts)
+    }
+
+    /// With a key of this kind.
+    pub fn issue_for(
+        &self,
+        kind: &'static SignatureAlgorithm,
+        common_name: &str,
+        hosts: &[&str],
+    ) -> Result<IssuedFiles> {
         let mut params = CertificateParams::new(hosts.iter().map(ToString::to_string).collect::<Vec<_>>())?;
         params.distinguished_name.push(DnType::CommonName, common_name);
-        let key = rcgen::KeyPair::generate_for(&PKCS_RSA_SHA256)?;
+        let key = rcgen::KeyPair::generate_for(kind)?;
         let (cert_pem, key_pem) = (params.signed_by(&key, &self.ca)?.pem(), key.serialize_pem());
         let (cert, key) = (self.dir.join(format!("{common_name}.crt")), self.dir.join(format!("{common_name}.key")));
         fs::write(&cert, &cert_pem)?;

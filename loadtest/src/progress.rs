@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 
 /// How long a count may stand still.
 const STALL: Duration = Duration::from_secs(120);
+pub const POLL: Duration = Duration::from_millis(5);
 
 /// One line that is rewritten on a terminal, and repeated now and then in a log.
 pub struct ProgressLine {
@@ -50,6 +51,6 @@ pub fn wait(what: &str, total: u64, mut count: impl FnMut() -> Result<u64>) -> R
             (last, moved) = (done, Instant::now());
         }
         ensure!(moved.elapsed() < STALL, "{what} has stood at {done} of {total} for {STALL:?}");
-        thread::sleep(Duration::from_millis(5));
+        thread::sleep(POLL);
     }
 }

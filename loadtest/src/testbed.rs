@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use crate::{
     figures::Figures,
     fleet::{FleetPlan, SimulatedFleet},
-    gateway::GatewayProcess,
+    gateway::{GatewayProcess, StreamScope},
     launcher::Launcher,
     machine::make_room_for,
     pace::{interval, paced, steps_in},
@@ -76,8 +76,9 @@ impl Testbed {
         Ok(Self { workload, typha, launcher, raw_bytes, settings: settings.clone() })
     }
 
+    /// It sends every host all data.
     pub fn gateway(&self, variables: &[(&str, &str)]) -> Result<GatewayProcess> {
-        self.launcher.gateway(self.typha.address, variables)
+        self.launcher.gateway(self.typha.address, StreamScope::Cluster, variables)
     }
 
     /// Hosts that come back when they are closed. They start with the content, so they join by a resume.

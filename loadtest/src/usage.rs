@@ -5,27 +5,38 @@ use std::{
     ffi::OsString,
     fs,
     process::Command,
-    thread::sleep,
+    sync::Arc,
+    thread::{self, sleep},
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 use rustix::process::Signal;
 
 use crate::process::Process;
 
 pub const MIB: f64 = 1024.0 * 1024.0;
+/// A thread's time is lost when it ends. The gateway's threads end only after they have idled for longer than this.
+const THREADS_READ_EVERY: Duration = Duration::from_secs(4);
 
 #[derive(Clone)]
 pub struct Usage {
     pid: u32,
     /// Nanoseconds by thread. Threads that have ended stay in.
-    threads: HashMap<OsString, u64>,
+    threads: Arc<Mutex<HashMap<OsString, u64>>>,
 }
 
 impl Usage {
     pub fn of(pid: u32) -> Self {
-        Self { pid, threads: HashMap::new() }
+        let usage = Self { pid, threads: Arc::default() };
+        let threads = Arc::downgrade(&usage.threads);
+        thread::spawn(move || {
+            while threads.upgrade().is_some_and(|threads| Self { pid, threads }.cpu().is_ok()) {
+                sleep(THREADS_READ_EVERY);
+            }
+        });
+        usage
     }
 
     pub fn rss_kib(&self) -> Result<f64> {
@@ -57,25 +68,25 @@ impl Usage {
     }
 
     /// User and system time so far. The scheduler's own count is exact, where `stat` is in steps of 10 ms.
-    pub fn cpu(&mut self) -> Result<Duration> {
+    pub fn cpu(&self) -> Result<Duration> {
+        let mut threads = self.threads.lock();
         for thread in fs::read_dir(format!("/proc/{}/task", self.pid))?.flatten() {
             let stat = fs::read_to_string(thread.path().join("schedstat")).unwrap_or_default();
-            self.threads
-                .extend(stat.split(' ').next().and_then(|nanos| Some((thread.file_name(), nanos.parse().ok()?))));
+            threads.extend(stat.split(' ').next().and_then(|nanos| Some((thread.file_name(), nanos.parse().ok()?))));
         }
-        let total = (!self.threads.is_empty()).then(|| Duration::from_nanos(self.threads.values().sum()));
+        let total = (!threads.is_empty()).then(|| Duration::from_nanos(threads.values().sum()));
         total.context("this kernel has no /proc/PID/schedstat")
     }
 
     /// Waits for `time`, and returns how many cores it kept busy meanwhile.
-    pub fn cores_over(&mut self, time: Duration) -> Result<f64> {
+    pub fn cores_over(&self, time: Duration) -> Result<f64> {
         let (cpu, started) = (self.cpu()?, Instant::now());
         sleep(time);
         Ok((self.cpu()? - cpu).div_duration_f64(started.elapsed()))
     }
 
     /// Its CPU seconds during `work`, less what it would have used at rest.
-    pub fn cpu_during<T>(&mut self, cores_at_rest: f64, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    pub fn cpu_during<T>(&self, cores_at_rest: f64, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
         let (cpu, started) = (self.cpu()?, Instant::now());
         let output = work()?;
         Ok((output, (self.cpu()? - cpu).as_secs_f64() - cores_at_rest * started.elapsed().as_secs_f64()))

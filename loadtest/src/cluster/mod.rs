@@ -15,7 +15,10 @@ use http::Method;
 use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::process::{Process, find_program};
+use crate::{
+    process::{Process, find_program},
+    usage::Usage,
+};
 
 pub const ADMIN_TOKEN: &str = "admin-token";
 const CRDS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
@@ -125,6 +128,10 @@ impl LocalCluster {
         let rights = ["--clusterrole=cluster-admin", "--group=system:serviceaccounts"];
         cluster.kubectl(&[["create", "clusterrolebinding", "hosts"].as_slice(), &rights].concat())?;
         Ok(cluster)
+    }
+
+    pub fn api_server_usage(&self) -> Result<Usage> {
+        Ok(Usage::of(self.api_server.as_ref().context("the API server is stopped")?.id()))
     }
 
     pub fn stop_api_server(&mut self) {

@@ -6,6 +6,8 @@ use foldhash::{HashMap, fast::FixedState};
 use parking_lot::{RwLock, RwLockReadGuard};
 use serval_protocol::{Entry, content::ContentSummary};
 
+use super::fingerprints::Fingerprints;
+
 /// The fingerprint of each key's value.
 pub type ExpectedValues = HashMap<Box<[u8]>, u32>;
 
@@ -81,25 +83,19 @@ impl KeyIndex {
 /// One summary for the whole fleet. Hosts hold nearly the same, so moving it from one to the next is cheap.
 #[derive(Debug, Default)]
 pub(super) struct SharedSummary {
-    content: Vec<u32>,
+    content: Fingerprints,
     summary: ContentSummary,
 }
 
 impl SharedSummary {
-    pub(super) fn of(&mut self, content: &[u32], index: &KeyIndex) -> &ContentSummary {
-        if self.content != content {
-            self.content.resize(content.len().max(self.content.len()), 0);
-            for (number, old) in self.content.iter_mut().enumerate() {
-                let new = content.get(number).copied().unwrap_or(0);
-                if *old != new {
-                    if let Some(entry) = index.entry(number, *old) {
-                        self.summary.remove(entry);
-                    }
-                    if let Some(entry) = index.entry(number, new) {
-                        self.summary.add(entry);
-                    }
-                    *old = new;
-                }
+    pub(super) fn of(&mut self, content: &Fingerprints, index: &KeyIndex) -> &ContentSummary {
+        for number in Vec::from_iter(self.content.differences(content)) {
+            let new = content.get(number);
+            if let Some(entry) = index.entry(number, self.content.set(number, new)) {
+                self.summary.remove(entry);
+            }
+            if let Some(entry) = index.entry(number, new) {
+                self.summary.add(entry);
             }
         }
         &self.summary

@@ -23,12 +23,7 @@ use tokio::{
     time::sleep,
 };
 
-use super::{
-    meter::Meter,
-    state::FleetState,
-    target::OwnTls,
-    view::{CheckingSink, HeldContent},
-};
+use super::{fingerprints::Fingerprints, meter::Meter, state::FleetState, target::OwnTls, view::HeldContent};
 
 const READ_SIZE: usize = 16 * 1024;
 /// The agent's.
@@ -64,7 +59,7 @@ struct AcrossConnections<'s> {
 }
 
 impl SimulatedHost {
-    pub(super) fn new(number: usize, held: Option<Vec<u32>>) -> Self {
+    pub(super) fn new(number: usize, held: Option<Fingerprints>) -> Self {
         Self {
             number,
             view: Mutex::new(HeldContent::new(held)),
@@ -78,7 +73,7 @@ impl SimulatedHost {
         self.ordered.notify_one();
     }
 
-    pub(super) fn content(&self) -> Vec<u32> {
+    pub(super) fn content(&self) -> Fingerprints {
         self.view.lock().content.clone()
     }
 
@@ -86,14 +81,10 @@ impl SimulatedHost {
         self.view.lock().work_out_digest(shared);
     }
 
-    pub(super) fn holds(&self, content: &[u32]) -> bool {
-        let used = |content: &[u32]| content.iter().rposition(|&value| value != 0).map_or(0, |last| last + 1);
-        self.passes(|_, own| own[..used(own)] == content[..used(content)])
-    }
-
-    pub(super) fn passes(&self, check: impl Fn(usize, &[u32]) -> bool) -> bool {
+    /// If it is in sync and its number and content pass `check`, since when it has been as it is.
+    pub(super) fn passes(&self, check: impl FnOnce(usize, &Fingerprints) -> bool) -> Option<Instant> {
         let view = self.view.lock();
-        view.in_sync && check(self.number, &view.content)
+        (view.in_sync && check(self.number, &view.content)).then_some(view.settled)
     }
 
     pub(super) async fn run(self: Arc<Self>, shared: Arc<FleetState>) {
@@ -138,11 +129,13 @@ impl SimulatedHost {
         let (mut stream, mut buffer) = Box::pin(connect).await?;
         buffer.reserve(READ_SIZE);
         let mut has_reported = false;
+        // The bytes that a slow link has taken its time for.
+        let mut carried = 0;
         let mut ordered = std::pin::pin!(self.ordered.notified());
         loop {
             {
                 let view = &mut *self.view.lock();
-                session.receive(&mut buffer, now(), &mut CheckingSink { shared, view })?;
+                view.receive(shared, &mut session, &mut buffer)?;
                 ensure!(view.fault.is_none());
                 if let Some(since) = life.away_since.take_if(|_| view.in_sync) {
                     let mut totals = shared.totals.lock();
@@ -161,15 +154,18 @@ impl SimulatedHost {
             if let Some((asked, HostQuestion::InForce)) = session.take_question() {
                 session.reply(asked, HostReply::InForce);
             }
-            if !has_reported {
-                let report = shared.report.lock().clone();
+            if !has_reported && life.away_since.is_none() {
+                let report = shared.report.lock().clone().or_else(|| Some(shared.plan.report?(self.number).into()));
                 has_reported = report.is_none_or(|report| session.report(report));
             }
             if let output @ [_, ..] = &session.take_output()[..] {
                 stream.write_all(output).await?;
                 stream.flush().await?;
             }
-            buffer.clear();
+            if let Some(speed) = shared.plan.bytes_per_second {
+                let bytes = meter.bytes() - std::mem::replace(&mut carried, meter.bytes());
+                sleep(Duration::from_secs(bytes) / speed.get()).await;
+            }
             // The scenario notices a stall, so no host needs a timer.
             tokio::select! {
                 biased;

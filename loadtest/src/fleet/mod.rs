@@ -1,6 +1,8 @@
 //! Many hosts in one process, each with a real connection.
 
 mod catalog;
+mod fingerprints;
+mod frames;
 mod host;
 mod meter;
 mod state;
@@ -11,14 +13,16 @@ mod view;
 use std::{
     ops::Range,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::SystemTime,
+    thread::sleep,
+    time::{Duration, Instant, SystemTime},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 pub use catalog::{ExpectedValues, KeyCatalog, fingerprint};
+pub use fingerprints::Fingerprints;
 pub use host::HostOrder;
 use host::SimulatedHost;
-use serval_protocol::content::Digest;
+use serval_protocol::{Entry, content::Digest};
 use state::FleetState;
 pub use state::{FleetPlan, JoinTotals};
 pub use target::FleetTarget;
@@ -35,7 +39,7 @@ pub struct SimulatedFleet {
 }
 
 impl SimulatedFleet {
-    pub fn start(target: FleetTarget, catalog: Arc<KeyCatalog>, plan: FleetPlan) -> Result<Self> {
+    pub fn start(mut target: FleetTarget, catalog: Arc<KeyCatalog>, plan: FleetPlan) -> Result<Self> {
         // Whatever makes the changes shares the hosts' cores, and must not wait for them.
         let niceness = if plan.are_probes { 0 } else { 5 };
         // On Linux this is per thread.
@@ -45,12 +49,25 @@ impl SimulatedFleet {
             .on_thread_start(give_way)
             .enable_all()
             .build()?;
-        let hosts: Vec<_> =
-            (0..plan.hosts).map(|number| Arc::new(SimulatedHost::new(number, plan.held.clone()))).collect();
+        let host = |number| Arc::new(SimulatedHost::new(number, plan.held.as_deref().map(Fingerprints::from)));
+        let hosts = Vec::from_iter((plan.first..plan.first + plan.hosts).map(host));
+        target.has_small_buffers = plan.bytes_per_second.is_some();
+        let frames = plan.shares_decoding.then(Default::default);
         let (mirror, synced, totals, timing, report, failure) = Default::default();
         let joining = Semaphore::new(plan.joining);
-        let shared =
-            Arc::new(FleetState { target, plan, catalog, mirror, joining, synced, totals, timing, report, failure });
+        let shared = Arc::new(FleetState {
+            target,
+            plan,
+            catalog,
+            mirror,
+            frames,
+            joining,
+            synced,
+            totals,
+            timing,
+            report,
+            failure,
+        });
         hosts.iter().for_each(|host| _ = runtime.spawn(host.clone().run(shared.clone())));
         Ok(Self { _runtime: runtime, shared, hosts })
     }
@@ -99,6 +116,27 @@ impl SimulatedFleet {
         progress::wait("an update", hosts as u64, || self.reached(due))
     }
 
+    /// Waits until each of `hosts` is in sync and holds all of `entries`, and returns when the last of them was changed.
+    /// Unlike a timed change, this also sees what a host got by a resume.
+    pub fn arrival(&self, hosts: Range<usize>, entries: &[Entry], patience: Duration) -> Result<Instant> {
+        let wanted = Vec::from_iter(entries.iter().map(|it| (self.shared.catalog.record(it), fingerprint(it.value()))));
+        let has_all =
+            |_, content: &Fingerprints| wanted.iter().rev().all(|&(number, value)| content.get(number) == value);
+        let (started, mut last) = (Instant::now(), None);
+        for host in hosts {
+            let settled = loop {
+                if let Some(settled) = self.hosts[host].passes(has_all) {
+                    break settled;
+                }
+                self.check()?;
+                ensure!(started.elapsed() < patience, "host {host} is not up to date after {patience:?}");
+                sleep(progress::POLL);
+            };
+            last = last.max(Some(settled));
+        }
+        Ok(last.unwrap_or(started))
+    }
+
     /// How often a host has come back, once all have joined.
     pub fn reconnects(&self) -> u64 {
         let JoinTotals { resumes, snapshots, .. } = self.totals();
@@ -128,8 +166,10 @@ impl SimulatedFleet {
         progress::wait("reconnects", count as u64, || self.check().map(|()| self.reconnects() - before))
     }
 
-    pub fn reconnect_by_tenths(&self) -> Result<()> {
-        (0..10).try_for_each(|tenth| self.reconnect(self.hosts() * tenth / 10..self.hosts() * (tenth + 1) / 10))
+    /// Has so many tenths of the fleet reconnect, one after another, and returns how many hosts those are.
+    pub fn reconnect_by_tenths(&self, tenths: usize) -> Result<usize> {
+        let end = |tenth| self.hosts() * tenth / 10;
+        (0..tenths).try_for_each(|tenth| self.reconnect(end(tenth)..end(tenth + 1))).map(|()| end(tenths))
     }
 
     /// The latencies since the last call.
@@ -139,7 +179,8 @@ impl SimulatedFleet {
 
     /// What the first host holds.
     pub fn content(&self) -> Vec<u32> {
-        self.hosts[0].content()
+        let content = self.hosts[0].content();
+        (0..self.shared.catalog.index().keys()).map(|number| content.get(number)).collect()
     }
 
     /// The same, by key.
@@ -149,17 +190,18 @@ impl SimulatedFleet {
 
     /// Of what the first host holds.
     pub fn digest(&self) -> Digest {
-        let (content, index) = (self.content(), self.shared.catalog.index());
+        let (content, index) = (self.hosts[0].content(), self.shared.catalog.index());
         self.shared.mirror.lock().of(&content, &index).digest()
     }
 
     /// Hosts that are in sync, and whose number and content pass `check`.
-    pub fn count(&self, check: impl Fn(usize, &[u32]) -> bool) -> usize {
-        self.hosts.iter().filter(|host| host.passes(&check)).count()
+    pub fn count(&self, mut check: impl FnMut(usize, &Fingerprints) -> bool) -> usize {
+        self.hosts.iter().filter(|host| host.passes(&mut check).is_some()).count()
     }
 
     /// Hosts that hold exactly `content`.
     pub fn holding(&self, content: &[u32]) -> usize {
-        self.hosts.iter().filter(|host| host.holds(content)).count()
+        let content = Fingerprints::from(content);
+        self.count(|_, own| own.differences(&content).next().is_none())
     }
 }

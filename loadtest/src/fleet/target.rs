@@ -10,9 +10,13 @@ use rustls::{ClientConfig, client::Resumption, pki_types::ServerName};
 use serval_net::{Proxy, Stream, dial, tunnel};
 use serval_protocol::{message::AdmissionProof, websocket::Transport};
 use serval_tls::{Bundle, Verifier};
+use tokio::net::{TcpSocket, TcpStream};
 use tokio_util::io::{InspectReader, InspectWriter};
 
 use super::meter::Meter;
+
+/// Linux doubles it.
+const SMALL_BUFFER: u32 = 32 * 1024;
 
 /// What hosts check the server with.
 struct ServerTrust {
@@ -32,6 +36,8 @@ pub struct FleetTarget {
     trust: Mutex<Arc<ServerTrust>>,
     /// Hosts take these in turn. With none, they speak Typha's protocol straight after the handshake.
     authorizations: Vec<HeaderValue>,
+    /// Whether the kernel holds little for each host, so that a server soon notices one that reads slowly.
+    pub(super) has_small_buffers: bool,
 }
 
 impl FleetTarget {
@@ -45,6 +51,7 @@ impl FleetTarget {
             servers: Mutex::new(vec![server]),
             trust: Mutex::new(Arc::new(ServerTrust { server_name, tls })),
             authorizations: authorization.into_iter().collect(),
+            has_small_buffers: false,
         }
     }
 
@@ -93,6 +100,17 @@ impl FleetTarget {
         OwnTls { source, config: Arc::new(tls) }
     }
 
+    async fn dial(&self, server: &Uri) -> Result<TcpStream> {
+        if !self.has_small_buffers {
+            return Proxy::default().connect(server).await;
+        }
+        // The window is agreed on while connecting.
+        let socket = TcpSocket::new_v4()?;
+        socket.set_recv_buffer_size(SMALL_BUFFER)?;
+        let stream = socket.connect(server.authority().context("the server has no address")?.as_str().parse()?).await?;
+        Ok(stream.set_nodelay(true).map(|()| stream)?)
+    }
+
     /// Also returns what arrived behind the upgrade. `meter` starts there.
     pub(super) async fn connect<'b>(
         &self,
@@ -106,7 +124,7 @@ impl FleetTarget {
         if !Arc::ptr_eq(&tls.source, &self.trust.lock()) {
             *tls = self.tls_for_one_host();
         }
-        let tcp = InspectReader::new(Proxy::default().connect(&server).await?, |wire| meter.received(wire));
+        let tcp = InspectReader::new(self.dial(&server).await?, |wire| meter.received(wire));
         let tcp = InspectWriter::new(tcp, |wire| meter.sent(wire));
         let mut stream = dial::tls(tcp, tls.source.server_name.clone(), tls.config.clone()).await?;
         let mut sent = 0;

@@ -7,6 +7,8 @@ use memchr::memmem::Finder;
 use serde::{Deserialize, Serialize};
 use serval_protocol::message::Update;
 
+use super::frames::NotedUpdate;
+
 /// On a real resource, the label whose value is when the change was due, in [`micros`].
 pub const DUE_LABEL: &str = "serval-loadtest-due";
 /// A synthetic change says it after this in its resource version, which a deletion has too.
@@ -17,7 +19,7 @@ pub fn micros(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros() as u64
 }
 
-fn due(update: &Update<'_>) -> Option<u64> {
+pub(super) fn due(update: &Update<'_>) -> Option<u64> {
     static LABEL: LazyLock<Finder<'static>> =
         LazyLock::new(|| Finder::new(&format!("\"{DUE_LABEL}\":\"")).into_owned());
     let labelled = || Some(&update.value[LABEL.find(update.value)? + LABEL.needle().len()..]);
@@ -78,9 +80,9 @@ pub(super) struct Timing {
 
 impl Timing {
     /// A host that stalled on purpose is not `timed`.
-    pub(super) fn arrived(&mut self, updates: &[Update<'_>], timed: bool) {
+    pub(super) fn arrived(&mut self, updates: &[NotedUpdate], timed: bool) {
         let now = micros(SystemTime::now());
-        for due in updates.iter().filter_map(due) {
+        for due in updates.iter().filter_map(|update| update.due) {
             self.latencies.record(now.saturating_sub(due), timed.into());
             self.latest = self.latest.max((due, 0));
             self.latest.1 += u64::from(self.latest.0 == due);

@@ -60,7 +60,7 @@ pub fn run(settings: &AgentArgs) -> Result<Figures> {
     testbed.flow(100, Duration::from_secs(1));
     let second = testbed.gateway(&[("SERVAL_PORT", &port)])?;
     progress::wait("the agent's resume", 1, || Ok(second.metric("streams_synced_total")? as u64))?;
-    let (mut figures, mut usage) = (testbed.figures(1, &second)?, Usage::of(agent.id()));
+    let (mut figures, usage) = (testbed.figures(1, &second)?, Usage::of(agent.id()));
     figures.converged(testbed.settle(&felix)?, 1);
 
     sleep(settings.warm_up);

@@ -106,7 +106,7 @@ impl CalicoCluster {
     pub fn start(settings: &CalicoArgs) -> Result<Self> {
         let (typha, endpoints) = (settings.calico_bin.join("3.32/calico-typha"), settings.endpoints.get());
         ensure!(typha.is_file(), "CALICO_BIN: there is no {}", typha.display());
-        let launcher = Launcher::new(None, "auto", 1)?;
+        let launcher = Launcher::new(None, "auto", 1)?.with_controllers_key()?;
         let cluster = LocalCluster::temporary(free_ports()?, &[])?;
         cluster.install_crds(&settings.crds)?;
 

@@ -55,7 +55,7 @@ pub fn run(settings: &FanoutArgs) -> Result<Figures> {
 fn measure(testbed: &mut Testbed, gateway: &GatewayProcess, settings: &FanoutArgs) -> Result<Figures> {
     let hosts = settings.hosts.get();
     let mut figures = testbed.figures(hosts, gateway)?;
-    let mut usage = gateway.usage.clone();
+    let usage = &gateway.usage;
     let (rss_kib_before, started) = (usage.rss_kib()?, Instant::now());
     let plan = FleetPlan { joining: settings.joining.get(), ..FleetPlan::new(hosts) };
     let (fleet, joining) = usage.cpu_during(0.0, || testbed.fleet(&[gateway], plan))?;

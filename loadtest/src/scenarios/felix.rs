@@ -13,11 +13,11 @@ use rustix::thread::UnshareFlags;
 
 use super::{
     calico::{self, CalicoCluster},
-    rounds::{Cell, RoundsTable, SCOPES},
+    rounds::{Cell, RoundsTable},
 };
 use crate::{
     figures::Figures,
-    gateway::GatewayProcess,
+    gateway::{GatewayProcess, StreamScope},
     layout::{APPS, GROUP, host_address},
     process::Process,
     usage::Usage,
@@ -58,8 +58,8 @@ pub fn run(settings: &FelixArgs) -> Result<Figures> {
     shell(&format!("ip link set peer0 up; ip address add {}/32 dev eth0", host_address(0)))?;
     let calico = CalicoCluster::start(&settings.cluster)?;
     let (_typha, address) = calico.start_typha()?;
-    let table = RoundsTable::measure(&SCOPES, settings.rounds, |scope| {
-        let gateway = calico.launcher.gateway(address, &[("SERVAL_SCOPE", SCOPES[scope])])?;
+    let table = RoundsTable::measure(&StreamScope::BOTH, settings.rounds, |scope| {
+        let gateway = calico.launcher.gateway(address, StreamScope::BOTH[scope], &[])?;
         turn(settings, &calico, &gateway).map_err(|error| gateway.explain(error))
     })?;
     let calico::CalicoArgs { endpoints, pods, .. } = settings.cluster;

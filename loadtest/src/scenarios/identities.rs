@@ -6,20 +6,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Error, Result};
 use http::Method;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{
-    cluster::LocalCluster,
+    cluster::{LocalCluster, free_ports},
+    enrollment::{ACCOUNTS, EnrolledFleet},
     figures::Figures,
     fleet::FleetPlan,
     machine::make_room_for,
     progress,
     testbed::{FleetSizeArgs, Testbed},
 };
-
-const ACCOUNTS: &str = "/api/v1/namespaces/serval-hosts/serviceaccounts";
 
 #[derive(Debug, clap::Args)]
 pub struct IdentitiesArgs {
@@ -38,9 +37,10 @@ pub struct IdentitiesArgs {
 pub fn run(IdentitiesArgs { replicas, rest, size }: &IdentitiesArgs) -> Result<Figures> {
     let (mut testbed, hosts) = (Testbed::new(&size.testbed)?, size.hosts.get());
     make_room_for(hosts)?;
-    let cluster = LocalCluster::for_hosts()?;
-    testbed.launcher.tokens = make_accounts(&cluster, hosts)?;
-    let kubeconfig = cluster.kubeconfig.display().to_string();
+    let cluster = LocalCluster::temporary(free_ports()?, &[])?;
+    let enrolled = EnrolledFleet::new(&cluster, hosts)?;
+    testbed.launcher.tokens = enrolled.tokens;
+    let kubeconfig = enrolled.gateway_kubeconfig.display().to_string();
     // Reviews of open tunnels would start after half an hour. Here they run at their full pace from the start.
     let replica = |_| testbed.gateway(&[("KUBECONFIG", &kubeconfig), ("SERVAL_HOST_REVIEW_INTERVAL", "31s")]);
     let gateways = (0..replicas.get()).map(replica).collect::<Result<Vec<_>>>()?;
@@ -64,15 +64,4 @@ pub fn run(IdentitiesArgs { replicas, rest, size }: &IdentitiesArgs) -> Result<F
     let took = started.elapsed().as_secs_f64();
     figures.add("revocation_seconds", "From a revocation until its host is closed and refused", took, "s");
     Ok(figures)
-}
-
-/// Returns a token of each.
-fn make_accounts(cluster: &LocalCluster, hosts: usize) -> Result<Vec<String>> {
-    cluster.kubectl(&["create", "namespace", "serval-hosts"])?;
-    let account = |host| (ACCOUNTS.to_owned(), json!({"metadata": {"name": format!("host-{host}")}}));
-    cluster.api.create_all("accounts", &Vec::from_iter((0..hosts).map(account)))?;
-    let request = |host| (format!("{ACCOUNTS}/host-{host}/token"), json!({"spec": {}}));
-    let answers = cluster.api.create_all("tokens", &Vec::from_iter((0..hosts).map(request)))?;
-    let token = |answer: &String| Ok(answer.parse::<Value>()?["status"]["token"].as_str().context("no token")?.into());
-    answers.iter().map(token).collect()
 }

@@ -8,6 +8,7 @@ mod felix;
 mod front;
 mod identities;
 mod large;
+mod loads;
 mod pair;
 mod remote;
 mod replicas;
@@ -16,9 +17,11 @@ mod rounds;
 mod scale;
 mod scope;
 mod side_by_side;
+mod sizing;
 mod soak;
 mod stall;
 mod stragglers;
+mod trial;
 
 use anyhow::Result;
 
@@ -50,11 +53,18 @@ pub enum Scenario {
     Front(front::FrontArgs),
     /// The API server's load from hosts with accounts of their own, and the time to revoke one.
     Identities(identities::IdentitiesArgs),
-    /// Real Typha against the gateway on each driver and with scopes, in interleaved rounds.
+    /// Real Typha against the gateway, whose hosts have credentials of their own, in interleaved rounds.
     Compare(compare::CompareArgs),
     /// The whole stream against the scoped stream, on a synthetic cluster with pods, in interleaved rounds.
     Scope(scope::ScopeArgs),
-    /// The same two streams for one real agent and real Felix, behind real Typha. It needs root.
+    /// The same two streams under the loads that are hardest on scopes.
+    Loads(loads::LoadsArgs),
+    /// 100,000 hosts over several replicas join, rest, take changes, and lose a replica.
+    Sizing(sizing::SizingArgs),
+    /// One of the processes that `sizing` starts for its hosts.
+    #[command(hide = true)]
+    Generator(sizing::GeneratorArgs),
+    /// The whole stream and the scoped stream for one real agent and real Felix, behind real Typha. It needs root.
     Felix(felix::FelixArgs),
     /// Hosts against a deployed gateway. Run it on several machines, and merge their reports.
     Remote(remote::RemoteArgs),
@@ -79,6 +89,9 @@ impl Scenario {
             Self::Identities(settings) => identities::run(settings),
             Self::Compare(settings) => compare::run(settings),
             Self::Scope(settings) => scope::run(settings),
+            Self::Loads(settings) => loads::run(settings),
+            Self::Sizing(settings) => sizing::run(settings),
+            Self::Generator(settings) => sizing::generate(settings),
             Self::Felix(settings) => felix::run(settings),
             Self::Remote(settings) => remote::run(settings),
             Self::Merge(reports) => remote::merge(reports),

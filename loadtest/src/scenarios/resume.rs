@@ -19,7 +19,7 @@ pub fn run(settings: &TestbedArgs) -> Result<Figures> {
     for percent in CHANGED {
         let held = testbed.workload.content.clone();
         let changes = testbed.workload.change_distinct((settings.keys.get() as f64 * percent / 100.0) as usize);
-        testbed.typha.change_and_wait(changes)?;
+        testbed.typha.change(changes);
         // It has never seen the host, nor any content but the present one.
         let gateway = testbed.gateway(&[])?;
         let host = testbed.fleet(&[&gateway], FleetPlan { held: Some(held), ..FleetPlan::new(1) })?;

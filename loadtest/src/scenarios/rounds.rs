@@ -1,6 +1,7 @@
 //! Several cases that are measured in interleaved rounds, and the table of their figures.
 
 use std::{
+    collections::HashSet,
     num::{NonZeroU32, NonZeroUsize},
     time::Duration,
 };
@@ -9,9 +10,6 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
 use crate::figures::{Figures, median, rounded};
-
-/// The values of `SERVAL_SCOPE`.
-pub const SCOPES: [&str; 2] = ["cluster", "host"];
 
 #[derive(Debug, clap::Args)]
 pub struct Rounds {
@@ -31,32 +29,72 @@ pub struct Rounds {
 /// A figure's key in the JSON, its label with the unit, and its value in one round.
 pub type Cell = (&'static str, &'static str, f64);
 
+/// What one case gave in one round.
+pub struct TurnOutcome {
+    pub cells: Vec<Cell>,
+    /// Each fails the run, once all figures have been reported.
+    pub faults: Vec<String>,
+}
+
+impl From<Vec<Cell>> for TurnOutcome {
+    fn from(cells: Vec<Cell>) -> Self {
+        Self { cells, faults: Vec::new() }
+    }
+}
+
 pub struct RoundsTable {
     /// Each case's name, and the cells of each of its rounds.
     cases: Vec<(String, Vec<Vec<Cell>>)>,
+    faults: Vec<String>,
 }
 
 impl RoundsTable {
-    /// Gives `turn` the number of each case, `rounds` times. A later case may lack some of the first one's figures.
-    pub fn measure(
+    fn new(names: &[impl ToString]) -> Self {
+        Self { cases: names.iter().map(|name| (name.to_string(), Vec::new())).collect(), faults: Vec::new() }
+    }
+
+    /// Gives `turn` the number of each case, `rounds` times. A case may lack some of the others' figures.
+    pub fn measure<T: Into<TurnOutcome>>(
         names: &[impl ToString],
         rounds: NonZeroUsize,
-        mut turn: impl FnMut(usize) -> Result<Vec<Cell>>,
+        mut turn: impl FnMut(usize) -> Result<T>,
     ) -> Result<Self> {
-        let mut cases = Vec::from_iter(names.iter().map(|name| (name.to_string(), Vec::new())));
+        let mut table = Self::new(names);
         for round in 0..rounds.get() {
             for case in (round..round + names.len()).map(|case| case % names.len()) {
-                let (name, measured) = &mut cases[case];
+                let name = names[case].to_string();
                 eprintln!("round {} of {rounds}: {name}", round + 1);
-                measured.push(turn(case).context(name.clone())?);
+                table.add(case, turn(case).context(name)?.into());
             }
         }
-        Ok(Self { cases })
+        Ok(table)
+    }
+
+    /// For cases that run at the same time. Given the number of a round, `all` returns the outcome of each.
+    pub fn measure_together(
+        names: &[impl ToString],
+        rounds: NonZeroUsize,
+        mut all: impl FnMut(usize) -> Result<Vec<TurnOutcome>>,
+    ) -> Result<Self> {
+        let mut table = Self::new(names);
+        for round in 0..rounds.get() {
+            eprintln!("round {} of {rounds}", round + 1);
+            all(round)?.into_iter().enumerate().for_each(|(case, outcome)| table.add(case, outcome));
+        }
+        Ok(table)
+    }
+
+    fn add(&mut self, case: usize, TurnOutcome { cells, faults }: TurnOutcome) {
+        let (name, rounds) = &mut self.cases[case];
+        rounds.push(cells);
+        self.faults.extend(faults.iter().map(|fault| format!("{name}, round {}: {fault}", rounds.len())));
     }
 
     /// The key and the label of each figure.
     pub fn rows(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
-        self.cases[0].1[0].iter().map(|&(key, label, _)| (key, label))
+        let mut seen = HashSet::new();
+        let cells = self.cases.iter().flat_map(|(_, rounds)| rounds).flatten();
+        cells.map(|&(key, label, _)| (key, label)).filter(move |(key, _)| seen.insert(*key))
     }
 
     /// One figure of one case, in each round.
@@ -72,7 +110,7 @@ impl RoundsTable {
 
     /// Of two cases' medians.
     pub fn ratio(&self, key: &str, over: usize, under: usize) -> Option<f64> {
-        Some(self.median(key, over)? / self.median(key, under)?)
+        Some(self.median(key, over)? / self.median(key, under)?).filter(|ratio| ratio.is_finite())
     }
 
     /// Each case's median and rounds, and the first case's ratio to it. The JSON's `ratio` is that to the second.
@@ -95,6 +133,8 @@ impl RoundsTable {
         let by_key = |cells: &Vec<Cell>| Value::from_iter(cells.iter().map(|&(key, _, value)| (key, value)));
         let rounds = self.cases.iter().map(|(name, rounds)| (name.clone(), rounds.iter().map(by_key).collect()));
         figures.data("rounds", Map::from_iter(rounds));
+        figures.data("faults", &self.faults);
+        self.faults.iter().for_each(|fault| figures.require(false, fault.clone()));
         figures
     }
 }

@@ -69,7 +69,7 @@ pub fn run(settings: &ScaleArgs) -> Result<Figures> {
 }
 
 fn measure(testbed: &mut Testbed, gateway: &GatewayProcess, hosts: usize, rounds: &Rounds) -> Result<Vec<Cell>> {
-    let (further, mut usage) = (hosts - FIRST_HOSTS, gateway.usage.clone());
+    let (further, usage) = (hosts - FIRST_HOSTS, &gateway.usage);
     // As many at once as came first, so that the memory of handshakes is part of the fixed cost at every size.
     let plan = |hosts| FleetPlan { joining: FIRST_HOSTS, ..FleetPlan::reconnecting(hosts) };
     let first = testbed.fleet(&[gateway], plan(FIRST_HOSTS))?;

@@ -2,25 +2,26 @@
 
 use std::{
     num::{NonZeroU32, NonZeroUsize},
-    sync::Arc,
     thread::sleep,
-    time::{Duration, SystemTime},
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::Result;
 
-use super::rounds::{Cell, Rounds, RoundsTable, SCOPES};
+use super::{
+    rounds::{Rounds, RoundsTable, TurnOutcome},
+    trial::{Spent, Trial, TrialArgs},
+};
 use crate::{
     figures::Figures,
-    fleet::{FleetPlan, KeyCatalog, SimulatedFleet},
-    gateway::GatewayProcess,
+    fleet::{FleetPlan, SimulatedFleet},
+    gateway::StreamScope,
     launcher::Launcher,
-    layout::{PolicyLayout, PolicyShape},
+    layout::{self, PolicyLayout, PolicyShape},
     machine::make_room_for,
     pace::{interval, paced, steps_in},
     synthetic_cluster::SyntheticCluster,
     testbed::PROBES,
-    typha::SyntheticTypha,
 };
 
 const EDITS: usize = 3;
@@ -63,123 +64,136 @@ pub struct ScopeArgs {
 
     #[command(flatten)]
     rounds: Rounds,
+
+    #[command(flatten)]
+    trial: TrialArgs,
 }
 
 struct ScopeRun<'s> {
     settings: &'s ScopeArgs,
-    cluster: SyntheticCluster,
-    typha: SyntheticTypha,
-    gateway: GatewayProcess,
+    trial: Trial,
     cores_at_rest: f64,
-    cells: Vec<Cell>,
 }
 
 pub fn run(settings: &ScopeArgs) -> Result<Figures> {
     let ScopeArgs { hosts, pods, policies, shape, rounds, .. } = settings;
     make_room_for(hosts.get() + PROBES)?;
-    let launcher = Launcher::new(None, "auto", 1)?;
-    let scopes = if settings.only_scoped { &SCOPES[1..] } else { &SCOPES[..] };
+    let launcher = settings.trial.launcher()?;
+    let scopes = &StreamScope::BOTH[usize::from(settings.only_scoped)..];
     let table = RoundsTable::measure(scopes, rounds.count, |scope| turn(settings, scopes[scope], &launcher))?;
     let size = format!("{hosts} hosts, {pods} pods, at least {policies} policies");
     Ok(table.report(format!("{size}; the shape {shape:?}; medians of {} rounds", rounds.count)))
 }
 
-fn turn(settings: &ScopeArgs, scope: &str, launcher: &Launcher) -> Result<Vec<Cell>> {
-    let layout = PolicyLayout { is_scoped: scope == "host", ..PolicyLayout::new(settings.hosts.get(), settings.shape) };
-    let (cluster, content) = SyntheticCluster::new(layout, settings.pods.get(), settings.policies);
-    let typha = SyntheticTypha::start(&launcher.pki, content)?;
-    let gateway = launcher.gateway(typha.address, &[("SERVAL_SCOPE", scope)])?;
-    let mut run = ScopeRun { settings, cluster, typha, gateway, cores_at_rest: 0.0, cells: Vec::new() };
-    run.measure(launcher).map_err(|error| run.gateway.explain(error))?;
-    Ok(run.cells)
+fn turn(settings: &ScopeArgs, scope: StreamScope, launcher: &Launcher) -> Result<TurnOutcome> {
+    let hosts = settings.hosts.get();
+    let layout = PolicyLayout { scope, ..PolicyLayout::new(hosts, settings.shape) };
+    let cluster = SyntheticCluster::new(layout, settings.pods.get(), settings.policies);
+    let trial = Trial::start(launcher, cluster, &[], layout::agents(hosts), settings.trial.patience)?;
+    let mut run = ScopeRun { settings, trial, cores_at_rest: 0.0 };
+    let worked = run.measure(launcher);
+    Ok(run.trial.finish(worked))
 }
 
 impl ScopeRun<'_> {
     fn measure(&mut self, launcher: &Launcher) -> Result<()> {
-        let (hosts, cpu) = (self.settings.hosts.get(), self.gateway.usage.cpu()?);
-        let catalog = Arc::new(KeyCatalog::learning());
-        let fleet = SimulatedFleet::start(launcher.target(&[&self.gateway])?, catalog, FleetPlan::reconnecting(hosts))?;
-        fleet.wait_until_synced()?;
-        let joining = (self.gateway.usage.cpu()? - cpu).as_secs_f64();
-        self.cells.extend([
-            ("kb_per_join", "Bytes for a first join, kB", fleet.totals().join_bytes as f64 / 1e3 / hosts as f64),
-            ("cpu_ms_per_join", "CPU for a first join, ms", joining * 1e3 / hosts as f64),
-        ]);
-        self.cores_at_rest = self.gateway.usage.cores_over(self.settings.rounds.rest)?;
-        self.cells.push(("cores_at_rest", "CPU at rest, cores", self.cores_at_rest));
+        self.trial.join()?;
+        self.cores_at_rest = self.trial.gateway.usage.cores_over(self.settings.rounds.rest)?;
+        self.trial.cells.push(("cores_at_rest", "CPU at rest, cores", self.cores_at_rest));
 
-        // They join last, and so are the last to be sent a change.
-        let plan = FleetPlan { are_probes: true, ..FleetPlan::new(hosts.min(PROBES)) };
-        let probes = SimulatedFleet::start(launcher.target(&[&self.gateway])?, fleet.catalog(), plan)?;
-        probes.wait_until_synced()?;
-        self.edit(&fleet, &probes)?;
-        drop(probes);
+        self.edit(launcher)?;
         // What an edit takes from a scope leaves it seconds later, and is no part of the next figure.
-        self.check(&fleet)?;
-        self.change_singly(&fleet)?;
-        self.churn(&fleet)?;
+        self.check()?;
+        self.change_singly()?;
+        self.churn()?;
 
-        self.check(&fleet)?;
-        fleet.work_out_digests();
-        let ((), cpu) = self.gateway.usage.cpu_during(self.cores_at_rest, || fleet.reconnect_by_tenths())?;
-        self.cells.extend([
-            ("cpu_ms_per_reconnect", "CPU for a reconnect, ms", cpu * 1e3 / hosts as f64),
-            ("cpu_seconds", "CPU for all of this, s", self.gateway.usage.cpu()?.as_secs_f64()),
-            ("peak_rss_mib", "Peak memory, MiB", self.gateway.usage.peak_rss_mib()?),
+        self.check()?;
+        self.trial.fleet.work_out_digests();
+        let (hosts, Spent { cpu_ms, kb }) = self.cost_of(|run| run.trial.fleet.reconnect_by_tenths(10))?;
+        self.trial.cells.extend([
+            ("cpu_ms_per_reconnect", "CPU for a reconnect, ms", cpu_ms / hosts as f64),
+            ("kb_per_reconnect", "Bytes sent for a reconnect, kB", kb / hosts as f64),
         ]);
-        self.check(&fleet)
-    }
-
-    /// Changes a host's endpoint, and waits until each of `fleets` has the change where it should.
-    fn change(&mut self, host: usize, fleets: &[&SimulatedFleet]) -> Result<()> {
-        let due = SystemTime::now();
-        self.typha.change(vec![self.cluster.host(host, Some(due))]);
-        fleets.iter().try_for_each(|fleet| fleet.wait_for_change(due, self.cluster.layout.concerned(host, fleet)))
-    }
-
-    fn edit(&mut self, fleet: &SimulatedFleet, probes: &SimulatedFleet) -> Result<()> {
-        for _ in 0..EDITS {
-            self.typha.change(vec![self.cluster.edit_policy_of_all()]);
-            sleep(BEHIND_EDIT);
-            self.change(0, &[probes, fleet])?;
-            sleep(2 * self.settings.spacing);
-        }
-        let longest = probes.take_latencies().percentile_ms(100);
-        self.cells.push(("behind_edit_ms", "Longest wait behind an edit for all hosts, ms", longest));
         Ok(())
     }
 
-    fn change_singly(&mut self, fleet: &SimulatedFleet) -> Result<()> {
-        let layout = self.cluster.layout.clone();
-        let changes = self.settings.rounds.updates.get() * layout.audiences();
-        let ((), cpu) = self.gateway.usage.clone().cpu_during(self.cores_at_rest, || {
-            let mut steps = paced(0..changes, self.settings.spacing / layout.audiences()).enumerate();
-            steps.try_for_each(|(number, _)| self.change(layout.changed_by(number), &[fleet]))
-        })?;
-        self.cells.push(("cpu_ms_per_change", "CPU for one change to a host, ms", cpu * 1e3 / f64::from(changes)));
-        Ok(())
+    /// The CPU is less what the gateway would have used at rest. The bytes include the pings.
+    fn cost_of<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<(T, Spent)> {
+        let (before, started) = (self.trial.spent()?, Instant::now());
+        let output = work(self)?;
+        let mut spent = self.trial.spent_since(before)?;
+        spent.cpu_ms -= self.cores_at_rest * started.elapsed().as_secs_f64() * 1e3;
+        Ok((output, spent))
     }
 
-    fn churn(&mut self, fleet: &SimulatedFleet) -> Result<()> {
-        let (rate, sent) = (self.settings.rate.get(), self.gateway.metric("stream_sent_bytes_total")?);
-        let pods = steps_in(self.settings.churn, rate);
-        fleet.take_latencies();
-        let ((), cpu) = self.gateway.usage.clone().cpu_during(self.cores_at_rest, || {
-            for due in paced(0..pods, interval(rate)) {
-                self.typha.change(self.cluster.replace_pod(due));
+    /// Changes a host's endpoint, and waits until the hosts that it concerns have it. Returns when it was due.
+    fn change(&mut self, host: usize) -> Result<SystemTime> {
+        let (trial, due) = (&mut self.trial, SystemTime::now());
+        let change = vec![trial.cluster.host(host, Some(due))];
+        trial.typha.change(change.clone());
+        trial.fleet.arrival(trial.cluster.layout.concerned(host, &trial.fleet), &change, trial.patience).map(|_| due)
+    }
+
+    fn edit(&mut self, launcher: &Launcher) -> Result<()> {
+        // They join last, and so are the last to be sent a change.
+        let plan = FleetPlan { are_probes: true, ..FleetPlan::new(self.trial.fleet.hosts().min(PROBES)) };
+        let probes = SimulatedFleet::start(launcher.target(&[&self.trial.gateway])?, self.trial.fleet.catalog(), plan)?;
+        probes.wait_until_synced()?;
+        let ((), Spent { cpu_ms, kb }) = self.cost_of(|run| {
+            for _ in 0..EDITS {
+                run.trial.typha.change(vec![run.trial.cluster.edit_policy_of_all(None)]);
+                sleep(BEHIND_EDIT);
+                probes.wait_for_change(run.change(0)?, probes.hosts())?;
+                sleep(2 * run.settings.spacing);
             }
-            self.change(0, &[fleet])
+            Ok(())
         })?;
-        let sent = (self.gateway.metric("stream_sent_bytes_total")? - sent) / fleet.hosts() as f64;
-        self.cells.extend([
-            ("cpu_ms_per_pod", "CPU for a new pod, ms", cpu * 1e3 / f64::from(pods)),
-            ("bytes_per_pod", "Bytes to a host for a new pod, with pings", sent / f64::from(pods)),
+        let longest = probes.take_latencies().percentile_ms(100);
+        self.trial.cells.extend([
+            ("cpu_ms_per_edit", "CPU for an edit for all hosts and a change behind it, ms", cpu_ms / EDITS as f64),
+            ("kb_per_edit", "Bytes sent for those two, with pings, kB", kb / EDITS as f64),
+            ("behind_edit_ms", "Longest wait behind an edit for all hosts, ms", longest),
+        ]);
+        Ok(())
+    }
+
+    fn change_singly(&mut self) -> Result<()> {
+        let layout = self.trial.cluster.layout.clone();
+        let changes = self.settings.rounds.updates.get() * layout.audiences();
+        self.trial.fleet.take_latencies();
+        let ((), Spent { cpu_ms, kb }) = self.cost_of(|run| {
+            let mut steps = paced(0..changes, run.settings.spacing / layout.audiences()).enumerate();
+            steps.try_for_each(|(number, _)| run.change(layout.changed_by(number)).map(drop))
+        })?;
+        let p99 = self.trial.fleet.take_latencies().percentile_ms(99);
+        self.trial.cells.extend([
+            ("cpu_ms_per_change", "CPU for one change to a host, ms", cpu_ms / f64::from(changes)),
+            ("kb_per_change", "Bytes sent for one change to a host, with pings, kB", kb / f64::from(changes)),
+            ("single_p99_ms", "p99 latency of those changes, ms", p99),
+        ]);
+        Ok(())
+    }
+
+    fn churn(&mut self) -> Result<()> {
+        let rate = self.settings.rate.get();
+        let pods = steps_in(self.settings.churn, rate);
+        let (_, Spent { cpu_ms, kb }) = self.cost_of(|run| {
+            for due in paced(0..pods, interval(rate)) {
+                run.trial.typha.change(run.trial.cluster.replace_pod(due));
+            }
+            run.change(0)
+        })?;
+        let (pods, Trial { fleet, cells, .. }) = (f64::from(pods), &mut self.trial);
+        cells.extend([
+            ("cpu_ms_per_pod", "CPU for a new pod, ms", cpu_ms / pods),
+            ("bytes_per_pod", "Bytes to a host for a new pod, with pings", kb * 1e3 / fleet.hosts() as f64 / pods),
             ("churn_p99_ms", "p99 latency while pods come and go, ms", fleet.take_latencies().percentile_ms(99)),
         ]);
         Ok(())
     }
 
-    fn check(&self, fleet: &SimulatedFleet) -> Result<()> {
-        self.cluster.layout.check(fleet, || self.cluster.truth.clone())
+    fn check(&self) -> Result<()> {
+        let Trial { cluster, fleet, .. } = &self.trial;
+        cluster.layout.check(fleet, || cluster.truth.clone())
     }
 }

@@ -117,7 +117,7 @@ impl SideBySide {
         Ok(Sample { cpu: [0, 1].map(|side| each(after[side] - before[side])), elapsed: each(started.elapsed()) })
     }
 
-    fn cpu(&mut self) -> Result<[Duration; 2]> {
+    fn cpu(&self) -> Result<[Duration; 2]> {
         Ok([self.gateways[0].usage.cpu()?, self.gateways[1].usage.cpu()?])
     }
 }

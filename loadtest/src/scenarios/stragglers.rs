@@ -42,7 +42,7 @@ pub fn run(
     };
 
     eprintln!("the hosts stall");
-    stall_one_by_one(testbed, stragglers)?;
+    stall_one_by_one(testbed, stragglers);
     testbed.settle(&probes)?;
     probes.take_latencies();
     let calm_liveness = time_requests(ask_liveness, || {
@@ -68,23 +68,22 @@ pub fn run(
     Ok(figures)
 }
 
-fn stall_one_by_one(testbed: &mut Testbed, fleet: &SimulatedFleet) -> Result<()> {
+fn stall_one_by_one(testbed: &mut Testbed, fleet: &SimulatedFleet) {
     for host in 0..fleet.hosts() {
         fleet.order([host], HostOrder::Stall);
-        testbed.typha.change_and_wait(vec![testbed.workload.noise(STEP_BYTES)])?;
+        testbed.typha.change(vec![testbed.workload.noise(STEP_BYTES)]);
         sleep(STEP_PAUSE);
     }
     // Small changes fill the sockets, so that the hosts' positions stay as far apart as their stalls were.
     for _ in 0..4 * FILLING_BYTES / STEP_BYTES {
-        testbed.typha.change_and_wait(vec![testbed.workload.noise(STEP_BYTES)])?;
+        testbed.typha.change(vec![testbed.workload.noise(STEP_BYTES)]);
         sleep(STEP_PAUSE / 4);
     }
     // The log holds each change in three encodings, so this is half as much again as it takes.
     for _ in 0..MAX_LOG_BYTES / FILLING_BYTES / 2 {
-        testbed.typha.change_and_wait(vec![testbed.workload.noise(FILLING_BYTES)])?;
+        testbed.typha.change(vec![testbed.workload.noise(FILLING_BYTES)]);
         sleep(STEP_PAUSE / 4);
     }
-    Ok(())
 }
 
 fn flow_until_caught_up(testbed: &mut Testbed, fleet: &SimulatedFleet, rate: u32) -> Result<()> {

@@ -17,11 +17,14 @@ fn loadtest(arguments: &str) -> String {
 fn compare_measures_typha_and_each_driver() {
     let crds = tools::data("calico-3.32-crds.yaml");
     let size = "--hosts 20 --endpoints 20 --rounds 1 --rest 200ms --updates 2 --spacing 100ms --burst 5 --pods 20 --churn 200ms";
-    let size = format!("{size} --side-by-side 6");
+    let size = format!("{size} --drivers uring,epoll --side-by-side 6");
     let report: Value = serde_json::from_str(&loadtest(&format!("compare {size} --crds {}", crds.display()))).unwrap();
     for server in ["typha", "uring", "epoll", "scoped"] {
         assert!(report["rounds"][server][0]["burst_p99_ms"].as_f64().unwrap() > 0.0, "{report:#}");
     }
+    let scoped = |key: &str| report[key]["scoped"].as_f64().unwrap();
+    assert!(scoped("reviews_per_join") >= 2.0 && report["reviews_per_join"]["typha"] == 0.0, "{report:#}");
+    assert!(scoped("reviews_per_move") < 1.0 && scoped("resumed_share") == 1.0, "{report:#}");
     let paired = |key: &str| report[format!("side_by_side_cpu_us_{key}")].clone();
     for driver in [0, 1] {
         assert!(paired("with_pings")[driver].as_f64().unwrap() > 0.0, "{report:#}");

@@ -210,7 +210,7 @@ fn with_typha_gone_agents_say_so_and_keep_idle_tunnels_through_a_30_second_limit
     {
         let (typha, version) = &mut *world.typha.lock().unwrap();
         *version += 1;
-        typha.change_and_wait(entries(state(*version))).unwrap();
+        typha.change(entries(state(*version)));
         world.wires.iter().for_each(|wire| wire.point_at(Some(typha.address)));
     }
     late.read_until(|late| late.view.content["/version"] == "1");

@@ -38,6 +38,7 @@ fn the_scenarios_with_faults_end_with_every_host_right() {
         ("stall --stragglers --hosts 5 --step 100ms", 15),
         ("agent --warm-up 1ms --rest 100ms", 1),
         ("pair --hosts 5 --samples 1 --rest 100ms", 10),
+        ("pair --scope host --hosts 170 --samples 1 --rest 100ms --spacing 10ms", 340),
         ("large --hosts 5 --rate 100 --burst-time 500ms --rounds 1", 16),
     ] {
         let output = run(tools::serval("serval-loadtest").args(scenario.split(' ')).args(["--keys", "500", "--json"]));
@@ -55,6 +56,49 @@ fn scope_measures_each_shape() {
         let report: Value = output.unwrap().parse().unwrap();
         assert_eq!(report["kb_per_join"]["ratio"].as_f64().unwrap() > 2.0, saves_bytes, "{report:#}");
     }
+}
+
+fn report_of(arguments: &str) -> Value {
+    run(tools::serval("serval-loadtest").arg("--json").args(arguments.split_whitespace())).unwrap().parse().unwrap()
+}
+
+/// The scenario fails if the gateway closes a tunnel, or if a host ends with anything but its scope.
+#[test]
+fn each_load_is_measured_on_both_streams() {
+    let report = report_of(
+        "loads --rounds 1 --hosts 20 --pods 10 --labelled 15 --scope-kb 100 --link-kbits 4000 --peers 20 \
+         --selectors 50 --nodes 100,400 --threads 2 --updates 5",
+    );
+    let figure = |load: &str, key: &str, case: &str| report[load][key][case].as_f64().expect(load);
+    for load in ["bulk", "bulk-messages", "widen", "tenant", "selectors-50"] {
+        for stream in ["cluster", "host"] {
+            assert!(["cpu_ms", "kb", "delay_ms"].iter().all(|key| figure(load, key, stream) > 0.0), "{report:#}");
+        }
+    }
+    assert!(figure("slow", "total_kb", "cluster").min(figure("slow", "total_kb", "host")) > 100.0, "{report:#}");
+    assert!(
+        figure("nodes-400", "kb_per_join", "cluster") > figure("nodes-100", "kb_per_join", "cluster"),
+        "{report:#}"
+    );
+    assert!(figure("threads", "cpu_ms", "many").min(figure("threads", "cpu_ms", "one")) > 0.0, "{report:#}");
+}
+
+#[test]
+fn a_host_that_cannot_join_in_time_fails_the_run_after_its_figures() {
+    // The link's time is allowed only for the network sets, and the pods are twenty times as large.
+    let arguments = "--json loads slow --rounds 1 --scope-kb 1 --link-kbits 100 --pods 5000 --patience 1ms";
+    let output = tools::serval("serval-loadtest").args(arguments.split(' ')).output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!([&report["slow"]["hosts_wrong"]["cluster"], &report["slow"]["hosts_wrong"]["host"]], [1.0; 2]);
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("was not in sync within"));
+}
+
+#[test]
+fn a_fleet_in_several_processes_survives_the_loss_of_a_replica() {
+    let report = report_of("sizing --hosts 200 --endpoints 400 --pods 10 --generators 2 --replicas 3 --rest 200ms");
+    assert_eq!(["hosts_converged", "other_reconnects", "generators"].map(|key| &report[key]), [200, 0, 2]);
+    assert_eq!([&report["latency"]["samples"], &report["latency_for_all"]["samples"]], [10 * 160, 200]);
+    assert!(report["hosts_moved"].as_u64().unwrap() > 0, "{report:#}");
 }
 
 #[test]

@@ -9,8 +9,10 @@ use std::{
 use crate::scenarios::{calico, rounds::Rounds};
 
 #[derive(Debug, clap::Args)]
+// At the default spacing, six changes fit between two pings.
+#[command(mut_arg("updates", |updates| updates.default_value("6")))]
 pub struct CompareArgs {
-    /// Hosts, each with a connection of its own.
+    /// Hosts, each with a connection of its own. The gateway's also have a ServiceAccount and a token each.
     #[arg(long, env = "SERVAL_LOADTEST_HOSTS", default_value = "10000")]
     pub(super) hosts: NonZeroUsize,
 
@@ -40,8 +42,8 @@ pub struct CompareArgs {
     #[arg(long, env = "SERVAL_LOADTEST_BASELINES", value_name = "FILE,..", value_delimiter = ',')]
     pub(super) baselines: Vec<PathBuf>,
 
-    /// The gateway's drivers. The first also runs with scopes.
-    #[arg(long, env = "SERVAL_LOADTEST_DRIVERS", default_value = "uring,epoll", value_delimiter = ',', value_parser = ["uring", "epoll"])]
+    /// Also measure the whole stream on these drivers, and with both, the two side by side. Scopes run on the first.
+    #[arg(long, env = "SERVAL_LOADTEST_DRIVERS", value_delimiter = ',', value_parser = ["uring", "epoll"])]
     pub(super) drivers: Vec<String>,
 
     /// Where to write a chart of the ratios.

@@ -10,7 +10,7 @@ const TOP: usize = 48;
 const FIGURES: [(&str, &str); 8] = [
     ("rss_kib_per_host", "RSS per host at rest"),
     ("peak_rss_mib", "Peak RSS"),
-    ("cores_at_rest", "CPU at rest"),
+    ("lasting_cores_at_rest", "CPU at rest"),
     ("cpu_ms_per_change", "CPU for one change, whole fleet"),
     ("kb_per_join", "Bytes for a first join"),
     ("burst_p99_ms", "p99 latency at 50 updates a second"),

@@ -8,6 +8,7 @@ use super::args::CompareArgs;
 use crate::{
     figures::Figures,
     fleet::{FleetPlan, SimulatedFleet},
+    gateway::StreamScope,
     machine::{make_room_for, room},
     scenarios::{
         calico::CalicoCluster,
@@ -31,7 +32,9 @@ pub fn compare(calico: &CalicoCluster, settings: &CompareArgs, figures: &mut Fig
         eprintln!("round {} of {rounds}: both drivers", round + 1);
         let (_typha, address) = calico.start_typha()?;
         let witness = calico.witness(address)?;
-        let start = |turn: usize| calico.launcher.gateway(address, &[("SERVAL_IO", NAMES[(turn + round) % 2])]);
+        let start = |turn: usize| {
+            calico.launcher.gateway(address, StreamScope::Cluster, &[("SERVAL_IO", NAMES[(turn + round) % 2])])
+        };
         let mut both = SideBySide::join([start(0)?, start(1)?], |gateway| {
             SimulatedFleet::start(calico.launcher.target(&[gateway])?, witness.catalog(), FleetPlan::new(hosts))
         })?;

@@ -1,26 +1,25 @@
 //! One server, from its start until it has had the whole fleet and every change.
 
 use std::{
-    io::Write,
-    os::unix::net::{UnixListener, UnixStream},
-    path::Path,
-    process::Command,
     sync::Arc,
     thread::sleep,
-    time::SystemTime,
+    time::{Duration, Instant, SystemTime},
 };
 
 use anyhow::{Result, ensure};
-use serval_protocol::message::{self, Message, ServerHello, SyncStatus, Update};
 
-use super::args::CompareArgs;
+use super::{
+    api_work::{ApiWork, collect_garbage},
+    args::CompareArgs,
+    server::{BareBroadcaster, ComparedServer},
+};
 use crate::{
-    fleet::{DUE_LABEL, FleetPlan, KeyCatalog, SimulatedFleet, micros},
-    gateway::logged_address,
-    layout::PolicyLayout,
+    enrollment::EnrolledFleet,
+    fleet::{FleetPlan, FleetTarget, KeyCatalog, SimulatedFleet},
+    gateway::{GatewayProcess, StreamScope},
+    layout::{self, PolicyLayout},
     machine::Ticks,
     pace::{interval, paced},
-    process::Process,
     progress::ProgressLine,
     scenarios::{calico::CalicoCluster, rounds::Cell},
     usage::{self, MIB, Usage},
@@ -33,23 +32,12 @@ const PODS_A_SECOND: u32 = 20;
 const COUNTED_CHANGES: u32 = 2;
 /// The share of the time from which a core counts as full.
 const SATURATED: f64 = 0.9;
-
-pub enum ComparedServer<'a> {
-    Typha,
-    Gateway { driver: &'a str, scope: &'a str },
-    Bare(&'a Path),
-}
-
-impl ComparedServer<'_> {
-    pub fn name(&self) -> String {
-        match self {
-            Self::Typha => "typha".to_owned(),
-            Self::Gateway { scope: "host", .. } => "scoped".to_owned(),
-            Self::Gateway { driver, .. } => (*driver).to_owned(),
-            Self::Bare(program) => program.file_name().unwrap_or_default().display().to_string(),
-        }
-    }
-}
+/// Hosts that join at once. The API server shares their core, and must review them all before the gateway gives up.
+const JOINING: usize = 500;
+/// The gateway's default for the longest time between two reviews of a connected host.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(30 * 60);
+/// The tenths of Typha's hosts that reconnect. Each costs it the same, and all would take a minute.
+const TENTHS_OF_TYPHA: usize = 5;
 
 #[derive(Default)]
 pub struct RoundOutcome {
@@ -58,69 +46,72 @@ pub struct RoundOutcome {
     pub limited_by_hosts: Vec<&'static str>,
 }
 
-/// Where a server's content comes from.
-enum ContentSource {
-    /// Typha, whose witness says what the hosts must end with.
-    Typha(SimulatedFleet),
-    /// A bare baseline broadcasts what it is fed. It has no store, so it has only some of the figures.
-    Feed(UnixStream),
-}
-
 struct Round<'c> {
     calico: &'c CalicoCluster,
     settings: &'c CompareArgs,
     /// Of the hosts that are connected.
     layout: PolicyLayout,
     usage: Usage,
-    source: ContentSource,
+    /// Changes go to this instead of the API server.
+    bare: Option<BareBroadcaster>,
+    /// Whether the API server reviews the hosts. Its work for that then counts as the server's.
+    has_reviews: bool,
     cores_at_rest: f64,
+    api_at_rest: ApiWork,
     /// Changes so far.
     made: usize,
     outcome: RoundOutcome,
 }
 
-pub fn run(calico: &CalicoCluster, server: &ComparedServer, settings: &CompareArgs) -> Result<RoundOutcome> {
+pub fn run(
+    calico: &CalicoCluster,
+    enrolled: &EnrolledFleet,
+    server: &ComparedServer,
+    settings: &CompareArgs,
+) -> Result<RoundOutcome> {
     let (launcher, hosts) = (&calico.launcher, settings.hosts.get());
-    let measure = |usage, target, plan, source| {
-        let catalog = match &source {
-            ContentSource::Typha(witness) => witness.catalog(),
-            ContentSource::Feed(_) => Arc::new(KeyCatalog::learning()),
-        };
-        let is_scoped = matches!(server, ComparedServer::Gateway { scope: "host", .. });
-        let layout = PolicyLayout { hosts: calico.layout.hosts.min(hosts), is_scoped, ..calico.layout.clone() };
-        let outcome = RoundOutcome::default();
-        let mut round = Round { calico, settings, layout, usage, source, cores_at_rest: 0.0, made: 0, outcome };
-        let fleet = round.join(|| SimulatedFleet::start(target, catalog, plan))?;
-        round.measure(&fleet)?;
-        if let ContentSource::Typha(witness) = &round.source {
-            round.layout.check(&fleet, || witness.values())?;
-        }
-        anyhow::Ok(round.outcome)
+    let new_round = |usage, scope| Round {
+        calico,
+        settings,
+        layout: PolicyLayout { hosts: calico.layout.hosts.min(hosts), scope, ..calico.layout.clone() },
+        usage,
+        bare: None,
+        has_reviews: false,
+        cores_at_rest: 0.0,
+        api_at_rest: ApiWork::default(),
+        made: 0,
+        outcome: RoundOutcome::default(),
     };
-    let felixes = FleetPlan::felixes(hosts);
     match *server {
         ComparedServer::Typha => {
             let (typha, address) = launcher.cores.for_server(|| calico.start_typha())?;
-            let source = ContentSource::Typha(calico.witness(address)?);
-            measure(Usage::of(typha.id()), calico.target(address)?, felixes, source)
+            let witness = calico.witness(address)?;
+            let mut round = new_round(Usage::of(typha.id()), StreamScope::Cluster);
+            let fleet = round.measure(calico.target(address)?, witness.catalog(), FleetPlan::felixes(hosts))?;
+            round.reconnect_in_place(&fleet)?;
+            round.layout.check(&fleet, || witness.values()).map(|()| round.outcome)
         }
-        ComparedServer::Gateway { driver, scope } => {
+        ComparedServer::Gateway(kind) => {
             let (_typha, address) = calico.start_typha()?;
-            let gateway = launcher.gateway(address, &[("SERVAL_IO", driver), ("SERVAL_SCOPE", scope)])?;
-            let source = ContentSource::Typha(calico.witness(address)?);
-            measure(gateway.usage.clone(), launcher.target(&[&gateway])?, FleetPlan::reconnecting(hosts), source)
-                .map_err(|error| gateway.explain(error))
+            let witness = calico.witness(address)?;
+            let start = || kind.start(launcher, address, enrolled);
+            let gateway = start()?;
+            let mut round = Round { has_reviews: true, ..new_round(gateway.usage.clone(), kind.scope) };
+            let target = launcher.target(&[&gateway])?.with_tokens(&enrolled.tokens)?;
+            let fleet =
+                round.measure(target, witness.catalog(), layout::agents(hosts)).map_err(|it| gateway.explain(it))?;
+            let _successor = round.replace_gateway(&fleet, start)?;
+            round.layout.check(&fleet, || witness.values()).map(|()| round.outcome)
         }
         ComparedServer::Bare(program) => {
-            let (dir, socket) = (launcher.dir.path(), tempfile::tempdir()?);
-            let listener = UnixListener::bind(socket.path().join("feed"))?;
-            let mut command = Command::new(program);
-            command.args([dir.join("typha-server.crt"), dir.join("typha-server.key"), socket.path().join("feed")]);
-            let process = launcher.cores.for_server(|| Process::start(&mut command))?;
-            let address = process.wait_for(|log| logged_address(log, "address"))?;
-            let feed = listener.accept()?.0;
-            greet(&feed)?;
-            measure(Usage::of(process.id()), calico.target(address)?, felixes, ContentSource::Feed(feed))
+            let bare = BareBroadcaster::start(launcher, program)?;
+            let (usage, target) = (Usage::of(bare.process.id()), calico.target(bare.address)?);
+            let mut round = Round { bare: Some(bare), ..new_round(usage, StreamScope::Cluster) };
+            let rss = round.usage.rss_kib()?;
+            let fleet = SimulatedFleet::start(target, Arc::new(KeyCatalog::learning()), FleetPlan::felixes(hosts))?;
+            fleet.wait_until_synced()?;
+            round.add_memory(&fleet, rss)?;
+            round.time_single_changes(&fleet).map(|()| round.outcome)
         }
     }
 }
@@ -130,60 +121,152 @@ impl Round<'_> {
         self.outcome.cells.push((key, label, value));
     }
 
-    fn join(&mut self, start: impl FnOnce() -> Result<SimulatedFleet>) -> Result<SimulatedFleet> {
-        let (rss, cpu, kernel) = (self.usage.rss_kib()?, self.usage.cpu()?, usage::kernel_tcp_bytes()?);
-        let fleet = start()?;
-        let hosts = fleet.hosts() as f64;
+    /// Everything but the reconnects.
+    fn measure(&mut self, target: FleetTarget, catalog: Arc<KeyCatalog>, plan: FleetPlan) -> Result<SimulatedFleet> {
+        let (rss, kernel) = (self.usage.rss_kib()?, usage::kernel_tcp_bytes()?);
         let mut peak = kernel;
-        ProgressLine::new("hosts in sync", fleet.hosts() as u64).follow(|| {
-            peak = peak.max(usage::kernel_tcp_bytes()?);
-            fleet.synced()
-        })?;
-        if let ContentSource::Typha(_) = self.source {
-            let joining = (self.usage.cpu()? - cpu).as_secs_f64();
-            self.add("cpu_ms_per_join", "CPU per first join, ms", joining * 1e3 / hosts);
-            self.add("kb_per_join", "Bytes for a first join, kB", fleet.totals().join_bytes as f64 / 1e3 / hosts);
-            self.add("peak_kernel_mib", "Peak kernel TCP memory, both ends, MiB", (peak - kernel) as f64 / MIB);
-            // Typha's first pings and its last collections are still part of joining.
-            sleep(self.settings.rounds.rest / 2);
-            self.cores_at_rest = self.usage.cores_over(self.settings.rounds.rest)?;
-            self.add("cores_at_rest", "CPU at rest, cores", self.cores_at_rest);
-        }
-        self.add("rss_kib_per_host", "RSS per host at rest, KiB", (self.usage.rss_kib()? - rss) / hosts);
-        Ok(fleet)
-    }
+        let join = || {
+            let fleet = SimulatedFleet::start(target, catalog, FleetPlan { joining: JOINING, ..plan })?;
+            let joined = ProgressLine::new("hosts in sync", fleet.hosts() as u64).follow(|| {
+                peak = peak.max(usage::kernel_tcp_bytes()?);
+                fleet.synced()
+            });
+            joined.map(|()| fleet)
+        };
+        let ((fleet, joining), api) = ApiWork::during(&self.calico.cluster, || self.usage.cpu_during(0.0, join))?;
+        let hosts = fleet.hosts() as f64;
+        // Typha's first pings and its last collections are still part of joining.
+        sleep(self.settings.rounds.rest / 2);
+        (self.cores_at_rest, self.api_at_rest) =
+            ApiWork::during(&self.calico.cluster, || self.usage.cores_over(self.settings.rounds.rest))?;
+        let reviewing = self.share_of(api);
+        self.add(
+            "cpu_ms_per_join",
+            "CPU per first join, with the API server's, ms",
+            (joining + reviewing) * 1e3 / hosts,
+        );
+        self.add("own_cpu_ms_per_join", "The server's own CPU per first join, ms", joining * 1e3 / hosts);
+        self.add("reviews_per_join", "Reviews per first join", api.reviews / hosts);
+        self.add("kb_per_join", "Bytes for a first join, kB", fleet.totals().join_bytes as f64 / 1e3 / hosts);
+        self.add("peak_kernel_mib", "Peak kernel TCP memory, both ends, MiB", (peak - kernel) as f64 / MIB);
+        self.add_memory(&fleet, rss)?;
 
-    fn measure(&mut self, fleet: &SimulatedFleet) -> Result<()> {
-        let counted = COUNTED_CHANGES * self.layout.audiences();
-        let updates = self.settings.rounds.updates.get() * self.layout.audiences();
-        let concerned = self.layout.concerned(0, fleet) as f64;
-        if let Some(calls) = self.usage.clone().count_system_calls(|| self.change_singly(fleet, counted))? {
-            let each = calls as f64 / concerned / f64::from(counted);
-            self.add("syscalls_per_update", "System calls per delivered update, pings included", each);
-        }
-        let (cpu, p99) = self.timed(fleet, "one at a time", |round| round.change_singly(fleet, updates))?;
-        self.add("cpu_us_per_update", "CPU per delivered update, µs", cpu * 1e6 / concerned / f64::from(updates));
-        self.add("single_p99_ms", "p99 latency, one at a time, ms", p99);
-        let ContentSource::Typha(_) = self.source else { return Ok(()) };
-        self.add("cpu_ms_per_change", "CPU for one change, whole fleet, ms", cpu * 1e3 / f64::from(updates));
-        let (_, p99) = self.timed(fleet, "at 50 a second", |round| round.burst(fleet))?;
+        self.time_single_changes(&fleet)?;
+        self.add_rest(reviewing, api.reviews);
+        collect_garbage(&self.calico.cluster)?;
+        let (_, p99) = self.timed(&fleet, "at 50 a second", |round| round.burst(&fleet))?;
         self.add("burst_p99_ms", "p99 latency at 50 updates a second, ms", p99);
         let (pods, cpu) = self.usage.clone().cpu_during(self.cores_at_rest, || {
             let pods = self.calico.churn(PODS_A_SECOND, self.settings.churn)?;
             // A host that has this change has had the pods.
-            self.change_singly(fleet, 1).map(|()| pods)
+            self.change_singly(&fleet, 1).map(|()| pods)
         })?;
         self.add("cpu_ms_per_pod", "CPU for a new pod, whole fleet, ms", cpu * 1e3 / f64::from(pods));
         self.add("peak_rss_mib", "Peak RSS, MiB", self.usage.peak_rss_mib()?);
-
-        // Typha sends each of these a snapshot again. An agent resumes.
         ensure!(fleet.reconnects() == 0, "hosts lost their connections");
-        let ((), cpu) = self.usage.cpu_during(self.cores_at_rest, || fleet.reconnect_by_tenths())?;
-        self.add("cpu_ms_per_reconnect", "CPU per reconnect, ms", cpu * 1e3 / fleet.hosts() as f64);
+        Ok(fleet)
+    }
+
+    /// The CPU seconds in `work` that count as the server's.
+    fn share_of(&self, work: ApiWork) -> f64 {
+        if self.has_reviews { work.cpu_beyond(self.api_at_rest) } else { 0.0 }
+    }
+
+    fn add_memory(&mut self, fleet: &SimulatedFleet, kib_before: f64) -> Result<()> {
+        let each = (self.usage.rss_kib()? - kib_before) / fleet.hosts() as f64;
+        self.add("rss_kib_per_host", "RSS per host at rest, KiB", each);
         Ok(())
     }
 
-    /// The server's CPU seconds and the p99 latency. It notes `pace` if the hosts were the bottleneck.
+    /// The API server's own CPU at rest varies by more than a gateway uses. So its share is the number of reviews, at the
+    /// price that they had when the fleet joined, which took `reviews` and `cpu` seconds.
+    fn add_rest(&mut self, cpu: f64, reviews: f64) {
+        let seen = self.api_at_rest.reviews_a_second() * cpu / reviews.max(1.0);
+        // No host's review comes due within a run, and in the long run each is reviewed as when it joined.
+        let due = cpu / REVIEW_INTERVAL.as_secs_f64();
+        let own = self.cores_at_rest;
+        self.add("cores_at_rest", "CPU at rest, with the API server's for the reviews seen, cores", own + seen);
+        self.add(
+            "lasting_cores_at_rest",
+            "CPU at rest, with a review of each host in 30 minutes, cores",
+            own + seen.max(due),
+        );
+        self.add("own_cores_at_rest", "The server's own CPU at rest, cores", own);
+        self.add("api_cores_at_rest", "All of the API server's CPU meanwhile, cores", self.api_at_rest.cores());
+    }
+
+    fn time_single_changes(&mut self, fleet: &SimulatedFleet) -> Result<()> {
+        let rest = self.settings.rounds.rest;
+        let counted = COUNTED_CHANGES * self.layout.audiences();
+        let updates = self.settings.rounds.updates.get() * self.layout.audiences();
+        let concerned = self.layout.concerned(0, fleet).len() as f64;
+        if let Some(calls) = self.usage.clone().count_system_calls(|| self.change_singly(fleet, counted))? {
+            let each = calls as f64 / concerned / f64::from(counted);
+            self.add("syscalls_per_update", "System calls per delivered update, pings included", each);
+        }
+        let mut seconds = 0.0;
+        let (with_rest, p99) = self.timed(fleet, "one at a time", |round| {
+            let started = Instant::now();
+            round.change_singly(fleet, updates)?;
+            // Pings come in waves, so the time is a multiple of that in which the CPU at rest is measured.
+            sleep(rest.mul_f64(started.elapsed().div_duration_f64(rest).ceil()).saturating_sub(started.elapsed()));
+            seconds = started.elapsed().as_secs_f64();
+            Ok(())
+        })?;
+        if self.bare.is_none() {
+            // With one time of rest before the changes and one after, the machine's drift cancels out.
+            self.cores_at_rest = self.cores_at_rest.midpoint(self.usage.cores_over(rest)?);
+        }
+        let each = (with_rest - self.cores_at_rest * seconds) / f64::from(updates);
+        self.add("cpu_us_per_update", "CPU per delivered update, µs", each * 1e6 / concerned);
+        self.add("single_p99_ms", "p99 latency, one at a time, ms", p99);
+        if self.bare.is_none() {
+            self.add("cpu_ms_per_change", "CPU for one change, whole fleet, ms", each * 1e3);
+            let subtracted = self.cores_at_rest * seconds * 1e3 / f64::from(updates);
+            self.add("rest_ms_per_change", "The CPU at rest that was subtracted from that, ms", subtracted);
+        }
+        Ok(())
+    }
+
+    /// Typha sends each host a snapshot again. It stays the same process, which spares it the cost of growing.
+    fn reconnect_in_place(&mut self, fleet: &SimulatedFleet) -> Result<()> {
+        let (hosts, cpu) = self.usage.cpu_during(self.cores_at_rest, || fleet.reconnect_by_tenths(TENTHS_OF_TYPHA))?;
+        self.add_reconnects(hosts, cpu, ApiWork::default());
+        Ok(())
+    }
+
+    /// Each host resumes on a process that has never seen it. The CPU of both gateways counts.
+    fn replace_gateway(
+        &mut self,
+        fleet: &SimulatedFleet,
+        start: impl Fn() -> Result<GatewayProcess>,
+    ) -> Result<GatewayProcess> {
+        let cluster = &self.calico.cluster;
+        let (new, starting) = ApiWork::during(cluster, start)?;
+        let to_start = new.usage.cpu()?.as_secs_f64() + self.share_of(starting);
+        fleet.target().move_to([new.https])?;
+        // An agent always has its digest at hand.
+        fleet.work_out_digests();
+        let snapshots = fleet.totals().snapshots;
+        let reconnect = || new.usage.cpu_during(0.0, || fleet.reconnect_by_tenths(10));
+        let moved = ApiWork::during(cluster, || self.usage.cpu_during(self.cores_at_rest, reconnect));
+        let (((hosts, of_new), of_old), mut api) = moved.map_err(|error| new.explain(error))?;
+        api.reviews += starting.reviews;
+        self.add_reconnects(hosts, of_new + of_old, api);
+        let resumed = 1.0 - (fleet.totals().snapshots - snapshots) as f64 / hosts as f64;
+        self.add("resumed_share", "The share of those hosts that resumed", resumed);
+        self.add("start_cpu_ms", "CPU for the new replica to start, with the API server's, ms", to_start * 1e3);
+        Ok(new)
+    }
+
+    fn add_reconnects(&mut self, hosts: usize, cpu: f64, api: ApiWork) {
+        let (hosts, together) = (hosts.max(1) as f64, cpu + self.share_of(api));
+        self.add("cpu_ms_per_reconnect", "CPU per reconnect, with the API server's, ms", together * 1e3 / hosts);
+        self.add("own_cpu_ms_per_reconnect", "The server's own CPU per reconnect, ms", cpu * 1e3 / hosts);
+        self.add("reviews_per_move", "Reviews for each host when every replica is replaced", api.reviews / hosts);
+    }
+
+    /// All of the server's CPU seconds, and the p99 latency. It notes `pace` if the hosts were the bottleneck.
     fn timed(
         &mut self,
         fleet: &SimulatedFleet,
@@ -191,10 +274,10 @@ impl Round<'_> {
         changes: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<(f64, f64)> {
         sleep(self.settings.spacing);
-        let mut own = Usage::of(std::process::id());
+        let own = Usage::of(std::process::id());
         let (own_cpu, ticks) = (own.cpu()?, Ticks::now()?);
         fleet.take_latencies();
-        let ((), cpu) = self.usage.clone().cpu_during(self.cores_at_rest, || changes(self))?;
+        let ((), cpu) = self.usage.clone().cpu_during(0.0, || changes(self))?;
         // The hosts share their cores with the API server, so they can be short of CPU while using less than the server.
         if (own.cpu()? - own_cpu).as_secs_f64() > cpu || Ticks::now()?.busy_since(ticks) >= SATURATED {
             self.outcome.limited_by_hosts.push(pace);
@@ -213,11 +296,11 @@ impl Round<'_> {
         let api = &self.calico.cluster.api;
         for _ in paced(0..changes, self.settings.spacing / self.layout.audiences()) {
             let (host, due) = (self.next_host(), SystemTime::now());
-            match &self.source {
-                ContentSource::Feed(feed) => broadcast(feed, due)?,
-                ContentSource::Typha(_) => _ = api.finish([api.mark_due(&self.calico.endpoint_path(host), due)])?,
+            match &self.bare {
+                Some(bare) => bare.broadcast(due)?,
+                None => _ = api.finish([api.mark_due(&self.calico.endpoint_path(host), due)])?,
             }
-            fleet.wait_for_change(due, self.layout.concerned(host, fleet))?;
+            fleet.wait_for_change(due, self.layout.concerned(host, fleet).len())?;
         }
         Ok(())
     }
@@ -231,30 +314,6 @@ impl Round<'_> {
             writes.push(api.mark_due(&self.calico.endpoint_path(last_host), due));
         }
         api.finish(writes)?;
-        fleet.wait_for_change(last_due, self.layout.concerned(last_host, fleet))
+        fleet.wait_for_change(last_due, self.layout.concerned(last_host, fleet).len())
     }
-}
-
-/// What a bare baseline sends each host first.
-fn greet(feed: &UnixStream) -> Result<()> {
-    let mut bytes = Vec::new();
-    message::server_preamble(&mut bytes);
-    let hello = ServerHello { supports_node_resource_updates: true, ..ServerHello::default() };
-    Message::ServerHello(hello).encode(&mut bytes);
-    Message::SyncStatus(SyncStatus::InSync).encode(&mut bytes);
-    send(feed, &bytes)
-}
-
-/// An update of the size that a HostEndpoint's is on the wire.
-fn broadcast(feed: &UnixStream, due: SystemTime) -> Result<()> {
-    let value = format!("{:220}\"{DUE_LABEL}\":\"{}\"", "", micros(due));
-    let update =
-        Update { key: b"/calico/v1/host/host-1/endpoint/host-1", value: value.as_bytes(), ..Update::default() };
-    let mut bytes = Vec::new();
-    Message::Updates(vec![update]).encode(&mut bytes);
-    send(feed, &bytes)
-}
-
-fn send(mut feed: &UnixStream, bytes: &[u8]) -> Result<()> {
-    Ok(feed.write_all(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat())?)
 }
