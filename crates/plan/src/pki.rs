@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
-    KeyUsagePurpose, PublicKeyData, SanType,
+    KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData, SanType,
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use serval_enrollment::{JoinString, Trust};
@@ -142,7 +142,7 @@ impl Keypair {
     }
 
     pub fn new_ca(now: OffsetDateTime) -> Result<Self> {
-        let key = rcgen::KeyPair::generate()?;
+        let key = rcgen::KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         Self::new(ca_params(now).self_signed(&key)?.pem(), key.serialize_pem())
     }
 
@@ -171,7 +171,7 @@ impl Keypair {
             params.subject_alt_names.push(SanType::URI(uri.as_str().try_into()?));
         }
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-        let key = rcgen::KeyPair::generate()?;
+        let key = rcgen::KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         let pair = Self::new(self.sign_leaf(params, &key)?, key.serialize_pem())?;
         // Otherwise the pair would be judged unfit, and issued again, for ever.
         ensure!(self.still_backs(&pair, identity, now), "what it signs does not verify against its certificate");
@@ -270,6 +270,15 @@ mod tests {
         assert!(!ca.still_backs(&pair, &identity(), now + Duration::days(336)));
         assert!(!ca.still_backs(&pair, &CertificateSubject { hosts: vec![], ..identity() }, now));
         assert!(!Keypair::new_ca(now).unwrap().still_backs(&pair, &identity(), now));
+    }
+
+    #[test]
+    fn new_keys_are_p256() {
+        let now = OffsetDateTime::now_utc();
+        let ca = Keypair::new_ca(now).unwrap();
+        for pair in [&ca.issue(&identity(), now).unwrap(), &ca] {
+            assert!(pair.key().unwrap().is_compatible(&PKCS_ECDSA_P256_SHA256));
+        }
     }
 
     #[test]
