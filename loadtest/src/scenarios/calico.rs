@@ -18,6 +18,7 @@ use serval_tls::{KeyPair, PeerName, Verifier};
 
 use crate::{
     cluster::{Creation, LocalCluster, free_ports},
+    enrollment::TokenSigner,
     fleet::{FleetPlan, FleetTarget, KeyCatalog, SimulatedFleet},
     launcher::Launcher,
     layout::{self, APPS, GROUP, LayoutPolicy, NAMESPACES, NODES, PolicyLayout, PolicyShape},
@@ -48,6 +49,7 @@ pub struct CalicoArgs {
 
 pub struct CalicoCluster {
     pub cluster: LocalCluster,
+    pub signer: TokenSigner,
     pub layout: PolicyLayout,
     pub launcher: Launcher,
     pods: usize,
@@ -107,7 +109,7 @@ impl CalicoCluster {
         let (typha, endpoints) = (settings.calico_bin.join("3.32/calico-typha"), settings.endpoints.get());
         ensure!(typha.is_file(), "CALICO_BIN: there is no {}", typha.display());
         let launcher = Launcher::new(None, "auto", 1)?.with_controllers_key()?;
-        let cluster = LocalCluster::temporary(free_ports()?, &[])?;
+        let (signer, cluster) = TokenSigner::with_cluster(launcher.dir.path())?;
         cluster.install_crds(&settings.crds)?;
 
         let (layout, pods) = (PolicyLayout::new(endpoints, PolicyShape::Groups), settings.pods.get());
@@ -117,7 +119,7 @@ impl CalicoCluster {
         cluster.api.create_all("objects", &objects)?;
         launcher.pki.issue("typha-server", &[])?;
         let client_keys = launcher.pki.issue("typha-client", &[])?.keys;
-        Ok(Self { cluster, layout, launcher, pods, oldest_pod: Cell::new(0), typha, client_keys })
+        Ok(Self { cluster, signer, layout, launcher, pods, oldest_pod: Cell::new(0), typha, client_keys })
     }
 
     pub fn endpoint_path(&self, number: usize) -> String {

@@ -11,8 +11,7 @@ use http::Method;
 use serde_json::Value;
 
 use crate::{
-    cluster::{LocalCluster, free_ports},
-    enrollment::{ACCOUNTS, EnrolledFleet},
+    enrollment::{ACCOUNTS, EnrolledFleet, TokenSigner},
     figures::Figures,
     fleet::FleetPlan,
     machine::make_room_for,
@@ -37,8 +36,8 @@ pub struct IdentitiesArgs {
 pub fn run(IdentitiesArgs { replicas, rest, size }: &IdentitiesArgs) -> Result<Figures> {
     let (mut testbed, hosts) = (Testbed::new(&size.testbed)?, size.hosts.get());
     make_room_for(hosts)?;
-    let cluster = LocalCluster::temporary(free_ports()?, &[])?;
-    let enrolled = EnrolledFleet::new(&cluster, hosts)?;
+    let (signer, cluster) = TokenSigner::with_cluster(testbed.launcher.dir.path())?;
+    let enrolled = EnrolledFleet::new(&cluster, &signer, hosts)?;
     testbed.launcher.tokens = enrolled.tokens;
     let kubeconfig = enrolled.gateway_kubeconfig.display().to_string();
     // Reviews of open tunnels would start after half an hour. Here they run at their full pace from the start.

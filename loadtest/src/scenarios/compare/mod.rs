@@ -31,7 +31,7 @@ pub fn run(settings: &CompareArgs) -> Result<Figures> {
     let names = Vec::from_iter(servers.iter().map(ComparedServer::name));
 
     let calico = CalicoCluster::start(&settings.cluster)?;
-    let enrolled = EnrolledFleet::new(&calico.cluster, hosts.get())?;
+    let enrolled = EnrolledFleet::new(&calico.cluster, &calico.signer, hosts.get())?;
     let mut limited_by_hosts = BTreeSet::new();
     let table = RoundsTable::measure(&names, rounds.count, |server| {
         let outcome = round::run(&calico, &enrolled, &servers[server], settings)?;
