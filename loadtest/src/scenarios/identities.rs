@@ -25,8 +25,8 @@ pub struct IdentitiesArgs {
     #[arg(long, env = "SERVAL_LOADTEST_REPLICAS", default_value = "7")]
     replicas: NonZeroUsize,
 
-    /// How long the hosts rest.
-    #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "60s", value_parser = serval_cli::duration)]
+    /// The gateway's interval for reviews of a connected host, and how long the hosts rest. Its own default is 30m.
+    #[arg(long, env = "SERVAL_LOADTEST_REST", default_value = "3m", value_parser = serval_cli::duration)]
     rest: Duration,
 
     #[command(flatten)]
@@ -40,20 +40,19 @@ pub fn run(IdentitiesArgs { replicas, rest, size }: &IdentitiesArgs) -> Result<F
     let enrolled = EnrolledFleet::new(&cluster, &signer, hosts)?;
     testbed.launcher.tokens = enrolled.tokens;
     let kubeconfig = enrolled.gateway_kubeconfig.display().to_string();
-    // Reviews of open tunnels would start after half an hour. Here they run at their full pace from the start.
-    let replica = |_| testbed.gateway(&[("KUBECONFIG", &kubeconfig), ("SERVAL_HOST_REVIEW_INTERVAL", "31s")]);
+    let interval = format!("{}ms", rest.as_millis());
+    let replica = |_| testbed.gateway(&[("KUBECONFIG", &kubeconfig), ("SERVAL_HOST_REVIEW_INTERVAL", &interval)]);
     let gateways = (0..replicas.get()).map(replica).collect::<Result<Vec<_>>>()?;
     let fleet = testbed.fleet(&Vec::from_iter(&gateways), FleetPlan { joining: 100, ..testbed.agents(hosts) })?;
     let mut figures = testbed.figures(hosts, &gateways[0])?;
 
-    eprintln!("{:<16} {rest:?}, after the first reviews have expired", "resting");
-    sleep(Duration::from_secs(32));
+    eprintln!("{:<16} {rest:?}", "resting");
     let count = || cluster.api.requests(&["tokenreviews", "subjectaccessreviews", "serviceaccounts"]);
     let before = count()?;
     sleep(*rest);
-    let rate = (count()? - before) / rest.as_secs_f64();
-    let label = format!("Requests at rest, from {replicas} replicas");
-    figures.add("requests_per_second", &label, rate, "a second, by the API server's count");
+    let each = (count()? - before) / hosts as f64;
+    let label = format!("Requests from {replicas} replicas in one interval for reviews");
+    figures.add("requests_per_host", &label, each, "for each host, by the API server's count");
     figures.converged(fleet.holding(&testbed.workload.content), hosts);
 
     let started = Instant::now();
