@@ -6,12 +6,18 @@ use std::collections::BTreeMap;
 
 use serval_scope::{FelixNeeds, Index, ScopeChange};
 
-use serval_calico::Selector;
+use serval_calico::{
+    Selector,
+    namespace::{NAMESPACE_LABEL, may_select_outside},
+};
 
-const KEYS: [&str; 7] = [
+const KEYS: [&str; 10] = [
     "/calico/v1/host/h/endpoint/e",
     "/calico/v1/host/n/workload/k8s/p/endpoint/e",
     "/calico/v1/policy/GlobalNetworkPolicy//p",
+    "/calico/v1/policy/NetworkPolicy/a/p",
+    "/calico/v1/ipam/v4/pool/p",
+    "/calico/v1/host/n/bird_ip",
     "/calico/v1/policy/profile/p/rules",
     "/calico/resources/v3/projectcalico.org/profiles/p",
     "/calico/resources/v3/projectcalico.org/kubernetesendpointslices/a/a",
@@ -19,10 +25,12 @@ const KEYS: [&str; 7] = [
 ];
 
 /// The input takes the place of each `@`.
-const VALUES: [&str; 8] = [
+const VALUES: [&str; 10] = [
     "@",
     r#"{"labels":{"a":"@"},"profile_ids":["p"],"ports":[{"name":"@"}]}"#,
     r#"{"selector":"@"}"#,
+    r#"{"selector":"(@) && projectcalico.org/namespace == 'a'"}"#,
+    r#"{"labels":{"projectcalico.org/namespace":"@"}}"#,
     r#"{"inbound_rules":[{"src_selector":"@","!src_selector":"has(b)"}]}"#,
     r#"{"inbound_rules":[{"dst_ports":["@"],"dst_service":"@","dst_service_ns":"a"}]}"#,
     r#"{"outbound_rules":[{@}]}"#,
@@ -39,6 +47,11 @@ fn check_selector(text: &str) {
     // The parentheses may be over a limit, and do not take an empty selector.
     if let (Ok(plain), Ok(negated)) = (Selector::parse(text), Selector::parse(&format!("!({text})"))) {
         assert_ne!(plain.matches(label), negated.matches(label));
+    }
+    // No label of this endpoint has a long name, so it is in no namespace.
+    let namespaced = format!("({text}) && {NAMESPACE_LABEL} == 'a'");
+    if Selector::parse(&namespaced).is_ok_and(|selector| selector.matches(label)) {
+        assert!(may_select_outside(&namespaced, "a"));
     }
 }
 

@@ -7,6 +7,7 @@ pub mod api;
 pub mod failsafe;
 pub mod key;
 mod labels;
+pub mod namespace;
 pub mod policy;
 mod protocol;
 pub mod rule;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 
-use crate::value::{object, or_empty};
+use crate::value::{object, or_empty, outline};
 
 /// The performance hint that asks for a policy on every host.
 pub const NEEDED_EVERYWHERE: &str = "AssumeNeededOnEveryNode";
@@ -26,7 +26,7 @@ impl Direction {
 /// Go writes `null` for an empty list.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct PolicyValue {
+pub struct PolicyValue<Rules = Vec<Value>> {
     #[serde(deserialize_with = "or_empty")]
     pub selector: String,
     /// Empty for the default tier, and where the key names the tier.
@@ -36,23 +36,26 @@ pub struct PolicyValue {
     pub pre_dnat: bool,
     pub apply_on_forward: bool,
     pub performance_hints: Option<Vec<String>>,
-    inbound_rules: Option<Vec<Value>>,
-    outbound_rules: Option<Vec<Value>>,
+    inbound_rules: Option<Rules>,
+    outbound_rules: Option<Rules>,
     types: Option<Vec<String>>,
     staged_action: String,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
 }
 
+/// A policy without its rules, which are skipped.
+pub type PolicyOutline = PolicyValue<IgnoredAny>;
+
 impl PolicyValue {
     /// Reads that field alone, which spares building the rules of a policy that does not apply.
     pub fn selector_in(value: &[u8]) -> Option<String> {
         #[derive(Deserialize)]
         struct SelectorOnly {
-            #[serde(default)]
+            #[serde(default, deserialize_with = "or_empty")]
             selector: String,
         }
-        object::<SelectorOnly>(value).map(|policy| policy.selector)
+        outline::<SelectorOnly>(value).map(|policy| policy.selector)
     }
 
     pub fn rules(&self, direction: Direction) -> &[Value] {
@@ -70,7 +73,9 @@ impl PolicyValue {
     pub fn is_ignored(&self) -> bool {
         self.staged_action == "Ignore"
     }
+}
 
+impl<Rules> PolicyValue<Rules> {
     /// A field that is not understood, and might change where the policy applies or what it does.
     pub fn unknown_field(&self) -> Option<&str> {
         self.others.keys().map(String::as_str).find(|field| !["namespace", "annotations"].contains(field))

@@ -54,13 +54,56 @@ impl Selector {
 
     /// Whether it selects an endpoint whose labels `label` looks up by name.
     pub fn matches<'a>(&self, label: impl Fn(&str) -> Option<&'a str> + Copy) -> bool {
+        self.decide(|name| Some(label(name))) == Some(true)
+    }
+
+    /// The same, where `label` gives `None` for a label of which nothing is known. `None` if the answer may depend on one.
+    pub fn decide<'a>(&self, label: impl Fn(&str) -> Option<Option<&'a str>> + Copy) -> Option<bool> {
         match self {
-            Self::All => true,
-            Self::Label(name, test) => label(name).is_some_and(|value| test.passes(value)),
-            Self::Not(node) => !node.matches(label),
-            Self::And(nodes) => nodes.iter().all(|node| node.matches(label)),
-            Self::Or(nodes) => nodes.iter().any(|node| node.matches(label)),
+            Self::All => Some(true),
+            Self::Label(name, test) => Some(label(name)?.is_some_and(|value| test.passes(value))),
+            Self::Not(node) => node.decide(label).map(|verdict| !verdict),
+            Self::And(nodes) | Self::Or(nodes) => {
+                let decisive = matches!(self, Self::Or(_));
+                let mut otherwise = Some(!decisive);
+                for node in nodes {
+                    match node.decide(label) {
+                        Some(verdict) if verdict == decisive => return Some(verdict),
+                        Some(_) => {}
+                        None => otherwise = None,
+                    }
+                }
+                otherwise
+            }
         }
+    }
+
+    /// Adds the name of each label that it tests, once for each test.
+    pub fn list_labels<'a>(&'a self, names: &mut Vec<&'a str>) {
+        match self {
+            Self::All => {}
+            Self::Label(name, _) => names.push(name),
+            Self::Not(node) => node.list_labels(names),
+            Self::And(nodes) | Self::Or(nodes) => nodes.iter().for_each(|node| node.list_labels(names)),
+        }
+    }
+
+    /// About what it takes in memory.
+    pub fn bytes(&self) -> usize {
+        let of_text = |text: &str| text.len().next_multiple_of(16);
+        let heap = match self {
+            Self::All => 0,
+            Self::Label(name, LabelTest::Present) => of_text(name),
+            Self::Label(name, LabelTest::In(values)) => {
+                of_text(name) + size_of_val(&**values) + values.iter().map(|value| of_text(value)).sum::<usize>()
+            }
+            Self::Label(name, LabelTest::Contains(part) | LabelTest::StartsWith(part) | LabelTest::EndsWith(part)) => {
+                of_text(name) + of_text(part)
+            }
+            Self::Not(node) => node.bytes(),
+            Self::And(nodes) | Self::Or(nodes) => nodes.iter().map(Self::bytes).sum(),
+        };
+        size_of::<Self>() + heap
     }
 
     /// Selects what `self` does and `other` does not.
@@ -300,6 +343,13 @@ mod tests {
             assert!(selects(text), "{text}");
         }
         assert!(!selects("(all() || all()) && !all()"));
+    }
+
+    #[test]
+    fn an_unknown_label_leaves_open_only_what_depends_on_it() {
+        let decide = |text| Selector::parse(text).unwrap().decide(|name| (name == "known").then_some(Some("1")));
+        assert_eq!(["has(x) && known == '2'", "!(has(x) || known == '1')"].map(decide), [Some(false); 2]);
+        assert_eq!(["has(x) && known == '1'", "!has(x) || known == '2'"].map(decide), [None; 2]);
     }
 
     #[test]

@@ -11,8 +11,9 @@ use serde_json::Value;
 
 use crate::{Labels, Protocol};
 
-/// The longest value that is parsed. Kubernetes stores objects of up to 1.5 MiB. A longer value counts as unreadable.
-const MAX_VALUE_BYTES: usize = 4 << 20;
+/// The longest value that is parsed whole. Kubernetes stores objects of up to 1.5 MiB. A longer value counts as
+/// unreadable, but for its [`outline`].
+pub const MAX_VALUE_BYTES: usize = 4 << 20;
 
 /// As much of an [`EndpointValue`] as says which rules refer to it.
 #[derive(Debug, Default, PartialEq, Eq, Deserialize)]
@@ -134,7 +135,7 @@ pub fn profile_labels(value: &[u8]) -> Option<Labels> {
         #[serde(default, rename = "labelsToApply")]
         labels: Labels,
     }
-    Some(object::<ProfileJson>(value)?.spec.map(|spec| spec.labels).unwrap_or_default())
+    Some(outline::<ProfileJson>(value)?.spec.map(|spec| spec.labels).unwrap_or_default())
 }
 
 /// The Service of an endpoint slice, as `namespace/name`. `None` if the value is unreadable.
@@ -146,10 +147,15 @@ pub fn slice_service(value: &[u8]) -> Option<String> {
     #[derive(Deserialize)]
     struct SliceMetadata {
         namespace: Option<String>,
-        labels: Option<BTreeMap<String, String>>,
+        labels: Option<SliceLabels>,
     }
-    let SliceMetadata { namespace, labels } = object::<SliceJson>(value)?.metadata;
-    let name = labels.and_then(|mut labels| labels.remove("kubernetes.io/service-name"));
+    #[derive(Deserialize)]
+    struct SliceLabels {
+        #[serde(rename = "kubernetes.io/service-name")]
+        service: Option<String>,
+    }
+    let SliceMetadata { namespace, labels } = outline::<SliceJson>(value)?.metadata;
+    let name = labels.and_then(|labels| labels.service);
     Some(format!("{}/{}", namespace.unwrap_or_default(), name.unwrap_or_default()))
 }
 
@@ -181,7 +187,7 @@ pub fn service_takes(value: &[u8], address: &str, port: Option<u16>, is_a_node: 
 pub fn is_plain_host_endpoint(value: &[u8]) -> bool {
     const KNOWN: [&str; 7] =
         ["name", "expected_ipv4_addrs", "expected_ipv6_addrs", "labels", "profile_ids", "ports", "qosControls"];
-    object::<BTreeMap<String, IgnoredAny>>(value)
+    outline::<BTreeMap<String, IgnoredAny>>(value)
         .is_some_and(|fields| fields.keys().all(|name| KNOWN.contains(&&**name)))
 }
 
@@ -189,8 +195,14 @@ pub fn is_plain_host_endpoint(value: &[u8]) -> bool {
 ///
 /// serde_json refuses to build more than 128 levels, and skips what it does not build without recursion.
 pub fn object<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
+    if value.len() > MAX_VALUE_BYTES { None } else { outline(value) }
+}
+
+/// As [`object`], but of a value of any length that Typha can send. It is for a `T` that skips most of the value, or
+/// that keeps it in about as many bytes.
+pub fn outline<T: DeserializeOwned>(value: &[u8]) -> Option<T> {
     // serde would also fill a struct from a list.
-    if value.len() > MAX_VALUE_BYTES || !value.trim_ascii_start().starts_with(b"{") {
+    if u32::try_from(value.len()).is_err() || !value.trim_ascii_start().starts_with(b"{") {
         return None;
     }
     serde_json::from_slice(value).ok()
@@ -221,6 +233,7 @@ mod tests {
         let padded = |length: usize| "{}".to_owned() + &" ".repeat(length - 2);
         assert!(object::<EndpointOutline>(padded(MAX_VALUE_BYTES).as_bytes()).is_some());
         assert!(object::<EndpointOutline>(padded(MAX_VALUE_BYTES + 1).as_bytes()).is_none());
+        assert!(outline::<EndpointOutline>(padded(MAX_VALUE_BYTES + 1).as_bytes()).is_some());
         let deep = format!(r#"{{"x":{}{}}}"#, "[".repeat(500_000), "]".repeat(500_000));
         assert!(object::<EndpointOutline>(deep.as_bytes()).is_some());
         assert!(object::<Value>(deep.as_bytes()).is_none());

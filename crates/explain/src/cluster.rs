@@ -59,7 +59,7 @@ impl<'a> ClusterPolicy<'a> {
                 Key::UnknownPolicy => cluster.strange_policies.push(key),
                 Key::ProfileRules(name) => _ = cluster.profile_rules.insert(name.unescaped(), value),
                 Key::ProfileLabels(name) => _ = cluster.profile_labels.insert(name.unescaped(), value),
-                Key::EndpointSlice => cluster.slices.push(value),
+                Key::EndpointSlice(_) => cluster.slices.push(value),
                 Key::Service(name) => cluster.services.push((name, value)),
                 Key::Node(name) => _ = cluster.nodes.insert(name.unescaped(), value),
                 Key::Tier(name) => _ = cluster.tiers.insert(name.unescaped(), value),
@@ -67,7 +67,7 @@ impl<'a> ClusterPolicy<'a> {
                 Key::GlobalSetting(name) => _ = cluster.settings.insert((None, name), value),
                 Key::HostSetting { host, name } => _ = cluster.settings.insert((Some(host.unescaped()), name), value),
                 Key::Ready => cluster.is_locked = value != b"true",
-                Key::Routing | Key::OtherUnneeded | Key::Unknown => {}
+                Key::Routing | Key::NodeAddress(_) | Key::OtherUnneeded | Key::Unknown => {}
             }
         }
         cluster

@@ -84,7 +84,7 @@ impl ClusterPolicy<'_> {
             host: host.into(),
             networks: value.networks().collect(),
             inherited: inherited.collect::<Result<_, _>>()?,
-            labels: Some(value.labels).into(),
+            labels: value.labels.iter().map(|(name, value)| (&**name, &**value)).collect(),
             interface: value.interface,
             profiles: value.profiles,
             ports: value.ports,

@@ -7,13 +7,19 @@
 //! - `all`: one policy applies to all hosts, and selects everything.
 //! - `both`: `each` and `all` together.
 //!
-//! One more small policy applies to all hosts, and policies for pods make up the rest. Times are the CPU time of the
+//! One more small policy applies to all hosts, and policies for pods make up the rest. Two more shapes are small clusters
+//! with odd loads:
+//!
+//! - `tenant`: the user of one namespace writes huge policies, pods and ServiceAccounts.
+//! - `selectors`: 20,000 and then 100,000 selectors are in use, and all of them select 60 pods.
+//!
+//! Times are the CPU time of the
 //! thread, so that other processes distort them less. It runs on Linux only.
 
 use std::{fs, process::ExitCode, sync::Arc};
 
 use serde_json::{Value, json};
-use serval_scope::{FelixNeeds, Index, SharedChanges};
+use serval_scope::{FelixNeeds, HostId, Index, SharedChanges};
 
 const PODS: usize = 250_000;
 const POLICIES: usize = 10_000;
@@ -22,6 +28,7 @@ const APPS: usize = 10_000;
 const NAMESPACES: usize = 500;
 const HOSTS_PER_ROLE: usize = 160;
 const CHANGES: usize = 20_000;
+const TENANT_PODS: usize = 60;
 
 type Entry = (Arc<[u8]>, Arc<[u8]>);
 
@@ -145,18 +152,105 @@ fn measure_edit(index: &mut Index<Entry>, what: &str, change: Entry) {
     println!(", and then at most {longest:.1} ms for a release");
 }
 
-fn main() -> ExitCode {
-    let Some(policies) = std::env::args().nth(1).and_then(|shape| host_policies(&shape)) else {
-        eprintln!("the argument must be one of roles, each, all and both");
-        return ExitCode::FAILURE;
+fn measure_batch(index: &mut Index<Entry>, what: &str, changes: Vec<Entry>) {
+    let megabytes = changes.iter().map(|(_, value)| value.len()).sum::<usize>() as f64 / 1e6;
+    let (runs, millis) = timed(|| index.apply(changes));
+    let steps: usize = runs.iter().map(|run| run.steps.len()).sum();
+    let index_mib = index.counts().bytes >> 20;
+    println!("{what}: {millis:.1} ms for {megabytes:.1} MB and {steps} steps, and the index has {index_mib} MiB");
+}
+
+/// With these labels, and `more` that no selector tests.
+fn tenant_pods(mut labels: Value, more: usize) -> Vec<Entry> {
+    labels["projectcalico.org/namespace"] = "team".into();
+    (0..more).for_each(|n| labels[format!("label-{n}")] = "value".into());
+    let value = json!({"labels": labels, "profile_ids": ["kns.team", "ksa.team.default"]}).to_string();
+    let key = |n| format!("/calico/v1/host/node/workload/k8s/team%2fpod-{n}/endpoint/eth0");
+    (0..TENANT_PODS).map(|n| entry(&key(n), &value)).collect()
+}
+
+fn attach_hosts(index: &mut Index<Entry>, count: usize) -> Vec<HostId> {
+    let attach = |n| index.attach(&format!("host-{n}"), FelixNeeds::TunnelsOff).0;
+    let (hosts, millis) = timed(|| (0..count).map(attach).collect());
+    println!("attach {count} hosts: {millis:.0} ms");
+    hosts
+}
+
+fn detach_hosts(index: &mut Index<Entry>, hosts: &[HostId]) {
+    let ((), millis) = timed(|| hosts.iter().for_each(|&host| index.detach(host, FelixNeeds::TunnelsOff)));
+    println!("detach all hosts: {millis:.0} ms");
+}
+
+fn measure_tenant() {
+    let mut index = Index::new([]);
+    let _ = index.apply_difference((0..1000).map(|n| host(n, 0)).chain([fleet_policy("app == 'other'")]));
+    attach_hosts(&mut index, 1000);
+    let within = |selector| format!("({selector}) && projectcalico.org/namespace == 'team'");
+    let of_tenant = |number| {
+        let selector = within(Vec::from_iter((0..513).map(|n| format!("! has(no-{n})"))).join(" && "));
+        let peers = Vec::from_iter((0..6000).map(|n| within(format!("has(app) && tier != '{number}-{n}'"))));
+        (entry(&format!("/calico/v1/policy/NetworkPolicy/team/{number}"), "").0, policy("", &selector, &peers).1)
     };
+    measure_batch(&mut index, "ten policies with 513 tests and 6,000 peers", (0..10).map(of_tenant).collect());
+    for (what, more) in [("60 pods", 0), ("60 pods with 10,000 labels", 10_000)] {
+        measure_batch(&mut index, what, tenant_pods(json!({"app": "a"}), more));
+        measure_batch(&mut index, "they are relabelled", tenant_pods(json!({"app": "b"}), more));
+    }
+    let labels = (0..100_000).map(|n| (format!("pcsa.label-{n}"), "value")).collect();
+    measure_batch(&mut index, "their account gets 100,000 labels", vec![profile("ksa.team.default", labels)]);
+    measure_batch(&mut index, "a host's rule tests a new label", vec![fleet_policy("has(new)")]);
+    println!("fallbacks: {}", index.fallbacks().len());
+}
+
+/// The policies apply to all of 1,000 hosts if they are few, and otherwise each to one.
+fn measure_selectors(selectors: usize, policies: usize) {
+    println!("{selectors} selectors in {policies} policies");
+    let of_number = |number| {
+        let target = if policies < 1000 { "all()".into() } else { format!("name == 'host-{}'", number % 1000) };
+        let sources = (0..selectors / policies).map(|n| format!("has(app) && tier != '{number}-{n}'"));
+        policy(&format!("wide-{number}"), &target, &Vec::from_iter(sources))
+    };
+    let mut index = Index::new([]);
+    let entries = (0..1000).map(|n| host(n, 0)).chain((0..policies).map(of_number));
+    let _ = index.apply_difference(entries.chain(tenant_pods(json!({"app": "a"}), 0)));
+    let hosts = attach_hosts(&mut index, 1000);
+    for (what, labels) in [
+        ("60 pods get a label that no selector tests", json!({"app": "a", "other": "a"})),
+        ("they get one that all test", json!({"app": "a", "tier": "a"})),
+        ("they leave all selectors", json!({})),
+        ("they enter all selectors", json!({"app": "a"})),
+    ] {
+        measure_batch(&mut index, what, tenant_pods(labels, 0));
+    }
+    println!("fallbacks: {}", index.fallbacks().len());
+    detach_hosts(&mut index, &hosts);
+}
+
+fn main() -> ExitCode {
+    let shape = std::env::args().nth(1).unwrap_or_default();
+    match (&*shape, host_policies(&shape)) {
+        (_, Some(policies)) => measure_cluster(policies),
+        ("tenant", _) => measure_tenant(),
+        ("selectors", _) => {
+            for (selectors, policies) in [(20_000, 10), (100_000, 10), (20_000, 2000), (100_000, 10_000)] {
+                measure_selectors(selectors, policies);
+            }
+        }
+        _ => {
+            eprintln!("the argument must be one of roles, each, all, both, tenant and selectors");
+            return ExitCode::FAILURE;
+        }
+    }
+    println!("peak memory, records included: {} MiB", memory_mib("VmHWM:"));
+    ExitCode::SUCCESS
+}
+
+fn measure_cluster(policies: Vec<Entry>) {
     let entries = cluster(policies);
     let records_mib = memory_mib("VmRSS:");
     let mut index = Index::new([]);
     println!("load: {:.0} ms", timed(|| index.apply_difference(entries.iter().cloned())).1);
-    let (hosts, millis) =
-        timed(|| (0..HOSTS).map(|n| index.attach(&format!("host-{n}"), FelixNeeds::TunnelsOff).0).collect::<Vec<_>>());
-    println!("attach all hosts: {millis:.0} ms");
+    let hosts = attach_hosts(&mut index, HOSTS);
     println!("memory: {} MiB for the index, besides {records_mib} MiB of records", memory_mib("VmRSS:") - records_mib);
     let (counts, millis) = timed(|| index.counts());
     println!("{counts:?}: {millis:.1} ms");
@@ -171,11 +265,8 @@ fn main() -> ExitCode {
     measure_edit(&mut index, "it selects all hosts", fleet_policy("has(role)"));
     measure_edit(&mut index, "it selects all pods", fleet_policy("has(app)"));
     measure_edit(&mut index, "it selects one host", fleet_policy("name == 'host-0'"));
+    let too_long = vec!["has(a)"; 513].join(" || ");
+    measure_edit(&mut index, "one host's selector passes a limit", policy("long", "name == 'host-7'", &[too_long]));
     println!("fallbacks: {}", index.fallbacks().len());
-    println!(
-        "detach all hosts: {:.0} ms",
-        timed(|| hosts.iter().for_each(|&host| index.detach(host, FelixNeeds::TunnelsOff))).1
-    );
-    println!("peak memory, records included: {} MiB", memory_mib("VmHWM:"));
-    ExitCode::SUCCESS
+    detach_hosts(&mut index, &hosts);
 }

@@ -10,21 +10,21 @@ pub enum Fallback {
     /// The key goes to every host. If it lies among the policies, every host gets everything.
     #[error("the key has an unknown shape")]
     UnknownKey,
-    /// For a policy or a profile's labels, every host gets everything. For a profile's rules or a HostEndpoint, the hosts
-    /// that they belong to get everything. An endpoint, a network set or a slice goes to every host, and the first two
-    /// take the labels of all profiles along.
+    /// The hosts that a policy or a profile's rules may apply to get everything, and so does a HostEndpoint's own host. An
+    /// endpoint, a network set or a slice goes to the hosts whose rules could select it, and the first two take the labels
+    /// of all profiles along. The labels of a profile are taken to be whatever a selector asks for.
     #[error("the value is too long, or is not the JSON that its key calls for")]
     UnreadableValue,
     /// For a field of a rule, a profile or a HostEndpoint, the hosts that it applies to get everything. For a field of a
-    /// policy itself, which might say where the policy applies, every host does. An unknown performance hint sends its
-    /// policy to every host.
+    /// policy itself, which might say where the policy applies, every host does, or every host with the label of its
+    /// namespace. An unknown performance hint sends a global policy to every host.
     #[error("the value has a field that is not understood")]
     UnknownField,
-    /// The selector is taken to select everything.
+    /// The selector is taken to select everything, or for a namespaced policy's own, everything in that namespace.
     #[error("a selector is malformed, or over a limit")]
     UnreadableSelector,
     /// The hosts that the rules apply to get every endpoint, network set and endpoint slice.
-    #[error("the selectors of the rules would take too much work")]
+    #[error("the selectors of the rules would take too much work or memory")]
     TooMuchWork,
     /// The host gets everything, because a node's Felix also routes and serves pods.
     #[error("a Node has the host's name")]

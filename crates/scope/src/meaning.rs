@@ -8,14 +8,11 @@ use serval_calico::{
 };
 use smallvec::SmallVec;
 
-use crate::{
-    Fallback,
-    needs::{KeyQuery, Needs, Recipients},
-};
+use crate::{Fallback, nodes::NodeSwitch, recipients::Recipients};
 
 pub(crate) type ProfileId = u32;
 
-/// What a [`KeyQuery`] can find a key by.
+/// What a query can find a key by.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) enum Facts {
     Deleted,
@@ -24,11 +21,19 @@ pub(crate) enum Facts {
     Endpoint {
         labels: Labels,
         profiles: SmallVec<[ProfileId; 2]>,
-        port_names: Box<[String]>,
+        /// Their names, with empty values.
+        ports: Labels,
     },
-    /// An endpoint slice of this Service.
+    /// An endpoint that may have any label, port and profile, except that its key may give its namespace.
+    UnreadableEndpoint(Option<String>),
+    /// An endpoint slice of this `namespace/name`, or if it is unreadable, of any Service in this `namespace`.
     Slice(String),
-    ProfileLabels(ProfileId, Labels),
+    /// `None` if they are unreadable.
+    ProfileLabels(ProfileId, Option<Labels>),
+    /// A Node, or an address of one.
+    Node,
+    /// A pool or a setting that says whether Nodes are needed.
+    Switch(NodeSwitch),
 }
 
 impl Facts {
@@ -39,6 +44,24 @@ impl Facts {
             _ => &[],
         }
     }
+
+    /// Its labels and the names of its ports, where it has those.
+    pub(crate) fn named(&self) -> [Option<&Labels>; 2] {
+        match self {
+            Self::Endpoint { labels, ports, .. } => [Some(labels), Some(ports)],
+            Self::ProfileLabels(_, labels) => [labels.as_ref(), None],
+            _ => [None, None],
+        }
+    }
+
+    pub(crate) fn heap_bytes(&self) -> usize {
+        match self {
+            Self::Slice(text) | Self::UnreadableEndpoint(Some(text)) => text.capacity(),
+            _ => {
+                self.named().into_iter().flatten().map(Labels::heap_bytes).sum::<usize>() + size_of_val(self.profiles())
+            }
+        }
+    }
 }
 
 /// The default is a key that no host needs.
@@ -47,8 +70,9 @@ pub(crate) struct KeyMeaning {
     pub(crate) facts: Facts,
     /// Whether every host needs the key.
     pub(crate) common: bool,
-    pub(crate) rules: Option<Needs>,
-    /// Why the hosts that get the key get more than they may need.
+    /// Who needs a policy, or a key of a profile.
+    pub(crate) target: Option<Recipients>,
+    /// Why the hosts that get the key get more than they may need, apart from what its rules say.
     pub(crate) fallback: Option<Fallback>,
     /// Why the host that owns the key gets everything.
     pub(crate) owner_fallback: Option<Fallback>,
@@ -57,7 +81,9 @@ pub(crate) struct KeyMeaning {
 /// The name of the host that needs a key whatever its value is.
 pub(crate) fn owner<'k>(key: &Key<'k>) -> Option<Cow<'k, str>> {
     match key {
-        Key::HostEndpoint { host, .. } | Key::HostSetting { host, .. } | Key::Node(host) => Some(host.unescaped()),
+        Key::HostEndpoint { host, .. } | Key::HostSetting { host, .. } | Key::Node(host) | Key::NodeAddress(host) => {
+            Some(host.unescaped())
+        }
         _ => None,
     }
 }
@@ -70,68 +96,67 @@ impl KeyMeaning {
             return Self { facts: Facts::Deleted, ..Self::default() };
         }
         let mut meaning = Self::read(key, value, number);
-        meaning.common |= always;
-        if let Some(rules) = &mut meaning.rules {
-            meaning.fallback = rules.fallback;
-            if always {
-                rules.target = Recipients::EveryHost;
-            }
+        if always {
+            meaning.common = true;
+            meaning.target = meaning.target.and(Some(Recipients::EveryHost));
         }
         meaning
     }
 
     fn read(key: &Key<'_>, value: &[u8], mut number: impl FnMut(String) -> ProfileId) -> Self {
         let common = Self { common: true, ..Self::default() };
+        let setting = |name| NodeSwitch::of_setting(name, value).map_or(Facts::Opaque, Facts::Switch);
         match key {
-            Key::Ready | Key::GlobalSetting(_) | Key::Pool | Key::Tier(_) | Key::Routing => common,
-            Key::Node(_) => Self { owner_fallback: Some(Fallback::HostIsNode), ..common },
-            Key::HostSetting { .. } | Key::Service(_) | Key::OtherUnneeded => Self::default(),
-            Key::Workload { .. } | Key::NetworkSet(_) => Self::of_endpoint(value, number),
+            Key::Ready | Key::Tier(_) | Key::Routing => common,
+            Key::Pool => Self { facts: Facts::Switch(NodeSwitch::of_pool(value)), ..common },
+            Key::GlobalSetting(name) => Self { facts: setting(name), ..common },
+            Key::HostSetting { name, .. } => Self::of_facts(setting(name)),
+            Key::Node(_) => Self { owner_fallback: Some(Fallback::HostIsNode), ..Self::of_facts(Facts::Node) },
+            Key::NodeAddress(_) => Self::of_facts(Facts::Node),
+            Key::Service(_) | Key::OtherUnneeded => Self::default(),
+            Key::Workload { .. } | Key::NetworkSet(_) => Self::of_endpoint(key, value, number),
             Key::HostEndpoint { .. } => {
-                let meaning = Self::of_endpoint(value, number);
-                let owner_fallback = match meaning.facts {
-                    Facts::Endpoint { .. } => (!value::is_plain_host_endpoint(value)).then_some(Fallback::UnknownField),
-                    _ => Some(Fallback::UnreadableValue),
-                };
-                Self { owner_fallback, ..meaning }
+                let meaning = Self::of_endpoint(key, value, number);
+                let unknown_field = || (!value::is_plain_host_endpoint(value)).then_some(Fallback::UnknownField);
+                Self { owner_fallback: meaning.fallback.or_else(unknown_field), ..meaning }
             }
-            Key::EndpointSlice => match value::slice_service(value) {
-                Some(service) => Self { facts: Facts::Slice(service), ..Self::default() },
-                None => Self { fallback: Some(Fallback::UnreadableValue), ..common },
+            Key::EndpointSlice(namespace) => match value::slice_service(value) {
+                Some(service) => Self::of_facts(Facts::Slice(service)),
+                None => Self::unreadable(Facts::Slice((*namespace).into())),
             },
-            Key::Policy(_) => Self::of_rules(Needs::of_policy(value)),
-            Key::ProfileRules(name) => Self::of_rules(Needs::of_profile(&name.unescaped(), value)),
-            Key::ProfileLabels(name) => match value::profile_labels(value) {
-                Some(labels) => {
-                    let rules = Needs::nothing_else(Recipients::Profile(name.unescaped().into()));
-                    Self {
-                        facts: Facts::ProfileLabels(number(name.unescaped().into()), labels),
-                        ..Self::of_rules(rules)
-                    }
+            Key::Policy(_) => Self::of_target(Recipients::of_policy(key.namespace(), value)),
+            Key::ProfileRules(name) => Self::of_target(Recipients::Profile(name.unescaped().into())),
+            Key::ProfileLabels(name) => {
+                let labels = value::profile_labels(value);
+                Self {
+                    fallback: labels.is_none().then_some(Fallback::UnreadableValue),
+                    facts: Facts::ProfileLabels(number(name.unescaped().into()), labels),
+                    ..Self::of_target(Recipients::Profile(name.unescaped().into()))
                 }
-                // Any endpoint that names the profile might now match any selector.
-                None => Self::for_every_host(KeyQuery::Everything, Fallback::UnreadableValue),
-            },
-            Key::UnknownPolicy => Self::for_every_host(KeyQuery::Everything, Fallback::UnknownKey),
+            }
+            Key::UnknownPolicy => Self::of_target(Recipients::EveryHost),
             Key::Unknown => Self { fallback: Some(Fallback::UnknownKey), ..common },
         }
     }
 
-    fn of_endpoint(value: &[u8], number: impl FnMut(String) -> ProfileId) -> Self {
-        let Some(EndpointOutline { labels, profiles, ports }) = value::object(value) else {
-            // If Felix can read it, any rule might select it, and it might name any profile.
-            return Self::for_every_host(KeyQuery::AllProfileLabels, Fallback::UnreadableValue);
+    fn of_endpoint(key: &Key<'_>, value: &[u8], number: impl FnMut(String) -> ProfileId) -> Self {
+        let Some(EndpointOutline { labels, profiles, ports }) = value::outline(value) else {
+            return Self::unreadable(Facts::UnreadableEndpoint(key.namespace()));
         };
         let profiles = profiles.into_iter().map(number).collect();
-        let port_names = ports.into_iter().filter_map(|port| port.name).collect();
-        Self { facts: Facts::Endpoint { labels, profiles, port_names }, ..Self::default() }
+        let ports = ports.iter().filter_map(|port| Some((port.name.as_deref()?, ""))).collect();
+        Self::of_facts(Facts::Endpoint { labels, profiles, ports })
     }
 
-    fn of_rules(rules: Needs) -> Self {
-        Self { rules: Some(rules), ..Self::default() }
+    fn of_facts(facts: Facts) -> Self {
+        Self { facts, ..Self::default() }
     }
 
-    fn for_every_host(query: KeyQuery, reason: Fallback) -> Self {
-        Self::of_rules(Needs::fallback(Recipients::EveryHost, &[query], reason))
+    fn unreadable(facts: Facts) -> Self {
+        Self { fallback: Some(Fallback::UnreadableValue), ..Self::of_facts(facts) }
+    }
+
+    fn of_target(target: Recipients) -> Self {
+        Self { target: Some(target), ..Self::default() }
     }
 }

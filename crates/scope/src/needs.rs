@@ -1,14 +1,23 @@
-//! Reads policies and the rules of profiles: which hosts they apply to, and which other keys they refer to.
+//! Reads the rules of policies and profiles, for the other keys that they refer to.
+
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+};
 
 use serde_json::Value;
 use serval_calico::{
-    Direction, Selector,
+    Direction, Key, Selector,
     policy::{NEEDED_EVERYWHERE, PolicyValue, ProfileRules},
     rule::{Criteria, PolicyRule, PortMatch},
     value,
 };
 
 use crate::Fallback;
+
+/// Rules with more queries than this have them answered in bundles of about as many, or up to twice as many. A bundle is
+/// one group, so a key that answers thousands of a policy's queries, and a host that holds them, are noted a few times.
+const QUERIES_PER_BUNDLE: usize = 128;
 
 /// A set of keys that rules refer to. An endpoint in it brings the labels of its profiles along.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -19,79 +28,103 @@ pub(crate) enum KeyQuery {
     Port(String),
     /// The endpoint slices of a Service, which is given as `namespace/name`.
     Service(String),
+    /// A bundle of the three above.
+    AnyOf(Box<[Arc<KeyQuery>]>),
     /// The keys that every host needs, whatever its rules are.
     Common,
+    /// The Nodes, and the addresses from which they tunnel.
+    Nodes,
     AllSlices,
     AllProfileLabels,
     Everything,
 }
 
-/// The hosts that need a key for its own sake.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Recipients {
-    EveryHost,
-    /// Those with a HostEndpoint that this selects.
-    Selected(Selector),
-    /// Those with a HostEndpoint that names this profile.
-    Profile(String),
+impl KeyQuery {
+    /// The queries in a bundle, or else this one.
+    pub(crate) fn parts(self: &Arc<Self>) -> &[Arc<Self>] {
+        if let Self::AnyOf(parts) = &**self { parts } else { std::slice::from_ref(self) }
+    }
+
+    /// Whether the limits apply to it. There is one of each of the others, and the fallbacks rely on them.
+    pub(crate) fn is_limited(&self) -> bool {
+        *self != Self::Selected(Selector::All)
+            && matches!(self, Self::Selected(_) | Self::Port(_) | Self::Service(_) | Self::AnyOf(_))
+    }
+
+    /// The names of the labels and ports that it tests, each once.
+    pub(crate) fn names(self: &Arc<Self>) -> Vec<&str> {
+        let mut names = Vec::new();
+        for part in self.parts() {
+            match &**part {
+                Self::Selected(selector) => selector.list_labels(&mut names),
+                Self::Port(name) => names.push(name),
+                _ => {}
+            }
+        }
+        names.sort_unstable();
+        names.dedup();
+        names
+    }
 }
 
-/// Who needs a key, and what else they then need.
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// What else a host needs that needs a policy, or a key of a profile.
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Needs {
-    pub(crate) target: Recipients,
-    pub(crate) queries: Vec<KeyQuery>,
+    pub(crate) queries: Vec<Arc<KeyQuery>>,
     pub(crate) fallback: Option<Fallback>,
 }
 
 impl Needs {
-    pub(crate) fn nothing_else(target: Recipients) -> Self {
-        Self { target, queries: Vec::new(), fallback: None }
+    pub(crate) fn of(key: &Key<'_>, value: &[u8]) -> Self {
+        let mut needs = match key {
+            Key::Policy(_) => Self::of_policy(value, key.namespace().is_none()),
+            Key::ProfileRules(_) => Self::of_profile(value),
+            Key::UnknownPolicy => Self::everything(Fallback::UnknownKey),
+            _ => Self::default(),
+        };
+        if needs.queries.len() > QUERIES_PER_BUNDLE {
+            needs.queries = bundle(needs.queries);
+        }
+        needs
     }
 
     /// Stands in for a value that is not understood.
-    pub(crate) fn fallback(target: Recipients, queries: &[KeyQuery], reason: Fallback) -> Self {
-        Self { target, queries: queries.into(), fallback: Some(reason) }
+    fn everything(reason: Fallback) -> Self {
+        Self { queries: vec![KeyQuery::Everything.into()], fallback: Some(reason) }
     }
 
-    pub(crate) fn of_policy(value: &[u8]) -> Self {
-        let everything = |reason| Self::fallback(Recipients::EveryHost, &[KeyQuery::Everything], reason);
-        let Some(policy) = value::object::<PolicyValue>(value) else { return everything(Fallback::UnreadableValue) };
-        if policy.unknown_field().is_some() {
-            return everything(Fallback::UnknownField);
-        }
-        let mut rules = match Selector::parse(&policy.selector) {
-            Ok(selector) => Self::nothing_else(Recipients::Selected(selector)),
-            Err(_) => Self::fallback(Recipients::EveryHost, &[], Fallback::UnreadableSelector),
+    fn of_policy(value: &[u8], is_global: bool) -> Self {
+        let Some(policy) = value::object::<PolicyValue>(value) else {
+            return Self::everything(Fallback::UnreadableValue);
         };
-        for hint in policy.performance_hints.iter().flatten() {
-            rules.target = Recipients::EveryHost;
-            if hint != NEEDED_EVERYWHERE {
-                rules.fallback = Some(Fallback::UnknownField);
-            }
+        if policy.unknown_field().is_some() {
+            return Self::everything(Fallback::UnknownField);
         }
-        rules.read_lists(|direction| policy.rules(direction));
-        rules
+        let mut needs = Self::of_lists(|direction| policy.rules(direction));
+        if is_global && policy.performance_hints.iter().flatten().any(|hint| hint != NEEDED_EVERYWHERE) {
+            needs.fallback = Some(Fallback::UnknownField);
+        } else if Selector::parse(&policy.selector).is_err() {
+            needs.fallback.get_or_insert(Fallback::UnreadableSelector);
+        }
+        needs
     }
 
-    pub(crate) fn of_profile(name: &str, value: &[u8]) -> Self {
-        let mut rules = Self::nothing_else(Recipients::Profile(name.into()));
+    fn of_profile(value: &[u8]) -> Self {
         match value::object::<ProfileRules>(value) {
-            Some(profile) if profile.has_unknown_field() => rules.need_everything(Fallback::UnknownField),
-            Some(profile) => rules.read_lists(|direction| profile.rules(direction)),
-            None => rules.need_everything(Fallback::UnreadableValue),
+            Some(profile) if profile.has_unknown_field() => Self::everything(Fallback::UnknownField),
+            Some(profile) => Self::of_lists(|direction| profile.rules(direction)),
+            None => Self::everything(Fallback::UnreadableValue),
         }
-        rules
     }
 
-    fn read_lists<'v>(&mut self, list: impl Fn(Direction) -> &'v [Value]) {
+    fn of_lists<'v>(list: impl Fn(Direction) -> &'v [Value]) -> Self {
+        let mut needs = Self::default();
         for rule in [Direction::Ingress, Direction::Egress].into_iter().flat_map(list) {
-            let Ok(rule) = PolicyRule::parse_leniently(rule) else {
-                return self.need_everything(Fallback::UnknownField);
-            };
-            self.read_end(rule.source);
-            self.read_end(rule.destination);
+            let Ok(rule) = PolicyRule::parse_leniently(rule) else { return Self::everything(Fallback::UnknownField) };
+            needs.read_end(rule.source);
+            needs.read_end(rule.destination);
         }
+        needs
     }
 
     fn read_end(&mut self, end: Criteria) {
@@ -104,19 +137,31 @@ impl Needs {
             // A lone negation becomes an IP set of its own, which the packet must not be in.
             [wanted, unwanted] => wanted.or(unwanted),
         };
-        self.queries.extend(selector.map(KeyQuery::Selected));
+        self.queries.extend(selector.map(KeyQuery::Selected).map(Arc::new));
         for port in end.ports.into_iter().flatten() {
             if takes_any_port && let PortMatch::Named(name) = port {
-                self.queries.push(KeyQuery::Port(name));
+                self.queries.push(KeyQuery::Port(name).into());
             }
         }
-        self.queries.extend(service.map(KeyQuery::Service));
+        self.queries.extend(service.map(KeyQuery::Service).map(Arc::new));
     }
+}
 
-    fn need_everything(&mut self, reason: Fallback) {
-        self.queries = vec![KeyQuery::Everything];
-        self.fallback = Some(reason);
-    }
+/// A query's hash picks its bundle, so an edit of one rule leaves the other bundles as they are.
+fn bundle(queries: Vec<Arc<KeyQuery>>) -> Vec<Arc<KeyQuery>> {
+    let (limited, mut bundles): (Vec<_>, Vec<_>) = queries.into_iter().partition(|query| query.is_limited());
+    let hasher = BuildHasherDefault::<DefaultHasher>::default();
+    let mut hashed = Vec::from_iter(limited.into_iter().map(|query| (hasher.hash_one(&query), query)));
+    hashed.sort_unstable_by_key(|(hash, _)| *hash);
+    hashed.dedup();
+    let Some(bits) = (hashed.len() / QUERIES_PER_BUNDLE).checked_ilog2() else {
+        bundles.extend(hashed.into_iter().map(|(_, query)| query));
+        return bundles;
+    };
+    let neighbours = hashed.chunk_by(|(first, _), (second, _)| (first ^ second).leading_zeros() >= bits);
+    bundles
+        .extend(neighbours.map(|parts| KeyQuery::AnyOf(parts.iter().map(|(_, part)| part.clone()).collect()).into()));
+    bundles
 }
 
 #[cfg(test)]
@@ -124,9 +169,8 @@ mod tests {
     use super::*;
 
     fn of_rule(rule: &str) -> (Vec<KeyQuery>, Option<Fallback>) {
-        let rules = Needs::of_policy(format!(r#"{{"selector":"has(a)","outbound_rules":[{rule}]}}"#).as_bytes());
-        assert_eq!(rules.target, Recipients::Selected(Selector::parse("has(a)").unwrap()));
-        (rules.queries, rules.fallback)
+        let needs = Needs::of_policy(format!(r#"{{"selector":"has(a)","outbound_rules":[{rule}]}}"#).as_bytes(), true);
+        (needs.queries.into_iter().map(Arc::unwrap_or_clone).collect(), needs.fallback)
     }
 
     #[test]
@@ -180,25 +224,19 @@ mod tests {
     }
 
     #[test]
-    fn a_policy_that_is_not_understood_gives_every_host_everything() {
+    fn a_policy_that_is_not_understood_needs_everything() {
         for (policy, reason) in [
             (r#"{"selector":"has(a)","namespace_selector":"all()"}"#, Fallback::UnknownField),
             (r#"{"selector":["has(a)"]}"#, Fallback::UnreadableValue),
             (r#"{"selector":"has(a)","inbound_rules":{}}"#, Fallback::UnreadableValue),
         ] {
-            let everything = Needs::fallback(Recipients::EveryHost, &[KeyQuery::Everything], reason);
-            assert_eq!(Needs::of_policy(policy.as_bytes()), everything, "{policy}");
+            assert_eq!(Needs::of_policy(policy.as_bytes(), true), Needs::everything(reason), "{policy}");
         }
     }
 
     #[test]
-    fn a_null_selector_is_an_empty_one() {
-        assert_eq!(Needs::of_policy(br#"{"selector":null}"#), Needs::of_policy(br#"{"selector":"all()"}"#));
-    }
-
-    #[test]
-    fn an_unknown_hint_sends_the_policy_to_every_host() {
-        let rules = Needs::of_policy(br#"{"selector":"has(a)","performance_hints":["Later"]}"#);
-        assert_eq!(rules, Needs::fallback(Recipients::EveryHost, &[], Fallback::UnknownField));
+    fn an_unknown_hint_is_a_fallback_only_where_hints_count() {
+        let fallback = |is_global| Needs::of_policy(br#"{"performance_hints":["Later"]}"#, is_global).fallback;
+        assert_eq!([true, false].map(fallback), [Some(Fallback::UnknownField), None]);
     }
 }

@@ -14,11 +14,12 @@ pub enum Key<'a> {
     GlobalSetting(&'a str),
     Pool,
     Tier(EscapedName<'a>),
-    /// What every Felix needs to route: the default BGP configuration, and the addresses from which a node tunnels. A
-    /// host's own settings can turn tunnels on, which no gateway can see.
+    /// The default BGP configuration.
     Routing,
-    /// A Node. Every Felix needs its addresses.
+    /// A Node. A Felix that takes part in tunnels lets in those from its addresses.
     Node(EscapedName<'a>),
+    /// An address from which the node with this name tunnels.
+    NodeAddress(EscapedName<'a>),
     HostSetting {
         host: EscapedName<'a>,
         name: &'a str,
@@ -34,7 +35,8 @@ pub enum Key<'a> {
     },
     /// It is named `namespace/name`, unless it is global.
     NetworkSet(EscapedName<'a>),
-    EndpointSlice,
+    /// An endpoint slice in this namespace.
+    EndpointSlice(&'a str),
     /// A Service, as `namespace/name`. Rules refer to its endpoint slices instead.
     Service(&'a str),
     /// A policy of any kind, staged or not.
@@ -72,8 +74,9 @@ impl<'a> Key<'a> {
             ["Ready"] => Self::Ready,
             ["config", _, ..] => Self::GlobalSetting(after(path, 1)),
             ["ipam", "v4" | "v6", "pool", _] => Self::Pool,
-            ["host", _, "bird_ip"] => Self::Routing,
-            ["host", _, "config", "IPv4VXLANTunnelAddr" | "IPv6VXLANTunnelAddr"] => Self::Routing,
+            ["host", node, "bird_ip"] | ["host", node, "config", "IPv4VXLANTunnelAddr" | "IPv6VXLANTunnelAddr"] => {
+                Self::NodeAddress(EscapedName(node))
+            }
             ["host", host, "config", _, ..] => Self::HostSetting { host: EscapedName(host), name: after(path, 3) },
             ["host", host, "endpoint", name] => Self::HostEndpoint { host: EscapedName(host), name: EscapedName(name) },
             ["host", node, "workload", _, name, "endpoint", _] => {
@@ -100,7 +103,7 @@ impl<'a> Key<'a> {
             ["bgpconfigurations", "default"] => Self::Routing,
             ["nodes", name] => Self::Node(EscapedName(name)),
             ["profiles", name] => Self::ProfileLabels(EscapedName(name)),
-            ["kubernetesendpointslices", _, _] => Self::EndpointSlice,
+            ["kubernetesendpointslices", namespace, _] => Self::EndpointSlice(namespace),
             [kind @ "kubernetesservice", _, _] => Self::Service(&path[kind.len() + 1..]),
             ["bgpconfigurations" | "bgppeers" | "felixconfigurations", _] => Self::OtherUnneeded,
             ["livemigrations", _, _] => Self::OtherUnneeded,
@@ -111,6 +114,17 @@ impl<'a> Key<'a> {
     /// Whether it is of a kind that cannot change the firewall of a host that is no node.
     pub fn is_unneeded(&self) -> bool {
         matches!(self, Self::Service(_) | Self::OtherUnneeded)
+    }
+
+    /// The namespace of a pod, a network set, an endpoint slice or a policy, unless that is global.
+    pub fn namespace(&self) -> Option<String> {
+        let namespace = match *self {
+            Self::Policy(key) => key.name().namespace,
+            Self::Workload { name, .. } | Self::NetworkSet(name) => name.unescaped().split_once('/')?.0.into(),
+            Self::EndpointSlice(namespace) => namespace.into(),
+            _ => return None,
+        };
+        (!namespace.is_empty()).then_some(namespace)
     }
 
     /// The kind of object that it comes from, and `name` or `namespace/name` if people write that kind. A staged
@@ -127,7 +141,7 @@ impl<'a> Key<'a> {
             Self::NetworkSet(name) => ("GlobalNetworkSet", Some(name)),
             Self::Tier(name) => ("Tier", Some(name)),
             Self::Workload { .. } => ("Pod", None),
-            Self::EndpointSlice => ("EndpointSlice", None),
+            Self::EndpointSlice(_) => ("EndpointSlice", None),
             Self::ProfileLabels(name) if name.0.starts_with("kns.") => ("Namespace", None),
             Self::Node(_) => ("Node", None),
             _ => return None,
@@ -139,7 +153,7 @@ impl<'a> Key<'a> {
     pub fn rank(&self, host: Option<&str>) -> Rank {
         match self {
             Self::HostEndpoint { host: owner, .. } if host.is_some_and(|host| owner.is(host)) => Rank::OwnEndpoint,
-            Self::HostEndpoint { .. } | Self::Workload { .. } | Self::NetworkSet(_) | Self::EndpointSlice => {
+            Self::HostEndpoint { .. } | Self::Workload { .. } | Self::NetworkSet(_) | Self::EndpointSlice(_) => {
                 Rank::Member
             }
             Self::Policy(_) | Self::ProfileRules(_) | Self::UnknownPolicy => Rank::Rules,

@@ -2,12 +2,12 @@
 
 use std::hash::BuildHasher;
 
-use hashbrown::{DefaultHashBuilder, HashMap, HashTable};
+use hashbrown::{DefaultHashBuilder, HashMap, HashTable, hash_map::Entry};
 use roaring::RoaringBitmap;
 use serval_calico::Rank;
 use slab::Slab;
-use smallvec::SmallVec;
 
+pub(super) use super::group_ids::{GroupId, GroupIds};
 use super::{
     run::KeyValue,
     terms::{Fact, Postings, Term, TermHasher},
@@ -18,9 +18,8 @@ use crate::{
 };
 
 pub(super) type ItemId = u32;
-pub(super) type GroupId = u32;
-/// Sorted.
-pub(super) type GroupIds = SmallVec<[GroupId; 4]>;
+/// Names of labels and ports, each with the number of its users.
+pub(super) type NameCounts = HashMap<String, u32>;
 
 /// One key. A deleted key keeps its item, with [`Facts::Deleted`], until its deletion has been routed.
 #[derive(Debug)]
@@ -67,6 +66,16 @@ pub(super) struct ItemCatalog<R> {
     pub(super) items_by_term: Postings,
     /// Profiles, under the terms of their labels.
     pub(super) profiles_by_term: Postings,
+    /// The names that queries and targets test.
+    pub(super) names: NameCounts,
+    /// Those that may have no user.
+    pub(super) idle_names: Vec<String>,
+    /// The items that have so many labels and ports that they are filed only under the names in use.
+    pub(super) bulky: RoaringBitmap,
+    /// The entries of all profiles' `named_in`.
+    pub(super) namings: usize,
+    /// What facts and profiles have allocated.
+    pub(super) heap_bytes: usize,
 }
 
 impl<R: KeyValue> ItemCatalog<R> {
@@ -80,6 +89,11 @@ impl<R: KeyValue> ItemCatalog<R> {
             terms: TermHasher::default(),
             items_by_term: Postings::default(),
             profiles_by_term: Postings::default(),
+            names: NameCounts::new(),
+            idle_names: Vec::new(),
+            bulky: RoaringBitmap::new(),
+            namings: 0,
+            heap_bytes: 0,
         }
     }
 
@@ -127,63 +141,41 @@ impl<R: KeyValue> ItemCatalog<R> {
         record
     }
 
-    /// Adds to `affected` each item that a question might now answer differently for.
-    pub(super) fn replace_facts(&mut self, id: ItemId, facts: Facts, common: bool, affected: &mut RoaringBitmap) {
-        let item = self.item(id);
-        if item.facts == facts && item.common == common {
-            return self.release_profiles(&facts);
-        }
-        affected.insert(id);
-        self.items_by_term.remove(&self.own_terms(id), id);
-        self.item_mut(id).common = common;
-        let old = std::mem::replace(&mut self.item_mut(id).facts, facts);
-        self.items_by_term.insert(&self.own_terms(id), id);
-
-        if let Facts::ProfileLabels(profile, _) = old {
-            self.hand_down(profile, None, Vec::new(), affected);
-        }
-        if let Facts::ProfileLabels(profile, labels) = &self.item(id).facts {
-            self.hand_down(*profile, Some(id), self.terms.of_labels(labels).collect(), affected);
-        }
-        self.release_profiles(&old);
+    /// About what it takes in memory, without the bytes of the records and without what groups have noted in it.
+    pub(super) fn bytes(&self) -> usize {
+        let slabs = self.items.capacity() * size_of::<Item<R>>() + self.profiles.capacity() * size_of::<KnownProfile>();
+        let tables = self.by_key.allocation_size() + self.profiles_by_name.allocation_size();
+        slabs + tables + self.items_by_term.bytes() + self.profiles_by_term.bytes() + self.heap_bytes
     }
 
-    fn hand_down(&mut self, id: ProfileId, item: Option<ItemId>, terms: Vec<Term>, affected: &mut RoaringBitmap) {
-        let profile = &mut self.profiles[id as usize];
-        self.profiles_by_term.remove(&profile.label_terms, id);
-        self.profiles_by_term.insert(&terms, id);
-        profile.item = item;
-        profile.label_terms = terms;
-        if let Some(endpoints) = self.items_by_term.get(profile.named) {
-            *affected |= endpoints;
-        }
+    /// Notes one more member of a group that names a profile, and returns whether it is the first.
+    pub(super) fn count_naming(&mut self, profile: ProfileId, group: GroupId) -> bool {
+        let count = self.profiles[profile as usize].named_in.entry(group).or_default();
+        *count += 1;
+        self.namings += usize::from(*count == 1);
+        *count == 1
     }
 
-    /// An item's terms, without those that it inherits.
-    pub(super) fn own_terms(&self, id: ItemId) -> SmallVec<[Term; 32]> {
-        let item = self.item(id);
-        let term = |fact| self.terms.of(fact);
-        let mut terms = SmallVec::new();
-        match &item.facts {
-            Facts::Deleted => return terms,
-            Facts::Opaque => {}
-            Facts::Slice(service) => terms.extend([Fact::IsSlice, Fact::BelongsToService(service)].map(term)),
-            Facts::ProfileLabels(..) => terms.push(term(Fact::IsProfileLabels)),
-            Facts::Endpoint { labels, profiles, port_names } => {
-                terms.push(term(Fact::IsEndpoint));
-                terms.extend(self.terms.of_labels(labels));
-                terms.extend(profiles.iter().map(|&profile| self.profile(profile).named));
-                terms.extend(port_names.iter().map(|name| term(Fact::HasPort(name))));
-            }
+    /// Undoes [`Self::count_naming`], and returns whether it was the last.
+    pub(super) fn uncount_naming(&mut self, profile: ProfileId, group: GroupId) -> bool {
+        let named_in = &mut self.profiles[profile as usize].named_in;
+        let Entry::Occupied(mut count) = named_in.entry(group) else { return false };
+        *count.get_mut() -= 1;
+        if *count.get() > 0 {
+            return false;
         }
-        terms.push(term(Fact::Exists));
-        terms.extend(item.common.then(|| term(Fact::IsCommon)));
-        terms
+        count.remove();
+        if named_in.len() * 8 < named_in.capacity() {
+            named_in.shrink_to_fit();
+        }
+        self.namings -= 1;
+        true
     }
 
-    /// The number holds on to the profile, and must go to [`Self::replace_facts`].
+    /// The number holds on to the profile until [`Self::release_profiles`].
     pub(super) fn refer_to_profile(&mut self, name: String) -> ProfileId {
         let id = *self.profiles_by_name.entry(name).or_insert_with_key(|name| {
+            self.heap_bytes += 2 * name.len();
             self.profiles.insert(KnownProfile {
                 name: name.clone(),
                 named: self.terms.of(Fact::NamesProfile(name)),
@@ -197,7 +189,7 @@ impl<R: KeyValue> ItemCatalog<R> {
         id
     }
 
-    fn release_profiles(&mut self, facts: &Facts) {
+    pub(super) fn release_profiles(&mut self, facts: &Facts) {
         let profiles = match facts {
             Facts::ProfileLabels(profile, _) => std::slice::from_ref(profile),
             _ => facts.profiles(),
@@ -205,7 +197,9 @@ impl<R: KeyValue> ItemCatalog<R> {
         for &id in profiles {
             self.profile_mut(id).references -= 1;
             if self.profile(id).references == 0 {
-                self.profiles_by_name.remove(&self.profiles.remove(id as usize).name);
+                let name = self.profiles.remove(id as usize).name;
+                self.heap_bytes -= 2 * name.len();
+                self.profiles_by_name.remove(&name);
             }
         }
     }
@@ -213,6 +207,7 @@ impl<R: KeyValue> ItemCatalog<R> {
     #[cfg(test)]
     pub(super) fn is_empty(&self) -> bool {
         let tables = [self.items.len(), self.by_key.len(), self.profiles.len(), self.profiles_by_name.len()];
-        tables == [0; 4] && self.items_by_term.is_empty() && self.profiles_by_term.is_empty()
+        let counts = [self.names.len(), self.bulky.len() as usize, self.namings, self.heap_bytes];
+        [tables, counts] == [[0; 4]; 2] && self.items_by_term.is_empty() && self.profiles_by_term.is_empty()
     }
 }

@@ -4,27 +4,34 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use roaring::RoaringBitmap;
+use smallvec::SmallVec;
 
 use super::{
     catalog::{GroupId, GroupIds, ItemId},
     holders::Holders,
     terms::Term,
 };
-use crate::needs::{KeyQuery, Needs};
+use crate::{Fallback, needs::KeyQuery, recipients::Recipients};
+
+pub(super) type SearchId = u32;
 
 #[derive(Debug)]
 pub(super) struct KeyGroup {
     pub(super) kind: GroupKind,
     pub(super) members: RoaringBitmap,
     pub(super) holders: Holders,
+    /// Whoever holds this group has a reason to hold each of these.
+    pub(super) needs: RoaringBitmap,
+    /// The groups that need this one.
+    pub(super) users: RoaringBitmap,
     /// Random. A class is the exclusive-or of the tokens of its groups.
     pub(super) token: u128,
 }
 
 #[derive(Debug)]
 pub(super) enum GroupKind {
-    /// One policy, or one key of a profile. Whoever holds it has a reason to hold each of the groups that it `needs`.
-    Rules { item: ItemId, needs: RoaringBitmap, too_much_work: bool },
+    /// One policy, or one key of a profile, with what is not understood in its rules.
+    Rules { item: ItemId, fallback: Option<Fallback> },
     /// The keys that answer a query, and the labels of the profiles that those name.
     Answer(ActiveQuery),
 }
@@ -32,10 +39,9 @@ pub(super) enum GroupKind {
 /// A policy, or a key of a profile.
 #[derive(Debug)]
 pub(super) struct Ruleset {
-    pub(super) rules: Needs,
-    /// Those of its target.
+    pub(super) target: Recipients,
     pub(super) anchors: Vec<Term>,
-    /// `None` while no host holds it, and then its queries cost nothing.
+    /// `None` while no host holds it, and then its rules are not even read.
     pub(super) group: Option<GroupId>,
 }
 
@@ -43,6 +49,15 @@ pub(super) struct Ruleset {
 #[derive(Debug)]
 pub(super) struct ActiveQuery {
     pub(super) query: Arc<KeyQuery>,
+    /// One for each of its parts. None once it is stopped.
+    pub(super) searches: SmallVec<[SearchId; 2]>,
+}
+
+/// Finds the keys that answer one part of a query.
+#[derive(Debug)]
+pub(super) struct QuerySearch {
+    pub(super) part: Arc<KeyQuery>,
+    pub(super) group: GroupId,
     pub(super) anchors: Vec<Term>,
     /// Its share of the index's work.
     pub(super) work: u64,

@@ -34,6 +34,11 @@ impl Holders {
 
     /// Gives each of the hosts one more reason.
     pub(super) fn add_reason(&mut self, hosts: &RoaringBitmap) {
+        // Each host that attaches comes this way, and an operation on whole sets would copy all other holders.
+        if let Some(host) = hosts.min().filter(|&host| hosts.len() == 1 && !self.all.contains(host)) {
+            self.all.insert(host);
+            return;
+        }
         for host in hosts - self.without_reason(hosts) {
             *self.more_reasons.entry(host).or_default() += 1;
         }

@@ -6,12 +6,12 @@ use serval_calico::Rank;
 
 use super::{
     EVERY_HOST, Index,
-    catalog::{GroupId, ItemId},
+    catalog::ItemId,
     groups::GroupKind,
     run::{HostId, KeyValue},
     terms::union,
 };
-use crate::Fallback;
+use crate::{Fallback, meaning::Facts, needs::KeyQuery};
 
 /// A part of a scope. No key is in two parts, so their digests add up to that of the scope.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,6 +50,14 @@ pub struct Counts {
     pub queries: usize,
     /// How much of [`MAX_WORK`](crate::limits::MAX_WORK) those take.
     pub work: u64,
+    /// About what those take in memory, with the keys that they have found.
+    pub selector_bytes: usize,
+    /// About what the whole index takes, without the bytes of the records.
+    pub bytes: usize,
+    /// How often a key has been tried against a query, or a HostEndpoint against a policy or a profile, so far.
+    pub tries: u64,
+    /// The length of all values whose rules have been read so far.
+    pub rule_bytes_read: u64,
 }
 
 /// The methods that take a host return `None` if it is not attached.
@@ -104,46 +112,63 @@ impl<R: KeyValue> Index<R> {
     /// It looks at each host once.
     pub fn counts(&self) -> Counts {
         let classes: HashSet<u128> = self.attached.iter().map(|host| self.hosts[host as usize].class).collect();
+        let unnamed = [KeyQuery::Common, KeyQuery::Nodes].iter().filter(|&it| self.answers.contains_key(it)).count();
         Counts {
             keys: self.catalog.len(),
             base_keys: self.members_for(EVERY_HOST).len() as usize,
             hosts: self.attached.len() as usize,
             classes: classes.len(),
-            // The base is the answer to a query too.
-            queries: self.answers.len() - 1,
+            queries: self.searches.len() - unnamed,
             work: self.work,
+            selector_bytes: self.selector_bytes(),
+            bytes: self.bytes(),
+            tries: self.tries,
+            rule_bytes_read: self.rule_bytes_read,
         }
     }
 
     /// The keys that widen the scope of every host or of an attached one, each with a reason.
     pub fn fallbacks(&self) -> Vec<(&[u8], Fallback)> {
-        let rules = self.groups.iter().map(|(id, _)| id as GroupId);
-        self.find_fallbacks(rules, |id| !self.catalog.item(id).groups.is_empty(), |_| true)
+        // A profile's labels also decide which endpoints are needed, of those that are yet to come.
+        let matters = |&id: &ItemId| {
+            let item = self.catalog.item(id);
+            !item.groups.is_empty() || matches!(item.facts, Facts::ProfileLabels(..))
+        };
+        let everything = self.answers.get(&KeyQuery::Everything);
+        let hosts = everything.into_iter().flat_map(|&group| self.group(group).holders.all() & &self.attached);
+        self.find_fallbacks(self.doubted.iter().filter(matters), hosts, &(&self.doubted_rules | &self.widened))
     }
 
     /// The keys that widen one host's scope, each with a reason.
     pub fn fallbacks_of(&self, host: HostId) -> Option<Vec<(&[u8], Fallback)>> {
-        let host = self.checked(host)?;
-        let groups = [EVERY_HOST, host].into_iter().flat_map(|host| &self.hosts[host as usize].groups);
-        Some(self.find_fallbacks(groups, |id| self.shares(host, id), |owner| owner == host))
+        let own = self.checked(host)?;
+        let items =
+            if self.doubted.is_empty() { RoaringBitmap::new() } else { self.scope_items(host)? & &self.doubted };
+        let groups = &self.hosts[own as usize].groups | &self.hosts[EVERY_HOST as usize].groups;
+        Some(self.find_fallbacks(items, [own], &groups))
     }
 
+    /// Those of these items, of the keys that these hosts own, and of the rules of these groups.
     fn find_fallbacks(
         &self,
-        groups: impl Iterator<Item = GroupId>,
-        is_held: impl Fn(ItemId) -> bool,
-        is_asked_about: impl Fn(u32) -> bool,
+        items: impl IntoIterator<Item = ItemId>,
+        hosts: impl IntoIterator<Item = u32>,
+        groups: &RoaringBitmap,
     ) -> Vec<(&[u8], Fallback)> {
         let mut found = Vec::new();
-        for id in &self.doubted {
-            let item = self.catalog.item(id);
-            let is_owned = self.owners.get(&id).is_some_and(|&owner| is_asked_about(owner));
-            let reasons = [item.fallback.filter(|_| is_held(id)), item.owner_fallback.filter(|_| is_owned)];
-            found.extend(reasons.into_iter().flatten().map(|reason| (item.record.key(), reason)));
+        let mut note = |id, reason: Option<Fallback>| {
+            found.extend(reason.map(|reason| (self.catalog.item(id).record.key(), reason)));
+        };
+        for id in items {
+            note(id, self.catalog.item(id).fallback);
         }
-        for id in groups {
-            if let GroupKind::Rules { item, too_much_work: true, .. } = self.group(id).kind {
-                found.push((self.catalog.item(item).record.key(), Fallback::TooMuchWork));
+        for &id in hosts.into_iter().flat_map(|host| self.own_keys(host)) {
+            note(id, self.catalog.item(id).owner_fallback);
+        }
+        for id in (groups & &self.doubted_rules) | (groups & &self.widened) {
+            if let GroupKind::Rules { item, fallback } = self.group(id).kind {
+                note(item, fallback);
+                note(item, self.widened.contains(id).then_some(Fallback::TooMuchWork));
             }
         }
         found.sort_unstable();

@@ -1,11 +1,15 @@
 //! The index from which every host's scope follows.
 
 mod catalog;
+mod filing;
+mod footprint;
+mod group_ids;
 mod groups;
 mod holders;
 pub(crate) mod listing;
 mod membership;
 mod queries;
+mod regroup;
 mod route;
 pub(crate) mod run;
 mod search;
@@ -25,12 +29,13 @@ use smallvec::SmallVec;
 
 use self::{
     catalog::{GroupId, ItemCatalog, ItemId},
-    groups::{ChangeJournal, KeyGroup, Ruleset},
+    footprint::IndexFootprint,
+    groups::{ChangeJournal, KeyGroup, QuerySearch, Ruleset},
     run::{HostId, KeyValue, SharedChanges},
     sharing::share,
     terms::Postings,
 };
-use crate::{FelixNeeds, limits::MAX_WORK, needs::KeyQuery};
+use crate::{FelixNeeds, limits::MAX_WORK, needs::KeyQuery, nodes::NodeUses};
 
 /// The number of a host that stands for all of them. What it holds is the base, which no real host needs to list.
 const EVERY_HOST: u32 = 0;
@@ -51,15 +56,26 @@ pub struct Index<R> {
     owned: HashMap<String, SmallVec<[ItemId; 4]>>,
     /// The attached host that owns an item.
     owners: HashMap<ItemId, u32>,
+    /// What the pools and the global settings use the Nodes for.
+    node_uses: NodeUses,
 
     rulesets: HashMap<ItemId, Ruleset>,
     rulesets_by_anchor: Postings,
     answers: HashMap<Arc<KeyQuery>, GroupId>,
-    answers_by_anchor: Postings,
+    /// Those groups, under [`Fact::HasLabel`](terms::Fact::HasLabel) of each name that their queries test.
+    answers_by_name: Postings,
+    searches: Slab<QuerySearch>,
+    searches_by_anchor: Postings,
     work: u64,
     max_work: u64,
-    /// The group whose rules were last tried again, after they had taken too much work.
-    retried: GroupId,
+    max_selector_bytes: usize,
+    /// The groups of rules that have a fallback.
+    doubted_rules: RoaringBitmap,
+    /// The groups of rules whose queries would pass a limit.
+    widened: RoaringBitmap,
+    /// Whose turn it is among those to be tried again, and how many bytes of rules may be read for that.
+    retry_from: GroupId,
+    retry_bytes: usize,
 
     groups: Slab<KeyGroup>,
     /// The groups that a host may hold without a reason.
@@ -68,6 +84,12 @@ pub struct Index<R> {
     random: RandomState,
     /// Empty between calls.
     journal: ChangeJournal<R>,
+    /// The new groups that their members do not list yet. Empty between calls.
+    unlisted: HashMap<ItemId, Vec<GroupId>>,
+
+    footprint: IndexFootprint,
+    tries: u64,
+    rule_bytes_read: u64,
 }
 
 #[derive(Debug, Default)]
@@ -94,23 +116,41 @@ impl<R: KeyValue> Index<R> {
             attached: RoaringBitmap::new(),
             owned: HashMap::new(),
             owners: HashMap::new(),
+            node_uses: 0,
             rulesets: HashMap::new(),
             rulesets_by_anchor: Postings::default(),
             answers: HashMap::new(),
-            answers_by_anchor: Postings::default(),
+            answers_by_name: Postings::default(),
+            searches: Slab::new(),
+            searches_by_anchor: Postings::default(),
             work: 0,
             max_work: MAX_WORK,
-            retried: 0,
+            max_selector_bytes: usize::MAX,
+            doubted_rules: RoaringBitmap::new(),
+            widened: RoaringBitmap::new(),
+            retry_from: 0,
+            retry_bytes: 0,
             groups: Slab::new(),
             lingering: RoaringBitmap::new(),
             groups_made: 0,
             random: RandomState::new(),
             journal: ChangeJournal::default(),
+            unlisted: HashMap::new(),
+            footprint: IndexFootprint::default(),
+            tries: 0,
+            rule_bytes_read: 0,
         };
         let base = index.answer(&KeyQuery::Common);
         index.hold(base, &RoaringBitmap::from([EVERY_HOST]));
         index.finish();
         index
+    }
+
+    /// Limits [`Counts::selector_bytes`](crate::Counts::selector_bytes). Rules whose selectors find no room have the
+    /// fallback [`TooMuchWork`](crate::Fallback::TooMuchWork). A selector that is in use already is measured again each
+    /// time that the endpoints which it is tried on may have grown by half, so the limit can be passed by that much.
+    pub fn limit_selector_bytes(&mut self, bytes: usize) {
+        self.max_selector_bytes = bytes;
     }
 
     /// Takes a batch of live updates, one after another, and returns what the attached hosts must be sent.
@@ -142,9 +182,7 @@ impl<R: KeyValue> Index<R> {
             }
         }
         self.retry_widened();
-        let runs = self.route();
-        self.finish();
-        share(runs)
+        share(self.conclude())
     }
 
     /// Whether [`Self::release`] might still have something to do.
@@ -168,9 +206,11 @@ impl<R: KeyValue> Index<R> {
         if needs_more {
             self.retarget_host(host);
         }
-        let runs = if needs_more && known.is_some() { share(self.route()) } else { Vec::new() };
+        if known.is_some() {
+            return (HostId(host), share(self.conclude()));
+        }
         self.finish();
-        (HostId(host), runs)
+        (HostId(host), Vec::new())
     }
 
     fn add_host(&mut self, name: &str) -> u32 {

@@ -1,4 +1,4 @@
-//! Keeps the answers to the queries in use up to date, within the limits on work.
+//! Starts and stops the searches for the queries in use, within the limits on work and memory.
 
 use std::sync::Arc;
 
@@ -8,174 +8,175 @@ use serval_calico::Selector;
 
 use super::{
     Index,
-    catalog::{GroupId, ItemId},
-    groups::{ActiveQuery, GroupKind},
+    catalog::GroupId,
+    footprint::{answer_bytes, search_bytes},
+    groups::{ActiveQuery, GroupKind, QuerySearch, SearchId},
     run::KeyValue,
+    terms::{Fact, Term, union},
 };
 use crate::{
     limits::{MAX_WORK_PER_POLICY, MIN_ENDPOINTS_CHARGED},
-    meaning::Facts,
     needs::KeyQuery,
 };
 
 /// Recording a match takes about as long as this many tests.
 const WORK_PER_MATCH: u64 = 3;
 
-/// What stands in for any queries that would take too much work.
+/// Searches that start together are planned again over this many changes, and not all in one.
+const REPLANNING_SPREAD: u64 = 32;
+
+/// What stands in for any queries that would pass a limit.
 const WIDEST: [KeyQuery; 2] = [KeyQuery::Selected(Selector::All), KeyQuery::AllSlices];
 
+/// A search that has yet to start, and the items that it must be tried on.
+type SearchPlan = (QuerySearch, RoaringBitmap);
+
 impl<R: KeyValue> Index<R> {
-    /// The group that answers a query. It is made if need be, whatever work that takes.
+    /// The group that answers a query to which no limit applies. It is made if need be.
     pub(super) fn answer(&mut self, query: &KeyQuery) -> GroupId {
         self.answers.get(query).copied().unwrap_or_else(|| {
-            let (search, candidates) = self.plan(Arc::new(query.clone()));
-            self.start_search(search, &candidates)
+            let query = Arc::new(query.clone());
+            self.start_searches(&query, vec![self.plan(&query)])
         })
     }
 
     /// Makes a group of rules need the answers to these queries, or with `None` the widest answers, and no others.
-    pub(super) fn set_needs(&mut self, id: GroupId, queries: Option<&[KeyQuery]>) {
+    pub(super) fn set_needs(&mut self, id: GroupId, queries: Option<&[Arc<KeyQuery>]>) {
         let answers = queries.and_then(|queries| self.answer_within_limits(queries));
-        let too_much_work = answers.is_none();
-        let new = answers.unwrap_or_else(|| WIDEST.iter().map(|query| self.answer(query)).collect());
-        let old = self.needs(id);
-        let hosts = self.group(id).holders.all().clone();
-        for group in &new - &old {
-            self.hold(group, &hosts);
+        if answers.is_some() {
+            self.widened.remove(id);
+        } else {
+            self.widened.insert(id);
         }
-        for group in &old - &new {
-            self.let_go(group, &hosts);
-        }
-        if let GroupKind::Rules { item, .. } = self.group(id).kind {
-            self.group_mut(id).kind = GroupKind::Rules { item, needs: new, too_much_work };
-        }
+        let needs = answers.unwrap_or_else(|| WIDEST.iter().map(|query| self.answer(query)).collect());
+        self.replace_needs(id, needs);
     }
 
-    fn answer_within_limits(&mut self, queries: &[KeyQuery]) -> Option<RoaringBitmap> {
-        let mut allowed = MAX_WORK_PER_POLICY.min(self.max_work.saturating_sub(self.work));
+    fn answer_within_limits(&mut self, queries: &[Arc<KeyQuery>]) -> Option<RoaringBitmap> {
         let mut groups = RoaringBitmap::new();
-        let mut plans = Vec::new();
+        let mut missing = Vec::new();
         let mut seen = HashSet::new();
-        for query in queries.iter().filter(|&query| seen.insert(query)) {
-            if let Some(&group) = self.answers.get(query) {
-                groups.insert(group);
-            } else {
-                let (search, candidates) = self.plan(Arc::new(query.clone()));
-                allowed = allowed.checked_sub(search.work)?;
-                plans.push((search, candidates));
+        for query in queries {
+            match self.answers.get(query) {
+                Some(&group) => _ = groups.insert(group),
+                None => missing.extend(seen.insert(query).then_some(query)),
             }
         }
-        groups.extend(plans.into_iter().map(|(search, candidates)| self.start_search(search, &candidates)));
+        self.catalog.learn_names(missing.iter().flat_map(|query| query.names()));
+
+        let mut work_left = self.work_allowed(0);
+        let mut bytes_left = self.max_selector_bytes.saturating_sub(self.selector_bytes());
+        let mut planned = Vec::new();
+        for query in missing {
+            let mut plans = Vec::new();
+            for plan in query.parts().iter().map(|part| self.plan(part)) {
+                work_left = work_left.checked_sub(plan.0.work)?;
+                plans.push(plan);
+            }
+            if query.is_limited() {
+                let candidates = union(plans.iter().map(|(_, candidates)| candidates)).len();
+                bytes_left =
+                    bytes_left.checked_sub(answer_bytes(plans.iter().map(|(search, _)| search), candidates))?;
+            }
+            planned.push((query, plans));
+        }
+        groups.extend(planned.into_iter().map(|(query, plans)| self.start_searches(query, plans)));
         Some(groups)
     }
 
-    /// Chooses anchors for a query, and returns the items that it must be tried on.
-    fn plan(&self, query: Arc<KeyQuery>) -> (ActiveQuery, RoaringBitmap) {
-        let anchors = self.catalog.query_anchors(&query);
+    /// The most work for new searches, if searches with this much work make way for them.
+    fn work_allowed(&self, freed: u64) -> u64 {
+        MAX_WORK_PER_POLICY.min(self.max_work.saturating_sub(self.work - freed))
+    }
+
+    /// Chooses anchors for a part of a query.
+    fn plan(&self, part: &Arc<KeyQuery>) -> SearchPlan {
+        let anchors = self.catalog.query_anchors(part);
         let candidates = self.catalog.candidates(&anchors);
         // Finding the candidates visits profiles, even those that no endpoint names.
         let profiles = self.catalog.profiles_by_term.any(anchors.iter().copied());
         let charged = candidates.len().max(profiles.len()).max(MIN_ENDPOINTS_CHARGED);
-        let work = match &*query {
-            KeyQuery::Selected(selector) if *selector != Selector::All => charged * (selector.tests() + WORK_PER_MATCH),
-            KeyQuery::Port(_) | KeyQuery::Service(_) => charged * (1 + WORK_PER_MATCH),
-            // There is one of each of the others, and the fallbacks rely on them.
-            _ => 0,
-        };
-        (ActiveQuery { query, anchors, work, tries_left: charged / 2 }, candidates)
+        let tests = if let KeyQuery::Selected(selector) = &**part { selector.tests() } else { 1 };
+        let work = if part.is_limited() { charged * (tests + WORK_PER_MATCH) } else { 0 };
+        let tries_left = (charged / 2).max(anchors.len() as u64);
+        (QuerySearch { part: part.clone(), group: 0, anchors, work, tries_left }, candidates)
     }
 
-    fn start_search(&mut self, search: ActiveQuery, candidates: &RoaringBitmap) -> GroupId {
-        let members = candidates.iter().filter(|&item| self.catalog.answers(&search.query, item)).collect();
-        let id = self.add_group(GroupKind::Answer(search), members);
-        self.file_search(id);
-        id
-    }
-
-    fn file_search(&mut self, id: GroupId) {
-        if let GroupKind::Answer(search) = &self.groups[id as usize].kind {
-            self.answers.insert(search.query.clone(), id);
-            self.answers_by_anchor.insert(&search.anchors, id);
-            self.work += search.work;
+    fn start_searches(&mut self, query: &Arc<KeyQuery>, plans: Vec<SearchPlan>) -> GroupId {
+        let mut members = RoaringBitmap::new();
+        for (search, candidates) in &plans {
+            let untried = candidates - &members;
+            self.tries += untried.len();
+            members |= RoaringBitmap::from_iter(untried.iter().filter(|&id| self.catalog.answers(&search.part, id)));
         }
+        let active = |searches| GroupKind::Answer(ActiveQuery { query: query.clone(), searches });
+        let group = self.add_group(active(Default::default()), members);
+        let searches = plans.into_iter().map(|(search, _)| self.file_search(QuerySearch { group, ..search })).collect();
+        self.group_mut(group).kind = active(searches);
+        self.answers.insert(query.clone(), group);
+        let names = query.names();
+        self.catalog.keep_names(&names);
+        self.answers_by_name.insert(&self.terms_of(&names), group);
+        self.follow_unreadable(group);
+        group
     }
 
     /// The group gets no more members. This does nothing to a group that is stopped already.
-    pub(super) fn stop_search(&mut self, id: GroupId) {
-        if let GroupKind::Answer(search) = &self.groups[id as usize].kind
-            && self.answers.get(&search.query) == Some(&id)
-        {
-            self.answers.remove(&search.query);
-            self.answers_by_anchor.remove(&search.anchors, id);
+    pub(super) fn stop_searches(&mut self, group: GroupId) {
+        let GroupKind::Answer(active) = &mut self.group_mut(group).kind else { return };
+        let (query, searches) = (active.query.clone(), std::mem::take(&mut active.searches));
+        if searches.is_empty() {
+            return;
+        }
+        for id in searches {
+            let search = self.searches.remove(id as usize);
+            self.searches_by_anchor.remove(&search.anchors, id);
+            self.footprint.searches -= search_bytes(&search);
             self.work -= search.work;
         }
+        self.answers.remove(&query);
+        let names = query.names();
+        self.catalog.release_names(&names);
+        self.answers_by_name.remove(&self.terms_of(&names), group);
     }
 
-    /// Puts items that changed, or whose profiles did, in the groups that they now belong to.
-    pub(super) fn regroup(&mut self, items: &RoaringBitmap) {
-        let mut stopped = RoaringBitmap::new();
-        for id in items {
-            let tried = self.catalog.questions_about(id, &self.answers_by_anchor);
-            let item = self.catalog.item(id);
-            let mut groups: Vec<GroupId> = tried.iter().filter(|&group| self.belongs(id, group)).collect();
-            groups.extend(self.rulesets.get(&id).and_then(|ruleset| ruleset.group));
-            if let Facts::ProfileLabels(profile, _) = item.facts {
-                groups.extend(self.catalog.profile(profile).named_in.keys());
-            }
-            groups.sort_unstable();
-            for group in item.groups.clone().into_iter().filter(|group| groups.binary_search(group).is_err()) {
-                self.leave(id, group);
-            }
-            for group in groups {
-                self.join(id, group);
-            }
-            stopped.extend(tried.iter().filter(|&group| !self.count_try(group)));
-        }
-        if !stopped.is_empty() {
-            self.replace_with_widest(&stopped);
-        }
+    fn file_search(&mut self, mut search: QuerySearch) -> SearchId {
+        let id = self.searches.vacant_key() as SearchId;
+        search.tries_left += u64::from(id) % REPLANNING_SPREAD;
+        self.searches_by_anchor.insert(&search.anchors, id);
+        self.footprint.searches += search_bytes(&search);
+        self.work += search.work;
+        self.searches.insert(search) as SearchId
     }
 
-    /// Plans a search again from time to time, because the endpoints that it must be tried on can multiply. Returns
-    /// false if it has outgrown the limits and was stopped.
-    fn count_try(&mut self, id: GroupId) -> bool {
-        let GroupKind::Answer(search) = &mut self.group_mut(id).kind else { return true };
-        search.tries_left -= 1;
-        if search.tries_left > 0 {
-            return true;
-        }
-        let (query, old_work) = (search.query.clone(), search.work);
-        self.stop_search(id);
-        let (search, _) = self.plan(query);
-        let allowed = MAX_WORK_PER_POLICY.min(self.max_work.saturating_sub(self.work));
-        let fits = search.work <= allowed.max(old_work);
-        if fits {
-            self.group_mut(id).kind = GroupKind::Answer(search);
-            self.file_search(id);
-        }
-        fits
+    fn terms_of(&self, names: &[&str]) -> Vec<Term> {
+        names.iter().map(|name| self.catalog.terms.of(Fact::HasLabel(name))).collect()
     }
 
-    /// A stopped group is out of date, so it cannot linger.
-    fn replace_with_widest(&mut self, stopped: &RoaringBitmap) {
-        let users = self.groups.iter().filter_map(|(id, group)| match &group.kind {
-            GroupKind::Rules { needs, .. } if !needs.is_disjoint(stopped) => Some(id as GroupId),
-            _ => None,
-        });
-        for id in users.collect::<Vec<_>>() {
-            self.set_needs(id, None);
+    /// Plans a search again, because the endpoints that it must be tried on can multiply. Returns false, and changes
+    /// nothing, if it has outgrown a limit.
+    pub(super) fn replan(&mut self, id: SearchId) -> bool {
+        let old = &self.searches[id as usize];
+        let new = QuerySearch { group: old.group, ..self.plan(&old.part).0 };
+        let is_over = new.work > self.work_allowed(old.work) || self.selector_bytes() > self.max_selector_bytes;
+        if is_over && new.work > old.work {
+            return false;
         }
-        for id in stopped {
-            self.take_away(id, &self.group(id).holders.all().clone());
+        if new.anchors != old.anchors {
+            self.searches_by_anchor.remove(&old.anchors, id);
+            self.searches_by_anchor.insert(&new.anchors, id);
         }
+        self.footprint.searches = self.footprint.searches + search_bytes(&new) - search_bytes(old);
+        self.work = self.work + new.work - old.work;
+        self.searches[id as usize] = new;
+        true
     }
 
-    /// Takes an item out of every group that it is in for a query's sake.
-    pub(super) fn leave_answers(&mut self, item: ItemId) {
-        for group in self.catalog.item(item).groups.clone() {
-            if matches!(self.group(group).kind, GroupKind::Answer(_)) {
-                self.leave(item, group);
-            }
-        }
+    /// An unreadable endpoint may name any profile, so a group that has one needs the labels of all.
+    pub(super) fn follow_unreadable(&mut self, id: GroupId) {
+        let unreadable = self.catalog.terms.of(Fact::IsUnreadable);
+        let has_one = self.catalog.items_by_term.count(unreadable, Some(&self.group(id).members)) > 0;
+        let needs = has_one.then(|| self.answer(&KeyQuery::AllProfileLabels)).into_iter().collect();
+        self.replace_needs(id, needs);
     }
 }

@@ -1,43 +1,41 @@
-//! Keeps track of which policies and profiles apply to which of the attached hosts.
+//! Keeps track of which policies and profiles apply to which of the attached hosts, and of which hosts need the Nodes.
 
 use roaring::RoaringBitmap;
+use serval_calico::{Key, value::MAX_VALUE_BYTES};
 
 use super::{
     EVERY_HOST, Index,
     catalog::{GroupId, ItemId},
+    footprint::ruleset_bytes,
     groups::{GroupKind, Ruleset},
     run::KeyValue,
-    terms::Term,
+    terms::Fact,
 };
 use crate::{
     FelixNeeds,
-    limits::RETRIES_PER_RELEASE,
-    needs::{KeyQuery, Needs, Recipients},
+    limits::{RETRIES_PER_RELEASE, RETRY_BYTES_PER_RELEASE},
+    meaning::Facts,
+    needs::{KeyQuery, Needs},
+    nodes::{self, NodeSwitch},
+    recipients::Recipients,
 };
 
 impl<R: KeyValue> Index<R> {
-    /// Takes an item's new rules. The catalog must be up to date.
-    pub(super) fn replace_rules(&mut self, item: ItemId, rules: Option<Needs>) {
-        if self.rulesets.get(&item).map(|ruleset| &ruleset.rules) == rules.as_ref() {
+    /// Takes the target of an item whose value has changed. The catalog must be up to date.
+    pub(super) fn replace_rules(&mut self, item: ItemId, target: Option<Recipients>) {
+        if let Some(old) = self.rulesets.get(&item).filter(|old| Some(&old.target) == target.as_ref()) {
+            if let Some(group) = old.group {
+                self.read_rules(item, group);
+            }
             return;
         }
-        let old = self.rulesets.remove(&item);
-        if let Some(old) = &old {
-            self.rulesets_by_anchor.remove(&old.anchors, item);
-        }
-        let mut hosts = RoaringBitmap::new();
-        if let Some(rules) = &rules {
-            let anchors = self.catalog.target_anchors(&rules.target, &self.host_endpoints);
-            hosts = self.targeted_hosts(&rules.target, &anchors);
-            self.rulesets_by_anchor.insert(&anchors, item);
-            let group = old.as_ref().and_then(|old| old.group);
-            self.rulesets.insert(item, Ruleset { rules: rules.clone(), anchors, group });
-        }
-        if let Some(Ruleset { rules: old, group: Some(group), .. }) = old {
+        let group = self.remove_ruleset(item);
+        let hosts = target.map(|target| self.add_ruleset(item, target, group)).unwrap_or_default();
+        if let Some(group) = group {
             // To these hosts the edit is a deletion, so they must not get what the new rules refer to.
             self.take_away(group, &(self.group(group).holders.all() - &hosts));
-            if let Some(rules) = rules.filter(|rules| !hosts.is_empty() && rules.queries != old.queries) {
-                self.set_needs(group, Some(&rules.queries));
+            if !hosts.is_empty() {
+                self.read_rules(item, group);
             }
         }
         if !hosts.is_empty() {
@@ -46,24 +44,54 @@ impl<R: KeyValue> Index<R> {
         }
     }
 
-    fn targeted_hosts(&self, target: &Recipients, anchors: &[Term]) -> RoaringBitmap {
-        if *target == Recipients::EveryHost {
-            return RoaringBitmap::from([EVERY_HOST]);
+    /// Returns the hosts that it applies to.
+    fn add_ruleset(&mut self, item: ItemId, target: Recipients, group: Option<GroupId>) -> RoaringBitmap {
+        self.catalog.keep_names(&target.names());
+        let anchors = self.catalog.target_anchors(&target, &self.host_endpoints);
+        let endpoints = self.catalog.candidates(&anchors) & &self.host_endpoints;
+        let mut hosts = RoaringBitmap::from_iter((target == Recipients::EveryHost).then_some(EVERY_HOST));
+        self.rulesets_by_anchor.insert(&anchors, item);
+        let ruleset = Ruleset { target, anchors, group };
+        self.footprint.rulesets += ruleset_bytes(&ruleset);
+        self.rulesets.insert(item, ruleset);
+        for endpoint in endpoints {
+            hosts.extend(self.owners.get(&endpoint).copied().filter(|_| self.applies(item, endpoint)));
         }
-        let endpoints = self.catalog.candidates(anchors) & &self.host_endpoints;
-        let host = |id| self.owners.get(&id).copied().filter(|_| self.catalog.is_targeted(target, id));
-        endpoints.iter().filter_map(host).collect()
+        hosts
     }
 
-    /// Works out again what a host needs because of its own keys.
+    /// Returns its group.
+    fn remove_ruleset(&mut self, item: ItemId) -> Option<GroupId> {
+        let ruleset = self.rulesets.remove(&item)?;
+        self.rulesets_by_anchor.remove(&ruleset.anchors, item);
+        self.catalog.release_names(&ruleset.target.names());
+        self.footprint.rulesets -= ruleset_bytes(&ruleset);
+        ruleset.group
+    }
+
+    /// Whether a ruleset applies to a HostEndpoint.
+    fn applies(&mut self, item: ItemId, endpoint: ItemId) -> bool {
+        let Some(Ruleset { target, .. }) = self.rulesets.get_mut(&item) else { return false };
+        self.tries += 1;
+        let is_targeted = self.catalog.is_targeted(target, endpoint);
+        match target {
+            Recipients::Namespace(_, unread @ None) if is_targeted => {
+                let selector = unread.insert(Recipients::selector_of(self.catalog.item(item).record.value()));
+                self.footprint.rulesets += selector.bytes();
+                self.catalog.is_targeted(target, endpoint)
+            }
+            _ => is_targeted,
+        }
+    }
+
+    /// Works out again what a host needs because of its own keys and its clients.
     pub(super) fn retarget_host(&mut self, host: u32) {
         let mut targeting = RoaringBitmap::new();
         let mut needs_everything = self.hosts[host as usize].clients.contains(&FelixNeeds::Everything);
-        for &own in self.own_keys(host) {
+        for own in self.own_keys(host).to_vec() {
             needs_everything |= self.catalog.item(own).owner_fallback.is_some();
             let candidates = self.catalog.questions_about(own, &self.rulesets_by_anchor);
-            let applies = |ruleset: &ItemId| self.catalog.is_targeted(&self.rulesets[ruleset].rules.target, own);
-            targeting.extend(candidates.iter().filter(applies));
+            targeting.extend(candidates.iter().filter(|&item| self.applies(item, own)));
         }
         let new: RoaringBitmap = targeting.iter().map(|item| self.rules_group(item)).collect();
         let is_targeting = |&id: &GroupId| {
@@ -84,37 +112,76 @@ impl<R: KeyValue> Index<R> {
         for group in lost {
             self.let_go(group, &hosts);
         }
+        self.follow_nodes(&hosts);
     }
 
-    /// Other rules may have left room for those that took too much work. Such rules take turns.
+    /// Call this when a pool or a global setting has changed that says whether Nodes are needed.
+    pub(super) fn follow_cluster_switches(&mut self) {
+        let switches = self.catalog.items_by_term.ids(self.catalog.terms.of(Fact::IsClusterSwitch));
+        let uses = self.merge_switches(switches).over(0);
+        if std::mem::replace(&mut self.node_uses, uses) != uses {
+            self.follow_nodes(&self.attached.clone());
+        }
+    }
+
+    fn merge_switches(&self, items: impl Iterator<Item = ItemId>) -> NodeSwitch {
+        items.fold(NodeSwitch::default(), |all, item| match self.catalog.item(item).facts {
+            Facts::Switch(switch) => all.merge(switch),
+            _ => all,
+        })
+    }
+
+    /// Gives the Nodes to those of the hosts that need them, and lets the others go of them.
+    fn follow_nodes(&mut self, hosts: &RoaringBitmap) {
+        let needs_nodes = |&host: &u32| {
+            let uses = self.merge_switches(self.own_keys(host).iter().copied()).over(self.node_uses);
+            self.hosts[host as usize].clients.iter().any(|&felix| nodes::are_needed(felix, uses))
+        };
+        let needing: RoaringBitmap = hosts.iter().filter(needs_nodes).collect();
+        if !needing.is_empty() || self.answers.contains_key(&KeyQuery::Nodes) {
+            let group = self.answer(&KeyQuery::Nodes);
+            let without_reason = self.group(group).holders.without_reason(hosts);
+            self.hold(group, &(&needing & &without_reason));
+            self.let_go(group, &(hosts - needing - without_reason));
+        }
+    }
+
+    /// Other rules may have left room for those that passed a limit. Such rules take turns, and long ones wait longer.
     pub(super) fn retry_widened(&mut self) {
-        let widened = self.groups.iter().filter_map(|(id, group)| match group.kind {
-            GroupKind::Rules { item, too_much_work: true, .. } if !group.holders.all().is_empty() => {
-                Some((id as GroupId, item))
-            }
-            _ => None,
-        });
-        let mut widened = Vec::from_iter(widened);
-        let done = widened.partition_point(|(id, _)| *id <= self.retried);
-        widened.rotate_left(done);
-        for (id, item) in widened.into_iter().take(RETRIES_PER_RELEASE) {
-            let queries = self.rulesets[&item].rules.queries.clone();
-            self.set_needs(id, Some(&queries));
-            self.retried = id;
+        self.retry_bytes = MAX_VALUE_BYTES.min(self.retry_bytes + RETRY_BYTES_PER_RELEASE);
+        let in_turn = self.widened.range(self.retry_from..).chain(self.widened.range(..self.retry_from));
+        let held = in_turn.filter(|&id| !self.group(id).holders.all().is_empty());
+        for id in Vec::from_iter(held.take(RETRIES_PER_RELEASE)) {
+            let GroupKind::Rules { item, .. } = self.group(id).kind else { continue };
+            let length = self.catalog.item(item).record.value().len();
+            let Some(left) = self.retry_bytes.checked_sub(length) else { return };
+            self.retry_bytes = left;
+            self.retry_from = id + 1;
+            self.read_rules(item, id);
         }
     }
 
     /// The group of a ruleset, which is made if need be.
     fn rules_group(&mut self, item: ItemId) -> GroupId {
-        let ruleset = &self.rulesets[&item];
-        if let Some(group) = ruleset.group {
+        if let Some(group) = self.rulesets[&item].group {
             return group;
         }
-        let queries = ruleset.rules.queries.clone();
-        let kind = GroupKind::Rules { item, needs: RoaringBitmap::new(), too_much_work: false };
-        let group = self.add_group(kind, RoaringBitmap::from([item]));
-        self.set_needs(group, Some(&queries));
+        let group = self.add_group(GroupKind::Rules { item, fallback: None }, RoaringBitmap::from([item]));
+        self.read_rules(item, group);
         self.rulesets.entry(item).and_modify(|ruleset| ruleset.group = Some(group));
         group
+    }
+
+    fn read_rules(&mut self, item: ItemId, group: GroupId) {
+        let record = &self.catalog.item(item).record;
+        self.rule_bytes_read += record.value().len() as u64;
+        let Needs { queries, fallback } = Needs::of(&Key::parse(record.key()), record.value());
+        self.group_mut(group).kind = GroupKind::Rules { item, fallback };
+        if fallback.is_some() {
+            self.doubted_rules.insert(group);
+        } else {
+            self.doubted_rules.remove(group);
+        }
+        self.set_needs(group, Some(&queries));
     }
 }

@@ -5,18 +5,19 @@ use std::collections::BTreeMap;
 use roaring::RoaringBitmap;
 use serval_calico::Key;
 
-use super::{Index, catalog::ItemId, run::KeyValue, sharing::PlannedRun};
+use super::{Index, catalog::ItemId, filing::AffectedItems, run::KeyValue, sharing::PlannedRun};
 use crate::{
-    meaning::{self, KeyMeaning},
-    needs::Needs,
+    meaning::{self, Facts, KeyMeaning},
+    recipients::Recipients,
 };
 
 /// What is left to do once all records of a change are in the catalog.
 #[derive(Default)]
 struct Pending {
-    items: RoaringBitmap,
-    rules: BTreeMap<ItemId, Option<Needs>>,
+    items: AffectedItems,
+    rules: BTreeMap<ItemId, Option<Recipients>>,
     hosts: RoaringBitmap,
+    has_cluster_switch: bool,
 }
 
 impl<R: KeyValue> Index<R> {
@@ -27,14 +28,24 @@ impl<R: KeyValue> Index<R> {
             self.store(record, &mut pending);
         }
         self.regroup(&pending.items);
-        for (item, rules) in pending.rules {
-            self.replace_rules(item, rules);
+        for (item, target) in pending.rules {
+            self.replace_rules(item, target);
+        }
+        if pending.has_cluster_switch {
+            self.follow_cluster_switches();
         }
         // These include HostEndpoints that did not change themselves, but inherit other labels now.
-        pending.hosts.extend((pending.items & &self.host_endpoints).iter().filter_map(|item| self.owners.get(&item)));
+        let endpoints = (pending.items.changed | pending.items.relabelled) & &self.host_endpoints;
+        pending.hosts.extend(endpoints.iter().filter_map(|item| self.owners.get(&item)));
         for host in pending.hosts {
             self.retarget_host(host);
         }
+        self.conclude()
+    }
+
+    /// Ends a change that hosts must be told of.
+    pub(super) fn conclude(&mut self) -> Vec<PlannedRun<R>> {
+        self.list_new_groups();
         let runs = self.route();
         self.finish();
         runs
@@ -56,14 +67,18 @@ impl<R: KeyValue> Index<R> {
         if meaning.facts.profiles() != self.catalog.item(id).facts.profiles() {
             self.leave_answers(id);
         }
+        if [&meaning.facts, &self.catalog.item(id).facts].iter().any(|facts| matches!(facts, Facts::Switch(_))) {
+            pending.has_cluster_switch |= meaning::owner(&key).is_none();
+            pending.hosts.extend(self.owners.get(&id));
+        }
         self.catalog.replace_facts(id, meaning.facts, meaning.common, &mut pending.items);
 
-        if meaning.rules.is_some() || self.rulesets.contains_key(&id) {
-            pending.rules.insert(id, meaning.rules);
+        if meaning.target.is_some() || self.rulesets.contains_key(&id) {
+            pending.rules.insert(id, meaning.target);
         } else {
             pending.rules.remove(&id);
         }
-        if meaning.fallback.or(meaning.owner_fallback).is_some() {
+        if meaning.fallback.is_some() {
             self.doubted.insert(id);
         } else {
             self.doubted.remove(id);
@@ -91,12 +106,11 @@ impl<R: KeyValue> Index<R> {
 
     /// Ends a change. Groups that nobody holds and deleted items go only now, so that no number has two meanings in it.
     pub(super) fn finish(&mut self) {
+        self.list_new_groups();
         let journal = std::mem::take(&mut self.journal);
-        for id in journal.holders.into_keys() {
-            if self.group(id).holders.all().is_empty() {
-                self.remove_group(id);
-            }
-        }
+        let unheld = journal.holders.into_keys().filter(|&id| self.group(id).holders.all().is_empty());
+        self.remove_groups(&unheld.collect());
+        self.catalog.forget_idle_names();
         for id in journal.items.into_keys() {
             if !self.catalog.item(id).exists() {
                 self.remove_item(id);

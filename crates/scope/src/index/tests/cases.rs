@@ -4,17 +4,17 @@ use serde_json::{Value, json};
 
 use crate::{Fallback, FelixNeeds, HostId, Index, ScopeChange, ScopePart, SharedChanges, limits::MAX_WORK_PER_POLICY};
 
-type Pair = (String, String);
+pub(super) type Pair = (String, String);
 
-fn v1(path: &str, value: Value) -> Pair {
+pub(super) fn v1(path: &str, value: Value) -> Pair {
     (format!("/calico/v1/{path}"), value.to_string())
 }
 
-fn host(name: &str, role: &str) -> Pair {
+pub(super) fn host(name: &str, role: &str) -> Pair {
     v1(&format!("host/{name}/endpoint/{name}"), json!({"labels": {"role": role, "name": name}}))
 }
 
-fn pod(node: &str, name: &str, app: &str) -> Pair {
+pub(super) fn pod(node: &str, name: &str, app: &str) -> Pair {
     let value = json!({"labels": {"app": app}, "profile_ids": [format!("kns.{app}")]});
     v1(&format!("host/{node}/workload/k8s/pod/endpoint/{name}"), value)
 }
@@ -23,18 +23,18 @@ fn namespace(app: &str) -> Pair {
     (format!("/calico/resources/v3/projectcalico.org/profiles/kns.{app}"), "{}".into())
 }
 
-fn policy(name: &str, selector: &str, source: &str) -> Pair {
+pub(super) fn policy(name: &str, selector: &str, source: &str) -> Pair {
     let value = json!({"selector": selector, "inbound_rules": [{"action": "deny", "src_selector": source}]});
     v1(&format!("policy/GlobalNetworkPolicy//{name}"), value)
 }
 
-fn index_of(records: impl IntoIterator<Item = Pair>) -> Index<Pair> {
+pub(super) fn index_of(records: impl IntoIterator<Item = Pair>) -> Index<Pair> {
     let mut index = Index::new([]);
     assert_eq!(index.apply_difference(records), []);
     index
 }
 
-fn attach(index: &mut Index<Pair>, name: &str) -> HostId {
+pub(super) fn attach(index: &mut Index<Pair>, name: &str) -> HostId {
     index.attach(name, FelixNeeds::Unstated).0
 }
 
@@ -42,11 +42,11 @@ fn last_part(record: &Pair) -> &str {
     record.0.rsplit('/').next().unwrap()
 }
 
-fn scope(index: &Index<Pair>, host: HostId) -> Vec<&str> {
+pub(super) fn scope(index: &Index<Pair>, host: HostId) -> Vec<&str> {
     index.scope(host).unwrap().into_iter().map(last_part).collect()
 }
 
-fn steps(runs: &[SharedChanges<Pair>], host: HostId) -> Vec<String> {
+pub(super) fn steps(runs: &[SharedChanges<Pair>], host: HostId) -> Vec<String> {
     let describe = |step: &ScopeChange<Pair>| match step {
         ScopeChange::Add(new) => format!("+{}", last_part(new)),
         ScopeChange::Update { new, .. } => format!("~{}", last_part(new)),
@@ -159,7 +159,7 @@ fn a_fallback_names_its_key_and_reason_for_the_hosts_that_it_widens() {
         (odd_rule, Fallback::UnknownField, false),
         (policy("p", "name == 'h'", &deep), Fallback::UnreadableSelector, false),
         (policy("p", &deep, ""), Fallback::UnreadableSelector, true),
-        (v1("netset/s", json!(7)), Fallback::UnreadableValue, true),
+        (v1("policy/Kind//p", json!(7)), Fallback::UnreadableValue, true),
         (v1("novelty", json!({})), Fallback::UnknownKey, true),
     ] {
         let mut index = index_of([host("h", "web"), host("i", "web"), record.clone()]);

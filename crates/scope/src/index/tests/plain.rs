@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::world::{ALWAYS, Body, Entry, Keys, Kind, Name, Sel, Side};
+use super::world::{ALWAYS, Body, Entry, IPIP, Keys, Kind, NAMESPACE, NAT, Name, PORTS, Sel, Side, TENANT, VXLAN};
+use crate::FelixNeeds;
 
 macro_rules! rules {
     ($($name:ident),* $(,)?) => {
@@ -18,11 +19,22 @@ rules![
     Tiers,
     TunnelAddresses,
     Nodes,
+    AskedForNodes,
+    AskedForEverything,
+    PinnedTunnels,
+    IpipPool,
+    VxlanPool,
+    VxlanV6Pool,
+    NatExclusions,
+    GlobalSwitch,
+    HostSwitch,
     Always,
     OwnSettings,
     OwnEndpoints,
     PolicySelector,
     PolicyHint,
+    NamespacedHintIsIgnored,
+    NamespaceConfines,
     ProfileRules,
     ProfileLabels,
     Inheritance,
@@ -47,6 +59,7 @@ rules![
     UnreadableProfileLabels,
     UnreadableOwnEndpoint,
     UnreadableMember,
+    UnreadableSlice,
     ProfilesOfUnreadableMember,
 ];
 
@@ -56,36 +69,44 @@ type IpSet<'a> = (&'a str, usize);
 /// What Felix makes of a set of keys.
 #[derive(Debug, PartialEq)]
 pub struct Firewall<'a> {
-    /// The values of the host's own endpoints, and of the policies and profiles that apply to it.
+    /// The values of the host's own endpoints, of the policies and profiles that apply to it, and of the Nodes in use.
     pub rules: Vec<&'a str>,
     /// For each key that is in an IP set: its value, and those sets.
     pub members: BTreeMap<&'a str, (&'a str, Vec<IpSet<'a>>)>,
 }
 
+#[derive(Clone)]
 pub struct Plain<'a> {
     pub keys: &'a Keys,
     pub host: Name,
+    felix: FelixNeeds,
+    /// Whether an unreadable value may say anything, as it does to the index. To Felix it says nothing.
+    doubts: bool,
     /// A rule to leave out, which shows that the seeds depend on it.
     pub without: Option<Rule>,
     profiles: Vec<&'a Entry>,
 }
 
 impl<'a> Plain<'a> {
-    pub fn new(keys: &'a Keys, host: Name) -> Self {
+    pub fn new(keys: &'a Keys, host: Name, felix: FelixNeeds) -> Self {
         let profiles = keys.values().filter(|entry| matches!(entry.kind, Kind::ProfileLabels(_)));
-        Self { keys, host, without: None, profiles: profiles.map(|entry| &**entry).collect() }
+        Self { keys, host, felix, doubts: false, without: None, profiles: profiles.map(|entry| &**entry).collect() }
     }
 
     pub fn scope(&self) -> BTreeSet<&'a str> {
+        if !self.doubts {
+            return Self { doubts: true, ..self.clone() }.scope();
+        }
         let mut scope: Vec<&Entry> = self.entries().filter(|entry| self.is_needed_itself(entry)).collect();
-        if scope.iter().any(|entry| self.needs_everything(entry)) {
+        let is_asked = self.felix == FelixNeeds::Everything && self.on(Rule::AskedForEverything);
+        if is_asked || scope.iter().any(|entry| self.needs_everything(entry)) {
             return self.entries().map(|entry| &*entry.key).collect();
         }
         scope.extend(scope.clone().into_iter().flat_map(|entry| self.members(entry)));
         if self.on(Rule::ProfileLabels) {
             scope.extend(scope.clone().into_iter().flat_map(|entry| self.profiles_of(entry)));
         }
-        if self.on(Rule::ProfilesOfUnreadableMember) && self.entries().any(is_unreadable_endpoint) {
+        if self.on(Rule::ProfilesOfUnreadableMember) && scope.iter().copied().any(is_unreadable_endpoint) {
             scope.extend(&self.profiles);
         }
         scope.into_iter().map(|entry| &*entry.key).collect()
@@ -93,6 +114,8 @@ impl<'a> Plain<'a> {
 
     pub fn firewall(&self) -> Firewall<'a> {
         let mut firewall = Firewall { rules: self.own().map(|own| &*own.json).collect(), members: BTreeMap::new() };
+        let nodes = self.entries().filter(|entry| matches!(entry.kind, Kind::Node(_) | Kind::TunnelAddress(_)));
+        firewall.rules.extend(nodes.filter(|_| self.uses_nodes()).map(|node| &*node.json));
         for entry in self.entries().filter(|entry| is_valid(entry) && self.applies(entry)) {
             firewall.rules.push(&entry.json);
             for (at, side) in sides(entry).iter().enumerate() {
@@ -132,23 +155,61 @@ impl<'a> Plain<'a> {
     fn is_needed_itself(&self, entry: &Entry) -> bool {
         let rule = match (entry.kind, &entry.body) {
             _ if ALWAYS.contains(&&*entry.key) => Rule::Always,
-            (Kind::Global, _) => Rule::Globals,
+            (Kind::Global | Kind::Pool { .. } | Kind::Switch(None, _), _) => Rule::Globals,
             (Kind::Tier, _) => Rule::Tiers,
-            (Kind::TunnelAddress, _) => Rule::TunnelAddresses,
-            (Kind::Node(_), _) => Rule::Nodes,
+            (Kind::TunnelAddress(host), _) if host == self.host || self.uses_nodes() => Rule::TunnelAddresses,
+            (Kind::Node(host), _) if host == self.host || self.uses_nodes() => Rule::Nodes,
             (Kind::Unknown, _) => Rule::UnknownKey,
             (Kind::UnknownPolicy, _) => Rule::UnknownPolicyKey,
-            (Kind::Setting(host), _) if host == self.host => Rule::OwnSettings,
+            (Kind::Setting(host) | Kind::Switch(Some(host), _), _) if host == self.host => Rule::OwnSettings,
             (Kind::HostEndpoint(host), _) if host == self.host => Rule::OwnEndpoints,
+            (Kind::Policy, _) if self.is_kept_away(entry) => return false,
             (Kind::Policy, Body::NoJson) => Rule::UnreadablePolicy,
             (Kind::Policy, Body::Rules { unknown_field: true, .. }) => Rule::UnknownPolicyField,
-            (Kind::Policy, Body::Rules { selector: Some(Sel::Malformed), .. }) => Rule::MalformedPolicySelector,
+            (Kind::Policy, Body::Rules { selector: Some(selector), .. }) if selector.is_malformed() => {
+                Rule::MalformedPolicySelector
+            }
             (Kind::Policy | Kind::ProfileRules(_), _) => return self.applies(entry),
-            (Kind::ProfileLabels(_), Body::NoJson) => Rule::UnreadableProfileLabels,
-            (_, Body::NoJson) => Rule::UnreadableMember,
             _ => return false,
         };
         self.on(rule)
+    }
+
+    /// Whether a policy stays in its namespace, and no endpoint of the host is there.
+    fn is_kept_away(&self, policy: &Entry) -> bool {
+        let is_confined = matches!(policy.body, Body::NoJson | Body::Rules { selector: Some(Sel::Within(..)), .. });
+        let may_be_there = |own: &Entry| {
+            own.body != Body::NoJson && self.label(own, NAMESPACE).is_none_or(|label| label == Some(TENANT))
+        };
+        let is_hinted =
+            matches!(policy.body, Body::Rules { hint: true, .. }) && !self.on(Rule::NamespacedHintIsIgnored);
+        self.on(Rule::NamespaceConfines)
+            && policy.is_namespaced()
+            && is_confined
+            && !is_hinted
+            && !self.own().any(may_be_there)
+    }
+
+    fn uses_nodes(&self) -> bool {
+        let pool = |rule, has: fn(bool, bool, bool) -> bool| {
+            let mut pools = self.entries().filter_map(|entry| match (entry.kind, &entry.body) {
+                (Kind::Pool { is_ipv6 }, &Body::Pool { ipip, vxlan }) => Some(has(is_ipv6, ipip, vxlan)),
+                (Kind::Pool { .. }, _) => Some(true),
+                _ => None,
+            });
+            self.on(rule) && pools.any(|has| has)
+        };
+        let setting = |name| {
+            let find = |rule, host| self.entries().find(|it| self.on(rule) && it.kind == Kind::Switch(host, name));
+            let found = find(Rule::HostSwitch, Some(self.host)).or(find(Rule::GlobalSwitch, None));
+            found.map(|entry| entry.body == Body::Switch(true))
+        };
+        let tunnels = setting(IPIP).unwrap_or(pool(Rule::IpipPool, |_, ipip, _| ipip))
+            || setting(VXLAN).unwrap_or(pool(Rule::VxlanPool, |is_ipv6, _, vxlan| vxlan && !is_ipv6));
+        self.felix >= FelixNeeds::Nodes && self.on(Rule::AskedForNodes)
+            || tunnels && !(self.felix == FelixNeeds::TunnelsOff && self.on(Rule::PinnedTunnels))
+            || pool(Rule::VxlanV6Pool, |is_ipv6, _, vxlan| vxlan && is_ipv6)
+            || setting(NAT) == Some(true) && self.on(Rule::NatExclusions)
     }
 
     /// Whether an entry that the host needs makes it need all others.
@@ -161,7 +222,6 @@ impl<'a> Plain<'a> {
             (Kind::Policy, Body::Rules { unknown_field: true, .. }) => Rule::UnknownPolicyField,
             (Kind::ProfileRules(_), Body::NoJson) => Rule::UnreadableProfileRules,
             (Kind::ProfileRules(_), Body::Rules { unknown_field: true, .. }) => Rule::UnknownProfileField,
-            (Kind::ProfileLabels(_), Body::NoJson) => Rule::UnreadableProfileLabels,
             (_, Body::NoJson) if own => Rule::UnreadableOwnEndpoint,
             (_, Body::Endpoint { unknown_field: true, .. }) if own => Rule::UnknownOwnField,
             _ if sides(entry).iter().any(|side| side.unknown_field) => Rule::UnknownRuleField,
@@ -171,7 +231,8 @@ impl<'a> Plain<'a> {
     }
 
     fn applies(&self, rules: &Entry) -> bool {
-        matches!(rules.body, Body::Rules { hint: true, .. }) && self.on(Rule::PolicyHint)
+        let is_ignored = rules.is_namespaced() && self.on(Rule::NamespacedHintIsIgnored);
+        matches!(rules.body, Body::Rules { hint: true, .. }) && self.on(Rule::PolicyHint) && !is_ignored
             || self.own().any(|own| self.applies_to(rules, own))
     }
 
@@ -192,52 +253,75 @@ impl<'a> Plain<'a> {
     }
 
     fn is_member(&self, side: &Side, entry: &Entry) -> bool {
-        match &entry.body {
-            Body::Slice(namespace, name) => self.on(Rule::Service) && side.service == Some((namespace, name)),
-            Body::Endpoint { ports, .. } => match (&side.selector, &side.not_selector) {
-                (Some(selector), not) => {
-                    let excluded = not.as_ref().is_some_and(|not| *not != Sel::Malformed && self.selects(not, entry));
-                    self.on(Rule::Selector)
-                        && self.selects(selector, entry)
-                        && !(excluded && self.on(Rule::SelectorLessNegation))
-                }
-                (None, not) => {
-                    let has = |port: Option<Name>| port.is_some_and(|port| ports.contains(&port));
-                    self.on(Rule::LoneNegation) && not.as_ref().is_some_and(|not| self.selects(not, entry))
-                        || self.on(Rule::NamedPort) && has(side.port)
-                        || self.on(Rule::NegatedNamedPort) && has(side.not_port)
-                }
-            },
-            _ => false,
+        let ports: &[Name] = match &entry.body {
+            Body::Slice(namespace, name) => return self.on(Rule::Service) && side.service == Some((namespace, name)),
+            Body::Endpoint { ports, .. } => ports,
+            Body::NoJson if self.doubts && entry.kind == Kind::Slice => {
+                return self.on(Rule::UnreadableSlice)
+                    && side.service.is_some_and(|(namespace, _)| namespace == TENANT);
+            }
+            _ if self.doubts && is_unreadable_endpoint(entry) && self.on(Rule::UnreadableMember) => &PORTS,
+            _ => return false,
+        };
+        match (&side.selector, &side.not_selector) {
+            (Some(selector), not) => {
+                let excludes = |not: &Sel| *not != Sel::Malformed && self.decide(not, entry) == Some(true);
+                self.on(Rule::Selector)
+                    && self.selects(selector, entry)
+                    && !(not.as_ref().is_some_and(excludes) && self.on(Rule::SelectorLessNegation))
+            }
+            (None, not) => {
+                let has = |port: Option<Name>| port.is_some_and(|port| ports.contains(&port));
+                self.on(Rule::LoneNegation) && not.as_ref().is_some_and(|not| self.selects(not, entry))
+                    || self.on(Rule::NamedPort) && has(side.port)
+                    || self.on(Rule::NegatedNamedPort) && has(side.not_port)
+            }
         }
     }
 
     fn selects(&self, selector: &Sel, entry: &Entry) -> bool {
-        let label = |name| self.label(entry, name);
-        match selector {
-            Sel::Malformed => self.on(Rule::MalformedRuleSelector),
-            Sel::All => true,
-            Sel::Has(name) => label(name).is_some(),
-            Sel::Compare(name, "==", value) => label(name) == Some(value),
-            Sel::Compare(name, "!=", value) => label(name) != Some(value),
-            Sel::Compare(name, "contains", part) => label(name).is_some_and(|value| value.contains(part)),
-            Sel::Compare(name, "starts with", part) => label(name).is_some_and(|value| value.starts_with(part)),
-            Sel::Compare(name, _, part) => label(name).is_some_and(|value| value.ends_with(part)),
-            Sel::In(name, is, values) => label(name).is_some_and(|value| values.contains(&value)) == *is,
-            Sel::Not(inner) => !self.selects(inner, entry),
-            Sel::And(both) => both.iter().all(|inner| self.selects(inner, entry)),
-            Sel::Or(both) => both.iter().any(|inner| self.selects(inner, entry)),
-        }
+        self.decide(selector, entry) != Some(false)
     }
 
-    fn label(&self, entry: &Entry, name: Name) -> Option<Name> {
-        let Body::Endpoint { labels, .. } = &entry.body else { return None };
+    /// `None` for "perhaps".
+    fn decide(&self, selector: &Sel, entry: &Entry) -> Option<bool> {
+        let label = |name| self.label(entry, name);
+        let join = |verdicts: [Option<bool>; 2], decisive| match verdicts {
+            _ if verdicts.contains(&Some(decisive)) => Some(decisive),
+            [first, second] => first.and(second),
+        };
+        Some(match selector {
+            Sel::Malformed => self.on(Rule::MalformedRuleSelector),
+            Sel::All => true,
+            Sel::Has(name) => label(name)?.is_some(),
+            Sel::Compare(name, "==", value) => label(name)? == Some(value),
+            Sel::Compare(name, "!=", value) => label(name)? != Some(value),
+            Sel::Compare(name, "contains", part) => label(name)?.is_some_and(|value| value.contains(part)),
+            Sel::Compare(name, "starts with", part) => label(name)?.is_some_and(|value| value.starts_with(part)),
+            Sel::Compare(name, _, part) => label(name)?.is_some_and(|value| value.ends_with(part)),
+            Sel::In(name, is, values) => label(name)?.is_some_and(|value| values.contains(&value)) == *is,
+            Sel::Not(inner) => !self.decide(inner, entry)?,
+            Sel::And(both) => join(both.each_ref().map(|inner| self.decide(inner, entry)), false)?,
+            Sel::Or(both) => join(both.each_ref().map(|inner| self.decide(inner, entry)), true)?,
+            Sel::Within(inner, namespace) => {
+                join([self.decide(inner, entry), label(NAMESPACE).map(|label| label == Some(namespace))], false)?
+            }
+        })
+    }
+
+    /// `None` for "unknown".
+    fn label(&self, entry: &Entry, name: Name) -> Option<Option<Name>> {
+        let Body::Endpoint { labels, .. } = &entry.body else {
+            let is_known = name == NAMESPACE && entry.is_namespaced();
+            return is_known.then_some(Some(TENANT));
+        };
         let mut inherited = self.profiles_of(entry).into_iter().filter_map(|profile| match &profile.body {
-            Body::Labels(labels) if self.on(Rule::Inheritance) => labels.get(name),
+            Body::Labels(labels) if self.on(Rule::Inheritance) => labels.get(name).map(Some),
+            Body::NoJson if self.doubts && self.on(Rule::UnreadableProfileLabels) => Some(None),
             _ => None,
         });
         let inherited = if self.on(Rule::FirstProfileWins) { inherited.next() } else { inherited.next_back() };
-        labels.get(name).or(inherited).copied()
+        labels.get(name).map(Some).or(inherited).map_or(Some(None), |known| known.map(|value| Some(*value)))
     }
 
     fn profiles_of(&self, entry: &Entry) -> Vec<&'a Entry> {
@@ -258,7 +342,7 @@ fn sides(entry: &Entry) -> &[Side] {
 fn is_valid(entry: &Entry) -> bool {
     let Body::Rules { selector, sides, .. } = &entry.body else { return false };
     let mut selectors = sides.iter().flat_map(|side| [&side.selector, &side.not_selector]).chain([selector]);
-    selectors.all(|selector| *selector != Some(Sel::Malformed))
+    !selectors.any(|selector| selector.as_ref().is_some_and(Sel::is_malformed))
 }
 
 fn is_unreadable_endpoint(entry: &Entry) -> bool {

@@ -11,7 +11,7 @@ use super::{
     plain::{Plain, RULES},
     world::{ALWAYS, Entry, HOSTS, Keys, Kind, Name, World},
 };
-use crate::{Fallback, FelixNeeds, HostId, Index, ScopeChange, ScopePart, SharedChanges};
+use crate::{Counts, Fallback, FelixNeeds, HostId, Index, ScopeChange, ScopePart, SharedChanges};
 
 /// `SERVAL_SCOPE_SEEDS=1000` makes a longer run.
 fn seeds() -> std::ops::Range<u64> {
@@ -24,16 +24,24 @@ struct Fleet {
     world: World,
     index: Index<Rc<Entry>>,
     hosts: BTreeMap<Name, (HostId, Keys)>,
+    /// What each client of those hosts says.
+    clients: BTreeMap<Name, Vec<FelixNeeds>>,
     /// Names the seed and the step, for failures.
     at: String,
 }
 
 impl Fleet {
     /// Calls `check` after each step, and in the end sees that the index forgets everything.
-    fn run(seed: u64, max_work: Option<u64>, mut check: impl FnMut(&mut Self)) {
+    fn run(seed: u64, limit: fn(&mut Index<Rc<Entry>>), mut check: impl FnMut(&mut Self)) {
         let index = Index::new(ALWAYS.map(str::as_bytes));
-        let mut fleet = Self { world: World::new(seed), index, hosts: BTreeMap::new(), at: String::new() };
-        fleet.index.max_work = max_work.unwrap_or(fleet.index.max_work);
+        let mut fleet = Self {
+            world: World::new(seed),
+            index,
+            hosts: BTreeMap::new(),
+            clients: BTreeMap::new(),
+            at: String::new(),
+        };
+        limit(&mut fleet.index);
         fleet.difference(100);
         for step in 0..STEPS {
             fleet.at = format!("seed {seed}, step {step}");
@@ -44,29 +52,48 @@ impl Fleet {
                 _ => fleet.one_change(),
             }
             fleet.check_listings();
+            fleet.index.assert_counted();
             check(&mut fleet);
         }
         let deletions = fleet.world.keys.clone().into_values().map(|entry| fleet.world.delete(&entry.key, entry.kind));
         let runs = fleet.index.apply(deletions);
         fleet.deliver(&runs, |_, _| {});
         fleet.settle();
-        assert_eq!(fleet.index.counts().queries, 0);
-        for (id, held) in fleet.hosts.into_values() {
+        assert_eq!(fleet.index.counts().work, 0);
+        for (name, (id, held)) in fleet.hosts {
             assert!(held.is_empty());
-            fleet.index.detach(id, FelixNeeds::Unstated);
+            fleet.clients[name].iter().for_each(|&felix| fleet.index.detach(id, felix));
         }
         fleet.index.assert_empty();
     }
 
     fn attach_or_detach(&mut self) {
         let name = self.world.pick(&HOSTS);
-        if !self.hosts.contains_key(name) {
-            let id = self.index.attach(name, FelixNeeds::Unstated).0;
+        let clients = self.clients.entry(name).or_default();
+        if clients.is_empty() || clients.len() == 1 && self.world.one_in(4) {
+            let felix = match self.world.rng.u32(..12) {
+                0 => FelixNeeds::Everything,
+                1 => FelixNeeds::Nodes,
+                2..7 => FelixNeeds::Unstated,
+                _ => FelixNeeds::TunnelsOff,
+            };
+            clients.push(felix);
+            let (id, runs) = self.index.attach(name, felix);
+            assert!(runs.iter().all(|run| run.hosts.iter().eq([id])), "{}: another host's scope changed", self.at);
+            self.deliver(&runs, |_, _| {});
             let held = self.index.scope(id).unwrap().into_iter().map(|entry| (entry.key.clone(), entry.clone()));
-            self.hosts.insert(name, (id, held.collect()));
-        } else if self.world.one_in(3) {
-            self.index.detach(self.hosts.remove(name).unwrap().0, FelixNeeds::Unstated);
+            self.hosts.entry(name).or_insert((id, held.collect()));
+        } else if clients.len() > 1 || self.world.one_in(3) {
+            self.index.detach(self.hosts[name].0, clients.remove(0));
+            if clients.is_empty() {
+                self.hosts.remove(name);
+            }
         }
+    }
+
+    /// The most that any client of each host needs.
+    fn felixes(&self) -> BTreeMap<Name, FelixNeeds> {
+        self.clients.iter().filter_map(|(name, clients)| Some((*name, *clients.iter().max()?))).collect()
     }
 
     /// After every step of the runs, a packet from or to any one peer meets the firewall of before or that of after.
@@ -81,20 +108,24 @@ impl Fleet {
         self.deliver_between(&runs, &self.world.keys.clone());
     }
 
+    /// A policy, its members, and the profiles of an unreadable member each linger for two releases.
     fn settle(&mut self) {
-        for _ in 0..4 {
-            self.release();
+        for _ in 0..6 {
+            if self.index.is_lingering() {
+                self.release();
+            }
         }
         assert!(!self.index.is_lingering(), "{}", self.at);
     }
 
     fn deliver_between(&mut self, runs: &[SharedChanges<Rc<Entry>>], before: &Keys) {
-        let (after, at) = (self.world.keys.clone(), self.at.clone());
+        let (after, at, felixes) = (self.world.keys.clone(), self.at.clone(), self.felixes());
         let mut ends = BTreeMap::new();
         self.deliver(runs, |host, held| {
-            let ends =
-                ends.entry(host).or_insert_with(|| [before, &after].map(|keys| Plain::new(keys, host).firewall()));
-            let now = Plain::new(held, host).firewall();
+            let ends = ends
+                .entry(host)
+                .or_insert_with(|| [before, &after].map(|keys| Plain::new(keys, host, felixes[host]).firewall()));
+            let now = Plain::new(held, host, felixes[host]).firewall();
             let fits: Vec<_> = ends.iter().filter(|end| end.rules == now.rules).collect();
             assert!(!fits.is_empty(), "{at}: {host} has the rules of neither state");
             for key in before.keys().chain(after.keys()).map(String::as_str) {
@@ -126,7 +157,7 @@ impl Fleet {
             is_unchanged(entry) || is_lasting && matches!(entry.kind, Kind::ProfileLabels(_))
         };
         for (host, held) in &states {
-            let [old, new] = [&before, &after].map(|keys| Plain::new(keys, host));
+            let [old, new] = [&before, &after].map(|keys| Plain::new(keys, host, self.felixes()[host]));
             for (key, entry) in held {
                 let has_arrived = first[host].1.get(key) != Some(entry);
                 let will_go = self.hosts[host].1.get(key) != Some(entry);
@@ -189,9 +220,14 @@ impl Fleet {
     /// Each host holds its scope, or more, and builds the firewall that it would build from all keys.
     fn check_superset(&self) {
         for (name, (_, held)) in &self.hosts {
-            let whole = Plain::new(&self.world.keys, name);
+            let whole = Plain::new(&self.world.keys, name, self.felixes()[name]);
             assert!(whole.scope().iter().all(|key| held.contains_key(*key)), "{}: {name} lacks a key", self.at);
-            assert_eq!(Plain::new(held, name).firewall(), whole.firewall(), "{}: {name}", self.at);
+            assert_eq!(
+                Plain::new(held, name, self.felixes()[name]).firewall(),
+                whole.firewall(),
+                "{}: {name}",
+                self.at
+            );
         }
     }
 }
@@ -204,17 +240,21 @@ fn keys(held: &Keys) -> BTreeSet<&str> {
 fn each_scope_equals_a_plain_recomputation_and_differs_from_one_that_lacks_any_rule() {
     let mut unnoticed = RULES.to_vec();
     for seed in seeds() {
-        Fleet::run(seed, None, |fleet| {
-            fleet.settle();
-            for (name, (_, held)) in &fleet.hosts {
-                let mut plain = Plain::new(&fleet.world.keys, name);
-                assert_eq!(keys(held), plain.scope(), "{}: {name}", fleet.at);
-                unnoticed.retain(|&rule| {
-                    plain.without = Some(rule);
-                    keys(held) == plain.scope()
-                });
-            }
-        });
+        Fleet::run(
+            seed,
+            |_| {},
+            |fleet| {
+                fleet.settle();
+                for (name, (_, held)) in &fleet.hosts {
+                    let mut plain = Plain::new(&fleet.world.keys, name, fleet.felixes()[name]);
+                    assert_eq!(keys(held), plain.scope(), "{}: {name}", fleet.at);
+                    unnoticed.retain(|&rule| {
+                        plain.without = Some(rule);
+                        keys(held) == plain.scope()
+                    });
+                }
+            },
+        );
     }
     assert_eq!(unnoticed, [], "the seeds do not depend on these rules");
 }
@@ -223,28 +263,43 @@ fn each_scope_equals_a_plain_recomputation_and_differs_from_one_that_lacks_any_r
 fn a_scope_in_which_keys_linger_gives_the_same_firewall() {
     let mut lingered = 0;
     for seed in seeds().step_by(3) {
-        Fleet::run(1000 + seed, None, |fleet| {
-            if fleet.world.one_in(4) {
-                fleet.release();
-            }
-            lingered += usize::from(fleet.index.is_lingering());
-            fleet.check_superset();
-        });
+        Fleet::run(
+            1000 + seed,
+            |_| {},
+            |fleet| {
+                if fleet.world.one_in(4) {
+                    fleet.release();
+                }
+                lingered += usize::from(fleet.index.is_lingering());
+                fleet.check_superset();
+            },
+        );
     }
     assert!(lingered > STEPS / 2);
 }
 
-#[test]
-fn a_scope_gives_the_same_firewall_when_work_runs_out() {
-    const MAX_WORK: u64 = 1500;
+/// Calls `check` after each step.
+fn run_short_of(first_seed: u64, limit: fn(&mut Index<Rc<Entry>>), check: fn(Counts)) {
     let mut ran_out = 0;
     for seed in seeds().step_by(3) {
-        Fleet::run(2000 + seed, Some(MAX_WORK), |fleet| {
+        Fleet::run(first_seed + seed, limit, |fleet| {
             fleet.release();
             ran_out += fleet.index.fallbacks().iter().filter(|(_, reason)| *reason == Fallback::TooMuchWork).count();
-            assert!(fleet.index.counts().work <= MAX_WORK);
+            check(fleet.index.counts());
             fleet.check_superset();
         });
     }
     assert!(ran_out > STEPS);
+}
+
+#[test]
+fn a_scope_gives_the_same_firewall_when_work_runs_out() {
+    run_short_of(2000, |index| index.max_work = 1500, |counts| assert!(counts.work <= 1500));
+}
+
+#[test]
+fn a_scope_gives_the_same_firewall_when_memory_runs_out() {
+    // The answers to which no limit applies come on top.
+    let check = |counts: Counts| assert!(counts.selector_bytes <= 20_000, "{counts:?}");
+    run_short_of(3000, |index| index.limit_selector_bytes(10_000), check);
 }
