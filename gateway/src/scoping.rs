@@ -11,7 +11,7 @@ use anyhow::Result;
 use serval_listing::ListedScope;
 use serval_protocol::{
     feed::{
-        CatchupAnswer, Changes, FeedCeilings,
+        CatchupAnswer, Changes,
         scoped::{RoutedChange, ScopeQuery, Scoper},
     },
     limits::LINGER_INTERVAL,
@@ -29,6 +29,7 @@ use tracing::warn;
 use crate::{
     fanout::{Mail, Mailboxes, ScopeHandle, ScopeRequest, StreamId},
     health::ReplicaHealth,
+    memory::{Budget, SELECTORS_SHARE},
     metrics::Metrics,
 };
 
@@ -71,7 +72,7 @@ struct Scoping {
 
 /// The future panics if the thread does. `on_builder_start` runs on each thread that encodes.
 pub fn start(
-    ceilings: FeedCeilings,
+    budget: Budget,
     mailboxes: Mailboxes,
     health: Arc<ReplicaHealth>,
     metrics: Arc<Metrics>,
@@ -85,7 +86,8 @@ pub fn start(
         let _alive = alive;
         let mut builder = Builder::new_current_thread();
         let runtime = builder.max_blocking_threads(BUILDERS).on_thread_start(on_builder_start).enable_time().build();
-        let (scoper, builds) = (Scoper::new(ceilings), JoinSet::new());
+        let (mut scoper, builds) = (Scoper::new(budget.feed_ceilings()), JoinSet::new());
+        scoper.limit_selector_bytes(budget.selector_bytes(&metrics));
         let scoping = Scoping { scoper, handle, mailboxes, health, metrics, builds, fallbacks: Vec::new() };
         runtime.expect("a runtime without I/O needs nothing of the system").block_on(scoping.run(batches, requests))
     })?;
@@ -184,6 +186,8 @@ impl Scoping {
         metrics.scope_base_keys.set(counts.base_keys as i64);
         metrics.scope_history_bytes.set(self.scoper.history_bytes() as i64);
         metrics.scope_selectors.set(counts.queries as i64);
+        metrics.scope_index_bytes.set(counts.bytes as i64);
+        metrics.memory_reserved_bytes.get_or_create(&SELECTORS_SHARE).set(counts.selector_bytes as i64);
 
         let found = Vec::from_iter(self.scoper.fallbacks().into_iter().map(|(key, reason)| (Box::from(key), reason)));
         for &reason in Fallback::ALL {

@@ -115,7 +115,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let ceilings = budget.feed_ceilings();
     let mut scoping = None;
     if serving.scope == ScopeSetting::Host {
-        let (intake, thread) = scoping::start(ceilings, mailboxes.clone(), health.clone(), metrics.clone(), give_way)?;
+        let (intake, thread) = scoping::start(budget, mailboxes.clone(), health.clone(), metrics.clone(), give_way)?;
         services.spawn(thread);
         scoping = Some(intake);
     }

@@ -1,7 +1,8 @@
 //! The replica's one memory budget, and how it is divided.
 //!
 //! Whatever a slow peer can make grow has a part of its own, so that no trouble of one kind starves another. The parts
-//! come to 21/32. The rest is for the store and the connections.
+//! come to 25/32, with the one for the selectors that scopes follow. The rest is for the store, for what the index of
+//! scopes knows of each key, and for the connections.
 
 mod share;
 
@@ -19,6 +20,9 @@ const FALLBACK_BYTES: u64 = 1 << 30;
 const CREDENTIAL_BYTES: u64 = 1024;
 /// Budget for each connection. An idle tunnel takes about half of this, with its socket.
 const CONNECTION_BYTES: u64 = 16 * 1024;
+
+/// The label of the share that [`Budget::selector_bytes`] gives.
+pub const SELECTORS_SHARE: [(&str, &str); 1] = [("share", "selectors")];
 
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
@@ -57,6 +61,12 @@ impl Budget {
             *ceiling = saturating(self.bytes / 16).min(*ceiling);
         }
         ceilings
+    }
+
+    /// What the selectors in use, and the keys that they have found, may take in the index of scopes.
+    pub fn selector_bytes(self, metrics: &Metrics) -> usize {
+        metrics.memory_share_bytes.get_or_create(&SELECTORS_SHARE).set((self.bytes / 8) as i64);
+        saturating(self.bytes / 8)
     }
 
     /// How many connections are accepted, unless a setting says otherwise.

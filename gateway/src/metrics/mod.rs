@@ -164,6 +164,8 @@ metrics! {
     scope_base_keys: Gauge,
     /// Selectors, port names and Services that the rules of those hosts name.
     scope_selectors: Gauge,
+    /// About what the index of scopes takes in memory.
+    scope_index_bytes: Gauge,
     /// The keys in a host's scope when it joins.
     scope_keys: Histogram = Histogram::new(exponential_buckets(16.0, 2.0, 16)),
     /// Keys that make some scope wider than its rules call for, by reason.

@@ -115,6 +115,22 @@ fn what_is_not_understood_widens_the_scope_and_stops_nothing(setup: Setup) {
 }
 
 #[test]
+fn selectors_that_find_no_room_in_the_memory_budget_widen_the_scope() {
+    let gateway = Setup::new().set("SCOPE", "host").set("MEMORY_BUDGET_BYTES", (32 << 20).to_string()).start();
+    // They are within the limits on work.
+    let rules = Vec::from_iter((0..25_000).map(|n| serde_json::json!({"src_selector": format!("a == '{n}'")})));
+    let wide = serde_json::json!({"selector": "role == 'web'", "inbound_rules": rules}).to_string();
+    let whole = [&CLUSTER[..], &[(DENY.0, &wide)]].concat();
+    let _link = gateway.typha().serve(&whole);
+    let mut web = host(&gateway, "web");
+    web.converge(&whole);
+    gateway.wait_for_metric("scope_fallbacks{reason=\"too_much_work\"", 1);
+    assert_eq!(gateway.metric("memory_share_bytes{share=\"selectors\""), 4 << 20);
+    let reserved = gateway.metric("memory_reserved_bytes{share=\"selectors\"");
+    assert!(0 < reserved && reserved < gateway.metric("scope_index_bytes"));
+}
+
+#[test]
 fn felix_keeps_its_connection_and_all_that_it_needs_while_the_scope_is_switched_either_way() {
     let (mut gateway, whole) = (Setup::new().start(), [&CLUSTER[..], &[DENY]].concat());
     let serve = |gateway: &Gateway| {

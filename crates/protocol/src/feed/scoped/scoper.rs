@@ -74,6 +74,11 @@ impl<T: Eq + Hash> Scoper<T> {
         }
     }
 
+    /// See [`Index::limit_selector_bytes`].
+    pub fn limit_selector_bytes(&mut self, bytes: usize) {
+        self.index.limit_selector_bytes(bytes);
+    }
+
     /// Takes the changes of each event, in order. `None` if they concern no client.
     pub fn apply(&mut self, Changes { entries, unordered, head, created }: Changes) -> Option<RoutedChange> {
         let mut records = entries.into_iter().map(|entry| {
