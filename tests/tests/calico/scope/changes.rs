@@ -12,6 +12,13 @@ pub const MARKED: (&str, &str) = ("eth9", "10.1.0.9");
 pub const PORTS: [(&str, u16); 2] = [("web", 8080), ("db", 5432)];
 /// In the name of every staged policy.
 pub const STAGED: &str = "staged";
+/// In the name of a tenant's policy whose namespace no HostEndpoint has as a label.
+pub const CONFINED: &str = "confined";
+/// In the name of one whose selector breaks out of that namespace.
+pub const ESCAPED: &str = "escaped";
+/// In the name of one whose namespace some HostEndpoints have as a label.
+const LOCAL: &str = "local";
+pub const HINTED_IN_A_NAMESPACE: [&str; 2] = [CONFINED, LOCAL];
 
 /// Typha makes a live migration of each object of this kind. It stands in for KubeVirt's CRD.
 pub const MIGRATIONS_CRD: &str = "
@@ -58,12 +65,12 @@ pub struct Object {
     body: Value,
 }
 
-fn object(collection: impl Into<String>, name: &str, mut body: Value) -> Object {
+pub fn object(collection: impl Into<String>, name: &str, mut body: Value) -> Object {
     body["metadata"]["name"] = json!(name);
     Object { collection: collection.into(), body }
 }
 
-fn calico(kind: &str, namespace: Option<&str>, name: &str, labels: Value, spec: Value) -> Object {
+pub fn calico(kind: &str, namespace: Option<&str>, name: &str, labels: Value, spec: Value) -> Object {
     let plural = kind.to_lowercase().replace("policy", "policie") + "s";
     let within = namespace.map_or(String::new(), |namespace| format!("/namespaces/{namespace}"));
     let body =
@@ -160,7 +167,8 @@ impl Changes {
     /// Creates, changes or deletes one object, and says what it did.
     pub fn make(&mut self, api: &ApiClient) -> String {
         let (object, may_go) = match self.0.usize(..100) {
-            0..28 => (self.policy(), true),
+            0..25 => (self.policy(), true),
+            25..28 => (self.tenants_policy(), true),
             28..31 => (self.kubernetes_policy(), true),
             31..43 => (self.own_endpoint(), self.one_in(3)),
             43..50 => (self.other_endpoint(), true),
@@ -249,7 +257,7 @@ impl Changes {
         let number = self.0.usize(..8);
         let (kind, namespace, name) = match number {
             0 => ("StagedGlobalNetworkPolicy", None, STAGED),
-            1 => ("NetworkPolicy", Some("ns-0"), "local"),
+            1 => ("NetworkPolicy", Some("ns-0"), LOCAL),
             _ => ("GlobalNetworkPolicy", None, "global"),
         };
         let tier = ["default", "first", "second"][number % 3];
@@ -269,6 +277,21 @@ impl Changes {
             spec["performanceHints"] = json!(["AssumeNeededOnEveryNode"]);
         }
         calico(kind, namespace, &format!("{tier}.{name}-{number}"), json!({}), spec)
+    }
+
+    /// Each would widen the host's scope, if the gateway could not tell where it applies.
+    fn tenants_policy(&mut self) -> Object {
+        let too_long = vec!["!has(z)"; 513].join(" && ");
+        let mut spec = json!({"tier": "default", "order": 5, "types": ["Ingress"], "ingress": self.rules("source")});
+        let name = if self.one_in(3) { ESCAPED } else { CONFINED };
+        if name == ESCAPED {
+            spec["selector"] = json!("has(a) || has(b)) || (all()");
+        } else {
+            spec["selector"] = json!(self.pick(&[&too_long, "all()"]));
+            spec["serviceAccountSelector"] = json!(self.pick(&["", "has(a) || !has(b)"]));
+            spec["performanceHints"] = json!(["AssumeNeededOnEveryNode"]);
+        }
+        calico("NetworkPolicy", Some("ns-1"), &format!("default.{name}"), json!({}), spec)
     }
 
     fn kubernetes_policy(&mut self) -> Object {

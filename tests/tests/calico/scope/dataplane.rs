@@ -12,6 +12,8 @@ use std::{
 
 use prost::Message;
 
+use super::changes::HINTED_IN_A_NAMESPACE;
+
 #[derive(Message)]
 struct ToDataplane {
     #[prost(bytes, optional, tag = "1")]
@@ -80,7 +82,7 @@ struct Inbound {
 }
 
 fn without_stamp(Item { id, content }: Item) -> Item {
-    let has_stamp = String::from_utf8_lossy(&id).contains("Serval.essentials");
+    let has_stamp = mentions(&id, "Serval.essentials");
     Item { id, content: if has_stamp { Inbound::decode(&*content).unwrap().encode_to_vec() } else { content } }
 }
 
@@ -124,7 +126,31 @@ pub struct State {
     pub encapsulation: Vec<u8>,
 }
 
+fn mentions(bytes: &[u8], name: &str) -> bool {
+    String::from_utf8_lossy(bytes).contains(name)
+}
+
 impl State {
+    pub fn has_policy(&self, name: &str) -> bool {
+        self.policies.keys().any(|id| mentions(id, name))
+    }
+
+    /// Without the namespaced policies that no endpoint lists, and the sets that only those name. Felix has them for their
+    /// hint, which a scope ignores, and they decide on no packet.
+    pub fn in_effect(&self) -> Self {
+        let mut state = self.clone();
+        for name in HINTED_IN_A_NAMESPACE {
+            if self.has_policy(name) && !self.endpoints.values().any(|endpoint| mentions(endpoint, name)) {
+                state.policies.retain(|id, _| !mentions(id, name));
+            }
+        }
+        if state.policies.len() < self.policies.len() {
+            let names = |policies: &Table, set: &str| policies.values().any(|rules| mentions(rules, set));
+            state.sets.retain(|set, _| names(&state.policies, set) || !names(&self.policies, set));
+        }
+        state
+    }
+
     /// One line for each thing that only one of the two has.
     pub fn differences(&self, other: &Self) -> Vec<String> {
         self.lines().symmetric_difference(&other.lines()).cloned().collect()
@@ -215,7 +241,7 @@ impl Driver {
                 return true;
             }
             if self.state.fold(message) {
-                self.passing.push(self.state.clone());
+                self.passing.push(self.state.in_effect());
             }
         }
         false

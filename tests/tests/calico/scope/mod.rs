@@ -5,6 +5,8 @@
 
 mod changes;
 mod dataplane;
+mod kernel;
+mod nodes;
 mod packets;
 
 use std::{
@@ -20,7 +22,7 @@ use dataplane::{Driver, State};
 use serval_loadtest::cluster::ApiClient;
 use serval_tests::{
     gateway::Gateway,
-    network::{SETS_IN_USE, sh},
+    network::sh,
     process::{PATIENCE, eventually},
 };
 
@@ -67,16 +69,6 @@ impl Pair {
         assert!(within(PATIENCE, || driver.read_first_state()), "the {name} stream's Felix did not get in sync");
         Self { reporting, enforcing, driver }
     }
-
-    /// The rules, the members of the sets, and Felix's routes, without the machine's own addresses.
-    fn kernel(&self) -> Vec<String> {
-        // Left to itself, iptables-save lists the tables in the order in which they were first used.
-        let script =
-            "for table in raw mangle nat filter; do iptables-legacy-save -t $table; iptables-nft-save -t $table; done |
-            sed '/^#/d; s/ \\[[0-9:]*\\]$//' | sed -E 's/(cali:|serval-stamp=)[^\" ]*//g'
-            ip route show table all | grep -v 'dev eth\\|dev lo' | sort";
-        self.enforcing.machine.inside(|| sh(script) + &sh(SETS_IN_USE)).lines().map(str::to_owned).collect()
-    }
 }
 
 struct Trial {
@@ -99,6 +91,13 @@ fn within(limit: Duration, mut holds: impl FnMut() -> bool) -> bool {
     true
 }
 
+/// A replica that sends scopes, to the hosts that start from now on.
+fn start_scoping(world: &mut World) -> Gateway {
+    let scoping = world.gateway.setup.replica().set("SCOPE", "host").set("PORT", "2379").set("DIRECT_PORT", "").start();
+    world.endpoint = scoping.url();
+    scoping
+}
+
 impl Trial {
     fn start(version: &str, changes: &mut Changes) -> Self {
         let mut world = World::unscoped(version, "epoll");
@@ -108,9 +107,7 @@ impl Trial {
         changes.populate(&world.site.cluster.api);
         world.run_typha(version);
         let whole = Pair::start(&world, version, "whole");
-        let scoping = world.gateway.setup.replica().set("SCOPE", "host").set("PORT", "2379").set("DIRECT_PORT", "");
-        let scoping = scoping.start();
-        world.endpoint = scoping.url();
+        let scoping = start_scoping(&mut world);
         let scoped = Pair::start(&world, version, "scoped");
         let mut trial = Self { whole, scoped, scoping, markers: 0, world };
         trial.settle();
@@ -169,11 +166,10 @@ impl Trial {
         // Felix removes the sets that it no longer needs a few at a time.
         let are_equal = within(PATIENCE, || {
             sleep(Duration::from_millis(200));
-            kernels = [&self.whole, &self.scoped].map(Pair::kernel);
+            kernels = [&self.whole, &self.scoped].map(|pair| kernel::firewall(&pair.enforcing));
             kernels[0] == kernels[1] && kernels[0].iter().any(|line| line.ends_with(marker.trim_end_matches("/32")))
         });
-        let [whole, scoped] = kernels.each_ref().map(BTreeSet::from_iter);
-        let differing = Vec::from_iter(whole.symmetric_difference(&scoped));
+        let differing = kernel::differences(&kernels);
         assert!(differing.is_empty(), "the kernels differ in {differing:#?}");
         assert_eq!(kernels[0], kernels[1], "the order differs");
         assert!(are_equal, "the marker {marker} did not reach the kernels");
@@ -191,8 +187,9 @@ fn the_firewall_is_the_same(version: &str) {
     let mut changes = Changes::new(seed.into());
     let mut trial = Trial::start(version, &mut changes);
     let (mut states, mut narrow, mut verdicts, mut kernel_lines) = (0, 0, BTreeSet::new(), BTreeSet::new());
+    let mut tenants = [false; 2];
     for step in 1..=count {
-        let before = trial.whole.driver.state.clone();
+        let before = trial.whole.driver.state.in_effect();
         [&mut trial.whole, &mut trial.scoped].into_iter().for_each(|pair| pair.driver.passing.clear());
         let is_scripted = GUARD_STEPS.contains(&(step % (2 * INTERVAL)));
         let make = |api: &ApiClient| if is_scripted { changes::toggle_guard(api) } else { changes.make(api) };
@@ -203,12 +200,16 @@ fn the_firewall_is_the_same(version: &str) {
         let what = format!("Change {step} of seed {seed}, {what},");
         trial.settle();
 
-        let [whole, scoped] = [&trial.whole, &trial.scoped].map(|pair| &pair.driver.state);
-        assert!(whole == scoped, "{what} left these differences: {:#?}", whole.differences(scoped));
-        states += u32::from(*whole != before);
+        let [whole, scoped] = [&trial.whole, &trial.scoped].map(|pair| pair.driver.state.in_effect());
+        assert!(whole == scoped, "{what} left these differences: {:#?}", whole.differences(&scoped));
+        states += u32::from(whole != before);
+        let has = |pair: &Pair, name| pair.driver.state.has_policy(name);
+        assert!(!has(&trial.scoped, changes::CONFINED), "{what} sent a tenant's policy to the host");
+        tenants[0] |= has(&trial.whole, changes::CONFINED);
+        tenants[1] |= has(&trial.scoped, changes::ESCAPED);
         trial.check_passing_states(&before, &what);
         if step % INTERVAL == 0 {
-            verdicts.insert(packets::allowed(whole));
+            verdicts.insert(packets::allowed(&whole));
             // A scope that had fallen back to everything would pass whatever its rules are.
             assert_eq!(trial.scoping.metric("scope_fallbacks"), 0);
             // A policy with a hint can bring the crowd into the base for a while.
@@ -220,6 +221,7 @@ fn the_firewall_is_the_same(version: &str) {
     println!("{} different sets of packets were allowed", verdicts.len());
     assert!(states > count / 4 && verdicts.len() as u32 > count / INTERVAL / 2, "the changes do too little");
     assert!(narrow > count / INTERVAL / 2, "the base was large most of the time");
+    assert_eq!(tenants, [true; 2], "Felix took no tenant's hint, or no policy that breaks out of its namespace");
     for set in ["all-hosts-net", "all-vxlan-net"] {
         assert!(kernel_lines.iter().any(|line| line.starts_with("add") && line.contains(set)), "{set} had no member");
     }
