@@ -28,6 +28,7 @@ fn refused() -> Vec<(Value, &'static str)> {
         (json!({"service": {"type": "NodePort", "loadBalancerSourceRanges": []}}), "needs the type LoadBalancer"),
         (json!({"trustedProxies": {"proxyProtocol": ["10.0.0.1"]}}), "each such as 10.0.0.0/24"),
         (json!({"additionalNames": ["https://a.example.com"]}), "with no scheme and no port"),
+        (json!({"unscopedHosts": ["a,b"]}), "unscopedHosts"),
         (json!({"seccompProfile": {"type": "Localhost"}}), "localhostProfile must be set"),
         (json!({"servingSecretName": "serval-key-pair"}), "that the controller writes"),
         (json!({"servingSecretName": "a,b=c"}), "a,b=c"),
