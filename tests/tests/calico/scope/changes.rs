@@ -281,13 +281,13 @@ impl Changes {
 
     /// Each would widen the host's scope, if the gateway could not tell where it applies.
     fn tenants_policy(&mut self) -> Object {
-        let too_long = vec!["!has(z)"; 513].join(" && ");
+        let too_deep = "(".repeat(40) + "!has(z)" + &")".repeat(40);
         let mut spec = json!({"tier": "default", "order": 5, "types": ["Ingress"], "ingress": self.rules("source")});
         let name = if self.one_in(3) { ESCAPED } else { CONFINED };
         if name == ESCAPED {
             spec["selector"] = json!("has(a) || has(b)) || (all()");
         } else {
-            spec["selector"] = json!(self.pick(&[&too_long, "all()"]));
+            spec["selector"] = json!(self.pick(&[&too_deep, "all()"]));
             spec["serviceAccountSelector"] = json!(self.pick(&["", "has(a) || !has(b)"]));
             spec["performanceHints"] = json!(["AssumeNeededOnEveryNode"]);
         }
