@@ -27,7 +27,7 @@ use tokio::{
 use tracing::warn;
 
 use crate::{
-    fanout::{Mail, Mailboxes, ScopeHandle, ScopeRequest, StreamId},
+    fanout::{FEW_STREAMS, Mail, Mailboxes, ScopeHandle, ScopeRequest, StreamId},
     health::ReplicaHealth,
     memory::{Budget, SELECTORS_SHARE},
     metrics::Metrics,
@@ -137,8 +137,14 @@ impl Scoping {
 
     async fn publish(&self, routed: Option<RoutedChange>) {
         let Some(routed) = routed else { return };
+        let is_small = routed.deliveries() <= FEW_STREAMS;
         for worker in (0..self.mailboxes.workers()).filter(|&worker| routed.concerns(worker)) {
-            self.mailboxes.send(worker, Mail::Routed(routed.clone())).await;
+            let mail = Mail::Routed(routed.clone());
+            if is_small {
+                self.mailboxes.send_small(worker, mail).await
+            } else {
+                self.mailboxes.send(worker, mail).await
+            }
         }
     }
 
@@ -170,7 +176,7 @@ impl Scoping {
 
     async fn answer(&mut self, ticket: StreamId, answer: CatchupAnswer) {
         self.scoper.answered(&answer);
-        self.mailboxes.send(ticket.worker, Mail::Answer(ticket, answer)).await;
+        self.mailboxes.send_small(ticket.worker, Mail::Answer(ticket, answer)).await;
     }
 
     fn describe(&self, host: &str) -> Option<ListedScope> {

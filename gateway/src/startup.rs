@@ -120,9 +120,11 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         scoping = Some(intake);
     }
     let scopes = scoping.as_ref().map(|intake| intake.handle.clone().exempting(&serving.unscoped_hosts));
+    let scopes_everyone = direct.is_empty() && serving.unscoped_hosts.is_empty();
     let hubs = follow_typha(&mut services, &typha, ceilings, |syncer| {
         let scoping = scoping.clone().filter(|_| syncer == SyncerType::Felix);
-        Workers::new(syncer, mailboxes.clone(), scoping, metrics.clone(), health.clone())
+        let has_log_readers = scoping.is_none() || !scopes_everyone;
+        Workers::new(syncer, mailboxes.clone(), scoping, has_log_readers, metrics.clone(), health.clone())
     });
     services.spawn(auth.clone().watch_credentials(targets.api_server.clone().map(Backend::new)));
     let counted = metrics.clone();

@@ -92,6 +92,8 @@ pub struct Workers {
     mailboxes: Mailboxes,
     /// `None` unless the replica scopes this syncer's data.
     scoping: Option<ScopingInput>,
+    /// Whether any client could read the whole stream. If not, the workers need none of its batches.
+    has_log_readers: bool,
     metrics: Arc<Metrics>,
     health: Arc<ReplicaHealth>,
     in_sync: bool,
@@ -104,10 +106,11 @@ impl Workers {
         syncer: SyncerType,
         mailboxes: Mailboxes,
         scoping: Option<ScopingInput>,
+        has_log_readers: bool,
         metrics: Arc<Metrics>,
         health: Arc<ReplicaHealth>,
     ) -> Self {
-        Self { syncer, mailboxes, scoping, metrics, health, in_sync: false, unchanged: 0 }
+        Self { syncer, mailboxes, scoping, has_log_readers, metrics, health, in_sync: false, unchanged: 0 }
     }
 
     /// The publisher whose events these workers need.
@@ -123,7 +126,7 @@ impl Audience for Workers {
     async fn publish(&mut self, mut event: FeedEvent) {
         let changes = event.take_changes();
         let is_unread = event.batch().is_some_and(Delivery::is_unread);
-        for worker in 0..self.mailboxes.workers() {
+        for worker in (0..self.mailboxes.workers()).filter(|_| self.has_log_readers || !is_unread) {
             let mail = Mail::Event(self.syncer, event.clone());
             if is_unread { self.mailboxes.leave(worker, mail).await } else { self.mailboxes.send(worker, mail).await }
         }

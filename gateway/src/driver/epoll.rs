@@ -12,7 +12,7 @@ use rustix::{
         epoll::{self, CreateFlags, EventData, EventFlags},
     },
     io::Errno,
-    net::{RecvFlags, SendFlags, recv, send},
+    net::{RecvFlags, recv},
 };
 
 use super::interface::{Driver, SocketEvent, SocketKey, Transfer, discard_on_close, slot};
@@ -35,10 +35,6 @@ impl Epoll {
         let (epoll, notifier) = (epoll::create(CreateFlags::CLOEXEC)?, epoll::create(CreateFlags::CLOEXEC)?);
         epoll::add(&notifier, &epoll, EventData::new_u64(0), EventFlags::IN)?;
         Ok(Self { epoll, notifier, awaited: true, sockets: Vec::new(), unfinished: false })
-    }
-
-    fn socket(&self, key: SocketKey) -> Result<&OwnedFd, Errno> {
-        self.sockets.get(key).and_then(Option::as_ref).ok_or(Errno::BADF)
     }
 
     fn watch(&self, key: SocketKey, flags: EventFlags) -> Result<(), Errno> {
@@ -71,6 +67,10 @@ impl Driver for Epoll {
         Ok(())
     }
 
+    fn socket(&self, key: SocketKey) -> Result<&OwnedFd, Errno> {
+        self.sockets.get(key).and_then(Option::as_ref).ok_or(Errno::BADF)
+    }
+
     fn detach(&mut self, key: SocketKey) {
         *slot(&mut self.sockets, key) = None;
     }
@@ -86,10 +86,7 @@ impl Driver for Epoll {
     }
 
     fn send(&mut self, arena: &[u8], transfers: &mut [Transfer]) -> io::Result<()> {
-        for transfer in transfers {
-            let (socket, flags) = (self.socket(transfer.key)?, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-            transfer.finish(send(socket, &arena[transfer.bytes.clone()], flags));
-        }
+        self.send_each(arena, transfers);
         Ok(())
     }
 

@@ -7,8 +7,14 @@ use std::{
     time::Duration,
 };
 
-use rustix::io::Errno;
+use rustix::{
+    io::Errno,
+    net::{SendFlags, send},
+};
 use tokio::io::{Interest, unix::AsyncFd};
+
+/// So many operations fit the ring's queue, which only its own thread can empty.
+pub const CALLS_FROM_ELSEWHERE: usize = 64;
 
 /// The caller's name for a socket: a small index, which it may use again after [`Driver::detach`].
 pub type SocketKey = usize;
@@ -41,7 +47,8 @@ impl Transfer {
 
 /// An `Err` from `send` or `poll` is the driver's own failure, not a socket's, and it must not be used again.
 pub trait Driver: Send {
-    /// Binds it to the calling thread. It comes before anything else.
+    /// Binds [`Driver::send`] and [`Driver::poll`] to the calling thread. It comes before either. Another thread may make
+    /// the other calls, up to [`CALLS_FROM_ELSEWHERE`] of them from a moment at which the driver is not busy.
     fn start(&mut self) -> io::Result<()> {
         Ok(())
     }
@@ -57,6 +64,8 @@ pub trait Driver: Send {
     /// Takes a non-blocking socket and receives from it until it is detached.
     fn attach(&mut self, key: SocketKey, socket: OwnedFd) -> io::Result<()>;
 
+    fn socket(&self, key: SocketKey) -> Result<&OwnedFd, Errno>;
+
     /// Closes the socket. No more events come for it.
     fn detach(&mut self, key: SocketKey);
 
@@ -68,6 +77,14 @@ pub trait Driver: Send {
 
     /// Sends parts of `arena`, at most one to each socket, and never waits for a peer.
     fn send(&mut self, arena: &[u8], transfers: &mut [Transfer]) -> io::Result<()>;
+
+    /// As [`Driver::send`], from any thread, with a system call for each.
+    fn send_each(&self, arena: &[u8], transfers: &mut [Transfer]) {
+        for transfer in transfers {
+            let (bytes, flags) = (&arena[transfer.bytes.clone()], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            transfer.finish(self.socket(transfer.key).and_then(|socket| send(socket, bytes, flags)));
+        }
+    }
 
     /// Hands over a bounded number of events, without waiting.
     fn poll(&mut self, handle: &mut dyn FnMut(SocketKey, SocketEvent<'_>)) -> io::Result<()>;

@@ -8,7 +8,7 @@ mod uring;
 use std::io;
 
 use anyhow::{Context, Result};
-pub use interface::{Driver, SocketEvent, SocketKey, Transfer, slot, watch_descriptor};
+pub use interface::{CALLS_FROM_ELSEWHERE, Driver, SocketEvent, SocketKey, Transfer, slot, watch_descriptor};
 
 use crate::settings::IoSetting;
 

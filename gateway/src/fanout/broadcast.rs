@@ -21,7 +21,6 @@ use super::{
     client::Client,
     feeds::Feeds,
     mail::{Arrival, StreamId},
-    pace::TICK,
     schedule::{SendQueue, Spent},
     scopes::Scopes,
     stream::{HostStream, SEND_SIZE, SHARES_A_SEND, StreamEnd, Turn},
@@ -49,7 +48,7 @@ pub struct Fanout {
     timers: Timers,
     arrivals: u64,
     started: Instant,
-    timers_due: Instant,
+    pub(super) timers_due: Instant,
     joiners: JoinAdmission<StreamId, CatchupAnswer>,
     /// This worker's part of the metric.
     joiners_waiting: i64,
@@ -122,10 +121,29 @@ impl Fanout {
     /// Reads what has come, and sends one round. Returns whether there was input and none of it needed an answer.
     pub(super) fn turn(&mut self, now: Now) -> io::Result<bool> {
         let only_listened = self.poll(now)? && self.table.schedule.is_empty() && !self.driver.is_busy();
-        self.send_round(now)?;
+        self.send_round(now, true)?;
         self.remove_ended();
         self.admit_joiners(now);
         Ok(only_listened)
+    }
+
+    /// Sends one round on a thread that is not the worker's.
+    pub(super) fn send_from_elsewhere(&mut self, now: Now) -> io::Result<()> {
+        self.send_round(now, false)
+    }
+
+    /// Whether a turn would find nothing to do.
+    pub(super) fn is_idle(&mut self) -> bool {
+        self.table.schedule.is_empty()
+            && !self.table.has_ended()
+            && self.joiners.waiting() == 0
+            && !self.driver.is_busy()
+    }
+
+    /// Whether something waits for the next tick.
+    pub(super) fn awaits_tick(&self) -> bool {
+        let has_ended = self.feeds.scopes.as_ref().is_some_and(|scopes| !scopes.ended.is_empty());
+        has_ended || !self.holding.is_empty() || self.joiners.waiting() > 0 || self.joiners_waiting > 0
     }
 
     /// Acts on the streams' timers, and hands over what has been measured.
@@ -140,7 +158,7 @@ impl Fanout {
         let waiting = self.joiners.waiting() as i64;
         self.feeds.metrics.joins_waiting.inc_by(waiting - std::mem::replace(&mut self.joiners_waiting, waiting));
         if self.timers_due <= now.instant {
-            self.timers_due = now.instant + (self.timers.ping_interval / TIMER_SLOTS).saturating_sub(TICK / 2);
+            self.timers_due = now.instant + self.timers.ping_interval / TIMER_SLOTS;
             self.table.tick(now);
             if let Some(scopes) = &mut self.feeds.scopes {
                 scopes.note_first_due(self.worker);
@@ -240,7 +258,7 @@ impl Fanout {
     }
 
     /// Encrypts for a bounded number of streams, then sends to all of them at once.
-    fn send_round(&mut self, now: Now) -> io::Result<()> {
+    fn send_round(&mut self, now: Now, is_on_worker: bool) -> io::Result<()> {
         let Self { driver, table, feeds, holding, scratch, arena, transfers, flows, .. } = self;
         arena.clear();
         for visits in 0.. {
@@ -251,7 +269,7 @@ impl Fanout {
             let has_asked = feeds.scopes.as_ref().is_some_and(|scopes| scopes.has_asked.take());
             match prepared {
                 Ok(Transmitted::Idle) if arena.len() == start => table.rest(key, Turn::Idle),
-                Ok(Transmitted::Idle) if has_asked && arena.len() - start <= SHARES_A_SEND => {
+                Ok(Transmitted::Idle) if has_asked && is_on_worker && arena.len() - start <= SHARES_A_SEND => {
                     stream.unsent = arena.drain(start..).collect();
                     holding.push(key);
                     table.rest(key, Turn::Idle);
@@ -268,7 +286,10 @@ impl Fanout {
         }
 
         let started = Instant::now();
-        driver.send(arena, transfers)?;
+        match is_on_worker {
+            true => driver.send(arena, transfers)?,
+            false => driver.send_each(arena, transfers),
+        }
         if let Some(syncer) = table.get(transfers[0].key).and_then(|stream| stream.session.syncer()) {
             feeds.sample((
                 TyphaSummary::WriteLatency,

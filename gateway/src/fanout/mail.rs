@@ -1,6 +1,10 @@
 //! How other tasks and threads reach a worker's streams.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use serval_listing::{ListedStream, Receipt};
 use serval_protocol::{
@@ -19,6 +23,8 @@ use tokio::{
 
 use crate::{auth::GrantHold, connection_limit::ConnectionPlace, driver::SocketKey, tls::TlsStream};
 
+/// The most streams that [`Mailboxes::send_small`] is for.
+pub const FEW_STREAMS: usize = 16;
 /// Mail that waits for a worker. When it is full, the hubs wait and so hold Typha back.
 const MAILBOX: usize = 1024;
 
@@ -70,23 +76,26 @@ pub struct Mailboxes(Arc<[Mailbox]>);
 
 struct Mailbox {
     sender: mpsc::Sender<Mail>,
-    bell: Arc<Notify>,
+    bell: Arc<MailBell>,
+}
+
+/// How a sender gets a worker to read its mail.
+#[derive(Default)]
+pub(super) struct MailBell {
+    rings: Notify,
+    /// Does the worker's job on the caller's thread, if it is small. Returns whether that left nothing to do.
+    pub(super) stand_in: OnceLock<Box<dyn Fn() -> bool + Send + Sync>>,
 }
 
 /// A worker's end of its mailbox. Mail wakes the worker only if the sender rings, so it must look before every turn.
 pub struct Inbox {
-    receiver: mpsc::Receiver<Mail>,
-    bell: Arc<Notify>,
+    pub(super) receiver: mpsc::Receiver<Mail>,
+    pub(super) bell: Arc<MailBell>,
 }
 
-impl Inbox {
+impl MailBell {
     pub(super) async fn rung(&self) {
-        cooperative(self.bell.notified()).await;
-    }
-
-    /// What is waiting now. Mail that comes meanwhile is left for the next look.
-    pub(super) fn take(&mut self) -> impl Iterator<Item = Mail> {
-        (0..self.receiver.len()).map_while(|_| self.receiver.try_recv().ok())
+        cooperative(self.rings.notified()).await;
     }
 }
 
@@ -94,7 +103,7 @@ impl Mailbox {
     async fn send(&self, mail: Mail, is_urgent: bool) {
         let _ = self.sender.send(mail).await;
         if is_urgent || self.sender.capacity() < MAILBOX / 2 {
-            self.bell.notify_one();
+            self.bell.rings.notify_one();
         }
     }
 }
@@ -103,7 +112,7 @@ impl Mailboxes {
     /// Also returns each worker's own end.
     pub fn new(workers: usize) -> (Self, Vec<Inbox>) {
         let pair = |_| {
-            let ((sender, receiver), bell) = (mpsc::channel(MAILBOX), Arc::new(Notify::new()));
+            let ((sender, receiver), bell) = (mpsc::channel(MAILBOX), Arc::<MailBell>::default());
             (Mailbox { sender, bell: bell.clone() }, Inbox { receiver, bell })
         };
         let (mailboxes, inboxes): (Vec<_>, _) = (0..workers).map(pair).unzip();
@@ -118,9 +127,19 @@ impl Mailboxes {
         self.0[worker].send(mail, true).await;
     }
 
-    /// The worker reads it when it next wakes, which is within a [tick](super::pace::TICK).
+    /// The worker reads it when it next wakes, which is within half a second.
     pub async fn leave(&self, worker: usize, mail: Mail) {
         self.0[worker].send(mail, false).await;
+    }
+
+    /// For mail that leads to a few sends. If the worker is idle, the caller's thread makes them, since to wake a thread
+    /// costs as much as five sends do.
+    pub async fn send_small(&self, worker: usize, mail: Mail) {
+        let mailbox = &self.0[worker];
+        mailbox.send(mail, false).await;
+        if !mailbox.bell.stand_in.get().is_some_and(|stand_in| stand_in()) {
+            mailbox.bell.rings.notify_one();
+        }
     }
 
     pub async fn send_to_all(&self, mail: impl Fn() -> Mail) {

@@ -16,6 +16,6 @@ mod table;
 pub use broadcast::Fanout;
 pub use event_loop::EventLoop;
 pub use feeds::{Feeds, Hubs};
-pub use mail::{Arrival, Mail, Mailboxes, StreamId};
+pub use mail::{Arrival, FEW_STREAMS, Mail, Mailboxes, StreamId};
 pub use pace::Drain;
 pub use scopes::{ScopeHandle, ScopeRequest};

@@ -51,13 +51,15 @@ impl Shedding {
         Self { left: (table.len() as f64 * share).round() as usize, deadline }
     }
 
-    pub fn tick(&mut self, table: &mut StreamTable, now: Instant) {
+    /// Returns whether it is done.
+    pub fn tick(&mut self, table: &mut StreamTable, now: Instant) -> bool {
         let count = share_of_this_tick(self.left, now, self.deadline);
         self.left -= count;
         // Only an agent moves without Felix noticing.
         table.close_some(count, &CloseReason::Rebalanced, |stream| {
             stream.client.is_agent() && stream.session.is_in_sync()
         });
+        self.left == 0
     }
 }
 

@@ -61,7 +61,12 @@ impl Schedule {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.urgent.is_empty() && self.bulk.is_empty() && self.sweep_left == 0
+        self.has_only(0)
+    }
+
+    /// Whether there is nothing to do but to serve so many urgent streams at most.
+    pub fn has_only(&self, urgent: usize) -> bool {
+        self.urgent.len() <= urgent && self.bulk.is_empty() && self.sweep_left == 0
     }
 
     /// The next stream of a round, or `None` at its end. Every queue gets some of every round.

@@ -99,7 +99,7 @@ pub(super) struct Scopes {
     /// Whether the stream that is being served has just asked the thread for something.
     pub(super) has_asked: Cell<bool>,
     /// The thread hears of these once a tick, which spares it a wake-up for each.
-    ended: Vec<(StreamId, Arc<ConnectionPlace>)>,
+    pub(super) ended: Vec<(StreamId, Arc<ConnectionPlace>)>,
 }
 
 impl Scopes {

@@ -153,6 +153,10 @@ impl StreamTable {
         }
     }
 
+    pub fn has_ended(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
     /// Frees the key of a stream that has ended.
     pub fn pop_ended(&mut self) -> Option<(SocketKey, HostStream, StreamEnd)> {
         self.ended.pop().inspect(|(key, ..)| _ = self.streams.remove(*key))

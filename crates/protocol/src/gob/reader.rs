@@ -45,9 +45,14 @@ impl<'a, 't> Reader<'a, 't> {
         let known = types.0.len();
         let mut reader = Self { stream, end: 0, limit, cursor: Cursor::default(), types };
         match reader.type_sequence(false).and_then(|id| read(&mut reader, id)) {
-            Ok(value) => Ok((value, reader.end)),
+            Ok(value) => {
+                if reader.types.0.len() > known {
+                    reader.types.share();
+                }
+                Ok((value, reader.end))
+            }
             Err(stop) => {
-                reader.types.0.truncate(known);
+                reader.types.truncate(known);
                 Err(stop)
             }
         }

@@ -1,17 +1,23 @@
 //! The types that a stream has defined.
 
+use std::{cell::RefCell, collections::VecDeque, sync::Arc};
+
 use super::{Cursor, FIRST_USER_ID, Field, TypeId};
 use crate::{
     WireError,
     limits::{MAX_GOB_FIELDS, MAX_GOB_TYPES},
 };
 
-/// What an agent defines. Every connection keeps its table, so that does not double as it grows.
-const TYPES_AT_A_TIME: usize = 8;
+/// The tables that a thread remembers. A fleet has a few kinds of client, and Go's go through three tables each.
+const TABLES_SHARED: usize = 16;
+
+thread_local! {
+    static TABLES: RefCell<VecDeque<Types>> = RefCell::default();
+}
 
 const BAD_DEFINITION: WireError = WireError::Gob("a type definition has an unknown shape");
 
-#[derive(Debug)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Shape {
     /// Names are resolved once, so an idle connection keeps no strings.
     Struct(Box<[(Field, TypeId)]>),
@@ -22,8 +28,8 @@ pub(super) enum Shape {
     Opaque,
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct Types(pub(super) Vec<(TypeId, Shape)>);
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Types(pub(super) Arc<Vec<(TypeId, Shape)>>);
 
 impl Types {
     #[inline]
@@ -54,11 +60,27 @@ impl Types {
         if cursor.field(&mut next)?.is_some() {
             return Err(BAD_DEFINITION);
         }
-        if self.0.len() == self.0.capacity() {
-            self.0.reserve_exact(TYPES_AT_A_TIME);
-        }
-        self.0.push((id, shape));
+        Arc::make_mut(&mut self.0).push((id, shape));
         Ok(())
+    }
+
+    /// Forgets the types after the first `known`.
+    pub(super) fn truncate(&mut self, known: usize) {
+        if self.0.len() > known {
+            Arc::make_mut(&mut self.0).truncate(known);
+        }
+    }
+
+    /// Takes the memory of an equal table. One that all streams read stays in the processor's cache, and their own would
+    /// not.
+    pub(super) fn share(&mut self) {
+        TABLES.with_borrow_mut(|tables| {
+            if let Some(equal) = tables.iter().position(|table| table == self).and_then(|at| tables.remove(at)) {
+                *self = equal;
+            }
+            tables.truncate(TABLES_SHARED - 1);
+            tables.push_front(self.clone());
+        });
     }
 }
 

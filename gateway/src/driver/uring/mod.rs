@@ -19,12 +19,13 @@ use rustix::{
     net::{SendFlags, Shutdown, shutdown},
 };
 
-use super::interface::{Driver, SocketEvent, SocketKey, Transfer, discard_on_close, slot};
+use super::interface::{CALLS_FROM_ELSEWHERE, Driver, SocketEvent, SocketKey, Transfer, discard_on_close, slot};
 
 /// With the buffer ring these lock 24 KiB, so two workers fit where `ulimit -l` is 64 KiB. A full submission queue
 /// is submitted early, and the kernel keeps what overflows the completion queue.
 const SUBMISSIONS: u32 = 128;
 const COMPLETIONS: u32 = 512;
+const _: () = assert!(CALLS_FROM_ELSEWHERE < SUBMISSIONS as usize);
 /// Calls in a row that may fail for lack of kernel memory before the driver gives up.
 const MAX_RETRIES: u32 = 10_000;
 /// The kernel receives for about 20 sockets in each.
@@ -141,14 +142,14 @@ impl Uring {
     }
 
     /// A socket that is not attached gets no valid number, and its operation fails alone.
-    fn socket(&mut self, key: SocketKey) -> (Fd, u32) {
+    fn target(&mut self, key: SocketKey) -> (Fd, u32) {
         let socket = slot(&mut self.sockets, key);
         (Fd(socket.descriptor.as_ref().map_or(-1, AsRawFd::as_raw_fd)), socket.generation)
     }
 
     fn receive(&mut self, key: SocketKey) -> io::Result<()> {
         slot(&mut self.sockets, key).is_receiving = true;
-        let (descriptor, generation) = self.socket(key);
+        let (descriptor, generation) = self.target(key);
         let entry = opcode::RecvMulti::new(descriptor, buffers::GROUP).build();
         // SAFETY: it points to no memory; the buffers that it picks from are never freed.
         unsafe { self.push(&entry.user_data(tag(RECEIVE, key, generation))) }
@@ -215,6 +216,10 @@ impl Driver for Uring {
         self.receive(key)
     }
 
+    fn socket(&self, key: SocketKey) -> Result<&OwnedFd, Errno> {
+        self.sockets.get(key).and_then(|socket| socket.descriptor.as_ref()).ok_or(Errno::BADF)
+    }
+
     /// An operation in flight keeps its socket open, and a shutdown ends it. To cancel it, the kernel would search a
     /// sixteenth of all sockets.
     fn detach(&mut self, key: SocketKey) {
@@ -234,7 +239,7 @@ impl Driver for Uring {
 
     fn await_writable(&mut self, key: SocketKey) -> io::Result<()> {
         slot(&mut self.sockets, key).awaits_writable = true;
-        let (descriptor, generation) = self.socket(key);
+        let (descriptor, generation) = self.target(key);
         let entry = opcode::PollAdd::new(descriptor, PollFlags::OUT.bits().into()).build();
         // SAFETY: it points to no memory.
         unsafe { self.push(&entry.user_data(tag(WRITABLE, key, generation))) }
@@ -245,7 +250,7 @@ impl Driver for Uring {
         let flags = (SendFlags::DONTWAIT | SendFlags::NOSIGNAL).bits() as i32;
         assert!(transfers.iter().all(|transfer| arena.get(transfer.bytes.clone()).is_some()));
         for (index, transfer) in transfers.iter().enumerate() {
-            let (bytes, (descriptor, _)) = (&arena[transfer.bytes.clone()], self.socket(transfer.key));
+            let (bytes, (descriptor, _)) = (&arena[transfer.bytes.clone()], self.target(transfer.key));
             let entry = opcode::Send::new(descriptor, bytes.as_ptr(), bytes.len() as u32).flags(flags).build();
             // SAFETY: `arena` outlives this call, which cannot panic from here on, and returns only when every send
             // has completed or `failure` is set.

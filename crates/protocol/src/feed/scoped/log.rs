@@ -91,6 +91,11 @@ impl RoutedChange {
     pub fn concerns(&self, log: usize) -> bool {
         self.logs.as_ref().is_none_or(|logs| logs.contains(&(log as u16)))
     }
+
+    /// How many times a run goes to a host.
+    pub fn deliveries(&self) -> usize {
+        self.runs.iter().map(|run| run.hosts.len()).sum()
+    }
 }
 
 impl RunLog {
