@@ -58,6 +58,6 @@ impl Mode {
     }
 
     pub fn default_hosts_per_replica(self) -> i32 {
-        if self.has_gateway() { 2000 } else { 200 }
+        if self.has_gateway() { 5000 } else { 200 }
     }
 }

@@ -14,7 +14,7 @@ use serval_tests::{
 
 crate::on_each_driver!(
     keys_enter_before_what_needs_them_and_leave_after_it,
-    a_stalled_host_is_closed_and_holds_up_no_other,
+    a_stalled_host_holds_up_no_other_and_then_gets_a_merged_backlog,
     what_is_not_understood_widens_the_scope_and_stops_nothing,
 );
 
@@ -71,19 +71,28 @@ fn keys_enter_before_what_needs_them_and_leave_after_it(setup: Setup) {
     gateway.wait_for_metric("scope_hosts", 0);
 }
 
-fn a_stalled_host_is_closed_and_holds_up_no_other(setup: Setup) {
+fn a_stalled_host_holds_up_no_other_and_then_gets_a_merged_backlog(setup: Setup) {
     let gateway = setup.set("SCOPE", "host").start();
     let link = gateway.typha().serve(&[READY]);
     let [mut stalled, mut reading] = ["web", "db"].map(|name| host(&gateway, name));
     [&mut stalled, &mut reading].into_iter().for_each(|host| host.converge(&[READY]));
     // Far more than the log and the sockets hold.
-    for _ in 0..200 {
-        let value: String = std::iter::repeat_with(fastrand::alphanumeric).take(256 << 10).collect();
+    let mut value = String::new();
+    for _ in 0..150 {
+        value = std::iter::repeat_with(fastrand::alphanumeric).take(256 << 10).collect();
         link.send(&[("/calico/v1/config/Large", &value)]);
         reading.converge(&[READY, ("/calico/v1/config/Large", &value)]);
     }
-    stalled.end();
-    gateway.wait_for_metric("streams_closed_total", 1);
+    stalled.converge(&[READY, ("/calico/v1/config/Large", &value)]);
+    assert!(stalled.view.updates.len() < 100, "it got {} updates", stalled.view.updates.len());
+
+    // This one is too large for the thread that sorts changes to encode.
+    let value = value.repeat(17);
+    link.send(&[("/calico/v1/config/Large", &value)]);
+    link.send(&[("/calico/v1/config/Later", "1")]);
+    for host in [&mut stalled, &mut reading] {
+        host.converge(&[READY, ("/calico/v1/config/Large", &value), ("/calico/v1/config/Later", "1")]);
+    }
 }
 
 fn what_is_not_understood_widens_the_scope_and_stops_nothing(setup: Setup) {

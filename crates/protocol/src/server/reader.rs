@@ -221,7 +221,7 @@ impl FeedReader {
             self.current_at = now;
             return ReaderAction::Idle;
         }
-        // A batch from before this client came may lack its compression.
+        // A batch from before this client came may lack its compression, and a large run has none.
         let batch = reading.after(seq).filter(|batch| !batch.pieces(self.compression).is_empty());
         let Some(batch) = batch else { return self.catch_up(source, head, newest, now) };
         self.current_at = batch.created();

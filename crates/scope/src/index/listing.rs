@@ -84,10 +84,9 @@ impl<R: KeyValue> Index<R> {
     /// which can be in any part, must go last.
     pub fn part(&self, host: HostId, part: ScopePart) -> Option<Vec<&R>> {
         let own = self.checked(host)?;
-        let base = self.members_for(EVERY_HOST);
         let items = match part {
-            ScopePart::Base => base,
-            ScopePart::Class => self.members_for(own) - base,
+            ScopePart::Base => self.members_for(EVERY_HOST),
+            ScopePart::Class => self.members_for(own) - self.members_for(EVERY_HOST),
             ScopePart::Own => self.own_keys(own).iter().copied().filter(|&id| !self.shares(own, id)).collect(),
         };
         Some(self.in_safe_order(&items, None))

@@ -12,6 +12,7 @@ use super::{
     group_ids::{insert_sorted, remove_sorted},
     groups::{Before, GroupKind, KeyGroup},
     holders::Holders,
+    route::LastAudience,
     run::KeyValue,
 };
 use crate::meaning::ProfileId;
@@ -230,6 +231,7 @@ impl<R: KeyValue> Index<R> {
     }
 
     fn note_holders(&mut self, id: GroupId) {
+        self.last_audience = LastAudience::default();
         self.journal.holders.entry(id).or_insert_with(|| self.groups[id as usize].holders.all().clone());
     }
 }

@@ -31,6 +31,7 @@ use self::{
     catalog::{GroupId, ItemCatalog, ItemId},
     footprint::IndexFootprint,
     groups::{ChangeJournal, KeyGroup, QuerySearch, Ruleset},
+    route::LastAudience,
     run::{HostId, KeyValue, SharedChanges},
     sharing::share,
     terms::Postings,
@@ -84,6 +85,7 @@ pub struct Index<R> {
     random: RandomState,
     /// Empty between calls.
     journal: ChangeJournal<R>,
+    last_audience: LastAudience,
     /// The new groups that their members do not list yet. Empty between calls.
     unlisted: HashMap<ItemId, Vec<GroupId>>,
 
@@ -135,6 +137,7 @@ impl<R: KeyValue> Index<R> {
             groups_made: 0,
             random: RandomState::new(),
             journal: ChangeJournal::default(),
+            last_audience: LastAudience::default(),
             unlisted: HashMap::new(),
             footprint: IndexFootprint::default(),
             tries: 0,

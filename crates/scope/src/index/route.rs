@@ -14,6 +14,9 @@ use super::{
     terms::union,
 };
 
+/// The holders of so many groups are quicker to work out than to remember. Tests remember them all.
+const FEW_GROUPS: usize = if cfg!(test) { 1 } else { 16 };
+
 /// The parts of a change, in the order in which they are sent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum ChangePhase {
@@ -46,6 +49,14 @@ struct Signature<'a> {
     owned: bool,
 }
 
+/// The holders of the groups of the last key that was routed. The pods of a Deployment all have the same groups, which can
+/// be many thousands. It must be reset whenever the holders of a group change.
+#[derive(Debug, Default)]
+pub(super) struct LastAudience {
+    groups: Vec<GroupId>,
+    hosts: RoaringBitmap,
+}
+
 /// An item's records before and after the change. Where the key did not exist before, the new record stands in.
 struct Versions<'a, R> {
     old: &'a R,
@@ -62,18 +73,24 @@ enum StepKind {
 }
 
 impl<R: KeyValue> Index<R> {
-    pub(super) fn route(&self) -> Vec<PlannedRun<R>> {
+    pub(super) fn route(&mut self) -> Vec<PlannedRun<R>> {
         if self.attached.is_empty() {
             return Vec::new();
         }
+        let mut last = std::mem::take(&mut self.last_audience);
+        let runs = self.plan_runs(&mut last);
+        self.last_audience = last;
+        runs
+    }
+
+    fn plan_runs(&self, last: &mut LastAudience) -> Vec<PlannedRun<R>> {
         let mut runs = Runs { list: Vec::new(), recent: HashMap::new() };
         let sorted = self.sort_by_signature();
         let edited = sorted.iter().filter(|(signature, _)| signature.edit != KeyEdit::Unchanged);
         let is_single_edit = edited.map(|(_, items)| items.len()).sum::<usize>() == 1;
         for (signature, mut items) in sorted {
             let Signature { edit, rank, .. } = signature;
-            let mut old = self.audience(signature.old_groups.iter().map(|id| self.old_holders(*id)));
-            let mut new = self.audience(signature.new_groups.iter().map(|id| self.group(*id).holders.all()));
+            let [mut old, mut new] = self.audiences(signature, last);
             // With no other edit to come after, the owner gets its key in the same run as the hosts around it.
             if let Some(owner) = items[0].owner.take_if(|_| is_single_edit && edit != KeyEdit::Unchanged) {
                 old.extend((edit != KeyEdit::Created).then_some(owner));
@@ -105,13 +122,15 @@ impl<R: KeyValue> Index<R> {
     fn sort_by_signature(&self) -> Vec<(Signature<'_>, Vec<Versions<'_, R>>)> {
         let mut candidates = union(self.journal.holders.keys().map(|&id| &self.group(id).members));
         candidates.extend(self.journal.items.keys());
-        let mut sorted = Vec::new();
-        let mut places = HashMap::new();
+        let mut sorted: Vec<(Signature<'_>, Vec<_>)> = Vec::new();
+        let (mut places, mut place) = (HashMap::new(), 0);
         for (signature, versions) in candidates.iter().filter_map(|id| self.describe(id)) {
-            let place = *places.entry(signature).or_insert_with(|| {
-                sorted.push((signature, Vec::new()));
-                sorted.len() - 1
-            });
+            if sorted.get(place).is_none_or(|(last, _)| *last != signature) {
+                place = *places.entry(signature).or_insert_with(|| {
+                    sorted.push((signature, Vec::new()));
+                    sorted.len() - 1
+                });
+            }
             sorted[place].1.push(versions);
         }
         sorted
@@ -144,9 +163,23 @@ impl<R: KeyValue> Index<R> {
         self.journal.holders.get(&id).unwrap_or_else(|| self.group(id).holders.all())
     }
 
-    fn audience<'a>(&self, holders: impl Iterator<Item = &'a RoaringBitmap>) -> RoaringBitmap {
-        let hosts = union(holders);
-        if hosts.contains(EVERY_HOST) { self.attached.clone() } else { hosts }
+    /// The hosts that hold such a key before the change, and after it.
+    fn audiences(
+        &self,
+        Signature { old_groups, new_groups, .. }: Signature<'_>,
+        last: &mut LastAudience,
+    ) -> [RoaringBitmap; 2] {
+        let holders = |groups: &[GroupId]| union(groups.iter().map(|&id| self.group(id).holders.all()));
+        let both = match self.journal.holders.is_empty() {
+            true => [old_groups, new_groups].map(|groups| {
+                if groups.len() > FEW_GROUPS && last.groups != groups {
+                    *last = LastAudience { groups: groups.into(), hosts: holders(groups) };
+                }
+                if groups.len() > FEW_GROUPS { last.hosts.clone() } else { holders(groups) }
+            }),
+            false => [union(old_groups.iter().map(|&id| self.old_holders(id))), holders(new_groups)],
+        };
+        both.map(|hosts| if hosts.contains(EVERY_HOST) { self.attached.clone() } else { hosts })
     }
 }
 

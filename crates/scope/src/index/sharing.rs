@@ -33,7 +33,8 @@ pub(super) fn share<R: KeyValue>(planned: impl IntoIterator<Item = PlannedRun<R>
         if let Some(host) = except {
             hosts.0.remove(host);
         }
-        let more: usize = steps.iter().map(size).sum();
+        // A longer run fills a stretch by itself, and to measure it would read each of its records.
+        let more = if steps.len() > STRETCH_RUNS { STRETCH_BYTES } else { steps.iter().map(size).sum() };
         match stretch.last_mut() {
             _ if hosts.is_empty() => continue,
             Some(last) if last.hosts == hosts => last.steps.append(&mut steps),

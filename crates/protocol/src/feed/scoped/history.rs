@@ -3,25 +3,26 @@
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
-    time::{Duration, Instant},
 };
 
 use imbl::Vector;
 use serval_scope::{HostId, HostSet};
 
+use super::large::LargeRun;
 use crate::{message::UpdateType, store::Change};
 
-/// Every run is kept for this long, by which time each thread has said whether one of its clients lacks it.
-const ALWAYS_KEPT: Duration = Duration::from_secs(10);
+/// Every run outlasts so many trims, by which time each thread has said whether one of its clients lacks it.
+const TRIMS_OUTLASTED: usize = 4;
 
 #[derive(Debug, Clone)]
 pub(super) struct PastRun {
     pub(super) seq: u64,
-    pub(super) created: Instant,
     pub(super) hosts: Arc<HostSet>,
     pub(super) changes: Arc<[Change]>,
     /// What it keeps alive beyond the store. A replaced value counts towards the run that replaced it.
     pub(super) bytes: usize,
+    /// `None` if the logs have its encoding.
+    pub(super) large: Option<Arc<LargeRun>>,
 }
 
 #[derive(Debug, Default)]
@@ -30,6 +31,8 @@ pub(super) struct RunHistory {
     bytes: usize,
     /// The newest run that is forgotten.
     horizon: u64,
+    /// The newest run at each of the last trims, from the earliest on.
+    trimmed_at: [u64; TRIMS_OUTLASTED],
 }
 
 /// One host's runs after `seq`, not yet picked out. It shares the history's memory and costs nothing to take.
@@ -52,8 +55,10 @@ impl RunHistory {
     }
 
     /// Forgets what is older than the first run that any client lacks.
-    pub(super) fn trim(&mut self, first_due: Option<u64>, now: Instant) {
-        self.forget_while(|run, _| first_due.is_none_or(|due| run.seq < due) && run.created + ALWAYS_KEPT < now);
+    pub(super) fn trim(&mut self, first_due: Option<u64>) {
+        let old = std::mem::replace(&mut self.trimmed_at[0], self.runs.back().map_or(0, |newest| newest.seq));
+        self.trimmed_at.rotate_left(1);
+        self.forget_while(|run, _| run.seq <= old && first_due.is_none_or(|due| run.seq < due));
     }
 
     fn forget_while(&mut self, must_go: impl Fn(&PastRun, usize) -> bool) {
@@ -72,21 +77,31 @@ impl RunHistory {
             let (mut kept, mut bytes) = (Vec::new(), run.bytes);
             let mut compared: Option<(&Arc<HostSet>, bool)> = None;
             for change @ (entry, kind) in run.changes.iter().rev() {
-                let later = next_change.insert(entry.key(), &run.hosts).filter(|_| *kind == UpdateType::Updated);
+                let may_go = *kind == UpdateType::Updated && run.large.is_none();
+                let later = next_change.insert(entry.key(), &run.hosts).filter(|_| may_go);
                 // The keys of one run mostly have their next change in one run too.
                 compared.take_if(|(hosts, _)| later.is_some_and(|later| !Arc::ptr_eq(later, hosts)));
                 if later.is_some_and(|later| compared.get_or_insert_with(|| (later, run.hosts.is_subset(later))).1) {
                     bytes = bytes.saturating_sub(entry.size());
                 } else {
-                    kept.push(change.clone());
+                    kept.push(change);
                 }
             }
             self.bytes -= run.bytes;
             if !kept.is_empty() {
+                let is_whole = kept.len() == run.changes.len();
+                let changes = if is_whole { run.changes.clone() } else { kept.into_iter().rev().cloned().collect() };
                 self.bytes += bytes;
-                self.runs.push_front(PastRun { changes: kept.into_iter().rev().collect(), bytes, ..run.clone() });
+                self.runs.push_front(PastRun { changes, bytes, ..run.clone() });
             }
         }
+    }
+
+    /// The next run of a client of `host` that is at `seq`, if that is a large one.
+    pub(super) fn large_after(&self, host: HostId, seq: u64) -> Option<Arc<LargeRun>> {
+        let start = self.runs.binary_search_by_key(&(seq + 1), |run| run.seq).unwrap_or_else(|at| at);
+        let mut later = (start..self.runs.len()).map(|at| &self.runs[at]).filter(|_| seq >= self.horizon);
+        later.find(|run| run.hosts.contains(host))?.large.clone()
     }
 
     /// What a client of `host` lacks after `seq`, or `None` if that is too long ago to tell.

@@ -8,7 +8,7 @@ use std::{
     time::Instant,
 };
 
-use super::{chunks::Chunk, history::ScopeBacklog};
+use super::{chunks::Chunk, history::ScopeBacklog, large::LargeRun};
 use crate::{
     Entry,
     content::{ContentDifference, Digest, PartSummary, SYMBOL_BYTES, Undecoded},
@@ -37,7 +37,7 @@ pub enum HeldScope {
     /// If the scope has another digest, the answer is [`Undecoded::TooShort`].
     Digest(Digest),
     Sketch(Arc<[u8]>),
-    /// Its scope as of this position, after which the log has dropped a run.
+    /// Its scope as of this position, after which the log lacks a run or its encoding.
     Position(Position),
 }
 
@@ -53,14 +53,30 @@ pub(super) enum ScopeMaterial {
     Snapshot(Vec<Arc<Chunk>>),
     Digest(Vec<Arc<Chunk>>, Digest),
     Sketch(Vec<Arc<Chunk>>, Arc<[u8]>),
-    /// A backlog shares no memory with others, so it is made only while the answers that are alive take under `ceiling`.
-    Backlog {
-        backlog: ScopeBacklog,
-        answers: Arc<AtomicUsize>,
-        ceiling: usize,
-    },
+    Backlog(ScopeBacklog, AnswerRoom),
+    Large(Arc<LargeRun>, AnswerRoom),
     /// The answer takes no work.
     Known(CatchupAnswer),
+}
+
+/// The memory of the answers that are alive. A job that takes much looks at it when it runs, and adds to it at once, or
+/// all the jobs in line could pass the ceiling together.
+#[derive(Debug)]
+pub(super) struct AnswerRoom {
+    pub(super) used: Arc<AtomicUsize>,
+    pub(super) ceiling: usize,
+}
+
+impl AnswerRoom {
+    fn has_room(&self) -> bool {
+        self.used.load(Relaxed) < self.ceiling
+    }
+
+    fn charge(&self, delivery: Option<Arc<Delivery>>) -> CatchupAnswer {
+        let Some(delivery) = delivery else { return CatchupAnswer::Busy };
+        delivery.set_charge(Charge::new(self.used.clone(), delivery.footprint()));
+        CatchupAnswer::Ready(delivery)
+    }
 }
 
 /// Whom an answer is for, and where it leads.
@@ -84,7 +100,7 @@ impl ScopeJob {
             ScopeMaterial::Sketch(chunks, sketch) => {
                 sketch.len() <= FIRST_SKETCH_SYMBOLS * SYMBOL_BYTES && is_small(chunks, &|_| false)
             }
-            ScopeMaterial::Backlog { .. } => false,
+            ScopeMaterial::Backlog(..) | ScopeMaterial::Large(..) => false,
             ScopeMaterial::Known(_) => true,
         }
     }
@@ -108,12 +124,10 @@ impl ScopeJob {
                     Ok(found) => target.resume(found, PartSummary::digest(&summaries)),
                 }
             }
-            ScopeMaterial::Backlog { answers, ceiling, .. } if answers.load(Relaxed) >= ceiling => CatchupAnswer::Busy,
-            ScopeMaterial::Backlog { backlog, answers, .. } => {
-                let delivery = target.difference(backlog.into_changes(), target.to);
-                delivery.set_charge(Charge::new(answers, delivery.footprint()));
-                CatchupAnswer::Ready(Arc::new(delivery))
+            ScopeMaterial::Backlog(backlog, room) => {
+                room.charge(room.has_room().then(|| Arc::new(target.difference(backlog.into_changes(), target.to))))
             }
+            ScopeMaterial::Large(run, room) => room.charge(run.encoded(target.compression, room.has_room())),
             ScopeMaterial::Known(answer) => answer,
         }
     }

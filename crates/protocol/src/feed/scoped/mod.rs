@@ -8,6 +8,7 @@
 mod chunks;
 mod history;
 mod job;
+mod large;
 mod log;
 mod router;
 mod scoper;

@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use super::{
     chunks::Numbered,
     history::{PastRun, RunHistory},
+    large::{LARGE_RUN_BYTES, LargeRun},
     log::{EncodedRun, RoutedChange},
 };
 use crate::{
@@ -76,12 +77,19 @@ impl RunRouter {
         let (hosts, hosts_bytes) = self.keep_hosts(run.hosts, is_wide);
         let replaced: usize = run.steps.iter().map(replaced_bytes).sum();
         let changes: Arc<[Change]> = run.steps.into_iter().map(as_change).collect();
-        let delivery = Arc::new(Delivery::batch(&changes, to, &self.readers, is_wide, now));
+        let bytes = size_of::<PastRun>() + hosts_bytes + size_of_val(&*changes) + replaced;
+        // The history must be able to keep a run that it alone has.
+        let is_large = bytes < ceilings.merged / 2
+            && changes.iter().map(|(entry, _)| entry.size()).sum::<usize>() > LARGE_RUN_BYTES;
+        let large = is_large.then(|| Arc::new(LargeRun::new(changes.clone(), to, now)));
+        let delivery = Arc::new(match is_large {
+            true => Delivery::encode(&[], to, &[], now),
+            false => Delivery::batch(&changes, to, &self.readers, is_wide, now),
+        });
         self.has_abandoned |= self.alive.enter(&delivery, ceilings);
 
         let seq = to.position.seq;
-        let bytes = size_of::<PastRun>() + hosts_bytes + size_of_val(&*changes) + replaced;
-        self.history.push(PastRun { seq, created: now, hosts: hosts.clone(), changes, bytes }, ceilings.merged);
+        self.history.push(PastRun { seq, hosts: hosts.clone(), changes, bytes, large }, ceilings.merged);
         let listed = if is_wide { 0 } else { hosts.len() * size_of_val(&seq) };
         EncodedRun { seq, is_wide, footprint: delivery.footprint() + hosts_bytes + listed, hosts, delivery }
     }

@@ -8,7 +8,7 @@ use serval_scope::{Class, Counts, Fallback, FelixNeeds, HostId, Index, ScopePart
 
 use super::{
     chunks::{Chunk, Chunks, Numbered},
-    job::{AnswerTarget, HeldScope, ScopeJob, ScopeMaterial, ScopeQuery},
+    job::{AnswerRoom, AnswerTarget, HeldScope, ScopeJob, ScopeMaterial, ScopeQuery},
     log::{RoutedChange, Subscription},
     router::RunRouter,
 };
@@ -35,6 +35,8 @@ pub struct Scoper<T> {
     chunks: Chunks,
     /// The base, and the parts of the classes that have been asked for since the last change.
     parts: HashMap<Option<Class>, Arc<Ranked>>,
+    /// How many keys a host of each of those classes has beside its own.
+    sizes: HashMap<Class, usize>,
     ceilings: FeedCeilings,
     /// The answers that some client may still be reading.
     answers: LiveDeliveries,
@@ -68,6 +70,7 @@ impl<T: Eq + Hash> Scoper<T> {
             router: RunRouter::default(),
             chunks: Chunks::default(),
             parts: HashMap::new(),
+            sizes: HashMap::new(),
             ceilings,
             answers: LiveDeliveries::default(),
             has_abandoned: false,
@@ -95,7 +98,7 @@ impl<T: Eq + Hash> Scoper<T> {
             return self.route(runs, created);
         }
         // No difference leads into another epoch, so every client starts afresh.
-        self.parts.clear();
+        self.forget_classes();
         self.head.map(|head| RoutedChange { head, runs: Arc::default(), logs: None })
     }
 
@@ -104,13 +107,13 @@ impl<T: Eq + Hash> Scoper<T> {
     /// the run logs have lately given.
     pub fn tick(&mut self, first_due: Option<u64>, now: Instant) -> Option<RoutedChange> {
         self.age_chunks(now);
-        self.router.history.trim(first_due, now);
+        self.router.history.trim(first_due);
         let runs = self.index.release();
         self.route(runs, now)
     }
 
     fn route(&mut self, runs: Vec<SharedChanges<Numbered>>, now: Instant) -> Option<RoutedChange> {
-        self.parts.clear();
+        self.forget_classes();
         let head = self.head.as_mut().filter(|_| !runs.is_empty())?;
         Some(self.router.route(runs, head, self.ceilings, now))
     }
@@ -135,7 +138,8 @@ impl<T: Eq + Hash> Scoper<T> {
         let log = log as u16;
         let _presence = self.router.add_client(host, log, compression);
         self.clients.insert(client, AttachedClient { host, needs, log, _presence });
-        let keys = self.index.size(host)?;
+        let (own, class) = (self.index.part(host, ScopePart::Own)?.len(), self.index.class(host)?);
+        let keys = own + *self.sizes.entry(class).or_insert_with(|| self.index.size(host).map_or(0, |all| all - own));
         let longest_sketch = (keys / SCOPE_KEYS_PER_SYMBOL).clamp(FIRST_SKETCH_SYMBOLS, MAX_SKETCH_SYMBOLS);
         Some((widened, Subscription { host, keys, longest_sketch }))
     }
@@ -154,7 +158,7 @@ impl<T: Eq + Hash> Scoper<T> {
         let ceiling = self.ceilings.snapshots;
         let is_overdue = |answer: &Delivery, bytes| bytes >= ceiling && answer.created() + MERGED_LEASE < now;
         self.has_abandoned |= self.answers.abandon_while(is_overdue);
-        if self.answers.bytes() >= ceiling {
+        if self.answers.bytes() >= ceiling && !matches!(ask.holding, HeldScope::Position(_)) {
             return None;
         }
         let mut chunks = || {
@@ -166,13 +170,21 @@ impl<T: Eq + Hash> Scoper<T> {
             HeldScope::Sketch(sketch) => ScopeMaterial::Sketch(chunks()?, sketch),
             // Its log is about to hear of the new epoch.
             HeldScope::Position(from) if from.epoch != to.position.epoch => return None,
-            HeldScope::Position(from) => match self.router.history.backlog_since(host, from.seq) {
-                Some(backlog) => ScopeMaterial::Backlog { backlog, answers: self.answers.total(), ceiling },
-                None => ScopeMaterial::Known(CatchupAnswer::TooFarBehind),
-            },
+            HeldScope::Position(from) => self.after(host, from.seq),
         };
         let target = AnswerTarget { host: name.into(), compression: ask.compression, to, created: now };
         Some(ScopeJob { material, target })
+    }
+
+    /// What a client gets that lacks a run after `seq`.
+    fn after(&self, host: HostId, seq: u64) -> ScopeMaterial {
+        let history = &self.router.history;
+        let room = AnswerRoom { used: self.answers.total(), ceiling: self.ceilings.snapshots };
+        match (history.large_after(host, seq), history.backlog_since(host, seq)) {
+            (Some(run), _) => ScopeMaterial::Large(run, room),
+            (None, Some(backlog)) => ScopeMaterial::Backlog(backlog, room),
+            (None, None) => ScopeMaterial::Known(CatchupAnswer::TooFarBehind),
+        }
     }
 
     /// In the order of the ranks, except that an endpoint of the host's own that its class has too stays among those.
@@ -187,9 +199,14 @@ impl<T: Eq + Hash> Scoper<T> {
         Some((0..own.len()).flat_map(|rank| [&base[rank], &class[rank], &own[rank]]).flatten().cloned().collect())
     }
 
+    fn forget_classes(&mut self) {
+        self.parts.clear();
+        self.sizes.clear();
+    }
+
     fn age_chunks(&mut self, now: Instant) {
         if self.chunks.age(self.index.keys(), &self.answers, now) {
-            self.parts.clear();
+            self.forget_classes();
         }
     }
 

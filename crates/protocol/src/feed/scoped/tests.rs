@@ -1,8 +1,10 @@
 //! A scoper and its run logs, with no sessions.
 
-use std::time::{Duration, Instant};
+use std::{sync::Arc, time::Instant};
 
-use super::{HeldScope, RoutedChange, RunLog, ScopeQuery, Scoper, router::NARROW_RUN_HOSTS};
+use super::{
+    HeldScope, RoutedChange, RunLog, ScopeJob, ScopeQuery, Scoper, large::LARGE_RUN_BYTES, router::NARROW_RUN_HOSTS,
+};
 use crate::{
     feed::{CatchupAnswer, FeedCeilings, Position, Publisher},
     message::{Compression, Update},
@@ -39,11 +41,15 @@ impl Replica {
         (routed.clone(), self.log.apply(routed, |client| woken.push(client)), woken)
     }
 
-    /// How many updates host 0 gets for all that came after `seq`.
-    fn backlog(&mut self, seq: u64) -> Option<usize> {
+    fn job(&mut self, host: &str, seq: u64) -> ScopeJob {
         let holding = HeldScope::Position(Position { epoch: 0, seq });
         let ask = ScopeQuery { holding, compression: Compression::Snappy, stages: true };
-        match self.scoper.request("host-0", ask, self.now).unwrap().run() {
+        self.scoper.request(host, ask, self.now).unwrap()
+    }
+
+    /// How many updates host 0 gets for all that came after `seq`.
+    fn backlog(&mut self, seq: u64) -> Option<usize> {
+        match self.job("host-0", seq).run() {
             CatchupAnswer::Ready(backlog) => Some(backlog.updates()),
             CatchupAnswer::TooFarBehind => None,
             other => panic!("{other:?}"),
@@ -80,8 +86,8 @@ fn runs_are_kept_for_a_backlog_only_while_a_client_lacks_them() {
     for (key, value) in [("/a", "1"), ("/a", "2"), ("/b", "1"), ("/b", ""), ("/first", "")] {
         replica.change(key, value);
     }
-    replica.now += Duration::from_secs(600);
-    replica.scoper.tick(replica.log.first_due(), replica.now);
+    replica.scoper.tick(None, replica.now);
+    (0..100).for_each(|_| _ = replica.scoper.tick(replica.log.first_due(), replica.now));
     assert_eq!([0, 2, 3].map(|seq| replica.backlog(seq)), [Some(2), Some(1), Some(2)]);
 
     replica.log.scope(0).caught_up();
@@ -103,4 +109,20 @@ fn updates_never_fill_the_history_and_deletions_do() {
         assert!(replica.scoper.history_bytes() <= CEILING);
     }
     assert_eq!([replica.backlog(0), replica.backlog(1999)], [None, Some(1)]);
+}
+
+#[test]
+fn a_large_run_is_encoded_off_the_scopers_thread_and_once_for_all_its_clients() {
+    let mut replica = Replica::with(2, FeedCeilings::default());
+    replica.change("/large", &"v".repeat(LARGE_RUN_BYTES));
+    replica.change("/later", "1");
+    assert!(replica.log.scope(0).after(0).unwrap().is_unread());
+    let [first, second] = ["host-0", "host-1"].map(|host| {
+        let job = replica.job(host, 0);
+        assert!(!job.is_quick());
+        let CatchupAnswer::Ready(run) = job.run() else { panic!("no delivery") };
+        run
+    });
+    assert!(Arc::ptr_eq(&first, &second));
+    assert_eq!((first.updates(), first.position().seq), (1, 1));
 }
