@@ -12,7 +12,7 @@ use serval_listing::ListedScope;
 use serval_protocol::{
     feed::{
         CatchupAnswer, Changes,
-        scoped::{RoutedChange, ScopeQuery, Scoper},
+        scoped::{RoutedChange, ScopeAnswer, ScopeQuery, Scoper},
     },
     limits::LINGER_INTERVAL,
     message::FelixNeeds,
@@ -65,7 +65,7 @@ struct Scoping {
     mailboxes: Mailboxes,
     health: Arc<ReplicaHealth>,
     metrics: Arc<Metrics>,
-    builds: JoinSet<(StreamId, CatchupAnswer)>,
+    builds: JoinSet<(StreamId, ScopeAnswer)>,
     /// The fallbacks as of the last count, in order.
     fallbacks: Vec<(Box<[u8]>, Fallback)>,
 }
@@ -170,12 +170,12 @@ impl Scoping {
         match self.scoper.request(host, ask, Instant::now()) {
             Some(job) if job.is_quick() => self.answer(ticket, job.run()).await,
             Some(job) => _ = self.builds.spawn_blocking(move || (ticket, job.run())),
-            None => self.answer(ticket, CatchupAnswer::Busy).await,
+            None => self.mailboxes.send(ticket.worker, Mail::Answer(ticket, CatchupAnswer::Busy)).await,
         }
     }
 
-    async fn answer(&mut self, ticket: StreamId, answer: CatchupAnswer) {
-        self.scoper.answered(&answer);
+    async fn answer(&mut self, ticket: StreamId, answer: ScopeAnswer) {
+        let answer = self.scoper.answered(answer);
         self.mailboxes.send_small(ticket.worker, Mail::Answer(ticket, answer)).await;
     }
 

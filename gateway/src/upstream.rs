@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use rustls::{ClientConfig, pki_types::ServerName};
 use serval_backoff::Backoff;
+use serval_calico::KeyFormat;
 use serval_files::Live;
 use serval_net::{Stream, dial};
 use serval_protocol::{
@@ -92,10 +93,13 @@ pub struct Workers {
     mailboxes: Mailboxes,
     /// `None` unless the replica scopes this syncer's data.
     scoping: Option<ScopingInput>,
-    /// Whether any client could read the whole stream. If not, the workers need none of its batches.
+    /// Whether any client could read the whole stream. If not, the workers need only a batch that brings the first
+    /// policy, whose format decides which clients are refused.
     has_log_readers: bool,
     metrics: Arc<Metrics>,
     health: Arc<ReplicaHealth>,
+    /// The format of policy keys, and whether the workers have yet to hear of it.
+    format: (Option<KeyFormat>, bool),
     in_sync: bool,
     /// Updates of the last read that no batch has carried.
     unchanged: usize,
@@ -110,7 +114,17 @@ impl Workers {
         metrics: Arc<Metrics>,
         health: Arc<ReplicaHealth>,
     ) -> Self {
-        Self { syncer, mailboxes, scoping, has_log_readers, metrics, health, in_sync: false, unchanged: 0 }
+        Self {
+            syncer,
+            mailboxes,
+            scoping,
+            has_log_readers,
+            metrics,
+            health,
+            format: (None, false),
+            in_sync: false,
+            unchanged: 0,
+        }
     }
 
     /// The publisher whose events these workers need.
@@ -126,7 +140,8 @@ impl Audience for Workers {
     async fn publish(&mut self, mut event: FeedEvent) {
         let changes = event.take_changes();
         let is_unread = event.batch().is_some_and(Delivery::is_unread);
-        for worker in (0..self.mailboxes.workers()).filter(|_| self.has_log_readers || !is_unread) {
+        let is_needed = std::mem::take(&mut self.format.1) || self.has_log_readers || !is_unread;
+        for worker in (0..self.mailboxes.workers()).filter(|_| is_needed) {
             let mail = Mail::Event(self.syncer, event.clone());
             if is_unread { self.mailboxes.leave(worker, mail).await } else { self.mailboxes.send(worker, mail).await }
         }
@@ -177,6 +192,7 @@ impl Audience for Workers {
                 }
             }
             HubEvent::Changed(publisher, event) => {
+                self.format = (publisher.last_format(), publisher.last_format() != self.format.0);
                 metrics.store_keys.get_or_create(&syncer).set(publisher.store().map_or(0, |store| store.len() as i64));
                 metrics.store_digest.get_or_create(&syncer).set(publisher.digest().map_or(0, |digest| digest.short()));
                 if self.syncer == SyncerType::Felix {

@@ -267,9 +267,10 @@ impl Fanout {
             let Some(stream) = table.get(key) else { continue };
             let prepared = contain(|| stream.prepare(arena, scratch, feeds, now));
             let has_asked = feeds.scopes.as_ref().is_some_and(|scopes| scopes.has_asked.take());
+            let may_hold = has_asked && is_on_worker && !stream.session.is_in_sync();
             match prepared {
                 Ok(Transmitted::Idle) if arena.len() == start => table.rest(key, Turn::Idle),
-                Ok(Transmitted::Idle) if has_asked && is_on_worker && arena.len() - start <= SHARES_A_SEND => {
+                Ok(Transmitted::Idle) if may_hold && arena.len() - start <= SHARES_A_SEND => {
                     stream.unsent = arena.drain(start..).collect();
                     holding.push(key);
                     table.rest(key, Turn::Idle);

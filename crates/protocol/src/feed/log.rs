@@ -9,7 +9,7 @@ use crate::{
     message::Compression,
 };
 
-/// A step in a feed's history. Every log gets every event, in order.
+/// A step in a feed's history. A log that a client may read must get every event, in order.
 #[derive(Debug, Clone)]
 pub struct FeedEvent(pub(super) EventKind, pub(super) Option<Box<Changes>>);
 

@@ -373,7 +373,8 @@ impl FeedReader {
             (CatchupStart::Nothing, _) => self.ask_for_scope(source, HeldScope::Nothing),
             (CatchupStart::Sketch(sketch), _) => self.ask_for_scope(source, HeldScope::Sketch(sketch)),
             (CatchupStart::Position(from), Some(scope)) => {
-                self.ask_for_scope(source, HeldScope::Position(Position { seq: scope.first_due(from.seq) - 1, ..from }))
+                let behind = HeldScope::Position(Position { seq: scope.first_due(from.seq) - 1, ..from });
+                self.ask_for_scope(source, scope.large_after(from.seq).map_or(behind, HeldScope::UpTo))
             }
         }
     }

@@ -73,9 +73,7 @@ impl Scoping {
             _ => {}
         }
         if let Some((client, job)) = self.jobs.pop_front() {
-            let answer = job.run();
-            self.scoper.answered(&answer);
-            self.mail.push_back(Mail::Answer(client, answer));
+            self.mail.push_back(Mail::Answer(client, self.scoper.answered(job.run())));
         }
         if let Some((client, host, ask)) = self.asks.get_mut().pop_front() {
             self.sketches_compared += usize::from(matches!(ask.holding, HeldScope::Sketch(_)));

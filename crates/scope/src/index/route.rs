@@ -104,10 +104,14 @@ impl<R: KeyValue> Index<R> {
                 true => (ChangePhase::Enter, ChangePhase::Leave, StepKind::RemoveNew),
                 false => (ChangePhase::Change, ChangePhase::Change, StepKind::RemoveOld),
             };
-            runs.add(stage(enter, false), &new - &old, &items, StepKind::Add);
-            runs.add(stage(leave, true), &old - &new, &items, removal);
+            // Most keys stay with the same hosts, and to compare two sets is far quicker than to subtract them.
+            let has_moved = old.len() != new.len() || !old.is_subset(&new);
+            if has_moved {
+                runs.add(stage(enter, false), &new - &old, &items, StepKind::Add);
+                runs.add(stage(leave, true), &old - &new, &items, removal);
+            }
             if edit == KeyEdit::Updated {
-                let updated = if is_outside_change { old } else { old & new };
+                let updated = if is_outside_change || !has_moved { old } else { old & new };
                 runs.add(stage(ChangePhase::Change, false), updated, &items, StepKind::Update);
             }
             if signature.owned {

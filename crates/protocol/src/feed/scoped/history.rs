@@ -8,7 +8,6 @@ use std::{
 use imbl::Vector;
 use serval_scope::{HostId, HostSet};
 
-use super::large::LargeRun;
 use crate::{message::UpdateType, store::Change};
 
 /// Every run outlasts so many trims, by which time each thread has said whether one of its clients lacks it.
@@ -21,8 +20,6 @@ pub(super) struct PastRun {
     pub(super) changes: Arc<[Change]>,
     /// What it keeps alive beyond the store. A replaced value counts towards the run that replaced it.
     pub(super) bytes: usize,
-    /// `None` if the logs have its encoding.
-    pub(super) large: Option<Arc<LargeRun>>,
 }
 
 #[derive(Debug, Default)]
@@ -77,8 +74,8 @@ impl RunHistory {
             let (mut kept, mut bytes) = (Vec::new(), run.bytes);
             let mut compared: Option<(&Arc<HostSet>, bool)> = None;
             for change @ (entry, kind) in run.changes.iter().rev() {
-                let may_go = *kind == UpdateType::Updated && run.large.is_none();
-                let later = next_change.insert(entry.key(), &run.hosts).filter(|_| may_go);
+                let later = (*kind != UpdateType::New).then(|| next_change.insert(entry.key(), &run.hosts)).flatten();
+                let later = later.filter(|_| *kind == UpdateType::Updated);
                 // The keys of one run mostly have their next change in one run too.
                 compared.take_if(|(hosts, _)| later.is_some_and(|later| !Arc::ptr_eq(later, hosts)));
                 if later.is_some_and(|later| compared.get_or_insert_with(|| (later, run.hosts.is_subset(later))).1) {
@@ -95,13 +92,6 @@ impl RunHistory {
                 self.runs.push_front(PastRun { changes, bytes, ..run.clone() });
             }
         }
-    }
-
-    /// The next run of a client of `host` that is at `seq`, if that is a large one.
-    pub(super) fn large_after(&self, host: HostId, seq: u64) -> Option<Arc<LargeRun>> {
-        let start = self.runs.binary_search_by_key(&(seq + 1), |run| run.seq).unwrap_or_else(|at| at);
-        let mut later = (start..self.runs.len()).map(|at| &self.runs[at]).filter(|_| seq >= self.horizon);
-        later.find(|run| run.hosts.contains(host))?.large.clone()
     }
 
     /// What a client of `host` lacks after `seq`, or `None` if that is too long ago to tell.

@@ -37,8 +37,10 @@ pub enum HeldScope {
     /// If the scope has another digest, the answer is [`Undecoded::TooShort`].
     Digest(Digest),
     Sketch(Arc<[u8]>),
-    /// Its scope as of this position, after which the log lacks a run or its encoding.
+    /// Its scope as of this position, after which the log has dropped a run.
     Position(Position),
+    /// Its scope up to this run.
+    UpTo(Arc<LargeRun>),
 }
 
 #[derive(Debug)]
@@ -53,30 +55,29 @@ pub(super) enum ScopeMaterial {
     Snapshot(Vec<Arc<Chunk>>),
     Digest(Vec<Arc<Chunk>>, Digest),
     Sketch(Vec<Arc<Chunk>>, Arc<[u8]>),
-    Backlog(ScopeBacklog, AnswerRoom),
-    Large(Arc<LargeRun>, AnswerRoom),
-    /// The answer takes no work.
+    /// A backlog shares no memory with others. So it is made only if the answers that are alive then take less than
+    /// `ceiling`, and counts at once.
+    Backlog {
+        backlog: ScopeBacklog,
+        answers: Arc<AtomicUsize>,
+        ceiling: usize,
+    },
+    Large(Arc<LargeRun>),
+    /// The answer takes no work, and no memory that is not counted yet.
     Known(CatchupAnswer),
 }
 
-/// The memory of the answers that are alive. A job that takes much looks at it when it runs, and adds to it at once, or
-/// all the jobs in line could pass the ceiling together.
+/// What [`Scoper::answered`](super::Scoper::answered) turns into a client's answer.
 #[derive(Debug)]
-pub(super) struct AnswerRoom {
-    pub(super) used: Arc<AtomicUsize>,
-    pub(super) ceiling: usize,
-}
+pub struct ScopeAnswer(pub(super) UncountedAnswer);
 
-impl AnswerRoom {
-    fn has_room(&self) -> bool {
-        self.used.load(Relaxed) < self.ceiling
-    }
-
-    fn charge(&self, delivery: Option<Arc<Delivery>>) -> CatchupAnswer {
-        let Some(delivery) = delivery else { return CatchupAnswer::Busy };
-        delivery.set_charge(Charge::new(self.used.clone(), delivery.footprint()));
-        CatchupAnswer::Ready(delivery)
-    }
+#[derive(Debug)]
+pub(super) enum UncountedAnswer {
+    /// It is for one client.
+    Own(Arc<Delivery>),
+    /// A new encoding of a large run.
+    Run(Arc<Delivery>),
+    Counted(CatchupAnswer),
 }
 
 /// Whom an answer is for, and where it leads.
@@ -100,36 +101,44 @@ impl ScopeJob {
             ScopeMaterial::Sketch(chunks, sketch) => {
                 sketch.len() <= FIRST_SKETCH_SYMBOLS * SYMBOL_BYTES && is_small(chunks, &|_| false)
             }
-            ScopeMaterial::Backlog(..) | ScopeMaterial::Large(..) => false,
+            ScopeMaterial::Backlog { .. } | ScopeMaterial::Large(..) => false,
             ScopeMaterial::Known(_) => true,
         }
     }
 
-    /// Pass the answer through [`Scoper::answered`](super::Scoper::answered).
-    pub fn run(self) -> CatchupAnswer {
+    pub fn run(self) -> ScopeAnswer {
+        use UncountedAnswer::{Counted, Own, Run};
         let Self { material, target } = self;
-        match material {
-            ScopeMaterial::Snapshot(chunks) => target.snapshot(&chunks),
+        ScopeAnswer(match material {
+            ScopeMaterial::Snapshot(chunks) => Own(target.snapshot(&chunks).into()),
             ScopeMaterial::Digest(chunks, theirs) if theirs == PartSummary::digest(&summaries(&chunks)) => {
-                target.resume(ContentDifference::default(), theirs)
+                Own(target.resume(ContentDifference::default(), theirs).into())
             }
-            ScopeMaterial::Digest(..) => CatchupAnswer::Undecoded(Undecoded::TooShort),
+            ScopeMaterial::Digest(..) => Counted(CatchupAnswer::Undecoded(Undecoded::TooShort)),
             ScopeMaterial::Sketch(chunks, sketch) => {
                 let (summaries, whole) = (summaries(&chunks), chunks.iter().map(|chunk| chunk.bytes).sum::<usize>());
                 match PartSummary::difference_from(&summaries, &sketch) {
-                    Err(undecoded) => CatchupAnswer::Undecoded(undecoded),
+                    Err(undecoded) => Counted(CatchupAnswer::Undecoded(undecoded)),
                     Ok(found) if found.added.iter().map(Entry::size).sum::<usize>() > TARGET_MESSAGE.max(whole / 2) => {
-                        CatchupAnswer::TooFarBehind
+                        Counted(CatchupAnswer::TooFarBehind)
                     }
-                    Ok(found) => target.resume(found, PartSummary::digest(&summaries)),
+                    Ok(found) => Own(target.resume(found, PartSummary::digest(&summaries)).into()),
                 }
             }
-            ScopeMaterial::Backlog(backlog, room) => {
-                room.charge(room.has_room().then(|| Arc::new(target.difference(backlog.into_changes(), target.to))))
+            ScopeMaterial::Backlog { answers, ceiling, .. } if answers.load(Relaxed) >= ceiling => {
+                Counted(CatchupAnswer::Busy)
             }
-            ScopeMaterial::Large(run, room) => room.charge(run.encoded(target.compression, room.has_room())),
-            ScopeMaterial::Known(answer) => answer,
-        }
+            ScopeMaterial::Backlog { backlog, answers, .. } => {
+                let delivery = target.difference(backlog.into_changes(), target.to);
+                delivery.set_charge(Charge::new(answers, delivery.footprint()));
+                Own(delivery.into())
+            }
+            ScopeMaterial::Large(run) => match run.encode(target.compression) {
+                (delivery, true) => Run(delivery),
+                (delivery, false) => Counted(CatchupAnswer::Ready(delivery)),
+            },
+            ScopeMaterial::Known(answer) => Counted(answer),
+        })
     }
 }
 
@@ -138,17 +147,17 @@ fn summaries(chunks: &[Arc<Chunk>]) -> Vec<(&PartSummary, &[Entry])> {
 }
 
 impl AnswerTarget {
-    fn snapshot(&self, chunks: &[Arc<Chunk>]) -> CatchupAnswer {
+    fn snapshot(&self, chunks: &[Arc<Chunk>]) -> Delivery {
         let Self { compression, to, created, .. } = *self;
         let parts = chunks.iter().map(|chunk| chunk.encoded(compression, to, created)).collect();
-        CatchupAnswer::Ready(Arc::new(Delivery::concatenate(parts, to, compression, created)))
+        Delivery::concatenate(parts, to, compression, created)
     }
 
-    fn resume(&self, ContentDifference { added, removed }: ContentDifference, digest: Digest) -> CatchupAnswer {
+    fn resume(&self, ContentDifference { added, removed }: ContentDifference, digest: Digest) -> Delivery {
         let changes = added.into_iter().map(|entry| (entry, UpdateType::New)).collect();
         let mut delivery = self.difference(changes, FeedHead { digest, ..self.to });
         delivery.end_resume(removed, self.compression);
-        CatchupAnswer::Ready(Arc::new(delivery))
+        delivery
     }
 
     fn difference(&self, mut changes: Vec<Change>, to: FeedHead) -> Delivery {

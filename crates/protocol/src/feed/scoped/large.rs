@@ -1,7 +1,7 @@
 //! A run so large that encoding it would hold up the changes of other hosts.
 //!
-//! The logs get it with no encoding. Each of its clients asks for it when it gets there, as for a backlog, and a builder
-//! encodes it once for all that read it at the same time.
+//! The logs get it with no encoding. Each of its clients asks for one when it gets there, and a builder makes that once
+//! for all that read it at the same time.
 
 use std::{
     sync::{Arc, Mutex, PoisonError, Weak},
@@ -18,7 +18,7 @@ use crate::{
 pub(super) const LARGE_RUN_BYTES: usize = 4 << 20;
 
 #[derive(Debug)]
-pub(super) struct LargeRun {
+pub struct LargeRun {
     changes: Arc<[Change]>,
     to: FeedHead,
     created: Instant,
@@ -30,13 +30,23 @@ impl LargeRun {
         Self { changes, to, created, encoded: Mutex::default() }
     }
 
-    /// It waits while another thread encodes the run. `None` if there is no encoding, and no room for one.
-    pub(super) fn encoded(&self, compression: Compression, has_room: bool) -> Option<Arc<Delivery>> {
-        let mut encoded = self.encoded.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = &mut encoded[compression as usize];
-        known.upgrade().filter(|delivery| !delivery.is_abandoned()).or_else(|| {
-            let encode = || Arc::new(Delivery::encode(&self.changes, self.to, &[compression], self.created));
-            has_room.then(encode).inspect(|delivery| *known = Arc::downgrade(delivery))
-        })
+    /// `None` unless somebody is reading it.
+    pub(super) fn known_encoding(&self, compression: Compression) -> Option<Arc<Delivery>> {
+        alive(&self.encoded.try_lock().ok()?[compression as usize])
     }
+
+    /// It waits while another thread encodes the run. Also returns whether the encoding is new.
+    pub(super) fn encode(&self, compression: Compression) -> (Arc<Delivery>, bool) {
+        let mut encoded = self.encoded.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = alive(&encoded[compression as usize]) {
+            return (known, false);
+        }
+        let delivery = Arc::new(Delivery::encode(&self.changes, self.to, &[compression], self.created));
+        encoded[compression as usize] = Arc::downgrade(&delivery);
+        (delivery, true)
+    }
+}
+
+fn alive(encoding: &Weak<Delivery>) -> Option<Arc<Delivery>> {
+    encoding.upgrade().filter(|delivery| !delivery.is_abandoned())
 }

@@ -5,6 +5,7 @@ use std::{cell::Cell, collections::VecDeque, ops::RangeInclusive, sync::Arc};
 use serval_scope::{HostId, HostSet};
 use smallvec::SmallVec;
 
+use super::large::LargeRun;
 use crate::{
     feed::{Delivery, FeedHead, Position, spans::Spans},
     limits::MAX_LOG_AGE,
@@ -18,7 +19,9 @@ pub(super) struct EncodedRun {
     pub(super) hosts: Arc<HostSet>,
     /// Whether it is for so large a part of the fleet that it is sent as a broadcast.
     pub(super) is_wide: bool,
+    /// That of a large run has no encoding.
     pub(super) delivery: Arc<Delivery>,
+    pub(super) large: Option<Arc<LargeRun>>,
     /// What it adds to a log's memory.
     pub(super) footprint: usize,
 }
@@ -216,6 +219,15 @@ impl<'a> ScopeView<'a> {
 
     /// The next run of a client that is at `seq` and lacks one. `None` if the log may have dropped it.
     pub(crate) fn after(self, seq: u64) -> Option<&'a Arc<Delivery>> {
+        self.run_after(seq).map(|run| &run.delivery)
+    }
+
+    /// The same run, if it is a large one.
+    pub(crate) fn large_after(self, seq: u64) -> Option<Arc<LargeRun>> {
+        self.run_after(seq)?.large.clone()
+    }
+
+    fn run_after(self, seq: u64) -> Option<&'a EncodedRun> {
         let (subscriber, start) = (self.subscriber?, self.first_due(seq));
         subscriber.first_due.set(start);
         let narrow = subscriber.narrow_from(start);
@@ -223,7 +235,7 @@ impl<'a> ScopeView<'a> {
         let next = wide
             .find(|run| run.hosts.contains(subscriber.host))
             .or_else(|| self.log.narrow.get(self.log.narrow.binary_search_by_key(&narrow?, |run| run.seq).ok()?));
-        next.map(|run| &run.delivery).filter(|next| start > self.log.dropped && !next.is_abandoned())
+        next.filter(|next| start > self.log.dropped && !next.delivery.is_abandoned())
     }
 
     /// Two or more wide runs as one, if they are the client's next from `start` on, and enough clients lack them.

@@ -15,6 +15,6 @@ mod scoper;
 #[cfg(test)]
 mod tests;
 
-pub use job::{HeldScope, ScopeJob, ScopeQuery};
+pub use job::{HeldScope, ScopeAnswer, ScopeJob, ScopeQuery};
 pub use log::{RoutedChange, RunLog, ScopeView, Subscription};
 pub use scoper::{ScopeDescription, Scoper};

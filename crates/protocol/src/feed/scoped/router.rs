@@ -29,6 +29,7 @@ pub(super) struct RunRouter {
     readers: FeedReaders,
     /// The log of each client of a host, by the host's number.
     logs: Vec<SmallVec<[u16; 4]>>,
+    log_count: usize,
     wide_sets: VecDeque<Arc<HostSet>>,
     alive: Pinned,
     pub(super) history: RunHistory,
@@ -40,6 +41,7 @@ impl RunRouter {
     pub(super) fn add_client(&mut self, host: HostId, log: u16, compression: Compression) -> ReaderPresence {
         self.logs.resize_with(self.logs.len().max(host.index() + 1), SmallVec::new);
         self.logs[host.index()].push(log);
+        self.log_count = self.log_count.max(usize::from(log) + 1);
         self.readers.enter(compression)
     }
 
@@ -58,12 +60,19 @@ impl RunRouter {
         ceilings: FeedCeilings,
         now: Instant,
     ) -> RoutedChange {
-        let runs: Arc<[EncodedRun]> = Arc::from_iter(runs.into_iter().map(|run| {
+        let logs = runs.iter().all(|run| !self.is_wide(&run.hosts)).then(|| self.logs_of(&runs));
+        // Each log has the whole ceiling, so one that has a change to itself must count that for all of them.
+        let weight = logs.as_ref().map_or(1, |logs| self.log_count.div_ceil(logs.len().max(1)));
+        let runs = Arc::from_iter(runs.into_iter().map(|run| {
             head.position.seq += 1;
-            self.encode(run, *head, ceilings, now)
+            let run = self.encode(run, *head, ceilings, now);
+            EncodedRun { footprint: weight * run.footprint, ..run }
         }));
-        let logs = runs.iter().all(|run| !run.is_wide).then(|| self.logs_of(&runs));
         RoutedChange { head: *head, runs, logs }
+    }
+
+    fn is_wide(&self, hosts: &HostSet) -> bool {
+        hosts.len() > NARROW_RUN_HOSTS.max(self.logs.len() / WIDE_RUN_PARTS)
     }
 
     fn encode(
@@ -73,25 +82,30 @@ impl RunRouter {
         ceilings: FeedCeilings,
         now: Instant,
     ) -> EncodedRun {
-        let is_wide = run.hosts.len() > NARROW_RUN_HOSTS.max(self.logs.len() / WIDE_RUN_PARTS);
+        let (seq, is_wide) = (to.position.seq, self.is_wide(&run.hosts));
         let (hosts, hosts_bytes) = self.keep_hosts(run.hosts, is_wide);
         let replaced: usize = run.steps.iter().map(replaced_bytes).sum();
         let changes: Arc<[Change]> = run.steps.into_iter().map(as_change).collect();
-        let bytes = size_of::<PastRun>() + hosts_bytes + size_of_val(&*changes) + replaced;
-        // The history must be able to keep a run that it alone has.
-        let is_large = bytes < ceilings.merged / 2
-            && changes.iter().map(|(entry, _)| entry.size()).sum::<usize>() > LARGE_RUN_BYTES;
+        let changes_bytes = size_of_val(&*changes) + replaced;
+
+        let is_large = changes.iter().map(|(entry, _)| entry.size()).sum::<usize>() > LARGE_RUN_BYTES;
         let large = is_large.then(|| Arc::new(LargeRun::new(changes.clone(), to, now)));
         let delivery = Arc::new(match is_large {
             true => Delivery::encode(&[], to, &[], now),
             false => Delivery::batch(&changes, to, &self.readers, is_wide, now),
         });
-        self.has_abandoned |= self.alive.enter(&delivery, ceilings);
+        self.count(&delivery, ceilings);
+        let bytes = size_of::<PastRun>() + hosts_bytes + changes_bytes;
+        self.history.push(PastRun { seq, hosts: hosts.clone(), changes, bytes }, ceilings.merged);
 
-        let seq = to.position.seq;
-        self.history.push(PastRun { seq, hosts: hosts.clone(), changes, bytes, large }, ceilings.merged);
         let listed = if is_wide { 0 } else { hosts.len() * size_of_val(&seq) };
-        EncodedRun { seq, is_wide, footprint: delivery.footprint() + hosts_bytes + listed, hosts, delivery }
+        let footprint = delivery.footprint() + hosts_bytes + listed + if is_large { changes_bytes } else { 0 };
+        EncodedRun { seq, is_wide, footprint, hosts, delivery, large }
+    }
+
+    /// Counts a run's encoding for as long as a log or a client holds it.
+    pub(super) fn count(&mut self, delivery: &Arc<Delivery>, ceilings: FeedCeilings) {
+        self.has_abandoned |= self.alive.enter(delivery, ceilings);
     }
 
     /// Also returns how much more memory that takes.
@@ -107,7 +121,7 @@ impl RunRouter {
         (hosts, bytes)
     }
 
-    fn logs_of(&self, runs: &[EncodedRun]) -> SmallVec<[u16; 8]> {
+    fn logs_of(&self, runs: &[SharedChanges<Numbered>]) -> SmallVec<[u16; 8]> {
         let mut logs = SmallVec::new();
         for &log in runs.iter().flat_map(|run| run.hosts.iter()).flat_map(|host| &self.logs[host.index()]) {
             if !logs.contains(&log) {

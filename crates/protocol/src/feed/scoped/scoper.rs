@@ -8,7 +8,7 @@ use serval_scope::{Class, Counts, Fallback, FelixNeeds, HostId, Index, ScopePart
 
 use super::{
     chunks::{Chunk, Chunks, Numbered},
-    job::{AnswerRoom, AnswerTarget, HeldScope, ScopeJob, ScopeMaterial, ScopeQuery},
+    job::{AnswerTarget, HeldScope, ScopeAnswer, ScopeJob, ScopeMaterial, ScopeQuery, UncountedAnswer},
     log::{RoutedChange, Subscription},
     router::RunRouter,
 };
@@ -158,7 +158,8 @@ impl<T: Eq + Hash> Scoper<T> {
         let ceiling = self.ceilings.snapshots;
         let is_overdue = |answer: &Delivery, bytes| bytes >= ceiling && answer.created() + MERGED_LEASE < now;
         self.has_abandoned |= self.answers.abandon_while(is_overdue);
-        if self.answers.bytes() >= ceiling && !matches!(ask.holding, HeldScope::Position(_)) {
+        // A host that is up to date never waits for those that are not.
+        if self.answers.bytes() >= ceiling && !matches!(ask.holding, HeldScope::UpTo(_)) {
             return None;
         }
         let mut chunks = || {
@@ -170,21 +171,17 @@ impl<T: Eq + Hash> Scoper<T> {
             HeldScope::Sketch(sketch) => ScopeMaterial::Sketch(chunks()?, sketch),
             // Its log is about to hear of the new epoch.
             HeldScope::Position(from) if from.epoch != to.position.epoch => return None,
-            HeldScope::Position(from) => self.after(host, from.seq),
+            HeldScope::Position(from) => match self.router.history.backlog_since(host, from.seq) {
+                Some(backlog) => ScopeMaterial::Backlog { backlog, answers: self.answers.total(), ceiling },
+                None => ScopeMaterial::Known(CatchupAnswer::TooFarBehind),
+            },
+            HeldScope::UpTo(run) => match run.known_encoding(ask.compression) {
+                Some(encoding) => ScopeMaterial::Known(CatchupAnswer::Ready(encoding)),
+                None => ScopeMaterial::Large(run),
+            },
         };
         let target = AnswerTarget { host: name.into(), compression: ask.compression, to, created: now };
         Some(ScopeJob { material, target })
-    }
-
-    /// What a client gets that lacks a run after `seq`.
-    fn after(&self, host: HostId, seq: u64) -> ScopeMaterial {
-        let history = &self.router.history;
-        let room = AnswerRoom { used: self.answers.total(), ceiling: self.ceilings.snapshots };
-        match (history.large_after(host, seq), history.backlog_since(host, seq)) {
-            (Some(run), _) => ScopeMaterial::Large(run, room),
-            (None, Some(backlog)) => ScopeMaterial::Backlog(backlog, room),
-            (None, None) => ScopeMaterial::Known(CatchupAnswer::TooFarBehind),
-        }
     }
 
     /// In the order of the ranks, except that an endpoint of the host's own that its class has too stays among those.
@@ -211,9 +208,17 @@ impl<T: Eq + Hash> Scoper<T> {
     }
 
     /// Counts the memory of a job's answer.
-    pub fn answered(&mut self, answer: &CatchupAnswer) {
-        if let CatchupAnswer::Ready(delivery) = answer {
-            self.answers.enter(delivery);
+    pub fn answered(&mut self, ScopeAnswer(answer): ScopeAnswer) -> CatchupAnswer {
+        match answer {
+            UncountedAnswer::Own(delivery) => {
+                self.answers.enter(&delivery);
+                CatchupAnswer::Ready(delivery)
+            }
+            UncountedAnswer::Run(delivery) => {
+                self.router.count(&delivery, self.ceilings);
+                CatchupAnswer::Ready(delivery)
+            }
+            UncountedAnswer::Counted(answer) => answer,
         }
     }
 

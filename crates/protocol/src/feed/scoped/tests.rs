@@ -2,9 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use super::{
-    HeldScope, RoutedChange, RunLog, ScopeJob, ScopeQuery, Scoper, large::LARGE_RUN_BYTES, router::NARROW_RUN_HOSTS,
-};
+use super::{HeldScope, RoutedChange, RunLog, ScopeQuery, Scoper, large::LARGE_RUN_BYTES, router::NARROW_RUN_HOSTS};
 use crate::{
     feed::{CatchupAnswer, FeedCeilings, Position, Publisher},
     message::{Compression, Update},
@@ -41,15 +39,17 @@ impl Replica {
         (routed.clone(), self.log.apply(routed, |client| woken.push(client)), woken)
     }
 
-    fn job(&mut self, host: &str, seq: u64) -> ScopeJob {
-        let holding = HeldScope::Position(Position { epoch: 0, seq });
+    /// Also returns whether the job was quick.
+    fn answer(&mut self, host: &str, holding: HeldScope) -> (CatchupAnswer, bool) {
         let ask = ScopeQuery { holding, compression: Compression::Snappy, stages: true };
-        self.scoper.request(host, ask, self.now).unwrap()
+        let job = self.scoper.request(host, ask, self.now).unwrap();
+        let is_quick = job.is_quick();
+        (self.scoper.answered(job.run()), is_quick)
     }
 
     /// How many updates host 0 gets for all that came after `seq`.
     fn backlog(&mut self, seq: u64) -> Option<usize> {
-        match self.job("host-0", seq).run() {
+        match self.answer("host-0", HeldScope::Position(Position { epoch: 0, seq })).0 {
             CatchupAnswer::Ready(backlog) => Some(backlog.updates()),
             CatchupAnswer::TooFarBehind => None,
             other => panic!("{other:?}"),
@@ -113,16 +113,16 @@ fn updates_never_fill_the_history_and_deletions_do() {
 
 #[test]
 fn a_large_run_is_encoded_off_the_scopers_thread_and_once_for_all_its_clients() {
-    let mut replica = Replica::with(2, FeedCeilings::default());
+    // Slow hosts have left no room for answers, nor for the history.
+    let mut replica = Replica::with(2, FeedCeilings { merged: 0, snapshots: 0, ..FeedCeilings::default() });
     replica.change("/large", &"v".repeat(LARGE_RUN_BYTES));
     replica.change("/later", "1");
     assert!(replica.log.scope(0).after(0).unwrap().is_unread());
-    let [first, second] = ["host-0", "host-1"].map(|host| {
-        let job = replica.job(host, 0);
-        assert!(!job.is_quick());
-        let CatchupAnswer::Ready(run) = job.run() else { panic!("no delivery") };
-        run
+    let [(first, is_first_quick), (second, is_second_quick)] = [0, 1].map(|host| {
+        let holding = HeldScope::UpTo(replica.log.scope(host).large_after(0).unwrap());
+        let (CatchupAnswer::Ready(run), is_quick) = replica.answer(&format!("host-{host}"), holding) else { panic!() };
+        (run, is_quick)
     });
-    assert!(Arc::ptr_eq(&first, &second));
+    assert!(Arc::ptr_eq(&first, &second) && !is_first_quick && is_second_quick);
     assert_eq!((first.updates(), first.position().seq), (1, 1));
 }
