@@ -59,11 +59,13 @@ libfuzzer_sys::fuzz_target!(|changes: Vec<(u8, u8, &[u8])>| {
     let mut index = Index::new([]);
     let (host, _) = index.attach("h", FelixNeeds::Unstated);
     let mut held = BTreeMap::new();
+    let mut all = BTreeMap::new();
     let mut runs = Vec::new();
     for (key, value, input) in changes {
         check_selector(&String::from_utf8_lossy(input));
         let key = fill(KEYS[usize::from(key) % KEYS.len()], input);
         let value = fill(VALUES[usize::from(value) % VALUES.len()], input);
+        all.insert(key.clone(), value.clone());
         runs.extend(index.apply([(key, value)]));
     }
     while index.is_lingering() {
@@ -80,7 +82,7 @@ libfuzzer_sys::fuzz_target!(|changes: Vec<(u8, u8, &[u8])>| {
     // The host was told exactly the scope that an index works out from nothing. Work is the only limit that depends on
     // history, and these few keys can reach it only with megabytes of selectors.
     let mut fresh = Index::new([]);
-    assert!(fresh.apply_difference(held.clone()).is_empty());
+    assert!(fresh.apply_difference(all).is_empty());
     let (fresh_host, _) = fresh.attach("h", FelixNeeds::Unstated);
     for scope in [index.scope(host), fresh.scope(fresh_host)] {
         assert_eq!(scope.unwrap().into_iter().cloned().collect::<BTreeMap<_, _>>(), held);

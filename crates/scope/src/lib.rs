@@ -94,6 +94,7 @@
 //! - Felix's flow logs lack the names of peers that are outside the scope, and its metrics count only what is inside.
 //! - Features that read unneeded keys, such as the BPF dataplane and WireGuard, do not work on a scope.
 //! - Felix does not program a namespaced policy ahead of its use, as its hint may ask.
+//! - A staged policy whose selector breaks out of its namespace makes no IP sets on the hosts outside that namespace.
 //! - Felix programs chains for a pod that claims the host as its node only from the policies that are in the scope.
 //! - When one [`Index::apply_difference`] changes several keys, a host passes through mixtures of the old and the new
 //!   values, as it does on the whole stream. Such a mixture may call for a key that neither the old nor the new scope has.

@@ -124,7 +124,7 @@ impl KeyMeaning {
                 Some(service) => Self::of_facts(Facts::Slice(service)),
                 None => Self::unreadable(Facts::Slice((*namespace).into())),
             },
-            Key::Policy(_) => Self::of_target(Recipients::of_policy(key.namespace(), value)),
+            Key::Policy(policy) => Self::of_target(Recipients::of_policy(key.namespace(), policy.is_staged(), value)),
             Key::ProfileRules(name) => Self::of_target(Recipients::Profile(name.unescaped().into())),
             Key::ProfileLabels(name) => {
                 let labels = value::profile_labels(value);

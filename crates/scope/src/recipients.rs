@@ -22,11 +22,13 @@ pub(crate) enum Recipients {
 
 impl Recipients {
     /// A hint only has Felix program chains to which nothing jumps yet. So that of a namespaced policy is ignored, or
-    /// whoever may write in one namespace could send anything to every host.
-    pub(crate) fn of_policy(namespace: Option<String>, value: &[u8]) -> Self {
+    /// whoever may write in one namespace could send anything to every host. A staged policy decides no packet,
+    /// so it is kept in its namespace whatever its selector says.
+    pub(crate) fn of_policy(namespace: Option<String>, is_staged: bool, value: &[u8]) -> Self {
         let is_global = namespace.is_none();
-        let is_confined =
-            |name: &String| PolicyValue::selector_in(value).is_none_or(|text| !may_select_outside(&text, name));
+        let is_confined = |name: &String| {
+            is_staged || PolicyValue::selector_in(value).is_some_and(|text| !may_select_outside(&text, name))
+        };
         if let Some(name) = namespace.filter(is_confined) {
             return Self::Namespace(name, None);
         }
@@ -68,7 +70,7 @@ fn understood_selector(policy: PolicyOutline) -> Option<Selector> {
 
 #[test]
 fn a_global_policy_goes_to_every_host_if_it_has_a_hint_or_may_apply_anywhere() {
-    let of_policy = |policy: &str| Recipients::of_policy(None, policy.as_bytes());
+    let of_policy = |policy: &str| Recipients::of_policy(None, false, policy.as_bytes());
     for policy in [
         r#"{"selector":"has(a)","namespace_selector":"all()"}"#,
         r#"{"selector":["has(a)"]}"#,

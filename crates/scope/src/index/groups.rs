@@ -61,6 +61,8 @@ pub(super) struct QuerySearch {
     pub(super) anchors: Vec<Term>,
     /// Its share of the index's work.
     pub(super) work: u64,
+    /// The size of its group when it was last planned.
+    pub(super) members: u64,
     /// How many more changed items it may be tried on before its work is measured again.
     pub(super) tries_left: u64,
 }

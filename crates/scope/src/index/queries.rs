@@ -99,7 +99,7 @@ impl<R: KeyValue> Index<R> {
         let tests = if let KeyQuery::Selected(selector) = &**part { selector.tests() } else { 1 };
         let work = if part.is_limited() { charged * (tests + WORK_PER_MATCH) } else { 0 };
         let tries_left = (charged / 2).max(anchors.len() as u64);
-        (QuerySearch { part: part.clone(), group: 0, anchors, work, tries_left }, candidates)
+        (QuerySearch { part: part.clone(), group: 0, anchors, work, members: 0, tries_left }, candidates)
     }
 
     fn start_searches(&mut self, query: &Arc<KeyQuery>, plans: Vec<SearchPlan>) -> GroupId {
@@ -111,7 +111,9 @@ impl<R: KeyValue> Index<R> {
         }
         let active = |searches| GroupKind::Answer(ActiveQuery { query: query.clone(), searches });
         let group = self.add_group(active(Default::default()), members);
-        let searches = plans.into_iter().map(|(search, _)| self.file_search(QuerySearch { group, ..search })).collect();
+        let members = self.group(group).members.len();
+        let searches =
+            plans.into_iter().map(|(search, _)| self.file_search(QuerySearch { group, members, ..search })).collect();
         self.group_mut(group).kind = active(searches);
         self.answers.insert(query.clone(), group);
         let names = query.names();
@@ -157,9 +159,13 @@ impl<R: KeyValue> Index<R> {
     /// nothing, if it has outgrown a limit.
     pub(super) fn replan(&mut self, id: SearchId) -> bool {
         let old = &self.searches[id as usize];
-        let new = QuerySearch { group: old.group, ..self.plan(&old.part).0 };
-        let is_over = new.work > self.work_allowed(old.work) || self.selector_bytes() > self.max_selector_bytes;
-        if is_over && new.work > old.work {
+        let members = self.group(old.group).members.len();
+        let new = QuerySearch { group: old.group, members, ..self.plan(&old.part).0 };
+        let works_more = new.work > old.work;
+        let takes_more = works_more || new.members > old.members && old.part.is_limited();
+        if works_more && new.work > self.work_allowed(old.work)
+            || takes_more && self.selector_bytes() > self.max_selector_bytes
+        {
             return false;
         }
         if new.anchors != old.anchors {

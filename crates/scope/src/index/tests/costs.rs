@@ -94,3 +94,19 @@ fn a_long_policy_that_passed_a_limit_is_read_again_only_now_and_then() {
     (0..10).for_each(|_| _ = index.release());
     assert_eq!(index.counts().rule_bytes_read, 3 * record.1.len() as u64);
 }
+
+#[test]
+fn selectors_whose_candidates_come_to_match_stay_near_the_limit_on_memory() {
+    const LIMIT: usize = 100_000;
+    let pods = |labels: serde_json::Value| {
+        (0..2000).map(move |n| v1(&format!("host/n/workload/k8s/pod/endpoint/{n}"), json!({"labels": labels})))
+    };
+    let policies = (0..20).map(|n| policy(&format!("p{n}"), "", &format!("app == 'a' && !has(off) && tier != '{n}'")));
+    let mut index = index_of(pods(json!({"app": "a", "off": "1"})).chain(policies).chain([host("h", "web")]));
+    index.limit_selector_bytes(LIMIT);
+    let h = attach(&mut index, "h");
+    assert_eq!(index.fallbacks(), []);
+    let _ = index.apply(pods(json!({"app": "a"})));
+    assert!(index.selector_bytes() < LIMIT * 2, "{}", index.selector_bytes());
+    assert_eq!(index.size(h), Some(2021));
+}

@@ -177,7 +177,7 @@ impl<'a> Plain<'a> {
 
     /// Whether a policy stays in its namespace, and no endpoint of the host is there.
     fn is_kept_away(&self, policy: &Entry) -> bool {
-        let is_confined = matches!(policy.body, Body::NoJson | Body::Rules { selector: Some(Sel::Within(..)), .. });
+        let is_confined = matches!(policy.body, Body::Rules { selector: Some(Sel::Within(..)), .. });
         let may_be_there = |own: &Entry| {
             own.body != Body::NoJson && self.label(own, NAMESPACE).is_none_or(|label| label == Some(TENANT))
         };

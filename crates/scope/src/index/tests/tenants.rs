@@ -45,7 +45,6 @@ fn odd_policies() -> Vec<(Value, Option<Fallback>)> {
         (json!({"selector": all, "novelty": 1}), Some(Fallback::UnknownField)),
         (json!({"selector": all, "inbound_rules": [{"novelty": 1}]}), Some(Fallback::UnknownField)),
         (json!({"selector": all, "inbound_rules": [{"metadata": padding()}]}), Some(Fallback::UnreadableValue)),
-        (json!(7), Some(Fallback::UnreadableValue)),
     ]
 }
 
@@ -93,6 +92,16 @@ fn a_selector_that_breaks_out_of_its_namespace_applies_as_it_does_in_felix() {
         json!({"selector": within("role == 'web') || (all()"), "performance_hints": ["AssumeNeededOnEveryNode"]});
     let runs = index.apply([v1("policy/NetworkPolicy/team/p", value)]);
     assert_eq!(hosts.map(|host| steps(&runs, host)), [&["+p"][..], &[]]);
+}
+
+/// Calico's API server lets this through, in the value of a label of a StagedKubernetesNetworkPolicy.
+#[test]
+fn a_staged_policy_stays_in_its_namespace_whatever_its_selector_says() {
+    let mut index = index_of([host("h", "web")]);
+    attach(&mut index, "h");
+    let value = json!({"selector": within("a == 'x') || all() || (a == 'y'")});
+    let staged = POLICIES.iter().filter(|path| path.to_lowercase().contains("staged"));
+    assert_eq!(index.apply(staged.map(|path| v1(&format!("policy/{path}"), value.clone()))), []);
 }
 
 /// The first host selects something of the tenant's, and the second only from another namespace.
