@@ -16,6 +16,6 @@ pub mod scaling;
 pub mod site;
 
 pub use plan::{
-    Child, HostReasons, Inputs, Obstacle, Plan, Problem, ProblemReason, ReadError, ca_key, directions_key, plan,
-    workload,
+    Child, HostReasons, Inputs, MOVE_IS_HELD, Obstacle, Plan, Problem, ProblemReason, ReadError, ca_key,
+    directions_key, plan, workload,
 };

@@ -33,6 +33,7 @@ pub use self::{
     inputs::{HostReasons, Inputs, ReadError},
     keys::ca_key,
     outcome::{Child, Obstacle, Plan, Problem, ProblemReason},
+    scope::MOVE_IS_HELD,
 };
 use crate::{mode::Mode, names, resource::ValidSpec, site::Site};
 

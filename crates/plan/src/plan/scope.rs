@@ -16,6 +16,8 @@ use crate::{
     resource::{HostScoping, NonClusterHostSpec},
 };
 
+/// How the condition starts while the move is held back.
+pub const MOVE_IS_HELD: &str = "every host still gets the whole stream";
 const VARIABLE: &str = "SERVAL_SCOPE";
 const HOST: &str = "host";
 /// The hosts that the condition names. The rest are counted.
@@ -50,7 +52,7 @@ fn by_default(cluster: &ClusterView, unscoped: &[String], plan: &mut Plan) -> Re
     let mut named = Vec::from_iter(hosts.iter().take(MAX_NAMED).map(|(host, reason)| format!("{host} {reason}")));
     named.extend((hosts.len() > MAX_NAMED).then(|| format!("and {} more", hosts.len() - MAX_NAMED)));
     plan.problems.push(ProblemReason::HostsNeedWholeStream.because(format!(
-        "every host still gets the whole stream, because some cannot work from a scope ({}): mend them, add them to \
+        "{MOVE_IS_HELD}, because some cannot work from a scope ({}): mend them, add them to \
          spec.unscopedHosts, or set spec.scope",
         named.join(", ")
     )));
