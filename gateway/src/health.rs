@@ -17,6 +17,8 @@ pub struct ReplicaHealth {
     heartbeats: Box<[AtomicU64]>,
     streams: Box<[AtomicUsize]>,
     has_store: AtomicBool,
+    /// Whether the first list of the hosts' accounts is under way.
+    pub awaits_accounts: AtomicBool,
     pub draining: CancellationToken,
 }
 
@@ -27,6 +29,7 @@ impl ReplicaHealth {
             heartbeats: (0..workers).map(|_| AtomicU64::new(0)).collect(),
             streams: (0..workers).map(|_| AtomicUsize::new(0)).collect(),
             has_store: false.into(),
+            awaits_accounts: false.into(),
             draining,
         }
     }
@@ -59,6 +62,7 @@ impl ReplicaHealth {
         match (self.draining.is_cancelled(), self.has_store.load(Relaxed)) {
             (true, _) => Err("shutting down".to_owned()),
             (_, false) => Err("no complete store from Typha yet".to_owned()),
+            _ if self.awaits_accounts.load(Relaxed) => Err("the hosts' accounts are still being listed".to_owned()),
             _ => Ok(()),
         }
     }

@@ -2,7 +2,13 @@
 //!
 //! Everything that can be wrong with the settings is found before anything is logged or served.
 
-use std::{convert::Infallible, sync::Arc, thread};
+use std::{
+    convert::Infallible,
+    future::pending,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serval_listing::ReplicaInfo;
@@ -18,6 +24,7 @@ use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     sync::oneshot,
     task::JoinSet,
+    time::timeout,
 };
 use tokio_util::sync::CancellationToken;
 use tracing::info;
@@ -46,6 +53,9 @@ use crate::{
 
 /// On a core that it shares with a busy worker, a snapshot gets a quarter of the time.
 const BUILDER_NICENESS: i32 = 5;
+
+/// Enough to list 100,000 accounts. An API server that hangs must not keep the tunnel shut for longer.
+const ACCOUNTS_WAIT: Duration = Duration::from_secs(15);
 
 /// The main thread's tasks, which end only by a panic.
 type Services = JoinSet<Infallible>;
@@ -127,6 +137,9 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         Workers::new(syncer, mailboxes.clone(), scoping, has_log_readers, metrics.clone(), health.clone())
     });
     services.spawn(auth.clone().watch_credentials(targets.api_server.clone().map(Backend::new)));
+    if has_cluster {
+        services.spawn(await_accounts(auth.clone(), health.clone()));
+    }
     let counted = metrics.clone();
     services.spawn(async move { counted.refusals.summarize_periodically().await });
     let load = LoadMeter {
@@ -178,6 +191,16 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     let outcome = supervise(services, workers, signals, &draining).await;
     metrics.refusals.summarize();
     outcome
+}
+
+/// Keeps the replica unready while it could not check the proofs of the hosts that a rollout sends it.
+fn await_accounts(auth: Arc<Auth>, health: Arc<ReplicaHealth>) -> impl Future<Output = Infallible> {
+    health.awaits_accounts.store(true, Relaxed);
+    async move {
+        let _ = timeout(ACCOUNTS_WAIT, auth.has_started()).await;
+        health.awaits_accounts.store(false, Relaxed);
+        pending().await
+    }
 }
 
 fn timers(limits: &LimitSettings) -> Result<Timers> {

@@ -218,8 +218,9 @@ impl<'a> HostAccount<'a> {
         Ok(())
     }
 
-    /// Makes a credential, and returns its token. All of `earlier` end when a machine joins with it.
-    pub async fn replace_credentials(&self, earlier: Credentials) -> Result<String> {
+    /// Makes a credential, and returns its token. All of `earlier` end when a machine joins with it. `is_new` says that
+    /// the account has just been made.
+    pub async fn replace_credentials(&self, earlier: Credentials, is_new: bool) -> Result<String> {
         let secret = self.add_credential(None).await?;
         let token = match tokens::of_new(self.api, &secret).await {
             Ok(token) => token,
@@ -229,7 +230,8 @@ impl<'a> HostAccount<'a> {
         let marker =
             self.add(kinds::CONFIG_MAP, &name, ObjectRole::JoinMarker, &MetadataOnly::default()).await?.metadata;
         let earlier = Vec::from_iter(earlier.lasting.into_iter().chain(earlier.rotating).chain(earlier.replaced));
-        if !earlier.is_empty() || annotation(&self.metadata, CREDENTIAL_ANNOTATION).is_some() {
+        // A credential whose Secret has been deleted may still have a proof.
+        if !is_new {
             self.announce_credential(&secret).await?;
         }
         for old in &earlier {

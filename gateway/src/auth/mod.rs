@@ -190,6 +190,11 @@ impl Auth {
         identity.filter(|(identity, _)| !self.grants.is_deleted(identity)).ok_or(INVALID)
     }
 
+    /// Returns once the first list of the hosts' accounts has come or has failed. Until then a proof cannot be checked.
+    pub async fn has_started(&self) {
+        self.roster.started().await;
+    }
+
     /// For a caller with the tunnel's right, who is about to open something that may last.
     pub fn lease(&self, token: &str, caller: Caller) -> GrantHold {
         let is_hosts_own = service_account(&caller.identity.name)
@@ -210,7 +215,8 @@ impl Auth {
             AdmissionBasis::Memory => self.grants.doubt(&lease.grant),
         }
         if lease.grant.kind == CredentialKind::HostsOwn && self.is_provable(token, &caller) {
-            let proven = if basis == AdmissionBasis::Proof { caller.reviewed } else { ClusterTime::default() };
+            // Only a review earns a proof. One from memory could be older than the host's own, or extend the grace.
+            let proven = if basis == AdmissionBasis::Review { ClusterTime::default() } else { caller.reviewed };
             lease.proofs = Some((self.proofs.clone(), proven));
         }
         lease

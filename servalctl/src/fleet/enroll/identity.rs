@@ -63,8 +63,8 @@ pub async fn invite(
     }
     let (credential, token) = match working {
         Some(token) => (Credential::Kept, token),
-        None if is_new => (Credential::Created, account.replace_credentials(earlier).await?),
-        None => (Credential::Replaced, account.replace_credentials(earlier).await?),
+        None if is_new => (Credential::Created, account.replace_credentials(earlier, true).await?),
+        None => (Credential::Replaced, account.replace_credentials(earlier, false).await?),
     };
     let contents = EnvelopeContents { token, legacy: target.legacy.clone() };
     Ok((credential, Some(join_string(account, target, &contents, options.ttl).await?)))
