@@ -237,7 +237,7 @@ spec:
                     nullable: true
                     type: boolean
                   hostsPerReplica:
-                    description: The default is 2000 for the gateway and 200 in legacy mode.
+                    description: The default is 5000 for the gateway and 200 in legacy mode.
                     format: int32
                     minimum: 1.0
                     nullable: true

@@ -175,7 +175,7 @@ pub struct Scaling {
     #[schemars(range(min = 1, max = MAX_REPLICAS))]
     pub max_replicas: Option<i32>,
 
-    /// The default is 2000 for the gateway and 200 in legacy mode.
+    /// The default is 5000 for the gateway and 200 in legacy mode.
     #[schemars(range(min = 1))]
     pub hosts_per_replica: Option<i32>,
 

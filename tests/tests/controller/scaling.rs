@@ -98,7 +98,7 @@ fn ten_thousand_hosts() {
             scope.spawn(move || add_hosts(world, part * 2500..(part + 1) * 2500, true));
         }
     });
-    expect(&world, "serval", 10_000, 7);
+    expect(&world, "serval", 10_000, 4);
     report(&controller, "10,000 hosts, watched as they came");
 
     controller.process.signal(rustix::process::Signal::TERM).unwrap();
