@@ -82,7 +82,7 @@ fn an_offline_render_counts_hosts_and_is_stable_given_its_last_output() {
     assert!(render_offline(objects.clone(), &["--no-secrets"]).unwrap_err().contains("must be made or renewed"));
     objects.extend((0..10_000).map(|host| calico::host_endpoint(V1, &format!("host-{host}"), true)));
     let public = render_offline(objects, &["--no-secrets", last]).unwrap();
-    assert!(public.contains("replicas: 7") && !public.contains("kind: Secret"), "{public}");
+    assert!(public.contains("replicas: 4") && !public.contains("kind: Secret"), "{public}");
 }
 
 #[needs::test(install)]
