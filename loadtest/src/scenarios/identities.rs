@@ -21,8 +21,8 @@ use crate::{
 
 #[derive(Debug, clap::Args)]
 pub struct IdentitiesArgs {
-    /// The controller runs seven for 10,000 hosts.
-    #[arg(long, env = "SERVAL_LOADTEST_REPLICAS", default_value = "7")]
+    /// The controller runs four for 10,000 hosts.
+    #[arg(long, env = "SERVAL_LOADTEST_REPLICAS", default_value = "4")]
     replicas: NonZeroUsize,
 
     /// The gateway's interval for reviews of a connected host, and how long the hosts rest. Its own default is 30m.
