@@ -39,7 +39,8 @@ pub fn synced_agent(world: &World, kubeconfig: &Path) -> (Process, [SocketAddr; 
     let (listen, health) = (loopback(), loopback());
     let mut command = tools::serval("serval-agent");
     command.args(["run", "--plaintext", "--listen", &listen.to_string(), "--health-listen", &health.to_string()]);
-    command.arg("--hostname=host").arg("--kubeconfig").arg(kubeconfig).arg("--state-dir").arg(world.cluster.dir().join("agent"));
+    command.arg("--hostname=host");
+    command.arg("--kubeconfig").arg(kubeconfig).arg("--state-dir").arg(world.cluster.dir().join("agent"));
     let agent = Process::spawn("serval-agent", &mut command).unwrap();
     eventually("the agent is in sync", || http::get(health, "/readiness").is_some_and(|(code, _)| code == 200));
     (agent, [listen, health])
