@@ -4,7 +4,7 @@
 /// before it gets.
 ///
 /// "The Nodes" are the Node resources, and the addresses from which nodes tunnel.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, strum::VariantArray)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum FelixNeeds {
     /// `IpInIpEnabled` and `VXLANEnabled` are `false` on the host, and `NATOutgoingExclusions` is not set there. It gets
     /// the Nodes only for an IPv6 pool with VXLAN, which has no switch, or if the cluster sets

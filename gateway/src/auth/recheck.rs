@@ -85,7 +85,7 @@ impl Auth {
             }
             // An outage of the API server closes no tunnel.
             Err(Denial::Unavailable(_)) => {
-                self.grants.doubt(grant);
+                grant.doubt();
                 self.grants.schedule(grant, Duration::ZERO);
                 return false;
             }

@@ -176,10 +176,13 @@ impl<R: KeyValue> Index<R> {
         let holders = |groups: &[GroupId]| union(groups.iter().map(|&id| self.group(id).holders.all()));
         let both = match self.journal.holders.is_empty() {
             true => [old_groups, new_groups].map(|groups| {
-                if groups.len() > FEW_GROUPS && last.groups != groups {
+                if groups.len() <= FEW_GROUPS {
+                    return holders(groups);
+                }
+                if last.groups != groups {
                     *last = LastAudience { groups: groups.into(), hosts: holders(groups) };
                 }
-                if groups.len() > FEW_GROUPS { last.hosts.clone() } else { holders(groups) }
+                last.hosts.clone()
             }),
             false => [union(old_groups.iter().map(|&id| self.old_holders(id))), holders(new_groups)],
         };

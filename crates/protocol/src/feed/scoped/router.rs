@@ -33,7 +33,7 @@ pub(super) struct RunRouter {
     wide_sets: VecDeque<Arc<HostSet>>,
     alive: Pinned,
     pub(super) history: RunHistory,
-    /// Whether a run has been taken back to make room.
+    /// Whether a run or an answer has been taken back to make room.
     pub(super) has_abandoned: bool,
 }
 

@@ -40,7 +40,6 @@ pub struct Scoper<T> {
     ceilings: FeedCeilings,
     /// The answers that some client may still be reading.
     answers: LiveDeliveries,
-    has_abandoned: bool,
 }
 
 #[derive(Debug)]
@@ -73,7 +72,6 @@ impl<T: Eq + Hash> Scoper<T> {
             sizes: HashMap::new(),
             ceilings,
             answers: LiveDeliveries::default(),
-            has_abandoned: false,
         }
     }
 
@@ -157,7 +155,7 @@ impl<T: Eq + Hash> Scoper<T> {
         self.age_chunks(now);
         let ceiling = self.ceilings.snapshots;
         let is_overdue = |answer: &Delivery, bytes| bytes >= ceiling && answer.created() + MERGED_LEASE < now;
-        self.has_abandoned |= self.answers.abandon_while(is_overdue);
+        self.router.has_abandoned |= self.answers.abandon_while(is_overdue);
         // A host that is up to date never waits for those that are not.
         if self.answers.bytes() >= ceiling && !matches!(ask.holding, HeldScope::UpTo(_)) {
             return None;
@@ -224,7 +222,7 @@ impl<T: Eq + Hash> Scoper<T> {
 
     /// As [`Catchups::take_abandoned`](crate::feed::Catchups::take_abandoned).
     pub fn take_abandoned(&mut self) -> bool {
-        std::mem::take(&mut self.has_abandoned) | std::mem::take(&mut self.router.has_abandoned)
+        std::mem::take(&mut self.router.has_abandoned)
     }
 
     /// What the runs take that are kept for slow clients.
