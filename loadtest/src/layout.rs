@@ -133,8 +133,8 @@ fn pods_of(app: usize) -> String {
 }
 
 impl PolicyLayout {
-    pub fn new(hosts: usize, shape: PolicyShape) -> Self {
-        Self { hosts, shape, edits: 0, admits_all_hosts: false, scope: StreamScope::Cluster }
+    pub fn new(hosts: usize, shape: PolicyShape, scope: StreamScope) -> Self {
+        Self { hosts, shape, edits: 0, admits_all_hosts: false, scope }
     }
 
     /// Those that are full, and at least one.

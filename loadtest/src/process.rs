@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::NamedTempFile;
 
@@ -43,12 +43,8 @@ impl Process {
         Ok(Self { child: Mutex::new(spawned.with_context(|| format!("cannot start {name}"))?), name: name.into(), log })
     }
 
-    fn child(&self) -> MutexGuard<'_, Child> {
-        self.child.lock()
-    }
-
     pub fn id(&self) -> u32 {
-        self.child().id()
+        self.child.lock().id()
     }
 
     /// Standard output and standard error so far.
@@ -57,14 +53,14 @@ impl Process {
     }
 
     pub fn is_running(&mut self) -> bool {
-        matches!(self.child().try_wait(), Ok(None))
+        matches!(self.child.lock().try_wait(), Ok(None))
     }
 
     /// Waits until `ready`, which is given the log, has a value. It fails if the process ends first.
     pub fn wait_for<T>(&self, mut ready: impl FnMut(&str) -> Option<T>) -> Result<T> {
         let deadline = Instant::now() + PATIENCE;
         loop {
-            let ended = self.child().try_wait()?.is_some();
+            let ended = self.child.lock().try_wait()?.is_some();
             let log = self.log();
             if let Some(value) = ready(&log) {
                 return Ok(value);
@@ -83,19 +79,19 @@ impl Process {
 
     /// Waits until it exits.
     pub fn wait(&mut self) -> Result<ExitStatus> {
-        let exited = self.wait_for(|_| self.child().try_wait().ok()?);
+        let exited = self.wait_for(|_| self.child.lock().try_wait().ok()?);
         exited.with_context(|| format!("{} did not exit", self.name))
     }
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill_process(Pid::from_child(&self.child()), signal)?)
+        Ok(kill_process(Pid::from_child(&self.child.lock()), signal)?)
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child().kill();
-        let _ = self.child().wait();
+        let _ = self.child.lock().kill();
+        let _ = self.child.lock().wait();
         if thread::panicking() {
             let lines = Vec::from_iter(self.log().lines().map(|line| String::from_iter(line.chars().take(400))));
             eprintln!("--- {} ---\n{}", self.name, lines[lines.len().saturating_sub(10)..].join("\n"));

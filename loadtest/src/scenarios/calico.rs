@@ -20,6 +20,7 @@ use crate::{
     cluster::{Creation, LocalCluster, free_ports},
     enrollment::TokenSigner,
     fleet::{FleetPlan, FleetTarget, KeyCatalog, SimulatedFleet},
+    gateway::StreamScope,
     launcher::Launcher,
     layout::{self, APPS, GROUP, LayoutPolicy, NAMESPACES, NODES, PolicyLayout, PolicyShape},
     pace::{interval, paced, steps_in},
@@ -112,7 +113,8 @@ impl CalicoCluster {
         let (signer, cluster) = TokenSigner::with_cluster(launcher.dir.path())?;
         cluster.install_crds(&settings.crds)?;
 
-        let (layout, pods) = (PolicyLayout::new(endpoints, PolicyShape::Groups), settings.pods.get());
+        let (layout, pods) =
+            (PolicyLayout::new(endpoints, PolicyShape::Groups, StreamScope::Cluster), settings.pods.get());
         let mut objects = Vec::from_iter((0..NAMESPACES).map(namespace).chain((0..NAMESPACES).map(account)));
         objects.extend((0..NODES).map(node).chain((0..endpoints).map(endpoint)).chain((0..pods).map(pod)));
         objects.extend(layout.policies(endpoints.div_ceil(50)).into_iter().map(policy));

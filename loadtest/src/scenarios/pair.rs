@@ -69,7 +69,7 @@ pub fn run(settings: &PairArgs) -> Result<Figures> {
         both.fleets.iter().map(|fleet| testbed.settle(fleet)).sum::<Result<_>>()?
     } else {
         let (launcher, pods) = (&testbed.launcher, settings.testbed.keys.get().saturating_sub(hosts));
-        let layout = PolicyLayout { scope: StreamScope::Host, ..PolicyLayout::new(hosts, PolicyShape::Groups) };
+        let layout = PolicyLayout::new(hosts, PolicyShape::Groups, StreamScope::Host);
         let (mut cluster, content) = SyntheticCluster::new(layout, pods, 0);
         let (typha, catalog) = (SyntheticTypha::start(&launcher.pki, content)?, Arc::new(KeyCatalog::learning()));
         figures = Figures::new(format!("{hosts} hosts with scopes, {pods} pods"));

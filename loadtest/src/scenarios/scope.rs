@@ -87,7 +87,7 @@ pub fn run(settings: &ScopeArgs) -> Result<Figures> {
 
 fn turn(settings: &ScopeArgs, scope: StreamScope, launcher: &Launcher) -> Result<TurnOutcome> {
     let hosts = settings.hosts.get();
-    let layout = PolicyLayout { scope, ..PolicyLayout::new(hosts, settings.shape) };
+    let layout = PolicyLayout::new(hosts, settings.shape, scope);
     let cluster = SyntheticCluster::new(layout, settings.pods.get(), settings.policies);
     let trial = Trial::start(launcher, cluster, &[], layout::agents(hosts), settings.trial.patience)?;
     let mut run = ScopeRun { settings, trial, cores_at_rest: 0.0 };

@@ -40,7 +40,7 @@ fn relabelled_pods() -> impl Iterator<Item = usize> {
 
 impl Bursts<'_> {
     fn layout(&self, scope: StreamScope, hosts: usize) -> PolicyLayout {
-        PolicyLayout { scope, ..PolicyLayout::new(self.settings.hosts_or(hosts), PolicyShape::Groups) }
+        PolicyLayout::new(self.settings.hosts_or(hosts), PolicyShape::Groups, scope)
     }
 
     /// The cluster starts with `more` beside its layout. `load` comes once all hosts have joined, and its cost counts.
@@ -120,7 +120,7 @@ impl Bursts<'_> {
     pub fn nodes(&self, scope: StreamScope, count: usize) -> Result<TurnOutcome> {
         // The hosts' group is a full one, so that a scope has its usual size.
         let hosts = self.settings.hosts_or(20);
-        let layout = PolicyLayout { scope, ..PolicyLayout::new(hosts.max(GROUP), PolicyShape::Groups) };
+        let layout = PolicyLayout::new(hosts.max(GROUP), PolicyShape::Groups, scope);
         let (mut cluster, mut content) = SyntheticCluster::new(layout, self.settings.pods, 0);
         content.extend((NODES..count).flat_map(|node| cluster.node(node)));
         content.push(cluster.vxlan_pool());

@@ -21,7 +21,7 @@ const PODS_A_SECOND: u32 = 25;
 const KBIT: NonZeroU32 = NonZeroU32::new(125).unwrap();
 
 pub fn turn(settings: &LoadsArgs, launcher: &Launcher, scope: StreamScope) -> Result<TurnOutcome> {
-    let layout = PolicyLayout { scope, ..PolicyLayout::new(1, PolicyShape::SelectAll) };
+    let layout = PolicyLayout::new(1, PolicyShape::SelectAll, scope);
     let (mut cluster, mut content) = SyntheticCluster::new(layout, settings.pods, 0);
     let mut compressed = Vec::new();
     while compressed.len() < settings.scope_kb.get() as usize * 1000 {

@@ -30,7 +30,7 @@ pub fn round(settings: &LoadsArgs, launcher: &Launcher, round: usize) -> Result<
     let hosts = settings.hosts_or(1000);
     make_room_for(2 * hosts)?;
     let start = |turn: usize| {
-        let layout = PolicyLayout { scope: StreamScope::Host, ..PolicyLayout::new(hosts, PolicyShape::Groups) };
+        let layout = PolicyLayout::new(hosts, PolicyShape::Groups, StreamScope::Host);
         let threads = [settings.threads, 1][(turn + round) % 2].to_string();
         let cluster = SyntheticCluster::new(layout, settings.pods, 0);
         Trial::start(launcher, cluster, &[("SERVAL_THREADS", &threads)], layout::agents(hosts), settings.trial.patience)

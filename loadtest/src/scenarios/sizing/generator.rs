@@ -135,8 +135,7 @@ fn obey(fleet: &SimulatedFleet, order: GeneratorOrder) -> Result<GeneratorStatus
         GeneratorOrder::WorkOutDigests => fleet.work_out_digests(),
         GeneratorOrder::TakeLatencies => status.latencies = Some(fleet.take_latencies()),
         GeneratorOrder::Check { endpoints, edits, truth } => {
-            let layout =
-                PolicyLayout { scope: StreamScope::Host, edits, ..PolicyLayout::new(endpoints, PolicyShape::Groups) };
+            let layout = PolicyLayout { edits, ..PolicyLayout::new(endpoints, PolicyShape::Groups, StreamScope::Host) };
             let truth = truth.into_iter().map(|(key, value)| (key.into_bytes().into(), value)).collect();
             status.right = layout.holdings(fleet, &truth).exact;
         }

@@ -86,7 +86,7 @@ struct SizingRun<'s> {
 pub fn run(settings: &SizingArgs) -> Result<Figures> {
     let (launcher, hosts) = (settings.trial.launcher()?, settings.hosts.get());
     let endpoints = settings.endpoints.unwrap_or(0).max(hosts);
-    let layout = |hosts| PolicyLayout { scope: StreamScope::Host, ..PolicyLayout::new(hosts, PolicyShape::Groups) };
+    let layout = |hosts| PolicyLayout::new(hosts, PolicyShape::Groups, StreamScope::Host);
     let (cluster, content) = SyntheticCluster::new(layout(endpoints), settings.pods, 0);
     let mut figures = Figures::new(format!("{hosts} hosts, {endpoints} HostEndpoints, {} pods", settings.pods));
     let bytes: usize = content.iter().map(|entry| entry.key().len() + entry.value().len()).sum();
