@@ -58,6 +58,12 @@ impl Site {
         setup.env("KUBECONFIG", kubeconfig)
     }
 
+    /// Makes a host's account, and returns a token.
+    pub fn enroll(&self, name: &str) -> String {
+        self.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, name]).unwrap();
+        self.cluster.token(HOSTS, name).unwrap()
+    }
+
     /// Gives `subject`, a flag such as `--user=x`, the verbs on a resource everywhere, and waits until it holds.
     pub fn grant(&self, role: &str, subject: &str, verbs: &[&str], (group, resources): (&str, &[&str])) {
         let rules = json!([{"apiGroups": [group], "resources": resources, "verbs": verbs}]);

@@ -68,10 +68,7 @@ fn the_gateway_follows_its_own_token_and_ca() {
 #[needs::test(cluster)]
 fn in_an_outage_a_known_host_gets_its_tunnel_back_unless_it_was_revoked() {
     let mut site = Site::start();
-    let [known, deleted] = ["known", "deleted"].map(|name| {
-        site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, name]).unwrap();
-        site.cluster.token(HOSTS, name).unwrap()
-    });
+    let [known, deleted] = ["known", "deleted"].map(|name| site.enroll(name));
     for user in ["kept", "removed", "unbound"] {
         site.grant(user, &format!("--user={user}"), &["get"], ("operator.tigera.io", &["nonclusterhosts/tunnel"]));
     }
@@ -95,8 +92,8 @@ fn in_an_outage_a_known_host_gets_its_tunnel_back_unless_it_was_revoked() {
     gateway.wait_for_metric("connections", 0);
     site.cluster.kubectl(&["delete", "clusterrolebinding", "unbound"]).unwrap();
     eventually("the right is gone", || tunnel("unbound").status == 403);
-    site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, "witness"]).unwrap();
-    let mut witness = Host::through_tunnel(gateway.connect(), &site.cluster.token(HOSTS, "witness").unwrap(), felix());
+    let witness_token = site.enroll("witness");
+    let mut witness = Host::through_tunnel(gateway.connect(), &witness_token, felix());
     site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, "deleted", "witness"]).unwrap();
     assert!(witness.end().contains("revoked"));
 

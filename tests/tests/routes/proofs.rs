@@ -34,12 +34,6 @@ fn watching(setup: Setup) -> Gateway {
     gateway
 }
 
-/// Returns a token.
-fn enroll(site: &Site, name: &str) -> String {
-    site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, name]).unwrap();
-    site.cluster.token(HOSTS, name).unwrap()
-}
-
 fn revoke(site: &Site, name: &str) {
     site.cluster.kubectl(&["delete", "serviceaccount", "-n", HOSTS, name]).unwrap();
 }
@@ -49,7 +43,7 @@ fn hosts_move_to_a_replica_that_has_just_started_for_one_review_in_all_and_a_bad
     let site = Site::start();
     let first = watching(with_secret(&site).set("REVIEW_CACHE_TTL", "1h").set("LOG_LEVEL", "debug"));
     let hosts = ["a", "b", "c", "d", "e"].map(|name| {
-        let token = enroll(&site, name);
+        let token = site.enroll(name);
         (obtain(&first, name, &token).unwrap(), token)
     });
     let second = first.setup.replica().start();
@@ -110,7 +104,7 @@ fn an_agent_whose_first_proof_has_lapsed_survives_a_killed_replica_without_a_rev
     let (_link, balancer) = (first.typha().serve(&[]), Switch::to(first.https));
     let [kubeconfig, state] = ["host.kubeconfig", "state"].map(|name| first.setup.dir.path().join(name));
     let url = format!("https://{}", balancer.address);
-    write_kubeconfig(&kubeconfig, &url, &first.setup.pki.ca_path(), &enroll(&site, "metal")).unwrap();
+    write_kubeconfig(&kubeconfig, &url, &first.setup.pki.ca_path(), &site.enroll("metal")).unwrap();
     let _agent = Agent::start(Agent::command(&kubeconfig, &state).arg("--hostname=metal"), &state);
     first.wait_for_metric("streams", 1);
     let joined = Instant::now();
@@ -135,7 +129,7 @@ fn a_proof_does_not_outlast_its_account_its_secret_or_its_right() {
     let kubectl = |words: &str| site.cluster.kubectl(&Vec::from_iter(words.split(' '))).unwrap();
     let first = watching(with_secret(&site).set("REVIEW_CACHE_TTL", "1ms"));
     let [deleted, recreated, lingering, kept] = ["deleted", "recreated", "lingering", "kept"].map(|name| {
-        let token = enroll(&site, name);
+        let token = site.enroll(name);
         (obtain(&first, name, &token).unwrap(), token)
     });
     let shown = |gateway: &Gateway, (proof, token): &(String, String)| show(gateway, token, proof);
@@ -152,7 +146,7 @@ fn a_proof_does_not_outlast_its_account_its_secret_or_its_right() {
     let mut on_deleted = Host::as_agent(connect(&second), "deleted", &deleted.1, Some(&deleted.0));
     assert_eq!(second.metric(TOKEN_REVIEWS), 0);
     revoke(&site, "recreated");
-    enroll(&site, "recreated");
+    site.enroll("recreated");
     kubectl(r#"patch serviceaccount -n serval-hosts lingering -p {"metadata":{"finalizers":["example.com/hold"]}}"#);
     kubectl("delete serviceaccount -n serval-hosts lingering --wait=false");
     revoke(&site, "deleted");
@@ -189,7 +183,7 @@ fn in_an_outage_a_proof_opens_any_replica_even_a_new_one_unless_its_host_was_rev
     let _typha = Process::spawn("calico-typha", &mut typha).unwrap();
     let first = watching(with_secret(&site).set("TYPHA_ENDPOINT", format!("127.0.0.1:{port}")));
     let [kept, recreated, deleted] = ["kept", "recreated", "deleted"].map(|name| {
-        let token = enroll(&site, name);
+        let token = site.enroll(name);
         (obtain(&first, name, &token).unwrap(), token)
     });
 
@@ -197,7 +191,7 @@ fn in_an_outage_a_proof_opens_any_replica_even_a_new_one_unless_its_host_was_rev
     let has_profile = |host: &Host| host.view.content.keys().any(|key| key.contains("ksa.serval-hosts.deleted"));
     witness.read_until(|host| host.view.in_sync && has_profile(host));
     revoke(&site, "recreated");
-    enroll(&site, "recreated");
+    site.enroll("recreated");
     revoke(&site, "deleted");
     witness.read_until(|host| !has_profile(host));
     let (running, strict) =

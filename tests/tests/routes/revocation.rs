@@ -83,8 +83,7 @@ fn a_change_that_follows_a_revocation_is_not_sent() {
     let link = gateway.typha().serve(&[]);
     let mut witness = Host::through_tunnel(gateway.connect(), &site.host_token, felix());
     for name in (0..10).map(|number| format!("host-{number}")) {
-        site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, &name]).unwrap();
-        let token = site.cluster.token(HOSTS, &name).unwrap();
+        let token = site.enroll(&name);
         let mut host = Host::through_tunnel(gateway.connect(), &token, felix());
         host.read_until(|host| host.view.in_sync);
         let mut watch = gateway.connect();

@@ -3,7 +3,7 @@
 use serval_protocol::message::{ClientHello, FelixNeeds, SyncerType};
 use serval_tests::{
     host::{Host, felix},
-    site::{HOSTS, Site},
+    site::Site,
 };
 
 const READY: (&str, &str) = ("/calico/v1/Ready", "true");
@@ -13,10 +13,7 @@ const DB: (&str, &str) = ("/calico/v1/host/db/endpoint/e", "{}");
 #[needs::test(cluster)]
 fn the_operator_can_grant_one_host_the_whole_stream_and_no_other_can_claim_that() {
     let site = Site::start();
-    let [granted, other] = ["db", "web"].map(|name| {
-        site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, name]).unwrap();
-        site.cluster.token(HOSTS, name).unwrap()
-    });
+    let [granted, other] = ["db", "web"].map(|name| site.enroll(name));
     let gateway = site.gateway().with_default_scope().set("UNSCOPED_HOSTS", "db,router").start();
     let link = gateway.typha().serve(&[READY, WEB]);
     let connect = |token: &str, name: &str, syncer| {
@@ -39,8 +36,7 @@ fn the_operator_can_grant_one_host_the_whole_stream_and_no_other_can_claim_that(
 #[needs::test(cluster)]
 fn an_enrolled_host_gets_its_own_scope_and_nothing_else() {
     let site = Site::start();
-    site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, "web"]).unwrap();
-    let (token, gateway) = (site.cluster.token(HOSTS, "web").unwrap(), site.gateway().with_default_scope().start());
+    let (token, gateway) = (site.enroll("web"), site.gateway().with_default_scope().start());
     let _link = gateway.typha().serve(&[READY, WEB, DB]);
     let named = |name: &str| ClientHello { hostname: name.into(), ..felix() };
     let connect = |token: &str, hello| Host::through_tunnel(gateway.connect(), token, hello);

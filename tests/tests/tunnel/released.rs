@@ -7,7 +7,7 @@ use serval_tests::{
     gateway::{Gateway, Setup, TOKEN},
     host::felix,
     process::eventually,
-    site::{HOSTS, Site},
+    site::Site,
     tools,
 };
 
@@ -87,10 +87,10 @@ fn a_released_agent_gets_the_nodes_since_it_does_not_say_whether_it_tunnels() {
 #[ignore = "needs SERVAL_RELEASED_BIN, a folder with the binaries of an earlier release, and a kube-apiserver"]
 fn a_released_agent_keeps_its_tunnel_through_the_proofs_that_it_is_sent() {
     let site = Site::start();
-    site.cluster.kubectl(&["create", "serviceaccount", "-n", HOSTS, "web"]).unwrap();
+    let token = site.enroll("web");
     let gateway = site.gateway().set("HOST_REVIEW_INTERVAL", "1s").set("PING_INTERVAL", "200ms").start();
     let (link, state) = (gateway.typha().serve(&[READY]), gateway.setup.dir.path().join("state"));
-    let kubeconfig = gateway.kubeconfig("host", &site.cluster.token(HOSTS, "web").unwrap());
+    let kubeconfig = gateway.kubeconfig("host", &token);
     let agent = Agent::start(released_agent(Agent::command(&kubeconfig, &state)).args(["--hostname", "web"]), &state);
     let mut client = agent.felix(felix());
     eventually("there have been new proofs", || gateway.metric(r#"reviews_total{kind="token""#) >= 3);
