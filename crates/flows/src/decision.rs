@@ -1,0 +1,59 @@
+//! What policy says of a flow at one host.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Decision {
+    pub outcome: PolicyOutcome,
+    pub decider: Decider,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum PolicyOutcome {
+    Allowed,
+    Denied,
+    Unknown,
+}
+
+/// The step of the firewall that has the last word.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Decider {
+    Rule(RulePlace),
+    /// No rule of the tier decides. `policy` is the last one there that selects the host.
+    EndOfTier {
+        tier: String,
+        policy: String,
+    },
+    /// `rule` is counted from 1.
+    Profile {
+        name: String,
+        rule: u32,
+    },
+    /// No policy and no profile decides.
+    EndOfProfiles,
+    /// A failsafe port, or another rule that the agent adds to let the host work.
+    Failsafe,
+    /// No HostEndpoint covers the interface, or no policy applies to what is forwarded.
+    Unfiltered,
+    /// Why the outcome is unknown, or a step of another kind.
+    Other(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RulePlace {
+    pub tier: String,
+    /// As `explain` spells it.
+    pub policy: String,
+    pub is_egress: bool,
+    /// Counted from 1.
+    pub rule: u32,
+}
+
+impl Decision {
+    /// Whether the kernel did otherwise than policy says, as when another firewall drops a connection.
+    pub fn disagrees_with(&self, allowed: bool) -> bool {
+        self.outcome == if allowed { PolicyOutcome::Denied } else { PolicyOutcome::Allowed }
+    }
+}
