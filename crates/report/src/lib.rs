@@ -2,11 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+mod denials;
 mod fault;
 mod question;
 mod report;
 mod translation;
 
+pub use denials::NewlyDenied;
 pub use fault::{Fault, Faults};
 pub use question::{HostQuestion, HostReply, Reach};
 pub use report::{Exposure, FirewallState, HostReport, MAX_REPORT_BYTES, Network};

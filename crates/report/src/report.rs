@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Faults, Translation};
+use crate::{Faults, NewlyDenied, Translation};
 
 /// The longest [`HostReport::details`]. A gateway ignores longer ones.
 pub const MAX_REPORT_BYTES: usize = 4096;
@@ -49,6 +49,9 @@ pub struct HostReport {
     /// Whether its Felix cannot work from a scope. That earns the host nothing, but names it to the operator.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub needs_whole_stream: bool,
+    /// The flows that used to succeed, and are being denied. That is no fault, since an operator may mean it.
+    #[serde(skip_serializing_if = "NewlyDenied::is_empty")]
+    pub newly_denied: NewlyDenied,
 }
 
 /// The part of a report that a replica counts.
@@ -130,7 +133,8 @@ impl HostReport {
                 it.translations.len(),
             ]
         });
-        of_network.chain([self.uncovered.len(), self.trusts.as_ref().map_or(0, Vec::len)]).max().unwrap_or(0)
+        let others = [self.uncovered.len(), self.trusts.as_ref().map_or(0, Vec::len), self.newly_denied.0.len()];
+        of_network.chain(others).max().unwrap_or(0)
     }
 
     /// False for a report of only a version and faults, and for one whose details counted as absent.

@@ -13,6 +13,7 @@ pub fn fitted(mut report: HostReport) -> HostReport {
     let uncovered = std::mem::take(&mut report.uncovered);
     for most in [MAX_LISTED, 16, 8, 4, 2, 0] {
         report.uncovered = abridged(&uncovered, most);
+        report.newly_denied.abridge(most);
         report.network.iter_mut().for_each(|network| shorten(network, most));
         if report.details().len() <= MAX_REPORT_BYTES {
             return report;
