@@ -112,6 +112,7 @@ impl RunningAgent {
                     HostReply::InForce
                 })
             }
+            HostQuestion::Flows(_) => Box::pin(std::future::pending()),
         }
     }
 

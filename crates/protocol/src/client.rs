@@ -1,6 +1,7 @@
 //! The client's side of a Typha connection.
 
 use std::{
+    mem::discriminant,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -66,16 +67,18 @@ impl ClientHello {
             skips_ack: false,
             held: None,
             needs: None,
+            answers_flows: false,
         }
     }
 
-    /// As [`Self::relay`], for a client of the gateway: it also takes zstd, and spares a round trip. Its Felix has
-    /// the agent's own settings.
+    /// As [`Self::relay`], for a client of the gateway: it also takes zstd, spares a round trip, and answers
+    /// questions about flows. Its Felix has the agent's own settings.
     pub fn agent(hostname: &str, info: &str, syncer: SyncerType) -> Self {
         Self {
             compression: vec![Compression::Snappy, Compression::Zstd],
             skips_ack: true,
             needs: Some(FelixNeeds::TunnelsOff),
+            answers_flows: true,
             ..Self::relay(hostname, info, syncer)
         }
     }
@@ -106,8 +109,8 @@ struct ClientDialogue {
     server_contact: Option<Instant>,
     /// When the session began or, until it is in sync, when updates last came.
     last_progress: Option<Instant>,
-    /// The server's latest question, until the caller has taken it.
-    question: Option<(Timestamp, HostQuestion)>,
+    /// The server's latest question of each kind, until the caller has taken it.
+    questions: Vec<(Timestamp, HostQuestion)>,
     /// The same for the server's latest proof.
     proof: Option<AdmissionProof>,
 }
@@ -128,7 +131,7 @@ impl ClientSession {
             last_heard: now.instant,
             server_contact: None,
             last_progress: Some(now.instant),
-            question: None,
+            questions: Vec::new(),
             proof: None,
         };
         let mut preamble = Vec::new();
@@ -198,9 +201,9 @@ impl ClientSession {
         self.tell_gateway(&Message::Report(report))
     }
 
-    /// The latest question since the last call, and when it was asked. [`Self::reply`] needs that time.
+    /// A question, and when it was asked. [`Self::reply`] needs that time. Of each kind, only the latest is kept.
     pub fn take_question(&mut self) -> Option<(Timestamp, HostQuestion)> {
-        self.dialogue.question.take()
+        self.dialogue.questions.pop()
     }
 
     /// The latest proof since the last call. It replaces any that came before, also on another connection.
@@ -273,8 +276,13 @@ impl ClientDialogue {
                 self.send_after(Vec::new(), &Message::Pong { ping: time, pong: now.wall.into() });
             }
             (Message::Question { time, age, question }, true) => {
-                self.question = Some((time, question));
-                self.handle(Message::Ping { time, age }, now, sink)?;
+                match question {
+                    HostQuestion::InForce => self.handle(Message::Ping { time, age }, now, sink)?,
+                    // Its reply is its only pong.
+                    HostQuestion::Flows(_) => self.note_age(age, now),
+                }
+                self.questions.retain(|(_, earlier)| discriminant(earlier) != discriminant(&question));
+                self.questions.push((time, question));
             }
             (Message::Renewal { time, age, proof }, true) => {
                 self.proof = Some(proof);

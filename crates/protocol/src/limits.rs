@@ -14,6 +14,9 @@ pub const MAX_CLIENT_FRAME: usize = MAX_CLIENT_MESSAGE;
 /// What a client may send between two pings. A pong is about 100 bytes. Past it the client is closed.
 pub const MAX_CLIENT_BYTES_PER_PING: usize = 2 * MAX_CLIENT_MESSAGE;
 
+/// What a client may send beyond that for each question about its flows: a page, with its message and its framing.
+pub const FLOW_REPLY_ALLOWANCE: usize = 34 * KIB;
+
 /// WebSocket pings that a client may send between two of ours. Past it the client is closed.
 pub const MAX_CLIENT_PINGS_PER_PING: u8 = 100;
 

@@ -26,7 +26,8 @@ pub enum UplinkCommand {
     Needs(FelixNeeds),
 }
 
-/// It is dropped if another question comes first, or another connection.
+/// It is dropped if another question of its kind comes first, or another connection. The task that follows policy polls
+/// it, so it must not do long work itself.
 pub type PendingReply = Pin<Box<dyn Future<Output = HostReply> + Send>>;
 type Responder = Box<dyn Fn(HostQuestion) -> PendingReply + Send + Sync>;
 
@@ -47,9 +48,33 @@ struct Due {
     report: bool,
     heartbeat: bool,
     reconnect: bool,
-    /// Each with the time of its question.
-    pending_reply: Option<(Timestamp, PendingReply)>,
-    reply: Option<(Timestamp, HostReply)>,
+    in_force: OwedReply,
+    flows: OwedReply,
+}
+
+/// The reply to the latest question of one kind, with the time of that question.
+#[derive(Default)]
+enum OwedReply {
+    #[default]
+    Nothing,
+    Pending(Timestamp, PendingReply),
+    Ready(Timestamp, HostReply),
+}
+
+impl OwedReply {
+    /// Returns once a pending reply is ready, and `None` at once if none is pending. It can be cancelled.
+    async fn ripen(&mut self) -> Option<()> {
+        let Self::Pending(asked, reply) = self else { return None };
+        *self = Self::Ready(*asked, reply.await);
+        Some(())
+    }
+
+    fn give_to(&mut self, session: &mut ClientSession) {
+        match std::mem::take(self) {
+            Self::Ready(asked, reply) => session.reply(asked, reply),
+            other => *self = other,
+        }
+    }
 }
 
 impl Uplink {
@@ -73,22 +98,25 @@ impl Uplink {
         self.due = Due { report: true, reconnect: self.due.reconnect, ..Due::default() };
     }
 
-    /// Takes the session's question, and gives the session what is due. Fails if the connection must make way for a new one.
+    /// Takes the session's questions, and gives the session what is due. Fails if the connection must make way for a new one.
     pub(crate) fn speak(&mut self, session: &mut ClientSession) -> Result<(), ClientError> {
         self.take_news();
         if std::mem::take(&mut self.due.reconnect) {
             return Err(ClientError::Moved("the endpoint, or what Felix needs, has changed".to_owned()));
         }
-        if let Some(((asked, question), responder)) = session.take_question().zip(self.responder.as_ref()) {
-            self.due.pending_reply = Some((asked, responder(question)));
+        while let Some(((asked, question), responder)) = session.take_question().zip(self.responder.as_ref()) {
+            let owed = match question {
+                HostQuestion::InForce => &mut self.due.in_force,
+                HostQuestion::Flows(_) => &mut self.due.flows,
+            };
+            *owed = OwedReply::Pending(asked, responder(question));
         }
         // The report goes first, so that a reply never arrives beside faults that it has outlived.
         if let Some(report) = self.report.as_ref().filter(|_| self.due.report) {
             self.due.report = !session.report(report.clone());
         }
-        if let Some((asked, reply)) = self.due.reply.take() {
-            session.reply(asked, reply);
-        }
+        self.due.in_force.give_to(session);
+        self.due.flows.give_to(session);
         if std::mem::take(&mut self.due.heartbeat) {
             session.heartbeat();
         }
@@ -111,9 +139,8 @@ impl Uplink {
                 UplinkCommand::Reconnect => due.reconnect = true,
                 UplinkCommand::Needs(new) => due.reconnect |= needs.replace(new) != Some(new),
             },
-            Some(reply) = async { Some(due.pending_reply.as_mut()?.1.as_mut().await) } => {
-                due.reply = due.pending_reply.take().map(|(asked, _)| (asked, reply));
-            }
+            Some(()) = due.in_force.ripen() => {}
+            Some(()) = due.flows.ripen() => {}
             else => pending().await,
         }
     }

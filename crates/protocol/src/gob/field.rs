@@ -35,5 +35,5 @@ fields! {
     KVs Key Value Revision V3ResourceVersion TTL UpdateType
     ServalStagesResyncs ServalSkipsACK ServalExtended ServalDigest ServalAge Symbols Removed
     Checked Faults ServalRevision ServalPolicyRevision ServalScoped ServalProbe ServalPassed ServalReport
-    ServalNeeds ServalProof
+    ServalNeeds ServalProof ServalFlows
 }

@@ -146,6 +146,7 @@ fn ping(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Sto
     let (mut sent, mut since, mut question, mut proof) = Default::default();
     reader.fields(id, |reader, field, id| match field {
         Field::ServalProbe => reader.bool(id).map(|is_so| question = is_so.then_some(HostQuestion::InForce)),
+        Field::ServalFlows => reader.bytes(id).map(|bytes| question = Some(HostQuestion::Flows(bytes.into()))),
         Field::ServalProof => reader.string(id).map(|bytes| proof = AdmissionProof::new(bytes)),
         Field::Timestamp => time(reader, id).map(|time| sent = time),
         Field::ServalAge => age(reader, id).map(|age| since = age),
@@ -162,6 +163,7 @@ fn pong(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<Message<'static>, Sto
     let (mut ping, mut pong, mut reply) = Default::default();
     reader.fields(id, |reader, field, id| match field {
         Field::ServalPassed => reader.bool(id).map(|is_so| reply = is_so.then_some(HostReply::InForce)),
+        Field::ServalFlows => reader.bytes(id).map(|page| reply = Some(HostReply::Flows(page.to_vec()))),
         Field::PingTimestamp => time(reader, id).map(|time| ping = time),
         Field::PongTimestamp => time(reader, id).map(|time| pong = time),
         _ => reader.skip(id),
@@ -211,6 +213,7 @@ fn client_hello(reader: &mut Reader<'_, '_>, id: TypeId) -> Result<ClientHello, 
             Field::ServalStagesResyncs => hello.stages_resyncs = reader.bool(id)?,
             Field::ServalSkipsACK => hello.skips_ack = reader.bool(id)?,
             Field::ServalNeeds => hello.needs = needs(reader.uint(id)?),
+            Field::ServalFlows => hello.answers_flows = reader.bool(id)?,
             Field::ServalDigest => held = Some(digest(reader.bytes(id)?)?),
             Field::ServalAge => since = age(reader, id)?,
             _ => reader.skip(id)?,

@@ -56,12 +56,18 @@ const CLIENT_TYPES: &[(TypeId, Definition)] = &[
             (Field::ServalDigest, BYTES),
             (Field::ServalAge, UINT),
             (Field::ServalNeeds, UINT),
+            (Field::ServalFlows, BOOL),
         ]),
     ),
     (ACK, Definition::Struct(&[])),
     (
         PONG,
-        Definition::Struct(&[(Field::PingTimestamp, TIME), (Field::PongTimestamp, TIME), (Field::ServalPassed, BOOL)]),
+        Definition::Struct(&[
+            (Field::PingTimestamp, TIME),
+            (Field::PongTimestamp, TIME),
+            (Field::ServalPassed, BOOL),
+            (Field::ServalFlows, BYTES),
+        ]),
     ),
     (SKETCH, Definition::Struct(&[(Field::Symbols, BYTES)])),
     (
@@ -108,6 +114,7 @@ const STREAM_TYPES: &[(TypeId, Definition)] = &[
             (Field::ServalAge, UINT),
             (Field::ServalProbe, BOOL),
             (Field::ServalProof, STRING),
+            (Field::ServalFlows, BYTES),
         ]),
     ),
     (
@@ -196,7 +203,8 @@ impl Message<'_> {
                         hello.held.as_ref().and_then(|held| held.digest.as_ref()).map_or(&[][..], |digest| &digest.0),
                     )
                     .uint(age(hello.held.map(|held| held.age)))
-                    .uint(needs(hello.needs));
+                    .uint(needs(hello.needs))
+                    .uint(hello.answers_flows);
             }),
             Self::ServerHello(hello) => envelope(out, name, SERVER_HELLO, |fields| {
                 fields
@@ -241,12 +249,20 @@ impl Message<'_> {
             Self::Question { time, age: since, question: HostQuestion::InForce } => {
                 envelope(out, name, PING, |fields| _ = fields.bytes(time.encode()).uint(age(*since)).uint(true))
             }
+            Self::Question { time, age: since, question: HostQuestion::Flows(question) } => {
+                envelope(out, name, PING, |fields| {
+                    fields.bytes(time.encode()).uint(age(*since)).uint(false).bytes("").bytes(question);
+                })
+            }
             Self::Renewal { time, age: since, proof } => envelope(out, name, PING, |fields| {
                 fields.bytes(time.encode()).uint(age(*since)).uint(false).bytes(proof.as_str());
             }),
             Self::Reply { asked, reply: HostReply::InForce } => {
                 envelope(out, name, PONG, |fields| _ = fields.bytes(asked.encode()).bytes(asked.encode()).uint(true));
             }
+            Self::Reply { asked, reply: HostReply::Flows(page) } => envelope(out, name, PONG, |fields| {
+                fields.bytes(asked.encode()).bytes(asked.encode()).uint(false).bytes(page);
+            }),
         }
     }
 }

@@ -61,7 +61,7 @@ pub enum Message<'a> {
         age: Option<Duration>,
         proof: AdmissionProof,
     },
-    /// To the question that was `asked` at this time. On the wire it is a second [`Self::Pong`] with one more field.
+    /// To the question that was `asked` at this time. On the wire it is a [`Self::Pong`] with one more field.
     Reply {
         asked: Timestamp,
         reply: HostReply,
@@ -108,6 +108,8 @@ pub struct ClientHello {
     /// Our extension: what the client's Felix needs because of its local settings. The wire has no way to claim more
     /// than the Nodes, which a host may read anyway.
     pub needs: Option<FelixNeeds>,
+    /// Our extension: the client replies to [`HostQuestion::Flows`].
+    pub answers_flows: bool,
 }
 
 /// The complete view that a client has from an earlier connection.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use serval_calico::key;
-use serval_report::HostReply;
+use serval_report::{HostQuestion, HostReply};
 
 use super::{
     close::CloseReason,
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Now, WireError,
-    limits::{EARLY_PING_PARTS, REFUSAL_HOLD, RESTART_HOLD, STALE_AFTER},
+    limits::{EARLY_PING_PARTS, FLOW_REPLY_ALLOWANCE, REFUSAL_HOLD, RESTART_HOLD, STALE_AFTER},
     message::{self, ClientHello, Compression, Message, ServerHello, SyncStatus, Timestamp, Update, UpdateType},
     websocket::{self, Transport},
 };
@@ -46,7 +46,7 @@ pub(super) struct ServerDialogue {
     age_is_outdated: bool,
     pub(super) bytes_since_ping: usize,
     pub(super) pings_since_ping: u8,
-    /// `None` until somebody has a question for this client.
+    /// `None` while there is nothing to remember of any question to this client.
     pub(super) questions: Option<Box<Questions>>,
 }
 
@@ -116,7 +116,8 @@ impl ServerDialogue {
     }
 
     fn take_reply(&mut self, asked: Timestamp, reply: &HostReply, source: &impl Source) {
-        if let Some(number) = self.questions.as_mut().and_then(|questions| questions.replied(asked)) {
+        if let Some(number) = self.questions.as_mut().and_then(|questions| questions.replied(asked, reply)) {
+            self.questions.take_if(|questions| questions.is_blank());
             source.notice(Notice::Reply(number, reply));
         }
     }
@@ -133,6 +134,9 @@ impl ServerDialogue {
         // An ordinary ping with the same time could have gone ahead of the data.
         let time = Timestamp::from(now.wall + Duration::from_nanos(1));
         let Some(question) = self.questions.as_mut().and_then(|questions| questions.send(time)) else { return false };
+        if matches!(question, HostQuestion::Flows(_)) {
+            self.bytes_since_ping = self.bytes_since_ping.saturating_sub(FLOW_REPLY_ALLOWANCE);
+        }
         self.send(&Message::Question { time, age: self.age(source, now.instant), question });
         true
     }

@@ -146,13 +146,24 @@ impl ServerSession {
         (dialogue.bytes_since_ping, dialogue.pings_since_ping, dialogue.ping_due) = (0, 0, true);
     }
 
-    /// Puts a question behind all that the source has now. Each new `number` must be higher than the last, and none
-    /// zero. The reply is a [`Notice::Reply`]. Returns whether there is now something to transmit.
+    /// Puts a question behind all that the source has now. For each kind of question, a new `number` must be higher
+    /// than the last, and none zero. The reply is a [`Notice::Reply`]. Returns whether there is now something to transmit.
+    ///
+    /// A question about flows waits for the earlier ones, and is kept until its reply or [`Self::withdraw`].
     pub fn ask(&mut self, number: u64, question: HostQuestion) -> bool {
         self.dialogue.questions.get_or_insert_default().ask(number, question)
     }
 
-    /// How far all that came before that question has got.
+    /// Gives up on a question about flows. Returns whether there is now something to transmit.
+    pub fn withdraw(&mut self, number: u64) -> bool {
+        if let Some(questions) = &mut self.dialogue.questions {
+            questions.withdraw(number);
+        }
+        self.dialogue.questions.take_if(|questions| questions.is_blank());
+        self.dialogue.is_question_due()
+    }
+
+    /// How far all that came before the [`HostQuestion::InForce`] with this number has got.
     pub fn reach(&self, number: u64) -> Reach {
         self.dialogue.questions.as_ref().map_or(Reach::Replica, |questions| questions.reach(number))
     }

@@ -61,6 +61,63 @@ fn a_question_follows_the_updates_and_only_its_own_reply_counts() {
     assert_eq!(gateway.replies.take(), [(1, HostReply::InForce), (3, HostReply::InForce)]);
 }
 
+fn about_flows(byte: u8) -> HostQuestion {
+    HostQuestion::Flows([byte].into())
+}
+
+#[test]
+fn questions_about_flows_take_turns_and_neither_kind_holds_up_the_other() {
+    let mut gateway = Rig::holding(&[("a", "1")]);
+    let client = gateway.join(agent(), WebSocket);
+    for (number, question) in
+        [(1, about_flows(1)), (1, HostQuestion::InForce), (2, about_flows(2)), (3, about_flows(3))]
+    {
+        gateway.clients[client].server.ask(number, question);
+    }
+    let next = |gateway: &mut Rig, expected: &[HostQuestion]| {
+        gateway.pass(1);
+        let taken = std::iter::from_fn(|| gateway.clients[client].session.take_question());
+        let (times, questions): (Vec<_>, Vec<_>) = taken.unzip();
+        assert_eq!(questions, expected);
+        times
+    };
+    let first = next(&mut gateway, &[about_flows(1), HostQuestion::InForce]);
+    gateway.clients[client].session.reply(first[0], HostReply::Flows(vec![1]));
+    let second = next(&mut gateway, &[about_flows(2)]);
+    assert_eq!(gateway.clients[client].server.reach(1), Reach::Agent);
+    gateway.clients[client].session.reply(first[1], HostReply::InForce);
+
+    // A reply that comes after its question was withdrawn is not taken for the next one's.
+    assert!(gateway.clients[client].server.withdraw(2));
+    let third = next(&mut gateway, &[about_flows(3)]);
+    for (asked, page) in [(second[0], 2), (third[0], 3), (third[0], 4)] {
+        gateway.clients[client].session.reply(asked, HostReply::Flows(vec![page]));
+    }
+    next(&mut gateway, &[]);
+    let replies = [(1, HostReply::Flows(vec![1])), (1, HostReply::InForce), (3, HostReply::Flows(vec![3]))];
+    assert_eq!(gateway.replies.take(), replies);
+}
+
+#[test]
+fn pages_that_were_asked_for_are_no_flood_and_others_are() {
+    let mut gateway = Rig::holding(&[("a", "1")]);
+    let client = gateway.join(agent(), WebSocket);
+    let page = HostReply::Flows(vec![7; 32 * 1024]);
+    for number in 1..=10 {
+        gateway.clients[client].server.ask(number, about_flows(0));
+        gateway.settle();
+        let (asked, _) = gateway.clients[client].session.take_question().unwrap();
+        gateway.clients[client].session.reply(asked, page.clone());
+        gateway.settle();
+    }
+    assert_eq!((gateway.replies.take().len(), gateway.clients[client].server.closed()), (10, None));
+    for _ in 0..4 {
+        gateway.clients[client].session.reply(Default::default(), page.clone());
+    }
+    gateway.settle();
+    assert_eq!((gateway.replies.take().len(), gateway.clients[client].server.closed()), (0, Some(&CloseReason::Flood)));
+}
+
 #[test]
 fn a_felix_with_no_agent_replies_by_its_pong() {
     let mut gateway = Rig::holding(&[("a", "1")]);
