@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::Stream;
 use http::HeaderValue;
 use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use serde::de::DeserializeOwned;
@@ -69,6 +70,11 @@ impl ReplicaClient {
         Self { account: names::INSPECTOR, ..Self::viewer(api, namespace) }
     }
 
+    /// One that may ask for hosts' flows.
+    pub fn flow_reader(api: &Api, namespace: &str) -> Self {
+        Self { account: names::FLOW_READER, ..Self::viewer(api, namespace) }
+    }
+
     pub fn with_token_lifetime(self, token_lifetime: Duration) -> Self {
         Self { token_lifetime, ..self }
     }
@@ -108,10 +114,28 @@ impl ReplicaClient {
         self.get_with(&self.authorization().await?, pod, path).await
     }
 
+    /// As [`Self::get`], for an answer that is read as it comes. `patience` is for each part of it.
+    pub async fn stream(
+        &self,
+        pod: &str,
+        path: &str,
+        patience: Duration,
+    ) -> Result<impl Stream<Item = Result<Vec<u8>, ApiFailure>> + use<>, ApiFailure> {
+        let request = self.request(&self.authorization().await?, pod, path)?;
+        self.forgetting_refused_token(self.api.stream(patience, request).await).await
+    }
+
     async fn get_with<T: DeserializeOwned>(&self, token: &HeaderValue, pod: &str, path: &str) -> Result<T, ApiFailure> {
+        self.forgetting_refused_token(self.api.exchange(self.request(token, pod, path)?).await).await
+    }
+
+    fn request(&self, token: &HeaderValue, pod: &str, path: &str) -> Result<http::Request<Vec<u8>>, ApiFailure> {
         let uri = format!("/api/v1/namespaces/{}/pods/https:{pod}:{}/proxy{path}", self.namespace, names::GATEWAY_PORT);
         let request = http::Request::get(uri).header("serval-authorization", token).body(Vec::new());
-        let answer = self.api.exchange(request.map_err(|it| ApiFailure { code: None, message: it.to_string() })?).await;
+        request.map_err(|error| ApiFailure { code: None, message: error.to_string() })
+    }
+
+    async fn forgetting_refused_token<T>(&self, answer: Result<T, ApiFailure>) -> Result<T, ApiFailure> {
         if matches!(answer, Err(ApiFailure { code: Some(401), .. })) {
             self.token.lock().await.take();
         }

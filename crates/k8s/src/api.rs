@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::{AsyncBufReadExt, Stream, stream};
 use http::{
     HeaderValue, Method,
     header::{ACCEPT, CONTENT_TYPE},
@@ -267,6 +268,23 @@ impl Api {
     /// Any request, with a JSON answer.
     pub async fn exchange<T: DeserializeOwned>(&self, request: http::Request<Vec<u8>>) -> Result<T, ApiFailure> {
         self.exchange_within(DEADLINE, request).await
+    }
+
+    /// Any request, with an answer that is read as it comes. `patience` is for its start, and for each further part.
+    pub async fn stream(
+        &self,
+        patience: Duration,
+        request: http::Request<Vec<u8>>,
+    ) -> Result<impl Stream<Item = Result<Vec<u8>, ApiFailure>> + use<>, ApiFailure> {
+        let late = move |_| unanswered(format!("no answer within {patience:?}"));
+        let body = tokio::time::timeout(patience, self.client.request_stream(request)).await.map_err(late)?;
+        let body = Box::pin(body.map_err(|error| ApiFailure::from(&error))?);
+        Ok(stream::try_unfold(body, move |mut body| async move {
+            let part =
+                tokio::time::timeout(patience, body.fill_buf()).await.map_err(late)?.map_err(unanswered)?.to_vec();
+            body.consume_unpin(part.len());
+            Ok((!part.is_empty()).then_some((part, body)))
+        }))
     }
 
     async fn exchange_within<T: DeserializeOwned>(

@@ -20,6 +20,8 @@ pub const CLI: &str = "servalctl";
 pub const VIEWER: &str = "serval-viewer";
 /// The account there whose token also asks them about policy.
 pub const INSPECTOR: &str = serval_enrollment::INSPECTOR_ACCOUNT;
+/// The account there whose token asks them for hosts' flows, and nothing else.
+pub const FLOW_READER: &str = "serval-flow-reader";
 
 pub use serval_enrollment::{HOSTS_NAMESPACE, host_account};
 /// The account that hosts may share, and the roles of every host.

@@ -30,9 +30,7 @@ impl Inspector {
     }
 
     pub async fn find_replicas(&mut self) -> Result<()> {
-        let running = self.client.running().await?;
-        ensure!(!running.is_empty(), "no replica of the gateway is running: see `servalctl status`");
-        self.replicas = running;
+        self.replicas = running_replicas(&self.client).await?;
         Ok(())
     }
 
@@ -67,6 +65,13 @@ impl Inspector {
         }
         Err(anyhow!(failures.join("; ")))
     }
+}
+
+/// Never empty.
+pub async fn running_replicas(client: &ReplicaClient) -> Result<Vec<ReplicaPod>> {
+    let running = client.running().await?;
+    ensure!(!running.is_empty(), "no replica of the gateway is running: see `servalctl status`");
+    Ok(running)
 }
 
 pub fn unanswered(replica: &str, failure: &ApiFailure) -> String {

@@ -4,6 +4,7 @@ mod change;
 mod edit;
 mod enroll;
 mod explain;
+mod flow_survey;
 mod group;
 mod host_rows;
 mod hosts;

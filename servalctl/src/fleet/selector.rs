@@ -27,6 +27,20 @@ impl LabelSelector {
         self.0.iter().all(|expression| expression.matches(labels))
     }
 
+    /// The same in Calico's language. No key or value needs escaping, since each is valid in a label.
+    pub fn in_calicos_words(&self) -> String {
+        let set = |values: &BTreeSet<String>| Vec::from_iter(values.iter().map(|it| format!("'{it}'"))).join(", ");
+        let terms = self.0.iter().map(|expression| match expression {
+            Expression::In(key, values) => format!("{key} in {{{}}}", set(values)),
+            Expression::NotIn(key, values) => format!("{key} not in {{{}}}", set(values)),
+            Expression::Equal(key, value) => format!("{key} == '{value}'"),
+            Expression::NotEqual(key, value) => format!("{key} != '{value}'"),
+            Expression::Exists(key) => format!("has({key})"),
+            Expression::DoesNotExist(key) => format!("!has({key})"),
+        });
+        Vec::from_iter(terms).join(" && ")
+    }
+
     /// Whether it looks at the label with this key.
     pub fn tests(&self, key: &str) -> bool {
         self.0.iter().any(|expression| match expression {
@@ -69,9 +83,17 @@ fn term(text: &str) -> Option<Expression> {
 
 #[test]
 fn kubectls_forms_select_and_anything_else_is_an_error() {
-    let labels = [("role", "db"), ("example.com/zone", "a")].map(|(name, value)| (name.into(), value.into())).into();
-    let matches = |text| LabelSelector::parse(text).map(|selector| selector.matches(&labels));
-    for text in ["role=db", "role == 'db'", "role,!x", "x!=y", "role in (web, db), example.com/zone notin (b,c)"] {
+    let labels = [("role", "db"), ("example.com/zone", "a")].map(|(name, value)| (name.into(), value.into()));
+    let labels = BTreeMap::<String, String>::from(labels);
+    let matches = |text| {
+        let selector = LabelSelector::parse(text)?;
+        let calicos = serval_calico::Selector::parse(&selector.in_calicos_words()).unwrap();
+        assert_eq!(calicos.matches(|key| labels.get(key).map(String::as_str)), selector.matches(&labels), "{text}");
+        Ok::<_, String>(selector.matches(&labels))
+    };
+    for text in
+        ["role=db", "role == 'db'", "role,!x", "x!=y", "x notin (y)", "role in (web, db), example.com/zone notin (b,c)"]
+    {
         assert_eq!(matches(text), Ok(true), "{text}");
     }
     for text in ["role=", "role!=db", "role=db,x", "!role", "x in (a)", "role notin (db)"] {

@@ -136,7 +136,12 @@ pub fn viewer() -> Vec<Object> {
         identity(SYSTEM_NAMESPACE, name, vec![(None, vec![right])])
     };
     let (hosts, policy) = ("nonclusterhosts/hosts", "nonclusterhosts/policy");
-    [asking(names::VIEWER, &[hosts]), asking(names::INSPECTOR, &[hosts, policy])].concat()
+    [
+        asking(names::VIEWER, &[hosts]),
+        asking(names::INSPECTOR, &[hosts, policy]),
+        asking(names::FLOW_READER, &["nonclusterhosts/flows"]),
+    ]
+    .concat()
 }
 
 pub fn controller(site: &Site) -> Vec<Object> {
