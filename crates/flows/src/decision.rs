@@ -1,5 +1,7 @@
 //! What policy says of a flow at one host.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -55,5 +57,33 @@ impl Decision {
     /// Whether the kernel did otherwise than policy says, as when another firewall drops a connection.
     pub fn disagrees_with(&self, allowed: bool) -> bool {
         self.outcome == if allowed { PolicyOutcome::Denied } else { PolicyOutcome::Allowed }
+    }
+}
+
+/// Such as `allowed: db, rule 2`.
+impl fmt::Display for Decision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.outcome, self.decider)
+    }
+}
+
+impl fmt::Display for Decider {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rule(place) => place.fmt(f),
+            Self::EndOfTier { tier, .. } => write!(f, "end of tier {tier}"),
+            Self::Profile { name, rule } => write!(f, "profile {name}, rule {rule}"),
+            Self::EndOfProfiles => f.write_str("no policy or profile allows it"),
+            Self::Failsafe => f.write_str("failsafe"),
+            Self::Unfiltered => f.write_str("unfiltered"),
+            Self::Other(text) => f.write_str(text),
+        }
+    }
+}
+
+/// A policy's ingress and egress rules are counted apart.
+impl fmt::Display for RulePlace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {}rule {}", self.policy, if self.is_egress { "egress " } else { "" }, self.rule)
     }
 }
