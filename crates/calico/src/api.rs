@@ -18,6 +18,8 @@ pub const METADATA_ANNOTATION: &str = "projectcalico.org/metadata";
 pub const CONFIG_ANNOTATION_PREFIX: &str = "config.projectcalico.org/";
 /// The label on the HostEndpoint of a host that is no node.
 pub const NON_CLUSTER_HOST_LABEL: (&str, &str) = ("hostendpoint.projectcalico.org/type", "nonclusterhost");
+/// The label of a HostEndpoint that Calico has made for a Node.
+pub const AUTOMATIC_ENDPOINT_LABEL: (&str, &str) = ("projectcalico.org/created-by", "calico-kube-controllers");
 /// The profile of a ServiceAccount has the account's labels, each with this in front.
 pub const ACCOUNT_LABEL_PREFIX: &str = "pcsa.";
 

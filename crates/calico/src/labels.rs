@@ -8,7 +8,7 @@ use serde::{
 };
 
 /// Names with their values, in two allocations however many there are.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Labels {
     text: Box<str>,
     /// Where each name starts, where its value starts and where that ends, in the order of the names. The labels come

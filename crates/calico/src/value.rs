@@ -32,15 +32,15 @@ pub struct PortOutline {
     pub name: Option<String>,
 }
 
-/// A HostEndpoint, a pod or a network set.
+/// A HostEndpoint, a pod or a network set. It is read faster with [`Labels`] for a `Map`.
 #[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct EndpointValue {
+#[serde(default, bound = "Map: Deserialize<'de> + Default")]
+pub struct EndpointValue<Map = BTreeMap<String, String>> {
     /// Empty for a HostEndpoint whose addresses say which interface is meant.
     #[serde(rename = "name", deserialize_with = "or_empty")]
     pub interface: String,
     #[serde(deserialize_with = "or_empty")]
-    pub labels: BTreeMap<String, String>,
+    pub labels: Map,
     /// In the order in which their labels are inherited.
     #[serde(rename = "profile_ids", deserialize_with = "or_empty")]
     pub profiles: Vec<String>,
@@ -53,7 +53,7 @@ pub struct EndpointValue {
     nets: Option<Vec<IpNet>>,
 }
 
-#[derive(Debug, Clone, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Deserialize)]
 pub struct NamedPort {
     pub name: String,
     pub protocol: Protocol,
@@ -65,7 +65,7 @@ pub(crate) fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>
     Option::deserialize(field).map(Option::unwrap_or_default)
 }
 
-impl EndpointValue {
+impl<Map> EndpointValue<Map> {
     /// A HostEndpoint's expectedIPs.
     pub fn addresses(&self) -> impl Iterator<Item = &IpAddr> {
         [&self.expected_ipv4_addrs, &self.expected_ipv6_addrs].into_iter().flatten().flatten()
@@ -159,13 +159,40 @@ pub fn slice_service(value: &[u8]) -> Option<String> {
     Some(format!("{}/{}", namespace.unwrap_or_default(), name.unwrap_or_default()))
 }
 
-/// A Node's own addresses, the one that Calico uses first.
-pub fn node_addresses(value: &[u8]) -> Vec<IpAddr> {
-    let node = object::<Value>(value).unwrap_or_default();
-    let (bgp, listed) = (&node["spec"]["bgp"], node["spec"]["addresses"].as_array());
-    let listed = listed.into_iter().flatten().map(|entry| &entry["address"]);
+/// A Node.
+#[derive(Debug, Default)]
+pub struct NodeValue {
+    pub labels: Labels,
+    /// Its own, the one that Calico uses first.
+    pub addresses: Vec<IpAddr>,
+    /// Those of its IPIP, VXLAN and WireGuard devices, which come from a pool.
+    pub tunnel_addresses: Vec<IpAddr>,
+}
+
+impl NodeValue {
+    /// What is unreadable is left out.
+    pub fn read(value: &[u8]) -> Self {
+        let node = object::<Value>(value).unwrap_or_default();
+        let spec = &node["spec"];
+        let (bgp, wireguard) = (&spec["bgp"], &spec["wireguard"]);
+        let listed = spec["addresses"].as_array().into_iter().flatten().map(|entry| &entry["address"]);
+        Self {
+            labels: Labels::deserialize(&node["metadata"]["labels"]).unwrap_or_default(),
+            addresses: distinct_addresses([&bgp["ipv4Address"], &bgp["ipv6Address"]].into_iter().chain(listed)),
+            tunnel_addresses: distinct_addresses([
+                &bgp["ipv4IPIPTunnelAddr"],
+                &spec["ipv4VXLANTunnelAddr"],
+                &spec["ipv6VXLANTunnelAddr"],
+                &wireguard["interfaceIPv4Address"],
+                &wireguard["interfaceIPv6Address"],
+            ]),
+        }
+    }
+}
+
+fn distinct_addresses<'v>(texts: impl IntoIterator<Item = &'v Value>) -> Vec<IpAddr> {
     let mut addresses = Vec::new();
-    for text in [&bgp["ipv4Address"], &bgp["ipv6Address"]].into_iter().chain(listed) {
+    for text in texts {
         let address = text.as_str().and_then(|text| text.split('/').next()?.parse().ok());
         addresses.extend(address.filter(|address| !addresses.contains(address)));
     }

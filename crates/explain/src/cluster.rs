@@ -9,7 +9,7 @@ use std::{
 use serval_calico::{
     Key, Labels,
     key::PolicyKey,
-    value::{self, EndpointSlice, IpPool, Tier},
+    value::{self, EndpointSlice, IpPool, NodeValue, Tier},
 };
 
 /// A key with its value.
@@ -29,7 +29,7 @@ pub struct ClusterPolicy<'a> {
     profile_labels: HashMap<Cow<'a, str>, &'a [u8]>,
     slices: Vec<&'a [u8]>,
     services: Vec<Pair<'a>>,
-    nodes: HashMap<Cow<'a, str>, &'a [u8]>,
+    pub(crate) nodes: HashMap<Cow<'a, str>, &'a [u8]>,
     tiers: HashMap<Cow<'a, str>, &'a [u8]>,
     pools: Vec<&'a [u8]>,
     /// By host and name. Those of the whole cluster have no host.
@@ -101,16 +101,12 @@ impl<'a> ClusterPolicy<'a> {
         self.profile_labels.get(name).map_or(Some(Labels::default()), |value| value::profile_labels(value))
     }
 
-    /// The slices of the Service `namespace/name` that list `address`, or with `None` all of them.
-    pub(crate) fn slices_of(&self, service: &str, address: Option<IpAddr>) -> Vec<EndpointSlice> {
+    /// The slices of the Service `namespace/name`.
+    pub(crate) fn slices_of(&self, service: &str) -> Vec<EndpointSlice> {
         let name = memchr::memmem::Finder::new(service.rsplit('/').next().unwrap_or_default());
         let is_its =
             |value: &&&[u8]| name.find(value).is_some() && value::slice_service(value).as_deref() == Some(service);
-        let lists_it = |slice: &EndpointSlice| {
-            let mut listed = slice.endpoints.iter().flatten().flat_map(|endpoint| &endpoint.addresses);
-            listed.any(|listed| address.is_none() || listed.parse().ok() == address)
-        };
-        self.slices.iter().filter(is_its).filter_map(|value| value::object(value)).filter(lists_it).collect()
+        self.slices.iter().filter(is_its).filter_map(|value| value::object(value)).collect()
     }
 
     /// The Service that takes traffic for this address and port, as `namespace/name`.
@@ -135,6 +131,6 @@ impl<'a> ClusterPolicy<'a> {
 
     /// A Node's own addresses, the one that Calico uses first. `None` if there is no such Node.
     pub(crate) fn node_addresses(&self, name: &str) -> Option<Vec<IpAddr>> {
-        Some(value::node_addresses(self.nodes.get(name)?))
+        Some(NodeValue::read(self.nodes.get(name)?).addresses)
     }
 }

@@ -2,16 +2,17 @@
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use serval_calico::{Direction, Protocol};
 
 use crate::{
-    Additions, ClusterPolicy, ConnectionArgs, Explanation, PolicyStage, Question, SideExplanation, Unanswerable,
-    Verdict,
+    ClusterPolicy, ConnectionArgs, Explanation, PolicyStage, Question, SideExplanation, Unanswerable, Verdict,
     endpoint::{LabelledEndpoint, Unreadable},
-    firewall::{Firewall, PacketPath},
+    firewall::Firewall,
+    networks::everywhere,
     packet::{EPHEMERAL_PORTS, Packet, PacketEnd},
     peer::{PeerRole, ResolvedPeer, listed},
-    policy::ApplyingPolicy,
+    walk::PacketPath,
 };
 
 const IPIP: Protocol = Protocol(4);
@@ -193,16 +194,20 @@ impl ResolvedQuestion<'_> {
         let has_ports = self.protocol.has_ports();
         let source_ports = has_ports.then(|| source_port.map_or(EPHEMERAL_PORTS, |port| port..=port));
         let ports = port.filter(|_| has_ports).map(|port| port..=port);
+        let addresses = |address: Option<IpAddr>| address.map_or(everywhere(self.is_ipv6), IpNet::from);
         let packet = Packet {
             is_ipv6: self.is_ipv6,
             protocol: self.protocol,
             icmp: self.icmp,
-            source: PacketEnd { address: source, ports: source_ports, members: &of_source },
-            destination: PacketEnd { address: destination, ports, members: &of_destination },
+            source: PacketEnd { addresses: addresses(source), ports: source_ports, members: &of_source },
+            destination: PacketEnd { addresses: addresses(destination), ports, members: &of_destination },
         };
-        let (own, other) = if direction == Direction::Egress { (&self.from, &self.to) } else { (&self.to, &self.from) };
+        let (own, address, other) = match direction {
+            Direction::Egress => (&self.from, source, &self.to),
+            Direction::Ingress => (&self.to, destination, &self.from),
+        };
         match &own.role {
-            PeerRole::Host(name, endpoints) => self.at_host(name, endpoints, other, direction, &packet),
+            PeerRole::Host(name, _) => self.at_host((name, address), other, direction, &packet),
             PeerRole::Pod(pod) => self.at_pod(pod, other, direction, &packet),
             PeerRole::Stranger => Ok(self.at_stranger(own)),
         }
@@ -229,14 +234,18 @@ impl ResolvedQuestion<'_> {
     ) -> Result<SideExplanation, Unreadable> {
         let mut policies = self.cluster.policies_of(pod)?;
         policies.retain(|policy| policy.stage() == PolicyStage::Normal);
-        let mut side = self.firewall(pod, &policies, None).explain(direction, packet, PacketPath::Direct);
+        let staging = self.question.staging();
+        let firewall = Firewall::new(self.cluster, pod, policies, None, staging);
+        let mut side = firewall.explain(direction, packet, PacketPath::Direct);
         let node = &pod.host;
         if other.host() == Some(node) {
             side.doubt(format!("the pod runs on {node}, and that node's own settings decide such traffic"), false);
         }
         for endpoint in self.cluster.endpoints_of(node)? {
             let policies = self.cluster.policies_of(&endpoint)?;
-            if let Some(policy) = policies.iter().find(|it| it.value.apply_on_forward && self.is_in_force(it)) {
+            if let Some(policy) =
+                policies.iter().find(|it| it.value.apply_on_forward && self.cluster.is_in_force(it, staging))
+            {
                 let detail = format!("the policy {} also applies to what the node {node} forwards", policy.name);
                 side.doubt(detail, policy.stage() == PolicyStage::Normal);
             }
@@ -246,29 +255,5 @@ impl ResolvedQuestion<'_> {
             side.doubt("a node drops its pods' own tunnel packets, unless its settings allow them", true);
         }
         Ok(side)
-    }
-
-    /// Whether the question takes a policy to be enforced. A staged policy replaces the one of its name, even where it
-    /// selects other endpoints.
-    fn is_in_force(&self, policy: &ApplyingPolicy) -> bool {
-        let is_deleted = || self.question.staged_deletions.iter().any(|name| policy.is_named(name));
-        match (self.question.connection.staged, policy.is_staged) {
-            (false, is_staged) => !is_staged,
-            (true, true) => !policy.value.is_ignored(),
-            (true, false) => !is_deleted() && !self.cluster.has_staged(policy),
-        }
-    }
-
-    /// It has those of `policies` that are in force, and no failsafes.
-    pub(crate) fn firewall<'f>(
-        &'f self,
-        endpoint: &'f LabelledEndpoint,
-        policies: &'f [ApplyingPolicy],
-        additions: Option<&'f Additions>,
-    ) -> Firewall<'f> {
-        let policies = policies.iter().filter(|policy| self.is_in_force(policy)).collect();
-        let check_is_off = self.cluster.setting(&endpoint.host, "DisableConntrackInvalidCheck");
-        let drops_invalid = additions.is_none() && check_is_off.is_none_or(|value| value.eq_ignore_ascii_case("false"));
-        Firewall { cluster: self.cluster, endpoint, policies, failsafes: Default::default(), additions, drops_invalid }
     }
 }

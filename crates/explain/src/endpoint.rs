@@ -46,6 +46,10 @@ pub(crate) fn identify(key: &str) -> (&'static str, Cow<'_, str>, Cow<'_, str>) 
     }
 }
 
+pub(crate) fn endpoint_value((key, value): Pair<'_>) -> Result<EndpointValue<Labels>, Unreadable> {
+    object(value).ok_or_else(|| Unreadable(key.to_owned()))
+}
+
 impl LabelledEndpoint {
     pub(crate) fn is_on_every_interface(&self) -> bool {
         self.interface == "*"
@@ -73,9 +77,12 @@ impl LabelledEndpoint {
 }
 
 impl ClusterPolicy<'_> {
-    pub(crate) fn endpoint(&self, (key, value): Pair<'_>) -> Result<LabelledEndpoint, Unreadable> {
+    pub(crate) fn endpoint(&self, pair: Pair<'_>) -> Result<LabelledEndpoint, Unreadable> {
+        self.labelled(pair.0, endpoint_value(pair)?)
+    }
+
+    pub(crate) fn labelled(&self, key: &str, value: EndpointValue<Labels>) -> Result<LabelledEndpoint, Unreadable> {
         let unreadable = || Unreadable(key.to_owned());
-        let value = object::<EndpointValue>(value).ok_or_else(unreadable)?;
         let inherited = value.profiles.iter().map(|name| self.labels_of_profile(name).ok_or_else(unreadable));
         let (kind, host, name) = identify(key);
         Ok(LabelledEndpoint {
@@ -84,7 +91,7 @@ impl ClusterPolicy<'_> {
             host: host.into(),
             networks: value.networks().collect(),
             inherited: inherited.collect::<Result<_, _>>()?,
-            labels: value.labels.iter().map(|(name, value)| (&**name, &**value)).collect(),
+            labels: value.labels,
             interface: value.interface,
             profiles: value.profiles,
             ports: value.ports,
@@ -103,18 +110,5 @@ impl ClusterPolicy<'_> {
         let all = self.all_host_endpoints().chain(self.pods.iter().copied());
         let likely = mentioning(all, address.to_string()).map(|pair| self.endpoint(pair));
         likely.filter(|read| read.as_ref().map_or(true, |endpoint| endpoint.has(address))).collect()
-    }
-
-    /// All that can put an address into a selector's set. For an address that is not known, those are the network sets.
-    pub(crate) fn members(&self, address: Option<IpAddr>, is_ipv6: bool) -> Result<Vec<LabelledEndpoint>, Unreadable> {
-        let mut members = self.network_sets.iter().map(|pair| self.endpoint(*pair)).collect::<Result<Vec<_>, _>>()?;
-        match address {
-            Some(address) => {
-                members.retain(|set| set.has(address));
-                members.extend(self.owners(address)?);
-            }
-            None => members.retain(|set| set.addresses().any(|first| first.is_ipv6() == is_ipv6)),
-        }
-        Ok(members)
     }
 }

@@ -1,11 +1,14 @@
 //! Whether a host's endpoints let in what no rule names.
 
+use std::net::IpAddr;
+
 use serval_calico::{Direction, Protocol};
 
 use crate::{
     Additions, ClusterPolicy, Verdict,
-    firewall::{Firewall, PacketPath},
-    packet::{Packet, PacketEnd},
+    firewall::Firewall,
+    packet::{Packet, PacketEnd, SetMembers},
+    walk::PacketPath,
 };
 
 /// From the ranges for documentation, where no policy that names anything has them.
@@ -27,28 +30,30 @@ impl ClusterPolicy<'_> {
         let endpoints = self.endpoints_of(host).unwrap_or_default();
         let of_endpoint = |endpoint| {
             let policies = self.policies_at(endpoint, &endpoints, Some(additions));
+            let firewall = policies.map(|policies| Firewall::new(self, endpoint, policies, Some(additions), None));
+            let members = SetMembers::default();
             let passes = |is_forwarded: bool, (source, destination): (&str, &str), protocol, port: u16| {
-                let Ok(policies) = &policies else { return true };
-                let is_ipv6 = source.contains(':');
+                let (Ok(firewall), Ok(source), Ok(destination)) =
+                    (&firewall, source.parse::<IpAddr>(), destination.parse())
+                else {
+                    return true;
+                };
+                let is_ipv6 = source.is_ipv6();
                 let own = endpoint.addresses().find(|address| address.is_ipv6() == is_ipv6);
-                let end = |address, port| PacketEnd { address, ports: Some(port..=port), members: &[] };
+                let end = |address: IpAddr, port| PacketEnd {
+                    addresses: address.into(),
+                    ports: Some(port..=port),
+                    members: &members,
+                };
                 let packet = Packet {
                     is_ipv6,
                     protocol,
                     icmp: None,
-                    source: end(source.parse().ok(), 50_001),
-                    destination: end(own.filter(|_| !is_forwarded).or(destination.parse().ok()), port),
+                    source: end(source, 50_001),
+                    destination: end(own.filter(|_| !is_forwarded).unwrap_or(destination), port),
                 };
-                let firewall = Firewall {
-                    cluster: self,
-                    endpoint,
-                    policies: policies.iter().filter(|policy| !policy.is_staged).collect(),
-                    failsafes: Default::default(),
-                    additions: Some(additions),
-                    drops_invalid: false,
-                };
-                let route = if is_forwarded { PacketPath::Forwarded(&packet) } else { PacketPath::Direct };
-                firewall.follow(Direction::Ingress, &packet, route).verdict != Verdict::Denied
+                let route = if is_forwarded { PacketPath::Forwarded(None) } else { PacketPath::Direct };
+                firewall.explain(Direction::Ingress, &packet, route).verdict != Verdict::Denied
             };
             let lets_in = |is_forwarded| {
                 let mut probes = STRANGERS.into_iter().flat_map(|pair| [(pair, Protocol::TCP), (pair, Protocol::UDP)]);

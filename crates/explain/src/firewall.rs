@@ -1,292 +1,182 @@
-//! The way of a connection through one endpoint's rules, in the order in which Felix writes them.
+//! What one endpoint enforces, read once for any number of packets.
+
+use std::sync::Arc;
 
 use serde_json::Value;
-use serval_calico::{Direction, Protocol, failsafe::Failsafe, policy::ProfileRules, rule::Action, value::object};
-
-use crate::{
-    Additions, ClusterPolicy, FirewallStep, PolicyStage, SideExplanation, StepCause, Verdict,
-    endpoint::LabelledEndpoint,
-    packet::{Match, Packet},
-    policy::{ApplyingPolicy, TieBreak},
-    rule,
+use serval_calico::{
+    Direction,
+    failsafe::Failsafe,
+    policy::ProfileRules,
+    rule::{Action, PolicyRule},
+    value::object,
 };
 
-/// Past this many steps, only those that decide something are kept.
-const MAX_STEPS: usize = 64;
+use crate::{
+    Additions, ClusterPolicy, PolicyStage,
+    endpoint::LabelledEndpoint,
+    policy::{ApplyingPolicy, Staging, TieBreak},
+    rule::{self, ServiceAddresses},
+};
 
-/// What one endpoint enforces.
-#[derive(Clone)]
-pub(crate) struct Firewall<'f> {
-    pub(crate) cluster: &'f ClusterPolicy<'f>,
-    pub(crate) endpoint: &'f LabelledEndpoint,
-    /// Each stage's are in order.
-    pub(crate) policies: Vec<&'f ApplyingPolicy>,
-    /// Inbound, then outbound. A pod has none.
+pub(crate) const DIRECTIONS: [Direction; 2] = [Direction::Ingress, Direction::Egress];
+
+/// Each pair in here is inbound, then outbound.
+pub(crate) struct Firewall {
+    /// By the order of today's Felix, and then by that of an older one if it may differ.
+    pub(crate) orders: Vec<PolicyChains>,
+    pub(crate) profiles: Vec<(String, FirewallProfile)>,
+    /// A pod has none, and neither has a host whose agent adds rules.
     pub(crate) failsafes: [Vec<Failsafe>; 2],
-    pub(crate) additions: Option<&'f Additions>,
+    /// The agent's rules that pass a packet on, past the doNotTrack policies.
+    pub(crate) spared_untracked: [Vec<PolicyRule>; 2],
+    pub(crate) spared_pre_dnat: Vec<PolicyRule>,
+    pub(crate) services: ServiceAddresses,
     /// Whether a packet that belongs to no tracked connection is dropped.
     pub(crate) drops_invalid: bool,
+    /// Whether an ordinary policy for forwarded traffic selects the endpoint, even a staged one.
+    pub(crate) has_forward_tiers: bool,
 }
 
-/// Where an arriving packet goes. Each packet in here is the one that translation makes of it.
-#[derive(Clone, Copy)]
-pub(crate) enum PacketPath<'r> {
-    Direct,
-    /// To the host itself.
-    Redirected(&'r Packet<'r>),
-    /// Through the host, as far as the interface on which it came has a say.
-    Forwarded(&'r Packet<'r>),
+/// The policies of each chain, in order.
+pub(crate) struct PolicyChains {
+    untracked: [Vec<Arc<FirewallPolicy>>; 2],
+    pre_dnat: [Vec<Arc<FirewallPolicy>>; 2],
+    normal: [Vec<Arc<FirewallPolicy>>; 2],
+    forward: [Vec<Arc<FirewallPolicy>>; 2],
 }
 
-/// A walk stops with the verdict, and otherwise goes on with a `T`.
-type Flow<T = ()> = Result<T, Verdict>;
-
-struct Walk<'w> {
-    firewall: &'w Firewall<'w>,
-    direction: Direction,
-    packet: Packet<'w>,
-    route: PacketPath<'w>,
-    /// Where the walk is.
-    place: FirewallStep,
-    steps: Vec<FirewallStep>,
+pub(crate) struct FirewallPolicy {
+    pub(crate) applying: ApplyingPolicy,
+    /// It has none for a direction that it leaves alone.
+    pub(crate) rules: [Vec<FirewallRule>; 2],
 }
 
-impl Firewall<'_> {
-    /// As [`Self::follow`], but the verdict must hold however Felix breaks a tie between policies.
-    pub(crate) fn explain(&self, direction: Direction, packet: &Packet<'_>, route: PacketPath<'_>) -> SideExplanation {
-        let mut side = self.follow(direction, packet, route);
-        if self.policies.iter().any(|policy| policy.has_legacy_key()) {
-            let mut older = self.clone();
-            older.policies.sort_by(|a, b| a.compare(b, TieBreak::LegacyName));
-            if older.follow(direction, packet, route).verdict != side.verdict {
-                side.doubt("two policies have the same order, and Felix's version decides which comes first", false);
-            }
-        }
-        side
+pub(crate) enum FirewallProfile {
+    Missing,
+    NotUnderstood,
+    Rules([Vec<FirewallRule>; 2]),
+}
+
+pub(crate) struct FirewallRule {
+    /// The error says what is not understood.
+    pub(crate) parsed: Result<PolicyRule, String>,
+    pub(crate) description: String,
+}
+
+impl FirewallRule {
+    fn list(rules: &[Value]) -> Vec<Self> {
+        rules.iter().map(|json| Self { parsed: rule::parse(json), description: rule::describe(json) }).collect()
     }
 
-    /// A connection works if its first packet passes, and its reply does too.
-    pub(crate) fn follow(&self, direction: Direction, packet: &Packet<'_>, route: PacketPath<'_>) -> SideExplanation {
-        let place = FirewallStep::default();
-        let mut walk = Walk { firewall: self, direction, packet: packet.clone(), route, place, steps: Vec::new() };
-        let verdict = walk.connection().err().unwrap_or(Verdict::Allowed);
-        SideExplanation { verdict, endpoint: None, steps: walk.steps }
+    pub(crate) fn action(&self) -> Option<Action> {
+        self.parsed.as_ref().ok().map(|rule| rule.action)
     }
 }
 
-impl<'w> Walk<'w> {
-    fn connection(&mut self) -> Flow {
-        let is_first_untracked = self.untracked()?;
-        if !is_first_untracked {
-            self.tracked()?;
-        }
-        if !matches!(self.route, PacketPath::Direct) {
-            return match self.firewall.policies.iter().any(|policy| policy.stage() == PolicyStage::Untracked) {
-                true => self.give_up("a doNotTrack policy may keep it, or its reply, from being translated"),
-                false => Ok(()),
-            };
-        }
-        let Some(reply) = self.packet.reply() else { return Ok(()) };
-        (self.packet, self.direction, self.place.reply) = (reply, self.direction.opposite(), true);
-        let before_reply = self.steps.len();
-        let is_reply_untracked = self.untracked()?;
-        self.enter(PolicyStage::Normal);
-        let protocol = self.packet.protocol;
-        let has_handshake = [Protocol::TCP, Protocol::SCTP].contains(&protocol);
-        match (is_first_untracked, is_reply_untracked) {
-            (false, false) => self.steps.truncate(before_reply),
-            (true, true) => {}
-            (false, true) if !has_handshake => {}
-            // The kernel takes the reply for the start of a connection.
-            (true, false) if !has_handshake && !protocol.is_icmp() => self.tracked()?,
-            _ if protocol == Protocol::SCTP => {
-                self.give_up("one direction is tracked and the other is not, and the kernel may drop either")?
-            }
-            // Each packet of the tracked direction then meets the policies as a first one would.
-            (false, true) if !self.firewall.drops_invalid => {}
-            (true, false) if !self.firewall.drops_invalid => self.tracked()?,
-            _ => {
-                let detail = "a doNotTrack policy allows one direction alone, so the other is dropped as invalid";
-                return self.deny(StepCause::ConnectionTracking, detail);
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns whether a doNotTrack policy allows the packet. Failsafes and their replies skip those policies.
-    fn untracked(&mut self) -> Flow<bool> {
-        self.enter(PolicyStage::Untracked);
-        if self.policies().is_empty() {
-            return Ok(false);
-        }
-        let is_failsafe = Match::any([self.failsafe(false), self.failsafe(true)]);
-        Ok(!self.decide(is_failsafe)? && !self.is_spared()? && self.tiers()?)
-    }
-
-    /// Goes on if the packet is allowed as the first of a connection.
-    fn tracked(&mut self) -> Flow {
-        self.enter(PolicyStage::Normal);
-        if let Some((kind, _)) = self.packet.icmp.filter(|_| self.packet.reply().is_none() && !self.place.reply)
-            // The kernel lets neighbour discovery and multicast reports pass untracked.
-            && !(self.packet.is_ipv6 && matches!(kind, 130..=136 | 143))
-        {
-            self.give_up("this type of ICMP opens no connection, and passes only as a part of one that exists")?;
-        }
-        let is_failsafe = self.decide(self.failsafe(false))?;
-        self.enter(PolicyStage::PreDnat);
-        if !is_failsafe && !self.is_spared()? && self.tiers()? {
-            return Ok(());
-        }
-        if let PacketPath::Redirected(translated) | PacketPath::Forwarded(translated) = self.route {
-            self.packet = translated.clone();
-        }
-        self.enter(PolicyStage::Normal);
-        if !self.is_forwarded() && self.decide(self.failsafe(false))? {
-            self.note(StepCause::Failsafe, Some("allow"), "it is a failsafe port, which no policy can close");
-            return Ok(());
-        }
-        if self.tiers()? || self.is_forwarded() { Ok(()) } else { self.profiles() }
-    }
-
-    fn is_forwarded(&self) -> bool {
-        matches!(self.route, PacketPath::Forwarded(_))
-    }
-
-    /// Whether the agent has the doNotTrack or preDNAT policies pass the packet on.
-    fn is_spared(&mut self) -> Flow<bool> {
-        let Some(additions) = self.firewall.additions.filter(|_| !self.policies().is_empty()) else { return Ok(false) };
-        let rules = additions.spared(self.direction, self.place.stage == PolicyStage::Untracked);
-        let rules = rules.iter().filter_map(|rule| rule::parse(rule).ok());
-        self.decide(Match::any(rules.map(|rule| rule::matches(&rule, &self.packet, self.firewall.cluster))))
-    }
-
-    /// Whether the packet goes to a failsafe port or, `as_reply`, comes from one of the other direction.
-    fn failsafe(&self, as_reply: bool) -> Match {
-        let Packet { source, destination, .. } = &self.packet;
-        let is_inbound = self.direction == Direction::Ingress;
-        let serving = if as_reply { source } else { destination };
-        let remote = if is_inbound { source } else { destination };
-        Match::any(self.firewall.failsafes[usize::from(is_inbound == as_reply)].iter().map(|failsafe| {
-            let is_near = match failsafe.network {
-                Some(network) if network.addr().is_ipv6() != self.packet.is_ipv6 => Match::No,
-                Some(network) => remote.is_in(&network),
-                None => Match::Yes,
-            };
-            Match::all([(failsafe.protocol == self.packet.protocol).into(), serving.has_port(failsafe.port), is_near])
-        }))
-    }
-
-    /// Returns whether a policy of this stage allows the packet.
-    fn tiers(&mut self) -> Flow<bool> {
-        'tiers: for tier in self.policies().chunk_by(|a, b| a.tier_name == b.tier_name) {
-            self.place.tier = Some(tier[0].tier_name.clone());
-            // The agent's own tiers are in every answer, so they are shown only where they decide.
-            let shown = if tier[0].is_added() { self.steps.len() } else { usize::MAX };
-            for policy in tier {
-                let staged = if policy.is_staged { " (staged)" } else { "" };
-                self.place.policy = Some(format!("{}{staged}", policy.name));
-                if let Some(field) = policy.value.unknown_field() {
-                    self.give_up(&format!("its field {field} is not understood"))?;
-                }
-                match self.rules(policy.value.rules(self.direction))? {
-                    Some(Action::Pass) => {
-                        self.steps.truncate(shown);
-                        continue 'tiers;
-                    }
-                    Some(_) => return Ok(true),
-                    None => {}
-                }
-            }
-            self.place.policy = None;
-            if tier[0].tier_drops() {
-                let missing = if tier[0].tier.is_none() { ", which does not exist," } else { "" };
-                return self
-                    .deny(StepCause::EndOfTier, &format!("no rule of the tier{missing} decides, so its end drops"));
-            }
-            self.note(StepCause::EndOfTier, Some("pass"), "no rule of the tier decides, and its end passes");
-            self.steps.truncate(shown);
-        }
-        Ok(false)
-    }
-
-    fn profiles(&mut self) -> Flow {
-        self.enter(PolicyStage::Normal);
-        for name in &self.firewall.endpoint.profiles {
-            self.place.profile = Some(name.clone());
-            let Some(value) = self.firewall.cluster.profile_rules.get(&**name) else {
-                return self.deny(StepCause::Other, "it does not exist, so Felix drops everything");
-            };
-            let profile = object::<ProfileRules>(value).filter(|profile| !profile.has_unknown_field());
-            let Some(profile) = profile else { return self.give_up("it is not understood") };
-            let rules = profile.rules(self.direction);
-            // What a Pass does there depends on marks that earlier tiers leave behind.
-            if rules.iter().any(|rule| rule::parse(rule).is_ok_and(|rule| rule.action == Action::Pass)) {
-                self.give_up("it has a Pass rule")?;
-            }
-            if self.rules(rules)?.is_some() {
-                return Ok(());
-            }
-        }
-        self.place.profile = None;
-        self.deny(StepCause::EndOfProfiles, "no policy and no profile allows it")
-    }
-
-    /// Goes on with Allow or Pass, or with `None` if no rule decides.
-    fn rules(&mut self, rules: &[Value]) -> Flow<Option<Action>> {
-        for (index, json) in rules.iter().enumerate() {
-            self.place.rule = Some(index + 1);
-            let rule = rule::parse(json).or_else(|cause| self.give_up(&cause))?;
-            let found = rule::matches(&rule, &self.packet, self.firewall.cluster);
-            // Whether a packet is logged changes nothing.
-            if found == Match::Yes || (rule.action != Action::Log && self.decide(found)?) {
-                let detail = rule::describe(json) + &rule::selected(&rule, &self.packet);
-                self.note(StepCause::Rule, Some(rule.action.into()), &detail);
-                self.place.rule = None;
-                match rule.action {
-                    Action::Log => {}
-                    Action::Deny => return Err(Verdict::Denied),
-                    action => return Ok(Some(action)),
-                }
-            }
-        }
-        self.place.rule = None;
-        self.note(StepCause::NoMatch, None, "no rule decides");
-        Ok(None)
-    }
-
-    fn enter(&mut self, stage: PolicyStage) {
-        self.place = FirewallStep { stage, reply: self.place.reply, ..FirewallStep::default() };
-    }
-
-    fn decide(&mut self, found: Match) -> Flow<bool> {
-        if let Match::Unknown(cause) = found { self.give_up(cause) } else { Ok(found == Match::Yes) }
-    }
-
-    fn deny<T>(&mut self, cause: StepCause, detail: &str) -> Flow<T> {
-        self.note(cause, Some("deny"), detail);
-        Err(Verdict::Denied)
-    }
-
-    fn give_up<T>(&mut self, cause: &str) -> Flow<T> {
-        self.note(StepCause::Other, Some("unknown"), cause);
-        Err(Verdict::Unknown)
-    }
-
-    fn note(&mut self, cause: StepCause, action: Option<&str>, detail: &str) {
-        if self.steps.len() < MAX_STEPS || matches!(action, Some("allow" | "deny" | "unknown")) {
-            let (action, detail) = (action.map(str::to_owned), detail.to_owned());
-            self.steps.push(FirewallStep { cause, action, detail, ..self.place.clone() });
-        }
-    }
-
-    /// Those of the stage and the direction that the walk is in.
-    fn policies(&self) -> Vec<&'w ApplyingPolicy> {
-        let only_forwarding = self.is_forwarded() && self.place.stage == PolicyStage::Normal;
-        let applies = |policy: &&ApplyingPolicy| {
-            policy.stage() == self.place.stage
-                && policy.value.governs(self.direction)
-                && (policy.value.apply_on_forward || !only_forwarding)
+impl PolicyChains {
+    fn of(policies: &[Arc<FirewallPolicy>]) -> Self {
+        let chains = |stage, is_forward: bool| {
+            DIRECTIONS.map(|direction| {
+                let applies = |policy: &ApplyingPolicy| {
+                    policy.stage() == stage
+                        && policy.value.governs(direction)
+                        && (policy.value.apply_on_forward || !is_forward)
+                };
+                policies.iter().filter(|policy| applies(&policy.applying)).cloned().collect()
+            })
         };
-        self.firewall.policies.iter().copied().filter(applies).collect()
+        Self {
+            untracked: chains(PolicyStage::Untracked, false),
+            pre_dnat: chains(PolicyStage::PreDnat, false),
+            normal: chains(PolicyStage::Normal, false),
+            forward: chains(PolicyStage::Normal, true),
+        }
+    }
+
+    pub(crate) fn chain(&self, stage: PolicyStage, direction: Direction, is_forwarded: bool) -> &[Arc<FirewallPolicy>] {
+        let chains = match stage {
+            PolicyStage::Untracked => &self.untracked,
+            PolicyStage::PreDnat => &self.pre_dnat,
+            PolicyStage::Normal if is_forwarded => &self.forward,
+            PolicyStage::Normal => &self.normal,
+        };
+        &chains[direction as usize]
+    }
+
+    /// The policies that govern a direction, in the order in which a packet meets them.
+    pub(crate) fn governing(&self, direction: Direction) -> impl Iterator<Item = &FirewallPolicy> {
+        let stages = [&self.untracked, &self.pre_dnat, &self.normal];
+        stages.into_iter().flat_map(move |chains| &chains[direction as usize]).map(|policy| &**policy)
+    }
+}
+
+impl Firewall {
+    /// It has those of `policies` that are in force, and no failsafes.
+    pub(crate) fn new(
+        cluster: &ClusterPolicy<'_>,
+        endpoint: &LabelledEndpoint,
+        policies: Vec<ApplyingPolicy>,
+        additions: Option<&Additions>,
+        staging: Staging<'_>,
+    ) -> Self {
+        let has_forward_tiers =
+            policies.iter().any(|it| it.stage() == PolicyStage::Normal && it.value.apply_on_forward);
+        let read = |applying: ApplyingPolicy| {
+            let value = &applying.value;
+            let rules =
+                DIRECTIONS.map(|way| FirewallRule::list(if value.governs(way) { value.rules(way) } else { &[] }));
+            Arc::new(FirewallPolicy { applying, rules })
+        };
+        let mut policies = Vec::from_iter(policies.into_iter().filter(|it| cluster.is_in_force(it, staging)).map(read));
+        let mut orders = vec![PolicyChains::of(&policies)];
+        let as_older = |a: &Arc<FirewallPolicy>, b: &Arc<FirewallPolicy>| {
+            let (a, b) = (&a.applying, &b.applying);
+            a.stage().cmp(&b.stage()).then_with(|| a.compare(b, TieBreak::LegacyName))
+        };
+        if policies.iter().any(|it| it.applying.has_legacy_key())
+            && !policies.is_sorted_by(|a, b| as_older(a, b).is_le())
+        {
+            policies.sort_by(as_older);
+            orders.push(PolicyChains::of(&policies));
+        }
+        let spared = |direction, is_untracked| {
+            let rules = additions.iter().flat_map(|additions| additions.spared(direction, is_untracked));
+            rules.filter_map(|rule| rule::parse(&rule).ok()).collect()
+        };
+        let check_is_off = cluster.setting(&endpoint.host, "DisableConntrackInvalidCheck");
+        let mut firewall = Self {
+            orders,
+            profiles: endpoint.profiles.iter().map(|name| (name.clone(), cluster.profile(name))).collect(),
+            failsafes: Default::default(),
+            spared_untracked: DIRECTIONS.map(|direction| spared(direction, true)),
+            spared_pre_dnat: spared(Direction::Ingress, false),
+            services: ServiceAddresses::default(),
+            drops_invalid: additions.is_none() && check_is_off.is_none_or(|value| value.eq_ignore_ascii_case("false")),
+            has_forward_tiers,
+        };
+        firewall.services = ServiceAddresses::named_by(cluster, firewall.rules());
+        firewall
+    }
+
+    /// Those of its policies and profiles that are understood.
+    pub(crate) fn rules(&self) -> impl Iterator<Item = &PolicyRule> {
+        let of_policies = DIRECTIONS
+            .into_iter()
+            .flat_map(|way| self.orders[0].governing(way).flat_map(move |policy| &policy.rules[way as usize]));
+        let of_profiles = self.profiles.iter().filter_map(|(_, profile)| match profile {
+            FirewallProfile::Rules(rules) => Some(rules),
+            FirewallProfile::Missing | FirewallProfile::NotUnderstood => None,
+        });
+        of_policies.chain(of_profiles.flatten().flatten()).filter_map(|rule| rule.parsed.as_ref().ok())
+    }
+}
+
+impl ClusterPolicy<'_> {
+    fn profile(&self, name: &str) -> FirewallProfile {
+        let Some(value) = self.profile_rules.get(name) else { return FirewallProfile::Missing };
+        match object::<ProfileRules>(value).filter(|profile| !profile.has_unknown_field()) {
+            Some(profile) => FirewallProfile::Rules(DIRECTIONS.map(|way| FirewallRule::list(profile.rules(way)))),
+            None => FirewallProfile::NotUnderstood,
+        }
     }
 }

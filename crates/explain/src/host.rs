@@ -1,24 +1,30 @@
-//! A host's side of a connection: the interfaces that it may use, and the ports that are sent elsewhere.
+//! A host's side of a connection: what its endpoints enforce, and the ports that are sent elsewhere.
 
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use serval_calico::{
     Direction,
     api::NON_CLUSTER_HOST_LABEL,
     failsafe::{self, Failsafe},
 };
-use serval_report::{Network, Translation};
+use serval_report::Translation;
 
 use crate::{
     Additions, ClusterPolicy, FirewallStep, HostFacts, PolicyStage, SideExplanation, Verdict,
     additions::LOOPBACK_ENDPOINT,
     connection::ResolvedQuestion,
     endpoint::{LabelledEndpoint, Unreadable},
-    firewall::{Firewall, PacketPath},
+    firewall::Firewall,
+    interfaces::{HostInterfaces, InterfaceFilter},
+    networks::everywhere,
     packet::{Packet, PacketEnd},
     peer::{ResolvedPeer, listed},
-    policy::ApplyingPolicy,
+    policy::{ApplyingPolicy, Staging},
+    walk::PacketPath,
 };
+
+pub(crate) const OWN_PODS: &str = "a node's own settings decide its traffic with its pods";
 
 impl ClusterPolicy<'_> {
     /// What the agent of `host` adds. One that has said nothing is taken to be current, and to have the cluster's lists.
@@ -87,52 +93,43 @@ pub(crate) fn added_endpoints(host: &str, additions: Option<&Additions>) -> Resu
     additions.map_or(Ok(Vec::new()), |additions| read_added(additions, |added| added.endpoints_of(host)))
 }
 
-/// What decides a question at one host, whichever interface the connection uses.
-struct HostSide<'h> {
-    asked: &'h ResolvedQuestion<'h>,
-    endpoints: &'h [LabelledEndpoint],
-    network: Option<&'h Network>,
-    additions: Option<&'h Additions>,
+/// What decides at one host, whichever interface a connection uses.
+pub(crate) struct HostSide<'h> {
+    cluster: &'h ClusterPolicy<'h>,
+    pub(crate) interfaces: HostInterfaces,
+    additions: Option<Additions>,
     failsafes: [Vec<Failsafe>; 2],
+    staging: Staging<'h>,
 }
 
 impl ResolvedQuestion<'_> {
+    /// `own` is the host's address, if that is known.
     pub(crate) fn at_host(
         &self,
-        host: &str,
-        endpoints: &[LabelledEndpoint],
+        (host, own): (&str, Option<IpAddr>),
         other: &ResolvedPeer,
         direction: Direction,
         packet: &Packet<'_>,
     ) -> Result<SideExplanation, Unreadable> {
         let facts = self.question.hosts.get(host);
         if other.pod().is_some_and(|pod| pod.host == host) {
-            return Ok(SideExplanation::unknown("a node's own settings decide its traffic with its pods"));
+            return Ok(SideExplanation::unknown(OWN_PODS));
         }
-        if let Some(cause) = facts.and_then(|facts| facts.diverges.as_ref()) {
-            return Ok(SideExplanation::unknown(format!("its firewall is not the one that policy describes: {cause}")));
+        if let Some(cause) = facts.and_then(HostFacts::divergence) {
+            return Ok(SideExplanation::unknown(cause));
         }
-        let additions = self.cluster.additions(host, facts);
-        // An agent that adds rules gives Felix no failsafes.
-        let failsafes =
-            if additions.is_some() { Some(Default::default()) } else { self.cluster.felixs_failsafes(host, facts) };
-        let Some(failsafes) = failsafes else {
-            return Ok(SideExplanation::unknown("its failsafe ports are malformed"));
+        let at = match HostSide::new(self.cluster, host, facts, self.question.staging()) {
+            Ok(at) => at,
+            Err(cause) => return Ok(SideExplanation::unknown(cause)),
         };
-        let network = facts.and_then(|facts| facts.network.as_ref());
-        let at = HostSide { asked: self, endpoints, network, additions: additions.as_ref(), failsafes };
-        let added = added_endpoints(host, at.additions)?;
         let is_to_itself = other.host() == Some(host);
-        let candidates = match (is_to_itself, direction) {
-            _ if self.is_ipv6 && network.is_some_and(|network| network.has_unfiltered_ipv6) => vec![None],
-            (true, _) => {
-                let named = |interface| endpoints.iter().chain(&added).find(|it| it.interface == interface);
-                vec![named("lo").or(named("*"))]
-            }
-            (_, Direction::Egress) => at.filters(&packet.source, &packet.destination),
-            (_, Direction::Ingress) => at.filters(&packet.destination, &packet.source),
+        let candidates = match direction {
+            _ if at.interfaces.is_unfiltered(self.is_ipv6) => vec![None],
+            _ if is_to_itself => vec![at.interfaces.loopback()],
+            Direction::Egress => at.interfaces.between(own, packet.destination.addresses),
+            Direction::Ingress => at.interfaces.between(own, packet.source.addresses),
         };
-        let translations = network.iter().flat_map(|network| &network.translations);
+        let translations = at.interfaces.network.iter().flat_map(|network| &network.translations);
         let is_arriving = direction == Direction::Ingress && !is_to_itself;
         let translations = Vec::from_iter(translations.filter(|it| is_arriving && may_translate(it, packet)));
 
@@ -148,22 +145,41 @@ impl ResolvedQuestion<'_> {
 }
 
 impl<'h> HostSide<'h> {
-    fn firewall<'f>(&'f self, endpoint: &'f LabelledEndpoint, policies: &'f [ApplyingPolicy]) -> Firewall<'f> {
-        Firewall { failsafes: self.failsafes.clone(), ..self.asked.firewall(endpoint, policies, self.additions) }
+    /// The error says why nothing can be known of the host's firewall.
+    pub(crate) fn new(
+        cluster: &'h ClusterPolicy<'h>,
+        host: &str,
+        facts: Option<&HostFacts>,
+        staging: Staging<'h>,
+    ) -> Result<Self, String> {
+        let additions = cluster.additions(host, facts);
+        // An agent that adds rules gives Felix no failsafes.
+        let failsafes =
+            if additions.is_some() { Some(Default::default()) } else { cluster.felixs_failsafes(host, facts) };
+        let failsafes = failsafes.ok_or("its failsafe ports are malformed")?;
+        let mut endpoints = cluster.endpoints_of(host).map_err(|error| error.to_string())?;
+        endpoints.extend(added_endpoints(host, additions.as_ref()).map_err(|error| error.to_string())?);
+        let interfaces = HostInterfaces { endpoints, network: facts.and_then(|facts| facts.network.clone()) };
+        Ok(Self { cluster, interfaces, additions, failsafes, staging })
     }
 
-    /// The way through one HostEndpoint, or with `None` through an open interface.
+    pub(crate) fn firewall(&self, endpoint: &LabelledEndpoint) -> Result<Firewall, Unreadable> {
+        let additions = self.additions.as_ref();
+        let policies = self.cluster.policies_at(endpoint, &self.interfaces.endpoints, additions)?;
+        let firewall = Firewall::new(self.cluster, endpoint, policies, additions, self.staging);
+        Ok(Firewall { failsafes: self.failsafes.clone(), ..firewall })
+    }
+
     fn through(
         &self,
-        endpoint: Option<&LabelledEndpoint>,
+        endpoint: InterfaceFilter<'_>,
         direction: Direction,
         packet: &Packet<'_>,
         translations: &[&Translation],
     ) -> Result<SideExplanation, Unreadable> {
-        let cluster = self.asked.cluster;
-        let policies = endpoint.map_or(Ok(Vec::new()), |it| cluster.policies_at(it, self.endpoints, self.additions))?;
-        let explain = |route: PacketPath<'_>| match endpoint {
-            Some(endpoint) => self.firewall(endpoint, &policies).explain(direction, packet, route),
+        let firewall = endpoint.map(|endpoint| self.firewall(endpoint)).transpose()?;
+        let explain = |route: PacketPath<'_>| match &firewall {
+            Some(firewall) => firewall.explain(direction, packet, route),
             None => {
                 SideExplanation::unfiltered("no HostEndpoint covers the connection's interface, so nothing is filtered")
             }
@@ -171,11 +187,13 @@ impl<'h> HostSide<'h> {
         let mut side = explain(PacketPath::Direct);
         side.endpoint = endpoint.map(|endpoint| endpoint.name.clone());
         let untranslated = side.verdict;
-        let is_own = |ip: IpAddr| ip.is_loopback() || self.network.is_some_and(|it| it.addresses.contains_key(&ip));
+        let is_own = |ip| self.interfaces.is_own(ip);
+        let may_be_own = |ip| self.interfaces.network.as_ref().is_some_and(|it| it.may_have_unlisted(ip));
         for &&Translation { to_address: address, to_ports, .. } in translations {
-            let members = cluster.members(address, packet.is_ipv6)?;
+            let members = self.cluster.members(address, packet.is_ipv6)?;
             let ports = to_ports.map(|(first, last)| first..=last).or(packet.destination.ports.clone());
-            let after = Packet { destination: PacketEnd { address, ports, members: &members }, ..packet.clone() };
+            let addresses = address.map_or(everywhere(packet.is_ipv6), IpNet::from);
+            let after = Packet { destination: PacketEnd { addresses, ports, members: &members }, ..packet.clone() };
             let target = address.map_or("another address".to_owned(), |address| address.to_string());
             let port = to_ports.filter(|(first, last)| first == last).map(|(port, _)| format!(" port {port}"));
             // A translation may have conditions that were not reported, so a verdict must hold both ways.
@@ -186,79 +204,34 @@ impl<'h> HostSide<'h> {
                     false => side.doubt(format!("it is {untranslated}, but {verdict} {way}"), false),
                 }
             };
-            if address.is_none_or(|ip| is_own(ip) || self.network.is_some_and(|it| it.may_have_unlisted(ip))) {
+            if address.is_none_or(|ip| is_own(ip) || may_be_own(ip)) {
                 compare("redirects", explain(PacketPath::Redirected(&after)).verdict);
             }
             if !address.is_some_and(is_own) {
-                compare("forwards", explain(PacketPath::Forwarded(&after)).verdict.and(self.leaves(&after)?));
+                compare("forwards", explain(PacketPath::Forwarded(Some(&after))).verdict.and(self.leaves(&after)?));
             }
         }
         Ok(side)
     }
 
-    /// The verdict for a forwarded packet on its way out, which may be by any interface.
+    /// The verdict for a translated packet on its way out, which may be by any interface.
     fn leaves(&self, packet: &Packet<'_>) -> Result<Verdict, Unreadable> {
-        let is_all_covered = self.endpoints.iter().any(LabelledEndpoint::is_on_every_interface);
-        let mut verdicts = Vec::from_iter((!is_all_covered).then_some(Verdict::Allowed));
-        for endpoint in self.endpoints.iter().filter(|endpoint| endpoint.interface != "lo") {
-            let mut policies = self.asked.cluster.policies_with(endpoint, self.additions)?;
-            policies.retain(|policy| policy.stage() == PolicyStage::Normal);
-            let through = |route| self.firewall(endpoint, &policies).explain(Direction::Egress, packet, route);
-            let side = through(PacketPath::Forwarded(packet));
-            let is_decided = side.verdict != Verdict::Allowed
-                || side.steps.iter().any(|step| step.action.as_deref() == Some("allow"))
-                || !policies.iter().any(|policy| policy.value.apply_on_forward);
-            // Felix may hold a translated packet that no rule has allowed out to the rules for the host's own traffic.
-            let is_sure = is_decided || through(PacketPath::Direct).verdict == Verdict::Allowed;
-            verdicts.push(if is_sure { side.verdict } else { Verdict::Unknown });
+        let mut verdicts = Vec::new();
+        for endpoint in self.interfaces.any() {
+            let firewall = endpoint.map(|endpoint| self.firewall(endpoint)).transpose()?;
+            let route = PacketPath::Leaving { is_translated: true };
+            verdicts.push(firewall.map_or(Verdict::Allowed, |it| it.explain(Direction::Egress, packet, route).verdict));
         }
         verdicts.dedup();
         Ok(if let [verdict] = verdicts[..] { verdict } else { Verdict::Unknown })
     }
-
-    /// The HostEndpoints that may be the one for the connection's interface. `None` stands for an open interface.
-    ///
-    /// A host takes a packet for any of its addresses on any interface, so the way to the peer counts too.
-    fn filters(&self, own: &PacketEnd<'_>, peer: &PacketEnd<'_>) -> Vec<Option<&'h LabelledEndpoint>> {
-        let &Self { asked, endpoints, network, .. } = self;
-        let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
-        let specific =
-            || endpoints.iter().filter(|endpoint| !endpoint.is_on_every_interface() && endpoint.interface != "lo");
-        let winner = |of: &'h LabelledEndpoint| {
-            specific().find(|it| it.name == of.name || !of.interface.is_empty() && it.interface == of.interface)
-        };
-        if let Some(network) = network {
-            let named = |name: &Option<String>| specific().find(|it| Some(&it.name) == name.as_ref()).or(everywhere);
-            let known = own.address.and_then(|address| network.addresses.get(&address));
-            let (Some(of_address), Some(routes)) = (known, &network.routes) else {
-                return specific().map(winner).chain([everywhere]).collect();
-            };
-            let leads_there = |route: &ipnet::IpNet| {
-                peer.address.map_or(route.addr().is_ipv6() == asked.is_ipv6, |address| route.contains(&address))
-            };
-            let ways = routes.iter().filter(|(route, _)| leads_there(route));
-            let longest = ways.clone().map(|(route, _)| route.prefix_len()).max();
-            let ways = ways.filter(|(route, _)| peer.address.is_none() || Some(route.prefix_len()) == longest);
-            return [of_address].into_iter().chain(ways.map(|(_, name)| name)).map(named).collect();
-        }
-        if let Some(listing) = specific().find(|endpoint| own.address.is_some_and(|address| endpoint.has(address))) {
-            return vec![winner(listing)];
-        }
-        let lists_others =
-            |endpoint: &LabelledEndpoint| endpoint.addresses().any(|other| other.is_ipv6() == asked.is_ipv6);
-        let mut possible = Vec::from_iter(specific().filter(|endpoint| !lists_others(endpoint)).map(winner));
-        if possible.is_empty() || everywhere.is_some() {
-            possible.push(everywhere);
-        }
-        possible
-    }
 }
 
 fn may_translate(translation: &Translation, packet: &Packet<'_>) -> bool {
-    let PacketEnd { address, ports, .. } = &packet.destination;
+    let PacketEnd { addresses, ports, .. } = &packet.destination;
     let overlaps = |(first, last)| ports.as_ref().is_some_and(|ports| first <= *ports.end() && *ports.start() <= last);
     translation.ipv6 == packet.is_ipv6
         && translation.protocol.is_none_or(|protocol| protocol == packet.protocol.0)
-        && translation.address.zip(*address).is_none_or(|(matched, address)| matched == address)
+        && translation.address.is_none_or(|matched| addresses.contains(&matched))
         && translation.ports.is_none_or(overlaps)
 }

@@ -2,6 +2,7 @@
 //!
 //! The crate has no I/O, clock or thread. It reads the keys of Felix's syncer, and follows the order of Felix's iptables
 //! rules. Where the outcome rests on something that those keys do not show, the verdict is [`Verdict::Unknown`].
+//! [`FlowJudge`] does the same for the flows that a host has counted, and [`PeerDirectory`] names their ends.
 //!
 //! ```
 //! use serval_explain::{ClusterPolicy, Question, Verdict};
@@ -23,23 +24,32 @@
 mod additions;
 mod answer;
 mod applying;
+mod branches;
 mod cluster;
 mod connection;
+mod directory;
 mod endpoint;
 mod exposure;
 mod firewall;
 mod host;
+mod interfaces;
+mod judge;
+mod members;
+mod networks;
 mod packet;
 mod peer;
 mod policy;
 mod question;
 mod revisions;
 mod rule;
+mod walk;
 
 pub use additions::Additions;
 pub use answer::{Explanation, FirewallStep, Party, PolicyStage, SideExplanation, StepCause, Unanswerable, Verdict};
 pub use applying::{AppliedPolicy, EndpointPolicies, PolicyHosts};
 pub use cluster::ClusterPolicy;
+pub use directory::PeerDirectory;
 pub use exposure::EndpointExposure;
+pub use judge::FlowJudge;
 pub use question::{ConnectionArgs, HostFacts, Question};
 pub use revisions::{HeldVersion, KindRevisions, StoreRevisions};

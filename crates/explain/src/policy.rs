@@ -27,6 +27,9 @@ pub(crate) struct ApplyingPolicy {
     pub(crate) value: PolicyValue,
 }
 
+/// `Some` takes the staged policies to be enforced, and has the policies whose deletion is staged.
+pub(crate) type Staging<'s> = Option<&'s [PolicyName]>;
+
 /// How policies of equal order are sorted.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum TieBreak {
@@ -57,6 +60,11 @@ impl ApplyingPolicy {
     pub(crate) fn is_named(&self, other: &PolicyName) -> bool {
         (&self.name.kind, &self.name.namespace) == (&other.kind, &other.namespace)
             && self.own_name(&self.name) == self.own_name(other)
+    }
+
+    /// Its name in an answer.
+    pub(crate) fn title(&self) -> String {
+        format!("{}{}", self.name, if self.is_staged { " (staged)" } else { "" })
     }
 
     pub(crate) fn has_legacy_key(&self) -> bool {
@@ -120,8 +128,18 @@ impl ClusterPolicy<'_> {
         Ok(policies)
     }
 
+    /// Whether a policy is taken to be enforced. A staged policy replaces the one of its name, even where it selects
+    /// other endpoints.
+    pub(crate) fn is_in_force(&self, policy: &ApplyingPolicy, staging: Staging<'_>) -> bool {
+        match (staging, policy.is_staged) {
+            (None, is_staged) => !is_staged,
+            (Some(_), true) => !policy.value.is_ignored(),
+            (Some(deletions), false) => !deletions.iter().any(|name| policy.is_named(name)) && !self.has_staged(policy),
+        }
+    }
+
     /// Whether a staged policy would take the place of this one.
-    pub(crate) fn has_staged(&self, enforced: &ApplyingPolicy) -> bool {
+    fn has_staged(&self, enforced: &ApplyingPolicy) -> bool {
         let is_it = |(parts, (_, value)): &(PolicyKey<'_>, Pair<'_>)| {
             parts.is_staged()
                 && enforced.is_named(&parts.name())

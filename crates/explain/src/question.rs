@@ -87,6 +87,11 @@ impl From<HostReport> for HostFacts {
 }
 
 impl HostFacts {
+    /// Why no verdict can be given for the host.
+    pub(crate) fn divergence(&self) -> Option<String> {
+        self.diverges.as_ref().map(|cause| format!("its firewall is not the one that policy describes: {cause}"))
+    }
+
     /// Each of its addresses, with the HostEndpoint that is for that address's interface alone.
     pub(crate) fn addresses(&self) -> impl Iterator<Item = (&IpAddr, &Option<String>)> {
         self.network.iter().flat_map(|network| &network.addresses)
@@ -96,6 +101,11 @@ impl HostFacts {
 impl Question {
     pub fn new(connection: ConnectionArgs) -> Self {
         Self { connection, staged_deletions: Vec::new(), hosts: BTreeMap::new(), own_host: None }
+    }
+
+    /// The staged deletions, if the staged policies are taken to be enforced.
+    pub(crate) fn staging(&self) -> Option<&[PolicyName]> {
+        self.connection.staged.then_some(&self.staged_deletions[..])
     }
 
     pub fn tcp(from: &str, to: &str, port: u16) -> Self {

@@ -1,5 +1,7 @@
 //! Whether a packet matches a rule.
 
+use std::collections::HashMap;
+
 use ipnet::IpNet;
 use serde_json::Value;
 use serval_calico::{
@@ -10,7 +12,8 @@ use serval_calico::{
 use crate::{
     ClusterPolicy,
     endpoint::LabelledEndpoint,
-    packet::{Match, Packet, PacketEnd, UNKNOWN_ADDRESS},
+    networks::NetworkIndex,
+    packet::{Doubt, Match, Packet, PacketEnd},
     peer::listed,
 };
 
@@ -18,8 +21,41 @@ use crate::{
 const MAX_SHOWN_CHARS: usize = 300;
 /// Ports that one iptables rule can hold. A range takes two.
 const PORTS_PER_RULE: usize = 15;
-const THIRD_LIST: &str =
-    "it has three or more long lists of ports and nets, and Felix's rules check only the first two";
+
+/// The addresses of each Service that some rules name, each with the ports that it serves.
+#[derive(Default)]
+pub(crate) struct ServiceAddresses(HashMap<String, NetworkIndex<Vec<(Protocol, u16)>>>);
+
+impl ServiceAddresses {
+    pub(crate) fn named_by<'r>(cluster: &ClusterPolicy<'_>, rules: impl Iterator<Item = &'r PolicyRule>) -> Self {
+        let read = |service: &String| {
+            let mut entries = Vec::new();
+            for slice in cluster.slices_of(service) {
+                let ports = slice.ports.into_iter().flatten();
+                let ports = ports.filter_map(|it| it.protocol.as_deref().unwrap_or("TCP").parse().ok().zip(it.port));
+                let ports = Vec::from_iter(ports);
+                let addresses = slice.endpoints.into_iter().flatten().flat_map(|endpoint| endpoint.addresses);
+                let addresses = addresses.filter_map(|text| text.parse::<std::net::IpAddr>().ok());
+                entries.extend(addresses.map(|address| (address.into(), ports.clone())));
+            }
+            NetworkIndex::new(entries)
+        };
+        let mut services = HashMap::new();
+        for service in rules.flat_map(|rule| [rule.source.service(), rule.destination.service()]).flatten() {
+            services.entry(service).or_insert_with_key(read);
+        }
+        Self(services)
+    }
+
+    /// Whether the Service that `criteria` may name has the end's address, with ports that pass `test`.
+    fn has(&self, criteria: &Criteria, end: &PacketEnd<'_>, test: impl Fn(&[(Protocol, u16)]) -> Match) -> Match {
+        let Some(service) = criteria.service() else { return Match::Yes };
+        let Some(index) = self.0.get(&service) else { return Match::No };
+        let of_part = |ports: &Vec<_>| Match::all([Match::Unknown(Doubt::Address), test(ports)]);
+        let parts = index.inside(end.addresses).map(of_part).find(|found| *found != Match::No);
+        Match::any(index.holding(end.addresses).map(|ports| test(ports)).chain(parts))
+    }
+}
 
 /// What a rule asks for, as Felix gets it.
 pub(crate) fn describe(rule: &Value) -> String {
@@ -44,60 +80,65 @@ pub(crate) fn parse(rule: &Value) -> Result<PolicyRule, String> {
     Ok(parsed)
 }
 
-pub(crate) fn matches(rule: &PolicyRule, packet: &Packet<'_>, cluster: &ClusterPolicy<'_>) -> Match {
-    let is_icmp = |negated: usize| {
-        let (kind, code) = (rule.icmp_type[negated]?, rule.icmp_code[negated]);
-        Some(packet.icmp.is_some_and(|own| own.0 == kind && code.is_none_or(|code| own.1 == code)))
-    };
+pub(crate) fn matches(rule: &PolicyRule, packet: &Packet<'_>, services: &ServiceAddresses) -> Match {
     let sides = [(&rule.source, &packet.source), (&rule.destination, &packet.destination)];
     let fits = rule.is_ipv6.is_none_or(|is_ipv6| is_ipv6 == packet.is_ipv6)
         && rule.protocol[0].is_none_or(|protocol| protocol == packet.protocol)
         && rule.protocol[1] != Some(packet.protocol)
-        && is_icmp(0) != Some(false)
-        && is_icmp(1) != Some(true)
         && sides.iter().all(|(criteria, _)| is_for_version(criteria, packet.is_ipv6));
     if !fits {
         return Match::No;
     }
+    // Most rules fail on a port or a net, which spares the selectors.
+    let lists = on_lists(sides, packet);
+    if lists == Match::No {
+        return lists;
+    }
+    let rest = sides
+        .into_iter()
+        .flat_map(|(criteria, end)| [on_selectors(criteria, end), on_negations(criteria, end, packet)]);
+    Match::all([lists, on_icmp(rule, packet), on_services(rule, packet, services)].into_iter().chain(rest))
+}
 
+/// The lists of ports and nets that are not negated.
+fn on_lists(sides: [(&Criteria, &PacketEnd<'_>); 2], packet: &Packet<'_>) -> Match {
     // In the order in which Felix renders them. Each says whether it takes several iptables rules.
-    let ports = sides.map(|(criteria, end)| on_ports(criteria, end, packet.protocol));
-    let nets = sides.map(|(criteria, end)| on_nets(criteria, end, packet.is_ipv6));
-    let (long, short): (Vec<_>, Vec<_>) = ports.into_iter().chain(nets).partition(|(_, is_long)| *is_long);
-    let mut long = long.into_iter().map(|(found, _)| found);
-    let checked = Match::all(long.by_ref().take(2).chain(short.into_iter().map(|(found, _)| found)));
-    let unchecked = Some(Match::all(long)).filter(|found| *found != Match::No).unwrap_or(Match::Unknown(THIRD_LIST));
-    let rest =
-        sides.map(|(criteria, end)| Match::all([on_selectors(criteria, end), on_negations(criteria, end, packet)]));
-    Match::all([checked, unchecked, on_services(rule, packet, cluster)].into_iter().chain(rest))
+    let ports = sides.into_iter().map(|(criteria, end)| on_ports(criteria, end, packet.protocol));
+    let nets = sides.into_iter().map(|(criteria, end)| on_nets(criteria, end, packet.is_ipv6));
+    let mut long_lists = 0;
+    Match::all(ports.chain(nets).map(|(found, is_long)| {
+        long_lists += usize::from(is_long);
+        if is_long && long_lists > 2 && found == Match::No { Match::Unknown(Doubt::ThirdList) } else { found }
+    }))
+}
+
+fn on_icmp(rule: &PolicyRule, packet: &Packet<'_>) -> Match {
+    let is_listed = |negated: usize| {
+        let (kind, code) = (rule.icmp_type[negated]?, rule.icmp_code[negated]);
+        let is_it = |own: (u8, u8)| (own.0 == kind && code.is_none_or(|code| own.1 == code)).into();
+        Some(packet.icmp.map_or(Match::Unknown(Doubt::IcmpType), is_it))
+    };
+    Match::all([is_listed(0).unwrap_or(Match::Yes), !is_listed(1).unwrap_or(Match::No)])
 }
 
 /// The objects by which a packet that matches has passed the rule's selectors.
 pub(crate) fn selected(rule: &PolicyRule, packet: &Packet<'_>) -> String {
     let ends = [("source", &rule.source, &packet.source), ("destination", &rule.destination, &packet.destination)];
     let named = ends.into_iter().filter_map(|(name, criteria, end)| {
-        let members = end.members.iter().filter(|member| selects(criteria, member));
+        let members = end.members.listed.iter().map(|(member, _)| member).filter(|member| selects(criteria, member));
         let members = listed(members.map(|member| format!("the {} {}", member.kind, member.name)));
         (!members.is_empty()).then(|| format!("; the {name}'s selector matches {members}"))
     });
     named.collect()
 }
 
-fn on_services(rule: &PolicyRule, packet: &Packet<'_>, cluster: &ClusterPolicy<'_>) -> Match {
-    let certain = |end: &PacketEnd<'_>, found| match found {
-        Match::Yes if end.address.is_none() => Match::Unknown(UNKNOWN_ADDRESS),
-        found => found,
+fn on_services(rule: &PolicyRule, packet: &Packet<'_>, services: &ServiceAddresses) -> Match {
+    let is_served = |ports: &[(Protocol, u16)]| {
+        let ports = ports.iter().filter(|(protocol, _)| *protocol == packet.protocol);
+        Match::any(ports.map(|(_, port)| packet.destination.has_port(*port)))
     };
-    let is_listed = |service: String| !cluster.slices_of(&service, packet.source.address).is_empty();
-    let from = rule.source.service().map(|service| certain(&packet.source, is_listed(service).into()));
-    let to = rule.destination.service().map(|service| {
-        let slices = cluster.slices_of(&service, packet.destination.address);
-        let ports = slices.iter().flat_map(|slice| slice.ports.iter().flatten());
-        let ports = ports.filter(|port| port.protocol.as_deref().unwrap_or("TCP").parse() == Ok(packet.protocol));
-        let tests = ports.filter_map(|port| port.port).map(|port| packet.destination.has_port(port));
-        certain(&packet.destination, Match::any(tests))
-    });
-    Match::all(from.into_iter().chain(to))
+    let from = services.has(&rule.source, &packet.source, |_| Match::Yes);
+    Match::all([from, services.has(&rule.destination, &packet.destination, is_served)])
 }
 
 fn of_version(nets: &[IpNet], is_ipv6: bool) -> impl Iterator<Item = &IpNet> {
@@ -110,9 +151,9 @@ fn is_for_version(criteria: &Criteria, is_ipv6: bool) -> bool {
 }
 
 fn on_nets(criteria: &Criteria, end: &PacketEnd<'_>, is_ipv6: bool) -> (Match, bool) {
-    let tests = Vec::from_iter(of_version(&criteria.nets[0], is_ipv6).map(|net| end.is_in(net)));
-    let is_long = tests.len() > 1;
-    (if tests.is_empty() { Match::Yes } else { Match::any(tests) }, is_long)
+    let nets = || of_version(&criteria.nets[0], is_ipv6);
+    let found = if criteria.nets[0].is_empty() { Match::Yes } else { Match::any(nets().map(|net| end.is_in(net))) };
+    (found, nets().nth(1).is_some())
 }
 
 fn on_ports(criteria: &Criteria, end: &PacketEnd<'_>, protocol: Protocol) -> (Match, bool) {
@@ -129,12 +170,11 @@ fn on_ports(criteria: &Criteria, end: &PacketEnd<'_>, protocol: Protocol) -> (Ma
 fn has_any_port(criteria: &Criteria, ports: &[PortMatch], end: &PacketEnd<'_>, protocol: Protocol) -> Match {
     Match::any(ports.iter().map(|port| match port {
         PortMatch::Range(range) => end.has_port_in(range),
-        PortMatch::Named(name) => {
-            let owners =
-                end.members.iter().filter(|member| criteria.selector[0].is_none() || selects(criteria, member));
-            let numbers = owners.flat_map(|owner| owner.ports_named(name, protocol));
+        PortMatch::Named(name) => end.members.any(|member| {
+            let is_owner = criteria.selector[0].is_none() || selects(criteria, member);
+            let numbers = member.ports_named(name, protocol).filter(|_| is_owner);
             Match::any(numbers.map(|number| end.has_port(number)))
-        }
+        }),
     }))
 }
 
@@ -145,14 +185,10 @@ fn selects(criteria: &Criteria, member: &LabelledEndpoint) -> bool {
 
 /// With both selectors, one member must pass both. A negated one alone must select no member that has the address.
 fn on_selectors(criteria: &Criteria, end: &PacketEnd<'_>) -> Match {
-    let any = |is_in: &dyn Fn(&LabelledEndpoint) -> bool| match end.members.iter().any(is_in) {
-        true if end.address.is_none() => Match::Unknown(UNKNOWN_ADDRESS),
-        found => found.into(),
-    };
     match &criteria.selector {
         [None, None] => Match::Yes,
-        [None, Some(unwanted)] => !any(&|member| member.is_selected_by(unwanted)),
-        [Some(_), _] => any(&|member| selects(criteria, member)),
+        [None, Some(unwanted)] => !end.members.any(|member| member.is_selected_by(unwanted).into()),
+        [Some(_), _] => end.members.any(|member| selects(criteria, member).into()),
     }
 }
 

@@ -1,0 +1,151 @@
+//! Who has which address, in little enough memory to keep.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, HashSet},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+use serval_calico::{
+    Labels,
+    api::{AUTOMATIC_ENDPOINT_LABEL, NON_CLUSTER_HOST_LABEL},
+    value::{EndpointValue, NodeValue, object},
+};
+use serval_flows::{FleetHost, FlowPeer, PeerKind};
+
+use crate::{ClusterPolicy, endpoint::identify, networks::NetworkIndex};
+
+/// The hosts, Nodes, pods, network sets and pools of a store. An object whose value is unreadable is left out.
+#[derive(Debug, Default)]
+pub struct PeerDirectory {
+    peers: Vec<ListedPeer>,
+    /// The kind decides between peers that have the same network, and then the name.
+    index: NetworkIndex<u32>,
+    /// In the order of their names.
+    hosts: Vec<ListedHost>,
+}
+
+#[derive(Debug)]
+struct ListedPeer {
+    kind: PeerKind,
+    name: Box<str>,
+    labels: Arc<Labels>,
+}
+
+#[derive(Debug)]
+struct ListedHost {
+    name: Box<str>,
+    /// Those of each HostEndpoint.
+    labels: Vec<Arc<Labels>>,
+    addresses: Vec<IpAddr>,
+}
+
+#[derive(Default)]
+struct DirectoryBuilder {
+    peers: Vec<ListedPeer>,
+    networks: Vec<(IpNet, u32)>,
+    /// The pods of a Deployment all have the same.
+    labels: HashSet<Arc<Labels>>,
+}
+
+impl DirectoryBuilder {
+    fn add(
+        &mut self,
+        kind: PeerKind,
+        name: &str,
+        labels: Labels,
+        networks: impl Iterator<Item = IpNet>,
+    ) -> Arc<Labels> {
+        let labels = self.labels.get(&labels).cloned().unwrap_or_else(|| {
+            let labels = Arc::new(labels);
+            self.labels.insert(labels.clone());
+            labels
+        });
+        let place = self.peers.len() as u32;
+        self.networks.extend(networks.map(|network| (network, place)));
+        self.peers.push(ListedPeer { kind, name: name.into(), labels: labels.clone() });
+        labels
+    }
+
+    fn add_endpoint(&mut self, kind: PeerKind, name: &str, mut endpoint: EndpointValue<Labels>) -> Arc<Labels> {
+        self.add(kind, name, std::mem::take(&mut endpoint.labels), endpoint.networks())
+    }
+
+    /// Numbers the peers in the order in which they win an address.
+    fn finish(mut self, hosts: Vec<ListedHost>) -> PeerDirectory {
+        let mut peers = Vec::from_iter(self.peers.into_iter().enumerate());
+        peers.sort_unstable_by(|(i, a), (j, b)| (a.kind, &a.name, i).cmp(&(b.kind, &b.name, j)));
+        let mut places = vec![0; peers.len()];
+        (0..).zip(&peers).for_each(|(new, (old, _))| places[*old] = new);
+        self.networks.iter_mut().for_each(|(_, place)| *place = places[*place as usize]);
+        let mut peers = Vec::from_iter(peers.into_iter().map(|(_, peer)| peer));
+        peers.shrink_to_fit();
+        PeerDirectory { peers, index: NetworkIndex::new(self.networks), hosts }
+    }
+}
+
+fn as_map(labels: &Labels) -> BTreeMap<String, String> {
+    labels.iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
+
+impl PeerDirectory {
+    pub fn of(cluster: &ClusterPolicy<'_>) -> Self {
+        let mut builder = DirectoryBuilder::default();
+        for (name, value) in &cluster.nodes {
+            let NodeValue { labels, addresses, tunnel_addresses } = NodeValue::read(value);
+            builder.add(PeerKind::Node, name, labels, addresses.into_iter().chain(tunnel_addresses).map(IpNet::from));
+        }
+        let mut hosts = Vec::new();
+        for (name, pairs) in &cluster.host_endpoints {
+            let sorted = BTreeMap::from_iter(pairs.iter().copied());
+            let endpoints = Vec::from_iter(sorted.into_values().filter_map(object::<EndpointValue<Labels>>));
+            let has = |(label, value)| endpoints.iter().any(|endpoint| endpoint.labels.get(label) == Some(value));
+            // A scope may have a Node's HostEndpoint without the Node.
+            let is_node = cluster.nodes.contains_key(name) || has(AUTOMATIC_ENDPOINT_LABEL);
+            let kind = if is_node && !has(NON_CLUSTER_HOST_LABEL) { PeerKind::Node } else { PeerKind::Host };
+            let addresses = BTreeSet::from_iter(endpoints.iter().flat_map(EndpointValue::addresses).copied());
+            let labels = Vec::from_iter(endpoints.into_iter().map(|it| builder.add_endpoint(kind, name, it)));
+            if kind == PeerKind::Host && !labels.is_empty() {
+                hosts.push(ListedHost { name: (**name).into(), labels, addresses: addresses.into_iter().collect() });
+            }
+        }
+        for (kind, pairs) in [(PeerKind::Pod, &cluster.pods), (PeerKind::NetworkSet, &cluster.network_sets)] {
+            for (key, endpoint) in pairs.iter().filter_map(|(key, value)| Some((key, object(value)?))) {
+                builder.add_endpoint(kind, &identify(key).2, endpoint);
+            }
+        }
+        // A disabled pool usually covers hosts, to spare the traffic to them from being masqueraded.
+        for pool in cluster.pools().into_iter().filter(|pool| !pool.disabled) {
+            builder.add(PeerKind::Pool, &pool.cidr.to_string(), Labels::default(), [pool.cidr].into_iter());
+        }
+        builder.finish(hosts)
+    }
+
+    /// The narrowest object that has all of `network`. A host has the labels of the HostEndpoint that lists the address,
+    /// and a pool is named by its network, since Typha passes no other name on.
+    pub fn peer(&self, network: IpNet) -> Option<FlowPeer> {
+        let ListedPeer { kind, name, labels } = &self.peers[*self.index.holding(network).next()? as usize];
+        Some(FlowPeer { kind: *kind, name: name.to_string(), labels: as_map(labels) })
+    }
+
+    /// The hosts outside the cluster, in the order of their names.
+    pub fn fleet(&self) -> Vec<FleetHost> {
+        self.hosts.iter().map(ListedHost::described).collect()
+    }
+
+    /// As [`Self::fleet`], each with whether `selects` holds for the labels of any one of its HostEndpoints. That is how
+    /// `servalctl hosts -l` selects.
+    pub fn fleet_selected_by(&self, selects: impl Fn(&BTreeMap<String, String>) -> bool) -> Vec<(FleetHost, bool)> {
+        let is_selected = |host: &ListedHost| host.labels.iter().any(|labels| selects(&as_map(labels)));
+        self.hosts.iter().map(|host| (host.described(), is_selected(host))).collect()
+    }
+}
+
+impl ListedHost {
+    fn described(&self) -> FleetHost {
+        let mut labels = as_map(&self.labels[0]);
+        labels.retain(|name, value| self.labels.iter().all(|other| other.get(name) == Some(value.as_str())));
+        FleetHost { name: self.name.to_string(), labels, addresses: self.addresses.clone() }
+    }
+}

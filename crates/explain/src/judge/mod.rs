@@ -1,0 +1,70 @@
+//! What a host's policy says of the flows that the host has counted.
+
+mod decider;
+mod hits;
+mod ways;
+
+use serval_calico::PolicyName;
+use serval_flows::{Decider, Decision, Flow, FlowKey, PolicyOutcome, RuleHits};
+use ways::HostFirewalls;
+
+use crate::{ClusterPolicy, HostFacts};
+
+/// Of the steps that may have decided, so many are named.
+const MAX_DECIDERS: usize = 3;
+
+/// One host's firewall at one moment, ready for any number of flows. It borrows nothing.
+///
+/// To make one reads each policy's selector, and the rules that apply to the host. If those have selectors, it also reads
+/// each endpoint of the store.
+pub struct FlowJudge {
+    /// The error says why nothing can be known.
+    firewalls: Result<HostFirewalls, String>,
+    divergence: Option<String>,
+}
+
+impl FlowJudge {
+    /// With `staged`, the staged policies are taken to be enforced, and the policies in it to be deleted.
+    pub fn new(cluster: &ClusterPolicy<'_>, host: &str, facts: &HostFacts, staged: Option<&[PolicyName]>) -> Self {
+        Self { firewalls: HostFirewalls::new(cluster, host, facts, staged), divergence: facts.divergence() }
+    }
+
+    /// Why every decision is unknown, and no rule is listed.
+    pub fn problem(&self) -> Option<&str> {
+        self.firewalls.as_ref().err().map(String::as_str)
+    }
+
+    /// The outcome holds for every connection that the flow may stand for, or else it is unknown. What the kernel did
+    /// has no part in it.
+    pub fn decide(&self, key: &FlowKey) -> Decision {
+        let firewalls = match (&self.firewalls, &self.divergence) {
+            (Ok(firewalls), None) => firewalls,
+            (Err(cause), _) | (_, Some(cause)) => return decider::unknown(cause),
+        };
+        let ends = firewalls.ends(key);
+        let (mut outcome, mut deciders) = (PolicyOutcome::Unknown, Vec::new());
+        for (parting, way) in firewalls.ways(key, &ends) {
+            let decision = decider::of(&way);
+            match parting {
+                _ if decision.outcome == PolicyOutcome::Unknown => return decision,
+                Some(doubt) if decision.outcome != outcome => return decider::unknown(doubt),
+                _ => outcome = decision.outcome,
+            }
+            if deciders.len() <= MAX_DECIDERS && !deciders.contains(&decision.decider) {
+                deciders.push(decision.decider);
+            }
+        }
+        let decider = match deciders.len() {
+            1 => deciders.remove(0),
+            2..=MAX_DECIDERS => Decider::Other(Vec::from_iter(deciders.iter().map(Decider::to_string)).join(", or ")),
+            _ => Decider::Other("one of several rules".to_owned()),
+        };
+        Decision { outcome, decider }
+    }
+
+    /// Every rule of the operator's policies that apply to the host, in the order in which a packet meets them, with
+    /// the connections of `flows` that would match it now.
+    pub fn rule_hits<'f>(&self, flows: impl IntoIterator<Item = &'f Flow>) -> Vec<RuleHits> {
+        self.firewalls.as_ref().map_or(Vec::new(), |firewalls| hits::count(firewalls, flows))
+    }
+}

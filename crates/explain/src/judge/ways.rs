@@ -1,0 +1,175 @@
+//! The ways that a flow's connections may take through a host's firewalls.
+
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use ipnet::IpNet;
+use serval_calico::Direction;
+use serval_flows::{FlowDirection, FlowKey, FlowPorts};
+
+use crate::{
+    ClusterPolicy, HostFacts, Verdict,
+    branches::Branches,
+    endpoint::{Unreadable, endpoint_value, identify},
+    firewall::Firewall,
+    host::{HostSide, OWN_PODS},
+    interfaces::{HostInterfaces, InterfaceFilter},
+    members::MemberIndex,
+    networks::NetworkIndex,
+    packet::{Doubt, Packet, PacketEnd, SetMembers},
+    policy::Staging,
+    walk::{PacketPath, WalkTrace},
+};
+
+/// Of one flow. A scan of all ports has one for each rule that names a port.
+const MAX_WAYS: usize = 256;
+/// The source's port is not recorded, and a program may choose any.
+const ANY_PORT: RangeInclusive<u16> = 0..=u16::MAX;
+
+pub(super) struct HostFirewalls {
+    interfaces: HostInterfaces,
+    /// By the name of the HostEndpoint.
+    by_endpoint: BTreeMap<String, Firewall>,
+    members: MemberIndex,
+    /// The addresses of the pods that run on the host.
+    own_pods: NetworkIndex<()>,
+}
+
+/// What has the addresses of a flow.
+pub(super) struct FlowEnds {
+    source: SetMembers,
+    destination: SetMembers,
+    translated: SetMembers,
+}
+
+/// The walk through each firewall on one way, until one does not allow the packet. The error says why there is none.
+pub(super) type FlowWay<'f> = Result<Vec<WalkTrace<'f>>, &'static str>;
+
+impl FlowEnds {
+    /// A flow's first packet as it was sent, and as it was translated if it was.
+    pub(super) fn packets(&self, key: &FlowKey) -> (Packet<'_>, Option<Packet<'_>>) {
+        let ports = |range| key.protocol.has_ports().then_some(range);
+        let sent = Packet {
+            is_ipv6: key.to.addr().is_ipv6(),
+            protocol: key.protocol,
+            icmp: match key.ports {
+                FlowPorts::Icmp { kind, code } if key.protocol.is_icmp() => Some((kind, code)),
+                _ => None,
+            },
+            source: PacketEnd { addresses: key.from, ports: ports(ANY_PORT), members: &self.source },
+            destination: PacketEnd {
+                addresses: key.to,
+                ports: ports(key.ports.range().map_or(ANY_PORT, |(first, last)| first..=last)),
+                members: &self.destination,
+            },
+        };
+        let translated = key.translated.map(|to| {
+            let ports = ports(to.port()..=to.port());
+            Packet {
+                destination: PacketEnd { addresses: to.ip().into(), ports, members: &self.translated },
+                ..sent.clone()
+            }
+        });
+        (sent, translated)
+    }
+}
+
+impl HostFirewalls {
+    pub(super) fn new(
+        cluster: &ClusterPolicy<'_>,
+        host: &str,
+        facts: &HostFacts,
+        staging: Staging<'_>,
+    ) -> Result<Self, String> {
+        let side = HostSide::new(cluster, host, Some(facts), staging)?;
+        Self::read(cluster, host, side).map_err(|unreadable| unreadable.to_string())
+    }
+
+    fn read(cluster: &ClusterPolicy<'_>, host: &str, side: HostSide<'_>) -> Result<Self, Unreadable> {
+        let mut by_endpoint = BTreeMap::new();
+        for endpoint in &side.interfaces.endpoints {
+            by_endpoint.insert(endpoint.name.clone(), side.firewall(endpoint)?);
+        }
+        let mut own_pods = Vec::new();
+        for pair in cluster.pods.iter().filter(|(key, _)| key.contains(host) && identify(key).1 == host) {
+            own_pods.extend(endpoint_value(*pair)?.networks().map(|network| (network, ())));
+        }
+        let members = MemberIndex::new(cluster, by_endpoint.values().flat_map(Firewall::rules))?;
+        Ok(Self { interfaces: side.interfaces, by_endpoint, members, own_pods: NetworkIndex::new(own_pods) })
+    }
+
+    /// Each with whether it is for loopback.
+    pub(super) fn all(&self) -> impl Iterator<Item = (&Firewall, bool)> {
+        let loopback = self.interfaces.loopback().map(|endpoint| &endpoint.name);
+        self.by_endpoint.iter().map(move |(name, firewall)| (firewall, Some(name) == loopback))
+    }
+
+    pub(super) fn ends(&self, key: &FlowKey) -> FlowEnds {
+        FlowEnds {
+            source: self.members.of(key.from),
+            destination: self.members.of(key.to),
+            translated: key.translated.map(|to| self.members.of(to.ip().into())).unwrap_or_default(),
+        }
+    }
+
+    /// There is at least one. Each but the first has the doubt at which it parts from the one before.
+    pub(super) fn ways<'f>(
+        &'f self,
+        key: &FlowKey,
+        ends: &FlowEnds,
+    ) -> impl Iterator<Item = (Option<Doubt>, FlowWay<'f>)> {
+        let mut branches = Branches::default();
+        (0..=MAX_WAYS).map_while(move |number| {
+            let parting = if number == 0 { None } else { Some(branches.advance()?) };
+            let way = match number {
+                MAX_WAYS => Err("it depends on too many ports and addresses that are not recorded"),
+                _ => self.way(key, ends, &mut branches),
+            };
+            Some((parting, way))
+        })
+    }
+
+    fn way(&self, key: &FlowKey, ends: &FlowEnds, branches: &mut Branches) -> FlowWay<'_> {
+        let (sent, translated) = ends.packets(key);
+        let last = translated.as_ref().unwrap_or(&sent);
+        let target = last.destination.addresses;
+        if self.interfaces.is_unfiltered(sent.is_ipv6) {
+            return Ok(Vec::new());
+        }
+        if [key.from, target].into_iter().any(|end| self.own_pods.holding(end).next().is_some()) {
+            return Err(OWN_PODS);
+        }
+        let mut walk = |filters: &[InterfaceFilter<'_>], direction, packet: &Packet<'_>, route: PacketPath<'_>| {
+            let endpoint = (*branches.pick(Doubt::Interface, filters))?;
+            Some(self.by_endpoint[&endpoint.name].trace(direction, packet, route, branches))
+        };
+        let own_route = translated.as_ref().map_or(PacketPath::Direct, PacketPath::Redirected);
+        Ok(Vec::from_iter(match key.direction {
+            FlowDirection::In => walk(&self.filters(key.to, key.from), Direction::Ingress, &sent, own_route),
+            FlowDirection::Out if translated.is_some() && self.interfaces.is_own(target.addr()) => {
+                walk(&[self.interfaces.loopback()], Direction::Egress, &sent, own_route)
+            }
+            FlowDirection::Out => walk(&self.filters(key.from, target), Direction::Egress, &sent, own_route),
+            FlowDirection::Forward => {
+                let route = PacketPath::Forwarded(translated.as_ref());
+                let mut traces =
+                    Vec::from_iter(walk(&self.filters(key.to, key.from), Direction::Ingress, &sent, route));
+                if traces.iter().all(|trace| trace.verdict == Verdict::Allowed) {
+                    let route = PacketPath::Leaving { is_translated: translated.is_some() };
+                    traces.extend(walk(&self.interfaces.toward(target), Direction::Egress, last, route));
+                }
+                return Ok(traces);
+            }
+        }))
+    }
+
+    /// `own` need not be an address of the host. It may be a group's, a container's, or one that the host has given up.
+    fn filters(&self, own: IpNet, peer: IpNet) -> Vec<InterfaceFilter<'_>> {
+        let own = Some(own.addr()).filter(|_| own.prefix_len() == own.max_prefix_len());
+        let is_listed = |address| self.interfaces.endpoints.iter().any(|endpoint| endpoint.has(address));
+        let is_known = own.is_some_and(|address| match self.interfaces.network {
+            Some(_) => self.interfaces.is_own(address),
+            None => is_listed(address),
+        });
+        if is_known { self.interfaces.between(own, peer) } else { self.interfaces.toward(peer) }
+    }
+}
