@@ -119,6 +119,11 @@ pub struct HostSettings {
     /// This host's name: the `spec.node` of its HostEndpoint. By default the enrolled name, else Felix finds its own.
     #[arg(long, env = "SERVAL_HOSTNAME", value_name = "NAME")]
     pub hostname: Option<String>,
+
+    /// Count this host's connections, and keep their history: on or off.
+    #[arg(long, env = "SERVAL_FLOWS", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1)]
+    #[arg(default_value = "on", default_missing_value = "on", value_parser = BoolishValueParser::new())]
+    pub flows: bool,
 }
 
 #[derive(Debug, Args)]
@@ -189,6 +194,7 @@ impl HostSettings {
             state_dir: Some(folder.to_owned()),
             runtime_dir: Some(folder.to_owned()),
             hostname: None,
+            flows: true,
         }
     }
 }

@@ -1,7 +1,7 @@
-//! How to ask `serval-agent netfilter` for a reading.
+//! How to ask `serval-agent netfilter` for a reading of the firewall, or for its counts of connections.
 //!
-//! A request is the byte [`REQUEST`], with the UDP sockets that legacy iptables is read through attached. The answer is
-//! a [`ReadingOrError`] in JSON, and ends with the connection.
+//! A request is one byte, and its answer ends with the connection. [`REQUEST`] has the UDP sockets that legacy iptables is
+//! read through attached, and gets a [`ReadingOrError`] in JSON. [`COUNTS_REQUEST`] gets an encoded [`CountsOrError`].
 
 use std::{
     fs::File,
@@ -14,9 +14,10 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use serval_flows::KernelCounts;
 use serval_netfilter::{FirewallReading, Sockets};
 use tokio::{
-    io::{AsyncReadExt, Interest},
+    io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::UnixStream,
     time::timeout,
 };
@@ -25,13 +26,15 @@ use crate::files::{RuntimeFile, StateDir};
 
 /// The version of the exchange.
 pub const REQUEST: u8 = 1;
+pub const COUNTS_REQUEST: u8 = b'c';
 /// One for each IP version.
 pub const MAX_LENT: usize = 2;
 const DEADLINE: Duration = Duration::from_secs(5);
-/// Above the largest reading, which has about 2.5 MiB.
+/// Above the largest reading, which has about 2.5 MiB, and above the largest counts.
 const MAX_ANSWER_BYTES: u64 = 8 * 1024 * 1024;
 
 pub type ReadingOrError = Result<FirewallReading, String>;
+pub type CountsOrError = Result<KernelCounts, String>;
 
 /// The socket's path in the open runtime folder. It fits a socket's address, however long the folder's own path is.
 pub fn socket_in(folder: &File) -> PathBuf {
@@ -40,6 +43,24 @@ pub fn socket_in(folder: &File) -> PathBuf {
 
 /// `None` if no `serval-agent netfilter` was started in this boot. An error says whether it is down, late or failed.
 pub async fn ask(state: &StateDir) -> Result<Option<FirewallReading>> {
+    over_socket(state, exchange).await
+}
+
+/// What the kernel has counted since the last call, up to this moment. Each count is given out once.
+#[allow(dead_code, reason = "the history is about to call it")]
+pub async fn take_counts(state: &StateDir) -> Result<KernelCounts> {
+    let counts = over_socket(state, async |mut stream| {
+        stream.write_u8(COUNTS_REQUEST).await?;
+        let answer = read_answer(stream).await?;
+        serval_flows::decode::<CountsOrError>(&answer).context("restart it, since its answer cannot be read")
+    });
+    counts.await?.context("serval-netfilter, which counts connections, is not running")?.map_err(|error| anyhow!(error))
+}
+
+async fn over_socket<T, F>(state: &StateDir, exchange: impl FnOnce(UnixStream) -> F) -> Result<Option<T>>
+where
+    F: Future<Output = Result<T>>,
+{
     let connect = async {
         let folder = File::open(&state.runtime)?;
         UnixStream::connect(socket_in(&folder)).await
@@ -55,7 +76,7 @@ pub async fn ask(state: &StateDir) -> Result<Option<FirewallReading>> {
     answer.context("serval-netfilter failed").map(Some)
 }
 
-async fn exchange(mut stream: UnixStream) -> Result<FirewallReading> {
+async fn exchange(stream: UnixStream) -> Result<FirewallReading> {
     let sockets = Sockets::open().context("cannot open a UDP socket to lend")?;
     let send = || {
         let lent = sockets.lend();
@@ -67,17 +88,21 @@ async fn exchange(mut stream: UnixStream) -> Result<FirewallReading> {
     stream.async_io(Interest::WRITABLE, send).await?;
     drop(sockets);
 
-    let mut answer = Vec::new();
-    (&mut stream).take(MAX_ANSWER_BYTES).read_to_end(&mut answer).await?;
-    ensure!(!answer.is_empty(), "it closed the connection without an answer");
-    serde_json::from_slice::<ReadingOrError>(&answer)
+    serde_json::from_slice::<ReadingOrError>(&read_answer(stream).await?)
         .context("its answer is malformed")?
         .map_err(|error| anyhow!(error))
 }
 
+async fn read_answer(stream: UnixStream) -> Result<Vec<u8>> {
+    let mut answer = Vec::new();
+    stream.take(MAX_ANSWER_BYTES).read_to_end(&mut answer).await?;
+    ensure!(!answer.is_empty(), "it closed the connection without an answer");
+    Ok(answer)
+}
+
 #[cfg(test)]
 mod tests {
-    use tokio::{io::AsyncWriteExt, net::UnixListener};
+    use tokio::net::UnixListener;
 
     use super::*;
     use crate::settings::HostSettings;

@@ -4,5 +4,6 @@ mod exchange;
 mod ip_sets;
 mod server;
 
-pub use exchange::ask;
+#[allow(unused_imports, reason = "the history is about to call it")]
+pub use exchange::{ask, take_counts};
 pub use server::serve;

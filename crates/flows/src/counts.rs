@@ -1,9 +1,11 @@
 //! What `serval-agent netfilter` gives the agent.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Flow, ListeningPort};
 
 /// What the kernel has counted since the last time that it was asked. Times are in seconds since 1970.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KernelCounts {
     /// Counting went on without a break from this time.
     pub from: u64,

@@ -8,7 +8,7 @@ use serval_calico::Protocol;
 
 use crate::{Decision, encoding::ProtocolNumber};
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Flow {
     pub key: FlowKey,
     pub tally: FlowTally,
