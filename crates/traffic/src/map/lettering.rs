@@ -1,0 +1,28 @@
+//! Text in a picture whose viewer chooses the font.
+
+use serval_cli::printable;
+
+/// At least as wide as DejaVu Sans, which is the widest of the common fonts.
+pub(super) fn width(text: &str, size: f64, is_bold: bool) -> f64 {
+    let em = |c: char| match c {
+        'i' | 'j' | 'l' | '.' | ',' | ':' | ';' | '\'' | ' ' | '/' | '\\' | 'I' | '|' => 0.34,
+        'f' | 't' | 'r' | '-' | '(' | ')' | '!' => 0.42,
+        'm' | 'w' | 'M' | 'W' | '@' | '%' => 1.0,
+        'a'..='z' | '0'..='9' | '_' | '{' | '}' => 0.64,
+        ' '..='~' => 0.8,
+        _ => 1.1,
+    };
+    text.chars().map(em).sum::<f64>() * size * if is_bold { 1.13 } else { 1.0 }
+}
+
+/// Anybody's text, made printable, and cut in its middle to fit `room`.
+pub(super) fn fitted(text: &str, size: f64, is_bold: bool, room: f64) -> String {
+    let text = printable(text);
+    let mut shorter = (1..=text.len().min(room as usize)).rev().map(|columns| crate::words::shortened(&text, columns));
+    shorter.find(|text| width(text, size, is_bold) <= room).unwrap_or_default()
+}
+
+/// Anybody's text as the content of an XML element.
+pub(super) fn escaped(text: &str) -> String {
+    printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}

@@ -1,0 +1,210 @@
+//! The map as SVG, with no script, style sheet or link.
+
+use serval_flows::PeerKind;
+
+use super::{
+    graph::{ArrowStyle, MapBox, MapRow, TalkGraph},
+    layout::{HEADER_HEIGHT, MapAnchor, MapLayout, MapPiece, ROW_HEIGHT},
+    lettering::{escaped, fitted, width},
+};
+use crate::{
+    wording::{breadth_mark, services_text},
+    words::{amount, wrapped},
+};
+
+const BOX_WIDTH: f64 = 200.0;
+const COLUMN_GAP: f64 = 120.0;
+const PADDING: f64 = 10.0;
+const ROOM: f64 = BOX_WIDTH - 2.0 * PADDING;
+const MARGIN: f64 = 32.0;
+/// It holds the lines that turn around.
+const SIDE_MARGIN: f64 = 64.0;
+/// The legend needs it.
+const MIN_WIDTH: f64 = 968.0;
+const BOXES_TOP: f64 = 140.0;
+const ARROWHEAD: f64 = 11.0;
+const NOTE_HEIGHT: f64 = 19.0;
+
+const INK: &str = "#1c2430";
+const FAINT_INK: &str = "#566070";
+const RED: &str = "#c62828";
+const AMBER: &str = "#9a5b00";
+/// They help the eye along a sender's lines, and mean nothing. None is red or grey.
+const SENDER_COLOURS: [&str; 8] =
+    ["#1f6fc4", "#1b8a5a", "#8a4fc7", "#c27a00", "#0e93a8", "#b8479b", "#6b8e1e", "#4552b8"];
+
+/// A text's size, whether it is bold, and its colour.
+type Lettering = (f64, bool, &'static str);
+
+#[derive(Default)]
+struct SvgCanvas(String);
+
+fn sender_colour(sender: usize) -> &'static str {
+    SENDER_COLOURS[sender % SENDER_COLOURS.len()]
+}
+
+pub(super) fn document(graph: &TalkGraph, layout: &MapLayout, summary: &str, notes: &[String]) -> String {
+    let drawn = layout.columns() as f64 * (BOX_WIDTH + COLUMN_GAP) - COLUMN_GAP;
+    let full_width = MIN_WIDTH.max(drawn + 2.0 * SIDE_MARGIN);
+    let left = |slot: usize| (full_width - drawn) / 2.0 + layout.slots[slot].column as f64 * (BOX_WIDTH + COLUMN_GAP);
+    let room = full_width - 2.0 * MARGIN;
+    let mut canvas = SvgCanvas::default();
+    canvas.text(MARGIN, 42.0, "Who talks to whom", (20.0, true, INK), room);
+    canvas.text(MARGIN, 64.0, summary, (13.0, false, FAINT_INK), room);
+    canvas.legend(96.0);
+    let mut pieces = Vec::from_iter(&layout.pieces);
+    pieces.sort_by_key(|piece| piece.style);
+    for piece in pieces {
+        let point = |end: MapAnchor| {
+            let inset = if matches!(end, MapAnchor::Row(..)) { -ARROWHEAD } else { 0.0 };
+            (left(end.slot()) + if end.is_on_the_right() { BOX_WIDTH } else { inset }, BOXES_TOP + layout.y(end))
+        };
+        canvas.piece(piece, piece.ends.map(point));
+    }
+    for (number, own) in graph.boxes.iter().enumerate() {
+        let (x, slot) = (left(number), &layout.slots[number]);
+        canvas.frame(own, sender_colour(number), x, BOXES_TOP + slot.top, slot.height);
+        for (place, row) in own.rows.iter().enumerate() {
+            canvas.row(graph, row, x, BOXES_TOP + layout.y(MapAnchor::Row(number, place)));
+        }
+    }
+    let mut y = BOXES_TOP + layout.slots.iter().map(|slot| slot.top + slot.height).fold(0.0, f64::max) + MARGIN;
+    for line in notes.iter().flat_map(|note| wrapped(note, (room / 8.0) as usize)) {
+        y += NOTE_HEIGHT;
+        canvas.text(MARGIN + if line.starts_with(' ') { 14.0 } else { 0.0 }, y, line.trim(), (13.0, false, INK), room);
+    }
+    let height = y + MARGIN;
+    format!(
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{full_width}\" height=\"{height}\" viewBox=\"0 0 {full_width} \
+         {height}\" font-family=\"system-ui, Helvetica, Arial, sans-serif\">\n<title>Who talks to whom</title>\n\
+         <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{}</svg>\n",
+        canvas.0
+    )
+}
+
+impl SvgCanvas {
+    fn add(&mut self, element: String) {
+        self.0.extend([&element, "\n"]);
+    }
+
+    /// Returns where it ends.
+    fn text(&mut self, x: f64, y: f64, text: &str, (size, is_bold, colour): Lettering, room: f64) -> f64 {
+        let (text, weight) = (fitted(text, size, is_bold, room), if is_bold { " font-weight=\"bold\"" } else { "" });
+        self.add(format!(
+            r#"<text x="{x:.0}" y="{y}" font-size="{size}"{weight} fill="{colour}">{}</text>"#,
+            escaped(&text)
+        ));
+        x + width(&text, size, is_bold)
+    }
+
+    fn line(&mut self, path: &str, style: ArrowStyle, sender: Option<usize>) {
+        let (colour, stroke) = match style {
+            ArrowStyle::Answered => (sender.map_or(INK, sender_colour), r#"stroke-width="1.6" stroke-opacity=".8""#),
+            ArrowStyle::Unanswered => {
+                (FAINT_INK, r#"stroke-width="1.8" stroke-dasharray="0.1 5" stroke-linecap="round""#)
+            }
+            ArrowStyle::Denied => (RED, r#"stroke-width="1.8" stroke-dasharray="8 5""#),
+        };
+        self.add(format!(r#"<path d="{path}" fill="none" stroke="{colour}" {stroke}/>"#));
+    }
+
+    /// An arrowhead, a hollow one or a cross, which ends at this point.
+    fn tip(&mut self, x: f64, y: f64, style: ArrowStyle) {
+        self.add(match style {
+            ArrowStyle::Answered => format!(r#"<path d="M{x} {y}l-11 -5v10z" fill="{INK}"/>"#),
+            ArrowStyle::Unanswered => {
+                format!(r##"<path d="M{x} {y}m-1 0l-10 -5v10z" fill="#fff" stroke="{FAINT_INK}"/>"##)
+            }
+            ArrowStyle::Denied => {
+                format!(r#"<path d="M{x} {y}m-13 -5l10 10m0 -10l-10 10" stroke="{RED}" stroke-width="2.6"/>"#)
+            }
+        });
+    }
+
+    fn legend(&mut self, y: f64) {
+        let lettering = (12.0, false, INK);
+        let mut x = MARGIN;
+        let styles = [
+            (ArrowStyle::Answered, "answered"),
+            (ArrowStyle::Unanswered, "allowed, no answer"),
+            (ArrowStyle::Denied, "denied"),
+        ];
+        for (style, meaning) in styles {
+            self.line(&format!("M{x:.0} {y}h34"), style, Some(0));
+            self.tip(x.round() + 45.0, y, style);
+            x = self.text(x + 52.0, y + 4.0, meaning, lettering, MIN_WIDTH) + 22.0;
+        }
+        x = self.text(x, y + 4.0, "!", (13.0, true, AMBER), MIN_WIDTH) + 6.0;
+        self.text(x, y + 4.0, "the kernel did otherwise than policy says", lettering, MIN_WIDTH);
+        let hint = "An arrow runs from who connects to the ports that it reaches. A solid line has its sender's colour, or black if it has several.";
+        self.text(MARGIN, y + 24.0, hint, (12.0, false, FAINT_INK), MIN_WIDTH - 2.0 * MARGIN);
+    }
+
+    fn piece(&mut self, piece: &MapPiece, [(x1, y1), (x2, y2)]: [(f64, f64); 2]) {
+        let [from, to] = piece.ends;
+        let is_lane = matches!(from, MapAnchor::LaneLeft(_) | MapAnchor::LaneRight(_)) && from.slot() == to.slot();
+        let reach = match from.is_on_the_right() == to.is_on_the_right() {
+            true => (24.0 + (y1 - y2).abs() / 8.0).min(SIDE_MARGIN - ARROWHEAD).round(),
+            false => ((x1 - x2).abs() / 2.0).round(),
+        };
+        let [out, back] = piece.ends.map(|end| if end.is_on_the_right() { reach } else { -reach });
+        let way = if is_lane { format!("H{x2}") } else { format!("C{} {y1} {} {y2} {x2} {y2}", x1 + out, x2 + back) };
+        self.line(&format!("M{x1} {y1}{way}"), piece.style, piece.sender);
+    }
+
+    fn frame(&mut self, own: &MapBox, colour: &'static str, x: f64, y: f64, height: f64) {
+        let MapBox { title, subtitle, unanswered, kind, .. } = own;
+        // Hosts are what the map is about, so other peers are paler and rounder.
+        let (radius, tint, edge) = if *kind == Some(PeerKind::Host) { (3, 0.14, 1.6) } else { (12, 0.0, 1.0) };
+        let shape = format!(r#"x="{x}" y="{y}" width="{BOX_WIDTH}" rx="{radius}""#);
+        self.add(format!("<g><title>{}</title>", escaped(&format!("{title}: {subtitle}"))));
+        self.add(format!(r##"<rect {shape} height="{height}" fill="#fff" stroke="{colour}" stroke-width="{edge}"/>"##));
+        self.add(format!(r#"<rect {shape} height="{HEADER_HEIGHT}" fill="{colour}" fill-opacity="{tint}"/>"#));
+        let size = if width(title, 14.0, true) <= ROOM { 14.0 } else { 11.0 };
+        self.text(x + PADDING, y + 19.0, title, (size, true, INK), ROOM);
+        let (subtitle, ink) = match unanswered {
+            0 => (subtitle.clone(), FAINT_INK),
+            _ => (format!("{subtitle}, {} did not answer", amount(*unanswered as u64)), AMBER),
+        };
+        self.text(
+            x + PADDING,
+            y + 35.0,
+            &subtitle,
+            (if width(&subtitle, 11.0, false) <= ROOM { 11.0 } else { 9.0 }, false, ink),
+            ROOM,
+        );
+        self.add("</g>".to_owned());
+    }
+
+    /// `y` is its middle.
+    fn row(&mut self, graph: &TalkGraph, MapRow { ports, senders }: &MapRow, x: f64, y: f64) {
+        let (outcome, colour) = match ports.style {
+            ArrowStyle::Answered => ("from", INK),
+            ArrowStyle::Unanswered => ("no answer to", FAINT_INK),
+            ArrowStyle::Denied => ("denied to", RED),
+        };
+        let mark = breadth_mark(ports.breadth);
+        let each = senders.iter().map(|(sender, count)| format!("{} ({})", graph.boxes[*sender].title, amount(*count)));
+        let all_ports = services_text(&ports.services, |text| text.len() < 1000);
+        let hint = format!("{mark}{all_ports}: {outcome} {}", Vec::from_iter(each).join(", "));
+        self.add(format!("<g><title>{}</title>", escaped(&hint)));
+        self.add(format!(r##"<path d="M{x} {}m1 0h{}" stroke="#d9dee6"/>"##, y - ROW_HEIGHT / 2.0, BOX_WIDTH - 2.0));
+        self.tip(x, y, ports.style);
+        let room = if ports.disagrees { ROOM - PADDING } else { ROOM };
+        let shown = services_text(&ports.services, |text| width(&format!("{mark}{text}"), 12.0, true) <= room);
+        self.text(x + PADDING, y - 3.0, &format!("{mark}{shown}"), (12.0, true, colour), room);
+        if ports.disagrees {
+            self.text(x + BOX_WIDTH - PADDING - 6.0, y - 2.0, "!", (14.0, true, AMBER), PADDING);
+        }
+        // A role's value is enough here.
+        let names =
+            Vec::from_iter(senders.iter().filter_map(|(sender, _)| graph.boxes[*sender].title.rsplit('=').next()));
+        let naming = |count: usize| match names.len() - count {
+            0 => format!("{outcome} {}", names.join(", ")),
+            more => format!("{outcome} {} +{more}", names[..count].join(", ")),
+        };
+        let count = (1..=names.len()).rev().find(|count| width(&naming(*count), 10.5, false) <= ROOM).unwrap_or(1);
+        self.text(x + PADDING, y + 11.0, &naming(count), (10.5, false, FAINT_INK), ROOM);
+        self.add("</g>".to_owned());
+    }
+}
