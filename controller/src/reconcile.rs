@@ -7,7 +7,7 @@ use std::{
 };
 
 use k8s_openapi::api::apps::v1::Deployment;
-use serval_enrollment::Directions;
+use serval_enrollment::{Directions, FlowLogging};
 use serval_k8s::{
     kinds::{self, ObjectKey},
     object::{self, MetadataOnly, Object},
@@ -148,6 +148,9 @@ impl<'a> Reconciler<'a> {
         self.hosts = plan.hosts.map_or(self.hosts, i64::unsigned_abs);
         let announcement = plan.directions.as_ref().map(|hash| Directions::announcement(hash, self.hosts));
         outputs.directions.send_if_modified(|old| announcement.is_some_and(|new| old.replace(new) != *old));
+        let is_counted = plan.hosts.is_some() || !plan.reading;
+        let logging = plan.logged_flows.filter(|_| is_counted).map(|flows| FlowLogging::for_fleet(flows, self.hosts));
+        outputs.flow_logging.send_if_modified(|old| logging.is_some_and(|new| old.replace(new) != Some(new)));
         let joins = plan.read("join strings", self.cache.joins()).unwrap_or_default();
         outputs.joins.send_if_modified(|old| mem::replace(old, joins) != *old);
         let mut requests = None;

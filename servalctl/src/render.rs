@@ -12,6 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 use serval_calico::api::V1;
+use serval_enrollment::{FlowLogging, LoggedFlows};
 use serval_k8s::{
     kinds::{self, Kind, ObjectKey},
     object::{self, Object, label},
@@ -100,6 +101,16 @@ impl Render {
             };
             let mut layers = Layers { given, cluster };
             let plan = self.settle(&resource, &mut layers).await?;
+            if resource.logged_flows() != LoggedFlows::Disabled {
+                let logging = FlowLogging::for_fleet(resource.logged_flows(), plan.hosts.unwrap_or(0).unsigned_abs());
+                eprintln!(
+                    "Note: with no controller, hosts send flow logs only after you run: \
+                     kubectl -n {} label --overwrite serviceaccount {} {}={logging}",
+                    names::SYSTEM_NAMESPACE,
+                    names::BEACON,
+                    FlowLogging::LABEL,
+                );
+            }
             // The plan never rewrites the CA, but output without it would have the next apply prune it.
             let ca = layers.secret(&serval_plan::ca_key()).map(|Secret { type_, data, string_data, .. }| {
                 serval_plan::ca_key().object(&Secret { type_, data, string_data, ..Default::default() })

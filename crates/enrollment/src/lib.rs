@@ -6,6 +6,7 @@ mod claim;
 mod directions;
 mod endpoint_labels;
 mod envelope;
+mod flow_logging;
 mod join_string;
 
 pub use claim::{Claim, ClaimAnswer, ClaimKey, ClaimRefusal, RefusalReason, Sealer};
@@ -14,6 +15,7 @@ pub use endpoint_labels::{
     FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL, FORWARDING_OPEN, floating_label,
 };
 pub use envelope::{Envelope, EnvelopeContents, LegacyTypha};
+pub use flow_logging::{FlowLogging, LoggedFlows};
 pub use join_string::{GroupString, JoinString};
 
 /// Where every host's identity lives.

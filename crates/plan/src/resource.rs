@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{CustomResource, KubeSchema, core::Rule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serval_enrollment::LoggedFlows;
 use serval_k8s::object::Object;
 
 use crate::{
@@ -145,6 +146,10 @@ pub struct NonClusterHostSpec {
 
     /// Where the gateway relays hosts' logs. The default is Calico's fluent-bit if it exists; otherwise logs are off.
     pub log_receiver: Option<LogReceiver>,
+
+    /// Which of their flows hosts send to the log receiver. With Denied and with All, they also send how often each rule
+    /// was hit. The default is Disabled.
+    pub flow_logs: Option<FlowLogs>,
 
     /// The least severe level that the gateway logs. The default is Info.
     pub log_level: Option<LogLevel>,
@@ -313,6 +318,14 @@ pub struct LogReceiver {
     pub client_secret_name: Option<String>,
 }
 
+// Not `Off`, which kubectl reads from YAML as a boolean.
+#[derive(Debug, Clone, Copy, JsonSchema, Serialize, Deserialize)]
+pub enum FlowLogs {
+    Disabled,
+    Denied,
+    All,
+}
+
 #[derive(Debug, Clone, Copy, Default, JsonSchema, Serialize, Deserialize)]
 pub enum LogLevel {
     Error,
@@ -459,6 +472,14 @@ impl ValidSpec {
             return Err(format!("{name:?} is not a valid object name"));
         }
         Ok(Self { spec, mode: Mode::of(resource), endpoint, typha_endpoint, log_receiver })
+    }
+
+    pub fn logged_flows(&self) -> LoggedFlows {
+        match self.spec.flow_logs {
+            None | Some(FlowLogs::Disabled) => LoggedFlows::Disabled,
+            Some(FlowLogs::Denied) => LoggedFlows::Denied,
+            Some(FlowLogs::All) => LoggedFlows::All,
+        }
     }
 
     /// `additionalNames`, as a certificate names them.

@@ -145,6 +145,12 @@ fn logs(world: &World) {
 
     let receiver =
         json!({"url": "https://in.logging.svc:9880", "caConfigMapName": "log-ca", "clientSecretName": "log-client"});
+    let beacon = "/api/v1/namespaces/serval-system/serviceaccounts/serval-beacon";
+    let tells = |value: &str| world.until(beacon, value, |it| it["metadata"]["labels"]["serval/flow-logs"] == value);
+    tells("Disabled-30");
+    world.declare(json!({"flowLogs": "Denied"}));
+    world.degraded("FlowLogsUndeliverable", "set spec.logReceiver");
+    tells("Denied-30");
     world.declare(json!({"logReceiver": receiver}));
     world.degraded("ResourceNotFound", "ConfigMap calico-system/log-ca does not exist");
     world.apply(vec![config_map("calico-system", "log-ca", json!({"ca.crt": world.ca.cert}))]);

@@ -59,6 +59,10 @@ pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
     let receiver = plan.attempt(logs::receiver(cluster, resource));
     if let (Some(api_server), Some(receiver)) = (&api_server, &receiver) {
         plan.conditions.push(receiver.condition());
+        if receiver.address().is_none() {
+            let lack = "there is no receiver, so the records wait on the hosts: set spec.logReceiver";
+            plan.problems.extend(logs::unmet(resource, lack));
+        }
         let rules = policy::gateway(cluster, api_server.as_ref(), receiver.address());
         policy::set(cluster, names::GATEWAY_POLICY, Some(rules), plan);
         policy::set(cluster, names::FLUENT_BIT_POLICY, receiver.has_fluent_bit.then(policy::fluent_bit), plan);

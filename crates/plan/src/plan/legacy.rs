@@ -11,7 +11,7 @@ use serval_k8s::{
 use super::{
     container_config::ContainerConfig,
     inputs::ClusterView,
-    keys,
+    keys, logs,
     operator::{self, Installation},
     outcome::{Obstacle, Plan},
     policy,
@@ -37,6 +37,7 @@ pub fn remove(cluster: &ClusterView, plan: &mut Plan) {
 pub fn add(cluster: &ClusterView, resource: &ValidSpec, plan: &mut Plan) {
     let service = workload::service(LEGACY, &resource.spec, names::TYPHA, names::TYPHA_PORT, names::TYPHA_PORT);
     plan.want(cluster.key(kinds::SERVICE, LEGACY), &service);
+    plan.problems.extend(logs::unmet(resource, "hosts in legacy mode send no logs: unset it, or move to the gateway"));
     if let Some(installation) = plan.attempt(Installation::find(cluster)) {
         plan.signs = installation.is_open_source();
         let (reason, message) = match plan.signs {

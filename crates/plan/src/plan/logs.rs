@@ -1,12 +1,13 @@
 //! Where the gateway relays hosts' logs.
 
+use serval_enrollment::LoggedFlows;
 use serval_k8s::{kinds, object::config_text};
 
 use super::{
     container_config::ContainerConfig,
     inputs::ClusterView,
     keys,
-    outcome::{Obstacle, ProblemReason},
+    outcome::{Obstacle, Problem, ProblemReason},
     upstream::TyphaCredentials,
 };
 use crate::{
@@ -36,6 +37,12 @@ pub fn receiver(cluster: &ClusterView, resource: &ValidSpec) -> Result<LogTarget
     });
     let target = configured.as_ref().map(|receiver| receiver.url.clone()).zip(resource.log_receiver.clone());
     Ok(LogTarget { target: target.or(fluent_bit), has_fluent_bit, configured })
+}
+
+/// For a resource whose hosts have nowhere to send their flows, which is a problem only if it asks for them.
+pub fn unmet(resource: &ValidSpec, lack: &str) -> Option<Problem> {
+    let flows = Some(resource.logged_flows()).filter(|flows| *flows != LoggedFlows::Disabled)?;
+    Some(ProblemReason::FlowLogsUndeliverable.because(format!("spec.flowLogs is {flows}, but {lack}")))
 }
 
 impl LogTarget {

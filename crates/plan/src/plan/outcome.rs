@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 use serval_calico::api::CalicoApi;
+use serval_enrollment::LoggedFlows;
 use serval_k8s::{
     kinds::{Kind, ObjectKey},
     object::Object,
@@ -23,6 +24,7 @@ pub enum ProblemReason {
     ResourceNotReady,
     RouteNotAccepted,
     HostsNeedWholeStream,
+    FlowLogsUndeliverable,
 }
 
 /// Something that a person must mend. They sort with causes before their likely effects.
@@ -72,6 +74,8 @@ pub struct Plan {
     pub calico: Option<CalicoApi>,
     /// The hash of the directions for hosts, once those are stored.
     pub directions: Option<String>,
+    /// What hosts should log. `None` without a valid resource.
+    pub logged_flows: Option<LoggedFlows>,
     /// Whether hosts' certificate requests are ours to answer.
     pub signs: bool,
     /// Whether the replicas send the whole stream and the resource names no scope, so that the hosts must be looked at.

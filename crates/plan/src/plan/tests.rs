@@ -295,6 +295,23 @@ fn the_policy_opens_the_narrowest_way_to_the_log_receiver() {
 }
 
 #[test]
+fn flow_logs_with_nowhere_to_go_are_a_problem_that_stops_nothing() {
+    let receiver = json!({"url": "http://logs"});
+    for (spec, flows, is_unmet) in [
+        (json!({}), "Disabled", false),
+        (json!({"flowLogs": "Disabled"}), "Disabled", false),
+        (json!({"flowLogs": "Denied"}), "Denied", true),
+        (json!({"flowLogs": "All", "logReceiver": receiver}), "All", false),
+        (json!({"flowLogs": "All", "logReceiver": receiver, "typhaEndpoint": "typha:5473"}), "All", true),
+    ] {
+        let plan = FakeCluster::new().settle(&spec);
+        assert_eq!(plan.logged_flows.unwrap().to_string(), flows);
+        assert_eq!(reasons(&plan).contains(&ProblemReason::FlowLogsUndeliverable), is_unmet, "{spec}");
+        assert!(wanted(&plan).iter().any(|child| child.starts_with("Deployment")), "{spec}");
+    }
+}
+
+#[test]
 fn a_policy_goes_in_calicos_tier_and_through_its_api_server() {
     let mut cluster = FakeCluster::new();
     let [stored_as, public] = kinds::POLICIES;
