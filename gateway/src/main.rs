@@ -5,6 +5,7 @@ mod auth;
 mod backend;
 mod balance;
 mod connection_limit;
+mod denials;
 mod driver;
 mod fanout;
 mod front;

@@ -35,7 +35,7 @@ use crate::{
     backend::{Backend, Targets},
     balance::{self, LoadMeter},
     connection_limit::ConnectionLimit,
-    driver,
+    denials, driver,
     fanout::{Drain, EventLoop, Fanout, Feeds, Hubs, Mailboxes},
     front::{HttpRouter, Queries, Routes, UnauthenticatedLimit},
     health::ReplicaHealth,
@@ -140,6 +140,7 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
     if has_cluster {
         services.spawn(await_accounts(auth.clone(), health.clone()));
     }
+    services.spawn(denials::follow(metrics.clone(), hubs.clone()));
     let counted = metrics.clone();
     services.spawn(async move { counted.refusals.summarize_periodically().await });
     let load = LoadMeter {

@@ -182,6 +182,14 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               description: Typha discards 3 further objects as invalid. Mend or delete what `servalctl status` names.
+  - interval: 1m
+    input_series:
+      - {series: 'serval_agent_log_records_lost_total{instance="h"}', values: 0x10 40x30}
+    promql_expr_test:
+      - {eval_time: 10m, expr: 'ALERTS{alertname="ServalAgentLosesLogs"}', exp_samples: []}
+      - eval_time: 15m
+        expr: count(ALERTS{alertname="ServalAgentLosesLogs", alertstate="firing"})
+        exp_samples: [{value: 1}]
   # A host that boots is open until Felix has written its rules.
   - interval: 5s
     input_series:
@@ -191,6 +199,27 @@ tests:
       - eval_time: 140s
         expr: count(ALERTS{alertname="ServalHostOpened", alertstate="firing"})
         exp_samples: [{value: 1}]
+  # The alert does not wait, and adds up the replicas.
+  - interval: 5s
+    input_series:
+      - {series: 'serval_hosts_newly_denying{instance="a", policy="(unknown)"}', values: 0x40}
+      - {series: 'serval_hosts_newly_denying{instance="a", policy="default.db"}', values: _x10 2x9 stale}
+      - {series: 'serval_hosts_newly_denying{instance="b", policy="default.db"}', values: _x10 1x9 stale}
+    promql_expr_test:
+      - {eval_time: 45s, expr: 'ALERTS{alertname="ServalConnectionsNewlyDenied"}', exp_samples: []}
+      - eval_time: 50s
+        expr: count(ALERTS{alertname="ServalConnectionsNewlyDenied", alertstate="firing"})
+        exp_samples: [{value: 1}]
+      - {eval_time: 110s, expr: 'ALERTS{alertname="ServalConnectionsNewlyDenied"}', exp_samples: []}
+    alert_rule_test:
+      - eval_time: 50s
+        alertname: ServalConnectionsNewlyDenied
+        exp_alerts:
+          - exp_labels: {severity: warning, policy: default.db}
+            exp_annotations:
+              description: >-
+                3 hosts deny connections that used to succeed, by default.db. `servalctl hosts --state NewlyDenying`
+                names the hosts, and `servalctl flows` shows the connections.
   # Felix is down for 5 s when it restarts, which is no cause for an alert.
   - interval: 5s
     input_series:

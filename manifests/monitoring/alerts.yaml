@@ -166,6 +166,12 @@ groups:
           description: >-
             The agent cannot write its stored copy, so a boot without the gateway would apply old policy.
             `serval-agent status` says why.
+      - alert: ServalAgentLosesLogs
+        expr: increase(serval_agent_log_records_lost_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            The host has given up log records, which found no room or were refused. `serval-agent status` says why.
   # A host may be open, so these fire within 30 s where the scrape interval is 10 s or less.
   - name: serval-enforcement
     interval: 5s
@@ -186,6 +192,13 @@ groups:
           description: >-
             {{ $value }} hosts are more open than they were. `servalctl hosts --state Opened` names them, and what is
             uncovered on each.
+      - alert: ServalConnectionsNewlyDenied
+        expr: sum by (policy) (serval_hosts_newly_denying) > 0
+        labels: {severity: warning}
+        annotations:
+          description: >-
+            {{ $value }} hosts deny connections that used to succeed, by {{ $labels.policy }}. `servalctl hosts --state
+            NewlyDenying` names the hosts, and `servalctl flows` shows the connections.
       - alert: ServalAgentNotEnforcing
         expr: serval_agent_faults == 1
         for: 10s

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 /// The number of such flows, by the name of the policy that denies them, or by one of the words below.
 ///
 /// An agent keeps to the limits. A reader must not count on that.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct NewlyDenied(pub BTreeMap<String, u32>);
 
@@ -20,6 +20,7 @@ impl NewlyDenied {
     pub const UNKNOWN: &str = "(unknown)";
     /// The policies for which there was no room.
     pub const OTHERS: &str = "(others)";
+    pub const WORDS: [&str; 4] = [Self::PROFILES, Self::OTHER_FIREWALL, Self::UNKNOWN, Self::OTHERS];
 
     /// Besides [`Self::OTHERS`].
     pub const MAX_NAMES: usize = 4;

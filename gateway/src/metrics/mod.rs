@@ -1,9 +1,12 @@
-//! Every metric. Label values come from closed sets, never from a peer.
+//! Every metric. Label values come from closed sets or from the cluster, never from a peer.
 
+mod denials;
 mod typha;
 
-use std::net::SocketAddr;
+use std::{collections::BTreeMap, net::SocketAddr};
 
+pub use denials::DenialTotals;
+use denials::{DenialClaims, GaugesByPolicy};
 use prometheus_client::{
     metrics::{
         counter::Counter,
@@ -44,6 +47,7 @@ macro_rules! metrics {
             pub summaries: Summaries,
             /// The refusals that the log has yet to summarize.
             pub refusals: Refusals,
+            pub denial_claims: DenialClaims,
             registry: Registry,
         }
 
@@ -55,7 +59,13 @@ macro_rules! metrics {
                     let help = concat!($($help),+).trim().trim_end_matches('.');
                     registry.register(stringify!($name), help, $name.clone());
                 )*
-                Self { $($name,)* summaries: Summaries::default(), refusals: Refusals::default(), registry }
+                Self {
+                    $($name,)*
+                    summaries: Summaries::default(),
+                    refusals: Refusals::default(),
+                    denial_claims: DenialClaims::default(),
+                    registry,
+                }
             }
         }
     };
@@ -98,6 +108,10 @@ metrics! {
     host_exposure: Family<Labels<1>, Gauge>,
     /// Streams whose host was closed, and has ceased to be so within the last hour.
     hosts_opened: Gauge,
+    /// Streams whose host is denying connections that used to succeed, by the policy that denies them.
+    hosts_newly_denying: GaugesByPolicy,
+    /// The flows that those hosts are denying.
+    newly_denied_flows: GaugesByPolicy,
     /// Streams that were opened.
     streams_opened: Counter,
     /// Streams that got their first view, by resume or by snapshot.
@@ -218,6 +232,12 @@ impl Metrics {
             self.host_exposure.get_or_create(&[("exposure", exposure.name())]).inc_by(change);
             self.hosts_opened.inc_by(change * i64::from(opened));
         }
+        self.denial_claims.count(&report.newly_denied, change);
+    }
+
+    /// The keys become labels as they are.
+    pub fn show_denials(&self, totals: BTreeMap<String, DenialTotals>) {
+        self.denial_claims.show(totals, &self.hosts_newly_denying, &self.newly_denied_flows);
     }
 
     pub fn certificate(&self, name: &'static str, keys: &serval_tls::KeyPair) {

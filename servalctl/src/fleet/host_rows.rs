@@ -170,16 +170,18 @@ impl HostRow {
         }
     }
 
-    /// Whether its state, its presence, its exposure or one of its faults has this name, in any case.
+    /// Whether its state, its presence, its exposure, one of its faults or something else that it reports has this name, in any case.
     pub fn is_in(&self, state: &str) -> bool {
         let presence = format!("{:?}", self.presence);
+        let report = self.connection.as_ref().and_then(|connection| connection.report.as_ref());
         let mut names = self
             .faults()
             .iter()
             .map(String::as_str)
             .chain([self.state.name(), &presence])
             .chain((self.exposure != Some("closed")).then_some("NotClosed"))
-            .chain(self.has_opened().then_some("Opened"));
+            .chain(self.has_opened().then_some("Opened"))
+            .chain(report.filter(|report| !report.newly_denied.is_empty()).map(|_| "NewlyDenying"));
         names.any(|name| name.eq_ignore_ascii_case(state))
             || self.exposure.is_some_and(|name| name.replace('-', "").eq_ignore_ascii_case(state))
     }

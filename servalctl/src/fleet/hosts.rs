@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Besides the names of faults.
-const STATES: [&str; 13] = [
+const STATES: [&str; 14] = [
     "Connected",
     "Gone",
     "NeverJoined",
@@ -39,6 +39,7 @@ const STATES: [&str; 13] = [
     "Closed",
     "NotClosed",
     "Opened",
+    "NewlyDenying",
 ];
 
 const COLUMNS: [&str; 18] = [

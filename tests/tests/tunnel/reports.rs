@@ -1,9 +1,11 @@
 //! What an agent reports of its host, as the gateway's list of hosts and its metrics show it.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use serval_loadtest::gateway::get;
 use serval_protocol::message::{ClientHello, SyncerType};
-use serval_report::{Fault, HostReport};
+use serval_report::{Fault, HostReport, NewlyDenied};
 use serval_tests::{
     gateway::{Gateway, Setup, TOKEN},
     host::{Host, felix},
@@ -33,6 +35,10 @@ fn join(gateway: &Gateway, hello: ClientHello) -> Host {
 fn report(host: &mut Host, felix_version: &str, faults: &[Fault]) {
     let faults = Some(faults.iter().copied().collect());
     let report = HostReport { felix_version: Some(felix_version.into()), faults, ..HostReport::default() };
+    send(host, report);
+}
+
+fn send(host: &mut Host, report: HostReport) {
     assert!(host.session.report(report.into()));
     let message = tungstenite::Message::binary(host.session.take_output());
     host.tunnel().send(message).unwrap();
@@ -81,6 +87,43 @@ fn faults_are_listed_and_counted_until_they_clear_or_the_host_leaves() {
 
     drop(second);
     wait_for_gauges(&gateway, &[]);
+}
+
+#[test]
+fn new_denials_are_counted_by_policy_and_a_host_cannot_make_up_a_label() {
+    let gateway = start();
+    let keys =
+        ["default.db", "staged:default.next"].map(|name| format!("/calico/v1/policy/tier/default/policy/{name}"));
+    let store = keys.each_ref().map(|key| (key.as_str(), "{}"));
+    let _link = gateway.typha().serve(&store);
+    let [mut first, mut second] = ["first", "second"].map(|name| {
+        let mut host = Host::through_tunnel(gateway.connect(), TOKEN, agent(name, 0));
+        host.converge(&store);
+        host
+    });
+    let deny = |host: &mut Host, claims: &[(&str, u32)]| {
+        let newly_denied = NewlyDenied(claims.iter().map(|(name, flows)| (name.to_string(), *flows)).collect());
+        send(host, HostReport { faults: Some(Default::default()), newly_denied, ..HostReport::default() });
+    };
+    let wait_for_series = |raised: &[(&str, u32, u32)]| {
+        let at_rest = NewlyDenied::WORDS.into_iter().filter(|word| raised.iter().all(|(name, ..)| name != word));
+        let lines = |(name, hosts, flows)| {
+            [("hosts_newly_denying", hosts), ("newly_denied_flows", flows)]
+                .map(|(metric, value)| format!("serval_{metric}{{policy=\"{name}\"}} {value}"))
+        };
+        let wanted = BTreeSet::from_iter(at_rest.map(|word| (word, 0, 0)).chain(raised.to_vec()).flat_map(lines));
+        eventually(&format!("the series are {wanted:?}"), || {
+            let page = get(gateway.health, "/metrics").unwrap().1;
+            BTreeSet::from_iter(page.lines().filter(|line| line.contains("{policy=")).map(str::to_owned)) == wanted
+        });
+    };
+
+    deny(&mut first, &[("default.db", 3), (NewlyDenied::OTHER_FIREWALL, 1)]);
+    deny(&mut second, &[("default.db", 2), ("default.next", 10), ("x\"} 1\nserval_hosts{policy=\"y", 20)]);
+    wait_for_series(&[("default.db", 2, 5), (NewlyDenied::OTHER_FIREWALL, 1, 1), (NewlyDenied::UNKNOWN, 1, 30)]);
+    deny(&mut first, &[]);
+    drop(second);
+    wait_for_series(&[]);
 }
 
 #[test]

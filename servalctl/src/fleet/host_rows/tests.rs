@@ -158,3 +158,12 @@ fn a_host_that_is_gone_is_told_from_one_that_never_joined() {
         ]
     );
 }
+
+#[test]
+fn a_host_that_newly_denies_is_found_and_is_no_problem() {
+    let report = serde_json::from_value(json!({"newlyDenied": {"default.db": 2}})).unwrap();
+    let denying = ListedStream { report: Some(report), ..host("a", Some(&[])) };
+    let rows = rows(vec![vec![denying, host("b", Some(&[]))]], &["a", "b"]);
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.is_in("NewlyDenying"))), [true, false]);
+    assert!(problems(&rows).is_empty());
+}
