@@ -20,6 +20,7 @@ mod scoping;
 mod settings;
 mod shared_secret;
 mod startup;
+mod survey;
 mod tls;
 mod upstream;
 mod worker;

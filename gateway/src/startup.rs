@@ -11,6 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rustix::process::nice;
 use serval_listing::ReplicaInfo;
 use serval_protocol::{
     feed::FeedCeilings,
@@ -46,6 +47,7 @@ use crate::{
     origin::TrustedBalancers,
     scoping,
     settings::{LimitSettings, ScopeSetting, Settings},
+    survey::Surveys,
     tls::{HandshakePacer, ServerKeys},
     upstream::{self, TyphaUpstream, Workers},
     worker,
@@ -53,6 +55,9 @@ use crate::{
 
 /// On a core that it shares with a busy worker, a snapshot gets a quarter of the time.
 const BUILDER_NICENESS: i32 = 5;
+
+/// A question about flows can take seconds of work, and nobody's policy waits for it.
+const SURVEY_NICENESS: i32 = 15;
 
 /// Enough to list 100,000 accounts. An API server that hangs must not keep the tunnel shut for longer.
 const ACCOUNTS_WAIT: Duration = Duration::from_secs(15);
@@ -72,7 +77,7 @@ pub fn run(settings: Settings) -> Result<()> {
 
 /// For threads that encode snapshots. On Linux each thread has a priority of its own.
 fn give_way() {
-    let _ = rustix::process::nice(BUILDER_NICENESS);
+    let _ = nice(BUILDER_NICENESS);
 }
 
 /// Builds every part, and gives each the handles that it uses.
@@ -157,7 +162,8 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         HealthPort { load, replica, metrics: metrics.clone(), keys: keys.clone(), typha, targets: targets.clone() };
     services.spawn(port.serve(TcpListener::from_std(health_listener)?));
 
-    let queries = Queries::new(hubs.clone(), mailboxes.clone(), scopes.clone(), give_way)?;
+    let surveys = Surveys::new(hubs.clone(), mailboxes.clone(), budget, &metrics, || _ = nice(SURVEY_NICENESS))?;
+    let queries = Queries::new(hubs.clone(), mailboxes.clone(), scopes.clone(), surveys, give_way)?;
     let routes =
         Routes::new(auth.clone(), targets, extras, (&limits, budget), queries, draining.clone(), metrics.clone());
     let routes = Arc::new(routes);

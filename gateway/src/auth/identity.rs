@@ -99,6 +99,9 @@ impl Right {
     /// To read any host's policy.
     pub const POLICY: Self = Self { subresource: "policy", ..Self::TUNNEL };
 
+    /// To read any host's flows.
+    pub const FLOWS: Self = Self { subresource: "flows", ..Self::TUNNEL };
+
     /// What a group's string may do.
     pub const CLAIM: Self =
         Self { verb: "create", group: "serval.internal", resource: "hostclaims", subresource: "", name: "" };

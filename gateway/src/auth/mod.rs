@@ -226,7 +226,7 @@ impl Auth {
     pub async fn authorize(&self, caller: &Caller, right: Right, api: Option<&Backend>) -> Result<(), Denial> {
         let identity = &caller.identity;
         let Some(api) = api else {
-            let allowed = ![Right::HOSTS, Right::POLICY].contains(&right) || identity.is_master();
+            let allowed = ![Right::HOSTS, Right::POLICY, Right::FLOWS].contains(&right) || identity.is_master();
             return if allowed { Ok(()) } else { Err(Denial::Forbidden(identity.clone(), right)) };
         };
         if self.has_right(identity, right, api).await? {

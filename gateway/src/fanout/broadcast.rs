@@ -15,12 +15,13 @@ use serval_protocol::{
     message::SyncerType,
     server::{CloseReason, ServerSession, Timers, Transmitted},
 };
+use serval_report::HostQuestion;
 
 use super::{
     admission::JoinAdmission,
     client::Client,
     feeds::Feeds,
-    mail::{Arrival, StreamId},
+    mail::{Arrival, PageRequest, StreamId},
     schedule::{SendQueue, Spent},
     scopes::Scopes,
     stream::{HostStream, SEND_SIZE, SHARES_A_SEND, StreamEnd, Turn},
@@ -118,6 +119,24 @@ impl Fanout {
         }
     }
 
+    pub(super) fn ask_page(&mut self, request: PageRequest) {
+        let key = request.stream.key;
+        let Some(stream) = self.table.holder(request.stream) else { return };
+        let question = HostQuestion::Flows(request.question.clone());
+        if stream.session.ask(self.feeds.open_pages.get_mut().add(request), question) {
+            self.table.wake(SendQueue::Urgent, key);
+        }
+    }
+
+    fn give_up_on_pages(&mut self, now: Instant) {
+        let ended = self.feeds.open_pages.get_mut().give_up(now, |ticket| self.table.holder(ticket).is_some());
+        for (number, ticket) in ended {
+            if self.table.holder(ticket).is_some_and(|stream| stream.session.withdraw(number)) {
+                self.table.wake(SendQueue::Urgent, ticket.key);
+            }
+        }
+    }
+
     /// Reads what has come, and sends one round. Returns whether there was input and none of it needed an answer.
     pub(super) fn turn(&mut self, now: Now) -> io::Result<bool> {
         let only_listened = self.poll(now)? && self.table.schedule.is_empty() && !self.driver.is_busy();
@@ -160,6 +179,7 @@ impl Fanout {
         if self.timers_due <= now.instant {
             self.timers_due = now.instant + self.timers.ping_interval / TIMER_SLOTS;
             self.table.tick(now);
+            self.give_up_on_pages(now.instant);
             if let Some(scopes) = &mut self.feeds.scopes {
                 scopes.note_first_due(self.worker);
             }

@@ -31,6 +31,7 @@ pub struct Greeting {
     pub syncer: SyncerType,
     is_agent: bool,
     reads_modern_keys: bool,
+    pub answers_flows: bool,
     pub connection_id: u64,
     pub needs: FelixNeeds,
     /// Whether the operator has granted its host the whole stream.
@@ -93,6 +94,7 @@ impl Client {
             syncer: hello.syncer,
             is_agent: hello.stages_resyncs,
             reads_modern_keys: hello.supports_modern_policy_keys,
+            answers_flows: hello.answers_flows,
             connection_id: hello.connection_id,
             needs: hello.felix_needs(),
             is_exempt,

@@ -168,6 +168,8 @@ impl WorkerState {
                     _ = reply.send(listing::list(&mut fanout.table, &fanout.feeds, &wanted, Instant::now()))
                 }
                 Mail::AskInForce(number, reply) => _ = reply.send(listing::ask_in_force(&mut fanout.table, number)),
+                Mail::ListFlowTunnels(from, reply) => _ = reply.send(listing::flow_tunnels(&mut fanout.table, from)),
+                Mail::AskPage(request) => fanout.ask_page(*request),
             }
         }
     }

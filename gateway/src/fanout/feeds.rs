@@ -15,10 +15,12 @@ use serval_protocol::{
     server::{CloseReason, Notice, Source},
 };
 use serval_relay::HubHandle;
+use serval_report::HostReply;
 
 use super::{
     client::Client,
     mail::StreamId,
+    open_pages::OpenPages,
     scopes::{self, ScopeHandle, ScopeRequest, Scopes},
 };
 use crate::metrics::{Metrics, Sample, TyphaSummary};
@@ -37,6 +39,7 @@ pub struct Feeds {
     pub logs: [Log; SyncerType::ALL.len()],
     /// `None` unless the replica scopes.
     pub(super) scopes: Option<Scopes>,
+    pub(super) open_pages: RefCell<OpenPages>,
     /// Counted here and added to the shared metric once a turn.
     pub delivered: Cell<u64>,
     until_sample: Cell<u32>,
@@ -58,6 +61,7 @@ impl Feeds {
             metrics,
             logs: SyncerType::ALL.map(|_| Log::with_ceiling(ceilings.log)),
             scopes: scopes.map(|handle| Scopes::new(handle, ceilings.log)),
+            open_pages: RefCell::default(),
             delivered: Cell::new(0),
             until_sample: Cell::new(0),
             samples: RefCell::default(),
@@ -170,6 +174,7 @@ impl Source for StreamSource<'_> {
                 }
             }
             Notice::Report(report) => self.client.borrow_mut().set_report(report, metrics),
+            Notice::Reply(number, HostReply::Flows(page)) => self.feeds.open_pages.borrow_mut().answer(number, page),
             _ => {}
         }
     }

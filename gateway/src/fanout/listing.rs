@@ -1,4 +1,4 @@
-//! A worker's streams, as `GET /hosts` and `GET /delivery` show them.
+//! A worker's streams, as `GET /hosts`, `GET /delivery` and `GET /flows` need them.
 
 use std::time::{Instant, SystemTime};
 
@@ -6,7 +6,17 @@ use serval_listing::{ListedStream, Receipt, TunnelId};
 use serval_protocol::{message::SyncerType, websocket::Transport};
 use serval_report::{Exposure, Fault, HostQuestion, Reach};
 
-use super::{client::Client, feeds::Feeds, mail::ListedWithReport, stream::HostStream, table::StreamTable};
+use super::{
+    client::Client,
+    feeds::Feeds,
+    mail::{FlowTunnel, ListedWithReport},
+    stream::HostStream,
+    table::StreamTable,
+};
+use crate::driver::SocketKey;
+
+/// Keys that [`flow_tunnels`] looks at in one go, which takes a fraction of a millisecond.
+const KEYS_AT_ONCE: usize = 512;
 
 /// `wanted` are hosts' names, or addresses that they may have.
 pub fn list(table: &mut StreamTable, feeds: &Feeds, wanted: &[String], now: Instant) -> Vec<ListedWithReport> {
@@ -31,6 +41,30 @@ pub fn ask_in_force(table: &mut StreamTable, number: Option<u64>) -> Vec<Receipt
         table.sweep();
     }
     receipts
+}
+
+/// Also returns the key to go on from.
+pub fn flow_tunnels(table: &mut StreamTable, from: SocketKey) -> (Vec<FlowTunnel>, Option<SocketKey>) {
+    let end = table.keys().min(from + KEYS_AT_ONCE);
+    let tunnels = (from..end).filter_map(|key| flow_tunnel(table.get(key)?)).collect();
+    (tunnels, (end < table.keys()).then_some(end))
+}
+
+fn flow_tunnel(HostStream { session, ticket, client, .. }: &HostStream) -> Option<FlowTunnel> {
+    let greeting = client.greeting.as_ref().filter(|greeting| greeting.syncer == SyncerType::Felix)?;
+    let hindrance = match (client.is_agent(), greeting.answers_flows) {
+        (false, _) => Some("its Felix connects with no agent, and only an agent keeps flows"),
+        (true, false) => Some("its agent is too old to keep flows"),
+        (true, true) => None,
+    };
+    Some(FlowTunnel {
+        stream: *ticket,
+        host: host_of(client)?.to_owned(),
+        is_enrolled: client.lease.as_ref().is_some_and(|lease| lease.grant.host().is_some()),
+        hindrance,
+        is_in_sync: session.is_in_sync(),
+        since: client.since,
+    })
 }
 
 /// An enrolled host speaks only for itself, whatever name it gives.

@@ -3,7 +3,7 @@
 use std::{
     net::SocketAddr,
     sync::{Arc, OnceLock},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use serval_listing::{ListedStream, Receipt};
@@ -17,7 +17,7 @@ use serval_protocol::{
 };
 use serval_report::HostReport;
 use tokio::{
-    sync::{Notify, mpsc, oneshot},
+    sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
     task::coop::cooperative,
 };
 
@@ -46,6 +46,43 @@ pub enum Mail {
     List(Arc<[String]>, oneshot::Sender<Vec<ListedWithReport>>),
     /// Asks every stream of Felix's data that has not had the question with this number, and says how far each is.
     AskInForce(Option<u64>, oneshot::Sender<Vec<Receipt>>),
+    /// Asks for some streams of Felix's data from this key on, and for the key to go on from, if there are more.
+    ListFlowTunnels(SocketKey, oneshot::Sender<(Vec<FlowTunnel>, Option<SocketKey>)>),
+    AskPage(Box<PageRequest>),
+}
+
+/// A stream through which a host might be asked for its flows.
+pub struct FlowTunnel {
+    pub stream: StreamId,
+    pub host: String,
+    /// Whether that name is its own credential's.
+    pub is_enrolled: bool,
+    /// Why it cannot answer.
+    pub hindrance: Option<&'static str>,
+    pub is_in_sync: bool,
+    pub since: Instant,
+}
+
+/// Has a host asked for one page of its flows.
+pub struct PageRequest {
+    pub stream: StreamId,
+    pub question: Arc<[u8]>,
+    pub patience: Duration,
+    /// One permit for each byte that may wait for the asker.
+    pub room: Arc<Semaphore>,
+    /// It is dropped if the stream ends.
+    pub reply: oneshot::Sender<PageOutcome>,
+}
+
+pub enum PageOutcome {
+    Page {
+        page: Vec<u8>,
+        took: Duration,
+        room: OwnedSemaphorePermit,
+    },
+    /// The page came, and was dropped.
+    NoRoom,
+    Late,
 }
 
 /// A stream, and its agent's report. That is copied later, so that a worker's streams do not wait for it.
@@ -146,6 +183,22 @@ impl Mailboxes {
         for mailbox in &*self.0 {
             mailbox.send(mail(), true).await;
         }
+    }
+
+    /// Each worker lists a few at a time, so that no update waits for the whole list.
+    pub async fn flow_tunnels(&self) -> Vec<FlowTunnel> {
+        let mut all = Vec::new();
+        for mailbox in &*self.0 {
+            let mut next = Some(0);
+            while let Some(from) = next {
+                let (reply, answered) = oneshot::channel();
+                mailbox.send(Mail::ListFlowTunnels(from, reply), true).await;
+                let (tunnels, rest) = answered.await.unwrap_or_default();
+                all.extend(tunnels);
+                next = rest;
+            }
+        }
+        all
     }
 
     /// Joins what the workers reply.

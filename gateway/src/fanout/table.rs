@@ -28,6 +28,11 @@ impl StreamTable {
         self.streams.len()
     }
 
+    /// Every stream's key is below this.
+    pub fn keys(&self) -> usize {
+        self.deadlines.len()
+    }
+
     pub fn next_key(&self) -> SocketKey {
         self.streams.vacant_key()
     }

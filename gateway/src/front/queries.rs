@@ -1,4 +1,4 @@
-//! What operators ask a replica: who is connected, what policy says, and how far a change has got.
+//! What operators ask a replica: who is connected, what policy says, how far a change has got, and hosts' flows.
 //!
 //! A question about the store is answered from a frozen version of it, on one thread of low priority. So neither the
 //! main thread nor a worker reads the store for it.
@@ -14,17 +14,25 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::stream;
 use http::{HeaderValue, Response, StatusCode, header};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::Frame;
 use serde::Serialize;
 use serval_calico::key;
 use serval_enrollment::INSPECTOR_ACCOUNT;
 use serval_explain::{ClusterPolicy, HostFacts, Question, StoreRevisions, Unanswerable};
 use serval_listing::{DeliveryStatus, ListedStream, Listing, PresenceList, ReplicaProgress};
 use serval_protocol::{Entry, feed::FrozenStore, message::SyncerType};
+use serval_survey::SurveyRequest;
 use tokio::sync::{Semaphore, oneshot};
 
 use super::{failure::HttpFailure, route::OperatorQuery};
-use crate::fanout::{Hubs, Mail, Mailboxes, ScopeHandle};
+use crate::{
+    backend::Body,
+    fanout::{Hubs, Mail, Mailboxes, ScopeHandle},
+    survey::{SurveyRefusal, Surveys},
+};
 
 /// Questions about policy that are being answered or wait. One more gets a 429.
 const MAX_OPEN: usize = 16;
@@ -39,6 +47,7 @@ pub struct Queries {
     hubs: Hubs,
     mailboxes: Mailboxes,
     scopes: Option<ScopeHandle>,
+    surveys: Arc<Surveys>,
     places: Semaphore,
     jobs: mpsc::SyncSender<Job>,
     /// Tells this process's moments from another's.
@@ -49,7 +58,13 @@ pub struct Queries {
 
 impl Queries {
     /// `on_start` runs on the thread that answers.
-    pub fn new(hubs: Hubs, mailboxes: Mailboxes, scopes: Option<ScopeHandle>, on_start: fn()) -> std::io::Result<Self> {
+    pub fn new(
+        hubs: Hubs,
+        mailboxes: Mailboxes,
+        scopes: Option<ScopeHandle>,
+        surveys: Arc<Surveys>,
+        on_start: fn(),
+    ) -> std::io::Result<Self> {
         let (jobs, queue) = mpsc::sync_channel::<Job>(MAX_OPEN);
         thread::Builder::new().name("queries".to_owned()).spawn(move || {
             on_start();
@@ -64,6 +79,7 @@ impl Queries {
             hubs,
             mailboxes,
             scopes,
+            surveys,
             places: Semaphore::new(MAX_OPEN),
             jobs,
             process: rand::random(),
@@ -76,7 +92,7 @@ impl Queries {
         self.hubs[SyncerType::Felix as usize].freeze().await
     }
 
-    pub async fn answer(&self, query: OperatorQuery, parameters: &str) -> Result<Response<String>, HttpFailure> {
+    pub async fn answer(&self, query: OperatorQuery, parameters: &str) -> Result<Response<Body>, HttpFailure> {
         let all = |name: &'static str| {
             form_urlencoded::parse(parameters.as_bytes())
                 .filter(move |(key, _)| key == name)
@@ -113,10 +129,25 @@ impl Queries {
                 self.about_store(|store| Ok(json(&progress(store, key::V1_PREFIX.as_bytes())))).await?
             }
             OperatorQuery::Delivery => self.delivery(all("moment").next()).await?,
+            OperatorQuery::Flows => return self.flows(&all("question").next().unwrap_or_default()).await,
         };
-        let mut response = Response::new(body);
-        response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        Ok(response)
+        Ok(respond("application/json", body.map_err(Into::into).boxed_unsync()))
+    }
+
+    async fn flows(&self, question: &str) -> Result<Response<Body>, HttpFailure> {
+        let request = SurveyRequest::parse(question).map_err(|error| bad_request(error.to_string()))?;
+        let mut parts = self.surveys.start(request).await.map_err(|refusal| {
+            let status = match refusal {
+                SurveyRefusal::Selector(_) => StatusCode::BAD_REQUEST,
+                SurveyRefusal::TooMany => StatusCode::TOO_MANY_REQUESTS,
+                SurveyRefusal::NoStore => StatusCode::CONFLICT,
+                SurveyRefusal::NoMemory => StatusCode::SERVICE_UNAVAILABLE,
+                SurveyRefusal::Bug => StatusCode::INTERNAL_SERVER_ERROR,
+            };
+            HttpFailure::new(status, refusal.to_string())
+        })?;
+        let frames = stream::poll_fn(move |cx| parts.poll_recv(cx).map(|part| Some(Ok(Frame::data(part?)))));
+        Ok(respond("application/octet-stream", StreamBody::new(frames).boxed_unsync()))
     }
 
     async fn list(&self, wanted: Arc<[String]>) -> Listing {
@@ -194,6 +225,12 @@ fn progress(store: &FrozenStore, prefix: &[u8]) -> StoreRevisions {
 
 fn cluster(store: &FrozenStore) -> ClusterPolicy<'_> {
     ClusterPolicy::read(store.under(b"").map(|entry| (entry.key(), entry.value())))
+}
+
+fn respond(content_type: &'static str, body: Body) -> Response<Body> {
+    let mut response = Response::new(body);
+    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
 }
 
 fn bad_request(message: String) -> HttpFailure {

@@ -28,11 +28,16 @@ pub enum OperatorQuery {
     Progress,
     Revisions,
     Delivery,
+    Flows,
 }
 
 impl OperatorQuery {
     pub fn right(self) -> Right {
-        if matches!(self, Self::Hosts | Self::Presence | Self::Revisions) { Right::HOSTS } else { Right::POLICY }
+        match self {
+            Self::Hosts | Self::Presence | Self::Revisions => Right::HOSTS,
+            Self::Explain | Self::Policies | Self::Progress | Self::Delivery => Right::POLICY,
+            Self::Flows => Right::FLOWS,
+        }
     }
 }
 
@@ -75,6 +80,7 @@ impl HttpRoute {
             "/progress" => Self::Query(OperatorQuery::Progress),
             "/revisions" => Self::Query(OperatorQuery::Revisions),
             "/delivery" => Self::Query(OperatorQuery::Delivery),
+            "/flows" => Self::Query(OperatorQuery::Flows),
             _ if is_under(Claim::PATH) => Self::Claims,
             _ if ["/api", "/apis", "/version", "/openapi"].into_iter().any(is_under) => Self::Api,
             _ => LOG_ROUTES.iter().find(|route| route.path == path).map_or(Self::Unknown, Self::Logs),
@@ -85,8 +91,7 @@ impl HttpRoute {
     pub fn class(self) -> &'static str {
         match self {
             Self::Tunnel => "tunnel",
-            Self::Query(OperatorQuery::Hosts | OperatorQuery::Presence | OperatorQuery::Revisions) => "hosts",
-            Self::Query(_) => "policy",
+            Self::Query(query) => query.right().subresource,
             Self::Api | Self::Claims => "api",
             Self::Logs(_) => "logs",
             Self::Ambiguous | Self::Unknown => "other",

@@ -169,7 +169,7 @@ impl HttpRouter {
             HttpRoute::Query(_) if request.method() != Method::GET => Err(HttpFailure::method_must_be("GET")),
             HttpRoute::Query(query) => {
                 self.enter(&caller, query.right(), exchange).await?;
-                queries.answer(query, request.uri().query().unwrap_or_default()).await.map(boxed)
+                queries.answer(query, request.uri().query().unwrap_or_default()).await
             }
             HttpRoute::Logs(_) if request.method() != Method::POST => Err(HttpFailure::method_must_be("POST")),
             HttpRoute::Logs(route) => {

@@ -1,7 +1,7 @@
 //! The replica's one memory budget, and how it is divided.
 //!
 //! Whatever a slow peer can make grow has a part of its own, so that no trouble of one kind starves another. The parts
-//! come to 25/32, with the one for the selectors that scopes follow. The rest is for the store, for what the index of
+//! come to 27/32, with the one for the selectors that scopes follow. The rest is for the store, for what the index of
 //! scopes knows of each key, and for the connections.
 
 mod share;
@@ -52,6 +52,16 @@ impl Budget {
             reviews: Share::new("reviews", self.bytes / 16, metrics),
             keepalive: Share::new("keepalive", self.bytes / 16, metrics),
         }
+    }
+
+    /// What questions about flows may hold.
+    pub fn flows_share(self, metrics: &Metrics) -> Share {
+        Share::new("flows", self.bytes / 16, metrics)
+    }
+
+    /// The part of that which one question may fill with pages that its reader has yet to take.
+    pub fn unread_page_bytes(self) -> usize {
+        saturating(self.bytes / 128)
     }
 
     /// What one syncer type may spend on hosts that are not up to date.
