@@ -24,6 +24,8 @@ pub struct Launcher {
     pub pki: Pki,
     /// Hosts take these in turn. At first there is one, which every gateway knows.
     pub tokens: Vec<String>,
+    /// One with which a gateway that has no cluster answers operators' questions.
+    pub admin_token: String,
     pub cores: Cores,
     pub dir: TempDir,
     program: PathBuf,
@@ -43,14 +45,18 @@ impl Launcher {
         let program = program.map_or_else(|| serval_program("serval-gateway"), Ok)?;
         let dir = tempfile::tempdir()?;
         let pki = Pki::new(dir.path())?;
-        let [token, secret] = [(); 2].map(|()| format!("{:032x}", rand::random::<u128>()));
+        let [token, admin_token, secret] = [(); 3].map(|()| format!("{:032x}", rand::random::<u128>()));
         pki.issue("gateway", &["127.0.0.1"])?;
         pki.issue("typha-client", &[])?;
-        fs::write(dir.path().join("tokens.csv"), format!("{token},loadtest,1\n"))?;
+        fs::write(
+            dir.path().join("tokens.csv"),
+            format!("{token},loadtest,1\n{admin_token},admin,2,system:masters\n"),
+        )?;
         fs::write(dir.path().join("ticket-secret"), secret)?;
         Ok(Self {
             pki,
             tokens: vec![token],
+            admin_token,
             cores: Cores::split(threads)?,
             dir,
             program,

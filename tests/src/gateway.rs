@@ -26,6 +26,8 @@ use crate::{
 
 /// The static token of the user `host`.
 pub const TOKEN: &str = "s3cret-of-a-host";
+/// The token that [`Setup::with_admin`] adds.
+pub const ADMIN: &str = "s3cret-of-an-admin";
 
 /// A gateway's settings and files, before it starts.
 pub struct Setup {
@@ -89,6 +91,12 @@ impl Setup {
         let (client, ca) = (self.pki.issue("typha-client", &[]).unwrap(), self.pki.ca_path());
         let keys = self.set("TYPHA_CLIENT_CERT_PATH", client.cert).set("TYPHA_CLIENT_KEY_PATH", client.key);
         keys.set("TYPHA_CA_BUNDLE_PATH", ca).set("TYPHA_PLAINTEXT", "false")
+    }
+
+    /// Adds a user who may ask about other hosts.
+    pub fn with_admin(self) -> Self {
+        self.file("tokens.csv", &format!("{TOKEN},host,1\n{ADMIN},admin,2,system:masters\n"));
+        self
     }
 
     /// Turns on the direct listener, for the CN `typha-client`.

@@ -123,7 +123,8 @@ impl Host {
         socket
     }
 
-    fn flush(&mut self) -> Result<(), String> {
+    /// Sends what the session has to say.
+    pub fn flush(&mut self) -> Result<(), String> {
         match (self.session.take_output(), &mut self.pipe) {
             (output, _) if output.is_empty() => Ok(()),
             (output, Pipe::Raw(stream)) => {

@@ -16,7 +16,6 @@ use serval_protocol::{
     websocket::Transport,
 };
 use serval_relay::now;
-use serval_report::{HostQuestion, HostReply};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     sync::{Notify, SemaphorePermit},
@@ -150,9 +149,8 @@ impl SimulatedHost {
             if let Some(proof) = session.take_proof() {
                 life.proof = Some(proof);
             }
-            // A simulated host is its own Felix.
-            if let Some((asked, HostQuestion::InForce)) = session.take_question() {
-                session.reply(asked, HostReply::InForce);
+            while let Some((asked, question)) = session.take_question() {
+                session.reply(asked, shared.plan.reply(self.number, &question).context("a question has no answer")?);
             }
             if !has_reported && life.away_since.is_none() {
                 let report = shared.report.lock().clone().or_else(|| Some(shared.plan.report?(self.number).into()));

@@ -7,8 +7,9 @@ use std::{
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use serval_flows::FlowQuestion;
 use serval_protocol::message::{ClientHello, Compression, SyncerType};
-use serval_report::HostReport;
+use serval_report::{HostQuestion, HostReply, HostReport};
 use tokio::sync::Semaphore;
 
 use super::{
@@ -38,6 +39,8 @@ pub struct FleetPlan {
     pub bytes_per_second: Option<NonZeroU32>,
     /// What the host with a number says of itself on each connection, as an agent does.
     pub report: Option<fn(usize) -> HostReport>,
+    /// By a host's number, the pages with which it answers every question about flows.
+    pub flow_pages: Option<Arc<[Vec<Vec<u8>>]>>,
 }
 
 impl FleetPlan {
@@ -53,6 +56,7 @@ impl FleetPlan {
             shares_decoding: false,
             bytes_per_second: None,
             report: None,
+            flow_pages: None,
         }
     }
 
@@ -67,7 +71,14 @@ impl FleetPlan {
 
     pub(super) fn hello(&self, number: usize) -> ClientHello {
         let hello = ClientHello::agent(&format!("host-{number}"), "serval-loadtest", SyncerType::Felix);
-        ClientHello { compression: vec![self.compression], ..hello }
+        ClientHello { compression: vec![self.compression], answers_flows: self.flow_pages.is_some(), ..hello }
+    }
+
+    /// A simulated host is its own Felix, so all that it has read is in force.
+    pub(super) fn reply(&self, number: usize, question: &HostQuestion) -> Option<HostReply> {
+        let HostQuestion::Flows(question) = question else { return Some(HostReply::InForce) };
+        let FlowQuestion { page, .. } = serval_flows::decode(question).ok()?;
+        self.flow_pages.as_ref()?.get(number)?.get(usize::from(page)).cloned().map(HostReply::Flows)
     }
 }
 

@@ -5,6 +5,7 @@ mod calico;
 mod compare;
 mod fanout;
 mod felix;
+mod flows;
 mod front;
 mod identities;
 mod large;
@@ -59,6 +60,8 @@ pub enum Scenario {
     Scope(scope::ScopeArgs),
     /// The same two streams under the loads that are hardest on scopes.
     Loads(loads::LoadsArgs),
+    /// Every host is asked for its flows while policy changes, in rounds with a rest between them.
+    Flows(flows::FlowsArgs),
     /// 100,000 hosts over several replicas join, rest, take changes, and lose a replica.
     Sizing(sizing::SizingArgs),
     /// One of the processes that `sizing` starts for its hosts.
@@ -90,6 +93,7 @@ impl Scenario {
             Self::Compare(settings) => compare::run(settings),
             Self::Scope(settings) => scope::run(settings),
             Self::Loads(settings) => loads::run(settings),
+            Self::Flows(settings) => flows::run(settings),
             Self::Sizing(settings) => sizing::run(settings),
             Self::Generator(settings) => sizing::generate(settings),
             Self::Felix(settings) => felix::run(settings),

@@ -195,6 +195,7 @@ fn controller(world: &World) {
         "patch secrets serval-ca-rotation @serval-system",
         "patch clusterinformations.crd.projectcalico.org default",
         "create serviceaccounts/token serval-inspector @serval-system",
+        "create serviceaccounts/token serval-flow-reader @serval-system",
         "patch deployments.apps calico-typha @calico-system",
         "patch deployments.apps/scale calico-typha @calico-system",
         "update hostendpoints.crd.projectcalico.org a",

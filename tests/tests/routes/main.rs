@@ -1,6 +1,7 @@
 //! The gateway's HTTPS routes: identity, the API proxy and logs, against a real API server.
 
 mod fairness;
+mod flows;
 mod identity;
 mod limits;
 mod logs;

@@ -84,6 +84,13 @@ fn each_load_is_measured_on_both_streams() {
 }
 
 #[test]
+fn every_flow_of_every_host_is_read() {
+    let report = report_of("flows --hosts 20 --pods 10 --flows 100 --rounds 1");
+    assert_eq!([&report["flows_read"], &report["named_peers"]], [20 * 100, 20 + 10]);
+    assert!(report["p99_ratio"].as_f64().unwrap() > 0.0, "{report:#}");
+}
+
+#[test]
 fn a_host_that_cannot_join_in_time_fails_the_run_after_its_figures() {
     // The link's time is allowed only for the network sets, and the pods are twenty times as large.
     let arguments = "--json loads slow --rounds 1 --scope-kb 1 --link-kbits 100 --pods 5000 --patience 1ms";

@@ -3,6 +3,7 @@
 mod bad_input;
 mod certificates;
 mod drivers;
+mod flows;
 mod freshness;
 mod go;
 mod loadtest;

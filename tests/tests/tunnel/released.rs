@@ -4,7 +4,8 @@ use std::process::Command;
 
 use serval_tests::{
     agent::Agent,
-    gateway::{Gateway, Setup, TOKEN},
+    flow_hosts::{reader, request, survey},
+    gateway::{ADMIN, Gateway, Setup, TOKEN},
     host::felix,
     process::eventually,
     site::Site,
@@ -81,6 +82,19 @@ fn a_released_agent_gets_the_nodes_since_it_does_not_say_whether_it_tunnels() {
     let mut command = released_agent(Agent::command(&gateway.kubeconfig("host", TOKEN), &state));
     let agent = Agent::start(command.args(["--hostname", "web"]), &state);
     agent.felix(felix()).converge(&[READY, WEB, NODE]);
+}
+
+#[test]
+#[ignore = "needs SERVAL_RELEASED_BIN, a folder with the binaries of an earlier release"]
+fn a_released_agent_is_named_as_too_old_for_flows() {
+    let gateway = Setup::new().with_admin().start();
+    let _link = gateway.typha().serve(&[READY]);
+    let state = gateway.setup.dir.path().join("state");
+    let mut command = released_agent(Agent::command(&gateway.kubeconfig("host", TOKEN), &state));
+    let agent = Agent::start(command.args(["--hostname", "web"]), &state);
+    agent.felix(felix()).converge(&[READY]);
+    let answers = survey(&reader(&gateway, ADMIN), &request(&[])).unwrap();
+    assert_eq!(answers["web"], Err("its agent is too old to keep flows".to_owned()));
 }
 
 #[test]

@@ -7,19 +7,15 @@ use serval_loadtest::gateway::get;
 use serval_protocol::message::{ClientHello, SyncerType};
 use serval_report::{Fault, HostReport, NewlyDenied};
 use serval_tests::{
-    gateway::{Gateway, Setup, TOKEN},
+    gateway::{ADMIN, Gateway, Setup, TOKEN},
     host::{Host, felix},
     process::eventually,
 };
 
 use crate::streams::direct;
 
-const ADMIN: &str = "s3cret-of-an-admin";
-
 fn start() -> Gateway {
-    let setup = Setup::new().with_direct();
-    setup.file("tokens.csv", &format!("{TOKEN},host,1\n{ADMIN},admin,2,system:masters\n"));
-    setup.start()
+    Setup::new().with_direct().with_admin().start()
 }
 
 fn agent(hostname: &str, connection_id: u64) -> ClientHello {
@@ -40,8 +36,7 @@ fn report(host: &mut Host, felix_version: &str, faults: &[Fault]) {
 
 fn send(host: &mut Host, report: HostReport) {
     assert!(host.session.report(report.into()));
-    let message = tungstenite::Message::binary(host.session.take_output());
-    host.tunnel().send(message).unwrap();
+    host.flush().unwrap();
 }
 
 fn listed(gateway: &Gateway, hostname: &str) -> Value {
