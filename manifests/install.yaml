@@ -97,6 +97,17 @@ spec:
                     path
                   rule: >-
                     self.matches(r'^https://(\[[0-9A-Fa-f.]*:[0-9A-Fa-f:.]+\]|[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?([.][A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?)*)(:(6553[0-5]|655[0-2][0-9]|65[0-4][0-9]{2}|6[0-4][0-9]{3}|[1-5][0-9]{4}|[1-9][0-9]{0,3}))?/?$') && (!self.matches('^https://[0-9.]+([:/]|$)') || self.matches('^https://(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])([.](25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])){3}([:/]|$)')) && (!self.contains('[') || isIP(self.substring(self.indexOf('[') + 1, self.indexOf(']'))))
+              flowLogs:
+                description: |-
+                  Which of their flows hosts send to the log receiver. With Denied and with All, they also send how often each rule
+                  was hit. The default is Disabled.
+                enum:
+                - Disabled
+                - Denied
+                - All
+                - null
+                nullable: true
+                type: string
               logLevel:
                 description: The least severe level that the gateway logs. The default is Info.
                 enum:
@@ -1091,6 +1102,45 @@ roleRef:
 subjects:
 - kind: ServiceAccount
   name: serval-inspector
+  namespace: serval-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-flow-reader
+  namespace: serval-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-flow-reader
+rules:
+- apiGroups:
+  - operator.tigera.io
+  resourceNames:
+  - tigera-secure
+  resources:
+  - nonclusterhosts/flows
+  verbs:
+  - get
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  labels:
+    app.kubernetes.io/part-of: serval
+  name: serval-flow-reader
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: serval-flow-reader
+subjects:
+- kind: ServiceAccount
+  name: serval-flow-reader
   namespace: serval-system
 ---
 apiVersion: v1
