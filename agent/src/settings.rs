@@ -48,6 +48,15 @@ pub enum AgentCommand {
         on: ReportSettings,
     },
 
+    /// List the connections that this host has allowed and denied. It needs no gateway.
+    Flows {
+        #[command(flatten)]
+        args: serval_traffic::FlowArgs,
+
+        #[command(flatten)]
+        on: ReportSettings,
+    },
+
     /// Work out Felix's failsafe ports again. A running agent does this itself, except in legacy mode.
     Failsafes(ReportSettings),
 

@@ -3,6 +3,7 @@
 mod doctor;
 mod explain;
 mod felix_unit;
+mod flows;
 mod join;
 mod leave;
 mod output;
@@ -26,6 +27,7 @@ pub async fn run(command: AgentCommand) -> Result<()> {
         AgentCommand::Rotate(on) => Output::of(on.json, async |out| refresh::rotate(on.host, out).await).await,
         AgentCommand::Status { json, host } => status::run(&host, json).await,
         AgentCommand::Explain { connection, on } => explain::run(connection, on).await,
+        AgentCommand::Flows { args, on } => flows::run(args, on).await,
         AgentCommand::Felix { program } => felix_unit::start(program),
         AgentCommand::KeepDataplane { dataplane_file } => felix_unit::keep_dataplane(&dataplane_file).await,
         AgentCommand::AwaitRules { rules_timeout } => felix_unit::await_rules(rules_timeout).await,

@@ -45,5 +45,10 @@ impl Output {
 
 /// A reader that has left changes neither the work nor the exit code.
 pub fn print(line: &str) {
-    let _ = std::io::stdout().write_all(format!("{line}\n").as_bytes());
+    print_while_read(&format!("{line}\n"));
+}
+
+/// Returns whether the reader is still there.
+pub fn print_while_read(text: &str) -> bool {
+    std::io::stdout().write_all(text.as_bytes()).is_ok()
 }

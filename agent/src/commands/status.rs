@@ -9,7 +9,7 @@ use crate::{
     files::StateDir,
     machine::{clock, felix_process},
     settings::HostSettings,
-    status::{AgentStatus, CopyStatus, NamedFault, client},
+    status::{AgentStatus, CopyStatus, FlowStatus, NamedFault, client},
 };
 
 pub async fn run(host: &HostSettings, as_json: bool) -> Result<()> {
@@ -55,6 +55,8 @@ fn print_lines(status: &AgentStatus) {
         ("Staleness", status.staleness_seconds.map(|seconds| format!("{seconds:.0}s"))),
         ("Clients", status.clients.map(|clients| clients.to_string())),
         ("On disk", status.stored_copy.as_ref().map(CopyStatus::to_string)),
+        ("Flows", status.flows.as_ref().map(ToString::to_string)),
+        ("Denials", status.flows.as_ref().and_then(FlowStatus::denials)),
         ("Enforcing", Some(enforcing.to_owned())),
         ("Exposure", status.exposure.map(|exposure| exposure.name().to_owned())),
         ("Uncovered", Some(status.uncovered.join(", ")).filter(|list| !list.is_empty())),

@@ -34,7 +34,7 @@ pub async fn serve(address: SocketAddr, mut bound: Result<TcpListener>, health: 
 }
 
 fn page(health: &HostHealth, path: &str) -> Option<StatusPage> {
-    let RunningAgent { policy, sessions, local, metrics, .. } = &*health.agent;
+    let RunningAgent { policy, sessions, local, metrics, flows, .. } = &*health.agent;
     let (is_well, text) = match path {
         "/liveness" => (true, "ok".to_owned()),
         "/readiness" => policy.tunnel().readiness(policy.unconfirmed_copy()),
@@ -43,7 +43,10 @@ fn page(health: &HostHealth, path: &str) -> Option<StatusPage> {
             if names.is_empty() { (true, "enforcing".to_owned()) } else { (false, names.join(", ")) }
         }
         "/metrics" => {
-            return metrics.render(policy, local, &health.report(), sessions.clients()).map(StatusPage::Metrics);
+            let flows = flows.status.lock().clone();
+            return metrics
+                .render(policy, local, &health.report(), sessions.clients(), &flows)
+                .map(StatusPage::Metrics);
         }
         _ => return None,
     };

@@ -10,6 +10,7 @@ use serval_relay::{HubEvent, LocalServer};
 use serval_report::{Exposure, Fault, HostReport};
 
 use super::policy::{HostPolicy, is_refusal};
+use crate::status::FlowStatus;
 
 type Label = [(&'static str, &'static str); 1];
 
@@ -18,6 +19,8 @@ const PREFIX: &str = "serval_agent";
 /// Those that events set. The others are read off the agent's state for each scrape.
 pub struct AgentMetrics {
     pub clients_closed: Family<Label, Counter>,
+    pub connections: Family<Label, Counter>,
+    pub connections_lost: Counter,
     in_sync: Family<Label, Gauge>,
     store_keys: Family<Label, Gauge>,
     store_digest: Family<Label, Gauge>,
@@ -41,6 +44,8 @@ impl AgentMetrics {
         let to = &mut registry;
         Self {
             clients_closed: add(to, "clients_closed", "Connections from Felix and the like that ended, by reason"),
+            connections: add(to, "connections", "New connections that the kernel allowed, and attempts that it denied"),
+            connections_lost: add(to, "connections_lost", "Connections that the kernel or the history had no room for"),
             in_sync: add(to, "in_sync", "Whether there is a tunnel that is in sync"),
             store_keys: add(to, "store_keys", "Keys in the store"),
             store_digest: add(to, "store_digest", "The first 48 bits of the store's digest"),
@@ -93,6 +98,7 @@ impl AgentMetrics {
         local: &LocalServer,
         report: &HostReport,
         clients: u64,
+        flows: &FlowStatus,
     ) -> Option<String> {
         let mut registry = Registry::with_prefix(PREFIX);
         let to = &mut registry;
@@ -109,10 +115,17 @@ impl AgentMetrics {
             ("enforcing", "Whether the host has no fault", faults.is_empty()),
             ("stored_copy_unconfirmed", "Whether the store is from disk, and unconfirmed", is_unconfirmed),
             ("stored_copy_failing", "Whether the last write of the stored copy failed", copy.failure.is_some()),
+            ("counting", "Whether the host's connections are being counted", flows.not_counting.is_none()),
         ] {
             add::<Gauge>(to, name, help).set(is_so.into());
         }
         add::<Gauge>(to, "clients", "Connections from Felix and the like").set(clients as i64);
+        add::<Gauge>(to, "history_flows", "Flows in the history").set(flows.flows as i64);
+        let gauges: Family<[(&str, String); 1], Gauge> =
+            add(to, "newly_denied_flows", "Flows that used to succeed and are being denied, by policy");
+        for (policy, flows) in &flows.newly_denied.0 {
+            gauges.get_or_create(&[("policy", policy.clone())]).set((*flows).into());
+        }
         let written: Counter = add(to, "stored_copy_written_bytes", "Bytes of stored copies that were written");
         written.inc_by(copy.bytes_written);
 

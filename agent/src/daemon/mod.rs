@@ -4,6 +4,8 @@ mod directions;
 mod felix;
 mod felix_sessions;
 mod felix_settings;
+mod flow_desk;
+pub mod flows;
 mod gateway;
 mod health;
 mod health_port;
@@ -27,6 +29,8 @@ use tracing::{info, warn};
 use self::{
     directions::DirectionsFollower,
     felix_settings::SettingsUpdater,
+    flow_desk::FlowDesk,
+    flows::PolicyWatch,
     gateway::GatewayDialer,
     health::{HostHealth, KernelChecker},
     policy::CopyWriter,
@@ -46,6 +50,8 @@ type Services = JoinSet<Infallible>;
 
 /// For the last write of the stored copy.
 const STOP_DEADLINE: Duration = Duration::from_secs(30);
+/// For the last reading of the kernel's counts, and the last write of their history.
+const FLOWS_STOP_DEADLINE: Duration = Duration::from_secs(10);
 
 pub async fn run(mut settings: RunSettings) -> Result<()> {
     settings.logging.init();
@@ -81,13 +87,17 @@ pub async fn run(mut settings: RunSettings) -> Result<()> {
     }
     let mut services = Services::new();
     let stop = CancellationToken::new();
-    let copy_writer = match profile.mode.direct_typha(&state) {
+    let (copy_writer, flow_desk, watch) = match profile.mode.direct_typha(&state) {
         None => {
-            let copy_writer = serve_felix(&settings, &profile, gateway, status, problem, &mut services).await?;
-            Some(tokio::spawn(copy_writer.run(stop.clone())))
+            let (copy_writer, health) =
+                serve_felix(&settings, &profile, gateway, status, problem, &mut services).await?;
+            let watch = PolicyWatch::new(health.clone());
+            services.spawn(watch.clone().run());
+            (Some(tokio::spawn(copy_writer.run(stop.clone()))), health.agent.flows.clone(), Some(watch))
         }
-        Some(typha) => keep_certificate(&settings, &profile, typha, status, &mut services).map(|()| None)?,
+        Some(typha) => (None, keep_certificate(&settings, &profile, typha, status, &mut services)?, None),
     };
+    let flows = flows::start(state, settings.host.flows, flow_desk, watch, stop.clone());
     if profile.enrolled.is_some() {
         services.spawn(rotation::follow(kubeconfig.clone(), settings.rotation_check));
     }
@@ -106,6 +116,9 @@ pub async fn run(mut settings: RunSettings) -> Result<()> {
     {
         warn!("the stored copy was not written within {STOP_DEADLINE:?}, so the earlier one stays");
     }
+    if timeout(FLOWS_STOP_DEADLINE, flows).await.is_err() {
+        warn!("the history of flows was not written within {FLOWS_STOP_DEADLINE:?}, so the earlier one stays");
+    }
     outcome
 }
 
@@ -116,7 +129,7 @@ async fn serve_felix(
     status: AgentStatus,
     side_problem: Option<String>,
     services: &mut Services,
-) -> Result<CopyWriter> {
+) -> Result<(CopyWriter, Arc<HostHealth>)> {
     // Before the state is touched, so that a second agent started by mistake changes nothing.
     let listener = service::bind("--listen", settings.host.listen).await?;
     let host = HostSettings { listen: listener.local_addr()?, ..settings.host.clone() };
@@ -147,12 +160,12 @@ async fn serve_felix(
     services.spawn(KernelChecker::new(health.clone()).run());
     services.spawn(status_socket::serve(&state, status.clone(), StatusSource::Tunnel(health.clone())));
     if let Some((address, bound)) = health_port {
-        services.spawn(health_port::serve(address, bound, health));
+        services.spawn(health_port::serve(address, bound, health.clone()));
     }
     let env_file = state.path(StateFile::FelixEnv);
     info!(listen = %agent.host.listen, gateway = %status.server, felix_env = %env_file.display(), "listening");
     services.spawn(felix::listener::run(listener, agent, tls));
-    Ok(copy_writer)
+    Ok((copy_writer, health))
 }
 
 fn keep_certificate(
@@ -161,7 +174,7 @@ fn keep_certificate(
     direct: DirectTypha,
     status: AgentStatus,
     services: &mut Services,
-) -> Result<()> {
+) -> Result<Arc<FlowDesk>> {
     let state = StateDir::open(host).context("--state-dir")?;
     felix_env::share_proxy(&state);
     if let Some(problem) = felix_env::write(&state, host, profile).context("--state-dir")? {
@@ -174,6 +187,7 @@ fn keep_certificate(
         warn!("--health-listen does nothing in legacy mode, where there is no tunnel");
     }
     services.spawn(direct.clone().renew(host.kubeconfig.clone(), status.host.clone()));
-    services.spawn(status_socket::serve(&state, status, StatusSource::Certificate(direct)));
-    Ok(())
+    let flows = FlowDesk::new();
+    services.spawn(status_socket::serve(&state, status, StatusSource::Certificate(direct, flows.clone())));
+    Ok(flows)
 }

@@ -12,7 +12,10 @@ use serval_relay::{Hub, LocalAudience, LocalServer, PendingReply, Uplink, Uplink
 use serval_report::{HostQuestion, HostReply, HostReport};
 use tokio::sync::{mpsc, watch};
 
-use super::{felix_sessions::FelixSessions, gateway::GatewayDialer, metrics::AgentMetrics, policy::HostPolicy};
+use super::{
+    felix_sessions::FelixSessions, flow_desk::FlowDesk, gateway::GatewayDialer, metrics::AgentMetrics,
+    policy::HostPolicy,
+};
 use crate::{
     cluster::Hop,
     files::StateDir,
@@ -35,11 +38,12 @@ pub struct RunningAgent {
     pub local: LocalServer,
     pub sessions: FelixSessions,
     pub metrics: Arc<AgentMetrics>,
+    pub flows: Arc<FlowDesk>,
     /// Why Felix does not have the settings that it should, if the agent cannot mend that.
     pub settings_problem: Mutex<Option<String>>,
     /// An override that calls for the whole stream.
     pub whole_stream_setting: Mutex<Option<String>>,
-    /// What each report starts from: the host's endpoint and CAs, and the version of the last Felix that connected.
+    /// What each report starts from: the host's endpoint and CAs, its new denials, and the last Felix's version.
     pub base_report: Mutex<HostReport>,
     /// Of the questions that Felix has been asked, the latest before which everything is in the kernel and on disk.
     pub in_force: watch::Sender<u64>,
@@ -83,6 +87,7 @@ impl RunningAgent {
             policy,
             local,
             metrics,
+            flows: FlowDesk::new(),
             settings_problem: Mutex::default(),
             whole_stream_setting: Mutex::default(),
             base_report: Mutex::default(),
@@ -112,7 +117,10 @@ impl RunningAgent {
                     HostReply::InForce
                 })
             }
-            HostQuestion::Flows(_) => Box::pin(std::future::pending()),
+            HostQuestion::Flows(question) => {
+                let flows = self.flows.clone();
+                Box::pin(async move { HostReply::Flows(flows.page(&question).await) })
+            }
         }
     }
 

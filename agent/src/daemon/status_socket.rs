@@ -9,12 +9,15 @@ use serval_net::status_page::{self, StatusPage};
 use tokio::net::UnixListener;
 use tracing::warn;
 
-use super::health::{DIVERGING, HostHealth, report};
+use super::{
+    flow_desk::FlowDesk,
+    health::{DIVERGING, HostHealth, report},
+};
 use crate::{
     config::DirectTypha,
     files::StateDir,
     machine::{clock, service},
-    status::{AgentStatus, CopyStatus, EXPLAIN_PATH, NamedFault},
+    status::{AgentStatus, CopyStatus, EXPLAIN_PATH, FLOWS_PATH, NamedFault},
 };
 
 /// With these, an answer fits into what a command reads.
@@ -26,7 +29,16 @@ const MAX_DETAIL_CHARS: usize = 500;
 #[derive(Clone)]
 pub enum StatusSource {
     Tunnel(Arc<HostHealth>),
-    Certificate(DirectTypha),
+    Certificate(DirectTypha, Arc<FlowDesk>),
+}
+
+impl StatusSource {
+    fn flows(&self) -> &FlowDesk {
+        match self {
+            Self::Tunnel(health) => &health.agent.flows,
+            Self::Certificate(_, flows) => flows,
+        }
+    }
 }
 
 /// `identity` has the fields that never change. An agent that cannot have the socket still serves Felix.
@@ -55,11 +67,16 @@ pub fn serve(
 }
 
 async fn page(path: String, identity: AgentStatus, source: StatusSource) -> Option<StatusPage> {
+    if let Some(question) = path.strip_prefix(FLOWS_PATH) {
+        let page = source.flows().page(&BASE64_URL_SAFE_NO_PAD.decode(question).ok()?).await;
+        return Some(StatusPage::Text(StatusCode::OK, format!("\"{}\"", BASE64_URL_SAFE_NO_PAD.encode(page))));
+    }
+    let identity = AgentStatus { flows: Some(source.flows().status.lock().clone()), ..identity };
     let text = match (path.strip_prefix(EXPLAIN_PATH), source) {
         (Some(question), StatusSource::Tunnel(health)) => explain(&health, question).await?,
-        (Some(_), StatusSource::Certificate(_)) => return None,
+        (Some(_), StatusSource::Certificate(..)) => return None,
         (None, StatusSource::Tunnel(health)) => serde_json::to_string(&of_tunnel(identity, &health)).ok()?,
-        (None, StatusSource::Certificate(typha)) => serde_json::to_string(&of_certificate(identity, &typha)).ok()?,
+        (None, StatusSource::Certificate(typha, _)) => serde_json::to_string(&of_certificate(identity, &typha)).ok()?,
     };
     Some(StatusPage::Text(StatusCode::OK, text))
 }

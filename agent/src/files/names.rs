@@ -28,6 +28,9 @@ file_names! {
     StateFile {
         StoredCopy = "policy",
         Exposure = "exposure-1",
+        FlowHistory = "flows",
+        /// The last history that was damaged, or in a later version of its format.
+        UnreadFlowHistory = "flows.unread",
         FelixEnv = "felix.env",
         /// Leads Felix's start-up reads to the agent.
         FelixKubeconfig = "felix.kubeconfig",

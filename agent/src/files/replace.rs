@@ -26,10 +26,19 @@ pub fn replace(path: &Path, content: &str) -> Result<()> {
 
 /// As [`replace`], even if the content is the same.
 pub fn replace_bytes(path: &Path, content: &[u8]) -> Result<()> {
+    // A command and the service may write one file at the same time.
+    replace_after(path, content, File::lock)
+}
+
+/// As [`replace_bytes`], for a file that has one writer. No write of another file waits for it.
+pub fn replace_unshared(path: &Path, content: &[u8]) -> Result<()> {
+    replace_after(path, content, |_| Ok(()))
+}
+
+fn replace_after(path: &Path, content: &[u8], lock: fn(&File) -> io::Result<()>) -> Result<()> {
     let written = path::absolute(path).and_then(|path| -> io::Result<()> {
         let folder = File::open(path.parent().unwrap_or(&path))?;
-        // A command and the service may write one file at the same time.
-        folder.lock()?;
+        lock(&folder)?;
         let temporary = unfinished(&path);
         let _ = fs::remove_file(&temporary);
         let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;

@@ -47,7 +47,6 @@ pub async fn ask(state: &StateDir) -> Result<Option<FirewallReading>> {
 }
 
 /// What the kernel has counted since the last call, up to this moment. Each count is given out once.
-#[allow(dead_code, reason = "the history is about to call it")]
 pub async fn take_counts(state: &StateDir) -> Result<KernelCounts> {
     let counts = over_socket(state, async |mut stream| {
         stream.write_u8(COUNTS_REQUEST).await?;

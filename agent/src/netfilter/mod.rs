@@ -4,6 +4,5 @@ mod exchange;
 mod ip_sets;
 mod server;
 
-#[allow(unused_imports, reason = "the history is about to call it")]
 pub use exchange::{ask, take_counts};
 pub use server::serve;

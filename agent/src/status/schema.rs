@@ -3,12 +3,14 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use serval_report::Exposure;
+use serval_report::{Exposure, NewlyDenied};
 
 use crate::machine::clock;
 
 /// The question follows, as JSON in base64. Any other path gets the status.
 pub const EXPLAIN_PATH: &str = "/explain/";
+/// An encoded `FlowQuestion` follows in base64. The answer is one page, in base64 in a JSON string.
+pub const FLOWS_PATH: &str = "/flows/";
 /// Of an answer.
 pub const MAX_STATUS_BYTES: usize = 1024 * 1024;
 
@@ -41,6 +43,8 @@ pub struct AgentStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub diverges: Option<String>,
     pub stored_copy: Option<CopyStatus>,
+    /// Absent from an agent that keeps no flows.
+    pub flows: Option<FlowStatus>,
     /// Why the host has not followed the cluster to a new endpoint or CA.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub not_following: Option<String>,
@@ -68,6 +72,38 @@ impl fmt::Display for CopyStatus {
             (None, None) => write!(f, "none yet"),
             (None, Some(why)) => write!(f, "none, so a boot without the gateway leaves this host unprotected: {why}"),
         }
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct FlowStatus {
+    /// Why the host's connections are not being counted. That is no fault.
+    pub not_counting: Option<String>,
+    /// In the history.
+    pub flows: u64,
+    /// The history's start, in seconds since 1970.
+    pub since: Option<u64>,
+    /// Why the history cannot be written.
+    pub unstored: Option<String>,
+    pub newly_denied: NewlyDenied,
+}
+
+impl FlowStatus {
+    /// `None` unless connections that used to succeed are being denied.
+    pub fn denials(&self) -> Option<String> {
+        let each = Vec::from_iter(self.newly_denied.0.iter().map(|(policy, flows)| format!("{flows} by {policy}")));
+        (!each.is_empty()).then(|| format!("flows that used to succeed are denied: {}", each.join(", ")))
+    }
+}
+
+impl fmt::Display for FlowStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.not_counting, self.since) {
+            (Some(why), _) => write!(f, "not counting: {why}")?,
+            (None, since) => write!(f, "counting; {} since {}", self.flows, clock::date(since.unwrap_or(0) as i64))?,
+        }
+        self.unstored.as_ref().map_or(Ok(()), |why| write!(f, "; a restart would lose the latest: {why}"))
     }
 }
 

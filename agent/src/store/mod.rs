@@ -1,6 +1,7 @@
-//! The policy that a host holds: in memory, and as the copy on disk.
+//! The policy that a host holds: in memory, and as the copy on disk. Its history of flows is stored beside that.
 
 pub mod copy;
+pub mod history;
 pub mod view;
 
 pub use copy::{CopyFile, RecordHeader, StoredCopy};

@@ -165,8 +165,16 @@ impl StoreView {
     pub fn explain(&self, host: &str, facts: HostFacts, question: Question) -> Result<Explanation, String> {
         let question =
             Question { hosts: [(host.to_owned(), facts)].into(), own_host: Some(host.to_owned()), ..question };
-        let cluster = ClusterPolicy::read(self.entries().map(|entry| (entry.key(), entry.value())));
-        cluster.explain(&question).map_err(|refusal| refusal.to_string())
+        self.cluster().explain(&question).map_err(|refusal| refusal.to_string())
+    }
+
+    /// It reads every key.
+    pub fn cluster(&self) -> ClusterPolicy<'_> {
+        ClusterPolicy::read(self.entries().map(|entry| (entry.key(), entry.value())))
+    }
+
+    pub fn has_staged_policies(&self) -> bool {
+        self.policies().any(|entry| matches!(Key::parse(entry.key()), Key::Policy(policy) if policy.is_staged()))
     }
 
     pub fn pools(&self) -> impl Iterator<Item = IpPool> {

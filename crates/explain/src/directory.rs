@@ -129,6 +129,11 @@ impl PeerDirectory {
         Some(FlowPeer { kind: *kind, name: name.to_string(), labels: as_map(labels) })
     }
 
+    /// The addresses and networks of the peers that have this name.
+    pub fn networks_of(&self, name: &str) -> Vec<IpNet> {
+        self.index.networks_where(|place| *self.peers[*place as usize].name == *name).collect()
+    }
+
     /// The hosts outside the cluster, in the order of their names.
     pub fn fleet(&self) -> Vec<FleetHost> {
         self.hosts.iter().map(ListedHost::described).collect()

@@ -39,6 +39,10 @@ impl<T: Ord> NetworkIndex<T> {
         })
     }
 
+    pub(crate) fn networks_where(&self, is_wanted: impl Fn(&T) -> bool) -> impl Iterator<Item = IpNet> {
+        self.entries.iter().filter(move |(_, value)| is_wanted(value)).map(|(network, _)| *network)
+    }
+
     /// The values of the networks that are a part of `network`, and not all of it.
     pub(crate) fn inside(&self, network: IpNet) -> impl Iterator<Item = &T> {
         let network = network.trunc();

@@ -31,17 +31,20 @@ impl FlowHistory {
         Self { predecessor: Some(why), ..Self::default() }
     }
 
-    /// Adds a reading that was made just now, whose flows have been judged.
-    pub fn record(&mut self, counts: &KernelCounts, clock: HostClock) {
+    /// Adds a reading that was made just now, whose flows have been judged. Returns the connections that found no room.
+    pub fn record(&mut self, counts: &KernelCounts, clock: HostClock) -> u64 {
         self.timeline = self.timeline.at(clock);
         let running = self.timeline.read(counts, clock.wall);
         for Flow { key, tally, owner, decision, .. } in &counts.flows {
             let has_lasted = tally.count == 0;
-            let was_open = tally.was_open || has_lasted && !self.rows.contains_key(key);
+            let known = self.rows.get(key);
+            let was_open = tally.was_open || has_lasted && known.is_none();
+            // A connection that has only stayed open was decided when it began.
+            let decision = decision.as_ref().filter(|_| !has_lasted || known.is_none_or(|row| row.decision.is_none()));
             let row = Row {
                 tally: FlowTally { first: running(tally.first), last: running(tally.last), was_open, ..*tally },
                 owner: owner.as_ref().map(|owner| self.text.owner(owner)),
-                decision: decision.as_ref().map(|decision| self.text.decision(decision)),
+                decision: decision.map(|decision| self.text.decision(decision)),
                 has_lasted,
                 interruption: None,
             };
@@ -52,9 +55,11 @@ impl FlowHistory {
         let oldest = self.timeline.oldest();
         self.rows.retain(|_, row| row.tally.last >= oldest);
         self.predecessor.take_if(|_| self.timeline.is_full());
-        self.timeline.lose(budget::enforce(&mut self.rows));
+        let evicted = budget::enforce(&mut self.rows);
+        self.timeline.lose(evicted);
         self.keep_listening(&counts.listening);
         self.text.prune();
+        evicted.saturating_add(counts.uncounted)
     }
 
     pub(crate) fn keep_listening(&mut self, ports: &[ListeningPort]) {

@@ -44,7 +44,7 @@ impl TextPool {
     }
 
     /// Forgets what nothing else holds.
-    pub(crate) fn prune(&mut self) {
+    pub fn prune(&mut self) {
         self.owners.retain(|owner| Arc::strong_count(owner) > 1);
         self.decisions.retain(|decision| Arc::strong_count(decision) > 1);
     }

@@ -65,6 +65,13 @@ pub async fn run(host: HostSettings, out: &mut Output) -> Result<()> {
     if let Some(check) = enforcement::stored_copy(&status) {
         checks.report("stored copy", check)?;
     }
+    if let Some(flows) = &status.flows {
+        let is_well = flows.not_counting.is_none() && flows.unstored.is_none();
+        checks.line(if is_well { "ok" } else { "note" }, "flows", &flows.to_string());
+        if let Some(denials) = flows.denials() {
+            checks.line("note", "denials", &denials);
+        }
+    }
     match systemd::manages(&state) {
         true => checks.report("units", enforcement::units().await)?,
         false => checks.line("note", "units", "not checked, since the packaged units do not run this agent"),

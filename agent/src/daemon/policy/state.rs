@@ -65,6 +65,8 @@ pub(super) struct PolicyState {
     /// The gateway's view. It is ahead of that one while it has no endpoint for the host.
     streamed: Option<StoreView>,
     rules: Arc<OwnRules>,
+    /// How often they have been replaced.
+    rule_changes: watch::Sender<u64>,
     is_orphan: bool,
     /// Whether `latest` is the whole stream, and stays because Felix cannot do with the gateway's scope.
     pub(super) refuses_scope: bool,
@@ -187,6 +189,9 @@ impl HostPolicy {
         if std::mem::replace(&mut progress.is_orphan, is_orphan) != is_orphan {
             self.look_due.notify_one();
         }
+        if !Arc::ptr_eq(&progress.rules, rules) {
+            progress.rule_changes.send_modify(|changes| *changes += 1);
+        }
         (progress.streamed, progress.rules) = (Some(streamed), rules.clone());
         if has_moved {
             progress.latest = Some((basis.clone(), clock::uptime()));
@@ -263,6 +268,18 @@ impl HostPolicy {
 
     pub fn rules(&self) -> Arc<OwnRules> {
         self.progress().rules.clone()
+    }
+
+    /// It counts the changes to the host's endpoints, policies and failsafes.
+    pub fn rule_changes(&self) -> watch::Receiver<u64> {
+        self.progress().rule_changes.subscribe()
+    }
+
+    /// [`Self::view`], [`Self::rules`] and [`Self::rule_changes`] at one moment.
+    pub fn snapshot(&self) -> (Option<StoreView>, Arc<OwnRules>, u64) {
+        let progress = self.progress();
+        let changes = *progress.rule_changes.borrow();
+        (progress.view(), progress.rules.clone(), changes)
     }
 
     /// Whether the host's last HostEndpoint is gone, so that it keeps the rules that it had.
