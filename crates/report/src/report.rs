@@ -52,6 +52,9 @@ pub struct HostReport {
     /// The flows that used to succeed, and are being denied. That is no fault, since an operator may mean it.
     #[serde(skip_serializing_if = "NewlyDenied::is_empty")]
     pub newly_denied: NewlyDenied,
+    /// Its last attempt to count its connections failed, or counting is turned off. It then sees no new denial.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub not_counting: bool,
 }
 
 /// The part of a report that a replica counts.

@@ -106,7 +106,8 @@ impl Client {
     pub fn set_report(&mut self, report: &Arc<HostReport>, metrics: &Metrics) {
         let before = self.report.replace(report.clone());
         let Some(greeting) = &self.greeting else { return };
-        let counted = |report: &HostReport| (report.faults, report.firewall, report.newly_denied.clone());
+        let counted =
+            |report: &HostReport| (report.faults, report.firewall, report.not_counting, report.newly_denied.clone());
         if before.as_deref().map(counted) != Some(counted(report)) {
             metrics.count_report(report, 1);
             if let Some(before) = &before {

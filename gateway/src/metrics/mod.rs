@@ -112,6 +112,8 @@ metrics! {
     hosts_newly_denying: GaugesByPolicy,
     /// The flows that those hosts are denying.
     newly_denied_flows: GaugesByPolicy,
+    /// Streams whose agent says that its host does not count connections.
+    hosts_not_counting: Gauge,
     /// Streams that were opened.
     streams_opened: Counter,
     /// Streams that got their first view, by resume or by snapshot.
@@ -232,6 +234,7 @@ impl Metrics {
             self.host_exposure.get_or_create(&[("exposure", exposure.name())]).inc_by(change);
             self.hosts_opened.inc_by(change * i64::from(opened));
         }
+        self.hosts_not_counting.inc_by(change * i64::from(report.not_counting));
         self.denial_claims.count(&report.newly_denied, change);
     }
 

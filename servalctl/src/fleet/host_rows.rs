@@ -181,7 +181,8 @@ impl HostRow {
             .chain([self.state.name(), &presence])
             .chain((self.exposure != Some("closed")).then_some("NotClosed"))
             .chain(self.has_opened().then_some("Opened"))
-            .chain(report.filter(|report| !report.newly_denied.is_empty()).map(|_| "NewlyDenying"));
+            .chain(report.filter(|report| !report.newly_denied.is_empty()).map(|_| "NewlyDenying"))
+            .chain(report.filter(|report| report.not_counting).map(|_| "NotCounting"));
         names.any(|name| name.eq_ignore_ascii_case(state))
             || self.exposure.is_some_and(|name| name.replace('-', "").eq_ignore_ascii_case(state))
     }

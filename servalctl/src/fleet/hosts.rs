@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Besides the names of faults.
-const STATES: [&str; 14] = [
+const STATES: [&str; 15] = [
     "Connected",
     "Gone",
     "NeverJoined",
@@ -40,6 +40,7 @@ const STATES: [&str; 14] = [
     "NotClosed",
     "Opened",
     "NewlyDenying",
+    "NotCounting",
 ];
 
 const COLUMNS: [&str; 18] = [

@@ -160,10 +160,13 @@ fn a_host_that_is_gone_is_told_from_one_that_never_joined() {
 }
 
 #[test]
-fn a_host_that_newly_denies_is_found_and_is_no_problem() {
-    let report = serde_json::from_value(json!({"newlyDenied": {"default.db": 2}})).unwrap();
-    let denying = ListedStream { report: Some(report), ..host("a", Some(&[])) };
-    let rows = rows(vec![vec![denying, host("b", Some(&[]))]], &["a", "b"]);
-    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.is_in("NewlyDenying"))), [true, false]);
+fn a_host_that_newly_denies_or_does_not_count_is_found_and_is_no_problem() {
+    let reporting =
+        |name, report| ListedStream { report: serde_json::from_value(report).unwrap(), ..host(name, Some(&[])) };
+    let hosts =
+        vec![reporting("a", json!({"newlyDenied": {"default.db": 2}})), reporting("b", json!({"notCounting": true}))];
+    let rows = rows(vec![hosts], &["a", "b"]);
+    let found = ["NewlyDenying", "NotCounting"].map(|state| Vec::from_iter(rows.iter().map(|row| row.is_in(state))));
+    assert_eq!(found, [[true, false], [false, true]]);
     assert!(problems(&rows).is_empty());
 }
