@@ -40,6 +40,14 @@ pub fn calico(version: &str, component: &str) -> Command {
     command
 }
 
+/// A command for real fluent-bit, with an empty environment.
+#[track_caller]
+pub fn fluent_bit() -> Command {
+    let mut command = Command::new(under("CALICO_BIN", "fluent-bit"));
+    command.env_clear();
+    command
+}
+
 /// Finds a binary of an earlier release in `SERVAL_RELEASED_BIN`.
 #[track_caller]
 pub fn released(name: &str) -> PathBuf {

@@ -84,9 +84,10 @@ impl ApiClient {
     }
 
     pub async fn send(&self, method: Method, path: &str, body: &Value) -> Result<ApiResponse> {
+        let text = if body.is_null() { String::new() } else { body.to_string() };
         let mut tries = 1;
         loop {
-            let answer = self.exchange(&method, path, body, |_| false).await?;
+            let answer = self.exchange(&method, path, text.clone(), |_| false).await?;
             if tries == TRIES || !matches!(answer.status.as_u16(), 429 | 503) {
                 return Ok(answer);
             }
@@ -95,9 +96,14 @@ impl ApiClient {
         }
     }
 
+    /// For a caller that tries again at its own pace.
+    pub async fn post_once(&self, path: &str, body: String) -> Result<ApiResponse> {
+        self.exchange(&Method::POST, path, body, |_| false).await
+    }
+
     /// Returns the first watched object for which `is_final` holds.
     pub async fn watch(&self, path: &str, is_final: impl Fn(&Value) -> bool) -> Result<Value> {
-        let answer = self.exchange(&Method::GET, path, &Value::Null, |event| is_final(&event["object"])).await?;
+        let answer = self.exchange(&Method::GET, path, String::new(), |event| is_final(&event["object"])).await?;
         Some(answer.ok()?["object"].take()).filter(is_final).context("the watch ended")
     }
 
@@ -106,7 +112,7 @@ impl ApiClient {
         &self,
         method: &Method,
         path: &str,
-        body: &Value,
+        body: String,
         is_enough: impl Fn(&Value) -> bool,
     ) -> Result<ApiResponse> {
         let server = &self.access.server;
@@ -117,7 +123,7 @@ impl ApiClient {
             .header(header::USER_AGENT, concat!("serval-agent/", env!("CARGO_PKG_VERSION")))
             .header(header::ACCEPT, "application/json")
             .header(header::CONTENT_TYPE, "application/json")
-            .body(if body.is_null() { String::new() } else { body.to_string() })?;
+            .body(body)?;
         request.headers_mut().extend(self.access.authorization.clone().map(|value| (header::AUTHORIZATION, value)));
 
         let stream = self.connect().await?;

@@ -26,7 +26,7 @@ pub const VARIABLES: [&str; 2] = ["FELIX_FAILSAFEINBOUNDHOSTPORTS", "FELIX_FAILS
 pub const MAX_SERVERS: usize = 16;
 
 const SYSTEMD_RESOLVED: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
-const DNS_PORT: u16 = 53;
+pub const DNS_PORT: u16 = 53;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Failsafes {

@@ -14,7 +14,7 @@ pub mod rotation;
 mod stored_directions;
 
 pub use certificate::DirectTypha;
-pub use failsafes::{FailsafeInputs, Failsafes, MAX_SERVERS};
+pub use failsafes::{DNS_PORT, FailsafeInputs, Failsafes, MAX_SERVERS};
 pub use felix_env::{FINGERPRINT_LENGTH, FelixEnv, SETTINGS_PREFIX};
 pub use felix_needs::StoreSupply;
 pub use keys::LoopbackTls;

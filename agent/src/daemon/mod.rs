@@ -93,6 +93,7 @@ pub async fn run(mut settings: RunSettings) -> Result<()> {
                 serve_felix(&settings, &profile, gateway, status, problem, &mut services).await?;
             let watch = PolicyWatch::new(health.clone());
             services.spawn(watch.clone().run());
+            services.spawn(watch.logs.clone().run());
             (Some(tokio::spawn(copy_writer.run(stop.clone()))), health.agent.flows.clone(), Some(watch))
         }
         Some(typha) => (None, keep_certificate(&settings, &profile, typha, status, &mut services)?, None),

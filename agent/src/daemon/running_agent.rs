@@ -21,6 +21,7 @@ use crate::{
     files::StateDir,
     machine::{clock, network},
     settings::HostSettings,
+    status::LogStatus,
 };
 
 /// At its ceiling, 10,000 hosts make about 500 attempts a second, which one core can greet.
@@ -45,6 +46,8 @@ pub struct RunningAgent {
     pub whole_stream_setting: Mutex<Option<String>>,
     /// What each report starts from: the host's endpoint and CAs, its new denials, and the last Felix's version.
     pub base_report: Mutex<HostReport>,
+    /// `None` unless the cluster asks for flow logs.
+    pub log_status: Mutex<Option<LogStatus>>,
     /// Of the questions that Felix has been asked, the latest before which everything is in the kernel and on disk.
     pub in_force: watch::Sender<u64>,
     /// In the order of [`SyncerType::ALL`].
@@ -91,6 +94,7 @@ impl RunningAgent {
             settings_problem: Mutex::default(),
             whole_stream_setting: Mutex::default(),
             base_report: Mutex::default(),
+            log_status: Mutex::default(),
             in_force: watch::Sender::default(),
             uplinks,
             other_hops: watch::Sender::default(),

@@ -31,6 +31,8 @@ file_names! {
         FlowHistory = "flows",
         /// The last history that was damaged, or in a later version of its format.
         UnreadFlowHistory = "flows.unread",
+        /// A folder, with the log records that have not been delivered.
+        LogSpool = "logs-1",
         FelixEnv = "felix.env",
         /// Leads Felix's start-up reads to the agent.
         FelixKubeconfig = "felix.kubeconfig",

@@ -48,6 +48,9 @@ pub struct AgentStatus {
     /// Why the host has not followed the cluster to a new endpoint or CA.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub not_following: Option<String>,
+    /// Absent unless the cluster asks for flow logs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logs: Option<LogStatus>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -62,6 +65,32 @@ pub struct CopyStatus {
     pub written: Option<i64>,
     /// Why it cannot be replaced.
     pub failure: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct LogStatus {
+    /// `Denied` or `All`.
+    pub flows: String,
+    /// On disk, of the records that have not been delivered.
+    pub spooled_bytes: u64,
+    /// Since the logs were turned on.
+    pub lost_records: u64,
+    /// Why the last batch did not arrive.
+    pub failure: Option<String>,
+}
+
+impl fmt::Display for LogStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { flows, spooled_bytes, lost_records, failure } = self;
+        write!(
+            f,
+            "{} flows; {} KiB wait, and {lost_records} records were lost",
+            flows.to_lowercase(),
+            spooled_bytes / 1024
+        )?;
+        failure.as_ref().map_or(Ok(()), |why| write!(f, "; the last batch failed: {why}"))
+    }
 }
 
 impl fmt::Display for CopyStatus {

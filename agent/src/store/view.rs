@@ -10,7 +10,7 @@ use serval_calico::{
     key,
     value::{self, EndpointValue, IpPool},
 };
-use serval_enrollment::{Directions, clone_label, discarded_label};
+use serval_enrollment::{Directions, FlowLogging, clone_label, discarded_label};
 use serval_explain::{ClusterPolicy, Explanation, HostFacts, Question};
 use serval_protocol::{
     Entry,
@@ -151,6 +151,11 @@ impl StoreView {
     /// The hash of the cluster's directions, and the time over which the fleet spreads its requests for them.
     pub fn announced_directions(&self) -> Option<(String, Duration)> {
         Directions::read_announcement(&self.beacon_label(Directions::LABEL)?)
+    }
+
+    /// `None` unless the cluster says which flows to log.
+    pub fn flow_logging(&self) -> Option<FlowLogging> {
+        FlowLogging::parse(&self.beacon_label(FlowLogging::LABEL)?)
     }
 
     fn beacon_label(&self, name: &str) -> Option<String> {

@@ -8,6 +8,7 @@ mod closed;
 mod enforcement;
 mod explaining;
 mod faults;
+mod flows;
 mod freshness;
 mod groups;
 mod harmless;

@@ -52,7 +52,8 @@ impl World {
         Self::start(version, |setup| setup.set("SCOPE", "cluster").set("IO", driver))
     }
 
-    fn start(version: &str, configure: impl FnOnce(Setup) -> Setup) -> Self {
+    /// As [`Self::new`], with any settings for the gateway.
+    pub fn start(version: &str, configure: impl FnOnce(Setup) -> Setup) -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let crds = tools::data(&format!("calico-{version}-crds.yaml"));
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);

@@ -48,7 +48,9 @@ pub async fn run(host: HostSettings, out: &mut Output) -> Result<()> {
     unless_absent(fs::remove_dir_all(runtime)).with_context(|| format!("cannot remove {}", runtime.display()))?;
     // The services may have written more as they stopped.
     for file in existing_files(&state, &host.kubeconfig, &profile) {
-        unless_absent(fs::remove_file(&file)).with_context(|| format!("cannot remove {}", file.display()))?;
+        let removed =
+            if file == state.path(StateFile::LogSpool) { fs::remove_dir_all(&file) } else { fs::remove_file(&file) };
+        unless_absent(removed).with_context(|| format!("cannot remove {}", file.display()))?;
     }
     match &profile.enrolled {
         Some(name) => out.say(&format!(

@@ -228,6 +228,11 @@ impl ReadingJudge {
         self.latest().given.view.clone()
     }
 
+    /// That of the latest policy, if a flow has needed it.
+    pub fn judge_in_use(&mut self) -> Option<Arc<FlowJudge>> {
+        self.latest().judge.clone()
+    }
+
     /// That of the latest policy. With `staged`, the staged policies count, and those deletions.
     pub fn latest_judge(&mut self, staged: Option<&[PolicyName]>) -> Option<Arc<FlowJudge>> {
         let latest = self.latest();

@@ -3,6 +3,7 @@
 //! All of that happens on a thread of its own, so none of it can delay policy or end the agent.
 
 pub mod answer;
+mod export;
 mod judging;
 mod recorder;
 mod revisions;

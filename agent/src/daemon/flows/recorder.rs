@@ -152,6 +152,7 @@ impl FlowRecorder {
         let Ok(mut counts) = counts else { return };
         if let Some((watch, judge)) = &mut self.policy {
             judge.judge(&mut counts.flows, began, watch.is_lagging());
+            watch.logs.record(&counts, judge.judge_in_use().as_deref(), judge.view().as_ref());
         }
         let lost = self.history.record(&counts, clock);
         self.measure(&counts, lost);
@@ -181,10 +182,11 @@ impl FlowRecorder {
             unstored: self.storage.failure.clone(),
             newly_denied: newly_denied.clone(),
         };
-        if let Some((watch, _)) = &self.policy
-            && let Some(newly_denied) = self.signal.follow(newly_denied, Instant::now())
-        {
-            watch.health.agent.base_report.lock().newly_denied = newly_denied;
+        let Some((watch, _)) = &self.policy else { return };
+        let mut report = watch.health.agent.base_report.lock();
+        report.not_counting = self.not_counting.is_some();
+        if let Some(newly_denied) = self.signal.follow(newly_denied, Instant::now()) {
+            report.newly_denied = newly_denied;
         }
     }
 

@@ -12,7 +12,10 @@ use serval_explain::HostFacts;
 use serval_report::Fault;
 use tokio::{sync::Notify, time::timeout};
 
-use super::judging::{GivenPolicy, MAX_REVISIONS};
+use super::{
+    export::LogExporter,
+    judging::{GivenPolicy, MAX_REVISIONS},
+};
 use crate::daemon::health::HostHealth;
 
 /// For the writer of the stored copy to say whether a change concerns the host.
@@ -23,6 +26,8 @@ const LAGGING: [Fault; 5] =
 
 pub struct PolicyWatch {
     pub(super) health: Arc<HostHealth>,
+    /// Only a host that has a policy to watch has a gateway to send to.
+    pub logs: Arc<LogExporter>,
     /// The latest since they were last taken.
     noted: Mutex<VecDeque<GivenPolicy>>,
     pub(super) changed: Notify,
@@ -30,7 +35,8 @@ pub struct PolicyWatch {
 
 impl PolicyWatch {
     pub fn new(health: Arc<HostHealth>) -> Arc<Self> {
-        Arc::new(Self { health, noted: Mutex::default(), changed: Notify::new() })
+        let logs = LogExporter::new(health.agent.clone());
+        Arc::new(Self { health, logs, noted: Mutex::default(), changed: Notify::new() })
     }
 
     /// A view of the store takes no copying, so this may share a thread with policy.

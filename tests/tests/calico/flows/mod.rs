@@ -1,0 +1,3 @@
+//! What hosts make of real connections.
+
+mod logs;
