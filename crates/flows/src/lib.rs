@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod address;
 mod answer;
 mod counts;
 mod decision;

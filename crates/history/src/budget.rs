@@ -8,10 +8,9 @@ use std::{
 };
 
 use ipnet::IpNet;
-use serval_flows::{FlowBreadth, FlowDirection, FlowKey};
+use serval_flows::{FlowBreadth, FlowDirection, FlowKey, address::is_public};
 
 use crate::{
-    address::is_public,
     row::{Row, Rows},
     summary::{Grouping, summarize},
     timeline::DAY,

@@ -7,13 +7,12 @@ use std::{
 
 use ipnet::IpNet;
 use serval_calico::Protocol;
-use serval_flows::{Decider, Decision, Flow, FlowBreadth, FlowDirection, FlowKey, FlowPorts, PolicyOutcome};
+use serval_flows::{
+    Decider, Decision, Flow, FlowBreadth, FlowDirection, FlowKey, FlowPorts, PolicyOutcome, address::is_public,
+};
 use serval_report::NewlyDenied;
 
-use crate::{
-    address::is_public,
-    row::{Interruption, Row, Rows},
-};
+use crate::row::{Interruption, Row, Rows};
 
 /// The signal ends this long after a flow's last denial.
 const QUIET: u64 = 300;

@@ -2,7 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-mod address;
 mod budget;
 mod denials;
 mod history;

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 use serval_calico::Protocol;
-use serval_flows::{FlowBreadth, FlowDirection, FlowKey, FlowPorts};
-
-use crate::{
+use serval_flows::{
+    FlowBreadth, FlowDirection, FlowKey, FlowPorts,
     address::{hull, is_public, widened},
-    row::{Row, Rows},
 };
+
+use crate::row::{Row, Rows};
 
 /// Linux takes the ports of its own connections from here on.
 const FIRST_EPHEMERAL: u16 = 32768;
