@@ -51,7 +51,7 @@ pub type Answers = BTreeMap<String, Result<HostFlows, String>>;
 pub fn survey(reader: &FlowReader, request: &SurveyRequest) -> Result<Answers, String> {
     let mut answers = Answers::new();
     let read = reader.survey(request, |event| match event {
-        SurveyEvent::Page { host, page } => {
+        SurveyEvent::Page { host, page, .. } => {
             answers.entry(host).or_insert(Ok(HostFlows::default())).as_mut().unwrap().extend(page)
         }
         SurveyEvent::Unanswered { host, why } => _ = answers.insert(host, Err(why)),

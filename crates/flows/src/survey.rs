@@ -14,10 +14,9 @@ pub enum SurveyEvent {
     Page {
         host: String,
         page: HostFlows,
+        /// Whether the host's answer is whole with it.
+        is_last: bool,
     },
     /// A host that is asked gave no answer, or not all of its pages.
-    Unanswered {
-        host: String,
-        why: String,
-    },
+    Unanswered { host: String, why: String },
 }

@@ -159,7 +159,7 @@ impl AwaitedHosts {
                 if is_last {
                     self.by_name.remove(host);
                 }
-                Some(SurveyEvent::Page { host: host.to_owned(), page: content })
+                Some(SurveyEvent::Page { host: host.to_owned(), page: content, is_last })
             }
             Err(error) => self.fail(replica, host, &format!("its answer cannot be read: {error}")),
         }

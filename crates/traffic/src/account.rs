@@ -60,7 +60,7 @@ impl SurveyAccount {
                 self.asked = asked.map(|(host, _)| (host.name.clone(), AskedHost::default())).collect();
                 self.unasked = hosts.len() - self.asked.len();
             }
-            SurveyEvent::Page { host, page } => {
+            SurveyEvent::Page { host, page, .. } => {
                 let Some(coverage) = &page.coverage else { return };
                 self.asked.entry(host.clone()).or_default().coverage = Some(HistoryCoverage {
                     gaps: coverage.gaps[coverage.gaps.len().saturating_sub(MAX_GAPS)..].to_vec(),

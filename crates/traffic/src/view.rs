@@ -120,7 +120,7 @@ impl FlowView {
                 self.round.fold = FlowFold::new(grain, self.args.all);
             }
             SurveyEvent::Peers(peers) => self.round.parties.add(peers),
-            SurveyEvent::Page { host, page } => return self.take_page(&host, page),
+            SurveyEvent::Page { host, page, .. } => return self.take_page(&host, page),
             SurveyEvent::Unanswered { .. } => {}
         }
         String::new()

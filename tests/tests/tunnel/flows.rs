@@ -156,7 +156,7 @@ fn a_reader_that_stalls_stops_the_questions_and_then_gets_every_page_once() {
             }
             assert!(before < Some(HOSTS * PAGES / 2), "{before:?} pages were asked for");
         }
-        SurveyEvent::Page { host, page } => read.entry(host).or_default().push(page.rules[0].place.rule),
+        SurveyEvent::Page { host, page, .. } => read.entry(host).or_default().push(page.rules[0].place.rule),
         _ => {}
     };
     reader(&gateway, ADMIN).survey(&request(&[]), note).unwrap();

@@ -53,7 +53,7 @@ fn read(hosts: &[&str], selector: Option<&str>, scripts: &[Script]) -> Result<Ve
     let note = |event| match event {
         SurveyEvent::Fleet(fleet) => lines.push(fleet.into_iter().filter(|it| it.1).map(|it| it.0.name).collect()),
         SurveyEvent::Peers(_) => {}
-        SurveyEvent::Page { host, page } => lines.push(format!("{host}: {}", page.coverage.unwrap().now)),
+        SurveyEvent::Page { host, page, .. } => lines.push(format!("{host}: {}", page.coverage.unwrap().now)),
         SurveyEvent::Unanswered { host, why } => lines.push(format!("{host}: {why}")),
     };
     let mut reading = Box::pin(read_survey(&request, answers, note));
