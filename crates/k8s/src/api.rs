@@ -2,13 +2,13 @@
 
 use std::{
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, UNIX_EPOCH},
 };
 
 use futures_util::{AsyncBufReadExt, Stream, stream};
 use http::{
     HeaderValue, Method,
-    header::{ACCEPT, CONTENT_TYPE},
+    header::{ACCEPT, CONTENT_TYPE, DATE},
 };
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ListMeta, ObjectMeta, Preconditions};
 use kube::{
@@ -205,6 +205,16 @@ impl Api {
             Err(ApiFailure { code: Some(404), .. }) => Ok(false),
             found => Ok(found?["resources"].as_array().into_iter().flatten().any(|it| it["name"] == kind.plural)),
         }
+    }
+
+    /// The API server's time, in seconds since 1970.
+    pub async fn time(&self) -> Result<u64, ApiFailure> {
+        let request = http::Request::get("/version").body(kube::client::Body::empty()).map_err(unanswered)?;
+        let answer = tokio::time::timeout(DEADLINE, self.client.send(request)).await.map_err(unanswered)?;
+        let answer = answer.map_err(|error| ApiFailure::from(&error))?;
+        let date = answer.headers().get(DATE).and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
+        let seconds = date.and_then(|date| Some(date.duration_since(UNIX_EPOCH).ok()?.as_secs()));
+        seconds.ok_or_else(|| unanswered("the API server's answer has no date"))
     }
 
     /// Deletes the object with this uid unless it is gone, and never a later one of its name.

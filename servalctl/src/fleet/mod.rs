@@ -12,6 +12,7 @@ mod inspector;
 mod join_target;
 mod list;
 mod policies;
+mod recommend;
 mod revoke;
 mod rotate;
 mod router;
@@ -62,6 +63,9 @@ pub enum FleetCommand {
     /// List the policies that apply to a host, in the order in which a packet meets them.
     Policies(policies::Policies),
 
+    /// Print staged policies that allow the traffic that hosts have seen, with the evidence for each rule.
+    Recommend(recommend::RecommendCommand),
+
     /// Wait until every connected host's Felix has all that the API server holds now.
     Wait(wait::Wait),
 
@@ -91,6 +95,7 @@ impl FleetCommand {
                 Self::Policies(policies) => policies.run(&connect().await?).await,
                 Self::Ca(ca) => ca.run(&connect().await?).await,
                 Self::Endpoint(endpoint) => endpoint.run(&connect().await?).await,
+                Self::Recommend(recommend) => recommend.run(&connect().await?).await,
                 Self::Wait(wait) => wait.run(&connect().await?).await,
             }
         })

@@ -11,6 +11,7 @@ mod faults;
 mod flows;
 mod freshness;
 mod groups;
+mod guide;
 mod harmless;
 mod invalid;
 mod ipv6;

@@ -7,52 +7,24 @@ use serval_tests::{
     installed::{
         calico::{V1, V3, object},
         stage::assert_has,
-        world::repository,
     },
     network::Machine,
     process::run,
-    tools,
 };
 
 use super::{
     lab::{FOUR, HOST, Lab, PUBLISHED, SERVICES, SSH, listen, scan, scan_all},
     on_each_firewall,
 };
-use crate::site;
+use crate::{
+    guide::{blocks, follow},
+    site,
+};
 
 const WEB: &str = "192.0.2.11";
 const HTTPS: u16 = 443;
 
-/// The fenced blocks of one section of a page, each with its language.
-fn blocks(page: &str, heading: &str) -> Vec<(String, String)> {
-    let text = fs::read_to_string(repository().join("docs").join(page)).unwrap();
-    let section = text.split_once(&format!("# {heading}\n")).unwrap().1.split("\n#").next().unwrap();
-    let block = |fenced: &str| {
-        let (language, body) = fenced.split_once('\n').unwrap();
-        let indent = &body[..body.len() - body.trim_start().len()];
-        (
-            language.to_owned(),
-            body.lines().map(|line| format!("{}\n", line.strip_prefix(indent).unwrap_or(line))).collect(),
-        )
-    };
-    section.split("```").skip(1).step_by(2).map(block).collect()
-}
-
 impl Lab {
-    /// Runs each line as an operator's shell would, and checks the exit code that a comment gives.
-    fn follow(&self, script: &str) {
-        let folders = [tools::serval("servalctl").get_program().into(), tools::program("kubectl")];
-        let path =
-            std::env::join_paths(folders.iter().map(|program: &std::path::PathBuf| program.parent().unwrap())).unwrap();
-        for line in script.lines().filter(|line| !line.trim().is_empty()) {
-            let mut shell = Command::new("/bin/sh");
-            shell.env_clear().env("PATH", &path).env("KUBECONFIG", &self.stage.world.cluster.kubeconfig);
-            let output = shell.args(["-c", line]).output().unwrap();
-            let code = line.split_once("# exits with ").map_or(0, |(_, code)| code.trim().parse().unwrap());
-            assert_eq!(output.status.code(), Some(code), "{line}: {output:?}");
-        }
-    }
-
     /// This cluster serves only the CRDs' own group.
     fn apply(&self, yaml: &str) {
         self.stage.world.cluster.apply(&yaml.replace(V3, V1)).unwrap();
@@ -86,14 +58,14 @@ fn the_way_to_default_deny_admits_hosts_alone(mut lab: Lab) {
     ]);
 
     let mut staged = String::new();
-    for (language, text) in blocks("guide/policy.md", "From allow-all to default-deny") {
+    for (language, text) in blocks("guide/policy.md", "Write a policy by hand") {
         match (&*language, text.contains("kind: Staged")) {
             ("yaml", true) => staged = text.clone(),
             // The step that enforces the policy is in words.
             ("sh", _) if text.contains("servalctl policies") => lab.apply(&staged.replace("kind: Staged", "kind: ")),
             _ => {}
         }
-        if language == "yaml" { lab.apply(&text) } else { lab.follow(&text) }
+        if language == "yaml" { lab.apply(&text) } else { _ = follow(&lab.stage, &text) }
     }
     assert_eq!(scan(FOUR), [SSH]);
     assert_eq!(web.inside(|| scan(FOUR)), [SSH, PUBLISHED]);

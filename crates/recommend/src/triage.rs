@@ -1,0 +1,243 @@
+//! Sorts one host's flows into those that earn a rule and those that never do.
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    net::Ipv4Addr,
+    sync::Arc,
+};
+
+use ipnet::{IpNet, Ipv4Net};
+use serval_calico::Protocol;
+use serval_enrollment::{FORWARDING_LABEL, FORWARDING_OPEN};
+use serval_flows::{Decider, Flow, FlowBreadth, FlowDirection, FlowKey, FlowPorts, address::is_public};
+
+use crate::{
+    directory::{AddressHolder, HostGroupOfRole, KnownHost, RoleDirectory},
+    evidence::{FlowActivity, RuleEvidence},
+    few::Few,
+    kind::{FlowKind, HostPassage, IpService, OtherEnd},
+    networks::subnet,
+    scans::{FleetSweeps, HostScans, is_one_address},
+    tally::{Omission, RoleTally},
+};
+
+/// The start of every recommended policy's name. Calico 3.30 needs the tier there.
+pub(crate) const NAME_PREFIX: &str = "default.recommended-";
+/// Of a host's text that becomes evidence.
+const MAX_TEXT_CHARS: usize = 64;
+/// The default networks of Docker and of Podman.
+const DEFAULT_BRIDGES: [IpNet; 2] = [network([172, 17, 0, 0], 16), network([10, 88, 0, 0], 16)];
+/// Where those two put further networks.
+const CONTAINER_RANGES: [IpNet; 2] = [network([172, 16, 0, 0], 12), network([10, 88, 0, 0], 15)];
+
+const fn network([a, b, c, d]: [u8; 4], length: u8) -> IpNet {
+    IpNet::V4(Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), length))
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Answered,
+    /// It got no answer, and may need none.
+    OneWay,
+    Refused,
+    Denied,
+    Scanned,
+}
+
+impl Fate {
+    fn of(Flow { key, tally, .. }: &Flow) -> Self {
+        let is_echo = IpService::of(key).is_some_and(IpService::is_ping);
+        let needs_answer = is_echo || [Protocol::TCP, Protocol::SCTP].contains(&key.protocol);
+        // The host knows whether a socket took a datagram. Of other protocols, a stray packet shows nothing.
+        let is_unheard = key.protocol.has_ports() || tally.count < 3 && tally.first == tally.last;
+        match key.breadth {
+            FlowBreadth::Scan | FlowBreadth::Flood => Self::Scanned,
+            _ if !key.allowed => Self::Denied,
+            _ if tally.answered > 0 || tally.was_open => Self::Answered,
+            FlowBreadth::Merged => Self::Scanned,
+            _ if needs_answer || key.direction == FlowDirection::In && is_unheard => Self::Refused,
+            _ => Self::OneWay,
+        }
+    }
+}
+
+/// Whether the agent's own rules allow it. Those that never change are known without a decision.
+fn is_failsafe(Flow { key, decision, .. }: &Flow) -> bool {
+    let is_inbound = key.direction == FlowDirection::In;
+    let [client, server] = if key.to.addr().is_ipv4() { [68, 67] } else { [546, 547] };
+    let is_fixed = match key.ports {
+        FlowPorts::One(port) => key.protocol == Protocol::UDP && port == if is_inbound { client } else { server },
+        FlowPorts::Icmp { kind, .. } => key.protocol == Protocol::ICMPV6 && matches!(kind, 130..=136 | 143),
+        _ => false,
+    };
+    key.direction != FlowDirection::Forward
+        && (is_fixed || decision.as_ref().is_some_and(|decision| decision.decider == Decider::Failsafe))
+}
+
+/// After the host's translation.
+fn destination(key: &FlowKey) -> IpNet {
+    key.translated.map_or(key.to.trunc(), |to| to.ip().into())
+}
+
+fn clipped(text: &str) -> Box<str> {
+    text.chars().take(MAX_TEXT_CHARS).collect()
+}
+
+/// The work on one host's whole answer.
+pub(crate) struct HostTriage<'t> {
+    pub(crate) directory: &'t RoleDirectory,
+    pub(crate) host: &'t KnownHost,
+    pub(crate) group: &'t HostGroupOfRole,
+    /// By the host's clock.
+    pub(crate) now: u64,
+}
+
+impl HostTriage<'_> {
+    pub(crate) fn sort(&self, flows: &[Flow], tally: &mut RoleTally, sweeps: &mut FleetSweeps) {
+        let target = |key: &FlowKey| (key.from, key.to, key.protocol, key.ports);
+        let answered = || flows.iter().filter(|flow| Fate::of(flow) == Fate::Answered);
+        // What has worked at some time is no probe when it fails, and its failures need no mention.
+        let working = HashSet::<_>::from_iter(answered().map(|flow| target(&flow.key)));
+        let is_failure = |flow: &&Flow| Fate::of(flow) != Fate::Answered && !working.contains(&target(&flow.key));
+        let mut scans = HostScans::default();
+        flows
+            .iter()
+            .filter(is_failure)
+            .filter(|flow| !is_failsafe(flow))
+            .for_each(|it| scans.add_failure(it, self.now));
+        let bridges = self.bridges(flows);
+        let is_router = self.host.labels.get(FORWARDING_LABEL).is_some_and(|value| value == FORWARDING_OPEN);
+
+        for flow in flows.iter().filter(|flow| !is_failsafe(flow)) {
+            let (fate, service) = (Fate::of(flow), IpService::of(&flow.key));
+            let (way, end) = self.passage(&flow.key, &bridges);
+            let holder = match containing(&bridges, end) {
+                Some(_) => AddressHolder::Nobody,
+                None => self.directory.holder(end),
+            };
+            let mut omit = |why, service| tally.omit(why, way, name(&holder, end), service);
+            let service = match (fate, service) {
+                _ if is_router && way.inner().is_some() => {
+                    tally.is_routing = true;
+                    continue;
+                }
+                (Fate::Scanned, _) => {
+                    omit(Omission::Scan, None);
+                    continue;
+                }
+                (_, None) => continue,
+                (_, Some(service)) => service,
+            };
+            let is_scanned = scans.explain(flow, service, self.now);
+            match (fate, &holder) {
+                (Fate::Refused | Fate::Denied, _) if !is_failure(&flow) => {}
+                (Fate::Answered, _) if is_scanned => omit(Omission::FoundByScan, Some(service)),
+                _ if is_scanned => omit(Omission::Scan, None),
+                (Fate::Refused | Fate::Denied, _) => {
+                    omit(if fate == Fate::Denied { Omission::Denied } else { Omission::Refused }, Some(service));
+                    if way.is_inbound() && flow.key.breadth == FlowBreadth::Single {
+                        sweeps.add_failure(flow, service, self.now);
+                        tally.note_unheard(service);
+                    }
+                }
+                (_, AddressHolder::GonePod) => omit(Omission::GonePod, Some(service)),
+                _ => {
+                    let peer = match &holder {
+                        AddressHolder::Host(host) => host.role.clone().map(OtherEnd::Hosts),
+                        AddressHolder::Pod(pod) => Some(OtherEnd::Pod(pod.clone())),
+                        _ => containing(&bridges, end).map(OtherEnd::Network),
+                    };
+                    let kind = FlowKind { way, service, peer: peer.unwrap_or(OtherEnd::Network(end)) };
+                    let is_public = is_public(end, if way.is_inbound() { flow.key.to } else { flow.key.from });
+                    let has_scanned = scans.is_scanner(flow.key.from);
+                    tally.add(kind, RuleEvidence { is_public, has_scanned, ..self.evidence(flow, &holder) });
+                }
+            }
+        }
+    }
+
+    /// The networks of the host's containers. A container gets another address there when it is made anew.
+    fn bridges(&self, flows: &[Flow]) -> BTreeSet<IpNet> {
+        let is_containers = |end: &IpNet| CONTAINER_RANGES.iter().any(|range| range.contains(end));
+        // On a bridge, the host has the first address.
+        let is_gateway = |own: &IpNet| is_containers(own) && subnet(*own).hosts().next() == Some(own.addr());
+        let container = |Flow { key, .. }: &Flow| match (key.direction, key.translated) {
+            (FlowDirection::Forward, Some(to)) => Some(IpNet::from(to.ip())).filter(|to| !is_public(*to, key.to)),
+            (FlowDirection::Forward, None) => Some(key.from).filter(is_containers),
+            (FlowDirection::In, _) => Some(key.to).filter(is_gateway),
+            (FlowDirection::Out, _) => Some(key.from).filter(is_gateway),
+        };
+        let in_use = flows.iter().filter(|flow| matches!(Fate::of(flow), Fate::Answered | Fate::OneWay));
+        let mut bridges = BTreeSet::new();
+        for address in BTreeSet::from_iter(in_use.filter_map(container)) {
+            let default = DEFAULT_BRIDGES.into_iter().filter(|bridge| bridge.contains(&address));
+            let is_own = !matches!(self.directory.holder(address), AddressHolder::Node(_) | AddressHolder::Pod(_));
+            bridges.extend(default.chain([subnet(address)]).find(|it| is_own && !self.directory.has_host_in(*it)));
+        }
+        bridges
+    }
+
+    /// With the address of the other end.
+    fn passage(&self, key: &FlowKey, bridges: &BTreeSet<IpNet>) -> (HostPassage, IpNet) {
+        let (from, to) = (key.from.trunc(), destination(key));
+        let inner = |end| containing(bridges, end).unwrap_or(end);
+        let is_from_inside = containing(bridges, from).is_some() || is_public(to, from) && is_one_address(from);
+        match key.direction {
+            FlowDirection::In => (HostPassage::In, from),
+            FlowDirection::Out => (HostPassage::Out, to),
+            FlowDirection::Forward if key.translated.is_none() && is_from_inside => {
+                (HostPassage::FromInner(inner(from)), to)
+            }
+            FlowDirection::Forward => (HostPassage::ToInner(inner(to)), from),
+        }
+    }
+
+    fn evidence(&self, flow: &Flow, holder: &AddressHolder) -> RuleEvidence {
+        let Flow { key, tally, owner, decision, .. } = flow;
+        let (peer, shared_labels) = match holder {
+            AddressHolder::Host(host) => {
+                let shared = self.group.common.iter().enumerate().filter(|(_, term)| term.passes(&host.labels));
+                (Some(host.name.clone()), shared.map(|(place, _)| 1u64 << place).sum())
+            }
+            AddressHolder::Node(name) | AddressHolder::Other(name) => (Some(name.clone()), 0),
+            _ => (None, 0),
+        };
+        let owner = owner.as_ref().and_then(|owner| {
+            owner.unit.as_deref().map(clipped).or_else(|| Some(clipped(&format!("the user {}", owner.user.as_ref()?))))
+        });
+        let policy = decision.as_ref().and_then(|decision| match &decision.decider {
+            Decider::Rule(place) if !decision.disagrees_with(true) => Some(&place.policy),
+            _ => None,
+        });
+        let is_other = |policy: &&String| !policy.contains(NAME_PREFIX.trim_start_matches("default."));
+        RuleEvidence {
+            count: tally.count,
+            first: tally.first,
+            activity: FlowActivity::of(tally, self.now),
+            is_answered: tally.answered > 0 || tally.was_open,
+            has_nodes: matches!(holder, AddressHolder::Node(_)),
+            is_public: false,
+            has_scanned: false,
+            shared_labels,
+            sources: Few::from_iter([key.from]),
+            hosts: Few::from_iter([self.host.name.clone()]),
+            peers: Few::from_iter(peer),
+            owners: Few::from_iter(owner),
+            policies: Few::from_iter(policy.filter(is_other).map(|policy| clipped(policy))),
+        }
+    }
+}
+
+fn containing(bridges: &BTreeSet<IpNet>, end: IpNet) -> Option<IpNet> {
+    DEFAULT_BRIDGES.into_iter().chain([subnet(end)]).find(|bridge| bridge.contains(&end) && bridges.contains(bridge))
+}
+
+fn name(holder: &AddressHolder, end: IpNet) -> Arc<str> {
+    match holder {
+        AddressHolder::Host(host) => host.name.clone(),
+        AddressHolder::Pod(pod) => pod.name.as_str().into(),
+        AddressHolder::Node(name) => name.clone(),
+        _ if is_one_address(end) => end.addr().to_string().into(),
+        _ => end.to_string().into(),
+    }
+}
