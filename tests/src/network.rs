@@ -63,6 +63,26 @@ impl Machine {
         machine
     }
 
+    /// Starts a container at 172.17.0.2 and publishes its `port`, with the rules that Docker writes in that back end.
+    pub fn publish(&self, backend: &str, published: u16, port: u16) -> Self {
+        let container = Self::bare(20, &[]);
+        container.unplug();
+        let script = format!(
+            "ip link add docker0 up type bridge; ip address add 172.17.0.1/24 dev docker0
+            ip link add veth0 master docker0 up type veth peer name eth0 netns {}
+            echo 1 >/proc/sys/net/ipv4/ip_forward
+            iptables -t nat -N DOCKER; iptables -t nat -A PREROUTING -m addrtype --dst-type LOCAL -j DOCKER
+            iptables -t nat -A DOCKER ! -i docker0 -p tcp --dport {published} -j DNAT --to-destination 172.17.0.2:{port}
+            iptables -t nat -A POSTROUTING -s 172.17.0.0/24 ! -o docker0 -j MASQUERADE
+            iptables -A FORWARD -o docker0 -j ACCEPT",
+            container.path()
+        );
+        self.inside(|| sh(&script.replace("iptables ", &format!("iptables-{backend} -w "))));
+        let script = "ip address add 172.17.0.2/24 dev eth0; ip link set eth0 up; ip route add default via 172.17.0.1";
+        container.inside(|| sh(script));
+        container
+    }
+
     /// The file by which other programs enter its namespace.
     pub fn path(&self) -> String {
         format!("/proc/{}/fd/{}", std::process::id(), self.namespace.as_raw_fd())

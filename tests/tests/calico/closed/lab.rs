@@ -30,7 +30,6 @@ pub const SERVICES: [u16; 3] = [7001, 7002, 7003];
 pub const CLUSTER_PORTS: [u16; 5] = [179, 2379, 2380, 6443, 6666];
 /// A container's, which nothing on the host itself listens on.
 pub const PUBLISHED: u16 = 5432;
-const CONTAINER: &str = "172.17.0.2";
 const PATIENCE: Duration = Duration::from_millis(400);
 
 pub struct Lab {
@@ -160,26 +159,10 @@ impl Lab {
         sh("ip neighbour flush dev bridge0");
     }
 
-    /// Starts a container and publishes its port, with the rules that Docker writes.
+    /// Starts a container that listens on its published port.
     pub fn publish(&mut self) {
-        let container = Machine::bare(20, &[]);
-        container.unplug();
-        self.sh(&format!(
-            "ip link add docker0 up type bridge; ip address add 172.17.0.1/24 dev docker0
-            ip link add veth0 master docker0 up type veth peer name eth0 netns {}
-            echo 1 >/proc/sys/net/ipv4/ip_forward
-            iptables -t nat -N DOCKER; iptables -t nat -A PREROUTING -m addrtype --dst-type LOCAL -j DOCKER
-            iptables -t nat -A DOCKER ! -i docker0 -p tcp --dport {PUBLISHED} -j DNAT --to-destination {CONTAINER}:{PUBLISHED}
-            iptables -t nat -A POSTROUTING -s 172.17.0.0/24 ! -o docker0 -j MASQUERADE
-            iptables -A FORWARD -o docker0 -j ACCEPT",
-            container.path()
-        ));
-        container.inside(|| {
-            sh(&format!(
-                "ip address add {CONTAINER}/24 dev eth0; ip link set eth0 up; ip route add default via 172.17.0.1"
-            ));
-            listen(&[PUBLISHED]);
-        });
+        let container = self.metal.machine.publish(self.backend, PUBLISHED, PUBLISHED);
+        container.inside(|| listen(&[PUBLISHED]));
         self.container = Some(container);
     }
 

@@ -1,3 +1,4 @@
 //! What hosts make of real connections.
 
+mod application;
 mod logs;
