@@ -5,14 +5,14 @@
 
 use std::{
     cmp::Reverse,
-    collections::{HashMap, hash_map::Entry},
+    collections::{BTreeSet, HashMap, hash_map::Entry},
     sync::Arc,
 };
 
 use foldhash::fast::RandomState;
 use roaring::RoaringBitmap;
 use serval_calico::Protocol;
-use serval_flows::{Decision, Flow, FlowBreadth, FlowDirection, FlowKey, FlowOwner, FlowPorts};
+use serval_flows::{Decision, Flow, FlowBreadth, FlowDirection, FlowOwner, FlowPorts};
 
 use crate::{
     fate::FlowFate,
@@ -33,6 +33,10 @@ pub(crate) enum FoldGrain {
     #[default]
     Peers,
     Roles,
+    /// A flood goes before anything that was in use.
+    NoVainAddresses,
+    /// Of the same flows.
+    NoVainPorts,
     NoPublicAddresses,
     NoAddresses,
     NoHighPorts,
@@ -95,6 +99,18 @@ pub(crate) struct FlowSum {
     pub members: [RoaringBitmap; 2],
 }
 
+pub(crate) type FoldRow = (FoldKey, FlowSum);
+
+/// What a person reads: one or more rows, whoever reported them.
+#[derive(Debug, Clone)]
+pub(crate) struct FlowLine {
+    pub ends: [FlowEnd; 2],
+    pub services: BTreeSet<FlowService>,
+    pub breadth: FlowBreadth,
+    pub fate: FlowFate,
+    pub sum: FlowSum,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct FlowFold {
     pub grain: FoldGrain,
@@ -102,23 +118,39 @@ pub(crate) struct FlowFold {
     rows: HashMap<FoldKey, FlowSum, RandomState>,
 }
 
-/// The named parties at a flow's ends. A host is at its own end whichever address that has.
-pub(crate) fn parties_of(parties: &PartyBook, reporter: u32, key: &FlowKey) -> [Option<u32>; 2] {
-    let end = |own, network| if key.direction == own { Some(reporter) } else { parties.at(network) };
-    [end(FlowDirection::Out, key.from), end(FlowDirection::In, key.to)]
+/// A flow, with what the view has worked out of it.
+pub(crate) struct NamedFlow {
+    pub flow: Flow,
+    pub fate: FlowFate,
+    pub reporter: u32,
+    /// The named parties at its ends.
+    pub parties: [Option<u32>; 2],
+}
+
+impl NamedFlow {
+    /// A host is at its own end whichever address that has.
+    pub fn new(book: &PartyBook, reporter: u32, flow: Flow, fate: FlowFate) -> Self {
+        let end = |own, network| if flow.key.direction == own { Some(reporter) } else { book.at(network) };
+        let parties = [end(FlowDirection::Out, flow.key.from), end(FlowDirection::In, flow.key.to)];
+        Self { flow, fate, reporter, parties }
+    }
 }
 
 impl FoldGrain {
     fn next(self) -> Option<Self> {
         use FoldGrain::*;
-        [Roles, NoPublicAddresses, NoAddresses, NoHighPorts, NoPorts, Kinds].into_iter().find(|grain| *grain > self)
+        [Roles, NoVainAddresses, NoVainPorts, NoPublicAddresses, NoAddresses, NoHighPorts, NoPorts, Kinds]
+            .into_iter()
+            .find(|grain| *grain > self)
     }
 
     /// What a reader must be told.
     pub fn remark(self) -> Option<String> {
         let lost = match self {
             Self::Peers | Self::Roles => return None,
-            Self::NoPublicAddresses => "public addresses",
+            Self::NoVainAddresses => "the addresses of failed attempts",
+            Self::NoVainPorts => "the addresses and ports of strangers' failed attempts",
+            Self::NoPublicAddresses => "public addresses, or strangers' failed attempts,",
             Self::NoAddresses => "addresses",
             Self::NoHighPorts => "addresses and ports above 1023",
             Self::NoPorts => "addresses and ports",
@@ -127,26 +159,32 @@ impl FoldGrain {
         Some(format!("There are too many kinds of flow to tell {lost} apart. Ask fewer hosts, or add a filter."))
     }
 
-    fn end(self, parties: &PartyBook, end: FlowEnd) -> FlowEnd {
+    fn end(self, parties: &PartyBook, end: FlowEnd, fate: FlowFate) -> FlowEnd {
+        let lost_at = |is_private| match is_private {
+            _ if fate.led_nowhere() => Self::NoVainAddresses,
+            true => Self::NoAddresses,
+            false => Self::NoPublicAddresses,
+        };
         match end {
             _ if self == Self::Kinds && parties.kind(end).is_some() => parties.kind(end).map_or(end, FlowEnd::Kind),
             FlowEnd::Party(party) if self >= Self::Roles => parties.group_of(party),
             _ => match end.is_private() {
-                Some(is_private) if self >= if is_private { Self::NoAddresses } else { Self::NoPublicAddresses } => {
-                    FlowEnd::Addresses { is_private, count: None }
-                }
+                Some(is_private) if self >= lost_at(is_private) => FlowEnd::Addresses { is_private, count: None },
                 _ => end,
             },
         }
     }
 
     fn key(self, parties: &PartyBook, mut key: FoldKey) -> FoldKey {
-        key.ends = key.ends.map(|end| self.end(parties, end));
-        if self >= Self::NoHighPorts {
+        key.ends = key.ends.map(|end| self.end(parties, end, key.fate));
+        let has_stranger = key.ends.iter().any(|end| matches!(end, FlowEnd::Addresses { .. }));
+        let has_no_ports =
+            self >= if has_stranger && key.fate.led_nowhere() { Self::NoVainPorts } else { Self::NoPorts };
+        if has_no_ports || self >= Self::NoHighPorts {
             key.service.translated = None;
             key.service.ports = match key.service.ports.range() {
                 None => FlowPorts::None,
-                _ if self >= Self::NoPorts => FlowPorts::Range(0, u16::MAX),
+                _ if has_no_ports => FlowPorts::Range(0, u16::MAX),
                 Some((FIRST_EPHEMERAL_PORT.., _)) => FlowPorts::Range(FIRST_EPHEMERAL_PORT, u16::MAX),
                 Some((FIRST_HIGH_PORT.., ..FIRST_EPHEMERAL_PORT)) => {
                     FlowPorts::Range(FIRST_HIGH_PORT, FIRST_EPHEMERAL_PORT - 1)
@@ -218,9 +256,9 @@ impl FlowFold {
     }
 
     /// `now` is by the reporter's clock.
-    pub fn add(&mut self, parties: &PartyBook, reporter: u32, now: u64, flow: &Flow, fate: FlowFate) {
+    pub fn add(&mut self, parties: &PartyBook, now: u64, flow: &NamedFlow) {
+        let &NamedFlow { ref flow, fate, reporter, parties: named } = flow;
         let Flow { key, tally, .. } = flow;
-        let named = parties_of(parties, reporter, key);
         let witness = match key.direction {
             FlowDirection::Out => FlowWitness::Sender,
             // A published port is forwarded to its container.
@@ -270,7 +308,7 @@ impl FlowFold {
     }
 
     /// The rows at this grain or a coarser one, in the order of their keys.
-    pub fn rows_at(&self, parties: &PartyBook, grain: FoldGrain) -> Vec<(FoldKey, FlowSum)> {
+    pub fn rows_at(&self, parties: &PartyBook, grain: FoldGrain) -> Vec<FoldRow> {
         let rows = self.rows.iter().map(|(key, sum)| (*key, sum.clone()));
         let mut rows = match grain > self.grain {
             true => Vec::from_iter(regrained(rows, parties, grain)),
@@ -282,7 +320,7 @@ impl FlowFold {
 }
 
 fn regrained(
-    rows: impl IntoIterator<Item = (FoldKey, FlowSum)>,
+    rows: impl IntoIterator<Item = FoldRow>,
     parties: &PartyBook,
     grain: FoldGrain,
 ) -> HashMap<FoldKey, FlowSum, RandomState> {

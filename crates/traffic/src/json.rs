@@ -12,18 +12,17 @@ use serval_calico::Protocol;
 use serval_flows::{Decider, Decision, Flow, FlowBreadth, FlowOwner, FlowPorts, ListeningPort};
 
 use crate::{
-    fate::FlowFate,
-    fold::parties_of,
-    lines::FlowLine,
+    fold::{FlowLine, NamedFlow},
     parties::{FlowEnd, PartyBook},
     wording::{rule_text, services_text},
     words::timestamp,
 };
 
-/// A list of up to this size is held back, and comes in the order of the hosts' names. That is some 80,000 flows.
+/// A list of up to this size is held back, and comes in the order of the hosts' names. That is some 75,000 flows.
 const MAX_HELD_BYTES: usize = 32 << 20;
 /// It stands before each item, and JSON has it nowhere else.
 const SEPARATOR: &str = ",\n";
+const USUAL_FLOW_BYTES: usize = 512;
 
 /// The long list of an answer. Where a method's `name` is `None`, the answer is JSON lines, and else one document.
 #[derive(Debug, Default)]
@@ -63,12 +62,13 @@ impl JsonList {
 /// Writes one object's fields.
 struct JsonFields<'a> {
     text: &'a mut String,
-    lead: &'static str,
+    has_field: bool,
 }
 
 /// In ASCII alone, since JSON itself lets C1 controls and direction marks through.
 fn push_escaped(out: &mut String, text: &str, is_plain: impl Fn(u8) -> bool) {
-    if text.bytes().all(&is_plain) {
+    // With no early end, the compiler checks many bytes at once.
+    if text.bytes().fold(true, |all, byte| all & is_plain(byte)) {
         return out.push_str(text);
     }
     for unit in text.encode_utf16() {
@@ -82,18 +82,27 @@ fn push_escaped(out: &mut String, text: &str, is_plain: impl Fn(u8) -> bool) {
 impl<'a> JsonFields<'a> {
     fn object(text: &'a mut String, fill: impl FnOnce(&mut JsonFields)) {
         text.push('{');
-        fill(&mut JsonFields { text, lead: "\"" });
+        fill(&mut JsonFields { text, has_field: false });
         text.push('}');
     }
 
+    #[inline(always)]
     fn key(&mut self, key: &str) -> &mut String {
-        self.text.extend([mem::replace(&mut self.lead, ",\""), key, "\":"]);
+        if mem::replace(&mut self.has_field, true) {
+            self.text.push(',');
+        }
+        self.text.push('"');
+        self.text.push_str(key);
+        self.text.push_str("\":");
         self.text
     }
 
-    /// A number or a boolean.
-    fn bare(&mut self, key: &str, value: impl Display) {
-        write!(self.key(key), "{value}").expect("a string has room");
+    fn number(&mut self, key: &str, value: impl itoa::Integer) {
+        self.key(key).push_str(itoa::Buffer::new().format(value));
+    }
+
+    fn flag(&mut self, key: &str, value: bool) {
+        self.key(key).push_str(if value { "true" } else { "false" });
     }
 
     /// Text of our own, which needs no escapes.
@@ -116,7 +125,11 @@ impl<'a> JsonFields<'a> {
     }
 
     fn protocol(&mut self, protocol: Protocol) {
-        self.text("protocol", protocol.to_string().trim_start_matches("protocol "));
+        match protocol {
+            Protocol::TCP | Protocol::UDP => self.quoted("protocol", protocol),
+            // One that has no name is its bare number.
+            _ => self.text("protocol", protocol.to_string().trim_start_matches("protocol ")),
+        }
     }
 
     fn owner(&mut self, owner: Option<&FlowOwner>) {
@@ -137,8 +150,8 @@ impl<'a> JsonFields<'a> {
                     fields.text("by", "rule");
                     fields.text("tier", &place.tier);
                     fields.text("policy", &place.policy);
-                    fields.bare("egress", place.is_egress);
-                    fields.bare("rule", place.rule);
+                    fields.flag("egress", place.is_egress);
+                    fields.number("rule", place.rule);
                 }
                 Decider::EndOfTier { tier, policy } => {
                     fields.text("by", "endOfTier");
@@ -148,7 +161,7 @@ impl<'a> JsonFields<'a> {
                 Decider::Profile { name, rule } => {
                     fields.text("by", "profile");
                     fields.text("profile", name);
-                    fields.bare("rule", rule);
+                    fields.number("rule", *rule);
                 }
                 Decider::EndOfProfiles => fields.text("by", "endOfProfiles"),
                 Decider::Failsafe => fields.text("by", "failsafe"),
@@ -162,32 +175,40 @@ impl<'a> JsonFields<'a> {
     }
 }
 
-/// Adds an item for a [`JsonList`].
-pub(crate) fn flow(items: &mut String, parties: &PartyBook, reporter: u32, flow: &Flow, fate: FlowFate) {
-    let Flow { key, tally, owner, decision, staged } = flow;
+/// Items for a [`JsonList`].
+pub(crate) fn flows(parties: &PartyBook, flows: &[NamedFlow]) -> String {
+    let mut items = String::with_capacity(flows.len() * USUAL_FLOW_BYTES);
+    for named in flows {
+        flow(&mut items, parties, named);
+    }
+    items
+}
+
+fn flow(items: &mut String, parties: &PartyBook, named: &NamedFlow) {
+    let NamedFlow { flow: Flow { key, tally, owner, decision, staged }, fate, reporter, .. } = named;
     items.push_str(SEPARATOR);
     JsonFields::object(items, |fields| {
-        fields.text("host", &parties.party(reporter).name);
+        fields.text("host", &parties.party(*reporter).name);
         fields.quoted("direction", key.direction);
         fields.network("from", key.from);
         fields.network("to", key.to);
         fields.protocol(key.protocol);
-        fields.bare("port", key.ports.range().map_or(0, |(first, _)| first));
+        fields.number("port", key.ports.range().map_or(0, |(first, _)| first));
         match key.ports {
-            FlowPorts::Range(_, last) => fields.bare("lastPort", last),
+            FlowPorts::Range(_, last) => fields.number("lastPort", last),
             FlowPorts::Icmp { kind, code } => {
-                fields.bare("icmpType", kind);
-                fields.bare("icmpCode", code);
+                fields.number("icmpType", kind);
+                fields.number("icmpCode", code);
             }
             FlowPorts::None | FlowPorts::One(_) => {}
         }
-        fields.bare("count", tally.count);
-        fields.bare("allowed", key.allowed);
-        fields.bare("answered", tally.answered);
+        fields.number("count", tally.count);
+        fields.flag("allowed", key.allowed);
+        fields.number("answered", tally.answered);
         fields.quoted("first", timestamp(tally.first));
         fields.quoted("last", timestamp(tally.last));
         let keys = [["fromName", "fromKind"], ["toName", "toKind"]];
-        for ([name, kind], party) in keys.into_iter().zip(parties_of(parties, reporter, key)) {
+        for ([name, kind], party) in keys.into_iter().zip(named.parties) {
             if let Some(party) = party.map(|id| parties.party(id)) {
                 fields.text(name, &party.name);
                 fields.quoted(kind, party.kind);
@@ -195,13 +216,13 @@ pub(crate) fn flow(items: &mut String, parties: &PartyBook, reporter: u32, flow:
         }
         if let Some(to) = key.translated {
             fields.quoted("translatedTo", to.ip());
-            fields.bare("translatedPort", to.port());
+            fields.number("translatedPort", to.port());
         }
         if key.breadth != FlowBreadth::Single {
             fields.quoted("breadth", key.breadth);
         }
         if tally.was_open {
-            fields.bare("wasOpen", true);
+            fields.flag("wasOpen", true);
         }
         fields.owner(owner.as_deref());
         fields.decision("decision", decision.as_deref());
@@ -209,7 +230,7 @@ pub(crate) fn flow(items: &mut String, parties: &PartyBook, reporter: u32, flow:
             fields.decision("staged", staged.as_deref());
             fields.text("change", fate.words());
         } else {
-            fields.bare("disagrees", decision.as_ref().is_some_and(|it| it.disagrees_with(key.allowed)));
+            fields.flag("disagrees", decision.as_ref().is_some_and(|it| it.disagrees_with(key.allowed)));
         }
     });
 }
@@ -221,7 +242,7 @@ pub(crate) fn listening_port(items: &mut String, host: &str, port: &ListeningPor
         fields.text("host", host);
         fields.protocol(port.protocol);
         fields.quoted("address", port.address);
-        fields.bare("port", port.port);
+        fields.number("port", port.port);
         fields.owner(port.owner.as_deref());
     });
 }

@@ -16,7 +16,10 @@ mod live;
 mod map;
 mod parties;
 mod roles;
+mod scans;
 mod table;
+#[cfg(test)]
+mod tests;
 mod unused;
 mod view;
 mod wording;

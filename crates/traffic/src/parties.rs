@@ -183,14 +183,17 @@ impl PartyBook {
         }
     }
 
-    /// The name in a table, where a group says which of its members the line is about.
+    /// The name in a table, where a group says how many of its members the line is about. One host stands for itself,
+    /// unless the user has asked for groups.
     pub fn cell(&self, end: FlowEnd, members: &RoaringBitmap) -> String {
         let name = self.name(end);
         match (end, self.kind(end), members.min()) {
             (FlowEnd::Party(_), Some(PeerKind::NetworkSet), _) => format!("set {name}"),
             (FlowEnd::Party(_), Some(kind @ (PeerKind::Node | PeerKind::Pool)), _) => format!("{kind} {name}"),
             (FlowEnd::Party(_), ..) | (_, None, _) => name,
-            (_, Some(PeerKind::Host), Some(one)) if members.len() == 1 => format!("{name} ({})", self.party(one).name),
+            (_, Some(PeerKind::Host), Some(one)) if members.len() == 1 && !self.roles.is_chosen() => {
+                self.party(one).name.clone()
+            }
             _ => format!("{name} ({})", amount(members.len())),
         }
     }

@@ -77,6 +77,10 @@ impl RoleLabels {
         Self { for_hosts: vec![key.to_owned()], chosen: Some(key.to_owned()) }
     }
 
+    pub(crate) fn is_chosen(&self) -> bool {
+        self.chosen.is_some()
+    }
+
     pub fn of_host<'a>(&self, labels: &'a BTreeMap<String, String>) -> Option<(&'a str, &'a str)> {
         first_label(self.for_hosts.iter().map(String::as_str), labels)
     }

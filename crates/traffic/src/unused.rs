@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
-use serval_calico::ADDED_TIERS;
 use serval_flows::{HistoryCoverage, RuleHits, RulePlace};
 
 use crate::{
@@ -41,8 +40,7 @@ impl RuleUsage {
     /// Takes a page of one host's.
     pub fn add(&mut self, coverage: Option<&HistoryCoverage>, rules: Vec<RuleHits>) {
         let watched = coverage.and_then(watched_seconds);
-        // Nobody can delete the agent's own rules.
-        for hits in rules.into_iter().filter(|hits| !ADDED_TIERS.contains(&&*hits.place.tier)) {
+        for hits in rules {
             let evidence = match hits.count {
                 0 if hits.is_uncertain || watched.is_none() => RuleEvidence::Uncertain,
                 0 => RuleEvidence::Unused,

@@ -6,19 +6,20 @@ use anyhow::{Result, anyhow, ensure};
 use ipnet::IpNet;
 use serde_json::{Value, json};
 use serval_calico::PolicyName;
-use serval_flows::{FlowFilter, FlowQuery, FlowTopic, HostFlows, SurveyEvent};
+use serval_flows::{Flow, FlowFilter, FlowQuery, FlowTopic, HostFlows, SurveyEvent};
 
 use crate::{
     account::{MAX_NAMED_HOSTS, SurveyAccount},
     args::FlowArgs,
     fate::{FlowFate, StagedEffects},
-    fold::{FlowFold, FoldGrain},
+    fold::{FlowFold, FoldGrain, NamedFlow},
     json::{self, JsonList},
     lines::{self, Shortening},
     listening::ListeningTable,
     live::SeenReadings,
     map,
     parties::PartyBook,
+    scans,
     unused::RuleUsage,
     wording,
     words::paragraphs,
@@ -161,16 +162,22 @@ impl FlowView {
                 if self.args.follow {
                     self.readings.keep_new(host, &mut page.flows);
                 }
-                for flow in &page.flows {
-                    let is_wanted = self.exact_filter.as_ref().is_none_or(|filter| filter.matches(flow, now));
-                    let fate = if self.args.staged { FlowFate::if_staged(flow) } else { Some(FlowFate::of(flow)) };
-                    let Some(fate) = fate.filter(|_| is_wanted) else { continue };
-                    effects.note(fate);
-                    if lists_each {
-                        json::flow(&mut items, parties, reporter, flow, fate);
+                page.flows.retain(|flow| self.exact_filter.as_ref().is_none_or(|filter| filter.matches(flow, now)));
+                let fate =
+                    |flow: &Flow| if self.args.staged { FlowFate::if_staged(flow) } else { Some(FlowFate::of(flow)) };
+                let mut flows = Vec::with_capacity(page.flows.len());
+                let named = |flow| fate(&flow).map(|fate| NamedFlow::new(parties, reporter, flow, fate));
+                flows.extend(page.flows.into_iter().filter_map(named));
+                if lists_each {
+                    items = json::flows(parties, &flows);
+                }
+                if !lists_each || self.args.map.is_some() {
+                    if !self.args.all {
+                        scans::mark(&mut flows);
                     }
-                    if !lists_each || self.args.map.is_some() {
-                        fold.add(parties, reporter, now, flow, fate);
+                    for flow in &flows {
+                        effects.note(flow.fate);
+                        fold.add(parties, now, flow);
                     }
                 }
             }
@@ -211,9 +218,10 @@ impl FlowView {
     }
 
     fn shortening(&self) -> Shortening {
-        match self.args.all || self.is_json {
-            true => Shortening::Nothing,
-            false => Shortening::ForTable,
+        match (self.args.all, self.is_json) {
+            (true, _) => Shortening::Nothing,
+            (_, true) => Shortening::ScansAlone,
+            _ => Shortening::ForTable,
         }
     }
 
@@ -248,7 +256,7 @@ impl FlowView {
                     (_, []) => Some("No flows.".to_owned()),
                     _ => None,
                 };
-                let sentences = conclusion.into_iter().chain(wording::disagreement(&lines)).chain(remarks).collect();
+                let sentences = conclusion.into_iter().chain(wording::marks(&lines)).chain(remarks).collect();
                 (wording::table(parties, &lines, self.args.staged, self.args.all), sentences)
             }
         }

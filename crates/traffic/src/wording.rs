@@ -8,11 +8,10 @@ use serval_flows::{Decider, FlowBreadth, FlowOwner, FlowPorts, PolicyOutcome};
 use unicode_width::UnicodeWidthStr;
 
 use crate::{
-    fold::{FlowService, FlowSum, FlowWitness},
-    lines::FlowLine,
+    fold::{FlowLine, FlowService, FlowSum, FlowWitness},
     parties::PartyBook,
     table::{TextTable, padded},
-    words::{COLUMNS, amount, counted, shortened, span, timestamp},
+    words::{COLUMNS, amount, shortened, span, timestamp},
 };
 
 /// A cell with several ports ends with how many more there are.
@@ -25,6 +24,7 @@ const NEARLY_ALL_PERCENT: u128 = 95;
 fn ports_text(service: &FlowService) -> String {
     let ports = match (service.protocol, service.ports) {
         (_, FlowPorts::None) => String::new(),
+        (_, FlowPorts::Range(0, u16::MAX)) => "*".to_owned(),
         (_, FlowPorts::Range(first, last)) if first != last => format!("{first}-{last}"),
         (_, FlowPorts::One(port) | FlowPorts::Range(port, _)) => port.to_string(),
         (Protocol::ICMP, FlowPorts::Icmp { kind: 8, .. }) | (Protocol::ICMPV6, FlowPorts::Icmp { kind: 128, .. }) => {
@@ -69,15 +69,12 @@ fn outcome_text(FlowLine { fate, sum, .. }: &FlowLine) -> String {
 
 pub(crate) fn rule_text(parties: &PartyBook, FlowSum { ruling, has_other_rules, .. }: &FlowSum) -> String {
     let Some(decision) = &ruling.decision else { return String::new() };
-    let egress = if ruling.witness == FlowWitness::Sender { "egress " } else { "" };
+    let egress = if ruling.witness == FlowWitness::Sender { "egress: " } else { "" };
     let step = match &decision.decider {
-        Decider::Rule(at) => format!("{} {}rule {}", at.policy, if at.is_egress { "egress " } else { "" }, at.rule),
-        Decider::EndOfTier { tier, .. } => format!("{egress}end of tier {tier}"),
+        Decider::Rule(place) => place.to_string(),
+        // Every open host has Calico's profile, whose full name would take a third of the line.
         Decider::Profile { name, .. } => format!("{egress}profile {}", name.trim_start_matches("projectcalico-")),
-        Decider::EndOfProfiles => format!("no {egress}rule allows it"),
-        Decider::Failsafe => format!("{egress}failsafe"),
-        Decider::Unfiltered => "not filtered".to_owned(),
-        Decider::Other(cause) => cause.clone(),
+        other => format!("{egress}{other}"),
     };
     let lead = match decision.outcome {
         PolicyOutcome::Unknown => "unknown: ",
@@ -150,11 +147,17 @@ pub(crate) fn running_table(parties: &PartyBook, lines: &[FlowLine], has_header:
     has_header.then_some(header).into_iter().chain(rows).map(line).collect()
 }
 
-/// What the mark `!` means, if a line has it.
-pub(crate) fn disagreement(lines: &[FlowLine]) -> Option<String> {
-    let marked = lines.iter().filter(|line| line.sum.ruling.disagrees).count();
-    let lines = counted(marked, "line");
-    (marked > 0).then(|| {
-        format!("On {lines} with !, the kernel did otherwise than policy says. Another firewall usually did it.")
-    })
+/// What the marks mean that these lines have.
+pub(crate) fn marks(lines: &[FlowLine]) -> Vec<String> {
+    let marks = [
+        (
+            lines.iter().any(|line| line.sum.ruling.disagrees),
+            "A ! means that the kernel did otherwise than policy says. Another firewall usually did it.",
+        ),
+        (
+            lines.iter().any(|line| line.sum.has_other_rules),
+            "A + after a rule means that other rules decided some of the line's connections.",
+        ),
+    ];
+    marks.into_iter().filter(|(is_used, _)| *is_used).map(|(_, meaning)| meaning.to_owned()).collect()
 }

@@ -3,13 +3,18 @@
 //! A line that passes a column has a *lane* there, which takes room as a box does. Lines share their lanes only if they
 //! have the same sender or the same row, so whatever way the eye follows is a real one.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::collections::BTreeMap;
 
-use super::graph::{ArrowStyle, TalkGraph};
+use super::{
+    columns,
+    graph::{ArrowStyle, MapArrow, MapRow, TalkGraph},
+};
 
 pub(super) const HEADER_HEIGHT: f64 = 44.0;
-pub(super) const ROW_HEIGHT: f64 = 36.0;
-const MAX_COLUMNS: usize = 6;
+/// From a row's top to where its arrow ends, beside its ports.
+pub(super) const ARROW_DEPTH: f64 = 12.0;
+/// Of a line that names a row's senders.
+pub(super) const CAPTION_HEIGHT: f64 = 13.0;
 /// The room above and below a box, and a lane.
 const BOX_MARGIN: f64 = 13.0;
 const LANE_MARGIN: f64 = 5.0;
@@ -18,6 +23,7 @@ const ATTEMPTS: usize = 24;
 const SWEEPS: usize = 12;
 /// A crossing is as bad as this much vertical travel.
 const CROSSING_COST: f64 = 60.0;
+const HEIGHT_COST: f64 = 4.0;
 
 /// A box or a lane. The boxes come first, in the graph's order.
 #[derive(Clone)]
@@ -26,8 +32,8 @@ pub(super) struct MapSlot {
     pub top: f64,
     /// 0 for a lane.
     pub height: f64,
-    /// For each of a box's rows, its place from the top.
-    pub row_places: Vec<usize>,
+    /// For each of a box's rows, its distance from the top, and its height.
+    rows: Vec<(f64, f64)>,
 }
 
 /// Where a piece of a line meets a slot.
@@ -47,21 +53,14 @@ pub(super) struct MapPiece {
     pub style: ArrowStyle,
     /// `None` if several share it.
     pub sender: Option<usize>,
+    /// That of its heaviest arrow.
+    pub weight: f64,
 }
 
 #[derive(Clone)]
 pub(super) struct MapLayout {
     pub slots: Vec<MapSlot>,
     pub pieces: Vec<MapPiece>,
-}
-
-/// One sender of one row.
-#[derive(Clone, Copy)]
-struct MapArrow {
-    from: usize,
-    to: usize,
-    row: usize,
-    style: ArrowStyle,
 }
 
 impl MapAnchor {
@@ -75,53 +74,21 @@ impl MapAnchor {
     }
 }
 
-/// Each box's column.
-fn columns(boxes: usize, arrows: &[MapArrow]) -> Vec<usize> {
-    let arrows = Vec::from_iter(arrows.iter().filter(|arrow| arrow.from != arrow.to));
-    // An order in which few arrows point back, by the greedy method of Eades, Lin and Smyth.
-    let (mut left, mut front, mut back) = (Vec::from_iter(0..boxes), Vec::new(), Vec::new());
-    loop {
-        let weight = |is_at: &dyn Fn(&MapArrow) -> bool| -> i32 {
-            let among = arrows.iter().filter(|it| is_at(it) && left.contains(&it.from) && left.contains(&it.to));
-            among.map(|arrow| if arrow.style == ArrowStyle::Answered { 3 } else { 1 }).sum()
-        };
-        let degrees =
-            left.iter().enumerate().map(|(at, &own)| (at, weight(&|it| it.from == own), weight(&|it| it.to == own)));
-        let next = degrees.max_by_key(|&(at, out, into)| (out == 0, into == 0, out - into, Reverse(at)));
-        let Some((at, out, _)) = next else { break };
-        (if out == 0 { &mut back } else { &mut front }).push(left.remove(at));
-    }
-    front.extend(back.into_iter().rev());
-    let place = |own: usize| front.iter().position(|other| *other == own);
-    let forward = Vec::from_iter(arrows.into_iter().filter(|arrow| place(arrow.from) < place(arrow.to)));
-    let mut depths = vec![0; boxes];
-    for &own in &front {
-        depths[own] = forward.iter().filter(|it| it.to == own).map(|it| depths[it.from] + 1).max().unwrap_or(0);
-    }
-    // A box that sends more arrows than it gets moves up to its receivers.
-    for &own in front.iter().rev() {
-        let receivers = Vec::from_iter(forward.iter().filter(|it| it.from == own).map(|it| depths[it.to] - 1));
-        if receivers.len() > forward.iter().filter(|it| it.to == own).count() {
-            depths[own] = receivers.into_iter().min().unwrap_or(0);
-        }
-    }
-    let count = depths.iter().max().map_or(1, |deepest| deepest + 1);
-    depths.into_iter().map(|depth| depth * count.min(MAX_COLUMNS) / count).collect()
+fn row_height(row: &MapRow) -> f64 {
+    2.0 * ARROW_DEPTH + CAPTION_HEIGHT * row.caption.len() as f64
 }
 
 impl MapLayout {
     pub fn of(graph: &TalkGraph) -> Self {
-        let mut arrows = Vec::new();
-        for (to, receiver) in graph.boxes.iter().enumerate() {
-            for (row, own) in receiver.rows.iter().enumerate() {
-                arrows.extend(own.senders.iter().map(|&(from, _)| MapArrow { from, to, row, style: own.ports.style }));
-            }
-        }
-        let slots = graph.boxes.iter().zip(columns(graph.boxes.len(), &arrows)).map(|(own, column)| MapSlot {
+        let arrows = graph.arrows();
+        let heights =
+            Vec::from_iter(graph.boxes.iter().map(|own| HEADER_HEIGHT + own.rows.iter().map(row_height).sum::<f64>()));
+        let columns = columns::assign(&Vec::from_iter(heights.iter().map(|height| height + 2.0 * BOX_MARGIN)), &arrows);
+        let slots = graph.boxes.iter().zip(columns).zip(heights).map(|((own, column), height)| MapSlot {
             column,
             top: 0.0,
-            height: HEADER_HEIGHT + ROW_HEIGHT * own.rows.len() as f64,
-            row_places: (0..own.rows.len()).collect(),
+            height,
+            rows: own.rows.iter().map(|row| (HEADER_HEIGHT, row_height(row))).collect(),
         });
         let mut layout = Self { slots: slots.collect(), pieces: Vec::new() };
         layout.route(&arrows);
@@ -146,7 +113,7 @@ impl MapLayout {
             let mut way = vec![start];
             for column in passed(arrow) {
                 let lane = *lanes.entry((bundle, column)).or_insert_with(|| {
-                    self.slots.push(MapSlot { column, top: 0.0, height: 0.0, row_places: Vec::new() });
+                    self.slots.push(MapSlot { column, top: 0.0, height: 0.0, rows: Vec::new() });
                     self.slots.len() - 1
                 });
                 let [left, right] = [MapAnchor::LaneLeft(lane), MapAnchor::LaneRight(lane)];
@@ -154,8 +121,13 @@ impl MapLayout {
             }
             way.push(finish);
             for ends in way.windows(2).map(|pair| [pair[0], pair[1]]) {
-                let piece =
-                    pieces.entry(ends).or_insert(MapPiece { ends, style: arrow.style, sender: Some(arrow.from) });
+                let piece = pieces.entry(ends).or_insert(MapPiece {
+                    ends,
+                    style: arrow.style,
+                    sender: Some(arrow.from),
+                    weight: 0.0,
+                });
+                piece.weight = piece.weight.max(arrow.weight());
                 piece.sender.take_if(|sender| *sender != arrow.from);
             }
         }
@@ -173,7 +145,7 @@ impl MapLayout {
                 MapAnchor::Sender(_, ArrowStyle::Answered) => HEADER_HEIGHT / 2.0,
                 MapAnchor::Sender(_, ArrowStyle::Unanswered) => HEADER_HEIGHT / 2.0 - 11.0,
                 MapAnchor::Sender(_, ArrowStyle::Denied) => HEADER_HEIGHT / 2.0 + 11.0,
-                MapAnchor::Row(_, row) => HEADER_HEIGHT + ROW_HEIGHT * (slot.row_places[row] as f64 + 0.5),
+                MapAnchor::Row(_, row) => slot.rows[row].0 + ARROW_DEPTH,
                 MapAnchor::LaneLeft(_) | MapAnchor::LaneRight(_) => 0.0,
             }
     }
@@ -181,11 +153,11 @@ impl MapLayout {
     /// Moves each column's slots toward their neighbours, again and again.
     fn arranged(mut self, attempt: usize) -> Self {
         let mut links = vec![Vec::new(); self.slots.len()];
-        for MapPiece { ends: [one, other], .. } in
+        for MapPiece { ends: [one, other], weight, .. } in
             self.pieces.iter().filter(|it| it.ends[0].slot() != it.ends[1].slot())
         {
-            links[one.slot()].push([*one, *other]);
-            links[other.slot()].push([*other, *one]);
+            links[one.slot()].push(([*one, *other], *weight));
+            links[other.slot()].push(([*other, *one], *weight));
         }
         let columns = self.columns();
         for column in 0..columns {
@@ -202,8 +174,9 @@ impl MapLayout {
                 // The early sweeps look only behind them, which untangles. The late ones look both ways, which evens out.
                 let counts = |own: MapAnchor| sweep >= SWEEPS / 2 || own.is_on_the_right() != is_rightward;
                 self.stack(column, |layout, slot| {
-                    let pulls = links[slot].iter().filter(|[own, _]| counts(*own));
-                    layout.slots[slot].top + mean(pulls.map(|[own, other]| layout.y(*other) - layout.y(*own)))
+                    let pulls = links[slot].iter().filter(|([own, _], _)| counts(*own));
+                    layout.slots[slot].top
+                        + mean(pulls.map(|([own, other], weight)| (layout.y(*other) - layout.y(*own), *weight)))
                 });
             }
         }
@@ -219,12 +192,18 @@ impl MapLayout {
     }
 
     /// Puts a box's rows into the order in which their lines arrive.
-    fn sort_rows(&mut self, slot: usize, links: &[[MapAnchor; 2]]) {
-        let arrival = |row| mean(links.iter().filter(|it| it[0] == MapAnchor::Row(slot, row)).map(|it| self.y(it[1])));
-        let mut rows = Vec::from_iter((0..self.slots[slot].row_places.len()).map(|row| (arrival(row), row)));
+    fn sort_rows(&mut self, slot: usize, links: &[([MapAnchor; 2], f64)]) {
+        let arrival = |row| {
+            let own = links.iter().filter(|([own, _], _)| *own == MapAnchor::Row(slot, row));
+            mean(own.map(|([_, other], weight)| (self.y(*other), *weight)))
+        };
+        let mut rows = Vec::from_iter((0..self.slots[slot].rows.len()).map(|row| (arrival(row), row)));
         rows.sort_by(|one, other| one.0.total_cmp(&other.0));
-        for (place, (_, row)) in rows.into_iter().enumerate() {
-            self.slots[slot].row_places[row] = place;
+        let mut top = HEADER_HEIGHT;
+        for (_, row) in rows {
+            let row = &mut self.slots[slot].rows[row];
+            row.0 = top;
+            top += row.1;
         }
     }
 
@@ -255,22 +234,27 @@ impl MapLayout {
     fn cost(&self) -> f64 {
         let mut gaps = vec![Vec::new(); self.columns()];
         let mut travel = 0.0;
-        for MapPiece { ends, .. } in &self.pieces {
+        for MapPiece { ends, weight, .. } in &self.pieces {
             let [(one, one_y), (other, other_y)] = ends.map(|end| (self.slots[end.slot()].column, self.y(end)));
-            travel += (one_y - other_y).abs();
+            travel += weight * (one_y - other_y).abs();
             if one != other {
-                gaps[one.min(other)].push(if one < other { (one_y, other_y) } else { (other_y, one_y) });
+                gaps[one.min(other)].push(if one < other {
+                    (one_y, other_y, *weight)
+                } else {
+                    (other_y, one_y, *weight)
+                });
             }
         }
-        let crossings = |gap: &Vec<(f64, f64)>| -> usize {
-            gap.iter().map(|one| gap.iter().filter(|other| one.0 < other.0 && one.1 > other.1).count()).sum()
-        };
-        travel + CROSSING_COST * gaps.iter().map(crossings).sum::<usize>() as f64
+        let pairs =
+            gaps.iter().flat_map(|gap| gap.iter().flat_map(move |one| gap.iter().map(move |other| (one, other))));
+        let crossings = pairs.filter(|(one, other)| one.0 < other.0 && one.1 > other.1);
+        let height = self.slots.iter().map(|slot| slot.top + slot.height).fold(0.0, f64::max);
+        travel + HEIGHT_COST * height + CROSSING_COST * crossings.map(|(one, other)| one.2 * other.2).sum::<f64>()
     }
 }
 
-/// 0 for none.
-fn mean(values: impl Iterator<Item = f64>) -> f64 {
-    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+/// Of values with their weights. It is 0 for none.
+fn mean(values: impl Iterator<Item = (f64, f64)>) -> f64 {
+    let (sum, count) = values.fold((0.0, 0.0), |(sum, count), (value, weight)| (sum + value * weight, count + weight));
     if count > 0.0 { sum / count } else { 0.0 }
 }

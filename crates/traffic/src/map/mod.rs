@@ -3,11 +3,14 @@
 //! Each role is a box, and each of its rows is a set of ports with the roles that connect to them. So the lines between
 //! boxes need no labels, and they pass between the boxes of a column, never through one.
 
+mod columns;
 mod graph;
 mod layout;
 mod lettering;
 mod svg;
 
+#[cfg(test)]
+pub(crate) use self::lettering::width as text_width;
 use crate::{
     account::{MAX_NAMED_HOSTS, SurveyAccount},
     fold::FlowFold,

@@ -4,24 +4,23 @@ use serval_flows::PeerKind;
 
 use super::{
     graph::{ArrowStyle, MapBox, MapRow, TalkGraph},
-    layout::{HEADER_HEIGHT, MapAnchor, MapLayout, MapPiece, ROW_HEIGHT},
-    lettering::{escaped, fitted, width},
+    layout::{ARROW_DEPTH, CAPTION_HEIGHT, HEADER_HEIGHT, MapAnchor, MapLayout, MapPiece},
+    lettering::{BOX_TEXT_WIDTH, CAPTION_SIZE, escaped, fitted, width},
 };
 use crate::{
     wording::{breadth_mark, services_text},
     words::{amount, wrapped},
 };
 
-const BOX_WIDTH: f64 = 200.0;
-const COLUMN_GAP: f64 = 120.0;
+const BOX_WIDTH: f64 = BOX_TEXT_WIDTH + 2.0 * PADDING;
+const COLUMN_GAP: f64 = 130.0;
 const PADDING: f64 = 10.0;
-const ROOM: f64 = BOX_WIDTH - 2.0 * PADDING;
 const MARGIN: f64 = 32.0;
 /// It holds the lines that turn around.
 const SIDE_MARGIN: f64 = 64.0;
 /// The legend needs it.
 const MIN_WIDTH: f64 = 968.0;
-const BOXES_TOP: f64 = 140.0;
+const BOXES_TOP: f64 = 148.0;
 const ARROWHEAD: f64 = 11.0;
 const NOTE_HEIGHT: f64 = 19.0;
 
@@ -36,11 +35,18 @@ const SENDER_COLOURS: [&str; 8] =
 /// A text's size, whether it is bold, and its colour.
 type Lettering = (f64, bool, &'static str);
 
-#[derive(Default)]
-struct SvgCanvas(String);
+struct SvgCanvas {
+    elements: String,
+    colours: Vec<&'static str>,
+}
 
-fn sender_colour(sender: usize) -> &'static str {
-    SENDER_COLOURS[sender % SENDER_COLOURS.len()]
+/// Each box's colour. Those that send the most arrows differ.
+fn colours(graph: &TalkGraph) -> Vec<&'static str> {
+    let arrows = graph.arrows();
+    let sent =
+        Vec::from_iter((0..graph.boxes.len()).map(|own| (arrows.iter().filter(|it| it.from == own).count(), own)));
+    let rank = |own| sent.iter().filter(|other| *other > own).count();
+    sent.iter().map(|own| SENDER_COLOURS[rank(own) % SENDER_COLOURS.len()]).collect()
 }
 
 pub(super) fn document(graph: &TalkGraph, layout: &MapLayout, summary: &str, notes: &[String]) -> String {
@@ -48,12 +54,12 @@ pub(super) fn document(graph: &TalkGraph, layout: &MapLayout, summary: &str, not
     let full_width = MIN_WIDTH.max(drawn + 2.0 * SIDE_MARGIN);
     let left = |slot: usize| (full_width - drawn) / 2.0 + layout.slots[slot].column as f64 * (BOX_WIDTH + COLUMN_GAP);
     let room = full_width - 2.0 * MARGIN;
-    let mut canvas = SvgCanvas::default();
+    let mut canvas = SvgCanvas { elements: String::new(), colours: colours(graph) };
     canvas.text(MARGIN, 42.0, "Who talks to whom", (20.0, true, INK), room);
     canvas.text(MARGIN, 64.0, summary, (13.0, false, FAINT_INK), room);
     canvas.legend(96.0);
     let mut pieces = Vec::from_iter(&layout.pieces);
-    pieces.sort_by_key(|piece| piece.style);
+    pieces.sort_by_key(|piece| (piece.style, piece.weight >= 1.0));
     for piece in pieces {
         let point = |end: MapAnchor| {
             let inset = if matches!(end, MapAnchor::Row(..)) { -ARROWHEAD } else { 0.0 };
@@ -63,9 +69,9 @@ pub(super) fn document(graph: &TalkGraph, layout: &MapLayout, summary: &str, not
     }
     for (number, own) in graph.boxes.iter().enumerate() {
         let (x, slot) = (left(number), &layout.slots[number]);
-        canvas.frame(own, sender_colour(number), x, BOXES_TOP + slot.top, slot.height);
+        canvas.frame(own, canvas.colours[number], x, BOXES_TOP + slot.top, slot.height);
         for (place, row) in own.rows.iter().enumerate() {
-            canvas.row(graph, row, x, BOXES_TOP + layout.y(MapAnchor::Row(number, place)));
+            canvas.row(graph, number, row, x, BOXES_TOP + layout.y(MapAnchor::Row(number, place)));
         }
     }
     let mut y = BOXES_TOP + layout.slots.iter().map(|slot| slot.top + slot.height).fold(0.0, f64::max) + MARGIN;
@@ -78,13 +84,13 @@ pub(super) fn document(graph: &TalkGraph, layout: &MapLayout, summary: &str, not
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{full_width}\" height=\"{height}\" viewBox=\"0 0 {full_width} \
          {height}\" font-family=\"system-ui, Helvetica, Arial, sans-serif\">\n<title>Who talks to whom</title>\n\
          <rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{}</svg>\n",
-        canvas.0
+        canvas.elements
     )
 }
 
 impl SvgCanvas {
     fn add(&mut self, element: String) {
-        self.0.extend([&element, "\n"]);
+        self.elements.extend([&element, "\n"]);
     }
 
     /// Returns where it ends.
@@ -97,15 +103,15 @@ impl SvgCanvas {
         x + width(&text, size, is_bold)
     }
 
-    fn line(&mut self, path: &str, style: ArrowStyle, sender: Option<usize>) {
+    fn line(&mut self, path: &str, style: ArrowStyle, sender: Option<usize>, weight: f64) {
         let (colour, stroke) = match style {
-            ArrowStyle::Answered => (sender.map_or(INK, sender_colour), r#"stroke-width="1.6" stroke-opacity=".8""#),
+            ArrowStyle::Answered => (sender.map_or(INK, |sender| self.colours[sender]), r#"stroke-width="1.7""#),
             ArrowStyle::Unanswered => {
                 (FAINT_INK, r#"stroke-width="1.8" stroke-dasharray="0.1 5" stroke-linecap="round""#)
             }
             ArrowStyle::Denied => (RED, r#"stroke-width="1.8" stroke-dasharray="8 5""#),
         };
-        self.add(format!(r#"<path d="{path}" fill="none" stroke="{colour}" {stroke}/>"#));
+        self.add(format!(r#"<path d="{path}" fill="none" stroke="{colour}" stroke-opacity="{weight}" {stroke}/>"#));
     }
 
     /// An arrowhead, a hollow one or a cross, which ends at this point.
@@ -130,13 +136,13 @@ impl SvgCanvas {
             (ArrowStyle::Denied, "denied"),
         ];
         for (style, meaning) in styles {
-            self.line(&format!("M{x:.0} {y}h34"), style, Some(0));
+            self.line(&format!("M{x:.0} {y}h34"), style, None, 1.0);
             self.tip(x.round() + 45.0, y, style);
             x = self.text(x + 52.0, y + 4.0, meaning, lettering, MIN_WIDTH) + 22.0;
         }
         x = self.text(x, y + 4.0, "!", (13.0, true, AMBER), MIN_WIDTH) + 6.0;
         self.text(x, y + 4.0, "the kernel did otherwise than policy says", lettering, MIN_WIDTH);
-        let hint = "An arrow runs from who connects to the ports that it reaches. A solid line has its sender's colour, or black if it has several.";
+        let hint = "An arrow runs from who connects to the ports that it reaches. It has its sender's colour, and is pale if many are alike.";
         self.text(MARGIN, y + 24.0, hint, (12.0, false, FAINT_INK), MIN_WIDTH - 2.0 * MARGIN);
     }
 
@@ -149,7 +155,7 @@ impl SvgCanvas {
         };
         let [out, back] = piece.ends.map(|end| if end.is_on_the_right() { reach } else { -reach });
         let way = if is_lane { format!("H{x2}") } else { format!("C{} {y1} {} {y2} {x2} {y2}", x1 + out, x2 + back) };
-        self.line(&format!("M{x1} {y1}{way}"), piece.style, piece.sender);
+        self.line(&format!("M{x1} {y1}{way}"), piece.style, piece.sender, piece.weight);
     }
 
     fn frame(&mut self, own: &MapBox, colour: &'static str, x: f64, y: f64, height: f64) {
@@ -160,8 +166,8 @@ impl SvgCanvas {
         self.add(format!("<g><title>{}</title>", escaped(&format!("{title}: {subtitle}"))));
         self.add(format!(r##"<rect {shape} height="{height}" fill="#fff" stroke="{colour}" stroke-width="{edge}"/>"##));
         self.add(format!(r#"<rect {shape} height="{HEADER_HEIGHT}" fill="{colour}" fill-opacity="{tint}"/>"#));
-        let size = if width(title, 14.0, true) <= ROOM { 14.0 } else { 11.0 };
-        self.text(x + PADDING, y + 19.0, title, (size, true, INK), ROOM);
+        let size = if width(title, 14.0, true) <= BOX_TEXT_WIDTH { 14.0 } else { 11.0 };
+        self.text(x + PADDING, y + 19.0, title, (size, true, INK), BOX_TEXT_WIDTH);
         let (subtitle, ink) = match unanswered {
             0 => (subtitle.clone(), FAINT_INK),
             _ => (format!("{subtitle}, {} did not answer", amount(*unanswered as u64)), AMBER),
@@ -170,41 +176,40 @@ impl SvgCanvas {
             x + PADDING,
             y + 35.0,
             &subtitle,
-            (if width(&subtitle, 11.0, false) <= ROOM { 11.0 } else { 9.0 }, false, ink),
-            ROOM,
+            (if width(&subtitle, 11.0, false) <= BOX_TEXT_WIDTH { 11.0 } else { 9.0 }, false, ink),
+            BOX_TEXT_WIDTH,
         );
         self.add("</g>".to_owned());
     }
 
-    /// `y` is its middle.
-    fn row(&mut self, graph: &TalkGraph, MapRow { ports, senders }: &MapRow, x: f64, y: f64) {
-        let (outcome, colour) = match ports.style {
-            ArrowStyle::Answered => ("from", INK),
-            ArrowStyle::Unanswered => ("no answer to", FAINT_INK),
-            ArrowStyle::Denied => ("denied to", RED),
+    /// `y` is where its arrow ends.
+    fn row(&mut self, graph: &TalkGraph, receiver: usize, row: &MapRow, x: f64, y: f64) {
+        let MapRow { ports, senders, caption } = row;
+        let colour = match ports.style {
+            ArrowStyle::Answered => INK,
+            ArrowStyle::Unanswered => FAINT_INK,
+            ArrowStyle::Denied => RED,
         };
+        if senders.iter().any(|(sender, _)| *sender == receiver) {
+            self.line(&format!("M{x} {}h-11c-14 0 -14 -14 0 -14", y + 14.0), ports.style, Some(receiver), 1.0);
+        }
         let mark = breadth_mark(ports.breadth);
         let each = senders.iter().map(|(sender, count)| format!("{} ({})", graph.boxes[*sender].title, amount(*count)));
         let all_ports = services_text(&ports.services, |text| text.len() < 1000);
-        let hint = format!("{mark}{all_ports}: {outcome} {}", Vec::from_iter(each).join(", "));
+        let hint = format!("{mark}{all_ports}, {} {}", ports.style.lead(), Vec::from_iter(each).join(", "));
         self.add(format!("<g><title>{}</title>", escaped(&hint)));
-        self.add(format!(r##"<path d="M{x} {}m1 0h{}" stroke="#d9dee6"/>"##, y - ROW_HEIGHT / 2.0, BOX_WIDTH - 2.0));
+        self.add(format!(r##"<path d="M{x} {}m1 0h{}" stroke="#d9dee6"/>"##, y - ARROW_DEPTH, BOX_WIDTH - 2.0));
         self.tip(x, y, ports.style);
-        let room = if ports.disagrees { ROOM - PADDING } else { ROOM };
+        let room = if ports.disagrees { BOX_TEXT_WIDTH - PADDING } else { BOX_TEXT_WIDTH };
         let shown = services_text(&ports.services, |text| width(&format!("{mark}{text}"), 12.0, true) <= room);
-        self.text(x + PADDING, y - 3.0, &format!("{mark}{shown}"), (12.0, true, colour), room);
+        self.text(x + PADDING, y + 4.0, &format!("{mark}{shown}"), (12.0, true, colour), room);
         if ports.disagrees {
-            self.text(x + BOX_WIDTH - PADDING - 6.0, y - 2.0, "!", (14.0, true, AMBER), PADDING);
+            self.text(x + BOX_WIDTH - PADDING - 6.0, y + 5.0, "!", (14.0, true, AMBER), PADDING);
         }
-        // A role's value is enough here.
-        let names =
-            Vec::from_iter(senders.iter().filter_map(|(sender, _)| graph.boxes[*sender].title.rsplit('=').next()));
-        let naming = |count: usize| match names.len() - count {
-            0 => format!("{outcome} {}", names.join(", ")),
-            more => format!("{outcome} {} +{more}", names[..count].join(", ")),
-        };
-        let count = (1..=names.len()).rev().find(|count| width(&naming(*count), 10.5, false) <= ROOM).unwrap_or(1);
-        self.text(x + PADDING, y + 11.0, &naming(count), (10.5, false, FAINT_INK), ROOM);
+        for (place, line) in (1..).zip(caption) {
+            let y = y + 5.0 + CAPTION_HEIGHT * f64::from(place);
+            self.text(x + PADDING, y, line, (CAPTION_SIZE, false, FAINT_INK), BOX_TEXT_WIDTH);
+        }
         self.add("</g>".to_owned());
     }
 }
