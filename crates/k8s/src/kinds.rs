@@ -67,18 +67,14 @@ pub const TIGERA_STATUS: Kind = kind("operator.tigera.io/v1", "TigeraStatus", "t
 
 /// Calico's kinds, each in both groups. [`stored`] and [`written`] pick one.
 pub const CLUSTER_INFORMATIONS: [Kind; 2] = calico("ClusterInformation", "clusterinformations");
+pub const GLOBAL_NETWORK_SETS: [Kind; 2] = calico("GlobalNetworkSet", "globalnetworksets");
 pub const GLOBAL_POLICIES: [Kind; 2] = calico("GlobalNetworkPolicy", "globalnetworkpolicies");
 pub const HOST_ENDPOINTS: [Kind; 2] = calico("HostEndpoint", "hostendpoints");
+pub const NETWORK_SETS: [Kind; 2] = calico("NetworkSet", "networksets");
 pub const POLICIES: [Kind; 2] = calico("NetworkPolicy", "networkpolicies");
 pub const TIERS: [Kind; 2] = calico("Tier", "tiers");
 /// All that rules are written in or refer to, but for endpoints.
-pub const RULES: [[Kind; 2]; 5] = [
-    TIERS,
-    GLOBAL_POLICIES,
-    POLICIES,
-    calico("GlobalNetworkSet", "globalnetworksets"),
-    calico("NetworkSet", "networksets"),
-];
+pub const RULES: [[Kind; 2]; 5] = [TIERS, GLOBAL_POLICIES, POLICIES, GLOBAL_NETWORK_SETS, NETWORK_SETS];
 pub const STAGED_POLICIES: [[Kind; 2]; 3] = [
     calico("StagedGlobalNetworkPolicy", "stagedglobalnetworkpolicies"),
     calico("StagedNetworkPolicy", "stagednetworkpolicies"),

@@ -168,6 +168,7 @@ impl FoldGrain {
         match end {
             _ if self == Self::Kinds && parties.kind(end).is_some() => parties.kind(end).map_or(end, FlowEnd::Kind),
             FlowEnd::Party(party) if self >= Self::Roles => parties.group_of(party),
+            _ if self < Self::NoVainAddresses => end,
             _ => match end.is_private() {
                 Some(is_private) if self >= lost_at(is_private) => FlowEnd::Addresses { is_private, count: None },
                 _ => end,

@@ -1,11 +1,11 @@
 //! The hosts, pods and network sets at the ends of flows, and their groups.
 
-use std::{collections::HashMap, net::IpAddr};
+use std::collections::HashMap;
 
 use foldhash::fast::RandomState;
 use ipnet::IpNet;
 use roaring::RoaringBitmap;
-use serval_flows::{FleetHost, FlowPeer, PeerKind};
+use serval_flows::{FleetHost, FlowPeer, PeerKind, address::is_public};
 
 use crate::{
     roles::RoleLabels,
@@ -65,10 +65,7 @@ impl FlowEnd {
     /// Whether it is a private network. `None` unless it is a network.
     pub fn is_private(self) -> Option<bool> {
         let Self::Network(network) = self else { return None };
-        Some(match network.addr() {
-            IpAddr::V4(it) => it.is_private() || it.is_link_local() || matches!(it.octets(), [100, 64..128, ..]),
-            IpAddr::V6(it) => it.is_unique_local() || it.is_unicast_link_local(),
-        })
+        Some(!is_public(network, IpNet::default()))
     }
 }
 

@@ -2,21 +2,16 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde_json::json;
-use serval_calico::PolicyName;
 use serval_cli::{Exit, printable};
 use serval_explain::{ConnectionArgs, Explanation, HostFacts, Question};
-use serval_fleet::storage;
-use serval_k8s::{
-    api::{Api, ApiFailure},
-    kinds,
-    object::Object,
-};
+use serval_k8s::api::Api;
 
 use super::{
     host_rows::{self, HostRow, Survey},
     inspector::Inspector,
+    staged::StagedPolicies,
 };
 use crate::{cluster::Location, output::OutputFormat};
 
@@ -53,9 +48,11 @@ pub async fn facts_of(inspector: &Inspector, host: &str) -> Result<Option<HostFa
 
 impl ExplainCommand {
     pub async fn run(&self, api: &Api) -> Result<()> {
-        let (inspector, staged_deletions) =
-            tokio::try_join!(Inspector::new(api, &self.location), self.staged_deletions(api))?;
-        let question = Question { staged_deletions, ..Question::new(self.connection.clone()) };
+        let (inspector, staged) = tokio::try_join!(
+            Inspector::new(api, &self.location),
+            StagedPolicies::read_if(self.connection.staged, api)
+        )?;
+        let question = Question { staged_deletions: staged.deletions, ..Question::new(self.connection.clone()) };
         let given = [&self.connection.from, &self.connection.to].map(|name| name.trim().to_ascii_lowercase());
         let mut reports = HostReports::of(&inspector, given.into()).await?;
         let mut answer = reports.answer(&inspector, &question).await?;
@@ -69,29 +66,6 @@ impl ExplainCommand {
         answer.warnings.dedup();
         self.format.show(&answer, || answer.lines().iter().map(|line| printable(line) + "\n").collect())?;
         Exit::with(answer.verdict.exit_code())
-    }
-
-    async fn staged_deletions(&self, api: &Api) -> Result<Vec<PolicyName>> {
-        let mut names = Vec::new();
-        if !self.connection.staged {
-            return Ok(names);
-        }
-        let calico = storage::find(api).await?;
-        for versions in kinds::STAGED_POLICIES {
-            let kind = kinds::stored(calico, versions);
-            let note = |policy: Object| {
-                names.extend((policy.data["spec"]["stagedAction"] == "Delete").then(|| PolicyName {
-                    kind: kind.name.trim_start_matches("Staged").to_owned(),
-                    namespace: policy.metadata.namespace.unwrap_or_default(),
-                    name: policy.metadata.name.unwrap_or_default(),
-                }));
-            };
-            match api.list(kind, None, "", note).await {
-                Err(ApiFailure { code: Some(404), .. }) => {}
-                listed => listed.context("cannot tell which deletions are staged")?,
-            }
-        }
-        Ok(names)
     }
 }
 

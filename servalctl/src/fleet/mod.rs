@@ -5,6 +5,7 @@ mod edit;
 mod enroll;
 mod explain;
 mod flow_survey;
+mod flows;
 mod group;
 mod host_rows;
 mod hosts;
@@ -17,6 +18,7 @@ mod revoke;
 mod rotate;
 mod router;
 mod selector;
+mod staged;
 mod status;
 mod stored_hosts;
 mod wait;
@@ -63,6 +65,11 @@ pub enum FleetCommand {
     /// List the policies that apply to a host, in the order in which a packet meets them.
     Policies(policies::Policies),
 
+    /// Show who talks to whom, as the hosts have counted it.
+    ///
+    /// The answer names the hosts that did not answer. The exit code is 1 if none did.
+    Flows(Box<flows::FlowsCommand>),
+
     /// Print staged policies that allow the traffic that hosts have seen, with the evidence for each rule.
     Recommend(recommend::RecommendCommand),
 
@@ -93,6 +100,7 @@ impl FleetCommand {
                 Self::Status(status) => status.run(&connect().await?).await,
                 Self::Explain(explain) => explain.run(&connect().await?).await,
                 Self::Policies(policies) => policies.run(&connect().await?).await,
+                Self::Flows(flows) => flows.run(&connect().await?).await,
                 Self::Ca(ca) => ca.run(&connect().await?).await,
                 Self::Endpoint(endpoint) => endpoint.run(&connect().await?).await,
                 Self::Recommend(recommend) => recommend.run(&connect().await?).await,

@@ -139,10 +139,13 @@ impl Site {
         }
         let mut events = vec![SurveyEvent::Fleet(self.fleet.clone()), SurveyEvent::Peers(peers)];
         for (host, answer) in answers {
-            let mut pages = Vec::from_iter(answer.flows.chunks(1000).map(<[_]>::to_vec));
-            let first = HostFlows { flows: pages.pop().unwrap_or_default(), ..answer.clone() };
-            let later = pages.into_iter().map(|flows| HostFlows { flows, ..HostFlows::default() });
-            events.extend([first].into_iter().chain(later).map(|page| SurveyEvent::Page { host: host.clone(), page }));
+            let count = answer.flows.len().div_ceil(1000).max(1);
+            for number in 0..count {
+                let flows = answer.flows.iter().skip(1000 * number).take(1000).cloned().collect();
+                let rest = if number == 0 { answer.clone() } else { HostFlows::default() };
+                let page = HostFlows { flows, ..rest };
+                events.push(SurveyEvent::Page { host: host.clone(), page, is_last: number == count - 1 });
+            }
         }
         events.extend(self.silent.iter().cloned().map(|(host, why)| SurveyEvent::Unanswered { host, why }));
         events

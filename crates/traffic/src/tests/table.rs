@@ -93,7 +93,7 @@ fn a_fleet_is_grouped_by_role_and_a_crowd_of_addresses_is_joined() {
     for number in 1..=50 {
         let web = format!("web-{number}");
         site.connect([&web, "db-1"], 5432, 100);
-        site.connect([&format!("203.0.113.{number}"), &web], 443, 1);
+        site.connect([&format!("8.0.0.{number}"), &web], 443, 1);
         site.connect(["192.168.0.9", &web], 9100, 2);
     }
     let expected = [
@@ -132,10 +132,11 @@ fn a_flood_that_overfills_the_fold_takes_no_detail_from_what_is_in_use() {
     let mut view = view("");
     let mut events = site.events(false);
     for page in 0..=crate::fold::MAX_ROWS as u32 / 1000 {
-        let from = |number: u32| IpAddr::from((0xc612_0000 + page * 1000 + number).to_be_bytes()).into();
+        let from = |number: u32| IpAddr::from((0x0800_0000 + page * 1000 + number).to_be_bytes()).into();
         let flows = (0..1000).map(|number| Flow { key: FlowKey { from: from(number), ..flood.key }, ..flood.clone() });
         events.push(SurveyEvent::Page {
             host: "db-1".into(),
+            is_last: false,
             page: HostFlows { flows: flows.collect(), ..HostFlows::default() },
         });
     }
