@@ -154,3 +154,68 @@ impl ListedHost {
         FleetHost { name: self.name.to_string(), labels, addresses: self.addresses.clone() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn directory(is_reversed: bool) -> PeerDirectory {
+        let host = |address: &str, labels| json!({"expected_ipv4_addrs": [address], "labels": labels});
+        let pod = |address: &str| json!({"ipv4_nets": [address], "labels": {"app": "shop"}});
+        let spec = json!({"bgp": {"ipv4Address": "192.0.2.50/24"}, "ipv4VXLANTunnelAddr": "10.1.0.1"});
+        let automatic = json!({AUTOMATIC_ENDPOINT_LABEL.0: AUTOMATIC_ENDPOINT_LABEL.1});
+        let mut keys = [
+            ("v1/host/db/endpoint/a", host("192.0.2.1", json!({"role": "db", "side": "front"}))),
+            ("v1/host/db/endpoint/b", host("192.0.2.2", json!({"role": "db", "side": "back"}))),
+            ("v1/host/standby/endpoint/a", host("192.0.2.2", json!({}))),
+            ("v1/host/broken/endpoint/a", json!([])),
+            ("v1/host/node/endpoint/a", host("192.0.2.50", json!({}))),
+            ("v1/host/unsent/endpoint/a", host("192.0.2.51", automatic)),
+            ("resources/v3/projectcalico.org/nodes/node", json!({"metadata": {"labels": {"zone": "a"}}, "spec": spec})),
+            ("v1/host/node/workload/k8s/team%2fweb/endpoint/eth0", pod("10.1.0.2/32")),
+            ("v1/host/node/workload/k8s/team%2fa-thief/endpoint/eth0", pod("192.0.2.1/32")),
+            ("v1/netset/all", json!({"nets": ["0.0.0.0/0"]})),
+            ("v1/netset/team%2foffice", json!({"nets": ["198.51.100.0/24"]})),
+            ("v1/ipam/v4/pool/10.1.0.0-16", json!({"cidr": "10.1.0.0/16"})),
+            ("v1/ipam/v4/pool/192.0.2.0-24", json!({"cidr": "192.0.2.0/24", "disabled": true})),
+        ]
+        .map(|(key, value)| (format!("/calico/{key}"), value.to_string()));
+        if is_reversed {
+            keys.reverse();
+        }
+        PeerDirectory::of(&ClusterPolicy::read(keys.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes()))))
+    }
+
+    #[test]
+    fn the_narrowest_object_has_an_address_whatever_the_order_of_the_keys() {
+        for directory in [false, true].map(directory) {
+            for (network, wanted) in [
+                ("192.0.2.1/32", r#"host db {"role": "db", "side": "front"}"#),
+                ("192.0.2.2/32", r#"host db {"role": "db", "side": "back"}"#),
+                ("192.0.2.50/32", r#"node node {"zone": "a"}"#),
+                ("10.1.0.1/32", r#"node node {"zone": "a"}"#),
+                ("10.1.0.2/32", r#"pod team/web {"app": "shop"}"#),
+                ("10.1.0.0/24", "pool 10.1.0.0/16 {}"),
+                ("198.51.100.7/32", "networkSet team/office {}"),
+                ("198.51.0.0/16", "networkSet all {}"),
+                ("192.0.2.3/32", "networkSet all {}"),
+            ] {
+                let FlowPeer { kind, name, labels } = directory.peer(network.parse().unwrap()).unwrap();
+                assert_eq!(format!("{kind} {name} {labels:?}"), wanted);
+            }
+            assert_eq!(directory.peer("fd00::1/128".parse().unwrap()), None);
+        }
+    }
+
+    #[test]
+    fn the_fleet_has_no_node_and_any_endpoint_selects_its_host() {
+        let fleet = directory(false).fleet_selected_by(|labels| labels.get("side").is_some_and(|side| side == "back"));
+        let line = |(host, is_selected): &(FleetHost, bool)| {
+            format!("{} {:?} {:?} {is_selected}", host.name, host.labels, host.addresses)
+        };
+        let wanted = [r#"db {"role": "db"} [192.0.2.1, 192.0.2.2] true"#, "standby {} [192.0.2.2] false"];
+        assert_eq!(Vec::from_iter(fleet.iter().map(line)), wanted);
+    }
+}

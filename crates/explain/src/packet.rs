@@ -9,6 +9,8 @@ use crate::endpoint::LabelledEndpoint;
 
 /// What Linux picks a source port from, unless it is told otherwise.
 pub(crate) const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
+/// A flow does not record its source port, and a program may choose any.
+pub(crate) const ANY_PORT: RangeInclusive<u16> = 0..=u16::MAX;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Packet<'m> {
@@ -65,7 +67,10 @@ impl Packet<'_> {
             Some((kind, code)) => Some((icmp_answer(self.is_ipv6, kind)?, code)),
             None => None,
         };
-        Some(Self { icmp, source: self.destination.clone(), destination: self.source.clone(), ..*self })
+        // Or else one doNotTrack rule for a service's port would cast doubt on every flow of the other direction.
+        let ports = self.source.ports.clone().map(|ports| if ports == ANY_PORT { EPHEMERAL_PORTS } else { ports });
+        let destination = PacketEnd { ports, ..self.source };
+        Some(Self { icmp, source: self.destination.clone(), destination, ..*self })
     }
 }
 

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serval_explain::{ClusterPolicy, ConnectionArgs, HostFacts, Question, Verdict};
+use serval_calico::Protocol;
+use serval_explain::{ClusterPolicy, ConnectionArgs, Explanation, FlowJudge, HostFacts, Question, Verdict};
+use serval_flows::{FlowBreadth, FlowDirection, FlowKey, FlowPorts, PolicyOutcome};
 
 #[derive(Deserialize)]
 struct Round {
@@ -12,17 +14,47 @@ struct Round {
     cases: Vec<(ConnectionArgs, bool)>,
 }
 
+/// What each host says of the flow that it would count, beside `explain`'s verdict for its side.
+fn judged(
+    judges: &BTreeMap<&str, FlowJudge>,
+    asked: &ConnectionArgs,
+    answer: &Explanation,
+) -> Vec<(PolicyOutcome, Verdict)> {
+    let (from, to) = (answer.from.address.unwrap(), answer.to.address.unwrap());
+    let (protocol, ports) = match asked.protocol.is_icmp() {
+        true if to.is_ipv6() => (Protocol::ICMPV6, FlowPorts::Icmp { kind: 128, code: 0 }),
+        true => (Protocol::ICMP, FlowPorts::Icmp { kind: 8, code: 0 }),
+        false => (asked.protocol, FlowPorts::One(asked.port.unwrap())),
+    };
+    let sides = [
+        (FlowDirection::Out, &answer.from, &answer.egress, from),
+        (FlowDirection::In, &answer.to, &answer.ingress, answer.masqueraded_as.unwrap_or(from)),
+    ];
+    let sides = sides.into_iter().filter_map(|(direction, party, side, from)| {
+        let (from, to) = (from.into(), to.into());
+        let breadth = FlowBreadth::Single;
+        let key = FlowKey { direction, protocol, from, to, ports, translated: None, allowed: true, breadth };
+        Some((judges.get(party.host.as_deref()?)?.decide(&key).outcome, side.as_ref()?.verdict))
+    });
+    sides.collect()
+}
+
 #[test]
 fn every_recorded_case_gets_the_firewalls_verdict() {
     for version in ["3.30", "3.32", "3.33"] {
         let file =
             std::fs::File::open(format!("{}/tests/data/{version}.jsonl.zst", env!("CARGO_MANIFEST_DIR"))).unwrap();
         let (mut total, mut unknown) = (0, 0);
+        let mut outcomes = Vec::new();
         for round in serde_json::Deserializer::from_slice(&zstd::decode_all(file).unwrap()).into_iter() {
             let Round { keys, hosts, cases } = round.unwrap();
             let cluster = ClusterPolicy::read(keys.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes())));
+            let judges =
+                hosts.iter().map(|(host, facts)| (&**host, FlowJudge::new(&cluster, host, facts, None))).collect();
             for (connection, was_open) in cases {
-                let answer = cluster.explain(&Question { hosts: hosts.clone(), ..Question::new(connection) }).unwrap();
+                let question = Question { hosts: hosts.clone(), ..Question::new(connection) };
+                let answer = cluster.explain(&question).unwrap();
+                outcomes.extend(judged(&judges, &question.connection, &answer));
                 total += 1;
                 match answer.verdict {
                     Verdict::Unknown => unknown += 1,
@@ -31,5 +63,10 @@ fn every_recorded_case_gets_the_firewalls_verdict() {
             }
         }
         assert!(total >= 1000 && unknown * 100 < total, "{version}: {unknown} of {total} are unknown");
+        // A flow has no source port, on which some of the rules depend.
+        let all = outcomes.len();
+        outcomes.retain(|(outcome, _)| *outcome != PolicyOutcome::Unknown);
+        assert!(outcomes.len() * 10 > all * 9, "{version}: {} of {all} flows have an outcome", outcomes.len());
+        assert!(outcomes.iter().all(|(outcome, verdict)| outcome.to_string() == verdict.to_string()), "{version}");
     }
 }

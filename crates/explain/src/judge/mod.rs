@@ -2,6 +2,8 @@
 
 mod decider;
 mod hits;
+#[cfg(test)]
+mod tests;
 mod ways;
 
 use serval_calico::PolicyName;

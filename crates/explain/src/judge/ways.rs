@@ -1,6 +1,6 @@
 //! The ways that a flow's connections may take through a host's firewalls.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 use serval_calico::Direction;
@@ -15,15 +15,13 @@ use crate::{
     interfaces::{HostInterfaces, InterfaceFilter},
     members::MemberIndex,
     networks::NetworkIndex,
-    packet::{Doubt, Packet, PacketEnd, SetMembers},
+    packet::{ANY_PORT, Doubt, Packet, PacketEnd, SetMembers},
     policy::Staging,
     walk::{PacketPath, WalkTrace},
 };
 
 /// Of one flow. A scan of all ports has one for each rule that names a port.
 const MAX_WAYS: usize = 256;
-/// The source's port is not recorded, and a program may choose any.
-const ANY_PORT: RangeInclusive<u16> = 0..=u16::MAX;
 
 pub(super) struct HostFirewalls {
     interfaces: HostInterfaces,
