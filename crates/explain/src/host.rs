@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serval_calico::{
-    Direction,
+    Direction, Protocol,
     api::NON_CLUSTER_HOST_LABEL,
     failsafe::{self, Failsafe},
 };
@@ -131,7 +131,9 @@ impl ResolvedQuestion<'_> {
         };
         let translations = at.interfaces.network.iter().flat_map(|network| &network.translations);
         let is_arriving = direction == Direction::Ingress && !is_to_itself;
-        let translations = Vec::from_iter(translations.filter(|it| is_arriving && may_translate(it, packet)));
+        let (to, ports) = (packet.destination.addresses, packet.destination.ports.clone().map(|it| it.into_inner()));
+        let translations =
+            Vec::from_iter(translations.filter(|it| is_arriving && may_translate(it, packet.protocol, to, ports)));
 
         let sides = candidates.into_iter().map(|endpoint| at.through(endpoint, direction, packet, &translations));
         let mut sides = sides.collect::<Result<Vec<_>, _>>()?;
@@ -227,11 +229,16 @@ impl<'h> HostSide<'h> {
     }
 }
 
-fn may_translate(translation: &Translation, packet: &Packet<'_>) -> bool {
-    let PacketEnd { addresses, ports, .. } = &packet.destination;
-    let overlaps = |(first, last)| ports.as_ref().is_some_and(|ports| first <= *ports.end() && *ports.start() <= last);
-    translation.ipv6 == packet.is_ipv6
-        && translation.protocol.is_none_or(|protocol| protocol == packet.protocol.0)
-        && translation.address.is_none_or(|matched| addresses.contains(&matched))
+/// `ports` are the first and the last that a packet may go to.
+pub(crate) fn may_translate(
+    translation: &Translation,
+    protocol: Protocol,
+    to: IpNet,
+    ports: Option<(u16, u16)>,
+) -> bool {
+    let overlaps = |(first, last)| ports.is_some_and(|(lowest, highest)| first <= highest && lowest <= last);
+    translation.ipv6 == to.addr().is_ipv6()
+        && translation.protocol.is_none_or(|matched| matched == protocol.0)
+        && translation.address.is_none_or(|matched| to.contains(&matched))
         && translation.ports.is_none_or(overlaps)
 }

@@ -152,6 +152,9 @@ fn early_policy_sees_the_port_that_was_asked_for_and_ordinary_policy_the_transla
             ("forward tcp 172.17.0.2 172.17.0.3 25", "allowed: unfiltered"),
         ],
     );
+    // A summary of both published ports has lost where they led.
+    let summary = FlowKey { breadth: FlowBreadth::Merged, ..key("forward tcp 192.0.2.8 192.0.2.1 9000-9001") };
+    assert_eq!(store.judge(None).decide(&summary).to_string(), "unknown: it depends on a port that is not recorded");
     let untracked = store.judge(None).decide(&key("forward tcp 192.0.2.8 192.0.2.1 8083 172.17.0.2:80"));
     assert!(untracked.to_string().contains("a doNotTrack policy keeps it"), "{untracked}");
 }

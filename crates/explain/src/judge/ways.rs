@@ -1,20 +1,21 @@
 //! The ways that a flow's connections may take through a host's firewalls.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use ipnet::IpNet;
 use serval_calico::Direction;
-use serval_flows::{FlowDirection, FlowKey, FlowPorts};
+use serval_flows::{FlowBreadth, FlowDirection, FlowKey, FlowPorts};
+use serval_report::Translation;
 
 use crate::{
     ClusterPolicy, HostFacts, Verdict,
     branches::Branches,
     endpoint::{Unreadable, endpoint_value, identify},
     firewall::Firewall,
-    host::{HostSide, OWN_PODS},
+    host::{HostSide, OWN_PODS, may_translate},
     interfaces::{HostInterfaces, InterfaceFilter},
     members::MemberIndex,
-    networks::NetworkIndex,
+    networks::{NetworkIndex, everywhere},
     packet::{ANY_PORT, Doubt, Packet, PacketEnd, SetMembers},
     policy::Staging,
     walk::{PacketPath, WalkTrace},
@@ -36,7 +37,8 @@ pub(super) struct HostFirewalls {
 pub(super) struct FlowEnds {
     source: SetMembers,
     destination: SetMembers,
-    translated: SetMembers,
+    /// Where the host sends it instead.
+    translated: Option<(IpNet, RangeInclusive<u16>, SetMembers)>,
 }
 
 /// The walk through each firewall on one way, until one does not allow the packet. The error says why there is none.
@@ -60,12 +62,9 @@ impl FlowEnds {
                 members: &self.destination,
             },
         };
-        let translated = key.translated.map(|to| {
-            let ports = ports(to.port()..=to.port());
-            Packet {
-                destination: PacketEnd { addresses: to.ip().into(), ports, members: &self.translated },
-                ..sent.clone()
-            }
+        let translated = self.translated.as_ref().map(|(addresses, range, members)| Packet {
+            destination: PacketEnd { addresses: *addresses, ports: ports(range.clone()), members },
+            ..sent.clone()
         });
         (sent, translated)
     }
@@ -102,10 +101,31 @@ impl HostFirewalls {
     }
 
     pub(super) fn ends(&self, key: &FlowKey) -> FlowEnds {
+        let target = match key.translated {
+            Some(to) => Some((to.ip().into(), to.port()..=to.port())),
+            None => self.may_hide_translations(key).then(|| (everywhere(key.to.addr().is_ipv6()), ANY_PORT)),
+        };
         FlowEnds {
             source: self.members.of(key.from),
             destination: self.members.of(key.to),
-            translated: key.translated.map(|to| self.members.of(to.ip().into())).unwrap_or_default(),
+            translated: target.map(|(addresses, ports)| (addresses, ports, self.members.of(addresses))),
+        }
+    }
+
+    /// A summary has no translation if those of its connections differ.
+    fn may_hide_translations(&self, key: &FlowKey) -> bool {
+        let Some(network) = self.interfaces.network.as_ref().filter(|_| key.breadth != FlowBreadth::Single) else {
+            return false;
+        };
+        let is_redirect = |it: &Translation| it.to_address.is_none_or(|address| self.interfaces.is_own(address));
+        let mut translations =
+            network.translations.iter().filter(|it| may_translate(it, key.protocol, key.to, key.ports.range()));
+        match key.direction {
+            FlowDirection::In => translations.any(is_redirect),
+            FlowDirection::Out => false,
+            FlowDirection::Forward => {
+                translations.next().is_some() || network.addresses.keys().any(|own| key.to.contains(own))
+            }
         }
     }
 
