@@ -52,7 +52,7 @@ impl<'f> RuleTable<'f> {
                     self.rows.push((RuleHits { place, action, count: 0, is_uncertain: false }, firewall, rule));
                     self.rows.len() - 1
                 });
-                // What these rules match is never counted.
+                // Not all that these rules match is counted.
                 self.rows[row].0.is_uncertain |=
                     is_loopback || policy.applying.stage() == PolicyStage::Untracked || is_for_icmp_messages(rule);
             }

@@ -3,23 +3,18 @@
 //! `SEED=n` picks other cases, and `ROUNDS=n` sets their number. With `UPDATE=1` the cases are recorded for the tests of
 //! `crates/explain`.
 
-mod cases;
-mod network;
+pub mod cases;
+pub mod network;
+pub mod rounds;
 
 use std::{collections::BTreeMap, env, fs, thread};
 
-use cases::{Case, Cases, Object};
+use cases::{Case, Cases};
 use http::Method;
 use network::{Network, PODS, Place};
+use rounds::{Rounds, number};
 use serde_json::{Value, json};
-use serval_tests::{
-    installed::{
-        stage::Stage,
-        world::{items, repository, text},
-    },
-    network::GATEWAY,
-    process::run,
-};
+use serval_tests::installed::world::{items, repository, text};
 
 use super::{on_each_calico, site};
 
@@ -27,13 +22,7 @@ const CASES_PER_ROUND: usize = 24;
 
 struct Trial {
     network: Network,
-    objects: Vec<Object>,
-    marks: u16,
-    stage: Stage,
-}
-
-fn number(variable: &str, default: u64) -> u64 {
-    env::var(variable).map_or(default, |text| text.parse().unwrap())
+    rounds: Rounds,
 }
 
 fn connection(case: &Case) -> Value {
@@ -65,53 +54,20 @@ fn arguments(case: &Case) -> Vec<String> {
 }
 
 impl Trial {
-    /// Replaces the last round's objects. One that the CRD refuses is left out.
+    /// Returns once every kernel has the next round's objects.
     fn write(&mut self, cases: &mut Cases) {
-        let api = &self.stage.world.cluster.api;
-        for (collection, body) in self.objects.drain(..) {
-            api.call(Method::DELETE, &format!("{collection}/{}", text(&body["metadata"]["name"])), Value::Null)
-                .unwrap();
-        }
-        self.objects = cases.objects();
-        self.objects.retain(|(collection, body)| api.call(Method::POST, collection, body.clone()).is_ok());
+        self.rounds.write(cases.objects());
+        let api = &self.rounds.stage.world.cluster.api;
         for pod in PODS {
             let (path, labels) = (format!("/api/v1/namespaces/{}", pod.name().replace('/', "/pods/")), cases.labels());
             api.call(Method::PATCH, &path, json!({"metadata": {"labels": {"a": labels["a"], "b": labels["b"]}}}))
                 .unwrap();
         }
-    }
-
-    /// Returns once every kernel has all that was written. Felix writes its tables side by side, so only a second mark
-    /// shows that it has finished with the first.
-    fn settle(&mut self) {
-        self.mark();
-        // Some of the objects are invalid. `wait` names those once the hosts have all others.
-        if let Err(error) = run(&mut self.stage.servalctl(&["wait"])) {
-            assert!(error.contains("Typha discards") && !error.contains("timed out"), "{error}");
-        }
-        for _ in 0..2 {
-            let port = self.mark();
-            for metal in &mut self.network.metals {
-                metal.until("the mark is in the kernel", |metal| {
-                    metal.sh("iptables-legacy-save; iptables-nft-save").contains(&port)
-                });
-            }
-        }
-    }
-
-    /// Writes policies that only log.
-    fn mark(&mut self) -> String {
-        self.marks += 1;
-        let rule = json!({"action": "Log", "protocol": "SCTP", "destination": {"ports": [self.marks]}});
-        let spec = json!({"spec": {"ingress": [rule]}});
-        for plural in ["globalnetworkpolicies", "stagedglobalnetworkpolicies"] {
-            self.stage.world.send("PATCH", &format!("/apis/crd.projectcalico.org/v1/{plural}/mark.mark"), spec.clone());
-        }
-        format!("--dports {} ", self.marks)
+        self.rounds.settle(&mut self.network.metals);
     }
 
     fn explain(&self, case: &Case) -> Value {
-        let output = self.stage.servalctl(&[]).args(arguments(case)).output().unwrap();
+        let output = self.rounds.stage.servalctl(&[]).args(arguments(case)).output().unwrap();
         let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{case:?}: {output:?}"));
         let code = ["allowed", "", "", "denied", "unknown"].iter().position(|verdict| answer["verdict"] == *verdict);
         assert_eq!(output.status.code(), code.map(|code| code as i32));
@@ -133,7 +89,7 @@ impl Trial {
     }
 
     fn facts(&self) -> Value {
-        let listed: Value = self.stage.ctl(&["hosts", "--json"]).parse().unwrap();
+        let listed: Value = self.rounds.stage.ctl(&["hosts", "--json"]).parse().unwrap();
         let of_host = |row: &Value| {
             let facts = json!({"failsafes": row["report"]["failsafes"], "addsRules": true, "network": row["report"]["network"]});
             (text(&row["host"]).to_owned(), facts)
@@ -145,24 +101,13 @@ impl Trial {
 on_each_calico!(explain_agrees_with_the_firewall);
 
 fn explain_agrees_with_the_firewall(version: &'static str) {
-    let stage = site::bare_cluster(version);
-    stage.world.suspend_admission();
-    let _typha = site::typha(&stage, version, 5473);
-    stage.declare(site::ADDRESS);
-    let gateway = stage.replica(site::ADDRESS).set("TYPHA_ENDPOINT", "127.0.0.1:5473").start();
-    gateway.wait_for_metric("upstream_in_sync", 1);
-    stage.world.run_pods("serval", GATEWAY);
-    site::create(&stage, "Tier", "mark", json!({"order": 1, "defaultAction": "Pass"}));
-    for kind in ["GlobalNetworkPolicy", "StagedGlobalNetworkPolicy"] {
-        site::create(&stage, kind, "mark.mark", json!({"tier": "mark", "selector": "all()", "types": ["Ingress"]}));
-    }
-    let mut trial = Trial { network: Network::new(&stage, version), objects: Vec::new(), marks: 40_000, stage };
+    let rounds = Rounds::new(version);
+    let mut trial = Trial { network: Network::new(&rounds.stage, version), rounds };
     let mut cases = Cases::new(number("SEED", version[2..].parse().unwrap()));
     let (mut tally, mut recording) = (BTreeMap::<String, usize>::new(), String::new());
 
     for round in 0..number("ROUNDS", 50) {
         trial.write(&mut cases);
-        trial.settle();
         let all = Vec::from_iter((0..CASES_PER_ROUND).map(|_| cases.case()));
         let network = &trial.network;
         let found = thread::scope(|scope| {

@@ -65,8 +65,9 @@ pub struct Network {
     _agents: Vec<Process>,
 }
 
-fn echo(place: Place) {
-    for address in place.addresses().into_iter().flat_map(|ip| PORTS.map(|port| SocketAddr::new(ip, port))) {
+/// In the namespace of the calling thread.
+pub fn echo(addresses: &[IpAddr]) {
+    for address in addresses.iter().flat_map(|ip| PORTS.map(|port| SocketAddr::new(*ip, port))) {
         let (tcp, udp) = (TcpListener::bind(address).unwrap(), UdpSocket::bind(address).unwrap());
         thread::spawn(move || tcp.incoming().flatten().for_each(|mut stream| _ = stream.write(b"!")));
         thread::spawn(move || {
@@ -90,7 +91,7 @@ impl Network {
         know_neighbours("bridge0");
         for stranger in STRANGERS {
             stranger.addresses().iter().for_each(|address| _ = sh(&format!("ip addr add {address} dev lo")));
-            echo(stranger);
+            echo(&stranger.addresses());
         }
         let mut metals = Vec::from_iter((0..3).map(|number| Metal::on(version, Arc::new(Machine::bare(number, &[])))));
         for (number, (metal, host)) in metals.iter().zip(HOSTS).enumerate() {
@@ -99,7 +100,7 @@ impl Network {
                  ip route add 198.51.100.0/24 via {GATEWAY}; ip route add fd00:9::/64 via fd00:1::1
                  ip route add 10.0.0.0/8 via {NODE_ADDRESS}"
             ));
-            metal.machine.inside(|| (know_neighbours("eth0"), echo(host)));
+            metal.machine.inside(|| (know_neighbours("eth0"), echo(&host.addresses())));
             metal.run(&["join", &stage.enroll(&[&host.name(), "--no-endpoint"])]).unwrap();
         }
         let pods = Self::make_node(stage, &metals[2]);
@@ -147,7 +148,7 @@ impl Network {
                     "ip addr add {address}/32 dev eth0; ip link set eth0 up; ip route add default via 169.254.1.1 dev eth0 onlink
                      ip neigh add 169.254.1.1 lladdr ee:ee:ee:ee:ee:ee dev eth0 nud permanent"
                 ));
-                echo(place);
+                echo(&place.addresses());
             });
             pod
         };
@@ -156,22 +157,23 @@ impl Network {
 
     /// Whether an echo comes back.
     pub fn is_open(&self, case: &Case) -> bool {
+        let source = SocketAddr::new(case.from.1, case.source_port.unwrap_or(0));
+        let probe = || try_out(case.protocol, source, SocketAddr::new(case.to.1, case.port));
         match case.from.0 {
-            Place::Host(number) => self.metals[usize::from(number)].machine.inside(|| try_out(case)),
-            Place::Pod(number) => self.pods[usize::from(number) - 1].inside(|| try_out(case)),
-            Place::Stranger(_) => try_out(case),
+            Place::Host(number) => self.metals[usize::from(number)].machine.inside(probe),
+            Place::Pod(number) => self.pods[usize::from(number) - 1].inside(probe),
+            Place::Stranger(_) => probe(),
         }
     }
 }
 
-fn try_out(case: &Case) -> bool {
-    let source = SocketAddr::new(case.from.1, case.source_port.unwrap_or(0));
-    let destination = SocketAddr::new(case.to.1, case.port);
-    match case.protocol {
-        "ICMP" => {
-            run(Command::new("ping").args(["-c1", "-W1", "-I"]).args([case.from.1, case.to.1].map(|ip| ip.to_string())))
-                .is_ok()
-        }
+/// Whether an echo comes back to the calling thread.
+pub fn try_out(protocol: &str, source: SocketAddr, destination: SocketAddr) -> bool {
+    match protocol {
+        "ICMP" => run(Command::new("ping")
+            .args(["-c1", "-W1", "-I"])
+            .args([source.ip(), destination.ip()].map(|ip| ip.to_string())))
+        .is_ok(),
         "UDP" => {
             let socket = UdpSocket::bind(source).unwrap();
             socket.set_read_timeout(Some(PATIENCE)).unwrap();
