@@ -63,4 +63,5 @@ fn an_enrolled_host_gets_its_own_scope_and_nothing_else() {
     for path in calico.iter().map(String::as_str).chain(others) {
         gateway.request(&format!("GET {path}"), &token, "", b"").expect(403, "");
     }
+    crate::flows::only_the_flow_reader_reads_flows_and_an_enrolled_host_speaks_only_for_itself(&site, &token);
 }
