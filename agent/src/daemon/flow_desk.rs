@@ -14,7 +14,7 @@ use crate::{machine::clock, status::FlowStatus};
 
 /// A further question is told to ask again.
 pub const MAX_WAITING: usize = 8;
-/// Answers whose last page has not been fetched. One more drops the one that has waited longest.
+/// Answers of several pages. One more drops one that has been fetched whole, or else the one that has waited longest.
 const MAX_KEPT: usize = 4;
 /// Since a page of the answer was last fetched. It is above a replica's patience with its reader.
 const KEPT_FOR: Duration = Duration::from_secs(90);
@@ -77,9 +77,11 @@ impl FlowDesk {
         };
         let page = usize::from(page);
         let found = pages.get(page).cloned().ok_or("the agent no longer has the rest of its answer; ask again")?;
-        if page + 1 < pages.len() {
+        if pages.len() > 1 {
             let mut kept = self.kept.lock();
-            kept.push_front(KeptAnswer { id, pages, fetched: Instant::now() });
+            // A replica that had no room for the last page asks for it again.
+            let place = if page + 1 < pages.len() { 0 } else { kept.len() };
+            kept.insert(place, KeptAnswer { id, pages, fetched: Instant::now() });
             kept.truncate(MAX_KEPT);
         }
         Ok(found)
@@ -97,7 +99,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn the_latest_answers_are_kept_until_their_last_page_and_a_missing_page_says_why() {
+    async fn the_latest_answers_are_kept_and_a_missing_page_says_why() {
         let desk = FlowDesk::new();
         let mut queries = desk.take_queries().unwrap();
         tokio::spawn(async move {
@@ -111,8 +113,10 @@ mod tests {
         for id in 0..=MAX_KEPT as u8 {
             assert_eq!(ask(id.into(), 0).await, [id, 0]);
         }
+        assert_eq!([ask(3, 1).await, ask(3, 1).await], [[3, 1]; 2]);
+        ask(5, 0).await;
         assert_eq!(ask(1, 1).await, [1, 1]);
-        for (id, page) in [(0, 1), (1, 1), (2, 2)] {
+        for (id, page) in [(0, 1), (3, 1), (2, 2)] {
             assert!(problem(ask(id, page).await).contains("no longer has"));
         }
         assert!(problem(desk.page(&[9]).await).contains("version 9"));

@@ -22,6 +22,8 @@ const QUESTIONS_PER_BEAT: usize = 4;
 const BEAT: Duration = Duration::from_millis(2);
 /// All of a host's pages may take this many times as long as one.
 const PATIENCES_PER_HOST: u32 = 6;
+/// Of a host's own words on why it cannot go on.
+const MAX_PROBLEM_BYTES: usize = 200;
 
 pub struct RunningSurvey {
     mailboxes: Mailboxes,
@@ -118,6 +120,12 @@ impl RunningSurvey {
             Ok(read) => read,
             Err(error) => return Ok(NextStep::GiveUp(format!("its answer cannot be read: {error}"))),
         };
+        // That is how an agent says that it has no further page.
+        if let Some(coverage) = content.coverage.as_ref().filter(|_| host.page > 0) {
+            let problem = coverage.problem.as_deref().unwrap_or("it gives no reason");
+            let problem = &problem[..problem.floor_char_boundary(MAX_PROBLEM_BYTES)];
+            return Ok(NextStep::GiveUp(format!("it broke its answer off: {problem}")));
+        }
         output.name_peers(&content.flows).await?;
         drop(content);
         output.write(SurveyFrame::Page { host: &host.name, page: &page }).await?;

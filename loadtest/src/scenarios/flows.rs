@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 use serval_flows::{Flow, SurveyEvent};
 use serval_survey::SurveyRequest;
+use serval_traffic::{FlowArgs, FlowLookups, FlowView};
 
 use super::trial::{Trial, TrialArgs};
 use crate::{
@@ -150,12 +151,17 @@ fn read(reader: &FlowReader) -> Result<ReadAnswer> {
     rustix::process::nice(READER_NICENESS)?;
     let started = Instant::now();
     let mut answer = ReadAnswer::default();
-    reader.survey(&SurveyRequest::new(Default::default()), |event| match &event {
-        SurveyEvent::Fleet(_) => {}
-        SurveyEvent::Peers(peers) => answer.named_peers += peers.len(),
-        SurveyEvent::Page { page, .. } => answer.totals.add(&page.flows),
-        SurveyEvent::Unanswered { host, why } => answer.unanswered.push(format!("{host}: {why}")),
+    let mut view = FlowView::new(&FlowArgs::default(), false, FlowLookups::default())?;
+    reader.survey(&SurveyRequest::new(view.query().clone()), |event| {
+        match &event {
+            SurveyEvent::Fleet(_) => {}
+            SurveyEvent::Peers(peers) => answer.named_peers += peers.len(),
+            SurveyEvent::Page { page, .. } => answer.totals.add(&page.flows),
+            SurveyEvent::Unanswered { host, why } => answer.unanswered.push(format!("{host}: {why}")),
+        }
+        drop(view.take(event));
     })?;
+    view.finish().outcome?;
     Ok(ReadAnswer { took: started.elapsed(), ..answer })
 }
 

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use serval_flows::{HostFlows, MAX_PAGE_BYTES, MAX_PAGES, PeerKind, RuleHits, RulePlace, SurveyEvent};
+use serval_flows::{HistoryCoverage, HostFlows, MAX_PAGE_BYTES, MAX_PAGES, PeerKind, RuleHits, RulePlace, SurveyEvent};
 use serval_loadtest::synthetic_flows::history;
 use serval_protocol::message::{ClientHello, SyncerType};
 use serval_survey::SurveyRequest;
@@ -101,14 +101,21 @@ fn each_host_without_a_whole_answer_is_named_with_the_reason_and_keeps_its_polic
     others.iter_mut().for_each(|host| host.read_until(|host| host.view.in_sync));
     // A rule that fits no page leaves an empty one before it.
     let [endless, oversized] = padded(1, MAX_PAGE_BYTES).pages().try_into().unwrap();
-    for (name, page) in
-        [("endless", Some(endless)), ("garbled", Some(vec![1, 7])), ("large", Some(oversized)), ("leaves", None)]
-    {
+    for (name, page) in [
+        ("endless", Some(endless.clone())),
+        ("garbled", Some(vec![1, 7])),
+        ("large", Some(oversized)),
+        ("leaves", None),
+    ] {
         answer(join(&gateway, name, TOKEN), move |_| page.clone());
     }
+    let problem = HistoryCoverage { problem: Some("no more".into()), ..HistoryCoverage::default() };
+    let cut = [endless, HostFlows { coverage: Some(problem), ..HostFlows::default() }.pages().remove(0)];
+    answer(join(&gateway, "cut", TOKEN), move |question| cut.get(usize::from(question.page)).cloned());
     let reader = reader(&gateway, ADMIN);
     let reasons = [
-        ("endless", &*format!("over {MAX_PAGES} pages")),
+        ("cut", "broke its answer off: no more"),
+        ("endless", &format!("over {MAX_PAGES} pages")),
         ("felix", "no agent"),
         ("garbled", "malformed"),
         ("large", &format!("over {MAX_PAGE_BYTES} bytes")),
