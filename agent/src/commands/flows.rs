@@ -62,8 +62,7 @@ impl StoredPolicy {
             Ok(page) => page,
             Err(error) => return vec![fleet, SurveyEvent::Unanswered { host, why: format!("{error:#}") }],
         };
-        let keys = page.flows.iter().map(|flow| flow.key);
-        let ends = keys.flat_map(|key| [key.from, key.to].into_iter().chain(key.translated.map(|to| to.ip().into())));
+        let ends = page.flows.iter().flat_map(|flow| flow.key.ends());
         let peers = BTreeSet::from_iter(ends).into_iter().filter_map(|end| Some((end, self.peers.peer(end)?)));
         vec![fleet, SurveyEvent::Peers(peers.collect()), SurveyEvent::Page { host, page, is_last: true }]
     }

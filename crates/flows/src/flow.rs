@@ -108,6 +108,13 @@ impl Flow {
     }
 }
 
+impl FlowKey {
+    /// The addresses that may have a name: both ends, and where a NAT rule sent it.
+    pub fn ends(self) -> impl Iterator<Item = IpNet> {
+        [self.from, self.to].into_iter().chain(self.translated.map(|to| to.ip().into()))
+    }
+}
+
 impl FlowPorts {
     /// The first and the last port.
     pub fn range(self) -> Option<(u16, u16)> {

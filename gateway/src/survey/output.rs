@@ -53,9 +53,7 @@ impl SurveyOutput {
 
     /// Writes who has those ends of `flows` that the reader has not been told of.
     pub async fn name_peers(&mut self, flows: &[Flow]) -> Result<(), ReaderGone> {
-        let mut ends = flows
-            .iter()
-            .flat_map(|Flow { key, .. }| [key.from, key.to].into_iter().chain(key.translated.map(|to| to.ip().into())));
+        let mut ends = flows.iter().flat_map(|flow| flow.key.ends());
         loop {
             // No directory is held across a write, or a slow reader would keep an old one alive.
             let peers = self.directory.latest().map_or_else(Vec::new, |directory| {

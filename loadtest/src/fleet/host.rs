@@ -150,7 +150,9 @@ impl SimulatedHost {
                 life.proof = Some(proof);
             }
             while let Some((asked, question)) = session.take_question() {
-                session.reply(asked, shared.plan.reply(self.number, &question).context("a question has no answer")?);
+                if let Some(reply) = shared.plan.reply(self.number, &question) {
+                    session.reply(asked, reply);
+                }
             }
             if !has_reported && life.away_since.is_none() {
                 let report = shared.report.lock().clone().or_else(|| Some(shared.plan.report?(self.number).into()));

@@ -39,7 +39,7 @@ pub struct FleetPlan {
     pub bytes_per_second: Option<NonZeroU32>,
     /// What the host with a number says of itself on each connection, as an agent does.
     pub report: Option<fn(usize) -> HostReport>,
-    /// By a host's number, the pages with which it answers every question about flows.
+    /// By a host's number, the pages with which it answers every question about flows. With none, it is silent.
     pub flow_pages: Option<Arc<[Vec<Vec<u8>>]>>,
 }
 

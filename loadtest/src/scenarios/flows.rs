@@ -38,6 +38,10 @@ pub struct FlowsArgs {
     #[arg(long, env = "SERVAL_LOADTEST_FLOWS", default_value = "500")]
     flows: NonZeroUsize,
 
+    /// So many of the hosts never answer.
+    #[arg(long, env = "SERVAL_LOADTEST_SILENT", default_value_t = 0)]
+    silent: usize,
+
     /// Pods, in 500 apps and 100 namespaces.
     #[arg(long, env = "SERVAL_LOADTEST_PODS", default_value = "20000")]
     pods: NonZeroUsize,
@@ -83,9 +87,12 @@ struct PhaseSamples {
     peak_mib: f64,
 }
 
-pub fn run(FlowsArgs { hosts, flows, pods, rate, rounds, trial }: &FlowsArgs) -> Result<Figures> {
+pub fn run(FlowsArgs { hosts, flows, silent, pods, rate, rounds, trial }: &FlowsArgs) -> Result<Figures> {
     let mut expected = FlowTotals::default();
     let answer_of = |host| {
+        if host < *silent {
+            return Vec::new();
+        }
         let history = synthetic_flows::history(host, hosts.get(), pods.get(), flows.get());
         expected.add(&history.flows);
         history.pages()
@@ -128,7 +135,10 @@ pub fn run(FlowsArgs { hosts, flows, pods, rate, rounds, trial }: &FlowsArgs) ->
 
         let ReadAnswer { totals, named_peers, unanswered, .. } = answer;
         let first = unanswered.first().cloned().unwrap_or_default();
-        figures.require(unanswered.is_empty(), format!("{} hosts did not answer, such as {first}", unanswered.len()));
+        figures.require(
+            unanswered.len() == *silent,
+            format!("{} hosts did not answer, such as {first}", unanswered.len()),
+        );
         figures.require(totals == expected, format!("the reader got {totals:?} of {expected:?}"));
         figures.data("flows_read", totals.flows);
         figures.data("named_peers", named_peers);

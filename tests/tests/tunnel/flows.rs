@@ -142,7 +142,7 @@ fn each_host_without_a_whole_answer_is_named_with_the_reason_and_keeps_its_polic
 fn a_reader_that_stalls_stops_the_questions_and_then_gets_every_page_once() {
     // That has room for 8 pages, and all hosts' answers are on their way when the reader's socket fills.
     const HOSTS: usize = 24;
-    const PAGES: usize = 12;
+    const PAGES: usize = 8;
     let (gateway, _link) = start(Setup::new().set("MEMORY_BUDGET_BYTES", (32 << 20).to_string()));
     let pages = Arc::new(padded(PAGES, MAX_PAGE_BYTES - 100).pages());
     let questions = Arc::new(AtomicUsize::new(0));
@@ -161,7 +161,6 @@ fn a_reader_that_stalls_stops_the_questions_and_then_gets_every_page_once() {
             while before.replace(questions.load(SeqCst)) != before {
                 sleep(Duration::from_millis(200));
             }
-            eprintln!("BEFORE {before:?}");
             assert!(before < Some(HOSTS * PAGES), "{before:?} pages were asked for");
         }
         SurveyEvent::Page { host, page, .. } => read.entry(host).or_default().push(page.rules[0].place.rule),
