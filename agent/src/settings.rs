@@ -73,7 +73,7 @@ pub enum AgentCommand {
         program: Option<PathBuf>,
     },
 
-    /// Read the kernel's firewall for the agent, which has no right to. serval-netfilter.service runs this.
+    /// Read the kernel's firewall and count connections for the agent, which has no right to. serval-netfilter.service runs this.
     Netfilter {
         #[command(flatten)]
         host: HostSettings,

@@ -2,13 +2,14 @@
 
 use std::{
     fs,
-    io::{IoSlice, Read},
+    io::{IoSlice, Read, Write},
     mem::MaybeUninit,
     os::{fd::BorrowedFd, unix::net::UnixStream},
     path::{Path, PathBuf},
 };
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use serval_flows::KernelCounts;
 use serval_netfilter::{FirewallReading, Sockets};
 
 /// The socket of the one host whose `--runtime-dir` this is.
@@ -36,4 +37,17 @@ pub fn answer(mut stream: UnixStream) -> Result<FirewallReading, String> {
     let mut answer = String::new();
     stream.read_to_string(&mut answer).unwrap();
     serde_json::from_str(&answer).unwrap()
+}
+
+/// Asks for the counts of connections, whose answer comes on the stream.
+pub fn request_counts(socket: &Path) -> UnixStream {
+    let mut stream = UnixStream::connect(socket).unwrap();
+    stream.write_all(b"c").unwrap();
+    stream
+}
+
+pub fn take_counts(socket: &Path) -> Result<KernelCounts, String> {
+    let mut answer = Vec::new();
+    request_counts(socket).read_to_end(&mut answer).unwrap();
+    serval_flows::decode(&answer).unwrap()
 }

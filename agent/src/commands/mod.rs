@@ -19,7 +19,9 @@ use crate::settings::{AgentCli, AgentCommand};
 pub async fn run(command: AgentCommand) -> Result<()> {
     match command {
         AgentCommand::Run(settings) => crate::daemon::run(settings).await,
-        AgentCommand::Netfilter { host, logging } => crate::netfilter::serve(host, logging).await,
+        AgentCommand::Netfilter { host, logging } => {
+            crate::netfilter::serve(host, logging, crate::daemon::side_settings::problem()).await
+        }
         AgentCommand::Join(settings) => Output::of(settings.on.json, async |out| join::run(settings, out).await).await,
         AgentCommand::Doctor(on) => Output::of(on.json, async |out| doctor::run(on.host, out).await).await,
         AgentCommand::Failsafes(on) => Output::of(on.json, async |out| refresh::failsafes(on.host, out).await).await,

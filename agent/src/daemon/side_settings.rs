@@ -2,7 +2,10 @@
 
 use std::{env, os::unix::process::CommandExt, process::Command};
 
-use clap::Args;
+use clap::{
+    Args,
+    builder::{BoolishValueParser, TypedValueParser},
+};
 
 use crate::settings::{AgentCli, HostSettings};
 
@@ -13,17 +16,18 @@ pub fn problem() -> Option<String> {
     env::var(PROBLEM).ok()
 }
 
-/// Replaces this process, if it is `serval-agent run` and its settings do not parse.
+/// Replaces this process, if it is `serval-agent run` or `serval-agent netfilter` and its settings do not parse.
 pub fn drop_if_bad() {
-    if env::args_os().nth(1).is_none_or(|command| command != "run") || problem().is_some() {
+    if env::args_os().nth(1).is_none_or(|command| command != "run" && command != "netfilter") || problem().is_some() {
         return;
     }
     let (Err(problem), Ok(program)) = (serval_cli::parse::<AgentCli>(), env::current_exe()) else { return };
     let host = HostSettings::augment_args(clap::Command::new("host"));
     let needed = Vec::from_iter(host.get_arguments().filter_map(clap::Arg::get_env));
     let mut again = Command::new(program);
-    for (name, _) in env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"SERVAL_") && !needed.contains(&&*name) {
+    for (name, value) in env::vars_os() {
+        let is_bad_switch = name == "SERVAL_FLOWS" && BoolishValueParser::new().parse_ref(&host, None, &value).is_err();
+        if is_bad_switch || name.as_encoded_bytes().starts_with(b"SERVAL_") && !needed.contains(&&*name) {
             again.env_remove(name);
         }
     }

@@ -74,6 +74,8 @@ file_names! {
         NetfilterSocket = "netfilter.sock",
         /// Held while that process lives.
         NetfilterLock = "netfilter.lock",
+        /// Says that the connections which were open when counting began have been counted in this boot.
+        CountedOpenConnections = "counted-open",
     }
 }
 

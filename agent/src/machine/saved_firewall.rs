@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use serval_netfilter::COUNTING_TABLE_PREFIX;
 
 use super::{
     firewall::{self, CHAIN_PREFIX, RULE_MARK, is_felixs_set},
@@ -124,9 +125,11 @@ fn without_felix(saved: &[u8]) -> Vec<u8> {
     kept
 }
 
+/// The table that counts connections goes with them.
 fn opens_felixs_block(line: &str) -> bool {
     line.strip_suffix(" {").is_some_and(|head| {
         firewall::felix_tables(head).count() > 0
+            || head.strip_prefix("table inet ").is_some_and(|name| name.starts_with(COUNTING_TABLE_PREFIX))
             || head.strip_prefix("chain ").is_some_and(|name| name.starts_with(CHAIN_PREFIX))
     })
 }
@@ -170,6 +173,7 @@ mod tests {
     fn only_felixs_tables_and_chains_go() {
         assert_removes(
             b"!table ip calico {\n!\tset a {\n!\t\telements = { 1,\n!\t\t2 }\n!\t}\n!\tchain b { comment \"}\" }\n!}\n\
+            !table inet serval-flows-0a {\n!\tchain seen {\n!\t}\n!}\n\
             table ip filter {\n\tchain INPUT {\n!\t\tcounter jump cali-INPUT\n\t\tdrop\n\t}\n\
             !\tchain cali-INPUT {\n!\t\taccept\n!\t}\n}\n",
         );

@@ -1,5 +1,7 @@
-//! The kernel's firewall, for an agent that has no right to read it. `serval-agent netfilter` has, and answers on a socket.
+//! The kernel's firewall and its counts of connections, for an agent that has no right to read them.
+//! `serval-agent netfilter` has, and answers on a socket.
 
+mod counting;
 mod exchange;
 mod ip_sets;
 mod server;

@@ -21,7 +21,8 @@ use tokio::{
 use tracing::{debug, info, warn};
 
 use super::{
-    exchange::{MAX_LENT, REQUEST, ReadingOrError, socket_in},
+    counting::CountingThread,
+    exchange::{COUNTS_REQUEST, MAX_LENT, REQUEST, ReadingOrError, socket_in},
     ip_sets::KnownIpSets,
 };
 use crate::{
@@ -37,8 +38,12 @@ const CLIENT_DEADLINE: Duration = Duration::from_secs(2);
 /// Between two looks at Felix's IP sets, and so between two writes of their list.
 const REMEMBER_EVERY: Duration = Duration::from_secs(10);
 
-pub async fn serve(host: HostSettings, logging: serval_cli::Logging) -> Result<()> {
+/// `dropped_settings` says what was wrong with the variables that it runs without.
+pub async fn serve(host: HostSettings, logging: serval_cli::Logging, dropped_settings: Option<String>) -> Result<()> {
     logging.init();
+    if let Some(problem) = dropped_settings {
+        warn!("running with defaults in place of some settings: {problem}");
+    }
     firewall::ensure_capability()?;
     let stop_signal = serval_cli::stop_signal()?;
     let state = StateDir::at(&host)?;
@@ -54,12 +59,15 @@ pub async fn serve(host: HostSettings, logging: serval_cli::Logging) -> Result<(
     let listener = listen(folder).with_context(|| format!("cannot listen on {}", socket.display()))?;
     info!(socket = %socket.display(), "listening");
     service::notify_ready();
+    let counting = CountingThread::start(state, host.flows)?;
+    let answer = |stream| answer(stream, counting.clone());
 
     tokio::select! {
         never = service::serve_each(MAX_CLIENTS, || listener.accept(), answer) => match never {},
         never = remember(&mut remembered) => match never {},
         () = stop_signal => {}
     }
+    counting.stop().await;
     // Rules are often saved just before a reboot.
     if let Err(error) = remembered.update().await {
         warn!("cannot remember Felix's IP sets: {error:#}");
@@ -91,20 +99,33 @@ fn listen(folder: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-async fn answer(mut stream: UnixStream) {
-    let answer: ReadingOrError = reading_for(&stream).await.map_err(|error| format!("{error:#}"));
-    if let Err(error) = &answer {
-        debug!(%error, "gave no reading");
-    }
-    let json = serde_json::to_vec(&answer).unwrap_or_default();
+async fn answer(mut stream: UnixStream, counting: CountingThread) {
+    let request = request_of(&stream).await;
+    let wants_counts = matches!(request, Ok((COUNTS_REQUEST, _)));
+    let answer = if wants_counts {
+        counting.take().await
+    } else {
+        let answer: ReadingOrError = reading_for(request).await.map_err(|error| format!("{error:#}"));
+        if let Err(error) = &answer {
+            debug!(%error, "gave no reading");
+        }
+        serde_json::to_vec(&answer).unwrap_or_default()
+    };
     // A client that has gone has its own error.
-    let _ = timeout(CLIENT_DEADLINE, stream.write_all(&json)).await;
+    let sent = timeout(CLIENT_DEADLINE, stream.write_all(&answer)).await;
+    if wants_counts && !matches!(sent, Ok(Ok(()))) {
+        counting.put_back(answer);
+    }
 }
 
-async fn reading_for(stream: &UnixStream) -> Result<FirewallReading> {
+async fn request_of(stream: &UnixStream) -> Result<(u8, Vec<OwnedFd>)> {
     ensure!(stream.peer_cred()?.uid() == 0, "only root may ask");
     let request = timeout(CLIENT_DEADLINE, stream.async_io(Interest::READABLE, || receive(stream))).await;
-    let (version, lent) = request.with_context(|| format!("no request came within {CLIENT_DEADLINE:?}"))??;
+    Ok(request.with_context(|| format!("no request came within {CLIENT_DEADLINE:?}"))??)
+}
+
+async fn reading_for(request: Result<(u8, Vec<OwnedFd>)>) -> Result<FirewallReading> {
+    let (version, lent) = request?;
     ensure!(version == REQUEST, "the request is not of this version: restart serval-netfilter and serval-agent");
     firewall::read_through(Sockets::from_lent(lent)?).await
 }

@@ -1,10 +1,12 @@
-//! Reads the kernel's firewall: whether Felix's rules enforce, and where the host sends arriving connections.
+//! Reads the kernel's firewall: whether Felix's rules enforce, and where the host sends arriving connections. It
+//! also counts the host's connections, in a table of its own.
 //!
 //! It runs no program and creates no IP socket, so it works in a process that has `CAP_NET_ADMIN` and netlink alone.
 //! `legacy` and `nft` each turn the kernel's format into the tables of `ruleset`, which `felix` and `translations`
-//! judge. Every call blocks.
+//! judge. `counting` owns the table. Every call blocks.
 
 mod bytes;
+mod counting;
 mod felix;
 mod legacy;
 mod links;
@@ -18,6 +20,7 @@ mod xt;
 
 use std::io;
 
+pub use counting::{COUNTING_TABLE_PREFIX, FlowCounter, remove_counting_tables};
 pub use legacy::Sockets;
 pub use links::{NetworkLink, links};
 pub use reading::{FelixRules, FirewallBackend, FirewallReading, STAMP_KEY};

@@ -1,6 +1,10 @@
 //! The host's interfaces, and which of them are ports of a bridge or a bond.
 
-use std::{collections::HashMap, io};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+    ops::ControlFlow,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -32,11 +36,26 @@ pub fn links() -> io::Result<Vec<NetworkLink>> {
     parse(&messages).ok_or_else(malformed)
 }
 
+/// The names of the VRFs.
+pub fn vrfs(netlink: &mut Netlink) -> io::Result<BTreeSet<String>> {
+    let mut names = BTreeSet::new();
+    netlink.visit(libc::RTM_GETLINK, &[0; HEADER], |message| {
+        let attributes = Attributes(message.get(HEADER..).unwrap_or_default());
+        names.extend(is_vrf(attributes).then(|| text(attributes.name(libc::IFLA_IFNAME))));
+        ControlFlow::Continue(())
+    })?;
+    Ok(names)
+}
+
+fn is_vrf(link: Attributes) -> bool {
+    link.nested(libc::IFLA_LINKINFO).name(libc::IFLA_INFO_KIND) == b"vrf"
+}
+
 fn parse(messages: &[Vec<u8>]) -> Option<Vec<NetworkLink>> {
     let mut masters = HashMap::new();
     for message in messages {
         let attributes = Attributes(message.get(HEADER..)?);
-        if attributes.nested(libc::IFLA_LINKINFO).name(libc::IFLA_INFO_KIND) != b"vrf" {
+        if !is_vrf(attributes) {
             masters.insert(u32_at(message, 4)?, attributes.name(libc::IFLA_IFNAME));
         }
     }
@@ -57,19 +76,14 @@ fn parse(messages: &[Vec<u8>]) -> Option<Vec<NetworkLink>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::netlink::push_text;
+    use crate::netlink::{NewAttributes, attributes};
 
     fn link(index: u32, name: &str, kind: &str, master: u32) -> Vec<u8> {
-        let attribute = |kind: u16, value: &[u8]| {
-            [&(4 + value.len() as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value].concat()
-        };
-        let mut message = [&[0; 4][..], &index.to_ne_bytes(), &[0; 8]].concat();
-        push_text(&mut message, libc::IFLA_IFNAME, name.as_bytes());
-        let mut information = Vec::new();
-        push_text(&mut information, libc::IFLA_INFO_KIND, kind.as_bytes());
-        message.extend(attribute(libc::IFLA_LINKINFO, &information));
-        message.extend(attribute(libc::IFLA_MASTER, &master.to_ne_bytes()));
-        message
+        NewAttributes([&[0; 4][..], &index.to_ne_bytes(), &[0; 8]].concat())
+            .text(libc::IFLA_IFNAME, name)
+            .nested(libc::IFLA_LINKINFO, attributes().text(libc::IFLA_INFO_KIND, kind))
+            .bytes(libc::IFLA_MASTER, &master.to_ne_bytes())
+            .0
     }
 
     #[test]

@@ -1,11 +1,11 @@
 //! Requests to the kernel over netlink, and the attributes of its answers.
 
-use std::{io, iter, os::fd::OwnedFd, time::Duration};
+use std::{io, iter, ops::ControlFlow, os::fd::OwnedFd, time::Duration};
 
 use rustix::net::{
     self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType,
     netlink::SocketAddrNetlink,
-    sockopt::{Timeout, set_socket_timeout},
+    sockopt::{Timeout, set_socket_send_buffer_size, set_socket_send_buffer_size_force, set_socket_timeout},
 };
 
 use crate::{
@@ -21,10 +21,26 @@ const DATAGRAM_BYTES: usize = 256 * 1024;
 /// The kernel answers within the call that asks, so this only guards against an answer that never ends.
 const PATIENCE: Duration = Duration::from_secs(2);
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Expected {
+    OneMessage,
+    /// Messages up to an end, which are void if the kernel says that their subject has changed meanwhile.
+    Snapshot,
+    /// Messages up to an end.
+    Walk,
+}
+
+#[derive(Debug, PartialEq)]
+enum Progress {
+    Unfinished,
+    Ended,
+    Abandoned,
+}
+
 #[derive(Debug)]
 pub struct Netlink {
     protocol: Option<Protocol>,
-    /// Closed after any failure, because the rest of an answer may still be waiting in it.
+    /// Closed whenever the rest of an answer may still be waiting in it.
     socket: Option<OwnedFd>,
     datagram: Vec<u8>,
 }
@@ -37,32 +53,62 @@ impl Netlink {
 
     /// The body of the one message that answers a request.
     pub fn get(&mut self, kind: u16, body: &[u8]) -> io::Result<Vec<u8>> {
-        self.exchange(kind, false, body, DATAGRAM_BYTES)?.pop().ok_or_else(malformed)
+        let mut answer = None;
+        self.exchange(&message(kind, 0, body), Expected::OneMessage, |body| {
+            answer = Some(body.to_vec());
+            ControlFlow::Continue(())
+        })?;
+        answer.ok_or_else(malformed)
     }
 
     /// The bodies of a dump's messages. Beyond `max_bytes` the error's kind is `FileTooLarge`.
     pub fn dump(&mut self, kind: u16, body: &[u8], max_bytes: usize) -> io::Result<Vec<Vec<u8>>> {
-        self.exchange(kind, true, body, max_bytes)
-    }
-
-    fn exchange(&mut self, kind: u16, is_dump: bool, body: &[u8], max_bytes: usize) -> io::Result<Vec<Vec<u8>>> {
-        let socket = self.socket.take().map_or_else(|| self.open(), Ok)?;
-        let flags = (libc::NLM_F_REQUEST | if is_dump { libc::NLM_F_DUMP } else { 0 }) as u16;
-        let length = (HEADER + body.len()) as u32;
-        let request = [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat();
-        net::send(&socket, &request, SendFlags::empty())?;
-
         let mut bodies = Vec::new();
         let mut received = 0;
+        self.exchange(&message(kind, libc::NLM_F_DUMP, body), Expected::Snapshot, |body| {
+            received += HEADER + body.len();
+            bodies.push(body.to_vec());
+            if received > max_bytes { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        })?;
+        if received > max_bytes {
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("it has over {max_bytes} bytes")));
+        }
+        Ok(bodies)
+    }
+
+    /// Shows `each` the bodies of a dump as they come, until it breaks. What changes meanwhile may be missed or repeated.
+    pub fn visit(&mut self, kind: u16, body: &[u8], each: impl FnMut(&[u8]) -> ControlFlow<()>) -> io::Result<()> {
+        self.exchange(&message(kind, libc::NLM_F_DUMP, body), Expected::Walk, each)
+    }
+
+    /// Sends several [`message`]s at once, of which only the last that does anything asks to be acknowledged.
+    pub fn apply(&mut self, messages: &[u8]) -> io::Result<()> {
+        let socket = self.socket.take().map_or_else(|| self.open(), Ok)?;
+        // Only the machine's own root may pass the system's limit, which is usually enough.
+        set_socket_send_buffer_size_force(&socket, messages.len())
+            .or_else(|_| set_socket_send_buffer_size(&socket, messages.len()))?;
+        self.socket = Some(socket);
+        self.exchange(messages, Expected::Snapshot, |_| ControlFlow::Continue(()))
+    }
+
+    fn exchange(
+        &mut self,
+        request: &[u8],
+        expected: Expected,
+        mut each: impl FnMut(&[u8]) -> ControlFlow<()>,
+    ) -> io::Result<()> {
+        let socket = self.socket.take().map_or_else(|| self.open(), Ok)?;
+        net::send(&socket, request, SendFlags::empty())?;
         loop {
             let (_, length) = net::recv(&socket, &mut self.datagram[..], RecvFlags::TRUNC)?;
-            received += length.max(HEADER);
-            if received > max_bytes {
-                return Err(io::Error::new(io::ErrorKind::FileTooLarge, format!("it has over {max_bytes} bytes")));
-            }
-            if unpack(self.datagram.get(..length).ok_or_else(malformed)?, &mut bodies)? || !is_dump {
+            let datagram = self.datagram.get(..length).filter(|bytes| !bytes.is_empty()).ok_or_else(malformed)?;
+            let progress = unpack(datagram, expected, &mut each);
+            if expected == Expected::OneMessage || matches!(progress, Ok(Progress::Ended)) {
                 self.socket = Some(socket);
-                return Ok(bodies);
+                return progress.map(drop);
+            }
+            if progress? == Progress::Abandoned {
+                return Ok(());
             }
         }
     }
@@ -76,32 +122,72 @@ impl Netlink {
     }
 }
 
-/// Adds the bodies of a datagram's messages. Returns whether the answer has ended.
-fn unpack(mut datagram: &[u8], bodies: &mut Vec<Vec<u8>>) -> io::Result<bool> {
+/// A request, with `flags` beside `NLM_F_REQUEST`.
+pub fn message(kind: u16, flags: i32, body: &[u8]) -> Vec<u8> {
+    let length = (HEADER + body.len()) as u32;
+    let flags = (libc::NLM_F_REQUEST | flags) as u16;
+    [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat()
+}
+
+/// Shows `each` the bodies of a datagram's messages.
+fn unpack(
+    mut datagram: &[u8],
+    expected: Expected,
+    each: &mut impl FnMut(&[u8]) -> ControlFlow<()>,
+) -> io::Result<Progress> {
     while !datagram.is_empty() {
         let length = u32_at(datagram, 0).ok_or_else(malformed)? as usize;
         let body = datagram.get(HEADER..length).ok_or_else(malformed)?;
-        if u16_at(datagram, 6).is_some_and(|flags| flags & libc::NLM_F_DUMP_INTR as u16 != 0) {
+        let is_interrupted = u16_at(datagram, 6).is_some_and(|flags| flags & libc::NLM_F_DUMP_INTR as u16 != 0);
+        if is_interrupted && expected != Expected::Walk {
             return Err(changed());
         }
         if let Some(ERROR | DONE) = u16_at(datagram, 4) {
             return match array(body, 0).map_or(0, i32::from_ne_bytes) {
-                0.. => Ok(true),
+                0.. => Ok(Progress::Ended),
                 code => Err(io::Error::from_raw_os_error(code.saturating_neg())),
             };
         }
-        bodies.push(body.to_vec());
+        if each(body).is_break() {
+            return Ok(Progress::Abandoned);
+        }
         datagram = datagram.get(length.next_multiple_of(4)..).unwrap_or_default();
     }
-    Ok(false)
+    Ok(Progress::Unfinished)
 }
 
-/// Appends an attribute that holds a C string.
-pub fn push_text(request: &mut Vec<u8>, kind: u16, text: &[u8]) {
-    request.extend(((4 + text.len() + 1) as u16).to_ne_bytes());
-    request.extend(kind.to_ne_bytes());
-    request.extend(text);
-    request.resize((request.len() + 1).next_multiple_of(4), 0);
+/// A list of attributes that is being written. Its numbers are in the network's byte order, as nf_tables takes them.
+#[derive(Debug, Clone, Default)]
+pub struct NewAttributes(pub Vec<u8>);
+
+impl NewAttributes {
+    pub fn bytes(mut self, kind: u16, value: &[u8]) -> Self {
+        self.0.extend(((4 + value.len()) as u16).to_ne_bytes());
+        self.0.extend(kind.to_ne_bytes());
+        self.0.extend(value);
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        self
+    }
+
+    pub fn text(self, kind: u16, text: impl AsRef<[u8]>) -> Self {
+        self.bytes(kind, &[text.as_ref(), &[0]].concat())
+    }
+
+    pub fn number(self, kind: u16, number: u32) -> Self {
+        self.bytes(kind, &number.to_be_bytes())
+    }
+
+    pub fn long(self, kind: u16, number: u64) -> Self {
+        self.bytes(kind, &number.to_be_bytes())
+    }
+
+    pub fn nested(self, kind: u16, inner: Self) -> Self {
+        self.bytes(kind | libc::NLA_F_NESTED as u16, &inner.0)
+    }
+}
+
+pub fn attributes() -> NewAttributes {
+    NewAttributes::default()
 }
 
 /// A list of attributes. It ends where one is malformed.
@@ -138,31 +224,31 @@ impl<'a> Attributes<'a> {
     pub fn number(self, kind: u16) -> Option<u32> {
         array(self.get(kind)?, 0).map(u32::from_be_bytes)
     }
+
+    pub fn long(self, kind: u16) -> Option<u64> {
+        array(self.get(kind)?, 0).map(u64::from_be_bytes)
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn message(kind: u16, flags: u16, body: &[u8]) -> Vec<u8> {
-        let length = (HEADER + body.len()) as u32;
-        [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat()
-    }
-
     #[test]
     fn a_dump_that_is_cut_interrupted_or_refused_is_an_error() {
-        let kind = |datagram: &[u8]| unpack(datagram, &mut Vec::new()).unwrap_err().kind();
+        let kind = |datagram: &[u8]| {
+            unpack(datagram, Expected::Snapshot, &mut |_| ControlFlow::Continue(())).unwrap_err().kind()
+        };
         let whole = message(100, 0, &[1; 8]);
         assert!((1..whole.len()).all(|end| kind(&whole[..end]) == io::ErrorKind::InvalidData));
         assert_eq!(kind(&[0; HEADER]), io::ErrorKind::InvalidData);
-        assert_eq!(kind(&message(DONE, libc::NLM_F_DUMP_INTR as u16, &[0; 4])), io::ErrorKind::Interrupted);
+        assert_eq!(kind(&message(DONE, libc::NLM_F_DUMP_INTR, &[0; 4])), io::ErrorKind::Interrupted);
         assert_eq!(kind(&message(DONE, 0, &(-libc::EPERM).to_ne_bytes())), io::ErrorKind::PermissionDenied);
     }
 
     #[test]
     fn attributes_end_at_one_that_is_too_short_or_too_long() {
-        let mut list = Vec::new();
-        push_text(&mut list, 7, b"eth0");
+        let list = attributes().text(7, "eth0").0;
         for length in [0u16, 3, 200] {
             let list = [&list[..], &length.to_ne_bytes(), &[1; 6]].concat();
             assert_eq!(Attributes(&list).iter().collect::<Vec<_>>(), [(7, &b"eth0\0"[..])]);

@@ -1,5 +1,6 @@
-//! Reading the kernel's firewall, as real iptables-legacy, iptables-nft and nft write it.
+//! Reading the kernel's firewall, as real iptables-legacy, iptables-nft and nft write it, and counting connections.
 
+mod counting;
 mod felix;
 mod saved;
 mod service;

@@ -55,7 +55,7 @@ impl Service {
         process
     }
 
-    fn socket(&self) -> PathBuf {
+    pub fn socket(&self) -> PathBuf {
         netfilter::socket(&self.path("run"))
     }
 }

@@ -46,6 +46,10 @@ pub async fn run(host: HostSettings, out: &mut Output) -> Result<()> {
 
     let runtime = &state.runtime;
     unless_absent(fs::remove_dir_all(runtime)).with_context(|| format!("cannot remove {}", runtime.display()))?;
+    // A `serval-agent netfilter` that still runs makes no new table once that folder is gone.
+    if serval_netfilter::remove_counting_tables().context("cannot remove the table that counts connections")? {
+        out.say("Removed the table that counted connections.");
+    }
     // The services may have written more as they stopped.
     for file in existing_files(&state, &host.kubeconfig, &profile) {
         let removed =

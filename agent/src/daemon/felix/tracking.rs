@@ -23,6 +23,8 @@ const PINGS_PER_HEARTBEAT: u32 = 10;
 /// `heartbeat` makes each tunnel send a packet. Returns at once if connections are tracked already.
 pub async fn bridge(felix: &mpsc::Sender<ClientCommand>, heartbeat: impl Fn()) {
     if network::tracks_connections() {
+        // The table that counts connections may have started the tracking a moment ago, while the tunnel was idle.
+        heartbeat();
         return;
     }
     let ping = async || {

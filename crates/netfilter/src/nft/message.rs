@@ -4,7 +4,7 @@ use std::io;
 
 use crate::{
     bytes::malformed,
-    netlink::{Attributes, push_text},
+    netlink::{Attributes, NewAttributes},
 };
 
 pub const ANY_FAMILY: u8 = 0;
@@ -14,11 +14,12 @@ pub const IPV6: u8 = 10;
 
 /// A request's body: `struct nfgenmsg`, and `names` as the attributes 1, 2 and so on.
 pub fn request(family: u8, names: &[&[u8]]) -> Vec<u8> {
-    let mut body = vec![family, 0, 0, 0];
-    for (kind, name) in (1..).zip(names) {
-        push_text(&mut body, kind, name);
-    }
-    body
+    (1..).zip(names).fold(header(family), |body, (kind, name)| body.text(kind, name)).0
+}
+
+/// `struct nfgenmsg`, which attributes can follow.
+pub fn header(family: u8) -> NewAttributes {
+    NewAttributes(vec![family, 0, 0, 0])
 }
 
 /// An answer's family and attributes.

@@ -1,7 +1,7 @@
 //! Fetches the tables of nf_tables: those of iptables-nft, of Felix's nftables mode, and any other that has NAT rules.
 
 mod expressions;
-mod message;
+pub mod message;
 mod registers;
 mod sets;
 
@@ -12,6 +12,7 @@ use std::{
 
 use message::{ANY_FAMILY, INET, IPV4, IPV6, open, request};
 use rustix::{io::Errno, net::netlink::NETFILTER};
+pub use sets::GET_ELEMENTS;
 use sets::Sets;
 use strum::VariantArray;
 
@@ -27,9 +28,9 @@ use crate::{
 /// One of Felix's rules takes about 700 bytes, so some 190,000 fit. With more in a table, the reading fails.
 const MAX_DUMP_BYTES: usize = 128 * 1024 * 1024;
 
-const GET_TABLE: u16 = 0xa01;
+pub const GET_TABLE: u16 = 0xa01;
 const GET_CHAIN: u16 = 0xa04;
-const GET_RULE: u16 = 0xa07;
+pub const GET_RULE: u16 = 0xa07;
 const GET_GENERATION: u16 = 0xa10;
 
 const GENERATION_ID: u16 = 1;
@@ -95,11 +96,12 @@ impl NftTables {
 }
 
 /// Whether the kernel has no nf_tables, and so no rule in it.
-fn is_unsupported(error: &io::Error) -> bool {
+pub fn is_unsupported(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::PROTONOSUPPORT | Errno::OPNOTSUPP | Errno::INVAL))
 }
 
-fn generation(netlink: &mut Netlink) -> io::Result<u32> {
+/// It rises with each change to any table.
+pub fn generation(netlink: &mut Netlink) -> io::Result<u32> {
     open(&netlink.get(GET_GENERATION, &request(ANY_FAMILY, &[]))?)?.1.number(GENERATION_ID).ok_or_else(malformed)
 }
 

@@ -14,7 +14,7 @@ const MAX_SET_BYTES: usize = 4 * 1024 * 1024;
 const MAX_LOOKED_UP_ELEMENTS: usize = 250_000;
 
 const GET_SET: u16 = 0xa0a;
-const GET_ELEMENTS: u16 = 0xa0d;
+pub const GET_ELEMENTS: u16 = 0xa0d;
 const SET_FLAGS: u16 = 3;
 const SET_KEY_LENGTH: u16 = 5;
 const ANONYMOUS: u32 = 0x01;

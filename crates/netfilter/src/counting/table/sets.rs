@@ -1,0 +1,128 @@
+//! The table's sets. There is one of each for each IP version, and only packets write them.
+
+use std::time::Duration;
+
+use strum::{Display, VariantArray};
+
+use crate::bytes::address_length;
+
+/// How long a key stays after its last packet. It outlasts three readings, and is no usual period of a job.
+pub const LIFETIME: Duration = Duration::from_secs(37);
+/// The most keys that are counted one by one.
+const MAX_KEYS: u32 = 16_384;
+
+/// A point that a connection's first packet, or the answer to it, has reached.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
+pub enum CountingStage {
+    /// Before the firewalls.
+    Seen,
+    /// After all of them.
+    Passed,
+    Answered,
+}
+
+/// A packet counts in one of these, and in the same one at each stage.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
+pub enum KeyRoom {
+    Single,
+    /// For known sources, when others have used up the budget or the room.
+    Reserve,
+    Summary,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum CountingSet {
+    /// Each key has a counter.
+    #[strum(to_string = "{0}_{1}")]
+    Counted(CountingStage, KeyRoom),
+    /// The keys that are counted in a room. From Linux 5.7 on, looking a key up in a set with counters would count it.
+    #[strum(to_string = "held_{0}")]
+    Held(KeyRoom),
+    /// The single keys that have been answered lately, whose sources need not be remembered again.
+    Replied,
+    /// The keys that came into being lately. A counter that has expired and begun again looks like any other.
+    Born,
+    /// The keys that passed when the kernel could not allocate a counter for that.
+    Slipped,
+    /// The keys whose first packet could make no further hop.
+    LastHop,
+    /// Each key with the user whose socket sent its first packet.
+    User,
+    /// Each key with the address that NAT gave it.
+    NewAddress,
+    /// Each key with the port that NAT gave it. nft cannot show a key of more than five fields.
+    NewPort,
+    /// Summaries' keys, each with the number of new keys that it may still bring.
+    Budget,
+    /// Summaries' keys that are over their budget now.
+    Shut,
+    /// The sources that have been answered.
+    Known,
+}
+
+/// nft's numbers for its types. It prints a set by them, and cannot load one that has none.
+mod datatype {
+    pub const IPV4: u32 = 7;
+    pub const IPV6: u32 = 8;
+    pub const PROTOCOL: u32 = 12;
+    pub const PORT: u32 = 13;
+    pub const USER: u32 = 24;
+    pub const BITS: u32 = 6;
+}
+
+impl CountingSet {
+    pub fn all() -> impl Iterator<Item = Self> {
+        use CountingSet::*;
+        let counted = CountingStage::VARIANTS
+            .iter()
+            .flat_map(|stage| KeyRoom::VARIANTS.iter().map(|room| Counted(*stage, *room)));
+        counted
+            .chain(KeyRoom::VARIANTS.iter().copied().map(Held))
+            .chain([Replied, Born, Slipped, LastHop, User, NewAddress, NewPort, Budget, Shut, Known])
+    }
+
+    pub fn name(self, ipv6: bool) -> String {
+        format!("{self}{}", if ipv6 { 6 } else { 4 })
+    }
+
+    pub fn capacity(self) -> u32 {
+        match self {
+            Self::Counted(CountingStage::Seen, KeyRoom::Single) => MAX_KEYS,
+            Self::Counted(CountingStage::Seen, KeyRoom::Reserve) => 2048,
+            Self::Counted(CountingStage::Seen, KeyRoom::Summary) | Self::Shut => 1024,
+            // An expired key holds its place until the kernel next sweeps that set.
+            Self::Counted(_, room) | Self::Held(room) => Self::Counted(CountingStage::Seen, room).capacity() / 2 * 3,
+            Self::Replied | Self::Born | Self::User | Self::NewAddress | Self::NewPort => MAX_KEYS / 2 * 3,
+            // A new key can bring two.
+            Self::Budget => MAX_KEYS / 2 * 5,
+            Self::Slipped | Self::LastHop | Self::Known => 8192,
+        }
+    }
+
+    pub fn lifetime(self) -> Duration {
+        match self {
+            // It outlasts two readings, and is gone well before the key can expire.
+            Self::Born | Self::Replied => Duration::from_secs(29),
+            Self::Shut => Duration::from_secs(3),
+            Self::Known => Duration::from_hours(6),
+            _ => LIFETIME,
+        }
+    }
+
+    /// The type and the length of its elements.
+    pub fn shape(self, ipv6: bool) -> (u32, usize) {
+        let address = (if ipv6 { datatype::IPV6 } else { datatype::IPV4 }, address_length(ipv6));
+        let mut fields = vec![address, address, (datatype::PROTOCOL, 4), (datatype::PORT, 4)];
+        match self {
+            Self::Known => fields.truncate(1),
+            Self::User => fields.push((datatype::USER, 4)),
+            Self::NewAddress => fields.push(address),
+            Self::NewPort => fields.push((datatype::PORT, 4)),
+            _ => {}
+        }
+        fields.iter().fold((0, 0), |(types, bytes), (next, length)| (types << datatype::BITS | next, bytes + length))
+    }
+}

@@ -1,0 +1,8 @@
+//! Counting connections, with real packets between network namespaces.
+
+mod cost;
+mod floods;
+mod kinds;
+mod scene;
+mod table;
+mod unit;
