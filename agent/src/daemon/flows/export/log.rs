@@ -112,7 +112,7 @@ impl FlowLog {
         let is_logged = |flow: &&Flow| flow.tally.count > 0 && (takes_all || !flow.key.allowed);
         let mut flows = reading.flows.iter().filter(is_logged).peekable();
         while let Some(flow) = flows.next() {
-            self.window.add_flow(flow, reading.peer);
+            self.window.add_flow(flow, reading.from, reading.peer);
             let worth_sending = if is_on_way(&flow.key, way) { now + OWN_FLOWS_WAIT } else { now };
             self.worth_sending = Some(self.worth_sending.map_or(worth_sending, |earlier| earlier.min(worth_sending)));
             if self.window.is_full() || flows.peek().is_none() {

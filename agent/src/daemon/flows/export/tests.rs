@@ -106,7 +106,7 @@ fn the_readings_of_an_interval_add_up_to_the_records_that_the_manual_shows() {
     let hits = [hits("default", 1), hits("unused", 0), hits(serval_calico::ADDED_TIERS[0], 1)];
     let still_open = Flow { tally: FlowTally::default(), ..flow(22, true) };
     for (first, last) in [(1_800_000_000, 1_800_000_010), (1_800_000_020, 1_800_000_030)] {
-        allowed.tally = FlowTally { first, last, ..allowed.tally };
+        allowed.tally = FlowTally { first: last, last, ..allowed.tally };
         let flows = &[allowed.clone(), still_open.clone()];
         let reading = JudgedReading { from: first, until: last, flows, hits: &hits, peer: &peer };
         log.add(&reading, &Failsafes::default(), Instant::now());

@@ -24,9 +24,10 @@ impl LogWindow {
         self.flows.len() >= MAX_WINDOW_RECORDS
     }
 
-    pub fn add_flow(&mut self, flow: &Flow, peer: &dyn Fn(IpNet) -> Option<FlowPeer>) {
+    /// `from` is when the reading began. A flow has only the time at which it was read.
+    pub fn add_flow(&mut self, flow: &Flow, from: u64, peer: &dyn Fn(IpNet) -> Option<FlowPeer>) {
         let record = self.flows.entry((flow.key, flow.decision.clone(), flow.owner.clone())).or_insert_with(|| {
-            let tally = FlowTally { first: flow.tally.first, ..FlowTally::default() };
+            let tally = FlowTally { first: from, ..FlowTally::default() };
             FlowRecord { flow: Flow { tally, ..flow.clone() }, started: 0, peers: record::ends(&flow.key).map(peer) }
         });
         record.flow.tally.add(&flow.tally);
