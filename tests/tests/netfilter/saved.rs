@@ -76,6 +76,8 @@ fn after_leave_the_saved_firewall_loads_without_felix() {
     fs::create_dir_all(service.path("etc/iptables")).unwrap();
     fs::create_dir_all(service.path("state/netfilter")).unwrap();
     fs::write(service.path("state/netfilter/ip-sets"), "").unwrap();
+    fs::create_dir(service.path("state/logs-1")).unwrap();
+    fs::write(service.path("state/logs-1/0.flows"), "").unwrap();
     fs::write(service.path("etc/mine"), &saved).unwrap();
     sh(&format!("cd {}; chmod 640 mine; ln -s ../mine iptables/rules.v4", service.path("etc").display()));
 
@@ -88,7 +90,7 @@ fn after_leave_the_saved_firewall_loads_without_felix() {
 
     assert_eq!(fs::read_to_string(service.path("etc/iptables/rules.v4.with-felix")).unwrap(), saved);
     assert_eq!(fs::metadata(service.path("etc/mine")).unwrap().mode() & 0o777, 0o640);
-    assert!(!service.path("state/netfilter/ip-sets").exists());
+    assert!(!service.path("state/netfilter/ip-sets").exists() && !service.path("state/logs-1").exists());
     kernel.load("iptables-nft-restore", &fs::read_to_string(service.path("etc/mine")).unwrap());
     assert_eq!(sh("iptables-nft-save | grep -e cali -e ^-A"), OWN);
 }
