@@ -140,21 +140,27 @@ fn precedents(rows: &Rows, flows: &[Flow], denied: &[FlowKey]) -> Vec<Precedent>
     denied.iter().filter_map(precedent).collect()
 }
 
+/// Whose failures are added up. In a month a host fails to reach many servers, so each of those counts by itself.
+fn prober(key: &FlowKey) -> (IpNet, Option<IpNet>) {
+    let is_to_one = key.direction == FlowDirection::Out && key.to.prefix_len() == key.to.max_prefix_len();
+    (key.from, is_to_one.then_some(key.to))
+}
+
 fn interrupt(rows: &mut Rows, precedents: &[Precedent], now: u64) {
     let fresh = HashSet::<_>::from_iter(precedents.iter().map(|it| it.key));
     let sources = HashSet::<_>::from_iter(precedents.iter().map(|it| it.key.from));
     // The attempts and the targets of each source that never came to anything.
-    let mut in_vain = HashMap::<IpNet, (u64, u64)>::new();
+    let mut in_vain = HashMap::<_, (u64, u64)>::new();
     let mut signalled = HashMap::<Service, BTreeSet<u64>>::new();
-    for (key, row) in rows.iter().filter(|(key, _)| key.direction != FlowDirection::Out && !fresh.contains(key)) {
+    for (key, row) in rows.iter().filter(|(key, _)| !fresh.contains(key)) {
         match &row.interruption {
-            Some(it) if it.is_signal && it.mended.is_none() => {
+            Some(it) if it.is_signal && it.mended.is_none() && key.direction != FlowDirection::Out => {
                 signalled.entry(service(key)).or_default().insert(it.since);
             }
-            None if sources.contains(&key.from) && !row.is_answered(key) => {
+            None if sources.contains(&key.from) && !row.has_succeeded(key) => {
                 let ports = key.ports.range().map_or(1, |(first, last)| u64::from(last.saturating_sub(first)) + 1);
                 let least = if key.breadth == FlowBreadth::Scan { SCANNED_TARGETS } else { 1 };
-                let (attempts, targets) = in_vain.entry(key.from).or_default();
+                let (attempts, targets) = in_vain.entry(prober(key)).or_default();
                 *attempts = attempts.saturating_add(row.tally.count);
                 *targets += ports.min(row.tally.count).max(least);
             }
@@ -162,9 +168,11 @@ fn interrupt(rows: &mut Rows, precedents: &[Precedent], now: u64) {
         }
     }
     for Precedent { key, answered, last, is_merged, was_open } in precedents {
-        let scanned = in_vain.get(&key.from).filter(|(_, targets)| *targets >= SCANNED_TARGETS);
+        let mut failures = [prober(key), (key.from, None)].into_iter().filter_map(|prober| in_vain.get(&prober));
+        let scanned = failures.find(|(_, targets)| *targets >= SCANNED_TARGETS);
         let is_regular = match scanned.map(|(attempts, targets)| attempts.div_ceil(*targets)) {
-            _ if key.direction == FlowDirection::Out => true,
+            // Only a flow that needs no answer can have succeeded without one.
+            _ if key.direction == FlowDirection::Out && *answered == 0 => true,
             Some(scans) => !is_merged && (*was_open || *answered >= scans.saturating_mul(REGULAR_CONNECTIONS)),
             None => *was_open || !is_from_internet(key) || *answered >= REGULAR_CONNECTIONS,
         };

@@ -6,6 +6,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use serval_calico::Protocol;
 use serval_flows::{Decision, FlowBreadth, FlowDirection, FlowKey, FlowOwner, FlowTally};
 
 pub type Rows = BTreeMap<FlowKey, Row>;
@@ -41,9 +42,10 @@ impl Row {
         key.allowed && is_taken_up && matches!(key.breadth, FlowBreadth::Single | FlowBreadth::Merged)
     }
 
-    /// What a host sends needs no answer to be of use.
+    /// What a host sends needs no answer to be of use, unless it is TCP.
     pub fn has_succeeded(&self, key: &FlowKey) -> bool {
-        self.is_answered(key) || key.allowed && key.direction == FlowDirection::Out && key.breadth != FlowBreadth::Scan
+        let is_one_way = key.direction == FlowDirection::Out && key.protocol != Protocol::TCP;
+        self.is_answered(key) || key.allowed && is_one_way && key.breadth != FlowBreadth::Scan
     }
 
     /// The later of the two has the say on the decision and the owner.

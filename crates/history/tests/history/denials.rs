@@ -20,13 +20,15 @@ fn only_what_used_to_succeed_is_a_signal_and_its_cause_is_named() {
     let mut published = flow(5);
     published.key.direction = FlowDirection::Forward;
     published.key.translated = Some("172.17.0.2:80".parse().unwrap());
-    host.read([flow(1), flow(2), flow(3), unanswered(outbound(flow(4))), published, unanswered(flow(6))]);
+    let mut one_way = unanswered(outbound(flow(4)));
+    one_way.key.protocol = Protocol::UDP;
+    host.read([flow(1), flow(2), flow(3), one_way.clone(), published, unanswered(flow(6))]);
     let end_of_tier = Decider::EndOfTier { tier: "default".into(), policy: "web".into() };
     host.read([
         judged(PolicyOutcome::Denied, end_of_tier, flow(1)),
         judged(PolicyOutcome::Denied, Decider::EndOfProfiles, flow(2)),
         judged(PolicyOutcome::Allowed, Decider::Failsafe, flow(3)),
-        denied(outbound(flow(4))),
+        denied(one_way),
         denied(flow(5)),
         denied_by("never-answered", flow(6)),
         denied_by("never-seen", flow(7)),
@@ -64,6 +66,15 @@ fn a_denial_that_goes_on_is_taken_to_be_meant_even_across_a_reboot() {
     host.reboot(host.clock.wall + DAY);
     host.read([denied(answered(private(1), 5432))]);
     assert_eq!(host.signal(), "");
+}
+
+#[test]
+fn a_host_that_scans_signals_only_the_loss_of_its_regular_traffic() {
+    let mut host = Host::new();
+    let to = |port| outbound(answered(private(1), port));
+    host.read((100..200).map(|port| unanswered(to(port))).chain([to(22), times(50, to(9100))]));
+    host.read((100..200).chain([22]).map(|port| denied_by("scan", to(port))).chain([denied_by("regular", to(9100))]));
+    assert_eq!(host.signal(), "regular 1");
 }
 
 #[test]
