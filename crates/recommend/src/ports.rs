@@ -15,32 +15,35 @@ pub(crate) const EPHEMERAL: (u16, u16) = (32_768, u16::MAX);
 const SELDOM: u64 = 3;
 /// So many scattered ephemeral ports with one peer stand for the whole range.
 const EPHEMERAL_PORTS: usize = 5;
-/// The same for all bare addresses together, of which each may have used only one.
-const EPHEMERAL_PORTS_OF_ADDRESSES: usize = 32;
+/// The same however often each is used, or for all bare addresses together, of which each may have used only one.
+const MANY_PORTS: usize = 64;
 /// So many lower ports, each near the next, are a range that a program was given, as for passive FTP.
 const RANGE_PORTS: usize = 16;
 const MAX_RANGE_GAP: u16 = 500;
 const FIRST_UNPRIVILEGED: u16 = 1024;
 
 pub(crate) fn join_random(mut kinds: BTreeMap<FlowKind, RuleEvidence>) -> BTreeMap<FlowKind, RuleEvidence> {
-    kinds = join_within(kinds, EPHEMERAL_PORTS, |peer| match peer {
+    let each_peer = |peer: &OtherEnd| match peer {
         OtherEnd::Pod(pod) => Some((None, Some(pod.workload.clone()))),
         peer => Some((Some(peer.clone()), None)),
-    });
-    join_within(kinds, EPHEMERAL_PORTS_OF_ADDRESSES, |peer| matches!(peer, OtherEnd::Network(_)).then_some(()))
+    };
+    kinds = join_within(kinds, MANY_PORTS, u64::MAX, each_peer);
+    kinds = join_within(kinds, EPHEMERAL_PORTS, SELDOM, each_peer);
+    join_within(kinds, MANY_PORTS, SELDOM, |peer| matches!(peer, OtherEnd::Network(_)).then_some(()))
 }
 
-/// Looks at the ports of each class of peers by themselves.
+/// Looks at the ports of each class of peers by themselves, but for those with over `most_uses` connections.
 fn join_within<C: Ord>(
     kinds: BTreeMap<FlowKind, RuleEvidence>,
     enough: usize,
+    most_uses: u64,
     class_of: impl Fn(&OtherEnd) -> Option<C>,
 ) -> BTreeMap<FlowKind, RuleEvidence> {
     let mut joined = BTreeMap::new();
     let mut classes = BTreeMap::<_, Vec<_>>::new();
     for (mut kind, evidence) in kinds {
         let (first, last) = kind.service.ports.range().unwrap_or_default();
-        let is_seldom = first == last && first >= FIRST_UNPRIVILEGED && evidence.activity.busiest <= SELDOM;
+        let is_seldom = first == last && first >= FIRST_UNPRIVILEGED && evidence.activity.busiest <= most_uses;
         if let Some(class) = class_of(&kind.peer).filter(|_| is_seldom) {
             let class = (kind.way, kind.service.protocol, first >= EPHEMERAL.0, class);
             classes.entry(class).or_default().push((first, kind, evidence));
@@ -55,7 +58,7 @@ fn join_within<C: Ord>(
     for ((_, _, is_ephemeral, _), members) in classes {
         let mut ports = Vec::from_iter(members.iter().map(|(port, ..)| *port));
         ports.dedup();
-        let ranges = if is_ephemeral { ephemeral_range(&ports, enough) } else { given_ranges(&ports) };
+        let ranges = if is_ephemeral { ephemeral_range(&ports, enough) } else { given_ranges(&ports, enough) };
         for (port, kind, evidence) in members {
             let range = ranges.iter().find(|(first, last)| (first..=last).contains(&&port));
             let ports = range.map_or(kind.service.ports, |(first, last)| FlowPorts::Range(*first, *last));
@@ -71,7 +74,8 @@ fn ephemeral_range(ports: &[u16], enough: usize) -> Vec<(u16, u16)> {
     Vec::from_iter((ports.len() >= enough && spread > 4 * ports.len()).then_some(EPHEMERAL))
 }
 
-fn given_ranges(ports: &[u16]) -> Vec<(u16, u16)> {
-    let runs = ports.chunk_by(|port, next| next - port <= MAX_RANGE_GAP).filter(|run| run.len() >= RANGE_PORTS);
+fn given_ranges(ports: &[u16], enough: usize) -> Vec<(u16, u16)> {
+    let runs =
+        ports.chunk_by(|port, next| next - port <= MAX_RANGE_GAP).filter(|run| run.len() >= enough.max(RANGE_PORTS));
     runs.map(|run| (run[0], run[run.len() - 1])).collect()
 }

@@ -115,13 +115,10 @@ impl<'f> HostScans<'f> {
         }
     }
 
-    pub(crate) fn is_scanner(&self, source: IpNet) -> bool {
-        self.0.get(&source).is_some_and(|probed| probed.attempts.is_scan())
-    }
-
-    /// Whether a scan of the flow's address, or of its port, would have made all of its connections.
-    pub(crate) fn explain(&self, Flow { key, tally, .. }: &Flow, service: IpService, now: u64) -> bool {
-        let Some(probed) = self.0.get(&key.from) else { return false };
+    /// `None` unless the flow's source has scanned its address or its port. Otherwise it says whether that scan would have
+    /// made all of the flow's connections.
+    pub(crate) fn explain(&self, Flow { key, tally, .. }: &Flow, service: IpService, now: u64) -> Option<bool> {
+        let probed = self.0.get(&key.from).filter(|probed| probed.attempts.is_scan())?;
         let covers = |summary: &&Flow| {
             let ports = summary.key.ports.range().zip(key.ports.range());
             // Where one port was swept, the other ports of those addresses were not tried.
@@ -132,10 +129,9 @@ impl<'f> HostScans<'f> {
                 && summary.key.to.contains(&key.to)
                 && (has_port || is_vertical && is_narrow)
         };
-        (probed.addresses.contains(&key.to)
-            || probed.services.contains(&service)
-            || probed.summaries.iter().any(covers))
-            && probed.attempts.explain(FlowActivity::of(tally, now))
+        let is_probed = probed.addresses.contains(&key.to) || probed.services.contains(&service);
+        (is_probed || probed.summaries.iter().any(covers))
+            .then(|| probed.attempts.explain(FlowActivity::of(tally, now)))
     }
 }
 

@@ -27,6 +27,7 @@ pub(crate) enum Omission {
     Refused,
     Denied,
     GonePod,
+    Summary,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]

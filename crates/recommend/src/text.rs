@@ -103,6 +103,7 @@ impl YamlText {
                 Omission::Refused => "refused or unanswered",
                 Omission::Denied => "denied",
                 Omission::GonePod => "addresses of pods that are gone, whose labels are not known",
+                Omission::Summary => "summaries of more connections than a host could tell apart",
             };
             self.comment(0, &format!("Left out, as {why}: {}.", flows.listed(show).unwrap_or_default()));
         }
@@ -168,7 +169,7 @@ fn sentence(subject: &str, way: HostPassage, evidence: &RuleEvidence) -> String 
         owners.unwrap_or_default(),
         day(evidence.first),
         if evidence.activity.was_open { ", and open before that" } else { "" },
-        if evidence.is_answered { "" } else { ", never answered" },
+        if evidence.is_answered { "" } else { ", with no reply" },
         policies.unwrap_or_default(),
     )
 }

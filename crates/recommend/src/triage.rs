@@ -1,7 +1,7 @@
 //! Sorts one host's flows into those that earn a rule and those that never do.
 
 use std::{
-    collections::{BTreeSet, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     net::Ipv4Addr,
     sync::Arc,
 };
@@ -25,6 +25,8 @@ use crate::{
 pub(crate) const NAME_PREFIX: &str = "default.recommended-";
 /// Of a host's text that becomes evidence.
 const MAX_TEXT_CHARS: usize = 64;
+/// So many private peers of a port, with no public one, show that the port is not for the internet.
+const CROWD: usize = 32;
 /// The default networks of Docker and of Podman.
 const DEFAULT_BRIDGES: [IpNet; 2] = [network([172, 17, 0, 0], 16), network([10, 88, 0, 0], 16)];
 /// Where those two put further networks.
@@ -79,6 +81,24 @@ fn destination(key: &FlowKey) -> IpNet {
     key.translated.map_or(key.to.trunc(), |to| to.ip().into())
 }
 
+/// The ports that have many peers, none of which is public.
+fn privately_crowded<'f>(answered: impl Iterator<Item = &'f Flow>) -> HashSet<(FlowDirection, Protocol, FlowPorts)> {
+    let mut ports = HashMap::<_, (usize, bool)>::new();
+    for Flow { key, .. } in answered.filter(|flow| flow.key.from.prefix_len() > 0 && flow.key.to.prefix_len() > 0) {
+        let (peers, has_public) = ports.entry((key.direction, key.protocol, key.ports)).or_default();
+        *peers += if key.breadth == FlowBreadth::Merged { CROWD } else { 1 };
+        *has_public |=
+            if key.direction == FlowDirection::Out { is_public(key.to, key.from) } else { is_public(key.from, key.to) };
+    }
+    ports.into_iter().filter(|(_, (peers, has_public))| *peers >= CROWD && !has_public).map(|(port, _)| port).collect()
+}
+
+/// A summary of what the kernel had no room for claims every port, or every address. The flows that had room say more.
+fn is_vague(key: &FlowKey, end: IpNet, crowded: &HashSet<(FlowDirection, Protocol, FlowPorts)>) -> bool {
+    matches!(key.ports, FlowPorts::Range(..=1024, u16::MAX))
+        || end.prefix_len() == 0 && crowded.contains(&(key.direction, key.protocol, key.ports))
+}
+
 fn clipped(text: &str) -> Box<str> {
     text.chars().take(MAX_TEXT_CHARS).collect()
 }
@@ -106,6 +126,7 @@ impl HostTriage<'_> {
             .filter(|flow| !is_failsafe(flow))
             .for_each(|it| scans.add_failure(it, self.now));
         let bridges = self.bridges(flows);
+        let crowded = privately_crowded(answered());
         let is_router = self.host.labels.get(FORWARDING_LABEL).is_some_and(|value| value == FORWARDING_OPEN);
 
         for flow in flows.iter().filter(|flow| !is_failsafe(flow)) {
@@ -128,7 +149,8 @@ impl HostTriage<'_> {
                 (_, None) => continue,
                 (_, Some(service)) => service,
             };
-            let is_scanned = scans.explain(flow, service, self.now);
+            let scan = scans.explain(flow, service, self.now);
+            let is_scanned = scan == Some(true);
             match (fate, &holder) {
                 (Fate::Refused | Fate::Denied, _) if !is_failure(&flow) => {}
                 (Fate::Answered, _) if is_scanned => omit(Omission::FoundByScan, Some(service)),
@@ -140,6 +162,7 @@ impl HostTriage<'_> {
                         tally.note_unheard(service);
                     }
                 }
+                _ if is_vague(&flow.key, end, &crowded) => omit(Omission::Summary, Some(service)),
                 (_, AddressHolder::GonePod) => omit(Omission::GonePod, Some(service)),
                 _ => {
                     let peer = match &holder {
@@ -149,7 +172,7 @@ impl HostTriage<'_> {
                     };
                     let kind = FlowKind { way, service, peer: peer.unwrap_or(OtherEnd::Network(end)) };
                     let is_public = is_public(end, if way.is_inbound() { flow.key.to } else { flow.key.from });
-                    let has_scanned = scans.is_scanner(flow.key.from);
+                    let has_scanned = scan.is_some();
                     tally.add(kind, RuleEvidence { is_public, has_scanned, ..self.evidence(flow, &holder) });
                 }
             }

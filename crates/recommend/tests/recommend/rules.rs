@@ -54,7 +54,7 @@ fn ordinary_traffic_gives_a_few_rules_with_their_evidence() {
     let selector = format!("role == 'db'{IS_HOST} && !has(projectcalico.org/namespace)");
     assert_eq!(fleet.specs()["db"]["selector"], selector);
     assert_has(&fleet.comments(), "TCP 9100 from mon-1: 1,000+ connections on db-1 since 2027-01-15.");
-    assert_has(&fleet.comments(), "UDP 514: 1 connection on db-1 since 2027-01-15, never answered.");
+    assert_has(&fleet.comments(), "UDP 514: 1 connection on db-1 since 2027-01-15, with no reply.");
 }
 
 #[test]
@@ -111,6 +111,21 @@ fn ephemeral_ports_become_one_range_and_a_listeners_port_stays() {
     assert_eq!(fleet.rules("db"), ["in TCP role == 'web' > 32768:65535", "in TCP role == 'mon' > 44321"]);
     assert_eq!(fleet.rules("mon")[0], "in TCP role == 'web' > 20000:20703");
     assert_eq!(fleet.rules("web")[0], "in TCP role == 'mon' > 50051:50056");
+}
+
+#[test]
+fn a_summary_opens_neither_all_ports_nor_a_private_port_to_the_internet() {
+    let mut fleet = three();
+    let merged = |flow| with(flow, |flow| flow.key.breadth = FlowBreadth::Merged);
+    (0..64).for_each(|last| fleet.see(tcp(&format!("10.8.0.{last}"), DB, 5432, 9)));
+    (0..64).for_each(|step| fleet.see(tcp(WEB, DB, 33_000 + 97 * step, 9)));
+    fleet.see(with(merged(tcp(WEB, DB, 0, 9000)), |pair| pair.key.ports = FlowPorts::Range(1024, u16::MAX)));
+    for (host, port) in [(DB, 5432), (WEB, 443)] {
+        fleet.see(merged(tcp("0.0.0.0/0", host, port, 9000)));
+        fleet.see(with(merged(tcp("0.0.0.0/0", host, 0, 9000)), |all| all.key.ports = FlowPorts::Range(1, u16::MAX)));
+    }
+    assert_eq!(fleet.rules("db"), ["in TCP 10.8.0.0/26 > 5432", "in TCP role == 'web' > 32768:65535"]);
+    assert_eq!(fleet.rules("web"), ["in TCP > 443", "out TCP > role == 'db' 32768:65535"]);
 }
 
 #[test]
