@@ -14,7 +14,7 @@ use crate::{
 
 /// The worst that any host says of a rule.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum RuleEvidence {
+enum RuleNeed {
     Unused,
     /// A flow may reach it, or one of its hosts has never counted.
     Uncertain,
@@ -22,9 +22,9 @@ enum RuleEvidence {
 }
 
 #[derive(Debug)]
-struct RuleRecord {
+struct RuleAcrossHosts {
     action: String,
-    evidence: RuleEvidence,
+    evidence: RuleNeed,
     hosts: u64,
     /// The shortest and the longest time for which one of them has counted.
     watched: (u64, u64),
@@ -32,7 +32,7 @@ struct RuleRecord {
 
 #[derive(Debug, Default)]
 pub(crate) struct RuleUsage {
-    rules: BTreeMap<RulePlace, RuleRecord>,
+    rules: BTreeMap<RulePlace, RuleAcrossHosts>,
     is_cut: bool,
 }
 
@@ -42,11 +42,11 @@ impl RuleUsage {
         let watched = coverage.and_then(watched_seconds);
         for hits in rules {
             let evidence = match hits.count {
-                0 if hits.is_uncertain || watched.is_none() => RuleEvidence::Uncertain,
-                0 => RuleEvidence::Unused,
-                _ => RuleEvidence::Used,
+                0 if hits.is_uncertain || watched.is_none() => RuleNeed::Uncertain,
+                0 => RuleNeed::Unused,
+                _ => RuleNeed::Used,
             };
-            let first = || RuleRecord { action: hits.action.clone(), evidence, hosts: 0, watched: (u64::MAX, 0) };
+            let first = || RuleAcrossHosts { action: hits.action.clone(), evidence, hosts: 0, watched: (u64::MAX, 0) };
             let record = self.rules.entry(hits.place).or_insert_with(first);
             let watched = watched.unwrap_or(0);
             record.evidence = record.evidence.max(evidence);
@@ -62,12 +62,12 @@ impl RuleUsage {
         }
     }
 
-    fn with(&self, evidence: RuleEvidence) -> impl Iterator<Item = (&RulePlace, &RuleRecord)> {
+    fn with(&self, evidence: RuleNeed) -> impl Iterator<Item = (&RulePlace, &RuleAcrossHosts)> {
         self.rules.iter().filter(move |(_, record)| record.evidence == evidence)
     }
 
     pub fn text(&self, account: &SurveyAccount, is_whole: bool) -> (String, Vec<String>) {
-        let cells = |(place, record): (&RulePlace, &RuleRecord)| {
+        let cells = |(place, record): (&RulePlace, &RuleAcrossHosts)| {
             [
                 place.tier.clone(),
                 place.policy.clone(),
@@ -78,8 +78,8 @@ impl RuleUsage {
             ]
         };
         let header = ["TIER", "POLICY", "RULE", "ACTION", "HOSTS", "COUNTED FOR"];
-        let table = TextTable::new(header, self.with(RuleEvidence::Unused).map(cells)).text(is_whole);
-        let [unused, uncertain] = [RuleEvidence::Unused, RuleEvidence::Uncertain].map(|it| self.with(it).count());
+        let table = TextTable::new(header, self.with(RuleNeed::Unused).map(cells)).text(is_whole);
+        let [unused, uncertain] = [RuleNeed::Unused, RuleNeed::Uncertain].map(|it| self.with(it).count());
         let rules = counted(self.rules.len(), "rule");
         let mut sentences = vec![match unused {
             _ if self.rules.is_empty() => "No rule applies to the hosts that answered.".to_owned(),
@@ -104,7 +104,7 @@ impl RuleUsage {
     }
 
     pub fn json(&self) -> [(&'static str, Value); 2] {
-        let rule = |(place, record): (&RulePlace, &RuleRecord)| {
+        let rule = |(place, record): (&RulePlace, &RuleAcrossHosts)| {
             json!({
                 "tier": place.tier,
                 "policy": place.policy,
@@ -115,7 +115,7 @@ impl RuleUsage {
                 "countedSeconds": {"shortest": record.watched.0, "longest": record.watched.1},
             })
         };
-        [("unusedRules", RuleEvidence::Unused), ("uncertainRules", RuleEvidence::Uncertain)]
+        [("unusedRules", RuleNeed::Unused), ("uncertainRules", RuleNeed::Uncertain)]
             .map(|(name, evidence)| (name, self.with(evidence).map(rule).collect()))
     }
 }

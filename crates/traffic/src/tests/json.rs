@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn json_has_each_hosts_own_flows() {
-    let mut site = Site::new(&[("db", 1), ("web", 2)]);
+    let mut site = TestFleet::new(&[("db", 1), ("web", 2)]);
     site.report("web-1", ["web-1", "db-1"], 5432, 10).owner = unit("shop.service");
     let published = site.report("db-1", ["2001:db8::1", "2001:db8::2"], 8080, 1);
     (published.key.translated, published.key.allowed) = ("[fd00::2]:80".parse().ok(), false);
@@ -34,7 +34,7 @@ fn json_has_each_hosts_own_flows() {
     assert_eq!(answer["unanswered"], json!([{"host": "web-2", "why": "it is not connected"}]));
     assert_eq!(answer["hosts"][0]["gaps"], json!([{"from": "2027-01-15T07:59:00Z", "until": "2027-01-15T08:00:00Z"}]));
     assert_eq!(answer["complete"], false);
-    let empty = Site::new(&[("db", 1)]).json("");
+    let empty = TestFleet::new(&[("db", 1)]).json("");
     assert_eq!((&empty["flows"], &empty["complete"]), (&json!([]), &json!(true)));
 }
 

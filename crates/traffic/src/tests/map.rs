@@ -1,13 +1,13 @@
 use super::*;
 
 /// A shop of 20 roles, in which every role is monitored.
-fn shop() -> Site {
+fn shop() -> TestFleet {
     let roles = "lb 4, web 40, api 24, auth 6, search 9, worker 30, billing 4, mail 2, cache 6, queue 3, db 3, db-replica 6, \
                  storage 12, analytics 8, dns 2, logs 5, monitoring 2, bastion 1, ci 4, backup 1";
     let roles = Vec::from_iter(
         roles.split(", ").filter_map(|role| role.split_once(' ')).map(|(role, hosts)| (role, hosts.parse().unwrap())),
     );
-    let mut site = Site::new(&roles);
+    let mut site = TestFleet::new(&roles);
     let talks = "lb web 80, lb web 443, lb api 8443, web api 8443, web auth 8443, web cache 6379, web search 9200, \
                  api auth 8443, api db 5432, api db-replica 5432, api cache 6379, api queue 5672, api search 9200, \
                  api billing 8443, api storage 9000, auth db 5432, auth cache 6379, worker queue 5672, worker db 5432, \
@@ -82,7 +82,7 @@ fn a_map_of_twenty_roles_shows_them_all_and_nothing_overlaps() {
 #[test]
 fn a_map_says_what_did_not_fit() {
     let names = Vec::from_iter((0..40).map(|number| format!("r{number}")));
-    let mut site = Site::new(&Vec::from_iter(names.iter().map(|name| (&**name, 1))));
+    let mut site = TestFleet::new(&Vec::from_iter(names.iter().map(|name| (&**name, 1))));
     for (from, step) in (0..40).flat_map(|from| [1, 2, 7, 11, 13].map(|step| (from, step))) {
         site.connect([&format!("r{from}-1"), &format!("r{}-1", (from + step) % 40)], 80, 1 + from);
     }

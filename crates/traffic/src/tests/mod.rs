@@ -21,7 +21,7 @@ const DAY: u64 = 86_400;
 const HOSTILE: &str = "<script>]]>&\"\\\x1b[2J\n\u{9b}\u{202e}\u{ffff}漢";
 
 #[derive(Parser)]
-struct Flags {
+struct TestFlags {
     #[command(flatten)]
     args: FlowArgs,
     #[arg(long)]
@@ -29,7 +29,7 @@ struct Flags {
 }
 
 fn view_with(flags: &str, lookups: FlowLookups) -> anyhow::Result<FlowView> {
-    let flags = Flags::try_parse_from(["flows"].into_iter().chain(flags.split_whitespace()))?;
+    let flags = TestFlags::try_parse_from(["flows"].into_iter().chain(flags.split_whitespace()))?;
     FlowView::new(&flags.args, flags.json, lookups)
 }
 
@@ -38,7 +38,7 @@ fn view(flags: &str) -> FlowView {
 }
 
 #[derive(Clone, Default)]
-struct Site {
+struct TestFleet {
     fleet: Vec<(FleetHost, bool)>,
     peers: BTreeMap<IpNet, FlowPeer>,
     addresses: BTreeMap<String, IpNet>,
@@ -61,7 +61,7 @@ fn deny(flow: &mut Flow) {
     flow.decision = Some(Arc::new(Decision { outcome: PolicyOutcome::Denied, decider }));
 }
 
-impl Site {
+impl TestFleet {
     /// Each role with its hosts, which are named like `web-1`.
     fn new(roles: &[(&str, usize)]) -> Self {
         let mut site = Self::default();
@@ -232,7 +232,7 @@ fn a_large_network_set_is_widened_for_the_hosts_and_applied_exactly() {
     let mut view = view_with("--peer office", lookups.clone()).unwrap();
     let asked = &view.query().filter.networks;
     assert!(asked.len() <= 32 && lookups.peers.iter().all(|peer| asked.iter().any(|network| network.contains(peer))));
-    let mut site = Site::new(&[("db", 1)]);
+    let mut site = TestFleet::new(&[("db", 1)]);
     site.connect(["198.18.0.2", "db-1"], 22, 1);
     site.connect(["198.18.0.3", "db-1"], 22, 1);
     assert_eq!(
@@ -243,7 +243,7 @@ fn a_large_network_set_is_widened_for_the_hosts_and_applied_exactly() {
 
 #[test]
 fn no_claim_of_a_host_is_more_than_text_or_makes_an_answer_fail() {
-    let mut site = Site::new(&[("db", 2), ("web", 2)]);
+    let mut site = TestFleet::new(&[("db", 2), ("web", 2)]);
     let long = HOSTILE.repeat(40);
     site.peer(PeerKind::Pod, &format!("ns/{long}"), ("app", HOSTILE));
     for (host, number) in [("db-1", u64::MAX), ("db-2", u64::MAX - 1), ("web-1", 0)] {

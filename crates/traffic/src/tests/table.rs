@@ -2,7 +2,7 @@ use super::*;
 
 #[test]
 fn a_connection_is_one_line_whichever_hosts_report_it() {
-    let mut site = Site::new(&[("db", 1), ("router", 1), ("web", 1)]);
+    let mut site = TestFleet::new(&[("db", 1), ("router", 1), ("web", 1)]);
     let ends = ["web-1", "db-1"];
     site.report("web-1", ends, 5432, 10).owner = unit("shop.service");
     site.report("router-1", ends, 5432, 10);
@@ -43,7 +43,7 @@ fn a_connection_is_one_line_whichever_hosts_report_it() {
 
 #[test]
 fn groups_count_each_connection_once_although_only_some_of_their_hosts_are_asked() {
-    let mut site = Site::new(&[("db", 2), ("web", 2)]);
+    let mut site = TestFleet::new(&[("db", 2), ("web", 2)]);
     for (host, is_asked) in site.fleet.iter_mut().filter(|(host, _)| host.name.ends_with('2')) {
         *is_asked = false;
         site.answers.remove(&host.name);
@@ -68,7 +68,7 @@ fn groups_count_each_connection_once_although_only_some_of_their_hosts_are_asked
 
 #[test]
 fn a_scan_is_one_line_and_hides_no_denial_of_what_was_in_use() {
-    let mut site = Site::new(&[("db", 2), ("web", 1)]);
+    let mut site = TestFleet::new(&[("db", 2), ("web", 1)]);
     for host in ["db-1", "db-2"] {
         // The last few are on a page of their own.
         for port in 1..=1003 {
@@ -89,7 +89,7 @@ fn a_scan_is_one_line_and_hides_no_denial_of_what_was_in_use() {
 
 #[test]
 fn a_fleet_is_grouped_by_role_and_a_crowd_of_addresses_is_joined() {
-    let mut site = Site::new(&[("db", 2), ("web", 50)]);
+    let mut site = TestFleet::new(&[("db", 2), ("web", 50)]);
     for number in 1..=50 {
         let web = format!("web-{number}");
         site.connect([&web, "db-1"], 5432, 100);
@@ -108,7 +108,7 @@ fn a_fleet_is_grouped_by_role_and_a_crowd_of_addresses_is_joined() {
 #[test]
 fn a_long_table_is_cut_without_losing_a_rare_denial() {
     let names = Vec::from_iter((0..16).map(|number| format!("r{number}")));
-    let mut site = Site::new(&Vec::from_iter(names.iter().map(|name| (&**name, 1))));
+    let mut site = TestFleet::new(&Vec::from_iter(names.iter().map(|name| (&**name, 1))));
     for (from, to) in names.iter().flat_map(|from| names.iter().filter(move |to| *to != from).map(move |to| (from, to)))
     {
         for port in [80, 443] {
@@ -125,7 +125,7 @@ fn a_long_table_is_cut_without_losing_a_rare_denial() {
 
 #[test]
 fn a_flood_that_overfills_the_fold_takes_no_detail_from_what_is_in_use() {
-    let mut site = Site::new(&[("db", 1)]);
+    let mut site = TestFleet::new(&[("db", 1)]);
     site.connect(["192.0.2.7", "db-1"], 9100, 3);
     let mut flood = site.answers["db-1"].flows[0].clone();
     deny(&mut flood);
@@ -149,7 +149,7 @@ fn a_flood_that_overfills_the_fold_takes_no_detail_from_what_is_in_use() {
 
 #[test]
 fn an_answer_names_absent_hosts_gaps_and_losses_in_a_few_lines() {
-    let mut site = Site::new(&[("db", 10), ("web", 990)]);
+    let mut site = TestFleet::new(&[("db", 10), ("web", 990)]);
     (1..=900).for_each(|number| site.fail(&format!("web-{number}"), "it is not connected"));
     site.fail("db-3", "it timed out");
     (901..=990).for_each(|number| site.coverage(&format!("web-{number}")).gaps = vec![(NOW - number, NOW - 60)]);

@@ -4,7 +4,7 @@ use super::*;
 
 #[test]
 fn staged_changes_tell_what_is_in_use_from_what_led_nowhere() {
-    let mut site = Site::new(&[("db", 1)]);
+    let mut site = TestFleet::new(&[("db", 1)]);
     assert_says(&site.text("--staged"), "The staged policies would change nothing for any recorded connection.");
     let mut nothing =
         view_with("--staged", FlowLookups { has_nothing_staged: true, ..FlowLookups::default() }).unwrap();
@@ -37,7 +37,7 @@ fn staged_changes_tell_what_is_in_use_from_what_led_nowhere() {
 
 #[test]
 fn a_rule_is_unused_only_if_no_host_has_a_hit_or_a_doubt() {
-    let mut site = Site::new(&[("db", 4)]);
+    let mut site = TestFleet::new(&[("db", 4)]);
     site.fleet[3].1 = false;
     site.answers.remove("db-4");
     site.coverage("db-2").since = Some(NOW - 30 * DAY);
@@ -69,7 +69,7 @@ fn a_rule_is_unused_only_if_no_host_has_a_hit_or_a_doubt() {
 
 #[test]
 fn listening_ports_are_filtered_and_for_many_hosts_grouped() {
-    let mut site = Site::new(&[("web", 11)]);
+    let mut site = TestFleet::new(&[("web", 11)]);
     for (host, answer) in &mut site.answers {
         let port =
             |address, port| ListeningPort { protocol: Protocol::TCP, address, port, owner: unit("nginx.service") };
@@ -84,7 +84,7 @@ fn listening_ports_are_filtered_and_for_many_hosts_grouped() {
 
 #[test]
 fn following_prints_each_reading_once_even_if_a_clock_goes_back() {
-    let mut site = Site::new(&[("db", 1), ("web", 1)]);
+    let mut site = TestFleet::new(&[("db", 1), ("web", 1)]);
     site.fail("web-1", "it is not connected");
     let (mut text, mut json) = (view("--follow"), view("--follow --json"));
     let mut round = |port: u16, time: u64| {
