@@ -30,10 +30,10 @@ const ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(GATEWAY), 8449)
 const POLICIES: &str = "/apis/crd.projectcalico.org/v1/globalnetworkpolicies";
 const KEY: &str = "/calico/v1/policy/GlobalNetworkPolicy//db";
 
-struct PolicySite {
-    link: Link,
+pub struct PolicySite {
+    pub link: Link,
     gateway: Gateway,
-    stage: Stage,
+    pub stage: Stage,
 }
 
 impl PolicySite {
@@ -84,7 +84,7 @@ impl PolicySite {
 
 /// Checks the exit code, and returns all that was printed.
 #[track_caller]
-fn printed(output: Output, code: i32) -> String {
+pub fn printed(output: Output, code: i32) -> String {
     let all = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     assert_eq!(output.status.code(), Some(code), "{all}");
     assert!(!all.contains(['\x1b', '\u{202e}']), "{all}");
@@ -221,7 +221,7 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
 }
 
 #[needs::test(install, crds, root)]
-fn a_discarded_edit_leaves_the_last_good_version_and_is_named_until_it_is_taken_back() {
+fn a_discarded_edit_leaves_the_last_good_version_and_is_named_until_it_is_taken_back_and_flows_are_listed() {
     let site = PolicySite::new("cluster");
     let (stage, world) = (&site.stage, &site.stage.world);
     world.suspend_admission();
@@ -242,6 +242,7 @@ fn a_discarded_edit_leaves_the_last_good_version_and_is_named_until_it_is_taken_
     site.pass_on(&write("role == 'db'"), KEY, allowing(5432));
     printed(site.wait(&[]), 0);
     eventually("status no longer names it", || !is_named());
+    crate::flows::an_operator_sees_who_talks_to_whom(&site);
 }
 
 #[needs::test(install, crds, root)]

@@ -4,6 +4,7 @@ mod answers;
 mod changing;
 mod closing;
 mod enrollment;
+mod flows;
 mod groups;
 mod listing;
 mod networks;
