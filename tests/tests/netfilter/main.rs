@@ -2,6 +2,7 @@
 
 mod counting;
 mod felix;
+mod history;
 mod saved;
 mod service;
 mod translations;
