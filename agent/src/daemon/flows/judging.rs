@@ -11,6 +11,7 @@ use serval_calico::PolicyName;
 use serval_explain::{FlowJudge, HostFacts};
 use serval_flows::{Decider, Decision, Flow, FlowKey, PolicyOutcome};
 use serval_history::TextPool;
+use serval_protocol::content::Digest;
 
 use crate::{machine::clock, store::StoreView};
 
@@ -43,9 +44,15 @@ pub struct GivenPolicy {
     pub at: Instant,
 }
 
+/// What tells two stores apart.
+type StoreContent = Option<(Digest, usize)>;
+
 /// A policy, for as long as no change concerns the host.
 struct Revision {
+    /// Its view follows the other changes.
     given: GivenPolicy,
+    /// That of its first view.
+    origin: StoreContent,
     /// The earliest that it can have begun, and the latest that it can have ended.
     from: Instant,
     until: Option<Instant>,
@@ -69,9 +76,8 @@ pub struct ReadingJudge {
 }
 
 impl GivenPolicy {
-    fn has_store_of(&self, other: &Self) -> bool {
-        let content = |given: &Self| given.view.as_ref().map(|view| (view.digest, view.kept.len()));
-        content(self) == content(other)
+    fn content(&self) -> StoreContent {
+        self.view.as_ref().map(|view| (view.digest, view.kept.len()))
     }
 
     fn judge(&self, staged: Option<&[PolicyName]>) -> Option<Arc<FlowJudge>> {
@@ -81,7 +87,7 @@ impl GivenPolicy {
 
 impl Revision {
     fn new(given: GivenPolicy, from: Instant) -> Self {
-        Self { given, from, until: None, judge: None, staged: None, decisions: HashMap::new() }
+        Self { origin: given.content(), given, from, until: None, judge: None, staged: None, decisions: HashMap::new() }
     }
 }
 
@@ -104,10 +110,11 @@ impl ReadingJudge {
     }
 
     pub fn has_store_of(&mut self, given: &GivenPolicy) -> bool {
-        self.latest().given.has_store_of(given)
+        self.latest().given.content() == given.content()
     }
 
     /// Moves on through the `noted` changes of rules to `now`. `version` rises with every change that concerns the host.
+    /// It may lack the latest changes that `now` has, but must have none that `now` lacks.
     pub fn advance(&mut self, noted: impl IntoIterator<Item = GivenPolicy>, now: GivenPolicy, version: Option<u64>) {
         let mut seen = 0;
         for given in noted {
@@ -120,7 +127,7 @@ impl ReadingJudge {
         let (at, since, latest) = (now.at, self.since, self.latest());
         let is_alike =
             latest.given.rule_changes == now.rule_changes && latest.given.view.is_some() == now.view.is_some();
-        let is_same_store = latest.given.has_store_of(&now) || is_alike && changes == Some(0);
+        let is_same_store = latest.origin == now.content() || is_alike && changes == Some(0);
         let network = now.facts.network.clone();
         if is_same_store && (&latest.given.host, &latest.given.facts.failsafes) == (&now.host, &now.facts.failsafes) {
             (latest.given.view, latest.given.rule_changes) = (now.view, now.rule_changes);
@@ -355,7 +362,10 @@ mod tests {
         host.now.view = view("b");
         host.read(200);
         assert!(Arc::ptr_eq(&before, &host.judge.latest_judge(None).unwrap()));
-        (host.now.view, host.version) = (view(""), 1);
+        // The version can be a reading behind the store.
+        host.now.view = view("");
+        host.read(250);
+        host.version = 1;
         assert_eq!(host.read(300), [BY_A, DENIED]);
     }
 }

@@ -70,7 +70,7 @@ impl JudgeSource for ReadingJudge {
 
 impl FlowRecorder {
     pub fn new(state: StateDir, is_on: bool, desk: Arc<FlowDesk>, watch: Option<Arc<PolicyWatch>>) -> Self {
-        let policy = watch.map(|watch| (watch.clone(), ReadingJudge::new(watch.take().1)));
+        let policy = watch.map(|watch| (watch.clone(), ReadingJudge::new(watch.given())));
         let (storage, history) = HistoryStorage::open(state.clone());
         Self {
             state,
@@ -138,8 +138,8 @@ impl FlowRecorder {
         let clock = clock::look();
         self.is_hanging = counts.is_err() && began.elapsed() >= HANGING;
         if let Some((watch, judge)) = &mut self.policy {
+            let version = if is_last { None } else { watch.version(!judge.has_store_of(&watch.given())).await };
             let (noted, now) = watch.take();
-            let version = if is_last { None } else { watch.version(!judge.has_store_of(&now)).await };
             judge.advance(noted, now, version);
         }
         let failure = counts.as_ref().err().map(|error| format!("{error:#}"));

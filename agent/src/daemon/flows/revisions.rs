@@ -54,7 +54,7 @@ impl PolicyWatch {
         std::future::pending().await
     }
 
-    fn given(&self) -> GivenPolicy {
+    pub(super) fn given(&self) -> GivenPolicy {
         let policy = &self.health.agent.policy;
         let (view, rules, rule_changes) = policy.snapshot();
         let mut network = self.health.report().network;

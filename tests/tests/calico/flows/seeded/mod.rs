@@ -227,7 +227,8 @@ impl Trial {
         self.new_flows();
 
         let senders = [SHUNNED.parse().unwrap(), PEER.addresses()[0], STRANGERS[0].addresses()[0]];
-        let connections = senders.map(|ip| Connection::inbound(SocketAddr::new(ip, self.source_ports.next().unwrap()), PORTS[0]));
+        let connections =
+            senders.map(|ip| Connection::inbound(SocketAddr::new(ip, self.source_ports.next().unwrap()), PORTS[0]));
         let echoes = Vec::from_iter(self.network.try_out(&connections).iter().map(|attempt| attempt.has_echo));
         assert_eq!(echoes, [false, true, true]);
         let dropped = &self.new_flows()[&key_of(&connections[0], false)];
@@ -244,7 +245,13 @@ impl Trial {
 
 fn every_connection_appears(version: &'static str, backend: &str) {
     let rounds = Rounds::new(version);
-    rounds.stage.world.apply(vec![object("v1", "Namespace", None, "team", json!({"metadata": {"labels": {"a": "x"}}}))]);
+    rounds.stage.world.apply(vec![object(
+        "v1",
+        "Namespace",
+        None,
+        "team",
+        json!({"metadata": {"labels": {"a": "x"}}}),
+    )]);
     let network = Network::new(version, backend);
     let (pools, _sockets) = network.open_pools();
     network.metal.run(&["join", &rounds.stage.enroll(&[&HOST.name(), "--no-endpoint"])]).unwrap();
@@ -266,9 +273,14 @@ fn every_connection_appears(version: &'static str, backend: &str) {
     println!("Calico {version} on {backend}: {:#?}", trial.tally);
     let count = |kind: &str| trial.tally.get(kind).copied().unwrap_or(0);
     assert!(count("unknown") * 20 < count("allowed") + count("denied"));
-    let traffic = ["IPv4", "IPv6"].map(|version| ["TCP", "UDP", "ICMP"].map(|protocol| format!("{version} {protocol}")));
-    let ways = ["in", "out", "forward", "translated in", "translated forward", "by rule", "by preDNAT"].map(String::from);
-    let both = [&traffic.concat()[..], &ways].concat().into_iter().flat_map(|kind| [format!("allowed {kind}"), format!("denied {kind}")]);
+    let traffic =
+        ["IPv4", "IPv6"].map(|version| ["TCP", "UDP", "ICMP"].map(|protocol| format!("{version} {protocol}")));
+    let ways =
+        ["in", "out", "forward", "translated in", "translated forward", "by rule", "by preDNAT"].map(String::from);
+    let both = [&traffic.concat()[..], &ways]
+        .concat()
+        .into_iter()
+        .flat_map(|kind| [format!("allowed {kind}"), format!("denied {kind}")]);
     let others = ["allowed by failsafe", "allowed by profile", "denied by endOfTier", "passed by a rule"];
     for kind in both.chain(others.map(String::from)) {
         assert!(count(&kind) > 0, "no connection was {kind}");

@@ -94,7 +94,8 @@ impl Connection {
         let ports = if random.usize(..6) == 0 { &PORTS[3..] } else { &PORTS[..3] };
         let to = SocketAddr::new(to[version], if protocol == "ICMP" { 0 } else { *random.choice(ports).unwrap() });
         let is_own = sender == Sender::Host;
-        let rule = translations(version).into_iter().find(|(way, matched, _)| *matched == to && (*way == "out") == is_own);
+        let rule =
+            translations(version).into_iter().find(|(way, matched, _)| *matched == to && (*way == "out") == is_own);
         let (direction, translated) = rule.map_or((direction, None), |(way, _, target)| (way, Some(target)));
         Self { sender, direction, protocol, from: SocketAddr::new(from[version], source_port), to, translated }
     }
@@ -141,7 +142,8 @@ impl Network {
         for (version, tables) in ["iptables", "ip6tables"].into_iter().enumerate() {
             let mut script = format!("{tables}-{backend} -A FORWARD -o docker0 -j ACCEPT");
             for (direction, matched, target) in translations(version) {
-                let (chain, ip, port) = (if direction == "out" { "OUTPUT" } else { "PREROUTING" }, matched.ip(), matched.port());
+                let (chain, ip, port) =
+                    (if direction == "out" { "OUTPUT" } else { "PREROUTING" }, matched.ip(), matched.port());
                 for protocol in ["tcp", "udp"] {
                     script += &format!(
                         "\n{tables}-{backend} -t nat -A {chain} -d {ip} -p {protocol} --dport {port} -j DNAT --to {target}"
@@ -171,8 +173,10 @@ impl Network {
         let (mut connections, mut sockets) = (Vec::new(), Vec::new());
         for (version, is_inbound) in [(0, true), (0, false), (1, true), (1, false)] {
             let [own, other] = [HOST, PEER].map(|place| SocketAddr::new(place.addresses()[version], POOL_PORT));
-            let (sender, direction, to) = if is_inbound { (Sender::Outside, "in", own) } else { (Sender::Host, "out", other) };
-            let listener = self.at(if is_inbound { Sender::Host } else { Sender::Outside }, || TcpListener::bind(to).unwrap());
+            let (sender, direction, to) =
+                if is_inbound { (Sender::Outside, "in", own) } else { (Sender::Host, "out", other) };
+            let listener =
+                self.at(if is_inbound { Sender::Host } else { Sender::Outside }, || TcpListener::bind(to).unwrap());
             for _ in 0..3 {
                 sockets.push(self.at(sender, || TcpStream::connect(to).unwrap()));
                 let (socket, from) = listener.accept().unwrap();

@@ -44,11 +44,13 @@ fn value_of(mut attributes: &[u8], kind: u16) -> &[u8] {
 impl FelixLog {
     /// In the namespace of the calling thread, before Felix takes the groups for itself.
     pub fn open() -> Self {
-        let socket = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(netlink::NETFILTER));
+        let socket =
+            net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(netlink::NETFILTER));
         let socket = socket.unwrap();
         sockopt::set_socket_recv_buffer_size_force(&socket, 32 << 20).unwrap();
         // Binds the group, copies 128 bytes of each packet, and sends each by itself.
-        let settings = [attribute(1, &[1]), attribute(2, &[0, 0, 0, 128, 2, 0]), attribute(5, &1u32.to_be_bytes())].concat();
+        let settings =
+            [attribute(1, &[1]), attribute(2, &[0, 0, 0, 128, 2, 0]), attribute(5, &1u32.to_be_bytes())].concat();
         for group in [1, 2] {
             let length = ((HEADER_BYTES + settings.len()) as u32).to_ne_bytes();
             let [kind, flags] = [CONFIGURE, REQUEST_WITH_ACK].map(u16::to_ne_bytes);
