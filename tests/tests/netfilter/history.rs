@@ -97,11 +97,10 @@ fn the_agent_keeps_judges_and_stores_real_connections_until_the_host_leaves() {
     assert_eq!(fs::metadata(&file).unwrap().mode() & 0o777, 0o600);
     let staged = flows("--staged --outcome allowed --port 5432");
     let shown = ["/count", "/decision/policy", "/staged/policy"];
-    assert_eq!(columns(&staged["flows"], &shown), json!([[3, "db", "shut"]]), "{staged}");
+    assert_eq!(columns(&staged["flows"], &shown), json!([[3, "db", "shut (staged)"]]), "{staged}");
     assert!(staged["hosts"][0]["problem"].as_str().unwrap().contains("no agent runs"));
     assert_eq!(columns(&flows("--listening --port 5432")["listening"], &["/address"]), json!([["192.0.2.1"]]));
-    let unused = ask("flows --unused-rules");
-    assert!(unused.contains("XXX"), "{unused}");
+    assert_eq!(columns(&flows("--unused-rules")["unusedRules"], &["/policy", "/rule"]), json!([["db", 2]]));
 
     // What comes while no agent runs waits in the unit.
     assert!(connect());
