@@ -87,6 +87,8 @@ pub(crate) enum Doubt {
     Interface,
     #[strum(to_string = "two policies have the same order, and Felix's version decides which comes first")]
     Tie,
+    #[strum(to_string = "no rule allows it out, so Felix may hold it to the rules for the host's own traffic")]
+    Held,
     #[strum(
         to_string = "it has three or more long lists of ports and nets, and Felix's rules check only the first two"
     )]

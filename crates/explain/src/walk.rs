@@ -236,19 +236,19 @@ impl<'f> Walk<'f, '_> {
     /// Felix may hold a translated packet that no rule has allowed out to the rules for the host's own traffic. That
     /// depends on whether another program's rule accepts it before the end of the kernel's chain.
     fn maybe_held(&mut self) -> Onward {
-        let (steps, hits) = (self.steps.len(), self.hits.len());
-        let route = std::mem::replace(&mut self.route, PacketPath::Direct);
-        let is_allowed = self.own_traffic().is_ok();
-        self.route = route;
-        self.steps.truncate(steps);
-        self.hits[hits..].iter_mut().for_each(|(_, is_certain)| *is_certain = false);
-        self.enter(PolicyStage::Normal);
-        match is_allowed {
-            true => Ok(()),
-            false => {
-                self.give_up("no rule allows it out, so Felix may hold it to the rules for the host's own traffic")
-            }
+        if self.branches.as_mut().is_some_and(|branches| !branches.assume(Doubt::Held)) {
+            return Ok(());
         }
+        let before = self.steps.len();
+        let route = std::mem::replace(&mut self.route, PacketPath::Direct);
+        let if_held = self.own_traffic();
+        self.route = route;
+        if self.branches.is_some() {
+            return if_held;
+        }
+        self.steps.truncate(before);
+        self.enter(PolicyStage::Normal);
+        if_held.or_else(|_| self.give_up(&Doubt::Held.for_asker()))
     }
 
     fn is_forwarded(&self) -> bool {

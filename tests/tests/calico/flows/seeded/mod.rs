@@ -49,6 +49,10 @@ struct Trial {
     rounds: Rounds,
     /// Each flow's count at the last look.
     counts: BTreeMap<String, u64>,
+    /// The names of the preDNAT policies.
+    early: Vec<String>,
+    /// All that is wrong, so that one run shows a pattern.
+    faults: Vec<String>,
     /// How many connections met each kind of case.
     tally: BTreeMap<String, usize>,
     /// Some of the seeded rules name the first 400.
@@ -139,10 +143,16 @@ impl Trial {
 
     /// Returns once the kernel has the objects, and all that it has counted so far has been read.
     fn enforce(&mut self, objects: Vec<Object>) {
+        let early = objects.iter().filter(|(_, body)| body["spec"]["preDNAT"] == true);
+        self.early = early.map(|(_, body)| text(&body["metadata"]["name"]).to_owned()).collect();
         self.rounds.write(objects);
         self.rounds.settle(slice::from_mut(&mut self.network.metal));
         assert_eq!(self.new_flows(), BTreeMap::new());
         self.network.log.take();
+    }
+
+    fn expect(&mut self, holds: bool, fault: String) {
+        self.faults.extend((!holds).then_some(fault));
     }
 
     fn note(&mut self, kind: impl ToString) {
@@ -168,15 +178,19 @@ impl Trial {
         }
         let (mut flows, logged) = (self.new_flows(), self.network.log.take());
         for (key, made) in by_key {
-            let flow = flows.remove(&key).unwrap_or_else(|| panic!("no flow is {key}: {made:?} {flows:#?}"));
+            let Some(flow) = flows.remove(&key) else {
+                self.faults.push(format!("no flow is {key}: {made:?}"));
+                continue;
+            };
             let retries: u64 = made.iter().map(|(_, attempt)| attempt.most_retries).sum();
             let least = made.len() as u64;
-            assert!((least..=least + retries).contains(&flow["count"].as_u64().unwrap()), "{flow} {made:?}");
+            let is_right = (least..=least + retries).contains(&flow["count"].as_u64().unwrap());
+            self.expect(is_right, format!("the count is wrong: {flow} {made:?}"));
             for (connection, _) in made {
                 self.check(connection, &flow, &prefixes_of(connection, &logged));
             }
         }
-        assert_eq!(flows, BTreeMap::new(), "no connection was made for these");
+        self.faults.extend(flows.values().map(|flow| format!("no connection was made for {flow}")));
     }
 
     fn check(&mut self, connection: &Connection, flow: &Value, prefixes: &[&str]) {
@@ -186,16 +200,16 @@ impl Trial {
         // What a preDNAT policy denies is never translated.
         let is_stopped_early = flow["allowed"] == false && connection.translated.is_some() && translated.is_none();
         let way = if is_stopped_early { ("in", None) } else { (connection.direction, connection.translated) };
-        assert_eq!((text(&flow["direction"]), translated), way, "{context}");
-        assert_eq!(flow["disagrees"], false, "{context}");
+        self.expect((text(&flow["direction"]), translated) == way, format!("the way is wrong: {context}"));
+        self.expect(flow["disagrees"] == false, format!("policy disagrees: {context}"));
 
-        let (decision, felixs) = (&flow["decision"], last_word(prefixes));
+        let (decision, felixs) = (&flow["decision"], last_word(prefixes, &self.early));
         let (outcome, ours) = (text(&decision["outcome"]), decider(decision));
         if outcome == "unknown" {
             let causes = ["a port that is not recorded", "Felix may hold it", "long lists", "the same order"];
-            assert!(causes.iter().any(|cause| ours.contains(cause)), "{context}");
+            self.expect(causes.iter().any(|cause| ours.contains(cause)), format!("it could be known: {context}"));
         } else {
-            assert!(ours.split(", or ").any(|one| one == felixs), "Felix says {felixs}: {context}");
+            self.expect(ours.split(", or ").any(|one| one == felixs), format!("Felix says {felixs}: {context}"));
         }
         let version = if connection.to.is_ipv6() { "IPv6" } else { "IPv4" };
         let translated = if translated.is_some() { "translated " } else { "" };
@@ -203,7 +217,7 @@ impl Trial {
         self.note(format!("{outcome} {version} {}", connection.protocol));
         self.note(format!("{outcome} {translated}{}", way.0));
         self.note(format!("{outcome} by {}", text(&decision["by"])));
-        if felixs.starts_with("mark.early") {
+        if self.early.iter().any(|name| decision["policy"] == **name) {
             self.note(format!("{outcome} by preDNAT"));
         }
         if prefixes.iter().any(|prefix| prefix.starts_with("PP") && prefix.contains("mark.ordinary")) {
@@ -233,7 +247,10 @@ impl Trial {
         assert_eq!(echoes, [false, true, true]);
         let dropped = &self.new_flows()[&key_of(&connections[0], false)];
         assert_eq!(dropped["disagrees"], true, "{dropped}");
-        assert_eq!(decider(&dropped["decision"]), last_word(&prefixes_of(&connections[0], &self.network.log.take())));
+        assert_eq!(
+            decider(&dropped["decision"]),
+            last_word(&prefixes_of(&connections[0], &self.network.log.take()), &[])
+        );
 
         let changed = self.flows(&["--staged"]);
         let staged = |connection| changed.iter().find(|flow| key_of_flow(flow) == key_of(connection, true));
@@ -256,7 +273,15 @@ fn every_connection_appears(version: &'static str, backend: &str) {
     let (pools, _sockets) = network.open_pools();
     network.metal.run(&["join", &rounds.stage.enroll(&[&HOST.name(), "--no-endpoint"])]).unwrap();
     let _agent = network.metal.agent();
-    let mut trial = Trial { network, rounds, counts: BTreeMap::new(), tally: BTreeMap::new(), source_ports: 10_000.. };
+    let mut trial = Trial {
+        network,
+        rounds,
+        counts: BTreeMap::new(),
+        early: Vec::new(),
+        faults: Vec::new(),
+        tally: BTreeMap::new(),
+        source_ports: 10_000..,
+    };
     trial.network.metal.until("the host counts", |metal| metal.report(&["flows", "--json"]).0.contains("wasOpen"));
     trial.check_open(&pools);
 
@@ -267,10 +292,11 @@ fn every_connection_appears(version: &'static str, backend: &str) {
         trial.enforce(objects(&mut cases, &mut random));
         trial.check_round(&mut random);
     }
+    println!("Calico {version} on {backend}: {:?}", trial.tally);
+    assert!(trial.faults.is_empty(), "{}", trial.faults.join("\n"));
     trial.check_open_host();
     assert!(trial.network.metal.sh(&format!("iptables-{backend}-save")).contains("NFLOG"));
 
-    println!("Calico {version} on {backend}: {:#?}", trial.tally);
     let count = |kind: &str| trial.tally.get(kind).copied().unwrap_or(0);
     assert!(count("unknown") * 20 < count("allowed") + count("denied"));
     let traffic =

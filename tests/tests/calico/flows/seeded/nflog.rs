@@ -11,6 +11,8 @@ const REQUEST_WITH_ACK: u16 = 1 | 4;
 const HEADER_BYTES: usize = 16 + 4;
 const PAYLOAD: u16 = 9;
 const PREFIX: u16 = 10;
+/// The agent puts so many rules before those of a preDNAT policy: for DHCP, IPv6's neighbours and SSH.
+const SPARED_RULES: u32 = 11;
 
 pub struct FelixLog(OwnedFd);
 
@@ -78,6 +80,10 @@ impl FelixLog {
                 4 => (ip[9], four(12), four(16), &ip[usize::from(ip[0] & 15) * 4..]),
                 _ => (ip[6], six(8), six(24), &ip[40..]),
             };
+            // Of ICMP, only echo requests are the test's.
+            if [1, 58].contains(&protocol) && ![8, 128].contains(&rest[0]) {
+                continue;
+            }
             let source_port = [6, 17].contains(&protocol).then(|| u16::from_be_bytes([rest[0], rest[1]]));
             let prefix = str::from_utf8(prefix).unwrap().trim_end_matches('\0').to_owned();
             packets.push(LoggedPacket { prefix, from, to, source_port });
@@ -85,8 +91,9 @@ impl FelixLog {
     }
 }
 
-/// The step that has the last word by the prefixes of one connection, as a decision spells it.
-pub fn last_word(prefixes: &[&str]) -> String {
+/// The step that has the last word by the prefixes of one connection, as a decision spells it. `early` names the
+/// preDNAT policies.
+pub fn last_word(prefixes: &[&str], early: &[String]) -> String {
     let first = |action| prefixes.iter().find(|prefix| prefix.starts_with(action));
     let Some(prefix) = first('D').or(first('A')) else { return "unfiltered".to_owned() };
     let (code, name) = prefix.split_once('|').unwrap_or((prefix, ""));
@@ -95,7 +102,10 @@ pub fn last_word(prefixes: &[&str]) -> String {
         ("AP", _, "Serval.essentials") => "failsafe".to_owned(),
         ("AP", _, "Serval.forwarded") => "unfiltered".to_owned(),
         ("DP", _, "Serval.forwarded") => "the host is closed to forwarded traffic".to_owned(),
-        ("AP" | "DP", Ok(rule), policy) => format!("{policy}, {egress}rule {rule}"),
+        ("AP" | "DP", Ok(rule), policy) => {
+            let added = if early.iter().any(|name| name == policy) { SPARED_RULES } else { 0 };
+            format!("{policy}, {egress}rule {}", rule - added)
+        }
         ("DP", Err(_), tier) => format!("end of tier {tier}"),
         (_, Ok(rule), profile) => format!("profile {profile}, rule {rule}"),
         _ => "no policy or profile allows it".to_owned(),
