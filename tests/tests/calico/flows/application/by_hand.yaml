@@ -9,6 +9,7 @@
 - selector: role == 'web'
   ingress:
     - {action: Allow, protocol: TCP, source: {nets: [198.51.100.0/24]}, destination: {ports: [443]}}
+    - {action: Allow, protocol: TCP, source: {selector: app == 'checkout'}, destination: {ports: [443]}}
   egress:
     - {action: Allow, protocol: TCP, destination: {selector: role == 'app', ports: [8080]}}
     - {action: Allow, protocol: TCP, destination: {selector: role == 'db', ports: [6379]}}

@@ -12,13 +12,14 @@ use std::{
 use serde_json::{Value, json};
 use serval_tests::{
     installed::{
+        calico::object,
         stage::{Stage, assert_has},
         world::{items, text},
     },
     network::GATEWAY,
     process::eventually,
 };
-use traffic::{AUDIT, HOSTS, MONITOR, STRANGER, Shop, addresses};
+use traffic::{AUDIT, HOSTS, MONITOR, POD, STRANGER, Shop, addresses};
 
 use crate::{
     guide::{blocks, follow},
@@ -52,6 +53,14 @@ fn recommended_policies_keep_the_application_and_stop_the_scanners(version: &'st
     stage.declare(site::ADDRESS);
     let gateway = site::gateway(&stage, site::ADDRESS);
     stage.world.run_pods("serval", GATEWAY);
+    let labels = json!({"app": "checkout", "pod-template-hash": "5d9f"});
+    let metadata = json!({"labels": labels, "annotations": {"cni.projectcalico.org/podIPs": format!("{POD}/32")}});
+    let pod = json!({"metadata": metadata, "spec": {"nodeName": "node", "containers": [{"name": "c", "image": "c"}]}});
+    stage.world.apply(vec![
+        object("v1", "Namespace", None, "shop", json!({})),
+        object("v1", "ServiceAccount", Some("shop"), "default", json!({})),
+        object("v1", "Pod", Some("shop"), "checkout-5d9f-x", pod),
+    ]);
     let shop = Shop::new();
     let mut hosts = Vec::from_iter(HOSTS.iter().enumerate().map(|(host, name)| {
         let [four, six] = addresses(host).map(|address| format!("--address={address}"));
@@ -79,6 +88,7 @@ fn recommended_policies_keep_the_application_and_stop_the_scanners(version: &'st
     assert_eq!((&of("192.0.2.13", 9100)["count"], &of("192.0.2.13", 9100)["allowed"]), (&json!(5), &json!(true)));
     assert_eq!((text(&of("192.0.2.11", 5432)["to"]), &of(STRANGER, 2375)["count"]), ("192.0.2.12", &json!(1)));
 
+    shop.scan_widely();
     assert_has(&step(&stage, "Recommend")[0], "5 hosts answered");
     let file = |name: &str| stage.world.cluster.dir().join(name);
     let recommended = fs::read_to_string(file("policies.yaml")).unwrap();
@@ -93,13 +103,17 @@ fn recommended_policies_keep_the_application_and_stop_the_scanners(version: &'st
     let [rules, by_hand] =
         [&*recommended, include_str!("by_hand.yaml")].map(|yaml| yaml.matches("action: Allow").count());
     println!("{rules} rules, against {by_hand} by hand");
-    assert!(rules <= 2 * by_hand);
+    assert!(rules <= 2 * by_hand && !without_comments(&recommended).concat().contains("19999"));
+    assert!(recommended.contains("app == 'checkout'") && !recommended.contains(POD));
     assert_eq!(stage.ctl(&["recommend", "-l", "env=prod"]), recommended);
+    let as_json: Value = stage.ctl(&["recommend", "db-1", "--json"]).parse().unwrap();
+    assert_eq!(as_json["items"][0]["metadata"]["name"], "default.recommended-db");
 
     step(&stage, "Preview");
     let is_probe = |flow: &Value| {
         let [audit, monitor] = [AUDIT, MONITOR].map(|host| addresses(host)[0].to_string());
-        [STRANGER, &audit, &monitor].contains(&text(&flow["from"])) && flow["protocol"] == "TCP" && flow["count"] == 1
+        let is_once = flow["count"] == 1 || flow["breadth"] == "scan";
+        [STRANGER, &audit, &monitor].contains(&text(&flow["from"])) && flow["protocol"] == "TCP" && is_once
     };
     let cut = flows(&stage, &["--staged"]);
     assert!(cut.iter().any(|flow| flow["port"] == 2375));

@@ -25,6 +25,8 @@ pub const MONITOR: usize = 3;
 pub const AUDIT: usize = 4;
 /// A scanner that is no host of the fleet.
 pub const STRANGER: &str = "203.0.113.66";
+/// A pod of the cluster, whose traffic is not masqueraded.
+pub const POD: &str = "10.1.0.7";
 /// It serves DNS and NTP, and is not the hosts' own resolver.
 const UTILITIES: &str = "203.0.113.53";
 /// Both 6379 and 5432 have only connections from before counting began. Nothing but a scan ever goes to 2375.
@@ -100,7 +102,9 @@ impl Shop {
     /// With its pools open, and no firewall but Docker's.
     pub fn new() -> Self {
         sh("ip link set bridge0 address 02:00:00:00:00:01; ip route add local 198.51.100.0/24 dev lo");
-        sh(&format!("ip address add {STRANGER} dev lo; ip address add {UTILITIES} dev lo"));
+        sh(&format!(
+            "ip address add {STRANGER} dev lo; ip address add {UTILITIES} dev lo; ip address add {POD} dev lo"
+        ));
         for socket in [53, 123].map(|port| UdpSocket::bind((UTILITIES, port)).unwrap()) {
             thread::spawn(move || {
                 while let Ok((_, sender)) = socket.recv_from(&mut [0]) {
@@ -144,6 +148,7 @@ impl Shop {
         for client in 16..32 {
             assert!(calls(Some(&format!("198.51.100.{client}")), at(WEB, 443)), "a customer");
         }
+        assert!(calls(Some(POD), at(WEB, 443)), "the pod");
         assert!(self.reaches_the_container(), "the published port");
         assert!(self.container.inside(|| asks(53)), "the container's DNS");
         for (host, machine) in self.machines.iter().enumerate() {
@@ -162,6 +167,13 @@ impl Shop {
             assert_eq!(self.syslog.recv_timeout(PATIENCE), Ok(addresses(host)[0]), "syslog");
         }
         assert!(self.machines[MONITOR].inside(|| calls(None, SocketAddr::new(addresses(DB)[1], 9187))), "IPv6");
+    }
+
+    /// The stranger and the monitoring host try more ports of the database than a kernel counts one by one.
+    pub fn scan_widely(&self) {
+        self.machines[DB].inside(|| echo(&[19_999]));
+        let open = |from| (10_000..20_000).filter(|port| connect(from, at(DB, *port), PATIENCE).is_ok()).count();
+        assert_eq!([open(Some(STRANGER)), self.machines[MONITOR].inside(|| open(None))], [1, 1]);
     }
 
     /// What the stranger, the auditing host and the monitoring host each find open.
