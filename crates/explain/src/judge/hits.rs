@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serval_calico::{Direction, Protocol};
-use serval_flows::{Flow, FlowDirection, FlowKey, RuleHits, RulePlace};
+use serval_flows::{Flow, FlowBreadth, FlowDirection, FlowKey, RuleHits, RulePlace};
 
 use super::{
     decider::rule_place,
@@ -66,7 +66,8 @@ impl<'f> RuleTable<'f> {
     /// A rule is hit if it matches on every way that the flow may take.
     ///
     /// It is uncertain if it matches on some way that ends as the kernel's did. So a scan that was denied leaves no
-    /// doubt about the rules that allow some of its ports.
+    /// doubt about the rules that allow some of its ports. One that was let in leaves none at all, since each port that it
+    /// found open is a flow of its own.
     fn replay(&mut self, firewalls: &HostFirewalls, key: &FlowKey, count: u64) {
         let ends = firewalls.ends(key);
         let seen = if key.allowed { Verdict::Allowed } else { Verdict::Denied };
@@ -90,7 +91,8 @@ impl<'f> RuleTable<'f> {
         if is_lost {
             doubtful.extend(self.within_reach(key, &ends));
         }
-        for row in doubtful.into_iter().filter(|row| !on_all.contains(row)) {
+        let is_in_vain = key.allowed && key.breadth == FlowBreadth::Scan;
+        for row in doubtful.into_iter().filter(|row| !is_in_vain && !on_all.contains(row)) {
             self.rows[row].0.is_uncertain = true;
         }
         for row in on_all {
