@@ -22,6 +22,8 @@ const BYTES_PER_SECOND: usize = 200;
 pub struct HistoryStorage {
     state: StateDir,
     due: Instant,
+    /// When this process began the history, if it did. No pause is longer than its age, so a crash leaves half of it.
+    begun: Option<Instant>,
     /// Whether the history has a reading that the file lacks.
     pub is_behind: bool,
     /// Why the last write failed.
@@ -43,7 +45,11 @@ impl HistoryStorage {
                 (FlowHistory::replacing(why), Duration::ZERO)
             }
         };
-        (Self { state, due: Instant::now() + pause, is_behind: false, failure: None }, history)
+        let now = Instant::now();
+        (
+            Self { state, due: now + pause, begun: pause.is_zero().then_some(now), is_behind: false, failure: None },
+            history,
+        )
     }
 
     pub fn write_if_due(&mut self, history: &FlowHistory, is_last: bool) {
@@ -52,7 +58,8 @@ impl HistoryStorage {
         }
         let written = history::write(&self.state, history);
         let pause = Duration::from_secs(written.as_ref().map_or(0, |bytes| bytes / BYTES_PER_SECOND) as u64);
-        self.due = Instant::now() + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        let age = self.begun.map_or(Duration::MAX, |begun| begun.elapsed());
+        self.due = Instant::now() + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE).min(age);
         self.is_behind = written.is_err();
         match (&written, &self.failure) {
             (Ok(bytes), _) => debug!(bytes, "wrote the history of flows"),
