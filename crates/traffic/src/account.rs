@@ -15,12 +15,17 @@ const MAX_SENTENCES: usize = 5;
 const MAX_CAUSE_CHARS: usize = 400;
 const MAX_GAPS: usize = 256;
 
+const NO_ANSWER: &str = "No answer from";
+const MAY_LACK: &str = "Flows may be missing on";
+
 /// What every answer says beside its content. Its sentences hold hosts' text, so a caller must escape them, as
 /// [`wrapped`](crate::wrapped) does.
 #[derive(Debug, Default)]
 pub struct SurveyAccount {
     asked: BTreeMap<String, AskedHost>,
     unasked: usize,
+    /// The question is only about this many seconds before now.
+    pub(crate) window: Option<u64>,
 }
 
 #[derive(Debug, Default)]
@@ -44,6 +49,10 @@ fn cause(text: &str) -> String {
 
 fn gap_seconds(coverage: &HistoryCoverage) -> u64 {
     coverage.gaps.iter().fold(0, |sum, (start, end)| end.saturating_sub(*start).saturating_add(sum))
+}
+
+fn problem(coverage: &HistoryCoverage) -> Option<&str> {
+    coverage.problem.as_deref().or(coverage.since.is_none().then_some("nothing has been counted yet"))
 }
 
 /// For how many seconds a host has counted, without its gaps. `None` if it never has.
@@ -101,9 +110,24 @@ impl SurveyAccount {
         each().min().zip(each().max())
     }
 
-    /// Whether every host answered, and none has a gap, a loss or a problem.
+    /// Whether every host answered, and none has a problem, or a gap or a loss in the time that was asked about.
     pub fn is_complete(&self) -> bool {
-        self.warnings(1).is_empty()
+        self.unanswered().chain(self.shortfalls()).next().is_none()
+    }
+
+    /// The answers that may lack flows of the time that was asked about, each with one cause.
+    fn shortfalls(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.answered().filter_map(|(host, coverage)| {
+            let matters = |time: u64| self.window.is_none_or(|window| coverage.now.saturating_sub(time) <= window);
+            let gap = coverage.gaps.iter().any(|(_, end)| matters(*end)).then_some("counting was interrupted");
+            let loss = coverage.lost > 0 && coverage.last_loss.is_none_or(matters);
+            Some((host, problem(coverage).or(gap).or(loss.then_some("there was no room for some connections"))?))
+        })
+    }
+
+    /// As [`Self::warnings`], but with no figures, so they stay the same for as long as their causes last.
+    pub(crate) fn lasting_warnings(&self, most: usize) -> Vec<String> {
+        [by_cause(NO_ANSWER, self.unanswered(), most), by_cause(MAY_LACK, self.shortfalls(), most)].concat()
     }
 
     /// One sentence on how many hosts answered, and for how long they have counted.
@@ -120,12 +144,9 @@ impl SurveyAccount {
     }
 
     /// Sentences on the hosts that did not answer, do not count, or have gaps or losses. Each names up to `most` hosts,
-    /// usually [`MAX_NAMED_HOSTS`]. They give no ages, so they stay the same while nothing happens.
+    /// usually [`MAX_NAMED_HOSTS`].
     pub fn warnings(&self, most: usize) -> Vec<String> {
-        let problems = self.answered().filter_map(|(host, coverage)| {
-            let never = coverage.since.is_none().then_some("nothing has been counted yet");
-            Some((host, coverage.problem.as_deref().or(never)?))
-        });
+        let problems = self.answered().filter_map(|(host, coverage)| Some((host, problem(coverage)?)));
         let gaps = self.answered().filter_map(|(host, coverage)| {
             let (seconds, end) = (gap_seconds(coverage), timestamp(coverage.gaps.last()?.1));
             let gaps = counted(coverage.gaps.len(), "gap");
@@ -136,8 +157,8 @@ impl SurveyAccount {
             (coverage.lost, host, format!("no room for {} of its connections{last}", amount(coverage.lost)))
         });
         [
-            by_cause("No answer from", self.unanswered(), most),
-            by_cause("Flows may be missing on", problems, most),
+            by_cause(NO_ANSWER, self.unanswered(), most),
+            by_cause(MAY_LACK, problems, most),
             by_size("Gap in the history of", gaps, most),
             by_size("Overflow on", losses, most),
         ]

@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use serval_calico::Protocol;
 use serval_flows::{Decision, Flow, FlowBreadth, FlowDirection, PolicyOutcome};
 
+use crate::account::SurveyAccount;
+
 /// The first four are about staged policies, the gravest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum FlowFate {
@@ -85,7 +87,7 @@ impl StagedEffects {
         }
     }
 
-    pub fn conclusion(&self, has_nothing_staged: bool, is_filtered: bool, is_complete: bool) -> String {
+    pub fn conclusion(&self, has_nothing_staged: bool, is_filtered: bool, account: &SurveyAccount) -> String {
         let has = |fate| self.0.contains(&fate);
         let connection = if is_filtered { "matching connection" } else { "recorded connection" };
         let mut text = match self.0.first() {
@@ -99,7 +101,11 @@ impl StagedEffects {
             (has(FlowFate::Doubtful), " Some connections cannot be judged."),
             (has(FlowFate::WouldAllow), " They would allow connections that are denied today."),
             (has(FlowFate::WouldDeny), " They would deny attempts that nothing answered."),
-            (!is_complete, " Connections that are missing from this answer, for the causes below, were not judged."),
+            (account.unasked() > 0, " What they would do on hosts that were not asked was not judged."),
+            (
+                !account.is_complete(),
+                " Connections that are missing from this answer, for the causes below, were not judged.",
+            ),
         ];
         text.extend(more.into_iter().filter_map(|(applies, sentence)| applies.then_some(sentence)));
         text

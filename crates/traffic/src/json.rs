@@ -15,7 +15,7 @@ use crate::{
     fold::{FlowLine, NamedFlow},
     parties::{FlowEnd, PartyBook},
     wording::{rule_text, services_text},
-    words::timestamp,
+    words::{clipped, timestamp},
 };
 
 /// A list of up to this size is held back, and comes in the order of the hosts' names. That is some 75,000 flows.
@@ -113,7 +113,7 @@ impl<'a> JsonFields<'a> {
     fn text(&mut self, key: &str, value: &str) {
         let out = self.key(key);
         out.push('"');
-        push_escaped(out, value, |byte| (b' '..=b'~').contains(&byte) && byte != b'"' && byte != b'\\');
+        push_escaped(out, &clipped(value), |byte| (b' '..=b'~').contains(&byte) && byte != b'"' && byte != b'\\');
         out.push('"');
     }
 

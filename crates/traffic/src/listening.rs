@@ -56,9 +56,13 @@ impl ListeningTable {
         rows
     }
 
+    fn remark(&self) -> Option<String> {
+        self.is_cut.then(|| "There are too many to keep the highest ports. Ask fewer hosts.".to_owned())
+    }
+
     pub fn text(&self, parties: &PartyBook, is_whole: bool) -> (String, Vec<String>) {
         let mut rows = self.in_order(parties);
-        let mut sentences = Vec::from_iter(rows.is_empty().then(|| "No port listens.".to_owned()));
+        let mut sentences = Vec::from_iter(rows.is_empty().then(|| "No listening port was reported.".to_owned()));
         if !is_whole && rows.len() > MAX_LINES {
             // The ports that most of a group has, and then the lowest.
             let mut ranked = Vec::from_iter(rows.into_iter().enumerate());
@@ -68,8 +72,7 @@ impl ListeningTable {
             rows = ranked.into_iter().map(|(_, row)| row).collect();
             sentences.push(format!("The table leaves out {rest}. Add --port, or give --all."));
         }
-        sentences
-            .extend(self.is_cut.then(|| "There are too many to keep the highest ports. Ask fewer hosts.".to_owned()));
+        sentences.extend(self.remark());
         let cells = |(key, hosts): (&ListeningKey, &RoaringBitmap)| {
             let FlowOwner { unit, user } = key.owner.as_deref().cloned().unwrap_or_default();
             let address = key.address.map_or("its own".to_owned(), |address| address.to_string());
@@ -80,7 +83,7 @@ impl ListeningTable {
         (table.text(is_whole), sentences)
     }
 
-    pub fn json(&self, parties: &PartyBook) -> Value {
+    pub fn json(&self, parties: &PartyBook) -> [(&'static str, Value); 2] {
         let row = |(key, hosts): (&ListeningKey, &RoaringBitmap)| {
             let FlowOwner { unit, user } = key.owner.as_deref().cloned().unwrap_or_default();
             json!({
@@ -93,6 +96,6 @@ impl ListeningTable {
                 "user": user,
             })
         };
-        self.in_order(parties).into_iter().map(row).collect()
+        [("groups", self.in_order(parties).into_iter().map(row).collect()), ("notes", Value::from_iter(self.remark()))]
     }
 }

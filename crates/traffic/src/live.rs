@@ -16,7 +16,7 @@ use crate::{
 /// The pause between two rounds of `--follow`.
 pub const FOLLOW_INTERVAL: Duration = Duration::from_secs(2);
 /// What a host's answer reaches back.
-const LIVE_SECONDS: u64 = 60;
+pub(crate) const LIVE_SECONDS: u64 = 60;
 /// Above one for each second of that.
 const MAX_READINGS: usize = 128;
 
@@ -48,7 +48,10 @@ impl SeenReadings {
         let mut missed = Vec::new();
         for (host, coverage) in account.answered() {
             let readings = self.0.entry(host.to_owned()).or_default();
-            readings.earlier = mem::take(&mut readings.this_round);
+            // An agent that cannot answer just now sends no flows, and has the same readings next time.
+            if !readings.this_round.is_empty() {
+                readings.earlier = mem::take(&mut readings.this_round);
+            }
             let before = readings.answered_at.replace(coverage.now);
             missed.extend(before.filter(|before| coverage.now.saturating_sub(*before) > LIVE_SECONDS).map(|_| host));
         }

@@ -27,7 +27,7 @@ fn is_vain(protocol: Protocol, fate: FlowFate) -> bool {
     fate.led_nowhere() && (fate != FlowFate::Silent || protocol == Protocol::TCP)
 }
 
-/// Gives all flows of a scan on this page the same key. A port that the source has ever reached is left alone.
+/// Gives all flows of a scan on this page the same key. A port that the source has also reached is left alone.
 pub(crate) fn mark(flows: &mut [NamedFlow]) {
     let pair = |key: &FlowKey| (key.direction, key.protocol, key.from, key.to);
     let mut tried = HashMap::<_, Vec<usize>>::new();
@@ -92,14 +92,15 @@ pub(crate) fn take_lines(rows: &mut Vec<FoldRow>, per_target: bool) -> Vec<FlowL
     scans.into_iter().filter_map(|((source, _), rows)| line(source, rows)).collect()
 }
 
-/// The scanner and its targets may all have reported it, so the line is by those who counted most.
+/// The scanner and its targets may all have reported it, so each target's part is by those who counted most.
 fn line(source: FlowEnd, mut rows: Vec<FoldRow>) -> Option<FlowLine> {
-    let total = |rows: &[FoldRow], counts: &dyn Fn(&FoldKey) -> bool| -> u64 {
-        rows.iter().filter(|(key, _)| counts(key)).fold(0, |total, (_, sum)| sum.count.saturating_add(total))
-    };
-    let witnesses = BTreeSet::from_iter(rows.iter().map(|(key, _)| key.witness));
-    let best = witnesses.into_iter().max_by_key(|witness| total(&rows, &|key| key.witness == *witness))?;
-    rows.retain(|(key, _)| key.witness == best);
+    let mut totals = HashMap::<_, BTreeMap<_, u64>>::new();
+    for (key, sum) in &rows {
+        let total = totals.entry(key.ends[1]).or_default().entry(key.witness).or_default();
+        *total = total.saturating_add(sum.count);
+    }
+    let best = |target| totals[&target].iter().max_by_key(|(_, total)| **total).map(|(witness, _)| *witness);
+    rows.retain(|(key, _)| Some(key.witness) == best(key.ends[1]));
     let fate = rows.iter().map(|(key, _)| key.fate).min()?;
     let matching = rows.iter().filter(|(key, _)| key.fate == fate);
     let matching = matching.fold(0, |total, (_, sum)| sum.matching.saturating_add(total));

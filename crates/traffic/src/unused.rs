@@ -66,6 +66,10 @@ impl RuleUsage {
         self.rules.iter().filter(move |(_, record)| record.evidence == evidence)
     }
 
+    fn remark(&self) -> Option<String> {
+        self.is_cut.then(|| format!("Only the first {} were kept. Ask fewer hosts.", counted(MAX_ROWS, "rule")))
+    }
+
     pub fn text(&self, account: &SurveyAccount, is_whole: bool) -> (String, Vec<String>) {
         let cells = |(place, record): (&RulePlace, &RuleAcrossHosts)| {
             [
@@ -82,13 +86,12 @@ impl RuleUsage {
         let [unused, uncertain] = [RuleNeed::Unused, RuleNeed::Uncertain].map(|it| self.with(it).count());
         let rules = counted(self.rules.len(), "rule");
         let mut sentences = vec![match unused {
-            _ if self.rules.is_empty() => "No rule applies to the hosts that answered.".to_owned(),
+            _ if self.rules.is_empty() => "No host reported a rule.".to_owned(),
             0 => format!("Of {rules}, none is known to be unused."),
             _ => format!("Of {rules}, {} matched no recorded connection.", amount(unused as u64)),
         }];
         let caveats = [
             (uncertain > 0, format!("For {}, that cannot be told. --json names them.", counted(uncertain, "rule"))),
-            (self.is_cut, format!("Only the first {rules} were kept. Ask fewer hosts.")),
             (
                 unused > 0 && account.unasked() > 0,
                 format!("The fleet has {} more, which may use these rules.", counted(account.unasked(), "host")),
@@ -100,10 +103,11 @@ impl RuleUsage {
             ),
         ];
         sentences.extend(caveats.into_iter().filter_map(|(applies, sentence)| applies.then_some(sentence)));
+        sentences.extend(self.remark());
         (table, sentences)
     }
 
-    pub fn json(&self) -> [(&'static str, Value); 2] {
+    pub fn json(&self) -> [(&'static str, Value); 3] {
         let rule = |(place, record): (&RulePlace, &RuleAcrossHosts)| {
             json!({
                 "tier": place.tier,
@@ -115,7 +119,10 @@ impl RuleUsage {
                 "countedSeconds": {"shortest": record.watched.0, "longest": record.watched.1},
             })
         };
-        [("unusedRules", RuleNeed::Unused), ("uncertainRules", RuleNeed::Uncertain)]
-            .map(|(name, evidence)| (name, self.with(evidence).map(rule).collect()))
+        [
+            ("unusedRules", self.with(RuleNeed::Unused).map(rule).collect()),
+            ("uncertainRules", self.with(RuleNeed::Uncertain).map(rule).collect()),
+            ("notes", Value::from_iter(self.remark())),
+        ]
     }
 }

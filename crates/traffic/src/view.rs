@@ -16,7 +16,7 @@ use crate::{
     json::{self, JsonList},
     lines::{self, Shortening},
     listening::ListeningTable,
-    live::SeenReadings,
+    live::{LIVE_SECONDS, SeenReadings},
     map,
     parties::PartyBook,
     scans,
@@ -116,6 +116,11 @@ impl FlowView {
         self.round.account.note(&event);
         match event {
             SurveyEvent::Fleet(hosts) => {
+                self.round.account.window = match self.query.topic {
+                    FlowTopic::Live => Some(LIVE_SECONDS),
+                    FlowTopic::Listening => Some(0),
+                    _ => self.query.filter.since,
+                };
                 self.round.parties = PartyBook::new(&hosts, self.args.group_by.as_deref());
                 let grain = if self.args.group_by.is_some() { FoldGrain::Roles } else { FoldGrain::Peers };
                 self.round.fold = FlowFold::new(grain, self.args.all);
@@ -146,11 +151,6 @@ impl FlowView {
         match self.query.topic {
             FlowTopic::Rules => rules.add(coverage, page.rules),
             FlowTopic::Listening => {
-                let FlowFilter { protocol, ports, .. } = &self.query.filter;
-                page.listening.retain(|it| {
-                    protocol.is_none_or(|protocol| protocol == it.protocol.0)
-                        && (ports.is_empty() || ports.iter().any(|(first, last)| (first..=last).contains(&&it.port)))
-                });
                 for port in page.listening {
                     match lists_each {
                         true => json::listening_port(&mut items, host, &port),
@@ -189,10 +189,10 @@ impl FlowView {
     pub fn finish(&mut self) -> FlowPrintout {
         let mut round = mem::take(&mut self.round);
         let most = if self.args.all { usize::MAX } else { MAX_NAMED_HOSTS };
-        let warnings = round.account.warnings(most);
         let has_answer = round.account.answered().next().is_some();
         let outcome = if has_answer { Ok(()) } else { Err(anyhow!("no host answered")) };
         if self.args.follow {
+            let warnings = round.account.lasting_warnings(most);
             return self.finish_round(round, warnings, outcome);
         }
         let map =
@@ -210,7 +210,7 @@ impl FlowView {
             let (table, mut sentences) = if has_answer { self.text(&round) } else { Default::default() };
             sentences.extend(round.parties.remark());
             sentences.push(round.account.summary());
-            sentences.extend(warnings);
+            sentences.extend(round.account.warnings(most));
             let gap = if table.is_empty() { "" } else { "\n" };
             format!("{table}{gap}{}", paragraphs(&sentences))
         };
@@ -230,7 +230,7 @@ impl FlowView {
         match self.query.topic {
             FlowTopic::Rules => fields.extend(round.rules.json()),
             _ if self.lists_each() => {}
-            FlowTopic::Listening => fields.extend([("groups", round.listening.json(&round.parties))]),
+            FlowTopic::Listening => fields.extend(round.listening.json(&round.parties)),
             _ => {
                 let (lines, remarks) = lines::of(&round.fold, &round.parties, self.shortening());
                 let groups = lines.iter().map(|line| json::line(&round.parties, line));
@@ -251,7 +251,7 @@ impl FlowView {
                 let (lines, remarks) = lines::of(fold, parties, self.shortening());
                 let is_filtered = self.query.filter != FlowFilter::default();
                 let conclusion = match (self.args.staged, &lines[..]) {
-                    (true, _) => Some(effects.conclusion(self.has_nothing_staged, is_filtered, account.is_complete())),
+                    (true, _) => Some(effects.conclusion(self.has_nothing_staged, is_filtered, account)),
                     (_, []) if is_filtered => Some("No flow matches.".to_owned()),
                     (_, []) => Some("No flows.".to_owned()),
                     _ => None,

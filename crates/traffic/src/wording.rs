@@ -11,7 +11,7 @@ use crate::{
     fold::{FlowLine, FlowService, FlowSum, FlowWitness},
     parties::PartyBook,
     table::{TextTable, padded},
-    words::{COLUMNS, amount, shortened, span, timestamp},
+    words::{COLUMNS, amount, clipped, shortened, span, timestamp},
 };
 
 /// A cell with several ports ends with how many more there are.
@@ -68,7 +68,9 @@ fn outcome_text(FlowLine { fate, sum, .. }: &FlowLine) -> String {
 }
 
 pub(crate) fn rule_text(parties: &PartyBook, FlowSum { ruling, has_other_rules, .. }: &FlowSum) -> String {
-    let Some(decision) = &ruling.decision else { return String::new() };
+    // Only this tells a reader whose word a flow between two others is.
+    let router = (ruling.witness == FlowWitness::Router).then(|| format!("at {}", parties.party(ruling.reporter).name));
+    let Some(decision) = &ruling.decision else { return router.unwrap_or_default() };
     let egress = if ruling.witness == FlowWitness::Sender { "egress: " } else { "" };
     let step = match &decision.decider {
         Decider::Rule(place) => place.to_string(),
@@ -82,15 +84,14 @@ pub(crate) fn rule_text(parties: &PartyBook, FlowSum { ruling, has_other_rules, 
         PolicyOutcome::Denied if ruling.disagrees => "policy denies: ",
         _ => "",
     };
-    let router =
-        (ruling.witness == FlowWitness::Router).then(|| format!(" at {}", parties.party(ruling.reporter).name));
-    format!("{lead}{step}{}{}", router.unwrap_or_default(), if *has_other_rules { " +" } else { "" })
+    let router = router.map(|router| format!(" {router}")).unwrap_or_default();
+    format!("{lead}{}{router}{}", clipped(&step), if *has_other_rules { " +" } else { "" })
 }
 
 /// The unit, or else the user.
 fn owner_text(FlowOwner { unit, user }: &FlowOwner) -> Option<String> {
-    let unit = unit.as_ref().map(|unit| unit.trim_end_matches(".service").to_owned());
-    unit.or_else(|| user.as_ref().map(|user| format!("user {user}")))
+    let unit = unit.as_ref().map(|unit| clipped(unit.trim_end_matches(".service")).into_owned());
+    unit.or_else(|| user.as_ref().map(|user| format!("user {}", clipped(user))))
 }
 
 /// The sender's and the receiver's, with an arrow that says which is which.

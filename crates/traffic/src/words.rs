@@ -1,6 +1,7 @@
 //! Numbers, times and names as a person reads them.
 
 use std::{
+    borrow::Cow,
     fmt::Display,
     time::{Duration, UNIX_EPOCH},
 };
@@ -12,6 +13,16 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 pub(crate) const COLUMNS: usize = 120;
 /// The end of the year 9999, after which RFC 3339 has no spelling.
 const LAST_SECOND: u64 = 253_402_300_799;
+/// Above any name of a policy, with its kind and its namespace.
+const MAX_CLAIM_BYTES: usize = 512;
+
+/// A host's text, cut to a length that may be repeated. A page has a text once, however many flows refer to it.
+pub(crate) fn clipped(text: &str) -> Cow<'_, str> {
+    match text.len() {
+        ..=MAX_CLAIM_BYTES => text.into(),
+        _ => format!("{}…", &text[..text.floor_char_boundary(MAX_CLAIM_BYTES)]).into(),
+    }
+}
 
 /// Seconds in their largest unit, such as `40s` or `3d`, rounded down.
 pub fn span(seconds: u64) -> String {

@@ -49,3 +49,14 @@ fn long_json_is_passed_on_as_it_comes_and_is_no_document_until_its_end() {
     let whole: Value = serde_json::from_str(&(begun + &list.close(Some("flows"), &json!({"complete": true})))).unwrap();
     assert_eq!(whole, json!({"flows": vec!["x"; 40], "complete": true}));
 }
+
+#[test]
+fn an_answer_is_complete_if_no_gap_or_loss_is_in_its_time() {
+    let mut site = TestFleet::new(&[("db", 1)]);
+    let complete =
+        |site: &TestFleet| ["", "--since 3h", "--since 1h", "--listening"].map(|it| site.json(it)["complete"] == true);
+    site.coverage("db-1").gaps = vec![(NOW - DAY, NOW - 7200)];
+    assert_eq!(complete(&site), [false, false, true, true]);
+    (site.coverage("db-1").lost, site.coverage("db-1").last_loss) = (1, Some(NOW - 60));
+    assert_eq!(complete(&site), [false, false, false, true]);
+}

@@ -284,3 +284,16 @@ fn no_claim_of_a_host_is_more_than_text_or_makes_an_answer_fail() {
     let map = site.printout("--map m").map.unwrap();
     assert!(map.contains("&lt;script&gt;]]&gt;&amp;") && !map.contains("<script") && !map.contains("]]>"));
 }
+
+#[test]
+fn a_long_text_that_many_flows_share_is_not_repeated_in_full() {
+    let mut site = TestFleet::new(&[("db", 1)]);
+    let long = "x".repeat(10_000);
+    for port in 0..10 {
+        let flow = site.report("db-1", ["192.0.2.7", "db-1"], port, 1);
+        (flow.owner, flow.decision) = (unit(&long), rule(PolicyOutcome::Allowed, &long, 1));
+    }
+    for flags in ["--all", "--json", "--json --group-by role", "--follow --all"] {
+        assert!(site.printout(flags).output.len() < 2 * long.len(), "{flags}");
+    }
+}

@@ -88,6 +88,24 @@ fn a_scan_is_one_line_and_hides_no_denial_of_what_was_in_use() {
 }
 
 #[test]
+fn a_scan_has_all_of_its_targets_whoever_saw_each() {
+    let mut site = TestFleet::new(&[("db", 1), ("router", 1)]);
+    for port in 1..=20 {
+        site.report("router-1", ["192.0.2.7", "db-1"], port, 1).tally.answered = 0;
+        deny(site.report("db-1", ["192.0.2.7", "db-1"], port, 1));
+        deny(site.report("router-1", ["192.0.2.7", "172.17.0.2"], port, 2));
+    }
+    assert_says(&site.text(""), "192.0.2.7 2 targets scan TCP 1-20 denied 60 ");
+}
+
+#[test]
+fn a_flow_between_others_names_the_host_that_claims_it() {
+    let mut site = TestFleet::new(&[("db", 1), ("router", 1), ("web", 1)]);
+    site.report("router-1", ["web-1", "db-1"], 22, 1).decision = None;
+    assert_eq!(rows(&site.text("")), ["web-1 db-1 TCP 22 answered 1 5s at router-1"]);
+}
+
+#[test]
 fn a_fleet_is_grouped_by_role_and_a_crowd_of_addresses_is_joined() {
     let mut site = TestFleet::new(&[("db", 2), ("web", 50)]);
     for number in 1..=50 {

@@ -33,6 +33,11 @@ fn staged_changes_tell_what_is_in_use_from_what_led_nowhere() {
     assert_eq!(rows(&site.text("--staged")), expected);
     assert_says(&site.text("--staged"), "would cut connections that were in use.");
     assert_eq!(site.json("--staged")["flows"][3]["change"], "would cut");
+
+    let mut part = TestFleet::new(&[("db", 2)]);
+    part.fleet[1].1 = false;
+    part.answers.remove("db-2");
+    assert_says(&part.text("--staged"), "on hosts that were not asked was not judged.");
 }
 
 #[test]
@@ -68,18 +73,27 @@ fn a_rule_is_unused_only_if_no_host_has_a_hit_or_a_doubt() {
 }
 
 #[test]
-fn listening_ports_are_filtered_and_for_many_hosts_grouped() {
+fn json_says_when_rules_found_no_room() {
+    let mut site = TestFleet::new(&[("db", 1)]);
+    assert_eq!(site.json("--unused-rules")["notes"], serde_json::json!([]));
+    let place = |rule| RulePlace { tier: String::new(), policy: String::new(), is_egress: false, rule };
+    let hits = |rule| RuleHits { place: place(rule), action: String::new(), count: 1, is_uncertain: false };
+    site.answer("db-1").rules.extend((0..=crate::fold::MAX_ROWS as u32).map(hits));
+    assert!(site.survey(&mut view("--unused-rules --json"), false).output.contains("Only the first 100,000 rules"));
+}
+
+#[test]
+fn the_listening_ports_of_many_hosts_are_grouped() {
     let mut site = TestFleet::new(&[("web", 11)]);
     for (host, answer) in &mut site.answers {
         let port =
             |address, port| ListeningPort { protocol: Protocol::TCP, address, port, owner: unit("nginx.service") };
-        answer.listening =
-            vec![port([0; 4].into(), 443), port(site.addresses[host].addr(), 80), port([0; 4].into(), 22)];
+        answer.listening = vec![port([0; 4].into(), 443), port(site.addresses[host].addr(), 80)];
     }
     let expected = ["role=web (11) TCP 80 its own nginx.service", "role=web (11) TCP 443 0.0.0.0 nginx.service"];
-    assert_eq!(rows(&site.text("--listening --port 80-443")), expected);
-    assert_eq!(rows(&site.text("--listening --all"))[1], "web-1 TCP 80 10.0.0.1 nginx.service");
-    assert_eq!(site.json("--listening --port 22")["listening"].as_array().unwrap().len(), 11);
+    assert_eq!(rows(&site.text("--listening")), expected);
+    assert_eq!(rows(&site.text("--listening --all"))[0], "web-1 TCP 80 10.0.0.1 nginx.service");
+    assert_eq!(site.json("--listening")["listening"].as_array().unwrap().len(), 22);
 }
 
 #[test]
@@ -102,4 +116,27 @@ fn following_prints_each_reading_once_even_if_a_clock_goes_back() {
     assert_eq!(remarks, "No answer from web-1: it is not connected.\n");
     assert_eq!(round(2, NOW - 3600), (vec!["07:00:00 web-1 db-1 TCP 2 answered 1 db, rule 1".into()], String::new()));
     assert!(round(3, NOW + 9).1.starts_with("Over a minute lay between two answers from db-1"));
+}
+
+#[test]
+fn following_says_a_fault_once_and_repeats_no_flow_after_it() {
+    let mut site = TestFleet::new(&[("db", 1)]);
+    site.report("db-1", ["192.0.2.7", "db-1"], 22, 1);
+    let reboot = (NOW - DAY, NOW - DAY + 90);
+    site.coverage("db-1").gaps = vec![reboot];
+    let mut view = view("--follow");
+    let mut round = |site: &TestFleet| {
+        let FlowPrintout { output, remarks, .. } = site.survey(&mut view, false);
+        (output.lines().count(), remarks)
+    };
+    assert_eq!(round(&site), (2, String::new()));
+
+    let mut failing = site.clone();
+    failing.answer("db-1").flows.clear();
+    failing.coverage("db-1").problem = Some("it does not count".into());
+    for (now, said) in [(NOW + 2, "Flows may be missing on db-1: it does not count.\n"), (NOW + 4, "")] {
+        (failing.coverage("db-1").now, failing.coverage("db-1").gaps) = (now, vec![reboot, (NOW, now)]);
+        assert_eq!(round(&failing), (0, said.to_owned()));
+    }
+    assert_eq!(round(&site), (0, "Every host answers and counts again.\n".to_owned()));
 }
