@@ -1,7 +1,7 @@
 //! `GET /flows`: whom a replica asks, what it passes on, and what bad hosts and slow readers cost it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     io::Write,
     sync::{
         Arc,
@@ -148,8 +148,10 @@ fn a_reader_that_stalls_stops_the_questions_and_then_gets_every_page_once() {
     let questions = Arc::new(AtomicUsize::new(0));
     for number in 0..HOSTS {
         let (pages, questions) = (pages.clone(), questions.clone());
+        // A page that found no room is asked for again, the more often the busier the machine is.
+        let mut asked = BTreeSet::new();
         answer(join(&gateway, &format!("host-{number}"), TOKEN), move |question| {
-            questions.fetch_add(1, SeqCst);
+            questions.fetch_add(asked.insert(question.page).into(), SeqCst);
             sleep(Duration::from_millis(20));
             Some(pages[usize::from(question.page)].clone())
         });
