@@ -20,7 +20,7 @@ use crate::{ClusterPolicy, endpoint::identify, networks::NetworkIndex};
 #[derive(Debug, Default)]
 pub struct PeerDirectory {
     peers: Vec<ListedPeer>,
-    /// The kind decides between peers that have the same network, and then the name.
+    /// It has places in `peers`.
     index: NetworkIndex<u32>,
     /// In the order of their names.
     hosts: Vec<ListedHost>,
@@ -71,18 +71,6 @@ impl DirectoryBuilder {
     fn add_endpoint(&mut self, kind: PeerKind, name: &str, mut endpoint: EndpointValue<Labels>) -> Arc<Labels> {
         self.add(kind, name, std::mem::take(&mut endpoint.labels), endpoint.networks())
     }
-
-    /// Numbers the peers in the order in which they win an address.
-    fn finish(mut self, hosts: Vec<ListedHost>) -> PeerDirectory {
-        let mut peers = Vec::from_iter(self.peers.into_iter().enumerate());
-        peers.sort_unstable_by(|(i, a), (j, b)| (a.kind, &a.name, i).cmp(&(b.kind, &b.name, j)));
-        let mut places = vec![0; peers.len()];
-        (0..).zip(&peers).for_each(|(new, (old, _))| places[*old] = new);
-        self.networks.iter_mut().for_each(|(_, place)| *place = places[*place as usize]);
-        let mut peers = Vec::from_iter(peers.into_iter().map(|(_, peer)| peer));
-        peers.shrink_to_fit();
-        PeerDirectory { peers, index: NetworkIndex::new(self.networks), hosts }
-    }
 }
 
 fn as_map(labels: &Labels) -> BTreeMap<String, String> {
@@ -119,13 +107,15 @@ impl PeerDirectory {
         for pool in cluster.pools().into_iter().filter(|pool| !pool.disabled) {
             builder.add(PeerKind::Pool, &pool.cidr.to_string(), Labels::default(), [pool.cidr].into_iter());
         }
-        builder.finish(hosts)
+        builder.peers.shrink_to_fit();
+        Self { peers: builder.peers, index: NetworkIndex::new(builder.networks), hosts }
     }
 
-    /// The narrowest object that has all of `network`. A host has the labels of the HostEndpoint that lists the address,
-    /// and a pool is named by its network, since Typha passes no other name on.
+    /// The narrowest object that has all of `network`, and of several the first by kind and name. A host has the labels of
+    /// the HostEndpoint that lists the address. A pool is named by its network, since Typha passes no other name on.
     pub fn peer(&self, network: IpNet) -> Option<FlowPeer> {
-        let ListedPeer { kind, name, labels } = &self.peers[*self.index.holding(network).next()? as usize];
+        let peers = self.index.narrowest(network).map(|place| &self.peers[*place as usize]);
+        let ListedPeer { kind, name, labels } = peers.min_by_key(|peer| (peer.kind, &peer.name))?;
         Some(FlowPeer { kind: *kind, name: name.to_string(), labels: as_map(labels) })
     }
 

@@ -29,14 +29,24 @@ impl<T: Ord> NetworkIndex<T> {
         Self { entries, lengths: lengths.into_iter().rev().collect() }
     }
 
-    /// The values of the networks that have all of `network`: the narrowest one's first, and each one's in their order.
-    pub(crate) fn holding(&self, network: IpNet) -> impl Iterator<Item = &T> {
+    /// The entries of each network that has all of `network`, the narrowest first. Some of the lists are empty.
+    fn wider(&self, network: IpNet) -> impl Iterator<Item = &[(IpNet, T)]> {
         let lengths = self.lengths.iter().filter(move |length| **length <= network.prefix_len());
-        lengths.filter_map(move |length| IpNet::new(network.addr(), *length).ok()).flat_map(|wider| {
+        lengths.filter_map(move |length| IpNet::new(network.addr(), *length).ok()).map(|wider| {
             let wider = wider.trunc();
-            let first = self.entries.partition_point(|(listed, _)| *listed < wider);
-            self.entries[first..].iter().take_while(move |(listed, _)| *listed == wider).map(|(_, value)| value)
+            let rest = &self.entries[self.entries.partition_point(|(listed, _)| *listed < wider)..];
+            &rest[..rest.iter().take_while(|(listed, _)| *listed == wider).count()]
         })
+    }
+
+    /// The values of the networks that have all of `network`.
+    pub(crate) fn holding(&self, network: IpNet) -> impl Iterator<Item = &T> {
+        self.wider(network).flatten().map(|(_, value)| value)
+    }
+
+    /// Those of the narrowest such network alone.
+    pub(crate) fn narrowest(&self, network: IpNet) -> impl Iterator<Item = &T> {
+        self.wider(network).find(|entries| !entries.is_empty()).into_iter().flatten().map(|(_, value)| value)
     }
 
     pub(crate) fn networks_where(&self, is_wanted: impl Fn(&T) -> bool) -> impl Iterator<Item = IpNet> {
