@@ -19,7 +19,7 @@ pub(crate) struct RoleDirectory {
     pub(crate) groups: BTreeMap<Arc<HostRole>, HostGroupOfRole>,
     /// Hosts by an address that a HostEndpoint lists.
     listed: BTreeMap<IpAddr, Arc<KnownHost>>,
-    peers: HashMap<IpNet, AddressHolder>,
+    peers: HashMap<IpNet, AddressOwner>,
 }
 
 pub(crate) struct KnownHost {
@@ -39,7 +39,7 @@ pub(crate) struct HostGroupOfRole {
 }
 
 #[derive(Clone)]
-pub(crate) enum AddressHolder {
+pub(crate) enum AddressOwner {
     /// Its HostEndpoint lists the address, so a selector matches that.
     Host(Arc<KnownHost>),
     Pod(Arc<PodIdentity>),
@@ -92,19 +92,19 @@ impl RoleDirectory {
 
     pub(crate) fn add_peer(&mut self, address: IpNet, peer: FlowPeer) {
         let holder = match peer.kind {
-            PeerKind::Pod => PodIdentity::of(peer).map_or(AddressHolder::GonePod, |pod| AddressHolder::Pod(pod.into())),
-            PeerKind::Pool => AddressHolder::GonePod,
-            PeerKind::Node => AddressHolder::Node(format!("the node {}", peer.name).into()),
-            PeerKind::NetworkSet => AddressHolder::Other(format!("the network set {}", peer.name).into()),
-            PeerKind::Host => AddressHolder::Other(peer.name.into()),
+            PeerKind::Pod => PodIdentity::of(peer).map_or(AddressOwner::GonePod, |pod| AddressOwner::Pod(pod.into())),
+            PeerKind::Pool => AddressOwner::GonePod,
+            PeerKind::Node => AddressOwner::Node(format!("the node {}", peer.name).into()),
+            PeerKind::NetworkSet => AddressOwner::Other(format!("the network set {}", peer.name).into()),
+            PeerKind::Host => AddressOwner::Other(peer.name.into()),
         };
         self.peers.insert(address, holder);
     }
 
-    pub(crate) fn holder(&self, network: IpNet) -> AddressHolder {
+    pub(crate) fn holder(&self, network: IpNet) -> AddressOwner {
         let host = self.listed.get(&network.addr()).filter(|_| network == network.addr().into());
-        let named = host.cloned().map(AddressHolder::Host).or_else(|| self.peers.get(&network).cloned());
-        named.unwrap_or(AddressHolder::Nobody)
+        let named = host.cloned().map(AddressOwner::Host).or_else(|| self.peers.get(&network).cloned());
+        named.unwrap_or(AddressOwner::Nobody)
     }
 
     pub(crate) fn has_host_in(&self, network: IpNet) -> bool {

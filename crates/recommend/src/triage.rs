@@ -12,7 +12,7 @@ use serval_enrollment::{FORWARDING_LABEL, FORWARDING_OPEN};
 use serval_flows::{Decider, Flow, FlowBreadth, FlowDirection, FlowKey, FlowPorts, address::is_public};
 
 use crate::{
-    directory::{AddressHolder, HostGroupOfRole, KnownHost, RoleDirectory},
+    directory::{AddressOwner, HostGroupOfRole, KnownHost, RoleDirectory},
     evidence::{FlowActivity, RuleEvidence},
     few::Few,
     kind::{FlowKind, HostPassage, IpService, OtherEnd},
@@ -37,7 +37,7 @@ const fn network([a, b, c, d]: [u8; 4], length: u8) -> IpNet {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum FlowSuccess {
     Answered,
     /// It got no answer, and may need none.
     OneWay,
@@ -46,7 +46,7 @@ enum Fate {
     Scanned,
 }
 
-impl Fate {
+impl FlowSuccess {
     fn of(Flow { key, tally, .. }: &Flow) -> Self {
         let is_echo = IpService::of(key).is_some_and(IpService::is_ping);
         let needs_answer = is_echo || [Protocol::TCP, Protocol::SCTP].contains(&key.protocol);
@@ -115,10 +115,11 @@ pub(crate) struct HostTriage<'t> {
 impl HostTriage<'_> {
     pub(crate) fn sort(&self, flows: &[Flow], tally: &mut RoleTally, sweeps: &mut FleetSweeps) {
         let target = |key: &FlowKey| (key.from, key.to, key.protocol, key.ports);
-        let answered = || flows.iter().filter(|flow| Fate::of(flow) == Fate::Answered);
+        let answered = || flows.iter().filter(|flow| FlowSuccess::of(flow) == FlowSuccess::Answered);
         // What has worked at some time is no probe when it fails, and its failures need no mention.
         let working = HashSet::<_>::from_iter(answered().map(|flow| target(&flow.key)));
-        let is_failure = |flow: &&Flow| Fate::of(flow) != Fate::Answered && !working.contains(&target(&flow.key));
+        let is_failure =
+            |flow: &&Flow| FlowSuccess::of(flow) != FlowSuccess::Answered && !working.contains(&target(&flow.key));
         let mut scans = HostScans::default();
         flows
             .iter()
@@ -130,10 +131,10 @@ impl HostTriage<'_> {
         let is_router = self.host.labels.get(FORWARDING_LABEL).is_some_and(|value| value == FORWARDING_OPEN);
 
         for flow in flows.iter().filter(|flow| !is_failsafe(flow)) {
-            let (fate, service) = (Fate::of(flow), IpService::of(&flow.key));
+            let (fate, service) = (FlowSuccess::of(flow), IpService::of(&flow.key));
             let (way, end) = self.passage(&flow.key, &bridges);
             let holder = match containing(&bridges, end) {
-                Some(_) => AddressHolder::Nobody,
+                Some(_) => AddressOwner::Nobody,
                 None => self.directory.holder(end),
             };
             let mut omit = |why, service| tally.omit(why, way, name(&holder, end), service);
@@ -142,7 +143,7 @@ impl HostTriage<'_> {
                     tally.is_routing = true;
                     continue;
                 }
-                (Fate::Scanned, _) => {
+                (FlowSuccess::Scanned, _) => {
                     omit(Omission::Scan, None);
                     continue;
                 }
@@ -152,22 +153,22 @@ impl HostTriage<'_> {
             let scan = scans.explain(flow, service, self.now);
             let is_scanned = scan == Some(true);
             match (fate, &holder) {
-                (Fate::Refused | Fate::Denied, _) if !is_failure(&flow) => {}
-                (Fate::Answered, _) if is_scanned => omit(Omission::FoundByScan, Some(service)),
+                (FlowSuccess::Refused | FlowSuccess::Denied, _) if !is_failure(&flow) => {}
+                (FlowSuccess::Answered, _) if is_scanned => omit(Omission::FoundByScan, Some(service)),
                 _ if is_scanned => omit(Omission::Scan, None),
-                (Fate::Refused | Fate::Denied, _) => {
-                    omit(if fate == Fate::Denied { Omission::Denied } else { Omission::Refused }, Some(service));
+                (FlowSuccess::Refused | FlowSuccess::Denied, _) => {
+                    omit(if fate == FlowSuccess::Denied { Omission::Denied } else { Omission::Refused }, Some(service));
                     if way.is_inbound() && flow.key.breadth == FlowBreadth::Single {
                         sweeps.add_failure(flow, service, self.now);
                         tally.note_unheard(service);
                     }
                 }
                 _ if is_vague(&flow.key, end, &crowded) => omit(Omission::Summary, Some(service)),
-                (_, AddressHolder::GonePod) => omit(Omission::GonePod, Some(service)),
+                (_, AddressOwner::GonePod) => omit(Omission::GonePod, Some(service)),
                 _ => {
                     let peer = match &holder {
-                        AddressHolder::Host(host) => host.role.clone().map(OtherEnd::Hosts),
-                        AddressHolder::Pod(pod) => Some(OtherEnd::Pod(pod.clone())),
+                        AddressOwner::Host(host) => host.role.clone().map(OtherEnd::Hosts),
+                        AddressOwner::Pod(pod) => Some(OtherEnd::Pod(pod.clone())),
                         _ => containing(&bridges, end).map(OtherEnd::Network),
                     };
                     let kind = FlowKind { way, service, peer: peer.unwrap_or(OtherEnd::Network(end)) };
@@ -190,11 +191,12 @@ impl HostTriage<'_> {
             (FlowDirection::In, _) => Some(key.to).filter(is_gateway),
             (FlowDirection::Out, _) => Some(key.from).filter(is_gateway),
         };
-        let in_use = flows.iter().filter(|flow| matches!(Fate::of(flow), Fate::Answered | Fate::OneWay));
+        let in_use =
+            flows.iter().filter(|flow| matches!(FlowSuccess::of(flow), FlowSuccess::Answered | FlowSuccess::OneWay));
         let mut bridges = BTreeSet::new();
         for address in BTreeSet::from_iter(in_use.filter_map(container)) {
             let default = DEFAULT_BRIDGES.into_iter().filter(|bridge| bridge.contains(&address));
-            let is_own = !matches!(self.directory.holder(address), AddressHolder::Node(_) | AddressHolder::Pod(_));
+            let is_own = !matches!(self.directory.holder(address), AddressOwner::Node(_) | AddressOwner::Pod(_));
             bridges.extend(default.chain([subnet(address)]).find(|it| is_own && !self.directory.has_host_in(*it)));
         }
         bridges
@@ -215,14 +217,14 @@ impl HostTriage<'_> {
         }
     }
 
-    fn evidence(&self, flow: &Flow, holder: &AddressHolder) -> RuleEvidence {
+    fn evidence(&self, flow: &Flow, holder: &AddressOwner) -> RuleEvidence {
         let Flow { key, tally, owner, decision, .. } = flow;
         let (peer, shared_labels) = match holder {
-            AddressHolder::Host(host) => {
+            AddressOwner::Host(host) => {
                 let shared = self.group.common.iter().enumerate().filter(|(_, term)| term.passes(&host.labels));
                 (Some(host.name.clone()), shared.map(|(place, _)| 1u64 << place).sum())
             }
-            AddressHolder::Node(name) | AddressHolder::Other(name) => (Some(name.clone()), 0),
+            AddressOwner::Node(name) | AddressOwner::Other(name) => (Some(name.clone()), 0),
             _ => (None, 0),
         };
         let owner = owner.as_ref().and_then(|owner| {
@@ -238,7 +240,7 @@ impl HostTriage<'_> {
             first: tally.first,
             activity: FlowActivity::of(tally, self.now),
             is_answered: tally.answered > 0 || tally.was_open,
-            has_nodes: matches!(holder, AddressHolder::Node(_)),
+            has_nodes: matches!(holder, AddressOwner::Node(_)),
             is_public: false,
             has_scanned: false,
             shared_labels,
@@ -255,11 +257,11 @@ fn containing(bridges: &BTreeSet<IpNet>, end: IpNet) -> Option<IpNet> {
     DEFAULT_BRIDGES.into_iter().chain([subnet(end)]).find(|bridge| bridge.contains(&end) && bridges.contains(bridge))
 }
 
-fn name(holder: &AddressHolder, end: IpNet) -> Arc<str> {
+fn name(holder: &AddressOwner, end: IpNet) -> Arc<str> {
     match holder {
-        AddressHolder::Host(host) => host.name.clone(),
-        AddressHolder::Pod(pod) => pod.name.as_str().into(),
-        AddressHolder::Node(name) => name.clone(),
+        AddressOwner::Host(host) => host.name.clone(),
+        AddressOwner::Pod(pod) => pod.name.as_str().into(),
+        AddressOwner::Node(name) => name.clone(),
         _ if is_one_address(end) => end.addr().to_string().into(),
         _ => end.to_string().into(),
     }
