@@ -96,7 +96,9 @@ pub async fn run(args: FlowArgs, on: ReportSettings) -> Result<()> {
     let peers = args.peer_names().map(|name| policy.networks_of(name)).collect::<Result<Vec<_>>>()?.concat();
     let mut view = FlowView::new(&args, on.json, FlowLookups { peers, ..FlowLookups::default() })?;
     if args.staged {
-        eprintln!("A host is not told of staged deletions, so those policies count as enforced.");
+        eprintln!(
+            "A host is not told of staged deletions, or of staged policies that no longer select it. `servalctl flows` knows both."
+        );
     }
     loop {
         let answer = if is_running {

@@ -31,7 +31,8 @@ pub enum FlowTopic {
     /// and no two readings have the same.
     Live,
     /// The flows that the staged policies would treat otherwise than the enforced ones, or may. Each has today's
-    /// decision and the staged one. Typha passes no staged deletion on, so the asker names those.
+    /// decision and the staged one. Typha passes no staged deletion on, so the asker names those. The replica
+    /// adds the policies whose staged version may not select the host.
     Staged {
         deletions: Vec<PolicyName>,
     },

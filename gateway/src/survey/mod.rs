@@ -6,6 +6,7 @@ mod asking;
 mod directory;
 mod opening;
 mod output;
+mod staged;
 
 use std::{future::pending, io, sync::Arc, thread};
 
@@ -119,14 +120,17 @@ impl Surveys {
         let turn = self.directory.turn().await;
         let store = self.hubs[SyncerType::Felix as usize].freeze().await.ok_or(SurveyRefusal::NoStore)?;
         let tunnels = self.mailboxes.flow_tunnels().await;
-        let SurveyRequest { hosts, query, patience, .. } = request;
+        let SurveyRequest { hosts, mut query, patience, .. } = request;
         let may_reuse = query.topic == FlowTopic::Live;
         let directory = self.directory.clone();
         // The thread inherits this one's priority.
         let planned = spawn_blocking(move || {
-            SurveyPlan::new(&hosts, selector.as_ref(), &directory.refresh(&store, may_reuse), tunnels)
+            if let FlowTopic::Staged { deletions } = &mut query.topic {
+                deletions.extend(staged::with_new_selectors(&store));
+            }
+            (SurveyPlan::new(&hosts, selector.as_ref(), &directory.refresh(&store, may_reuse), tunnels), query)
         });
-        let SurveyPlan { opening, tunnels } = planned.await.map_err(|_| SurveyRefusal::Bug)?;
+        let (SurveyPlan { opening, tunnels }, query) = planned.await.map_err(|_| SurveyRefusal::Bug)?;
         drop(turn);
 
         // A host has one page on its way at most.

@@ -11,7 +11,9 @@ use std::{
     time::Duration,
 };
 
-use serval_flows::{HistoryCoverage, HostFlows, MAX_PAGE_BYTES, MAX_PAGES, PeerKind, RuleHits, RulePlace, SurveyEvent};
+use serval_flows::{
+    FlowTopic, HistoryCoverage, HostFlows, MAX_PAGE_BYTES, MAX_PAGES, PeerKind, RuleHits, RulePlace, SurveyEvent,
+};
 use serval_loadtest::synthetic_flows::history;
 use serval_protocol::message::{ClientHello, SyncerType};
 use serval_survey::SurveyRequest;
@@ -90,6 +92,34 @@ fn the_selected_hosts_answer_once_each_and_their_peers_are_named() {
 
     gateway.request("GET /flows?question=!", ADMIN, "", b"").expect(400, "not in base64");
     gateway.request("GET /flows", TOKEN, "", b"").expect(403, "nonclusterhosts/flows");
+}
+
+#[test]
+fn a_preview_tells_hosts_of_a_policy_whose_staged_version_selects_others() {
+    let gateway = Setup::new().with_admin().start();
+    let (old, new) = (r#"{"selector": "all()"}"#, r#"{"selector": "has(db)"}"#);
+    let _link = gateway.typha().serve(&[
+        ("/calico/v1/policy/GlobalNetworkPolicy//ignored", old),
+        ("/calico/v1/policy/GlobalNetworkPolicy//narrowed", old),
+        ("/calico/v1/policy/GlobalNetworkPolicy//same", old),
+        ("/calico/v1/policy/StagedGlobalNetworkPolicy//added", new),
+        (
+            "/calico/v1/policy/StagedGlobalNetworkPolicy//ignored",
+            r#"{"selector": "has(db)", "staged_action": "Ignore"}"#,
+        ),
+        ("/calico/v1/policy/StagedGlobalNetworkPolicy//narrowed", new),
+        ("/calico/v1/policy/StagedGlobalNetworkPolicy//same", old),
+    ]);
+    let (asked, topics) = std::sync::mpsc::channel();
+    answer(join(&gateway, "web", TOKEN), move |question| {
+        asked.send(question.query.topic).unwrap();
+        dated(1).pages().pop()
+    });
+    let mut request = request(&["web"]);
+    request.query.topic = FlowTopic::Staged { deletions: Vec::new() };
+    survey(&reader(&gateway, ADMIN), &request).unwrap();
+    let Ok(FlowTopic::Staged { deletions }) = topics.try_recv() else { panic!("the host was not asked") };
+    assert_eq!(Vec::from_iter(deletions.iter().map(ToString::to_string)), ["narrowed"]);
 }
 
 #[test]
