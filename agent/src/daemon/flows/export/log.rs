@@ -26,6 +26,9 @@ use crate::{
 
 /// Each request is a connection, and so a flow. Such flows wait for others, or for this long.
 pub const OWN_FLOWS_WAIT: Duration = Duration::from_secs(3600);
+/// To one route in an interval, for each window that the interval made. So a busy host keeps up with its own records,
+/// and what a fleet sends after an outage has a bound.
+pub const BATCHES_PER_WINDOW: u32 = 8;
 /// In the spool's folder.
 const NOTE: &str = "note";
 
@@ -55,6 +58,8 @@ pub struct FlowLog {
     window: LogWindow,
     /// When the window is worth sending. `None` while it is empty.
     worth_sending: Option<Instant>,
+    /// Those that have ended early in this interval.
+    full_windows: u32,
     pub spool: LogSpool,
     /// Since the logs were turned on.
     lost: u64,
@@ -71,6 +76,7 @@ impl FlowLog {
             setting: FlowLogging::parse(&setting).unwrap_or_default(),
             window: LogWindow::default(),
             worth_sending: None,
+            full_windows: 0,
             spool: LogSpool::open(folder, limit),
             lost,
         }
@@ -120,15 +126,17 @@ impl FlowLog {
             }
             if self.window.is_full() {
                 self.end_window();
+                self.full_windows += 1;
             }
         }
     }
 
-    /// Ends the interval, so that its records can be sent.
-    pub fn end_interval(&mut self, now: Instant) {
+    /// Ends the interval, so that its records can be sent. Returns how many batches a route may get in the next.
+    pub fn end_interval(&mut self, now: Instant) -> u32 {
         if self.worth_sending.is_some_and(|time| time <= now) {
             self.end_window();
         }
+        BATCHES_PER_WINDOW * (1 + std::mem::take(&mut self.full_windows))
     }
 
     fn end_window(&mut self) {

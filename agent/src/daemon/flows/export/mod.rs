@@ -42,8 +42,6 @@ use crate::{
 
 /// For a new setting in the stream, which costs no request.
 const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// To one route, while a backlog lasts. It bounds what a fleet sends after an outage.
-const BATCHES_PER_INTERVAL: u32 = 8;
 
 type OpenLog = Box<dyn FnOnce() -> Mutex<FlowLog> + Send>;
 
@@ -97,6 +95,7 @@ impl LogExporter {
         // Hosts that start together, or learn of a setting together, spread over a whole interval.
         let spread = |setting: FlowLogging| Instant::now() + setting.interval.mul_f64(rand::random());
         let mut interval_ends = spread(setting);
+        let mut pause = Duration::ZERO;
         loop {
             if let Some(announced) = self.announced().filter(|announced| *announced != setting) {
                 setting = announced;
@@ -107,13 +106,13 @@ impl LogExporter {
             let now = Instant::now();
             if setting.flows != LoggedFlows::Disabled && interval_ends <= now {
                 interval_ends = now + setting.interval.mul_f64(rand::random_range(0.9..1.1));
-                self.apart(0, move |log| log.end_interval(now)).await;
+                pause = setting.interval / self.apart(0, move |log| log.end_interval(now)).await;
                 senders.iter_mut().for_each(|sender| sender.due = sender.due.or(Some(now)));
             }
             for (kind, sender) in RecordKind::ALL.into_iter().zip(&mut senders) {
                 if sender.due.is_some_and(|due| due <= now) {
                     let has_more = self.send_oldest(kind, sender).await;
-                    sender.due = has_more.then(|| Instant::now() + setting.interval / BATCHES_PER_INTERVAL);
+                    sender.due = has_more.then(|| Instant::now() + pause);
                 }
             }
             if let Some(status) = &mut *self.agent.log_status.lock() {

@@ -15,7 +15,7 @@ use serval_flows::{
 use tempfile::TempDir;
 
 use super::{
-    log::{FlowLog, JudgedReading, OWN_FLOWS_WAIT},
+    log::{BATCHES_PER_WINDOW, FlowLog, JudgedReading, OWN_FLOWS_WAIT},
     meaning,
     pace::{BatchFate, BatchPace},
     spool::{MAX_SPOOL_BYTES, RecordKind},
@@ -219,6 +219,13 @@ fn an_agent_that_is_killed_loses_no_reading() {
     let mut log = reopen(dir.path());
     assert_eq!(ports(&mut log), Vec::from_iter(1..=u64::from(last)));
     assert_eq!((log.count_losses(0), fs::read_dir(dir.path().join("logs")).unwrap().count()), (0, 1));
+}
+
+#[test]
+fn a_busy_interval_earns_more_batches() {
+    let (_dir, mut log) = logging("All", MAX_SPOOL_BYTES);
+    add(&mut log, &Vec::from_iter((0..=MAX_WINDOW_RECORDS as u16).map(|port| flow(port, true))), &[]);
+    assert_eq!([(); 2].map(|()| log.end_interval(Instant::now())), [2 * BATCHES_PER_WINDOW, BATCHES_PER_WINDOW]);
 }
 
 #[test]
