@@ -18,6 +18,7 @@ pub const MAX_WAITING: usize = 8;
 const MAX_KEPT: usize = 4;
 /// Since a page of the answer was last fetched. It is above a replica's patience with its reader.
 const KEPT_FOR: Duration = Duration::from_secs(90);
+pub const STOPPED: &str = "the agent has stopped keeping flows; its log says why";
 
 /// A query, and where the pages of its answer go.
 pub type WaitingQuery = (FlowQuery, oneshot::Sender<Vec<Vec<u8>>>);
@@ -56,7 +57,6 @@ impl FlowDesk {
     }
 
     async fn find_page(&self, question: &[u8]) -> Result<Vec<u8>, String> {
-        const GONE: &str = "the agent has stopped keeping flows; its log says why";
         let FlowQuestion { id, page, query } =
             serval_flows::decode(question).map_err(|error| format!("the agent cannot read the question: {error}"))?;
         let earlier = {
@@ -70,9 +70,9 @@ impl FlowDesk {
                 let (answer, answered) = oneshot::channel();
                 self.queries.try_send((query, answer)).map_err(|error| match error {
                     mpsc::error::TrySendError::Full(_) => "the agent has too many questions; ask again",
-                    mpsc::error::TrySendError::Closed(_) => GONE,
+                    mpsc::error::TrySendError::Closed(_) => STOPPED,
                 })?;
-                answered.await.map_err(|_| GONE)?
+                answered.await.map_err(|_| STOPPED)?
             }
         };
         let page = usize::from(page);

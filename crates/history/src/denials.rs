@@ -78,21 +78,13 @@ struct Precedent {
 }
 
 /// Takes note of a reading's `flows`, which `rows` already has.
-pub fn note(rows: &mut Rows, flows: &[Flow], now: u64) {
-    for flow in flows.iter().filter(|flow| is_success(flow)) {
-        let interrupted = twins(rows, flow.key).filter(|(_, row)| row.interruption.is_some());
-        for key in Vec::from_iter(interrupted.map(|(key, _)| *key)) {
-            if let Some(interruption) = rows.get_mut(&key).and_then(|row| row.interruption.as_mut()) {
-                interruption.mended = Some(now);
-            }
-        }
-    }
+pub fn note(rows: &mut Rows, flows: &[Flow], now: u64, is_denied_now: impl Fn(&FlowKey) -> bool) {
     let mut fresh = Vec::new();
     for Flow { key, .. } in flows.iter().filter(|flow| !flow.key.allowed && flow.key.breadth == FlowBreadth::Single) {
         match rows.get_mut(key).and_then(|row| row.interruption.as_mut()) {
-            Some(known) if known.mended.is_none() || now.saturating_sub(known.denied) <= QUIET => {
+            Some(known) if !known.is_mended || now.saturating_sub(known.denied) <= QUIET => {
                 known.denied = now;
-                known.mended.take_if(|mended| *mended < now);
+                known.is_mended = false;
             }
             _ => fresh.push(*key),
         }
@@ -100,6 +92,15 @@ pub fn note(rows: &mut Rows, flows: &[Flow], now: u64) {
     let precedents = precedents(rows, flows, &fresh);
     if !precedents.is_empty() {
         interrupt(rows, &precedents, now);
+    }
+    for flow in flows.iter().filter(|flow| is_success(flow)) {
+        let interrupted = twins(rows, flow.key).filter(|(_, row)| row.interruption.is_some());
+        for key in Vec::from_iter(interrupted.map(|(key, _)| *key)) {
+            if let Some(interruption) = rows.get_mut(&key).and_then(|row| row.interruption.as_mut()) {
+                // A client that has just been let in has both outcomes in one reading, as has one that was just cut off.
+                interruption.is_mended = interruption.denied < now || !is_denied_now(&key);
+            }
+        }
     }
 }
 
@@ -154,7 +155,7 @@ fn interrupt(rows: &mut Rows, precedents: &[Precedent], now: u64) {
     let mut signalled = HashMap::<Service, BTreeSet<u64>>::new();
     for (key, row) in rows.iter().filter(|(key, _)| !fresh.contains(key)) {
         match &row.interruption {
-            Some(it) if it.is_signal && it.mended.is_none() && key.direction != FlowDirection::Out => {
+            Some(it) if it.is_signal && !it.is_mended && key.direction != FlowDirection::Out => {
                 signalled.entry(service(key)).or_default().insert(it.since);
             }
             None if sources.contains(&key.from) && !row.has_succeeded(key) => {
@@ -180,7 +181,8 @@ fn interrupt(rows: &mut Rows, precedents: &[Precedent], now: u64) {
         let earlier = signalled.get(&service(key)).filter(|_| is_from_internet(key));
         let since = earlier.and_then(|starts| starts.range(*last..).next().copied()).unwrap_or(now);
         if let Some(row) = rows.get_mut(key) {
-            row.interruption = Some(Interruption { since, denied: now, mended: None, is_signal: is_regular }.into());
+            row.interruption =
+                Some(Interruption { since, denied: now, is_mended: false, is_signal: is_regular }.into());
         }
     }
 }
@@ -199,7 +201,7 @@ fn culprit(decision: Option<&Decision>) -> &str {
 pub fn signal(rows: &Rows, now: u64) -> NewlyDenied {
     let mut signal = NewlyDenied::default();
     for (key, Row { interruption, decision, .. }) in rows {
-        let Some(it) = interruption.as_ref().filter(|it| it.is_signal && it.mended.is_none()) else { continue };
+        let Some(it) = interruption.as_ref().filter(|it| it.is_signal && !it.is_mended) else { continue };
         let is_news = now.saturating_sub(it.since) < MEANT_AFTER && now.saturating_sub(it.denied) < QUIET;
         // Programs such as fail2ban shut the internet's clients out all day.
         let is_banned = is_from_internet(key) && decision.as_ref().is_none_or(|it| it.outcome != PolicyOutcome::Denied);

@@ -1,6 +1,6 @@
 //! The history itself.
 
-use serval_flows::{Flow, FlowTally, HistoryCoverage, KernelCounts, ListeningPort};
+use serval_flows::{Flow, FlowKey, FlowTally, HistoryCoverage, KernelCounts, ListeningPort};
 use serval_report::NewlyDenied;
 
 use crate::{
@@ -32,15 +32,19 @@ impl FlowHistory {
     }
 
     /// Adds a reading that was made just now, whose flows have been judged. Returns the connections that found no room.
-    pub fn record(&mut self, counts: &KernelCounts, clock: HostClock) -> u64 {
+    ///
+    /// If a flow was both allowed and denied in it, `is_denied_now` says which came last, by the latest policy.
+    pub fn record(&mut self, counts: &KernelCounts, clock: HostClock, is_denied_now: impl Fn(&FlowKey) -> bool) -> u64 {
         self.timeline = self.timeline.at(clock);
         let running = self.timeline.read(counts, clock.wall);
         for Flow { key, tally, owner, decision, .. } in &counts.flows {
-            let has_lasted = tally.count == 0;
+            let is_new = tally.count > 0;
+            // An answer can come a reading after its connection.
+            let has_lasted = !is_new && tally.answered == 0;
             let known = self.rows.get(key);
             let was_open = tally.was_open || has_lasted && known.is_none();
             // A connection that has only stayed open was decided when it began.
-            let decision = decision.as_ref().filter(|_| !has_lasted || known.is_none_or(|row| row.decision.is_none()));
+            let decision = decision.as_ref().filter(|_| is_new || known.is_none_or(|row| row.decision.is_none()));
             let row = Row {
                 tally: FlowTally { first: running(tally.first), last: running(tally.last), was_open, ..*tally },
                 owner: owner.as_ref().map(|owner| self.text.owner(owner)),
@@ -50,7 +54,7 @@ impl FlowHistory {
             };
             row.add_to(&mut self.rows, *key);
         }
-        denials::note(&mut self.rows, &counts.flows, self.timeline.now);
+        denials::note(&mut self.rows, &counts.flows, self.timeline.now, is_denied_now);
 
         let oldest = self.timeline.oldest();
         self.rows.retain(|_, row| row.tally.last >= oldest);

@@ -29,8 +29,8 @@ pub struct Interruption {
     pub since: u64,
     /// The last reading with a denial.
     pub denied: u64,
-    /// The last reading with a success, unless a later one had only denials.
-    pub mended: Option<u64>,
+    /// A connection has succeeded since then.
+    pub is_mended: bool,
     /// Whether they were a regular's, and not those of a scanner or a passer-by.
     pub is_signal: bool,
 }

@@ -81,7 +81,7 @@ impl Timeline {
         let running = move |time: u64| now.saturating_sub(wall.saturating_sub(time)).max(earliest);
         let from = running(counts.from);
         match self.read.replace((now, counts.until)) {
-            Some((read, until)) if read < booted || counts.from > until => self.add_gap(read, from),
+            Some((read, until)) if read < booted || counts.from != until => self.add_gap(read, from),
             Some(_) => {}
             None => self.since = Some(from),
         }

@@ -81,6 +81,8 @@ fn the_agent_keeps_judges_and_stores_real_connections_until_the_host_leaves() {
     let mut unit = service.start();
     let agent = start();
     assert!(connect() && connect());
+    // Only a reading between them shows that another firewall's denial came after the successes.
+    flows("--port 5432");
     sh("nft add table inet own; nft add chain inet own input '{ type filter hook input priority 0; }'");
     sh(&format!("nft add rule inet own input tcp dport {PORT} drop"));
     assert!(!connect());

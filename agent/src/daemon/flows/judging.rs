@@ -153,7 +153,12 @@ impl ReadingJudge {
             self.blind_until = Some(given.at);
         }
         self.revisions.push_back(Revision::new(given, from));
-        if self.revisions.len() > MAX_REVISIONS {
+        self.keep_latest(MAX_REVISIONS);
+    }
+
+    /// Each revision holds on to a store.
+    pub fn keep_latest(&mut self, most: usize) {
+        while self.revisions.len() > most {
             self.blind_until = self.blind_until.max(self.revisions.pop_front().and_then(|dropped| dropped.until));
         }
     }
@@ -353,6 +358,15 @@ mod tests {
         // A pod that a rule selects came and went.
         host.version += 2;
         assert_eq!(host.read(500), [BY_A, &unknown]);
+    }
+
+    #[test]
+    fn a_policy_that_was_dropped_while_no_counts_came_leaves_a_doubt() {
+        let mut host = Host::new("a");
+        host.change(110, "");
+        host.judge.advance(host.noted.drain(..), host.now.clone(), Some(host.version));
+        host.judge.keep_latest(1);
+        assert_eq!(host.read(200), [&format!("unknown: {CHANGED}"), DENIED]);
     }
 
     #[test]

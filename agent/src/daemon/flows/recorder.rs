@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Result, anyhow};
 use serval_calico::PolicyName;
 use serval_explain::FlowJudge;
-use serval_flows::KernelCounts;
+use serval_flows::{FlowKey, KernelCounts, PolicyOutcome};
 use serval_history::{FlowHistory, RecentReadings};
 use tokio::{
     sync::mpsc,
@@ -26,7 +26,7 @@ use super::{
     storage::HistoryStorage,
 };
 use crate::{
-    daemon::flow_desk::{FlowDesk, MAX_WAITING, WaitingQuery},
+    daemon::flow_desk::{FlowDesk, MAX_WAITING, STOPPED, WaitingQuery},
     files::StateDir,
     machine::clock,
     netfilter,
@@ -141,6 +141,9 @@ impl FlowRecorder {
             let version = if is_last { None } else { watch.version(!judge.has_store_of(&watch.given())).await };
             let (noted, now) = watch.take();
             judge.advance(noted, now, version);
+            if counts.is_err() {
+                judge.keep_latest(1);
+            }
         }
         let failure = counts.as_ref().err().map(|error| format!("{error:#}"));
         match (&failure, &self.not_counting) {
@@ -150,11 +153,15 @@ impl FlowRecorder {
         }
         self.not_counting = failure;
         let Ok(mut counts) = counts else { return };
+        let mut latest = None;
         if let Some((watch, judge)) = &mut self.policy {
             judge.judge(&mut counts.flows, began, watch.is_lagging());
-            watch.logs.record(&counts, judge.judge_in_use().as_deref(), judge.view().as_ref());
+            latest = judge.judge_in_use();
+            watch.logs.record(&counts, latest.as_deref(), judge.view().as_ref());
         }
-        let lost = self.history.record(&counts, clock);
+        let is_denied =
+            |key: &FlowKey| latest.as_ref().is_some_and(|it| it.decide(key).outcome == PolicyOutcome::Denied);
+        let lost = self.history.record(&counts, clock, is_denied);
         self.measure(&counts, lost);
         self.recent.add(counts.flows, clock);
         self.storage.is_behind = true;
@@ -202,4 +209,27 @@ impl FlowRecorder {
             let _ = asker.send(answer::pages(sources.answer(&query)));
         }
     }
+}
+
+/// The agent outlives a panic of this thread, and must not go on repeating what the thread last said.
+impl Drop for FlowRecorder {
+    fn drop(&mut self) {
+        *self.desk.status.lock() = FlowStatus { not_counting: Some(STOPPED.to_owned()), ..FlowStatus::default() };
+        if let Some((watch, _)) = &self.policy {
+            let mut report = watch.health.agent.base_report.lock();
+            report.not_counting = true;
+            report.newly_denied.0.clear();
+        }
+    }
+}
+
+#[test]
+fn the_status_says_so_when_the_recorder_is_gone() {
+    let (dir, desk) = (tempfile::TempDir::new().unwrap(), FlowDesk::new());
+    let state = StateDir::at(&crate::settings::HostSettings::within(dir.path())).unwrap();
+    let mut recorder = FlowRecorder::new(state, true, desk.clone(), None);
+    recorder.publish();
+    assert_eq!(desk.status.lock().not_counting, None);
+    drop(recorder);
+    assert_eq!(desk.status.lock().not_counting.as_deref(), Some(STOPPED));
 }

@@ -40,18 +40,34 @@ fn only_what_used_to_succeed_is_a_signal_and_its_cause_is_named() {
 fn it_ends_with_a_new_success_or_with_quiet_and_can_come_again() {
     let mut host = Host::new();
     let flow = answered(private(1), 5432);
-    let mut after = |pause, flows: &[&Flow]| {
+    let mut after = |pause, denies, flows: &[&Flow]| {
         host.wait(pause);
+        host.denies = denies;
         host.read(flows.iter().copied().cloned());
         host.signal() == "db 1"
     };
     let (denial, still_open) = (denied(flow.clone()), times(0, flow.clone()));
-    assert!(after(0, &[&flow, &denial]), "the change came within the reading");
-    assert!(after(0, &[&still_open, &denial]));
-    assert!(!after(0, &[&flow, &denial]), "so did its repair");
-    assert!(after(DAY, &[&flow, &denial]));
-    assert!(after(280, &[]));
-    assert!(!after(0, &[]));
+    assert!(after(0, true, &[&flow, &denial]), "the change came within the reading");
+    assert!(after(0, true, &[&still_open, &denial]));
+    assert!(!after(0, false, &[&flow, &denial]), "so did its repair");
+    assert!(after(DAY, true, &[&flow, &denial]));
+    assert!(after(280, true, &[]));
+    assert!(!after(0, true, &[]));
+}
+
+#[test]
+fn letting_a_client_in_is_no_signal() {
+    let mut host = Host::new();
+    let flow = answered(private(1), 5432);
+    host.read([denied(flow.clone())]);
+    host.denies = false;
+    for pause in [0, DAY] {
+        host.wait(pause);
+        host.read([denied(flow.clone()), flow.clone()]);
+        assert_eq!(host.signal(), "");
+    }
+    host.read([judged(PolicyOutcome::Allowed, Decider::Failsafe, flow)]);
+    assert_eq!(host.signal(), "(other firewall) 1");
 }
 
 #[test]
@@ -85,6 +101,9 @@ fn scanners_passers_by_and_banned_clients_page_nobody() {
         host.read(closed.chain([answered(private(1), 22), times(50, answered(private(2), 22))]));
     }
     host.read([answered(public(1), 22), times(3, answered(public(2), 22)), times(9, answered(public(3), 22))]);
+    let mut late_answer = answered(public(1), 22);
+    late_answer.tally.count = 0;
+    host.read([late_answer]);
     host.read([
         denied_by("scanner", answered(private(1), 22)),
         denied_by("scanning-client", answered(private(2), 22)),

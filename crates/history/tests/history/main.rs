@@ -22,12 +22,14 @@ struct Host {
     clock: HostClock,
     /// Where the next reading begins.
     counted_from: u64,
+    /// What the latest policy says of every flow.
+    denies: bool,
 }
 
 impl Host {
     fn new() -> Self {
         let clock = HostClock { boot: 1, uptime: 100, wall: START };
-        Self { history: FlowHistory::default(), clock, counted_from: START }
+        Self { history: FlowHistory::default(), clock, counted_from: START, denies: true }
     }
 
     fn wait(&mut self, seconds: u64) {
@@ -42,7 +44,8 @@ impl Host {
         let dated = |flow: Flow| Flow { tally: FlowTally { first: until, last: until, ..flow.tally }, ..flow };
         let flows = flows.into_iter().map(dated).collect();
         let from = std::mem::replace(&mut self.counted_from, until);
-        self.history.record(&KernelCounts { from, until, flows, ..KernelCounts::default() }, self.clock);
+        self.history
+            .record(&KernelCounts { from, until, flows, ..KernelCounts::default() }, self.clock, |_| self.denies);
     }
 
     /// It comes up with its clock at `wall`, and counts from 5 s later.

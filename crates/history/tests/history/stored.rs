@@ -30,7 +30,8 @@ fn varied() -> Host {
     host.read([denied(answered(private(0), 5432))]);
     let listening = vec![ListeningPort { protocol: Protocol::UDP, address: private(0).into(), port: 53, owner }];
     let (from, until) = (host.clock.wall, host.clock.wall);
-    host.history.record(&KernelCounts { from, until, listening, uncounted: 7, flows: Vec::new() }, host.clock);
+    host.history
+        .record(&KernelCounts { from, until, listening, uncounted: 7, flows: Vec::new() }, host.clock, |_| true);
     host
 }
 

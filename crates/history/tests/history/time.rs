@@ -81,6 +81,17 @@ fn a_step_of_years_changes_no_age_and_makes_no_gap() {
 }
 
 #[test]
+fn a_break_in_counting_shows_although_the_clock_was_set_back_in_it() {
+    let mut host = Host::new();
+    host.read([]);
+    host.wait(100);
+    host.clock.wall -= DAY;
+    host.counted_from = host.clock.wall;
+    host.read([]);
+    assert_eq!(host.coverage().gaps, [(START - DAY + 10, START - DAY + 110)]);
+}
+
+#[test]
 fn a_whole_boot_with_a_wrong_clock_misdates_no_other() {
     for wrong in [0, START + 10 * YEAR] {
         let mut host = Host::new();
