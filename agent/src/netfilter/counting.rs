@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use serval_netfilter::{FlowCounter, remove_counting_tables};
+use serval_netfilter::{FirewallReading, FlowCounter, remove_counting_tables};
 use tokio::{sync::oneshot, time::timeout};
 use tracing::{info, warn};
 
@@ -22,10 +22,11 @@ const STOP_DEADLINE: Duration = Duration::from_secs(4);
 const TURNED_OFF: &str = "counting is turned off for serval-netfilter, by SERVAL_FLOWS or --flows";
 const HAS_LEFT: &str = "this host has left, so nothing is counted";
 
-/// Each client has at most one under way, which bounds their queue. Counts travel as an encoded [`CountsOrError`].
+/// Counts travel as an encoded [`CountsOrError`].
 enum CountingOrder {
     Take(oneshot::Sender<Vec<u8>>),
     PutBack(Vec<u8>),
+    ExpectRedirects,
     Stop(oneshot::Sender<()>),
 }
 
@@ -50,6 +51,13 @@ impl CountingThread {
     /// For what [`Self::take`] gave, if the client did not get it.
     pub fn put_back(&self, answer: Vec<u8>) {
         let _ = self.0.send(CountingOrder::PutBack(answer));
+    }
+
+    /// Where the host redirects connections to itself, the table needs further chains.
+    pub fn learn_from(&self, reading: &FirewallReading) {
+        if reading.translations.iter().any(|translation| translation.to_address.is_none()) {
+            let _ = self.0.send(CountingOrder::ExpectRedirects);
+        }
     }
 
     /// Removes the table, so that no packet pays for counts that nobody reads.
@@ -96,6 +104,11 @@ fn count(state: &StateDir, is_on: bool, orders: &mpsc::Receiver<CountingOrder>) 
             Ok(CountingOrder::PutBack(answer)) => {
                 if let (Ok(counter), Ok(Ok(counts))) = (&mut counter, serval_flows::decode::<CountsOrError>(&answer)) {
                     counter.put_back(counts);
+                }
+            }
+            Ok(CountingOrder::ExpectRedirects) => {
+                if let Ok(counter) = &mut counter {
+                    counter.expect_redirects();
                 }
             }
             Ok(CountingOrder::Stop(reply)) => break Some(reply),

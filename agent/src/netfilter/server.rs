@@ -106,8 +106,9 @@ async fn answer(mut stream: UnixStream, counting: CountingThread) {
         counting.take().await
     } else {
         let answer: ReadingOrError = reading_for(request).await.map_err(|error| format!("{error:#}"));
-        if let Err(error) = &answer {
-            debug!(%error, "gave no reading");
+        match &answer {
+            Ok(reading) => counting.learn_from(reading),
+            Err(error) => debug!(%error, "gave no reading"),
         }
         serde_json::to_vec(&answer).unwrap_or_default()
     };

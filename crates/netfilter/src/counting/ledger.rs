@@ -312,7 +312,7 @@ impl CountLedger {
         Ok(keys)
     }
 
-    /// The sources that have been answered.
+    /// The sources that the firewalls have let through.
     pub fn known_sources(&mut self) -> io::Result<HashSet<IpAddr>> {
         let mut sources = HashSet::new();
         for ipv6 in [false, true] {

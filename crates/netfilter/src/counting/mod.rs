@@ -22,14 +22,15 @@ use host::{
     listeners::HostListeners,
     open::{OpenCensus, OpenConnections},
     owners::{OwnerNames, SocketOwner},
-    routing::HostRouting,
+    routing::{self, HostRouting},
+    tracked,
 };
 use key::CountedKey;
 use ledger::{CountLedger, KeyChange};
 use serval_flows::{Flow, FlowBreadth, FlowDirection, FlowKey, FlowOwner, FlowTally, KernelCounts};
 use summaries::{ReadingSummaries, flow_key};
 pub use table::{COUNTING_TABLE_PREFIX, remove_counting_tables};
-use table::{CountingSet, CountingTable};
+use table::{CountingSet, CountingTable, HookNeeds};
 
 /// A little longer than the agent waits between two requests, each of which makes a reading.
 const READ_EVERY: Duration = Duration::from_secs(11);
@@ -47,6 +48,8 @@ pub struct FlowCounter {
     refusal: Option<(Instant, String)>,
     /// Whether the connections that are open now have been counted before.
     has_counted_before: bool,
+    /// What has turned up so far. A need stays, so that the table is not replaced again and again.
+    needs: HookNeeds,
     last_reading: Instant,
     routing: HostRouting,
     listeners: HostListeners,
@@ -93,6 +96,7 @@ impl FlowCounter {
             ledger: None,
             refusal: None,
             has_counted_before,
+            needs: HookNeeds::default(),
             last_reading: Instant::now(),
             routing: HostRouting::default(),
             listeners: HostListeners::default(),
@@ -116,6 +120,12 @@ impl FlowCounter {
             mem::replace(&mut self.waiting, WaitingFlows { from: until, ..WaitingFlows::default() });
         let flows = flows.into_iter().map(|(key, (tally, owner))| Flow { owner, ..Flow::new(key, tally) }).collect();
         Ok(KernelCounts { from, until, flows, listening: self.listeners.ports(&mut self.names), uncounted })
+    }
+
+    /// The firewall has a rule that redirects arriving connections to the host itself. Without this hint, the counter finds that
+    /// out with the first such connection that is allowed.
+    pub fn expect_redirects(&mut self) {
+        self.needs.has_local_nat = true;
     }
 
     /// For counts that did not reach whoever they were taken for.
@@ -150,12 +160,24 @@ impl FlowCounter {
         self.routing.refresh()?;
         self.listeners.refresh();
         let census = self.open.census(&mut self.routing, &self.listeners);
-        let table = CountingTable::create(self.routing.detours()?)?;
+        self.update_needs()?;
+        let table = CountingTable::create(self.needs.clone()).or_else(|_| {
+            // The family inet has nat chains only from Linux 5.2 on.
+            CountingTable::create(HookNeeds { needs_filters: true, ..self.needs.clone() })
+        })?;
+        self.needs = table.needs.clone();
         self.ledger = Some(CountLedger::new(table));
         self.last_reading = Instant::now();
         self.waiting.from = now();
         self.add_open(census, true);
         self.has_counted_before = true;
+        Ok(())
+    }
+
+    fn update_needs(&mut self) -> io::Result<()> {
+        self.needs.vrfs = self.routing.vrfs()?;
+        self.needs.has_ipvs |= routing::has_ipvs();
+        self.needs.needs_filters |= table::has_late_firewall()?;
         Ok(())
     }
 
@@ -187,31 +209,49 @@ impl FlowCounter {
         self.waiting.uncounted += uncounted;
         self.routing.refresh()?;
         self.listeners.refresh();
-        changes.retain_mut(|change| self.complete(change));
+        changes.retain(|change| self.is_news(change));
+        self.add_own_answers(&mut changes);
         self.add_changes(changes, ledger)?;
         if self.open.is_census_due() {
             let census = self.open.census(&mut self.routing, &self.listeners);
             self.add_open(census, false);
         }
-        Ok(ledger.table.detours == self.routing.detours()?)
+        self.needs.needs_filters |= ledger.table.has_met_untracked()?;
+        self.update_needs()?;
+        Ok(ledger.table.needs == self.needs)
     }
 
     fn direction(&mut self, key: CountedKey, translated: Option<SocketAddr>) -> Option<FlowDirection> {
         self.routing.direction(&key, translated.map(|to| to.ip()))
     }
 
-    /// Adds what the host's sockets know, and says whether anything is left to tell.
-    fn complete(&mut self, change: &mut KeyChange) -> bool {
+    /// False for a connection of the host to itself, and for a packet that routing has dropped.
+    fn is_news(&mut self, change: &KeyChange) -> bool {
         let Some(direction) = self.direction(change.key, change.translated) else { return false };
-        let to = destination(change.key, change.translated);
-        if !change.is_allowed {
-            let has_expired = direction == FlowDirection::Forward && change.is_last_hop;
-            return !has_expired && self.routing.would_deliver(direction, to.ip());
+        self.needs.has_local_nat |= change.translated.is_some() && direction != FlowDirection::Forward;
+        let has_expired = direction == FlowDirection::Forward && change.is_last_hop;
+        let to = destination(change.key, change.translated).ip();
+        change.is_allowed || !has_expired && self.routing.would_deliver(direction, to)
+    }
+
+    /// The table does not see the host's own answers, since that would take a chain for all that the host sends. They follow
+    /// from what listens, or else from what the kernel has tracked, as for a program that has ended since.
+    fn add_own_answers(&mut self, changes: &mut [KeyChange]) {
+        let mut doubtful = Vec::new();
+        for change in changes.iter_mut().filter(|change| change.is_allowed) {
+            if self.direction(change.key, change.translated) != Some(FlowDirection::In) {
+                continue;
+            }
+            if self.listeners.takes_up(change.key.protocol, destination(change.key, change.translated)) {
+                change.answered = change.count;
+            } else {
+                doubtful.push(change);
+            }
         }
-        if direction == FlowDirection::In && self.listeners.takes_silently(change.key.protocol, to) {
-            change.answered = change.count;
+        let answers = tracked::answers(doubtful.iter().map(|change| change.key));
+        for change in doubtful {
+            change.answered = change.count.min(answers[&change.key]);
         }
-        change.count > 0 || change.answered > 0
     }
 
     fn add_changes(&mut self, mut changes: Vec<KeyChange>, ledger: &mut CountLedger) -> io::Result<()> {

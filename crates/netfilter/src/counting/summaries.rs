@@ -20,8 +20,7 @@ use super::{
 const BUSY_SUMMARY: u32 = 64;
 /// A port with this many new sources in a reading is checked for a flood, although it is within its budget.
 const MANY_NEW_SOURCES: u32 = 512;
-/// The tracked connections that show whether a port's handshakes are completed.
-const SAMPLE: usize = 4096;
+
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 /// The sums of one summary, for one outcome.
@@ -49,7 +48,7 @@ pub struct ReadingSummaries {
 fn half_open_among(summaries: HashSet<CountedKey>) -> HashSet<CountedKey> {
     let mut balances: HashMap<_, i32> = HashMap::new();
     if !summaries.is_empty() {
-        tracked::visit(SAMPLE, |connection| {
+        tracked::visit(tracked::SAMPLE, |connection| {
             let keys = [SummaryKind::Service, SummaryKind::Destination].map(|kind| connection.key.summary(kind));
             for key in keys.into_iter().filter(|key| summaries.contains(key)) {
                 *balances.entry(key).or_default() += if connection.is_assured { 1 } else { -1 };

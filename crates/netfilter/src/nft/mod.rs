@@ -29,7 +29,7 @@ use crate::{
 const MAX_DUMP_BYTES: usize = 128 * 1024 * 1024;
 
 pub const GET_TABLE: u16 = 0xa01;
-const GET_CHAIN: u16 = 0xa04;
+pub const GET_CHAIN: u16 = 0xa04;
 pub const GET_RULE: u16 = 0xa07;
 const GET_GENERATION: u16 = 0xa10;
 

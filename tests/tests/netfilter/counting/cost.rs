@@ -1,14 +1,17 @@
-//! A benchmark of what counting costs. `docs/reference/performance.md` has its command and its figures.
+//! A benchmark of what counting costs. `MEASURED_AGENT` names the agent to measure, such as a release build.
 
 use std::{
     env,
+    fs::File,
     io::{Read, Write},
     net::{SocketAddr, TcpListener, TcpStream},
+    os::fd::AsFd,
     process::Command,
     thread,
     time::{Duration, Instant},
 };
 
+use rustix::thread::move_into_link_name_space;
 use serval_loadtest::usage::Usage;
 use serval_netfilter::{FlowCounter, remove_counting_tables};
 use serval_tests::{
@@ -21,7 +24,7 @@ use serval_tests::{
 use super::scene::*;
 use crate::{Kernel, service::Service};
 
-const ROUNDS: usize = 400;
+const ROUNDS: usize = 300;
 const CHUNK_BYTES: usize = 64 * 1024;
 const LOAD_LASTS: Duration = Duration::from_secs(30);
 
@@ -83,18 +86,18 @@ impl Server {
     fn connect(&self) -> (TcpStream, TcpStream) {
         (TcpStream::connect(self.address).unwrap(), self.listener.accept().unwrap().0)
     }
+}
 
-    /// Each has a request and an answer of `bytes`, and is closed by the server.
-    fn connections(&self, count: usize, bytes: usize) {
-        let mut buffer = vec![0; bytes];
-        for _ in 0..count {
-            let (client, server) = self.connect();
-            for (mut from, mut to) in [(&client, &server), (&server, &client)] {
-                from.write_all(&buffer).unwrap();
-                to.read_exact(&mut buffer).unwrap();
-            }
-            drop(server);
+/// Each has a request and an answer of `bytes`, and is closed by the server.
+fn connections(count: usize, bytes: usize, connect: impl Fn() -> (TcpStream, TcpStream)) {
+    let mut buffer = vec![0; bytes];
+    for _ in 0..count {
+        let (client, server) = connect();
+        for (mut from, mut to) in [(&client, &server), (&server, &client)] {
+            from.write_all(&buffer).unwrap();
+            to.read_exact(&mut buffer).unwrap();
         }
+        drop(server);
     }
 }
 
@@ -136,8 +139,19 @@ fn median(mut values: Vec<f64>) -> f64 {
 fn for_packets() {
     let kernel = Kernel::new();
     let servers = [1, 2].map(|number| Server::new(&kernel, number));
-    compare("connections a second, with one request each", 50.0, &servers, |side| servers[side].connections(50, 200));
-    compare("connections a second, empty", 50.0, &servers, |side| servers[side].connections(50, 0));
+    for (what, bytes) in [("incoming connections a second", 200), ("the same with no data", 0)] {
+        compare(what, 50.0, &servers, |side| connections(50, bytes, || servers[side].connect()));
+    }
+    let listener = listen(80);
+    let networks = [servers[0].machine.path(), servers[1].machine.path(), "/proc/thread-self/ns/net".to_owned()]
+        .map(|path| File::open(path).unwrap());
+    let enter = |network: usize| move_into_link_name_space(networks[network].as_fd(), None).unwrap();
+    compare("outgoing connections a second", 50.0, &servers, |side| {
+        enter(side);
+        let to = SocketAddr::from(([198, 18, side as u8 + 1, 1], 80));
+        connections(50, 200, || (TcpStream::connect(to).unwrap(), listener.accept().unwrap().0));
+        enter(2);
+    });
 
     let streams = servers.each_ref().map(Server::connect);
     let mut chunk = vec![0; CHUNK_BYTES];

@@ -46,7 +46,7 @@ fn a_thousand_ports_appear_one_by_one_and_all_ports_are_a_scan() {
     assert_counts(&expected, || counter.take());
 }
 
-/// A source that has been answered tries port 443 in the midst of 30,000 forged SYNs.
+/// A source that has been let through tries port 443 in the midst of 30,000 forged SYNs.
 fn flood(scene: &Scene, port: impl Fn(u32) -> u16) -> FlowCounter {
     let mut counter = start_counting();
     visit(scene, &listen(22), 0..1);

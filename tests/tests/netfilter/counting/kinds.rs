@@ -28,11 +28,20 @@ fn user(flows: &[Flow], port: u16) -> Option<String> {
 
 #[needs::test(root, "nft")]
 fn each_protocol_is_counted_in_and_out_with_its_outcome() {
+    count_each_protocol("input 50 tcp dport 84 reject with tcp reset");
+}
+
+#[needs::test(root, "nft")]
+fn so_it_is_with_a_firewall_that_comes_after_nat() {
+    count_each_protocol("input 300 tcp dport 84 reject with tcp reset");
+}
+
+fn count_each_protocol(last_firewall: &str) {
     let scene = Scene::new();
     scene.firewall(&[
         "prerouting -150 tcp dport 83 drop",
         "input 0 meta l4proto { tcp, udp, sctp } th dport 81 drop",
-        "input 300 tcp dport 84 reject with tcp reset",
+        last_firewall,
         "input 0 ip protocol 50 drop",
         "output 0 meta l4proto { tcp, udp } th dport 91 drop",
     ]);
@@ -68,6 +77,9 @@ fn each_protocol_is_counted_in_and_out_with_its_outcome() {
         init[8..12].copy_from_slice(&crc.to_le_bytes());
         send_raw("192.0.2.1", 132, &init);
     });
+    // Its program has ended by the time of the reading.
+    let brief = listen(85);
+    drop((scene.peer.inside(|| connect("192.0.2.1:85")), brief.accept(), brief));
     for to in ["192.0.2.11:90", "[2001:db8::11]:90", "127.0.0.1:80", "[::1]:80", "192.0.2.1:80"] {
         connect(to);
     }
@@ -92,6 +104,7 @@ fn each_protocol_is_counted_in_and_out_with_its_outcome() {
         "in TCP 192.0.2.11 > 192.0.2.1 82 allowed 1/0",
         "in TCP 192.0.2.11 > 192.0.2.1 83 denied 1/0",
         "in TCP 192.0.2.11 > 192.0.2.1 84 denied 1/0",
+        "in TCP 192.0.2.11 > 192.0.2.1 85 allowed 1/1",
         "in UDP 192.0.2.11 > 192.0.2.1 514 allowed 1/1",
         "in UDP 2001:db8::11 > 2001:db8::1 514 allowed 1/1",
         "in UDP 192.0.2.11 > 192.0.2.1 515 allowed 1/0",
@@ -118,7 +131,7 @@ fn each_protocol_is_counted_in_and_out_with_its_outcome() {
     assert_counts(&[], || Ok(counts.clone()));
 }
 
-#[needs::test(root, "nft")]
+#[needs::test(root, "nft", "iptables-legacy", "iptables-nft")]
 fn forwarded_and_published_connections_have_their_translation() {
     let scene = Scene::new();
     let container = scene.container();
@@ -128,16 +141,28 @@ fn forwarded_and_published_connections_have_their_translation() {
         "prerouting -100 tcp dport { 2200, 2201 } redirect to :22",
         "output -100 tcp dport 8080 dnat ip to 198.51.100.2:80",
         "postrouting 100 ip saddr 198.51.100.2 masquerade",
-        "forward 0 tcp dport { 81, 91 } drop",
+        "output -100 tcp dport 8081 dnat ip to 198.51.100.2:81",
+"output 0 tcp dport 81 drop",
+"forward 0 tcp dport { 81, 91 } drop",
         "input 0 meta l4proto tcp ct original proto-dst 2201 drop",
     ]);
+    for (flavour, port) in [("legacy", 8083), ("nft", 8084)] {
+        sh(&format!("iptables-{flavour} -t nat -A PREROUTING -p tcp --dport {port} -j DNAT --to 198.51.100.2:80"));
+    }
     let _listeners = (listen(22), container.inside(|| listen(80)), scene.peer.inside(|| listen(90)));
     let mut counter = start_counting();
     scene.peer.inside(|| {
-        for to in ["192.0.2.1:8080", "192.0.2.1:8080", "198.51.100.2:80", "192.0.2.1:2200"] {
+        for to in [
+            "192.0.2.1:8080",
+            "192.0.2.1:8080",
+            "192.0.2.1:8083",
+            "192.0.2.1:8084",
+            "198.51.100.2:80",
+            "192.0.2.1:2200",
+        ] {
             connect(to);
         }
-        for to in ["192.0.2.1:8081", "192.0.2.1:8082", "192.0.2.1:2201"] {
+        for to in ["192.0.2.1:8081", "192.0.2.1:8082"] {
             attempt(to);
         }
     });
@@ -151,8 +176,9 @@ fn forwarded_and_published_connections_have_their_translation() {
         "forward TCP 192.0.2.11 > 192.0.2.1 8080 as 198.51.100.2:80 allowed 2/2",
         "forward TCP 192.0.2.11 > 192.0.2.1 8081 as 198.51.100.2:81 denied 1/0",
         "in TCP 192.0.2.11 > 192.0.2.1 8082 denied 1/0",
+        "forward TCP 192.0.2.11 > 192.0.2.1 8083 as 198.51.100.2:80 allowed 1/1",
+        "forward TCP 192.0.2.11 > 192.0.2.1 8084 as 198.51.100.2:80 allowed 1/1",
         "in TCP 192.0.2.11 > 192.0.2.1 2200 as 192.0.2.1:22 allowed 1/1",
-        "in TCP 192.0.2.11 > 192.0.2.1 2201 as 192.0.2.1:22 denied 1/0",
         "forward TCP 192.0.2.11 > 198.51.100.2 80 allowed 1/1",
         "forward TCP 198.51.100.2 > 192.0.2.11 90 allowed 1/1",
         "forward TCP 198.51.100.2 > 192.0.2.11 91 denied 1/0",
@@ -160,37 +186,65 @@ fn forwarded_and_published_connections_have_their_translation() {
         "out TCP 192.0.2.1 > 192.0.2.1 8080 as 198.51.100.2:80 allowed 1/1",
     ];
     assert_counts(&expected, || counter.take());
+
+    // It has learnt that the host translates its own connections too.
+    scene.peer.inside(|| attempt("192.0.2.1:2201"));
+    attempt("192.0.2.1:8081");
+    let expected = [
+        "in TCP 192.0.2.11 > 192.0.2.1 2201 as 192.0.2.1:22 denied 1/0",
+        "out TCP 192.0.2.1 > 192.0.2.1 8081 as 198.51.100.2:81 denied 1/0",
+    ];
+    assert_counts(&expected, || counter.take());
+}
+
+#[needs::test(root, "nft")]
+fn untracked_tcp_is_counted_once_there_has_been_some() {
+    let scene = Scene::new();
+    scene.firewall(&[
+        "prerouting -300 meta l4proto { tcp, udp } th dport { 70, 71 } notrack",
+        "prerouting -300 tcp sport 70 notrack",
+        "output -300 tcp sport 70 notrack",
+        "output -300 tcp dport 70 notrack",
+        "input 0 meta l4proto { tcp, udp } th dport 71 drop",
+    ]);
+    let _listeners = (listen(70), scene.peer.inside(|| listen(70)));
+    let mut counter = start_counting();
+    scene.peer.inside(|| attempt("192.0.2.1:71"));
+    assert_counts(&[], || counter.take());
+    scene.peer.inside(|| {
+        connect("192.0.2.1:70").write_all(b"x").unwrap();
+        attempt("192.0.2.1:71");
+        send_udp("192.0.2.1:71", 1);
+    });
+    connect("192.0.2.11:70");
+    let expected = [
+        "in TCP 192.0.2.11 > 192.0.2.1 70 allowed 1/1",
+        "in TCP 192.0.2.11 > 192.0.2.1 71 denied 1/0",
+        "out TCP 192.0.2.1 > 192.0.2.11 70 allowed 1/1",
+    ];
+    assert_counts(&expected, || counter.take());
+    scene.load_saved_ruleset_elsewhere();
 }
 
 #[needs::test(root, "nft")]
 fn what_routing_drops_and_what_begins_no_connection_is_no_denial() {
     let scene = Scene::new();
-    scene.firewall(&[
-        "prerouting -300 meta l4proto { tcp, udp } th dport { 70, 71 } notrack",
-        "output -300 tcp sport 70 notrack",
-        "input 0 meta l4proto { tcp, udp } th dport { 71, 81 } drop",
-    ]);
-    let _listener = listen(70);
+    scene.firewall(&["input 0 meta l4proto { tcp, udp } th dport 81 drop"]);
     let member = UdpSocket::bind("0.0.0.0:5353").unwrap();
     member.join_multicast_v4(&Ipv4Addr::new(239, 0, 0, 1), &HOST).unwrap();
     let mut counter = start_counting();
     scene.peer.inside(|| {
-        for to in ["239.0.0.1:5353", "239.0.0.1:81", "239.0.0.2:81", "192.0.2.255:81", "203.0.113.1:53", "192.0.2.1:71"]
-        {
+        for to in ["239.0.0.1:5353", "239.0.0.1:81", "239.0.0.2:81", "192.0.2.255:81", "203.0.113.1:53"] {
             send_udp(to, 1);
         }
         for flags in [ACK, SYN | ACK, 0] {
             SegmentSender::new().send(SocketAddrV4::new(PEER, 443), SocketAddrV4::new(HOST, 81), flags);
         }
-        connect("192.0.2.1:70").write_all(b"x").unwrap();
-        attempt("192.0.2.1:71");
     });
     let expected = [
         "in UDP 192.0.2.11 > 239.0.0.1 5353 allowed 1/1",
         "in UDP 192.0.2.11 > 239.0.0.1 81 denied 1/0",
         "in UDP 192.0.2.11 > 192.0.2.255 81 denied 1/0",
-        "in TCP 192.0.2.11 > 192.0.2.1 70 allowed 1/1",
-        "in TCP 192.0.2.11 > 192.0.2.1 71 denied 1/0",
     ];
     assert_counts(&expected, || counter.take());
 

@@ -5,7 +5,7 @@ use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket},
     num::NonZeroU32,
     os::fd::OwnedFd,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -57,6 +57,11 @@ impl Scene {
             sh("ip address flush dev eth0; ip address add 198.51.100.2/24 dev eth0; ip route add default via 198.51.100.1")
         });
         container
+    }
+
+    /// As a boot would. Each layout of the table must be in a test that calls this.
+    pub fn load_saved_ruleset_elsewhere(&self) {
+        self.kernel.load("unshare --net nft -f -", &sh("nft list ruleset"));
     }
 
     /// Each line is a chain's hook, its priority and a rule, as in `input 0 tcp dport 81 drop`.
@@ -116,7 +121,7 @@ pub fn gather(attempts: u64, answers: u64, mut take: impl FnMut() -> Result<Kern
             "only these came: {:#?}",
             Vec::from_iter(flows.values().map(show).take(50))
         );
-        std::thread::sleep(std::time::Duration::from_millis(20));
+        std::thread::sleep(Duration::from_millis(20));
     }
 }
 

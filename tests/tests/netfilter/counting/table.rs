@@ -3,7 +3,7 @@
 use std::net::SocketAddrV4;
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, netlink};
-use serval_netfilter::{FirewallReading, remove_counting_tables};
+use serval_netfilter::{FirewallReading, FlowCounter, remove_counting_tables};
 use serval_tests::network::sh;
 
 use super::scene::*;
@@ -30,7 +30,9 @@ fn a_saved_ruleset_loads_and_its_counts_are_not_taken_for_new() {
     scene.firewall(&["prerouting -100 tcp dport 8080 redirect to :80"]);
     let listener = listen(80);
     let knock = |to| drop((scene.peer.inside(|| connect(to)), listener.accept()));
-    let mut counter = start_counting();
+    let mut counter = FlowCounter::new(false);
+    counter.expect_redirects();
+    counter.keep_counting().unwrap();
     // Sets of every shape get elements.
     for to in ["192.0.2.1:80", "192.0.2.1:8080", "[2001:db8::1]:8080"] {
         knock(to);
@@ -38,12 +40,13 @@ fn a_saved_ruleset_loads_and_its_counts_are_not_taken_for_new() {
     attempt("[2001:db8::11]:1");
     let sender = scene.peer.inside(SegmentSender::new);
     (1000..3300).for_each(|port| sender.send(SocketAddrV4::new(client(0), 1), SocketAddrV4::new(HOST, port), SYN));
-    gather(2304, 0, || counter.take());
+
     let saved = sh("nft list ruleset");
+    gather(2304, 0, || counter.take());
     assert!(!saved.contains("drop") && saved.contains("counter packets 1 "));
 
     // At a boot, on top of the running table, in its place, and beside a later one.
-    scene.peer.inside(|| scene.kernel.load("nft -f -", &saved));
+    scene.load_saved_ruleset_elsewhere();
     for before in ["", "flush ruleset\n", ""] {
         scene.kernel.load("nft -f -", &format!("{before}{saved}"));
         assert_counts(&[], || counter.take());
@@ -77,6 +80,7 @@ fn reading_changes_nothing_and_a_flush_shows_as_a_break() {
     assert_ne!(generation(), before);
     knock();
     assert_counts(&ONE, || counter.take().inspect(|counts| assert!(counts.from > until)));
+    scene.load_saved_ruleset_elsewhere();
     assert!(remove_counting_tables().unwrap());
     assert!(!remove_counting_tables().unwrap() && counting_tables().is_empty());
 }

@@ -16,6 +16,8 @@ use super::{
 
 /// For TCP, for UDP, and for UDP on ephemeral ports. Further ones are left out.
 const MAX_LISTENERS: usize = 4096;
+/// Each with its type and code.
+const ECHO_REQUESTS: [(Protocol, u16); 2] = [(Protocol::ICMP, 0x0800), (Protocol::ICMPV6, 0x8000)];
 
 #[derive(Debug)]
 struct ListeningSocket {
@@ -66,11 +68,12 @@ impl HostListeners {
         self.find(protocol, to).map(|listener| listener.socket.owner)
     }
 
-    /// Whether a socket takes the connection up, although it may never answer.
-    pub fn takes_silently(&self, protocol: Protocol, to: SocketAddr) -> bool {
+    /// Whether a socket or the kernel waits for this connection, although it may never answer.
+    pub fn takes_up(&self, protocol: Protocol, to: SocketAddr) -> bool {
         match protocol {
-            Protocol::UDP => self.find(protocol, to).is_some(),
-            _ => !protocol.has_ports() && !protocol.is_icmp() && self.raw.contains(&protocol),
+            Protocol::TCP | Protocol::UDP => self.find(protocol, to).is_some(),
+            Protocol::ICMP | Protocol::ICMPV6 => ECHO_REQUESTS.contains(&(protocol, to.port())),
+            _ => self.raw.contains(&protocol),
         }
     }
 

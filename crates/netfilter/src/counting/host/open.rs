@@ -143,7 +143,7 @@ impl OpenConnections {
             }
             let to = translated.unwrap_or(SocketAddr::new(key.to, key.port));
             let is_in = direction == FlowDirection::In;
-            let answered = (is_answered || is_in && listeners.takes_silently(key.protocol, to)).into();
+            let answered = (is_answered || is_in && listeners.takes_up(key.protocol, to)).into();
             let owner = listeners.owner(key.protocol, to).filter(|_| is_in).unwrap_or_default();
             census
                 .add(OpenKey { key, is_merged: false, direction, translated }, OpenCount { count: 1, answered, owner });

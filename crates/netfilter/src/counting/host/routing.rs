@@ -1,7 +1,7 @@
 //! Which way the host's routing takes a packet.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{BTreeSet, HashMap, HashSet},
     fs, io,
     net::IpAddr,
     ops::ControlFlow,
@@ -11,10 +11,7 @@ use serval_flows::FlowDirection;
 
 use crate::{
     bytes::address_at,
-    counting::{
-        key::{CountedKey, octets},
-        table::PacketDetours,
-    },
+    counting::key::{CountedKey, octets},
     links,
     netlink::{Attributes, Netlink, NewAttributes},
     nft::message::{IPV4, IPV6},
@@ -57,6 +54,11 @@ pub fn network_file(name: &str) -> String {
     fs::read_to_string(format!("/proc/thread-self/net/{name}")).unwrap_or_default()
 }
 
+/// Whether IPVS balances any service.
+pub fn has_ipvs() -> bool {
+    network_file("ip_vs").lines().count() > IPVS_HEADING
+}
+
 /// The multicast groups that the host has joined.
 fn groups() -> HashSet<IpAddr> {
     let four = |line: &str| u32::from_str_radix(line.strip_prefix('\t')?.split_whitespace().next()?, 16).ok();
@@ -85,9 +87,8 @@ impl HostRouting {
         Ok(())
     }
 
-    pub fn detours(&mut self) -> io::Result<PacketDetours> {
-        let has_ipvs = network_file("ip_vs").lines().count() > IPVS_HEADING;
-        Ok(PacketDetours { vrfs: links::vrfs(&mut self.netlink)?, has_ipvs })
+    pub fn vrfs(&mut self) -> io::Result<BTreeSet<String>> {
+        links::vrfs(&mut self.netlink)
     }
 
     pub fn is_own(&self, address: IpAddr) -> bool {

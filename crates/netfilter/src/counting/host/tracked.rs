@@ -1,13 +1,16 @@
 //! The connections that the kernel tracks.
 
-use std::{net::SocketAddr, ops::ControlFlow};
+use std::{collections::HashMap, fs, net::SocketAddr, ops::ControlFlow};
 
 use rustix::net::netlink::NETFILTER;
 use serval_calico::Protocol;
 
 use crate::{
     bytes::{address_at, port_at},
-    counting::key::CountedKey,
+    counting::{
+        key::{CountedKey, SummaryKind},
+        table::ConnectionStatus,
+    },
     netlink::{Attributes, Netlink},
     nft::message::{ANY_FAMILY, IPV6, open, request},
 };
@@ -17,10 +20,9 @@ const ORIGINAL: u16 = 1;
 const REPLY: u16 = 2;
 const STATUS: u16 = 3;
 const PROTOCOL_STATE: u16 = 4;
-const SEEN_REPLY: u32 = 2;
-const ASSURED: u32 = 4;
-const DESTINATION_NAT: u32 = 32;
 const TCP_ESTABLISHED: u8 = 3;
+/// To list this many takes under 10 ms.
+pub const SAMPLE: usize = 4096;
 
 #[derive(Debug, Clone, Copy)]
 pub struct TrackedConnection {
@@ -28,7 +30,7 @@ pub struct TrackedConnection {
     pub source_port: u16,
     pub translated: Option<SocketAddr>,
     pub is_answered: bool,
-    /// For TCP the handshake was completed, and for another protocol packets have gone both ways for a while.
+
     pub is_assured: bool,
     /// It is of TCP, and has not begun to close.
     pub is_established: bool,
@@ -53,13 +55,14 @@ fn parse(message: &[u8]) -> Option<TrackedConnection> {
     let (family, attributes) = open(message).ok()?;
     let (key, source_port) = tuple(attributes.nested(ORIGINAL), family == IPV6)?;
     let status = attributes.number(STATUS)?;
-    let reply = if status & DESTINATION_NAT != 0 { tuple(attributes.nested(REPLY), family == IPV6) } else { None };
+    let has = |wanted: ConnectionStatus| status & wanted as u32 != 0;
+    let reply = tuple(attributes.nested(REPLY), family == IPV6).filter(|_| has(ConnectionStatus::DestinationNat));
     Some(TrackedConnection {
         key,
         source_port,
         translated: reply.map(|(reply, port)| SocketAddr::new(reply.from, port)),
-        is_answered: status & SEEN_REPLY != 0,
-        is_assured: status & ASSURED != 0,
+        is_answered: has(ConnectionStatus::SeenReply),
+        is_assured: has(ConnectionStatus::Assured),
         is_established: attributes.nested(PROTOCOL_STATE).nested(1).get(1) == Some(&[TCP_ESTABLISHED]),
     })
 }
@@ -76,4 +79,28 @@ pub fn visit(most: usize, mut each: impl FnMut(TrackedConnection)) -> usize {
         if count < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     });
     count
+}
+
+/// About how many answered connections the kernel remembers of each key, or of each summary's. It remembers one for a while
+/// after its end.
+pub fn answers(keys: impl Iterator<Item = CountedKey>) -> HashMap<CountedKey, u32> {
+    let mut answers: HashMap<_, u32> = keys.map(|key| (key, 0)).collect();
+    if answers.is_empty() {
+        return answers;
+    }
+    let listed = visit(SAMPLE, |TrackedConnection { key, is_answered, is_assured, .. }| {
+        // SCTP's refusal is a reply too.
+        if is_assured || is_answered && key.protocol != Protocol::SCTP {
+            let summaries = SummaryKind::in_order(key.protocol.has_ports()).iter().map(|kind| key.summary(*kind));
+            for key in summaries.chain([key]) {
+                answers.entry(key).and_modify(|count| *count += 1);
+            }
+        }
+    });
+    if listed == SAMPLE {
+        let all = fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_count").unwrap_or_default();
+        let scale = all.trim().parse::<u32>().unwrap_or(0).div_ceil(SAMPLE as u32).max(1);
+        answers.values_mut().for_each(|count| *count *= scale);
+    }
+    answers
 }

@@ -1,6 +1,7 @@
 //! The table in the kernel: making it, seeing that it is still as it was made, and reading it.
 
 mod chains;
+mod hooks;
 mod rule;
 mod sets;
 
@@ -11,7 +12,8 @@ use std::{
     time::Duration,
 };
 
-pub use chains::PacketDetours;
+pub use hooks::HookNeeds;
+pub use rule::ConnectionStatus;
 use rustix::{io::Errno, net::netlink::NETFILTER};
 pub use sets::{CountingSet, CountingStage, KeyRoom, LIFETIME};
 
@@ -19,8 +21,8 @@ use crate::{
     bytes::{malformed, text},
     netlink::{Attributes, Netlink, NewAttributes, attributes, message},
     nft::{
-        self, GET_ELEMENTS, GET_RULE, GET_TABLE,
-        message::{INET, header, open, request},
+        self, GET_CHAIN, GET_ELEMENTS, GET_RULE, GET_TABLE,
+        message::{ANY_FAMILY, INET, IPV4, IPV6, header, open, request},
     },
     retry::retried,
 };
@@ -52,7 +54,7 @@ const MAX_DUMP_BYTES: usize = 4 * 1024 * 1024;
 pub struct CountingTable {
     netlink: Netlink,
     name: String,
-    pub detours: PacketDetours,
+    pub needs: HookNeeds,
     outline: TableOutline,
     /// That of nf_tables when the table last had its outline.
     generation: Option<u32>,
@@ -114,7 +116,7 @@ fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-fn definition(name: &str, detours: &PacketDetours) -> Vec<(u16, i32, NewAttributes)> {
+fn definition(name: &str, needs: &HookNeeds) -> Vec<(u16, i32, NewAttributes)> {
     let mut parts = vec![(NEW_TABLE, libc::NLM_F_CREATE, about(name))];
     for (id, (set, ipv6)) in (1..).zip(CountingSet::all().flat_map(|set| [(set, false), (set, true)])) {
         let (datatype, length) = set.shape(ipv6);
@@ -125,13 +127,20 @@ fn definition(name: &str, detours: &PacketDetours) -> Vec<(u16, i32, NewAttribut
             .number(10, id)
             .long(11, set.lifetime().as_millis() as u64)
             .number(12, SWEEP_EVERY.as_millis() as u32);
-        parts.push((NEW_SET, libc::NLM_F_CREATE, body));
+        parts.push((
+            NEW_SET,
+            libc::NLM_F_CREATE,
+            set.state().into_iter().fold(body, |body, state| body.nested(17, state)),
+        ));
     }
-    let chains = chains::chains(detours);
+    let mut chains = chains::counting_chains();
+    needs.add_base_chains(&mut chains);
     for (chain, content) in &chains {
         let mut body = about(name).text(3, chain);
-        if let Some((hook, priority)) = content.base {
-            body = body.nested(4, attributes().number(1, hook as u32).number(2, priority as u32)).text(7, "filter");
+        if let Some(chains::BaseChain { hook, priority, is_nat }) = content.base {
+            body = body
+                .nested(4, attributes().number(1, hook as u32).number(2, priority as u32))
+                .text(7, if is_nat { "nat" } else { "filter" });
         }
         parts.push((NEW_CHAIN, libc::NLM_F_CREATE, body));
     }
@@ -162,12 +171,12 @@ fn elements(message: &[u8]) -> impl Iterator<Item = SetElement<'_>> {
 
 impl CountingTable {
     /// It takes the place of any other, whatever the layout of that was.
-    pub fn create(detours: PacketDetours) -> io::Result<Self> {
+    pub fn create(needs: HookNeeds) -> io::Result<Self> {
         let mut netlink = Netlink::new(Some(NETFILTER));
         let name = format!("{COUNTING_TABLE_PREFIX}{:08x}", RandomState::new().hash_one(()) as u32);
-        commit(&mut netlink, &definition(&name, &detours))?;
+        commit(&mut netlink, &definition(&name, &needs))?;
         remove_others(&mut netlink, Some(&name))?;
-        let mut table = Self { netlink, name, detours, outline: TableOutline::default(), generation: None };
+        let mut table = Self { netlink, name, needs, outline: TableOutline::default(), generation: None };
         // If it is gone already, the next look finds that out.
         table.outline = unless_absent(retried(|| table.read_outline()))?.unwrap_or_default();
         Ok(table)
@@ -221,9 +230,36 @@ impl CountingTable {
 
     /// The attempts that have found no room since the table was made.
     pub fn uncounted(&mut self) -> io::Result<u64> {
-        let body = about(&self.name).text(2, chains::UNCOUNTED).0;
+        self.packets_through(chains::UNCOUNTED)
+    }
+
+    /// Whether there have been connections that nat chains do not see.
+    pub fn has_met_untracked(&mut self) -> io::Result<bool> {
+        Ok(self.packets_through(chains::UNTRACKED_SYNS)? > 0)
+    }
+
+    fn packets_through(&mut self, chain: &str) -> io::Result<u64> {
+        let body = about(&self.name).text(2, chain).0;
         let rules = retried(|| self.netlink.dump(GET_RULE, &body, MAX_DUMP_BYTES))?;
         let (_, rule) = open(rules.first().ok_or_else(malformed)?)?;
         Ok(packets(rule.nested(RULE_EXPRESSIONS).nested(1)))
     }
+}
+
+/// Whether another table can drop a packet after the nat chains have called it passed.
+pub fn has_late_firewall() -> io::Result<bool> {
+    let is_late = |(family, chain): (u8, Attributes)| {
+        let hook = chain.nested(4);
+        [INET, IPV4, IPV6].contains(&family)
+            && !chain.name(1).starts_with(COUNTING_TABLE_PREFIX.as_bytes())
+            && chain.name(7) == b"filter"
+            && matches!(hook.number(1).map(u32::cast_signed), Some(libc::NF_INET_LOCAL_IN | libc::NF_INET_POST_ROUTING))
+            && hook.number(2).is_some_and(|priority| priority.cast_signed() >= hooks::SOURCE_NAT_PRIORITY)
+    };
+    let mut found = false;
+    Netlink::new(Some(NETFILTER)).visit(GET_CHAIN, &request(ANY_FAMILY, &[]), |message| {
+        found |= open(message).is_ok_and(is_late);
+        ControlFlow::Continue(())
+    })?;
+    Ok(found)
 }

@@ -8,6 +8,28 @@ const LIST_ELEMENT: u16 = 1;
 const FIRST_REGISTER: u32 = 8;
 const VERDICT_REGISTER: u32 = 0;
 
+pub const SYN: u8 = 0x02;
+pub const ACK: u8 = 0x10;
+
+#[derive(Debug, Clone, Copy)]
+pub enum ConnectionState {
+    Established = 2,
+    /// It has had no reply.
+    New = 8,
+    Untracked = 64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum ConnectionStatus {
+    SeenReply = 2,
+    /// For TCP the handshake was completed, and for another protocol packets have gone both ways for a while.
+    Assured = 4,
+    /// Its first packet has passed.
+    Confirmed = 8,
+    SourceNat = 16,
+    DestinationNat = 32,
+}
+
 /// Something that a rule can read. A rule ends where a packet lacks it.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct PacketField {
@@ -35,15 +57,15 @@ impl PacketField {
     pub const IN_NAME: Self = Self::new(FieldOrigin::Meta(6), libc::IFNAMSIZ);
     pub const OUT_NAME: Self = Self::new(FieldOrigin::Meta(7), libc::IFNAMSIZ);
     pub const USER: Self = Self::new(FieldOrigin::Meta(10), 4);
-    pub const STATE: Self = Self::new(FieldOrigin::Connection(0), 4);
+    const STATE: Self = Self::new(FieldOrigin::Connection(0), 4);
     pub const DIRECTION: Self = Self::new(FieldOrigin::Connection(1), 1);
-    pub const STATUS: Self = Self::new(FieldOrigin::Connection(2), 4);
+    const STATUS: Self = Self::new(FieldOrigin::Connection(2), 4);
     /// For ICMP, the type and the code.
     pub const ORIGINAL_PORT: Self = Self::new(FieldOrigin::Original(12), 2);
     /// For ICMP, the type and the code.
     pub const SOURCE_PORT: Self = Self::transport(0, 2);
     pub const DESTINATION_PORT: Self = Self::transport(2, 2);
-    pub const TCP_FLAGS: Self = Self::transport(13, 1);
+    const TCP_FLAGS: Self = Self::transport(13, 1);
     pub const SCTP_CHUNK: Self = Self::transport(12, 1);
     pub const IPV4_SOURCE_NETWORK: Self = Self::network(12, 1);
 
@@ -94,6 +116,10 @@ pub struct NewRule {
     loaded: Vec<PacketField>,
 }
 
+pub fn rule() -> NewRule {
+    NewRule::default()
+}
+
 fn value(bytes: &[u8]) -> NewAttributes {
     attributes().bytes(1, bytes)
 }
@@ -102,11 +128,11 @@ fn expression(name: &str, data: NewAttributes) -> NewAttributes {
     attributes().text(1, name).nested(2, data)
 }
 
-fn limit(TokenRate { burst, per_second }: TokenRate, matches_excess: bool) -> NewAttributes {
+pub fn limit(TokenRate { burst, per_second }: TokenRate, matches_excess: bool) -> NewAttributes {
     expression("limit", attributes().long(1, per_second).long(2, 1).number(3, burst).number(5, matches_excess.into()))
 }
 
-fn counter() -> NewAttributes {
+pub fn counter() -> NewAttributes {
     expression("counter", attributes())
 }
 
@@ -157,7 +183,17 @@ impl NewRule {
         self.load(&[field]).compare(false, unwanted)
     }
 
-    pub fn has_any(self, field: PacketField, bits: u32) -> Self {
+    /// In any of these.
+    pub fn in_state(self, states: &[ConnectionState]) -> Self {
+        self.has_any(PacketField::STATE, states.iter().map(|state| *state as u32).sum())
+    }
+
+    /// Any of these.
+    pub fn has_status(self, statuses: &[ConnectionStatus]) -> Self {
+        self.has_any(PacketField::STATUS, statuses.iter().map(|status| *status as u32).sum())
+    }
+
+    fn has_any(self, field: PacketField, bits: u32) -> Self {
         self.load(&[field]).mask(FIRST_REGISTER, &bits.to_ne_bytes()).compare(false, &[0; 4])
     }
 
@@ -171,6 +207,7 @@ impl NewRule {
         self.load(key).then(expression("lookup", data))
     }
 
+    /// From Linux 5.7 on, this also counts the packet if the key has a counter. [`Self::when_not_in`] never does.
     pub fn when_in(self, set: &str, key: &[PacketField]) -> Self {
         self.look_up(set, key, false)
     }
@@ -216,6 +253,11 @@ impl NewRule {
     /// The packet goes on to the other tables.
     pub fn done(self) -> Self {
         self.verdict(attributes().number(1, libc::NF_ACCEPT as u32))
+    }
+
+    /// The next rule runs afterwards, unless the packet is done.
+    pub fn jump_to(self, chain: &str) -> Self {
+        self.verdict(attributes().number(1, libc::NFT_JUMP as u32).text(2, chain))
     }
 
     pub fn go_to(self, chain: &str) -> Self {

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use strum::{Display, VariantArray};
 
-use crate::bytes::address_length;
+use super::rule::{self, TokenRate};
+use crate::{bytes::address_length, netlink::NewAttributes};
 
 /// How long a key stays after its last packet. It outlasts three readings, and is no usual period of a job.
 pub const LIFETIME: Duration = Duration::from_secs(37);
@@ -19,6 +20,7 @@ pub enum CountingStage {
     Seen,
     /// After all of them.
     Passed,
+    /// Only an answer that arrives counts, and so not one of the host itself.
     Answered,
 }
 
@@ -38,11 +40,9 @@ pub enum CountingSet {
     /// Each key has a counter.
     #[strum(to_string = "{0}_{1}")]
     Counted(CountingStage, KeyRoom),
-    /// The keys that are counted in a room. From Linux 5.7 on, looking a key up in a set with counters would count it.
+    /// The keys of the reserve or of the summaries, without counters. Looking a key up in a set with counters can count it.
     #[strum(to_string = "held_{0}")]
     Held(KeyRoom),
-    /// The single keys that have been answered lately, whose sources need not be remembered again.
-    Replied,
     /// The keys that came into being lately. A counter that has expired and begun again looks like any other.
     Born,
     /// The keys that passed when the kernel could not allocate a counter for that.
@@ -59,7 +59,7 @@ pub enum CountingSet {
     Budget,
     /// Summaries' keys that are over their budget now.
     Shut,
-    /// The sources that have been answered.
+    /// The sources that the firewalls have let through.
     Known,
 }
 
@@ -79,9 +79,19 @@ impl CountingSet {
         let counted = CountingStage::VARIANTS
             .iter()
             .flat_map(|stage| KeyRoom::VARIANTS.iter().map(|room| Counted(*stage, *room)));
-        counted
-            .chain(KeyRoom::VARIANTS.iter().copied().map(Held))
-            .chain([Replied, Born, Slipped, LastHop, User, NewAddress, NewPort, Budget, Shut, Known])
+        counted.chain([
+            Held(KeyRoom::Reserve),
+            Held(KeyRoom::Summary),
+            Born,
+            Slipped,
+            LastHop,
+            User,
+            NewAddress,
+            NewPort,
+            Budget,
+            Shut,
+            Known,
+        ])
     }
 
     pub fn name(self, ipv6: bool) -> String {
@@ -95,7 +105,7 @@ impl CountingSet {
             Self::Counted(CountingStage::Seen, KeyRoom::Summary) | Self::Shut => 1024,
             // An expired key holds its place until the kernel next sweeps that set.
             Self::Counted(_, room) | Self::Held(room) => Self::Counted(CountingStage::Seen, room).capacity() / 2 * 3,
-            Self::Replied | Self::Born | Self::User | Self::NewAddress | Self::NewPort => MAX_KEYS / 2 * 3,
+            Self::Born | Self::User | Self::NewAddress | Self::NewPort => MAX_KEYS / 2 * 3,
             // A new key can bring two.
             Self::Budget => MAX_KEYS / 2 * 5,
             Self::Slipped | Self::LastHop | Self::Known => 8192,
@@ -105,10 +115,20 @@ impl CountingSet {
     pub fn lifetime(self) -> Duration {
         match self {
             // It outlasts two readings, and is gone well before the key can expire.
-            Self::Born | Self::Replied => Duration::from_secs(29),
+            Self::Born => Duration::from_secs(29),
             Self::Shut => Duration::from_secs(3),
             Self::Known => Duration::from_hours(6),
             _ => LIFETIME,
+        }
+    }
+
+    /// The kind of state that each element has. Rules give their own, but nft 0.9.8 crashes on a saved set that does not declare
+    /// it. Kernels before 5.7 ignore the declaration.
+    pub fn state(self) -> Option<NewAttributes> {
+        match self {
+            Self::Counted(..) => Some(rule::counter()),
+            Self::Budget => Some(rule::limit(TokenRate { burst: 5, per_second: 1 }, true)),
+            _ => None,
         }
     }
 
