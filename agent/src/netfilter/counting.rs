@@ -1,7 +1,8 @@
 //! The thread of `serval-agent netfilter` that counts connections. Nothing else in the process waits for it.
 
 use std::{
-    fs::File,
+    fs::{self, File},
+    process::Command,
     sync::mpsc::{self, RecvTimeoutError},
     thread,
     time::Duration,
@@ -13,13 +14,18 @@ use tokio::{sync::oneshot, time::timeout};
 use tracing::{info, warn};
 
 use super::exchange::CountsOrError;
-use crate::files::{RuntimeFile, StateDir};
+use crate::{
+    files::{RuntimeFile, StateDir},
+    machine::program,
+};
 
 /// Between two looks at whether the table is still there.
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// For the table to be removed. The unit has 10 s to stop.
 const STOP_DEADLINE: Duration = Duration::from_secs(4);
 const TURNED_OFF: &str = "counting is turned off for serval-netfilter, by SERVAL_FLOWS or --flows";
+const OLD_NFT: &str = "nothing is counted, because nftables.service loads a saved ruleset at boot, and an nft older than 0.9.8 \
+    could not load one that has the counting table: upgrade nftables, and restart serval-netfilter";
 const HAS_LEFT: &str = "this host has left, so nothing is counted";
 
 /// Counts travel as an encoded [`CountsOrError`].
@@ -68,9 +74,26 @@ impl CountingThread {
     }
 }
 
+/// Such an nft prints the table's counters, and fails on them. The host's own rules in the same file would then be missing.
+fn loads_rules_with_old_nft() -> bool {
+    let mut targets = fs::read_dir("/etc/systemd/system").into_iter().flatten().flatten();
+    let is_enabled = targets.any(|wants| wants.path().join("nftables.service").is_symlink());
+    let version = || {
+        let printed = Command::new(program::find("nft")?).arg("--version").output().ok()?.stdout;
+        let printed = String::from_utf8(printed).ok()?;
+        let number = printed.strip_prefix("nftables v")?.split_whitespace().next()?;
+        number.split('.').map(|part| part.parse().ok()).collect::<Option<Vec<u32>>>()
+    };
+    is_enabled && version().is_some_and(|version| version < vec![0, 9, 8])
+}
+
 fn count(state: &StateDir, is_on: bool, orders: &mpsc::Receiver<CountingOrder>) {
     let marker = state.runtime_path(RuntimeFile::CountedOpenConnections);
-    let mut counter = if is_on { Ok(FlowCounter::new(marker.exists())) } else { Err(TURNED_OFF) };
+    let mut counter = match is_on {
+        false => Err(TURNED_OFF),
+        true if loads_rules_with_old_nft() => Err(OLD_NFT),
+        true => Ok(FlowCounter::new(marker.exists())),
+    };
     let mut logged = None;
     let _reply = loop {
         // `leave` removes the runtime folder, and without systemd it cannot stop this process.

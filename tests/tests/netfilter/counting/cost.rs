@@ -13,7 +13,7 @@ use std::{
 
 use rustix::thread::move_into_link_name_space;
 use serval_loadtest::usage::Usage;
-use serval_netfilter::{FlowCounter, remove_counting_tables};
+use serval_netfilter::remove_counting_tables;
 use serval_tests::{
     netfilter::take_counts,
     network::{Machine, sh},
@@ -107,7 +107,7 @@ fn compare(what: &str, units: f64, servers: &[Server; 2], mut work: impl FnMut(u
     let mut slowdowns = Vec::new();
     let mut rates = Vec::new();
     for counting in [0, 1, 1, 0] {
-        servers[counting].machine.inside(|| FlowCounter::new(true).keep_counting().unwrap());
+        let mut counter = servers[counting].machine.inside(start_counting);
         let mut ratios = Vec::new();
         for round in 0..ROUNDS {
             let mut seconds = [0.0; 2];
@@ -120,7 +120,10 @@ fn compare(what: &str, units: f64, servers: &[Server; 2], mut work: impl FnMut(u
             rates.push(units / seconds[1 - counting]);
         }
         slowdowns.push(100.0 * (1.0 - median(ratios)));
-        servers[counting].machine.inside(|| remove_counting_tables().unwrap());
+        servers[counting].machine.inside(|| {
+            assert!(!counter.take().unwrap().flows.is_empty());
+            remove_counting_tables().unwrap()
+        });
     }
     let mean = slowdowns.iter().sum::<f64>() / slowdowns.len() as f64;
     println!(
@@ -203,6 +206,7 @@ fn measure_unit(what: &str, rate: f64, load: impl Fn(&TcpListener, &SegmentSende
             most_flows = most_flows.max(flows.len());
         }
     });
+    assert!(attempts > 0);
     let share = 100.0 * (usage.cpu().unwrap() - before).as_secs_f64() / started.elapsed().as_secs_f64();
     let memory = usage.peak_rss_mib().unwrap();
     println!(

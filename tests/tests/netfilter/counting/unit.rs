@@ -66,6 +66,24 @@ fn leave_removes_the_table_of_a_process_that_runs_or_was_killed() {
     }
 }
 
+#[needs::test(root, sandbox, "setpriv")]
+fn no_table_is_made_that_would_keep_an_old_nft_from_loading_the_saved_rules() {
+    let _scene = Scene::new();
+    let service = Service::new();
+    sh(&format!(
+        "cd {}; mkdir -p etc/systemd/system/multi-user.target.wants bin
+            ln -s /nowhere etc/systemd/system/multi-user.target.wants/nftables.service",
+        service.path("").display()
+    ));
+    for (version, outcome) in [("0.9.3", "older than 0.9.8"), ("0.9.8", "counting connections")] {
+        let nft = service.path("bin/nft");
+        sh(&format!("printf '#!/bin/sh\\necho nftables v{version} Name' >{0}; chmod +x {0}", nft.display()));
+        let mut command = service.command(",+net_admin", "netfilter");
+        command.env("PATH", format!("{}:{}", service.path("bin").display(), std::env::var("PATH").unwrap()));
+        Process::spawn("serval-agent", &mut command).unwrap().wait_for_output(outcome).unwrap();
+    }
+}
+
 /// With a user namespace of its own it has the capability, but not over this network.
 #[needs::test(root, sandbox)]
 fn a_kernel_that_refuses_the_table_is_named_and_the_process_goes_on() {
