@@ -138,13 +138,14 @@ fn forwarded_and_published_connections_have_their_translation() {
     scene.firewall(&[
         "prerouting -150 tcp dport 8082 drop",
         "prerouting -100 dnat ip to tcp dport map { 8080 : 198.51.100.2 . 80, 8081 : 198.51.100.2 . 81, 8082 : 198.51.100.2 . 80 }",
-        "prerouting -100 tcp dport { 2200, 2201 } redirect to :22",
+        "prerouting -100 tcp dport 2200 redirect to :22",
+"prerouting -100 tcp dport 2201 redirect to :23",
         "output -100 tcp dport 8080 dnat ip to 198.51.100.2:80",
         "postrouting 100 ip saddr 198.51.100.2 masquerade",
         "output -100 tcp dport 8081 dnat ip to 198.51.100.2:81",
 "output 0 tcp dport 81 drop",
 "forward 0 tcp dport { 81, 91 } drop",
-        "input 0 meta l4proto tcp ct original proto-dst 2201 drop",
+        "input 0 tcp dport 23 drop",
     ]);
     for (flavour, port) in [("legacy", 8083), ("nft", 8084)] {
         sh(&format!("iptables-{flavour} -t nat -A PREROUTING -p tcp --dport {port} -j DNAT --to 198.51.100.2:80"));
@@ -191,7 +192,7 @@ fn forwarded_and_published_connections_have_their_translation() {
     scene.peer.inside(|| attempt("192.0.2.1:2201"));
     attempt("192.0.2.1:8081");
     let expected = [
-        "in TCP 192.0.2.11 > 192.0.2.1 2201 as 192.0.2.1:22 denied 1/0",
+        "in TCP 192.0.2.11 > 192.0.2.1 2201 as 192.0.2.1:23 denied 1/0",
         "out TCP 192.0.2.1 > 192.0.2.1 8081 as 198.51.100.2:81 denied 1/0",
     ];
     assert_counts(&expected, || counter.take());
