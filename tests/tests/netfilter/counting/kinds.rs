@@ -137,14 +137,15 @@ fn forwarded_and_published_connections_have_their_translation() {
     let container = scene.container();
     scene.firewall(&[
         "prerouting -150 tcp dport 8082 drop",
-        "prerouting -100 dnat ip to tcp dport map { 8080 : 198.51.100.2 . 80, 8081 : 198.51.100.2 . 81, 8082 : 198.51.100.2 . 80 }",
+        "prerouting -100 tcp dport { 8080, 8082 } dnat ip to 198.51.100.2:80",
+        "prerouting -100 tcp dport 8081 dnat ip to 198.51.100.2:81",
         "prerouting -100 tcp dport 2200 redirect to :22",
-"prerouting -100 tcp dport 2201 redirect to :23",
+        "prerouting -100 tcp dport 2201 redirect to :23",
         "output -100 tcp dport 8080 dnat ip to 198.51.100.2:80",
         "postrouting 100 ip saddr 198.51.100.2 masquerade",
         "output -100 tcp dport 8081 dnat ip to 198.51.100.2:81",
-"output 0 tcp dport 81 drop",
-"forward 0 tcp dport { 81, 91 } drop",
+        "output 0 tcp dport 81 drop",
+        "forward 0 tcp dport { 81, 91 } drop",
         "input 0 tcp dport 23 drop",
     ]);
     for (flavour, port) in [("legacy", 8083), ("nft", 8084)] {

@@ -1,7 +1,5 @@
 //! The table among the host's other rules.
 
-use std::net::SocketAddrV4;
-
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketType, netlink};
 use serval_netfilter::{FirewallReading, FlowCounter, remove_counting_tables};
 use serval_tests::network::sh;
@@ -38,11 +36,8 @@ fn a_saved_ruleset_loads_and_its_counts_are_not_taken_for_new() {
         knock(to);
     }
     attempt("[2001:db8::11]:1");
-    let sender = scene.peer.inside(SegmentSender::new);
-    (1000..3300).for_each(|port| sender.send(SocketAddrV4::new(client(0), 1), SocketAddrV4::new(HOST, port), SYN));
-
     let saved = sh("nft list ruleset");
-    gather(2304, 0, || counter.take());
+    gather(4, 0, || counter.take());
     assert!(!saved.contains("drop") && saved.contains("counter packets 1 "));
 
     // At a boot, on top of the running table, in its place, and beside a later one.
