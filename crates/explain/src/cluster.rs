@@ -129,6 +129,13 @@ impl<'a> ClusterPolicy<'a> {
         self.nodes.keys().map(|name| &**name)
     }
 
+    /// Without those that are only for load balancers, of which Calico 3.30 gives no sign.
+    pub(crate) fn pools_of_pods(&self) -> impl Iterator<Item = IpPool> {
+        let uses = |pool| value::object::<serde_json::Value>(pool).unwrap_or_default()["allowed_uses"].take();
+        let is_for_pods = move |pool| uses(pool) != serde_json::json!(["LoadBalancer"]);
+        self.pools.iter().copied().filter(move |pool| is_for_pods(*pool)).filter_map(value::object)
+    }
+
     /// A Node's own addresses, the one that Calico uses first. `None` if there is no such Node.
     pub(crate) fn node_addresses(&self, name: &str) -> Option<Vec<IpAddr>> {
         Some(NodeValue::read(self.nodes.get(name)?).addresses)

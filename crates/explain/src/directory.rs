@@ -104,7 +104,7 @@ impl PeerDirectory {
             }
         }
         // A disabled pool usually covers hosts, to spare the traffic to them from being masqueraded.
-        for pool in cluster.pools().into_iter().filter(|pool| !pool.disabled) {
+        for pool in cluster.pools_of_pods().filter(|pool| !pool.disabled) {
             builder.add(PeerKind::Pool, &pool.cidr.to_string(), Labels::default(), [pool.cidr].into_iter());
         }
         builder.peers.shrink_to_fit();
@@ -113,9 +113,13 @@ impl PeerDirectory {
 
     /// The narrowest object that has all of `network`, and of several the first by kind and name. A host has the labels of
     /// the HostEndpoint that lists the address. A pool is named by its network, since Typha passes no other name on.
+    /// No network set hides a pool, whose addresses go from one pod to the next.
     pub fn peer(&self, network: IpNet) -> Option<FlowPeer> {
-        let peers = self.index.narrowest(network).map(|place| &self.peers[*place as usize]);
-        let ListedPeer { kind, name, labels } = peers.min_by_key(|peer| (peer.kind, &peer.name))?;
+        let at = |place: &u32| &self.peers[*place as usize];
+        let narrowest = self.index.narrowest(network).map(at).min_by_key(|peer| (peer.kind, &peer.name))?;
+        let pool = || self.index.holding(network).map(at).find(|peer| peer.kind == PeerKind::Pool);
+        let ListedPeer { kind, name, labels } =
+            if narrowest.kind == PeerKind::NetworkSet { pool().unwrap_or(narrowest) } else { narrowest };
         Some(FlowPeer { kind: *kind, name: name.to_string(), labels: as_map(labels) })
     }
 
@@ -168,6 +172,8 @@ mod tests {
             ("v1/host/node/workload/k8s/team%2fa-thief/endpoint/eth0", pod("192.0.2.1/32")),
             ("v1/netset/all", json!({"nets": ["0.0.0.0/0"]})),
             ("v1/netset/team%2foffice", json!({"nets": ["198.51.100.0/24"]})),
+            ("v1/netset/pods", json!({"nets": ["10.1.0.0/17"]})),
+            ("v1/ipam/v4/pool/10.2.0.0-24", json!({"cidr": "10.2.0.0/24", "allowed_uses": ["LoadBalancer"]})),
             ("v1/ipam/v4/pool/10.1.0.0-16", json!({"cidr": "10.1.0.0/16"})),
             ("v1/ipam/v4/pool/192.0.2.0-24", json!({"cidr": "192.0.2.0/24", "disabled": true})),
         ]
@@ -188,6 +194,7 @@ mod tests {
                 ("10.1.0.1/32", r#"node node {"zone": "a"}"#),
                 ("10.1.0.2/32", r#"pod team/web {"app": "shop"}"#),
                 ("10.1.0.0/24", "pool 10.1.0.0/16 {}"),
+                ("10.2.0.7/32", "networkSet all {}"),
                 ("198.51.100.7/32", "networkSet team/office {}"),
                 ("198.51.0.0/16", "networkSet all {}"),
                 ("192.0.2.3/32", "networkSet all {}"),
