@@ -10,7 +10,10 @@ use ipnet::IpNet;
 use serval_flows::{FleetHost, FlowPeer, PeerKind};
 use serval_traffic::RoleLabels;
 
-use crate::selectors::{HostRole, LabelMap, PodIdentity, SelectorTerm, is_usable};
+use crate::{
+    roles::HostRole,
+    selectors::{LabelMap, PodIdentity, SelectorTerm, is_usable},
+};
 
 #[derive(Default)]
 pub(crate) struct RoleDirectory {
@@ -53,19 +56,19 @@ pub(crate) enum AddressOwner {
 impl RoleDirectory {
     /// `selected_by` has the keys that the user's selector tests.
     pub(crate) fn new(fleet: Vec<(FleetHost, bool)>, group_by: Option<&str>, selected_by: &[String]) -> Self {
-        let roles =
+        let naming =
             group_by.map_or_else(|| RoleLabels::of_fleet(fleet.iter().map(|(host, _)| host)), RoleLabels::chosen);
+        let labels = Vec::from_iter(fleet.iter().map(|(host, _)| &host.labels));
+        let roles = HostRole::of_each(&labels, &naming, group_by.is_none());
         let mut directory = Self::default();
-        for (FleetHost { name, labels, addresses }, is_asked) in fleet {
+        for ((FleetHost { name, labels, addresses }, is_asked), role) in fleet.into_iter().zip(roles) {
             let is_labelled = SelectorTerm::is_host().passes(&labels);
-            let as_role = |(key, value): (&str, &str)| {
-                let role = HostRole { key: key.to_owned(), value: value.to_owned() };
-                (is_labelled && is_usable(key, value)).then(|| Arc::new(role))
+            let as_role = |(key, value): (&String, &String)| {
+                (is_labelled && is_usable(key, value)).then(|| Arc::new(HostRole::new(key, value)))
             };
-            let role = roles.of_host(&labels).and_then(as_role);
             let selecting = selected_by.iter().filter_map(|key| labels.get_key_value(key));
             let mut others = selecting.chain(&labels).filter(|_| group_by.is_none());
-            let group = role.clone().or_else(|| others.find_map(|(key, value)| as_role((key, value))));
+            let group = role.clone().or_else(|| others.find_map(as_role));
             let group = group.filter(|_| is_asked);
             let host = Arc::new(KnownHost { name: name.into(), labels, is_asked, role, group });
             for address in addresses {

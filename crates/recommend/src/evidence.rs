@@ -27,6 +27,8 @@ pub(crate) struct RuleEvidence {
     pub(crate) has_nodes: bool,
     /// Whether a source has also made a scan.
     pub(crate) has_scanned: bool,
+    /// Whether a flow has been denied since it last succeeded.
+    pub(crate) is_cut: bool,
     /// Whether every peer is on the internet.
     pub(crate) is_public: bool,
     /// A bit for each label that the role's hosts have in common. It is set if every peer has that label too.
@@ -72,6 +74,7 @@ impl RuleEvidence {
         self.has_nodes |= other.has_nodes;
         self.is_public &= other.is_public;
         self.has_scanned |= other.has_scanned;
+        self.is_cut |= other.is_cut;
         self.shared_labels &= other.shared_labels;
         self.sources.add(other.sources);
         self.hosts.add(other.hosts);

@@ -1,9 +1,16 @@
 //! The policies that are there already, and where a new one goes among them.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 use serval_calico::Selector;
 
 use crate::selectors::LabelMap;
+
+const OPEN: &str = "allows everything. Until it stops selecting them, they stay open";
+const UNORDERED: &str = "has no order, so the recommended one may override its Deny rules. Give it an order";
+const IN_THE_WAY: &str = "lets nothing reach the recommended one, which must follow its Deny rules. \
+                          Delete its rule that matches everything";
 
 /// What matters of a GlobalNetworkPolicy, staged or not.
 #[derive(Debug, Clone)]
@@ -13,20 +20,25 @@ pub struct ExistingPolicy {
     order: Option<f64>,
     /// `None` if it selects no host.
     selector: Option<Selector>,
-    /// Whether a rule with no condition lets everything past the later policies, in either direction.
+    /// Whether a rule with no condition lets everything in or out.
     allows_all: bool,
-    denies_all: bool,
+    /// Whether such a rule denies or passes everything, so that a later policy of the tier allows nothing.
+    is_wall: bool,
+    /// Whether it has a rule that denies only some things.
+    has_denials: bool,
 }
 
 impl ExistingPolicy {
     pub fn read(name: String, spec: &Value) -> Self {
         let text = |field: &str| spec[field].as_str().unwrap_or_default();
         let is_in_default_tier = ["", "default"].contains(&text("tier"));
-        let last_words = [("ingress", "Ingress"), ("egress", "Egress")].map(|(rules, direction)| {
+        let rules = [("ingress", "Ingress"), ("egress", "Egress")].map(|(rules, direction)| {
             let is_governed = spec["types"].as_array().is_none_or(|types| types.iter().any(|it| it == direction));
-            let rules = spec[rules].as_array().filter(|_| is_governed);
-            rules.into_iter().flatten().filter(|rule| matches_all(rule)).find(|rule| rule["action"] != "Log")
+            spec[rules].as_array().filter(|_| is_governed).map_or(&[][..], Vec::as_slice)
         });
+        let last_words = rules.map(|rules| rules.iter().find(|rule| matches_all(rule) && rule["action"] != "Log"));
+        let is_ordinary = spec["preDNAT"] != true && spec["doNotTrack"] != true;
+        let denies_some = |rule: &Value| rule["action"] == "Deny" && !matches_all(rule);
         let ends_in = |action: &str| last_words.iter().flatten().any(|rule| rule["action"] == action);
         let is_for_pods = ["namespaceSelector", "serviceAccountSelector"].iter().any(|field| !text(field).is_empty());
         let is_in_force = !is_for_pods && !["Delete", "Ignore"].contains(&text("stagedAction"));
@@ -36,7 +48,8 @@ impl ExistingPolicy {
             order: spec["order"].as_f64(),
             selector: Selector::parse(text("selector")).ok().filter(|_| is_in_force),
             allows_all: ends_in("Allow") || is_in_default_tier && ends_in("Pass"),
-            denies_all: ends_in("Deny") && spec["preDNAT"] != true && spec["doNotTrack"] != true,
+            is_wall: is_ordinary && (ends_in("Deny") || ends_in("Pass")),
+            has_denials: is_ordinary && rules.into_iter().flatten().any(denies_some),
         }
     }
 
@@ -56,9 +69,10 @@ fn matches_all(rule: &Value) -> bool {
 pub(crate) struct PolicyPlacement {
     /// As late as can be, so that it overrides no rule that denies. `None` comes last.
     pub(crate) order: Option<f64>,
-    /// The policy that denies everything, which it must precede.
+    /// The policy that lets nothing reach a later one, and that it precedes.
     pub(crate) before: Option<String>,
-    pub(crate) allowing_all: Vec<String>,
+    /// Other policies, each with what a reviewer must know of it.
+    pub(crate) cautions: BTreeSet<(String, &'static str)>,
 }
 
 impl PolicyPlacement {
@@ -66,10 +80,13 @@ impl PolicyPlacement {
         let mut applying = Vec::from_iter(existing.filter(|policy| hosts.iter().any(|labels| policy.selects(labels))));
         let rank = |policy: &ExistingPolicy| policy.order.unwrap_or(f64::INFINITY);
         applying.sort_by(|a, b| rank(a).total_cmp(&rank(b)).then(a.name.cmp(&b.name)));
-        let mut allowing_all = Vec::from_iter(applying.iter().filter(|it| it.allows_all).map(|it| it.name.clone()));
-        allowing_all.dedup();
+        let caution = |policy: &&ExistingPolicy, what| (policy.name.clone(), what);
+        let mut cautions = BTreeSet::from_iter(applying.iter().filter(|it| it.allows_all).map(|it| caution(it, OPEN)));
         applying.retain(|policy| policy.is_in_default_tier);
-        let wall = applying.iter().find(|policy| policy.denies_all);
+        let unordered = applying.iter().filter(|policy| policy.has_denials && policy.order.is_none());
+        cautions.extend(unordered.map(|policy| caution(policy, UNORDERED)));
+        let mut wall = applying.iter().find(|policy| policy.is_wall);
+        cautions.extend(wall.take_if(|wall| wall.has_denials).map(|wall| caution(wall, IN_THE_WAY)));
         let order = wall.map(|wall| {
             let earlier = applying.iter().filter_map(|policy| policy.order).rfind(|order| *order < rank(wall));
             match (earlier, wall.order) {
@@ -78,6 +95,6 @@ impl PolicyPlacement {
                 (earlier, None) => earlier.unwrap_or_default() + 1000.0,
             }
         });
-        Self { order, before: wall.map(|wall| wall.name.clone()), allowing_all }
+        Self { order, before: wall.map(|wall| wall.name.clone()), cautions }
     }
 }

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serval_calico::Protocol;
 use serval_flows::{FlowKey, FlowPorts};
 
-use crate::selectors::{HostRole, PodIdentity};
+use crate::{roles::HostRole, selectors::PodIdentity};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct FlowKind {

@@ -17,6 +17,7 @@ mod networks;
 mod policy;
 mod ports;
 mod recommender;
+mod roles;
 mod rules;
 mod scans;
 mod selectors;

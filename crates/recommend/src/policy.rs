@@ -1,9 +1,6 @@
 //! The policies for one role: whom they select, their names, and their rules.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use serval_calico::namespace::NAMESPACE_LABEL;
 use serval_enrollment::{FORWARDING_LABEL, FORWARDING_OPEN};
@@ -14,8 +11,9 @@ use crate::{
     evidence::RuleEvidence,
     existing::{ExistingPolicy, PolicyPlacement},
     kind::FlowKind,
+    roles::HostRole,
     rules::{FirstUse, RecommendedRule, rules_for},
-    selectors::{HostRole, LabelMap, SelectorTerm, all_of, separate},
+    selectors::{LabelMap, SelectorTerm, all_of, separate},
     triage::NAME_PREFIX,
 };
 
@@ -61,19 +59,19 @@ impl PolicyContext<'_> {
         let names = BTreeSet::from_iter(group.hosts.iter().map(|host| &*host.name));
         let (own, others): (Vec<_>, Vec<_>) =
             self.endpoints.iter().copied().partition(|(host, _)| names.contains(host));
-        let mut terms = vec![SelectorTerm::equal(&role.key, &role.value)];
-        let asked_for = |term: &&SelectorTerm| term.key != role.key && self.selected_by.contains(&term.key);
-        terms.extend(group.common.iter().filter(asked_for).cloned());
+        let mut terms = role.terms();
+        let asked_for = |term: &&SelectorTerm| self.selected_by.contains(&term.key) && !terms.contains(term);
+        terms.extend(Vec::from_iter(group.common.iter().filter(asked_for).cloned()));
         let members = Vec::from_iter(own.into_iter().map(|(_, labels)| labels));
         let terms = separate(terms, &members, others.into_iter()).map_err(|twins| {
             let twins = name_list(twins, MAX_NAMED_HOSTS);
             format!("it would also select {twins}, which no label sets apart. Name those too, or label them")
         })?;
 
-        let mut narrowings = BTreeMap::new();
+        let mut tests = BTreeMap::new();
         let (rules, first_uses) = rules_for(kinds, |peers, shared| {
-            let known = narrowings.entry((peers.clone(), shared));
-            known.or_insert_with(|| self.narrowing(group, peers, shared)).clone()
+            let known = tests.entry((peers.clone(), shared));
+            known.or_insert_with(|| self.tests_of_peers(group, peers, shared)).clone()
         });
         let (forwarded, own): (Vec<_>, Vec<_>) = rules.into_iter().partition(|rule| rule.way.inner().is_some());
         let name = name(&terms);
@@ -96,16 +94,19 @@ impl PolicyContext<'_> {
         Ok(RolePolicies { placement: PolicyPlacement::among(self.existing.iter(), &members), policies, first_uses })
     }
 
-    /// Where a role's hosts and all of their peers share a label, such as `env=prod`, the peers' other hosts stay out.
-    fn narrowing(&self, group: &HostGroupOfRole, peers: &Arc<HostRole>, shared: u64) -> Vec<SelectorTerm> {
-        let of_role = self.directory.hosts.values().filter(|host| host.role.as_ref() == Some(peers));
-        let shared =
-            group.common.iter().enumerate().filter(|(place, _)| shared >> place & 1 == 1).map(|(_, term)| term);
-        let matters = |term: &&SelectorTerm| {
-            term.key != peers.key
-                && (self.selected_by.contains(&term.key) || of_role.clone().any(|host| !term.passes(&host.labels)))
-        };
-        shared.filter(matters).cloned().collect()
+    /// Where a role's hosts and all of their peers share a label, such as `zone=a`, the peers' other hosts stay out.
+    fn tests_of_peers(&self, group: &HostGroupOfRole, peers: &HostRole, shared: u64) -> Vec<SelectorTerm> {
+        let mut terms = peers.terms();
+        let with_roles = self.directory.hosts.values().filter(|host| host.role.is_some());
+        let of_role = Vec::from_iter(with_roles.filter(|host| terms.iter().all(|term| term.passes(&host.labels))));
+        for (place, term) in group.common.iter().enumerate() {
+            let matters = || self.selected_by.contains(&term.key) || of_role.iter().any(|it| !term.passes(&it.labels));
+            if shared >> place & 1 == 1 && !terms.contains(term) && matters() {
+                terms.push(term.clone());
+            }
+        }
+        terms[1..].sort();
+        terms
     }
 }
 

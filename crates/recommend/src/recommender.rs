@@ -15,9 +15,10 @@ use crate::{
     evidence::RuleEvidence,
     kind::{FlowKind, IpService, OtherEnd},
     policy::{PolicyContext, RolePolicies},
+    roles::HostRole,
     rules::FirstUse,
     scans::FleetSweeps,
-    selectors::{HostRole, SelectorTerm},
+    selectors::SelectorTerm,
     tally::{Omission, RoleTally},
     text::{YamlText, day},
     triage::HostTriage,
@@ -264,12 +265,9 @@ impl Recommender {
         let unwatched = unwatched.map(|hosts| {
             format!("No history came from {hosts}. The policy for {role} applies there too, and rests on other hosts' traffic.")
         });
-        let shadows = policies.placement.allowing_all.iter().map(|name| {
-            format!(
-                "The policy {name} allows everything for {role}. Until it stops selecting those hosts, they stay open."
-            )
-        });
-        unwatched.into_iter().chain(shadows).collect()
+        let others = policies.placement.cautions.iter();
+        let others = others.map(|(name, what)| format!("On the hosts of {role}, the policy {name} {what}."));
+        unwatched.into_iter().chain(others).collect()
     }
 
     fn preface(&self, newest: Option<&NewestKind>) -> Vec<String> {

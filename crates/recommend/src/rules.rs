@@ -11,7 +11,8 @@ use crate::{
     kind::{FlowKind, HostPassage, IpService, OtherEnd},
     networks::{cover, is_anywhere},
     ports::join_random,
-    selectors::{HostRole, PodWorkload, SelectorTerm, all_of},
+    roles::HostRole,
+    selectors::{PodWorkload, SelectorTerm, all_of},
 };
 
 /// Peers in so many public subnets are the internet at large.
@@ -81,19 +82,18 @@ impl RulePeers {
     }
 }
 
-/// `narrowing` gives the further tests for peers of a role, from the labels that the evidence says they all have.
+/// `tests_of` gives the tests for peers of a role, from the labels that the evidence says they all have.
 pub(crate) fn rules_for(
     kinds: BTreeMap<FlowKind, RuleEvidence>,
-    mut narrowing: impl FnMut(&Arc<HostRole>, u64) -> Vec<SelectorTerm>,
+    mut tests_of: impl FnMut(&Arc<HostRole>, u64) -> Vec<SelectorTerm>,
 ) -> (Vec<RecommendedRule>, Vec<FirstUse>) {
     let mut by_service = BTreeMap::<_, (BTreeMap<_, _>, BTreeMap<_, _>)>::new();
-    for (FlowKind { way, service, peer }, evidence) in join_random(kinds) {
+    for (FlowKind { way, service, peer }, evidence) in join_parts(join_random(kinds)) {
         let (named, networks) = by_service.entry((way, service)).or_default();
         match peer {
             OtherEnd::Hosts(role) => {
-                let terms =
-                    [vec![SelectorTerm::equal(&role.key, &role.value)], narrowing(&role, evidence.shared_labels)];
-                evidence.add_to(named, RulePeers::Hosts(terms.concat()));
+                let terms = tests_of(&role, evidence.shared_labels);
+                evidence.add_to(named, RulePeers::Hosts(terms));
             }
             OtherEnd::Pod(pod) => evidence.add_to(named, RulePeers::Pods(pod.workload.clone())),
             OtherEnd::Network(network) => evidence.add_to(networks, network),
@@ -112,7 +112,10 @@ pub(crate) fn rules_for(
     let mut by_ports = BTreeMap::<_, Vec<RecommendedRule>>::new();
     for ((way, protocol, peers), ports) in by_peer {
         for ports in port_lists(ports, protocol) {
-            let rules = by_ports.entry((way, protocol, Vec::from_iter(ports.keys().copied()))).or_default();
+            // The internet has rules of its own, which come last, so that a reviewer can delete them.
+            let is_public = matches!(peers, RulePeers::Networks(_) | RulePeers::Anywhere)
+                && ports.values().all(|evidence| evidence.is_public);
+            let rules = by_ports.entry((way, is_public, protocol, Vec::from_iter(ports.keys().copied()))).or_default();
             // The peers come in order, so those that can share a rule are mostly neighbours.
             match rules.iter_mut().rev().take(MAX_ROLES).find_map(|rule| rule.peers.absorb(&peers).then_some(rule)) {
                 Some(rule) => ports.into_iter().for_each(|(port, evidence)| evidence.add_to(&mut rule.ports, port)),
@@ -123,16 +126,35 @@ pub(crate) fn rules_for(
     (by_ports.into_values().flatten().collect(), first_uses)
 }
 
+/// Peers in every part of a role need only one rule.
+fn join_parts(kinds: BTreeMap<FlowKind, RuleEvidence>) -> BTreeMap<FlowKind, RuleEvidence> {
+    let whole = |kind: &FlowKind| match &kind.peer {
+        OtherEnd::Hosts(role) => Some((FlowKind { peer: OtherEnd::Hosts(role.whole().into()), ..*kind }, role.parts)),
+        _ => None,
+    };
+    let mut seen = BTreeMap::<_, usize>::new();
+    kinds.keys().filter_map(whole).for_each(|(whole, _)| *seen.entry(whole).or_default() += 1);
+    let mut joined = BTreeMap::new();
+    for (kind, evidence) in kinds {
+        let whole = whole(&kind).filter(|(whole, parts)| seen[whole] == *parts);
+        evidence.add_to(&mut joined, whole.map_or(kind, |(whole, _)| whole));
+    }
+    joined
+}
+
 fn peers_of(
     way: HostPassage,
     service: IpService,
-    named: BTreeMap<RulePeers, RuleEvidence>,
-    networks: BTreeMap<IpNet, RuleEvidence>,
+    mut named: BTreeMap<RulePeers, RuleEvidence>,
+    mut networks: BTreeMap<IpNet, RuleEvidence>,
 ) -> Vec<(RulePeers, RuleEvidence)> {
     let is_by_name = !way.is_inbound() && PORTS_OF_NAMES.iter().any(|it| service.ports.range() == Some((*it, *it)));
     if is_anywhere(&networks, if is_by_name { PUBLIC_SUBNETS_OF_NAMES } else { PUBLIC_SUBNETS }) {
-        let all = named.into_values().chain(networks.into_values()).reduce(RuleEvidence::plus);
-        return Vec::from_iter(all.map(|evidence| (RulePeers::Anywhere, evidence)));
+        // Known clients keep their rules, since the others may all be scanners.
+        let of_named = named.extract_if(.., |_, _| !way.is_inbound()).map(|(_, evidence)| evidence);
+        let of_networks = networks.extract_if(.., |_, evidence| evidence.is_public || !way.is_inbound());
+        let all = of_named.chain(of_networks.map(|(_, evidence)| evidence)).reduce(RuleEvidence::plus);
+        named.extend(all.map(|evidence| (RulePeers::Anywhere, RuleEvidence { is_public: true, ..evidence })));
     }
     let networks =
         cover(networks).into_iter().map(|(network, evidence)| (RulePeers::Networks(vec![network]), evidence));

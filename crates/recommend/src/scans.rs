@@ -6,16 +6,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
-use serval_flows::{Flow, FlowBreadth};
+use serval_flows::{Flow, FlowBreadth, FlowTally};
 
 use crate::{
     evidence::{FlowActivity, RuleEvidence},
-    few::Few,
     kind::IpService,
 };
 
-/// So many failed targets within an hour make a scan. Each further hour needs one more.
-const SCAN_TARGETS: u64 = 8;
+/// So many failed targets within an hour make a scan. A slower one needs one more for each further hour.
+const SCAN_TARGETS: usize = 8;
+const HOUR: u64 = 3600;
 /// A connection this many seconds before or after a scan's failures may still be the scan's.
 const SCAN_MARGIN: u64 = 600;
 /// The most times that a scan is taken to try each target, beside one for each `SCAN_INTERVAL` that it goes on.
@@ -26,8 +26,8 @@ const SCAN_INTERVAL: u64 = 7200;
 const TRIES_WHEN_DENIED: u64 = 3;
 /// Of one source's summaries on one host, each of which is compared with each of its flows.
 const MAX_SUMMARIES: usize = 64;
-/// Of the sources whose failures are added up over all hosts.
-const MAX_SOURCES: usize = 32_768;
+/// Of the failures over all hosts: one for each source, and one for each of its ports.
+const MAX_SUMS: usize = 65_536;
 
 /// The failed attempts of one source.
 #[derive(Debug, Clone, Copy)]
@@ -37,8 +37,8 @@ struct FailedAttempts {
     activity: FlowActivity,
     /// The age of the last target that was new.
     newest_age: u64,
-    /// Whether they were too many for the host to keep apart.
-    is_summarized: bool,
+    /// Whether they were too many for the host to keep apart, or enough within one hour.
+    is_burst: bool,
 }
 
 impl FailedAttempts {
@@ -52,8 +52,14 @@ impl FailedAttempts {
             Some((first, last)) if first < last && is_one_address(key.to) => attempts.min(u64::from(last - first) + 1),
             _ => attempts,
         };
-        let is_probe = is_summarized || attempts <= most_connections(MAX_PASSES, activity);
-        is_probe.then_some(Self { targets, attempts, activity, newest_age: activity.first_age, is_summarized })
+        let is_probe = is_summarized || !has_lasted(tally) && attempts <= most_connections(MAX_PASSES, activity);
+        is_probe.then_some(Self {
+            targets,
+            attempts,
+            activity,
+            newest_age: activity.first_age,
+            is_burst: is_summarized,
+        })
     }
 
     fn add(&mut self, other: Self) {
@@ -61,21 +67,32 @@ impl FailedAttempts {
         self.attempts = self.attempts.saturating_add(other.attempts);
         self.activity.add(other.activity);
         self.newest_age = self.newest_age.min(other.newest_age);
-        self.is_summarized |= other.is_summarized;
+        self.is_burst |= other.is_burst;
     }
 
     fn is_scan(&self) -> bool {
-        self.is_summarized || self.targets >= SCAN_TARGETS + (self.activity.first_age - self.newest_age) / 3600
+        self.is_burst || self.targets >= SCAN_TARGETS as u64 + (self.activity.first_age - self.newest_age) / HOUR
     }
 
     fn explain(&self, flows: FlowActivity) -> bool {
         let passes = (self.attempts / self.targets.max(1)).clamp(1, MAX_PASSES);
+        let scan = self.activity;
+        // A scanner that examines a service makes any number of connections, but it comes and goes with its scans.
+        let is_in_step =
+            flows.first_age.abs_diff(scan.first_age).max(flows.last_age.abs_diff(scan.last_age)) <= SCAN_MARGIN;
+        let has_left = flows.last_age > SCAN_MARGIN + scan.seconds().min(SCAN_INTERVAL)
+            && (scan.seconds() < SCAN_INTERVAL || is_in_step);
         self.is_scan()
             && !flows.was_open
-            && flows.first_age <= self.activity.first_age.saturating_add(SCAN_MARGIN)
-            && flows.last_age.saturating_add(SCAN_MARGIN) >= self.activity.last_age
-            && flows.busiest <= most_connections(passes, self.activity)
+            && flows.first_age <= scan.first_age.saturating_add(SCAN_MARGIN)
+            && flows.last_age.saturating_add(SCAN_MARGIN) >= scan.last_age
+            && (has_left || flows.busiest <= most_connections(passes, scan))
     }
+}
+
+/// Whether a connection, or a stream of datagrams, has stayed open for longer than a scanner waits.
+fn has_lasted(tally: &FlowTally) -> bool {
+    tally.was_open || tally.count == 1 && tally.last.saturating_sub(tally.first) >= 60
 }
 
 /// What a scan makes to one target. Scanners come back to a port that is open.
@@ -88,7 +105,6 @@ pub(crate) fn is_one_address(network: IpNet) -> bool {
 }
 
 /// The scans that one host has seen, or has made.
-#[derive(Default)]
 pub(crate) struct HostScans<'f>(BTreeMap<IpNet, ProbedTargets<'f>>);
 
 struct ProbedTargets<'f> {
@@ -98,27 +114,45 @@ struct ProbedTargets<'f> {
     summaries: Vec<&'f Flow>,
 }
 
-impl<'f> HostScans<'f> {
-    pub(crate) fn add_failure(&mut self, flow: &'f Flow, now: u64) {
-        let Some(attempts) = FailedAttempts::of(flow, now).filter(|_| is_one_address(flow.key.from)) else { return };
-        let probed = self.0.entry(flow.key.from).and_modify(|probed| probed.attempts.add(attempts));
-        let probed = probed.or_insert_with(|| ProbedTargets {
-            attempts,
-            addresses: BTreeSet::new(),
-            services: BTreeSet::new(),
-            summaries: Vec::new(),
-        });
-        probed.addresses.insert(flow.key.to);
-        probed.services.extend(IpService::of(&flow.key));
-        if attempts.is_summarized && probed.summaries.len() < MAX_SUMMARIES {
-            probed.summaries.push(flow);
+impl<'f> ProbedTargets<'f> {
+    /// `None` unless these failures of one source have a scan among them.
+    fn of(mut failures: Vec<(FailedAttempts, &'f Flow)>) -> Option<Self> {
+        failures.sort_by_key(|(attempts, _)| attempts.newest_age);
+        for end in SCAN_TARGETS..=failures.len() {
+            let run = &mut failures[end - SCAN_TARGETS..end];
+            if run[SCAN_TARGETS - 1].0.newest_age - run[0].0.newest_age < HOUR {
+                run.iter_mut().for_each(|(attempts, _)| attempts.is_burst = true);
+            }
         }
+        // A mistake on another day must neither hide a scan nor stretch it.
+        if failures.iter().any(|(attempts, _)| attempts.is_burst) {
+            failures.retain(|(attempts, _)| attempts.is_burst);
+        }
+        let mut attempts = failures.first()?.0;
+        failures[1..].iter().for_each(|(other, _)| attempts.add(*other));
+        let flows = || failures.iter().map(|(_, flow)| *flow);
+        attempts.is_scan().then(|| Self {
+            attempts,
+            addresses: flows().map(|flow| flow.key.to).collect(),
+            services: flows().filter_map(|flow| IpService::of(&flow.key)).collect(),
+            summaries: flows().filter(|flow| flow.key.breadth != FlowBreadth::Single).take(MAX_SUMMARIES).collect(),
+        })
+    }
+}
+
+impl<'f> HostScans<'f> {
+    pub(crate) fn among(failures: impl Iterator<Item = &'f Flow>, now: u64) -> Self {
+        let mut sources = BTreeMap::<_, Vec<_>>::new();
+        for flow in failures.filter(|flow| is_one_address(flow.key.from)) {
+            sources.entry(flow.key.from).or_default().extend(FailedAttempts::of(flow, now).map(|it| (it, flow)));
+        }
+        Self(sources.into_iter().filter_map(|(source, all)| Some((source, ProbedTargets::of(all)?))).collect())
     }
 
     /// `None` unless the flow's source has scanned its address or its port. Otherwise it says whether that scan would have
     /// made all of the flow's connections.
     pub(crate) fn explain(&self, Flow { key, tally, .. }: &Flow, service: IpService, now: u64) -> Option<bool> {
-        let probed = self.0.get(&key.from).filter(|probed| probed.attempts.is_scan())?;
+        let probed = self.0.get(&key.from)?;
         let covers = |summary: &&Flow| {
             let ports = summary.key.ports.range().zip(key.ports.range());
             // Where one port was swept, the other ports of those addresses were not tried.
@@ -131,30 +165,32 @@ impl<'f> HostScans<'f> {
         };
         let is_probed = probed.addresses.contains(&key.to) || probed.services.contains(&service);
         (is_probed || probed.summaries.iter().any(covers))
-            .then(|| probed.attempts.explain(FlowActivity::of(tally, now)))
+            .then(|| !has_lasted(tally) && probed.attempts.explain(FlowActivity::of(tally, now)))
     }
 }
 
 /// Sources that try a few ports on many hosts, which no one host can tell from a mistake.
 #[derive(Default)]
-pub(crate) struct FleetSweeps(BTreeMap<IpNet, (FailedAttempts, Few<IpService, 32>)>);
+pub(crate) struct FleetSweeps(BTreeMap<(IpNet, Option<IpService>), FailedAttempts>);
 
 impl FleetSweeps {
     pub(crate) fn add_failure(&mut self, flow: &Flow, service: IpService, now: u64) {
         let Some(attempts) = FailedAttempts::of(flow, now) else { return };
-        let sweep = self.0.entry(flow.key.from).and_modify(|(earlier, _)| earlier.add(attempts));
-        sweep.or_insert((attempts, Few::default())).1.insert(service);
-        // The least sources are never dropped, so their sums are whole.
-        if self.0.len() > MAX_SOURCES {
-            self.0.pop_last();
+        for service in [None, Some(service)] {
+            self.0.entry((flow.key.from, service)).and_modify(|earlier| earlier.add(attempts)).or_insert(attempts);
+            // The least keys are never dropped, so their sums are whole.
+            if self.0.len() > MAX_SUMS {
+                self.0.pop_last();
+            }
         }
     }
 
     /// Whether sweeps of this service would have made all of these connections.
     pub(crate) fn explain(&self, service: IpService, evidence: &RuleEvidence) -> bool {
-        let swept = |source| {
-            let (attempts, services) = self.0.get(source)?;
-            Some(services.kept().contains(&service) && attempts.explain(evidence.activity))
+        let swept = |source: &IpNet| {
+            let of_port = self.0.get(&(*source, Some(service)))?;
+            let sweep = if of_port.is_scan() { of_port } else { self.0.get(&(*source, None))? };
+            Some(sweep.explain(evidence.activity))
         };
         !evidence.sources.has_more() && evidence.sources.kept().iter().all(|source| swept(source) == Some(true))
     }

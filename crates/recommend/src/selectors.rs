@@ -30,13 +30,6 @@ const WORKLOAD_LABELS: [&str; 10] = [
 ];
 const ACCOUNT_LABEL: &str = "projectcalico.org/serviceaccount";
 
-/// A label that names what hosts are for.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct HostRole {
-    pub(crate) key: String,
-    pub(crate) value: String,
-}
-
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct PodIdentity {
     pub(crate) workload: Arc<PodWorkload>,
@@ -80,6 +73,12 @@ pub(crate) fn all_of<'t>(terms: impl IntoIterator<Item = &'t SelectorTerm>) -> S
 impl SelectorTerm {
     pub(crate) fn equal(key: &str, value: &str) -> Self {
         Self { key: key.to_owned(), values: [value.to_owned()].into(), is_negated: false }
+    }
+
+    /// The test for the value that `labels` have, or for its absence.
+    pub(crate) fn as_in(labels: &LabelMap, key: &str) -> Self {
+        let values = BTreeSet::from_iter(labels.get(key).cloned());
+        Self { key: key.to_owned(), is_negated: values.is_empty(), values }
     }
 
     /// Nodes and global network sets lack that label.
@@ -160,11 +159,5 @@ impl fmt::Display for SelectorTerm {
             (_, false) => write!(f, "{key} in {{{values}}}"),
             (_, true) => write!(f, "{key} not in {{{values}}}"),
         }
-    }
-}
-
-impl fmt::Display for HostRole {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}={}", self.key, self.value)
     }
 }

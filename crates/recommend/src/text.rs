@@ -11,6 +11,7 @@ use crate::{
     policy::RecommendedPolicy,
     ports::EPHEMERAL,
     rules::{RecommendedRule, RulePeers},
+    scans::is_one_address,
     tally::{Omission, OmittedFlow, RoleTally},
 };
 
@@ -41,7 +42,7 @@ impl YamlText {
         self.line(0, &format!("apiVersion: {api_version}\nkind: StagedGlobalNetworkPolicy"));
         self.line(0, &format!("metadata:\n  name: {name}\nspec:\n  tier: default"));
         if let Some((order, wall)) = placement.order.zip(placement.before.as_ref()) {
-            self.comment(2, &format!("Just before {wall}, which denies everything."));
+            self.comment(2, &format!("Just before {wall}, which lets nothing reach a later policy."));
             self.line(2, &format!("order: {order}"));
         }
         self.line(2, &format!("selector: >-\n    {role}\n    && {guard}"));
@@ -132,23 +133,29 @@ fn evidence_for(RecommendedRule { way, protocol, peers, ports }: &RecommendedRul
         many => vec![sentence(&format!("{many} {protocol} ports"), *way, &all)],
     };
     let is_listed = matches!(peers, RulePeers::Networks(_));
+    let is_wide = matches!(peers, RulePeers::Networks(networks) if !networks.iter().all(|it| is_one_address(*it)));
+    let (is_anywhere, is_inbound) = (*peers == RulePeers::Anywhere, way.is_inbound());
     let remarks = [
-        (*peers == RulePeers::Anywhere, "REVIEW: its peers are all over the internet, so this allows any address."),
+        (is_anywhere, "its peers are all over the internet, so this allows any address."),
+        (is_anywhere && is_inbound, "scanners of one port look the same, so delete this unless the port is public."),
+        (is_wide, "its networks may hold more addresses than were seen."),
         (
             ports.keys().any(|ports| ports.range() == Some(EPHEMERAL)),
-            "REVIEW: its ports are picked at random, so this allows all ephemeral ones.",
+            "its ports are picked at random, so this allows all ephemeral ones.",
         ),
-        (all.has_scanned, "REVIEW: a source has also made a scan, but these connections are more than that explains."),
+        (all.has_scanned, "a source has also made a scan, but these connections are more than that explains."),
+        (all.is_cut, "some of these connections have been denied since, and this may allow them again."),
         (
-            is_listed && all.has_nodes && way.is_inbound(),
-            "REVIEW: a pod's traffic comes from its node's address, so add the other nodes that it may run on.",
+            is_listed && all.has_nodes && is_inbound,
+            "masqueraded pods come from their node's address, so this admits every pod there, and none on other nodes.",
         ),
         (
-            is_listed && all.is_public && !way.is_inbound(),
-            "REVIEW: if these addresses come from a name in DNS, they may change.",
+            is_listed && all.is_public && is_inbound,
+            "these addresses are on the internet. Delete any scanner's, or the whole source if the port is public.",
         ),
+        (is_listed && all.is_public && !is_inbound, "if these addresses come from a name in DNS, they may change."),
     ];
-    lines.extend(remarks.into_iter().filter(|(applies, _)| *applies).map(|(_, remark)| remark.to_owned()));
+    lines.extend(remarks.into_iter().filter(|(applies, _)| *applies).map(|(_, remark)| format!("REVIEW: {remark}")));
     lines
 }
 

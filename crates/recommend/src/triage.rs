@@ -52,10 +52,13 @@ impl FlowSuccess {
         let needs_answer = is_echo || [Protocol::TCP, Protocol::SCTP].contains(&key.protocol);
         // The host knows whether a socket took a datagram. Of other protocols, a stray packet shows nothing.
         let is_unheard = key.protocol.has_ports() || tally.count < 3 && tally.first == tally.last;
+        // When counting began, the kernel still remembered the last packets that nobody took.
+        let is_stray =
+            tally.count > 0 && (is_echo || key.direction == FlowDirection::In && key.protocol == Protocol::UDP);
         match key.breadth {
             FlowBreadth::Scan | FlowBreadth::Flood => Self::Scanned,
             _ if !key.allowed => Self::Denied,
-            _ if tally.answered > 0 || tally.was_open => Self::Answered,
+            _ if tally.answered > 0 || tally.was_open && !is_stray => Self::Answered,
             FlowBreadth::Merged => Self::Scanned,
             _ if needs_answer || key.direction == FlowDirection::In && is_unheard => Self::Refused,
             _ => Self::OneWay,
@@ -93,6 +96,20 @@ fn privately_crowded<'f>(answered: impl Iterator<Item = &'f Flow>) -> HashSet<(F
     ports.into_iter().filter(|(_, (peers, has_public))| *peers >= CROWD && !has_public).map(|(port, _)| port).collect()
 }
 
+/// The sources, each with a port on the internet, whose servers mostly answer. Mail and NTP always meet some dead ones.
+fn mostly_answered(flows: &[Flow]) -> HashSet<(IpNet, Protocol, FlowPorts)> {
+    let mut balances = HashMap::<_, i64>::new();
+    for flow @ Flow { key, .. } in flows.iter().filter(|flow| is_to_internet(&flow.key)) {
+        let change = if FlowSuccess::of(flow) == FlowSuccess::Answered { 1 } else { -1 };
+        *balances.entry((key.from, key.protocol, key.ports)).or_default() += change;
+    }
+    balances.into_iter().filter(|(_, balance)| *balance > 0).map(|(port, _)| port).collect()
+}
+
+fn is_to_internet(key: &FlowKey) -> bool {
+    key.direction != FlowDirection::In && is_public(destination(key), key.from)
+}
+
 /// A summary of what the kernel had no room for claims every port, or every address. The flows that had room say more.
 fn is_vague(key: &FlowKey, end: IpNet, crowded: &HashSet<(FlowDirection, Protocol, FlowPorts)>) -> bool {
     matches!(key.ports, FlowPorts::Range(..=1024, u16::MAX))
@@ -120,12 +137,12 @@ impl HostTriage<'_> {
         let working = HashSet::<_>::from_iter(answered().map(|flow| target(&flow.key)));
         let is_failure =
             |flow: &&Flow| FlowSuccess::of(flow) != FlowSuccess::Answered && !working.contains(&target(&flow.key));
-        let mut scans = HostScans::default();
-        flows
-            .iter()
-            .filter(is_failure)
-            .filter(|flow| !is_failsafe(flow))
-            .for_each(|it| scans.add_failure(it, self.now));
+        let usual = mostly_answered(flows);
+        let is_usual = |key: &FlowKey| is_to_internet(key) && usual.contains(&(key.from, key.protocol, key.ports));
+        let probes = flows.iter().filter(is_failure).filter(|flow| !is_failsafe(flow) && !is_usual(&flow.key));
+        let scans = HostScans::among(probes, self.now);
+        let denials = flows.iter().filter(|flow| !flow.key.allowed);
+        let last_denials = HashMap::<_, _>::from_iter(denials.map(|flow| (target(&flow.key), flow.tally.last)));
         let bridges = self.bridges(flows);
         let crowded = privately_crowded(answered());
         let is_router = self.host.labels.get(FORWARDING_LABEL).is_some_and(|value| value == FORWARDING_OPEN);
@@ -133,9 +150,12 @@ impl HostTriage<'_> {
         for flow in flows.iter().filter(|flow| !is_failsafe(flow)) {
             let (fate, service) = (FlowSuccess::of(flow), IpService::of(&flow.key));
             let (way, end) = self.passage(&flow.key, &bridges);
-            let holder = match containing(&bridges, end) {
-                Some(_) => AddressOwner::Nobody,
-                None => self.directory.holder(end),
+            // A pool may overlap the hosts' own network, as Calico's default one does with many.
+            let is_nearby = || subnet(flow.key.from) == subnet(flow.key.to) || self.directory.has_host_in(subnet(end));
+            let holder = match self.directory.holder(end) {
+                _ if containing(&bridges, end).is_some() => AddressOwner::Nobody,
+                AddressOwner::GonePod if is_nearby() => AddressOwner::Nobody,
+                holder => holder,
             };
             let mut omit = |why, service| tally.omit(why, way, name(&holder, end), service);
             let service = match (fate, service) {
@@ -174,7 +194,8 @@ impl HostTriage<'_> {
                     let kind = FlowKind { way, service, peer: peer.unwrap_or(OtherEnd::Network(end)) };
                     let is_public = is_public(end, if way.is_inbound() { flow.key.to } else { flow.key.from });
                     let has_scanned = scan.is_some();
-                    tally.add(kind, RuleEvidence { is_public, has_scanned, ..self.evidence(flow, &holder) });
+                    let is_cut = last_denials.get(&target(&flow.key)).is_some_and(|last| *last > flow.tally.last);
+                    tally.add(kind, RuleEvidence { is_public, has_scanned, is_cut, ..self.evidence(flow, &holder) });
                 }
             }
         }
@@ -184,20 +205,34 @@ impl HostTriage<'_> {
     fn bridges(&self, flows: &[Flow]) -> BTreeSet<IpNet> {
         let is_containers = |end: &IpNet| CONTAINER_RANGES.iter().any(|range| range.contains(end));
         // On a bridge, the host has the first address.
-        let is_gateway = |own: &IpNet| is_containers(own) && subnet(*own).hosts().next() == Some(own.addr());
+        let is_first = |own: &IpNet| subnet(*own).hosts().find(|it| *it != subnet(*own).addr()) == Some(own.addr());
+        let is_gateway = |own: &IpNet| is_containers(own) && is_first(own);
         let container = |Flow { key, .. }: &Flow| match (key.direction, key.translated) {
             (FlowDirection::Forward, Some(to)) => Some(IpNet::from(to.ip())).filter(|to| !is_public(*to, key.to)),
             (FlowDirection::Forward, None) => Some(key.from).filter(is_containers),
             (FlowDirection::In, _) => Some(key.to).filter(is_gateway),
-            (FlowDirection::Out, _) => Some(key.from).filter(is_gateway),
+            (FlowDirection::Out, Some(to)) => Some(IpNet::from(to.ip())).filter(is_containers),
+            (FlowDirection::Out, None) => Some(key.from).filter(is_gateway),
+        };
+        let own = |Flow { key, .. }: &Flow| match key.direction {
+            FlowDirection::Out => Some(key.from),
+            FlowDirection::Forward => key.translated.map(|_| key.to),
+            FlowDirection::In => None,
         };
         let in_use =
             flows.iter().filter(|flow| matches!(FlowSuccess::of(flow), FlowSuccess::Answered | FlowSuccess::OneWay));
+        // The host's HostEndpoint need not list these.
+        let on_lans =
+            BTreeSet::from_iter(in_use.clone().filter_map(own).filter(|it| is_one_address(*it) && !is_first(it)));
+        let is_lan = |network: &IpNet| {
+            self.directory.has_host_in(*network)
+                || on_lans.range(network..).next().is_some_and(|it| network.contains(it))
+        };
         let mut bridges = BTreeSet::new();
         for address in BTreeSet::from_iter(in_use.filter_map(container)) {
             let default = DEFAULT_BRIDGES.into_iter().filter(|bridge| bridge.contains(&address));
             let is_own = !matches!(self.directory.holder(address), AddressOwner::Node(_) | AddressOwner::Pod(_));
-            bridges.extend(default.chain([subnet(address)]).find(|it| is_own && !self.directory.has_host_in(*it)));
+            bridges.extend(default.chain([subnet(address)]).find(|it| is_own && !is_lan(it)));
         }
         bridges
     }
@@ -243,6 +278,7 @@ impl HostTriage<'_> {
             has_nodes: matches!(holder, AddressOwner::Node(_)),
             is_public: false,
             has_scanned: false,
+            is_cut: false,
             shared_labels,
             sources: Few::from_iter([key.from]),
             hosts: Few::from_iter([self.host.name.clone()]),

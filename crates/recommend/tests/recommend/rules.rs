@@ -95,10 +95,20 @@ fn addresses_are_joined_only_as_far_as_the_evidence_goes() {
     (16..26).for_each(|last| fleet.see(tcp(&format!("10.5.0.{last}"), WEB, 8443, 1)));
     (1..3).for_each(|last| fleet.see(tcp(&format!("20.0.0.{last}"), WEB, 9443, 1)));
     (1..5).for_each(|first| fleet.see(udp(tcp(WEB, &format!("2{first}.0.0.1"), 123, 1))));
-    let web = ["in TCP > 443", "in TCP 10.5.0.16/28 > 8443", "in TCP 20.0.0.1/32,20.0.0.2/32 > 9443", "out UDP > 123"];
+    fleet.see(tcp("10.6.0.1", WEB, 9443, 1));
+    let web = [
+        "in TCP role == 'mon' > 443",
+        "in TCP 10.5.0.16/28 > 8443",
+        "in TCP 10.6.0.1/32 > 9443",
+        "in TCP > 443",
+        "in TCP 20.0.0.1/32,20.0.0.2/32 > 9443",
+        "out UDP > 123",
+    ];
     assert_eq!(fleet.rules("web"), web);
     assert_eq!(fleet.rules("db"), ["in TCP 10.8.0.0/24,10.8.1.0/25,10.77.0.7/32 > 5432"]);
-    assert_has(&fleet.comments(), "so this allows any address");
+    for remark in ["so this allows any address", "more addresses than were seen", "Delete any scanner's"] {
+        assert_has(&fleet.comments(), remark);
+    }
 }
 
 #[test]
@@ -155,6 +165,24 @@ fn what_is_forwarded_gets_a_policy_for_the_containers_network() {
 
     fleet.hosts[1].0.labels.insert("serval/forwarding".into(), "open".into());
     assert!(!fleet.specs().contains_key("db-forwarded"));
+}
+
+#[test]
+fn the_hosts_own_network_is_neither_a_bridge_nor_a_pool() {
+    let mut fleet = three();
+    fleet.hosts.iter_mut().for_each(|(host, _)| host.addresses.clear());
+    let pool = FlowPeer { kind: PeerKind::Pool, name: "10.0.0.0/16".into(), labels: labels("") };
+    fleet.peers = ["10.0.0.9", "10.0.7.9"].map(|address| (net(address), pool.clone())).into();
+    fleet.claim("db-1", tcp("10.0.0.9", DB, 5432, 1));
+    fleet.claim("db-1", tcp("10.0.7.9", DB, 5432, 1));
+    fleet.claim(
+        "db-1",
+        with(tcp("10.9.0.1", DB, 81, 1), |flow| {
+            (flow.key.direction, flow.key.translated) = (FlowDirection::Forward, "10.0.0.77:81".parse().ok());
+        }),
+    );
+    assert_eq!(fleet.rules("db"), ["in TCP 10.0.0.9/32 > 5432"]);
+    assert_eq!(fleet.rules("db-forwarded")[0], "in TCP 10.9.0.1/32 > 10.0.0.77/32 81");
 }
 
 #[test]

@@ -34,6 +34,30 @@ fn no_policy_selects_or_admits_a_host_outside_the_selection() {
 }
 
 #[test]
+fn no_rule_admits_another_tenant_or_role_that_shares_a_label() {
+    let mut fleet = Fleet::of(&[
+        ("db-a", "role=db tenant=a app=shop"),
+        ("web-a", "role=web tenant=a"),
+        ("db-b", "role=db tenant=b"),
+        ("web-b", "role=web tenant=b"),
+        ("logs", "role=logs"),
+        ("job", "app=shop"),
+    ]);
+    for (from, to, port) in [(2, 1, 5432), (4, 3, 5432), (2, 5, 514), (4, 5, 514), (2, 5, 9200), (6, 5, 80)] {
+        fleet.see(tcp(&format!("10.0.0.{from}"), &format!("10.0.0.{to}"), port, 1));
+    }
+    assert_eq!(fleet.rules("db-a"), ["in TCP role == 'web' && tenant == 'a' > 5432"]);
+    assert_eq!(fleet.rules("db-b"), ["in TCP role == 'web' && tenant == 'b' > 5432"]);
+    assert_eq!(selectors(&fleet)[..2], ["role == 'db' && tenant == 'a'", "role == 'db' && tenant == 'b'"]);
+    let logs = [
+        "in TCP app == 'shop' && !has(role) && !has(tenant) > 80",
+        "in TCP role == 'web' > 514",
+        "in TCP role == 'web' && tenant == 'a' > 9200",
+    ];
+    assert_eq!(fleet.rules("logs"), logs);
+}
+
+#[test]
 fn what_the_user_selects_by_stays_in_the_selector() {
     let mut fleet = Fleet::of(&[("db-1", "role=db env=prod rack=7"), ("other", "env=prod")]);
     fleet.selected_by = vec!["env".into()];
@@ -78,8 +102,19 @@ fn a_policy_comes_last_unless_another_denies_everything() {
         policy("theirs", 20.0, "role == 'web'", json!({"action": "Deny"})),
     ];
     assert!(fleet.specs()["db"]["order"].is_null());
-    assert_has(&fleet.comments(), "The policy open allows everything for role=db.");
+    assert_has(&fleet.comments(), "On the hosts of role=db, the policy open allows everything.");
     assert!(!fleet.comments().contains("block"));
     fleet.policies.push(policy("rest", 1000.0, "", json!({"action": "Deny"})));
     assert_eq!(fleet.specs()["db"]["order"], 999.75);
+
+    fleet.policies = vec![policy("onward", 50.0, "", json!({"action": "Pass"}))];
+    assert_eq!(fleet.specs()["db"]["order"], 49);
+    let block = json!({"action": "Deny", "source": {"nets": ["20.0.0.0/8"]}});
+    fleet.policies = vec![
+        ExistingPolicy::read("edge".into(), &json!({"order": 5, "ingress": [block, {"action": "Deny"}]})),
+        ExistingPolicy::read("quarantine".into(), &json!({"ingress": [block]})),
+    ];
+    assert!(fleet.specs()["db"]["order"].is_null());
+    assert_has(&fleet.comments(), "the policy edge lets nothing reach the recommended one");
+    assert_has(&fleet.comments(), "the policy quarantine has no order");
 }
