@@ -1,4 +1,6 @@
 //! Scans, floods and crowds.
+//!
+//! A slow machine with an older kernel may need a higher `net.core.netdev_max_backlog`, or its link drops some of a flood.
 
 use std::net::{SocketAddrV4, TcpListener};
 
