@@ -66,12 +66,29 @@ impl FlowSuccess {
     }
 }
 
+/// Those of a client and of a server.
+fn dhcp_ports(key: &FlowKey) -> [u16; 2] {
+    if key.to.addr().is_ipv4() { [68, 67] } else { [546, 547] }
+}
+
+fn is_to_own_dhcp_server(key: &FlowKey) -> bool {
+    (key.direction, key.protocol, key.ports) == (FlowDirection::In, Protocol::UDP, FlowPorts::One(dhcp_ports(key)[1]))
+}
+
 /// Whether the agent's own rules allow it. Those that never change are known without a decision.
-fn is_failsafe(Flow { key, decision, .. }: &Flow) -> bool {
+///
+/// They allow only a client's DHCP. A host that `serves_dhcp`, as a server or a relay, sends from the server's port.
+fn is_failsafe(Flow { key, decision, .. }: &Flow, serves_dhcp: bool) -> bool {
     let is_inbound = key.direction == FlowDirection::In;
-    let [client, server] = if key.to.addr().is_ipv4() { [68, 67] } else { [546, 547] };
+    let [client, server] = dhcp_ports(key);
     let is_fixed = match key.ports {
-        FlowPorts::One(port) => key.protocol == Protocol::UDP && port == if is_inbound { client } else { server },
+        FlowPorts::One(port) if key.protocol == Protocol::UDP => {
+            if is_inbound {
+                port == client
+            } else {
+                port == server && !serves_dhcp
+            }
+        }
         FlowPorts::Icmp { kind, .. } => key.protocol == Protocol::ICMPV6 && matches!(kind, 130..=136 | 143),
         _ => false,
     };
@@ -137,9 +154,11 @@ impl HostTriage<'_> {
         let working = HashSet::<_>::from_iter(answered().map(|flow| target(&flow.key)));
         let is_failure =
             |flow: &&Flow| FlowSuccess::of(flow) != FlowSuccess::Answered && !working.contains(&target(&flow.key));
+        let serves_dhcp = answered().any(|flow| is_to_own_dhcp_server(&flow.key));
+        let is_failsafe = |flow| is_failsafe(flow, serves_dhcp);
         let usual = mostly_answered(flows);
         let is_usual = |key: &FlowKey| is_to_internet(key) && usual.contains(&(key.from, key.protocol, key.ports));
-        let probes = flows.iter().filter(is_failure).filter(|flow| !is_failsafe(flow) && !is_usual(&flow.key));
+        let probes = flows.iter().filter(is_failure).filter(|&flow| !is_failsafe(flow) && !is_usual(&flow.key));
         let scans = HostScans::among(probes, self.now);
         let denials = flows.iter().filter(|flow| !flow.key.allowed);
         let last_denials = HashMap::<_, _>::from_iter(denials.map(|flow| (target(&flow.key), flow.tally.last)));
@@ -147,7 +166,7 @@ impl HostTriage<'_> {
         let crowded = privately_crowded(answered());
         let is_router = self.host.labels.get(FORWARDING_LABEL).is_some_and(|value| value == FORWARDING_OPEN);
 
-        for flow in flows.iter().filter(|flow| !is_failsafe(flow)) {
+        for flow in flows.iter().filter(|&flow| !is_failsafe(flow)) {
             let (fate, service) = (FlowSuccess::of(flow), IpService::of(&flow.key));
             let (way, end) = self.passage(&flow.key, &bridges);
             // A pool may overlap the hosts' own network, as Calico's default one does with many.

@@ -40,11 +40,14 @@ impl FlowFate {
             PolicyOutcome::Unknown => None,
             outcome => Some(outcome == PolicyOutcome::Allowed),
         };
-        let Some(would_allow) = allows(flow.staged.as_deref()) else { return Some(Self::Doubtful) };
+        let is_probe = matches!(flow.key.breadth, FlowBreadth::Scan | FlowBreadth::Flood);
+        let Some(would_allow) = allows(flow.staged.as_deref()) else {
+            // The ports of a scan nearly always differ in their verdicts.
+            return (!is_probe || flow.tally.answered > 0).then_some(Self::Doubtful);
+        };
         if would_allow == allows(flow.decision.as_deref()).unwrap_or(flow.key.allowed) {
             return None;
         }
-        let is_probe = matches!(flow.key.breadth, FlowBreadth::Scan | FlowBreadth::Flood);
         Some(match Self::of(flow) {
             _ if would_allow => Self::WouldAllow,
             Self::Answered => Self::WouldCut,

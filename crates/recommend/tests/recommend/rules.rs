@@ -38,6 +38,15 @@ fn ordinary() -> Fleet {
 }
 
 #[test]
+fn a_dhcp_relay_may_reach_its_server() {
+    let mut fleet = three();
+    fleet.see(udp(tcp(DB, "10.9.0.67", 67, 9)));
+    assert!(!fleet.yaml().contains("10.9.0.67"), "a client renews its lease");
+    fleet.see(udp(tcp("10.9.1.5", DB, 67, 9)));
+    assert_eq!(fleet.rules("db"), ["in UDP 10.9.1.5/32 > 67", "out UDP > 10.9.0.67/32 67"]);
+}
+
+#[test]
 fn ordinary_traffic_gives_a_few_rules_with_their_evidence() {
     let fleet = ordinary();
     let db = [

@@ -17,6 +17,9 @@ fn staged_changes_tell_what_is_in_use_from_what_led_nowhere() {
     let denied = site.report("db-1", inward, 83, 1);
     deny(denied);
     denied.staged = rule(Allowed, "next", 1);
+    let scan = site.report("db-1", inward, 1, 900);
+    (scan.key.breadth, scan.tally.answered, scan.staged) =
+        (serval_flows::FlowBreadth::Scan, 0, rule(Unknown, "next", 3));
     assert_says(&site.text("--staged"), "would cut no recorded connection that was in use.");
 
     site.report("db-1", inward, 84, 1).staged = rule(Unknown, "next", 3);
