@@ -5,7 +5,9 @@ use std::{io, iter, ops::ControlFlow, os::fd::OwnedFd, time::Duration};
 use rustix::net::{
     self, AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType,
     netlink::SocketAddrNetlink,
-    sockopt::{Timeout, set_socket_send_buffer_size, set_socket_send_buffer_size_force, set_socket_timeout},
+    sockopt::{
+        Timeout, set_socket_send_buffer_size, set_socket_send_buffer_size_force, set_socket_timeout, socket_error,
+    },
 };
 
 use crate::{
@@ -28,6 +30,8 @@ enum Expected {
     Snapshot,
     /// Messages up to an end.
     Walk,
+    /// An acknowledgement, or the first of any number of errors.
+    Outcome,
 }
 
 #[derive(Debug, PartialEq)]
@@ -88,7 +92,7 @@ impl Netlink {
         set_socket_send_buffer_size_force(&socket, messages.len())
             .or_else(|_| set_socket_send_buffer_size(&socket, messages.len()))?;
         self.socket = Some(socket);
-        self.exchange(messages, Expected::Snapshot, |_| ControlFlow::Continue(()))
+        self.exchange(messages, Expected::Outcome, |_| ControlFlow::Continue(()))
     }
 
     fn exchange(
@@ -99,6 +103,10 @@ impl Netlink {
     ) -> io::Result<()> {
         let socket = self.socket.take().map_or_else(|| self.open(), Ok)?;
         net::send(&socket, request, SendFlags::empty())?;
+        if expected == Expected::Outcome {
+            // Many errors overflow the socket, which would report that in place of their cause.
+            let _overflow = socket_error(&socket)?;
+        }
         loop {
             let (_, length) = net::recv(&socket, &mut self.datagram[..], RecvFlags::TRUNC)?;
             let datagram = self.datagram.get(..length).filter(|bytes| !bytes.is_empty()).ok_or_else(malformed)?;
@@ -244,6 +252,12 @@ mod tests {
         assert_eq!(kind(&[0; HEADER]), io::ErrorKind::InvalidData);
         assert_eq!(kind(&message(DONE, libc::NLM_F_DUMP_INTR, &[0; 4])), io::ErrorKind::Interrupted);
         assert_eq!(kind(&message(DONE, 0, &(-libc::EPERM).to_ne_bytes())), io::ErrorKind::PermissionDenied);
+    }
+
+    #[test]
+    fn many_refused_messages_give_the_cause() {
+        let unknown = message(u16::MAX, 0, &[0; 4]).repeat(3000);
+        assert_eq!(Netlink::new(None).apply(&unknown).unwrap_err().raw_os_error(), Some(libc::EOPNOTSUPP));
     }
 
     #[test]
