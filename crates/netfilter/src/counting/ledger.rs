@@ -56,12 +56,14 @@ struct CounterMark {
 }
 
 impl CounterMark {
-    /// Takes in a later look at the counter. `was_born` is asked only if the counter can have expired and begun again.
-    fn advance(&mut self, packets: u64, expiry: u32, was_born: impl FnOnce() -> bool) {
+    /// Takes in a later look at the counter, and says whether it has expired and begun again. `was_born` is asked only if
+    /// the look leaves that open.
+    fn advance(&mut self, packets: u64, expiry: u32, was_born: impl FnOnce() -> bool) -> bool {
         let can_be_new = self.packets > 0 && expiry + SLACK >= self.expiry + LIFETIME.as_secs() as u32;
         let is_new = packets < self.packets || can_be_new && (packets == self.packets || was_born());
         let added = if is_new { packets } else { packets - self.packets };
         *self = Self { packets, expiry, fresh: self.fresh.saturating_add(added.try_into().unwrap_or(u32::MAX)) };
+        is_new
     }
 }
 
@@ -80,16 +82,26 @@ struct KeyAccount {
     /// Its seen counter began again in this reading.
     is_reborn: bool,
     was_single: bool,
+    /// None of its latest packets passed.
+    is_cut: bool,
 }
 
 impl KeyAccount {
+    fn observe_seen(&mut self, packets: u64, expiry: u32, was_born: impl FnOnce() -> bool) {
+        self.is_reborn |= self.seen.advance(packets, expiry, was_born);
+        self.absences = 0;
+        // What passed or was answered before this look was seen before it too. Any more are repeats.
+        self.passed.fresh = self.passed.fresh.min(self.seen.fresh);
+        self.answered.fresh = self.answered.fresh.min(self.seen.fresh);
+    }
+
     fn observe_later_stage(&mut self, stage: CountingStage, packets: u64, expiry: u32) {
         // Any doubt goes this way, since too few passed packets would make a denial.
         let was_born = || self.is_reborn || self.absences > 0 || packets <= self.seen.fresh.into();
         match stage {
             CountingStage::Answered => self.answered.advance(packets, expiry, was_born),
             _ => self.passed.advance(packets, expiry, was_born),
-        }
+        };
     }
 
     fn is_short(&self) -> bool {
@@ -173,7 +185,12 @@ impl CountLedger {
             let KeyAccount { seen, passed, answered, overdue, unanswered, .. } = account;
             let mut allowed = seen.fresh.min(passed.fresh);
             passed.fresh -= allowed;
-            let is_noise = room == KeyRoom::Summary && seen.fresh - allowed <= allowed.div_ceil(SUMMARY_TOLERANCE);
+            let is_noise = match room {
+                KeyRoom::Single | KeyRoom::Reserve => false,
+                KeyRoom::Summary => seen.fresh - allowed <= allowed.div_ceil(SUMMARY_TOLERANCE),
+                // A stream may lose packets to a rate limit, or for their size.
+                KeyRoom::Stream => allowed > 0,
+            };
             if is_noise || slipped.contains(&key) {
                 allowed = seen.fresh;
             }
@@ -190,6 +207,9 @@ impl CountLedger {
             if is_due {
                 *overdue = seen.fresh;
             }
+            account.is_cut = allowed == 0 && (denied > 0 || account.is_cut);
+            // A stream's packets that pass are no new connections.
+            let allowed = if room == KeyRoom::Stream { 0 } else { allowed };
             *unanswered = unanswered.saturating_add(allowed);
             let answers = answered.fresh.min(*unanswered);
             *unanswered -= answers;
@@ -237,15 +257,11 @@ impl CountLedger {
             for (key, packets, expiry) in looks.drain(..) {
                 let account = self.accounts.entry((room, key)).or_default();
                 let mut was_born = Ok(false);
-                account.seen.advance(packets, expiry, || {
+                account.observe_seen(packets, expiry, || {
                     was_born = self.table.find(CountingSet::Born, key.to.is_ipv6(), &key.bytes(), |_| ());
                     matches!(was_born, Ok(true))
                 });
-                account.is_reborn |= was_born?;
-                account.absences = 0;
-                // What passed or was answered before this look was seen before it too. Any more are repeats.
-                account.passed.fresh = account.passed.fresh.min(account.seen.fresh);
-                account.answered.fresh = account.answered.fresh.min(account.seen.fresh);
+                was_born?;
             }
         }
         Ok(())
@@ -327,6 +343,11 @@ impl CountLedger {
         Ok(total.saturating_sub(std::mem::replace(&mut self.uncounted, total)))
     }
 
+    /// The kernel goes on tracking a stream whose packets are dropped.
+    pub fn has_cut_stream(&self, key: CountedKey) -> bool {
+        self.accounts.get(&(KeyRoom::Stream, key)).is_some_and(|account| account.is_cut)
+    }
+
     pub fn note_single(&mut self, change: &KeyChange) {
         self.accounts.entry((change.room, change.key)).and_modify(|account| account.was_single = true);
     }
@@ -350,5 +371,16 @@ mod tests {
         assert_eq!(added(5, lifetime, None), 5);
         assert_eq!(added(8, lifetime, Some(false)), 3);
         assert_eq!(added(8, lifetime, Some(true)), 8);
+    }
+
+    #[test]
+    fn connections_that_come_back_during_a_reading_all_count_as_passed() {
+        let (former, later) = (CounterMark { packets: 5, expiry: 100, fresh: 0 }, 100 + LIFETIME.as_secs() as u32);
+        for seen in [4, 5, 6] {
+            let mut account = KeyAccount { seen: former, passed: former, ..KeyAccount::default() };
+            account.observe_seen(seen, later, || true);
+            account.observe_later_stage(CountingStage::Passed, 7, later);
+            assert_eq!(account.passed.fresh, 7);
+        }
     }
 }

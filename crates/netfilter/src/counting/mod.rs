@@ -177,7 +177,7 @@ impl FlowCounter {
     fn update_needs(&mut self) -> io::Result<()> {
         self.needs.vrfs = self.routing.vrfs()?;
         self.needs.has_ipvs |= routing::has_ipvs();
-        self.needs.needs_filters |= table::has_late_firewall()?;
+        self.needs.needs_filters |= self.open.has_met_stream || table::has_late_firewall()?;
         Ok(())
     }
 
@@ -213,7 +213,8 @@ impl FlowCounter {
         self.add_own_answers(&mut changes);
         self.add_changes(changes, ledger)?;
         if self.open.is_census_due() {
-            let census = self.open.census(&mut self.routing, &self.listeners);
+            let mut census = self.open.census(&mut self.routing, &self.listeners);
+            census.0.retain(|open, _| !ledger.has_cut_stream(open.key));
             self.add_open(census, false);
         }
         self.needs.needs_filters |= ledger.table.has_met_untracked()?;

@@ -103,6 +103,7 @@ impl ReadingSummaries {
                 Some(Some(SummaryKind::Destination).filter(belongs).unwrap_or(SummaryKind::Service))
             }
             KeyRoom::Summary => Some(key.kind()),
+            KeyRoom::Stream => None,
             _ if change.was_single || self.busy.is_empty() => None,
             _ => SummaryKind::in_order(key.protocol.has_ports()).iter().copied().find(belongs),
         };

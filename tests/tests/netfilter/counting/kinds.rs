@@ -262,6 +262,22 @@ fn what_routing_drops_and_what_begins_no_connection_is_no_denial() {
     assert_counts(&["forward UDP 192.0.2.11 > 198.51.100.2 33432 allowed 1/0"], || counter.take());
 }
 
+#[needs::test(root, "nft")]
+fn a_connection_that_a_helper_relates_to_another_is_not_counted() {
+    let scene = Scene::new();
+    let rules = "table inet own {
+        ct helper tftp { type \"tftp\" protocol udp; }
+        chain c { type filter hook prerouting priority 0; udp dport 69 ct helper set \"tftp\"; }
+    }\n";
+    scene.kernel.load("nft -f -", rules);
+    let server = UdpSocket::bind("0.0.0.0:69").unwrap();
+    let mut counter = start_counting();
+    let client = scene.peer.inside(|| send_udp("192.0.2.1:69", 0));
+    client.send_to(b"\0\x01file\0octet\0", "192.0.2.1:69").unwrap();
+    send_udp(&server.recv_from(&mut [0]).unwrap().1.to_string(), 1);
+    assert_counts(&["in UDP 192.0.2.11 > 192.0.2.1 69 allowed 1/1"], || counter.take());
+}
+
 /// Sends a message about queue 0, with one attribute.
 fn tell_queue(socket: &OwnedFd, kind: u16, attribute: u16, value: &[u8]) {
     let length = 4 + value.len() as u16;
@@ -328,6 +344,36 @@ fn connections_that_were_open_before_count_once() {
 
     let mut restarted = FlowCounter::new(true);
     assert_counts(&lines(&|_| 0).each_ref().map(String::as_str), || restarted.take());
+}
+
+#[needs::test(root, "nft")]
+fn an_open_connection_keeps_its_direction_whatever_its_ports_are() {
+    let scene = Scene::new();
+    let container = scene.container();
+    let [web, _rpc] = container.inside(|| [80, 50_051].map(listen));
+    let mut old = [scene.peer.inside(|| connect("198.51.100.2:80")), web.accept().unwrap().0];
+    scene.firewall(&["input 0 ct state invalid counter"]);
+    // The kernel takes the server for the source of this one.
+    for (from, to) in [(1, 0), (0, 1)] {
+        old[from].write_all(b"x").unwrap();
+        old[to].read_exact(&mut [0]).unwrap();
+    }
+    let (_lock_manager, brief) = (scene.peer.inside(|| listen(40_000)), listen(40_001));
+    let _own = connect_between(at("192.0.2.1:700"), at("192.0.2.11:40000"));
+    let _arriving = scene.peer.inside(|| {
+        [connect_between(at("192.0.2.11:62000"), at("198.51.100.2:50051")), connect("192.0.2.1:40001").into()]
+    });
+    let _accepted = brief.accept();
+    drop(brief);
+
+    let expected = [
+        "forward TCP 192.0.2.11 > 198.51.100.2 80 allowed 1/1 open",
+        "forward TCP 192.0.2.11 > 198.51.100.2 50051 allowed 1/1 open",
+        "out TCP 192.0.2.1 > 192.0.2.11 40000 allowed 1/1 open",
+        "in TCP 192.0.2.11 > 192.0.2.1 40001 allowed 1/1 open",
+    ];
+    let mut counter = start_counting();
+    assert_counts(&expected, || counter.take());
 }
 
 #[needs::test(root, "nft")]

@@ -4,5 +4,6 @@ mod cost;
 mod floods;
 mod kinds;
 mod scene;
+mod streams;
 mod table;
 mod unit;

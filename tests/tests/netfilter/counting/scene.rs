@@ -161,8 +161,12 @@ pub fn connect(to: &str) -> TcpStream {
 }
 
 pub fn connect_from(from: Ipv4Addr, to: SocketAddr) -> OwnedFd {
+    connect_between((from, 0).into(), to)
+}
+
+pub fn connect_between(from: SocketAddr, to: SocketAddr) -> OwnedFd {
     let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
-    net::bind(&socket, &SocketAddrV4::new(from, 0)).unwrap();
+    net::bind(&socket, &from).unwrap();
     net::connect(&socket, &to).unwrap();
     socket
 }

@@ -31,6 +31,8 @@ const MAX_MERGED_KEYS: usize = 1024;
 const MAX_REMEMBERED: usize = 16_384;
 /// Above the default size of the kernel's table on a large machine. Further ones are not seen.
 const MAX_TRACKED: usize = 1 << 20;
+/// Every host sends it now and then, and gets no reply.
+const IGMP: Protocol = Protocol(2);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OpenKey {
@@ -90,11 +92,19 @@ pub struct OpenConnections {
     /// Hashes of the one-way connections of the last census. `None` before the first.
     one_way: Option<HashSet<u64>>,
     hasher: RandomState,
+    /// Whether a connection has been in use for two censuses without a reply, as syslog's or VRRP's is.
+    pub has_met_stream: bool,
 }
 
 impl Default for OpenConnections {
     fn default() -> Self {
-        Self { next_census: Instant::now(), next_owners: Instant::now(), one_way: None, hasher: RandomState::new() }
+        Self {
+            next_census: Instant::now(),
+            next_owners: Instant::now(),
+            one_way: None,
+            hasher: RandomState::new(),
+            has_met_stream: false,
+        }
     }
 }
 
@@ -112,6 +122,12 @@ impl OpenConnections {
         let mut census = OpenCensus::default();
         let ephemeral = sockets::ephemeral_ports();
         let is_backwards = |from: u16, to: u16| !ephemeral.contains(&from) && from != 0 && ephemeral.contains(&to);
+        // The socket that accepted a connection may have been closed since.
+        let seems_incoming = |local: SocketAddr, peer: SocketAddr| {
+            listeners.owner(Protocol::TCP, local).is_some() || is_backwards(local.port(), peer.port())
+        };
+        // The host's own connections that began the other way than their ports suggest, as an NFS client's can.
+        let mut misleading = HashSet::new();
         let mut one_way = HashSet::new();
         let mut translated_clients = HashSet::new();
 
@@ -131,19 +147,30 @@ impl OpenConnections {
             }
             let Some(direction) = routing.direction(&key, translated.map(|to| to.ip())) else { return };
             match (is_tcp, direction, translated) {
-                // If tracking began in the middle of a connection, the kernel took whichever end spoke first for its source.
-                (true, FlowDirection::Forward, None) if is_backwards(source_port, key.port) => {
+                (true, FlowDirection::Forward, None)
+                    if connection.is_picked_up && is_backwards(source_port, key.port) =>
+                {
                     key = CountedKey { from: key.to, to: key.from, port: source_port, ..key };
                 }
                 (true, FlowDirection::Forward, _) | (false, ..) => {}
                 (true, _, Some(_)) if translated_clients.len() < MAX_REMEMBERED => {
                     translated_clients.insert(SocketAddr::new(key.from, source_port));
                 }
-                (true, ..) => return,
+                (true, ..) => {
+                    let (from, to) = (SocketAddr::new(key.from, source_port), SocketAddr::new(key.to, key.port));
+                    let is_in = direction == FlowDirection::In;
+                    let (local, peer) = if is_in { (to, from) } else { (from, to) };
+                    let misleads = !connection.is_picked_up && seems_incoming(local, peer) != is_in;
+                    misleading.extend((misleads && misleading.len() < MAX_REMEMBERED).then_some((local, peer)));
+                    return;
+                }
             }
             let to = translated.unwrap_or(SocketAddr::new(key.to, key.port));
             let is_in = direction == FlowDirection::In;
-            let answered = (is_answered || is_in && listeners.takes_up(key.protocol, to)).into();
+            let is_taken_up = is_in && listeners.takes_up(key.protocol, to);
+            let is_stream = self.one_way.is_some() && !is_answered && !key.protocol.is_icmp() && key.protocol != IGMP;
+            self.has_met_stream |= is_stream && (is_taken_up || !is_in);
+            let answered = (is_answered || is_taken_up).into();
             let owner = listeners.owner(key.protocol, to).filter(|_| is_in).unwrap_or_default();
             census
                 .add(OpenKey { key, is_merged: false, direction, translated }, OpenCount { count: 1, answered, owner });
@@ -155,9 +182,9 @@ impl OpenConnections {
             if routing.is_own(peer.ip()) || [local, peer].iter().any(|end| translated_clients.contains(end)) {
                 return;
             }
-            let listener = listeners.owner(Protocol::TCP, local);
-            // The socket that accepted it may have been closed since.
-            let (direction, key) = if listener.is_some() || is_backwards(local.port(), peer.port()) {
+            let is_in = seems_incoming(local, peer) != misleading.contains(&(local, peer));
+            let listener = listeners.owner(Protocol::TCP, local).filter(|_| is_in);
+            let (direction, key) = if is_in {
                 (FlowDirection::In, key_between(peer, local, Protocol::TCP))
             } else {
                 (FlowDirection::Out, key_between(local, peer, Protocol::TCP))

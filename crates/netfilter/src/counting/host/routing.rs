@@ -23,6 +23,8 @@ const ROUTE_HEADER: usize = 12;
 const ROUTE_TYPE: usize = 7;
 /// The lines of /proc/net/ip_vs above its first service.
 const IPVS_HEADING: usize = 3;
+/// With more, as among a router's open connections, all are asked for again.
+const MAX_ROUTE_TYPES: usize = 24_576;
 
 #[derive(Debug)]
 pub struct HostRouting {
@@ -97,6 +99,9 @@ impl HostRouting {
 
     /// Such as `RTN_LOCAL`. `None` if there is no route.
     fn route_type(&mut self, to: IpAddr) -> Option<u8> {
+        if self.route_types.len() >= MAX_ROUTE_TYPES {
+            self.route_types.clear();
+        }
         *self.route_types.entry(to).or_insert_with(|| {
             let mut header = vec![0; ROUTE_HEADER];
             header[..2].copy_from_slice(&if to.is_ipv6() { [IPV6, 128] } else { [IPV4, 32] });

@@ -21,6 +21,8 @@ const REPLY: u16 = 2;
 const STATUS: u16 = 3;
 const PROTOCOL_STATE: u16 = 4;
 const TCP_ESTABLISHED: u8 = 3;
+/// The kernel sets this flag if it does not know a connection's windows.
+const TCP_LIBERAL: u8 = 8;
 /// To list this many takes under 10 ms.
 pub const SAMPLE: usize = 4096;
 
@@ -34,6 +36,8 @@ pub struct TrackedConnection {
     pub is_assured: bool,
     /// It is of TCP, and has not begun to close.
     pub is_established: bool,
+    /// Tracking began in the middle of it, so the kernel took whichever end spoke first for its source.
+    pub is_picked_up: bool,
 }
 
 /// One direction of a connection, and its source port.
@@ -57,13 +61,15 @@ fn parse(message: &[u8]) -> Option<TrackedConnection> {
     let status = attributes.number(STATUS)?;
     let has = |wanted: ConnectionStatus| status & wanted as u32 != 0;
     let reply = tuple(attributes.nested(REPLY), family == IPV6).filter(|_| has(ConnectionStatus::DestinationNat));
+    let tcp = attributes.nested(PROTOCOL_STATE).nested(1);
     Some(TrackedConnection {
         key,
         source_port,
         translated: reply.map(|(reply, port)| SocketAddr::new(reply.from, port)),
         is_answered: has(ConnectionStatus::SeenReply),
         is_assured: has(ConnectionStatus::Assured),
-        is_established: attributes.nested(PROTOCOL_STATE).nested(1).get(1) == Some(&[TCP_ESTABLISHED]),
+        is_established: tcp.get(1) == Some(&[TCP_ESTABLISHED]),
+        is_picked_up: tcp.nested(4).0.first().is_some_and(|flags| flags & TCP_LIBERAL != 0),
     })
 }
 

@@ -273,18 +273,41 @@ impl KeyedRules {
         vec![(ANSWERED, self.again(CountingStage::Answered, "first_answered")), ("first_answered", first)]
     }
 
+    fn note_translation(self, rule: NewRule, key: [PacketField; 4]) -> NewRule {
+        let with = |field| [&key[..], &[field]].concat();
+        let [_, address] = PacketField::addresses(self.ipv6);
+        let port = self.has_ports().then(|| with(PacketField::DESTINATION_PORT));
+        let noted = rule.note(&self.set(CountingSet::NewAddress), &with(address));
+        port.iter().fold(noted, |rule, port| rule.note(&self.set(CountingSet::NewPort), port))
+    }
+
     fn translated(self) -> JobChains {
-        let note = |rule: NewRule, key: [PacketField; 4]| {
-            let with = |field| [&key[..], &[field]].concat();
-            let [_, address] = PacketField::addresses(self.ipv6);
-            let port = self.has_ports().then(|| with(PacketField::DESTINATION_PORT));
-            let noted = rule.note(&self.set(CountingSet::NewAddress), &with(address));
-            port.iter().fold(noted, |rule, port| rule.note(&self.set(CountingSet::NewPort), port))
-        };
+        let note = |rule, key| self.note_translation(rule, key);
         let elsewhere = self.unless_single(self.rule(), CountingStage::Seen).go_to(&self.chain("overflow_translated"));
         let rooms = [(KeyRoom::Reserve, self.key()), (KeyRoom::Summary, self.summary(SummaryKind::Service))];
         let overflow = rooms.map(|(room, key)| note(self.held_in(room, &key), key));
         vec![(TRANSLATED, vec![elsewhere, note(self.rule(), self.key())]), ("overflow_translated", overflow.into())]
+    }
+
+    fn count_stream(self, stage: CountingStage) -> NewRule {
+        self.rule().count(&self.counted(stage, KeyRoom::Stream), &self.key())
+    }
+
+    /// Ends the way of a stream that has found no room.
+    fn skip_unseen_stream(self) -> NewRule {
+        self.rule().when_not_in(&self.counted(CountingStage::Seen, KeyRoom::Stream), &self.key()).done()
+    }
+
+    fn stream_seen(self) -> JobChains {
+        vec![("stream_seen", vec![self.count_stream(CountingStage::Seen)])]
+    }
+
+    fn stream_translated(self) -> JobChains {
+        vec![("stream_translated", vec![self.skip_unseen_stream(), self.note_translation(self.rule(), self.key())])]
+    }
+
+    fn stream_passed(self) -> JobChains {
+        vec![("stream_passed", vec![self.skip_unseen_stream(), self.count_stream(CountingStage::Passed)])]
     }
 }
 
@@ -368,8 +391,8 @@ impl ChainWriter {
     }
 }
 
-/// All but the base chains.
-pub fn counting_chains() -> ChainList {
+/// All but the base chains. `follows_streams` takes base chains that see a connection's later packets too.
+pub fn counting_chains(follows_streams: bool) -> ChainList {
     let mut writer = ChainWriter::default();
     let in_packet = |protocol: Option<Protocol>| match protocol {
         Some(protocol) if protocol.has_ports() => KeySource::Ports,
@@ -389,8 +412,16 @@ pub fn counting_chains() -> ChainList {
         writer.add(name, vec![rule().count_packets()]);
     }
     // A connection stays new until it is answered, also for its later packets.
-    for name in [SEEN, TRANSLATED, PASSED] {
-        let later = rule().has_status(&[ConnectionStatus::Confirmed]).done();
+    let stream_jobs = [KeyedRules::stream_seen, KeyedRules::stream_translated, KeyedRules::stream_passed];
+    for (name, job) in [SEEN, TRANSLATED, PASSED].into_iter().zip(stream_jobs) {
+        let later = rule().has_status(&[ConnectionStatus::Confirmed]);
+        let later = if follows_streams {
+            let (chain, rules) = (format!("stream_{name}"), writer.dispatch(job, KeySource::Original, SYN));
+            writer.add(&chain, rules);
+            later.go_to(&chain)
+        } else {
+            later.done()
+        };
         writer.0.entry(name.to_owned()).or_default().rules.insert(0, later);
     }
     writer.0

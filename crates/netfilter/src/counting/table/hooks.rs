@@ -33,7 +33,8 @@ pub struct HookNeeds {
     /// A packet goes through a hook once for its VRF, and once for its real interface.
     pub vrfs: BTreeSet<String>,
     pub has_ipvs: bool,
-    /// Nat chains will not do: the kernel lacks them, a firewall comes after them, or there is untracked TCP.
+    /// Nat chains will not do: the kernel lacks them, a firewall comes after them, or there is untracked TCP or a
+    /// one-way stream.
     pub needs_filters: bool,
     /// The host translates its own connections, or redirects some to itself.
     pub has_local_nat: bool,
@@ -55,7 +56,6 @@ impl HookNeeds {
         };
         let is_nat = self.uses_nat_chains();
         let new = || rule().in_state(&[ConnectionState::New]);
-        let new_or_untracked = || rule().in_state(&[ConnectionState::New, ConnectionState::Untracked]);
         let from_outside = |rule: NewRule| rule.when_not(PacketField::IN_INTERFACE, &LOOPBACK_INDEX.to_ne_bytes());
         let untracked_syn = from_outside(rule().in_state(&[ConnectionState::Untracked]))
             .when(PacketField::PROTOCOL, &[Protocol::TCP.0])
@@ -71,7 +71,8 @@ impl HookNeeds {
         }
         add("prerouting", libc::NF_INET_PRE_ROUTING, false, BEFORE_FIREWALLS, rules);
 
-        let first = || if is_nat { rule() } else { new_or_untracked() };
+        // A nat chain also gets the connections that a helper relates to another.
+        let first = || rule().in_state(&[ConnectionState::New, ConnectionState::Untracked]);
         let leaving = || self.not_on_vrf(first(), PacketField::OUT_NAME);
         let place = |priority| if is_nat { BEFORE_NAT } else { priority };
         add("output", libc::NF_INET_LOCAL_OUT, is_nat, place(BEFORE_FIREWALLS), vec![leaving().go_to(SEEN)]);

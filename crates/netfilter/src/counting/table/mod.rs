@@ -133,7 +133,7 @@ fn definition(name: &str, needs: &HookNeeds) -> Vec<(u16, i32, NewAttributes)> {
             set.state().into_iter().fold(body, |body, state| body.nested(17, state)),
         ));
     }
-    let mut chains = chains::counting_chains();
+    let mut chains = chains::counting_chains(!needs.uses_nat_chains());
     needs.add_base_chains(&mut chains);
     for (chain, content) in &chains {
         let mut body = about(name).text(3, chain);

@@ -1,6 +1,6 @@
 //! Writes one rule of nf_tables. It has no way to spell a verdict that drops, or a change to a packet.
 //!
-//! Every expression is in Linux 4.18.
+//! Every expression is in Linux 4.18. To look a key up in a set that packets write takes a fix from Linux 5.4.
 
 use crate::netlink::{NewAttributes, attributes};
 

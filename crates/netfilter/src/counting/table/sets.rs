@@ -32,6 +32,8 @@ pub enum KeyRoom {
     /// For known sources, when others have used up the budget or the room.
     Reserve,
     Summary,
+    /// For the later packets of connections that get no reply. The firewalls judge each of those anew.
+    Stream,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Display)]
@@ -102,6 +104,7 @@ impl CountingSet {
         match self {
             Self::Counted(CountingStage::Seen, KeyRoom::Single) => MAX_KEYS,
             Self::Counted(CountingStage::Seen, KeyRoom::Reserve) => 2048,
+            Self::Counted(CountingStage::Seen, KeyRoom::Stream) => 4096,
             Self::Counted(CountingStage::Seen, KeyRoom::Summary) | Self::Shut => 1024,
             // An expired key holds its place until the kernel next sweeps that set.
             Self::Counted(_, room) | Self::Held(room) => Self::Counted(CountingStage::Seen, room).capacity() / 2 * 3,
