@@ -45,6 +45,9 @@ pub struct Uring {
     closing: Vec<OwnedFd>,
     /// After a failed submission the queue may point into memory that is gone, so it is never submitted again.
     failure: Option<Errno>,
+    /// The kernel queues work before it raises the flag for that. If this thread does the work in between, the flag stays
+    /// up until more comes, and to go on asking would take a whole core. `notifier` still tells of new work.
+    is_flag_stale: bool,
 }
 
 #[derive(Default)]
@@ -95,7 +98,7 @@ impl Uring {
         let (notifier, buffers) =
             register().map_err(|error| RingUnavailable { step: RingOperation::Register, error })?;
         let (sockets, completed, sent, closing) = Default::default();
-        Ok(Self { ring, buffers, notifier, sockets, completed, sent, closing, failure: None })
+        Ok(Self { ring, buffers, notifier, sockets, completed, sent, closing, failure: None, is_flag_stale: false })
     }
 
     /// # Safety
@@ -136,7 +139,10 @@ impl Uring {
             match untag(completion.user_data()) {
                 (SEND, index, _) => self.sent.push((index, completion.result())),
                 (CANCEL, ..) => {}
-                _ => self.completed.push_back(completion),
+                _ => {
+                    self.completed.push_back(completion);
+                    self.is_flag_stale = false;
+                }
             }
         }
     }
@@ -198,7 +204,7 @@ impl Uring {
 
     fn must_enter(&mut self) -> bool {
         let queue = self.ring.submission();
-        !queue.is_empty() || queue.cq_overflow() || queue.taskrun() || self.failure.is_some()
+        !queue.is_empty() || queue.cq_overflow() || queue.taskrun() && !self.is_flag_stale || self.failure.is_some()
     }
 }
 
@@ -265,11 +271,13 @@ impl Driver for Uring {
 
     fn poll(&mut self, handle: &mut dyn FnMut(SocketKey, SocketEvent<'_>)) -> io::Result<()> {
         self.reap();
-        for _ in 0..ENTERS_PER_POLL {
-            if self.must_enter() {
-                self.enter(0)?;
-            }
+        self.is_flag_stale = false;
+        let mut enters = 0;
+        while enters < ENTERS_PER_POLL && self.must_enter() {
+            self.enter(0)?;
+            enters += 1;
         }
+        self.is_flag_stale = enters == ENTERS_PER_POLL && self.completed.is_empty();
         for _ in 0..COMPLETIONS {
             let Some(completion) = self.completed.pop_front() else { break };
             self.dispatch(&completion, handle)?;
