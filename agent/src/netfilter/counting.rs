@@ -32,7 +32,7 @@ const HAS_LEFT: &str = "this host has left, so nothing is counted";
 enum CountingOrder {
     Take(oneshot::Sender<Vec<u8>>),
     PutBack(Vec<u8>),
-    ExpectRedirects,
+    Expect(FirewallReading),
     Stop(oneshot::Sender<()>),
 }
 
@@ -59,11 +59,9 @@ impl CountingThread {
         let _ = self.0.send(CountingOrder::PutBack(answer));
     }
 
-    /// Where the host redirects connections to itself, the table needs further chains.
+    /// Some kinds of NAT rule call for further chains in the table.
     pub fn learn_from(&self, reading: &FirewallReading) {
-        if reading.translations.iter().any(|translation| translation.to_address.is_none()) {
-            let _ = self.0.send(CountingOrder::ExpectRedirects);
-        }
+        let _ = self.0.send(CountingOrder::Expect(reading.clone()));
     }
 
     /// Removes the table, so that no packet pays for counts that nobody reads.
@@ -129,9 +127,9 @@ fn count(state: &StateDir, is_on: bool, orders: &mpsc::Receiver<CountingOrder>) 
                     counter.put_back(counts);
                 }
             }
-            Ok(CountingOrder::ExpectRedirects) => {
+            Ok(CountingOrder::Expect(reading)) => {
                 if let Ok(counter) = &mut counter {
-                    counter.expect_redirects();
+                    counter.expect_translations(&reading);
                 }
             }
             Ok(CountingOrder::Stop(reply)) => break Some(reply),

@@ -20,11 +20,13 @@ mod xt;
 
 use std::io;
 
-pub use counting::{COUNTING_TABLE_PREFIX, FlowCounter, remove_counting_tables};
+pub use counting::{FlowCounter, remove_counting_tables};
 pub use legacy::Sockets;
 pub use links::{NetworkLink, links};
+pub use nft::COUNTING_TABLE_PREFIX;
 pub use reading::{FelixRules, FirewallBackend, FirewallReading, STAMP_KEY};
 use retry::retried;
+use ruleset::Hook;
 
 /// Reads the firewall of the network namespace in which it is first used. Keep it between readings: it then dumps
 /// nf_tables only after a change.
@@ -41,7 +43,8 @@ impl FirewallReader {
         retried(|| self.nft.refresh()).map_err(named("nf_tables"))?;
         let legacy = legacy::tables(sockets).map_err(named("iptables-legacy"))?;
         let tables: Vec<_> = legacy.iter().chain(&self.nft.tables).collect();
-        let (translations, has_more_translations) = translations::find(&tables);
-        Ok(FirewallReading { felix: felix::judge(&tables), translations, has_more_translations })
+        let (translations, has_more_translations) = translations::find(&tables, Hook::Prerouting);
+        let translates_own = !translations::find(&tables, Hook::Output).0.is_empty();
+        Ok(FirewallReading { felix: felix::judge(&tables), translations, has_more_translations, translates_own })
     }
 }

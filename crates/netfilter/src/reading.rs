@@ -39,6 +39,9 @@ pub struct FirewallReading {
     /// Each DNAT, REDIRECT and NETMAP that an arriving packet can reach. Sorted, without repeats, and at most 1,024.
     pub translations: Vec<Translation>,
     pub has_more_translations: bool,
+    /// Whether a connection that the host opens can reach such a rule.
+    #[serde(default)]
+    pub translates_own: bool,
 }
 
 /// Felix's rules in one back end, for one IP version.

@@ -184,9 +184,9 @@ impl Chain {
         self.rules.split_inclusive(ends).next().unwrap_or_default()
     }
 
-    /// Whether arriving packets start their way through NAT rules here.
-    pub fn translates_arrivals(&self) -> bool {
-        self.base.is_some_and(|base| base.is_nat && base.hook == Hook::Prerouting)
+    /// Whether the packets at `hook` start their way through NAT rules here.
+    pub fn translates_at(&self, hook: Hook) -> bool {
+        self.base.is_some_and(|base| base.is_nat && base.hook == hook)
     }
 }
 

@@ -1,10 +1,10 @@
-//! Finds the NAT rules that an arriving packet can reach, and the conditions on the way to each.
+//! Finds the NAT rules that a packet can reach from one hook, and the conditions on the way to each.
 
 use std::collections::{BTreeSet, HashSet};
 
 use serval_report::Translation;
 
-use crate::ruleset::{Destination, KernelAction, KernelTable};
+use crate::ruleset::{Destination, Hook, KernelAction, KernelTable};
 
 /// The lowest in their order are kept.
 const MAX_TRANSLATIONS: usize = 1024;
@@ -13,12 +13,12 @@ const MAX_TRANSLATIONS: usize = 1024;
 const MAX_STEPS: usize = 500_000;
 
 /// The translations, and whether any were left out.
-pub fn find(tables: &[&KernelTable]) -> (Vec<Translation>, bool) {
+pub fn find(tables: &[&KernelTable], hook: Hook) -> (Vec<Translation>, bool) {
     let mut found = BTreeSet::new();
     let mut has_more = false;
     let mut steps = 0;
     for table in tables {
-        let starts = table.chains.iter().filter(|(_, chain)| chain.translates_arrivals());
+        let starts = table.chains.iter().filter(|(_, chain)| chain.translates_at(hook));
         let mut waiting: Vec<_> = starts.map(|(name, _)| (name.as_str(), Destination::default())).collect();
         let mut seen = HashSet::new();
         while let Some((name, so_far)) = waiting.pop() {

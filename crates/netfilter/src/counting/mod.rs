@@ -28,9 +28,12 @@ use host::{
 use key::CountedKey;
 use ledger::{CountLedger, KeyChange};
 use serval_flows::{Flow, FlowBreadth, FlowDirection, FlowKey, FlowOwner, FlowTally, KernelCounts};
+use serval_report::Translation;
 use summaries::{ReadingSummaries, flow_key};
-pub use table::{COUNTING_TABLE_PREFIX, remove_counting_tables};
+pub use table::remove_counting_tables;
 use table::{CountingSet, CountingTable, HookNeeds};
+
+use crate::FirewallReading;
 
 /// A little longer than the agent waits between two requests, each of which makes a reading.
 const READ_EVERY: Duration = Duration::from_secs(11);
@@ -109,7 +112,8 @@ impl FlowCounter {
     /// Makes the table if it is missing or has been changed, and reads it before its keys can expire. Call it every few
     /// seconds. The error says why nothing is counted.
     pub fn keep_counting(&mut self) -> Result<(), String> {
-        self.attend(self.last_reading.elapsed() >= READ_EVERY)
+        let has_new_need = self.ledger.as_ref().is_some_and(|ledger| ledger.table.needs != self.needs);
+        self.attend(has_new_need || self.last_reading.elapsed() >= READ_EVERY)
     }
 
     /// All that has been counted since the last call, up to this moment.
@@ -122,10 +126,13 @@ impl FlowCounter {
         Ok(KernelCounts { from, until, flows, listening: self.listeners.ports(&mut self.names), uncounted })
     }
 
-    /// The firewall has a rule that redirects arriving connections to the host itself. Without this hint, the counter finds that
-    /// out with the first such connection that is allowed.
-    pub fn expect_redirects(&mut self) {
-        self.needs.has_local_nat = true;
+    /// Has the table note the translations that the firewall can make. Without this, the counter learns of their kind with the
+    /// first such connection that is allowed.
+    pub fn expect_translations(&mut self, reading: &FirewallReading) {
+        let is_to_itself =
+            |it: &Translation| it.to_address.is_none_or(|to| to.is_loopback() || self.routing.is_own(to));
+        self.needs.redirects |= reading.translations.iter().any(is_to_itself);
+        self.needs.translates_own |= reading.translates_own;
     }
 
     /// For counts that did not reach whoever they were taken for.
@@ -229,7 +236,8 @@ impl FlowCounter {
     /// False for a connection of the host to itself, and for a packet that routing has dropped.
     fn is_news(&mut self, change: &KeyChange) -> bool {
         let Some(direction) = self.direction(change.key, change.translated) else { return false };
-        self.needs.has_local_nat |= change.translated.is_some() && direction != FlowDirection::Forward;
+        self.needs.redirects |= change.translated.is_some() && direction == FlowDirection::In;
+        self.needs.translates_own |= change.translated.is_some() && direction == FlowDirection::Out;
         let has_expired = direction == FlowDirection::Forward && change.is_last_hop;
         let to = destination(change.key, change.translated).ip();
         change.is_allowed || !has_expired && self.routing.would_deliver(direction, to)

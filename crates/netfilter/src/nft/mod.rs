@@ -25,6 +25,10 @@ use crate::{
     ruleset::{Base, Chain, Hook, KernelRule, KernelTable},
 };
 
+/// How the name of each counting table starts, in the family `inet`. The rest is random, so that a saved copy never meets a
+/// later table when it is loaded.
+pub const COUNTING_TABLE_PREFIX: &str = "serval-flows-";
+
 /// One of Felix's rules takes about 700 bytes, so some 190,000 fit. With more in a table, the reading fails.
 const MAX_DUMP_BYTES: usize = 128 * 1024 * 1024;
 
@@ -155,10 +159,11 @@ impl Dumped<'_> {
 
     fn matters(&self) -> bool {
         let matters = |chain: &Attributes| {
-            self.empty_chain(*chain).translates_arrivals()
+            [Hook::Prerouting, Hook::Output].into_iter().any(|hook| self.empty_chain(*chain).translates_at(hook))
                 || self.backend().is_some_and(|backend| felix::owns(backend, &text(chain.name(CHAIN_NAME))))
         };
-        [INET, IPV4, IPV6].contains(&self.family) && self.chains.iter().any(matters)
+        let only_counts = self.attributes.name(TABLE).starts_with(COUNTING_TABLE_PREFIX.as_bytes());
+        [INET, IPV4, IPV6].contains(&self.family) && !only_counts && self.chains.iter().any(matters)
     }
 
     fn empty_chain(&self, chain: Attributes) -> Chain {
@@ -191,7 +196,7 @@ impl Dumped<'_> {
         };
 
         // Only on the way to a translation does it matter what a set holds.
-        let starts = chains.iter().filter(|(_, chain)| chain.translates_arrivals());
+        let starts = chains.iter().filter(|(_, chain)| chain.translates_at(Hook::Prerouting));
         let mut waiting: Vec<_> = starts.map(|(name, _)| name.clone()).collect();
         while let Some(name) = waiting.pop() {
             if let Some(rules) = unparsed.remove(&name) {

@@ -200,6 +200,28 @@ fn forwarded_and_published_connections_have_their_translation() {
 }
 
 #[needs::test(root, "nft")]
+fn the_first_translated_connection_has_its_translation_also_if_it_is_denied() {
+    let mut scene = Scene::new();
+    let mut counter = start_counting();
+    assert!(!scene.kernel.read().translates_own);
+    scene.firewall(&[
+        "prerouting -100 tcp dport 2201 dnat ip to 192.0.2.1:23",
+        "output -100 tcp dport 8081 dnat ip to 192.0.2.11:81",
+        "input 0 tcp dport 23 drop",
+        "output 0 tcp dport 81 drop",
+    ]);
+    counter.expect_translations(&scene.kernel.read());
+    counter.keep_counting().unwrap();
+    scene.peer.inside(|| attempt("192.0.2.1:2201"));
+    attempt("192.0.2.11:8081");
+    let expected = [
+        "in TCP 192.0.2.11 > 192.0.2.1 2201 as 192.0.2.1:23 denied 1/0",
+        "out TCP 192.0.2.1 > 192.0.2.11 8081 as 192.0.2.11:81 denied 1/0",
+    ];
+    assert_counts(&expected, || counter.take());
+}
+
+#[needs::test(root, "nft")]
 fn untracked_tcp_is_counted_once_there_has_been_some() {
     let scene = Scene::new();
     scene.firewall(&[

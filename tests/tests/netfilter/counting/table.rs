@@ -24,12 +24,12 @@ fn generation() -> [u8; 4] {
 
 #[needs::test(root, "nft")]
 fn a_saved_ruleset_loads_and_its_counts_are_not_taken_for_new() {
-    let scene = Scene::new();
+    let mut scene = Scene::new();
     scene.firewall(&["prerouting -100 tcp dport 8080 redirect to :80"]);
     let listener = listen(80);
-    let knock = |to| drop((scene.peer.inside(|| connect(to)), listener.accept()));
     let mut counter = FlowCounter::new(false);
-    counter.expect_redirects();
+    counter.expect_translations(&scene.kernel.read());
+    let knock = |to| drop((scene.peer.inside(|| connect(to)), listener.accept()));
     counter.keep_counting().unwrap();
     // Sets of every shape get elements.
     for to in ["192.0.2.1:80", "192.0.2.1:8080", "[2001:db8::1]:8080"] {

@@ -36,8 +36,10 @@ pub struct HookNeeds {
     /// Nat chains will not do: the kernel lacks them, a firewall comes after them, or there is untracked TCP or a
     /// one-way stream.
     pub needs_filters: bool,
-    /// The host translates its own connections, or redirects some to itself.
-    pub has_local_nat: bool,
+    /// The host translates some arriving connections to itself.
+    pub redirects: bool,
+    /// The host translates some of the connections that it opens.
+    pub translates_own: bool,
 }
 
 impl HookNeeds {
@@ -83,11 +85,14 @@ impl HookNeeds {
         let mut input = vec![first().go_to(PASSED)];
         let mut postrouting = vec![leaving().go_to(PASSED)];
         add("forward", libc::NF_INET_FORWARD, false, BEFORE_FIREWALLS, vec![translated().go_to(TRANSLATED)]);
-        if self.has_local_nat {
+        if self.redirects {
             add("input_nat", libc::NF_INET_LOCAL_IN, false, BEFORE_FIREWALLS, vec![translated().go_to(TRANSLATED)]);
-            add("output_nat", libc::NF_INET_LOCAL_OUT, false, AFTER_DNAT, vec![translated().go_to(TRANSLATED)]);
         } else {
             input.insert(0, translated().jump_to(TRANSLATED));
+        }
+        if self.translates_own {
+            add("output_nat", libc::NF_INET_LOCAL_OUT, false, AFTER_DNAT, vec![translated().go_to(TRANSLATED)]);
+        } else {
             // Only the host's own packets have a user.
             postrouting.insert(0, translated().when_not(PacketField::USER, &[0xff; 4]).jump_to(TRANSLATED));
         }

@@ -21,15 +21,11 @@ use crate::{
     bytes::{malformed, text},
     netlink::{Attributes, Netlink, NewAttributes, attributes, message},
     nft::{
-        self, GET_CHAIN, GET_ELEMENTS, GET_RULE, GET_TABLE,
+        self, COUNTING_TABLE_PREFIX, GET_CHAIN, GET_ELEMENTS, GET_RULE, GET_TABLE,
         message::{ANY_FAMILY, INET, IPV4, IPV6, header, open, request},
     },
     retry::retried,
 };
-
-/// How the name of each counting table starts, in the family `inet`. The rest is random, so that a saved copy never meets a
-/// later table when it is loaded.
-pub const COUNTING_TABLE_PREFIX: &str = "serval-flows-";
 
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
