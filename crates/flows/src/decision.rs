@@ -53,6 +53,11 @@ pub struct RulePlace {
     pub rule: u32,
 }
 
+impl Decider {
+    /// The words of [`Self::Other`] for the agent's own rule that drops what a closed host would forward.
+    pub const CLOSED_FORWARDING: &str = "the host is closed to forwarded traffic";
+}
+
 impl Decision {
     /// Whether the kernel did otherwise than policy says, as when another firewall drops a connection.
     pub fn disagrees_with(&self, allowed: bool) -> bool {

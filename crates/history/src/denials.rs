@@ -194,6 +194,7 @@ fn culprit(decision: Option<&Decision>) -> &str {
         (PolicyOutcome::Denied, Decider::Rule(place)) => &place.policy,
         (PolicyOutcome::Denied, Decider::EndOfTier { policy, .. }) => policy,
         (PolicyOutcome::Denied, Decider::Profile { .. } | Decider::EndOfProfiles) => NewlyDenied::PROFILES,
+        (PolicyOutcome::Denied, Decider::Other(why)) if why == Decider::CLOSED_FORWARDING => NewlyDenied::FORWARDING,
         _ => NewlyDenied::UNKNOWN,
     }
 }

@@ -14,13 +14,15 @@ pub struct NewlyDenied(pub BTreeMap<String, u32>);
 impl NewlyDenied {
     /// No policy decides, and no profile allows. No policy's name has a parenthesis.
     pub const PROFILES: &str = "(profiles)";
+    /// The host is closed, and no policy lets it forward them.
+    pub const FORWARDING: &str = "(forwarding)";
     /// Policy allows them, and the kernel drops them.
     pub const OTHER_FIREWALL: &str = "(other firewall)";
     /// The agent cannot work out what denies them.
     pub const UNKNOWN: &str = "(unknown)";
     /// The policies for which there was no room.
     pub const OTHERS: &str = "(others)";
-    pub const WORDS: [&str; 4] = [Self::PROFILES, Self::OTHER_FIREWALL, Self::UNKNOWN, Self::OTHERS];
+    pub const WORDS: [&str; 5] = [Self::PROFILES, Self::FORWARDING, Self::OTHER_FIREWALL, Self::UNKNOWN, Self::OTHERS];
 
     /// Besides [`Self::OTHERS`].
     pub const MAX_NAMES: usize = 4;

@@ -49,7 +49,7 @@ fn of_step(WalkStep { cause, place, action, detail }: &WalkStep<'_>) -> Decider 
     match (cause, tier, named) {
         (StepCause::Rule, Some(last), _) if last.tier_name == first_added => Decider::Failsafe,
         (StepCause::Rule, Some(last), _) if last.tier_name == last_added => match action {
-            Some("deny") => Decider::Other("the host is closed to forwarded traffic".to_owned()),
+            Some("deny") => Decider::Other(Decider::CLOSED_FORWARDING.to_owned()),
             _ => Decider::Unfiltered,
         },
         (StepCause::Rule, _, Some(named)) => named,

@@ -22,18 +22,19 @@ fn only_what_used_to_succeed_is_a_signal_and_its_cause_is_named() {
     published.key.translated = Some("172.17.0.2:80".parse().unwrap());
     let mut one_way = unanswered(outbound(flow(4)));
     one_way.key.protocol = Protocol::UDP;
-    host.read([flow(1), flow(2), flow(3), one_way.clone(), published, unanswered(flow(6))]);
+    host.read([flow(1), flow(2), flow(3), one_way.clone(), published, unanswered(flow(6)), flow(8)]);
     let end_of_tier = Decider::EndOfTier { tier: "default".into(), policy: "web".into() };
     host.read([
         judged(PolicyOutcome::Denied, end_of_tier, flow(1)),
         judged(PolicyOutcome::Denied, Decider::EndOfProfiles, flow(2)),
         judged(PolicyOutcome::Allowed, Decider::Failsafe, flow(3)),
+        judged(PolicyOutcome::Denied, Decider::Other(Decider::CLOSED_FORWARDING.into()), flow(8)),
         denied(one_way),
         denied(flow(5)),
         denied_by("never-answered", flow(6)),
         denied_by("never-seen", flow(7)),
     ]);
-    assert_eq!(host.signal(), "(other firewall) 1, (profiles) 1, db 2, web 1");
+    assert_eq!(host.signal(), "(forwarding) 1, (other firewall) 1, (profiles) 1, db 2, web 1");
 }
 
 #[test]
