@@ -3,6 +3,7 @@
 use std::fs;
 
 use rustix::process::Signal;
+use serde_json::Value;
 use serval_tests::{
     debian::{Debian, package},
     installed::stage::assert_has,
@@ -54,6 +55,12 @@ fn the_firewall_is_up_before_the_network_at_a_boot_with_no_gateway() {
     assert_has(&doctor(&debian, &machine), "ok    units");
     assert_eq!(sh(&debian, &machine, sysctls), before);
 
+    let flows = |debian: &Debian, machine: &Machine, flags: &str| -> Value {
+        sh(debian, machine, &format!("serval-agent flows --json {flags}")).parse().unwrap()
+    };
+    let counted_since = flows(&debian, &machine, "")["hosts"][0]["since"].clone();
+    assert!(counted_since.is_string());
+
     // An upgrade, and a change of the failsafes, which the confined agent has to carry out. The dataplane stays.
     let watch = Watch::start(&machine, PORTS[1]);
     sh(&debian, &machine, "echo FELIX_NFTABLESMODE=Enabled >/etc/serval/felix.override.env; dpkg -i agent.deb");
@@ -88,6 +95,14 @@ fn the_firewall_is_up_before_the_network_at_a_boot_with_no_gateway() {
     assert!(rules <= time("test-network", "InactiveExit"));
     assert_has(&sh(&debian, &machine, "serval-agent status || true"), "stale, with the stored copy");
 
+    // The confined unit counts again, and the history from before the boot is still there.
+    let denied = format!("--port {} --outcome denied --since 3s", PORTS[1]);
+    eventually("a denial is counted", || {
+        flows(&debian, &machine, &denied)["flows"][0]["decision"]["by"] == "endOfTier"
+    });
+    let coverage = &flows(&debian, &machine, "")["hosts"][0];
+    assert!(coverage["since"] == counted_since && coverage["problem"].is_null(), "{coverage} {counted_since}");
+
     gateway.restart();
     allow_only(&stage, site::RESCUE);
     eventually("the next policy has arrived", || !machine.is_open(PORTS[0]));
@@ -95,6 +110,7 @@ fn the_firewall_is_up_before_the_network_at_a_boot_with_no_gateway() {
 
     sh(&debian, &machine, "serval-agent leave");
     assert!(has_open(&machine, &PORTS));
+    assert!(!machine.inside(|| serval_tests::network::sh("nft list tables")).contains("serval"));
     let left = "systemctl is-enabled serval-agent serval-felix || true; find /etc/serval /var/lib/serval -type f";
     assert_eq!(sh(&debian, &machine, left), "disabled\ndisabled\n");
     assert_eq!(debian.sh("systemctl list-units --failed --no-legend 'serval-*'"), "");
