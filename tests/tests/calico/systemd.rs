@@ -97,9 +97,7 @@ fn the_firewall_is_up_before_the_network_at_a_boot_with_no_gateway() {
 
     // The confined unit counts again, and the history from before the boot is still there.
     let denied = format!("--port {} --outcome denied --since 3s", PORTS[1]);
-    eventually("a denial is counted", || {
-        flows(&debian, &machine, &denied)["flows"][0]["decision"]["by"] == "endOfTier"
-    });
+    eventually("a denial is counted", || flows(&debian, &machine, &denied)["flows"][0]["decision"]["rule"] == 2);
     let coverage = &flows(&debian, &machine, "")["hosts"][0];
     assert!(coverage["since"] == counted_since && coverage["problem"].is_null(), "{coverage} {counted_since}");
 
