@@ -59,8 +59,13 @@ impl Timeline {
     /// As it is at `clock`.
     pub fn at(&self, clock: HostClock) -> Self {
         let mut later = self.clone();
+        // A container that restarts is in a new boot, but its kernel and so its uptime may be those from before.
+        let began = clock.wall.saturating_sub(clock.uptime);
+        let has_same_kernel = |boot: &Boot| began > DAY && began.abs_diff(boot.start.saturating_add(boot.offset)) <= 2;
         // Uptimes are rounded, so one may be a second behind the last.
-        let continues = |boot: &mut Boot| self.boot == clock.boot && boot.start + clock.uptime + 1 >= self.now;
+        let continues = |boot: &mut Boot| {
+            (self.boot == clock.boot || has_same_kernel(boot)) && boot.start + clock.uptime + 1 >= self.now
+        };
         let start = later.boots.pop_if(continues).map_or(self.now + 1, |boot| boot.start);
         later.now = self.now.max(start + clock.uptime);
         later.boot = clock.boot;
@@ -161,4 +166,12 @@ impl Timeline {
             && self.gaps.len() <= MAX_GAPS
             && self.boots.iter().all(|boot| boot.start <= self.now)
     }
+}
+
+#[test]
+fn a_container_that_restarts_does_not_live_its_kernels_uptime_twice() {
+    let first = HostClock { boot: 1, uptime: 2 * RETENTION, wall: 1_800_000_000 };
+    let before = Timeline::default().at(first);
+    let after = before.at(HostClock { boot: 2, uptime: first.uptime + 9, wall: first.wall + 9 });
+    assert_eq!((after.now, after.calendar().date(before.now)), (before.now + 9, first.wall));
 }

@@ -23,7 +23,7 @@ fn only_what_used_to_succeed_is_a_signal_and_its_cause_is_named() {
     let mut one_way = unanswered(outbound(flow(4)));
     one_way.key.protocol = Protocol::UDP;
     host.read([flow(1), flow(2), flow(3), one_way.clone(), published, unanswered(flow(6)), flow(8)]);
-    let end_of_tier = Decider::EndOfTier { tier: "default".into(), policy: "web".into() };
+    let end_of_tier = Decider::EndOfTier { tier: "default".into(), policy: "db".into() };
     host.read([
         judged(PolicyOutcome::Denied, end_of_tier, flow(1)),
         judged(PolicyOutcome::Denied, Decider::EndOfProfiles, flow(2)),
@@ -34,7 +34,7 @@ fn only_what_used_to_succeed_is_a_signal_and_its_cause_is_named() {
         denied_by("never-answered", flow(6)),
         denied_by("never-seen", flow(7)),
     ]);
-    assert_eq!(host.signal(), "(forwarding) 1, (other firewall) 1, (profiles) 1, db 2, web 1");
+    assert_eq!(host.signal(), "(forwarding) 1, (other firewall) 1, (profiles) 1, db 3");
 }
 
 #[test]
