@@ -34,7 +34,9 @@ fn judged(
         let (from, to) = (from.into(), to.into());
         let breadth = FlowBreadth::Single;
         let key = FlowKey { direction, protocol, from, to, ports, translated: None, allowed: true, breadth };
-        Some((judges.get(party.host.as_deref()?)?.decide(&key).outcome, side.as_ref()?.verdict))
+        // A flow's replies are taken to go to one of Linux's usual source ports, and the cases have others.
+        let side = side.as_ref().filter(|side| !side.steps.iter().any(|step| step.reply && step.rule.is_some()))?;
+        Some((judges.get(party.host.as_deref()?)?.decide(&key).outcome, side.verdict))
     });
     sides.collect()
 }
