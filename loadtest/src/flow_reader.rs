@@ -1,4 +1,4 @@
-//! Reads a survey of flows as `servalctl` does, but straight from gateways on loopback.
+//! Reads a survey of flows as `servalctl` does, but straight from a gateway on loopback.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -17,7 +17,7 @@ use tokio_util::io::ReaderStream;
 const READ_SIZE: usize = 64 * 1024;
 
 pub struct FlowReader {
-    pub replicas: Vec<SocketAddr>,
+    pub replica: SocketAddr,
     pub ca: Bundle,
     pub token: String,
 }
@@ -26,10 +26,9 @@ impl FlowReader {
     /// Nothing is read while `on_event` runs.
     pub fn survey(&self, request: &SurveyRequest, on_event: impl FnMut(SurveyEvent)) -> Result<()> {
         let path = request.path()?;
-        let names = Vec::from_iter(self.replicas.iter().map(ToString::to_string));
-        let answers = names.iter().zip(&self.replicas).map(|(name, address)| {
-            (name.as_str(), self.get(*address, &path).try_flatten_stream().map_err(|error| format!("{error:#}")))
-        });
+        let name = self.replica.to_string();
+        let answer = self.get(self.replica, &path).try_flatten_stream().map_err(|error| format!("{error:#}"));
+        let answers = [(name.as_str(), answer)];
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         Ok(runtime.block_on(read_survey(request, answers, on_event))?)
     }

@@ -42,7 +42,7 @@ pub fn dated(now: u64) -> HostFlows {
 }
 
 pub fn reader(gateway: &Gateway, token: &str) -> FlowReader {
-    FlowReader { replicas: vec![gateway.https], ca: gateway.setup.pki.bundle().unwrap(), token: token.to_owned() }
+    FlowReader { replica: gateway.https, ca: gateway.setup.pki.bundle().unwrap(), token: token.to_owned() }
 }
 
 /// What each selected host answered, or why it did not.

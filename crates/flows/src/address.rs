@@ -20,6 +20,10 @@ pub fn is_public(end: IpNet, other: IpNet) -> bool {
     !is_on_site && !PRIVATE.iter().any(|range| range.contains(&end))
 }
 
+pub fn is_one_address(network: IpNet) -> bool {
+    network.prefix_len() == network.max_prefix_len()
+}
+
 /// The range around `network` with a prefix of at most `bits`.
 pub fn widened(network: IpNet, bits: u8) -> IpNet {
     IpNet::new(network.addr(), bits.min(network.prefix_len())).map_or(network, |wide| wide.trunc())

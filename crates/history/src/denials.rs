@@ -8,7 +8,8 @@ use std::{
 use ipnet::IpNet;
 use serval_calico::Protocol;
 use serval_flows::{
-    Decider, Decision, Flow, FlowBreadth, FlowDirection, FlowKey, FlowPorts, PolicyOutcome, address::is_public,
+    Decider, Decision, Flow, FlowBreadth, FlowDirection, FlowKey, FlowPorts, PolicyOutcome,
+    address::{is_one_address, is_public},
 };
 use serval_report::NewlyDenied;
 
@@ -143,7 +144,7 @@ fn precedents(rows: &Rows, flows: &[Flow], denied: &[FlowKey]) -> Vec<Precedent>
 
 /// Whose failures are added up. In a month a host fails to reach many servers, so each of those counts by itself.
 fn prober(key: &FlowKey) -> (IpNet, Option<IpNet>) {
-    let is_to_one = key.direction == FlowDirection::Out && key.to.prefix_len() == key.to.max_prefix_len();
+    let is_to_one = key.direction == FlowDirection::Out && is_one_address(key.to);
     (key.from, is_to_one.then_some(key.to))
 }
 

@@ -35,6 +35,11 @@ pub struct Interruption {
     pub is_signal: bool,
 }
 
+/// What a host sends needs no answer to be of use, unless it is TCP.
+pub fn is_one_way(key: &FlowKey) -> bool {
+    key.allowed && key.direction == FlowDirection::Out && key.protocol != Protocol::TCP
+}
+
 impl Row {
     /// Whether somebody took up one of its connections.
     pub fn is_answered(&self, key: &FlowKey) -> bool {
@@ -42,10 +47,8 @@ impl Row {
         key.allowed && is_taken_up && matches!(key.breadth, FlowBreadth::Single | FlowBreadth::Merged)
     }
 
-    /// What a host sends needs no answer to be of use, unless it is TCP.
     pub fn has_succeeded(&self, key: &FlowKey) -> bool {
-        let is_one_way = key.direction == FlowDirection::Out && key.protocol != Protocol::TCP;
-        self.is_answered(key) || key.allowed && is_one_way && key.breadth != FlowBreadth::Scan
+        self.is_answered(key) || is_one_way(key) && key.breadth != FlowBreadth::Scan
     }
 
     /// The later of the two has the say on the decision and the owner.

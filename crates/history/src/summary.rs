@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use ipnet::IpNet;
-use serval_calico::Protocol;
 use serval_flows::{
-    FlowBreadth, FlowDirection, FlowKey, FlowPorts,
-    address::{hull, is_public, widened},
+    FlowBreadth, FlowKey, FlowPorts,
+    address::{hull, is_one_address, is_public, widened},
 };
 
-use crate::row::{Row, Rows};
+use crate::row::{Row, Rows, is_one_way};
 
 /// Linux takes the ports of its own connections from here on.
 const FIRST_EPHEMERAL: u16 = 32768;
@@ -49,7 +48,7 @@ impl Grouping {
             Self::PrivateServers => (!is_public(key.to, key.from)).then_some(FlowKey { to, ..key }),
             Self::EphemeralPorts => is_ephemeral.then_some(portless),
             Self::Ports => key.ports.range().map(|_| portless),
-            Self::Targets => (key.from.prefix_len() == key.from.max_prefix_len()).then_some(FlowKey { to, ..portless }),
+            Self::Targets => is_one_address(key.from).then_some(FlowKey { to, ..portless }),
             Self::Everything => Some(FlowKey { from, to, ..portless }),
         }
     }
@@ -83,9 +82,8 @@ pub fn summarize(rows: &mut Rows, keys: &[FlowKey]) {
     });
     if let Some((key, row)) = merged {
         let was_in_use = keys.iter().all(|key| matches!(key.breadth, FlowBreadth::Single | FlowBreadth::Merged));
-        let is_one_way = key.allowed && key.direction == FlowDirection::Out && key.protocol != Protocol::TCP;
-        let breadth = match key.from.prefix_len() == key.from.max_prefix_len() {
-            _ if was_in_use && (row.is_answered(&key) || is_one_way) => FlowBreadth::Merged,
+        let breadth = match is_one_address(key.from) {
+            _ if was_in_use && (row.is_answered(&key) || is_one_way(&key)) => FlowBreadth::Merged,
             true => FlowBreadth::Scan,
             false => FlowBreadth::Flood,
         };

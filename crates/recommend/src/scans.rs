@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::IpNet;
-use serval_flows::{Flow, FlowBreadth, FlowTally};
+use serval_flows::{Flow, FlowBreadth, FlowTally, address::is_one_address};
 
 use crate::{
     evidence::{FlowActivity, RuleEvidence},
@@ -98,10 +98,6 @@ fn has_lasted(tally: &FlowTally) -> bool {
 /// What a scan makes to one target. Scanners come back to a port that is open.
 fn most_connections(passes: u64, scan: FlowActivity) -> u64 {
     2 * passes + scan.seconds() / SCAN_INTERVAL
-}
-
-pub(crate) fn is_one_address(network: IpNet) -> bool {
-    network.prefix_len() == network.max_prefix_len()
 }
 
 /// The scans that one host has seen, or has made.

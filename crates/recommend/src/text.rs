@@ -1,7 +1,7 @@
 //! Policies as YAML, with their evidence in comments. Nothing here depends on the present time.
 
 use ipnet::IpNet;
-use serval_flows::FlowPorts;
+use serval_flows::{FlowPorts, address::is_one_address};
 use serval_traffic::{amount, timestamp, wrapped};
 
 use crate::{
@@ -11,7 +11,6 @@ use crate::{
     policy::RecommendedPolicy,
     ports::EPHEMERAL,
     rules::{RecommendedRule, RulePeers},
-    scans::is_one_address,
     tally::{Omission, OmittedFlow, RoleTally},
 };
 
@@ -58,7 +57,9 @@ impl YamlText {
                 self.comment(4, "What is forwarded goes out again, so it needs the same rules here.");
             }
             for rule in rules {
-                evidence_for(rule).iter().filter(|_| !is_repeated).for_each(|line| self.comment(4, line));
+                if !is_repeated {
+                    evidence_for(rule).iter().for_each(|line| self.comment(4, line));
+                }
                 self.rule(rule);
             }
         }

@@ -9,7 +9,10 @@ use std::{
 use ipnet::{IpNet, Ipv4Net};
 use serval_calico::Protocol;
 use serval_enrollment::{FORWARDING_LABEL, FORWARDING_OPEN};
-use serval_flows::{Decider, Flow, FlowBreadth, FlowDirection, FlowKey, FlowPorts, address::is_public};
+use serval_flows::{
+    Decider, Flow, FlowBreadth, FlowDirection, FlowKey, FlowPorts,
+    address::{is_one_address, is_public},
+};
 
 use crate::{
     directory::{AddressOwner, HostGroupOfRole, KnownHost, RoleDirectory},
@@ -17,7 +20,7 @@ use crate::{
     few::Few,
     kind::{FlowKind, HostPassage, IpService, OtherEnd},
     networks::subnet,
-    scans::{FleetSweeps, HostScans, is_one_address},
+    scans::{FleetSweeps, HostScans},
     tally::{Omission, RoleTally},
 };
 

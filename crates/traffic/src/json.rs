@@ -9,7 +9,9 @@ use std::{
 use ipnet::IpNet;
 use serde_json::{Value, json};
 use serval_calico::Protocol;
-use serval_flows::{Decider, Decision, Flow, FlowBreadth, FlowOwner, FlowPorts, ListeningPort};
+use serval_flows::{
+    Decider, Decision, Flow, FlowBreadth, FlowOwner, FlowPorts, ListeningPort, address::is_one_address,
+};
 
 use crate::{
     fold::{FlowLine, NamedFlow},
@@ -118,7 +120,7 @@ impl<'a> JsonFields<'a> {
     }
 
     fn network(&mut self, key: &str, network: IpNet) {
-        match network.prefix_len() == network.max_prefix_len() {
+        match is_one_address(network) {
             true => self.quoted(key, network.addr()),
             false => self.quoted(key, network),
         }

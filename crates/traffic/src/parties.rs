@@ -5,7 +5,10 @@ use std::collections::HashMap;
 use foldhash::fast::RandomState;
 use ipnet::IpNet;
 use roaring::RoaringBitmap;
-use serval_flows::{FleetHost, FlowPeer, PeerKind, address::is_public};
+use serval_flows::{
+    FleetHost, FlowPeer, PeerKind,
+    address::{is_one_address, is_public},
+};
 
 use crate::{
     roles::RoleLabels,
@@ -170,7 +173,7 @@ impl PartyBook {
             FlowEnd::Party(id) => self.party(id).name.clone(),
             FlowEnd::Group(id) => self.group(id).name.clone(),
             FlowEnd::Kind(kind) => format!("{}s", noun(kind)),
-            FlowEnd::Network(one) if one.prefix_len() == one.max_prefix_len() => one.addr().to_string(),
+            FlowEnd::Network(one) if is_one_address(one) => one.addr().to_string(),
             FlowEnd::Network(network) => network.to_string(),
             FlowEnd::Addresses { is_private, count } => {
                 let count = count.map(|count| amount(count.into()) + " ").unwrap_or_default();

@@ -106,8 +106,9 @@ impl Client {
     pub fn set_report(&mut self, report: &Arc<HostReport>, metrics: &Metrics) {
         let before = self.report.replace(report.clone());
         let Some(greeting) = &self.greeting else { return };
-        let counted =
-            |report: &HostReport| (report.faults, report.firewall, report.not_counting, report.newly_denied.clone());
+        fn counted(report: &HostReport) -> impl PartialEq {
+            (report.faults, report.firewall, report.not_counting, &report.newly_denied)
+        }
         if before.as_deref().map(counted) != Some(counted(report)) {
             metrics.count_report(report, 1);
             if let Some(before) = &before {

@@ -106,11 +106,8 @@ pub fn run(FlowsArgs { hosts, flows, silent, pods, rate, rounds, trial }: &Flows
     let cluster = SyntheticCluster::new(layout, pods.get(), POLICIES);
     let mut trial = Trial::start(&launcher, cluster, &[], plan, trial.patience)?;
     trial.join()?;
-    let reader = FlowReader {
-        replicas: vec![trial.gateway.https],
-        ca: launcher.pki.bundle()?,
-        token: launcher.admin_token.clone(),
-    };
+    let reader =
+        FlowReader { replica: trial.gateway.https, ca: launcher.pki.bundle()?, token: launcher.admin_token.clone() };
 
     let megabytes = page_bytes as f64 / 1e6;
     let mut figures =

@@ -53,9 +53,10 @@ fn the_agent_keeps_judges_and_stores_real_connections_until_the_host_leaves() {
         || web.inside(|| TcpStream::connect_timeout(&(GATEWAY, PORT).into(), Duration::from_millis(100)).is_ok());
 
     let (state, file) = (service.path("state"), service.path("state/flows"));
+    let kubeconfig = gateway.kubeconfig("host", TOKEN);
     let on_host = |command: &mut Command| {
         command.env("SERVAL_STATE_DIR", &state).env("SERVAL_RUNTIME_DIR", service.path("run"));
-        command.env("SERVAL_HOSTNAME", "db-1").env("SERVAL_KUBECONFIG", gateway.kubeconfig("host", TOKEN));
+        command.env("SERVAL_HOSTNAME", "db-1").env("SERVAL_KUBECONFIG", &kubeconfig);
     };
     let ask = |arguments: &str| {
         let mut command = tools::serval("serval-agent");
@@ -64,7 +65,7 @@ fn the_agent_keeps_judges_and_stores_real_connections_until_the_host_leaves() {
     };
     let flows = |flags: &str| serde_json::from_str::<Value>(&ask(&format!("flows --json {flags}"))).unwrap();
     let start = || {
-        let mut command = Agent::command(&gateway.kubeconfig("host", TOKEN), &state);
+        let mut command = Agent::command(&kubeconfig, &state);
         on_host(&mut command);
         let agent = Agent::start(&mut command, &state);
         eventually("the agent is in sync, and has its first reading", || {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use ipnet::IpNet;
 use serval_calico::Direction;
-use serval_flows::{FlowBreadth, FlowDirection, FlowKey, FlowPorts};
+use serval_flows::{FlowBreadth, FlowDirection, FlowKey, FlowPorts, address::is_one_address};
 use serval_report::Translation;
 
 use crate::{
@@ -182,7 +182,7 @@ impl HostFirewalls {
 
     /// `own` need not be an address of the host. It may be a group's, a container's, or one that the host has given up.
     fn filters(&self, own: IpNet, peer: IpNet) -> Vec<InterfaceFilter<'_>> {
-        let own = Some(own.addr()).filter(|_| own.prefix_len() == own.max_prefix_len());
+        let own = Some(own.addr()).filter(|_| is_one_address(own));
         let is_listed = |address| self.interfaces.endpoints.iter().any(|endpoint| endpoint.has(address));
         let is_known = own.is_some_and(|address| match self.interfaces.network {
             Some(_) => self.interfaces.is_own(address),

@@ -2,7 +2,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
-    fs, io,
+    io,
     net::{IpAddr, SocketAddr},
     thread,
     time::{Duration, Instant},
@@ -11,6 +11,7 @@ use std::{
 use strum::VariantArray;
 
 use super::{
+    host::routing::network_file,
     key::CountedKey,
     table::{CountingSet, CountingStage, CountingTable, KeyRoom, LIFETIME, SetElement},
 };
@@ -127,7 +128,7 @@ fn expiry(began: Instant, element: &SetElement) -> u32 {
 }
 
 fn has_queued_packets() -> bool {
-    let queues = fs::read_to_string("/proc/thread-self/net/netfilter/nfnetlink_queue").unwrap_or_default();
+    let queues = network_file("netfilter/nfnetlink_queue");
     queues.lines().any(|queue| queue.split_whitespace().nth(2).is_some_and(|waiting| waiting != "0"))
 }
 

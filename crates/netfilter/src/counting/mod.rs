@@ -269,7 +269,7 @@ impl FlowCounter {
         changes.retain(|change| {
             let (protocol, to) = (change.key.protocol, destination(change.key, change.translated));
             // A scan also meets the sockets of the host's own clients.
-            let is_clients = self.listeners.owner(protocol, to).is_some() && !self.listeners.is_server(protocol, to);
+            let is_clients = self.listeners.is_client(protocol, to);
             !summaries.take_in(change, change.answered > 0 && !is_clients, &known)
         });
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use roaring::RoaringBitmap;
-use serval_flows::{FlowBreadth, PeerKind};
+use serval_flows::{FlowBreadth, PeerKind, address::is_one_address};
 
 use super::lettering::caption;
 use crate::{
@@ -227,7 +227,7 @@ fn subtitle(parties: &PartyBook, end: FlowEnd, members: &RoaringBitmap) -> Strin
         }
         (FlowEnd::Party(_), Some(kind)) => noun(kind).to_owned(),
         (_, Some(kind)) => counted(members.len() as usize, noun(kind)),
-        (FlowEnd::Network(one), _) if one.prefix_len() == one.max_prefix_len() => "address".to_owned(),
+        (FlowEnd::Network(one), _) if is_one_address(one) => "address".to_owned(),
         _ => "many addresses".to_owned(),
     }
 }

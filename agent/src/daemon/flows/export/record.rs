@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use serde_json::{Map, Value, json};
 use serval_flows::{
     Decider, Decision, Flow, FlowDirection, FlowKey, FlowPeer, FlowPorts, PeerKind, PolicyOutcome, RulePlace,
+    address::is_one_address,
 };
 
 /// Of one end's labels. Further ones are left out.
@@ -90,7 +91,7 @@ pub fn action(allowed: bool) -> &'static str {
 }
 
 fn single(end: IpNet) -> Option<IpAddr> {
-    (end.prefix_len() == end.max_prefix_len()).then(|| end.addr())
+    is_one_address(end).then(|| end.addr())
 }
 
 fn end_fields(end: IpNet, peer: Option<&FlowPeer>) -> [(&'static str, Value); 6] {

@@ -77,9 +77,9 @@ impl HostListeners {
         }
     }
 
-    /// Whether the socket at this address is known to be no client's.
-    pub fn is_server(&self, protocol: Protocol, to: SocketAddr) -> bool {
-        self.find(protocol, to).is_some_and(|listener| listener.is_server)
+    /// Whether this address has a socket that is taken for a client's.
+    pub fn is_client(&self, protocol: Protocol, to: SocketAddr) -> bool {
+        self.find(protocol, to).is_some_and(|listener| !listener.is_server)
     }
 
     /// A connection has come to this address.
