@@ -1,0 +1,3 @@
+//! What servalctl exposure, diff and test find, worked out without I/O.
+
+#![forbid(unsafe_code)]
