@@ -10,15 +10,13 @@ use k8s_openapi::{
     api::{
         apps::v1::Deployment,
         autoscaling::v1::{Scale, ScaleSpec},
-        core::v1::ObjectReference,
-        events::v1::Event,
     },
-    apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta, Preconditions},
-    jiff::Timestamp,
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Preconditions},
 };
 use serde::Serialize;
 use serval_k8s::{
     api::{Api, ApiFailure, Verb},
+    event::EventText,
     kinds::{self, Kind, ObjectKey},
     object::{self, Object},
 };
@@ -32,8 +30,6 @@ use crate::{
 
 /// Beyond this many writes in flight, events are only logged.
 const MAX_IN_FLIGHT: usize = 64;
-/// The API server's limit.
-const MAX_NOTE_BYTES: usize = 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Subresource {
@@ -273,24 +269,9 @@ impl ObjectWriter {
         }
         // Kubernetes keeps the events of cluster-scoped objects in this namespace.
         let key = kinds::EVENT.within("default", &format!("{}.{:016x}", names::RESOURCE, rand::random::<u64>()));
-        let regarding = ObjectReference {
-            api_version: Some(kinds::NON_CLUSTER_HOST.api_version.into()),
-            kind: Some(kinds::NON_CLUSTER_HOST.name.into()),
-            name: Some(names::RESOURCE.into()),
-            uid: self.parent.clone(),
-            ..Default::default()
-        };
-        let body = key.object(&Event {
-            regarding: Some(regarding),
-            type_: Some(severity.into()),
-            reason: Some(reason.into()),
-            action: Some("Reconcile".into()),
-            note: Some(note[..note.floor_char_boundary(MAX_NOTE_BYTES)].into()),
-            event_time: Some(MicroTime(Timestamp::now())),
-            reporting_controller: Some(names::CONTROLLER.into()),
-            reporting_instance: Some(names::CONTROLLER.into()),
-            ..Default::default()
-        });
+        let regarding = kinds::NON_CLUSTER_HOST.named(names::RESOURCE);
+        let text = EventText { severity, reason, action: "Reconcile", note: &note };
+        let body = key.object(&text.about(&regarding, self.parent.clone(), names::CONTROLLER));
         let api = self.api.clone();
         let sent = async move { api.write(Verb::Create, &key, &body).await };
         self.in_flight.push(Box::pin(sent.map(|answer| {

@@ -6,6 +6,7 @@ pub mod account;
 pub mod discarded;
 pub mod endpoint_edits;
 pub mod endpoints;
+pub mod events;
 pub mod group;
 pub mod inventory;
 pub mod parallel;

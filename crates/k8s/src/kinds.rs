@@ -54,6 +54,7 @@ pub const POD: Kind = built_in::<v1::Pod>();
 pub const ROLE: Kind = built_in::<rbac::v1::Role>();
 pub const ROLE_BINDING: Kind = built_in::<rbac::v1::RoleBinding>();
 pub const SECRET: Kind = built_in::<v1::Secret>();
+pub const SELF_REVIEW: Kind = built_in::<authentication::v1::SelfSubjectReview>();
 pub const SERVICE: Kind = built_in::<v1::Service>();
 pub const SERVICE_ACCOUNT: Kind = built_in::<v1::ServiceAccount>();
 pub const TOKEN_REVIEW: Kind = built_in::<authentication::v1::TokenReview>();

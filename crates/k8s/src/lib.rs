@@ -6,6 +6,7 @@ pub mod api;
 pub mod calico;
 mod client;
 mod editable;
+pub mod event;
 pub mod kinds;
 pub mod object;
 

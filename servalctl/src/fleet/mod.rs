@@ -3,6 +3,7 @@
 mod change;
 mod edit;
 mod enroll;
+mod events;
 mod explain;
 mod flow_survey;
 mod flows;

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use serval_enrollment::FORWARDING_LABEL;
-use serval_fleet::{account, endpoint_edits::ALL_INTERFACES, endpoints::EndpointConfig};
+use serval_fleet::{account, endpoint_edits::ALL_INTERFACES, endpoints::EndpointConfig, events::HostChange};
 use serval_k8s::api::Api;
 
 use super::{
@@ -45,13 +45,13 @@ impl OpenCommand {
             let hosts = self.editing.find(api, &self.hosts, &[FORWARDING_LABEL]).await?;
             Ok(hosts.into_iter().map(|(host, stored)| HostEdits::new(host, stored, EndpointConfig::open)).collect())
         };
-        self.editing.run(open).await
+        self.editing.run(Some(HostChange::Opened), open).await
     }
 }
 
 impl CloseCommand {
     pub async fn run(&self) -> Result<()> {
-        self.editing.run(async |api| self.plan(api).await).await
+        self.editing.run(Some(HostChange::Closed), async |api| self.plan(api).await).await
     }
 
     async fn plan(&self, api: &Api) -> Result<Vec<HostEdits>> {

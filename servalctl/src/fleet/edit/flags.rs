@@ -7,13 +7,14 @@ use serde_json::json;
 use serval_fleet::{
     account::ObjectRole,
     endpoints::{self, EndpointConfig},
+    events::HostChange,
 };
 use serval_k8s::{api::Api, kinds};
 
 use super::plan::{EditReport, HostEdits};
 use crate::{
     cluster::connect,
-    fleet::{selector::LabelSelector, stored_hosts},
+    fleet::{events, selector::LabelSelector, stored_hosts},
     output::OutputFormat,
 };
 
@@ -36,13 +37,21 @@ pub struct EditFlags {
 }
 
 impl EditFlags {
-    /// Nothing is written until `plan` has succeeded for all hosts.
-    pub async fn run(&self, plan: impl AsyncFnOnce(&Api) -> Result<Vec<HostEdits>>) -> Result<()> {
+    /// Nothing is written until `plan` has succeeded for all hosts. Each host that changes gets the Event `change`.
+    pub async fn run(
+        &self,
+        change: Option<HostChange>,
+        plan: impl AsyncFnOnce(&Api) -> Result<Vec<HostEdits>>,
+    ) -> Result<()> {
         let mut report = EditReport { dry_run: self.dry_run, ..EditReport::default() };
         let outcome = async {
             let api = connect().await?;
             let plans = plan(&api).await.context("nothing was changed")?;
-            report.carry_out(&api, plans, self.format).await
+            let outcome = report.carry_out(&api, plans, self.format).await;
+            if let Some(change) = change.filter(|_| !self.dry_run) {
+                events::record(&api, change, &report.changed_hosts(), "").await;
+            }
+            outcome
         };
         let outcome = outcome.await;
         self.format.conclude(json!(report), outcome)

@@ -51,7 +51,7 @@ fn word(text: &str) -> Result<LabelArgument, String> {
 
 impl LabelCommand {
     pub async fn run(&self) -> Result<()> {
-        self.editing.run(async |api| self.plan(api).await).await
+        self.editing.run(None, async |api| self.plan(api).await).await
     }
 
     async fn plan(&self, api: &Api) -> Result<Vec<HostEdits>> {

@@ -84,6 +84,10 @@ impl HostEdits {
 }
 
 impl EditReport {
+    pub fn changed_hosts(&self) -> Vec<&str> {
+        self.hosts.iter().filter(|it| it.changed).map(|it| it.host.as_str()).collect()
+    }
+
     /// A host that cannot be changed does not keep the others from it.
     pub async fn carry_out(&mut self, api: &Api, plans: Vec<HostEdits>, format: OutputFormat) -> Result<()> {
         let writes = !self.dry_run && plans.iter().any(|plan| plan.writes().next().is_some());

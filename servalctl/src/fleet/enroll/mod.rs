@@ -4,7 +4,7 @@ mod endpoint;
 mod identity;
 mod report;
 
-use std::{cell::Cell, net::IpAddr, path::PathBuf};
+use std::{cell::Cell, collections::BTreeMap, net::IpAddr, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -26,6 +26,7 @@ use self::{
     report::{EnrollReport, Enrolled},
 };
 use super::{
+    events,
     join_target::{self, JoinTarget},
     list::{self, GivenHost, LabelColumn, ListReader},
     router::RouterFlags,
@@ -122,11 +123,18 @@ impl Enroll {
         let begun = stream::iter(hosts.iter().zip(steps)).take_while(|_| std::future::ready(!stopped.get()));
         let results = begun.map(async |(host, step)| (host, self.enroll(api, target, kind, host, step).await));
         let mut results = results.buffered(PARALLEL);
+        let mut changed = BTreeMap::<_, Vec<&str>>::new();
         while let Some((host, result)) = results.next().await {
+            for event in result.iter().flat_map(Enrolled::events) {
+                changed.entry(event).or_default().push(&host.name);
+            }
             if let Err(error) = result.and_then(|enrolled| report.add(enrolled)) {
                 stopped.set(true);
                 failure.get_or_insert(error.context(host.place()));
             }
+        }
+        for ((change, detail), hosts) in changed {
+            events::record(api, change, &hosts, detail).await;
         }
         report.finish(failure)
     }

@@ -7,6 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use serval_cli::printable;
 use serval_enrollment::JoinString;
+use serval_fleet::events::HostChange;
 
 use super::{endpoint::EndpointChange, identity::Credential};
 use crate::{
@@ -71,6 +72,24 @@ fn endpoint(step: &EndpointChange, if_different: &str) -> Value {
 }
 
 impl Enrolled {
+    /// What has really changed, each with the detail for its Event. A new join string is no change to the host.
+    pub fn events(&self) -> impl Iterator<Item = (HostChange, &'static str)> + use<> {
+        let identity = match self.credential {
+            Credential::Created => Some((HostChange::Enrolled, "")),
+            Credential::Replaced => Some((HostChange::Enrolled, "with a new credential")),
+            Credential::Kept => None,
+        };
+        let is_open = match &self.step {
+            EndpointChange::Update { stored, wanted } => {
+                Some(wanted.has_allow_profile()).filter(|is_open| *is_open != stored.has_allow_profile())
+            }
+            EndpointChange::Create(new) if self.credential != Credential::Created => Some(new.has_allow_profile()),
+            _ => None,
+        };
+        let firewall = is_open.map(|is_open| (if is_open { HostChange::Opened } else { HostChange::Closed }, ""));
+        identity.into_iter().chain(firewall)
+    }
+
     fn summary(&self) -> String {
         let endpoint = match &self.step {
             EndpointChange::None => "made no HostEndpoint, and left any that it has as it is".to_owned(),

@@ -9,12 +9,15 @@ use serde_json::json;
 use serval_cli::printable;
 use serval_fleet::{
     account::{self, HostAccount, ObjectRole},
-    endpoints, parallel,
+    endpoints,
+    events::HostChange,
+    parallel,
 };
 use serval_k8s::{api::Api, kinds};
 
 use self::removal::{EndpointRemoval, Revocation};
 use super::{
+    events,
     list::{GivenHost, ListReader},
     selector::LabelSelector,
     stored_hosts::{self, StoredHosts},
@@ -67,6 +70,8 @@ impl Revoke {
             outcome
         });
         let mut outcomes = revocations.await;
+        let revoked = outcomes.iter().filter(|it| it.revoked && !self.dry_run).map(|it| it.host.as_str());
+        events::record(api, HostChange::Revoked, &Vec::from_iter(revoked), "").await;
         if !self.dry_run
             && let Err(error) = removal::mark_revoked(api, &outcomes).await
         {
