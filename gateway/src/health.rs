@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use serval_export::StoreCurrency;
 use tokio_util::sync::CancellationToken;
 
 /// A worker that has not come round its loop for this long is stuck, and only a restart helps its hosts.
@@ -17,6 +18,9 @@ pub struct ReplicaHealth {
     heartbeats: Box<[AtomicU64]>,
     streams: Box<[AtomicUsize]>,
     has_store: AtomicBool,
+    /// Whether Felix's store follows a Typha that is in sync.
+    pub follows_typha: AtomicBool,
+    pub is_beacon_overdue: AtomicBool,
     /// Whether the first list of the hosts' accounts is under way.
     pub awaits_accounts: AtomicBool,
     pub draining: CancellationToken,
@@ -29,6 +33,8 @@ impl ReplicaHealth {
             heartbeats: (0..workers).map(|_| AtomicU64::new(0)).collect(),
             streams: (0..workers).map(|_| AtomicUsize::new(0)).collect(),
             has_store: false.into(),
+            follows_typha: false.into(),
+            is_beacon_overdue: false.into(),
             awaits_accounts: false.into(),
             draining,
         }
@@ -46,6 +52,15 @@ impl ReplicaHealth {
     /// It stays true through the loss of Typha: hosts are better off with the last complete view than with none.
     pub fn set_has_store(&self) {
         self.has_store.store(true, Relaxed);
+    }
+
+    /// That of a store which is not stale.
+    pub fn currency(&self) -> StoreCurrency {
+        match (self.is_beacon_overdue.load(Relaxed), self.follows_typha.load(Relaxed)) {
+            (true, _) => StoreCurrency::BeaconOverdue,
+            (false, false) => StoreCurrency::Reconnecting,
+            (false, true) => StoreCurrency::Current,
+        }
     }
 
     /// The error says why it is not live.

@@ -37,6 +37,7 @@ use crate::{
     balance::{self, LoadMeter},
     connection_limit::ConnectionLimit,
     denials, driver,
+    export::Exports,
     fanout::{Drain, EventLoop, Fanout, Feeds, Hubs, Mailboxes},
     front::{HttpRouter, Queries, Routes, UnauthenticatedLimit},
     health::ReplicaHealth,
@@ -56,7 +57,7 @@ use crate::{
 /// On a core that it shares with a busy worker, a snapshot gets a quarter of the time.
 const BUILDER_NICENESS: i32 = 5;
 
-/// A question about flows can take seconds of work, and nobody's policy waits for it.
+/// A question about flows or a copy of the store can take seconds of work, and nobody's policy waits for it.
 const SURVEY_NICENESS: i32 = 15;
 
 /// Enough to list 100,000 accounts. An API server that hangs must not keep the tunnel shut for longer.
@@ -162,8 +163,11 @@ async fn serve(Settings { serving, typha, direct, identity, ingestion, limits, .
         HealthPort { load, replica, metrics: metrics.clone(), keys: keys.clone(), typha, targets: targets.clone() };
     services.spawn(port.serve(TcpListener::from_std(health_listener)?));
 
-    let surveys = Surveys::new(hubs.clone(), mailboxes.clone(), budget, &metrics, || _ = nice(SURVEY_NICENESS))?;
-    let queries = Queries::new(hubs.clone(), mailboxes.clone(), scopes.clone(), surveys, give_way)?;
+    let for_answers = budget.flows_share(&metrics);
+    let go_last = || _ = nice(SURVEY_NICENESS);
+    let surveys = Surveys::new(hubs.clone(), mailboxes.clone(), budget, for_answers.clone(), go_last)?;
+    let exports = Exports::new(hubs.clone(), mailboxes.clone(), health.clone(), for_answers, go_last);
+    let queries = Queries::new(hubs.clone(), mailboxes.clone(), scopes.clone(), surveys, exports, give_way)?;
     let routes =
         Routes::new(auth.clone(), targets, extras, (&limits, budget), queries, draining.clone(), metrics.clone());
     let routes = Arc::new(routes);

@@ -1,7 +1,7 @@
 //! The way to Typha, and from its hubs to the workers.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
 
@@ -172,6 +172,7 @@ impl Audience for Workers {
                 metrics.upstream_last_contact_timestamp_seconds.get_or_create(&syncer).set(now as i64);
             }
             HubEvent::BeaconOverdue(is_overdue) if self.syncer == SyncerType::Felix => {
+                self.health.is_beacon_overdue.store(is_overdue, Relaxed);
                 metrics.beacon_overdue.set(is_overdue.into());
             }
             HubEvent::Lost(_) => {
@@ -216,6 +217,9 @@ impl Audience for Workers {
                 }
             }
             _ => {}
+        }
+        if self.syncer == SyncerType::Felix {
+            self.health.follows_typha.store(self.in_sync, Relaxed);
         }
     }
 }

@@ -73,6 +73,11 @@ impl<'a> ClusterPolicy<'a> {
         cluster
     }
 
+    /// Whether [`Self::read`] has any use for this key. A copy of a store leaves the others out.
+    pub fn reads(key: &[u8]) -> bool {
+        !matches!(Key::parse(key), Key::Routing | Key::NodeAddress(_) | Key::OtherUnneeded | Key::Unknown)
+    }
+
     /// One of Felix's settings, as the cluster has it for this host.
     pub(crate) fn setting(&self, host: &str, name: &str) -> Option<String> {
         let value = [Some(host.into()), None].into_iter().find_map(|host| self.settings.get(&(host, name)))?;

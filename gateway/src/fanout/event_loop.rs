@@ -167,6 +167,9 @@ impl WorkerState {
                 Mail::List(wanted, reply) => {
                     _ = reply.send(listing::list(&mut fanout.table, &fanout.feeds, &wanted, Instant::now()))
                 }
+                Mail::ListSome(from, reply) => {
+                    _ = reply.send(listing::list_some(&mut fanout.table, &fanout.feeds, from, Instant::now()))
+                }
                 Mail::AskInForce(number, reply) => _ = reply.send(listing::ask_in_force(&mut fanout.table, number)),
                 Mail::ListFlowTunnels(from, reply) => _ = reply.send(listing::flow_tunnels(&mut fanout.table, from)),
                 Mail::AskPage(request) => fanout.ask_page(*request),

@@ -1,6 +1,9 @@
-//! A worker's streams, as `GET /hosts`, `GET /delivery` and `GET /flows` need them.
+//! A worker's streams, as `GET /hosts`, `GET /facts`, `GET /delivery` and `GET /flows` need them.
 
-use std::time::{Instant, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Instant, SystemTime},
+};
 
 use serval_listing::{ListedStream, Receipt, TunnelId};
 use serval_protocol::{message::SyncerType, websocket::Transport};
@@ -9,13 +12,13 @@ use serval_report::{Exposure, Fault, HostQuestion, Reach};
 use super::{
     client::Client,
     feeds::Feeds,
-    mail::{FlowTunnel, ListedWithReport},
+    mail::{FlowTunnel, ListedWithReport, ListingStep},
     stream::HostStream,
     table::StreamTable,
 };
 use crate::driver::SocketKey;
 
-/// Keys that [`flow_tunnels`] looks at in one go, which takes a fraction of a millisecond.
+/// Keys that one step of a listing looks at, which takes a fraction of a millisecond.
 const KEYS_AT_ONCE: usize = 512;
 
 /// `wanted` are hosts' names, or addresses that they may have.
@@ -26,8 +29,21 @@ pub fn list(table: &mut StreamTable, feeds: &Feeds, wanted: &[String], now: Inst
     let is_wanted = |client: &Client| {
         wanted.is_empty() || wanted.iter().any(|name| Some(&**name) == host_of(client)) || claims_one(client)
     };
-    let listed = |stream: &mut HostStream| Some((describe(stream, feeds, now)?, stream.client.report.clone()));
-    table.streams().filter(|stream| is_wanted(&stream.client)).filter_map(listed).collect()
+    table.streams().filter(|stream| is_wanted(&stream.client)).filter_map(|it| describe(it, feeds, now)).collect()
+}
+
+pub fn list_some(
+    table: &mut StreamTable,
+    feeds: &Feeds,
+    from: SocketKey,
+    now: Instant,
+) -> ListingStep<ListedWithReport> {
+    step(table, from, |stream| describe(stream, feeds, now))
+}
+
+/// It copies the report.
+pub fn with_report((stream, report): ListedWithReport) -> ListedStream {
+    ListedStream { report: report.filter(|report| report.has_details()).map(Arc::unwrap_or_clone), ..stream }
 }
 
 /// The questions go out as a broadcast does, so one that begins meanwhile shares their sends and does not wait for them.
@@ -43,11 +59,14 @@ pub fn ask_in_force(table: &mut StreamTable, number: Option<u64>) -> Vec<Receipt
     receipts
 }
 
-/// Also returns the key to go on from.
-pub fn flow_tunnels(table: &mut StreamTable, from: SocketKey) -> (Vec<FlowTunnel>, Option<SocketKey>) {
+pub fn flow_tunnels(table: &mut StreamTable, from: SocketKey) -> ListingStep<FlowTunnel> {
+    step(table, from, |stream| flow_tunnel(stream))
+}
+
+fn step<T>(table: &mut StreamTable, from: SocketKey, item: impl Fn(&mut HostStream) -> Option<T>) -> ListingStep<T> {
     let end = table.keys().min(from + KEYS_AT_ONCE);
-    let tunnels = (from..end).filter_map(|key| flow_tunnel(table.get(key)?)).collect();
-    (tunnels, (end < table.keys()).then_some(end))
+    let items = (from..end).filter_map(|key| item(table.get(key)?)).collect();
+    (items, (end < table.keys()).then_some(end))
 }
 
 fn flow_tunnel(HostStream { session, ticket, client, .. }: &HostStream) -> Option<FlowTunnel> {
@@ -94,14 +113,14 @@ fn receipt(client: &Client, reach: Reach) -> Option<Receipt> {
 }
 
 /// `None` before the hello.
-fn describe(stream: &mut HostStream, feeds: &Feeds, now: Instant) -> Option<ListedStream> {
+fn describe(stream: &mut HostStream, feeds: &Feeds, now: Instant) -> Option<ListedWithReport> {
     let lag = stream.session.lag(&feeds.view(stream.ticket, &mut stream.client), now);
     let client = &stream.client;
     let greeting = client.greeting.as_ref()?;
     let faults = client.report.as_ref().and_then(|report| report.faults);
     let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let ago = |time| clock.saturating_sub(time).as_secs().cast_signed();
-    Some(ListedStream {
+    let listed = ListedStream {
         hostname: greeting.hostname.to_string(),
         identity: client.user().map(str::to_owned),
         peer: client.peer.to_string(),
@@ -117,5 +136,6 @@ fn describe(stream: &mut HostStream, feeds: &Feeds, now: Instant) -> Option<List
         tunnel: tunnel_of(client),
         scope: feeds.scopes_of(client).map(|_| Default::default()),
         report: None,
-    })
+    };
+    Some((listed, client.report.clone()))
 }

@@ -46,10 +46,15 @@ pub enum Mail {
     List(Arc<[String]>, oneshot::Sender<Vec<ListedWithReport>>),
     /// Asks every stream of Felix's data that has not had the question with this number, and says how far each is.
     AskInForce(Option<u64>, oneshot::Sender<Vec<Receipt>>),
-    /// Asks for some streams of Felix's data from this key on, and for the key to go on from, if there are more.
-    ListFlowTunnels(SocketKey, oneshot::Sender<(Vec<FlowTunnel>, Option<SocketKey>)>),
+    /// Asks for some streams from this key on.
+    ListSome(SocketKey, oneshot::Sender<ListingStep<ListedWithReport>>),
+    /// Asks for some streams of Felix's data from this key on.
+    ListFlowTunnels(SocketKey, oneshot::Sender<ListingStep<FlowTunnel>>),
     AskPage(Box<PageRequest>),
 }
+
+/// A part of a list of streams, and the key to go on from, if there are more.
+pub type ListingStep<T> = (Vec<T>, Option<SocketKey>);
 
 /// A stream through which a host might be asked for its flows.
 pub struct FlowTunnel {
@@ -186,15 +191,15 @@ impl Mailboxes {
     }
 
     /// Each worker lists a few at a time, so that no update waits for the whole list.
-    pub async fn flow_tunnels(&self) -> Vec<FlowTunnel> {
+    pub async fn ask_in_steps<T>(&self, mail: impl Fn(SocketKey, oneshot::Sender<ListingStep<T>>) -> Mail) -> Vec<T> {
         let mut all = Vec::new();
         for mailbox in &*self.0 {
             let mut next = Some(0);
             while let Some(from) = next {
                 let (reply, answered) = oneshot::channel();
-                mailbox.send(Mail::ListFlowTunnels(from, reply), true).await;
-                let (tunnels, rest) = answered.await.unwrap_or_default();
-                all.extend(tunnels);
+                mailbox.send(mail(from, reply), true).await;
+                let (listed, rest) = answered.await.unwrap_or_default();
+                all.extend(listed);
                 next = rest;
             }
         }

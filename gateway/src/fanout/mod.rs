@@ -17,6 +17,7 @@ mod table;
 pub use broadcast::Fanout;
 pub use event_loop::EventLoop;
 pub use feeds::{Feeds, Hubs};
+pub use listing::with_report;
 pub use mail::{Arrival, FEW_STREAMS, FlowTunnel, Mail, Mailboxes, PageOutcome, PageRequest, StreamId};
 pub use pace::Drain;
 pub use scopes::{ScopeHandle, ScopeRequest};

@@ -1,4 +1,5 @@
-//! What operators ask a replica: who is connected, what policy says, how far a change has got, and hosts' flows.
+//! What operators ask a replica: who is connected, what policy says, how far a change has got, hosts' flows, and
+//! a copy of the store.
 //!
 //! A question about the store is answered from a frozen version of it, on one thread of low priority. So neither the
 //! main thread nor a worker reads the store for it.
@@ -14,6 +15,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
 use futures_util::stream;
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::{BodyExt, StreamBody};
@@ -21,16 +23,18 @@ use hyper::body::Frame;
 use serde::Serialize;
 use serval_calico::key;
 use serval_enrollment::INSPECTOR_ACCOUNT;
-use serval_explain::{ClusterPolicy, HostFacts, Question, StoreRevisions, Unanswerable};
-use serval_listing::{DeliveryStatus, ListedStream, Listing, PresenceList, ReplicaProgress};
+use serval_explain::{HostFacts, Question, StoreRevisions, Unanswerable};
+use serval_listing::{DeliveryStatus, Listing, PresenceList, ReplicaProgress};
 use serval_protocol::{Entry, feed::FrozenStore, message::SyncerType};
 use serval_survey::SurveyRequest;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::{Semaphore, mpsc::Receiver, oneshot};
 
 use super::{failure::HttpFailure, route::OperatorQuery};
 use crate::{
     backend::Body,
-    fanout::{Hubs, Mail, Mailboxes, ScopeHandle},
+    export::{ExportRefusal, Exports},
+    fanout::{Hubs, Mail, Mailboxes, ScopeHandle, with_report},
+    store_policy::policy_of,
     survey::{SurveyRefusal, Surveys},
 };
 
@@ -48,6 +52,7 @@ pub struct Queries {
     mailboxes: Mailboxes,
     scopes: Option<ScopeHandle>,
     surveys: Arc<Surveys>,
+    exports: Exports,
     places: Semaphore,
     jobs: mpsc::SyncSender<Job>,
     /// Tells this process's moments from another's.
@@ -63,6 +68,7 @@ impl Queries {
         mailboxes: Mailboxes,
         scopes: Option<ScopeHandle>,
         surveys: Arc<Surveys>,
+        exports: Exports,
         on_start: fn(),
     ) -> std::io::Result<Self> {
         let (jobs, queue) = mpsc::sync_channel::<Job>(MAX_OPEN);
@@ -80,6 +86,7 @@ impl Queries {
             mailboxes,
             scopes,
             surveys,
+            exports,
             places: Semaphore::new(MAX_OPEN),
             jobs,
             process: rand::random(),
@@ -110,17 +117,17 @@ impl Queries {
                 let question = serde_json::from_str::<Question>(&all("question").next().unwrap_or_default());
                 let question =
                     question.map_err(|error| bad_request(format!("the question cannot be read: {error}")))?;
-                self.about_store(move |store| Ok(json(&cluster(store).explain(&question)?))).await?
+                self.about_store(move |store| Ok(json(&policy_of(store).explain(&question)?))).await?
             }
             OperatorQuery::Policies => match (all("host").next(), all("policy").next()) {
                 (Some(host), None) => {
                     let facts = all("facts").next().map(|text| serde_json::from_str::<HostFacts>(&text)).transpose();
                     let facts = facts.map_err(|error| bad_request(format!("the facts cannot be read: {error}")))?;
-                    self.about_store(move |store| Ok(json(&cluster(store).policies_of_host(&host, facts.as_ref())?)))
+                    self.about_store(move |store| Ok(json(&policy_of(store).policies_of_host(&host, facts.as_ref())?)))
                         .await?
                 }
                 (None, Some(name)) => {
-                    self.about_store(move |store| Ok(json(&cluster(store).hosts_of_policy(&name)?))).await?
+                    self.about_store(move |store| Ok(json(&policy_of(store).hosts_of_policy(&name)?))).await?
                 }
                 _ => return Err(bad_request("give either a host or a policy".to_owned())),
             },
@@ -130,13 +137,15 @@ impl Queries {
             }
             OperatorQuery::Delivery => self.delivery(all("moment").next()).await?,
             OperatorQuery::Flows => return self.flows(&all("question").next().unwrap_or_default()).await,
+            OperatorQuery::Store => return self.exports.store().await.map(streamed).map_err(refused_export),
+            OperatorQuery::Facts => return self.exports.facts().await.map(streamed).map_err(refused_export),
         };
         Ok(respond("application/json", body.map_err(Into::into).boxed_unsync()))
     }
 
     async fn flows(&self, question: &str) -> Result<Response<Body>, HttpFailure> {
         let request = SurveyRequest::parse(question).map_err(|error| bad_request(error.to_string()))?;
-        let mut parts = self.surveys.start(request).await.map_err(|refusal| {
+        let parts = self.surveys.start(request).await.map_err(|refusal| {
             let status = match refusal {
                 SurveyRefusal::Selector(_) => StatusCode::BAD_REQUEST,
                 SurveyRefusal::TooMany => StatusCode::TOO_MANY_REQUESTS,
@@ -146,16 +155,12 @@ impl Queries {
             };
             HttpFailure::new(status, refusal.to_string())
         })?;
-        let frames = stream::poll_fn(move |cx| parts.poll_recv(cx).map(|part| Some(Ok(Frame::data(part?)))));
-        Ok(respond("application/octet-stream", StreamBody::new(frames).boxed_unsync()))
+        Ok(streamed(parts))
     }
 
     async fn list(&self, wanted: Arc<[String]>) -> Listing {
         let listed = self.mailboxes.ask_all(|reply| Mail::List(wanted.clone(), reply)).await;
-        let listed = listed.into_iter().map(|(connection, report)| {
-            let report = report.filter(|report| report.has_details()).map(Arc::unwrap_or_clone);
-            ListedStream { report, ..connection }
-        });
+        let listed = listed.into_iter().map(with_report);
         let mut listing = Listing { replica: serval_relay::hostname(), hosts: listed.collect() };
         if let Some(scopes) = &self.scopes {
             scopes.describe(&mut listing.hosts).await;
@@ -223,8 +228,19 @@ fn progress(store: &FrozenStore, prefix: &[u8]) -> StoreRevisions {
     }
 }
 
-fn cluster(store: &FrozenStore) -> ClusterPolicy<'_> {
-    ClusterPolicy::read(store.under(b"").map(|entry| (entry.key(), entry.value())))
+fn streamed(mut parts: Receiver<Bytes>) -> Response<Body> {
+    let frames = stream::poll_fn(move |cx| parts.poll_recv(cx).map(|part| Some(Ok(Frame::data(part?)))));
+    respond("application/octet-stream", StreamBody::new(frames).boxed_unsync())
+}
+
+fn refused_export(refusal: ExportRefusal) -> HttpFailure {
+    let status = match refusal {
+        ExportRefusal::TooMany => StatusCode::TOO_MANY_REQUESTS,
+        ExportRefusal::NoStore => StatusCode::CONFLICT,
+        ExportRefusal::NoMemory => StatusCode::SERVICE_UNAVAILABLE,
+        ExportRefusal::Bug => StatusCode::INTERNAL_SERVER_ERROR,
+    };
+    HttpFailure::new(status, refusal.to_string())
 }
 
 fn respond(content_type: &'static str, body: Body) -> Response<Body> {

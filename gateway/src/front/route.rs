@@ -2,6 +2,7 @@
 
 use percent_encoding::percent_decode_str;
 use serval_enrollment::Claim;
+use serval_export::{FACTS_PATH, STORE_PATH};
 
 use crate::auth::Right;
 
@@ -29,13 +30,17 @@ pub enum OperatorQuery {
     Revisions,
     Delivery,
     Flows,
+    Store,
+    Facts,
 }
 
 impl OperatorQuery {
     pub fn right(self) -> Right {
         match self {
             Self::Hosts | Self::Presence | Self::Revisions => Right::HOSTS,
-            Self::Explain | Self::Policies | Self::Progress | Self::Delivery => Right::POLICY,
+            Self::Explain | Self::Policies | Self::Progress | Self::Delivery | Self::Store | Self::Facts => {
+                Right::POLICY
+            }
             Self::Flows => Right::FLOWS,
         }
     }
@@ -81,6 +86,8 @@ impl HttpRoute {
             "/revisions" => Self::Query(OperatorQuery::Revisions),
             "/delivery" => Self::Query(OperatorQuery::Delivery),
             "/flows" => Self::Query(OperatorQuery::Flows),
+            STORE_PATH => Self::Query(OperatorQuery::Store),
+            FACTS_PATH => Self::Query(OperatorQuery::Facts),
             _ if is_under(Claim::PATH) => Self::Claims,
             _ if ["/api", "/apis", "/version", "/openapi"].into_iter().any(is_under) => Self::Api,
             _ => LOG_ROUTES.iter().find(|route| route.path == path).map_or(Self::Unknown, Self::Logs),

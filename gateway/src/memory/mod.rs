@@ -54,7 +54,7 @@ impl Budget {
         }
     }
 
-    /// What questions about flows may hold.
+    /// What questions about flows may hold, together with copies of the store.
     pub fn flows_share(self, metrics: &Metrics) -> Share {
         Share::new("flows", self.bytes / 16, metrics)
     }

@@ -6,8 +6,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use serval_explain::{ClusterPolicy, PeerDirectory};
+use serval_explain::PeerDirectory;
 use serval_protocol::feed::FrozenStore;
+
+use crate::store_policy::policy_of;
 
 /// How long a directory serves those who follow live flows, and so ask again and again.
 pub const REUSE: Duration = Duration::from_secs(10);
@@ -31,8 +33,7 @@ impl SharedDirectory {
         if let Some((directory, _)) = recent {
             return directory;
         }
-        let cluster = ClusterPolicy::read(store.under(b"").map(|entry| (entry.key(), entry.value())));
-        let directory = Arc::new(PeerDirectory::of(&cluster));
+        let directory = Arc::new(PeerDirectory::of(&policy_of(store)));
         // The old one is freed after the lock.
         let _old = self.latest.lock().replace((directory.clone(), Instant::now()));
         directory

@@ -24,9 +24,8 @@ use tokio::{
 
 use self::{asking::RunningSurvey, directory::SharedDirectory, opening::SurveyPlan, output::SurveyOutput};
 use crate::{
-    fanout::{Hubs, Mailboxes},
+    fanout::{Hubs, Mail, Mailboxes},
     memory::{Budget, Share},
-    metrics::Metrics,
 };
 
 /// Surveys at once. One more gets a 429.
@@ -69,7 +68,7 @@ impl Surveys {
         hubs: Hubs,
         mailboxes: Mailboxes,
         budget: Budget,
-        metrics: &Metrics,
+        memory: Share,
         on_start: fn(),
     ) -> io::Result<Arc<Self>> {
         let runtime = Builder::new_current_thread().enable_time().build()?;
@@ -81,7 +80,7 @@ impl Surveys {
         Ok(Arc::new(Self {
             hubs,
             mailboxes,
-            memory: budget.flows_share(metrics),
+            memory,
             unread_bytes: budget.unread_page_bytes().clamp(MAX_CLIENT_MESSAGE, MAX_UNREAD_BYTES),
             places: Arc::new(Semaphore::new(MAX_SURVEYS)),
             directory: Arc::default(),
@@ -119,7 +118,7 @@ impl Surveys {
         let selector = request.selector.as_deref().map(Selector::parse).transpose()?;
         let turn = self.directory.turn().await;
         let store = self.hubs[SyncerType::Felix as usize].freeze().await.ok_or(SurveyRefusal::NoStore)?;
-        let tunnels = self.mailboxes.flow_tunnels().await;
+        let tunnels = self.mailboxes.ask_in_steps(Mail::ListFlowTunnels).await;
         let SurveyRequest { hosts, mut query, patience, .. } = request;
         let may_reuse = query.topic == FlowTopic::Live;
         let directory = self.directory.clone();
