@@ -9,14 +9,12 @@ use serval_explain::{ConnectionArgs, Explanation, HostFacts, Question};
 use serval_k8s::api::Api;
 
 use super::{
-    host_rows::{self, HostRow, Survey},
+    host_reports::{absence, facts, speaking_rows, trouble},
+    host_rows::{HostRow, Survey},
     inspector::Inspector,
     staged::StagedPolicies,
 };
 use crate::{cluster::Location, output::OutputFormat};
-
-/// A host that has waited this long for a change is behind.
-const BEHIND_SECONDS: f64 = 1.0;
 
 #[derive(Debug, clap::Args)]
 pub struct ExplainCommand {
@@ -35,10 +33,6 @@ struct HostReports {
     asked: Vec<String>,
     rows: Vec<HostRow>,
     is_complete: bool,
-}
-
-fn facts(row: &HostRow) -> HostFacts {
-    row.connection.as_ref().and_then(|it| it.report.clone()).map(HostFacts::from).unwrap_or_default()
 }
 
 /// What a host has reported of itself, if it is connected.
@@ -73,13 +67,7 @@ impl HostReports {
     async fn of(inspector: &Inspector, hosts: Vec<String>) -> Result<Self> {
         let survey: Survey =
             inspector.ask_all("/hosts", &Vec::from_iter(hosts.iter().map(|host| ("host", &**host)))).await?;
-        let mut rows = host_rows::merge(&survey, &Default::default());
-        // One host cannot speak for another.
-        rows.retain(|row| {
-            row.connection
-                .as_ref()
-                .is_some_and(|it| it.syncer == "felix" && it.enrolled().is_none_or(|name| name == row.host))
-        });
+        let mut rows = speaking_rows(&survey);
         // The question has room for few reports. An address that many hosts claim is ambiguous with two of them.
         let addresses = Vec::from_iter(hosts.iter().filter_map(|name| name.parse::<IpAddr>().ok()));
         let lists_one = |row: &HostRow| {
@@ -107,21 +95,7 @@ impl HostReports {
 
     fn warnings(&self, host: &str) -> Vec<String> {
         let own = Vec::from_iter(self.rows.iter().filter(|row| row.host == host));
-        if own.is_empty() {
-            let state = if self.is_complete { "is not connected" } else { "is on no replica that answered" };
-            return vec![format!("{host} {state}, so it may have older rules, or none")];
-        }
-        let warning = |row: &HostRow| {
-            let connection = row.connection.as_ref()?;
-            match row.faults() {
-                [_, ..] => Some(format!("{host} is not enforcing its policy: {}", row.faults().join(", "))),
-                _ if !connection.in_sync => Some(format!("{host} is behind: it has not been sent all of its policy")),
-                _ if connection.lag_seconds >= BEHIND_SECONDS => {
-                    Some(format!("{host} is behind by {:.0} s", connection.lag_seconds))
-                }
-                _ => connection.faults.is_none().then(|| format!("{host} has not said whether it is enforcing")),
-            }
-        };
-        own.into_iter().filter_map(warning).collect()
+        let absence = own.is_empty().then(|| absence(self.is_complete));
+        absence.into_iter().chain(own.into_iter().filter_map(trouble)).map(|text| format!("{host} {text}")).collect()
     }
 }

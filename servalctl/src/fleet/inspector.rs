@@ -1,8 +1,12 @@
 //! Asks the gateway's replicas about policy.
 
+use std::{pin::pin, time::Duration};
+
 use anyhow::{Result, anyhow, bail, ensure};
+use futures_util::TryStreamExt;
 use serde::de::DeserializeOwned;
 use serval_cli::printable;
+use serval_export::{BadExport, Export, MAX_EXPORT_BYTES};
 use serval_fleet::replicas::{ReplicaClient, ReplicaPod, Survey};
 use serval_k8s::api::{Api, ApiFailure};
 
@@ -10,6 +14,8 @@ use crate::cluster::Location;
 
 /// The status with which a replica says that a question cannot be answered by any replica.
 const UNANSWERABLE: u16 = 422;
+/// For the start of an export, which a busy replica writes last of all, and for each further part.
+const EXPORT_PATIENCE: Duration = Duration::from_secs(60);
 
 pub struct Inspector {
     client: ReplicaClient,
@@ -41,6 +47,19 @@ impl Inspector {
         parameters: &[(&str, &str)],
     ) -> Result<T, ApiFailure> {
         self.client.get(replica, &path(route, parameters)).await
+    }
+
+    pub async fn export(&self, replica: &str, route: &str) -> Result<Export, ApiFailure> {
+        let unusable = |cause: BadExport| ApiFailure { code: None, message: cause.to_string() };
+        let mut parts = pin!(self.client.stream(replica, route, EXPORT_PATIENCE).await?);
+        let mut body = Vec::new();
+        while let Some(part) = parts.try_next().await? {
+            body.extend(part);
+            if body.len() > MAX_EXPORT_BYTES {
+                return Err(unusable(BadExport::TooLarge));
+            }
+        }
+        Export::read(&body).map_err(unusable)
     }
 
     pub async fn ask_all<T: DeserializeOwned>(&self, route: &str, parameters: &[(&str, &str)]) -> Result<Survey<T>> {
