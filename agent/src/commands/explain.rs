@@ -55,7 +55,7 @@ pub async fn run(connection: ConnectionArgs, on: ReportSettings) -> Result<()> {
 /// What a running agent would know of the host. With no `reading` of the kernel, the host may have any NAT rule.
 pub fn facts(view: &StoreView, host: &str, inputs: &FailsafeInputs, reading: Option<&FirewallReading>) -> HostFacts {
     let network = Coverage::of_machine(view, host).network(reading, true);
-    HostFacts { failsafes: Some(inputs.lists(view, host)), adds_rules: true, diverges: None, network: Some(network) }
+    HostFacts { network: Some(network), ..inputs.facts(view, host) }
 }
 
 fn warnings(status: &AgentStatus) -> Vec<String> {

@@ -13,6 +13,8 @@ use serval_calico::{
     api::{CONFIG_ANNOTATION_PREFIX, METADATA_ANNOTATION},
     failsafe::{AGENT_DEFAULTS, Failsafe, SETTINGS},
 };
+use serval_explain::HostFacts;
+use serval_report::{TunnelNeeds, has_unknown_resolvers};
 
 use crate::{
     cluster::{ApiClient, Hop, calico},
@@ -25,7 +27,6 @@ pub const VARIABLES: [&str; 2] = ["FELIX_FAILSAFEINBOUNDHOSTPORTS", "FELIX_FAILS
 /// Of the gateway's addresses, or the proxy's, that are held open at one time.
 pub const MAX_SERVERS: usize = 16;
 
-const SYSTEMD_RESOLVED: std::net::Ipv4Addr = std::net::Ipv4Addr::new(127, 0, 0, 53);
 pub const DNS_PORT: u16 = 53;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -50,9 +51,22 @@ pub struct FailsafeInputs {
     pub overridden: [Option<Vec<String>>; 2],
     /// Where Felix connects.
     pub agent: Option<SocketAddr>,
+    /// Whether an override lets what policy allows skip the host's own firewall.
+    pub accepts_outright: bool,
 }
 
 impl FailsafeInputs {
+    /// What the agent's own rules are made from.
+    pub fn facts(&self, view: &StoreView, host: &str) -> HostFacts {
+        HostFacts {
+            failsafes: Some(self.lists(view, host)),
+            adds_rules: true,
+            needs: TunnelNeeds { servers: self.failsafes.servers.clone(), resolvers: self.failsafes.resolvers.clone() },
+            accepts_outright: self.accepts_outright,
+            ..HostFacts::default()
+        }
+    }
+
     /// Inbound and outbound, in Felix's spelling. Loopback is free, unless the operator has an endpoint for it.
     pub fn lists(&self, view: &StoreView, host: &str) -> [String; 2] {
         let filters_loopback = view.endpoints(host).values().any(|endpoint| endpoint.interface == LOOPBACK);
@@ -113,9 +127,7 @@ impl Failsafes {
         let needed = agent.iter().chain(self.destinations()).map(|server| ("tcp", *server)).chain(resolvers);
         let mut inbound = self.inbound.clone();
         let mut outbound = self.outbound.clone();
-        // A resolver on the host itself asks servers that no file here names. Only systemd's lists them.
-        let has_named_servers = !self.resolvers.iter().all(IpAddr::is_loopback);
-        if self.resolvers.iter().any(|ip| ip.is_loopback() && !(*ip == SYSTEMD_RESOLVED && has_named_servers)) {
+        if has_unknown_resolvers(&self.resolvers) {
             let anywhere = ["udp", "tcp"].map(|protocol| format!("{protocol}:{DNS_PORT}"));
             outbound.extend(anywhere.into_iter().filter(|entry| !self.outbound.contains(entry)));
         }

@@ -77,7 +77,11 @@ impl HostProfile {
     /// For an agent that listens on `agent`.
     pub fn failsafe_inputs(&self, overrides: &Overrides, agent: SocketAddr) -> FailsafeInputs {
         let overridden = failsafes::VARIABLES.map(|name| overrides.value(name).map(failsafes::split));
-        FailsafeInputs { failsafes: self.failsafes.clone().unwrap_or_default(), overridden, agent: Some(agent) }
+        // An empty value leaves it to the cluster, whose default is to accept.
+        let action = overrides.values.get("FELIX_IPTABLESFILTERALLOWACTION");
+        let accepts_outright = action.is_some_and(|(_, action)| !action.eq_ignore_ascii_case("return"));
+        let failsafes = self.failsafes.clone().unwrap_or_default();
+        FailsafeInputs { failsafes, overridden, agent: Some(agent), accepts_outright }
     }
 
     /// `None` leaves it to Felix.

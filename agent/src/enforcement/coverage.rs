@@ -1,6 +1,9 @@
 //! Matches HostEndpoints to interfaces as Felix does. Felix itself only logs one that matches none.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 use serval_calico::value::EndpointValue;
 use serval_enrollment::floating_label;
@@ -90,7 +93,12 @@ impl Coverage {
             || network::routes().map(|all| BTreeSet::from_iter(all.iter().map(|(to, name)| (*to, endpoint(name)))));
         // With no endpoint for a single interface, the way makes no difference.
         let is_uniform = self.interfaces.keys().all(|interface| interface == EVERY_INTERFACE || interface == LOOPBACK);
+        // A container's end of a cable has only such an address, and comes and goes.
+        let outer = self.addresses.values().filter(|all| !all.iter().all(network::is_local)).flatten();
+        let is_link_local =
+            |address: &IpAddr| matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
         Network {
+            link_local: outer.copied().filter(is_link_local).collect(),
             addresses: addresses.filter(|(address, _)| !network::is_local(address)).collect(),
             routes: if is_uniform { Some(Vec::new()) } else { routes().map(Vec::from_iter) },
             translations,

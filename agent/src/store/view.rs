@@ -18,6 +18,7 @@ use serval_protocol::{
     feed::{FrozenStore, Publisher},
     freshness::Evidence,
 };
+use serval_quarantine::{QUARANTINE_KEY, QuarantineList};
 
 #[derive(Debug, Clone)]
 pub struct StoreView {
@@ -41,6 +42,7 @@ pub fn is_rule(key: &[u8], host: &str) -> bool {
     let of_host = key.strip_prefix(key::HOST_PREFIX).and_then(|rest| rest.strip_prefix(host.as_bytes()));
     // The profiles of ServiceAccounts are many, and are for pods.
     of_host.is_some_and(|rest| rest.starts_with(b"/"))
+        || key == QUARANTINE_KEY
         || RULE_PREFIXES.iter().any(starts) && !key::ACCOUNT_PREFIXES.iter().any(starts)
 }
 
@@ -67,6 +69,13 @@ impl StoreView {
     pub fn keeping(mut self, kept: Vec<Entry>) -> Self {
         kept.iter().for_each(|entry| self.entries.insert(entry.clone()));
         Self { kept: kept.into(), ..self }
+    }
+
+    /// The same view with one of its streamed keys set or deleted. It reads every key.
+    pub fn changed(&self, change: &Entry) -> Option<Self> {
+        let others = self.streamed.under("").filter(|entry| entry.key() != change.key());
+        let changed = Self::of_entries(others.chain(Some(change).filter(|it| !it.value().is_empty())).cloned())?;
+        Some(Self { evidence: self.evidence, ..changed }.keeping(self.kept.to_vec()))
     }
 
     pub fn get(&self, key: &[u8]) -> Option<&Entry> {
@@ -131,6 +140,10 @@ impl StoreView {
         let prefixes = RULE_PREFIXES.map(str::to_owned).into_iter();
         let all = prefixes.chain([key::host_prefix(host)]).flat_map(|prefix| self.entries.under(prefix));
         all.filter(move |entry| is_rule(entry.key(), host))
+    }
+
+    pub fn quarantines(&self) -> QuarantineList {
+        self.get(QUARANTINE_KEY).map(|entry| QuarantineList::in_profile(entry.value())).unwrap_or_default()
     }
 
     /// Returns a test of whether the controller says that Typha has discarded a key's object.

@@ -71,16 +71,16 @@ impl ClusterPolicy<'_> {
         host: &str,
         facts: Option<&HostFacts>,
     ) -> Result<Vec<EndpointPolicies>, Unanswerable> {
-        let endpoints = self.endpoints_of(host)?;
+        let additions = self.additions(host, facts);
+        let endpoints = [self.endpoints_of(host)?, added_endpoints(host, additions.as_ref())?].concat();
         if endpoints.is_empty() {
             let hint = suggest(host, self.host_endpoints.keys().map(ToString::to_string));
             return Err(Unanswerable(format!(
                 "no HostEndpoint has the node {host:?}, so no policy applies to it{hint}"
             )));
         }
-        let additions = self.additions(host, facts);
         let mut all = Vec::new();
-        for endpoint in endpoints.into_iter().chain(added_endpoints(host, additions.as_ref())?) {
+        for endpoint in endpoints {
             let policies = self.policies_with(&endpoint, additions.as_ref())?.iter().map(AppliedPolicy::of).collect();
             let (interface, profiles) = (endpoint.interface, endpoint.profiles);
             all.push(EndpointPolicies { endpoint: endpoint.name, interface, policies, profiles });

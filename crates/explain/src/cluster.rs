@@ -11,6 +11,7 @@ use serval_calico::{
     key::PolicyKey,
     value::{self, EndpointSlice, IpPool, NodeValue, Tier},
 };
+use serval_quarantine::{QUARANTINE_KEY, QuarantineList};
 
 /// A key with its value.
 pub(crate) type Pair<'a> = (&'a str, &'a [u8]);
@@ -36,6 +37,7 @@ pub struct ClusterPolicy<'a> {
     settings: HashMap<(Option<Cow<'a, str>>, &'a str), &'a [u8]>,
     /// Whether Felix waits, with the rules that it has.
     pub(crate) is_locked: bool,
+    pub(crate) quarantines: QuarantineList,
 }
 
 /// Those of `pairs` whose value has a JSON string that starts with `text`. That spares parsing 100,000 pods.
@@ -58,6 +60,9 @@ impl<'a> ClusterPolicy<'a> {
                 Key::Policy(policy) => cluster.policies.push((policy, (key, value))),
                 Key::UnknownPolicy => cluster.strange_policies.push(key),
                 Key::ProfileRules(name) => _ = cluster.profile_rules.insert(name.unescaped(), value),
+                Key::ProfileLabels(_) if bytes == QUARANTINE_KEY => {
+                    cluster.quarantines = QuarantineList::in_profile(value)
+                }
                 Key::ProfileLabels(name) => _ = cluster.profile_labels.insert(name.unescaped(), value),
                 Key::EndpointSlice(_) => cluster.slices.push(value),
                 Key::Service(name) => cluster.services.push((name, value)),

@@ -10,6 +10,7 @@ use serval_calico::{
 
 use crate::{
     ClusterPolicy,
+    additions::ADDED_ENDPOINTS,
     cluster::{Pair, mentioning},
 };
 
@@ -53,6 +54,11 @@ pub(crate) fn endpoint_value((key, value): Pair<'_>) -> Result<EndpointValue<Lab
 impl LabelledEndpoint {
     pub(crate) fn is_on_every_interface(&self) -> bool {
         self.interface == "*"
+    }
+
+    /// Whether it is one of the agent's own.
+    pub(crate) fn is_added(&self) -> bool {
+        ADDED_ENDPOINTS.contains(&&*self.name)
     }
 
     pub(crate) fn has(&self, address: IpAddr) -> bool {

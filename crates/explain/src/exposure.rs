@@ -25,8 +25,9 @@ pub struct EndpointExposure {
 }
 
 impl ClusterPolicy<'_> {
-    /// What cannot be worked out counts as let in.
+    /// What cannot be worked out counts as let in. A quarantine does not count, so that its end is no sign of an opening.
     pub fn defaults_of(&self, host: &str, additions: &Additions) -> Vec<EndpointExposure> {
+        let additions = &additions.without_quarantines();
         let endpoints = self.endpoints_of(host).unwrap_or_default();
         let of_endpoint = |endpoint| {
             let policies = self.policies_at(endpoint, &endpoints, Some(additions));
@@ -77,7 +78,7 @@ fn a_host_admits_strangers_unless_each_allow_names_something() {
             (b"/calico/v1/policy/tier/default/metadata", b"{}"),
             (b"/calico/v1/policy/tier/default/policy/default.db", policy.as_bytes()),
         ];
-        let additions = Additions::new("db", &Default::default(), [&endpoint[..]].into_iter());
+        let additions = Additions::new("db", &Default::default(), [&endpoint[..]].into_iter(), &Default::default());
         ClusterPolicy::read(entries).defaults_of("db", &additions)[0].admits
     };
     let rule =

@@ -12,7 +12,6 @@ use serval_report::Translation;
 
 use crate::{
     Additions, ClusterPolicy, FirewallStep, HostFacts, PolicyStage, SideExplanation, Verdict,
-    additions::LOOPBACK_ENDPOINT,
     connection::ResolvedQuestion,
     endpoint::{LabelledEndpoint, Unreadable},
     firewall::Firewall,
@@ -31,8 +30,11 @@ impl ClusterPolicy<'_> {
     pub(crate) fn additions(&self, host: &str, facts: Option<&HostFacts>) -> Option<Additions> {
         let is_labelled = |pair| self.endpoint(pair).is_ok_and(|it| it.has_label(NON_CLUSTER_HOST_LABEL));
         let adds = facts.map_or_else(|| self.pairs_of(host).any(is_labelled), |facts| facts.adds_rules);
-        let lists = || self.failsafe_lists(host, facts, failsafe::AGENT_DEFAULTS);
-        adds.then(|| Additions::new(host, &lists(), self.pairs_of(host).map(|(_, value)| value)))
+        adds.then(|| {
+            let failsafes = Some(self.failsafe_lists(host, facts, failsafe::AGENT_DEFAULTS));
+            let facts = HostFacts { failsafes, ..facts.cloned().unwrap_or_default() };
+            Additions::new(host, &facts, self.pairs_of(host).map(|(_, value)| value), &self.quarantines)
+        })
     }
 
     fn failsafe_lists(&self, host: &str, facts: Option<&HostFacts>, defaults: [&str; 2]) -> [String; 2] {
@@ -59,7 +61,7 @@ impl ClusterPolicy<'_> {
         let is_pre_dnat = |policy: &ApplyingPolicy| {
             policy.stage() == PolicyStage::PreDnat && policy.value.governs(Direction::Ingress)
         };
-        let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface());
+        let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface() && !endpoint.is_added());
         if let Some(everywhere) = everywhere.filter(|_| !policies.iter().any(is_pre_dnat)) {
             policies.extend(self.policies_of(everywhere)?.into_iter().filter(is_pre_dnat));
         }
@@ -72,7 +74,7 @@ impl ClusterPolicy<'_> {
         endpoint: &LabelledEndpoint,
         additions: Option<&Additions>,
     ) -> Result<Vec<ApplyingPolicy>, Unreadable> {
-        let mut policies = if endpoint.name == LOOPBACK_ENDPOINT { Vec::new() } else { self.policies_of(endpoint)? };
+        let mut policies = if endpoint.is_added() { Vec::new() } else { self.policies_of(endpoint)? };
         // Felix has no untracked rules for `*`.
         policies.retain(|policy| policy.stage() != PolicyStage::Untracked || !endpoint.is_on_every_interface());
         if let Some(additions) = additions {
@@ -88,7 +90,7 @@ fn read_added<T>(additions: &Additions, read: impl FnOnce(&ClusterPolicy<'_>) ->
     read(&ClusterPolicy::read(entries.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes()))))
 }
 
-/// The endpoint for loopback, if the agent adds one.
+/// The endpoints that the agent adds for loopback, and for the interfaces that have none.
 pub(crate) fn added_endpoints(host: &str, additions: Option<&Additions>) -> Result<Vec<LabelledEndpoint>, Unreadable> {
     additions.map_or(Ok(Vec::new()), |additions| read_added(additions, |added| added.endpoints_of(host)))
 }

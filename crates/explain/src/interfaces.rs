@@ -12,7 +12,7 @@ pub(crate) type InterfaceFilter<'h> = Option<&'h LabelledEndpoint>;
 
 /// Each list that it gives has at least one entry.
 pub(crate) struct HostInterfaces {
-    /// In the order of their names, and then the one that the agent may add for loopback.
+    /// In the order of their names, and then those that the agent adds.
     pub(crate) endpoints: Vec<LabelledEndpoint>,
     /// `None` if the host has not reported it.
     pub(crate) network: Option<Network>,
@@ -51,7 +51,7 @@ impl HostInterfaces {
         }
         let lists_others = |it: &LabelledEndpoint| it.addresses().any(|other| other.is_ipv6() == peer.addr().is_ipv6());
         let mut possible = Vec::from_iter(self.specific().filter(|it| !lists_others(it)).map(|it| self.winner(it)));
-        if possible.is_empty() || self.everywhere().is_some() {
+        if possible.is_empty() || self.everywhere().is_some_and(|it| !it.is_added()) {
             possible.push(self.everywhere());
         }
         possible

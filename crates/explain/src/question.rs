@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 use serval_calico::{PolicyName, Protocol};
-use serval_report::{HostReport, Network};
+use serval_report::{HostReport, Network, TunnelNeeds};
 
 /// The connection, as a person gives it. The doc comments are the help text.
 #[derive(Debug, Clone, PartialEq, clap::Args, Serialize, Deserialize)]
@@ -78,11 +78,15 @@ pub struct HostFacts {
     /// Why its firewall is not the one that the cluster's policy describes.
     pub diverges: Option<String>,
     pub network: Option<Network>,
+    #[serde(skip_serializing_if = "TunnelNeeds::is_empty")]
+    pub needs: TunnelNeeds,
+    /// Whether what policy allows skips the host's own firewall.
+    pub accepts_outright: bool,
 }
 
 impl From<HostReport> for HostFacts {
-    fn from(HostReport { failsafes, firewall, diverges, network, .. }: HostReport) -> Self {
-        Self { failsafes, adds_rules: firewall.is_some(), diverges, network }
+    fn from(HostReport { failsafes, firewall, diverges, network, needs, accepts_outright, .. }: HostReport) -> Self {
+        Self { failsafes, adds_rules: firewall.is_some(), diverges, network, needs, accepts_outright }
     }
 }
 

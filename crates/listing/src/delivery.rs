@@ -1,7 +1,7 @@
 //! The JSON of `GET /progress` and `GET /delivery`, by which `servalctl wait` follows a change to the hosts.
 
 use serde::{Deserialize, Serialize};
-use serval_report::Reach;
+use serval_report::{QuarantineProgress, Reach};
 
 /// How far one replica's store has come. `P` has the details.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -40,4 +40,7 @@ pub struct Receipt {
     /// Nothing reads its kernel, so [`Reach::Felix`] says only that Felix has been given everything.
     #[serde(rename = "u", skip_serializing_if = "std::ops::Not::not")]
     pub unchecked: bool,
+    /// `None` unless an agent that adds rules has reported.
+    #[serde(rename = "q", skip_serializing_if = "Option::is_none")]
+    pub quarantines: Option<QuarantineProgress>,
 }

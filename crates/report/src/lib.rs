@@ -4,12 +4,14 @@
 
 mod denials;
 mod fault;
+mod quarantine;
 mod question;
 mod report;
 mod translation;
 
 pub use denials::NewlyDenied;
 pub use fault::{Fault, Faults};
+pub use quarantine::{QuarantineProgress, TunnelNeeds, has_unknown_resolvers};
 pub use question::{HostQuestion, HostReply, Reach};
 pub use report::{Exposure, FirewallState, HostReport, MAX_REPORT_BYTES, Network};
 pub use translation::Translation;

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Faults, NewlyDenied, Translation};
+use crate::{Faults, NewlyDenied, QuarantineProgress, Translation, TunnelNeeds};
 
 /// The longest [`HostReport::details`]. A gateway ignores longer ones.
 pub const MAX_REPORT_BYTES: usize = 4096;
@@ -26,6 +26,13 @@ pub struct HostReport {
     /// The inbound and outbound ports that no policy can close, in the spelling of Felix's failsafes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failsafes: Option<[String; 2]>,
+    #[serde(skip_serializing_if = "TunnelNeeds::is_empty")]
+    pub needs: TunnelNeeds,
+    /// An override of Felix's settings lets what policy allows skip the host's own firewall.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub accepts_outright: bool,
+    #[serde(skip_serializing_if = "QuarantineProgress::is_absent")]
+    pub quarantines: QuarantineProgress,
     /// The endpoint that the agent has kept.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub endpoint: Option<String>,
@@ -101,6 +108,9 @@ impl Exposure {
 pub struct Network {
     /// Each address with the HostEndpoint of its interface.
     pub addresses: BTreeMap<IpAddr, Option<String>>,
+    /// The link-local IPv6 addresses of the interfaces that have those, as far as there is room.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub link_local: Vec<IpAddr>,
     /// Ranges that hold the addresses for which there was no room.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub other_addresses: Vec<IpNet>,
@@ -131,13 +141,14 @@ impl HostReport {
         let of_network = self.network.iter().flat_map(|it| {
             [
                 it.addresses.len(),
+                it.link_local.len(),
                 it.other_addresses.len(),
                 it.routes.as_ref().map_or(0, Vec::len),
                 it.translations.len(),
             ]
         });
         let others = [self.uncovered.len(), self.trusts.as_ref().map_or(0, Vec::len), self.newly_denied.0.len()];
-        of_network.chain(others).max().unwrap_or(0)
+        of_network.chain(others).chain([self.needs.addresses().count()]).max().unwrap_or(0)
     }
 
     /// False for a report of only a version and faults, and for one whose details counted as absent.

@@ -109,6 +109,7 @@ fn receipt(client: &Client, reach: Reach) -> Option<Receipt> {
         reach,
         fault: hindrance.filter(|_| reach != Reach::Felix).map(str::to_owned),
         unchecked: firewall.is_none_or(|state| state.exposure == Exposure::Unchecked),
+        quarantines: firewall.and(report).map(|report| report.quarantines),
     })
 }
 

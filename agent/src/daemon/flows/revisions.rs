@@ -60,7 +60,7 @@ impl PolicyWatch {
         let mut network = self.health.report().network;
         // A flow says itself where it was sent.
         network.iter_mut().for_each(|network| network.translations.clear());
-        let facts = HostFacts { failsafes: Some(rules.failsafes.clone()), adds_rules: true, diverges: None, network };
+        let facts = HostFacts { network, adds_rules: true, ..rules.facts.clone() };
         GivenPolicy { view, host: policy.wanted().host, facts, rule_changes, at: Instant::now() }
     }
 

@@ -62,7 +62,10 @@ impl KernelChecker {
         let (mut read, mut stored) = (health.agent.local.read_by_felix(), health.agent.policy.findings());
         // Felix may never write a stamp, so only news is a reason to look often, and only for a while.
         let (mut asked, mut stirred) = (Instant::now(), Instant::now());
+        let mut rule_changes = health.agent.policy.rule_changes();
         loop {
+            let quarantines = health.agent.policy.rules().quarantines;
+            health.quarantines.lock().follow(quarantines, || health.agent.local.ask_felix());
             let question = *read.borrow_and_update();
             if question > self.awaited.map_or(*health.agent.in_force.borrow(), |awaited| awaited.question) {
                 let found = timeout(STORE_PATIENCE, health.agent.policy.store_now()).await.unwrap_or_default();
@@ -79,8 +82,12 @@ impl KernelChecker {
                 true if stirred.elapsed() < WRITE_PATIENCE => WHEN_PENDING,
                 _ => LOOK_EVERY,
             };
+            let quarantines_change = async {
+                while health.agent.policy.rules().quarantines == quarantines && rule_changes.changed().await.is_ok() {}
+            };
             tokio::select! {
                 () = sleep(pause) => {}
+                () = quarantines_change => {}
                 () = health.agent.sessions.changed.notified() => stirred = Instant::now(),
                 _ = stored.changed() => stirred = Instant::now(),
                 _ = read.changed() => (asked, stirred) = (Instant::now(), Instant::now()),
@@ -137,11 +144,18 @@ impl KernelChecker {
             || findings.iter().any(|finding| HINDRANCES.contains(&finding.fault));
         let has_nothing_to_show =
             policy.rules().additions.is_none() || matches!(*self.health.kernel.lock(), KernelState::Unread);
-        let is_done = |awaited: &mut AwaitedQuestion| {
+        let is_done = |awaited: &AwaitedQuestion| {
             has_nothing_to_show || self.is_current && self.stamps.has_settled(awaited.version)
         };
-        if let Some(awaited) = self.awaited.take_if(|awaited| !is_hindered && is_done(awaited)) {
-            in_force.send_replace(awaited.question);
+        let Some(done) = self.awaited.filter(is_done) else { return };
+        // A quarantine holds whatever has become of the host's own endpoints.
+        let is_news = self.health.quarantines.lock().reached(done.question);
+        if is_news {
+            self.health.look();
+        }
+        if !is_hindered {
+            self.awaited = None;
+            in_force.send_replace(done.question);
         }
     }
 

@@ -5,10 +5,11 @@ use std::{sync::Arc, time::Instant};
 use parking_lot::Mutex;
 use serval_explain::{ClusterPolicy, EndpointExposure};
 use serval_relay::UplinkCommand;
-use serval_report::{Exposure, Fault, FirewallState, HostReport, Network};
+use serval_report::{Exposure, Fault, FirewallState, HostReport, Network, QuarantineProgress};
 
 use super::{
     exposure::{ExposureHistory, InboundPaths},
+    quarantine::QuarantineTracker,
     report,
 };
 use crate::{
@@ -24,6 +25,7 @@ pub const DIVERGING: [Fault; 3] = [Fault::RulesMissing, Fault::SecondBackend, Fa
 pub struct HostHealth {
     pub agent: Arc<RunningAgent>,
     pub(super) kernel: Mutex<KernelState>,
+    pub(super) quarantines: Mutex<QuarantineTracker>,
     history: Mutex<ExposureHistory>,
     /// With the rules that they were worked out from.
     defaults: Mutex<(Arc<OwnRules>, Vec<EndpointExposure>)>,
@@ -34,7 +36,14 @@ pub struct HostHealth {
 impl HostHealth {
     pub fn new(agent: Arc<RunningAgent>) -> Self {
         let history = Mutex::new(ExposureHistory::load(&agent.state));
-        Self { agent, kernel: Mutex::default(), history, defaults: Mutex::default(), last: Mutex::default() }
+        Self {
+            agent,
+            kernel: Mutex::default(),
+            quarantines: Mutex::default(),
+            history,
+            defaults: Mutex::default(),
+            last: Mutex::default(),
+        }
     }
 
     /// What is wrong now, the gravest first. It is passed on to the gateway.
@@ -42,7 +51,10 @@ impl HostHealth {
         let RunningAgent { state, policy, settings_problem, base_report, .. } = &*self.agent;
         let mut report = base_report.lock().clone();
         let mut exposure = Exposure::Unchecked;
-        report.failsafes = Some(policy.rules().failsafes.clone());
+        let rules = policy.rules();
+        report.failsafes = Some(rules.facts.failsafes.clone().unwrap_or_default());
+        report.needs = rules.facts.needs.clone();
+        report.accepts_outright = rules.facts.accepts_outright;
         let mut findings = match policy.view() {
             // Felix waits in both cases, so nothing is said of it.
             None => vec![Finding { fault: Fault::NoPolicy, detail: policy.why_none() }],
@@ -62,6 +74,7 @@ impl HostHealth {
         let opened = self.history.lock().note(exposure, state, Instant::now());
         report.firewall = Some(FirewallState { exposure, opened, unstored: policy.condition().failure.is_some() });
 
+        report.quarantines = self.quarantine_progress(&rules, &findings, &report);
         report.faults = Some(findings.iter().map(|finding| finding.fault).collect());
         let mut last = self.last.lock();
         if *last != report {
@@ -69,6 +82,17 @@ impl HostHealth {
             *last = report;
         }
         findings
+    }
+
+    fn quarantine_progress(&self, rules: &OwnRules, findings: &[Finding], report: &HostReport) -> QuarantineProgress {
+        let filters_ipv6 = report.network.as_ref().is_none_or(|network| !network.has_unfiltered_ipv6);
+        let has_gap = rules.additions.as_ref().is_some_and(|additions| additions.has_gap_in_quarantine(filters_ipv6));
+        let is_doubtful = |finding: &Finding| DIVERGING.contains(&finding.fault) || finding.fault == Fault::Unchecked;
+        match self.quarantines.lock().progress(rules.quarantines) {
+            _ if has_gap => QuarantineProgress::Partial,
+            QuarantineProgress::InForce(_) if findings.iter().any(is_doubtful) => QuarantineProgress::Pending,
+            progress => progress,
+        }
     }
 
     /// Notes in the report whether a scope would not do, and finds a fault if the host gets one all the same.

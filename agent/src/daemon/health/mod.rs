@@ -3,6 +3,7 @@
 mod checker;
 mod exposure;
 mod host;
+mod quarantine;
 pub mod report;
 mod stamps;
 

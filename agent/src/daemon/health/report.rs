@@ -33,6 +33,7 @@ fn shorten(network: &mut Network, most: usize) {
         let others = network.addresses.split_off(&first).into_keys().map(IpNet::from);
         network.other_addresses = covering(others.chain(network.other_addresses.drain(..)).collect(), most.max(2));
     }
+    network.link_local.truncate(most);
     network.routes.take_if(|routes| routes.len() > most);
     if network.translations.len() > most {
         let mut merged = BTreeMap::<bool, Translation>::new();

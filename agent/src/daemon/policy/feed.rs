@@ -10,6 +10,7 @@ use serval_protocol::{
     feed::{Changes, FeedEvent, Publication, Publisher},
     message::Update,
 };
+use serval_quarantine::QUARANTINE_KEY;
 use serval_relay::StoreEditor;
 use tracing::{info, warn};
 
@@ -69,10 +70,10 @@ impl FelixFeed {
         let name = &self.policy.host;
         self.refuses_scope = self.wanted.needs_everything && basis.has_everything(name) && !latest.has_everything(name);
         if self.refuses_scope {
-            return Some(Vec::new());
+            return Some(self.stay_behind(&latest));
         }
         if self.is_orphan && !latest.has_endpoint(&self.wanted.host) && basis.has_endpoint(&self.wanted.host) {
-            return Some(Vec::new());
+            return Some(self.stay_behind(&latest));
         }
         let mut kept = self.kept.clone();
         let changes = if was_behind { basis.changes_to(&latest) } else { changes };
@@ -80,10 +81,22 @@ impl FelixFeed {
         let latest = latest.keeping(kept.entries());
         self.is_orphan = basis.has_endpoint(&self.wanted.host) && !latest.has_endpoint(&self.wanted.host);
         if self.is_orphan {
-            return Some(Vec::new());
+            return Some(self.stay_behind(&latest));
         }
         (self.basis, self.kept) = (Some(latest), kept);
         (!was_behind).then_some(changes)
+    }
+
+    /// A basis that stays behind still follows the list of quarantines. Returns the change, if there is one.
+    fn stay_behind(&mut self, latest: &StoreView) -> Vec<Entry> {
+        let Some(basis) = &mut self.basis else { return Vec::new() };
+        let (held, wanted) = (basis.get(QUARANTINE_KEY), latest.get(QUARANTINE_KEY));
+        let is_new = held.map(Entry::value) != wanted.map(Entry::value);
+        let change = wanted.cloned().or(held.map(Entry::deletion)).filter(|_| is_new);
+        if let Some(changed) = change.as_ref().and_then(|change| basis.changed(change)) {
+            *basis = changed;
+        }
+        Vec::from_iter(change)
     }
 
     fn spared(&self, original: &Entry) -> Entry {
@@ -94,11 +107,14 @@ impl FelixFeed {
     /// Works the agent's own rules out again. Returns the keys that it no longer adds.
     fn add(&mut self, basis: &StoreView) -> Vec<Entry> {
         let FeedInputs { host, failsafe_inputs, stamp, .. } = &self.wanted;
-        let failsafes = failsafe_inputs.lists(basis, host);
-        let additions = basis.has_endpoint(host).then(|| Additions::new(host, &failsafes, basis.endpoint_values(host)));
+        let facts = failsafe_inputs.facts(basis, host);
+        let (has_endpoint, list) = (basis.has_endpoint(host), basis.quarantines());
+        let quarantines = list.edition();
+        let additions = (has_endpoint || quarantines.is_some())
+            .then(|| Additions::new(host, &facts, basis.endpoint_values(host), &list));
         let entries = additions.iter().flat_map(|additions| additions.entries(Some((STAMP_KEY, stamp))));
         let added = Vec::from_iter(entries.map(|(key, value)| entry(key.as_bytes(), &value)));
-        self.rules = Arc::new(OwnRules { failsafes, additions });
+        self.rules = Arc::new(OwnRules { facts, additions, has_endpoint, quarantines });
         let before = std::mem::replace(&mut self.added, added);
         let is_gone = |old: &&Entry| self.added.iter().all(|new| new.key() != old.key());
         before.iter().rev().filter(is_gone).map(Entry::deletion).collect()

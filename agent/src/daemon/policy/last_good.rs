@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use serval_beacon::Beacon;
 use serval_calico::{Key, KeyFormat, Rank};
 use serval_protocol::Entry;
+use serval_quarantine::QUARANTINE_KEY;
 
 use crate::store::StoreView;
 
@@ -17,9 +18,10 @@ pub struct LastGoodObjects(BTreeMap<Box<[u8]>, Entry>);
 /// Whether a key can leave a scope because a policy has or, `with_rules`, because the host's own endpoint has. It then
 /// has to stay with that.
 fn is_companion(key: &[u8], with_rules: bool) -> bool {
-    let key = Key::parse(key);
-    let rank = key.rank(None);
-    rank == Rank::Member || with_rules && rank == Rank::Rules || matches!(key, Key::ProfileLabels(_))
+    let parsed = Key::parse(key);
+    let rank = parsed.rank(None);
+    let hands_down = matches!(parsed, Key::ProfileLabels(_)) && key != QUARANTINE_KEY;
+    rank == Rank::Member || with_rules && rank == Rank::Rules || hands_down
 }
 
 impl LastGoodObjects {

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use parking_lot::{Mutex, MutexGuard};
-use serval_explain::Additions;
+use serval_explain::{Additions, HostFacts};
 use serval_protocol::{Entry, content::Digest, freshness::Evidence};
 use serval_relay::{FelixGate, GateEvent, Hub, HubEvent, LocalAudience, ServedView};
 use tokio::sync::{Notify, watch};
@@ -28,10 +28,13 @@ use crate::{
 /// What the agent adds for Felix. A change to the host's endpoints or policies makes a new one.
 #[derive(Debug, Default, PartialEq)]
 pub struct OwnRules {
-    /// Inbound and outbound, in Felix's spelling.
-    pub failsafes: [String; 2],
-    /// `None` for a host that has no HostEndpoint.
+    /// What they are made from. It lacks the host's network.
+    pub facts: HostFacts,
+    /// `None` for a host that has no HostEndpoint, while no host is quarantined.
     pub additions: Option<Additions>,
+    pub has_endpoint: bool,
+    /// The edition of the list of quarantines.
+    pub quarantines: Option<u32>,
 }
 
 /// What the rest of the agent wants Felix to have.
@@ -353,7 +356,7 @@ impl PolicyState {
     /// The latest view, as the gate and the note take it.
     fn served(&self) -> Option<(ServedView, Evidence)> {
         let (view, changed) = self.latest.as_ref()?;
-        let has_endpoint = self.rules.additions.is_some();
+        let has_endpoint = self.rules.has_endpoint;
         Some((ServedView { digest: view.digest, changed: *changed, has_endpoint }, view.evidence))
     }
 

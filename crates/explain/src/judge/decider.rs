@@ -6,6 +6,7 @@ use serval_flows::{Decider, Decision, PolicyOutcome, RulePlace};
 use super::ways::FlowWay;
 use crate::{
     StepCause, Verdict,
+    additions::{QUARANTINE_POLICY, UNCOVERED_POLICY},
     policy::ApplyingPolicy,
     walk::{WalkPlace, WalkStep, WalkTrace},
 };
@@ -46,7 +47,10 @@ fn of_step(WalkStep { cause, place, action, detail }: &WalkStep<'_>) -> Decider 
         (_, Some(name), _) => Some(Decider::Other(format!("profile {name}"))),
         _ => None,
     };
+    let is_of = |name: &str| policy.is_some_and(|policy| policy.name.name == name);
     match (cause, tier, named) {
+        (StepCause::Rule, _, Some(named)) if is_of(QUARANTINE_POLICY) => named,
+        (StepCause::Rule, ..) if is_of(UNCOVERED_POLICY) => Decider::Unfiltered,
         (StepCause::Rule, Some(last), _) if last.tier_name == first_added => Decider::Failsafe,
         (StepCause::Rule, Some(last), _) if last.tier_name == last_added => match action {
             Some("deny") => Decider::Other(Decider::CLOSED_FORWARDING.to_owned()),

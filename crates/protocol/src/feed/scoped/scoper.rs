@@ -4,6 +4,7 @@ use std::{collections::HashMap, hash::Hash, sync::Arc, time::Instant};
 
 use serval_beacon::Beacon;
 use serval_calico::{Key, Rank};
+use serval_quarantine::QUARANTINE_KEY;
 use serval_scope::{Class, Counts, Fallback, FelixNeeds, HostId, Index, ScopePart, SharedChanges};
 
 use super::{
@@ -62,7 +63,7 @@ pub struct ScopeDescription {
 impl<T: Eq + Hash> Scoper<T> {
     pub fn new(ceilings: FeedCeilings) -> Self {
         Self {
-            index: Index::new(Beacon::KEYS),
+            index: Index::new(Beacon::KEYS.into_iter().chain([QUARANTINE_KEY])),
             serial: 0,
             head: None,
             clients: HashMap::new(),
