@@ -22,6 +22,12 @@ pub const NON_CLUSTER_HOST_LABEL: (&str, &str) = ("hostendpoint.projectcalico.or
 pub const AUTOMATIC_ENDPOINT_LABEL: (&str, &str) = ("projectcalico.org/created-by", "calico-kube-controllers");
 /// The profile of a ServiceAccount has the account's labels, each with this in front.
 pub const ACCOUNT_LABEL_PREFIX: &str = "pcsa.";
+/// The same for the profile of a Namespace.
+pub const NAMESPACE_LABEL_PREFIX: &str = "pcns.";
+/// A pod's label with the name of its ServiceAccount.
+pub const ACCOUNT_LABEL: &str = "projectcalico.org/serviceaccount";
+/// Every pod has this label.
+pub const ORCHESTRATOR_LABEL: (&str, &str) = ("projectcalico.org/orchestrator", "k8s");
 
 /// What shows which group holds the data that Typha serves.
 #[derive(Debug, Clone, Default)]

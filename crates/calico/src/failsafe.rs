@@ -23,6 +23,15 @@ pub fn split(list: &str) -> Vec<String> {
     entries.filter(|entry| !["", "none"].contains(&entry.as_str())).collect()
 }
 
+/// One entry in Felix's spelling. `network` may be empty.
+pub fn entry(protocol: &str, network: &str, port: u16) -> String {
+    match network {
+        "" => format!("{protocol}:{port}"),
+        _ if network.contains(':') => format!("{protocol}:[{network}]:{port}"),
+        _ => format!("{protocol}:{network}:{port}"),
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Failsafe {
     /// TCP or UDP.

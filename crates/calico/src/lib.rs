@@ -12,10 +12,13 @@ pub mod policy;
 mod protocol;
 pub mod rule;
 pub mod selector;
+pub mod spec;
 pub mod value;
+mod version;
 
 pub use key::{ADDED_TIERS, Key, KeyFormat, PolicyName, Rank};
 pub use labels::Labels;
 pub use policy::Direction;
 pub use protocol::Protocol;
 pub use selector::{Selector, SelectorError};
+pub use version::CalicoVersion;

@@ -44,12 +44,14 @@ pub enum LabelTest {
 impl Selector {
     /// A text that is empty or blank selects everything.
     pub fn parse(text: &str) -> Result<Self, SelectorError> {
-        if text.len() > MAX_SELECTOR_BYTES {
-            return Err(SelectorError::TooLong);
-        }
-        let mut parser = Parser { length: text.len(), rest: text.trim_start_matches(BLANKS), tests: 0 };
-        let node = if parser.rest.is_empty() { Self::All } else { parser.or(0)? };
-        if parser.rest.is_empty() { Ok(node) } else { Err(parser.expected("the end")) }
+        Parser::new(text, None).whole()
+    }
+
+    /// The text as Calico prints it, with `prefix` before the name of each label.
+    pub fn prefixed(text: &str, prefix: &str) -> Result<String, SelectorError> {
+        let mut parser = Parser::new(text, Some(prefix));
+        parser.whole()?;
+        Ok(if parser.printed.is_empty() { "all()".into() } else { parser.printed })
     }
 
     /// Whether it selects an endpoint whose labels `label` looks up by name.
@@ -148,6 +150,13 @@ pub enum SelectorError {
     TooManyTests,
 }
 
+impl SelectorError {
+    /// Whether Calico refuses the text too. It has none of the other limits.
+    pub fn is_invalid(self) -> bool {
+        matches!(self, Self::Syntax { .. } | Self::LabelTooLong)
+    }
+}
+
 type Parsed<T> = Result<T, SelectorError>;
 
 const BLANKS: [char; 2] = [' ', '\t'];
@@ -158,9 +167,29 @@ struct Parser<'a> {
     /// Never starts with a blank.
     rest: &'a str,
     tests: usize,
+    /// What goes before each label in `printed`. Without it, nothing is printed.
+    prefix: Option<&'a str>,
+    printed: String,
 }
 
 impl<'a> Parser<'a> {
+    fn new(text: &'a str, prefix: Option<&'a str>) -> Self {
+        Self { length: text.len(), rest: text.trim_start_matches(BLANKS), tests: 0, prefix, printed: String::new() }
+    }
+
+    fn whole(&mut self) -> Parsed<Selector> {
+        if self.length > MAX_SELECTOR_BYTES {
+            return Err(SelectorError::TooLong);
+        }
+        let node = if self.rest.is_empty() { Selector::All } else { self.or(0)? };
+        if self.rest.is_empty() { Ok(node) } else { Err(self.expected("the end")) }
+    }
+
+    /// `text` is given the prefix.
+    fn print(&mut self, text: impl FnOnce(&str) -> String) {
+        self.printed.extend(self.prefix.map(text));
+    }
+
     fn or(&mut self, depth: usize) -> Parsed<Selector> {
         self.chain("||", Selector::Or, |parser| parser.chain("&&", Selector::And, |parser| parser.term(depth)))
     }
@@ -171,9 +200,15 @@ impl<'a> Parser<'a> {
         join: fn(Box<[Selector]>) -> Selector,
         operand: impl Fn(&mut Self) -> Parsed<Selector>,
     ) -> Parsed<Selector> {
+        let start = self.printed.len();
         let mut nodes = vec![operand(self)?];
         while self.take(operator) {
+            self.print(|_| format!(" {operator} "));
             nodes.push(operand(self)?);
+        }
+        if nodes.len() > 1 && self.prefix.is_some() {
+            self.printed.insert(start, '(');
+            self.printed.push(')');
         }
         Ok(if nodes.len() == 1 { nodes.remove(0) } else { join(nodes.into()) })
     }
@@ -183,6 +218,7 @@ impl<'a> Parser<'a> {
         while self.take("!") {
             negated = !negated;
         }
+        self.print(|_| "!".repeat(negated.into()));
         let node = if !self.take("(") {
             self.test()?
         } else if depth < MAX_SELECTOR_DEPTH {
@@ -200,10 +236,13 @@ impl<'a> Parser<'a> {
         if self.tests > MAX_SELECTOR_TESTS {
             return Err(SelectorError::TooManyTests);
         }
-        let node = if self.take("all(") || self.take("global(") {
+        let node = if let Some(call) = ["all(", "global("].into_iter().find(|call| self.take(call)) {
+            self.print(|_| format!("{call})"));
             Selector::All
         } else if self.take("has(") {
-            Selector::Label(self.label()?, LabelTest::Present)
+            let label = self.label()?;
+            self.print(|prefix| format!("has({prefix}{label})"));
+            Selector::Label(label, LabelTest::Present)
         } else {
             return self.comparison();
         };
@@ -214,7 +253,8 @@ impl<'a> Parser<'a> {
     fn comparison(&mut self) -> Parsed<Selector> {
         let label = self.label()?;
         let negated = self.rest.starts_with("!=") || self.rest.starts_with("not");
-        let test = if self.take("==") || self.take("!=") {
+        let is_equation = self.take("==") || self.take("!=");
+        let test = if is_equation {
             LabelTest::In([self.string()?].into())
         } else if self.take_words(&["in"]) || self.take_words(&["not", "in"]) {
             LabelTest::In(self.set()?)
@@ -227,6 +267,7 @@ impl<'a> Parser<'a> {
         } else {
             return Err(self.expected("an operator"));
         };
+        self.print(|prefix| format!("{prefix}{label} {}", printed_test(&test, is_equation, negated)));
         let node = Selector::Label(label, test);
         Ok(if negated { not(node) } else { node })
     }
@@ -289,6 +330,25 @@ impl<'a> Parser<'a> {
 
     fn expected(&self, expected: &'static str) -> SelectorError {
         SelectorError::Syntax { expected, at: self.length - self.rest.len() }
+    }
+}
+
+fn printed_test(test: &LabelTest, is_equation: bool, negated: bool) -> String {
+    let quoted = |text: &str| if text.contains('"') { format!("'{text}'") } else { format!("\"{text}\"") };
+    match test {
+        LabelTest::Present => String::new(),
+        LabelTest::In(values) => {
+            let values = Vec::from_iter(values.iter().map(|value| quoted(value))).join(", ");
+            match (is_equation, negated) {
+                (true, false) => format!("== {values}"),
+                (true, true) => format!("!= {values}"),
+                (false, false) => format!("in {{{values}}}"),
+                (false, true) => format!("not in {{{values}}}"),
+            }
+        }
+        LabelTest::Contains(part) => format!("contains {}", quoted(part)),
+        LabelTest::StartsWith(start) => format!("starts with {}", quoted(start)),
+        LabelTest::EndsWith(end) => format!("ends with {}", quoted(end)),
     }
 }
 

@@ -5,6 +5,7 @@ mod edit;
 mod enroll;
 mod events;
 mod explain;
+mod file_args;
 mod flow_survey;
 mod flows;
 mod group;

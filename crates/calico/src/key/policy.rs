@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::spell::{EscapedName, POLICY_PREFIX};
+use super::spell::{EscapedName, POLICY_PREFIX, legacy_policy, within};
 
 /// The first and the last tier, which an agent adds for its own host. No object of Kubernetes can have these names, and
 /// the second sorts after those of other tiers that have no order.
@@ -101,6 +101,20 @@ pub struct PolicyName {
     /// Empty for a global policy.
     pub namespace: String,
     pub name: String,
+}
+
+impl PolicyName {
+    /// In the older format, the name says which tier the policy is in.
+    pub fn key(&self, format: KeyFormat, is_staged: bool) -> String {
+        let Self { kind, namespace, name } = self;
+        if format == KeyFormat::Modern {
+            return format!("{POLICY_PREFIX}{}{kind}/{namespace}/{name}", if is_staged { "Staged" } else { "" });
+        }
+        let name = if kind == "KubernetesNetworkPolicy" { format!("knp.default.{name}") } else { name.clone() };
+        let is_converted = name.starts_with("knp.default.") || name.starts_with("ossg.");
+        let tier = name.split_once('.').filter(|_| !is_converted).map_or("default", |(tier, _)| tier);
+        legacy_policy(tier, &within(namespace, &format!("{}{name}", if is_staged { STAGED_MARK } else { "" })))
+    }
 }
 
 impl fmt::Display for PolicyName {

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use ipnet::IpNet;
+
 /// Every key of a policy, a tier, an endpoint, a network set or a setting starts so.
 pub const V1_PREFIX: &str = "/calico/v1/";
 pub(super) const V3_PREFIX: &str = "/calico/resources/v3/projectcalico.org/";
@@ -38,6 +40,35 @@ pub fn host_settings_prefix(host: &str) -> String {
 /// A HostEndpoint's name follows.
 pub fn host_endpoints_prefix(host: &str) -> String {
     host_prefix(host) + "endpoint/"
+}
+
+/// A setting of one host, or with `None` of the whole cluster.
+pub fn setting(host: Option<&str>, name: &str) -> String {
+    host.map_or(GLOBAL_SETTINGS_PREFIX.into(), host_settings_prefix) + name
+}
+
+pub fn pod(node: &str, namespace: &str, name: &str) -> String {
+    format!("{}workload/k8s/{}/endpoint/eth0", host_prefix(node), within(namespace, name))
+}
+
+/// The namespace of a global set is empty.
+pub fn network_set(namespace: &str, name: &str) -> String {
+    format!("{V1_PREFIX}netset/{}", within(namespace, name))
+}
+
+pub fn pool(cidr: IpNet) -> String {
+    format!("{}{}-{}", POOL_PREFIXES[usize::from(cidr.addr().is_ipv6())], cidr.addr(), cidr.prefix_len())
+}
+
+/// A profile's rules, the older copy of its labels, and its resource.
+pub fn profile(name: &str) -> [String; 3] {
+    let older = |part| format!("{POLICY_PREFIX}profile/{name}/{part}");
+    [older("rules"), older("labels"), format!("{PROFILE_LABELS_PREFIX}{name}")]
+}
+
+/// The escaped `namespace/name`, or the name alone if the namespace is empty.
+pub(super) fn within(namespace: &str, name: &str) -> String {
+    if namespace.is_empty() { name.into() } else { format!("{namespace}%2f{name}") }
 }
 
 pub fn node(name: &str) -> String {

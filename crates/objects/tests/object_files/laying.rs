@@ -1,0 +1,128 @@
+//! Files over a store.
+
+use serde_json::{Value, json};
+use serval_calico::{
+    CalicoVersion::{V3_30, V3_32},
+    Direction, PolicyName,
+};
+use serval_objects::{
+    ObjectChange::{Added, Changed, Same},
+    Overlay,
+};
+
+use crate::{files, object, of_crds, policy, value};
+
+fn endpoint(name: &str, node: &str, labels: &str) -> String {
+    object(
+        "HostEndpoint",
+        &format!("name: {name}, labels: {{{labels}}}"),
+        &format!("node: {node}, interfaceName: eth0"),
+    )
+}
+
+fn changed(overlay: &Overlay<'_>) -> Vec<String> {
+    overlay.changed_keys().map(|key| String::from_utf8_lossy(key).replace("/calico/v1/", "")).collect()
+}
+
+#[test]
+fn an_object_replaces_its_own_key_in_either_format() {
+    let before = policy("db", "order: 1") + &policy("web", "") + &endpoint("e", "old", "");
+    let after =
+        policy("db", "order: 2") + &policy("web", "types: [Ingress], tier: default") + &endpoint("e", "new", "");
+    for (version, key) in [(V3_30, "policy/tier/default/policy/default.db"), (V3_32, "policy/GlobalNetworkPolicy//db")]
+    {
+        let store = files(&before).alone_in(version).unwrap();
+        let overlay = files(&(after.clone() + &endpoint("f", "new", ""))).over(store.entries(), false).unwrap();
+        assert_eq!(changed(&overlay), ["host/new/endpoint/e", "host/new/endpoint/f", "host/old/endpoint/e", key]);
+        assert_eq!(
+            [value(&overlay, key)["order"].take(), value(&overlay, "host/old/endpoint/e")],
+            [json!(2), Value::Null]
+        );
+        assert_eq!(Vec::from_iter(overlay.origins().iter().map(|it| it.change)), [Changed, Same, Changed, Added]);
+    }
+}
+
+#[test]
+fn only_the_public_group_fills_in_types_and_only_the_crds_hide_labels() {
+    let types = |text: &str| value(&files(text).alone().unwrap(), "policy/GlobalNetworkPolicy//a")["types"].take();
+    let text = policy("a", "egress: [{action: Allow}]");
+    assert_eq!([types(&text), types(&of_crds(&text))], [json!(["egress"]), Value::Null]);
+    let metadata =
+        r#"name: a, labels: {a: b}, annotations: {projectcalico.org/metadata: '{"labels": {"role": "db"}}'}"#;
+    let overlay = files(&of_crds(&object("GlobalNetworkSet", metadata, ""))).alone().unwrap();
+    assert_eq!(value(&overlay, "netset/a")["labels"], json!({"a": "b", "role": "db"}));
+}
+
+#[test]
+fn namespaces_and_accounts_are_folded_into_selectors() {
+    let source =
+        "{namespaceSelector: \"a in {'2','1'} || !(b=='x')\", serviceAccounts: {names: [web]}, selector: has(c)}";
+    let spec = format!("serviceAccountSelector: has(d), ingress: [{{action: Pass, source: {source}}}]");
+    let overlay = files(&object("NetworkPolicy", "name: a, namespace: team", &spec)).alone().unwrap();
+    let policy = value(&overlay, "policy/NetworkPolicy/team/a");
+    assert_eq!(policy["selector"], "(projectcalico.org/namespace == 'team') && has(pcsa.d)");
+    let wanted =
+        r#"((pcns.a in {"1", "2"} || !pcns.b == "x")) && ((projectcalico.org/serviceaccount in {"web"}) && (has(c)))"#;
+    assert_eq!(policy["inbound_rules"][0]["src_selector"], wanted);
+    assert_eq!(value(&overlay, "policy/profile/kns.team/labels")["pcns.kubernetes.io/metadata.name"], "team");
+}
+
+#[test]
+fn a_rule_of_kubernetes_becomes_several_with_its_line() {
+    let text =
+        "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {name: a, namespace: team}\nspec:\n  ingress:
+  - ports: [{port: 81}, {port: 53, protocol: UDP}, {port: 70, endPort: 80}, {port: http}]\n  - {}";
+    let overlay = files(text).alone().unwrap();
+    let tcp = json!({"action": "allow", "protocol": "tcp", "dst_ports": ["http", "70:81"]});
+    let wanted = json!([tcp, {"action": "allow", "protocol": "udp", "dst_ports": [53]}, {"action": "allow"}]);
+    assert_eq!(value(&overlay, "policy/KubernetesNetworkPolicy/team/a")["inbound_rules"], wanted);
+    assert_eq!(
+        [1, 2, 3].map(|number| overlay.titled("team/a").unwrap().rule(Direction::Ingress, number).line),
+        [6, 6, 7]
+    );
+}
+
+#[test]
+fn pruning_takes_only_what_the_files_speak_for() {
+    let tier = |name: &str| object("Tier", &format!("name: {name}"), "");
+    let local = |namespace: &str, name: &str, spec| {
+        object("NetworkPolicy", &format!("name: {name}, namespace: {namespace}"), spec)
+    };
+    let cluster = [
+        ["gone", "used", "calico-system"].map(tier).concat(),
+        policy("kept", "") + &policy("gone.p", "tier: gone") + &policy("calico-system.p", "tier: calico-system"),
+        local("a", "old", "") + &local("a", "default.serval", "") + &local("b", "used.p", "tier: used"),
+        endpoint("enrolled", "h", "") + &endpoint("member", "m", "serval/group: web"),
+        endpoint("auto", "k", "projectcalico.org/created-by: calico-kube-controllers"),
+        object("GlobalNetworkSet", "name: office", ""),
+    ];
+    for version in [V3_30, V3_32] {
+        let store = files(&cluster.concat()).alone_in(version).unwrap();
+        let prune = |text: &str| files(text).over(store.entries(), true).unwrap();
+        let pruned =
+            |text: &str| Vec::from_iter(prune(text).pruned().iter().map(|it| it.to_string().replace("default.", "")));
+        let text = policy("kept", "") + &tier("new") + &local("a", "new", "");
+        assert_eq!(pruned(&text), ["GlobalNetworkPolicy gone.p", "NetworkPolicy a/old", "Tier gone"]);
+        assert_eq!(json!(prune(&text).spared()), json!({"GlobalNetworkSet": 1, "HostEndpoint": 1, "NetworkPolicy": 1}));
+        assert_eq!(pruned(&endpoint("new", "h", "")), ["HostEndpoint enrolled"]);
+        let none = prune("{apiVersion: projectcalico.org/v3, kind: GlobalNetworkSetList, items: []}");
+        assert_eq!((changed(&none), value(&none, "netset/office")), (vec!["netset/office".into()], Value::Null));
+    }
+}
+
+#[test]
+fn a_staged_deletion_takes_the_place_of_the_staged_policy() {
+    let staged = |name: &str, spec| object("StagedGlobalNetworkPolicy", &format!("name: {name}"), spec);
+    let named =
+        |name: &str| PolicyName { kind: "GlobalNetworkPolicy".into(), namespace: String::new(), name: name.into() };
+    let store = files(&staged("a", "")).alone().unwrap();
+    let text = staged("a", "stagedAction: Delete") + &staged("b", "");
+    for (prunes, wanted) in [(false, &["c", "a"][..]), (true, &["a"])] {
+        let overlay = files(&text).over(store.entries(), prunes).unwrap();
+        assert_eq!(value(&overlay, "policy/StagedGlobalNetworkPolicy//a"), Value::Null);
+        assert_eq!(
+            overlay.staged_deletions(["b", "c"].map(named).into()),
+            Vec::from_iter(wanted.iter().copied().map(named))
+        );
+    }
+}
