@@ -13,6 +13,7 @@ mod counts;
 mod decision;
 mod encoding;
 mod flow;
+mod live;
 mod page;
 mod peer;
 mod query;
@@ -23,6 +24,9 @@ pub use counts::KernelCounts;
 pub use decision::{Decider, Decision, PolicyOutcome, RulePlace};
 pub use encoding::{FORMAT, MalformedFlows, decode, encode};
 pub use flow::{Flow, FlowBreadth, FlowDirection, FlowKey, FlowOwner, FlowPorts, FlowTally};
+pub use live::{
+    ConnectionFilter, ConnectionStart, EndOrder, EndOutcome, FirstPacket, LiveConnection, TrackingId, is_client_port,
+};
 pub use page::{FlowPage, MAX_PAGE_BYTES, MAX_PAGES};
 pub use peer::{FleetHost, FlowPeer, PeerKind};
 pub use query::{FlowFilter, FlowQuery, FlowQuestion, FlowTopic};

@@ -29,6 +29,13 @@ pub fn address_at(bytes: &[u8], at: usize, ipv6: bool) -> Option<IpAddr> {
     if ipv6 { array::<16>(bytes, at).map(IpAddr::from) } else { array::<4>(bytes, at).map(IpAddr::from) }
 }
 
+pub fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
 pub fn address_length(ipv6: bool) -> usize {
     if ipv6 { 16 } else { 4 }
 }

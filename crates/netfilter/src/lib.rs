@@ -1,12 +1,14 @@
 //! Reads the kernel's firewall: whether Felix's rules enforce, and where the host sends arriving connections. It
-//! also counts the host's connections, in a table of its own.
+//! also counts the host's connections and ends denied ones, each with a table of its own.
 //!
 //! It runs no program and creates no IP socket, so it works in a process that has `CAP_NET_ADMIN` and netlink alone.
 //! `legacy` and `nft` each turn the kernel's format into the tables of `ruleset`, which `felix` and `translations`
-//! judge. `counting` owns the table. Every call blocks.
+//! judge. `counting` and `ending` own the tables, which `writing` spells. Every call blocks.
 
 mod bytes;
+mod conntrack;
 mod counting;
+mod ending;
 mod felix;
 mod legacy;
 mod links;
@@ -16,14 +18,16 @@ mod reading;
 mod retry;
 mod ruleset;
 mod translations;
+mod writing;
 mod xt;
 
 use std::io;
 
 pub use counting::{FlowCounter, remove_counting_tables};
+pub use ending::{ConnectionEnder, list_connections, remove_barring_tables};
 pub use legacy::Sockets;
 pub use links::{NetworkLink, links};
-pub use nft::COUNTING_TABLE_PREFIX;
+pub use nft::{BARRING_TABLE_PREFIX, COUNTING_TABLE_PREFIX};
 pub use reading::{FelixRules, FirewallBackend, FirewallReading, STAMP_KEY};
 use retry::retried;
 use ruleset::Hook;

@@ -22,6 +22,8 @@ const DONE: u16 = libc::NLMSG_DONE as u16;
 const DATAGRAM_BYTES: usize = 256 * 1024;
 /// The kernel answers within the call that asks, so this only guards against an answer that never ends.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// The answers to so many requests fit into a socket of the default size.
+const ASKED_AT_ONCE: usize = 32;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Expected {
@@ -93,6 +95,38 @@ impl Netlink {
             .or_else(|_| set_socket_send_buffer_size(&socket, messages.len()))?;
         self.socket = Some(socket);
         self.exchange(messages, Expected::Outcome, |_| ControlFlow::Continue(()))
+    }
+
+    /// Makes a request of each body, many at a time, and returns the answer to each. That to a change is empty.
+    pub fn ask_each(&mut self, kind: u16, bodies: &[Vec<u8>]) -> io::Result<Vec<io::Result<Vec<u8>>>> {
+        let mut answers = Vec::from_iter(bodies.iter().map(|_| Ok(Vec::new())));
+        for (bodies, answers) in bodies.chunks(ASKED_AT_ONCE).zip(answers.chunks_mut(ASKED_AT_ONCE)) {
+            let socket = self.socket.take().map_or_else(|| self.open(), Ok)?;
+            let mut requests = Vec::new();
+            for (number, body) in (0u32..).zip(bodies) {
+                let mut request = message(kind, 0, body);
+                request[8..12].copy_from_slice(&number.to_ne_bytes());
+                requests.extend(request);
+            }
+            // Its acknowledgement is the only one, and comes after all answers.
+            requests.extend(message(libc::NLMSG_NOOP as u16, libc::NLM_F_ACK, &[]));
+            net::send(&socket, &requests, SendFlags::empty())?;
+            loop {
+                let (length, _) = net::recv(&socket, &mut self.datagram[..], RecvFlags::empty())?;
+                let (datagram, mut body) = (&self.datagram[..length], Vec::new());
+                let progress = unpack(datagram, Expected::OneMessage, &mut |found| {
+                    body = found.to_vec();
+                    ControlFlow::Break(())
+                });
+                if matches!(progress, Ok(Progress::Ended)) {
+                    break;
+                }
+                let answer = u32_at(datagram, 8).and_then(|number| answers.get_mut(number as usize));
+                *answer.ok_or_else(malformed)? = progress.map(|_| body);
+            }
+            self.socket = Some(socket);
+        }
+        Ok(answers)
     }
 
     fn exchange(

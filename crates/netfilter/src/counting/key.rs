@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serval_calico::Protocol;
 
-use crate::bytes::{address_at, address_length, port_at};
+use crate::bytes::{address_at, address_length, octets, port_at};
 
 /// The first packet of a connection, before any NAT. In the key of a summary, what is not kept is zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -88,12 +88,5 @@ impl CountedKey {
             (true, ..) => SummaryKind::Service,
             _ => SummaryKind::Pair,
         }
-    }
-}
-
-pub fn octets(address: IpAddr) -> Vec<u8> {
-    match address {
-        IpAddr::V4(address) => address.octets().into(),
-        IpAddr::V6(address) => address.octets().into(),
     }
 }

@@ -4,8 +4,8 @@
 //! and `summaries` gathers scans and floods. A reading changes nothing in the kernel, so no reader of the firewall
 //! is woken by it.
 
-mod host;
-mod key;
+pub mod host;
+pub mod key;
 mod ledger;
 mod summaries;
 mod table;

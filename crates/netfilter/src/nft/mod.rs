@@ -25,9 +25,10 @@ use crate::{
     ruleset::{Base, Chain, Hook, KernelRule, KernelTable},
 };
 
-/// How the name of each counting table starts, in the family `inet`. The rest is random, so that a saved copy never meets a
-/// later table when it is loaded.
+/// How the name of each counting table starts, in the family `inet`.
 pub const COUNTING_TABLE_PREFIX: &str = "serval-flows-";
+/// The same for a table that bars ended connections.
+pub const BARRING_TABLE_PREFIX: &str = "serval-ended-";
 
 /// One of Felix's rules takes about 700 bytes, so some 190,000 fit. With more in a table, the reading fails.
 const MAX_DUMP_BYTES: usize = 128 * 1024 * 1024;

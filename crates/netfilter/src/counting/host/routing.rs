@@ -10,8 +10,8 @@ use std::{
 use serval_flows::FlowDirection;
 
 use crate::{
-    bytes::address_at,
-    counting::key::{CountedKey, octets},
+    bytes::{address_at, octets},
+    counting::key::CountedKey,
     links,
     netlink::{Attributes, Netlink, NewAttributes},
     nft::message::{IPV4, IPV6},

@@ -12,13 +12,13 @@ use std::collections::BTreeMap;
 
 use serval_calico::Protocol;
 
-use super::{
-    rule::{ACK, ConnectionState, ConnectionStatus, NewRule, PacketField, SYN, TokenRate, rule},
-    sets::{CountingSet, CountingStage, KeyRoom},
-};
+use super::sets::{CountingSet, CountingStage, KeyRoom};
 use crate::{
     counting::key::SummaryKind,
-    nft::message::{IPV4, IPV6},
+    writing::{
+        NewChain,
+        rule::{ACK, ConnectionState, ConnectionStatus, NewRule, PacketField, SYN, TokenRate, of_version, rule},
+    },
 };
 
 /// The chains that a base chain can lead to.
@@ -49,19 +49,6 @@ fn budget(kind: SummaryKind) -> TokenRate {
     TokenRate { burst, per_second }
 }
 
-#[derive(Debug, Clone, Copy)]
-pub struct BaseChain {
-    pub hook: i32,
-    pub priority: i32,
-    pub is_nat: bool,
-}
-
-#[derive(Debug, Default)]
-pub struct NewChain {
-    pub base: Option<BaseChain>,
-    pub rules: Vec<NewRule>,
-}
-
 /// Each chain by its name.
 pub type ChainList = BTreeMap<String, NewChain>;
 
@@ -90,10 +77,6 @@ struct KeyedRules {
     source: KeySource,
 }
 
-fn of_version(ipv6: bool) -> NewRule {
-    rule().when(PacketField::FAMILY, &[if ipv6 { IPV6 } else { IPV4 }])
-}
-
 impl KeyedRules {
     fn chain(self, job: &str) -> String {
         let source = match self.source {
@@ -114,7 +97,7 @@ impl KeyedRules {
 
     fn rule(self) -> NewRule {
         match self.source {
-            KeySource::Original(Some(protocol)) => of_version(self.ipv6).when(PacketField::PROTOCOL, &[protocol.0]),
+            KeySource::Original(Some(protocol)) => of_version(self.ipv6).of_protocol(protocol),
             _ => of_version(self.ipv6),
         }
     }
@@ -340,7 +323,6 @@ impl ChainWriter {
         source: impl Fn(Option<Protocol>) -> KeySource,
         tcp_flags: u8,
     ) -> Vec<NewRule> {
-        let of_protocol = |rule: NewRule, protocol: Protocol| rule.when(PacketField::PROTOCOL, &[protocol.0]);
         let mut dispatch = Vec::new();
         for protocol in [Some(Protocol::TCP), Some(Protocol::UDP), Some(Protocol::SCTP), Some(Protocol::ICMP), None] {
             for ipv6 in [false, true] {
@@ -351,7 +333,7 @@ impl ChainWriter {
                 for (name, rules) in chains {
                     self.add(&keyed.chain(name), rules);
                 }
-                let rule = protocol.into_iter().fold(of_version(ipv6), of_protocol);
+                let rule = protocol.into_iter().fold(of_version(ipv6), NewRule::of_protocol);
                 let rule = match protocol {
                     Some(Protocol::TCP) => rule.has_flags(SYN | ACK, tcp_flags),
                     Some(Protocol::SCTP) if tcp_flags & ACK != 0 => rule.when(PacketField::SCTP_CHUNK, &[INIT_ACK]),
@@ -364,7 +346,7 @@ impl ChainWriter {
                 dispatch.push(rule.go_to(&entry));
             }
             if let Some(protocol @ (Protocol::TCP | Protocol::SCTP)) = protocol {
-                dispatch.push(of_protocol(rule(), protocol).done());
+                dispatch.push(rule().of_protocol(protocol).done());
             }
             if protocol == Some(Protocol::TCP) {
                 // Of untracked packets, only TCP's show which one is a connection's first.

@@ -8,8 +8,9 @@ use std::collections::BTreeSet;
 
 use serval_calico::Protocol;
 
-use super::{
-    chains::{ANSWERED, BaseChain, ChainList, NewChain, PASSED, SEEN, TRANSLATED, UNTRACKED_SYNS},
+use super::chains::{ANSWERED, ChainList, PASSED, SEEN, TRANSLATED, UNTRACKED_SYNS};
+use crate::writing::{
+    BaseChain, NewChain,
     rule::{ACK, ConnectionState, ConnectionStatus, NewRule, PacketField, SYN, rule},
 };
 
@@ -59,9 +60,8 @@ impl HookNeeds {
         let is_nat = self.uses_nat_chains();
         let new = || rule().in_state(&[ConnectionState::New]);
         let from_outside = |rule: NewRule| rule.when_not(PacketField::IN_INTERFACE, &LOOPBACK_INDEX.to_ne_bytes());
-        let untracked_syn = from_outside(rule().in_state(&[ConnectionState::Untracked]))
-            .when(PacketField::PROTOCOL, &[Protocol::TCP.0])
-            .has_flags(SYN, SYN);
+        let untracked_syn =
+            from_outside(rule().in_state(&[ConnectionState::Untracked])).of_protocol(Protocol::TCP).has_flags(SYN, SYN);
         let arriving = self.not_on_vrf(from_outside(new()), PacketField::IN_NAME).go_to(SEEN);
         let reply = rule().in_state(&[ConnectionState::Established]).when(PacketField::DIRECTION, &[REPLY]);
         let mut rules = vec![rule().has_status(&[ConnectionStatus::Assured]).done(), arriving, reply.go_to(ANSWERED)];

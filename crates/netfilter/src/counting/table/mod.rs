@@ -2,49 +2,33 @@
 
 mod chains;
 mod hooks;
-mod rule;
 mod sets;
 
-use std::{
-    hash::{BuildHasher, RandomState},
-    io,
-    ops::ControlFlow,
-    time::Duration,
-};
+use std::{io, ops::ControlFlow, time::Duration};
 
 pub use hooks::HookNeeds;
-pub use rule::ConnectionStatus;
-use rustix::{io::Errno, net::netlink::NETFILTER};
+use rustix::net::netlink::NETFILTER;
 pub use sets::{CountingSet, CountingStage, KeyRoom, LIFETIME};
 
 use crate::{
-    bytes::{malformed, text},
-    netlink::{Attributes, Netlink, NewAttributes, attributes, message},
+    bytes::malformed,
+    netlink::{Attributes, Netlink, attributes},
     nft::{
         self, COUNTING_TABLE_PREFIX, GET_CHAIN, GET_ELEMENTS, GET_RULE, GET_TABLE,
-        message::{ANY_FAMILY, INET, IPV4, IPV6, header, open, request},
+        message::{ANY_FAMILY, INET, IPV4, IPV6, open, request},
     },
     retry::retried,
+    writing::{
+        self, ELEMENTS, MAX_DUMP_BYTES, NewSet, RULE_EXPRESSIONS, TableChange, about, commit, remove_others,
+        unless_absent,
+    },
 };
 
-const BATCH_BEGIN: u16 = 16;
-const BATCH_END: u16 = 17;
-const NFTABLES_SUBSYSTEM: u8 = 10;
-const NEW_TABLE: u16 = 0xa00;
-const DELETE_TABLE: u16 = 0xa02;
-const NEW_CHAIN: u16 = 0xa03;
-const NEW_RULE: u16 = 0xa06;
-const NEW_SET: u16 = 0xa09;
-
 const RULE_HANDLE: u16 = 3;
-const RULE_EXPRESSIONS: u16 = 4;
-const ELEMENTS: u16 = 3;
 /// Packets write the set, and its elements expire.
 const SET_FLAGS: u32 = 0x30;
 /// How often the kernel walks each set to free what has expired.
 const SWEEP_EVERY: Duration = Duration::from_secs(4);
-/// Far above a list of tables, and above this table's rules.
-const MAX_DUMP_BYTES: usize = 4 * 1024 * 1024;
 
 #[derive(Debug)]
 pub struct CountingTable {
@@ -72,81 +56,25 @@ pub struct SetElement<'a> {
     pub expires_in: Duration,
 }
 
-/// One change that is made whole or not at all. Each part has its kind of message, its flags and its body.
-fn commit(netlink: &mut Netlink, parts: &[(u16, i32, NewAttributes)]) -> io::Result<()> {
-    let mark = |kind| message(kind, 0, &[0, 0, 0, NFTABLES_SUBSYSTEM]);
-    let mut batch = mark(BATCH_BEGIN);
-    for (number, (kind, flags, body)) in (1..).zip(parts) {
-        batch.extend(message(*kind, if number == parts.len() { flags | libc::NLM_F_ACK } else { *flags }, &body.0));
-    }
-    batch.extend(mark(BATCH_END));
-    netlink.apply(&batch)
-}
-
-fn about(table: &str) -> NewAttributes {
-    header(INET).text(1, table)
-}
-
-/// Removes each counting table but `kept`, and says whether there was any.
-fn remove_others(netlink: &mut Netlink, kept: Option<&str>) -> io::Result<bool> {
-    let mut found = false;
-    for table in retried(|| netlink.dump(GET_TABLE, &request(INET, &[]), MAX_DUMP_BYTES))? {
-        let name = text(open(&table)?.1.name(1));
-        if name.starts_with(COUNTING_TABLE_PREFIX) && Some(&*name) != kept {
-            found |= unless_absent(commit(netlink, &[(DELETE_TABLE, 0, about(&name))]))?.is_some();
-        }
-    }
-    Ok(found)
-}
-
 /// Removes every table that counts connections from this thread's network namespace, and says whether there was any.
 pub fn remove_counting_tables() -> io::Result<bool> {
-    remove_others(&mut Netlink::new(Some(NETFILTER)), None)
-        .or_else(|error| if nft::is_unsupported(&error) { Ok(false) } else { Err(error) })
+    writing::remove_tables(COUNTING_TABLE_PREFIX)
 }
 
-fn unless_absent<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
-    match outcome {
-        Err(error) if Errno::from_io_error(&error) == Some(Errno::NOENT) => Ok(None),
-        outcome => outcome.map(Some),
-    }
-}
-
-fn definition(name: &str, needs: &HookNeeds) -> Vec<(u16, i32, NewAttributes)> {
-    let mut parts = vec![(NEW_TABLE, libc::NLM_F_CREATE, about(name))];
-    for (id, (set, ipv6)) in (1..).zip(CountingSet::all().flat_map(|set| [(set, false), (set, true)])) {
-        let (datatype, length) = set.shape(ipv6);
-        let body = (about(name).text(2, set.name(ipv6)).number(3, SET_FLAGS))
-            .number(4, datatype)
-            .number(5, length as u32)
-            .nested(9, attributes().number(1, set.capacity()))
-            .number(10, id)
-            .long(11, set.lifetime().as_millis() as u64)
-            .number(12, SWEEP_EVERY.as_millis() as u32);
-        parts.push((
-            NEW_SET,
-            libc::NLM_F_CREATE,
-            set.state().into_iter().fold(body, |body, state| body.nested(17, state)),
-        ));
-    }
+fn definition(name: &str, needs: &HookNeeds) -> Vec<TableChange> {
+    let set = |set: CountingSet, ipv6| NewSet {
+        name: set.name(ipv6),
+        flags: SET_FLAGS,
+        shape: set.shape(ipv6),
+        capacity: set.capacity(),
+        lifetime: set.lifetime(),
+        collected_every: SWEEP_EVERY,
+        state: set.state(),
+    };
+    let sets = CountingSet::all().flat_map(|it| [set(it, false), set(it, true)]);
     let mut chains = chains::counting_chains(!needs.uses_nat_chains());
     needs.add_base_chains(&mut chains);
-    for (chain, content) in &chains {
-        let mut body = about(name).text(3, chain);
-        if let Some(chains::BaseChain { hook, priority, is_nat }) = content.base {
-            body = body
-                .nested(4, attributes().number(1, hook as u32).number(2, priority as u32))
-                .text(7, if is_nat { "nat" } else { "filter" });
-        }
-        parts.push((NEW_CHAIN, libc::NLM_F_CREATE, body));
-    }
-    for (chain, content) in chains {
-        for rule in content.rules {
-            let body = about(name).text(2, &chain).nested(RULE_EXPRESSIONS, rule.expressions);
-            parts.push((NEW_RULE, libc::NLM_F_CREATE | libc::NLM_F_APPEND, body));
-        }
-    }
-    parts
+    writing::definition(name, sets.collect(), chains.into_iter().collect())
 }
 
 /// The count of an expression that is a counter.
@@ -169,9 +97,9 @@ impl CountingTable {
     /// It takes the place of any other, whatever the layout of that was.
     pub fn create(needs: HookNeeds) -> io::Result<Self> {
         let mut netlink = Netlink::new(Some(NETFILTER));
-        let name = format!("{COUNTING_TABLE_PREFIX}{:08x}", RandomState::new().hash_one(()) as u32);
+        let name = writing::new_name(COUNTING_TABLE_PREFIX);
         commit(&mut netlink, &definition(&name, &needs))?;
-        remove_others(&mut netlink, Some(&name))?;
+        remove_others(&mut netlink, COUNTING_TABLE_PREFIX, Some(&name))?;
         let mut table = Self { netlink, name, needs, outline: TableOutline::default(), generation: None };
         // If it is gone already, the next look finds that out.
         table.outline = unless_absent(retried(|| table.read_outline()))?.unwrap_or_default();
@@ -192,7 +120,7 @@ impl CountingTable {
             if unless_absent(retried(|| self.read_outline()))?.as_ref() != Some(&self.outline) {
                 return Ok(false);
             }
-            remove_others(&mut self.netlink, Some(&self.name))?;
+            remove_others(&mut self.netlink, COUNTING_TABLE_PREFIX, Some(&self.name))?;
             self.generation = generation;
         }
         Ok(true)

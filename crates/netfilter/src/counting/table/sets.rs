@@ -4,8 +4,13 @@ use std::time::Duration;
 
 use strum::{Display, VariantArray};
 
-use super::rule::{self, TokenRate};
-use crate::{bytes::address_length, netlink::NewAttributes};
+use crate::{
+    netlink::NewAttributes,
+    writing::{
+        datatype,
+        rule::{self, TokenRate},
+    },
+};
 
 /// How long a key stays after its last packet. It outlasts three readings, and is no usual period of a job.
 pub const LIFETIME: Duration = Duration::from_secs(37);
@@ -63,16 +68,6 @@ pub enum CountingSet {
     Shut,
     /// The sources that the firewalls have let through.
     Known,
-}
-
-/// nft's numbers for its types. It prints a set by them, and cannot load one that has none.
-mod datatype {
-    pub const IPV4: u32 = 7;
-    pub const IPV6: u32 = 8;
-    pub const PROTOCOL: u32 = 12;
-    pub const PORT: u32 = 13;
-    pub const USER: u32 = 24;
-    pub const BITS: u32 = 6;
 }
 
 impl CountingSet {
@@ -137,15 +132,15 @@ impl CountingSet {
 
     /// The type and the length of its elements.
     pub fn shape(self, ipv6: bool) -> (u32, usize) {
-        let address = (if ipv6 { datatype::IPV6 } else { datatype::IPV4 }, address_length(ipv6));
-        let mut fields = vec![address, address, (datatype::PROTOCOL, 4), (datatype::PORT, 4)];
+        let address = datatype::address(ipv6);
+        let mut fields = vec![address, address, datatype::PROTOCOL, datatype::PORT];
         match self {
             Self::Known => fields.truncate(1),
-            Self::User => fields.push((datatype::USER, 4)),
+            Self::User => fields.push(datatype::USER),
             Self::NewAddress => fields.push(address),
-            Self::NewPort => fields.push((datatype::PORT, 4)),
+            Self::NewPort => fields.push(datatype::PORT),
             _ => {}
         }
-        fields.iter().fold((0, 0), |(types, bytes), (next, length)| (types << datatype::BITS | next, bytes + length))
+        datatype::joined(&fields)
     }
 }

@@ -1,18 +1,26 @@
-//! Writes one rule of nf_tables. It has no way to spell a verdict that drops, or a change to a packet.
+//! Writes one rule of nf_tables. It has no way to spell a change to a packet.
 //!
 //! Every expression is in Linux 4.18. To look a key up in a set that packets write takes a fix from Linux 5.4.
 
-use crate::netlink::{NewAttributes, attributes};
+use serval_calico::Protocol;
+
+use crate::{
+    netlink::{NewAttributes, attributes},
+    nft::message::{IPV4, IPV6},
+};
 
 const LIST_ELEMENT: u16 = 1;
 const FIRST_REGISTER: u32 = 8;
 const VERDICT_REGISTER: u32 = 0;
 
 pub const SYN: u8 = 0x02;
+pub const RST: u8 = 0x04;
 pub const ACK: u8 = 0x10;
 
 #[derive(Debug, Clone, Copy)]
 pub enum ConnectionState {
+    /// It fits no tracked connection, and cannot start one.
+    Invalid = 1,
     Established = 2,
     /// It has had no reply.
     New = 8,
@@ -120,6 +128,10 @@ pub fn rule() -> NewRule {
     NewRule::default()
 }
 
+pub fn of_version(ipv6: bool) -> NewRule {
+    rule().when(PacketField::FAMILY, &[if ipv6 { IPV6 } else { IPV4 }])
+}
+
 fn value(bytes: &[u8]) -> NewAttributes {
     attributes().bytes(1, bytes)
 }
@@ -177,6 +189,10 @@ impl NewRule {
 
     pub fn when(self, field: PacketField, wanted: &[u8]) -> Self {
         self.load(&[field]).compare(true, wanted)
+    }
+
+    pub fn of_protocol(self, protocol: Protocol) -> Self {
+        self.when(PacketField::PROTOCOL, &[protocol.0])
     }
 
     pub fn when_not(self, field: PacketField, unwanted: &[u8]) -> Self {
@@ -253,6 +269,15 @@ impl NewRule {
     /// The packet goes on to the other tables.
     pub fn done(self) -> Self {
         self.verdict(attributes().number(1, libc::NF_ACCEPT as u32))
+    }
+
+    pub fn drop_packet(self) -> Self {
+        self.verdict(attributes().number(1, libc::NF_DROP as u32))
+    }
+
+    /// Drops a segment of TCP, and answers it with a reset. Not every kernel has this.
+    pub fn reset(self) -> Self {
+        self.then(expression("reject", attributes().number(1, libc::NFT_REJECT_TCP_RST as u32)))
     }
 
     /// The next rule runs afterwards, unless the packet is done.
