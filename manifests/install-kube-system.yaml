@@ -84,6 +84,16 @@ spec:
                   rule: >-
                     self.all(name, isIP(name) ||
                     name.matches('^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$'))
+              deniedConnections:
+                description: |-
+                  What hosts do with an open connection that policy has come to deny. The default is End. Keep lets it go on, as Calico
+                  does, unless a quarantine denies it.
+                enum:
+                - End
+                - Keep
+                - null
+                nullable: true
+                type: string
               endpoint:
                 description: |-
                   Where hosts reach the gateway, as https://host[:port]. The host goes into the serving certificate. When it

@@ -7,6 +7,7 @@ use std::{
 };
 
 use clap::{ArgAction, Args, Parser, Subcommand, builder::BoolishValueParser};
+use serval_enrollment::DeniedConnections;
 
 /// The host's end of Serval's tunnel.
 #[derive(Debug, Parser)]
@@ -73,7 +74,7 @@ pub enum AgentCommand {
         program: Option<PathBuf>,
     },
 
-    /// Read the kernel's firewall and count connections for the agent, which has no right to. serval-netfilter.service runs this.
+    /// Read the kernel's firewall, and count and end connections, for the agent, which has no right to. serval-netfilter.service runs this.
     Netfilter {
         #[command(flatten)]
         host: HostSettings,
@@ -173,6 +174,11 @@ pub struct RunSettings {
     #[arg(value_parser = serval_cli::duration)]
     pub rotation_check: Duration,
 
+    /// What to do with an open connection that policy has come to deny: end, or keep as Calico does. A quarantine ends it either
+    /// way [default: spec.deniedConnections of the NonClusterHost, or else end]
+    #[arg(long, env = "SERVAL_DENIED_CONNECTIONS", value_name = "ACTION", value_parser = end_or_keep)]
+    pub denied_connections: Option<DeniedConnections>,
+
     #[command(flatten)]
     pub logging: serval_cli::Logging,
 }
@@ -185,6 +191,10 @@ pub struct ReportSettings {
 
     #[command(flatten)]
     pub host: HostSettings,
+}
+
+fn end_or_keep(text: &str) -> Result<DeniedConnections, &'static str> {
+    text.parse().map_err(|_| "it must be end or keep")
 }
 
 fn loopback(text: &str) -> Result<SocketAddr, &'static str> {

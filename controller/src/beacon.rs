@@ -7,7 +7,9 @@ use std::{
 
 use serde_json::{Map, Value, json};
 use serval_beacon::{BEACON_INTERVAL, Beacon, SECOND_BEACON_AFTER};
-use serval_enrollment::{CLONE_LABEL_PREFIX, DISCARDED_LABEL_PREFIX, Directions, FlowLogging, clone_label};
+use serval_enrollment::{
+    CLONE_LABEL_PREFIX, DISCARDED_LABEL_PREFIX, DeniedConnections, Directions, FlowLogging, clone_label,
+};
 use serval_fleet::discarded::{self, DiscardedList};
 use serval_k8s::{
     api::{Api, ApiFailure},
@@ -31,6 +33,7 @@ pub async fn run(context: &LeaderContext<'_>, mut interruptions: watch::Receiver
     let mut discarded = context.outputs.discarded.subscribe();
     let mut directions = context.outputs.directions.subscribe();
     let mut flow_logging = context.outputs.flow_logging.subscribe();
+    let mut denied = context.outputs.denied_connections.subscribe();
     let key = kinds::SERVICE_ACCOUNT.within(names::SYSTEM_NAMESPACE, names::BEACON);
     let mut writer = BeaconWriter { api: context.api.clone(), key, last: None, is_unbroken: false };
     let mut backoff = retry::backoff();
@@ -41,6 +44,7 @@ pub async fn run(context: &LeaderContext<'_>, mut interruptions: watch::Receiver
         let mut news = Map::from_iter(cloned.borrow_and_update().iter().take(MAX_CLONES_TOLD).map(clone));
         news.extend(directions.borrow_and_update().clone().map(|hash| (Directions::LABEL.to_owned(), hash.into())));
         news.extend(flow_logging.borrow_and_update().map(|it| (FlowLogging::LABEL.to_owned(), it.to_string().into())));
+        news.extend(denied.borrow_and_update().map(|it| (DeniedConnections::LABEL.to_owned(), it.to_string().into())));
         let list = discarded.borrow_and_update().clone();
         let pause = match writer.write(news, list).await {
             Ok(beacon) => {
@@ -59,6 +63,7 @@ pub async fn run(context: &LeaderContext<'_>, mut interruptions: watch::Receiver
             Ok(()) = discarded.changed() => {}
             Ok(()) = directions.changed() => {}
             Ok(()) = flow_logging.changed() => {}
+            Ok(()) = denied.changed() => {}
         }
     }
 }

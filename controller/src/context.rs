@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use serval_calico::api::CalicoApi;
-use serval_enrollment::FlowLogging;
+use serval_enrollment::{DeniedConnections, FlowLogging};
 use serval_fleet::{discarded::DiscardedList, replicas::ReplicaClient};
 use serval_k8s::api::Api;
 use serval_plan::site::Site;
@@ -33,6 +33,8 @@ pub struct LoopOutputs {
     pub directions: watch::Sender<Option<String>>,
     /// `None` until a plan has said, and until then what the beacon says stays.
     pub flow_logging: watch::Sender<Option<FlowLogging>>,
+    /// The same holds for this.
+    pub denied_connections: watch::Sender<Option<DeniedConnections>>,
     /// The hosts whose credential is on more than one machine.
     pub cloned: watch::Sender<BTreeSet<String>>,
     /// The objects that Typha discards. `None` until an earlier leader's list has been read, and until then what the

@@ -151,6 +151,8 @@ impl<'a> Reconciler<'a> {
         let is_counted = plan.hosts.is_some() || !plan.reading;
         let logging = plan.logged_flows.filter(|_| is_counted).map(|flows| FlowLogging::for_fleet(flows, self.hosts));
         outputs.flow_logging.send_if_modified(|old| logging.is_some_and(|new| old.replace(new) != Some(new)));
+        let denied = plan.denied_connections;
+        outputs.denied_connections.send_if_modified(|old| denied.is_some_and(|new| old.replace(new) != Some(new)));
         let joins = plan.read("join strings", self.cache.joins()).unwrap_or_default();
         outputs.joins.send_if_modified(|old| mem::replace(old, joins) != *old);
         let mut requests = None;

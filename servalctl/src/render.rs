@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use serde_json::{Value, json};
 use serval_calico::api::V1;
-use serval_enrollment::{FlowLogging, LoggedFlows};
+use serval_enrollment::{DeniedConnections, FlowLogging, LoggedFlows};
 use serval_k8s::{
     kinds::{self, Kind, ObjectKey},
     object::{self, Object, label},
@@ -103,12 +103,12 @@ impl Render {
             let plan = self.settle(&resource, &mut layers).await?;
             if resource.logged_flows() != LoggedFlows::Disabled {
                 let logging = FlowLogging::for_fleet(resource.logged_flows(), plan.hosts.unwrap_or(0).unsigned_abs());
-                eprintln!(
-                    "Note: with no controller, hosts send flow logs only after you run: \
-                     kubectl -n {} label --overwrite serviceaccount {} {}={logging}",
-                    names::SYSTEM_NAMESPACE,
-                    names::BEACON,
-                    FlowLogging::LABEL,
+                note_label("send flow logs", &format!("{}={logging}", FlowLogging::LABEL));
+            }
+            if resource.denied_connections() == DeniedConnections::Keep {
+                note_label(
+                    "keep denied connections",
+                    &format!("{}={}", DeniedConnections::LABEL, DeniedConnections::Keep),
                 );
             }
             // The plan never rewrites the CA, but output without it would have the next apply prune it.
@@ -187,6 +187,15 @@ fn read(path: &Path) -> Result<Vec<Object>> {
         serde_json::from_value(document).with_context(|| format!("its object number {} is malformed", index + 1))
     };
     yaml::parse(&text)?.into_iter().enumerate().map(typed).collect()
+}
+
+/// For a setting that reaches hosts as a label of the beacon's account.
+fn note_label(effect: &str, label: &str) {
+    eprintln!(
+        "Note: with no controller, hosts {effect} only after you run: kubectl -n {} label --overwrite serviceaccount {} {label}",
+        names::SYSTEM_NAMESPACE,
+        names::BEACON,
+    );
 }
 
 fn resource(given: &[Object]) -> Result<ValidSpec> {

@@ -57,6 +57,7 @@ fn print_lines(status: &AgentStatus) {
         ("On disk", status.stored_copy.as_ref().map(CopyStatus::to_string)),
         ("Flows", status.flows.as_ref().map(ToString::to_string)),
         ("Denials", status.flows.as_ref().and_then(FlowStatus::denials)),
+        ("Ends", status.sweeps.as_ref().map(ToString::to_string)),
         ("Logs", status.logs.as_ref().map(ToString::to_string)),
         ("Enforcing", Some(enforcing.to_owned())),
         ("Exposure", status.exposure.map(|exposure| exposure.name().to_owned())),

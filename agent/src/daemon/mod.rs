@@ -14,6 +14,8 @@ mod policy;
 mod running_agent;
 pub mod side_settings;
 mod status_socket;
+mod sweep_desk;
+mod sweeps;
 #[cfg(test)]
 mod tests;
 
@@ -94,6 +96,7 @@ pub async fn run(mut settings: RunSettings) -> Result<()> {
             let watch = PolicyWatch::new(health.clone());
             services.spawn(watch.clone().run());
             services.spawn(watch.logs.clone().run());
+            sweeps::start(health.agent.clone(), watch.clone(), settings.denied_connections);
             (Some(tokio::spawn(copy_writer.run(stop.clone()))), health.agent.flows.clone(), Some(watch))
         }
         Some(typha) => (None, keep_certificate(&settings, &profile, typha, status, &mut services)?, None),

@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::{
     felix_sessions::FelixSessions, flow_desk::FlowDesk, gateway::GatewayDialer, metrics::AgentMetrics,
-    policy::HostPolicy,
+    policy::HostPolicy, sweep_desk::SweepDesk,
 };
 use crate::{
     cluster::Hop,
@@ -40,6 +40,7 @@ pub struct RunningAgent {
     pub sessions: FelixSessions,
     pub metrics: Arc<AgentMetrics>,
     pub flows: Arc<FlowDesk>,
+    pub sweeps: SweepDesk,
     /// Why Felix does not have the settings that it should, if the agent cannot mend that.
     pub settings_problem: Mutex<Option<String>>,
     /// An override that calls for the whole stream.
@@ -48,7 +49,8 @@ pub struct RunningAgent {
     pub base_report: Mutex<HostReport>,
     /// `None` unless the cluster asks for flow logs.
     pub log_status: Mutex<Option<LogStatus>>,
-    /// Of the questions that Felix has been asked, the latest before which everything is in the kernel and on disk.
+    /// Of the questions that Felix has been asked, the latest before which everything is in the kernel and on disk,
+    /// and has ended the connections that it denies.
     pub in_force: watch::Sender<u64>,
     /// In the order of [`SyncerType::ALL`].
     uplinks: Vec<mpsc::UnboundedSender<UplinkCommand>>,
@@ -91,6 +93,7 @@ impl RunningAgent {
             local,
             metrics,
             flows: FlowDesk::new(),
+            sweeps: SweepDesk::default(),
             settings_problem: Mutex::default(),
             whole_stream_setting: Mutex::default(),
             base_report: Mutex::default(),

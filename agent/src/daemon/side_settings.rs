@@ -6,6 +6,7 @@ use clap::{
     Args,
     builder::{BoolishValueParser, TypedValueParser},
 };
+use serval_enrollment::DeniedConnections;
 
 use crate::settings::{AgentCli, HostSettings};
 
@@ -27,7 +28,11 @@ pub fn drop_if_bad() {
     let mut again = Command::new(program);
     for (name, value) in env::vars_os() {
         let is_bad_switch = name == "SERVAL_FLOWS" && BoolishValueParser::new().parse_ref(&host, None, &value).is_err();
-        if is_bad_switch || name.as_encoded_bytes().starts_with(b"SERVAL_") && !needed.contains(&&*name) {
+        if name == "SERVAL_DENIED_CONNECTIONS" && !value.is_empty() {
+            // No mistake may end connections that were meant to go on.
+            let meant = value.to_str().and_then(|text| text.parse().ok()).unwrap_or(DeniedConnections::Keep);
+            again.env(name, meant.to_string());
+        } else if is_bad_switch || name.as_encoded_bytes().starts_with(b"SERVAL_") && !needed.contains(&&*name) {
             again.env_remove(name);
         }
     }

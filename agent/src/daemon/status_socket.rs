@@ -105,6 +105,7 @@ fn of_tunnel(identity: AgentStatus, health: &HostHealth) -> AgentStatus {
         exposure: position.firewall.map(|state| state.exposure),
         uncovered: report::abridged(&position.uncovered, MAX_UNCOVERED),
         diverges: position.diverges,
+        sweeps: Some(health.agent.sweeps.status.lock().clone()),
         logs: health.agent.log_status.lock().clone(),
         stored_copy: Some(CopyStatus { written: copy.written, failure: copy.failure }),
         ..identity

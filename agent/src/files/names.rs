@@ -28,6 +28,8 @@ file_names! {
     StateFile {
         StoredCopy = "policy",
         Exposure = "exposure-1",
+        /// The cluster's last word on denied connections, which the stored copy may be too old for.
+        DeniedConnections = "denied-connections-1",
         FlowHistory = "flows",
         /// The last history that was damaged, or in a later version of its format.
         UnreadFlowHistory = "flows.unread",

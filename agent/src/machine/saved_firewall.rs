@@ -6,14 +6,15 @@ use std::{
     io::{self, Read},
     os::unix::fs::{MetadataExt, chown},
     path::{Path, PathBuf},
+    process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
-use serval_netfilter::COUNTING_TABLE_PREFIX;
+use serval_netfilter::{BARRING_TABLE_PREFIX, COUNTING_TABLE_PREFIX};
 
 use super::{
     firewall::{self, CHAIN_PREFIX, RULE_MARK, is_felixs_set},
-    network,
+    network, program,
 };
 use crate::files;
 
@@ -61,6 +62,19 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     read.with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{} is over {MAX_FILE_BYTES} bytes", path.display());
     Ok(bytes)
+}
+
+/// Such an nft prints Serval's own tables in a way that it may fail on. The host's rules in the same file would then be missing.
+pub fn loads_rules_with_old_nft() -> bool {
+    let mut targets = fs::read_dir("/etc/systemd/system").into_iter().flatten().flatten();
+    let is_enabled = targets.any(|wants| wants.path().join("nftables.service").is_symlink());
+    let version = || {
+        let printed = Command::new(program::find("nft")?).arg("--version").output().ok()?.stdout;
+        let printed = String::from_utf8(printed).ok()?;
+        let number = printed.strip_prefix("nftables v")?.split_whitespace().next()?;
+        number.split('.').map(|part| part.parse().ok()).collect::<Option<Vec<u32>>>()
+    };
+    is_enabled && version().is_some_and(|version| version < vec![0, 9, 8])
 }
 
 /// The IP sets that a line of `iptables-save` names.
@@ -125,11 +139,12 @@ fn without_felix(saved: &[u8]) -> Vec<u8> {
     kept
 }
 
-/// The table that counts connections goes with them.
+/// Serval's own tables go with them.
 fn opens_felixs_block(line: &str) -> bool {
+    let is_own = |name: &str| name.starts_with(COUNTING_TABLE_PREFIX) || name.starts_with(BARRING_TABLE_PREFIX);
     line.strip_suffix(" {").is_some_and(|head| {
         firewall::felix_tables(head).count() > 0
-            || head.strip_prefix("table inet ").is_some_and(|name| name.starts_with(COUNTING_TABLE_PREFIX))
+            || head.strip_prefix("table inet ").is_some_and(is_own)
             || head.strip_prefix("chain ").is_some_and(|name| name.starts_with(CHAIN_PREFIX))
     })
 }
@@ -174,6 +189,7 @@ mod tests {
         assert_removes(
             b"!table ip calico {\n!\tset a {\n!\t\telements = { 1,\n!\t\t2 }\n!\t}\n!\tchain b { comment \"}\" }\n!}\n\
             !table inet serval-flows-0a {\n!\tchain seen {\n!\t}\n!}\n\
+            !table inet serval-ended-0a {\n!}\n\
             table ip filter {\n\tchain INPUT {\n!\t\tcounter jump cali-INPUT\n\t\tdrop\n\t}\n\
             !\tchain cali-INPUT {\n!\t\taccept\n!\t}\n}\n",
         );

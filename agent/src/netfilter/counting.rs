@@ -1,8 +1,7 @@
 //! The thread of `serval-agent netfilter` that counts connections. Nothing else in the process waits for it.
 
 use std::{
-    fs::{self, File},
-    process::Command,
+    fs::File,
     sync::mpsc::{self, RecvTimeoutError},
     thread,
     time::Duration,
@@ -16,7 +15,7 @@ use tracing::{info, warn};
 use super::exchange::CountsOrError;
 use crate::{
     files::{RuntimeFile, StateDir},
-    machine::program,
+    machine::saved_firewall::loads_rules_with_old_nft,
 };
 
 /// Between two looks at whether the table is still there.
@@ -70,19 +69,6 @@ impl CountingThread {
         let _ = self.0.send(CountingOrder::Stop(reply));
         let _ = timeout(STOP_DEADLINE, replied).await;
     }
-}
-
-/// Such an nft prints the table's counters, and fails on them. The host's own rules in the same file would then be missing.
-fn loads_rules_with_old_nft() -> bool {
-    let mut targets = fs::read_dir("/etc/systemd/system").into_iter().flatten().flatten();
-    let is_enabled = targets.any(|wants| wants.path().join("nftables.service").is_symlink());
-    let version = || {
-        let printed = Command::new(program::find("nft")?).arg("--version").output().ok()?.stdout;
-        let printed = String::from_utf8(printed).ok()?;
-        let number = printed.strip_prefix("nftables v")?.split_whitespace().next()?;
-        number.split('.').map(|part| part.parse().ok()).collect::<Option<Vec<u32>>>()
-    };
-    is_enabled && version().is_some_and(|version| version < vec![0, 9, 8])
 }
 
 fn count(state: &StateDir, is_on: bool, orders: &mpsc::Receiver<CountingOrder>) {

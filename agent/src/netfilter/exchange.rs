@@ -2,6 +2,7 @@
 //!
 //! A request is one byte, and its answer ends with the connection. [`REQUEST`] has the UDP sockets that legacy iptables is
 //! read through attached, and gets a [`ReadingOrError`] in JSON. [`COUNTS_REQUEST`] gets an encoded [`CountsOrError`].
+//! The requests about open connections are in `sweeping`.
 
 use std::{
     fs::File,
@@ -29,7 +30,7 @@ pub const REQUEST: u8 = 1;
 pub const COUNTS_REQUEST: u8 = b'c';
 /// One for each IP version.
 pub const MAX_LENT: usize = 2;
-const DEADLINE: Duration = Duration::from_secs(5);
+pub const DEADLINE: Duration = Duration::from_secs(5);
 /// Above the largest reading, which has about 2.5 MiB, and above the largest counts.
 const MAX_ANSWER_BYTES: u64 = 8 * 1024 * 1024;
 

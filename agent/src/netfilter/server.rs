@@ -22,8 +22,10 @@ use tracing::{debug, info, warn};
 
 use super::{
     counting::CountingThread,
+    ending::EndingThread,
     exchange::{COUNTS_REQUEST, MAX_LENT, REQUEST, ReadingOrError, socket_in},
     ip_sets::KnownIpSets,
+    sweeping::{END_REQUEST, LIST_REQUEST},
 };
 use crate::{
     files::{self, RuntimeFile, StateDir},
@@ -60,14 +62,15 @@ pub async fn serve(host: HostSettings, logging: serval_cli::Logging, dropped_set
     info!(socket = %socket.display(), "listening");
     service::notify_ready();
     let counting = CountingThread::start(state, host.flows)?;
-    let answer = |stream| answer(stream, counting.clone());
+    let ending = EndingThread::start()?;
+    let answer = |stream| answer(stream, counting.clone(), ending.clone());
 
     tokio::select! {
         never = service::serve_each(MAX_CLIENTS, || listener.accept(), answer) => match never {},
         never = remember(&mut remembered) => match never {},
         () = stop_signal => {}
     }
-    counting.stop().await;
+    tokio::join!(counting.stop(), ending.stop());
     // Rules are often saved just before a reboot.
     if let Err(error) = remembered.update().await {
         warn!("cannot remember Felix's IP sets: {error:#}");
@@ -99,8 +102,11 @@ fn listen(folder: &Path) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-async fn answer(mut stream: UnixStream, counting: CountingThread) {
+async fn answer(mut stream: UnixStream, counting: CountingThread, ending: EndingThread) {
     let request = request_of(&stream).await;
+    if let Ok((request @ (LIST_REQUEST | END_REQUEST), _)) = request {
+        return ending.answer(request, stream);
+    }
     let wants_counts = matches!(request, Ok((COUNTS_REQUEST, _)));
     let answer = if wants_counts {
         counting.take().await

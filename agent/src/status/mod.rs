@@ -3,4 +3,4 @@
 pub mod client;
 mod schema;
 
-pub use schema::{AgentStatus, CopyStatus, EXPLAIN_PATH, FLOWS_PATH, FlowStatus, LogStatus, NamedFault};
+pub use schema::{AgentStatus, CopyStatus, EXPLAIN_PATH, FLOWS_PATH, FlowStatus, LogStatus, NamedFault, SweepStatus};

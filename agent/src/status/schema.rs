@@ -45,6 +45,8 @@ pub struct AgentStatus {
     pub stored_copy: Option<CopyStatus>,
     /// Absent from an agent that keeps no flows.
     pub flows: Option<FlowStatus>,
+    /// Absent in legacy mode.
+    pub sweeps: Option<SweepStatus>,
     /// Why the host has not followed the cluster to a new endpoint or CA.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub not_following: Option<String>,
@@ -133,6 +135,38 @@ impl fmt::Display for FlowStatus {
             (None, since) => write!(f, "counting; {} since {}", self.flows, clock::date(since.unwrap_or(0) as i64))?,
         }
         self.unstored.as_ref().map_or(Ok(()), |why| write!(f, "; a restart would lose the latest: {why}"))
+    }
+}
+
+/// What becomes of open connections that policy denies.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SweepStatus {
+    /// Whether only a quarantine ends them.
+    pub keeps: bool,
+    /// Since the agent started.
+    pub ended: u64,
+    /// Those that policy may or may not deny, at the last sweep of all connections.
+    pub undecided: u64,
+    /// One of those, with the reason.
+    pub doubt: Option<String>,
+    /// Why none can be ended now.
+    pub held_up: Option<String>,
+    /// Why the last ones may be taken up again.
+    pub unbarred: Option<String>,
+}
+
+impl fmt::Display for SweepStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let which = if self.keeps { "only connections that a quarantine denies" } else { "denied connections" };
+        write!(f, "{which}; {} so far", self.ended)?;
+        if let Some(why) = &self.held_up {
+            write!(f, "; held up: {why}")?;
+        }
+        if let Some(doubt) = &self.doubt {
+            write!(f, "; {} undecided, such as {doubt}", self.undecided)?;
+        }
+        self.unbarred.as_ref().map_or(Ok(()), |why| write!(f, "; their servers may take some up again: {why}"))
     }
 }
 

@@ -10,7 +10,7 @@ use serval_calico::{
     key,
     value::{self, EndpointValue, IpPool},
 };
-use serval_enrollment::{Directions, FlowLogging, clone_label, discarded_label};
+use serval_enrollment::{DeniedConnections, Directions, FlowLogging, clone_label, discarded_label};
 use serval_explain::{ClusterPolicy, Explanation, HostFacts, Question};
 use serval_protocol::{
     Entry,
@@ -169,6 +169,11 @@ impl StoreView {
     /// `None` unless the cluster says which flows to log.
     pub fn flow_logging(&self) -> Option<FlowLogging> {
         FlowLogging::parse(&self.beacon_label(FlowLogging::LABEL)?)
+    }
+
+    /// `None` unless the cluster says what to do with them.
+    pub fn denied_connections(&self) -> Option<DeniedConnections> {
+        self.beacon_label(DeniedConnections::LABEL)?.parse().ok()
     }
 
     fn beacon_label(&self, name: &str) -> Option<String> {

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod claim;
+mod denied_connections;
 mod directions;
 mod endpoint_labels;
 mod envelope;
@@ -10,6 +11,7 @@ mod flow_logging;
 mod join_string;
 
 pub use claim::{Claim, ClaimAnswer, ClaimKey, ClaimRefusal, RefusalReason, Sealer};
+pub use denied_connections::DeniedConnections;
 pub use directions::{Directions, Trust};
 pub use endpoint_labels::{
     FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL, FORWARDING_OPEN, floating_label,

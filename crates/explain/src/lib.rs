@@ -50,6 +50,6 @@ pub use applying::{AppliedPolicy, EndpointPolicies, PolicyHosts};
 pub use cluster::ClusterPolicy;
 pub use directory::PeerDirectory;
 pub use exposure::EndpointExposure;
-pub use judge::FlowJudge;
+pub use judge::{ConnectionFate, FlowJudge, NewDenials};
 pub use question::{ConnectionArgs, HostFacts, Question};
 pub use revisions::{HeldVersion, KindRevisions, StoreRevisions};

@@ -178,7 +178,7 @@ fn has_any_port(criteria: &Criteria, ports: &[PortMatch], end: &PacketEnd<'_>, p
     }))
 }
 
-fn selects(criteria: &Criteria, member: &LabelledEndpoint) -> bool {
+pub(crate) fn selects(criteria: &Criteria, member: &LabelledEndpoint) -> bool {
     let [wanted, unwanted] = criteria.selector.each_ref().map(|it| it.as_ref().map(|it| member.is_selected_by(it)));
     wanted == Some(true) && unwanted != Some(true)
 }

@@ -7,7 +7,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::{CustomResource, KubeSchema, core::Rule};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serval_enrollment::LoggedFlows;
+use serval_enrollment::{DeniedConnections, LoggedFlows};
 use serval_k8s::object::Object;
 
 use crate::{
@@ -150,6 +150,10 @@ pub struct NonClusterHostSpec {
     /// Which of their flows hosts send to the log receiver. With Denied and with All, they also send how often each rule
     /// was hit. The default is Disabled.
     pub flow_logs: Option<FlowLogs>,
+
+    /// What hosts do with an open connection that policy has come to deny. The default is End. Keep lets it go on, as Calico
+    /// does, unless a quarantine denies it.
+    pub denied_connections: Option<DeniedConnectionAction>,
 
     /// The least severe level that the gateway logs. The default is Info.
     pub log_level: Option<LogLevel>,
@@ -318,6 +322,12 @@ pub struct LogReceiver {
     pub client_secret_name: Option<String>,
 }
 
+#[derive(Debug, Clone, Copy, JsonSchema, Serialize, Deserialize)]
+pub enum DeniedConnectionAction {
+    End,
+    Keep,
+}
+
 // Not `Off`, which kubectl reads from YAML as a boolean.
 #[derive(Debug, Clone, Copy, JsonSchema, Serialize, Deserialize)]
 pub enum FlowLogs {
@@ -479,6 +489,13 @@ impl ValidSpec {
             None | Some(FlowLogs::Disabled) => LoggedFlows::Disabled,
             Some(FlowLogs::Denied) => LoggedFlows::Denied,
             Some(FlowLogs::All) => LoggedFlows::All,
+        }
+    }
+
+    pub fn denied_connections(&self) -> DeniedConnections {
+        match self.spec.denied_connections {
+            None | Some(DeniedConnectionAction::End) => DeniedConnections::End,
+            Some(DeniedConnectionAction::Keep) => DeniedConnections::Keep,
         }
     }
 

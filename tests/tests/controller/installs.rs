@@ -148,7 +148,12 @@ fn logs(world: &World) {
     let beacon = "/api/v1/namespaces/serval-system/serviceaccounts/serval-beacon";
     let tells = |value: &str| world.until(beacon, value, |it| it["metadata"]["labels"]["serval/flow-logs"] == value);
     tells("Disabled-30");
-    world.declare(json!({"flowLogs": "Denied"}));
+    let denied = |value: &str| {
+        world.until(beacon, value, |it| it["metadata"]["labels"]["serval/denied-connections"] == value);
+    };
+    denied("End");
+    world.declare(json!({"flowLogs": "Denied", "deniedConnections": "Keep"}));
+    denied("Keep");
     world.degraded("FlowLogsUndeliverable", "set spec.logReceiver");
     tells("Denied-30");
     world.declare(json!({"logReceiver": receiver}));

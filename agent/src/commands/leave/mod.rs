@@ -50,6 +50,7 @@ pub async fn run(host: HostSettings, out: &mut Output) -> Result<()> {
     if serval_netfilter::remove_counting_tables().context("cannot remove the table that counts connections")? {
         out.say("Removed the table that counted connections.");
     }
+    serval_netfilter::remove_barring_tables().context("cannot remove the table that bars ended connections")?;
     // The services may have written more as they stopped.
     for file in existing_files(&state, &host.kubeconfig, &profile) {
         let removed =

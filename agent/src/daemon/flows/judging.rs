@@ -13,7 +13,7 @@ use serval_flows::{Decider, Decision, Flow, FlowKey, PolicyOutcome};
 use serval_history::TextPool;
 use serval_protocol::content::Digest;
 
-use crate::{machine::clock, store::StoreView};
+use crate::{daemon::policy::OwnRules, machine::clock, store::StoreView};
 
 /// Of the policies between two readings, the latest so many are kept.
 pub const MAX_REVISIONS: usize = 4;
@@ -38,6 +38,7 @@ const OPEN_BEFORE: &str = "it was open before this policy";
 pub struct GivenPolicy {
     pub view: Option<StoreView>,
     pub host: String,
+    pub rules: Arc<OwnRules>,
     pub facts: HostFacts,
     /// How often the host's rules had changed.
     pub rule_changes: u64,
@@ -290,7 +291,14 @@ mod tests {
         /// It was last read at 100.
         fn new(name: &str) -> Self {
             let (start, facts) = (Instant::now(), HostFacts { adds_rules: true, ..HostFacts::default() });
-            let now = GivenPolicy { view: view(name), host: "db-1".into(), facts, rule_changes: 0, at: start };
+            let now = GivenPolicy {
+                view: view(name),
+                host: "db-1".into(),
+                rules: Arc::default(),
+                facts,
+                rule_changes: 0,
+                at: start,
+            };
             let mut host = Self { start, judge: ReadingJudge::new(now.clone()), now, noted: Vec::new(), version: 0 };
             host.read(100);
             host

@@ -54,14 +54,14 @@ impl PolicyWatch {
         std::future::pending().await
     }
 
-    pub(super) fn given(&self) -> GivenPolicy {
+    pub fn given(&self) -> GivenPolicy {
         let policy = &self.health.agent.policy;
         let (view, rules, rule_changes) = policy.snapshot();
         let mut network = self.health.report().network;
         // A flow says itself where it was sent.
         network.iter_mut().for_each(|network| network.translations.clear());
         let facts = HostFacts { network, adds_rules: true, ..rules.facts.clone() };
-        GivenPolicy { view, host: policy.wanted().host, facts, rule_changes, at: Instant::now() }
+        GivenPolicy { view, host: policy.wanted().host, rules, facts, rule_changes, at: Instant::now() }
     }
 
     /// The changes of rules since the last call, and then what Felix has now.

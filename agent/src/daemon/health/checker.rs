@@ -1,4 +1,4 @@
-//! Reads the kernel again and again, and tells the gateway when a change has been both enforced and stored.
+//! Reads the kernel again and again, and tells the gateway when a change has been enforced, stored and swept for.
 
 use std::{
     convert::Infallible,
@@ -10,10 +10,13 @@ use serval_report::Fault;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::{host::HostHealth, stamps::Stamps};
+use super::{
+    host::{DIVERGING, HostHealth},
+    stamps::Stamps,
+};
 use crate::{
     config::backend,
-    daemon::{felix_sessions::FelixPresence, running_agent::RunningAgent},
+    daemon::{felix_sessions::FelixPresence, running_agent::RunningAgent, sweep_desk},
     enforcement::{Finding, KernelRules, KernelState, WRITE_PATIENCE},
     machine::systemd,
     netfilter,
@@ -41,6 +44,8 @@ const HINDRANCES: [Fault; 6] = [
 struct AwaitedQuestion {
     question: u64,
     version: u64,
+    /// The request for a sweep that was made behind it.
+    sweep: u64,
 }
 
 pub struct KernelChecker {
@@ -49,12 +54,24 @@ pub struct KernelChecker {
     /// Whether the last reading had the stamp that was then the latest.
     is_current: bool,
     awaited: Option<AwaitedQuestion>,
+    /// A ticket of the sweeps, and the version that answers it.
+    ticket: Option<(u64, u64)>,
+    /// The last one that has been answered.
+    written: u64,
     logged: Option<Vec<Finding>>,
 }
 
 impl KernelChecker {
     pub fn new(health: Arc<HostHealth>) -> Self {
-        Self { health, stamps: Stamps::new(Instant::now()), is_current: false, awaited: None, logged: None }
+        Self {
+            health,
+            stamps: Stamps::new(Instant::now()),
+            is_current: false,
+            awaited: None,
+            ticket: None,
+            written: 0,
+            logged: None,
+        }
     }
 
     pub async fn run(mut self) -> Infallible {
@@ -63,22 +80,33 @@ impl KernelChecker {
         // Felix may never write a stamp, so only news is a reason to look often, and only for a while.
         let (mut asked, mut stirred) = (Instant::now(), Instant::now());
         let mut rule_changes = health.agent.policy.rule_changes();
+        let mut tickets = health.agent.sweeps.tickets.subscribe();
+        let mut swept = health.agent.sweeps.swept.subscribe();
         loop {
+            // Each ticket counts as a version of the rules, since the agent's own change with no change to the store.
+            let ticket = *tickets.borrow_and_update();
+            swept.mark_unchanged();
             let quarantines = health.agent.policy.rules().quarantines;
             health.quarantines.lock().follow(quarantines, || health.agent.local.ask_felix());
             let question = *read.borrow_and_update();
             if question > self.awaited.map_or(*health.agent.in_force.borrow(), |awaited| awaited.question) {
+                let sweep = sweep_desk::issue(&health.agent.sweeps.requests);
                 let found = timeout(STORE_PATIENCE, health.agent.policy.store_now()).await.unwrap_or_default();
-                self.awaited =
-                    found.is_stored.then_some(AwaitedQuestion { question, version: found.version }).or(self.awaited);
+                let awaited = AwaitedQuestion { question, version: found.version + ticket, sweep };
+                self.awaited = found.is_stored.then_some(awaited).or(self.awaited);
             }
-            let version = stored.borrow_and_update().version;
+            let version = stored.borrow_and_update().version + ticket;
+            if ticket > self.ticket.map_or(self.written, |(ticket, _)| ticket) {
+                self.ticket = Some((ticket, version));
+                (asked, stirred) = (Instant::now(), Instant::now());
+            }
             let is_writing = self.read(version).await;
             let findings = health.look();
+            self.answer_ticket(&findings);
             self.confirm(&findings);
             self.log(findings);
             let pause = match is_writing {
-                true if self.awaited.is_some() && asked.elapsed() < WRITE_PATIENCE => WHEN_AWAITED,
+                true if self.awaited_version().is_some() && asked.elapsed() < WRITE_PATIENCE => WHEN_AWAITED,
                 true if stirred.elapsed() < WRITE_PATIENCE => WHEN_PENDING,
                 _ => LOOK_EVERY,
             };
@@ -88,11 +116,17 @@ impl KernelChecker {
             tokio::select! {
                 () = sleep(pause) => {}
                 () = quarantines_change => {}
+                _ = tickets.changed() => {}
+                _ = swept.changed(), if self.awaited.is_some() => {}
                 () = health.agent.sessions.changed.notified() => stirred = Instant::now(),
                 _ = stored.changed() => stirred = Instant::now(),
                 _ = read.changed() => (asked, stirred) = (Instant::now(), Instant::now()),
             }
         }
+    }
+
+    fn awaited_version(&self) -> Option<u64> {
+        self.awaited.map(|awaited| awaited.version).max(self.ticket.map(|(_, version)| version))
     }
 
     /// Returns whether Felix is about to write a stamp.
@@ -122,7 +156,7 @@ impl KernelChecker {
             if has_stamp {
                 self.stamps.seen(since);
             }
-            if has_stamp && self.stamps.issue(version, self.awaited.map(|awaited| awaited.version), now) {
+            if has_stamp && self.stamps.issue(version, self.awaited_version(), now) {
                 policy.restamp();
                 self.health.agent.refresh_feed();
             }
@@ -137,15 +171,29 @@ impl KernelChecker {
         outdated_since.is_some() && policy.rules().additions.is_some()
     }
 
+    fn answer_ticket(&mut self, findings: &[Finding]) {
+        let RunningAgent { policy, sweeps, .. } = &*self.health.agent;
+        let is_answered =
+            |(_, version): &mut (u64, u64)| self.stamps.has_settled(*version) || policy.rules().additions.is_none();
+        self.written = self.ticket.take_if(is_answered).map_or(self.written, |(ticket, _)| ticket);
+        let written = match (&*self.health.kernel.lock(), findings.iter().find(|it| DIVERGING.contains(&it.fault))) {
+            (KernelState::Unread, _) => Err("`serval-agent netfilter` is not running".to_owned()),
+            (KernelState::Unreadable(why), _) | (_, Some(Finding { detail: why, .. })) => Err(why.clone()),
+            _ => Ok(self.written),
+        };
+        sweeps.written.send_if_modified(|known| std::mem::replace(known, written.clone()) != written);
+    }
+
     fn confirm(&mut self, findings: &[Finding]) {
-        let RunningAgent { policy, in_force, .. } = &*self.health.agent;
+        let RunningAgent { policy, in_force, sweeps, .. } = &*self.health.agent;
         let is_hindered = policy.is_orphan()
             || policy.refuses_scope()
             || findings.iter().any(|finding| HINDRANCES.contains(&finding.fault));
         let has_nothing_to_show =
             policy.rules().additions.is_none() || matches!(*self.health.kernel.lock(), KernelState::Unread);
         let is_done = |awaited: &AwaitedQuestion| {
-            has_nothing_to_show || self.is_current && self.stamps.has_settled(awaited.version)
+            let is_swept = *sweeps.swept.borrow() >= awaited.sweep;
+            has_nothing_to_show || self.is_current && self.stamps.has_settled(awaited.version) && is_swept
         };
         let Some(done) = self.awaited.filter(is_done) else { return };
         // A quarantine holds whatever has become of the host's own endpoints.

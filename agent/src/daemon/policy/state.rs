@@ -25,6 +25,12 @@ use crate::{
     store::{StoreView, StoredCopy},
 };
 
+/// Past this many changes that no sweep has looked at, any key may have changed.
+const MAX_UNSWEPT: usize = 16_384;
+
+/// Each change with the entry that it replaces. `None` if any key may have changed.
+type UnsweptChanges = Option<Vec<(Option<Entry>, Entry)>>;
+
 /// What the agent adds for Felix. A change to the host's endpoints or policies makes a new one.
 #[derive(Debug, Default, PartialEq)]
 pub struct OwnRules {
@@ -58,6 +64,8 @@ pub struct HostPolicy {
     condition: Mutex<CopyCondition>,
     /// For the copy's writer.
     pub(super) look_due: Notify,
+    /// For the sweeps of open connections.
+    pub sweep_due: Notify,
     pub(super) findings: watch::Sender<CopyProgress>,
 }
 
@@ -76,6 +84,7 @@ pub(super) struct PolicyState {
     source: StoreSource,
     /// Since the copy's writer last looked.
     changed: ChangedKeys,
+    unswept: UnsweptChanges,
     /// How often the copy's writer has been asked to look at once.
     pub(super) requests: u64,
     gate: watch::Sender<FelixGate>,
@@ -121,6 +130,7 @@ impl HostPolicy {
             condition: Mutex::default(),
             wanted: Mutex::new(FeedInputs { host: host.to_owned(), stamp: new_stamp(), ..FeedInputs::default() }),
             look_due: Notify::new(),
+            sweep_due: Notify::new(),
             findings: watch::Sender::default(),
         }
     }
@@ -189,6 +199,8 @@ impl HostPolicy {
             progress.changed.add(Some(is_kept.into_iter()));
         }
         progress.changed.add(changes.map(|changes| keys(changes).into_iter()));
+        progress.note_unswept(changes);
+        self.sweep_due.notify_one();
         if std::mem::replace(&mut progress.is_orphan, is_orphan) != is_orphan {
             self.look_due.notify_one();
         }
@@ -207,6 +219,11 @@ impl HostPolicy {
         let mut progress = self.progress();
         let view = progress.view()?;
         Some((view, std::mem::replace(&mut progress.changed, ChangedKeys::none()), progress.has_lost_endpoint()))
+    }
+
+    /// What Felix has been given since the last call.
+    pub fn take_unswept(&self) -> UnsweptChanges {
+        self.progress().unswept.replace(Vec::new())
     }
 
     /// Has the copy's writer look at once, and returns what it found.
@@ -342,6 +359,15 @@ impl PolicyState {
 
     fn view(&self) -> Option<StoreView> {
         self.latest.as_ref().filter(|_| !self.gate().is_shut()).map(|(view, _)| view.clone())
+    }
+
+    fn note_unswept(&mut self, changes: Option<&[Entry]>) {
+        match (&mut self.unswept, changes, &self.latest) {
+            (Some(unswept), Some(changes), Some((before, _))) if unswept.len() + changes.len() <= MAX_UNSWEPT => {
+                unswept.extend(changes.iter().map(|change| (before.get(change.key()).cloned(), change.clone())));
+            }
+            _ => self.unswept = None,
+        }
     }
 
     fn has_lost_endpoint(&self) -> bool {

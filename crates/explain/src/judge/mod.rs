@@ -1,16 +1,24 @@
-//! What a host's policy says of the flows that the host has counted.
+//! What a host's policy says of the flows that the host has counted, and of the connections that it has now.
 
+mod changes;
 mod decider;
 mod hits;
+mod live;
+#[cfg(test)]
+mod live_tests;
 #[cfg(test)]
 mod tests;
 mod ways;
 
+use std::ops::RangeInclusive;
+
+pub use changes::NewDenials;
+pub use live::ConnectionFate;
 use serval_calico::PolicyName;
 use serval_flows::{Decider, Decision, Flow, FlowKey, PolicyOutcome, RuleHits};
 use ways::HostFirewalls;
 
-use crate::{ClusterPolicy, HostFacts};
+use crate::{ClusterPolicy, HostFacts, packet::ANY_PORT};
 
 /// Of the steps that may have decided, so many are named.
 const MAX_DECIDERS: usize = 3;
@@ -39,11 +47,16 @@ impl FlowJudge {
     /// The outcome holds for every connection that the flow may stand for, or else it is unknown. What the kernel did
     /// has no part in it.
     pub fn decide(&self, key: &FlowKey) -> Decision {
+        self.decide_from(key, ANY_PORT)
+    }
+
+    fn decide_from(&self, key: &FlowKey, source_ports: RangeInclusive<u16>) -> Decision {
         let firewalls = match (&self.firewalls, &self.divergence) {
             (Ok(firewalls), None) => firewalls,
             (Err(cause), _) | (_, Some(cause)) => return decider::unknown(cause),
         };
-        let ends = firewalls.ends(key);
+        let mut ends = firewalls.ends(key);
+        ends.source_ports = source_ports;
         let (mut outcome, mut deciders) = (PolicyOutcome::Unknown, Vec::new());
         for (parting, way) in firewalls.ways(key, &ends) {
             let decision = decider::of(&way);

@@ -8,13 +8,13 @@ use serval_flows::{Flow, FlowBreadth, FlowDirection, FlowKey, FlowPorts, FlowTal
 use crate::{ClusterPolicy, FlowJudge, HostFacts};
 
 /// The host `db`, whose profile allows everything. It has a card at 192.0.2.1 and .2, and a bridge for containers.
-struct Store {
+pub(super) struct Store {
     keys: BTreeMap<String, Value>,
     facts: HostFacts,
 }
 
 impl Store {
-    fn new(interface: &str) -> Self {
+    pub(super) fn new(interface: &str) -> Self {
         let card = (interface == "eth0").then_some("db");
         let network = json!({
             "addresses": {"192.0.2.1": card, "192.0.2.2": card, "172.17.0.1": null},
@@ -30,20 +30,20 @@ impl Store {
             .with("host/web/endpoint/web", json!({"expected_ipv4_addrs": ["192.0.2.9"], "labels": {"role": "web"}}))
     }
 
-    fn with(mut self, key: &str, value: Value) -> Self {
+    pub(super) fn with(mut self, key: &str, value: Value) -> Self {
         self.keys.insert(format!("/calico/v1/{key}"), value);
         self
     }
 
     /// A name that starts with `staged ` is that of a staged policy.
-    fn policy(self, name: &str, mut value: Value) -> Self {
+    pub(super) fn policy(self, name: &str, mut value: Value) -> Self {
         let (kind, name) = name.strip_prefix("staged ").map_or(("", name), |name| ("Staged", name));
         let lists = [("ingress", "inbound_rules"), ("egress", "outbound_rules")];
         value["types"] = lists.into_iter().filter(|(_, list)| value[list].is_array()).map(|(kind, _)| kind).collect();
         self.with(&format!("policy/{kind}GlobalNetworkPolicy//{name}"), value)
     }
 
-    fn judge(&self, staged: Option<&[PolicyName]>) -> FlowJudge {
+    pub(super) fn judge(&self, staged: Option<&[PolicyName]>) -> FlowJudge {
         let values = Vec::from_iter(self.keys.iter().map(|(key, value)| (key, value.to_string())));
         let cluster = ClusterPolicy::read(values.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes())));
         FlowJudge::new(&cluster, "db", &self.facts, staged)

@@ -25,7 +25,7 @@ use crate::{
 const MAX_WAYS: usize = 256;
 
 pub(super) struct HostFirewalls {
-    interfaces: HostInterfaces,
+    pub(super) interfaces: HostInterfaces,
     /// By the name of the HostEndpoint.
     by_endpoint: BTreeMap<String, Firewall>,
     members: MemberIndex,
@@ -36,6 +36,7 @@ pub(super) struct HostFirewalls {
 /// What has the addresses of a flow.
 pub(super) struct FlowEnds {
     source: SetMembers,
+    pub(super) source_ports: RangeInclusive<u16>,
     destination: SetMembers,
     /// Where the host sends it instead.
     translated: Option<(IpNet, RangeInclusive<u16>, SetMembers)>,
@@ -55,7 +56,7 @@ impl FlowEnds {
                 FlowPorts::Icmp { kind, code } if key.protocol.is_icmp() => Some((kind, code)),
                 _ => None,
             },
-            source: PacketEnd { addresses: key.from, ports: ports(ANY_PORT), members: &self.source },
+            source: PacketEnd { addresses: key.from, ports: ports(self.source_ports.clone()), members: &self.source },
             destination: PacketEnd {
                 addresses: key.to,
                 ports: ports(key.ports.range().map_or(ANY_PORT, |(first, last)| first..=last)),
@@ -107,6 +108,7 @@ impl HostFirewalls {
         };
         FlowEnds {
             source: self.members.of(key.from),
+            source_ports: ANY_PORT,
             destination: self.members.of(key.to),
             translated: target.map(|(addresses, ports)| (addresses, ports, self.members.of(addresses))),
         }

@@ -56,6 +56,7 @@ pub fn plan(resource: Option<&ValidSpec>, inputs: &dyn Inputs, site: &Site, now:
         Mode::Gateway => gateway::add(&cluster, resource, &mut plan),
         Mode::Legacy => legacy::add(&cluster, resource, &mut plan),
     }
+    plan.denied_connections = Some(resource.denied_connections());
     plan.logged_flows = Some(resource.logged_flows());
     (plan.calico, plan.hosts) = plan.attempt(count_hosts(&cluster)).unzip();
     plan

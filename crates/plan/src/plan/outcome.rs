@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use serval_calico::api::CalicoApi;
-use serval_enrollment::LoggedFlows;
+use serval_enrollment::{DeniedConnections, LoggedFlows};
 use serval_k8s::{
     kinds::{Kind, ObjectKey},
     object::Object,
@@ -76,6 +76,8 @@ pub struct Plan {
     pub directions: Option<String>,
     /// What hosts should log. `None` without a valid resource.
     pub logged_flows: Option<LoggedFlows>,
+    /// `None` without a valid resource.
+    pub denied_connections: Option<DeniedConnections>,
     /// Whether hosts' certificate requests are ours to answer.
     pub signs: bool,
     /// Whether the replicas send the whole stream and the resource names no scope, so that the hosts must be looked at.
