@@ -1420,6 +1420,16 @@ rules:
 - apiGroups:
   - ""
   resourceNames:
+  - serval-break-glass
+  resources:
+  - configmaps
+  verbs:
+  - get
+  - create
+  - patch
+- apiGroups:
+  - ""
+  resourceNames:
   - serval-viewer
   resources:
   - serviceaccounts/token
@@ -1465,6 +1475,12 @@ rules:
   verbs:
   - list
   - watch
+- apiGroups:
+  - events.k8s.io
+  resources:
+  - events
+  verbs:
+  - create
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

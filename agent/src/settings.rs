@@ -7,7 +7,9 @@ use std::{
 };
 
 use clap::{ArgAction, Args, Parser, Subcommand, builder::BoolishValueParser};
+use ipnet::IpNet;
 use serval_enrollment::DeniedConnections;
+use serval_report::PortProtocol;
 
 /// The host's end of Serval's tunnel.
 #[derive(Debug, Parser)]
@@ -58,6 +60,11 @@ pub enum AgentCommand {
         on: ReportSettings,
     },
 
+    /// Open a port or everything for a set time, whatever policy says. It needs no gateway.
+    ///
+    /// It returns once the kernel has the change. With no flag, it lists what is open.
+    BreakGlass(BreakGlassSettings),
+
     /// Work out Felix's failsafe ports again. A running agent does this itself, except in legacy mode.
     Failsafes(ReportSettings),
 
@@ -97,6 +104,9 @@ pub enum AgentCommand {
         #[arg(value_parser = serval_cli::duration)]
         rules_timeout: Duration,
     },
+
+    /// Take the rules of every break-glass out of the kernel, while no Felix runs to end them. The units run this.
+    ShutOpenings,
 
     /// Print completions for a shell.
     Completions { shell: clap_complete::Shell },
@@ -184,6 +194,51 @@ pub struct RunSettings {
 }
 
 #[derive(Debug, Args)]
+#[command(group = clap::ArgGroup::new("what"))]
+pub struct BreakGlassSettings {
+    /// The ports to open for inbound connections. For a container, give the published port.
+    #[arg(long, env = "SERVAL_BREAK_GLASS_PORT", value_name = "N", value_delimiter = ',', group = "what")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    pub port: Vec<u16>,
+
+    /// TCP, UDP or SCTP.
+    #[arg(long, env = "SERVAL_BREAK_GLASS_PROTOCOL", value_name = "NAME", default_value = "TCP")]
+    #[arg(requires = "port", conflicts_with = "all")]
+    #[arg(value_parser = |text: &str| text.parse::<PortProtocol>().map_err(|_| "expected TCP, UDP or SCTP"))]
+    pub protocol: PortProtocol,
+
+    /// Open everything: what comes in, goes out or is forwarded. With --from, open only what comes from there.
+    #[arg(long, env = "SERVAL_BREAK_GLASS_ALL", group = "what")]
+    pub all: bool,
+
+    /// The addresses or networks that may connect [default: any]
+    #[arg(long, env = "SERVAL_BREAK_GLASS_FROM", value_name = "CIDR", value_delimiter = ',', requires = "what")]
+    #[arg(value_parser = network)]
+    pub from: Vec<IpNet>,
+
+    /// How long it lasts, up to 24h. Opening the same again sets its time anew.
+    #[arg(long = "for", env = "SERVAL_BREAK_GLASS_FOR", value_name = "DURATION", default_value = "30m")]
+    #[arg(value_parser = serval_cli::duration, requires = "what", conflicts_with = "end")]
+    pub duration: Duration,
+
+    /// End what --port or --all and --from name, or without them every break-glass.
+    #[arg(long, env = "SERVAL_BREAK_GLASS_END")]
+    pub end: bool,
+
+    /// If the agent is waiting for policy as new as the firewall, give Felix the older policy that the agent has.
+    #[arg(long, env = "SERVAL_ACCEPT_OLDER_POLICY", requires = "what", conflicts_with = "end")]
+    pub accept_older_policy: bool,
+
+    /// How long to wait for Felix to write the change.
+    #[arg(long, env = "SERVAL_BREAK_GLASS_TIMEOUT", value_name = "DURATION", default_value = "20s")]
+    #[arg(value_parser = serval_cli::duration)]
+    pub timeout: Duration,
+
+    #[command(flatten)]
+    pub on: ReportSettings,
+}
+
+#[derive(Debug, Args)]
 pub struct ReportSettings {
     /// Print JSON.
     #[arg(long, env = "SERVAL_REPORT_JSON")]
@@ -195,6 +250,11 @@ pub struct ReportSettings {
 
 fn end_or_keep(text: &str) -> Result<DeniedConnections, &'static str> {
     text.parse().map_err(|_| "it must be end or keep")
+}
+
+fn network(text: &str) -> Result<IpNet, &'static str> {
+    let network = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+    network.map(|network| network.trunc()).map_err(|_| "it must be an IP address or a network, such as 192.0.2.0/24")
 }
 
 fn loopback(text: &str) -> Result<SocketAddr, &'static str> {

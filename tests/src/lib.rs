@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod cluster;
 pub mod debian;
+pub mod events;
 pub mod flow_hosts;
 pub mod gateway;
 pub mod host;

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use serval_netfilter::{FelixRules, FirewallBackend, STAMP_KEY};
 use tokio::time::sleep;
 
-use super::output;
+use super::{felix_rules, output};
 use crate::{
     cluster::calico,
     config::backend,
@@ -24,7 +24,7 @@ const RESTORED: &str = "0";
 const POLL_EVERY: Duration = Duration::from_millis(50);
 
 /// `serval-agent felix`, which replaces this process with Felix.
-pub fn start(program: Option<PathBuf>) -> Result<()> {
+pub async fn start(program: Option<PathBuf>) -> Result<()> {
     ensure!(
         env::var_os("FELIX_TYPHAADDR").is_some(),
         "Felix's settings are not in the environment: run `serval-agent join`, and start serval-felix.service"
@@ -33,6 +33,10 @@ pub fn start(program: Option<PathBuf>) -> Result<()> {
     let program = program
         .or_else(felix_process::installed)
         .context("none of calico-felix, calico-node and calico is installed: see hosts.md")?;
+    // Saved rules may hold one, and so may those of a Felix that no unit has cleaned up after.
+    if let Err(error) = felix_rules::remove_openings().await {
+        eprintln!("serval-agent: {error:#}");
+    }
     let error = Command::new(&program).args(felix_process::arguments(&program).unwrap_or_default()).exec();
     Err(error).with_context(|| format!("cannot run {}", program.display()))
 }

@@ -1,7 +1,9 @@
 //! The commands. Each does its work and exits, except the two that start a service.
 
+mod break_glass;
 mod doctor;
 mod explain;
+mod felix_rules;
 mod felix_unit;
 mod flows;
 mod join;
@@ -27,10 +29,14 @@ pub async fn run(command: AgentCommand) -> Result<()> {
         AgentCommand::Failsafes(on) => Output::of(on.json, async |out| refresh::failsafes(on.host, out).await).await,
         AgentCommand::Leave(on) => Output::of(on.json, async |out| leave::run(on.host, out).await).await,
         AgentCommand::Rotate(on) => Output::of(on.json, async |out| refresh::rotate(on.host, out).await).await,
+        AgentCommand::BreakGlass(settings) => {
+            Output::of(settings.on.json, async |out| break_glass::run(&settings, out).await).await
+        }
         AgentCommand::Status { json, host } => status::run(&host, json).await,
         AgentCommand::Explain { connection, on } => explain::run(connection, on).await,
         AgentCommand::Flows { args, on } => flows::run(args, on).await,
-        AgentCommand::Felix { program } => felix_unit::start(program),
+        AgentCommand::Felix { program } => felix_unit::start(program).await,
+        AgentCommand::ShutOpenings => felix_rules::remove_openings().await,
         AgentCommand::KeepDataplane { dataplane_file } => felix_unit::keep_dataplane(&dataplane_file).await,
         AgentCommand::AwaitRules { rules_timeout } => felix_unit::await_rules(rules_timeout).await,
         AgentCommand::Completions { shell } => {

@@ -1,5 +1,6 @@
 //! `serval-agent run`: the running agent.
 
+mod break_glass;
 mod directions;
 mod felix;
 mod felix_sessions;
@@ -29,6 +30,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use self::{
+    break_glass::BreakGlassKeeper,
     directions::DirectionsFollower,
     felix_settings::SettingsUpdater,
     flow_desk::FlowDesk,
@@ -151,9 +153,10 @@ async fn serve_felix(
     let (agent, mut hubs) = RunningAgent::new(state.clone(), host, &status.host, gateway);
     // Before there is a store, so that no Felix ever gets one without the agent's own way.
     let updater = SettingsUpdater::start(agent.clone(), profile.clone(), side_problem).context("--state-dir")?;
+    let health = Arc::new(HostHealth::new(agent.clone()));
+    let break_glass = BreakGlassKeeper::new(health.clone());
     let copy_writer = policy::restore(&agent.policy, &state, &mut hubs[SyncerType::Felix as usize].0).await;
     let follower = DirectionsFollower::new(agent.clone(), profile.enrolled.is_some());
-    let health = Arc::new(HostHealth::new(agent.clone()));
     // Before the tunnel opens, so that the gateway never lists this host without its faults.
     health.look();
     for ((hub, uplink), syncer) in hubs.into_iter().zip(SyncerType::ALL) {
@@ -161,8 +164,9 @@ async fn serve_felix(
     }
     services.spawn(updater.run());
     services.spawn(follower.run());
+    services.spawn(break_glass.clone().run());
     services.spawn(KernelChecker::new(health.clone()).run());
-    services.spawn(status_socket::serve(&state, status.clone(), StatusSource::Tunnel(health.clone())));
+    services.spawn(status_socket::serve(&state, status.clone(), StatusSource::Tunnel(health.clone(), break_glass)));
     if let Some((address, bound)) = health_port {
         services.spawn(health_port::serve(address, bound, health.clone()));
     }

@@ -10,6 +10,7 @@ use tokio::net::UnixListener;
 use tracing::warn;
 
 use super::{
+    break_glass::BreakGlassKeeper,
     flow_desk::FlowDesk,
     health::{DIVERGING, HostHealth, report},
 };
@@ -17,7 +18,7 @@ use crate::{
     config::DirectTypha,
     files::StateDir,
     machine::{clock, service},
-    status::{AgentStatus, CopyStatus, EXPLAIN_PATH, FLOWS_PATH, NamedFault},
+    status::{AgentStatus, BREAK_GLASS_PATH, CopyStatus, EXPLAIN_PATH, FLOWS_PATH, NamedFault},
 };
 
 /// With these, an answer fits into what a command reads.
@@ -28,14 +29,14 @@ const MAX_DETAIL_CHARS: usize = 500;
 /// What the answers are about.
 #[derive(Clone)]
 pub enum StatusSource {
-    Tunnel(Arc<HostHealth>),
+    Tunnel(Arc<HostHealth>, Arc<BreakGlassKeeper>),
     Certificate(DirectTypha, Arc<FlowDesk>),
 }
 
 impl StatusSource {
     fn flows(&self) -> &FlowDesk {
         match self {
-            Self::Tunnel(health) => &health.agent.flows,
+            Self::Tunnel(health, _) => &health.agent.flows,
             Self::Certificate(_, flows) => flows,
         }
     }
@@ -61,21 +62,31 @@ pub fn serve(
         loop {
             let stream = service::next_connection(|| listener.accept()).await;
             let (identity, source) = (identity.clone(), source.clone());
-            server.answer_later(stream, move |path| page(path.to_owned(), identity.clone(), source.clone()));
+            let is_root = stream.peer_cred().is_ok_and(|peer| peer.uid() == 0);
+            server.answer_later(stream, move |path| page(path.to_owned(), identity.clone(), source.clone(), is_root));
         }
     }
 }
 
-async fn page(path: String, identity: AgentStatus, source: StatusSource) -> Option<StatusPage> {
+async fn page(path: String, identity: AgentStatus, source: StatusSource, is_root: bool) -> Option<StatusPage> {
+    if let Some(request) = path.strip_prefix(BREAK_GLASS_PATH) {
+        let request = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(request).ok()?).ok()?;
+        let answer = match &source {
+            _ if !is_root => Err("only root may ask".to_owned()),
+            StatusSource::Tunnel(_, keeper) => keeper.answer(request).await.map_err(|error| format!("{error:#}")),
+            StatusSource::Certificate(..) => Err("in legacy mode Felix gets no rules from the agent".to_owned()),
+        };
+        return Some(StatusPage::Text(StatusCode::OK, serde_json::to_string(&answer).ok()?));
+    }
     if let Some(question) = path.strip_prefix(FLOWS_PATH) {
         let page = source.flows().page(&BASE64_URL_SAFE_NO_PAD.decode(question).ok()?).await;
         return Some(StatusPage::Text(StatusCode::OK, format!("\"{}\"", BASE64_URL_SAFE_NO_PAD.encode(page))));
     }
     let identity = AgentStatus { flows: Some(source.flows().status.lock().clone()), ..identity };
     let text = match (path.strip_prefix(EXPLAIN_PATH), source) {
-        (Some(question), StatusSource::Tunnel(health)) => explain(&health, question).await?,
+        (Some(question), StatusSource::Tunnel(health, _)) => explain(&health, question).await?,
         (Some(_), StatusSource::Certificate(..)) => return None,
-        (None, StatusSource::Tunnel(health)) => serde_json::to_string(&of_tunnel(identity, &health)).ok()?,
+        (None, StatusSource::Tunnel(health, _)) => serde_json::to_string(&of_tunnel(identity, &health)).ok()?,
         (None, StatusSource::Certificate(typha, _)) => serde_json::to_string(&of_certificate(identity, &typha)).ok()?,
     };
     Some(StatusPage::Text(StatusCode::OK, text))

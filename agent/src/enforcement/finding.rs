@@ -1,8 +1,8 @@
 //! One reason why the host is not enforcing its policy, and what to do about it.
 
-use serval_report::Fault;
+use serval_report::{BreakGlass, Fault};
 
-use crate::store::StoreView;
+use crate::{machine::clock, store::StoreView};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Finding {
@@ -39,6 +39,7 @@ pub fn remedy(fault: &str, host: &str) -> String {
         }
         Fault::SecondBackend => "Reboot, which removes the older set.".to_owned(),
         Fault::Unchecked => "Run `systemctl restart serval-netfilter`, or start `serval-agent netfilter`.".to_owned(),
+        Fault::BreakGlass => "It ends by itself. To end it now, run `serval-agent break-glass --end`.".to_owned(),
         Fault::EndpointShadowed => "Delete one of the two HostEndpoints, or give it another interface.".to_owned(),
         Fault::NoFirewallTools => "Install the packages iptables and ipset.".to_owned(),
         Fault::FelixDown => {
@@ -55,6 +56,11 @@ pub fn remedy(fault: &str, host: &str) -> String {
         ),
         _ => "The agent tries the gateway again within 30 s; else see `journalctl -u serval-agent`.".to_owned(),
     }
+}
+
+/// What it opens, until when, and for whom.
+pub fn break_glass(BreakGlass { opening, by, began, seconds, .. }: &BreakGlass) -> String {
+    format!("{opening} until {}, as {by} asked", clock::date(i64::from(*began) + i64::from(*seconds)))
 }
 
 pub fn datastore(view: &StoreView) -> Option<Finding> {

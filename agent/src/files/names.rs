@@ -30,6 +30,7 @@ file_names! {
         Exposure = "exposure-1",
         /// The cluster's last word on denied connections, which the stored copy may be too old for.
         DeniedConnections = "denied-connections-1",
+        BreakGlass = "break-glass-1",
         FlowHistory = "flows",
         /// The last history that was damaged, or in a later version of its format.
         UnreadFlowHistory = "flows.unread",
@@ -72,6 +73,8 @@ file_names! {
         IptablesBackend = "iptables-backend",
         /// For a state folder that cannot be written.
         SpareStatusSocket = "agent.sock",
+        /// Likewise. It exists only while it is newer than the one in the state folder.
+        SpareBreakGlass = "break-glass-1",
         /// It outlives `serval-agent netfilter`, to say that one was started in this boot.
         NetfilterSocket = "netfilter.sock",
         /// Held while that process lives.

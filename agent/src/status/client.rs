@@ -11,7 +11,9 @@ use serval_explain::{Explanation, Question};
 use serval_flows::{FlowPage, FlowQuery, FlowQuestion, HostFlows, MAX_PAGES};
 use tokio::{net::UnixStream, time::timeout};
 
-use super::schema::{AgentStatus, EXPLAIN_PATH, FLOWS_PATH, MAX_STATUS_BYTES};
+use super::schema::{
+    AgentStatus, BREAK_GLASS_PATH, BreakGlassAnswer, BreakGlassRequest, EXPLAIN_PATH, FLOWS_PATH, MAX_STATUS_BYTES,
+};
 use crate::{cluster::send_on, files::StateDir};
 
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -26,6 +28,12 @@ pub async fn status(state: &StateDir) -> Result<AgentStatus> {
 pub async fn explain(state: &StateDir, question: &Question) -> Result<Result<Explanation, String>> {
     get(state, &format!("{EXPLAIN_PATH}{}", BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(question)?)), DEADLINE)
         .await
+}
+
+/// The inner error is the agent's refusal of the request.
+pub async fn break_glass(state: &StateDir, request: &BreakGlassRequest) -> Result<Result<BreakGlassAnswer, String>> {
+    let path = format!("{BREAK_GLASS_PATH}{}", BASE64_URL_SAFE_NO_PAD.encode(serde_json::to_vec(request)?));
+    serde_json::from_value(get(state, &path, DEADLINE).await?).context("the running agent is older than this command")
 }
 
 pub async fn flows(state: &StateDir, query: &FlowQuery) -> Result<HostFlows> {

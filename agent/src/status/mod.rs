@@ -3,4 +3,7 @@
 pub mod client;
 mod schema;
 
-pub use schema::{AgentStatus, CopyStatus, EXPLAIN_PATH, FLOWS_PATH, FlowStatus, LogStatus, NamedFault, SweepStatus};
+pub use schema::{
+    AgentStatus, BREAK_GLASS_PATH, BreakGlassAnswer, BreakGlassRequest, CopyStatus, EXPLAIN_PATH, FLOWS_PATH,
+    FlowStatus, LogStatus, NamedFault, SweepStatus,
+};

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use serval_report::{Exposure, NewlyDenied};
+use serval_report::{BreakGlass, Exposure, NewlyDenied, Opening};
 
 use crate::machine::clock;
 
@@ -11,6 +11,8 @@ use crate::machine::clock;
 pub const EXPLAIN_PATH: &str = "/explain/";
 /// An encoded `FlowQuestion` follows in base64. The answer is one page, in base64 in a JSON string.
 pub const FLOWS_PATH: &str = "/flows/";
+/// A [`BreakGlassRequest`] follows, as JSON in base64. Only root may ask.
+pub const BREAK_GLASS_PATH: &str = "/break-glass/";
 /// Of an answer.
 pub const MAX_STATUS_BYTES: usize = 1024 * 1024;
 
@@ -53,6 +55,37 @@ pub struct AgentStatus {
     /// Absent unless the cluster asks for flow logs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub logs: Option<LogStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum BreakGlassRequest {
+    Open {
+        openings: Vec<Opening>,
+        seconds: u32,
+        by: String,
+        accepts_older_policy: bool,
+    },
+    /// With no openings, it ends all.
+    End {
+        openings: Vec<Opening>,
+        by: String,
+    },
+    /// Gives Felix a new stamp, behind all that it has been given.
+    Restamp,
+    Look,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct BreakGlassAnswer {
+    pub standing: Vec<BreakGlass>,
+    /// Those that the request has ended.
+    pub ended: Vec<BreakGlass>,
+    /// Why the request's change is not on disk.
+    pub unstored: Option<String>,
+    /// The latest that Felix has been given.
+    pub stamp: String,
+    /// Whether a Felix is in sync with the agent.
+    pub has_felix: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

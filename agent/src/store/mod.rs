@@ -1,5 +1,6 @@
-//! The policy that a host holds: in memory, and as the copy on disk. Its history of flows is stored beside that.
+//! The policy that a host holds: in memory, and as the copy on disk. Its flows and break-glasses are stored beside that.
 
+pub mod break_glass;
 pub mod copy;
 pub mod history;
 pub mod view;

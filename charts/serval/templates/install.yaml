@@ -1182,6 +1182,11 @@ rules:
     verbs: ["get","create","patch"]
   -
     apiGroups: [""]
+    resourceNames: ["serval-break-glass"]
+    resources: ["configmaps"]
+    verbs: ["get","create","patch"]
+  -
+    apiGroups: [""]
     resourceNames: ["serval-viewer"]
     resources: ["serviceaccounts/token"]
     verbs: ["create"]
@@ -1223,6 +1228,10 @@ rules:
     apiGroups: [""]
     resources: ["serviceaccounts"]
     verbs: ["list","watch"]
+  -
+    apiGroups: ["events.k8s.io"]
+    resources: ["events"]
+    verbs: ["create"]
 {{- end }}
 {{- if .Values.controller }}
 ---

@@ -15,6 +15,7 @@ use serval_enrollment::{Claim, ClaimAnswer, ClaimRefusal, EnvelopeContents, Refu
 use serval_fleet::{
     account::{Credentials, HostAccount},
     endpoints::EndpointConfig,
+    events::HostChange,
     tokens,
 };
 use serval_k8s::{
@@ -238,6 +239,9 @@ async fn grant(
         )
     };
     let made = made.await;
+    if made.is_ok() && is_new {
+        fleet.events.add(HostChange::Enrolled, host, format!("by its claim on the group {group}"));
+    }
     if made.is_err() && is_new && account.delete().await.is_err() {
         return made.context("its identity is left unfinished, and the same join can be run again");
     }

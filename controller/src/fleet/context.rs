@@ -19,6 +19,7 @@ use serval_k8s::{
 };
 use serval_plan::{ReadError, names};
 
+use super::events::EventQueue;
 use crate::{
     context::LeaderContext,
     summaries::EndpointSummaries,
@@ -66,6 +67,7 @@ pub struct LastSurvey {
 pub struct FleetContext<'a> {
     pub leader: &'a LeaderContext<'a>,
     pub last_survey: RefCell<LastSurvey>,
+    pub events: EventQueue,
     crd: Watches<PartialObjectMeta, ()>,
     identities: Watches<PartialObjectMeta, AccountSummary>,
     nodes: Watches<Object, Box<[IpAddr]>>,
@@ -94,6 +96,7 @@ impl<'a> FleetContext<'a> {
         Self {
             leader,
             last_survey: RefCell::default(),
+            events: EventQueue::default(),
             crd: Watches::new(source, listeners, drop),
             identities: Watches::new(source, listeners, identity),
             nodes: Watches::new(source, listeners, node),

@@ -1,4 +1,4 @@
-//! Asks the replicas who is connected, and acts on that: on the inventory, on clones, and on hosts that are gone.
+//! Asks the replicas who is connected, and acts on that: on the inventory, on clones, on break-glasses, and on hosts that are gone.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashSet},
@@ -21,6 +21,7 @@ use tokio::time::sleep;
 use tracing::warn;
 
 use super::{
+    break_glass::BreakGlassEvents,
     context::{AccountSummaries, FleetContext, Groups},
     expiry::{AbsenceClocks, Ephemeral, ExpiryFindings, Member},
     removal,
@@ -38,6 +39,7 @@ struct PresenceCheck<'a> {
     /// The inventory as it is stored. `None` until it has been read.
     pages: Option<Vec<InventoryPage>>,
     clocks: AbsenceClocks,
+    break_glass: BreakGlassEvents,
     last: Instant,
     /// What has been logged and still holds, so that a lasting failure is logged once.
     complaints: HashSet<&'static str>,
@@ -56,6 +58,7 @@ pub async fn run(fleet: &FleetContext<'_>) -> Infallible {
         fleet,
         pages: None,
         clocks: AbsenceClocks::default(),
+        break_glass: BreakGlassEvents::default(),
         last: Instant::now(),
         complaints: HashSet::new(),
     };
@@ -130,6 +133,10 @@ impl PresenceCheck<'_> {
         if survey.is_some() {
             let stored = self.store_inventory(&expected.hosts, &connected).await;
             is_stored = self.report("cannot keep the inventory", stored).is_some();
+        }
+        if has_hosts {
+            let written = self.break_glass.follow(self.fleet.leader.api, &expected.hosts, all()).await;
+            self.report("cannot write the Events of a break-glass", written);
         }
         let published = self.publish(&groups.unwrap_or_default(), &sizes, &findings).await;
         let is_published = self.report("cannot write a group's status", published).is_some();

@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use anyhow::{Context, Result};
-use serval_fleet::{endpoints, parallel};
+use serval_fleet::{endpoints, events::HostChange, parallel};
 use serval_k8s::kinds;
 use serval_plan::names;
 use tracing::info;
@@ -21,9 +21,14 @@ pub async fn remove(fleet: &FleetContext<'_>, leaving: &[&(String, Member)]) -> 
         return Ok(());
     }
     let kind = fleet.writable_endpoints()?;
-    let revocations = parallel::each(leaving, async |(_, Member { host, uid })| {
+    let revocations = parallel::each(leaving, async |(group, Member { host, uid })| {
         if uid.is_some() {
             fleet.leader.api.delete(&kinds::SERVICE_ACCOUNT.within(names::HOSTS_NAMESPACE, host), uid.clone()).await?;
+            fleet.events.add(
+                HostChange::Revoked,
+                host,
+                format!("by the controller; gone from the ephemeral group {group}"),
+            );
         }
         anyhow::Ok(host.clone())
     });

@@ -44,7 +44,7 @@ mod revisions;
 mod rule;
 mod walk;
 
-pub use additions::{Additions, QUARANTINE_POLICY};
+pub use additions::{Additions, OPENING_MARK, QUARANTINE_POLICY};
 pub use answer::{Explanation, FirewallStep, Party, PolicyStage, SideExplanation, StepCause, Unanswerable, Verdict};
 pub use applying::{AppliedPolicy, EndpointPolicies, PolicyHosts};
 pub use cluster::ClusterPolicy;

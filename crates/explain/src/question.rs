@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 use serval_calico::{PolicyName, Protocol};
-use serval_report::{HostReport, Network, TunnelNeeds};
+use serval_report::{BreakGlass, HostReport, Network, Opening, TunnelNeeds};
 
 /// The connection, as a person gives it. The doc comments are the help text.
 #[derive(Debug, Clone, PartialEq, clap::Args, Serialize, Deserialize)]
@@ -82,11 +82,16 @@ pub struct HostFacts {
     pub needs: TunnelNeeds,
     /// Whether what policy allows skips the host's own firewall.
     pub accepts_outright: bool,
+    /// Of the break-glasses that stand.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub openings: Vec<Opening>,
 }
 
 impl From<HostReport> for HostFacts {
-    fn from(HostReport { failsafes, firewall, diverges, network, needs, accepts_outright, .. }: HostReport) -> Self {
-        Self { failsafes, adds_rules: firewall.is_some(), diverges, network, needs, accepts_outright }
+    fn from(report: HostReport) -> Self {
+        let openings = BreakGlass::openings(&report.break_glass);
+        let HostReport { failsafes, firewall, diverges, network, needs, accepts_outright, .. } = report;
+        Self { failsafes, adds_rules: firewall.is_some(), diverges, network, needs, accepts_outright, openings }
     }
 }
 

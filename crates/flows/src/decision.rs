@@ -41,6 +41,8 @@ pub enum Decider {
     Unfiltered,
     /// Why the outcome is unknown, or a step of another kind.
     Other(String),
+    /// Only a break-glass on the host allows it.
+    BreakGlass,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -81,6 +83,7 @@ impl fmt::Display for Decider {
             Self::EndOfProfiles => f.write_str("no policy or profile allows it"),
             Self::Failsafe => f.write_str("failsafe"),
             Self::Unfiltered => f.write_str("unfiltered"),
+            Self::BreakGlass => f.write_str("break-glass"),
             Self::Other(text) => f.write_str(text),
         }
     }

@@ -7,7 +7,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use serval_calico::Protocol;
-use serval_flows::{Decision, FlowBreadth, FlowDirection, FlowKey, FlowOwner, FlowTally};
+use serval_flows::{Decider, Decision, FlowBreadth, FlowDirection, FlowKey, FlowOwner, FlowTally, PolicyOutcome};
 
 pub type Rows = BTreeMap<FlowKey, Row>;
 
@@ -58,7 +58,10 @@ impl Row {
         }
         self.tally.add(&other.tally);
         self.owner = self.owner.take().or(other.owner);
-        self.decision = self.decision.take().or(other.decision);
+        // A connection that outlives its break-glass has no known decision, and must not pass for an ordinary one.
+        let had_break_glass = other.decision.as_ref().is_some_and(|it| it.decider == Decider::BreakGlass);
+        let later = self.decision.take().filter(|it| !had_break_glass || it.outcome == PolicyOutcome::Allowed);
+        self.decision = later.or(other.decision);
         self.has_lasted |= other.has_lasted;
         let both = [self.interruption.take(), other.interruption].into_iter().flatten();
         self.interruption = both.max_by_key(|it| (it.is_signal, it.denied));
@@ -69,5 +72,23 @@ impl Row {
             Entry::Occupied(mut known) => known.get_mut().absorb(self),
             Entry::Vacant(place) => _ = place.insert(self),
         }
+    }
+}
+
+#[test]
+fn only_an_allow_takes_the_place_of_a_break_glass() {
+    let row = |last, outcome, decider| Row {
+        tally: FlowTally { last, ..FlowTally::default() },
+        owner: None,
+        decision: Some(Decision { outcome, decider }.into()),
+        has_lasted: false,
+        interruption: None,
+    };
+    let mut known = row(1, PolicyOutcome::Allowed, Decider::BreakGlass);
+    for (last, outcome, kept) in
+        [(2, PolicyOutcome::Unknown, Decider::BreakGlass), (3, PolicyOutcome::Allowed, Decider::Failsafe)]
+    {
+        known.absorb(row(last, outcome, Decider::Failsafe));
+        assert_eq!(known.decision.as_ref().unwrap().decider, kept);
     }
 }

@@ -39,7 +39,7 @@ impl TextPool {
             Decider::Rule(place) => [&mut place.tier, &mut place.policy].into_iter().for_each(shorten),
             Decider::EndOfTier { tier, policy } => [tier, policy].into_iter().for_each(shorten),
             Decider::Profile { name: text, .. } | Decider::Other(text) => shorten(text),
-            Decider::EndOfProfiles | Decider::Failsafe | Decider::Unfiltered => {}
+            Decider::EndOfProfiles | Decider::Failsafe | Decider::Unfiltered | Decider::BreakGlass => {}
         })
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 use serval_enrollment::{SHARED_ACCOUNT, host_account};
+use serval_report::{BreakGlass, HostReport};
 
 use crate::ListedStream;
 
@@ -30,6 +31,9 @@ pub struct Presence {
     pub since: i64,
     #[serde(rename = "h")]
     pub last_heard: i64,
+    /// As in the host's report. Few hosts have any.
+    #[serde(rename = "g", skip_serializing_if = "Vec::is_empty")]
+    pub break_glass: Vec<BreakGlass>,
 }
 
 impl ListedStream {
@@ -38,12 +42,14 @@ impl ListedStream {
         self.identity.as_deref().and_then(host_account).filter(|name| *name != SHARED_ACCOUNT)
     }
 
-    pub fn presence(&self) -> Option<Presence> {
+    /// `report` is the stream's, which a listing may have left out.
+    pub fn presence(&self, report: Option<&HostReport>) -> Option<Presence> {
         (self.syncer == "felix").then(|| Presence {
             host: self.enrolled().unwrap_or(&self.hostname).to_owned(),
             agent: self.enrolled().and(self.tunnel).map(|tunnel| tunnel.agent),
             since: self.connected_since,
             last_heard: self.last_heard,
+            break_glass: report.iter().flat_map(|it| &it.break_glass).take(BreakGlass::MAX_LISTED).cloned().collect(),
         })
     }
 }
@@ -66,7 +72,8 @@ pub fn cloned<'p>(all: impl Iterator<Item = &'p Presence>) -> BTreeSet<&'p str> 
 
 #[test]
 fn two_live_machines_are_clones_but_a_reboot_or_a_move_is_none() {
-    let tunnel = |agent, since, last_heard| Presence { host: "a".into(), agent, since, last_heard };
+    let tunnel =
+        |agent, since, last_heard| Presence { host: "a".into(), agent, since, last_heard, ..Presence::default() };
     let first = tunnel(Some(1), 0, 110);
     for (second, is_clone) in [
         (tunnel(Some(2), 100, 110), true),

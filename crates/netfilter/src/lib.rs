@@ -23,7 +23,7 @@ mod xt;
 
 use std::io;
 
-pub use counting::{FlowCounter, remove_counting_tables};
+pub use counting::{FlowCounter, remove_counting_tables, user_name};
 pub use ending::{ConnectionEnder, list_connections, remove_barring_tables};
 pub use legacy::Sockets;
 pub use links::{NetworkLink, links};

@@ -12,6 +12,8 @@ pub const CA_SECRET: &str = "serval-ca";
 pub const CA_ROTATION: &str = "serval-ca-rotation";
 /// The ServiceAccount, in our namespace, that carries the beacon as a label. It has no rights.
 pub const BEACON: &str = "serval-beacon";
+/// The ConfigMap, in our namespace, in which the controller notes which break-glasses have their Events.
+pub const BREAK_GLASS_EVENTS: &str = "serval-break-glass";
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 
 /// The field manager of what `servalctl` makes.

@@ -28,6 +28,7 @@ pub(crate) enum Omission {
     Denied,
     GonePod,
     Summary,
+    BreakGlass,
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -103,6 +103,7 @@ impl YamlText {
                 Omission::Scan => "scans",
                 Omission::FoundByScan => "a scan's connections to open ports",
                 Omission::Refused => "refused or unanswered",
+                Omission::BreakGlass => "allowed only by a break-glass",
                 Omission::Denied => "denied",
                 Omission::GonePod => "addresses of pods that are gone, whose labels are not known",
                 Omission::Summary => "summaries of more connections than a host could tell apart",

@@ -205,6 +205,9 @@ impl HostTriage<'_> {
                         tally.note_unheard(service);
                     }
                 }
+                _ if flow.decision.as_ref().is_some_and(|it| it.decider == Decider::BreakGlass) => {
+                    omit(Omission::BreakGlass, Some(service))
+                }
                 _ if is_vague(&flow.key, end, &crowded) => omit(Omission::Summary, Some(service)),
                 (_, AddressOwner::GonePod) => omit(Omission::GonePod, Some(service)),
                 _ => {

@@ -51,6 +51,8 @@ pub enum GateEvent {
     },
     /// From here on the firewall comes from the store, so a Felix that restarts need not wait for a fresher one.
     FelixInSync,
+    /// Root would rather have this view than wait for a newer one, since a break-glass needs a Felix that reads.
+    Overruled(ServedView),
 }
 
 impl FelixGate {
@@ -65,6 +67,7 @@ impl FelixGate {
             (Self::Behind(_) | Self::Unknowable(_), GateEvent::Synced { view, contact, is_held_back }) => {
                 contact >= self.shut_until() && !is_held_back && !self.would_open_host(view)
             }
+            (Self::Behind(_) | Self::Unknowable(_), GateEvent::Overruled(view)) => view.has_endpoint,
             _ => false,
         };
         if opens { Self::Open } else { self }
@@ -102,7 +105,7 @@ impl FelixGate {
 #[test]
 fn a_gate_opens_only_for_a_store_that_is_known_to_be_no_older_and_keeps_the_host_closed() {
     use FelixGate::{Behind, Open, Unknowable, Unserved};
-    use GateEvent::{FelixInSync, Restored, Synced};
+    use GateEvent::{FelixInSync, Overruled, Restored, Synced};
 
     let at = Duration::from_secs;
     let served = ServedView { digest: Digest([1; 32]), changed: at(100), has_endpoint: true };
@@ -123,6 +126,8 @@ fn a_gate_opens_only_for_a_store_that_is_known_to_be_no_older_and_keeps_the_host
         (Behind(served), synced(bare, Some(200)), false),
         (Behind(served), orphaned, false),
         (Behind(served), FelixInSync, false),
+        (Behind(served), Overruled(other), true),
+        (Behind(served), Overruled(bare), false),
         (Behind(bare), synced(ServedView { has_endpoint: false, ..served }, Some(200)), true),
         (Unknowable(at(100)), Restored(served), false),
         (Unknowable(at(100)), synced(served, Some(99)), false),

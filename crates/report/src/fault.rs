@@ -33,6 +33,8 @@ pub enum Fault {
     AddressUncovered,
     /// What reads the kernel's rules is down.
     Unchecked,
+    /// Root has opened a port or everything for a set time, whatever policy says.
+    BreakGlass,
     /// A HostEndpoint expects an address that the host does not have.
     AddressMissing,
     /// A HostEndpoint has no effect, because another one has its interface.

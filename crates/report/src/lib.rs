@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod break_glass;
 mod denials;
 mod fault;
 mod quarantine;
@@ -9,6 +10,7 @@ mod question;
 mod report;
 mod translation;
 
+pub use break_glass::{BreakGlass, BreakGlassEnd, Opening, PortProtocol};
 pub use denials::NewlyDenied;
 pub use fault::{Fault, Faults};
 pub use quarantine::{QuarantineProgress, TunnelNeeds, has_unknown_resolvers};

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::IpAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Faults, NewlyDenied, QuarantineProgress, Translation, TunnelNeeds};
+use crate::{BreakGlass, Faults, NewlyDenied, QuarantineProgress, Translation, TunnelNeeds};
 
 /// The longest [`HostReport::details`]. A gateway ignores longer ones.
 pub const MAX_REPORT_BYTES: usize = 4096;
@@ -62,6 +62,9 @@ pub struct HostReport {
     /// Its last attempt to count its connections failed, or counting is turned off. It then sees no new denial.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub not_counting: bool,
+    /// Those that stand, and those that have lately ended. The oldest is first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub break_glass: Vec<BreakGlass>,
 }
 
 /// The part of a report that a replica counts.
@@ -148,7 +151,13 @@ impl HostReport {
             ]
         });
         let others = [self.uncovered.len(), self.trusts.as_ref().map_or(0, Vec::len), self.newly_denied.0.len()];
-        of_network.chain(others).chain([self.needs.addresses().count()]).max().unwrap_or(0)
+        let targets = self.break_glass.iter().map(|it| it.opening.targets.len());
+        of_network
+            .chain(others)
+            .chain(targets)
+            .chain([self.needs.addresses().count(), self.break_glass.len()])
+            .max()
+            .unwrap_or(0)
     }
 
     /// False for a report of only a version and faults, and for one whose details counted as absent.

@@ -168,6 +168,7 @@ impl<'a> JsonFields<'a> {
                 Decider::EndOfProfiles => fields.text("by", "endOfProfiles"),
                 Decider::Failsafe => fields.text("by", "failsafe"),
                 Decider::Unfiltered => fields.text("by", "unfiltered"),
+                Decider::BreakGlass => fields.text("by", "breakGlass"),
                 Decider::Other(detail) => {
                     fields.text("by", "other");
                     fields.text("detail", detail);

@@ -101,7 +101,9 @@ fn tunnel_of(client: &Client) -> Option<TunnelId> {
 fn receipt(client: &Client, reach: Reach) -> Option<Receipt> {
     let report = client.report.as_ref();
     let firewall = report.and_then(|report| report.firewall);
-    let gravest = report.and_then(|report| report.faults?.iter().next()).map(Fault::name);
+    // A break-glass holds no change up.
+    let gravest =
+        report.and_then(|report| report.faults?.iter().find(|fault| *fault != Fault::BreakGlass)).map(Fault::name);
     let hindrance = gravest.or(firewall.filter(|state| state.unstored).map(|_| "StoredCopyOld"));
     Some(Receipt {
         host: host_of(client)?.to_owned(),

@@ -110,7 +110,10 @@ impl Queries {
             OperatorQuery::Presence => {
                 let listed = self.mailboxes.ask_all(|reply| Mail::List([].into(), reply)).await;
                 json(&PresenceList {
-                    hosts: listed.iter().filter_map(|(connection, _)| connection.presence()).collect(),
+                    hosts: listed
+                        .iter()
+                        .filter_map(|(connection, report)| connection.presence(report.as_deref()))
+                        .collect(),
                 })
             }
             OperatorQuery::Explain => {

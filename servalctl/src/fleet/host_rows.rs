@@ -208,7 +208,7 @@ fn bounded(faults: &[String]) -> Vec<String> {
 
 /// The rows, by host.
 pub fn merge(survey: &Survey, stored: &StoredHosts) -> Vec<HostRow> {
-    let present = Vec::from_iter(current_connections(survey).filter_map(|(_, connection)| connection.presence()));
+    let present = Vec::from_iter(current_connections(survey).filter_map(|(_, connection)| connection.presence(None)));
     let (cloned, unknown) = (serval_listing::cloned(present.iter()), StoredHost::default());
     let row = |(replica, connection): (&str, &ListedStream)| {
         let is_cloned = connection.enrolled().is_some_and(|host| cloned.contains(host));

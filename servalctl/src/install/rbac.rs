@@ -187,6 +187,7 @@ pub fn controller(site: &Site) -> Vec<Object> {
             on(kinds::CONFIG_MAP, &["get", "create", "patch"]),
             &Vec::from_iter((0..inventory::PAGES).map(inventory::page_name)),
         ),
+        only(on(kinds::CONFIG_MAP, &["get", "create", "patch"]), &[names::BREAK_GLASS_EVENTS]),
         // To ask the replicas who is connected, without showing them its own token.
         only(rule(&[""], &["serviceaccounts/token"], &["create"]), &[names::VIEWER]),
     ];
@@ -194,6 +195,8 @@ pub fn controller(site: &Site) -> Vec<Object> {
         // Expired envelopes. They are sealed, so this reads no credential.
         on(kinds::CONFIG_MAP, &["list", "watch", "delete"]),
         on(kinds::SERVICE_ACCOUNT, &["list", "watch"]),
+        // Of break-glasses, and of groups' hosts. A host could flood or forge them, so none has this right.
+        on(kinds::EVENT, &["create"]),
     ];
     let mut grants = vec![
         (None, everywhere),

@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use serval_tests::{
+    events,
     installed::{
         calico::{self, Crds, V1, V3, object},
         stage::{Stage, assert_has, report},
@@ -221,5 +222,12 @@ fn close_open_and_label(cluster: &Cluster) {
         assert_eq!(cluster.brief("web-1"), expected, "{args}");
     }
     cluster.change("label -l role=db team=blue");
+    // No dry run, refusal, second run or change of labels has left one.
+    let world = &cluster.stage.world;
+    assert_eq!(events::of_host(world, "db-1"), ["Closed"]);
+    assert_eq!(events::of_host(world, "web-1"), ["Closed", "Opened", "Closed", "Closed", "Opened"]);
+    let user = world.cluster.kubectl(&["auth", "whoami", "-o=jsonpath={.status.userInfo.username}"]).unwrap();
+    let shown = world.cluster.kubectl(&["get", "events", "-n=serval-hosts"]).unwrap();
+    assert_has(&shown, &format!("Closed db-1 (by {user})"));
     assert_eq!(cluster.stored("node-eth0"), before[5]);
 }

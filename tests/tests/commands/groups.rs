@@ -12,6 +12,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 use serval_tests::{
     cluster::write_kubeconfig,
+    events,
     gateway::Gateway,
     installed::{
         calico::{self, V1, object},
@@ -111,6 +112,9 @@ fn a_group_grants_only_what_is_within_its_bounds() {
     refused(&string, "web-4", "10.0.0.4", "the group web is full");
     assert_eq!(stage.members("web").unwrap().len(), 3);
     assert_eq!(stage.world.get(CLAIMS)["items"], json!([]));
+    assert_eq!(events::of_hosts(&stage.world)[0], "Enrolled web-1 (by its claim on the group web)");
+    let enrollments = ["web-1", "web-2", "web-vetoed"].map(|host| events::of_host(&stage.world, host).len());
+    assert_eq!(enrollments, [1, 2, 0], "web-2 was given a new credential");
     a_string_opens_nothing_else(&stage, &string, &first);
 
     stage.group(&["create", "web", "--cidr=10.0.0.0/24", "--max-hosts=9", "--expires=2020-01-01", "--update"]);
@@ -243,6 +247,7 @@ fn hosts_that_vanish_are_removed_but_an_outage_removes_nobody() {
     let survivors = Some(BTreeSet::from_iter((0..10).map(name)));
     eventually("the ten have lost their identities and endpoints", || stage.members("web") == survivors);
     println!("they were removed {:.0?} after they vanished", vanished.elapsed());
+    assert_eq!(events::of_host(&stage.world, "web-19"), ["Enrolled", "Revoked"]);
     join(&hosts[19], &string, "web-new", "10.0.0.19").unwrap();
     stage.ctl(&["revoke", "web-new", "--delete-endpoint"]);
 

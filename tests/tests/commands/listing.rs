@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use serde_json::{Value, json};
 use serval_tests::{
+    events,
     host::felix,
     installed::{
         calico::{self, V1},
@@ -76,6 +77,8 @@ fn hosts_are_listed_across_replicas() {
     let down = wait_for("the Felix of db-1 is down", || Some(list()[1].take()).filter(misses_felix));
     // On a machine that has no firewall programs, that fault comes first.
     assert_eq!(down["state"], down["faults"][0]);
+    // With no Felix, it is taken back at once, and so begins and ends between two of the controller's surveys.
+    assert_has(&hosts[0].run(&["break-glass", "--port=5432", "--timeout=50ms"]).unwrap_err(), "nothing was opened");
     let output = |args: &[&str], code: i32| {
         let output = stage.servalctl(args).output().unwrap();
         let printed = String::from_utf8(output.stdout).unwrap();
@@ -101,6 +104,8 @@ fn hosts_are_listed_across_replicas() {
     eventually("the controller has recorded the connected hosts", || {
         world.get("/api/v1/namespaces/serval-system/configmaps").to_string().matches(":null").count() == agents.len()
     });
+    let told = ["Enrolled", "A break-glass began on", "A break-glass ended on"];
+    eventually("the controller has told of the break-glass", || events::of_host(world, "db-1") == told);
     assert_eq!(world.requests_at_rest(is_write), [] as [Value; 0]);
 
     // A host has no right to the list, by either way.

@@ -4,6 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 use serval_tests::{
+    events,
     installed::{
         calico::{self, V1, object},
         stage::{ENDPOINTS, Host, Stage, assert_has, report},
@@ -18,6 +19,8 @@ fn a_second_run_says_what_differs_and_changes_only_what_it_is_told() {
     let _link = gateway.typha().serve(&[("/a", "1")]);
     endpoints(&stage);
     revoking(&stage);
+    assert_eq!(events::of_host(&stage.world, "web-1"), ["Enrolled", "Closed", "Revoked"]);
+    assert_eq!(events::of_host(&stage.world, "web-3"), ["Enrolled", "Revoked"]);
     choosing_a_cluster(&stage);
     let host = imaging_again(&stage);
 

@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, thread};
 use serde_json::{Value, json};
 use serval_protocol::message::ClientHello;
 use serval_tests::{
+    events,
     gateway::Gateway,
     host::{Host, felix},
     http,
@@ -82,7 +83,17 @@ fn a_hundred_revocations_open_no_host_and_in_doubt_the_endpoint_stays() {
             assert!(items(&printed["hosts"]).iter().all(|host| host["endpointDeleted"] == true), "{printed}");
         });
     }
+    assert_eq!(events::of_hosts(&stage.world).len(), names.len());
+    many_hosts_share_their_events(&stage);
     doubts(&stage, gateway);
+}
+
+fn many_hosts_share_their_events(stage: &Stage) {
+    let names = Vec::from_iter((0..101).map(|number| format!("web-{number:03}")));
+    names.iter().for_each(|name| stage.world.send("POST", ACCOUNTS, json!({"metadata": {"name": name}})));
+    report(stage, &format!("revoke {}", names.join(" ")));
+    let shared = events::of_hosts(&stage.world).split_off(100);
+    assert!(shared.len() <= 2 && names.iter().all(|name| shared.concat().contains(name)), "{shared:?}");
 }
 
 fn doubts(stage: &Stage, gateway: Gateway) {
@@ -125,7 +136,13 @@ fn doubts(stage: &Stage, gateway: Gateway) {
     let can_i = ["auth", "can-i", "delete", "serviceaccounts", "--as=system:serviceaccount:default:clerk"];
     eventually("the role holds", || stage.world.cluster.kubectl(&can_i).is_ok());
     make_host(stage, "unseen");
-    keeps("unseen", &format!(" --kubeconfig={}", stage.world.kubeconfig("default", "clerk").display()), "forbidden");
+    let as_clerk = format!(" --kubeconfig={}", stage.world.kubeconfig("default", "clerk").display());
+    keeps("unseen", &as_clerk, "forbidden");
+    for name in ["one", "two"] {
+        make_host(stage, name);
+    }
+    let (printed, complaint) = report(stage, &format!("revoke one two{as_clerk}"));
+    assert_eq!((&printed["error"], complaint.matches("leaves no Event").count()), (&Value::Null, 1), "{complaint}");
 
     drop(gateway);
     keeps("unseen", " --timeout=1s", "cannot ask serval-");

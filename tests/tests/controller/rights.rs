@@ -137,6 +137,9 @@ fn host(world: &World) {
         "create serviceaccounts/token another @serval-hosts",
         "create serviceaccounts/token tigera-noncluster-host @kube-system",
         "impersonate serviceaccounts another @serval-hosts",
+        "create events @serval-hosts",
+        "create events.events.k8s.io @serval-hosts",
+        "patch configmaps serval-break-glass @serval-system",
     ];
     check(world, &kubeconfig, &allowed, &denied);
     let mint = |namespace, account| {
@@ -164,6 +167,8 @@ fn gateway(world: &World) {
         "get clusterinformations.crd.projectcalico.org default",
         "list pods",
         "list serviceaccounts @kube-system",
+        "create events @serval-hosts",
+        "create events.events.k8s.io @serval-hosts",
         "patch serviceaccounts serval-beacon @serval-system",
         "get secrets serval-key-pair @calico-system",
         "create serviceaccounts/token tigera-noncluster-host @serval-hosts",
@@ -211,6 +216,9 @@ fn controller(world: &World) {
         "patch serviceaccounts serval-viewer @serval-system",
         "create serviceaccounts/token serval-beacon @serval-system",
         "patch configmaps another @serval-system",
+        "patch events.events.k8s.io a @serval-hosts",
+        "delete events.events.k8s.io a @serval-hosts",
+        "create events.events.k8s.io @kube-system",
         "create pods/proxy a @calico-system",
         "get pods/proxy a @kube-system",
         "create serviceaccounts/token a @serval-hosts",
@@ -221,6 +229,7 @@ fn controller(world: &World) {
         "patch serviceaccounts serval-beacon @serval-system",
         "watch globalnetworkpolicies.crd.projectcalico.org",
         "list networksets.projectcalico.org",
+        "create events.events.k8s.io @serval-hosts",
     ];
     check(world, &world.kubeconfig("serval-system", "serval-controller"), &allowed, &denied);
     let declared = world.get("/api/v1/namespaces?labelSelector=app.kubernetes.io/part-of%3Dserval");

@@ -130,7 +130,9 @@ impl ReadingJudge {
             latest.given.rule_changes == now.rule_changes && latest.given.view.is_some() == now.view.is_some();
         let is_same_store = latest.origin == now.content() || is_alike && changes == Some(0);
         let network = now.facts.network.clone();
-        if is_same_store && (&latest.given.host, &latest.given.facts.failsafes) == (&now.host, &now.facts.failsafes) {
+        let (before, facts) = (&latest.given.facts, &now.facts);
+        let has_same_additions = before.failsafes == facts.failsafes && before.openings == facts.openings;
+        if is_same_store && latest.given.host == now.host && has_same_additions {
             (latest.given.view, latest.given.rule_changes) = (now.view, now.rule_changes);
         } else {
             let from = latest.from.max(since);

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Instant};
 use parking_lot::Mutex;
 use serval_explain::{ClusterPolicy, EndpointExposure};
 use serval_relay::UplinkCommand;
-use serval_report::{Exposure, Fault, FirewallState, HostReport, Network, QuarantineProgress};
+use serval_report::{Exposure, Fault, FirewallState, HostReport, Network, QuarantineProgress, Translation};
 
 use super::{
     exposure::{ExposureHistory, InboundPaths},
@@ -70,6 +70,9 @@ impl HostHealth {
         let problem = settings_problem.lock().clone();
         findings.extend(problem.map(|detail| Finding { fault: Fault::SettingsOutdated, detail }));
         findings.extend(self.scope(&mut report));
+        let standing = report.break_glass.iter().filter(|it| it.is_standing());
+        let opened = |record| format!("a break-glass opens {}", finding::break_glass(record));
+        findings.extend(standing.map(|record| Finding { fault: Fault::BreakGlass, detail: opened(record) }));
         findings.sort_by_key(|finding| finding.fault);
         let opened = self.history.lock().note(exposure, state, Instant::now());
         report.firewall = Some(FirewallState { exposure, opened, unstored: policy.condition().failure.is_some() });
@@ -117,6 +120,11 @@ impl HostHealth {
     /// That of the last look, with nothing left out.
     pub fn report(&self) -> HostReport {
         self.last.lock().clone()
+    }
+
+    /// The host's NAT rules at the last reading of the kernel.
+    pub fn translations(&self) -> Option<Vec<Translation>> {
+        self.kernel.lock().rules().map(|rules| rules.reading.translations.clone())
     }
 
     fn inspect(&self, view: &StoreView, report: &mut HostReport, exposure: &mut Exposure) -> Vec<Finding> {

@@ -7,6 +7,8 @@ use serval_report::{HostReport, MAX_REPORT_BYTES, Network, Translation};
 
 /// Of each list, before the limit on bytes has its say.
 const MAX_LISTED: usize = 32;
+/// Of the break-glasses that have ended, the latest so many always stay.
+const FEWEST_ENDED: usize = 4;
 
 /// What is left out is covered by something wider, so that nobody takes it for absent.
 pub fn fitted(mut report: HostReport) -> HostReport {
@@ -14,13 +16,18 @@ pub fn fitted(mut report: HostReport) -> HostReport {
     for most in [MAX_LISTED, 16, 8, 4, 2, 0] {
         report.uncovered = abridged(&uncovered, most);
         report.newly_denied.abridge(most);
+        let ended = report.break_glass.iter().filter(|it| !it.is_standing()).count();
+        let excess = ended.saturating_sub(most.max(FEWEST_ENDED));
+        report.break_glass.extract_if(.., |it| !it.is_standing()).take(excess).for_each(drop);
         report.network.iter_mut().for_each(|network| shorten(network, most));
         if report.details().len() <= MAX_REPORT_BYTES {
             return report;
         }
     }
-    let diverges = Some("its failsafe ports are too many to report".to_owned());
-    HostReport { failsafes: None, diverges, ..report }
+    report.break_glass.iter_mut().for_each(|it| it.opening.targets.clear());
+    let diverges = Some("its failsafe ports and openings are too many to report".to_owned());
+    let report = HostReport { failsafes: None, diverges, ..report };
+    if report.details().len() <= MAX_REPORT_BYTES { report } else { HostReport { needs: Default::default(), ..report } }
 }
 
 pub fn abridged(items: &[String], most: usize) -> Vec<String> {
@@ -60,6 +67,31 @@ fn covering(mut ranges: Vec<IpNet>, most: usize) -> Vec<IpNet> {
             *range = range.supernet().unwrap_or(*range);
         }
     }
+}
+
+#[test]
+fn the_longest_list_of_break_glasses_fits_and_loses_none_that_stands() {
+    use serval_report::{BreakGlass, BreakGlassEnd, Opening, PortProtocol, TunnelNeeds};
+
+    let (address, user) = (std::net::IpAddr::from([0xffff; 8]), BreakGlass::user(&"\u{1b}".repeat(99)));
+    let record = |number| {
+        let end = (number >= BreakGlass::MAX_STANDING).then(|| BreakGlassEnd::By(user.clone()));
+        let targets = vec![(address, u16::MAX); if end.is_none() { Opening::MAX_TARGETS } else { 0 }];
+        let opening = Opening { port: Some((PortProtocol::Sctp, u16::MAX)), from: Some(address.into()), targets };
+        BreakGlass { id: u32::MAX, opening, by: user.clone(), began: u32::MAX, seconds: 86_400, end }
+    };
+    let report = fitted(HostReport {
+        break_glass: (0..BreakGlass::MAX_LISTED).map(record).collect(),
+        failsafes: Some(["tcp:22".to_owned(), format!("tcp:[{address}]:443,").repeat(24)]),
+        needs: TunnelNeeds { servers: vec![(address, 443).into(); 16], resolvers: vec![address; 8] },
+        endpoint: Some("e".repeat(270)),
+        trusts: Some(vec!["f".repeat(64); 4]),
+        stuck: Some("s".repeat(400)),
+        ..HostReport::default()
+    });
+    let read = HostReport::from_details(report.details().as_bytes());
+    assert_eq!(BreakGlass::openings(&read.break_glass).len(), BreakGlass::MAX_STANDING);
+    assert!(read.break_glass.len() == BreakGlass::MAX_STANDING + FEWEST_ENDED && read.diverges.is_some());
 }
 
 #[test]

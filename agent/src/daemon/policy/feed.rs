@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Instant};
 
 use serval_calico::KeyFormat;
-use serval_explain::Additions;
+use serval_explain::{Additions, HostFacts};
 use serval_netfilter::STAMP_KEY;
 use serval_protocol::{
     Entry,
@@ -106,8 +106,8 @@ impl FelixFeed {
 
     /// Works the agent's own rules out again. Returns the keys that it no longer adds.
     fn add(&mut self, basis: &StoreView) -> Vec<Entry> {
-        let FeedInputs { host, failsafe_inputs, stamp, .. } = &self.wanted;
-        let facts = failsafe_inputs.facts(basis, host);
+        let FeedInputs { host, failsafe_inputs, openings, stamp, .. } = &self.wanted;
+        let facts = HostFacts { openings: openings.clone(), ..failsafe_inputs.facts(basis, host) };
         let (has_endpoint, list) = (basis.has_endpoint(host), basis.quarantines());
         let quarantines = list.edition();
         let additions = (has_endpoint || quarantines.is_some())

@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use serval_explain::{Additions, HostFacts};
 use serval_protocol::{Entry, content::Digest, freshness::Evidence};
 use serval_relay::{FelixGate, GateEvent, Hub, HubEvent, LocalAudience, ServedView};
+use serval_report::Opening;
 use tokio::sync::{Notify, watch};
 use tracing::{info, warn};
 
@@ -49,6 +50,8 @@ pub struct FeedInputs {
     /// The name under which Felix looks for its HostEndpoints.
     pub host: String,
     pub failsafe_inputs: FailsafeInputs,
+    /// Of the break-glasses that stand.
+    pub openings: Vec<Opening>,
     /// It shows in the kernel once Felix has written what came before it.
     pub stamp: String,
     /// Whether Felix has a setting that reads the whole stream.
@@ -245,7 +248,7 @@ impl HostPolicy {
         self.wanted.lock().clone()
     }
 
-    /// Returns whether that is a change. Felix gets this and the next three once the hub has been told to edit.
+    /// Returns whether that is a change. Felix gets this and the next four once the hub has been told to edit.
     pub fn set_failsafe_inputs(&self, failsafe_inputs: FailsafeInputs) -> bool {
         std::mem::replace(&mut self.wanted.lock().failsafe_inputs, failsafe_inputs.clone()) != failsafe_inputs
     }
@@ -253,6 +256,11 @@ impl HostPolicy {
     /// Returns whether that is a change.
     pub fn set_needs_everything(&self, is_so: bool) -> bool {
         std::mem::replace(&mut self.wanted.lock().needs_everything, is_so) != is_so
+    }
+
+    /// Returns whether that is a change.
+    pub fn set_openings(&self, openings: Vec<Opening>) -> bool {
+        std::mem::replace(&mut self.wanted.lock().openings, openings.clone()) != openings
     }
 
     pub fn restamp(&self) {
@@ -270,6 +278,13 @@ impl HostPolicy {
 
     pub fn felix_in_sync(&self) {
         self.progress().tell_gate(|_| GateEvent::FelixInSync);
+    }
+
+    /// Lets Felix have what the agent has, although the firewall may be newer. Returns whether there is a view now.
+    pub fn serve_older_policy(&self) -> bool {
+        warn!("for a break-glass, Felix gets policy that may be older than the firewall");
+        self.progress().tell_gate(GateEvent::Overruled);
+        self.view().is_some()
     }
 
     pub fn gate(&self) -> watch::Receiver<FelixGate> {

@@ -5,6 +5,7 @@
 //!
 //! The policies' keys are in the older format, which every Felix reads.
 
+mod break_glass;
 mod quarantine;
 
 use serde_json::{Value, json};
@@ -17,7 +18,9 @@ use serval_calico::{
 };
 use serval_enrollment::{FLOATING_LABEL_PREFIX, FORWARDING_CLOSED, FORWARDING_LABEL};
 use serval_quarantine::QuarantineList;
+use serval_report::Opening;
 
+pub use self::break_glass::OPENING_MARK;
 use self::quarantine::QuarantineRules;
 use crate::HostFacts;
 
@@ -57,6 +60,8 @@ pub struct Additions {
     has_floating_address: bool,
     /// `None` while no host is quarantined.
     quarantine: Option<QuarantineRules>,
+    /// Of the break-glasses that stand. A quarantined host has none.
+    openings: Vec<Opening>,
 }
 
 /// A key and its value.
@@ -93,9 +98,12 @@ impl Additions {
         let labels = || endpoints.iter().flat_map(|(_, labels)| labels.iter());
         let list = |text: &String| failsafe::split(text).iter().filter_map(|entry| Failsafe::parse(entry)).collect();
         let failsafes: [Vec<_>; 2] = facts.failsafes.as_ref().map(|both| both.each_ref().map(list)).unwrap_or_default();
+        let quarantine = QuarantineRules::new(host, quarantines, &facts.needs, &failsafes[1], is_for("lo"));
+        let is_isolated = quarantine.as_ref().is_some_and(QuarantineRules::is_isolated);
         Self {
             host: host.to_owned(),
-            quarantine: QuarantineRules::new(host, quarantines, &facts.needs, &failsafes[1], is_for("lo")),
+            quarantine,
+            openings: if is_isolated { Vec::new() } else { facts.openings.clone() },
             failsafes,
             covers_everything: is_for("*"),
             filters_loopback: is_for("lo"),
@@ -165,6 +173,12 @@ impl Additions {
                 self.endpoint(UNCOVERED_ENDPOINT, "*", UNCOVERED_LABEL),
             ]);
         }
+        if !self.openings.is_empty() {
+            entries.push(policy(first, "Serval.break-glass", 3.0, "all()", break_glass::own(&self.openings)));
+        }
+        if let Some(rules) = break_glass::forwarded(&self.openings) {
+            entries.push(policy(first, "Serval.break-glass-forwarded", 4.0, "all()", also_forwarded(rules)));
+        }
         entries.into_iter().map(|(key, value)| (key, value.to_string())).collect()
     }
 
@@ -177,7 +191,8 @@ impl Additions {
     /// Whatever is forwarded comes in first, and is judged there. Once any policy applies to forwarded traffic, Felix would
     /// hold a translated packet to the rules for the host's own traffic, unless it has an Allow on its way out.
     fn forwarding(&self) -> Vec<AddedEntry> {
-        if !self.closes_forwarding && self.quarantine.is_none() {
+        let judges_forwarded = self.quarantine.is_some() || break_glass::forwarded(&self.openings).is_some();
+        if !self.closes_forwarding && !judges_forwarded {
             return Vec::new();
         }
         let last = ADDED_TIERS[1];
@@ -191,14 +206,14 @@ impl Additions {
             let closed = format!("{FORWARDING_LABEL} == '{FORWARDING_CLOSED}'");
             entries.push(policy(last, "Serval.forwarded", 2.0, &closed, also_forwarded(both("deny", "allow"))));
         }
-        if self.quarantine.is_some() {
+        if judges_forwarded {
             entries.push(policy(last, "Serval.still-forwarded", 3.0, "all()", also_forwarded(both("allow", "allow"))));
         }
         entries
     }
 
-    /// The value that a doNotTrack or preDNAT policy must have to leave the essentials, the quarantines and the added
-    /// endpoints alone. Those run before any tier of ordinary policies. `None` for any other key.
+    /// The value that a doNotTrack or preDNAT policy must have to leave the essentials, the quarantines, the openings and
+    /// the added endpoints alone. Those run before any tier of ordinary policies. `None` for any other key.
     pub fn sparing(&self, key: &[u8], value: &[u8]) -> Option<String> {
         if !key.starts_with(key::POLICY_PREFIX.as_bytes()) || !matches!(Key::parse(key), Key::Policy(_)) {
             return None;
@@ -212,7 +227,8 @@ impl Additions {
         let answered = self.failsafes[direction.opposite() as usize].iter().filter(|_| with_replies);
         let replies = answered.map(|failsafe| failsafe_rule(failsafe, "next-tier", direction, true));
         let refused = self.quarantine.iter().flat_map(|quarantine| quarantine.refusals(direction, "next-tier"));
-        self.essentials(direction, "next-tier").into_iter().chain(replies).chain(refused).collect()
+        let opened = break_glass::spared(&self.openings, direction);
+        self.essentials(direction, "next-tier").into_iter().chain(replies).chain(refused).chain(opened).collect()
     }
 
     fn essentials(&self, direction: Direction, action: &str) -> Vec<Value> {

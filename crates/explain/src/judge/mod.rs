@@ -30,13 +30,17 @@ const MAX_DECIDERS: usize = 3;
 pub struct FlowJudge {
     /// The error says why nothing can be known.
     firewalls: Result<HostFirewalls, String>,
+    /// The same without any break-glass, if one stands.
+    unbroken: Option<HostFirewalls>,
     divergence: Option<String>,
 }
 
 impl FlowJudge {
     /// With `staged`, the staged policies are taken to be enforced, and the policies in it to be deleted.
     pub fn new(cluster: &ClusterPolicy<'_>, host: &str, facts: &HostFacts, staged: Option<&[PolicyName]>) -> Self {
-        Self { firewalls: HostFirewalls::new(cluster, host, facts, staged), divergence: facts.divergence() }
+        let read = |facts: &HostFacts| HostFirewalls::new(cluster, host, facts, staged);
+        let unbroken = (!facts.openings.is_empty()).then(|| read(&HostFacts { openings: Vec::new(), ..facts.clone() }));
+        Self { firewalls: read(facts), unbroken: unbroken.and_then(Result::ok), divergence: facts.divergence() }
     }
 
     /// Why every decision is unknown, and no rule is listed.
@@ -45,7 +49,7 @@ impl FlowJudge {
     }
 
     /// The outcome holds for every connection that the flow may stand for, or else it is unknown. What the kernel did
-    /// has no part in it.
+    /// has no part in it. A break-glass is named only for what policy may not allow.
     pub fn decide(&self, key: &FlowKey) -> Decision {
         self.decide_from(key, ANY_PORT)
     }
@@ -55,6 +59,16 @@ impl FlowJudge {
             (Ok(firewalls), None) => firewalls,
             (Err(cause), _) | (_, Some(cause)) => return decider::unknown(cause),
         };
+        let decide_by = |firewalls| Self::decide_by(firewalls, key, source_ports.clone());
+        let decision = decide_by(firewalls);
+        match self.unbroken.as_ref().filter(|_| decision.outcome == PolicyOutcome::Allowed).map(decide_by) {
+            Some(by_policy) if by_policy.outcome == PolicyOutcome::Allowed => by_policy,
+            Some(_) => Decision { decider: Decider::BreakGlass, ..decision },
+            None => decision,
+        }
+    }
+
+    fn decide_by(firewalls: &HostFirewalls, key: &FlowKey, source_ports: RangeInclusive<u16>) -> Decision {
         let mut ends = firewalls.ends(key);
         ends.source_ports = source_ports;
         let (mut outcome, mut deciders) = (PolicyOutcome::Unknown, Vec::new());

@@ -102,6 +102,34 @@ const END: &str = "denied: end of tier default";
 const OPEN: &str = "allowed: profile open, rule 1";
 
 #[test]
+fn a_break_glass_is_named_only_where_policy_would_not_allow() {
+    let mut store = Store::new("*")
+        .policy("early", json!({"pre_dnat": true, "apply_on_forward": true, "inbound_rules": [tcp("deny", 8080)]}))
+        .policy("db", json!({"apply_on_forward": true, "inbound_rules": [from_web(5432)], "outbound_rules": []}));
+    let openings = json!([
+        {"port": ["tcp", 5432], "from": "192.0.2.0/24"},
+        {"port": ["tcp", 8080], "targets": [["172.17.0.2", 80]]},
+        {"from": "198.51.100.0/24"},
+    ]);
+    store.facts.openings = serde_json::from_value(openings).unwrap();
+    store.check(
+        None,
+        &[
+            ("in tcp 192.0.2.9 192.0.2.1 5432", "allowed: db, rule 1"),
+            ("in tcp 192.0.2.8 192.0.2.1 5432", "allowed: break-glass"),
+            ("in udp 192.0.2.8 192.0.2.1 5432", END),
+            ("in tcp 203.0.113.1 192.0.2.1 5432", END),
+            ("in udp 198.51.100.1 192.0.2.1 53", "allowed: break-glass"),
+            ("out udp 198.51.100.7 203.0.113.1 53", END),
+            ("forward tcp 203.0.113.1 192.0.2.1 8080 172.17.0.2:80", "allowed: break-glass"),
+            ("forward tcp 203.0.113.1 192.0.2.1 8081 172.17.0.3:80", END),
+            ("forward tcp 192.0.2.8 203.0.113.1 5432", END),
+            ("in tcp 203.0.113.1 192.0.2.1 80", END),
+        ],
+    );
+}
+
+#[test]
 fn the_step_with_the_last_word_is_named() {
     let ping = json!({"protocol": "icmp", "icmp_type": 8, "icmp_code": 0});
     let rules = [tcp("log", 80), from_web(5432), tcp("deny", 80), tcp("next-tier", 81), ping];

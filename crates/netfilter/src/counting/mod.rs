@@ -18,6 +18,7 @@ use std::{
     time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
+pub use host::owners::user_name;
 use host::{
     listeners::HostListeners,
     open::{OpenCensus, OpenConnections},

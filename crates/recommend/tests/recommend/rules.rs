@@ -38,6 +38,15 @@ fn ordinary() -> Fleet {
 }
 
 #[test]
+fn what_only_a_break_glass_allowed_earns_no_rule() {
+    let mut fleet = three();
+    fleet.see(tcp("10.9.0.7", DB, 5432, 3));
+    fleet.see(decided(tcp("10.9.0.8", DB, 9000, 3), Decider::BreakGlass));
+    assert_eq!(fleet.rules("db"), ["in TCP 10.9.0.7/32 > 5432"]);
+    assert!(fleet.yaml().contains("allowed only by a break-glass"));
+}
+
+#[test]
 fn a_dhcp_relay_may_reach_its_server() {
     let mut fleet = three();
     fleet.see(udp(tcp(DB, "10.9.0.67", 67, 9)));

@@ -1,5 +1,6 @@
 //! A closed host is closed all over, nothing but a policy opens it, and what is said of it is measured.
 
+mod break_glass;
 mod chaos;
 mod essentials;
 mod lab;

@@ -137,7 +137,9 @@ fn deciding_policy(Decision { outcome, decider }: &Decision) -> Option<String> {
         Decider::Rule(place) => (&*place.tier, with_tier(&place.tier, &place.policy), place.rule),
         Decider::EndOfTier { tier, policy } => (&**tier, with_tier(tier, policy), 0),
         Decider::Profile { name, rule } => (PROFILES, format!("{PROFILES}.{name}"), *rule),
-        Decider::EndOfProfiles | Decider::Failsafe | Decider::Unfiltered | Decider::Other(_) => return None,
+        Decider::EndOfProfiles | Decider::Failsafe | Decider::Unfiltered | Decider::Other(_) | Decider::BreakGlass => {
+            return None;
+        }
     };
     Some(format!("0|{tier}|{policy}|{}|{}", action(*outcome == PolicyOutcome::Allowed), i64::from(rule) - 1))
 }
@@ -152,6 +154,7 @@ fn own_fields(Flow { key, tally, owner, decision, .. }: &Flow) -> Map<String, Va
         Some(Decider::EndOfProfiles) => "end_of_profiles",
         Some(Decider::Failsafe) => "failsafe",
         Some(Decider::Unfiltered) => "unfiltered",
+        Some(Decider::BreakGlass) => "break_glass",
         Some(Decider::Other(_)) | None => "unknown",
     };
     let [source_net, dest_net] = ends(key).map(|end| single(end).is_none().then(|| end.to_string()));

@@ -51,7 +51,7 @@ fn units(root: &Path) -> HashMap<u64, Arc<str>> {
 }
 
 /// Only local users have a name, since asking a directory service could block.
-fn user_name(user: u32) -> String {
+pub fn user_name(user: u32) -> String {
     let number = user.to_string();
     let users = fs::read("/etc/passwd").unwrap_or_default();
     let users = String::from_utf8_lossy(&users);

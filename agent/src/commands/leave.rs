@@ -1,7 +1,5 @@
 //! `serval-agent leave`. The rules go first and the files last, so a run that was cut short can be repeated.
 
-mod rules;
-
 use std::{
     fs,
     io::{self, ErrorKind},
@@ -11,7 +9,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use serval_cli::printable;
 
-use super::output::Output;
+use super::{felix_rules, output::Output};
 use crate::{
     config::HostProfile,
     files::{self, KubeconfigFile, StateDir, StateFile},
@@ -32,7 +30,7 @@ pub async fn run(host: HostSettings, out: &mut Output) -> Result<()> {
         return Ok(());
     }
     stop_services(&state, out).await?;
-    if rules::remove().await.context("cannot remove Felix's rules")? {
+    if felix_rules::remove().await.context("cannot remove Felix's rules")? {
         out.say("Removed Felix's rules and sets. No Calico policy protects this host now.");
     }
     saved_firewall::remove_felixs_lines(|file, copy| {

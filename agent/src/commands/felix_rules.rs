@@ -1,6 +1,8 @@
-//! Takes Felix's rules and sets out of the kernel.
+//! Takes Felix's rules and sets out of the kernel, or only the rules of a break-glass.
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use serval_explain::OPENING_MARK;
+use serval_netfilter::{FelixRules, FirewallBackend};
 use tokio::time::error::Elapsed;
 
 use crate::machine::{
@@ -29,6 +31,60 @@ pub async fn remove() -> Result<bool> {
         bail!("some are in {}, and this host lacks the programs that remove them", left.backend.name());
     }
     Ok(found)
+}
+
+/// `serval-agent shut-openings`. Only a Felix that runs can end a break-glass on time, so none stays in the kernel
+/// without one. The next Felix writes those that still stand.
+pub async fn remove_openings() -> Result<()> {
+    let mut outcome = Ok(());
+    for rules in firewall::read().await?.felix {
+        outcome = outcome.and(remove_openings_from(&rules).await);
+    }
+    outcome.context("cannot take the rules of a break-glass out of the kernel")
+}
+
+async fn remove_openings_from(FelixRules { backend, ipv6, .. }: &FelixRules) -> Result<()> {
+    let family = if *ipv6 { "ip6" } else { "ip" };
+    let (program, arguments, script) = if *backend == FirewallBackend::Native {
+        let listed = program::run("nft", &["--handle", "list", "table", family, "calico"], "").await?;
+        ("nft".to_owned(), &["--file", "-"][..], nft_openings(family, &listed))
+    } else {
+        let named = backend.name().replacen("ip", family, 1);
+        // A system with one back end may have only the plain name.
+        let tables = if program::find(&named).is_some() { named } else { format!("{family}tables") };
+        let saved = program::run(&format!("{tables}-save"), &[], "").await?;
+        (format!("{tables}-restore"), &["--noflush", "--wait"][..], iptables_openings(&saved))
+    };
+    if !script.is_empty() {
+        program::run(&program, arguments, &script).await?;
+    }
+    Ok(())
+}
+
+/// The input for `iptables-restore --noflush` that deletes them from what `iptables-save` printed.
+fn iptables_openings(saved: &str) -> String {
+    let of_table = |table: &str| {
+        let name = table.lines().find(|line| line.starts_with('*'))?;
+        let rules =
+            table.lines().filter_map(|line| line.strip_prefix("-A ")).filter(|rule| rule.contains(OPENING_MARK));
+        let steps = String::from_iter(rules.map(|rule| format!("-D {rule}\n")));
+        (!steps.is_empty()).then(|| format!("{name}\n{steps}COMMIT\n"))
+    };
+    saved.split_inclusive("\nCOMMIT\n").filter_map(of_table).collect()
+}
+
+/// The input for `nft` that deletes them from a table that it has listed with handles.
+fn nft_openings(family: &str, listed: &str) -> String {
+    let (mut chain, mut script) = ("", String::new());
+    for line in listed.lines().map(str::trim) {
+        if let Some(rest) = line.strip_prefix("chain ") {
+            chain = rest.split(' ').next().unwrap_or_default();
+        } else if let Some((_, handle)) = line.rsplit_once("# handle ").filter(|(rule, _)| rule.contains(OPENING_MARK))
+        {
+            script += &format!("delete rule {family} calico {chain} handle {handle}\n");
+        }
+    }
+    script
 }
 
 async fn remove_from_nftables() -> Result<bool> {
