@@ -27,7 +27,7 @@ const NODE: &str = "192.0.2.50";
 
 /// The rules without their counters, the agent's stamp and the hashes that depend on it, and their sets' members.
 fn firewall(metal: &Metal) -> String {
-    metal.sh("{ iptables-legacy-save; iptables-nft-save; } | grep '^-A' | sed -E 's/(cali:|serval-stamp=)[^\" ]*//g'")
+    metal.sh("{ iptables-legacy-save; iptables-nft-save; } | grep '^-A' | sed -E '/serval-stamp/s/! --sports [0-9,]*//; s/(cali:|serval-stamp=)[^\" ]*//g'")
         + &metal.sh(SETS_IN_USE)
 }
 

@@ -144,8 +144,14 @@ impl Additions {
         let first = ADDED_TIERS[0];
         let mut outbound = self.essentials(Direction::Egress, "allow");
         if let Some((name, value)) = stamp {
+            // In its nftables mode, Felix rewrites no rule for a comment alone. So the stamp also picks two ports for the
+            // rule to leave out, which it does not match anyway.
+            let hash = value.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
             // These two are DHCP's, one for each version of IP.
-            outbound[..2].iter_mut().for_each(|rule| rule["metadata"] = json!({"annotations": {name: value}}));
+            for rule in &mut outbound[..2] {
+                rule["metadata"] = json!({"annotations": {name: value}});
+                rule["!src_ports"] = json!([0x8000 + hash % 0x4000, 0xc000 + hash / 0x4000 % 0x4000]);
+            }
         }
         let essentials =
             json!({"inbound_rules": self.essentials(Direction::Ingress, "allow"), "outbound_rules": outbound});

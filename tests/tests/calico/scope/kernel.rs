@@ -9,7 +9,7 @@ use crate::world::Host;
 /// Left to itself, iptables-save lists the tables in the order in which they were first used.
 const RULES_AND_ROUTES: &str = "for table in raw mangle nat filter; do
         for tool in iptables-legacy iptables-nft ip6tables-legacy ip6tables-nft; do $tool-save -t $table; done
-    done | sed '/^#/d; s/ \\[[0-9:]*\\]$//' | sed -E 's/(cali:|serval-stamp=)[^\" ]*//g'
+    done | sed '/^#/d; s/ \\[[0-9:]*\\]$//' | sed -E '/serval-stamp/s/! --sports [0-9,]*//; s/(cali:|serval-stamp=)[^\" ]*//g'
     ip route show table all | grep -v 'dev eth\\|dev lo' | sort";
 const MEMBERS: &str = "ipset save | sed -n '/this-host/d; /^add/p' | sort";
 
