@@ -18,7 +18,11 @@ pub fn parse<S: clap::Parser>() -> Result<S, String> {
     let text = error.render().to_string();
     let cause = text.split("\nUsage:").next().unwrap_or(&text);
     let cause = cause.split("\nFor more information").next().unwrap_or(cause);
-    Err(name_variables(cause.trim_start_matches("error: "), &S::command()))
+    // Two subcommands can have a flag of one name, each with a variable of its own.
+    let root = S::command();
+    let given =
+        std::env::args_os().skip(1).fold(&root, |command, word| command.find_subcommand(word).unwrap_or(command));
+    Err(name_variables(cause.trim_start_matches("error: "), [given, &root]))
 }
 
 /// A variable that is nearly one of ours is a typo. Others may be meant for another program or a later version.
@@ -54,10 +58,10 @@ fn ignore_empty_variables(command: Command) -> Command {
 }
 
 /// Adds the variable of each flag that `cause` mentions: in a pod, that is what the user set.
-fn name_variables(cause: &str, command: &Command) -> String {
+fn name_variables(cause: &str, commands: [&Command; 2]) -> String {
     let mut variables: Vec<&str> = cause
         .split(|c: char| !(c.is_ascii_alphanumeric() || c == '-'))
-        .filter_map(|word| variable_of(word.strip_prefix("--")?, command))
+        .filter_map(|word| commands.iter().find_map(|command| variable_of(word.strip_prefix("--")?, command)))
         .collect();
     variables.dedup();
     if variables.is_empty() { cause.to_owned() } else { format!("{cause} ({})", variables.join(", ")) }

@@ -151,6 +151,7 @@ fn it_works_wherever_a_host_keeps_its_rules_and_says_why_where_it_cannot() {
     };
     refused(&mut lab, "--port=1,2,3 --from=10.0.0.1,10.0.0.2,10.0.0.3", "at most 8 openings");
     refused(&mut lab, "--port=7001 --for=25h", "24h");
+    refused(&mut lab, "--port=0", "(SERVAL_BREAK_GLASS_PORT)");
 
     // An agent that died before it stored a change, and has no gateway to ask.
     let copy = lab.metal.host.path("state/policy");
