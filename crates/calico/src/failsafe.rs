@@ -32,7 +32,7 @@ pub fn entry(protocol: &str, network: &str, port: u16) -> String {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Failsafe {
     /// TCP or UDP.
     pub protocol: Protocol,

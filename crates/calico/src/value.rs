@@ -199,15 +199,40 @@ fn distinct_addresses<'v>(texts: impl IntoIterator<Item = &'v Value>) -> Vec<IpA
     addresses
 }
 
-/// Whether a Service takes the traffic for this address and port.
-pub fn service_takes(value: &[u8], address: &str, port: Option<u16>, is_a_node: bool) -> bool {
-    let service = object::<Value>(value).unwrap_or_default();
-    let each = |path| service.pointer(path).and_then(Value::as_array).into_iter().flatten();
-    let has_port = |field| port.is_some_and(|port| each("/spec/ports").any(|it| it[field] == port));
-    let mut outer = each("/spec/externalIPs").chain(each("/status/loadBalancer/ingress").map(|it| &it["ip"]));
-    each("/spec/clusterIPs").any(|it| *it == address)
-        || has_port("port") && outer.any(|it| *it == address)
-        || is_a_node && has_port("nodePort")
+/// Where a Service takes traffic.
+#[derive(Debug)]
+pub struct ServiceFronts {
+    /// It takes everything that goes to these.
+    pub cluster_addresses: Vec<IpAddr>,
+    /// Its external addresses and those of its load balancers, at which it takes `ports`.
+    pub outer_addresses: Vec<IpAddr>,
+    pub ports: Vec<u16>,
+    /// It takes these at each Node.
+    pub node_ports: Vec<u16>,
+}
+
+impl ServiceFronts {
+    /// What is unreadable is left out.
+    pub fn read(value: &[u8]) -> Self {
+        let service = object::<Value>(value).unwrap_or_default();
+        let each = |path| service.pointer(path).and_then(Value::as_array).into_iter().flatten();
+        let ports = |field| each("/spec/ports").filter_map(|port| u16::deserialize(&port[field]).ok()).collect();
+        let balanced = each("/status/loadBalancer/ingress").map(|it| &it["ip"]);
+        let address = |text: &Value| text.as_str()?.parse().ok();
+        Self {
+            cluster_addresses: each("/spec/clusterIPs").filter_map(address).collect(),
+            outer_addresses: each("/spec/externalIPs").chain(balanced).filter_map(address).collect(),
+            ports: ports("port"),
+            node_ports: ports("nodePort"),
+        }
+    }
+
+    pub fn takes(&self, address: IpAddr, port: Option<u16>, is_a_node: bool) -> bool {
+        let has_port = |ports: &[u16]| port.is_some_and(|port| ports.contains(&port));
+        self.cluster_addresses.contains(&address)
+            || has_port(&self.ports) && self.outer_addresses.contains(&address)
+            || is_a_node && has_port(&self.node_ports)
+    }
 }
 
 /// Whether a HostEndpoint has only fields that refer to no other key, besides those in [`EndpointOutline`].

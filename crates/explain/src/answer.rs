@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 #[error("{0}")]
 pub struct Unanswerable(pub(crate) String);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "camelCase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Verdict {
@@ -141,6 +141,9 @@ pub struct FirewallStep {
     pub reply: bool,
     pub tier: Option<String>,
     pub policy: Option<String>,
+    /// Such as `GlobalNetworkPolicy`, without `Staged`.
+    #[serde(rename = "policyKind")]
+    pub policy_kind: Option<String>,
     pub profile: Option<String>,
     /// The rule's place in its list, counted from 1.
     pub rule: Option<usize>,

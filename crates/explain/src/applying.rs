@@ -7,9 +7,9 @@ use serval_calico::{Direction, PolicyName};
 
 use crate::{
     ClusterPolicy, HostFacts, PolicyStage, Unanswerable,
-    host::added_endpoints,
     peer::suggest,
     policy::{ApplyingPolicy, selector_of},
+    reader::PolicyReader,
 };
 
 /// What applies to one HostEndpoint.
@@ -71,8 +71,9 @@ impl ClusterPolicy<'_> {
         host: &str,
         facts: Option<&HostFacts>,
     ) -> Result<Vec<EndpointPolicies>, Unanswerable> {
-        let additions = self.additions(host, facts);
-        let endpoints = [self.endpoints_of(host)?, added_endpoints(host, additions.as_ref())?].concat();
+        let reader = PolicyReader::new(self, None);
+        let added = reader.added(self.additions(host, facts).as_ref())?;
+        let endpoints = [self.endpoints_of(host)?, added.endpoints.clone()].concat();
         if endpoints.is_empty() {
             let hint = suggest(host, self.host_endpoints.keys().map(ToString::to_string));
             return Err(Unanswerable(format!(
@@ -81,7 +82,8 @@ impl ClusterPolicy<'_> {
         }
         let mut all = Vec::new();
         for endpoint in endpoints {
-            let policies = self.policies_with(&endpoint, additions.as_ref())?.iter().map(AppliedPolicy::of).collect();
+            let policies = reader.policies_with(&endpoint, &added)?;
+            let policies = policies.iter().map(|policy| AppliedPolicy::of(&policy.applying)).collect();
             let (interface, profiles) = (endpoint.interface, endpoint.profiles);
             all.push(EndpointPolicies { endpoint: endpoint.name, interface, policies, profiles });
         }

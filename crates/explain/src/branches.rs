@@ -1,6 +1,6 @@
 //! Tries both answers to each question that cannot be answered, one combination at a time.
 
-use crate::packet::Doubt;
+use crate::matching::Doubt;
 
 /// The answers that one pass through a firewall assumes. A pass must ask the same until it gets a different answer.
 #[derive(Default)]

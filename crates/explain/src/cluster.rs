@@ -9,7 +9,7 @@ use std::{
 use serval_calico::{
     Key, Labels,
     key::PolicyKey,
-    value::{self, EndpointSlice, IpPool, NodeValue, Tier},
+    value::{self, EndpointSlice, IpPool, NodeValue, ServiceFronts, Tier},
 };
 use serval_quarantine::{QUARANTINE_KEY, QuarantineList};
 
@@ -29,7 +29,7 @@ pub struct ClusterPolicy<'a> {
     pub(crate) profile_rules: HashMap<Cow<'a, str>, &'a [u8]>,
     profile_labels: HashMap<Cow<'a, str>, &'a [u8]>,
     slices: Vec<&'a [u8]>,
-    services: Vec<Pair<'a>>,
+    pub(crate) services: Vec<Pair<'a>>,
     pub(crate) nodes: HashMap<Cow<'a, str>, &'a [u8]>,
     tiers: HashMap<Cow<'a, str>, &'a [u8]>,
     pools: Vec<&'a [u8]>,
@@ -121,11 +121,10 @@ impl<'a> ClusterPolicy<'a> {
 
     /// The Service that takes traffic for this address and port, as `namespace/name`.
     pub(crate) fn service_at(&self, address: IpAddr, port: Option<u16>, is_a_node: bool) -> Option<&'a str> {
-        let address = address.to_string();
-        let takes_it = |(_, value): &Pair<'_>| value::service_takes(value, &address, port, is_a_node);
+        let takes_it = |(_, value): &Pair<'_>| ServiceFronts::read(value).takes(address, port, is_a_node);
         let services = || self.services.iter().copied();
         let with_node_ports = mentioning(services().filter(|_| is_a_node), "nodePort".into());
-        mentioning(services(), address.clone()).chain(with_node_ports).find(takes_it).map(|(name, _)| name)
+        mentioning(services(), address.to_string()).chain(with_node_ports).find(takes_it).map(|(name, _)| name)
     }
 
     /// Those with a HostEndpoint that lists no address. A Node's addresses are known all the same.

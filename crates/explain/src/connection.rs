@@ -6,21 +6,20 @@ use ipnet::IpNet;
 use serval_calico::{Direction, Protocol};
 
 use crate::{
-    ClusterPolicy, ConnectionArgs, Explanation, PolicyStage, Question, SideExplanation, Unanswerable, Verdict,
+    ClusterPolicy, ConnectionArgs, Explanation, Question, SideExplanation, Unanswerable, Verdict,
     endpoint::{LabelledEndpoint, Unreadable},
-    firewall::Firewall,
     networks::everywhere,
     packet::{EPHEMERAL_PORTS, Packet, PacketEnd},
     peer::{PeerRole, ResolvedPeer, listed},
+    pod::{TUNNEL_PACKETS, TUNNELS},
+    reader::PolicyReader,
     walk::PacketPath,
 };
-
-const IPIP: Protocol = Protocol(4);
-const VXLAN_PORT: u16 = 4789;
 
 /// A question whose peers are known.
 pub(crate) struct ResolvedQuestion<'i> {
     pub(crate) cluster: &'i ClusterPolicy<'i>,
+    pub(crate) reader: &'i PolicyReader<'i>,
     pub(crate) question: &'i Question,
     from: ResolvedPeer,
     to: ResolvedPeer,
@@ -31,8 +30,15 @@ pub(crate) struct ResolvedQuestion<'i> {
 
 impl ClusterPolicy<'_> {
     pub fn explain(&self, question: &Question) -> Result<Explanation, Unanswerable> {
-        let connection = &question.connection;
-        let (from, to) = (self.peer(&connection.from, question)?, self.peer(&connection.to, question)?);
+        PolicyReader::new(self, question.staging()).explain(question)
+    }
+}
+
+impl PolicyReader<'_> {
+    /// Whether staged policies count is up to the reader, and not to the question.
+    pub(crate) fn explain(&self, question: &Question) -> Result<Explanation, Unanswerable> {
+        let (cluster, connection) = (self.cluster, &question.connection);
+        let (from, to) = (cluster.peer(&connection.from, question)?, cluster.peer(&connection.to, question)?);
         if let Some(own) = question.own_host.as_deref().filter(|own| ![from.host(), to.host()].contains(&Some(own))) {
             return Err(Unanswerable(format!("a host answers only for itself, so --from or --to must be {own}")));
         }
@@ -48,7 +54,7 @@ impl ClusterPolicy<'_> {
         let (sources, destinations) =
             (from.candidates(&connection.from, is_ipv6)?, to.candidates(&connection.to, is_ipv6)?);
 
-        let inquiry = ResolvedQuestion { cluster: self, question, from, to, is_ipv6, protocol, icmp };
+        let inquiry = ResolvedQuestion { cluster, reader: self, question, from, to, is_ipv6, protocol, icmp };
         let pairs =
             sources.iter().flat_map(|source| destinations.iter().map(move |destination| (*source, *destination)));
         let mut answers = pairs.map(|(source, destination)| inquiry.between(source, destination)).collect::<Vec<_>>();
@@ -160,11 +166,9 @@ impl ResolvedQuestion<'_> {
     fn masquerade(&self, source: Option<IpAddr>, destination: Option<IpAddr>) -> Result<Option<IpAddr>, String> {
         let Some((pod, source)) = self.from.pod().zip(source) else { return Ok(None) };
         let pools = self.cluster.pools();
-        let spares_nodes =
-            self.cluster.setting(&pod.host, "NATOutgoingExclusions").as_deref() == Some("IPPoolsAndHostIPs");
         if !pools.iter().any(|pool| pool.masquerade && pool.cidr.contains(&source))
             || destination.is_some_and(|address| pools.iter().any(|pool| pool.cidr.contains(&address)))
-            || self.is_for_a_node() && spares_nodes
+            || self.is_for_a_node() && self.cluster.spares_nodes(&pod.host)
             || self.to.host() == Some(&pod.host)
         {
             return Ok(None);
@@ -172,9 +176,7 @@ impl ResolvedQuestion<'_> {
         if destination.is_none() && pools.iter().any(|pool| pool.disabled) {
             return Err("whether the pod is masqueraded depends on the receiver's address".to_owned());
         }
-        let chosen = self.cluster.setting(&pod.host, "NATOutgoingAddress").and_then(|text| text.parse().ok());
-        let mut addresses = chosen.into_iter().chain(self.cluster.node_addresses(&pod.host).into_iter().flatten());
-        match addresses.find(|address| address.is_ipv6() == self.is_ipv6) {
+        match self.cluster.masquerade_address(&pod.host, self.is_ipv6) {
             Some(address) => Ok(Some(address)),
             None => {
                 Err(format!("the pod's traffic is masqueraded, and the address of its node {} is not known", pod.host))
@@ -232,27 +234,19 @@ impl ResolvedQuestion<'_> {
         direction: Direction,
         packet: &Packet<'_>,
     ) -> Result<SideExplanation, Unreadable> {
-        let mut policies = self.cluster.policies_of(pod)?;
-        policies.retain(|policy| policy.stage() == PolicyStage::Normal);
-        let staging = self.question.staging();
-        let firewall = Firewall::new(self.cluster, pod, policies, None, staging);
-        let mut side = firewall.explain(direction, packet, PacketPath::Direct);
+        let mut side = self.reader.firewall_of_pod(pod)?.explain(direction, packet, PacketPath::Direct);
         let node = &pod.host;
         if other.host() == Some(node) {
             side.doubt(format!("the pod runs on {node}, and that node's own settings decide such traffic"), false);
         }
-        for endpoint in self.cluster.endpoints_of(node)? {
-            let policies = self.cluster.policies_of(&endpoint)?;
-            if let Some(policy) =
-                policies.iter().find(|it| it.value.apply_on_forward && self.cluster.is_in_force(it, staging))
-            {
-                let detail = format!("the policy {} also applies to what the node {node} forwards", policy.name);
-                side.doubt(detail, policy.stage() == PolicyStage::Normal);
-            }
+        for (policy, can_only_drop) in self.reader.forward_policies_of(node)? {
+            side.doubt(format!("the policy {policy} also applies to what the node {node} forwards"), can_only_drop);
         }
-        let is_vxlan = self.protocol == Protocol::UDP && self.question.connection.port == Some(VXLAN_PORT);
-        if direction == Direction::Egress && (is_vxlan || self.protocol == IPIP) {
-            side.doubt("a node drops its pods' own tunnel packets, unless its settings allow them", true);
+        let is_it = |&(protocol, port): &(Protocol, Option<u16>)| {
+            self.protocol == protocol && (port.is_none() || port == self.question.connection.port)
+        };
+        if direction == Direction::Egress && TUNNELS.iter().any(is_it) {
+            side.doubt(TUNNEL_PACKETS, true);
         }
         Ok(side)
     }

@@ -73,6 +73,23 @@ impl DirectoryBuilder {
     }
 }
 
+impl ClusterPolicy<'_> {
+    /// `labels` are those of each of its HostEndpoints.
+    pub(crate) fn kind_of_host(&self, name: &str, labels: &[&Labels]) -> PeerKind {
+        let has = |(label, value)| labels.iter().any(|labels| labels.get(label) == Some(value));
+        // A scope may have a Node's HostEndpoint without the Node.
+        let is_node = self.nodes.contains_key(name) || has(AUTOMATIC_ENDPOINT_LABEL);
+        if is_node && !has(NON_CLUSTER_HOST_LABEL) { PeerKind::Node } else { PeerKind::Host }
+    }
+}
+
+/// Those that several endpoints all have.
+pub(crate) fn shared_labels(all: &[&Labels]) -> BTreeMap<String, String> {
+    let mut labels = all.first().map(|first| as_map(first)).unwrap_or_default();
+    labels.retain(|name, value| all.iter().all(|other| other.get(name) == Some(value.as_str())));
+    labels
+}
+
 fn as_map(labels: &Labels) -> BTreeMap<String, String> {
     labels.iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
 }
@@ -88,10 +105,7 @@ impl PeerDirectory {
         for (name, pairs) in &cluster.host_endpoints {
             let sorted = BTreeMap::from_iter(pairs.iter().copied());
             let endpoints = Vec::from_iter(sorted.into_values().filter_map(object::<EndpointValue<Labels>>));
-            let has = |(label, value)| endpoints.iter().any(|endpoint| endpoint.labels.get(label) == Some(value));
-            // A scope may have a Node's HostEndpoint without the Node.
-            let is_node = cluster.nodes.contains_key(name) || has(AUTOMATIC_ENDPOINT_LABEL);
-            let kind = if is_node && !has(NON_CLUSTER_HOST_LABEL) { PeerKind::Node } else { PeerKind::Host };
+            let kind = cluster.kind_of_host(name, &Vec::from_iter(endpoints.iter().map(|endpoint| &endpoint.labels)));
             let addresses = BTreeSet::from_iter(endpoints.iter().flat_map(EndpointValue::addresses).copied());
             let labels = Vec::from_iter(endpoints.into_iter().map(|it| builder.add_endpoint(kind, name, it)));
             if kind == PeerKind::Host && !labels.is_empty() {
@@ -143,8 +157,7 @@ impl PeerDirectory {
 
 impl ListedHost {
     fn described(&self) -> FleetHost {
-        let mut labels = as_map(&self.labels[0]);
-        labels.retain(|name, value| self.labels.iter().all(|other| other.get(name) == Some(value.as_str())));
+        let labels = shared_labels(&Vec::from_iter(self.labels.iter().map(|labels| &**labels)));
         FleetHost { name: self.name.to_string(), labels, addresses: self.addresses.clone() }
     }
 }

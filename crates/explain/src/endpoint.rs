@@ -27,9 +27,12 @@ pub(crate) struct LabelledEndpoint {
     pub(crate) networks: Vec<IpNet>,
     pub(crate) profiles: Vec<String>,
     ports: Vec<NamedPort>,
-    labels: Labels,
+    pub(crate) labels: Labels,
     inherited: Vec<Labels>,
 }
+
+/// All by which selectors and named ports tell endpoints apart: the labels, the profiles and the ports.
+pub(crate) type EndpointTraits = (Labels, Vec<String>, Vec<NamedPort>);
 
 /// A key whose value cannot be read, and on which an answer depends.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -73,12 +76,17 @@ impl LabelledEndpoint {
         self.labels.get(name) == Some(value)
     }
 
-    pub(crate) fn is_selected_by(&self, selector: &Selector) -> bool {
-        selector.matches(|name| self.labels.get_inherited(name, &self.inherited))
+    /// Its own, or else an inherited one.
+    pub(crate) fn label(&self, name: &str) -> Option<&str> {
+        self.labels.get_inherited(name, &self.inherited)
     }
 
-    pub(crate) fn ports_named(&self, name: &str, protocol: Protocol) -> impl Iterator<Item = u16> {
-        self.ports.iter().filter(move |port| port.name == name && port.protocol == protocol).map(|port| port.port)
+    pub(crate) fn is_selected_by(&self, selector: &Selector) -> bool {
+        selector.matches(|name| self.label(name))
+    }
+
+    pub(crate) fn ports_named(&self, name: &str) -> impl Iterator<Item = (Protocol, u16)> {
+        self.ports.iter().filter(move |port| port.name == name).map(|port| (port.protocol, port.port))
     }
 }
 
@@ -102,6 +110,13 @@ impl ClusterPolicy<'_> {
             profiles: value.profiles,
             ports: value.ports,
         })
+    }
+
+    /// One that stands for all whose labels, profiles and named ports are these. It has no address.
+    pub(crate) fn with_traits(&self, key: &str, traits: &EndpointTraits) -> Result<LabelledEndpoint, Unreadable> {
+        let mut value = EndpointValue::<Labels>::default();
+        (value.labels, value.profiles, value.ports) = traits.clone();
+        self.labelled(key, value)
     }
 
     /// A host's HostEndpoints in the order of their names, because the first one wins an interface.

@@ -6,8 +6,9 @@ use serval_calico::{Direction, Protocol};
 
 use crate::{
     Additions, ClusterPolicy, Verdict,
-    firewall::Firewall,
-    packet::{Packet, PacketEnd, SetMembers},
+    address_test::SetMembers,
+    packet::{Packet, PacketEnd},
+    reader::PolicyReader,
     walk::PacketPath,
 };
 
@@ -27,11 +28,14 @@ pub struct EndpointExposure {
 impl ClusterPolicy<'_> {
     /// What cannot be worked out counts as let in. A quarantine does not count, so that its end is no sign of an opening.
     pub fn defaults_of(&self, host: &str, additions: &Additions) -> Vec<EndpointExposure> {
-        let additions = &additions.without_quarantines();
+        let reader = PolicyReader::new(self, None);
+        let added = reader.added(Some(&additions.without_quarantines()));
         let endpoints = self.endpoints_of(host).unwrap_or_default();
         let of_endpoint = |endpoint| {
-            let policies = self.policies_at(endpoint, &endpoints, Some(additions));
-            let firewall = policies.map(|policies| Firewall::new(self, endpoint, policies, Some(additions), None));
+            let firewall = added.clone().and_then(|added| {
+                let policies = reader.policies_at(endpoint, &endpoints, &added)?;
+                Ok(reader.firewall(endpoint, policies, &added, &Default::default()))
+            });
             let members = SetMembers::default();
             let passes = |is_forwarded: bool, (source, destination): (&str, &str), protocol, port: u16| {
                 let (Ok(firewall), Ok(source), Ok(destination)) =

@@ -13,9 +13,9 @@ use serval_calico::{
 
 use crate::{
     Additions, ClusterPolicy, PolicyStage,
-    endpoint::LabelledEndpoint,
-    policy::{ApplyingPolicy, Staging, TieBreak},
-    rule::{self, ServiceAddresses},
+    address_test::ServiceAddresses,
+    policy::{ApplyingPolicy, TieBreak},
+    rule,
 };
 
 pub(crate) const DIRECTIONS: [Direction; 2] = [Direction::Ingress, Direction::Egress];
@@ -27,14 +27,19 @@ pub(crate) struct Firewall {
     pub(crate) profiles: Vec<(String, FirewallProfile)>,
     /// A pod has none, and neither has a host whose agent adds rules.
     pub(crate) failsafes: [Vec<Failsafe>; 2],
-    /// The agent's rules that pass a packet on, past the doNotTrack policies.
-    pub(crate) spared_untracked: [Vec<PolicyRule>; 2],
-    pub(crate) spared_pre_dnat: Vec<PolicyRule>,
+    pub(crate) spared: Arc<SparedRules>,
     pub(crate) services: ServiceAddresses,
     /// Whether a packet that belongs to no tracked connection is dropped.
     pub(crate) drops_invalid: bool,
     /// Whether an ordinary policy for forwarded traffic selects the endpoint, even a staged one.
     pub(crate) has_forward_tiers: bool,
+}
+
+/// The agent's rules that pass a packet on, past the doNotTrack and preDNAT policies.
+#[derive(Default)]
+pub(crate) struct SparedRules {
+    pub(crate) untracked: [Vec<PolicyRule>; 2],
+    pub(crate) pre_dnat: Vec<PolicyRule>,
 }
 
 /// The policies of each chain, in order.
@@ -47,6 +52,8 @@ pub(crate) struct PolicyChains {
 
 pub(crate) struct FirewallPolicy {
     pub(crate) applying: ApplyingPolicy,
+    /// Whether it is taken to be enforced.
+    pub(crate) is_in_force: bool,
     /// It has none for a direction that it leaves alone.
     pub(crate) rules: [Vec<FirewallRule>; 2],
 }
@@ -73,7 +80,44 @@ impl FirewallRule {
     }
 }
 
+impl FirewallPolicy {
+    pub(crate) fn new(applying: ApplyingPolicy, is_in_force: bool) -> Self {
+        let value = &applying.value;
+        let rules = DIRECTIONS.map(|way| FirewallRule::list(if value.governs(way) { value.rules(way) } else { &[] }));
+        Self { applying, is_in_force, rules }
+    }
+
+    /// Into the order in which a packet meets them.
+    pub(crate) fn sort(policies: &mut [Arc<Self>], tie_break: TieBreak) {
+        policies.sort_by(|a, b| a.applying.compare(&b.applying, tie_break));
+    }
+}
+
+impl SparedRules {
+    pub(crate) fn of(additions: &Additions) -> Self {
+        let spared = |direction, is_untracked| {
+            additions.spared(direction, is_untracked).iter().filter_map(|rule| rule::parse(rule).ok()).collect()
+        };
+        Self {
+            untracked: DIRECTIONS.map(|direction| spared(direction, true)),
+            pre_dnat: spared(Direction::Ingress, false),
+        }
+    }
+}
+
 impl PolicyChains {
+    /// By the order of today's Felix, which `policies` have, and then by that of an older one if it may differ.
+    pub(crate) fn in_each_order(mut policies: Vec<Arc<FirewallPolicy>>) -> Vec<Self> {
+        let mut orders = vec![Self::of(&policies)];
+        if policies.iter().any(|it| it.applying.has_legacy_key())
+            && !policies.is_sorted_by(|a, b| a.applying.compare(&b.applying, TieBreak::LegacyName).is_le())
+        {
+            FirewallPolicy::sort(&mut policies, TieBreak::LegacyName);
+            orders.push(Self::of(&policies));
+        }
+        orders
+    }
+
     fn of(policies: &[Arc<FirewallPolicy>]) -> Self {
         let chains = |stage, is_forward: bool| {
             DIRECTIONS.map(|direction| {
@@ -111,68 +155,29 @@ impl PolicyChains {
 }
 
 impl Firewall {
-    /// It has those of `policies` that are in force, and no failsafes.
-    pub(crate) fn new(
-        cluster: &ClusterPolicy<'_>,
-        endpoint: &LabelledEndpoint,
-        policies: Vec<ApplyingPolicy>,
-        additions: Option<&Additions>,
-        staging: Staging<'_>,
-    ) -> Self {
-        let has_forward_tiers =
-            policies.iter().any(|it| it.stage() == PolicyStage::Normal && it.value.apply_on_forward);
-        let read = |applying: ApplyingPolicy| {
-            let value = &applying.value;
-            let rules =
-                DIRECTIONS.map(|way| FirewallRule::list(if value.governs(way) { value.rules(way) } else { &[] }));
-            Arc::new(FirewallPolicy { applying, rules })
-        };
-        let mut policies = Vec::from_iter(policies.into_iter().filter(|it| cluster.is_in_force(it, staging)).map(read));
-        let mut orders = vec![PolicyChains::of(&policies)];
-        let as_older = |a: &Arc<FirewallPolicy>, b: &Arc<FirewallPolicy>| {
-            let (a, b) = (&a.applying, &b.applying);
-            a.stage().cmp(&b.stage()).then_with(|| a.compare(b, TieBreak::LegacyName))
-        };
-        if policies.iter().any(|it| it.applying.has_legacy_key())
-            && !policies.is_sorted_by(|a, b| as_older(a, b).is_le())
-        {
-            policies.sort_by(as_older);
-            orders.push(PolicyChains::of(&policies));
-        }
-        let spared = |direction, is_untracked| {
-            let rules = additions.iter().flat_map(|additions| additions.spared(direction, is_untracked));
-            rules.filter_map(|rule| rule::parse(&rule).ok()).collect()
-        };
-        let check_is_off = cluster.setting(&endpoint.host, "DisableConntrackInvalidCheck");
-        let mut firewall = Self {
-            orders,
-            profiles: endpoint.profiles.iter().map(|name| (name.clone(), cluster.profile(name))).collect(),
-            failsafes: Default::default(),
-            spared_untracked: DIRECTIONS.map(|direction| spared(direction, true)),
-            spared_pre_dnat: spared(Direction::Ingress, false),
-            services: ServiceAddresses::default(),
-            drops_invalid: additions.is_none() && check_is_off.is_none_or(|value| value.eq_ignore_ascii_case("false")),
-            has_forward_tiers,
-        };
-        firewall.services = ServiceAddresses::named_by(cluster, firewall.rules());
-        firewall
-    }
-
     /// Those of its policies and profiles that are understood.
     pub(crate) fn rules(&self) -> impl Iterator<Item = &PolicyRule> {
-        let of_policies = DIRECTIONS
-            .into_iter()
-            .flat_map(|way| self.orders[0].governing(way).flat_map(move |policy| &policy.rules[way as usize]));
-        let of_profiles = self.profiles.iter().filter_map(|(_, profile)| match profile {
-            FirewallProfile::Rules(rules) => Some(rules),
-            FirewallProfile::Missing | FirewallProfile::NotUnderstood => None,
-        });
-        of_policies.chain(of_profiles.flatten().flatten()).filter_map(|rule| rule.parsed.as_ref().ok())
+        DIRECTIONS.into_iter().flat_map(|direction| self.rules_for(direction))
+    }
+
+    pub(crate) fn rules_for(&self, direction: Direction) -> impl Iterator<Item = &PolicyRule> {
+        let of_policies = self.orders[0].governing(direction).flat_map(move |policy| &policy.rules[direction as usize]);
+        let of_profiles = self.profiles.iter().flat_map(move |(_, profile)| profile.rules(direction));
+        of_policies.chain(of_profiles).filter_map(|rule| rule.parsed.as_ref().ok())
+    }
+}
+
+impl FirewallProfile {
+    pub(crate) fn rules(&self, direction: Direction) -> &[FirewallRule] {
+        match self {
+            Self::Rules(rules) => &rules[direction as usize],
+            Self::Missing | Self::NotUnderstood => &[],
+        }
     }
 }
 
 impl ClusterPolicy<'_> {
-    fn profile(&self, name: &str) -> FirewallProfile {
+    pub(crate) fn profile(&self, name: &str) -> FirewallProfile {
         let Some(value) = self.profile_rules.get(name) else { return FirewallProfile::Missing };
         match object::<ProfileRules>(value).filter(|profile| !profile.has_unknown_field()) {
             Some(profile) => FirewallProfile::Rules(DIRECTIONS.map(|way| FirewallRule::list(profile.rules(way)))),

@@ -1,6 +1,6 @@
 //! A host's side of a connection: what its endpoints enforce, and the ports that are sent elsewhere.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use ipnet::IpNet;
 use serval_calico::{
@@ -11,7 +11,7 @@ use serval_calico::{
 use serval_report::Translation;
 
 use crate::{
-    Additions, ClusterPolicy, FirewallStep, HostFacts, PolicyStage, SideExplanation, Verdict,
+    Additions, ClusterPolicy, FirewallStep, HostFacts, SideExplanation, Verdict,
     connection::ResolvedQuestion,
     endpoint::{LabelledEndpoint, Unreadable},
     firewall::Firewall,
@@ -19,7 +19,7 @@ use crate::{
     networks::everywhere,
     packet::{Packet, PacketEnd},
     peer::{ResolvedPeer, listed},
-    policy::{ApplyingPolicy, Staging},
+    reader::PolicyReader,
     walk::PacketPath,
 };
 
@@ -48,60 +48,13 @@ impl ClusterPolicy<'_> {
         let [inbound, outbound]: [Option<_>; 2] = self.failsafe_lists(host, facts, failsafe::DEFAULTS).map(parse);
         Some([inbound?, outbound?])
     }
-
-    /// All that selects one of a host's `endpoints`, staged policies too, in the order in which a packet meets them.
-    pub(crate) fn policies_at(
-        &self,
-        endpoint: &LabelledEndpoint,
-        endpoints: &[LabelledEndpoint],
-        additions: Option<&Additions>,
-    ) -> Result<Vec<ApplyingPolicy>, Unreadable> {
-        let mut policies = self.policies_with(endpoint, additions)?;
-        // An interface that has no preDNAT policy of its own, not even a staged one, gets those of `*`.
-        let is_pre_dnat = |policy: &ApplyingPolicy| {
-            policy.stage() == PolicyStage::PreDnat && policy.value.governs(Direction::Ingress)
-        };
-        let everywhere = endpoints.iter().find(|endpoint| endpoint.is_on_every_interface() && !endpoint.is_added());
-        if let Some(everywhere) = everywhere.filter(|_| !policies.iter().any(is_pre_dnat)) {
-            policies.extend(self.policies_of(everywhere)?.into_iter().filter(is_pre_dnat));
-        }
-        Ok(policies)
-    }
-
-    /// The policies of one HostEndpoint, with those that the agent adds.
-    pub(crate) fn policies_with(
-        &self,
-        endpoint: &LabelledEndpoint,
-        additions: Option<&Additions>,
-    ) -> Result<Vec<ApplyingPolicy>, Unreadable> {
-        let mut policies = if endpoint.is_added() { Vec::new() } else { self.policies_of(endpoint)? };
-        // Felix has no untracked rules for `*`.
-        policies.retain(|policy| policy.stage() != PolicyStage::Untracked || !endpoint.is_on_every_interface());
-        if let Some(additions) = additions {
-            policies.extend(read_added(additions, |added| added.policies_of(endpoint))?);
-            ApplyingPolicy::sort(&mut policies);
-        }
-        Ok(policies)
-    }
-}
-
-fn read_added<T>(additions: &Additions, read: impl FnOnce(&ClusterPolicy<'_>) -> T) -> T {
-    let entries = additions.entries(None);
-    read(&ClusterPolicy::read(entries.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes()))))
-}
-
-/// The endpoints that the agent adds for loopback, and for the interfaces that have none.
-pub(crate) fn added_endpoints(host: &str, additions: Option<&Additions>) -> Result<Vec<LabelledEndpoint>, Unreadable> {
-    additions.map_or(Ok(Vec::new()), |additions| read_added(additions, |added| added.endpoints_of(host)))
 }
 
 /// What decides at one host, whichever interface a connection uses.
-pub(crate) struct HostSide<'h> {
-    cluster: &'h ClusterPolicy<'h>,
+pub(crate) struct HostSide {
     pub(crate) interfaces: HostInterfaces,
-    additions: Option<Additions>,
-    failsafes: [Vec<Failsafe>; 2],
-    staging: Staging<'h>,
+    /// One for each of its endpoints.
+    pub(crate) firewalls: Vec<Arc<Firewall>>,
 }
 
 impl ResolvedQuestion<'_> {
@@ -120,7 +73,7 @@ impl ResolvedQuestion<'_> {
         if let Some(cause) = facts.and_then(HostFacts::divergence) {
             return Ok(SideExplanation::unknown(cause));
         }
-        let at = match HostSide::new(self.cluster, host, facts, self.question.staging()) {
+        let at = match HostSide::new(self.reader, host, facts) {
             Ok(at) => at,
             Err(cause) => return Ok(SideExplanation::unknown(cause)),
         };
@@ -137,7 +90,8 @@ impl ResolvedQuestion<'_> {
         let translations =
             Vec::from_iter(translations.filter(|it| is_arriving && may_translate(it, packet.protocol, to, ports)));
 
-        let sides = candidates.into_iter().map(|endpoint| at.through(endpoint, direction, packet, &translations));
+        let sides =
+            candidates.into_iter().map(|endpoint| at.through(self.cluster, endpoint, direction, packet, &translations));
         let mut sides = sides.collect::<Result<Vec<_>, _>>()?;
         if sides.iter().all(|side| side.verdict == sides[0].verdict) {
             return Ok(sides.swap_remove(0));
@@ -148,41 +102,44 @@ impl ResolvedQuestion<'_> {
     }
 }
 
-impl<'h> HostSide<'h> {
+impl HostSide {
     /// The error says why nothing can be known of the host's firewall.
-    pub(crate) fn new(
-        cluster: &'h ClusterPolicy<'h>,
-        host: &str,
-        facts: Option<&HostFacts>,
-        staging: Staging<'h>,
-    ) -> Result<Self, String> {
+    pub(crate) fn new(reader: &PolicyReader<'_>, host: &str, facts: Option<&HostFacts>) -> Result<Self, String> {
+        let cluster = reader.cluster;
         let additions = cluster.additions(host, facts);
         // An agent that adds rules gives Felix no failsafes.
         let failsafes =
             if additions.is_some() { Some(Default::default()) } else { cluster.felixs_failsafes(host, facts) };
         let failsafes = failsafes.ok_or("its failsafe ports are malformed")?;
-        let mut endpoints = cluster.endpoints_of(host).map_err(|error| error.to_string())?;
-        endpoints.extend(added_endpoints(host, additions.as_ref()).map_err(|error| error.to_string())?);
-        let interfaces = HostInterfaces { endpoints, network: facts.and_then(|facts| facts.network.clone()) };
-        Ok(Self { cluster, interfaces, additions, failsafes, staging })
+        let read = || -> Result<Self, Unreadable> {
+            let added = reader.added(additions.as_ref())?;
+            let endpoints = [cluster.endpoints_of(host)?, added.endpoints.clone()].concat();
+            let firewall = |endpoint: &LabelledEndpoint| {
+                let policies = reader.policies_at(endpoint, &endpoints, &added)?;
+                Ok(reader.firewall(endpoint, policies, &added, &failsafes))
+            };
+            let firewalls = endpoints.iter().map(firewall).collect::<Result<_, _>>()?;
+            let network = facts.and_then(|facts| facts.network.clone());
+            Ok(Self { interfaces: HostInterfaces { endpoints, network }, firewalls })
+        };
+        read().map_err(|unreadable| unreadable.to_string())
     }
 
-    pub(crate) fn firewall(&self, endpoint: &LabelledEndpoint) -> Result<Firewall, Unreadable> {
-        let additions = self.additions.as_ref();
-        let policies = self.cluster.policies_at(endpoint, &self.interfaces.endpoints, additions)?;
-        let firewall = Firewall::new(self.cluster, endpoint, policies, additions, self.staging);
-        Ok(Firewall { failsafes: self.failsafes.clone(), ..firewall })
+    /// `None` for an open interface.
+    pub(crate) fn firewall(&self, filter: InterfaceFilter<'_>) -> Option<&Arc<Firewall>> {
+        let name = &filter?.name;
+        self.firewalls.get(self.interfaces.endpoints.iter().position(|endpoint| endpoint.name == *name)?)
     }
 
     fn through(
         &self,
+        cluster: &ClusterPolicy<'_>,
         endpoint: InterfaceFilter<'_>,
         direction: Direction,
         packet: &Packet<'_>,
         translations: &[&Translation],
     ) -> Result<SideExplanation, Unreadable> {
-        let firewall = endpoint.map(|endpoint| self.firewall(endpoint)).transpose()?;
-        let explain = |route: PacketPath<'_>| match &firewall {
+        let explain = |route: PacketPath<'_>| match self.firewall(endpoint) {
             Some(firewall) => firewall.explain(direction, packet, route),
             None => {
                 SideExplanation::unfiltered("no HostEndpoint covers the connection's interface, so nothing is filtered")
@@ -191,44 +148,46 @@ impl<'h> HostSide<'h> {
         let mut side = explain(PacketPath::Direct);
         side.endpoint = endpoint.map(|endpoint| endpoint.name.clone());
         let untranslated = side.verdict;
-        let is_own = |ip| self.interfaces.is_own(ip);
-        let may_be_own = |ip| self.interfaces.network.as_ref().is_some_and(|it| it.may_have_unlisted(ip));
-        for &&Translation { to_address: address, to_ports, .. } in translations {
-            let members = self.cluster.members(address, packet.is_ipv6)?;
-            let ports = to_ports.map(|(first, last)| first..=last).or(packet.destination.ports.clone());
+        for translation @ &&Translation { to_address: address, to_ports, .. } in translations {
+            let members = cluster.members(address, packet.is_ipv6)?;
+            let ports =
+                packet.destination.ports.clone().map(|sent| to_ports.map_or(sent, |(first, last)| first..=last));
             let addresses = address.map_or(everywhere(packet.is_ipv6), IpNet::from);
             let after = Packet { destination: PacketEnd { addresses, ports, members: &members }, ..packet.clone() };
-            let target = address.map_or("another address".to_owned(), |address| address.to_string());
-            let port = to_ports.filter(|(first, last)| first == last).map(|(port, _)| format!(" port {port}"));
             // A translation may have conditions that were not reported, so a verdict must hold both ways.
             let mut compare = |verb: &str, verdict: Verdict| {
-                let way = format!("if a NAT rule {verb} it to {target}{}", port.as_deref().unwrap_or_default());
+                let way = format!("if a NAT rule {verb} it to {}", target_of(translation));
                 match verdict == untranslated {
                     true => side.steps.push(FirewallStep::new(None, format!("the same holds {way}"))),
                     false => side.doubt(format!("it is {untranslated}, but {verdict} {way}"), false),
                 }
             };
-            if address.is_none_or(|ip| is_own(ip) || may_be_own(ip)) {
+            if self.interfaces.may_redirect(translation) {
                 compare("redirects", explain(PacketPath::Redirected(&after)).verdict);
             }
-            if !address.is_some_and(is_own) {
-                compare("forwards", explain(PacketPath::Forwarded(Some(&after))).verdict.and(self.leaves(&after)?));
+            if self.interfaces.may_forward(translation) {
+                compare("forwards", explain(PacketPath::Forwarded(Some(&after))).verdict.and(self.leaves(&after)));
             }
         }
         Ok(side)
     }
 
     /// The verdict for a translated packet on its way out, which may be by any interface.
-    fn leaves(&self, packet: &Packet<'_>) -> Result<Verdict, Unreadable> {
-        let mut verdicts = Vec::new();
-        for endpoint in self.interfaces.any() {
-            let firewall = endpoint.map(|endpoint| self.firewall(endpoint)).transpose()?;
-            let route = PacketPath::Leaving { is_translated: true };
-            verdicts.push(firewall.map_or(Verdict::Allowed, |it| it.explain(Direction::Egress, packet, route).verdict));
-        }
+    fn leaves(&self, packet: &Packet<'_>) -> Verdict {
+        let route = PacketPath::Leaving { is_translated: true };
+        let verdict = |firewall: &Arc<Firewall>| firewall.explain(Direction::Egress, packet, route).verdict;
+        let exits = self.interfaces.exits(packet.is_ipv6).into_iter();
+        let mut verdicts = Vec::from_iter(exits.map(|filter| self.firewall(filter).map_or(Verdict::Allowed, verdict)));
         verdicts.dedup();
-        Ok(if let [verdict] = verdicts[..] { verdict } else { Verdict::Unknown })
+        if let [verdict] = verdicts[..] { verdict } else { Verdict::Unknown }
     }
+}
+
+/// Words for where a translation sends a connection.
+pub(crate) fn target_of(Translation { to_address, to_ports, .. }: &Translation) -> String {
+    let address = to_address.map_or("another address".to_owned(), |address| address.to_string());
+    let port = to_ports.filter(|(first, last)| first == last).map(|(port, _)| format!(" port {port}"));
+    address + port.as_deref().unwrap_or_default()
 }
 
 /// `ports` are the first and the last that a packet may go to.

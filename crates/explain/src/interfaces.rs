@@ -1,11 +1,19 @@
 //! Which of a host's HostEndpoints a packet may pass through.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
-use serval_report::Network;
+use serval_report::{Network, Translation};
 
 use crate::endpoint::LabelledEndpoint;
+
+/// The addresses that every link has, for which no route decides.
+const ON_EVERY_LINK: [IpNet; 4] = [
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 32),
+    IpNet::new_assert(IpAddr::V4(Ipv4Addr::BROADCAST), 32),
+    IpNet::new_assert(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 128),
+    IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), 10),
+];
 
 /// The HostEndpoint of an interface. `None` stands for an open interface.
 pub(crate) type InterfaceFilter<'h> = Option<&'h LabelledEndpoint>;
@@ -29,6 +37,35 @@ impl HostInterfaces {
 
     pub(crate) fn is_own(&self, address: IpAddr) -> bool {
         address.is_loopback() || self.network.as_ref().is_some_and(|it| it.addresses.contains_key(&address))
+    }
+
+    /// Whether a translation may send a packet to the host itself.
+    pub(crate) fn may_redirect(&self, translation: &Translation) -> bool {
+        let may_be_own = |address| self.network.as_ref().is_some_and(|it| it.may_have_unlisted(address));
+        translation.to_address.is_none_or(|address| self.is_own(address) || may_be_own(address))
+    }
+
+    pub(crate) fn may_forward(&self, translation: &Translation) -> bool {
+        !translation.to_address.is_some_and(|address| self.is_own(address))
+    }
+
+    /// That of the interface which has one of the host's addresses, as far as that is known.
+    pub(crate) fn of_address(&self, own: IpAddr) -> InterfaceFilter<'_> {
+        match self.network.as_ref().and_then(|network| network.addresses.get(&own)) {
+            Some(name) => self.named([name])[0],
+            None => self.specific().find(|it| it.has(own)).map_or(self.everywhere(), |listing| self.winner(listing)),
+        }
+    }
+
+    /// Two peers that are in the same of these networks are reached by the same interfaces.
+    pub(crate) fn telling_networks(&self) -> impl Iterator<Item = IpNet> {
+        let routes = self.network.iter().flat_map(|network| network.routes.iter().flatten());
+        routes.map(|(route, _)| *route).chain(ON_EVERY_LINK)
+    }
+
+    /// Those by which a translated packet may leave.
+    pub(crate) fn exits(&self, is_ipv6: bool) -> Vec<InterfaceFilter<'_>> {
+        if self.is_unfiltered(is_ipv6) { vec![None] } else { self.any() }
     }
 
     /// Whether Felix has been told to leave this version of IP alone.
@@ -94,13 +131,9 @@ impl HostInterfaces {
     }
 }
 
-/// The HostEndpoints of the routes that may lead to `peer`. No route decides for an address that every link has.
+/// The HostEndpoints of the routes that may lead to `peer`.
 fn ways(routes: &[(IpNet, Option<String>)], peer: IpNet) -> impl Iterator<Item = &Option<String>> {
-    let is_on_every_link = match peer {
-        _ if peer.prefix_len() == 0 => false,
-        IpNet::V4(peer) => peer.addr().is_unspecified() || peer.addr().is_broadcast(),
-        IpNet::V6(peer) => peer.addr().is_unspecified() || peer.addr().is_unicast_link_local(),
-    };
+    let is_on_every_link = peer.prefix_len() > 0 && ON_EVERY_LINK.iter().any(|network| network.contains(&peer.addr()));
     let holding = routes.iter().filter(|(route, _)| route.contains(&peer));
     let longest = holding.map(|(route, _)| route.prefix_len()).max();
     let leads_there =

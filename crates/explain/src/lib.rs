@@ -3,6 +3,7 @@
 //! The crate has no I/O, clock or thread. It reads the keys of Felix's syncer, and follows the order of Felix's iptables
 //! rules. Where the outcome rests on something that those keys do not show, the verdict is [`Verdict::Unknown`].
 //! [`FlowJudge`] does the same for the flows that a host has counted, and [`PeerDirectory`] names their ends.
+//! [`exact`] does it for all connections at once.
 //!
 //! ```
 //! use serval_explain::{ClusterPolicy, Question, Verdict};
@@ -22,6 +23,7 @@
 #![forbid(unsafe_code)]
 
 mod additions;
+mod address_test;
 mod answer;
 mod applying;
 mod branches;
@@ -29,17 +31,21 @@ mod cluster;
 mod connection;
 mod directory;
 mod endpoint;
+pub mod exact;
 mod exposure;
 mod firewall;
 mod host;
 mod interfaces;
 mod judge;
+mod matching;
 mod members;
 mod networks;
 mod packet;
 mod peer;
+mod pod;
 mod policy;
 mod question;
+mod reader;
 mod revisions;
 mod rule;
 mod walk;
@@ -51,5 +57,6 @@ pub use cluster::ClusterPolicy;
 pub use directory::PeerDirectory;
 pub use exposure::EndpointExposure;
 pub use judge::{ConnectionFate, FlowJudge, NewDenials};
+pub use peer::suggest;
 pub use question::{ConnectionArgs, HostFacts, Question};
 pub use revisions::{HeldVersion, KindRevisions, StoreRevisions};

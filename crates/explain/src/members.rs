@@ -11,14 +11,13 @@ use ipnet::IpNet;
 use serval_calico::{
     Labels,
     rule::{PolicyRule, PortMatch},
-    value::EndpointValue,
 };
 
 use crate::{
     ClusterPolicy,
+    address_test::SetMembers,
     endpoint::{LabelledEndpoint, Unreadable, endpoint_value},
     networks::{NetworkIndex, everywhere},
-    packet::SetMembers,
 };
 
 /// Of the objects that have a part of a network. With more, any selector may match that network.
@@ -72,9 +71,7 @@ impl MemberIndex {
             let place = match known.entry(traits) {
                 Entry::Occupied(entry) => *entry.get(),
                 Entry::Vacant(entry) => {
-                    let mut member = EndpointValue::<Labels>::default();
-                    (member.labels, member.profiles, member.ports) = entry.key().clone();
-                    members.push(Arc::new(cluster.labelled(pair.0, member)?));
+                    members.push(Arc::new(cluster.with_traits(pair.0, entry.key())?));
                     *entry.insert(members.len() as u32 - 1)
                 }
             };

@@ -49,6 +49,10 @@ impl<T: Ord> NetworkIndex<T> {
         self.wider(network).find(|entries| !entries.is_empty()).into_iter().flatten().map(|(_, value)| value)
     }
 
+    pub(crate) fn entries(&self) -> &[(IpNet, T)] {
+        &self.entries
+    }
+
     pub(crate) fn networks_where(&self, is_wanted: impl Fn(&T) -> bool) -> impl Iterator<Item = IpNet> {
         self.entries.iter().filter(move |(_, value)| is_wanted(value)).map(|(network, _)| *network)
     }

@@ -1,16 +1,55 @@
-//! One packet, as far as it is known, and what can be said of a test on it.
+//! The tests that rules put to packets, and one packet as far as it is known.
 
-use std::{ops::RangeInclusive, sync::Arc};
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
-use serval_calico::Protocol;
+use serval_calico::{Protocol, rule::PolicyRule};
 
-use crate::endpoint::LabelledEndpoint;
+use crate::{
+    address_test::{AddressTest, End, MemberFilter, SetMembers},
+    matching::{Doubt, Match, PacketSet},
+    peer::listed,
+};
 
 /// What Linux picks a source port from, unless it is told otherwise.
 pub(crate) const EPHEMERAL_PORTS: RangeInclusive<u16> = 32768..=60999;
 /// A flow does not record its source port, and a program may choose any.
 pub(crate) const ANY_PORT: RangeInclusive<u16> = 0..=u16::MAX;
+
+/// Some packets of one IP version, as a firewall sees them at one point of their way.
+///
+/// The answers are sets of first packets as they were sent, even if this is the view of their replies.
+pub(crate) trait PacketView: Clone {
+    type Set: PacketSet;
+
+    fn is_ipv6(&self) -> bool;
+    fn has_protocol(&self, protocol: Protocol) -> Self::Set;
+    fn has_icmp(&self, kind: u8, code: Option<u8>) -> Match<Self::Set>;
+    fn has_port_in(&self, end: End, range: &RangeInclusive<u16>) -> Match<Self::Set>;
+    fn has_address(&self, end: End, test: AddressTest<'_>) -> Match<Self::Set>;
+    /// Those for whose type of ICMP there is no [answer](icmp_answer).
+    fn unanswered(&self) -> Self::Set;
+    /// Those whose type of ICMP [opens nothing](opens_nothing).
+    fn messages(&self) -> Self::Set;
+    /// The view of the replies to those that have one.
+    fn replies(&self) -> Self;
+    /// The words for a doubt at which a walk ends.
+    fn cause_of(doubt: Doubt) -> String;
+
+    fn has_port(&self, end: End, protocol: Protocol, port: u16) -> Match<Self::Set> {
+        Match::from(self.has_protocol(protocol)).and(self.has_port_in(end, &(port..=port)))
+    }
+
+    /// A view may keep what `work_out` says of a rule, and give that again.
+    fn remember(&self, _: &PolicyRule, work_out: impl FnOnce() -> Match<Self::Set>) -> Match<Self::Set> {
+        work_out()
+    }
+
+    /// Words for the objects by which a packet that matches has passed the rule's selectors.
+    fn selected_by(&self, _: &PolicyRule) -> String {
+        String::new()
+    }
+}
 
 #[derive(Debug, Clone)]
 pub(crate) struct Packet<'m> {
@@ -31,24 +70,9 @@ pub(crate) struct PacketEnd<'m> {
     pub(crate) members: &'m SetMembers,
 }
 
-/// All that can put an end's address into a selector's set.
-#[derive(Debug, Default)]
-pub(crate) struct SetMembers {
-    /// Each with whether it has every address that the end may have.
-    pub(crate) listed: Vec<(Arc<LabelledEndpoint>, bool)>,
-    /// More than those have some of the addresses.
-    pub(crate) has_more: bool,
-}
-
-impl SetMembers {
-    /// Whether the address belongs to a member that passes `test`.
-    pub(crate) fn any(&self, test: impl Fn(&LabelledEndpoint) -> Match) -> Match {
-        let of_listed = self.listed.iter().map(|(member, has_all)| match test(member) {
-            Match::Yes if !has_all => Match::Unknown(Doubt::Address),
-            found => found,
-        });
-        Match::any(of_listed.chain(self.has_more.then_some(Match::Unknown(Doubt::Address))))
-    }
+/// The ICMP of an IP version. The other's is a protocol like any there.
+pub(crate) fn icmp_of(is_ipv6: bool) -> Protocol {
+    if is_ipv6 { Protocol::ICMPV6 } else { Protocol::ICMP }
 }
 
 /// The type of ICMP that answers `kind`. `None` if that asks for nothing, and so opens no connection.
@@ -60,113 +84,79 @@ pub(crate) fn icmp_answer(is_ipv6: bool, kind: u8) -> Option<u8> {
     }
 }
 
-impl Packet<'_> {
-    /// The answer to it. `None` for a type of ICMP that asks for nothing.
-    pub(crate) fn reply(&self) -> Option<Self> {
-        let icmp = match self.icmp {
-            Some((kind, code)) => Some((icmp_answer(self.is_ipv6, kind)?, code)),
-            None => None,
-        };
+/// Whether a type of ICMP passes only as a part of a connection. The kernel lets neighbour discovery and multicast reports
+/// pass untracked.
+pub(crate) fn opens_nothing(is_ipv6: bool, kind: u8) -> bool {
+    icmp_answer(is_ipv6, kind).is_none() && !(is_ipv6 && matches!(kind, 130..=136 | 143))
+}
+
+/// Whether a port that is one of `own` is in `range`.
+pub(crate) fn is_port_in(own: &RangeInclusive<u16>, range: &RangeInclusive<u16>) -> Match {
+    match range.contains(own.start()) && range.contains(own.end()) {
+        false if own.start() <= range.end() && range.start() <= own.end() => Match::unknown(Doubt::Port),
+        found => found.into(),
+    }
+}
+
+impl<'m> Packet<'m> {
+    fn end(&self, end: End) -> &PacketEnd<'m> {
+        if end == End::Source { &self.source } else { &self.destination }
+    }
+}
+
+impl PacketView for Packet<'_> {
+    type Set = bool;
+
+    fn is_ipv6(&self) -> bool {
+        self.is_ipv6
+    }
+
+    fn has_protocol(&self, protocol: Protocol) -> bool {
+        self.protocol == protocol
+    }
+
+    fn has_icmp(&self, kind: u8, code: Option<u8>) -> Match {
+        let is_it = |own: (u8, u8)| (own.0 == kind && code.is_none_or(|code| own.1 == code)).into();
+        self.icmp.map_or(Match::unknown(Doubt::IcmpType), is_it)
+    }
+
+    fn has_port_in(&self, end: End, range: &RangeInclusive<u16>) -> Match {
+        self.end(end).ports.as_ref().map_or(false.into(), |own| is_port_in(own, range))
+    }
+
+    fn has_address(&self, end: End, test: AddressTest<'_>) -> Match {
+        let PacketEnd { addresses, members, .. } = self.end(end);
+        test.at(*addresses, members, |protocol, port| self.has_port(end, protocol, port))
+    }
+
+    fn unanswered(&self) -> bool {
+        self.icmp.is_some_and(|(kind, _)| icmp_answer(self.is_ipv6, kind).is_none())
+    }
+
+    fn messages(&self) -> bool {
+        self.icmp.is_some_and(|(kind, _)| opens_nothing(self.is_ipv6, kind))
+    }
+
+    fn replies(&self) -> Self {
+        let icmp = self.icmp.and_then(|(kind, code)| Some((icmp_answer(self.is_ipv6, kind)?, code)));
         // Or else one doNotTrack rule for a service's port would cast doubt on every flow of the other direction.
         let ports = self.source.ports.clone().map(|ports| if ports == ANY_PORT { EPHEMERAL_PORTS } else { ports });
         let destination = PacketEnd { ports, ..self.source };
-        Some(Self { icmp, source: self.destination.clone(), destination, ..*self })
-    }
-}
-
-/// What is not known, although a packet's way depends on it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
-pub(crate) enum Doubt {
-    #[strum(to_string = "it depends on a port that is not recorded")]
-    Port,
-    #[strum(to_string = "it depends on an address that is not recorded")]
-    Address,
-    #[strum(to_string = "it depends on a type of ICMP that is not recorded")]
-    IcmpType,
-    #[strum(to_string = "it depends on the interface")]
-    Interface,
-    #[strum(to_string = "two policies have the same order, and Felix's version decides which comes first")]
-    Tie,
-    #[strum(to_string = "no rule allows it out, so Felix may hold it to the rules for the host's own traffic")]
-    Held,
-    #[strum(
-        to_string = "it has three or more long lists of ports and nets, and Felix's rules check only the first two"
-    )]
-    ThirdList,
-}
-
-impl Doubt {
-    /// For one who has asked about a connection, and not for the reader of a flow.
-    pub(crate) fn for_asker(self) -> String {
-        match self {
-            Self::Port => "it depends on the sender's port: give --source-port".to_owned(),
-            Self::Address => "it depends on an address that no HostEndpoint lists in its expectedIPs".to_owned(),
-            other => other.to_string(),
-        }
-    }
-}
-
-/// Whether a packet passes a test.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Match {
-    Yes,
-    No,
-    Unknown(Doubt),
-}
-
-impl From<bool> for Match {
-    fn from(is_so: bool) -> Self {
-        if is_so { Self::Yes } else { Self::No }
-    }
-}
-
-impl std::ops::Not for Match {
-    type Output = Self;
-
-    fn not(self) -> Self {
-        match self {
-            Self::Yes => Self::No,
-            Self::No => Self::Yes,
-            unknown => unknown,
-        }
-    }
-}
-
-impl Match {
-    pub(crate) fn all(tests: impl IntoIterator<Item = Self>) -> Self {
-        let mut all = Self::Yes;
-        for test in tests {
-            match test {
-                Self::No => return test,
-                _ if all == Self::Yes => all = test,
-                _ => {}
-            }
-        }
-        all
+        Self { icmp, source: self.destination.clone(), destination, ..*self }
     }
 
-    pub(crate) fn any(tests: impl IntoIterator<Item = Self>) -> Self {
-        !Self::all(tests.into_iter().map(|test| !test))
-    }
-}
-
-impl PacketEnd<'_> {
-    pub(crate) fn has_port(&self, port: u16) -> Match {
-        self.has_port_in(&(port..=port))
+    fn cause_of(doubt: Doubt) -> String {
+        doubt.for_asker()
     }
 
-    pub(crate) fn has_port_in(&self, range: &RangeInclusive<u16>) -> Match {
-        match &self.ports {
-            Some(own) if range.contains(own.start()) && range.contains(own.end()) => Match::Yes,
-            Some(own) if own.start() <= range.end() && range.start() <= own.end() => Match::Unknown(Doubt::Port),
-            _ => Match::No,
-        }
-    }
-
-    pub(crate) fn is_in(&self, network: &IpNet) -> Match {
-        match network.contains(&self.addresses) {
-            false if self.addresses.contains(network) => Match::Unknown(Doubt::Address),
-            found => found.into(),
-        }
+    fn selected_by(&self, rule: &PolicyRule) -> String {
+        let ends = [("source", &rule.source, &self.source), ("destination", &rule.destination, &self.destination)];
+        let named = ends.into_iter().filter_map(|(name, criteria, end)| {
+            let filter = MemberFilter::of(criteria)?;
+            let members = end.members.listed.iter().map(|(member, _)| member).filter(|member| filter.selects(member));
+            let members = listed(members.map(|member| format!("the {} {}", member.kind, member.name)));
+            (!members.is_empty()).then(|| format!("; the {name}'s selector matches {members}"))
+        });
+        named.collect()
     }
 }

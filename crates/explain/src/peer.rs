@@ -40,12 +40,37 @@ pub(crate) fn listed(names: impl IntoIterator<Item = String>) -> String {
 }
 
 /// The end of a message that names those of `names` that may have been meant.
-pub(crate) fn suggest(given: &str, names: impl IntoIterator<Item = String>) -> String {
+pub fn suggest(given: &str, names: impl IntoIterator<Item = String>) -> String {
     let short = given.rsplit('/').next().unwrap_or(given);
     let is_typo = |name: &str| name.len().abs_diff(given.len()) <= 2 && strsim::osa_distance(name, given) <= 2;
     let is_near = |name: &String| !short.is_empty() && (name.contains(short) || is_typo(name));
     let near = BTreeSet::from_iter(names.into_iter().filter(is_near).map(|name| (!name.contains(short), name)));
     if near.is_empty() { String::new() } else { format!("; did you mean {}?", listed(near.into_iter().map(|it| it.1))) }
+}
+
+/// The addresses that a host's name stands for: those that its HostEndpoints list, or else the next best.
+pub(crate) fn named_addresses(listed: BTreeSet<IpAddr>, facts: Option<&HostFacts>, as_node: &[IpAddr]) -> Vec<IpAddr> {
+    let own = || facts.into_iter().flat_map(HostFacts::addresses);
+    let sources: [BTreeSet<IpAddr>; 4] = [
+        listed,
+        own().filter(|(_, endpoint)| endpoint.is_some()).map(|(address, _)| *address).collect(),
+        own().map(|(address, _)| *address).collect(),
+        as_node.iter().copied().collect(),
+    ];
+    sources.into_iter().find(|addresses| !addresses.is_empty()).into_iter().flatten().collect()
+}
+
+/// The hosts that have an address, of those whose HostEndpoints list it and those that say they have it.
+///
+/// A host's word counts for an address that nothing lists, and to tell which of several has a floating one.
+pub(crate) fn owning_hosts<T: Ord>(mut listing: BTreeSet<T>, claiming: BTreeSet<T>, is_a_pods: bool) -> BTreeSet<T> {
+    if listing.is_empty() && !is_a_pods {
+        return claiming;
+    }
+    if !listing.is_disjoint(&claiming) {
+        listing.retain(|host| claiming.contains(host));
+    }
+    listing
 }
 
 impl ResolvedPeer {
@@ -101,30 +126,17 @@ impl ClusterPolicy<'_> {
         if endpoints.is_empty() && facts.is_none() && as_node.is_none() {
             return Err(self.unknown(&name, question));
         }
-        // The first of these that has any.
-        let own = || facts.into_iter().flat_map(HostFacts::addresses);
-        let sources: [BTreeSet<IpAddr>; 4] = [
-            endpoints.iter().flat_map(LabelledEndpoint::addresses).collect(),
-            own().filter(|(_, endpoint)| endpoint.is_some()).map(|(address, _)| *address).collect(),
-            own().map(|(address, _)| *address).collect(),
-            as_node.into_iter().flatten().collect(),
-        ];
-        let addresses = sources.into_iter().find(|addresses| !addresses.is_empty()).into_iter().flatten().collect();
+        let listed = endpoints.iter().flat_map(LabelledEndpoint::addresses).collect();
+        let addresses = named_addresses(listed, facts, as_node.as_deref().unwrap_or_default());
         Ok(ResolvedPeer { role: PeerRole::Host(name, endpoints), addresses })
     }
 
     fn owner(&self, address: IpAddr, question: &Question) -> Result<PeerRole, Unanswerable> {
         let (mut pods, endpoints): (Vec<_>, Vec<_>) =
             self.owners(address)?.into_iter().partition(|it| it.kind == "pod");
-        let mut hosts = BTreeSet::from_iter(endpoints.into_iter().map(|endpoint| endpoint.host));
+        let listing = BTreeSet::from_iter(endpoints.into_iter().map(|endpoint| endpoint.host));
         let claiming = question.hosts.iter().filter(|(_, facts)| facts.addresses().any(|(own, _)| *own == address));
-        let claiming = BTreeSet::from_iter(claiming.map(|(name, _)| name.clone()));
-        // A host's word counts for an address that nothing lists, and to tell which of several has a floating one.
-        if hosts.is_empty() && pods.is_empty() {
-            hosts = claiming;
-        } else if !hosts.is_disjoint(&claiming) {
-            hosts.retain(|host| claiming.contains(host));
-        }
+        let mut hosts = owning_hosts(listing, claiming.map(|(name, _)| name.clone()).collect(), !pods.is_empty());
         let is_its = |node: &&str| self.node_addresses(node).is_some_and(|all| all.contains(&address));
         hosts.extend(self.node_names().filter(is_its).map(str::to_owned));
         if pods.len() + hosts.len() > 1 {

@@ -9,11 +9,7 @@ use serval_calico::{
     value::{Tier, object},
 };
 
-use crate::{
-    ClusterPolicy, PolicyStage,
-    cluster::Pair,
-    endpoint::{LabelledEndpoint, Unreadable},
-};
+use crate::{ClusterPolicy, PolicyStage, cluster::Pair, endpoint::Unreadable};
 
 #[derive(Debug)]
 pub(crate) struct ApplyingPolicy {
@@ -76,24 +72,24 @@ impl ApplyingPolicy {
         ADDED_TIERS.contains(&&*self.tier_name)
     }
 
-    /// Into the order in which a packet meets them.
-    pub(crate) fn sort(policies: &mut [Self]) {
-        policies.sort_by(|a, b| a.stage().cmp(&b.stage()).then_with(|| a.compare(b, TieBreak::NameNamespaceKind)));
-    }
-
-    /// A tier that does not exist comes last, and so does whatever has no order.
+    /// In the order in which a packet meets them. A tier that does not exist comes last, and so does whatever has no order.
     pub(crate) fn compare(&self, other: &Self, tie_break: TieBreak) -> Ordering {
         let number = |order: Option<f64>| order.unwrap_or(f64::INFINITY);
         let tier_order = |policy: &Self| number(policy.tier.as_ref().and_then(|tier| tier.order));
-        let name = |policy: &Self| match (&policy.legacy_name, &policy.name, tie_break) {
-            (Some(whole), _, TieBreak::LegacyName) => whole.clone(),
-            (_, PolicyName { kind, namespace, name }, _) => format!("{name}/{namespace}/{kind}"),
-        };
-        (self.tier.is_none().cmp(&other.tier.is_none()))
+        (self.stage().cmp(&other.stage()))
+            .then(self.tier.is_none().cmp(&other.tier.is_none()))
             .then(tier_order(self).total_cmp(&tier_order(other)))
             .then_with(|| self.tier_name.cmp(&other.tier_name))
             .then(number(self.value.order).total_cmp(&number(other.value.order)))
-            .then_with(|| name(self).cmp(&name(other)))
+            .then_with(|| self.sorting_name(tie_break).cmp(other.sorting_name(tie_break)))
+    }
+
+    fn sorting_name(&self, tie_break: TieBreak) -> impl Iterator<Item = u8> {
+        let parts: [&str; 5] = match (&self.legacy_name, &self.name, tie_break) {
+            (Some(whole), _, TieBreak::LegacyName) => [whole, "", "", "", ""],
+            (_, PolicyName { kind, namespace, name }, _) => [name, "/", namespace, "/", kind],
+        };
+        parts.into_iter().flat_map(str::bytes)
     }
 }
 
@@ -103,29 +99,20 @@ pub(crate) fn selector_of((key, value): Pair<'_>) -> Result<Selector, Unreadable
 }
 
 impl ClusterPolicy<'_> {
-    /// The policies that select an endpoint, staged ones too, in the order in which a packet meets them.
-    pub(crate) fn policies_of(&self, endpoint: &LabelledEndpoint) -> Result<Vec<ApplyingPolicy>, Unreadable> {
-        if let Some(key) = self.strange_policies.first() {
-            return Err(Unreadable((*key).to_owned()));
-        }
-        let mut policies = Vec::new();
-        for &(parts, (key, value)) in &self.policies {
-            if endpoint.is_selected_by(&selector_of((key, value))?) {
-                let value = object::<PolicyValue>(value).ok_or_else(|| Unreadable(key.to_owned()))?;
-                let named = parts.tier().unwrap_or_else(|| value.tier.clone());
-                let tier_name = if named.is_empty() { "default".to_owned() } else { named };
-                policies.push(ApplyingPolicy {
-                    name: parts.name(),
-                    is_staged: parts.is_staged(),
-                    legacy_name: parts.legacy_name(),
-                    tier: self.tier(&tier_name),
-                    tier_name,
-                    value,
-                });
-            }
-        }
-        ApplyingPolicy::sort(&mut policies);
-        Ok(policies)
+    /// The one at this place among its policies.
+    pub(crate) fn policy(&self, at: usize) -> Result<ApplyingPolicy, Unreadable> {
+        let (parts, (key, value)) = self.policies[at];
+        let value = object::<PolicyValue>(value).ok_or_else(|| Unreadable(key.to_owned()))?;
+        let named = parts.tier().unwrap_or_else(|| value.tier.clone());
+        let tier_name = if named.is_empty() { "default".to_owned() } else { named };
+        Ok(ApplyingPolicy {
+            name: parts.name(),
+            is_staged: parts.is_staged(),
+            legacy_name: parts.legacy_name(),
+            tier: self.tier(&tier_name),
+            tier_name,
+            value,
+        })
     }
 
     /// Whether a policy is taken to be enforced. A staged policy replaces the one of its name, even where it selects

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serval_calico::Protocol;
-use serval_explain::{ClusterPolicy, ConnectionArgs, Explanation, FlowJudge, HostFacts, Question, Verdict};
+use serval_explain::{
+    ClusterPolicy, ConnectionArgs, Explanation, FlowJudge, HostFacts, Question, Verdict,
+    exact::{ConnectionSpace, FleetAnalysis},
+};
 use serval_flows::{FlowBreadth, FlowDirection, FlowKey, FlowPorts, PolicyOutcome};
 
 #[derive(Deserialize)]
@@ -41,6 +44,20 @@ fn judged(
     sides.collect()
 }
 
+/// What the exact analysis says of the same connection. `None` if that is unknown, or depends on the source port.
+fn is_allowed_by_sets(fleet: &FleetAnalysis<'_>, asked: &ConnectionArgs, answer: &Explanation) -> Option<bool> {
+    let (space, is_ipv6) = (fleet.space(), answer.to.address?.is_ipv6());
+    let traffic = match asked.port.filter(|_| !asked.protocol.is_icmp()) {
+        Some(port) => space.protocol(asked.protocol).intersection(&space.ports(port..=port)),
+        None => space.icmp(is_ipv6, if is_ipv6 { 128 } else { 8 }, Some(0)),
+    };
+    let from_port = asked.source_port.filter(|_| asked.protocol.has_ports());
+    let traffic =
+        traffic.intersection(&from_port.map_or(space.usual_source_ports(), |port| space.source_ports(port..=port)));
+    let found = fleet.between(&space.addresses(answer.from.address), &space.addresses(answer.to.address), &traffic);
+    (found.unknown.is_empty() && found.allowed.is_empty() != found.denied.is_empty()).then(|| found.denied.is_empty())
+}
+
 #[test]
 fn every_recorded_case_gets_the_firewalls_verdict() {
     for version in ["3.30", "3.32", "3.33"] {
@@ -53,11 +70,14 @@ fn every_recorded_case_gets_the_firewalls_verdict() {
             let cluster = ClusterPolicy::read(keys.iter().map(|(key, value)| (key.as_bytes(), value.as_bytes())));
             let judges =
                 hosts.iter().map(|(host, facts)| (&**host, FlowJudge::new(&cluster, host, facts, None))).collect();
+            let fleet = FleetAnalysis::new(&ConnectionSpace::default(), &cluster, &hosts, None);
             for (connection, was_open) in cases {
                 let question = Question { hosts: hosts.clone(), ..Question::new(connection) };
                 let answer = cluster.explain(&question).unwrap();
                 outcomes.extend(judged(&judges, &question.connection, &answer));
                 total += 1;
+                let by_sets = is_allowed_by_sets(&fleet, &question.connection, &answer);
+                assert_eq!(by_sets, (answer.verdict != Verdict::Unknown).then_some(was_open), "{:#?}", answer.lines());
                 match answer.verdict {
                     Verdict::Unknown => unknown += 1,
                     _ => assert_eq!(answer.allowed, was_open, "{version}: {:#?}", answer.lines()),

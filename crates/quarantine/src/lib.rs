@@ -34,7 +34,7 @@ pub const MAX_QUARANTINE_NETWORKS: usize = 1024;
 pub struct QuarantineList(pub BTreeMap<String, Quarantine>);
 
 /// That of one host.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Quarantine {
     /// In seconds since 1970. It is only shown.
     pub since: u64,
@@ -42,7 +42,7 @@ pub struct Quarantine {
 }
 
 /// The first four are refused by every other host, and differ in who said that they are the quarantined host's.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum NetworkRole {
     /// The operator, to the command.
     Given,

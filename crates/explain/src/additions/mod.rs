@@ -47,7 +47,7 @@ const NEIGHBOUR_TYPES: [u8; 8] = [130, 131, 132, 133, 134, 135, 136, 143];
 /// Linux takes the ports of its own connections from within this range.
 const EPHEMERAL_PORTS: &str = "32768:65535";
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Additions {
     host: String,
     /// Inbound, then outbound.
@@ -132,6 +132,11 @@ impl Additions {
     /// Where an Allow skips the host's own firewall, an endpoint for the interfaces that have none would open those.
     fn can_cover_everything(&self) -> bool {
         self.covers_everything || !self.accepts_outright || self.is_isolated()
+    }
+
+    /// It is equal for hosts that get the same policies.
+    pub(crate) fn nameless(&self) -> Self {
+        Self { host: String::new(), ..self.clone() }
     }
 
     pub(crate) fn without_quarantines(&self) -> Self {

@@ -17,7 +17,7 @@ use serval_report::{TunnelNeeds, has_unknown_resolvers};
 const DNS_PORT: u16 = 53;
 
 /// What the cluster's list means for one host.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) struct QuarantineRules {
     /// The host's own quarantine.
     own: Option<Quarantine>,

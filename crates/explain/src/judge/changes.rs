@@ -13,9 +13,9 @@ use serval_calico::{
 use super::{FlowJudge, ways::HostFirewalls};
 use crate::{
     ClusterPolicy,
+    address_test::MemberFilter,
     endpoint::{LabelledEndpoint, Unreadable, endpoint_value},
     policy::selector_of,
-    rule::selects,
 };
 
 /// With more, any connection may be denied.
@@ -138,10 +138,8 @@ fn of_member(firewalls: &HostFirewalls, versions: [Option<&LabelledEndpoint>; 2]
         let addresses = |member: &LabelledEndpoint, is_in: bool| {
             member.networks.iter().take_while(|_| is_in).map(|network| (*network, None)).collect()
         };
-        match &criteria.selector {
-            [None, None] => {}
-            [None, Some(unwanted)] => compare(true, &|member| addresses(member, member.is_selected_by(unwanted))),
-            [Some(_), _] => compare(false, &|member| addresses(member, selects(criteria, member))),
+        if let Some((filter, is_negated)) = MemberFilter::of_selectors(criteria) {
+            compare(is_negated, &|member| addresses(member, filter.selects(member)));
         }
         for (is_negated, ports) in [false, true].into_iter().zip(&criteria.ports) {
             for port in ports {
@@ -159,13 +157,6 @@ fn of_member(firewalls: &HostFirewalls, versions: [Option<&LabelledEndpoint>; 2]
 }
 
 fn named_ports(member: &LabelledEndpoint, criteria: &Criteria, name: &str) -> SetEntries {
-    let mut entries = SetEntries::new();
-    if criteria.selector[0].is_none() || selects(criteria, member) {
-        for protocol in [Protocol::TCP, Protocol::UDP, Protocol::SCTP] {
-            for port in member.ports_named(name, protocol) {
-                entries.extend(member.networks.iter().map(|network| (*network, Some((protocol, port)))));
-            }
-        }
-    }
-    entries
+    let ports = member.ports_named(name).filter(|_| MemberFilter::of_ports(criteria).selects(member));
+    ports.flat_map(|port| member.networks.iter().map(move |network| (*network, Some(port)))).collect()
 }

@@ -16,7 +16,7 @@ pub(super) fn unknown(cause: impl ToString) -> Decision {
 }
 
 /// `rule` is counted from 1.
-pub(super) fn rule_place(policy: &ApplyingPolicy, is_egress: bool, rule: usize) -> RulePlace {
+pub(crate) fn rule_place(policy: &ApplyingPolicy, is_egress: bool, rule: usize) -> RulePlace {
     RulePlace { tier: policy.tier_name.clone(), policy: policy.title(), is_egress, rule: rule as u32 }
 }
 
@@ -37,7 +37,7 @@ pub(super) fn of(way: &FlowWay<'_>) -> Decision {
     Decision { outcome, decider: step.map_or(Decider::Unfiltered, of_step) }
 }
 
-fn of_step(WalkStep { cause, place, action, detail }: &WalkStep<'_>) -> Decider {
+pub(crate) fn of_step(WalkStep { cause, place, action, detail }: &WalkStep<'_>) -> Decider {
     let &WalkPlace { is_egress, tier, policy, profile, rule, .. } = place;
     let [first_added, last_added] = ADDED_TIERS;
     let named = match (policy, profile, rule) {

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     PolicyStage, Verdict,
     firewall::{DIRECTIONS, Firewall, FirewallRule},
-    packet::{Match, icmp_answer},
+    packet::icmp_answer,
     rule,
     walk::WalkPlace,
 };
@@ -107,9 +107,10 @@ impl<'f> RuleTable<'f> {
             let other_direction = if hits.place.is_egress { FlowDirection::In } else { FlowDirection::Out };
             let mut packets = [&sent].into_iter().chain(&translated);
             key.direction != other_direction
-                && rule.parsed.as_ref().map_or(true, |rule| {
-                    packets.any(|packet| rule::matches(rule, packet, &firewall.services) != Match::No)
-                })
+                && rule
+                    .parsed
+                    .as_ref()
+                    .map_or(true, |rule| packets.any(|packet| !rule::matches(rule, packet, &firewall.services).is_no()))
         };
         (0..self.rows.len()).filter(|row| may_match(&self.rows[*row])).collect()
     }

@@ -94,7 +94,7 @@ fn only_a_change_that_can_deny_something_calls_for_a_sweep() {
             {"action": "next-tier", "src_selector": "has(passed)"},
             {"src_selector": "has(web) || has(trusted)"},
             {"!src_selector": "has(guest)", "protocol": "tcp", "dst_ports": [80]},
-            {"src_service": "api", "src_service_namespace": "team"},
+            {"src_service": "api", "src_service_ns": "team"},
         ],
         "outbound_rules": [{"protocol": "tcp", "dst_ports": ["http"]}],
     }));

@@ -1,7 +1,7 @@
 //! What a host's policy says of the flows that the host has counted, and of the connections that it has now.
 
 mod changes;
-mod decider;
+pub(crate) mod decider;
 mod hits;
 mod live;
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! The ways that a flow's connections may take through a host's firewalls.
 
-use std::{collections::BTreeMap, ops::RangeInclusive};
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
 
 use ipnet::IpNet;
 use serval_calico::Direction;
@@ -9,15 +9,18 @@ use serval_report::Translation;
 
 use crate::{
     ClusterPolicy, HostFacts, Verdict,
+    address_test::SetMembers,
     branches::Branches,
     endpoint::{Unreadable, endpoint_value, identify},
     firewall::Firewall,
     host::{HostSide, OWN_PODS, may_translate},
     interfaces::{HostInterfaces, InterfaceFilter},
+    matching::Doubt,
     members::MemberIndex,
     networks::{NetworkIndex, everywhere},
-    packet::{ANY_PORT, Doubt, Packet, PacketEnd, SetMembers},
+    packet::{ANY_PORT, Packet, PacketEnd},
     policy::Staging,
+    reader::PolicyReader,
     walk::{PacketPath, WalkTrace},
 };
 
@@ -27,7 +30,7 @@ const MAX_WAYS: usize = 256;
 pub(super) struct HostFirewalls {
     pub(super) interfaces: HostInterfaces,
     /// By the name of the HostEndpoint.
-    by_endpoint: BTreeMap<String, Firewall>,
+    by_endpoint: BTreeMap<String, Arc<Firewall>>,
     members: MemberIndex,
     /// The addresses of the pods that run on the host.
     own_pods: NetworkIndex<()>,
@@ -78,27 +81,25 @@ impl HostFirewalls {
         facts: &HostFacts,
         staging: Staging<'_>,
     ) -> Result<Self, String> {
-        let side = HostSide::new(cluster, host, Some(facts), staging)?;
+        let side = HostSide::new(&PolicyReader::new(cluster, staging), host, Some(facts))?;
         Self::read(cluster, host, side).map_err(|unreadable| unreadable.to_string())
     }
 
-    fn read(cluster: &ClusterPolicy<'_>, host: &str, side: HostSide<'_>) -> Result<Self, Unreadable> {
-        let mut by_endpoint = BTreeMap::new();
-        for endpoint in &side.interfaces.endpoints {
-            by_endpoint.insert(endpoint.name.clone(), side.firewall(endpoint)?);
-        }
+    fn read(cluster: &ClusterPolicy<'_>, host: &str, side: HostSide) -> Result<Self, Unreadable> {
+        let names = side.interfaces.endpoints.iter().map(|endpoint| endpoint.name.clone());
+        let by_endpoint = BTreeMap::from_iter(names.zip(side.firewalls));
         let mut own_pods = Vec::new();
         for pair in cluster.pods.iter().filter(|(key, _)| key.contains(host) && identify(key).1 == host) {
             own_pods.extend(endpoint_value(*pair)?.networks().map(|network| (network, ())));
         }
-        let members = MemberIndex::new(cluster, by_endpoint.values().flat_map(Firewall::rules))?;
+        let members = MemberIndex::new(cluster, by_endpoint.values().flat_map(|firewall| firewall.rules()))?;
         Ok(Self { interfaces: side.interfaces, by_endpoint, members, own_pods: NetworkIndex::new(own_pods) })
     }
 
     /// Each with whether it is for loopback.
     pub(super) fn all(&self) -> impl Iterator<Item = (&Firewall, bool)> {
         let loopback = self.interfaces.loopback().map(|endpoint| &endpoint.name);
-        self.by_endpoint.iter().map(move |(name, firewall)| (firewall, Some(name) == loopback))
+        self.by_endpoint.iter().map(move |(name, firewall)| (&**firewall, Some(name) == loopback))
     }
 
     pub(super) fn ends(&self, key: &FlowKey) -> FlowEnds {

@@ -1,0 +1,6 @@
+mod algebra;
+mod cases;
+mod generator;
+mod seeded;
+
+use crate::HostFacts;
