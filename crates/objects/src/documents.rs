@@ -136,8 +136,8 @@ impl Documents {
         };
         let owner = FieldOwner { title, is_api, ..*outer };
         let root = Field::root(&owner, node);
-        // Each key and value takes at least one byte more than its text.
-        if node.size(1).0 > MAX_OBJECT_BYTES {
+        // Each key and value takes at least two bytes more than its text.
+        if node.size(2).0 > MAX_OBJECT_BYTES {
             return root.refuse("it is larger than the 1.5 MiB that Kubernetes stores");
         }
         let written = written(root, known);

@@ -136,7 +136,8 @@ impl<'a> Field<'a> {
 
     pub(crate) fn items(self) -> impl Iterator<Item = Self> {
         let items: &[_] = if let NodeValue::List(items) = self.value() { items } else { self.expected("a list") };
-        let items = items.iter().map(move |node| self.child(self.name, Some(node)));
+        let items = items.iter().take_while(move |_| !self.owner.findings.is_full());
+        let items = items.map(move |node| self.child(self.name, Some(node)));
         items.inspect(|item| item.refuse_if(!item.is_set(), ALL, "an item is empty")).filter(|item| item.is_set())
     }
 

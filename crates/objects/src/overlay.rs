@@ -101,6 +101,7 @@ impl<'a> Overlay<'a> {
         overlay.prune();
         overlay.supply_profiles(&documents.objects);
         overlay.check_tiers(&documents.objects, &findings);
+        overlay.note_twins(&findings);
         overlay.check_pools(&documents.objects, &findings);
         findings.check()?;
         overlay.notes = findings.notes();
@@ -232,6 +233,22 @@ impl<'a> Overlay<'a> {
                 findings.refuse(place, lack + &suggestion(tier, tiers.iter().take(100).map(|name| &**name)));
             } else {
                 findings.note(place, lack + ", so it comes after all tiers");
+            }
+        }
+    }
+
+    /// From Calico 3.32 on, `db` and `default.db` are two policies, which surprises those who have upgraded.
+    fn note_twins(&self, findings: &Findings) {
+        for origin in self.origins.iter().filter(|origin| origin.change == ObjectChange::Added) {
+            let Some(Key::Policy(key)) = origin.keys.first().map(|key| Key::parse(key.as_bytes())) else { continue };
+            let twin = PolicyName { name: key::respelled(&key.name().name), ..key.name() };
+            let twins_key = twin.key(self.version.key_format(), key.is_staged());
+            if self.entries.contains_key(twins_key.as_bytes()) && self.origin(twins_key.as_bytes()).is_none() {
+                let Origin { kind, name, place, .. } = origin;
+                findings.note(
+                    place.clone(),
+                    format_args!("{kind} {name}: to Calico, {twin} is another policy, which stays"),
+                );
             }
         }
     }

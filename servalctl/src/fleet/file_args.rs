@@ -2,7 +2,7 @@
 
 use std::{io, path::PathBuf};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use serval_calico::CalicoVersion;
 use serval_objects::{FileError, FileErrors, ObjectFiles, Overlay};
 
@@ -42,7 +42,9 @@ impl FileArgs {
 
     /// With no cluster.
     pub fn alone(&self, files: &ObjectFiles) -> Result<Overlay<'static>> {
-        told(files.alone_in(self.calico_version))
+        let version = self.calico_version;
+        told(files.alone_in(version))
+            .with_context(|| format!("for Calico {version}, which --calico-version can change"))
     }
 }
 

@@ -21,6 +21,7 @@ impl Need {
             "cluster" => vec![programs("etcd kube-apiserver kubectl")],
             "install" => vec![Self::named("cluster"), programs("kube-controller-manager openssl")],
             "crds" => vec![vec![Self::Variable("SERVAL_TEST_DATA")]],
+            "examples" => vec![vec![Self::Variable("CALICO_EXAMPLES")]],
             "root" => vec![vec![Self::Root], programs("ip")],
             "sandbox" => vec![programs("unshare"), vec![Self::MountNamespace]],
             "io_uring" => vec![vec![Self::IoUring]],

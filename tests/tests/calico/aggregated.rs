@@ -1,19 +1,17 @@
 //! Policy through Calico's real aggregated API server.
 
-use std::fs;
-
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use serval_tests::{
     installed::{
         calico::{self, Crds, V1, V3, object},
-        keys::Pair,
         world::{LEGACY, RESOURCE, World, is_write, items},
     },
-    process::{Process, eventually, free_port, run},
+    process::run,
     tools,
 };
-use tempfile::TempDir;
+
+use crate::api_server::CalicoApiServer;
 
 #[test]
 #[ignore = "slow, and needs Calico's API server in CALICO_BIN"]
@@ -34,54 +32,13 @@ fn calico_3_33() {
 }
 
 fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
-    let mut command = tools::calico(version, "apiserver");
-    // The aggregator vouches for the caller with a client certificate, and Calico then checks the tier for that caller.
-    let (dir, front) = (TempDir::new().unwrap(), Pair::ca("front-proxy"));
-    let proxy = front.issue("aggregator", &[], 1);
-    let flags = [
-        ("requestheader-client-ca-file", &front.cert),
-        ("proxy-client-cert-file", &proxy.cert),
-        ("proxy-client-key-file", &proxy.key),
-    ];
-    let files = flags.map(|(flag, content)| {
-        fs::write(dir.path().join(flag), content).unwrap();
-        format!("--{flag}={}", dir.path().join(flag).display())
-    });
-    let mut flags: Vec<_> = files.iter().map(String::as_str).collect();
-    flags.extend(["--requestheader-username-headers=X-Remote-User", "--requestheader-group-headers=X-Remote-Group"]);
-    let mut world = World::start("calico-system", &[crds], &flags);
+    let mut api_server = CalicoApiServer::new(version);
+    let mut world = World::start("calico-system", &[crds], &api_server.cluster_flags());
     world.calico = V3;
-
-    let (port, admin) = (free_port(), world.cluster.kubeconfig.clone());
-    command.current_dir(&dir).env("DATASTORE_TYPE", "kubernetes").env("KUBECONFIG", &admin);
-    command.args(["--bind-address=127.0.0.1", &format!("--secure-port={port}"), "--cert-dir=."]);
-    command
-        .args(["", "authentication-", "authorization-"].map(|role| format!("--{role}kubeconfig={}", admin.display())));
-    let mut start = |world: &World| {
-        let server = Process::spawn("calico-apiserver", &mut command).unwrap();
-        eventually("v3 is served", || world.get("/apis/projectcalico.org/v3/tiers").is_object());
-        server
-    };
-    let registration = json!({"spec": {
-        "group": "projectcalico.org",
-        "version": "v3",
-        "service": {"namespace": "calico-system", "name": "calico-api", "port": port},
-        "insecureSkipTLSVerify": true,
-        "groupPriorityMinimum": 1500,
-        "versionPriority": 200,
-    }});
+    let admin = world.cluster.kubeconfig.clone();
     world.apply(calico::operator_install(&world.ca));
-    world.apply(vec![
-        object(
-            "v1",
-            "Service",
-            Some("calico-system"),
-            "calico-api",
-            json!({"spec": {"type": "ExternalName", "externalName": "localhost"}}),
-        ),
-        object("apiregistration.k8s.io/v1", "APIService", None, "v3.projectcalico.org", registration),
-    ]);
-    let server = start(&world);
+    api_server.register(&world.cluster);
+    let server = api_server.start(&world.cluster);
     let tiers = "/apis/projectcalico.org/v3/tiers";
     // Typha would have made this one.
     world.try_send(
@@ -140,7 +97,7 @@ fn policy_goes_through_the_api_server(version: &str, crds: Crds) {
     world.until(RESOURCE, "it scales", |resource| resource["status"]["replicas"] == 2);
     world.degraded("ResourceUpdateError", "cannot write NetworkPolicy");
 
-    let _server = start(&world);
+    let _server = api_server.start(&world.cluster);
     world.healthy();
     let policies = world.path("networkpolicies", "");
     let names = |list: &Value| items(&list["items"]).iter().map(|p| p["metadata"]["name"].clone()).collect::<Vec<_>>();

@@ -2,6 +2,7 @@
 
 mod admission;
 mod aggregated;
+mod api_server;
 mod boot;
 mod changing;
 mod closed;
@@ -20,6 +21,7 @@ mod lockout;
 mod metal;
 mod migration;
 mod netfilter;
+mod objects;
 mod provisioning;
 mod record;
 mod rendered;

@@ -8,6 +8,7 @@ use std::{
 
 use serde_json::{Value, json};
 use serval_tests::{
+    cluster::LocalCluster,
     gateway::Gateway,
     host::{Host, felix},
     installed::{
@@ -73,8 +74,12 @@ pub fn typha(stage: &Stage, version: &str, port: u16) -> Process {
 }
 
 pub fn typha_command(stage: &Stage, version: &str, port: u16) -> Command {
+    typha_of(&stage.world.cluster, version, port)
+}
+
+pub fn typha_of(cluster: &LocalCluster, version: &str, port: u16) -> Command {
     let mut typha = tools::calico(version, "typha");
-    typha.env("KUBECONFIG", &stage.world.cluster.kubeconfig);
+    typha.env("KUBECONFIG", &cluster.kubeconfig);
     typha.envs([("TYPHA_DATASTORETYPE", "kubernetes"), ("TYPHA_SERVERHOST", "127.0.0.1")]);
     typha.envs([("TYPHA_LOGFILEPATH", "none"), ("TYPHA_LOGSEVERITYSYS", "none")]);
     typha.env("TYPHA_SERVERPORT", port.to_string());

@@ -13,7 +13,7 @@ use sha1::{Digest, Sha1};
 use super::rule::protocol;
 use crate::{
     field::Field,
-    findings::{ALL, API, API_AND_FROM_3_32, FROM_3_32},
+    findings::{ALL, API, API_AND_FROM_3_32, CheckedBy, FROM_3_32},
     object::{Conversion, WrittenObject},
     syntax,
 };
@@ -30,7 +30,7 @@ pub(super) fn host_endpoint(object: &WrittenObject<'_>) -> Conversion {
     let is_interface = |name: &str| name == "*" || syntax::is_made_of(name, "_.-", 15);
     let profile = |item| {
         Field::object_name(item, API);
-        item.required().text_that(|name| syntax::is_made_of(name, "_.-", 128), ALL, "the name of a profile")
+        streamed_name(item)
     };
     let node = spec.get("node").required().at_most(253, FROM_3_32);
     node.object_name(API);
@@ -51,15 +51,25 @@ pub(super) fn host_endpoint(object: &WrittenObject<'_>) -> Conversion {
 }
 
 fn host_port(item: Field<'_>) -> Option<NamedPort> {
-    let name = port_name(item.with("name protocol port").get("name").required());
+    port_name(item.with("name protocol port").get("name"), API);
+    let name = streamed_name(item.get("name"));
     let port = item.get("port").required().whole(1..=u16::MAX);
     let given = protocol(item.get("protocol").required())?;
     item.get("protocol").refuse_if(!given.is_named || !given.protocol.has_ports(), ALL, "expected TCP, UDP or SCTP");
     Some(NamedPort { name: name.into(), protocol: given.protocol, port: port? })
 }
 
-fn port_name<'a>(field: Field<'a>) -> &'a str {
-    field.text_that(syntax::is_port_name, ALL, "a port's name of up to 15 lower-case letters, digits and dashes")
+/// A name that Typha passes on.
+fn streamed_name<'a>(field: Field<'a>) -> &'a str {
+    field.required().text_that(
+        |name| syntax::is_made_of(name, "_.-", 128),
+        ALL,
+        "a name of up to 128 letters, digits, - _ and .",
+    )
+}
+
+fn port_name<'a>(field: Field<'a>, by: CheckedBy) -> &'a str {
+    field.text_that(syntax::is_port_name, by, "a port's name of up to 15 lower-case letters, digits and dashes")
 }
 
 pub(super) fn network_set(object: &WrittenObject<'_>) -> Conversion {
@@ -119,7 +129,7 @@ fn pod_addresses(status: Field<'_>, annotations: Field<'_>) -> Vec<IpAddr> {
 }
 
 fn pod_port(item: Field<'_>) -> Option<NamedPort> {
-    let name = port_name(item.with("name containerPort protocol hostPort hostIP").get("name"));
+    let name = port_name(item.with("name containerPort protocol hostPort hostIP").get("name"), ALL);
     let protocol = item.get("protocol").one_of(&["TCP", "UDP", "SCTP"], ALL).parse().unwrap_or(Protocol::TCP);
     let port = item.get("containerPort").required().whole(1..=u16::MAX)?;
     (!name.is_empty()).then(|| NamedPort { name: name.into(), protocol, port })

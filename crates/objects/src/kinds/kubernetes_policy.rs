@@ -55,7 +55,7 @@ fn rules_of(rule: Field<'_>, direction: Direction, copies: &mut usize) -> Vec<Ru
     rule.with(&format!("ports {far}"));
     let mut peers = Vec::from_iter(rule.get(far).items().map(peer));
     peers.extend(peers.is_empty().then(EntitySpec::default));
-    *copies += peers.len() * rule.get("ports").items().count();
+    *copies += peers.len() * rule.get("ports").items().count().max(1);
     if *copies > MAX_PEERS_BY_PORTS {
         rule.refuse(format_args!("the policy has more than {MAX_PEERS_BY_PORTS} pairs of a peer and a port"));
         return Vec::new();

@@ -43,6 +43,15 @@ fn an_object_replaces_its_own_key_in_either_format() {
 }
 
 #[test]
+fn the_default_tier_in_a_name_makes_another_policy_only_in_the_newer_format() {
+    for (version, change, notes) in [(V3_30, Same, 0), (V3_32, Added, 1)] {
+        let store = files(&policy("default.db", "")).alone_in(version).unwrap();
+        let overlay = files(&policy("db", "")).over(store.entries(), false).unwrap();
+        assert_eq!((overlay.origins()[0].change, overlay.notes().len()), (change, notes));
+    }
+}
+
+#[test]
 fn only_the_public_group_fills_in_types_and_only_the_crds_hide_labels() {
     let types = |text: &str| value(&files(text).alone().unwrap(), "policy/GlobalNetworkPolicy//a")["types"].take();
     let text = policy("a", "egress: [{action: Allow}]");

@@ -78,6 +78,11 @@ fn each_version_and_group_has_its_own_checks() {
     for (text, accepted) in [
         (long, [true, true, false]),
         (object("Tier", "name: t", "") + &policy("a", "tier: t"), [false, true, true]),
+        (object("Tier", "name: default", "order: 5"), [false; 3]),
+        (
+            object("IPPool", "name: a", "cidr: 10.0.0.0/8") + &object("IPPool", "name: b", "cidr: 10.1.0.0/16"),
+            [false; 3],
+        ),
         (policy("a", "") + &policy("default.a", ""), [false, true, true]),
         (of_crds(&policy("a", "ingress: [{action: allow}]")), [true, false, false]),
         (of_crds(&policy("a", "ingress: [{action: Allow, protocol: tcp, source: {nets: [10.0.0.1]}}]")), [true; 3]),
