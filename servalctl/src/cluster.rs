@@ -14,7 +14,7 @@ pub async fn connect() -> Result<Api> {
     Api::connect_with_retries(names::CLI).await
 }
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Clone, clap::Args)]
 pub struct Location {
     /// Where Typha runs, and so the gateway [default: where the install put the gateway's service account]
     #[arg(long, env = "SERVAL_TYPHA_NAMESPACE", value_parser = site::name)]

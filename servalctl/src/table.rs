@@ -25,7 +25,7 @@ fn a_hosts_text_stays_text() {
         of(["HOST", "X"], [[name.into(), String::new()]].into_iter()).lines().nth(1),
         Some(r"a\u{1b}[2J\n\u{9b}\u{202e}😀  -")
     );
-    let printed = json(&name.into());
+    let printed = json(&name);
     assert!(printed.trim_end().bytes().all(|byte| byte.is_ascii_graphic()));
     assert_eq!(serde_json::from_str::<String>(&printed).unwrap(), name);
 }

@@ -2,8 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+pub mod exposure;
 mod refit;
 mod warning;
+pub mod wording;
 
 pub use refit::refitted;
 pub use warning::HostWarning;

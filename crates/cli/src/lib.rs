@@ -16,12 +16,19 @@ pub use settings::{duration, parse};
 pub use text::printable;
 
 /// JSON for a terminal, in ASCII alone: JSON itself lets C1 controls and direction marks through.
-pub fn ascii_json(value: &serde_json::Value) -> String {
-    let escape = |unit: u16| match u8::try_from(unit) {
-        Ok(byte @ ..0x7f) => char::from(byte).to_string(),
-        _ => format!("\\u{unit:04x}"),
-    };
-    format!("{value:#}\n").encode_utf16().map(escape).collect()
+pub fn ascii_json(value: &impl serde::Serialize) -> String {
+    let json = serde_json::to_string_pretty(value).expect("the keys of its maps are text, so it is always JSON") + "\n";
+    if json.bytes().all(|byte| byte < 0x7f) {
+        return json;
+    }
+    let mut ascii = String::with_capacity(json.len());
+    for unit in json.encode_utf16() {
+        match u8::try_from(unit) {
+            Ok(byte @ ..0x7f) => ascii.push(byte.into()),
+            _ => ascii += &format!("\\u{unit:04x}"),
+        }
+    }
+    ascii
 }
 
 /// An answer that the exit code gives, where all has been said on standard output.

@@ -118,7 +118,8 @@ fn direction(text: &str) -> Result<FlowDirection, &'static str> {
     }
 }
 
-fn port_range(text: &str) -> Result<(u16, u16), &'static str> {
+/// Reads a port, or the first and the last of a range.
+pub fn port_range(text: &str) -> Result<(u16, u16), &'static str> {
     let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
     let range = first.trim().parse().ok().zip(last.trim().parse().ok());
     range.filter(|(first, last)| first <= last).ok_or("expected a port up to 65535, or a range such as 8000-8099")

@@ -26,8 +26,9 @@ mod wording;
 mod words;
 
 pub use account::{MAX_NAMED_HOSTS, SurveyAccount, watched_seconds};
-pub use args::FlowArgs;
+pub use args::{FlowArgs, port_range};
 pub use live::FOLLOW_INTERVAL;
 pub use roles::RoleLabels;
+pub use table::padded;
 pub use view::{FlowLookups, FlowPrintout, FlowView};
-pub use words::{amount, name_list, paragraphs, span, timestamp, wrapped};
+pub use words::{COLUMNS, amount, counted, name_list, paragraphs, span, timestamp, wrapped};

@@ -18,7 +18,7 @@ pub(crate) struct TextTable {
 }
 
 /// Text that is padded to `width`.
-pub(crate) fn padded(text: &str, width: usize) -> String {
+pub fn padded(text: &str, width: usize) -> String {
     format!("{text}{}", " ".repeat(width.saturating_sub(text.width())))
 }
 

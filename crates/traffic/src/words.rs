@@ -10,7 +10,7 @@ use serval_cli::printable;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// No line of text is wider.
-pub(crate) const COLUMNS: usize = 120;
+pub const COLUMNS: usize = 120;
 /// The end of the year 9999, after which RFC 3339 has no spelling.
 const LAST_SECOND: u64 = 253_402_300_799;
 /// Above any name of a policy, with its kind and its namespace.
@@ -58,7 +58,7 @@ pub fn amount(count: u64) -> String {
 }
 
 /// `1 host`, or `2 hosts`.
-pub(crate) fn counted(count: usize, noun: &str) -> String {
+pub fn counted(count: usize, noun: &str) -> String {
     let ending = match count {
         1 => "",
         _ if noun.ends_with('s') => "es",

@@ -5,6 +5,7 @@ mod edit;
 mod enroll;
 mod events;
 mod explain;
+mod exposure;
 mod file_args;
 mod flow_survey;
 mod flows;
@@ -17,6 +18,7 @@ mod join_target;
 mod list;
 mod live_store;
 mod policies;
+mod policy_input;
 mod recommend;
 mod revoke;
 mod rotate;
@@ -66,6 +68,12 @@ pub enum FleetCommand {
     /// The exit code is 0 if the connection is allowed, 3 if it is denied, and 4 if that cannot be known.
     Explain(explain::ExplainCommand),
 
+    /// List every source that can reach every port of some hosts, and what admits it.
+    ///
+    /// It also lists the rules that can never decide, and the policies that select nothing. The exit code is 4 if the
+    /// policy is too complex to judge in full.
+    Exposure(Box<exposure::ExposureCommand>),
+
     /// List the policies that apply to a host, in the order in which a packet meets them.
     Policies(policies::Policies),
 
@@ -103,6 +111,7 @@ impl FleetCommand {
                 Self::Hosts(hosts) => hosts.run(&connect().await?).await,
                 Self::Status(status) => status.run(&connect().await?).await,
                 Self::Explain(explain) => explain.run(&connect().await?).await,
+                Self::Exposure(exposure) => exposure.run().await,
                 Self::Policies(policies) => policies.run(&connect().await?).await,
                 Self::Flows(flows) => flows.run(&connect().await?).await,
                 Self::Ca(ca) => ca.run(&connect().await?).await,

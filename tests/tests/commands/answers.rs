@@ -1,4 +1,4 @@
-//! `explain`, `policies` and `wait` through a real API server. The test is Typha, so that it can hold one watch back.
+//! `explain`, `exposure`, `policies` and `wait` through a real API server. The test is Typha, so that it can hold one watch back.
 
 use std::{
     net::SocketAddr,
@@ -96,6 +96,30 @@ fn allowing(port: u16) -> Value {
     json!({"selector": "role == 'db'", "types": ["ingress"], "inbound_rules": [rule]})
 }
 
+/// It is a part of the next test, whose cluster takes longer to start than all of this.
+fn an_auditor_sees_who_reaches_what(site: &PolicySite) {
+    let exposure = |args: &str, code| {
+        let output = printed(site.stage.servalctl(&["exposure"]).args(args.split(' ')).output().unwrap(), code);
+        Vec::from_iter(output.split_whitespace()).join(" ")
+    };
+    let today = exposure("-l role=db", 0);
+    assert_has(&today, "TCP 22 any address failsafe");
+    assert_has(&today, "TCP 5432 all 3 hosts: db-1, off, web-1 policy db, rule 1");
+    assert_has(&today, "Warning: off is not connected");
+    assert_has(&today, "Warning: db-1 is not enforcing its policy: AddressMissing.");
+    assert_has(&exposure("off --port=5432 --staged", 0), "Nothing gets in on port 5432.");
+    assert_has(&exposure("db-2", 1), "did you mean db-1?");
+
+    let rule = json!({"action": "Allow", "protocol": "TCP", "source": {"selector": "role == 'web'"}});
+    let spec = json!({"spec": {"selector": "role == 'db'", "ingress": [rule]}});
+    let file = site.gateway.setup.file("db.json", &object(V1, "GlobalNetworkPolicy", None, "db", spec).to_string());
+    let answer: Value = exposure(&format!("db-1 --port=5432 --json -f {}", file.display()), 0).parse().unwrap();
+    let [row] = items(&answer["groups"][0]["sections"][0]["rows"]) else { panic!("{answer}") };
+    let from = &answer["addressSets"][row["from"]["set"].as_u64().unwrap() as usize];
+    assert_eq!([&from["ranges"], &from["hosts"]], [&json!(["198.51.100.2"]), &json!(["web-1"])]);
+    assert_has(text(&row["by"][0]), "db.json:1)");
+}
+
 #[needs::test(install, crds, root)]
 fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     let site = PolicySite::new("host");
@@ -169,6 +193,8 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
     let governed: Value = stage.ctl(&["hosts", "--policy=staged:db", "--json"]).parse().unwrap();
     assert_eq!(Vec::from_iter(items(&governed["hosts"]).iter().map(|row| text(&row["host"]))), ["db-1", "off"]);
     assert_has(&run(&mut stage.servalctl(&["hosts", "--policy=dc"])).unwrap_err(), "did you mean db?");
+
+    an_auditor_sees_who_reaches_what(&site);
 
     // A host may not ask a replica, and nor may the controller's viewer.
     let kubeconfig = hosts[0].path("etc/kubeconfig");

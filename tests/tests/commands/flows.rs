@@ -61,6 +61,12 @@ pub fn an_operator_sees_who_talks_to_whom(site: &PolicySite) {
     assert_has(&flows("web-1", 1), "no host answered");
     assert_has(&flows("db-1 --unused-rules", 0), "db ingress 2 allow");
 
+    let exposure = |args: &str| printed(stage.servalctl(&["exposure"]).args(args.split(' ')).output().unwrap(), 0);
+    eventually("the listener is marked", || {
+        let answer: Value = exposure("db-1 --port=5432 --json").parse().unwrap();
+        answer["groups"][0]["sections"][0]["rows"][0]["listening"][0]["port"] == 5432
+    });
+
     let set = |kind, namespace, net: &str| object(V1, kind, namespace, "lab", json!({"spec": {"nets": [net]}}));
     world.apply(vec![set("GlobalNetworkSet", None, "192.0.2.0/24"), set("NetworkSet", Some("default"), "10.0.0.0/8")]);
     assert_has(&flows("db-1 --peer=lab", 0), "TCP 5432");
