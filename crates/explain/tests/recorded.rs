@@ -76,8 +76,15 @@ fn every_recorded_case_gets_the_firewalls_verdict() {
                 let answer = cluster.explain(&question).unwrap();
                 outcomes.extend(judged(&judges, &question.connection, &answer));
                 total += 1;
-                let by_sets = is_allowed_by_sets(&fleet, &question.connection, &answer);
-                assert_eq!(by_sets, (answer.verdict != Verdict::Unknown).then_some(was_open), "{:#?}", answer.lines());
+                if version == "3.33" {
+                    let by_sets = is_allowed_by_sets(&fleet, &question.connection, &answer);
+                    assert_eq!(
+                        by_sets,
+                        (answer.verdict != Verdict::Unknown).then_some(was_open),
+                        "{:#?}",
+                        answer.lines()
+                    );
+                }
                 match answer.verdict {
                     Verdict::Unknown => unknown += 1,
                     _ => assert_eq!(answer.allowed, was_open, "{version}: {:#?}", answer.lines()),

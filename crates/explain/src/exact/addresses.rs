@@ -97,13 +97,13 @@ impl ConnectionSpace {
 impl ConnectionSet {
     /// The addresses that any of its connections comes from.
     pub fn sources(&self) -> AddressSet {
-        AddressSet(VERSIONS.map(|is_ipv6| self.of_version(is_ipv6).past_those_above(Field::Source)))
+        AddressSet(VERSIONS.map(|is_ipv6| Self::union_of(self.of_version(is_ipv6).parts_from(Field::Source))))
     }
 
     /// The addresses that any of its connections goes to.
     pub fn destinations(&self) -> AddressSet {
         AddressSet(VERSIONS.map(|is_ipv6| {
-            let to = self.of_version(is_ipv6).with_any_source().past_those_above(Field::Destination);
+            let to = Self::union_of(self.of_version(is_ipv6).with_any_source().parts_from(Field::Destination));
             to.map_steps(Field::Destination, Field::Source, Clone::clone)
         }))
     }

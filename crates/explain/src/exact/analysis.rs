@@ -16,6 +16,7 @@ use super::{
     services::{ServiceTraffic, TAKEN_BY_A_SERVICE},
     sets::{ConnectionSet, ConnectionSpace},
     sides::SideVerdicts,
+    stopped::FilteredSenders,
     view::RuleSets,
     walks::{Passage, SetWalker},
 };
@@ -48,8 +49,8 @@ pub struct FleetAnalysis<'c> {
     pub(super) masquerade: Memo<(), Rc<Masquerade>>,
     /// The addresses that a host or a pod has, and those that a host may have besides.
     pub(super) taken_addresses: Memo<(), AddressSet>,
-    /// The connections from the senders whose egress denies any, and those of them that it does not deny.
-    pub(super) all_egress: OnceCell<[ConnectionSet; 2]>,
+    senders: Memo<(), Rc<FilteredSenders>>,
+    sides: Memo<(FleetPeerId, bool, OwnAddress), SideVerdicts>,
 }
 
 impl<'c> FleetAnalysis<'c> {
@@ -74,7 +75,8 @@ impl<'c> FleetAnalysis<'c> {
             services: OnceCell::new(),
             masquerade: Memo::default(),
             taken_addresses: Memo::default(),
-            all_egress: OnceCell::new(),
+            senders: Memo::default(),
+            sides: Memo::default(),
         }
     }
 
@@ -169,6 +171,10 @@ impl<'c> FleetAnalysis<'c> {
     /// The sets have that address's IP version, and any address in its place, so that hosts that do the same have equal
     /// ones. They do not hold for a host's connections to itself, or for a pod's with its own node.
     pub fn side(&self, id: FleetPeerId, direction: Direction, own: OwnAddress) -> SideVerdicts {
+        self.sides.get(self.space(), (id, direction == Direction::Egress, own), || self.find_side(id, direction, own))
+    }
+
+    fn find_side(&self, id: FleetPeerId, direction: Direction, own: OwnAddress) -> SideVerdicts {
         self.watching(own.is_ipv6, || {
             let peer = self.peer(id);
             let side = match &peer.node {
@@ -216,6 +222,17 @@ impl<'c> FleetAnalysis<'c> {
     pub fn routed(&self, host: FleetPeerId, is_ipv6: bool) -> SideVerdicts {
         let both = [Direction::Ingress, Direction::Egress];
         self.watching(is_ipv6, || self.of_host(host, is_ipv6, &both, |host| host.routed()))
+    }
+
+    /// The part of `admitted` that its sender's own egress denies, toward each address of `to` that has its IP version.
+    /// `admitted` must have any destination, as the sets of a [side](Self::side) do.
+    ///
+    /// The first call works out the egress of every host and pod.
+    pub fn stopped_by_egress(&self, to: &AddressSet, admitted: &ConnectionSet) -> ConnectionSet {
+        let space = self.space();
+        let side = |id, direction, own: IpAddr| self.side(id, direction, own.into());
+        let read = || Rc::new(FilteredSenders::read(space, &self.inventory().owners, side));
+        space.watch(|| self.senders.get(space, (), read).stopped(to, admitted)).unwrap_or(ConnectionSet::TOO_COMPLEX)
     }
 
     pub(super) fn inventory(&self) -> &Inventory {

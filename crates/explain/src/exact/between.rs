@@ -62,33 +62,6 @@ impl FleetAnalysis<'_> {
             is_too_complex: true,
         })
     }
-
-    /// The part of `admitted` that its sender's own egress denies, toward each address of `to` that has its IP version.
-    /// `admitted` must have any destination, as the sets of a [side](Self::side) do.
-    ///
-    /// The first call works out the egress of every host and pod.
-    pub fn stopped_by_egress(&self, to: &AddressSet, admitted: &ConnectionSet) -> ConnectionSet {
-        let space = self.space();
-        let [filtered, passing] = self
-            .all_egress
-            .get_or_init(|| space.watch(|| self.of_all_egress()).unwrap_or([ConnectionSet::TOO_COMPLEX; 2]));
-        let asked = admitted.intersection(&space.to(to));
-        asked
-            .with_any_destination()
-            .intersection(filtered)
-            .difference(&asked.intersection(passing).with_any_destination())
-    }
-
-    fn of_all_egress(&self) -> [ConnectionSet; 2] {
-        let space = self.space();
-        let mut composition = Composition { fleet: self, is_too_complex: false };
-        let sides = composition.sides(Direction::Egress, &self.inventory().owners);
-        let by_denied =
-            grouped(sides.into_iter().filter(|(it, _)| !it.denied.is_empty()).map(|(it, at)| (it.denied, at)));
-        let filtered = space.from(&space.addresses(by_denied.iter().flat_map(|(_, at)| at).flatten().copied()));
-        let passing = |(denied, at): (_, Vec<Vec<_>>)| space.from(&space.addresses(at.concat())).difference(&denied);
-        [filtered, ConnectionSet::union_of(by_denied.into_iter().map(passing))]
-    }
 }
 
 impl Composition<'_, '_> {

@@ -246,10 +246,14 @@ impl Inventory {
         &from_start[..from_start.partition_point(|(address, _)| address <= range.end())]
     }
 
+    pub(super) fn classes_at(&self, address: IpAddr) -> impl Iterator<Item = u32> {
+        self.classes_at.holding(address.into()).copied()
+    }
+
     /// All that can put the address into a selector's set. For an unlisted one, only network sets count.
     pub(super) fn members(&self, own: OwnAddress) -> Rc<SetMembers> {
         let Some(address) = own.address else { return self.of_unlisted[usize::from(own.is_ipv6)].clone() };
-        let listed = self.classes_at.holding(address.into()).map(|class| (self.class(*class).member.clone(), true));
+        let listed = self.classes_at(address).map(|class| (self.class(class).member.clone(), true));
         Rc::new(SetMembers { listed: listed.collect(), has_more: false })
     }
 

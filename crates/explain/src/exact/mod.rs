@@ -35,6 +35,7 @@ mod memo;
 mod services;
 mod sets;
 mod sides;
+mod stopped;
 #[cfg(test)]
 mod tests;
 mod traffic;

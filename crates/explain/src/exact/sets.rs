@@ -193,14 +193,14 @@ impl ConnectionSet {
         Self::union_of(sets)
     }
 
-    /// The set over `field` and the later ones that has whatever any values of the earlier ones lead to.
-    pub(super) fn past_those_above(&self, field: Field) -> Self {
+    /// The distinct sets, but for the empty one, that the fields before `field` lead to.
+    pub(super) fn parts_from(&self, field: Field) -> Vec<Self> {
         let mut parts = Vec::new();
-        let rest = self.rewrite(field, |part| {
+        let failure = self.rewrite(field, |part| {
             parts.push(part.clone());
             Self::default()
         });
-        Self::union_of(parts).union(&rest)
+        parts.into_iter().chain([failure]).filter(|part| !part.is_empty()).collect()
     }
 
     /// Replaces each distinct set that the fields before `field` lead to.

@@ -53,7 +53,16 @@ pub(super) struct Passage<'p> {
 }
 
 /// What some rules make of a fixed address.
-type Answers = Vec<Match<ConnectionSet>>;
+type Answers = Rc<[Match<ConnectionSet>]>;
+
+/// What the rules of a firewall ask of its endpoint's own address.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum OwnTests {
+    None,
+    /// Only which endpoints and network sets have it, as for a named port.
+    Members,
+    Any,
+}
 
 #[derive(PartialEq, Eq, Hash)]
 struct WalkKey {
@@ -75,8 +84,9 @@ pub(super) struct SetWalker {
     /// The rules that have matched in some walk, or may have.
     pub(super) reached: RefCell<HashSet<RuleId>>,
     walked: Memo<WalkKey, SideVerdicts>,
-    /// Whether any rule of a firewall tests its endpoint's own address.
-    tests_own: Memo<*const Firewall, bool>,
+    own_tests: Memo<*const Firewall, OwnTests>,
+    /// By the firewall, whether it is its egress, the IP version, and all that has the address.
+    of_members: Memo<(*const Firewall, bool, bool, Vec<u32>), Answers>,
     prints: Memo<(*const Firewall, bool, bool), Rc<RulePrint>>,
     deciders: Memo<Rc<Decider>, Rc<Decider>>,
 }
@@ -122,7 +132,8 @@ impl SetWalker {
             sets,
             reached: RefCell::default(),
             walked: Memo::default(),
-            tests_own: Memo::default(),
+            own_tests: Memo::default(),
+            of_members: Memo::default(),
             prints: Memo::default(),
             deciders: Memo::default(),
         }
@@ -139,7 +150,7 @@ impl SetWalker {
             is_egress: false,
             route: Route::Own,
             is_ipv6,
-            own: Vec::new(),
+            own: Answers::default(),
             target: None,
         };
         self.walked.get(&self.sets.space, key, || {
@@ -153,8 +164,12 @@ impl SetWalker {
         let Passage { direction, is_ipv6, route, translation, .. } = passage;
         let (space, end) = (&self.sets.space, own_end(direction));
         let tests = |end| tests_of_walk(firewall, direction, end);
-        let own = passage.own.filter(|_| self.tests_own.get(space, firewall, || tests(end).next().is_some()));
-        let own = own.map(|own| self.sets.fix(own));
+        let own_tests = self.own_tests.get(space, firewall, || {
+            let is_of_members = |test| matches!(test, AddressTest::Member(_) | AddressTest::NamedPort(..));
+            let each = tests(end).map(|test| if is_of_members(test) { OwnTests::Members } else { OwnTests::Any });
+            each.max().unwrap_or(OwnTests::None)
+        });
+        let own = passage.own.filter(|_| own_tests != OwnTests::None).map(|own| self.sets.fix(own));
         let target = translation.map(|it| self.sets.fix(OwnAddress { is_ipv6, address: it.to_address }));
 
         let mut sent = self.sets.view(is_ipv6);
@@ -165,12 +180,21 @@ impl SetWalker {
             ..sent
         });
         let answers = |view: &SetView<'_>, end| tests(end).map(|test| view.has_address(end, test)).collect();
+        let is_egress = direction == Direction::Egress;
+        let own_answers = match (passage.own.and_then(|own| own.address), own_tests) {
+            _ if own.is_none() => Answers::default(),
+            (Some(address), OwnTests::Members) => {
+                let classes = self.sets.inventory.classes_at(address).collect();
+                self.of_members.get(space, (firewall, is_egress, is_ipv6, classes), || answers(&sent, end))
+            }
+            _ => answers(&sent, end),
+        };
         let key = WalkKey {
             firewall,
-            is_egress: direction == Direction::Egress,
+            is_egress,
             route,
             is_ipv6,
-            own: if own.is_some() { answers(&sent, end) } else { Vec::new() },
+            own: own_answers,
             target: translated.as_ref().map(|view| (view.shape, answers(view, End::Destination))),
         };
         let (view, path) = match route {

@@ -111,13 +111,19 @@ impl<'t> Trial<'t> {
         let regions = ConnectionSet::union_of(side.regions().iter().map(|region| region.connections.clone()));
         assert_eq!(regions, fleet.space().version(subject.own.is_ipv6));
         let to = subject.own.address.filter(|_| subject.direction == Direction::Ingress);
+        let stopped = to.map(|to| {
+            let stopped = |admitted: &_| fleet.stopped_by_egress(&fleet.space().addresses([to]), admitted);
+            let of_all = stopped(&ConnectionSet::all());
+            assert_eq!(stopped(side.allowed()), of_all.intersection(side.allowed()));
+            of_all
+        });
         Self {
             fleet,
             question: Question { hosts: fleet.facts.clone(), ..Question::tcp("", "", 0) },
             subject,
             side,
             both_ends: fleet.between(&AddressSet::all(), &AddressSet::all(), &ConnectionSet::all()),
-            stopped: to.map(|to| fleet.stopped_by_egress(&fleet.space().addresses([to]), &ConnectionSet::all())),
+            stopped,
         }
     }
 
