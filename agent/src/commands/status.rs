@@ -59,6 +59,7 @@ fn print_lines(status: &AgentStatus) {
         ("Denials", status.flows.as_ref().and_then(FlowStatus::denials)),
         ("Ends", status.sweeps.as_ref().map(ToString::to_string)),
         ("Logs", status.logs.as_ref().map(ToString::to_string)),
+        ("Quarantine", status.quarantine.as_ref().map(ToString::to_string)),
         ("Enforcing", Some(enforcing.to_owned())),
         ("Exposure", status.exposure.map(|exposure| exposure.name().to_owned())),
         ("Uncovered", Some(status.uncovered.join(", ")).filter(|list| !list.is_empty())),

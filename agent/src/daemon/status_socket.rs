@@ -6,6 +6,7 @@ use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{StatusCode, Uri};
 use serval_explain::HostFacts;
 use serval_net::status_page::{self, StatusPage};
+use serval_report::QuarantineProgress;
 use tokio::net::UnixListener;
 use tracing::warn;
 
@@ -18,7 +19,7 @@ use crate::{
     config::DirectTypha,
     files::StateDir,
     machine::{clock, service},
-    status::{AgentStatus, BREAK_GLASS_PATH, CopyStatus, EXPLAIN_PATH, FLOWS_PATH, NamedFault},
+    status::{AgentStatus, BREAK_GLASS_PATH, CopyStatus, EXPLAIN_PATH, FLOWS_PATH, NamedFault, QuarantineStatus},
 };
 
 /// With these, an answer fits into what a command reads.
@@ -117,10 +118,22 @@ fn of_tunnel(identity: AgentStatus, health: &HostHealth) -> AgentStatus {
         uncovered: report::abridged(&position.uncovered, MAX_UNCOVERED),
         diverges: position.diverges,
         sweeps: Some(health.agent.sweeps.status.lock().clone()),
+        quarantine: quarantine(health, position.quarantines),
         logs: health.agent.log_status.lock().clone(),
         stored_copy: Some(CopyStatus { written: copy.written, failure: copy.failure }),
         ..identity
     }
+}
+
+fn quarantine(health: &HostHealth, progress: QuarantineProgress) -> Option<QuarantineStatus> {
+    let (list, host) = (health.agent.policy.view()?.quarantines(), health.agent.policy.wanted().host);
+    let own = list.of(&host);
+    list.edition().map(|edition| QuarantineStatus {
+        since: own.map(|own| own.since),
+        ssh_from: own.iter().flat_map(|own| own.ssh()).map(|(source, _)| source.to_string()).collect(),
+        refused_hosts: list.of_others(&host).count(),
+        in_force: progress == QuarantineProgress::InForce(edition),
+    })
 }
 
 fn of_certificate(identity: AgentStatus, typha: &DirectTypha) -> AgentStatus {

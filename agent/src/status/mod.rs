@@ -5,5 +5,5 @@ mod schema;
 
 pub use schema::{
     AgentStatus, BREAK_GLASS_PATH, BreakGlassAnswer, BreakGlassRequest, CopyStatus, EXPLAIN_PATH, FLOWS_PATH,
-    FlowStatus, LogStatus, NamedFault, SweepStatus,
+    FlowStatus, LogStatus, NamedFault, QuarantineStatus, SweepStatus,
 };

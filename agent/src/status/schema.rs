@@ -44,6 +44,9 @@ pub struct AgentStatus {
     /// Why the firewall is not the one that the cluster's policy describes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub diverges: Option<String>,
+    /// Absent unless some host is quarantined.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quarantine: Option<QuarantineStatus>,
     pub stored_copy: Option<CopyStatus>,
     /// Absent from an agent that keeps no flows.
     pub flows: Option<FlowStatus>,
@@ -113,6 +116,31 @@ pub struct LogStatus {
     pub lost_records: u64,
     /// Why the last batch did not arrive.
     pub failure: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct QuarantineStatus {
+    /// Since when this host is quarantined, in seconds since 1970.
+    pub since: Option<u64>,
+    /// Who may still reach its SSH.
+    pub ssh_from: Vec<String>,
+    /// The other hosts that are quarantined.
+    pub refused_hosts: usize,
+    /// Whether all of that is in the kernel and on disk.
+    pub in_force: bool,
+}
+
+impl fmt::Display for QuarantineStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sources = if self.ssh_from.is_empty() { "nobody".to_owned() } else { self.ssh_from.join(", ") };
+        match self.since.map(|since| clock::date(since as i64)) {
+            Some(since) => write!(f, "this host is quarantined, since {since}; SSH from {sources}")?,
+            None if self.refused_hosts == 1 => write!(f, "this host refuses 1 quarantined host")?,
+            None => write!(f, "this host refuses {} quarantined hosts", self.refused_hosts)?,
+        }
+        if self.in_force { Ok(()) } else { f.write_str("; that is not wholly in force") }
+    }
 }
 
 impl fmt::Display for LogStatus {

@@ -91,6 +91,12 @@ pub async fn all(api: &Api) -> Result<Vec<EndpointConfig>> {
     Ok(endpoints)
 }
 
+/// The same in one answer, for a command that must be quick and miss no change.
+pub async fn all_now(api: &Api) -> Result<Vec<EndpointConfig>> {
+    let kind = kinds::stored(storage::find(api).await?, kinds::HOST_ENDPOINTS);
+    Ok(api.list_now(kind, false).await?.0.into_iter().map(EndpointConfig::of).collect())
+}
+
 /// The same, for a command that only shows them. It is faster, and may miss a change that was made a moment ago.
 pub async fn all_cached(api: &Api) -> Result<Vec<EndpointConfig>> {
     let kind = kinds::stored(storage::find(api).await?, kinds::HOST_ENDPOINTS);

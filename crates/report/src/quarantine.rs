@@ -44,8 +44,8 @@ pub enum QuarantineProgress {
     Pending,
     /// The list with this edition is both.
     InForce(u32),
-    /// An override of Felix's settings leaves IPv6, or an interface, without its rules.
-    Partial,
+    /// As that, but an override of Felix's settings leaves IPv6, or an interface, without its rules.
+    Partial(u32),
 }
 
 impl QuarantineProgress {

@@ -9,7 +9,8 @@ use k8s_openapi::jiff::Timestamp;
 use serde::{Serialize, Serializer};
 use serval_fleet::inventory::LastSeen;
 use serval_listing::{ListedStream, Listing};
-use serval_report::Exposure;
+use serval_quarantine::QuarantineList;
+use serval_report::{Exposure, QuarantineProgress};
 
 use super::stored_hosts::{StoredHost, StoredHosts};
 use crate::output::first_of;
@@ -29,6 +30,8 @@ const MAX_HOSTS_NAMED: usize = 3;
 pub enum HostState {
     InSync,
     Syncing,
+    /// Whether or not it is connected, and whatever it reports.
+    Quarantined,
     /// The gravest fault that its agent reports.
     Faulty(String),
     /// Connected, but no policy applies to it.
@@ -126,7 +129,7 @@ impl HostRow {
         };
         Self {
             host: connection.hostname.clone(),
-            state,
+            state: if entry.is_quarantined && !is_another_host { HostState::Quarantined } else { state },
             enforcing,
             exposure: exposure.map(Exposure::name),
             uncovered: connection.report.as_ref().map(|report| report.uncovered.clone()).unwrap_or_default(),
@@ -141,6 +144,7 @@ impl HostRow {
 
     fn absent(host: &str, entry: &StoredHost, have_all_answered: bool) -> Self {
         let state = match have_all_answered {
+            _ if entry.is_quarantined => HostState::Quarantined,
             _ if entry.endpoints.is_empty() => HostState::NoHostEndpoint,
             true => HostState::NotConnected,
             false => HostState::Unknown,
@@ -148,7 +152,7 @@ impl HostRow {
         let presence = match entry.record {
             None if entry.awaits_join => HostPresence::NeverJoined,
             _ if !have_all_answered => HostPresence::Unknown,
-            None if !entry.is_enrolled => HostPresence::NeverJoined,
+            None if !entry.is_enrolled && !entry.is_quarantined => HostPresence::NeverJoined,
             _ => HostPresence::Gone,
         };
         let since = match entry.record {
@@ -220,7 +224,8 @@ pub fn merge(survey: &Survey, stored: &StoredHosts) -> Vec<HostRow> {
     // An identity that has no endpoint has nothing to be missed under, if it is connected under another name.
     let in_use =
         HashSet::<&str>::from_iter(current_connections(survey).filter_map(|(_, connection)| connection.enrolled()));
-    let is_missed = |host: &str, entry: &StoredHost| !entry.endpoints.is_empty() || !in_use.contains(host);
+    let is_missed =
+        |host: &str, entry: &StoredHost| !entry.endpoints.is_empty() || entry.is_quarantined || !in_use.contains(host);
     let absent =
         stored.iter().filter(|(host, entry)| entry.is_a_host() && !present.contains(*host) && is_missed(host, entry));
     rows.extend(absent.map(|(host, entry)| HostRow::absent(host, entry, survey.failures.is_empty())));
@@ -260,9 +265,22 @@ fn current_connections(survey: &Survey) -> impl Iterator<Item = (&str, &ListedSt
     })
 }
 
-/// One line for each unhealthy state and each fault, with the hosts that have it.
-pub fn problems(rows: &[HostRow]) -> Vec<String> {
+/// One line for each unhealthy state, each fault and each flaw in the quarantines, with the hosts that have it.
+pub fn problems(rows: &[HostRow], quarantines: &QuarantineList) -> Vec<String> {
     let mut affected = BTreeMap::<&str, BTreeSet<&str>>::new();
+    if let Some(edition) = quarantines.edition() {
+        let refused = Vec::from_iter(quarantines.0.values().flat_map(|quarantine| quarantine.refused()));
+        for row in rows.iter().filter(|row| row.state != HostState::Quarantined) {
+            let report = row.connection.as_ref().filter(|it| it.syncer == "felix").map(|it| it.report.as_ref());
+            if report.is_some_and(|it| it.is_none_or(|it| it.quarantines != QuarantineProgress::InForce(edition))) {
+                affected.entry("Yet to confirm a quarantine").or_default().insert(&row.host);
+            }
+            let reported = report.flatten().into_iter().flat_map(|it| &it.network).flat_map(|it| it.addresses.keys());
+            if row.addresses.iter().chain(reported).any(|own| refused.iter().any(|network| network.contains(own))) {
+                affected.entry("With an address that a quarantine refuses").or_default().insert(&row.host);
+            }
+        }
+    }
     for row in rows.iter().filter(|row| !row.state.is_healthy()) {
         for name in row.faults().iter().map(String::as_str).chain([row.state.name()]) {
             affected.entry(name).or_default().insert(&row.host);

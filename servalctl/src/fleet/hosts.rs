@@ -17,6 +17,7 @@ use super::{
     inspector::Inspector,
     selector::LabelSelector,
     stored_hosts::{self, StoredHost},
+    stored_quarantines::StoredQuarantines,
 };
 use crate::{
     cluster::Location,
@@ -25,13 +26,14 @@ use crate::{
 };
 
 /// Besides the names of faults.
-const STATES: [&str; 15] = [
+const STATES: [&str; 16] = [
     "Connected",
     "Gone",
     "NeverJoined",
     "Unknown",
     "InSync",
     "Syncing",
+    "Quarantined",
     "NotConnected",
     "WrongIdentity",
     "Open",
@@ -100,8 +102,11 @@ impl HostsCommand {
     pub async fn run(&self, api: &Api) -> Result<()> {
         let survey =
             async { Ok(ReplicaClient::viewer(api, &self.location.namespace(api).await?).survey("/hosts").await?) };
-        let (survey, stored, governed) =
-            tokio::try_join!(survey, stored_hosts::read(api, endpoints::all_cached(api)), self.governed(api))?;
+        let stored = stored_hosts::read(api, endpoints::all_cached(api));
+        let quarantines = async { stored_hosts::if_allowed(StoredQuarantines::load(api).await) };
+        let (survey, stored, quarantines, governed) =
+            tokio::try_join!(survey, stored, quarantines, self.governed(api))?;
+        let stored = stored_hosts::with_quarantines(stored, &quarantines);
         let mut rows = host_rows::merge(&survey, &stored);
         let (named, bare) = (HashSet::<&String>::from_iter(&self.hosts), StoredHost::default());
         let known = HashSet::<&String>::from_iter(rows.iter().map(|row| &row.host));

@@ -19,6 +19,7 @@ mod list;
 mod live_store;
 mod policies;
 mod policy_input;
+mod quarantine;
 mod recommend;
 mod revoke;
 mod rotate;
@@ -27,6 +28,7 @@ mod selector;
 mod staged;
 mod status;
 mod stored_hosts;
+mod stored_quarantines;
 mod wait;
 
 use anyhow::Result;
@@ -50,6 +52,11 @@ pub enum FleetCommand {
 
     /// Set or remove labels of hosts, and leave their other labels alone.
     Label(edit::LabelCommand),
+
+    /// Cut a host off from everything but the gateway, and have every other host refuse it.
+    ///
+    /// It returns once the other connected hosts enforce that. The exit code is 1 if one has not confirmed in time.
+    Quarantine(quarantine::QuarantineCommand),
 
     /// Delete hosts' identities, which closes their tunnels and fails their requests.
     Revoke(revoke::Revoke),
@@ -106,6 +113,7 @@ impl FleetCommand {
                 Self::Close(close) => close.run().await,
                 Self::Open(open) => open.run().await,
                 Self::Label(label) => label.run().await,
+                Self::Quarantine(quarantine) => quarantine.run(&connect().await?).await,
                 Self::Revoke(revoke) => revoke.run(&connect().await?).await,
                 Self::Rotate(rotate) => rotate.run(&connect().await?).await,
                 Self::Hosts(hosts) => hosts.run(&connect().await?).await,

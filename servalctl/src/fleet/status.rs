@@ -20,6 +20,7 @@ use serval_plan::{
 use super::{
     change::{self, NotReady, Requirement},
     host_rows, stored_hosts,
+    stored_quarantines::StoredQuarantines,
 };
 use crate::{
     cluster::{self, Location},
@@ -105,9 +106,12 @@ impl InstallSummary {
         if status.mode.is_some_and(Mode::has_gateway) {
             let survey = ReplicaClient::viewer(api, &namespace).survey("/hosts").await?;
             let endpoints = endpoints::all_cached(api).await.inspect_err(|error| problems.push(format!("{error:#}")));
+            let quarantines = stored_hosts::if_allowed(StoredQuarantines::load(api).await);
+            let quarantines = quarantines.inspect_err(|error| problems.push(format!("{error:#}"))).unwrap_or_default();
             if let Ok(endpoints) = &endpoints {
                 // An identity that has neither an endpoint nor a connection is no problem.
-                rows = host_rows::merge(&survey, &stored_hosts::of(endpoints.clone(), Default::default()));
+                let stored = stored_hosts::of(endpoints.clone(), Default::default());
+                rows = host_rows::merge(&survey, &stored_hosts::with_quarantines(stored, &quarantines));
             }
             let directions =
                 stored_hosts::if_allowed(cluster::directions(api).await.context("cannot tell what is changing"));
@@ -128,7 +132,7 @@ impl InstallSummary {
                 Err(error) => problems.push(format!("{error:#}")),
             }
             problems.extend(survey.failures.into_iter().map(|failure| failure.message));
-            problems.extend(host_rows::problems(&rows));
+            problems.extend(host_rows::problems(&rows, &quarantines.list));
         }
         let connections = || rows.iter().filter_map(|row| row.connection.as_ref());
         Ok(Self {

@@ -17,7 +17,7 @@ use serval_k8s::{
 };
 use serval_plan::names;
 
-use super::selector::LabelSelector;
+use super::{selector::LabelSelector, stored_quarantines::StoredQuarantines};
 
 /// By host. A Node that has a HostEndpoint is in it too.
 pub type StoredHosts = BTreeMap<String, StoredHost>;
@@ -26,6 +26,7 @@ pub type StoredHosts = BTreeMap<String, StoredHost>;
 pub struct StoredHost {
     pub endpoints: Vec<EndpointConfig>,
     pub is_enrolled: bool,
+    pub is_quarantined: bool,
     /// Whether it has a credential that no machine has joined with.
     pub awaits_join: bool,
     /// `None` if the controller has never seen it connected.
@@ -35,7 +36,7 @@ pub struct StoredHost {
 impl StoredHost {
     /// Whether it is a host outside the cluster.
     pub fn is_a_host(&self) -> bool {
-        self.is_enrolled || self.endpoints.iter().any(EndpointConfig::is_labelled)
+        self.is_enrolled || self.is_quarantined || self.endpoints.iter().any(EndpointConfig::is_labelled)
     }
 
     /// A host with no endpoint has no labels.
@@ -70,6 +71,12 @@ pub fn of(endpoints: Vec<EndpointConfig>, enrolled: HashSet<String>) -> StoredHo
     for host in enrolled {
         stored.entry(host).or_default().is_enrolled = true;
     }
+    stored
+}
+
+/// A quarantined host is known even if nothing else is left of it.
+pub fn with_quarantines(mut stored: StoredHosts, quarantines: &StoredQuarantines) -> StoredHosts {
+    quarantines.hosts().for_each(|host| stored.entry(host.to_owned()).or_default().is_quarantined = true);
     stored
 }
 

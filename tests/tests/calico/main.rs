@@ -23,6 +23,7 @@ mod migration;
 mod netfilter;
 mod objects;
 mod provisioning;
+mod quarantine;
 mod record;
 mod rendered;
 mod replicas;

@@ -196,8 +196,10 @@ fn an_operator_asks_why_what_and_whether_it_has_arrived() {
 
     an_auditor_sees_who_reaches_what(&site);
 
-    // A host may not ask a replica, and nor may the controller's viewer.
     let kubeconfig = hosts[0].path("etc/kubeconfig");
+    crate::quarantining::an_absent_host_is_quarantined_and_let_go(stage, &site.link, &kubeconfig);
+
+    // A host may not ask a replica, and nor may the controller's viewer.
     let viewer = site
         .gateway
         .setup

@@ -8,5 +8,6 @@ mod flows;
 mod groups;
 mod listing;
 mod networks;
+mod quarantining;
 mod repeating;
 mod revoking;

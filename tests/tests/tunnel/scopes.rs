@@ -67,6 +67,11 @@ fn keys_enter_before_what_needs_them_and_leave_after_it(setup: Setup) {
     db.converge(&[READY, DB, setting]);
     assert_eq!(db.view.updates.len(), 3);
 
+    // The list of quarantines is in every scope, and an account of its name in another namespace in none.
+    let quarantines = ("/calico/resources/v3/projectcalico.org/profiles/ksa.serval-system.serval-quarantine", "{}");
+    link.send(&[(&quarantines.0.replace("serval-system", "tenant"), "{}"), quarantines]);
+    db.converge(&[READY, DB, setting, quarantines]);
+
     drop((web, late, db));
     gateway.wait_for_metric("scope_hosts", 0);
 }

@@ -92,8 +92,8 @@ impl HostHealth {
         let has_gap = rules.additions.as_ref().is_some_and(|additions| additions.has_gap_in_quarantine(filters_ipv6));
         let is_doubtful = |finding: &Finding| DIVERGING.contains(&finding.fault) || finding.fault == Fault::Unchecked;
         match self.quarantines.lock().progress(rules.quarantines) {
-            _ if has_gap => QuarantineProgress::Partial,
             QuarantineProgress::InForce(_) if findings.iter().any(is_doubtful) => QuarantineProgress::Pending,
+            QuarantineProgress::InForce(edition) if has_gap => QuarantineProgress::Partial(edition),
             progress => progress,
         }
     }

@@ -115,11 +115,14 @@ fn a_replaced_tunnel_is_no_row_but_a_second_machine_is() {
 #[test]
 fn problems_name_each_unhealthy_state_and_fault_with_a_few_hosts() {
     let healthy = vec![host("a", None), ListedStream { in_sync: false, ..host("b", Some(&[])) }];
-    assert_eq!(problems(&rows(vec![healthy.clone()], &["a", "b"])), [""; 0]);
+    assert_eq!(problems(&rows(vec![healthy.clone()], &["a", "b"]), &QuarantineList::default()), [""; 0]);
 
     let faulty = vec![host("c", Some(&["FelixDown", "AddressMissing"])), host("d", Some(&["FelixDown"]))];
     assert_eq!(
-        problems(&rows(vec![healthy, faulty], &["a", "b", "c", "d", "e", "f", "g", "h", "i"])),
+        problems(
+            &rows(vec![healthy, faulty], &["a", "b", "c", "d", "e", "f", "g", "h", "i"]),
+            &QuarantineList::default()
+        ),
         ["AddressMissing: 1 host (c)", "FelixDown: 2 hosts (c, d)", "NotConnected: 5 hosts (e, f, g and 2 more)"]
     );
 }
@@ -130,7 +133,10 @@ fn a_host_is_unknown_while_a_replica_is_silent() {
     let mut stored = stored(&["a"]);
     stored.entry("a-node".into()).or_default().endpoints.push(EndpointConfig::default());
     let rows = merge(&survey, &stored);
-    assert_eq!((problems(&rows), rows[0].presence), (vec!["Unknown: 1 host (a)".to_owned()], HostPresence::Unknown));
+    assert_eq!(
+        (problems(&rows, &QuarantineList::default()), rows[0].presence),
+        (vec!["Unknown: 1 host (a)".to_owned()], HostPresence::Unknown)
+    );
 }
 
 #[test]
@@ -168,5 +174,5 @@ fn a_host_that_newly_denies_or_does_not_count_is_found_and_is_no_problem() {
     let rows = rows(vec![hosts], &["a", "b"]);
     let found = ["NewlyDenying", "NotCounting"].map(|state| Vec::from_iter(rows.iter().map(|row| row.is_in(state))));
     assert_eq!(found, [[true, false], [false, true]]);
-    assert!(problems(&rows).is_empty());
+    assert!(problems(&rows, &QuarantineList::default()).is_empty());
 }

@@ -12,7 +12,8 @@ use serval_cli::printable;
 use serval_k8s::api::Api;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use self::{goal::WaitGoal, tally::Confirmations, watch::WaitState};
+pub(super) use self::tally::Confirmations;
+use self::{goal::WaitGoal, tally::named, watch::WaitState};
 use super::{inspector::Inspector, selector::LabelSelector, stored_hosts};
 use crate::{cluster::Location, output::OutputFormat};
 
@@ -22,8 +23,6 @@ const PATIENT_AFTER: Duration = Duration::from_secs(5);
 /// For the look that is taken before the goal is known. A slower replica gets an ordinary one.
 const LOOK_AHEAD: Duration = Duration::from_secs(2);
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
-/// Hosts that are named for one reason. The JSON has all of them.
-const MAX_NAMED: usize = 20;
 
 #[derive(Debug, clap::Args)]
 pub struct Wait {
@@ -58,16 +57,7 @@ impl Wait {
         let WaitState { tally, failures, discarded, .. } = &watch;
         let (behind, gone) = (tally.behind(), tally.gone());
         let mut lines = vec![format!("{} after {:.1} s.", summary(tally), started.elapsed().as_secs_f64())];
-        for reason in BTreeSet::from_iter(behind.values()) {
-            let hosts = Vec::from_iter(behind.iter().filter(|(_, own)| *own == reason).map(|(host, _)| *host));
-            lines.push(format!("Behind: {}: {reason}.", named(&hosts)));
-        }
-        lines.extend((!gone.is_empty()).then(|| format!("Gone: {}.", named(&gone))));
-        let unchecked = tally.unchecked();
-        lines.extend(
-            (!unchecked.is_empty())
-                .then(|| format!("Unchecked, since nothing reads their kernels: {}.", named(&unchecked))),
-        );
+        lines.extend(tally.lines());
         lines.iter().try_for_each(|line| self.format.say(line))?;
 
         let missed = Vec::from_iter(behind.keys().chain(gone.iter().filter(|_| self.include_gone)).copied());
@@ -82,7 +72,7 @@ impl Wait {
         let reasons = Vec::from_iter(timed_out.into_iter().chain(invalid));
         let outcome = if reasons.is_empty() { Ok(()) } else { Err(anyhow!(printable(&reasons.join("; ")))) };
         self.format.conclude(
-            json!({"delivered": tally.delivered(), "behind": behind, "gone": gone, "unchecked": unchecked}),
+            json!({"delivered": tally.delivered(), "behind": behind, "gone": gone, "unchecked": tally.unchecked()}),
             outcome,
         )
     }
@@ -142,8 +132,4 @@ impl Wait {
 
 fn summary(tally: &Confirmations) -> String {
     format!("{} of {} connected hosts have everything", tally.delivered(), tally.delivered() + tally.behind().len())
-}
-
-fn named(hosts: &[&str]) -> String {
-    crate::output::first_of(hosts, MAX_NAMED)
 }

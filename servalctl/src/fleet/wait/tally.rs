@@ -5,6 +5,13 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use serval_listing::Receipt;
 use serval_report::Reach;
 
+/// Hosts that are named for one reason. The JSON has all of them.
+const MAX_NAMED: usize = 20;
+
+pub fn named(hosts: &[&str]) -> String {
+    crate::output::first_of(hosts, MAX_NAMED)
+}
+
 /// A host that has been seen connected must confirm, even if it leaves meanwhile.
 pub struct Confirmations {
     /// The selected hosts that are labelled as outside the cluster.
@@ -63,6 +70,22 @@ impl Confirmations {
     /// Each with its reason.
     pub fn behind(&self) -> BTreeMap<&str, &str> {
         self.seen.iter().filter_map(|(host, reason)| Some((&**host, reason.as_deref()?))).collect()
+    }
+
+    /// For people: who is behind and why, who is gone, and who is unchecked.
+    pub fn lines(&self) -> Vec<String> {
+        let (behind, gone, unchecked) = (self.behind(), self.gone(), self.unchecked());
+        let mut lines = Vec::new();
+        for reason in BTreeSet::from_iter(behind.values()) {
+            let hosts = Vec::from_iter(behind.iter().filter(|(_, own)| *own == reason).map(|(host, _)| *host));
+            lines.push(format!("Behind: {}: {reason}.", named(&hosts)));
+        }
+        lines.extend((!gone.is_empty()).then(|| format!("Gone: {}.", named(&gone))));
+        lines.extend(
+            (!unchecked.is_empty())
+                .then(|| format!("Unchecked, since nothing reads their kernels: {}.", named(&unchecked))),
+        );
+        lines
     }
 
     /// Those that have not been connected at any time of the wait.

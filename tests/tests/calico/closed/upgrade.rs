@@ -29,6 +29,10 @@ fn upgrade(version: &'static str, has_units: bool) {
     lab.publish();
     lab.stage.ctl(&["wait"]);
     assert!(scan(FOUR).contains(&PUBLISHED) && lab.metal.sh("iptables-legacy-save").contains("cali-INPUT"));
+    let quarantine = lab.try_ctl(&["quarantine", "removed", "--address=198.51.100.9", "--timeout=2s"]);
+    assert_has(&String::from_utf8_lossy(&quarantine.stdout), "Behind: db-1: it has no agent that enforces");
+    assert!(!quarantine.status.success());
+    lab.stage.ctl(&["quarantine", "removed", "--lift"]);
 
     // The package stops the agent, and starts the new one, here while no gateway is there. Felix restarts after that.
     let watch = Watch::start(&lab.metal.machine, SERVICES[1]);
