@@ -61,7 +61,8 @@ pub fn an_absent_host_is_quarantined_and_let_go(stage: &Stage, link: &Link, of_h
     let listed: Value = stage.ctl(&["hosts", "--state=Quarantined", "--json"]).parse().unwrap();
     assert_eq!(Vec::from_iter(items(&listed["hosts"]).iter().map(|row| &row["host"])), ["off"]);
     let (code, explained) = said(&command("explain --from db-1 --to off --port 22").output().unwrap());
-    assert_eq!((code, explained.matches("policy Serval.quarantine").count()), (Some(3), 2), "{explained}");
+    assert_eq!(code, Some(3));
+    assert_has(&explained, "deny    tier Serval, policy Serval.quarantine, rule 3");
 
     for kubeconfig in [of_host, &stage.world.kubeconfig("calico-system", "serval")] {
         let mut kubectl = stage.world.cluster.kubectl_command(kubeconfig).unwrap();

@@ -46,7 +46,7 @@ const OWN: [Probe; 6] = [
     (Stranger, "198.51.100.10:7001"),
     (Stranger, "[2001:db8::10]:7001"),
     (Host(STOLEN), "192.0.2.1:7001"),
-    (ContainerOf(STOLEN), "192.0.2.1:8449"),
+    (ContainerOf(STOLEN), "192.0.2.1:7001"),
 ];
 const UNTOUCHED: [Probe; 9] = [
     (Stranger, "192.0.2.11:5432"),
@@ -129,7 +129,7 @@ fn outlives_objects_and_boots(mut lab: QuarantineLab) {
     let is_in_force =
         |lab: &QuarantineLab, host: usize| lab.hosts[host].metal.host.status()["quarantine"]["inForce"] == true;
     lab.until("the hosts have their rules", |lab| [DB, WEB, BARE].iter().all(|host| is_in_force(lab, *host)));
-    has_open(&lab, &[&OWN[..5], &UNTOUCHED]);
+    has_open(&lab, &[&OWN, &UNTOUCHED]);
 }
 
 /// With `--nocapture`, it prints how long that took.
