@@ -47,6 +47,10 @@ pub fn an_absent_host_is_quarantined_and_let_go(stage: &Stage, link: &Link, of_h
         serde_json::from_slice::<Value>(&output.stdout).unwrap()
     };
     fails("quarantine of", "there is no host of; did you mean off?");
+    stage.world.send("POST", "/api/v1/nodes", json!({"metadata": {"name": "worker"}}));
+    fails("quarantine worker", "worker is a Node of the cluster");
+    stage.world.delete("/api/v1/nodes/worker");
+    fails("quarantine off --spare 198.51.100.3 --dry-run", "no address of off is known");
     fails("quarantine off --address 198.51.100.0/24", "would cut others off: a HostEndpoint of db-1 lists it");
     assert_has(&run(&mut command("quarantine off --dry-run")).unwrap(), "hosts: 198.51.100.3 (listed).");
     assert_eq!(labels(stage), Value::Null);

@@ -176,3 +176,31 @@ fn a_host_that_newly_denies_or_does_not_count_is_found_and_is_no_problem() {
     assert_eq!(found, [[true, false], [false, true]]);
     assert!(problems(&rows, &QuarantineList::default()).is_empty());
 }
+
+#[test]
+fn the_quarantined_are_named_and_so_are_those_who_lag_or_have_a_refused_address() {
+    let list = QuarantineList::in_labels([("v1.quarantine.serval/tag.192.0.2.7_32", "listed")].into_iter());
+    let reporting = |name, quarantines| ListedStream {
+        report: Some(serval_report::HostReport { quarantines, ..Default::default() }),
+        ..host(name, Some(&[]))
+    };
+    let hosts = vec![
+        reporting("heir", QuarantineProgress::InForce(list.edition().unwrap())),
+        reporting("late", QuarantineProgress::Pending),
+        host("old", Some(&[])),
+        host("stolen", Some(&[])),
+    ];
+    let mut stored = stored(&["heir", "late", "old", "stolen"]);
+    stored.get_mut("heir").unwrap().endpoints[0].addresses.push([192, 0, 2, 7].into());
+    ["removed", "stolen"].into_iter().for_each(|name| stored.entry(name.into()).or_default().is_quarantined = true);
+    let survey =
+        Survey { answers: vec![("replica".into(), Listing { hosts, ..Listing::default() })], failures: vec![] };
+    assert_eq!(
+        problems(&merge(&survey, &stored), &list),
+        [
+            "Quarantined: 2 hosts (removed, stolen)",
+            "With an address that a quarantine refuses: 1 host (heir)",
+            "Yet to confirm a quarantine: 2 hosts (late, old)",
+        ]
+    );
+}

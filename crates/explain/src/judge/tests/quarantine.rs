@@ -2,7 +2,7 @@
 
 use serde_json::{Map, json};
 use serval_quarantine::{NetworkRole, QUARANTINE_KEY, Quarantine, QuarantineList, host_tag};
-use serval_report::TunnelNeeds;
+use serval_report::{Opening, TunnelNeeds};
 
 use super::Store;
 
@@ -63,6 +63,16 @@ fn no_policy_failsafe_or_missing_endpoint_lets_a_quarantined_host_through() {
                 store.keys.remove("/calico/v1/host/db/endpoint/db");
             }
         }
+    }
+}
+
+#[test]
+fn a_break_glass_opens_nothing_that_a_quarantine_forbids() {
+    for (quarantine, from) in [(WEB, "192.0.2.9"), (("db", "", ""), "192.0.2.8")] {
+        let mut store = Store::new("*").quarantining(&[quarantine]);
+        store.facts.openings = vec![Opening::default()];
+        let flows = ["in tcp FROM 192.0.2.1 80", "forward tcp FROM 172.17.0.2 80"].map(|it| it.replace("FROM", from));
+        store.check(None, &[(&flows[0], IN), (&flows[1], IN)]);
     }
 }
 
