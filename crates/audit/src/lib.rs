@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod diff;
 pub mod exposure;
 mod refit;
 mod warning;

@@ -1,6 +1,7 @@
 //! `servalctl`'s commands for hosts. They run with the rights of whoever calls them.
 
 mod change;
+mod diff;
 mod edit;
 mod enroll;
 mod events;
@@ -81,6 +82,12 @@ pub enum FleetCommand {
     /// policy is too complex to judge in full.
     Exposure(Box<exposure::ExposureCommand>),
 
+    /// Say who would gain and lose access to what if some files were applied, and which recorded flows would be cut.
+    ///
+    /// The exit code is 0 if no verdict changes, 3 if one does, 1 if a file is invalid, and 4 if none is known to change
+    /// but some may.
+    Diff(Box<diff::DiffCommand>),
+
     /// List the policies that apply to a host, in the order in which a packet meets them.
     Policies(policies::Policies),
 
@@ -120,6 +127,7 @@ impl FleetCommand {
                 Self::Status(status) => status.run(&connect().await?).await,
                 Self::Explain(explain) => explain.run(&connect().await?).await,
                 Self::Exposure(exposure) => exposure.run().await,
+                Self::Diff(diff) => diff.run().await,
                 Self::Policies(policies) => policies.run(&connect().await?).await,
                 Self::Flows(flows) => flows.run(&connect().await?).await,
                 Self::Ca(ca) => ca.run(&connect().await?).await,

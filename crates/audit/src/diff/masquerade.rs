@@ -1,0 +1,76 @@
+//! A change to the IP pools alters no firewall, but it can alter the address from which a pod's traffic arrives.
+
+use serval_calico::{
+    Key,
+    value::{IpPool, object},
+};
+use serval_explain::exact::{ConnectionSet, ConnectionSpace, FleetAnalysis};
+use serval_flows::{PeerKind, PolicyOutcome};
+
+use super::{
+    changes::{ChangeDirection, Ruling, Transition},
+    state::PolicyState,
+};
+
+const SETTINGS: [&str; 2] = ["NATOutgoingAddress", "NATOutgoingExclusions"];
+
+/// The connections that leave a pool with `natOutgoing` for an address in no pool, and the settings that bear on those.
+fn masquerading<'a>(space: &ConnectionSpace, state: &PolicyState<'a>) -> (ConnectionSet, Vec<[&'a [u8]; 2]>) {
+    let (mut pools, mut settings) = (Vec::new(), Vec::new());
+    for &(key, value) in &state.entries {
+        match Key::parse(key) {
+            Key::Pool => pools.extend(object::<IpPool>(value)),
+            Key::GlobalSetting(name) | Key::HostSetting { name, .. } if SETTINGS.contains(&name) => {
+                settings.push([key, value]);
+            }
+            _ => {}
+        }
+    }
+    let sources = space.networks(pools.iter().filter(|pool| pool.masquerade).map(|pool| pool.cidr));
+    let spared = space.networks(pools.iter().map(|pool| pool.cidr));
+    (space.from(&sources).difference(&space.to(&spared)), settings)
+}
+
+/// Of the connections whose masquerading may change, those whose verdict from end to end does. Each pair is before and after.
+pub(super) fn changes(
+    states: [&PolicyState<'_>; 2],
+    analyses: [&FleetAnalysis<'_>; 2],
+) -> Vec<(Transition, ConnectionSet)> {
+    let space = analyses[0].space();
+    let [(was, old_settings), (is, new_settings)] = [masquerading(space, states[0]), masquerading(space, states[1])];
+    if was == is && old_settings == new_settings {
+        return Vec::new();
+    }
+    let untouched = if old_settings == new_settings { was.intersection(&is) } else { ConnectionSet::default() };
+    let touched = was.union(&is).difference(&untouched).intersection(&space.openers());
+    let addresses = |kinds: &[PeerKind]| {
+        analyses[1].addresses_of(analyses[1].peers().filter(|(_, peer)| kinds.contains(&peer.kind)).map(|(id, _)| id))
+    };
+    let from = addresses(&[PeerKind::Pod]).intersection(&touched.sources());
+    let to = addresses(&[PeerKind::Host, PeerKind::Node, PeerKind::Pod]).intersection(&touched.destinations());
+    let [before, after] = analyses.map(|analysis| analysis.between(&from, &to, &touched));
+    if before.is_too_complex || after.is_too_complex {
+        return vec![(Transition::too_complex(ChangeDirection::EndToEnd), touched)];
+    }
+
+    let parts = |allowed, denied, unknown, masqueraded: &ConnectionSet| {
+        let verdicts: [(_, ConnectionSet); 3] =
+            [(PolicyOutcome::Allowed, allowed), (PolicyOutcome::Denied, denied), (PolicyOutcome::Unknown, unknown)];
+        Vec::from_iter(verdicts.into_iter().flat_map(|(verdict, set)| {
+            let ways = [
+                ("it leaves a pool that has natOutgoing", set.intersection(masqueraded)),
+                ("it keeps the address of the pod", set.difference(masqueraded)),
+            ];
+            ways.map(|(by, set)| (Ruling::new(verdict, by), set))
+        }))
+    };
+    let before = parts(before.allowed, before.denied, before.unknown, &was);
+    let after = parts(after.allowed, after.denied, after.unknown, &is);
+    let pairs = before.iter().flat_map(|old| after.iter().map(move |new| (old, new)));
+    let pairs =
+        pairs.filter(|((old, _), (new, _))| old.verdict != new.verdict || old.verdict == PolicyOutcome::Unknown);
+    let all = pairs.map(|((old, was), (new, is))| {
+        (Transition::new(ChangeDirection::EndToEnd, old.clone(), new.clone()), was.intersection(is))
+    });
+    all.filter(|(_, connections)| !connections.is_empty()).collect()
+}
