@@ -38,6 +38,8 @@ const WORK_SHARE: u32 = 4;
 const WORK_BURST: Duration = Duration::from_secs(2);
 /// After this long, the status says what a sweep is waiting for.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// It waits so many times that long. It then starts again, so as not to hold on to an old store.
+const MAX_WAITS: usize = 5;
 const RETRY_AFTER: Duration = Duration::from_secs(5);
 
 pub struct ConnectionSweeper {
@@ -78,7 +80,11 @@ impl ConnectionSweeper {
                 gathered_at = Instant::now() + GATHERING;
                 continue;
             };
-            if Instant::now() < gathered_at || !self.may_start(is_awaited) {
+            let may_start = self.may_start(is_awaited);
+            if may_start && mem::take(&mut self.task.awaits_felix) {
+                sweep_desk::issue(&agent.sweeps.tickets);
+            }
+            if !may_start || Instant::now() < gathered_at {
                 sleep(LOOK_SPACING).await;
                 continue;
             }
@@ -103,19 +109,18 @@ impl ConnectionSweeper {
         }
     }
 
-    /// Returns whether it had room for all denied connections.
+    /// Returns whether it has dealt with all connections.
     async fn sweep(&mut self, grounds: SweepGrounds) -> Result<bool> {
         let (agent, task) = (self.agent.clone(), mem::take(&mut self.task));
         self.last_start = Instant::now();
-        let tickets = &agent.sweeps.tickets;
-        let ticket = if task.awaits_felix { sweep_desk::issue(tickets) } else { *tickets.borrow() };
-        let earlier = self.judge.replace(grounds.judge());
-        self.pay_for(self.last_start);
         // Until then, the firewall may let further connections in.
-        self.await_felix(ticket).await;
+        if !self.await_felix().await {
+            return Ok(false);
+        }
 
         let began = Instant::now();
-        let Some(judge) = &self.judge else { return Ok(true) };
+        let earlier = self.judge.take();
+        let judge = self.judge.insert(grounds.judge());
         // Any other connection then stays undecided, but a quarantine must not pass for being in force.
         if let Some(problem) = judge.problem().filter(|_| grounds.has_quarantine()) {
             bail!("no connection can be judged: {problem}");
@@ -143,13 +148,19 @@ impl ConnectionSweeper {
         Ok(is_whole)
     }
 
-    async fn await_felix(&self, ticket: u64) {
+    /// Returns whether the last ticket has been answered.
+    async fn await_felix(&self) -> bool {
+        let ticket = *self.agent.sweeps.tickets.borrow();
         let mut written = self.agent.sweeps.written.subscribe();
         let is_answered = |written: &Result<u64, String>| written.as_ref().is_ok_and(|written| *written >= ticket);
-        while timeout(PATIENCE, written.wait_for(is_answered)).await.is_err() {
+        for _ in 0..MAX_WAITS {
+            if timeout(PATIENCE, written.wait_for(is_answered)).await.is_ok() {
+                return true;
+            }
             let why = written.borrow().clone().err();
             self.hold_up(why.or_else(|| Some("Felix has not written the latest policy".to_owned())));
         }
+        false
     }
 
     /// Ends those that the latest policy denies too.

@@ -89,6 +89,9 @@ impl ConnectionLister {
         lister.listeners.refresh();
         sockets::visit(Protocol::TCP, &[SocketState::Connected], |socket| {
             let ends = (socket.local, socket.peer);
+            if lister.routing.is_own(socket.peer.ip()) {
+                return;
+            }
             lister.has_foreign_sockets |= !lister.routing.is_own(socket.local.ip());
             if filter.spared_sockets.contains(&socket.inode) && !lister.has_listener(socket.local) {
                 lister.spared.insert(ends);
