@@ -21,6 +21,7 @@ pub mod receiver;
 pub mod replicas;
 pub mod site;
 pub mod switch;
+pub mod talk;
 pub mod tools;
 pub mod typha;
 pub mod wire;

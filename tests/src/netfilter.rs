@@ -9,7 +9,7 @@ use std::{
 };
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
-use serval_flows::KernelCounts;
+use serval_flows::{EndOrder, EndOutcome, KernelCounts};
 use serval_netfilter::{FirewallReading, Sockets};
 
 /// The socket of the one host whose `--runtime-dir` this is.
@@ -44,6 +44,20 @@ pub fn request_counts(socket: &Path) -> UnixStream {
     let mut stream = UnixStream::connect(socket).unwrap();
     stream.write_all(b"c").unwrap();
     stream
+}
+
+/// `frame` follows the byte that asks to end connections.
+pub fn end_with(socket: &Path, frame: &[u8]) -> Result<EndOutcome, String> {
+    let mut stream = UnixStream::connect(socket).unwrap();
+    stream.write_all(&[b"e", frame].concat()).unwrap();
+    let mut answer = Vec::new();
+    stream.read_to_end(&mut answer).unwrap();
+    serval_flows::decode(&answer[4..]).unwrap()
+}
+
+pub fn end_connections(socket: &Path, orders: &[EndOrder]) -> Result<EndOutcome, String> {
+    let encoded = serval_flows::encode(&orders);
+    end_with(socket, &[&(encoded.len() as u32).to_be_bytes()[..], &encoded].concat())
 }
 
 pub fn take_counts(socket: &Path) -> Result<KernelCounts, String> {

@@ -6,6 +6,7 @@ mod api_server;
 mod boot;
 mod changing;
 mod closed;
+mod ending;
 mod enforcement;
 mod explaining;
 mod faults;

@@ -1,6 +1,7 @@
-//! Reading the kernel's firewall, as real iptables-legacy, iptables-nft and nft write it, and counting connections.
+//! Reading the kernel's firewall, as real iptables-legacy, iptables-nft and nft write it, and counting and ending connections.
 
 mod counting;
+mod ending;
 mod felix;
 mod history;
 mod saved;

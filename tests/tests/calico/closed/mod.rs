@@ -3,7 +3,7 @@
 mod break_glass;
 mod chaos;
 mod essentials;
-mod lab;
+pub mod lab;
 mod measured;
 mod recipes;
 mod removal;

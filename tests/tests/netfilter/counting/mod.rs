@@ -3,7 +3,7 @@
 mod cost;
 mod floods;
 mod kinds;
-mod scene;
+pub mod scene;
 mod streams;
 mod table;
 mod unit;
