@@ -170,12 +170,12 @@ impl QuarantineLab {
         sh("ip neighbour flush all");
     }
 
-    /// Every rule of a host, without the comments, which hold the agent's stamp and hashes of that.
+    /// Every rule of a host, without the agent's stamp, which is in the comments and in a pair of negated ports.
     pub fn firewall(&self, number: usize) -> String {
         self.hosts[number]
             .metal
             .sh(r#"for tables in iptables-legacy ip6tables-legacy iptables-nft ip6tables-nft; do $tables-save; done |
-            sed -nE 's/ -m comment --comment ("[^"]*"|[^ ]*)//g; /^-A/p' | sort -s -k2,2"#)
+            sed -nE 's/ -m comment --comment ("[^"]*"|[^ ]*)//g; s/! --sports [0-9]+,[0-9]+//; /^-A/p' | sort -s -k2,2"#)
     }
 
     pub fn machine_of(&self, caller: Caller) -> Option<&Machine> {
