@@ -1,6 +1,9 @@
 //! The documents of files, sorted into objects, assertions, and what is skipped.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, BTreeSet, HashMap},
+};
 
 use serde_json::Value;
 use serval_calico::{
@@ -10,8 +13,9 @@ use serval_calico::{
 
 use crate::{
     field::{Field, FieldOwner},
-    findings::{ALL, Findings, quoted},
+    findings::{ALL, Findings},
     kinds::{self, ReadKind},
+    kustomization::ResourceList,
     object::{ConvertedObject, WrittenObject},
     place::Place,
     syntax,
@@ -66,6 +70,8 @@ pub(crate) struct Documents {
     pub(crate) kinds: BTreeSet<&'static str>,
     /// The first place and the count of each kind that is skipped.
     pub(crate) skipped: BTreeMap<String, (Place, usize)>,
+    /// That of the latest kustomization.
+    pub(crate) resource_list: Option<ResourceList>,
     /// The place of each object, by its title.
     places: HashMap<String, Place>,
     copied_bytes: usize,
@@ -74,7 +80,8 @@ pub(crate) struct Documents {
 
 impl Documents {
     pub(crate) fn read(&mut self, file: &Place, text: &str, findings: &Findings) {
-        let owner = FieldOwner { findings, file, title: String::new(), is_api: true };
+        let owner =
+            FieldOwner { findings, file, title: String::new(), is_api: true, version_faults: RefCell::default() };
         let mut copied_bytes = self.copied_bytes;
         let read = yaml::read(text, &mut copied_bytes, |node| match node.value {
             NodeValue::Null => {}
@@ -96,10 +103,12 @@ impl Documents {
         let Some(node) = root.node.filter(|_| !root.owner.findings.is_full() && !self.is_too_much()) else { return };
         let or_implied = |name, implied| Some(root.get(name).text()).filter(|own| !own.is_empty()).unwrap_or(implied);
         let (api_version, kind) = (or_implied("apiVersion", implied.0), or_implied("kind", implied.1));
-        let is_kustomization = kind.is_empty() && root.owner.file.file.contains("kustomization.")
+        let is_kustomization = api_version.is_empty()
+            && ["", "Kustomization"].contains(&kind)
+            && root.owner.file.file.contains("kustomization.")
             || api_version.starts_with("kustomize.config.k8s.io/");
         if is_kustomization {
-            kustomization(root);
+            self.resource_list = Some(ResourceList::read(root));
         } else if kind == TEST_KIND {
             self.kept_bytes += node.size(128).0;
             self.tests.push(TestDocument { value: node.json(), file: root.owner.file.clone(), root: node.clone() });
@@ -134,7 +143,7 @@ impl Documents {
             NodeValue::Text(name) if syntax::is_name(name) => format!("{} {name}", known.name),
             _ => known.name.into(),
         };
-        let owner = FieldOwner { title, is_api, ..*outer };
+        let owner = FieldOwner { title, is_api, version_faults: RefCell::default(), ..*outer };
         let root = Field::root(&owner, node);
         // Each key and value takes at least two bytes more than its text.
         if node.size(2).0 > MAX_OBJECT_BYTES {
@@ -148,12 +157,14 @@ impl Documents {
             place: root.place(),
             is_api,
             conversion: (known.convert)(&written),
+            version_faults: owner.version_faults.take(),
         };
         if let Some(first) = self.places.insert(object.title(), root.place()).filter(|_| !object.name.is_empty()) {
             root.refuse(format_args!("it is also defined at {first}"));
         }
         let entries = object.conversion.legacy_entries.iter().flatten().chain(&object.conversion.entries);
-        self.kept_bytes += entries.map(|(key, value)| key.len() + value.len()).sum::<usize>();
+        self.kept_bytes +=
+            entries.map(|(key, value)| key.len() + value.len()).sum::<usize>() + object.version_faults.bytes();
         self.kinds.insert(known.name);
         self.objects.push(object);
     }
@@ -188,13 +199,4 @@ fn hidden_labels(annotation: Field<'_>) -> LabelMap {
     let labels = metadata.and_then(|mut metadata| serde_json::from_value::<Option<_>>(metadata["labels"].take()).ok());
     annotation.refuse_if(labels.is_none(), ALL, "expected metadata in JSON");
     labels.flatten().unwrap_or_default()
-}
-
-/// One that only lists files changes none of their objects.
-fn kustomization(root: Field<'_>) {
-    const ADVICE: &str = "for what kustomize makes, pipe its output to -f -";
-    match root.members().find(|(name, _)| !["apiVersion", "kind", "metadata", "resources"].contains(name)) {
-        Some((name, member)) => member.refuse(format_args!("{} may change the objects; {ADVICE}", quoted(name))),
-        None => root.note(format_args!("the files are read whatever this lists; {ADVICE}")),
-    }
 }

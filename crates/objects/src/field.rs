@@ -1,14 +1,14 @@
 //! One field of an object. Reading it as what it is not records a fault and gives an empty value, so that one pass
 //! finds all faults.
 
-use std::{collections::HashSet, fmt::Display, net::IpAddr, ops::RangeInclusive};
+use std::{cell::RefCell, collections::HashSet, fmt::Display, net::IpAddr, ops::RangeInclusive};
 
 use ipnet::IpNet;
 use serde_json::Value;
 use serval_calico::{Selector, spec::LabelMap};
 
 use crate::{
-    findings::{ALL, CheckedBy, Findings, quoted, suggestion},
+    findings::{ALL, CheckedBy, Findings, VersionFaults, quoted, suggestion},
     place::Place,
     syntax,
     yaml::{Node, NodeValue},
@@ -22,6 +22,7 @@ pub(crate) struct FieldOwner<'a> {
     pub(crate) title: String,
     /// Whether it goes through Calico's API server, and not straight to a CRD.
     pub(crate) is_api: bool,
+    pub(crate) version_faults: RefCell<VersionFaults>,
 }
 
 #[derive(Clone, Copy)]
@@ -85,8 +86,11 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn refuse_if(self, is_wrong: bool, by: CheckedBy, message: impl Display) {
-        if is_wrong {
-            self.owner.findings.refuse_by(by, self.owner.is_api, self.place(), self.titled(message));
+        let FieldOwner { findings, is_api, version_faults, .. } = self.owner;
+        if is_wrong && by.has_every_version(*is_api) {
+            findings.refuse(self.place(), self.titled(message));
+        } else if is_wrong {
+            version_faults.borrow_mut().add(by, *is_api, self.place(), self.titled(message));
         }
     }
 
@@ -148,7 +152,7 @@ impl<'a> Field<'a> {
             NodeValue::List(items) => (items.len(), "items"),
             _ => return self,
         };
-        self.refuse_if(length > limit, by, format_args!("it has more than {limit} {unit}"));
+        self.refuse_if(length > limit, by.as_limit(), format_args!("it has more than {limit} {unit}"));
         self
     }
 
@@ -156,7 +160,7 @@ impl<'a> Field<'a> {
     pub(crate) fn distinct(self, by: CheckedBy) -> Self {
         let mut seen = HashSet::new();
         for item in self.items().filter(|item| !seen.insert(item.text())) {
-            item.refuse_if(true, by, format_args!("{} is listed twice", quoted(item.text())));
+            item.refuse_if(true, by.as_limit(), format_args!("{} is listed twice", quoted(item.text())));
         }
         self
     }

@@ -1,12 +1,16 @@
 //! All that some files hold.
 
-use std::{io::Read, path::PathBuf};
+use std::{
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use serval_calico::{CalicoVersion, spec};
 
 use crate::{
     documents::{Documents, TestDocument},
     findings::Findings,
+    kustomization::ListingCheck,
     overlay::Overlay,
     place::{FileError, FileErrors, Place},
     sources::{SourceWalk, place_of},
@@ -23,14 +27,25 @@ impl ObjectFiles {
     pub fn read(paths: &[PathBuf], mut stdin: impl Read) -> Result<Self, FileErrors> {
         let mut files = Self::default();
         let (documents, findings) = (&mut files.documents, &files.findings);
-        let mut take = |file: Place, text: &str| documents.read(&file, text, findings);
+        let mut listing = ListingCheck::default();
+        let mut take = |path: &Path, file: Place, text: &str| {
+            let earlier = documents.objects.len();
+            documents.read(&file, text, findings);
+            listing.add(
+                path,
+                documents.resource_list.take(),
+                documents.objects.get(earlier).map(|it| it.place.clone()),
+            );
+        };
         let mut walk = SourceWalk::new(findings, &mut take);
         paths.iter().for_each(|path| walk.read(path, &mut stdin));
         findings.check()?;
-        let is_empty = documents.kinds.is_empty() && documents.tests.is_empty() && documents.skipped.is_empty();
+        listing.finish(findings);
+        findings.check()?;
+        // To judge nothing would pass for a change that is harmless.
         match paths.first() {
-            Some(first) if is_empty => {
-                Err(FileErrors(vec![FileError::new(place_of(first), "there is no object here")]))
+            Some(first) if documents.kinds.is_empty() && documents.tests.is_empty() => {
+                Err(FileErrors(vec![FileError::new(place_of(first), "there is no object here that can be judged")]))
             }
             _ => Ok(files.with_skipped_noted()),
         }
@@ -72,7 +87,7 @@ impl ObjectFiles {
         prunes: bool,
     ) -> Result<Overlay<'a>, FileErrors> {
         let entries = entries.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
-        Overlay::new(entries, &self.documents, &self.findings, prunes)
+        Overlay::new(entries, &self.documents, prunes)
     }
 
     /// As [`Self::alone_in`] the newest version.
@@ -84,6 +99,6 @@ impl ObjectFiles {
     pub fn alone_in(&self, version: CalicoVersion) -> Result<Overlay<'static>, FileErrors> {
         let entries = spec::empty_cluster(version).into_iter().filter(|(_, value)| !value.is_empty());
         let entries = entries.map(|(key, value)| (key.into_bytes().into(), value.into_bytes().into())).collect();
-        Overlay::new(entries, &self.documents, &self.findings, false)
+        Overlay::new(entries, &self.documents, false)
     }
 }

@@ -27,44 +27,83 @@ const EVERY_VERSION: Versions = V3_30 | V3_32 | V3_33;
 pub(crate) struct CheckedBy {
     api: Versions,
     crds: Versions,
+    is_limit: bool,
 }
 
-pub(crate) const ALL: CheckedBy = CheckedBy { api: EVERY_VERSION, crds: EVERY_VERSION };
-pub(crate) const ONLY_3_30: CheckedBy = CheckedBy { api: V3_30, crds: V3_30 };
-pub(crate) const FROM_3_32: CheckedBy = CheckedBy { api: V3_32 | V3_33, crds: V3_32 | V3_33 };
-pub(crate) const FROM_3_33: CheckedBy = CheckedBy { api: V3_33, crds: V3_33 };
+impl CheckedBy {
+    /// For a check of a length, or of a repeated item. An object that is older than such a check stays in its cluster,
+    /// and can be applied again as it is.
+    pub(crate) fn as_limit(self) -> Self {
+        Self { is_limit: true, ..self }
+    }
+
+    fn versions(self, is_api: bool) -> Versions {
+        if is_api { self.api } else { self.crds }
+    }
+
+    pub(crate) fn has_every_version(self, is_api: bool) -> bool {
+        self.versions(is_api) == EVERY_VERSION
+    }
+}
+
+pub(crate) const ALL: CheckedBy = CheckedBy { api: EVERY_VERSION, crds: EVERY_VERSION, is_limit: false };
+pub(crate) const ONLY_3_30: CheckedBy = CheckedBy { api: V3_30, crds: V3_30, ..ALL };
+pub(crate) const FROM_3_32: CheckedBy = CheckedBy { api: V3_32 | V3_33, crds: V3_32 | V3_33, ..ALL };
+pub(crate) const FROM_3_33: CheckedBy = CheckedBy { api: V3_33, crds: V3_33, ..ALL };
 pub(crate) const API: CheckedBy = CheckedBy { crds: 0, ..ALL };
 pub(crate) const API_OF_3_30: CheckedBy = CheckedBy { crds: 0, ..ONLY_3_30 };
-pub(crate) const API_BEFORE_3_33: CheckedBy = CheckedBy { api: V3_30 | V3_32, crds: 0 };
+pub(crate) const API_BEFORE_3_33: CheckedBy = CheckedBy { api: V3_30 | V3_32, ..API };
 pub(crate) const API_AND_FROM_3_32: CheckedBy = CheckedBy { api: EVERY_VERSION, ..FROM_3_32 };
 pub(crate) const API_AND_FROM_3_33: CheckedBy = CheckedBy { api: EVERY_VERSION, ..FROM_3_33 };
 pub(crate) const CRDS_FROM_3_32: CheckedBy = CheckedBy { api: 0, ..FROM_3_32 };
 pub(crate) const CRDS_FROM_3_33: CheckedBy = CheckedBy { api: 0, ..FROM_3_33 };
 
+/// The faults of one object that only some versions refuse, by those versions and by whether the check is a limit.
+#[derive(Debug, Default)]
+pub(crate) struct VersionFaults(BTreeMap<(Versions, bool), BTreeSet<FileError>>);
+
+impl VersionFaults {
+    pub(crate) fn add(&mut self, by: CheckedBy, is_api: bool, place: Place, message: impl Display) {
+        add(self.0.entry((by.versions(is_api), by.is_limit)).or_default(), place, message);
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.values().flatten().map(|fault| size_of::<FileError>() + fault.message.len()).sum()
+    }
+
+    /// Adds those that `version` refuses to `findings`. `is_in_cluster` says that the cluster has the very object.
+    pub(crate) fn report(&self, version: CalicoVersion, is_in_cluster: bool, findings: &Findings) {
+        for ((_, is_limit), faults) in self.0.iter().filter(|((versions, _), _)| versions & (1 << version as u8) != 0) {
+            for FileError { place, message } in faults.iter().cloned() {
+                if *is_limit && is_in_cluster {
+                    findings.note(place, format_args!("{message}, so Calico {version} may refuse a change to it"));
+                    break;
+                }
+                findings.refuse(place, format_args!("{message} (in Calico {version})"));
+            }
+        }
+    }
+}
+
+/// Each set has room for one more than is shown.
 #[derive(Debug, Default)]
 pub(crate) struct Findings {
-    /// Each set has room for one more than is shown.
-    faults: RefCell<BTreeMap<Versions, BTreeSet<FileError>>>,
+    faults: RefCell<BTreeSet<FileError>>,
     notes: RefCell<BTreeSet<FileError>>,
 }
 
 impl Findings {
     pub(crate) fn refuse(&self, place: Place, message: impl Display) {
-        self.refuse_by(ALL, true, place, message);
-    }
-
-    pub(crate) fn refuse_by(&self, by: CheckedBy, is_api: bool, place: Place, message: impl Display) {
-        let versions = if is_api { by.api } else { by.crds };
-        add(self.faults.borrow_mut().entry(versions).or_default(), place, message);
+        add(&mut self.faults.borrow_mut(), place, message);
     }
 
     pub(crate) fn note(&self, place: Place, message: impl Display) {
         add(&mut self.notes.borrow_mut(), place, message);
     }
 
-    /// How many faults are kept that every version refuses.
+    /// How many faults are kept.
     pub(crate) fn count(&self) -> usize {
-        self.faults.borrow().get(&EVERY_VERSION).map_or(0, BTreeSet::len)
+        self.faults.borrow().len()
     }
 
     /// Whether there is no use in reading on.
@@ -77,20 +116,7 @@ impl Findings {
     }
 
     pub(crate) fn check(&self) -> Result<(), FileErrors> {
-        let faults = self.faults.borrow().get(&EVERY_VERSION).cloned();
-        faults.map_or(Ok(()), |faults| Err(FileErrors(shown(faults, "faults"))))
-    }
-
-    /// Those that `version` refuses, which here count for every version.
-    pub(crate) fn of(&self, version: CalicoVersion) -> Self {
-        let own = Self::default();
-        let faults = self.faults.borrow();
-        for (_, faults) in faults.iter().filter(|(versions, _)| *versions & (1 << version as u8) != 0) {
-            for FileError { place, message } in faults {
-                own.refuse(place.clone(), format_args!("{message} (in Calico {version})"));
-            }
-        }
-        own
+        if self.count() == 0 { Ok(()) } else { Err(FileErrors(shown(self.faults.borrow().clone(), "faults"))) }
     }
 }
 

@@ -19,6 +19,7 @@ mod field;
 mod files;
 mod findings;
 mod kinds;
+mod kustomization;
 mod object;
 mod overlay;
 mod place;

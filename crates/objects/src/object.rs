@@ -5,7 +5,7 @@ use serval_calico::{
     spec::{LabelMap, StreamEntry},
 };
 
-use crate::{field::Field, place::Place};
+use crate::{field::Field, findings::VersionFaults, place::Place};
 
 /// An object whose metadata has been read.
 pub(crate) struct WrittenObject<'a> {
@@ -67,6 +67,7 @@ pub(crate) struct ConvertedObject {
     pub(crate) place: Place,
     pub(crate) is_api: bool,
     pub(crate) conversion: Conversion,
+    pub(crate) version_faults: VersionFaults,
 }
 
 impl ConvertedObject {

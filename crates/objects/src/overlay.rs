@@ -71,11 +71,9 @@ pub struct Overlay<'a> {
 }
 
 impl<'a> Overlay<'a> {
-    /// `read` has what reading the documents has found.
     pub(crate) fn new(
         entries: BTreeMap<Bytes<'a>, Bytes<'a>>,
         documents: &Documents,
-        read: &Findings,
         prunes: bool,
     ) -> Result<Self, FileErrors> {
         let format = entries.keys().find_map(|key| KeyFormat::of(key));
@@ -93,7 +91,7 @@ impl<'a> Overlay<'a> {
             spared: BTreeMap::new(),
             notes: Vec::new(),
         };
-        let findings = read.of(version);
+        let findings = Findings::default();
         let moved = overlay.remove_moved(&documents.objects);
         for object in &documents.objects {
             overlay.lay(object, &moved, &findings);
@@ -165,6 +163,7 @@ impl<'a> Overlay<'a> {
             }
             changes |= self.set(key.as_bytes(), value.as_bytes());
         }
+        object.version_faults.report(self.version, existed && !changes, findings);
         self.origins.push(Origin {
             kind: object.kind,
             name: object.whole_name(),

@@ -17,12 +17,14 @@ const MAX_BYTES: u64 = 64 << 20;
 const MAX_NAMES: usize = 100_000;
 /// How deep folders may nest.
 const MAX_FOLDER_DEPTH: usize = 32;
+/// How much of a hidden file is searched for a sign of objects.
+const HIDDEN_FILE_PEEK_BYTES: u64 = 2 << 20;
 /// What kubectl reads in a folder, and the ending for assertions, which kubectl skips.
 const ENDINGS: [&str; 4] = ["yaml", "yml", "json", "assert"];
 
 pub(crate) struct SourceWalk<'a> {
     findings: &'a Findings,
-    take: &'a mut dyn FnMut(Place, &str),
+    take: &'a mut dyn FnMut(&Path, Place, &str),
     /// The files and folders so far, with links resolved. Each is read once.
     seen: HashSet<PathBuf>,
     bytes: u64,
@@ -31,7 +33,7 @@ pub(crate) struct SourceWalk<'a> {
 
 impl<'a> SourceWalk<'a> {
     /// `take` is given the text of each file.
-    pub(crate) fn new(findings: &'a Findings, take: &'a mut dyn FnMut(Place, &str)) -> Self {
+    pub(crate) fn new(findings: &'a Findings, take: &'a mut dyn FnMut(&Path, Place, &str)) -> Self {
         Self { findings, take, seen: HashSet::new(), bytes: 0, names: 0 }
     }
 
@@ -41,7 +43,7 @@ impl<'a> SourceWalk<'a> {
             self.visit(path, 0);
         } else if self.seen.insert(path.into()) {
             let place = Place::whole("standard input");
-            match self.file(place.clone(), stdin) {
+            match self.file(path, place.clone(), stdin) {
                 // That is how the failure of an earlier command in a pipe looks.
                 Ok(0) => self.findings.refuse(place, "it is empty"),
                 Ok(_) => {}
@@ -60,7 +62,7 @@ impl<'a> SourceWalk<'a> {
             _ if metadata.is_dir() => self.folder(path, depth),
             // To open a pipe that merely lies in a folder could take for ever.
             _ if depth > 0 && !metadata.is_file() => Err(io::Error::other("it is not a regular file")),
-            _ => self.file(place_of(path), File::open(path)?).map(drop),
+            _ => self.file(path, place_of(path), File::open(path)?).map(drop),
         });
         if let Err(error) = read {
             self.findings.refuse(place_of(path), error);
@@ -81,17 +83,19 @@ impl<'a> SourceWalk<'a> {
         for name in names {
             let path = folder.join(&name);
             let has_ending = path.extension().is_some_and(|own| ENDINGS.iter().any(|ending| own == *ending));
-            match (name.as_encoded_bytes().starts_with(b"."), has_ending) {
-                (true, true) => self.findings.note(place_of(&path), "it is hidden, and is skipped"),
-                (false, _) if has_ending || path.is_dir() => self.visit(&path, depth + 1),
-                _ => {}
+            let is_wanted = match name.as_encoded_bytes().starts_with(b".") {
+                true => has_ending && names_an_api(&path),
+                false => has_ending || path.is_dir(),
+            };
+            if is_wanted {
+                self.visit(&path, depth + 1);
             }
         }
         Ok(())
     }
 
     /// Returns its length.
-    fn file(&mut self, place: Place, source: impl Read) -> io::Result<usize> {
+    fn file(&mut self, path: &Path, place: Place, source: impl Read) -> io::Result<usize> {
         let mut bytes = Vec::new();
         self.bytes += source.take(MAX_BYTES.saturating_sub(self.bytes) + 1).read_to_end(&mut bytes)? as u64;
         if self.bytes > MAX_BYTES {
@@ -103,10 +107,18 @@ impl<'a> SourceWalk<'a> {
                 let line = text[..at].matches('\n').count() as u32 + 1;
                 self.findings.refuse(place.at(line), "this is not text in UTF-8, or in UTF-16 with a byte order mark");
             }
-            None => (self.take)(place, &text),
+            None => (self.take)(path, place, &text),
         }
         Ok(bytes.len())
     }
+}
+
+/// kubectl applies hidden files too, but most are the settings of other tools.
+fn names_an_api(path: &Path) -> bool {
+    let mut start = Vec::new();
+    path.is_file()
+        && File::open(path).and_then(|file| file.take(HIDDEN_FILE_PEEK_BYTES).read_to_end(&mut start)).is_ok()
+        && UTF_8.decode(&start).0.contains("apiVersion")
 }
 
 pub(crate) fn place_of(path: &Path) -> Place {

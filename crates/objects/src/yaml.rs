@@ -72,7 +72,7 @@ pub(crate) type Unreadable = (u32, String);
 /// Hands each document to `take`. `copied_bytes` carries over from one file to the next.
 pub(crate) fn read(text: &str, copied_bytes: &mut usize, mut take: impl FnMut(Node)) -> Result<(), Unreadable> {
     let mut lines_before = 0;
-    for part in json_values(text).unwrap_or_else(|| vec![text]) {
+    for part in json_values(text).map_or_else(|| check_line_breaks(text).map(|()| vec![text]), Ok)? {
         let parser = Parser::new_from_str(part);
         let mut builder = TreeBuilder { parser, lines_before, anchors: HashMap::new(), values: 0, copied_bytes };
         loop {
@@ -88,6 +88,12 @@ pub(crate) fn read(text: &str, copied_bytes: &mut usize, mut take: impl FnMut(No
         lines_before += part.matches('\n').count();
     }
     Ok(())
+}
+
+/// To kubectl these characters end a line, and so what looks like the rest of a comment can be a rule.
+fn check_line_breaks(text: &str) -> Result<(), Unreadable> {
+    let Some((at, found)) = text.match_indices(['\u{85}', '\u{2028}', '\u{2029}']).next() else { return Ok(()) };
+    Err((text[..at].matches('\n').count() as u32 + 1, format!("tools differ on whether {} ends a line", quoted(found))))
 }
 
 /// JSON objects that follow each other, as `jq` prints them, are no YAML until they are parted.

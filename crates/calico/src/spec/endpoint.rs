@@ -57,7 +57,8 @@ impl PodSpec<'_> {
     pub fn entry(&self, namespace: &str, name: &str, labels: &LabelMap) -> StreamEntry {
         let mut labels = labels.clone();
         labels.retain(|name, _| !name.starts_with(NAMESPACE_LABEL_PREFIX) && !name.starts_with(ACCOUNT_LABEL_PREFIX));
-        let own = [(NAMESPACE_LABEL, namespace), ORCHESTRATOR_LABEL, (ACCOUNT_LABEL, self.account)];
+        let account = Some((ACCOUNT_LABEL, self.account)).filter(|_| self.account.len() < 63);
+        let own = [(NAMESPACE_LABEL, namespace), ORCHESTRATOR_LABEL].into_iter().chain(account);
         labels.extend(own.map(|(name, value)| (name.into(), value.into())));
         let mut pod = labelled(
             json!({

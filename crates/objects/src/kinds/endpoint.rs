@@ -16,7 +16,12 @@ use crate::{
     findings::{ALL, API, API_AND_FROM_3_32, CheckedBy, FROM_3_32},
     object::{Conversion, WrittenObject},
     syntax,
+    yaml::NodeValue,
 };
+
+/// Where Calico's network plugin notes the address of a pod, and where that of AWS does.
+const ADDRESS_ANNOTATION: &str = "cni.projectcalico.org/podIP";
+const AWS_ANNOTATION: &str = "vpc.amazonaws.com/pod-ips";
 
 const POD_FIELDS: &str = "activeDeadlineSeconds affinity automountServiceAccountToken containers dnsConfig dnsPolicy \
     enableServiceLinks ephemeralContainers hostAliases hostIPC hostNetwork hostPID hostUsers hostname hostnameOverride \
@@ -102,7 +107,12 @@ pub(super) fn pod(object: &WrittenObject<'_>) -> Conversion {
         addresses: pod_addresses(status, object.metadata("annotations")),
         ports: containers.flat_map(|container| container.get("ports").items()).filter_map(pod_port).collect(),
     };
-    if spec.get("hostNetwork").flag() || ["Succeeded", "Failed"].contains(&status.get("phase").text()) {
+    // The network plugin empties its annotation when it takes the address of a pod that is being deleted.
+    let is_emptied =
+        |name| matches!(object.metadata("annotations").get(name).value(), NodeValue::Text(it) if it.is_empty());
+    let is_gone = object.metadata("deletionTimestamp").is_set()
+        && [ADDRESS_ANNOTATION, AWS_ANNOTATION].into_iter().any(is_emptied);
+    if is_gone || spec.get("hostNetwork").flag() || ["Succeeded", "Failed"].contains(&status.get("phase").text()) {
         pod.addresses.clear();
     } else if pod.node.is_empty() || pod.addresses.is_empty() {
         object.root.note("it is skipped, because it lacks spec.nodeName or status.podIP");
@@ -119,11 +129,12 @@ fn pod_addresses(status: Field<'_>, annotations: Field<'_>) -> Vec<IpAddr> {
         let texts = annotations.get(name).text().split(',');
         texts.filter_map(syntax::network).map(|network| network.addr()).collect()
     };
-    let places: [Vec<_>; 4] = [
+    let places: [Vec<_>; 5] = [
         listed.collect(),
         status.get("podIP").address().into_iter().collect(),
         annotated("cni.projectcalico.org/podIPs"),
-        annotated("cni.projectcalico.org/podIP"),
+        annotated(ADDRESS_ANNOTATION),
+        annotated(AWS_ANNOTATION),
     ];
     places.into_iter().find(|addresses| !addresses.is_empty()).unwrap_or_default()
 }

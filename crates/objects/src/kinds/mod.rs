@@ -66,16 +66,23 @@ static READ: [ReadKind; 15] = [
 ];
 
 /// The kinds that are kept beside policies and hold no rule, by API group.
-const SKIPPED: [(&str, &str); 13] = [
+const SKIPPED: [(&str, &str); 18] = [
     ("", "ConfigMap Endpoints LimitRange Node PersistentVolume PersistentVolumeClaim ResourceQuota Secret Service"),
-    ("admissionregistration.k8s.io", "ValidatingAdmissionPolicy ValidatingAdmissionPolicyBinding"),
+    (
+        "admissionregistration.k8s.io",
+        "MutatingAdmissionPolicy MutatingAdmissionPolicyBinding MutatingWebhookConfiguration ValidatingAdmissionPolicy \
+         ValidatingAdmissionPolicyBinding ValidatingWebhookConfiguration",
+    ),
     ("apiextensions.k8s.io", "CustomResourceDefinition"),
+    ("apiregistration.k8s.io", "APIService"),
     ("apps", "DaemonSet Deployment ReplicaSet StatefulSet"),
     ("autoscaling", "HorizontalPodAutoscaler"),
     ("batch", "CronJob Job"),
     ("discovery.k8s.io", "EndpointSlice"),
-    ("networking.k8s.io", "Ingress"),
-    ("operator.tigera.io", "APIServer Goldmane Installation NonClusterHost Whisker"),
+    ("gateway.networking.k8s.io", "Gateway GatewayClass GRPCRoute HTTPRoute ReferenceGrant TCPRoute TLSRoute UDPRoute"),
+    ("monitoring.coreos.com", "PodMonitor PrometheusRule ServiceMonitor"),
+    ("networking.k8s.io", "Ingress IngressClass"),
+    ("operator.tigera.io", "APIServer GatewayAPI Goldmane ImageSet Installation NonClusterHost Whisker"),
     ("policy", "PodDisruptionBudget"),
     (
         "projectcalico.org",
@@ -83,7 +90,9 @@ const SKIPPED: [(&str, &str); 13] = [
          KubeControllersConfiguration Node",
     ),
     ("rbac.authorization.k8s.io", "ClusterRole ClusterRoleBinding Role RoleBinding"),
+    ("scheduling.k8s.io", "PriorityClass"),
     ("serval.internal", "HostGroup"),
+    ("storage.k8s.io", "CSIDriver StorageClass"),
 ];
 
 /// `Ok(None)` for a kind that is skipped, and a message for one that is refused.

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 use serval_calico::{
-    CalicoVersion::{V3_30, V3_32},
+    CalicoVersion::{V3_30, V3_32, V3_33},
     Direction, PolicyName,
 };
 use serval_objects::{
@@ -49,6 +49,34 @@ fn the_default_tier_in_a_name_makes_another_policy_only_in_the_newer_format() {
         let overlay = files(&policy("db", "")).over(store.entries(), false).unwrap();
         assert_eq!((overlay.origins()[0].change, overlay.notes().len()), (change, notes));
     }
+}
+
+#[test]
+fn an_object_that_is_older_than_a_limit_passes_until_it_changes() {
+    let set = |nets: &str| object("GlobalNetworkSet", "name: a", &format!("nets: [10.0.0.1, 10.0.0.1{nets}]"));
+    let rule = |action: &str| of_crds(&policy("a", &format!("ingress: [{{action: {action}}}]")));
+    let (old, new) = (files(&set("")).alone_in(V3_30).unwrap(), files(&rule("Allow")).alone_in(V3_33).unwrap());
+    let over = |text: &str| files(text).over(old.entries().chain(new.entries()), false);
+    let notes = over(&set("")).unwrap().notes().to_vec();
+    assert!(notes.len() == 1 && notes[0].message.ends_with("Calico 3.33 may refuse a change to it"), "{notes:?}");
+    assert!(over(&set(", 10.0.0.2")).unwrap_err().to_string().ends_with("is listed twice (in Calico 3.33)"));
+    assert!(over(&rule("allow")).is_err());
+}
+
+#[test]
+fn a_pod_is_an_endpoint_until_it_loses_its_address() {
+    let labels = |metadata: &str, account: &str| {
+        let text = format!(
+            "{{apiVersion: v1, kind: Pod, metadata: {{name: a, namespace: team, {metadata}}}, \
+             spec: {{nodeName: node, serviceAccountName: {account}}}, status: {{podIP: 10.0.0.1}}}}"
+        );
+        value(&files(&text).alone().unwrap(), "host/node/workload/k8s/team%2fa/endpoint/eth0")["labels"].take()
+    };
+    let deleted = "deletionTimestamp: '2026-01-01T00:00:00Z'";
+    assert_eq!(labels(deleted, "web")["projectcalico.org/serviceaccount"], "web");
+    assert_eq!(labels(&format!("{deleted}, annotations: {{cni.projectcalico.org/podIP: ''}}"), "web"), Value::Null);
+    // Calico leaves out the label of an account with so long a name.
+    assert_eq!(labels("", &"a".repeat(63)).as_object().unwrap().len(), 2);
 }
 
 #[test]

@@ -91,28 +91,30 @@ fn lists_arrays_and_json_in_a_row() {
     assert!(faults(&format!("{}\n\n{}", whole("a"), whole("a"))).starts_with("a.yaml:3: "));
 }
 
+fn write_in(dir: &TempDir, path: &str, text: &str) {
+    fs::create_dir_all(dir.path().join(path).parent().unwrap()).unwrap();
+    fs::write(dir.path().join(path), text).unwrap();
+}
+
 #[test]
 fn a_folder_is_read_in_order_and_each_file_once() {
     let dir = TempDir::new().unwrap();
-    let write = |path: &str, text: &str| {
-        fs::create_dir_all(dir.path().join(path).parent().unwrap()).unwrap();
-        fs::write(dir.path().join(path), text).unwrap();
-    };
+    let write = |path: &str, text: &str| write_in(&dir, path, text);
     write("README.md", "# {{");
-    assert!(read(dir.path()).unwrap_err().to_string().ends_with("there is no object here"));
+    write("app.yaml", "apiVersion: apps/v1\nkind: Deployment");
+    assert!(read(dir.path()).unwrap_err().to_string().ends_with("there is no object here that can be judged"));
     for (path, name) in [("z.yml", "c"), ("b/x.yaml", "b"), ("a.yaml", "a"), (".git/y.yaml", "d"), (".old.yaml", "e")] {
         write(path, &policy(name, ""));
     }
-    write("kustomization.yaml", "resources: [a.yaml]");
-    write("app.yaml", "apiVersion: apps/v1\nkind: Deployment");
+    write(".gitlab-ci.yml", "test: !reference [a]");
     write("db.assert", "kind: PolicyTest\nassertions:\n- from: a\n  to: b");
     symlink("..", dir.path().join("b/loop")).unwrap();
     symlink("../a.yaml", dir.path().join("b/again.yaml")).unwrap();
 
     let files = read(dir.path()).unwrap();
-    assert_eq!(names(&files), ["a", "b", "c"]);
+    assert_eq!(names(&files), ["e", "a", "b", "c"]);
     let noted = files.notes().into_iter().map(|note| note.place.file.rsplit('/').next().unwrap().to_owned());
-    assert_eq!(Vec::from_iter(noted), [".old.yaml", "app.yaml", "kustomization.yaml"]);
+    assert_eq!(Vec::from_iter(noted), ["app.yaml"]);
     let lines = ["", "/assertions/0/to", "/assertions/0/port"].map(|pointer| files.tests()[0].place_at(pointer).line);
     assert_eq!(lines, [1, 4, 3]);
 
@@ -122,6 +124,29 @@ fn a_folder_is_read_in_order_and_each_file_once() {
     let errors = read(dir.path()).unwrap_err().to_string();
     for part in ["broken.yaml: No such file", "nest more than 32", "kustomization.yaml:2: \"namespace\" may change"] {
         assert!(errors.contains(part), "{errors}");
+    }
+}
+
+#[test]
+fn a_kustomization_must_list_exactly_what_is_read() {
+    let dir = TempDir::new().unwrap();
+    write_in(&dir, "a.yaml", &policy("a", ""));
+    write_in(&dir, "team/b.yaml", &policy("b", ""));
+    write_in(&dir, "team/kustomization.yaml", "kind: Kustomization\nresources: [b.yaml]");
+    write_in(&dir, "tests.yaml", "kind: PolicyTest");
+    let listing = |resources: &str| {
+        write_in(&dir, "kustomization.yaml", &format!("resources: [{resources}]"));
+        read(dir.path())
+    };
+    assert_eq!(names(&listing("./a.yaml, team/").unwrap()), ["a", "b"]);
+    for (resources, fault) in [
+        ("team", "/a.yaml:1: the kustomization above leaves this out"),
+        ("a.yaml", "/team/kustomization.yaml:1: the kustomization above leaves this out"),
+        ("a.yaml, team, ..", "/kustomization.yaml:1: \"..\" is not among the files"),
+        ("a.yaml, team, 'https://example.com/c.yaml'", "c.yaml\" is not among the files"),
+    ] {
+        let FileErrors(errors) = listing(resources).unwrap_err();
+        assert!(errors.len() == 1 && errors[0].to_string().contains(fault), "{errors:?}");
     }
 }
 

@@ -46,6 +46,7 @@ fn what_tools_would_misread_is_refused() {
         ("spec:\n  selector: ! has(a)".into(), "for a tag"),
         ("a: 1\nb: 2\na: 3".into(), "a.yaml:3: \"a\" is given twice, first in line 1"),
         ("a: 1\n<<: {a: 2}".into(), "tools differ"),
+        ("a: 1\nb: 2 # c\u{2028}selector: all()".into(), r#"a.yaml:2: tools differ on whether "\u{2028}" ends"#),
         ("name: {{ .Values.name }}".into(), "a template must be rendered first"),
         (rule("source: {nets: [10.0.0.0/33]}"), "expected a network"),
         (of_crds(&policy("a", "namespaceSelector: a = 'b'")), "is not a selector"),
