@@ -21,7 +21,7 @@ use serval_flows::{Decider, RulePlace};
 use self::admissions::{AdmissionCause, AdmissionTable, HostPart};
 use crate::{
     HostWarning,
-    wording::{AddressCatalog, ConnectionWording, decider_text},
+    wording::{AddressCatalog, ConnectionRow, ConnectionWording, decider_text},
 };
 
 /// The file and line of a rule that comes from a file.
@@ -119,9 +119,21 @@ impl ExposureWriter<'_, '_> {
             let all = by_cause.entry(cause).or_default();
             *all = all.union(connections);
         }
-        let (mut rows, mut complete) = (Vec::new(), true);
+        let space = self.analysis.space();
+        // What is in no row, and what is in no allowed one.
+        let [unlisted, unallowed] = [true, false].map(|with_unknown| {
+            let own = by_cause.iter().filter(|(it, _)| it.forwarded_to.is_none() && (with_unknown || !it.is_unknown));
+            space.openers().difference(&ConnectionSet::union_of(own.map(|(_, connections)| connections.clone())))
+        });
+        let is_in = |set: &ConnectionSet, row: &ConnectionRow| {
+            !set.intersection(&space.from(&row.from.set)).intersection(&space.to(&row.to.set)).is_empty()
+        };
+        let (mut rows, mut complete) = (Vec::<ExposureRow>::new(), true);
         for (AdmissionCause { is_unknown, deciders, forwarded_to }, connections) in by_cause {
-            let row = |connections| ExposureRow {
+            let row = |connections: ConnectionRow| ExposureRow {
+                completes_its_sources: connections.traffic.is_wide()
+                    && forwarded_to.is_none()
+                    && !is_in(if *is_unknown { &unlisted } else { &unallowed }, &connections),
                 verdict: if *is_unknown { Verdict::Unknown } else { Verdict::Allowed },
                 connections,
                 by: deciders.iter().map(|decider| self.decider(decider)).collect(),
@@ -135,7 +147,13 @@ impl ExposureWriter<'_, '_> {
             }
         }
         rows.sort_by(|one, other| one.connections.traffic.cmp(&other.connections.traffic));
-        ExposureSection { addresses: BTreeMap::new(), rows, complete }
+        let has_version = |is_ipv6: &bool| {
+            rows.iter().flat_map(|row| &row.connections.traffic.parts).any(|it| (it.ip_version == 6) == *is_ipv6)
+        };
+        let versions =
+            ConnectionSet::union_of([false, true].into_iter().filter(has_version).map(|it| space.version(it)));
+        let denies_nothing = !rows.is_empty() && unlisted.intersection(&versions).is_empty();
+        ExposureSection { addresses: BTreeMap::new(), rows, complete, denies_nothing }
     }
 
     fn decider(&self, decider: &Decider) -> String {

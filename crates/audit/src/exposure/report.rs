@@ -46,6 +46,9 @@ pub struct ExposureSection {
     pub rows: Vec<ExposureRow>,
     /// Whether all that is in none of the rows is denied. If not, the policy is too complex to tell.
     pub complete: bool,
+    /// Whether the rows have every connection of their IP versions.
+    #[serde(skip)]
+    pub(super) denies_nothing: bool,
 }
 
 #[derive(Serialize)]
@@ -66,6 +69,10 @@ pub struct ExposureRow {
     /// `None` unless one of the hosts has said what listens.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub listening: Option<Vec<ExposedListener>>,
+    /// Whether it has most protocols, and other rows have the rest of its sources' traffic. For an allowed row, those
+    /// are allowed too. The text then spares the reader that list of exceptions.
+    #[serde(skip)]
+    pub(super) completes_its_sources: bool,
 }
 
 /// A port of a row on which something listens.

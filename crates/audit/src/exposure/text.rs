@@ -31,18 +31,28 @@ impl FleetExposure {
         blocks.join("\n")
     }
 
-    fn table(&self, title: &str, ExposureSection { addresses, rows, complete }: &ExposureSection) -> String {
-        let mut text = paragraphs(&[title.to_owned()]);
-        for (verdict, cause) in [(Verdict::Allowed, "ADMITTED BY"), (Verdict::Unknown, "UNKNOWN BECAUSE")] {
-            let rows = rows.iter().filter(|row| row.verdict == verdict).map(|row| cells(row, addresses.len()));
-            text += &wrapped_table(INDENT, ["PORTS", "FROM", "TO", cause, "LISTENING"], rows);
-        }
+    fn table(&self, title: &str, section: &ExposureSection) -> String {
+        let ExposureSection { addresses, rows, complete, denies_nothing } = section;
+        let header = |cause| ["PORTS", "FROM", "TO", cause, "LISTENING"];
+        let (allowed, mut unknown): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.verdict == Verdict::Allowed);
+        // Where nothing is denied, one line can stand for all the rows of the widest doubt.
+        let widest = unknown.last().copied().filter(|row| *denies_nothing && row.completes_its_sources);
+        unknown.retain(|row| widest.is_none_or(|widest| (&row.by, &row.forwarded_to) != (&widest.by, &None)));
+        let rest = widest.map(|row| {
+            [vec!["anything else".to_owned()], vec!["any address".to_owned()], Vec::new(), row.by.clone(), Vec::new()]
+        });
+        let [allowed, unknown] = [allowed, unknown].map(|rows| rows.into_iter().map(|row| cells(row, addresses.len())));
+        let mut tables = vec![
+            wrapped_table(INDENT, header("ADMITTED BY"), allowed),
+            wrapped_table(INDENT, header("UNKNOWN BECAUSE"), unknown.chain(rest)),
+        ];
+        tables.retain(|table| !table.is_empty());
+        let text = paragraphs(&[title.to_owned()]) + &tables.join("\n");
         let only = self.only.as_ref().map(|traffic| format!(" on {traffic}")).unwrap_or_default();
-        let is_all = |row: &ExposureRow| row.connections.from.is_any() && row.connections.traffic.text == "anything";
         let rest = match (complete, rows.is_empty()) {
             (false, _) => format!("All else is unknown{only}, since the policy is too complex."),
             (true, true) => format!("Nothing gets in{only}."),
-            (true, false) if rows.iter().all(is_all) => return text,
+            (true, false) if *denies_nothing => return text,
             (true, false) => format!("Nothing else gets in{only}."),
         };
         wrapped(&rest, COLUMNS - INDENT).iter().fold(text, |text, line| format!("{text}{:INDENT$}{line}\n", ""))
@@ -80,7 +90,11 @@ fn addresses(section: &ExposureSection) -> String {
 /// `hosts` is 0 for what is routed.
 fn cells(row: &ExposureRow, hosts: usize) -> [Vec<String>; 5] {
     let ExposureRow { connections, by, forwarded_to, stopped_by_own_egress, listening, .. } = row;
-    let mut ports = vec![connections.traffic.text.clone()];
+    let mut ports = vec![match (row.completes_its_sources, row.verdict) {
+        (true, Verdict::Allowed) => "anything".to_owned(),
+        (true, _) if connections.traffic.text != "anything" => "anything else".to_owned(),
+        _ => connections.traffic.text.clone(),
+    }];
     ports.extend(forwarded_to.as_ref().map(|target| format!("  forwarded to {target}")));
     let mut from = connections.from.terms(MAX_TERMS);
     from.extend(stopped_by_own_egress.as_ref().map(|senders| match senders.set == connections.from.set {

@@ -170,12 +170,17 @@ impl WordedTraffic {
         if set.is_too_complex() { Err(TooComplex) } else { Ok(Self { text, parts, set }) }
     }
 
+    /// Whether it has most protocols.
+    pub(crate) fn is_wide(&self) -> bool {
+        self.parts.iter().any(TrafficPart::is_wide)
+    }
+
     fn order(&self) -> impl Ord {
         let first = |part: &TrafficPart| {
             let port = part.ports.as_ref().and_then(|ports| ports.first().copied());
             (!part.each_protocol().any(Protocol::has_ports), part.protocols.first().map(|it| it.0), port)
         };
-        (self.parts.iter().any(TrafficPart::is_wide), self.parts.first().map(first), &self.parts)
+        (self.is_wide(), self.parts.first().map(first), &self.parts)
     }
 }
 
