@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod assertions;
 pub mod diff;
 pub mod exposure;
 mod refit;

@@ -68,7 +68,7 @@ fn tell(notes: &[FileError]) {
 }
 
 /// A failure is one line, so the faults go before it.
-fn refused(errors: FileErrors) -> anyhow::Error {
+pub fn refused(errors: FileErrors) -> anyhow::Error {
     eprintln!("{errors}");
     anyhow!("the files are not valid")
 }

@@ -1,5 +1,6 @@
 //! `servalctl`'s commands for hosts. They run with the rights of whoever calls them.
 
+mod assertions;
 mod change;
 mod diff;
 mod edit;
@@ -88,6 +89,12 @@ pub enum FleetCommand {
     /// but some may.
     Diff(Box<diff::DiffCommand>),
 
+    /// Check assertions on who reaches whom, which are kept in files beside the policies.
+    ///
+    /// The exit code is 0 if all hold, 3 if one fails, 4 if none fails and one cannot be known, and 1 if the files are not
+    /// valid.
+    Test(Box<assertions::TestCommand>),
+
     /// List the policies that apply to a host, in the order in which a packet meets them.
     Policies(policies::Policies),
 
@@ -128,6 +135,7 @@ impl FleetCommand {
                 Self::Explain(explain) => explain.run(&connect().await?).await,
                 Self::Exposure(exposure) => exposure.run().await,
                 Self::Diff(diff) => diff.run().await,
+                Self::Test(test) => test.run().await,
                 Self::Policies(policies) => policies.run(&connect().await?).await,
                 Self::Flows(flows) => flows.run(&connect().await?).await,
                 Self::Ca(ca) => ca.run(&connect().await?).await,

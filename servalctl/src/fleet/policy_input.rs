@@ -46,7 +46,11 @@ pub struct OverlaidPolicy<'a> {
 impl InputArgs {
     /// The files come first, so that a fault in them shows with no cluster too.
     pub async fn read(&self, is_live: bool) -> Result<PolicyInput<'_>> {
-        let (files, staged_deletions) = (self.files.read()?, self.staged.then(Vec::new));
+        self.with_files(self.files.read()?, is_live).await
+    }
+
+    pub async fn with_files(&self, files: ObjectFiles, is_live: bool) -> Result<PolicyInput<'_>> {
+        let staged_deletions = self.staged.then(Vec::new);
         if !is_live {
             return Ok(PolicyInput { args: self, files, live: None, api: None, staged_deletions });
         }

@@ -118,6 +118,17 @@ fn an_auditor_sees_who_reaches_what(site: &PolicySite) {
     let from = &answer["addressSets"][row["from"]["set"].as_u64().unwrap() as usize];
     assert_eq!([&from["ranges"], &from["hosts"]], [&json!(["198.51.100.2"]), &json!(["web-1"])]);
     assert_has(text(&row["by"][0]), "db.json:1)");
+
+    let assertion = json!({"name": "it", "from": "web-1", "to": "db-1", "ports": 5432, "expect": "only"});
+    let document = json!({"apiVersion": "serval/v1", "kind": "PolicyTest", "assertions": [assertion]});
+    let assertions = site.gateway.setup.file("db.assert", &document.to_string());
+    let test = |args: &[&str], code| {
+        printed(site.stage.servalctl(&["test", "-f"]).arg(&assertions).args(args).output().unwrap(), code)
+    };
+    assert_has(&test(&[], 1), "no host or pod is named web-1");
+    assert_has(&test(&["--live"], 3), "from off (198.51.100.3) to db-1 (198.51.100.1) must be denied");
+    let mended = test(&["--live", "-f", file.to_str().unwrap()], 0);
+    assert_has(&mended, "Warning: db-1 is not enforcing its policy");
 }
 
 #[needs::test(install, crds, root)]

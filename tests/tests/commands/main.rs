@@ -1,6 +1,7 @@
 //! `servalctl` manages hosts, and the agent follows, on a real API server with the shipped RBAC.
 
 mod answers;
+mod assertions;
 mod changing;
 mod closing;
 mod enrollment;

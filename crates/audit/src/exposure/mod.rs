@@ -9,6 +9,7 @@ mod text;
 
 use std::collections::{BTreeMap, HashMap};
 
+pub(crate) use blind_spots::blind_spots;
 pub use listeners::FleetListeners;
 pub use query::{BadExposureQuery, ExposureQuery};
 pub use report::{ExposedHosts, ExposedListener, ExposureRow, ExposureSection, FleetExposure, IdleRuleReport};

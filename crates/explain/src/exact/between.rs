@@ -12,6 +12,7 @@ use super::{
     masquerade::Masquerade,
     memo::{Memo, grouped},
     sets::ConnectionSet,
+    sides::SideVerdicts,
 };
 
 /// What `explain` says of some connections. No two of the sets overlap.
@@ -42,6 +43,8 @@ type Owners = [(IpAddr, FleetPeerId)];
 /// One question about both ends.
 struct Composition<'a, 'c> {
     fleet: &'a FleetAnalysis<'c>,
+    /// By direction, the side that holds for all addresses at that end.
+    given: [Option<&'a SideVerdicts>; 2],
     /// Whether the side of some host or pod was.
     is_too_complex: bool,
 }
@@ -51,8 +54,19 @@ impl FleetAnalysis<'_> {
     ///
     /// An address is judged at the host or pod that has it. Where several do, a verdict must hold for each.
     pub fn between(&self, from: &AddressSet, to: &AddressSet, traffic: &ConnectionSet) -> EndToEnd {
-        let found =
-            self.space().watch(|| Composition { fleet: self, is_too_complex: false }.between(from, to, traffic));
+        self.between_sides(from, to, traffic, [None; 2])
+    }
+
+    /// The same, where the sender's egress or the receiver's ingress is given, whoever has the addresses at that end.
+    pub fn between_sides(
+        &self,
+        from: &AddressSet,
+        to: &AddressSet,
+        traffic: &ConnectionSet,
+        [egress, ingress]: [Option<&SideVerdicts>; 2],
+    ) -> EndToEnd {
+        let mut composition = Composition { fleet: self, given: [ingress, egress], is_too_complex: false };
+        let found = self.space().watch(|| composition.between(from, to, traffic));
         let is_sound = |it: &EndToEnd| ![&it.allowed, &it.denied, &it.unknown].iter().any(|set| set.is_too_complex());
         let is_asked = !(from.is_too_complex() || to.is_too_complex());
         found.ok().filter(|found| is_asked && is_sound(found)).unwrap_or_else(|| EndToEnd {
@@ -61,6 +75,13 @@ impl FleetAnalysis<'_> {
             unknown: traffic.intersection(&self.space().from(from)).intersection(&self.space().to(to)),
             is_too_complex: true,
         })
+    }
+
+    /// Those that a host's unlisted address may be, since no endpoint or Service has them.
+    pub fn unlisted_addresses(&self, is_ipv6: bool) -> AddressSet {
+        let owned = self.inventory().owners.iter().map(|(address, _)| *address);
+        let owned = self.space().addresses(owned.filter(|address| address.is_ipv6() == is_ipv6));
+        AddressSet::of_version(is_ipv6).difference(&owned).difference(&self.services().fronts)
     }
 }
 
@@ -93,7 +114,8 @@ impl Composition<'_, '_> {
     /// It holds for `asked`, of whose senders `owners` are those that are no strangers.
     fn egress(&mut self, owners: &Owners, asked: &ConnectionSet) -> KnownVerdicts {
         let KnownVerdicts { allowed, denied } = self.at_owners(Direction::Egress, owners, &asked.with_any_source());
-        KnownVerdicts { allowed: allowed.union(&self.fleet.space().from(&self.strangers(&asked.sources()))), denied }
+        let strangers = self.strangers(Direction::Egress, &asked.sources());
+        KnownVerdicts { allowed: allowed.union(&self.fleet.space().from(&strangers)), denied }
     }
 
     fn ingress(&mut self, owners: &Owners, asked: &ConnectionSet) -> KnownVerdicts {
@@ -106,11 +128,15 @@ impl Composition<'_, '_> {
         let found = self.at_owners(Direction::Ingress, owners, &arriving.with_any_destination());
         let KnownVerdicts { allowed, denied } =
             if masqueraded.is_empty() { found } else { found.map(|it| masquerade.as_sent(it)) };
-        KnownVerdicts { allowed: allowed.union(&space.to(&self.strangers(&asked.destinations()))), denied }
+        let strangers = self.strangers(Direction::Ingress, &asked.destinations());
+        KnownVerdicts { allowed: allowed.union(&space.to(&strangers)), denied }
     }
 
     /// Those of `addresses` at which Calico surely filters nothing.
-    fn strangers(&self, addresses: &AddressSet) -> AddressSet {
+    fn strangers(&self, direction: Direction, addresses: &AddressSet) -> AddressSet {
+        if self.given[direction as usize].is_some() {
+            return AddressSet::default();
+        }
         let fleet = self.fleet;
         addresses.difference(&fleet.taken_addresses.get(fleet.space(), (), || {
             let networks = fleet.facts.values().filter_map(|facts| facts.network.as_ref());
@@ -137,6 +163,11 @@ impl Composition<'_, '_> {
 
     /// For the connections of `within`, which has any address at this end.
     fn at_owners(&mut self, direction: Direction, owners: &Owners, within: &ConnectionSet) -> KnownVerdicts {
+        if let Some(side) = self.given[direction as usize] {
+            self.is_too_complex |= side.is_too_complex();
+            return KnownVerdicts { allowed: side.allowed().clone(), denied: side.denied().clone() }
+                .map(|set| set.intersection(within));
+        }
         let space = self.fleet.space();
         // Most sides differ only in connections that are not asked about.
         let narrowed =

@@ -22,7 +22,7 @@ pub(super) struct ServiceTraffic {
     pub(super) nodes: AddressSet,
     /// What goes to the Services' own addresses, which are `fronts`.
     at_fronts: ConnectionSet,
-    fronts: AddressSet,
+    pub(super) fronts: AddressSet,
     /// With any destination.
     node_ports: ConnectionSet,
 }
