@@ -171,7 +171,12 @@ impl<'c> FleetAnalysis<'c> {
     /// The sets have that address's IP version, and any address in its place, so that hosts that do the same have equal
     /// ones. They do not hold for a host's connections to itself, or for a pod's with its own node.
     pub fn side(&self, id: FleetPeerId, direction: Direction, own: OwnAddress) -> SideVerdicts {
-        self.sides.get(self.space(), (id, direction == Direction::Egress, own), || self.find_side(id, direction, own))
+        self.sides.get(self.space(), (id, direction == Direction::Egress, own), || {
+            // One that has run out of a question's share may fit into the next one's, and is not kept.
+            let side = self.find_side(id, direction, own);
+            _ = self.space().spend(0);
+            side
+        })
     }
 
     fn find_side(&self, id: FleetPeerId, direction: Direction, own: OwnAddress) -> SideVerdicts {

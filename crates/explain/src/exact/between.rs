@@ -66,7 +66,7 @@ impl FleetAnalysis<'_> {
         [egress, ingress]: [Option<&SideVerdicts>; 2],
     ) -> EndToEnd {
         let mut composition = Composition { fleet: self, given: [ingress, egress], is_too_complex: false };
-        let found = self.space().watch(|| composition.between(from, to, traffic));
+        let found = self.space().watch_share(|| composition.between(from, to, traffic));
         let is_sound = |it: &EndToEnd| ![&it.allowed, &it.denied, &it.unknown].iter().any(|set| set.is_too_complex());
         let is_asked = !(from.is_too_complex() || to.is_too_complex());
         found.ok().filter(|found| is_asked && is_sound(found)).unwrap_or_else(|| EndToEnd {
@@ -96,7 +96,7 @@ impl Composition<'_, '_> {
         if senders.len() < receivers.len() {
             egress = self.egress(&senders, &asked);
             let open = asked.difference(&egress.denied);
-            ingress = self.ingress(&fleet.owners_in(&open.destinations()), &open);
+            ingress = self.ingress(&fleet.owners_in(&open.destinations()), &asked);
         } else {
             ingress = self.ingress(&receivers, &asked);
             let open = asked.difference(&ingress.denied);
@@ -172,14 +172,19 @@ impl Composition<'_, '_> {
         // Most sides differ only in connections that are not asked about.
         let narrowed =
             self.sides(direction, owners).into_iter().map(|(it, at)| (it.map(|set| set.intersection(within)), at));
-        let placed = grouped(narrowed).into_iter().map(|(verdicts, addresses)| {
+        let groups = Vec::from_iter(grouped(narrowed).into_iter().map(|(verdicts, addresses)| {
             let addresses = space.addresses(addresses.concat());
-            let own = if direction == Direction::Egress { space.from(&addresses) } else { space.to(&addresses) };
-            let KnownVerdicts { allowed, denied } = verdicts.map(|set| set.intersection(&own));
-            (allowed, denied)
-        });
-        let (allowed, denied): (Vec<_>, Vec<_>) = placed.unzip();
-        KnownVerdicts { allowed: ConnectionSet::union_of(allowed), denied: ConnectionSet::union_of(denied) }
+            (verdicts, if direction == Direction::Egress { space.from(&addresses) } else { space.to(&addresses) })
+        }));
+        let place = |of: fn(&KnownVerdicts) -> &ConnectionSet| {
+            let sets = groups.iter().map(|(verdicts, own)| (of(verdicts).clone(), own.clone()));
+            match direction {
+                Direction::Egress => ConnectionSet::placed(sets),
+                // The source is tested last, so each receiver shares whole sets of sources as it is.
+                Direction::Ingress => ConnectionSet::union_of(sets.map(|(set, own)| set.intersection(&own))),
+            }
+        };
+        KnownVerdicts { allowed: place(|it| &it.allowed), denied: place(|it| &it.denied) }
     }
 
     /// The connections to `receivers` that come from the receiver itself, and those between a pod and its node.

@@ -5,6 +5,10 @@
 //! its first and its last step. So a function has one tree, and equal sets are one node. An address takes two or three
 //! nodes in either IP version, and a set that differs from another by a few addresses shares nearly all of its nodes.
 
+use std::collections::HashSet;
+
+use foldhash::fast::RandomState;
+
 /// A collection of unused nodes is not worth its time below this many.
 const FIRST_COLLECTION: usize = 1 << 20;
 const MAX_REMEMBERED: usize = 1 << 20;
@@ -23,7 +27,7 @@ pub struct AnalysisBudget {
 
 impl Default for AnalysisBudget {
     fn default() -> Self {
-        Self { steps: 200_000_000, nodes: 8_000_000 }
+        Self { steps: 150_000_000, nodes: 8_000_000 }
     }
 }
 
@@ -170,6 +174,29 @@ impl Diagram {
     /// Each step has its first value, and a set over later fields. They are in order, and the first starts at 0.
     pub(super) fn build(&mut self, field: Field, steps: &[(u128, NodeId)]) -> Result<NodeId, TooComplex> {
         self.with_room(|diagram| diagram.tree(field as u32, steps[0].1, &steps[1..]))
+    }
+
+    /// The sets under a node's cut and from there on.
+    pub(super) fn halves(&self, id: NodeId) -> [NodeId; 2] {
+        let Node { low, high, .. } = self.node(id);
+        [low, high]
+    }
+
+    /// A node like this one, of halves that have no other cuts in its field than its own have.
+    pub(super) fn rejoin(&mut self, id: NodeId, [low, high]: [NodeId; 2]) -> Result<NodeId, TooComplex> {
+        self.spend(1)?;
+        self.with_room(|diagram| diagram.join(id.level(), diagram.node(id).cut, low, high))
+    }
+
+    /// Whether a set has more nodes than this.
+    pub(super) fn is_larger(&self, id: NodeId, nodes: usize) -> bool {
+        let (mut seen, mut waiting) = (HashSet::<_, RandomState>::default(), vec![id]);
+        while let Some(id) = waiting.pop().filter(|_| seen.len() <= nodes) {
+            if !id.is_constant() && seen.insert(id.place()) {
+                waiting.extend(self.halves(id));
+            }
+        }
+        seen.len() > nodes
     }
 
     /// The steps that would [build](Self::build) it, of which no two neighbours are alike. It tests no earlier field.

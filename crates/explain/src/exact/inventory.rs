@@ -25,6 +25,9 @@ use crate::{
     peer::{named_addresses, owning_hosts},
 };
 
+/// What each class in a list counts as, so that the budget also bounds the memory of such lists.
+pub(super) const STEPS_FOR_A_KEPT_CLASS: u64 = 2;
+
 /// A peer of one analysis.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct FleetPeerId(u32);
@@ -265,9 +268,10 @@ impl Inventory {
         let mut classes = self.candidates(space, selector).unwrap_or_else(|| (0..self.classes.len() as u32).collect());
         classes.sort_unstable();
         classes.dedup();
-        // A walk ends soon after the budget has, and anybody else gets the right answer all the same.
-        _ = space.spend(classes.len() as u64 * selector.tests());
+        let tests = classes.len() as u64 * selector.tests();
         classes.retain(|class| self.class(*class).member.is_selected_by(selector));
+        // A walk ends soon after the budget has, and anybody else gets the right answer all the same.
+        _ = space.spend(tests / 4 + classes.len() as u64 * STEPS_FOR_A_KEPT_CLASS);
         let classes = Rc::<[u32]>::from(classes);
         self.selected.borrow_mut().insert(selector.clone(), classes.clone());
         classes

@@ -13,6 +13,10 @@ use foldhash::fast::RandomState;
 use super::diagram::{AnalysisBudget, Diagram, Field, NodeId, TooComplex};
 use crate::matching::PacketSet;
 
+/// For [`ConnectionSet::placed`]: the nodes from which a set is large, and how many such sets others are compared with.
+const LARGE_NODES: usize = 2048;
+const MAX_MODELS: usize = 16;
+
 /// Where sets of connections live. Only sets of one space can be combined or compared, so the two analyses of a comparison
 /// share one. A clone is the same space.
 #[derive(Clone)]
@@ -63,9 +67,9 @@ impl ConnectionSpace {
         if has_failed { Err(TooComplex) } else { result }
     }
 
-    /// The same for one walk, which gets a quarter of the steps and none of the last quarter. So one hard firewall spoils
-    /// no other, and what has been found can still be compared and listed.
-    pub(super) fn watch_walk<T>(&self, work: impl FnOnce() -> T) -> Result<T, TooComplex> {
+    /// The same for one walk or one question about both ends, which gets a quarter of the steps and none of the last
+    /// quarter. So a hard one spoils no other, and what has been found can still be compared and listed.
+    pub(super) fn watch_share<T>(&self, work: impl FnOnce() -> T) -> Result<T, TooComplex> {
         let Diagram { steps, budget, step_limit, .. } = *self.0.borrow();
         let quarter = budget.steps / 4;
         self.0.borrow_mut().step_limit = (steps + quarter).min(3 * quarter);
@@ -174,23 +178,44 @@ impl ConnectionSet {
 
     /// Those that differ from one of its connections in at most the source's address.
     pub fn with_any_source(&self) -> Self {
-        self.forgetting(Field::Source)
+        self.rewrite(Field::Source, |sources| Self::whole(!sources.is_empty()))
     }
 
     /// The same for the destination's address.
     pub fn with_any_destination(&self) -> Self {
-        self.forgetting(Field::Destination)
+        self.rewrite(Field::Destination, |part| {
+            let Ok(steps) = part.steps(Field::Destination) else { return Self::TOO_COMPLEX };
+            let mut sources = Vec::from_iter(steps.into_iter().map(|(_, set)| set));
+            sources.sort_unstable_by_key(|set| set.node);
+            sources.dedup();
+            Self::union_of(sources)
+        })
     }
 
-    fn forgetting(&self, field: Field) -> Self {
-        self.rewrite(field, |part| part.steps(field).map_or(Self::TOO_COMPLEX, Self::union_of_steps))
+    /// The union of what each set has of its own `place`. No two places overlap.
+    ///
+    /// Plain unions would build a large part that many of the sets have in common once for each of them. So such sets are
+    /// placed as one of them, and then their differences from that one are.
+    pub(super) fn placed(sets: impl IntoIterator<Item = (Self, Self)>) -> Self {
+        let (mut models, mut differences) = (vec![(Self::default(), Vec::new())], Vec::new());
+        for (set, place) in sets {
+            let mut each = models.iter().map(|(model, _)| set.symmetric_difference(model)).enumerate();
+            let (model, difference) =
+                each.find(|(_, difference)| !difference.is_large()).unwrap_or_else(|| (models.len(), Self::default()));
+            match models.get_mut(model) {
+                Some((_, places)) => places.push(place.clone()),
+                None if model < MAX_MODELS => models.push((set, vec![place.clone()])),
+                None => differences.push(set.intersection(&place)),
+            }
+            differences.push(difference.intersection(&place));
+        }
+        let models = models.into_iter().skip(1).map(|(model, places)| model.intersection(&Self::union_of(places)));
+        Self::union_of(models).symmetric_difference(&Self::union_of(differences))
     }
 
-    fn union_of_steps(steps: Vec<(u128, Self)>) -> Self {
-        let mut sets = Vec::from_iter(steps.into_iter().map(|(_, set)| set));
-        sets.sort_unstable_by_key(|set| set.node);
-        sets.dedup();
-        Self::union_of(sets)
+    fn is_large(&self) -> bool {
+        let (Some(node), Some(space)) = (self.node, &self.space) else { return false };
+        space.spend(LARGE_NODES as u64 / 8).is_ok() && space.0.borrow().is_larger(node, LARGE_NODES)
     }
 
     /// The distinct sets, but for the empty one, that the fields before `field` lead to.
@@ -218,10 +243,14 @@ impl ConnectionSet {
         if let Some(known) = done.get(&node) {
             return known.clone();
         }
-        let later = [Field::Kind, Field::Port, Field::SourcePort, Field::Destination, Field::Source];
-        let own = later.windows(2).find(|pair| node.is_above(pair[1])).map(|pair| pair[0]);
-        let result = match own.filter(|own| *own > field) {
-            Some(own) => self.map_steps(own, own, |set| set.rewritten(field, replace, done)),
+        let result = match self.space.as_ref().filter(|_| node.is_above(field)) {
+            Some(space) if space.spend(1).is_err() => Self::TOO_COMPLEX,
+            Some(space) => {
+                let halves = space.0.borrow().halves(node);
+                let [low, high] = halves.map(|half| space.holding(Ok(half)).rewritten(field, replace, done));
+                let halves = low.node.zip(high.node).ok_or(TooComplex);
+                space.holding(halves.and_then(|halves| space.0.borrow_mut().rejoin(node, halves.into())))
+            }
             None => replace(self),
         };
         done.insert(node, result.clone());

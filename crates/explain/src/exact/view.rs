@@ -8,7 +8,7 @@ use serval_calico::{Protocol, Selector, rule::PolicyRule};
 use super::{
     addresses::VERSIONS,
     diagram::Field,
-    inventory::{Inventory, OwnAddress},
+    inventory::{Inventory, OwnAddress, STEPS_FOR_A_KEPT_CLASS},
     memo::{Memo, grouped},
     sets::{ConnectionSet, ConnectionSpace},
 };
@@ -115,6 +115,7 @@ impl RuleSets {
         let of_networks = |networks: Vec<IpNet>| self.space.in_networks(field, is_ipv6, networks.into_iter());
         let of_classes = |classes: Vec<u32>| {
             self.of_classes.get(&self.space, (classes.clone(), field, is_ipv6), || {
+                _ = self.space.spend(classes.len() as u64 * STEPS_FOR_A_KEPT_CLASS);
                 of_networks(classes.iter().flat_map(|class| &self.inventory.class(*class).networks).copied().collect())
             })
         };

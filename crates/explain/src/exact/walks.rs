@@ -207,7 +207,7 @@ impl SetWalker {
         self.walked.get(space, key, || {
             let each = firewall.orders.iter().map(|chains| self.in_order(firewall, chains, direction, view, path));
             let tie = |first, older| self.combiner.agree(first, older, &ConnectionSet::all(), &Doubt::Tie.to_string());
-            space.watch_walk(|| each.reduce(tie)).ok().flatten().unwrap_or_else(SideVerdicts::too_complex)
+            space.watch_share(|| each.reduce(tie)).ok().flatten().unwrap_or_else(SideVerdicts::too_complex)
         })
     }
 

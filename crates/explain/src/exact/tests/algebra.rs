@@ -61,6 +61,20 @@ fn sets_with_the_same_connections_are_equal_even_after_unused_nodes_are_collecte
 }
 
 #[test]
+fn large_sets_that_are_alike_are_placed_as_plain_unions_would() {
+    let space = ConnectionSpace::default();
+    let address = |number: u32| IpAddr::from(number.to_be_bytes());
+    let large = [3, 5].map(|step| space.to(&space.addresses((0..1200).map(|number| address(number * step)))));
+    let sets = Vec::from_iter((0..6).map(|sender: u32| {
+        let own = space.to(&space.addresses([address(sender)])).intersection(&space.ports(80..=80));
+        let set = large.get(sender as usize % 3).map_or(own.clone(), |large| large.symmetric_difference(&own));
+        (set, space.from(&space.addresses([address(sender)])))
+    }));
+    let plain = ConnectionSet::union_of(sets.iter().map(|(set, place)| set.intersection(place)));
+    assert!(ConnectionSet::placed(sets) == plain && !plain.is_too_complex());
+}
+
+#[test]
 fn ranges_are_merged_and_a_type_of_icmp_is_no_port() {
     let space = ConnectionSpace::default();
     let networks = ["10.0.1.0/24", "10.0.0.0/24", "10.0.0.7/32", "8000::/1", "::/1"].map(|text| text.parse().unwrap());

@@ -206,7 +206,7 @@ impl<'t> Trial<'t> {
         for (part, whole) in [(allowed, whole.allowed), (denied, whole.denied), (unknown, whole.unknown)] {
             assert!(part == whole.intersection(&asked) && !is_too_complex, "{from:?} {to:?}");
             assert_eq!(part.witness().map(|it| part.contains(&it)), (!part.is_empty()).then_some(true));
-            for connection in random.choose_multiple(boundaries(&part, &mut random.clone()).into_iter(), 8) {
+            for connection in random.choose_multiple(boundaries(&part, &mut random.clone()), 8) {
                 if let Some(answer) = self.explain(&connection, [None; 2]) {
                     self.check_both_ends(&connection, &answer);
                 }
