@@ -289,7 +289,7 @@ impl<'a> Overlay<'a> {
         &self.pruned
     }
 
-    /// How many objects of each kind pruning has left, because the files have none of that kind or in that namespace.
+    /// How many objects of each kind pruning has left, because the files have no HostEndpoint or lack that namespace.
     pub fn spared(&self) -> &BTreeMap<String, usize> {
         &self.spared
     }

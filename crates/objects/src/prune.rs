@@ -36,10 +36,11 @@ impl fmt::Display for PrunedObject {
     }
 }
 
-/// The kinds and the namespaces that the files speak for.
+/// What the files speak for, besides the global policies, network sets and tiers.
 #[derive(Debug, Clone)]
 pub(crate) struct PruneScope {
-    kinds: BTreeSet<&'static str>,
+    /// Most hosts get their endpoints from `servalctl enroll`.
+    has_endpoints: bool,
     namespaces: BTreeSet<String>,
 }
 
@@ -47,12 +48,12 @@ impl PruneScope {
     pub(crate) fn of(documents: &Documents) -> Self {
         let objects = documents.objects.iter();
         let namespaces = objects.map(|it| if it.kind == "Namespace" { it.name.clone() } else { it.namespace.clone() });
-        Self { kinds: documents.kinds.clone(), namespaces: namespaces.collect() }
+        Self { has_endpoints: documents.kinds.contains("HostEndpoint"), namespaces: namespaces.collect() }
     }
 
     /// The namespace of a global object is empty.
     pub(crate) fn has(&self, kind: &str, namespace: &str) -> bool {
-        self.kinds.contains(kind) && (namespace.is_empty() || self.namespaces.contains(namespace))
+        (kind != "HostEndpoint" || self.has_endpoints) && (namespace.is_empty() || self.namespaces.contains(namespace))
     }
 
     /// Of the entries that the files do not have: those that go, and how many objects of each kind stay only because

@@ -12,7 +12,7 @@ pub struct FileArgs {
     #[arg(short = 'f', long = "filename", env = "SERVAL_FILENAME", value_name = "PATH")]
     pub files: Vec<PathBuf>,
 
-    /// Let the files replace the cluster's objects of the kinds that they have, and not only add to those.
+    /// Let the files replace the cluster's policies, tiers and network sets, and not only add to those.
     #[arg(long, env = "SERVAL_PRUNE", requires = "files")]
     pub prune: bool,
 
@@ -58,7 +58,9 @@ fn told(overlay: Result<Overlay<'_>, FileErrors>) -> Result<Overlay<'_>> {
     let spared = Vec::from_iter(overlay.spared().iter().map(|(kind, count)| format!("{count} {kind}")));
     if !spared.is_empty() {
         let spared = serval_cli::printable(&spared.join(", "));
-        eprintln!("note: --prune keeps what is of a kind or in a namespace that the files lack: {spared}");
+        eprintln!(
+            "note: --prune keeps HostEndpoints if the files have none, and the namespaces that they lack: {spared}"
+        );
     }
     Ok(overlay)
 }

@@ -139,11 +139,12 @@ fn pruning_takes_only_what_the_files_speak_for() {
         let pruned =
             |text: &str| Vec::from_iter(prune(text).pruned().iter().map(|it| it.to_string().replace("default.", "")));
         let text = policy("kept", "") + &tier("new") + &local("a", "new", "");
-        assert_eq!(pruned(&text), ["GlobalNetworkPolicy gone.p", "NetworkPolicy a/old", "Tier gone"]);
-        assert_eq!(json!(prune(&text).spared()), json!({"GlobalNetworkSet": 1, "HostEndpoint": 1, "NetworkPolicy": 1}));
-        assert_eq!(pruned(&endpoint("new", "h", "")), ["HostEndpoint enrolled"]);
-        let none = prune("{apiVersion: projectcalico.org/v3, kind: GlobalNetworkSetList, items: []}");
-        assert_eq!((changed(&none), value(&none, "netset/office")), (vec!["netset/office".into()], Value::Null));
+        let gone = ["GlobalNetworkPolicy gone.p", "GlobalNetworkSet office", "NetworkPolicy a/old", "Tier gone"];
+        assert_eq!(pruned(&text), gone);
+        assert_eq!(json!(prune(&text).spared()), json!({"HostEndpoint": 1, "NetworkPolicy": 1}));
+        assert_eq!(value(&prune(&text), "netset/office"), Value::Null);
+        let with_endpoint = pruned(&(text + &endpoint("new", "h", "")));
+        assert_eq!(with_endpoint, [&gone[..2], &["HostEndpoint enrolled"], &gone[2..]].concat());
     }
 }
 
