@@ -80,6 +80,13 @@ impl HostInterfaces {
         if let Some(network) = &self.network {
             return match (own.and_then(|address| network.addresses.get(&address)), &network.routes) {
                 (Some(name), Some(routes)) => self.named([name].into_iter().chain(ways(routes, peer))),
+                // Only its own interface takes a link-local address, and that interface has another one too.
+                _ if own.is_some_and(|own| network.link_local.contains(&own))
+                    && network.other_addresses.is_empty()
+                    && !network.addresses.is_empty() =>
+                {
+                    self.named(network.addresses.values())
+                }
                 _ => self.any(),
             };
         }

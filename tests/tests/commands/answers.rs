@@ -103,7 +103,7 @@ fn an_auditor_sees_who_reaches_what(site: &PolicySite) {
         Vec::from_iter(output.split_whitespace()).join(" ")
     };
     let today = exposure("-l role=db", 0);
-    assert_has(&today, "TCP 22 any IPv4 address failsafe");
+    assert_has(&today, "UDP 68 from port 67 any IPv4 address failsafe");
     assert_has(&today, "TCP 5432 all 3 hosts: db-1, off, web-1 policy db, rule 1");
     assert_has(&today, "Warning: off is not connected");
     assert_has(&today, "Warning: db-1 is not enforcing its policy: AddressMissing.");

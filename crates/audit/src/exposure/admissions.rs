@@ -63,7 +63,7 @@ impl<'a, 'c> AdmissionTable<'a, 'c> {
         let analysis = self.analysis;
         let forwarded = analysis.forwarded_ports(host);
         let mut alike = Vec::<(usize, Vec<OwnAddress>)>::new();
-        let mut addresses = analysis.own_addresses(host);
+        let mut addresses = analysis.reachable_addresses(host);
         if addresses.is_empty() {
             addresses.extend([false, true].map(|is_ipv6| OwnAddress { is_ipv6, address: None }));
         }

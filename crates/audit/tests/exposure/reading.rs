@@ -130,6 +130,24 @@ fn a_hosts_words_stay_text_within_the_columns() {
 }
 
 #[test]
+fn a_neighbour_reaches_a_host_at_its_link_local_address() {
+    let over_ipv6 = |interface: &str, endpoint: Value, is_unfiltered: bool| {
+        let mut shop = Shop::new();
+        shop.add_host("db-1", interface, "10.0.2.1", json!({"role": "db"}));
+        let routes = json!([["0.0.0.0/0", endpoint]]);
+        let addresses = json!({"10.0.2.1": endpoint});
+        shop.report(
+            "db-1",
+            json!({"addresses": addresses, "routes": routes, "linkLocal": ["fe80::1"], "hasUnfilteredIpv6": is_unfiltered}),
+        );
+        let query = ExposureQuery { hosts: vec!["db-1".to_owned()], ports: vec![(5432, 5432)], ..Default::default() };
+        shop.exposure(&query).unwrap().text().contains("any IPv6 address")
+    };
+    assert!(over_ipv6("*", Value::Null, true));
+    assert!(!over_ipv6("*", Value::Null, false) && !over_ipv6("eth0", "db-1".into(), false));
+}
+
+#[test]
 fn a_question_about_nobody_is_an_error() {
     let refusal = |query| Shop::new().exposure(&query).err().unwrap().to_string();
     let named = |host: &str| ExposureQuery { hosts: vec![host.to_owned()], ..ExposureQuery::default() };

@@ -1,6 +1,12 @@
 //! One store's hosts and pods, and the verdicts of each.
 
-use std::{cell::OnceCell, collections::BTreeMap, net::IpAddr, rc::Rc, sync::Arc};
+use std::{
+    cell::OnceCell,
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    rc::Rc,
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 use serval_calico::{Direction, PolicyName, Selector};
@@ -156,6 +162,13 @@ impl<'c> FleetAnalysis<'c> {
         }
         own.sort_unstable();
         own
+    }
+
+    /// [`Self::own_addresses`], and the link-local ones at which a host's neighbours reach it.
+    pub fn reachable_addresses(&self, id: FleetPeerId) -> Vec<OwnAddress> {
+        let network = self.facts.get(&self.peer(id).name).and_then(|facts| facts.network.as_ref());
+        let link_local = network.iter().flat_map(|network| &network.link_local).map(|address| (*address).into());
+        BTreeSet::from_iter(self.own_addresses(id).into_iter().chain(link_local)).into_iter().collect()
     }
 
     /// The HostEndpoint of the interface that has a host's address. `None` if the operator has none for it.
