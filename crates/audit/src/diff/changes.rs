@@ -1,13 +1,13 @@
 //! Changes of access, as `servalctl diff` reports them. Its JSON is these types.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::collections::BTreeMap;
 
 use serde::Serialize;
-use serval_explain::exact::{AddressSet, ConnectionSet, TooComplex};
+use serval_explain::exact::{AddressSet, ConnectionSet, OwnAddress, TooComplex};
 use serval_flows::{PeerKind, PolicyOutcome};
 use serval_objects::Place;
 
-use crate::wording::{AddressMention, ConnectionRow};
+use crate::wording::{AddressMention, ConnectionRow, spell_addresses};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -62,7 +62,8 @@ pub struct ChangedGroup {
     /// It is empty for changes from end to end, whose rows name both ends.
     pub names: Vec<String>,
     /// By name, for those that have the changes only at some of their addresses.
-    pub addresses: BTreeMap<String, Vec<IpAddr>>,
+    #[serde(serialize_with = "spell_addresses")]
+    pub addresses: BTreeMap<String, Vec<OwnAddress>>,
     pub changes: Vec<SideChange>,
     /// All addresses at which the changes hold, as far as they are known.
     #[serde(skip)]

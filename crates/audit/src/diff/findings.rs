@@ -2,16 +2,15 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
-    net::IpAddr,
     rc::Rc,
 };
 
 use serval_calico::Direction;
-use serval_explain::exact::{ConnectionSet, FleetAnalysis, FleetPeerId, OwnAddress};
+use serval_explain::exact::{AddressSet, ConnectionSet, FleetAnalysis, FleetPeerId, OwnAddress};
 use serval_flows::PeerKind;
 
 use super::{
-    changes::{ChangeDirection, Transition},
+    changes::{AccessChange, ChangeDirection, Transition},
     sides::{SideComparer, SidePair, SideState},
 };
 use crate::wording::target_text;
@@ -22,7 +21,7 @@ pub(super) struct ChangedPeer {
     /// In the analysis of the state after, unless it is gone.
     pub id: FleetPeerId,
     /// Where it has the change. It is empty for all of its addresses.
-    pub addresses: Vec<IpAddr>,
+    pub addresses: Vec<OwnAddress>,
 }
 
 /// Peers that can be named together.
@@ -57,6 +56,8 @@ struct PeerCase {
     kind: PeerKind,
     is_gone: bool,
     pairs: Vec<SidePair>,
+    /// For each pair, the first one that is at the same address.
+    firsts: Vec<Option<usize>>,
 }
 
 /// The place of each finding, with those of the pairs that have it. There are none if it holds at every address.
@@ -85,8 +86,9 @@ impl<'a, 'c> FleetStates<'a, 'c> {
             if !pairs.iter().any(SidePair::may_differ) {
                 continue;
             }
-            for (place, some) in table.of_case(PeerCase { kind: peer.kind, is_gone, pairs }).iter() {
-                let addresses = some.iter().filter_map(|at| addresses[*at]).collect();
+            let firsts = addresses.iter().map(|own| addresses.iter().position(|other| other == own)).collect();
+            for (place, some) in table.of_case(PeerCase { kind: peer.kind, is_gone, pairs, firsts }).iter() {
+                let addresses = some.iter().map(|at| addresses[*at]).collect();
                 table.findings[*place].of.peers.push(ChangedPeer { id, addresses });
             }
         }
@@ -112,8 +114,18 @@ impl<'a, 'c> FleetStates<'a, 'c> {
     }
 }
 
+/// Unlike [`FleetAnalysis::addresses_of`], it also has those that a host has only reported.
+pub(super) fn known_addresses(
+    analysis: &FleetAnalysis<'_>,
+    peers: impl IntoIterator<Item = FleetPeerId>,
+) -> AddressSet {
+    analysis
+        .space()
+        .addresses(peers.into_iter().flat_map(|id| analysis.own_addresses(id)).filter_map(|own| own.address))
+}
+
 /// Each of a peer's firewalls before and after, with the address at which it is.
-fn pairs(kind: PeerKind, states: [PeerIn<'_, '_>; 2], is_orphaned: bool) -> Vec<(Option<IpAddr>, SidePair)> {
+fn pairs(kind: PeerKind, states: [PeerIn<'_, '_>; 2], is_orphaned: bool) -> Vec<(OwnAddress, SidePair)> {
     let missing = if kind == PeerKind::Pod { SideState::Absent } else { SideState::Unfiltered };
     let pair = |direction, is_ipv6, sides: [Option<_>; 2]| {
         let [before, after] = sides.map(|side| side.map_or(missing.clone(), SideState::Judged));
@@ -125,7 +137,7 @@ fn pairs(kind: PeerKind, states: [PeerIn<'_, '_>; 2], is_orphaned: bool) -> Vec<
             [(ChangeDirection::Inbound, Direction::Ingress), (ChangeDirection::Outbound, Direction::Egress)]
         {
             let sides = [0, 1].map(|at| states[at].map(|(analysis, id)| analysis.side(id, way, own[at])));
-            pairs.push((own[1].address, pair(direction, own[1].is_ipv6, sides)));
+            pairs.push((own[1], pair(direction, own[1].is_ipv6, sides)));
         }
     }
     if kind == PeerKind::Pod {
@@ -135,11 +147,11 @@ fn pairs(kind: PeerKind, states: [PeerIn<'_, '_>; 2], is_orphaned: bool) -> Vec<
     for (translation, own) in BTreeSet::from_iter(ports.map(|port| (port.translation, port.own))) {
         let sides = states.map(|state| state.map(|(analysis, id)| analysis.translated(id, own, &translation)));
         let pair = pair(ChangeDirection::Forwarded, own.is_ipv6, sides);
-        pairs.push((own.address, SidePair { forwarded_to: Some(target_text(&translation)), ..pair }));
+        pairs.push((own, SidePair { forwarded_to: Some(target_text(&translation)), ..pair }));
     }
     for is_ipv6 in [false, true] {
         let sides = states.map(|state| state.map(|(analysis, id)| analysis.routed(id, is_ipv6)));
-        pairs.push((None, pair(ChangeDirection::Routed, is_ipv6, sides)));
+        pairs.push((OwnAddress { is_ipv6, address: None }, pair(ChangeDirection::Routed, is_ipv6, sides)));
     }
     pairs
 }
@@ -163,8 +175,13 @@ impl FindingTable<'_> {
         // Each set of connections has the pairs in which it changes.
         let mut found = BTreeMap::<Transition, Vec<(ConnectionSet, Vec<usize>)>>::new();
         for (at, pair) in case.pairs.iter().enumerate().filter(|(_, pair)| pair.may_differ()) {
-            let compared = self.compared.entry(pair.clone()).or_insert_with(|| self.comparer.compare(pair).into());
-            for (transition, connections) in compared.iter() {
+            // Whether a NAT rule applies is never certain, so each change of a forwarded port would come again as unknown.
+            let forwarded = self.forwarded_changes(&case, at);
+            let is_told = |(transition, connections): &(&Transition, &ConnectionSet)| {
+                (transition.change, transition.direction) == (AccessChange::Unknown, ChangeDirection::Inbound)
+                    && connections.difference(&forwarded).is_empty()
+            };
+            for (transition, connections) in self.compared(pair).iter().filter(|change| !is_told(change)) {
                 let sets = found.entry(transition.clone()).or_default();
                 match sets.iter_mut().find(|(known, _)| known == connections) {
                     Some((_, pairs)) => pairs.push(at),
@@ -190,6 +207,24 @@ impl FindingTable<'_> {
             }
         }
         self.cases.entry(case).or_insert(places.into()).clone()
+    }
+
+    fn compared(&mut self, pair: &SidePair) -> Rc<BTreeMap<Transition, ConnectionSet>> {
+        self.compared.entry(pair.clone()).or_insert_with(|| self.comparer.compare(pair).into()).clone()
+    }
+
+    /// The connections to forwarded ports that are lost or gained, at the address of one pair.
+    fn forwarded_changes(&mut self, case: &PeerCase, at: usize) -> ConnectionSet {
+        let mut known = Vec::new();
+        for (pair, first) in case.pairs.iter().zip(&case.firsts) {
+            if pair.direction == ChangeDirection::Forwarded && *first == case.firsts[at] {
+                let changes = self.compared(pair);
+                known.extend(
+                    changes.iter().filter(|(it, _)| it.change != AccessChange::Unknown).map(|(_, set)| set.clone()),
+                );
+            }
+        }
+        ConnectionSet::union_of(known)
     }
 
     fn place(&mut self, case: &PeerCase, transition: Transition, connections: ConnectionSet) -> usize {

@@ -1,5 +1,7 @@
 //! A change to the IP pools alters no firewall, but it can alter the address from which a pod's traffic arrives.
 
+use std::collections::BTreeMap;
+
 use serval_calico::{
     Key,
     value::{IpPool, object},
@@ -9,6 +11,7 @@ use serval_flows::{PeerKind, PolicyOutcome};
 
 use super::{
     changes::{ChangeDirection, Ruling, Transition},
+    findings::known_addresses,
     state::PolicyState,
 };
 
@@ -31,6 +34,19 @@ fn masquerading<'a>(space: &ConnectionSpace, state: &PolicyState<'a>) -> (Connec
     (space.from(&sources).difference(&space.to(&spared)), settings)
 }
 
+/// What pods send to their own nodes, which is never masqueraded.
+fn to_own_nodes(analysis: &FleetAnalysis<'_>) -> ConnectionSet {
+    let mut pods = BTreeMap::<_, Vec<_>>::new();
+    for (id, node) in analysis.peers().filter_map(|(id, peer)| Some((id, analysis.named(peer.node.as_ref()?)?))) {
+        pods.entry(node).or_default().push(id);
+    }
+    let space = analysis.space();
+    let between = |(node, pods)| {
+        space.from(&analysis.addresses_of(pods)).intersection(&space.to(&known_addresses(analysis, [node])))
+    };
+    ConnectionSet::union_of(pods.into_iter().map(between))
+}
+
 /// Of the connections whose masquerading may change, those whose verdict from end to end does. Each pair is before and after.
 pub(super) fn changes(
     states: [&PolicyState<'_>; 2],
@@ -42,16 +58,16 @@ pub(super) fn changes(
         return Vec::new();
     }
     let untouched = if old_settings == new_settings { was.intersection(&is) } else { ConnectionSet::default() };
-    let touched = was.union(&is).difference(&untouched).intersection(&space.openers());
+    let touched =
+        was.union(&is).difference(&untouched).intersection(&space.openers()).difference(&to_own_nodes(analyses[1]));
     let addresses = |kinds: &[PeerKind]| {
-        analyses[1].addresses_of(analyses[1].peers().filter(|(_, peer)| kinds.contains(&peer.kind)).map(|(id, _)| id))
+        let peers = analyses[1].peers().filter(|(_, peer)| kinds.contains(&peer.kind));
+        known_addresses(analyses[1], peers.map(|(id, _)| id))
     };
     let from = addresses(&[PeerKind::Pod]).intersection(&touched.sources());
     let to = addresses(&[PeerKind::Host, PeerKind::Node, PeerKind::Pod]).intersection(&touched.destinations());
     let [before, after] = analyses.map(|analysis| analysis.between(&from, &to, &touched));
-    if before.is_too_complex || after.is_too_complex {
-        return vec![(Transition::too_complex(ChangeDirection::EndToEnd), touched)];
-    }
+    let is_too_complex = before.is_too_complex || after.is_too_complex;
 
     let parts = |allowed, denied, unknown, masqueraded: &ConnectionSet| {
         let verdicts: [(_, ConnectionSet); 3] =
@@ -72,5 +88,9 @@ pub(super) fn changes(
     let all = pairs.map(|((old, was), (new, is))| {
         (Transition::new(ChangeDirection::EndToEnd, old.clone(), new.clone()), was.intersection(is))
     });
-    all.filter(|(_, connections)| !connections.is_empty()).collect()
+    let all = Vec::from_iter(all.filter(|(_, connections)| !connections.is_empty()));
+    match is_too_complex || all.iter().any(|(_, connections)| connections.is_too_complex()) {
+        true => vec![(Transition::too_complex(ChangeDirection::EndToEnd), touched)],
+        false => all,
+    }
 }

@@ -8,13 +8,13 @@ use std::{
 use serde::Serialize;
 use serval_explain::{
     Verdict,
-    exact::{AddressSet, ConnectionSet, ConnectionSpace, FleetAnalysis, SingleConnection},
+    exact::{AddressSet, ConnectionSet, ConnectionSpace, FleetAnalysis, OwnAddress, SingleConnection},
 };
 use serval_flows::PeerKind;
 
 use super::{
     changes::{AccessChange, ChangeDirection, ChangeRow, ChangedGroup, SideChange, Transition},
-    findings::{Finding, FleetStates, PeerList},
+    findings::{Finding, FleetStates, PeerList, known_addresses},
     flows::{CutFlows, FlowWatch},
     masquerade,
     objects::{self, EditedObject},
@@ -111,7 +111,8 @@ impl PolicyDiff {
         groups.flat_map(|group| &group.names).map(String::as_str).collect()
     }
 
-    /// What the rows say of one connection of a host or a pod. `None` if its verdict there stays.
+    /// What the rows say of one connection of a host or a pod. `None` if its verdict there stays. An own address
+    /// that is unspecified stands for one that nothing lists.
     pub fn change_of(
         &self,
         name: &str,
@@ -119,6 +120,7 @@ impl PolicyDiff {
         connection: &SingleConnection,
     ) -> Option<AccessChange> {
         let own = if direction == ChangeDirection::Outbound { connection.from } else { connection.to };
+        let own = OwnAddress { is_ipv6: own.is_ipv6(), address: Some(own).filter(|it| !it.is_unspecified()) };
         let is_its = |group: &&ChangedGroup| {
             (direction == ChangeDirection::EndToEnd || group.names.iter().any(|listed| listed == name))
                 && group.addresses.get(name).is_none_or(|some| some.contains(&own))
@@ -173,14 +175,20 @@ impl<'a, 'c> ChangeWording<'a, 'c> {
             (self.states.analysis_of(list), if list.are_gone { &self.before } else { &self.after });
         let name = |id| analysis.peer(id).name.clone();
         let (whole, partial): (Vec<_>, Vec<_>) = list.peers.iter().partition(|peer| peer.addresses.is_empty());
-        let of_partial = analysis.space().addresses(partial.iter().flat_map(|peer| &peer.addresses).copied());
+        let of_partial = partial.iter().flat_map(|peer| &peer.addresses);
+        let listed = analysis.space().addresses(of_partial.clone().filter_map(|own| own.address));
+        let unlisted = BTreeSet::from_iter(of_partial.filter(|own| own.address.is_none()).map(|own| own.is_ipv6));
+        let known = known_addresses(analysis, partial.iter().map(|peer| peer.id));
+        let of_partial = unlisted
+            .into_iter()
+            .fold(listed, |all, is_ipv6| all.union(&AddressSet::of_version(is_ipv6).difference(&known)));
         ChangedGroup {
             kind: list.kind,
             text: wording.peers(list.peers.iter().map(|peer| peer.id)),
             names: list.peers.iter().map(|peer| name(peer.id)).collect(),
             addresses: partial.iter().map(|peer| (name(peer.id), peer.addresses.clone())).collect(),
             changes: Vec::new(),
-            own: analysis.addresses_of(whole.iter().map(|peer| peer.id)).union(&of_partial),
+            own: known_addresses(analysis, whole.iter().map(|peer| peer.id)).union(&of_partial),
         }
     }
 

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     HostWarning,
-    wording::{AddressMention, wrapped_table},
+    wording::{AddressMention, address_text, wrapped_table},
 };
 
 // The JSON has what is past each of these.
@@ -108,7 +108,7 @@ fn objects_text(objects: &[EditedObject]) -> String {
 
 fn group_text(group: &ChangedGroup) -> String {
     let addresses = BTreeSet::from_iter(group.addresses.values().flatten());
-    let first = Vec::from_iter(addresses.iter().take(MAX_TERMS).map(ToString::to_string)).join(", ");
+    let first = Vec::from_iter(addresses.iter().take(MAX_TERMS).map(|own| address_text(own))).join(", ");
     let place = match addresses.len() {
         0 => String::new(),
         count if count > MAX_TERMS || group.addresses.len() < group.names.len() => {
@@ -134,8 +134,7 @@ fn change_text(SideChange { transition, rows, .. }: &SideChange) -> String {
         ChangeDirection::Routed => "routed ",
         ChangeDirection::EndToEnd => "",
     };
-    let mut text =
-        String::from_iter(rows.iter().take(MAX_ROWS).map(|row| marked(mark, &row_text(way, transition, row))));
+    let mut text = String::from_iter(rows.iter().take(MAX_ROWS).map(|row| row_text(mark, way, transition, row)));
     if rows.is_empty() {
         text += &marked(mark, &format!("{way}connections that are too complex to list"));
     }
@@ -148,6 +147,7 @@ fn change_text(SideChange { transition, rows, .. }: &SideChange) -> String {
 }
 
 fn row_text(
+    mark: &str,
     way: &str,
     transition: &Transition,
     ChangeRow { connections, stopped_by_own_egress }: &ChangeRow,
@@ -161,10 +161,10 @@ fn row_text(
     let target = transition.forwarded_to.as_ref().map(|target| format!(", forwarded to {target},")).unwrap_or_default();
     let stop = if transition.after.verdict == PolicyOutcome::Allowed { "still stop" } else { "already stop" };
     let stopped = stopped_by_own_egress.as_ref().map(|senders| match senders.set == connections.from.set {
-        true => format!(" (their own egress rules {stop} it)"),
-        false => format!(" (own egress rules {stop} {})", terms(senders)),
+        true => marked("", &format!("(the sender's own egress rules {stop} this)")),
+        false => marked("", &format!("(own egress rules {stop} {})", terms(senders))),
     });
-    format!("{way}{}{target} {ends}{}", connections.traffic, stopped.unwrap_or_default())
+    marked(mark, &format!("{way}{}{target} {ends}", connections.traffic)) + &stopped.unwrap_or_default()
 }
 
 fn ruling_text(Ruling { by, place, .. }: &Ruling) -> String {

@@ -8,7 +8,7 @@ use serval_explain::{Verdict, exact::OwnAddress};
 
 use crate::{
     HostWarning,
-    wording::{AddressCatalog, AddressMention, ConnectionRow},
+    wording::{AddressCatalog, AddressMention, ConnectionRow, spell_addresses},
 };
 
 #[derive(Serialize)]
@@ -92,15 +92,6 @@ pub struct IdleRuleReport {
     /// Such as `policy db, rule 2`.
     pub rule: String,
     pub why: String,
-}
-
-pub(super) fn address_text(own: &OwnAddress) -> String {
-    own.address
-        .map_or_else(|| format!("any unlisted IPv{} address", if own.is_ipv6 { 6 } else { 4 }), |it| it.to_string())
-}
-
-fn spell_addresses<S: Serializer>(all: &BTreeMap<String, Vec<OwnAddress>>, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(all.iter().map(|(host, own)| (host, Vec::from_iter(own.iter().map(address_text)))))
 }
 
 fn spell_protocol<S: Serializer>(protocol: &Protocol, serializer: S) -> Result<S::Ok, S::Error> {

@@ -3,8 +3,11 @@
 use serval_explain::Verdict;
 use serval_traffic::{COLUMNS, amount, name_list, paragraphs, wrapped};
 
-use super::report::{ExposedListener, ExposureRow, ExposureSection, FleetExposure, address_text};
-use crate::{HostWarning, wording::wrapped_table};
+use super::report::{ExposedListener, ExposureRow, ExposureSection, FleetExposure};
+use crate::{
+    HostWarning,
+    wording::{address_text, wrapped_table},
+};
 
 /// Groups, networks and names in one cell.
 const MAX_TERMS: usize = 8;

@@ -9,13 +9,15 @@ mod traffic;
 
 use std::{
     cell::RefCell,
-    collections::{HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     net::SocketAddr,
 };
 
 pub use catalog::{AddressCatalog, AddressMention};
-use serde::Serialize;
-use serval_explain::exact::{AddressSet, ConnectionSet, FleetAnalysis, FleetPeerId, SingleConnection, TooComplex};
+use serde::{Serialize, Serializer};
+use serval_explain::exact::{
+    AddressSet, ConnectionSet, FleetAnalysis, FleetPeerId, OwnAddress, SingleConnection, TooComplex,
+};
 use serval_flows::Decider;
 use serval_report::Translation;
 pub use table::wrapped_table;
@@ -173,4 +175,17 @@ pub fn target_text(Translation { to_address, to_ports, .. }: &Translation) -> St
             address.map_or("another address".to_owned(), |it| it.to_string()) + &ports.unwrap_or_default()
         }
     }
+}
+
+pub(crate) fn address_text(own: &OwnAddress) -> String {
+    own.address
+        .map_or_else(|| format!("any unlisted IPv{} address", if own.is_ipv6 { 6 } else { 4 }), |it| it.to_string())
+}
+
+/// The addresses of each host, in JSON.
+pub(crate) fn spell_addresses<S: Serializer>(
+    all: &BTreeMap<String, Vec<OwnAddress>>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(all.iter().map(|(host, own)| (host, Vec::from_iter(own.iter().map(address_text)))))
 }
