@@ -23,6 +23,7 @@ mod metal;
 mod migration;
 mod netfilter;
 mod objects;
+mod previewing;
 mod provisioning;
 mod quarantine;
 mod record;

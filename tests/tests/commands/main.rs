@@ -4,6 +4,7 @@ mod answers;
 mod assertions;
 mod changing;
 mod closing;
+mod comparing;
 mod enrollment;
 mod flows;
 mod groups;
