@@ -1,4 +1,4 @@
-//! Reads a survey of flows as `servalctl` does, but straight from a gateway on loopback.
+//! Reads a survey of flows, or a copy of the store, as `servalctl` does, but straight from a gateway on loopback.
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -14,6 +14,8 @@ use tokio::{
 };
 use tokio_util::io::ReaderStream;
 
+/// The reader stands for an operator's own machine, so it gets only the time that the hosts leave.
+pub(crate) const READER_NICENESS: i32 = 19;
 const READ_SIZE: usize = 64 * 1024;
 
 pub struct FlowReader {
@@ -29,8 +31,11 @@ impl FlowReader {
         let name = self.replica.to_string();
         let answer = self.get(self.replica, &path).try_flatten_stream().map_err(|error| format!("{error:#}"));
         let answers = [(name.as_str(), answer)];
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(runtime.block_on(read_survey(request, answers, on_event))?)
+        serval_cli::block_on(read_survey(request, answers, on_event).err_into())
+    }
+
+    pub fn body(&self, path: &str) -> Result<Vec<u8>> {
+        serval_cli::block_on(self.get(self.replica, path).try_flatten_stream().try_concat())
     }
 
     /// In HTTP/1.0 a body is all that follows the head.

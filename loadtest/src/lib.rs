@@ -15,6 +15,7 @@ mod pace;
 pub mod pki;
 pub mod process;
 mod progress;
+mod sample;
 pub mod scenarios;
 mod synthetic_cluster;
 pub mod synthetic_flows;

@@ -196,22 +196,21 @@ impl SyntheticCluster {
         self.set(key, &value.to_string(), None)
     }
 
-    /// Hosts time a change that has a `due`.
     fn set(&mut self, key: String, value: &str, due: Option<SystemTime>) -> Entry {
         self.revision += 1;
-        let version = due.map(|due| format!("{DUE_PREFIX}{}", micros(due))).unwrap_or_default();
         match value {
             "" => self.truth.remove(key.as_bytes()),
             _ => self.truth.insert(key.as_bytes().into(), fingerprint(value.as_bytes())),
         };
-        Entry::new(&Update {
-            key: key.as_bytes(),
-            value: value.as_bytes(),
-            revision: &string_revision(&self.revision.to_string()),
-            v3_resource_version: version.as_bytes(),
-            ..Update::default()
-        })
+        timed_entry(key.as_bytes(), value.as_bytes(), self.revision, due)
     }
+}
+
+/// Hosts time a change that has a `due`.
+pub fn timed_entry(key: &[u8], value: &[u8], revision: u64, due: Option<SystemTime>) -> Entry {
+    let version = due.map(|due| format!("{DUE_PREFIX}{}", micros(due))).unwrap_or_default();
+    let revision = &string_revision(&revision.to_string());
+    Entry::new(&Update { key, value, revision, v3_resource_version: version.as_bytes(), ..Update::default() })
 }
 
 fn pod_key(pod: usize) -> String {

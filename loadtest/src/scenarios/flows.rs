@@ -16,7 +16,7 @@ use super::trial::{Trial, TrialArgs};
 use crate::{
     figures::{Figures, median},
     fleet::{FleetPlan, Latencies},
-    flow_reader::FlowReader,
+    flow_reader::{FlowReader, READER_NICENESS},
     gateway::StreamScope,
     layout::{self, PolicyLayout, PolicyShape},
     pace::{interval, paced},
@@ -25,8 +25,6 @@ use crate::{
 };
 
 const POLICIES: usize = 200;
-/// The reader stands for an operator's own machine, so it gets only the time that the hosts leave.
-const READER_NICENESS: i32 = 19;
 
 #[derive(Debug, clap::Args)]
 pub struct FlowsArgs {

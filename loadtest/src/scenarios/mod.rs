@@ -1,6 +1,7 @@
 //! Every scenario. The doc comments are the help text.
 
 mod agent;
+mod audit;
 mod calico;
 mod compare;
 mod fanout;
@@ -62,6 +63,11 @@ pub enum Scenario {
     Loads(loads::LoadsArgs),
     /// Every host is asked for its flows while policy changes, in rounds with a rest between them.
     Flows(flows::FlowsArgs),
+    /// The time and memory of `servalctl exposure` and `servalctl diff`, and the latency of broadcasts meanwhile.
+    Audit(audit::AuditArgs),
+    /// The process that `audit` starts for each command.
+    #[command(hide = true)]
+    Auditor(audit::AuditorArgs),
     /// 100,000 hosts over several replicas join, rest, take changes, and lose a replica.
     Sizing(sizing::SizingArgs),
     /// One of the processes that `sizing` starts for its hosts.
@@ -94,6 +100,8 @@ impl Scenario {
             Self::Scope(settings) => scope::run(settings),
             Self::Loads(settings) => loads::run(settings),
             Self::Flows(settings) => flows::run(settings),
+            Self::Audit(settings) => audit::run(settings),
+            Self::Auditor(settings) => audit::audit(settings),
             Self::Sizing(settings) => sizing::run(settings),
             Self::Generator(settings) => sizing::generate(settings),
             Self::Felix(settings) => felix::run(settings),

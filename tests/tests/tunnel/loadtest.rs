@@ -123,3 +123,12 @@ fn the_fleet_notices_a_wrong_value_and_a_key_that_typha_never_had() {
     link.send(&[("/stray", "1")]);
     assert!(wait_for("a host fails", || fleet.synced().err()).to_string().contains("Typha never had"));
 }
+
+/// The scenario fails unless each command names the hosts, and cuts the flows, that it must.
+#[test]
+fn exposure_and_diff_are_measured_in_processes_of_their_own() {
+    let report = report_of("audit --hosts 12 --pods 20 --policies 12 --rounds 1 --rate 10");
+    assert_eq!([&report["narrow"]["flows_cut"], &report["wide"]["flows_cut"]], [1, 12]);
+    let figure = |key: &str| report["exposure"][key].as_f64().unwrap();
+    assert!(figure("peak_mib") > 0.0 && figure("p99_ratio") > 0.0, "{report:#}");
+}
