@@ -7,7 +7,7 @@ use std::{
     sync::Arc,
 };
 
-use serval_calico::{Direction, Labels, Selector, failsafe::Failsafe, rule::PolicyRule};
+use serval_calico::{Direction, Labels, Selector, failsafe::Failsafe, rule::PolicyRule, selector::LabelTest};
 
 use crate::{
     Additions, ClusterPolicy, PolicyStage,
@@ -41,6 +41,49 @@ struct PolicySelectors {
     each: Vec<Selector>,
     tested_labels: HashSet<String>,
     tests: u64,
+    /// The places of the selectors that require one of some values of a label, by that label and each value.
+    by_value: HashMap<Box<str>, HashMap<Box<str>, Vec<usize>>>,
+    /// Those of all others.
+    unindexed: Vec<usize>,
+}
+
+/// A label, of whose values the selector requires one. Every pod has the same orchestrator, so that comes last.
+fn required_label(selector: &Selector) -> Option<(&str, &[Box<str>])> {
+    match selector {
+        Selector::Label(name, LabelTest::In(values)) => Some((name, values)),
+        Selector::And(terms) => {
+            terms.iter().filter_map(required_label).min_by_key(|it| it.0.ends_with("/orchestrator"))
+        }
+        _ => None,
+    }
+}
+
+impl PolicySelectors {
+    fn new(each: Vec<Selector>) -> Self {
+        let (mut names, mut unindexed) = (Vec::new(), Vec::new());
+        let mut by_value = HashMap::<_, HashMap<_, Vec<_>>>::new();
+        for (at, selector) in each.iter().enumerate() {
+            selector.list_labels(&mut names);
+            match required_label(selector) {
+                Some((name, values)) => {
+                    let places = by_value.entry(name.into()).or_default();
+                    values.iter().for_each(|value| places.entry(value.clone()).or_default().push(at));
+                }
+                None => unindexed.push(at),
+            }
+        }
+        let tested_labels = names.into_iter().map(str::to_owned).collect();
+        Self { tests: each.iter().map(Selector::tests).sum(), tested_labels, each, by_value, unindexed }
+    }
+
+    /// The places of those that select an endpoint, in order.
+    fn selecting(&self, endpoint: &LabelledEndpoint) -> Vec<usize> {
+        let indexed = self.by_value.iter().filter_map(|(name, places)| places.get(endpoint.label(name)?)).flatten();
+        let mut places = Vec::from_iter(indexed.chain(&self.unindexed).copied());
+        places.retain(|at| endpoint.is_selected_by(&self.each[*at]));
+        places.sort_unstable();
+        places
+    }
 }
 
 /// [`Additions`] as they are read.
@@ -91,12 +134,8 @@ impl<'c> PolicyReader<'c> {
             if let Some(key) = self.cluster.strange_policies.first() {
                 return Err(Unreadable((*key).to_owned()));
             }
-            let each =
-                self.cluster.policies.iter().map(|(_, pair)| selector_of(*pair)).collect::<Result<Vec<_>, _>>()?;
-            let mut names = Vec::new();
-            each.iter().for_each(|selector| selector.list_labels(&mut names));
-            let tested_labels = names.into_iter().map(str::to_owned).collect();
-            Ok(PolicySelectors { tests: each.iter().map(Selector::tests).sum(), tested_labels, each })
+            let each = self.cluster.policies.iter().map(|(_, pair)| selector_of(*pair));
+            each.collect::<Result<_, _>>().map(PolicySelectors::new)
         };
         self.selectors.get_or_init(read).as_ref().map_err(Clone::clone)
     }
@@ -116,7 +155,7 @@ impl<'c> PolicyReader<'c> {
 
     /// The policies that select an endpoint, staged ones too, in the order in which a packet meets them.
     pub(crate) fn policies_of(&self, endpoint: &LabelledEndpoint) -> Result<Policies, Unreadable> {
-        let PolicySelectors { each, tested_labels, tests } = self.selectors()?;
+        let selectors @ PolicySelectors { tested_labels, tests, .. } = self.selectors()?;
         let labels = endpoint.labels.iter().filter(|(name, _)| tested_labels.contains(*name)).collect();
         let key = (labels, endpoint.profiles.clone());
         if let Some(known) = self.selecting.borrow().get(&key) {
@@ -124,7 +163,7 @@ impl<'c> PolicyReader<'c> {
             return Ok(known.clone());
         }
         self.count(*tests);
-        let selecting = (0..each.len()).filter(|at| endpoint.is_selected_by(&each[*at]));
+        let selecting = selectors.selecting(endpoint).into_iter();
         let mut policies = selecting.map(|at| self.policy(at)).collect::<Result<Vec<_>, _>>()?;
         FirewallPolicy::sort(&mut policies, TieBreak::NameNamespaceKind);
         self.selecting.borrow_mut().insert(key, policies.clone());

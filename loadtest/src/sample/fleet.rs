@@ -289,7 +289,8 @@ impl SampleFleet {
             "failsafes": ["tcp:22,udp:68", "udp:53,udp:67,tcp:192.0.2.10:8449"],
             "firewall": {"exposure": "closed"},
             "network": {
-                "addresses": {host_address(host).to_string(): null, format!("fe80::1:{:x}", host as u16): null},
+                "addresses": {host_address(host).to_string(): null},
+                "linkLocal": [format!("fe80::1:{:x}", host as u16)],
                 "routes": [["0.0.0.0/0", null], ["10.0.0.0/9", null], ["fe80::/64", null]],
                 "translations": Vec::from_iter(runs_containers(role).then_some(published)),
             },

@@ -100,7 +100,8 @@ fn the_firewall_then_does_what_diff_has_said(version: &'static str) {
     assert_eq!(Vec::from_iter(cut), [json!(["db-1", GATEWAY, PORTS[1], true])]);
     let mut open = PORTS[..2].to_vec();
     let groups = items(&answer["groups"]).iter().filter(|group| items(&group["names"]).contains(&json!("db-1")));
-    for change in groups.flat_map(|group| items(&group["changes"])) {
+    let is_of_ipv4 = |change: &&Value| change["rows"][0]["traffic"]["parts"][0]["ipVersion"] == 4;
+    for change in groups.flat_map(|group| items(&group["changes"])).filter(is_of_ipv4) {
         let port = change["rows"][0]["traffic"]["parts"][0]["ports"][0][0].as_u64().unwrap() as u16;
         match (text(&change["change"]), text(&change["direction"])) {
             ("gained", "inbound") => open.push(port),

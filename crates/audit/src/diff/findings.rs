@@ -132,7 +132,7 @@ fn pairs(kind: PeerKind, states: [PeerIn<'_, '_>; 2], is_orphaned: bool) -> Vec<
         SidePair { direction, forwarded_to: None, is_ipv6, before, after, is_orphaned }
     };
     let mut pairs = Vec::new();
-    for own in matched(states.map(|state| state.map(|(it, id)| it.own_addresses(id)).unwrap_or_default())) {
+    for own in matched(states.map(|state| state.map(|(it, id)| it.reachable_addresses(id)).unwrap_or_default())) {
         for (direction, way) in
             [(ChangeDirection::Inbound, Direction::Ingress), (ChangeDirection::Outbound, Direction::Egress)]
         {

@@ -67,7 +67,8 @@ impl PolicyDiff {
         if before.is_same_as(after) {
             return Self { objects: objects::edited(before, after, None), ..Self::default() };
         }
-        let orphans = orphans::orphans(before, after);
+        let has_same_peers = before.has_the_peers_of(after);
+        let orphans = if has_same_peers { BTreeSet::new() } else { orphans::orphans(before, after) };
         let last = (!orphans.is_empty()).then(|| orphans::last_state(&orphans, before, after));
         let last = last.filter(|last| !last.is_same_as(before)).map(|last| (last.cluster(), last));
         let (old_cluster, new_cluster) = (before.cluster(), after.cluster());
@@ -77,14 +78,18 @@ impl PolicyDiff {
 
         let states = FleetStates { before: &old, after: &new, orphans: &orphans, of_orphans: last.as_ref() };
         let findings = states.findings(&SideComparer { space, files: [before.files, after.files] });
-        let end_to_end = masquerade::changes([before, after], [&old, &new]);
+        let end_to_end = if has_same_peers { Vec::new() } else { masquerade::changes([before, after], [&old, &new]) };
         let mut diff = Self {
             objects: objects::edited(before, after, Some(&new)),
             fleet_size: old.peers().filter(|(_, peer)| peer.kind == PeerKind::Host).count(),
             ..Self::default()
         };
         if !(findings.is_empty() && end_to_end.is_empty()) {
-            let [before, after] = [&old, &new].map(|analysis| ConnectionWording::new(analysis, &diff.address_sets));
+            let before = ConnectionWording::new(&old, &diff.address_sets);
+            let after = match has_same_peers {
+                true => before.of_same_peers(&new),
+                false => ConnectionWording::new(&new, &diff.address_sets),
+            };
             diff.groups = ChangeWording { states: &states, before, after }.groups(findings, end_to_end);
         }
         let changes =

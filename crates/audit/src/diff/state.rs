@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serval_calico::PolicyName;
+use serval_calico::{PolicyName, key::POLICY_PREFIX};
 use serval_explain::{ClusterPolicy, HostFacts};
 use serval_objects::Overlay;
 
@@ -36,6 +36,13 @@ impl<'a> PolicyState<'a> {
     /// It is empty if there is no such key.
     pub(super) fn value(&self, key: &str) -> &'a [u8] {
         self.entries.binary_search_by_key(&key.as_bytes(), |(key, _)| key).map_or(&[], |at| self.entries[at].1)
+    }
+
+    /// Whether the two differ in nothing but policies, tiers and the rules of profiles.
+    pub(super) fn has_the_peers_of(&self, other: &Self) -> bool {
+        let [own, others] = [self, other]
+            .map(|state| state.entries.iter().filter(|(key, _)| !key.starts_with(POLICY_PREFIX.as_bytes())));
+        own.eq(others) && self.facts == other.facts
     }
 
     /// Whether no verdict can differ, however complex the policy is.

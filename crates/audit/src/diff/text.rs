@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serval_flows::{PeerKind, PolicyOutcome};
+use serval_flows::PolicyOutcome;
 use serval_traffic::{COLUMNS, amount, counted, paragraphs, span, wrapped};
 
 use super::{
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     HostWarning,
-    wording::{AddressMention, address_text, wrapped_table},
+    wording::{AddressMention, address_text, noun, wrapped_table},
 };
 
 // The JSON has what is past each of these.
@@ -69,13 +69,8 @@ impl PolicyDiff {
                 peers.entry(group.kind).or_default().extend(&group.names);
                 is_end_to_end |= group.names.is_empty();
             }
-            let nouns = [(PeerKind::Host, "host"), (PeerKind::Node, "node"), (PeerKind::Pod, "pod")];
-            let counts = nouns.into_iter().filter_map(|(kind, noun)| {
-                peers
-                    .get(&kind)
-                    .filter(|names| !names.is_empty())
-                    .map(|names| format!("on {}", counted(names.len(), noun)))
-            });
+            let named = peers.into_iter().filter(|(_, names)| !names.is_empty());
+            let counts = named.map(|(kind, names)| format!("on {}", counted(names.len(), noun(kind))));
             let places = Vec::from_iter(counts.chain(is_end_to_end.then(|| "by masquerading".to_owned())));
             (!places.is_empty()).then(|| format!("{start} {}.", places.join(" and ")))
         };
@@ -116,8 +111,10 @@ fn group_text(group: &ChangedGroup) -> String {
         }
         _ => format!(", at {first}"),
     };
+    let has_parts = group.text.contains("; ");
+    let total = if has_parts { format!("{}: ", counted(group.names.len(), noun(group.kind))) } else { String::new() };
     let changes = String::from_iter(group.changes.iter().take(MAX_CHANGES).map(change_text));
-    paragraphs(&[format!("On {}{place}", group.text)])
+    paragraphs(&[format!("On {total}{}{place}", group.text)])
         + &changes
         + &rest(INDENT, group.changes.len(), MAX_CHANGES, "change")
 }

@@ -11,9 +11,11 @@ use std::{
     cell::RefCell,
     collections::{BTreeMap, HashMap, HashSet},
     net::SocketAddr,
+    rc::Rc,
 };
 
 pub use catalog::{AddressCatalog, AddressMention};
+pub(crate) use groups::noun;
 use serde::{Serialize, Serializer};
 use serval_explain::exact::{
     AddressSet, ConnectionSet, FleetAnalysis, FleetPeerId, OwnAddress, SingleConnection, TooComplex,
@@ -47,15 +49,20 @@ impl ConnectionRow {
 /// It names addresses by the peers of one analysis, and words each set once.
 pub struct ConnectionWording<'a, 'c> {
     analysis: &'a FleetAnalysis<'c>,
-    addresses: RefCell<AddressWording>,
+    addresses: Rc<RefCell<AddressWording>>,
     traffic: RefCell<HashMap<Vec<TrafficPart>, WordedTraffic>>,
     rows: RefCell<HashMap<ConnectionSet, Vec<ConnectionRow>>>,
 }
 
 impl<'a, 'c> ConnectionWording<'a, 'c> {
     pub fn new(analysis: &'a FleetAnalysis<'c>, catalog: &AddressCatalog) -> Self {
-        let addresses = AddressWording::new(analysis, catalog.clone()).into();
+        let addresses = Rc::new(AddressWording::new(analysis, catalog.clone()).into());
         Self { analysis, addresses, traffic: RefCell::default(), rows: RefCell::default() }
+    }
+
+    /// For an analysis that has the same peers, and other policies.
+    pub fn of_same_peers(&self, analysis: &'a FleetAnalysis<'c>) -> Self {
+        Self { analysis, addresses: self.addresses.clone(), traffic: RefCell::default(), rows: RefCell::default() }
     }
 
     pub fn addresses(&self, set: &AddressSet) -> AddressMention {

@@ -92,7 +92,7 @@ fn a_host_that_comes_or_is_renumbered() {
 #[test]
 fn a_host_keeps_its_rules_when_its_last_endpoint_goes() {
     let shop = Shop::with(&postgres()).pruning();
-    let without = |name, role, address| hosts().replace(&host(name, role, address), "");
+    let without = |name, role, address| hosts().replace(&host(name, role, address), "") + &postgres();
     let without_db_2 = without("db-2", "db", "10.0.2.2");
     let diff = shop.diff(&without_db_2);
     assert_eq!((diff.exit_code(), &diff.warnings[0].hosts[..]), (0, &["db-2".to_owned()][..]));
@@ -103,7 +103,7 @@ fn a_host_keeps_its_rules_when_its_last_endpoint_goes() {
 
     // Which of the two is applied first is not known.
     assert_eq!(
-        shop.lines(&(without_db_2.clone() + &db(&[&allow(WEB, "5432, 9")]))),
+        shop.lines(&without_db_2.replace("5432", "5432, 9")),
         ["exit 3", "db-1 Gained Inbound TCP 9 10.0.1.1-10.0.1.2", "db-2 Unknown Inbound TCP 9 10.0.1.1-10.0.1.2"]
     );
 
@@ -203,4 +203,12 @@ fn what_is_past_the_budget_is_unknown_and_never_unchanged() {
         diff.exit_code()
     }));
     assert!(codes[0] == 4 && codes[8] == 3 && !codes.contains(&0), "{codes:?}");
+}
+
+#[test]
+fn what_only_neighbours_gain_at_a_link_local_address() {
+    let network = json!({"addresses": {"10.0.2.1": null}, "linkLocal": ["fe80::1"], "routes": [["0.0.0.0/0", null]]});
+    let shop = Shop::with(&postgres()).reporting("db-1", json!({"network": network}));
+    let lines = shop.lines(&db(&[&allow(WEB, "5432"), &allow("nets: ['fe80::/126']", "9")]));
+    assert_eq!(lines, ["exit 3", "db-1,db-2 Gained Inbound TCP 9 fe80::-fe80::3"]);
 }

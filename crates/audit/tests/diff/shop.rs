@@ -46,6 +46,7 @@ pub fn offices(nets: &str) -> String {
 pub const POD: &str =
     "---\n{apiVersion: v1, kind: Pod, metadata: {name: checkout, namespace: shop, labels: {app: checkout}},
   spec: {nodeName: node, containers: [{name: c, image: c}]}, status: {podIP: 10.128.0.5}}\n";
+const OFFICES_NETWORK: &str = "192.0.2.0/24";
 pub const WEB: &str = "selector: role == 'web'";
 
 pub fn hosts() -> String {
@@ -63,6 +64,7 @@ pub fn hosts() -> String {
 pub struct Shop {
     pub keys: BTreeMap<Vec<u8>, Vec<u8>>,
     pub facts: BTreeMap<String, HostFacts>,
+    /// The network set stays all the same.
     pub prunes: bool,
     pub is_staged: bool,
 }
@@ -70,7 +72,7 @@ pub struct Shop {
 impl Shop {
     pub fn with(objects: &str) -> Self {
         let files =
-            ObjectFiles::parse("cluster.yaml", &[&hosts(), POD, &offices("192.0.2.0/24"), objects].concat()).unwrap();
+            ObjectFiles::parse("cluster.yaml", &[&hosts(), POD, &offices(OFFICES_NETWORK), objects].concat()).unwrap();
         let keys = files.alone().unwrap().entries().map(|(key, value)| (key.into(), value.into())).collect();
         Self { keys, ..Self::default() }
     }
@@ -95,7 +97,10 @@ impl Shop {
         of: impl FnOnce(&PolicyState<'_>, &PolicyState<'_>) -> PolicyDiff,
     ) -> PolicyDiff {
         let entries = || self.keys.iter().map(|(key, value)| (&key[..], &value[..]));
-        let overlay = ObjectFiles::parse("new.yaml", files).unwrap().over(entries(), self.prunes).unwrap();
+        let kept =
+            if self.prunes && !files.contains("GlobalNetworkSet") { offices(OFFICES_NETWORK) } else { String::new() };
+        let overlay =
+            ObjectFiles::parse("new.yaml", &format!("{files}{kept}")).unwrap().over(entries(), self.prunes).unwrap();
         let (facts, deletions) =
             (refitted(&self.facts, entries(), overlay.entries()), overlay.staged_deletions(Vec::new()));
         let after =
