@@ -55,6 +55,15 @@ fn the_firewall_is_up_before_the_network_at_a_boot_with_no_gateway() {
     assert_has(&doctor(&debian, &machine), "ok    units");
     assert_eq!(sh(&debian, &machine, sysctls), before);
 
+    // A break-glass stays in the kernel only while a Felix runs that can end it.
+    sh(&debian, &machine, &format!("serval-agent break-glass --port {}", PORTS[1]));
+    assert!(has_open(&machine, &PORTS[..2]));
+    sh(&debian, &machine, "systemctl stop serval-felix");
+    assert!(has_open(&machine, &PORTS[..1]));
+    sh(&debian, &machine, "systemctl start serval-felix");
+    eventually("the break-glass is back", || has_open(&machine, &PORTS[..2]));
+    sh(&debian, &machine, "serval-agent break-glass --end");
+
     let flows = |debian: &Debian, machine: &Machine, flags: &str| -> Value {
         sh(debian, machine, &format!("serval-agent flows --json {flags}")).parse().unwrap()
     };

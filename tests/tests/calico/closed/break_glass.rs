@@ -1,6 +1,11 @@
 //! Root opens a closed host for a set time, with no cluster.
 
-use std::{fs, thread, time::Duration};
+use std::{
+    fs,
+    net::{TcpListener, TcpStream},
+    thread,
+    time::Duration,
+};
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -8,6 +13,7 @@ use serval_tests::{
     events::{self, HOST_EVENTS},
     installed::stage::assert_has,
     process::eventually,
+    talk::{TcpTalk, is_told},
 };
 
 use super::{
@@ -98,6 +104,31 @@ fn it_opens_only_what_it_names_past_every_kind_of_deny(lab: Lab) {
     assert_has(&lab.break_glass("--end"), "No break-glass stands");
     assert_eq!(open(), [[SSH], [SSH]]);
     lab.until_listed("InSync", "closed");
+    its_end_cuts_what_it_let_in(&mut lab);
+    a_quarantine_wins(&mut lab);
+}
+
+fn its_end_cuts_what_it_let_in(lab: &mut Lab) {
+    lab.break_glass("--port=7100,7101");
+    let [brief, lasting] = [7100, 7101].map(|port| {
+        let listener = lab.metal.machine.inside(|| TcpListener::bind((FOUR, port)).unwrap());
+        TcpTalk::new(TcpStream::connect((FOUR, port)).unwrap(), &listener)
+    });
+    assert!(brief.goes_on());
+    lab.break_glass("--port=7100 --for=1s");
+    // The doNotTrack deny drops the reset to the client.
+    assert!(is_told(&brief.server));
+    assert!(lasting.goes_on());
+}
+
+fn a_quarantine_wins(lab: &mut Lab) {
+    lab.break_glass("--all");
+    lab.stage.enroll(&["thief", "--address=2001:db8::1"]);
+    lab.stage.ctl(&["quarantine", "thief"]);
+    assert_eq!((scan(FOUR).len(), scan(SIX)), (10, vec![]));
+    lab.stage.ctl(&["quarantine", HOST]);
+    assert_eq!(scan(FOUR), [] as [u16; 0]);
+    assert_has(&lab.try_break_glass("--port=7001").0, "this host is quarantined");
 }
 
 #[needs::test(calico)]
