@@ -1,6 +1,6 @@
 //! The connections that a host has now, as `serval-agent netfilter` lists and ends them for the agent.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,8 @@ pub struct FirstPacket {
     pub to: SocketAddr,
     /// Where a NAT rule of the host sent it instead.
     pub translated: Option<SocketAddr>,
+    /// If an `ip rule` takes the way to an end out of the main table of routes, as a VPN's does: the host's address on that way.
+    pub detour: Option<Ipv4Addr>,
 }
 
 /// What is known of who opened a connection.
@@ -91,7 +93,7 @@ impl FirstPacket {
             FlowDirection::Out => FlowDirection::In,
             FlowDirection::Forward => FlowDirection::Forward,
         };
-        Self { direction, protocol: self.protocol, from: self.target(), to: self.from, translated: None }
+        Self { direction, from: self.target(), to: self.from, translated: None, ..*self }
     }
 
     pub fn flow(&self) -> FlowKey {

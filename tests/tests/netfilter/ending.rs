@@ -62,6 +62,10 @@ fn barring_tables() -> Vec<String> {
     tables.lines().filter(|line| line.contains(BARRING_TABLE_PREFIX)).map(|line| line.replace("table ", "")).collect()
 }
 
+fn tcp_socket() -> OwnedFd {
+    net::socket_with(net::AddressFamily::INET, net::SocketType::STREAM, net::SocketFlags::CLOEXEC, None).unwrap()
+}
+
 fn udp(address: &str) -> UdpSocket {
     UdpSocket::bind(address).unwrap()
 }
@@ -101,6 +105,48 @@ fn both_ends_of_tcp_learn_at_once_and_no_other_socket_is_touched() {
     assert_eq!(ender.end(&stale).unwrap().ended, 0);
     firewall("legacy", &[]);
     assert!(inbound("192.0.2.1:80", 0).goes_on());
+}
+
+#[needs::test(root, "nft", "iptables-legacy")]
+fn a_redirected_connection_is_not_taken_for_another_from_the_same_port() {
+    let scene = Scene::new();
+    firewall("legacy", &[]);
+    scene.firewall(&["prerouting -100 tcp dport 84 redirect to :80"]);
+    let listener = listen(80);
+    let [direct, redirected] = ["192.0.2.1:80", "192.0.2.1:84"].map(|to| {
+        let socket = scene.peer.inside(tcp_socket);
+        sockopt::set_socket_reuseaddr(&socket, true).unwrap();
+        net::bind(&socket, &at("192.0.2.11:40000")).unwrap();
+        net::connect(&socket, &at(to)).unwrap();
+        TcpTalk::new(socket, &listener)
+    });
+    assert_eq!(end(&mut ConnectionEnder::new(None), &[84]), 1);
+    assert!(direct.goes_on() && is_told(&redirected.client));
+}
+
+#[needs::test(root, "nft", "iptables-legacy")]
+fn a_listing_leaves_out_what_stays_in_the_host_or_in_a_zone_and_shows_detours() {
+    let scene = Scene::new();
+    let container = scene.container();
+    firewall("legacy", &[]);
+    scene.firewall(&["prerouting -300 udp dport 70 ct zone set 7"]);
+    sh("ip route add local 203.0.113.0/24 dev lo
+        ip route add 198.18.0.2 via 192.0.2.11 table 51820; ip rule add lookup 51820");
+    let _listener = listen(80);
+    let _inner =
+        [("203.0.113.5:0", "203.0.113.5:80"), ("192.0.2.1:0", "203.0.113.5:80"), ("203.0.113.6:0", "192.0.2.1:80")]
+            .map(|(from, to)| connect_between(at(from), at(to)));
+    udp("192.0.2.1:0").send_to(b"x", "203.0.113.5:80").unwrap();
+    for to in ["198.18.0.1:70", "198.18.0.1:71", "198.18.0.2:72"] {
+        container.inside(|| send_udp(to, 1));
+    }
+    send_udp("198.18.0.2:73", 1);
+    scene.peer.inside(|| udp("198.18.0.2:0")).send_to(b"x", "192.0.2.1:74").unwrap();
+
+    let firsts = listed(&ConnectionFilter::default()).into_iter().map(|it| it.first);
+    let mut found = Vec::from_iter(firsts.filter(|it| it.protocol.has_ports()).map(|it| (it.to.port(), it.detour)));
+    found.sort();
+    assert_eq!(found, [(71, None), (72, Some(HOST)), (73, Some(HOST)), (74, Some(HOST))]);
 }
 
 #[needs::test(root, "nft", "iptables-nft")]

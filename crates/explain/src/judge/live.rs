@@ -8,6 +8,8 @@ use super::FlowJudge;
 const EITHER_END: &str = "nothing shows which end opened it, and one of them may";
 /// A rule for one service is taken not to cover a port this far from the service's own.
 const UNRELATED_PORT: u16 = 0x1000;
+/// A host can be set to choose its clients' ports from here up, and NAT does so too.
+const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum ConnectionFate {
@@ -70,8 +72,13 @@ impl FlowJudge {
         if !first.protocol.has_ports() || self.decide_packet(&reversed).outcome == PolicyOutcome::Denied {
             return ConnectionFate::of(decision, false);
         }
+        // Whatever the ports suggest, a bar would then lock out a client that a rule names the port for.
+        if self.serves(&reversed) {
+            return ConnectionFate::Undecided(EITHER_END.to_owned());
+        }
         let is_to_service = is_client_port(from) && !is_client_port(to) || earlier.is_some_and(|it| it.serves(first));
-        let is_from_service = !is_client_port(from) && is_client_port(to) || self.serves(&reversed);
+        let is_from_service = !is_client_port(from) && is_client_port(to)
+            || from < FIRST_UNPRIVILEGED_PORT && to >= FIRST_UNPRIVILEGED_PORT;
         match (is_to_service && from != to, is_from_service) {
             (true, _) => ConnectionFate::of(decision, true),
             (false, true) => ConnectionFate::Undecided(EITHER_END.to_owned()),
@@ -89,6 +96,9 @@ impl FlowJudge {
     }
 
     fn decide_packet(&self, first: &FirstPacket) -> Decision {
-        self.decide_from(&first.flow(), first.from.port()..=first.from.port())
+        self.decide_with(&first.flow(), |ends| {
+            ends.source_ports = first.from.port()..=first.from.port();
+            ends.detour = first.detour;
+        })
     }
 }

@@ -4,8 +4,9 @@ use serval_flows::{ConnectionStart, FirstPacket, LiveConnection};
 use super::tests::Store;
 use crate::{ConnectionFate, FlowJudge, NewDenials};
 
-/// The direction, the protocol, both ends, and any translation.
+/// The direction, the protocol, both ends, any translation, and after `via` any detour.
 fn packet(text: &str) -> FirstPacket {
+    let (text, detour) = text.split_once(" via ").unwrap_or((text, ""));
     let words = Vec::from_iter(text.split(' '));
     let end = |word: &str| word.replace("db", "192.0.2.1").replace("web", "192.0.2.9").parse().unwrap();
     FirstPacket {
@@ -14,6 +15,7 @@ fn packet(text: &str) -> FirstPacket {
         from: end(words[2]),
         to: end(words[3]),
         translated: words.get(4).map(|word| end(word)),
+        detour: detour.parse().ok(),
     }
 }
 
@@ -78,8 +80,21 @@ fn without_a_handshake_nothing_is_barred_that_may_be_an_allowed_client() {
         (&closed, None, "in udp web:443 db:40000", "forgotten"),
         (&closed, None, "in udp web:123 db:123", "undecided"),
         (&closed, None, "out udp db:51821 web:40000", "undecided"),
+        (&closed, None, "out udp db:51821 web:12345", "undecided"),
+        (&open_egress, None, "in udp web:443 db:20000", "undecided"),
     ] {
         assert_eq!(fate(judge, earlier, text, ConnectionStart::BySender), wanted, "{text}");
+    }
+}
+
+#[test]
+fn a_connection_that_an_ip_rule_may_take_past_its_endpoint_is_kept() {
+    let closed = json!({"apply_on_forward": true, "inbound_rules": [], "outbound_rules": []});
+    let [card, all] = ["eth0", "*"].map(|interface| Store::new(interface).policy("db", closed.clone()).judge(None));
+    for text in ["in tcp web:40000 db:80", "out tcp db:40000 web:80", "forward tcp web:40000 172.17.0.2:80"] {
+        let cases = [(&card, ""), (&card, " via 172.17.0.1"), (&card, " via 192.0.2.2"), (&all, " via 172.17.0.1")];
+        let fates = cases.map(|(judge, way)| fate(judge, None, &format!("{text}{way}"), ConnectionStart::BySender));
+        assert_eq!(fates, ["barred", "undecided", "barred", "barred"], "{text}");
     }
 }
 

@@ -10,15 +10,13 @@ mod live_tests;
 mod tests;
 mod ways;
 
-use std::ops::RangeInclusive;
-
 pub use changes::NewDenials;
 pub use live::ConnectionFate;
 use serval_calico::PolicyName;
 use serval_flows::{Decider, Decision, Flow, FlowKey, PolicyOutcome, RuleHits};
-use ways::HostFirewalls;
+use ways::{FlowEnds, HostFirewalls};
 
-use crate::{ClusterPolicy, HostFacts, packet::ANY_PORT};
+use crate::{ClusterPolicy, HostFacts};
 
 /// Of the steps that may have decided, so many are named.
 const MAX_DECIDERS: usize = 3;
@@ -51,15 +49,16 @@ impl FlowJudge {
     /// The outcome holds for every connection that the flow may stand for, or else it is unknown. What the kernel did
     /// has no part in it. A break-glass is named only for what policy may not allow.
     pub fn decide(&self, key: &FlowKey) -> Decision {
-        self.decide_from(key, ANY_PORT)
+        self.decide_with(key, |_| {})
     }
 
-    fn decide_from(&self, key: &FlowKey, source_ports: RangeInclusive<u16>) -> Decision {
+    /// `refine` adds what is known beside the key.
+    fn decide_with(&self, key: &FlowKey, refine: impl Fn(&mut FlowEnds)) -> Decision {
         let firewalls = match (&self.firewalls, &self.divergence) {
             (Ok(firewalls), None) => firewalls,
             (Err(cause), _) | (_, Some(cause)) => return decider::unknown(cause),
         };
-        let decide_by = |firewalls| Self::decide_by(firewalls, key, source_ports.clone());
+        let decide_by = |firewalls| Self::decide_by(firewalls, key, &refine);
         let decision = decide_by(firewalls);
         match self.unbroken.as_ref().filter(|_| decision.outcome == PolicyOutcome::Allowed).map(decide_by) {
             Some(by_policy) if by_policy.outcome == PolicyOutcome::Allowed => by_policy,
@@ -68,9 +67,9 @@ impl FlowJudge {
         }
     }
 
-    fn decide_by(firewalls: &HostFirewalls, key: &FlowKey, source_ports: RangeInclusive<u16>) -> Decision {
+    fn decide_by(firewalls: &HostFirewalls, key: &FlowKey, refine: impl Fn(&mut FlowEnds)) -> Decision {
         let mut ends = firewalls.ends(key);
-        ends.source_ports = source_ports;
+        refine(&mut ends);
         let (mut outcome, mut deciders) = (PolicyOutcome::Unknown, Vec::new());
         for (parting, way) in firewalls.ways(key, &ends) {
             let decision = decider::of(&way);

@@ -1,6 +1,6 @@
 //! The ways that a flow's connections may take through a host's firewalls.
 
-use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc};
+use std::{collections::BTreeMap, net::Ipv4Addr, ops::RangeInclusive, sync::Arc};
 
 use ipnet::IpNet;
 use serval_calico::Direction;
@@ -43,6 +43,8 @@ pub(super) struct FlowEnds {
     destination: SetMembers,
     /// Where the host sends it instead.
     translated: Option<(IpNet, RangeInclusive<u16>, SetMembers)>,
+    /// The host's address on a further interface that the flow may pass.
+    pub(super) detour: Option<Ipv4Addr>,
 }
 
 /// The walk through each firewall on one way, until one does not allow the packet. The error says why there is none.
@@ -112,6 +114,7 @@ impl HostFirewalls {
             source_ports: ANY_PORT,
             destination: self.members.of(key.to),
             translated: target.map(|(addresses, ports)| (addresses, ports, self.members.of(addresses))),
+            detour: None,
         }
     }
 
@@ -159,8 +162,12 @@ impl HostFirewalls {
         if [key.from, target].into_iter().any(|end| self.own_pods.holding(end).next().is_some()) {
             return Err(OWN_PODS);
         }
+        let detour = ends.detour.map(|own| self.interfaces.of_address(own.into()));
         let mut walk = |filters: &[InterfaceFilter<'_>], direction, packet: &Packet<'_>, route: PacketPath<'_>| {
-            let endpoint = (*branches.pick(Doubt::Interface, filters))?;
+            let endpoint = match detour {
+                Some(detour) if branches.assume(Doubt::Interface) => detour?,
+                _ => (*branches.pick(Doubt::Interface, filters))?,
+            };
             Some(self.by_endpoint[&endpoint.name].trace(direction, packet, route, branches))
         };
         let own_route = translated.as_ref().map_or(PacketPath::Direct, PacketPath::Redirected);

@@ -44,6 +44,8 @@ struct ConnectionLister {
     hasher: RandomState,
     /// Whether some socket has an address that the host has not, as those of a transparent proxy do.
     has_foreign_sockets: bool,
+    /// Whether one of those is connected to the host itself.
+    has_inner_clients: bool,
     conntrack: Netlink,
     sockets: Netlink,
 }
@@ -82,6 +84,7 @@ impl ConnectionLister {
             untracked: HashSet::new(),
             hasher: RandomState::new(),
             has_foreign_sockets: false,
+            has_inner_clients: false,
             conntrack: Netlink::new(Some(NETFILTER)),
             sockets: Netlink::new(Some(SOCK_DIAG)),
         };
@@ -89,10 +92,12 @@ impl ConnectionLister {
         lister.listeners.refresh();
         sockets::visit(Protocol::TCP, &[SocketState::Connected], |socket| {
             let ends = (socket.local, socket.peer);
+            let is_foreign = !lister.routing.is_own(socket.local.ip());
             if lister.routing.is_own(socket.peer.ip()) {
+                lister.has_inner_clients |= is_foreign;
                 return;
             }
-            lister.has_foreign_sockets |= !lister.routing.is_own(socket.local.ip());
+            lister.has_foreign_sockets |= is_foreign;
             if filter.spared_sockets.contains(&socket.inode) && !lister.has_listener(socket.local) {
                 lister.spared.insert(ends);
             } else if lister.untracked.len() < MAX_SOCKETS && lister.wants([socket.local, socket.peer]) {
@@ -135,6 +140,10 @@ impl ConnectionLister {
             }
         }
         let first = self.first_packet(original, entry.translated())?;
+        // Open vSwitch and tc track in zones of their own what they pass on, and the firewall never sees that.
+        if first.direction == FlowDirection::Forward && entry.id.zone != 0 {
+            return None;
+        }
         let masqueraded = entry.has(ConnectionStatus::SourceNat).then_some(reply.to);
         let start = match entry.master {
             Some(master) => {
@@ -172,15 +181,27 @@ impl ConnectionLister {
         let target = translated.unwrap_or(to);
         let key = CountedKey { from: from.ip(), to: target.ip(), protocol, port: target.port() };
         let mut direction = self.routing.direction(&key, None)?;
-        if direction == FlowDirection::Forward && protocol == Protocol::TCP && self.has_foreign_sockets {
+        if from.ip() == to.ip() && translated.is_none()
+            || direction == FlowDirection::Out && self.routing.is_local(target.ip())
+        {
+            return None;
+        }
+        let may_mislead = self.has_inner_clients || self.has_foreign_sockets && direction == FlowDirection::Forward;
+        if may_mislead && protocol == Protocol::TCP {
             direction = match sockets::find_each(&mut self.sockets, &[(target, from), (from, to)]).ok()?[..] {
+                [Some(_), Some(_)] => return None,
                 [Some(_), _] => FlowDirection::In,
                 [_, Some(_)] => FlowDirection::Out,
                 _ => direction,
             };
         }
         let is_routed = direction != FlowDirection::Forward || self.routing.would_deliver(direction, target.ip());
-        is_routed.then_some(FirstPacket { direction, protocol, from, to, translated })
+        let peers = [(from, FlowDirection::Out), (target, FlowDirection::In)];
+        let detour = peers
+            .iter()
+            .filter(|(_, own_if)| direction != *own_if)
+            .find_map(|(peer, _)| self.routing.detour(peer.ip()));
+        is_routed.then_some(FirstPacket { direction, protocol, from, to, translated, detour })
     }
 
     /// For a connection of TCP whose handshake the kernel has missed.

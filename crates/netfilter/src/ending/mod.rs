@@ -6,7 +6,7 @@
 mod listing;
 mod table;
 
-use std::io;
+use std::{array, io, thread};
 
 pub use listing::list_connections;
 use rustix::net::netlink::{NETFILTER, SOCK_DIAG};
@@ -22,12 +22,15 @@ use crate::{
     writing::{self, unless_absent},
 };
 
+/// To abort a socket takes the kernel about 10 µs, which is most of the time that ending a connection takes.
+const ABORTING_THREADS: usize = 4;
+
 /// Ends connections of the network namespace in which it is used. It takes `CAP_NET_ADMIN`. Its table exists only while it
 /// bars some connection, and acts only for a minute after the last call of [`Self::tend`].
 #[derive(Debug)]
 pub struct ConnectionEnder {
     netfilter: Netlink,
-    sockets: Netlink,
+    sockets: [Netlink; ABORTING_THREADS],
     table: Option<BarringTable>,
     /// Why it may make no table.
     hindrance: Option<String>,
@@ -43,7 +46,7 @@ impl ConnectionEnder {
     pub fn new(hindrance: Option<String>) -> Self {
         Self {
             netfilter: Netlink::new(Some(NETFILTER)),
-            sockets: Netlink::new(Some(SOCK_DIAG)),
+            sockets: array::from_fn(|_| Netlink::new(Some(SOCK_DIAG))),
             table: None,
             hindrance,
         }
@@ -76,12 +79,24 @@ impl ConnectionEnder {
     fn abort(&mut self, orders: &[EndOrder]) -> Vec<bool> {
         let ends_of = |order: &EndOrder| match order.connection.first {
             first if first.protocol != Protocol::TCP => None,
-            first @ FirstPacket { direction: FlowDirection::In, .. } => Some((first.target(), first.from)),
+            // If NAT has given the client another port, the socket with its own port is another connection's.
+            first @ FirstPacket { direction: FlowDirection::In, .. } => {
+                Some((first.target(), order.connection.masqueraded.unwrap_or(first.from)))
+            }
             FirstPacket { direction: FlowDirection::Out, from, to, .. } => Some((from, to)),
             _ => None,
         };
         let ends = Vec::from_iter(orders.iter().filter_map(ends_of));
-        let mut aborted = sockets::abort_each(&mut self.sockets, &ends).unwrap_or_default().into_iter();
+        let mut aborted = vec![false; ends.len()];
+        let share = ends.len().div_ceil(ABORTING_THREADS).max(1);
+        thread::scope(|scope| {
+            for ((ends, aborted), netlink) in ends.chunks(share).zip(aborted.chunks_mut(share)).zip(&mut self.sockets) {
+                // What is not aborted is barred.
+                let abort = move || sockets::abort_each(netlink, ends).map(|done| aborted.copy_from_slice(&done));
+                let _ = thread::Builder::new().spawn_scoped(scope, abort);
+            }
+        });
+        let mut aborted = aborted.into_iter();
         orders.iter().map(|order| ends_of(order).is_some() && aborted.next() == Some(true)).collect()
     }
 

@@ -3,14 +3,14 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     fs, io,
-    net::IpAddr,
+    net::{IpAddr, Ipv4Addr},
     ops::ControlFlow,
 };
 
 use serval_flows::FlowDirection;
 
 use crate::{
-    bytes::{address_at, octets},
+    bytes::{address_at, array, octets},
     counting::key::CountedKey,
     links,
     netlink::{Attributes, Netlink, NewAttributes},
@@ -20,11 +20,23 @@ use crate::{
 /// The sizes of `struct ifaddrmsg` and `struct rtmsg`.
 const ADDRESS_HEADER: usize = 8;
 const ROUTE_HEADER: usize = 12;
+const ROUTE_TABLE: usize = 4;
 const ROUTE_TYPE: usize = 7;
+const ROUTE_FLAGS: usize = 8;
+/// `RTM_F_LOOKUP_TABLE`. Without it, every answer for IPv4 names the main table.
+const NAME_TABLE: u32 = 0x1000;
 /// The lines of /proc/net/ip_vs above its first service.
 const IPVS_HEADING: usize = 3;
 /// With more, as among a router's open connections, all are asked for again.
-const MAX_ROUTE_TYPES: usize = 24_576;
+const MAX_ROUTES: usize = 24_576;
+
+#[derive(Debug, Clone, Copy)]
+struct FoundRoute {
+    /// Such as `RTN_LOCAL`.
+    kind: u8,
+    /// The host's address on it, if it is for IPv4 and leads out by another table than the main one.
+    detour: Option<Ipv4Addr>,
+}
 
 #[derive(Debug)]
 pub struct HostRouting {
@@ -32,8 +44,9 @@ pub struct HostRouting {
     addresses: HashSet<IpAddr>,
     /// Those of the reading before, since an address can have moved away after it was counted.
     former_addresses: HashSet<IpAddr>,
-    /// This and the next two are asked for when they are needed, once in a reading.
-    route_types: HashMap<IpAddr, Option<u8>>,
+    /// This and the next three are asked for when they are needed, once in a reading.
+    routes: HashMap<IpAddr, Option<FoundRoute>>,
+    has_further_tables: Option<bool>,
     forwards: [Option<bool>; 2],
     groups: Option<HashSet<IpAddr>>,
 }
@@ -44,7 +57,8 @@ impl Default for HostRouting {
             netlink: Netlink::new(None),
             addresses: HashSet::new(),
             former_addresses: HashSet::new(),
-            route_types: HashMap::new(),
+            routes: HashMap::new(),
+            has_further_tables: None,
             forwards: [None; 2],
             groups: None,
         }
@@ -59,6 +73,13 @@ pub fn network_file(name: &str) -> String {
 /// Whether IPVS balances any service.
 pub fn has_ipvs() -> bool {
     network_file("ip_vs").lines().count() > IPVS_HEADING
+}
+
+fn is_of_further_table(header: &[u8]) -> bool {
+    !matches!(
+        header.get(ROUTE_TABLE).copied(),
+        Some(libc::RT_TABLE_DEFAULT | libc::RT_TABLE_MAIN | libc::RT_TABLE_LOCAL)
+    )
 }
 
 /// The multicast groups that the host has joined.
@@ -83,7 +104,8 @@ impl HostRouting {
             ControlFlow::Continue(())
         })?;
         self.former_addresses = std::mem::replace(&mut self.addresses, addresses);
-        self.route_types = HashMap::new();
+        self.routes = HashMap::new();
+        self.has_further_tables = None;
         self.forwards = [None; 2];
         self.groups = None;
         Ok(())
@@ -97,17 +119,47 @@ impl HostRouting {
         address.is_loopback() || self.addresses.contains(&address) || self.former_addresses.contains(&address)
     }
 
-    /// Such as `RTN_LOCAL`. `None` if there is no route.
+    /// Also for an address that the host has only by a local route, as with a whole network on loopback.
+    pub fn is_local(&mut self, address: IpAddr) -> bool {
+        self.is_own(address) || self.route_type(address) == Some(libc::RTN_LOCAL)
+    }
+
+    /// The host's address on the way to `peer`, if an `ip rule` takes that out of the main table for IPv4.
+    pub fn detour(&mut self, peer: IpAddr) -> Option<Ipv4Addr> {
+        let has_further_tables = *self.has_further_tables.get_or_insert_with(|| {
+            let (mut header, mut found) = ([0; ROUTE_HEADER], false);
+            header[0] = IPV4;
+            // A rule's header has its table where a route's has.
+            let _ = self.netlink.visit(libc::RTM_GETRULE, &header, |rule| {
+                found |= is_of_further_table(rule);
+                ControlFlow::Continue(())
+            });
+            found
+        });
+        if has_further_tables && peer.is_ipv4() { self.route(peer)?.detour } else { None }
+    }
+
     fn route_type(&mut self, to: IpAddr) -> Option<u8> {
-        if self.route_types.len() >= MAX_ROUTE_TYPES {
-            self.route_types.clear();
+        self.route(to).map(|route| route.kind)
+    }
+
+    fn route(&mut self, to: IpAddr) -> Option<FoundRoute> {
+        if self.routes.len() >= MAX_ROUTES {
+            self.routes.clear();
         }
-        *self.route_types.entry(to).or_insert_with(|| {
+        *self.routes.entry(to).or_insert_with(|| {
             let mut header = vec![0; ROUTE_HEADER];
             header[..2].copy_from_slice(&if to.is_ipv6() { [IPV6, 128] } else { [IPV4, 32] });
-            let route =
-                self.netlink.get(libc::RTM_GETROUTE, &NewAttributes(header).bytes(libc::RTA_DST, &octets(to)).0);
-            route.ok()?.get(ROUTE_TYPE).copied()
+            let flags = if to.is_ipv6() { 0 } else { NAME_TABLE };
+            header[ROUTE_FLAGS..].copy_from_slice(&flags.to_ne_bytes());
+            let request = NewAttributes(header).bytes(libc::RTA_DST, &octets(to));
+            let route = self.netlink.get(libc::RTM_GETROUTE, &request.0).ok()?;
+            let source = Attributes(route.get(ROUTE_HEADER..)?).get(libc::RTA_PREFSRC);
+            let source = source.filter(|_| to.is_ipv4() && is_of_further_table(&route));
+            Some(FoundRoute {
+                kind: route[ROUTE_TYPE],
+                detour: source.and_then(|it| array::<4>(it, 0)).map(Ipv4Addr::from),
+            })
         })
     }
 
