@@ -24,6 +24,7 @@ mod migration;
 mod netfilter;
 mod objects;
 mod previewing;
+mod proving;
 mod provisioning;
 mod quarantine;
 mod record;

@@ -128,7 +128,7 @@ fn an_auditor_sees_who_reaches_what(site: &PolicySite) {
     assert_has(&test(&[], 1), "no host or pod is named web-1");
     assert_has(&test(&["--live"], 3), "from off (198.51.100.3) to db-1 (198.51.100.1) must be denied");
     let mended = test(&["--live", "-f", file.to_str().unwrap()], 0);
-    assert_has(&mended, "Warning: db-1 is not enforcing its policy");
+    assert_has(&mended, "(db-1, web-1) is not enforcing its policy");
 }
 
 #[needs::test(install, crds, root)]

@@ -89,7 +89,7 @@ impl AssertionResult {
             lines.push(format!("  servalctl explain {}", flags.join(" ")));
         }
         if let Some(BreachExtent { from, to, traffic }) = &self.extent {
-            lines.push("All such connections:".to_owned());
+            lines.push("Among all such connections:".to_owned());
             lines
                 .extend([("from", from), ("to", to), ("traffic", traffic)].map(|(name, it)| format!("  {name:9}{it}")));
         }
