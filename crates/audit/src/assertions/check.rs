@@ -165,10 +165,8 @@ impl AssertionChecker<'_, '_> {
         let pairs = senders.iter().flat_map(|from| receivers.iter().map(move |to| (from, to)));
         for (from, to) in pairs.filter(|(from, to)| from.meets(to)) {
             let sides = [from, to].map(|part| part.hosts.as_ref().map(|hosts| &hosts.side));
-            // Few of a large fleet's addresses have the version of an unlisted one.
-            let version = [from, to].into_iter().find_map(|part| Some(part.hosts.as_ref()?.own.is_ipv6));
-            let [from_addresses, to_addresses] = [from, to]
-                .map(|part| part.addresses.intersection(&version.map_or(AddressSet::all(), AddressSet::of_version)));
+            let from_addresses = from.addresses.intersection(&to.reach);
+            let to_addresses = to.addresses.intersection(&from.reach);
             if from_addresses.is_empty() || to_addresses.is_empty() {
                 continue;
             }

@@ -2,27 +2,34 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    net::IpAddr,
+    net::{IpAddr, Ipv6Addr},
 };
 
+use ipnet::{IpNet, Ipv6Net};
 use serval_calico::Direction;
 use serval_explain::exact::{AddressSet, FleetAnalysis, FleetPeerId, OwnAddress, SideVerdicts};
 use serval_flows::PeerKind;
 
 use super::peers::ChosenPeers;
 
+const LINK_LOCAL: IpNet = IpNet::V6(Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10));
+
 pub(super) struct EndPart {
     /// For an address that nothing lists, these are all that it may be.
     pub addresses: AddressSet,
+    /// Those that the other end can have.
+    pub reach: AddressSet,
     /// `None` where each address tells whose firewall is meant.
     pub hosts: Option<HostsAtAddress>,
 }
 
 /// Hosts that have the same verdicts at an address which is not listed, or which others have too.
 pub(super) struct HostsAtAddress {
+    /// A link-local address counts as unlisted, since `explain` finds no host by it.
     pub own: OwnAddress,
+    is_link_local: bool,
     /// Whether no address of theirs is known at all.
-    pub are_addressless: bool,
+    are_addressless: bool,
     pub side: SideVerdicts,
     pub ids: Vec<FleetPeerId>,
 }
@@ -66,7 +73,6 @@ impl<'a, 'c> EndBuilder<'a, 'c> {
         let (analysis, space) = (self.analysis, self.analysis.space());
         let of_excepted = except.endpoints.iter().flat_map(|id| analysis.own_addresses(*id));
         let excepted = space.addresses(of_excepted.filter_map(|own| own.address)).union(&except.addresses);
-        let unlisted = |is_ipv6| analysis.unlisted_addresses(is_ipv6).difference(&except.addresses);
         // Such a host has one of the addresses of strangers, but may stop what a stranger would not.
         let addressless = analysis.peers().take_while(|(_, peer)| matches!(peer.kind, PeerKind::Host | PeerKind::Node));
         let addressless = addressless.filter(|(_, peer)| wanted.has_anyone && !has_all && peer.networks.is_empty());
@@ -77,15 +83,21 @@ impl<'a, 'c> EndBuilder<'a, 'c> {
             let networks = &analysis.peer(id).networks;
             let are_addressless = networks.is_empty();
             let is_named = |own: &OwnAddress| own.address.is_some_and(|address| networks.contains(&address.into()));
-            for own in self.own_addresses(id).filter(|own| has_all || are_addressless || is_named(own)) {
+            for own in self
+                .own_addresses(id, has_all && direction == Direction::Ingress)
+                .filter(|own| has_all || are_addressless || is_named(own))
+            {
                 match own.address {
                     Some(address) if except.addresses.contains(address) => {}
                     Some(address) if self.sole_owners.get(&address) == Some(&id) => sole.push(address),
                     _ => {
                         let side = analysis.side(id, direction, own);
-                        let place = *places.entry((own, are_addressless, side.clone())).or_insert(groups.len());
+                        let is_link_local = own.address.is_some_and(|address| LINK_LOCAL.contains(&address));
+                        let own = OwnAddress { address: own.address.filter(|_| !is_link_local), ..own };
+                        let key = (own, is_link_local, are_addressless, side.clone());
+                        let place = *places.entry(key).or_insert(groups.len());
                         if place == groups.len() {
-                            groups.push(HostsAtAddress { own, are_addressless, side, ids: Vec::new() });
+                            groups.push(HostsAtAddress { own, is_link_local, are_addressless, side, ids: Vec::new() });
                         }
                         groups[place].ids.push(id);
                     }
@@ -94,19 +106,27 @@ impl<'a, 'c> EndBuilder<'a, 'c> {
         }
         let mut by_own = BTreeMap::new();
         let of_group = |hosts: HostsAtAddress| {
+            let reach = if hosts.is_link_local {
+                space.networks([LINK_LOCAL])
+            } else {
+                AddressSet::of_version(hosts.own.is_ipv6)
+            };
             let addresses = by_own.entry(hosts.own).or_insert_with_key(|own| match own.address {
                 Some(address) => space.addresses([address]),
-                None => unlisted(own.is_ipv6),
+                None => analysis.unlisted_addresses(own.is_ipv6).difference(&except.addresses),
             });
-            EndPart { addresses: addresses.clone(), hosts: Some(hosts) }
+            EndPart { addresses: addresses.intersection(&reach), reach, hosts: Some(hosts) }
         };
         let addresses = wanted.addresses.difference(&excepted).union(&space.addresses(sole));
-        [EndPart { addresses, hosts: None }].into_iter().chain(groups.into_iter().map(of_group)).collect()
+        [EndPart { addresses, reach: AddressSet::all(), hosts: None }]
+            .into_iter()
+            .chain(groups.into_iter().map(of_group))
+            .collect()
     }
 
     /// A host that has reported no address at all still has some.
-    fn own_addresses(&self, id: FleetPeerId) -> impl Iterator<Item = OwnAddress> {
-        let own = self.analysis.own_addresses(id);
+    fn own_addresses(&self, id: FleetPeerId, with_link_local: bool) -> impl Iterator<Item = OwnAddress> {
+        let own = if with_link_local { self.analysis.reachable_addresses(id) } else { self.analysis.own_addresses(id) };
         let unlisted = own.is_empty().then_some(OwnAddress { is_ipv6: false, address: None });
         own.into_iter().chain(unlisted)
     }

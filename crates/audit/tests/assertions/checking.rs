@@ -94,6 +94,15 @@ fn what_a_host_has_reported_counts() {
     ];
     check("", reported, &cases);
 
+    let mut with_neighbours = facts(json!({"192.0.2.1": "db-1"}), json!([]));
+    with_neighbours["network"]["linkLocal"] = json!(["fe80::1"]);
+    let cases = [
+        ("from: anyone, to: db-1, ports: 9100, expect: denied", "FAILED", "from fe80::"),
+        ("from: anyone, to: db-1, notTo: 'fe80::/10', ports: 9100, expect: denied", "ok", ""),
+        ("from: {hosts: role == 'web'}, to: db-1, ports: 5432, expect: only", "ok", ""),
+    ];
+    check("", json!({"db-1": with_neighbours}), &cases);
+
     let with_bridge = |own: &str| facts(json!({own: "db-1", "172.17.0.1": null}), json!([]));
     let cases = [
         ("from: web-1, to: db-1, ports: 5432, expect: allowed", "ok", ""),

@@ -80,10 +80,7 @@ fn entries(keys: &Keys) -> impl Iterator<Item = (&[u8], &[u8])> {
 }
 
 fn files<'o>(objects: impl IntoIterator<Item = &'o Object>) -> Option<ObjectFiles> {
-    // An empty list has its kind pruned too.
-    let lists = ["GlobalNetworkPolicyList", "StagedGlobalNetworkPolicyList"]
-        .map(|kind| json!({"apiVersion": "crd.projectcalico.org/v1", "kind": kind, "items": []}));
-    let documents = objects.into_iter().map(|(_, body)| body.clone()).chain(lists);
+    let documents = objects.into_iter().map(|(_, body)| body.clone());
     ObjectFiles::parse("set.json", &Value::from_iter(documents).to_string()).ok()
 }
 
