@@ -68,11 +68,18 @@ pub(crate) struct FirewallRule {
     /// The error says what is not understood.
     pub(crate) parsed: Result<PolicyRule, String>,
     pub(crate) description: String,
+    /// Only a rule that is not understood has it, since nothing else shows whether such a rule has changed.
+    pub(crate) whole_text: Option<String>,
 }
 
 impl FirewallRule {
     fn list(rules: &[Value]) -> Vec<Self> {
-        rules.iter().map(|json| Self { parsed: rule::parse(json), description: rule::describe(json) }).collect()
+        let read = |json| {
+            let parsed = rule::parse(json);
+            let whole_text = parsed.is_err().then(|| rule::whole_text(json));
+            Self { parsed, description: rule::describe(json), whole_text }
+        };
+        rules.iter().map(read).collect()
     }
 
     pub(crate) fn action(&self) -> Option<Action> {

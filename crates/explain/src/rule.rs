@@ -28,6 +28,11 @@ pub(crate) fn describe(rule: &Value) -> String {
     }
 }
 
+/// Its action and its conditions, with nothing cut off.
+pub(crate) fn whole_text(rule: &Value) -> String {
+    format!("{} {:?}", rule["action"], Vec::from_iter(rule::conditions(rule)))
+}
+
 /// The error says what is not understood.
 pub(crate) fn parse(rule: &Value) -> Result<PolicyRule, String> {
     let parsed = PolicyRule::parse(rule).map_err(|error| error.to_string())?;

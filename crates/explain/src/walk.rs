@@ -402,7 +402,7 @@ impl<'f, S: PacketSet, V: PacketView<Set = S>> Walk<'f, '_, V> {
     /// Those that a Pass rule decides are added to `passed`.
     fn rules(&mut self, rules: &[FirewallRule], rest: &mut S, passed: &mut S) -> S {
         let mut allowed = S::whole(false);
-        for (number, FirewallRule { parsed, description }) in (1..).zip(rules) {
+        for (number, FirewallRule { parsed, description, .. }) in (1..).zip(rules) {
             self.place.rule = Some(number);
             let rule = match parsed {
                 _ if rest.is_empty() => break,

@@ -107,7 +107,8 @@ impl SideVerdicts {
             }
             differing.intersection(&a.scope).union(&a.scope.symmetric_difference(&b.scope)).intersection(&unknown)
         });
-        ConnectionSet::union_of(differing)
+        // A doubt that spares denials has the same ground as one that does not.
+        ConnectionSet::union_of(differing).union(&self.unknown().symmetric_difference(other.unknown()))
     }
 
     /// It is the same only for clones, as long as any lives.

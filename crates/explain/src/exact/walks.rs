@@ -271,9 +271,9 @@ impl SetWalker {
     fn print(&self, firewall: &Firewall, direction: Direction, is_ipv6: bool) -> Rc<RulePrint> {
         let view = self.sets.view(is_ipv6);
         let mark = |hash| (hash, Match::known(true));
-        let of_rule = |FirewallRule { parsed, description }: &FirewallRule| match parsed {
+        let of_rule = |FirewallRule { parsed, whole_text, .. }: &FirewallRule| match parsed {
             Ok(rule) => (rule.action as u64, rule::matches(rule, &view, &firewall.services)),
-            Err(cause) => mark(hash_of((cause, description))),
+            Err(cause) => mark(hash_of((cause, whole_text))),
         };
         self.prints.get(&self.sets.space, (firewall, direction == Direction::Egress, is_ipv6), || {
             let mut print =

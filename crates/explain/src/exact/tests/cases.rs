@@ -105,6 +105,39 @@ fn a_change_behind_a_rule_that_is_not_understood_may_matter() {
 }
 
 #[test]
+fn any_change_to_a_rule_that_is_not_understood_may_matter() {
+    let space = ConnectionSpace::default();
+    // The last port is past what a description shows.
+    let with = |action: &str, last: u16| {
+        let mut rule = to_ports(action, (1000..1100).chain([last]).collect());
+        rule["!protocol"] = json!("udp");
+        Store::new(&[into_db(json!([rule]))]).of_db(&space)
+    };
+    let before = with("deny", 80);
+    assert!(!before.unknown().is_empty() && with("deny", 80).may_differ_from(&before).is_empty());
+    for after in [with("allow", 80), with("deny", 81)] {
+        assert_eq!(after.may_differ_from(&before), *before.unknown());
+    }
+}
+
+#[test]
+fn a_denial_that_becomes_unknown_may_differ() {
+    let space = ConnectionSpace::default();
+    // Only a node's preDNAT policy can let in what its pod's own rules deny.
+    let [denying, doubtful] = [false, true].map(|is_early| {
+        let mut policy = into_db(json!([{"action": "allow"}]));
+        (policy["apply_on_forward"], policy["pre_dnat"]) = (json!(true), json!(is_early));
+        let mut store = Store::new(&[policy]);
+        let pod = json!({"ipv4_nets": ["10.8.0.1/32"]}).to_string();
+        store.keys.insert("/calico/v1/host/db/workload/k8s/team%2fpod/endpoint/eth0".into(), pod);
+        store.ask(&space, |fleet| ingress(fleet, "team/pod"))
+    });
+    assert!(!denying.denied().is_empty() && doubtful.denied().is_empty());
+    assert_eq!(doubtful.may_differ_from(&denying), *denying.denied());
+    assert_eq!(denying.may_differ_from(&doubtful), *denying.denied());
+}
+
+#[test]
 fn a_rule_is_idle_only_if_it_can_decide_nowhere() {
     let mut first = into_db(json!([
         to_ports("allow", json!(["80:90"])),
