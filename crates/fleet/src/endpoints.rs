@@ -8,7 +8,7 @@ use kube::api::ObjectMeta;
 use serval_calico::api::{CalicoApi, OWN_PREFIX};
 use serval_k8s::{
     api::Api,
-    calico::{HostEndpoint, HostEndpointSpec},
+    calico::{HostEndpoint, StoredEndpointSpec},
     kinds::{self, Kind},
     object::annotation,
 };
@@ -46,7 +46,7 @@ pub struct EndpointConfig {
 impl EndpointConfig {
     pub fn of(stored: HostEndpoint) -> Self {
         let labels = stored.labels();
-        let HostEndpointSpec { node, interface_name, expected_ips, profiles } = stored.spec;
+        let StoredEndpointSpec { node, interface_name, expected_ips, profiles } = stored.spec;
         Self {
             name: stored.metadata.name.unwrap_or_default(),
             node,
@@ -73,7 +73,7 @@ impl EndpointConfig {
         let mut labels = self.labels.clone();
         labels.insert(names::HOST_SELECTOR.0.into(), names::HOST_SELECTOR.1.into());
         let unless_empty = |list: Vec<String>| Some(list).filter(|list| !list.is_empty());
-        let spec = HostEndpointSpec {
+        let spec = StoredEndpointSpec {
             node: self.node.clone(),
             interface_name: self.interface.clone(),
             expected_ips: unless_empty(self.addresses.iter().map(ToString::to_string).collect()),

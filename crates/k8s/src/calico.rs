@@ -23,12 +23,12 @@ pub fn is_datastore_ready(cluster_information: Object) -> Option<bool> {
 #[serde(default)]
 pub struct HostEndpoint {
     pub metadata: ObjectMeta,
-    pub spec: HostEndpointSpec,
+    pub spec: StoredEndpointSpec,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct HostEndpointSpec {
+pub struct StoredEndpointSpec {
     /// The host's name.
     pub node: String,
     pub interface_name: Option<String>,

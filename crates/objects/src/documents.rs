@@ -12,14 +12,14 @@ use serval_calico::{
 };
 
 use crate::{
-    field::{Field, FieldOwner},
+    field::{FieldOwner, YamlField},
     findings::{ALL, Findings},
     kinds::{self, ReadKind},
     kustomization::ResourceList,
-    object::{ConvertedObject, WrittenObject},
+    object::{ConvertedObject, FileObject},
     place::Place,
     syntax,
-    yaml::{self, Node, NodeValue},
+    yaml::{self, YamlNode, YamlValue},
 };
 
 /// The kind of a document with assertions.
@@ -39,7 +39,7 @@ const METADATA_FIELDS: &str = "name namespace labels annotations generateName ui
 pub struct TestDocument {
     pub value: Value,
     file: Place,
-    root: Node,
+    root: YamlNode,
 }
 
 impl TestDocument {
@@ -52,7 +52,7 @@ impl TestDocument {
         let mut node = &self.root;
         for step in pointer.split('/').skip(1) {
             let child = match &node.value {
-                NodeValue::List(items) => step.parse().ok().and_then(|at: usize| items.get(at)),
+                YamlValue::List(items) => step.parse().ok().and_then(|at: usize| items.get(at)),
                 _ => node.get(&step.replace("~1", "/").replace("~0", "~")),
             };
             let Some(child) = child else { break };
@@ -84,9 +84,9 @@ impl Documents {
             FieldOwner { findings, file, title: String::new(), is_api: true, version_faults: RefCell::default() };
         let mut copied_bytes = self.copied_bytes;
         let read = yaml::read(text, &mut copied_bytes, |node| match node.value {
-            NodeValue::Null => {}
-            NodeValue::List(_) => Field::root(&owner, &node).items().for_each(|item| self.document(item, ("", ""))),
-            _ => self.document(Field::root(&owner, &node), ("", "")),
+            YamlValue::Null => {}
+            YamlValue::List(_) => YamlField::root(&owner, &node).items().for_each(|item| self.document(item, ("", ""))),
+            _ => self.document(YamlField::root(&owner, &node), ("", "")),
         });
         self.copied_bytes = copied_bytes;
         if let Err((line, message)) = read {
@@ -99,7 +99,7 @@ impl Documents {
     }
 
     /// `implied` is the apiVersion and the kind of an item of a list that names its kind.
-    fn document(&mut self, root: Field<'_>, implied: (&str, &str)) {
+    fn document(&mut self, root: YamlField<'_>, implied: (&str, &str)) {
         let Some(node) = root.node.filter(|_| !root.owner.findings.is_full() && !self.is_too_much()) else { return };
         let or_implied = |name, implied| Some(root.get(name).text()).filter(|own| !own.is_empty()).unwrap_or(implied);
         let (api_version, kind) = (or_implied("apiVersion", implied.0), or_implied("kind", implied.1));
@@ -133,18 +133,18 @@ impl Documents {
         root.refuse_if(self.is_too_much(), ALL, message);
     }
 
-    fn list(&mut self, root: Field<'_>, implied: (&str, &str)) {
+    fn list(&mut self, root: YamlField<'_>, implied: (&str, &str)) {
         root.with("apiVersion kind metadata items").get("items").items().for_each(|item| self.document(item, implied));
     }
 
-    fn object(&mut self, outer: &FieldOwner<'_>, node: &Node, known: &ReadKind, is_api: bool) {
-        let name = Field::root(outer, node).get("metadata").get("name").value();
+    fn object(&mut self, outer: &FieldOwner<'_>, node: &YamlNode, known: &ReadKind, is_api: bool) {
+        let name = YamlField::root(outer, node).get("metadata").get("name").value();
         let title = match name {
-            NodeValue::Text(name) if syntax::is_name(name) => format!("{} {name}", known.name),
+            YamlValue::Text(name) if syntax::is_name(name) => format!("{} {name}", known.name),
             _ => known.name.into(),
         };
         let owner = FieldOwner { title, is_api, version_faults: RefCell::default(), ..*outer };
-        let root = Field::root(&owner, node);
+        let root = YamlField::root(&owner, node);
         // Each key and value takes at least two bytes more than its text.
         if node.size(2).0 > MAX_OBJECT_BYTES {
             return root.refuse("it is larger than the 1.5 MiB that Kubernetes stores");
@@ -170,7 +170,7 @@ impl Documents {
     }
 }
 
-fn written<'a>(root: Field<'a>, known: &ReadKind) -> WrittenObject<'a> {
+fn written<'a>(root: YamlField<'a>, known: &ReadKind) -> FileObject<'a> {
     let own = if known.name == "ServiceAccount" {
         "secrets imagePullSecrets automountServiceAccountToken"
     } else {
@@ -190,11 +190,11 @@ fn written<'a>(root: Field<'a>, known: &ReadKind) -> WrittenObject<'a> {
     if hidden.is_set() && !root.owner.is_api {
         labels.extend(hidden_labels(hidden));
     }
-    WrittenObject { kind: known.name, namespace, name: metadata.get("name").required().object_name(ALL), labels, root }
+    FileObject { kind: known.name, namespace, name: metadata.get("name").required().object_name(ALL), labels, root }
 }
 
 /// In the CRDs' group, Calico's own clients keep an object's labels in an annotation.
-fn hidden_labels(annotation: Field<'_>) -> LabelMap {
+fn hidden_labels(annotation: YamlField<'_>) -> LabelMap {
     let metadata = serde_json::from_str::<Value>(annotation.text()).ok().filter(Value::is_object);
     let labels = metadata.and_then(|mut metadata| serde_json::from_value::<Option<_>>(metadata["labels"].take()).ok());
     annotation.refuse_if(labels.is_none(), ALL, "expected metadata in JSON");

@@ -11,7 +11,7 @@ use crate::{
     findings::{ALL, CheckedBy, Findings, VersionFaults, quoted, suggestion},
     place::Place,
     syntax,
-    yaml::{Node, NodeValue},
+    yaml::{YamlNode, YamlValue},
 };
 
 /// The object that fields belong to.
@@ -26,24 +26,24 @@ pub(crate) struct FieldOwner<'a> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Field<'a> {
+pub(crate) struct YamlField<'a> {
     pub(crate) owner: &'a FieldOwner<'a>,
     /// An item of a list has the list's name.
     name: &'a str,
     /// A field that is absent has its parent's.
     pub(crate) line: u32,
     /// `None` if it is absent or null.
-    pub(crate) node: Option<&'a Node>,
+    pub(crate) node: Option<&'a YamlNode>,
 }
 
-impl<'a> Field<'a> {
-    pub(crate) fn root(owner: &'a FieldOwner<'a>, node: &'a Node) -> Self {
+impl<'a> YamlField<'a> {
+    pub(crate) fn root(owner: &'a FieldOwner<'a>, node: &'a YamlNode) -> Self {
         Self { owner, name: "", line: node.line, node: Some(node) }
     }
 
-    fn child(self, name: &'a str, node: Option<&'a Node>) -> Self {
+    fn child(self, name: &'a str, node: Option<&'a YamlNode>) -> Self {
         let line = node.map_or(self.line, |node| node.line);
-        Self { name, line, node: node.filter(|node| !matches!(node.value, NodeValue::Null)), ..self }
+        Self { name, line, node: node.filter(|node| !matches!(node.value, YamlValue::Null)), ..self }
     }
 
     pub(crate) fn get(self, name: &'a str) -> Self {
@@ -57,19 +57,19 @@ impl<'a> Field<'a> {
     /// Whether it is set to more than an empty text, an empty list or false.
     pub(crate) fn is_filled(self) -> bool {
         match self.value() {
-            NodeValue::Null | NodeValue::Flag(false) => false,
-            NodeValue::Text(text) => !text.is_empty(),
-            NodeValue::List(items) => !items.is_empty(),
+            YamlValue::Null | YamlValue::Flag(false) => false,
+            YamlValue::Text(text) => !text.is_empty(),
+            YamlValue::List(items) => !items.is_empty(),
             _ => true,
         }
     }
 
-    pub(crate) fn value(self) -> &'a NodeValue {
-        self.node.map_or(&NodeValue::Null, |node| &node.value)
+    pub(crate) fn value(self) -> &'a YamlValue {
+        self.node.map_or(&YamlValue::Null, |node| &node.value)
     }
 
     pub(crate) fn json(self) -> Option<Value> {
-        self.node.map(Node::json)
+        self.node.map(YamlNode::json)
     }
 
     pub(crate) fn place(self) -> Place {
@@ -99,28 +99,28 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn required(self) -> Self {
-        let is_blank = matches!(self.value(), NodeValue::Text(text) if text.is_empty());
+        let is_blank = matches!(self.value(), YamlValue::Text(text) if text.is_empty());
         self.refuse_if(!self.is_set() || is_blank, ALL, "it is required");
         self
     }
 
     fn expected<T: Default>(self, what: &str) -> T {
         let found = match self.value() {
-            NodeValue::Null => return T::default(),
-            NodeValue::Flag(flag) if what == "a text" => format!("{flag}, as YAML reads this word; put it in quotes"),
-            NodeValue::Number(_) if what == "a text" => "a number; put it in quotes".into(),
-            NodeValue::Flag(flag) => flag.to_string(),
-            NodeValue::Number(number) => format!("{number:?}").trim_end_matches(".0").into(),
-            NodeValue::Text(text) => format!("the text {}", quoted(text)),
-            NodeValue::List(_) => "a list".into(),
-            NodeValue::Map(_) => "a map".into(),
+            YamlValue::Null => return T::default(),
+            YamlValue::Flag(flag) if what == "a text" => format!("{flag}, as YAML reads this word; put it in quotes"),
+            YamlValue::Number(_) if what == "a text" => "a number; put it in quotes".into(),
+            YamlValue::Flag(flag) => flag.to_string(),
+            YamlValue::Number(number) => format!("{number:?}").trim_end_matches(".0").into(),
+            YamlValue::Text(text) => format!("the text {}", quoted(text)),
+            YamlValue::List(_) => "a list".into(),
+            YamlValue::Map(_) => "a map".into(),
         };
         self.refuse(format_args!("expected {what}, and found {found}"));
         T::default()
     }
 
     pub(crate) fn members(self) -> impl Iterator<Item = (&'a str, Self)> {
-        let members: &[_] = if let NodeValue::Map(members) = self.value() { members } else { self.expected("a map") };
+        let members: &[_] = if let YamlValue::Map(members) = self.value() { members } else { self.expected("a map") };
         members.iter().map(move |(key, node)| (&**key, self.child(self.name, Some(node))))
     }
 
@@ -139,7 +139,7 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn items(self) -> impl Iterator<Item = Self> {
-        let items: &[_] = if let NodeValue::List(items) = self.value() { items } else { self.expected("a list") };
+        let items: &[_] = if let YamlValue::List(items) = self.value() { items } else { self.expected("a list") };
         let items = items.iter().take_while(move |_| !self.owner.findings.is_full());
         let items = items.map(move |node| self.child(self.name, Some(node)));
         items.inspect(|item| item.refuse_if(!item.is_set(), ALL, "an item is empty")).filter(|item| item.is_set())
@@ -148,8 +148,8 @@ impl<'a> Field<'a> {
     /// A list or a text of no more than `limit` items or characters.
     pub(crate) fn at_most(self, limit: usize, by: CheckedBy) -> Self {
         let (length, unit) = match self.value() {
-            NodeValue::Text(text) => (text.chars().count(), "characters"),
-            NodeValue::List(items) => (items.len(), "items"),
+            YamlValue::Text(text) => (text.chars().count(), "characters"),
+            YamlValue::List(items) => (items.len(), "items"),
             _ => return self,
         };
         self.refuse_if(length > limit, by.as_limit(), format_args!("it has more than {limit} {unit}"));
@@ -166,7 +166,7 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn text(self) -> &'a str {
-        if let NodeValue::Text(text) = self.value() { text } else { self.expected("a text") }
+        if let YamlValue::Text(text) = self.value() { text } else { self.expected("a text") }
     }
 
     /// A text that is empty or passes `test`.
@@ -190,7 +190,7 @@ impl<'a> Field<'a> {
     pub(crate) fn one_of(self, choices: &[&'static str], exact: CheckedBy) -> &'static str {
         let text = self.text();
         let choice = choices.iter().find(|choice| choice.eq_ignore_ascii_case(text)).copied();
-        if matches!(self.value(), NodeValue::Text(_)) && choice != Some(text) {
+        if matches!(self.value(), YamlValue::Text(_)) && choice != Some(text) {
             let message = format!("{} is not one of {}", quoted(text), choices.join(", "));
             self.refuse_if(true, if choice.is_some() { exact } else { ALL }, message);
         }
@@ -198,19 +198,19 @@ impl<'a> Field<'a> {
     }
 
     pub(crate) fn flag(self) -> bool {
-        if let NodeValue::Flag(flag) = self.value() { *flag } else { self.expected("true or false") }
+        if let YamlValue::Flag(flag) = self.value() { *flag } else { self.expected("true or false") }
     }
 
     pub(crate) fn number(self) -> Option<f64> {
-        if let NodeValue::Number(number) = self.value() { Some(*number) } else { self.expected("a number") }
+        if let YamlValue::Number(number) = self.value() { Some(*number) } else { self.expected("a number") }
     }
 
     pub(crate) fn whole<T: TryFrom<u16>>(self, range: RangeInclusive<u16>) -> Option<T> {
         match *self.value() {
-            NodeValue::Number(number) if f64::from(number as u16) == number && range.contains(&(number as u16)) => {
+            YamlValue::Number(number) if f64::from(number as u16) == number && range.contains(&(number as u16)) => {
                 T::try_from(number as u16).ok()
             }
-            NodeValue::Null => None,
+            YamlValue::Null => None,
             _ => self.expected(&format!("a whole number from {} to {}", range.start(), range.end())),
         }
     }
@@ -226,7 +226,7 @@ impl<'a> Field<'a> {
     }
 
     fn parsed<T>(self, parse: fn(&str) -> Option<T>, what: &str) -> Option<T> {
-        let NodeValue::Text(text) = self.value() else { return self.expected(what) };
+        let YamlValue::Text(text) = self.value() else { return self.expected(what) };
         parse(text).or_else(|| self.expected(what))
     }
 

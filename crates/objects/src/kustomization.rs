@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    field::Field,
+    field::YamlField,
     findings::{Findings, quoted},
     place::Place,
 };
@@ -22,7 +22,7 @@ pub(crate) struct ResourceList {
 }
 
 impl ResourceList {
-    pub(crate) fn read(root: Field<'_>) -> Self {
+    pub(crate) fn read(root: YamlField<'_>) -> Self {
         let is_harmless = |name| ["apiVersion", "kind", "metadata", "resources"].contains(&name);
         if let Some((name, member)) = root.members().find(|(name, _)| !is_harmless(name)) {
             member.refuse(format_args!("{} may change the objects; {ADVICE}", quoted(name)));

@@ -5,25 +5,25 @@ use serval_calico::{
     spec::{LabelMap, StreamEntry},
 };
 
-use crate::{field::Field, findings::VersionFaults, place::Place};
+use crate::{field::YamlField, findings::VersionFaults, place::Place};
 
 /// An object whose metadata has been read.
-pub(crate) struct WrittenObject<'a> {
+pub(crate) struct FileObject<'a> {
     /// As [`Key::object`](serval_calico::Key::object) spells it.
     pub(crate) kind: &'static str,
     /// Empty for a global object.
     pub(crate) namespace: &'a str,
     pub(crate) name: &'a str,
     pub(crate) labels: LabelMap,
-    pub(crate) root: Field<'a>,
+    pub(crate) root: YamlField<'a>,
 }
 
-impl<'a> WrittenObject<'a> {
-    pub(crate) fn metadata(&self, name: &'a str) -> Field<'a> {
+impl<'a> FileObject<'a> {
+    pub(crate) fn metadata(&self, name: &'a str) -> YamlField<'a> {
         self.root.get("metadata").get(name)
     }
 
-    pub(crate) fn spec(&self, known: &str) -> Field<'a> {
+    pub(crate) fn spec(&self, known: &str) -> YamlField<'a> {
         self.root.get("spec").with(known)
     }
 

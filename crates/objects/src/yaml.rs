@@ -16,38 +16,38 @@ const MAX_VALUES: usize = 2_000_000;
 const MAX_COPIED_BYTES: usize = 32 << 20;
 
 #[derive(Debug, Clone)]
-pub(crate) struct Node {
+pub(crate) struct YamlNode {
     /// In a map, that of its key.
     pub(crate) line: u32,
-    pub(crate) value: NodeValue,
+    pub(crate) value: YamlValue,
 }
 
 #[derive(Debug, Clone)]
-pub(crate) enum NodeValue {
+pub(crate) enum YamlValue {
     Null,
     Flag(bool),
     Number(f64),
     Text(Box<str>),
-    List(Vec<Node>),
+    List(Vec<YamlNode>),
     /// Sorted by key.
-    Map(Vec<(Box<str>, Node)>),
+    Map(Vec<(Box<str>, YamlNode)>),
 }
 
-impl Node {
+impl YamlNode {
     pub(crate) fn get(&self, name: &str) -> Option<&Self> {
-        let NodeValue::Map(members) = &self.value else { return None };
+        let YamlValue::Map(members) = &self.value else { return None };
         members.binary_search_by(|(key, _)| (**key).cmp(name)).ok().map(|at| &members[at].1)
     }
 
     pub(crate) fn json(&self) -> Value {
         match &self.value {
-            NodeValue::Null => Value::Null,
-            NodeValue::Flag(flag) => (*flag).into(),
-            NodeValue::Number(number) if *number == (*number as i64) as f64 => (*number as i64).into(),
-            NodeValue::Number(number) => (*number).into(),
-            NodeValue::Text(text) => (**text).into(),
-            NodeValue::List(items) => items.iter().map(Self::json).collect(),
-            NodeValue::Map(members) => members.iter().map(|(key, member)| (&**key, member.json())).collect(),
+            YamlValue::Null => Value::Null,
+            YamlValue::Flag(flag) => (*flag).into(),
+            YamlValue::Number(number) if *number == (*number as i64) as f64 => (*number as i64).into(),
+            YamlValue::Number(number) => (*number).into(),
+            YamlValue::Text(text) => (**text).into(),
+            YamlValue::List(items) => items.iter().map(Self::json).collect(),
+            YamlValue::Map(members) => members.iter().map(|(key, member)| (&**key, member.json())).collect(),
         }
     }
 
@@ -58,9 +58,9 @@ impl Node {
             (bytes + key + more, depth.max(below + 1))
         };
         match &self.value {
-            NodeValue::Text(text) => (each + text.len(), 0),
-            NodeValue::List(items) => items.iter().fold((each, 0), |sum, item| add(sum, 0, item)),
-            NodeValue::Map(members) => members.iter().fold((each, 0), |sum, (key, it)| add(sum, each + key.len(), it)),
+            YamlValue::Text(text) => (each + text.len(), 0),
+            YamlValue::List(items) => items.iter().fold((each, 0), |sum, item| add(sum, 0, item)),
+            YamlValue::Map(members) => members.iter().fold((each, 0), |sum, (key, it)| add(sum, each + key.len(), it)),
             _ => (each, 0),
         }
     }
@@ -70,7 +70,7 @@ impl Node {
 pub(crate) type Unreadable = (u32, String);
 
 /// Hands each document to `take`. `copied_bytes` carries over from one file to the next.
-pub(crate) fn read(text: &str, copied_bytes: &mut usize, mut take: impl FnMut(Node)) -> Result<(), Unreadable> {
+pub(crate) fn read(text: &str, copied_bytes: &mut usize, mut take: impl FnMut(YamlNode)) -> Result<(), Unreadable> {
     let mut lines_before = 0;
     for part in json_values(text).map_or_else(|| check_line_breaks(text).map(|()| vec![text]), Ok)? {
         let parser = Parser::new_from_str(part);
@@ -111,7 +111,7 @@ fn json_values(text: &str) -> Option<Vec<&str>> {
 struct TreeBuilder<'a> {
     parser: Parser<'a, StrInput<'a>>,
     lines_before: usize,
-    anchors: HashMap<usize, Node>,
+    anchors: HashMap<usize, YamlNode>,
     values: usize,
     copied_bytes: &'a mut usize,
 }
@@ -128,7 +128,7 @@ impl<'a> TreeBuilder<'a> {
         }
     }
 
-    fn node(&mut self, event: Event<'a>, line: u32, depth: usize) -> Result<Node, Unreadable> {
+    fn node(&mut self, event: Event<'a>, line: u32, depth: usize) -> Result<YamlNode, Unreadable> {
         self.values += 1;
         if self.values > MAX_VALUES {
             return Err((line, format!("the document has more than {MAX_VALUES} keys and values; split it")));
@@ -138,7 +138,7 @@ impl<'a> TreeBuilder<'a> {
         let anchor = event.anchor_id();
         let value = match event {
             Event::Scalar { value, style: ScalarStyle::Plain { .. }, .. } if !is_text => plain(&value),
-            Event::Scalar { value, .. } => NodeValue::Text(value.into()),
+            Event::Scalar { value, .. } => YamlValue::Text(value.into()),
             Event::SequenceStart { .. } => self.list(depth)?,
             Event::MappingStart { .. } => self.map(depth)?,
             _ => {
@@ -147,14 +147,14 @@ impl<'a> TreeBuilder<'a> {
                 copy(anchored, line, depth, self.copied_bytes)?.value
             }
         };
-        let node = Node { line, value };
+        let node = YamlNode { line, value };
         if let Some(id) = anchor {
             self.anchors.insert(id, copy(&node, line, depth, self.copied_bytes)?);
         }
         Ok(node)
     }
 
-    fn list(&mut self, depth: usize) -> Result<NodeValue, Unreadable> {
+    fn list(&mut self, depth: usize) -> Result<YamlValue, Unreadable> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
@@ -163,11 +163,11 @@ impl<'a> TreeBuilder<'a> {
             }
         }
         items.shrink_to_fit();
-        Ok(NodeValue::List(items))
+        Ok(YamlValue::List(items))
     }
 
-    fn map(&mut self, depth: usize) -> Result<NodeValue, Unreadable> {
-        let (mut members, mut merged) = (Vec::<(Box<str>, Node)>::new(), Vec::new());
+    fn map(&mut self, depth: usize) -> Result<YamlValue, Unreadable> {
+        let (mut members, mut merged) = (Vec::<(Box<str>, YamlNode)>::new(), Vec::new());
         let mut before_merge = None;
         loop {
             let (event, line) = self.next()?;
@@ -176,9 +176,9 @@ impl<'a> TreeBuilder<'a> {
             }
             let is_merge = matches!(event.scalar(), Some(("<<", ScalarStyle::Plain { .. })));
             let key = match self.node(event, line, depth + 1)?.value {
-                NodeValue::Text(text) => text,
-                NodeValue::Flag(flag) => flag.to_string().into(),
-                NodeValue::Number(number) => number.to_string().into(),
+                YamlValue::Text(text) => text,
+                YamlValue::Flag(flag) => flag.to_string().into(),
+                YamlValue::Number(number) => number.to_string().into(),
                 _ => return Err((line, "a key must be a text; a template must be rendered first".into())),
             };
             let (event, _) = self.next()?;
@@ -204,29 +204,29 @@ impl<'a> TreeBuilder<'a> {
             return Err((second.line, format!("{} is given twice, first in line {}", quoted(key), first.line)));
         }
         members.append(&mut merged);
-        Ok(NodeValue::Map(first_of_each(members)))
+        Ok(YamlValue::Map(first_of_each(members)))
     }
 }
 
 /// The members of the map, or of the list of maps, that `<<` is given.
-fn merged_members(merge: Node) -> Result<Vec<(Box<str>, Node)>, Unreadable> {
+fn merged_members(merge: YamlNode) -> Result<Vec<(Box<str>, YamlNode)>, Unreadable> {
     let (line, mut members) = (merge.line, Vec::new());
-    for map in if let NodeValue::List(maps) = merge.value { maps } else { vec![merge] } {
-        let NodeValue::Map(more) = map.value else { return Err((line, "\"<<\" takes only maps".into())) };
+    for map in if let YamlValue::List(maps) = merge.value { maps } else { vec![merge] } {
+        let YamlValue::Map(more) = map.value else { return Err((line, "\"<<\" takes only maps".into())) };
         members.extend(more);
     }
     Ok(first_of_each(members))
 }
 
-fn first_of_each(mut members: Vec<(Box<str>, Node)>) -> Vec<(Box<str>, Node)> {
+fn first_of_each(mut members: Vec<(Box<str>, YamlNode)>) -> Vec<(Box<str>, YamlNode)> {
     members.sort_by(|a, b| a.0.cmp(&b.0));
     members.dedup_by(|a, b| a.0 == b.0);
     members.shrink_to_fit();
     members
 }
 
-fn copy(node: &Node, line: u32, depth: usize, copied_bytes: &mut usize) -> Result<Node, Unreadable> {
-    let (bytes, below) = node.size(size_of::<Node>());
+fn copy(node: &YamlNode, line: u32, depth: usize, copied_bytes: &mut usize) -> Result<YamlNode, Unreadable> {
+    let (bytes, below) = node.size(size_of::<YamlNode>());
     check_depth(depth + below, line)?;
     *copied_bytes += bytes;
     if *copied_bytes > MAX_COPIED_BYTES {
@@ -249,12 +249,12 @@ fn is_text_tag(tag: &Tag) -> Result<bool, String> {
 }
 
 /// What a scalar without quotes stands for.
-fn plain(text: &str) -> NodeValue {
+fn plain(text: &str) -> YamlValue {
     match text {
-        "" | "~" | "null" | "Null" | "NULL" => NodeValue::Null,
-        "true" | "True" | "TRUE" | "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" => NodeValue::Flag(true),
-        "false" | "False" | "FALSE" | "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" => NodeValue::Flag(false),
-        _ => plain_number(text).map_or_else(|| NodeValue::Text(text.into()), NodeValue::Number),
+        "" | "~" | "null" | "Null" | "NULL" => YamlValue::Null,
+        "true" | "True" | "TRUE" | "y" | "Y" | "yes" | "Yes" | "YES" | "on" | "On" | "ON" => YamlValue::Flag(true),
+        "false" | "False" | "FALSE" | "n" | "N" | "no" | "No" | "NO" | "off" | "Off" | "OFF" => YamlValue::Flag(false),
+        _ => plain_number(text).map_or_else(|| YamlValue::Text(text.into()), YamlValue::Number),
     }
 }
 

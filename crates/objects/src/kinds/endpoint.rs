@@ -12,11 +12,11 @@ use sha1::{Digest, Sha1};
 
 use super::rule::protocol;
 use crate::{
-    field::Field,
+    field::YamlField,
     findings::{ALL, API, API_AND_FROM_3_32, CheckedBy, FROM_3_32},
-    object::{Conversion, WrittenObject},
+    object::{Conversion, FileObject},
     syntax,
-    yaml::NodeValue,
+    yaml::YamlValue,
 };
 
 /// Where Calico's network plugin notes the address of a pod, and where that of AWS does.
@@ -30,11 +30,11 @@ const POD_FIELDS: &str = "activeDeadlineSeconds affinity automountServiceAccount
     securityContext serviceAccount serviceAccountName setHostnameAsFQDN shareProcessNamespace subdomain \
     terminationGracePeriodSeconds tolerations topologySpreadConstraints volumes workloadRef";
 
-pub(super) fn host_endpoint(object: &WrittenObject<'_>) -> Conversion {
+pub(super) fn host_endpoint(object: &FileObject<'_>) -> Conversion {
     let spec = object.spec("node interfaceName expectedIPs profiles ports");
     let is_interface = |name: &str| name == "*" || syntax::is_made_of(name, "_.-", 15);
     let profile = |item| {
-        Field::object_name(item, API);
+        YamlField::object_name(item, API);
         streamed_name(item)
     };
     let node = spec.get("node").required().at_most(253, FROM_3_32);
@@ -46,7 +46,7 @@ pub(super) fn host_endpoint(object: &WrittenObject<'_>) -> Conversion {
             ALL,
             "* or an interface's name of up to 15 characters",
         ),
-        addresses: spec.get("expectedIPs").distinct(FROM_3_32).items().filter_map(Field::address).collect(),
+        addresses: spec.get("expectedIPs").distinct(FROM_3_32).items().filter_map(YamlField::address).collect(),
         profiles: spec.get("profiles").distinct(FROM_3_32).items().map(profile).collect(),
         ports: spec.get("ports").items().filter_map(host_port).collect(),
     };
@@ -55,7 +55,7 @@ pub(super) fn host_endpoint(object: &WrittenObject<'_>) -> Conversion {
     Conversion::of([endpoint.entry(object.name, &object.labels)])
 }
 
-fn host_port(item: Field<'_>) -> Option<NamedPort> {
+fn host_port(item: YamlField<'_>) -> Option<NamedPort> {
     port_name(item.with("name protocol port").get("name"), API);
     let name = streamed_name(item.get("name"));
     let port = item.get("port").required().whole(1..=u16::MAX);
@@ -65,7 +65,7 @@ fn host_port(item: Field<'_>) -> Option<NamedPort> {
 }
 
 /// A name that Typha passes on.
-fn streamed_name<'a>(field: Field<'a>) -> &'a str {
+fn streamed_name<'a>(field: YamlField<'a>) -> &'a str {
     field.required().text_that(
         |name| syntax::is_made_of(name, "_.-", 128),
         ALL,
@@ -73,11 +73,11 @@ fn streamed_name<'a>(field: Field<'a>) -> &'a str {
     )
 }
 
-fn port_name<'a>(field: Field<'a>, by: CheckedBy) -> &'a str {
+fn port_name<'a>(field: YamlField<'a>, by: CheckedBy) -> &'a str {
     field.text_that(syntax::is_port_name, by, "a port's name of up to 15 lower-case letters, digits and dashes")
 }
 
-pub(super) fn network_set(object: &WrittenObject<'_>) -> Conversion {
+pub(super) fn network_set(object: &FileObject<'_>) -> Conversion {
     let is_reserved = object.labels.contains_key(NAMESPACE_LABEL);
     object.metadata("labels").refuse_if(is_reserved, API, format_args!("only Calico may set {NAMESPACE_LABEL}"));
     let nets = object.spec("nets").get("nets").distinct(FROM_3_32).items();
@@ -85,16 +85,16 @@ pub(super) fn network_set(object: &WrittenObject<'_>) -> Conversion {
     Conversion::of([spec::network_set(object.namespace, object.name, &object.labels, &nets)])
 }
 
-pub(super) fn namespace(object: &WrittenObject<'_>) -> Conversion {
+pub(super) fn namespace(object: &FileObject<'_>) -> Conversion {
     object.spec("finalizers");
     Conversion::of(spec::namespace_profile(object.metadata("name").short_name(ALL), &object.labels))
 }
 
-pub(super) fn account(object: &WrittenObject<'_>) -> Conversion {
+pub(super) fn account(object: &FileObject<'_>) -> Conversion {
     Conversion::of(spec::account_profile(object.namespace, object.name, &object.labels))
 }
 
-pub(super) fn pod(object: &WrittenObject<'_>) -> Conversion {
+pub(super) fn pod(object: &FileObject<'_>) -> Conversion {
     let (spec, status) = (object.spec(POD_FIELDS), object.root.get("status"));
     let accounts = ["serviceAccountName", "serviceAccount"].map(|name| spec.get(name).object_name(ALL));
     let containers = ["containers", "initContainers"].into_iter().flat_map(|name| spec.get(name).items());
@@ -109,7 +109,7 @@ pub(super) fn pod(object: &WrittenObject<'_>) -> Conversion {
     };
     // The network plugin empties its annotation when it takes the address of a pod that is being deleted.
     let is_emptied =
-        |name| matches!(object.metadata("annotations").get(name).value(), NodeValue::Text(it) if it.is_empty());
+        |name| matches!(object.metadata("annotations").get(name).value(), YamlValue::Text(it) if it.is_empty());
     let is_gone = object.metadata("deletionTimestamp").is_set()
         && [ADDRESS_ANNOTATION, AWS_ANNOTATION].into_iter().any(is_emptied);
     if is_gone || spec.get("hostNetwork").flag() || ["Succeeded", "Failed"].contains(&status.get("phase").text()) {
@@ -123,7 +123,7 @@ pub(super) fn pod(object: &WrittenObject<'_>) -> Conversion {
 }
 
 /// From the first place that has any.
-fn pod_addresses(status: Field<'_>, annotations: Field<'_>) -> Vec<IpAddr> {
+fn pod_addresses(status: YamlField<'_>, annotations: YamlField<'_>) -> Vec<IpAddr> {
     let listed = status.get("podIPs").items().filter_map(|item| item.with("ip").get("ip").required().address());
     let annotated = |name| {
         let texts = annotations.get(name).text().split(',');
@@ -139,7 +139,7 @@ fn pod_addresses(status: Field<'_>, annotations: Field<'_>) -> Vec<IpAddr> {
     places.into_iter().find(|addresses| !addresses.is_empty()).unwrap_or_default()
 }
 
-fn pod_port(item: Field<'_>) -> Option<NamedPort> {
+fn pod_port(item: YamlField<'_>) -> Option<NamedPort> {
     let name = port_name(item.with("name containerPort protocol hostPort hostIP").get("name"), ALL);
     let protocol = item.get("protocol").one_of(&["TCP", "UDP", "SCTP"], ALL).parse().unwrap_or(Protocol::TCP);
     let port = item.get("containerPort").required().whole(1..=u16::MAX)?;

@@ -7,16 +7,16 @@ use serval_calico::{
 };
 
 use crate::{
-    field::Field,
+    field::YamlField,
     findings::ALL,
-    object::{Conversion, WrittenObject},
+    object::{Conversion, FileObject},
 };
 
 /// The fields of every supported version.
 const FIELDS: &str = include_str!("felix_fields.txt");
 
 /// A field, its setting, and how its value is spelled there.
-type JudgedSetting = (&'static str, &'static str, fn(Field<'_>) -> String);
+type JudgedSetting = (&'static str, &'static str, fn(YamlField<'_>) -> String);
 
 const JUDGED: [JudgedSetting; 5] = [
     ("failsafeInboundHostPorts", failsafe::SETTINGS[0], failsafes),
@@ -28,7 +28,7 @@ const JUDGED: [JudgedSetting; 5] = [
     }),
 ];
 
-pub(super) fn configuration(object: &WrittenObject<'_>) -> Conversion {
+pub(super) fn configuration(object: &FileObject<'_>) -> Conversion {
     let spec = object.spec(FIELDS);
     if spec.members().any(|(name, _)| JUDGED.iter().all(|(judged, ..)| *judged != name)) {
         object.root.note(format_args!("only these fields are judged: {}", JUDGED.map(|(name, ..)| name).join(", ")));
@@ -52,8 +52,8 @@ pub(super) fn configuration(object: &WrittenObject<'_>) -> Conversion {
     Conversion::default()
 }
 
-fn failsafes(field: Field<'_>) -> String {
-    let entry = |item: Field<'_>| {
+fn failsafes(field: YamlField<'_>) -> String {
+    let entry = |item: YamlField<'_>| {
         let protocol = item.with("protocol port net").get("protocol").required().text().to_lowercase();
         let port = item.get("port").required().whole::<u16>(0..=u16::MAX).unwrap_or_default();
         let entry = failsafe::entry(&protocol, item.get("net").text(), port);

@@ -10,17 +10,17 @@ use serval_calico::{
 
 use super::policy::{DIRECTIONS, as_set, converted, staged_spec, types};
 use crate::{
-    field::Field,
+    field::YamlField,
     findings::{ALL, FROM_3_32},
-    object::{Conversion, WrittenObject},
+    object::{Conversion, FileObject},
     syntax,
-    yaml::NodeValue,
+    yaml::YamlValue,
 };
 
 /// Each peer of a rule gets its own copy of the ports. This is the most copies of ports in one policy.
 const MAX_PEERS_BY_PORTS: usize = 100_000;
 
-pub(super) fn policy(object: &WrittenObject<'_>) -> Conversion {
+pub(super) fn policy(object: &FileObject<'_>) -> Conversion {
     let faults = object.root.owner.findings.count();
     let (spec, staged_action) = staged_spec(object, "podSelector policyTypes ingress egress", "");
     let selector = query(spec.get("podSelector")).of_pods();
@@ -50,7 +50,7 @@ pub(super) fn policy(object: &WrittenObject<'_>) -> Conversion {
     converted(object, &policy, object.name.into(), lines, faults)
 }
 
-fn rules_of(rule: Field<'_>, direction: Direction, copies: &mut usize) -> Vec<RuleSpec> {
+fn rules_of(rule: YamlField<'_>, direction: Direction, copies: &mut usize) -> Vec<RuleSpec> {
     let far = if direction == Direction::Ingress { "from" } else { "to" };
     rule.with(&format!("ports {far}"));
     let mut peers = Vec::from_iter(rule.get(far).items().map(peer));
@@ -73,7 +73,7 @@ fn rules_of(rule: Field<'_>, direction: Direction, copies: &mut usize) -> Vec<Ru
 }
 
 /// In the order of the protocols' names. No protocol stands for all of them, and so do no ports.
-fn ports_by_protocol(field: Field<'_>) -> Vec<(Option<RuleProtocol>, Vec<PortMatch>)> {
+fn ports_by_protocol(field: YamlField<'_>) -> Vec<(Option<RuleProtocol>, Vec<PortMatch>)> {
     let mut by_name = BTreeMap::<_, Vec<_>>::new();
     for item in field.items() {
         let name = item.with("protocol port endPort").get("protocol").one_of(&["TCP", "UDP", "SCTP"], ALL);
@@ -90,14 +90,14 @@ fn ports_by_protocol(field: Field<'_>) -> Vec<(Option<RuleProtocol>, Vec<PortMat
 }
 
 /// `None` for every port.
-fn port(item: Field<'_>) -> Option<PortMatch> {
+fn port(item: YamlField<'_>) -> Option<PortMatch> {
     let (port, end) = (item.get("port"), item.get("endPort"));
     end.refuse_if(
-        end.is_set() && !matches!(port.value(), NodeValue::Number(_)),
+        end.is_set() && !matches!(port.value(), YamlValue::Number(_)),
         ALL,
         "it needs a port that is a number",
     );
-    if let NodeValue::Text(_) = port.value() {
+    if let YamlValue::Text(_) = port.value() {
         let name = port.required().text_that(syntax::is_port_name, ALL, "the name of a port; a number takes no quotes");
         return Some(PortMatch::Named(name.into()));
     }
@@ -122,7 +122,7 @@ fn merged(mut ports: Vec<PortMatch>) -> Vec<PortMatch> {
     ports
 }
 
-fn peer(peer: Field<'_>) -> EntitySpec {
+fn peer(peer: YamlField<'_>) -> EntitySpec {
     peer.with("podSelector namespaceSelector ipBlock");
     let (pods, namespaces, block) = (peer.get("podSelector"), peer.get("namespaceSelector"), peer.get("ipBlock"));
     let selects = pods.is_set() || namespaces.is_set();
@@ -136,7 +136,7 @@ fn peer(peer: Field<'_>) -> EntitySpec {
         };
     }
     let cidr = block.with("cidr except").get("cidr").required().network(Some(ALL), None);
-    let exception = |item: Field<'_>| {
+    let exception = |item: YamlField<'_>| {
         let net = item.network(Some(ALL), None)?;
         item.refuse_if(
             cidr.is_some_and(|cidr| cidr == net || !cidr.contains(&net)),
@@ -149,13 +149,13 @@ fn peer(peer: Field<'_>) -> EntitySpec {
     EntitySpec { nets, ..EntitySpec::default() }
 }
 
-fn query(field: Field<'_>) -> LabelQuery {
+fn query(field: YamlField<'_>) -> LabelQuery {
     let mut query = LabelQuery::equal_to(&field.with("matchLabels matchExpressions").get("matchLabels").labels());
     for test in field.get("matchExpressions").items() {
         let label = test.with("key operator values").get("key").required();
         let label = label.text_that(syntax::is_label_name, ALL, "the name of a label");
         let operator = test.get("operator").required().one_of(&["In", "NotIn", "Exists", "DoesNotExist"], ALL);
-        let values = Vec::from_iter(test.get("values").items().map(Field::label_value));
+        let values = Vec::from_iter(test.get("values").items().map(YamlField::label_value));
         let is_wrong = !operator.is_empty() && operator.ends_with("In") == values.is_empty();
         test.refuse_if(is_wrong, ALL, "In and NotIn need values, and the other operators take none");
         query.add(label, operator.contains("Not"), &values);

@@ -11,7 +11,7 @@ use serval_calico::api::{V1, V3};
 
 use crate::{
     findings::{quoted, suggestion},
-    object::{Conversion, WrittenObject},
+    object::{Conversion, FileObject},
 };
 
 pub(crate) struct ReadKind {
@@ -19,7 +19,7 @@ pub(crate) struct ReadKind {
     /// As the stream knows it.
     pub(crate) name: &'static str,
     pub(crate) is_namespaced: bool,
-    pub(crate) convert: fn(&WrittenObject<'_>) -> Conversion,
+    pub(crate) convert: fn(&FileObject<'_>) -> Conversion,
 }
 
 impl ReadKind {
@@ -31,18 +31,14 @@ impl ReadKind {
 
 const CALICO: &[&str] = &[V3, V1];
 
-const fn global(
-    versions: &'static [&str],
-    name: &'static str,
-    convert: fn(&WrittenObject<'_>) -> Conversion,
-) -> ReadKind {
+const fn global(versions: &'static [&str], name: &'static str, convert: fn(&FileObject<'_>) -> Conversion) -> ReadKind {
     ReadKind { versions, name, is_namespaced: false, convert }
 }
 
 const fn namespaced(
     versions: &'static [&str],
     name: &'static str,
-    convert: fn(&WrittenObject<'_>) -> Conversion,
+    convert: fn(&FileObject<'_>) -> Conversion,
 ) -> ReadKind {
     ReadKind { is_namespaced: true, ..global(versions, name, convert) }
 }

@@ -9,18 +9,18 @@ use serval_calico::{
 
 use super::rule::{local_selector, rule};
 use crate::{
-    field::Field,
+    field::YamlField,
     findings::{
         ALL, API, API_AND_FROM_3_32, API_OF_3_30, CRDS_FROM_3_32, CRDS_FROM_3_33, CheckedBy, FROM_3_32, FROM_3_33,
     },
-    object::{Conversion, WrittenObject},
+    object::{Conversion, FileObject},
 };
 
 /// Each direction with its name among the types, and the field of its rules.
 pub(super) const DIRECTIONS: [(Direction, &str, &str); 2] =
     [(Direction::Ingress, "Ingress", "ingress"), (Direction::Egress, "Egress", "egress")];
 
-pub(super) fn policy(object: &WrittenObject<'_>) -> Conversion {
+pub(super) fn policy(object: &FileObject<'_>) -> Conversion {
     let faults = object.root.owner.findings.count();
     let is_global = object.namespace.is_empty();
     let mut known = String::from("tier order selector serviceAccountSelector types ingress egress performanceHints");
@@ -58,10 +58,10 @@ pub(super) fn policy(object: &WrittenObject<'_>) -> Conversion {
 
 /// The spec, and the action of a staged policy. A staged deletion may have only the fields in `with_deletion`.
 pub(super) fn staged_spec<'a>(
-    object: &WrittenObject<'a>,
+    object: &FileObject<'a>,
     known: &str,
     with_deletion: &str,
-) -> (Field<'a>, Option<&'static str>) {
+) -> (YamlField<'a>, Option<&'static str>) {
     if !object.kind.starts_with("Staged") {
         return (object.spec(known), None);
     }
@@ -77,14 +77,14 @@ pub(super) fn staged_spec<'a>(
 }
 
 /// A list of types as a CRD wants it: not empty, and with none twice.
-pub(super) fn as_set(field: Field<'_>, distinct: CheckedBy) -> Field<'_> {
+pub(super) fn as_set(field: YamlField<'_>, distinct: CheckedBy) -> YamlField<'_> {
     field.refuse_if(field.is_set() && !field.is_filled(), CRDS_FROM_3_32, "the list is empty");
     field.distinct(distinct)
 }
 
 /// `exact` says who minds the case of their letters.
-pub(super) fn types(field: Field<'_>, exact: CheckedBy) -> Vec<Direction> {
-    let direction = |item: Field<'_>| {
+pub(super) fn types(field: YamlField<'_>, exact: CheckedBy) -> Vec<Direction> {
+    let direction = |item: YamlField<'_>| {
         let name = item.one_of(&DIRECTIONS.map(|(_, name, _)| name), exact);
         DIRECTIONS.into_iter().find(|(_, own, _)| *own == name).map(|(direction, ..)| direction)
     };
@@ -93,7 +93,7 @@ pub(super) fn types(field: Field<'_>, exact: CheckedBy) -> Vec<Direction> {
 
 /// `faults` is how many faults there were before this object.
 pub(super) fn converted(
-    object: &WrittenObject<'_>,
+    object: &FileObject<'_>,
     policy: &PolicySpec<'_>,
     legacy_name: String,
     rule_lines: [Vec<u32>; 2],
@@ -118,7 +118,7 @@ pub(super) fn converted(
     }
 }
 
-fn check_stage(spec: Field<'_>, policy: &PolicySpec<'_>) {
+fn check_stage(spec: YamlField<'_>, policy: &PolicySpec<'_>) {
     let (pre_dnat, by) = (spec.get("preDNAT"), API_AND_FROM_3_32);
     let has_egress = policy.types.contains(&Direction::Egress) || spec.get("egress").is_filled();
     pre_dnat.refuse_if(policy.pre_dnat && policy.untracked, by, "it cannot go with doNotTrack");
@@ -128,7 +128,7 @@ fn check_stage(spec: Field<'_>, policy: &PolicySpec<'_>) {
     }
 }
 
-fn check_name(object: &WrittenObject<'_>, tier: &str) {
+fn check_name(object: &FileObject<'_>, tier: &str) {
     let (field, name) = (object.metadata("name"), object.name);
     if !object.namespace.is_empty() && ["knp.default.", "ossg.default."].iter().any(|start| name.starts_with(start)) {
         return;
@@ -139,7 +139,7 @@ fn check_name(object: &WrittenObject<'_>, tier: &str) {
     field.refuse_if(!is_in_tier, API_OF_3_30, format_args!("it must start with its tier, as in {tier}.NAME"));
 }
 
-pub(super) fn tier(object: &WrittenObject<'_>) -> Conversion {
+pub(super) fn tier(object: &FileObject<'_>) -> Conversion {
     object.metadata("name").short_name(API);
     let spec = object.spec("order defaultAction");
     spec.refuse_if(!spec.is_set(), CRDS_FROM_3_32, "it is required");

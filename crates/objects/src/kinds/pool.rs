@@ -6,13 +6,13 @@ use serval_calico::{
 };
 
 use crate::{
-    field::Field,
+    field::YamlField,
     findings::{ALL, API_AND_FROM_3_32, API_AND_FROM_3_33, FROM_3_32, ONLY_3_30},
-    object::{Conversion, WrittenObject},
+    object::{Conversion, FileObject},
     syntax,
 };
 
-pub(super) fn pool(object: &WrittenObject<'_>) -> Conversion {
+pub(super) fn pool(object: &FileObject<'_>) -> Conversion {
     let spec = object.spec(
         "cidr ipipMode vxlanMode natOutgoing disabled disableBGPExport blockSize nodeSelector namespaceSelector \
          allowedUses assignmentMode",
@@ -48,7 +48,7 @@ pub(super) fn pool(object: &WrittenObject<'_>) -> Conversion {
     }
 }
 
-fn check_addresses(spec: Field<'_>, pool: &PoolSpec<'_>) {
+fn check_addresses(spec: YamlField<'_>, pool: &PoolSpec<'_>) {
     let (cidr, by, bits) = (spec.get("cidr"), API_AND_FROM_3_33, pool.cidr.max_prefix_len());
     let block = spec.get("blockSize").whole(0..=128).filter(|size| *size > 0).unwrap_or(bits - 6);
     let sizes = bits - 12..=bits;
@@ -67,7 +67,7 @@ fn check_addresses(spec: Field<'_>, pool: &PoolSpec<'_>) {
     spec.get("ipipMode").refuse_if(has_both, API_AND_FROM_3_32, "it cannot go with vxlanMode");
 }
 
-fn check_uses(spec: Field<'_>, pool: &PoolSpec<'_>) {
+fn check_uses(spec: YamlField<'_>, pool: &PoolSpec<'_>) {
     let (uses, by) = (spec.get("allowedUses"), API_AND_FROM_3_33);
     let [nodes, namespaces] = ["nodeSelector", "namespaceSelector"].map(|name| spec.get(name));
     for selector in [nodes, namespaces] {

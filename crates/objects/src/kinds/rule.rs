@@ -8,18 +8,18 @@ use serval_calico::{
 };
 
 use crate::{
-    field::Field,
+    field::YamlField,
     findings::{
         ALL, API, API_AND_FROM_3_32, API_AND_FROM_3_33, API_BEFORE_3_33, CRDS_FROM_3_32, CRDS_FROM_3_33, FROM_3_32,
         FROM_3_33, ONLY_3_30, quoted,
     },
     syntax,
-    yaml::NodeValue,
+    yaml::YamlValue,
 };
 
 const ENDS: [&str; 2] = ["source", "destination"];
 
-pub(super) fn rule(rule: Field<'_>, direction: Direction, is_global: bool) -> RuleSpec {
+pub(super) fn rule(rule: YamlField<'_>, direction: Direction, is_global: bool) -> RuleSpec {
     rule.with("action ipVersion protocol notProtocol icmp notICMP source destination http metadata");
     let ip_version = rule.get("ipVersion").whole(4..=6);
     rule.get("ipVersion").refuse_if(ip_version == Some(5), ALL, "expected 4 or 6");
@@ -45,13 +45,13 @@ pub(super) fn rule(rule: Field<'_>, direction: Direction, is_global: bool) -> Ru
 }
 
 /// Typha passes an action on in lower case, and renames only a `Pass` that is spelled so.
-fn action(field: Field<'_>) -> String {
+fn action(field: YamlField<'_>) -> String {
     field.one_of(&["Allow", "Deny", "Log", "Pass"], API_AND_FROM_3_32);
     field.text().into()
 }
 
-pub(super) fn protocol(field: Field<'_>) -> Option<RuleProtocol> {
-    let NodeValue::Text(text) = field.value() else {
+pub(super) fn protocol(field: YamlField<'_>) -> Option<RuleProtocol> {
+    let YamlValue::Text(text) = field.value() else {
         return field.whole(1..=255).map(|number| RuleProtocol { protocol: Protocol(number), is_named: false });
     };
     let is_named = syntax::digits::<u8>(text).is_none();
@@ -67,15 +67,15 @@ pub(super) fn protocol(field: Field<'_>) -> Option<RuleProtocol> {
 }
 
 /// Whether a protocol is given as a CRD's own checks expect it: by its exact name, or by a number without quotes.
-fn is_exactly(field: Field<'_>, protocol: Protocol) -> bool {
+fn is_exactly(field: YamlField<'_>, protocol: Protocol) -> bool {
     match field.value() {
-        NodeValue::Text(text) => **text == protocol.to_string(),
-        NodeValue::Number(number) => *number == f64::from(protocol.0),
+        YamlValue::Text(text) => **text == protocol.to_string(),
+        YamlValue::Number(number) => *number == f64::from(protocol.0),
         _ => false,
     }
 }
 
-fn entity(entity: Field<'_>) -> EntitySpec {
+fn entity(entity: YamlField<'_>) -> EntitySpec {
     entity.with("nets notNets ports notPorts selector notSelector namespaceSelector serviceAccounts services");
     let accounts = entity.get("serviceAccounts").with("names selector");
     let service = entity.get("services").with("name namespace");
@@ -119,7 +119,7 @@ fn entity(entity: Field<'_>) -> EntitySpec {
 }
 
 /// A selector in which `global()` has no meaning.
-pub(super) fn local_selector<'a>(field: Field<'a>) -> &'a str {
+pub(super) fn local_selector<'a>(field: YamlField<'a>) -> &'a str {
     const MESSAGE: &str = "global() belongs only in the namespaceSelector of a rule";
     let text = field.at_most(1024, FROM_3_33).selector();
     field.refuse_if(
@@ -130,8 +130,8 @@ pub(super) fn local_selector<'a>(field: Field<'a>) -> &'a str {
     text
 }
 
-fn port(field: Field<'_>) -> Option<PortMatch> {
-    let NodeValue::Text(text) = field.value() else {
+fn port(field: YamlField<'_>) -> Option<PortMatch> {
+    let YamlValue::Text(text) = field.value() else {
         return field.whole(1..=u16::MAX).map(|port| PortMatch::Range(port..=port));
     };
     let (first, last) = text.split_once(':').unwrap_or((text, text));
@@ -146,7 +146,7 @@ fn port(field: Field<'_>) -> Option<PortMatch> {
     }
 }
 
-fn check_ports(rule: Field<'_>, spec: &RuleSpec) {
+fn check_ports(rule: YamlField<'_>, spec: &RuleSpec) {
     let is_unreadable = rule.get("protocol").is_set() && spec.protocol[0].is_none();
     if is_unreadable || spec.protocol[0].is_some_and(|given| given.protocol.has_ports()) {
         return;
@@ -160,7 +160,7 @@ fn check_ports(rule: Field<'_>, spec: &RuleSpec) {
     }
 }
 
-fn check_icmp(rule: Field<'_>, spec: &RuleSpec) {
+fn check_icmp(rule: YamlField<'_>, spec: &RuleSpec) {
     for icmp in ["icmp", "notICMP"].map(|name| rule.get(name)) {
         icmp.refuse_if(
             icmp.get("code").is_set() && !icmp.get("type").is_set(),
@@ -192,7 +192,7 @@ fn check_icmp(rule: Field<'_>, spec: &RuleSpec) {
     }
 }
 
-fn check_families(rule: Field<'_>, spec: &RuleSpec) {
+fn check_families(rule: YamlField<'_>, spec: &RuleSpec) {
     let mut is_ipv6 = spec.ip_version.map(|version| version == 6);
     for (end, entity) in ENDS.into_iter().zip([&spec.source, &spec.destination]) {
         for (name, nets) in ["nets", "notNets"].into_iter().zip(&entity.nets) {
@@ -204,7 +204,7 @@ fn check_families(rule: Field<'_>, spec: &RuleSpec) {
     }
 }
 
-fn check_http(rule: Field<'_>, spec: &RuleSpec, direction: Direction) {
+fn check_http(rule: YamlField<'_>, spec: &RuleSpec, direction: Direction) {
     let http = rule.get("http").with("methods paths");
     if !http.is_set() {
         return;
@@ -226,7 +226,7 @@ fn check_http(rule: Field<'_>, spec: &RuleSpec, direction: Direction) {
     }
 }
 
-fn check_services(rule: Field<'_>, direction: Direction, is_global: bool) {
+fn check_services(rule: YamlField<'_>, direction: Direction, is_global: bool) {
     let [source, destination] = ENDS.map(|end| rule.get(end).get("services"));
     let (far, near) = if direction == Direction::Ingress { (source, destination) } else { (destination, source) };
     near.refuse_if(near.is_set(), API, "it can name only an ingress rule's source or an egress rule's destination");

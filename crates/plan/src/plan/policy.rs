@@ -17,11 +17,11 @@ use crate::{address::Address, names};
 #[derive(Serialize)]
 struct NetworkPolicy<'a> {
     metadata: ObjectMeta,
-    spec: PolicySpec<'a>,
+    spec: OwnPolicySpec<'a>,
 }
 
 #[derive(Serialize)]
-struct PolicySpec<'a> {
+struct OwnPolicySpec<'a> {
     tier: &'a str,
     order: u32,
     #[serde(flatten)]
@@ -77,7 +77,7 @@ pub fn set(cluster: &ClusterView, name: &str, rules: Option<PolicyRules>, plan: 
         let object = rules.as_ref().filter(|_| candidate == tier).map(|rules| {
             // Calico's API server lists by this label, and only it would add the label by itself.
             let metadata = ObjectMeta { labels: text_map([("projectcalico.org/tier", tier)]), ..Default::default() };
-            let policy = NetworkPolicy { metadata, spec: PolicySpec { tier, order: 1, rules } };
+            let policy = NetworkPolicy { metadata, spec: OwnPolicySpec { tier, order: 1, rules } };
             ObjectKey { kind: write_as, ..key.clone() }.object(&policy)
         });
         plan.children.push(Child { key, write_as, object });
