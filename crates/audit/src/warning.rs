@@ -18,6 +18,11 @@ pub struct HostWarning {
 }
 
 impl HostWarning {
+    /// One that is about no host in particular.
+    pub fn of_answer(text: &str) -> Self {
+        Self { text: text.to_owned(), hosts: Vec::new() }
+    }
+
     /// The lines for a terminal.
     pub fn paragraphs(warnings: &[Self]) -> String {
         let mut sentences = Vec::from_iter(warnings.iter().take(MAX_SHOWN).map(|it| format!("Warning: {it}.")));

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, thread};
 
 use anyhow::{Result, anyhow};
 use serval_audit::{
-    diff::{PolicyDiff, PolicyState},
+    diff::{ComparedState, PolicyDiff},
     exposure::{ExposureQuery, FleetExposure, FleetListeners},
     refitted,
 };
@@ -64,8 +64,8 @@ impl FetchedFleet<'_> {
     pub fn diff(&self, files: &str) -> Result<PrintedAnswer> {
         let overlay = ObjectFiles::parse("fleet.yaml", files)?.over(self.entries.iter().copied(), false)?;
         let facts = refitted(self.facts, self.entries.iter().copied(), overlay.entries());
-        let (space, before) = (ConnectionSpace::default(), PolicyState::of_store(self.entries.clone(), self.facts));
-        let mut diff = PolicyDiff::within(&space, &before, &PolicyState::of_files(&overlay, &facts));
+        let (space, before) = (ConnectionSpace::default(), ComparedState::of_store(self.entries.clone(), self.facts));
+        let mut diff = PolicyDiff::within(&space, &before, &ComparedState::of_files(&overlay, &facts));
         if let Some(mut watch) = diff.flow_watch() {
             for hosts in watch.requests() {
                 (self.ask)(hosts, watch.query(), &mut |event| watch.take(event))?;

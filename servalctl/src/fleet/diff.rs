@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::ArgGroup;
-use serval_audit::diff::{FlowWatch, PolicyDiff, PolicyState};
+use serval_audit::diff::{ComparedState, FlowWatch, PolicyDiff};
 use serval_calico::Key;
 use serval_cli::Exit;
 use serval_k8s::api::Api;
@@ -41,9 +41,9 @@ impl DiffCommand {
     pub async fn run(&self) -> Result<()> {
         let input = self.input.read(self.base.is_empty()).await?;
         let OverlaidPolicy { overlay, facts, staged_deletions } = input.laid_over()?;
-        let after = PolicyState { staged: staged_deletions.as_deref(), ..PolicyState::of_files(&overlay, &facts) };
+        let after = ComparedState { staged: staged_deletions.as_deref(), ..ComparedState::of_files(&overlay, &facts) };
         let mut diff = match &input.live {
-            Some(live) => PolicyDiff::of(&PolicyState::of_store(live.entries(), &live.facts), &after),
+            Some(live) => PolicyDiff::of(&ComparedState::of_store(live.entries(), &live.facts), &after),
             None => self.against_base(&after)?,
         };
         let of_hosts = input.warnings(diff.hosts());
@@ -58,9 +58,9 @@ impl DiffCommand {
         Exit::with(diff.exit_code())
     }
 
-    fn against_base(&self, after: &PolicyState<'_>) -> Result<PolicyDiff> {
+    fn against_base(&self, after: &ComparedState<'_>) -> Result<PolicyDiff> {
         let base = self.input.files.alone(&read_files(&self.base)?)?;
-        let before = PolicyState::of_files(&base, after.facts);
+        let before = ComparedState::of_files(&base, after.facts);
         let is_endpoint = |key| matches!(Key::parse(key), Key::HostEndpoint { .. } | Key::Workload { .. });
         // Any change at all would pass for none.
         ensure!(

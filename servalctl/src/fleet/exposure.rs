@@ -3,8 +3,11 @@
 use std::thread;
 
 use anyhow::{Result, anyhow};
-use serval_audit::exposure::{ExposureQuery, FleetExposure, FleetListeners};
-use serval_calico::{Direction, Protocol, Selector};
+use serval_audit::{
+    exposure::{ExposureQuery, FleetExposure, FleetListeners},
+    wording::place_in_files,
+};
+use serval_calico::{Protocol, Selector};
 use serval_cli::{Exit, printable};
 use serval_explain::{
     ClusterPolicy, Verdict,
@@ -23,8 +26,6 @@ use crate::{
     output::{OutputFormat, print},
     table,
 };
-
-const FILES_ALONE: &str = "files alone do not show hosts' forwarded ports, own failsafes or listeners";
 
 #[derive(Debug, clap::Args)]
 pub struct ExposureCommand {
@@ -74,10 +75,7 @@ impl ExposureCommand {
         let OverlaidPolicy { overlay, facts, staged_deletions } = input.laid_over()?;
         let cluster = ClusterPolicy::read(overlay.entries());
         let analysis = FleetAnalysis::new(&ConnectionSpace::default(), &cluster, &facts, staged_deletions.as_deref());
-        let locate = |place: &RulePlace| {
-            let direction = if place.is_egress { Direction::Egress } else { Direction::Ingress };
-            Some(overlay.titled(&place.policy)?.rule(direction, place.rule as usize).to_string())
-        };
+        let locate = |rule: &RulePlace| place_in_files(&overlay, rule).map(|(_, place)| place.to_string());
         let mut exposure =
             FleetExposure::of(&analysis, &query, &locate).map_err(|it| anyhow!(printable(&it.to_string())))?;
 
@@ -87,7 +85,6 @@ impl ExposureCommand {
         match listening.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))) {
             Some(Ok(listeners)) => exposure.mark_listeners(&listeners, |host| facts.contains_key(host)),
             Some(Err(error)) => exposure.warn(&format!("the ports that listen are not marked: {error:#}")),
-            None if self.offline => exposure.warn(FILES_ALONE),
             None => {}
         }
         print(&if self.format.json { table::json(&exposure) } else { exposure.text() })?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use serval_audit::{HostWarning, refitted};
+use serval_audit::{HostWarning, blind_spots_of_files, refitted};
 use serval_calico::PolicyName;
 use serval_explain::HostFacts;
 use serval_k8s::api::Api;
@@ -76,8 +76,12 @@ impl PolicyInput<'_> {
         Ok(OverlaidPolicy { overlay, facts, staged_deletions })
     }
 
-    /// As [`LiveStore::warnings`]. Files alone have none.
+    /// As [`LiveStore::warnings`], or else what files alone cannot show.
     pub fn warnings<'h>(&self, hosts: impl IntoIterator<Item = &'h str>) -> Vec<HostWarning> {
-        self.live.as_ref().map(|live| live.warnings(hosts)).unwrap_or_default()
+        let of_files = || {
+            let overlay = self.files.alone_in(self.args.files.calico_version);
+            blind_spots_of_files(overlay.iter().flat_map(Overlay::entries))
+        };
+        self.live.as_ref().map_or_else(of_files, |live| live.warnings(hosts))
     }
 }

@@ -24,7 +24,9 @@ fn two_sets_of_files_are_compared_with_no_cluster() {
         printed(command.args(args.split(' ')).output().unwrap(), code)
     };
     let whole = "-f hosts.yaml --base hosts.yaml --base policies";
-    assert_has(&diff(&policy.replace("role == 'web'", "role in {'web'}"), whole, 0), "No verdict changes.");
+    let reworded = diff(&policy.replace("role == 'web'", "role in {'web'}"), whole, 0);
+    assert_has(&reworded, "No verdict changes.");
+    assert_has(&reworded, "the files have no Pod");
     let moved = policy.replace("5432", "5433");
     assert_has(&diff(&moved, whole, 3), "- lost     inbound TCP 5432 from ");
     let answer: Value = diff(&moved, &format!("{whole} --json"), 3).parse().unwrap();

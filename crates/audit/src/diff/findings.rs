@@ -33,7 +33,7 @@ pub(super) struct PeerList {
 }
 
 /// One change, and all who have it.
-pub(super) struct Finding {
+pub(super) struct SharedChange {
     pub transition: Transition,
     pub connections: ConnectionSet,
     pub of: PeerList,
@@ -65,14 +65,14 @@ type CaseFindings = Rc<[(usize, Vec<usize>)]>;
 
 struct FindingTable<'a> {
     comparer: &'a SideComparer<'a>,
-    findings: Vec<Finding>,
+    findings: Vec<SharedChange>,
     places: HashMap<(PeerKind, bool, Transition, ConnectionSet), usize>,
     cases: HashMap<PeerCase, CaseFindings>,
     compared: HashMap<SidePair, Rc<BTreeMap<Transition, ConnectionSet>>>,
 }
 
 impl<'a, 'c> FleetStates<'a, 'c> {
-    pub fn findings(&self, comparer: &SideComparer<'_>) -> Vec<Finding> {
+    pub fn findings(&self, comparer: &SideComparer<'_>) -> Vec<SharedChange> {
         let (places, cases, compared) = Default::default();
         let mut table = FindingTable { comparer, findings: Vec::new(), places, cases, compared };
         let staying = self.after.peers().map(|(id, peer)| (id, peer, false));
@@ -101,7 +101,7 @@ impl<'a, 'c> FleetStates<'a, 'c> {
     }
 
     /// A peer's traffic to itself takes another way.
-    fn is_only_with_itself(&self, Finding { transition, connections, of }: &Finding) -> bool {
+    fn is_only_with_itself(&self, SharedChange { transition, connections, of }: &SharedChange) -> bool {
         let [ChangedPeer { id, .. }] = of.peers[..] else { return false };
         let others = match transition.direction {
             ChangeDirection::Inbound | ChangeDirection::Forwarded => connections.sources(),
@@ -230,7 +230,7 @@ impl FindingTable<'_> {
     fn place(&mut self, case: &PeerCase, transition: Transition, connections: ConnectionSet) -> usize {
         *self.places.entry((case.kind, case.is_gone, transition.clone(), connections.clone())).or_insert_with(|| {
             let of = PeerList { kind: case.kind, are_gone: case.is_gone, peers: Vec::new() };
-            self.findings.push(Finding { transition, connections, of });
+            self.findings.push(SharedChange { transition, connections, of });
             self.findings.len() - 1
         })
     }

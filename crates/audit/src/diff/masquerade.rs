@@ -12,13 +12,13 @@ use serval_flows::{PeerKind, PolicyOutcome};
 use super::{
     changes::{ChangeDirection, Ruling, Transition},
     findings::known_addresses,
-    state::PolicyState,
+    state::ComparedState,
 };
 
 const SETTINGS: [&str; 2] = ["NATOutgoingAddress", "NATOutgoingExclusions"];
 
 /// The connections that leave a pool with `natOutgoing` for an address in no pool, and the settings that bear on those.
-fn masquerading<'a>(space: &ConnectionSpace, state: &PolicyState<'a>) -> (ConnectionSet, Vec<[&'a [u8]; 2]>) {
+fn masquerading<'a>(space: &ConnectionSpace, state: &ComparedState<'a>) -> (ConnectionSet, Vec<[&'a [u8]; 2]>) {
     let (mut pools, mut settings) = (Vec::new(), Vec::new());
     for &(key, value) in &state.entries {
         match Key::parse(key) {
@@ -49,7 +49,7 @@ fn to_own_nodes(analysis: &FleetAnalysis<'_>) -> ConnectionSet {
 
 /// Of the connections whose masquerading may change, those whose verdict from end to end does. Each pair is before and after.
 pub(super) fn changes(
-    states: [&PolicyState<'_>; 2],
+    states: [&ComparedState<'_>; 2],
     analyses: [&FleetAnalysis<'_>; 2],
 ) -> Vec<(Transition, ConnectionSet)> {
     let space = analyses[0].space();

@@ -6,6 +6,7 @@ mod changes;
 mod findings;
 mod flow_match;
 mod flows;
+mod interfaces;
 mod masquerade;
 mod objects;
 mod orphans;
@@ -18,4 +19,4 @@ pub use changes::{AccessChange, ChangeDirection, ChangeRow, ChangedGroup, Ruling
 pub use flows::{CutFlow, CutFlows, FlowWatch};
 pub use objects::{EditedObject, ObjectEdit};
 pub use report::PolicyDiff;
-pub use state::PolicyState;
+pub use state::ComparedState;

@@ -8,7 +8,7 @@ use serval_explain::exact::FleetAnalysis;
 use serval_flows::PeerKind;
 use serval_objects::{ObjectChange, Origin, Overlay, Place};
 
-use super::state::PolicyState;
+use super::state::ComparedState;
 
 /// So many of the edited policies are checked for selecting nothing. Each check goes through all endpoints.
 const MAX_CHECKED_POLICIES: usize = 100;
@@ -52,8 +52,8 @@ fn has_object<'f>(files: &'f Overlay<'_>) -> impl Fn(&Origin) -> bool + 'f {
 
 /// In the order of the files, and then what is removed. `analysis` is that of `after`.
 pub(super) fn edited(
-    before: &PolicyState<'_>,
-    after: &PolicyState<'_>,
+    before: &ComparedState<'_>,
+    after: &ComparedState<'_>,
     analysis: Option<&FleetAnalysis<'_>>,
 ) -> Vec<EditedObject> {
     let Some(files) = after.files else { return Vec::new() };
@@ -84,7 +84,7 @@ pub(super) fn edited(
     objects
 }
 
-fn remark(origin: &Origin, after: &PolicyState<'_>, analysis: Option<&FleetAnalysis<'_>>) -> Option<&'static str> {
+fn remark(origin: &Origin, after: &ComparedState<'_>, analysis: Option<&FleetAnalysis<'_>>) -> Option<&'static str> {
     let key = origin.keys.first()?;
     let Key::Policy(policy) = Key::parse(key.as_bytes()) else { return None };
     if policy.is_staged() && after.staged.is_none() {

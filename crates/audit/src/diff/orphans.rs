@@ -8,14 +8,14 @@ use serval_calico::{
     value::{EndpointOutline, outline},
 };
 
-use super::state::PolicyState;
+use super::state::ComparedState;
 
 fn host_of(key: &[u8]) -> Option<Cow<'_, str>> {
     if let Key::HostEndpoint { host, .. } = Key::parse(key) { Some(host.unescaped()) } else { None }
 }
 
 /// The hosts that have an agent, and lose their last HostEndpoint.
-pub(super) fn orphans(before: &PolicyState<'_>, after: &PolicyState<'_>) -> BTreeSet<String> {
+pub(super) fn orphans(before: &ComparedState<'_>, after: &ComparedState<'_>) -> BTreeSet<String> {
     let staying = BTreeSet::from_iter(after.entries.iter().filter_map(|(key, _)| host_of(key)));
     let (label, value) = NON_CLUSTER_HOST_LABEL;
     let is_labelled =
@@ -30,11 +30,11 @@ pub(super) fn orphans(before: &PolicyState<'_>, after: &PolicyState<'_>) -> BTre
 /// What `orphans` get if their HostEndpoints are the last to go.
 pub(super) fn last_state<'a>(
     orphans: &BTreeSet<String>,
-    before: &PolicyState<'a>,
-    after: &PolicyState<'a>,
-) -> PolicyState<'a> {
+    before: &ComparedState<'a>,
+    after: &ComparedState<'a>,
+) -> ComparedState<'a> {
     let kept = before.entries.iter().filter(|(key, _)| host_of(key).is_some_and(|host| orphans.contains(&*host)));
     let mut entries = Vec::from_iter(after.entries.iter().chain(kept).copied());
     entries.sort();
-    PolicyState { entries, facts: before.facts, ..*after }
+    ComparedState { entries, facts: before.facts, ..*after }
 }

@@ -14,21 +14,23 @@ use serval_flows::PeerKind;
 
 use super::{
     changes::{AccessChange, ChangeDirection, ChangeRow, ChangedGroup, SideChange, Transition},
-    findings::{Finding, FleetStates, PeerList, known_addresses},
+    findings::{FleetStates, PeerList, SharedChange, known_addresses},
     flows::{CutFlows, FlowWatch},
-    masquerade,
+    interfaces, masquerade,
     objects::{self, EditedObject},
     orphans,
     sides::SideComparer,
-    state::PolicyState,
+    state::ComparedState,
 };
 use crate::{
     HostWarning,
+    blind_spots::blind_spots,
     wording::{AddressCatalog, ConnectionWording},
 };
 
 /// The exit code that says that a verdict changes.
 const CHANGED: u8 = 3;
+const MOVED: &str = "has not reported its interfaces, so what a HostEndpoint on another one opens or closes is unknown";
 const ORPHANED: &str = "would lose its last HostEndpoint, and then keep its rules and follow no further change";
 
 #[derive(Default, Serialize)]
@@ -58,12 +60,12 @@ struct ChangeWording<'a, 'c> {
 }
 
 impl PolicyDiff {
-    pub fn of(before: &PolicyState<'_>, after: &PolicyState<'_>) -> Self {
+    pub fn of(before: &ComparedState<'_>, after: &ComparedState<'_>) -> Self {
         Self::within(&ConnectionSpace::default(), before, after)
     }
 
     /// What does not fit into the budget of `space` is unknown.
-    pub fn within(space: &ConnectionSpace, before: &PolicyState<'_>, after: &PolicyState<'_>) -> Self {
+    pub fn within(space: &ConnectionSpace, before: &ComparedState<'_>, after: &ComparedState<'_>) -> Self {
         if before.is_same_as(after) {
             return Self { objects: objects::edited(before, after, None), ..Self::default() };
         }
@@ -95,10 +97,14 @@ impl PolicyDiff {
         let changes =
             Vec::from_iter(diff.groups.iter().flat_map(|group| &group.changes).map(|it| it.transition.change));
         diff.changed = changes.iter().any(|change| *change != AccessChange::Unknown);
-        diff.unknown = changes.contains(&AccessChange::Unknown);
-        if !orphans.is_empty() {
-            diff.warnings.push(HostWarning { text: ORPHANED.to_owned(), hosts: orphans.iter().cloned().collect() });
+        let moved = interfaces::moved(before, after);
+        diff.unknown = changes.contains(&AccessChange::Unknown) || !moved.is_empty();
+        for (text, hosts) in [(ORPHANED, orphans.iter().cloned().collect()), (MOVED, moved)] {
+            diff.warnings.extend((!hosts.is_empty()).then(|| HostWarning { text: text.to_owned(), hosts }));
         }
+        // Of all hosts, since an assumption can hide a change.
+        let hosts = new.peers().filter(|(_, peer)| peer.kind == PeerKind::Host).map(|(_, peer)| &*peer.name);
+        diff.warnings.extend(blind_spots(hosts, after.entries.iter().copied(), after.facts));
         diff
     }
 
@@ -145,9 +151,9 @@ impl PolicyDiff {
 }
 
 impl<'a, 'c> ChangeWording<'a, 'c> {
-    fn groups(&self, findings: Vec<Finding>, end_to_end: Vec<(Transition, ConnectionSet)>) -> Vec<ChangedGroup> {
+    fn groups(&self, findings: Vec<SharedChange>, end_to_end: Vec<(Transition, ConnectionSet)>) -> Vec<ChangedGroup> {
         let (mut groups, mut places) = (Vec::new(), HashMap::new());
-        for Finding { transition, connections, of } in findings {
+        for SharedChange { transition, connections, of } in findings {
             let place = *places.entry(of).or_insert_with_key(|list| {
                 groups.push(self.group(list));
                 groups.len() - 1

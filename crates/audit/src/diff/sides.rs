@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serval_calico::Direction;
 use serval_explain::{
     Verdict,
     exact::{ConnectionSet, ConnectionSpace, SideVerdicts},
@@ -11,7 +10,7 @@ use serval_flows::{Decider, PolicyOutcome};
 use serval_objects::{ObjectChange, Origin, Overlay, Place};
 
 use super::changes::{ChangeDirection, Ruling, Transition};
-use crate::wording::decider_text;
+use crate::wording::{decider_text, place_in_files};
 
 const ORPHANED: &str = "the host gets this change only if it comes before the deletion of its last HostEndpoint";
 
@@ -132,10 +131,7 @@ impl SideComparer<'_> {
 
 fn place_of(decider: &Decider, files: &Overlay<'_>, fits: impl Fn(&&Origin) -> bool) -> Option<Place> {
     match decider {
-        Decider::Rule(place) => {
-            let direction = if place.is_egress { Direction::Egress } else { Direction::Ingress };
-            Some(files.titled(&place.policy).filter(fits)?.rule(direction, place.rule as usize).clone())
-        }
+        Decider::Rule(rule) => Some(place_in_files(files, rule).filter(|(policy, _)| fits(policy))?.1.clone()),
         Decider::EndOfTier { tier, .. } => Some(files.tier(tier).filter(fits)?.place.clone()),
         _ => None,
     }

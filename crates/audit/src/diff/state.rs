@@ -7,7 +7,7 @@ use serval_explain::{ClusterPolicy, HostFacts};
 use serval_objects::Overlay;
 
 /// All that a verdict goes by, before or after a change.
-pub struct PolicyState<'a> {
+pub struct ComparedState<'a> {
     /// Typha's keys and values, in the order of the keys.
     pub entries: Vec<(&'a [u8], &'a [u8])>,
     pub facts: &'a BTreeMap<String, HostFacts>,
@@ -17,7 +17,7 @@ pub struct PolicyState<'a> {
     pub files: Option<&'a Overlay<'a>>,
 }
 
-impl<'a> PolicyState<'a> {
+impl<'a> ComparedState<'a> {
     pub fn of_store(
         entries: impl IntoIterator<Item = (&'a [u8], &'a [u8])>,
         facts: &'a BTreeMap<String, HostFacts>,

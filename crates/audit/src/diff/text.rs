@@ -27,6 +27,7 @@ const MAX_ROWS: usize = 12;
 const MAX_TERMS: usize = 6;
 const MAX_FLOWS: usize = 20;
 
+const UNKNOWN: &str = "Some of the effect is unknown";
 const INDENT: usize = 2;
 /// The width of `? unknown` and a gap.
 const MARK_WIDTH: usize = 11;
@@ -76,10 +77,10 @@ impl PolicyDiff {
         };
         let sentences = [
             (self.objects.is_empty() && self.groups.is_empty()).then(|| "No object changes.".to_owned()),
-            self.groups.is_empty().then(|| "No verdict changes.".to_owned()),
+            (self.exit_code() == 0).then(|| "No verdict changes.".to_owned()),
             sentence(AccessChange::Lost, "Access is lost"),
             sentence(AccessChange::Gained, "Access is gained"),
-            sentence(AccessChange::Unknown, "Some of the effect is unknown"),
+            sentence(AccessChange::Unknown, UNKNOWN).or_else(|| self.unknown.then(|| format!("{UNKNOWN}."))),
             (self.flows.as_ref().filter(|flows| flows.cut > 0))
                 .map(|flows| format!("{} would be cut.", counted(flows.cut as usize, "recorded flow"))),
         ];

@@ -63,10 +63,7 @@ impl<'a, 'c> AdmissionTable<'a, 'c> {
         let analysis = self.analysis;
         let forwarded = analysis.forwarded_ports(host);
         let mut alike = Vec::<(usize, Vec<OwnAddress>)>::new();
-        let mut addresses = analysis.reachable_addresses(host);
-        if addresses.is_empty() {
-            addresses.extend([false, true].map(|is_ipv6| OwnAddress { is_ipv6, address: None }));
-        }
+        let addresses = analysis.reachable_addresses(host);
         // A NAT rule may be for an address that no interface has.
         for own in BTreeSet::from_iter(addresses.iter().copied().chain(forwarded.iter().map(|port| port.own))) {
             let ports = forwarded.iter().filter(|port| port.own == own);

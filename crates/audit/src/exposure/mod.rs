@@ -1,7 +1,6 @@
 //! `servalctl exposure`: every source that can reach every port of some hosts.
 
 mod admissions;
-mod blind_spots;
 mod listeners;
 mod query;
 mod report;
@@ -9,17 +8,17 @@ mod text;
 
 use std::collections::{BTreeMap, HashMap};
 
-pub(crate) use blind_spots::blind_spots;
 pub use listeners::FleetListeners;
 pub use query::{BadExposureQuery, ExposureQuery};
 pub use report::{ExposedHosts, ExposedListener, ExposureRow, ExposureSection, FleetExposure, IdleRuleReport};
 use serval_explain::{
-    Verdict,
+    HostFacts, Verdict,
     exact::{ConnectionSet, FleetAnalysis, FleetPeerId, IdleCause, IdleRule, TooComplex},
 };
 use serval_flows::{Decider, RulePlace};
 
 use self::admissions::{AdmissionCause, AdmissionTable, HostPart};
+pub(crate) use crate::blind_spots::blind_spots;
 use crate::{
     HostWarning,
     wording::{AddressCatalog, ConnectionRow, ConnectionWording, decider_text},
@@ -90,7 +89,17 @@ impl FleetExposure {
 
     /// Adds a warning about the whole answer.
     pub fn warn(&mut self, text: &str) {
-        self.warnings.push(HostWarning { text: text.to_owned(), hosts: Vec::new() });
+        self.warnings.push(HostWarning::of_answer(text));
+    }
+
+    /// `entries` and `facts` are those that were analysed.
+    pub fn warn_of_blind_spots<'e>(
+        &mut self,
+        entries: impl IntoIterator<Item = (&'e [u8], &'e [u8])>,
+        facts: &BTreeMap<String, HostFacts>,
+    ) {
+        let spots = blind_spots(self.hosts(), entries, facts);
+        self.warnings.extend(spots);
     }
 }
 

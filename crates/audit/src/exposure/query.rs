@@ -9,6 +9,8 @@ use serval_explain::{
 };
 use serval_flows::PeerKind;
 
+use crate::{protocols::connections_of, wording::range_text};
+
 /// The default is all that reaches any host. A host is covered if it passes both `hosts` and `selector`.
 #[derive(Debug, Default)]
 pub struct ExposureQuery {
@@ -65,14 +67,7 @@ impl ExposureQuery {
             Some(protocol) if !self.ports.is_empty() && !protocol.has_ports() => {
                 return Err(BadExposureQuery::NoPorts(protocol));
             }
-            // As in `explain`, ICMP stands for that of either IP version.
-            Some(Protocol::ICMP) => {
-                let own = [(false, Protocol::ICMP), (true, Protocol::ICMPV6)];
-                ConnectionSet::union_of(
-                    own.map(|(is_ipv6, it)| space.version(is_ipv6).intersection(&space.protocol(it))),
-                )
-            }
-            Some(protocol) => space.protocol(protocol),
+            Some(protocol) => connections_of(space, protocol),
             None if self.ports.is_empty() => ConnectionSet::all(),
             None => {
                 ConnectionSet::union_of([Protocol::TCP, Protocol::UDP, Protocol::SCTP].map(|it| space.protocol(it)))
@@ -84,10 +79,8 @@ impl ExposureQuery {
 
     /// Such as `TCP port 5432`. `None` if all traffic is covered.
     pub(super) fn traffic_text(&self) -> Option<String> {
-        let range =
-            |(first, last): &(u16, u16)| if first == last { first.to_string() } else { format!("{first}-{last}") };
         let noun = if matches!(self.ports[..], [(first, last)] if first == last) { "port" } else { "ports" };
-        let ports = Vec::from_iter(self.ports.iter().map(range)).join(", ");
+        let ports = Vec::from_iter(self.ports.iter().copied().map(range_text)).join(", ");
         let words = [self.protocol.map(|it| it.to_string()), (!ports.is_empty()).then(|| format!("{noun} {ports}"))];
         Some(Vec::from_iter(words.into_iter().flatten()).join(" ")).filter(|text| !text.is_empty())
     }

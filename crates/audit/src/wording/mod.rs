@@ -17,12 +17,15 @@ use std::{
 pub use catalog::{AddressCatalog, AddressMention};
 pub(crate) use groups::noun;
 use serde::{Serialize, Serializer};
+use serval_calico::Direction;
 use serval_explain::exact::{
     AddressSet, ConnectionSet, FleetAnalysis, FleetPeerId, OwnAddress, SingleConnection, TooComplex,
 };
-use serval_flows::Decider;
+use serval_flows::{Decider, RulePlace};
+use serval_objects::{Origin, Overlay, Place};
 use serval_report::Translation;
 pub use table::wrapped_table;
+pub(crate) use traffic::range_text;
 pub use traffic::{TrafficPart, WordedTraffic};
 
 use self::{addresses::AddressWording, catalog::AddressWords};
@@ -166,6 +169,12 @@ pub fn decider_text(decider: &Decider) -> String {
         Decider::Unfiltered => "not filtered".to_owned(),
         other => other.to_string(),
     }
+}
+
+/// The policy in the files that has a rule, and the rule's own line.
+pub fn place_in_files<'f>(files: &'f Overlay<'_>, rule: &RulePlace) -> Option<(&'f Origin, &'f Place)> {
+    let direction = if rule.is_egress { Direction::Egress } else { Direction::Ingress };
+    files.titled(&rule.policy).map(|policy| (policy, policy.rule(direction, rule.rule as usize)))
 }
 
 /// Where a NAT rule sends connections, such as `172.17.0.2:80`.

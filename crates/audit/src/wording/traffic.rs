@@ -137,7 +137,7 @@ fn listed(items: impl ExactSizeIterator<Item = String>, separator: &str) -> Stri
     Vec::from_iter(items.take(MAX_LISTED)).join(separator) + &more.unwrap_or_default()
 }
 
-fn range_text<T: PartialEq + fmt::Display>((first, last): (T, T)) -> String {
+pub(crate) fn range_text<T: PartialEq + fmt::Display>((first, last): (T, T)) -> String {
     if first == last { first.to_string() } else { format!("{first}-{last}") }
 }
 

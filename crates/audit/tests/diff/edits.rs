@@ -111,7 +111,11 @@ fn a_host_keeps_its_rules_when_its_last_endpoint_goes() {
     let mut bare = shop;
     bare.facts.insert("db-2".to_owned(), Default::default());
     let diff = bare.diff(&without_db_2);
-    assert!(diff.warnings.is_empty() && diff.text().contains("Access is gained on 1 host."), "{}", diff.text());
+    assert!(
+        !diff.text().contains("its last") && diff.text().contains("Access is gained on 1 host."),
+        "{}",
+        diff.text()
+    );
 }
 
 #[test]
@@ -159,6 +163,25 @@ fn a_change_at_one_interface_names_its_address() {
         "{}",
         diff.text()
     );
+}
+
+#[test]
+fn a_change_that_no_listed_address_shows_is_not_harmless() {
+    let shop = Shop::with(&postgres());
+    let spare = object("HostEndpoint", "name: spare, labels: {side: spare}", "node: db-2, interfaceName: eth1");
+    let opening = policy("spare", &format!("selector: has(side), ingress: [{}]", allow("nets: [192.0.2.1/32]", "9")));
+    assert_eq!(Shop::with(&(postgres() + &spare)).lines(&opening), ["exit 4", "db-2 Unknown Inbound TCP 9 192.0.2.1"]);
+
+    let on = |interface: &str| host("db-2", "db", "10.0.2.2").replace("'*'", interface);
+    let diff = shop.diff(&on("eth0"));
+    assert_eq!((diff.exit_code(), &diff.warnings[0].hosts[..]), (4, &["db-2".to_owned()][..]));
+    assert!(diff.text().ends_with("\nSome of the effect is unknown.\n"), "{}", diff.text());
+
+    // Felix's own failsafes have this port, and those of an agent do not.
+    let mut bare = Shop::with(&postgres());
+    bare.keys.values_mut().for_each(|it| *it = String::from_utf8_lossy(it).replace("nonclusterhost", "other").into());
+    let diff = bare.diff(&db(&[&allow(WEB, "5432, 6443")]));
+    assert!(diff.exit_code() == 0 && diff.text().contains("lacks the label"), "{}", diff.text());
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, env, fs};
 
 use serde_json::json;
-use serval_audit::diff::{PolicyDiff, PolicyState};
+use serval_audit::diff::{ComparedState, PolicyDiff};
 use serval_flows::{FlowDirection, FlowPeer, PeerKind, SurveyEvent};
 use serval_objects::ObjectFiles;
 
@@ -50,7 +50,8 @@ fn two_sets_of_files_give_the_place_of_each_rule_before_and_after() {
     let new =
         read("new.yaml", block + &db(&[&allow(WEB, "5432"), "{action: Log}"]) + &policy("typo", "selector: has(rol)"));
     let facts = BTreeMap::new();
-    let mut answer = json!(PolicyDiff::of(&PolicyState::of_files(&old, &facts), &PolicyState::of_files(&new, &facts)));
+    let mut answer =
+        json!(PolicyDiff::of(&ComparedState::of_files(&old, &facts), &ComparedState::of_files(&new, &facts)));
 
     let policy = "GlobalNetworkPolicy";
     let objects = json!([

@@ -9,7 +9,7 @@ use std::{
 
 use fastrand::Rng;
 use serval_audit::{
-    diff::{AccessChange, ChangeDirection, ChangedGroup, PolicyDiff, PolicyState, Ruling, SideChange},
+    diff::{AccessChange, ChangeDirection, ChangedGroup, ComparedState, PolicyDiff, Ruling, SideChange},
     refitted,
     wording::{ConnectionRow, TrafficPart},
 };
@@ -171,7 +171,11 @@ impl Trial<'_> {
         } else {
             Ipv4Addr::UNSPECIFIED.into()
         });
-        let is_orphan = self.diff.warnings.iter().any(|warning| warning.hosts.iter().any(|host| host == name));
+        let is_orphan = self
+            .diff
+            .warnings
+            .iter()
+            .any(|it| it.text.contains("its last") && it.hosts.iter().any(|host| host == name));
         let found = self.diff.change_of(name, direction, &connection);
         assert!(!is_orphan || found.is_none_or(|change| change == AccessChange::Unknown), "{name}");
         let opens = self.fleets[0].space().openers().contains(&connection);
@@ -290,9 +294,9 @@ fn compare(seed: u64, tally: &mut Tally) {
     let stores = stores(seed, random);
     let is_pools_alone = stores[1].keys.iter().all(|(key, value)| stores[0].keys.get(key) == Some(value));
     let staged = [None, (random.u8(..6) == 0 && !is_pools_alone).then_some(&[][..])];
-    let state = |at: usize| PolicyState {
+    let state = |at: usize| ComparedState {
         staged: staged[at],
-        ..PolicyState::of_store(stores[at].entries(), &stores[at].facts)
+        ..ComparedState::of_store(stores[at].entries(), &stores[at].facts)
     };
     let diff = PolicyDiff::of(&state(0), &state(1));
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use serval_audit::{
-    diff::{ChangeDirection, PolicyDiff, PolicyState},
+    diff::{ChangeDirection, ComparedState, PolicyDiff},
     refitted,
 };
 use serval_explain::{HostFacts, exact::AddressSet};
@@ -94,7 +94,7 @@ impl Shop {
     pub fn compare(
         &self,
         files: &str,
-        of: impl FnOnce(&PolicyState<'_>, &PolicyState<'_>) -> PolicyDiff,
+        of: impl FnOnce(&ComparedState<'_>, &ComparedState<'_>) -> PolicyDiff,
     ) -> PolicyDiff {
         let entries = || self.keys.iter().map(|(key, value)| (&key[..], &value[..]));
         let kept =
@@ -104,8 +104,8 @@ impl Shop {
         let (facts, deletions) =
             (refitted(&self.facts, entries(), overlay.entries()), overlay.staged_deletions(Vec::new()));
         let after =
-            PolicyState { staged: self.is_staged.then_some(&deletions), ..PolicyState::of_files(&overlay, &facts) };
-        of(&PolicyState::of_store(entries(), &self.facts), &after)
+            ComparedState { staged: self.is_staged.then_some(&deletions), ..ComparedState::of_files(&overlay, &facts) };
+        of(&ComparedState::of_store(entries(), &self.facts), &after)
     }
 
     /// The exit code, and then a line for each row.

@@ -148,6 +148,18 @@ fn a_neighbour_reaches_a_host_at_its_link_local_address() {
 }
 
 #[test]
+fn a_host_that_has_not_reported_is_judged_at_each_endpoint_and_the_assumptions_are_named() {
+    let mut shop = Shop::new();
+    shop.add_host("db-1", "eth0", "10.0.2.1", json!({"role": "db"}));
+    shop.facts.remove("db-1");
+    let spare = json!({"name": "eth1", "expected_ipv6_addrs": ["2001:db8::1"], "profile_ids": [OPEN]});
+    shop.keys.insert("/calico/v1/host/db-1/endpoint/spare".to_owned(), spare.to_string());
+    let query = ExposureQuery { hosts: vec!["db-1".to_owned()], ports: vec![(9, 9)], ..Default::default() };
+    let text = shop.exposure(&query).unwrap().text();
+    assert!(text.contains("any unlisted IPv4 address") && text.contains("db-1 lacks the label"), "{text}");
+}
+
+#[test]
 fn a_question_about_nobody_is_an_error() {
     let refusal = |query| Shop::new().exposure(&query).err().unwrap().to_string();
     let named = |host: &str| ExposureQuery { hosts: vec![host.to_owned()], ..ExposureQuery::default() };

@@ -164,11 +164,28 @@ impl<'c> FleetAnalysis<'c> {
         own
     }
 
-    /// [`Self::own_addresses`], and the link-local ones at which a host's neighbours reach it.
+    /// All at which a peer's firewalls must be judged. Beyond [`Self::own_addresses`], a host has the link-local ones at which
+    /// its neighbours reach it, and an unlisted one for an interface of which no address is known.
     pub fn reachable_addresses(&self, id: FleetPeerId) -> Vec<OwnAddress> {
-        let network = self.facts.get(&self.peer(id).name).and_then(|facts| facts.network.as_ref());
+        let (peer, own) = (self.peer(id), self.own_addresses(id));
+        if !matches!(peer.kind, PeerKind::Host | PeerKind::Node) {
+            return own;
+        }
+        let network = self.facts.get(&peer.name).and_then(|facts| facts.network.as_ref());
         let link_local = network.iter().flat_map(|network| &network.link_local).map(|address| (*address).into());
-        BTreeSet::from_iter(self.own_addresses(id).into_iter().chain(link_local)).into_iter().collect()
+        let has_unlisted =
+            |is_ipv6: &bool| own.is_empty() || network.is_none() && self.has_endpoint_without_address(id, *is_ipv6);
+        let unlisted = VERSIONS.into_iter().filter(has_unlisted).map(|is_ipv6| OwnAddress { is_ipv6, address: None });
+        BTreeSet::from_iter(own.iter().copied().chain(link_local).chain(unlisted)).into_iter().collect()
+    }
+
+    /// Whether none of a host's known addresses of one IP version leads to some HostEndpoint of it.
+    fn has_endpoint_without_address(&self, id: FleetPeerId, is_ipv6: bool) -> bool {
+        let Ok(host) = self.space().watch(|| self.host(id)) else { return false };
+        let Ok(HostSide { interfaces, .. }) = &*host else { return false };
+        let known = self.peer(id).addresses().filter(|address| address.is_ipv6() == is_ipv6);
+        let reached = BTreeSet::from_iter(known.filter_map(|address| Some(&interfaces.of_address(address)?.name)));
+        interfaces.any().into_iter().flatten().any(|endpoint| !endpoint.is_added() && !reached.contains(&endpoint.name))
     }
 
     /// The HostEndpoint of the interface that has a host's address. `None` if the operator has none for it.

@@ -16,7 +16,7 @@ use http::Method;
 use network::{HOST, Network, icmp, is_inbound, is_published, own_address};
 use serde_json::{Value, json};
 use serval_audit::{
-    diff::{AccessChange, ChangeDirection, PolicyDiff, PolicyState},
+    diff::{AccessChange, ChangeDirection, ComparedState, PolicyDiff},
     exposure::{ExposureQuery, ExposureRow, FleetExposure},
     refitted,
 };
@@ -233,8 +233,10 @@ impl Trial {
         let rows = exposure(keys, facts);
         let overlay = files(next).unwrap().over(entries(keys), true).unwrap();
         let next_facts = &refitted(facts, entries(keys), overlay.entries());
-        let diff =
-            PolicyDiff::of(&PolicyState::of_store(entries(keys), facts), &PolicyState::of_files(&overlay, next_facts));
+        let diff = PolicyDiff::of(
+            &ComparedState::of_store(entries(keys), facts),
+            &ComparedState::of_files(&overlay, next_facts),
+        );
         let mut twice = HashSet::from_iter((0..BLIND_PROBES).map(|_| self.blind_probe()));
         let changes = diff.groups.iter().filter(|it| it.names.contains(&HOST.name())).flat_map(|it| &it.changes);
         for change in changes.filter(|it| it.transition.direction != ChangeDirection::Routed) {
