@@ -55,9 +55,13 @@ fn network(text: &str) -> Result<IpNet, String> {
     }
 }
 
+fn is_single(network: IpNet) -> bool {
+    network.prefix_len() == network.max_prefix_len()
+}
+
 /// A single address has no length.
 pub fn spelled(network: IpNet) -> String {
-    if network == IpNet::from(network.addr()) { network.addr().to_string() } else { network.to_string() }
+    if is_single(network) { network.addr().to_string() } else { network.to_string() }
 }
 
 /// All that is known of the host that is being quarantined.
@@ -115,6 +119,10 @@ impl AddressChoice {
     fn obey(&mut self, flags: &AddressFlags, target: &QuarantineTarget<'_>, owners: &AddressOwners) -> Result<()> {
         let networks = &mut self.quarantine.networks;
         let is_spared = |network: &IpNet| flags.spare.iter().any(|spared| spared.contains(network));
+        // The host has seen where its SSH came from, and must not have the operator locked out of all other hosts.
+        for (_, role) in networks.iter_mut().filter(|(network, role)| !role.is_refused() && is_single(**network)) {
+            *role = NetworkRole::Spared;
+        }
         networks.retain(|network, role| !matches!(role, NetworkRole::Ssh(_)) && !is_spared(network));
         networks.extend(flags.spare.iter().map(|network| (*network, NetworkRole::Spared)));
         let listed = target.stored.addresses();
@@ -136,7 +144,14 @@ impl AddressChoice {
                 bail!("{flag} {network} has no effect while {refused} is refused: give --spare {refused}");
             }
         }
-        self.quarantine.networks.extend(flags.ssh_from.iter().map(|it| (*it, NetworkRole::Ssh(flags.ssh_port))));
+        for &source in &flags.ssh_from {
+            // A network has one role, so a range stays spared as its two halves.
+            if self.quarantine.networks.insert(source, NetworkRole::Ssh(flags.ssh_port)) == Some(NetworkRole::Spared) {
+                for half in source.subnets(source.prefix_len() + 1).into_iter().flatten() {
+                    self.quarantine.networks.entry(half).or_insert(NetworkRole::Spared);
+                }
+            }
+        }
         Ok(())
     }
 

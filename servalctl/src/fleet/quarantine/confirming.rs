@@ -89,21 +89,26 @@ impl<'w> QuarantineWatch<'w> {
             true => _ = self.editions.insert(stored.list.edition()),
             false => self.failures.push(format!("another command has changed the quarantine of {}", self.host)),
         }
-        let mut receipts = Vec::from_iter(survey.answers.into_iter().flat_map(|(_, status)| status.hosts));
+        let receipts = survey.answers.into_iter().flat_map(|(_, status)| status.hosts);
+        self.note(receipts.collect(), &stored.hosts().collect());
+        Ok(())
+    }
+
+    fn note(&mut self, mut receipts: Vec<Receipt>, quarantined: &HashSet<&str>) {
         let own = receipts.iter().filter(|receipt| self.wanted.is_some() && receipt.host == self.host);
         self.own = match own.map(|receipt| self.lack(receipt).is_none()).max() {
             None => OwnIsolation::NotConnected,
             Some(false) => OwnIsolation::Unconfirmed,
             Some(true) => OwnIsolation::Confirmed,
         };
-        let quarantined = HashSet::<&str>::from_iter(stored.hosts());
+        // Another command may have quarantined a host that this one was waiting for.
+        quarantined.iter().for_each(|host| self.tally.forget(host));
         receipts.retain(|receipt| !quarantined.contains(&*receipt.host));
         let lacks = Vec::from_iter(receipts.iter().map(|receipt| self.lack(receipt)));
         for (receipt, _) in receipts.iter_mut().zip(&lacks).filter(|(_, lack)| lack.is_none()) {
             receipt.reach = Reach::Felix;
         }
         self.tally.note(receipts.iter().map(slice::from_ref).zip(lacks.iter().copied()));
-        Ok(())
     }
 
     /// Why a host has not confirmed.
@@ -136,4 +141,15 @@ fn only_a_report_of_a_list_with_the_change_confirms_it() {
     assert_eq!(confirms(Some(&Quarantine::default()), Some(7)), [false, false, false, false, true, false]);
     assert_eq!(confirms(None, Some(7)), [true, false, false, false, true, true]);
     assert_eq!(confirms(None, None), [true, true, false, false, false, false]);
+}
+
+#[test]
+fn a_host_that_is_quarantined_during_the_wait_holds_nothing_up() {
+    let (wanted, hosts) = (Quarantine::default(), ["db-1", "db-2"].map(String::from));
+    let mut watch = QuarantineWatch::new("db-1", Some(&wanted), Confirmations::new(hosts.clone().into(), None));
+    let receipts = || hosts.clone().map(|host| Receipt { host, ..Receipt::default() }).into();
+    watch.note(receipts(), &["db-1"].into());
+    assert_eq!(Vec::from_iter(watch.tally.behind().into_keys()), ["db-2"]);
+    watch.note(receipts(), &["db-1", "db-2"].into());
+    assert_eq!(watch.tally.lines(), [""; 0]);
 }

@@ -83,8 +83,6 @@ struct QuarantineChange {
     /// `None` for a lift.
     choice: Option<AddressChoice>,
     is_changed: bool,
-    /// The list as it was before.
-    stored: StoredQuarantines,
 }
 
 impl QuarantineCommand {
@@ -117,7 +115,7 @@ impl QuarantineCommand {
         self.tell(&change, result)?;
 
         let wanted = change.choice.as_ref().map(|choice| &choice.quarantine);
-        let confirmed = if self.dry_run { Ok(()) } else { self.confirm(api, &fleet, &change, result).await };
+        let confirmed = if self.dry_run { Ok(()) } else { self.confirm(api, &fleet, wanted, result).await };
         let is_routable = |network| !matches!(network, IpNet::V6(it) if it.addr().is_unicast_link_local());
         ensure!(
             wanted.is_none_or(|quarantine| quarantine.refused().any(is_routable)),
@@ -144,7 +142,7 @@ impl QuarantineCommand {
                 let kind = if self.lift { HostChange::QuarantineLifted } else { HostChange::Quarantined };
                 events::record(api, kind, &[&self.host], &wanted.map(summary).unwrap_or_default()).await;
             }
-            return Ok(QuarantineChange { choice, is_changed, stored });
+            return Ok(QuarantineChange { choice, is_changed });
         }
         bail!("the list of quarantines keeps changing: run this again")
     }
@@ -233,18 +231,17 @@ impl QuarantineCommand {
         &self,
         api: &Api,
         fleet: &KnownFleet,
-        change: &QuarantineChange,
+        wanted: Option<&Quarantine>,
         result: &mut Value,
     ) -> Result<()> {
         let (host, started) = (&self.host, std::time::Instant::now());
-        let is_free = |name: &str| if name == host { self.lift } else { change.stored.list.of(name).is_none() };
         let enrolled = stored_hosts::hosts_with(api, kinds::SERVICE_ACCOUNT, ObjectRole::Host).await;
         let enrolled =
             stored_hosts::if_allowed(enrolled.context("the change is stored, but the hosts cannot be listed"))?;
         let labelled = fleet.hosts.iter().filter(|(name, stored)| stored.is_a_host() && !fleet.is_node(name));
-        let expected = labelled.map(|(name, _)| name.clone()).chain(enrolled).filter(|name| is_free(name));
+        let expected = labelled.map(|(name, _)| name.clone()).chain(enrolled);
         let tally = Confirmations::new(expected.collect(), None);
-        let mut watch = QuarantineWatch::new(host, change.choice.as_ref().map(|choice| &choice.quarantine), tally);
+        let mut watch = QuarantineWatch::new(host, wanted, tally);
         // What is left undone shows in the watch.
         let _ = timeout(self.timeout, watch.follow(api, &self.location)).await;
 

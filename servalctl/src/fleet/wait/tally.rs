@@ -58,6 +58,13 @@ impl Confirmations {
         }
     }
 
+    /// The host no longer counts, whatever has been seen of it.
+    pub fn forget(&mut self, host: &str) {
+        self.expected.remove(host);
+        self.unchecked.remove(host);
+        self.seen.remove(host);
+    }
+
     pub fn delivered(&self) -> usize {
         self.seen.values().filter(|reason| reason.is_none()).count()
     }

@@ -106,6 +106,19 @@ fn a_later_run_keeps_what_was_refused_or_spared_and_no_source_for_ssh() {
 }
 
 #[test]
+fn what_was_spared_or_named_for_ssh_cannot_be_claimed_later() {
+    for (spare, source) in [("", "10.0.0.200"), ("10.0.0.200", "10.0.0.200"), ("10.0.0.0/24", "10.0.0.0/24")] {
+        let streams = [stream("stolen", "10.0.1.1", "10.0.0.200")];
+        let mut quarantine = Quarantine::default();
+        let first = AddressFlags { spare: networks(spare), ssh_from: networks(source), ..Default::default() };
+        for (flags, sources) in [(first, 1), (AddressFlags::default(), 0)] {
+            quarantine = choose("", &streams, flags, quarantine).unwrap().quarantine;
+            assert_eq!((quarantine.refused().count(), quarantine.ssh().count()), (0, sources), "{quarantine:?}");
+        }
+    }
+}
+
+#[test]
 fn flags_that_would_cut_others_off_or_do_nothing_are_refused() {
     for (address, spare, cause) in [
         ("192.0.2.100", "", "the Node node-1 has it"),
