@@ -91,12 +91,13 @@ impl GroundsWatch {
         self.own.or(self.of_cluster).unwrap_or(DeniedConnections::Keep)
     }
 
-    /// `None` while no connection is to end: without policy, on a cluster node, and by the setting.
+    /// `None` while no connection is to end: without policy, and by the setting. A cluster node ends only a quarantine's.
     pub fn current(&mut self) -> Option<SweepGrounds> {
         let setting = self.setting();
         self.agent.sweeps.status.lock().keeps = setting == DeniedConnections::Keep;
         let given = self.policy.given();
-        let view = given.view.filter(|view| !view.is_node(&given.host))?;
+        let view = given.view?;
+        let setting = if view.is_node(&given.host) { DeniedConnections::Keep } else { setting };
         given.rules.additions.as_ref()?;
         let context = SweepContext {
             rules: given.rules,

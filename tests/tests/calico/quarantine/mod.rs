@@ -137,6 +137,9 @@ fn outlives_objects_and_boots(mut lab: QuarantineLab) {
 fn a_host_whose_agent_is_killed_soon_reaches_no_other() {
     const TICK: Duration = Duration::from_millis(50);
     let mut lab = QuarantineLab::new("3.32");
+    // A host that takes part in WireGuard has a Node of its name, and must end its connections like any other.
+    lab.stage.world.send("POST", "/api/v1/nodes", json!({"metadata": {"name": "web"}}));
+    lab.stage.ctl(&["wait"]);
     lab.disarm_stolen();
     for _ in 0..3 {
         let connections = lab.connect(&LISTED);
