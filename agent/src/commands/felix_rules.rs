@@ -145,6 +145,14 @@ mod tests {
         -A cali-fh-eth0 -m comment --comment \"cali:def\" -j DROP\nCOMMIT\n";
 
     #[test]
+    fn a_policy_that_is_named_like_an_opening_keeps_its_rules() {
+        let denial = r#"cali-pi-a -m comment --comment "Policy default.serval-break-glass ingress" -j DROP"#;
+        let opening = r#"cali-pi-b -m comment --comment "serval-break-glass=1" -j RETURN"#;
+        let saved = format!("*filter\n-A {denial}\n-A {opening}\nCOMMIT\n");
+        assert_eq!(iptables_openings(&saved), format!("*filter\n-D {opening}\nCOMMIT\n"));
+    }
+
+    #[test]
     fn only_felixs_part_is_removed() {
         let expected = "*filter\n:cali-INPUT - [0:0]\n:cali-fh-eth0 - [0:0]\n\
             -D INPUT -m comment --comment \"cali:abc\" -j cali-INPUT\n-X cali-INPUT\n-X cali-fh-eth0\nCOMMIT\n";

@@ -133,8 +133,13 @@ impl BreakGlassList {
     }
 
     /// Ends these `openings` or, with none, all. Returns those that stood.
+    ///
+    /// One that has no source, and does not stand as such, means all of its port.
     pub fn end(&mut self, openings: &[Opening], how: &BreakGlassEnd) -> Vec<BreakGlass> {
-        let is_meant = |opening: &Opening| openings.is_empty() || openings.iter().any(|it| it.is_same(opening));
+        let standing = BreakGlass::openings(&self.records());
+        let is_general = |named: &Opening| named.from.is_none() && !standing.iter().any(|it| it.is_same(named));
+        let means = |named: &Opening, it: &Opening| named.is_same(it) || named.port == it.port && is_general(named);
+        let is_meant = |opening: &Opening| openings.is_empty() || openings.iter().any(|named| means(named, opening));
         let meant = self.standing().filter(|entry| is_meant(&entry.record.opening));
         let end = |entry: &mut TimedBreakGlass| {
             entry.end(how.clone());
@@ -248,6 +253,16 @@ mod tests {
         assert_eq!((list.records().len(), list.standing().count()), (BreakGlass::MAX_LISTED, 8));
         assert_eq!(list.end(&[port(1), port(9)], &BreakGlassEnd::Expired).len(), 1);
         assert_eq!(list.end(&[], &BreakGlassEnd::Expired).len(), 7);
+    }
+
+    #[test]
+    fn an_end_with_no_source_ends_the_opening_for_everybody_or_else_all_of_the_port() {
+        let narrow = |number| Opening { from: "10.0.0.0/8".parse().ok(), ..port(number) };
+        let mut list = opened().with(&[narrow(5432), narrow(80)], 600, "bob").unwrap();
+        for left in [&[narrow(5432), narrow(80)][..], &[narrow(80)]] {
+            list.end(&[port(5432)], &BreakGlassEnd::Expired);
+            assert_eq!(BreakGlass::openings(&list.records()), left);
+        }
     }
 
     #[test]

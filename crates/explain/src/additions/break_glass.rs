@@ -7,8 +7,9 @@ use serde_json::{Value, json};
 use serval_calico::Direction;
 use serval_report::Opening;
 
-/// Felix writes this into the kernel as a comment on each rule that a break-glass needs.
-pub const OPENING_MARK: &str = "serval-break-glass";
+/// Felix writes this into the kernel as a comment on each rule that a break-glass needs. The names of policies are there
+/// too, and none can have an `=`.
+pub const OPENING_MARK: &str = "serval-break-glass=1";
 
 /// The policy for the host's own traffic. It passes all else on, which keeps that from [`forwarded`].
 pub(super) fn own(openings: &[Opening]) -> Value {
@@ -75,7 +76,7 @@ fn with_network(mut rule: Value, field: &str, network: Option<IpNet>) -> Value {
 
 fn marked(mut rule: Value, action: &str) -> Value {
     rule["action"] = json!(action);
-    rule["metadata"] = json!({"annotations": {OPENING_MARK: "1"}});
+    rule["metadata"] = json!({"annotations": Value::from_iter(OPENING_MARK.split_once('='))});
     rule
 }
 
