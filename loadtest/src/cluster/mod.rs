@@ -198,7 +198,9 @@ impl LocalCluster {
     }
 
     pub fn apply_file(&self, file: &Path) -> Result<()> {
-        self.kubectl(&["apply", "--server-side", "--force-conflicts", "-f", &file.display().to_string()]).map(drop)
+        // The server refuses unknown fields all the same. To validate, kubectl would have it build its whole OpenAPI document.
+        let file = file.display().to_string();
+        self.kubectl(&["apply", "--server-side", "--force-conflicts", "--validate=false", "-f", &file]).map(drop)
     }
 
     /// A fresh token of a service account.
