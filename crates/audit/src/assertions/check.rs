@@ -19,7 +19,7 @@ use super::{
     report::{AssertionOutcome, AssertionReport, AssertionResult, BreachExtent},
 };
 use crate::{
-    exposure::blind_spots,
+    blind_spots::blind_spots,
     wording::{AddressCatalog, ConnectionWording},
 };
 
@@ -37,7 +37,7 @@ struct Breach {
 }
 
 /// A half of an assertion. All of its connections must have one verdict.
-struct Claim<'p> {
+struct AssertedVerdict<'p> {
     verdict: Verdict,
     from: [&'p ChosenPeers; 2],
     to: [&'p ChosenPeers; 2],
@@ -48,7 +48,7 @@ struct AssertionChecker<'a, 'c> {
     analysis: &'a FleetAnalysis<'c>,
     ends: EndBuilder<'a, 'c>,
     explainer: BreachExplainer<'a>,
-    /// Those that some assertion names or selects.
+    /// Those that some assertion names, selects, or has an address of.
     endpoints: BTreeSet<FleetPeerId>,
 }
 
@@ -114,19 +114,23 @@ impl AssertionChecker<'_, '_> {
         let chosen = |peers| ChosenPeers::of(peers, analysis);
         let from = [&chosen(&assertion.from.wanted)?, &chosen(&assertion.from.except)?];
         let to = [&chosen(&assertion.to.wanted)?, &chosen(&assertion.to.except)?];
-        self.endpoints.extend(from[0].endpoints.iter().chain(&to[0].endpoints));
+        // Between strangers there is no firewall, so any policy would pass.
+        if [from, to].map(|end| self.take_endpoints(end)) == [false; 2] {
+            return Err(fault("no host and no pod is at either end".to_owned()));
+        }
         let ports = |all: &[AssertedPorts]| ConnectionSet::union_of(all.iter().map(|it| it.connections(space)));
         let traffic = ports(&assertion.ports.wanted).difference(&ports(&assertion.ports.except));
         let traffic = &traffic.intersection(&space.openers());
 
-        let denied = Claim { verdict: Verdict::Denied, from, to, traffic };
+        let denied = AssertedVerdict { verdict: Verdict::Denied, from, to, traffic };
         if assertion.expectation == Expectation::Denied {
             return self.judge(&denied).map_err(fault);
         }
         self.compare_versions(from, to).map_err(fault)?;
         // A program takes the source port that Linux gives it, and an intruder takes any.
         let usual = &traffic.intersection(&space.usual_source_ports());
-        let breach = self.judge(&Claim { verdict: Verdict::Allowed, traffic: usual, ..denied }).map_err(fault)?;
+        let breach =
+            self.judge(&AssertedVerdict { verdict: Verdict::Allowed, traffic: usual, ..denied }).map_err(fault)?;
         if assertion.expectation == Expectation::Allowed {
             return Ok(breach);
         }
@@ -136,8 +140,22 @@ impl AssertionChecker<'_, '_> {
             addresses: from[0].addresses.union(&from[1].addresses),
             has_anyone: false,
         };
-        let others = self.judge(&Claim { from: [&ChosenPeers::anyone(), &spared], ..denied }).map_err(fault)?;
+        let others =
+            self.judge(&AssertedVerdict { from: [&ChosenPeers::anyone(), &spared], ..denied }).map_err(fault)?;
         Ok(graver(breach, others))
+    }
+
+    /// Notes the hosts and pods at one end, and tells whether there may be any.
+    fn take_endpoints(&mut self, [wanted, except]: [&ChosenPeers; 2]) -> bool {
+        let addresses = wanted.addresses.difference(&except.addresses);
+        if wanted.has_anyone || addresses.is_too_complex() {
+            self.endpoints.extend(&wanted.endpoints);
+            return self.analysis.peers().any(|(_, peer)| peer.kind != PeerKind::NetworkSet);
+        }
+        let owners = self.analysis.owners_in(&addresses).into_iter().map(|(_, id)| id);
+        let own = Vec::from_iter(owners.chain(wanted.endpoints.iter().copied()));
+        self.endpoints.extend(&own);
+        own.iter().any(|id| !except.endpoints.contains(id))
     }
 
     /// Two peers with no IP version in common have no connection that could be denied, and still cannot talk.
@@ -157,7 +175,7 @@ impl AssertionChecker<'_, '_> {
     }
 
     /// The error says that the claim covers no connection.
-    fn judge(&self, claim: &Claim<'_>) -> Result<Option<Breach>, String> {
+    fn judge(&self, claim: &AssertedVerdict<'_>) -> Result<Option<Breach>, String> {
         let must_deny = claim.verdict == Verdict::Denied;
         let senders = self.ends.parts(claim.from[0], claim.from[1], Direction::Egress, must_deny);
         let receivers = self.ends.parts(claim.to[0], claim.to[1], Direction::Ingress, must_deny);
@@ -194,7 +212,7 @@ impl AssertionChecker<'_, '_> {
     /// `None` if there is no connection.
     fn breach(
         &self,
-        claim: &Claim<'_>,
+        claim: &AssertedVerdict<'_>,
         parts: [&EndPart; 2],
         connections: &ConnectionSet,
         outcome: AssertionOutcome,

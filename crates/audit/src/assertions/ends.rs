@@ -124,10 +124,9 @@ impl<'a, 'c> EndBuilder<'a, 'c> {
             .collect()
     }
 
-    /// A host that has reported no address at all still has some.
     fn own_addresses(&self, id: FleetPeerId, with_link_local: bool) -> impl Iterator<Item = OwnAddress> {
-        let own = if with_link_local { self.analysis.reachable_addresses(id) } else { self.analysis.own_addresses(id) };
-        let unlisted = own.is_empty().then_some(OwnAddress { is_ipv6: false, address: None });
-        own.into_iter().chain(unlisted)
+        let own = self.analysis.own_addresses(id);
+        let is_wanted = move |it: &OwnAddress| with_link_local || it.address.is_none() || own.contains(it);
+        self.analysis.reachable_addresses(id).into_iter().filter(is_wanted)
     }
 }

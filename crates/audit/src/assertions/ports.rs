@@ -8,6 +8,7 @@ use serval_objects::FileError;
 use serval_traffic::port_range;
 
 use super::field::AssertionField;
+use crate::protocols::connections_of;
 
 const FORMS: &str = "5432, 8000-8099, udp/53, udp, icmp, ping, protocol/47 or all, with ports up to 65535";
 
@@ -44,16 +45,10 @@ impl AssertedPorts {
     }
 
     pub fn connections(&self, space: &ConnectionSpace) -> ConnectionSet {
-        let in_version = |is_ipv6, protocol| space.protocol(protocol).intersection(&space.version(is_ipv6));
         match self {
             Self::All => ConnectionSet::all(),
             Self::Ping => space.icmp(false, 8, Some(0)).union(&space.icmp(true, 128, Some(0))),
-            // As `explain` takes them.
-            Self::Protocol(Protocol::ICMP) => {
-                in_version(false, Protocol::ICMP).union(&in_version(true, Protocol::ICMPV6))
-            }
-            Self::Protocol(Protocol::ICMPV6) => in_version(true, Protocol::ICMPV6),
-            Self::Protocol(protocol) => space.protocol(*protocol),
+            Self::Protocol(protocol) => connections_of(space, *protocol),
             Self::Range(protocol, ports) => space.protocol(*protocol).intersection(&space.ports(ports.clone())),
         }
     }

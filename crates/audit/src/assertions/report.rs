@@ -20,7 +20,7 @@ pub struct AssertionReport {
     pub staged: bool,
     pub assertions: Vec<AssertionResult>,
     pub warnings: Vec<HostWarning>,
-    /// Those that some assertion names or selects.
+    /// Those that some assertion names, selects, or has an address of.
     #[serde(skip)]
     pub hosts: Vec<String>,
 }

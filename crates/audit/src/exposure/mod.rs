@@ -18,9 +18,9 @@ use serval_explain::{
 use serval_flows::{Decider, RulePlace};
 
 use self::admissions::{AdmissionCause, AdmissionTable, HostPart};
-pub(crate) use crate::blind_spots::blind_spots;
 use crate::{
     HostWarning,
+    blind_spots::blind_spots,
     wording::{AddressCatalog, ConnectionRow, ConnectionWording, decider_text},
 };
 

@@ -113,6 +113,20 @@ fn what_a_host_has_reported_counts() {
 }
 
 #[test]
+fn an_interface_with_no_listed_address_is_not_passed_over() {
+    let spare =
+        host("spare", "spare", "").replace("node: spare, interfaceName: '*'", "node: db-1, interfaceName: eth1");
+    check(&spare, Value::Null, &[("from: ci-1, to: db-1, ports: 9, expect: denied", "UNKNOWN", "in its expectedIPs")]);
+}
+
+#[test]
+fn an_assertion_that_no_policy_could_break_is_an_error() {
+    let refusal = |fields| run(&assertion(fields)).err().unwrap();
+    let strangers = "from: {networkSet: office}, to: 192.0.2.2, ports: 8000, expect: allowed";
+    assert_eq!(refusal(strangers), "db.assert:4: no host and no pod is at either end");
+}
+
+#[test]
 fn a_failure_is_the_same_in_json_and_junit_whatever_its_name() {
     let text = assertion("from: {hosts: role == 'web'}, to: db-1, ports: 5432, expect: denied");
     let report = run(&text.replace("name: it", r#"name: "<a> & \"b\" \e\0\uFFFF ]]>""#)).unwrap();
