@@ -199,21 +199,29 @@ impl Composition<'_, '_> {
             }),
             None => among(&mut fleet.inventory().pods_on.get(&*fleet.peer(id).name).into_iter().flatten().copied()),
         };
-        [self.pairs(receivers, |id| among(&mut fleet.peer(id).addresses())), self.pairs(receivers, neighbours)]
+        let own = |id| among(&mut fleet.peer(id).addresses());
+        // A floating address may be on another host than the sender.
+        [
+            self.pairs(receivers, own, ConnectionSet::intersection),
+            self.pairs(receivers, neighbours, ConnectionSet::union),
+        ]
     }
 
-    /// The connections to each of `receivers` from its own `senders`.
-    fn pairs(&self, receivers: &Owners, senders: impl Fn(FleetPeerId) -> AddressSet) -> ConnectionSet {
+    /// The connections to each of `receivers` from its own `senders`. `join` merges those of receivers with one address.
+    fn pairs(
+        &self,
+        receivers: &Owners,
+        senders: impl Fn(FleetPeerId) -> AddressSet,
+        join: fn(&ConnectionSet, &ConnectionSet) -> ConnectionSet,
+    ) -> ConnectionSet {
         let space = self.fleet.space();
         space.by_version(VERSIONS.map(|is_ipv6| {
             let mut steps = vec![(0, ConnectionSet::default())];
             for same in receivers.chunk_by(|a, b| a.0 == b.0).filter(|same| same[0].0.is_ipv6() == is_ipv6) {
                 let at = number_of(same[0].0);
                 steps.pop_if(|(start, _)| *start == at);
-                steps.push((
-                    at,
-                    ConnectionSet::union_of(same.iter().map(|(_, id)| senders(*id).as_sources(is_ipv6).clone())),
-                ));
+                let each = same.iter().map(|(_, id)| senders(*id).as_sources(is_ipv6).clone());
+                steps.push((at, each.reduce(|a, b| join(&a, &b)).unwrap_or_default()));
                 steps.extend((at < last_address(is_ipv6)).then(|| (at + 1, ConnectionSet::default())));
             }
             space.build(Field::Destination, &steps)

@@ -190,6 +190,20 @@ fn a_firewall_that_passes_the_budget_is_unknown_and_spoils_no_other() {
 }
 
 #[test]
+fn a_connection_to_a_floating_address_is_judged_although_the_sender_lists_it_too() {
+    let mut store = Store::new(&[json!({"selector": "all()", "inbound_rules": [{}], "outbound_rules": [{}]})]);
+    for value in store.keys.values_mut() {
+        *value = value.replace(r#"["192.0.2."#, r#"["192.0.2.9","192.0.2."#);
+    }
+    let space = ConnectionSpace::default();
+    let [web, floating] = ["192.0.2.2", "192.0.2.9"].map(|address| space.addresses([address.parse().unwrap()]));
+    store.ask(&space, |fleet| {
+        assert_eq!(fleet.between(&web, &floating, &tcp(&space, 80)).allowed.sources(), web);
+        assert!(fleet.between(&web, &web, &tcp(&space, 80)).allowed.is_empty());
+    });
+}
+
+#[test]
 fn an_unreadable_endpoint_may_be_in_any_set() {
     let mut store = Store::new(&[into_db(json!([{"src_selector": "all()"}]))]);
     store.keys.insert("/calico/v1/netset/broken".into(), "[]".into());
