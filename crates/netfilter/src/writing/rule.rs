@@ -29,6 +29,8 @@ pub enum ConnectionState {
 
 #[derive(Debug, Clone, Copy)]
 pub enum ConnectionStatus {
+    /// A helper relates it to another.
+    Expected = 1,
     SeenReply = 2,
     /// For TCP the handshake was completed, and for another protocol packets have gone both ways for a while.
     Assured = 4,
@@ -99,6 +101,11 @@ impl PacketField {
         keys.map(|key| Self::new(FieldOrigin::Original(key), length))
     }
 
+    /// As [`Self::PROTOCOL`]. The kernel reads IPv4's header faster, and that of IPv6 may name an extension instead.
+    pub fn protocol(ipv6: bool) -> Self {
+        if ipv6 { Self::PROTOCOL } else { Self::network(9, 1) }
+    }
+
     pub fn hop_limit(ipv6: bool) -> Self {
         Self::network(if ipv6 { 7 } else { 8 }, 1)
     }
@@ -129,7 +136,7 @@ pub fn rule() -> NewRule {
 }
 
 pub fn of_version(ipv6: bool) -> NewRule {
-    rule().when(PacketField::FAMILY, &[if ipv6 { IPV6 } else { IPV4 }])
+    rule().of_version(ipv6)
 }
 
 fn value(bytes: &[u8]) -> NewAttributes {
@@ -191,6 +198,10 @@ impl NewRule {
         self.load(&[field]).compare(true, wanted)
     }
 
+    pub fn of_version(self, ipv6: bool) -> Self {
+        self.when(PacketField::FAMILY, &[if ipv6 { IPV6 } else { IPV4 }])
+    }
+
     pub fn of_protocol(self, protocol: Protocol) -> Self {
         self.when(PacketField::PROTOCOL, &[protocol.0])
     }
@@ -207,6 +218,12 @@ impl NewRule {
     /// Any of these.
     pub fn has_status(self, statuses: &[ConnectionStatus]) -> Self {
         self.has_any(PacketField::STATUS, statuses.iter().map(|status| *status as u32).sum())
+    }
+
+    /// None of these. An untracked packet does not match.
+    pub fn lacks_status(self, statuses: &[ConnectionStatus]) -> Self {
+        let bits: u32 = statuses.iter().map(|status| *status as u32).sum();
+        self.load(&[PacketField::STATUS]).mask(FIRST_REGISTER, &bits.to_ne_bytes()).compare(true, &[0; 4])
     }
 
     fn has_any(self, field: PacketField, bits: u32) -> Self {

@@ -31,6 +31,8 @@ pub const UNCOUNTED: &str = "uncounted";
 /// Its one rule counts the packets that show the need for another layout.
 pub const UNTRACKED_SYNS: &str = "untracked_syns";
 
+/// A value of [`PacketField::DIRECTION`].
+pub const REPLY: u8 = 1;
 const INIT_ACK: u8 = 2;
 
 /// For summaries that no budget calls for, because the room for single keys is used up.
@@ -107,14 +109,15 @@ impl KeyedRules {
             KeySource::Original(_) => PacketField::original_addresses(self.ipv6),
             _ => PacketField::addresses(self.ipv6),
         };
+        let protocol = PacketField::protocol(self.ipv6);
         let port = match self.source {
             KeySource::Ports => PacketField::DESTINATION_PORT,
-            KeySource::Reply => return [to, from, PacketField::PROTOCOL, PacketField::SOURCE_PORT],
+            KeySource::Reply => return [to, from, protocol, PacketField::SOURCE_PORT],
             KeySource::Icmp => PacketField::SOURCE_PORT,
             KeySource::Original(Some(_)) => PacketField::ORIGINAL_PORT,
             KeySource::Bare | KeySource::Original(None) => PacketField::SOURCE_PORT.kept_if(false),
         };
-        [from, to, PacketField::PROTOCOL, port]
+        [from, to, protocol, port]
     }
 
     fn summary(self, kind: SummaryKind) -> [PacketField; 4] {
@@ -294,6 +297,29 @@ impl KeyedRules {
     }
 }
 
+/// A base chain's rule that sends a TCP handshake of IPv4 with no NAT straight to its keyed chain, past the rules that find
+/// that chain for any packet. `condition` adds what else must hold. `stage` is [`SEEN`], [`PASSED`] or [`ANSWERED`].
+pub fn shortcut(stage: &str, condition: impl FnOnce(NewRule) -> NewRule) -> NewRule {
+    use ConnectionStatus::{Confirmed, DestinationNat, Expected, SourceNat};
+    let (rule, flags, source) = match stage {
+        ANSWERED => {
+            let reply = rule().when(PacketField::DIRECTION, &[REPLY]);
+            (reply.lacks_status(&[SourceNat, DestinationNat]), SYN | ACK, KeySource::Reply)
+        }
+        _ => (rule().lacks_status(&[Expected, Confirmed, SourceNat, DestinationNat]), SYN, KeySource::Ports),
+    };
+    let rule = rule.of_version(false).when(PacketField::protocol(false), &[Protocol::TCP.0]);
+    let rule = rule.has_flags(SYN | ACK, flags);
+    not_from_loopback(condition(rule), false).go_to(&KeyedRules { ipv6: false, source }.chain(stage))
+}
+
+fn not_from_loopback(rule: NewRule, ipv6: bool) -> NewRule {
+    match ipv6 {
+        false => rule.when_not(PacketField::IPV4_SOURCE_NETWORK, &[127]),
+        true => rule.when_not(PacketField::addresses(true)[0], &1u128.to_be_bytes()),
+    }
+}
+
 fn remembering_chain(ipv6: bool) -> String {
     format!("remember{}", if ipv6 { 6 } else { 4 })
 }
@@ -339,11 +365,7 @@ impl ChainWriter {
                     Some(Protocol::SCTP) if tcp_flags & ACK != 0 => rule.when(PacketField::SCTP_CHUNK, &[INIT_ACK]),
                     _ => rule,
                 };
-                let rule = match ipv6 {
-                    false => rule.when_not(PacketField::IPV4_SOURCE_NETWORK, &[127]),
-                    true => rule.when_not(PacketField::addresses(true)[0], &1u128.to_be_bytes()),
-                };
-                dispatch.push(rule.go_to(&entry));
+                dispatch.push(not_from_loopback(rule, ipv6).go_to(&entry));
             }
             if let Some(protocol @ (Protocol::TCP | Protocol::SCTP)) = protocol {
                 dispatch.push(rule().of_protocol(protocol).done());

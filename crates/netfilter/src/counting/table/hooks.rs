@@ -4,11 +4,11 @@
 //! of the type nat runs only for a connection's first packet. So the usual layout has a single filter chain on the way to or
 //! from the host, and gets more only where the host needs them.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, convert::identity};
 
 use serval_calico::Protocol;
 
-use super::chains::{ANSWERED, ChainList, PASSED, SEEN, TRANSLATED, UNTRACKED_SYNS};
+use super::chains::{ANSWERED, ChainList, PASSED, REPLY, SEEN, TRANSLATED, UNTRACKED_SYNS, shortcut};
 use crate::writing::{
     BaseChain, NewChain,
     rule::{ACK, ConnectionState, ConnectionStatus, NewRule, PacketField, SYN, rule},
@@ -26,7 +26,6 @@ const BEFORE_IPVS: i32 = 97;
 /// The last two places are those of connection tracking, which confirms a connection there.
 const AFTER_FIREWALLS: i32 = i32::MAX - 2;
 const LOOPBACK_INDEX: u32 = 1;
-const REPLY: u8 = 1;
 
 /// What the base chains must allow for on this host.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -62,9 +61,15 @@ impl HookNeeds {
         let from_outside = |rule: NewRule| rule.when_not(PacketField::IN_INTERFACE, &LOOPBACK_INDEX.to_ne_bytes());
         let untracked_syn =
             from_outside(rule().in_state(&[ConnectionState::Untracked])).of_protocol(Protocol::TCP).has_flags(SYN, SYN);
-        let arriving = self.not_on_vrf(from_outside(new()), PacketField::IN_NAME).go_to(SEEN);
+        let arriving = |rule| self.not_on_vrf(from_outside(rule), PacketField::IN_NAME);
         let reply = rule().in_state(&[ConnectionState::Established]).when(PacketField::DIRECTION, &[REPLY]);
-        let mut rules = vec![rule().has_status(&[ConnectionStatus::Assured]).done(), arriving, reply.go_to(ANSWERED)];
+        let mut rules = vec![
+            rule().has_status(&[ConnectionStatus::Assured]).done(),
+            shortcut(SEEN, arriving),
+            shortcut(ANSWERED, identity),
+            arriving(new()).go_to(SEEN),
+            reply.go_to(ANSWERED),
+        ];
         if is_nat {
             rules.push(untracked_syn.go_to(UNTRACKED_SYNS));
         } else {
@@ -75,15 +80,15 @@ impl HookNeeds {
 
         // A nat chain also gets the connections that a helper relates to another.
         let first = || rule().in_state(&[ConnectionState::New, ConnectionState::Untracked]);
-        let leaving = || self.not_on_vrf(first(), PacketField::OUT_NAME);
+        let leaving = |rule| self.not_on_vrf(rule, PacketField::OUT_NAME);
         let place = |priority| if is_nat { BEFORE_NAT } else { priority };
-        add("output", libc::NF_INET_LOCAL_OUT, is_nat, place(BEFORE_FIREWALLS), vec![leaving().go_to(SEEN)]);
+        let mut output = vec![leaving(first()).go_to(SEEN)];
 
         // NAT has happened by these hooks, and the firewalls have not. Without the last two, the host's own translations are
         // noted only for the packets that pass.
         let translated = || rule().has_status(&[ConnectionStatus::DestinationNat]).in_state(&[ConnectionState::New]);
         let mut input = vec![first().go_to(PASSED)];
-        let mut postrouting = vec![leaving().go_to(PASSED)];
+        let mut postrouting = vec![leaving(first()).go_to(PASSED)];
         add("forward", libc::NF_INET_FORWARD, false, BEFORE_FIREWALLS, vec![translated().go_to(TRANSLATED)]);
         if self.redirects {
             add("input_nat", libc::NF_INET_LOCAL_IN, false, BEFORE_FIREWALLS, vec![translated().go_to(TRANSLATED)]);
@@ -96,7 +101,14 @@ impl HookNeeds {
             // Only the host's own packets have a user.
             postrouting.insert(0, translated().when_not(PacketField::USER, &[0xff; 4]).jump_to(TRANSLATED));
         }
+        // A filter chain gets every packet, and most would only be held up by a shortcut.
+        if is_nat {
+            output.insert(0, shortcut(SEEN, leaving));
+            input.insert(0, shortcut(PASSED, identity));
+            postrouting.insert(0, shortcut(PASSED, leaving));
+        }
         let last_of_input = if self.has_ipvs { BEFORE_IPVS } else { AFTER_FIREWALLS };
+        add("output", libc::NF_INET_LOCAL_OUT, is_nat, place(BEFORE_FIREWALLS), output);
         add("input", libc::NF_INET_LOCAL_IN, is_nat, place(last_of_input), input);
         add("postrouting", libc::NF_INET_POST_ROUTING, is_nat, place(AFTER_FIREWALLS), postrouting);
     }
