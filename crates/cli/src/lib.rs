@@ -13,7 +13,7 @@ use std::process::ExitCode;
 pub use logging::Logging;
 pub use runtime::{block_on, stop_signal};
 pub use settings::{duration, parse};
-pub use text::printable;
+pub use text::{printable, xml_text};
 
 /// JSON for a terminal, in ASCII alone: JSON itself lets C1 controls and direction marks through.
 pub fn ascii_json(value: &impl serde::Serialize) -> String {

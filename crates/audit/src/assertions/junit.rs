@@ -1,14 +1,14 @@
 //! The results as JUnit's XML, with a suite for each file.
 
-use serval_cli::printable;
+use serval_cli::xml_text;
 
 use super::report::{AssertionOutcome, AssertionReport, AssertionResult};
 
 const PROLOGUE: &str = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n";
 
-/// XML has no spelling for most control characters, so those are escaped as for a terminal.
+/// For an attribute too.
 fn escaped(text: &str) -> String {
-    printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
+    xml_text(text).replace('"', "&quot;")
 }
 
 fn counts(results: &[AssertionResult]) -> String {

@@ -46,8 +46,3 @@ pub(super) fn fitted(text: &str, size: f64, is_bold: bool, room: f64) -> String 
     let mut shorter = (1..=text.len().min(room as usize)).rev().map(|columns| crate::words::shortened(&text, columns));
     shorter.find(|text| width(text, size, is_bold) <= room).unwrap_or_default()
 }
-
-/// Anybody's text as the content of an XML element.
-pub(super) fn escaped(text: &str) -> String {
-    printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
-}

@@ -1,11 +1,12 @@
 //! The map as SVG, with no script, style sheet or link.
 
+use serval_cli::xml_text;
 use serval_flows::PeerKind;
 
 use super::{
     graph::{ArrowStyle, MapBox, MapRow, TalkGraph},
     layout::{ARROW_DEPTH, CAPTION_HEIGHT, HEADER_HEIGHT, MapAnchor, MapLayout, MapPiece},
-    lettering::{BOX_TEXT_WIDTH, CAPTION_SIZE, escaped, fitted, width},
+    lettering::{BOX_TEXT_WIDTH, CAPTION_SIZE, fitted, width},
 };
 use crate::{
     wording::{breadth_mark, services_text},
@@ -98,7 +99,7 @@ impl SvgCanvas {
         let (text, weight) = (fitted(text, size, is_bold, room), if is_bold { " font-weight=\"bold\"" } else { "" });
         self.add(format!(
             r#"<text x="{x:.0}" y="{y}" font-size="{size}"{weight} fill="{colour}">{}</text>"#,
-            escaped(&text)
+            xml_text(&text)
         ));
         x + width(&text, size, is_bold)
     }
@@ -163,7 +164,7 @@ impl SvgCanvas {
         // Hosts are what the map is about, so other peers are paler and rounder.
         let (radius, tint, edge) = if *kind == Some(PeerKind::Host) { (3, 0.14, 1.6) } else { (12, 0.0, 1.0) };
         let shape = format!(r#"x="{x}" y="{y}" width="{BOX_WIDTH}" rx="{radius}""#);
-        self.add(format!("<g><title>{}</title>", escaped(&format!("{title}: {subtitle}"))));
+        self.add(format!("<g><title>{}</title>", xml_text(&format!("{title}: {subtitle}"))));
         self.add(format!(r##"<rect {shape} height="{height}" fill="#fff" stroke="{colour}" stroke-width="{edge}"/>"##));
         self.add(format!(r#"<rect {shape} height="{HEADER_HEIGHT}" fill="{colour}" fill-opacity="{tint}"/>"#));
         let size = if width(title, 14.0, true) <= BOX_TEXT_WIDTH { 14.0 } else { 11.0 };
@@ -197,7 +198,7 @@ impl SvgCanvas {
         let each = senders.iter().map(|(sender, count)| format!("{} ({})", graph.boxes[*sender].title, amount(*count)));
         let all_ports = services_text(&ports.services, |text| text.len() < 1000);
         let hint = format!("{mark}{all_ports}, {} {}", ports.style.lead(), Vec::from_iter(each).join(", "));
-        self.add(format!("<g><title>{}</title>", escaped(&hint)));
+        self.add(format!("<g><title>{}</title>", xml_text(&hint)));
         self.add(format!(r##"<path d="M{x} {}m1 0h{}" stroke="#d9dee6"/>"##, y - ARROW_DEPTH, BOX_WIDTH - 2.0));
         self.tip(x, y, ports.style);
         let room = if ports.disagrees { BOX_TEXT_WIDTH - PADDING } else { BOX_TEXT_WIDTH };
