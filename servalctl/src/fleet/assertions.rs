@@ -65,7 +65,7 @@ impl TestCommand {
                 anyhow!("some assertions do not fit the hosts, pods and network sets of {basis}")
             })?;
         report.live = self.live;
-        report.warnings.extend(input.warnings(report.hosts.iter().map(String::as_str)));
+        report.warnings.extend(input.warnings(&overlay, report.hosts.iter().map(String::as_str)));
         Ok(report)
     }
 }

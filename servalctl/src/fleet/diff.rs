@@ -46,7 +46,7 @@ impl DiffCommand {
             Some(live) => PolicyDiff::of(&ComparedState::of_store(live.entries(), &live.facts), &after),
             None => self.against_base(&after)?,
         };
-        let of_hosts = input.warnings(diff.hosts());
+        let of_hosts = input.warnings(&overlay, diff.hosts());
         diff.warnings.extend(of_hosts);
         if let Some(api) = input.api.as_ref().filter(|_| !self.no_flows)
             && let Some(mut watch) = diff.flow_watch()

@@ -79,7 +79,7 @@ impl ExposureCommand {
         let mut exposure =
             FleetExposure::of(&analysis, &query, &locate).map_err(|it| anyhow!(printable(&it.to_string())))?;
 
-        let of_hosts = input.warnings(exposure.hosts());
+        let of_hosts = input.warnings(&overlay, exposure.hosts());
         exposure.warnings.extend(of_hosts);
         exposure.warn_of_blind_spots(overlay.entries(), &facts);
         match listening.map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))) {

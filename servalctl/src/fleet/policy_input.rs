@@ -76,12 +76,11 @@ impl PolicyInput<'_> {
         Ok(OverlaidPolicy { overlay, facts, staged_deletions })
     }
 
-    /// As [`LiveStore::warnings`], or else what files alone cannot show.
-    pub fn warnings<'h>(&self, hosts: impl IntoIterator<Item = &'h str>) -> Vec<HostWarning> {
-        let of_files = || {
-            let overlay = self.files.alone_in(self.args.files.calico_version);
-            blind_spots_of_files(overlay.iter().flat_map(Overlay::entries))
-        };
-        self.live.as_ref().map_or_else(of_files, |live| live.warnings(hosts))
+    /// As [`LiveStore::warnings`], or else what files alone cannot show. `overlay` is that of [`Self::laid_over`].
+    pub fn warnings<'h>(&self, overlay: &Overlay<'_>, hosts: impl IntoIterator<Item = &'h str>) -> Vec<HostWarning> {
+        match &self.live {
+            Some(live) => live.warnings(hosts),
+            None => blind_spots_of_files(overlay.entries()),
+        }
     }
 }
